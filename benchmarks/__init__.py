@@ -1,0 +1,1 @@
+"""Torsion's speed and memory, each beside a floor that is measured in the same run."""

@@ -1,0 +1,126 @@
+"""The measurements. Each yields rows for the report."""
+
+import os
+import resource
+import select
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from statistics import median, quantiles
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.cluster import TRUE_JOB, Cluster, cluster
+from torsion.client.thin import Session
+from torsion.home import Home
+
+ARRAY_JOBS = 5000
+ROUNDS = 3
+
+
+class Row(NamedTuple):
+    what: str
+    figures: str
+    value: float
+    target: float
+    higher_is_better: bool
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.target if self.higher_is_better else self.value <= self.target
+
+
+def array() -> Iterator[Row]:
+    """From `qsub` to the last job's recorded end, against xargs. The two take turns."""
+    for slots, target in ((64, 0.35), (2, 0.25)):
+        with cluster(slots) as bench:
+            rounds = [(_xargs_s(bench, slots), _array_s(bench, TRUE_JOB)) for _ in range(ROUNDS)]
+        floor, ours = (ARRAY_JOBS / median(times) for times in zip(*rounds, strict=True))
+        figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}"
+        yield Row(f"array, {slots} slots: share of floor", figures, ours / floor, target, True)
+
+
+def qsub() -> Iterator[Row]:
+    """Held jobs, so that running them does not compete with the command being timed."""
+    with cluster(2) as bench:
+        (bench.scratch / "job.sh").write_text(TRUE_JOB)
+        pairs = [
+            (bench.run("python", "-c", "pass"), bench.run("qsub", "-h", "job.sh"))
+            for _ in range(200)
+        ]
+    floor, ours = (median(times) * 1000 for times in zip(*pairs, strict=True))
+    yield Row(
+        "qsub: times python -c pass", f"{ours:.1f} ms; python {floor:.1f}", ours / floor, 2, False
+    )
+
+
+def start() -> Iterator[Row]:
+    """From before the request is sent until the script's first line has written to a pipe."""
+    with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
+        bench.run("qmgr", "-c", "set server login_shell = never")
+        os.mkfifo(fifo := bench.scratch / "started")
+        script = f"#!/bin/sh\necho > '{fifo}'\n".encode()
+        request = {
+            "type": "submit",
+            "script": script,
+            "name": "s",
+            "work_dir": bytes(bench.scratch),
+        }
+        delays = []
+        with open(fifo, "r+b", buffering=0) as started:
+            for _ in range(100):
+                time.sleep(0.05)  # So that the node is idle.
+                began = time.perf_counter()
+                session.ask(request)
+                if not select.select([started], [], [], 30)[0]:
+                    raise SystemExit("a job did not start")
+                delays.append((time.perf_counter() - began) * 1000)
+                started.read(1)
+    figures = f"95% within {quantiles(delays, n=20)[-1]:.1f} ms"
+    yield Row("submit to start: median ms", figures, median(delays), 10, False)
+
+
+def burst() -> Iterator[Row]:
+    """The daemons' memory before and after 5,000 one-second jobs, on 1,000 slots."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    with cluster(1000) as bench:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        home = Home(str(bench.home))
+        locks = {"pbs_server": home.server_lock, "pbs_mom": home.mom_lock}
+        daemons = {name: psutil.Process(_pid(path)) for name, path in locks.items()}
+        sizes: dict[str, list[float]] = {name: [] for name in daemons}
+        for bursts in range(3):
+            if bursts:
+                _array_s(bench, "#!/bin/sh\nsleep 1\n")
+            time.sleep(8)  # For idle shepherds to retire, and memory to be handed back.
+            for name, daemon in daemons.items():
+                sizes[name].append(daemon.memory_info().rss / 2**20)
+    for name, (before, once, twice) in sizes.items():
+        figures = f"{before:.1f} MB; {once:.1f} after one burst, {twice:.1f} after two"
+        yield Row(f"{name} memory: after / before", figures, twice / before, 1.25, False)
+
+
+def _pid(lock: str) -> int:
+    with open(lock) as file:
+        return int(file.read())
+
+
+def _xargs_s(bench: Cluster, slots: int) -> float:
+    folder = bench.folder()
+    (folder / "job.sh").write_text('true > "o.$1" 2> "e.$1"\n')
+    command = f"seq {ARRAY_JOBS} | xargs -P {slots} -n1 /bin/sh job.sh"
+    began = time.perf_counter()
+    subprocess.run(command, shell=True, cwd=folder, check=True)
+    return time.perf_counter() - began
+
+
+def _array_s(bench: Cluster, script: str) -> float:
+    folder = bench.folder()
+    (folder / "job.sh").write_text(script)
+    seconds = bench.run("qsub", "-t", f"1-{ARRAY_JOBS}", "-W", "block=true", "job.sh", cwd=folder)
+    if len(os.listdir(folder)) != 2 * ARRAY_JOBS + 1:
+        raise SystemExit("some output files are missing")
+    return seconds

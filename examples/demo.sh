@@ -1,0 +1,32 @@
+#!/bin/sh
+# Starts a throwaway cluster, counts the primes below a million on it, and removes it again.
+set -eu
+examples=$(cd "$(dirname "$0")" && pwd)
+scratch=$(mktemp -d)
+export TORSION_HOME="$scratch/home"
+trap 'torsion down --kill-jobs; cd /; rm -rf "$scratch"' EXIT
+trap 'exit 130' HUP INT TERM
+
+show() {
+    printf '\n$ %s\n' "$*" >&2
+    "$@"
+}
+
+cp "$examples"/primes/*.pbs "$scratch"
+cd "$scratch"
+show torsion up --slots 4
+# The cluster's own copies of the commands, which work wherever Torsion is installed.
+PATH="$TORSION_HOME/bin:$PATH"
+
+array=$(show qsub -h count.pbs)
+echo "$array"
+total=$(show qsub -W "depend=afterokarray:$array" total.pbs)
+echo "$total"
+show qstat
+show qrls "$array"
+
+printf '\n$ echo true | qsub -z -N wait -W depend=afterok:%s,block=true\n' "$total"
+echo true | qsub -z -N wait -W "depend=afterok:$total,block=true"
+show qstat -t
+show cat count.o0-9 total.txt
+echo

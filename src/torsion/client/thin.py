@@ -1,0 +1,154 @@
+"""The path that commands take to the server. It imports almost nothing, and waits out restarts."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from torsion.home import Home, host_name
+from torsion.pbs import errors
+from torsion.wire import unix
+from torsion.wire.framing import PROTOCOL_VERSION, FrameError, FrameReader, frame
+from torsion.wire.packing import pack, unpack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from collections.abc import Iterator
+    from typing import Any
+
+    Reply = dict[str, Any]
+
+PATIENCE_VARIABLE = "TORSION_RETRY_SECONDS"
+_DEFAULT_PATIENCE_S = 30.0
+# The server answers even a wait within this, so a longer silence means that it is stuck.
+_SHORTEST_REPLY_TIMEOUT_S = 10.0
+_MENTION_WAIT_AFTER_S = 1.0
+_PAUSES_S = (0.01, 0.25)
+
+
+class Unreachable(errors.PbsError):
+    """`in_doubt`: the request was sent, so the server may have acted on it."""
+
+    def __init__(self, cause: str, *, in_doubt: bool = False) -> None:
+        code, text = errors.UNREACHABLE
+        super().__init__(code, f"{text} {host_name()} (errno=111) Connection refused", cause)
+        self.in_doubt = in_doubt
+
+
+class Session:
+    def __init__(
+        self,
+        home: Home | None = None,
+        patience_s: float | None = None,
+        reply_timeout_s: float | None = None,
+    ) -> None:
+        self._home = home or Home.find()
+        self._patience_s = _configured_patience() if patience_s is None else patience_s
+        self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _SHORTEST_REPLY_TIMEOUT_S)
+        self._socket: _socket.socket | None = None
+
+    def ask(self, request: dict[str, object]) -> Reply:
+        """The fields are those of torsion.wire.requests. A refusal raises PbsError."""
+        return self._complete(_enveloped(request), sent=False)
+
+    def pages(self, request: dict[str, object]) -> Iterator[list[str]]:
+        """The rows of a listing. The server makes the next page while the caller uses this one."""
+        page = self.ask(request)
+        while page["resume"] is not None:
+            message = _enveloped(request | {"resume": page["resume"]})
+            try:
+                self._send(message)
+            except OSError:
+                self.close()
+            yield page["rows"]
+            page = self._complete(message, sent=self._socket is not None)
+        yield page["rows"]
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _complete(self, message: bytes, *, sent: bool) -> Reply:
+        """Sends the same bytes until they are answered. The id in them makes that safe."""
+        began = time.monotonic()
+        pause_s, in_doubt, mentioned = _PAUSES_S[0], False, False
+        while True:
+            try:
+                if not sent:
+                    self._send(message)
+                in_doubt = True
+                reply = self._receive()
+            except (OSError, FrameError, ValueError) as error:
+                cause = self._diagnose(error, in_doubt=in_doubt)
+            else:
+                if reply["type"] == "problem":
+                    raise errors.PbsError(reply["code"], reply["text"], reply["cause"])
+                if reply["type"] != "retry":
+                    return reply
+                cause = reply["cause"]
+            self.close()
+            sent, waited_s = False, time.monotonic() - began
+            if waited_s >= self._patience_s:
+                raise Unreachable(f"gave up after {waited_s:.0f} s; {cause}", in_doubt=in_doubt)
+            if waited_s > _MENTION_WAIT_AFTER_S and not mentioned and sys.stderr.isatty():
+                print(f"waiting for the server, in case it is restarting: {cause}", file=sys.stderr)
+                mentioned = True
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 2, _PAUSES_S[1])
+
+    def _send(self, message: bytes) -> None:
+        if self._socket is None:
+            self._socket = unix.connect(self._home.client_socket, self._reply_timeout_s)
+        try:
+            self._socket.sendall(message)
+        except (BrokenPipeError, ConnectionResetError):
+            return  # The server may have said why before it hung up.
+
+    def _receive(self) -> Reply:
+        assert self._socket is not None
+        reader = FrameReader()
+        while data := self._socket.recv(1 << 18):
+            if payloads := reader.feed(data):
+                reply: Reply = unpack(payloads[0])
+                return reply
+        raise ConnectionResetError
+
+    def _diagnose(self, error: Exception, *, in_doubt: bool) -> str:
+        """Raises if waiting cannot help."""
+        home = self._home
+        if isinstance(error, PermissionError):
+            cause = f"{home.path} holds another user's personal cluster, or is closed to you"
+            raise errors.refusal(errors.UNAUTHORIZED, cause)
+        owner = home.owning_host()
+        if owner is None:
+            raise Unreachable(f"there is no cluster in {home.path}; start one with `torsion up`")
+        if owner != host_name():
+            raise Unreachable(f"the cluster in {home.path} belongs to the host {owner}")
+        if isinstance(error, TimeoutError):
+            return "the server does not answer; see `torsion status`"
+        try:
+            stopped_for_s = time.time() - os.stat(home.stopped_file).st_mtime
+        except OSError:
+            return "pbs_server is not running; start it with `torsion up`"
+        cause = "the cluster was stopped by `torsion down`; start it with `torsion up`"
+        if stopped_for_s > self._patience_s:
+            raise Unreachable(cause, in_doubt=in_doubt)
+        return cause
+
+
+def _enveloped(request: dict[str, object]) -> bytes:
+    return frame(pack((PROTOCOL_VERSION, os.urandom(16), request)))
+
+
+def _configured_patience() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE)
+    if not text:
+        return _DEFAULT_PATIENCE_S
+    if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 9):
+        raise errors.UsageError(
+            f"{PATIENCE_VARIABLE} is {text!r}, which is not a number of seconds"
+        )
+    return float(text)

@@ -1,0 +1,1 @@
+"""The server's rules. Pure: `rules.apply` is the one way in."""

@@ -1,0 +1,94 @@
+"""What goes into the server's rules, and what comes out of them."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from torsion.model.job import Job
+from torsion.model.records import Changes
+from torsion.model.run import Run
+from torsion.wire.link import FromNode, ToNode
+from torsion.wire.requests import Change, Reply
+
+
+class Now(NamedTuple):
+    wall: float  # For records.
+    uptime: float  # For deadlines. It counts only the time that this server was running.
+
+
+class Caller(Struct, frozen=True):
+    user: str
+    uid: int
+    group: str
+    host: str
+    manager: bool
+
+
+class Recalled(Struct):
+    """From the store: the finished jobs that a request names, and elements' last runs."""
+
+    jobs: dict[int, Job] = {}
+    runs: dict[tuple[int, int], Run] = {}
+
+
+class Asked(Struct):
+    client: int
+    caller: Caller
+    request_id: bytes
+    request: Change
+    recalled: Recalled
+    shortage: str = ""  # Why there is no room for new jobs, if there is none.
+
+
+class Heard(Struct):
+    link: int
+    node: str
+    message: FromNode
+
+
+class LinkClosed(Struct):
+    link: int
+    node: str
+
+
+class Tick(Struct):
+    pass
+
+
+Event = Asked | Heard | LinkClosed | Tick
+
+
+class Answer(Struct):
+    client: int
+    reply: Reply
+
+
+class Tell(Struct):
+    link: int
+    order: ToNode
+
+
+class CloseLink(Struct):
+    link: int
+
+
+class Finished(Struct):
+    """A job, or an element of it, is complete."""
+
+    number: int
+
+
+class Notice(Struct):
+    """For the server's log."""
+
+    text: str
+
+
+Effect = Answer | Tell | CloseLink | Finished | Notice
+
+
+class Batch(Struct):
+    """No effect may be performed until the changes are committed."""
+
+    changes: Changes
+    effects: list[Effect]

@@ -1,0 +1,134 @@
+"""All that the server holds in memory, and the batch that its rules are filling."""
+
+from collections import deque
+
+from msgspec import Struct
+
+from torsion.cluster.events import Batch, Effect, Now, Tell
+from torsion.model.job import Job
+from torsion.model.records import Changes, Entry, Happening
+from torsion.model.request import Shape
+from torsion.model.run import Run, RunId
+from torsion.model.settings import Node, Queue, Server
+from torsion.pbs.ids import format_id
+from torsion.scheduler.capacity import Capacity
+from torsion.scheduler.waiting import Waiting
+from torsion.wire.link import Load, ToNode
+
+_MOST_INTERNED_SHAPES = 10_000
+
+
+class LiveRun(Struct, eq=False, gc=False):
+    """A run that holds slots. What is not in `record` is learnt again after a restart."""
+
+    record: Run
+    serial: int = 0  # Of its Start on the node's present link; 0 if it was sent on an earlier one.
+    began: bool = False
+    stop_heard: bool = False
+    phase_since: float = 0.0
+
+
+class LiveNode(Struct, eq=False):
+    record: Node
+    runs: dict[RunId, LiveRun] = {}  # Those whose script it runs.
+    link: int | None = None
+    serial: int = 0
+    ready: bool = False  # It has reported on this link.
+    boot: str = ""
+    pid: int = 0
+    heard_at: float = 0.0
+    reported_wall: float = 0.0
+    clock_offset: float = 0.0  # Its boot clock less our uptime, never overestimated.
+    load: Load = Load()
+    resting_until: float | None = None
+    rest_s: float = 0.0
+    trouble: str = ""
+
+    @property
+    def in_service(self) -> bool:
+        return self.ready and not self.record.offline and self.resting_until is None
+
+
+class Cluster:
+    def __init__(self, server: Server, now: Now) -> None:
+        self.now = now
+        self.server = server
+        self.queues: dict[str, Queue] = {}
+        self.nodes: dict[str, LiveNode] = {}
+        self.jobs: dict[int, Job] = {}
+        # By job, then element: the runs that a job is still waiting to hear about.
+        self.runs_of: dict[int, dict[int | None, LiveRun]] = {}
+        self.stopping: dict[RunId, LiveRun] = {}
+        # By parent, then element: the jobs that await it.
+        self.dependants: dict[int, dict[int | None, set[int]]] = {}
+        # Jobs and elements whose dependants must look again: (job, element, its latest run).
+        self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
+        self.waiting = Waiting()
+        self.capacity = Capacity()
+        self.needs_scheduling = True
+        self.nodes_checked_at = now.uptime
+        self.changes = Changes()
+        self.effects: list[Effect] = []
+        self._shapes: dict[Shape, Shape] = {}
+
+    def take_batch(self) -> Batch:
+        batch = Batch(self.changes, self.effects)
+        self.changes, self.effects = Changes(), []
+        return batch
+
+    def intern(self, shape: Shape) -> Shape:
+        if len(self._shapes) > _MOST_INTERNED_SHAPES:
+            self._shapes.clear()
+        return self._shapes.setdefault(shape, shape)
+
+    def save_job(self, job: Job) -> None:
+        job.modified_at = self.now.wall
+        self.changes.jobs[job.number] = job
+
+    def save_run(self, run: Run) -> None:
+        self.changes.runs[run.number, run.attempt] = run
+
+    def record(self, happening: Happening, subject: Job | Run, detail: str = "") -> None:
+        element, attempt = None, None
+        if isinstance(subject, Run):
+            element, attempt = subject.element, subject.attempt
+        entry = Entry(self.now.wall, happening, subject.number, element, attempt, detail)
+        self.changes.history.append(entry)
+
+    def add_dependant(self, parent: int, element: int | None, child: int) -> None:
+        self.dependants.setdefault(parent, {}).setdefault(element, set()).add(child)
+
+    def remove_dependant(self, parent: int, element: int | None, child: int) -> None:
+        by_element = self.dependants.get(parent, {})
+        children = by_element.get(element, set())
+        children.discard(child)
+        if not children:
+            by_element.pop(element, None)
+        if not by_element:
+            self.dependants.pop(parent, None)
+
+    def next_serial(self, node: LiveNode) -> int:
+        node.serial += 1
+        return node.serial
+
+    def tell(self, node: LiveNode, order: ToNode) -> None:
+        """An order for a node with no link is dropped. Its next report brings it about again."""
+        if node.link is not None:
+            self.effects.append(Tell(node.link, order))
+
+    def run_id(self, run: Run) -> RunId:
+        return RunId(self.server.incarnation, run.number, run.attempt)
+
+    def node_of(self, run: Run) -> LiveNode:
+        return self.nodes[run.allotments[0].node]
+
+    def live_run(self, number: int, element: int | None) -> LiveRun | None:
+        runs = self.runs_of.get(number)
+        return runs.get(element) if runs else None
+
+    def job_id(self, job: Job, element: int | None = None) -> str:
+        return format_id(job.number, self.server.name, element, job.array is not None)
+
+    def kill_delay(self, job: Job | None) -> int:
+        queue = self.queues.get(job.shape.queue) if job else None
+        return self.server.kill_delay if not queue or queue.kill_delay is None else queue.kill_delay

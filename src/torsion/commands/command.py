@@ -1,0 +1,108 @@
+"""What every command shares: its options, its help, and how it fails."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from torsion import __version__
+from torsion.pbs.errors import PbsError, UsageError
+from torsion.pbs.options import Options, parse_options
+from torsion.pbs.text import one_line
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+VERSION_TEXT = f"Version: {__version__}\nCommit: "
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class Command:
+    def __init__(
+        self, name: str, operands: str, summary: str, options: Options, unsupported: str = ""
+    ) -> None:
+        self.name = name
+        self.operands = operands
+        self.summary = summary
+        self.options = options
+        self.unsupported = unsupported
+
+    def parse(self, words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
+        return parse_options(words, self.options, self.unsupported)
+
+    def help(self) -> str:
+        rows = [(f"-{letter} {value}", text) for letter, (value, text) in self.options.items()]
+        rows += [("--help", "show this help"), ("--version", "show the version")]
+        width = max(len(flag) for flag, _ in rows)
+        lines = [f"  {flag:{width}}  {text}" for flag, text in rows]
+        usage = f"usage: {self.name} [OPTION...] {self.operands}".rstrip()
+        return "\n".join([usage, "", self.summary, "", *lines])
+
+    def usage_error(self, text: str) -> UsageError:
+        return UsageError(text, f"see {self.name} --help")
+
+    def say(self, text: object) -> None:
+        say(self.name, text)
+
+    def run(self, main: Callable[[list[str]], int]) -> NoReturn:
+        words = sys.argv[1:]
+
+        def with_help() -> int:
+            if "--help" in words or "--version" in words:
+                print(self.help() if "--help" in words else VERSION_TEXT)
+                return 0
+            return main(words)
+
+        run_guarded(self.name, with_help)
+
+
+def say(name: str, text: object) -> None:
+    """One line on stderr, after all that was printed before it."""
+    sys.stdout.flush()
+    print(f"{name}: {one_line(str(text))}", file=sys.stderr)
+
+
+def run_guarded(name: str, main: Callable[[], int]) -> NoReturn:
+    """Exits with main's result. No error becomes a traceback, unless TORSION_DEBUG is set."""
+    _mend_streams()
+    complaint: object = None
+    try:
+        code = main()
+        sys.stdout.flush()
+    except PbsError as error:
+        code, complaint = error.code, error
+    except BrokenPipeError:
+        code = _PIPE_CLOSED
+    except KeyboardInterrupt:
+        code = _INTERRUPTED
+    except OSError as error:
+        subject = (
+            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, (str, bytes)) else ""
+        )
+        code, complaint = 1, f"{subject}{error.strerror or error}"
+    except Exception as error:
+        if os.environ.get("TORSION_DEBUG"):
+            raise
+        code, complaint = 1, f"internal error: {error!r}; set TORSION_DEBUG=1 for details"
+    try:
+        try:
+            sys.stdout.flush()
+        finally:
+            if complaint:
+                print(f"{name}: {one_line(str(complaint))}", file=sys.stderr, flush=True)
+    finally:
+        # Tearing down the interpreter would add a tenth to qsub's time.
+        os._exit(code)
+
+
+def _mend_streams() -> None:
+    """Closed streams, and locales that cannot spell a job's name, must not stop a command."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        elif name == "stdout":
+            stream.reconfigure(errors="backslashreplace")

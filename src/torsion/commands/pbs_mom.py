@@ -1,0 +1,21 @@
+"""pbs_mom: the node daemon."""
+
+from torsion.commands.command import Command
+from torsion.daemon.process import run_daemon
+from torsion.home import Home
+from torsion.node.main import serve
+
+COMMAND = Command(
+    "pbs_mom", "", "Runs the node daemon of the cluster in TORSION_HOME, in the foreground.", {}
+)
+
+
+def run() -> None:
+    COMMAND.run(main)
+
+
+def main(words: list[str]) -> int:
+    if COMMAND.parse(words)[1]:
+        raise COMMAND.usage_error("it takes no arguments")
+    home = Home.find()
+    return run_daemon(COMMAND.name, home, home.mom_lock, home.mom_logs, serve)

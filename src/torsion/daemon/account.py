@@ -1,0 +1,35 @@
+"""The user who owns a personal cluster."""
+
+import grp
+import os
+import pwd
+from typing import NamedTuple
+
+
+class Account(NamedTuple):
+    user: str
+    uid: int
+    group: str
+    home: bytes
+    shell: bytes
+
+
+def own_account() -> Account:
+    """Works where the uid has no passwd entry, as in many containers."""
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        entry = pwd.getpwuid(uid)
+        user, home, shell = entry.pw_name, entry.pw_dir, entry.pw_shell
+    except KeyError:
+        user, home, shell = str(uid), "/", ""
+    try:
+        group = grp.getgrgid(gid).gr_name
+    except KeyError:
+        group = str(gid)
+    # $HOME is the user's own idea of home, unless sudo has left someone else's there.
+    chosen = os.environ.get("HOME", "")
+    if os.path.isabs(chosen) and os.path.isdir(chosen) and os.stat(chosen).st_uid == uid:
+        home = chosen
+    if os.path.basename(shell) in ("", "nologin", "false"):
+        shell = "/bin/sh"
+    return Account(user, uid, group, os.fsencode(home), os.fsencode(shell))

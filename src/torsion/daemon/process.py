@@ -1,0 +1,80 @@
+"""A daemon's life as a process."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import os
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import uvloop
+
+from torsion import __version__
+from torsion.daemon import homes, lock
+from torsion.daemon.logs import DailyLog
+from torsion.home import Home
+from torsion.pbs.errors import PbsError
+
+ALREADY_RUNNING = 3
+_MOST_OPEN_FILES = 1 << 20
+log = logging.getLogger(__name__)
+
+
+class Surroundings(NamedTuple):
+    home: Home
+    log: DailyLog
+    open_files: int
+    inherited_open_files: int  # The soft limit before we raised it, which jobs get back.
+
+
+def run_daemon(
+    name: str,
+    home: Home,
+    lock_path: str,
+    log_folder: str,
+    serve: Callable[[Surroundings], Coroutine[Any, Any, None]],
+) -> int:
+    """Runs `serve` until TERM or INT cancels it."""
+    os.umask(0o077)
+    homes.claim(home)
+    if not lock.acquire(lock_path):
+        cause = f"its pid is {lock.holder(lock_path)}"
+        raise PbsError(ALREADY_RUNNING, f"already running in {home.path}", cause)
+    os.chdir("/")
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    raised = max(soft, min(hard, _MOST_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    daily = DailyLog(log_folder, name)
+    logging.basicConfig(level=logging.INFO, handlers=[daily], format="%(message)s")
+    log.info("Torsion %s started", __version__)
+    gc.freeze()
+    try:
+        uvloop.run(_until_signalled(serve(Surroundings(home, daily, raised, soft))))
+    except Exception as error:
+        log.info("stopped by an error: %s", error, exc_info=not isinstance(error, PbsError))
+        raise
+    log.info("stopped")
+    return 0
+
+
+def release_memory() -> None:
+    """Hands back to the system what a burst of work left free in the heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
+    loop = asyncio.get_running_loop()
+    task = loop.create_task(serving)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task

@@ -1,0 +1,51 @@
+"""Where one host keeps its state. Commands import this, so it uses the standard library alone."""
+
+import os
+
+SYSTEM_HOME = "/var/spool/torsion"
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+class Home:
+    def __init__(self, path: str) -> None:
+        self.path = path = os.path.abspath(path)
+        self.host_file = f"{path}/host"
+        self.stopped_file = f"{path}/stopped"
+        self.commands = f"{path}/bin"
+        self.client_socket = f"{path}/server.sock"
+
+        self.server_priv = f"{path}/server_priv"
+        self.server_lock = f"{self.server_priv}/server.lock"
+        self.node_socket = f"{self.server_priv}/nodes.sock"
+        self.store = f"{self.server_priv}/store.db"
+        self.accounting = f"{self.server_priv}/accounting"
+        self.server_logs = f"{path}/server_logs"
+
+        self.mom_priv = f"{path}/mom_priv"
+        self.mom_lock = f"{self.mom_priv}/mom.lock"
+        self.shepherd_socket = f"{self.mom_priv}/shepherds.sock"
+        self.journal = f"{self.mom_priv}/journal"
+        self.scripts = f"{self.mom_priv}/jobs"
+        self.node_files = f"{path}/aux"
+        self.undelivered = f"{path}/undelivered"
+        self.mom_logs = f"{path}/mom_logs"
+
+    @classmethod
+    def find(cls) -> "Home":
+        if chosen := os.environ.get("TORSION_HOME"):
+            return cls(chosen)
+        if os.path.exists(f"{SYSTEM_HOME}/host"):
+            return cls(SYSTEM_HOME)
+        # Not XDG_STATE_HOME: cron and ssh commands rarely have it, and must find the same cluster.
+        return cls(os.path.expanduser(f"~/.local/state/torsion/{host_name()}"))
+
+    def owning_host(self) -> str | None:
+        """None if no cluster was ever started here."""
+        try:
+            with open(self.host_file, "rb") as file:
+                return os.fsdecode(file.read()).strip() or None
+        except (FileNotFoundError, NotADirectoryError):
+            return None

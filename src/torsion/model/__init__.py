@@ -1,0 +1,1 @@
+"""The nouns: jobs, runs, nodes, queues and requests. Pure."""

@@ -1,0 +1,94 @@
+"""An array job's elements, as ranges and counts.
+
+Ranges hold positions, not indices: position p is index `first + p * step`, so `1-1000000:2`
+is one range. How each element ended is in its run's record, so that this one stays small even
+when every other element fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import gcd
+
+from msgspec import Struct
+
+from torsion.model.ranges import Ranges
+
+
+class Array(Struct, array_like=True):
+    first: int
+    step: int
+    every: Ranges
+    waiting: Ranges  # Neither running nor finished.
+    limit: int | None = None
+    holds: dict[str, Ranges] = {}
+    running: int = 0
+    succeeded: int = 0
+    failure: tuple[int, int] | None = None  # The lowest index that failed, and its exit status.
+    earlier_starts: dict[int, int] = {}  # By index, for elements that were requeued.
+
+    @classmethod
+    def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:
+        first = min(part.start for part in indices)
+        steps = (part.step for part in indices if len(part) > 1)
+        step = gcd(*steps, *(part.start - first for part in indices)) or 1
+        array = cls(first, step, Ranges(), Ranges(), limit)
+        array.every = array.waiting = array._positions(indices, most_ranges)
+        return array
+
+    def index(self, position: int) -> int:
+        return self.first + position * self.step
+
+    def position(self, index: int) -> int:
+        """-1, which no range holds, for an index off the array's grid."""
+        position, remainder = divmod(index - self.first, self.step)
+        return -1 if remainder else position
+
+    def has(self, index: int) -> bool:
+        return self.position(index) in self.every
+
+    def is_waiting(self, index: int) -> bool:
+        return self.position(index) in self.waiting
+
+    def indices(self, lowest: int = 0) -> Iterator[int]:
+        return map(self.index, self.every.numbers(self._position_from(lowest)))
+
+    def select(self, indices: list[range], most_ranges: int) -> Ranges:
+        return self._positions(indices, most_ranges) & self.every
+
+    def ready(self) -> Ranges:
+        """The waiting elements that have no hold."""
+        ready = self.waiting
+        for held in self.holds.values():
+            ready -= held
+        return ready
+
+    def holds_on(self, index: int) -> str:
+        position = self.position(index)
+        return "".join(kind for kind in "sou" if position in self.holds.get(kind, ()))
+
+    def at_limit(self) -> bool:
+        return self.limit is not None and self.running >= self.limit
+
+    def first_throttled(self) -> int | None:
+        """The lowest index that the limit keeps from starting."""
+        if self.limit is None:
+            return None
+        position = self.ready().nth(max(0, self.limit - self.running))
+        return None if position is None else self.index(position)
+
+    def _position_from(self, index: int) -> int:
+        return -((self.first - index) // self.step)
+
+    def _positions(self, indices: list[range], most_ranges: int) -> Ranges:
+        spans: list[tuple[int, int]] = []
+        for part in indices:
+            unbroken = part.step == 1 or len(part) == 1
+            unbroken = unbroken or (part.step == self.step and self.position(part.start) >= 0)
+            if len(spans) + (1 if unbroken else len(part)) > most_ranges:
+                raise ValueError(f"the indices make more than {most_ranges} separate ranges")
+            if unbroken:
+                spans.append((self._position_from(part.start), self._position_from(part[-1] + 1)))
+            else:
+                spans += ((at, at + 1) for at in map(self.position, part) if at >= 0)
+        return Ranges.of(spans)

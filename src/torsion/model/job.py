@@ -1,0 +1,88 @@
+"""A job: the slim record that the server keeps in memory, and the body that stays in the store."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from torsion.model.array import Array
+from torsion.model.request import Shape
+
+
+class JobState(StrEnum):
+    QUEUED = "Q"
+    HELD = "H"
+    RUNNING = "R"
+    EXITING = "E"
+    COMPLETE = "C"
+
+
+class Condition(StrEnum):
+    STARTED = "after"
+    SUCCEEDED = "afterok"
+    FAILED = "afternotok"
+    ENDED = "afterany"
+
+
+class Dependency(Struct, frozen=True, array_like=True):
+    condition: Condition
+    number: int
+    element: int | None
+    on_array: bool
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    at: float
+    exit_status: int | None  # None for a job that was deleted before it ran.
+    comment: str = ""
+
+
+class Job(Struct, array_like=True, gc=False):
+    number: int
+    shape: Shape
+    created_at: float
+    modified_at: float
+    state: JobState = JobState.HELD
+    eligible_at: float | None = None
+    holds: str = ""  # Of "sou". An array keeps its holds by element.
+    rerunnable: bool | None = None  # None: the user did not say, which allows a safe rerun.
+    awaits: tuple[Dependency, ...] = ()  # Those that are not met yet.
+    attempts: int = 0  # Runs ordered, over all elements.
+    starts: int = 0  # Of those, the ones that may have begun.
+    array: Array | None = None
+    outcome: Outcome | None = None
+    unconfirmed_kills: int = 0
+
+    @property
+    def live(self) -> bool:
+        """Whether the server still has work to do for it."""
+        return self.outcome is None or self.unconfirmed_kills > 0
+
+
+class Spec(Struct, frozen=True, omit_defaults=True):
+    """What was submitted. Paths are bytes, because file names need not be UTF-8."""
+
+    name: str
+    user: str
+    uid: int
+    submit_host: str
+    work_dir: bytes
+    output_path: bytes
+    error_path: bytes
+    resources: dict[str, str]
+    script_digest: bytes
+    variables_digest: bytes
+    umask: int
+    start_dir: bytes = b""  # Empty for the user's home.
+    join: str = "n"
+    shell: bytes = b""
+    arguments: tuple[bytes, ...] = ()
+    array_request: str = ""
+    submit_args: str = ""
+
+
+class Body(Struct, frozen=True, array_like=True):
+    """All that a node needs to run a job."""
+
+    spec: Spec
+    script: bytes
+    variables: bytes

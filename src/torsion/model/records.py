@@ -1,0 +1,72 @@
+"""What passes between the server's rules and its store."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from torsion.model.job import Job, Spec
+from torsion.model.run import Run
+from torsion.model.settings import Node, Queue, Server
+
+
+class Happening(StrEnum):
+    """The capitals are TORQUE's accounting record types."""
+
+    QUEUED = "Q"
+    STARTED = "S"
+    ENDED = "E"
+    REQUEUED = "R"
+    DELETED = "D"
+    ABORTED = "A"
+    NOTED = "n"
+
+
+class Entry(NamedTuple):
+    """One row of a job's history."""
+
+    at: float
+    happening: Happening
+    number: int
+    element: int | None = None
+    attempt: int | None = None
+    detail: str = ""
+
+
+class Tidying(NamedTuple):
+    unlist_before: float
+    forget_answers_before: float
+
+
+class Changes(Struct):
+    """Records to commit together. A queue or node that is None has been deleted."""
+
+    jobs: dict[int, Job] = {}
+    specs: dict[int, Spec] = {}
+    contents: dict[bytes, bytes] = {}
+    runs: dict[tuple[int, int], Run] = {}
+    history: list[Entry] = []
+    # By user and request id: when it was answered, and the encoded answer.
+    answers: dict[tuple[str, bytes], tuple[float, bytes]] = {}
+    server: Server | None = None
+    queues: dict[str, Queue | None] = {}
+    nodes: dict[str, Node | None] = {}
+    cursors: dict[str, bytes] = {}
+    tidying: Tidying | None = None
+
+    def __bool__(self) -> bool:
+        return self != _NOTHING
+
+
+_NOTHING = Changes()
+
+
+class Snapshot(NamedTuple):
+    """What a starting server must hold in memory: nothing that has finished."""
+
+    server: Server
+    queues: list[Queue]
+    nodes: list[Node]
+    jobs: Iterable[Job]
+    runs: list[Run]

@@ -1,0 +1,1 @@
+"""pbs_mom: its pure rules, and the I/O around them."""

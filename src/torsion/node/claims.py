@@ -1,0 +1,106 @@
+"""pbs_mom's side of the journal: claiming runs, and reading back what became of them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from torsion.model.run import RunEnd, RunId
+from torsion.node.rules import Limits
+from torsion.shepherd import journal
+
+log = logging.getLogger(__name__)
+_FILE_NAME = re.compile(r"([0-9a-f]+)-([0-9]+)-([0-9]+)\.(.+)")
+_IDENTITY_FILE = "identity"
+Record = TypeVar("Record")
+
+
+class Claim(msgspec.Struct, frozen=True):
+    version: int = journal.VERSION
+    shepherd_pid: int = 0
+    shepherd_start_ticks: int = 0
+    cookie: bytes = b""
+    limits: Limits = Limits()
+    files: tuple[bytes, ...] = ()  # To remove, if the shepherd cannot.
+
+
+class Progress(NamedTuple):
+    claim: Claim
+    began_at: float | None
+    leader: tuple[int, float] | None  # Its pid, and a time by which it had started.
+    end: RunEnd | None
+
+
+class Claims:
+    def __init__(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._folder = folder
+        self.boot = self._identify_boot()
+        self._earlier_boots: dict[RunId, str] = {}
+
+    def path(self, run: RunId) -> str:
+        boot = self._earlier_boots.get(run, self.boot)
+        return f"{self._folder}/{run.incarnation}-{run.number}-{run.attempt}.{boot}"
+
+    def run_named(self, file_name: str) -> tuple[RunId, str] | None:
+        match = _FILE_NAME.fullmatch(file_name)
+        return (RunId(match[1], int(match[2]), int(match[3])), match[4]) if match else None
+
+    def create(self, run: RunId, claim: Claim) -> None:
+        journal.create(self.path(run), msgspec.msgpack.encode((journal.CLAIM, claim)))
+
+    def recover(self) -> Iterator[tuple[RunId, str, Progress]]:
+        """Each journalled run, with the boot in which it was claimed."""
+        for name in sorted(os.listdir(self._folder)):
+            if named := self.run_named(name):
+                run, boot = named
+                if boot != self.boot:
+                    self._earlier_boots[run] = boot
+                yield run, boot, self.read(run)
+
+    def read(self, run: RunId) -> Progress:
+        try:
+            records = journal.read(self.path(run))
+        except OSError as error:
+            log.warning("cannot read a journal, so its run must be taken as begun: %s", error)
+            return Progress(Claim(), 0.0, None, None)
+        return Progress(
+            _converted(records.get(journal.CLAIM), Claim) or Claim(),
+            _converted(records.get(journal.BEGAN), float),
+            _converted(records.get(journal.SPAWNED), tuple[int, float]),
+            _converted(records.get(journal.ENDED), RunEnd),
+        )
+
+    def discard(self, run: RunId) -> None:
+        with suppress(OSError):
+            os.unlink(self.path(run))
+        self._earlier_boots.pop(run, None)
+
+    def _identify_boot(self) -> str:
+        """Changes when the machine reboots, and also if the journal is wiped.
+
+        Within one boot, a run that is not in the journal is known never to have begun.
+        """
+        path = f"{self._folder}/{_IDENTITY_FILE}"
+        # A link is made in one step, and usually takes no disk space.
+        with suppress(FileExistsError):
+            os.symlink(os.urandom(4).hex(), path)
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()[-12:]}{os.readlink(path)}"
+
+
+def remove_files(claim: Claim) -> None:
+    for path in claim.files:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _converted(fields: Any, record_type: type[Record]) -> Record | None:
+    try:
+        return msgspec.convert(fields, record_type)
+    except msgspec.ValidationError:
+        return None

@@ -1,0 +1,257 @@
+"""The node's rules: what to do about each order, and what to tell the server. Pure."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from torsion.model.run import Ending, RunEnd, RunId, Usage
+from torsion.pbs import exit_status
+from torsion.pbs.units import format_size
+from torsion.wire import link
+from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
+
+# The shepherd ends a run. These are how long the node lets it try before it takes over.
+_BEGIN_WITHIN_S = 330.0
+_KILL_WITHIN_S = 40.0
+_WELCOME_WITHIN_S = 30.0
+
+
+class Limits(Struct, frozen=True, array_like=True):
+    walltime_s: int = 0
+    kill_delay_s: int = 0
+    memory_bytes: int = 0
+
+
+class Found(Struct):
+    """A run in the journal of a node that is starting."""
+
+    run: RunId
+    boot: str
+    limits: Limits
+    end: RunEnd | None
+
+
+class LinkOpened(Struct):
+    pass
+
+
+class LinkClosed(Struct):
+    pass
+
+
+class Began(Struct):
+    run: RunId
+    session: int
+    at: float
+
+
+class Sampled(Struct):
+    run: RunId
+    usage: Usage
+
+
+class Ended(Struct):
+    """Nothing of the run is left."""
+
+    run: RunId
+    end: RunEnd
+
+
+class ShepherdFailed(Struct):
+    run: RunId
+    how: str
+
+
+class Tick(Struct):
+    load: Load
+
+
+Event = LinkOpened | LinkClosed | link.ToNode | Began | Sampled | Ended | ShepherdFailed | Tick
+
+
+class DropLink(Struct):
+    why: str
+
+
+class Halt(Struct):
+    """Have the shepherd end the run."""
+
+    run: RunId
+    exit_status: int
+    note: str
+    kill_delay_s: int
+
+
+class Sweep(Struct):
+    """Kill the shepherd and all of the run. It ends as its journal says, or else as `end`."""
+
+    run: RunId
+    end: RunEnd
+
+
+class Discard(Struct):
+    run: RunId
+
+
+# A Start is to be launched. The other messages are to be sent.
+Effect = link.FromNode | Start | DropLink | Halt | Sweep | Discard
+
+
+class _LocalRun(Struct):
+    status: RunStatus
+    limits: Limits
+    deadline: float | None  # When to sweep it, if it has not ended by then.
+    overdue_end: RunEnd = RunEnd(Ending.LOST, "it did not begin; is a file system hung?")
+    halted: bool = False
+    sweeping: bool = False
+
+
+class NodeRules:
+    """Times are on the boot clock."""
+
+    def __init__(self, hello: Hello, found: Iterable[Found], now: float) -> None:
+        self._hello = hello
+        self._runs: dict[RunId, _LocalRun] = {}
+        self._linked = False
+        self._welcome: link.Welcome | None = None
+        self._serial = 0
+        self._heard_at = self._report_at = now
+        self._load = Load()
+        for entry in found:
+            end = entry.end
+            if end is None and entry.boot != hello.boot:
+                end = RunEnd(Ending.REBOOTED, "the node was rebooted")
+            status = RunStatus(entry.run, end=end)
+            self._runs[entry.run] = _LocalRun(status, entry.limits, now + _BEGIN_WITHIN_S)
+
+    def apply(self, event: Event, now: float) -> list[Effect]:
+        if isinstance(event, link.Order):
+            return self._obey(event, now)
+        if isinstance(event, Tick):
+            self._load = event.load
+            return self._check_runs(now) + self._check_link(now)
+        if isinstance(event, LinkOpened | LinkClosed):
+            self._linked = isinstance(event, LinkOpened)
+            self._welcome, self._serial, self._heard_at = None, 0, now
+            return [self._hello] if self._linked else []
+        run = self._runs.get(event.run)
+        if run is None or run.status.end:
+            return []
+        if isinstance(event, Ended):
+            return self._end(run, event.end)
+        if isinstance(event, Began):
+            return self._begin(run, event)
+        if isinstance(event, Sampled):
+            return self._sample(run, event.usage, now)
+        return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
+
+    def _obey(self, order: link.ToNode, now: float) -> list[Effect]:
+        # Dropping late orders is what lets the server conclude that an absent run never began.
+        if not self._linked or order.serial <= self._serial:
+            return []
+        self._serial, self._heard_at = order.serial, now
+        if isinstance(order, Start):
+            return self._start(order, now)
+        if isinstance(order, link.Forget):
+            known = [run for run in order.runs if run in self._runs and self._runs[run].status.end]
+            return [Discard(self._runs.pop(run).status.run) for run in dict.fromkeys(known)]
+        if isinstance(order, link.Stop):
+            return self._stop(order, now)
+        if isinstance(order, link.Welcome):
+            self._welcome = order
+            return self._report(now)
+        if isinstance(order, link.Refuse):
+            return [DropLink(f"the server refused this node: {order.cause}")]
+        return []
+
+    def _start(self, order: Start, now: float) -> list[Effect]:
+        if order.run in self._runs or order.boot != self._hello.boot:
+            return []
+        run = _LocalRun(RunStatus(order.run), limits_of(order), now + _BEGIN_WITHIN_S)
+        self._runs[order.run] = run
+        if now > order.expires_at:
+            return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
+        return [order]
+
+    def _stop(self, order: link.Stop, now: float) -> list[Effect]:
+        run = self._runs.get(order.run)
+        if run is None:
+            return []
+        run.status.stopping = True
+        halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s)
+        return self._update(run) + self._halt(run, halt, now)
+
+    def _begin(self, run: _LocalRun, event: Began) -> list[Effect]:
+        run.status.session = event.session
+        limits = run.limits
+        if not run.halted:
+            run.deadline = None
+            if limits.walltime_s:
+                note = f"job killed: walltime exceeded limit {limits.walltime_s}"
+                run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
+                run.deadline = event.at + limits.walltime_s + limits.kill_delay_s + _KILL_WITHIN_S
+        return self._update(run)
+
+    def _sample(self, run: _LocalRun, usage: Usage, now: float) -> list[Effect]:
+        run.status.usage = usage.with_peaks_of(run.status.usage)
+        limit = run.limits.memory_bytes
+        if not limit or usage.memory_kb * 1024 <= limit:
+            return []
+        note = f"job killed: mem {usage.memory_kb}kb exceeded limit {format_size(limit)}"
+        halt = Halt(run.status.run, exit_status.OVER_MEMORY, note, run.limits.kill_delay_s)
+        return self._halt(run, halt, now)
+
+    def _halt(self, run: _LocalRun, halt: Halt, now: float) -> list[Effect]:
+        if run.halted or run.status.end:
+            return []
+        run.halted = True
+        run.deadline = now + halt.kill_delay_s + _KILL_WITHIN_S
+        run.overdue_end = RunEnd(Ending.FINISHED, halt.note, halt.exit_status)
+        return [halt]
+
+    def _sweep(self, run: _LocalRun, end: RunEnd) -> list[Effect]:
+        if run.sweeping:
+            return []
+        run.sweeping = True
+        return [Sweep(run.status.run, end)]
+
+    def _end(self, run: _LocalRun, end: RunEnd) -> list[Effect]:
+        if sampled := run.status.usage:
+            end = structs.replace(end, usage=(end.usage or sampled).with_peaks_of(sampled))
+        run.status.end = end
+        return self._update(run)
+
+    def _update(self, run: _LocalRun) -> list[Effect]:
+        return [Update(structs.replace(run.status))] if self._welcome else []
+
+    def _report(self, now: float) -> list[Effect]:
+        assert self._welcome is not None
+        self._report_at = now + self._welcome.report_every_s
+        statuses = [structs.replace(run.status) for run in self._runs.values()]
+        return [Report(self._serial, now, self._load, statuses)]
+
+    def _check_runs(self, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        for run in self._runs.values():
+            if run.deadline is not None and now > run.deadline and not run.status.end:
+                effects += self._sweep(run, run.overdue_end)
+        return effects
+
+    def _check_link(self, now: float) -> list[Effect]:
+        if not self._linked:
+            return []
+        patience_s = self._welcome.silent_after_s if self._welcome else _WELCOME_WITHIN_S
+        if now - self._heard_at > patience_s:
+            return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
+        return self._report(now) if self._welcome and now >= self._report_at else []
+
+
+def limits_of(order: Start) -> Limits:
+    return Limits(order.walltime_s, order.kill_delay_s, order.allotments[0].memory_bytes)
+
+
+def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:
+    """A shepherd journals that it began before it starts anything, so silence there is proof."""
+    if journalled:
+        return journalled
+    return presumed if began else RunEnd(Ending.NEVER_BEGAN, presumed.note or "it was stopped")

@@ -1,0 +1,186 @@
+"""Runs that shepherds have: following them, re-attaching after a restart, and taking over."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from torsion.daemon.process import Surroundings
+from torsion.model.run import RunEnd, RunId
+from torsion.node import census, rules
+from torsion.node.claims import Claim, Claims, remove_files
+from torsion.node.launching import Launching
+from torsion.node.pool import Pool, Shepherd
+from torsion.shepherd import orders, processes
+from torsion.shepherd.journal import boot_clock
+
+log = logging.getLogger(__name__)
+_SAMPLE_EVERY_S = 1.0
+# However many processes there are, measuring them takes no more than this share of the time.
+_SAMPLING_SHARE = 0.02
+
+
+class _Tended(msgspec.Struct):
+    claim: Claim
+    shepherd: Shepherd | None  # None while it is not connected.
+    since: float
+    halt: rules.Halt | None = None
+    seen_stopped: bool = False
+
+
+class Supervision:
+    def __init__(self, surroundings: Surroundings, tell: Callable[[rules.Event], None]) -> None:
+        self._tell = tell
+        self.claims = Claims(surroundings.home.journal)
+        self.pool = Pool(surroundings)
+        self.launching = Launching(
+            surroundings.home, self.claims, self.pool, self._handed_over, self._ended
+        )
+        self.tended: dict[RunId, _Tended] = {}
+        self._sweeps: dict[RunId, asyncio.Task[None]] = {}
+
+    def recover(self) -> list[rules.Found]:
+        found = []
+        for run, boot, progress in self.claims.recover():
+            found.append(rules.Found(run, boot, progress.claim.limits, progress.end))
+            if progress.end is None and boot == self.claims.boot:
+                since = progress.began_at or boot_clock()
+                self.tended[run] = _Tended(progress.claim, None, since)
+            elif progress.end is None:
+                remove_files(progress.claim)
+        return found
+
+    def halt(self, halt: rules.Halt) -> None:
+        if tended := self.tended.get(halt.run):
+            tended.halt = halt
+            self._send_halt(tended)
+        else:
+            self.launching.cancel(halt.run, "it was stopped before it began")
+
+    def sweep(self, sweep: rules.Sweep) -> None:
+        if sweep.run in self.tended:
+            self._sweeps[sweep.run] = asyncio.create_task(self._sweep(sweep.run, sweep.end))
+        else:
+            self.launching.cancel(sweep.run, sweep.end.note)
+
+    def at_rest(self) -> bool:
+        return not self.tended and not self.pool.has_surplus()
+
+    def tick(self) -> None:
+        for run, tended in list(self.tended.items()):
+            claim = tended.claim
+            if tended.shepherd or processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
+                continue
+            self._tell(rules.ShepherdFailed(run, "killed"))
+        self.launching.tick()
+
+    async def sample_forever(self) -> None:
+        pause_s = _SAMPLE_EVERY_S
+        while True:
+            await asyncio.sleep(pause_s)
+            ripe_before = boot_clock() - _SAMPLE_EVERY_S / 2
+            ripe = [run for run, tended in self.tended.items() if tended.since < ripe_before]
+            began = time.process_time()
+            if ripe:
+                self._sample(ripe, await census.survey())
+            pause_s = max(_SAMPLE_EVERY_S, min(10, (time.process_time() - began) / _SAMPLING_SHARE))
+
+    def shepherd_said(self, shepherd: Shepherd, kind: str, fields: list[Any]) -> None:
+        run = shepherd.run
+        if kind == orders.ATTACH:
+            self._attach(shepherd, fields[1])
+        elif run is None or run in self._sweeps:
+            return
+        elif kind == orders.ENDED:
+            end, reusable = msgspec.convert(fields[0], RunEnd), fields[1]
+            if reusable:
+                self.pool.put(shepherd)
+            else:
+                shepherd.close()
+            self._ended(run, end)
+            self.launching.dispatch()
+        elif kind == orders.BEGAN:
+            self._tell(rules.Began(run, fields[0], fields[1]))
+        elif kind == orders.LOGIN:
+            self.launching.logged_in(run, fields[0])
+
+    def shepherd_left(self, shepherd: Shepherd) -> None:
+        self.pool.remove(shepherd)
+        tended = self.tended.get(shepherd.run) if shepherd.run else None
+        if tended and tended.shepherd is shepherd:
+            tended.shepherd = None
+
+    def _attach(self, shepherd: Shepherd, journal_name: bytes | None) -> None:
+        if journal_name is None:
+            self.pool.welcome(shepherd)
+            self.launching.dispatch()
+            return
+        run, _ = self.claims.run_named(os.fsdecode(journal_name)) or (None, None)
+        tended = self.tended.get(run) if run else None
+        if not run or not tended or tended.claim.shepherd_pid != shepherd.process.pid:
+            shepherd.close()
+            return
+        shepherd.run, tended.shepherd = run, shepherd
+        self._send_halt(tended)
+        progress = self.claims.read(run)
+        if progress.leader and progress.began_at:
+            self._tell(rules.Began(run, progress.leader[0], progress.began_at))
+
+    def _handed_over(self, run: RunId, claim: Claim, shepherd: Shepherd) -> None:
+        shepherd.run = run
+        self.tended[run] = _Tended(claim, shepherd, boot_clock())
+
+    def _ended(self, run: RunId, end: RunEnd) -> None:
+        self.tended.pop(run, None)
+        self._tell(rules.Ended(run, end))
+        self.launching.forget(run)
+
+    def _send_halt(self, tended: _Tended) -> None:
+        if tended.shepherd and (halt := tended.halt):
+            verdict = orders.Verdict(halt.exit_status, halt.note, halt.kill_delay_s)
+            tended.shepherd.send((orders.STOP, *verdict))
+
+    def _sample(self, runs: list[RunId], everyone: dict[int, processes.Process]) -> None:
+        family, now = processes.Family(everyone.values()), boot_clock()
+        for run in runs:
+            tended = self.tended.get(run)
+            shepherd = tended and everyone.get(tended.claim.shepherd_pid)
+            if (
+                not tended
+                or not shepherd
+                or shepherd.start_ticks != tended.claim.shepherd_start_ticks
+            ):
+                continue
+            # Twice in a row, so that a stop and continue of the whole system harms nothing.
+            if shepherd.state == b"T" and tended.seen_stopped:
+                self._tell(rules.ShepherdFailed(run, "stopped"))
+            tended.seen_stopped = shepherd.state == b"T"
+            limit = tended.claim.limits.memory_bytes
+            usage = census.measure(family.descendants(shepherd.pid), now - tended.since, limit)
+            self._tell(rules.Sampled(run, usage))
+
+    async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
+        claim = self.tended[run].claim
+        if shepherd := processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
+            # Or it would journal our kill as the way that the job ended.
+            processes.send(shepherd, signal.SIGSTOP)
+        progress = self.claims.read(run)
+        cleared = True
+        if shepherd or not progress.end:
+            cleared = await census.kill_run(claim, progress.leader)
+            remove_files(claim)
+            progress = self.claims.read(run)
+        end = rules.end_after_sweep(progress.end, progress.began_at is not None, presumed)
+        if not cleared:
+            end = msgspec.structs.replace(
+                end, note=f"{end.note}; some processes could not be killed"
+            )
+        if not progress.end:
+            log.warning("job %s: took over from its shepherd: %s", run.number, end.note)
+        del self._sweeps[run]
+        self._ended(run, end)

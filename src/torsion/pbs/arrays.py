@@ -1,0 +1,34 @@
+"""Array requests: `1-100`, `1,3,7-9`, `1-50:2` and `1-100%10`."""
+
+import re
+
+from torsion.pbs import errors, limits
+from torsion.pbs.text import is_number
+
+_RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?")
+
+
+def parse_array(text: str) -> tuple[list[range], int | None]:
+    """The indices, and how many elements may run at once."""
+    indices, percent, limit = text.partition("%")
+    if percent and not (is_number(limit) and int(limit) > 0):
+        raise errors.refusal(errors.BAD_ARRAY, f"the limit in {text!r} is not a number above 0")
+    return parse_indices(indices), int(limit) if percent else None
+
+
+def parse_indices(text: str) -> list[range]:
+    return [_parse_range(part.strip()) for part in text.split(",")]
+
+
+def _parse_range(text: str) -> range:
+    match = _RANGE.fullmatch(text)
+    if not match:
+        raise errors.refusal(errors.BAD_ARRAY, f"{text!r} is not an index or a range such as 1-10")
+    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if last < first:
+        raise errors.refusal(errors.BAD_ARRAY, f"the range {text} runs backwards")
+    if step == 0:
+        raise errors.refusal(errors.BAD_ARRAY, f"the step in {text} is 0")
+    if last > limits.ARRAY_INDEX:
+        raise errors.refusal(errors.BAD_ARRAY, f"the highest index is {limits.ARRAY_INDEX}")
+    return range(first, last + 1, step)

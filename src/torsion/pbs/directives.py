@@ -1,0 +1,117 @@
+"""The `#PBS` lines at the top of a job script."""
+
+from torsion.pbs.errors import PbsError
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_WIDE_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
+_LIST_OPTIONS = ("-l", "-v", "-W")
+_CLOSING_QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
+
+
+def clean_script(script: bytes, warnings: list[str]) -> bytes:
+    """Undoes what editors on other systems do to a file. Anything else is left byte for byte."""
+    if encoding := _WIDE_MARKS.get(script[:2]):
+        try:
+            script = script.decode(encoding).encode()
+        except UnicodeError:
+            raise PbsError(1, "the script looks like UTF-16 but is damaged") from None
+        warnings.append("converted the script from UTF-16 to UTF-8")
+    script = script.removeprefix(_BYTE_ORDER_MARK)
+    first_line = script.partition(b"\n")[0]
+    if b"\0" in first_line:
+        raise PbsError(1, "file must be an ascii script", "this is a binary file")
+    # Only in a script that is mostly DOS text: a Unix one may hold such bytes as data.
+    if first_line.endswith(b"\r") or script.count(b"\r\n") * 2 > script.count(b"\n"):
+        script = script.replace(b"\r\n", b"\n")
+        warnings.append("converted the script's DOS/Windows line ends")
+    elif b"\r" in script and b"\n" not in script:
+        script = script.replace(b"\r", b"\n")
+        warnings.append("converted the script's old Macintosh line ends")
+    return script
+
+
+def find_directives(script: bytes, prefix: str, warnings: list[str]) -> list[tuple[int, list[str]]]:
+    """Each directive's line number and words. They end at the script's first command."""
+    marker = prefix.encode("utf-8", "surrogateescape")
+    if not marker or marker not in script:
+        return []
+    found = []
+    commands_began = False
+    lines = enumerate(script.split(b"\n"), 1)
+    for number, raw in lines:
+        line = raw.strip()
+        if not line.startswith(marker):
+            commands_began = commands_began or (line[:1] not in (b"", b"#") and line != b":")
+            continue
+        line = line[len(marker) :]
+        if line[:1].isalnum() or line.startswith(b"_"):
+            continue  # A comment such as `#PBS_O_WORKDIR is ...`.
+        if commands_began:
+            warnings.append(f"line {number}: directives after the first command are ignored")
+            break
+        while line.endswith(b"\\"):
+            line = line[:-1] + next(lines, (0, b""))[1].rstrip().removeprefix(marker)
+        try:
+            words = split_words(line.decode("utf-8", "surrogateescape"))
+        except ValueError as error:
+            raise PbsError(1, str(error), f"line {number} of the script") from None
+        found.append((number, _rejoin([_plain_dash(word, number, warnings) for word in words])))
+    return found
+
+
+def split_words(text: str, *, comments: bool = True) -> list[str]:
+    """Splits as a shell would, up to a comment, and expands nothing.
+
+    Quotes around a `name=value`'s value stay when it holds a comma, for the list's own parser.
+    """
+    words: list[str] = []
+    word: str | None = None
+    position = 0
+    while position < len(text):
+        character = text[position]
+        if character.isspace():
+            if word is not None:
+                words.append(word)
+            word = None
+        elif comments and character == "#" and word is None:
+            break
+        elif character in _CLOSING_QUOTES:
+            closing = text.find(_CLOSING_QUOTES[character], position + 1)
+            if closing < 0:
+                raise ValueError(f"unmatched {character}")
+            quoted = text[position + 1 : closing]
+            if word and word.endswith("=") and "," in quoted:
+                quoted = f"'{quoted}'" if '"' in quoted else f'"{quoted}"'
+            word = (word or "") + quoted
+            position = closing
+        elif character == "\\" and text[position + 1 : position + 2] in (" ", "'", '"', "#", "\\"):
+            position += 1
+            word = (word or "") + text[position]
+        else:
+            word = (word or "") + character
+        position += 1
+    return words if word is None else [*words, word]
+
+
+def _plain_dash(word: str, line: int, warnings: list[str]) -> str:
+    if word and word[0] in _DASHES:
+        warnings.append(f"line {line}: read the dash in '{word}' as a hyphen")
+        return "-" + word[1:]
+    return word
+
+
+def _rejoin(words: list[str]) -> list[str]:
+    """Mends lists that were typed with spaces, as in `-l walltime = 10, mem=1gb`."""
+    joined: list[str] = []
+    in_list = False
+    for word in words:
+        if word.startswith("-"):
+            in_list = word[:2] in _LIST_OPTIONS
+        elif in_list and joined[-1] not in _LIST_OPTIONS:
+            unfinished = joined[-1].endswith((",", ":", "=")) or word.startswith((",", ":", "="))
+            if unfinished or "=" in word:
+                joined[-1] += word if unfinished else f",{word}"
+                continue
+        joined.append(word)
+    return joined

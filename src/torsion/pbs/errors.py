@@ -1,0 +1,46 @@
+"""TORQUE's error texts and exit codes, which programs parse."""
+
+# Each is (exit code, text). The server's codes are PBS error numbers modulo 256.
+BAD_SYNTAX = (27, "Command syntax invalid MSG=Invalid Syntax")
+UNREACHABLE = (111, "cannot connect to server")
+UNKNOWN_JOB = (153, "Unknown Job Id Error")
+UNKNOWN_ATTRIBUTE = (154, "Undefined attribute  MSG=detected presence of an unknown attribute")
+READ_ONLY = (155, "Cannot set attribute, read only or insufficient permission ")
+BAD_REQUEST = (156, "Invalid request")
+UNAUTHORIZED = (159, "Unauthorized Request ")
+SYSTEM = (164, "System error occurred")
+BAD_VALUE = (168, "Illegal attribute or resource value")
+BAD_STATE = (170, "Request invalid for state of job")
+UNKNOWN_QUEUE = (172, "Unknown queue")
+QUEUE_DISABLED = (175, "Queue is not enabled")
+QUEUE_EXISTS = (179, "Queue already exists")
+QUEUE_BUSY = (181, "Cannot delete busy queue")
+UNKNOWN_RESOURCE = (189, "Unknown resource type ")
+OVER_LIMITS = (190, "Job exceeds queue resource limits")
+NO_DEFAULT_QUEUE = (191, "No default queue specified")
+BAD_DEPENDENCY = (208, "Invalid Job Dependency")
+UNKNOWN_NODE = (216, "Unknown node ")
+NODE_EXISTS = (225, "Node name already exists")
+BAD_ARRAY = (235, "Bad Job Array Request")
+BAD_JOB_ID = (1, "illegally formed job identifier")
+
+
+class PbsError(Exception):
+    """A refusal: TORQUE's `text` and exit `code`, and the `cause` in plain words."""
+
+    def __init__(self, code: int, text: str, cause: str = "") -> None:
+        super().__init__(f"{text}: {cause}" if cause else text)
+        self.code = code
+        self.text = text
+        self.cause = cause
+
+
+class UsageError(PbsError):
+    def __init__(self, text: str, cause: str = "") -> None:
+        super().__init__(2, text, cause)
+
+
+def refusal(kind: tuple[int, str], cause: str = "", *, detail: str = "") -> PbsError:
+    """`detail` is what TORQUE itself appends to the text."""
+    code, text = kind
+    return PbsError(code, f"{text} {detail}" if detail else text, cause)

@@ -1,0 +1,18 @@
+"""The exit statuses that TORQUE gives to jobs which did not simply exit."""
+
+SETUP_FAILED = -2
+LOST = -4
+OVER_MEMORY = -10
+OVER_WALLTIME = -11
+CANNOT_EXECUTE = 126
+NO_INTERPRETER = 127
+SIGNAL_BASE = 128
+NO_SHELL = 254
+DELETED = 271
+
+
+def as_exit_code(status: int | None) -> int:
+    """A job's status as a process can return it. Only success becomes 0."""
+    if status == 0:
+        return 0
+    return (status or 1) % 256 or 1

@@ -1,0 +1,49 @@
+"""Job ids: `12.server`, `12[].server` and `12[3].server`, and their short forms."""
+
+import re
+from typing import NamedTuple
+
+from torsion.pbs import errors
+
+_ID = re.compile(r"([0-9]{1,15})(\[([0-9]{0,15})\])?(?:\.([^@\s]*))?(?:@(\S+))?")
+
+
+class JobRef(NamedTuple):
+    number: int
+    element: int | None = None
+    bracketed: bool = False
+
+
+def format_id(number: int, server: str, element: int | None = None, array: bool = False) -> str:
+    if element is not None:
+        return f"{number}[{element}].{server}"
+    return f"{number}[].{server}" if array else f"{number}.{server}"
+
+
+def names_server(text: str, server: str) -> bool:
+    """Accepts the long name, and any prefix: listings shorten ids."""
+    text, server = text.partition(":")[0].lower(), server.lower()
+    return server.startswith(text) or text.startswith(server + ".") or text == "localhost"
+
+
+def parse_id(text: str, server: str) -> JobRef:
+    match = _ID.fullmatch(text)
+    if not match:
+        raise errors.refusal(errors.BAD_JOB_ID)
+    number, brackets, element, *servers = match.groups()
+    if not all(names_server(name, server) for name in servers if name):
+        raise errors.refusal(errors.UNKNOWN_JOB, f"this server is {server}")
+    return JobRef(int(number), int(element) if element else None, bool(brackets))
+
+
+def with_server(text: str, server: str) -> str:
+    """The id as TORQUE's error messages spell it."""
+    return f"{text}.{server}" if "." not in text and _ID.fullmatch(text) else text
+
+
+def parse_destination(text: str, server: str) -> str:
+    """The queue in `queue`, `queue@server` or `@server`; empty for the default."""
+    queue, _, host = text.partition("@")
+    if not names_server(host, server):
+        raise errors.refusal(errors.UNKNOWN_QUEUE, f"this server is {server}, not {host}")
+    return queue

@@ -1,0 +1,11 @@
+"""How large the parts of a submission may be."""
+
+SCRIPT_BYTES = 4 * 1024 * 1024
+ENVIRONMENT_BYTES = 1024 * 1024
+# The kernel refuses to start a program with a longer variable or argument.
+VARIABLE_BYTES = 128 * 1024 - 1
+NAME_CHARACTERS = 256
+PATH_BYTES = 4095
+DEPENDENCIES = 10_000
+ARRAY_INDEX = 2**31 - 1
+ARRAY_RANGES = 50_000

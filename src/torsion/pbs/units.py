@@ -1,0 +1,59 @@
+"""Sizes and lengths of time. Bad text raises ValueError, which says what was expected."""
+
+import re
+from fractions import Fraction
+
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgtp])i?)?([bw])?")
+_CLOCK = re.compile(r"(?:([0-9]{1,9})-(?=.*:.*:))?([0-9]{1,12}(?::[0-9]{1,9}){0,3})(\.[0-9]*)?")
+_SPELLED = re.compile(r"(?=.)" + "".join(f"(?:([0-9]{{1,9}}){unit})?" for unit in "dhms"))
+_PREFIXES = ("", "k", "m", "g", "t", "p")
+_SECONDS_IN = (86400, 3600, 60, 1)
+_WORD_BYTES = 8
+_LARGEST = 2**62
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `16gb`, `1.5T`, `4GiB` or `1024`. Every prefix is a power of 1024."""
+    match = _SIZE.fullmatch(text.lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 500mb or 4gb")
+    amount, prefix, unit = match.groups("")
+    size = Fraction(amount) * 1024 ** _PREFIXES.index(prefix) * (_WORD_BYTES if unit == "w" else 1)
+    if size > _LARGEST:
+        raise ValueError(f"{text!r} is too large")
+    return int(size)
+
+
+def format_size(size: int) -> str:
+    """In the largest unit that loses nothing."""
+    power = 0
+    while size and size % 1024 == 0 and power < len(_PREFIXES) - 1:
+        size //= 1024
+        power += 1
+    return f"{size}{_PREFIXES[power]}b"
+
+
+def normalize_size(text: str) -> str:
+    """As TORQUE shows it: in the user's own unit, where that is a whole number."""
+    size = parse_size(text)
+    for power, prefix in enumerate(_PREFIXES):
+        if re.fullmatch(f"[0-9]+{prefix}b?", text.lower()):
+            return f"{size // 1024**power}{prefix}b"
+    return format_size(size)
+
+
+def parse_duration(text: str) -> int:
+    """Seconds in `[[[DD:]HH:]MM:]SS`, `DD-HH:MM:SS` or `1h30m`."""
+    if clock := _CLOCK.fullmatch(text):
+        days, fields, _fraction = clock.groups("0")
+        parts = zip(reversed(fields.split(":")), reversed(_SECONDS_IN), strict=False)
+        return int(days) * _SECONDS_IN[0] + sum(int(part) * unit for part, unit in parts)
+    if spelled := _SPELLED.fullmatch(text.lower()):
+        parts = zip(spelled.groups("0"), _SECONDS_IN, strict=True)
+        return sum(int(part) * unit for part, unit in parts)
+    raise ValueError(f"{text!r} is not a time such as 90 or 01:30:00")
+
+
+def format_duration(seconds: float) -> str:
+    whole = int(seconds)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"

@@ -1,0 +1,1 @@
+"""pbs_server: the I/O around the rules in `torsion.cluster`."""

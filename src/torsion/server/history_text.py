@@ -1,0 +1,58 @@
+"""A history entry in the words of an accounting record, and of the server's log."""
+
+from torsion.model.job import Job, Spec
+from torsion.model.records import Entry, Happening
+from torsion.model.run import Run, Usage
+from torsion.pbs.units import format_duration
+from torsion.server.job_views import exec_host, job_name
+
+_LOG_WORDS = {
+    Happening.QUEUED: "Job queued",
+    Happening.STARTED: "Job run",
+    Happening.ENDED: "Job ended",
+    Happening.REQUEUED: "Job requeued",
+    Happening.DELETED: "Job deleted",
+    Happening.ABORTED: "Job aborted",
+    Happening.NOTED: "Note",
+}
+
+
+def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
+    if entry.happening in (Happening.QUEUED, Happening.DELETED):
+        return entry.detail
+    if run is None or entry.happening not in (Happening.STARTED, Happening.ENDED):
+        return ""
+    shape = job.shape
+    account = f"account={shape.account} " if shape.account else ""
+    listed = "".join([f"Resource_List.{name}={value} " for name, value in spec.resources.items()])
+    if "nodes" in spec.resources:
+        listed += f"Resource_List.neednodes={spec.resources['nodes']} "
+    # Directories such as Active Directory allow spaces in names, and readers split at them.
+    user, group = shape.user.replace(" ", "_"), shape.group.replace(" ", "_")
+    start = (
+        f"user={user} group={group} {account}jobname={job_name(spec.name, run.element)}"
+        f" queue={shape.queue} ctime={int(job.created_at)} qtime={int(job.created_at)}"
+        f" etime={int(run.eligible_at)} start_count={max(1, run.start_count)}"
+        f" start={int(run.started_at)} owner={user}@{spec.submit_host}"
+        f" exec_host={exec_host(run.allotments)} {listed}"
+    )
+    if entry.happening is Happening.STARTED or run.outcome is None:
+        return start
+    usage = run.usage or Usage(run.outcome.at - run.started_at)
+    return (
+        f"{start}session={run.session} total_execution_slots={shape.request.slots}"
+        f" unique_node_count={len(run.allotments)} end={int(run.outcome.at)}"
+        f" Exit_status={run.outcome.exit_status} resources_used.cput={int(usage.cpu_s)}"
+        f" resources_used.vmem={usage.virtual_kb}kb"
+        f" resources_used.walltime={format_duration(usage.walltime_s)}"
+        f" resources_used.mem={usage.memory_kb}kb resources_used.energy_used=0"
+    )
+
+
+def log_text(entry: Entry, run: Run | None) -> str:
+    text = _LOG_WORDS[entry.happening]
+    if run and entry.happening is Happening.STARTED:
+        text += f" on {exec_host(run.allotments)}"
+    elif run and run.outcome and entry.happening is Happening.ENDED:
+        text += f" with Exit_status={run.outcome.exit_status}"
+    return f"{text}: {entry.detail}" if entry.detail else text

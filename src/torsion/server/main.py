@@ -1,0 +1,129 @@
+"""pbs_server, put together."""
+
+import asyncio
+import logging
+import os
+import sys
+from contextlib import closing, suppress
+from itertools import count
+
+from torsion.cluster.events import Answer, Caller, CloseLink, Effect, Finished, Tell, Tick
+from torsion.daemon.account import own_account
+from torsion.daemon.process import Surroundings, release_memory
+from torsion.home import host_name
+from torsion.pbs.errors import PbsError
+from torsion.server.accounting import Accounting
+from torsion.server.clients import Clients
+from torsion.server.engine import found_cluster
+from torsion.server.links import Links
+from torsion.server.pipeline import Pipeline
+from torsion.store.interface import StoreError
+from torsion.store.sqlite import SqliteStore
+from torsion.wire.connection import serve_unix
+
+log = logging.getLogger(__name__)
+_TICK_S = 0.2
+_HOUSEKEEPING_S = 1.0
+_TIDY_EVERY_ROUNDS = 10
+_ACCOUNTING_DELAY_S = 0.05
+_OWN_DESCRIPTORS = 48
+# How long the committing thread may have to wait for the GIL after each statement.
+_GIL_SWITCH_S = 0.0005
+
+
+async def serve(surroundings: Surroundings) -> None:
+    sys.setswitchinterval(_GIL_SWITCH_S)
+    try:
+        with closing(SqliteStore(surroundings.home.store)) as store:
+            if store.load() is None:
+                found_cluster(store, host_name(), os.urandom(6).hex())
+            await _Server(surroundings, Pipeline(store)).serve()
+    except StoreError as error:
+        raise PbsError(1, str(error)) from None
+
+
+class _Server:
+    def __init__(self, surroundings: Surroundings, pipeline: Pipeline) -> None:
+        self._home = surroundings.home
+        self._pipeline = pipeline
+        self._accounting = Accounting(pipeline, self._home.accounting, surroundings.log)
+        self._history_grew = asyncio.Event()
+        account = own_account()
+        owner = Caller(account.user, account.uid, account.group, host_name(), manager=True)
+        most_clients = surroundings.open_files - _OWN_DESCRIPTORS
+        self._clients = Clients(pipeline, self._accounting, owner, most_clients)
+        self._links = Links(pipeline)
+
+    async def serve(self) -> None:
+        await self._pipeline.start()
+        listeners = [
+            await serve_unix(self._home.node_socket, self._links.connection),
+            await serve_unix(self._home.client_socket, self._clients.connection),
+        ]
+        with suppress(FileNotFoundError):
+            os.unlink(self._home.stopped_file)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._pipeline.run(self._perform, self._drop_connections))
+                tasks.create_task(self._tick())
+                tasks.create_task(self._write_accounting())
+                tasks.create_task(self._keep_house())
+        finally:
+            for listener in listeners:
+                listener.close()
+            self._drop_connections()
+            self._accounting.catch_up()
+
+    def _perform(self, effects: list[Effect]) -> None:
+        links = self._links.connected
+        finished = set()
+        for effect in effects:
+            if isinstance(effect, Tell):
+                if effect.link in links:
+                    links[effect.link].order(effect.order)
+            elif isinstance(effect, Answer):
+                self._clients.answer(effect.client, effect.reply)
+            elif isinstance(effect, Finished):
+                finished.add(effect.number)
+            elif isinstance(effect, CloseLink):
+                if effect.link in links:
+                    links[effect.link].flush()
+                    links[effect.link].abort()
+            else:
+                log.info("%s", effect.text)
+        if finished:
+            self._clients.finished(finished)
+        if effects:
+            self._history_grew.set()
+
+    def _drop_connections(self) -> None:
+        self._links.drop_all()
+        self._clients.drop_all()
+
+    async def _tick(self) -> None:
+        while True:
+            self._pipeline.feed(lambda engine, now: engine.apply(Tick(), now))
+            await asyncio.sleep(_TICK_S)
+
+    async def _write_accounting(self) -> None:
+        while True:
+            while self._accounting.catch_up():
+                await asyncio.sleep(0)
+            await self._history_grew.wait()
+            await asyncio.sleep(_ACCOUNTING_DELAY_S)
+            self._history_grew.clear()
+
+    async def _keep_house(self) -> None:
+        pipeline = self._pipeline
+        commits = released_at = 0
+        for round_number in count(1):
+            await asyncio.sleep(_HOUSEKEEPING_S)
+            self._clients.tick()
+            self._history_grew.set()
+            await self._accounting.save_cursor()
+            if round_number % _TIDY_EVERY_ROUNDS == 0:
+                pipeline.feed(lambda engine, now: engine.tidy(now))
+            if released_at != commits == pipeline.commits:
+                release_memory()
+                released_at = commits
+            commits = pipeline.commits

@@ -1,0 +1,119 @@
+"""The commit pipeline: while one batch is being synced, the next one fills."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from torsion.cluster.events import Effect, Now
+from torsion.model.records import Changes
+from torsion.server.engine import Engine
+from torsion.store.interface import Store, StoreError
+
+log = logging.getLogger(__name__)
+_PROBE_EVERY_S = 0.5
+# A probe is about as large as an ordinary commit, so that its success means something.
+_PROBE_BYTES = 32 * 1024
+_LONGEST_COUNTED_GAP_S = 1.0
+
+
+class Clock:
+    """Uptime leaves out any spell for which the server was frozen, which is not nodes' silence."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._uptime = 0.0
+
+    def __call__(self) -> Now:
+        previous, self._last = self._last, time.monotonic()
+        self._uptime += min(self._last - previous, _LONGEST_COUNTED_GAP_S)
+        return Now(time.time(), self._uptime)
+
+
+class Pipeline:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.now = Clock()
+        self.engine = self._load()
+        # Why changes are refused, or empty while they are accepted.
+        self.refusing = ""
+        self.commits = 0
+        self.spoiled = False  # The rules raised, so memory cannot be trusted.
+        self._work = asyncio.Event()
+        self._writer = ThreadPoolExecutor(1, "commit")
+
+    def feed(self, step: Callable[[Engine, Now], None]) -> bool:
+        """Runs one step of the rules. False if it was not taken."""
+        if self.refusing or self.spoiled:
+            return False
+        self._work.set()
+        try:
+            step(self.engine, self.now())
+        except Exception:
+            log.exception("a fault in the server's rules")
+            self.spoiled = True
+        return not self.spoiled
+
+    async def run(self, perform: Callable[[list[Effect]], None], reset: Callable[[], None]) -> None:
+        """`reset` must drop every connection that waits for an effect, for those are lost."""
+        try:
+            while True:
+                if self.refusing:
+                    await self._reload()
+                await self._work.wait()
+                self._work.clear()
+                try:
+                    await self._commit_one_batch(perform)
+                except Exception as error:
+                    self._refuse(error)
+                    reset()
+        finally:
+            self._writer.shutdown()
+
+    async def start(self) -> None:
+        """Syncs whatever a killed server wrote last, before anyone is told of it."""
+        try:
+            await self._probe()
+        except StoreError as error:
+            self._refuse(error)
+
+    async def _probe(self) -> None:
+        filler = str(time.time_ns()).encode() * (_PROBE_BYTES // 19)
+        await self._in_writer(self.store.prepare(Changes(cursors={"probe": filler})))
+
+    async def _commit_one_batch(self, perform: Callable[[list[Effect]], None]) -> None:
+        if self.spoiled:
+            raise StoreError("the server hit an internal fault; its log has the details")
+        if commit := self.engine.close_batch(self.now()):
+            await self._in_writer(commit)
+            self.commits += 1
+        perform(self.engine.committed())
+
+    def _refuse(self, error: Exception) -> None:
+        self.refusing = f"changes are refused until the store can be written: {error}"
+        log.error("%s", self.refusing, exc_info=not isinstance(error, StoreError))
+
+    async def _reload(self) -> None:
+        """Memory may hold what the store does not, so it is read again."""
+        reloaded = False
+        while self.refusing:
+            try:
+                if not reloaded:
+                    self.engine, reloaded = self._load(), True
+                await asyncio.sleep(_PROBE_EVERY_S)
+                await self._probe()
+            except StoreError:
+                await asyncio.sleep(_PROBE_EVERY_S)
+            else:
+                self.refusing, self.spoiled = "", False
+        log.info("the store can be written again")
+
+    def _load(self) -> Engine:
+        snapshot = self.store.load()
+        if snapshot is None:
+            raise StoreError("the store is empty")
+        return Engine(self.store, snapshot, self.now())
+
+    async def _in_writer(self, commit: Callable[[], None]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._writer, commit)

@@ -1,0 +1,70 @@
+"""A run's journal: one small file, which pbs_mom creates and the shepherd adds to.
+
+It is never synced. What a crashed process wrote survives in the page cache, and after a crash of
+the machine the boot in the file's name shows that a missing record proves nothing.
+
+Each record is a frame that holds [kind, fields]. A reader skips kinds that it does not know, so
+shepherds and pbs_mom may be of different versions.
+"""
+
+import os
+import time
+from typing import Any
+
+from torsion.wire.framing import FrameError, FrameReader, frame
+from torsion.wire.packing import pack, unpack
+
+VERSION = 1
+CLAIM = "claim"  # By pbs_mom, before the shepherd hears of the run.
+BEGAN = "began"  # Before anything of the user's can run.
+SPAWNED = "spawned"
+ENDED = "ended"  # When nothing of the run is left.
+
+
+def boot_clock() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def create(path: str, encoded_claim: bytes) -> None:
+    """Raises FileExistsError if the run was claimed before."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        write_all(descriptor, frame(encoded_claim))
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def read(path: str) -> dict[str, Any]:
+    """The last record of each kind, up to any damage."""
+    records = {}
+    with open(path, "rb") as file:
+        data = file.read()
+    reader = FrameReader()
+    try:
+        # Fed in pieces, so that damage at the end cannot hide the records before it.
+        for start in range(0, len(data), 4):
+            for payload in reader.feed(data[start : start + 4]):
+                kind, fields = unpack(payload)
+                records[kind] = fields
+    except (FrameError, ValueError, TypeError):
+        pass
+    return records
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+class Writer:
+    def __init__(self, path: bytes) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+
+    def add(self, kind: str, fields: object) -> None:
+        write_all(self._descriptor, frame(pack([kind, fields])))
+
+    def close(self) -> None:
+        os.close(self._descriptor)

@@ -1,0 +1,87 @@
+"""Starting a process, in a session of its own. One interface, two forms."""
+
+import errno
+import os
+import resource
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+# Resource, soft limit and hard limit.
+Limit = tuple[int, int, int]
+
+# The shepherd can wear any soft value of these for a moment, and take its own back.
+_HARMLESS = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
+
+
+class Launch(NamedTuple):
+    """The directory and umask are the shepherd's own."""
+
+    program: bytes
+    arguments: list[bytes]
+    variables: dict[bytes, bytes]
+    streams: tuple[int, int, int]
+    limits: tuple[Limit, ...] = ()
+
+
+# Returns the pid once the program is running, and raises OSError if it could not be started.
+Launcher = Callable[[Launch], int]
+
+
+def launcher_for(launch: Launch) -> Launcher:
+    for kind, _, hard in launch.limits:
+        if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
+            return one_shot
+    return pooled
+
+
+def pooled(launch: Launch) -> int:
+    """Three times as fast as a fork, but only for what the shepherd can do to itself and undo."""
+    own_limits = [(kind, resource.getrlimit(kind)) for kind, _, _ in launch.limits]
+    actions = [
+        (os.POSIX_SPAWN_DUP2, old, new) for new, old in enumerate(launch.streams) if old != new
+    ]
+    try:
+        _set_limits(launch)
+        return os.posix_spawn(
+            launch.program, launch.arguments, launch.variables, file_actions=actions, setsid=True
+        )
+    finally:
+        for kind, limits in own_limits:
+            resource.setrlimit(kind, limits)
+
+
+def one_shot(launch: Launch) -> int:
+    """Forks, so that the child can change itself for good before it becomes the program."""
+    reading, writing = os.pipe()
+    try:
+        try:
+            pid = os.fork()
+            if pid == 0:
+                _become(launch, writing)
+        finally:
+            os.close(writing)
+        failure = os.read(reading, 16)
+    finally:
+        os.close(reading)
+    if failure:
+        os.waitpid(pid, 0)
+        raise OSError(int(failure), os.strerror(int(failure)))
+    return pid
+
+
+def _become(launch: Launch, failures: int) -> NoReturn:
+    try:
+        os.setsid()
+        for new, old in enumerate(launch.streams):
+            os.dup2(old, new)
+        _set_limits(launch)
+        os.execve(launch.program, launch.arguments, launch.variables)
+    except Exception as error:
+        os.write(failures, b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
+    finally:
+        os._exit(127)
+
+
+def _set_limits(launch: Launch) -> None:
+    for kind, soft, hard in launch.limits:
+        resource.setrlimit(kind, (soft, hard))

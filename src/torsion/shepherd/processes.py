@@ -1,0 +1,103 @@
+"""Finding and signalling processes. Each is held by pid and start time, never by pid alone."""
+
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_KB = os.sysconf("SC_PAGE_SIZE") // 1024
+
+
+class Process(NamedTuple):
+    pid: int
+    start_ticks: int  # Since boot.
+    parent: int
+    group: int
+    state: bytes
+    threads: int
+    cpu_ticks: int  # With that of the children it has waited for.
+    resident_kb: int
+    virtual_kb: int
+
+    @property
+    def dead(self) -> bool:
+        """A process whose first thread has exited shows as a zombie while its others run on."""
+        return self.state in (b"Z", b"X") and self.threads <= 1
+
+
+def read(pid: int) -> Process | None:
+    try:
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            # The name comes first, in parentheses, and may itself hold any character.
+            fields = os.read(descriptor, 2048).rpartition(b")")[2].split()
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    if not fields:
+        return None
+    return Process(
+        pid,
+        start_ticks=int(fields[19]),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        state=fields[0],
+        threads=int(fields[17]),
+        cpu_ticks=sum(map(int, fields[11:15])),
+        resident_kb=int(fields[21]) * _PAGE_KB,
+        virtual_kb=int(fields[20]) // 1024,
+    )
+
+
+def find(pid: int, start_ticks: int) -> Process | None:
+    """That very process, if it is alive."""
+    process = read(pid)
+    return process if process and process.start_ticks == start_ticks and not process.dead else None
+
+
+def everyone() -> Iterator[Process]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (process := read(int(name))):
+            yield process
+
+
+class Family:
+    def __init__(self, processes: Iterable[Process]) -> None:
+        self._children: dict[int, list[Process]] = {}
+        for process in processes:
+            self._children.setdefault(process.parent, []).append(process)
+
+    def children(self, pid: int) -> list[Process]:
+        return self._children.get(pid, [])
+
+    def descendants(self, pid: int) -> list[Process]:
+        found = list(self.children(pid))
+        seen = {pid}
+        for process in found:
+            # /proc is not read at one instant, so a reused pid could make a loop.
+            if process.pid not in seen:
+                seen.add(process.pid)
+                found += self.children(process.pid)
+        return found
+
+
+def send(process: Process, number: signal.Signals) -> None:
+    """Does nothing if the process has gone, or is not ours to signal."""
+    try:
+        handle = os.pidfd_open(process.pid)
+    except (AttributeError, OSError):
+        handle = None
+    try:
+        with suppress(ProcessLookupError, PermissionError):
+            if not find(process.pid, process.start_ticks):
+                return
+            if handle is None:
+                os.kill(process.pid, number)
+            else:
+                signal.pidfd_send_signal(handle, number)
+    finally:
+        if handle is not None:
+            os.close(handle)

@@ -1,0 +1,38 @@
+"""The tables. Records are MessagePack; a column exists only where a query needs it."""
+
+FORMAT_VERSION = 1
+# Stands for "not an array's element" in keys, which cannot be NULL.
+NO_ELEMENT = -1
+
+TABLES = """
+CREATE TABLE objects (
+    kind TEXT, name TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, name)
+) WITHOUT ROWID;
+
+-- presence: 2 while the server holds it in memory, 1 while it may still be listed, then 0.
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY, presence INTEGER NOT NULL, queue TEXT NOT NULL,
+    state TEXT NOT NULL, finished_at REAL, record BLOB NOT NULL
+);
+CREATE INDEX present_jobs ON jobs (number) WHERE presence > 0;
+CREATE INDEX lingering_jobs ON jobs (finished_at) WHERE presence = 1;
+
+CREATE TABLE specs (number INTEGER PRIMARY KEY, name TEXT NOT NULL, record BLOB NOT NULL);
+CREATE TABLE contents (digest BLOB PRIMARY KEY, content BLOB NOT NULL);
+
+CREATE TABLE runs (
+    number INTEGER, element INTEGER, attempt INTEGER, live INTEGER NOT NULL, record BLOB NOT NULL,
+    PRIMARY KEY (number, element, attempt)
+) WITHOUT ROWID;
+CREATE INDEX live_runs ON runs (number) WHERE live;
+
+CREATE TABLE history (
+    sequence INTEGER PRIMARY KEY, at REAL NOT NULL, happening TEXT NOT NULL,
+    number INTEGER NOT NULL, element INTEGER NOT NULL, attempt INTEGER, detail TEXT NOT NULL
+);
+
+CREATE TABLE answers (
+    requester TEXT NOT NULL, request_id BLOB NOT NULL, at REAL NOT NULL, answer BLOB NOT NULL,
+    UNIQUE (requester, request_id)
+);
+"""

@@ -1,0 +1,226 @@
+"""The store on SQLite."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from msgspec import msgpack
+
+from torsion.model.job import Job, Spec
+from torsion.model.records import Changes, Entry, Happening, Snapshot
+from torsion.model.run import Run
+from torsion.model.settings import Node, Queue, Server
+from torsion.store.interface import Listed, StoreError
+from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT, TABLES
+from torsion.store.statements import Statement, element_key, statements
+
+IN_MEMORY = ":memory:"
+_RESERVE_BYTES = 64 * 1024 * 1024
+_LOAD_PAGE_JOBS = 10_000
+_PAGE_BYTES = 4096
+_LISTED = "presence > 0 AND (finished_at IS NULL OR finished_at > ?)"
+
+Record = TypeVar("Record")
+_decode_job = msgpack.Decoder(Job).decode
+_decode_run = msgpack.Decoder(Run).decode
+_decode_spec = msgpack.Decoder(Spec).decode
+_HAPPENINGS = {happening.value: happening for happening in Happening}
+
+
+class SqliteStore:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            self._writer = self._connect()
+            self._reader = self._writer if path == IN_MEMORY else self._connect()
+            self._set_up()
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot open {path}: {error}") from error
+        self._most_parameters = self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
+
+    def load(self) -> Snapshot | None:
+        servers = self._objects("server", Server)
+        if not servers:
+            return None
+        runs = self._rows("SELECT record FROM runs INDEXED BY live_runs WHERE live")
+        return Snapshot(
+            servers[0],
+            self._objects("queue", Queue),
+            self._objects("node", Node),
+            self._live_jobs(),
+            [_decode_run(record) for (record,) in runs],
+        )
+
+    def prepare(self, changes: Changes) -> Callable[[], None]:
+        return partial(self._commit, statements(changes, self._most_parameters))
+
+    @contextmanager
+    def one_moment(self) -> Iterator[None]:
+        self._rows("BEGIN")
+        try:
+            yield
+        finally:
+            self._reader.rollback()
+
+    def job(self, number: int) -> Job | None:
+        record = self._value("SELECT record FROM jobs WHERE number = ?", number)
+        return None if record is None else _decode_job(record)
+
+    def spec(self, number: int) -> Spec:
+        return _decode_spec(self._required("SELECT record FROM specs WHERE number = ?", number))
+
+    def content(self, digest: bytes) -> bytes:
+        return self._required("SELECT content FROM contents WHERE digest = ?", digest)
+
+    def last_run(self, number: int, element: int | None) -> Run | None:
+        query = "SELECT record FROM runs WHERE number = ? AND element = ? ORDER BY attempt DESC"
+        record = self._value(f"{query} LIMIT 1", number, element_key(element))
+        return None if record is None else _decode_run(record)
+
+    def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
+        query = (
+            "SELECT element, record FROM runs WHERE number = ? AND element BETWEEN ? AND ?"
+            " ORDER BY element, attempt"
+        )
+        rows = self._rows(query, number, lowest, highest)
+        return {element: _decode_run(record) for element, record in rows}
+
+    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+        query = (
+            "SELECT jobs.record, name, (SELECT record FROM runs WHERE runs.number = jobs.number"
+            f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1)"
+            " FROM jobs INDEXED BY present_jobs JOIN specs USING (number)"
+            f" WHERE {_LISTED} AND jobs.number >= ? ORDER BY jobs.number LIMIT ?"
+        )
+        return [
+            Listed(_decode_job(job), name, run and _decode_run(run))
+            for job, name, run in self._rows(query, finished_after, lowest, limit)
+        ]
+
+    def job_counts(self, finished_after: float) -> dict[tuple[str, str], int]:
+        query = (
+            f"SELECT queue, state, count(*) FROM jobs INDEXED BY present_jobs WHERE {_LISTED}"
+            " GROUP BY queue, state"
+        )
+        return {(queue, state): count for queue, state, count in self._rows(query, finished_after)}
+
+    def history(self, after: int, limit: int) -> list[tuple[int, Entry, Run | None]]:
+        query = (
+            "SELECT sequence, at, happening, number, element, attempt, detail, record"
+            " FROM history LEFT JOIN runs USING (number, element, attempt)"
+            " WHERE sequence > ? ORDER BY sequence LIMIT ?"
+        )
+        found = []
+        for sequence, at, letter, number, key, attempt, detail, run in self._rows(
+            query, after, limit
+        ):
+            element = None if key == NO_ELEMENT else key
+            entry = Entry(at, _HAPPENINGS[letter], number, element, attempt, detail)
+            found.append((sequence, entry, run and _decode_run(run)))
+        return found
+
+    def answer(self, user: str, request_id: bytes) -> bytes | None:
+        query = "SELECT answer FROM answers WHERE requester = ? AND request_id = ?"
+        return self._value(query, user, request_id)
+
+    def cursor(self, name: str) -> bytes | None:
+        return self._value("SELECT record FROM objects WHERE kind = 'cursor' AND name = ?", name)
+
+    def shortage(self) -> str:
+        if self._path == IN_MEMORY:
+            return ""
+        try:
+            disk = os.statvfs(self._path)
+        except OSError as error:
+            return f"cannot examine {self._path}: {error.strerror}"
+        free, reserve = disk.f_bavail * disk.f_frsize, _reserve_bytes(disk)
+        if free >= reserve:
+            return ""
+        return (
+            f"the disk that holds {self._path} is nearly full ({free >> 10}kb free), and"
+            f" {reserve >> 10}kb is kept for the jobs already accepted; free some space"
+        )
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self._reader.close()
+            self._writer.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        # unix-excl keeps the log's index in this process, not in a mapped file. That works on NFS
+        # and on a full disk, and shuts out every other process.
+        address = f"file:{quote(os.fsencode(self._path))}?vfs=unix-excl"
+        connection = sqlite3.connect(
+            address, uri=True, isolation_level=None, check_same_thread=False, cached_statements=256
+        )
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA temp_store = MEMORY")
+        return connection
+
+    def _set_up(self) -> None:
+        (version,) = self._writer.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            mark = f"PRAGMA user_version = {FORMAT_VERSION}"
+            self._writer.executescript(f"BEGIN; {TABLES} {mark}; COMMIT")
+        elif version > FORMAT_VERSION:
+            raise StoreError(
+                f"{self._path} has format {version}, from a newer Torsion;"
+                f" this one reads up to {FORMAT_VERSION}"
+            )
+        if self._path != IN_MEMORY:
+            # The log is copied into the database in one go, which must fit in the reserve.
+            pages = _reserve_bytes(os.statvfs(self._path)) // 4 // _PAGE_BYTES
+            self._writer.execute(f"PRAGMA wal_autocheckpoint = {max(8, min(pages, 1000))}")
+
+    def _commit(self, prepared: Sequence[Statement]) -> None:
+        writer = self._writer
+        try:
+            writer.execute("BEGIN IMMEDIATE")
+            for sql, parameters in prepared:
+                writer.execute(sql, parameters)
+            writer.execute("COMMIT")
+        except sqlite3.Error as error:
+            with suppress(sqlite3.Error):
+                writer.rollback()
+                # Lets the next commit reuse the log's space, if the disk is full.
+                writer.execute("PRAGMA wal_checkpoint(RESTART)")
+            raise StoreError(f"cannot write to {self._path}: {error}") from error
+
+    def _live_jobs(self) -> Iterator[Job]:
+        query = (
+            "SELECT number, record FROM jobs INDEXED BY present_jobs"
+            " WHERE presence > 0 AND presence = 2 AND number > ? ORDER BY number LIMIT ?"
+        )
+        last = -1
+        while rows := self._rows(query, last, _LOAD_PAGE_JOBS):
+            yield from (_decode_job(record) for _, record in rows)
+            last = rows[-1][0]
+
+    def _objects(self, kind: str, record_type: type[Record]) -> list[Record]:
+        rows = self._rows("SELECT record FROM objects WHERE kind = ? ORDER BY name", kind)
+        return [msgpack.decode(record, type=record_type) for (record,) in rows]
+
+    def _required(self, query: str, key: object) -> bytes:
+        value = self._value(query, key)
+        if value is None:
+            raise StoreError(f"{self._path} is damaged: a job's body is missing")
+        return value
+
+    def _value(self, query: str, *parameters: object) -> bytes | None:
+        rows = self._rows(query, *parameters)
+        return rows[0][0] if rows else None
+
+    def _rows(self, query: str, *parameters: object) -> list[Any]:
+        try:
+            return self._reader.execute(query, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot read {self._path}: {error}") from error
+
+
+def _reserve_bytes(disk: os.statvfs_result) -> int:
+    return min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8)

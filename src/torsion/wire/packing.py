@@ -1,0 +1,110 @@
+"""MessagePack for commands and shepherds. Importing msgspec would triple their start-up time."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
+# For each marker: what follows it, and the width in bytes of its length or value.
+_SIZED = {
+    **{0xC4 + power: ("bytes", 1 << power) for power in range(3)},
+    **{0xCC + power: ("unsigned", 1 << power) for power in range(4)},
+    **{0xD0 + power: ("signed", 1 << power) for power in range(4)},
+    **{0xD9 + power: ("text", 1 << power) for power in range(3)},
+    **{0xDC + power: ("list", 2 << power) for power in range(2)},
+    **{0xDE + power: ("map", 2 << power) for power in range(2)},
+    0xCB: ("float", 8),
+}
+
+
+def pack(value: object) -> bytes:
+    out = bytearray()
+    _pack(value, out)
+    return bytes(out)
+
+
+def unpack(data: bytes) -> Any:
+    """Raises ValueError for anything but one whole value."""
+    try:
+        value, end = _unpack(data, 0)
+    except (LookupError, TypeError, RecursionError):
+        raise ValueError("garbled message") from None
+    if end != len(data):
+        raise ValueError("garbled message")
+    return value
+
+
+def _pack(value: object, out: bytearray) -> None:
+    if isinstance(value, bytes):
+        out += b"\xc6" + len(value).to_bytes(4, "big") + value
+    elif isinstance(value, str):
+        # Text that came from bytes which are not UTF-8 is spelled out. Paths travel as bytes.
+        text = value.encode("utf-8", "backslashreplace")
+        out += b"\xdb" + len(text).to_bytes(4, "big") + text
+    elif value is None:
+        out.append(0xC0)
+    elif isinstance(value, bool):
+        out.append(0xC3 if value else 0xC2)
+    elif isinstance(value, int):
+        out.append(0xD3 if value < 0 else 0xCF)
+        out += value.to_bytes(8, "big", signed=value < 0)
+    elif isinstance(value, float):
+        double = bytearray(8)
+        memoryview(double).cast("d")[0] = value
+        out += b"\xcb" + int.from_bytes(double, sys.byteorder).to_bytes(8, "big")
+    elif isinstance(value, (list, tuple)):
+        out += b"\xdd" + len(value).to_bytes(4, "big")
+        for item in value:
+            _pack(item, out)
+    elif isinstance(value, dict):
+        out += b"\xdf" + len(value).to_bytes(4, "big")
+        for key, item in value.items():
+            _pack(key, out)
+            _pack(item, out)
+    else:
+        raise TypeError(f"cannot pack {type(value).__name__}")
+
+
+def _unpack(data: bytes, at: int) -> tuple[Any, int]:
+    marker = data[at]
+    at += 1
+    if marker < 0x80:
+        return marker, at
+    if marker < 0x90:
+        kind, size = "map", marker - 0x80
+    elif marker < 0xA0:
+        kind, size = "list", marker - 0x90
+    elif marker < 0xC0:
+        kind, size = "text", marker - 0xA0
+    elif marker >= 0xE0:
+        return marker - 0x100, at
+    elif marker in _CONSTANTS:
+        return _CONSTANTS[marker], at
+    else:
+        kind, width = _SIZED[marker]
+        size = int.from_bytes(data[at : at + width], "big", signed=kind == "signed")
+        at += width
+
+    if kind == "bytes":
+        return data[at : at + size], at + size
+    if kind == "text":
+        return data[at : at + size].decode(), at + size
+    if kind == "float":
+        return memoryview(size.to_bytes(8, sys.byteorder)).cast("d")[0], at
+    if kind == "list":
+        items = []
+        for _ in range(size):
+            item, at = _unpack(data, at)
+            items.append(item)
+        return items, at
+    if kind == "map":
+        entries = {}
+        for _ in range(size):
+            key, at = _unpack(data, at)
+            entries[key], at = _unpack(data, at)
+        return entries, at
+    return size, at

@@ -1,0 +1,143 @@
+"""What clients ask of the server, and its replies. Each request gets exactly one reply."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Envelope(Struct, array_like=True):
+    version: int
+    # Made by the client and kept over retries, so that a change is made once.
+    request_id: Annotated[bytes, Meta(max_length=64)]
+    request: Raw
+
+
+class Message(Struct, tag=str.lower, forbid_unknown_fields=True):
+    pass
+
+
+class Submit(Message):
+    """Values are as the user wrote them. Paths are absolute; one ending in `/` is a folder."""
+
+    script: bytes
+    name: str
+    work_dir: bytes
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o077
+    destination: str = ""
+    account: str = ""
+    resources: dict[str, str] = {}
+    variables: dict[bytes, bytes] = {}
+    exported: dict[bytes, bytes] = {}  # The whole environment, which `variables` overrides.
+    output_path: bytes = b""
+    error_path: bytes = b""
+    join: Literal["n", "oe", "eo"] = "n"
+    start_dir: bytes = b""
+    shell: bytes = b""
+    arguments: tuple[bytes, ...] = ()
+    held: bool = False
+    rerunnable: bool | None = None
+    array: str | None = None
+    depend: str | None = None
+    submit_args: str = ""
+
+
+class Delete(Message):
+    jobs: list[str]
+    elements: str | None = None
+    everything: bool = False  # All that the caller may delete.
+
+
+class Hold(Message):
+    jobs: list[str]
+    kinds: str = "u"
+    elements: str | None = None
+    release: bool = False
+
+
+class Manage(Message):
+    """One of qmgr's changing commands. Each assignment is (attribute, operator, value)."""
+
+    verb: Literal["create", "delete", "set", "unset"]
+    kind: Literal["server", "queue", "node"]
+    names: list[str] = []
+    assignments: list[tuple[str, str, str]] = []
+
+
+class ListJobs(Message):
+    """One page of a listing. `target` is a job, a queue, or empty for all."""
+
+    target: str = ""
+    full: bool = False
+    elements: bool = False
+    resume: tuple[Count, Count] = (0, 0)
+
+
+class Describe(Message):
+    kind: Literal["server", "queue", "node"]
+    names: list[str] = []
+    attributes: list[str] = []  # Empty for all.
+
+
+class Wait(Message):
+    """Answered when the job is complete, or after some seconds to show that the server lives."""
+
+    job: str
+
+
+Change = Submit | Delete | Hold | Manage
+Request = Change | ListJobs | Describe | Wait
+
+
+class Problem(Message):
+    """A refusal. Among the `problems` of a reply, `subject` is the job that it concerns."""
+
+    code: int
+    text: str
+    cause: str = ""
+    subject: str = ""
+
+
+class Retry(Message):
+    cause: str
+
+
+class Submitted(Message):
+    job_id: str
+    warnings: list[str]
+
+
+class Done(Message):
+    problems: list[Problem] = []
+    warnings: list[str] = []
+
+
+class JobPage(Message):
+    """A row is its fields joined by NUL, which a thin client splits far faster than it decodes.
+
+    A brief row is id, name, user, CPU time, state and queue. A full row is the id, then each
+    attribute's name and value.
+    """
+
+    rows: list[str]
+    resume: tuple[int, int] | None
+
+
+class Description(Struct):
+    name: str
+    attributes: list[tuple[str, str]]
+    settings: list[tuple[str, str]]  # What `qmgr` would set to recreate it.
+
+
+class Descriptions(Message):
+    objects: list[Description]
+
+
+class Waited(Message):
+    complete: bool
+    exit_status: int | None = None
+    comment: str = ""
+
+
+Reply = Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited
