@@ -73,9 +73,10 @@ class CloseLink(Struct):
 
 
 class Finished(Struct):
-    """A job, or an element of it, is complete."""
+    """A job is complete or, if not `whole`, some of its elements are."""
 
     number: int
+    whole: bool
 
 
 class Notice(Struct):

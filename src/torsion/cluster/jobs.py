@@ -16,7 +16,7 @@ def refresh(cluster: Cluster, job: Job) -> None:
     array = job.array
     if array and job.outcome is None and not array.waiting and not array.running:
         job.outcome = _array_outcome(cluster, array)
-        cluster.effects.append(Finished(job.number))
+        cluster.effects.append(Finished(job.number, whole=True))
     set_state(job, _state(cluster, job))
     if job.state is JobState.QUEUED and job.eligible_at is None:
         job.eligible_at = cluster.now.wall
@@ -60,7 +60,7 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
             array.succeeded += 1
         else:
             _note_failure(array, element, outcome.exit_status or exit_status.DELETED)
-    cluster.effects.append(Finished(job.number))
+    cluster.effects.append(Finished(job.number, whole=element is None))
 
 
 def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) -> None:
@@ -73,7 +73,7 @@ def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) ->
     for element in cluster.dependants.get(job.number, ()):
         if element is not None and array.position(element) in dropped:
             announce(cluster, job, element, None)
-    cluster.effects.append(Finished(job.number))
+    cluster.effects.append(Finished(job.number, whole=False))
 
 
 def end_unrun(cluster: Cluster, job: Job, status: int | None, comment: str) -> None:

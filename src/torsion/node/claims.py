@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -74,6 +74,11 @@ class Claims:
             _converted(records.get(journal.SPAWNED), tuple[int, float]),
             _converted(records.get(journal.ENDED), RunEnd),
         )
+
+    def record_end(self, run: RunId, end: RunEnd) -> None:
+        """For a run whose shepherd is gone, so that the next pbs_mom tells the same story."""
+        with suppress(OSError), closing(journal.Writer(os.fsencode(self.path(run)))) as writer:
+            writer.add(journal.ENDED, msgspec.to_builtins(end))
 
     def discard(self, run: RunId) -> None:
         with suppress(OSError):

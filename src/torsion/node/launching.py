@@ -139,4 +139,5 @@ class Launching:
             shepherd.login_changes = pending.changes
             shepherd.send((orders.LOGIN, pending.changes))
         shepherd.send((orders.RUN, *task))
+        shepherd.flush()
         self._handed_over(order.run, claim, shepherd)

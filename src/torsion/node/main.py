@@ -121,7 +121,8 @@ class _Mom:
             self._launches += 1
             supervision.launching.launch(effect)
         elif isinstance(effect, rules.Discard):
-            supervision.claims.discard(effect.run)
+            # After the starts that came with it, which are in more of a hurry.
+            asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
         elif isinstance(effect, rules.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)

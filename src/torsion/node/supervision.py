@@ -181,6 +181,7 @@ class Supervision:
                 end, note=f"{end.note}; some processes could not be killed"
             )
         if not progress.end:
+            self.claims.record_end(run, end)
             log.warning("job %s: took over from its shepherd: %s", run.number, end.note)
         del self._sweeps[run]
         self._ended(run, end)

@@ -78,7 +78,7 @@ class Clients:
         self._most = most
         self._numbers = count()
         self._connected: dict[int, Client] = {}
-        self._waiting: dict[Client, tuple[int, str]] = {}  # The job's number, and its id.
+        self._waiting: dict[Client, tuple[listing.Awaited, Wait]] = {}
 
     def connection(self) -> Client:
         return Client(self, next(self._numbers))
@@ -102,10 +102,10 @@ class Clients:
         if client := self._connected.get(number):
             client.reply(reply)
 
-    def finished(self, numbers: set[int]) -> None:
-        for client, (number, job_id) in list(self._waiting.items()):
-            if number in numbers:
-                self._query(client, Wait(job_id))
+    def finished(self, news: set[listing.Awaited]) -> None:
+        for client, (awaited, request) in list(self._waiting.items()):
+            if awaited in news:
+                self._query(client, request)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -165,9 +165,9 @@ class Clients:
             elif isinstance(request, Describe):
                 reply = describing.describe(engine, request, time.time())
             else:
-                number, reply = listing.check_wait(engine, request.job)
+                awaited, reply = listing.check_wait(engine, request.job)
                 if not reply.complete:
-                    self._waiting[client] = (number, request.job)
+                    self._waiting[client] = (awaited, request)
                     return
         except errors.PbsError as error:
             reply = Problem(error.code, error.text, error.cause)

@@ -18,6 +18,9 @@ _BRIEF_PAGE_ROWS = 400
 _FULL_PAGE_ROWS = 60
 _PAGE_CHARACTERS = 512 * 1024
 
+# A job's number, and whether it is the whole job or an element.
+Awaited = tuple[int, bool]
+
 _variable_list = lru_cache(maxsize=4)(format_variables)
 
 
@@ -49,13 +52,12 @@ def look_up(engine: Engine, text: str) -> tuple[Listed, int | None]:
     return Listed(job, engine.spec(job.number).name, last_run), ref.element
 
 
-def check_wait(engine: Engine, text: str) -> tuple[int, Waited]:
-    """The job's number, and whether it is complete."""
+def check_wait(engine: Engine, text: str) -> tuple[Awaited, Waited]:
     with engine.store.one_moment():
         listed, element = look_up(engine, text)
     outcome = _view(listed, element).outcome
     waited = Waited(True, outcome.exit_status, outcome.comment) if outcome else Waited(False)
-    return listed.job.number, waited
+    return (listed.job.number, element is None), waited
 
 
 def _select(

@@ -76,21 +76,25 @@ class _Server:
 
     def _perform(self, effects: list[Effect]) -> None:
         links = self._links.connected
-        finished = set()
+        finished, told = set(), set()
         for effect in effects:
             if isinstance(effect, Tell):
-                if effect.link in links:
-                    links[effect.link].order(effect.order)
+                if link := links.get(effect.link):
+                    link.order(effect.order)
+                    told.add(link)
             elif isinstance(effect, Answer):
                 self._clients.answer(effect.client, effect.reply)
             elif isinstance(effect, Finished):
-                finished.add(effect.number)
+                finished.add((effect.number, effect.whole))
             elif isinstance(effect, CloseLink):
-                if effect.link in links:
-                    links[effect.link].flush()
-                    links[effect.link].abort()
+                if link := links.get(effect.link):
+                    link.flush()
+                    link.abort()
             else:
                 log.info("%s", effect.text)
+        # Now, not on the loop's next turn: closing the next batch would come first.
+        for link in told:
+            link.flush()
         if finished:
             self._clients.finished(finished)
         if effects:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from torsion.cluster.events import Effect, Now
 from torsion.model.records import Changes
+from torsion.server.committer import Committer
 from torsion.server.engine import Engine
 from torsion.store.interface import Store, StoreError
 
@@ -41,7 +41,7 @@ class Pipeline:
         self.commits = 0
         self.spoiled = False  # The rules raised, so memory cannot be trusted.
         self._work = asyncio.Event()
-        self._writer = ThreadPoolExecutor(1, "commit")
+        self._committer = Committer()
 
     def feed(self, step: Callable[[Engine, Now], None]) -> bool:
         """Runs one step of the rules. False if it was not taken."""
@@ -69,7 +69,7 @@ class Pipeline:
                     self._refuse(error)
                     reset()
         finally:
-            self._writer.shutdown()
+            self._committer.close()
 
     async def start(self) -> None:
         """Syncs whatever a killed server wrote last, before anyone is told of it."""
@@ -80,13 +80,13 @@ class Pipeline:
 
     async def _probe(self) -> None:
         filler = str(time.time_ns()).encode() * (_PROBE_BYTES // 19)
-        await self._in_writer(self.store.prepare(Changes(cursors={"probe": filler})))
+        await self._committer.run(self.store.prepare(Changes(cursors={"probe": filler})))
 
     async def _commit_one_batch(self, perform: Callable[[list[Effect]], None]) -> None:
         if self.spoiled:
             raise StoreError("the server hit an internal fault; its log has the details")
         if commit := self.engine.close_batch(self.now()):
-            await self._in_writer(commit)
+            await self._committer.run(commit)
             self.commits += 1
         perform(self.engine.committed())
 
@@ -114,6 +114,3 @@ class Pipeline:
         if snapshot is None:
             raise StoreError("the store is empty")
         return Engine(self.store, snapshot, self.now())
-
-    async def _in_writer(self, commit: Callable[[], None]) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._writer, commit)
