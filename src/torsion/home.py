@@ -14,6 +14,7 @@ class Home:
         self.path = path = os.path.abspath(path)
         self.host_file = f"{path}/host"
         self.stopped_file = f"{path}/stopped"
+        self.lifecycle_lock = f"{path}/lifecycle.lock"
         self.commands = f"{path}/bin"
         self.client_socket = f"{path}/server.sock"
 

@@ -32,6 +32,11 @@ class _Daemon(NamedTuple):
 
 def up(home: Home, slots: int | None) -> int:
     homes.claim(home)
+    with lock.in_turn(home.lifecycle_lock):
+        return _up(home, slots)
+
+
+def _up(home: Home, slots: int | None) -> int:
     with suppress(FileNotFoundError):
         os.unlink(home.stopped_file)
     server, mom = _daemons(home)
@@ -66,6 +71,11 @@ def down(home: Home, *, kill_jobs: bool) -> int:
         print(f"There is no cluster in {home.path}.")
         return 0
     homes.check_ownership(home)
+    with lock.in_turn(home.lifecycle_lock):
+        return _down(home, kill_jobs)
+
+
+def _down(home: Home, kill_jobs: bool) -> int:
     server, mom = _daemons(home)
     if kill_jobs:
         _kill_jobs(home)

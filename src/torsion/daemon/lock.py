@@ -3,6 +3,8 @@
 import fcntl
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # `holder` takes the lock for an instant, and a killed daemon needs a moment to let go.
 _PATIENCE_S = 2.0
@@ -32,6 +34,17 @@ def holder(path: str) -> int | None:
             return None
         text = os.read(descriptor, 32).partition(b"\n")[0]
         return int(text) if text.isdigit() else None
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def in_turn(path: str) -> Iterator[None]:
+    """Waits until nobody else is within this block for the same path."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
     finally:
         os.close(descriptor)
 

@@ -21,13 +21,13 @@ def clean_script(script: bytes, warnings: list[str]) -> bytes:
     first_line = script.partition(b"\n")[0]
     if b"\0" in first_line:
         raise PbsError(1, "file must be an ascii script", "this is a binary file")
-    # Only in a script that is mostly DOS text: a Unix one may hold such bytes as data.
-    if first_line.endswith(b"\r") or script.count(b"\r\n") * 2 > script.count(b"\n"):
-        script = script.replace(b"\r\n", b"\n")
-        warnings.append("converted the script's DOS/Windows line ends")
-    elif b"\r" in script and b"\n" not in script:
+    if b"\r" in script and b"\n" not in script:
         script = script.replace(b"\r", b"\n")
         warnings.append("converted the script's old Macintosh line ends")
+    # Only in a script that is mostly DOS text: a Unix one may hold such bytes as data.
+    elif first_line.endswith(b"\r") or script.count(b"\r\n") * 2 > script.count(b"\n"):
+        script = script.replace(b"\r\n", b"\n")
+        warnings.append("converted the script's DOS/Windows line ends")
     return script
 
 

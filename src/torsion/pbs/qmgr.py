@@ -40,10 +40,11 @@ def parse_command(text: str) -> Command:
     word, rest = _next_word(rest)
     kind = _expand(word.lower().removesuffix("s") or word, _KINDS, "Illegal object type")
     names: list[str] = []
-    if kind != "server" and rest and not _ASSIGNMENT.fullmatch(split_list(rest)[0]):
+    starts_with_name = bool(rest) and not _ASSIGNMENT.fullmatch(split_list(rest)[0])
+    if starts_with_name and kind != "server":
         word, rest = _next_word(rest)
         names = [name for name in (part.partition("@")[0] for part in word.split(",")) if name]
-    elif verb == "set" and _ASSIGNMENT.fullmatch(_next_word(rest)[1]):
+    elif starts_with_name and verb == "set" and _ASSIGNMENT.fullmatch(_next_word(rest)[1]):
         word, rest = _next_word(rest)
         names = [word]
     if verb in ("set", "unset") and not rest:
