@@ -8,8 +8,9 @@ PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
 
+# More workers than a small machine has cores: system tests spend most of their time waiting.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check src tests benchmarks examples

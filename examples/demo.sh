@@ -7,8 +7,10 @@ export TORSION_HOME="$scratch/home"
 trap 'torsion down --kill-jobs; cd /; rm -rf "$scratch"' EXIT
 trap 'exit 130' HUP INT TERM
 
+# Commands are shown on a copy of stdout, so that $(show ...) does not capture them.
+exec 3>&1
 show() {
-    printf '\n$ %s\n' "$*" >&2
+    printf '\n$ %s\n' "$*" >&3
     "$@"
 }
 

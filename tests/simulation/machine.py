@@ -1,0 +1,178 @@
+"""A simulated node: the real rules, over a make-believe journal, shepherds and processes."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from torsion.model.run import Ending, RunEnd
+from torsion.model.settings import Hardware
+from torsion.node import rules
+from torsion.pbs import exit_status
+from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.link import Hello, Load, Start
+
+
+@dataclass
+class Claimed:
+    """A run's journal, and its shepherd."""
+
+    order: Start
+    boot: str
+    began_at: float | None = None
+    end: RunEnd | None = None
+    shepherd_alive: bool = True
+    finishes_at: float = 0.0
+    status: int = 0
+
+
+class Machine:
+    def __init__(self, world, name, cores):
+        self.world, self.name, self.cores = world, name, cores
+        self.boots = 0
+        self.booted_at = -world.random.uniform(0, 1000)
+        self.journal = {}
+        self.mom = None
+        self.link = None
+        self._unclaimed = {}
+        self._events = deque()
+
+    @property
+    def boot(self):
+        return f"{self.name}-boot{self.boots}"
+
+    @property
+    def clock(self):
+        return self.world.time - self.booted_at
+
+    def start_mom(self):
+        if self.mom:
+            return
+        hardware = Hardware(self.cores, 8 << 30, 1000)
+        found = [
+            rules.Found(run, claimed.boot, rules.limits_of(claimed.order), claimed.end)
+            for run, claimed in self.journal.items()
+        ]
+        hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
+        self.mom = rules.NodeRules(hello, found, self.clock)
+        for run, claimed in list(self.journal.items()):
+            if claimed.shepherd_alive and claimed.began_at is not None and not claimed.end:
+                self.tell(rules.Began(run, 1000 + run.attempt, claimed.began_at))
+
+    def kill_mom(self):
+        self.mom, self.link = None, None
+        self._unclaimed.clear()
+
+    def lose_power(self):
+        """The journal is not synced, so any part of it may be missing afterwards."""
+        self.kill_mom()
+        for run, claimed in list(self.journal.items()):
+            self.world.truth.died(run)
+            claimed.shepherd_alive = False
+            damage = self.world.random.choice(("none", "end", "began", "file"))
+            if damage != "none":
+                claimed.end = None
+            if damage == "began":
+                claimed.began_at = None
+            if damage == "file":
+                del self.journal[run]
+        self.boots += 1
+        self.booted_at = self.world.time
+
+    def kill_a_shepherd(self):
+        tended = [run for run, it in self.journal.items() if it.shepherd_alive and not it.end]
+        if tended:
+            run = self.world.random.choice(tended)
+            self.journal[run].shepherd_alive = False
+            self.world.truth.shepherd_killed(run)
+
+    def hang_up(self):
+        if self.link:
+            self.link = None
+            self.tell(rules.LinkClosed())
+
+    def tick(self):
+        for run, claimed in list(self.journal.items()):
+            if not claimed.shepherd_alive and claimed.boot == self.boot and not claimed.end:
+                self.tell(rules.ShepherdFailed(run, "killed"))
+        self.tell(rules.Tick(Load()))
+
+    def work(self, *, faults):
+        """Moves some runs on by a step. Shepherds do so with or without pbs_mom."""
+        chance = self.world.random.random
+        for run in [run for run in self._unclaimed if chance() < 0.7]:
+            order = self._unclaimed.pop(run)
+            if faults and chance() < 0.03:
+                self.tell(rules.Ended(run, RunEnd(Ending.NEVER_BEGAN, "the disk is full")))
+            else:
+                assert run not in self.journal, f"{run} was claimed twice"
+                self.journal[run] = Claimed(order, self.boot)
+        for run, claimed in list(self.journal.items()):
+            if not claimed.shepherd_alive or claimed.end or chance() < 0.3:
+                continue
+            if claimed.began_at is None:
+                self._begin(run, claimed)
+            elif self.clock >= claimed.finishes_at:
+                self._end(run, RunEnd(Ending.FINISHED, "", claimed.status))
+
+    def tell(self, event):
+        if not self.mom:
+            return
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            for effect in self.mom.apply(self._events[0], self.clock):
+                self._perform(effect)
+            self._events.popleft()
+
+    def _begin(self, run, claimed):
+        order, random = claimed.order, self.world.random
+        if self.clock > order.expires_at:
+            self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order came too late"))
+            return
+        self.world.truth.began(order, self)
+        duration = random.choice((0, 0, 1, 5, 60, 900))
+        claimed.began_at, claimed.status = self.clock, random.choice((0, 0, 0, 1, 7))
+        if order.walltime_s and duration > order.walltime_s:
+            duration, claimed.status = order.walltime_s, exit_status.OVER_WALLTIME
+        claimed.finishes_at = self.clock + duration
+        if duration:
+            self.tell(rules.Began(run, 1000 + run.attempt, self.clock))
+
+    def _end(self, run, end):
+        self.journal[run].end = end
+        self.world.truth.ended(run, end)
+        self.tell(rules.Ended(run, end))
+
+    def _perform(self, effect):
+        if isinstance(effect, Start):
+            self._unclaimed[effect.run] = effect
+        elif isinstance(effect, rules.Discard):
+            self.journal.pop(effect.run, None)
+        elif isinstance(effect, rules.DropLink):
+            self.hang_up()
+        elif isinstance(effect, rules.Halt | rules.Sweep):
+            if self._unclaimed.pop(effect.run, None):
+                self.tell(rules.Ended(effect.run, RunEnd(Ending.NEVER_BEGAN, "stopped")))
+            elif isinstance(effect, rules.Halt):
+                self._halt(effect)
+            else:
+                self._sweep(effect)
+        elif self.link:
+            self.link.send_to_server(effect)
+
+    def _halt(self, halt):
+        self.world.truth.halted(halt.run)
+        claimed = self.journal[halt.run]
+        if claimed.began_at is None and claimed.shepherd_alive and not claimed.end:
+            self._begin(halt.run, claimed)
+        if claimed.finishes_at > self.clock:
+            claimed.finishes_at = self.clock + self.world.random.choice((0, halt.kill_delay_s))
+            claimed.status = halt.exit_status
+
+    def _sweep(self, sweep):
+        claimed = self.journal[sweep.run]
+        end = rules.end_after_sweep(claimed.end, claimed.began_at is not None, sweep.end)
+        if claimed.shepherd_alive:
+            self.world.truth.swept(sweep.run, end)
+        claimed.shepherd_alive, claimed.end = False, end
+        self.tell(rules.Ended(sweep.run, end))

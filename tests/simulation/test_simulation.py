@@ -1,0 +1,90 @@
+"""TORSION_SEEDS=17 replays one seed, and TORSION_SEEDS=0-9999 tries many."""
+
+import os
+from itertools import count
+
+import pytest
+
+from tests.simulation.world import World
+from torsion.cluster import reconcile
+from torsion.node.rules import NodeRules
+from torsion.pbs.arrays import parse_indices
+from torsion.server.engine import Engine
+
+STEPS = 1500
+SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-199")) for seed in part]
+
+
+def simulate(seed):
+    world = World(seed)
+    try:
+        world.run(STEPS)
+    except Exception as error:
+        last_steps = "\n".join(world.trace[-20:])
+        error.add_note(f"Replay with TORSION_SEEDS={seed}. The last steps:\n{last_steps}")
+        raise
+    finally:
+        history = world.store.history(0, 1_000_000)
+        world.store.close()
+    return world, history
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_promises_hold_under_faults(seed):
+    world, _ = simulate(seed)
+    assert world.truth.printed
+
+
+def test_a_seed_replays_exactly():
+    (first, first_history), (second, second_history) = simulate(3), simulate(3)
+    assert first.trace == second.trace
+    assert first_history == second_history != []
+
+
+def act_before_committing(monkeypatch):
+    def advance_pipeline(world):
+        real(world)
+        if world.engine and world.commit:
+            for effect in world.engine._committing.effects:
+                world.perform(effect)
+
+    real = World.advance_pipeline
+    monkeypatch.setattr(World, "advance_pipeline", advance_pipeline)
+
+
+def forget_answers(monkeypatch):
+    def ask(engine, client, caller, request_id, request, now):
+        real(engine, client, caller, b"%d" % next(fresh_ids), request, now)
+
+    real, fresh_ids = Engine.ask, count()
+    monkeypatch.setattr(Engine, "ask", ask)
+
+
+def obey_late_orders(monkeypatch):
+    def obey(rules, order, now):
+        highest, rules._serial = rules._serial, 0
+        effects = real(rules, order, now)
+        rules._serial = max(highest, rules._serial)
+        return effects
+
+    real = NodeRules._obey
+    monkeypatch.setattr(NodeRules, "_obey", obey)
+
+
+def overlook_reboots(monkeypatch):
+    def absent(cluster, node, live):
+        live.record.boot, live.began = node.boot, False
+        real(cluster, node, live)
+
+    real = reconcile._absent
+    monkeypatch.setattr(reconcile, "_absent", absent)
+
+
+@pytest.mark.parametrize(
+    "sabotage", [act_before_committing, forget_answers, obey_late_orders, overlook_reboots]
+)
+def test_broken_rules_are_caught(sabotage, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(AssertionError, match=r"^[1-5]: "):
+        for seed in range(500):
+            simulate(seed)

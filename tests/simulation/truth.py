@@ -1,0 +1,170 @@
+"""What really happened, and the promises that the server's records are checked against."""
+
+from collections import defaultdict
+
+from torsion.cluster import reasons
+from torsion.model.job import Condition, JobState
+from torsion.model.records import Happening
+from torsion.model.run import Ending, RunId, RunPhase
+from torsion.pbs import exit_status
+
+SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
+
+
+class Truth:
+    def __init__(self, world):
+        self.world = world
+        self.printed = {}  # Job number, by the name of the submission that it was given to.
+        self.submissions = {}
+        self.deletions_asked = set()
+        self.begun = defaultdict(list)  # Runs, by job and element.
+        self.alive = set()
+        self.exits = {}
+        self.orphaned = set()
+        self.given_up = set()
+        self.recorded = {}
+        self._job_outcomes = {}
+        self._history_seen = 0
+
+    def printed_id(self, request, job_id):
+        number = int(job_id.split(".")[0].removesuffix("[]"))
+        assert self.printed.setdefault(request.name, number) == number, "1: a retry made two jobs"
+        assert list(self.printed.values()).count(number) == 1, "1: an id was given out twice"
+        assert self.world.store.job(number), "1: an id was printed before it was committed"
+
+    def began(self, order, machine):
+        store, run = self.world.store, order.run
+        job, earlier = store.job(run.number), self.begun[run.number, order.element]
+        assert job and job.attempts >= run.attempt, "3: a run began before it was committed"
+        assert run not in earlier, "3: a run began twice"
+        assert order.boot == machine.boot, "3: a run began in the wrong boot"
+        assert not (earlier and job.rerunnable is False), "3: a job with -r n ran twice"
+        assert job.rerunnable or not self.alive & set(earlier), "3: two runs of a job overlap"
+        assert (run.number, order.element) not in self.recorded or self._doubted(run), (
+            "2: a job began after its outcome"
+        )
+        for condition, parent in self.submissions[store.spec(run.number).name]:
+            self._check_met(condition, store.job(parent))
+        earlier.append(run)
+        self.alive.add(run)
+
+    def ended(self, run, end):
+        self.alive.discard(run)
+        if end.ending is Ending.FINISHED:
+            self.exits[run] = end.exit_status
+
+    def died(self, run):
+        self.alive.discard(run)
+
+    def shepherd_killed(self, run):
+        self.alive.discard(run)
+        self.orphaned.add(run)
+
+    def halted(self, run):
+        assert self._doubted(run), "4: a run was killed that nobody deleted or gave up"
+
+    def swept(self, run, end):
+        overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN
+        assert overdue or self._doubted(run), "4: the node killed a healthy run"
+        self.ended(run, end)
+
+    def check_store(self):
+        """After every commit."""
+        store = self.world.store
+        for sequence, entry, run in store.history(self._history_seen, 10_000):
+            self._history_seen = sequence
+            if entry.happening is Happening.ENDED:
+                self._check_outcome(run)
+            elif entry.happening is Happening.REQUEUED:
+                self._check_requeue(run)
+        names = []
+        for job, name, _ in store.listed_jobs(0, 0, 10_000):
+            names.append(name)
+            assert self.printed.get(name, job.number) == job.number, "1: an id changed hands"
+            if job.outcome or job.number in self._job_outcomes:
+                first = self._job_outcomes.setdefault(job.number, job.outcome)
+                assert job.outcome == first, "2: a job's outcome changed"
+                assert job.state is JobState.COMPLETE
+        assert len(names) == len(set(names)), "1: one submission made two jobs"
+        assert self.printed.keys() <= set(names), "1: a printed id was lost"
+
+    def check_memory(self, cluster):
+        """After every step."""
+        for name, node in cluster.nodes.items():
+            slots = [
+                slot for live in node.runs.values() for slot in live.record.allotments[0].slots
+            ]
+            assert len(slots) == len(set(slots)) <= node.record.slots, "a slot is taken twice"
+            assert set(slots) == cluster.capacity.rooms[name].taken
+        for job in cluster.jobs.values():
+            if job.state in (JobState.RUNNING, JobState.EXITING):
+                assert job.number in cluster.runs_of, "5: a job shows R with no run"
+            elif job.state is not JobState.COMPLETE and not job.array:
+                reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
+                assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
+                assert cluster.needs_scheduling or "about to start" not in reason, (
+                    "5: a job that could start was passed over"
+                )
+            if job.array and job.array.limit:
+                assert job.array.running <= job.array.limit, "an array's limit was passed"
+
+    def check_deadlines(self, cluster):
+        """After every tick of the server."""
+        for live in cluster.stopping.values():
+            assert cluster.now.uptime - live.phase_since < 70, "5: a deleted job is stuck in E"
+
+    def check_all_done(self):
+        store = self.world.store
+        for job, _, _ in store.listed_jobs(0, 0, 10_000):
+            assert not job.live, f"5: job {job.number} never finished"
+            elements = list(job.array.indices()) if job.array else [None]
+            statuses = [self.recorded.get((job.number, element)) for element in elements]
+            if None in statuses:
+                assert job.number in self.deletions_asked or job.awaits, "2: a job vanished"
+            assert (job.outcome.exit_status == 0) == all(status == 0 for status in statuses)
+
+    def _check_outcome(self, record):
+        run, status = self._id(record), record.outcome.exit_status
+        key = (record.number, record.element)
+        assert key not in self.recorded, "2: a job has two outcomes"
+        self.recorded[key] = status
+        if status == exit_status.LOST:
+            assert run in self.orphaned or self._cut_off(record), "4: a run was lost needlessly"
+        elif status == exit_status.DELETED:
+            assert record.number in self.deletions_asked, "2: recorded as deleted, but was not"
+            gone = run not in self.alive or record.phase is not RunPhase.ENDED
+            assert gone, "2: a kill was recorded as confirmed while the run lives"
+        else:
+            assert self.exits.get(run) == status, "2: the exit status is not the true one"
+
+    def _check_requeue(self, record):
+        if self._id(record) in self.begun[record.number, record.element]:
+            assert self._cut_off(record), "4: a run that had begun was requeued needlessly"
+
+    def _cut_off(self, record):
+        """Its node was rebooted, or was silent for so long that the server gave the run up."""
+        run = self._id(record)
+        return (
+            run in self.given_up
+            or self.world.machines[record.allotments[0].node].boot != record.boot
+        )
+
+    def note_silences(self, cluster):
+        """Before every tick of the server."""
+        for name, node in cluster.nodes.items():
+            if self.world.time - self.world.heard_at[name] > SHORTEST_SILENCE_S:
+                self.given_up.update(node.runs)
+
+    def _doubted(self, run):
+        return run.number in self.deletions_asked or run in self.given_up
+
+    def _check_met(self, condition, parent):
+        if condition is Condition.STARTED:
+            assert parent.starts, "a job began before the one that it follows"
+            return
+        assert parent.outcome, "a job began before the one that it awaits had ended"
+        if condition is not Condition.ENDED:
+            assert (parent.outcome.exit_status == 0) == (condition is Condition.SUCCEEDED)
+
+    def _id(self, record):
+        return RunId(self.world.incarnation, record.number, record.attempt)

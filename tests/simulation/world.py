@@ -1,0 +1,315 @@
+"""A cluster in one process. All that happens follows from the seed.
+
+The server is the real engine on the real store. The network loses, delays and repeats messages.
+"""
+
+from collections import defaultdict, deque
+from random import Random
+
+from msgspec import msgpack
+
+from tests.simulation.machine import Machine
+from tests.simulation.truth import SHORTEST_SILENCE_S, Truth
+from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
+from torsion.model.job import Condition
+from torsion.node.rules import LinkOpened
+from torsion.server.engine import Engine, found_cluster
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
+from torsion.wire.link import FromNode, ToNode
+from torsion.wire.requests import Delete, Hold, Manage, Submit, Submitted
+
+CALLER = Caller("alice", 1000, "alice", "head", manager=True)
+EPOCH = 1_800_000_000
+
+
+class Link:
+    """Either end may believe in it after the other has given up."""
+
+    def __init__(self, machine):
+        self.machine = machine
+        self.to_server, self.to_node = [], []
+        self.delivered = deque(maxlen=12)
+
+    def send_to_server(self, message):
+        self.to_server.append(msgpack.encode(message))
+
+
+class World:
+    incarnation = "sim"
+
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.time = 0.0
+        self.store = SqliteStore(IN_MEMORY)
+        found_cluster(self.store, "head", self.incarnation)
+        self.truth = Truth(self)
+        names = [f"node{number}" for number in range(random.randint(1, 3))]
+        self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
+        self.heard_at = defaultdict(float)
+        self.links, self.link_count = {}, 0
+        self.requests, self.unanswered = [], set()
+        self.engine = None
+        self.commit, self.batch_open = None, False
+        self.trace = []
+        self.start_server()
+        timeout = [("node_lost_timeout", "=", str(SHORTEST_SILENCE_S))]
+        self._request(Manage("set", "server", [], timeout))
+        # Each seed has its own mix of faults, and lacks some altogether.
+        faults = (
+            *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
+            *(self.cut_link, self.lose_message, self.repeat_message, self.delay_message),
+            self.stall,
+        )
+        self.weights = {fault: random.choice((0, 0.2, 1, 3)) for fault in faults} | {
+            self.submit: 4,
+            self.delete: 1,
+            self.hold: 1,
+            self.retry: 4,
+            self.deliver: 40,
+            self.advance_pipeline: 40,
+            self.work: 15,
+            self.tick: 10,
+            self.start_server: 6,
+            self.connect: 10,
+        }
+
+    def run(self, steps):
+        actions, weights = zip(*self.weights.items(), strict=True)
+        for _ in range(steps):
+            self.step(self.random.choices(actions, weights)[0])
+        self.heal()
+
+    def step(self, action, *arguments):
+        self.trace.append(f"{self.time:.3f} {action.__name__}")
+        action(*arguments)
+        if self.engine:
+            self.truth.check_memory(self.engine.cluster)
+
+    def heal(self):
+        """With the faults over and the holds released, everything must finish and leave nothing."""
+        self.start_server()
+        for _ in range(2000):
+            for machine in self.machines.values():
+                self.step(self.connect, machine)
+                machine.work(faults=False)
+            for client in sorted(self.unanswered):
+                self._ask(client)
+            if self.engine.cluster.jobs and not self.unanswered:
+                self._request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
+            self._settle()
+            if self._is_empty():
+                self.truth.check_all_done()
+                return
+            began = [it for m in self.machines.values() for it in m.journal.values() if not it.end]
+            self.step(self.tick, 20 if began and all(it.began_at for it in began) else 1)
+            self._settle()
+        raise AssertionError(f"5: never finished: {list(self.engine.cluster.jobs.values())}")
+
+    # Users.
+
+    def submit(self):
+        random, name = self.random, f"job{len(self.requests)}"
+        known = sorted(self.truth.printed.values())[-6:]
+        parents = random.sample(known, min(len(known), random.choice((0, 0, 0, 1, 2))))
+        conditions = [(random.choice(list(Condition)), parent) for parent in parents]
+        self.truth.submissions[name] = conditions
+        resources = {"ncpus": random.choice("112"), "walltime": random.choice(("0", "3", "100"))}
+        request = Submit(
+            b"true",
+            name,
+            b"/work",
+            resources=resources,
+            held=random.random() < 0.1,
+            rerunnable=random.choice((None, True, False)),
+            array=random.choice((None, None, None, "1-4", "0-10:2%2")),
+            depend=",".join(f"{kind}:{parent}" for kind, parent in conditions) or None,
+        )
+        self._request(request)
+
+    def delete(self):
+        if target := self._target():
+            self.truth.deletions_asked.add(int(target.partition("[")[0]))
+            self._request(Delete([target]))
+
+    def hold(self):
+        if target := self._target():
+            self._request(Hold([target], release=self.random.random() < 0.6))
+
+    def retry(self):
+        if self.unanswered:
+            self._ask(self.random.choice(sorted(self.unanswered)))
+
+    # The server.
+
+    def start_server(self):
+        if not self.engine:
+            self.started_at = self.time
+            self.engine = Engine(self.store, self.store.load(), self._now())
+
+    def crash_server(self):
+        """A commit that was under way may or may not have reached the disk."""
+        if self.commit and self.random.random() < 0.5:
+            self._write()
+        self.engine, self.commit, self.batch_open = None, None, False
+        self.links.clear()
+
+    def advance_pipeline(self):
+        if not self.engine:
+            return
+        if not self.batch_open:
+            self.commit, self.batch_open = self.engine.close_batch(self._now()), True
+        elif self.commit:
+            self._write()
+        else:
+            self.batch_open = False
+            for effect in self.engine.committed():
+                self.perform(effect)
+
+    def perform(self, effect):
+        if isinstance(effect, Tell) and effect.link in self.links:
+            self.links[effect.link].to_node.append(msgpack.encode(effect.order))
+        elif isinstance(effect, CloseLink):
+            self.links.pop(effect.link, None)
+        elif isinstance(effect, Answer) and self.random.random() < 0.9:
+            self.unanswered.discard(effect.client)
+            if isinstance(effect.reply, Submitted):
+                self.truth.printed_id(self.requests[effect.client], effect.reply.job_id)
+
+    # Nodes.
+
+    def connect(self, machine=None):
+        machine = machine or self._machine()
+        machine.start_mom()
+        if machine.link not in self.links.values():
+            machine.hang_up()
+        if self.engine and not machine.link:
+            self.link_count += 1
+            machine.link = self.links[self.link_count] = Link(machine)
+            machine.tell(LinkOpened())
+
+    def work(self):
+        self._machine().work(faults=True)
+
+    def kill_mom(self):
+        self._machine().kill_mom()
+
+    def lose_power(self):
+        self._machine().lose_power()
+
+    def kill_shepherd(self):
+        self._machine().kill_a_shepherd()
+
+    # Time and the network.
+
+    def tick(self, seconds=None):
+        self.time += seconds or self.random.choice((0.01, 0.2, 1, 3))
+        for machine in self.machines.values():
+            machine.tick()
+        if self.engine:
+            self.truth.note_silences(self.engine.cluster)
+            self.engine.apply(Tick(), self._now())
+            self.truth.check_deadlines(self.engine.cluster)
+
+    def stall(self):
+        self.tick(self.random.choice((10, 35, 50, 200)))
+        self.tick(1)
+
+    def deliver(self):
+        if queue := self._busy_queue():
+            self._deliver(*queue)
+
+    def lose_message(self):
+        if queue := self._busy_queue():
+            queue[2].pop(self.random.randrange(len(queue[2])))
+
+    def repeat_message(self):
+        """Perhaps long after the first copy arrived."""
+        if used := [link for link in self.links.values() if link.delivered]:
+            queue, data = self.random.choice(self.random.choice(used).delivered)
+            queue.append(data)
+
+    def delay_message(self):
+        if queue := self._busy_queue():
+            queue[2].append(queue[2].pop(0))
+
+    def cut_link(self):
+        if not self.links or self.random.random() < 0.5:
+            self._machine().hang_up()
+            return
+        number = self.random.choice(sorted(self.links))
+        link = self.links.pop(number)
+        self.engine.apply(LinkClosed(number, link.machine.name), self._now())
+
+    def _busy_queues(self):
+        return [
+            (number, link, queue)
+            for number, link in self.links.items()
+            for queue in (link.to_server, link.to_node)
+            if queue
+        ]
+
+    def _busy_queue(self):
+        queues = self._busy_queues()
+        return self.random.choice(queues) if queues else None
+
+    def _deliver(self, number, link, queue):
+        data, machine = queue.pop(0), link.machine
+        link.delivered.append((queue, data))
+        if queue is link.to_node:
+            if machine.link is link:
+                machine.tell(msgpack.decode(data, type=ToNode))
+            return
+        self.engine.apply(
+            Heard(number, machine.name, msgpack.decode(data, type=FromNode)), self._now()
+        )
+        node = self.engine.cluster.nodes.get(machine.name)
+        if node and node.link == number and node.heard_at == self._now().uptime:
+            self.heard_at[machine.name] = self.time
+
+    def _settle(self):
+        while True:
+            while queues := self._busy_queues():
+                self._deliver(*queues[0])
+            self.step(self.advance_pipeline)
+            cluster = self.engine.cluster
+            if not (self.batch_open or cluster.effects or cluster.changes or self._busy_queues()):
+                return
+
+    def _is_empty(self):
+        cluster = self.engine.cluster
+        return not (
+            self.unanswered
+            or cluster.jobs
+            or cluster.runs_of
+            or cluster.stopping
+            or cluster.dependants
+            or cluster.waiting.shapes()
+            or any(node.runs for node in cluster.nodes.values())
+            or any(machine.journal for machine in self.machines.values())
+        )
+
+    def _write(self):
+        self.commit()
+        self.commit = None
+        self.truth.check_store()
+
+    def _request(self, request):
+        self.requests.append(request)
+        self.unanswered.add(len(self.requests) - 1)
+        self._ask(len(self.requests) - 1)
+
+    def _ask(self, client):
+        if self.engine:
+            self.engine.ask(client, CALLER, b"%d" % client, self.requests[client], self._now())
+
+    def _target(self):
+        if not self.truth.printed:
+            return None
+        number = self.random.choice(sorted(self.truth.printed.values())[-5:])
+        return self.random.choice((f"{number}", f"{number}", f"{number}[2]"))
+
+    def _machine(self):
+        return self.random.choice(list(self.machines.values()))
+
+    def _now(self):
+        return Now(EPOCH + self.time, self.time - self.started_at)

@@ -1,0 +1,233 @@
+import re
+import subprocess
+
+import pytest
+
+from tests.support.cluster import HOST, wait_until
+from torsion.daemon.account import own_account
+
+USER, _, GROUP, _, _ = own_account()
+
+
+def test_the_table_has_torques_columns(cluster):
+    assert cluster.ok("qstat") == cluster.ok("qstat", "-f") == ""
+    cluster.qsub("exit 0", "-N", "done", "-W", "block=true")
+    cluster.qsub("true", "-h", "-N", "a_very_long_job_name_that_is_cut")
+    cluster.qsub("true", "-h", "-N", "arr", "-t", "1-3")
+    done, cut, array = (f"{name}.{HOST}"[:25] for name in ("0", "1", "2[]"))
+    assert cluster.ok("qstat") == (
+        "Job ID                    Name             User            Time Use S Queue\n"
+        "------------------------- ---------------- --------------- -------- - -----\n"
+        f"{done:26} done             {USER:15.15} 00:00:00 C batch          \n"
+        f"{cut:26} ...e_that_is_cut {USER:15.15}        0 H batch          \n"
+        f"{array:26} arr              {USER:15.15}        0 H batch          \n"
+    )
+    assert cluster.ok("qstat", "batch") == cluster.ok("qstat", f"@{HOST}") == cluster.ok("qstat")
+
+
+def test_full_listings_have_torques_attributes_in_its_order(cluster):
+    job = cluster.qsub("exit 3", "-N", "done", "-l", "walltime=3600,nodes=1")
+    attributes = cluster.wait_for(job)
+    expected = """Job_Name Job_Owner resources_used.cput resources_used.vmem resources_used.walltime
+        resources_used.mem resources_used.energy_used job_state queue server Checkpoint ctime
+        Error_Path exec_host Hold_Types Join_Path Keep_Files Mail_Points mtime Output_Path Priority
+        qtime Rerunable Resource_List.walltime Resource_List.nodes Resource_List.nodect session_id
+        Variable_List euser egroup queue_type etime exit_status submit_args start_time start_count
+        fault_tolerant comp_time job_radix total_runtime submit_host init_work_dir
+        request_version"""
+    assert list(attributes) == expected.split()
+    assert attributes["Output_Path"] == f"{HOST}:{cluster.work}/done.o0"
+    assert re.fullmatch(r"\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}", attributes["comp_time"])
+    wrapped = cluster.ok("qstat", "-f", job)
+    assert "\n\t" in wrapped
+    assert wrapped.replace("\n\t", "") == cluster.ok("qstat", "-f", "-1", job)
+
+
+def test_unknown_jobs_get_torques_errors_and_the_rest_are_served(cluster):
+    cluster.qsub("true", "-h")
+    result = cluster.run("qstat", "9999", "0")
+    assert (result.returncode, len(result.stdout.splitlines())) == (153, 3)
+    assert result.stderr == f"qstat: Unknown Job Id Error 9999.{HOST}\n"
+    complete = f"Request invalid for state of job MSG=invalid state for job - COMPLETE 0.{HOST}"
+    for words, code, text in (
+        (["qstat", "nosuch"], 172, "qstat: Unknown queue destination nosuch\n"),
+        (["qstat", "0[]"], 153, f"qstat: Unknown Job Id Error 0[].{HOST}\n"),
+        (["qdel", "abc"], 1, "qdel: illegally formed job identifier: abc\n"),
+        (["qhold", "9999"], 153, "qhold: nonexistent job id: 9999\n"),
+        (["qdel"], 2, "qdel: name a job, or all: see qdel --help\n"),
+        (["qdel", "9999", "0"], 153, "qdel: nonexistent job id: 9999\n"),
+        (["qdel", "0"], 170, f"qdel: {complete}\n"),
+        (["qrls", "0"], 170, f"qrls: {complete}\n"),
+    ):
+        result = cluster.run(*words)
+        assert (result.returncode, result.stderr) == (code, text)
+
+
+def test_finished_jobs_leave_the_listing_but_answer_by_id(cluster):
+    job = cluster.qsub("true", "-W", "block=true")
+    cluster.qmgr("set server keep_completed = 0")
+    assert cluster.ok("qstat") == ""
+    assert cluster.job(job)["exit_status"] == "0"
+
+
+def test_a_listing_into_a_closed_pipe_ends_quietly(cluster):
+    cluster.qsub("true", "-h", "-t", "1-100000")
+    result = cluster.run("sh", "-c", "qstat -t | head -1")
+    assert (result.stdout[:6], result.stderr) == ("Job ID", "")
+
+
+def test_a_listing_that_spans_a_restart_is_whole(cluster):
+    cluster.qsub("true", "-h", "-t", "1-20000")
+    listing = cluster.spawn("qstat", "-t", stderr=subprocess.STDOUT)
+    first = listing.stdout.readline()
+    cluster.kill("pbs_server")
+    cluster.up()
+    rows = [first, *listing.stdout][2:]
+    assert [row.partition("]")[0] for row in rows] == [f"0[{n}" for n in range(1, 20001)]
+
+
+def test_holds(cluster):
+    job = cluster.qsub("true", "-h")
+    cluster.ok("qhold", "-h", "os", job)
+    assert cluster.job(job)["Hold_Types"] == "sou"
+    cluster.ok("qrls", job)
+    assert "release it with qrls -h so" in cluster.job(job)["comment"]
+    assert cluster.run("qhold", "-h", "x", job).returncode == 2
+    cluster.ok("qrls", "-h", "os", job)
+    assert cluster.wait_for(job)["exit_status"] == "0"
+
+
+def test_holding_a_running_job_says_that_it_goes_on(cluster):
+    job, _ = cluster.start_gated()
+    assert "already running" in cluster.run("qhold", job).stderr
+    assert (cluster.job(job)["job_state"], cluster.job(job)["Hold_Types"]) == ("R", "u")
+
+
+def test_qdel_all(cluster):
+    running, _ = cluster.start_gated()
+    waiting = cluster.qsub("true", "-h")
+    cluster.ok("qdel", "all")
+    assert cluster.wait_for(running)["exit_status"] == "271"
+    assert "exit_status" not in cluster.wait_for(waiting)
+
+
+def test_a_small_job_passes_one_that_does_not_fit_and_each_wait_has_its_reason(cluster):
+    def reason(job):
+        return cluster.job(job)["comment"].removeprefix("Not Running: ")
+
+    total = re.search(r"physmem=(\d+)kb", cluster.ok("pbsnodes"))[1]
+    cluster.start_gated("-l", f"ncpus=2,mem={total}kb")
+    wide, large = cluster.qsub("true", "-l", "ncpus=3"), cluster.qsub("true", "-l", "mem=100mb")
+    assert cluster.output_of("echo passed") == "passed\n"
+    assert reason(wide) == "it waits for 3 slots to be free"
+    assert reason(large) == "it waits for 100mb of memory to be free"
+    for command, expected in (
+        (f"set node {HOST} state=offline, note=repairs", f"{HOST} is offline (repairs)"),
+        (f"set node {HOST} np=2", "it needs 3 slots on one node, and the most is 2"),
+        ("set queue batch started=false", "queue batch is stopped"),
+        ("set server scheduling=false", "scheduling is turned off on the server"),
+    ):
+        cluster.qmgr(command)
+        assert reason(wide) == expected
+    cluster.open_gate()
+    cluster.qmgr(f"s s scheduling=t; s q batch started=t; s n {HOST} np=4,state=free")
+    assert [cluster.wait_for(job)["exit_status"] for job in (wide, large)] == ["0", "0"]
+
+
+def test_pbsnodes(cluster):
+    cluster.qmgr(f"set node {HOST} properties = fast,big")
+    first, _ = cluster.start_gated("-l", "nodes=1:ppn=3:fast")
+    second, _ = cluster.start_gated()
+    assert re.sub("status = .*", "status", cluster.ok("pbsnodes", "-a")) == (
+        f"{HOST}\n     state = job-exclusive\n     power_state = Running\n     np = 4\n"
+        f"     properties = fast,big\n     ntype = cluster\n"
+        f"     jobs = 0-2/{first},3/{second}\n     status\n\n"
+    )
+    assert cluster.ok("pbsnodes", ":big").startswith(HOST)
+    assert cluster.ok("pbsnodes", "-l") == ""
+    cluster.ok("pbsnodes", "-o", "-N", "bad disk", HOST)
+    assert cluster.ok("pbsnodes", "-ln") == f"{HOST:20} {'offline,job-exclusive':26} bad disk\n"
+    cluster.ok("pbsnodes", "-c", "-N", "", HOST)
+    cluster.kill("pbs_mom")
+    wait_until(lambda: cluster.ok("pbsnodes", "-ln") == f"{HOST:20} down,job-exclusive\n")
+    result = cluster.run("pbsnodes", "nosuch")
+    assert result.returncode == 1
+    assert result.stderr == "pbsnodes: Unknown node  MSG=cannot locate specified node\n"
+
+
+def test_settings_survive_a_crash_and_print_reads_back(cluster, make_cluster):
+    cluster.qmgr("set server kill_delay = 7, default_queue = long, max_slot_limit=3")
+    cluster.qmgr("s s kill_delay += 2; c q long queue_type=e, enabled=t; d q batch")
+    cluster.kill("pbs_server")
+    cluster.up()
+    assert cluster.qmgr("list server kill_delay") == f"Server {HOST}\n\tkill_delay = 9\n\n"
+    assert cluster.job(cluster.qsub("true"))["queue"] == "long"
+    printed = cluster.qmgr("print server")
+    other = make_cluster()
+    other.up()
+    other.ok("qmgr", stdin=f"delete queue batch\n{printed}")
+    assert other.qmgr("print server") == printed
+
+
+def test_bad_qmgr_commands_say_why_and_change_nothing(cluster):
+    cluster.qsub("true", "-h")
+    before = cluster.qmgr("print server")
+    for command, text in (
+        ("set server kill_delay=9, nosuch=1", "Syntax error - cannot locate attribute: nosuch"),
+        ("set server scheduling=maybe", "obj= svr=default: Illegal attribute or resource value"),
+        ("set server keep_completed=abc", "'abc' is not a time"),
+        ("set server login_shell=sometimes", "not always, cached or never"),
+        ("set server total_jobs=1", "Cannot set attribute, read only"),
+        ("set server next_job_number=0", "never given out twice"),
+        ("set server resources_default.nosuch=1", "Unknown resource type  resources_default."),
+        ("set server", "attribute required for operation"),
+        ("list server nosuch", "cannot locate attribute"),
+        ("frobnicate server", "qmgr: Illegal operation: frobnicate"),
+        ("delete queue batch", "qmgr obj=batch svr=default: Cannot delete busy queue"),
+        ("create queue batch", "Queue already exists"),
+        ("set queue nosuch enabled=t", "Unknown queue"),
+    ):  # fmt: skip
+        result = cluster.run("qmgr", "-c", command)
+        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+        assert text in result.stderr
+    assert cluster.qmgr("print server") == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "words", "code"),
+    [
+        ("set queue batch enabled=false", [], 175),
+        ("unset server default_queue", [], 191),
+        ("set server max_job_array_size=5", ["-t", "1-10"], 235),
+        ("set server max_slot_limit=2", ["-t", "1-4%3"], 235),
+    ],
+)
+def test_settings_that_refuse_jobs(cluster, setting, words, code):
+    cluster.qmgr(setting)
+    assert cluster.run("qsub", *words, stdin="true").returncode == code
+
+
+def test_accounting_records_are_torques(cluster):
+    cluster.qmgr("set server next_job_number = 40")
+    cluster.wait_for(cluster.qsub("exit 3", "-N", "three", "-l", "walltime=3600,nodes=1"))
+    cluster.ok("qdel", cluster.qsub("true", "-h"))
+    cluster.ok("qstat")
+    days = sorted(cluster.home.glob("server_priv/accounting/[0-9]*"))
+    text = "".join(path.read_text() for path in days)
+    text = re.sub(r"(?m)^\d\d/\d\d/\d{4} \d\d:\d\d:\d\d;", "", text)
+    text = re.sub(r"\b([cqe]time|start|end|session|v?mem|cput)=\d+", r"\1=N", text)
+    start = (
+        f"40.{HOST};user={USER} group={GROUP} jobname=three queue=batch ctime=N qtime=N etime=N"
+        f" start_count=1 start=N owner={USER}@{HOST} exec_host={HOST}/0"
+        " Resource_List.walltime=01:00:00 Resource_List.nodes=1 Resource_List.nodect=1"
+        " Resource_List.neednodes=1 "
+    )
+    assert re.sub(r"used.walltime=\d\d:\d\d:\d\d", "used.walltime=T", text).splitlines() == [
+        f"Q;40.{HOST};queue=batch",
+        f"S;{start}",
+        f"E;{start}session=N total_execution_slots=1 unique_node_count=1 end=N Exit_status=3"
+        " resources_used.cput=N resources_used.vmem=Nkb resources_used.walltime=T"
+        " resources_used.mem=Nkb resources_used.energy_used=0",
+        f"Q;41.{HOST};queue=batch",
+        f"D;41.{HOST};requestor={USER}@{HOST}",
+    ]

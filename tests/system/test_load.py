@@ -1,0 +1,55 @@
+import resource
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.cluster import wait_until
+
+JOBS, AT_ONCE = 5000, 1000
+# Opening the pipe blocks until the test opens its other end.
+SCRIPT = """#!/bin/sh
+echo "$PBS_JOBID"
+echo >> began
+: < gate
+exit $((PBS_ARRAYID % 251))
+"""
+
+
+def has_room():
+    limits = (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)
+    hard_files, processes = resource.getrlimit(limits[0])[1], resource.getrlimit(limits[1])[0]
+    return hard_files > 2 * AT_ONCE and not 0 <= processes < 3 * AT_ONCE
+
+
+@pytest.mark.skipif(not has_room(), reason="the limits on processes or open files are too low")
+def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_cluster):
+    cluster = make_cluster()
+    cluster.ok(
+        "sh", "-c", f"ulimit -Sn 1024; mkfifo gate; touch began; torsion up --slots {AT_ONCE}"
+    )
+    daemons = [cluster.daemon("pbs_server"), cluster.daemon("pbs_mom")]
+
+    def footprint():
+        """The daemons' descriptors, once only the nursery and its two spare shepherds are left."""
+        try:
+            return len(cluster.processes()) == 5 and [daemon.num_fds() for daemon in daemons]
+        except psutil.NoSuchProcess:
+            return None
+
+    before = wait_until(footprint)
+    job = cluster.qsub(SCRIPT, "-d", ".", "-t", f"1-{JOBS}")
+    wait_until(lambda: (cluster.work / "began").stat().st_size == AT_ONCE)
+    assert cluster.states("-t") == "R" * AT_ONCE + "Q" * (JOBS - AT_ONCE)
+    with open(cluster.work / "gate", "w"):
+        cluster.wait_for(job)
+
+    elements = cluster.jobs("-t")
+    assert len(elements) == len(cluster.accounting("E")) == JOBS
+    for index, (job_id, element) in enumerate(elements.items(), 1):
+        assert (element["job_state"], element["exit_status"]) == ("C", str(index % 251))
+        assert (cluster.work / f"STDIN.o0-{index}").read_text() == f"{job_id}\n"
+    wait_until(lambda: (now := footprint()) and all(map(int.__le__, now, before)))
+    paths = cluster.paths
+    folders = (paths.journal, paths.scripts, paths.node_files)
+    assert [path.name for folder in folders for path in Path(folder).iterdir()] == ["identity"]
