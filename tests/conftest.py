@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
+from tests.support.shell import check_no_faults
 
 settings.register_profile("untimed", deadline=None, suppress_health_check=["too_slow"])
 settings.load_profile("untimed")
@@ -22,7 +23,7 @@ def make_cluster(tmp_path):
     for cluster in made:
         cluster.destroy()
     for cluster in made:
-        cluster.check_no_faults()
+        check_no_faults(cluster.home)
 
 
 @pytest.fixture

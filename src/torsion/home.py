@@ -13,6 +13,7 @@ class Home:
     def __init__(self, path: str) -> None:
         self.path = path = os.path.abspath(path)
         self.host_file = f"{path}/host"
+        self.roles_file = f"{path}/roles"
         self.stopped_file = f"{path}/stopped"
         self.lifecycle_lock = f"{path}/lifecycle.lock"
         self.commands = f"{path}/bin"
@@ -21,6 +22,8 @@ class Home:
         self.server_priv = f"{path}/server_priv"
         self.server_lock = f"{self.server_priv}/server.lock"
         self.node_socket = f"{self.server_priv}/nodes.sock"
+        self.listen_file = f"{self.server_priv}/listen"
+        self.server_identity = f"{self.server_priv}/identity.pem"
         self.store = f"{self.server_priv}/store.db"
         self.accounting = f"{self.server_priv}/accounting"
         self.server_logs = f"{path}/server_logs"
@@ -29,6 +32,9 @@ class Home:
         self.mom_lock = f"{self.mom_priv}/mom.lock"
         self.shepherd_socket = f"{self.mom_priv}/shepherds.sock"
         self.journal = f"{self.mom_priv}/journal"
+        self.membership = f"{self.mom_priv}/membership.json"
+        self.host_identity = f"{self.mom_priv}/identity.pem"
+        self.pam_rules = f"{self.mom_priv}/pam.d"
         self.scripts = f"{self.mom_priv}/jobs"
         self.node_files = f"{path}/aux"
         self.undelivered = f"{path}/undelivered"
@@ -42,6 +48,19 @@ class Home:
             return cls(SYSTEM_HOME)
         # Not XDG_STATE_HOME: cron and ssh commands rarely have it, and must find the same cluster.
         return cls(os.path.expanduser(f"~/.local/state/torsion/{host_name()}"))
+
+    def roles(self) -> list[str]:
+        """Of "server", "node" and "login", in a shared cluster. A personal cluster has none."""
+        try:
+            with open(self.roles_file) as file:
+                return file.read().split()
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def front_daemon(self) -> str:
+        """The one that commands on this host talk to."""
+        roles = self.roles()
+        return "pbs_mom" if roles and "server" not in roles else "pbs_server"
 
     def owning_host(self) -> str | None:
         """None if no cluster was ever started here."""

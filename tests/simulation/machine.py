@@ -1,14 +1,15 @@
 """A simulated node: the real rules, over a make-believe journal, shepherds and processes."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
-from torsion.model.run import Ending, RunEnd
+from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import rules
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Hello, Load, Start
+from torsion.wire.link import Go, Hello, Load, Start
 
 
 @dataclass
@@ -22,6 +23,12 @@ class Claimed:
     shepherd_alive: bool = True
     finishes_at: float = 0.0
     status: int = 0
+    prepared: bool = False
+    go: Go | None = None
+
+    @property
+    def parallel(self):
+        return len(self.order.allotments) > 1
 
 
 class Machine:
@@ -32,6 +39,7 @@ class Machine:
         self.journal = {}
         self.mom = None
         self.link = None
+        self.trouble = ""
         self._unclaimed = {}
         self._events = deque()
 
@@ -54,7 +62,11 @@ class Machine:
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
         self.mom = rules.NodeRules(hello, found, self.clock)
         for run, claimed in list(self.journal.items()):
-            if claimed.shepherd_alive and claimed.began_at is not None and not claimed.end:
+            if not claimed.shepherd_alive or claimed.end:
+                continue
+            if claimed.prepared:
+                self.tell(rules.Prepared(run))
+            if claimed.began_at is not None and claimed.order.rank == 0:
                 self.tell(rules.Began(run, 1000 + run.attempt, claimed.began_at))
 
     def kill_mom(self):
@@ -65,7 +77,7 @@ class Machine:
         """The journal is not synced, so any part of it may be missing afterwards."""
         self.kill_mom()
         for run, claimed in list(self.journal.items()):
-            self.world.truth.died(run)
+            self.world.truth.died(run, claimed.order.rank)
             claimed.shepherd_alive = False
             damage = self.world.random.choice(("none", "end", "began", "file"))
             if damage != "none":
@@ -82,7 +94,7 @@ class Machine:
         if tended:
             run = self.world.random.choice(tended)
             self.journal[run].shepherd_alive = False
-            self.world.truth.shepherd_killed(run)
+            self.world.truth.shepherd_killed(run, self.journal[run].order.rank)
 
     def hang_up(self):
         if self.link:
@@ -93,7 +105,9 @@ class Machine:
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive and claimed.boot == self.boot and not claimed.end:
                 self.tell(rules.ShepherdFailed(run, "killed"))
-        self.tell(rules.Tick(Load()))
+            elif claimed.prepared and claimed.shepherd_alive and not claimed.end:
+                self.tell(rules.Sampled(run, Usage(), vouched=True))
+        self.tell(rules.Tick(Load(trouble=self.trouble)))
 
     def work(self, *, faults):
         """Moves some runs on by a step. Shepherds do so with or without pbs_mom."""
@@ -101,15 +115,19 @@ class Machine:
         for run in [run for run in self._unclaimed if chance() < 0.7]:
             order = self._unclaimed.pop(run)
             if faults and chance() < 0.03:
-                self.tell(rules.Ended(run, RunEnd(Ending.NEVER_BEGAN, "the disk is full")))
+                ending = self.world.random.choice((Ending.NEVER_BEGAN, Ending.UNWELCOME))
+                self.tell(rules.Ended(run, RunEnd(ending, "something is wrong here")))
             else:
                 assert run not in self.journal, f"{run} was claimed twice"
                 self.journal[run] = Claimed(order, self.boot)
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive or claimed.end or chance() < 0.3:
                 continue
-            if claimed.began_at is None:
-                self._begin(run, claimed)
+            if claimed.parallel and not claimed.prepared:
+                self._prepare(run, claimed)
+            elif claimed.began_at is None:
+                if not claimed.parallel or (claimed.go and self.clock <= claimed.go.expires_at):
+                    self._begin(run, claimed)
             elif self.clock >= claimed.finishes_at:
                 self._end(run, RunEnd(Ending.FINISHED, "", claimed.status))
 
@@ -124,9 +142,16 @@ class Machine:
                 self._perform(effect)
             self._events.popleft()
 
+    def _prepare(self, run, claimed):
+        claimed.prepared = True
+        self.world.truth.prepared(run, claimed.order.rank)
+        if claimed.order.rank:
+            claimed.began_at, claimed.finishes_at = self.clock, math.inf
+        self.tell(rules.Prepared(run))
+
     def _begin(self, run, claimed):
         order, random = claimed.order, self.world.random
-        if self.clock > order.expires_at:
+        if self.clock > (claimed.go or order).expires_at:
             self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order came too late"))
             return
         self.world.truth.began(order, self)
@@ -140,12 +165,14 @@ class Machine:
 
     def _end(self, run, end):
         self.journal[run].end = end
-        self.world.truth.ended(run, end)
+        self.world.truth.ended(run, self.journal[run].order.rank, end)
         self.tell(rules.Ended(run, end))
 
     def _perform(self, effect):
         if isinstance(effect, Start):
             self._unclaimed[effect.run] = effect
+        elif isinstance(effect, Go):
+            self.journal[effect.run].go = effect
         elif isinstance(effect, rules.Discard):
             self.journal.pop(effect.run, None)
         elif isinstance(effect, rules.DropLink):
@@ -164,6 +191,9 @@ class Machine:
         self.world.truth.halted(halt.run)
         claimed = self.journal[halt.run]
         if claimed.began_at is None and claimed.shepherd_alive and not claimed.end:
+            if claimed.parallel:
+                self._end(halt.run, RunEnd(Ending.NEVER_BEGAN, "stopped"))
+                return
             self._begin(halt.run, claimed)
         if claimed.finishes_at > self.clock:
             claimed.finishes_at = self.clock + self.world.random.choice((0, halt.kill_delay_s))
@@ -173,6 +203,6 @@ class Machine:
         claimed = self.journal[sweep.run]
         end = rules.end_after_sweep(claimed.end, claimed.began_at is not None, sweep.end)
         if claimed.shepherd_alive:
-            self.world.truth.swept(sweep.run, end)
+            self.world.truth.swept(sweep.run, claimed.order.rank, end)
         claimed.shepherd_alive, claimed.end = False, end
         self.tell(rules.Ended(sweep.run, end))

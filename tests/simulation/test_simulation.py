@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.simulation.world import World
-from torsion.cluster import reconcile
+from torsion.cluster import reconcile, starting
 from torsion.node.rules import NodeRules
 from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
@@ -72,16 +72,27 @@ def obey_late_orders(monkeypatch):
 
 
 def overlook_reboots(monkeypatch):
-    def absent(cluster, node, live):
-        live.record.boot, live.began = node.boot, False
-        real(cluster, node, live)
+    def absent(cluster, part):
+        run = part.live.record
+        run.boots, part.live.began_at = (part.node.boot,) * len(run.boots), None
+        real(cluster, part)
 
     real = reconcile._absent
     monkeypatch.setattr(reconcile, "_absent", absent)
 
 
+def launch_unprepared(monkeypatch):
+    def note_prepared(cluster, part):
+        part.live.unprepared = 1
+        real(cluster, part)
+
+    real = starting.note_prepared
+    monkeypatch.setattr(starting, "note_prepared", note_prepared)
+
+
 @pytest.mark.parametrize(
-    "sabotage", [act_before_committing, forget_answers, obey_late_orders, overlook_reboots]
+    "sabotage",
+    [act_before_committing, forget_answers, obey_late_orders, overlook_reboots, launch_unprepared],
 )
 def test_broken_rules_are_caught(sabotage, monkeypatch):
     sabotage(monkeypatch)

@@ -18,11 +18,14 @@ class Truth:
         self.submissions = {}
         self.deletions_asked = set()
         self.begun = defaultdict(list)  # Runs, by job and element.
-        self.alive = set()
+        self.alive = set()  # Runs and ranks.
+        self.ready = defaultdict(set)  # Ranks, by run.
+        self.declared_dead = set()  # Runs.
         self.exits = {}
         self.orphaned = set()
         self.given_up = set()
         self.recorded = {}
+        self._records = {}
         self._job_outcomes = {}
         self._history_seen = 0
 
@@ -39,41 +42,54 @@ class Truth:
         assert run not in earlier, "3: a run began twice"
         assert order.boot == machine.boot, "3: a run began in the wrong boot"
         assert not (earlier and job.rerunnable is False), "3: a job with -r n ran twice"
-        assert job.rerunnable or not self.alive & set(earlier), "3: two runs of a job overlap"
+        overlapping = {old for old, _ in self.alive if old in earlier} - self.declared_dead
+        assert job.rerunnable or not overlapping, "3: two runs of a job overlap"
+        if len(order.allotments) > 1:
+            assert len(self.ready[run]) == len(order.allotments), "3: began before all agreed"
+            assert store.last_run(run.number, order.element).launched or self._doubted(run)
         assert (run.number, order.element) not in self.recorded or self._doubted(run), (
             "2: a job began after its outcome"
         )
         for condition, parent in self.submissions[store.spec(run.number).name]:
             self._check_met(condition, store.job(parent))
         earlier.append(run)
-        self.alive.add(run)
+        self.alive.add((run, 0))
 
-    def ended(self, run, end):
-        self.alive.discard(run)
-        if end.ending is Ending.FINISHED:
+    def prepared(self, run, rank):
+        self.ready[run].add(rank)
+        if rank:
+            self.alive.add((run, rank))
+
+    def ended(self, run, rank, end):
+        self.alive.discard((run, rank))
+        if end.ending is Ending.FINISHED and rank == 0:
             self.exits[run] = end.exit_status
 
-    def died(self, run):
-        self.alive.discard(run)
+    def died(self, run, rank):
+        self.alive.discard((run, rank))
 
-    def shepherd_killed(self, run):
-        self.alive.discard(run)
+    def shepherd_killed(self, run, rank):
+        self.alive.discard((run, rank))
         self.orphaned.add(run)
 
     def halted(self, run):
-        assert self._doubted(run), "4: a run was killed that nobody deleted or gave up"
+        needless = not self._doubted(run) and not self._over_somewhere(run)
+        assert not needless, "4: a run was killed that nobody deleted or gave up"
 
-    def swept(self, run, end):
+    def swept(self, run, rank, end):
         overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN
-        assert overdue or self._doubted(run), "4: the node killed a healthy run"
-        self.ended(run, end)
+        excused = overdue or self._doubted(run) or self._over_somewhere(run)
+        assert excused, "4: the node killed a healthy run"
+        self.ended(run, rank, end)
 
     def check_store(self):
         """After every commit."""
         store = self.world.store
         for sequence, entry, run in store.history(self._history_seen, 10_000):
             self._history_seen = sequence
-            if entry.happening is Happening.ENDED:
+            if entry.happening is Happening.STARTED:
+                self._records[self._id(run)] = run
+            elif entry.happening is Happening.ENDED:
                 self._check_outcome(run)
             elif entry.happening is Happening.REQUEUED:
                 self._check_requeue(run)
@@ -91,9 +107,9 @@ class Truth:
     def check_memory(self, cluster):
         """After every step."""
         for name, node in cluster.nodes.items():
-            slots = [
-                slot for live in node.runs.values() for slot in live.record.allotments[0].slots
-            ]
+            held = [part.live.record.allotments[part.rank] for part in node.parts.values()]
+            slots = [slot for allotment in held for slot in allotment.slots]
+            assert len(held) == 1 or not any(allotment.exclusive for allotment in held)
             assert len(slots) == len(set(slots)) <= node.record.slots, "a slot is taken twice"
             assert set(slots) == cluster.capacity.rooms[name].taken
         for job in cluster.jobs.values():
@@ -111,7 +127,9 @@ class Truth:
     def check_deadlines(self, cluster):
         """After every tick of the server."""
         for live in cluster.stopping.values():
-            assert cluster.now.uptime - live.phase_since < 70, "5: a deleted job is stuck in E"
+            assert cluster.now.uptime - live.phase_since < 70, "5: a job is stuck in E"
+        for live in cluster.preparing.values():
+            assert cluster.now.uptime - live.phase_since < 1000, "5: a job is stuck in starting"
 
     def check_all_done(self):
         store = self.world.store
@@ -132,10 +150,11 @@ class Truth:
             assert run in self.orphaned or self._cut_off(record), "4: a run was lost needlessly"
         elif status == exit_status.DELETED:
             assert record.number in self.deletions_asked, "2: recorded as deleted, but was not"
-            gone = run not in self.alive or record.phase is not RunPhase.ENDED
-            assert gone, "2: a kill was recorded as confirmed while the run lives"
         else:
             assert self.exits.get(run) == status, "2: the exit status is not the true one"
+        if record.phase is RunPhase.ENDED and run not in self.declared_dead:
+            gone = all(other != run for other, _ in self.alive)
+            assert gone, "2: an end was recorded as confirmed while the run lives"
 
     def _check_requeue(self, record):
         if self._id(record) in self.begun[record.number, record.element]:
@@ -144,16 +163,21 @@ class Truth:
     def _cut_off(self, record):
         """Its node was rebooted, or was silent for so long that the server gave the run up."""
         run = self._id(record)
-        return (
-            run in self.given_up
-            or self.world.machines[record.allotments[0].node].boot != record.boot
-        )
+        boots = tuple(self.world.machines[it.node].boot for it in record.allotments)
+        return run in self.given_up or boots != record.boots
+
+    def _over_somewhere(self, run):
+        """A parallel run whose script never began or has ended, or that has lost a node."""
+        record = self._records[run]
+        begun = run in self.begun[record.number, record.element]
+        lost = self._cut_off(record) or run in self.orphaned
+        return len(record.allotments) > 1 and (not begun or run in self.exits or lost)
 
     def note_silences(self, cluster):
         """Before every tick of the server."""
         for name, node in cluster.nodes.items():
             if self.world.time - self.world.heard_at[name] > SHORTEST_SILENCE_S:
-                self.given_up.update(node.runs)
+                self.given_up.update(node.parts)
 
     def _doubted(self, run):
         return run.number in self.deletions_asked or run in self.given_up

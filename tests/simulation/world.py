@@ -18,7 +18,7 @@ from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.link import FromNode, ToNode
 from torsion.wire.requests import Delete, Hold, Manage, Submit, Submitted
 
-CALLER = Caller("alice", 1000, "alice", "head", manager=True)
+CALLER = Caller("alice", 1000, "alice", "head", manager=True, operator=True)
 EPOCH = 1_800_000_000
 
 
@@ -43,7 +43,7 @@ class World:
         self.store = SqliteStore(IN_MEMORY)
         found_cluster(self.store, "head", self.incarnation)
         self.truth = Truth(self)
-        names = [f"node{number}" for number in range(random.randint(1, 3))]
+        names = [f"node{number}" for number in range(random.choice((1, 2, 3, 5, 8)))]
         self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
         self.heard_at = defaultdict(float)
         self.links, self.link_count = {}, 0
@@ -58,19 +58,19 @@ class World:
         faults = (
             *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
             *(self.cut_link, self.lose_message, self.repeat_message, self.delay_message),
-            self.stall,
+            *(self.stall, self.fall_ill, self.declare_dead),
         )
         self.weights = {fault: random.choice((0, 0.2, 1, 3)) for fault in faults} | {
             self.submit: 4,
             self.delete: 1,
             self.hold: 1,
             self.retry: 4,
-            self.deliver: 40,
+            self.deliver: 25 * len(names),
             self.advance_pipeline: 40,
-            self.work: 15,
+            self.work: 10 * len(names),
             self.tick: 10,
             self.start_server: 6,
-            self.connect: 10,
+            self.connect: 5 + 3 * len(names),
         }
 
     def run(self, steps):
@@ -90,6 +90,7 @@ class World:
         self.start_server()
         for _ in range(2000):
             for machine in self.machines.values():
+                machine.trouble = ""
                 self.step(self.connect, machine)
                 machine.work(faults=False)
             for client in sorted(self.unanswered):
@@ -113,12 +114,17 @@ class World:
         parents = random.sample(known, min(len(known), random.choice((0, 0, 0, 1, 2))))
         conditions = [(random.choice(list(Condition)), parent) for parent in parents]
         self.truth.submissions[name] = conditions
-        resources = {"ncpus": random.choice("112"), "walltime": random.choice(("0", "3", "100"))}
+        sizes = ["nodes=1", "nodes=1", "ncpus=2"]
+        if len(self.machines) > 1:
+            sizes += ["nodes=2", "nodes=1:ppn=2+1", "procs=4", f"nodes={len(self.machines)}"]
+        resources = dict([random.choice(sizes).split("=", 1)])
+        resources["walltime"] = random.choice(("0", "3", "100"))
         request = Submit(
             b"true",
             name,
             b"/work",
             resources=resources,
+            exclusive=random.random() < 0.1,
             held=random.random() < 0.1,
             rerunnable=random.choice((None, True, False)),
             array=random.choice((None, None, None, "1-4", "0-10:2%2")),
@@ -195,6 +201,20 @@ class World:
 
     def lose_power(self):
         self._machine().lose_power()
+
+    def fall_ill(self):
+        self._machine().trouble = self.random.choice(("", "", "the disk is full"))
+
+    def declare_dead(self):
+        """Rightly or not."""
+        name = self._machine().name
+        if self.engine and name in self.engine.cluster.nodes and self.random.random() < 0.3:
+            node = self.engine.cluster.nodes[name]
+            if not node.answering:
+                self.truth.declared_dead.update(node.parts)
+                self.truth.given_up.update(node.parts)
+            request = Manage("set", "node", [name], [("state", "=", "dead")])
+            self.engine.ask(-1, CALLER, b"dead%d" % len(self.trace), request, self._now())
 
     def kill_shepherd(self):
         self._machine().kill_a_shepherd()
@@ -282,9 +302,10 @@ class World:
             or cluster.jobs
             or cluster.runs_of
             or cluster.stopping
+            or cluster.preparing
             or cluster.dependants
             or cluster.waiting.shapes()
-            or any(node.runs for node in cluster.nodes.values())
+            or any(node.parts for node in cluster.nodes.values())
             or any(machine.journal for machine in self.machines.values())
         )
 

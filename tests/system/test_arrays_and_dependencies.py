@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import HOST, wait_until
+from tests.support.shell import HOST, wait_until
 
 GATED = """#!/bin/sh
 cd "$PBS_O_WORKDIR"; touch began-$PBS_ARRAYID

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.support.cluster import HOST, wait_until
+from tests.support.shell import HOST, wait_until
 from torsion.wire import unix
 from torsion.wire.framing import PROTOCOL_VERSION, FrameReader, frame
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import HOST, wait_until
+from tests.support.shell import HOST, wait_until
 from torsion.daemon.account import own_account
 
 USER, _, GROUP, _, _ = own_account()

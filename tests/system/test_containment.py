@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.cluster import is_alive, wait_until
+from tests.support.shell import is_alive, wait_until
 
 ESCAPEES = """
 setsid sh -c 'echo $$ > session; exec sleep 999' &

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import HOST, is_alive, number_of, wait_until
+from tests.support.shell import HOST, is_alive, number_of, wait_until
 
 BURST = """for i in $(seq 40); do
     echo "echo ran >> ran-$0-$i" | qsub -d . -N "$0-$i" >> ids || exit

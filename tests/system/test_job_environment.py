@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import HOST, number_of, wait_until
+from tests.support.shell import HOST, number_of, wait_until
 
 SHOW_VARIABLES = "#!/bin/bash\nexec cat /proc/self/environ\n"
 BOTH_STREAMS = "echo out\necho err >&2\n"

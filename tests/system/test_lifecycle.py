@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.cluster import HOST, is_alive, wait_until
+from tests.support.shell import HOST, is_alive, wait_until
 
 COMMANDS = ("qsub", "qstat", "qdel", "qhold", "qrls", "qmgr", "pbsnodes", "pbs_server", "pbs_mom")
 EXAMPLES = Path(__file__).parents[2] / "examples"

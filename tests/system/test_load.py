@@ -4,7 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.cluster import wait_until
+from tests.support.shell import wait_until
 
 JOBS, AT_ONCE = 5000, 1000
 # Opening the pipe blocks until the test opens its other end.

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.cluster import number_of, wait_until
+from tests.support.shell import number_of, wait_until
 
 BASH = ("-S", "/bin/bash")
 COUNT_LOGINS = 'echo "$PBS_JOBID" >> "$HOME/logins"\n'

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import HOST, Cluster, number_of
+from tests.support.shell import HOST, Cluster, number_of
 
 REFUSALS = [
     (["-Y"], 2, "invalid option -- 'Y'"),

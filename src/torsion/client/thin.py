@@ -129,10 +129,12 @@ class Session:
             raise Unreachable(f"the cluster in {home.path} belongs to the host {owner}")
         if isinstance(error, TimeoutError):
             return "the server does not answer; see `torsion status`"
+        if isinstance(error, ConnectionResetError):
+            return "the connection to the server was lost; see `torsion status`"
         try:
             stopped_for_s = time.time() - os.stat(home.stopped_file).st_mtime
         except OSError:
-            return "pbs_server is not running; start it with `torsion up`"
+            return f"{home.front_daemon()} is not running; start it with `torsion up`"
         cause = "the cluster was stopped by `torsion down`; start it with `torsion up`"
         if stopped_for_s > self._patience_s:
             raise Unreachable(cause, in_doubt=in_doubt)

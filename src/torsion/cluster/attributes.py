@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from torsion.model.settings import LoginShell, Node, Queue, Server
-from torsion.pbs import errors, resources, units
+from torsion.pbs import access, chunks, errors, resources, streams, units
 from torsion.pbs.text import is_number
 
 Settings = TypeVar("Settings", Server, Queue, Node)
@@ -36,7 +36,7 @@ def _seconds(lowest: int) -> Callable[[str], int]:
 
 
 def parse_name(text: str) -> str:
-    if not resources.NAME.fullmatch(text):
+    if not chunks.NAME.fullmatch(text):
         raise ValueError(f"{text!r} is not a name made of letters, digits, '.', '-' and '_'")
     return text
 
@@ -55,7 +55,7 @@ def _queue_type(text: str) -> str:
 
 def _offline(text: str) -> bool:
     if text.lower() not in ("free", "offline"):
-        raise ValueError(f"{text!r} is not free or offline")
+        raise ValueError(f"{text!r} is not free, offline or dead")
     return text.lower() == "offline"
 
 
@@ -65,31 +65,67 @@ def _note(text: str) -> str | None:
     return text or None
 
 
-_PARSERS: dict[str, dict[str, Callable[[str], Any]]] = {
+def _path(text: str) -> str:
+    if not text.startswith("/") or not text.isprintable() or len(text) > 1024:
+        raise ValueError(f"{text!r} is not an absolute path")
+    return text
+
+
+def _usecp(text: str) -> str:
+    streams.parse_usecp(text)
+    return " ".join(text.split())
+
+
+def _list_of(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    return lambda text: tuple(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+_Parsers = dict[str, Callable[[str], Any]]
+_FOR_SERVER_OR_QUEUE: _Parsers = {
+    "kill_delay": _seconds(0),
+    "login_shell": _login_shell,
+    "enforce_memory": _flag,
+    "pin_cores": _flag,
+}
+_FOR_SERVER_OR_NODE: _Parsers = {
+    "tmpdir": _path,
+    "usecp": _list_of(_usecp),
+    "prologalarm": _seconds(1),
+    "node_check_script": _path,
+    "node_check_interval": _seconds(1),
+    "min_free_memory": units.normalize_size,
+    "min_free_disk": units.normalize_size,
+}
+_PARSERS: dict[str, _Parsers] = {
     "server": {
         "scheduling": _flag,
         "default_queue": parse_name,
         "keep_completed": _seconds(0),
-        "kill_delay": _seconds(0),
-        "login_shell": _login_shell,
+        **_FOR_SERVER_OR_QUEUE,
         "max_job_array_size": _count(1),
         "max_slot_limit": _count(1),
         "job_start_timeout": _seconds(1),
+        "node_check_rate": _seconds(3),
         "node_lost_timeout": _seconds(1),
+        "requeue_all_rerunnable": _flag,
+        **dict.fromkeys(("managers", "operators", "acl_roots"), _list_of(access.parse_entry)),
+        "certificate_lifetime": lambda text: _count(4, 10**9)(str(units.parse_duration(text))),
+        **_FOR_SERVER_OR_NODE,
         "next_job_number": _count(0),
     },
     "queue": {
         "queue_type": _queue_type,
-        "kill_delay": _seconds(0),
-        "login_shell": _login_shell,
+        **_FOR_SERVER_OR_QUEUE,
         "enabled": _flag,
         "started": _flag,
     },
     "node": {
         "state": _offline,
         "np": _count(1, 100_000),
-        "properties": lambda text: tuple(parse_name(part.strip()) for part in text.split(",")),
+        "gpus": _count(0, 1024),
+        "properties": _list_of(parse_name),
         "note": _note,
+        **_FOR_SERVER_OR_NODE,
     },
 }
 _FIELD_NAMES = {"state": "offline"}

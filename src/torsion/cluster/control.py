@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torsion.cluster import jobs, runs
+from torsion.cluster import jobs, rights, runs
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.model.array import Array
@@ -28,7 +28,7 @@ class _Target(NamedTuple):
 def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> Done:
     if request.everything:
         for job in list(cluster.jobs.values()):
-            if job.outcome is None and (caller.manager or job.shape.user == caller.user):
+            if job.outcome is None and rights.may_change(caller, job):
                 _delete(cluster, caller, _Target(job, job.array.every if job.array else Ranges()))
     return _each(cluster, caller, request, recalled, lambda it: _delete(cluster, caller, it))
 
@@ -36,8 +36,8 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
 def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) -> Done:
     if not request.kinds or request.kinds.strip(_HOLD_KINDS):
         raise errors.UsageError("illegal -h value", "the holds are u, o and s")
-    if request.kinds != "u" and not caller.manager:
-        raise errors.refusal(errors.UNAUTHORIZED, "only a manager may change o and s holds")
+    if request.kinds != "u":
+        rights.require(caller, manager="s" in request.kinds)
     return _each(cluster, caller, request, recalled, lambda it: _hold(cluster, caller, request, it))
 
 
@@ -76,7 +76,7 @@ def _find(
 ) -> _Target:
     ref = parse_id(text, cluster.server.name)
     job = named_job(cluster.jobs.get(ref.number) or recalled.jobs.get(ref.number), ref)
-    if job.shape.user != caller.user and not caller.manager:
+    if not rights.may_change(caller, job):
         raise errors.refusal(errors.UNAUTHORIZED, detail="MSG=operation not permitted")
     array, element = job.array, ref.element
     finished = job.outcome is not None
@@ -111,7 +111,8 @@ def _active_runs(cluster: Cluster, target: _Target) -> list[LiveRun]:
             for element, live in cluster.runs_of.get(number, {}).items()
             if element is not None and array.position(element) in target.positions
         ]
-    return [live for live in found if live.record.phase is RunPhase.ACTIVE]
+    undecided = (live for live in found if live.record.phase <= RunPhase.STOPPING)
+    return [live for live in undecided if not live.record.stop_reason]
 
 
 def _delete(cluster: Cluster, caller: Caller, target: _Target) -> str | None:
@@ -128,7 +129,7 @@ def _delete(cluster: Cluster, caller: Caller, target: _Target) -> str | None:
     _record(cluster, Happening.DELETED, target, f"requestor={requestor}")
     reason = f"Job deleted at request of {requestor}"
     for live in active:
-        runs.stop(cluster, live, reason)
+        runs.delete(cluster, live, reason)
     if array:
         jobs.drop_waiting(cluster, job, array, target.positions)
     elif unstarted:

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from torsion.model.job import Job
+from torsion.model.job import SERVER_HOST, Job
 from torsion.model.records import Changes
 from torsion.model.run import Run
 from torsion.wire.link import FromNode, ToNode
+from torsion.wire.openings import Enrol
 from torsion.wire.requests import Change, Reply
 
 
@@ -22,6 +23,17 @@ class Caller(Struct, frozen=True):
     group: str
     host: str
     manager: bool
+    operator: bool = False  # True of managers too.
+    via: str = SERVER_HOST
+    barred: str = ""  # Why this caller may have no jobs.
+
+
+class Credential(Struct, frozen=True):
+    """What a certificate from the cluster's CA says."""
+
+    name: str
+    key: bytes
+    expires_at: float
 
 
 class Recalled(Struct):
@@ -44,6 +56,22 @@ class Heard(Struct):
     link: int
     node: str
     message: FromNode
+    key: bytes | None = None  # From its certificate.
+
+
+class Enrolling(Struct):
+    client: int
+    request: Enrol
+    key: bytes
+    address: str
+
+
+class Refused(Struct):
+    """A host was turned away at the door."""
+
+    name: str
+    address: str
+    cause: str
 
 
 class LinkClosed(Struct):
@@ -55,7 +83,7 @@ class Tick(Struct):
     pass
 
 
-Event = Asked | Heard | LinkClosed | Tick
+Event = Asked | Heard | Enrolling | Refused | LinkClosed | Tick
 
 
 class Answer(Struct):
@@ -83,6 +111,7 @@ class Notice(Struct):
     """For the server's log."""
 
     text: str
+    warning: bool = False
 
 
 Effect = Answer | Tell | CloseLink | Finished | Notice

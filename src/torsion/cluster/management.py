@@ -1,19 +1,24 @@
 """qmgr's changes to the server, queues and nodes. A command applies whole or not at all."""
 
-from torsion.cluster import service
+from torsion.cluster import rights, runs, service
 from torsion.cluster.attributes import Settings, assigned, parse_name
 from torsion.cluster.events import Caller, Notice
 from torsion.cluster.state import Cluster, LiveNode
+from torsion.model.run import Ending, RunEnd
 from torsion.model.settings import Node, Queue
 from torsion.pbs import errors
 from torsion.pbs.ids import names_server
 from torsion.pbs.text import one_line
 from torsion.wire.requests import Done, Manage
 
+_OPEN_TO_OPERATORS = {"enabled", "started", "state", "note", "scheduling"}
+_DECLARED_DEAD = [("state", "=", "dead")]
+
 
 def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
-    if not caller.manager:
-        raise errors.refusal(errors.UNAUTHORIZED, detail="MSG=error in permissions (PERM_OPorMGR)")
+    attributes = {attribute.lower() for attribute, _, _ in request.assignments}
+    routine = request.verb in ("set", "unset") and attributes <= _OPEN_TO_OPERATORS
+    rights.require(caller, manager=not routine or request.assignments == _DECLARED_DEAD)
     if request.kind != "server" and not request.names:
         raise errors.UsageError(f"Syntax error - name the {request.kind}")
     handler = {"server": _server, "queue": _queues, "node": _nodes}[request.kind]
@@ -32,9 +37,10 @@ def find_queue(cluster: Cluster, name: str) -> Queue:
 
 
 def find_node(cluster: Cluster, name: str) -> LiveNode:
-    if name not in cluster.nodes:
+    """Or a login host."""
+    if name not in cluster.hosts:
         raise errors.refusal(errors.UNKNOWN_NODE, detail="MSG=cannot locate specified node")
-    return cluster.nodes[name]
+    return cluster.hosts[name]
 
 
 def _changed(record: Settings, request: Manage) -> Settings:
@@ -61,9 +67,16 @@ def _server(cluster: Cluster, request: Manage) -> list[str]:
         cause = f"ids are never given out twice, so it cannot go below {old.next_job_number}"
         raise errors.refusal(errors.BAD_VALUE, cause, detail="for next_job_number")
     cluster.server = cluster.changes.server = server
+    for host in cluster.hosts.values():
+        service.configure(cluster, host)
+    warnings = [
+        f"{entry} has rights on {server.name} alone; for another host, name that host exactly"
+        for entry in (*server.managers, *server.operators)
+        if "*" in entry and entry not in (*old.managers, *old.operators)
+    ]
     if server.default_queue not in (old.default_queue, None, *cluster.queues):
-        return [f"there is no queue {server.default_queue} yet"]
-    return []
+        warnings.append(f"there is no queue {server.default_queue} yet")
+    return warnings
 
 
 def _queues(cluster: Cluster, request: Manage) -> list[str]:
@@ -94,15 +107,13 @@ def _queues(cluster: Cluster, request: Manage) -> list[str]:
 def _nodes(cluster: Cluster, request: Manage) -> list[str]:
     names = list(dict.fromkeys(request.names))
     if request.verb == "delete":
-        doomed = [find_node(cluster, name) for name in names]
-        for name in names:
-            if cluster.capacity.rooms[name].taken:
-                raise errors.refusal(errors.BAD_REQUEST, f"{name} still has jobs")
-        for node in doomed:
-            service.remove(cluster, node)
+        _delete_nodes(cluster, [find_node(cluster, name) for name in names])
+        return []
+    if request.verb == "set" and request.assignments == _DECLARED_DEAD:
+        _declare_dead(cluster, [find_node(cluster, name) for name in names])
         return []
     if request.verb == "create":
-        if any(name in cluster.nodes for name in names):
+        if any(name in cluster.hosts for name in names):
             raise errors.refusal(errors.NODE_EXISTS)
         records = [Node(_new_name(name)) for name in names]
     else:
@@ -115,3 +126,27 @@ def _nodes(cluster: Cluster, request: Manage) -> list[str]:
         for record in records
         if record.np and record.slots < record.np
     ]
+
+
+def _delete_nodes(cluster: Cluster, nodes: list[LiveNode]) -> None:
+    for node in nodes:
+        name = node.record.name
+        if node.parts:
+            remedy = f"wait for them or, if it is gone, `set node {name} state = dead`"
+            raise errors.refusal(errors.BAD_REQUEST, f"{name} still has jobs; {remedy}")
+        if node.link is not None and not cluster.server.shared:
+            cause = f"{name} would come straight back; mark it offline with pbsnodes -o"
+            raise errors.refusal(errors.BAD_REQUEST, cause)
+    for node in nodes:
+        service.remove(cluster, node)
+
+
+def _declare_dead(cluster: Cluster, nodes: list[LiveNode]) -> None:
+    for node in nodes:
+        if node.answering:
+            raise errors.refusal(errors.BAD_REQUEST, f"{node.record.name} is still answering")
+    for node in nodes:
+        service.drop_link(cluster, node, "it was declared dead")
+        node.seen = False
+        for part in list(node.parts.values()):
+            runs.end_part(cluster, part, RunEnd(Ending.REBOOTED, "the node was declared dead"))

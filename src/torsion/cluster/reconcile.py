@@ -2,23 +2,25 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import runs, service
-from torsion.cluster.deadlines import REPORT_EVERY_S, SILENT_AFTER_S
+from torsion.cluster import enrolment, runs, service, starting
 from torsion.cluster.events import CloseLink, Heard, LinkClosed, Notice, Tell
-from torsion.cluster.state import Cluster, LiveNode, LiveRun
+from torsion.cluster.state import Cluster, LiveNode, Part
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
+from torsion.pbs import exit_status
+from torsion.pbs.text import one_line
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Forget, Hello, Ping, Refuse, Report, RunStatus, Stop, Welcome
+from torsion.wire.link import Forget, Hello, Ping, Refuse, Report, RunStatus, Stop
 
 
 def hear(cluster: Cluster, event: Heard) -> None:
-    message, node = event.message, cluster.nodes.get(event.node)
+    message, node = event.message, cluster.hosts.get(event.node)
     if isinstance(message, Hello):
         if node is None or node.link != event.link:
-            _greet(cluster, event.link, event.node, message)
+            _greet(cluster, event, message)
     elif node and node.link == event.link:
-        node.heard_at = cluster.now.uptime
+        node.heard_at, node.excused_s = cluster.now.uptime, 0.0
+        service.set_lagging(cluster, node, False)
         if isinstance(message, Report):
             _compare(cluster, node, message)
         else:
@@ -26,56 +28,67 @@ def hear(cluster: Cluster, event: Heard) -> None:
 
 
 def link_closed(cluster: Cluster, event: LinkClosed) -> None:
-    node = cluster.nodes.get(event.node)
+    node = cluster.hosts.get(event.node)
     if node and node.link == event.link:
         service.drop_link(cluster, node, "its pbs_mom disconnected")
 
 
-def _greet(cluster: Cluster, link: int, name: str, hello: Hello) -> None:
+def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
+    name, link = event.node, event.link
     if hello.version != PROTOCOL_VERSION:
         cause = f"it speaks protocol {hello.version} and the server speaks {PROTOCOL_VERSION}"
-        notice = Notice(f"refused node {name}: {cause}")
-        cluster.effects += (Tell(link, Refuse(1, cause)), CloseLink(link), notice)
+    else:
+        cause = enrolment.why_unknown(cluster, name, event.key) if cluster.server.shared else ""
+    if cause:
+        enrolment.note_refusal(cluster, name, "", cause)
+        cluster.effects += (Tell(link, Refuse(1, cause)), CloseLink(link))
         return
-    node = cluster.nodes.get(name)
+    cluster.refusals.pop(name, None)
+    if node := cluster.hosts.get(name):
+        service.drop_link(cluster, node, "it connected again")
     if node is None or node.record.hardware != hello.hardware:
         record = node.record if node else Node(name)
         node = service.save(cluster, replace(record, hardware=hello.hardware))
-    service.drop_link(cluster, node, "it connected again")
     node.link, node.serial, node.boot, node.pid = link, 0, hello.boot, hello.pid
-    node.heard_at = cluster.now.uptime
-    for live in node.runs.values():
-        live.serial = 0
-    cluster.tell(node, Welcome(cluster.next_serial(node), REPORT_EVERY_S, SILENT_AFTER_S))
+    node.view, node.heard_at, node.excused_s = hello.view, cluster.now.uptime, 0.0
+    for part in node.parts.values():
+        part.serial = 0
+    service.configure(cluster, node)
 
 
 def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
+    name, trouble = node.record.name, report.load.trouble
+    changed = trouble != node.load.trouble
     node.clock_offset = report.boot_clock - cluster.now.uptime
-    node.load, node.reported_wall = report.load, cluster.now.wall
     if not node.ready:
-        node.ready = True
-        cluster.effects.append(Notice(f"node {node.record.name} is up"))
+        cluster.effects.append(Notice(f"host {name} is up"))
+    if changed:
+        text = f"withdrew itself: {one_line(trouble)}" if trouble else "is healthy again"
+        cluster.effects.append(Notice(f"node {name} {text}", warning=bool(trouble)))
+    node.load, node.reported_wall = report.load, cluster.now.wall
+    if changed or not node.ready:
+        node.ready = node.seen = True
         service.review(cluster, node)
     _take_statuses(cluster, node, report.runs)
     reported = {status.run for status in report.runs}
-    for run_id, live in list(node.runs.items()):
-        if run_id not in reported and live.serial <= report.serial:
-            _absent(cluster, node, live)
+    for run_id, part in list(node.parts.items()):
+        if run_id not in reported and part.serial <= report.serial:
+            _absent(cluster, part)
     cluster.tell(node, Ping(cluster.next_serial(node)))
 
 
 def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -> None:
+    """A node is believed about its own parts of runs, and nothing else."""
     ended: list[RunId] = []
     for status in statuses:
-        live = node.runs.get(status.run)
+        part = node.parts.get(status.run)
         if status.end:
             ended.append(status.run)
-            if live:
-                if status.end.ending is Ending.NEVER_BEGAN and not status.stopping:
-                    service.rest(cluster, node, status.end.note)
-                runs.end(cluster, live, status.end)
-        elif live:
-            _take_progress(cluster, live, status)
+            if part:
+                _judge_node(cluster, part, status.end, stopped=status.stopping)
+                runs.end_part(cluster, part, status.end)
+        elif part:
+            _take_progress(cluster, part, status)
         elif not status.stopping and status.run.incarnation == cluster.server.incarnation:
             # Another incarnation's run may be all that is left of a job, so it is let be.
             order = Stop(cluster.next_serial(node), status.run, cluster.server.kill_delay)
@@ -84,25 +97,52 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
         cluster.tell(node, Forget(cluster.next_serial(node), ended))
 
 
-def _take_progress(cluster: Cluster, live: LiveRun, status: RunStatus) -> None:
-    if status.session:
-        runs.note_begun(cluster, live, status.session)
-    runs.note_usage(live.record, status.usage)
+def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> None:
+    run, node = part.live.record, part.node
+    if end.ending is Ending.FINISHED:
+        node.rest_s = 0
+    elif stopped or run.phase is not RunPhase.ACTIVE:
+        return
+    elif end.ending is Ending.UNWELCOME:
+        service.shun(cluster, node, cluster.jobs[run.number].shape.user, end.note)
+    elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
+        service.rest(cluster, node, end.note)
+
+
+def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
+    live, run = part.live, part.live.record
+    part.answered = True
+    if status.session and part.rank == 0 and run.launched:
+        walltime_s = status.usage.walltime_s if status.usage else 0.0
+        starting.note_begun(cluster, live, status.session, walltime_s)
+    runs.note_usage(part, status.usage)
     if status.stopping:
-        live.stop_heard = True
-    elif live.record.phase is not RunPhase.ACTIVE:
-        runs.order_stop(cluster, live)
+        part.stop_heard = True
+    elif run.phase is not RunPhase.ACTIVE:
+        runs.order_stop(cluster, part)
+    elif status.prepared and not live.began:
+        starting.note_prepared(cluster, part)
+    elif len(run.allotments) > 1:
+        _check_cpu_time(cluster, part)
 
 
-def _absent(cluster: Cluster, node: LiveNode, live: LiveRun) -> None:
+def _check_cpu_time(cluster: Cluster, part: Part) -> None:
+    """Each node holds its own part to the limit. Only the server sees the sum."""
+    limit_s = cluster.jobs[part.live.record.number].shape.request.ceilings.cpu_s
+    if limit_s and (usage := part.live.usage()) and usage.cpu_s > limit_s:
+        note = f"job killed: cput {usage.cpu_s:.0f} exceeded limit {limit_s}"
+        runs.stop(cluster, part.live, RunEnd(Ending.FINISHED, note, exit_status.OVER_CPU_TIME))
+
+
+def _absent(cluster: Cluster, part: Part) -> None:
     """The node does not have this run, and no order that is on its way can start it."""
-    run = live.record
+    run, node = part.live.record, part.node
     fresh = cluster.now.wall - run.started_at < cluster.server.job_start_timeout
-    if run.boot != node.boot:
-        runs.end(cluster, live, RunEnd(Ending.REBOOTED, "the node was rebooted"))
-    elif live.began:
-        runs.end(cluster, live, RunEnd(Ending.LOST, "the node has no record of it"))
+    if run.boots[part.rank] != node.boot:
+        runs.end_part(cluster, part, RunEnd(Ending.REBOOTED, "the node was rebooted"))
+    elif part.live.began or part.prepared or (run.launched and len(run.allotments) > 1):
+        runs.end_part(cluster, part, RunEnd(Ending.LOST, "the node has no record of it"))
     elif run.phase is RunPhase.ACTIVE and fresh and node.in_service:
-        runs.order_start(cluster, live)
+        starting.order_start(cluster, part)
     else:
-        runs.end(cluster, live, RunEnd(Ending.NEVER_BEGAN, "the order did not reach the node"))
+        runs.end_part(cluster, part, RunEnd(Ending.NEVER_BEGAN, "the order did not reach the node"))

@@ -8,26 +8,47 @@ from torsion.cluster import (
     control,
     deadlines,
     dependencies,
+    enrolment,
     jobs,
     management,
     reconcile,
-    runs,
     service,
+    starting,
     submission,
 )
-from torsion.cluster.events import Answer, Asked, Batch, Event, Heard, LinkClosed, Now
+from torsion.cluster.events import (
+    Answer,
+    Asked,
+    Batch,
+    Enrolling,
+    Event,
+    Heard,
+    LinkClosed,
+    Now,
+    Refused,
+)
 from torsion.cluster.state import Cluster
 from torsion.model.records import Snapshot
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.ids import JobRef, parse_id
 from torsion.scheduler import first_fit
-from torsion.wire.requests import Change, Delete, Hold, Problem, Reply, Submit
+from torsion.wire.requests import (
+    Change,
+    Delete,
+    Hold,
+    MakeToken,
+    Problem,
+    Reply,
+    RevokeToken,
+    Submit,
+)
 
 
 def recover(snapshot: Snapshot, now: Now) -> Cluster:
     cluster = Cluster(snapshot.server, now)
     cluster.queues = {queue.name: queue for queue in snapshot.queues}
+    cluster.tokens = {token.name: token for token in snapshot.tokens}
     for node in snapshot.nodes:
         service.define(cluster, node)
     for job in snapshot.jobs:
@@ -36,7 +57,7 @@ def recover(snapshot: Snapshot, now: Now) -> Cluster:
         dependencies.start_awaiting(cluster, job)
         jobs.line_up(cluster, job)
     for run in snapshot.runs:
-        runs.adopt(cluster, run)
+        starting.adopt(cluster, run)
     return cluster
 
 
@@ -48,6 +69,10 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
         _answer(cluster, event)
     elif isinstance(event, LinkClosed):
         reconcile.link_closed(cluster, event)
+    elif isinstance(event, Enrolling):
+        enrolment.enrol(cluster, event)
+    elif isinstance(event, Refused):
+        enrolment.note_refusal(cluster, event.name, event.address, event.cause)
     else:
         deadlines.tick(cluster)
     dependencies.settle(cluster)
@@ -62,7 +87,7 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
             cluster.waiting, cluster.capacity, lambda shape: queues[shape.queue].started
         )
         for number, allotments in starts:
-            runs.start(cluster, cluster.jobs[number], allotments)
+            starting.start(cluster, cluster.jobs[number], allotments)
     cluster.needs_scheduling = False
     return cluster.take_batch()
 
@@ -102,4 +127,8 @@ def _change(cluster: Cluster, event: Asked) -> Reply:
         return control.delete(cluster, event.caller, request, event.recalled)
     if isinstance(request, Hold):
         return control.hold(cluster, event.caller, request, event.recalled)
+    if isinstance(request, MakeToken):
+        return enrolment.make_token(cluster, event.caller, request)
+    if isinstance(request, RevokeToken):
+        return enrolment.revoke_token(cluster, event.caller, request)
     return management.manage(cluster, event.caller, request)

@@ -1,122 +1,164 @@
-"""A run's life on the server: ordered, perhaps stopped, then ended or given up."""
+"""Ending a run. Its job's fate and the clean-up on each of its nodes are separate facts."""
+
+from msgspec.structs import replace
 
 from torsion.cluster import jobs
-from torsion.cluster.state import Cluster, LiveRun
+from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
 from torsion.model.records import Happening
-from torsion.model.run import Allotment, Ending, Run, RunEnd, RunPhase, Usage
+from torsion.model.run import Ending, Run, RunEnd, RunPhase, Usage
 from torsion.model.transitions import set_phase
 from torsion.pbs import exit_status
-from torsion.wire.link import Start, Stop
+from torsion.pbs.text import listed
+from torsion.wire.link import Stop
+
+_NO_USAGE = Usage()
 
 
-def start(cluster: Cluster, job: Job, allotments: tuple[Allotment, ...]) -> None:
-    element = None
-    job.attempts += 1
-    job.starts += 1
-    start_count = job.starts
-    if array := job.array:
-        position = array.ready().bounds[0]
-        element = array.index(position)
-        array.waiting = array.waiting.without(position)
-        array.running += 1
-        start_count = array.earlier_starts.get(element, 0) + 1
-    now = cluster.now.wall
-    boot = cluster.nodes[allotments[0].node].boot
-    run = Run(
-        job.number,
-        job.attempts,
-        element,
-        allotments,
-        boot,
-        job.eligible_at or now,
-        now,
-        start_count,
-    )
-    live = adopt(cluster, run)
-    cluster.save_run(run)
-    cluster.record(Happening.STARTED, run)
-    jobs.refresh(cluster, job)
-    order_start(cluster, live)
-
-
-def adopt(cluster: Cluster, run: Run) -> LiveRun:
-    """Takes the run's slots, and enters it wherever its phase belongs."""
-    live = LiveRun(run, phase_since=cluster.now.uptime)
-    cluster.capacity.take(run.allotments)
-    cluster.node_of(run).runs[cluster.run_id(run)] = live
-    if run.phase is not RunPhase.DISOWNED:
-        cluster.runs_of.setdefault(run.number, {})[run.element] = live
-    if run.phase is RunPhase.STOPPING:
-        cluster.stopping[cluster.run_id(run)] = live
-    return live
-
-
-def order_start(cluster: Cluster, live: LiveRun) -> None:
-    run = live.record
-    job, node, server = cluster.jobs[run.number], cluster.node_of(run), cluster.server
-    live.serial = cluster.next_serial(node)
-    order = Start(
-        live.serial,
-        cluster.run_id(run),
-        run.boot,
-        expires_at=cluster.now.uptime + node.clock_offset + server.job_start_timeout,
-        server=server.name,
-        element=run.element,
-        queue=job.shape.queue,
-        allotments=run.allotments,
-        walltime_s=job.shape.request.walltime_s,
-        kill_delay_s=cluster.kill_delay(job),
-        login_shell=cluster.queues[job.shape.queue].login_shell or server.login_shell,
-        start_count=run.start_count,
-    )
-    cluster.tell(node, order)
-
-
-def note_begun(cluster: Cluster, live: LiveRun, session: int) -> None:
-    run = live.record
-    run.session = session
-    if not live.began and run.phase is not RunPhase.DISOWNED:
-        job = cluster.jobs[run.number]
-        for element in dict.fromkeys((run.element, None)):
-            jobs.announce(cluster, job, element, run)
-    live.began = True
-
-
-def note_usage(run: Run, usage: Usage | None) -> None:
+def note_usage(part: Part, usage: Usage | None) -> None:
     """Keeps the peaks, which a restarted node has forgotten."""
-    if usage:
+    live, run = part.live, part.live.record
+    if usage is None or (run.outcome and len(run.allotments) > 1):
+        return
+    if part.rank == 0:
         run.usage = usage.with_peaks_of(run.usage)
+    else:
+        earlier, part.usage = part.usage, usage.with_peaks_of(part.usage)
+        total = live.running_sisters_usage or _NO_USAGE
+        live.running_sisters_usage = total.plus(part.usage).plus(earlier, -1)
 
 
-def stop(cluster: Cluster, live: LiveRun, reason: str) -> None:
+def delete(cluster: Cluster, live: LiveRun, reason: str) -> None:
+    live.record.stop_reason = reason
+    stop(cluster, live)
+
+
+def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
     run = live.record
-    run.stop_reason = reason
-    _enter(cluster, live, RunPhase.STOPPING)
-    cluster.stopping[cluster.run_id(run)] = live
-    order_stop(cluster, live)
+    run.result = run.result or result
+    cluster.save_run(run)
+    if run.phase is RunPhase.ACTIVE:
+        _enter(cluster, live, RunPhase.STOPPING)
+        cluster.stopping[cluster.run_id(run)] = live
+        _order_stops(cluster, live)
 
 
-def order_stop(cluster: Cluster, live: LiveRun) -> None:
-    run = live.record
-    node, delay = cluster.node_of(run), cluster.kill_delay(cluster.jobs.get(run.number))
+def order_stop(cluster: Cluster, part: Part) -> None:
+    run, node = part.live.record, part.node
+    delay = cluster.kill_delay(cluster.jobs.get(run.number))
     cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay))
 
 
-def end(cluster: Cluster, live: LiveRun, report: RunEnd) -> None:
-    """The run's node has said that nothing of it is left."""
-    run, phase = live.record, live.record.phase
-    node = cluster.node_of(run)
-    run.session = report.session or run.session
-    note_usage(run, report.usage)
-    _enter(cluster, live, RunPhase.ENDED)
-    del node.runs[cluster.run_id(run)]
-    cluster.capacity.release(run.allotments)
-    cluster.needs_scheduling = True
-    if report.ending is Ending.FINISHED:
-        node.rest_s = 0
+def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
+    """The part's node has said that nothing of the run is left there."""
+    live, run = part.live, part.live.record
+    note_usage(part, report.usage)
+    _release(cluster, part)
+    if part.rank == 0:
+        run.session = report.session or run.session
+    if run.phase <= RunPhase.STOPPING:
+        run.result = _result(run, part, report)
+    if not live.parts:
+        _end(cluster, live)
+    elif run.phase is RunPhase.ACTIVE and run.result and run.result.never_began:
+        undo(cluster, live, run.result.note)
+    else:
+        stop(cluster, live)
 
+
+def undo(cluster: Cluster, live: LiveRun, why: str) -> None:
+    """Requeues the job at once: its script has not begun, and now never can."""
+    _uncount_start(cluster.jobs[live.record.number], live.record)
+    disown(cluster, live, why, requeue=True)
+
+
+def will_rerun(cluster: Cluster, run: Run) -> bool:
+    """Whether the job is to be requeued once this run is gone from every node."""
+    result = run.result
+    if result is None or run.stop_reason:
+        return False
+    rerunnable = cluster.jobs[run.number].rerunnable is not False
+    return result.never_began or (result.ending is Ending.REBOOTED and rerunnable)
+
+
+def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
+    """Completes a job although some of its nodes do not answer. Its slots there stay taken."""
+    run = live.record
+    job = cluster.jobs[run.number]
+    _enter(cluster, live, RunPhase.UNCONFIRMED)
+    job.unconfirmed_kills += 1
+    parts = live.parts.values()
+    silent = [part for part in parts if not part.stop_heard] or parts
+    names = listed([part.node.record.name for part in silent])
+    _conclude(cluster, job, live, f"kill unconfirmed: no word from {names}")
+    jobs.refresh(cluster, job)
+
+
+def disown(cluster: Cluster, live: LiveRun, why: str, *, requeue: bool = False) -> None:
+    """Stops waiting for silent nodes' word. The run is killed there if they return."""
+    run, phase = live.record, live.record.phase
+    job = cluster.jobs[run.number]
+    _enter(cluster, live, RunPhase.DISOWNED)
+    _order_stops(cluster, live)
+    if phase is RunPhase.UNCONFIRMED:
+        job.unconfirmed_kills -= 1
+    elif requeue:
+        _requeue(cluster, job, run, why)
+    else:
+        run.result = RunEnd(Ending.LOST, f"lost: {why}")
+        _conclude(cluster, job, live)
+    _let_go(cluster, job, run)
+
+
+def _order_stops(cluster: Cluster, live: LiveRun) -> None:
+    for part in live.parts.values():
+        order_stop(cluster, part)
+
+
+def _release(cluster: Cluster, part: Part) -> None:
+    live, run = part.live, part.live.record
+    del live.parts[part.rank], part.node.parts[cluster.run_id(run)]
+    cluster.capacity.release(run.allotments[part.rank])
+    cluster.needs_scheduling = True
+    if live.parts:
+        run.released |= Ranges.single(part.rank)
+    if part.usage and live.running_sisters_usage:
+        live.running_sisters_usage = live.running_sisters_usage.plus(part.usage, -1)
+        run.sisters_usage = (run.sisters_usage or _NO_USAGE).plus(part.usage)
+
+
+def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
+    """The first end decides, for the later ones mostly follow from it."""
+    name, earlier = part.node.record.name, run.result
+    finished = report.ending is Ending.FINISHED
+    as_ordered = report.exit_status == exit_status.DELETED and run.phase is RunPhase.STOPPING
+    if finished and as_ordered and (part.rank or earlier):
+        return _with_note(earlier, report.note)
+    if earlier:
+        # A sister's processes may be killed for memory before their node can say so.
+        cause = finished and part.rank and report.exit_status == exit_status.OVER_MEMORY
+        # A script that succeeded without its lost node has its true status.
+        success = finished and not part.rank and report.exit_status == 0 and run.launched
+        if not (cause or (success and earlier.ending is not Ending.FINISHED)):
+            return earlier
+    if finished:
+        return replace(report, note=f"on {name}: {report.note}") if part.rank else report
+    if not run.launched or (report.never_began and part.rank == 0):
+        return RunEnd(Ending.NEVER_BEGAN, f"did not start on {name}: {report.note}")
+    ending = Ending.REBOOTED if report.ending is Ending.REBOOTED else Ending.LOST
+    return RunEnd(ending, f"lost on {name}: {report.note}")
+
+
+def _with_note(result: RunEnd | None, note: str) -> RunEnd | None:
+    if result is None or note in result.note:
+        return result
+    return replace(result, note="; ".join(filter(None, (result.note, note))))
+
+
+def _end(cluster: Cluster, live: LiveRun) -> None:
+    run, phase = live.record, live.record.phase
+    _enter(cluster, live, RunPhase.ENDED)
     if phase is RunPhase.DISOWNED:
         _confirm(cluster, run)
         return
@@ -124,64 +166,48 @@ def end(cluster: Cluster, live: LiveRun, report: RunEnd) -> None:
     if phase is RunPhase.UNCONFIRMED:
         job.unconfirmed_kills -= 1
         _confirm(cluster, run)
-    elif report.ending is Ending.FINISHED:
-        comment = "; ".join(filter(None, (run.stop_reason, report.note)))
-        _conclude(cluster, job, run, report.exit_status, comment, report.at)
-    elif phase is RunPhase.STOPPING:
-        if report.ending is Ending.NEVER_BEGAN:
+    elif run.result and will_rerun(cluster, run):
+        if run.result.never_began:
             _uncount_start(job, run)
-        _conclude(cluster, job, run, exit_status.DELETED, run.stop_reason)
-    elif report.ending is Ending.NEVER_BEGAN:
-        _uncount_start(job, run)
-        _requeue(cluster, job, run, f"did not start on {node.record.name}: {report.note}")
-    elif report.ending is Ending.REBOOTED and job.rerunnable is not False:
-        _requeue(cluster, job, run, f"{node.record.name} was rebooted")
+        _requeue(cluster, job, run, run.result.note)
     else:
-        _conclude(cluster, job, run, exit_status.LOST, f"lost on {node.record.name}: {report.note}")
-    _let_go(cluster, job, run)
-
-
-def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
-    """Completes a deleted job whose node does not answer. Its slots stay taken."""
-    run = live.record
-    job = cluster.jobs[run.number]
-    _enter(cluster, live, RunPhase.UNCONFIRMED)
-    job.unconfirmed_kills += 1
-    comment = f"{run.stop_reason}; kill unconfirmed: {run.allotments[0].node} has not answered"
-    _conclude(cluster, job, run, exit_status.DELETED, comment)
-    jobs.refresh(cluster, job)
-
-
-def disown(cluster: Cluster, live: LiveRun, why: str, *, requeue: bool = False) -> None:
-    """Stops waiting for a silent node's word. The run is killed if the node returns."""
-    run, phase = live.record, live.record.phase
-    job = cluster.jobs[run.number]
-    _enter(cluster, live, RunPhase.DISOWNED)
-    if phase is RunPhase.UNCONFIRMED:
-        job.unconfirmed_kills -= 1
-    elif requeue:
-        _requeue(cluster, job, run, why)
-    else:
-        _conclude(cluster, job, run, exit_status.LOST, f"lost: {why}")
+        _conclude(cluster, job, live)
     _let_go(cluster, job, run)
 
 
 def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
-    if live.record.phase is RunPhase.STOPPING:
-        del cluster.stopping[cluster.run_id(live.record)]
-    set_phase(live.record, phase)
+    run = live.record
+    if run.phase is RunPhase.STOPPING:
+        del cluster.stopping[cluster.run_id(run)]
+    elif run.phase is RunPhase.ACTIVE and not run.launched:
+        del cluster.preparing[cluster.run_id(run)]
+    set_phase(run, phase)
     live.phase_since = cluster.now.uptime
-    cluster.save_run(live.record)
+    cluster.save_run(run)
 
 
-def _conclude(
-    cluster: Cluster, job: Job, run: Run, status: int, comment: str, ended_at: float = 0.0
-) -> None:
-    now = cluster.now.wall
+def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> None:
+    run, result, now = live.record, live.record.result, cluster.now.wall
+    if not run.launched or (result and result.never_began):
+        _uncount_start(job, run)
+    if result and result.ending is Ending.FINISHED:
+        status, ended_at = result.exit_status, result.at or now
+    else:
+        status, ended_at = exit_status.DELETED if run.stop_reason else exit_status.LOST, now
+    run.usage = live.usage()
+    comment = _comment(run, doubt)
     # A node's clock is believed only as far as it is possible.
-    run.outcome = Outcome(min(now, max(ended_at or now, run.started_at)), status, comment)
+    run.outcome = Outcome(min(now, max(ended_at, run.started_at)), status, comment)
     jobs.count_outcome(cluster, job, run.element, run.outcome)
     cluster.record(Happening.ENDED, run, comment)
+
+
+def _comment(run: Run, doubt: str = "") -> str:
+    result = run.result
+    told = (
+        result.note if result and (result.ending is Ending.FINISHED or not run.stop_reason) else ""
+    )
+    return "; ".join(filter(None, (run.stop_reason, told, doubt)))
 
 
 def _requeue(cluster: Cluster, job: Job, run: Run, why: str) -> None:
@@ -190,6 +216,7 @@ def _requeue(cluster: Cluster, job: Job, run: Run, why: str) -> None:
         job.array.waiting |= Ranges.single(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
+    job.setback = why
     cluster.record(Happening.REQUEUED, run, why)
 
 
@@ -200,9 +227,9 @@ def _uncount_start(job: Job, run: Run) -> None:
 
 def _confirm(cluster: Cluster, run: Run) -> None:
     """The exit status stands. Only the doubt about the clean-up is withdrawn."""
-    cluster.record(Happening.NOTED, run, f"{run.allotments[0].node} confirmed that the run is gone")
-    if run.outcome and run.stop_reason:
-        run.outcome = Outcome(run.outcome.at, run.outcome.exit_status, run.stop_reason)
+    cluster.record(Happening.NOTED, run, "its nodes confirmed that the run is gone")
+    if run.outcome:
+        run.outcome = replace(run.outcome, comment=_comment(run))
 
 
 def _let_go(cluster: Cluster, job: Job, run: Run) -> None:

@@ -1,20 +1,26 @@
-"""Which nodes exist, and which may be given work."""
+"""Which hosts exist, what they are set to, and which nodes may be given work."""
 
 from torsion.cluster.events import CloseLink, Notice
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.settings import Node
+from torsion.pbs.units import parse_size
+from torsion.wire.link import NodeSettings, Welcome
 
 _FIRST_REST_S = 1.0
 _LONGEST_REST_S = 30.0
+_SHUN_FOR_S = 10.0
+_LONGEST_BETWEEN_REPORTS_S = 5.0
 
 
 def define(cluster: Cluster, record: Node) -> LiveNode:
-    """Adds a node, or applies its changed record."""
-    node = cluster.nodes.setdefault(record.name, LiveNode(record, heard_at=cluster.now.uptime))
+    """Adds a host, or applies its changed record."""
+    node = cluster.hosts.setdefault(record.name, LiveNode(record, heard_at=cluster.now.uptime))
     node.record = record
-    memory_bytes = record.hardware.memory_bytes if record.hardware else None
-    cluster.capacity.define(record.name, record.slots, memory_bytes, record.properties)
+    if not record.submit_only:
+        cluster.nodes[record.name] = node
+        cluster.capacity.define(record)
     review(cluster, node)
+    configure(cluster, node)
     return node
 
 
@@ -24,22 +30,64 @@ def save(cluster: Cluster, record: Node) -> LiveNode:
 
 
 def remove(cluster: Cluster, node: LiveNode) -> None:
+    name = node.record.name
     drop_link(cluster, node, "it was deleted")
-    cluster.capacity.remove(node.record.name)
-    del cluster.nodes[node.record.name]
-    cluster.changes.nodes[node.record.name] = None
+    if cluster.nodes.pop(name, None):
+        cluster.capacity.remove(name)
+    del cluster.hosts[name]
+    cluster.changes.nodes[name] = None
+
+
+def report_every_s(cluster: Cluster) -> float:
+    server = cluster.server
+    return min(_LONGEST_BETWEEN_REPORTS_S, server.node_check_rate / 6, server.job_start_timeout / 4)
+
+
+def setup_limit_s(cluster: Cluster, node: LiveNode) -> int:
+    return node.record.prologalarm or cluster.server.prologalarm
+
+
+def configure(cluster: Cluster, node: LiveNode) -> None:
+    """Tells a connected host its settings, unless it has them."""
+    if node.link is None:
+        return
+    server, record = cluster.server, node.record
+    least_disk = record.min_free_disk or server.min_free_disk
+    settings = NodeSettings(
+        report_every_s=report_every_s(cluster),
+        silent_after_s=server.node_check_rate,
+        slots=record.slots,
+        gpus=record.gpu_count,
+        tmpdir=record.tmpdir or server.tmpdir,
+        usecp=record.usecp + server.usecp,
+        setup_limit_s=setup_limit_s(cluster, node),
+        check_script=record.node_check_script or server.node_check_script,
+        check_every_s=record.node_check_interval or server.node_check_interval,
+        least_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
+        least_disk_bytes=None if least_disk is None else parse_size(least_disk),
+    )
+    if settings != node.settings:
+        node.settings = settings
+        cluster.tell(node, Welcome(cluster.next_serial(node), settings))
 
 
 def review(cluster: Cluster, node: LiveNode) -> None:
-    cluster.capacity.set_in_service(node.record.name, node.in_service)
-    cluster.needs_scheduling = True
+    if not node.record.submit_only:
+        cluster.capacity.set_in_service(node.record.name, node.in_service)
+        cluster.needs_scheduling = True
 
 
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
-        cluster.effects += (CloseLink(node.link), Notice(f"node {node.record.name} is down: {why}"))
-    node.link, node.ready = None, False
+        cluster.effects += (CloseLink(node.link), Notice(f"host {node.record.name} is down: {why}"))
+    node.link, node.ready, node.settings = None, False, None
     review(cluster, node)
+
+
+def set_lagging(cluster: Cluster, node: LiveNode, lagging: bool) -> None:
+    if node.lagging != lagging:
+        node.lagging = lagging
+        review(cluster, node)
 
 
 def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
@@ -49,11 +97,25 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         node.resting_until = cluster.now.uptime + node.rest_s
         node.trouble = trouble
         text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
-        cluster.effects.append(Notice(text))
+        cluster.effects.append(Notice(text, warning=True))
         review(cluster, node)
+
+
+def shun(cluster: Cluster, node: LiveNode, user: str, why: str) -> None:
+    """Keeps one user's jobs off a node for a while. Others' are none the worse."""
+    if user not in node.shunned:
+        text = f"node {node.record.name} gets none of {user}'s jobs for {_SHUN_FOR_S:.0f} s: {why}"
+        cluster.effects.append(Notice(text, warning=True))
+    node.shunned[user] = (cluster.now.uptime + _SHUN_FOR_S, why)
+    cluster.capacity.rooms[node.record.name].shunned.add(user)
 
 
 def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
-    if node.resting_until is not None and node.resting_until <= cluster.now.uptime:
+    now = cluster.now.uptime
+    if node.resting_until is not None and node.resting_until <= now:
         node.resting_until = None
         review(cluster, node)
+    for user in [user for user, (until, _) in node.shunned.items() if until <= now]:
+        del node.shunned[user]
+        cluster.capacity.rooms[node.record.name].shunned.discard(user)
+        cluster.needs_scheduling = True

@@ -8,12 +8,12 @@ from torsion.cluster.events import Batch, Effect, Now, Tell
 from torsion.model.job import Job
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.request import Shape
-from torsion.model.run import Run, RunId
-from torsion.model.settings import Node, Queue, Server
+from torsion.model.run import Run, RunId, Usage
+from torsion.model.settings import Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
 from torsion.scheduler.capacity import Capacity
 from torsion.scheduler.waiting import Waiting
-from torsion.wire.link import Load, ToNode
+from torsion.wire.link import Load, NodeSettings, ToNode
 
 _MOST_INTERNED_SHAPES = 10_000
 
@@ -22,31 +22,77 @@ class LiveRun(Struct, eq=False, gc=False):
     """A run that holds slots. What is not in `record` is learnt again after a restart."""
 
     record: Run
-    serial: int = 0  # Of its Start on the node's present link; 0 if it was sent on an earlier one.
-    began: bool = False
-    stop_heard: bool = False
+    parts: dict[int, "Part"] = {}  # By rank: those that are not released.
+    began_at: float | None = None  # Never before the script really began.
     phase_since: float = 0.0
+    unprepared: int = 0
+    running_sisters_usage: Usage | None = None
+
+    @property
+    def began(self) -> bool:
+        return self.began_at is not None
+
+    def usage(self) -> Usage | None:
+        run = self.record
+        if len(run.allotments) == 1 or run.outcome:
+            return run.usage
+        return (run.usage or Usage()).plus(run.sisters_usage).plus(self.running_sisters_usage)
+
+
+class Part(Struct, eq=False, gc=False):
+    """A run on one of its nodes."""
+
+    live: LiveRun
+    rank: int
+    node: "LiveNode"
+    serial: int = 0  # Of its Start on the node's present link; 0 if it was sent on an earlier one.
+    answered: bool = False
+    prepared: bool = False
+    stop_heard: bool = False
+    usage: Usage | None = None  # A sister's.
 
 
 class LiveNode(Struct, eq=False):
+    """A node or a login host."""
+
     record: Node
-    runs: dict[RunId, LiveRun] = {}  # Those whose script it runs.
+    parts: dict[RunId, Part] = {}
     link: int | None = None
     serial: int = 0
     ready: bool = False  # It has reported on this link.
     boot: str = ""
     pid: int = 0
+    view: str = ""
+    settings: NodeSettings | None = None  # As last sent on this link.
+    seen: bool = False  # It has been ready since this server started.
+    lagging: bool = False  # It owes an answer.
     heard_at: float = 0.0
+    excused_s: float = 0.0  # The part of its silence that it shared with many others.
     reported_wall: float = 0.0
     clock_offset: float = 0.0  # Its boot clock less our uptime, never overestimated.
     load: Load = Load()
     resting_until: float | None = None
     rest_s: float = 0.0
     trouble: str = ""
+    shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
+
+    @property
+    def answering(self) -> bool:
+        return self.ready and not self.lagging
+
+    @property
+    def well(self) -> bool:
+        return self.answering and self.resting_until is None and not self.load.trouble
 
     @property
     def in_service(self) -> bool:
-        return self.ready and not self.record.offline and self.resting_until is None
+        return self.well and not self.record.offline
+
+
+class Refusal(Struct, frozen=True):
+    at: float
+    address: str
+    cause: str
 
 
 class Cluster:
@@ -55,6 +101,9 @@ class Cluster:
         self.server = server
         self.queues: dict[str, Queue] = {}
         self.nodes: dict[str, LiveNode] = {}
+        self.hosts: dict[str, LiveNode] = {}  # The nodes, and the login hosts.
+        self.tokens: dict[str, Token] = {}
+        self.refusals: dict[str, Refusal] = {}  # The latest for each name that was turned away.
         self.jobs: dict[int, Job] = {}
         # By job, then element: the runs that a job is still waiting to hear about.
         self.runs_of: dict[int, dict[int | None, LiveRun]] = {}
@@ -66,7 +115,9 @@ class Cluster:
         self.waiting = Waiting()
         self.capacity = Capacity()
         self.needs_scheduling = True
-        self.nodes_checked_at = now.uptime
+        self.preparing: dict[RunId, LiveRun] = {}
+        self.started_at = self.nodes_checked_at = now.uptime
+        self.mass_silence = 0  # How many nodes are silent, if that is many.
         self.changes = Changes()
         self.effects: list[Effect] = []
         self._shapes: dict[Shape, Shape] = {}
@@ -118,9 +169,6 @@ class Cluster:
 
     def run_id(self, run: Run) -> RunId:
         return RunId(self.server.incarnation, run.number, run.attempt)
-
-    def node_of(self, run: Run) -> LiveNode:
-        return self.nodes[run.allotments[0].node]
 
     def live_run(self, number: int, element: int | None) -> LiveRun | None:
         runs = self.runs_of.get(number)

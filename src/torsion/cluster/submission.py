@@ -2,11 +2,13 @@
 
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from torsion.cluster import dependencies, jobs, reasons
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster
 from torsion.model.array import Array
-from torsion.model.job import Job, Spec
+from torsion.model.job import SERVER_HOST, Job, Spec, Staging
 from torsion.model.records import Happening
 from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue
@@ -26,28 +28,33 @@ _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
 
 def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled) -> Submitted:
     server = cluster.server
+    if caller.barred:
+        raise errors.refusal(errors.BAD_USER, caller.barred)
     _check_texts(request)
     queue = _destination(cluster, request.destination)
     asked = {name: resources.normalize(name, value) for name, value in request.resources.items()}
     listed = resources.with_defaults(asked, queue.resources_default, server.resources_default)
-    needs = resources.to_request(listed)
+    needs = resources.to_request(listed, exclusive=request.exclusive)
     warnings = _check_needs(cluster, needs)
     array = None if request.array is None else _array(cluster, request.array)
     depends = request.depend
     verdicts = [] if depends is None else dependencies.resolve(cluster, depends, recalled)
     variables = _variables(cluster, caller, request, queue)
+    routes = _routes(cluster, caller, request, warnings)
 
     number = server.next_job_number
     server.next_job_number += 1
     cluster.changes.server = server
-    cluster.changes.specs[number] = _spec(cluster, caller, request, number, listed, variables)
+    cluster.changes.specs[number] = replace(
+        _spec(cluster, caller, request, number, listed, variables), **routes
+    )
     shape = cluster.intern(Shape(caller.user, caller.group, request.account, queue.name, needs))
     job = cluster.jobs[number] = Job(
         number,
         shape,
         created_at=cluster.now.wall,
         modified_at=cluster.now.wall,
-        rerunnable=request.rerunnable,
+        rerunnable=False if request.interactive else request.rerunnable,
         awaits=tuple(dict.fromkeys(dependency for dependency, met in verdicts if not met)),
         array=array,
     )
@@ -95,6 +102,14 @@ def _check_texts(request: Submit) -> None:
             raise errors.UsageError(f"illegal {flag} value", f"'{one_line(path)}' is not absolute")
         if b"\0" in path or len(path) > limits.PATH_BYTES:
             raise errors.UsageError(f"illegal {flag} value", "the path is too long or holds a NUL")
+    for local, _, remote in (*request.stage_in, *request.stage_out):
+        if b"\0" in local + remote or max(len(local), len(remote)) > limits.PATH_BYTES:
+            raise errors.UsageError("illegal -W value", "a staged path is too long or holds a NUL")
+    if len(request.stage_in) + len(request.stage_out) > limits.STAGED_PATHS:
+        cause = f"at most {limits.STAGED_PATHS} paths can be staged; name a directory"
+        raise errors.UsageError("illegal -W value", cause)
+    if request.interactive and request.array is not None:
+        raise errors.UsageError("-I and -t do not go together")
     if any(b"\0" in word or len(word) > limits.VARIABLE_BYTES for word in request.arguments):
         raise errors.UsageError("illegal -F value", "an argument is too long or holds a NUL")
     if len(request.script) > limits.SCRIPT_BYTES:
@@ -153,6 +168,46 @@ def _variables(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) 
     return block
 
 
+def _routes(
+    cluster: Cluster, caller: Caller, request: Submit, warnings: list[str]
+) -> dict[str, object]:
+    """The fields of Spec that say which hosts the job's files come from and go to."""
+
+    def for_stream(flag: str, name: str) -> str:
+        if (host := _host_named(cluster, caller, name)) is not None:
+            return host
+        warnings.append(f"{flag}: {name} is not in this cluster, so the file goes to {caller.host}")
+        return caller.via
+
+    def staged(files: list[tuple[bytes, str, bytes]]) -> tuple[Staging, ...]:
+        found = []
+        for local, name, remote in files:
+            if (host := _host_named(cluster, caller, name)) is None:
+                cause = f"files are staged only between the cluster's hosts, and {name} is not one"
+                raise errors.UsageError("illegal -W value", cause)
+            found.append(Staging(local, host, remote))
+        return tuple(found)
+
+    output, error = for_stream("-o", request.output_host), for_stream("-e", request.error_host)
+    return {
+        "output_host": error if request.join == "eo" else output,
+        "error_host": output if request.join == "oe" else error,
+        "stage_in": staged(request.stage_in),
+        "stage_out": staged(request.stage_out),
+    }
+
+
+def _host_named(cluster: Cluster, caller: Caller, name: str) -> str | None:
+    short = name.partition(".")[0]
+    if short in ("", "localhost", caller.host.partition(".")[0]):
+        return caller.via
+    if short == cluster.server.name.partition(".")[0]:
+        return SERVER_HOST
+    if name in cluster.hosts:
+        return name
+    return next((host for host in cluster.hosts if host.partition(".")[0] == short), None)
+
+
 def _spec(
     cluster: Cluster,
     caller: Caller,
@@ -190,7 +245,8 @@ def _spec(
         resources=listed,
         script_digest=stored(request.script),
         variables_digest=stored(variables),
-        umask=request.umask,
+        umask=request.umask if request.umask_given or not cluster.server.shared else 0o077,
+        interactive=request.interactive,
         start_dir=request.start_dir,
         join=request.join,
         shell=request.shell,

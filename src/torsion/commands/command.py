@@ -22,16 +22,27 @@ _PIPE_CLOSED = 141
 
 class Command:
     def __init__(
-        self, name: str, operands: str, summary: str, options: Options, unsupported: str = ""
+        self,
+        name: str,
+        operands: str,
+        summary: str,
+        options: Options,
+        unsupported: str = "",
+        *,
+        options_first: bool = False,
+        speaker: str = "",
     ) -> None:
+        """With `options_first`, the words after the first operand are another program's."""
         self.name = name
+        self.speaker = speaker or name
+        self._options_first = options_first
         self.operands = operands
         self.summary = summary
         self.options = options
         self.unsupported = unsupported
 
     def parse(self, words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
-        return parse_options(words, self.options, self.unsupported)
+        return parse_options(words, self.options, self.unsupported, self._options_first)
 
     def help(self) -> str:
         rows = [(f"-{letter} {value}", text) for letter, (value, text) in self.options.items()]
@@ -45,18 +56,19 @@ class Command:
         return UsageError(text, f"see {self.name} --help")
 
     def say(self, text: object) -> None:
-        say(self.name, text)
+        say(self.speaker, text)
 
     def run(self, main: Callable[[list[str]], int]) -> NoReturn:
         words = sys.argv[1:]
 
         def with_help() -> int:
-            if "--help" in words or "--version" in words:
-                print(self.help() if "--help" in words else VERSION_TEXT)
+            own = words[:1] if self._options_first else words
+            if "--help" in own or "--version" in own:
+                print(self.help() if "--help" in own else VERSION_TEXT)
                 return 0
             return main(words)
 
-        run_guarded(self.name, with_help)
+        run_guarded(self.speaker, with_help)
 
 
 def say(name: str, text: object) -> None:

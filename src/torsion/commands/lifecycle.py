@@ -1,68 +1,68 @@
 """`torsion up`, `down` and `status`."""
 
+import asyncio
 import os
-import signal
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from torsion.client.thin import Session, Unreachable
+from torsion.commands import daemons
 from torsion.commands.command import say
-from torsion.daemon import homes, lock, shims
+from torsion.daemon import homes, lock
+from torsion.daemon.membership import Membership
 from torsion.home import Home
+from torsion.node import census
+from torsion.node.claims import Claims
+from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
-from torsion.shepherd import processes
 
 NOT_ALL_UP = 3
-_START_WITHIN_S = 120.0
-_STOP_WITHIN_S = 20.0
 _ANSWER_WITHIN_S = 3.0
-_POLL_S = 0.01
+# A host may well be started before its server, and then goes on trying by itself.
+_SERVER_PATIENCE_S = 8.0
+_MOST_NODES_SHOWN = 20
 
-
-class _Daemon(NamedTuple):
-    name: str
-    lock: str
-    logs: str
+_Hosts = dict[str, dict[str, str]]
 
 
 def up(home: Home, slots: int | None) -> int:
     homes.claim(home)
     with lock.in_turn(home.lifecycle_lock):
-        return _up(home, slots)
+        return start(home, slots)
 
 
-def _up(home: Home, slots: int | None) -> int:
+def start(home: Home, slots: int | None = None) -> int:
+    """The caller has its turn."""
+    roles, held = home.roles(), daemons.held_in(home)
+    if slots and roles:
+        remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
+        raise errors.UsageError("a shared cluster's slots are set on its server", remedy)
     with suppress(FileNotFoundError):
         os.unlink(home.stopped_file)
-    server, mom = _daemons(home)
-    _ensure(home, server, lambda: _nodes(home) is not None)
-    name = homes.node_name(home)
+    if (server := daemons.server_of(home)) in held:
+        daemons.ensure(home, server, lambda: _hosts(home) is not None)
+    if daemons.mom_of(home) not in held:
+        print(f"Torsion's server is up in {home.path}.")
+        return 0
+    name = _own_name(home)
     if slots:
         # Before pbs_mom starts, so that no job starts under the old number.
-        verb = "set" if name in (_nodes(home) or {}) else "create"
-        _ask(
-            home,
-            "manage",
-            verb=verb,
-            kind="node",
-            names=[name],
-            assignments=[("np", "=", str(slots))],
-        )
-
-    def node_is_up() -> bool:
-        node = (_nodes(home) or {}).get(name, {})
-        return f"pid={lock.holder(mom.lock)}" in node.get("status", "").split(",")
-
-    _ensure(home, mom, node_is_up)
-    usable = int((_nodes(home) or {})[name]["np"])
-    if slots and usable < slots:
-        say("torsion", f"warning: the hard limit on open files allows only {usable} slots")
-    print(f"Torsion is up in {home.path}, with {counted(usable, 'slot')}.")
+        verb = "set" if name in (_hosts(home) or {}) else "create"
+        request = {"verb": verb, "kind": "node", "names": [name]}
+        ask(home, "manage", **request, assignments=[("np", "=", str(slots))])
+    host = _start_mom(home, name)
+    if host is None:
+        print(f"pbs_mom is up in {home.path}, and will join the server when it can reach it.")
+    elif "np" not in host:
+        print(f"Torsion is up in {home.path}, as the login host {name}.")
+    else:
+        usable = int(host["np"])
+        if slots and usable < slots:
+            say("torsion", f"warning: the hard limit on open files allows only {usable} slots")
+        role = f"as the node {name}, " if roles else ""
+        print(f"Torsion is up in {home.path}, {role}with {counted(usable, 'slot')}.")
     return 0
 
 
@@ -72,18 +72,13 @@ def down(home: Home, *, kill_jobs: bool) -> int:
         return 0
     homes.check_ownership(home)
     with lock.in_turn(home.lifecycle_lock):
-        return _down(home, kill_jobs)
-
-
-def _down(home: Home, kill_jobs: bool) -> int:
-    server, mom = _daemons(home)
-    if kill_jobs:
-        _kill_jobs(home)
-    running = _running_jobs(home)
-    with suppress(OSError), open(home.stopped_file, "w"):
-        pass
-    for daemon in (server, mom):
-        _stop(daemon)
+        if kill_jobs:
+            _kill_jobs(home)
+        running = len(_running_jobs(home))
+        with suppress(OSError), open(home.stopped_file, "w"):
+            pass
+        for daemon in daemons.held_in(home):
+            daemons.stop(daemon)
     print("Torsion is down.")
     if running:
         print(
@@ -97,105 +92,138 @@ def status(home: Home) -> int:
     if home.owning_host() is None:
         print(f"There is no cluster in {home.path}. Start one with `torsion up`.")
         return NOT_ALL_UP
-    homes.check_ownership(home)
+    visitor = bool(home.roles()) and os.stat(home.host_file).st_uid != os.geteuid()
+    if not visitor:
+        homes.check_ownership(home)
     print(f"{'home':12}{home.path}")
-    pids = {daemon.name: lock.holder(daemon.lock) for daemon in _daemons(home)}
-    nodes = _nodes(home)
+    pids = {it.name: lock.holder(it.lock) for it in ([] if visitor else daemons.held_in(home))}
     for name, pid in pids.items():
-        stuck = ", but not answering" if name == "pbs_server" and nodes is None else ""
-        print(f"{name:12}" + (f"running, pid {pid}{stuck}" if pid else "stopped"))
-    if nodes is None:
+        print(f"{name:12}" + (f"running, pid {pid}" if pid else "stopped"))
+    try:
+        hosts = _describe_hosts(home)
+    except PbsError as error:
+        if pids.get(home.front_daemon(), True):
+            print(f"{'server':12}not answering: {error.cause.removeprefix('gave up after 0 s; ')}")
         return NOT_ALL_UP
-    for name, node in nodes.items():
-        facts = (name, node["state"], counted(int(node["np"]), "slot"), node.get("comment"))
-        print(f"{'node':12}{', '.join(filter(None, facts))}")
-    (server,) = _ask(home, "describe", kind="server")["objects"]
-    counts = (pair.split(":") for pair in dict(server["attributes"])["state_count"].split())
+    _show_hosts(hosts)
+    reply = ask(home, "describe", kind="server")
+    counts = (
+        it.split(":") for it in dict(reply["objects"][0]["attributes"])["state_count"].split()
+    )
     summary = ", ".join(f"{count} {state.lower()}" for state, count in counts if count != "0")
     print(f"{'jobs':12}{summary or 'none'}")
+    for warning in reply["warnings"]:
+        print(f"{'warning':12}{warning}")
     return 0 if all(pids.values()) else NOT_ALL_UP
 
 
-def _daemons(home: Home) -> tuple[_Daemon, _Daemon]:
-    return (
-        _Daemon("pbs_server", home.server_lock, home.server_logs),
-        _Daemon("pbs_mom", home.mom_lock, home.mom_logs),
-    )
-
-
-def _ask(home: Home, request_type: str, **fields: object) -> dict[str, Any]:
+def ask(home: Home, request_type: str, **fields: object) -> dict[str, Any]:
     with closing(Session(home)) as session:
         return session.ask({"type": request_type, **fields})
 
 
-def _nodes(home: Home) -> dict[str, dict[str, str]] | None:
+def _show_hosts(hosts: _Hosts) -> None:
+    """Of many, only those that need attention."""
+    shown = {
+        it: host
+        for it, host in hosts.items()
+        if len(hosts) <= _MOST_NODES_SHOWN or "comment" in host
+    }
+    for name, host in shown.items():
+        slots = counted(int(host["np"]), "slot") if "np" in host else ""
+        facts = (name, host["state"], slots, host.get("comment"))
+        print(f"{'node' if slots else 'login host':12}{', '.join(filter(None, facts))}")
+    if len(shown) < len(hosts):
+        print(f"{'hosts':12}{len(hosts) - len(shown)} are well")
+
+
+def _own_name(home: Home) -> str:
+    return Membership.load(home).name if home.roles() else homes.node_name(home)
+
+
+def _start_mom(home: Home, name: str) -> dict[str, str] | None:
+    """How the server describes this host, or None if the server is elsewhere and out of reach."""
+    mom, host = daemons.mom_of(home), None
+    remote, give_up_at = home.front_daemon() == mom.name, time.monotonic() + _SERVER_PATIENCE_S
+
+    def is_ready() -> bool:
+        nonlocal host
+        host = (_hosts(home, name) or {}).get(name)
+        if host and f"pid={lock.holder(mom.lock)}" in host.get("status", "").split(","):
+            return (
+                "first health check" not in host.get("comment", "") or time.monotonic() > give_up_at
+            )
+        host = None
+        return remote and time.monotonic() > give_up_at
+
+    daemons.ensure(home, mom, is_ready)
+    return host
+
+
+def _describe_hosts(home: Home, name: str | None = None) -> _Hosts:
+    requests = (
+        [{"kind": "node", "names": [name]}] if name else [{"kind": "node"}, {"kind": "login"}]
+    )
+    with closing(Session(home, 0, _ANSWER_WITHIN_S)) as session:
+        replies = [session.ask({"type": "describe", **request}) for request in requests]
+    return {it["name"]: dict(it["attributes"]) for reply in replies for it in reply["objects"]}
+
+
+def _hosts(home: Home, name: str | None = None) -> _Hosts | None:
     """None if the server does not answer at once."""
     try:
-        with closing(Session(home, 0, _ANSWER_WITHIN_S)) as session:
-            described = session.ask({"type": "describe", "kind": "node"})["objects"]
+        return _describe_hosts(home, name)
     except Unreachable:
         return None
-    return {node["name"]: dict(node["attributes"]) for node in described}
+    except PbsError as error:
+        if error.code != errors.UNKNOWN_NODE[0] or home.roles():
+            raise
+        return {}
 
 
-def _running_jobs(home: Home) -> int:
-    nodes = (_nodes(home) or {}).values()
-    return sum(node.get("jobs", "").count("/") for node in nodes)
-
-
-def _ensure(home: Home, daemon: _Daemon, ready: Callable[[], bool]) -> None:
-    """Starts the daemon unless it runs. One that holds its lock now may be dying, so look again."""
-    started: subprocess.Popen[bytes] | None = None
-    give_up_at = time.monotonic() + _START_WITHIN_S
-    with tempfile.TemporaryFile() as complaints:
-        while not (lock.holder(daemon.lock) and ready()):
-            if started is None and not lock.holder(daemon.lock):
-                started = subprocess.Popen(
-                    shims.command_line(daemon.name),
-                    env=os.environ | {"TORSION_HOME": home.path},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=complaints,
-                    start_new_session=True,
-                )
-            elif started and started.poll() is not None and not lock.holder(daemon.lock):
-                complaints.seek(0)
-                last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
-                raise PbsError(1, f"{daemon.name} did not start", *last_words)
-            if time.monotonic() > give_up_at:
-                complaint = f"{daemon.name} is not ready after {_START_WITHIN_S:.0f} s"
-                raise PbsError(1, complaint, f"see its log in {daemon.logs}")
-            time.sleep(_POLL_S)
+def _running_jobs(home: Home) -> set[str]:
+    """On any node, if the server is here, and otherwise on this one."""
+    try:
+        hosts = _hosts(home, None if home.front_daemon() == "pbs_server" else _own_name(home))
+    except PbsError:
+        return set()
+    entries = (
+        entry for host in (hosts or {}).values() for entry in host.get("jobs", "").split(",")
+    )
+    return {entry.partition("/")[2] for entry in entries if "/" in entry}
 
 
 def _kill_jobs(home: Home) -> None:
     """Only the daemons can do it, so any that is down is started for the purpose."""
-    server, mom = _daemons(home)
-    _ensure(home, server, lambda: _nodes(home) is not None)
-    _ask(home, "delete", jobs=[], everything=True)
-    if _running_jobs(home):
-        _ensure(home, mom, lambda: True)
-    give_up_at = time.monotonic() + _START_WITHIN_S
-    while running := _running_jobs(home):
+    server, mom = daemons.server_of(home), daemons.mom_of(home)
+    if server not in daemons.held_in(home):
+        _kill_jobs_here(home)
+        return
+    daemons.ensure(home, server, lambda: _hosts(home) is not None)
+    ask(home, "delete", jobs=[], everything=True)
+    if _running_jobs(home) and mom in daemons.held_in(home):
+        daemons.ensure(home, mom, lambda: True)
+    give_up_at = time.monotonic() + daemons.START_WITHIN_S
+    while running := _jobs_that_can_end(home):
         if time.monotonic() > give_up_at:
-            complaint = f"{counted(running, 'job')} did not end in {_START_WITHIN_S:.0f} s"
+            complaint = f"{counted(running, 'job')} did not end in {daemons.START_WITHIN_S:.0f} s"
             raise PbsError(1, complaint, "the daemons are left running; see `qstat -f`")
         # Until they are gone, they could still submit more.
-        _ask(home, "delete", jobs=[], everything=True)
-        time.sleep(5 * _POLL_S)
+        ask(home, "delete", jobs=[], everything=True)
+        time.sleep(5 * daemons.POLL_S)
 
 
-def _stop(daemon: _Daemon) -> None:
-    pid = lock.holder(daemon.lock)
-    process = processes.read(pid) if pid else None
-    if process is None:
-        return
-    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
-        for number in numbers:
-            processes.send(process, number)
-        give_up_at = time.monotonic() + _STOP_WITHIN_S
-        while time.monotonic() < give_up_at:
-            if not processes.find(process.pid, process.start_ticks):
-                return
-            time.sleep(_POLL_S)
-    raise PbsError(1, f"{daemon.name} (pid {pid}) cannot be stopped")
+def _jobs_that_can_end(home: Home) -> int:
+    """Those on a shared cluster's silent nodes are killed when the nodes return."""
+    hosts = (_hosts(home) or {}).values()
+    return sum(it.get("jobs", "").count("/") for it in hosts if "status" in it or not home.roles())
+
+
+def _kill_jobs_here(home: Home) -> None:
+    """This host has no right to delete others' jobs. It reports them lost when it is next up."""
+    # First, or each job that ends would be followed by another.
+    daemons.stop(daemons.mom_of(home))
+    claims = Claims(home.journal)
+    for _, boot, progress in claims.recover():
+        if boot == claims.boot and progress.end is None:
+            asyncio.run(census.kill_run(progress.claim, progress.leader))

@@ -46,8 +46,10 @@ def _act(flags: dict[str, str], names: list[str]) -> None:
         raise COMMAND.usage_error("-n goes with -l")
     state = names.pop(0) if "l" in flags and names and names[0] in _STATES else None
     session = Session()
-    described = session.ask({"type": "describe", "kind": "node", "names": names})["objects"]
-    nodes = {node["name"]: dict(node["attributes"]) for node in described}
+    reply = session.ask({"type": "describe", "kind": "node", "names": names})
+    nodes = {node["name"]: dict(node["attributes"]) for node in reply["objects"]}
+    for warning in () if changing else reply["warnings"]:
+        COMMAND.say(f"warning: {warning}")
     if changing:
         _change(session, list(nodes), flags)
     elif "l" in flags:
@@ -70,7 +72,10 @@ def _change(session: Session, names: list[str], flags: dict[str, str]) -> None:
 
 def _list(nodes: dict[str, dict[str, str]], wanted: str | None, *, notes: bool) -> None:
     for name, attributes in nodes.items():
-        state, note = attributes["state"], attributes.get("note")
+        state, note = (
+            attributes["state"],
+            "; ".join(attributes[it] for it in ("note", "comment") if it in attributes),
+        )
         states = set(state.split(","))
         out = bool(states & _OUT_OF_SERVICE)
         if wanted in {"all", *states, None if out else "up"}:

@@ -21,8 +21,10 @@ COMMAND = Command(
         "e": ("PATH", "the file or directory for standard error"),
         "F": ("ARGUMENTS", "arguments for the script"),
         "h": ("", "hold the job until qrls"),
+        "I": ("", "run interactively: a shell on the node, joined to this terminal"),
         "j": ("oe|eo|n", "join the streams in the output (oe) or the error (eo) file"),
-        "l": ("RESOURCES", "any of nodes=1:ppn=N, ncpus=N, walltime=HH:MM:SS and mem=SIZE"),
+        "l": ("RESOURCES", "such as nodes=2:ppn=8:gpus=1, procs=N, walltime=HH:MM:SS and mem=SIZE"),
+        "n": ("", "share the job's nodes with no other job"),
         "N": ("NAME", "the job's name"),
         "o": ("PATH", "the file or directory for standard output"),
         "q": ("QUEUE", "the queue"),
@@ -32,10 +34,11 @@ COMMAND = Command(
         "v": ("VARIABLES", "pass NAME=VALUE, or NAME from your environment"),
         "V": ("", "pass your whole environment"),
         "w": ("DIR", "set PBS_O_WORKDIR, where output goes by default"),
-        "W": ("ATTRIBUTES", "any of depend=afterok:ID, block=true and umask=022"),
+        "W": ("ATTRIBUTES", "depend=afterok:ID, block=true, umask=022, stagein= and stageout="),
+        "x": ("", "with -I, run the script on the terminal, and not a shell"),
         "z": ("", "do not print the id"),
     },
-    unsupported="abcDEfiIJkKLmMnpPTuxX",
+    unsupported="abcDEfiJkKLmMpPTuX",
 )
 
 
@@ -49,22 +52,26 @@ def main(words: list[str]) -> int:
         raise errors.UsageError(f"unexpected word '{operands[1]}'", "pass arguments with -F")
     path = operands[0] if operands and operands[0] != "-" else None
     warnings: list[str] = []
-    script = clean_script(_read_script(path), warnings)
-    if not script.strip():
+    at_terminal = ("I", "") in options and not path
+    script = b"" if at_terminal else clean_script(_read_script(path), warnings)
+    if not script.strip() and not at_terminal:
         raise errors.PbsError(1, "the script is empty")
     submission = Submission(_default_name(path), warnings)
     prefix = dict(options).get("C", os.environ.get("PBS_DPREFIX", "#PBS"))
     for line, directive in find_directives(script, prefix, warnings):
         _take_directive(submission, line, directive, warnings)
+    submission.end_directives()
     for letter, value in options:
         submission.take(letter, value)
 
     session = Session()
     job_id, server_warnings = _submit(session, submission.request(script, words))
-    if not submission.quiet:
+    if not submission.quiet and not submission.interactive:
         _print_id(job_id)
     for warning in warnings + server_warnings:
         COMMAND.say(f"warning: {warning}")
+    if submission.interactive:
+        return _attend(session, job_id, blocks=submission.blocks)
     return _wait(session, job_id) if submission.blocks else 0
 
 
@@ -126,6 +133,16 @@ def _print_id(job_id: str) -> None:
     except OSError as error:
         complaint = f"job {job_id} was accepted, but its id cannot be printed"
         raise errors.PbsError(1, complaint, error.strerror or "") from None
+
+
+def _attend(session: Session, job_id: str, *, blocks: bool) -> int:
+    from torsion.commands.interactive import attend
+
+    session.close()
+    attend(job_id)
+    code = _wait(session, job_id)
+    print(f"\nqsub: job {job_id} completed")
+    return code if blocks else 0
 
 
 def _wait(session: Session, job_id: str) -> int:

@@ -11,6 +11,7 @@ from torsion.pbs.options import split_list
 
 _PASSED_ON = ("HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG")
 _PLAIN_FIELDS = {"A": "account", "N": "name", "q": "destination", "t": "array"}
+_SIZING = ("nodes", "ncpus", "procs", "select")
 _JOINS = ("oe", "eo", "n")
 _ANSWERS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
 _ANSWERS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
@@ -22,6 +23,10 @@ class Submission:
     def __init__(self, name: str, warnings: list[str]) -> None:
         self.blocks = False
         self.quiet = False
+        self.interactive = False
+        self._runs_script = False
+        self._size_from_script = False
+        self._staged: dict[str, list[str]] = {"stagein": [], "stageout": []}
         self._warnings = warnings
         self._folder = _current_folder()
         self._fields: dict[str, object] = {"name": name}
@@ -29,6 +34,9 @@ class Submission:
         self._resources: dict[str, str] = {}
         self._variables: dict[str, str] = {}
         self._dependencies: list[str] = []
+
+    def end_directives(self) -> None:
+        self._size_from_script = True
 
     def take(self, letter: str, value: str) -> None:
         if letter in _PLAIN_FIELDS:
@@ -47,6 +55,12 @@ class Submission:
             self._fields["exported"] = _environment()
         elif letter == "h":
             self._fields["held"] = True
+        elif letter == "n":
+            self._fields["exclusive"] = True
+        elif letter == "I":
+            self.interactive = self._fields["interactive"] = True
+        elif letter == "x":
+            self._runs_script = True
         elif letter == "z":
             self.quiet = True
         elif letter == "r":
@@ -62,22 +76,32 @@ class Submission:
 
     def request(self, script: bytes, words: list[str]) -> dict[str, object]:
         request: dict[str, object] = {"type": "submit", "script": script, **self._fields}
+        if self._runs_script and not (self.interactive and script):
+            raise errors.UsageError("-x goes with -I and a script")
+        if self.interactive and not self._runs_script:
+            request["script"] = b""
         work_dir = self._folder
         if "d" in self._paths:
             work_dir = self._existing_folder("d")
             request["start_dir"] = os.fsencode(work_dir)
         if "w" in self._paths:
             work_dir = self._existing_folder("w")
-        for letter, field in (("o", "output_path"), ("e", "error_path")):
+        for letter, stream in (("o", "output"), ("e", "error")):
             if letter in self._paths:
-                request[field] = os.fsencode(self._stream_path(letter, work_dir))
+                request[f"{stream}_host"], path = self._stream_path(letter, work_dir)
+                request[f"{stream}_path"] = os.fsencode(path)
+        for field, items in zip(("stage_in", "stage_out"), self._staged.values(), strict=True):
+            request[field] = [self._staging(item, work_dir) for item in items]
         origin = {f"PBS_O_{name}": os.environ[name] for name in _PASSED_ON if name in os.environ}
+        if self.interactive and "TERM" in os.environ:
+            origin["TERM"] = os.environ["TERM"]
         variables = (origin | self._variables).items()
         request["variables"] = {os.fsencode(name): os.fsencode(value) for name, value in variables}
         request["work_dir"] = os.fsencode(work_dir)
         request["resources"] = self._resources
         request["submit_args"] = " ".join(words)
         request["depend"] = ",".join(self._dependencies) if self._dependencies else None
+        request["umask_given"] = "umask" in request
         request.setdefault("umask", os.umask(0o077))
         return request
 
@@ -89,11 +113,19 @@ class Submission:
             if not equals:
                 complaint = f"Cannot find an attr=value pair in comma separated value '{item}'"
                 raise errors.PbsError(1, complaint)
+            if name.strip() in _SIZING and self._size_from_script:
+                # The ways of giving a size exclude each other, so the command line's replaces all.
+                self._size_from_script = False
+                self._resources = {
+                    it: old for it, old in self._resources.items() if it not in _SIZING
+                }
             self._resources[name.strip()] = value.strip()
 
     def _take_variables(self, text: str) -> None:
         last = None
-        for item in filter(None, split_list(text)):
+        for item, raw in zip(split_list(text), split_list(text, keep_quotes=True), strict=False):
+            if not item:
+                continue
             name, equals, value = item.partition("=")
             name = name.strip()
             if equals and name:
@@ -103,7 +135,7 @@ class Submission:
             elif name.isidentifier():
                 self._warnings.append(f"-v {name}: it is not set here, so the job will not have it")
             elif last:
-                self._variables[last] += f",{item}"
+                self._variables[last] += f",{raw}"
             else:
                 raise _illegal("v", f"{item!r} is not NAME or NAME=VALUE")
 
@@ -112,18 +144,20 @@ class Submission:
         for item in split_list(text):
             if "=" in item:
                 name, value = (part.strip() for part in item.split("=", 1))
-            elif name == "depend":
+            elif name in ("depend", *self._staged):
                 value = item
             else:
                 raise _illegal("W", f"{item!r} is not NAME=VALUE")
             if name == "depend":
                 self._dependencies.append(value)
+            elif name in self._staged:
+                self._staged[name].append(value)
             elif name == "block":
                 self.blocks = _yes_or_no("W block", value)
             elif name == "umask":
                 self._fields["umask"] = _umask(value)
             else:
-                cause = f"-W {name} is not one of depend, block and umask"
+                cause = f"-W {name} is not one of depend, block, umask, stagein and stageout"
                 raise submit_error(errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause))
 
     def _existing_folder(self, letter: str) -> str:
@@ -136,27 +170,33 @@ class Submission:
             )
         raise _illegal(letter, f"{path} is not a directory")
 
-    def _stream_path(self, letter: str, work_dir: str) -> str:
+    def _staging(self, text: str, work_dir: str) -> tuple[bytes, str, bytes]:
+        local, _, rest = text.partition("@")
+        host, _, remote = rest.partition(":")
+        if not (local and host and remote):
+            raise _illegal("W", f"{text!r} is not PATH_ON_NODE@HOST:PATH")
+        remote = self._absolute(remote, work_dir)
+        return os.fsencode(local), "" if _is_this_host(host) else host, os.fsencode(remote)
+
+    def _stream_path(self, letter: str, work_dir: str) -> tuple[str, str]:
+        """The host, which is empty for this one, and the path."""
         given = self._paths[letter]
         host, colon, rest = given.partition(":")
         if colon and "/" not in host:
-            local = host.partition(".")[0] in ("localhost", host_name().partition(".")[0])
-            if local or rest.startswith("/"):
+            if _is_this_host(host):
                 given = rest
-            if not local and rest.startswith("/"):
-                self._warnings.append(
-                    f"-{letter}: {rest} will be written on this host, not on {host}"
-                )
+            elif rest.startswith("/"):
+                return host, rest
         path = self._absolute(given, work_dir).replace("/./", "/")
         if os.path.isdir(path):
-            return path.removesuffix("/.").rstrip("/") + "/"
+            return "", path.removesuffix("/.").rstrip("/") + "/"
         folder = os.path.dirname(path)
         if "$" not in folder and not os.path.isdir(folder):
             self._warnings.append(
                 f"-{letter}: there is no directory {folder}; unless it is made by the time"
                 " the job ends, qstat -f will say where the output is"
             )
-        return path
+        return "", path
 
     def _absolute(self, path: str, work_dir: str) -> str:
         """A leading variable decides whether the path is absolute, so the node is too late."""
@@ -172,6 +212,10 @@ class Submission:
 
 def submit_error(error: errors.PbsError) -> errors.PbsError:
     return errors.PbsError(error.code, f"submit error ({error.text})", error.cause)
+
+
+def _is_this_host(name: str) -> bool:
+    return name.partition(".")[0] in ("localhost", host_name().partition(".")[0])
 
 
 def _illegal(flag: str, cause: str) -> errors.UsageError:

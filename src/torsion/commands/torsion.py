@@ -2,15 +2,20 @@
 
 import argparse
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from torsion.commands import lifecycle
+from torsion.commands import lifecycle, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
 from torsion.pbs.errors import UsageError
 from torsion.pbs.text import is_number
+from torsion.pbs.units import parse_duration
+from torsion.wire.addresses import DEFAULT_PORT, format_address, parse_address
 
 _MOST_SLOTS = 100_000
+_TOKEN_LIMITS = ("role", "names", "rejoin", "uses", "lifetime_s")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +34,33 @@ def main(words: list[str]) -> int:
         return lifecycle.up(home, arguments.slots)
     if arguments.command == "down":
         return lifecycle.down(home, kill_jobs=arguments.kill_jobs)
-    return lifecycle.status(home)
+    if arguments.command == "status":
+        return lifecycle.status(home)
+    if arguments.command == "token":
+        return _token(home, arguments)
+    # Only here, because cryptography is slow to import.
+    from torsion.commands import joining
+
+    home, start = joining.shared_home(), not arguments.no_start
+    if arguments.command == "init":
+        return joining.init(home, arguments.listen, start=start)
+    fields = (arguments.token, arguments.name, arguments.slots)
+    return joining.join(home, *fields, submit_only=arguments.submit_only, start=start)
+
+
+def _token(home: Home, arguments: argparse.Namespace) -> int:
+    limits = {it: value for it, value in vars(arguments).items() if it in _TOKEN_LIMITS}
+    if limits and (arguments.list or arguments.revoke is not None):
+        raise UsageError("--list and --revoke go with no other option")
+    if arguments.list:
+        return tokens.show(home)
+    if arguments.revoke is not None:
+        return tokens.revoke(home, arguments.revoke)
+    if "rejoin" in limits:
+        if "names" in limits:
+            raise UsageError("--rejoin takes the names itself, so it does not go with --names")
+        limits |= {"names": limits["rejoin"], "rejoin": True}
+    return tokens.make(home, **limits)
 
 
 def _parser() -> _Parser:
@@ -48,9 +79,70 @@ def _parser() -> _Parser:
         help="how many one-core jobs run at once (at first, one for each core); it is remembered",
     )
     down = commands.add_parser("down", help="stop the daemons; running jobs go on")
-    down.add_argument("--kill-jobs", action="store_true", help="delete every job first")
+    down.add_argument(
+        "--kill-jobs",
+        action="store_true",
+        help="first delete every job or, on a node, kill those that run here",
+    )
     commands.add_parser("status", help="show the daemons; exit 0 if all is up, and 3 if not")
+    _add_joining(commands.add_parser)
+    _add_token(commands.add_parser("token", help="print a token with which a host can join"))
     return parser
+
+
+def _add_joining(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    init = add_parser("init", help="make this home the server of a shared cluster, and start it")
+    init.add_argument(
+        "--listen",
+        type=_address,
+        default=f":{DEFAULT_PORT}",
+        metavar="HOST:PORT",
+        help=f"where hosts reach the server (every address, port {DEFAULT_PORT})",
+    )
+    join = add_parser("join", help="make this home a node or a login host, and start it")
+    join.add_argument("token", metavar="TOKEN", help="from `torsion token`; - reads it from stdin")
+    join.add_argument("--name", help="its name in the cluster (its host name)")
+    join.add_argument("--slots", type=_slots, metavar="N", help="its slots (one for each core)")
+    join.add_argument("--submit-only", action="store_true", help="a login host, which runs no jobs")
+    for parser in (init, join):
+        parser.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
+
+
+def _add_token(token: argparse.ArgumentParser) -> None:
+    def limit(flag: str, text: str, **options: Any) -> None:
+        token.add_argument(flag, help=text, default=argparse.SUPPRESS, **options)
+
+    limit("--role", "what may join with it (any)", choices=("any", "node", "login"))
+    limit("--names", "the names that may join, such as 'rack1-*,gpu?' (any)", metavar="PATTERN")
+    limit("--rejoin", "for reinstalled hosts, to take these names back", metavar="PATTERN")
+    limit("--uses", "how many hosts may join, or unlimited (1)", type=_uses, metavar="N")
+    lifetime = {"type": _lifetime, "dest": "lifetime_s", "metavar": "TIME"}
+    limit("--expires", "how soon, such as 30m or 7d, or never (1h)", **lifetime)
+    managing = token.add_mutually_exclusive_group()
+    managing.add_argument("--list", action="store_true", help="show the tokens that are still good")
+    managing.add_argument("--revoke", metavar="ID", help="withdraw one; hosts that used it stay")
+
+
+def _address(text: str) -> str:
+    try:
+        return format_address(*parse_address(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _uses(text: str) -> int | None:
+    if text != "unlimited" and not (is_number(text) and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, or unlimited")
+    return None if text == "unlimited" else int(text)
+
+
+def _lifetime(text: str) -> int | None:
+    if text == "never":
+        return None
+    with suppress(ValueError):
+        if 0 < (seconds := parse_duration(text)) < 10**10:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 30m or 7d, or never")
 
 
 def _slots(text: str) -> int:

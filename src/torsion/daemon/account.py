@@ -1,4 +1,4 @@
-"""The user who owns a personal cluster."""
+"""The user who runs this daemon."""
 
 import grp
 import os

@@ -18,6 +18,8 @@ def check_ownership(home: Home) -> None:
             f" delete {home.host_file}",
         )
     if owner and os.stat(home.host_file).st_uid != os.geteuid():
+        if home.roles():
+            raise PbsError(1, f"only the owner of {home.path} may start or stop its daemons")
         cause = "set TORSION_HOME to a folder of your own"
         raise PbsError(1, f"{home.path} holds another user's personal cluster", cause)
 
@@ -51,6 +53,36 @@ def node_name(home: Home) -> str:
     with suppress(FileExistsError):
         os.symlink(host_name(), path)
     return os.readlink(path)
+
+
+def add_role(home: Home, role: str) -> None:
+    """Also opens the home to users, who must reach its socket, commands and their jobs' files."""
+    for path, mode in ((home.path, 0o755), (home.host_file, 0o644), (home.mom_priv, 0o711)):
+        os.chmod(path, mode)
+    kept = [old for old in home.roles() if old == "server" or role == "server"]
+    write_whole(home.roles_file, " ".join(sorted({*kept, role})).encode() + b"\n", 0o644)
+
+
+def closed_ancestor(path: str) -> str | None:
+    """A folder on the way to this path that other users may not pass through."""
+    path = os.path.realpath(path)
+    while (parent := os.path.dirname(path)) != path:
+        path = parent
+        if not os.stat(path).st_mode & 0o001:
+            return path
+    return None
+
+
+def write_whole(path: str, content: bytes, mode: int = 0o600) -> None:
+    """After any crash, the file has either its old content or all of the new."""
+    draft = f"{path}.new"
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fchmod(file.fileno(), mode)
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    sync(os.path.dirname(path))
 
 
 def sync(path: str) -> None:

@@ -63,6 +63,13 @@ def run_daemon(
     return 0
 
 
+def file_view() -> str:
+    """The same for two processes only if every path names the same file for both."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        boot, root = file.read().strip(), os.stat("/")
+    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {root.st_dev} {root.st_ino}"
+
+
 def release_memory() -> None:
     """Hands back to the system what a burst of work left free in the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

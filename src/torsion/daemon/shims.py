@@ -8,7 +8,10 @@ import torsion
 from torsion.home import Home
 
 PACKAGES = os.path.dirname(os.path.dirname(torsion.__file__))
-_FOR_JOBS = ("pbsnodes", "qdel", "qhold", "qmgr", "qrls", "qstat", "qsub", "torsion")
+_FOR_JOBS = (
+    *("pbs_tmrsh", "pbsdsh", "pbsnodes", "qdel", "qhold", "qmgr", "qrls", "qstat", "qsub"),
+    "torsion",
+)
 # A job that loads another Python's module sets variables that would break ours.
 _ISOLATION = "-EP"
 _LONGEST_SHEBANG = 120
@@ -18,9 +21,19 @@ def command_line(name: str) -> list[str]:
     return [sys.executable, _ISOLATION, "-c", _program(name)]
 
 
+def helper_line(module: str, *arguments: str) -> list[str]:
+    """For a module that needs the standard library alone. -I and -S keep it small and apart."""
+    program = (
+        f"import sys; sys.path.append({PACKAGES!a}); from torsion.{module} import main;"
+        " main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-IS", "-c", program, *arguments]
+
+
 def install(home: Home) -> None:
     """Fills the folder that ends every job's PATH. It holds nothing else, such as a `python`."""
     os.makedirs(home.commands, exist_ok=True)
+    os.chmod(home.commands, 0o755)
     for name in _FOR_JOBS:
         path, content = f"{home.commands}/{name}", os.fsencode(_shim(name))
         if os.path.exists(path):

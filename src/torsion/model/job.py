@@ -51,11 +51,22 @@ class Job(Struct, array_like=True, gc=False):
     array: Array | None = None
     outcome: Outcome | None = None
     unconfirmed_kills: int = 0
+    setback: str = ""  # Why it was last requeued.
 
     @property
     def live(self) -> bool:
         """Whether the server still has work to do for it."""
         return self.outcome is None or self.unconfirmed_kills > 0
+
+
+# Among the names of hosts, the server's own. An enrolled host may have the same name as the server.
+SERVER_HOST = ""
+
+
+class Staging(Struct, frozen=True, array_like=True):
+    local: bytes  # On the job's first node.
+    host: str
+    remote: bytes
 
 
 class Spec(Struct, frozen=True, omit_defaults=True):
@@ -78,6 +89,11 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     arguments: tuple[bytes, ...] = ()
     array_request: str = ""
     submit_args: str = ""
+    output_host: str = SERVER_HOST
+    error_host: str = SERVER_HOST
+    stage_in: tuple[Staging, ...] = ()
+    stage_out: tuple[Staging, ...] = ()
+    interactive: bool = False  # With an empty script it runs a login shell.
 
 
 class Body(Struct, frozen=True, array_like=True):

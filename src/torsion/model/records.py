@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from torsion.model.job import Job, Spec
 from torsion.model.run import Run
-from torsion.model.settings import Node, Queue, Server
+from torsion.model.settings import Node, Queue, Server, Token
 
 
 class Happening(StrEnum):
@@ -40,7 +40,7 @@ class Tidying(NamedTuple):
 
 
 class Changes(Struct):
-    """Records to commit together. A queue or node that is None has been deleted."""
+    """Records to commit together. A queue, node or token that is None has been deleted."""
 
     jobs: dict[int, Job] = {}
     specs: dict[int, Spec] = {}
@@ -52,6 +52,8 @@ class Changes(Struct):
     server: Server | None = None
     queues: dict[str, Queue | None] = {}
     nodes: dict[str, Node | None] = {}
+    tokens: dict[str, Token | None] = {}
+    authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
 
@@ -68,5 +70,6 @@ class Snapshot(NamedTuple):
     server: Server
     queues: list[Queue]
     nodes: list[Node]
+    tokens: list[Token]
     jobs: Iterable[Job]
     runs: list[Run]

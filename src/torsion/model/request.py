@@ -4,11 +4,25 @@ from msgspec import Struct
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """`count` different nodes with `slots` each. A node must have, or be called, all `names`."""
+    """`count` pieces, each on one node. That node must have, or be called, all `names`."""
 
     count: int = 1
     slots: int = 1
     names: tuple[str, ...] = ()
+    gpus: int = 0
+    memory_bytes: int = 0  # 0: its share of the job's.
+    ranks: int | None = None  # Lines in the node file. None: one for each slot.
+    scattered: bool = True  # No two pieces of scattered chunks share a node.
+
+
+class Ceilings(Struct, frozen=True, array_like=True):
+    """Limits that have no bearing on where a job runs. 0 is no limit."""
+
+    cpu_s: int = 0
+    virtual_bytes: int = 0
+    process_cpu_s: int = 0
+    process_virtual_bytes: int = 0
+    file_bytes: int = 0
 
 
 class Request(Struct, frozen=True, array_like=True):
@@ -17,10 +31,16 @@ class Request(Struct, frozen=True, array_like=True):
     chunks: tuple[Chunk, ...] = (Chunk(),)
     memory_bytes: int = 0
     walltime_s: int = 0
+    exclusive: bool = False
+    ceilings: Ceilings = Ceilings()
 
     @property
     def slots(self) -> int:
         return sum(chunk.count * chunk.slots for chunk in self.chunks)
+
+    @property
+    def gpus(self) -> int:
+        return sum(chunk.count * chunk.gpus for chunk in self.chunks)
 
 
 class Shape(Struct, frozen=True, array_like=True, cache_hash=True):

@@ -1,4 +1,4 @@
-"""The server, its queues and its nodes, as stored. Settings are named as in qmgr."""
+"""The server, its queues and its hosts, as stored. Settings are named as in qmgr."""
 
 from enum import StrEnum
 
@@ -14,6 +14,7 @@ class LoginShell(StrEnum):
 class Server(Struct):
     name: str
     incarnation: str
+    shared: bool = False
     next_job_number: int = 0
     scheduling: bool = True
     default_queue: str | None = None
@@ -21,10 +22,26 @@ class Server(Struct):
     keep_completed: int = 300
     kill_delay: int = 2
     login_shell: LoginShell = LoginShell.CACHED
+    enforce_memory: bool = True
+    pin_cores: bool = True
     max_job_array_size: int = 10_000_000
     max_slot_limit: int | None = None
     job_start_timeout: int = 30
+    node_check_rate: int = 30
     node_lost_timeout: int = 600
+    requeue_all_rerunnable: bool = False
+    managers: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    acl_roots: tuple[str, ...] = ()
+    certificate_lifetime: int = 365 * 24 * 3600
+    # For the nodes that have none of their own.
+    tmpdir: str | None = None
+    usecp: tuple[str, ...] = ()
+    prologalarm: int = 300
+    node_check_script: str | None = None
+    node_check_interval: int = 30
+    min_free_memory: str = "128mb"
+    min_free_disk: str | None = None
 
 
 class Queue(Struct):
@@ -35,6 +52,8 @@ class Queue(Struct):
     resources_default: dict[str, str] = {}
     kill_delay: int | None = None
     login_shell: LoginShell | None = None
+    enforce_memory: bool | None = None
+    pin_cores: bool | None = None
     enabled: bool = False
     started: bool = False
 
@@ -47,14 +66,28 @@ class Hardware(Struct, frozen=True):
     most_runs: int  # What its limit on open files allows.
     uname: str = ""
     version: str = ""
+    gpus: int = 0
+    containment: str = ""  # How it holds jobs to their limits, in words.
 
 
 class Node(Struct):
+    """A node or a login host. A setting that is None follows the hardware, or the server's."""
+
     name: str
-    np: int | None = None  # None: one slot for each core.
+    key: bytes | None = None  # The digest of its public key, once it has enrolled.
+    submit_only: bool = False
+    np: int | None = None
+    gpus: int | None = None
     properties: tuple[str, ...] = ()
     note: str | None = None
     offline: bool = False
+    tmpdir: str | None = None
+    usecp: tuple[str, ...] = ()
+    prologalarm: int | None = None
+    node_check_script: str | None = None
+    node_check_interval: int | None = None
+    min_free_memory: str | None = None
+    min_free_disk: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
 
     @property
@@ -62,3 +95,28 @@ class Node(Struct):
         if self.hardware is None:
             return self.np or 1
         return min(self.np or self.hardware.cores, self.hardware.most_runs)
+
+    @property
+    def gpu_count(self) -> int:
+        if self.gpus is not None:
+            return self.gpus
+        return self.hardware.gpus if self.hardware else 0
+
+
+class Role(StrEnum):
+    ANY = "any"
+    NODE = "node"
+    LOGIN = "login"
+
+
+class Token(Struct, frozen=True):
+    """Leave to enrol. Its secret is never stored."""
+
+    name: str
+    digest: bytes
+    role: Role = Role.ANY
+    names: str = "*"
+    rejoin: bool = False
+    uses: int | None = 1  # How many are left.
+    expires_at: float | None = None
+    made_by: str = ""

@@ -6,15 +6,14 @@ import signal
 import time
 from contextlib import suppress
 
-import psutil
-
 from torsion.model.run import Usage
 from torsion.node.claims import Claim
 from torsion.shepherd import processes
-from torsion.shepherd.processes import TICKS_PER_S, Family, Process
+from torsion.shepherd.processes import DEPUTY_NAME, TICKS_PER_S, Family, Process
 
 _PROCESSES_PER_TURN = 40
 _UNKILLABLE_AFTER_S = 15.0
+_SHARES, _SIZES = (b"Pss_Anon:", b"Pss_Shmem:"), (b"RssAnon:", b"RssShmem:")
 
 
 async def survey() -> dict[int, Process]:
@@ -28,12 +27,14 @@ async def survey() -> dict[int, Process]:
 
 
 def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) -> Usage:
-    memory_kb = sum(process.resident_kb for process in members)
+    memory_kb = sum(process.resident_kb for process in members if not process.is_ours)
     if 0 < memory_limit_bytes < memory_kb * 1024:
-        # Resident sizes count a shared page once for each process. Look closer before a kill.
-        memory_kb = sum(map(_proportional_kb, members))
-    cpu_s = sum(process.cpu_ticks for process in members) / TICKS_PER_S
-    return Usage(walltime_s, cpu_s, memory_kb, sum(process.virtual_kb for process in members))
+        # Resident sizes count mapped files, and a shared page once for each process.
+        memory_kb = sum(_held_kb(process) for process in members if not process.is_ours)
+    # A deputy's figure includes earlier runs.
+    cpu_s = sum(it.cpu_ticks for it in members if it.name != DEPUTY_NAME) / TICKS_PER_S
+    virtual_kb = sum(process.virtual_kb for process in members if not process.is_ours)
+    return Usage(walltime_s, cpu_s, memory_kb, virtual_kb)
 
 
 async def kill_run(claim: Claim, leader: tuple[int, float] | None) -> bool:
@@ -87,10 +88,10 @@ def _has_cookie(process: Process, claim: Claim) -> bool:
     return False
 
 
-def _proportional_kb(process: Process) -> int:
-    try:
-        return psutil.Process(process.pid).memory_full_info().pss // 1024
-    except psutil.NoSuchProcess:
-        return 0
-    except (psutil.Error, OSError):
-        return process.resident_kb
+def _held_kb(process: Process) -> int:
+    """Its share of the memory that the kernel cannot take back."""
+    for name, fields in (("smaps_rollup", _SHARES), ("status", _SIZES)):
+        with suppress(OSError), open(f"/proc/{process.pid}/{name}", "rb") as file:
+            if sizes := [int(line.split()[1]) for line in file if line.startswith(fields)]:
+                return sum(sizes)
+    return process.resident_kb if processes.find(process.pid, process.start_ticks) else 0

@@ -25,7 +25,13 @@ class Claim(msgspec.Struct, frozen=True):
     shepherd_start_ticks: int = 0
     cookie: bytes = b""
     limits: Limits = Limits()
-    files: tuple[bytes, ...] = ()  # To remove, if the shepherd cannot.
+    user: str = ""
+    uid: int = -1
+    contained: bool = False  # A cgroup holds it to its memory.
+    # For when the shepherd cannot clean up.
+    files: tuple[bytes, ...] = ()
+    tmpdir: bytes = b""
+    spool_stem: bytes = b""
 
 
 class Progress(NamedTuple):
@@ -33,6 +39,8 @@ class Progress(NamedTuple):
     began_at: float | None
     leader: tuple[int, float] | None  # Its pid, and a time by which it had started.
     end: RunEnd | None
+    prepared: bool = False
+    concluded: RunEnd | None = None  # How the script ended, before its files were delivered.
 
 
 class Claims:
@@ -73,6 +81,8 @@ class Claims:
             _converted(records.get(journal.BEGAN), float),
             _converted(records.get(journal.SPAWNED), tuple[int, float]),
             _converted(records.get(journal.ENDED), RunEnd),
+            journal.PREPARED in records,
+            _converted(records.get(journal.CONCLUDED), RunEnd),
         )
 
     def record_end(self, run: RunId, end: RunEnd) -> None:
@@ -96,12 +106,6 @@ class Claims:
             os.symlink(os.urandom(4).hex(), path)
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()[-12:]}{os.readlink(path)}"
-
-
-def remove_files(claim: Claim) -> None:
-    for path in claim.files:
-        with suppress(OSError):
-            os.unlink(path)
 
 
 def _converted(fields: Any, record_type: type[Record]) -> Record | None:

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from torsion.daemon.account import own_account
-from torsion.home import Home
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.model.settings import LoginShell
 from torsion.node.claims import Claim, Claims
 from torsion.node.logins import Applicant, LoginCache, Plan
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.recipes import Recipe
-from torsion.node.rules import limits_of
-from torsion.shepherd import login, orders
+from torsion.node.site import Site
+from torsion.node.site_scripts import find_hooks
+from torsion.pbs.text import describe_error
+from torsion.shepherd import orders
 from torsion.shepherd.journal import boot_clock
 from torsion.wire.link import Start
 
@@ -29,14 +29,13 @@ class _Pending(Struct):
 class Launching:
     def __init__(
         self,
-        home: Home,
+        site: Site,
         claims: Claims,
         pool: Pool,
         handed_over: Callable[[RunId, Claim, Shepherd], None],
         ended: Callable[[RunId, RunEnd], None],
     ) -> None:
-        self._home = home
-        self._account = own_account()
+        self._site = site
         self._claims = claims
         self._pool = pool
         self._handed_over = handed_over
@@ -49,15 +48,10 @@ class Launching:
         self._witnesses: dict[RunId, tuple[Applicant, bool]] = {}
 
     def launch(self, order: Start) -> None:
-        assert order.body is not None
-        if order.body.spec.uid != self._account.uid:
-            note = f"this node runs only {self._account.user}'s jobs"
-            self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
-            return
+        """It goes to a shepherd at the next `dispatch`, so a Stop that came with it is in time."""
         if self._recipe is None or not self._recipe.suits(order):
-            self._recipe = Recipe(order, self._account, self._home)
+            self._recipe = Recipe(order, self._site)
         self._route(_Pending(order, self._recipe, boot_clock()))
-        self.dispatch()
 
     def cancel(self, run: RunId, note: str) -> bool:
         """False if a shepherd already has it."""
@@ -80,8 +74,12 @@ class Launching:
 
     def dispatch(self) -> None:
         waiting = self._awaiting_shepherd
-        while waiting and (shepherd := self._pool.take()):
-            self._hand_over(waiting.pop(next(iter(waiting))), shepherd)
+        while waiting:
+            pending = next(iter(waiting.values()))
+            own = pending.order.allotments[pending.order.rank]
+            if not (shepherd := self._pool.take(pending.recipe.template.user, own.slots)):
+                break
+            self._hand_over(waiting.pop(pending.order.run), shepherd)
         if waiting:
             self._pool.want(len(waiting))
 
@@ -102,9 +100,10 @@ class Launching:
 
     def _route(self, pending: _Pending) -> None:
         order, applicant = pending.order, pending.recipe.applicant
-        if order.login_shell is LoginShell.NEVER:
+        if order.login_shell is LoginShell.NEVER or order.rank:
             pending.login = orders.NO_LOGIN
-        elif order.login_shell is LoginShell.CACHED:
+        # Others would wait for a parallel or interactive job's login for as long as it waits.
+        elif order.login_shell is LoginShell.CACHED and not _waits_to_log_in(pending.recipe):
             now = boot_clock()
             plan = self._logins.plan(applicant, now - pending.since, now)
             if plan is Plan.WAIT:
@@ -117,13 +116,24 @@ class Launching:
 
     def _hand_over(self, pending: _Pending, shepherd: Shepherd) -> None:
         order, template = pending.order, pending.recipe.template
-        task = pending.recipe.task(order, self._claims.path(order.run), pending.login)
+        try:
+            hooks = find_hooks(self._site.home.mom_priv, sister=order.rank > 0)
+        except OSError as error:
+            self._pool.put(shepherd)
+            self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
+            return
+        task = pending.recipe.task(order, self._claims.path(order.run), pending.login, hooks)
         claim = Claim(
             shepherd_pid=shepherd.process.pid,
             shepherd_start_ticks=shepherd.process.start_ticks,
             cookie=task.variables[b"PBS_JOBCOOKIE"],
-            limits=limits_of(order),
-            files=(task.script_path, task.script_path + login.DUMP_SUFFIX, task.node_file),
+            limits=pending.recipe.limits,
+            user=template.user,
+            uid=template.uid,
+            contained=bool(template.cgroups),
+            files=(task.script_path, *task.files),
+            tmpdir=task.variables[b"TMPDIR"],
+            spool_stem=task.spool_stem,
         )
         try:
             self._claims.create(order.run, claim)
@@ -141,3 +151,7 @@ class Launching:
         shepherd.send((orders.RUN, *task))
         shepherd.flush()
         self._handed_over(order.run, claim, shepherd)
+
+
+def _waits_to_log_in(recipe: Recipe) -> bool:
+    return recipe.template.parallel or recipe.template.interactive

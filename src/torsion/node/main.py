@@ -1,35 +1,46 @@
-"""pbs_mom, put together."""
+"""pbs_mom, put together. On a login host it runs no jobs, and only relays and receives files."""
 
 import asyncio
 import logging
 import os
+import random
 from collections import deque
 
 import msgspec
-import psutil
 
-from torsion import __version__
-from torsion.daemon import homes, shims
-from torsion.daemon.process import Surroundings, release_memory
+from torsion.daemon import homes
+from torsion.daemon.couriers import Couriers
+from torsion.daemon.process import Surroundings, file_view, release_memory
 from torsion.model.job import Body
-from torsion.model.settings import Hardware
+from torsion.model.run import Ending
 from torsion.node import rules
+from torsion.node.health import Health
 from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
+from torsion.node.relay import Relay
+from torsion.node.site import Site
 from torsion.node.supervision import Supervision
+from torsion.node.uplink import Uplink
+from torsion.pbs.errors import PbsError
 from torsion.shepherd.journal import boot_clock
+from torsion.wire import link
 from torsion.wire.connection import Connection, connect_unix, serve_unix
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Hello, Load, Start, ToNode, Welcome
 
 log = logging.getLogger(__name__)
+
 _TICK_S = 0.25
-_LOAD_EVERY_TICKS = 8
+_RELEASE_EVERY_TICKS = 8
 _RECONNECT_S = (0.02, 0.5)
+# Longer over a network, where thousands of nodes may be trying together.
+_LONGEST_REMOTE_PAUSE_S = 3.0
 _OWN_DESCRIPTORS = 32 + SPARE_SHEPHERDS
-_decode = msgspec.msgpack.Decoder(ToNode).decode
+_decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
 
 
 async def serve(surroundings: Surroundings) -> None:
+    if surroundings.home.roles() == ["server"]:
+        remedy = "to run jobs here too, `torsion join` this home"
+        raise PbsError(1, f"{surroundings.home.path} holds only a server", remedy)
     await _Mom(surroundings).serve()
 
 
@@ -51,59 +62,96 @@ class _ServerLink(Connection):
         self._mom.apply(rules.LinkClosed())
         self.closed.set()
 
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._mom.supervision.launching.dispatch()
+
     def received(self, payload: bytes) -> None:
-        order = _decode(payload)
-        if isinstance(order, Start):
-            order.body = self._last_body = order.body or self._last_body
-        elif isinstance(order, Welcome):
+        message: link.ToNode | link.Aside = _decode(payload)
+        if isinstance(message, link.CallRun | link.CallCourier | link.Renewal):
+            self._mom.take_aside(message)
+            return
+        if isinstance(message, link.Start):
+            message.body = self._last_body = message.body or self._last_body
+        elif isinstance(message, link.Welcome):
+            self._mom.configure(message.settings, news=not self.welcomed)
             self.welcomed = True
-            self._mom.complaint = ""
-            log.info("connected to the server")
-        self._mom.apply(order)
+        self._mom.apply(message)
 
 
 class _Mom:
     def __init__(self, surroundings: Surroundings) -> None:
         self._home = home = surroundings.home
-        for folder in (home.scripts, home.node_files):
-            os.makedirs(folder, exist_ok=True)
-        shims.install(home)
+        roles = home.roles()
+        self._runs_jobs = "login" not in roles
+        self._site = site = Site(home, runs_jobs=self._runs_jobs)
+        self._health = Health(site, self._look_around)
+        self._couriers = Couriers(home)
+        self._uplink = Uplink(home) if roles else None
+        descriptors = max(2, surroundings.open_files - _OWN_DESCRIPTORS)
+        self._relay = None
+        if self._uplink and "server" not in roles:
+            # Half of the descriptors, at two for each command.
+            self._relay = Relay(self._uplink, descriptors // 4)
+            descriptors //= 2
         self.link: _ServerLink | None = None
         self._events: deque[rules.Event] = deque()
         self._applying = False
         self._launches = 0
-        self.complaint = ""
-        self._supervision = supervision = Supervision(surroundings, self.apply)
-        hardware = Hardware(
-            cores=len(os.sched_getaffinity(0)),
-            memory_bytes=psutil.virtual_memory().total,
-            most_runs=max(1, surroundings.open_files - _OWN_DESCRIPTORS),
-            uname=" ".join(os.uname()),
-            version=__version__,
-        )
-        name = homes.node_name(home)
-        hello = Hello(PROTOCOL_VERSION, name, supervision.claims.boot, os.getpid(), hardware)
+        self._complaint = ""
+        self.supervision = supervision = Supervision(surroundings, site, self.apply)
+        name = self._uplink.membership.name if self._uplink else homes.node_name(home)
+        hardware, boot = site.hardware(descriptors), supervision.claims.boot
+        hello = link.Hello(PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view())
         found = supervision.recover()
         if found:
             log.info("found %d runs in the journal", len(found))
         self._rules = rules.NodeRules(hello, found, boot_clock())
 
     async def serve(self) -> None:
-        supervision = self._supervision
-        listener = await serve_unix(self._home.shepherd_socket, lambda: Shepherd(supervision))
+        home, supervision = self._home, self.supervision
+        listeners = [await serve_unix(home.shepherd_socket, lambda: Shepherd(supervision))]
+        if self._relay:
+            listeners += [await serve_unix(home.client_socket, self._relay.connection, public=True)]
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._stay_connected())
-                tasks.create_task(supervision.sample_forever())
+                if self._runs_jobs:
+                    tasks.create_task(supervision.sample_forever())
+                    tasks.create_task(self._health.watch_files())
+                    tasks.create_task(self._health.watch_script())
         finally:
-            listener.close()
+            for listener in listeners:
+                listener.close()
             if self.link:
                 self.link.close()
+            self._couriers.close()
             await supervision.pool.close(wait=not supervision.tended)
+
+    def configure(self, settings: link.NodeSettings, *, news: bool) -> None:
+        self._site.settings = settings
+        if self._runs_jobs:
+            self._health.reconfigure()
+        self._look_around()
+        if news:
+            self._complaint = ""
+            log.info("connected to the server")
+        if self._relay:
+            self._relay.open()
+
+    def take_aside(self, message: link.Aside) -> None:
+        if isinstance(message, link.CallRun):
+            self.supervision.call(message)
+        elif isinstance(message, link.CallCourier):
+            self._couriers.call(message)
+        elif self._uplink:
+            self._uplink.renew(message.certificate)
 
     def apply(self, event: rules.Event) -> None:
         """An event that an effect causes waits its turn, so effects keep their order."""
+        if isinstance(event, rules.Ended) and event.end.ending is Ending.NEVER_BEGAN:
+            self._health.doubt()
         self._events.append(event)
         if self._applying:
             return
@@ -116,55 +164,71 @@ class _Mom:
             self._applying = False
 
     def _perform(self, effect: rules.Effect) -> None:
-        supervision = self._supervision
-        if isinstance(effect, Start):
+        supervision = self.supervision
+        if isinstance(effect, link.Start):
             self._launches += 1
             supervision.launching.launch(effect)
         elif isinstance(effect, rules.Discard):
             # After the starts that came with it, which are in more of a hurry.
             asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
+        elif isinstance(effect, link.Go):
+            supervision.go(effect)
         elif isinstance(effect, rules.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)
         elif isinstance(effect, rules.Sweep):
             supervision.sweep(effect)
         elif self.link and isinstance(effect, rules.DropLink):
-            self._complain(effect.why)
+            self._complain(effect.why, refused=effect.refused)
             self.link.abort()
         elif self.link:
             self.link.send(effect)
 
+    def _look_around(self) -> None:
+        self.apply(rules.Tick(self._health.load() if self._runs_jobs else link.Load()))
+
     async def _tick(self) -> None:
         launches = released_at = 0
         while True:
-            load = Load(os.getloadavg()[0], psutil.virtual_memory().available)
-            for _ in range(_LOAD_EVERY_TICKS):
-                self._supervision.tick()
-                self.apply(rules.Tick(load))
+            for _ in range(_RELEASE_EVERY_TICKS):
+                if self._runs_jobs:
+                    self.supervision.tick()
+                self._look_around()
+                self._couriers.reap()
                 await asyncio.sleep(_TICK_S)
-            if released_at != launches == self._launches and self._supervision.at_rest():
+            if self._uplink:
+                self._uplink.store_renewal()
+            if released_at != launches == self._launches and self.supervision.at_rest():
                 release_memory()
                 released_at = launches
             launches = self._launches
 
     async def _stay_connected(self) -> None:
         shortest_s, longest_s = _RECONNECT_S
+        longest_s = _LONGEST_REMOTE_PAUSE_S if self._uplink else longest_s
         pause_s = shortest_s
         while True:
-            link = _ServerLink(self)
             try:
-                await connect_unix(self._home.node_socket, link)
+                connection = await self._connect()
             except OSError as error:
-                self._complain(f"cannot reach the server: {error.strerror}")
+                self._complain(f"cannot reach the server: {error.strerror or error}")
             else:
-                await link.closed.wait()
-            if link.welcomed:
-                self._complain("lost the server; jobs keep running")
-                pause_s = shortest_s
-            await asyncio.sleep(pause_s)
+                await connection.closed.wait()
+                if connection.welcomed:
+                    self._complain("lost the server; jobs keep running")
+                    pause_s = shortest_s
+            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(pause_s * 2, longest_s)
 
-    def _complain(self, text: str) -> None:
-        if text != self.complaint:
+    async def _connect(self) -> _ServerLink:
+        if self._uplink:
+            return await self._uplink.find_server(lambda: _ServerLink(self))
+        await connect_unix(self._home.node_socket, connection := _ServerLink(self))
+        return connection
+
+    def _complain(self, text: str, *, refused: bool = False) -> None:
+        if text != self._complaint:
             log.warning("%s", text)
-        self.complaint = text
+        self._complaint = text
+        if self._relay:
+            self._relay.close(text, refused=refused)

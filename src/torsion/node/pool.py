@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from typing import Any, Protocol
@@ -12,7 +11,7 @@ from typing import Any, Protocol
 import msgspec
 
 from torsion.daemon.process import Surroundings
-from torsion.daemon.shims import PACKAGES
+from torsion.daemon.shims import helper_line
 from torsion.model.run import RunId
 from torsion.shepherd import orders, processes
 from torsion.wire.connection import Connection
@@ -20,12 +19,8 @@ from torsion.wire.connection import Connection
 log = logging.getLogger(__name__)
 SPARE_SHEPHERDS = 2
 _RETIRE_AFTER_S = 2.0
+_MOST_CONSIDERED = 32
 _ARRIVE_WITHIN_S = 5.0
-# -I and -S keep it small, and keep the user's Python settings out of it.
-_NURSERY = (
-    "import sys; sys.path.append(sys.argv[1]); from torsion.shepherd.nursery import main;"
-    " main(sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))"
-)
 _decode = msgspec.msgpack.Decoder(list[Any]).decode
 
 
@@ -44,11 +39,15 @@ class Shepherd(Connection):
         # What it was last sent, and still has.
         self.template: orders.Template | None = None
         self.login_changes: bytes | None = None
+        # Of its last run. To change user or cores costs more than a short job.
+        self.user = ""
+        self.slots: tuple[int, ...] = ()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        process = processes.read(self.peer()[0])
-        if process is None:
+        pid, uid = self.peer()
+        process = processes.read(pid)
+        if process is None or uid != os.geteuid():
             self.abort()
         else:
             self.process = process
@@ -70,9 +69,15 @@ class Pool:
         self._nursery: subprocess.Popen[bytes] | None = None
         self._requests = -1
 
-    def take(self) -> Shepherd | None:
-        """The one that worked last, whose memory is warm and which may have the job's template."""
-        return self._idle.pop() if self._idle else None
+    def take(self, user: str, slots: tuple[int, ...]) -> Shepherd | None:
+        """Of those that suit best, the one that worked last, which may have the job's template."""
+        if not self._idle:
+            return None
+        users = [it for it in self._idle[-_MOST_CONSIDERED:] if it.user == user] or self._idle[:1]
+        shepherd = next((it for it in users if it.slots == slots), users[-1])
+        self._idle.remove(shepherd)
+        shepherd.user, shepherd.slots = user, slots
+        return shepherd
 
     def put(self, shepherd: Shepherd) -> None:
         shepherd.run, shepherd.idle_since = None, time.monotonic()
@@ -132,11 +137,11 @@ class Pool:
     def _start_nursery(self) -> None:
         home, _, _, inherited_open_files = self._surroundings
         reading, writing = os.pipe()
-        arguments = [PACKAGES, home.shepherd_socket, str(reading), str(inherited_open_files)]
+        arguments = [home.shepherd_socket, str(reading), str(inherited_open_files)]
         try:
             with open(f"{home.mom_priv}/shepherds.err", "ab") as faults:
                 self._nursery = subprocess.Popen(
-                    [sys.executable, "-IS", "-c", _NURSERY, *arguments],
+                    helper_line("shepherd.nursery", *arguments),
                     stdin=subprocess.DEVNULL,
                     stdout=faults,
                     stderr=faults,

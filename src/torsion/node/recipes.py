@@ -1,129 +1,155 @@
-"""Turning the server's order into a shepherd's: the job's variables, files and interpreter."""
+"""Turning the server's order into a shepherd's."""
 
+import hashlib
 import os
+import resource
 
-from torsion.daemon.account import Account
-from torsion.home import Home, host_name
+from torsion.model.request import Ceilings
+from torsion.node import variables
 from torsion.node.logins import Applicant
+from torsion.node.rules import limits_of
+from torsion.node.site import Site
+from torsion.pbs import streams
 from torsion.pbs.ids import format_id
-from torsion.pbs.streams import element_path, expand_path
 from torsion.pbs.variables import split_variables
-from torsion.shepherd import login
+from torsion.shepherd.launchers import Limit
 from torsion.shepherd.orders import Task, Template
 from torsion.wire.link import Start
 
-# Scripts look at this to tell TORQUE from PBS Pro. It is the release that Torsion matches.
-_PBS_VERSION = b"TORQUE-6.1.3"
-_DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
-_FROM_DAEMON = (b"LANG", b"TZ")
+# So that the node, which says why, usually ends a job for its CPU time before the kernel does.
+_CPU_GRACE_S = 5
+_OF_EACH_RUN = (b"PBS_JOBID", b"PBS_JOBNAME", b"PBS_ARRAYID")
 
 
 class Recipe:
     """Made once for a job, and used for each of its runs that is placed alike."""
 
-    def __init__(self, order: Start, account: Account, home: Home) -> None:
+    def __init__(self, order: Start, site: Site) -> None:
         assert order.body is not None
-        self._home = home
+        self._site = site
         self._spec = spec = order.body.spec
-        self._basis = _basis(order)
-        submitted = split_variables(order.body.variables)
-        shell = spec.shell or account.shell
-        user = os.fsencode(account.user)
-        variables = {
-            **{name: os.environb[name] for name in _FROM_DAEMON if name in os.environb},
-            b"PATH": _DEFAULT_PATH,
-            **submitted,
-            b"HOME": account.home,
-            b"LOGNAME": user,
-            b"USER": user,
-            b"SHELL": shell,
-        }
+        self._basis = _basis(order, site)
+        self._submitted = submitted = split_variables(order.body.variables)
+        self.limits = limits = limits_of(order)
+        # A personal cluster needs a cgroup only to hold a job to its memory.
+        contained = site.cgroups and (site.shared or limits.memory_bytes)
+        # Root's own jobs on a shared cluster get their limits and groups as anyone's do.
+        own = spec.uid == site.own_account.uid and not (site.shared and spec.uid == 0)
+        folder = f"{site.home.undelivered}/{spec.user}" if site.shared else site.home.undelivered
         self.template = Template(
+            user=spec.user,
+            uid=spec.uid,
+            account=site.own_account if own else None,
             script=order.body.script,
-            interpreter=_interpreter(order.body.script) or [shell],
+            interpreter=_interpreter(order.body.script),
             arguments=list(spec.arguments),
-            # `-S /usr/bin/python3` names an interpreter, which has no profile to read.
-            login_shell=shell if os.path.basename(shell) in login.PROFILES else account.shell,
             named_shell=spec.shell,
-            variables=variables,
-            final_variables=_job_variables(order, home),
+            interactive=spec.interactive and not order.rank,
+            variables=variables.defaults(spec) | submitted,
+            final_variables=variables.of_job(order, spec, site),
             submitted_path=submitted.get(b"PATH", b""),
-            commands_folder=os.fsencode(home.commands),
             start_dir=spec.start_dir,
             umask=spec.umask,
-            undelivered_folder=os.fsencode(home.undelivered),
+            rank=order.rank,
+            parallel=len(order.allotments) > 1,
+            limits=_process_limits(order.ceilings, limits.virtual_bytes, order.enforce_memory),
+            memory_bytes=limits.memory_bytes if contained else 0,
+            hook_facts=[_listed(spec.resources), order.queue.encode(), order.account.encode()],
+            setup_limit_s=site.settings.setup_limit_s,
+            home=site.home.path,
+            undelivered_folder=os.fsencode(folder),
+            cgroups=list(site.cgroups) if site.cgroups and contained else [],
         )
+        self._guarded = bool(site.shared or contained or spec.stage_in or spec.stage_out)
         resources = tuple(spec.resources.items())
-        key = (spec.user, shell, order.queue, resources, spec.variables_digest, spec.umask)
+        key = (spec.user, spec.shell, order.queue, resources, spec.variables_digest, spec.umask)
         self.applicant = Applicant(key, order.run.number, spec.name)
 
     def suits(self, order: Start) -> bool:
-        return _basis(order) == self._basis
+        return _basis(order, self._site) == self._basis
 
-    def task(self, order: Start, journal: str, login_mode: int) -> Task:
-        spec, element = self._spec, order.element
-        suffix = "" if element is None else f"-{element}"
+    def task(self, order: Start, journal: str, login_mode: int, hooks: dict[str, bytes]) -> Task:
+        spec, site, element, run = self._spec, self._site, order.element, order.run
+        own, first = order.allotments[order.rank], order.rank == 0
+        label = f"{run.number}" if element is None else f"{run.number}-{element}"
         # A requeued job's old run may still be dying here, with files of its own.
-        rerun = f".{order.run.attempt}" if order.start_count > 1 else ""
-        stem = f"{order.run.number}{suffix}.{order.server}{rerun}"
-        node_file = os.fsencode(f"{self._home.node_files}/{stem}")
-        variables = {
-            b"PBS_JOBID": format_id(order.run.number, order.server, element).encode(),
-            b"PBS_JOBNAME": f"{spec.name}{suffix}".encode(),
-            b"PBS_JOBCOOKIE": os.urandom(16).hex().upper().encode(),
-            b"PBS_NODEFILE": node_file,
-            b"PBS_GPUFILE": node_file + b"gpu",
-            b"PBS_MICFILE": node_file + b"mic",
-        }
-        if element is not None:
-            variables[b"PBS_ARRAYID"] = b"%d" % element
-
-        def stream(path: bytes) -> bytes:
-            known = (variables, self.template.final_variables, self.template.variables)
-            return element_path(expand_path(path, spec.work_dir, *known), element)
-
+        rerun = f".{run.attempt}" if order.start_count > 1 or self.template.parallel else ""
+        stem = f"{label}.{order.server}{rerun}"
+        node_file = os.fsencode(f"{site.home.node_files}/{stem}")
+        job_id = format_id(run.number, order.server, element)
+        naming = streams.naming_variables(
+            spec.user, spec.name, job_id, element, order.queue, own.node
+        )
+        files = variables.node_files(order.allotments)
+        # The same on every node, and not to be guessed by a user who would take the name first.
+        secret = hashlib.blake2s(repr(tuple(run)).encode(), digest_size=4).hexdigest()
+        remote = streams.remote_paths(spec, element, naming, self._submitted) if first else {}
+        staged = {f"{streams.STAGE_IN}{at}": it for at, it in enumerate(spec.stage_in)}
+        staged |= {f"{streams.STAGE_OUT}{at}": it for at, it in enumerate(spec.stage_out)}
+        pinned = order.pin_cores and site.settings.slots <= len(site.cpus) and not own.exclusive
         return Task(
             journal=os.fsencode(journal),
             expires_at=order.expires_at,
-            variables=variables,
-            script_path=os.fsencode(f"{self._home.scripts}/{stem}.SC"),
-            node_file=node_file,
-            node_lines="".join(
-                [f"{it.node}\n" * len(it.slots) for it in order.allotments]
-            ).encode(),
-            output_path=stream(spec.error_path if spec.join == "eo" else spec.output_path),
-            error_path=stream(spec.output_path if spec.join == "oe" else spec.error_path),
+            guarded=self._guarded or bool(hooks),
+            attempt=run.attempt,
+            variables={
+                **{name: naming[name] for name in _OF_EACH_RUN if name in naming},
+                b"PBS_JOBCOOKIE": os.urandom(16).hex().upper().encode(),
+                b"TMPDIR": os.fsencode(f"{site.tmpdir.rstrip('/')}/torsion.{label}.{secret}"),
+                b"TORSION_ATTEMPT": b"%d" % run.attempt,
+                **variables.naming_files(node_file, files),
+                **variables.for_gpus(own, site),
+            },
+            script_path=os.fsencode(f"{site.home.scripts}/{stem}.SC")
+            if self.template.script
+            else b"",
+            files={node_file + suffix: content for suffix, content in files.items()},
+            cpus=sorted(site.cpus[it] for it in own.slots if it < len(site.cpus)) if pinned else [],
+            streams={
+                key: (host, path, self._local_path(order, host, path))
+                for key, (host, path) in remote.items()
+                if key not in staged
+            },
+            staged={key: (it.host, it.local) for key, it in staged.items() if first},
+            spool_stem=b"%s/%s" % (self.template.undelivered_folder, stem.encode()),
+            hooks=hooks,
             login=login_mode,
             walltime_s=order.walltime_s,
             kill_delay_s=order.kill_delay_s,
             start_count=order.start_count,
         )
 
+    def _local_path(self, order: Start, host: str, path: bytes) -> bytes:
+        if host in order.local_hosts or path == b"/dev/null":
+            return path
+        return streams.mapped_by_usecp(self._site.settings.usecp, host or order.server, path) or b""
 
-def _basis(order: Start) -> tuple[object, ...]:
-    widths = [len(allotment.slots) for allotment in order.allotments]
-    return (order.run.incarnation, order.run.number, order.queue, order.walltime_s, widths)
+
+def _basis(order: Start, site: Site) -> tuple[object, ...]:
+    shares = [(it.node, len(it.slots), it.ranks, it.memory_bytes) for it in order.allotments]
+    job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
+    return (job, order.kill_delay_s, order.rank, order.enforce_memory, shares, site.settings)
 
 
-def _job_variables(order: Start, home: Home) -> dict[bytes, bytes]:
-    variables = {
-        b"ENVIRONMENT": b"BATCH",
-        b"HOSTNAME": os.fsencode(host_name()),
-        b"PBS_ENVIRONMENT": b"PBS_BATCH",
-        b"PBS_MOMPORT": b"0",
-        b"PBS_NODENUM": b"0",
-        b"PBS_NP": b"%d" % sum(len(allotment.slots) for allotment in order.allotments),
-        b"PBS_NUM_NODES": b"%d" % len(order.allotments),
-        b"PBS_NUM_PPN": b"%d" % len(order.allotments[0].slots),
-        b"PBS_QUEUE": order.queue.encode(),
-        b"PBS_TASKNUM": b"1",
-        b"PBS_VERSION": _PBS_VERSION,
-        b"PBS_VNODENUM": b"0",
-        b"TORSION_HOME": os.fsencode(home.path),
-    }
-    if order.walltime_s:
-        variables[b"PBS_WALLTIME"] = b"%d" % order.walltime_s
-    return variables
+def _listed(resources: dict[str, str]) -> bytes:
+    pairs = [f"{name}={value}" for name, value in resources.items() if name != "nodect"]
+    if "nodes" in resources:
+        pairs.append(f"neednodes={resources['nodes']}")
+    return ",".join(pairs).encode()
+
+
+def _process_limits(ceilings: Ceilings, virtual_bytes: int, enforce_memory: bool) -> list[Limit]:
+    def least(*limits: int) -> int:
+        return min(filter(None, limits), default=0)
+
+    limits = []
+    if cpu_s := least(ceilings.process_cpu_s, ceilings.cpu_s and ceilings.cpu_s + _CPU_GRACE_S):
+        limits.append((resource.RLIMIT_CPU, cpu_s, cpu_s + _CPU_GRACE_S))
+    if enforce_memory and (size := least(ceilings.process_virtual_bytes, virtual_bytes)):
+        limits.append((resource.RLIMIT_AS, size, size))
+    if ceilings.file_bytes:
+        limits.append((resource.RLIMIT_FSIZE, ceilings.file_bytes, ceilings.file_bytes))
+    return limits
 
 
 def _interpreter(script: bytes) -> list[bytes]:

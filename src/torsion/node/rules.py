@@ -20,6 +20,8 @@ class Limits(Struct, frozen=True, array_like=True):
     walltime_s: int = 0
     kill_delay_s: int = 0
     memory_bytes: int = 0
+    virtual_bytes: int = 0
+    cpu_s: int = 0
 
 
 class Found(Struct):
@@ -39,6 +41,10 @@ class LinkClosed(Struct):
     pass
 
 
+class Prepared(Struct):
+    run: RunId
+
+
 class Began(Struct):
     run: RunId
     session: int
@@ -48,6 +54,7 @@ class Began(Struct):
 class Sampled(Struct):
     run: RunId
     usage: Usage
+    vouched: bool = False  # It is from the shepherd, which is therefore still in charge.
 
 
 class Ended(Struct):
@@ -66,11 +73,13 @@ class Tick(Struct):
     load: Load
 
 
-Event = LinkOpened | LinkClosed | link.ToNode | Began | Sampled | Ended | ShepherdFailed | Tick
+RunEvent = Prepared | Began | Sampled | Ended | ShepherdFailed
+Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick
 
 
 class DropLink(Struct):
     why: str
+    refused: bool = False
 
 
 class Halt(Struct):
@@ -93,8 +102,8 @@ class Discard(Struct):
     run: RunId
 
 
-# A Start is to be launched. The other messages are to be sent.
-Effect = link.FromNode | Start | DropLink | Halt | Sweep | Discard
+# A Start or a Go is for a shepherd. The other messages are to be sent.
+Effect = link.FromNode | Start | link.Go | DropLink | Halt | Sweep | Discard
 
 
 class _LocalRun(Struct):
@@ -128,6 +137,8 @@ class NodeRules:
         if isinstance(event, link.Order):
             return self._obey(event, now)
         if isinstance(event, Tick):
+            if event.load.trouble != self._load.trouble:
+                self._report_at = now
             self._load = event.load
             return self._check_runs(now) + self._check_link(now)
         if isinstance(event, LinkOpened | LinkClosed):
@@ -141,8 +152,13 @@ class NodeRules:
             return self._end(run, event.end)
         if isinstance(event, Began):
             return self._begin(run, event)
+        if isinstance(event, Prepared):
+            run.status.prepared = True
+            return self._update(run)
         if isinstance(event, Sampled):
-            return self._sample(run, event.usage, now)
+            if event.vouched and run.deadline is not None:
+                run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
+            return self._sample(run, event, now)
         return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
 
     def _obey(self, order: link.ToNode, now: float) -> list[Effect]:
@@ -157,11 +173,15 @@ class NodeRules:
             return [Discard(self._runs.pop(run).status.run) for run in dict.fromkeys(known)]
         if isinstance(order, link.Stop):
             return self._stop(order, now)
+        if isinstance(order, link.Go):
+            run = self._runs.get(order.run)
+            waiting = run and not (run.halted or run.status.session or run.status.end)
+            return [order] if waiting and now <= order.expires_at else []
         if isinstance(order, link.Welcome):
             self._welcome = order
             return self._report(now)
         if isinstance(order, link.Refuse):
-            return [DropLink(f"the server refused this node: {order.cause}")]
+            return [DropLink(f"the server refused this host: {order.cause}", refused=True)]
         return []
 
     def _start(self, order: Start, now: float) -> list[Effect]:
@@ -171,7 +191,10 @@ class NodeRules:
         self._runs[order.run] = run
         if now > order.expires_at:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
-        return [order]
+        if self._load.trouble:
+            return self._end(run, RunEnd(Ending.NEVER_BEGAN, self._load.trouble))
+        # The server waits to hear from each node of a parallel job.
+        return [order, *self._update(run)] if len(order.allotments) > 1 else [order]
 
     def _stop(self, order: link.Stop, now: float) -> list[Effect]:
         run = self._runs.get(order.run)
@@ -192,14 +215,15 @@ class NodeRules:
                 run.deadline = event.at + limits.walltime_s + limits.kill_delay_s + _KILL_WITHIN_S
         return self._update(run)
 
-    def _sample(self, run: _LocalRun, usage: Usage, now: float) -> list[Effect]:
-        run.status.usage = usage.with_peaks_of(run.status.usage)
-        limit = run.limits.memory_bytes
-        if not limit or usage.memory_kb * 1024 <= limit:
-            return []
-        note = f"job killed: mem {usage.memory_kb}kb exceeded limit {format_size(limit)}"
-        halt = Halt(run.status.run, exit_status.OVER_MEMORY, note, run.limits.kill_delay_s)
-        return self._halt(run, halt, now)
+    def _sample(self, run: _LocalRun, event: Sampled, now: float) -> list[Effect]:
+        run.status.usage = event.usage.with_peaks_of(run.status.usage)
+        # A shepherd's figure for memory is from a cgroup, which enforces the limit itself.
+        limits = structs.replace(run.limits, memory_bytes=0) if event.vouched else run.limits
+        if excess := _excess(event.usage, limits):
+            status, what = excess
+            halt = Halt(run.status.run, status, f"job killed: {what}", run.limits.kill_delay_s)
+            return self._halt(run, halt, now)
+        return []
 
     def _halt(self, run: _LocalRun, halt: Halt, now: float) -> list[Effect]:
         if run.halted or run.status.end:
@@ -226,7 +250,7 @@ class NodeRules:
 
     def _report(self, now: float) -> list[Effect]:
         assert self._welcome is not None
-        self._report_at = now + self._welcome.report_every_s
+        self._report_at = now + self._welcome.settings.report_every_s
         statuses = [structs.replace(run.status) for run in self._runs.values()]
         return [Report(self._serial, now, self._load, statuses)]
 
@@ -240,14 +264,33 @@ class NodeRules:
     def _check_link(self, now: float) -> list[Effect]:
         if not self._linked:
             return []
-        patience_s = self._welcome.silent_after_s if self._welcome else _WELCOME_WITHIN_S
+        patience_s = self._welcome.settings.silent_after_s if self._welcome else _WELCOME_WITHIN_S
         if now - self._heard_at > patience_s:
             return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
         return self._report(now) if self._welcome and now >= self._report_at else []
 
 
 def limits_of(order: Start) -> Limits:
-    return Limits(order.walltime_s, order.kill_delay_s, order.allotments[0].memory_bytes)
+    """The job's totals are shared out by slots, except CPU time, which the server adds up."""
+    own = order.allotments[order.rank]
+    limits = Limits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
+    if not order.enforce_memory or not (own.memory_bytes or order.ceilings.virtual_bytes):
+        return limits
+    slots = sum(len(allotment.slots) for allotment in order.allotments)
+    virtual_bytes = order.ceilings.virtual_bytes * len(own.slots) // slots
+    return structs.replace(limits, memory_bytes=own.memory_bytes, virtual_bytes=virtual_bytes)
+
+
+def _excess(usage: Usage, limits: Limits) -> tuple[int, str] | None:
+    if 0 < limits.memory_bytes < usage.memory_kb * 1024:
+        what = f"mem {usage.memory_kb}kb exceeded limit {format_size(limits.memory_bytes)}"
+        return exit_status.OVER_MEMORY, f"it ran out of memory: {what}"
+    if 0 < limits.virtual_bytes < usage.virtual_kb * 1024:
+        what = f"vmem {usage.virtual_kb}kb exceeded limit {format_size(limits.virtual_bytes)}"
+        return exit_status.OVER_MEMORY, what
+    if 0 < limits.cpu_s < usage.cpu_s:
+        return exit_status.OVER_CPU_TIME, f"cput {usage.cpu_s:.0f} exceeded limit {limits.cpu_s}"
+    return None
 
 
 def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:

@@ -6,21 +6,26 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from torsion.daemon.process import Surroundings
-from torsion.model.run import RunEnd, RunId
+from torsion.model.run import Ending, RunEnd, RunId, Usage
 from torsion.node import census, rules
-from torsion.node.claims import Claim, Claims, remove_files
+from torsion.node.claims import Claim, Claims
 from torsion.node.launching import Launching
+from torsion.node.leftovers import Leftovers, noting_output
 from torsion.node.pool import Pool, Shepherd
-from torsion.shepherd import orders, processes
+from torsion.node.site import Site
+from torsion.shepherd import cgroups, orders, processes
 from torsion.shepherd.journal import boot_clock
+from torsion.wire.link import CallRun, Go
 
 log = logging.getLogger(__name__)
 _SAMPLE_EVERY_S = 1.0
+_TIDY_EVERY_S = 5.0
 # However many processes there are, measuring them takes no more than this share of the time.
 _SAMPLING_SHARE = 0.02
 
@@ -31,28 +36,34 @@ class _Tended(msgspec.Struct):
     since: float
     halt: rules.Halt | None = None
     seen_stopped: bool = False
+    began: bool = False
 
 
 class Supervision:
-    def __init__(self, surroundings: Surroundings, tell: Callable[[rules.Event], None]) -> None:
+    def __init__(
+        self, surroundings: Surroundings, site: Site, tell: Callable[[rules.Event], None]
+    ) -> None:
+        self._site = site
+        self._leftovers = Leftovers()
+        self._tidy_at = 0.0
         self._tell = tell
         self.claims = Claims(surroundings.home.journal)
         self.pool = Pool(surroundings)
-        self.launching = Launching(
-            surroundings.home, self.claims, self.pool, self._handed_over, self._ended
-        )
+        self.launching = Launching(site, self.claims, self.pool, self._handed_over, self._ended)
         self.tended: dict[RunId, _Tended] = {}
         self._sweeps: dict[RunId, asyncio.Task[None]] = {}
 
     def recover(self) -> list[rules.Found]:
         found = []
         for run, boot, progress in self.claims.recover():
-            found.append(rules.Found(run, boot, progress.claim.limits, progress.end))
-            if progress.end is None and boot == self.claims.boot:
-                since = progress.began_at or boot_clock()
-                self.tended[run] = _Tended(progress.claim, None, since)
-            elif progress.end is None:
-                remove_files(progress.claim)
+            claim, end = progress.claim, progress.end
+            if end is None and boot == self.claims.boot:
+                self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
+            elif end is None:
+                self._leftovers.remove(claim)
+                end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
+                end = noting_output(end, claim)
+            found.append(rules.Found(run, boot, claim.limits, end))
         return found
 
     def halt(self, halt: rules.Halt) -> None:
@@ -61,6 +72,13 @@ class Supervision:
             self._send_halt(tended)
         else:
             self.launching.cancel(halt.run, "it was stopped before it began")
+
+    def go(self, order: Go) -> None:
+        self._pass_on(order.run, orders.GO, order.expires_at)
+
+    def call(self, call: CallRun) -> None:
+        fields = orders.Call(call.ticket, call.session, call.terminal, call.elapsed_s)
+        self._pass_on(call.run, orders.CALL, *fields)
 
     def sweep(self, sweep: rules.Sweep) -> None:
         if sweep.run in self.tended:
@@ -78,6 +96,11 @@ class Supervision:
                 continue
             self._tell(rules.ShepherdFailed(run, "killed"))
         self.launching.tick()
+        self._leftovers.reap()
+        if self._site.cgroups and boot_clock() >= self._tidy_at:
+            self._tidy_at = boot_clock() + _TIDY_EVERY_S
+            with suppress(OSError):
+                cgroups.tidy(self._site.cgroups)
 
     async def sample_forever(self) -> None:
         pause_s = _SAMPLE_EVERY_S
@@ -94,7 +117,7 @@ class Supervision:
         run = shepherd.run
         if kind == orders.ATTACH:
             self._attach(shepherd, fields[1])
-        elif run is None or run in self._sweeps:
+        elif run is None or run in self._sweeps or run not in self.tended:
             return
         elif kind == orders.ENDED:
             end, reusable = msgspec.convert(fields[0], RunEnd), fields[1]
@@ -105,7 +128,11 @@ class Supervision:
             self._ended(run, end)
             self.launching.dispatch()
         elif kind == orders.BEGAN:
-            self._tell(rules.Began(run, fields[0], fields[1]))
+            self._began(run, fields[0], fields[1])
+        elif kind == orders.PREPARED:
+            self._tell(rules.Prepared(run))
+        elif kind == orders.USAGE:
+            self._tell(rules.Sampled(run, Usage(*fields[0]), vouched=True))
         elif kind == orders.LOGIN:
             self.launching.logged_in(run, fields[0])
 
@@ -128,8 +155,19 @@ class Supervision:
         shepherd.run, tended.shepherd = run, shepherd
         self._send_halt(tended)
         progress = self.claims.read(run)
-        if progress.leader and progress.began_at:
-            self._tell(rules.Began(run, progress.leader[0], progress.began_at))
+        if progress.prepared:
+            self._tell(rules.Prepared(run))
+        if progress.leader:
+            self._began(run, progress.leader[0], progress.leader[1])
+
+    def _began(self, run: RunId, session: int, at: float) -> None:
+        self.tended[run].since, self.tended[run].began = at, True
+        self._tell(rules.Began(run, session, at))
+
+    def _pass_on(self, run: RunId, *message: object) -> None:
+        """What finds no shepherd is dropped. The server repeats it."""
+        if (tended := self.tended.get(run)) and tended.shepherd:
+            tended.shepherd.send(message)
 
     def _handed_over(self, run: RunId, claim: Claim, shepherd: Shepherd) -> None:
         shepherd.run = run
@@ -160,8 +198,12 @@ class Supervision:
             if shepherd.state == b"T" and tended.seen_stopped:
                 self._tell(rules.ShepherdFailed(run, "stopped"))
             tended.seen_stopped = shepherd.state == b"T"
-            limit = tended.claim.limits.memory_bytes
-            usage = census.measure(family.descendants(shepherd.pid), now - tended.since, limit)
+            claim, members = tended.claim, family.descendants(shepherd.pid)
+            limit = 0 if claim.contained else claim.limits.memory_bytes
+            # Before it is known to have begun, it may only be waiting.
+            usage = census.measure(members, now - tended.since if tended.began else 0.0, limit)
+            if claim.contained:
+                usage = msgspec.structs.replace(usage, memory_kb=0)  # Its shepherd knows better.
             self._tell(rules.Sampled(run, usage))
 
     async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
@@ -173,14 +215,16 @@ class Supervision:
         cleared = True
         if shepherd or not progress.end:
             cleared = await census.kill_run(claim, progress.leader)
-            remove_files(claim)
+            self._leftovers.remove(claim)
             progress = self.claims.read(run)
-        end = rules.end_after_sweep(progress.end, progress.began_at is not None, presumed)
+        journalled = progress.end or progress.concluded
+        end = rules.end_after_sweep(journalled, progress.began_at is not None, presumed)
         if not cleared:
             end = msgspec.structs.replace(
                 end, note=f"{end.note}; some processes could not be killed"
             )
         if not progress.end:
+            end = noting_output(end, claim)
             self.claims.record_end(run, end)
             log.warning("job %s: took over from its shepherd: %s", run.number, end.note)
         del self._sweeps[run]

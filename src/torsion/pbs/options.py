@@ -7,9 +7,9 @@ Options = dict[str, tuple[str, str]]
 
 
 def parse_options(
-    words: list[str], options: Options, unsupported: str = ""
+    words: list[str], options: Options, unsupported: str = "", options_first: bool = False
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """Returns the (letter, value) pairs and the operands, which may be mixed.
+    """Returns the (letter, value) pairs and the operands. They may be mixed, unless told.
 
     `unsupported` holds the letters that TORQUE has and Torsion lacks.
     """
@@ -22,7 +22,7 @@ def parse_options(
         elif word.startswith("--"):
             raise UsageError(f"unrecognized option '{word}'")
         elif word == "-" or not word.startswith("-"):
-            operands.append(word)
+            operands += [word, *remaining] if options_first else [word]
         else:
             for position, letter in enumerate(word[1:], 2):
                 if letter in unsupported:

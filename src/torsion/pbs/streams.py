@@ -1,9 +1,70 @@
-"""The names of a job's output files."""
+"""The names of a job's files, on which its node and the host that receives them must agree."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torsion.model.job import Spec
+
+# The keys of `remote_paths`. Those of staged files go on with a number.
+OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
 
 _VARIABLE = re.compile(rb"\$(?:(\w+)|\{(\w+)\})")
+
+
+def naming_variables(
+    user: str, name: str, job_id: str, element: int | None, queue: str, node: str
+) -> dict[bytes, bytes]:
+    """What a path may use besides the submitted variables."""
+    variables = {
+        b"PBS_JOBID": job_id.encode(),
+        b"PBS_JOBNAME": (name if element is None else f"{name}-{element}").encode(),
+        b"PBS_QUEUE": queue.encode(),
+        b"HOSTNAME": node.encode(),
+        b"LOGNAME": user.encode(),
+        b"USER": user.encode(),
+    }
+    if element is not None:
+        variables[b"PBS_ARRAYID"] = b"%d" % element
+    return variables
+
+
+def remote_paths(
+    spec: "Spec", element: int | None, *variables: Mapping[bytes, bytes]
+) -> dict[str, tuple[str, bytes]]:
+    """The host and path of each of a run's files. Joined streams have only one."""
+    found = {}
+    for key, host, path, absent_if in (
+        (OUTPUT, spec.output_host, spec.output_path, "eo"),
+        (ERROR, spec.error_host, spec.error_path, "oe"),
+    ):
+        if spec.join != absent_if and not spec.interactive:
+            found[key] = (host, element_path(expand_path(path, spec.work_dir, *variables), element))
+    for kind, files in ((STAGE_IN, spec.stage_in), (STAGE_OUT, spec.stage_out)):
+        for number, file in enumerate(files):
+            found[f"{kind}{number}"] = (
+                file.host,
+                expand_path(file.remote, spec.work_dir, *variables),
+            )
+    return found
+
+
+def parse_usecp(text: str) -> tuple[str, str, str]:
+    """Reads `HOST:FOLDER LOCAL_FOLDER`."""
+    match = re.fullmatch(r"([^\s:/]+):(/\S*)\s+(/\S*)", text)
+    if not match:
+        raise ValueError(f"{text!r} is not HOST:FOLDER LOCAL_FOLDER, such as *:/home /home")
+    return match[1], match[2].rstrip("/"), match[3].rstrip("/")
+
+
+def mapped_by_usecp(rules: Iterable[str], host: str, path: bytes) -> bytes | None:
+    """Where that host's file is on this node, if the admin has said that it is shared."""
+    for pattern, remote, local in map(parse_usecp, rules):
+        if fnmatchcase(host, pattern) and path.startswith(remote.encode() + b"/"):
+            return local.encode() + path[len(remote.encode()) :]
+    return None
 
 
 def element_path(path: bytes, element: int | None) -> bytes:
@@ -22,7 +83,8 @@ def expand_path(path: bytes, work_dir: bytes, *variables: Mapping[bytes, bytes])
 
     def value(match: re.Match[bytes]) -> bytes:
         name = match[1] or match[2]
-        return next((known[name] for known in variables if name in known), match[0])
+        names = (name, b"PBS_O_HOME") if name == b"HOME" else (name,)
+        return next((known[it] for it in names for known in variables if it in known), match[0])
 
     fixed = work_dir if path.startswith(work_dir + b"/") else b""
     return fixed + _VARIABLE.sub(value, path[len(fixed) :])

@@ -20,4 +20,16 @@ def is_number(text: str) -> bool:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def describe_error(error: OSError) -> str:
+    cause = error.strerror or str(error) or "timed out"
+    named = isinstance(error.filename, (str, bytes))
+    return f"{one_line(error.filename)}: {cause}" if named else cause

@@ -45,9 +45,11 @@ def normalize_size(text: str) -> str:
 def parse_duration(text: str) -> int:
     """Seconds in `[[[DD:]HH:]MM:]SS`, `DD-HH:MM:SS` or `1h30m`."""
     if clock := _CLOCK.fullmatch(text):
-        days, fields, _fraction = clock.groups("0")
+        days, fields, fraction = clock.groups("0")
         parts = zip(reversed(fields.split(":")), reversed(_SECONDS_IN), strict=False)
-        return int(days) * _SECONDS_IN[0] + sum(int(part) * unit for part, unit in parts)
+        whole = int(days) * _SECONDS_IN[0] + sum(int(part) * unit for part, unit in parts)
+        # Up, or half a second would become 0, which is no limit.
+        return whole + bool(fraction.strip(".0"))
     if spelled := _SPELLED.fullmatch(text.lower()):
         parts = zip(spelled.groups("0"), _SECONDS_IN, strict=True)
         return sum(int(part) * unit for part, unit in parts)

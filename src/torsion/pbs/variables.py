@@ -2,12 +2,31 @@
 
 from torsion.pbs.text import one_line
 
+# The settings that lead MPI's launchers to the job's own nodes.
+MPI_VARIABLES = frozenset(
+    (
+        *(b"OMPI_MCA_plm", b"OMPI_MCA_ras", b"OMPI_MCA_plm_rsh_agent"),
+        *(b"OMPI_MCA_orte_default_hostfile", b"OMPI_MCA_orte_set_default_slots"),
+        *(b"PRTE_MCA_plm", b"PRTE_MCA_ras", b"PRTE_MCA_plm_ssh_agent"),
+        *(b"PRTE_MCA_prte_default_hostfile", b"PRTE_MCA_prte_set_default_slots"),
+        *(b"HYDRA_LAUNCHER", b"HYDRA_LAUNCHER_EXEC"),
+    )
+)
 # A job that calls `qsub -V` must not hand its own identity to the next.
-RUN_VARIABLES = frozenset(
+RUN_VARIABLES = MPI_VARIABLES | frozenset(
     b"PBS_" + name
     for name in (
         *(b"ARRAYID", b"ENVIRONMENT", b"GPUFILE", b"JOBCOOKIE", b"JOBID", b"JOBNAME", b"MICFILE"),
-        *(b"MOMPORT", b"NODEFILE", b"NODENUM", b"NP", b"NUM_NODES", b"NUM_PPN", b"O_INITDIR"),
+        *(
+            b"MOMPORT",
+            b"MSHOST",
+            b"NODEFILE",
+            b"NODENUM",
+            b"NP",
+            b"NUM_NODES",
+            b"NUM_PPN",
+            b"O_INITDIR",
+        ),
         *(b"QUEUE", b"TASKNUM", b"VERSION", b"VNODENUM", b"WALLTIME"),
     )
 )
@@ -23,6 +42,8 @@ def split_variables(block: bytes) -> dict[bytes, bytes]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
-def format_variables(block: bytes) -> str:
-    """As `Variable_List` shows them."""
+def format_variables(block: bytes, private: bool) -> str:
+    """As `Variable_List` shows them. Other users see only those that say where the job is from."""
+    if not private:
+        block = b"\0".join(entry for entry in block.split(b"\0") if entry.startswith(b"PBS_O_"))
     return one_line(block.rstrip(b"\0").replace(b",", b"\\,").replace(b"\0", b","))

@@ -24,7 +24,7 @@ def starts(
     heapify(heads)
     while heads and capacity.open:
         number, shape = heappop(heads)
-        allotments = place(shape.request, capacity.open.values())
+        allotments = place(shape.request, capacity.open, shape.user)
         if allotments is None:
             continue
         yield number, allotments

@@ -1,46 +1,164 @@
 """Fitting a request onto nodes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
-from torsion.model.request import Request
+from torsion.model.request import Chunk, Request
 from torsion.model.run import Allotment
 from torsion.scheduler.capacity import Room
 
+_Has = Callable[[Room, int, int, int], bool]
 
-def place(request: Request, rooms: Collection[Room]) -> tuple[Allotment, ...] | None:
+
+class _Share:
+    """What a job has been given on one node so far."""
+
+    __slots__ = ("gpus", "memory_bytes", "position", "ranks", "slots")
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # Of its first chunk, which orders the node file.
+        self.slots = self.memory_bytes = self.gpus = self.ranks = 0
+
+
+_NOTHING = _Share(0)
+
+
+def place(request: Request, rooms: Collection[Room], user: str) -> tuple[Allotment, ...] | None:
     """The first nodes that have room now. Nothing is taken."""
-    chosen = _choose(request, rooms, Room.has_free)
-    if chosen is None:
+
+    def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+        if user in room.shunned or (request.exclusive and room.taken):
+            return False
+        return room.has_free(slots, memory_bytes, gpus)
+
+    shares = _Fitting(request, rooms, has).shares()
+    if shares is None:
         return None
     return tuple(
         [
-            Allotment(room.name, tuple(room.free_slots[:slots]), memory_bytes)
-            for room, slots, memory_bytes in chosen
+            Allotment(
+                room.name,
+                tuple(room.free_slots[: share.slots]),
+                share.memory_bytes,
+                share.ranks,
+                room.free_gpus(share.gpus) if share.gpus else (),
+                request.exclusive,
+            )
+            for room, share in shares
         ]
     )
 
 
 def fits_when_idle(request: Request, rooms: Collection[Room]) -> bool:
-    return _choose(request, rooms, Room.has_in_all) is not None
+    return _Fitting(request, rooms, Room.has_in_all).shares() is not None
 
 
-def memory_share(request: Request, slots: int) -> int:
-    return request.memory_bytes and request.memory_bytes * slots // request.slots
+def memory_of(request: Request, chunk: Chunk) -> int:
+    """For one of the chunk's pieces."""
+    if chunk.memory_bytes or not request.memory_bytes:
+        return chunk.memory_bytes
+    return request.memory_bytes * chunk.slots // request.slots
 
 
-def _choose(
-    request: Request, rooms: Collection[Room], has: Callable[[Room, int, int], bool]
-) -> list[tuple[Room, int, int]] | None:
-    chosen: dict[str, tuple[Room, int, int]] = {}
-    for chunk in request.chunks:
-        wanted = len(chosen) + chunk.count
-        memory_bytes = memory_share(request, chunk.slots)
+class _Fitting:
+    def __init__(self, request: Request, rooms: Collection[Room], has: _Has) -> None:
+        self._chunks = chunks = request.chunks
+        self._rooms = rooms
+        self._has = has
+        slots = request.slots if request.memory_bytes else 1
+        self._memory = [
+            it.memory_bytes or request.memory_bytes * it.slots // slots for it in chunks
+        ]
+        self._shares: dict[Room, _Share] = {}
+
+    def shares(self) -> list[tuple[Room, _Share]] | None:
+        chunks = self._chunks
+        if len(chunks) == 1:
+            fitted = self._scatter([0]) if chunks[0].scattered else self._pack(0, self._rooms)
+            return list(self._shares.items()) if fitted else None
+        by_name = {room.name: room for room in self._rooms}
+        scattered: list[int] = []
+        loose: list[int] = []
+        for position, chunk in enumerate(chunks):
+            # A job may name one host twice.
+            named = [by_name[name] for name in chunk.names if name in by_name]
+            if len(named) == chunk.count == 1 and self._only_one_suits(chunk):
+                if not self._pack(position, named):
+                    return None
+            else:
+                (scattered if chunk.scattered else loose).append(position)
+        # The choosiest and widest first. Packing is a heuristic; scattering is exact.
+        loose.sort(key=lambda at: (-len(chunks[at].names), -chunks[at].gpus, -chunks[at].slots))
+        if self._scatter(scattered) and all(self._pack(at, self._rooms) for at in loose):
+            return sorted(self._shares.items(), key=lambda pair: pair[1].position)
+        return None
+
+    def _only_one_suits(self, chunk: Chunk) -> bool:
+        return sum(room.names.issuperset(chunk.names) for room in self._rooms) == 1
+
+    def _fits(self, position: int, room: Room) -> bool:
+        chunk, share = self._chunks[position], self._shares.get(room, _NOTHING)
+        return room.names.issuperset(chunk.names) and self._has(
+            room,
+            share.slots + chunk.slots,
+            share.memory_bytes + self._memory[position],
+            share.gpus + chunk.gpus,
+        )
+
+    def _give(self, position: int, room: Room) -> None:
+        chunk = self._chunks[position]
+        share = self._shares.get(room) or self._shares.setdefault(room, _Share(position))
+        share.position = min(share.position, position)
+        share.slots += chunk.slots
+        share.memory_bytes += self._memory[position]
+        share.gpus += chunk.gpus
+        share.ranks += chunk.slots if chunk.ranks is None else chunk.ranks
+
+    def _pack(self, position: int, rooms: Iterable[Room]) -> bool:
+        wanted = self._chunks[position].count
         for room in rooms:
-            suits = room.name not in chosen and room.names.issuperset(chunk.names)
-            if suits and has(room, chunk.slots, memory_bytes):
-                chosen[room.name] = (room, chunk.slots, memory_bytes)
-                if len(chosen) == wanted:
-                    break
-        else:
-            return None
-    return list(chosen.values())
+            while self._fits(position, room):
+                self._give(position, room)
+                if not (wanted := wanted - 1):
+                    return True
+        return False
+
+    def _scatter(self, positions: list[int]) -> bool:
+        holders: dict[Room, int] = {}
+        for position in positions:
+            wanted = self._chunks[position].count
+            for room in self._rooms:
+                if room not in holders and self._vacant_for(position, room):
+                    holders[room] = position
+                    if not (wanted := wanted - 1):
+                        break
+            while wanted:
+                if len(positions) == 1 or not self._make_room(position, holders):
+                    return False
+                wanted -= 1
+        for room, position in holders.items():
+            self._give(position, room)
+        return True
+
+    def _vacant_for(self, position: int, room: Room) -> bool:
+        return room not in self._shares and self._fits(position, room)
+
+    def _make_room(self, needy: int, holders: dict[Room, int]) -> bool:
+        """Finds one more node for a chunk, by moving earlier chunks that can go elsewhere."""
+        # For each chunk that would give up a node: that node, and the chunk that would get it.
+        giving: dict[int, tuple[Room, int]] = {}
+        searching = [needy]
+        for position in searching:
+            for room in self._rooms:
+                holder = holders.get(room)
+                if holder == needy or holder in giving or not self._vacant_for(position, room):
+                    continue
+                if holder is not None:
+                    giving[holder] = (room, position)
+                    searching.append(holder)
+                    continue
+                holders[room] = position
+                while position != needy:
+                    room, position = giving[position]
+                    holders[room] = position
+                return True
+        return False

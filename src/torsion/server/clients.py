@@ -1,62 +1,78 @@
-"""Connections from commands."""
+"""Connections from commands, on this host or relayed by another."""
 
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable
 from itertools import count
 
 import msgspec
 
 from torsion.cluster.events import Caller
+from torsion.daemon.directory import Person, Unknown
 from torsion.pbs import errors
 from torsion.server import describing, listing
 from torsion.server.accounting import Accounting
+from torsion.server.callers import Callers, Origin
 from torsion.server.pipeline import Pipeline
+from torsion.server.switchboard import End, Switchboard
 from torsion.store.interface import StoreError
-from torsion.wire.connection import Connection
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
     Change,
     Describe,
     Envelope,
     ListJobs,
+    ListTokens,
+    PickUp,
     Problem,
+    Query,
+    Reach,
     Reply,
     Request,
     Retry,
+    Send,
     Wait,
     Waited,
 )
 
 log = logging.getLogger(__name__)
+
 _IDLE_LIMIT_S = 60.0
 _WAIT_REPLY_S = 5.0
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 
 
-class Client(Connection):
-    def __init__(self, clients: "Clients", number: int) -> None:
+class Client(End):
+    def __init__(self, clients: "Clients", number: int, origin: Origin | None) -> None:
         super().__init__()
         self.number = number
         self.active_at = time.monotonic()
         self.unanswered = False
+        self.faces_command = origin is None
+        self._relayed = origin
         self._clients = clients
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self.origin = self._relayed or Origin(self.peer()[1])
         self._clients.admit(self)
 
     def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
         self._clients.forget(self)
 
     def received(self, payload: bytes) -> None:
+        if not payload:
+            self.close()  # The relay says that the command has hung up.
         # One request at a time bounds what a client that never reads can make us hold.
-        if self.unanswered or self.has_unsent():
+        elif self.unanswered or self.has_unsent():
             self.garbled("a request came before the last one's reply was taken")
-            return
-        self.unanswered, self.active_at = True, time.monotonic()
-        self._clients.handle(self, _decode_envelope(payload))
+        else:
+            self.unanswered, self.active_at = True, time.monotonic()
+            self._clients.handle(self, _decode_envelope(payload))
 
     def garbled(self, cause: str) -> None:
         self.reply(Problem(*errors.BAD_REQUEST, cause))
@@ -70,42 +86,60 @@ class Client(Connection):
 
 class Clients:
     def __init__(
-        self, pipeline: Pipeline, accounting: Accounting, owner: Caller, most: int
+        self, pipeline: Pipeline, accounting: Accounting, switchboard: Switchboard, most: int
     ) -> None:
         self._pipeline = pipeline
         self._accounting = accounting
-        self._owner = owner
+        self._switchboard = switchboard
+        self._callers = Callers(pipeline)
         self._most = most
         self._numbers = count()
         self._connected: dict[int, Client] = {}
-        self._waiting: dict[Client, tuple[listing.Awaited, Wait]] = {}
+        self._per_user: Counter[int] = Counter()
+        self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait]] = {}
+        self._lookups: set[asyncio.Task[None]] = set()
+        # For requests that come without a Client.
+        self._others: dict[int, Callable[[Reply], None]] = {}
+        # What a token tells a host: the server's addresses, and its CA's fingerprint.
+        self.directions: tuple[list[str], bytes] = ([], b"")
 
-    def connection(self) -> Client:
-        return Client(self, next(self._numbers))
+    def connection(self, origin: Origin | None = None) -> Client:
+        return Client(self, next(self._numbers), origin)
+
+    def expect_answer(self, take: Callable[[Reply], None]) -> int:
+        self._others[number := next(self._numbers)] = take
+        return number
 
     def admit(self, client: Client) -> None:
-        if client.peer()[1] != self._owner.uid:
-            cause = f"this is {self._owner.user}'s personal cluster"
-            client.reply(Problem(*errors.UNAUTHORIZED, cause))
+        shared = self._pipeline.engine.cluster.server.shared
+        users_share = self._most // 2 if shared else self._most
+        if problem := self._callers.why_refused(client.origin):
+            client.reply(problem)
             client.close()
-        elif len(self._connected) >= self._most:
+        elif len(self._connected) >= self._most or self._per_user[client.origin.uid] >= users_share:
             client.reply(Retry("the server has too many connections"))
             client.close()
         else:
             self._connected[client.number] = client
+            self._per_user[client.origin.uid] += 1
 
     def forget(self, client: Client) -> None:
-        self._connected.pop(client.number, None)
+        if self._connected.pop(client.number, None):
+            self._per_user[client.origin.uid] -= 1
+            if not self._per_user[client.origin.uid]:
+                del self._per_user[client.origin.uid]
         self._waiting.pop(client, None)
 
     def answer(self, number: int, reply: Reply) -> None:
         if client := self._connected.get(number):
             client.reply(reply)
+        elif take := self._others.pop(number, None):
+            take(reply)
 
     def finished(self, news: set[listing.Awaited]) -> None:
-        for client, (awaited, request) in list(self._waiting.items()):
+        for client, (awaited, caller, request) in list(self._waiting.items()):
             if awaited in news:
-                self._query(client, request)
+                self._query(client, caller, request)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -114,7 +148,9 @@ class Clients:
                 del self._waiting[client]
                 client.reply(Waited(False))
         for client in list(self._connected.values()):
-            if not client.unanswered and now - client.active_at > _IDLE_LIMIT_S:
+            busy = client.unanswered or client.partner
+            idle = not busy and now - client.active_at > _IDLE_LIMIT_S
+            if idle or self._callers.why_refused(client.origin):
                 client.abort()
 
     def drop_all(self) -> None:
@@ -122,6 +158,8 @@ class Clients:
         for client in list(self._connected.values()):
             client.close()
             self.forget(client)
+        while self._others:
+            self._others.popitem()[1](Retry("the server is reloading its state"))
 
     def handle(self, client: Client, envelope: Envelope) -> None:
         if envelope.version != PROTOCOL_VERSION:
@@ -129,45 +167,80 @@ class Clients:
             client.reply(Problem(*errors.BAD_REQUEST, cause))
             return
         request = _decode_request(envelope.request)
-        if isinstance(request, Change):
-            self._change(client, envelope.request_id, request)
+        if isinstance(request, PickUp):
+            self._switchboard.pick_up(client, client.origin, request)
+        elif person := self._callers.known(client.origin):
+            self._dispatch(client, person, envelope.request_id, request)
         else:
-            self._query(client, request)
+            task = asyncio.create_task(self._look_up(client, envelope.request_id, request))
+            self._lookups.add(task)
+            task.add_done_callback(self._lookups.discard)
 
-    def _change(self, client: Client, request_id: bytes, request: Change) -> None:
+    async def _look_up(
+        self, client: Client, request_id: bytes, request: Change | Query | Reach | Send
+    ) -> None:
+        person = await self._callers.find(client.origin)
+        if client.number in self._connected:
+            self._dispatch(client, person, request_id, request)
+
+    def _dispatch(
+        self,
+        client: Client,
+        person: Person | Unknown,
+        request_id: bytes,
+        request: Change | Query | Reach | Send,
+    ) -> None:
+        caller = self._callers.caller(client.origin, person)
+        if problem := self._callers.why_refused(client.origin):
+            client.reply(problem)
+        elif isinstance(request, Query):
+            self._query(client, caller, request)
+        elif isinstance(person, Unknown):
+            # A running job outwaits a directory that is down.
+            waits = person.temporary or isinstance(request, Send)
+            retry = Retry(person.cause, reached=True)
+            client.reply(retry if waits else Problem(*errors.BAD_USER, person.cause))
+        elif isinstance(request, Change):
+            self._change(client, caller, request_id, request)
+        else:
+            self._switchboard.place(client, caller, request)
+
+    def _change(self, client: Client, caller: Caller, request_id: bytes, request: Change) -> None:
         pipeline = self._pipeline
         if pipeline.refusing:
-            client.reply(self._while_refusing(request_id))
+            client.reply(self._while_refusing(caller, request_id))
         elif pipeline.spoiled:
             client.reply(Retry("the server is reloading its state"))
         elif not pipeline.feed(
-            lambda engine, now: engine.ask(client.number, self._owner, request_id, request, now)
+            lambda engine, now: engine.ask(client.number, caller, request_id, request, now)
         ):
             client.reply(Problem(*errors.SYSTEM, "nothing was changed; see the server's log"))
 
-    def _while_refusing(self, request_id: bytes) -> Reply:
+    def _while_refusing(self, caller: Caller, request_id: bytes) -> Reply:
         """An id that an earlier commit gave out must still reach the client that retries for it."""
         try:
-            stored = self._pipeline.store.answer(self._owner.user, request_id)
+            stored = self._pipeline.store.answer(caller.user, request_id)
         except StoreError:
             stored = b""
         if stored is None:
             return Problem(*errors.SYSTEM, self._pipeline.refusing)
         return Retry(self._pipeline.refusing)
 
-    def _query(self, client: Client, request: ListJobs | Describe | Wait) -> None:
+    def _query(self, client: Client, caller: Caller, request: Query) -> None:
         engine = self._pipeline.engine
         self._waiting.pop(client, None)
         reply: Reply
         try:
             if isinstance(request, ListJobs):
-                reply = listing.list_jobs(engine, request, time.time())
+                reply = listing.list_jobs(engine, caller, request, time.time())
             elif isinstance(request, Describe):
                 reply = describing.describe(engine, request, time.time())
+            elif isinstance(request, ListTokens):
+                reply = describing.tokens(engine.cluster, caller, *self.directions)
             else:
                 awaited, reply = listing.check_wait(engine, request.job)
                 if not reply.complete:
-                    self._waiting[client] = (awaited, request)
+                    self._waiting[client] = (awaited, caller, request)
                     return
         except errors.PbsError as error:
             reply = Problem(error.code, error.text, error.cause)

@@ -19,10 +19,13 @@ _DEFAULT_QUEUE = "batch"
 _KEEP_ANSWERS_S = 24 * 3600
 
 
-def found_cluster(store: Store, name: str, incarnation: str) -> None:
-    server = Server(name, incarnation, default_queue=_DEFAULT_QUEUE)
+def found_cluster(
+    store: Store, name: str, incarnation: str, authority: bytes | None = None
+) -> None:
+    """A cluster that has a certificate authority is shared."""
+    server = Server(name, incarnation, shared=bool(authority), default_queue=_DEFAULT_QUEUE)
     queue = Queue(_DEFAULT_QUEUE, enabled=True, started=True)
-    store.prepare(Changes(server=server, queues={queue.name: queue}))()
+    store.prepare(Changes(server=server, queues={queue.name: queue}, authority=authority))()
 
 
 class Engine:

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from torsion.cluster import dependencies, reasons
 from torsion.cluster.state import Cluster
-from torsion.model.job import Job, JobState, Outcome, Spec
+from torsion.model.job import Job, JobState, Outcome, Spec, Staging
 from torsion.model.ranges import Ranges
 from torsion.model.run import Allotment, Run, RunPhase, Usage
 from torsion.pbs.streams import element_path
@@ -58,6 +60,17 @@ def full_row(cluster: Cluster, view: View, spec: Spec, variable_list: str) -> st
     host = spec.submit_host
     if element is not None:
         variable_list = f"PBS_ARRAYID={element},{variable_list}"
+
+    def stream(host: str, path: bytes) -> str:
+        if spec.interactive:
+            return "/dev/tty"
+        return f"{host or cluster.server.name}:{one_line(element_path(path, element))}"
+
+    def staged(files: tuple[Staging, ...]) -> str | None:
+        server = cluster.server.name
+        named = (f"{one_line(it.local)}@{it.host or server}:{one_line(it.remote)}" for it in files)
+        return ",".join(named) or None
+
     attributes: dict[str, object] = {
         "Job_Name": job_name(spec.name, element),
         "Job_Owner": f"{spec.user}@{host}",
@@ -69,20 +82,24 @@ def full_row(cluster: Cluster, view: View, spec: Spec, variable_list: str) -> st
         "Checkpoint": "u",
         "ctime": int(job.created_at),
         "depend": dependencies.describe(cluster, job.awaits) if job.awaits else None,
-        "Error_Path": f"{host}:{one_line(element_path(spec.error_path, element))}",
+        "Error_Path": stream(spec.error_host, spec.error_path),
         "exec_host": run and exec_host(run.allotments),
+        "exec_gpus": run and ("+".join(gpu_names(run.allotments)) or None),
         "Hold_Types": _hold_types(view),
+        "interactive": spec.interactive or None,
         "Join_Path": spec.join,
         "Keep_Files": "n",
         "Mail_Points": "a",
         "mtime": int(job.modified_at),
-        "Output_Path": f"{host}:{one_line(element_path(spec.output_path, element))}",
+        "Output_Path": stream(spec.output_host, spec.output_path),
         "Priority": 0,
         "qtime": int(job.created_at),
         "Rerunable": job.rerunnable is not False,
         **{f"Resource_List.{name}": value for name, value in spec.resources.items()},
         "session_id": (run and run.session) or None,
         "Shell_Path_List": one_line(spec.shell) or None,
+        "stagein": staged(spec.stage_in),
+        "stageout": staged(spec.stage_out),
         "Variable_List": variable_list,
         "euser": spec.user,
         "egroup": job.shape.group,
@@ -103,6 +120,7 @@ def full_row(cluster: Cluster, view: View, spec: Spec, variable_list: str) -> st
         "submit_host": host,
         "init_work_dir": one_line(spec.work_dir),
         "job_arguments": " ".join(map(_argument, spec.arguments)) or None,
+        "node_exclusive": job.shape.request.exclusive or None,
         "request_version": 1,
     }
     fields = [f"{name}\0{value}" for name, value in attributes.items() if value is not None]
@@ -115,6 +133,10 @@ def job_name(name: str, element: int | None) -> str:
 
 def exec_host(allotments: tuple[Allotment, ...]) -> str:
     return "+".join([f"{allotment.node}/{slot_list(allotment.slots)}" for allotment in allotments])
+
+
+def gpu_names(allotments: tuple[Allotment, ...]) -> list[str]:
+    return [f"{allotment.node}-gpu/{gpu}" for allotment in allotments for gpu in allotment.gpus]
 
 
 def slot_list(slots: tuple[int, ...]) -> str:
@@ -135,7 +157,9 @@ def _if_current(run: Run | None) -> Run | None:
 def _latest(cluster: Cluster, run: Run) -> Run:
     """A running job's usage and session are not worth a commit, so they are only in memory."""
     live = None if run.outcome else cluster.live_run(run.number, run.element)
-    return live.record if live and live.record.attempt == run.attempt else run
+    if live is None or live.record.attempt != run.attempt:
+        return run
+    return replace(live.record, usage=live.usage())
 
 
 def _resources_used(cluster: Cluster, run: Run) -> dict[str, object]:
@@ -188,6 +212,13 @@ def _hold_types(view: View) -> str:
 
 
 def _comment(cluster: Cluster, view: View) -> str:
+    """An array has one setback for all its elements, so only those that wait show it."""
+    setback = view.job.setback if view.element is None or not (view.run or view.outcome) else ""
+    comment = _present_comment(cluster, view)
+    return "; ".join(filter(None, (comment, setback and f"requeued earlier: {setback}")))
+
+
+def _present_comment(cluster: Cluster, view: View) -> str:
     job = view.job
     if view.outcome:
         return view.outcome.comment

@@ -1,12 +1,15 @@
-"""Connections from nodes."""
+"""Hosts' control connections."""
 
 import asyncio
 import os
 from itertools import count
 
 import msgspec
+from msgspec.structs import replace
 
-from torsion.cluster.events import Heard, LinkClosed
+from torsion.cluster.events import Credential, Heard, LinkClosed
+from torsion.daemon.process import file_view
+from torsion.model.job import SERVER_HOST, Spec
 from torsion.server.pipeline import Pipeline
 from torsion.wire.connection import Connection
 from torsion.wire.link import FromNode, Hello, Start, ToNode
@@ -16,55 +19,79 @@ _decode = msgspec.msgpack.Decoder(FromNode).decode
 
 
 class Link(Connection):
-    def __init__(self, pipeline: Pipeline, number: int, connected: dict[int, "Link"]) -> None:
+    def __init__(self, links: "Links", number: int, credential: Credential | None) -> None:
         super().__init__()
-        self._pipeline = pipeline
+        self._pipeline = links.pipeline
+        self._links = links
         self._number = number
-        self._connected = connected
+        self.credential = credential  # None on a personal cluster.
         self._node: str | None = None
-        self._last_body_of: int | None = None
+        self._last_body_of: tuple[int, bool] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._connected[self._number] = self
+        self._links.connected[self._number] = self
         self._hello_timer = asyncio.get_running_loop().call_later(_HELLO_WITHIN_S, self.abort)
-        if self.peer()[1] != os.geteuid():
+        if self.credential is None and self.peer()[1] != os.geteuid():
             self.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._hello_timer.cancel()
-        del self._connected[self._number]
+        del self._links.connected[self._number]
         if self._node is not None:
             event = LinkClosed(self._number, self._node)
             self._pipeline.feed(lambda engine, now: engine.apply(event, now))
 
     def received(self, payload: bytes) -> None:
-        message = _decode(payload)
+        message, credential = _decode(payload), self.credential
         if self._node is None:
             if not isinstance(message, Hello):
                 self.garbled("a node must open with Hello")
                 return
             self._hello_timer.cancel()
-            self._node = message.name
-        event = Heard(self._number, self._node, message)
+            self._node = credential.name if credential else message.name
+        event = Heard(self._number, self._node, message, credential.key if credential else None)
         if not self._pipeline.feed(lambda engine, now: engine.apply(event, now)):
             self.abort()
 
     def order(self, order: ToNode) -> None:
-        if isinstance(order, Start) and order.run.number != self._last_body_of:
-            order.body = self._pipeline.engine.body(order.run.number)
-            self._last_body_of = order.run.number
+        if isinstance(order, Start):
+            self._complete(order)
         self.send(order)
+
+    def _complete(self, order: Start) -> None:
+        """Adds what the rules do not hold. A sister needs no script, and gets no secrets."""
+        engine, wanted = self._pipeline.engine, (order.run.number, order.rank == 0)
+        if wanted != self._last_body_of:
+            body = engine.body(order.run.number)
+            order.body = replace(body, script=b"", variables=b"") if order.rank else body
+            self._last_body_of = wanted
+        order.local_hosts = self._local_hosts(engine.spec(order.run.number))
+
+    def _local_hosts(self, spec: Spec) -> tuple[str, ...]:
+        cluster = self._pipeline.engine.cluster
+        node = cluster.hosts.get(self._node or "")
+        names = {spec.output_host, spec.error_host}
+        if node is None or not cluster.server.shared:
+            return tuple(names)
+
+        def view(name: str) -> str | None:
+            if name == SERVER_HOST:
+                return self._links.own_view
+            return cluster.hosts[name].view if name in cluster.hosts else None
+
+        return tuple([name for name in names if view(name) == node.view])
 
 
 class Links:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
+        self.own_view = file_view()
         self._numbers = count()
         self.connected: dict[int, Link] = {}
 
-    def connection(self) -> Link:
-        return Link(self._pipeline, next(self._numbers), self.connected)
+    def connection(self, credential: Credential | None = None) -> Link:
+        return Link(self, next(self._numbers), credential)
 
     def drop_all(self) -> None:
         for link in list(self.connected.values()):

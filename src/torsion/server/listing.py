@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
+from msgspec.structs import replace
+
+from torsion.cluster import rights
 from torsion.cluster.control import named_job
+from torsion.cluster.events import Caller
 from torsion.model.job import Job
 from torsion.pbs import errors
 from torsion.pbs.ids import parse_destination, parse_id, with_server
@@ -24,7 +28,7 @@ Awaited = tuple[int, bool]
 _variable_list = lru_cache(maxsize=4)(format_variables)
 
 
-def list_jobs(engine: Engine, request: ListJobs, now: float) -> JobPage:
+def list_jobs(engine: Engine, caller: Caller, request: ListJobs, now: float) -> JobPage:
     limit = _FULL_PAGE_ROWS if request.full else _BRIEF_PAGE_ROWS
     rows: list[str] = []
     characters = 0
@@ -33,7 +37,7 @@ def list_jobs(engine: Engine, request: ListJobs, now: float) -> JobPage:
         for view, name in views:
             if len(rows) == limit or characters > _PAGE_CHARACTERS:
                 return JobPage(rows, (view.job.number, view.element or 0))
-            rows.append(_row(engine, view, name, request.full))
+            rows.append(_row(engine, caller, view, name, request.full))
             characters += len(rows[-1])
     return JobPage(rows, resume)
 
@@ -107,9 +111,13 @@ def _view(listed: Listed, element: int | None) -> View:
     return view_element(job, element, listed.last_run, job.array.first_throttled())
 
 
-def _row(engine: Engine, view: View, name: str, full: bool) -> str:
+def _row(engine: Engine, caller: Caller, view: View, name: str, full: bool) -> str:
     if not full:
         return brief_row(engine.cluster, view, name)
     spec = engine.spec(view.job.number)
-    variables = _variable_list(engine.content(spec.variables_digest))
+    private = rights.may_change(caller, view.job)
+    variables = _variable_list(engine.content(spec.variables_digest), private)
+    if not private:
+        # Both can hold the values of variables.
+        spec = replace(spec, submit_args="", arguments=())
     return full_row(engine.cluster, view, spec, variables)

@@ -7,17 +7,18 @@ import sys
 from contextlib import closing, suppress
 from itertools import count
 
-from torsion.cluster.events import Answer, Caller, CloseLink, Effect, Finished, Tell, Tick
-from torsion.daemon.account import own_account
+from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Tell, Tick
+from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, release_memory
-from torsion.home import host_name
+from torsion.home import Home, host_name
 from torsion.pbs.errors import PbsError
 from torsion.server.accounting import Accounting
 from torsion.server.clients import Clients
 from torsion.server.engine import found_cluster
 from torsion.server.links import Links
 from torsion.server.pipeline import Pipeline
-from torsion.store.interface import StoreError
+from torsion.server.switchboard import Switchboard
+from torsion.store.interface import Store, StoreError
 from torsion.store.sqlite import SqliteStore
 from torsion.wire.connection import serve_unix
 
@@ -33,13 +34,25 @@ _GIL_SWITCH_S = 0.0005
 
 async def serve(surroundings: Surroundings) -> None:
     sys.setswitchinterval(_GIL_SWITCH_S)
+    home = surroundings.home
+    if home.front_daemon() != "pbs_server":
+        raise PbsError(1, f"{home.path} holds no server", "this host has joined a cluster")
     try:
-        with closing(SqliteStore(surroundings.home.store)) as store:
+        with closing(SqliteStore(home.store)) as store:
             if store.load() is None:
-                found_cluster(store, host_name(), os.urandom(6).hex())
+                _found(store, home)
             await _Server(surroundings, Pipeline(store)).serve()
     except StoreError as error:
         raise PbsError(1, str(error)) from None
+
+
+def _found(store: Store, home: Home) -> None:
+    incarnation, authority = os.urandom(6).hex(), None
+    if home.roles():
+        from torsion.wire.certificates import new_authority
+
+        authority = new_authority(incarnation)
+    found_cluster(store, host_name(), incarnation, authority)
 
 
 class _Server:
@@ -48,17 +61,26 @@ class _Server:
         self._pipeline = pipeline
         self._accounting = Accounting(pipeline, self._home.accounting, surroundings.log)
         self._history_grew = asyncio.Event()
-        account = own_account()
-        owner = Caller(account.user, account.uid, account.group, host_name(), manager=True)
-        most_clients = surroundings.open_files - _OWN_DESCRIPTORS
-        self._clients = Clients(pipeline, self._accounting, owner, most_clients)
         self._links = Links(pipeline)
+        self._couriers = Couriers(self._home)
+        self._switchboard = Switchboard(pipeline, self._links, self._couriers)
+        shared = pipeline.engine.cluster.server.shared
+        # On a shared cluster, the other half is for hosts.
+        most_clients = (surroundings.open_files - _OWN_DESCRIPTORS) // (2 if shared else 1)
+        self._clients = Clients(pipeline, self._accounting, self._switchboard, most_clients)
+        self._gate = None
+        if shared:
+            # Only here, to spare a personal cluster the memory that cryptography takes.
+            from torsion.server.gate import Gate
+
+            self._gate = Gate(self._home, pipeline, self._clients, self._links)
 
     async def serve(self) -> None:
         await self._pipeline.start()
-        listeners = [
-            await serve_unix(self._home.node_socket, self._links.connection),
-            await serve_unix(self._home.client_socket, self._clients.connection),
+        home, gate = self._home, self._gate
+        listeners = [] if gate else [await serve_unix(home.node_socket, self._links.connection)]
+        listeners += [
+            await serve_unix(home.client_socket, self._clients.connection, public=bool(gate))
         ]
         with suppress(FileNotFoundError):
             os.unlink(self._home.stopped_file)
@@ -68,10 +90,13 @@ class _Server:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._write_accounting())
                 tasks.create_task(self._keep_house())
+                if gate:
+                    tasks.create_task(gate.serve())
         finally:
             for listener in listeners:
                 listener.close()
             self._drop_connections()
+            self._couriers.close()
             self._accounting.catch_up()
 
     def _perform(self, effects: list[Effect]) -> None:
@@ -91,7 +116,7 @@ class _Server:
                     link.flush()
                     link.abort()
             else:
-                log.info("%s", effect.text)
+                log.log(logging.WARNING if effect.warning else logging.INFO, "%s", effect.text)
         # Now, not on the loop's next turn: closing the next batch would come first.
         for link in told:
             link.flush()
@@ -107,6 +132,7 @@ class _Server:
     async def _tick(self) -> None:
         while True:
             self._pipeline.feed(lambda engine, now: engine.apply(Tick(), now))
+            self._switchboard.tick()
             await asyncio.sleep(_TICK_S)
 
     async def _write_accounting(self) -> None:
@@ -123,6 +149,8 @@ class _Server:
         for round_number in count(1):
             await asyncio.sleep(_HOUSEKEEPING_S)
             self._clients.tick()
+            if self._gate:
+                self._gate.renew_certificates()
             self._history_grew.set()
             await self._accounting.save_cursor()
             if round_number % _TIDY_EVERY_ROUNDS == 0:

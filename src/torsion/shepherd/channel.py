@@ -1,5 +1,6 @@
-"""A shepherd's connection to pbs_mom, and its one way of waiting."""
+"""The connections between pbs_mom, a shepherd and its deputy, and the one way of waiting."""
 
+import _socket
 import os
 import select
 import signal
@@ -17,60 +18,106 @@ _SEND_WITHIN_S = 0.25
 _LONGEST_POLL_S = 60.0
 
 
-class Channel:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._wakeups, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+def signal_pipe() -> int:
+    """A descriptor that becomes readable at each signal, such as a child's changing state."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    return reading
+
+
+def close_all_but(*kept: int) -> None:
+    """After a fork. Whatever owned the closed descriptors must never be used or freed."""
+    signal.set_wakeup_fd(-1)
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 2 and int(name) not in kept:
+            with suppress(OSError):
+                os.close(int(name))
+
+
+class Waiter:
+    """One for each process."""
+
+    def __init__(self) -> None:
+        self._wakeups = signal_pipe()
         self._poll = select.poll()
         self._poll.register(self._wakeups, select.POLLIN)
+        self._channels: dict[int, Channel] = {}
+
+    def add(self, descriptor: int, channel: "Channel") -> None:
+        self._poll.register(descriptor, select.POLLIN)
+        self._channels[descriptor] = channel
+
+    def remove(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        del self._channels[descriptor]
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns early when a message has come, or a child has changed state."""
+        for descriptor, _ in self._poll.poll(max(0.0, min(timeout_s, _LONGEST_POLL_S)) * 1000):
+            if descriptor == self._wakeups:
+                os.read(descriptor, 4096)
+            else:
+                self._channels[descriptor].read()
+
+
+class Channel:
+    def __init__(self, waiter: Waiter) -> None:
+        self.waiter = waiter
         self.inbox: list[Any] = []
-        self._reconnect_at = 0.0
         self.connected = False
         # A shepherd that has outlived one pbs_mom may be of an older version than the next.
         self.was_orphaned = False
-        self._connect(None, None)
+
+    def open(self, connection: _socket.socket, send_within_s: float) -> None:
+        connection.settimeout(send_within_s)
+        self._socket, self._reader, self.connected = connection, FrameReader(), True
+        self.waiter.add(connection.fileno(), self)
 
     def send(self, *message: object) -> None:
         if self.connected:
             try:
                 self._socket.sendall(frame(pack(message)))
             except OSError:
-                self._disconnect()
+                self.close()
+
+    def read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 16)
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        self.inbox += map(unpack, self._reader.feed(data))
 
     def wait(self, timeout_s: float) -> None:
-        """Returns early when there is a message in the inbox, or a child has changed state."""
-        if self.inbox:
-            return
-        timeout_s = min(timeout_s, _LONGEST_POLL_S if self.connected else _RECONNECT_EVERY_S)
-        for descriptor, _ in self._poll.poll(max(0.0, timeout_s) * 1000):
-            if descriptor == self._wakeups:
-                os.read(descriptor, 4096)
-                continue
-            try:
-                data = self._socket.recv(1 << 16)
-            except OSError:
-                data = b""
-            if not data:
-                self._disconnect()
-            self.inbox += map(unpack, self._reader.feed(data))
+        if not self.inbox:
+            self.waiter.wait(timeout_s)
 
-    def reattach(self, journal_path: bytes) -> None:
-        now = journal.boot_clock()
-        if not self.connected and now >= self._reconnect_at:
+    def close(self) -> None:
+        if self.connected:
+            self.waiter.remove(self._socket.fileno())
+            self._socket.close()
+            self.connected, self.was_orphaned = False, True
+
+
+class MomChannel(Channel):
+    """While it has a run, it keeps looking for a pbs_mom that has gone."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(Waiter())
+        self._path = path
+        self._reconnect_at = 0.0
+        self.journal_path: bytes | None = None
+        self._connect(None)
+
+    def wait(self, timeout_s: float) -> None:
+        if not self.connected and (now := journal.boot_clock()) >= self._reconnect_at:
             self._reconnect_at = now + _RECONNECT_EVERY_S
-            self._connect(os.path.basename(journal_path), _SEND_WITHIN_S)
+            self._connect(_SEND_WITHIN_S)
+        super().wait(timeout_s if self.connected else min(timeout_s, _RECONNECT_EVERY_S))
 
-    def _connect(self, run_name: bytes | None, timeout_s: float | None) -> None:
+    def _connect(self, timeout_s: float | None) -> None:
         with suppress(OSError):
-            self._socket = unix.connect(self._path, timeout_s)
-            self._socket.settimeout(_SEND_WITHIN_S)
-            self._reader = FrameReader()
-            self._poll.register(self._socket, select.POLLIN)
-            self.connected = True
+            self.open(unix.connect(self._path, timeout_s), _SEND_WITHIN_S)
+            run_name = self.journal_path and os.path.basename(self.journal_path)
             self.send(orders.ATTACH, journal.VERSION, run_name)
-
-    def _disconnect(self) -> None:
-        self._poll.unregister(self._socket)
-        self._socket.close()
-        self.connected, self.was_orphaned = False, True

@@ -12,7 +12,7 @@ from torsion.shepherd.journal import boot_clock
 _GROUP_DIES_WITHIN_S = 0.05
 # For the likes of `exec > >(tee log)`, which finish their work just after the script.
 _STRAGGLERS_FINISH_WITHIN_S = 0.2
-_UNKILLABLE_AFTER_S = 30.0
+UNKILLABLE_AFTER_S = 30.0
 
 
 class Flock:
@@ -23,9 +23,17 @@ class Flock:
         self.empty = True
         self.cpu_s = 0.0
         self.largest_kb = 0
+        self.ended: set[int] = set()  # Of the pids in `watched`.
+        self.watched: set[int] = set()
+        self.stragglers = 0  # How many were still running after the leader's own end.
 
     def follow(self, pid: int) -> None:
         self.leader, self.leader_status, self.empty = pid, None, False
+
+    def look_for_more(self) -> None:
+        """After starting something that is not the leader."""
+        self.empty = False
+        self.reap()
 
     def reap(self) -> None:
         try:
@@ -33,29 +41,33 @@ class Flock:
                 pid, status, usage = ended
                 self.cpu_s += usage.ru_utime + usage.ru_stime
                 self.largest_kb = max(self.largest_kb, usage.ru_maxrss)
+                if pid in self.watched:
+                    self.ended.add(pid)
                 if pid == self.leader and self.leader_status is None:
                     self.leader_status = status
         except ChildProcessError:
             self.empty = True
 
-    def clear(self, kill_delay_s: float) -> None:
+    def clear(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
         """TERM, then KILL after the delay. Returns with `empty` false only if that did not work."""
         if self.leader_status is not None:
             self._wait_until(boot_clock() + _STRAGGLERS_FINISH_WITHIN_S)
         if self.empty:
             return
         kill_at = boot_clock() + kill_delay_s
-        self._signal_all(signal.SIGTERM, signal.SIGCONT)
+        signalled = self._signal_all(signal.SIGTERM, *[signal.SIGHUP] * hang_up, signal.SIGCONT)
+        if self.leader_status is not None:
+            self.stragglers += signalled
         self._wait_until(kill_at)
-        give_up_at = boot_clock() + _UNKILLABLE_AFTER_S
+        give_up_at = boot_clock() + UNKILLABLE_AFTER_S
         interval_s = 0.01
         while not self.empty and boot_clock() < give_up_at:
             self._signal_all(signal.SIGKILL)
             self._wait_until(boot_clock() + interval_s)
             interval_s = min(interval_s * 2, 1.0)
 
-    def _signal_all(self, *numbers: signal.Signals) -> None:
-        """Each process gets each signal once."""
+    def _signal_all(self, *numbers: signal.Signals) -> int:
+        """Each process gets each signal once. Returns how many had to be searched for."""
         # The group's id is safe to use only while its leader's pid is still ours to reap.
         group = self.leader if self.leader_status is None else None
         if group:
@@ -64,11 +76,13 @@ class Flock:
                     os.killpg(group, number)
             self._wait_until(boot_clock() + _GROUP_DIES_WITHIN_S)
         if self.empty:
-            return
-        for process in processes.Family(processes.everyone()).descendants(os.getpid()):
+            return 0
+        found = processes.Family(processes.everyone()).descendants(os.getpid())
+        for process in found:
             if process.group != group:
                 for number in numbers:
                     processes.send(process, number)
+        return sum(not (process.is_ours or process.dead) for process in found)
 
     def _wait_until(self, moment: float) -> None:
         while not self.empty and (left_s := moment - boot_clock()) > 0:

@@ -16,8 +16,10 @@ from torsion.wire.packing import pack, unpack
 
 VERSION = 1
 CLAIM = "claim"  # By pbs_mom, before the shepherd hears of the run.
+PREPARED = "prepared"
 BEGAN = "began"  # Before anything of the user's can run.
 SPAWNED = "spawned"
+CONCLUDED = "concluded"  # The script is over, and its files may still be on their way.
 ENDED = "ended"  # When nothing of the run is left.
 
 

@@ -1,8 +1,10 @@
 """Starting a process, in a session of its own. One interface, two forms."""
 
 import errno
+import fcntl
 import os
 import resource
+import termios
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
@@ -21,17 +23,28 @@ class Launch(NamedTuple):
     variables: dict[bytes, bytes]
     streams: tuple[int, int, int]
     limits: tuple[Limit, ...] = ()
+    terminal: bool = False  # Its standard input is to be its controlling terminal.
 
 
 # Returns the pid once the program is running, and raises OSError if it could not be started.
 Launcher = Callable[[Launch], int]
 
 
+def tightened(limits: tuple[Limit, ...], ceilings: list[Limit]) -> tuple[Limit, ...]:
+    """The limits, with none above its ceiling. One that is not listed is this process's own."""
+    merged = {kind: (soft, hard) for kind, soft, hard in limits}
+    for kind, *ceiling in ceilings:
+        pairs = zip(merged.get(kind) or resource.getrlimit(kind), ceiling, strict=True)
+        soft, hard = (new if old == resource.RLIM_INFINITY else min(old, new) for old, new in pairs)
+        merged[kind] = (soft, hard)
+    return tuple([(kind, soft, hard) for kind, (soft, hard) in merged.items()])
+
+
 def launcher_for(launch: Launch) -> Launcher:
     for kind, _, hard in launch.limits:
         if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
             return one_shot
-    return pooled
+    return one_shot if launch.terminal else pooled
 
 
 def pooled(launch: Launch) -> int:
@@ -74,6 +87,8 @@ def _become(launch: Launch, failures: int) -> NoReturn:
         os.setsid()
         for new, old in enumerate(launch.streams):
             os.dup2(old, new)
+        if launch.terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         _set_limits(launch)
         os.execve(launch.program, launch.arguments, launch.variables)
     except Exception as error:

@@ -13,7 +13,6 @@ from torsion.pbs.variables import split_variables
 from torsion.shepherd.launchers import Limit
 from torsion.wire.packing import pack, unpack
 
-DUMP_SUFFIX = b".login"
 DUMP_VARIABLE = b"TORSION_LOGIN_DUMP"
 # Valid in the Bourne shells, the C shells and fish.
 DUMP_COMMAND = b'umask >> "$%s"; exec /bin/cat /proc/self/environ /proc/self/limits >> "$%s"\n' % (

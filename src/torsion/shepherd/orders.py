@@ -1,52 +1,93 @@
-"""What pbs_mom and a shepherd say to each other. A message is a list, with its kind first."""
+"""What pbs_mom, a shepherd and its deputy say to each other. A message is a list, kind first."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-# From pbs_mom. A template, and a login's changes, hold until the next ones.
+# Downwards. A template, and a login's changes, hold until the next ones.
 TEMPLATE = "template"
-LOGIN = "login"  # Also from the shepherd, after a real login.
+LOGIN = "login"  # Also upwards, after a real login.
 RUN = "run"
+GO = "go"
+CALL = "call"
 STOP = "stop"
-# From the shepherd.
+# To a deputy alone.
+FINISH = "finish"
+SALVAGE = "salvage"
+# Upwards.
 ATTACH = "attach"
+PREPARED = "prepared"
 BEGAN = "began"
+USAGE = "usage"
 ENDED = "ended"
+# From a deputy alone.
+ENLISTED = "enlisted"
+CONCLUDED = "concluded"
 
 NO_LOGIN, REAL_LOGIN, CACHED_LOGIN = range(3)
 # As in torsion.model.run.Ending.
-FINISHED, NEVER_BEGAN = range(2)
+FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME = range(5)
+
+
+class Account(NamedTuple):
+    user: str
+    uid: int
+    group: str
+    home: bytes
+    shell: bytes
 
 
 class Template(NamedTuple):
-    """What all the runs of one job have in common."""
+    """What all the runs of one job on this node have in common."""
 
+    user: str
+    uid: int
+    account: Account | None  # None if the user must be looked up, and become.
     script: bytes
-    interpreter: list[bytes]
+    interpreter: list[bytes]  # Empty for the user's shell.
     arguments: list[bytes]
-    login_shell: bytes
     named_shell: bytes  # From -S.
+    interactive: bool
     variables: dict[bytes, bytes]  # What the login starts with.
     final_variables: dict[bytes, bytes]  # What the login cannot change.
     submitted_path: bytes
-    commands_folder: bytes
     start_dir: bytes  # From -d.
     umask: int
+    rank: int
+    parallel: bool
+    limits: list[tuple[int, int, int]]  # For each process: resource, soft and hard limit.
+    memory_bytes: int  # For a cgroup to enforce.
+    # For prologues and epilogues: the job's resources, queue and account.
+    hook_facts: list[bytes]
+    setup_limit_s: int
+    home: str
     undelivered_folder: bytes
+    cgroups: list[str]  # A cgroups.Layout, or empty.
 
 
 class Task(NamedTuple):
     journal: bytes
     expires_at: float
+    guarded: bool  # Whether a deputy must run it.
+    attempt: int
     variables: dict[bytes, bytes]
     script_path: bytes
-    node_file: bytes
-    node_lines: bytes
-    output_path: bytes
-    error_path: bytes
+    files: dict[bytes, bytes]  # The node file and the like, by path.
+    cpus: list[int]  # Empty for all.
+    # By key: the host, the path there, and the path here if that is known to be the same file.
+    streams: dict[str, tuple[str, bytes, bytes]]
+    staged: dict[str, tuple[str, bytes]]  # By key: the host, and the path here.
+    spool_stem: bytes
+    hooks: dict[str, bytes]
     login: int
     walltime_s: int
     kill_delay_s: int
     start_count: int
+
+
+class Call(NamedTuple):
+    ticket: bytes
+    session: bytes
+    terminal: tuple[int, int] | None
+    elapsed_s: float
 
 
 class Verdict(NamedTuple):
@@ -55,6 +96,13 @@ class Verdict(NamedTuple):
     exit_status: int
     note: str
     kill_delay_s: int
+
+
+class Remarks(NamedTuple):
+    """What a shepherd has its deputy add to the job's output."""
+
+    output: bytes = b""
+    error: bytes = b""
 
 
 class End(NamedTuple):
@@ -66,3 +114,11 @@ class End(NamedTuple):
     at: float = 0.0
     session: int = 0
     usage: tuple[float, float, int, int] | None = None
+
+    def noting(self, *notes: str) -> "End":
+        return self._replace(note="; ".join(filter(None, (self.note, *notes))))
+
+
+def read_template(fields: list[Any]) -> Template:
+    template = Template(*fields)
+    return template._replace(account=template.account and Account(*template.account))

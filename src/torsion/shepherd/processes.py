@@ -1,13 +1,22 @@
 """Finding and signalling processes. Each is held by pid and start time, never by pid alone."""
 
+import ctypes
 import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+DEPUTY_NAME, KEEPER_NAME = b"pbs_deputy", b"pbs_keeper"
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_KB = os.sysconf("SC_PAGE_SIZE") // 1024
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_JOB_OOM_SCORE = 800
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_ALL_CPUS = os.sched_getaffinity(0)
+_expendable = False
+_pinned_to: list[int] = []
 
 
 class Process(NamedTuple):
@@ -15,11 +24,17 @@ class Process(NamedTuple):
     start_ticks: int  # Since boot.
     parent: int
     group: int
+    name: bytes
     state: bytes
     threads: int
     cpu_ticks: int  # With that of the children it has waited for.
     resident_kb: int
     virtual_kb: int
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is a helper of Torsion's, and not the job's own. Only for counting."""
+        return self.name in (DEPUTY_NAME, KEEPER_NAME)
 
     @property
     def dead(self) -> bool:
@@ -32,18 +47,19 @@ def read(pid: int) -> Process | None:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
             # The name comes first, in parentheses, and may itself hold any character.
-            fields = os.read(descriptor, 2048).rpartition(b")")[2].split()
+            head, _, tail = os.read(descriptor, 2048).rpartition(b")")
         finally:
             os.close(descriptor)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    if not fields:
+    if not (fields := tail.split()):
         return None
     return Process(
         pid,
         start_ticks=int(fields[19]),
         parent=int(fields[1]),
         group=int(fields[2]),
+        name=head.partition(b"(")[2],
         state=fields[0],
         threads=int(fields[17]),
         cpu_ticks=sum(map(int, fields[11:15])),
@@ -101,3 +117,41 @@ def send(process: Process, number: signal.Signals) -> None:
     finally:
         if handle is not None:
             os.close(handle)
+
+
+def rename(name: bytes) -> None:
+    _prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
+def become_subreaper(name: bytes) -> None:
+    if _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    rename(name)
+
+
+def set_expendable(expendable: bool) -> None:
+    """When the machine runs out of memory, the kernel then picks a job before any daemon."""
+    global _expendable
+    if expendable != _expendable:
+        _expendable = expendable
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+            file.write(str(_JOB_OOM_SCORE if expendable else 0))
+
+
+def has_children() -> bool:
+    """Those that have ended are reaped."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def pin(cpus: list[int]) -> None:
+    """This process, and so those that it starts. An empty list is all that it began with."""
+    global _pinned_to
+    if cpus != _pinned_to:
+        _pinned_to = cpus
+        with suppress(OSError):
+            os.sched_setaffinity(0, cpus or _ALL_CPUS)

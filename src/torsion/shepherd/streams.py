@@ -1,74 +1,78 @@
-"""A job's output files. They are written in place, so they can be followed while it runs."""
+"""One of a job's output files. Where it can be, it is written in place and can be followed live."""
 
 import os
 import stat
 from contextlib import suppress
 
-from torsion.pbs.text import one_line
 from torsion.shepherd.journal import write_all
 
 # Without O_NONBLOCK, opening a pipe that nobody reads would hang the shepherd.
-_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+_AFRESH = _APPEND | os.O_CREAT | os.O_TRUNC
 _COPY_BYTES = 1 << 20
 
 
 class Stream:
-    def __init__(self, path: bytes, spare_path: bytes, start_count: int) -> None:
-        """Writes to `spare_path` if `path` cannot be opened. Raises OSError if neither can."""
-        self._path = path
-        self._spare_path: bytes | None = None
-        try:
-            if start_count > 1:
-                _set_aside(path, start_count - 1)
-            self.descriptor = _open(path)
-        except OSError:
-            os.makedirs(os.path.dirname(spare_path), 0o700, exist_ok=True)
-            self.descriptor = _open(spare_path)
-            self._spare_path = spare_path
+    def __init__(self, descriptor: int, spool_path: bytes | None = None) -> None:
+        self.descriptor = descriptor
+        self.spool_path = spool_path
 
-    def say(self, text: str) -> None:
+    @classmethod
+    def open(cls, path: bytes, spool_path: bytes, start_count: int) -> "Stream":
+        """Spools if `path` is empty or cannot be opened. Raises OSError if that fails too."""
+        if path:
+            with suppress(OSError):
+                return cls(open_in_place(path, start_count))
+        os.makedirs(os.path.dirname(spool_path), 0o700, exist_ok=True)
+        return cls(_open(spool_path, _AFRESH), spool_path)
+
+    @classmethod
+    def reopen(cls, path: bytes, spool_path: bytes) -> "Stream":
+        """Whichever of the two an earlier process opened."""
         with suppress(OSError):
-            os.set_blocking(self.descriptor, False)
-            os.write(self.descriptor, f"{text}\n".encode())
-            os.set_blocking(self.descriptor, True)
+            return cls(_open(spool_path, _APPEND), spool_path)
+        with suppress(OSError):
+            return cls(_open(path, _APPEND))
+        return cls.nowhere()
 
-    def close(self) -> str:
-        """Returns what the user must be told. The job may have made the missing folder itself."""
-        try:
-            os.close(self.descriptor)
-        except OSError as error:
-            return f"{one_line(self._path)} may be incomplete: {error.strerror}"
-        if self._spare_path is None:
-            return ""
-        try:
-            _copy(self._spare_path, self._path)
-            os.unlink(self._spare_path)
-        except OSError as error:
-            return (
-                f"cannot write {one_line(self._path)} ({error.strerror});"
-                f" the output is in {one_line(self._spare_path)}"
-            )
-        return ""
+    @classmethod
+    def nowhere(cls) -> "Stream":
+        return cls(os.open(os.devnull, os.O_WRONLY))
+
+    def add(self, data: bytes) -> None:
+        if data:
+            with suppress(OSError):
+                os.set_blocking(self.descriptor, False)
+                try:
+                    write_all(self.descriptor, data)
+                finally:
+                    os.set_blocking(self.descriptor, True)
 
 
-def _open(path: bytes) -> int:
-    descriptor = os.open(path, _FLAGS, 0o666)
-    os.set_blocking(descriptor, True)
-    return descriptor
+def open_in_place(path: bytes, start_count: int) -> int:
+    if start_count > 1:
+        _set_aside(path, b"%s.run%d" % (path, start_count - 1))
+    return _open(path, _AFRESH)
 
 
-def _set_aside(path: bytes, start_count: int) -> None:
-    """An earlier run's output is kept. That run may even be writing still, on a silent node."""
-    with suppress(OSError):
-        if stat.S_ISREG(os.lstat(path).st_mode):
-            os.rename(path, b"%s.run%d" % (path, start_count))
-
-
-def _copy(source: bytes, target: bytes) -> None:
+def copy(source: bytes, target: bytes) -> None:
     with open(source, "rb") as reading:
-        descriptor = _open(target)
+        descriptor = _open(target, _AFRESH)
         try:
             while data := reading.read(_COPY_BYTES):
                 write_all(descriptor, data)
         finally:
             os.close(descriptor)
+
+
+def _open(path: bytes, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _set_aside(path: bytes, new_path: bytes) -> None:
+    """An earlier run's output is kept. That run may even be writing still, on a silent node."""
+    with suppress(OSError):
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            os.rename(path, new_path)

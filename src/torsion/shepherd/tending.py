@@ -1,284 +1,246 @@
-"""One run, from its order to its journalled end."""
+"""One run on one node, as its user: set it up, run it, clear it away and deliver its files."""
 
-import errno
 import math
 import os
 import resource
 import signal
 import time
-from contextlib import ExitStack, suppress
 
+from torsion.home import Home
 from torsion.pbs import exit_status
-from torsion.pbs.text import one_line
-from torsion.shepherd import journal, login, orders
+from torsion.pbs.text import counted, describe_error
+from torsion.shepherd import hooks, login, orders
 from torsion.shepherd.channel import Channel
-from torsion.shepherd.flock import Flock
+from torsion.shepherd.flock import UNKILLABLE_AFTER_S
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.launchers import Launch, launcher_for
-from torsion.shepherd.orders import End, Task, Template, Verdict
-from torsion.shepherd.streams import Stream
+from torsion.shepherd.keeper import Setting
+from torsion.shepherd.launchers import tightened
+from torsion.shepherd.ledgers import Ledger
+from torsion.shepherd.orders import Account, End, Remarks, Task, Template
+from torsion.shepherd.outputs import Outputs
+from torsion.shepherd.script import Failed, Script, starting_variables
+from torsion.shepherd.shipping import Shipping
+from torsion.shepherd.watch import Watch
+from torsion.shepherd.workspace import Workspace
 
-# A run that is over sooner costs pbs_mom and the server one message, not two.
-_ANNOUNCE_AFTER_S = 0.05
-_LOGIN_WITHIN_S = 300.0
-_NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_TERMINAL_WITHIN_S = 60.0
+# So that a step's own limit, which knows more about the cause, comes before the shepherd's.
+_LEASE_MARGIN_S = 5.0
+# The longest that one attempt to reach a courier can take.
+_REACH_MARGIN_S = 45.0
+_STOPPED = End(orders.NEVER_BEGAN, "it was stopped before it began")
 
 
-class _Failed(Exception):
-    """The script cannot be started, through the job's own fault."""
+class _Abandoned(Exception):
+    """The run ends before its script, as `end` says."""
 
-    def __init__(self, status: int, note: str) -> None:
-        self.status, self.note = status, note
+    def __init__(self, end: End) -> None:
+        self.end = end
 
 
 class Tending:
     def __init__(
-        self, channel: Channel, template: Template, task: Task, cached: login.Changes | None
+        self, channel: Channel, template: Template, task: Task, account: Account, ledger: Ledger
     ) -> None:
         self._channel = channel
         self._template = template
         self._task = task
-        self._cached = cached
-        self.flock = Flock(self._pause)
-        self._verdict: Verdict | None = None
-        self._stop_order: Verdict | None = None
-        self._script_began = False
+        self._account = account
+        self._ledger = ledger
+        self._watch = watch = Watch(channel, task, ledger)
+        self.flock = watch.flock
         self._notes: list[str] = []
-        self._began_at = self._deadline = self._announce_at = math.inf
+        self._shipping = Shipping(template, task, watch.pause, self._make_progress)
+        self._outputs = Outputs(template, task, self._shipping)
+        self._hooks = hooks.Hooks(template, task, account, watch.pause)
+        self._script = Script(template, task, account, watch, self._outputs, self._tell_user)
+        variables = starting_variables(template, account) if task.staged else {}
+        self._workspace = Workspace(task, variables, template.start_dir or account.home)
+        self._stage_in_by = math.inf
 
-    def run(self) -> End:
+    def run(self, cached: login.Changes | None, remarks: Remarks) -> End:
         try:
-            self._journal = journal.Writer(self._task.journal)
+            os.umask(self._template.umask)
+            self._set_up(remarks)
+            end = self._serve_tasks() if self._template.rank else self._run_job(cached)
+        except _Abandoned as abandoned:
+            end = abandoned.end
         except OSError as error:
-            return End(orders.NEVER_BEGAN, _describe(error))
-        try:
-            end = self._attempt()
-        except OSError as error:
-            if self._script_began:
+            if self._script.began:
                 raise
-            self.flock.clear(0)
-            end = End(orders.NEVER_BEGAN, _describe(error))
-        # If this fails pbs_mom is still told. Only if it misses that too is the run lost.
-        with suppress(OSError):
-            self._journal.add(journal.ENDED, end)
-        self._journal.close()
-        return end
+            end = End(orders.NEVER_BEGAN, describe_error(error))
+        self._watch.setting = None
+        self.flock.clear(0)
+        self._watch.close()
+        return self._wrap_up(end)
 
-    def _attempt(self) -> End:
-        task, template = self._task, self._template
-        with ExitStack() as cleanup:
-            cleanup.callback(os.chdir, "/")
-            os.umask(0o077)
-            _write_file(cleanup, task.script_path, template.script, 0o700)
-            _write_file(cleanup, task.node_file, task.node_lines, 0o644)
-            os.umask(template.umask)
-            self._began_at = boot_clock()
-            if self._began_at > task.expires_at:
-                return End(orders.NEVER_BEGAN, "the order to start it came too late")
-            self._journal.add(journal.BEGAN, self._began_at)
-            self._deadline = self._began_at + (task.walltime_s or math.inf)
-            self._open_streams(cleanup)
-            status = self._run_job()
-            ended_at, walltime_s = time.time(), boot_clock() - self._began_at
-            if self._verdict and self._verdict.note:
-                self._tell_user(self._verdict.note, "=>> PBS: ")
-            self.flock.clear((self._verdict or task).kill_delay_s)
-            if self._verdict:
-                ended_at, walltime_s = time.time(), boot_clock() - self._began_at
-            if not self.flock.empty:
-                self._notes.append("some of its processes could not be killed")
-        usage = (walltime_s, self.flock.cpu_s, self._largest_process_kb(), 0)
-        note = "; ".join(filter(None, self._notes))
-        return End(orders.FINISHED, note, status, ended_at, self.flock.leader, usage)
+    def salvage(self, remarks: Remarks) -> End:
+        """Finishes for a deputy that was killed."""
+        os.umask(self._template.umask)
+        self._outputs.reopen()
+        self._add(remarks)
+        return self._deliver(End(orders.FINISHED, ""), ran=True)
 
-    def _open_streams(self, cleanup: ExitStack) -> None:
-        task = self._task
-        name = os.path.basename(task.node_file)
+    def _set_up(self, remarks: Remarks) -> None:
+        template, watch = self._template, self._watch
+        self._workspace.create()
+        if self._task.staged:
+            self._stage_in()
+        if template.rank:
+            self._run_user_prologue()
+            self._ledger.begin(math.inf)
+        if template.parallel:
+            self._ledger.expect_word_within(math.inf)
+            self._channel.send(orders.PREPARED)
+        if template.rank:
+            return
+        if template.parallel:
+            # Output is not touched before this, for a run that is undone may have a successor.
+            watch.until(lambda: watch.may_go)
+            if watch.verdict:
+                raise _Abandoned(_STOPPED)
+            self._expect_step()
+        self._outputs.open()
+        if template.interactive:
+            watch.terminal, slave = os.openpty()
+            self._outputs.use_terminal(slave)
+        self._add(remarks)
+        self._run_user_prologue()
 
-        def opened(path: bytes, suffix: bytes) -> Stream:
-            spare_path = b"%s/%s.%s" % (self._template.undelivered_folder, name, suffix)
-            stream = Stream(path, spare_path, task.start_count)
-            cleanup.callback(lambda: self._notes.append(stream.close()))
-            return stream
+    def _stage_in(self) -> None:
+        self._stage_in_by = boot_clock() + self._template.setup_limit_s
+        if failure := self._workspace.stage_in(self._shipping):
+            raise _Abandoned(End(orders.FINISHED, failure, exit_status.SETUP_FAILED))
+        self._stage_in_by = math.inf
+        self._expect_step()
 
-        self._output = opened(task.output_path, b"OU")
-        joined = task.error_path == task.output_path
-        self._error = self._output if joined else opened(task.error_path, b"ER")
+    def _make_progress(self) -> None:
+        limit_s = self._template.setup_limit_s
+        self._ledger.expect_word_within(limit_s + _REACH_MARGIN_S)
+        if self._stage_in_by < math.inf and self._watch.stop_order:
+            raise _Abandoned(_STOPPED)
+        if boot_clock() > self._stage_in_by:
+            note = f"stagein did not finish within {limit_s} s"
+            raise _Abandoned(End(orders.FINISHED, note, exit_status.SETUP_FAILED))
 
-    def _run_job(self) -> int:
+    def _run_user_prologue(self) -> None:
+        if end := self._run_user_hook(hooks.USER_PROLOGUE, None).as_prologue():
+            raise _Abandoned(end)
+
+    def _run_user_hook(self, role: str, end: End | None) -> hooks.Outcome:
+        if role not in self._task.hooks:
+            return hooks.Outcome()
+        self._expect_step()
+        os.chdir(self._account.home if os.access(self._account.home, os.X_OK) else "/")
+        streams = (self._outputs.output.descriptor, self._outputs.error.descriptor)
+        outcome = self._hooks.run(role, streams, end, lambda: not end and self._watch.stop_order)
+        self.flock.look_for_more()
+        return outcome
+
+    def _serve_tasks(self) -> End:
+        """A sister runs nothing but what the script starts on it."""
+        self._watch.setting = self._task_setting
+        self._watch.until(bool)
+        assert self._watch.verdict is not None
+        return self._clear_away(self._watch.verdict.exit_status)
+
+    def _run_job(self, cached: login.Changes | None) -> End:
+        watch = self._watch
+        watch.begin(boot_clock())
+        self._ledger.expect_word_within(math.inf)
+        watch.setting = self._task_setting
         try:
-            self._check_shell()
-            variables = self._template.variables | {b"PWD": self._enter_start_dir()}
-            changes = self._log_in(variables)
-            self._verdict = self._verdict or self._stop_order
-            if not self._verdict:
-                self._start_script(variables, changes)
-                self._watch(math.inf)
-        except _Failed as failure:
-            self._tell_user(failure.note, "PBS: ")
-            return failure.status
-        if self._verdict:
-            return self._verdict.exit_status
+            if self._template.interactive:
+                self._await_terminal()
+            self._script.start(self._channel, cached)
+            watch.until_leader_exits()
+        except Failed as failure:
+            self._tell_user(failure.note)
+            return self._clear_away(failure.status)
+        if watch.verdict:
+            return self._clear_away(watch.verdict.exit_status)
         code = os.waitstatus_to_exitcode(self.flock.leader_status or 0)
-        if code >= 0:
-            return code
-        self._tell_user(
-            f"the script was ended by signal {-code} ({signal.strsignal(-code)})", "PBS: "
-        )
-        return exit_status.SIGNAL_BASE - code
+        if code < 0:
+            self._tell_user(f"the script was ended by signal {-code} ({signal.strsignal(-code)})")
+        return self._clear_away(code if code >= 0 else exit_status.SIGNAL_BASE - code)
 
-    def _check_shell(self) -> None:
-        shell = self._template.named_shell
-        if shell and not (os.path.isfile(shell) and os.access(shell, os.X_OK)):
-            raise _Failed(exit_status.NO_SHELL, f"exec of shell '{one_line(shell)}' failed")
+    def _await_terminal(self) -> None:
+        watch = self._watch
+        watch.until(lambda: watch.terminal_keeper, boot_clock() + _TERMINAL_WITHIN_S)
+        if not watch.terminal_keeper and not watch.verdict:
+            note = f"its qsub -I did not connect within {_TERMINAL_WITHIN_S:.0f} s"
+            raise Failed(exit_status.SETUP_FAILED, note)
 
-    def _enter_start_dir(self) -> bytes:
-        folder = self._template.start_dir or self._template.variables[b"HOME"]
-        try:
-            os.chdir(folder)
-        except OSError as error:
-            problem = f"cannot enter {one_line(folder)}: {error.strerror}"
-            if self._template.start_dir:
-                raise _Failed(exit_status.SETUP_FAILED, problem) from None
-            self._tell_user(f"{problem}; starting in /", "PBS: ")
-            return b"/"
-        return folder
+    def _task_setting(self) -> Setting:
+        template, home = self._template, Home(self._template.home)
+        variables = template.final_variables | self._task.variables
+        limits = tightened((), template.limits)
+        commands = os.fsencode(home.commands)
+        return Setting(home.client_socket, variables, commands, self._account.home, limits)
 
-    def _log_in(self, variables: dict[bytes, bytes]) -> login.Changes:
-        task, shell = self._task, self._template.login_shell
-        if task.login == orders.NO_LOGIN:
-            return login.NO_CHANGES
-        stamp = login.profile_stamp(shell, variables[b"HOME"])
-        if task.login == orders.CACHED_LOGIN and self._cached and self._cached.stamp == stamp:
-            return self._cached
-        given = variables | self._template.final_variables | task.variables
-        changes = login.parse_dump(self._run_login(given), stamp, given, self._template.umask)
-        self._channel.send(orders.LOGIN, changes and changes.encode())
-        if changes is None and not self._verdict:
-            self._tell_user("the login shell ended early, so its profile has no effect", "PBS: ")
-        return changes or login.NO_CHANGES
+    def _clear_away(self, status: int) -> End:
+        watch, flock, verdict = self._watch, self.flock, self._watch.verdict
+        watch.setting = None
+        began_at = min(watch.began_at, boot_clock())
+        ended_at, walltime_s = time.time(), boot_clock() - began_at
+        if verdict and verdict.note:
+            self._tell_user(verdict.note, "=>> PBS: ")
+        kill_delay_s = (verdict or self._task).kill_delay_s
+        self._ledger.ending(status)
+        self._ledger.expect_word_within(kill_delay_s + UNKILLABLE_AFTER_S + _LEASE_MARGIN_S)
+        if self._template.interactive:
+            # Its keeper sends the last bytes and leaves, once nothing holds the terminal open.
+            self._outputs.close()
+        flock.clear(kill_delay_s, hang_up=self._template.interactive)
+        if verdict:
+            ended_at, walltime_s = time.time(), boot_clock() - began_at
+        if flock.stragglers and not verdict:
+            left = counted(flock.stragglers, "process")
+            self._notes.append(f"killed {left} that the script left running")
+        usage = (walltime_s, flock.cpu_s, self._largest_process_kb(), 0)
+        return End(orders.FINISHED, "", status, ended_at, flock.leader, usage)
 
-    def _run_login(self, variables: dict[bytes, bytes]) -> bytes:
-        shell = self._template.login_shell
-        dump_path = self._task.script_path + login.DUMP_SUFFIX
-        with ExitStack() as cleanup:
-            _write_file(cleanup, dump_path, b"", 0o600)
-            # The command is on stdin too, for the shell that a profile may `exec` in its place.
-            reading, writing = os.pipe()
-            cleanup.callback(os.close, reading)
-            os.write(writing, login.DUMP_COMMAND)
-            os.close(writing)
-            variables = variables | {login.DUMP_VARIABLE: dump_path}
-            streams = (reading, self._output.descriptor, self._error.descriptor)
-            self._launch(
-                Launch(shell, login.shell_arguments(shell), variables, streams), is_login=True
-            )
-            self._watch(boot_clock() + _LOGIN_WITHIN_S)
-            if self.flock.leader_status is None and not self._verdict:
-                note = f"the login shell did not finish within {_LOGIN_WITHIN_S:.0f} s"
-                raise _Failed(exit_status.SETUP_FAILED, note)
-            with open(dump_path, "rb") as dump:
-                return dump.read()
+    def _wrap_up(self, end: End) -> End:
+        task, watch = self._task, self._watch
+        ran = end.usage is not None
+        self._stage_in_by = math.inf
+        if ran and hooks.USER_EPILOGUE in task.hooks:
+            self._notes.append(self._run_user_hook(hooks.USER_EPILOGUE, end).failure)
+            self.flock.clear(0)
+        if not self.flock.empty:
+            self._notes.append("some of its processes could not be killed")
+        os.chdir("/")
+        end, self._notes = end.noting(*self._notes), []
+        confers = task.hooks or task.staged or self._template.memory_bytes or self._outputs.spooled
+        if task.guarded and confers:
+            self._ledger.expect_word_within(math.inf)
+            self._channel.send(orders.CONCLUDED, end)
+            while watch.remarks is None:
+                watch.pause(math.inf)
+            self._add(watch.remarks)
+        return self._deliver(end, ran=ran)
 
-    def _start_script(self, variables: dict[bytes, bytes], changes: login.Changes) -> None:
-        template, task = self._template, self._task
-        start_dir = variables[b"PWD"]
-        variables.update(changes.variables)
-        for name in changes.unset:
-            variables.pop(name, None)
-        variables[b"PWD"] = self._follow_cd(start_dir, variables.get(b"PWD", start_dir))
-        folders = (template.submitted_path, variables.get(b"PATH"), template.commands_folder)
-        path = b":".join(filter(None, folders))
-        variables[b"PATH"] = b":".join(dict.fromkeys(path.split(b":")))
-        variables.update(template.final_variables)
-        variables.update(task.variables)
-        arguments = [*template.interpreter, task.script_path, *template.arguments]
-        streams = (0, self._output.descriptor, self._error.descriptor)
-        if changes.umask is not None:
-            os.umask(changes.umask)
-        self._launch(Launch(arguments[0], arguments, variables, streams, changes.limits))
-        os.umask(template.umask)
+    def _deliver(self, end: End, *, ran: bool) -> End:
+        self._expect_step()
+        if ran and self._task.staged:
+            for failure in self._workspace.stage_out(self._shipping):
+                self._tell_user(failure)
+        self._notes += self._outputs.close()
+        return end.noting(*self._notes, self._workspace.remove())
 
-    def _follow_cd(self, start_dir: bytes, after_login: bytes) -> bytes:
-        """A profile's `cd` holds, unless the job said where to start."""
-        if after_login != start_dir and not self._template.start_dir:
-            with suppress(OSError):
-                os.chdir(after_login)
-                return after_login
-        return start_dir
+    def _expect_step(self) -> None:
+        self._ledger.expect_word_within(self._template.setup_limit_s + _LEASE_MARGIN_S)
 
-    def _launch(self, launch: Launch, *, is_login: bool = False) -> None:
-        try:
-            pid = launcher_for(launch)(launch)
-        except OSError as error:
-            if error.errno in _NODE_TROUBLE:
-                raise
-            program = one_line(launch.program)
-            if is_login:
-                raise _Failed(exit_status.NO_SHELL, f"exec of shell '{program}' failed") from None
-            missing = error.errno == errno.ENOENT
-            status = exit_status.NO_INTERPRETER if missing else exit_status.CANNOT_EXECUTE
-            raise _Failed(
-                status, f"cannot run the script with '{program}': {error.strerror}"
-            ) from None
-        self._script_began = not is_login
-        self.flock.follow(pid)
-        now = boot_clock()
-        self._announce_at = now + _ANNOUNCE_AFTER_S
-        with suppress(OSError):
-            self._journal.add(journal.SPAWNED, (pid, now))
+    def _add(self, remarks: Remarks) -> None:
+        if remarks.output or remarks.error:
+            self._outputs.output.add(remarks.output)
+            self._outputs.error.add(remarks.error)
 
-    def _watch(self, until: float) -> None:
-        """Returns when the leader has exited, there is a verdict, or the time is up."""
-        now = boot_clock()
-        while self.flock.leader_status is None and not self._verdict and now < until:
-            self._pause(min(until, self._deadline, self._announce_at) - now)
-            self.flock.reap()
-            now = boot_clock()
-            if self.flock.leader_status is not None:
-                break
-            # Only now, so that a script which ended by itself keeps its own exit status.
-            self._verdict = self._stop_order
-            if now >= self._announce_at:
-                self._announce_at = math.inf
-                self._channel.send(orders.BEGAN, self.flock.leader, self._began_at)
-            if now >= self._deadline and not self._verdict:
-                used_s, limit_s = int(now - self._began_at), self._task.walltime_s
-                note = f"job killed: walltime {used_s} exceeded limit {limit_s}"
-                self._verdict = Verdict(exit_status.OVER_WALLTIME, note, self._task.kill_delay_s)
-
-    def _pause(self, seconds: float) -> None:
-        self._channel.reattach(self._task.journal)
-        self._channel.wait(seconds)
-        while self._channel.inbox:
-            kind, *fields = self._channel.inbox.pop(0)
-            if kind == orders.STOP:
-                self._stop_order = self._stop_order or Verdict(*fields)
-
-    def _tell_user(self, note: str, prefix: str) -> None:
+    def _tell_user(self, note: str, prefix: str = "PBS: ") -> None:
         self._notes.append(note)
-        self._error.say(prefix + note)
+        self._outputs.error.add(f"{prefix}{note}\n".encode())
 
     def _largest_process_kb(self) -> int:
         """The kernel counts the shepherd's own peak as that of each process it starts."""
         own_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return self.flock.largest_kb if self.flock.largest_kb > own_kb + 1024 else 0
-
-
-def _write_file(cleanup: ExitStack, path: bytes, content: bytes, mode: int) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-    cleanup.callback(_remove, path)
-    try:
-        journal.write_all(descriptor, content)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(path: bytes) -> None:
-    with suppress(OSError):
-        os.unlink(path)
-
-
-def _describe(error: OSError) -> str:
-    cause = error.strerror or str(error)
-    return f"{one_line(error.filename)}: {cause}" if error.filename else cause

@@ -58,6 +58,9 @@ class Store(Protocol):
 
     def cursor(self, name: str) -> bytes | None: ...
 
+    def authority(self) -> bytes:
+        """The key and certificate of a shared cluster's CA."""
+
     def shortage(self) -> str:
         """Why there is no room for new jobs, or empty if there is."""
 

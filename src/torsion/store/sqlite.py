@@ -13,7 +13,7 @@ from msgspec import msgpack
 from torsion.model.job import Job, Spec
 from torsion.model.records import Changes, Entry, Happening, Snapshot
 from torsion.model.run import Run
-from torsion.model.settings import Node, Queue, Server
+from torsion.model.settings import Node, Queue, Server, Token
 from torsion.store.interface import Listed, StoreError
 from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT, TABLES
 from torsion.store.statements import Statement, element_key, statements
@@ -51,6 +51,7 @@ class SqliteStore:
             servers[0],
             self._objects("queue", Queue),
             self._objects("node", Node),
+            self._objects("token", Token),
             self._live_jobs(),
             [_decode_run(record) for (record,) in runs],
         )
@@ -130,6 +131,9 @@ class SqliteStore:
     def cursor(self, name: str) -> bytes | None:
         return self._value("SELECT record FROM objects WHERE kind = 'cursor' AND name = ?", name)
 
+    def authority(self) -> bytes:
+        return self._required("SELECT record FROM objects WHERE kind = ?", "authority")
+
     def shortage(self) -> str:
         if self._path == IN_MEMORY:
             return ""
@@ -208,7 +212,7 @@ class SqliteStore:
     def _required(self, query: str, key: object) -> bytes:
         value = self._value(query, key)
         if value is None:
-            raise StoreError(f"{self._path} is damaged: a job's body is missing")
+            raise StoreError(f"{self._path} is damaged: a record is missing")
         return value
 
     def _value(self, query: str, *parameters: object) -> bytes | None:

@@ -73,7 +73,10 @@ def _objects(changes: Changes) -> list[Row]:
     rows: list[Row] = [("cursor", name, cursor) for name, cursor in changes.cursors.items()]
     if changes.server:
         rows.append(("server", "", _encode(changes.server)))
-    for kind, records in (("queue", changes.queues), ("node", changes.nodes)):
+    if changes.authority:
+        rows.append(("authority", "", changes.authority))
+    named = (("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens))
+    for kind, records in named:
         rows += ((kind, name, record and _encode(record)) for name, record in records.items())
     return rows
 

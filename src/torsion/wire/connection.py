@@ -9,7 +9,7 @@ from typing import cast
 import msgspec
 
 from torsion.wire import unix
-from torsion.wire.framing import FrameError, FrameReader, frame
+from torsion.wire.framing import LARGEST_FRAME_BYTES, FrameError, FrameReader, frame
 
 log = logging.getLogger(__name__)
 _encode = msgspec.msgpack.Encoder().encode
@@ -20,9 +20,15 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
-        self._reader = FrameReader()
+    # Whether the peer is a command, so that its hanging up is news and not a fault of the path.
+    faces_command = False
+
+    def __init__(self, largest_frame_bytes: int = LARGEST_FRAME_BYTES) -> None:
+        self._reader = FrameReader(largest_frame_bytes)
         self._unsent: list[bytes] = []
+        self._successor: Connection | None = None
+        self.partner: Connection | None = None
+        self._hung_up = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -30,10 +36,41 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             for payload in self._reader.feed(data):
-                if not self.transport.is_closing():
-                    self.received(payload)
+                taker = self._successor or self
+                if taker.partner:
+                    taker.partner.send_payload(payload)
+                elif not self.transport.is_closing():
+                    taker.received(payload)
         except (FrameError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self.garbled(str(error))
+            (self._successor or self).garbled(str(error))
+
+    def eof_received(self) -> None:
+        self._hung_up = True
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if partner := self.partner:
+            if self.faces_command and (self._hung_up or error):
+                partner.send_payload(b"")
+            partner.close()
+
+    def pause_writing(self) -> None:
+        if self.partner and not self.partner.transport.is_closing():
+            self.partner.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self.partner and not self.partner.transport.is_closing():
+            self.partner.transport.resume_reading()
+
+    def hand_over(self, successor: "Connection") -> None:
+        """From within `received`. Everything after the present message is the successor's."""
+        self._reader.largest_bytes = LARGEST_FRAME_BYTES
+        successor._reader, self._successor = self._reader, successor
+        self.transport.set_protocol(successor)
+        successor.connection_made(self.transport)
+
+    def splice(self, other: "Connection") -> None:
+        """From now on each passes its frames to the other, no faster than they are taken."""
+        self.partner, other.partner = other, self
 
     def received(self, payload: bytes) -> None:
         raise NotImplementedError
@@ -47,10 +84,13 @@ class Connection(asyncio.Protocol):
         return unix.peer(self.transport.get_extra_info("socket"))
 
     def send(self, message: object) -> None:
+        self.send_payload(_encode(message))
+
+    def send_payload(self, payload: bytes) -> None:
         """Messages sent in one turn of the loop go out in one write."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._unsent.append(frame(_encode(message)))
+        self._unsent.append(frame(payload))
 
     def has_unsent(self) -> bool:
         return bool(self._unsent) or self.transport.get_write_buffer_size() > 0
@@ -68,8 +108,17 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
 
 
-async def serve_unix(path: str, factory: Callable[[], Connection]) -> asyncio.AbstractServer:
-    listener = socket.socket(fileno=unix.listen(path))
+class Unprompted(Connection):
+    """One on which nothing is expected, unless it is spliced."""
+
+    def received(self, payload: bytes) -> None:
+        self.garbled("nothing was asked")
+
+
+async def serve_unix(
+    path: str, factory: Callable[[], Connection], *, public: bool = False
+) -> asyncio.AbstractServer:
+    listener = socket.socket(fileno=unix.listen(path, 0o666 if public else 0o600))
     return await asyncio.get_running_loop().create_server(factory, sock=listener, backlog=4096)
 
 

@@ -14,7 +14,8 @@ def frame(payload: bytes) -> bytes:
 
 
 class FrameReader:
-    def __init__(self) -> None:
+    def __init__(self, largest_bytes: int = LARGEST_FRAME_BYTES) -> None:
+        self.largest_bytes = largest_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
@@ -26,8 +27,8 @@ class FrameReader:
         while len(buffer) - start >= HEADER_BYTES:
             body = start + HEADER_BYTES
             size = int.from_bytes(buffer[start:body], "big")
-            if size > LARGEST_FRAME_BYTES:
-                raise FrameError(f"a message of {size} bytes exceeds {LARGEST_FRAME_BYTES}")
+            if size > self.largest_bytes:
+                raise FrameError(f"a message of {size} bytes exceeds {self.largest_bytes}")
             if len(buffer) < body + size:
                 break
             start = body + size

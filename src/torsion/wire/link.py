@@ -1,12 +1,13 @@
-"""What the server and a node say on the node's one control connection.
+"""What the server and a host say on the host's one control connection.
 
-The node opens with Hello, and says no more until Welcome. Any other message may be lost, late or
+The host opens with Hello, and says no more until Welcome. Any other message may be lost, late or
 repeated, because each Report gives the node's whole state and the server answers the difference.
 """
 
 from msgspec import Struct
 
 from torsion.model.job import Body
+from torsion.model.request import Ceilings
 from torsion.model.run import Allotment, RunEnd, RunId, Usage
 from torsion.model.settings import Hardware, LoginShell
 
@@ -21,6 +22,7 @@ class Hello(Message):
     boot: str
     pid: int
     hardware: Hardware
+    view: str = ""  # Equal for daemons that see the very same files.
 
 
 class RunStatus(Struct, array_like=True):
@@ -29,11 +31,13 @@ class RunStatus(Struct, array_like=True):
     stopping: bool = False
     usage: Usage | None = None
     end: RunEnd | None = None
+    prepared: bool = False
 
 
 class Load(Struct, frozen=True, array_like=True):
     average: float = 0.0
     available_bytes: int = 0
+    trouble: str = ""  # Why the node will start nothing.
 
 
 class Report(Message):
@@ -52,6 +56,20 @@ class Update(Message):
 FromNode = Hello | Report | Update
 
 
+class NodeSettings(Struct, frozen=True):
+    report_every_s: float = 5.0
+    silent_after_s: float = 30.0
+    slots: int = 1
+    gpus: int = 0
+    tmpdir: str | None = None
+    usecp: tuple[str, ...] = ()
+    setup_limit_s: int = 300
+    check_script: str | None = None
+    check_every_s: int = 30
+    least_memory_bytes: int = 0
+    least_disk_bytes: int | None = None  # None: a small share of each disk.
+
+
 class Order(Message):
     """Numbered on each connection. A node drops one that is not above all that it has seen."""
 
@@ -59,8 +77,9 @@ class Order(Message):
 
 
 class Welcome(Order):
-    report_every_s: float
-    silent_after_s: float
+    """Sent again whenever the settings change."""
+
+    settings: NodeSettings
 
 
 class Refuse(Order):
@@ -72,6 +91,8 @@ class Ping(Order):
 
 
 class Start(Order):
+    """With more than one allotment, the node only prepares, and the first waits for Go."""
+
     run: RunId
     boot: str
     expires_at: float  # On the node's boot clock.
@@ -79,12 +100,24 @@ class Start(Order):
     element: int | None
     queue: str
     allotments: tuple[Allotment, ...]
+    rank: int  # Which of the allotments is this node's.
     walltime_s: int
     kill_delay_s: int
     login_shell: LoginShell
     start_count: int
+    account: str = ""
+    ceilings: Ceilings = Ceilings()
+    enforce_memory: bool = True
+    pin_cores: bool = True
     # None where it is that of the connection's last Start, as for most of an array.
     body: Body | None = None
+    # Those of the hosts that the job's files go to whose files are this node's own.
+    local_hosts: tuple[str, ...] = ()
+
+
+class Go(Order):
+    run: RunId
+    expires_at: float
 
 
 class Stop(Order):
@@ -98,4 +131,33 @@ class Forget(Order):
     runs: list[RunId]
 
 
-ToNode = Welcome | Refuse | Ping | Start | Stop | Forget
+ToNode = Welcome | Refuse | Ping | Start | Go | Stop | Forget
+
+
+class CallRun(Message):
+    """Asks a run to connect to the server with the ticket, where its owner is waiting."""
+
+    ticket: bytes
+    run: RunId
+    session: bytes
+    terminal: (
+        tuple[int, int] | None
+    )  # Rows and columns, if it is the job's terminal that is wanted.
+    elapsed_s: float  # Of the run's walltime.
+
+
+class CallCourier(Message):
+    """Asks a host to start a process as the user, which will connect with the ticket."""
+
+    ticket: bytes
+    user: str
+    uid: int
+    limit_s: int
+
+
+class Renewal(Message):
+    certificate: bytes
+
+
+# These change no state that the rules keep, and the server repeats them for as long as it needs to.
+Aside = CallRun | CallCourier | Renewal

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from torsion.model.settings import Role
+
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
@@ -41,6 +43,14 @@ class Submit(Message):
     array: str | None = None
     depend: str | None = None
     submit_args: str = ""
+    umask_given: bool = False  # By -W umask, and not just inherited.
+    exclusive: bool = False
+    interactive: bool = False
+    output_host: str = ""
+    error_host: str = ""
+    # Each is (path on the node, host, path there).
+    stage_in: list[tuple[bytes, str, bytes]] = []
+    stage_out: list[tuple[bytes, str, bytes]] = []
 
 
 class Delete(Message):
@@ -65,6 +75,25 @@ class Manage(Message):
     assignments: list[tuple[str, str, str]] = []
 
 
+class MakeToken(Message):
+    """The client makes the secret, so that the server never has it until it is used."""
+
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    role: Role = Role.ANY
+    names: Annotated[str, Meta(max_length=1024)] = "*"
+    rejoin: bool = False
+    uses: Count | None = 1
+    lifetime_s: Count | None = 3600
+
+
+class RevokeToken(Message):
+    name: str
+
+
+class ListTokens(Message):
+    pass
+
+
 class ListJobs(Message):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
@@ -75,7 +104,7 @@ class ListJobs(Message):
 
 
 class Describe(Message):
-    kind: Literal["server", "queue", "node"]
+    kind: Literal["server", "queue", "node", "login"]
     names: list[str] = []
     attributes: list[str] = []  # Empty for all.
 
@@ -86,8 +115,36 @@ class Wait(Message):
     job: str
 
 
-Change = Submit | Delete | Hold | Manage
-Request = Change | ListJobs | Describe | Wait
+class Reach(Message):
+    """Asks to be put through to a running job on one of its nodes, or to its terminal."""
+
+    job: str
+    session: Annotated[bytes, Meta(max_length=64)]
+    attempt: int | None = None
+    node: str = ""  # Empty for the first.
+    terminal: tuple[Count, Count] | None = None
+
+
+class Send(Message):
+    """A run's first node asks to be put through to a courier on a host that has its files."""
+
+    job: str
+    attempt: int
+    node: str
+    host: str
+
+
+class PickUp(Message):
+    """The other end's answer to a Reach or a Send."""
+
+    ticket: bytes
+    failure: str = ""
+
+
+Change = Submit | Delete | Hold | Manage | MakeToken | RevokeToken
+Query = ListJobs | ListTokens | Describe | Wait
+Call = Reach | Send | PickUp
+Request = Change | Query | Call
 
 
 class Problem(Message):
@@ -101,6 +158,7 @@ class Problem(Message):
 
 class Retry(Message):
     cause: str
+    reached: bool = False  # The server itself is well, and waits for something else.
 
 
 class Submitted(Message):
@@ -132,6 +190,7 @@ class Description(Struct):
 
 class Descriptions(Message):
     objects: list[Description]
+    warnings: list[str] = []
 
 
 class Waited(Message):
@@ -140,4 +199,28 @@ class Waited(Message):
     comment: str = ""
 
 
-Reply = Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited
+class Connected(Message):
+    """From here on, every frame passes to the other end. An empty one says that it hung up."""
+
+    # For a courier: the only paths that it may touch, and how to write them.
+    paths: dict[str, bytes] = {}
+    umask: int = 0o077
+    start_count: int = 1
+
+
+class Tokens(Message):
+    """What a token must tell a host about the cluster, and a row for each token."""
+
+    addresses: list[str]
+    fingerprint: bytes
+    rows: list[tuple[str, ...]]
+
+
+class Enrolled(Message):
+    certificate: bytes = b""
+    authority: bytes = b""
+
+
+Reply = (
+    Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
+) | Enrolled

@@ -18,13 +18,17 @@ def connect(path: str, timeout_s: float | None) -> _socket.socket:
     return connection
 
 
-def listen(path: str) -> int:
+def listen(path: str, mode: int) -> int:
     """Returns the descriptor. The caller holds the lock that makes a leftover socket stale."""
-    if os.path.lexists(path):
-        os.unlink(path)
+    # Made aside, so that nobody finds it closed to them and gives up.
+    draft = f"{path}.new"
+    if os.path.lexists(draft):
+        os.unlink(draft)
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    _at_path(listener, path, bind=True)
+    _at_path(listener, draft, bind=True)
+    os.chmod(draft, mode)
     listener.listen(4096)
+    os.rename(draft, path)
     return listener.detach()
 
 

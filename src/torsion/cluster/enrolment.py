@@ -1,0 +1,172 @@
+"""Tokens, and which hosts belong to the cluster. A host is its key: no address decides anything."""
+
+from fnmatch import fnmatchcase
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from torsion.cluster import rights, service
+from torsion.cluster.attributes import parse_name
+from torsion.cluster.events import Answer, Caller, Credential, Enrolling, Notice
+from torsion.cluster.state import Cluster, LiveNode, Refusal
+from torsion.model.settings import Node, Role, Token
+from torsion.pbs import access, errors
+from torsion.pbs.text import one_line
+from torsion.wire.addresses import token_name
+from torsion.wire.openings import Enrol
+from torsion.wire.requests import Done, Enrolled, MakeToken, Problem, Reply, Retry, RevokeToken
+
+_MOST_TOKENS = 10_000
+_MOST_REFUSALS = 200
+_KEEP_REFUSALS_S = 3600.0
+# So that whoever tries a spent token is told that, and not that it is unknown.
+_KEEP_SPENT_TOKENS_S = 7 * 24 * 3600.0
+# A host that is alive has found a restarted server by then.
+_RECONNECT_WITHIN_S = 10.0
+
+
+def make_token(cluster: Cluster, caller: Caller, request: MakeToken) -> Done:
+    rights.require(caller, manager=True)
+    if not cluster.server.shared:
+        cause = "a personal cluster takes no other hosts; make a shared one with `torsion init`"
+        raise errors.refusal(errors.BAD_REQUEST, cause)
+    if len(cluster.tokens) >= _MOST_TOKENS:
+        raise errors.refusal(errors.BAD_REQUEST, f"there are {_MOST_TOKENS} tokens; revoke some")
+    name, made_by = token_name(request.digest), f"{caller.user}@{caller.host}"
+    expires_at = None if request.lifetime_s is None else cluster.now.wall + request.lifetime_s
+    limits = (request.role, request.names, request.rejoin, request.uses, expires_at)
+    _save_token(cluster, Token(name, request.digest, *limits, made_by))
+    cluster.effects.append(Notice(f"token {name} was made by {made_by}"))
+    return Done()
+
+
+def revoke_token(cluster: Cluster, caller: Caller, request: RevokeToken) -> Done:
+    rights.require(caller, manager=True)
+    if request.name not in cluster.tokens:
+        raise errors.refusal(errors.BAD_REQUEST, f"there is no token {request.name[:80]!r}")
+    _forget_token(cluster, request.name)
+    cluster.effects.append(Notice(f"token {request.name} was revoked by {caller.user}"))
+    return Done()
+
+
+def why_spent(token: Token, now: float) -> str:
+    if token.uses == 0:
+        return "is used up"
+    return "has expired" if token.expires_at is not None and now > token.expires_at else ""
+
+
+def enrol(cluster: Cluster, event: Enrolling) -> None:
+    reply: Reply
+    try:
+        reply = _enrol(cluster, event)
+    except ValueError as error:
+        note_refusal(cluster, event.request.name, event.address, str(error))
+        reply = Problem(1, "the server refused this host", str(error))
+    cluster.effects.append(Answer(event.client, reply))
+
+
+def why_refused(cluster: Cluster, credential: Credential) -> str:
+    """Empty if the certificate is good now."""
+    if cause := why_unknown(cluster, credential.name, credential.key):
+        return cause
+    if cluster.now.wall > credential.expires_at:
+        remedy = f"join again with a token from `torsion token --rejoin {credential.name}`"
+        return f"its certificate has expired; {remedy}"
+    return ""
+
+
+def why_unknown(cluster: Cluster, name: str, key: bytes | None) -> str:
+    host = cluster.hosts.get(name)
+    if host is None or host.record.key is None:
+        return f"its certificate was revoked when {name} was deleted; join again with a new token"
+    if host.record.key != key:
+        return f"its certificate was revoked when another host joined as {name}"
+    return ""
+
+
+def note_refusal(cluster: Cluster, name: str, address: str, cause: str) -> None:
+    name = one_line(name)
+    earlier = cluster.refusals.pop(name, None)
+    if len(cluster.refusals) >= _MOST_REFUSALS:
+        del cluster.refusals[next(iter(cluster.refusals))]
+    cluster.refusals[name] = Refusal(cluster.now.uptime, address, cause)
+    if earlier is None or earlier.cause != cause:
+        cluster.effects.append(Notice(describe_refusal(cluster, name), warning=True))
+
+
+def describe_refusal(cluster: Cluster, name: str) -> str:
+    refusal = cluster.refusals[name]
+    origin = f" from {refusal.address}" if refusal.address not in ("", name) else ""
+    return f"refused {name}{origin}: {refusal.cause}"
+
+
+def expire(cluster: Cluster) -> None:
+    for name, refusal in list(cluster.refusals.items()):
+        if cluster.now.uptime - refusal.at > _KEEP_REFUSALS_S:
+            del cluster.refusals[name]
+    for name, token in list(cluster.tokens.items()):
+        if token.expires_at and cluster.now.wall > token.expires_at + _KEEP_SPENT_TOKENS_S:
+            _forget_token(cluster, name)
+
+
+def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
+    request, digest = event.request, sha256(event.request.secret).digest()
+    token = cluster.tokens.get(token_name(digest))
+    if token is None or token.digest != digest:
+        raise ValueError("its token was revoked, or was never made by this cluster")
+    name = parse_name(request.name)
+    if len(name) > 64:
+        raise ValueError("a host's name has at most 64 characters")
+    host = cluster.hosts.get(name)
+    if host and host.record.key == event.key:
+        return Enrolled()  # It did not hear the first answer.
+    _check_token(cluster, token, request)
+    if host:
+        _check_takeover(token, request, host)
+        unheard = host.record.key and host.record.hardware and not host.seen
+        if unheard and cluster.now.uptime - cluster.started_at < _RECONNECT_WITHIN_S:
+            return Retry(f"the server has just started, and {name} may yet prove to be live")
+    record = host.record if host else Node(name, submit_only=request.submit_only)
+    service.save(cluster, replace(record, key=event.key, np=request.slots or record.np))
+    if token.uses is not None:
+        spent = token.uses == 1 and token.expires_at is None
+        expires_at = cluster.now.wall if spent else token.expires_at
+        _save_token(cluster, replace(token, uses=token.uses - 1, expires_at=expires_at))
+    cluster.refusals.pop(name, None)
+    cluster.effects.append(Notice(f"{name} joined from {event.address} with token {token.name}"))
+    return Enrolled()
+
+
+def _check_token(cluster: Cluster, token: Token, request: Enrol) -> None:
+    name, server = request.name, cluster.server
+    if spent := why_spent(token, cluster.now.wall):
+        raise ValueError(f"token {token.name} {spent}; make another with `torsion token`")
+    if token.role is (Role.NODE if request.submit_only else Role.LOGIN):
+        raise ValueError(f"token {token.name} is only for the role {token.role}")
+    patterns = token.names.split(",")
+    if not any(fnmatchcase(name, pattern) for pattern in patterns):
+        raise ValueError(f"token {token.name} is only for the names {token.names}")
+    granted = access.names_host((*server.managers, *server.operators, *server.acl_roots), name)
+    if granted and name not in patterns and name != server.name:
+        raise ValueError(f"{name} has special rights, so it needs a token made with --names {name}")
+
+
+def _check_takeover(token: Token, request: Enrol, host: LiveNode) -> None:
+    name = request.name
+    if host.link is not None:
+        raise ValueError(f"a live host is called {name}; choose another name with --name")
+    if host.record.key is not None and not token.rejoin:
+        remedy = f"if this is that host, use a token from `torsion token --rejoin {name}`"
+        raise ValueError(f"a host called {name} has joined before; {remedy}")
+    if host.record.submit_only != request.submit_only:
+        role = "a login host" if host.record.submit_only else "a node"
+        raise ValueError(f"{name} is {role}; to change that, delete it with qmgr first")
+
+
+def _save_token(cluster: Cluster, token: Token) -> None:
+    cluster.tokens[token.name] = cluster.changes.tokens[token.name] = token
+
+
+def _forget_token(cluster: Cluster, name: str) -> None:
+    del cluster.tokens[name]
+    cluster.changes.tokens[name] = None

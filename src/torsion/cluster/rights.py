@@ -1,0 +1,41 @@
+"""Who may do what."""
+
+from torsion.cluster.events import Caller
+from torsion.model.job import SERVER_HOST, Job
+from torsion.model.settings import Server
+from torsion.pbs import access, errors
+
+
+def caller_of(server: Server, user: str, uid: int, group: str, via: str, server_uid: int) -> Caller:
+    if via == SERVER_HOST:
+        host = server.name
+        manager = uid in (0, server_uid) or access.on_server(server.managers, user, host)
+        operator = access.on_server(server.operators, user, host)
+        root_allowed = access.on_server(server.acl_roots, user, host)
+    else:
+        host = via
+        manager = access.on_named_host(server.managers, user, host, server.name)
+        operator = access.on_named_host(server.operators, user, host, server.name)
+        root_allowed = access.on_matching_host(server.acl_roots, user, host, server.name)
+    barred = ""
+    if uid == 0 and server.shared and not root_allowed:
+        barred = f"root's jobs are refused unless the server's acl_roots has {user}@{host}"
+    return Caller(user, uid, group, host, manager, manager or operator, via, barred)
+
+
+def owns(caller: Caller, job: Job) -> bool:
+    return caller.user == job.shape.user and not caller.barred
+
+
+def may_change(caller: Caller, job: Job) -> bool:
+    """And read what is private in it."""
+    return caller.operator or owns(caller, job)
+
+
+def require(caller: Caller, *, manager: bool) -> None:
+    if caller.manager if manager else caller.operator:
+        return
+    cause = f"{caller.user}@{caller.host} is not {'a manager' if manager else 'an operator'}"
+    raise errors.refusal(
+        errors.UNAUTHORIZED, cause, detail="MSG=error in permissions (PERM_OPorMGR)"
+    )

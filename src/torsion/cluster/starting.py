@@ -1,0 +1,122 @@
+"""Starting a run. On several nodes, all prepare first, and only then may the script begin."""
+
+from torsion.cluster import jobs
+from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
+from torsion.model.job import Job
+from torsion.model.records import Happening
+from torsion.model.run import Allotment, Run, RunPhase
+from torsion.wire.link import Go, Start
+
+
+def start(cluster: Cluster, job: Job, allotments: tuple[Allotment, ...]) -> None:
+    element = None
+    job.attempts += 1
+    job.starts += 1
+    start_count = job.starts
+    if array := job.array:
+        position = array.ready().bounds[0]
+        element = array.index(position)
+        array.waiting = array.waiting.without(position)
+        array.running += 1
+        start_count = array.earlier_starts.get(element, 0) + 1
+    now = cluster.now.wall
+    run = Run(
+        job.number,
+        job.attempts,
+        element,
+        allotments,
+        boots=tuple([cluster.nodes[allotment.node].boot for allotment in allotments]),
+        eligible_at=job.eligible_at or now,
+        started_at=now,
+        start_count=start_count,
+        launched=len(allotments) == 1,
+    )
+    live = adopt(cluster, run)
+    cluster.save_run(run)
+    cluster.record(Happening.STARTED, run)
+    jobs.refresh(cluster, job)
+    for part in live.parts.values():
+        order_start(cluster, part)
+
+
+def adopt(cluster: Cluster, run: Run) -> LiveRun:
+    """Takes the run's slots, and enters it wherever its phase belongs."""
+    live, run_id = LiveRun(run, phase_since=cluster.now.uptime), cluster.run_id(run)
+    for rank, allotment in enumerate(run.allotments):
+        if rank not in run.released:
+            node = cluster.nodes[allotment.node]
+            node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
+            cluster.capacity.take([allotment])
+    if run.phase is not RunPhase.DISOWNED:
+        cluster.runs_of.setdefault(run.number, {})[run.element] = live
+    if run.phase is RunPhase.STOPPING:
+        cluster.stopping[run_id] = live
+    elif run.phase is RunPhase.ACTIVE and not run.launched:
+        cluster.preparing[run_id] = live
+        live.unprepared = len(live.parts)
+    return live
+
+
+def order_start(cluster: Cluster, part: Part) -> None:
+    run, node, server = part.live.record, part.node, cluster.server
+    job = cluster.jobs[run.number]
+    queue, request = cluster.queues[job.shape.queue], job.shape.request
+    part.serial = cluster.next_serial(node)
+    order = Start(
+        part.serial,
+        cluster.run_id(run),
+        run.boots[part.rank],
+        _expiry(cluster, node),
+        server=server.name,
+        element=run.element,
+        queue=queue.name,
+        allotments=run.allotments,
+        rank=part.rank,
+        walltime_s=request.walltime_s,
+        kill_delay_s=cluster.kill_delay(job),
+        login_shell=queue.login_shell or server.login_shell,
+        start_count=run.start_count,
+        account=job.shape.account,
+        ceilings=request.ceilings,
+        enforce_memory=_chosen(queue.enforce_memory, server.enforce_memory),
+        pin_cores=_chosen(queue.pin_cores, server.pin_cores),
+    )
+    cluster.tell(node, order)
+
+
+def note_prepared(cluster: Cluster, part: Part) -> None:
+    """The part's run is active, and the part has not begun."""
+    live, run = part.live, part.live.record
+    news, part.prepared = not part.prepared, True
+    if not run.launched:
+        live.unprepared -= news
+        if live.unprepared:
+            return
+        run.launched = True
+        del cluster.preparing[cluster.run_id(run)]
+        cluster.save_run(run)
+    elif part.rank:
+        return
+    first = live.parts[0].node
+    cluster.tell(
+        first, Go(cluster.next_serial(first), cluster.run_id(run), _expiry(cluster, first))
+    )
+
+
+def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float) -> None:
+    run = live.record
+    run.session = session
+    if live.began_at is None and run.phase is not RunPhase.DISOWNED:
+        job = cluster.jobs[run.number]
+        for element in dict.fromkeys((run.element, None)):
+            jobs.announce(cluster, job, element, run)
+    began_by = cluster.now.uptime - walltime_s
+    live.began_at = began_by if live.began_at is None else min(began_by, live.began_at)
+
+
+def _expiry(cluster: Cluster, node: LiveNode) -> float:
+    return cluster.now.uptime + node.clock_offset + cluster.server.job_start_timeout
+
+
+def _chosen(of_queue: bool | None, of_server: bool) -> bool:
+    return of_server if of_queue is None else of_queue

@@ -1,0 +1,91 @@
+"""Starting and stopping a home's daemons in the background."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torsion.daemon import lock, shims
+from torsion.home import Home
+from torsion.pbs.errors import PbsError
+from torsion.shepherd import processes
+
+START_WITHIN_S = 120.0
+POLL_S = 0.01
+_STOP_WITHIN_S = 20.0
+# A login session's cgroup has other processes, so it cannot share out memory to jobs.
+_IN_OWN_SCOPE = ("systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes")
+
+
+class Daemon(NamedTuple):
+    name: str
+    lock: str
+    logs: str
+
+
+def server_of(home: Home) -> Daemon:
+    return Daemon("pbs_server", home.server_lock, home.server_logs)
+
+
+def mom_of(home: Home) -> Daemon:
+    return Daemon("pbs_mom", home.mom_lock, home.mom_logs)
+
+
+def held_in(home: Home) -> list[Daemon]:
+    roles = home.roles()
+    servers = [server_of(home)] if not roles or "server" in roles else []
+    return servers + ([] if roles == ["server"] else [mom_of(home)])
+
+
+def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
+    """Starts the daemon unless it runs. One that holds its lock now may be dying, so look again."""
+    started: subprocess.Popen[bytes] | None = None
+    give_up_at = time.monotonic() + START_WITHIN_S
+    with tempfile.TemporaryFile() as complaints:
+        while not (lock.holder(daemon.lock) and ready()):
+            if started is None and not lock.holder(daemon.lock):
+                started = subprocess.Popen(
+                    [*_wrapper(home, daemon), *shims.command_line(daemon.name)],
+                    env=os.environ | {"TORSION_HOME": home.path},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=complaints,
+                    start_new_session=True,
+                )
+            elif started and started.poll() is not None and not lock.holder(daemon.lock):
+                complaints.seek(0)
+                last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
+                raise PbsError(1, f"{daemon.name} did not start", *last_words)
+            if time.monotonic() > give_up_at:
+                complaint = f"{daemon.name} is not ready after {START_WITHIN_S:.0f} s"
+                raise PbsError(1, complaint, f"see its log in {daemon.logs}")
+            time.sleep(POLL_S)
+
+
+def stop(daemon: Daemon) -> None:
+    pid = lock.holder(daemon.lock)
+    process = processes.read(pid) if pid else None
+    if process is None:
+        return
+    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        for number in numbers:
+            processes.send(process, number)
+        give_up_at = time.monotonic() + _STOP_WITHIN_S
+        while time.monotonic() < give_up_at:
+            if not processes.find(process.pid, process.start_ticks):
+                return
+            time.sleep(POLL_S)
+    raise PbsError(1, f"{daemon.name} (pid {pid}) cannot be stopped")
+
+
+def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:
+    """Only for a node that root starts from a login. Any other stays in its cgroup."""
+    if daemon.name != "pbs_mom" or "node" not in home.roles() or os.geteuid() != 0:
+        return ()
+    with open("/proc/self/cgroup") as file:
+        in_session = file.read().startswith("0::/user.slice/")
+    return _IN_OWN_SCOPE if in_session and shutil.which(_IN_OWN_SCOPE[0]) else ()

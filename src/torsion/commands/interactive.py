@@ -1,0 +1,116 @@
+"""qsub -I: this terminal, joined to the job's."""
+
+import os
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torsion.client import remote
+from torsion.client.thin import Session
+from torsion.commands.command import say
+from torsion.pbs import errors
+from torsion.shepherd.channel import signal_pipe
+from torsion.wire import tether
+
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_END_OF_INPUT, _INTERRUPT = b"\x04", b"\x03"
+_DELETE_WITHIN_S = 5.0
+
+
+class _Left(Exception):
+    """The user has gone, or has given up."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def attend(job_id: str) -> None:
+    """Returns when the job's terminal closes. If this process is ended first, so is the job."""
+    wakeups = signal_pipe()
+    for number in (*_ENDING_SIGNALS, signal.SIGWINCH):
+        signal.signal(number, lambda *_: None)
+    job = remote.Remote(job_id, terminal=_size())
+    try:
+        print(f"qsub: waiting for job {job_id} to start", flush=True)
+        _await_start(job, wakeups)
+        print(f"qsub: job {job_id} ready\n", flush=True)
+        with _raw_terminal():
+            _converse(job, wakeups)
+    except errors.PbsError as error:
+        if error.code != errors.BAD_STATE[0]:
+            raise
+    except (_Left, OSError) as reason:
+        with suppress(errors.PbsError):
+            Session(patience_s=_DELETE_WITHIN_S).ask({"type": "delete", "jobs": [job_id]})
+        cause = reason.number if isinstance(reason, _Left) else signal.SIGHUP
+        raise errors.PbsError(128 + cause, f"job {job_id} is being deleted") from None
+    finally:
+        job.close()
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _await_start(job: remote.Remote, wakeups: int) -> None:
+    said, said_at = "", 0.0
+    while not job.tether.line:
+        if wakeups in remote.wait([job], [wakeups]):
+            _take_signals(job, wakeups)
+        job.connect()
+        # A reason that only counts seconds would fill the screen.
+        if job.why_not.rstrip("0123456789 s)") != said and time.monotonic() - said_at > 5:
+            said, said_at = job.why_not.rstrip("0123456789 s)"), time.monotonic()
+            say("qsub", job.why_not)
+
+
+def _converse(job: remote.Remote, wakeups: int) -> None:
+    input_open = True
+    while not job.tether.peer_gone:
+        for kind, _, *fields in job.exchange():
+            if kind == tether.EXIT:
+                return
+            remote.write_out(1, fields[1])
+        if job.tether.peer_gone:
+            return
+        reading = input_open and not job.tether.congested
+        ready = remote.wait([job], [wakeups, *[0] * reading])
+        if wakeups in ready:
+            _take_signals(job, wakeups)
+        if reading and 0 in ready and (data := remote.read_in(0)) is not None:
+            if not job.tether.line and _INTERRUPT in data:
+                raise _Left(signal.SIGINT)  # The only way out while the job cannot be reached.
+            input_open = bool(data)
+            job.tether.send(tether.INPUT, data or _END_OF_INPUT)
+
+
+def _take_signals(job: remote.Remote, wakeups: int) -> None:
+    for number in os.read(wakeups, 4096):
+        if number != signal.SIGWINCH:
+            raise _Left(number)
+        job.request["terminal"] = _size()
+        job.tether.send(tether.RESIZE, *_size())
+
+
+def _size() -> tuple[int, int]:
+    for descriptor in range(3):
+        with suppress(termios.error):
+            return termios.tcgetwinsize(descriptor)
+    return 24, 80
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    """Every key, Ctrl-C among them, goes to the job."""
+    if not sys.stdin.isatty():
+        yield
+        return
+    modes = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)

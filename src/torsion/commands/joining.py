@@ -1,0 +1,144 @@
+"""`torsion init` and `torsion join`."""
+
+import asyncio
+import os
+import sys
+import time
+from contextlib import closing, suppress
+
+import msgspec
+
+from torsion.commands import daemons, lifecycle
+from torsion.commands.command import say
+from torsion.daemon import homes, listening, lock, membership
+from torsion.home import SYSTEM_HOME, Home, host_name
+from torsion.pbs.errors import PbsError, UsageError
+from torsion.wire import certificates, tls
+from torsion.wire.addresses import JoinToken, format_address, parse_address, parse_token
+from torsion.wire.connection import Connection
+from torsion.wire.openings import Enrol, Introduce
+from torsion.wire.requests import Enrolled, Problem, Retry
+
+_JOIN_WITHIN_S = 30.0
+_decode = msgspec.msgpack.Decoder(Enrolled | Problem | Retry).decode
+
+
+def shared_home() -> Home:
+    if os.geteuid() == 0 and not os.environ.get("TORSION_HOME"):
+        return Home(SYSTEM_HOME)
+    return Home.find()
+
+
+def init(home: Home, address: str, *, start: bool) -> int:
+    _claim(home, "server")
+    with lock.in_turn(home.lifecycle_lock):
+        if "server" not in home.roles() or listening.stored_address(home) != address:
+            daemons.stop(daemons.server_of(home))
+            with closing(listening.listen(address, must_exist=True)) as listener:
+                address = format_address(parse_address(address)[0], listener.getsockname()[1])
+            homes.write_whole(home.listen_file, f"{address}\n".encode())
+        _take_role(home, "server")
+        print(f"{home.path} is the server of a shared cluster, on {address}.", flush=True)
+        return lifecycle.start(home) if start else 0
+
+
+def join(
+    home: Home, text: str, name: str | None, slots: int | None, *, submit_only: bool, start: bool
+) -> int:
+    try:
+        token = parse_token(sys.stdin.readline() if text == "-" else text)
+    except ValueError as error:
+        raise UsageError("bad token", str(error)) from None
+    if submit_only and (slots or "server" in home.roles()):
+        raise UsageError("--submit-only goes neither with --slots nor with a server's home")
+    _claim(home, "login" if submit_only else "node")
+    with lock.in_turn(home.lifecycle_lock):
+        if not os.path.exists(home.host_identity):
+            # Kept from the first try, so that trying again uses no second token.
+            homes.write_whole(home.host_identity, certificates.new_key())
+        if not name:
+            joined = os.path.exists(home.membership)
+            name = membership.Membership.load(home).name if joined else host_name()
+        public_key = certificates.public_key_of(membership.stored_key(home))
+        request = Enrol(token.secret, name, public_key, submit_only, slots)
+        authority, certificate = asyncio.run(_enrol(token, request))
+        daemons.stop(daemons.mom_of(home))
+        membership.store_certificate(home, certificate)
+        membership.Membership(name, token.addresses, authority.decode()).save(home)
+        _take_role(home, "login" if submit_only else "node")
+        print(f"{name} has joined the cluster.", flush=True)
+        return lifecycle.start(home) if start else 0
+
+
+def _claim(home: Home, role: str) -> None:
+    roles = home.roles()
+    if not roles and (os.path.exists(home.store) or os.path.exists(home.journal)):
+        remedy = "set TORSION_HOME to an empty folder"
+        raise PbsError(1, f"{home.path} holds a personal cluster", remedy)
+    if role == "server" and roles and role not in roles:
+        raise PbsError(1, f"{home.path} has joined a cluster", "give the server an empty folder")
+    umask = os.umask(0o022)  # For the folders above it.
+    homes.claim(home)
+    os.umask(umask)
+
+
+def _take_role(home: Home, role: str) -> None:
+    homes.add_role(home, role)
+    if os.geteuid() != 0:
+        say("torsion", "warning: without root, this host can serve only your own jobs")
+        return
+    for path in (home.path, sys.executable, os.path.dirname(__file__)):
+        if closed := homes.closed_ancestor(path):
+            say("torsion", f"warning: users need {path}, but may not enter {closed}")
+
+
+class _Exchange(Connection):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reply: asyncio.Future[Enrolled | Problem | Retry] = asyncio.Future()
+
+    def received(self, payload: bytes) -> None:
+        if not self.reply.done():
+            self.reply.set_result(_decode(payload))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.reply.done():
+            self.reply.set_result(Retry("the connection was lost"))
+
+
+async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, bytes]:
+    """The CA's certificate, and this host's."""
+    give_up_at = time.monotonic() + _JOIN_WITHIN_S
+    while True:
+        failures: list[ConnectionError] = []
+        for address in token.addresses:
+            try:
+                authority = await _authority_at(address, token.fingerprint)
+                return authority, (await _ask(address, authority, request)).certificate
+            except ConnectionError as error:
+                failures.append(error)
+        if time.monotonic() > give_up_at or all(isinstance(it, tls.Impostor) for it in failures):
+            raise PbsError(1, "cannot join the cluster", "; ".join(map(str, failures)))
+        await asyncio.sleep(0.5)
+
+
+async def _authority_at(address: str, fingerprint: bytes) -> bytes:
+    """The secret goes only to a server that proves to have the CA which the token names."""
+    offered = (await _ask(address, None, Introduce())).authority
+    with suppress(ValueError):
+        if certificates.fingerprint(offered) == fingerprint:
+            return certificates.only_certificate(offered)
+    raise tls.Impostor(f"{address}: its CA is not the one in the token")
+
+
+async def _ask(address: str, authority: bytes | None, request: Introduce | Enrol) -> Enrolled:
+    exchange = await tls.dial(address, tls.host_context(authority), _Exchange)
+    exchange.send(request)
+    await asyncio.wait([exchange.reply], timeout=tls.HANDSHAKE_WITHIN_S)
+    reply = exchange.reply.result() if exchange.reply.done() else Retry("no answer")
+    exchange.abort()
+    if isinstance(reply, Problem):
+        raise PbsError(1, reply.text, reply.cause)
+    if isinstance(reply, Retry):
+        raise ConnectionError(f"{address}: {reply.cause}")
+    return reply

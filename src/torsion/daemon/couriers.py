@@ -1,0 +1,52 @@
+"""Starting couriers: the child processes that read and write users' files on this host."""
+
+import logging
+import os
+import subprocess
+
+from torsion.daemon.shims import helper_line
+from torsion.home import Home
+from torsion.wire.link import CallCourier
+
+log = logging.getLogger(__name__)
+
+# So that one user's hung file system leaves room for the others.
+_MOST, _MOST_FOR_A_USER = 128, 16
+
+
+class Couriers:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._working: dict[bytes, tuple[int, subprocess.Popen[bytes]]] = {}
+
+    def call(self, call: CallCourier) -> None:
+        """A call that finds no room is dropped. The server repeats it."""
+        self.reap()
+        of_user = sum(uid == call.uid for uid, _ in self._working.values())
+        if (
+            call.ticket in self._working
+            or of_user >= _MOST_FOR_A_USER
+            or len(self._working) >= _MOST
+        ):
+            return
+        arguments = (self._home.client_socket, call.user, str(call.uid), str(call.limit_s))
+        try:
+            courier = subprocess.Popen(
+                helper_line("shepherd.courier", *arguments),
+                env=os.environ | {"TORSION_TICKET": call.ticket.hex()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+            )
+        except OSError as error:
+            log.warning("cannot start a courier: %s", error)
+        else:
+            self._working[call.ticket] = (call.uid, courier)
+
+    def reap(self) -> None:
+        for ticket, (_, courier) in list(self._working.items()):
+            if courier.poll() is not None:
+                del self._working[ticket]
+
+    def close(self) -> None:
+        for _, courier in self._working.values():
+            courier.kill()

@@ -1,0 +1,48 @@
+"""What a host keeps about the shared cluster that it has joined."""
+
+import ssl
+
+import msgspec
+
+from torsion.daemon.homes import write_whole
+from torsion.home import Home
+from torsion.pbs.errors import PbsError
+from torsion.wire import tls
+
+_CERTIFICATE_START = b"-----BEGIN CERTIFICATE-----"
+
+
+class Membership(msgspec.Struct):
+    name: str
+    addresses: list[str]  # The server's, in the order in which they are tried.
+    authority: str
+
+    @classmethod
+    def load(cls, home: Home) -> "Membership":
+        try:
+            with open(home.membership, "rb") as file:
+                return msgspec.json.decode(file.read(), type=cls)
+        except msgspec.DecodeError as error:
+            raise _damaged(home.membership, error) from None
+
+    def save(self, home: Home) -> None:
+        write_whole(home.membership, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    def context(self, home: Home) -> ssl.SSLContext:
+        try:
+            return tls.host_context(self.authority.encode(), home.host_identity)
+        except (OSError, ValueError) as error:
+            raise _damaged(home.host_identity, error) from None
+
+
+def stored_key(home: Home) -> bytes:
+    with open(home.host_identity, "rb") as file:
+        return file.read().partition(_CERTIFICATE_START)[0]
+
+
+def store_certificate(home: Home, certificate: bytes) -> None:
+    write_whole(home.host_identity, stored_key(home) + certificate)
+
+
+def _damaged(path: str, error: Exception) -> PbsError:
+    return PbsError(1, f"cannot use {path} ({error})", "run `torsion join` again")

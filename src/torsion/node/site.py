@@ -1,0 +1,120 @@
+"""What is true of this node, and the same for every run."""
+
+import hashlib
+import logging
+import os
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from torsion import __version__
+from torsion.daemon import homes, shims
+from torsion.daemon.account import own_account
+from torsion.home import Home, host_name
+from torsion.model.settings import Hardware
+from torsion.shepherd import cgroups, identity
+from torsion.shepherd.orders import Account
+from torsion.wire.link import NodeSettings
+
+log = logging.getLogger(__name__)
+
+_LIST_GPUS = ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")
+_LIST_GPUS_WITHIN_S = 60
+
+
+class Site:
+    def __init__(self, home: Home, *, runs_jobs: bool) -> None:
+        self.home = home
+        self.shared = bool(home.roles())
+        self.own_account = Account(*own_account())
+        self.settings = NodeSettings()
+        self.cpus = _cpus_by_core()
+        self._memory_bound = cgroups.memory_bound()
+        self.cgroups: cgroups.Layout | None = None
+        self._containment = ""
+        shims.install(home)
+        if runs_jobs:
+            self._make_folders()
+            self._claim_cgroups()
+        self._gpus = _count_gpus() if runs_jobs else 0
+
+    @property
+    def tmpdir(self) -> str:
+        inherited = os.environ.get("TMPDIR", "") if not self.shared else ""
+        return self.settings.tmpdir or (inherited if os.path.isabs(inherited) else "/tmp")
+
+    def hardware(self, most_runs: int) -> Hardware:
+        memory_bytes = psutil.virtual_memory().total
+        if self._memory_bound:
+            memory_bytes = min(memory_bytes, cgroups.memory_limit(self._memory_bound))
+        uname = " ".join(os.uname())
+        return Hardware(
+            len(self.cpus),
+            memory_bytes,
+            most_runs,
+            uname,
+            __version__,
+            self._gpus,
+            self._containment,
+        )
+
+    def available_bytes(self) -> int:
+        available: int = psutil.virtual_memory().available
+        if bound := self._memory_bound:
+            with suppress(OSError):
+                left = cgroups.memory_limit(bound) - cgroups.memory_held(bound)
+                available = min(available, max(0, left))
+        return available
+
+    def _make_folders(self) -> None:
+        home = self.home
+        for folder in (home.scripts, home.node_files, home.undelivered):
+            os.makedirs(folder, exist_ok=True)
+            if self.shared:
+                os.chmod(folder, 0o711)
+        rules = f"{home.pam_rules}/{identity.PAM_SERVICE}"
+        if self.shared and not os.path.exists(rules):
+            os.makedirs(home.pam_rules, exist_ok=True)
+            homes.write_whole(rules, identity.PAM_RULES)
+
+    def _claim_cgroups(self) -> None:
+        try:
+            self.cgroups = cgroups.claim_layout(cgroup_prefix(self.home, host_name()))
+        except cgroups.Unavailable as error:
+            self._containment = f"polling, because there are no cgroups ({error})"
+            log.info("limits are enforced by %s", self._containment)
+        else:
+            self._containment = f"cgroup v{self.cgroups.version}"
+
+
+def cgroup_prefix(home: Home, host: str) -> str:
+    """Containers may share both a cgroup and a home's path, while their pids mean other things."""
+    place = os.fsencode(f"{home.path} {host} {os.readlink('/proc/self/ns/pid')}")
+    return f"torsion-{hashlib.sha256(place).hexdigest()[:8]}"
+
+
+def _cpus_by_core() -> list[int]:
+    """One thread of each core first, so that a node with a slot for each core uses them all."""
+
+    def is_extra_thread(cpu: int) -> bool:
+        path = f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        with suppress(OSError, ValueError), open(path) as file:
+            return cpu != int(file.read().replace("-", ",").split(",")[0])
+        return False
+
+    return sorted(sorted(os.sched_getaffinity(0)), key=is_extra_thread)
+
+
+def _count_gpus() -> int:
+    """From the driver's own command, so that a hung driver cannot hang this process."""
+    try:
+        listing = subprocess.run(
+            _LIST_GPUS, capture_output=True, text=True, timeout=_LIST_GPUS_WITHIN_S, check=True
+        )
+    except FileNotFoundError:
+        return 0
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("cannot count the GPUs: %s", error)
+        return 0
+    return sum(line.strip().isdigit() for line in listing.stdout.splitlines())

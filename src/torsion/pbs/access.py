@@ -1,0 +1,42 @@
+"""Lists of `user@host`, as in the settings managers, operators and acl_roots."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+_ENTRY = re.compile(r"[^\s@,*]+(@[A-Za-z0-9_.*-]+)?")
+
+
+def parse_entry(text: str) -> str:
+    if not _ENTRY.fullmatch(text):
+        raise ValueError(f"{text!r} is not USER or USER@HOST")
+    return text
+
+
+def on_server(entries: Iterable[str], user: str, server: str) -> bool:
+    """Whether the list admits this user on the server's own host."""
+    own_names = (server, server.partition(".")[0], "localhost")
+    return any(
+        fnmatchcase(name, host or "*") for host in _hosts(entries, user) for name in own_names
+    )
+
+
+def on_named_host(entries: Iterable[str], user: str, host: str, server: str) -> bool:
+    """Root on another host can pose as anyone there, so a pattern never grants it anything."""
+    return host in _hosts(entries, user) and not on_server([f"{user}@{host}"], user, server)
+
+
+def on_matching_host(entries: Iterable[str], user: str, host: str, server: str) -> bool:
+    """As `on_named_host`, for a list in which a pattern is meant to reach other hosts."""
+    patterns = [pattern for pattern in _hosts(entries, user) if "*" in pattern]
+    matched = any(fnmatchcase(host, pattern) for pattern in patterns)
+    return matched or on_named_host(entries, user, host, server)
+
+
+def names_host(entries: Iterable[str], host: str) -> bool:
+    return any(entry.partition("@")[2] == host for entry in entries)
+
+
+def _hosts(entries: Iterable[str], user: str) -> list[str]:
+    pairs = (entry.partition("@") for entry in entries)
+    return [host for name, _, host in pairs if name == user]

@@ -1,0 +1,69 @@
+"""Who is at the other end of a client's connection."""
+
+import os
+from typing import NamedTuple
+
+from torsion.cluster import enrolment, rights
+from torsion.cluster.events import Caller, Credential
+from torsion.daemon.account import own_account
+from torsion.daemon.directory import Directory, Person, Unknown
+from torsion.model.job import SERVER_HOST
+from torsion.pbs import errors
+from torsion.pbs.text import one_line
+from torsion.server.pipeline import Pipeline
+from torsion.wire.openings import Relay
+from torsion.wire.requests import Problem
+
+
+class Origin(NamedTuple):
+    """On the kernel's word here, or on that of the enrolled host that relays."""
+
+    uid: int
+    credential: Credential | None = None
+    relay: Relay | None = None
+
+    @property
+    def via(self) -> str:
+        return self.credential.name if self.credential else SERVER_HOST
+
+
+class Callers:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._own_uid, self._own_name = os.geteuid(), own_account().user
+        self._directory = Directory(pipeline.engine.cluster.server.name)
+
+    def why_refused(self, origin: Origin) -> Problem | None:
+        cluster = self._pipeline.engine.cluster
+        if not cluster.server.shared and origin.uid != self._own_uid:
+            return Problem(*errors.UNAUTHORIZED, f"this is {self._own_name}'s personal cluster")
+        if origin.credential and (
+            cause := enrolment.why_unknown(cluster, origin.via, origin.credential.key)
+        ):
+            return Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
+        return None
+
+    def known(self, origin: Origin) -> Person | None:
+        person = self._directory.known(origin.uid)
+        return person if person and (not origin.relay or origin.relay.user == person.user) else None
+
+    async def find(self, origin: Origin) -> Person | Unknown:
+        relay = origin.relay
+        if relay and relay.user is None:
+            return Unknown(one_line(relay.why_not), relay.temporary)
+        found = await self._directory.find(origin.uid)
+        if relay is None or (isinstance(found, Unknown) and found.temporary):
+            return found
+        if isinstance(found, Person) and found.user == relay.user:
+            return found
+        server = self._pipeline.engine.cluster.server.name
+        here = found.cause if isinstance(found, Unknown) else f"on {server} that is {found.user}"
+        there = f"{one_line(relay.user or '')} has uid {origin.uid} on {origin.via}"
+        return Unknown(f"users' names and ids must agree across hosts: {there}, but {here}")
+
+    def caller(self, origin: Origin, person: Person | Unknown) -> Caller:
+        """Someone unknown may see what everyone may."""
+        if isinstance(person, Unknown):
+            return Caller("", origin.uid, "", origin.via, False, barred=person.cause)
+        server = self._pipeline.engine.cluster.server
+        return rights.caller_of(server, *person, origin.via, self._own_uid)

@@ -1,0 +1,205 @@
+"""A shared cluster's one TCP port: handshakes, enrolment, and the renewal of certificates."""
+
+import asyncio
+import logging
+import socket
+import ssl
+import time
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import msgspec
+from msgspec.structs import replace
+
+from torsion.cluster import enrolment
+from torsion.cluster.events import Credential, Enrolling, Event, Refused
+from torsion.daemon import listening
+from torsion.daemon.homes import write_whole
+from torsion.home import Home
+from torsion.pbs import errors
+from torsion.pbs.text import one_line
+from torsion.server.callers import Origin
+from torsion.server.clients import Clients
+from torsion.server.links import Link, Links
+from torsion.server.pipeline import Pipeline
+from torsion.wire import certificates, tls
+from torsion.wire.connection import Connection
+from torsion.wire.link import Hello, Refuse, Renewal
+from torsion.wire.openings import Distrust, Enrol, Introduce, Opening, Relay
+from torsion.wire.requests import Enrolled, Problem, Reply, Retry
+
+log = logging.getLogger(__name__)
+
+_LARGEST_OPENING_BYTES = 16 * 1024
+_MOST_STRANGERS = 256
+_OPEN_WITHIN_S = 10.0
+_decode = msgspec.msgpack.Decoder(Opening).decode
+
+
+class _Stranger(Connection):
+    """Until its first message says what it is for."""
+
+    def __init__(self, gate: "Gate", address: str) -> None:
+        super().__init__()
+        self._gate = gate
+        self.address = address
+        self.settled = asyncio.Event()
+        self._opened = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        if not self.certificate:
+            self._reader.largest_bytes = _LARGEST_OPENING_BYTES
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.settled.set()
+
+    def received(self, payload: bytes) -> None:
+        if not self._opened:
+            self._opened = True
+            self._gate.open(self, _decode(payload), payload)
+
+    def garbled(self, cause: str) -> None:
+        self._gate.note_refusal(self.address, self.address, "it does not speak Torsion's protocol")
+        self.abort()
+
+    def hand_over(self, successor: Connection) -> None:
+        self.settled.set()
+        super().hand_over(successor)
+
+    def dismiss(self, message: object) -> None:
+        self.send(message)
+        self.close()
+
+
+class Gate:
+    def __init__(self, home: Home, pipeline: Pipeline, clients: Clients, links: Links) -> None:
+        self._pipeline = pipeline
+        self._clients = clients
+        self._links = links
+        self._authority = certificates.Authority(pipeline.store.authority())
+        try:
+            write_whole(home.server_identity, self._authority.server_identity())
+        except OSError as error:
+            log.warning("keeping the server's old key: %s", error)
+        self._context = tls.server_context(self._authority.certificate, home.server_identity)
+        address = listening.stored_address(home)
+        self._listener = listening.listen(address)
+        self._public_keys: WeakKeyDictionary[Link, bytes] = WeakKeyDictionary()
+        fingerprint = certificates.fingerprint(self._authority.certificate)
+        clients.directions = (listening.advertised(address), fingerprint)
+
+    async def serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        strangers: dict[asyncio.Task[None], None] = {}
+        with self._listener:
+            while True:
+                try:
+                    accepted, (address, *_) = await loop.sock_accept(self._listener)
+                except OSError as error:
+                    log.warning("cannot accept a connection: %s", error)
+                    await asyncio.sleep(1)
+                    continue
+                # The oldest goes, so that idle connections cannot keep honest hosts out.
+                if (
+                    len(strangers) >= _MOST_STRANGERS
+                    and not (
+                        await asyncio.wait(strangers, timeout=0.1, return_when="FIRST_COMPLETED")
+                    )[0]
+                ):
+                    for task in list(strangers)[: _MOST_STRANGERS // 4]:
+                        task.cancel()
+                task = loop.create_task(self._receive(accepted, address.removeprefix("::ffff:")))
+                strangers[task] = None
+                task.add_done_callback(strangers.pop)
+
+    def renew_certificates(self) -> None:
+        """Each is replaced when half of its life is over."""
+        now, lifetime_s = time.time(), self._pipeline.engine.cluster.server.certificate_lifetime
+        for link in self._links.connected.values():
+            credential = link.credential
+            if credential and credential.expires_at - now < lifetime_s / 2:
+                if enrolment.why_unknown(
+                    self._pipeline.engine.cluster, credential.name, credential.key
+                ):
+                    continue
+                link.send(Renewal(self._certify(credential.name, self._public_keys[link])))
+                link.credential = replace(credential, expires_at=now + lifetime_s)
+
+    def open(self, stranger: _Stranger, opening: Opening, payload: bytes) -> None:
+        if isinstance(opening, Introduce):
+            stranger.dismiss(Enrolled(authority=self._authority.certificate))
+        elif isinstance(opening, Distrust):
+            cause = f"it calls itself {one_line(opening.name)}, and has another cluster's CA"
+            self.note_refusal(stranger.address, stranger.address, f"{cause}; it must join again")
+            stranger.close()
+        elif isinstance(opening, Enrol):
+            self._enrol(stranger, opening)
+        else:
+            self._admit(stranger, opening, payload)
+
+    def note_refusal(self, name: str, address: str, cause: str) -> None:
+        self._feed(Refused(name, address, cause))
+
+    async def _receive(self, accepted: socket.socket, address: str) -> None:
+        stranger = _Stranger(self, address)
+        try:
+            tls.tune(accepted)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: stranger,
+                accepted,
+                ssl=self._context,
+                ssl_handshake_timeout=tls.HANDSHAKE_WITHIN_S,
+            )
+        except ssl.SSLError as error:
+            self.note_refusal(address, address, tls.describe(error))
+        except OSError:
+            accepted.close()
+        else:
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stranger.settled.wait(), _OPEN_WITHIN_S)
+            finally:
+                if not stranger.settled.is_set():
+                    stranger.abort()
+
+    def _admit(self, stranger: _Stranger, opening: Hello | Relay, payload: bytes) -> None:
+        name, cause = stranger.address, "it has no certificate; it must join with `torsion join`"
+        if stranger.certificate:
+            name, public_key, expires_at = certificates.read_certificate(stranger.certificate)
+            credential = Credential(name, certificates.key_digest(public_key), expires_at)
+            cause = enrolment.why_refused(self._pipeline.engine.cluster, credential)
+        if cause:
+            self.note_refusal(name, stranger.address, cause)
+            problem = Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
+            stranger.dismiss(Refuse(1, cause) if isinstance(opening, Hello) else problem)
+        elif isinstance(opening, Relay):
+            stranger.hand_over(self._clients.connection(Origin(opening.uid, credential, opening)))
+        else:
+            link = self._links.connection(credential)
+            self._public_keys[link] = public_key
+            stranger.hand_over(link)
+            link.received(payload)
+
+    def _enrol(self, stranger: _Stranger, request: Enrol) -> None:
+        def answered(reply: Reply) -> None:
+            if isinstance(reply, Enrolled):
+                reply = Enrolled(self._certify(request.name, request.public_key))
+            stranger.dismiss(reply)
+
+        try:
+            key = certificates.key_digest(request.public_key)
+        except ValueError:
+            stranger.garbled("its key cannot be read")
+            return
+        number = self._clients.expect_answer(answered)
+        if not self._feed(Enrolling(number, request, key, stranger.address)):
+            self._clients.answer(number, Retry(self._pipeline.refusing))
+
+    def _certify(self, name: str, public_key: bytes) -> bytes:
+        lifetime_s = self._pipeline.engine.cluster.server.certificate_lifetime
+        return self._authority.certify_host(name, public_key, lifetime_s)
+
+    def _feed(self, event: Event) -> bool:
+        return self._pipeline.feed(lambda engine, now: engine.apply(event, now))

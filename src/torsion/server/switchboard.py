@@ -1,0 +1,146 @@
+"""Putting a process on one host through to a process on another.
+
+Hosts listen on no port, so both ends dial the server. The caller waits here while the other host
+is given a ticket on its control link. Whoever comes back with that ticket is spliced to the caller.
+"""
+
+import os
+import time
+
+from msgspec import Struct
+
+from torsion.cluster import calls, reasons, service
+from torsion.cluster.control import named_job
+from torsion.cluster.events import Caller
+from torsion.daemon.couriers import Couriers
+from torsion.model.job import SERVER_HOST
+from torsion.pbs import errors
+from torsion.pbs.ids import parse_id
+from torsion.pbs.text import one_line
+from torsion.server.callers import Origin
+from torsion.server.links import Links
+from torsion.server.pipeline import Pipeline
+from torsion.store.interface import StoreError
+from torsion.wire.connection import Connection
+from torsion.wire.link import CallCourier, CallRun
+from torsion.wire.requests import Connected, PickUp, Problem, Reach, Reply, Retry, Send
+
+_ANSWER_WITHIN_S = 20.0
+# A caller whose other end is not there yet is told why this often.
+_EXPLAIN_WITHIN_S = 2.0
+_RING_AGAIN_S = 0.15
+
+
+class End(Connection):
+    """A connection that has a request to answer."""
+
+    def reply(self, reply: Reply) -> None:
+        raise NotImplementedError
+
+
+class _Call(Struct):
+    client: End
+    caller: Caller
+    request: Reach | Send
+    placed_at: float
+    ring_at: float = 0.0
+    host: str | None = None  # The one that was rung.
+    errand: Connected | None = None
+    why_not: str = ""
+
+
+class Switchboard:
+    def __init__(self, pipeline: Pipeline, links: Links, couriers: Couriers) -> None:
+        self._pipeline = pipeline
+        self._links = links
+        self._couriers = couriers
+        self._calls: dict[bytes, _Call] = {}
+
+    def place(self, client: End, caller: Caller, request: Reach | Send) -> None:
+        ticket = os.urandom(16)
+        self._calls[ticket] = _Call(client, caller, request, time.monotonic())
+        self._ring(ticket)
+
+    def pick_up(self, client: End, origin: Origin, request: PickUp) -> None:
+        call = self._calls.get(request.ticket)
+        # A server's home may also be a node, whose processes then come straight here.
+        if not call or origin.via not in (call.host, SERVER_HOST):
+            client.reply(Problem(*errors.BAD_REQUEST, "nobody is waiting with that ticket"))
+        elif request.failure:
+            self._end(request.ticket, Problem(1, one_line(request.failure[:1024])))
+            client.close()
+        elif origin.uid != call.caller.uid or call.client.transport.is_closing():
+            client.reply(Problem(*errors.UNAUTHORIZED, "that ticket is not for you"))
+        else:
+            self._end(request.ticket, Connected())
+            client.reply(call.errand or Connected())
+            client.splice(call.client)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self._couriers.reap()
+        for ticket, call in list(self._calls.items()):
+            patience_s = _ANSWER_WITHIN_S if call.host is not None else _EXPLAIN_WITHIN_S
+            if call.client.transport.is_closing():
+                del self._calls[ticket]
+            elif now - call.placed_at > patience_s:
+                self._end(ticket, Retry(call.why_not, reached=True))
+            elif now >= call.ring_at:
+                self._ring(ticket)
+
+    def _end(self, ticket: bytes, reply: Reply) -> None:
+        self._calls.pop(ticket).client.reply(reply)
+
+    def _ring(self, ticket: bytes) -> None:
+        call, now = self._calls[ticket], time.monotonic()
+        call.ring_at = now + max(_RING_AGAIN_S, (now - call.placed_at) / 4)
+        try:
+            if isinstance(call.request, Reach):
+                self._ring_run(ticket, call, call.request)
+            else:
+                self._ring_courier(ticket, call, call.request)
+        except errors.PbsError as error:
+            self._end(ticket, Problem(error.code, error.text, error.cause))
+        except StoreError as error:
+            self._end(ticket, Retry(str(error)))
+
+    def _ring_run(self, ticket: bytes, call: _Call, request: Reach) -> None:
+        engine = self._pipeline.engine
+        cluster = engine.cluster
+        ref = parse_id(request.job, cluster.server.name)
+        job = named_job(cluster.jobs.get(ref.number) or engine.store.job(ref.number), ref)
+        part = calls.part_to_reach(cluster, call.caller, request, job, ref, engine.spec(job.number))
+        if isinstance(part, str):
+            call.why_not = part
+            return
+        live = part.live
+        elapsed_s = 0.0 if live.began_at is None else cluster.now.uptime - live.began_at
+        run_id = cluster.run_id(live.record)
+        message = CallRun(ticket, run_id, request.session, request.terminal, elapsed_s)
+        self._ring_host(call, part.node.record.name, message)
+
+    def _ring_courier(self, ticket: bytes, call: _Call, request: Send) -> None:
+        engine = self._pipeline.engine
+        cluster, caller = engine.cluster, call.caller
+        ref = parse_id(request.job, cluster.server.name)
+        job = named_job(engine.store.job(ref.number), ref)
+        call.errand = calls.errand(cluster, caller, request, job, engine.body(job.number))
+        limit_s = service.setup_limit_s(cluster, cluster.nodes[request.node])
+        message = CallCourier(ticket, caller.user, caller.uid, limit_s)
+        if request.host == SERVER_HOST:
+            call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} does not answer"
+            self._couriers.call(message)
+        elif request.host in cluster.hosts:
+            self._ring_host(call, request.host, message)
+        else:
+            raise errors.PbsError(1, f"{request.host} is no longer in the cluster")
+
+    def _ring_host(self, call: _Call, name: str, message: CallRun | CallCourier) -> None:
+        cluster = self._pipeline.engine.cluster
+        host = cluster.hosts[name]
+        link = None if host.link is None else self._links.connected.get(host.link)
+        if link and host.answering:
+            call.host, call.why_not = name, f"{name} does not answer"
+            link.send(message)
+        else:
+            call.why_not = f"{name} is {reasons.why_unwell(cluster, host) or 'not connected'}"

@@ -1,0 +1,45 @@
+"""A courier: a process of a job's owner, on a host that the job's files come from or go to."""
+
+import os
+import signal
+from contextlib import suppress
+from functools import partial
+
+from torsion.pbs import streams
+from torsion.pbs.errors import PbsError
+from torsion.shepherd import identity, trees
+from torsion.shepherd.streams import open_in_place
+from torsion.wire.line import Line
+
+MOVE, PROBE = "move", "probe"
+
+
+def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
+    # The alarm is not caught, so it ends even a call that a file system has hung.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    progress = partial(signal.alarm, int(limit_s))
+    progress()
+    request: dict[str, object] = {"type": "pickup"}
+    request["ticket"] = bytes.fromhex(os.environ["TORSION_TICKET"])
+    try:
+        if int(uid) != os.geteuid():
+            identity.become(*identity.look_up(user, int(uid)))
+    except (identity.Unwelcome, OSError) as error:
+        request["failure"] = str(error)
+    with suppress(OSError, PbsError):
+        line = Line(socket_path, request, int(limit_s))
+        errand = line.await_connection()
+        os.umask(errand["umask"])
+        while True:
+            verb, key, *fields = line.receive()
+            path = errand["paths"][key]
+            if verb == PROBE:
+                marker = os.path.join(os.path.dirname(path), os.path.basename(fields[0]))
+                line.send(os.path.exists(marker))
+            elif key.startswith(streams.STAGE_IN):
+                trees.send(line, trees.matching(path), progress)
+            elif key.startswith(streams.STAGE_OUT):
+                line.send(trees.receive(line, path, progress))
+            else:
+                opening = partial(open_in_place, path, errand["start_count"])
+                line.send(trees.receive(line, path, progress, opening))

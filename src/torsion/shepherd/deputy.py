@@ -1,0 +1,156 @@
+"""A deputy: the child of a shepherd that has become the user and entered the cgroup.
+
+It stays for one run after another, because becoming a user and joining a cgroup cost far more than
+a short job does. It alone touches the user's paths, so it alone can be hung by them.
+"""
+
+import _socket
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from torsion.home import Home
+from torsion.pbs.text import describe_error
+from torsion.shepherd import identity, login, orders, processes
+from torsion.shepherd.cgroups import Cgroup, Layout
+from torsion.shepherd.channel import Channel, Waiter, close_all_but
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.ledgers import Board
+from torsion.shepherd.orders import Account, Remarks, Task, Template
+from torsion.shepherd.tending import Tending
+
+# A change to the user's groups or limits reaches new jobs within this.
+_SERVE_FOR_S = 30.0
+_SEND_WITHIN_S = 5.0
+_EXIT_WITHIN_S = 0.5
+# More than a deputy's own is what an earlier job left in /dev/shm, which would count for the next.
+_MOST_OWN_BYTES = 16 << 20
+
+
+class Deputy:
+    """The shepherd's handle on one."""
+
+    def __init__(self, waiter: Waiter, template: Template, *, contained: bool = True) -> None:
+        self._for = (template.user, template.uid, template.cgroups)
+        self._born_at = boot_clock()
+        self._template: Template | None = None
+        self._login: bytes | None = None
+        self.account: Account | None = None  # Once it has become the user.
+        self.board = Board()
+        self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
+        # Of the cgroup, when its last run ended.
+        self.cpu_s, self.oom_kills = 0.0, 0
+        ours, theirs = _socket.socketpair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            _be_deputy(theirs, template, self.board, self.cgroup)
+        theirs.close()
+        self.channel = Channel(waiter)
+        self.channel.open(ours, _SEND_WITHIN_S)
+        self._reaped = False
+
+    def suits(self, template: Template) -> bool:
+        if (template.user, template.uid, template.cgroups) != self._for or self.fault():
+            return False
+        if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
+            return False
+        return boot_clock() - self._born_at < _SERVE_FOR_S
+
+    def fault(self) -> str:
+        """How it was put out of action, if it was."""
+        if not self.channel.connected:
+            return "killed"
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        state = os.waitid(os.P_PID, self.pid, flags)
+        return "" if state is None else "stopped" if state.si_code == os.CLD_STOPPED else "killed"
+
+    def order(
+        self, kind: str, template: Template, login_changes: bytes | None, *fields: Any
+    ) -> None:
+        if template is not self._template:
+            self._template = template
+            self.channel.send(orders.TEMPLATE, *template._replace(script=b""))
+        if login_changes is not None and login_changes != self._login:
+            self._login = login_changes
+            self.channel.send(orders.LOGIN, login_changes)
+        self.channel.send(kind, *fields)
+
+    def kill(self) -> None:
+        """The caller reaps it, with whatever else it leaves."""
+        self.channel.close()
+        if not self._reaped:
+            self._reaped = True
+            os.kill(self.pid, signal.SIGKILL)
+
+    def dismiss(self, pause: Callable[[float], None]) -> None:
+        self.kill()
+        give_up_at = boot_clock() + _EXIT_WITHIN_S
+        with suppress(ChildProcessError):
+            while not os.waitpid(self.pid, os.WNOHANG)[0] and boot_clock() < give_up_at:
+                pause(0.01)
+        if self.cgroup:
+            self.cgroup.remove()
+
+
+def _be_deputy(
+    connection: _socket.socket, template: Template, board: Board, cgroup: Cgroup | None
+) -> NoReturn:
+    try:
+        close_all_but(connection.fileno())
+        processes.become_subreaper(processes.DEPUTY_NAME)
+        channel = Channel(Waiter())
+        channel.open(connection, _SEND_WITHIN_S)
+        try:
+            account = _take_office(template, cgroup)
+        except identity.Unwelcome as error:
+            channel.send(orders.ENDED, orders.End(orders.UNWELCOME, str(error)))
+        except OSError as error:
+            channel.send(orders.ENDED, orders.End(orders.NEVER_BEGAN, describe_error(error)))
+        else:
+            channel.send(orders.ENLISTED, account)
+            _serve(channel, template, account, board, pinned=bool(cgroup and cgroup.layout.cpuset))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
+    processes.set_expendable(True)
+    if cgroup:
+        cgroup.enter()
+    if template.account:
+        return template.account
+    account, gid = identity.look_up(template.user, template.uid)
+    os.makedirs(template.undelivered_folder, 0o700, exist_ok=True)
+    os.chown(template.undelivered_folder, account.uid, gid)
+    identity.take_limits(account.user, Home(template.home).pam_rules)
+    identity.unlock_memory()
+    identity.become(account, gid)
+    return account
+
+
+def _serve(
+    channel: Channel, template: Template, account: Account, board: Board, *, pinned: bool
+) -> None:
+    cached = None
+    while channel.connected:
+        channel.wait(math.inf)
+        if not channel.inbox:
+            continue
+        kind, *fields = channel.inbox.pop(0)
+        if kind == orders.TEMPLATE:
+            template = orders.read_template(fields)
+        elif kind == orders.LOGIN:
+            cached = login.Changes.decode(fields[0])
+        elif kind in (orders.RUN, orders.SALVAGE):
+            task, remarks = Task(*fields[0]), Remarks(*fields[1])
+            if not pinned:
+                processes.pin(task.cpus)
+            tending = Tending(channel, template, task, account, board)
+            end = tending.run(cached, remarks) if kind == orders.RUN else tending.salvage(remarks)
+            channel.send(orders.ENDED, end, tending.flock.empty)

@@ -1,0 +1,286 @@
+"""One run in a deputy's hands, as its shepherd sees it: from outside the job's uid and cgroup."""
+
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+from torsion.pbs import exit_status
+from torsion.pbs.text import describe_error
+from torsion.pbs.units import format_size
+from torsion.shepherd import hooks, journal, ledgers, orders
+from torsion.shepherd.channel import Channel
+from torsion.shepherd.deputy import Deputy
+from torsion.shepherd.flock import Flock
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.orders import End, Remarks, Task, Template, Verdict
+from torsion.shepherd.watch import walltime_verdict
+
+# How long the deputy has to act by itself, before the shepherd takes over.
+_WALLTIME_GRACE_S = 0.5
+_STOP_GRACE_S = 1.5
+# So that a stop and continue of the whole system harms nothing.
+_STOPPED_GRACE_S = 1.0
+_LOOK_EVERY_S = 0.25
+_REPORT_EVERY_LOOKS = 8
+_SETUP_MARGIN_S = 2.0
+
+
+class Guard:
+    """`deputy` is the one to use if it suits, and afterwards the one that can be used again."""
+
+    def __init__(
+        self,
+        mom: Channel,
+        template: Template,
+        task: Task,
+        writer: journal.Writer,
+        deputy: Deputy | None,
+    ) -> None:
+        self._mom = mom
+        self._template = template
+        self._task = task
+        self._journal = writer
+        self.deputy = deputy
+        self._inbox: list[Any] = []
+        self._stop_order: Verdict | None = None
+        self._verdict: Verdict | None = None  # The one that the deputy was given.
+        self._act_by = math.inf
+        self._went = not template.parallel or template.rank > 0
+        self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
+        self._own_bytes = self._peak_bytes = 0
+        self._concluded: End | None = None
+        self._notes: list[str] = []
+        self._precancel_remarks = Remarks()
+
+    def run(self, login_changes: bytes | None) -> End:
+        try:
+            refusal = self._hand_over(login_changes)
+        except OSError as error:
+            self._dismiss()
+            return End(orders.NEVER_BEGAN, describe_error(error))
+        if refusal:
+            return refusal
+        assert self.deputy is not None
+        return self._follow(self.deputy)
+
+    def _hand_over(self, login_changes: bytes | None) -> End | None:
+        """Returns how the run ends, if it gets no further."""
+        template, task = self._template, self._task
+        if self.deputy and not self.deputy.suits(template):
+            self._dismiss()
+        if not self.deputy and (refusal := self._enlist(contained=True)):
+            return refusal
+        assert self.deputy and self.deputy.account
+        deputy = self.deputy
+        self._hooks = hooks.Hooks(template, task, self.deputy.account, self._pause)
+        outcome, remarks = self._hooks.run_as_daemon(hooks.PROLOGUE, None, lambda: self._stop_order)
+        if refusal := outcome.as_prologue():
+            return refusal
+        if cgroup := deputy.cgroup:
+            self._own_bytes = cgroup.memory_bytes() if template.memory_bytes else 0
+            cgroup.pin(task.cpus)
+            cgroup.limit_memory(
+                template.memory_bytes and template.memory_bytes + _allowance(self._own_bytes)
+            )
+        if self._went:
+            self._journal.add(journal.BEGAN, boot_clock())
+        deputy.board.reset(template.setup_limit_s + _SETUP_MARGIN_S)
+        deputy.order(orders.RUN, template, login_changes, task, remarks)
+        return None
+
+    def _enlist(self, *, contained: bool) -> End | None:
+        """Returns how the run ends, if there is to be no deputy."""
+        limit_s = self._template.setup_limit_s
+        self.deputy = deputy = Deputy(self._mom.waiter, self._template, contained=contained)
+        give_up_at = boot_clock() + limit_s
+        while deputy.channel.connected and not deputy.channel.inbox and boot_clock() < give_up_at:
+            if self._stop_order and contained:
+                break
+            self._pause(give_up_at - boot_clock())
+        late = f"looking up {self._template.user} did not finish within {limit_s} s"
+        kind, fields = (deputy.channel.inbox or [(orders.ENDED, End(orders.UNWELCOME, late))])[0]
+        if kind == orders.ENDED:
+            self._dismiss()
+            return End(*fields)
+        deputy.channel.inbox.clear()
+        deputy.account = orders.Account(*fields)
+        return None
+
+    def _dismiss(self) -> None:
+        if self.deputy:
+            deputy, self.deputy = self.deputy, None
+            deputy.dismiss(self._pause)
+
+    def _follow(self, deputy: Deputy) -> End:
+        board, stopped_since = deputy.board, math.inf
+        while True:
+            self._pass_orders_on(deputy)
+            if not deputy.channel.inbox:
+                self._pause(self._deadline(board) - boot_clock())
+            while deputy.channel.inbox:
+                kind, *fields = deputy.channel.inbox.pop(0)
+                if kind == orders.ENDED:
+                    return self._finish(deputy, End(*fields[0]), reusable=fields[-1])
+                self._take_news(deputy, kind, fields)
+            now, fault = boot_clock(), deputy.fault()
+            stopped_since = min(stopped_since, now) if fault == "stopped" else math.inf
+            if fault == "killed" or now - stopped_since > _STOPPED_GRACE_S:
+                return self._take_over(deputy, f"its shepherd was {fault}")
+            if now >= self._deadline(board):
+                limit_s = self._template.setup_limit_s
+                return self._take_over(
+                    deputy, f"it was stuck for {limit_s} s; is a file system hung?"
+                )
+            if self._template.memory_bytes and not self._verdict and board.stage != ledgers.ENDING:
+                self._give_verdict(deputy, self._out_of_memory(deputy))
+
+    def _deadline(self, board: ledgers.Board) -> float:
+        if board.stage == ledgers.ENDING or self._concluded:
+            return board.lease
+        overdue_at = board.began_at + (self._task.walltime_s or math.inf) + _WALLTIME_GRACE_S
+        return min(board.lease, overdue_at, self._act_by)
+
+    def _pause(self, seconds: float) -> None:
+        """Takes pbs_mom's orders, measures the run, and lets pbs_mom know that all is in hand."""
+        self._mom.wait(min(seconds, self._look_at - boot_clock()))
+        while self._mom.inbox:
+            kind, *fields = message = self._mom.inbox.pop(0)
+            if kind == orders.STOP:
+                self._stop_order = self._stop_order or Verdict(*fields)
+            elif len(self._inbox) < 1024:
+                self._inbox.append(message)
+        if (now := boot_clock()) < self._look_at:
+            return
+        self._look_at, self._looks = now + _LOOK_EVERY_S, self._looks + 1
+        deputy = self.deputy
+        if deputy and deputy.cgroup and self._looks % 2:
+            self._peak_bytes = max(self._peak_bytes, deputy.cgroup.memory_bytes())
+        if self._looks % _REPORT_EVERY_LOOKS == 3:
+            began_at = min(now, deputy.board.began_at) if deputy else now
+            self._mom.send(orders.USAGE, self._measured((now - began_at, 0.0, 0, 0)))
+
+    def _pass_orders_on(self, deputy: Deputy) -> None:
+        while self._inbox:
+            kind, *fields = self._inbox.pop(0)
+            if kind == orders.CALL:
+                deputy.channel.send(kind, *fields)
+            elif kind == orders.GO and not self._went and boot_clock() <= fields[0]:
+                self._went = True
+                self._journal.add(journal.BEGAN, boot_clock())
+                deputy.channel.send(kind)
+        if self._stop_order and not self._verdict and not self._concluded:
+            if deputy.board.stage == ledgers.RUNNING and not self._stop_order.note:
+                end = End(orders.FINISHED, "", exit_status.DELETED, session=deputy.board.leader)
+                _, self._precancel_remarks = self._hooks.run_as_daemon(hooks.PRECANCEL, end)
+            self._give_verdict(deputy, self._stop_order)
+
+    def _give_verdict(self, deputy: Deputy, verdict: Verdict | None) -> None:
+        if verdict:
+            self._verdict, self._act_by = verdict, boot_clock() + _STOP_GRACE_S
+            deputy.channel.send(orders.STOP, *verdict)
+
+    def _take_news(self, deputy: Deputy, kind: str, fields: list[Any]) -> None:
+        if kind == orders.CONCLUDED:
+            deputy.channel.send(orders.FINISH, *self._conclude(deputy, End(*fields[0])))
+            return
+        with suppress(OSError):
+            if kind == orders.PREPARED:
+                self._journal.add(journal.PREPARED, True)
+            elif kind == orders.BEGAN:
+                self._journal.add(journal.SPAWNED, (fields[0], boot_clock()))
+        self._mom.send(kind, *fields)
+
+    def _conclude(self, deputy: Deputy, end: End) -> Remarks:
+        """Settles the exit status, and runs the epilogue."""
+        told = b""
+        killed = self._out_of_memory(deputy)
+        if killed and end.exit_status != exit_status.OVER_MEMORY and end.usage:
+            end = end._replace(ending=orders.FINISHED, exit_status=killed.exit_status)
+            self._notes.append(killed.note)
+            told = f"=>> PBS: {killed.note}\n".encode()
+        self._concluded = end = end._replace(usage=end.usage and self._measured(end.usage))
+        if self._task.hooks or self._template.rank == 0:
+            with suppress(OSError):
+                self._journal.add(journal.CONCLUDED, end.noting(*self._notes))
+        try:
+            outcome, after = self._hooks.run_as_daemon(hooks.EPILOGUE, end)
+        except OSError as error:
+            outcome, after = hooks.Outcome(None, f"the epilogue cannot be run: {error}"), Remarks()
+        self._notes.append(outcome.failure)
+        before = self._precancel_remarks
+        return Remarks(before.output + after.output, told + before.error + after.error)
+
+    def _finish(self, deputy: Deputy, end: End, *, reusable: bool) -> End:
+        if not self._concluded:
+            self._conclude(deputy, end)
+        assert self._concluded is not None
+        if cgroup := deputy.cgroup:
+            deputy.cpu_s, deputy.oom_kills = cgroup.cpu_s(), cgroup.oom_kills()
+        if not reusable:
+            self._dismiss()
+        return self._concluded._replace(note=end.note).noting(*self._notes)
+
+    def _take_over(self, deputy: Deputy, trouble: str) -> End:
+        board, task, now = deputy.board, self._task, boot_clock()
+        verdict = self._verdict or self._out_of_memory(deputy)
+        if not verdict and task.walltime_s and now - board.began_at >= task.walltime_s:
+            verdict = walltime_verdict(task, now - board.began_at)
+        deputy.kill()
+        flock = Flock(self._pause)
+        flock.look_for_more()
+        flock.clear(verdict.kill_delay_s if verdict else 0)
+        self._notes.append("" if flock.empty else "some of its processes could not be killed")
+        usage = (boot_clock() - min(board.began_at, now), flock.cpu_s, 0, 0)
+        end = End(orders.LOST, trouble, exit_status.LOST, time.time(), board.leader, usage)
+        if self._concluded:
+            end = self._concluded.noting(f"its files may be incomplete: {trouble}")
+        elif board.stage == ledgers.ENDING:
+            note = verdict.note if verdict else ""
+            end = end._replace(ending=orders.FINISHED, note=note, exit_status=board.status)
+        elif board.stage == ledgers.SETTING_UP and not (verdict and verdict.note):
+            end = End(orders.NEVER_BEGAN, trouble)
+        elif verdict:
+            end = end._replace(ending=orders.FINISHED, note=verdict.note)
+            end = end._replace(exit_status=verdict.exit_status)
+        remarks = Remarks() if self._concluded else self._conclude(deputy, end)
+        assert self._concluded is not None
+        self._dismiss()
+        if end.note:
+            remarks = remarks._replace(error=f"=>> PBS: {end.note}\n".encode() + remarks.error)
+        self._notes.append(self._salvage(remarks, began=board.stage != ledgers.SETTING_UP))
+        return self._concluded._replace(note=end.note).noting(*self._notes)
+
+    def _salvage(self, remarks: Remarks, *, began: bool) -> str:
+        """Has another deputy deliver the output and remove TMPDIR. Returns what failed."""
+        failure = "its output and TMPDIR may be left on the node"
+        task = self._task if began else self._task._replace(streams={}, staged={})
+        if self._enlist(contained=False) or not (deputy := self.deputy):
+            return failure
+        deputy.board.reset(self._template.setup_limit_s)
+        deputy.order(orders.SALVAGE, self._template, None, task, remarks)
+        while not (deputy.channel.inbox or deputy.fault() or boot_clock() > deputy.board.lease):
+            self._pause(deputy.board.lease - boot_clock())
+        news = deputy.channel.inbox
+        self._dismiss()
+        return End(*news[0][1]).note if news else failure
+
+    def _out_of_memory(self, deputy: Deputy) -> Verdict | None:
+        """The kernel kills only the largest process, and the script may well go on without it."""
+        if not deputy.cgroup or deputy.cgroup.oom_kills() == deputy.oom_kills:
+            return None
+        limit = self._template.memory_bytes
+        self._peak_bytes = max(self._peak_bytes, limit)
+        what = f"mem exceeded limit {format_size(limit)}" if limit else "the node had none left"
+        return Verdict(exit_status.OVER_MEMORY, f"job killed: it ran out of memory: {what}", 0)
+
+    def _measured(self, usage: tuple[float, float, int, int]) -> tuple[float, float, int, int]:
+        walltime_s, cpu_s, memory_kb, virtual_kb = usage
+        if self.deputy and self.deputy.cgroup:
+            cpu_s = max(cpu_s, self.deputy.cgroup.cpu_s() - self.deputy.cpu_s)
+        return walltime_s, cpu_s, max(memory_kb, self._peak_bytes >> 10), virtual_kb
+
+
+def _allowance(own_bytes: int) -> int:
+    """The deputy is in the cgroup too, and must not come out of the job's memory."""
+    return own_bytes + (2 << 20)

@@ -1,0 +1,88 @@
+"""Where a run's progress is written down, in case whoever tends the run is killed."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Protocol
+
+from torsion.shepherd import journal
+from torsion.shepherd.journal import boot_clock
+
+SETTING_UP, RUNNING, ENDING = range(3)
+_STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS = range(5)
+
+
+class Ledger(Protocol):
+    def begin(self, at: float) -> None:
+        """Before anything of the user's can run. `at` is when the walltime starts."""
+
+    def spawned(self, pid: int) -> None: ...
+
+    def ending(self, status: int) -> None:
+        """The exit status is settled, and the processes are about to be killed."""
+
+    def expect_word_within(self, seconds: float) -> None: ...
+
+
+class JournalLedger:
+    """For a shepherd that tends a run itself."""
+
+    def __init__(self, writer: journal.Writer) -> None:
+        self._writer = writer
+
+    def begin(self, at: float) -> None:
+        self._writer.add(journal.BEGAN, at)
+
+    def spawned(self, pid: int) -> None:
+        with suppress(OSError):
+            self._writer.add(journal.SPAWNED, (pid, boot_clock()))
+
+    def ending(self, status: int) -> None:
+        """The end itself is journalled within moments."""
+
+    def expect_word_within(self, seconds: float) -> None:
+        """pbs_mom has its own deadlines for such a shepherd."""
+
+
+class Board:
+    """Memory that a deputy shares with its shepherd. Writing to it costs no system call."""
+
+    def __init__(self) -> None:
+        self._cells = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("d")
+        self.reset(math.inf)
+
+    def reset(self, lease_s: float) -> None:
+        self._cells[_STAGE], self._cells[_BEGAN_AT], self._cells[_LEADER] = SETTING_UP, math.inf, 0
+        self.expect_word_within(lease_s)
+
+    def begin(self, at: float) -> None:
+        self._cells[_STAGE], self._cells[_BEGAN_AT] = RUNNING, at
+
+    def spawned(self, pid: int) -> None:
+        self._cells[_LEADER] = pid
+
+    def ending(self, status: int) -> None:
+        self._cells[_STATUS], self._cells[_STAGE] = status, ENDING
+
+    def expect_word_within(self, seconds: float) -> None:
+        self._cells[_LEASE] = boot_clock() + seconds
+
+    @property
+    def stage(self) -> int:
+        return int(self._cells[_STAGE])
+
+    @property
+    def began_at(self) -> float:
+        return self._cells[_BEGAN_AT]
+
+    @property
+    def lease(self) -> float:
+        return self._cells[_LEASE]
+
+    @property
+    def leader(self) -> int:
+        return int(self._cells[_LEADER])
+
+    @property
+    def status(self) -> int:
+        return int(self._cells[_STATUS])

@@ -1,0 +1,168 @@
+"""Starting a job's script: its directory, its login, its variables and its limits."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from torsion.home import Home
+from torsion.pbs import exit_status
+from torsion.pbs.text import one_line
+from torsion.shepherd import login, orders
+from torsion.shepherd.channel import Channel
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.launchers import Launch, launcher_for, tightened
+from torsion.shepherd.orders import Account, Task, Template
+from torsion.shepherd.outputs import Outputs
+from torsion.shepherd.watch import Watch
+
+_NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Failed(Exception):
+    """The script cannot be started, through the job's own fault."""
+
+    def __init__(self, status: int, note: str) -> None:
+        self.status, self.note = status, note
+
+
+def starting_variables(template: Template, account: Account) -> dict[bytes, bytes]:
+    user, shell = os.fsencode(account.user), template.named_shell or account.shell
+    own = {b"HOME": account.home, b"LOGNAME": user, b"USER": user, b"SHELL": shell}
+    return template.variables | own
+
+
+class Script:
+    def __init__(
+        self,
+        template: Template,
+        task: Task,
+        account: Account,
+        watch: Watch,
+        outputs: Outputs,
+        tell_user: Callable[[str], None],
+    ) -> None:
+        self._template = template
+        self._task = task
+        self._watch = watch
+        self._outputs = outputs
+        self._tell_user = tell_user
+        self._variables = starting_variables(template, account)
+        shell = self._variables[b"SHELL"]
+        # `-S /usr/bin/python3` names an interpreter, which has no profile to read.
+        self._login_shell = shell if os.path.basename(shell) in login.PROFILES else account.shell
+        self.began = False
+
+    def start(self, channel: Channel, cached: login.Changes | None) -> None:
+        """Unless the run is stopped during its login."""
+        shell = self._template.named_shell
+        if shell and not (os.path.isfile(shell) and os.access(shell, os.X_OK)):
+            raise Failed(exit_status.NO_SHELL, f"exec of shell '{one_line(shell)}' failed")
+        self._variables[b"PWD"] = self._enter_start_dir()
+        changes = self._log_in(channel, cached)
+        self._watch.verdict = self._watch.verdict or self._watch.stop_order
+        if not self._watch.verdict:
+            self._start(changes)
+
+    def _enter_start_dir(self) -> bytes:
+        folder = self._template.start_dir or self._variables[b"HOME"]
+        try:
+            os.chdir(folder)
+        except OSError as error:
+            problem = f"cannot enter {one_line(folder)}: {error.strerror}"
+            if self._template.start_dir:
+                raise Failed(exit_status.SETUP_FAILED, problem) from None
+            self._tell_user(f"{problem}; starting in /")
+            os.chdir("/")
+            return b"/"
+        return folder
+
+    def _log_in(self, channel: Channel, cached: login.Changes | None) -> login.Changes:
+        task = self._task
+        if task.login == orders.NO_LOGIN:
+            return login.NO_CHANGES
+        stamp = login.profile_stamp(self._login_shell, self._variables[b"HOME"])
+        if task.login == orders.CACHED_LOGIN and cached and cached.stamp == stamp:
+            return cached
+        given = self._variables | self._template.final_variables | task.variables
+        changes = login.parse_dump(self._run_login(given), stamp, given, self._template.umask)
+        channel.send(orders.LOGIN, changes and changes.encode())
+        if changes is None and not self._watch.verdict:
+            self._tell_user("the login shell ended early, so its profile has no effect")
+        return changes or login.NO_CHANGES
+
+    def _run_login(self, variables: dict[bytes, bytes]) -> bytes:
+        shell, limit_s = self._login_shell, self._template.setup_limit_s
+        dump_path = variables[b"TMPDIR"] + b"/.login"
+        with ExitStack() as cleanup:
+            dump = cleanup.enter_context(open(dump_path, "w+b"))
+            cleanup.callback(_remove, dump_path)
+            # The command is on stdin too, for the shell that a profile may `exec` in its place.
+            reading, writing = os.pipe()
+            cleanup.callback(os.close, reading)
+            os.write(writing, login.DUMP_COMMAND)
+            os.close(writing)
+            variables = variables | {login.DUMP_VARIABLE: dump_path}
+            streams = (reading, self._outputs.output.descriptor, self._outputs.error.descriptor)
+            self._launch(
+                Launch(shell, login.shell_arguments(shell), variables, streams), is_login=True
+            )
+            self._watch.until_leader_exits(boot_clock() + limit_s)
+            if self._watch.flock.leader_status is None and not self._watch.verdict:
+                note = f"the login shell did not finish within {limit_s} s"
+                raise Failed(exit_status.SETUP_FAILED, note)
+            return dump.read()
+
+    def _start(self, changes: login.Changes) -> None:
+        template, task, variables = self._template, self._task, self._variables
+        start_dir, shell = variables[b"PWD"], variables[b"SHELL"]
+        variables.update(changes.variables)
+        for name in changes.unset:
+            variables.pop(name, None)
+        variables[b"PWD"] = self._follow_cd(start_dir, variables.get(b"PWD", start_dir))
+        commands = os.fsencode(Home(template.home).commands)
+        path = b":".join(filter(None, (template.submitted_path, variables.get(b"PATH"), commands)))
+        variables[b"PATH"] = b":".join(dict.fromkeys(path.split(b":")))
+        variables.update(template.final_variables)
+        variables.update(task.variables)
+        arguments = [*(template.interpreter or [shell]), task.script_path, *template.arguments]
+        output, error = self._outputs.output.descriptor, self._outputs.error.descriptor
+        streams = (output if template.interactive else 0, output, error)
+        if not task.script_path:
+            arguments = [shell]
+        if changes.umask is not None:
+            os.umask(changes.umask)
+        limits = tightened(changes.limits, template.limits)
+        self._launch(
+            Launch(arguments[0], arguments, variables, streams, limits, template.interactive)
+        )
+        os.umask(template.umask)
+
+    def _follow_cd(self, start_dir: bytes, after_login: bytes) -> bytes:
+        """A profile's `cd` holds, unless the job said where to start."""
+        if after_login != start_dir and not self._template.start_dir:
+            with suppress(OSError):
+                os.chdir(after_login)
+                return after_login
+        return start_dir
+
+    def _launch(self, launch: Launch, *, is_login: bool = False) -> None:
+        try:
+            pid = launcher_for(launch)(launch)
+        except OSError as error:
+            if error.errno in _NODE_TROUBLE and not self._template.limits:
+                raise
+            program = one_line(launch.program)
+            if is_login:
+                raise Failed(exit_status.NO_SHELL, f"exec of shell '{program}' failed") from None
+            missing = error.errno == errno.ENOENT
+            status = exit_status.NO_INTERPRETER if missing else exit_status.CANNOT_EXECUTE
+            note = f"cannot run the script with '{program}': {error.strerror}"
+            raise Failed(status, note) from None
+        self.began = not is_login
+        self._watch.follow(pid)
+
+
+def _remove(path: bytes) -> None:
+    with suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,146 @@
+"""Copying files and directories over a line. Both ends are processes of the job's owner.
+
+The sender's frames are FOLDER, LINK, and FILE followed by its DATA, and last of all END. Each names
+a path that starts with the name of one of the sources.
+"""
+
+import glob
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from torsion.pbs.text import describe_error
+from torsion.shepherd.journal import write_all
+from torsion.wire.line import Line
+
+_FOLDER, _LINK, _FILE, _DATA, _END = range(5)
+_PIECE_BYTES = 256 * 1024
+
+Progress = Callable[[], object]
+
+
+def matching(pattern: bytes) -> list[bytes]:
+    return [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern)) or [pattern]
+
+
+def send(line: Line, sources: list[bytes], progress: Progress) -> str:
+    """Returns why not all could be read, which the receiver is told too."""
+    frames = (it for path in sources for it in _frames(path, _name_of(path), os.stat(path)))
+    line.send(len(sources))
+    while True:
+        try:
+            message = next(frames, (_END, ""))
+        except OSError as error:
+            message = (_END, describe_error(error))
+        line.send(message)
+        progress()
+        if message[0] == _END:
+            return str(message[1])
+
+
+def receive(
+    line: Line, target: bytes, progress: Progress, open_target: Callable[[], int] | None = None
+) -> str:
+    """Returns why not all was written. With `open_target`, there is one file, written in place."""
+    into_folder = line.receive() > 1 or target.endswith(b"/") or os.path.isdir(target)
+    writer, failure = _Writer(target, into_folder, open_target), ""
+    try:
+        while True:
+            kind, *fields = line.receive()
+            progress()
+            try:
+                if not failure and not (kind == _END and fields[0]):
+                    writer.take(kind, fields)
+            except OSError as error:
+                failure = describe_error(error)
+            if kind == _END:
+                return failure or str(fields[0])
+    finally:
+        writer.abandon()
+
+
+def _name_of(path: bytes) -> bytes:
+    return os.path.basename(os.path.abspath(path))
+
+
+def _frames(path: bytes, name: bytes, status: os.stat_result) -> Iterator[tuple[object, ...]]:
+    mode = stat.S_IMODE(status.st_mode) & 0o777
+    if stat.S_ISLNK(status.st_mode):
+        yield _LINK, name, os.readlink(path)
+    elif stat.S_ISDIR(status.st_mode):
+        yield _FOLDER, name, mode
+        for entry in sorted(os.listdir(path)):
+            inner = os.path.join(path, entry)
+            yield from _frames(inner, os.path.join(name, entry), os.lstat(inner))
+    elif stat.S_ISREG(status.st_mode):
+        with open(path, "rb", buffering=0) as file:
+            yield _FILE, name, mode, status.st_mtime_ns
+            while data := file.read(_PIECE_BYTES):
+                yield _DATA, data
+    else:
+        raise OSError(0, "not a file or a directory", path)
+
+
+class _Writer:
+    """A file appears whole or not at all. That also makes it safe to copy one onto itself."""
+
+    def __init__(
+        self, target: bytes, into_folder: bool, open_target: Callable[[], int] | None
+    ) -> None:
+        self._target, self._into_folder, self._open_target = target, into_folder, open_target
+        self._descriptor: int | None = None
+        self._draft: tuple[bytes, bytes, int] | None = None  # Its path, final path and time.
+
+    def take(self, kind: int, fields: list[Any]) -> None:
+        if kind == _DATA and self._descriptor is not None:
+            write_all(self._descriptor, fields[0])
+            return
+        self._finish()
+        if self._open_target:
+            self._descriptor = self._open_target() if kind == _FILE else None
+        elif kind == _FOLDER:
+            os.makedirs(self._path(fields[0]), fields[1] | 0o700, exist_ok=True)
+        elif kind in (_LINK, _FILE):
+            path = self._path(fields[0])
+            folder = os.path.dirname(path) or b"."
+            os.makedirs(folder, exist_ok=True)
+            draft = b"%s/.torsion-%s" % (folder, os.urandom(6).hex().encode())
+            try:
+                self._start(kind, draft, path, fields[1:])
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+
+    def abandon(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.close(self._descriptor)
+        if self._draft:
+            with suppress(OSError):
+                os.unlink(self._draft[0])
+
+    def _start(self, kind: int, draft: bytes, path: bytes, fields: list[Any]) -> None:
+        if kind == _LINK:
+            os.symlink(fields[0], draft)
+            os.replace(draft, path)
+            return
+        self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._draft = (draft, path, fields[1])
+        os.fchmod(self._descriptor, fields[0] & 0o777)
+
+    def _finish(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+        if self._draft:
+            draft, path, modified_ns = self._draft
+            os.utime(draft, ns=(modified_ns, modified_ns))
+            os.replace(draft, path)
+            self._draft = None
+
+    def _path(self, name: bytes) -> bytes:
+        parts = name.split(b"/")
+        if any(part in (b"", b".", b"..") for part in parts):
+            raise OSError(0, "not a path within the target", name)
+        return os.path.join(self._target, *parts[0 if self._into_folder else 1 :])

@@ -1,0 +1,148 @@
+"""Waiting for a run's processes, orders and walltime, while calls to it are answered."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from torsion.pbs import exit_status
+from torsion.shepherd import orders, processes
+from torsion.shepherd.channel import Channel, close_all_but
+from torsion.shepherd.flock import Flock
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.keeper import Keeper, Setting, set_size
+from torsion.shepherd.ledgers import Ledger
+from torsion.shepherd.orders import Call, Remarks, Task, Verdict
+
+# A run that is over sooner costs pbs_mom and the server one message, not two.
+_ANNOUNCE_AFTER_S = 0.05
+
+
+def walltime_verdict(task: Task, used_s: float) -> Verdict:
+    note = f"job killed: walltime {int(used_s)} exceeded limit {task.walltime_s}"
+    return Verdict(exit_status.OVER_WALLTIME, note, task.kill_delay_s)
+
+
+class Watch:
+    def __init__(self, channel: Channel, task: Task, ledger: Ledger) -> None:
+        self._channel = channel
+        self._task = task
+        self._ledger = ledger
+        self.flock = Flock(self.pause)
+        self.verdict: Verdict | None = None
+        self.stop_order: Verdict | None = None
+        self.may_go = False
+        self.remarks: Remarks | None = None
+        self.began_at = self._announce_at = math.inf
+        # Calls are answered once there is a setting for tasks. The server repeats the others.
+        self.setting: Callable[[], Setting] | None = None
+        self.terminal: int | None = None  # The master, until a keeper has it.
+        self.terminal_keeper: int | None = None
+        self._keepers: dict[bytes, tuple[int, int]] = {}  # Pid and pipe, by session.
+
+    def begin(self, at: float) -> None:
+        self.began_at = at
+        self._ledger.begin(at)
+
+    def follow(self, pid: int) -> None:
+        self.flock.follow(pid)
+        self._announce_at = boot_clock() + _ANNOUNCE_AFTER_S
+        self._ledger.spawned(pid)
+
+    def until_leader_exits(self, moment: float = math.inf) -> None:
+        self.until(lambda: self.flock.leader_status is not None, moment)
+
+    def until(self, done: Callable[[], object], moment: float = math.inf) -> None:
+        """Also returns when there is a verdict, or at that moment."""
+        now, task = boot_clock(), self._task
+        while not done() and not self.verdict and now < moment:
+            deadline = self.began_at + (task.walltime_s or math.inf)
+            if not self.stop_order:
+                self.pause(min(moment, deadline, self._announce_at) - now)
+            self.flock.reap()
+            now = boot_clock()
+            if done():
+                break
+            # Only now, so that a script which ended by itself keeps its own exit status.
+            self.verdict = self.stop_order
+            if now >= self._announce_at:
+                self._announce_at = math.inf
+                self._channel.send(orders.BEGAN, self.flock.leader, self.began_at)
+            if now >= deadline and not self.verdict:
+                self.verdict = walltime_verdict(task, now - self.began_at)
+            if self.terminal_keeper in self.flock.ended and not self.verdict:
+                note = "job killed: its terminal was hung up"
+                self.verdict = Verdict(exit_status.HUNG_UP, note, task.kill_delay_s)
+
+    def pause(self, seconds: float) -> None:
+        channel = self._channel
+        channel.wait(seconds)
+        if self._task.guarded and not channel.connected:
+            # Without its shepherd, nothing would record this run or hold it to its limits.
+            self.stop_order, self.remarks = Verdict(exit_status.LOST, "", 0), Remarks()
+        while channel.inbox:
+            kind, *fields = channel.inbox.pop(0)
+            if kind == orders.STOP:
+                self.stop_order = self.stop_order or Verdict(*fields)
+            elif kind == orders.GO:
+                self.may_go = True
+            elif kind == orders.FINISH:
+                self.remarks = Remarks(*fields)
+            elif kind == orders.CALL and self.setting:
+                with suppress(OSError):
+                    self._answer(Call(*fields), self.setting)
+
+    def close(self) -> None:
+        while self._keepers:
+            os.close(self._keepers.popitem()[1][1])
+        if self.terminal is not None:
+            os.close(self.terminal)
+
+    def _answer(self, call: Call, setting: Callable[[], Setting]) -> None:
+        if self.began_at == math.inf:
+            self.begin(boot_clock() - call.elapsed_s)  # A sister's walltime is the first node's.
+        for session, (pid, pipe) in list(self._keepers.items()):
+            if pid in self.flock.ended:
+                os.close(pipe)
+                del self._keepers[session]
+                if pid != self.terminal_keeper:
+                    self.flock.watched.discard(pid)
+                    self.flock.ended.discard(pid)
+        if call.session not in self._keepers:
+            if call.terminal and self.terminal is None:
+                return
+            self._start_keeper(call, setting())
+        os.write(self._keepers[call.session][1], call.ticket)
+
+    def _start_keeper(self, call: Call, setting: Setting) -> None:
+        terminal = self.terminal if call.terminal else None
+        if call.terminal and terminal is not None:
+            set_size(terminal, *call.terminal)
+        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            if (pid := os.fork()) == 0:
+                _be_keeper(setting, reading, terminal)
+        except OSError:
+            os.close(writing)
+            raise
+        finally:
+            os.close(reading)
+        self._keepers[call.session] = (pid, writing)
+        self.flock.watched.add(pid)
+        self.flock.empty = False
+        if terminal is not None:
+            os.close(terminal)
+            self.terminal, self.terminal_keeper = None, pid
+
+
+def _be_keeper(setting: Setting, tickets: int, terminal: int | None) -> NoReturn:
+    try:
+        close_all_but(tickets, -1 if terminal is None else terminal)
+        processes.rename(processes.KEEPER_NAME)
+        Keeper(setting, tickets, terminal).serve()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)

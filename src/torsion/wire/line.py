@@ -1,0 +1,64 @@
+"""A connection that the server puts through to a process on another host. Standard library only."""
+
+import os
+from collections import deque
+from typing import Any
+
+from torsion.pbs.errors import PbsError
+from torsion.wire import unix
+from torsion.wire.framing import PROTOCOL_VERSION, FrameError, FrameReader, frame
+from torsion.wire.packing import pack, unpack
+
+
+class NotYet(ConnectionError):
+    """`reached`: the server is well, and it is the other end that is missing."""
+
+    def __init__(self, cause: str, *, reached: bool) -> None:
+        super().__init__(cause)
+        self.reached = reached
+
+
+class Line:
+    """It starts at the host's own daemon. Any break in it raises OSError."""
+
+    def __init__(self, socket_path: str, request: dict[str, object], timeout_s: float) -> None:
+        self.socket = unix.connect(socket_path, timeout_s)
+        self.frames: deque[bytes] = deque()
+        self._reader = FrameReader()
+        try:
+            self.send((PROTOCOL_VERSION, os.urandom(16), request))
+        except (BrokenPipeError, ConnectionResetError):
+            return  # The daemon may have said why before it hung up.
+
+    def await_connection(self) -> dict[str, Any]:
+        """Takes the server's reply. Raises PbsError if asking again cannot help."""
+        reply: dict[str, Any] = self.receive()
+        if reply["type"] == "problem":
+            raise PbsError(reply["code"], reply["text"], reply["cause"])
+        if reply["type"] == "retry":
+            raise NotYet(reply["cause"], reached=reply["reached"])
+        return reply
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(frame(pack(message)))
+
+    def read(self) -> None:
+        """Adds to `frames` what one read brings."""
+        data = self.socket.recv(1 << 18)
+        if not data:
+            raise ConnectionResetError("the connection was lost")
+        try:
+            self.frames += self._reader.feed(data)
+        except FrameError as error:
+            raise ConnectionError(str(error)) from None
+
+    def receive(self) -> Any:
+        while not self.frames:
+            self.read()
+        try:
+            return unpack(self.frames.popleft())
+        except ValueError:
+            raise ConnectionResetError("the other end hung up") from None
+
+    def close(self) -> None:
+        self.socket.close()

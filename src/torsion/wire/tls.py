@@ -1,0 +1,107 @@
+"""TLS between hosts and the server. Certificates say who is who; names and addresses do not."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torsion.wire.addresses import parse_address
+from torsion.wire.connection import Connection
+
+# The name in the server's certificate, wherever it is. No host's certificate has one.
+SERVER_NAME = "server.torsion.invalid"
+HANDSHAKE_WITHIN_S = 10.0
+_CONNECT_WITHIN_S = 3.0
+# OpenSSL's X509_V_FLAG_NO_CHECK_TIME. The server checks a host's dates itself, so that it can say
+# why it refuses, and a host that boots with a wrong clock can still reach the server.
+_NO_CHECK_TIME = 0x200000
+_DEAD_AFTER_S = 60
+
+Dialled = TypeVar("Dialled", bound=Connection)
+
+
+class Impostor(ConnectionError):
+    """Something answered, but it is not this cluster's server."""
+
+
+def server_context(authority: bytes, identity_path: str) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_SERVER, authority, identity_path)
+    context.verify_mode = ssl.CERT_OPTIONAL  # A host that is joining has none yet.
+    context.num_tickets = 0
+    return context
+
+
+def host_context(authority: bytes | None, identity_path: str | None = None) -> ssl.SSLContext:
+    """Without the CA's certificate it trusts anyone, which is good only for fetching that."""
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, authority, identity_path)
+    if authority is None:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def tune(connected: Any) -> None:
+    """A connection whose other end has vanished must not stay open for ever."""
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_AFTER_S // 3)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_AFTER_S // 12)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_S * 1000)
+
+
+async def dial(address: str, context: ssl.SSLContext, factory: Callable[[], Dialled]) -> Dialled:
+    """Raises ConnectionError, whose text says why."""
+    try:
+        connected = await _connect(*parse_address(address))
+        _, connection = await asyncio.get_running_loop().create_connection(
+            factory,
+            sock=connected,
+            ssl=context,
+            server_hostname=SERVER_NAME,
+            ssl_handshake_timeout=HANDSHAKE_WITHIN_S,
+        )
+    except OSError as error:
+        kind = Impostor if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
+        raise kind(f"{address}: {describe(error)}") from None
+    return connection
+
+
+def describe(error: OSError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not from this cluster's CA ({error.verify_message})"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({(error.reason or str(error)).replace('_', ' ').lower()})"
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    return error.strerror or str(error) or "the connection was closed"
+
+
+async def _connect(host: str, port: int) -> socket.socket:
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(_CONNECT_WITHIN_S):
+        found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for tried, (family, _, _, _, target) in enumerate(found, 1):
+        candidate = socket.socket(family)
+        try:
+            candidate.setblocking(False)
+            async with asyncio.timeout(_CONNECT_WITHIN_S):
+                await loop.sock_connect(candidate, target)
+            tune(candidate)
+        except BaseException as error:
+            candidate.close()
+            if tried == len(found) or not isinstance(error, OSError):
+                raise
+        else:
+            return candidate
+    raise ConnectionError("the name has no address")
+
+
+def _context(side: int, authority: bytes | None, identity_path: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= _NO_CHECK_TIME
+    if authority:
+        context.load_verify_locations(cadata=authority.decode())
+    if identity_path:
+        context.load_cert_chain(identity_path)
+    return context

@@ -1,0 +1,139 @@
+import os
+
+import pytest
+
+from tests.support.shell import wait_until
+
+
+@pytest.fixture
+def apart(network):
+    """A node that shares no file system with any other host."""
+    return network.add_node("n1", shared_homes=False)
+
+
+def test_output_reaches_the_submitting_host_with_no_shared_file_system(network, apart):
+    login = network.add_login_host("login1", shared_homes=False)
+    for user in (network.alice, login.alice):
+        script = "seq 1000000; echo oops >&2"
+        user.qsub(script, "-o", "out.$PBS_JOBNAME", "-e", "err", "-W", "block=true,umask=027")
+        assert (user.work / "out.STDIN").read_text().split() == list(map(str, range(1, 1000001)))
+        assert (user.work / "err").read_text() == "oops\n"
+        status = (user.work / "err").stat()
+        assert (status.st_uid, status.st_mode & 0o777) == (2001, 0o640)
+    assert not os.listdir(apart.alice.work) and not os.listdir(apart.home / "undelivered/alice")
+
+
+def test_a_whole_array_is_delivered_and_output_can_go_to_another_host(network, apart, alice):
+    login = network.add_login_host("login1", shared_homes=False)
+    words = ("-t", "1-40", "-j", "oe", "-o", "login1:/home/alice/out", "-W", "block=true")
+    alice.qsub("echo $PBS_ARRAYID", *words)
+    assert {it.name: it.read_text() for it in login.alice.work.iterdir()} == {
+        f"out-{index}": f"{index}\n" for index in range(1, 41)
+    }
+
+
+def test_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_folder(
+    network, node, alice
+):
+    alice.start_gated("-o", "live", before="echo so far")
+    assert (alice.work / "live").read_text() == "so far\n"
+    assert not list(alice.work.glob(".torsion-probe*"))
+    network.head.root.ok("mkdir", "-m", "777", "/tmp/export")
+    network.set('usecp = "he*:/tmp/export /home/alice"')
+    alice.start_gated("-o", "/tmp/export/mapped", before="echo there")
+    assert (alice.work / "mapped").read_text() == "there\n"
+
+
+def test_what_cannot_be_delivered_is_kept_and_the_job_says_where(network, apart):
+    network.set("prologalarm = 3")
+    login = network.add_login_host("login1", shared_homes=False)
+    network.set("scheduling = false")
+    job = login.alice.qsub("echo precious", "-j", "oe")
+    login.kill()
+    network.set("scheduling = true")
+    attributes = network.alice.wait_for(job)
+    kept = "/var/spool/torsion/undelivered/alice/0.head.OU"
+    assert attributes["exit_status"] == "0"
+    assert "login1 is down" in attributes["comment"] and f"{kept} on n1" in attributes["comment"]
+    assert apart.alice.ok("cat", kept) == "precious\n"
+    assert apart.bob.run("cat", kept).returncode == 1
+
+
+def test_delivery_outwaits_the_server_and_the_node_daemon(network, apart, alice):
+    job = alice.qsub(
+        "echo $$ > /tmp/pid; until [ -e /tmp/gate ]; do sleep 0.05; done; echo late; exit 7"
+    )
+    wait_until(apart.path("/tmp/pid").exists)
+    network.head.kill("pbs_server")
+    apart.kill()
+    apart.path("/tmp/gate").touch()
+    spool = apart.home / "undelivered/alice/0.head.OU"
+    wait_until(lambda: spool.read_text() == "late\n")
+    network.admin.up()
+    apart.root.up()
+    attributes = alice.wait_for(job)
+    assert (attributes["exit_status"], attributes.get("comment")) == ("7", None)
+    assert (alice.work / "STDIN.o0").read_text() == "late\n"
+
+
+def test_a_reboot_during_delivery_keeps_the_exit_status_and_the_output(network, apart, alice):
+    job = alice.qsub(
+        "touch /tmp/began; until [ -e /tmp/gate ]; do sleep 0.05; done; echo done; exit 7"
+    )
+    wait_until(apart.path("/tmp/began").exists)
+    network.head.kill("pbs_server")
+    apart.path("/tmp/gate").touch()
+    (claim,) = (apart.home / "mom_priv/journal").glob("*-*")
+    wait_until(lambda: b"concluded" in claim.read_bytes())
+    apart.lose_power()
+    network.admin.up()
+    apart.root.up()
+    attributes = alice.wait_for(job)
+    assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")
+    assert (
+        "its output is in /var/spool/torsion/undelivered/alice/0.head.OU" in attributes["comment"]
+    )
+
+
+def test_files_and_directories_are_staged_in_and_out(network, apart, alice):
+    alice.ok(
+        "sh",
+        "-c",
+        "mkdir -p in/sub; echo 1 > in/sub/a; ln -s sub/a in/l; echo 2 > 'b c'; chmod 755 b*",
+    )
+    script = """cd $TMPDIR; cat data/sub/a data/l; stat -c %a ~/tool
+        mkdir out; echo 3 > out/c; echo 4 > x.dat; echo 5 > y.dat"""
+    words = (
+        *("-W", "stagein=$TMPDIR/data@head:in,tool@head:/home/alice/b c"),
+        *(
+            "-W",
+            "stageout=$TMPDIR/out@head:result.$PBS_JOBID",
+            "-W",
+            "stageout=$TMPDIR/*.dat@head:dats",
+        ),
+    )
+    assert alice.output_of(script, *words).split() == ["1", "1", "755"]
+    names = ("result.0.head/c", "dats/x.dat", "dats/y.dat")
+    assert [(alice.work / name).read_text() for name in names] == ["3\n", "4\n", "5\n"]
+
+
+def test_staging_a_shared_file_onto_itself_harms_nothing(node, alice):
+    alice.ok("sh", "-c", "seq 200000 > same")
+    before = (alice.work / "same").read_text()
+    assert alice.output_of("wc -l < same", "-W", "stagein=same@head:same,stageout=same@head:same")
+    assert (alice.work / "same").read_text() == before
+
+
+def test_failed_staging_says_why_and_loses_nothing(network, apart, alice):
+    (network.bob.work / "secret").touch()
+    attributes = alice.wait_for(alice.qsub("touch ran", "-W", "stagein=x@head:/home/bob/secret"))
+    assert attributes["exit_status"] == "-2"
+    assert "stagein failed: /home/bob/secret: Permission denied" in attributes["comment"]
+    assert not os.listdir(apart.alice.work)
+    job = alice.qsub("echo dear > $TMPDIR/r", "-W", "stageout=$TMPDIR/r@head:/home/bob/r")
+    comment = alice.wait_for(job)["comment"]
+    kept = "/var/spool/torsion/undelivered/alice/1.head.staged"
+    assert "Permission denied" in comment and f"kept in {kept} on n1" in comment
+    assert apart.alice.ok("cat", f"{kept}/r") == "dear\n"
+    result = alice.run("qsub", "-W", "stagein=a@elsewhere:b", stdin="true")
+    assert (result.returncode, "elsewhere is not one" in result.stderr) == (2, True)

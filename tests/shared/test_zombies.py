@@ -1,0 +1,192 @@
+"""A node fails at each step of a parallel job's life, in each way. Nothing may hang or run twice."""
+
+import re
+
+import pytest
+
+from tests.support.shell import is_alive, wait_until
+
+STEPS = ("before the order", "while it prepares", "once it is ready", "while it runs", "as it ends")
+SCRIPT = """echo $PBS_JOBID >> runs
+pbsdsh -u sh -c 'setsid sleep 999 > /dev/null 2>&1 &'
+touch running; until [ -e gate ]; do sleep 0.05; done; exit 7"""
+HOOK = "touch /tmp/in-${0##*/}; while [ -e /tmp/hold-${0##*/} ]; do sleep 0.05; done"
+FAULTS = {
+    "stopped": (lambda host: host.freeze(), lambda host: host.thaw()),
+    "killed": (lambda host: host.kill(), lambda host: host.root.up()),
+    "cut off": (lambda host: host.cut_off(), lambda host: host.reconnect()),
+}
+
+
+class Scene:
+    """Brings a two-node job to a step, strikes one node there, and lets the job go on."""
+
+    def __init__(self, network, nodes, step, rank, fault):
+        network.set("job_start_timeout = 3, node_check_rate = 5")
+        self.network, self.alice, self.nodes = network, network.alice, nodes
+        self.victim, (strike, self._mend) = nodes[rank], FAULTS[fault]
+        held = {"while it prepares": (rank, "prologue"), "once it is ready": (1 - rank, "prologue")}
+        held_rank, role = (held | {"as it ends": (rank, "epilogue")}).get(step, (0, "nothing"))
+        holder, hook = nodes[held_rank], role + ".parallel" * held_rank
+        holder.script(hook, HOOK)
+        holder.path(f"/tmp/hold-{hook}").touch()
+        if step == "before the order":
+            # A daemon that is killed is missed at once, so the order must already be on its way.
+            self.victim.freeze()
+        self.job = self.alice.qsub(SCRIPT, "-l", "nodes=n1+n2")
+        if step == "as it ends":
+            self.alice.open_gate()
+        if step == "while it runs":
+            wait_until((self.alice.work / "running").exists)
+        elif step != "before the order":
+            wait_until(holder.path(f"/tmp/in-{hook}").exists)
+        if step == "once it is ready":
+            wait_until(lambda: f"waits for {holder.name} to be" in self.comment())
+        strike(self.victim)
+        if (step, fault) == ("before the order", "cut off"):
+            self.victim.thaw()
+        holder.path(f"/tmp/hold-{hook}").unlink()
+
+    def comment(self):
+        return self.alice.job(self.job).get("comment", "")
+
+    def runs(self):
+        path = self.alice.work / "runs"
+        return len(path.read_text().split()) if path.exists() else 0
+
+    def mend(self):
+        self._mend(self.victim)
+
+    def check_all_is_well(self):
+        for host in self.nodes:
+            wait_until(lambda host=host: "jobs" not in self.network.wait_for_node(host.name))
+            assert not host.processes("sleep")
+        assert "unconfirmed" not in self.comment()
+        assert self.alice.output_of("pbsdsh -s hostname", "-l", "nodes=n1+n2") == "n1\nn2\n"
+
+
+@pytest.fixture(params=STEPS)
+def step(request):
+    return request.param
+
+
+@pytest.fixture(params=[(rank, fault) for rank in (0, 1) for fault in FAULTS], ids=str)
+def scene(network, nodes, step, request):
+    return Scene(network, nodes, step, *request.param)
+
+
+def test_qdel_completes_the_job_while_the_node_is_still_out(scene, step):
+    result = scene.alice.run("qdel", scene.job)
+    assert result.returncode == 0 or (step == "as it ends" and "COMPLETE" in result.stderr)
+    scene.alice.wait_for(scene.job)
+    scene.mend()
+    scene.check_all_is_well()
+    assert scene.runs() <= (STEPS.index(step) >= STEPS.index("once it is ready"))
+
+
+def test_left_alone_the_job_says_which_node_failed_and_runs_once(scene, step):
+    name = scene.victim.name
+    wait_until(lambda: name in scene.comment() and "Starting" not in scene.comment(), "a reason")
+    if step in STEPS[:2]:
+        assert f"did not start on {name}: it did not answer within 3 s" in scene.comment()
+        assert (scene.alice.states(scene.job), scene.runs()) == ("Q", 0)
+    scene.mend()
+    scene.alice.open_gate()
+    assert scene.alice.wait_for(scene.job)["exit_status"] == "7"
+    scene.check_all_is_well()
+    assert scene.runs() == 1
+
+
+def test_a_job_spanning_a_stopped_node_runs_on_others_and_keeps_its_place(network, nodes, alice):
+    network.add_node("n3")
+    network.set("job_start_timeout = 3")
+    nodes[1].freeze()
+    job = alice.qsub("echo wide >> order; pbsdsh -u -s hostname", "-r", "n", "-l", "nodes=2:ppn=4")
+    later = alice.qsub("echo later >> order", "-l", "nodes=2:ppn=4")
+    attributes = alice.wait_for(job)
+    assert (attributes["exec_host"], attributes["start_count"]) == ("n1/0-3+n3/0-3", "1")
+    assert "did not start on n2" in attributes["comment"]
+    assert "did not answer" in network.node("n2")["comment"]
+    alice.wait_for(later)
+    nodes[1].thaw()
+    wait_until(lambda: "jobs" not in network.wait_for_node("n2"))
+    assert (alice.work / "STDIN.o0").read_text() == "n1\nn3\n"
+    assert (alice.work / "order").read_text() == "wide\nlater\n"
+
+
+def test_a_node_that_wakes_starts_no_job_that_was_deleted_meanwhile(network, node, alice):
+    node.freeze()
+    job = alice.qsub("touch ran")
+    child = alice.qsub("true", "-W", f"depend=afterany:{job}")
+    alice.ok("qdel", job)
+    assert "kill unconfirmed: no word from n1" in alice.wait_for(job)["comment"]
+    assert alice.states(child) == "H"
+    node.thaw()
+    alice.wait_for(child)
+    assert not (alice.work / "ran").exists()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("flag", "status", "runs"), [("y", "7", 2), ("n", "-4", 1)])
+def test_a_rebooted_node_has_lost_the_run(network, nodes, alice, rank, flag, status, runs):
+    job = alice.qsub(SCRIPT, "-l", "nodes=n1+n2", "-r", flag)
+    wait_until((alice.work / "running").exists)
+    nodes[rank].lose_power()
+    nodes[rank].root.up()
+    wait_until(lambda: "rebooted" in alice.job(job).get("comment", "") and alice.states(job) != "E")
+    alice.open_gate()
+    assert alice.wait_for(job)["exit_status"] == status
+    assert len((alice.work / "runs").read_text().split()) == runs
+    assert not nodes[0].processes("sleep") + nodes[1].processes("sleep")
+
+
+def test_silence_requeues_only_jobs_that_said_r_y_until_the_node_is_declared_dead(
+    network, node, alice
+):
+    network.set("node_check_rate = 3, node_lost_timeout = 4")
+    (eager, old), (default, _), (once, _) = (
+        alice.start_gated(*it) for it in (["-ry"], [], ["-rn"])
+    )
+    assert "still answering" in network.admin.run("qmgr", "-c", "set node n1 state = dead").stderr
+    node.cut_off()
+    network.add_node("n2")
+    wait_until(lambda: alice.job(eager).get("exec_host") == "n2/0")
+    assert alice.states(default, once) == "RR" and is_alive(old)
+    assert "n1 has been silent" in alice.job(once)["comment"]
+    network.admin.qmgr("set node n1 state = dead")
+    assert alice.wait_for(once)["exit_status"] == "-4"
+    assert alice.wait_for(default, "R")["start_count"] == "2"
+    node.reconnect()
+    wait_until(lambda: not node.processes("sh"), "the old runs to be killed")
+
+
+def test_an_outage_of_the_whole_network_restarts_no_job(network, nodes, alice):
+    network.set("node_check_rate = 3, node_lost_timeout = 4")
+    jobs = [
+        alice.start_gated("-ry", "-l", f"nodes={it}", then="exit 7")[0] for it in ("n1", "n2+n1")
+    ]
+    network.head.cut_off()
+
+    def silent_s():
+        return int(re.search(r"silent for (\d+)|$", alice.job(jobs[0]).get("comment", ""))[1] or 0)
+
+    wait_until(lambda: silent_s() > 10)
+    assert "2 nodes are silent together" in alice.run("pbsnodes", "-l").stderr
+    assert "ALERT" in network.head.log("server")
+    alice.open_gate()
+    network.head.reconnect()
+    for job in jobs:
+        attributes = alice.wait_for(job)
+        assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")
+
+
+def test_a_sister_enforces_walltime_by_itself(network, nodes, alice):
+    alice.qsub(SCRIPT, "-l", "nodes=n1+n2,walltime=8")
+    wait_until((alice.work / "running").exists)
+    network.head.kill("pbs_server")
+    for host in nodes:
+        host.kill()
+    wait_until(lambda: not nodes[0].processes("sleep") + nodes[1].processes("sleep"))
+    for host in (network.head, *nodes):
+        host.root.up()
+    assert alice.wait_for("0")["exit_status"] == "-11"

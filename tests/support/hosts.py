@@ -1,0 +1,226 @@
+"""Hosts made of namespaces, on a bridge of their own, with their own users and files."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.shell import (
+    COMMANDS,
+    Shell,
+    check_no_faults,
+    is_alive,
+    kill_all,
+    remove_cgroups,
+    wait_until,
+)
+from torsion.daemon import lock
+from torsion.home import SYSTEM_HOME, Home
+from torsion.node.site import cgroup_prefix
+
+PORT = 15001
+USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
+LAB_GROUP = 2100
+PATH = f"{COMMANDS}:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def run(*words, **options):
+    subprocess.run(list(map(str, words)), check=True, env={"PATH": PATH}, **options)
+
+
+def hold_namespaces(*words):
+    """They last until this process's input closes, so a killed test run leaves none."""
+    holder = subprocess.Popen(
+        ["unshare", *map(str, words)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, umask=0o022
+    )
+    assert holder.stdout.readline() == b"ready\n"
+    return holder
+
+
+class Login(Shell):
+    def __init__(self, host, user):
+        inside = "/tmp" if user == "root" else f"/home/{user}"
+        variables = {"HOME": inside, "LANG": "C.UTF-8", "PATH": PATH, "USER": user, "TERM": "dumb"}
+        super().__init__(host.path(inside), variables)
+        become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
+        self.prefix = (*host.enter, *(become if user != "root" else ()), "env", "-C", inside)
+
+
+class Host:
+    def __init__(self, network, name, *, shared_homes, users=USERS):
+        self.name, self.folder = name, network.folder / f"{name}-{len(network.hosts)}"
+        self.address = f"10.77.0.{len(network.hosts) + 1}"
+        self.homes = network.folder / "home" if shared_homes else self.folder / "home"
+        self._make_files(users)
+        boot = (sys.executable, Path(__file__).with_name("boot.py"), name, self.folder, self.homes)
+        self._holder = hold_namespaces("--net", "--uts", "--mount", *boot)
+        self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
+        self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/net")
+        self.home = self.path(SYSTEM_HOME)
+        self.root, self.alice, self.bob, self.olga = (Login(self, it) for it in ("root", *USERS))
+        network.plug_in(f"port{len(network.hosts)}", self._holder.pid)
+        self.ip(f"link set lo up\nlink set eth0 up\naddress add {self.address}/24 dev eth0")
+
+    def _make_files(self, users):
+        files = {
+            "passwd": ["root:x:0:0::/root:/bin/bash"]
+            + [f"{it}:x:{uid}:{uid}::/home/{it}:/bin/bash" for it, uid in users.items()],
+            "group": ["root:x:0:", f"lab:x:{LAB_GROUP}:alice"]
+            + [f"{it}:x:{uid}:" for it, uid in users.items()],
+            "hosts": ["127.0.0.1 localhost", f"{self.address} {self.name}"],
+            "nsswitch.conf": ["passwd: files", "group: files", "hosts: files"],
+            "profile": ["PATH=/usr/bin:/bin"],
+            "security/limits.conf": [],
+        }
+        for name, lines in files.items():
+            (path := self.folder / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("".join(f"{line}\n" for line in lines))
+            path.chmod(0o644)
+        for path, mode in ((self.folder / "tmp", 0o1777), (self.folder / "var/spool", 0o755)):
+            path.mkdir(parents=True)
+            path.chmod(mode)
+        for user, uid in users.items():
+            (self.homes / user).mkdir(0o700, parents=True, exist_ok=True)
+            os.chown(self.homes / user, uid, uid)
+        self.homes.chmod(0o755)
+
+    def path(self, inside):
+        """Where the test finds one of the host's own files."""
+        inside = str(inside)
+        if inside.startswith("/home/"):
+            return self.homes / inside.removeprefix("/home/")
+        return self.folder / inside.lstrip("/")
+
+    def ip(self, commands):
+        run(*self.enter, "ip", "-batch", "-", input=commands.encode())
+
+    def cut_off(self):
+        """From the server's port, silently and in both directions."""
+        drop = f"tcp dport {PORT} drop; tcp sport {PORT} drop"
+        chains = (f"chain {it} {{ type filter hook {it} priority 0; {drop}; }}" for it in _HOOKS)
+        rules = "\n".join(("table inet cut {", *chains, "}"))
+        run(*self.enter, "nft", "-f", "-", input=rules.encode())
+
+    def reconnect(self):
+        run(*self.enter, "nft", "delete table inet cut")
+
+    def script(self, name, text, mode=0o755):
+        """In mom_priv. Returns its path on the host."""
+        path = self.home / "mom_priv" / name
+        path.with_name("draft").write_text(f"#!/bin/bash\n{text}\n")
+        path.with_name("draft").chmod(mode)
+        path.with_name("draft").rename(path)
+        return f"{SYSTEM_HOME}/mom_priv/{name}"
+
+    def daemon(self, name="pbs_mom"):
+        paths = Home(str(self.home))
+        pid = lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
+        return pid and psutil.Process(pid)
+
+    def freeze(self):
+        self.daemon().send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.daemon().send_signal(signal.SIGCONT)
+
+    def kill(self, name="pbs_mom"):
+        self.daemon(name).kill()
+        wait_until(lambda: not self.daemon(name), f"{name} to die")
+
+    def lose_power(self):
+        """The kernel's boot id cannot change, but a journal with a new identity means the same."""
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.suspend()
+        kill_all(self.processes)
+        (self.home / "mom_priv/journal/identity").unlink()
+
+    def processes(self, name=None):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                here = os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace
+                if here and process.pid != self._holder.pid and name in (None, process.name()):
+                    found += [process] if is_alive(process) else []
+        return found
+
+    def log(self, kind="mom"):
+        return "".join(path.read_text() for path in sorted(self.home.glob(f"{kind}_logs/*")))
+
+    def destroy(self):
+        kill_all(self.processes)
+        for login in (self.root, self.alice, self.bob, self.olga):
+            login.close()
+        self._holder.communicate()
+
+
+_HOOKS = ("input", "output")
+
+
+class Network:
+    """A shared cluster: its server is on `head`, and other hosts join as a test needs them."""
+
+    def __init__(self, folder):
+        self.folder, self.hosts = folder, []
+        self._switch = hold_namespaces("--net", "sh", "-c", "echo ready; exec cat")
+        self._ip("link add switch type bridge\nlink set switch up")
+
+    def start(self):
+        self.head = head = self.add_host("head")
+        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}")
+        self.admin, self.alice, self.bob = head.root, head.alice, head.bob
+
+    def plug_in(self, port, pid):
+        self._ip(
+            f"link add {port} type veth peer eth0 netns {pid}\nlink set {port} master switch up"
+        )
+
+    def add_host(self, name, *, shared_homes=True, **options):
+        self.hosts.append(Host(self, name, shared_homes=shared_homes, **options))
+        return self.hosts[-1]
+
+    def token(self, *words):
+        return self.admin.ok("torsion", "token", *words).strip()
+
+    def add_node(self, name, *words, slots=4, **options):
+        host = self.add_host(name, **options)
+        host.root.ok("torsion", "join", self.token(), "--slots", str(slots), *words)
+        return host
+
+    def add_login_host(self, name, **options):
+        host = self.add_host(name, **options)
+        host.root.ok("torsion", "join", self.token(), "--submit-only")
+        return host
+
+    def set(self, settings):
+        self.admin.qmgr(f"set server {settings}")
+
+    def node(self, name):
+        lines = self.admin.ok("pbsnodes", name).splitlines()[1:]
+        return dict(line.strip().split(" = ", 1) for line in lines if line)
+
+    def wait_for_node(self, name, state="free"):
+        def described():
+            node = self.node(name)
+            return node if node["state"] == state else None
+
+        return wait_until(described, f"{name} to be {state}")
+
+    def destroy(self):
+        for host in self.hosts:
+            host.destroy()
+        self._switch.communicate()
+        for host in self.hosts:
+            remove_cgroups(cgroup_prefix(Home(SYSTEM_HOME), host.name))
+
+    def check_no_faults(self):
+        for host in self.hosts:
+            check_no_faults(host.home)
+
+    def _ip(self, commands):
+        enter = ("nsenter", f"--target={self._switch.pid}", "--net")
+        run(*enter, "ip", "-batch", "-", input=commands.encode())
