@@ -1,4 +1,4 @@
-"""A throwaway personal cluster with default settings."""
+"""Throwaway clusters with default settings."""
 
 import os
 import subprocess
@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from tests.support.hosts import USERS, Network
 
 COMMANDS = Path(sys.executable).parent
 TRUE_JOB = "#!/bin/sh\ntrue\n"
@@ -45,3 +47,33 @@ def cluster(slots: int) -> Iterator[Cluster]:
             yield started
         finally:
             started.run("torsion", "down", "--kill-jobs")
+
+
+class SharedCluster(Cluster):
+    """A server and a node, each a host of its own, and a user whose home both have."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network.alice.work)
+        self._user = network.alice
+        self.containment = network.node("n1")["containment"]
+
+    def folder(self) -> Path:
+        os.chown(folder := super().folder(), USERS["alice"], -1)
+        return folder
+
+    def run(self, *words: str | Path, cwd: Path | None = None) -> float:
+        began = time.perf_counter()
+        self._user.ok("env", "-C", (cwd or self.scratch).relative_to(self.scratch), *words)
+        return time.perf_counter() - began
+
+
+@contextmanager
+def shared_cluster(slots: int) -> Iterator[SharedCluster]:
+    with tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch:
+        network = Network(Path(scratch))
+        try:
+            network.start()
+            network.add_node("n1", slots=slots)
+            yield SharedCluster(network)
+        finally:
+            network.destroy()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.cluster import TRUE_JOB, Cluster, cluster
+from benchmarks.cluster import TRUE_JOB, Cluster, cluster, shared_cluster
 from torsion.client.thin import Session
 from torsion.home import Home
 
@@ -40,6 +40,18 @@ def array() -> Iterator[Row]:
         floor, ours = (ARRAY_JOBS / median(times) for times in zip(*rounds, strict=True))
         figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}"
         yield Row(f"array, {slots} slots: share of floor", figures, ours / floor, target, True)
+
+
+def shared() -> Iterator[Row]:
+    """As `array`, for an ordinary user on a root node, with cgroups, over TLS."""
+    if os.geteuid() != 0:
+        print("shared: skipped, because it needs root")
+        return
+    with shared_cluster(64) as bench:
+        rounds = [(_xargs_s(bench, 64), _array_s(bench, TRUE_JOB)) for _ in range(ROUNDS)]
+    floor, ours = (ARRAY_JOBS / median(times) for times in zip(*rounds, strict=True))
+    figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}; {bench.containment}"
+    yield Row("shared array, 64: share of floor", figures, ours / floor, 0.25, True)
 
 
 def qsub() -> Iterator[Row]:

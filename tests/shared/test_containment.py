@@ -78,7 +78,7 @@ def test_cores_are_pinned_unless_slots_exceed_them_or_the_queue_says_not(network
     network.admin.qmgr(f"set node n1 np = {len(CORES) + 1}")
     assert alice.output_of(CPUS) == everything
     network.admin.qmgr("set node n1 np = 2")
-    job, _ = alice.start_gated(before=f"{CPUS} > first")
+    alice.start_gated(before=f"{CPUS} > first")
     escape = f"taskset -c {','.join(map(str, CORES))} sh -c '{CPUS}'"
     assert int(alice.output_of(escape)) != int((alice.work / "first").read_text())
     network.admin.qmgr("set queue batch pin_cores = false")

@@ -54,7 +54,10 @@ def test_what_cannot_be_delivered_is_kept_and_the_job_says_where(network, apart)
     attributes = network.alice.wait_for(job)
     kept = "/var/spool/torsion/undelivered/alice/0.head.OU"
     assert attributes["exit_status"] == "0"
-    assert "login1 is down" in attributes["comment"] and f"{kept} on n1" in attributes["comment"]
+    assert (
+        "login1 is down" in attributes["comment"]
+        and f"on n1, the output is in {kept}" in attributes["comment"]
+    )
     assert apart.alice.ok("cat", kept) == "precious\n"
     assert apart.bob.run("cat", kept).returncode == 1
 
@@ -91,7 +94,8 @@ def test_a_reboot_during_delivery_keeps_the_exit_status_and_the_output(network, 
     attributes = alice.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")
     assert (
-        "its output is in /var/spool/torsion/undelivered/alice/0.head.OU" in attributes["comment"]
+        "on n1, the output is in /var/spool/torsion/undelivered/alice/0.head.OU"
+        in attributes["comment"]
     )
 
 
@@ -133,7 +137,7 @@ def test_failed_staging_says_why_and_loses_nothing(network, apart, alice):
     job = alice.qsub("echo dear > $TMPDIR/r", "-W", "stageout=$TMPDIR/r@head:/home/bob/r")
     comment = alice.wait_for(job)["comment"]
     kept = "/var/spool/torsion/undelivered/alice/1.head.staged"
-    assert "Permission denied" in comment and f"kept in {kept} on n1" in comment
+    assert "Permission denied" in comment and f"on n1, it is kept in {kept}" in comment
     assert apart.alice.ok("cat", f"{kept}/r") == "dear\n"
     result = alice.run("qsub", "-W", "stagein=a@elsewhere:b", stdin="true")
     assert (result.returncode, "elsewhere is not one" in result.stderr) == (2, True)

@@ -166,7 +166,7 @@ def test_output_does_not_follow_a_link_to_a_file_the_user_may_not_write(network,
     victim.write_text("mine\n")
     alice.ok("ln", "-s", "/home/bob/precious", "out")
     comment = alice.wait_for(alice.qsub("echo gotcha", "-o", "out"))["comment"]
-    assert "cannot write /home/alice/out (Permission denied); the output is in" in comment
+    assert "cannot write /home/alice/out (Permission denied); on n1, the output is in" in comment
     assert victim.read_text() == "mine\n"
 
 

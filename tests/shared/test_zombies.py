@@ -1,4 +1,4 @@
-"""A node fails at each step of a parallel job's life, in each way. Nothing may hang or run twice."""
+"""A node fails at each step of a parallel job, in each way. Nothing may hang or run twice."""
 
 import re
 

@@ -28,6 +28,7 @@ class Cluster(Shell):
             "HOME": str(self.user_home),
             "LANG": "C.UTF-8",
             "PATH": f"{COMMANDS}:/usr/bin:/bin",
+            "TMPDIR": str(folder),
             "TORSION_HOME": str(self.home),
         }
         super().__init__(folder / "work", variables)

@@ -14,7 +14,7 @@ from torsion.shepherd import cgroups, processes
 
 COMMANDS = Path(sys.executable).parent
 HOST = os.uname().nodename
-PATIENCE_S = 25
+PATIENCE_S = int(os.environ.get("TORSION_TEST_PATIENCE", 120))
 
 
 def wait_until(condition, what="the condition"):

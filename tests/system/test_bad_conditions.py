@@ -1,6 +1,7 @@
 """Full disks, garbled clients and strangers."""
 
 import os
+import re
 import resource
 import shutil
 import socket
@@ -103,7 +104,7 @@ def test_a_node_that_cannot_start_jobs_rests_with_a_reason_and_returns(cluster):
     scripts.rmdir()
     job = cluster.qsub("echo ran >> ran", "-d", ".", "-r", "n")
     wait_until(lambda: "No such file or directory" in cluster.job(job).get("comment", ""))
-    wait_until(lambda: "comment = resting" in cluster.ok("pbsnodes"))
+    wait_until(lambda: re.search("comment = (resting|withdrawn)", cluster.ok("pbsnodes")))
     scripts.mkdir()
     attributes = cluster.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("0", "1")

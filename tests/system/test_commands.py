@@ -138,7 +138,7 @@ def test_pbsnodes(cluster):
     cluster.qmgr(f"set node {HOST} properties = fast,big")
     first, _ = cluster.start_gated("-l", "nodes=1:ppn=3:fast")
     second, _ = cluster.start_gated()
-    assert re.sub("status = .*", "status", cluster.ok("pbsnodes", "-a")) == (
+    assert re.sub("status = .*\n +containment = .*", "status", cluster.ok("pbsnodes", "-a")) == (
         f"{HOST}\n     state = job-exclusive\n     power_state = Running\n     np = 4\n"
         f"     properties = fast,big\n     ntype = cluster\n"
         f"     jobs = 0-2/{first},3/{second}\n     status\n\n"

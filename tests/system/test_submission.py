@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.shell import HOST, Cluster, number_of
+from tests.support.cluster import Cluster
+from tests.support.shell import HOST, number_of
 
 REFUSALS = [
     (["-Y"], 2, "invalid option -- 'Y'"),

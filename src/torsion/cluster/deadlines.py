@@ -7,7 +7,8 @@ from torsion.model.job import Job
 from torsion.model.run import RunPhase
 
 # A node that has said nothing for this long after a deletion is taken not to have heard it.
-_DELETE_ANSWER_S = 1.0
+_DELETE_ANSWER_S = 1.25
+_ASK_AGAIN_S = 0.15
 # Beyond `kill_delay`, for processes that are slow to die.
 _STOP_PATIENCE_S = 60.0
 # A daemon that is only being restarted is back by then, with the job's true exit status.
@@ -69,10 +70,15 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
     patience_s = cluster.kill_delay(job) + _STOP_PATIENCE_S
     overdue = now - live.phase_since > patience_s
     for part in live.parts.values():
-        quiet_s = now - max(live.phase_since, part.node.heard_at)
-        if not part.stop_heard and quiet_s > answer_s:
-            service.set_lagging(cluster, part.node, True)
+        node = part.node
+        quiet_s = now - max(live.phase_since, node.heard_at)
+        if quiet_s > answer_s:
+            service.set_lagging(cluster, node, True)
             overdue = True
+        elif run.stop_reason and min(quiet_s, now - node.asked_at) > _ASK_AGAIN_S:
+            # Each Stop is answered, which tells a node that is busy killing from one that is gone.
+            node.asked_at = now
+            runs.order_stop(cluster, part)
     if not overdue:
         return
     if run.result is None or not runs.will_rerun(cluster, run):

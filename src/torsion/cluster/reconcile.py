@@ -116,10 +116,9 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
         walltime_s = status.usage.walltime_s if status.usage else 0.0
         starting.note_begun(cluster, live, status.session, walltime_s)
     runs.note_usage(part, status.usage)
-    if status.stopping:
-        part.stop_heard = True
-    elif run.phase is not RunPhase.ACTIVE:
-        runs.order_stop(cluster, part)
+    if run.phase is not RunPhase.ACTIVE:
+        if not status.stopping:
+            runs.order_stop(cluster, part)
     elif status.prepared and not live.began:
         starting.note_prepared(cluster, part)
     elif len(run.allotments) > 1:

@@ -30,7 +30,7 @@ def note_usage(part: Part, usage: Usage | None) -> None:
 
 
 def delete(cluster: Cluster, live: LiveRun, reason: str) -> None:
-    live.record.stop_reason = reason
+    live.record.stop_reason, live.phase_since = reason, cluster.now.uptime
     stop(cluster, live)
 
 
@@ -89,7 +89,7 @@ def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
     _enter(cluster, live, RunPhase.UNCONFIRMED)
     job.unconfirmed_kills += 1
     parts = live.parts.values()
-    silent = [part for part in parts if not part.stop_heard] or parts
+    silent = [part for part in parts if not part.node.answering] or parts
     names = listed([part.node.record.name for part in silent])
     _conclude(cluster, job, live, f"kill unconfirmed: no word from {names}")
     jobs.refresh(cluster, job)

@@ -48,7 +48,6 @@ class Part(Struct, eq=False, gc=False):
     serial: int = 0  # Of its Start on the node's present link; 0 if it was sent on an earlier one.
     answered: bool = False
     prepared: bool = False
-    stop_heard: bool = False
     usage: Usage | None = None  # A sister's.
 
 
@@ -67,6 +66,7 @@ class LiveNode(Struct, eq=False):
     seen: bool = False  # It has been ready since this server started.
     lagging: bool = False  # It owes an answer.
     heard_at: float = 0.0
+    asked_at: float = 0.0
     excused_s: float = 0.0  # The part of its silence that it shared with many others.
     reported_wall: float = 0.0
     clock_offset: float = 0.0  # Its boot clock less our uptime, never overestimated.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.model.settings import LoginShell
@@ -131,7 +131,7 @@ class Launching:
             user=template.user,
             uid=template.uid,
             contained=bool(template.cgroups),
-            files=(task.script_path, *task.files),
+            files=(task.script_path, *[task.variables[b"PBS_NODEFILE"] + it for it in task.files]),
             tmpdir=task.variables[b"TMPDIR"],
             spool_stem=task.spool_stem,
         )
@@ -148,7 +148,7 @@ class Launching:
         if pending.changes is not None and shepherd.login_changes != pending.changes:
             shepherd.login_changes = pending.changes
             shepherd.send((orders.LOGIN, pending.changes))
-        shepherd.send((orders.RUN, *task))
+        shepherd.send((orders.RUN, msgpack.encode(task)))
         shepherd.flush()
         self._handed_over(order.run, claim, shepherd)
 

@@ -49,5 +49,5 @@ def noting_output(end: RunEnd, claim: Claim) -> RunEnd:
     kept = [one_line(path) for path in paths if claim.spool_stem and os.path.lexists(path)]
     if not kept:
         return end
-    note = f"its output is in {' and '.join(kept)} on {host_name()}"
+    note = f"on {host_name()}, the output is in {' and '.join(kept)}"
     return replace(end, note="; ".join(filter(None, (end.note, note))))

@@ -103,7 +103,7 @@ class Recipe:
             script_path=os.fsencode(f"{site.home.scripts}/{stem}.SC")
             if self.template.script
             else b"",
-            files={node_file + suffix: content for suffix, content in files.items()},
+            files=files,
             cpus=sorted(site.cpus[it] for it in own.slots if it < len(site.cpus)) if pinned else [],
             streams={
                 key: (host, path, self._local_path(order, host, path))
@@ -122,7 +122,9 @@ class Recipe:
     def _local_path(self, order: Start, host: str, path: bytes) -> bytes:
         if host in order.local_hosts or path == b"/dev/null":
             return path
-        return streams.mapped_by_usecp(self._site.settings.usecp, host or order.server, path) or b""
+        if here := streams.mapped_by_usecp(self._site.settings.usecp, host or order.server, path):
+            return here
+        return path if self._site.is_shared(self._spec.user, host, os.path.dirname(path)) else b""
 
 
 def _basis(order: Start, site: Site) -> tuple[object, ...]:

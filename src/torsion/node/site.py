@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import subprocess
+import time
 from contextlib import suppress
 
 import psutil
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _LIST_GPUS = ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")
 _LIST_GPUS_WITHIN_S = 60
+_TRUST_PROBE_FOR_S = 60.0
+_MOST_SHARED_FOLDERS = 1000
 
 
 class Site:
@@ -33,6 +36,7 @@ class Site:
         self._memory_bound = cgroups.memory_bound()
         self.cgroups: cgroups.Layout | None = None
         self._containment = ""
+        self._shared_until: dict[tuple[str, str, bytes], float] = {}
         shims.install(home)
         if runs_jobs:
             self._make_folders()
@@ -66,6 +70,15 @@ class Site:
                 left = cgroups.memory_limit(bound) - cgroups.memory_held(bound)
                 available = min(available, max(0, left))
         return available
+
+    def note_shared(self, user: str, host: str, folder: bytes) -> None:
+        """A probe costs as much as twenty short jobs, so its finding holds for a while."""
+        if len(self._shared_until) > _MOST_SHARED_FOLDERS:
+            self._shared_until.clear()
+        self._shared_until[user, host, folder] = time.monotonic() + _TRUST_PROBE_FOR_S
+
+    def is_shared(self, user: str, host: str, folder: bytes) -> bool:
+        return time.monotonic() < self._shared_until.get((user, host, folder), 0)
 
     def _make_folders(self) -> None:
         home = self.home

@@ -19,7 +19,7 @@ from torsion.node.launching import Launching
 from torsion.node.leftovers import Leftovers, noting_output
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.site import Site
-from torsion.shepherd import cgroups, orders, processes
+from torsion.shepherd import cgroups, orders, processes, spares
 from torsion.shepherd.journal import boot_clock
 from torsion.wire.link import CallRun, Go
 
@@ -97,10 +97,13 @@ class Supervision:
             self._tell(rules.ShepherdFailed(run, "killed"))
         self.launching.tick()
         self._leftovers.reap()
-        if self._site.cgroups and boot_clock() >= self._tidy_at:
+        if boot_clock() >= self._tidy_at:
             self._tidy_at = boot_clock() + _TIDY_EVERY_S
             with suppress(OSError):
-                cgroups.tidy(self._site.cgroups)
+                if self._site.cgroups:
+                    cgroups.tidy(self._site.cgroups)
+                spares.tidy(self._site.home.scripts)
+                spares.tidy(self._site.home.node_files)
 
     async def sample_forever(self) -> None:
         pause_s = _SAMPLE_EVERY_S
@@ -131,6 +134,8 @@ class Supervision:
             self._began(run, fields[0], fields[1])
         elif kind == orders.PREPARED:
             self._tell(rules.Prepared(run))
+        elif kind == orders.SHARED:
+            self._site.note_shared(self.tended[run].claim.user, fields[0], fields[1])
         elif kind == orders.USAGE:
             self._tell(rules.Sampled(run, Usage(*fields[0]), vouched=True))
         elif kind == orders.LOGIN:

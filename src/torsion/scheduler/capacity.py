@@ -73,6 +73,7 @@ class Capacity:
         self.rooms: dict[str, Room] = {}
         # In service and not full, by name. Placement looks at no others.
         self.open: list[Room] = []
+        self.allotments = 0  # How many are taken.
         self._in_service: set[str] = set()
 
     def define(self, node: Node) -> None:
@@ -97,6 +98,7 @@ class Capacity:
     def take(self, allotments: Iterable[Allotment]) -> None:
         for allotment in allotments:
             room = self.rooms[allotment.node]
+            self.allotments += 1
             room.taken.update(allotment.slots)
             room.taken_gpus.update(allotment.gpus)
             room.taken_bytes += allotment.memory_bytes
@@ -108,6 +110,7 @@ class Capacity:
 
     def release(self, allotment: Allotment) -> None:
         room = self.rooms[allotment.node]
+        self.allotments -= 1
         room.taken.difference_update(allotment.slots)
         room.taken_gpus.difference_update(allotment.gpus)
         room.taken_bytes -= allotment.memory_bytes

@@ -16,6 +16,7 @@ _PROBE_EVERY_S = 0.5
 # A probe is about as large as an ordinary commit, so that its success means something.
 _PROBE_BYTES = 32 * 1024
 _LONGEST_COUNTED_GAP_S = 1.0
+_MANY_ALLOTMENTS, _BUSY_COMMIT_EVERY_S = 32, 0.008
 
 
 class Clock:
@@ -38,7 +39,7 @@ class Pipeline:
         self.engine = self._load()
         # Why changes are refused, or empty while they are accepted.
         self.refusing = ""
-        self.commits = 0
+        self.commits, self._committed_at = 0, 0.0
         self.spoiled = False  # The rules raised, so memory cannot be trusted.
         self._work = asyncio.Event()
         self._committer = Committer()
@@ -62,6 +63,7 @@ class Pipeline:
                 if self.refusing:
                     await self._reload()
                 await self._work.wait()
+                await self._linger()
                 self._work.clear()
                 try:
                     await self._commit_one_batch(perform)
@@ -78,6 +80,12 @@ class Pipeline:
         except StoreError as error:
             self._refuse(error)
 
+    async def _linger(self) -> None:
+        """While many slots are busy, a fuller batch saves more than the wait costs any one."""
+        due_in_s = self._committed_at + _BUSY_COMMIT_EVERY_S - time.monotonic()
+        if due_in_s > 0 and self.engine.cluster.capacity.allotments >= _MANY_ALLOTMENTS:
+            await asyncio.sleep(due_in_s)
+
     async def _probe(self) -> None:
         filler = str(time.time_ns()).encode() * (_PROBE_BYTES // 19)
         await self._committer.run(self.store.prepare(Changes(cursors={"probe": filler})))
@@ -87,7 +95,7 @@ class Pipeline:
             raise StoreError("the server hit an internal fault; its log has the details")
         if commit := self.engine.close_batch(self.now()):
             await self._committer.run(commit)
-            self.commits += 1
+            self.commits, self._committed_at = self.commits + 1, time.monotonic()
         perform(self.engine.committed())
 
     def _refuse(self, error: Exception) -> None:

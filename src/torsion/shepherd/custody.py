@@ -16,7 +16,9 @@ from torsion.shepherd.guarding import Guard
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import JournalLedger
 from torsion.shepherd.orders import End, Remarks, Task, Template
+from torsion.shepherd.spares import SpareFile, SpareFolder
 from torsion.shepherd.tending import Tending
+from torsion.wire.packing import unpack
 
 # So that a user has no process on a node for long after their last job there.
 _DISMISS_AFTER_S = 2.0
@@ -28,6 +30,9 @@ class Custody:
         self._deputy: Deputy | None = None
         self._login: bytes | None = None
         self._cached: login.Changes | None = None
+        self._spare_files: dict[bytes, SpareFile] = {}
+        self._spare_folder = SpareFolder(os.getpid())
+        self._parking_places: set[bytes] = set()
         self._clean = True  # Nothing of an earlier run is among its children.
 
     def serve(self) -> int:
@@ -38,7 +43,7 @@ class Custody:
             channel.wait(dismiss_at - boot_clock())
             if boot_clock() >= dismiss_at:
                 dismiss_at = math.inf
-                self._dismiss_deputy()
+                self._rest()
             if not channel.inbox:
                 continue
             kind, *fields = channel.inbox.pop(0)
@@ -47,16 +52,16 @@ class Custody:
             elif kind == orders.LOGIN:
                 self._login, self._cached = fields[0], login.Changes.decode(fields[0])
             elif kind == orders.RUN and template:
-                task = Task(*fields)
-                end = self._run(template, task)
+                task = Task(*unpack(fields[0]))
+                end = self._run(template, task, fields[0])
                 # What a prologue leaves behind must not be taken for the next job's.
                 reusable = self._clean and not channel.was_orphaned and not self._has_strays(task)
                 channel.send(orders.ENDED, end, reusable)
-                dismiss_at = boot_clock() + _DISMISS_AFTER_S if self._deputy else math.inf
-        self._dismiss_deputy()
+                dismiss_at = boot_clock() + _DISMISS_AFTER_S
+        self._rest()
         return 0 if self._clean else 1
 
-    def _run(self, template: Template, task: Task) -> End:
+    def _run(self, template: Template, task: Task, packed_task: bytes) -> End:
         self._channel.journal_path = task.journal
         try:
             writer = journal.Writer(task.journal)
@@ -65,33 +70,60 @@ class Custody:
         with closing(writer):
             with ExitStack() as cleanup:
                 try:
-                    _write_files(cleanup, template, task)
+                    self._lend_files(cleanup, template, task)
                 except OSError as error:
                     end = End(orders.NEVER_BEGAN, describe_error(error))
                 else:
-                    end = self._attempt(template, task, writer)
+                    end = self._attempt(template, task, packed_task, writer)
             # If this fails pbs_mom is still told. Only if it misses that too is the run lost.
             with suppress(OSError):
                 writer.add(journal.ENDED, end)
         return end
 
-    def _attempt(self, template: Template, task: Task, writer: journal.Writer) -> End:
+    def _attempt(
+        self, template: Template, task: Task, packed_task: bytes, writer: journal.Writer
+    ) -> End:
         if boot_clock() > task.expires_at:
             return End(orders.NEVER_BEGAN, "the order to start it came too late")
+        self._parking_places.add(self._spare_folder.path_beside(task.variables[b"TMPDIR"]))
         processes.set_expendable(not task.guarded)
         processes.pin([] if task.guarded else task.cpus)
         if task.guarded:
             guard = Guard(self._channel, template, task, writer, self._deputy)
             try:
-                return guard.run(self._login)
+                return guard.run(packed_task, self._login)
             finally:
                 self._deputy = guard.deputy
         assert template.account is not None
         self._dismiss_deputy()
-        tending = Tending(self._channel, template, task, template.account, JournalLedger(writer))
+        ledger, spare = JournalLedger(writer), self._spare_folder
+        tending = Tending(self._channel, template, task, template.account, ledger, spare)
         end = tending.run(self._cached, Remarks())
         self._clean = tending.flock.empty
         return end
+
+    def _lend_files(self, cleanup: ExitStack, template: Template, task: Task) -> None:
+        """The folders are not the user's, so a prologue can trust these paths."""
+        node_file = task.variables[b"PBS_NODEFILE"]
+        files = [
+            (b"nodes" + it, node_file + it, text, 0o644, -1) for it, text in task.files.items()
+        ]
+        if task.script_path:
+            owner = template.uid if template.account is None and os.geteuid() == 0 else -1
+            files.append((b"script", task.script_path, template.script, 0o700, owner))
+        for label, path, content, mode, owner in files:
+            cleanup.callback(_remove, path)
+            if label not in self._spare_files:
+                self._spare_files[label] = SpareFile(label)
+            self._spare_files[label].lend(path, content, mode, owner)
+
+    def _rest(self) -> None:
+        self._dismiss_deputy()
+        for spare in self._spare_files.values():
+            spare.discard()
+        while self._parking_places:
+            with suppress(OSError):
+                os.rmdir(self._parking_places.pop())
 
     def _has_strays(self, task: Task) -> bool:
         if task.hooks:
@@ -102,26 +134,6 @@ class Custody:
         if self._deputy:
             self._deputy.dismiss(self._channel.waiter.wait)
             self._deputy = None
-
-
-def _write_files(cleanup: ExitStack, template: Template, task: Task) -> None:
-    """The folders are not the user's, so a prologue can trust these paths."""
-    os.umask(0o022)
-    for path, content in task.files.items():
-        _write_file(cleanup, path, content, None)
-    if task.script_path:
-        _write_file(cleanup, task.script_path, template.script, template)
-
-
-def _write_file(cleanup: ExitStack, path: bytes, content: bytes, owner: Template | None) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700 if owner else 0o644)
-    cleanup.callback(_remove, path)
-    try:
-        if owner and owner.account is None and os.geteuid() == 0:
-            os.fchown(descriptor, owner.uid, -1)
-        journal.write_all(descriptor, content)
-    finally:
-        os.close(descriptor)
 
 
 def _remove(path: bytes) -> None:

@@ -21,7 +21,9 @@ from torsion.shepherd.channel import Channel, Waiter, close_all_but
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import Board
 from torsion.shepherd.orders import Account, Remarks, Task, Template
+from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.tending import Tending
+from torsion.wire.packing import unpack
 
 # A change to the user's groups or limits reaches new jobs within this.
 _SERVE_FOR_S = 30.0
@@ -42,8 +44,7 @@ class Deputy:
         self.account: Account | None = None  # Once it has become the user.
         self.board = Board()
         self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
-        # Of the cgroup, when its last run ended.
-        self.cpu_s, self.oom_kills = 0.0, 0
+        self.cpu_s = 0.0  # Of the cgroup, when its last run ended.
         ours, theirs = _socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
@@ -137,7 +138,7 @@ def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
 def _serve(
     channel: Channel, template: Template, account: Account, board: Board, *, pinned: bool
 ) -> None:
-    cached = None
+    cached, spare = None, SpareFolder(os.getppid())
     while channel.connected:
         channel.wait(math.inf)
         if not channel.inbox:
@@ -148,9 +149,9 @@ def _serve(
         elif kind == orders.LOGIN:
             cached = login.Changes.decode(fields[0])
         elif kind in (orders.RUN, orders.SALVAGE):
-            task, remarks = Task(*fields[0]), Remarks(*fields[1])
+            task, remarks = Task(*unpack(fields[0])), Remarks(*fields[1])
             if not pinned:
                 processes.pin(task.cpus)
-            tending = Tending(channel, template, task, account, board)
+            tending = Tending(channel, template, task, account, board, spare)
             end = tending.run(cached, remarks) if kind == orders.RUN else tending.salvage(remarks)
             channel.send(orders.ENDED, end, tending.flock.empty)

@@ -9,12 +9,14 @@ from torsion.pbs import exit_status
 from torsion.pbs.text import describe_error
 from torsion.pbs.units import format_size
 from torsion.shepherd import hooks, journal, ledgers, orders
+from torsion.shepherd.cgroups import Cgroup
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.deputy import Deputy
 from torsion.shepherd.flock import Flock
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.orders import End, Remarks, Task, Template, Verdict
 from torsion.shepherd.watch import walltime_verdict
+from torsion.wire.packing import pack
 
 # How long the deputy has to act by itself, before the shepherd takes over.
 _WALLTIME_GRACE_S = 0.5
@@ -48,14 +50,14 @@ class Guard:
         self._act_by = math.inf
         self._went = not template.parallel or template.rank > 0
         self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
-        self._own_bytes = self._peak_bytes = 0
+        self._peak_bytes, self._cpu_s, self._ran_out = 0, 0.0, False
         self._concluded: End | None = None
         self._notes: list[str] = []
         self._precancel_remarks = Remarks()
 
-    def run(self, login_changes: bytes | None) -> End:
+    def run(self, packed_task: bytes, login_changes: bytes | None) -> End:
         try:
-            refusal = self._hand_over(login_changes)
+            refusal = self._hand_over(packed_task, login_changes)
         except OSError as error:
             self._dismiss()
             return End(orders.NEVER_BEGAN, describe_error(error))
@@ -64,7 +66,7 @@ class Guard:
         assert self.deputy is not None
         return self._follow(self.deputy)
 
-    def _hand_over(self, login_changes: bytes | None) -> End | None:
+    def _hand_over(self, packed_task: bytes, login_changes: bytes | None) -> End | None:
         """Returns how the run ends, if it gets no further."""
         template, task = self._template, self._task
         if self.deputy and not self.deputy.suits(template):
@@ -78,15 +80,14 @@ class Guard:
         if refusal := outcome.as_prologue():
             return refusal
         if cgroup := deputy.cgroup:
-            self._own_bytes = cgroup.memory_bytes() if template.memory_bytes else 0
             cgroup.pin(task.cpus)
             cgroup.limit_memory(
-                template.memory_bytes and template.memory_bytes + _allowance(self._own_bytes)
+                template.memory_bytes and template.memory_bytes + _allowance(cgroup)
             )
         if self._went:
             self._journal.add(journal.BEGAN, boot_clock())
         deputy.board.reset(template.setup_limit_s + _SETUP_MARGIN_S)
-        deputy.order(orders.RUN, template, login_changes, task, remarks)
+        deputy.order(orders.RUN, template, login_changes, packed_task, remarks)
         return None
 
     def _enlist(self, *, contained: bool) -> End | None:
@@ -191,8 +192,8 @@ class Guard:
                 self._journal.add(journal.SPAWNED, (fields[0], boot_clock()))
         self._mom.send(kind, *fields)
 
-    def _conclude(self, deputy: Deputy, end: End) -> Remarks:
-        """Settles the exit status, and runs the epilogue."""
+    def _conclude(self, deputy: Deputy, end: End, *, last: bool = False) -> Remarks:
+        """Settles the exit status, and runs the epilogue. `last`: nothing else is left to do."""
         told = b""
         killed = self._out_of_memory(deputy)
         if killed and end.exit_status != exit_status.OVER_MEMORY and end.usage:
@@ -200,7 +201,7 @@ class Guard:
             self._notes.append(killed.note)
             told = f"=>> PBS: {killed.note}\n".encode()
         self._concluded = end = end._replace(usage=end.usage and self._measured(end.usage))
-        if self._task.hooks or self._template.rank == 0:
+        if not last:
             with suppress(OSError):
                 self._journal.add(journal.CONCLUDED, end.noting(*self._notes))
         try:
@@ -213,10 +214,11 @@ class Guard:
 
     def _finish(self, deputy: Deputy, end: End, *, reusable: bool) -> End:
         if not self._concluded:
-            self._conclude(deputy, end)
+            self._conclude(deputy, end, last=True)
         assert self._concluded is not None
-        if cgroup := deputy.cgroup:
-            deputy.cpu_s, deputy.oom_kills = cgroup.cpu_s(), cgroup.oom_kills()
+        deputy.cpu_s = self._cpu_s or deputy.cpu_s
+        # After the kernel has killed for memory, a fresh cgroup starts from a clean count.
+        reusable = reusable and not self._ran_out
         if not reusable:
             self._dismiss()
         return self._concluded._replace(note=end.note).noting(*self._notes)
@@ -258,7 +260,7 @@ class Guard:
         if self._enlist(contained=False) or not (deputy := self.deputy):
             return failure
         deputy.board.reset(self._template.setup_limit_s)
-        deputy.order(orders.SALVAGE, self._template, None, task, remarks)
+        deputy.order(orders.SALVAGE, self._template, None, pack(task), remarks)
         while not (deputy.channel.inbox or deputy.fault() or boot_clock() > deputy.board.lease):
             self._pause(deputy.board.lease - boot_clock())
         news = deputy.channel.inbox
@@ -267,8 +269,9 @@ class Guard:
 
     def _out_of_memory(self, deputy: Deputy) -> Verdict | None:
         """The kernel kills only the largest process, and the script may well go on without it."""
-        if not deputy.cgroup or deputy.cgroup.oom_kills() == deputy.oom_kills:
+        if not deputy.cgroup or not deputy.cgroup.oom_kills():
             return None
+        self._ran_out = True
         limit = self._template.memory_bytes
         self._peak_bytes = max(self._peak_bytes, limit)
         what = f"mem exceeded limit {format_size(limit)}" if limit else "the node had none left"
@@ -277,10 +280,11 @@ class Guard:
     def _measured(self, usage: tuple[float, float, int, int]) -> tuple[float, float, int, int]:
         walltime_s, cpu_s, memory_kb, virtual_kb = usage
         if self.deputy and self.deputy.cgroup:
-            cpu_s = max(cpu_s, self.deputy.cgroup.cpu_s() - self.deputy.cpu_s)
+            self._cpu_s = self.deputy.cgroup.cpu_s()
+            cpu_s = max(cpu_s, self._cpu_s - self.deputy.cpu_s)
         return walltime_s, cpu_s, max(memory_kb, self._peak_bytes >> 10), virtual_kb
 
 
-def _allowance(own_bytes: int) -> int:
+def _allowance(cgroup: Cgroup) -> int:
     """The deputy is in the cgroup too, and must not come out of the job's memory."""
-    return own_bytes + (2 << 20)
+    return ((cgroup.memory_bytes() >> 20) + 3) << 20

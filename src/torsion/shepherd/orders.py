@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 # Downwards. A template, and a login's changes, hold until the next ones.
 TEMPLATE = "template"
 LOGIN = "login"  # Also upwards, after a real login.
-RUN = "run"
+RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
 GO = "go"
 CALL = "call"
 STOP = "stop"
@@ -16,6 +16,7 @@ SALVAGE = "salvage"
 ATTACH = "attach"
 PREPARED = "prepared"
 BEGAN = "began"
+SHARED = "shared"  # A probe has shown that a stream's folder is shared.
 USAGE = "usage"
 ENDED = "ended"
 # From a deputy alone.
@@ -70,7 +71,7 @@ class Task(NamedTuple):
     attempt: int
     variables: dict[bytes, bytes]
     script_path: bytes
-    files: dict[bytes, bytes]  # The node file and the like, by path.
+    files: dict[bytes, bytes]  # The node file and the like, by what their names add to its.
     cpus: list[int]  # Empty for all.
     # By key: the host, the path there, and the path here if that is known to be the same file.
     streams: dict[str, tuple[str, bytes, bytes]]

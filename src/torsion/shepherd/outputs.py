@@ -35,12 +35,16 @@ class Outputs:
     def spooled(self) -> bool:
         return any(stream.spool_path for stream in self._streams.values())
 
-    def open(self) -> None:
-        task = self._task
+    def open(self) -> set[tuple[str, bytes]]:
+        """Returns the hosts and folders that turned out to be shared."""
+        task, shared = self._task, set()
         for key, (host, path, here) in task.streams.items():
-            if not here and self._shipping.is_shared(host, key, path):
+            place = (host, path.rpartition(b"/")[0])
+            if not here and (place in shared or self._shipping.is_shared(host, key, path)):
                 here = path
+                shared.add(place)
             self._streams[key] = Stream.open(here, self._spool_path(key), task.start_count)
+        return shared
 
     def reopen(self) -> None:
         for key, (_, path, here) in self._task.streams.items():
@@ -71,7 +75,7 @@ class Outputs:
         if not failure:
             os.unlink(spool_path)
             return ""
-        kept = f"the output is in {one_line(spool_path)} on {self._node}"
+        kept = f"on {self._node}, the output is in {one_line(spool_path)}"
         return f"cannot write {path} ({failure.removeprefix(f'{path}: ')}); {kept}"
 
     def _spool_path(self, key: str) -> bytes:

@@ -22,8 +22,8 @@ _REPLY_WITHIN_S = 40.0
 _PROBE_WITHIN_S = 2.0
 _PAUSES_S = (0.05, 2.0)
 
-# By host and folder. A deputy lives for so short a time that these never go stale.
-_shared_folders: dict[tuple[str, bytes], bool] = {}
+# Hosts and folders. A deputy lives for so short a time that these never go stale.
+_unshared_folders: set[tuple[str, bytes]] = set()
 
 
 class Shipping:
@@ -42,7 +42,7 @@ class Shipping:
     def is_shared(self, host: str, key: str, path: bytes) -> bool:
         """Whether that host sees a file that is made beside this path. In doubt, it does not."""
         folder = os.path.dirname(path)
-        if (host, folder) not in _shared_folders:
+        if (host, folder) not in _unshared_folders:
             marker = b"%s/.torsion-probe-%s" % (folder, os.urandom(12).hex().encode())
             with suppress(OSError, PbsError):
                 os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
@@ -50,10 +50,12 @@ class Shipping:
                     with closing(self._open(host, _PROBE_WITHIN_S)) as line:
                         line.await_connection()
                         line.send((courier.PROBE, key, marker))
-                        _shared_folders[host, folder] = line.receive()
+                        if line.receive():
+                            return True
+                        _unshared_folders.add((host, folder))
                 finally:
                     os.unlink(marker)
-        return _shared_folders.get((host, folder), False)
+        return False
 
     def move(self, files: dict[str, tuple[str, bytes]]) -> dict[str, str]:
         """Takes each file's host and local path by key, and returns why those failed that did."""

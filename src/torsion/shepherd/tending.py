@@ -20,6 +20,7 @@ from torsion.shepherd.orders import Account, End, Remarks, Task, Template
 from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.script import Failed, Script, starting_variables
 from torsion.shepherd.shipping import Shipping
+from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.watch import Watch
 from torsion.shepherd.workspace import Workspace
 
@@ -40,7 +41,13 @@ class _Abandoned(Exception):
 
 class Tending:
     def __init__(
-        self, channel: Channel, template: Template, task: Task, account: Account, ledger: Ledger
+        self,
+        channel: Channel,
+        template: Template,
+        task: Task,
+        account: Account,
+        ledger: Ledger,
+        spare: SpareFolder,
     ) -> None:
         self._channel = channel
         self._template = template
@@ -55,12 +62,16 @@ class Tending:
         self._hooks = hooks.Hooks(template, task, account, watch.pause)
         self._script = Script(template, task, account, watch, self._outputs, self._tell_user)
         variables = starting_variables(template, account) if task.staged else {}
-        self._workspace = Workspace(task, variables, template.start_dir or account.home)
+        self._workspace = Workspace(
+            task,
+            variables,
+            template.start_dir or account.home,
+            None if template.parallel else spare,
+        )
         self._stage_in_by = math.inf
 
     def run(self, cached: login.Changes | None, remarks: Remarks) -> End:
         try:
-            os.umask(self._template.umask)
             self._set_up(remarks)
             end = self._serve_tasks() if self._template.rank else self._run_job(cached)
         except _Abandoned as abandoned:
@@ -84,6 +95,7 @@ class Tending:
     def _set_up(self, remarks: Remarks) -> None:
         template, watch = self._template, self._watch
         self._workspace.create()
+        os.umask(template.umask)
         if self._task.staged:
             self._stage_in()
         if template.rank:
@@ -100,7 +112,8 @@ class Tending:
             if watch.verdict:
                 raise _Abandoned(_STOPPED)
             self._expect_step()
-        self._outputs.open()
+        for host, folder in self._outputs.open():
+            self._channel.send(orders.SHARED, host, folder)
         if template.interactive:
             watch.terminal, slave = os.openpty()
             self._outputs.use_terminal(slave)

@@ -9,10 +9,14 @@ from torsion.pbs.text import describe_error, one_line
 from torsion.shepherd import trees
 from torsion.shepherd.orders import Task
 from torsion.shepherd.shipping import Shipping
+from torsion.shepherd.spares import SpareFolder
 
 
 class Workspace:
-    def __init__(self, task: Task, variables: dict[bytes, bytes], start_dir: bytes) -> None:
+    def __init__(
+        self, task: Task, variables: dict[bytes, bytes], start_dir: bytes, spare: SpareFolder | None
+    ) -> None:
+        self._spare = spare
         self._task = task
         self._variables = variables
         self._start_dir = start_dir
@@ -23,6 +27,9 @@ class Workspace:
 
     def create(self) -> None:
         """Its name is the same on all the run's nodes, unless they share the folder."""
+        if self._spare and self._spare.take(self.tmpdir):
+            return
+        os.umask(0o077)
         try:
             os.mkdir(self.tmpdir, 0o700)
         except FileExistsError:
@@ -31,8 +38,7 @@ class Workspace:
 
     def remove(self) -> str:
         """Returns what the user must be told."""
-        with suppress(OSError):
-            os.rmdir(self.tmpdir)
+        if self._spare and self._spare.park(self.tmpdir):
             return ""
         try:
             remove_tree(self.tmpdir)
@@ -74,7 +80,7 @@ class Workspace:
                 shutil.move(os.fsdecode(path), os.fsdecode(folder))
         except OSError as error:
             return f"; it could not be kept either: {describe_error(error)}"
-        return f"; it is kept in {one_line(folder)} on {node}"
+        return f"; on {node}, it is kept in {one_line(folder)}"
 
 
 def remove_tree(path: bytes) -> None:

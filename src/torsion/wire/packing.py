@@ -39,7 +39,9 @@ def unpack(data: bytes) -> Any:
 
 
 def _pack(value: object, out: bytearray) -> None:
-    if isinstance(value, bytes):
+    if type(value) is int and 0 <= value < 0x80:
+        out.append(value)
+    elif isinstance(value, bytes):
         out += b"\xc6" + len(value).to_bytes(4, "big") + value
     elif isinstance(value, str):
         # Text that came from bytes which are not UTF-8 is spelled out. Paths travel as bytes.
@@ -70,8 +72,12 @@ def _pack(value: object, out: bytearray) -> None:
 
 
 def _unpack(data: bytes, at: int) -> tuple[Any, int]:
+    """The commonest kinds come first: a shepherd reads a hundred values for each job."""
     marker = data[at]
     at += 1
+    if marker == 0xC4:
+        end = at + 1 + data[at]
+        return data[at + 1 : end], end
     if marker < 0x80:
         return marker, at
     if marker < 0x90:
