@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shlex
 
 from torsion.client.remote import write_out
 from torsion.commands.command import Command
@@ -38,6 +39,18 @@ def main(words: list[str]) -> int:
     if (user := user or flags.get("l", "")) and user != pwd.getpwuid(os.geteuid()).pw_name:
         raise PbsError(LOST, f"tasks run as the job's owner, not as {user}")
     tasks = Tasks(lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags)
-    tasks.start(Task(0, node, ["/bin/sh", "-c", " ".join(command)], {}))
+    tasks.start(Task(0, node, ["/bin/sh", "-c", " ".join(_with_way_back(command))], {}))
     ((_, status),) = tasks.exits()
     return status
+
+
+def _with_way_back(command: list[str]) -> list[str]:
+    """MPICH's proxy calls this node back by name, which on a cluster without DNS means nothing."""
+    address = os.environ.get("TORSION_NODE_ADDRESS")
+    if not address or "hydra_pmi_proxy" not in command[0] or "--control-port" not in command[:-1]:
+        return command
+    position = command.index("--control-port") + 1
+    name, _, port = command[position].rpartition(":")
+    name, address = shlex.quote(name), shlex.quote(address)
+    reachable = f"$(getent hosts {name} > /dev/null && echo {name} || echo {address}):{port}"
+    return [*command[:position], reachable, *command[position + 1 :]]

@@ -55,6 +55,8 @@ class _ServerLink(Connection):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._mom.link = self
+        if isinstance(own := transport.get_extra_info("sockname"), tuple):
+            self._mom.site.address = own[0]
         self._mom.apply(rules.LinkOpened())
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -84,7 +86,7 @@ class _Mom:
         self._home = home = surroundings.home
         roles = home.roles()
         self._runs_jobs = "login" not in roles
-        self._site = site = Site(home, runs_jobs=self._runs_jobs)
+        self.site = site = Site(home, runs_jobs=self._runs_jobs)
         self._health = Health(site, self._look_around)
         self._couriers = Couriers(home)
         self._uplink = Uplink(home) if roles else None
@@ -130,7 +132,7 @@ class _Mom:
             await supervision.pool.close(wait=not supervision.tended)
 
     def configure(self, settings: link.NodeSettings, *, news: bool) -> None:
-        self._site.settings = settings
+        self.site.settings = settings
         if self._runs_jobs:
             self._health.reconfigure()
         self._look_around()

@@ -32,6 +32,7 @@ class Site:
         self.shared = bool(home.roles())
         self.own_account = Account(*own_account())
         self.settings = NodeSettings()
+        self.address = ""  # The one from which it reaches the server.
         self.cpus = _cpus_by_core()
         self._memory_bound = cgroups.memory_bound()
         self.cgroups: cgroups.Layout | None = None

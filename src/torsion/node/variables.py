@@ -90,6 +90,7 @@ def _for_mpi(allotments: tuple[Allotment, ...], site: Site) -> dict[bytes, bytes
     agent = os.fsencode(f"{site.home.commands}/pbs_tmrsh")
     variables |= {b"HYDRA_LAUNCHER": b"rsh", b"HYDRA_LAUNCHER_EXEC": agent}
     if len(allotments) > 1:
+        variables[b"TORSION_NODE_ADDRESS"] = site.address.encode()
         return variables | {b"OMPI_MCA_plm_rsh_agent": agent, b"PRTE_MCA_plm_ssh_agent": agent}
     slots = b"%d" % max(1, allotments[0].ranks)
     variables[b"OMPI_MCA_orte_set_default_slots"] = slots
