@@ -116,3 +116,7 @@ def test_a_script_can_run_on_it_across_nodes_from_a_login_host(network, nodes):
     terminal.type("hi\n")
     terminal.expect("hi\r\nhi\r\n")
     assert terminal.process.wait() == 5
+
+
+def test_input_from_a_pipe_is_typed_and_its_end_ends_the_shell(node, alice):
+    assert "n1: 42" in alice.ok("qsub", "-I", stdin="echo $(hostname): $((6 * 7))")

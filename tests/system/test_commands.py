@@ -231,3 +231,7 @@ def test_accounting_records_are_torques(cluster):
         f"Q;41.{HOST};queue=batch",
         f"D;41.{HOST};requestor={USER}@{HOST}",
     ]
+
+
+def test_a_personal_clusters_connected_node_cannot_be_deleted(cluster):
+    assert "would come straight back" in cluster.run("qmgr", "-c", f"delete node {HOST}").stderr

@@ -1,5 +1,6 @@
 """When a job is complete, its processes are gone."""
 
+import os
 import signal
 import sys
 
@@ -85,7 +86,7 @@ def test_a_job_that_kills_or_stops_its_shepherd_is_killed_and_lost(cluster, numb
     assert not any(map(is_alive, processes))
     cluster.open_gate()
     assert cluster.wait_for(bystander)["exit_status"] == "0"
-    assert list((cluster.home / "aux").iterdir()) == []
+    wait_until(lambda: not list((cluster.home / "aux").iterdir()), "the node files to go")
 
 
 def test_a_run_is_cleared_even_if_every_process_above_it_was_killed(cluster):
@@ -130,3 +131,33 @@ def test_memory_that_processes_share_is_counted_once(cluster):
     wait_until(lambda: int(cluster.job(job).get("resources_used.mem", "0kb")[:-2]) > 100 << 10)
     cluster.open_gate()
     assert cluster.wait_for(job)["exit_status"] == "0"
+
+
+def test_a_job_says_that_what_it_left_running_was_killed(cluster):
+    attributes = cluster.wait_for(cluster.qsub("sleep 999 & setsid sleep 999 &"))
+    assert attributes["comment"] == "killed 2 processes that the script left running"
+
+
+def test_a_personal_cluster_has_tasks_staging_hooks_and_a_tmpdir_too(cluster):
+    (hook := cluster.home / "mom_priv/prologue").write_text("#!/bin/sh\necho prologue of $4\n")
+    hook.chmod(0o700)
+    (cluster.work / "input").write_text("staged\n")
+    words = ("-l", "ncpus=2", "-W", "stagein=$TMPDIR/copy@localhost:input")
+    output = cluster.output_of("pbsdsh cat $TMPDIR/copy", *words)
+    assert output.splitlines()[0] == "prologue of STDIN" and output.endswith("staged\nstaged\n")
+    hook.unlink()
+    tmpdir = cluster.output_of("pbsdsh sh -c 'echo $TMPDIR'").splitlines()[-1]
+    assert not os.path.exists(tmpdir)
+
+
+def test_one_element_cannot_spoil_the_files_of_the_next(cluster):
+    script = """#!/bin/sh
+        echo $(wc -l < $PBS_NODEFILE) $(ls -A $TMPDIR) $(stat -c %a $TMPDIR)
+        case $PBS_ARRAYID in
+            1) echo x >> $PBS_NODEFILE; echo 'echo spoilt' >> $0; exit;;
+            2) touch $TMPDIR/left;;
+            3) chmod 777 $TMPDIR;;
+        esac
+    """
+    cluster.qsub(script, "-t", "1-5%1", "-W", "block=true", "-o", "out")
+    assert {path.read_text() for path in cluster.work.glob("out-*")} == {"1 700\n"}

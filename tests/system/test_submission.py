@@ -6,7 +6,10 @@ from tests.support.shell import HOST, number_of
 REFUSALS = [
     (["-Y"], 2, "invalid option -- 'Y'"),
     (["-N"], 2, "option requires an argument -- 'N'"),
-    (["-I"], 2, "-I is not supported"),
+    (["-X"], 2, "-X is not supported"),
+    (["-x"], 2, "-x goes with -I"),
+    (["-I", "-t", "1-2"], 2, "-I and -t do not go together"),
+    (["-W", "stagein=a"], 2, "is not PATH_ON_NODE@HOST:PATH"),
     (["a.sh", "extra"], 2, "unexpected word 'extra'"),
     (["nosuch.sh"], 1, "script file 'nosuch.sh' cannot be loaded - No such file or directory"),
     (["/"], 1, "script not a file"),
@@ -18,7 +21,7 @@ REFUSALS = [
     (["-l", "mem=12xyz"], 168, "value for Resource_List.mem): '12xyz' is not a size"),
     (["-l", "ncpus=0"], 168, "Resource_List.ncpus"),
     (["-l", "nosuch=1"], 189, "submit error (Unknown resource type  Resource_List.nosuch)"),
-    (["-l", "pmem=1gb"], 189, "pmem is not supported"),
+    (["-l", "qos=high"], 189, "qos is not supported"),
     (["-l", "walltime"], 1, "Cannot find an attr=value pair in comma separated value 'walltime'"),
     (["-l", "nodes=2"], 190, "it needs 2 different nodes"),
     (["-l", "nodes=1:ppn=99"], 190, "it needs 99 slots on one node, and the most is 4"),
@@ -144,3 +147,11 @@ def test_defaults_come_from_the_queue_and_then_the_server(cluster):
     job = cluster.job(cluster.qsub("true", "-h", "-l", "ncpus=3"))
     assert (job["Resource_List.walltime"], job["Resource_List.mem"]) == ("00:02:00", "1gb")
     assert "Resource_List.nodes" not in job
+
+
+def test_a_size_on_the_command_line_replaces_the_scripts(cluster):
+    assert cluster.output_of("#PBS -l nodes=1:ppn=2\necho $PBS_NP", "-l", "ncpus=3") == "3\n"
+
+
+def test_a_variable_keeps_its_quotes_across_commas(cluster):
+    assert cluster.output_of('echo "$JSON"', "-v", 'JSON={"a":1,"b":2}') == '{"a":1,"b":2}\n'

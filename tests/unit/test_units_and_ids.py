@@ -20,7 +20,14 @@ def test_sizes(text, size):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("1:30", 90), ("100:00:00", 360000), ("1:02:00:00", 93600), ("1h30m", 5400)],
+    [
+        ("90", 90),
+        ("1:30", 90),
+        ("100:00:00", 360000),
+        ("1:02:00:00", 93600),
+        ("1h30m", 5400),
+        ("0.5", 1),
+    ],
 )
 def test_durations(text, seconds):
     assert units.parse_duration(text) == seconds

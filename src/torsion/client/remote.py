@@ -76,10 +76,10 @@ class Remote:
         self._pause_s = min(self._pause_s * 2, _PAUSES_S[1])
 
 
-def wait(remotes: Iterable[Remote], readers: Iterable[int]) -> set[int]:
+def wait(remotes: Iterable[Remote], readers: Iterable[int], most_s: float = 60) -> set[int]:
     """Until there is something to do. Returns the descriptors that are ready."""
     poll = select.poll()
-    timeout_s = min(remote.watch(poll) for remote in remotes)
+    timeout_s = min(most_s, *(remote.watch(poll) for remote in remotes))
     for descriptor in readers:
         poll.register(descriptor, select.POLLIN)
     return {descriptor for descriptor, _ in poll.poll(timeout_s * 1000)}

@@ -18,6 +18,7 @@ from torsion.wire import tether
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _END_OF_INPUT, _INTERRUPT = b"\x04", b"\x03"
+_END_AGAIN_S = 1.0
 _DELETE_WITHIN_S = 5.0
 
 
@@ -67,7 +68,7 @@ def _await_start(job: remote.Remote, wakeups: int) -> None:
 
 
 def _converse(job: remote.Remote, wakeups: int) -> None:
-    input_open = True
+    input_open, end_again_at = True, 0.0
     while not job.tether.peer_gone:
         for kind, _, *fields in job.exchange():
             if kind == tether.EXIT:
@@ -76,14 +77,18 @@ def _converse(job: remote.Remote, wakeups: int) -> None:
         if job.tether.peer_gone:
             return
         reading = input_open and not job.tether.congested
-        ready = remote.wait([job], [wakeups, *[0] * reading])
+        # A terminal has no lasting end of input, and a shell that is starting may swallow one.
+        if not input_open and job.tether.drained and time.monotonic() >= end_again_at:
+            job.tether.send(tether.INPUT, _END_OF_INPUT)
+            end_again_at = time.monotonic() + _END_AGAIN_S
+        ready = remote.wait([job], [wakeups, *[0] * reading], 60 if input_open else _END_AGAIN_S)
         if wakeups in ready:
             _take_signals(job, wakeups)
         if reading and 0 in ready and (data := remote.read_in(0)) is not None:
             if not job.tether.line and _INTERRUPT in data:
                 raise _Left(signal.SIGINT)  # The only way out while the job cannot be reached.
             input_open = bool(data)
-            job.tether.send(tether.INPUT, data or _END_OF_INPUT)
+            job.tether.send(tether.INPUT, data or b"\n")
 
 
 def _take_signals(job: remote.Remote, wakeups: int) -> None:

@@ -45,7 +45,7 @@ class Recipe:
             arguments=list(spec.arguments),
             named_shell=spec.shell,
             interactive=spec.interactive and not order.rank,
-            variables=variables.defaults(spec) | submitted,
+            variables=variables.defaults(spec, site) | submitted,
             final_variables=variables.of_job(order, spec, site),
             submitted_path=submitted.get(b"PATH", b""),
             start_dir=spec.start_dir,

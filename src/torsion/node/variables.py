@@ -15,10 +15,13 @@ _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _FROM_DAEMON = (b"LANG", b"TZ")
 
 
-def defaults(spec: Spec) -> dict[bytes, bytes]:
+def defaults(spec: Spec, site: Site) -> dict[bytes, bytes]:
     """Those that the user's own replace."""
     variables = {name: os.environb[name] for name in _FROM_DAEMON if name in os.environb}
     variables[b"PATH"] = _DEFAULT_PATH
+    if site.settings.slots > len(site.cpus):
+        # Open MPI 5 refuses to start more ranks than it can give a core each.
+        variables[b"PRTE_MCA_hwloc_default_binding_policy"] = b"none"
     if "select" in spec.resources:
         variables[b"OMP_NUM_THREADS"] = b"%d" % threads_of(spec.resources["select"])
     return variables
