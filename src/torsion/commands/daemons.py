@@ -18,7 +18,15 @@ START_WITHIN_S = 120.0
 POLL_S = 0.01
 _STOP_WITHIN_S = 20.0
 # A login session's cgroup has other processes, so it cannot share out memory to jobs.
-_IN_OWN_SCOPE = ("systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes")
+_IN_OWN_SCOPE = (
+    "systemd-run",
+    "--scope",
+    "--quiet",
+    "--collect",
+    "--property=Delegate=yes",
+    # Or all of the node's jobs, and pbs_mom, share the few threads that one service is allowed.
+    "--property=TasksMax=infinity",
+)
 
 
 class Daemon(NamedTuple):
