@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -141,3 +142,52 @@ def test_failed_staging_says_why_and_loses_nothing(network, apart, alice):
     assert apart.alice.ok("cat", f"{kept}/r") == "dear\n"
     result = alice.run("qsub", "-W", "stagein=a@elsewhere:b", stdin="true")
     assert (result.returncode, "elsewhere is not one" in result.stderr) == (2, True)
+
+
+def test_both_streams_arrive_when_they_name_one_file(apart, alice):
+    alice.qsub("echo OUT; echo ERR >&2", "-o", "same", "-e", "./same", "-W", "block=true")
+    assert (alice.work / "same").read_text() == "OUT\nERR\n"
+
+
+def test_staging_a_directory_again_replaces_what_the_last_time_left(apart, alice):
+    (alice.work / "all").mkdir()
+    os.chown(alice.work / "all", 2001, 2001)
+    words = ("-W", "stagein=data@head:in,$TMPDIR@head:in,stageout=data@head:data,data@head:all")
+    for text in ("old", "new"):
+        alice.ok("sh", "-c", f"mkdir -p in; echo {text} > in/f")
+        assert alice.output_of("cat data/* $TMPDIR/in/f", *words).split() == [text] * 2
+        copies = [*alice.work.glob("data/*"), *alice.work.glob("all/data/*")]
+        assert [path.read_text() for path in copies] == [f"{text}\n"] * 2
+
+
+def test_a_delivery_that_waits_for_a_free_courier_is_not_given_up(network, alice):
+    """Pipes that nobody reads hold up every courier, for longer than a host may be missing."""
+    network.add_node("n1", slots=18, shared_homes=False)
+    alice.ok("mkfifo", *(f"out-{index}" for index in range(18)))
+    pipes = [os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in alice.work.iterdir()]
+    job = alice.qsub("head -c 200K /dev/zero", "-t", "0-17", "-j", "oe", "-o", "out")
+    wait_until(lambda: alice.states("-t", job) == "R" * 18)
+    wait_until(lambda: alice.job("0[17]")["resources_used.walltime"] > "00:00:45")
+    received = dict.fromkeys(pipes, 0)
+
+    def all_received():
+        for pipe in pipes:
+            with suppress(BlockingIOError):
+                received[pipe] += len(os.read(pipe, 65536))
+        return set(received.values()) == {200 << 10}
+
+    wait_until(all_received)
+    assert alice.wait_for(job)["exit_status"] == "0"
+    for pipe in pipes:
+        os.close(pipe)
+
+
+def test_killing_a_nodes_jobs_leaves_no_tmpdir_and_says_where_the_output_is(apart, alice):
+    jobs = [alice.qsub("touch $TMPDIR/began; sleep 999") for _ in range(3)]
+    wait_until(lambda: len(list(apart.path("/tmp").glob("torsion.*/began"))) == 3)
+    apart.root.ok("torsion", "down", "--kill-jobs")
+    assert not apart.processes("sleep")
+    apart.root.up()
+    for job in jobs:
+        assert "on n1, the output is in /var/spool" in alice.wait_for(job)["comment"]
+    wait_until(lambda: not list(apart.path("/tmp").glob("torsion.*")))

@@ -1,9 +1,11 @@
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.support.shell import is_alive, wait_until
+from tests.support.shell import is_alive, kill_all, wait_until
+from torsion.shepherd import cgroups
 
 SHOW = """echo "${0##*/} $(id -un) $PWD $PBS_MSHOST $PBS_NODENUM $SECRET$(printf '[%s]' "$@")" |
     tee -a /tmp/hooks-$(id -un)"""
@@ -176,3 +178,43 @@ def test_a_job_hung_on_its_output_can_be_deleted_and_stalls_no_other(network, no
         alice.ok("qdel", stuck)
         assert alice.wait_for(stuck)["exit_status"] == "271"
         wait_until(lambda: "jobs" not in network.node("n1"))
+
+
+@pytest.mark.parametrize("condition", ["$2 = alice", "$4 = doomed"])
+def test_a_job_that_can_never_start_keeps_nobody_else_off_the_node(network, node, alice, condition):
+    node.script("prologue", f"[ {condition} ] && exit 2; exit 0")
+    doomed = alice.qsub("true", "-N", "doomed", "-l", "ncpus=4")
+    assert (network.bob if "alice" in condition else alice).output_of("echo ran") == "ran\n"
+    assert "the prologue exited with 2" in alice.job(doomed)["comment"]
+
+
+def test_a_user_who_spoils_their_spool_harms_nobody(network, alice):
+    network.add_node("n1", shared_homes=False)
+    assert alice.output_of("chmod 500 /var/spool/torsion/undelivered/alice; echo 1") == "1\n"
+    job = alice.qsub("true", "-l", "ncpus=4")
+    assert network.bob.output_of("echo ran") == "ran\n"
+    assert alice.wait_for(job)["exit_status"] == "0"
+
+
+def test_a_node_within_a_memory_limit_reports_it_and_withdraws_when_it_is_nearly_reached(
+    network, alice
+):
+    if "memory" not in cgroups.own_groups():
+        pytest.skip("needs a version 1 memory cgroup")
+    node, box = network.add_host("n1"), Path(cgroups.own_groups()["memory"], f"test-{os.getpid()}")
+    box.mkdir()
+    try:
+        (box / "memory.limit_in_bytes").write_text(str(500 << 20))
+        node.root.ok(
+            "sh", "-c", f"echo $$ > {box}/cgroup.procs; exec torsion join {network.token()}"
+        )
+        assert "physmem=512000kb" in network.node("n1")["status"]
+        alice.output_of("head -c 380M /dev/zero > /dev/shm/ballast")
+        assert "memory pressure" in network.wait_for_node("n1", "down")["comment"]
+        node.root.ok("rm", "/dev/shm/ballast")
+        assert alice.output_of("echo again") == "again\n"
+    finally:
+        kill_all(node.processes)
+        for folder in (*box.glob("torsion-*"), box):
+            wait_until(lambda folder=folder: not (folder / "tasks").read_text())
+            folder.rmdir()

@@ -196,3 +196,12 @@ def test_several_homes_share_a_machine_with_or_without_root(make_cluster):
     script = "pbsdsh -s sh -c 'touch $TMPDIR/mine; echo $PBS_NODENUM $(ls $TMPDIR)'"
     assert server.output_of(script, "-l", "nodes=2").splitlines()[-2:] == ["0 mine", "1 mine"]
     server.ok("torsion", "down", "--kill-jobs")
+
+
+def test_joining_again_changes_slots_but_not_role_and_needs_a_good_token(network):
+    node, token = network.add_host("n1"), network.token()
+    node.root.ok("torsion", "join", token)
+    assert "n1 is a node" in refusal(node, token, "--submit-only")
+    node.root.ok("torsion", "join", network.token(), "--slots", "7")
+    assert network.node("n1")["np"] == "7"
+    assert "is used up" in refusal(node, token)

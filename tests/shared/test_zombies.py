@@ -190,3 +190,24 @@ def test_a_sister_enforces_walltime_by_itself(network, nodes, alice):
     for host in (network.head, *nodes):
         host.root.up()
     assert alice.wait_for("0")["exit_status"] == "-11"
+
+
+@pytest.mark.parametrize("mishap", ["the walltime passes", "a sister reboots"])
+def test_a_script_that_has_ended_keeps_its_status_while_its_node_wraps_up(
+    network, nodes, alice, mishap
+):
+    nodes[0].script("epilogue", HOOK)
+    nodes[0].path("/tmp/hold-epilogue").touch()
+    alice.open_gate()
+    job = alice.qsub(SCRIPT, "-l", "nodes=n1+n2,walltime=10")
+    wait_until(nodes[0].path("/tmp/in-epilogue").exists)
+    wait_until(lambda: "jobs" not in network.node("n2"), "the sister to be let go")
+    if mishap == "a sister reboots":
+        nodes[1].lose_power()
+        nodes[1].root.up()
+    else:
+        wait_until(lambda: alice.job(job)["resources_used.walltime"] > "00:00:11")
+    assert alice.states(job) == "R"
+    nodes[0].path("/tmp/hold-epilogue").unlink()
+    attributes = alice.wait_for(job)
+    assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")

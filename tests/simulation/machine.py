@@ -30,6 +30,10 @@ class Claimed:
     def parallel(self):
         return len(self.order.allotments) > 1
 
+    @property
+    def leads(self):
+        return self.parallel and self.order.rank == 0
+
 
 class Machine:
     def __init__(self, world, name, cores):
@@ -128,6 +132,9 @@ class Machine:
             elif claimed.began_at is None:
                 if not claimed.parallel or (claimed.go and self.clock <= claimed.go.expires_at):
                     self._begin(run, claimed)
+            elif self.clock >= claimed.finishes_at and claimed.leads and chance() < 0.5:
+                self.world.truth.script_ended(run)
+                self.tell(rules.ScriptEnded(run))
             elif self.clock >= claimed.finishes_at:
                 self._end(run, RunEnd(Ending.FINISHED, "", claimed.status))
 
@@ -172,7 +179,8 @@ class Machine:
         if isinstance(effect, Start):
             self._unclaimed[effect.run] = effect
         elif isinstance(effect, Go):
-            self.journal[effect.run].go = effect
+            if effect.run in self.journal:
+                self.journal[effect.run].go = effect
         elif isinstance(effect, rules.Discard):
             self.journal.pop(effect.run, None)
         elif isinstance(effect, rules.DropLink):

@@ -21,6 +21,7 @@ class Truth:
         self.alive = set()  # Runs and ranks.
         self.ready = defaultdict(set)  # Ranks, by run.
         self.declared_dead = set()  # Runs.
+        self.wrapping_up = set()
         self.exits = {}
         self.orphaned = set()
         self.given_up = set()
@@ -64,6 +65,9 @@ class Truth:
         self.alive.discard((run, rank))
         if end.ending is Ending.FINISHED and rank == 0:
             self.exits[run] = end.exit_status
+
+    def script_ended(self, run):
+        self.wrapping_up.add(run)
 
     def died(self, run, rank):
         self.alive.discard((run, rank))
@@ -170,8 +174,9 @@ class Truth:
         """A parallel run whose script never began or has ended, or that has lost a node."""
         record = self._records[run]
         begun = run in self.begun[record.number, record.element]
+        ended = run in self.exits or run in self.wrapping_up
         lost = self._cut_off(record) or run in self.orphaned
-        return len(record.allotments) > 1 and (not begun or run in self.exits or lost)
+        return len(record.allotments) > 1 and (not begun or ended or lost)
 
     def note_silences(self, cluster):
         """Before every tick of the server."""

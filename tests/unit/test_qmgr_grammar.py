@@ -33,7 +33,7 @@ def test_input_is_split_at_line_ends_and_semicolons_outside_quotes():
     assert split_commands(text) == ["l s", "l q", "s n a note = 'x;#y'"]
 
 
-@given(st.text("ab =,;#'", min_size=1) | st.text('ab =,;#"', min_size=1))
+@given(st.lists(st.sampled_from([*"a =,;#'\"", "\\x22", "\\x5c"]), min_size=1).map("".join))
 def test_a_printed_value_is_read_back_the_same(value):
     (text,) = split_commands(f"set node a note = {quote(value)}")
     assert parse_command(text).assignments == [("note", "=", value)]

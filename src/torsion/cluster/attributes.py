@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from torsion.model.settings import LoginShell, Node, Queue, Server
+from torsion.model.settings import MOST_GPUS, MOST_SLOTS, LoginShell, Node, Queue, Server
 from torsion.pbs import access, chunks, errors, resources, streams, units
 from torsion.pbs.text import is_number
 
@@ -121,8 +121,8 @@ _PARSERS: dict[str, _Parsers] = {
     },
     "node": {
         "state": _offline,
-        "np": _count(1, 100_000),
-        "gpus": _count(0, 1024),
+        "np": _count(1, MOST_SLOTS),
+        "gpus": _count(0, MOST_GPUS),
         "properties": _list_of(parse_name),
         "note": _note,
         **_FOR_SERVER_OR_NODE,

@@ -1,6 +1,6 @@
 """What the passing of time decides, so that no passing state lasts for ever."""
 
-from torsion.cluster import enrolment, runs, service
+from torsion.cluster import enrolment, jobs, runs, service
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
@@ -30,6 +30,10 @@ def tick(cluster: Cluster) -> None:
         return
     cluster.nodes_checked_at = now
     enrolment.expire(cluster)
+    for number in [number for number, until in cluster.deferred.items() if until <= now]:
+        del cluster.deferred[number]
+        if number in cluster.jobs:
+            jobs.line_up(cluster, cluster.jobs[number])
     lagging_after_s = max(2.0, _MISSED_REPORTS * service.report_every_s(cluster))
     for host in cluster.hosts.values():
         service.wake_if_rested(cluster, host)
@@ -128,7 +132,7 @@ def _check_silence(cluster: Cluster, part: Part) -> None:
     why = f"{node.record.name} has been silent for {cluster.now.uptime - node.heard_at:.0f} s"
     if run.phase is RunPhase.UNCONFIRMED and silent_s > timeout_s:
         runs.disown(cluster, live, why)
-    elif run.phase is RunPhase.ACTIVE and run.launched:
+    elif run.phase is RunPhase.ACTIVE and run.launched and not (part.rank and run.script_ended):
         job = cluster.jobs[run.number]
         walltime_s = job.shape.request.walltime_s
         ran_s = cluster.now.wall - run.started_at

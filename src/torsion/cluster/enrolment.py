@@ -70,7 +70,7 @@ def why_refused(cluster: Cluster, credential: Credential) -> str:
     if cause := why_unknown(cluster, credential.name, credential.key):
         return cause
     if cluster.now.wall > credential.expires_at:
-        remedy = f"join again with a token from `torsion token --rejoin {credential.name}`"
+        remedy = "join again with a new token"
         return f"its certificate has expired; {remedy}"
     return ""
 
@@ -118,16 +118,23 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     if len(name) > 64:
         raise ValueError("a host's name has at most 64 characters")
     host = cluster.hosts.get(name)
-    if host and host.record.key == event.key:
-        return Enrolled()  # It did not hear the first answer.
+    record = host.record if host else Node(name, submit_only=request.submit_only)
+    record = replace(record, np=request.slots or record.np)
+    if host and (record.key, record.joined_with) == (event.key, token.name):
+        _check_role(request, record)
+        # It did not hear the first answer, or has a good certificate anyway.
+        if record.hardware is None or host.link is not None:
+            service.save(cluster, record)
+            return Enrolled()
     _check_token(cluster, token, request)
-    if host:
+    _check_role(request, record)
+    if host and record.key != event.key:
         _check_takeover(token, request, host)
         unheard = host.record.key and host.record.hardware and not host.seen
         if unheard and cluster.now.uptime - cluster.started_at < _RECONNECT_WITHIN_S:
             return Retry(f"the server has just started, and {name} may yet prove to be live")
-    record = host.record if host else Node(name, submit_only=request.submit_only)
-    service.save(cluster, replace(record, key=event.key, np=request.slots or record.np))
+    hardware = record.hardware if host and host.link is not None else None
+    service.save(cluster, replace(record, key=event.key, joined_with=token.name, hardware=hardware))
     if token.uses is not None:
         spent = token.uses == 1 and token.expires_at is None
         expires_at = cluster.now.wall if spent else token.expires_at
@@ -158,9 +165,12 @@ def _check_takeover(token: Token, request: Enrol, host: LiveNode) -> None:
     if host.record.key is not None and not token.rejoin:
         remedy = f"if this is that host, use a token from `torsion token --rejoin {name}`"
         raise ValueError(f"a host called {name} has joined before; {remedy}")
-    if host.record.submit_only != request.submit_only:
-        role = "a login host" if host.record.submit_only else "a node"
-        raise ValueError(f"{name} is {role}; to change that, delete it with qmgr first")
+
+
+def _check_role(request: Enrol, record: Node) -> None:
+    if record.submit_only != request.submit_only:
+        role = "a login host" if record.submit_only else "a node"
+        raise ValueError(f"{record.name} is {role}; to change that, delete it with qmgr first")
 
 
 def _save_token(cluster: Cluster, token: Token) -> None:

@@ -34,7 +34,7 @@ def line_up(cluster: Cluster, job: Job) -> None:
     if array:
         can_start = not (job.awaits or array.at_limit()) and bool(array.ready())
     else:
-        can_start = job.state is JobState.QUEUED
+        can_start = job.state is JobState.QUEUED and job.number not in cluster.deferred
     if can_start:
         cluster.waiting.add(job.shape, job.number)
         cluster.needs_scheduling = True

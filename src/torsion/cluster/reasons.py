@@ -26,6 +26,8 @@ def why_waiting(cluster: Cluster, job: Job, holds: str, throttled: bool) -> str:
         more = " and more" if len(job.awaits) > _MOST_NAMED else ""
         awaited = dependencies.describe(cluster, job.awaits[:_MOST_NAMED])
         return f"Not Running: it waits for {awaited}{more}"
+    if job.number in cluster.deferred:
+        return "Not Running: its start has failed again, so other jobs go first for a moment"
     if throttled and job.array and job.array.limit:
         return f"Not Running: its array may run {counted(job.array.limit, 'element')} at a time"
     return f"Not Running: {_why_not_placed(cluster, job)}"

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from torsion.cluster import enrolment, runs, service, starting
 from torsion.cluster.events import CloseLink, Heard, LinkClosed, Notice, Tell
 from torsion.cluster.state import Cluster, LiveNode, Part
+from torsion.model.job import Job
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import exit_status
@@ -100,25 +101,39 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
 def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> None:
     run, node = part.live.record, part.node
     if end.ending is Ending.FINISHED:
-        node.rest_s = 0
+        node.rest_s = 0 if end.exit_status != exit_status.DELETED else node.rest_s
     elif stopped or run.phase is not RunPhase.ACTIVE:
         return
     elif end.ending is Ending.UNWELCOME:
         service.shun(cluster, node, cluster.jobs[run.number].shape.user, end.note)
     elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
-        service.rest(cluster, node, end.note)
+        _after_failed_start(cluster, node, cluster.jobs[run.number], end.note)
+
+
+def _after_failed_start(cluster: Cluster, node: LiveNode, job: Job, why: str) -> None:
+    """The fault may be the user's or the job's, so others get the node first when it wakes."""
+    again = node.resting_until is None and node.failed_job == job.number
+    service.rest(cluster, node, why)
+    service.shun(cluster, node, job.shape.user, why, node.rest_s + 1)
+    node.failed_job = job.number
+    if again and not job.array:
+        cluster.deferred[job.number] = cluster.now.uptime + node.rest_s + 3
 
 
 def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
     live, run = part.live, part.live.record
     part.answered = True
     if status.session and part.rank == 0 and run.launched:
+        if not live.began:
+            part.node.rest_s = 0
         walltime_s = status.usage.walltime_s if status.usage else 0.0
         starting.note_begun(cluster, live, status.session, walltime_s)
     runs.note_usage(part, status.usage)
     if run.phase is not RunPhase.ACTIVE:
         if not status.stopping:
             runs.order_stop(cluster, part)
+    elif status.script_ended and part.rank == 0:
+        runs.note_script_ended(cluster, live)
     elif status.prepared and not live.began:
         starting.note_prepared(cluster, part)
     elif len(run.allotments) > 1:

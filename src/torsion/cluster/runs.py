@@ -29,6 +29,16 @@ def note_usage(part: Part, usage: Usage | None) -> None:
         live.running_sisters_usage = total.plus(part.usage).plus(earlier, -1)
 
 
+def note_script_ended(cluster: Cluster, live: LiveRun) -> None:
+    """Its epilogue and its files may take long, and what befalls a sister then changes nothing."""
+    if not live.record.script_ended:
+        live.record.script_ended = True
+        cluster.save_run(live.record)
+        for part in live.parts.values():
+            if part.rank:
+                order_stop(cluster, part)
+
+
 def delete(cluster: Cluster, live: LiveRun, reason: str) -> None:
     live.record.stop_reason, live.phase_since = reason, cluster.now.uptime
     stop(cluster, live)
@@ -57,6 +67,11 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
     _release(cluster, part)
     if part.rank == 0:
         run.session = report.session or run.session
+    # A sister's processes may be killed for memory before their node can say so.
+    ran_out = report.ending is Ending.FINISHED and report.exit_status == exit_status.OVER_MEMORY
+    if part.rank and run.script_ended and not ran_out and 0 in live.parts:
+        cluster.save_run(run)
+        return
     if run.phase <= RunPhase.STOPPING:
         run.result = _result(run, part, report)
     if not live.parts:
@@ -136,11 +151,13 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
     if finished and as_ordered and (part.rank or earlier):
         return _with_note(earlier, report.note)
     if earlier:
-        # A sister's processes may be killed for memory before their node can say so.
         cause = finished and part.rank and report.exit_status == exit_status.OVER_MEMORY
-        # A script that succeeded without its lost node has its true status.
-        success = finished and not part.rank and report.exit_status == 0 and run.launched
-        if not (cause or (success and earlier.ending is not Ending.FINISHED)):
+        scripts_own = finished and not part.rank and run.launched
+        # The first node keeps the walltime. And a script may succeed without a node that was lost.
+        stands = earlier.exit_status == exit_status.OVER_WALLTIME or (
+            report.exit_status == 0 and earlier.ending is not Ending.FINISHED
+        )
+        if not (cause or (scripts_own and stands)):
             return earlier
     if finished:
         return replace(report, note=f"on {name}: {report.note}") if part.rank else report

@@ -101,12 +101,12 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         review(cluster, node)
 
 
-def shun(cluster: Cluster, node: LiveNode, user: str, why: str) -> None:
+def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float = _SHUN_FOR_S) -> None:
     """Keeps one user's jobs off a node for a while. Others' are none the worse."""
     if user not in node.shunned:
-        text = f"node {node.record.name} gets none of {user}'s jobs for {_SHUN_FOR_S:.0f} s: {why}"
+        text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
         cluster.effects.append(Notice(text, warning=True))
-    node.shunned[user] = (cluster.now.uptime + _SHUN_FOR_S, why)
+    node.shunned[user] = (cluster.now.uptime + for_s, why)
     cluster.capacity.rooms[node.record.name].shunned.add(user)
 
 

@@ -74,6 +74,7 @@ class LiveNode(Struct, eq=False):
     resting_until: float | None = None
     rest_s: float = 0.0
     trouble: str = ""
+    failed_job: int | None = None  # The last that it could not start.
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
 
     @property
@@ -112,6 +113,7 @@ class Cluster:
         self.dependants: dict[int, dict[int | None, set[int]]] = {}
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
         self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
+        self.deferred: dict[int, float] = {}  # Until when, by job.
         self.waiting = Waiting()
         self.capacity = Capacity()
         self.needs_scheduling = True

@@ -226,4 +226,5 @@ def _kill_jobs_here(home: Home) -> None:
     claims = Claims(home.journal)
     for _, boot, progress in claims.recover():
         if boot == claims.boot and progress.end is None:
+            census.stop_shepherd(progress.claim)
             asyncio.run(census.kill_run(progress.claim, progress.leader))

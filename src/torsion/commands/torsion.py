@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 from torsion.commands import lifecycle, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
+from torsion.model.settings import MOST_SLOTS
 from torsion.pbs.errors import UsageError
 from torsion.pbs.text import is_number
 from torsion.pbs.units import parse_duration
 from torsion.wire.addresses import DEFAULT_PORT, format_address, parse_address
 
-_MOST_SLOTS = 100_000
 _TOKEN_LIMITS = ("role", "names", "rejoin", "uses", "lifetime_s")
 
 
@@ -146,6 +146,6 @@ def _lifetime(text: str) -> int | None:
 
 
 def _slots(text: str) -> int:
-    if not is_number(text) or not 1 <= int(text) <= _MOST_SLOTS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_SLOTS}")
+    if not is_number(text) or not 1 <= int(text) <= MOST_SLOTS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST_SLOTS}")
     return int(text)

@@ -93,6 +93,7 @@ class Run(Struct, array_like=True, gc=False):
     started_at: float
     start_count: int
     launched: bool = True  # Until then, its nodes only prepare, and the script cannot have begun.
+    script_ended: bool = False  # Its first node is wrapping up, and needs the sisters no more.
     phase: RunPhase = RunPhase.ACTIVE
     stop_reason: str = ""  # Why it was deleted.
     session: int = 0

@@ -1,8 +1,11 @@
 """The server, its queues and its hosts, as stored. Settings are named as in qmgr."""
 
 from enum import StrEnum
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+MOST_SLOTS, MOST_GPUS = 100_000, 1024
 
 
 class LoginShell(StrEnum):
@@ -61,12 +64,12 @@ class Queue(Struct):
 class Hardware(Struct, frozen=True):
     """What a node says of itself."""
 
-    cores: int
+    cores: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
     memory_bytes: int
     most_runs: int  # What its limit on open files allows.
     uname: str = ""
     version: str = ""
-    gpus: int = 0
+    gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0
     containment: str = ""  # How it holds jobs to their limits, in words.
 
 
@@ -75,6 +78,7 @@ class Node(Struct):
 
     name: str
     key: bytes | None = None  # The digest of its public key, once it has enrolled.
+    joined_with: str = ""  # The name of its token.
     submit_only: bool = False
     np: int | None = None
     gpus: int | None = None

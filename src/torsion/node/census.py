@@ -37,6 +37,13 @@ def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) 
     return Usage(walltime_s, cpu_s, memory_kb, virtual_kb)
 
 
+def stop_shepherd(claim: Claim) -> Process | None:
+    """Before a kill from outside, which it would journal as the way that the job ended."""
+    if shepherd := processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
+        processes.send(shepherd, signal.SIGSTOP)
+    return shepherd
+
+
 async def kill_run(claim: Claim, leader: tuple[int, float] | None) -> bool:
     """Kills the run's processes and then its shepherd. False if some would not die."""
     give_up_at = time.monotonic() + _UNKILLABLE_AFTER_S

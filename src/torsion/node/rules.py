@@ -51,6 +51,10 @@ class Began(Struct):
     at: float
 
 
+class ScriptEnded(Struct):
+    run: RunId
+
+
 class Sampled(Struct):
     run: RunId
     usage: Usage
@@ -73,7 +77,7 @@ class Tick(Struct):
     load: Load
 
 
-RunEvent = Prepared | Began | Sampled | Ended | ShepherdFailed
+RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed
 Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick
 
 
@@ -155,6 +159,9 @@ class NodeRules:
         if isinstance(event, Prepared):
             run.status.prepared = True
             return self._update(run)
+        if isinstance(event, ScriptEnded):
+            news, run.status.script_ended = not run.status.script_ended, True
+            return self._update(run) if news else []
         if isinstance(event, Sampled):
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -134,6 +133,8 @@ class Supervision:
             self._began(run, fields[0], fields[1])
         elif kind == orders.PREPARED:
             self._tell(rules.Prepared(run))
+        elif kind == orders.SCRIPT_ENDED:
+            self._tell(rules.ScriptEnded(run))
         elif kind == orders.SHARED:
             self._site.note_shared(self.tended[run].claim.user, fields[0], fields[1])
         elif kind == orders.USAGE:
@@ -213,9 +214,7 @@ class Supervision:
 
     async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
         claim = self.tended[run].claim
-        if shepherd := processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
-            # Or it would journal our kill as the way that the job ended.
-            processes.send(shepherd, signal.SIGSTOP)
+        shepherd = census.stop_shepherd(claim)
         progress = self.claims.read(run)
         cleared = True
         if shepherd or not progress.end:

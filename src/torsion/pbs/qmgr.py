@@ -9,6 +9,8 @@ from torsion.pbs.options import split_list
 _VERBS = ("create", "delete", "list", "print", "set", "unset", "quit", "exit")
 _KINDS = ("server", "queue", "node")
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.]*)\s*([+-]?=)\s*(.*?)\s*", re.DOTALL)
+# For the one case that quotes cannot hold: a value with both kinds.
+_ESCAPE = re.compile(r"\\x(22|5c)")
 _COMMAND_TEXT = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^;#\n])+|#.*""")
 
 
@@ -61,6 +63,8 @@ def quote(value: str) -> str:
     """The value as `print` must write it, to be read back the same."""
     if re.fullmatch(r"[\w.:@/=+-]+", value):
         return value
+    if ('"' in value and "'" in value) or _ESCAPE.search(value):
+        value = value.replace("\\", "\\x5c").replace('"', "\\x22")
     return f"'{value}'" if '"' in value else f'"{value}"'
 
 
@@ -95,4 +99,4 @@ def _unquote(text: str) -> str:
         return text
     if len(text) < 2 or text[-1] != text[0]:
         raise UsageError(f"Syntax error - unmatched {text[0]}")
-    return text[1:-1]
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text[1:-1])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from posixpath import normpath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def remote_paths(
     ):
         if spec.join != absent_if and not spec.interactive:
             found[key] = (host, element_path(expand_path(path, spec.work_dir, *variables), element))
+    if len(found) == 2 and len({(host, normpath(path)) for host, path in found.values()}) == 1:
+        del found[ERROR]
     for kind, files in ((STAGE_IN, spec.stage_in), (STAGE_OUT, spec.stage_out)):
         for number, file in enumerate(files):
             found[f"{kind}{number}"] = (

@@ -47,6 +47,7 @@ class _Call(Struct):
     host: str | None = None  # The one that was rung.
     errand: Connected | None = None
     why_not: str = ""
+    rung: bool = False  # At the last try.
 
 
 class Switchboard:
@@ -84,7 +85,7 @@ class Switchboard:
             if call.client.transport.is_closing():
                 del self._calls[ticket]
             elif now - call.placed_at > patience_s:
-                self._end(ticket, Retry(call.why_not, reached=True))
+                self._end(ticket, Retry(call.why_not, reached=True, queued=call.rung))
             elif now >= call.ring_at:
                 self._ring(ticket)
 
@@ -93,6 +94,7 @@ class Switchboard:
 
     def _ring(self, ticket: bytes) -> None:
         call, now = self._calls[ticket], time.monotonic()
+        call.rung = False
         call.ring_at = now + max(_RING_AGAIN_S, (now - call.placed_at) / 4)
         try:
             if isinstance(call.request, Reach):
@@ -128,7 +130,8 @@ class Switchboard:
         limit_s = service.setup_limit_s(cluster, cluster.nodes[request.node])
         message = CallCourier(ticket, caller.user, caller.uid, limit_s)
         if request.host == SERVER_HOST:
-            call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} does not answer"
+            call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} is too busy"
+            call.rung = True
             self._couriers.call(message)
         elif request.host in cluster.hosts:
             self._ring_host(call, request.host, message)
@@ -140,7 +143,8 @@ class Switchboard:
         host = cluster.hosts[name]
         link = None if host.link is None else self._links.connected.get(host.link)
         if link and host.answering:
-            call.host, call.why_not = name, f"{name} does not answer"
+            call.host, call.why_not = name, f"{name} is too busy"
+            call.rung = True
             link.send(message)
         else:
             call.why_not = f"{name} is {reasons.why_unwell(cluster, host) or 'not connected'}"

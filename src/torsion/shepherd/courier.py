@@ -39,7 +39,8 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
             elif key.startswith(streams.STAGE_IN):
                 trees.send(line, trees.matching(path), progress)
             elif key.startswith(streams.STAGE_OUT):
-                line.send(trees.receive(line, path, progress))
+                line.send(trees.receive(line, path, progress, nests=True))
             else:
-                opening = partial(open_in_place, path, errand["start_count"])
+                # What a broken copy left is not an earlier run's output.
+                opening = partial(open_in_place, path, 1 if fields[0] else errand["start_count"])
                 line.send(trees.receive(line, path, progress, opening))

@@ -129,6 +129,7 @@ def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
     account, gid = identity.look_up(template.user, template.uid)
     os.makedirs(template.undelivered_folder, 0o700, exist_ok=True)
     os.chown(template.undelivered_folder, account.uid, gid)
+    os.chmod(template.undelivered_folder, 0o700)
     identity.take_limits(account.user, Home(template.home).pam_rules)
     identity.unlock_memory()
     identity.become(account, gid)

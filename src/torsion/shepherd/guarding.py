@@ -48,6 +48,7 @@ class Guard:
         self._stop_order: Verdict | None = None
         self._verdict: Verdict | None = None  # The one that the deputy was given.
         self._act_by = math.inf
+        self._handed_over = False  # Until then, the board is an earlier run's.
         self._went = not template.parallel or template.rank > 0
         self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
         self._peak_bytes, self._cpu_s, self._ran_out = 0, 0.0, False
@@ -88,6 +89,7 @@ class Guard:
             self._journal.add(journal.BEGAN, boot_clock())
         deputy.board.reset(template.setup_limit_s + _SETUP_MARGIN_S)
         deputy.order(orders.RUN, template, login_changes, packed_task, remarks)
+        self._handed_over = True
         return None
 
     def _enlist(self, *, contained: bool) -> End | None:
@@ -155,10 +157,13 @@ class Guard:
             return
         self._look_at, self._looks = now + _LOOK_EVERY_S, self._looks + 1
         deputy = self.deputy
+        leads = self._template.parallel and not self._template.rank
+        if leads and deputy and deputy.board.stage == ledgers.ENDING and self._handed_over:
+            self._mom.send(orders.SCRIPT_ENDED)
         if deputy and deputy.cgroup and self._looks % 2:
             self._peak_bytes = max(self._peak_bytes, deputy.cgroup.memory_bytes())
         if self._looks % _REPORT_EVERY_LOOKS == 3:
-            began_at = min(now, deputy.board.began_at) if deputy else now
+            began_at = min(now, deputy.board.began_at) if deputy and self._handed_over else now
             self._mom.send(orders.USAGE, self._measured((now - began_at, 0.0, 0, 0)))
 
     def _pass_orders_on(self, deputy: Deputy) -> None:
@@ -218,7 +223,7 @@ class Guard:
         assert self._concluded is not None
         deputy.cpu_s = self._cpu_s or deputy.cpu_s
         # After the kernel has killed for memory, a fresh cgroup starts from a clean count.
-        reusable = reusable and not self._ran_out
+        reusable = reusable and not self._ran_out and end.ending == orders.FINISHED
         if not reusable:
             self._dismiss()
         return self._concluded._replace(note=end.note).noting(*self._notes)

@@ -17,6 +17,7 @@ ATTACH = "attach"
 PREPARED = "prepared"
 BEGAN = "began"
 SHARED = "shared"  # A probe has shown that a stream's folder is shared.
+SCRIPT_ENDED = "script ended"
 USAGE = "usage"
 ENDED = "ended"
 # From a deputy alone.

@@ -1,6 +1,7 @@
 """A run's output and error, from their opening to their delivery."""
 
 import os
+from contextlib import suppress
 
 from torsion.pbs.streams import ERROR, OUTPUT
 from torsion.pbs.text import one_line
@@ -73,7 +74,8 @@ class Outputs:
     def _settle(self, key: str, failure: str) -> str:
         path, spool_path = one_line(self._task.streams[key][1]), self._spool_path(key)
         if not failure:
-            os.unlink(spool_path)
+            with suppress(OSError):
+                os.unlink(spool_path)
             return ""
         kept = f"on {self._node}, the output is in {one_line(spool_path)}"
         return f"cannot write {path} ({failure.removeprefix(f'{path}: ')}); {kept}"

@@ -17,6 +17,8 @@ from torsion.wire.line import Line, NotYet
 # hold the run's slots for long.
 _SERVER_PATIENCE_S = 24 * 3600.0
 _HOST_PATIENCE_S = 30.0
+# The host is well, and its couriers are busy with the owner's other files.
+_QUEUED_FOR_LIMITS = 20
 _MOST_BREAKS = 4
 _REPLY_WITHIN_S = 40.0
 _PROBE_WITHIN_S = 2.0
@@ -38,6 +40,7 @@ class Shipping:
         self._task = task
         self._pause = pause
         self._progress = progress
+        self._begun: set[str] = set()
 
     def is_shared(self, host: str, key: str, path: bytes) -> bool:
         """Whether that host sees a file that is made beside this path. In doubt, it does not."""
@@ -87,7 +90,9 @@ class Shipping:
                 return str(error)
             except OSError as error:
                 now, breaks = boot_clock(), breaks + connected
-                if not (isinstance(error, NotYet) and error.reached):
+                if not (isinstance(error, NotYet) and error.reached) or (
+                    error.queued and now - began < _QUEUED_FOR_LIMITS * self._template.setup_limit_s
+                ):
                     reached_since = now
                 if breaks >= _MOST_BREAKS:
                     return "the copy was broken off again and again"
@@ -99,7 +104,8 @@ class Shipping:
             pause_s = min(pause_s * 2, _PAUSES_S[1])
 
     def _move_one(self, line: Line, key: str, path: bytes) -> str:
-        line.send((courier.MOVE, key))
+        line.send((courier.MOVE, key, key in self._begun))
+        self._begun.add(key)
         if key.startswith(streams.STAGE_IN):
             return trees.receive(line, path, self._progress)
         trees.send(line, trees.matching(path), self._progress)

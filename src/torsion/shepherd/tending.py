@@ -1,5 +1,6 @@
 """One run on one node, as its user: set it up, run it, clear it away and deliver its files."""
 
+import errno
 import math
 import os
 import resource
@@ -79,7 +80,8 @@ class Tending:
         except OSError as error:
             if self._script.began:
                 raise
-            end = End(orders.NEVER_BEGAN, describe_error(error))
+            users_own = error.errno in (errno.EACCES, errno.EDQUOT)
+            end = End(orders.UNWELCOME if users_own else orders.NEVER_BEGAN, describe_error(error))
         self._watch.setting = None
         self.flock.clear(0)
         self._watch.close()

@@ -41,11 +41,20 @@ def send(line: Line, sources: list[bytes], progress: Progress) -> str:
 
 
 def receive(
-    line: Line, target: bytes, progress: Progress, open_target: Callable[[], int] | None = None
+    line: Line,
+    target: bytes,
+    progress: Progress,
+    open_target: Callable[[], int] | None = None,
+    *,
+    nests: bool = False,
 ) -> str:
-    """Returns why not all was written. With `open_target`, there is one file, written in place."""
-    into_folder = line.receive() > 1 or target.endswith(b"/") or os.path.isdir(target)
-    writer, failure = _Writer(target, into_folder, open_target), ""
+    """Returns why not all was written. With `open_target`, there is one file, written in place.
+
+    A folder is merged into a target that exists, so that a second copy changes nothing. With
+    `nests`, one of another name goes inside the target, as with scp.
+    """
+    into_folder = line.receive() > 1 or target.endswith(b"/") or None
+    writer, failure = _Writer(target, into_folder, nests, open_target), ""
     try:
         while True:
             kind, *fields = line.receive()
@@ -87,9 +96,14 @@ class _Writer:
     """A file appears whole or not at all. That also makes it safe to copy one onto itself."""
 
     def __init__(
-        self, target: bytes, into_folder: bool, open_target: Callable[[], int] | None
+        self,
+        target: bytes,
+        into_folder: bool | None,
+        nests: bool,
+        open_target: Callable[[], int] | None,
     ) -> None:
         self._target, self._into_folder, self._open_target = target, into_folder, open_target
+        self._nests = nests
         self._descriptor: int | None = None
         self._draft: tuple[bytes, bytes, int] | None = None  # Its path, final path and time.
 
@@ -98,6 +112,9 @@ class _Writer:
             write_all(self._descriptor, fields[0])
             return
         self._finish()
+        if self._into_folder is None and kind != _END:
+            merges = kind == _FOLDER and (not self._nests or fields[0] == _name_of(self._target))
+            self._into_folder = not merges and os.path.isdir(self._target)
         if self._open_target:
             self._descriptor = self._open_target() if kind == _FILE else None
         elif kind == _FOLDER:

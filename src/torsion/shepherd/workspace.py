@@ -49,7 +49,11 @@ class Workspace:
 
     def stage_in(self, shipping: Shipping) -> str:
         """Returns why it failed."""
-        failures = shipping.move(self._files(streams.STAGE_IN))
+        files = self._files(streams.STAGE_IN)
+        for key, (host, path) in files.items():
+            if os.path.normpath(path) in (self.tmpdir, self._start_dir, self._variables[b"HOME"]):
+                files[key] = (host, path + b"/")  # These can only mean "into".
+        failures = shipping.move(files)
         return next((f"stagein failed: {cause}" for cause in failures.values()), "")
 
     def stage_out(self, shipping: Shipping) -> list[str]:

@@ -11,11 +11,11 @@ from torsion.wire.packing import pack, unpack
 
 
 class NotYet(ConnectionError):
-    """`reached`: the server is well, and it is the other end that is missing."""
+    """The fields are those of torsion.wire.requests.Retry."""
 
-    def __init__(self, cause: str, *, reached: bool) -> None:
+    def __init__(self, cause: str, *, reached: bool, queued: bool) -> None:
         super().__init__(cause)
-        self.reached = reached
+        self.reached, self.queued = reached, queued
 
 
 class Line:
@@ -36,7 +36,7 @@ class Line:
         if reply["type"] == "problem":
             raise PbsError(reply["code"], reply["text"], reply["cause"])
         if reply["type"] == "retry":
-            raise NotYet(reply["cause"], reached=reply["reached"])
+            raise NotYet(reply["cause"], reached=reply["reached"], queued=reply["queued"])
         return reply
 
     def send(self, message: object) -> None:

@@ -32,6 +32,7 @@ class RunStatus(Struct, array_like=True):
     usage: Usage | None = None
     end: RunEnd | None = None
     prepared: bool = False
+    script_ended: bool = False  # Told only of a parallel run.
 
 
 class Load(Struct, frozen=True, array_like=True):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from torsion.model.settings import MOST_SLOTS
 from torsion.wire.link import Hello, Message
 
 _Short = Annotated[str, Meta(max_length=256)]
@@ -24,7 +25,7 @@ class Enrol(Message):
     name: _Short
     public_key: bytes
     submit_only: bool = False
-    slots: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] | None = None
 
 
 class Relay(Message):

@@ -159,6 +159,7 @@ class Problem(Message):
 class Retry(Message):
     cause: str
     reached: bool = False  # The server itself is well, and waits for something else.
+    queued: bool = False  # So is the other host, which has been told.
 
 
 class Submitted(Message):
