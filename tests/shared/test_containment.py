@@ -1,8 +1,10 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.shell import is_alive, wait_until
@@ -132,8 +134,12 @@ def test_a_killed_shepherd_leaves_no_process_cgroup_or_tmpdir(node, alice):
 
 
 def test_a_user_has_no_process_left_soon_after_their_last_job(node, alice):
+    def only_roots_are_left():
+        with suppress(psutil.NoSuchProcess):
+            return all(it.uids().real == 0 for it in node.processes())
+
     alice.output_of("setsid sleep 999 &")
-    wait_until(lambda: all(it.uids().real == 0 for it in node.processes()))
+    wait_until(only_roots_are_left)
 
 
 @pytest.mark.parametrize(
