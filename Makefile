@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test guest lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -11,6 +11,10 @@ demo: $(VENV)/installed
 # More workers than a small machine has cores: system tests spend most of their time waiting.
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
+
+# Pure cgroup v2 and systemd, in an emulated Debian. It needs root, and takes minutes.
+guest:
+	PYTHON=$(PYTHON) tests/guest/run $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check src tests benchmarks examples
@@ -25,7 +29,7 @@ bench:
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-bench
+	rm -rf $(VENV) .venv-bench .guest
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

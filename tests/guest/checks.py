@@ -1,0 +1,173 @@
+"""What needs systemd and pure cgroup v2. It changes the machine, so it is for `make guest`."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.hosts import PATH
+from tests.support.shell import COMMANDS, Shell, check_no_faults, is_alive, wait_until
+from torsion.daemon import lock
+from torsion.home import SYSTEM_HOME, Home
+
+HOG = f"{sys.executable} -c \"import time; held = b'x' * (300 << 20); time.sleep(999)\""
+OWN_GROUP = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+IN_SCOPE = ("systemd-run", "--scope", "--quiet")
+IN_SESSION = (*IN_SCOPE, "--slice=user-0.slice")
+
+DELEGATED = f"ExecStart={COMMANDS}/pbs_mom\nDelegate=yes\nKillMode=process\nTasksMax=infinity"
+RESTARTABLE = {
+    "scope": "ExecStart=systemd-run --scope --quiet --collect"
+    f" --property=Delegate=yes --property=TasksMax=infinity {COMMANDS}/pbs_mom"
+}
+if int(subprocess.check_output(["systemctl", "--version"]).split()[1]) >= 254:
+    RESTARTABLE["subgroup"] = f"{DELEGATED}\nDelegateSubgroup=torsion-daemons"
+
+
+class Node:
+    def __init__(self, root, name):
+        self.root, self.name, self.home = root, name, Path(f"{SYSTEM_HOME}-{name}")
+        self.here = ("-l", f"nodes={name}")
+
+    def torsion(self, *words, within=()):
+        self.root.ok(*within, "torsion", *words, env={"TORSION_HOME": str(self.home)})
+
+    def join(self, *words, within=()):
+        token = self.root.ok("torsion", "token").strip()
+        self.torsion("join", token, "--name", self.name, "--slots", "2", *words, within=within)
+
+    def serve(self, settings):
+        self.join("--no-start")
+        unit = f"[Service]\nEnvironment=TORSION_HOME={self.home}\n{settings}\n"
+        Path(f"/etc/systemd/system/{self.name}.service").write_text(unit)
+        self.root.ok("systemctl", "start", self.name)
+
+    def pid(self):
+        return lock.holder(Home(str(self.home)).mom_lock)
+
+    def containment(self):
+        def described():
+            text = self.root.ok("pbsnodes", self.name)
+            return re.search(rf"\bpid={self.pid()}\b", text) and text
+
+        return re.search("containment = (.*)", wait_until(described, "pbs_mom to report"))[1]
+
+
+@pytest.fixture(scope="module")
+def root():
+    if os.uname().nodename != "torsion-guest":
+        pytest.skip("only for the guest")
+    shell = Shell(Path("/root"), {"PATH": PATH, "HOME": "/root"})
+    shell.ok("useradd", "--create-home", "--shell=/bin/bash", "alice")
+    Path("/etc/security/limits.conf").write_text("alice soft nofile 777\n")
+    shell.ok(*IN_SESSION, "torsion", "init", "--listen", "127.0.0.1:15001")
+    yield shell
+    shell.ok("torsion", "down")
+    check_no_faults(Path(SYSTEM_HOME))
+
+
+@pytest.fixture
+def alice(root):
+    shell = Shell(Path("/home/alice"), {"PATH": PATH, "HOME": "/home/alice"})
+    shell.prefix = ("setpriv", "--reuid=alice", "--regid=alice", "--init-groups")
+    (shell.work / "gate").unlink(missing_ok=True)
+    return shell
+
+
+@pytest.fixture
+def node(root):
+    made = Node(root, f"n{len(list(Path(SYSTEM_HOME).parent.glob('torsion-*')))}")
+    yield made
+    print(root.run("journalctl", "--unit", made.name).stdout)
+    root.run("systemctl", "stop", made.name)
+    made.torsion("down")
+    check_no_faults(made.home)
+
+
+def check_ran_out(attributes):
+    assert attributes["exit_status"] == "-10"
+    assert "exceeded limit 100mb" in attributes["comment"]
+
+
+def check_contains(node, alice):
+    assert node.containment() == "cgroup v2"
+    script = f"cat {OWN_GROUP}/memory.max {OWN_GROUP}/../pids.max > limits; {HOG}"
+    check_ran_out(alice.wait_for(alice.qsub(script, *node.here, "-l", "mem=100mb")))
+    memory, tasks = (alice.work / "limits").read_text().split()
+    assert 100 << 20 <= int(memory) < 130 << 20
+    assert tasks == "max"
+
+
+@contextmanager
+def restarting(node, alice):
+    """Memory is enforced before and after, and on a job that runs throughout."""
+    check_contains(node, alice)
+    job, _ = alice.start_gated(*node.here, "-l", "mem=100mb", then=HOG)
+    before = node.pid()
+    yield
+    node.root.ok("systemctl", "daemon-reload")
+    wait_until(lambda: node.pid() and node.pid() != before, "a new pbs_mom")
+    check_contains(node, alice)
+    assert alice.states(job) == "R"
+    alice.open_gate()
+    check_ran_out(alice.wait_for(job))
+
+
+@pytest.mark.parametrize("unit", RESTARTABLE)
+def test_a_service_contains_jobs_across_a_restart_and_a_crash(root, node, alice, unit):
+    node.serve(f"{RESTARTABLE[unit]}\nRestart=on-failure")
+    with restarting(node, alice):
+        root.ok("systemctl", "restart", node.name)
+        node.containment()
+        os.kill(crashed := node.pid(), signal.SIGKILL)
+        wait_until(lambda: node.pid() != crashed, "pbs_mom to die")
+    root.ok("systemctl", "stop", node.name)
+    assert not node.pid()
+
+
+def test_delegation_alone_contains_jobs_but_cannot_restart_while_one_runs(root, node, alice):
+    """systemd starts pbs_mom in the unit's group, but one that shares out memory admits nobody."""
+    node.serve(f"{DELEGATED}\nType=exec")
+    check_contains(node, alice)
+    _, shell = alice.start_gated(*node.here)
+    assert root.run("systemctl", "restart", node.name).returncode
+    status = root.run("systemctl", "status", node.name).stdout
+    assert re.search("219/CGROUP|Result: resources", status)
+    assert not node.pid()
+    assert is_alive(shell)
+    alice.open_gate()
+    wait_until(lambda: not is_alive(shell), "the job to end")
+
+
+def test_a_node_started_from_a_login_contains_jobs_across_a_restart(node, alice):
+    node.join(within=IN_SESSION)
+    with restarting(node, alice):
+        node.torsion("down", within=IN_SESSION)
+        node.torsion("up", within=IN_SESSION)
+
+
+def test_a_shepherd_killed_in_an_earlier_scope_leaves_nothing(node, alice):
+    node.join(within=IN_SESSION)
+    job, shell = alice.start_gated(*node.here, before=f"(setsid sleep 999 &); echo {OWN_GROUP} >in")
+    scope = Path((alice.work / "in").read_text()).parent
+    node.torsion("down", within=IN_SESSION)
+    node.torsion("up", within=IN_SESSION)
+    shell.parent().parent().kill()
+    assert alice.wait_for(job)["exit_status"] == "-4"
+    wait_until(lambda: not scope.exists(), "the earlier scope to go")
+
+
+def test_a_job_may_lock_any_memory_and_has_its_users_limits(node, alice):
+    node.join(within=IN_SESSION)
+    assert alice.output_of("ulimit -l; ulimit -n", *node.here) == "unlimited\n777\n"
+
+
+def test_in_a_shared_group_a_node_polls_and_says_so(node, alice):
+    node.join(within=IN_SCOPE)
+    assert re.match("polling, because .* has other processes", node.containment())
+    check_ran_out(alice.wait_for(alice.qsub(HOG, *node.here, "-l", "mem=100mb")))
