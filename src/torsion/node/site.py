@@ -90,6 +90,8 @@ class Site:
         rules = f"{home.pam_rules}/{identity.PAM_SERVICE}"
         if self.shared and not os.path.exists(rules):
             os.makedirs(home.pam_rules, exist_ok=True)
+            # PAM complains to the system's log if it finds no fallback.
+            homes.write_whole(f"{home.pam_rules}/other", b"session required pam_deny.so\n")
             homes.write_whole(rules, identity.PAM_RULES)
 
     def _claim_cgroups(self) -> None:
