@@ -149,7 +149,8 @@ def test_pbsnodes(cluster):
     assert cluster.ok("pbsnodes", "-ln") == f"{HOST:20} {'offline,job-exclusive':26} bad disk\n"
     cluster.ok("pbsnodes", "-c", "-N", "", HOST)
     cluster.kill("pbs_mom")
-    wait_until(lambda: cluster.ok("pbsnodes", "-ln") == f"{HOST:20} down,job-exclusive\n")
+    wait_until(lambda: cluster.ok("pbsnodes", "-l") == f"{HOST:20} down,job-exclusive\n")
+    assert cluster.ok("pbsnodes", "-ln").endswith(" down (its pbs_mom is not connected)\n")
     result = cluster.run("pbsnodes", "nosuch")
     assert result.returncode == 1
     assert result.stderr == "pbsnodes: Unknown node  MSG=cannot locate specified node\n"

@@ -11,7 +11,7 @@ COMMAND = Command(
     {
         "a": ("", "show all nodes (the default)"),
         "l": ("", "list nodes that are down or offline, or in a given state, or all"),
-        "n": ("", "with -l, show notes too"),
+        "n": ("", "with -l, show notes and reasons too"),
         "o": ("", "mark nodes offline: their jobs go on, and no new ones start"),
         "c": ("", "clear the offline mark"),
         "N": ("NOTE", "set the nodes' note; an empty one clears it"),
