@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -8,6 +9,19 @@ from tests.support.shell import check_no_faults
 
 settings.register_profile("untimed", deadline=None, suppress_health_check=["too_slow"])
 settings.load_profile("untimed")
+
+
+@pytest.fixture(autouse=True)
+def share_of_the_machine(request, tmp_path_factory):
+    """A test marked `alone` would starve the daemons of those that set short time limits."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
+    with open(folder / "machine.lock", "w") as machine:
+        with open(folder / "turnstile.lock", "w") as turnstile:
+            fcntl.flock(turnstile, fcntl.LOCK_EX)
+            alone = request.node.get_closest_marker("alone")
+            fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture

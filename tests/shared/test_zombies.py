@@ -61,7 +61,7 @@ class Scene:
         for host in self.nodes:
             wait_until(lambda host=host: "jobs" not in self.network.wait_for_node(host.name))
             assert not host.processes("sleep")
-        assert "unconfirmed" not in self.comment()
+        wait_until(lambda: "unconfirmed" not in self.comment())
         assert self.alice.output_of("pbsdsh -s hostname", "-l", "nodes=n1+n2") == "n1\nn2\n"
 
 

@@ -22,6 +22,7 @@ def has_room():
     return hard_files > 2 * AT_ONCE and not 0 <= processes < 3 * AT_ONCE
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(not has_room(), reason="the limits on processes or open files are too low")
 def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_cluster):
     cluster = make_cluster()
