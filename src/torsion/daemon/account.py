@@ -3,15 +3,8 @@
 import grp
 import os
 import pwd
-from typing import NamedTuple
 
-
-class Account(NamedTuple):
-    user: str
-    uid: int
-    group: str
-    home: bytes
-    shell: bytes
+from torsion.model.account import Account, job_shell
 
 
 def own_account() -> Account:
@@ -30,6 +23,4 @@ def own_account() -> Account:
     chosen = os.environ.get("HOME", "")
     if os.path.isabs(chosen) and os.path.isdir(chosen) and os.stat(chosen).st_uid == uid:
         home = chosen
-    if os.path.basename(shell) in ("", "nologin", "false"):
-        shell = "/bin/sh"
-    return Account(user, uid, group, os.fsencode(home), os.fsencode(shell))
+    return Account(user, uid, group, os.fsencode(home), os.fsencode(job_shell(shell)))

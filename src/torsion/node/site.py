@@ -15,7 +15,6 @@ from torsion.daemon.account import own_account
 from torsion.home import Home, host_name
 from torsion.model.settings import Hardware
 from torsion.shepherd import cgroups, identity
-from torsion.shepherd.orders import Account
 from torsion.wire.link import NodeSettings
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class Site:
     def __init__(self, home: Home, *, runs_jobs: bool) -> None:
         self.home = home
         self.shared = bool(home.roles())
-        self.own_account = Account(*own_account())
+        self.own_account = own_account()
         self.settings = NodeSettings()
         self.address = ""  # The one from which it reaches the server.
         self.cpus = _cpus_by_core()

@@ -16,7 +16,7 @@ from torsion.shepherd.guarding import Guard
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import JournalLedger
 from torsion.shepherd.orders import End, Remarks, Task, Template
-from torsion.shepherd.spares import SpareFile, SpareFolder
+from torsion.shepherd.spares import SpareFile, SpareFolder, remove_file
 from torsion.shepherd.tending import Tending
 from torsion.wire.packing import unpack
 
@@ -112,7 +112,7 @@ class Custody:
             owner = template.uid if template.account is None and os.geteuid() == 0 else -1
             files.append((b"script", task.script_path, template.script, 0o700, owner))
         for label, path, content, mode, owner in files:
-            cleanup.callback(_remove, path)
+            cleanup.callback(remove_file, path)
             if label not in self._spare_files:
                 self._spare_files[label] = SpareFile(label)
             self._spare_files[label].lend(path, content, mode, owner)
@@ -134,8 +134,3 @@ class Custody:
         if self._deputy:
             self._deputy.dismiss(self._channel.waiter.wait)
             self._deputy = None
-
-
-def _remove(path: bytes) -> None:
-    with suppress(OSError):
-        os.unlink(path)

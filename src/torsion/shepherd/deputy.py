@@ -14,13 +14,14 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torsion.home import Home
+from torsion.model.account import Account
 from torsion.pbs.text import describe_error
 from torsion.shepherd import identity, login, orders, processes
 from torsion.shepherd.cgroups import Cgroup, Layout
 from torsion.shepherd.channel import Channel, Waiter, close_all_but
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import Board
-from torsion.shepherd.orders import Account, Remarks, Task, Template
+from torsion.shepherd.orders import Remarks, Task, Template
 from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.tending import Tending
 from torsion.wire.packing import unpack

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import describe_error
 from torsion.pbs.units import format_size
@@ -107,7 +108,7 @@ class Guard:
             self._dismiss()
             return End(*fields)
         deputy.channel.inbox.clear()
-        deputy.account = orders.Account(*fields)
+        deputy.account = Account(*fields)
         return None
 
     def _dismiss(self) -> None:

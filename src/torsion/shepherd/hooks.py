@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
+from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.pbs.units import format_duration
 from torsion.shepherd import orders
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launchers import Launch, pooled
-from torsion.shepherd.orders import Account, End, Remarks, Task, Template
+from torsion.shepherd.orders import End, Remarks, Task, Template
 
 PROLOGUE, USER_PROLOGUE = "prologue", "prologue.user"
 EPILOGUE, USER_EPILOGUE, PRECANCEL = "epilogue", "epilogue.user", "epilogue.precancel"

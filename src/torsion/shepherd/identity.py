@@ -7,7 +7,7 @@ import pwd
 import resource
 from contextlib import suppress
 
-from torsion.shepherd.orders import Account
+from torsion.model.account import Account, job_shell
 
 PAM_SERVICE = "torsion"
 PAM_RULES = b"session optional pam_limits.so\n"
@@ -40,9 +40,7 @@ def look_up(user: str, uid: int) -> tuple[Account, int]:
         group = grp.getgrgid(entry.pw_gid).gr_name
     except KeyError:
         group = str(entry.pw_gid)
-    # Sites close their nodes to logins this way, and still mean jobs to run.
-    usable = os.path.basename(entry.pw_shell) not in ("", "nologin", "false")
-    shell = entry.pw_shell if usable else "/bin/sh"
+    shell = job_shell(entry.pw_shell)
     return Account(user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)), entry.pw_gid
 
 

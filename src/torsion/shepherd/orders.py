@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torsion.model.account import Account
+
 # Downwards. A template, and a login's changes, hold until the next ones.
 TEMPLATE = "template"
 LOGIN = "login"  # Also upwards, after a real login.
@@ -27,14 +29,6 @@ CONCLUDED = "concluded"
 NO_LOGIN, REAL_LOGIN, CACHED_LOGIN = range(3)
 # As in torsion.model.run.Ending.
 FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME = range(5)
-
-
-class Account(NamedTuple):
-    user: str
-    uid: int
-    group: str
-    home: bytes
-    shell: bytes
 
 
 class Template(NamedTuple):

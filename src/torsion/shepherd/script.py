@@ -6,14 +6,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from torsion.home import Home
+from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.shepherd import login, orders
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launchers import Launch, launcher_for, tightened
-from torsion.shepherd.orders import Account, Task, Template
+from torsion.shepherd.orders import Task, Template
 from torsion.shepherd.outputs import Outputs
+from torsion.shepherd.spares import remove_file
 from torsion.shepherd.watch import Watch
 
 _NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
@@ -96,7 +98,7 @@ class Script:
         dump_path = variables[b"TMPDIR"] + b"/.login"
         with ExitStack() as cleanup:
             dump = cleanup.enter_context(open(dump_path, "w+b"))
-            cleanup.callback(_remove, dump_path)
+            cleanup.callback(remove_file, dump_path)
             # The command is on stdin too, for the shell that a profile may `exec` in its place.
             reading, writing = os.pipe()
             cleanup.callback(os.close, reading)
@@ -161,8 +163,3 @@ class Script:
             raise Failed(status, note) from None
         self.began = not is_login
         self._watch.follow(pid)
-
-
-def _remove(path: bytes) -> None:
-    with suppress(OSError):
-        os.unlink(path)

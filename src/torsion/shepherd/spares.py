@@ -35,8 +35,7 @@ class SpareFile:
 
     def discard(self) -> None:
         if self._path:
-            with suppress(OSError):
-                os.unlink(self._path)
+            remove_file(self._path)
         self._path, self._holds = b"", None
 
     def _look(self) -> object:
@@ -103,3 +102,8 @@ def _write(path: bytes, content: bytes, mode: int, owner: int) -> None:
         os.utime(descriptor, ns=(written_ns, written_ns))
     finally:
         os.close(descriptor)
+
+
+def remove_file(path: bytes) -> None:
+    with suppress(OSError):
+        os.unlink(path)

@@ -8,6 +8,7 @@ import signal
 import time
 
 from torsion.home import Home
+from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import counted, describe_error
 from torsion.shepherd import hooks, login, orders
@@ -17,7 +18,7 @@ from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.keeper import Setting
 from torsion.shepherd.launchers import tightened
 from torsion.shepherd.ledgers import Ledger
-from torsion.shepherd.orders import Account, End, Remarks, Task, Template
+from torsion.shepherd.orders import End, Remarks, Task, Template
 from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.script import Failed, Script, starting_variables
 from torsion.shepherd.shipping import Shipping
