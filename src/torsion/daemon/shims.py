@@ -9,8 +9,9 @@ from torsion.home import Home
 
 PACKAGES = os.path.dirname(os.path.dirname(torsion.__file__))
 _FOR_JOBS = (
-    *("pbs_tmrsh", "pbsdsh", "pbsnodes", "qdel", "qhold", "qmgr", "qrls", "qstat", "qsub"),
-    "torsion",
+    *("momctl", "msub", "pbs_tmrsh", "pbsdsh", "pbsnodes", "qalter", "qdel", "qdisable", "qenable"),
+    *("qhold", "qmgr", "qmove", "qorder", "qrerun", "qrls", "qrun", "qselect", "qsig", "qstart"),
+    *("qstat", "qstop", "qsub", "qterm", "torsion", "tracejob"),
 )
 # A job that loads another Python's module sets variables that would break ours.
 _ISOLATION = "-EP"

@@ -94,6 +94,10 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     stage_in: tuple[Staging, ...] = ()
     stage_out: tuple[Staging, ...] = ()
     interactive: bool = False  # With an empty script it runs a login shell.
+    forwards_x11: bool = False
+    group: str = ""  # Empty for the user's own.
+    job_type: str = ""  # Picks the site's prologue.TYPE and epilogue.TYPE.
+    from_msub: bool = False
 
 
 class Body(Struct, frozen=True, array_like=True):

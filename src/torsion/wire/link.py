@@ -33,6 +33,7 @@ class RunStatus(Struct, array_like=True):
     end: RunEnd | None = None
     prepared: bool = False
     script_ended: bool = False  # Told only of a parallel run.
+    walltime_s: int | None = None  # The limit that the node is enforcing, if it knows.
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -126,13 +127,27 @@ class Stop(Order):
     kill_delay_s: int
 
 
+class Amend(Order):
+    """A new walltime, from the run's beginning. Repeated until the node reports it."""
+
+    run: RunId
+    walltime_s: int
+
+
+class Signal(Order):
+    """For the run's processes on this node. Never repeated."""
+
+    run: RunId
+    number: int
+
+
 class Forget(Order):
     """These runs' ends are committed."""
 
     runs: list[RunId]
 
 
-ToNode = Welcome | Refuse | Ping | Start | Go | Stop | Forget
+ToNode = Welcome | Refuse | Ping | Start | Go | Stop | Amend | Signal | Forget
 
 
 class CallRun(Message):

@@ -134,6 +134,15 @@ class Send(Message):
     host: str
 
 
+class Inspect(Message):
+    """momctl's request to a host's pbs_mom. `subject` is the attribute or the job."""
+
+    host: str
+    action: Literal["diagnose", "query", "cycle", "clear"] = "diagnose"
+    level: Count = 0
+    subject: str = ""
+
+
 class PickUp(Message):
     """The other end's answer to a Reach or a Send."""
 
@@ -217,6 +226,11 @@ class Tokens(Message):
     rows: list[tuple[str, ...]]
 
 
+class Lines(Message):
+    lines: list[str]
+    resume: int | None = None
+
+
 class Enrolled(Message):
     certificate: bytes = b""
     authority: bytes = b""
@@ -224,4 +238,4 @@ class Enrolled(Message):
 
 Reply = (
     Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
-) | Enrolled
+) | (Lines | Enrolled)
