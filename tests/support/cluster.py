@@ -8,6 +8,7 @@ import psutil
 from tests.support.shell import (
     COMMANDS,
     HOST,
+    STAND_INS,
     Shell,
     is_alive,
     kill_all,
@@ -27,7 +28,7 @@ class Cluster(Shell):
         variables = {
             "HOME": str(self.user_home),
             "LANG": "C.UTF-8",
-            "PATH": f"{COMMANDS}:/usr/bin:/bin",
+            "PATH": f"{COMMANDS}:{STAND_INS}:/usr/bin:/bin",
             "TMPDIR": str(folder),
             "TORSION_HOME": str(self.home),
         }
@@ -54,6 +55,9 @@ class Cluster(Shell):
                     fields = dict(word.split("=", 1) for word in message.split())
                     records.append((letter, job_id, fields))
         return records
+
+    def mails(self):
+        return [path.read_text() for path in sorted(self.home.glob("mail/[0-9]*"))]
 
     def processes(self):
         """Every live process that this cluster started: they all inherit its TORSION_HOME."""

@@ -11,6 +11,7 @@ import psutil
 
 from tests.support.shell import (
     COMMANDS,
+    STAND_INS,
     Shell,
     check_no_faults,
     is_alive,
@@ -25,7 +26,7 @@ from torsion.node.site import cgroup_prefix
 PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
 LAB_GROUP = 2100
-PATH = f"{COMMANDS}:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{COMMANDS}:{STAND_INS}:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def run(*words, **options):

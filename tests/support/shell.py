@@ -13,6 +13,7 @@ import psutil
 from torsion.shepherd import cgroups, processes
 
 COMMANDS = Path(sys.executable).parent
+STAND_INS = Path(__file__).with_name("programs")
 HOST = os.uname().nodename
 PATIENCE_S = int(os.environ.get("TORSION_TEST_PATIENCE", 120))
 

@@ -6,7 +6,7 @@ from tests.support.shell import HOST, number_of
 REFUSALS = [
     (["-Y"], 2, "invalid option -- 'Y'"),
     (["-N"], 2, "option requires an argument -- 'N'"),
-    (["-X"], 2, "-X is not supported"),
+    (["-D", "/"], 2, "option -D is not supported: a root directory"),
     (["-x"], 2, "-x goes with -I"),
     (["-I", "-t", "1-2"], 2, "-I and -t do not go together"),
     (["-W", "stagein=a"], 2, "is not PATH_ON_NODE@HOST:PATH"),

@@ -12,7 +12,7 @@ SCRIPT = "#!/bin/sh\n#PBS -N caf\u00e9\n#PBS -l walltime=10\necho hello\n"
 
 
 def words_of(text, warnings=None):
-    return [words for _, words in find_directives(text.encode(), "#PBS", warnings or [])]
+    return [words for _, words in find_directives(text.encode(), ("#PBS",), warnings or [])]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_directives_as_people_type_them(line, words):
 
 def test_a_directive_after_the_first_command_draws_a_warning():
     warnings = []
-    assert find_directives(b"#PBS -h\ncd\n#PBS -z\n", "#PBS", warnings) == [(1, ["-h"])]
+    assert find_directives(b"#PBS -h\ncd\n#PBS -z\n", ("#PBS",), warnings) == [(1, ["-h"])]
     assert warnings == ["line 3: directives after the first command are ignored"]
 
 

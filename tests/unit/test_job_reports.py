@@ -1,7 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.commands.job_reports import full_text, table_line
+from torsion.commands.job_reports import FullTexts, table_line
+
+
+def full_text(row, *, wrap):
+    return FullTexts(wrap=wrap).text(row)
 
 
 def test_long_values_wrap_where_torque_wraps_them():

@@ -36,7 +36,7 @@ def capacity_of(nodes):
 def request_for(text):
     asked = dict(pair.split("=", 1) for pair in text.split(","))
     normal = {name: resources.normalize(name, value) for name, value in asked.items()}
-    return resources.to_request(resources.with_defaults(normal))
+    return resources.to_request(resources.completed(normal))
 
 
 @given(clusters, chunks(st.just(True)))

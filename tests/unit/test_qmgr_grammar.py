@@ -30,10 +30,10 @@ def test_bad_commands(text):
 
 def test_input_is_split_at_line_ends_and_semicolons_outside_quotes():
     text = "\ufeffl s; l q # why\r\n# all\r\ns n a note = 'x;#y'\n"
-    assert split_commands(text) == ["l s", "l q", "s n a note = 'x;#y'"]
+    assert split_commands(text) == [(1, "l s"), (1, "l q"), (3, "s n a note = 'x;#y'")]
 
 
 @given(st.lists(st.sampled_from([*"a =,;#'\"", "\\x22", "\\x5c"]), min_size=1).map("".join))
 def test_a_printed_value_is_read_back_the_same(value):
-    (text,) = split_commands(f"set node a note = {quote(value)}")
+    ((_, text),) = split_commands(f"set node a note = {quote(value)}")
     assert parse_command(text).assignments == [("note", "=", value)]

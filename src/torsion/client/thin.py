@@ -53,8 +53,8 @@ class Session:
         """The fields are those of torsion.wire.requests. A refusal raises PbsError."""
         return self._complete(_enveloped(request), sent=False)
 
-    def pages(self, request: dict[str, object]) -> Iterator[list[str]]:
-        """The rows of a listing. The server makes the next page while the caller uses this one."""
+    def pages(self, request: dict[str, object]) -> Iterator[Reply]:
+        """The pages of a listing. The server makes the next page while the caller uses this one."""
         page = self.ask(request)
         while page["resume"] is not None:
             message = _enveloped(request | {"resume": page["resume"]})
@@ -62,9 +62,9 @@ class Session:
                 self._send(message)
             except OSError:
                 self.close()
-            yield page["rows"]
+            yield page
             page = self._complete(message, sent=self._socket is not None)
-        yield page["rows"]
+        yield page
 
     def close(self) -> None:
         if self._socket is not None:
@@ -135,7 +135,7 @@ class Session:
             stopped_for_s = time.time() - os.stat(home.stopped_file).st_mtime
         except OSError:
             return f"{home.front_daemon()} is not running; start it with `torsion up`"
-        cause = "the cluster was stopped by `torsion down`; start it with `torsion up`"
+        cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
         if stopped_for_s > self._patience_s:
             raise Unreachable(cause, in_doubt=in_doubt)
         return cause

@@ -1,5 +1,7 @@
 """What the passing of time decides, so that no passing state lasts for ever."""
 
+from heapq import heappop
+
 from torsion.cluster import enrolment, jobs, runs, service
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
@@ -24,6 +26,9 @@ _MANY_NODES, _MANY_SHARE = 2, 0.3
 def tick(cluster: Cluster) -> None:
     for live in list(cluster.stopping.values()):
         _check_stop(cluster, live)
+    while cluster.alarms and cluster.alarms[0][0] <= cluster.now.wall:
+        if job := cluster.jobs.get(heappop(cluster.alarms)[1]):
+            jobs.refresh(cluster, job)
     now = cluster.now.uptime
     elapsed_s = now - cluster.nodes_checked_at
     if elapsed_s < _CHECK_NODES_EVERY_S:
@@ -71,7 +76,7 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
     run, now = live.record, cluster.now.uptime
     job = cluster.jobs[run.number]
     answer_s = _DELETE_ANSWER_S if run.stop_reason else cluster.server.job_start_timeout
-    patience_s = cluster.kill_delay(job) + _STOP_PATIENCE_S
+    patience_s = cluster.kill_delay(job, run) + _STOP_PATIENCE_S
     overdue = now - live.phase_since > patience_s
     for part in live.parts.values():
         node = part.node
@@ -85,12 +90,12 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
             runs.order_stop(cluster, part)
     if not overdue:
         return
-    if run.result is None or not runs.will_rerun(cluster, run):
+    if not runs.will_rerun(cluster, run):
         runs.complete_unconfirmed(cluster, live)
-    elif run.result.never_began:
+    elif run.result and run.result.never_began:
         runs.undo(cluster, live, run.result.note)
     elif now - live.phase_since > cluster.server.node_lost_timeout:
-        why = f"{run.result.note}, and its other nodes did not confirm that it is gone"
+        why = f"{runs.why_stopping(run)}, and not all its nodes confirmed that it is gone"
         runs.disown(cluster, live, why, requeue=_may_overlap(cluster, job))
 
 
@@ -132,9 +137,9 @@ def _check_silence(cluster: Cluster, part: Part) -> None:
     why = f"{node.record.name} has been silent for {cluster.now.uptime - node.heard_at:.0f} s"
     if run.phase is RunPhase.UNCONFIRMED and silent_s > timeout_s:
         runs.disown(cluster, live, why)
-    elif run.phase is RunPhase.ACTIVE and run.launched and not (part.rank and run.script_ended):
+    elif run.phase is RunPhase.ACTIVE and run.launched and not runs.is_dispensable(cluster, part):
         job = cluster.jobs[run.number]
-        walltime_s = job.shape.request.walltime_s
+        walltime_s = run.walltime_s
         ran_s = cluster.now.wall - run.started_at
         if live.began_at is not None:
             ran_s = min(ran_s, cluster.now.uptime - live.began_at)

@@ -6,11 +6,10 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from torsion.cluster import rights, service
-from torsion.cluster.attributes import parse_name
 from torsion.cluster.events import Answer, Caller, Credential, Enrolling, Notice
 from torsion.cluster.state import Cluster, LiveNode, Refusal
 from torsion.model.settings import Node, Role, Token
-from torsion.pbs import access, errors
+from torsion.pbs import access, errors, values
 from torsion.pbs.text import one_line
 from torsion.wire.addresses import token_name
 from torsion.wire.openings import Enrol
@@ -114,7 +113,7 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     token = cluster.tokens.get(token_name(digest))
     if token is None or token.digest != digest:
         raise ValueError("its token was revoked, or was never made by this cluster")
-    name = parse_name(request.name)
+    name = values.name(request.name)
     if len(name) > 64:
         raise ValueError("a host's name has at most 64 characters")
     host = cluster.hosts.get(name)

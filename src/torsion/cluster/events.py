@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from torsion.model.job import SERVER_HOST, Job
+from torsion.model.job import SERVER_HOST, Job, Spec
 from torsion.model.records import Changes
 from torsion.model.run import Run
 from torsion.wire.link import FromNode, ToNode
@@ -26,6 +26,11 @@ class Caller(Struct, frozen=True):
     operator: bool = False  # True of managers too.
     via: str = SERVER_HOST
     barred: str = ""  # Why this caller may have no jobs.
+    other_groups: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.user}@{self.host}"
 
 
 class Credential(Struct, frozen=True):
@@ -41,6 +46,9 @@ class Recalled(Struct):
 
     jobs: dict[int, Job] = {}
     runs: dict[tuple[int, int], Run] = {}
+    # Of the jobs that are to be altered or moved.
+    specs: dict[int, Spec] = {}
+    variables: dict[int, bytes] = {}
 
 
 class Asked(Struct):
@@ -50,6 +58,13 @@ class Asked(Struct):
     request: Change
     recalled: Recalled
     shortage: str = ""  # Why there is no room for new jobs, if there is none.
+
+
+class Routable(Struct):
+    """A job in a routing queue may try its destinations again."""
+
+    number: int
+    spec: Spec
 
 
 class Heard(Struct):
@@ -83,7 +98,7 @@ class Tick(Struct):
     pass
 
 
-Event = Asked | Heard | Enrolling | Refused | LinkClosed | Tick
+Event = Asked | Routable | Heard | Enrolling | Refused | LinkClosed | Tick
 
 
 class Answer(Struct):

@@ -1,14 +1,54 @@
 """A job's state follows from its facts. Whatever changes those calls `refresh`."""
 
+from heapq import heappush
+
+from torsion.cluster import mail
 from torsion.cluster.events import Finished
 from torsion.cluster.state import Cluster
 from torsion.model.array import Array
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.ranges import Ranges
+from torsion.model.records import Happening
+from torsion.model.request import Shape
 from torsion.model.run import Run, RunPhase
 from torsion.model.transitions import set_state
 from torsion.pbs import exit_status
 from torsion.pbs.text import counted
+
+
+def enter(cluster: Cluster, job: Job) -> None:
+    """Takes a new or recovered job into memory."""
+    job.shape = cluster.intern(job.shape)
+    cluster.jobs[job.number] = job
+    cluster.queued.add(job.shape, job.unfinished)
+    set_alarm(cluster, job)
+
+
+def set_alarm(cluster: Cluster, job: Job) -> None:
+    if job.not_before is not None:
+        heappush(cluster.alarms, (job.not_before, job.number))
+
+
+def is_early(cluster: Cluster, job: Job) -> bool:
+    return job.not_before is not None and job.not_before > cluster.now.wall
+
+
+def reshape(cluster: Cluster, job: Job, shape: Shape) -> None:
+    """The caller refreshes the job."""
+    leave_lines(cluster, job)
+    for tally, count in (
+        (cluster.queued, job.unfinished),
+        (cluster.running, len(cluster.runs_of.get(job.number, ()))),
+    ):
+        tally.add(job.shape, -count)
+        tally.add(shape, count)
+    _note_room(cluster, job.shape.queue)
+    job.shape = cluster.intern(shape)
+
+
+def leave_lines(cluster: Cluster, job: Job) -> None:
+    cluster.waiting.discard(job)
+    cluster.routing.discard(job)
 
 
 def refresh(cluster: Cluster, job: Job) -> None:
@@ -16,8 +56,12 @@ def refresh(cluster: Cluster, job: Job) -> None:
     array = job.array
     if array and job.outcome is None and not array.waiting and not array.running:
         job.outcome = _array_outcome(cluster, array)
+        mail.note_array_end(cluster, job)
         cluster.effects.append(Finished(job.number, whole=True))
-    set_state(job, _state(cluster, job))
+    state = _state(cluster, job)
+    if state is JobState.WAITING and job.state is not state:
+        set_alarm(cluster, job)
+    set_state(job, state)
     if job.state is JobState.QUEUED and job.eligible_at is None:
         job.eligible_at = cluster.now.wall
     line_up(cluster, job)
@@ -31,15 +75,23 @@ def refresh(cluster: Cluster, job: Job) -> None:
 
 def line_up(cluster: Cluster, job: Job) -> None:
     array = job.array
+    if cluster.queues[job.shape.queue].routes:
+        if job.outcome is None:
+            cluster.routing.add(job)
+        else:
+            cluster.routing.discard(job)
+            cluster.unrouted.pop(job.shape, None)
+        return
     if array:
-        can_start = not (job.awaits or array.at_limit()) and bool(array.ready())
+        free = not (job.dependent or array.at_limit() or is_early(cluster, job))
+        can_start = free and bool(array.ready())
     else:
         can_start = job.state is JobState.QUEUED and job.number not in cluster.deferred
     if can_start:
-        cluster.waiting.add(job.shape, job.number)
+        cluster.waiting.add(job)
         cluster.needs_scheduling = True
     else:
-        cluster.waiting.discard(job.shape, job.number)
+        cluster.waiting.discard(job)
 
 
 def announce(cluster: Cluster, job: Job, element: int | None, run: Run | None) -> None:
@@ -51,6 +103,7 @@ def announce(cluster: Cluster, job: Job, element: int | None, run: Run | None) -
 def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outcome) -> None:
     """Gives a job, or an element that was running, its one outcome."""
     array = job.array
+    _uncount(cluster, job, 1 if element is not None else job.unfinished)
     if array is None or element is None:
         job.outcome = outcome
     else:
@@ -69,9 +122,10 @@ def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) ->
     if not dropped:
         return
     array.waiting -= dropped
+    _uncount(cluster, job, len(dropped))
     _note_failure(array, array.index(dropped.bounds[0]), exit_status.DELETED)
     for element in cluster.dependants.get(job.number, ()):
-        if element is not None and array.position(element) in dropped:
+        if element is None or array.position(element) in dropped:
             announce(cluster, job, element, None)
     cluster.effects.append(Finished(job.number, whole=False))
 
@@ -84,16 +138,35 @@ def end_unrun(cluster: Cluster, job: Job, status: int | None, comment: str) -> N
     refresh(cluster, job)
 
 
+def abort(cluster: Cluster, job: Job, comment: str) -> None:
+    """Ends a waiting job that can never start."""
+    cluster.record(Happening.ABORTED, job, comment)
+    end_unrun(cluster, job, exit_status.DELETED, comment)
+    mail.note_abort(cluster, job, comment)
+
+
+def _uncount(cluster: Cluster, job: Job, count: int) -> None:
+    cluster.queued.add(job.shape, -count)
+    _note_room(cluster, job.shape.queue)
+
+
+def _note_room(cluster: Cluster, queue_name: str) -> None:
+    queue = cluster.queues[queue_name]
+    if queue.max_queuable or queue.max_user_queuable:
+        cluster.unrouted.clear()
+
+
 def _state(cluster: Cluster, job: Job) -> JobState:
     if job.outcome is not None:
         return JobState.COMPLETE
     if job.array:
         if job.array.running:
             return JobState.RUNNING
-        return JobState.QUEUED if job.array.ready() and not job.awaits else JobState.HELD
-    if live := cluster.live_run(job.number, None):
+    elif live := cluster.live_run(job.number, None):
         return JobState.RUNNING if live.record.phase is RunPhase.ACTIVE else JobState.EXITING
-    return JobState.HELD if job.holds or job.awaits else JobState.QUEUED
+    if job.holds or job.dependent or (job.array and not job.array.ready()):
+        return JobState.HELD
+    return JobState.WAITING if is_early(cluster, job) else JobState.QUEUED
 
 
 def _note_failure(array: Array, element: int, status: int) -> None:

@@ -1,12 +1,14 @@
 """qmgr's changes to the server, queues and nodes. A command applies whole or not at all."""
 
+from msgspec.structs import replace
+
 from torsion.cluster import rights, runs, service
-from torsion.cluster.attributes import Settings, assigned, parse_name
+from torsion.cluster.attributes import Settings, assigned
 from torsion.cluster.events import Caller, Notice
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.run import Ending, RunEnd
-from torsion.model.settings import Node, Queue
-from torsion.pbs import errors
+from torsion.model.settings import Node, Queue, Server
+from torsion.pbs import errors, obsolete, values
 from torsion.pbs.ids import names_server
 from torsion.pbs.text import one_line
 from torsion.wire.requests import Done, Manage
@@ -22,10 +24,14 @@ def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
     if request.kind != "server" and not request.names:
         raise errors.UsageError(f"Syntax error - name the {request.kind}")
     handler = {"server": _server, "queue": _queues, "node": _nodes}[request.kind]
-    warnings = handler(cluster, request)
+    notices = {name: obsolete.notice(request.kind, name) for name, _, _ in request.assignments}
+    effective = [each for each in request.assignments if not notices[each[0]]]
+    warnings = handler(cluster, replace(request, assignments=effective))
+    warnings += filter(None, notices.values())
     cluster.needs_scheduling = True
+    cluster.unrouted.clear()
     words = [request.verb, request.kind, *request.names, *map("".join, request.assignments)]
-    text = f"{' '.join(words)}, at request of {caller.user}@{caller.host}"
+    text = f"{' '.join(words)}, at request of {caller.title}"
     cluster.effects.append(Notice(one_line(text)))
     return Done(warnings=warnings)
 
@@ -43,15 +49,17 @@ def find_node(cluster: Cluster, name: str) -> LiveNode:
     return cluster.hosts[name]
 
 
-def _changed(record: Settings, request: Manage) -> Settings:
+def _changed(cluster: Cluster, record: Settings, request: Manage) -> Settings:
     for attribute, operator, text in request.assignments:
-        record = assigned(record, attribute, "" if request.verb == "unset" else operator, text)
+        operator = "" if request.verb == "unset" else operator
+        declared = (record if isinstance(record, Server) else cluster.server).extra_resc
+        record = assigned(record, attribute, operator, text, declared)
     return record
 
 
 def _new_name(name: str) -> str:
     try:
-        return parse_name(name)
+        return values.name(name)
     except ValueError as error:
         raise errors.refusal(errors.BAD_REQUEST, str(error)) from None
 
@@ -62,7 +70,7 @@ def _server(cluster: Cluster, request: Manage) -> list[str]:
         raise errors.refusal(errors.BAD_REQUEST, f"qmgr cannot {request.verb} a server")
     if not all(names_server(name, old.name) for name in request.names):
         raise errors.refusal(errors.BAD_REQUEST, f"this server is {old.name}")
-    server = _changed(old, request)
+    server = _changed(cluster, old, request)
     if server.next_job_number < old.next_job_number:
         cause = f"ids are never given out twice, so it cannot go below {old.next_job_number}"
         raise errors.refusal(errors.BAD_VALUE, cause, detail="for next_job_number")
@@ -87,21 +95,33 @@ def _queues(cluster: Cluster, request: Manage) -> list[str]:
                 raise errors.refusal(errors.QUEUE_EXISTS)
             if name[:1].isdigit():
                 raise errors.refusal(errors.BAD_REQUEST, "a queue's name cannot start with a digit")
-            changed[name] = _changed(Queue(_new_name(name)), request)
+            changed[name] = _changed(cluster, Queue(_new_name(name)), request)
         elif request.verb == "delete":
             find_queue(cluster, name)
-            if any(job.shape.queue == name for job in cluster.jobs.values()):
+            if _is_busy(cluster, name):
                 raise errors.refusal(errors.QUEUE_BUSY)
             changed[name] = None
         else:
-            changed[name] = _changed(find_queue(cluster, name), request)
-    cluster.changes.queues.update(changed)
+            changed[name] = new = _changed(cluster, old := find_queue(cluster, name), request)
+            if new.queue_type is not old.queue_type and _is_busy(cluster, name):
+                raise errors.refusal(errors.BAD_REQUEST, "a queue that has jobs keeps its type")
     for name, queue in changed.items():
         if queue:
-            cluster.queues[name] = queue
+            cluster.queues[name] = queue = replace(queue, modified_at=cluster.now.wall)
         else:
             del cluster.queues[name]
-    return []
+        cluster.changes.queues[name] = queue
+    return [
+        f"{name} is another server's queue, and jobs are routed only within this one"
+        for queue in changed.values()
+        if queue and "route_destinations" in {each[0].lower() for each in request.assignments}
+        for name in queue.route_destinations
+        if not names_server(name.partition("@")[2], cluster.server.name)
+    ]
+
+
+def _is_busy(cluster: Cluster, queue: str) -> bool:
+    return any(job.shape.queue == queue for job in cluster.jobs.values())
 
 
 def _nodes(cluster: Cluster, request: Manage) -> list[str]:
@@ -118,7 +138,7 @@ def _nodes(cluster: Cluster, request: Manage) -> list[str]:
         records = [Node(_new_name(name)) for name in names]
     else:
         records = [find_node(cluster, name).record for name in names]
-    records = [_changed(record, request) for record in records]
+    records = [_changed(cluster, record, request) for record in records]
     for record in records:
         service.save(cluster, record)
     return [

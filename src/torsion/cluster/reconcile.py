@@ -129,6 +129,8 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
         walltime_s = status.usage.walltime_s if status.usage else 0.0
         starting.note_begun(cluster, live, status.session, walltime_s)
     runs.note_usage(part, status.usage)
+    if status.walltime_s not in (None, run.walltime_s) and run.phase is RunPhase.ACTIVE:
+        starting.order_amendment(cluster, part)
     if run.phase is not RunPhase.ACTIVE:
         if not status.stopping:
             runs.order_stop(cluster, part)

@@ -6,7 +6,10 @@ from torsion.model.settings import Server
 from torsion.pbs import access, errors
 
 
-def caller_of(server: Server, user: str, uid: int, group: str, via: str, server_uid: int) -> Caller:
+def caller_of(
+    server: Server, user: str, uid: int, groups: tuple[str, ...], via: str, server_uid: int
+) -> Caller:
+    """The first of `groups` is the user's own."""
     if via == SERVER_HOST:
         host = server.name
         manager = uid in (0, server_uid) or access.on_server(server.managers, user, host)
@@ -20,11 +23,15 @@ def caller_of(server: Server, user: str, uid: int, group: str, via: str, server_
     barred = ""
     if uid == 0 and server.shared and not root_allowed:
         barred = f"root's jobs are refused unless the server's acl_roots has {user}@{host}"
-    return Caller(user, uid, group, host, manager, manager or operator, via, barred)
+    return Caller(user, uid, groups[0], host, manager, manager or operator, via, barred, groups[1:])
 
 
 def owns(caller: Caller, job: Job) -> bool:
     return caller.user == job.shape.user and not caller.barred
+
+
+def may_see(server: Server, caller: Caller, job: Job) -> bool:
+    return server.query_other_jobs or may_change(caller, job)
 
 
 def may_change(caller: Caller, job: Job) -> bool:
@@ -35,7 +42,7 @@ def may_change(caller: Caller, job: Job) -> bool:
 def require(caller: Caller, *, manager: bool) -> None:
     if caller.manager if manager else caller.operator:
         return
-    cause = f"{caller.user}@{caller.host} is not {'a manager' if manager else 'an operator'}"
+    cause = f"{caller.title} is not {'a manager' if manager else 'an operator'}"
     raise errors.refusal(
         errors.UNAUTHORIZED, cause, detail="MSG=error in permissions (PERM_OPorMGR)"
     )

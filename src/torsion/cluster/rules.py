@@ -1,48 +1,61 @@
 """The ways into the server's rules. What they decide collects in the cluster's batch."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from msgspec import msgpack
 
 from torsion.cluster import (
+    alteration,
     control,
     deadlines,
     dependencies,
     enrolment,
     jobs,
     management,
+    quotas,
     reconcile,
+    routing,
     service,
     starting,
+    steering,
     submission,
 )
 from torsion.cluster.events import (
     Answer,
     Asked,
     Batch,
+    Caller,
     Enrolling,
     Event,
     Heard,
     LinkClosed,
     Now,
+    Recalled,
     Refused,
+    Routable,
 )
 from torsion.cluster.state import Cluster
 from torsion.model.records import Snapshot
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
-from torsion.pbs.ids import JobRef, parse_id
+from torsion.pbs.ids import JobRef, parse_id, split_range
 from torsion.scheduler import first_fit
-from torsion.wire.requests import (
-    Change,
-    Delete,
-    Hold,
-    MakeToken,
-    Problem,
-    Reply,
-    RevokeToken,
-    Submit,
-)
+from torsion.wire import requests
+from torsion.wire.requests import Change, Problem, Reply
+
+_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
+    requests.Submit: submission.submit,
+    requests.Delete: control.delete,
+    requests.Hold: control.hold,
+    requests.Alter: alteration.alter,
+    requests.Swap: alteration.swap,
+    requests.Move: routing.move,
+    requests.Signal: steering.signal,
+    requests.Rerun: steering.rerun,
+    requests.RunNow: steering.run_now,
+}
 
 
 def recover(snapshot: Snapshot, now: Now) -> Cluster:
@@ -52,8 +65,7 @@ def recover(snapshot: Snapshot, now: Now) -> Cluster:
     for node in snapshot.nodes:
         service.define(cluster, node)
     for job in snapshot.jobs:
-        job.shape = cluster.intern(job.shape)
-        cluster.jobs[job.number] = job
+        jobs.enter(cluster, job)
         dependencies.start_awaiting(cluster, job)
         jobs.line_up(cluster, job)
     for run in snapshot.runs:
@@ -67,6 +79,8 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
         reconcile.hear(cluster, event)
     elif isinstance(event, Asked):
         _answer(cluster, event)
+    elif isinstance(event, Routable):
+        routing.try_route(cluster, event)
     elif isinstance(event, LinkClosed):
         reconcile.link_closed(cluster, event)
     elif isinstance(event, Enrolling):
@@ -82,9 +96,11 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     """Schedules once for all the batch's events, so a job starts in the commit that allows it."""
     cluster.now = now
     if cluster.needs_scheduling and cluster.server.scheduling:
-        queues = cluster.queues
         starts = first_fit.starts(
-            cluster.waiting, cluster.capacity, lambda shape: queues[shape.queue].started
+            cluster.waiting,
+            cluster.capacity,
+            may_start=lambda shape: not quotas.why_no_start(cluster, shape),
+            queue_priority=lambda shape: cluster.queues[shape.queue].priority or 0,
         )
         for number, allotments in starts:
             starting.start(cluster, cluster.jobs[number], allotments)
@@ -96,17 +112,22 @@ def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
     """What to look up for `Asked.recalled`. Bad ids are left for the rules to refuse."""
     server = cluster.server.name
     named: list[JobRef] = []
-    if isinstance(request, Submit) and request.depend:
+    if isinstance(request, requests.Options) and request.depend:
         with suppress(errors.PbsError):
-            named += (ref for _, ref in parse_depend(request.depend, server))
-    elif isinstance(request, Delete | Hold):
+            depend = parse_depend(request.depend, server)
+            named += (term.job for term in (*depend.after, *depend.before))
+    if isinstance(request, requests.JobChange | requests.Swap):
         for text in request.jobs:
             with suppress(errors.PbsError):
-                named.append(parse_id(text, server))
+                named.append(parse_id(split_range(text)[0], server))
     return named
 
 
 def _answer(cluster: Cluster, event: Asked) -> None:
+    request, program = event.request, cluster.server.submit_filter
+    if program and isinstance(request, requests.Submit) and not request.filtered:
+        cluster.effects.append(Answer(event.client, requests.Unfiltered(program)))
+        return
     try:
         reply = _change(cluster, event)
     except errors.PbsError as error:
@@ -119,16 +140,12 @@ def _answer(cluster: Cluster, event: Asked) -> None:
 
 def _change(cluster: Cluster, event: Asked) -> Reply:
     request = event.request
-    if isinstance(request, Submit):
-        if event.shortage:
-            raise errors.refusal(errors.SYSTEM, event.shortage)
-        return submission.submit(cluster, event.caller, request, event.recalled)
-    if isinstance(request, Delete):
-        return control.delete(cluster, event.caller, request, event.recalled)
-    if isinstance(request, Hold):
-        return control.hold(cluster, event.caller, request, event.recalled)
-    if isinstance(request, MakeToken):
+    if event.shortage:
+        raise errors.refusal(errors.SYSTEM, event.shortage)
+    if isinstance(request, requests.Manage):
+        return management.manage(cluster, event.caller, request)
+    if isinstance(request, requests.MakeToken):
         return enrolment.make_token(cluster, event.caller, request)
-    if isinstance(request, RevokeToken):
+    if isinstance(request, requests.RevokeToken):
         return enrolment.revoke_token(cluster, event.caller, request)
-    return management.manage(cluster, event.caller, request)
+    return _ON_JOBS[type(request)](cluster, event.caller, request, event.recalled)

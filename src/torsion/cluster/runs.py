@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs
+from torsion.cluster import jobs, mail
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
@@ -56,7 +56,7 @@ def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
 
 def order_stop(cluster: Cluster, part: Part) -> None:
     run, node = part.live.record, part.node
-    delay = cluster.kill_delay(cluster.jobs.get(run.number))
+    delay = cluster.kill_delay(cluster.jobs.get(run.number), run)
     cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay))
 
 
@@ -68,8 +68,12 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
     if part.rank == 0:
         run.session = report.session or run.session
     # A sister's processes may be killed for memory before their node can say so.
-    ran_out = report.ending is Ending.FINISHED and report.exit_status == exit_status.OVER_MEMORY
-    if part.rank and run.script_ended and not ran_out and 0 in live.parts:
+    if part.rank and run.script_ended and not _ran_out(report) and 0 in live.parts:
+        cluster.save_run(run)
+        return
+    if report.ending is not Ending.FINISHED and is_dispensable(cluster, part) and 0 in live.parts:
+        note = f"it goes on without {part.node.record.name}: {report.note}"
+        cluster.record(Happening.NOTED, run, note)
         cluster.save_run(run)
         return
     if run.phase <= RunPhase.STOPPING:
@@ -82,6 +86,14 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
         stop(cluster, live)
 
 
+def is_dispensable(cluster: Cluster, part: Part) -> bool:
+    """Whether the job can do without this node."""
+    run = part.live.record
+    if not part.rank or not run.launched or run.phase > RunPhase.STOPPING:
+        return False
+    return run.script_ended or cluster.jobs[run.number].shape.fault_tolerant
+
+
 def undo(cluster: Cluster, live: LiveRun, why: str) -> None:
     """Requeues the job at once: its script has not begun, and now never can."""
     _uncount_start(cluster.jobs[live.record.number], live.record)
@@ -91,10 +103,16 @@ def undo(cluster: Cluster, live: LiveRun, why: str) -> None:
 def will_rerun(cluster: Cluster, run: Run) -> bool:
     """Whether the job is to be requeued once this run is gone from every node."""
     result = run.result
-    if result is None or run.stop_reason:
+    if run.stop_reason or not (result or run.rerun_reason):
         return False
+    cut_short = bool(run.rerun_reason or (result and result.ending is Ending.REBOOTED))
     rerunnable = cluster.jobs[run.number].rerunnable is not False
-    return result.never_began or (result.ending is Ending.REBOOTED and rerunnable)
+    return bool(result and result.never_began) or (cut_short and rerunnable)
+
+
+def why_stopping(run: Run) -> str:
+    note = run.result.note if run.result else ""
+    return run.stop_reason or run.rerun_reason or note or "the script has ended"
 
 
 def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
@@ -151,7 +169,7 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
     if finished and as_ordered and (part.rank or earlier):
         return _with_note(earlier, report.note)
     if earlier:
-        cause = finished and part.rank and report.exit_status == exit_status.OVER_MEMORY
+        cause = part.rank and _ran_out(report)
         scripts_own = finished and not part.rank and run.launched
         # The first node keeps the walltime. And a script may succeed without a node that was lost.
         stands = earlier.exit_status == exit_status.OVER_WALLTIME or (
@@ -165,6 +183,10 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
         return RunEnd(Ending.NEVER_BEGAN, f"did not start on {name}: {report.note}")
     ending = Ending.REBOOTED if report.ending is Ending.REBOOTED else Ending.LOST
     return RunEnd(ending, f"lost on {name}: {report.note}")
+
+
+def _ran_out(report: RunEnd) -> bool:
+    return report.ending is Ending.FINISHED and report.exit_status == exit_status.OVER_MEMORY
 
 
 def _with_note(result: RunEnd | None, note: str) -> RunEnd | None:
@@ -183,10 +205,10 @@ def _end(cluster: Cluster, live: LiveRun) -> None:
     if phase is RunPhase.UNCONFIRMED:
         job.unconfirmed_kills -= 1
         _confirm(cluster, run)
-    elif run.result and will_rerun(cluster, run):
-        if run.result.never_began:
+    elif will_rerun(cluster, run):
+        if run.result and run.result.never_began:
             _uncount_start(job, run)
-        _requeue(cluster, job, run, run.result.note)
+        _requeue(cluster, job, run, why_stopping(run))
     else:
         _conclude(cluster, job, live)
     _let_go(cluster, job, run)
@@ -217,6 +239,7 @@ def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> Non
     run.outcome = Outcome(min(now, max(ended_at, run.started_at)), status, comment)
     jobs.count_outcome(cluster, job, run.element, run.outcome)
     cluster.record(Happening.ENDED, run, comment)
+    mail.note_run_end(cluster, job, run)
 
 
 def _comment(run: Run, doubt: str = "") -> str:
@@ -253,6 +276,8 @@ def _let_go(cluster: Cluster, job: Job, run: Run) -> None:
     """The job no longer waits for word of this run."""
     runs = cluster.runs_of[job.number]
     del runs[run.element]
+    cluster.running.add(job.shape, -1)
+    cluster.needs_scheduling = True
     if not runs:
         del cluster.runs_of[job.number]
     for element in dict.fromkeys((run.element, None)):

@@ -19,6 +19,7 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
     if not record.submit_only:
         cluster.nodes[record.name] = node
         cluster.capacity.define(record)
+        cluster.unrouted.clear()
     review(cluster, node)
     configure(cluster, node)
     return node

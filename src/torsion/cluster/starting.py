@@ -1,20 +1,23 @@
 """Starting a run. On several nodes, all prepare first, and only then may the script begin."""
 
-from torsion.cluster import jobs
+from torsion.cluster import jobs, mail
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.model.run import Allotment, Run, RunPhase
-from torsion.wire.link import Go, Start
+from torsion.wire.link import Amend, Go, Start
 
 
-def start(cluster: Cluster, job: Job, allotments: tuple[Allotment, ...]) -> None:
+def start(
+    cluster: Cluster, job: Job, allotments: tuple[Allotment, ...], position: int | None = None
+) -> None:
+    """`position` picks an array's element. Without it, the first that is ready starts."""
     element = None
     job.attempts += 1
     job.starts += 1
     start_count = job.starts
     if array := job.array:
-        position = array.ready().bounds[0]
+        position = array.ready().bounds[0] if position is None else position
         element = array.index(position)
         array.waiting = array.waiting.without(position)
         array.running += 1
@@ -30,6 +33,7 @@ def start(cluster: Cluster, job: Job, allotments: tuple[Allotment, ...]) -> None
         started_at=now,
         start_count=start_count,
         launched=len(allotments) == 1,
+        walltime_s=job.shape.request.walltime_s,
     )
     live = adopt(cluster, run)
     cluster.save_run(run)
@@ -49,6 +53,7 @@ def adopt(cluster: Cluster, run: Run) -> LiveRun:
             cluster.capacity.take([allotment])
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
+        cluster.running.add(cluster.jobs[run.number].shape, 1)
     if run.phase is RunPhase.STOPPING:
         cluster.stopping[run_id] = live
     elif run.phase is RunPhase.ACTIVE and not run.launched:
@@ -72,7 +77,7 @@ def order_start(cluster: Cluster, part: Part) -> None:
         queue=queue.name,
         allotments=run.allotments,
         rank=part.rank,
-        walltime_s=request.walltime_s,
+        walltime_s=run.walltime_s,
         kill_delay_s=cluster.kill_delay(job),
         login_shell=queue.login_shell or server.login_shell,
         start_count=run.start_count,
@@ -82,6 +87,18 @@ def order_start(cluster: Cluster, part: Part) -> None:
         pin_cores=_chosen(queue.pin_cores, server.pin_cores),
     )
     cluster.tell(node, order)
+
+
+def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
+    live.record.walltime_s = walltime_s
+    cluster.save_run(live.record)
+    for part in live.parts.values():
+        order_amendment(cluster, part)
+
+
+def order_amendment(cluster: Cluster, part: Part) -> None:
+    run, node = part.live.record, part.node
+    cluster.tell(node, Amend(cluster.next_serial(node), cluster.run_id(run), run.walltime_s))
 
 
 def note_prepared(cluster: Cluster, part: Part) -> None:
@@ -108,6 +125,7 @@ def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float)
     run.session = session
     if live.began_at is None and run.phase is not RunPhase.DISOWNED:
         job = cluster.jobs[run.number]
+        mail.note_begun(cluster, job, run)
         for element in dict.fromkeys((run.element, None)):
             jobs.announce(cluster, job, element, run)
     began_by = cluster.now.uptime - walltime_s

@@ -5,13 +5,14 @@ from collections import deque
 from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
-from torsion.model.job import Job
+from torsion.model.job import Condition, Dependency, Job
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.request import Shape
 from torsion.model.run import Run, RunId, Usage
 from torsion.model.settings import Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
 from torsion.scheduler.capacity import Capacity
+from torsion.scheduler.tally import Tally
 from torsion.scheduler.waiting import Waiting
 from torsion.wire.link import Load, NodeSettings, ToNode
 
@@ -109,12 +110,17 @@ class Cluster:
         # By job, then element: the runs that a job is still waiting to hear about.
         self.runs_of: dict[int, dict[int | None, LiveRun]] = {}
         self.stopping: dict[RunId, LiveRun] = {}
-        # By parent, then element: the jobs that await it.
-        self.dependants: dict[int, dict[int | None, set[int]]] = {}
+        # By parent, then element: the jobs that await it, and on what conditions.
+        self.dependants: dict[int, dict[int | None, dict[int, tuple[Condition, ...]]]] = {}
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
         self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
         self.deferred: dict[int, float] = {}  # Until when, by job.
+        self.alarms: list[tuple[float, int]] = []  # A heap of the times that jobs wait for.
         self.waiting = Waiting()
+        self.routing = Waiting()  # The jobs in routing queues.
+        self.unrouted: dict[Shape, str] = {}  # Why, for each of those lines that is stuck.
+        self.queued, self.running = Tally(), Tally()  # Unfinished jobs, and those with a run.
+        self.has_sendmail = True
         self.capacity = Capacity()
         self.needs_scheduling = True
         self.preparing: dict[RunId, LiveRun] = {}
@@ -148,13 +154,16 @@ class Cluster:
         entry = Entry(self.now.wall, happening, subject.number, element, attempt, detail)
         self.changes.history.append(entry)
 
-    def add_dependant(self, parent: int, element: int | None, child: int) -> None:
-        self.dependants.setdefault(parent, {}).setdefault(element, set()).add(child)
+    def add_dependant(self, dependency: Dependency, child: int) -> None:
+        by_element = self.dependants.setdefault(dependency.number, {})
+        children = by_element.setdefault(dependency.element, {})
+        if dependency.condition not in (conditions := children.get(child, ())):
+            children[child] = (*conditions, dependency.condition)
 
     def remove_dependant(self, parent: int, element: int | None, child: int) -> None:
         by_element = self.dependants.get(parent, {})
-        children = by_element.get(element, set())
-        children.discard(child)
+        children = by_element.get(element, {})
+        children.pop(child, None)
         if not children:
             by_element.pop(element, None)
         if not by_element:
@@ -179,6 +188,21 @@ class Cluster:
     def job_id(self, job: Job, element: int | None = None) -> str:
         return format_id(job.number, self.server.name, element, job.array is not None)
 
-    def kill_delay(self, job: Job | None) -> int:
+    def kill_delay(self, job: Job | None, run: Run | None = None) -> int:
+        if run and run.kill_delay_s is not None:
+            return run.kill_delay_s
+        if job and job.shape.kill_delay_s is not None:
+            return job.shape.kill_delay_s
         queue = self.queues.get(job.shape.queue) if job else None
         return self.server.kill_delay if not queue or queue.kill_delay is None else queue.kill_delay
+
+    def listed_for_s(self, queue_name: str) -> int:
+        queue = self.queues.get(queue_name)
+        own = queue.keep_completed if queue else None
+        return self.server.keep_completed if own is None else own
+
+    def longest_listed_s(self) -> int:
+        return max(map(self.listed_for_s, ("", *self.queues)))
+
+    def remembered_for_s(self) -> int:
+        return max(self.server.job_history_duration, self.longest_listed_s())

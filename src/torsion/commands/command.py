@@ -6,6 +6,7 @@ import os
 import sys
 
 from torsion import __version__
+from torsion.home import Home
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.options import Options, parse_options
 from torsion.pbs.text import one_line
@@ -27,12 +28,15 @@ class Command:
         operands: str,
         summary: str,
         options: Options,
-        unsupported: str = "",
+        unsupported: dict[str, str] | str = "",
         *,
         options_first: bool = False,
         speaker: str = "",
     ) -> None:
-        """With `options_first`, the words after the first operand are another program's."""
+        """`unsupported` holds the letters that are refused, perhaps each with its reason.
+
+        With `options_first`, the words after the first operand are another program's.
+        """
         self.name = name
         self.speaker = speaker or name
         self._options_first = options_first
@@ -65,6 +69,9 @@ class Command:
             own = words[:1] if self._options_first else words
             if "--help" in own or "--version" in own:
                 print(self.help() if "--help" in own else VERSION_TEXT)
+                return 0
+            if "--about" in own:
+                print(f"HomeDir:   {Home.find().path}\n{VERSION_TEXT}", file=sys.stderr)
                 return 0
             return main(words)
 

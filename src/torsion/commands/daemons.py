@@ -74,20 +74,29 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
             time.sleep(POLL_S)
 
 
-def stop(daemon: Daemon) -> None:
+def process_of(daemon: Daemon) -> processes.Process | None:
     pid = lock.holder(daemon.lock)
-    process = processes.read(pid) if pid else None
-    if process is None:
+    return processes.read(pid) if pid else None
+
+
+def stop(daemon: Daemon) -> None:
+    if (process := process_of(daemon)) is None:
         return
     for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
         for number in numbers:
             processes.send(process, number)
-        give_up_at = time.monotonic() + _STOP_WITHIN_S
-        while time.monotonic() < give_up_at:
-            if not processes.find(process.pid, process.start_ticks):
-                return
-            time.sleep(POLL_S)
-    raise PbsError(1, f"{daemon.name} (pid {pid}) cannot be stopped")
+        if await_exit(process):
+            return
+    raise PbsError(1, f"{daemon.name} (pid {process.pid}) cannot be stopped")
+
+
+def await_exit(process: processes.Process) -> bool:
+    give_up_at = time.monotonic() + _STOP_WITHIN_S
+    while processes.find(process.pid, process.start_ticks):
+        if time.monotonic() > give_up_at:
+            return False
+        time.sleep(POLL_S)
+    return True
 
 
 def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What qdel, qhold and qrls share."""
+"""What the commands that change jobs share."""
 
 from torsion.client.thin import Session
 from torsion.commands.command import Command
@@ -6,32 +6,35 @@ from torsion.pbs import errors
 
 ELEMENTS_OPTION = {"t": ("INDICES", "only these elements of an array, such as 3-7,9")}
 HOLD_OPTIONS = {"h": ("KINDS", "which holds: any of u (the default), o and s"), **ELEMENTS_OPTION}
-_NAMING_THE_ID = {
-    errors.UNKNOWN_JOB[0]: "nonexistent job id",
-    errors.BAD_JOB_ID[0]: errors.BAD_JOB_ID[1],
-}
+_SAYING_NONEXISTENT = ("qdel", "qhold", "qrls")
 
 
-def change_jobs(command: Command, request: dict[str, object]) -> int:
+def parse_with_jobs(command: Command, words: list[str]) -> tuple[dict[str, str], list[str]]:
+    options, jobs = command.parse(words)
+    if not jobs:
+        raise command.usage_error("name a job")
+    return dict(options), jobs
+
+
+def change_jobs(command: Command, request: dict[str, object], patience_s: int | None = None) -> int:
     """Reports each job's refusal, and returns the last one's code."""
-    reply = Session().ask(request)
+    reply = Session(patience_s=patience_s).ask(request)
     for warning in reply["warnings"]:
         command.say(f"warning: {warning}")
     code = 0
     for problem in reply["problems"]:
-        code, subject = problem["code"], problem["subject"]
-        if code in _NAMING_THE_ID:
-            text = f"{_NAMING_THE_ID[code]}: {subject}"
-        else:
-            text = f"{problem['text']} {subject}"
+        code, text = problem["code"], f"{problem['text']} {problem['subject']}"
+        if code == errors.BAD_JOB_ID[0]:
+            text = f"{problem['text']}: {problem['given']}"
+        elif code == errors.UNKNOWN_JOB[0] and command.name in _SAYING_NONEXISTENT:
+            text = f"nonexistent job id: {problem['given']}"
+        elif code == errors.UNKNOWN_JOB[0]:
+            text = f"{problem['text']} MSG=cannot locate job {problem['subject']}"
         command.say(errors.PbsError(code, text, problem["cause"]))
     return code
 
 
 def change_holds(command: Command, words: list[str], *, release: bool) -> int:
-    options, jobs = command.parse(words)
-    if not jobs:
-        raise command.usage_error("name a job")
-    flags = dict(options)
+    flags, jobs = parse_with_jobs(command, words)
     fields = {"kinds": flags.get("h", "u"), "elements": flags.get("t"), "release": release}
     return change_jobs(command, {"type": "hold", "jobs": jobs, **fields})

@@ -1,4 +1,4 @@
-"""qstat's layouts, which are TORQUE's to the column."""
+"""qstat's layouts for jobs, which are TORQUE's to the column."""
 
 import time
 
@@ -6,30 +6,58 @@ TABLE_HEADING = (
     "Job ID                    Name             User            Time Use S Queue\n"
     "------------------------- ---------------- --------------- -------- - -----\n"
 )
+TIMES = frozenset(
+    ("ctime", "mtime", "qtime", "etime", "stime", "start_time", "comp_time", "Execution_Time")
+)
 _ID_COLUMNS = 25
 _NAME_COLUMNS = 16
-_TIMES = frozenset(("ctime", "mtime", "qtime", "etime", "start_time", "comp_time"))
 _LINE_COLUMNS = 78
 _TAB_COLUMNS = 8
+# Programs take a line that starts so for a verdict, even after a tab.
+_TELLING_STARTS = ("job id:", "job_state", "exit_status", "failed", "unknown job")
+_MOST_REMEMBERED_LINES = 10_000
 
 
-def table_line(row: str) -> str:
+def table_line(row: str, *, whole: bool = False) -> str:
     job_id, name, user, used, state, queue = row.split("\0")
-    if len(job_id) > _ID_COLUMNS:
-        # Still a prefix of the id, and still accepted as one.
-        job_id = job_id[: max(_ID_COLUMNS, job_id.index("."))]
-    if len(name) > _NAME_COLUMNS:
-        name = "..." + name[3 - _NAME_COLUMNS :]
-    return f"{job_id:26} {name:16} {user:15.15} {used:>8} {state} {queue:15}\n"
+    if not whole:
+        if len(job_id) > _ID_COLUMNS:
+            job_id = shortened_id(job_id, _ID_COLUMNS)
+        if len(name) > _NAME_COLUMNS:
+            name = "..." + name[3 - _NAME_COLUMNS :]
+        user = user[:15]
+    return f"{job_id:26} {name:16} {user.replace(' ', '_'):15} {used:>8} {state} {queue:15}\n"
 
 
-def full_text(row: str, *, wrap: bool) -> str:
-    job_id, *fields = row.split("\0")
-    lines = [f"Job Id: {job_id}"]
-    for name, value in zip(fields[::2], fields[1::2], strict=True):
-        line = f"    {name} = {time.ctime(int(value)) if name in _TIMES else value}"
-        lines.append(_wrapped(line) if wrap and len(line) >= _LINE_COLUMNS else line)
-    return "\n".join(lines) + "\n\n"
+def shortened_id(job_id: str, columns: int) -> str:
+    """Still a prefix of the id, and still accepted as one."""
+    return job_id[: max(columns, job_id.index("."))]
+
+
+class FullTexts(dict[tuple[str, str], str]):
+    """Lines by attribute and value. Most are the same from one job to the next."""
+
+    def __init__(self, *, wrap: bool) -> None:
+        self._wrap = wrap
+
+    def __missing__(self, pair: tuple[str, str]) -> str:
+        if len(self) > _MOST_REMEMBERED_LINES:
+            self.clear()
+        name, value = pair
+        line = attribute_line(name, time.ctime(int(value)) if name in TIMES else value, self._wrap)
+        self[pair] = line
+        return line
+
+    def text(self, row: str) -> str:
+        fields = iter(row.split("\0"))
+        job_id = next(fields)
+        lines = "".join(map(self.__getitem__, zip(fields, fields, strict=True)))
+        return f"Job Id: {job_id}\n{lines}\n"
+
+
+def attribute_line(name: str, value: str, wrap: bool) -> str:
+    line = f"    {name} = {value}"
+    return f"{_wrapped(line)}\n" if wrap and len(line) >= _LINE_COLUMNS else f"{line}\n"
 
 
 def _wrapped(line: str) -> str:
@@ -49,4 +77,6 @@ def _wrapped(line: str) -> str:
             item, column = item[room:], _TAB_COLUMNS
         lines[-1] += item
         column += len(item)
-    return "\n\t".join(lines)
+    starts = (it.lstrip().lower().startswith(_TELLING_STARTS) for it in lines[1:])
+    breaks = ("" if telling else "\n\t" for telling in starts)
+    return lines[0] + "".join(map(str.__add__, breaks, lines[1:]))

@@ -9,7 +9,7 @@ from typing import Any
 from torsion.client.thin import Session, Unreachable
 from torsion.commands import daemons
 from torsion.commands.command import say
-from torsion.daemon import homes, lock
+from torsion.daemon import homes, lock, relics
 from torsion.daemon.membership import Membership
 from torsion.home import Home
 from torsion.node import census
@@ -39,6 +39,8 @@ def start(home: Home, slots: int | None = None) -> int:
     if slots and roles:
         remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
         raise errors.UsageError("a shared cluster's slots are set on its server", remedy)
+    for notice in relics.notices(home):
+        say("torsion", f"warning: {notice}")
     with suppress(FileNotFoundError):
         os.unlink(home.stopped_file)
     if (server := daemons.server_of(home)) in held:
@@ -112,7 +114,7 @@ def status(home: Home) -> int:
     )
     summary = ", ".join(f"{count} {state.lower()}" for state, count in counts if count != "0")
     print(f"{'jobs':12}{summary or 'none'}")
-    for warning in reply["warnings"]:
+    for warning in (*reply["warnings"], *relics.notices(home)):
         print(f"{'warning':12}{warning}")
     return 0 if all(pids.values()) else NOT_ALL_UP
 

@@ -1,6 +1,7 @@
 """pbsnodes: show nodes, and take them in and out of service."""
 
 from torsion.client.thin import Session
+from torsion.commands import documents
 from torsion.commands.command import Command
 from torsion.pbs.errors import PbsError
 
@@ -11,15 +12,25 @@ COMMAND = Command(
     {
         "a": ("", "show all nodes (the default)"),
         "l": ("", "list nodes that are down or offline, or in a given state, or all"),
-        "n": ("", "with -l, show notes and reasons too"),
+        "n": ("", "list nodes with their notes and reasons"),
         "o": ("", "mark nodes offline: their jobs go on, and no new ones start"),
         "c": ("", "clear the offline mark"),
+        "r": ("", "the same as -c: a node says by itself whether it is down"),
         "N": ("NOTE", "set the nodes' note; an empty one clears it"),
+        "A": ("NOTE", "add to the nodes' note"),
+        "x": ("", "show the nodes as XML"),
+        "F": ("json", "show the nodes as JSON"),
+        "d": ("", "the same as -n"),
+        "q": ("", "print no errors or warnings"),
+        "s": ("SERVER", "check that this is the cluster's server"),
     },
-    unsupported="AdmpqrsxF",
+    {"m": "nodes' power is not managed", "p": "use `qmgr -c 'delete node NAME'`"},
 )
 _OUT_OF_SERVICE = {"down", "offline"}
-_STATES = ("all", "up", "free", "job-exclusive", *_OUT_OF_SERVICE)
+_STATES = (
+    *("all", "up", "active", "free", "job-exclusive", *_OUT_OF_SERVICE),
+    *("busy", "job-sharing", "reserve", "state-unknown", "time-shared", "unknown"),
+)
 
 
 def run() -> None:
@@ -28,55 +39,81 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     """Like TORQUE's, it exits 1 for every kind of failure."""
+    flags: dict[str, str] = {}
     try:
         options, names = COMMAND.parse(words)
-        _act(dict(options), names)
+        flags = dict(options)
+        _act(flags, names)
     except PbsError as error:
+        if "q" in flags:
+            return 1
         raise PbsError(1, error.text, error.cause) from None
     return 0
 
 
 def _act(flags: dict[str, str], names: list[str]) -> None:
-    changing = flags.keys() & set("ocN")
-    if (changing and flags.keys() - changing) or {"o", "c"} <= changing:
-        raise COMMAND.usage_error(f"-{' and -'.join(flags)} do not go together")
-    if changing and not names:
-        raise COMMAND.usage_error("name a node")
-    if "n" in flags and "l" not in flags:
-        raise COMMAND.usage_error("-n goes with -l")
+    changing = _check_together(flags, names)
     state = names.pop(0) if "l" in flags and names and names[0] in _STATES else None
     session = Session()
+    server = ""
+    if "s" in flags or "F" in flags:
+        request = {"type": "describe", "kind": "server", "names": [flags.get("s", "")]}
+        server = session.ask({**request})["objects"][0]["name"]
     reply = session.ask({"type": "describe", "kind": "node", "names": names})
     nodes = {node["name"]: dict(node["attributes"]) for node in reply["objects"]}
-    for warning in () if changing else reply["warnings"]:
+    for warning in () if changing or "q" in flags else reply["warnings"]:
         COMMAND.say(f"warning: {warning}")
     if changing:
-        _change(session, list(nodes), flags)
-    elif "l" in flags:
-        _list(nodes, state or ("all" if names else None), notes="n" in flags)
+        _change(session, nodes, flags)
+    elif flags.keys() & set("ldn"):
+        everything = names or "l" not in flags
+        _list(
+            nodes, state or ("all" if everything else None), notes=bool(flags.keys() & {"n", "d"})
+        )
     elif not nodes:
         raise PbsError(1, "Server has no node list", "no pbs_mom has connected yet")
+    elif "x" in flags:
+        elements = (documents.xml_element("Node", {"name": it, **nodes[it]}) for it in nodes)
+        print(f"<Data>{''.join(elements)}</Data>")
+    elif "F" in flags:
+        members = ",".join(documents.json_member(it, nodes[it].items()) for it in nodes)
+        print(documents.json_start(server, "nodes"), members, sep="", end=documents.JSON_END)
     else:
         for name, attributes in nodes.items():
             lines = [f"     {key} = {value}" for key, value in attributes.items()]
             print(name, *lines, "", sep="\n")
 
 
-def _change(session: Session, names: list[str], flags: dict[str, str]) -> None:
+def _check_together(flags: dict[str, str], names: list[str]) -> bool:
+    """Returns whether the flags change nodes."""
+    actions, notes = flags.keys() & set("ocr"), flags.keys() & set("NA")
+    listings = flags.keys() & set("ldxF")
+    changing = bool(actions or notes)
+    if max(map(len, (actions, notes, listings))) > 1 or (changing and (listings or "a" in flags)):
+        raise COMMAND.usage_error(f"-{' and -'.join(flags)} do not go together")
+    if changing and not names:
+        raise COMMAND.usage_error("name a node")
+    if "n" in flags and (changing or listings - {"l", "d"}):
+        raise COMMAND.usage_error("-n goes with -l")
+    if flags.get("F", "json") != "json":
+        raise COMMAND.usage_error(f"-F takes json, not {flags['F']!r}")
+    return changing
+
+
+def _change(session: Session, nodes: dict[str, dict[str, str]], flags: dict[str, str]) -> None:
     assignments = [("note", "=", flags["N"])] if "N" in flags else []
-    if "o" in flags or "c" in flags:
+    if "A" in flags:
+        assignments.append(("note", "+=", flags["A"]))
+    if flags.keys() & set("ocr"):
         assignments.append(("state", "=", "offline" if "o" in flags else "free"))
-    request = {"type": "manage", "verb": "set", "kind": "node", "names": names}
+    request = {"type": "manage", "verb": "set", "kind": "node", "names": list(nodes)}
     session.ask({**request, "assignments": assignments})
 
 
 def _list(nodes: dict[str, dict[str, str]], wanted: str | None, *, notes: bool) -> None:
     for name, attributes in nodes.items():
-        state, note = (
-            attributes["state"],
-            "; ".join(attributes[it] for it in ("note", "comment") if it in attributes),
-        )
-        states = set(state.split(","))
-        out = bool(states & _OUT_OF_SERVICE)
-        if wanted in {"all", *states, None if out else "up"}:
+        state = attributes["state"]
+        note = "; ".join(attributes[it] for it in ("note", "comment") if it in attributes)
+        states = {"all", *state.split(","), *["active"] * ("jobs" in attributes)}
+        if wanted in {*states, None if states & _OUT_OF_SERVICE else "up"}:
             print(f"{name:20} {state:26} {note}" if notes and note else f"{name:20} {state}")

@@ -2,13 +2,21 @@
 
 from torsion.commands.command import Command
 from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs
+from torsion.commands.option_values import whole_number
 
 COMMAND = Command(
     "qdel",
     "JOB... | all",
     "Deletes jobs. A running job gets TERM, then KILL after the server's kill_delay.",
-    ELEMENTS_OPTION,
-    unsupported="abcmpW",
+    {
+        "a": ("", "return without waiting for the jobs to die, as qdel always does"),
+        "b": ("SECONDS", "how long to go on trying to reach the server"),
+        "c": ("", "draws a warning: no finished job waits to be reported"),
+        "m": ("MESSAGE", "tell the owner why (operators)"),
+        "p": ("", "purge: wait for no node, and drop the job from listings (operators)"),
+        **ELEMENTS_OPTION,
+        "W": ("SECONDS", "the time from TERM to KILL"),
+    },
 )
 _EVERYTHING = ("all", "ALL")
 
@@ -19,12 +27,24 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     options, operands = COMMAND.parse(words)
+    flags = dict(options)
+    if "c" in flags:
+        COMMAND.say("warning: -c has no effect; jobs leave the listing after keep_completed")
+        if not operands:
+            return 0
     if not operands:
         raise COMMAND.usage_error("name a job, or all")
-    elements = dict(options).get("t")
     everything = any(word in _EVERYTHING for word in operands)
-    if everything and elements is not None:
+    if everything and "t" in flags:
         raise COMMAND.usage_error("-t needs the id of an array, not all")
-    jobs = [] if everything else operands
-    fields = {"jobs": jobs, "elements": elements, "everything": everything}
-    return change_jobs(COMMAND, {"type": "delete", **fields})
+    numbers = {letter: whole_number(letter, flags[letter]) for letter in flags.keys() & set("bW")}
+    request: dict[str, object] = {
+        "type": "delete",
+        "jobs": [] if everything else operands,
+        "elements": flags.get("t"),
+        "everything": everything,
+        "purge": "p" in flags,
+        "kill_delay": numbers.get("W"),
+        "message": flags.get("m", "")[:1024],
+    }
+    return change_jobs(COMMAND, request, numbers.get("b"))

@@ -1,27 +1,33 @@
 """qmgr: show and change settings."""
 
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command, say
 from torsion.pbs import qmgr
-from torsion.pbs.errors import PbsError
+from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
 
 COMMAND = Command(
     "qmgr",
-    "",
+    "[SERVER]",
     "Shows and changes settings, which apply at once. Commands come from -c or standard input:\n"
     "  list|print server|queue|node [NAME] [ATTRIBUTE...]\n"
     "  set|unset server|queue|node [NAME] ATTRIBUTE [= VALUE], ...\n"
-    "  create|delete queue|node NAME [ATTRIBUTE = VALUE, ...]",
+    "  create|delete queue|node NAME [ATTRIBUTE = VALUE, ...]\n"
+    "  active queue|node NAME,...  (for the commands that name none)\n"
+    "  help, quit",
     {
         "c": ("COMMANDS", "run these, and stop at the first error"),
         "a": ("", "stop at the first error in standard input too"),
         "e": ("", "print each command before running it"),
+        "n": ("", "only check the commands' grammar"),
+        "z": ("", "print no errors or warnings"),
     },
-    unsupported="nz",
 )
 _FAILED = 2
 _HEADINGS = {
@@ -38,32 +44,25 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    options, operands = COMMAND.parse(words)
-    if operands:
-        raise COMMAND.usage_error(f"unexpected word '{operands[0]}'; quote the command after -c")
+    options, servers = COMMAND.parse(words)
     flags = dict(options)
     given = [value for letter, value in options if letter == "c"]
-    session = Session()
-    code = 0
+    from_file = not given and not sys.stdin.isatty()
+    interpreter, code = _Interpreter(flags, from_file=from_file), 0
+    interpreter.check_servers(servers)
     for chunk in given or _input():
-        for text in qmgr.split_commands(chunk):
+        for line, text in qmgr.split_commands(chunk):
             if "e" in flags:
                 print(text)
-            command = None
             try:
-                command = qmgr.parse_command(text)
-                if command.verb == "quit":
+                if not interpreter.obey(text, line):
                     return code
-                _carry_out(session, command)
             except Unreachable:
                 raise
-            except PbsError as error:
-                syntax = command is None or error.code == _FAILED
-                names = ",".join(command.names) if command else ""
-                say("qmgr" if syntax else f"qmgr obj={names} svr=default", error)
-                code = _FAILED
+            except PbsError:
                 if given or "a" in flags:
-                    return code if given else 1
+                    return _FAILED if given else 1
+                code = _FAILED * from_file
     return code
 
 
@@ -71,32 +70,121 @@ def _input() -> Iterator[str]:
     if not sys.stdin.isatty():
         data = sys.stdin.buffer.read()
         wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        yield data.decode("utf-16" if wide else "utf-8", "replace")
+        yield data.decode("utf-16", "replace") if wide else data.decode("utf-8", "surrogateescape")
         return
+    with suppress(ImportError):
+        import_module("readline")  # Which gives `input` its line editing and history.
     while True:
         try:
             yield input("Qmgr: ")
         except EOFError:
+            print()
             return
 
 
-def _carry_out(session: Session, command: qmgr.Command) -> None:
-    verb, kind, names, assignments = command
-    if verb not in ("list", "print"):
+class _Interpreter:
+    def __init__(self, flags: dict[str, str], *, from_file: bool) -> None:
+        self._flags = flags
+        self._from_file = from_file
+        self._session = Session()
+        self._active: dict[str, list[str]] = {}
+        self._place = ""
+
+    def check_servers(self, names: list[str]) -> None:
+        try:
+            if names:
+                self._describe("server", names, [])
+        except Unreachable:
+            raise
+        except PbsError as error:
+            advice = f"{error.cause}, and commands go in quotes after -c"
+            raise UsageError(f"unexpected word '{names[0]}'", advice) from None
+
+    def obey(self, text: str, line: int) -> bool:
+        """False at `quit`. An error is reported, and raised again."""
+        self._place, command = f" (line {line})" * self._from_file, None
+        try:
+            command = qmgr.parse_command(text)
+            if command.verb != "quit" and "n" not in self._flags:
+                self._carry_out(command)
+        except Unreachable:
+            raise
+        except PbsError as error:
+            if command is None or error.code == _FAILED:
+                self._say("qmgr", error)
+            else:
+                self._say(f"qmgr obj={','.join(command.names)} svr=default", error)
+            raise
+        return command.verb != "quit"
+
+    def _say(self, speaker: str, text: object) -> None:
+        if "z" not in self._flags:
+            say(speaker, f"{text}{self._place}")
+
+    def _carry_out(self, command: qmgr.Command) -> None:
+        verb, kind, names, assignments = command
+        if verb == "help":
+            print(COMMAND.summary)
+            return
+        if names == [qmgr.EVERY]:
+            names = [each["name"] for each in self._describe(kind, [], [])]
+        if verb == "active":
+            self._activate(kind, names, [each.attribute for each in assignments])
+            return
+        names = names or ([] if verb == "create" else self._active.get(kind, []))
+        if verb in ("list", "print"):
+            self._show(verb, kind, names, [each.attribute for each in assignments])
+        else:
+            self._change(command._replace(names=names))
+
+    def _activate(self, kind: str, names: list[str], servers: list[str]) -> None:
+        self._describe(kind, names + servers, [])
+        if names:
+            self._active[kind] = names
+        elif not servers:
+            print(f"Active {kind}s:", *self._active.get(kind, ()), sep="\n")
+
+    def _change(self, command: qmgr.Command) -> None:
+        verb, kind, names, assignments = command
         request = {"type": "manage", "verb": verb, "kind": kind, "names": names}
-        for warning in session.ask({**request, "assignments": assignments})["warnings"]:
-            COMMAND.say(f"warning: {warning}")
-        return
-    wanted = [assignment.attribute for assignment in assignments]
-    if verb == "print" and kind == "server" and not wanted:
-        _carry_out(session, qmgr.Command("print", "queue", [], []))
-    request = {"type": "describe", "kind": kind, "names": names}
-    objects = session.ask({**request, "attributes": wanted})["objects"]
-    if verb == "print":
+        try:
+            warnings = self._session.ask({**request, "assignments": assignments})["warnings"]
+        except PbsError as error:
+            # So that what `print` wrote can be read back where some of it is there already.
+            exists = error.code in (QUEUE_EXISTS[0], NODE_EXISTS[0])
+            if not (exists and self._from_file and len(names) == 1 and not assignments):
+                raise
+            warnings = [f"{kind} {names[0]} exists already, and is kept"]
+        for warning in warnings:
+            self._say("qmgr", f"warning: {warning}")
+
+    def _describe(self, kind: str, names: list[str], wanted: list[str]) -> list[dict[str, Any]]:
+        request = {"type": "describe", "kind": kind, "names": names}
+        reply = self._session.ask({**request, "attributes": wanted})
+        for warning in reply["warnings"] if wanted else ():
+            self._say("qmgr", f"warning: {warning}")
+        objects: list[dict[str, Any]] = reply["objects"]
+        return objects
+
+    def _show(self, verb: str, kind: str, names: list[str], wanted: list[str]) -> None:
+        objects = self._describe(kind, names, wanted)
+        if verb == "list":
+            _list(kind, objects)
+            return
+        if kind == "server" and not wanted:
+            # Queues' defaults may be for these resources, so they must be declared first.
+            if declared := [it for it in objects[0]["settings"] if it[0] == "extra_resc"]:
+                _print(kind, [objects[0] | {"settings": declared}], whole=False)
+            _print("queue", self._describe("queue", [], []), whole=True)
         _print(kind, objects, whole=not wanted)
-        return
+
+
+def _list(kind: str, objects: list[dict[str, Any]]) -> None:
     for described in objects:
-        lines = [f"\t{name} = {value}" for name, value in described["attributes"]]
+        lines = [
+            f"\t{name} = {time.ctime(int(value)) if name == 'mtime' else value}"
+            for name, value in described["attributes"]
+        ]
         print(f"{kind.title()} {described['name']}", *lines, "", sep="\n")
 
 
@@ -106,6 +194,6 @@ def _print(kind: str, objects: list[dict[str, Any]], *, whole: bool) -> None:
         subject = kind if kind == "server" else f"{kind} {described['name']}"
         if kind != "server" and whole:
             print(f"#\n# Create and define {subject}\n#\ncreate {subject}")
-        for name, value in described["settings"]:
+        for name, operator, value in described["settings"]:
             if name != _NOT_PRINTED or not whole:
-                print(f"set {subject} {name} = {qmgr.quote(value)}")
+                print(f"set {subject} {name} {operator} {qmgr.quote(value)}")

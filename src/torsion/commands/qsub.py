@@ -1,78 +1,100 @@
 """qsub: submit a job."""
 
+from __future__ import annotations
+
 import os
 import sys
 
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
-from torsion.commands.submission import Submission, submit_error
+from torsion.commands.submission import OPTIONS, UNSUPPORTED, Submission, submit_error
+from torsion.home import Home
 from torsion.pbs import errors, limits
 from torsion.pbs.directives import clean_script, find_directives
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torsion.client.thin import Reply
 
 COMMAND = Command(
     "qsub",
     "[SCRIPT]",
     "Submits a job script, or standard input, and prints the job's id.\n"
     "Options may also stand in the script as #PBS lines. The command line wins.",
-    {
-        "A": ("ACCOUNT", "the account to record the job under"),
-        "C": ("PREFIX", "what marks a directive, instead of #PBS"),
-        "d": ("DIR", "start the job in DIR, not in your home"),
-        "e": ("PATH", "the file or directory for standard error"),
-        "F": ("ARGUMENTS", "arguments for the script"),
-        "h": ("", "hold the job until qrls"),
-        "I": ("", "run interactively: a shell on the node, joined to this terminal"),
-        "j": ("oe|eo|n", "join the streams in the output (oe) or the error (eo) file"),
-        "l": ("RESOURCES", "such as nodes=2:ppn=8:gpus=1, procs=N, walltime=HH:MM:SS and mem=SIZE"),
-        "n": ("", "share the job's nodes with no other job"),
-        "N": ("NAME", "the job's name"),
-        "o": ("PATH", "the file or directory for standard output"),
-        "q": ("QUEUE", "the queue"),
-        "r": ("y|n", "whether the job may be run again if its node is lost"),
-        "S": ("SHELL", "the login shell, which also runs a script that has no #! line"),
-        "t": ("INDICES", "an array, such as 1-100, 1,3,5-9 or 1-100%10 (ten at a time)"),
-        "v": ("VARIABLES", "pass NAME=VALUE, or NAME from your environment"),
-        "V": ("", "pass your whole environment"),
-        "w": ("DIR", "set PBS_O_WORKDIR, where output goes by default"),
-        "W": ("ATTRIBUTES", "depend=afterok:ID, block=true, umask=022, stagein= and stageout="),
-        "x": ("", "with -I, run the script on the terminal, and not a shell"),
-        "z": ("", "do not print the id"),
-    },
-    unsupported="abcDEfiJkKLmMpPTuX",
+    OPTIONS,
+    UNSUPPORTED,
 )
 
 
 def run() -> None:
-    COMMAND.run(main)
+    COMMAND.run(lambda words: main(COMMAND, words, ("#PBS",)))
 
 
-def main(words: list[str]) -> int:
-    options, operands = COMMAND.parse(words)
+def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
+    options, operands = command.parse(words)
     if len(operands) > 1:
-        raise errors.UsageError(f"unexpected word '{operands[1]}'", "pass arguments with -F")
+        spaced = any(word.startswith(("=", ":", ",")) or "=" in word for word in operands)
+        advice = "a list such as -l's takes no spaces" if spaced else "pass arguments with -F"
+        raise errors.UsageError(f"unexpected word '{operands[1]}'", advice)
     path = operands[0] if operands and operands[0] != "-" else None
-    warnings: list[str] = []
+    notices: list[str] = []
     at_terminal = ("I", "") in options and not path
-    script = b"" if at_terminal else clean_script(_read_script(path), warnings)
-    if not script.strip() and not at_terminal:
-        raise errors.PbsError(1, "the script is empty")
-    submission = Submission(_default_name(path), warnings)
-    prefix = dict(options).get("C", os.environ.get("PBS_DPREFIX", "#PBS"))
-    for line, directive in find_directives(script, prefix, warnings):
-        _take_directive(submission, line, directive, warnings)
-    submission.end_directives()
-    for letter, value in options:
-        submission.take(letter, value)
+    script = b"" if at_terminal else clean_script(_read_script(path), notices)
+    if (prefix := dict(options).get("C", os.environ.get("PBS_DPREFIX"))) is not None:
+        prefixes = (prefix,)
 
-    session = Session()
-    job_id, server_warnings = _submit(session, submission.request(script, words))
-    if not submission.quiet and not submission.interactive:
+    def submit(program: str | None) -> tuple[Submission, Session, Reply]:
+        text = _filtered(program, script, words, options) if program else script
+        if not text.strip() and not at_terminal:
+            raise errors.PbsError(
+                1, "the script is empty", "after the submit filter" * bool(script)
+            )
+        submission = Submission(_default_name(path), [*notices], from_msub=command is not COMMAND)
+        for line, directive in find_directives(text, prefixes, submission.warnings):
+            _take_directive(command, submission, line, directive)
+        submission.line = None
+        submission.let_size_be_replaced()
+        for letter, value in options:
+            submission.take(letter, value)
+        session = Session(patience_s=submission.patience_s)
+        text = text if script else b""
+        return (
+            submission,
+            session,
+            _submit(session, submission, text, words, filtered=bool(program)),
+        )
+
+    submission, session, reply = submit(_filter_of_this_host())
+    if reply["type"] == "unfiltered":
+        submission, session, reply = submit(reply["program"])
+    # Before the id, for the programs that read both streams as one and take the last word.
+    for warning in submission.warnings + reply["warnings"]:
+        command.say(f"warning: {warning}")
+    job_id = reply["job_id"]
+    if submission.fields.get("interactive"):
+        return _attend(command, session, job_id, submission)
+    if not submission.quiet:
         _print_id(job_id)
-    for warning in warnings + server_warnings:
-        COMMAND.say(f"warning: {warning}")
-    if submission.interactive:
-        return _attend(session, job_id, blocks=submission.blocks)
-    return _wait(session, job_id) if submission.blocks else 0
+    return _wait(command, session, job_id) if submission.blocks else 0
+
+
+def _filter_of_this_host() -> str | None:
+    try:
+        with open(f"{Home.find().path}/torque.cfg", "rb") as file:
+            content = file.read()
+    except OSError:
+        return None
+    from torsion.pbs.site_config import SUBMIT_FILTER, parse_site_config
+
+    return parse_site_config(content).get(SUBMIT_FILTER)
+
+
+def _filtered(
+    program: str, script: bytes, words: list[str], options: list[tuple[str, str]]
+) -> bytes:
+    from torsion.commands.submit_filter import as_directives, filtered
+
+    return filtered(program, script or as_directives(options), words)
 
 
 def _read_script(path: str | None) -> bytes:
@@ -96,35 +118,47 @@ def _default_name(path: str | None) -> str:
     return "".join([each if each.isprintable() and each != " " else "_" for each in name])
 
 
-def _take_directive(
-    submission: Submission, line: int, words: list[str], warnings: list[str]
-) -> None:
+def _take_directive(command: Command, submission: Submission, line: int, words: list[str]) -> None:
+    warnings, submission.line = submission.warnings, line
+    earlier = len(warnings)
     try:
-        options, stray = COMMAND.parse(words)
+        options, stray = command.parse(words)
         for letter, value in options:
             if letter == "C":
                 raise errors.UsageError("-C works only on the command line")
             submission.take(letter, value)
     except errors.PbsError as error:
-        place = f"line {line} of the script"
-        cause = f"{error.cause} ({place})" if error.cause else place
-        raise errors.PbsError(error.code, error.text, cause) from None
+        raise _at_line(error, line) from None
     if stray:
-        warnings.append(f"line {line}: ignored '{' '.join(stray)}', which belongs to no option")
+        warnings.append(f"ignored '{' '.join(stray)}', which belongs to no option")
+    warnings[earlier:] = [f"line {line}: {warning}" for warning in warnings[earlier:]]
 
 
-def _submit(session: Session, request: dict[str, object]) -> tuple[str, list[str]]:
+def _at_line(error: errors.PbsError, line: int | None) -> errors.PbsError:
+    if line is None:
+        return error
+    place = f"line {line} of the script"
+    return errors.PbsError(
+        error.code, error.text, f"{error.cause} ({place})" if error.cause else place
+    )
+
+
+def _submit(
+    session: Session, submission: Submission, script: bytes, words: list[str], *, filtered: bool
+) -> Reply:
     try:
-        reply = session.ask(request)
+        request = submission.whole_request(script, words)
+        if request.get("forwards_x11"):
+            from torsion.commands.interactive import check_display
+
+            check_display()
+        return session.ask(request | {"filtered": filtered})
     except Unreachable as error:
         doubt = "; the job may have been accepted, so check qstat before you submit it again"
-        raise errors.PbsError(
-            error.code, error.text, error.cause + doubt * error.in_doubt
-        ) from None
+        cause = error.cause + doubt * error.in_doubt
+        raise errors.PbsError(error.code, error.text, cause) from None
     except errors.PbsError as error:
-        # TORQUE's qsub finds the faults that have small codes by itself, and words them so.
-        raise (error if error.code < 10 else submit_error(error)) from None
-    return reply["job_id"], reply["warnings"]
+        raise _at_line(submit_error(error), submission.line_of(error)) from None
 
 
 def _print_id(job_id: str) -> None:
@@ -135,25 +169,25 @@ def _print_id(job_id: str) -> None:
         raise errors.PbsError(1, complaint, error.strerror or "") from None
 
 
-def _attend(session: Session, job_id: str, *, blocks: bool) -> int:
+def _attend(command: Command, session: Session, job_id: str, submission: Submission) -> int:
     from torsion.commands.interactive import attend
 
     session.close()
-    attend(job_id)
-    code = _wait(session, job_id)
+    attend(job_id, forwards_x11="forwards_x11" in submission.fields)
+    code = _wait(command, session, job_id)
     print(f"\nqsub: job {job_id} completed")
-    return code if blocks else 0
+    return code if submission.blocks else 0
 
 
-def _wait(session: Session, job_id: str) -> int:
+def _wait(command: Command, session: Session, job_id: str) -> int:
     from torsion.pbs.exit_status import as_exit_code
 
     try:
         while not (reply := session.ask({"type": "wait", "job": job_id}))["complete"]:
             pass
     except (KeyboardInterrupt, Unreachable):
-        COMMAND.say(f"no longer waiting, but {job_id} goes on")
+        command.say(f"no longer waiting, but {job_id} goes on")
         raise
     if reply["comment"]:
-        COMMAND.say(f"{job_id}: {reply['comment']}")
+        command.say(f"{job_id}: {reply['comment']}")
     return as_exit_code(reply["exit_status"])

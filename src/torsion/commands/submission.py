@@ -1,274 +1,182 @@
-"""qsub's options, gathered into a request. The server checks the values that it has rules for."""
+"""qsub's options, gathered into a request."""
 
 from __future__ import annotations
 
 import os
 
-from torsion.home import host_name
+from torsion.commands import job_options
+from torsion.commands import option_values as values
+from torsion.commands.job_options import JobOptions
 from torsion.pbs import errors
-from torsion.pbs.directives import split_words
-from torsion.pbs.options import split_list
+from torsion.pbs.directives import DASHES, split_words
+from torsion.pbs.options import Options
+
+_OWN_OPTIONS: Options = {
+    "b": ("SECONDS", "how long to go on trying to reach the server"),
+    "C": ("PREFIX", "what marks a directive, instead of #PBS"),
+    "d": ("DIR", "start the job in DIR, not in your home"),
+    "E": ("", "the same as -n"),
+    "f": ("", "go on if a node other than the first is lost"),
+    "F": ("ARGUMENTS", "arguments for the script"),
+    "h": ("", "hold the job until qrls"),
+    "i": ("COUNT", "draws a warning: an array's waiting elements need no limit"),
+    "I": ("", "run interactively: a shell on the node, joined to this terminal"),
+    "J": ("INDICES", "the same as -t"),
+    "L": ("TASKS", "such as tasks=2:lprocs=4:memory=1gb"),
+    "q": ("QUEUE", "the queue"),
+    "t": ("INDICES", "an array, such as 1-100, 1,3,5-9 or 1-100%10 (ten at a time)"),
+    "T": ("TYPE", "use the site's prologue.TYPE and epilogue.TYPE"),
+    "V": ("", "pass your whole environment"),
+    "w": ("DIR", "set PBS_O_WORKDIR, where output goes by default"),
+    "x": ("", "with -I, run the script on the terminal, and not a shell"),
+    "X": ("", "with -I, forward X11 to your display"),
+    "z": ("", "do not print the id"),
+}
+OPTIONS = job_options.OPTIONS | _OWN_OPTIONS
+OPTIONS = {it: OPTIONS[it] for it in sorted(OPTIONS, key=lambda it: (it.lower(), it.isupper()))}
+UNSUPPORTED = {"D": "a root directory of a user's choosing is unsafe; use a container in the job"}
 
 _PASSED_ON = ("HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG")
-_PLAIN_FIELDS = {"A": "account", "N": "name", "q": "destination", "t": "array"}
-_SIZING = ("nodes", "ncpus", "procs", "select")
-_JOINS = ("oe", "eo", "n")
-_ANSWERS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
-_ANSWERS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+_SWITCHES = {"h": "held", "I": "interactive", "X": "forwards_x11", "f": "fault_tolerant"}
+_HYPHENS = dict.fromkeys(map(ord, DASHES), "-")
+# The option that each of the server's refusals is about, by its code.
+_BLAMED = {
+    **dict.fromkeys((errors.UNKNOWN_QUEUE[0], errors.QUEUE_DISABLED[0]), "q"),
+    errors.BAD_ARRAY[0]: "t",
+    errors.BAD_DEPENDENCY[0]: "depend",
+    errors.BAD_GROUP[0]: "group_list",
+    errors.UNKNOWN_ATTRIBUTE[0]: "x",
+}
 
 
-class Submission:
-    """A later option replaces an earlier one. Resources, variables and dependencies add up."""
-
-    def __init__(self, name: str, warnings: list[str]) -> None:
+class Submission(JobOptions):
+    def __init__(self, name: str, warnings: list[str], *, from_msub: bool) -> None:
+        super().__init__(warnings)
+        self.fields |= {"name": name, "from_msub": from_msub}
         self.blocks = False
         self.quiet = False
-        self.interactive = False
+        self.patience_s: int | None = None
+        self.line: int | None = None  # Of the directive that is being taken.
+        self._lines: dict[str, int | None] = {}  # By option, attribute and resource.
         self._runs_script = False
-        self._size_from_script = False
-        self._staged: dict[str, list[str]] = {"stagein": [], "stageout": []}
-        self._warnings = warnings
-        self._folder = _current_folder()
-        self._fields: dict[str, object] = {"name": name}
-        self._paths: dict[str, str] = {}
-        self._resources: dict[str, str] = {}
-        self._variables: dict[str, str] = {}
-        self._dependencies: list[str] = []
-
-    def end_directives(self) -> None:
-        self._size_from_script = True
+        self._folders: dict[str, str] = {"d": "."} if from_msub else {}
+        self._tasks: list[str] = []
 
     def take(self, letter: str, value: str) -> None:
-        if letter in _PLAIN_FIELDS:
-            self._fields[_PLAIN_FIELDS[letter]] = value
-        elif letter in "oedw":
+        letter = {"J": "t", "E": "" if self.fields["from_msub"] else "n"}.get(letter, letter)
+        self._lines[letter] = self.line
+        if letter in job_options.OPTIONS:
+            super().take(letter, value.translate(_HYPHENS) if letter == "p" else value)
+        elif letter in _SWITCHES:
+            self.fields[_SWITCHES[letter]] = True
+        elif letter in ("d", "w"):
             if not value:
-                raise _illegal(letter, "the path is empty")
-            self._paths[letter] = value
-        elif letter == "l":
-            self._take_resources(value)
-        elif letter == "v":
-            self._take_variables(value)
-        elif letter == "W":
-            self._take_attributes(value)
+                raise errors.illegal(letter, "the path is empty")
+            self._folders[letter] = value
+        elif letter in ("q", "T"):
+            self.fields["job_type" if letter == "T" else "destination"] = value
+        elif letter == "t":
+            self._take_array(value.translate(_HYPHENS))
         elif letter == "V":
-            self._fields["exported"] = _environment()
-        elif letter == "h":
-            self._fields["held"] = True
-        elif letter == "n":
-            self._fields["exclusive"] = True
-        elif letter == "I":
-            self.interactive = self._fields["interactive"] = True
-        elif letter == "x":
-            self._runs_script = True
-        elif letter == "z":
-            self.quiet = True
-        elif letter == "r":
-            self._fields["rerunnable"] = _yes_or_no("r", value)
-        elif letter == "S":
-            self._fields["shell"] = os.fsencode(_shell(value))
+            self.fields["exported"] = _environment()
         elif letter == "F":
-            self._fields["arguments"] = _arguments(value)
-        elif letter == "j":
-            if value not in _JOINS:
-                raise _illegal("j", f"{value!r} is not oe, eo or n")
-            self._fields["join"] = value
+            self.fields["arguments"] = _arguments(value)
+        elif letter == "L":
+            self._tasks.append(value)
+        elif letter == "b":
+            self.patience_s = values.whole_number("b", value)
+        elif letter == "i":
+            self.warnings.append("-i has no effect: an array's waiting elements cost nothing")
+        self._runs_script |= letter == "x"
+        self.quiet |= letter == "z"
 
-    def request(self, script: bytes, words: list[str]) -> dict[str, object]:
-        request: dict[str, object] = {"type": "submit", "script": script, **self._fields}
-        if self._runs_script and not (self.interactive and script):
+    def take_resource(self, name: str, value: str | None) -> None:
+        self._lines[f"-l {name}"] = self.line
+        if name == "wd" and (value is None or values.yes_or_no("l wd", value)):
+            self._folders.setdefault("d", ".")
+        elif name != "wd":
+            super().take_resource(name, value)
+
+    def take_attribute(self, name: str, value: str) -> None:
+        self._lines[name] = self.line
+        if name == "block":
+            self.blocks = values.yes_or_no("W block", value)
+        elif name == "interactive":
+            self.fields[name] = values.yes_or_no("W interactive", value)
+        else:
+            try:
+                super().take_attribute(name, value)
+            except errors.PbsError as error:
+                raise submit_error(error) from None
+
+    def whole_request(self, script: bytes, words: list[str]) -> dict[str, object]:
+        interactive, paths = self.fields.get("interactive"), self.paths
+        if self._runs_script and not (interactive and script):
             raise errors.UsageError("-x goes with -I and a script")
-        if self.interactive and not self._runs_script:
-            request["script"] = b""
-        work_dir = self._folder
-        if "d" in self._paths:
-            work_dir = self._existing_folder("d")
-            request["start_dir"] = os.fsencode(work_dir)
-        if "w" in self._paths:
-            work_dir = self._existing_folder("w")
-        for letter, stream in (("o", "output"), ("e", "error")):
-            if letter in self._paths:
-                request[f"{stream}_host"], path = self._stream_path(letter, work_dir)
-                request[f"{stream}_path"] = os.fsencode(path)
-        for field, items in zip(("stage_in", "stage_out"), self._staged.values(), strict=True):
-            request[field] = [self._staging(item, work_dir) for item in items]
+        if "forwards_x11" in self.fields and not interactive:
+            del self.fields["forwards_x11"]
+            self.warnings.append("-X has no effect without -I")
+        folders = {it: paths.existing_folder(it, given) for it, given in self._folders.items()}
+        paths.work_dir = folders.get("w") or folders.get("d") or paths.folder
+        if self._tasks:
+            self._take_tasks()
+        request = self.request()
         origin = {f"PBS_O_{name}": os.environ[name] for name in _PASSED_ON if name in os.environ}
-        if self.interactive and "TERM" in os.environ:
+        if interactive and "TERM" in os.environ:
             origin["TERM"] = os.environ["TERM"]
-        variables = (origin | self._variables).items()
-        request["variables"] = {os.fsencode(name): os.fsencode(value) for name, value in variables}
-        request["work_dir"] = os.fsencode(work_dir)
-        request["resources"] = self._resources
-        request["submit_args"] = " ".join(words)
-        request["depend"] = ",".join(self._dependencies) if self._dependencies else None
-        request["umask_given"] = "umask" in request
-        request.setdefault("umask", os.umask(0o077))
-        return request
+        pairs = (origin | self.variables).items()
+        return request | {
+            "type": "submit",
+            "script": b"" if interactive and not self._runs_script else script,
+            "variables": {os.fsencode(name): os.fsencode(value) for name, value in pairs},
+            "work_dir": os.fsencode(paths.work_dir),
+            "start_dir": os.fsencode(folders.get("d", "")),
+            "submit_args": " ".join(words),
+            "inherited_umask": _umask(),
+        }
 
-    def _take_resources(self, text: str) -> None:
-        if not text.strip(", "):
-            raise _illegal("l", "it is empty")
-        for item in filter(str.strip, split_list(text)):
-            name, equals, value = item.partition("=")
-            if not equals:
-                complaint = f"Cannot find an attr=value pair in comma separated value '{item}'"
-                raise errors.PbsError(1, complaint)
-            if name.strip() in _SIZING and self._size_from_script:
-                # The ways of giving a size exclude each other, so the command line's replaces all.
-                self._size_from_script = False
-                self._resources = {
-                    it: old for it, old in self._resources.items() if it not in _SIZING
-                }
-            self._resources[name.strip()] = value.strip()
+    def line_of(self, error: errors.PbsError) -> int | None:
+        """Of the directive that a refusal is about, if that can be told."""
+        text = f"{error.text} {error.cause}"
+        for name, line in self._lines.items():
+            resource = name.removeprefix("-l ")
+            signs = (f"Resource_List.{resource} ", f" in {resource}=", f" {resource} requirement")
+            if name.startswith("-l ") and any(sign in text for sign in signs):
+                return line
+        if text.startswith("illegal -"):
+            return self._lines.get("depend" if "dependency" in error.text else text[9])
+        return self._lines.get(_BLAMED.get(error.code, "none"))
 
-    def _take_variables(self, text: str) -> None:
-        last = None
-        for item, raw in zip(split_list(text), split_list(text, keep_quotes=True), strict=False):
-            if not item:
-                continue
-            name, equals, value = item.partition("=")
-            name = name.strip()
-            if equals and name:
-                self._variables[last := name] = value
-            elif name in os.environ:
-                self._variables[name], last = os.environ[name], None
-            elif name.isidentifier():
-                self._warnings.append(f"-v {name}: it is not set here, so the job will not have it")
-            elif last:
-                self._variables[last] += f",{raw}"
-            else:
-                raise _illegal("v", f"{item!r} is not NAME or NAME=VALUE")
+    def _take_array(self, text: str) -> None:
+        name, bracket, rest = text.partition("[")
+        if name and bracket:  # Moab's form.
+            self.fields["name"] = values.plain_text("t", name)
+        self.fields["array"] = bracket + rest if bracket else text
 
-    def _take_attributes(self, text: str) -> None:
-        name = ""
-        for item in split_list(text):
-            if "=" in item:
-                name, value = (part.strip() for part in item.split("=", 1))
-            elif name in ("depend", *self._staged):
-                value = item
-            else:
-                raise _illegal("W", f"{item!r} is not NAME=VALUE")
-            if name == "depend":
-                self._dependencies.append(value)
-            elif name in self._staged:
-                self._staged[name].append(value)
-            elif name == "block":
-                self.blocks = _yes_or_no("W block", value)
-            elif name == "umask":
-                self._fields["umask"] = _umask(value)
-            else:
-                cause = f"-W {name} is not one of depend, block, umask, stagein and stageout"
-                raise submit_error(errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause))
+    def _take_tasks(self) -> None:
+        from torsion.pbs.dialects import task_resources
 
-    def _existing_folder(self, letter: str) -> str:
-        path = self._absolute(self._paths[letter], self._folder)
-        if os.path.isdir(path):
-            return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
-        if letter == "w":
-            raise errors.PbsError(
-                3, f"Requested working directory '{path}' is not a valid directory"
-            )
-        raise _illegal(letter, f"{path} is not a directory")
-
-    def _staging(self, text: str, work_dir: str) -> tuple[bytes, str, bytes]:
-        local, _, rest = text.partition("@")
-        host, _, remote = rest.partition(":")
-        if not (local and host and remote):
-            raise _illegal("W", f"{text!r} is not PATH_ON_NODE@HOST:PATH")
-        remote = self._absolute(remote, work_dir)
-        return os.fsencode(local), "" if _is_this_host(host) else host, os.fsencode(remote)
-
-    def _stream_path(self, letter: str, work_dir: str) -> tuple[str, str]:
-        """The host, which is empty for this one, and the path."""
-        given = self._paths[letter]
-        host, colon, rest = given.partition(":")
-        if colon and "/" not in host:
-            if _is_this_host(host):
-                given = rest
-            elif rest.startswith("/"):
-                return host, rest
-        path = self._absolute(given, work_dir).replace("/./", "/")
-        if os.path.isdir(path):
-            return "", path.removesuffix("/.").rstrip("/") + "/"
-        folder = os.path.dirname(path)
-        if "$" not in folder and not os.path.isdir(folder):
-            self._warnings.append(
-                f"-{letter}: there is no directory {folder}; unless it is made by the time"
-                " the job ends, qstat -f will say where the output is"
-            )
-        return "", path
-
-    def _absolute(self, path: str, work_dir: str) -> str:
-        """A leading variable decides whether the path is absolute, so the node is too late."""
-        first, slash, rest = path.partition("/")
-        if first.startswith("$"):
-            known = {"PBS_O_WORKDIR": work_dir, "PBS_O_HOME": os.path.expanduser("~")}
-            name = first[1:].removeprefix("{").removesuffix("}")
-            value = known.get(name) or self._variables.get(name) or os.environ.get(name, "")
-            if value.startswith("/"):
-                path = value + slash + rest
-        return os.path.join(self._folder, os.path.expanduser(path))
+        for name, value in task_resources(self._tasks, self.warnings).items():
+            self.take_resource(name, value)
 
 
 def submit_error(error: errors.PbsError) -> errors.PbsError:
+    """TORQUE's qsub finds the faults that have small codes by itself, and words them so."""
+    if error.code < 10:
+        return error
     return errors.PbsError(error.code, f"submit error ({error.text})", error.cause)
-
-
-def _is_this_host(name: str) -> bool:
-    return name.partition(".")[0] in ("localhost", host_name().partition(".")[0])
-
-
-def _illegal(flag: str, cause: str) -> errors.UsageError:
-    return errors.UsageError(f"illegal -{flag} value", cause)
-
-
-def _yes_or_no(flag: str, text: str) -> bool:
-    if text.lower() not in _ANSWERS:
-        raise _illegal(flag, f"{text!r} is not y, n, true or false")
-    return _ANSWERS[text.lower()]
-
-
-def _umask(text: str) -> int:
-    try:
-        umask = int(text, 8 if text.startswith("0") else 10)
-    except ValueError:
-        umask = -1
-    if not 0 <= umask <= 0o777:
-        raise _illegal("W umask", f"{text!r} is not a mask such as 022")
-    return umask
 
 
 def _arguments(text: str) -> list[bytes]:
     try:
         return [os.fsencode(word) for word in split_words(text, comments=False)]
     except ValueError as error:
-        raise _illegal("F", str(error)) from None
+        raise errors.illegal("F", str(error)) from None
 
 
-def _shell(text: str) -> str:
-    """From `path[@host],...`, the one for this host."""
-    pairs = (choice.partition("@") for choice in text.split(","))
-    choices = {host.partition(".")[0]: path for path, _, host in pairs}
-    shell = choices.get(host_name().partition(".")[0]) or choices.get("")
-    if not shell:
-        raise _illegal("S", f"{text!r} names no shell for this host")
-    if "/" in shell:
-        return os.path.abspath(shell)
-    for folder in os.get_exec_path():
-        if os.access(path := os.path.abspath(os.path.join(folder, shell)), os.X_OK):
-            return path
-    raise _illegal("S", f"{shell} is not on PATH")
-
-
-def _current_folder() -> str:
-    """As the user's shell spells it, through symbolic links."""
-    spelled = os.environ.get("PWD", "")
-    if spelled.startswith("/") and os.path.isdir(spelled) and os.path.samefile(spelled, "."):
-        return spelled
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        raise errors.PbsError(1, "the current directory has been deleted") from None
+def _umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def _environment() -> dict[bytes, bytes]:

@@ -15,12 +15,15 @@ def own_account() -> Account:
         user, home, shell = entry.pw_name, entry.pw_dir, entry.pw_shell
     except KeyError:
         user, home, shell = str(uid), "/", ""
-    try:
-        group = grp.getgrgid(gid).gr_name
-    except KeyError:
-        group = str(gid)
     # $HOME is the user's own idea of home, unless sudo has left someone else's there.
     chosen = os.environ.get("HOME", "")
     if os.path.isabs(chosen) and os.path.isdir(chosen) and os.stat(chosen).st_uid == uid:
         home = chosen
-    return Account(user, uid, group, os.fsencode(home), os.fsencode(job_shell(shell)))
+    return Account(user, uid, group_name(gid), os.fsencode(home), os.fsencode(job_shell(shell)))
+
+
+def group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)

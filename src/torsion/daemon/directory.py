@@ -1,14 +1,14 @@
 """Looking users up, off the event loop. A directory that hangs holds up only whom it concerns."""
 
 import asyncio
-import grp
+import os
 import pwd
 import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from torsion.daemon.account import own_account
+from torsion.daemon.account import group_name, own_account
 
 _FRESH_FOR_S = 30.0
 _WAIT_S = 5.0
@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 10_000
 class Person(NamedTuple):
     user: str
     uid: int
-    group: str
+    groups: tuple[str, ...]  # Their own first.
 
 
 class Unknown(NamedTuple):
@@ -30,7 +30,8 @@ class Unknown(NamedTuple):
 class Directory:
     def __init__(self, host: str) -> None:
         self._host = host
-        self._own = Person(*own_account()[:3])
+        own = own_account()
+        self._own = Person(own.user, own.uid, _group_names(os.getegid(), os.getgroups()))
         self._known: dict[int, tuple[Person, float]] = {}
         self._lookups: dict[int, asyncio.Future[Person | None]] = {}
 
@@ -65,8 +66,8 @@ class Directory:
         person = None
         with suppress(KeyError, OSError):
             entry = pwd.getpwuid(uid)
-            person = Person(entry.pw_name, uid, str(entry.pw_gid))
-            person = person._replace(group=grp.getgrgid(entry.pw_gid).gr_name)
+            others = os.getgrouplist(entry.pw_name, entry.pw_gid)
+            person = Person(entry.pw_name, uid, _group_names(entry.pw_gid, others))
         with suppress(RuntimeError):  # The daemon has stopped.
             loop.call_soon_threadsafe(self._remember, uid, person)
 
@@ -77,3 +78,7 @@ class Directory:
                 del self._known[next(iter(self._known))]
             self._known[uid] = (person, time.monotonic())
         self._lookups.pop(uid).set_result(person)
+
+
+def _group_names(own: int, others: list[int]) -> tuple[str, ...]:
+    return tuple(map(group_name, dict.fromkeys((own, *others))))

@@ -26,6 +26,8 @@ class Array(Struct, array_like=True):
     succeeded: int = 0
     failure: tuple[int, int] | None = None  # The lowest index that failed, and its exit status.
     earlier_starts: dict[int, int] = {}  # By index, for elements that were requeued.
+    aborted: bool = False  # An element was ended by the system, not by its script or a user.
+    greeted: bool = False  # Mail has said that it began.
 
     @classmethod
     def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:
@@ -50,8 +52,9 @@ class Array(Struct, array_like=True):
     def is_waiting(self, index: int) -> bool:
         return self.position(index) in self.waiting
 
-    def indices(self, lowest: int = 0) -> Iterator[int]:
-        return map(self.index, self.every.numbers(self._position_from(lowest)))
+    def indices(self, lowest: int = 0, positions: Ranges | None = None) -> Iterator[int]:
+        chosen = self.every if positions is None else positions
+        return map(self.index, chosen.numbers(self._position_from(lowest)))
 
     def select(self, indices: list[range], most_ranges: int) -> Ranges:
         return self._positions(indices, most_ranges) & self.every

@@ -11,6 +11,7 @@ from torsion.model.request import Shape
 class JobState(StrEnum):
     QUEUED = "Q"
     HELD = "H"
+    WAITING = "W"  # For the time that it was given.
     RUNNING = "R"
     EXITING = "E"
     COMPLETE = "C"
@@ -28,6 +29,7 @@ class Dependency(Struct, frozen=True, array_like=True):
     number: int
     element: int | None
     on_array: bool
+    count: int = 0  # How many of an array's elements must meet it. 0 for the array as a whole.
 
 
 class Outcome(Struct, frozen=True, array_like=True):
@@ -52,6 +54,26 @@ class Job(Struct, array_like=True, gc=False):
     outcome: Outcome | None = None
     unconfirmed_kills: int = 0
     setback: str = ""  # Why it was last requeued.
+    expects: int = 0  # How many jobs have yet to say that they come before it.
+    not_before: float | None = None
+    rank: int | None = None  # Its place in line, if that is not its number.
+    mail_points: str = "a"
+    purged: bool = False
+
+    @property
+    def place_in_line(self) -> int:
+        return self.number if self.rank is None else self.rank
+
+    @property
+    def dependent(self) -> bool:
+        return bool(self.awaits or self.expects)
+
+    @property
+    def unfinished(self) -> int:
+        """How many jobs it counts as."""
+        if self.array:
+            return len(self.array.waiting) + self.array.running
+        return int(self.outcome is None)
 
     @property
     def live(self) -> bool:
@@ -98,6 +120,17 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     group: str = ""  # Empty for the user's own.
     job_type: str = ""  # Picks the site's prologue.TYPE and epilogue.TYPE.
     from_msub: bool = False
+    defaulted: tuple[str, ...] = ()  # The resources that its queue or the server filled in.
+    exclusive: bool = False
+    other_groups: tuple[str, ...] = ()  # Kept only where access lists look at them.
+    keep: str = "n"
+    mail_users: tuple[str, ...] = ()
+    checkpoint: str = "u"
+    project: str = ""
+    user_list: str = ""
+    group_list: str = ""
+    umask_given: bool = False
+    extensions: str = ""  # From -W x=.
 
 
 class Body(Struct, frozen=True, array_like=True):

@@ -21,6 +21,11 @@ class Happening(StrEnum):
     DELETED = "D"
     ABORTED = "A"
     NOTED = "n"
+    MAIL_DUE = "m"
+
+    @property
+    def accounted(self) -> bool:
+        return self.isupper()
 
 
 class Entry(NamedTuple):
@@ -37,6 +42,8 @@ class Entry(NamedTuple):
 class Tidying(NamedTuple):
     unlist_before: float
     forget_answers_before: float
+    forget_jobs_before: float
+    accounted_through: int  # No job is forgotten that has history after this sequence number.
 
 
 class Changes(Struct):

@@ -33,6 +33,9 @@ class Request(Struct, frozen=True, array_like=True):
     walltime_s: int = 0
     exclusive: bool = False
     ceilings: Ceilings = Ceilings()
+    # Names and properties. A node must have one from each of `among`, and none of `avoided`.
+    among: tuple[tuple[str, ...], ...] = ()
+    avoided: tuple[str, ...] = ()
 
     @property
     def slots(self) -> int:
@@ -51,3 +54,6 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
     account: str
     queue: str
     request: Request
+    priority: int = 0  # Among its owner's jobs.
+    kill_delay_s: int | None = None
+    fault_tolerant: bool = False

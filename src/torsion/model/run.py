@@ -103,3 +103,7 @@ class Run(Struct, array_like=True, gc=False):
     released: Ranges = Ranges()  # Which allotments' nodes have said that nothing of it is left.
     result: RunEnd | None = None  # What decides its job's fate, while other nodes clean up.
     outcome: Outcome | None = None  # Stays None if the job was requeued.
+    walltime_s: int = 0
+    kill_delay_s: int | None = None  # From qdel -W.
+    rerun_reason: str = ""  # Why it is being stopped for its job to run again.
+    greeted: bool = False  # Mail has said that it began.

@@ -14,6 +14,11 @@ class LoginShell(StrEnum):
     NEVER = "never"
 
 
+class QueueType(StrEnum):
+    EXECUTION = "Execution"
+    ROUTE = "Route"
+
+
 class Server(Struct):
     name: str
     incarnation: str
@@ -22,7 +27,28 @@ class Server(Struct):
     scheduling: bool = True
     default_queue: str | None = None
     resources_default: dict[str, str] = {}
+    resources_max: dict[str, str] = {}
+    extra_resc: tuple[str, ...] = ()
+    comment: str | None = None
     keep_completed: int = 300
+    job_history_duration: int = 90 * 24 * 3600
+    query_other_jobs: bool = True
+    owner_purge: bool | None = None
+    max_user_queuable: int | None = None
+    max_running: int | None = None
+    max_user_run: int | None = None
+    max_group_run: int | None = None
+    acl_user_enable: bool | None = None
+    acl_users: tuple[str, ...] = ()
+    acl_logic_or: bool | None = None
+    acl_group_sloppy: bool | None = None
+    submit_filter: str | None = None
+    job_types: tuple[str, ...] = ()
+    mail_from: str = "adm"
+    mail_domain: str | None = None
+    mail_subject_fmt: str | None = None
+    mail_body_fmt: str | None = None
+    sendmail_path: str | None = None
     kill_delay: int = 2
     login_shell: LoginShell = LoginShell.CACHED
     enforce_memory: bool = True
@@ -48,17 +74,44 @@ class Server(Struct):
 
 
 class Queue(Struct):
-    """A setting that is None follows the server's."""
+    """A setting that is None follows the server's, or else is off."""
 
     name: str
-    queue_type: str = "Execution"
+    queue_type: QueueType = QueueType.EXECUTION
+    modified_at: float = 0.0
+    priority: int | None = None
     resources_default: dict[str, str] = {}
+    resources_max: dict[str, str] = {}
+    resources_min: dict[str, str] = {}
+    features_required: tuple[str, ...] = ()
+    max_queuable: int | None = None
+    max_user_queuable: int | None = None
+    max_running: int | None = None
+    max_user_run: int | None = None
+    max_group_run: int | None = None
+    acl_host_enable: bool | None = None
+    acl_hosts: tuple[str, ...] = ()
+    acl_user_enable: bool | None = None
+    acl_users: tuple[str, ...] = ()
+    acl_group_enable: bool | None = None
+    acl_groups: tuple[str, ...] = ()
+    acl_logic_or: bool | None = None
+    acl_group_sloppy: bool | None = None
+    disallowed_types: tuple[str, ...] = ()
+    from_route_only: bool | None = None
+    route_destinations: tuple[str, ...] = ()
+    keep_completed: int | None = None
+    comment: str | None = None
     kill_delay: int | None = None
     login_shell: LoginShell | None = None
     enforce_memory: bool | None = None
     pin_cores: bool | None = None
-    enabled: bool = False
-    started: bool = False
+    enabled: bool | None = None
+    started: bool | None = None
+
+    @property
+    def routes(self) -> bool:
+        return self.queue_type is QueueType.ROUTE
 
 
 class Hardware(Struct, frozen=True):

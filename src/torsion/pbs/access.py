@@ -1,10 +1,40 @@
-"""Lists of `user@host`, as in the settings managers, operators and acl_roots."""
+"""Access lists: those that grant rights, and those that say who may use a queue."""
 
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 _ENTRY = re.compile(r"[^\s@,*]+(@[A-Za-z0-9_.*-]+)?")
+_RULE = re.compile(r"[+-]?([^\s@,]+( [^\s@,]+)*)?(@[A-Za-z0-9_.*-]+)?")
+
+
+def parse_rule(text: str) -> str:
+    if not text or not text.isprintable() or not _RULE.fullmatch(text):
+        raise ValueError(f"{text!r} is not NAME or NAME@HOST, with or without a + or - before it")
+    return text
+
+
+def admits(rules: Iterable[str], name: str, host: str = "") -> bool:
+    """A rule that starts with `-` denies, wherever it stands. A lone `+` admits all the rest."""
+    admitted = False
+    for rule in rules:
+        pattern, _, host_pattern = rule.lstrip("+-").partition("@")
+        matches = fnmatchcase(name, pattern or "*") and _is_host(host, host_pattern or "*")
+        if matches and rule.startswith("-") and rule != "-":
+            return False
+        admitted = admitted or (matches and rule != "-")
+    return admitted
+
+
+def admits_host(rules: Iterable[str], host: str) -> bool:
+    signed = ((rule[0] * rule.startswith("-"), rule.lstrip("+-")) for rule in rules)
+    return admits((f"{sign}@{name}" if name else sign for sign, name in signed), "", host)
+
+
+def _is_host(host: str, pattern: str) -> bool:
+    """A short name and a long one match if either is the other's first part."""
+    short, short_pattern = host.partition(".")[0], pattern.partition(".")[0]
+    return fnmatchcase(host, pattern) or host == short_pattern or short == pattern
 
 
 def parse_entry(text: str) -> str:

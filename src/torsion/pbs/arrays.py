@@ -1,4 +1,4 @@
-"""Array requests: `1-100`, `1,3,7-9`, `1-50:2` and `1-100%10`."""
+"""Array requests: `1-100`, `1,3,7-9`, `1-50:2`, `1-100%10` and Moab's `[1-100]`."""
 
 import re
 
@@ -11,9 +11,15 @@ _RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?")
 def parse_array(text: str) -> tuple[list[range], int | None]:
     """The indices, and how many elements may run at once."""
     indices, percent, limit = text.partition("%")
-    if percent and not (is_number(limit) and int(limit) > 0):
-        raise errors.refusal(errors.BAD_ARRAY, f"the limit in {text!r} is not a number above 0")
-    return parse_indices(indices), int(limit) if percent else None
+    if indices.startswith("[") and indices.endswith("]"):
+        indices = indices[1:-1]
+    return parse_indices(indices), parse_limit(limit) if percent else None
+
+
+def parse_limit(text: str) -> int:
+    if not is_number(text) or not int(text):
+        raise errors.refusal(errors.BAD_ARRAY, f"the limit {text!r} is not a number above 0")
+    return int(text)
 
 
 def parse_indices(text: str) -> list[range]:

@@ -1,7 +1,7 @@
-"""The values of `nodes=`, `select=` and `place=`. Bad text raises ValueError."""
+"""The resources that say which nodes a job needs. Bad text raises ValueError."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torsion.model.request import Chunk
@@ -79,6 +79,21 @@ def parse_place(text: str) -> Place:
         else:
             raise ValueError(f"{word!r} is not one of {', '.join((*_ARRANGEMENTS, *_SHARING))}")
     return Place(arrangement, exclusive)
+
+
+def parse_features(text: str) -> list[tuple[str, ...]]:
+    """Reads `big:intel|amd`, as sets of which a node must have one each."""
+    return [tuple(map(_name, part.split("|"))) for part in re.split("[:&]", text)]
+
+
+def parse_hosts(text: str) -> tuple[str, ...]:
+    """Reads `n1+n2`, without the `^` that makes it a list to avoid."""
+    return with_short_names(map(_name, re.split("[+:]", text.removeprefix("^"))))
+
+
+def with_short_names(hosts: Iterable[str]) -> tuple[str, ...]:
+    """A node may have joined under the short form of its name."""
+    return tuple(dict.fromkeys(it for host in hosts for it in (host, host.partition(".")[0])))
 
 
 def _parts(text: str) -> list[str]:

@@ -1,35 +1,76 @@
 """The value of `-W depend=`."""
 
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
 from torsion.model.job import Condition
 from torsion.pbs import errors, limits
-from torsion.pbs.ids import JobRef, parse_id
+from torsion.pbs.arrays import parse_indices
+from torsion.pbs.ids import JobRef, parse_id, split_range
+from torsion.pbs.text import is_number
 
-_CONDITIONS = {condition.value: condition for condition in Condition}
-_CONDITIONS |= {f"{name}array": condition for name, condition in _CONDITIONS.items()}
-_CONDITIONS["afterstartarray"] = _CONDITIONS.pop("afterarray")
+_AFTER = {condition.value: condition for condition in Condition}
+_BEFORE = {name.replace("after", "before"): condition for name, condition in _AFTER.items()}
+_AFTER |= {f"{name}array": condition for name, condition in _AFTER.items()}
+_AFTER["afterstartarray"] = _AFTER.pop("afterarray")
+_COUNTED = re.compile(r"([0-9]+\[\].*?)\[([0-9]{1,15})\](.*)")
 
 
-def parse_depend(text: str, server: str) -> list[tuple[Condition, JobRef]]:
-    """Reads `afterok:1:2,afterokarray:3[]`. Either form of a condition suits any job."""
-    found: list[tuple[Condition, JobRef]] = []
+class Term(NamedTuple):
+    condition: Condition
+    job: JobRef
+    needed: int = 0  # Of an array's elements; 0 for all.
+
+
+class Depend(NamedTuple):
+    after: list[Term]
+    before: list[Term]  # Each of these jobs is to await this one, on that condition.
+    on: int  # How many jobs will name this one in a `before`.
+
+
+def parse_depend(text: str, server: str) -> Depend:
+    """Reads `afterok:1:2,afterokarray:3[][5],beforeany:4,on:2`. Any form suits any job."""
+    after: list[Term] = []
+    before: list[Term] = []
+    on = 0
     for clause in text.split(","):
         name, *ids = (part.strip() for part in clause.split(":"))
-        if name not in _CONDITIONS:
-            raise _illegal(clause, f"the types are {', '.join(_CONDITIONS)}")
-        if not ids or not all(ids):
+        name = name.lower()
+        if name == "on":
+            if len(ids) != 1 or not is_number(ids[0]):
+                raise _illegal(clause, "on takes a count, such as on:2")
+            on += int(ids[0])
+        elif name not in _AFTER and name not in _BEFORE:
+            raise _illegal(clause, f"the types are {', '.join((*_AFTER, *_BEFORE, 'on'))}")
+        elif not ids or not all(ids):
             raise _illegal(clause, "a job id is missing")
-        for job_id in ids:
-            try:
-                found.append((_CONDITIONS[name], parse_id(job_id, server)))
-            except errors.PbsError as error:
-                if error.code == errors.UNKNOWN_JOB[0]:
-                    raise errors.refusal(errors.BAD_DEPENDENCY, f"{job_id}: {error}") from None
-                raise _illegal(clause, f"{job_id!r} is not a job id") from None
-    if len(found) > limits.DEPENDENCIES:
-        cause = f"a job can depend on at most {limits.DEPENDENCIES} others"
-        raise errors.refusal(errors.BAD_DEPENDENCY, cause)
-    return list(dict.fromkeys(found))
+        else:
+            condition, terms = (_AFTER[name], after) if name in _AFTER else (_BEFORE[name], before)
+            found = chain.from_iterable(_terms(clause, condition, it, server) for it in ids)
+            terms += islice(found, limits.DEPENDENCIES + 1)
+        if max(on, len(after) + len(before)) > limits.DEPENDENCIES:
+            cause = f"a job can depend on at most {limits.DEPENDENCIES} others"
+            raise errors.refusal(errors.BAD_DEPENDENCY, cause)
+    return Depend(list(dict.fromkeys(after)), list(dict.fromkeys(before)), on)
+
+
+def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterator[Term]:
+    counted = _COUNTED.fullmatch(text)
+    job_id, indices = split_range(counted[1] + counted[3] if counted else text)
+    try:
+        job = parse_id(job_id, server)
+        elements = [] if indices is None else parse_indices(indices)
+    except errors.PbsError as error:
+        if error.code == errors.UNKNOWN_JOB[0]:
+            raise errors.refusal(errors.BAD_DEPENDENCY, f"{text}: {error}") from None
+        raise _illegal(clause, f"{text!r} is not a job id") from None
+    if indices is None:
+        yield Term(condition, job, int(counted[2]) if counted else 0)
+    for element in chain.from_iterable(elements):
+        yield Term(condition, job._replace(element=element))
 
 
 def _illegal(clause: str, cause: str) -> errors.UsageError:
-    return errors.UsageError(f"illegal -W dependency value: '{clause}'", cause)
+    return errors.UsageError(f"illegal -W dependency value: '{clause[:200]}'", cause)

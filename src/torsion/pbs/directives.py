@@ -3,10 +3,14 @@
 from torsion.pbs.errors import PbsError
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NO_BREAK_SPACE = "\u00a0".encode()
 _WIDE_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
-_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
+# The surrogates are the bytes that Windows-1252 has for the same dashes and quotes.
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
 _LIST_OPTIONS = ("-l", "-v", "-W")
-_CLOSING_QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
+_OPENERS = "'\"\u2018\u201c\u201d\u201e\udc91\udc93"
+_CLOSERS = "'\"\u2019\u201d\u201d\u201c\udc92\udc94"
+CLOSING_QUOTES = dict(zip(_OPENERS, _CLOSERS, strict=True))
 
 
 def clean_script(script: bytes, warnings: list[str]) -> bytes:
@@ -31,17 +35,20 @@ def clean_script(script: bytes, warnings: list[str]) -> bytes:
     return script
 
 
-def find_directives(script: bytes, prefix: str, warnings: list[str]) -> list[tuple[int, list[str]]]:
+def find_directives(
+    script: bytes, prefixes: tuple[str, ...], warnings: list[str]
+) -> list[tuple[int, list[str]]]:
     """Each directive's line number and words. They end at the script's first command."""
-    marker = prefix.encode("utf-8", "surrogateescape")
-    if not marker or marker not in script:
+    markers = [prefix.encode("utf-8", "surrogateescape") for prefix in prefixes if prefix]
+    if not (markers := [marker for marker in markers if marker in script]):
         return []
     found = []
     commands_began = False
     lines = enumerate(script.split(b"\n"), 1)
     for number, raw in lines:
-        line = raw.strip()
-        if not line.startswith(marker):
+        line = raw.replace(_NO_BREAK_SPACE, b" ").strip()
+        marker = next((marker for marker in markers if line.startswith(marker)), None)
+        if marker is None:
             commands_began = commands_began or (line[:1] not in (b"", b"#") and line != b":")
             continue
         line = line[len(marker) :]
@@ -76,8 +83,8 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
             word = None
         elif comments and character == "#" and word is None:
             break
-        elif character in _CLOSING_QUOTES:
-            closing = text.find(_CLOSING_QUOTES[character], position + 1)
+        elif character in CLOSING_QUOTES:
+            closing = text.find(CLOSING_QUOTES[character], position + 1)
             if closing < 0:
                 raise ValueError(f"unmatched {character}")
             quoted = text[position + 1 : closing]
@@ -95,8 +102,8 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
 
 
 def _plain_dash(word: str, line: int, warnings: list[str]) -> str:
-    if word and word[0] in _DASHES:
-        warnings.append(f"line {line}: read the dash in '{word}' as a hyphen")
+    if word and word[0] in DASHES:
+        warnings.append(f"line {line}: read the dash before '{word[1:]}' as a hyphen")
         return "-" + word[1:]
     return word
 

@@ -8,20 +8,30 @@ UNKNOWN_ATTRIBUTE = (154, "Undefined attribute  MSG=detected presence of an unkn
 READ_ONLY = (155, "Cannot set attribute, read only or insufficient permission ")
 BAD_REQUEST = (156, "Invalid request")
 UNAUTHORIZED = (159, "Unauthorized Request ")
+BAD_HOST = (162, "Access from host not allowed, or unknown host")
 SYSTEM = (164, "System error occurred")
-BAD_USER = (177, "Bad UID for job execution")
+BAD_SIGNAL = (167, "Unknown/illegal signal name")
 BAD_VALUE = (168, "Illegal attribute or resource value")
+RUNNING = (169, "Cannot modify attribute while job running ")
 BAD_STATE = (170, "Request invalid for state of job")
 UNKNOWN_QUEUE = (172, "Unknown queue")
 QUEUE_DISABLED = (175, "Queue is not enabled")
+QUEUE_DENIED = (176, "Access to queue is denied")
+BAD_USER = (177, "Bad UID for job execution")
 QUEUE_EXISTS = (179, "Queue already exists")
 QUEUE_BUSY = (181, "Cannot delete busy queue")
 UNKNOWN_RESOURCE = (189, "Unknown resource type ")
 OVER_LIMITS = (190, "Job exceeds queue resource limits")
 NO_DEFAULT_QUEUE = (191, "No default queue specified")
+NOT_RERUNNABLE = (192, "job is not rerunnable")
+NO_ROUTE = (193, "Job rejected by all possible destinations")
+NO_ROOM = (198, "Resource temporarily unavailable")
+BAD_GROUP = (199, "Bad GID for job execution")
+QUEUE_FULL = (200, "Maximum number of jobs already in queue")
 BAD_DEPENDENCY = (208, "Invalid Job Dependency")
 UNKNOWN_NODE = (216, "Unknown node ")
 NODE_EXISTS = (225, "Node name already exists")
+USERS_QUEUE_FULL = (228, "Maximum number of jobs already in queue for user")
 BAD_ARRAY = (235, "Bad Job Array Request")
 BAD_JOB_ID = (1, "illegally formed job identifier")
 
@@ -45,3 +55,7 @@ def refusal(kind: tuple[int, str], cause: str = "", *, detail: str = "") -> PbsE
     """`detail` is what TORQUE itself appends to the text."""
     code, text = kind
     return PbsError(code, f"{text} {detail}" if detail else text, cause)
+
+
+def illegal(flag: str, cause: str) -> UsageError:
+    return UsageError(f"illegal -{flag} value", cause)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torsion.pbs import errors
 
 _ID = re.compile(r"([0-9]{1,15})(\[([0-9]{0,15})\])?(?:\.([^@\s]*))?(?:@(\S+))?")
+_RANGED = re.compile(r"([0-9]+)\[([0-9]+[-,][-0-9,:]*)\](.*)")
 
 
 class JobRef(NamedTuple):
@@ -34,6 +35,12 @@ def parse_id(text: str, server: str) -> JobRef:
     if not all(names_server(name, server) for name in servers if name):
         raise errors.refusal(errors.UNKNOWN_JOB, f"this server is {server}")
     return JobRef(int(number), int(element) if element else None, bool(brackets))
+
+
+def split_range(text: str) -> tuple[str, str | None]:
+    """`12[3-5]` as the array's id and the indices. Any other id comes back as it is."""
+    match = _RANGED.fullmatch(text)
+    return (f"{match[1]}[]{match[3]}", match[2]) if match else (text, None)
 
 
 def with_server(text: str, server: str) -> str:

@@ -7,7 +7,10 @@ Options = dict[str, tuple[str, str]]
 
 
 def parse_options(
-    words: list[str], options: Options, unsupported: str = "", options_first: bool = False
+    words: list[str],
+    options: Options,
+    unsupported: dict[str, str] | str = "",
+    options_first: bool = False,
 ) -> tuple[list[tuple[str, str]], list[str]]:
     """Returns the (letter, value) pairs and the operands. They may be mixed, unless told.
 
@@ -26,7 +29,8 @@ def parse_options(
         else:
             for position, letter in enumerate(word[1:], 2):
                 if letter in unsupported:
-                    raise UsageError(f"option -{letter} is not supported by this version")
+                    why = unsupported[letter] if isinstance(unsupported, dict) else ""
+                    raise UsageError(f"option -{letter} is not supported", why)
                 if letter not in options:
                     raise UsageError(f"invalid option -- '{letter}'")
                 if not options[letter][0]:

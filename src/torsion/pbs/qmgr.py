@@ -3,15 +3,23 @@
 import re
 from typing import NamedTuple
 
+from torsion.pbs.directives import CLOSING_QUOTES, DASHES
 from torsion.pbs.errors import UsageError
 from torsion.pbs.options import split_list
 
-_VERBS = ("create", "delete", "list", "print", "set", "unset", "quit", "exit")
+_VERBS = ("active", "create", "delete", "list", "print", "set", "unset", "quit", "exit", "help")
+EVERY = "@"  # Stands for all the objects of a kind, as in `set queue @server ...`.
 _KINDS = ("server", "queue", "node")
-_ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.]*)\s*([+-]?=)\s*(.*?)\s*", re.DOTALL)
-# For the one case that quotes cannot hold: a value with both kinds.
+_ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.-]*?)\s*([+-]?=)\s*(.*?)\s*", re.DOTALL)
+# For the cases that quotes cannot hold, such as a value with both kinds.
 _ESCAPE = re.compile(r"\\x(22|5c)")
-_COMMAND_TEXT = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^;#\n])+|#.*""")
+_COMMAND_TEXT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;#])+|#.*""")
+# What a word processor makes of the quotes around a value, and of the hyphen in `-=`.
+_PASTED = re.compile(
+    r"""("[^"]*"|'[^']*')|(?<=[=,\s])"""
+    + f"(?:{'|'.join(f'{a}([^{b}]*){b}' for a, b in CLOSING_QUOTES.items() if not a.isascii())})"
+    + f"|([{DASHES}])(?=[=0-9])"
+)
 
 
 class Assignment(NamedTuple):
@@ -27,32 +35,48 @@ class Command(NamedTuple):
     assignments: list[Assignment]
 
 
-def split_commands(text: str) -> list[str]:
-    """Commands end at a line end or a semicolon. `#` starts a comment."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    found = (part.strip() for part in _COMMAND_TEXT.findall(text.replace("\\\n", "")))
-    return [part for part in found if part and not part.startswith("#")]
+def split_commands(text: str) -> list[tuple[int, str]]:
+    """Each with its line's number. They end at a line end or `;`, and `#` starts a comment."""
+    commands = []
+    lines = enumerate(re.split("\r\n?|\n", text.removeprefix("\ufeff")), 1)
+    for number, line in lines:
+        while line.endswith("\\") and not line.lstrip().startswith("#"):
+            line = line[:-1] + next(lines, (0, ""))[1]
+        parts = (part.strip() for part in _COMMAND_TEXT.findall(_PASTED.sub(_as_typed, line)))
+        commands += [(number, part) for part in parts if part and not part.startswith("#")]
+    return commands
+
+
+def _as_typed(match: re.Match[str]) -> str:
+    straight, *quoted, dash = match.groups()
+    if straight or dash:
+        return straight or "-"
+    value = next(text for text in quoted if text is not None)
+    return f"'{value}'" if '"' in value else f'"{value}"'
 
 
 def parse_command(text: str) -> Command:
+    if re.search("[\udc80-\udcff]", text):
+        raise UsageError("Syntax error - the text is not UTF-8")
     word, rest = _next_word(text)
-    verb = _expand(word, _VERBS, "Illegal operation")
-    if verb in ("quit", "exit"):
-        return Command("quit", "", [], [])
+    verb = "help" if word == "?" else _expand(word, _VERBS, "Illegal operation")
+    if verb in ("quit", "exit", "help"):
+        return Command("quit" if verb == "exit" else verb, "", [], [])
     word, rest = _next_word(rest)
     kind = _expand(word.lower().removesuffix("s") or word, _KINDS, "Illegal object type")
     names: list[str] = []
     starts_with_name = bool(rest) and not _ASSIGNMENT.fullmatch(split_list(rest)[0])
     if starts_with_name and kind != "server":
-        word, rest = _next_word(rest)
+        word, rest = _next_word(re.sub(r"^(\S+,\s+)+", lambda it: "".join(it[0].split()), rest))
         names = [name for name in (part.partition("@")[0] for part in word.split(",")) if name]
+        names = names or [EVERY]
     elif starts_with_name and verb == "set" and _ASSIGNMENT.fullmatch(_next_word(rest)[1]):
         word, rest = _next_word(rest)
         names = [word]
     if verb in ("set", "unset") and not rest:
         raise UsageError("Syntax error - attribute required for operation")
-    if verb == "delete" and rest:
-        raise UsageError("Syntax error - delete takes no attributes")
+    if verb in ("delete", "active") and rest and kind != "server":
+        raise UsageError(f"Syntax error - {verb} takes no attributes")
     if verb in ("set", "create"):
         return Command(verb, kind, names, _parse_assignments(rest) if rest else [])
     named = [Assignment(name, "", "") for name in rest.replace(",", " ").split()]
@@ -61,7 +85,7 @@ def parse_command(text: str) -> Command:
 
 def quote(value: str) -> str:
     """The value as `print` must write it, to be read back the same."""
-    if re.fullmatch(r"[\w.:@/=+-]+", value):
+    if re.fullmatch(r"[\w.:@/=+*-]+", value):
         return value
     if ('"' in value and "'" in value) or _ESCAPE.search(value):
         value = value.replace("\\", "\\x5c").replace('"', "\\x22")

@@ -1,16 +1,29 @@
 """The resources of `-l`: checking them, and working out what they ask of nodes."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
 from torsion.model.request import Ceilings, Chunk, Request
-from torsion.pbs import chunks, errors, units
+from torsion.pbs import chunks, errors, limits, units
 
-# TORQUE or PBS Pro knows these, so they deserve a better answer than "no such resource".
-_UNSUPPORTED = frozenset({"feature", "gres", "naccesspolicy", "nice", "qos", "wd"})
-_SIZING = ("nodes", "ncpus", "procs", "select")
+SIZING = ("nodes", "ncpus", "procs", "select")
+SIZES = ("mem", "pmem", "vmem", "pvmem", "file")
+TIMES = ("walltime", "cput", "pcput")
+
+# Other batch systems know these, so they deserve a better answer than "no such resource".
+_REFUSED = {
+    **dict.fromkeys(("advres", "partition", "qos"), "is not supported by this version"),
+    **dict.fromkeys(("nodect", "procct"), "is worked out from nodes=, procs= or select="),
+    **dict.fromkeys(("mpiprocs", "ompthreads"), "belongs in a chunk of select="),
+    **dict.fromkeys(("mppnppn", "mppdepth", "mppmem"), "is Cray's; ask for nodes=N:ppn=N,mem=SIZE"),
+}
+_SYNONYMS = {"mppwidth": "procs", "size": "procs"}
+_SHARING = {"shared": False, "singlejob": True, "singletask": True}
+_GPU_GRES = re.compile(r"gpus?(?:[:@+=]([0-9]{1,4}))?", re.IGNORECASE)
 _MIXED = 4
+_NICEST = 19
 
 
 def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
@@ -25,25 +38,71 @@ def _duration(text: str) -> str:
     return units.format_duration(units.parse_duration(text))
 
 
+def _sharing(text: str) -> str:
+    if text.lower() not in _SHARING:
+        raise ValueError(f"{text!r} is not one of {', '.join(_SHARING)}")
+    return text.lower()
+
+
+def _gpus_in_gres(text: str) -> int:
+    if not (match := _GPU_GRES.fullmatch(text)):
+        raise ValueError(f"{text!r} is not gpus:COUNT, the only generic resource")
+    return int(match[1] or 1)
+
+
+def _nice(text: str) -> str:
+    if (nice := chunks.parse_optional_count(text)) > _NICEST:
+        raise ValueError(f"{text!r} is not from 0 to {_NICEST}")
+    return str(nice)
+
+
+def _word(text: str) -> str:
+    """It goes into accounting records, which are split at white space."""
+    if text.split() != [text] or not text.isprintable() or len(text) > limits.PATH_BYTES:
+        raise ValueError(f"{text[:200]!r} is empty, too long, or has white space or controls")
+    return text
+
+
+def _script(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is not an absolute path")
+    return _word(text)
+
+
 _NORMALIZERS: dict[str, Callable[[str], str]] = {
     "nodes": _checked_by(chunks.parse_nodes),
     "select": _checked_by(chunks.parse_select),
     "place": _checked_by(chunks.parse_place),
     **dict.fromkeys(("ncpus", "procs"), lambda text: str(chunks.parse_count(text))),
     **dict.fromkeys(("gpus", "ngpus"), lambda text: str(chunks.parse_optional_count(text))),
-    **dict.fromkeys(("mem", "pmem", "vmem", "pvmem", "file"), units.normalize_size),
-    **dict.fromkeys(("walltime", "cput", "pcput"), _duration),
+    **dict.fromkeys(SIZES, units.normalize_size),
+    **dict.fromkeys(TIMES, _duration),
+    **dict.fromkeys(("feature", "neednodes"), _checked_by(chunks.parse_features)),
+    **dict.fromkeys(("host", "hostlist", "excludenodes"), _checked_by(chunks.parse_hosts)),
+    "naccesspolicy": _sharing,
+    "gres": _checked_by(_gpus_in_gres),
+    "nice": _nice,
+    **dict.fromkeys(("prologue", "epilogue"), _script),
 }
 
 
-def normalize(name: str, text: str, attribute: str = "Resource_List") -> str:
-    """The value as listings show it. Refuses an unknown name or a bad value."""
-    if name not in _NORMALIZERS:
-        problem = "is not supported by this version" if name in _UNSUPPORTED else "is unknown"
-        cause = f"{name} {problem}; the resources are {', '.join(_NORMALIZERS)}"
-        raise errors.refusal(errors.UNKNOWN_RESOURCE, cause, detail=f"{attribute}.{name}")
+def normalized(asked: dict[str, str], declared: Collection[str] = ()) -> dict[str, str]:
+    names = (_SYNONYMS.get(name, name) for name in asked)
+    pairs = zip(names, asked.values(), strict=True)
+    return {name: normalize(name, text, declared=declared) for name, text in pairs}
+
+
+def normalize(
+    name: str, text: str, attribute: str = "Resource_List", declared: Collection[str] = ()
+) -> str:
+    """The value as listings show it. `declared` are the site's own, which may be any word."""
+    if name not in _NORMALIZERS and name not in declared:
+        known = ", ".join((*_NORMALIZERS, *declared))
+        problem = _REFUSED.get(name, f"is not one of {known}; the setting extra_resc adds more")
+        detail = f"{attribute}.{name[:200]}"
+        raise errors.refusal(errors.UNKNOWN_RESOURCE, f"{name[:200]} {problem}", detail=detail)
     try:
-        return _NORMALIZERS[name](text)
+        return _NORMALIZERS.get(name, _word)(text)
     except ValueError as error:
         if name in ("nodes", "select"):
             raise errors.refusal(errors.BAD_SYNTAX, f"in {name}={text[:200]}, {error}") from None
@@ -54,8 +113,8 @@ def normalize(name: str, text: str, attribute: str = "Resource_List") -> str:
 def with_defaults(asked: dict[str, str], *defaults: dict[str, str]) -> dict[str, str]:
     """Fills the gaps in normalized resources, from the first defaults that can."""
     resources = dict(asked)
-    for layer in (*defaults, {"nodes": "1"}):
-        settled: tuple[str, ...] = _SIZING if resources.keys() & _SIZING else ()
+    for layer in defaults:
+        settled: tuple[str, ...] = SIZING if resources.keys() & SIZING else ()
         # A default mem must not cut down what a job asked for by slot, nor the reverse.
         by_chunk = "mem=" in resources.get("select", "") + resources.get("nodes", "")
         if by_chunk or resources.keys() & {"mem", "pmem"}:
@@ -63,6 +122,12 @@ def with_defaults(asked: dict[str, str], *defaults: dict[str, str]) -> dict[str,
         for name, value in layer.items():
             if name not in settled:
                 resources.setdefault(name, value)
+    return resources
+
+
+def completed(resources: dict[str, str]) -> dict[str, str]:
+    """With the size that every job has at least, and the count of its nodes."""
+    resources = with_defaults(resources, {"nodes": "1"})
     if "nodes" in resources or "select" in resources:
         resources["nodect"] = str(sum(chunk.count for chunk in _named_chunks(resources)))
     return resources
@@ -81,6 +146,7 @@ def to_request(resources: dict[str, str], *, exclusive: bool = False) -> Request
     if "place" in resources or "select" in resources:
         place = chunks.parse_place(resources.get("place", "free"))
         pieces, exclusive = _arranged(pieces, place.arrangement), exclusive or place.exclusive
+    among, avoided = _node_choices(resources)
     by_slot = size("pmem") * Request(pieces).slots
     if by_slot >= 2**63:
         raise errors.refusal(errors.BAD_VALUE, "it is too large", detail="for Resource_List.pmem")
@@ -88,11 +154,26 @@ def to_request(resources: dict[str, str], *, exclusive: bool = False) -> Request
         pieces,
         memory_bytes=min(filter(None, (size("mem"), by_slot)), default=0),
         walltime_s=seconds("walltime"),
-        exclusive=exclusive,
+        exclusive=exclusive or _SHARING[resources.get("naccesspolicy", "shared")],
         ceilings=Ceilings(
             seconds("cput"), size("vmem"), seconds("pcput"), size("pvmem"), size("file")
         ),
+        among=among,
+        avoided=avoided,
     )
+
+
+def _node_choices(resources: dict[str, str]) -> tuple[tuple[tuple[str, ...], ...], tuple[str, ...]]:
+    among: list[tuple[str, ...]] = []
+    avoided: list[str] = []
+    for name, text in resources.items():
+        if name in ("feature", "neednodes"):
+            among += chunks.parse_features(text)
+        elif name == "excludenodes" or (name in ("host", "hostlist") and text.startswith("^")):
+            avoided += chunks.parse_hosts(text)
+        elif name in ("host", "hostlist"):
+            among.append(chunks.parse_hosts(text))
+    return tuple(among), tuple(avoided)
 
 
 def _named_chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
@@ -122,6 +203,7 @@ def _chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
 def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Chunk, ...]:
     """`-l gpus=N` is for each node of the job."""
     gpus = int(resources.get("gpus") or resources.get("ngpus") or 0)
+    gpus = gpus or _gpus_in_gres(resources.get("gres", "gpus:0"))
     if not gpus:
         return pieces
     if "procs" in resources:

@@ -52,22 +52,29 @@ def fits_when_idle(request: Request, rooms: Collection[Room]) -> bool:
     return _Fitting(request, rooms, Room.has_in_all).shares() is not None
 
 
-def memory_of(request: Request, chunk: Chunk) -> int:
-    """For one of the chunk's pieces."""
-    if chunk.memory_bytes or not request.memory_bytes:
-        return chunk.memory_bytes
-    return request.memory_bytes * chunk.slots // request.slots
+def allowed(request: Request, rooms: Collection[Room]) -> Collection[Room]:
+    if not request.among and not request.avoided:
+        return rooms
+    return [
+        room
+        for room in rooms
+        if room.names.isdisjoint(request.avoided)
+        and not any(map(room.names.isdisjoint, request.among))
+    ]
+
+
+def memory_by_chunk(request: Request) -> list[int]:
+    """For one piece of each."""
+    slots = request.slots if request.memory_bytes else 1
+    return [it.memory_bytes or request.memory_bytes * it.slots // slots for it in request.chunks]
 
 
 class _Fitting:
     def __init__(self, request: Request, rooms: Collection[Room], has: _Has) -> None:
-        self._chunks = chunks = request.chunks
-        self._rooms = rooms
+        self._chunks = request.chunks
+        self._rooms = allowed(request, rooms)
         self._has = has
-        slots = request.slots if request.memory_bytes else 1
-        self._memory = [
-            it.memory_bytes or request.memory_bytes * it.slots // slots for it in chunks
-        ]
+        self._memory = memory_by_chunk(request)
         self._shares: dict[Room, _Share] = {}
 
     def shares(self) -> list[tuple[Room, _Share]] | None:

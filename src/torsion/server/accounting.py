@@ -40,6 +40,11 @@ class Accounting:
         self._already_written: Counter[bytes] | None = None
         self._failing = False
 
+    @property
+    def secured_through(self) -> int:
+        """The history up to this sequence number will never be read again."""
+        return self._saved.sequence
+
     def catch_up(self) -> bool:
         """Writes one page of history, and says whether there is more."""
         try:
@@ -82,14 +87,14 @@ class Accounting:
                 break
             last = sequence
             job = jobs[entry.number] = jobs.get(entry.number) or engine.store.job(entry.number)
-            if job is None:
+            if job is None or entry.happening is Happening.MAIL_DUE:
                 continue
             job_id = engine.cluster.job_id(job, entry.element)
             key = f"{stamp};{entry.happening};{job_id}".encode()
             if skipped[key] < self._already_written[key]:
                 skipped[key] += 1
                 continue
-            if entry.happening is not Happening.NOTED:
+            if entry.happening.accounted:
                 message = accounting_text(entry, job, engine.spec(job.number), run)
                 lines.append(b"%s;%s\n" % (key, message.encode()))
             logged.append((entry.at, job_id, log_text(entry, run)))

@@ -9,10 +9,11 @@ from itertools import count
 
 import msgspec
 
+from torsion.cluster import rights
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Person, Unknown
 from torsion.pbs import errors
-from torsion.server import describing, listing
+from torsion.server import describing, listing, tracing
 from torsion.server.accounting import Accounting
 from torsion.server.callers import Callers, Origin
 from torsion.server.pipeline import Pipeline
@@ -22,6 +23,7 @@ from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
     Change,
     Describe,
+    Done,
     Envelope,
     ListJobs,
     ListTokens,
@@ -33,6 +35,8 @@ from torsion.wire.requests import (
     Request,
     Retry,
     Send,
+    Terminate,
+    Trace,
     Wait,
     Waited,
 )
@@ -86,13 +90,19 @@ class Client(End):
 
 class Clients:
     def __init__(
-        self, pipeline: Pipeline, accounting: Accounting, switchboard: Switchboard, most: int
+        self,
+        pipeline: Pipeline,
+        accounting: Accounting,
+        switchboard: Switchboard,
+        most: int,
+        terminate: Callable[[], None],
     ) -> None:
         self._pipeline = pipeline
         self._accounting = accounting
         self._switchboard = switchboard
         self._callers = Callers(pipeline)
         self._most = most
+        self._terminate = terminate
         self._numbers = count()
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
@@ -237,8 +247,15 @@ class Clients:
                 reply = describing.describe(engine, request, time.time())
             elif isinstance(request, ListTokens):
                 reply = describing.tokens(engine.cluster, caller, *self.directions)
+            elif isinstance(request, Trace):
+                reply = tracing.trace(engine, caller, request, time.time())
+            elif isinstance(request, Terminate):
+                rights.require(caller, manager=False)
+                log.info("stopping at request of %s", caller.title)
+                asyncio.get_running_loop().call_soon(self._terminate)
+                reply = Done()
             else:
-                awaited, reply = listing.check_wait(engine, request.job)
+                awaited, reply = listing.check_wait(engine, caller, request.job, time.time())
                 if not reply.complete:
                     self._waiting[client] = (awaited, caller, request)
                     return

@@ -7,12 +7,13 @@ from torsion.cluster import attributes, enrolment, reasons, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.management import find_node, find_queue
 from torsion.cluster.state import Cluster, LiveNode
-from torsion.model.settings import Queue, Server
-from torsion.pbs import errors
+from torsion.model.job import Job, JobState
+from torsion.model.settings import Node, Queue, Server
+from torsion.pbs import errors, obsolete
 from torsion.pbs.ids import format_id, names_server
 from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
-from torsion.server.job_views import slot_list
+from torsion.server.job_attributes import slot_list
 from torsion.wire.requests import Describe, Description, Descriptions, Tokens
 
 _STATE_NAMES = {
@@ -28,15 +29,19 @@ _STATE_NAMES = {
 
 def describe(engine: Engine, request: Describe, now: float) -> Descriptions:
     wanted = {name.lower() for name in request.attributes}
+    kind = "node" if request.kind == "login" else request.kind
     for name in wanted:
-        attributes.check_known("node" if request.kind == "login" else request.kind, name)
+        attributes.check_known(kind, name)
     objects = _objects(engine, request, now)
     for each in objects if wanted else ():
-        each.attributes, each.settings = (
-            [pair for pair in pairs if wanted & {pair[0], pair[0].partition(".")[0]}]
-            for pairs in (each.attributes, each.settings)
-        )
-    return Descriptions(objects, _alerts(engine.cluster))
+        each.attributes = [it for it in each.attributes if _is_among(it[0], wanted)]
+        each.settings = [it for it in each.settings if _is_among(it[0], wanted)]
+    notices = [obsolete.notice(kind, name) for name in sorted(wanted) if kind != "node"]
+    return Descriptions(objects, list(filter(None, notices)) or _alerts(engine.cluster))
+
+
+def _is_among(attribute: str, wanted: set[str]) -> bool:
+    return not wanted.isdisjoint((attribute.lower(), attribute.partition(".")[0]))
 
 
 def tokens(cluster: Cluster, caller: Caller, addresses: list[str], fingerprint: bytes) -> Tokens:
@@ -74,27 +79,83 @@ def _objects(engine: Engine, request: Describe, now: float) -> list[Description]
         return [_node(cluster, node) for node in _nodes(cluster, request.names)]
     if request.kind == "login":
         return [_node(cluster, it) for it in cluster.hosts.values() if it.record.submit_only]
-    counts = engine.store.job_counts(now - cluster.server.keep_completed)
+    counts = _job_counts(engine, now)
     if request.kind == "queue":
         queues = [find_queue(cluster, name) for name in request.names or sorted(cluster.queues)]
-        return [_with_counts(queue, counts) for queue in queues]
+        return [_with_counts(cluster, queue, counts) for queue in queues]
     if not all(names_server(name, cluster.server.name) for name in request.names):
         raise errors.refusal(errors.BAD_REQUEST, f"this server is {cluster.server.name}")
-    server = _with_counts(cluster.server, counts)
+    server = _with_counts(cluster, cluster.server, counts)
     state = "Active" if cluster.server.scheduling else "Idle"
     server.attributes = [("server_state", state), *server.attributes, ("pbs_version", __version__)]
     return [server]
 
 
-def _with_counts(record: Server | Queue, counts: dict[tuple[str, str], int]) -> Description:
+def _job_counts(engine: Engine, now: float) -> Counter[tuple[str, str]]:
+    """By queue and state. An array counts by its elements."""
+    cluster = engine.cluster
+    finished_after = {name: now - cluster.listed_for_s(name) for name in ("", *cluster.queues)}
+    counts = Counter(engine.store.job_counts(finished_after))
+    for job in engine.store.listed_arrays(finished_after):
+        counts.update({(job.shape.queue, state): count for state, count in _by_state(job).items()})
+    return counts
+
+
+def _by_state(job: Job) -> dict[str, int]:
+    array = job.array
+    assert array is not None
+    ready = 0 if job.dependent else len(array.ready())
+    if array.limit:
+        ready = min(ready, max(0, array.limit - array.running))
+    return {
+        "W" if job.state is JobState.WAITING else "Q": ready,
+        "H": len(array.waiting) - ready,
+        "R": array.running,
+        "C": len(array.every) - job.unfinished,
+    }
+
+
+def _with_counts(
+    cluster: Cluster, record: Server | Queue, counts: Counter[tuple[str, str]]
+) -> Description:
+    def is_own(queue: str) -> bool:
+        return isinstance(record, Server) or queue == record.name
+
     by_state: Counter[str] = Counter()
     for (queue, state), count in counts.items():
-        if isinstance(record, Server) or queue == record.name:
-            by_state[state] += count
+        by_state[state] += count * is_own(queue)
     state_count = "".join(f"{name}:{by_state[state]} " for state, name in _STATE_NAMES.items())
-    settings = list(attributes.shown(record))
-    totals = [("total_jobs", str(by_state.total())), ("state_count", state_count)]
-    return Description(record.name, settings[:1] + totals + settings[1:], settings)
+    values, settings = _settings(record)
+    first = 1 + any(name == "Priority" for name, _ in values)
+    values[first:first] = [("total_jobs", str(by_state.total())), ("state_count", state_count)]
+    allotments = [
+        allotment
+        for number, runs in cluster.runs_of.items()
+        if is_own(cluster.jobs[number].shape.queue)
+        for live in runs.values()
+        for allotment in live.record.allotments
+    ]
+    facts = {
+        "mtime": isinstance(record, Queue) and int(record.modified_at),
+        "resources_assigned.nodect": len(allotments),
+        "resources_assigned.mem": sum(allotment.memory_bytes for allotment in allotments),
+    }
+    last = len(values) - sum(name in ("enabled", "started") for name, _ in values)
+    values[last:last] = [(it, f"{n}{'b' * it.endswith('mem')}") for it, n in facts.items() if n]
+    return Description(record.name, values, settings)
+
+
+def _settings(
+    record: Server | Queue | Node,
+) -> tuple[list[tuple[str, str]], list[tuple[str, str, str]]]:
+    """As `list` shows them, and as `print` does."""
+    shown = list(attributes.shown(record))
+    assignments = [
+        (name, "+=" if position else "=", item)
+        for name, items in shown
+        for position, item in enumerate(items)
+    ]
+    return [(name, ",".join(items)) for name, items in shown], assignments
 
 
 def _nodes(cluster: Cluster, names: list[str]) -> list[LiveNode]:
@@ -111,7 +172,7 @@ def _nodes(cluster: Cluster, names: list[str]) -> list[LiveNode]:
 
 def _node(cluster: Cluster, node: LiveNode) -> Description:
     record = node.record
-    settings = list(attributes.shown(record))
+    values, settings = _settings(record)
     server = cluster.server.name
     jobs = (
         f"{slot_list(run.allotments[rank].slots)}/{format_id(run.number, server, run.element)}"
@@ -131,7 +192,7 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
         "comment": reasons.why_unwell(cluster, node)
         or "; ".join(one_line(why) for _, why in node.shunned.values()),
     }
-    shown = dict(shown, **{name: text for name, text in settings if name not in shown})
+    shown = dict(shown, **{name: text for name, text in values if name not in shown})
     return Description(record.name, [(key, text) for key, text in shown.items() if text], settings)
 
 

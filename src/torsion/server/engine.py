@@ -5,26 +5,37 @@ from functools import lru_cache
 
 from msgspec import msgpack
 
-from torsion.cluster import rules
-from torsion.cluster.events import Answer, Asked, Batch, Caller, Effect, Event, Now, Recalled
-from torsion.model.job import Body, Job
+from torsion.cluster import routing, rules
+from torsion.cluster.events import (
+    Answer,
+    Asked,
+    Batch,
+    Caller,
+    Effect,
+    Event,
+    Now,
+    Recalled,
+    Routable,
+)
+from torsion.model.job import Body, Job, Spec
 from torsion.model.records import Changes, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.store.interface import Store
-from torsion.wire.requests import Change, Reply, Submit
+from torsion.wire.requests import Alter, Change, Move, Reply, Submit
 
 _DEFAULT_QUEUE = "batch"
 # Far longer than any client goes on retrying.
 _KEEP_ANSWERS_S = 24 * 3600
+_ROUTINGS_PER_BATCH = 100
 
 
 def found_cluster(
-    store: Store, name: str, incarnation: str, authority: bytes | None = None
+    store: Store, name: str, incarnation: str, authority: bytes | None = None, now: float = 0.0
 ) -> None:
     """A cluster that has a certificate authority is shared."""
     server = Server(name, incarnation, shared=bool(authority), default_queue=_DEFAULT_QUEUE)
-    queue = Queue(_DEFAULT_QUEUE, enabled=True, started=True)
+    queue = Queue(_DEFAULT_QUEUE, modified_at=now, enabled=True, started=True)
     store.prepare(Changes(server=server, queues={queue.name: queue}, authority=authority))()
 
 
@@ -37,6 +48,8 @@ class Engine:
         self.spec = lru_cache(maxsize=256)(store.spec)
         self.content = lru_cache(maxsize=16)(store.content)
         self._committing: Batch | None = None
+        # Jobs below these were there before the batch that is committing, and the one that fills.
+        self._first_new_number = self._next_new_number = snapshot.server.next_job_number
 
     def apply(self, event: Event, now: Now) -> None:
         rules.apply(self.cluster, event, now)
@@ -49,24 +62,40 @@ class Engine:
             self.cluster.effects.append(Answer(client, msgpack.decode(earlier, type=Reply)))
             return
         shortage = self.store.shortage() if isinstance(request, Submit) else ""
-        self.apply(Asked(client, caller, request_id, request, self._recall(request), shortage), now)
+        recalled = self._recall(request, now)
+        self.apply(Asked(client, caller, request_id, request, recalled, shortage), now)
 
     def save_cursor(self, name: str, cursor: bytes) -> None:
         self.cluster.changes.cursors[name] = cursor
 
-    def tidy(self, now: Now) -> None:
-        listed_since = now.wall - self.cluster.server.keep_completed
-        self.cluster.changes.tidying = Tidying(listed_since, now.wall - _KEEP_ANSWERS_S)
+    def tidy(self, now: Now, accounted_through: int) -> None:
+        self.cluster.changes.tidying = Tidying(
+            unlist_before=now.wall - self.cluster.longest_listed_s(),
+            forget_answers_before=now.wall - _KEEP_ANSWERS_S,
+            forget_jobs_before=now.wall - self.cluster.remembered_for_s(),
+            accounted_through=accounted_through,
+        )
+
+    def remembered(self, number: int, wall: float) -> Job | None:
+        """As committed. A job past its time is gone at once, whenever its rows are deleted."""
+        job = self.store.job(number)
+        gone = job and not job.live and job.modified_at < wall - self.cluster.remembered_for_s()
+        return None if gone else job
 
     def close_batch(self, now: Now) -> Callable[[], None] | None:
         """Returns the call that commits the batch, or None if it changes nothing."""
         assert self._committing is None
+        self._route(now)
         self._committing = batch = rules.close_batch(self.cluster, now)
+        self._first_new_number = self._next_new_number
+        self._next_new_number = self.cluster.server.next_job_number
         return self.store.prepare(batch.changes) if batch.changes else None
 
     def committed(self) -> list[Effect]:
         assert self._committing is not None
         batch, self._committing = self._committing, None
+        if batch.changes.specs and min(batch.changes.specs) < self._first_new_number:
+            self.spec.cache_clear()
         return batch.effects
 
     def body(self, number: int) -> Body:
@@ -85,20 +114,45 @@ class Engine:
                 return found[1]
         return self.store.answer(user, request_id)
 
-    def _recall(self, request: Change) -> Recalled:
+    def _recall(self, request: Change, now: Now) -> Recalled:
         recalled = Recalled()
         for number, element, _ in rules.jobs_named(self.cluster, request):
-            if number not in self.cluster.jobs and (job := self._finished_job(number)):
+            if number not in self.cluster.jobs and (job := self._finished_job(number, now)):
                 recalled.jobs[number] = job
             if element is not None and (run := self._last_run(number, element)):
                 recalled.runs[number, element] = run
+            if isinstance(request, Alter | Move) and number in self.cluster.jobs:
+                recalled.specs[number] = spec = self._latest_spec(number)
+                if isinstance(request, Alter) and request.variables:
+                    recalled.variables[number] = self._latest_content(spec.variables_digest)
         return recalled
 
-    def _finished_job(self, number: int) -> Job | None:
+    def _route(self, now: Now) -> None:
+        left = _ROUTINGS_PER_BATCH
+        while left > 0 and (numbers := routing.candidates(self.cluster)):
+            for number in numbers:
+                # One may have ended because another that it depends on found no route.
+                if number in self.cluster.jobs:
+                    self.apply(Routable(number, self._latest_spec(number)), now)
+            left -= len(numbers)
+
+    def _latest_spec(self, number: int) -> Spec:
+        for changes in self._uncommitted():
+            if number in changes.specs:
+                return changes.specs[number]
+        return self.spec(number)
+
+    def _latest_content(self, digest: bytes) -> bytes:
+        for changes in self._uncommitted():
+            if digest in changes.contents:
+                return changes.contents[digest]
+        return self.content(digest)
+
+    def _finished_job(self, number: int, now: Now) -> Job | None:
         for changes in self._uncommitted():
             if number in changes.jobs:
                 return changes.jobs[number]
-        return self.store.job(number)
+        return self.remembered(number, now.wall)
 
     def _last_run(self, number: int, element: int) -> Run | None:
         runs = [run for changes in self._uncommitted() for run in changes.runs.values()]

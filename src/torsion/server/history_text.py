@@ -4,7 +4,8 @@ from torsion.model.job import Job, Spec
 from torsion.model.records import Entry, Happening
 from torsion.model.run import Run, Usage
 from torsion.pbs.units import format_duration
-from torsion.server.job_views import exec_host, job_name
+from torsion.server.job_attributes import exec_host
+from torsion.server.job_views import job_name
 
 _LOG_WORDS = {
     Happening.QUEUED: "Job queued",
@@ -14,6 +15,7 @@ _LOG_WORDS = {
     Happening.DELETED: "Job deleted",
     Happening.ABORTED: "Job aborted",
     Happening.NOTED: "Note",
+    Happening.MAIL_DUE: "Mail due",
 }
 
 
@@ -24,6 +26,7 @@ def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
         return ""
     shape = job.shape
     account = f"account={shape.account} " if shape.account else ""
+    account += f"project={spec.project} " if spec.project else ""
     listed = "".join([f"Resource_List.{name}={value} " for name, value in spec.resources.items()])
     if "nodes" in spec.resources:
         listed += f"Resource_List.neednodes={spec.resources['nodes']} "
@@ -38,9 +41,10 @@ def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     )
     if entry.happening is Happening.STARTED or run.outcome is None:
         return start
+    slots = sum(len(allotment.slots) for allotment in run.allotments)
     usage = run.usage or Usage(run.outcome.at - run.started_at)
     return (
-        f"{start}session={run.session} total_execution_slots={shape.request.slots}"
+        f"{start}session={run.session} total_execution_slots={slots}"
         f" unique_node_count={len(run.allotments)} end={int(run.outcome.at)}"
         f" Exit_status={run.outcome.exit_status} resources_used.cput={int(usage.cpu_s)}"
         f" resources_used.vmem={usage.virtual_kb}kb"

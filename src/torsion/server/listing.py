@@ -1,123 +1,144 @@
 """Answers about jobs, a short page at a time, so that no listing holds up the server."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
 
-from torsion.cluster import rights
-from torsion.cluster.control import named_job
+from torsion.cluster import rights, targets
 from torsion.cluster.events import Caller
 from torsion.model.job import Job
+from torsion.model.ranges import Ranges
 from torsion.pbs import errors
-from torsion.pbs.ids import parse_destination, parse_id, with_server
-from torsion.pbs.variables import format_variables
+from torsion.pbs.ids import parse_destination, parse_id, split_range, with_server
 from torsion.server.engine import Engine
-from torsion.server.job_views import View, brief_row, full_row, view_element, view_job
+from torsion.server.job_rows import Rows
+from torsion.server.job_views import View, view_element, view_job
 from torsion.store.interface import Listed
 from torsion.wire.requests import JobPage, ListJobs, Waited
 
-_BRIEF_PAGE_ROWS = 400
-_FULL_PAGE_ROWS = 60
+_PAGE_ROWS = {"brief": 500, "alternate": 200, "full": 100, "document": 100}
 _PAGE_CHARACTERS = 512 * 1024
 
 # A job's number, and whether it is the whole job or an element.
 Awaited = tuple[int, bool]
 
-_variable_list = lru_cache(maxsize=4)(format_variables)
-
 
 def list_jobs(engine: Engine, caller: Caller, request: ListJobs, now: float) -> JobPage:
-    limit = _FULL_PAGE_ROWS if request.full else _BRIEF_PAGE_ROWS
+    limit, server = _PAGE_ROWS[request.layout], engine.cluster.server.name
     rows: list[str] = []
     characters = 0
     with engine.store.one_moment():
-        views, resume = _select(engine, request, now, limit)
-        for view, name in views:
-            if len(rows) == limit or characters > _PAGE_CHARACTERS:
-                return JobPage(rows, (view.job.number, view.element or 0))
-            rows.append(_row(engine, caller, view, name, request.full))
-            characters += len(rows[-1])
-    return JobPage(rows, resume)
+        found, views, resume = _select(engine, caller, request, now, limit)
+        row_of = Rows(engine, caller, request, [listed.job.number for listed in found]).maker()
+        for count, view in enumerate(views):
+            if count == limit or characters > _PAGE_CHARACTERS:
+                return JobPage(rows, (view.job.number, view.element or 0), server)
+            if not request.states or view.state in request.states:
+                rows.append(row := row_of(view))
+                characters += len(row)
+    return JobPage(rows, resume, server)
 
 
-def look_up(engine: Engine, text: str) -> tuple[Listed, int | None]:
-    """The job that an id names, however long ago it finished, and the element if it names one."""
-    server = engine.cluster.server.name
+def look_up(
+    engine: Engine, caller: Caller, text: str, now: float, *, purged_too: bool = False
+) -> tuple[Listed, int | None]:
+    """The job that an id names, listed or not, and the element if it names one."""
+    server = engine.cluster.server
     try:
-        ref = parse_id(text, server)
-        job = named_job(engine.store.job(ref.number), ref)
+        ref = parse_id(split_range(text)[0], server.name)
+        job = engine.remembered(ref.number, now)
+        job = targets.named_job(replace(job, purged=False) if job and purged_too else job, ref)
+        if not rights.may_see(server, caller, job):
+            raise errors.refusal(errors.UNAUTHORIZED)
     except errors.PbsError as error:
-        separator = " " if error.code == errors.UNKNOWN_JOB[0] else ": "
-        named = f"{error.text}{separator}{with_server(text, server)}"
+        separator = ": " if error.code == errors.BAD_JOB_ID[0] else " "
+        named = f"{error.text}{separator}{with_server(text, server.name)}"
         raise errors.PbsError(error.code, named, error.cause) from None
     last_run = engine.store.last_run(job.number, ref.element)
     return Listed(job, engine.spec(job.number).name, last_run), ref.element
 
 
-def check_wait(engine: Engine, text: str) -> tuple[Awaited, Waited]:
+def check_wait(engine: Engine, caller: Caller, text: str, now: float) -> tuple[Awaited, Waited]:
     with engine.store.one_moment():
-        listed, element = look_up(engine, text)
+        listed, element = look_up(engine, caller, text, now, purged_too=True)
     outcome = _view(listed, element).outcome
     waited = Waited(True, outcome.exit_status, outcome.comment) if outcome else Waited(False)
     return (listed.job.number, element is None), waited
 
 
 def _select(
-    engine: Engine, request: ListJobs, now: float, limit: int
-) -> tuple[Iterator[tuple[View, str]], tuple[int, int] | None]:
-    """The views to show, and where to resume if they run out before the listing does."""
+    engine: Engine, caller: Caller, request: ListJobs, now: float, limit: int
+) -> tuple[list[Listed], Iterator[View], tuple[int, int] | None]:
+    """The jobs, their views, and where to resume if those run out before the listing does."""
+    tests = _tests(engine, request)
     if request.target[:1].isdigit():
-        listed, element = look_up(engine, request.target)
+        listed, element = look_up(engine, caller, request.target, now)
+        job, indices = listed.job, split_range(request.target)[1]
+        if not all(test(job) for test in tests):
+            return [], iter(()), None
         if element is not None:
-            return iter([(_view(listed, element), listed.name)]), None
-        return _views(engine, [listed], request, limit), None
-    cluster = engine.cluster
-    queue = parse_destination(request.target, cluster.server.name)
-    if queue and queue not in cluster.queues:
-        raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {queue}")
-    found = engine.store.listed_jobs(request.resume[0], now - cluster.server.keep_completed, limit)
+            return [listed], iter([_view(listed, element)]), None
+        if job.array and indices:
+            chosen = targets.select(job.array, indices)
+            return [listed], _elements(engine, listed, chosen, request.resume[1], limit + 1), None
+        return [listed], _views(engine, [listed], request, limit), None
+    cluster, store, lowest = engine.cluster, engine.store, request.resume[0]
+    if queue := parse_destination(request.target, cluster.server.name):
+        if queue not in cluster.queues:
+            raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {queue}")
+        tests.append(lambda job: job.shape.queue == queue)
+    if not cluster.server.query_other_jobs:
+        tests.append(lambda job: rights.may_change(caller, job))
+    if request.history:
+        found = store.remembered_jobs(lowest, now - cluster.remembered_for_s(), limit)
+        tests.append(lambda job: not job.purged)
+    else:
+        found = store.listed_jobs(lowest, now - cluster.longest_listed_s(), limit)
+        if any(it.keep_completed is not None for it in cluster.queues.values()):
+            kept_s = cluster.listed_for_s
+            tests.append(lambda job: job.live or job.modified_at > now - kept_s(job.shape.queue))
     resume = (found[-1].job.number + 1, 0) if len(found) == limit else None
-    wanted = [listed for listed in found if queue in ("", listed.job.shape.queue)]
-    return _views(engine, wanted, request, limit), resume
+    for test in tests:
+        found = [listed for listed in found if test(listed.job)]
+    return found, _views(engine, found, request, limit), resume
 
 
-def _views(
-    engine: Engine, found: list[Listed], request: ListJobs, limit: int
-) -> Iterator[tuple[View, str]]:
-    for job, name, last_run in found:
+def _tests(engine: Engine, request: ListJobs) -> list[Callable[[Job], bool]]:
+    tests: list[Callable[[Job], bool]] = []
+    if users := {user.partition("@")[0] for user in request.users}:
+        tests.append(lambda job: job.shape.user in users)
+    if request.executing:
+        routes = {name for name, queue in engine.cluster.queues.items() if queue.routes}
+        tests.append(lambda job: job.shape.queue not in routes)
+    return tests
+
+
+def _views(engine: Engine, found: list[Listed], request: ListJobs, limit: int) -> Iterator[View]:
+    for listed in found:
+        job = listed.job
         if request.elements and job.array:
             lowest = request.resume[1] if job.number == request.resume[0] else 0
             # One more than fits, which tells the caller where the next page starts.
-            yield from ((view, name) for view in _elements(engine, job, lowest, limit + 1))
+            yield from _elements(engine, listed, job.array.every, lowest, limit + 1)
         else:
-            yield view_job(job, last_run), name
+            yield view_job(*listed)
 
 
-def _elements(engine: Engine, job: Job, lowest: int, most: int) -> Iterator[View]:
-    assert job.array is not None
-    if indices := list(islice(job.array.indices(lowest), most)):
+def _elements(
+    engine: Engine, listed: Listed, positions: Ranges, lowest: int, most: int
+) -> Iterator[View]:
+    job, array = listed.job, listed.job.array
+    assert array is not None
+    if indices := list(islice(array.indices(lowest, positions), most)):
         runs = engine.store.element_runs(job.number, indices[0], indices[-1])
-        first_throttled = job.array.first_throttled()
+        first_throttled = array.first_throttled()
         for index in indices:
-            yield view_element(job, index, runs.get(index), first_throttled)
+            yield view_element(job, listed.name, index, runs.get(index), first_throttled)
 
 
 def _view(listed: Listed, element: int | None) -> View:
     job = listed.job
     if element is None or job.array is None:
-        return view_job(job, listed.last_run)
-    return view_element(job, element, listed.last_run, job.array.first_throttled())
-
-
-def _row(engine: Engine, caller: Caller, view: View, name: str, full: bool) -> str:
-    if not full:
-        return brief_row(engine.cluster, view, name)
-    spec = engine.spec(view.job.number)
-    private = rights.may_change(caller, view.job)
-    variables = _variable_list(engine.content(spec.variables_digest), private)
-    if not private:
-        # Both can hold the values of variables.
-        spec = replace(spec, submit_args="", arguments=())
-    return full_row(engine.cluster, view, spec, variables)
+        return view_job(*listed)
+    return view_element(job, listed.name, element, listed.last_run, job.array.first_throttled())

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
+import time
 from contextlib import closing, suppress
-from itertools import count
 
 from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Tell, Tick
+from torsion.daemon import relics
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, release_memory
 from torsion.home import Home, host_name
@@ -16,6 +18,7 @@ from torsion.server.accounting import Accounting
 from torsion.server.clients import Clients
 from torsion.server.engine import found_cluster
 from torsion.server.links import Links
+from torsion.server.mailing import Mailer
 from torsion.server.pipeline import Pipeline
 from torsion.server.switchboard import Switchboard
 from torsion.store.interface import Store, StoreError
@@ -25,7 +28,7 @@ from torsion.wire.connection import serve_unix
 log = logging.getLogger(__name__)
 _TICK_S = 0.2
 _HOUSEKEEPING_S = 1.0
-_TIDY_EVERY_ROUNDS = 10
+_TIDY_EVERY_S, _TIDY_BACKLOG_EVERY_S = 10.0, 0.05
 _ACCOUNTING_DELAY_S = 0.05
 _OWN_DESCRIPTORS = 48
 # How long the committing thread may have to wait for the GIL after each statement.
@@ -37,6 +40,8 @@ async def serve(surroundings: Surroundings) -> None:
     home = surroundings.home
     if home.front_daemon() != "pbs_server":
         raise PbsError(1, f"{home.path} holds no server", "this host has joined a cluster")
+    for notice in relics.notices(home):
+        log.warning("%s", notice)
     try:
         with closing(SqliteStore(home.store)) as store:
             if store.load() is None:
@@ -52,7 +57,7 @@ def _found(store: Store, home: Home) -> None:
         from torsion.wire.certificates import new_authority
 
         authority = new_authority(incarnation)
-    found_cluster(store, host_name(), incarnation, authority)
+    found_cluster(store, host_name(), incarnation, authority, time.time())
 
 
 class _Server:
@@ -60,6 +65,7 @@ class _Server:
         self._home = surroundings.home
         self._pipeline = pipeline
         self._accounting = Accounting(pipeline, self._home.accounting, surroundings.log)
+        self._mailer = Mailer(pipeline)
         self._history_grew = asyncio.Event()
         self._links = Links(pipeline)
         self._couriers = Couriers(self._home)
@@ -67,7 +73,9 @@ class _Server:
         shared = pipeline.engine.cluster.server.shared
         # On a shared cluster, the other half is for hosts.
         most_clients = (surroundings.open_files - _OWN_DESCRIPTORS) // (2 if shared else 1)
-        self._clients = Clients(pipeline, self._accounting, self._switchboard, most_clients)
+        self._clients = Clients(
+            pipeline, self._accounting, self._switchboard, most_clients, self._terminate
+        )
         self._gate = None
         if shared:
             # Only here, to spare a personal cluster the memory that cryptography takes.
@@ -90,6 +98,8 @@ class _Server:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._write_accounting())
                 tasks.create_task(self._keep_house())
+                tasks.create_task(self._tidy())
+                tasks.create_task(self._mailer.run())
                 if gate:
                     tasks.create_task(gate.serve())
         finally:
@@ -125,6 +135,11 @@ class _Server:
         if effects:
             self._history_grew.set()
 
+    def _terminate(self) -> None:
+        with suppress(OSError), open(self._home.stopped_file, "w"):
+            pass
+        signal.raise_signal(signal.SIGTERM)
+
     def _drop_connections(self) -> None:
         self._links.drop_all()
         self._clients.drop_all()
@@ -143,18 +158,26 @@ class _Server:
             await asyncio.sleep(_ACCOUNTING_DELAY_S)
             self._history_grew.clear()
 
+    async def _tidy(self) -> None:
+        pipeline, accounting, behind = self._pipeline, self._accounting, False
+        while True:
+            await asyncio.sleep(0 if behind else _TIDY_EVERY_S)
+            behind = pipeline.feed(lambda engine, now: engine.tidy(now, accounting.secured_through))
+            tidying = pipeline.engine.cluster.changes.tidying
+            await asyncio.sleep(_TIDY_BACKLOG_EVERY_S)
+            with suppress(StoreError):
+                behind = behind and tidying is not None and pipeline.store.is_untidy(tidying)
+
     async def _keep_house(self) -> None:
         pipeline = self._pipeline
         commits = released_at = 0
-        for round_number in count(1):
+        while True:
             await asyncio.sleep(_HOUSEKEEPING_S)
             self._clients.tick()
             if self._gate:
                 self._gate.renew_certificates()
             self._history_grew.set()
             await self._accounting.save_cursor()
-            if round_number % _TIDY_EVERY_ROUNDS == 0:
-                pipeline.feed(lambda engine, now: engine.tidy(now))
             if released_at != commits == pipeline.commits:
                 release_memory()
                 released_at = commits

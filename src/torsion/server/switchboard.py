@@ -10,8 +10,8 @@ import time
 from msgspec import Struct
 
 from torsion.cluster import calls, reasons, service
-from torsion.cluster.control import named_job
 from torsion.cluster.events import Caller
+from torsion.cluster.targets import named_job
 from torsion.daemon.couriers import Couriers
 from torsion.model.job import SERVER_HOST
 from torsion.pbs import errors

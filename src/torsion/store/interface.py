@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from torsion.model.job import Job, Spec
-from torsion.model.records import Changes, Entry, Snapshot
+from torsion.model.records import Changes, Entry, Snapshot, Tidying
 from torsion.model.run import Run
 
 
@@ -17,6 +17,10 @@ class Listed(NamedTuple):
     job: Job
     name: str
     last_run: Run | None  # None for an array.
+
+
+# An entry with its rising sequence number, and the run that it names.
+Told = tuple[int, Entry, Run | None]
 
 
 class Store(Protocol):
@@ -45,14 +49,29 @@ class Store(Protocol):
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
         """The last run of each element in this range of indices that has had one."""
 
+    def specs(self, numbers: list[int]) -> dict[int, Spec]: ...
+
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
         """By number from `lowest`: the jobs that are unfinished or finished lately."""
 
-    def job_counts(self, finished_after: float) -> dict[tuple[str, str], int]:
-        """Of those jobs, how many there are by queue and state."""
+    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+        """The same, with those that have left the listing."""
 
-    def history(self, after: int, limit: int) -> list[tuple[int, Entry, Run | None]]:
-        """Entries with their rising sequence numbers, and the runs that they name."""
+    def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
+        """Of the listed jobs that are not arrays, how many there are by queue and state."""
+
+    def listed_arrays(self, finished_after: dict[str, float]) -> list[Job]:
+        """As for `job_counts`, the times are by queue, and the empty name stands for any other."""
+
+    def history(self, after: int, limit: int) -> list[Told]: ...
+
+    def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
+        """An element's includes what befell its array as a whole."""
+
+    def mail_due(self, after: int, limit: int) -> list[Told]: ...
+
+    def is_untidy(self, tidying: Tidying) -> bool:
+        """Whether it has more to delete."""
 
     def answer(self, user: str, request_id: bytes) -> bytes | None: ...
 

@@ -1,6 +1,6 @@
 """The tables. Records are MessagePack; a column exists only where a query needs it."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Stands for "not an array's element" in keys, which cannot be NULL.
 NO_ELEMENT = -1
 
@@ -9,15 +9,23 @@ CREATE TABLE objects (
     kind TEXT, name TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, name)
 ) WITHOUT ROWID;
 
--- presence: 2 while the server holds it in memory, 1 while it may still be listed, then 0.
+-- presence: 2 while the server holds it in memory, 1 while it may still be listed, then 0,
+-- and -1 while its rows are being deleted.
 CREATE TABLE jobs (
     number INTEGER PRIMARY KEY, presence INTEGER NOT NULL, queue TEXT NOT NULL,
-    state TEXT NOT NULL, finished_at REAL, record BLOB NOT NULL
+    state TEXT NOT NULL, finished_at REAL, record BLOB NOT NULL, is_array INTEGER NOT NULL
 );
 CREATE INDEX present_jobs ON jobs (number) WHERE presence > 0;
 CREATE INDEX lingering_jobs ON jobs (finished_at) WHERE presence = 1;
+CREATE INDEX past_jobs ON jobs (finished_at) WHERE presence = 0;
+CREATE INDEX forgotten_jobs ON jobs (number) WHERE presence = -1;
 
-CREATE TABLE specs (number INTEGER PRIMARY KEY, name TEXT NOT NULL, record BLOB NOT NULL);
+CREATE TABLE specs (
+    number INTEGER PRIMARY KEY, name TEXT NOT NULL, record BLOB NOT NULL,
+    script BLOB NOT NULL, variables BLOB NOT NULL
+);
+CREATE INDEX specs_by_script ON specs (script);
+CREATE INDEX specs_by_variables ON specs (variables);
 CREATE TABLE contents (digest BLOB PRIMARY KEY, content BLOB NOT NULL);
 
 CREATE TABLE runs (
@@ -26,10 +34,13 @@ CREATE TABLE runs (
 ) WITHOUT ROWID;
 CREATE INDEX live_runs ON runs (number) WHERE live;
 
+-- Cursors point into this, so no sequence number may be used again after its row is deleted.
 CREATE TABLE history (
-    sequence INTEGER PRIMARY KEY, at REAL NOT NULL, happening TEXT NOT NULL,
+    sequence INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, happening TEXT NOT NULL,
     number INTEGER NOT NULL, element INTEGER NOT NULL, attempt INTEGER, detail TEXT NOT NULL
 );
+CREATE INDEX history_by_job ON history (number);
+CREATE INDEX mail_due ON history (sequence) WHERE happening = 'm';
 
 CREATE TABLE answers (
     requester TEXT NOT NULL, request_id BLOB NOT NULL, at REAL NOT NULL, answer BLOB NOT NULL,

@@ -5,24 +5,25 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from msgspec import msgpack
 
 from torsion.model.job import Job, Spec
-from torsion.model.records import Changes, Entry, Happening, Snapshot
+from torsion.model.records import Changes, Entry, Happening, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Node, Queue, Server, Token
-from torsion.store.interface import Listed, StoreError
-from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT, TABLES
-from torsion.store.statements import Statement, element_key, statements
+from torsion.store.interface import Listed, StoreError, Told
+from torsion.store.migrations import migrate
+from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT
+from torsion.store.statements import EXPIRED, Statement, element_key, statements
 
 IN_MEMORY = ":memory:"
 _RESERVE_BYTES = 64 * 1024 * 1024
 _LOAD_PAGE_JOBS = 10_000
 _PAGE_BYTES = 4096
-_LISTED = "presence > 0 AND (finished_at IS NULL OR finished_at > ?)"
 
 Record = TypeVar("Record")
 _decode_job = msgpack.Decoder(Job).decode
@@ -68,7 +69,7 @@ class SqliteStore:
             self._reader.rollback()
 
     def job(self, number: int) -> Job | None:
-        record = self._value("SELECT record FROM jobs WHERE number = ?", number)
+        record = self._value("SELECT record FROM jobs WHERE number = ? AND presence >= 0", number)
         return None if record is None else _decode_job(record)
 
     def spec(self, number: int) -> Spec:
@@ -90,39 +91,44 @@ class SqliteStore:
         rows = self._rows(query, number, lowest, highest)
         return {element: _decode_run(record) for element, record in rows}
 
+    def specs(self, numbers: list[int]) -> dict[int, Spec]:
+        query = f"SELECT number, record FROM specs WHERE number IN ({','.join('?' * len(numbers))})"
+        return {number: _decode_spec(record) for number, record in self._rows(query, *numbers)}
+
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
-        query = (
-            "SELECT jobs.record, name, (SELECT record FROM runs WHERE runs.number = jobs.number"
-            f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1)"
-            " FROM jobs INDEXED BY present_jobs JOIN specs USING (number)"
-            f" WHERE {_LISTED} AND jobs.number >= ? ORDER BY jobs.number LIMIT ?"
-        )
-        return [
-            Listed(_decode_job(job), name, run and _decode_run(run))
-            for job, name, run in self._rows(query, finished_after, lowest, limit)
-        ]
+        return self._jobs("INDEXED BY present_jobs", "> 0", lowest, finished_after, limit)
 
-    def job_counts(self, finished_after: float) -> dict[tuple[str, str], int]:
-        query = (
-            f"SELECT queue, state, count(*) FROM jobs INDEXED BY present_jobs WHERE {_LISTED}"
-            " GROUP BY queue, state"
-        )
-        return {(queue, state): count for queue, state, count in self._rows(query, finished_after)}
+    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+        return self._jobs("", ">= 0", lowest, finished_after, limit)
 
-    def history(self, after: int, limit: int) -> list[tuple[int, Entry, Run | None]]:
+    def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
+        columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
+        rows = self._listed_by_queue(columns, rest, finished_after)
+        return {(queue, state): count for queue, state, count in rows}
+
+    def listed_arrays(self, finished_after: dict[str, float]) -> list[Job]:
+        rows = self._listed_by_queue("record", "is_array", finished_after)
+        return [_decode_job(record) for (record,) in rows]
+
+    def history(self, after: int, limit: int) -> list[Told]:
+        return self._history("", after, limit)
+
+    def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
+        if element is None:
+            return self._history("number = ? AND", number, after, limit)
+        condition = f"number = ? AND element IN (?, {NO_ELEMENT}) AND"
+        return self._history(condition, number, element, after, limit)
+
+    def mail_due(self, after: int, limit: int) -> list[Told]:
+        return self._history(f"happening = '{Happening.MAIL_DUE}' AND", after, limit)
+
+    def is_untidy(self, tidying: Tidying) -> bool:
         query = (
-            "SELECT sequence, at, happening, number, element, attempt, detail, record"
-            " FROM history LEFT JOIN runs USING (number, element, attempt)"
-            " WHERE sequence > ? ORDER BY sequence LIMIT ?"
+            f"SELECT EXISTS ({EXPIRED}) OR EXISTS (SELECT 1 FROM jobs WHERE presence = -1)"
+            " OR EXISTS (SELECT 1 FROM jobs WHERE presence = 1 AND finished_at < ?)"
         )
-        found = []
-        for sequence, at, letter, number, key, attempt, detail, run in self._rows(
-            query, after, limit
-        ):
-            element = None if key == NO_ELEMENT else key
-            entry = Entry(at, _HAPPENINGS[letter], number, element, attempt, detail)
-            found.append((sequence, entry, run and _decode_run(run)))
-        return found
+        cutoffs = (tidying.forget_jobs_before, tidying.accounted_through, tidying.unlist_before)
+        return bool(self._rows(query, *cutoffs)[0][0])
 
     def answer(self, user: str, request_id: bytes) -> bytes | None:
         query = "SELECT answer FROM answers WHERE requester = ? AND request_id = ?"
@@ -154,6 +160,46 @@ class SqliteStore:
             self._reader.close()
             self._writer.close()
 
+    def _jobs(
+        self, index: str, presence: str, lowest: int, finished_after: float, limit: int
+    ) -> list[Listed]:
+        query = (
+            "SELECT jobs.record, name, CASE WHEN state IN ('R', 'E', 'C') THEN"
+            " (SELECT record FROM runs WHERE runs.number = jobs.number"
+            f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1) END"
+            f" FROM jobs {index} JOIN specs USING (number)"
+            f" WHERE presence {presence} AND (finished_at IS NULL OR finished_at > ?)"
+            " AND jobs.number >= ? ORDER BY jobs.number LIMIT ?"
+        )
+        return [
+            Listed(_decode_job(job), name, run and _decode_run(run))
+            for job, name, run in self._rows(query, finished_after, lowest, limit)
+        ]
+
+    def _listed_by_queue(
+        self, columns: str, rest: str, finished_after: dict[str, float]
+    ) -> list[Any]:
+        cases = " WHEN ? THEN ?" * len(finished_after)
+        query = (
+            f"SELECT {columns} FROM jobs INDEXED BY present_jobs WHERE presence > 0 AND"
+            f" (finished_at IS NULL OR finished_at > CASE queue{cases} ELSE ? END) AND {rest}"
+        )
+        return self._rows(query, *chain.from_iterable(finished_after.items()), finished_after[""])
+
+    def _history(self, condition: str, *parameters: int) -> list[Told]:
+        query = (
+            "SELECT sequence, at, happening, number, element, attempt, detail, record"
+            " FROM history LEFT JOIN runs USING (number, element, attempt)"
+            f" WHERE {condition} sequence > ? ORDER BY sequence LIMIT ?"
+        )
+        found = []
+        rows = self._rows(query, *parameters)
+        for sequence, at, letter, number, key, attempt, detail, run in rows:
+            element = None if key == NO_ELEMENT else key
+            entry = Entry(at, _HAPPENINGS[letter], number, element, attempt, detail)
+            found.append((sequence, entry, run and _decode_run(run)))
+        return found
+
     def _connect(self) -> sqlite3.Connection:
         # unix-excl keeps the log's index in this process, not in a mapped file. That works on NFS
         # and on a full disk, and shuts out every other process.
@@ -168,9 +214,8 @@ class SqliteStore:
 
     def _set_up(self) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()
-        if version == 0:
-            mark = f"PRAGMA user_version = {FORMAT_VERSION}"
-            self._writer.executescript(f"BEGIN; {TABLES} {mark}; COMMIT")
+        if version < FORMAT_VERSION:
+            migrate(self._writer, version)
         elif version > FORMAT_VERSION:
             raise StoreError(
                 f"{self._path} has format {version}, from a newer Torsion;"

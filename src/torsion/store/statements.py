@@ -20,6 +20,17 @@ Statement = tuple[str, Sequence[object]]
 # Larger batches are cut to these sizes, so that a few prepared statements serve them all.
 _ROW_COUNTS = (256, 64, 16)
 _TIDY_ROWS = 2000
+_FORGOTTEN = "SELECT number FROM jobs INDEXED BY forgotten_jobs WHERE presence = -1"
+_BARE = (
+    f"{_FORGOTTEN} AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.number = jobs.number)"
+    " AND NOT EXISTS (SELECT 1 FROM history WHERE history.number = jobs.number)"
+)
+# The jobs that are old enough, and of which no node and no accounting record is still to be heard.
+EXPIRED = (
+    "SELECT number FROM jobs INDEXED BY past_jobs WHERE presence = 0 AND finished_at < ?"
+    " AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.number = jobs.number AND live)"
+    " AND NOT EXISTS (SELECT 1 FROM history WHERE history.number = jobs.number AND sequence > ?)"
+)
 _encode = msgpack.Encoder().encode
 
 _OBJECTS = (
@@ -34,7 +45,10 @@ _RUNS = (
     "INSERT INTO runs VALUES {} ON CONFLICT (number, element, attempt)"
     " DO UPDATE SET live = excluded.live, record = excluded.record"
 )
-_SPECS = "INSERT INTO specs VALUES {}"
+_SPECS = (
+    "INSERT INTO specs VALUES {} ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
+    " record = excluded.record, variables = excluded.variables"
+)
 _CONTENTS = "INSERT INTO contents VALUES {} ON CONFLICT (digest) DO NOTHING"
 _HISTORY = "INSERT INTO history (at, happening, number, element, attempt, detail) VALUES {}"
 _ANSWERS = "INSERT INTO answers VALUES {}"
@@ -46,7 +60,10 @@ def statements(changes: Changes, most_parameters: int) -> list[Statement]:
         _OBJECTS: [row for row in objects if row[2] is not None],
         _JOBS: [_job_row(job) for job in changes.jobs.values()],
         _RUNS: [_run_row(run) for run in changes.runs.values()],
-        _SPECS: [(number, spec.name, _encode(spec)) for number, spec in changes.specs.items()],
+        _SPECS: [
+            (number, spec.name, _encode(spec), spec.script_digest, spec.variables_digest)
+            for number, spec in changes.specs.items()
+        ],
         _CONTENTS: list(changes.contents.items()),
         _HISTORY: [
             (at, happening.value, number, element_key(element), attempt, detail)
@@ -83,8 +100,9 @@ def _objects(changes: Changes) -> list[Row]:
 
 def _job_row(job: Job) -> Row:
     finished_at = None if job.live else job.modified_at
-    presence = 2 if job.live else 1
-    return (job.number, presence, job.shape.queue, job.state.value, finished_at, _encode(job))
+    presence = 2 if job.live else int(not job.purged)
+    facts = (presence, job.shape.queue, job.state.value, finished_at)
+    return (job.number, *facts, _encode(job), job.array is not None)
 
 
 def _run_row(run: Run) -> Row:
@@ -115,3 +133,27 @@ def _tidying(tidying: Tidying) -> Iterator[Statement]:
         " (SELECT rowid, at FROM answers ORDER BY rowid LIMIT ?) WHERE at < ?)",
         (_TIDY_ROWS, tidying.forget_answers_before),
     )
+    yield from _pruning(tidying)
+
+
+def _pruning(tidying: Tidying) -> Iterator[Statement]:
+    """A little at a time, for one array may have millions of rows."""
+    yield (
+        f"UPDATE jobs SET presence = -1 WHERE number IN ({EXPIRED} LIMIT ?)"
+        f" AND NOT EXISTS ({_FORGOTTEN})",
+        (tidying.forget_jobs_before, tidying.accounted_through, _TIDY_ROWS // 4),
+    )
+    for table, key in (("runs", "number, element, attempt"), ("history", "sequence")):
+        rows = f"SELECT {key} FROM {table} WHERE number IN ({_FORGOTTEN}) LIMIT ?"
+        yield f"DELETE FROM {table} WHERE ({key}) IN ({rows})", (_TIDY_ROWS,)
+    used = " UNION ".join(
+        f"SELECT {column} FROM specs WHERE number IN ({_BARE})"
+        for column in ("script", "variables")
+    )
+    unused = " AND ".join(
+        f"NOT EXISTS (SELECT 1 FROM specs WHERE {column} = digest AND number NOT IN ({_BARE}))"
+        for column in ("script", "variables")
+    )
+    yield f"DELETE FROM contents WHERE digest IN ({used}) AND {unused}", ()
+    for table in ("specs", "jobs"):
+        yield f"DELETE FROM {table} WHERE number IN ({_BARE})", ()

@@ -7,6 +7,7 @@ from msgspec import Meta, Raw, Struct
 from torsion.model.settings import Role
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+Umask = Annotated[int, Meta(ge=0, le=0o777)]
 
 
 class Envelope(Struct, array_like=True):
@@ -20,43 +21,76 @@ class Message(Struct, tag=str.lower, forbid_unknown_fields=True):
     pass
 
 
-class Submit(Message):
-    """Values are as the user wrote them. Paths are absolute; one ending in `/` is a folder."""
+class Options(Message, kw_only=True):
+    """What both qsub and qalter can set, as the user wrote it. None leaves it as it is.
 
+    Paths are absolute, and one that ends in `/` is a folder.
+    """
+
+    account: str | None = None
+    project: str | None = None
+    resources: dict[str, str] = {}
+    extensions: str | None = None
+    variables: dict[bytes, bytes] = {}
+    output_path: bytes | None = None
+    error_path: bytes | None = None
+    output_host: str = ""
+    error_host: str = ""
+    join: Literal["n", "oe", "eo"] | None = None
+    keep: Annotated[str, Meta(pattern=r"^[oedn]{1,3}\Z")] | None = None
+    shell: bytes | None = None
+    rerunnable: bool | None = None
+    exclusive: bool | None = None
+    fault_tolerant: bool | None = None
+    depend: str | None = None
+    not_before: Count | None = None
+    priority: Annotated[int, Meta(ge=-1024, le=1023)] | None = None
+    kill_delay: Count | None = None
+    mail_points: Annotated[str, Meta(pattern=r"^[abefjnp]{1,7}\Z")] | None = None
+    mail_users: list[str] | None = None
+    checkpoint: str | None = None
+    group_list: str | None = None
+    user_list: str | None = None
+    umask: Umask | None = None
+    # Each is (path on the node, host, path there).
+    stage_in: list[tuple[bytes, str, bytes]] | None = None
+    stage_out: list[tuple[bytes, str, bytes]] | None = None
+
+
+class Submit(Options):
     script: bytes
     name: str
     work_dir: bytes
-    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o077
+    inherited_umask: Umask = 0o077
     destination: str = ""
-    account: str = ""
-    resources: dict[str, str] = {}
-    variables: dict[bytes, bytes] = {}
     exported: dict[bytes, bytes] = {}  # The whole environment, which `variables` overrides.
-    output_path: bytes = b""
-    error_path: bytes = b""
-    join: Literal["n", "oe", "eo"] = "n"
     start_dir: bytes = b""
-    shell: bytes = b""
     arguments: tuple[bytes, ...] = ()
     held: bool = False
-    rerunnable: bool | None = None
     array: str | None = None
-    depend: str | None = None
     submit_args: str = ""
-    umask_given: bool = False  # By -W umask, and not just inherited.
-    exclusive: bool = False
     interactive: bool = False
-    output_host: str = ""
-    error_host: str = ""
-    # Each is (path on the node, host, path there).
-    stage_in: list[tuple[bytes, str, bytes]] = []
-    stage_out: list[tuple[bytes, str, bytes]] = []
+    forwards_x11: bool = False
+    job_type: str = ""
+    from_msub: bool = False
+    filtered: bool = False  # The script has been through a submit filter.
+
+
+class Alter(Options):
+    jobs: list[str]
+    name: str | None = None
+    holds: str | None = None
+    slot_limit: str | None = None
+    elements: str | None = None
 
 
 class Delete(Message):
     jobs: list[str]
     elements: str | None = None
     everything: bool = False  # All that the caller may delete.
+    purge: bool = False
+    kill_delay: Count | None = None
+    message: Annotated[str, Meta(max_length=1024)] = ""
 
 
 class Hold(Message):
@@ -64,6 +98,40 @@ class Hold(Message):
     kinds: str = "u"
     elements: str | None = None
     release: bool = False
+
+
+class Signal(Message):
+    jobs: list[str]
+    signal: str = "TERM"
+    elements: str | None = None
+
+
+class Rerun(Message):
+    jobs: list[str]
+    force: bool = False  # Without waiting for its nodes to confirm the kill.
+    elements: str | None = None
+
+
+class RunNow(Message):
+    jobs: list[str]
+    hosts: str = ""
+    elements: str | None = None
+
+
+class Move(Message):
+    jobs: list[str]
+    destination: str
+    elements: str | None = None
+
+
+class Swap(Message):
+    """Two jobs' places in line."""
+
+    jobs: Annotated[list[str], Meta(min_length=2, max_length=2)]
+
+
+class Terminate(Message):
+    pass
 
 
 class Manage(Message):
@@ -98,9 +166,21 @@ class ListJobs(Message):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
-    full: bool = False
+    layout: Literal["brief", "alternate", "full", "document"] = "brief"
     elements: bool = False
     resume: tuple[Count, Count] = (0, 0)
+    users: list[str] = []  # Each is USER or USER@HOST. Empty for all.
+    states: str = ""  # Empty for all.
+    executing: bool = False  # Only those in execution queues.
+    history: bool = False  # Also those that are no longer listed.
+    pro: bool = False  # In PBS Pro's words.
+
+
+class Trace(Message):
+    """One page of a job's history."""
+
+    job: str
+    resume: Count = 0
 
 
 class Describe(Message):
@@ -150,8 +230,9 @@ class PickUp(Message):
     failure: str = ""
 
 
-Change = Submit | Delete | Hold | Manage | MakeToken | RevokeToken
-Query = ListJobs | ListTokens | Describe | Wait
+JobChange = Alter | Delete | Hold | Signal | Rerun | RunNow | Move
+Change = Submit | JobChange | Swap | Manage | MakeToken | RevokeToken
+Query = ListJobs | ListTokens | Describe | Wait | Trace | Terminate
 Call = Reach | Send | PickUp
 Request = Change | Query | Call
 
@@ -163,6 +244,7 @@ class Problem(Message):
     text: str
     cause: str = ""
     subject: str = ""
+    given: str = ""  # The same, as the user spelled it.
 
 
 class Retry(Message):
@@ -176,6 +258,12 @@ class Submitted(Message):
     warnings: list[str]
 
 
+class Unfiltered(Message):
+    """The script must go through this program, and be submitted again."""
+
+    program: str
+
+
 class Done(Message):
     problems: list[Problem] = []
     warnings: list[str] = []
@@ -184,18 +272,21 @@ class Done(Message):
 class JobPage(Message):
     """A row is its fields joined by NUL, which a thin client splits far faster than it decodes.
 
-    A brief row is id, name, user, CPU time, state and queue. A full row is the id, then each
-    attribute's name and value.
+    A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
+    nodes, slots, `mem`, memory in bytes, walltime, time elapsed, hosts, comment and place in line.
+    A full row is the id, then each attribute's name and value. A document's is the same, with each
+    variable apart and unescaped.
     """
 
     rows: list[str]
     resume: tuple[int, int] | None
+    server: str = ""
 
 
 class Description(Struct):
     name: str
     attributes: list[tuple[str, str]]
-    settings: list[tuple[str, str]]  # What `qmgr` would set to recreate it.
+    settings: list[tuple[str, str, str]]  # The assignments that would recreate it.
 
 
 class Descriptions(Message):
@@ -238,4 +329,4 @@ class Enrolled(Message):
 
 Reply = (
     Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
-) | (Lines | Enrolled)
+) | (Lines | Enrolled | Unfiltered)

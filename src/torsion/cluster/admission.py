@@ -1,0 +1,167 @@
+"""Whether a queue takes a job, and with what resources. Nothing here changes anything."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torsion.cluster import quotas, reasons
+from torsion.cluster.state import Cluster
+from torsion.model.job import Job, Spec
+from torsion.model.request import Shape
+from torsion.model.settings import Queue
+from torsion.pbs import access, bounds, chunks, errors, resources
+from torsion.pbs.ids import parse_destination
+
+JOB_TYPES = (
+    *("batch", "interactive", "rerunable", "nonrerunable"),
+    *("fault_tolerant", "fault_intolerant", "job_array"),
+)
+_NO_FEASIBLE_NODES = (
+    "MSG=cannot locate feasible nodes (nodes file is empty, all systems are busy,"
+    " or no nodes have the requested feature)"
+)
+
+
+class Admitted(NamedTuple):
+    shape: Shape
+    spec: Spec
+
+
+def find_destination(cluster: Cluster, destination: str) -> Queue:
+    name = parse_destination(destination, cluster.server.name) or cluster.server.default_queue
+    detail = "MSG=requested queue not found"
+    if not name:
+        raise errors.refusal(errors.NO_DEFAULT_QUEUE, "name one with -q", detail=detail)
+    if name not in cluster.queues:
+        cause = f"there is no queue {name!r}; the queues are {', '.join(cluster.queues) or 'none'}"
+        raise errors.refusal(errors.UNKNOWN_QUEUE, cause, detail=detail)
+    return cluster.queues[name]
+
+
+def admit(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
+    """To the queue that a user named or, from a routing queue, as far on as the job can get now."""
+    _check_enabled(spec, queue)
+    if queue.from_route_only:
+        detail = f"MSG=queue only allows jobs from routing queues: {_whose(spec, queue)}"
+        raise errors.refusal(errors.QUEUE_DENIED, detail=detail)
+    return _enter(cluster, job, spec, queue, ())
+
+
+def route(
+    cluster: Cluster, job: Job, spec: Spec, queue: Queue, visited: tuple[str, ...] = ()
+) -> Admitted:
+    """To the first destination that takes it. Raises NotNow if one may do so later."""
+    if not queue.started:
+        raise quotas.NotNow(*errors.NO_ROUTE, f"queue {queue.name} is stopped")
+    visited += (queue.name,)
+    refusals: dict[str, errors.PbsError] = {}
+    for name in queue.route_destinations:
+        try:
+            destination = find_destination(cluster, name)
+            if destination.name in visited:
+                raise errors.refusal(errors.NO_ROUTE, "the route goes round in a circle")
+            return _enter(cluster, job, spec, destination, visited)
+        except errors.PbsError as error:
+            refusals[name] = error
+    passing = {name: it for name, it in refusals.items() if isinstance(it, quotas.NotNow)}
+    causes = (f"{name}: {it.cause or it.text}" for name, it in (passing or refusals).items())
+    cause = "; ".join(causes) or f"queue {queue.name} has no route_destinations"
+    raise (quotas.NotNow if passing else errors.PbsError)(*errors.NO_ROUTE, cause)
+
+
+def fitted(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
+    """With this queue's defaults in place of any other's."""
+    server = cluster.server
+    asked = {name: text for name, text in spec.resources.items() if name not in spec.defaulted}
+    listed = resources.with_defaults(asked, queue.resources_default)
+    if queue.routes:
+        asked = listed  # A routing queue's defaults go on with the job.
+    else:
+        most = bounds.as_defaults(server.resources_max | queue.resources_max)
+        listed = resources.with_defaults(listed, server.resources_default, most)
+    listed = resources.completed(listed)
+    request = resources.to_request(listed, exclusive=spec.exclusive)
+    among: list[tuple[str, ...]] = [(feature,) for feature in queue.features_required]
+    if queue.acl_hosts and not queue.acl_host_enable:
+        # As Maui and Moab read it: the list is then of the nodes that the queue's jobs run on.
+        among.append(chunks.with_short_names(queue.acl_hosts))
+    request = replace(request, among=(*request.among, *among))
+    defaulted = tuple(name for name in listed if name not in asked)
+    return Admitted(
+        replace(job.shape, queue=queue.name, request=request),
+        replace(spec, resources=listed, defaulted=defaulted),
+    )
+
+
+def check_bounds(cluster: Cluster, admitted: Admitted) -> None:
+    queue, request = cluster.queues[admitted.shape.queue], admitted.shape.request
+    most = cluster.server.resources_max | queue.resources_max
+    bounds.check(request, admitted.spec.resources, most, "max")
+    bounds.check(request, admitted.spec.resources, queue.resources_min, "min")
+
+
+def check_feasible(cluster: Cluster, admitted: Admitted) -> None:
+    """Refuses what no node, up or down, could satisfy."""
+    shape, spec = admitted
+    if cluster.nodes and (cause := reasons.why_impossible(cluster, shape.request)):
+        if inherited := [it for it in spec.defaulted if it in ("mem", "pmem", "neednodes")]:
+            cause += f"; its {inherited[0]} is from the settings of queue {shape.queue}"
+        raise errors.refusal(errors.OVER_LIMITS, cause, detail=_NO_FEASIBLE_NODES)
+
+
+def check_access(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
+    server, host, whose = cluster.server, spec.submit_host, _whose(spec, queue)
+    if queue.acl_host_enable and not access.admits_host(queue.acl_hosts, host):
+        detail = f"MSG=host ACL rejected the submitting host: {whose}, host {host}"
+        raise errors.refusal(errors.BAD_HOST, f"its acl_hosts lacks {host}", detail=detail)
+    sloppy = queue.acl_group_sloppy or server.acl_group_sloppy
+    groups = (job.shape.group, *(spec.other_groups if sloppy else ()))
+    verdicts = {}
+    if queue.acl_user_enable:
+        verdicts["user"] = access.admits(queue.acl_users, spec.user, host)
+    if queue.acl_group_enable:
+        verdicts["group"] = any(access.admits(queue.acl_groups, group) for group in groups)
+    either = queue.acl_logic_or or server.acl_logic_or
+    for kind, admitted in verdicts.items():
+        if not admitted and not (either and any(verdicts.values())):
+            detail = f"MSG={kind} ACL rejected the submitting user: {whose}"
+            cause = f"its acl_{kind}s lacks {spec.user if kind == 'user' else job.shape.group}"
+            raise errors.refusal(errors.UNAUTHORIZED, cause, detail=detail)
+    types = (
+        "interactive" if spec.interactive else "batch",
+        "nonrerunable" if job.rerunnable is False else "rerunable",
+        "fault_tolerant" if job.shape.fault_tolerant else "fault_intolerant",
+        "job_array" if job.array else "",
+    )
+    if barred := [name for name in types if name in queue.disallowed_types]:
+        detail = f"MSG={barred[0]} job is not allowed for queue: {whose}"
+        raise errors.refusal(errors.QUEUE_DENIED, f"it takes no {barred[0]} job", detail=detail)
+
+
+def _enter(
+    cluster: Cluster, job: Job, spec: Spec, queue: Queue, visited: tuple[str, ...]
+) -> Admitted:
+    """What can never change is checked first, so that no job waits for a queue in vain."""
+    check_access(cluster, job, spec, queue)
+    admitted = fitted(cluster, job, spec, queue)
+    check_bounds(cluster, admitted)
+    if not queue.routes:
+        check_feasible(cluster, admitted)
+    _check_enabled(spec, queue)
+    quotas.check_room(cluster, queue, spec.user, job.unfinished, _whose(spec, queue))
+    if not queue.routes:
+        return admitted
+    try:
+        return route(cluster, job, admitted.spec, queue, visited)
+    except quotas.NotNow:
+        return admitted
+
+
+def _check_enabled(spec: Spec, queue: Queue) -> None:
+    if not queue.enabled:
+        code, text = errors.QUEUE_DISABLED
+        raise quotas.NotNow(code, f"{text} MSG=queue is disabled: {_whose(spec, queue)}")
+
+
+def _whose(spec: Spec, queue: Queue) -> str:
+    return f"user {spec.user}@{spec.submit_host}, queue {queue.name}"

@@ -1,0 +1,198 @@
+"""qalter and qorder. Each job is changed whole or not at all."""
+
+from msgspec import structs
+
+from torsion.cluster import admission, control, dependencies, jobs, starting, targets
+from torsion.cluster.drafting import Draft
+from torsion.cluster.events import Caller, Recalled
+from torsion.cluster.state import Cluster, LiveRun
+from torsion.cluster.submission import check_slot_limit
+from torsion.cluster.targets import Target
+from torsion.model.job import Job
+from torsion.model.records import Happening
+from torsion.model.run import RunPhase
+from torsion.pbs import errors
+from torsion.pbs.arrays import parse_limit
+from torsion.pbs.variables import split_variables
+from torsion.wire.requests import Alter, Done, Swap
+
+_WALLTIME = "Resource_List.walltime"
+# By field of the request.
+_ATTRIBUTES = {
+    "name": "Job_Name",
+    "account": "Account_Name",
+    "holds": "Hold_Types",
+    "extensions": "x",
+    "output_path": "Output_Path",
+    "error_path": "Error_Path",
+    "join": "Join_Path",
+    "keep": "Keep_Files",
+    "shell": "Shell_Path_List",
+    "not_before": "Execution_Time",
+    "variables": "Variable_List",
+    "exclusive": "node_exclusive",
+    "rerunnable": "Rerunable",
+    "stage_in": "stagein",
+    "stage_out": "stageout",
+    "priority": "Priority",
+    "mail_points": "Mail_Points",
+    "mail_users": "Mail_Users",
+    "checkpoint": "Checkpoint",
+}
+_NOT_ATTRIBUTES = ("jobs", "elements", "resources", "output_host", "error_host")
+_WHILE_RUNNING = {
+    *(_WALLTIME, "Job_Name", "Hold_Types", "Rerunable", "Priority", "Mail_Points", "Mail_Users"),
+    *("Checkpoint", "slot_limit", "kill_delay", "fault_tolerant"),
+}
+
+
+def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) -> Done:
+    changed = _changed_attributes(request)
+
+    def act(target: Target) -> str | None:
+        job = target.job
+        active = targets.runs_in(cluster, target, RunPhase.STOPPING)
+        _check_alterable(cluster, target, changed)
+        spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
+        draft = Draft(cluster, caller, job, spec)
+        if request.name is not None:
+            draft.rename(request.name)
+        draft.take(request)
+        if request.variables:
+            draft.set_variables(split_variables(recalled.variables[job.number]) | request.variables)
+        if request.resources or changed & {"x", "node_exclusive"}:
+            _refit(cluster, caller, draft, active if _WALLTIME in changed else [])
+        if changed & {"group_list", "Rerunable", "fault_tolerant"}:
+            admission.check_access(cluster, draft.job, draft.spec, cluster.queues[job.shape.queue])
+        limit = _slot_limit(cluster, job, request.slot_limit)
+        holds = _hold_changes(caller, target, request.holds)
+        plan = None
+        if request.depend is not None:
+            plan = dependencies.Plan()
+            if request.depend:
+                plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
+
+        detail = f"Job modified at request of {caller.title}: {', '.join(sorted(changed))}"
+        targets.record(cluster, target, Happening.NOTED, detail)
+        for live in active if _WALLTIME in changed else ():
+            starting.amend(cluster, live, draft.job.shape.request.walltime_s)
+        for kinds, held in holds:
+            control.set_holds(target, kinds, held=held)
+        if job.array and limit:
+            job.array.limit = limit
+        if target.is_whole:
+            _adopt(cluster, job, draft)
+        if plan is not None:
+            dependencies.carry_out(cluster, job, plan)
+        jobs.refresh(cluster, job)
+        return "; ".join(filter(None, (*draft.warnings, plan and plan.hopeless))) or None
+
+    return targets.for_each(cluster, caller, request, recalled, act)
+
+
+def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: Recalled) -> Done:
+    done = Done()
+
+    def waiting_job(text: str) -> Job | None:
+        try:
+            target = targets.find(cluster, caller, text, None, recalled)
+            targets.check_unfinished(cluster, target)
+            return targets.whole_and_unstarted(cluster, target)
+        except errors.PbsError as error:
+            done.problems.append(targets.problem(cluster, error, text))
+            return None
+
+    pair = list(filter(None, map(waiting_job, request.jobs)))
+    if done.problems:
+        return done
+    first, second = pair
+    for job in pair:
+        jobs.leave_lines(cluster, job)
+    first.rank, second.rank = second.place_in_line, first.place_in_line
+    for job, other in (pair, reversed(pair)):
+        detail = f"Job changed places with {cluster.job_id(other)} at request of {caller.title}"
+        cluster.record(Happening.NOTED, job, detail)
+        jobs.refresh(cluster, job)
+    return done
+
+
+def _changed_attributes(request: Alter) -> set[str]:
+    fields = structs.asdict(request).items()
+    given = (name for name, value in fields if value not in (None, {}))
+    names = {_ATTRIBUTES.get(name, name) for name in given if name not in _NOT_ATTRIBUTES}
+    return names | {f"Resource_List.{name}" for name in request.resources}
+
+
+def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> None:
+    job = target.job
+    if not target.is_whole:
+        assert job.array is not None
+        waiting = target.positions & job.array.waiting
+        if changed - {"Hold_Types", *(() if waiting else (_WALLTIME,))}:
+            cause = (
+                "an array's elements share their attributes, all but holds and a running one's"
+                f" walltime; alter {cluster.job_id(job)}"
+            )
+            raise errors.refusal(errors.BAD_ARRAY, cause)
+    # What an array's later elements ask of nodes is nothing to those that run.
+    later = {it for it in changed if it.startswith("Resource_List")} if job.array else set()
+    if job.number in cluster.runs_of and (fixed := changed - _WHILE_RUNNING - later):
+        raise errors.refusal(errors.RUNNING, detail=min(fixed))
+
+
+def _refit(cluster: Cluster, caller: Caller, draft: Draft, active: list[LiveRun]) -> None:
+    job = draft.job
+    # What it was given by default stays, whatever the queue's defaults are now.
+    settled = structs.replace(draft.spec, defaulted=("nodect",))
+    shape, spec = admission.fitted(cluster, job, settled, cluster.queues[job.shape.queue])
+    defaulted = tuple(dict.fromkeys((*draft.spec.defaulted, *spec.defaulted)))
+    admitted = admission.Admitted(shape, structs.replace(spec, defaulted=defaulted))
+    walltime_s = admitted.shape.request.walltime_s
+    for before_s in (live.record.walltime_s for live in active):
+        longer = before_s and not 0 < walltime_s <= before_s
+        if longer and not caller.operator:
+            cause = "only an operator may give a running job more time"
+            raise errors.refusal(errors.UNAUTHORIZED, cause)
+    try:
+        admission.check_bounds(cluster, admitted)
+    except errors.PbsError as error:
+        if not (caller.operator and (active or caller.user != job.shape.user)):
+            raise
+        draft.warnings.append(f"allowed for an operator, though {error.cause}")
+    if job.array or not active:
+        admission.check_feasible(cluster, admitted)
+    job.shape, draft.spec = admitted
+
+
+def _slot_limit(cluster: Cluster, job: Job, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if job.array is None:
+        raise errors.refusal(errors.BAD_ARRAY, "only an array has a limit on running elements")
+    check_slot_limit(cluster.server, limit := parse_limit(text))
+    return limit
+
+
+def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tuple[str, bool]]:
+    """The holds to set and to release, so that just those that are wanted stand."""
+    if wanted is None:
+        return []
+    if not wanted or (wanted != "n" and wanted.strip(control.HOLD_KINDS)):
+        raise errors.illegal("h", "the holds are u, o and s, or n for none")
+    job, kinds = target.job, wanted.strip("n")
+    present = job.holds
+    if job.array:
+        present = "".join(kind for kind, held in job.array.holds.items() if held & target.positions)
+    released = "".join(kind for kind in present if kind not in kinds)
+    control.check_may_hold(caller, released + (kinds if job.array else kinds.strip(present)))
+    return [(kinds, True), (released, False)]
+
+
+def _adopt(cluster: Cluster, job: Job, draft: Draft) -> None:
+    jobs.reshape(cluster, job, draft.job.shape)
+    job.rerunnable, job.mail_points = draft.job.rerunnable, draft.job.mail_points
+    if job.not_before != draft.job.not_before:
+        job.not_before = draft.job.not_before
+        jobs.set_alarm(cluster, job)
+    cluster.changes.specs[job.number] = draft.spec
+    cluster.changes.contents.update(draft.contents)

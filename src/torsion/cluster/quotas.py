@@ -1,0 +1,54 @@
+"""Limits on how many jobs may be queued, and how many may run."""
+
+from torsion.cluster.state import Cluster
+from torsion.model.request import Shape
+from torsion.model.settings import Queue
+from torsion.pbs import errors
+from torsion.pbs.text import counted
+
+
+class NotNow(errors.PbsError):
+    """A refusal that time alone may lift."""
+
+
+def check_room(cluster: Cluster, queue: Queue, user: str, count: int, whose: str) -> None:
+    """`whose` names the owner and the queue, as TORQUE's refusals do."""
+
+    def check(limit: int | None, present: int, kind: tuple[int, str], what: str, name: str) -> None:
+        if limit and present + count > limit:
+            error = NotNow if count <= limit else errors.PbsError
+            text = f"{kind[1]} MSG=total number of {what} exceeds the queue limit: {whose}"
+            raise error(kind[0], text, f"{name} of queue {queue.name} is {limit}")
+
+    in_all, own = cluster.queued.of(queue.name), cluster.queued.of(queue.name, user)
+    check(queue.max_queuable, in_all, errors.QUEUE_FULL, "jobs in queue", "max_queuable")
+    limit = queue.max_user_queuable
+    check(limit, own, errors.USERS_QUEUE_FULL, "current user's jobs", "max_user_queuable")
+
+
+def check_room_on_server(cluster: Cluster, user: str, count: int) -> None:
+    limit = cluster.server.max_user_queuable
+    if limit and cluster.queued.of(user=user) + count > limit:
+        detail = f"MSG=total number of current user's jobs exceeds the server limit: user {user}"
+        cause = f"the server's max_user_queuable is {limit}"
+        raise errors.refusal(errors.USERS_QUEUE_FULL, cause, detail=detail)
+
+
+def why_no_start(cluster: Cluster, shape: Shape) -> str:
+    """Empty if the job's queue and the limits on running jobs let it start."""
+    queue, running = cluster.queues[shape.queue], cluster.running
+    if not queue.started:
+        return f"queue {queue.name} is stopped"
+    for limits, name in ((queue, queue.name), (cluster.server, "")):
+        if limits.max_running and running.of(name) >= limits.max_running:
+            return _at_limit(name, "", "max_running", limits.max_running)
+        if limits.max_user_run and running.of(name, user=shape.user) >= limits.max_user_run:
+            return _at_limit(name, f" for {shape.user}", "max_user_run", limits.max_user_run)
+        if limits.max_group_run and running.of(name, group=shape.group) >= limits.max_group_run:
+            return _at_limit(name, f" for {shape.group}", "max_group_run", limits.max_group_run)
+    return ""
+
+
+def _at_limit(queue: str, whose: str, setting: str, limit: int) -> str:
+    place = f"queue {queue}" if queue else "the server"
+    return f"{place} runs at most {counted(limit, 'job')} at a time{whose} ({setting})"

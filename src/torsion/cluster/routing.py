@@ -1,0 +1,49 @@
+"""Jobs that change queues: by qmove, or when a routing queue's destination can take them."""
+
+from torsion.cluster import admission, jobs, quotas, targets
+from torsion.cluster.events import Caller, Recalled, Routable
+from torsion.cluster.state import Cluster
+from torsion.model.job import Job
+from torsion.model.records import Happening
+from torsion.pbs import errors
+from torsion.wire.requests import Done, Move
+
+
+def candidates(cluster: Cluster) -> list[int]:
+    """Oldest first, the head of each line that is not known to be stuck."""
+    shapes = (shape for shape in cluster.routing.shapes() if shape not in cluster.unrouted)
+    return [number for _, number in sorted(filter(None, map(cluster.routing.first, shapes)))]
+
+
+def try_route(cluster: Cluster, event: Routable) -> None:
+    job = cluster.jobs[event.number]
+    try:
+        admitted = admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
+    except quotas.NotNow as error:
+        cluster.unrouted[job.shape] = error.cause
+    except errors.PbsError as error:
+        jobs.abort(cluster, job, str(error))
+    else:
+        _relocate(cluster, job, admitted)
+
+
+def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) -> Done:
+    def act(target: targets.Target) -> None:
+        job = targets.whole_and_unstarted(cluster, target)
+        try:
+            queue = admission.find_destination(cluster, request.destination)
+        except errors.PbsError as error:
+            raise errors.refusal(errors.UNKNOWN_QUEUE, error.cause) from None
+        if queue.name != job.shape.queue:
+            spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
+            _relocate(cluster, job, admission.admit(cluster, job, spec, queue))
+            cluster.record(Happening.NOTED, job, f"Job moved at request of {caller.title}")
+
+    return targets.for_each(cluster, caller, request, recalled, act)
+
+
+def _relocate(cluster: Cluster, job: Job, admitted: admission.Admitted) -> None:
+    jobs.reshape(cluster, job, admitted.shape)
+    cluster.changes.specs[job.number] = admitted.spec
+    cluster.record(Happening.QUEUED, job, f"queue={admitted.shape.queue}")
+    jobs.refresh(cluster, job)

@@ -1,0 +1,85 @@
+"""Listings as TORQUE's XML and PBS Pro's JSON. Users' text stays text in both."""
+
+import json
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+
+from torsion import __version__
+from torsion.commands.job_reports import TIMES
+
+XML_START, XML_END = '<?xml version="1.0"?>\n<Data>', "</Data>\n"
+JSON_END = "\n    }\n}\n"
+
+_VARIABLES = "Variable_List"
+# XML has no way at all to hold most control characters, so those are spelled out.
+_XML_ESCAPES = {code: f"\\x{code:02x}" for code in range(32)}
+_XML_ESCAPES |= {code: f"\\u{code:x}" for code in (0xFFFE, 0xFFFF)}
+_XML_ESCAPES |= {code: f"&#{code};" for code in (9, 10, 13)}
+_XML_ESCAPES |= {ord("&"): "&amp;", ord("<"): "&lt;", ord(">"): "&gt;"}
+_NUMBERS = frozenset(
+    (
+        *("Exit_status", "Priority", "session_id", "start_count", "array_index", "job_radix"),
+        *("ncpus", "nodect", "ngpus", "gpus", "procs", "total_jobs", "max_running"),
+    )
+)
+
+_Pairs = Iterable[tuple[str, str]]
+
+
+def row_pairs(row: str) -> tuple[str, _Pairs]:
+    job_id, *fields = row.split("\0")
+    return job_id, zip(fields[::2], fields[1::2], strict=True)
+
+
+def job_xml(row: str) -> str:
+    job_id, pairs = row_pairs(row)
+    attributes = _nested(pairs)
+    if isinstance(variables := attributes.get(_VARIABLES), dict):
+        items = (f"{name}={value}".replace(",", "\\,") for name, value in variables.items())
+        attributes[_VARIABLES] = ",".join(items)
+    return xml_element("Job", {"Job_Id": job_id, **attributes})
+
+
+def xml_element(tag: str, content: object) -> str:
+    """In ASCII, so that it means the same in any locale."""
+    if isinstance(content, dict):
+        return f"<{tag}>{''.join([xml_element(*pair) for pair in content.items()])}</{tag}>"
+    return f"<{tag}>{_xml_text(content)}</{tag}>"
+
+
+def json_start(server: str, kind: str) -> str:
+    header = {"timestamp": int(time.time()), "pbs_version": __version__, "pbs_server": server}
+    return json.dumps(header, indent=4)[:-2] + f',\n    "{kind}": {{'
+
+
+def json_member(name: str, pairs: _Pairs) -> str:
+    attributes = _nested((key, _json_value(key, value)) for key, value in pairs)
+    text = json.dumps(attributes, indent=4).replace("\n", "\n        ")
+    return f"\n        {json.dumps(name)}: {text}"
+
+
+@lru_cache(maxsize=1024)
+def _xml_text(text: str) -> str:
+    return text.translate(_XML_ESCAPES).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _json_value(name: str, value: str) -> object:
+    if name in TIMES:
+        return time.ctime(int(value))
+    numeric = not name.startswith(_VARIABLES) and name.rpartition(".")[2] in _NUMBERS
+    return int(value) if numeric else value
+
+
+def _nested(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """`Resource_List.mem` becomes `mem` within `Resource_List`."""
+    attributes: dict[str, object] = {}
+    groups: dict[str, dict[str, object]] = {}
+    for name, value in pairs:
+        group, dot, member = name.partition(".")
+        if dot:
+            attributes[group] = members = groups.setdefault(group, {})
+            members[member] = value
+        else:
+            attributes[name] = value
+    return attributes

@@ -1,0 +1,23 @@
+"""msub: Moab's qsub."""
+
+from torsion.commands import qsub
+from torsion.commands.command import Command
+from torsion.commands.submission import OPTIONS, UNSUPPORTED
+
+COMMAND = Command(
+    "msub",
+    "[SCRIPT]",
+    "Submits a job script as qsub does, but reads #MSUB lines as well as #PBS,\n"
+    "and starts the job in the current directory.",
+    OPTIONS
+    | {
+        "d": ("DIR", "start the job in DIR"),
+        "E": ("", "give the job the MOAB_ variables, as it has anyway"),
+        "t": ("INDICES", "an array, such as [1-100] or NAME[1-100]%10"),
+    },
+    UNSUPPORTED,
+)
+
+
+def run() -> None:
+    COMMAND.run(lambda words: qsub.main(COMMAND, words, ("#MSUB", "#PBS")))

@@ -1,0 +1,64 @@
+"""The values of options that a command can check by itself."""
+
+import time
+
+from torsion.pbs.errors import illegal
+from torsion.pbs.text import is_number
+
+_ANSWERS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
+_ANSWERS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+
+
+def yes_or_no(flag: str, text: str) -> bool:
+    if text.lower() not in _ANSWERS:
+        raise illegal(flag, f"{text!r} is not y, n, true or false")
+    return _ANSWERS[text.lower()]
+
+
+def whole_number(flag: str, text: str) -> int:
+    if not is_number(text):
+        raise illegal(flag, f"{text!r} is not a whole number")
+    return int(text)
+
+
+def priority(text: str) -> int:
+    if not is_number(text[text[:1] in "+-" :]) or not -1024 <= int(text) <= 1023:
+        raise illegal("p", f"{text!r} is not a whole number from -1024 to 1023")
+    return int(text)
+
+
+def letters(flag: str, text: str, allowed: str) -> str:
+    """Each once. `n`, for none, stands alone."""
+    found = "".join(dict.fromkeys(text.replace(",", "")))
+    if not found or found.strip(allowed) or ("n" in found and found != "n"):
+        raise illegal(flag, f"{text!r} is not n, or any of {', '.join(allowed.strip('n'))}")
+    return found
+
+
+def moment(flag: str, text: str) -> int:
+    """In this host's time zone."""
+    from torsion.pbs.moments import parse_moment
+
+    try:
+        return max(0, int(time.mktime((*parse_moment(text, time.localtime()[:6]), 0, 0, -1))))
+    except ValueError as error:
+        raise illegal(flag, str(error)) from None
+
+
+def umask(text: str) -> int:
+    try:
+        mask = int(text, 8 if text.startswith("0") else 10)
+    except ValueError:
+        mask = -1
+    if not 0 <= mask <= 0o777:
+        raise illegal("W umask", f"{text!r} is not a mask such as 022")
+    return mask
+
+
+def plain_text(flag: str, text: str) -> str:
+    """For names, which unlike paths and variables are not passed on as bytes."""
+    if any("\udc80" <= each <= "\udcff" for each in text):
+        raise illegal(flag, f"'{text}' is not UTF-8; save the script as UTF-8")
+    if text.startswith("<") and text.endswith(">") and text[1:-1].replace("_", "").isalnum():
+        raise illegal(flag, f"{text!r} looks like a template that is not filled in")
+    return text

@@ -1,0 +1,43 @@
+"""qalter: change jobs' attributes."""
+
+from torsion.commands.command import Command
+from torsion.commands.job_control import change_jobs
+from torsion.commands.job_options import OPTIONS, JobOptions
+
+COMMAND = Command(
+    "qalter",
+    "JOB...",
+    "Changes jobs. Of one that is running, only its walltime, name, holds, priority, mail and\n"
+    "rerun settings. -W depend= replaces all of a job's dependencies.",
+    OPTIONS
+    | {
+        "h": ("KINDS", "the holds that are to stand: any of u, o and s, or n for none"),
+        "t": ("[INDICES][%LIMIT]", "only these elements; how many may run at once"),
+        "W": ("ATTRIBUTES", "depend=, group_list=, umask=, stagein=, stageout= and x="),
+    },
+    {"q": "use qmove", "x": "use qrun -H, or -l hostlist="},
+)
+
+
+def run() -> None:
+    COMMAND.run(main)
+
+
+def main(words: list[str]) -> int:
+    options, jobs = COMMAND.parse(words)
+    if not jobs or not options:
+        raise COMMAND.usage_error("say what to change" if jobs else "name a job")
+    changes = JobOptions([])
+    for letter, value in options:
+        if letter == "h":
+            changes.fields["holds"] = value
+        elif letter == "t":
+            elements, percent, limit = value.partition("%")
+            changes.fields["elements"] = elements or None
+            changes.fields["slot_limit"] = limit if percent else None
+        else:
+            changes.take(letter, value)
+    request = changes.request()
+    for warning in changes.warnings:
+        COMMAND.say(f"warning: {warning}")
+    return change_jobs(COMMAND, request | {"type": "alter", "jobs": jobs})

@@ -1,0 +1,120 @@
+"""qselect: print the ids of the jobs that meet some conditions."""
+
+import operator
+from collections.abc import Callable
+
+from torsion.client.thin import Session
+from torsion.commands import option_values as values
+from torsion.commands.command import Command
+from torsion.pbs import units
+from torsion.pbs.errors import illegal
+from torsion.pbs.text import is_number
+
+COMMAND = Command(
+    "qselect",
+    "",
+    "Prints the ids of the jobs and elements that meet all the conditions, in line order.\n"
+    "OP is .eq. (the default), .ne., .lt., .le., .gt. or .ge.",
+    {
+        "a": ("[OP]TIME", "by the time that they wait for"),
+        "A": ("ACCOUNT", "by account"),
+        "c": ("[OP]VALUE", "by the value of qsub -c"),
+        "e": ("", "only those in execution queues"),
+        "h": ("KINDS", "with exactly these holds, or n for none"),
+        "l": ("NAMEOPVALUE,...", "by resources, such as walltime.gt.1:00:00"),
+        "N": ("NAME", "by name"),
+        "p": ("[OP]PRIORITY", "by priority"),
+        "q": ("QUEUE", "in this queue"),
+        "r": ("y|n", "by whether they may be rerun"),
+        "s": ("STATES", "in any of these states: C, E, H, Q, R, S, T and W"),
+        "u": ("USERS", "of any of these users"),
+    },
+)
+_OPERATORS = {f".{name}.": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+_Test = Callable[[dict[str, str]], bool]
+
+
+def run() -> None:
+    COMMAND.run(main)
+
+
+def main(words: list[str]) -> int:
+    options, operands = COMMAND.parse(words)
+    if operands:
+        raise COMMAND.usage_error(f"unexpected word '{operands[0]}'")
+    flags = dict(options)
+    if "s" in flags and (not flags["s"] or flags["s"].strip("CEHQRSTW")):
+        raise illegal("s", "the states are C, E, H, Q, R, S, T and W")
+    if flags.get("q", "")[:1].isdigit():
+        raise illegal("q", f"{flags['q']!r} is not a queue")
+    tests = [test for letter, value in options for test in _tests(letter, value)]
+    request: dict[str, object] = {
+        "type": "listjobs",
+        "target": flags.get("q", ""),
+        "elements": True,
+        "states": flags.get("s", ""),
+        "users": flags["u"].split(",") if "u" in flags else [],
+        "executing": "e" in flags,
+    }
+    session = Session()
+
+    def rows(layout: str) -> list[list[str]]:
+        pages = session.pages(request | {"layout": layout})
+        return [row.split("\0") for page in pages for row in page["rows"]]
+
+    places = {row[0]: int(row[-1]) for row in rows("alternate")}
+    if tests:
+        jobs = ((row[0], dict(zip(row[1::2], row[2::2], strict=True))) for row in rows("full"))
+        chosen = {job_id for job_id, job in jobs if all(test(job) for test in tests)}
+        places = {job_id: place for job_id, place in places.items() if job_id in chosen}
+    for job_id in sorted(places, key=places.__getitem__):
+        print(job_id)
+    return 0
+
+
+def _tests(letter: str, value: str) -> list[_Test]:
+    if letter in "AN":
+        return [lambda job: job.get("Job_Name" if letter == "N" else "Account_Name") == value]
+    if letter == "h":
+        kinds = set(values.letters("h", value, "uosln"))
+        return [lambda job: set(job["Hold_Types"]) == kinds]
+    if letter == "r":
+        rerunnable = str(values.yes_or_no("r", value))
+        return [lambda job: job["Rerunable"] == rerunnable]
+    if letter == "l":
+        return [_resource_test(item) for item in value.split(",")]
+    sign = value[:4] if value[:4] in _OPERATORS else ".eq."
+    value = value.removeprefix(sign)
+    if letter == "a":
+        return [_comparison("Execution_Time", sign, str(values.moment("a", value)), int)]
+    if letter == "p":
+        return [_comparison("Priority", sign, str(values.priority(value)), int)]
+    return [_comparison("Checkpoint", sign, value, str)] if letter == "c" else []
+
+
+def _resource_test(text: str) -> _Test:
+    name, dot, rest = text.replace("=", ".eq.", "." not in text.partition("=")[0]).partition(".")
+    sign, value = dot + rest[:3], rest[3:]
+    if sign not in _OPERATORS or not value:
+        raise illegal("l", f"{text!r} is not such as walltime.gt.1:00:00")
+    measure: Callable[[str], object] = _leading_number if is_number(value) else str
+    if name.endswith(("walltime", "cput")):
+        measure = units.parse_duration
+    elif name.endswith(("mem", "file")):
+        measure = units.parse_size
+    try:
+        return _comparison(f"Resource_List.{name}", sign, value, measure)
+    except ValueError as error:
+        raise illegal("l", str(error)) from None
+
+
+def _leading_number(text: str) -> int:
+    """Of `2:ppn=8`, the count of nodes. A node's name stands for one."""
+    first = text.partition(":")[0]
+    return int(first) if is_number(first) else 1
+
+
+def _comparison(attribute: str, sign: str, value: str, measure: Callable[[str], object]) -> _Test:
+    wanted = measure(value)
+    return lambda job: attribute in job and _OPERATORS[sign](measure(job[attribute]), wanted)

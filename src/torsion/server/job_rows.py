@@ -1,0 +1,98 @@
+"""The rows of one page of a listing, in each of its layouts."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from torsion.cluster import rights
+from torsion.cluster.events import Caller
+from torsion.model.request import Shape
+from torsion.pbs.text import one_line
+from torsion.pbs.units import format_duration
+from torsion.pbs.variables import format_variables, split_variables
+from torsion.server import job_views
+from torsion.server.engine import Engine
+from torsion.server.job_attributes import elapsed_s, exec_host, full_row, state_letter
+from torsion.server.job_views import View, latest
+from torsion.wire.requests import ListJobs
+
+
+class Rows:
+    def __init__(
+        self, engine: Engine, caller: Caller, request: ListJobs, numbers: list[int]
+    ) -> None:
+        self._engine = engine
+        self._cluster = engine.cluster
+        self._caller = caller
+        self._request = request
+        self._specs = {} if request.layout == "brief" else engine.store.specs(numbers)
+        self._reasons: dict[Shape, str] = {}
+
+    def maker(self) -> Callable[[View], str]:
+        layout = self._request.layout
+        return {"brief": self._brief, "alternate": self._alternate}.get(layout, self._full)
+
+    def _brief(self, view: View) -> str:
+        cluster, shape = self._cluster, view.job.shape
+        usage = view.run and latest(cluster, view.run).usage
+        used = format_duration(usage.cpu_s) if usage else "0"
+        state = state_letter(view, pro=True) if self._request.pro else view.state._value_
+        job_id = cluster.job_id(view.job, view.element)
+        return f"{job_id}\0{view.name}\0{shape.user}\0{used}\0{state}\0{shape.queue}"
+
+    def _alternate(self, view: View) -> str:
+        cluster, request = self._cluster, view.job.shape.request
+        run, listed = view.run and latest(cluster, view.run), self._specs[view.job.number].resources
+        walltime_s = run.walltime_s if run else request.walltime_s
+        fields = (
+            self._brief(view),
+            run.session if run else "",
+            listed.get("nodect", len(run.allotments) if run else ""),
+            request.slots,
+            listed.get("mem", ""),
+            request.memory_bytes,
+            format_duration(walltime_s) if walltime_s else "",
+            format_duration(elapsed_s(cluster, run)) if run and not run.outcome else "",
+            exec_host(run.allotments) if run else "",
+            self._comment(view),
+            view.job.place_in_line,
+        )
+        return "\0".join(map(str, fields))
+
+    def _full(self, view: View) -> str:
+        spec, private = self._specs[view.job.number], rights.may_change(self._caller, view.job)
+        block = self._engine.content(spec.variables_digest)
+        if self._request.layout == "document":
+            variables = _variables_apart(block, private)
+            if view.element is not None:
+                variables = (
+                    "Variable_List.PBS_ARRAYID",
+                    "\0".join((str(view.element), *variables)),
+                )
+        else:
+            own = "" if view.element is None else f"PBS_ARRAYID={view.element},"
+            variables = ("Variable_List", own + _variable_list(block, private))
+        if not private:
+            # Both can hold the values of variables.
+            spec = replace(spec, submit_args="", arguments=())
+        return full_row(
+            self._cluster, view, spec, variables, self._comment(view), self._request.pro
+        )
+
+    def _comment(self, view: View) -> str:
+        return one_line(job_views.comment(self._cluster, view, self._reasons))
+
+
+_variable_list = lru_cache(maxsize=4)(format_variables)
+
+
+@lru_cache(maxsize=4)
+def _variables_apart(block: bytes, private: bool) -> tuple[str, str]:
+    text = b"\0".join(
+        b"Variable_List.%s\0%s" % (name, value)
+        for name, value in split_variables(block).items()
+        if private or name.startswith(b"PBS_O_")
+    ).decode("utf-8", "backslashreplace")
+    first, _, rest = text.partition("\0")
+    return first, rest

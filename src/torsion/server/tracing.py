@@ -1,0 +1,28 @@
+"""A job's history, for tracejob."""
+
+from torsion.cluster.events import Caller
+from torsion.model.records import Happening
+from torsion.pbs.text import one_line
+from torsion.server.engine import Engine
+from torsion.server.history_text import accounting_text, log_text
+from torsion.server.listing import look_up
+from torsion.wire.requests import Lines, Trace
+
+_PAGE_ENTRIES = 200
+
+
+def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
+    """Each line is the job's id, the time, the source and the text, joined by NUL."""
+    with engine.store.one_moment():
+        listed, element = look_up(engine, caller, request.job, now, purged_too=True)
+        job, spec = listed.job, engine.spec(listed.job.number)
+        page = engine.store.history_of(job.number, element, request.resume, _PAGE_ENTRIES)
+    job_id, lines = engine.cluster.job_id(job, element), []
+    for _, entry, run in page:
+        own = entry.element in (None, element)
+        start, which = f"{job_id}\0{entry.at:.3f}", "" if own else f"[{entry.element}] "
+        if entry.happening is not Happening.MAIL_DUE:
+            lines.append(f"{start}\0S\0{which}{one_line(log_text(entry, run))}")
+        if entry.happening.accounted and (text := accounting_text(entry, job, spec, run)):
+            lines.append(f"{start}\0A\0{which}{text}")
+    return Lines(lines, page[-1][0] if len(page) == _PAGE_ENTRIES else None)
