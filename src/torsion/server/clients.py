@@ -23,6 +23,7 @@ from torsion.wire.requests import (
     Change,
     Describe,
     Envelope,
+    Inspect,
     ListJobs,
     ListTokens,
     PickUp,
@@ -177,7 +178,7 @@ class Clients:
             task.add_done_callback(self._lookups.discard)
 
     async def _look_up(
-        self, client: Client, request_id: bytes, request: Change | Query | Reach | Send
+        self, client: Client, request_id: bytes, request: Change | Query | Reach | Send | Inspect
     ) -> None:
         person = await self._callers.find(client.origin)
         if client.number in self._connected:
@@ -188,7 +189,7 @@ class Clients:
         client: Client,
         person: Person | Unknown,
         request_id: bytes,
-        request: Change | Query | Reach | Send,
+        request: Change | Query | Reach | Send | Inspect,
     ) -> None:
         caller = self._callers.caller(client.origin, person)
         if problem := self._callers.why_refused(client.origin):

@@ -152,7 +152,7 @@ class PickUp(Message):
 
 Change = Submit | Delete | Hold | Manage | MakeToken | RevokeToken
 Query = ListJobs | ListTokens | Describe | Wait
-Call = Reach | Send | PickUp
+Call = Reach | Send | Inspect | PickUp
 Request = Change | Query | Call
 
 
