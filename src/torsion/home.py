@@ -31,6 +31,7 @@ class Home:
         self.mom_priv = f"{path}/mom_priv"
         self.mom_lock = f"{self.mom_priv}/mom.lock"
         self.shepherd_socket = f"{self.mom_priv}/shepherds.sock"
+        self.control_socket = f"{self.mom_priv}/momctl.sock"
         self.journal = f"{self.mom_priv}/journal"
         self.membership = f"{self.mom_priv}/membership.json"
         self.host_identity = f"{self.mom_priv}/identity.pem"

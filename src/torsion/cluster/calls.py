@@ -1,8 +1,8 @@
-"""Who may be put through to a running job, and which files a courier may touch for it."""
+"""Who may be put through to a running job or a host, and which files a courier may touch."""
 
 from torsion.cluster import reasons, rights
 from torsion.cluster.events import Caller
-from torsion.cluster.state import Cluster, Part
+from torsion.cluster.state import Cluster, LiveNode, Part
 from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
 from torsion.model.run import RunId, RunPhase
 from torsion.pbs import errors, streams
@@ -33,6 +33,14 @@ def part_to_reach(
     if part := parts.get(wanted) or next(by_short_name, None):
         return part
     raise errors.refusal(errors.BAD_REQUEST, f"{wanted[:100]} is not one of the job's nodes")
+
+
+def host_to_inspect(cluster: Cluster, caller: Caller, name: str) -> LiveNode:
+    rights.require(caller, manager=False)
+    by_short_name = (host for full, host in cluster.hosts.items() if full.partition(".")[0] == name)
+    if host := cluster.hosts.get(name) or next(by_short_name, None):
+        return host
+    raise errors.refusal(errors.UNKNOWN_NODE, detail="MSG=cannot locate specified node")
 
 
 def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body) -> Connected:

@@ -32,6 +32,10 @@ class Claim(msgspec.Struct, frozen=True):
     files: tuple[bytes, ...] = ()
     tmpdir: bytes = b""
     spool_stem: bytes = b""
+    # For momctl.
+    job_id: str = ""
+    rank: int = 0
+    slots: int = 0
 
 
 class Progress(NamedTuple):

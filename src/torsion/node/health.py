@@ -40,6 +40,9 @@ class Health:
         if not self._configured and self._site.settings.check_script:
             self._troubles["script"] = "its first health check is running"
         self._configured = True
+        self.check_now()
+
+    def check_now(self) -> None:
         for due in self._due.values():
             due.set()
 

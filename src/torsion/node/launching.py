@@ -12,6 +12,7 @@ from torsion.node.pool import Pool, Shepherd
 from torsion.node.recipes import Recipe
 from torsion.node.site import Site
 from torsion.node.site_scripts import find_hooks
+from torsion.pbs.ids import format_id
 from torsion.pbs.text import describe_error
 from torsion.shepherd import orders
 from torsion.shepherd.journal import boot_clock
@@ -60,6 +61,18 @@ class Launching:
         self._ended(run, RunEnd(Ending.NEVER_BEGAN, note))
         return True
 
+    def intended_claim(self, run: RunId) -> Claim | None:
+        """As much of it as is known before there is a shepherd."""
+        if not (pending := self._pending(run)):
+            return None
+        order = pending.order
+        return Claim(
+            user=pending.recipe.template.user,
+            job_id=format_id(run.number, order.server, order.element),
+            rank=order.rank,
+            slots=len(order.allotments[order.rank].slots),
+        )
+
     def logged_in(self, run: RunId, changes: bytes | None) -> None:
         if run in self._witnesses:
             self._logins.learn(self._witnesses[run][0], changes, boot_clock())
@@ -91,6 +104,9 @@ class Launching:
         self._logins.expire(now)
         self._reconsider_logins()
         self._pool.tick(len(self._awaiting_shepherd))
+
+    def _pending(self, run: RunId) -> _Pending | None:
+        return self._awaiting_login.get(run) or self._awaiting_shepherd.get(run)
 
     def _reconsider_logins(self) -> None:
         waiting, self._awaiting_login = self._awaiting_login, {}
@@ -134,6 +150,9 @@ class Launching:
             files=(task.script_path, *[task.variables[b"PBS_NODEFILE"] + it for it in task.files]),
             tmpdir=task.variables[b"TMPDIR"],
             spool_stem=task.spool_stem,
+            job_id=task.variables[b"PBS_JOBID"].decode(),
+            rank=order.rank,
+            slots=len(shepherd.slots),
         )
         try:
             self._claims.create(order.run, claim)

@@ -15,6 +15,7 @@ from torsion.model.job import Body
 from torsion.model.run import Ending
 from torsion.node import rules
 from torsion.node.health import Health
+from torsion.node.inspection import Inspection
 from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
 from torsion.node.relay import Relay
 from torsion.node.site import Site
@@ -48,6 +49,7 @@ class _ServerLink(Connection):
     def __init__(self, mom: "_Mom") -> None:
         super().__init__()
         self._mom = mom
+        self._state = mom.inspection.link
         self._last_body: Body | None = None
         self.welcomed = False
         self.closed = asyncio.Event()
@@ -65,17 +67,24 @@ class _ServerLink(Connection):
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
+        self._state.heard_at = boot_clock()
         super().data_received(data)
         self._mom.supervision.launching.dispatch()
 
+    def flush(self) -> None:
+        self._state.sent_at = boot_clock()
+        super().flush()
+
     def received(self, payload: bytes) -> None:
         message: link.ToNode | link.Aside = _decode(payload)
-        if isinstance(message, link.CallRun | link.CallCourier | link.Renewal):
+        self._state.heard = type(message)
+        if not isinstance(message, link.Order):
             self._mom.take_aside(message)
             return
         if isinstance(message, link.Start):
             message.body = self._last_body = message.body or self._last_body
         elif isinstance(message, link.Welcome):
+            self._state.server = message.server
             self._mom.configure(message.settings, news=not self.welcomed)
             self.welcomed = True
         self._mom.apply(message)
@@ -100,7 +109,6 @@ class _Mom:
         self._events: deque[rules.Event] = deque()
         self._applying = False
         self._launches = 0
-        self._complaint = ""
         self.supervision = supervision = Supervision(surroundings, site, self.apply)
         name = self._uplink.membership.name if self._uplink else homes.node_name(home)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
@@ -109,10 +117,16 @@ class _Mom:
         if found:
             log.info("found %d runs in the journal", len(found))
         self._rules = rules.NodeRules(hello, found, boot_clock())
+        membership = self._uplink.membership if self._uplink else None
+        health = self._health if self._runs_jobs else None
+        self.inspection = Inspection(
+            site, hello, membership, health, supervision, self._rules, self.apply
+        )
 
     async def serve(self) -> None:
         home, supervision = self._home, self.supervision
         listeners = [await serve_unix(home.shepherd_socket, lambda: Shepherd(supervision))]
+        listeners += [await serve_unix(home.control_socket, self.inspection.connection)]
         if self._relay:
             listeners += [await serve_unix(home.client_socket, self._relay.connection, public=True)]
         try:
@@ -137,7 +151,7 @@ class _Mom:
             self._health.reconfigure()
         self._look_around()
         if news:
-            self._complaint = ""
+            self.inspection.link.why_down, self.inspection.link.since = "", boot_clock()
             log.info("connected to the server")
         if self._relay:
             self._relay.open()
@@ -147,6 +161,10 @@ class _Mom:
             self.supervision.call(message)
         elif isinstance(message, link.CallCourier):
             self._couriers.call(message)
+        elif isinstance(message, link.Question):
+            finding = self.inspection.answer(message)
+            if self.link:
+                self.link.send(finding)
         elif self._uplink:
             self._uplink.renew(message.certificate)
 
@@ -229,8 +247,11 @@ class _Mom:
         return connection
 
     def _complain(self, text: str, *, refused: bool = False) -> None:
-        if text != self._complaint:
+        state = self.inspection.link
+        if text != state.why_down:
             log.warning("%s", text)
-        self._complaint = text
+        if not state.why_down:
+            state.since = boot_clock()
+        state.why_down = text
         if self._relay:
             self._relay.close(text, refused=refused)

@@ -130,7 +130,16 @@ class Recipe:
 def _basis(order: Start, site: Site) -> tuple[object, ...]:
     shares = [(it.node, len(it.slots), it.ranks, it.memory_bytes) for it in order.allotments]
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
-    return (job, order.kill_delay_s, order.rank, order.enforce_memory, shares, site.settings)
+    alterable = (order.body and order.body.spec, order.account, order.ceilings)
+    return (
+        job,
+        alterable,
+        order.kill_delay_s,
+        order.rank,
+        order.enforce_memory,
+        shares,
+        site.settings,
+    )
 
 
 def _listed(resources: dict[str, str]) -> bytes:

@@ -73,12 +73,23 @@ class ShepherdFailed(Struct):
     how: str
 
 
+class Clear(Struct):
+    """An admin wants the run gone, whatever the server thinks."""
+
+    run: RunId
+    note: str
+
+
 class Tick(Struct):
     load: Load
 
 
-RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed
-Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick
+class ReportNow(Struct):
+    pass
+
+
+RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Clear
+Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick | ReportNow
 
 
 class DropLink(Struct):
@@ -145,7 +156,9 @@ class NodeRules:
                 self._report_at = now
             self._load = event.load
             return self._check_runs(now) + self._check_link(now)
-        if isinstance(event, LinkOpened | LinkClosed):
+        if isinstance(event, LinkOpened | LinkClosed | ReportNow):
+            if isinstance(event, ReportNow):
+                return self._report(now) if self._welcome else []
             self._linked = isinstance(event, LinkOpened)
             self._welcome, self._serial, self._heard_at = None, 0, now
             return [self._hello] if self._linked else []
@@ -166,7 +179,14 @@ class NodeRules:
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
             return self._sample(run, event, now)
+        if isinstance(event, Clear):
+            run.status.stopping = True
+            halt = Halt(event.run, exit_status.DELETED, event.note, run.limits.kill_delay_s)
+            return self._halt(run, halt, now)
         return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
+
+    def statuses(self) -> list[RunStatus]:
+        return [structs.replace(run.status) for run in self._runs.values()]
 
     def _obey(self, order: link.ToNode, now: float) -> list[Effect]:
         # Dropping late orders is what lets the server conclude that an absent run never began.
@@ -258,8 +278,7 @@ class NodeRules:
     def _report(self, now: float) -> list[Effect]:
         assert self._welcome is not None
         self._report_at = now + self._welcome.settings.report_every_s
-        statuses = [structs.replace(run.status) for run in self._runs.values()]
-        return [Report(self._serial, now, self._load, statuses)]
+        return [Report(self._serial, now, self._load, self.statuses())]
 
     def _check_runs(self, now: float) -> list[Effect]:
         effects: list[Effect] = []

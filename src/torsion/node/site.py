@@ -35,7 +35,7 @@ class Site:
         self.cpus = _cpus_by_core()
         self._memory_bound = cgroups.memory_bound()
         self.cgroups: cgroups.Layout | None = None
-        self._containment = ""
+        self.containment = ""
         self._shared_until: dict[tuple[str, str, bytes], float] = {}
         shims.install(home)
         if runs_jobs:
@@ -60,7 +60,7 @@ class Site:
             uname,
             __version__,
             self._gpus,
-            self._containment,
+            self.containment,
         )
 
     def available_bytes(self) -> int:
@@ -97,10 +97,10 @@ class Site:
         try:
             self.cgroups = cgroups.claim_layout(cgroup_prefix(self.home, host_name()))
         except cgroups.Unavailable as error:
-            self._containment = f"polling, because there are no cgroups ({error})"
-            log.info("limits are enforced by %s", self._containment)
+            self.containment = f"polling, because there are no cgroups ({error})"
+            log.info("limits are enforced by %s", self.containment)
         else:
-            self._containment = f"cgroup v{self.cgroups.version}"
+            self.containment = f"cgroup v{self.cgroups.version}"
 
 
 def cgroup_prefix(home: Home, host: str) -> str:

@@ -85,6 +85,19 @@ class Supervision:
         else:
             self.launching.cancel(sweep.run, sweep.end.note)
 
+    def claim_of(self, run: RunId) -> Claim:
+        if tended := self.tended.get(run):
+            return tended.claim
+        journalled = os.path.exists(self.claims.path(run))
+        return (
+            self.claims.read(run).claim
+            if journalled
+            else (self.launching.intended_claim(run) or Claim())
+        )
+
+    def attends(self, run: RunId) -> bool:
+        return run in self.tended and self.tended[run].shepherd is not None
+
     def at_rest(self) -> bool:
         return not self.tended and not self.pool.has_surplus()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from itertools import count
 
 import msgspec
@@ -12,10 +13,12 @@ from torsion.daemon.process import file_view
 from torsion.model.job import SERVER_HOST, Spec
 from torsion.server.pipeline import Pipeline
 from torsion.wire.connection import Connection
-from torsion.wire.link import FromNode, Hello, Start, ToNode
+from torsion.wire.link import Finding, FromNode, Hello, Question, Start, ToNode, Welcome
 
 _HELLO_WITHIN_S = 30.0
-_decode = msgspec.msgpack.Decoder(FromNode).decode
+# Less than a command waits for the server.
+_ANSWER_WITHIN_S = 8.0
+_decode = msgspec.msgpack.Decoder(FromNode | Finding).decode
 
 
 class Link(Connection):
@@ -26,7 +29,8 @@ class Link(Connection):
         self._number = number
         self.credential = credential  # None on a personal cluster.
         self._node: str | None = None
-        self._last_body_of: tuple[int, bool] | None = None
+        self._last_body_of: tuple[int, bool, Spec] | None = None
+        self._askers: dict[bytes, Callable[[Finding], None]] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -50,6 +54,9 @@ class Link(Connection):
                 return
             self._hello_timer.cancel()
             self._node = credential.name if credential else message.name
+        if isinstance(message, Finding):
+            self._pass_back(message)
+            return
         event = Heard(self._number, self._node, message, credential.key if credential else None)
         if not self._pipeline.feed(lambda engine, now: engine.apply(event, now)):
             self.abort()
@@ -57,16 +64,31 @@ class Link(Connection):
     def order(self, order: ToNode) -> None:
         if isinstance(order, Start):
             self._complete(order)
+        elif isinstance(order, Welcome):
+            order.server = self._pipeline.engine.cluster.server.name
         self.send(order)
+
+    def ask(self, question: Question, take: Callable[[Finding], None]) -> None:
+        """`take` is called exactly once."""
+        self._askers[question.ticket] = take
+        silence = Finding(question.ticket, [], "its pbs_mom does not answer")
+        asyncio.get_running_loop().call_later(_ANSWER_WITHIN_S, self._pass_back, silence)
+        self.send(question)
+
+    def _pass_back(self, finding: Finding) -> None:
+        if take := self._askers.pop(finding.ticket, None):
+            take(finding)
 
     def _complete(self, order: Start) -> None:
         """Adds what the rules do not hold. A sister needs no script, and gets no secrets."""
-        engine, wanted = self._pipeline.engine, (order.run.number, order.rank == 0)
+        engine = self._pipeline.engine
+        spec = engine.spec(order.run.number)  # qalter can change it between two runs.
+        wanted = (order.run.number, order.rank == 0, spec)
         if wanted != self._last_body_of:
             body = engine.body(order.run.number)
             order.body = replace(body, script=b"", variables=b"") if order.rank else body
             self._last_body_of = wanted
-        order.local_hosts = self._local_hosts(engine.spec(order.run.number))
+        order.local_hosts = self._local_hosts(spec)
 
     def _local_hosts(self, spec: Spec) -> tuple[str, ...]:
         cluster = self._pipeline.engine.cluster

@@ -22,8 +22,18 @@ from torsion.server.links import Links
 from torsion.server.pipeline import Pipeline
 from torsion.store.interface import StoreError
 from torsion.wire.connection import Connection
-from torsion.wire.link import CallCourier, CallRun
-from torsion.wire.requests import Connected, PickUp, Problem, Reach, Reply, Retry, Send
+from torsion.wire.link import CallCourier, CallRun, Finding, Question
+from torsion.wire.requests import (
+    Connected,
+    Inspect,
+    Lines,
+    PickUp,
+    Problem,
+    Reach,
+    Reply,
+    Retry,
+    Send,
+)
 
 _ANSWER_WITHIN_S = 20.0
 # A caller whose other end is not there yet is told why this often.
@@ -57,8 +67,11 @@ class Switchboard:
         self._couriers = couriers
         self._calls: dict[bytes, _Call] = {}
 
-    def place(self, client: End, caller: Caller, request: Reach | Send) -> None:
+    def place(self, client: End, caller: Caller, request: Reach | Send | Inspect) -> None:
         ticket = os.urandom(16)
+        if isinstance(request, Inspect):
+            self._inspect(ticket, client, caller, request)
+            return
         self._calls[ticket] = _Call(client, caller, request, time.monotonic())
         self._ring(ticket)
 
@@ -88,6 +101,25 @@ class Switchboard:
                 self._end(ticket, Retry(call.why_not, reached=True, queued=call.rung))
             elif now >= call.ring_at:
                 self._ring(ticket)
+
+    def _inspect(self, ticket: bytes, client: End, caller: Caller, request: Inspect) -> None:
+        """The answer is short, so it comes back on the control link."""
+        cluster = self._pipeline.engine.cluster
+        try:
+            host = calls.host_to_inspect(cluster, caller, request.host)
+        except errors.PbsError as error:
+            client.reply(Problem(error.code, error.text, error.cause))
+            return
+
+        def answer(found: Finding) -> None:
+            client.reply(Problem(1, found.failure) if found.failure else Lines(found.lines))
+
+        if link := None if host.link is None else self._links.connected.get(host.link):
+            asker, subject = f"{caller.user}@{caller.host}", request.subject[:256]
+            link.ask(Question(ticket, request.action, request.level, subject, asker), answer)
+        else:
+            state = reasons.why_unwell(cluster, host) or "not connected"
+            client.reply(Problem(1, f"it is {state}", "run momctl on the host itself"))
 
     def _end(self, ticket: bytes, reply: Reply) -> None:
         self._calls.pop(ticket).client.reply(reply)

@@ -82,6 +82,7 @@ class Welcome(Order):
     """Sent again whenever the settings change."""
 
     settings: NodeSettings
+    server: str = ""
 
 
 class Refuse(Order):
@@ -175,5 +176,23 @@ class Renewal(Message):
     certificate: bytes
 
 
-# These change no state that the rules keep, and the server repeats them for as long as it needs to.
-Aside = CallRun | CallCourier | Renewal
+class Question(Message):
+    """From momctl, as in torsion.wire.requests.Inspect. It is asked once."""
+
+    ticket: bytes
+    action: str
+    level: int
+    subject: str
+    asker: str
+
+
+class Finding(Message):
+    """The answer to a Question."""
+
+    ticket: bytes
+    lines: list[str]
+    failure: str = ""
+
+
+# These pass the server's rules by. It repeats all but a Question for as long as it needs to.
+Aside = CallRun | CallCourier | Renewal | Question
