@@ -9,6 +9,7 @@ from typing import Any
 from torsion.home import Home
 from torsion.wire.line import Line, NotYet
 from torsion.wire.tether import Tether
+from torsion.wire.tunnels import Tunnels
 
 _CONNECT_WITHIN_S = 5.0
 _REPLY_WITHIN_S = 60.0
@@ -76,10 +77,17 @@ class Remote:
         self._pause_s = min(self._pause_s * 2, _PAUSES_S[1])
 
 
-def wait(remotes: Iterable[Remote], readers: Iterable[int], most_s: float = 60) -> set[int]:
+def wait(
+    remotes: Iterable[Remote],
+    readers: Iterable[int],
+    most_s: float = 60,
+    tunnels: Tunnels | None = None,
+) -> set[int]:
     """Until there is something to do. Returns the descriptors that are ready."""
     poll = select.poll()
     timeout_s = min(most_s, *(remote.watch(poll) for remote in remotes))
+    if tunnels:
+        tunnels.watch(poll)
     for descriptor in readers:
         poll.register(descriptor, select.POLLIN)
     return {descriptor for descriptor, _ in poll.poll(timeout_s * 1000)}

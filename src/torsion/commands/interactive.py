@@ -9,7 +9,7 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from torsion.client import remote
+from torsion.client import remote, x11
 from torsion.client.thin import Session
 from torsion.commands.command import say
 from torsion.pbs import errors
@@ -29,7 +29,12 @@ class _Left(Exception):
         self.number = number
 
 
-def attend(job_id: str) -> None:
+def check_display() -> None:
+    """Raises PbsError unless this process can open a window, before a job waits for its turn."""
+    x11.Screen().check()
+
+
+def attend(job_id: str, *, forwards_x11: bool = False) -> None:
     """Returns when the job's terminal closes. If this process is ended first, so is the job."""
     wakeups = signal_pipe()
     for number in (*_ENDING_SIGNALS, signal.SIGWINCH):
@@ -40,7 +45,7 @@ def attend(job_id: str) -> None:
         _await_start(job, wakeups)
         print(f"qsub: job {job_id} ready\n", flush=True)
         with _raw_terminal():
-            _converse(job, wakeups)
+            _converse(job, wakeups, x11.ScreenTunnels(job.tether) if forwards_x11 else None)
     except errors.PbsError as error:
         if error.code != errors.BAD_STATE[0]:
             raise
@@ -67,13 +72,16 @@ def _await_start(job: remote.Remote, wakeups: int) -> None:
             say("qsub", job.why_not)
 
 
-def _converse(job: remote.Remote, wakeups: int) -> None:
+def _converse(job: remote.Remote, wakeups: int, tunnels: x11.ScreenTunnels | None) -> None:
     input_open, end_again_at = True, 0.0
     while not job.tether.peer_gone:
-        for kind, _, *fields in job.exchange():
+        for kind, *fields in job.exchange():
             if kind == tether.EXIT:
                 return
-            remote.write_out(1, fields[1])
+            if kind == tether.OUTPUT:
+                remote.write_out(1, fields[2])
+            elif kind == tether.TUNNEL and tunnels:
+                tunnels.obey(*fields)
         if job.tether.peer_gone:
             return
         reading = input_open and not job.tether.congested
@@ -81,7 +89,10 @@ def _converse(job: remote.Remote, wakeups: int) -> None:
         if not input_open and job.tether.drained and time.monotonic() >= end_again_at:
             job.tether.send(tether.INPUT, _END_OF_INPUT)
             end_again_at = time.monotonic() + _END_AGAIN_S
-        ready = remote.wait([job], [wakeups, *[0] * reading], 60 if input_open else _END_AGAIN_S)
+        most_s = 60 if input_open else _END_AGAIN_S
+        ready = remote.wait([job], [wakeups, *[0] * reading], most_s, tunnels)
+        if tunnels:
+            tunnels.move(ready)
         if wakeups in ready:
             _take_signals(job, wakeups)
         if reading and 0 in ready and (data := remote.read_in(0)) is not None:

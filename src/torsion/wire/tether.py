@@ -16,6 +16,7 @@ from torsion.wire.packing import pack, unpack
 # From a command to a keeper, and back.
 SURROUNDINGS, START, INPUT, SIGNAL, RESIZE = "surroundings", "start", "input", "signal", "resize"
 OUTPUT, EXIT = "output", "exit"
+TUNNEL = "tunnel"  # Either way.
 
 _WINDOW_BYTES = 512 * 1024
 _HELLO, _MESSAGE, _TAKEN = range(3)
