@@ -4,12 +4,14 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import rules
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Go, Hello, Load, Start
+from torsion.wire.link import Amend, Go, Hello, Load, Signal, Start
 
 
 @dataclass
@@ -25,6 +27,10 @@ class Claimed:
     status: int = 0
     prepared: bool = False
     go: Go | None = None
+    halted: bool = False
+    # If no limit cut it short.
+    duration: float = math.inf
+    own_status: int = 0
 
     @property
     def parallel(self):
@@ -33,6 +39,11 @@ class Claimed:
     @property
     def leads(self):
         return self.parallel and self.order.rank == 0
+
+    def plan_end(self):
+        limit_s = self.order.walltime_s or math.inf
+        self.finishes_at = self.began_at + min(self.duration, limit_s)
+        self.status = exit_status.OVER_WALLTIME if self.duration > limit_s else self.own_status
 
 
 class Machine:
@@ -68,6 +79,7 @@ class Machine:
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive or claimed.end:
                 continue
+            self.tell(rules.Amended(run, claimed.order.walltime_s))
             if claimed.prepared:
                 self.tell(rules.Prepared(run))
             if claimed.began_at is not None and claimed.order.rank == 0:
@@ -162,13 +174,24 @@ class Machine:
             self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order came too late"))
             return
         self.world.truth.began(order, self)
-        duration = random.choice((0, 0, 1, 5, 60, 900))
-        claimed.began_at, claimed.status = self.clock, random.choice((0, 0, 0, 1, 7))
-        if order.walltime_s and duration > order.walltime_s:
-            duration, claimed.status = order.walltime_s, exit_status.OVER_WALLTIME
-        claimed.finishes_at = self.clock + duration
-        if duration:
+        claimed.duration = random.choice((0, 0, 1, 5, 60, 900))
+        claimed.began_at, claimed.own_status = self.clock, random.choice((0, 0, 0, 1, 7))
+        claimed.plan_end()
+        if claimed.duration:
             self.tell(rules.Began(run, 1000 + run.attempt, self.clock))
+
+    def _amend(self, order):
+        run, claimed = order.run, self.journal.get(order.run)
+        if run in self._unclaimed:
+            self._unclaimed[run] = replace(self._unclaimed[run], walltime_s=order.walltime_s)
+        elif claimed and claimed.shepherd_alive and not claimed.end:
+            claimed.order = replace(claimed.order, walltime_s=order.walltime_s)
+            running = claimed.began_at is not None and self.clock < claimed.finishes_at
+            if running and not claimed.halted and claimed.order.rank == 0:
+                claimed.plan_end()
+        else:
+            return
+        self.tell(rules.Amended(run, order.walltime_s))
 
     def _end(self, run, end):
         self.journal[run].end = end
@@ -181,6 +204,10 @@ class Machine:
         elif isinstance(effect, Go):
             if effect.run in self.journal:
                 self.journal[effect.run].go = effect
+        elif isinstance(effect, Amend):
+            self._amend(effect)
+        elif isinstance(effect, Signal):
+            pass  # These jobs ignore every signal.
         elif isinstance(effect, rules.Discard):
             self.journal.pop(effect.run, None)
         elif isinstance(effect, rules.DropLink):
@@ -198,6 +225,7 @@ class Machine:
     def _halt(self, halt):
         self.world.truth.halted(halt.run)
         claimed = self.journal[halt.run]
+        claimed.halted = True
         if claimed.began_at is None and claimed.shepherd_alive and not claimed.end:
             if claimed.parallel:
                 self._end(halt.run, RunEnd(Ending.NEVER_BEGAN, "stopped"))

@@ -38,7 +38,9 @@ def main(words: list[str]) -> int:
     user, _, node = operands[0].rpartition("@")
     if (user := user or flags.get("l", "")) and user != pwd.getpwuid(os.geteuid()).pw_name:
         raise PbsError(LOST, f"tasks run as the job's owner, not as {user}")
-    tasks = Tasks(lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags)
+    tasks = Tasks(
+        COMMAND.name, lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags
+    )
     tasks.start(Task(0, node, ["/bin/sh", "-c", " ".join(_with_way_back(command))], {}))
     ((_, status),) = tasks.exits()
     return status

@@ -1,11 +1,13 @@
 """pbsdsh: run a program on the job's nodes."""
 
+import os
 import sys
 
 from torsion.client.remote import write_out
 from torsion.commands.command import Command
 from torsion.commands.tasks import Task, Tasks, job_nodes
 from torsion.pbs.errors import PbsError
+from torsion.pbs.options import split_list
 from torsion.pbs.text import is_number
 
 COMMAND = Command(
@@ -21,8 +23,9 @@ COMMAND = Command(
         "s": ("", "one task after another"),
         "o": ("", "show each task's output in one piece, when it ends"),
         "v": ("", "say when each task starts and ends"),
+        "e": ("LIST", "give tasks these variables: NAME=VALUE or NAME, with commas between"),
+        "E": ("", "give tasks all of this command's variables, which they get by default"),
     },
-    unsupported="eE",
     options_first=True,
     speaker="pbsdsh()",
 )
@@ -39,15 +42,16 @@ def main(words: list[str]) -> int:
     flags = dict(options)
     if not arguments:
         raise COMMAND.usage_error("name a program")
+    given = _listed_variables([value for letter, value in options if letter == "e"])
     nodes = job_nodes()
     output = _Output(whole="o" in flags)
-    tasks = Tasks(output.write, feeds_input=False)
+    tasks = Tasks(COMMAND.name, output.write, feeds_input=False)
     lines = _chosen_lines(nodes, flags)
     statuses = {}
     for group in [[line] for line in lines] if "s" in flags else [lines]:
         for line in group:
             variables = {b"PBS_VNODENUM": b"%d" % line, b"PBS_TASKNUM": b"%d" % (line + 2)}
-            tasks.start(Task(line, nodes[line], arguments, variables))
+            tasks.start(Task(line, nodes[line], arguments, given | variables))
             if "v" in flags:
                 _say(f"spawned task {line}")
         for line, status in tasks.exits():
@@ -77,6 +81,20 @@ class _Output:
     def flush(self, task: int) -> None:
         for stream in (1, 2):
             write_out(stream, self._held.pop((task, stream), b""))
+
+
+def _listed_variables(lists: list[str]) -> dict[bytes, bytes]:
+    """They replace even those that each node sets, such as TMPDIR."""
+    variables = {}
+    for item in [item for text in lists for item in split_list(text)]:
+        name, equals, value = item.lstrip().partition("=")
+        if not name:
+            raise COMMAND.usage_error(f"-e needs NAME or NAME=VALUE, not {item!r}")
+        if equals or name in os.environ:
+            variables[os.fsencode(name)] = os.fsencode(value if equals else os.environ[name])
+        else:
+            COMMAND.say(f"warning: -e: {name} is not set")
+    return variables
 
 
 def _chosen_lines(nodes: list[str], flags: dict[str, str]) -> list[int]:

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from torsion.client import remote
@@ -34,8 +35,13 @@ def job_nodes() -> list[str]:
 class Tasks:
     """They get this process's variables, directory and umask, and the signals sent to it."""
 
-    def __init__(self, write: Callable[[int, int, bytes], None], *, feeds_input: bool) -> None:
+    def __init__(
+        self, name: str, write: Callable[[int, int, bytes], None], *, feeds_input: bool
+    ) -> None:
         self._job = _job_id()
+        # qsig passes over processes of these names, or their tasks would get its signal twice.
+        with suppress(OSError), open("/proc/self/comm", "w") as file:
+            file.write(name)
         self._write = write
         self._feeds_input = self._input_open = feeds_input
         self._remotes: dict[str, remote.Remote] = {}

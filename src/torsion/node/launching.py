@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.model.settings import LoginShell
@@ -11,12 +11,13 @@ from torsion.node.logins import Applicant, LoginCache, Plan
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.recipes import Recipe
 from torsion.node.site import Site
-from torsion.node.site_scripts import find_hooks
 from torsion.pbs.ids import format_id
 from torsion.pbs.text import describe_error
 from torsion.shepherd import orders
 from torsion.shepherd.journal import boot_clock
 from torsion.wire.link import Start
+
+MOST_HELD_SIGNALS = 64
 
 
 class _Pending(Struct):
@@ -25,6 +26,7 @@ class _Pending(Struct):
     since: float
     login: int = orders.REAL_LOGIN
     changes: bytes | None = None
+    signals: tuple[int, ...] = ()
 
 
 class Launching:
@@ -60,6 +62,17 @@ class Launching:
             return False
         self._ended(run, RunEnd(Ending.NEVER_BEGAN, note))
         return True
+
+    def amend(self, run: RunId, walltime_s: int) -> bool:
+        """False if a shepherd already has it."""
+        if pending := self._pending(run):
+            pending.order = structs.replace(pending.order, walltime_s=walltime_s)
+            pending.recipe = Recipe(pending.order, self._site)
+        return pending is not None
+
+    def signal(self, run: RunId, number: int) -> None:
+        if (pending := self._pending(run)) and len(pending.signals) < MOST_HELD_SIGNALS:
+            pending.signals += (number,)
 
     def intended_claim(self, run: RunId) -> Claim | None:
         """As much of it as is known before there is a shepherd."""
@@ -133,7 +146,7 @@ class Launching:
     def _hand_over(self, pending: _Pending, shepherd: Shepherd) -> None:
         order, template = pending.order, pending.recipe.template
         try:
-            hooks = find_hooks(self._site.home.mom_priv, sister=order.rank > 0)
+            hooks = pending.recipe.hooks()
         except OSError as error:
             self._pool.put(shepherd)
             self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
@@ -168,6 +181,8 @@ class Launching:
             shepherd.login_changes = pending.changes
             shepherd.send((orders.LOGIN, pending.changes))
         shepherd.send((orders.RUN, msgpack.encode(task)))
+        for number in pending.signals:
+            shepherd.send((orders.SIGNAL, number))
         shepherd.flush()
         self._handed_over(order.run, claim, shepherd)
 

@@ -185,7 +185,10 @@ class _Mom:
 
     def _perform(self, effect: rules.Effect) -> None:
         supervision = self.supervision
-        if isinstance(effect, link.Start):
+        if isinstance(effect, link.Update):
+            if self.link:
+                self.link.send(effect)
+        elif isinstance(effect, link.Start):
             self._launches += 1
             supervision.launching.launch(effect)
         elif isinstance(effect, rules.Discard):
@@ -193,6 +196,10 @@ class _Mom:
             asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
         elif isinstance(effect, link.Go):
             supervision.go(effect)
+        elif isinstance(effect, link.Amend):
+            supervision.amend(effect)
+        elif isinstance(effect, link.Signal):
+            supervision.signal(effect)
         elif isinstance(effect, rules.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)

@@ -9,16 +9,18 @@ from torsion.node import variables
 from torsion.node.logins import Applicant
 from torsion.node.rules import limits_of
 from torsion.node.site import Site
+from torsion.node.site_scripts import find_hooks
 from torsion.pbs import streams
 from torsion.pbs.ids import format_id
 from torsion.pbs.variables import split_variables
+from torsion.shepherd.hooks import OWN_EPILOGUE, OWN_PROLOGUE
 from torsion.shepherd.launchers import Limit
 from torsion.shepherd.orders import Task, Template
 from torsion.wire.link import Start
 
 # So that the node, which says why, usually ends a job for its CPU time before the kernel does.
 _CPU_GRACE_S = 5
-_OF_EACH_RUN = (b"PBS_JOBID", b"PBS_JOBNAME", b"PBS_ARRAYID")
+_OF_EACH_RUN = (b"PBS_JOBID", b"PBS_JOBNAME", b"PBS_ARRAYID", b"PBS_ARRAY_INDEX", b"PBS_ARRAY_ID")
 
 
 class Recipe:
@@ -36,6 +38,11 @@ class Recipe:
         # Root's own jobs on a shared cluster get their limits and groups as anyone's do.
         own = spec.uid == site.own_account.uid and not (site.shared and spec.uid == 0)
         folder = f"{site.home.undelivered}/{spec.user}" if site.shared else site.home.undelivered
+        group = "" if own and spec.group == site.own_account.group else spec.group
+        caveat = ""
+        if group and site.own_account.uid != 0:
+            why = "a cluster that is not root's cannot change groups"
+            group, caveat = "", f"it runs in the group {site.own_account.group}, not {group}: {why}"
         self.template = Template(
             user=spec.user,
             uid=spec.uid,
@@ -59,14 +66,31 @@ class Recipe:
             home=site.home.path,
             undelivered_folder=os.fsencode(folder),
             cgroups=list(site.cgroups) if site.cgroups and contained else [],
+            group=group,
+            niceness=int(spec.resources.get("nice", 0)),
+            forwards_x11=spec.forwards_x11 and spec.interactive,
+            caveat=caveat,
         )
-        self._guarded = bool(site.shared or contained or spec.stage_in or spec.stage_out)
+        self._guarded = bool(site.shared or contained or group or spec.stage_in or spec.stage_out)
+        self._own_hooks = {
+            role: os.fsencode(spec.resources[name])
+            for name, role in (("prologue", OWN_PROLOGUE), ("epilogue", OWN_EPILOGUE))
+            if name in spec.resources and not order.rank
+        }
         resources = tuple(spec.resources.items())
         key = (spec.user, spec.shell, order.queue, resources, spec.variables_digest, spec.umask)
-        self.applicant = Applicant(key, order.run.number, spec.name)
+        self.applicant = Applicant((*key, group, spec.from_msub), order.run.number, spec.name)
 
     def suits(self, order: Start) -> bool:
         return _basis(order, self._site) == self._basis
+
+    def hooks(self) -> dict[str, bytes]:
+        """Raises OSError for a script of the site's that must not or cannot be run."""
+        sister = self.template.rank > 0
+        return (
+            find_hooks(self._site.home.mom_priv, self._spec.job_type, sister=sister)
+            | self._own_hooks
+        )
 
     def task(self, order: Start, journal: str, login_mode: int, hooks: dict[str, bytes]) -> Task:
         spec, site, element, run = self._spec, self._site, order.element, order.run
@@ -99,6 +123,7 @@ class Recipe:
                 b"TORSION_ATTEMPT": b"%d" % run.attempt,
                 **variables.naming_files(node_file, files),
                 **variables.for_gpus(own, site),
+                **(variables.of_msub_run(job_id, element) if spec.from_msub else {}),
             },
             script_path=os.fsencode(f"{site.home.scripts}/{stem}.SC")
             if self.template.script
@@ -110,7 +135,11 @@ class Recipe:
                 for key, (host, path) in remote.items()
                 if key not in staged
             },
-            staged={key: (it.host, it.local) for key, it in staged.items() if first},
+            staged={
+                key: (it.host, streams.with_index(it.local, element))
+                for key, it in staged.items()
+                if first
+            },
             spool_stem=b"%s/%s" % (self.template.undelivered_folder, stem.encode()),
             hooks=hooks,
             login=login_mode,
@@ -130,16 +159,9 @@ class Recipe:
 def _basis(order: Start, site: Site) -> tuple[object, ...]:
     shares = [(it.node, len(it.slots), it.ranks, it.memory_bytes) for it in order.allotments]
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
-    alterable = (order.body and order.body.spec, order.account, order.ceilings)
-    return (
-        job,
-        alterable,
-        order.kill_delay_s,
-        order.rank,
-        order.enforce_memory,
-        shares,
-        site.settings,
-    )
+    # qalter can change these between two runs.
+    asked = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
+    return (job, asked, order.rank, order.enforce_memory, shares, site.settings)
 
 
 def _listed(resources: dict[str, str]) -> bytes:

@@ -51,6 +51,13 @@ class Began(Struct):
     at: float
 
 
+class Amended(Struct):
+    """This walltime holds in the run's shepherd, or will be given to it with the run."""
+
+    run: RunId
+    walltime_s: int
+
+
 class ScriptEnded(Struct):
     run: RunId
 
@@ -88,7 +95,7 @@ class ReportNow(Struct):
     pass
 
 
-RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Clear
+RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Amended | Clear
 Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick | ReportNow
 
 
@@ -117,8 +124,10 @@ class Discard(Struct):
     run: RunId
 
 
-# A Start or a Go is for a shepherd. The other messages are to be sent.
-Effect = link.FromNode | Start | link.Go | DropLink | Halt | Sweep | Discard
+# The server's own orders are for a shepherd. The other messages are to be sent.
+Effect = (
+    link.FromNode | Start | link.Go | link.Amend | link.Signal | DropLink | Halt | Sweep | Discard
+)
 
 
 class _LocalRun(Struct):
@@ -128,6 +137,7 @@ class _LocalRun(Struct):
     overdue_end: RunEnd = RunEnd(Ending.LOST, "it did not begin; is a file system hung?")
     halted: bool = False
     sweeping: bool = False
+    began_at: float | None = None
 
 
 class NodeRules:
@@ -168,7 +178,9 @@ class NodeRules:
         if isinstance(event, Ended):
             return self._end(run, event.end)
         if isinstance(event, Began):
-            return self._begin(run, event)
+            run.status.session, run.began_at = event.session, event.at
+            self._time(run, now)
+            return self._update(run)
         if isinstance(event, Prepared):
             run.status.prepared = True
             return self._update(run)
@@ -179,6 +191,11 @@ class NodeRules:
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
             return self._sample(run, event, now)
+        if isinstance(event, Amended):
+            run.status.walltime_s = event.walltime_s
+            run.limits = structs.replace(run.limits, walltime_s=event.walltime_s)
+            self._time(run, now)
+            return self._update(run)
         if isinstance(event, Clear):
             run.status.stopping = True
             halt = Halt(event.run, exit_status.DELETED, event.note, run.limits.kill_delay_s)
@@ -204,6 +221,9 @@ class NodeRules:
             run = self._runs.get(order.run)
             waiting = run and not (run.halted or run.status.session or run.status.end)
             return [order] if waiting and now <= order.expires_at else []
+        if isinstance(order, link.Amend | link.Signal):
+            run = self._runs.get(order.run)
+            return [order] if run and not run.status.end else []
         if isinstance(order, link.Welcome):
             self._welcome = order
             return self._report(now)
@@ -214,7 +234,8 @@ class NodeRules:
     def _start(self, order: Start, now: float) -> list[Effect]:
         if order.run in self._runs or order.boot != self._hello.boot:
             return []
-        run = _LocalRun(RunStatus(order.run), limits_of(order), now + _BEGIN_WITHIN_S)
+        status = RunStatus(order.run, walltime_s=order.walltime_s)
+        run = _LocalRun(status, limits_of(order), now + _BEGIN_WITHIN_S)
         self._runs[order.run] = run
         if now > order.expires_at:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
@@ -231,16 +252,16 @@ class NodeRules:
         halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s)
         return self._update(run) + self._halt(run, halt, now)
 
-    def _begin(self, run: _LocalRun, event: Began) -> list[Effect]:
-        run.status.session = event.session
-        limits = run.limits
-        if not run.halted:
-            run.deadline = None
-            if limits.walltime_s:
-                note = f"job killed: walltime exceeded limit {limits.walltime_s}"
-                run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
-                run.deadline = event.at + limits.walltime_s + limits.kill_delay_s + _KILL_WITHIN_S
-        return self._update(run)
+    def _time(self, run: _LocalRun, now: float) -> None:
+        if run.halted or run.began_at is None:
+            return
+        limits, run.deadline = run.limits, None
+        if limits.walltime_s:
+            note = f"job killed: walltime exceeded limit {limits.walltime_s}"
+            run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
+            # The shepherd gets its turn even if the limit was cut to less than is used.
+            used_up_at = max(run.began_at + limits.walltime_s, now)
+            run.deadline = used_up_at + limits.kill_delay_s + _KILL_WITHIN_S
 
     def _sample(self, run: _LocalRun, event: Sampled, now: float) -> list[Effect]:
         run.status.usage = event.usage.with_peaks_of(run.status.usage)

@@ -11,15 +11,27 @@ _ON_SISTERS = {
 _ON_FIRST = {role: role for role in hooks.ALL}
 
 
-def find_hooks(folder: str, *, sister: bool) -> dict[str, bytes]:
+def find_hooks(folder: str, job_type: str, *, sister: bool) -> dict[str, bytes]:
     """Their paths by role. Raises OSError for one that must not or cannot be run."""
     roles = _ON_SISTERS if sister else _ON_FIRST
-    found = {}
-    for name in roles.keys() & os.listdir(folder):
+    found, present = {}, os.listdir(folder)
+    if job_type and not sister:
+        roles = _for_type(job_type, present)
+    for name in roles.keys() & present:
         for_users = roles[name] in (hooks.USER_PROLOGUE, hooks.USER_EPILOGUE)
         check_script(path := f"{folder}/{name}", for_users=for_users and os.geteuid() == 0)
         found[roles[name]] = os.fsencode(path)
     return found
+
+
+def _for_type(job_type: str, present: list[str]) -> dict[str, str]:
+    roles = dict(_ON_FIRST)
+    for role in (hooks.PROLOGUE, hooks.EPILOGUE):
+        name = f"{role}.{job_type}"
+        # A type called `user` must not have prologue.user run as root.
+        if name in present and name not in _ON_FIRST | _ON_SISTERS:
+            roles[name] = roles.pop(role)
+    return roles
 
 
 def check_script(path: str, *, for_users: bool = False) -> None:

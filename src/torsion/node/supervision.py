@@ -14,13 +14,13 @@ from torsion.daemon.process import Surroundings
 from torsion.model.run import Ending, RunEnd, RunId, Usage
 from torsion.node import census, rules
 from torsion.node.claims import Claim, Claims
-from torsion.node.launching import Launching
+from torsion.node.launching import MOST_HELD_SIGNALS, Launching
 from torsion.node.leftovers import Leftovers, noting_output
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.site import Site
 from torsion.shepherd import cgroups, orders, processes, spares
 from torsion.shepherd.journal import boot_clock
-from torsion.wire.link import CallRun, Go
+from torsion.wire.link import Amend, CallRun, Go, Signal
 
 log = logging.getLogger(__name__)
 _SAMPLE_EVERY_S = 1.0
@@ -36,6 +36,8 @@ class _Tended(msgspec.Struct):
     halt: rules.Halt | None = None
     seen_stopped: bool = False
     began: bool = False
+    held_signals: tuple[int, ...] = ()
+    wanted_walltime_s: int | None = None
 
 
 class Supervision:
@@ -74,6 +76,23 @@ class Supervision:
 
     def go(self, order: Go) -> None:
         self._pass_on(order.run, orders.GO, order.expires_at)
+
+    def amend(self, order: Amend) -> None:
+        if tended := self.tended.get(order.run):
+            tended.wanted_walltime_s = order.walltime_s
+            self._pass_on(order.run, orders.AMEND, order.walltime_s)
+        elif self.launching.amend(order.run, order.walltime_s):
+            self._tell(rules.Amended(order.run, order.walltime_s))
+
+    def signal(self, order: Signal) -> None:
+        """Nobody repeats it, so it waits for a shepherd."""
+        tended = self.tended.get(order.run)
+        if tended is None:
+            self.launching.signal(order.run, order.number)
+        elif tended.shepherd:
+            tended.shepherd.send((orders.SIGNAL, order.number))
+        elif len(tended.held_signals) < MOST_HELD_SIGNALS:
+            tended.held_signals += (order.number,)
 
     def call(self, call: CallRun) -> None:
         fields = orders.Call(call.ticket, call.session, call.terminal, call.elapsed_s)
@@ -131,7 +150,7 @@ class Supervision:
     def shepherd_said(self, shepherd: Shepherd, kind: str, fields: list[Any]) -> None:
         run = shepherd.run
         if kind == orders.ATTACH:
-            self._attach(shepherd, fields[1])
+            self._attach(shepherd, *fields[1:3])
         elif run is None or run in self._sweeps or run not in self.tended:
             return
         elif kind == orders.ENDED:
@@ -154,6 +173,8 @@ class Supervision:
             self._tell(rules.Sampled(run, Usage(*fields[0]), vouched=True))
         elif kind == orders.LOGIN:
             self.launching.logged_in(run, fields[0])
+        elif kind == orders.AMEND:
+            self._tell(rules.Amended(run, fields[0]))
 
     def shepherd_left(self, shepherd: Shepherd) -> None:
         self.pool.remove(shepherd)
@@ -161,7 +182,9 @@ class Supervision:
         if tended and tended.shepherd is shepherd:
             tended.shepherd = None
 
-    def _attach(self, shepherd: Shepherd, journal_name: bytes | None) -> None:
+    def _attach(
+        self, shepherd: Shepherd, journal_name: bytes | None, amended_s: int | None = None
+    ) -> None:
         if journal_name is None:
             self.pool.welcome(shepherd)
             self.launching.dispatch()
@@ -173,6 +196,13 @@ class Supervision:
             return
         shepherd.run, tended.shepherd = run, shepherd
         self._send_halt(tended)
+        walltime_s = tended.claim.limits.walltime_s if amended_s is None else amended_s
+        self._tell(rules.Amended(run, walltime_s))
+        if tended.wanted_walltime_s not in (None, walltime_s):
+            shepherd.send((orders.AMEND, tended.wanted_walltime_s))
+        for number in tended.held_signals:
+            shepherd.send((orders.SIGNAL, number))
+        tended.held_signals = ()
         progress = self.claims.read(run)
         if progress.prepared:
             self._tell(rules.Prepared(run))

@@ -47,7 +47,21 @@ def of_job(order: Start, spec: Spec, site: Site) -> dict[bytes, bytes]:
     }
     if order.walltime_s:
         variables[b"PBS_WALLTIME"] = b"%d" % order.walltime_s
+    if spec.from_msub:
+        variables |= {
+            b"MOAB_CLASS": order.queue.encode(),
+            b"MOAB_JOBNAME": spec.name.encode(),
+            b"MOAB_NODECOUNT": variables[b"PBS_NUM_NODES"],
+            b"MOAB_PROCCOUNT": variables[b"PBS_NP"],
+            b"MOAB_SUBMITDIR": spec.work_dir,
+        }
     return variables | _for_mpi(allotments, site)
+
+
+def of_msub_run(job_id: str, element: int | None) -> dict[bytes, bytes]:
+    """Moab's ids name no server."""
+    variables = {b"MOAB_JOBID": job_id.partition(".")[0].encode()}
+    return variables if element is None else variables | {b"MOAB_JOBARRAYINDEX": b"%d" % element}
 
 
 def for_gpus(own: Allotment, site: Site) -> dict[bytes, bytes]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # The keys of `remote_paths`. Those of staged files go on with a number.
 OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
 
+_INDEX = b"^array_index^"  # As in PBS Pro.
 _VARIABLE = re.compile(rb"\$(?:(\w+)|\{(\w+)\})")
 
 
@@ -28,7 +29,8 @@ def naming_variables(
         b"USER": user.encode(),
     }
     if element is not None:
-        variables[b"PBS_ARRAYID"] = b"%d" % element
+        variables[b"PBS_ARRAYID"] = variables[b"PBS_ARRAY_INDEX"] = index = b"%d" % element
+        variables[b"PBS_ARRAY_ID"] = variables[b"PBS_JOBID"].replace(index + b"]", b"]", 1)
     return variables
 
 
@@ -49,7 +51,7 @@ def remote_paths(
         for number, file in enumerate(files):
             found[f"{kind}{number}"] = (
                 file.host,
-                expand_path(file.remote, spec.work_dir, *variables),
+                with_index(expand_path(file.remote, spec.work_dir, *variables), element),
             )
     return found
 
@@ -73,7 +75,12 @@ def mapped_by_usecp(rules: Iterable[str], host: str, path: bytes) -> bytes | Non
 def element_path(path: bytes, element: int | None) -> bytes:
     if element is None or path == b"/dev/null":
         return path
-    return b"%s-%d" % (path, element)
+    indexed = with_index(path, element)
+    return b"%s-%d" % (path, element) if indexed == path else indexed
+
+
+def with_index(path: bytes, element: int | None) -> bytes:
+    return path if element is None else path.replace(_INDEX, b"%d" % element)
 
 
 def expand_path(path: bytes, work_dir: bytes, *variables: Mapping[bytes, bytes]) -> bytes:

@@ -13,23 +13,14 @@ MPI_VARIABLES = frozenset(
     )
 )
 # A job that calls `qsub -V` must not hand its own identity to the next.
-RUN_VARIABLES = MPI_VARIABLES | frozenset(
-    b"PBS_" + name
-    for name in (
-        *(b"ARRAYID", b"ENVIRONMENT", b"GPUFILE", b"JOBCOOKIE", b"JOBID", b"JOBNAME", b"MICFILE"),
-        *(
-            b"MOMPORT",
-            b"MSHOST",
-            b"NODEFILE",
-            b"NODENUM",
-            b"NP",
-            b"NUM_NODES",
-            b"NUM_PPN",
-            b"O_INITDIR",
-        ),
-        *(b"QUEUE", b"TASKNUM", b"VERSION", b"VNODENUM", b"WALLTIME"),
-    )
-)
+RUN_VARIABLES = MPI_VARIABLES | {
+    *(b"PBS_ARRAYID", b"PBS_ARRAY_ID", b"PBS_ARRAY_INDEX", b"PBS_ENVIRONMENT", b"PBS_GPUFILE"),
+    *(b"PBS_JOBCOOKIE", b"PBS_JOBID", b"PBS_JOBNAME", b"PBS_MICFILE", b"PBS_MOMPORT"),
+    *(b"PBS_MSHOST", b"PBS_NODEFILE", b"PBS_NODENUM", b"PBS_NP", b"PBS_NUM_NODES", b"PBS_NUM_PPN"),
+    *(b"PBS_O_INITDIR", b"PBS_QUEUE", b"PBS_TASKNUM", b"PBS_VERSION", b"PBS_VNODENUM"),
+    *(b"PBS_WALLTIME", b"MOAB_CLASS", b"MOAB_JOBARRAYINDEX", b"MOAB_JOBID", b"MOAB_JOBNAME"),
+    *(b"MOAB_NODECOUNT", b"MOAB_PROCCOUNT", b"MOAB_SUBMITDIR"),
+}
 
 
 def join_variables(variables: dict[bytes, bytes]) -> bytes:

@@ -67,6 +67,7 @@ class Channel:
         self.connected = False
         # A shepherd that has outlived one pbs_mom may be of an older version than the next.
         self.was_orphaned = False
+        self.amended_walltime_s: int | None = None
 
     def open(self, connection: _socket.socket, send_within_s: float) -> None:
         connection.settimeout(send_within_s)
@@ -79,6 +80,11 @@ class Channel:
                 self._socket.sendall(frame(pack(message)))
             except OSError:
                 self.close()
+
+    def confirm_walltime(self, walltime_s: int) -> None:
+        """To pbs_mom, and to each later one: only the shepherd knows which limit holds."""
+        self.amended_walltime_s = walltime_s
+        self.send(orders.AMEND, walltime_s)
 
     def read(self) -> None:
         try:
@@ -120,4 +126,4 @@ class MomChannel(Channel):
         with suppress(OSError):
             self.open(unix.connect(self._path, timeout_s), _SEND_WITHIN_S)
             run_name = self.journal_path and os.path.basename(self.journal_path)
-            self.send(orders.ATTACH, journal.VERSION, run_name)
+            self.send(orders.ATTACH, journal.VERSION, run_name, self.amended_walltime_s)

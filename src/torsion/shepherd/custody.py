@@ -62,7 +62,7 @@ class Custody:
         return 0 if self._clean else 1
 
     def _run(self, template: Template, task: Task, packed_task: bytes) -> End:
-        self._channel.journal_path = task.journal
+        self._channel.journal_path, self._channel.amended_walltime_s = task.journal, None
         try:
             writer = journal.Writer(task.journal)
         except OSError as error:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from torsion.home import Home
 from torsion.model.account import Account
+from torsion.pbs import exit_status
 from torsion.pbs.text import describe_error
 from torsion.shepherd import identity, login, orders, processes
 from torsion.shepherd.cgroups import Cgroup, Layout
@@ -38,7 +39,7 @@ class Deputy:
     """The shepherd's handle on one."""
 
     def __init__(self, waiter: Waiter, template: Template, *, contained: bool = True) -> None:
-        self._for = (template.user, template.uid, template.cgroups)
+        self._for = (template.user, template.uid, template.group, template.cgroups)
         self._born_at = boot_clock()
         self._template: Template | None = None
         self._login: bytes | None = None
@@ -56,7 +57,8 @@ class Deputy:
         self._reaped = False
 
     def suits(self, template: Template) -> bool:
-        if (template.user, template.uid, template.cgroups) != self._for or self.fault():
+        wanted = (template.user, template.uid, template.group, template.cgroups)
+        if wanted != self._for or self.fault():
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
             return False
@@ -110,6 +112,9 @@ def _be_deputy(
             account = _take_office(template, cgroup)
         except identity.Unwelcome as error:
             channel.send(orders.ENDED, orders.End(orders.UNWELCOME, str(error)))
+        except identity.WrongGroup as error:
+            end = orders.End(orders.FINISHED, str(error), exit_status.SETUP_FAILED)
+            channel.send(orders.ENDED, end)
         except OSError as error:
             channel.send(orders.ENDED, orders.End(orders.NEVER_BEGAN, describe_error(error)))
         else:
@@ -125,16 +130,15 @@ def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
     processes.set_expendable(True)
     if cgroup:
         cgroup.enter()
-    if template.account:
-        return template.account
+    if account := template.account:
+        return identity.join(account, template.group, os.getegid()) if template.group else account
     account, gid = identity.look_up(template.user, template.uid)
     os.makedirs(template.undelivered_folder, 0o700, exist_ok=True)
     os.chown(template.undelivered_folder, account.uid, gid)
     os.chmod(template.undelivered_folder, 0o700)
     identity.take_limits(account.user, Home(template.home).pam_rules)
     identity.unlock_memory()
-    identity.become(account, gid)
-    return account
+    return identity.become(account, gid, template.group)
 
 
 def _serve(

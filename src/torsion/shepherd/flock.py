@@ -48,6 +48,13 @@ class Flock:
         except ChildProcessError:
             self.empty = True
 
+    def deliver(self, number: int, keepers: list[int]) -> None:
+        """Once to each of the job's own processes, parents first."""
+        for process in processes.Family(processes.everyone()).descendants(os.getpid()):
+            if process.pid not in keepers and process.name not in processes.TASK_COMMANDS:
+                with suppress(OSError):
+                    processes.send(process, number)
+
     def clear(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
         """TERM, then KILL after the delay. Returns with `empty` false only if that did not work."""
         if self.leader_status is not None:

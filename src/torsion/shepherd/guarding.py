@@ -49,6 +49,7 @@ class Guard:
         self._stop_order: Verdict | None = None
         self._verdict: Verdict | None = None  # The one that the deputy was given.
         self._act_by = math.inf
+        self._amended_at = 0.0
         self._handed_over = False  # Until then, the board is an earlier run's.
         self._went = not template.parallel or template.rank > 0
         self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
@@ -131,7 +132,8 @@ class Guard:
             stopped_since = min(stopped_since, now) if fault == "stopped" else math.inf
             if fault == "killed" or now - stopped_since > _STOPPED_GRACE_S:
                 return self._take_over(deputy, f"its shepherd was {fault}")
-            if now >= self._deadline(board):
+            # An order that has just come may extend the walltime.
+            if now >= self._deadline(board) and not self._inbox:
                 limit_s = self._template.setup_limit_s
                 return self._take_over(
                     deputy, f"it was stuck for {limit_s} s; is a file system hung?"
@@ -142,7 +144,8 @@ class Guard:
     def _deadline(self, board: ledgers.Board) -> float:
         if board.stage == ledgers.ENDING or self._concluded:
             return board.lease
-        overdue_at = board.began_at + (self._task.walltime_s or math.inf) + _WALLTIME_GRACE_S
+        used_up_at = board.began_at + (self._task.walltime_s or math.inf)
+        overdue_at = max(used_up_at, self._amended_at) + _WALLTIME_GRACE_S
         return min(board.lease, overdue_at, self._act_by)
 
     def _pause(self, seconds: float) -> None:
@@ -170,17 +173,32 @@ class Guard:
     def _pass_orders_on(self, deputy: Deputy) -> None:
         while self._inbox:
             kind, *fields = self._inbox.pop(0)
-            if kind == orders.CALL:
+            if kind in (orders.CALL, orders.SIGNAL):
                 deputy.channel.send(kind, *fields)
+            elif kind == orders.AMEND:
+                self._task = self._task._replace(walltime_s=fields[0])
+                self._amended_at = boot_clock()
+                # The deputy reads its orders before it acts on a deadline.
+                deputy.channel.send(kind, *fields)
+                self._mom.confirm_walltime(fields[0])
             elif kind == orders.GO and not self._went and boot_clock() <= fields[0]:
-                self._went = True
-                self._journal.add(journal.BEGAN, boot_clock())
-                deputy.channel.send(kind)
+                self._go(deputy)
         if self._stop_order and not self._verdict and not self._concluded:
             if deputy.board.stage == ledgers.RUNNING and not self._stop_order.note:
                 end = End(orders.FINISHED, "", exit_status.DELETED, session=deputy.board.leader)
                 _, self._precancel_remarks = self._hooks.run_as_daemon(hooks.PRECANCEL, end)
             self._give_verdict(deputy, self._stop_order)
+
+    def _go(self, deputy: Deputy) -> None:
+        """A script whose beginning cannot be journalled must not begin."""
+        self._went = True
+        try:
+            self._journal.add(journal.BEGAN, boot_clock())
+        except OSError as error:
+            self._notes.append(f"cannot write its journal: {error.strerror}")
+            self._stop_order = self._stop_order or Verdict(exit_status.SETUP_FAILED, "", 0)
+        else:
+            deputy.channel.send(orders.GO)
 
     def _give_verdict(self, deputy: Deputy, verdict: Verdict | None) -> None:
         if verdict:

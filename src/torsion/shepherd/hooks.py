@@ -19,6 +19,8 @@ PROLOGUE, USER_PROLOGUE = "prologue", "prologue.user"
 EPILOGUE, USER_EPILOGUE, PRECANCEL = "epilogue", "epilogue.user", "epilogue.precancel"
 ALL = (PROLOGUE, USER_PROLOGUE, EPILOGUE, USER_EPILOGUE, PRECANCEL)
 SISTER_SUFFIX = ".parallel"
+# From -l prologue= and -l epilogue=.
+OWN_PROLOGUE, OWN_EPILOGUE = "own prologue", "own epilogue"
 
 _ABORT = 1
 _MOST_OUTPUT_BYTES = 1 << 20
@@ -63,6 +65,8 @@ class Hooks:
         if path is None:
             return Outcome()
         name, limit_s = one_line(os.path.basename(path)), self._template.setup_limit_s
+        if role in (OWN_PROLOGUE, OWN_EPILOGUE):
+            name = f"job's {role} {one_line(path)}"
         try:
             pid = pooled(
                 Launch(path, [path, *self._arguments(end)], self._variables(), (0, *streams))

@@ -21,6 +21,10 @@ class Unwelcome(Exception):
     """This host cannot act for that user."""
 
 
+class WrongGroup(Exception):
+    """The job's own fault, so the user's other jobs stay welcome."""
+
+
 def look_up(user: str, uid: int) -> tuple[Account, int]:
     """The account, and its group's id."""
     host = os.uname().nodename
@@ -44,11 +48,29 @@ def look_up(user: str, uid: int) -> tuple[Account, int]:
     return Account(user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)), entry.pw_gid
 
 
-def become(account: Account, gid: int) -> None:
+def become(account: Account, gid: int, group: str = "") -> Account:
+    """With another `group`, the user's own stays among the supplementary ones."""
     if os.geteuid() == 0:
         os.initgroups(account.user, gid)
         os.setresgid(gid, gid, gid)
+        account = join(account, group, gid) if group else account
         os.setresuid(account.uid, account.uid, account.uid)
+    return account
+
+
+def join(account: Account, group: str, own_gid: int) -> Account:
+    """Makes it this process's primary group, which takes root."""
+    if group == account.group:
+        return account
+    host = os.uname().nodename
+    try:
+        gid = grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise WrongGroup(f"{host} knows no group {group}") from None
+    if account.uid and gid not in os.getgrouplist(account.user, own_gid):
+        raise WrongGroup(f"on {host}, {account.user} is not in the group {group}")
+    os.setresgid(gid, gid, gid)
+    return account._replace(group=group)
 
 
 def take_limits(user: str, rules_folder: str) -> None:

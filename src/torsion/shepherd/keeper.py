@@ -18,6 +18,7 @@ from torsion.pbs import exit_status
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
 from torsion.shepherd.channel import signal_pipe
+from torsion.shepherd.display import Display, DisplayTunnels
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launchers import Launch, Limit, launcher_for
 from torsion.wire import tether
@@ -40,6 +41,7 @@ class Setting(NamedTuple):
     commands_folder: bytes
     home: bytes
     limits: tuple[Limit, ...]
+    niceness: int
 
 
 def set_size(terminal: int, rows: int, columns: int) -> None:
@@ -48,11 +50,14 @@ def set_size(terminal: int, rows: int, columns: int) -> None:
 
 
 class Keeper:
-    def __init__(self, setting: Setting, tickets: int, terminal: int | None) -> None:
+    def __init__(
+        self, setting: Setting, tickets: int, terminal: int | None, display: Display | None
+    ) -> None:
         self._setting = setting
         self._tickets = tickets
         self._terminal = self._input = terminal
         self._tether = tether.Tether()
+        self._tunnels = DisplayTunnels(self._tether, display) if display else None
         self._wakeups = signal_pipe()
         self._variables: dict[bytes, bytes] = {}
         self._tasks: dict[int, int] = {}  # The client's numbers, by pid.
@@ -70,7 +75,10 @@ class Keeper:
 
     def serve(self) -> None:
         while not self._finished():
-            for descriptor, _ in self._poll():
+            ready = [descriptor for descriptor, _ in self._poll()]
+            if self._tunnels:
+                self._tunnels.move(ready)
+            for descriptor in ready:
                 if descriptor == self._tickets:
                     self._pick_up()
                 elif descriptor == self._wakeups:
@@ -116,6 +124,8 @@ class Keeper:
         for descriptor, mask in masks.items():
             poll.register(descriptor, mask)
         self._tether.watch(poll)
+        if self._tunnels:
+            self._tunnels.watch(poll)
         unread = self._tether.line and self._tether.line.frames
         return poll.poll(0 if unread else 200 if self._leave_by else 60_000)
 
@@ -189,6 +199,8 @@ class Keeper:
         elif self._terminal is not None:
             if kind == tether.RESIZE:
                 set_size(self._terminal, *fields)
+            elif kind == tether.TUNNEL and self._tunnels:
+                self._tunnels.obey(*fields)
         elif kind == tether.SURROUNDINGS:
             self._adopt(*fields)
         elif kind == tether.START:
@@ -222,7 +234,8 @@ class Keeper:
                 pipes.append(os.pipe())
             streams = (pipes[2][0] if fed else 0, pipes[0][1], pipes[1][1])
             program, variables = self._find(arguments[0]), self._variables | variables
-            launch = Launch(program, arguments, variables, streams, self._setting.limits)
+            limits, niceness = self._setting.limits, self._setting.niceness
+            launch = Launch(program, arguments, variables, streams, limits, niceness=niceness)
             self._tasks[launcher_for(launch)(launch)] = task
         except OSError as error:
             for pair in pipes:

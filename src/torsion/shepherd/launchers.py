@@ -6,6 +6,7 @@ import os
 import resource
 import termios
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 # Resource, soft limit and hard limit.
@@ -24,6 +25,7 @@ class Launch(NamedTuple):
     streams: tuple[int, int, int]
     limits: tuple[Limit, ...] = ()
     terminal: bool = False  # Its standard input is to be its controlling terminal.
+    niceness: int = 0
 
 
 # Returns the pid once the program is running, and raises OSError if it could not be started.
@@ -44,7 +46,7 @@ def launcher_for(launch: Launch) -> Launcher:
     for kind, _, hard in launch.limits:
         if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
             return one_shot
-    return one_shot if launch.terminal else pooled
+    return one_shot if launch.terminal or launch.niceness else pooled
 
 
 def pooled(launch: Launch) -> int:
@@ -89,12 +91,21 @@ def _become(launch: Launch, failures: int) -> NoReturn:
             os.dup2(old, new)
         if launch.terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        if launch.niceness:
+            _give_way(launch.niceness)
         _set_limits(launch)
         os.execve(launch.program, launch.arguments, launch.variables)
     except Exception as error:
         os.write(failures, b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
     finally:
         os._exit(127)
+
+
+def _give_way(niceness: int) -> None:
+    os.nice(max(0, niceness - os.nice(0)))
+    # Where the kernel shares the CPU out by sessions, only a session's own niceness counts.
+    with suppress(OSError), open("/proc/self/autogroup", "w") as file:
+        file.write(str(niceness))
 
 
 def _set_limits(launch: Launch) -> None:

@@ -11,6 +11,8 @@ RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
 GO = "go"
 CALL = "call"
 STOP = "stop"
+SIGNAL = "signal"
+AMEND = "amend"  # A new walltime. Also upwards, once it holds.
 # To a deputy alone.
 FINISH = "finish"
 SALVAGE = "salvage"
@@ -57,6 +59,10 @@ class Template(NamedTuple):
     home: str
     undelivered_folder: bytes
     cgroups: list[str]  # A cgroups.Layout, or empty.
+    group: str  # Empty for the user's own.
+    niceness: int
+    forwards_x11: bool
+    caveat: str  # What the job asked for and cannot have here.
 
 
 class Task(NamedTuple):

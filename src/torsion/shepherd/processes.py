@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 DEPUTY_NAME, KEEPER_NAME = b"pbs_deputy", b"pbs_keeper"
+# They pass their own signals on to their tasks.
+TASK_COMMANDS = (b"pbsdsh", b"pbs_tmrsh")
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_KB = os.sysconf("SC_PAGE_SIZE") // 1024
 _PR_SET_NAME = 15
@@ -100,7 +102,7 @@ class Family:
         return found
 
 
-def send(process: Process, number: signal.Signals) -> None:
+def send(process: Process, number: int) -> None:
     """Does nothing if the process has gone, or is not ours to signal."""
     try:
         handle = os.pidfd_open(process.pid)

@@ -106,9 +106,9 @@ class Script:
             os.close(writing)
             variables = variables | {login.DUMP_VARIABLE: dump_path}
             streams = (reading, self._outputs.output.descriptor, self._outputs.error.descriptor)
-            self._launch(
-                Launch(shell, login.shell_arguments(shell), variables, streams), is_login=True
-            )
+            arguments, niceness = login.shell_arguments(shell), self._template.niceness
+            launch = Launch(shell, arguments, variables, streams, niceness=niceness)
+            self._launch(launch, is_login=True)
             self._watch.until_leader_exits(boot_clock() + limit_s)
             if self._watch.flock.leader_status is None and not self._watch.verdict:
                 note = f"the login shell did not finish within {limit_s} s"
@@ -135,8 +135,9 @@ class Script:
         if changes.umask is not None:
             os.umask(changes.umask)
         limits = tightened(changes.limits, template.limits)
+        terminal, niceness = template.interactive, template.niceness
         self._launch(
-            Launch(arguments[0], arguments, variables, streams, limits, template.interactive)
+            Launch(arguments[0], arguments, variables, streams, limits, terminal, niceness)
         )
         os.umask(template.umask)
 
@@ -162,4 +163,4 @@ class Script:
             note = f"cannot run the script with '{program}': {error.strerror}"
             raise Failed(status, note) from None
         self.began = not is_login
-        self._watch.follow(pid)
+        self._watch.follow(pid, is_script=self.began)

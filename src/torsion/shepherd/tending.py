@@ -11,7 +11,7 @@ from torsion.home import Home
 from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import counted, describe_error
-from torsion.shepherd import hooks, login, orders
+from torsion.shepherd import display, hooks, login, orders
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.flock import UNKILLABLE_AFTER_S
 from torsion.shepherd.journal import boot_clock
@@ -121,7 +121,21 @@ class Tending:
             watch.terminal, slave = os.openpty()
             self._outputs.use_terminal(slave)
         self._add(remarks)
+        if template.caveat:
+            self._tell_user(template.caveat)
+        if template.forwards_x11:
+            self._open_display()
         self._run_user_prologue()
+        if hooks.OWN_PROLOGUE in self._task.hooks:
+            self._run_own_prologue()
+
+    def _open_display(self) -> None:
+        try:
+            self._watch.display, variables = display.open_display(self._workspace.tmpdir)
+        except OSError as error:
+            self._tell_user(f"X11 is not forwarded: {describe_error(error)}")
+        else:
+            self._task.variables.update(variables)
 
     def _stage_in(self) -> None:
         self._stage_in_by = boot_clock() + self._template.setup_limit_s
@@ -143,6 +157,14 @@ class Tending:
         if end := self._run_user_hook(hooks.USER_PROLOGUE, None).as_prologue():
             raise _Abandoned(end)
 
+    def _run_own_prologue(self) -> None:
+        """The user's own code: with it the run has begun, and no failure is the node's."""
+        self._ledger.begin(math.inf)
+        if failure := self._run_user_hook(hooks.OWN_PROLOGUE, None).failure:
+            status, note, _ = self._watch.stop_order or (exit_status.SETUP_FAILED, "", 0)
+            self._tell_user(failure)
+            raise _Abandoned(End(orders.FINISHED, note, status))
+
     def _run_user_hook(self, role: str, end: End | None) -> hooks.Outcome:
         if role not in self._task.hooks:
             return hooks.Outcome()
@@ -156,6 +178,7 @@ class Tending:
     def _serve_tasks(self) -> End:
         """A sister runs nothing but what the script starts on it."""
         self._watch.setting = self._task_setting
+        self._watch.admit_signals()
         self._watch.until(bool)
         assert self._watch.verdict is not None
         return self._clear_away(self._watch.verdict.exit_status)
@@ -192,7 +215,9 @@ class Tending:
         variables = template.final_variables | self._task.variables
         limits = tightened((), template.limits)
         commands = os.fsencode(home.commands)
-        return Setting(home.client_socket, variables, commands, self._account.home, limits)
+        return Setting(
+            home.client_socket, variables, commands, self._account.home, limits, template.niceness
+        )
 
     def _clear_away(self, status: int) -> End:
         watch, flock, verdict = self._watch, self.flock, self._watch.verdict
@@ -220,9 +245,8 @@ class Tending:
         task, watch = self._task, self._watch
         ran = end.usage is not None
         self._stage_in_by = math.inf
-        if ran and hooks.USER_EPILOGUE in task.hooks:
-            self._notes.append(self._run_user_hook(hooks.USER_EPILOGUE, end).failure)
-            self.flock.clear(0)
+        if ran and (hooks.OWN_EPILOGUE in task.hooks or hooks.USER_EPILOGUE in task.hooks):
+            self._run_user_epilogues(end)
         if not self.flock.empty:
             self._notes.append("some of its processes could not be killed")
         os.chdir("/")
@@ -235,6 +259,12 @@ class Tending:
                 watch.pause(math.inf)
             self._add(watch.remarks)
         return self._deliver(end, ran=ran)
+
+    def _run_user_epilogues(self, end: End) -> None:
+        if failure := self._run_user_hook(hooks.OWN_EPILOGUE, end).failure:
+            self._tell_user(failure)
+        self._notes.append(self._run_user_hook(hooks.USER_EPILOGUE, end).failure)
+        self.flock.clear(0)
 
     def _deliver(self, end: End, *, ran: bool) -> End:
         self._expect_step()

@@ -10,6 +10,7 @@ from typing import NoReturn
 from torsion.pbs import exit_status
 from torsion.shepherd import orders, processes
 from torsion.shepherd.channel import Channel, close_all_but
+from torsion.shepherd.display import Display
 from torsion.shepherd.flock import Flock
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.keeper import Keeper, Setting, set_size
@@ -18,6 +19,8 @@ from torsion.shepherd.orders import Call, Remarks, Task, Verdict
 
 # A run that is over sooner costs pbs_mom and the server one message, not two.
 _ANNOUNCE_AFTER_S = 0.05
+# A signal that came before the script leaves it this long to set its traps.
+_SIGNALS_AFTER_S = 0.25
 
 
 def walltime_verdict(task: Task, used_s: float) -> Verdict:
@@ -39,30 +42,41 @@ class Watch:
         # Calls are answered once there is a setting for tasks. The server repeats the others.
         self.setting: Callable[[], Setting] | None = None
         self.terminal: int | None = None  # The master, until a keeper has it.
+        self.display: Display | None = None  # Likewise.
         self.terminal_keeper: int | None = None
+        self._signals: list[int] = []
+        self._signals_from = math.inf
         self._keepers: dict[bytes, tuple[int, int]] = {}  # Pid and pipe, by session.
 
     def begin(self, at: float) -> None:
         self.began_at = at
         self._ledger.begin(at)
 
-    def follow(self, pid: int) -> None:
+    def follow(self, pid: int, *, is_script: bool) -> None:
         self.flock.follow(pid)
-        self._announce_at = boot_clock() + _ANNOUNCE_AFTER_S
+        now = boot_clock()
+        self._announce_at = now + _ANNOUNCE_AFTER_S
+        if is_script:
+            self._signals_from = now + _SIGNALS_AFTER_S
         self._ledger.spawned(pid)
+
+    def admit_signals(self) -> None:
+        """For a sister, which has no script to wait for."""
+        self._signals_from = 0.0
 
     def until_leader_exits(self, moment: float = math.inf) -> None:
         self.until(lambda: self.flock.leader_status is not None, moment)
 
     def until(self, done: Callable[[], object], moment: float = math.inf) -> None:
         """Also returns when there is a verdict, or at that moment."""
-        now, task = boot_clock(), self._task
+        now = boot_clock()
         while not done() and not self.verdict and now < moment:
-            deadline = self.began_at + (task.walltime_s or math.inf)
+            deadline = self.began_at + (self._task.walltime_s or math.inf)
+            signal_at = self._signals_from if self._signals else math.inf
             if not self.stop_order:
-                self.pause(min(moment, deadline, self._announce_at) - now)
+                self.pause(min(moment, deadline, self._announce_at, signal_at) - now)
             self.flock.reap()
-            now = boot_clock()
+            now, task = boot_clock(), self._task
             if done():
                 break
             # Only now, so that a script which ended by itself keeps its own exit status.
@@ -70,7 +84,9 @@ class Watch:
             if now >= self._announce_at:
                 self._announce_at = math.inf
                 self._channel.send(orders.BEGAN, self.flock.leader, self.began_at)
-            if now >= deadline and not self.verdict:
+            while self._signals and now >= self._signals_from:
+                self.flock.deliver(self._signals.pop(0), [pid for pid, _ in self._keepers.values()])
+            if 0 < task.walltime_s <= now - self.began_at and not self.verdict:
                 self.verdict = walltime_verdict(task, now - self.began_at)
             if self.terminal_keeper in self.flock.ended and not self.verdict:
                 note = "job killed: its terminal was hung up"
@@ -88,6 +104,12 @@ class Watch:
                 self.stop_order = self.stop_order or Verdict(*fields)
             elif kind == orders.GO:
                 self.may_go = True
+            elif kind == orders.SIGNAL:
+                self._signals.append(fields[0])
+            elif kind == orders.AMEND:
+                self._task = self._task._replace(walltime_s=fields[0])
+                if not self._task.guarded:
+                    channel.confirm_walltime(fields[0])
             elif kind == orders.FINISH:
                 self.remarks = Remarks(*fields)
             elif kind == orders.CALL and self.setting:
@@ -99,6 +121,8 @@ class Watch:
             os.close(self._keepers.popitem()[1][1])
         if self.terminal is not None:
             os.close(self.terminal)
+        if self.display:
+            os.close(self.display.listener)
 
     def _answer(self, call: Call, setting: Callable[[], Setting]) -> None:
         if self.began_at == math.inf:
@@ -117,13 +141,13 @@ class Watch:
         os.write(self._keepers[call.session][1], call.ticket)
 
     def _start_keeper(self, call: Call, setting: Setting) -> None:
-        terminal = self.terminal if call.terminal else None
+        terminal, display = (self.terminal, self.display) if call.terminal else (None, None)
         if call.terminal and terminal is not None:
             set_size(terminal, *call.terminal)
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             if (pid := os.fork()) == 0:
-                _be_keeper(setting, reading, terminal)
+                _be_keeper(setting, reading, terminal, display)
         except OSError:
             os.close(writing)
             raise
@@ -135,13 +159,20 @@ class Watch:
         if terminal is not None:
             os.close(terminal)
             self.terminal, self.terminal_keeper = None, pid
+        if display:
+            os.close(display.listener)
+            self.display = None
 
 
-def _be_keeper(setting: Setting, tickets: int, terminal: int | None) -> NoReturn:
+def _be_keeper(
+    setting: Setting, tickets: int, terminal: int | None, display: Display | None
+) -> NoReturn:
     try:
-        close_all_but(tickets, -1 if terminal is None else terminal)
+        close_all_but(
+            tickets, -1 if terminal is None else terminal, display.listener if display else -1
+        )
         processes.rename(processes.KEEPER_NAME)
-        Keeper(setting, tickets, terminal).serve()
+        Keeper(setting, tickets, terminal, display).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

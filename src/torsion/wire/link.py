@@ -33,7 +33,7 @@ class RunStatus(Struct, array_like=True):
     end: RunEnd | None = None
     prepared: bool = False
     script_ended: bool = False  # Told only of a parallel run.
-    walltime_s: int | None = None  # The limit that the node is enforcing, if it knows.
+    walltime_s: int | None = None  # The limit in force. None from a restart until it is known.
 
 
 class Load(Struct, frozen=True, array_like=True):

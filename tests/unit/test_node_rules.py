@@ -1,0 +1,64 @@
+import pytest
+
+from torsion.model.run import Allotment, RunId
+from torsion.model.settings import Hardware, LoginShell
+from torsion.node import rules
+from torsion.wire import link
+
+RUN = RunId("a1", 0, 1)
+HELLO = link.Hello(1, "n1", "boot", 1, Hardware(1, 1 << 30, 10))
+SETTINGS = link.NodeSettings(silent_after_s=1e9)
+
+
+def connected(*found):
+    node = rules.NodeRules(HELLO, found, 0)
+    node.apply(rules.LinkOpened(), 0)
+    node.apply(link.Welcome(1, SETTINGS), 0)
+    return node
+
+
+@pytest.fixture
+def node():
+    """With a run that began at 0, and may last for 100 s."""
+    made, where = connected(), (Allotment("n1", (0,)),)
+    start = link.Start(2, RUN, "boot", 9, "head", None, "q", where, 0, 100, 2, LoginShell.NEVER, 1)
+    made.apply(start, 0)
+    made.apply(rules.Began(RUN, 77, 0), 0)
+    return made
+
+
+def sweeps(node, now):
+    return any(isinstance(it, rules.Sweep) for it in node.apply(rules.Tick(link.Load()), now))
+
+
+def test_a_new_walltime_is_reported_and_kept_only_once_the_shepherd_has_it(node):
+    for serial in (3, 4):
+        assert node.apply(order := link.Amend(serial, RUN, 1000), 1) == [order]
+    assert node.statuses()[0].walltime_s == 100
+    (update,) = node.apply(rules.Amended(RUN, 1000), 1)
+    assert update.status.walltime_s == 1000
+    assert (sweeps(node, 1000), sweeps(node, 1100)) == (False, True)
+
+
+def test_the_shepherd_gets_its_turn_when_the_walltime_is_cut_to_less_than_is_used(node):
+    node.apply(rules.Amended(RUN, 1), 90)
+    assert (sweeps(node, 91), sweeps(node, 140)) == (False, True)
+
+
+def test_no_walltime_is_no_deadline_but_does_not_spare_a_run_that_is_being_stopped(node):
+    node.apply(rules.Amended(RUN, 0), 1)
+    assert not sweeps(node, 1e6)
+    node.apply(link.Stop(3, RUN, 2), 1e6)
+    node.apply(rules.Amended(RUN, 0), 1e6)
+    assert sweeps(node, 1e6 + 100)
+
+
+def test_after_a_restart_the_journals_walltime_is_not_taken_for_the_one_in_force():
+    node = connected(rules.Found(RUN, "boot", rules.Limits(walltime_s=100), None))
+    assert node.statuses()[0].walltime_s is None
+
+
+def test_orders_for_an_unknown_run_and_repeated_signals_are_dropped(node):
+    assert node.apply(link.Amend(3, RUN._replace(attempt=2), 5), 1) == []
+    assert node.apply(order := link.Signal(4, RUN, 10), 1) == [order]
+    assert node.apply(order, 1) == []
