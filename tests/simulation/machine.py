@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import rules
+from torsion.node.limits import limits_of
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.link import Amend, Go, Hello, Load, Signal, Start
@@ -71,7 +72,7 @@ class Machine:
             return
         hardware = Hardware(self.cores, 8 << 30, 1000)
         found = [
-            rules.Found(run, claimed.boot, rules.limits_of(claimed.order), claimed.end)
+            rules.Found(run, claimed.boot, limits_of(claimed.order), claimed.end)
             for run, claimed in self.journal.items()
         ]
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)

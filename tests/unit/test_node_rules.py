@@ -3,6 +3,7 @@ import pytest
 from torsion.model.run import Allotment, RunId
 from torsion.model.settings import Hardware, LoginShell
 from torsion.node import rules
+from torsion.node.limits import Limits
 from torsion.wire import link
 
 RUN = RunId("a1", 0, 1)
@@ -54,7 +55,7 @@ def test_no_walltime_is_no_deadline_but_does_not_spare_a_run_that_is_being_stopp
 
 
 def test_after_a_restart_the_journals_walltime_is_not_taken_for_the_one_in_force():
-    node = connected(rules.Found(RUN, "boot", rules.Limits(walltime_s=100), None))
+    node = connected(rules.Found(RUN, "boot", Limits(walltime_s=100), None))
     assert node.statuses()[0].walltime_s is None
 
 

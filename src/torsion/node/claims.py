@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from torsion.model.run import RunEnd, RunId
-from torsion.node.rules import Limits
+from torsion.node.limits import Limits
 from torsion.shepherd import journal
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import resource
 
 from torsion.model.request import Ceilings
 from torsion.node import variables
+from torsion.node.limits import limits_of
 from torsion.node.logins import Applicant
-from torsion.node.rules import limits_of
 from torsion.node.site import Site
 from torsion.node.site_scripts import find_hooks
 from torsion.pbs import streams

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from torsion.model.run import Ending, RunEnd, RunId, Usage
+from torsion.node.limits import Limits, find_excess, limits_of
 from torsion.pbs import exit_status
-from torsion.pbs.units import format_size
 from torsion.wire import link
 from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 
@@ -14,14 +14,6 @@ from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 _BEGIN_WITHIN_S = 330.0
 _KILL_WITHIN_S = 40.0
 _WELCOME_WITHIN_S = 30.0
-
-
-class Limits(Struct, frozen=True, array_like=True):
-    walltime_s: int = 0
-    kill_delay_s: int = 0
-    memory_bytes: int = 0
-    virtual_bytes: int = 0
-    cpu_s: int = 0
 
 
 class Found(Struct):
@@ -166,9 +158,9 @@ class NodeRules:
                 self._report_at = now
             self._load = event.load
             return self._check_runs(now) + self._check_link(now)
-        if isinstance(event, LinkOpened | LinkClosed | ReportNow):
-            if isinstance(event, ReportNow):
-                return self._report(now) if self._welcome else []
+        if isinstance(event, ReportNow):
+            return self._report(now) if self._welcome else []
+        if isinstance(event, LinkOpened | LinkClosed):
             self._linked = isinstance(event, LinkOpened)
             self._welcome, self._serial, self._heard_at = None, 0, now
             return [self._hello] if self._linked else []
@@ -267,7 +259,7 @@ class NodeRules:
         run.status.usage = event.usage.with_peaks_of(run.status.usage)
         # A shepherd's figure for memory is from a cgroup, which enforces the limit itself.
         limits = structs.replace(run.limits, memory_bytes=0) if event.vouched else run.limits
-        if excess := _excess(event.usage, limits):
+        if excess := find_excess(event.usage, limits):
             status, what = excess
             halt = Halt(run.status.run, status, f"job killed: {what}", run.limits.kill_delay_s)
             return self._halt(run, halt, now)
@@ -315,29 +307,6 @@ class NodeRules:
         if now - self._heard_at > patience_s:
             return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
         return self._report(now) if self._welcome and now >= self._report_at else []
-
-
-def limits_of(order: Start) -> Limits:
-    """The job's totals are shared out by slots, except CPU time, which the server adds up."""
-    own = order.allotments[order.rank]
-    limits = Limits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
-    if not order.enforce_memory or not (own.memory_bytes or order.ceilings.virtual_bytes):
-        return limits
-    slots = sum(len(allotment.slots) for allotment in order.allotments)
-    virtual_bytes = order.ceilings.virtual_bytes * len(own.slots) // slots
-    return structs.replace(limits, memory_bytes=own.memory_bytes, virtual_bytes=virtual_bytes)
-
-
-def _excess(usage: Usage, limits: Limits) -> tuple[int, str] | None:
-    if 0 < limits.memory_bytes < usage.memory_kb * 1024:
-        what = f"mem {usage.memory_kb}kb exceeded limit {format_size(limits.memory_bytes)}"
-        return exit_status.OVER_MEMORY, f"it ran out of memory: {what}"
-    if 0 < limits.virtual_bytes < usage.virtual_kb * 1024:
-        what = f"vmem {usage.virtual_kb}kb exceeded limit {format_size(limits.virtual_bytes)}"
-        return exit_status.OVER_MEMORY, what
-    if 0 < limits.cpu_s < usage.cpu_s:
-        return exit_status.OVER_CPU_TIME, f"cput {usage.cpu_s:.0f} exceeded limit {limits.cpu_s}"
-    return None
 
 
 def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:

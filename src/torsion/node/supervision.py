@@ -107,12 +107,9 @@ class Supervision:
     def claim_of(self, run: RunId) -> Claim:
         if tended := self.tended.get(run):
             return tended.claim
-        journalled = os.path.exists(self.claims.path(run))
-        return (
-            self.claims.read(run).claim
-            if journalled
-            else (self.launching.intended_claim(run) or Claim())
-        )
+        if os.path.exists(self.claims.path(run)):
+            return self.claims.read(run).claim
+        return self.launching.intended_claim(run) or Claim()
 
     def attends(self, run: RunId) -> bool:
         return run in self.tended and self.tended[run].shepherd is not None
