@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from torsion.model.run import RunEnd, RunId
-from torsion.node.rules import Limits
+from torsion.node.limits import Limits
 from torsion.shepherd import journal
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,10 @@ class Claim(msgspec.Struct, frozen=True):
     files: tuple[bytes, ...] = ()
     tmpdir: bytes = b""
     spool_stem: bytes = b""
+    # For momctl.
+    job_id: str = ""
+    rank: int = 0
+    slots: int = 0
 
 
 class Progress(NamedTuple):

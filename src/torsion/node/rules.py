@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from torsion.model.run import Ending, RunEnd, RunId, Usage
+from torsion.node.limits import Limits, find_excess, limits_of
 from torsion.pbs import exit_status
-from torsion.pbs.units import format_size
 from torsion.wire import link
 from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 
@@ -14,14 +14,6 @@ from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 _BEGIN_WITHIN_S = 330.0
 _KILL_WITHIN_S = 40.0
 _WELCOME_WITHIN_S = 30.0
-
-
-class Limits(Struct, frozen=True, array_like=True):
-    walltime_s: int = 0
-    kill_delay_s: int = 0
-    memory_bytes: int = 0
-    virtual_bytes: int = 0
-    cpu_s: int = 0
 
 
 class Found(Struct):
@@ -51,6 +43,13 @@ class Began(Struct):
     at: float
 
 
+class Amended(Struct):
+    """This walltime holds in the run's shepherd, or will be given to it with the run."""
+
+    run: RunId
+    walltime_s: int
+
+
 class ScriptEnded(Struct):
     run: RunId
 
@@ -73,12 +72,23 @@ class ShepherdFailed(Struct):
     how: str
 
 
+class Clear(Struct):
+    """An admin wants the run gone, whatever the server thinks."""
+
+    run: RunId
+    note: str
+
+
 class Tick(Struct):
     load: Load
 
 
-RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed
-Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick
+class ReportNow(Struct):
+    pass
+
+
+RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Amended | Clear
+Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick | ReportNow
 
 
 class DropLink(Struct):
@@ -106,8 +116,10 @@ class Discard(Struct):
     run: RunId
 
 
-# A Start or a Go is for a shepherd. The other messages are to be sent.
-Effect = link.FromNode | Start | link.Go | DropLink | Halt | Sweep | Discard
+# The server's own orders are for a shepherd. The other messages are to be sent.
+Effect = (
+    link.FromNode | Start | link.Go | link.Amend | link.Signal | DropLink | Halt | Sweep | Discard
+)
 
 
 class _LocalRun(Struct):
@@ -117,6 +129,7 @@ class _LocalRun(Struct):
     overdue_end: RunEnd = RunEnd(Ending.LOST, "it did not begin; is a file system hung?")
     halted: bool = False
     sweeping: bool = False
+    began_at: float | None = None
 
 
 class NodeRules:
@@ -145,6 +158,8 @@ class NodeRules:
                 self._report_at = now
             self._load = event.load
             return self._check_runs(now) + self._check_link(now)
+        if isinstance(event, ReportNow):
+            return self._report(now) if self._welcome else []
         if isinstance(event, LinkOpened | LinkClosed):
             self._linked = isinstance(event, LinkOpened)
             self._welcome, self._serial, self._heard_at = None, 0, now
@@ -155,7 +170,9 @@ class NodeRules:
         if isinstance(event, Ended):
             return self._end(run, event.end)
         if isinstance(event, Began):
-            return self._begin(run, event)
+            run.status.session, run.began_at = event.session, event.at
+            self._time(run, now)
+            return self._update(run)
         if isinstance(event, Prepared):
             run.status.prepared = True
             return self._update(run)
@@ -166,7 +183,19 @@ class NodeRules:
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
             return self._sample(run, event, now)
+        if isinstance(event, Amended):
+            run.status.walltime_s = event.walltime_s
+            run.limits = structs.replace(run.limits, walltime_s=event.walltime_s)
+            self._time(run, now)
+            return self._update(run)
+        if isinstance(event, Clear):
+            run.status.stopping = True
+            halt = Halt(event.run, exit_status.DELETED, event.note, run.limits.kill_delay_s)
+            return self._halt(run, halt, now)
         return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
+
+    def statuses(self) -> list[RunStatus]:
+        return [structs.replace(run.status) for run in self._runs.values()]
 
     def _obey(self, order: link.ToNode, now: float) -> list[Effect]:
         # Dropping late orders is what lets the server conclude that an absent run never began.
@@ -184,6 +213,9 @@ class NodeRules:
             run = self._runs.get(order.run)
             waiting = run and not (run.halted or run.status.session or run.status.end)
             return [order] if waiting and now <= order.expires_at else []
+        if isinstance(order, link.Amend | link.Signal):
+            run = self._runs.get(order.run)
+            return [order] if run and not run.status.end else []
         if isinstance(order, link.Welcome):
             self._welcome = order
             return self._report(now)
@@ -194,7 +226,8 @@ class NodeRules:
     def _start(self, order: Start, now: float) -> list[Effect]:
         if order.run in self._runs or order.boot != self._hello.boot:
             return []
-        run = _LocalRun(RunStatus(order.run), limits_of(order), now + _BEGIN_WITHIN_S)
+        status = RunStatus(order.run, walltime_s=order.walltime_s)
+        run = _LocalRun(status, limits_of(order), now + _BEGIN_WITHIN_S)
         self._runs[order.run] = run
         if now > order.expires_at:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
@@ -211,22 +244,22 @@ class NodeRules:
         halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s)
         return self._update(run) + self._halt(run, halt, now)
 
-    def _begin(self, run: _LocalRun, event: Began) -> list[Effect]:
-        run.status.session = event.session
-        limits = run.limits
-        if not run.halted:
-            run.deadline = None
-            if limits.walltime_s:
-                note = f"job killed: walltime exceeded limit {limits.walltime_s}"
-                run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
-                run.deadline = event.at + limits.walltime_s + limits.kill_delay_s + _KILL_WITHIN_S
-        return self._update(run)
+    def _time(self, run: _LocalRun, now: float) -> None:
+        if run.halted or run.began_at is None:
+            return
+        limits, run.deadline = run.limits, None
+        if limits.walltime_s:
+            note = f"job killed: walltime exceeded limit {limits.walltime_s}"
+            run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
+            # The shepherd gets its turn even if the limit was cut to less than is used.
+            used_up_at = max(run.began_at + limits.walltime_s, now)
+            run.deadline = used_up_at + limits.kill_delay_s + _KILL_WITHIN_S
 
     def _sample(self, run: _LocalRun, event: Sampled, now: float) -> list[Effect]:
         run.status.usage = event.usage.with_peaks_of(run.status.usage)
         # A shepherd's figure for memory is from a cgroup, which enforces the limit itself.
         limits = structs.replace(run.limits, memory_bytes=0) if event.vouched else run.limits
-        if excess := _excess(event.usage, limits):
+        if excess := find_excess(event.usage, limits):
             status, what = excess
             halt = Halt(run.status.run, status, f"job killed: {what}", run.limits.kill_delay_s)
             return self._halt(run, halt, now)
@@ -258,8 +291,7 @@ class NodeRules:
     def _report(self, now: float) -> list[Effect]:
         assert self._welcome is not None
         self._report_at = now + self._welcome.settings.report_every_s
-        statuses = [structs.replace(run.status) for run in self._runs.values()]
-        return [Report(self._serial, now, self._load, statuses)]
+        return [Report(self._serial, now, self._load, self.statuses())]
 
     def _check_runs(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
@@ -275,29 +307,6 @@ class NodeRules:
         if now - self._heard_at > patience_s:
             return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
         return self._report(now) if self._welcome and now >= self._report_at else []
-
-
-def limits_of(order: Start) -> Limits:
-    """The job's totals are shared out by slots, except CPU time, which the server adds up."""
-    own = order.allotments[order.rank]
-    limits = Limits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
-    if not order.enforce_memory or not (own.memory_bytes or order.ceilings.virtual_bytes):
-        return limits
-    slots = sum(len(allotment.slots) for allotment in order.allotments)
-    virtual_bytes = order.ceilings.virtual_bytes * len(own.slots) // slots
-    return structs.replace(limits, memory_bytes=own.memory_bytes, virtual_bytes=virtual_bytes)
-
-
-def _excess(usage: Usage, limits: Limits) -> tuple[int, str] | None:
-    if 0 < limits.memory_bytes < usage.memory_kb * 1024:
-        what = f"mem {usage.memory_kb}kb exceeded limit {format_size(limits.memory_bytes)}"
-        return exit_status.OVER_MEMORY, f"it ran out of memory: {what}"
-    if 0 < limits.virtual_bytes < usage.virtual_kb * 1024:
-        what = f"vmem {usage.virtual_kb}kb exceeded limit {format_size(limits.virtual_bytes)}"
-        return exit_status.OVER_MEMORY, what
-    if 0 < limits.cpu_s < usage.cpu_s:
-        return exit_status.OVER_CPU_TIME, f"cput {usage.cpu_s:.0f} exceeded limit {limits.cpu_s}"
-    return None
 
 
 def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:

@@ -33,7 +33,7 @@ class RunStatus(Struct, array_like=True):
     end: RunEnd | None = None
     prepared: bool = False
     script_ended: bool = False  # Told only of a parallel run.
-    walltime_s: int | None = None  # The limit that the node is enforcing, if it knows.
+    walltime_s: int | None = None  # The limit in force. None from a restart until it is known.
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -82,6 +82,7 @@ class Welcome(Order):
     """Sent again whenever the settings change."""
 
     settings: NodeSettings
+    server: str = ""
 
 
 class Refuse(Order):
@@ -175,5 +176,23 @@ class Renewal(Message):
     certificate: bytes
 
 
-# These change no state that the rules keep, and the server repeats them for as long as it needs to.
-Aside = CallRun | CallCourier | Renewal
+class Question(Message):
+    """From momctl, as in torsion.wire.requests.Inspect. It is asked once."""
+
+    ticket: bytes
+    action: str
+    level: int
+    subject: str
+    asker: str
+
+
+class Finding(Message):
+    """The answer to a Question."""
+
+    ticket: bytes
+    lines: list[str]
+    failure: str = ""
+
+
+# These pass the server's rules by. It repeats all but a Question for as long as it needs to.
+Aside = CallRun | CallCourier | Renewal | Question

@@ -233,7 +233,7 @@ class PickUp(Message):
 JobChange = Alter | Delete | Hold | Signal | Rerun | RunNow | Move
 Change = Submit | JobChange | Swap | Manage | MakeToken | RevokeToken
 Query = ListJobs | ListTokens | Describe | Wait | Trace | Terminate
-Call = Reach | Send | PickUp
+Call = Reach | Send | Inspect | PickUp
 Request = Change | Query | Call
 
 
