@@ -30,11 +30,10 @@ def test_the_node_checks_the_group_itself(network, node, alice):
 
 def test_a_personal_cluster_changes_groups_only_as_root(network):
     host = network.add_host("desk")
+    host.root.prefix += ("setpriv", "--groups=lab")
     for login in (host.root, host.alice):
         login.variables["TORSION_HOME"] = f"{login.variables['HOME']}/state"
         login.up("--slots", "1")
-    groups = host.path("/etc/group")
-    groups.write_text(groups.read_text().replace(":alice\n", ":alice,root\n"))
     assert host.root.output_of("id -gn", "-W", "group_list=lab") == "lab\n"
     assert host.root.output_of("id -gn") == "root\n"
     shown = host.alice.output_of("id -gn", "-W", "group_list=lab", "-j", "oe").splitlines()
