@@ -8,7 +8,14 @@ from benchmarks import measures
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (measures.array, measures.shared, measures.qsub, measures.start, measures.burst)
+    for measure in (
+        measures.array,
+        measures.shared,
+        measures.qsub,
+        measures.start,
+        measures.listing,
+        measures.burst,
+    )
 }
 
 

@@ -4,9 +4,11 @@ import os
 import resource
 import select
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from statistics import median, quantiles
 from typing import NamedTuple
 
@@ -18,6 +20,10 @@ from torsion.home import Home
 
 ARRAY_JOBS = 5000
 ROUNDS = 3
+LISTED_JOBS, POLLERS = 10_000, 3
+# What `python -c pass` took on the machine where TORQUE was measured.
+_PYTHON_THERE_MS = 14
+_ORIGIN = ("HOME", "LOGNAME", "PATH", "SHELL", "LANG")
 
 
 class Row(NamedTuple):
@@ -113,6 +119,47 @@ def burst() -> Iterator[Row]:
     for name, (before, once, twice) in sizes.items():
         figures = f"{before:.1f} MB; {once:.1f} after one burst, {twice:.1f} after two"
         yield Row(f"{name} memory: after / before", figures, twice / before, 1.25, False)
+
+
+def listing() -> Iterator[Row]:
+    """With 10,000 queued jobs. TORQUE's times are given as multiples of Python's start-up."""
+    with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
+        bench.run("qmgr", "-c", "set server scheduling = false")
+        (bench.scratch / "job.sh").write_text(TRUE_JOB)
+        variables = {f"PBS_O_{it}".encode(): os.environb.get(it.encode(), b"") for it in _ORIGIN}
+        request = {"type": "submit", "script": TRUE_JOB.encode(), "variables": variables}
+        for number in range(LISTED_JOBS):
+            session.ask(request | {"name": f"job{number}", "work_dir": bytes(bench.scratch)})
+        time.sleep(2)  # For the accounting to catch up.
+        for words, torque_ms in ((["qstat"], 108), (["qstat", "-f"], 706)):
+            pairs = [(bench.run("python", "-c", "pass"), bench.run(*words)) for _ in range(15)]
+            floor, ours = (median(times) * 1000 for times in zip(*pairs, strict=True))
+            what, target = f"{' '.join(words)}: times python -c pass", torque_ms / _PYTHON_THERE_MS
+            yield Row(
+                what, f"{ours:.0f} ms; python {floor:.1f}", ours / floor, round(target, 1), False
+            )
+        with _polling(bench):
+            delays = [bench.run("qsub", "job.sh") * 1000 for _ in range(100)]
+    figures = f"median {median(delays):.0f} ms; slowest {max(delays):.0f}"
+    yield Row("qsub beside qstat -f: 95% in ms", figures, quantiles(delays, n=20)[-1], 100, False)
+
+
+@contextmanager
+def _polling(bench: Cluster) -> Iterator[None]:
+    done = threading.Event()
+
+    def poll() -> None:
+        while not done.is_set():
+            bench.run("qstat", "-f", "-1")
+
+    with ThreadPoolExecutor(POLLERS) as pool:
+        pollers = [pool.submit(poll) for _ in range(POLLERS)]
+        try:
+            yield
+        finally:
+            done.set()
+    for poller in pollers:
+        poller.result()
 
 
 def _pid(lock: str) -> int:

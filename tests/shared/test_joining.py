@@ -205,3 +205,15 @@ def test_joining_again_changes_slots_but_not_role_and_needs_a_good_token(network
     node.root.ok("torsion", "join", network.token(), "--slots", "7")
     assert network.node("n1")["np"] == "7"
     assert "is used up" in refusal(node, token)
+
+
+def test_a_listing_shortens_a_long_servers_name_to_an_id_that_works(network):
+    user = network.add_host("h" * 60).root
+    user.up()
+    job = user.qsub("true", "-h")
+    for words, row in (([], 2), (["-a"], 5)):
+        shown = user.ok("qstat", *words).splitlines()[row].split()[0]
+        assert job.startswith(shown)
+        assert shown != job
+    user.ok("qdel", shown)
+    assert user.states(job) == "C"

@@ -177,3 +177,17 @@ def test_jobs_turn_off_the_tm_launcher_and_may_lock_all_the_memory_allowed(netwo
     allowed = node.root.ok("bash", "-c", "ulimit -l unlimited 2>/dev/null; ulimit -Hl").strip()
     output = alice.output_of("echo $OMPI_MCA_plm $OMPI_MCA_ras; ulimit -l")
     assert output.split() == ["^tm", "^tm", allowed]
+
+
+def test_a_job_spans_an_old_node_and_one_that_was_added_while_it_waited(network, node, alice):
+    network.admin.qmgr("create node n2")
+    job = alice.qsub("pbsdsh -u hostname", "-l", "nodes=2", "-o", "out")
+    network.add_node("n2")
+    assert alice.wait_for(job)["exit_status"] == "0"
+    assert sorted((alice.work / "out").read_text().split()) == ["n1", "n2"]
+
+
+def test_features_and_lists_of_hosts_choose_the_node(network, nodes, alice):
+    network.admin.qmgr("set node n2 properties = big")
+    for wish in ("feature=big", "feature=huge|big", "hostlist=n2", "hostlist=^n1", "host=n2"):
+        assert alice.output_of("hostname", "-l", wish) == "n2\n"

@@ -211,3 +211,14 @@ def test_a_script_that_has_ended_keeps_its_status_while_its_node_wraps_up(
     nodes[0].path("/tmp/hold-epilogue").unlink()
     attributes = alice.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")
+
+
+def test_a_fault_tolerant_job_outlives_a_sister(network, nodes, alice):
+    job, _ = alice.start_gated("-f", "-l", "nodes=n1+n2")
+    nodes[1].lose_power()
+    nodes[1].root.up()
+    wait_until(lambda: "it goes on without n2" in alice.ok("tracejob", job))
+    assert "jobs" not in network.node("n2")
+    alice.open_gate()
+    finished = alice.wait_for(job)
+    assert (finished["exit_status"], finished["start_count"]) == ("0", "1")

@@ -17,6 +17,7 @@ class Truth:
         self.printed = {}  # Job number, by the name of the submission that it was given to.
         self.submissions = {}
         self.deletions_asked = set()
+        self.reruns_asked = set()
         self.begun = defaultdict(list)  # Runs, by job and element.
         self.alive = set()  # Runs and ranks.
         self.ready = defaultdict(set)  # Ranks, by run.
@@ -77,12 +78,21 @@ class Truth:
         self.orphaned.add(run)
 
     def halted(self, run):
-        needless = not self._doubted(run) and not self._over_somewhere(run)
+        needless = (
+            not self._doubted(run)
+            and run.number not in self.reruns_asked
+            and not self._over_somewhere(run)
+        )
         assert not needless, "4: a run was killed that nobody deleted or gave up"
 
     def swept(self, run, rank, end):
         overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN
-        excused = overdue or self._doubted(run) or self._over_somewhere(run)
+        excused = (
+            overdue
+            or run.number in self.reruns_asked
+            or self._doubted(run)
+            or self._over_somewhere(run)
+        )
         assert excused, "4: the node killed a healthy run"
         self.ended(run, rank, end)
 
@@ -116,6 +126,12 @@ class Truth:
             assert len(held) == 1 or not any(allotment.exclusive for allotment in held)
             assert len(slots) == len(set(slots)) <= node.record.slots, "a slot is taken twice"
             assert set(slots) == cluster.capacity.rooms[name].taken
+        for name, queue in cluster.queues.items():
+            jobs = [job for job in cluster.jobs.values() if job.shape.queue == name]
+            queued = sum(job.unfinished for job in jobs)
+            running = sum(len(cluster.runs_of.get(job.number, ())) for job in jobs)
+            assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
+            assert running == cluster.running.of(name) <= (queue.max_running or running)
         for job in cluster.jobs.values():
             if job.state in (JobState.RUNNING, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"
@@ -142,7 +158,9 @@ class Truth:
             elements = list(job.array.indices()) if job.array else [None]
             statuses = [self.recorded.get((job.number, element)) for element in elements]
             if None in statuses:
-                assert job.number in self.deletions_asked or job.awaits, "2: a job vanished"
+                unroutable = "rejected by all possible destinations" in job.outcome.comment
+                explained = job.number in self.deletions_asked or job.awaits or unroutable
+                assert explained, "2: a job vanished"
             assert (job.outcome.exit_status == 0) == all(status == 0 for status in statuses)
 
     def _check_outcome(self, record):
@@ -162,7 +180,8 @@ class Truth:
 
     def _check_requeue(self, record):
         if self._id(record) in self.begun[record.number, record.element]:
-            assert self._cut_off(record), "4: a run that had begun was requeued needlessly"
+            asked = record.number in self.reruns_asked
+            assert asked or self._cut_off(record), "4: a run that had begun was requeued needlessly"
 
     def _cut_off(self, record):
         """Its node was rebooted, or was silent for so long that the server gave the run up."""

@@ -16,7 +16,7 @@ from torsion.node.rules import LinkOpened
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.link import FromNode, ToNode
-from torsion.wire.requests import Delete, Hold, Manage, Submit, Submitted
+from torsion.wire.requests import Alter, Delete, Hold, Manage, Move, Rerun, Submit, Submitted, Swap
 
 CALLER = Caller("alice", 1000, "alice", "head", manager=True, operator=True)
 EPOCH = 1_800_000_000
@@ -54,6 +54,7 @@ class World:
         self.start_server()
         timeout = [("node_lost_timeout", "=", str(SHORTEST_SILENCE_S))]
         self._request(Manage("set", "server", [], timeout))
+        self._make_queues()
         # Each seed has its own mix of faults, and lacks some altogether.
         faults = (
             *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
@@ -64,6 +65,7 @@ class World:
             self.submit: 4,
             self.delete: 1,
             self.hold: 1,
+            self.change: random.choice((0, 2)),
             self.retry: 4,
             self.deliver: 25 * len(names),
             self.advance_pipeline: 40,
@@ -129,6 +131,8 @@ class World:
             rerunnable=random.choice((None, True, False)),
             array=random.choice((None, None, None, "1-4", "0-10:2%2")),
             depend=",".join(f"{kind}:{parent}" for kind, parent in conditions) or None,
+            destination=random.choice(("batch", "batch", "entry")),
+            not_before=random.choice((None, None, None, int(EPOCH + self.time + 20))),
         )
         self._request(request)
 
@@ -140,6 +144,23 @@ class World:
     def hold(self):
         if target := self._target():
             self._request(Hold([target], release=self.random.random() < 0.6))
+
+    def change(self):
+        random, target = self.random, self._target()
+        if not target:
+            return
+        request = random.choice(
+            (
+                Alter([target], priority=random.randint(0, 2)),
+                Alter([target], resources={"mem": "1gb"}),
+                Move([target], random.choice(("batch", "entry", "narrow"))),
+                Swap([target, self._target()]),
+                Rerun([target]),
+            )
+        )
+        if isinstance(request, Rerun):
+            self.truth.reruns_asked.add(int(target.partition("[")[0]))
+        self._request(request)
 
     def retry(self):
         if self.unanswered:
@@ -286,6 +307,17 @@ class World:
         if node and node.link == number and node.heard_at == self._now().uptime:
             self.heard_at[machine.name] = self.time
 
+    def _make_queues(self):
+        """At once, for a crash could otherwise put them after the first jobs."""
+        for name, settings in (
+            ("narrow", {"max_queuable": "6", "max_running": "2"}),
+            ("entry", {"queue_type": "route", "route_destinations": "narrow"}),
+        ):
+            assignments = [(key, "=", value) for key, value in settings.items()]
+            assignments += [("enabled", "=", "t"), ("started", "=", "t")]
+            self._request(Manage("create", "queue", [name], assignments))
+        self._settle()
+
     def _settle(self):
         while True:
             while queues := self._busy_queues():
@@ -305,6 +337,9 @@ class World:
             or cluster.preparing
             or cluster.dependants
             or cluster.waiting.shapes()
+            or cluster.routing.shapes()
+            or cluster.queued.of()
+            or cluster.running.of()
             or any(node.parts for node in cluster.nodes.values())
             or any(machine.journal for machine in self.machines.values())
         )

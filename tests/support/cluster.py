@@ -56,6 +56,9 @@ class Cluster(Shell):
                     records.append((letter, job_id, fields))
         return records
 
+    def server_log(self):
+        return "".join(path.read_text() for path in sorted(self.home.glob("server_logs/*")))
+
     def mails(self):
         return [path.read_text() for path in sorted(self.home.glob("mail/[0-9]*"))]
 

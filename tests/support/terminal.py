@@ -10,14 +10,14 @@ from tests.support.shell import wait_until
 
 
 class Terminal:
-    """With `qsub -I` running on it."""
+    """With a command running on it."""
 
-    def __init__(self, login, *words, **options):
+    def __init__(self, login, *words, command=("qsub", "-I"), **options):
         self.master, slave = os.openpty()
         termios.tcsetwinsize(slave, (30, 100))
         self.modes = termios.tcgetattr(slave)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        self.process = login.spawn("setsid", "--ctty", "qsub", "-I", *words, **streams, **options)
+        self.process = login.spawn("setsid", "--ctty", *command, *words, **streams, **options)
         os.close(slave)
         self.unread = ""
 

@@ -1,6 +1,7 @@
 import sqlite3
 from contextlib import closing
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from torsion.model.transitions import InvalidTransition, set_state
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.interface import StoreError
 from torsion.store.sqlite import SqliteStore
-from torsion.wire.requests import Delete, Submit
+from torsion.wire.requests import Alter, Delete, Submit
 
 NOW = Now(1_800_000_000, 0)
 ALICE = Caller("alice", 1000, "alice", "head", manager=True)
@@ -60,3 +61,55 @@ def test_a_store_from_a_newer_version_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 999")
     with pytest.raises(StoreError, match="format 999, from a newer Torsion"):
         SqliteStore(str(tmp_path / "new.db"))
+
+
+def row_counts(engine):
+    tables = ("jobs", "specs", "contents", "runs", "history")
+    return [engine.store._rows(f"SELECT count(*) FROM {table}")[0][0] for table in tables]
+
+
+def prune(engine, accounted_through):
+    later = Now(NOW.wall + 91 * 24 * 3600, 0)
+    while True:
+        engine.tidy(later, accounted_through)
+        tidying = engine.cluster.changes.tidying
+        engine.close_batch(later)()
+        engine.committed()
+        if not engine.store.is_untidy(tidying):
+            return
+
+
+def test_old_jobs_are_pruned_once_accounted_and_what_others_share_stays(engine):
+    scripts = [Submit(b"echo %d" % number, "job", b"/work") for number in range(1200)]
+    commit(engine, *scripts, scripts[0], Delete([str(number) for number in range(1200)]))
+    before, last = row_counts(engine), engine.store.history(0, 10_000)[-1][0]
+    prune(engine, 0)
+    assert row_counts(engine) == before
+    prune(engine, last)
+    assert row_counts(engine) == [1, 1, 2, 0, 1]
+    assert engine.body(1200).script == b"echo 0"
+    commit(engine, submission())
+    assert engine.store.history(last, 10)
+
+
+def test_an_altered_job_is_never_served_from_a_stale_cache(engine):
+    commit(engine, submission())
+    assert engine.spec(0).name == "job"
+    commit(engine, Alter(["0"], "first"), Alter(["0"], priority=1))
+    assert (engine.spec(0).name, engine.store.job(0).shape.priority) == ("first", 1)
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript(
+            Path(__file__).with_name("stores").joinpath("format1.sql").read_text()
+        )
+    with closing(SqliteStore(str(tmp_path / "old.db"))) as store:
+        engine = Engine(store, store.load(), NOW)
+        listed = [(it.name, it.job.state) for it in store.listed_jobs(0, 0, 10)]
+        assert listed == [("running", "R"), ("array", "H"), ("deleted", "C")]
+        assert engine.cluster.live_run(0, None).record.walltime_s == 100
+        assert [job.number for job in store.listed_arrays({"": 0})] == [1]
+        prune(engine, len(store.history(0, 100)))
+        assert (store.job(2), engine.body(1).script) == (None, b"true")
+        assert commit(engine, submission())[0].job_id == "3.head"
