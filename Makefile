@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS := .venv-clients
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test guest lint bench clean
+.PHONY: demo test clients guest lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -11,6 +12,9 @@ demo: $(VENV)/installed
 # More workers than a small machine has cores: system tests spend most of their time waiting.
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
+
+# Real programs that drive TORQUE. Until they are installed, `make test` skips tests/clients.
+clients: $(CLIENTS)/installed
 
 # Pure cgroup v2 and systemd, in an emulated Debian. It needs root, and takes minutes.
 guest:
@@ -29,7 +33,7 @@ bench:
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-bench .guest
+	rm -rf $(VENV) $(CLIENTS) .venv-bench .guest
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -38,4 +42,14 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/installed
 	$(PIP) install --editable '.[$*]'
+	touch $@
+
+# Apart from Torsion: they would hold back its psutil, and could hide a dependency that it forgot
+# to declare. Most of their modules are never imported, so none is compiled ahead.
+$(CLIENTS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(CLIENTS)
+	$(PYTHON) -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["optional-dependencies"]["clients"], sep="\n")' < $< > $(CLIENTS)/wanted.txt
+	$(CLIENTS)/bin/python -m pip --quiet --disable-pip-version-check install --no-compile \
+		--requirement $(CLIENTS)/wanted.txt
 	touch $@

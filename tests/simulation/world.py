@@ -48,6 +48,7 @@ class World:
         self.heard_at = defaultdict(float)
         self.links, self.link_count = {}, 0
         self.requests, self.unanswered = [], set()
+        self.moved_past_route = set()
         self.engine = None
         self.commit, self.batch_open = None, False
         self.trace = []
@@ -99,6 +100,7 @@ class World:
                 self._ask(client)
             if self.engine.cluster.jobs and not self.unanswered:
                 self._request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
+            self._undo_deadlock()
             self._settle()
             if self._is_empty():
                 self.truth.check_all_done()
@@ -158,6 +160,8 @@ class World:
                 Rerun([target]),
             )
         )
+        if isinstance(request, Move) and request.destination == "narrow":
+            self.moved_past_route.add(int(target.partition("[")[0]))
         if isinstance(request, Rerun):
             self.truth.reruns_asked.add(int(target.partition("[")[0]))
         self._request(request)
@@ -317,6 +321,13 @@ class World:
             assignments += [("enabled", "=", "t"), ("started", "=", "t")]
             self._request(Manage("create", "queue", [name], assignments))
         self._settle()
+
+    def _undo_deadlock(self):
+        """Users can fill a queue, by qmove, with jobs that wait for one which is routed there."""
+        inside = [job for job in self.engine.cluster.jobs.values() if job.shape.queue == "narrow"]
+        for job in inside:
+            if job.dependent and job.number in self.moved_past_route:
+                self._request(Move([str(job.number)], "batch"))
 
     def _settle(self):
         while True:

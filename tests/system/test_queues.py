@@ -139,6 +139,15 @@ def test_jobs_wait_in_a_routing_queue_until_there_is_room(routed):
     assert [job for _, job, _ in routed.accounting("S")][1:] == later
 
 
+def test_a_dependant_leaves_a_limited_queue_to_the_job_that_it_waits_for(routed):
+    routed.qmgr("set queue entry route_destinations=long; set queue long max_queuable=1")
+    parent = routed.qsub("true", "-W", "depend=on:1")
+    child = routed.qsub("true", "-W", f"depend=afterok:{parent}")
+    assert [routed.job(job)["queue"] for job in (parent, child)] == ["entry"] * 2
+    routed.qsub("true", "-W", f"depend=beforeok:{parent}")
+    assert routed.wait_for(child)["exit_status"] == "0"
+
+
 def test_a_job_that_loses_its_last_route_ends_and_says_why(routed):
     routed.ok("qstop", "entry")
     job = routed.qsub("true", "-l", "walltime=100")

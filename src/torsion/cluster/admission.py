@@ -149,6 +149,9 @@ def _enter(
         check_feasible(cluster, admitted)
     _check_enabled(spec, queue)
     quotas.check_room(cluster, queue, spec.user, job.unfinished, _whose(spec, queue))
+    if visited and job.dependent and (queue.max_queuable or queue.max_user_queuable):
+        # It could take the room that a job which it waits for needs.
+        raise quotas.NotNow(*errors.NO_ROUTE, "it waits for other jobs")
     if not queue.routes:
         return admitted
     try:

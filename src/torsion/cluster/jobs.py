@@ -76,7 +76,7 @@ def refresh(cluster: Cluster, job: Job) -> None:
 def line_up(cluster: Cluster, job: Job) -> None:
     array = job.array
     if cluster.queues[job.shape.queue].routes:
-        if job.outcome is None:
+        if job.outcome is None and not job.dependent:
             cluster.routing.add(job)
         else:
             cluster.routing.discard(job)

@@ -27,11 +27,12 @@ def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
     queue = admission.find_destination(cluster, request.destination)
     draft = _draft(cluster, caller, request, queue)
     job = draft.job
-    job.shape, spec = admission.admit(cluster, job, draft.spec, queue)
-    quotas.check_room_on_server(cluster, caller.user, job.unfinished)
     plan = dependencies.Plan()
     if request.depend is not None:
         plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
+    job.awaits, job.expects = plan.awaits, plan.expects
+    job.shape, spec = admission.admit(cluster, job, draft.spec, queue)
+    quotas.check_room_on_server(cluster, caller.user, job.unfinished)
 
     server.next_job_number += 1
     cluster.changes.server = server

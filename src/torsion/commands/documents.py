@@ -7,11 +7,15 @@ from functools import lru_cache
 
 from torsion import __version__
 from torsion.commands.job_reports import TIMES
+from torsion.pbs.exit_status import DELETED
 
 XML_START, XML_END = '<?xml version="1.0"?>\n<Data>', "</Data>\n"
 JSON_END = "\n    }\n}\n"
 
 _VARIABLES = "Variable_List"
+# What PSI/J knows a deleted job by. It takes TORQUE's status for a failure, and none, as a job has
+# that was deleted before it ran, for success.
+_CANCELLED = 265
 # XML has no way at all to hold most control characters, so those are spelled out.
 _XML_ESCAPES = {code: f"\\x{code:02x}" for code in range(32)}
 _XML_ESCAPES |= {code: f"\\u{code:x}" for code in (0xFFFE, 0xFFFF)}
@@ -55,6 +59,8 @@ def json_start(server: str, kind: str) -> str:
 
 def json_member(name: str, pairs: _Pairs) -> str:
     attributes = _nested((key, _json_value(key, value)) for key, value in pairs)
+    if attributes.get("job_state") == "F" and attributes.get("Exit_status") in (DELETED, None):
+        attributes["Exit_status"] = _CANCELLED
     text = json.dumps(attributes, indent=4).replace("\n", "\n        ")
     return f"\n        {json.dumps(name)}: {text}"
 
