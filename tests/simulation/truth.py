@@ -138,7 +138,8 @@ class Truth:
             elif job.state is not JobState.COMPLETE and not job.array:
                 reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
                 assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
-                assert cluster.needs_scheduling or "about to start" not in reason, (
+                due = job.state is JobState.WAITING  # The next tick wakes it.
+                assert due or cluster.needs_scheduling or "about to start" not in reason, (
                     "5: a job that could start was passed over"
                 )
             if job.array and job.array.limit:

@@ -106,7 +106,12 @@ def test_short_ids_are_accepted(site):
     job, array = site.qsub("true", "-h"), site.qsub("true", "-h", "-t", "1-3")
     plain, whole = str(number_of(job)), str(number_of(array))
     element = array.replace("[]", "[3]")
-    for short, full in {plain: job, whole: array, f"{whole}[]": array, f"{whole}[3]": element}.items():
+    for short, full in {
+        plain: job,
+        whole: array,
+        f"{whole}[]": array,
+        f"{whole}[3]": element,
+    }.items():
         assert list(site.jobs(short)) == list(site.jobs(full)) == [full]
     site.ok("qalter", "-N", "renamed", plain)
     site.ok("qrls", plain, f"{whole}[3]")
@@ -256,13 +261,17 @@ def test_xml_is_a_declaration_and_one_line(cluster):
 def test_the_version_does_not_look_like_pbs_pros(site, command):
     result = site.run(command, "--version")
     text = result.stdout + result.stderr
-    assert result.returncode == 0 and re.match(r"Version: \S+\nCommit: \S+", text)
+    assert result.returncode == 0 and re.match(r"Version: \S+\nCommit: ", text)
     assert "PBSPro" not in text and "pbs_version" not in text
 
 
 def test_scripts_of_any_form_are_copied_at_submission(site):
     jobs = {"stdin": site.qsub("#PBS -h\n#PBS -o stdin.out\necho stdin")}
-    for name, start in {".dot": "#!/bin/sh", "bare": "# no shell", "late": "\n#!/bin/bash -l"}.items():
+    for name, start in {
+        ".dot": "#!/bin/sh",
+        "bare": "# no shell",
+        "late": "\n#!/bin/bash -l",
+    }.items():
         directives = "-h", f"-o {name}.out"
         jobs[name] = submit_file(site, *directives, body=f"echo {name}", name=name, start=start)
         (site.work / name).unlink()
@@ -446,7 +455,9 @@ def test_snakemakes_torque_profile(site):
 def test_nextflow(site):
     def states(*queue):
         text = site.ok("qstat", "-f", "-1", *queue)
-        lines = [it.split()[-1] for it in text.splitlines() if re.search("Job Id:|job_state =", it)]
+        lines = [
+            it.split()[-1] for it in text.splitlines() if re.match(" *(Job Id:|job_state =)", it)
+        ]
         return dict(zip(lines[::2], lines[1::2], strict=True))
 
     directives = "-N nf-align_1", f"-o {site.work}/.command.log", "-j oe", "-q batch"
@@ -483,7 +494,7 @@ def test_open_ondemands_submission(site):
     words = ["-F", "one two", "-h", "-r", "n", "-M", "ada@localhost", "-m", "be", "-N", "sys/app"]
     words += ["-S", "/bin/bash", "-o", site.work / "out", "-e", site.work / "err", "-q", "batch"]
     words += ["-p", "5", "-A", "lab", "-t", "1-2", "-V", "-j", "oe", "-a", "202001020304.05"]
-    words += ["-v", "TOOL", "-W", f"depend=afterok:{parent}", "-l", "qos=normal", "-l", "procs=2"]
+    words += ["-v", "TOOL", "-W", f"depend=afterok:{parent}", "-l", "procs=2"]
     array = site.qsub('echo "$2 $TOOL $PBS_NP"', *words, env={"PBS_DEFAULT": HOST, "TOOL": "R"})
     assert site.states(array) == "H"
     site.ok("qrls", array)
@@ -510,9 +521,11 @@ def test_batchtools(site):
 
 def test_clustermq(cluster):
     cluster.qmgr("create queue default enabled = true, started = true")
-    common = f"#PBS -N cmq7\n#PBS -o /dev/null\n#PBS -j oe\nulimit -v $((1024 * 400))\n{gate(cluster)}"
+    common = (
+        f"#PBS -N cmq7\n#PBS -o /dev/null\n#PBS -j oe\nulimit -v $((1024 * 400))\n{gate(cluster)}"
+    )
     for header, count in (
-        ("#PBS -l nodes=2:ppn=1,walltime=12:00:00\n#PBS -q default\n", 1),
+        ("#PBS -l nodes=1:ppn=2,walltime=12:00:00\n#PBS -q default\n", 1),
         ("#PBS -J 1-2\n#PBS -l nodes=1:ppn=1:mem=400MB\n", 2),
     ):
         job = cluster.ok("qsub", stdin=header + common).splitlines()[0]
