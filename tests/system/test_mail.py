@@ -78,3 +78,14 @@ def test_mail_that_cannot_be_sent_is_warned_about_or_logged(cluster):
     wait_until(lambda: f"no mail about {job}: sendmail exited with 1" in cluster.server_log())
     cluster.qmgr("set server mail_domain = never")
     assert "no mail will be sent" in cluster.run("qsub", "-m", "e", stdin="true").stderr
+
+
+def test_odd_addresses_and_names_are_refused_or_sent_as_they_stand(cluster):
+    cluster.qmgr("set server mail_subject_fmt = %j")
+    for address in ("a@", "@", "a@b@c"):
+        assert "not a mail address" in cluster.run("qsub", "-M", address, stdin="true").stderr
+    encoded = "=?utf-8?q?a=0ABcc=3A_b?="
+    cluster.qsub("true", "-N", encoded, "-m", "e", "-M", f"{encoded}@x,a@[x,zo\u00eb@example.org")
+    text = mails(cluster, 1)[0].partition("\n")[2]
+    assert text.startswith(f"To: {encoded}@x,\n a@[x,\n zo\u00eb@example.org\nSubject: ")
+    assert message_from_string(text, policy=policy.default)["Subject"] == encoded

@@ -1,5 +1,6 @@
 """The options that qsub and qalter share, checked and put into copies of a job's records."""
 
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -16,6 +17,8 @@ from torsion.wire.requests import Options
 
 _NO_CHECKPOINT = ("n", "none", "u")
 _CHECKPOINT_WORDS = ("c", "s", "enabled", "periodic", "shutdown", "depth", "dir", "interval")
+# To sendmail, what this leaves out would be an option, a program, a file or several addresses.
+_ADDRESS = re.compile(r'(?![-/])(?!.*[|,;:<>()"\\])[^@]+(@[^@]+)?')
 
 
 class Draft:
@@ -192,8 +195,7 @@ class Draft:
                 raise errors.illegal("M", f"it has more than {limits.MAIL_USERS} addresses")
             for address in addresses:
                 check_word("M", address)
-                # To sendmail these would be an option, a program or a file.
-                if address[:1] in "-|/" or not set(address).isdisjoint('|,;:<>()"\\'):
+                if not _ADDRESS.fullmatch(address):
                     raise errors.illegal("M", f"{address!r} is not a mail address")
             self._describe(mail_users=tuple(addresses))
         if points := options.mail_points:

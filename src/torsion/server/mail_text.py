@@ -2,6 +2,7 @@
 
 import re
 from email import policy
+from email.header import Header
 from email.message import EmailMessage
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _HEADLINES = {
     mail.ENDED: ("ended", "Execution terminated"),
     mail.ABORTED: ("aborted", "Aborted by PBS Server "),
 }
-_POLICY = policy.default.clone(max_line_length=998)
+_POLICY = policy.default.clone(max_line_length=998, refold_source="none", utf8=True)
+_LONGEST_PLAIN_SUBJECT = 900
 
 
 class Letter(NamedTuple):
@@ -71,10 +73,19 @@ def compose(cluster: Cluster, entry: Entry, job: Job, spec: Spec, run: Run | Non
         for address in spec.mail_users or (spec.user,)
     ]
     body = filled(server.mail_body_fmt) if server.mail_body_fmt else "\n".join(lines)
+    subject = filled(server.mail_subject_fmt or "PBS JOB %i")
+    return Letter(recipients, as_message(recipients, subject, body))
+
+
+def as_message(recipients: list[str], subject: str, body: str) -> bytes:
+    subject = " ".join(subject.split())
+    if not subject.isascii() or "=?" in subject or len(subject) > _LONGEST_PLAIN_SUBJECT:
+        subject = Header(subject, "utf-8", header_name="Subject").encode()
     message = EmailMessage(_POLICY)
-    message["To"] = ", ".join(recipients)
-    message["Subject"] = " ".join(filled(server.mail_subject_fmt or "PBS JOB %i").split())
+    # Raw, or the library would decode a user's `=?utf-8?q?=0A?=` and fail on odd addresses.
+    message.set_raw("To", ",\n ".join(recipients))
+    message.set_raw("Subject", subject)
     message["Precedence"] = "bulk"
     # To sendmail, a line that is one dot would end the message.
     message.set_content(re.sub(r"(?m)^\.$", ". ", body))
-    return Letter(recipients, message.as_bytes())
+    return message.as_bytes()

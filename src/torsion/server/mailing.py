@@ -65,7 +65,13 @@ class Mailer:
         cluster, job = engine.cluster, engine.store.job(entry.number)
         if job is None or mail.is_off(cluster):
             return
-        letter = compose(cluster, entry, job, engine.spec(job.number), run)
+        job_id, spec = cluster.job_id(job, entry.element), engine.spec(job.number)
+        try:
+            letter = compose(cluster, entry, job, spec, run)
+        except Exception:
+            # It is stored as due, so it would otherwise stop the server at every start.
+            log.exception("no mail about %s: it cannot be worded", job_id)
+            return
         program, failure = cluster.server.sendmail_path or self._found, mail.why_none(cluster)
         if time.time() - entry.at > _STALE_AFTER_S:
             failure = "it is more than a day old"
@@ -77,13 +83,8 @@ class Mailer:
                     await asyncio.sleep(pause_s)
                     failure = await _send(command, letter.message)
         if failure:
-            job_id = cluster.job_id(job, entry.element)
-            log.log(
-                logging.WARNING if program else logging.INFO,
-                "no mail about %s: %s",
-                job_id,
-                failure,
-            )
+            level = logging.WARNING if program else logging.INFO
+            log.log(level, "no mail about %s: %s", job_id, failure)
 
 
 def _search() -> str | None:
