@@ -203,3 +203,17 @@ def test_oversized_submissions_are_refused_by_name(site):
         (["-V"], variables, "larger than 1mb"),
     ):
         assert text in site.run("qsub", *words, stdin="true", env=env).stderr
+
+
+def test_accents_mean_the_same_in_an_ascii_locale(cluster):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    script = "#PBS -N caf\u00e9 -v A=th\u00e9 -o \u00e9t\u00e9 -t 1\u20131\necho $PBS_JOBNAME $A\n"
+    job = cluster.qsub(script, "-W", "block=true", env=ascii_only)
+    assert (cluster.work / "\u00e9t\u00e9-1").read_text() == "caf\u00e9-1 th\u00e9\n"
+    assert (
+        cluster.ok("qselect", "-N", "caf\u00e9-1", env=ascii_only)
+        == job.replace("[]", "[1]") + "\n"
+    )
+    cluster.ok("qmgr", "-c", "set server comment = Zo\u00eb", env=ascii_only)
+    assert "comment = Zo\u00eb\n" in cluster.ok("qmgr", "-c", "print server", env=ascii_only)
+    assert "not UTF-8" in cluster.run("pbsnodes", "-N", "Zo\udceb", HOST).stderr

@@ -1,5 +1,6 @@
 """The values of options that a command can check by itself."""
 
+import os
 import time
 
 from torsion.pbs.errors import illegal
@@ -55,10 +56,19 @@ def umask(text: str) -> int:
     return mask
 
 
+def as_typed(text: str) -> str:
+    """A word as UTF-8 spells it, if it is that, whatever the locale made of its bytes."""
+    try:
+        return os.fsencode(text).decode()
+    except UnicodeError:
+        return text
+
+
 def plain_text(flag: str, text: str) -> str:
     """For names, which unlike paths and variables are not passed on as bytes."""
+    text = as_typed(text)
     if any("\udc80" <= each <= "\udcff" for each in text):
-        raise illegal(flag, f"'{text}' is not UTF-8; save the script as UTF-8")
+        raise illegal(flag, f"'{text}' is not UTF-8; save or type it as UTF-8")
     if text.startswith("<") and text.endswith(">") and text[1:-1].replace("_", "").isalnum():
         raise illegal(flag, f"{text!r} looks like a template that is not filled in")
     return text

@@ -3,6 +3,7 @@
 from torsion.client.thin import Session
 from torsion.commands import documents
 from torsion.commands.command import Command
+from torsion.commands.option_values import plain_text
 from torsion.pbs.errors import PbsError
 
 COMMAND = Command(
@@ -101,9 +102,9 @@ def _check_together(flags: dict[str, str], names: list[str]) -> bool:
 
 
 def _change(session: Session, nodes: dict[str, dict[str, str]], flags: dict[str, str]) -> None:
-    assignments = [("note", "=", flags["N"])] if "N" in flags else []
-    if "A" in flags:
-        assignments.append(("note", "+=", flags["A"]))
+    operators = {"N": "=", "A": "+="}
+    notes = flags.keys() & operators
+    assignments = [("note", operators[it], plain_text(it, flags[it])) for it in notes]
     if flags.keys() & set("ocr"):
         assignments.append(("state", "=", "offline" if "o" in flags else "free"))
     request = {"type": "manage", "verb": "set", "kind": "node", "names": list(nodes)}

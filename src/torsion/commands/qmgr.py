@@ -5,10 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Any
 
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command, say
+from torsion.commands.option_values import as_typed
 from torsion.pbs import qmgr
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
 
@@ -46,7 +48,10 @@ def run() -> None:
 def main(words: list[str]) -> int:
     options, servers = COMMAND.parse(words)
     flags = dict(options)
-    given = [value for letter, value in options if letter == "c"]
+    given = [as_typed(value) for letter, value in options if letter == "c"]
+    if isinstance(sys.stdout, TextIOWrapper):
+        # As its input is, in any locale, or what `print` wrote would not be read back the same.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     from_file = not given and not sys.stdin.isatty()
     interpreter, code = _Interpreter(flags, from_file=from_file), 0
     interpreter.check_servers(servers)

@@ -75,7 +75,8 @@ def main(words: list[str]) -> int:
 
 def _tests(letter: str, value: str) -> list[_Test]:
     if letter in "AN":
-        return [lambda job: job.get("Job_Name" if letter == "N" else "Account_Name") == value]
+        name = values.as_typed(value)
+        return [lambda job: job.get("Job_Name" if letter == "N" else "Account_Name") == name]
     if letter == "h":
         kinds = set(values.letters("h", value, "uosln"))
         return [lambda job: set(job["Hold_Types"]) == kinds]

@@ -7,6 +7,7 @@ import sys
 
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
+from torsion.commands.option_values import as_typed
 from torsion.commands.submission import OPTIONS, UNSUPPORTED, Submission, submit_error
 from torsion.home import Home
 from torsion.pbs import errors, limits
@@ -114,7 +115,7 @@ def _read_script(path: str | None) -> bytes:
 def _default_name(path: str | None) -> str:
     if not path:
         return "STDIN"
-    name = os.path.basename(path)[: limits.NAME_CHARACTERS]
+    name = as_typed(os.path.basename(path))[: limits.NAME_CHARACTERS]
     return "".join([each if each.isprintable() and each != " " else "_" for each in name])
 
 
@@ -122,7 +123,9 @@ def _take_directive(command: Command, submission: Submission, line: int, words: 
     warnings, submission.line = submission.warnings, line
     earlier = len(warnings)
     try:
-        options, stray = command.parse(words)
+        # As if on the command line, so that paths and variables keep their bytes in any locale.
+        given = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
+        options, stray = command.parse(given)
         for letter, value in options:
             if letter == "C":
                 raise errors.UsageError("-C works only on the command line")

@@ -65,8 +65,10 @@ class Submission(JobOptions):
     def take(self, letter: str, value: str) -> None:
         letter = {"J": "t", "E": "" if self.fields["from_msub"] else "n"}.get(letter, letter)
         self._lines[letter] = self.line
+        if letter in ("p", "t"):
+            value = values.as_typed(value).translate(_HYPHENS)
         if letter in job_options.OPTIONS:
-            super().take(letter, value.translate(_HYPHENS) if letter == "p" else value)
+            super().take(letter, value)
         elif letter in _SWITCHES:
             self.fields[_SWITCHES[letter]] = True
         elif letter in ("d", "w"):
@@ -76,7 +78,7 @@ class Submission(JobOptions):
         elif letter in ("q", "T"):
             self.fields["job_type" if letter == "T" else "destination"] = value
         elif letter == "t":
-            self._take_array(value.translate(_HYPHENS))
+            self._take_array(value)
         elif letter == "V":
             self.fields["exported"] = _environment()
         elif letter == "F":
@@ -131,7 +133,7 @@ class Submission(JobOptions):
             "variables": {os.fsencode(name): os.fsencode(value) for name, value in pairs},
             "work_dir": os.fsencode(paths.work_dir),
             "start_dir": os.fsencode(folders.get("d", "")),
-            "submit_args": " ".join(words),
+            "submit_args": values.as_typed(" ".join(words)),
             "inherited_umask": _umask(),
         }
 
