@@ -155,3 +155,12 @@ def test_a_size_on_the_command_line_replaces_the_scripts(cluster):
 
 def test_a_variable_keeps_its_quotes_across_commas(cluster):
     assert cluster.output_of('echo "$JSON"', "-v", 'JSON={"a":1,"b":2}') == '{"a":1,"b":2}\n'
+
+
+def test_an_options_value_is_not_taken_for_a_call_for_help(cluster):
+    assert cluster.output_of('#!/bin/sh\necho "$1"', "-F", "--version") == "--version\n"
+    assert cluster.ok("qsub", "-N", "x", "--help").startswith("usage: ")
+
+
+def test_a_decimal_umask_is_spelled_out(cluster):
+    assert "means 0115" in cluster.run("qsub", "-W", "umask=77", stdin="true").stderr

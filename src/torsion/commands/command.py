@@ -62,11 +62,22 @@ class Command:
     def say(self, text: object) -> None:
         say(self.speaker, text)
 
+    def _without_values(self, words: list[str]) -> list[str]:
+        """In `qsub -F --help`, the help that is wanted is the script's."""
+        takers = {letter for letter, (value, _) in self.options.items() if value}
+        own, remaining = [], iter(words)
+        for word in remaining:
+            own.append(word)
+            short = word.startswith("-") and not word.startswith("--")
+            if short and word[-1] in takers and takers.isdisjoint(word[1:-1]):
+                next(remaining, None)
+        return own
+
     def run(self, main: Callable[[list[str]], int]) -> NoReturn:
         words = sys.argv[1:]
 
         def with_help() -> int:
-            own = words[:1] if self._options_first else words
+            own = words[:1] if self._options_first else self._without_values(words)
             if "--help" in own or "--version" in own:
                 print(self.help() if "--help" in own else VERSION_TEXT)
                 return 0

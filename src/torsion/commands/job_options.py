@@ -132,7 +132,9 @@ class JobOptions:
         elif name in _LISTS:
             self._lists.setdefault(name, []).append(value)
         elif name == "umask":
-            self.fields[name] = values.umask(value)
+            self.fields[name] = mask = values.umask(value)
+            if mask > 7 and not value.startswith("0"):
+                self.warnings.append(f"-W umask={value} has no leading 0, so it means 0{mask:o}")
         elif name == "fault_tolerant":
             self.fields[name] = values.yes_or_no(f"W {name}", value)
         elif name == "job_radix":
