@@ -265,3 +265,9 @@ def test_a_group_list_looks_at_the_jobs_group_unless_it_is_sloppy(network, alice
     network.set("acl_group_sloppy = true")
     alice.qsub("true")
     assert network.bob.run("qsub", stdin="true").returncode == 159
+
+
+def test_an_operator_cannot_send_a_users_output_to_their_own_home(network, alice):
+    job = alice.qsub("true", "-h")
+    assert "use -o and -e" in network.admin.run("qalter", "-k", "oe", job).stderr
+    assert alice.job(job)["Output_Path"] == "head:/home/alice/STDIN.o0"

@@ -223,3 +223,25 @@ def test_qterm_stops_the_server_and_harms_no_job(cluster):
     cluster.up()
     cluster.open_gate()
     assert cluster.wait_for(job)["exit_status"] == "0"
+
+
+def test_qalter_takes_back_joining_keeping_and_extensions(cluster):
+    words = "-h -N a -j oe -o both -W x=NACCESSPOLICY:SINGLEJOB"
+    joined = cluster.qsub("echo out; echo err >&2", *words.split())
+    kept = cluster.qsub("echo out; echo err >&2", "-h", "-N", "b", "-k", "oe", "-e", "named")
+    cluster.ok("qalter", "-j", "n", "-k", "n", "-W", "x=", "-h", "n", joined, kept)
+    assert "Resource_List.naccesspolicy" not in cluster.wait_for(joined)
+    cluster.wait_for(kept)
+    written = {path.name: path.read_text() for path in cluster.work.iterdir()}
+    assert written == {"both": "out\n", "a.e0": "err\n", "b.o1": "out\n", "named": "err\n"}
+
+
+def test_qalter_refuses_what_would_change_nothing_or_too_much(cluster):
+    array = cluster.qsub("true", "-h", "-t", "1-3")
+    for words, text in (
+        (["-t", "", "-h", "n"], "not an index"),
+        (["-t", "1-2"], "say what to change"),
+        (["-W", "block=true"], "only to qsub"),
+    ):
+        assert text in cluster.run("qalter", *words, array).stderr
+    assert cluster.states("-t", array) == "HHH"

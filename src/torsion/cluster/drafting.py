@@ -121,6 +121,8 @@ class Draft:
         dropped = set(resources.SIZING if given.keys() & resources.SIZING else ())
         if given.keys() & {"mem", "pmem"}:
             dropped |= {"mem", "pmem"}.intersection(spec.defaulted)
+        if extensions is not None:
+            dropped |= dialects.extension_resources(spec.extensions or "").keys()
         kept = {name: text for name, text in spec.resources.items() if name not in dropped}
         self._describe(
             resources=kept | given,
@@ -130,6 +132,7 @@ class Draft:
         )
 
     def _take_files(self, options: Options) -> None:
+        self._undo_placing(options)
         join = options.join or self.spec.join
         output = (options.output_host, options.output_path, "o")
         error = (options.error_host, options.error_path, "e")
@@ -155,6 +158,18 @@ class Draft:
         if len(self.spec.stage_in) + len(self.spec.stage_out) > limits.STAGED_PATHS:
             cause = f"at most {limits.STAGED_PATHS} paths can be staged; name a directory"
             raise errors.illegal("W", cause)
+
+    def _undo_placing(self, options: Options) -> None:
+        """`-j` and `-k` work by setting paths, so taking them back must clear those."""
+        spec, keep = self.spec, options.keep
+        if keep and _kept_at_home(keep) and self._caller.user != spec.user:
+            raise errors.illegal("k", "only the job's owner knows their home; use -o and -e")
+        released = _kept_at_home(spec.keep) - _kept_at_home(keep or spec.keep)
+        parted = options.join not in (None, spec.join) and spec.output_path == spec.error_path
+        for stream, path in (("output", spec.output_path), ("error", spec.error_path)):
+            unnamed = path.endswith(f".{stream[0]}{self.job.number}".encode())
+            if (parted and spec.join[1:] == stream[0]) or (unnamed and stream[0] in released):
+                self._describe(**{f"{stream}_path": b""})
 
     def _file_in(self, folder: bytes, letter: str) -> bytes:
         # Cut so that the longest name, with an element's suffix, is still a legal file name.
@@ -212,6 +227,10 @@ class Draft:
             if item.partition("=")[0] not in _CHECKPOINT_WORDS:
                 raise errors.illegal("c", f"{item!r} is not none or {', '.join(_CHECKPOINT_WORDS)}")
         self.warnings.append(f"-c {text}: this version takes no checkpoints, so the job has none")
+
+
+def _kept_at_home(keep: str) -> set[str]:
+    return set() if "d" in keep else set(keep) - {"n"}
 
 
 def check_word(flag: str, text: str) -> None:

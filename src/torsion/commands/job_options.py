@@ -137,6 +137,8 @@ class JobOptions:
                 self.warnings.append(f"-W umask={value} has no leading 0, so it means 0{mask:o}")
         elif name == "fault_tolerant":
             self.fields[name] = values.yes_or_no(f"W {name}", value)
+        elif name in ("block", "interactive"):
+            raise illegal("W", f"{name} can be given only to qsub")
         elif name == "job_radix":
             self.warnings.append("-W job_radix has no effect: the server reaches each node itself")
         else:

@@ -25,7 +25,7 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     options, jobs = COMMAND.parse(words)
-    if not jobs or not options:
+    if not jobs or all(letter == "t" and "%" not in value for letter, value in options):
         raise COMMAND.usage_error("say what to change" if jobs else "name a job")
     changes = JobOptions([])
     for letter, value in options:
@@ -33,7 +33,8 @@ def main(words: list[str]) -> int:
             changes.fields["holds"] = value
         elif letter == "t":
             elements, percent, limit = value.partition("%")
-            changes.fields["elements"] = elements or None
+            # An empty -t, as from an unset variable, must not come to mean every element.
+            changes.fields["elements"] = elements if elements or not percent else None
             changes.fields["slot_limit"] = limit if percent else None
         else:
             changes.take(letter, value)
