@@ -116,3 +116,14 @@ def test_torques_leftover_files_draw_a_notice(cluster):
         assert "server_priv/nodes is not read: a node joins with `torsion join`" in text
         assert "mom_priv/config is not read" in text
         assert "QSUBSLEEP" in text
+
+
+def test_a_servers_name_is_understood_and_another_servers_is_refused(cluster):
+    cluster.qmgr(f"create queue a@{HOST}; set queue @default comment = x; set server comment = y")
+    assert cluster.qmgr(f"print server {HOST}") == cluster.qmgr("print server")
+    assert cluster.qmgr(f"list server {HOST} comment") == f"Server {HOST}\n\tcomment = y\n\n"
+    cluster.qmgr(f"unset server {HOST} comment")
+    for command in ("delete queue a@elsewhere", "set queue @elsewhere comment = z"):
+        assert f"this server is {HOST}" in cluster.run("qmgr", "-c", command).stderr
+    comments = [it for it in cluster.qmgr("print server").splitlines() if "comment" in it]
+    assert sorted(comments) == ["set queue a comment = x", "set queue batch comment = x"]

@@ -32,6 +32,7 @@ COMMAND = Command(
     },
 )
 _FAILED = 2
+_THIS_SERVER = ("", "default", "active")
 _HEADINGS = {
     "queue": "Create queues and set their attributes.",
     "node": "Create nodes and set their properties.",
@@ -131,8 +132,13 @@ class _Interpreter:
         if verb == "help":
             print(COMMAND.summary)
             return
-        if names == [qmgr.EVERY]:
-            names = [each["name"] for each in self._describe(kind, [], [])]
+        if kind != "server":
+            names = self._on_this_server(kind, names)
+        elif verb in ("list", "print", "unset") and assignments:
+            # Only the server's name tells `list server head` from `list server comment`.
+            own = self._describe(kind, [], [])[0]["name"]
+            named = assignments[0].attribute.partition(".")[0] == own.partition(".")[0]
+            assignments = assignments[named:]
         if verb == "active":
             self._activate(kind, names, [each.attribute for each in assignments])
             return
@@ -140,7 +146,15 @@ class _Interpreter:
         if verb in ("list", "print"):
             self._show(verb, kind, names, [each.attribute for each in assignments])
         else:
-            self._change(command._replace(names=names))
+            self._change(qmgr.Command(verb, kind, names, assignments))
+
+    def _on_this_server(self, kind: str, names: list[str]) -> list[str]:
+        parts = [name.partition("@") for name in names]
+        if servers := [server for _, _, server in parts if server not in _THIS_SERVER]:
+            self._describe("server", servers, [])
+        if all(name for name, _, _ in parts):
+            return [name for name, _, _ in parts]
+        return [each["name"] for each in self._describe(kind, [], [])]
 
     def _activate(self, kind: str, names: list[str], servers: list[str]) -> None:
         self._describe(kind, names + servers, [])

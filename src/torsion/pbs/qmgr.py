@@ -8,7 +8,6 @@ from torsion.pbs.errors import UsageError
 from torsion.pbs.options import split_list
 
 _VERBS = ("active", "create", "delete", "list", "print", "set", "unset", "quit", "exit", "help")
-EVERY = "@"  # Stands for all the objects of a kind, as in `set queue @server ...`.
 _KINDS = ("server", "queue", "node")
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.-]*?)\s*([+-]?=)\s*(.*?)\s*", re.DOTALL)
 # For the cases that quotes cannot hold, such as a value with both kinds.
@@ -31,7 +30,7 @@ class Assignment(NamedTuple):
 class Command(NamedTuple):
     verb: str
     kind: str
-    names: list[str]
+    names: list[str]  # Each NAME, NAME@SERVER or, for all of its kind, @SERVER.
     assignments: list[Assignment]
 
 
@@ -68,8 +67,8 @@ def parse_command(text: str) -> Command:
     starts_with_name = bool(rest) and not _ASSIGNMENT.fullmatch(split_list(rest)[0])
     if starts_with_name and kind != "server":
         word, rest = _next_word(re.sub(r"^(\S+,\s+)+", lambda it: "".join(it[0].split()), rest))
-        names = [name for name in (part.partition("@")[0] for part in word.split(",")) if name]
-        names = names or [EVERY]
+        if not (names := [name for name in word.split(",") if name]):
+            raise UsageError(f"Syntax error - name the {kind}")
     elif starts_with_name and verb == "set" and _ASSIGNMENT.fullmatch(_next_word(rest)[1]):
         word, rest = _next_word(rest)
         names = [word]
