@@ -209,3 +209,17 @@ def test_notes_are_set_added_to_and_listed(cluster):
     assert json.loads(cluster.ok("pbsnodes", "-a", "-F", "json"))["nodes"][HOST]["state"] == "free"
     quiet = cluster.run("pbsnodes", "-q", "nosuch")
     assert (quiet.returncode, quiet.stderr) == (1, "")
+
+
+def test_accounting_and_json_hold_odd_words_and_an_elements_own_walltime(cluster):
+    cluster.qmgr("set server extra_resc = session_id")
+    cluster.start_gated("-t", "1", "-N", "a;b", "-l", "walltime=900,session_id=x")
+    cluster.ok("qsub", "-t", "1-2", "-l", "walltime=900", stdin="sleep 600")
+    cluster.wait_for("1[2]", "R")
+    cluster.ok("qalter", "-l", "walltime=600", "1[2]")
+    (job,) = json.loads(cluster.ok("qstat", "-f", "-F", "json", "0"))["Jobs"].values()
+    assert job["Resource_List"]["session_id"] == "x"
+    cluster.ok("qdel", "0", "1[2]")
+    wait_until(lambda: len(cluster.accounting("E")) == 2)
+    ends = {it["jobname"]: it["Resource_List.walltime"] for *_, it in cluster.accounting("E")}
+    assert ends == {"a\\x3bb-1": "00:15:00", "STDIN-2": "00:10:00"}

@@ -8,6 +8,7 @@ from functools import lru_cache
 from torsion import __version__
 from torsion.commands.job_reports import TIMES
 from torsion.pbs.exit_status import DELETED
+from torsion.pbs.text import is_number
 
 XML_START, XML_END = '<?xml version="1.0"?>\n<Data>', "</Data>\n"
 JSON_END = "\n    }\n}\n"
@@ -74,7 +75,8 @@ def _json_value(name: str, value: str) -> object:
     if name in TIMES:
         return time.ctime(int(value))
     numeric = not name.startswith(_VARIABLES) and name.rpartition(".")[2] in _NUMBERS
-    return int(value) if numeric else value
+    # A site's own resource may have one of those names and hold any word.
+    return int(value) if numeric and is_number(value.removeprefix("-")) else value
 
 
 def _nested(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:

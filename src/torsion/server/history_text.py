@@ -20,6 +20,11 @@ _LOG_WORDS = {
 
 
 def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
+    # Readers split a record at every `;`, and a job's name may hold one.
+    return _fields(entry, job, spec, run).replace(";", "\\x3b")
+
+
+def _fields(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     if entry.happening in (Happening.QUEUED, Happening.DELETED):
         return entry.detail
     if run is None or entry.happening not in (Happening.STARTED, Happening.ENDED):
@@ -27,7 +32,9 @@ def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     shape = job.shape
     account = f"account={shape.account} " if shape.account else ""
     account += f"project={spec.project} " if spec.project else ""
-    listed = "".join([f"Resource_List.{name}={value} " for name, value in spec.resources.items()])
+    # qalter can give one element a walltime of its own.
+    own = {"walltime": format_duration(run.walltime_s)} if run.walltime_s else {}
+    listed = "".join([f"Resource_List.{it}={text} " for it, text in (spec.resources | own).items()])
     if "nodes" in spec.resources:
         listed += f"Resource_List.neednodes={spec.resources['nodes']} "
     # Directories such as Active Directory allow spaces in names, and readers split at them.
