@@ -217,3 +217,18 @@ def test_a_listing_shortens_a_long_servers_name_to_an_id_that_works(network):
         assert shown != job
     user.ok("qdel", shown)
     assert user.states(job) == "C"
+
+
+def test_jobs_run_though_short_long_and_reverse_names_disagree(network):
+    head, node = network.head, network.add_host("n1.cluster.example")
+    head.ip("address add 10.77.0.200/24 dev eth0")
+    head.path("/etc/hosts").write_text(
+        f"127.0.1.1 head\n10.77.0.200 head.example.org\n{node.address} other.example.org other\n"
+    )
+    node.path("/etc/hosts").write_text(
+        f"127.0.1.1 n1\n10.77.0.98 head n1.cluster.example\n{head.address} gateway.example.org\n"
+    )
+    node.root.ok("torsion", "join", network.token())
+    for user in (network.alice, node.alice):
+        assert user.output_of("hostname") == "n1.cluster.example\n"
+    assert network.alice.output_of("hostname", "-l", "nodes=n1") == "n1.cluster.example\n"

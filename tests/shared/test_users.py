@@ -271,3 +271,22 @@ def test_an_operator_cannot_send_a_users_output_to_their_own_home(network, alice
     job = alice.qsub("true", "-h")
     assert "use -o and -e" in network.admin.run("qalter", "-k", "oe", job).stderr
     assert alice.job(job)["Output_Path"] == "head:/home/alice/STDIN.o0"
+
+
+def test_failing_look_ups_are_called_temporary_and_queued_jobs_survive(network, node, alice):
+    job = alice.qsub("id -un > ran", "-h")
+    network.admin.ok("torsion", "down")
+    files = [host.path("/etc/passwd") for host in (network.head, node)]
+    whole = files[0].read_text()
+    for path in files:
+        path.write_text(whole.partition("alice")[0])
+    network.admin.up()
+    as_alice = ("setpriv", f"--reuid={USERS['alice']}", "--regid=alice", "--clear-groups")
+    refused = network.admin.run(*as_alice, "qsub", stdin="true")
+    assert (refused.stdout, "this is temporary" in refused.stderr) == ("", True), refused
+    network.admin.ok("qrls", job)
+    wait_until(lambda: "this is temporary" in network.admin.job(job).get("comment", ""))
+    for path in files:
+        path.write_text(whole)
+    assert alice.wait_for(job)["exit_status"] == "0"
+    assert (alice.work / "ran").read_text() == "alice\n"

@@ -8,15 +8,18 @@ from hypothesis import strategies as st
 
 from torsion.cluster import attributes
 from torsion.commands import documents
+from torsion.commands.submission import OPTIONS, Submission
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server
-from torsion.pbs import access, bounds, dialects, qmgr, resources
+from torsion.pbs import access, bounds, dialects, qmgr, resources, streams
 from torsion.pbs.arrays import parse_array
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.directives import clean_script, find_directives
 from torsion.pbs.errors import PbsError
 from torsion.pbs.moments import parse_moment
 from torsion.pbs.signals import parse_signal
+from torsion.pbs.site_config import parse_site_config
+from torsion.pbs.variables import join_variables, split_variables
 
 MOMENTS = st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1))
 PIECES = "1 2 10 - : , % [ ] + = @ . ; | ^ after ok on before array ppn mem gb tasks x set queue"
@@ -125,3 +128,50 @@ def test_any_value_survives_json_and_leaves_xml_well_formed(value):
 )
 def test_access_lists(rules, admitted):
     assert access.admits(rules, "ann", "login1.example.org") is admitted
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        access.parse_rule,
+        access.parse_entry,
+        streams.parse_usecp,
+        lambda text: parse_moment(text, (2026, 1, 1, 0, 0, 0)),
+        lambda text: parse_site_config(text.encode()),
+        lambda text: streams.expand_path(f"/${text}".encode(), b"/", {b"a": b"$a"}),
+    ],
+)
+@given(text=st.text() | NEAR_MISSES)
+def test_any_text_is_understood_or_is_a_value_error_that_says_why(parse, text):
+    try:
+        assert parse(text) is not None
+    except ValueError as error:
+        assert type(error) is ValueError and repr(text) in str(error)
+
+
+ARGUMENTS = st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]))
+
+
+@given(st.sampled_from(sorted(OPTIONS)), ARGUMENTS | NEAR_MISSES)
+def test_any_value_of_any_option_makes_a_request_or_a_message(letter, value):
+    submission = Submission("job", [], from_msub=False)
+    try:
+        submission.take(letter, value)
+        assert submission.whole_request(b"true", [value])
+    except PbsError as error:
+        assert error.text
+
+
+@given(st.dictionaries(st.sampled_from("ABC"), st.text("a ,=#$").map("{}it's".format), min_size=1))
+def test_quoted_variables_in_a_directive_are_read_back_the_same(wanted):
+    text = ",".join(f'{name}="{value}"' for name, value in wanted.items())
+    ((_, (_, value)),) = find_directives(f"#PBS -v {text}\n".encode(), ("#PBS",), [])
+    submission = Submission("job", [], from_msub=False)
+    submission.take("v", value)
+    assert submission.variables == wanted
+
+
+@given(st.dictionaries(st.from_regex(rb"[^=\0]+", fullmatch=True), st.binary()))
+def test_stored_variables_are_read_back_the_same(given):
+    wanted = {name: value.replace(b"\0", b"") for name, value in given.items()}
+    assert split_variables(join_variables(wanted)) == wanted
