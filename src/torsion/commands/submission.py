@@ -171,7 +171,7 @@ def submit_error(error: errors.PbsError) -> errors.PbsError:
 
 def _arguments(text: str) -> list[bytes]:
     try:
-        return [os.fsencode(word) for word in split_words(text, comments=False)]
+        return [os.fsencode(word) for word in split_words(text, directive=False)]
     except ValueError as error:
         raise errors.illegal("F", str(error)) from None
 

@@ -67,10 +67,11 @@ def find_directives(
     return found
 
 
-def split_words(text: str, *, comments: bool = True) -> list[str]:
-    """Splits as a shell would, up to a comment, and expands nothing.
+def split_words(text: str, *, directive: bool = True) -> list[str]:
+    """Splits as a shell would, and expands nothing.
 
-    Quotes around a `name=value`'s value stay when it holds a comma, for the list's own parser.
+    A directive ends at a comment, and keeps the quotes around a `name=value`'s value that holds a
+    comma, for the list's own parser.
     """
     words: list[str] = []
     word: str | None = None
@@ -81,14 +82,14 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
             if word is not None:
                 words.append(word)
             word = None
-        elif comments and character == "#" and word is None:
+        elif directive and character == "#" and word is None:
             break
         elif character in CLOSING_QUOTES:
             closing = text.find(CLOSING_QUOTES[character], position + 1)
             if closing < 0:
                 raise ValueError(f"unmatched {character}")
             quoted = text[position + 1 : closing]
-            if word and word.endswith("=") and "," in quoted:
+            if directive and word and word.endswith("=") and "," in quoted:
                 quoted = f"'{quoted}'" if '"' in quoted else f'"{quoted}"'
             word = (word or "") + quoted
             position = closing
