@@ -149,7 +149,8 @@ class Draft:
         for stream, path in (("output", self.spec.output_path), ("error", self.spec.error_path)):
             if not path:
                 path = self._file_in(self.spec.work_dir.rstrip(b"/") + b"/", stream[0])
-                self._describe(**{f"{stream}_host": self._caller.via, f"{stream}_path": path})
+                host = self._stream_host(stream[0], self.spec.submit_host)
+                self._describe(**{f"{stream}_host": host, f"{stream}_path": path})
         self._describe(
             join=join,
             stage_in=self._staged(options.stage_in),
