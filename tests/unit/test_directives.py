@@ -72,3 +72,14 @@ def test_options_are_read_as_getopt_would():
 
 def test_lists_respect_quotes_and_escapes():
     assert split_list("A='1,2',B=it's,C=3\\,4") == ["A=1,2", "B=it's", "C=3,4"]
+
+
+def test_a_backslash_that_ends_a_comment_swallows_no_directive():
+    script = b"#PBS -q a # as in C:\\\n#PBS -A '#1' \\\n -N b\n"
+    found = find_directives(script, ("#PBS",), [])
+    assert found == [(1, ["-q", "a"]), (2, ["-A", "#1", "-N", "b"])]
+
+
+def test_a_nul_in_a_directive_is_refused_with_its_line():
+    with pytest.raises(PbsError, match="line 2"):
+        find_directives(b"#!/bin/sh\n#PBS -o ~a\0b\n", ("#PBS",), [])

@@ -57,8 +57,10 @@ def find_directives(
         if commands_began:
             warnings.append(f"line {number}: directives after the first command are ignored")
             break
-        while line.endswith(b"\\"):
+        while line.endswith(b"\\") and not _ends_in_a_comment(line):
             line = line[:-1] + next(lines, (0, b""))[1].rstrip().removeprefix(marker)
+        if b"\0" in line:
+            raise PbsError(1, "a directive holds a NUL byte", f"line {number} of the script")
         try:
             words = split_words(line.decode("utf-8", "surrogateescape"))
         except ValueError as error:
@@ -100,6 +102,14 @@ def split_words(text: str, *, directive: bool = True) -> list[str]:
             word = (word or "") + character
         position += 1
     return words if word is None else [*words, word]
+
+
+def _ends_in_a_comment(line: bytes) -> bool:
+    text = line.decode("utf-8", "surrogateescape")
+    try:
+        return split_words(text) == split_words(f"{text}\n more")
+    except ValueError:
+        return False  # The quote may close on the next line.
 
 
 def _plain_dash(word: str, line: int, warnings: list[str]) -> str:
