@@ -57,8 +57,10 @@ def find_directives(
         if commands_began:
             warnings.append(f"line {number}: directives after the first command are ignored")
             break
-        while line.endswith(b"\\"):
+        while line.endswith(b"\\") and not _ends_in_a_comment(line):
             line = line[:-1] + next(lines, (0, b""))[1].rstrip().removeprefix(marker)
+        if b"\0" in line:
+            raise PbsError(1, "a directive holds a NUL byte", f"line {number} of the script")
         try:
             words = split_words(line.decode("utf-8", "surrogateescape"))
         except ValueError as error:
@@ -67,10 +69,11 @@ def find_directives(
     return found
 
 
-def split_words(text: str, *, comments: bool = True) -> list[str]:
-    """Splits as a shell would, up to a comment, and expands nothing.
+def split_words(text: str, *, directive: bool = True) -> list[str]:
+    """Splits as a shell would, and expands nothing.
 
-    Quotes around a `name=value`'s value stay when it holds a comma, for the list's own parser.
+    A directive ends at a comment, and keeps the quotes around a `name=value`'s value that holds a
+    comma, for the list's own parser.
     """
     words: list[str] = []
     word: str | None = None
@@ -81,14 +84,14 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
             if word is not None:
                 words.append(word)
             word = None
-        elif comments and character == "#" and word is None:
+        elif directive and character == "#" and word is None:
             break
         elif character in CLOSING_QUOTES:
             closing = text.find(CLOSING_QUOTES[character], position + 1)
             if closing < 0:
                 raise ValueError(f"unmatched {character}")
             quoted = text[position + 1 : closing]
-            if word and word.endswith("=") and "," in quoted:
+            if directive and word and word.endswith("=") and "," in quoted:
                 quoted = f"'{quoted}'" if '"' in quoted else f'"{quoted}"'
             word = (word or "") + quoted
             position = closing
@@ -99,6 +102,14 @@ def split_words(text: str, *, comments: bool = True) -> list[str]:
             word = (word or "") + character
         position += 1
     return words if word is None else [*words, word]
+
+
+def _ends_in_a_comment(line: bytes) -> bool:
+    text = line.decode("utf-8", "surrogateescape")
+    try:
+        return split_words(text) == split_words(f"{text}\n more")
+    except ValueError:
+        return False  # The quote may close on the next line.
 
 
 def _plain_dash(word: str, line: int, warnings: list[str]) -> str:
