@@ -131,7 +131,7 @@ class Truth:
             queued = sum(job.unfinished for job in jobs)
             running = sum(len(cluster.runs_of.get(job.number, ())) for job in jobs)
             assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
-            assert running == cluster.running.of(name) <= (queue.max_running or running)
+            assert running <= (queue.max_running or running)
         for job in cluster.jobs.values():
             if job.state in (JobState.RUNNING, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"

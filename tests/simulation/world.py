@@ -347,10 +347,12 @@ class World:
             or cluster.stopping
             or cluster.preparing
             or cluster.dependants
-            or cluster.waiting.shapes()
-            or cluster.routing.shapes()
+            or cluster.scheduler.waiting.lines
+            or cluster.scheduler.outside.lines
+            or cluster.scheduler.claims
+            or cluster.setbacks
+            or cluster.routing.lines
             or cluster.queued.of()
-            or cluster.running.of()
             or any(node.parts for node in cluster.nodes.values())
             or any(machine.journal for machine in self.machines.values())
         )

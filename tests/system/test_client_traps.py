@@ -494,7 +494,7 @@ def test_open_ondemands_submission(site):
     words = ["-F", "one two", "-h", "-r", "n", "-M", "ada@localhost", "-m", "be", "-N", "sys/app"]
     words += ["-S", "/bin/bash", "-o", site.work / "out", "-e", site.work / "err", "-q", "batch"]
     words += ["-p", "5", "-A", "lab", "-t", "1-2", "-V", "-j", "oe", "-a", "202001020304.05"]
-    words += ["-v", "TOOL", "-W", f"depend=afterok:{parent}", "-l", "procs=2"]
+    words += ["-v", "TOOL", "-W", f"depend=afterok:{parent}", "-l", "qos=normal,procs=2"]
     array = site.qsub('echo "$2 $TOOL $PBS_NP"', *words, env={"PBS_DEFAULT": HOST, "TOOL": "R"})
     assert site.states(array) == "H"
     site.ok("qrls", array)

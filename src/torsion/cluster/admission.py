@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torsion.cluster import quotas, reasons
+from torsion.cluster import obstacles, quotas
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, Spec
 from torsion.model.request import Shape
@@ -84,11 +84,23 @@ def fitted(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
     among: list[tuple[str, ...]] = [(feature,) for feature in queue.features_required]
     if queue.acl_hosts and not queue.acl_host_enable:
         # As Maui and Moab read it: the list is then of the nodes that the queue's jobs run on.
-        among.append(chunks.with_short_names(queue.acl_hosts))
+        admitted = (name for name in cluster.nodes if access.admits_host(queue.acl_hosts, name))
+        plain = all(map(chunks.NAME.fullmatch, queue.acl_hosts))
+        among.append(
+            chunks.with_short_names(queue.acl_hosts)
+            if plain
+            else tuple(admitted) or queue.acl_hosts
+        )
     request = replace(request, among=(*request.among, *among))
     defaulted = tuple(name for name in listed if name not in asked)
     return Admitted(
-        replace(job.shape, queue=queue.name, request=request),
+        replace(
+            job.shape,
+            queue=queue.name,
+            request=request,
+            qos=listed.get("qos", ""),
+            reservation=listed.get("advres", ""),
+        ),
         replace(spec, resources=listed, defaulted=defaulted),
     )
 
@@ -101,9 +113,12 @@ def check_bounds(cluster: Cluster, admitted: Admitted) -> None:
 
 
 def check_feasible(cluster: Cluster, admitted: Admitted) -> None:
-    """Refuses what no node, up or down, could satisfy."""
+    """Refuses what the policy does not offer, and what no node, up or down, could satisfy."""
     shape, spec = admitted
-    if cluster.nodes and (cause := reasons.why_impossible(cluster, shape.request)):
+    terms = cluster.terms(shape)
+    if terms.refusal:
+        raise errors.refusal(errors.OVER_LIMITS, terms.refusal)
+    if cluster.nodes and (cause := obstacles.why_impossible(cluster, terms.request)):
         if inherited := [it for it in spec.defaulted if it in ("mem", "pmem", "neednodes")]:
             cause += f"; its {inherited[0]} is from the settings of queue {shape.queue}"
         raise errors.refusal(errors.OVER_LIMITS, cause, detail=_NO_FEASIBLE_NODES)

@@ -40,6 +40,10 @@ _ATTRIBUTES = {
     "checkpoint": "Checkpoint",
 }
 _NOT_ATTRIBUTES = ("jobs", "elements", "resources", "output_host", "error_host")
+_OWNERS_ALONE = {
+    *("Variable_List", "Shell_Path_List", "stagein", "stageout"),
+    *("Resource_List.prologue", "Resource_List.epilogue"),
+}
 _WHILE_RUNNING = {
     *(_WALLTIME, "Job_Name", "Hold_Types", "Rerunable", "Priority", "Mail_Points", "Mail_Users"),
     *("Checkpoint", "slot_limit", "kill_delay", "fault_tolerant"),
@@ -53,6 +57,9 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         job = target.job
         active = targets.runs_in(cluster, target, RunPhase.STOPPING)
         _check_alterable(cluster, target, changed)
+        if caller.user != job.shape.user and (powers := changed & _OWNERS_ALONE):
+            cause = f"only its owner may change {min(powers)}, which can make a job run other code"
+            raise errors.refusal(errors.UNAUTHORIZED, cause)
         spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
         draft = Draft(cluster, caller, job, spec)
         if request.name is not None:
@@ -62,6 +69,9 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
             draft.set_variables(split_variables(recalled.variables[job.number]) | request.variables)
         if request.resources or changed & {"x", "node_exclusive"}:
             _refit(cluster, caller, draft, active if _WALLTIME in changed else [])
+        if job.array and job.attempts and draft.spec.resources != spec.resources:
+            earlier = {job.attempts: spec.resources} | spec.earlier_resources
+            draft.spec = structs.replace(draft.spec, earlier_resources=earlier)
         if changed & {"group_list", "Rerunable", "fault_tolerant"}:
             admission.check_access(cluster, draft.job, draft.spec, cluster.queues[job.shape.queue])
         limit = _slot_limit(cluster, job, request.slot_limit)
@@ -109,6 +119,8 @@ def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: Recalled) ->
     for job in pair:
         jobs.leave_lines(cluster, job)
     first.rank, second.rank = second.place_in_line, first.place_in_line
+    if first.eligible_at and second.eligible_at:
+        first.eligible_at, second.eligible_at = second.eligible_at, first.eligible_at
     for job, other in (pair, reversed(pair)):
         detail = f"Job changed places with {cluster.job_id(other)} at request of {caller.title}"
         cluster.record(Happening.NOTED, job, detail)

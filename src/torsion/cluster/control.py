@@ -1,15 +1,16 @@
 """Deleting, holding and releasing jobs."""
 
-from torsion.cluster import jobs, mail, rights, runs, targets
+from torsion.cluster import jobs, mail, rights, runs, setbacks, targets
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster
 from torsion.cluster.targets import Target
+from torsion.model.job import JobState
 from torsion.model.ranges import Ranges
 from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
-from torsion.wire.requests import Delete, Done, Hold
+from torsion.wire.requests import Delete, Done, Hold, Release
 
 HOLD_KINDS = "sou"
 
@@ -50,6 +51,28 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
         if single and targets.runs_in(cluster, target, RunPhase.ACTIVE):
             return f"{job_id} is already running; the hold will apply only if it is requeued"
         return None
+
+    return targets.for_each(cluster, caller, request, recalled, act)
+
+
+def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> Done:
+    permitted = "s" * caller.manager + "o" * caller.operator + "ud"
+    kinds = (request.kinds or permitted).replace("d", "")
+
+    def act(target: Target) -> str | None:
+        job = target.job
+        check_may_hold(caller, kinds)
+        set_holds(target, kinds, held=False)
+        if "d" in (request.kinds or permitted):
+            setbacks.forgive(cluster, job)
+        targets.record(
+            cluster, target, Happening.NOTED, f"Holds released at request of {caller.title}"
+        )
+        jobs.refresh(cluster, job)
+        if job.state is not JobState.HELD:
+            return None
+        cause = "waits for its dependencies" if job.dependent else "has another hold"
+        return f"{cluster.job_id(job, target.element)} still {cause}"
 
     return targets.for_each(cluster, caller, request, recalled, act)
 

@@ -2,7 +2,7 @@
 
 from heapq import heappop
 
-from torsion.cluster import enrolment, jobs, runs, service
+from torsion.cluster import enrolment, jobs, reserving, runs, service, setbacks
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
@@ -35,10 +35,10 @@ def tick(cluster: Cluster) -> None:
         return
     cluster.nodes_checked_at = now
     enrolment.expire(cluster)
-    for number in [number for number, until in cluster.deferred.items() if until <= now]:
-        del cluster.deferred[number]
-        if number in cluster.jobs:
-            jobs.line_up(cluster, cluster.jobs[number])
+    setbacks.bring_back_due(cluster)
+    reserving.expire(cluster)
+    # Priorities, limits on time and reservations all move with the clock.
+    cluster.needs_scheduling |= bool(cluster.scheduler.waiting.lines and cluster.capacity.open)
     lagging_after_s = max(2.0, _MISSED_REPORTS * service.report_every_s(cluster))
     for host in cluster.hosts.values():
         service.wake_if_rested(cluster, host)
@@ -46,6 +46,8 @@ def tick(cluster: Cluster) -> None:
             service.set_lagging(cluster, host, True)
         if host.link is not None and now - host.heard_at > cluster.server.node_check_rate:
             service.drop_link(cluster, host, f"it has been silent for {now - host.heard_at:.0f} s")
+    for node in cluster.nodes.values():
+        service.count_time(cluster, node, elapsed_s)
     for live in list(cluster.preparing.values()):
         _check_preparation(cluster, live)
     _check_silent_nodes(cluster, elapsed_s)

@@ -36,18 +36,14 @@ def is_early(cluster: Cluster, job: Job) -> bool:
 def reshape(cluster: Cluster, job: Job, shape: Shape) -> None:
     """The caller refreshes the job."""
     leave_lines(cluster, job)
-    for tally, count in (
-        (cluster.queued, job.unfinished),
-        (cluster.running, len(cluster.runs_of.get(job.number, ()))),
-    ):
-        tally.add(job.shape, -count)
-        tally.add(shape, count)
+    cluster.queued.add(job.shape, -job.unfinished)
+    cluster.queued.add(shape, job.unfinished)
     _note_room(cluster, job.shape.queue)
     job.shape = cluster.intern(shape)
 
 
 def leave_lines(cluster: Cluster, job: Job) -> None:
-    cluster.waiting.discard(job)
+    cluster.scheduler.withdraw(job)
     cluster.routing.discard(job)
 
 
@@ -61,13 +57,16 @@ def refresh(cluster: Cluster, job: Job) -> None:
     state = _state(cluster, job)
     if state is JobState.WAITING and job.state is not state:
         set_alarm(cluster, job)
-    set_state(job, state)
-    if job.state is JobState.QUEUED and job.eligible_at is None:
+    # Time on hold earns no priority.
+    freed = job.state in (JobState.HELD, JobState.WAITING) or job.eligible_at is None
+    if state is JobState.QUEUED and freed:
         job.eligible_at = cluster.now.wall
+    set_state(job, state)
     line_up(cluster, job)
     cluster.save_job(job)
     if not job.live and job.number in cluster.jobs:
         del cluster.jobs[job.number]
+        cluster.setbacks.pop(job.number, None)
         for dependency in job.awaits:
             cluster.remove_dependant(dependency.number, dependency.element, job.number)
         announce(cluster, job, None, None)
@@ -86,12 +85,13 @@ def line_up(cluster: Cluster, job: Job) -> None:
         free = not (job.dependent or array.at_limit() or is_early(cluster, job))
         can_start = free and bool(array.ready())
     else:
-        can_start = job.state is JobState.QUEUED and job.number not in cluster.deferred
-    if can_start:
-        cluster.waiting.add(job)
-        cluster.needs_scheduling = True
+        can_start = job.state is JobState.QUEUED
+    if can_start and not cluster.is_set_back(job):
+        cluster.scheduler.enqueue(job)
     else:
-        cluster.waiting.discard(job)
+        cluster.scheduler.withdraw(job)
+    # A job that leaves the line takes its booking with it.
+    cluster.needs_scheduling = True
 
 
 def announce(cluster: Cluster, job: Job, element: int | None, run: Run | None) -> None:

@@ -29,7 +29,8 @@ def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
     warnings = handler(cluster, replace(request, assignments=effective))
     warnings += filter(None, notices.values())
     cluster.needs_scheduling = True
-    cluster.unrouted.clear()
+    if request.kind != "node":
+        cluster.reconsider()
     words = [request.verb, request.kind, *request.names, *map("".join, request.assignments)]
     text = f"{' '.join(words)}, at request of {caller.title}"
     cluster.effects.append(Notice(one_line(text)))
@@ -74,6 +75,12 @@ def _server(cluster: Cluster, request: Manage) -> list[str]:
     if server.next_job_number < old.next_job_number:
         cause = f"ids are never given out twice, so it cannot go below {old.next_job_number}"
         raise errors.refusal(errors.BAD_VALUE, cause, detail="for next_job_number")
+    everywhere: list[Server | Queue] = [server, *cluster.queues.values()]
+    for settings in everywhere:
+        used = {*settings.resources_default, *settings.resources_max}
+        if dropped := used.intersection(old.extra_resc).difference(server.extra_resc):
+            cause = f"{settings.name} still has a default or limit for {min(dropped)}"
+            raise errors.refusal(errors.BAD_VALUE, cause, detail="for extra_resc")
     cluster.server = cluster.changes.server = server
     for host in cluster.hosts.values():
         service.configure(cluster, host)

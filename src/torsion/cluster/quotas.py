@@ -1,10 +1,8 @@
-"""Limits on how many jobs may be queued, and how many may run."""
+"""Limits on how many jobs may be queued."""
 
 from torsion.cluster.state import Cluster
-from torsion.model.request import Shape
 from torsion.model.settings import Queue
 from torsion.pbs import errors
-from torsion.pbs.text import counted
 
 
 class NotNow(errors.PbsError):
@@ -32,23 +30,3 @@ def check_room_on_server(cluster: Cluster, user: str, count: int) -> None:
         detail = f"MSG=total number of current user's jobs exceeds the server limit: user {user}"
         cause = f"the server's max_user_queuable is {limit}"
         raise errors.refusal(errors.USERS_QUEUE_FULL, cause, detail=detail)
-
-
-def why_no_start(cluster: Cluster, shape: Shape) -> str:
-    """Empty if the job's queue and the limits on running jobs let it start."""
-    queue, running = cluster.queues[shape.queue], cluster.running
-    if not queue.started:
-        return f"queue {queue.name} is stopped"
-    for limits, name in ((queue, queue.name), (cluster.server, "")):
-        if limits.max_running and running.of(name) >= limits.max_running:
-            return _at_limit(name, "", "max_running", limits.max_running)
-        if limits.max_user_run and running.of(name, user=shape.user) >= limits.max_user_run:
-            return _at_limit(name, f" for {shape.user}", "max_user_run", limits.max_user_run)
-        if limits.max_group_run and running.of(name, group=shape.group) >= limits.max_group_run:
-            return _at_limit(name, f" for {shape.group}", "max_group_run", limits.max_group_run)
-    return ""
-
-
-def _at_limit(queue: str, whose: str, setting: str, limit: int) -> str:
-    place = f"queue {queue}" if queue else "the server"
-    return f"{place} runs at most {counted(limit, 'job')} at a time{whose} ({setting})"

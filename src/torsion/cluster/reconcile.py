@@ -2,10 +2,9 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import enrolment, runs, service, starting
+from torsion.cluster import enrolment, runs, service, setbacks, starting
 from torsion.cluster.events import CloseLink, Heard, LinkClosed, Notice, Tell
 from torsion.cluster.state import Cluster, LiveNode, Part
-from torsion.model.job import Job
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import exit_status
@@ -67,6 +66,8 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
         text = f"withdrew itself: {one_line(trouble)}" if trouble else "is healthy again"
         cluster.effects.append(Notice(f"node {name} {text}", warning=bool(trouble)))
     node.load, node.reported_wall = report.load, cluster.now.wall
+    if not node.record.submit_only:
+        cluster.capacity.set_load(name, report.load.average)
     if changed or not node.ready:
         node.ready = node.seen = True
         service.review(cluster, node)
@@ -101,23 +102,14 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
 def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> None:
     run, node = part.live.record, part.node
     if end.ending is Ending.FINISHED:
-        node.rest_s = 0 if end.exit_status != exit_status.DELETED else node.rest_s
+        if end.exit_status != exit_status.DELETED and not part.live.began:
+            setbacks.note_good_start(cluster, node, run)
     elif stopped or run.phase is not RunPhase.ACTIVE:
         return
     elif end.ending is Ending.UNWELCOME:
         service.shun(cluster, node, cluster.jobs[run.number].shape.user, end.note)
     elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
-        _after_failed_start(cluster, node, cluster.jobs[run.number], end.note)
-
-
-def _after_failed_start(cluster: Cluster, node: LiveNode, job: Job, why: str) -> None:
-    """The fault may be the user's or the job's, so others get the node first when it wakes."""
-    again = node.resting_until is None and node.failed_job == job.number
-    service.rest(cluster, node, why)
-    service.shun(cluster, node, job.shape.user, why, node.rest_s + 1)
-    node.failed_job = job.number
-    if again and not job.array:
-        cluster.deferred[job.number] = cluster.now.uptime + node.rest_s + 3
+        setbacks.note_failed_start(cluster, node, cluster.jobs[run.number], end.note)
 
 
 def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
@@ -125,7 +117,8 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
     part.answered = True
     if status.session and part.rank == 0 and run.launched:
         if not live.began:
-            part.node.rest_s = 0
+            for each in live.parts.values():
+                setbacks.note_good_start(cluster, each.node, run)
         walltime_s = status.usage.walltime_s if status.usage else 0.0
         starting.note_begun(cluster, live, status.session, walltime_s)
     runs.note_usage(part, status.usage)

@@ -11,8 +11,10 @@ from torsion.wire.requests import Done, Move
 
 def candidates(cluster: Cluster) -> list[int]:
     """Oldest first, the head of each line that is not known to be stuck."""
-    shapes = (shape for shape in cluster.routing.shapes() if shape not in cluster.unrouted)
-    return [number for _, number in sorted(filter(None, map(cluster.routing.first, shapes)))]
+    heads = (
+        it.head for shape, it in cluster.routing.lines.items() if shape not in cluster.unrouted
+    )
+    return [job.number for job in sorted(heads, key=lambda job: job.place_in_line)]
 
 
 def try_route(cluster: Cluster, event: Routable) -> None:

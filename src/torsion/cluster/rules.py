@@ -8,14 +8,15 @@ from msgspec import msgpack
 
 from torsion.cluster import (
     alteration,
+    configuring,
     control,
     deadlines,
     dependencies,
     enrolment,
     jobs,
     management,
-    quotas,
     reconcile,
+    reserving,
     routing,
     service,
     starting,
@@ -41,7 +42,8 @@ from torsion.model.records import Snapshot
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.ids import JobRef, parse_id, split_range
-from torsion.scheduler import first_fit
+from torsion.scheduler import passes
+from torsion.scheduler.standing import Zone
 from torsion.wire import requests
 from torsion.wire.requests import Change, Problem, Reply
 
@@ -55,12 +57,25 @@ _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
     requests.Signal: steering.signal,
     requests.Rerun: steering.rerun,
     requests.RunNow: steering.run_now,
+    requests.Prioritise: steering.prioritise,
+    requests.Release: control.release,
 }
 
 
-def recover(snapshot: Snapshot, now: Now) -> Cluster:
-    cluster = Cluster(snapshot.server, now)
-    cluster.queues = {queue.name: queue for queue in snapshot.queues}
+_OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
+    requests.Manage: management.manage,
+    requests.MakeToken: enrolment.make_token,
+    requests.RevokeToken: enrolment.revoke_token,
+    requests.Configure: configuring.configure,
+    requests.Reserve: reserving.reserve,
+    requests.Unreserve: reserving.release,
+}
+
+
+def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
+    cluster = Cluster(snapshot.server, snapshot.configuration, snapshot.ledgers, zone, now)
+    cluster.queues.update({queue.name: queue for queue in snapshot.queues})
+    cluster.scheduler.reservations = {it.name: it for it in snapshot.reservations}
     cluster.tokens = {token.name: token for token in snapshot.tokens}
     for node in snapshot.nodes:
         service.define(cluster, node)
@@ -70,6 +85,7 @@ def recover(snapshot: Snapshot, now: Now) -> Cluster:
         jobs.line_up(cluster, job)
     for run in snapshot.runs:
         starting.adopt(cluster, run)
+    cluster.scheduler.catch_up(now.wall)
     return cluster
 
 
@@ -95,16 +111,16 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
 def close_batch(cluster: Cluster, now: Now) -> Batch:
     """Schedules once for all the batch's events, so a job starts in the commit that allows it."""
     cluster.now = now
+    scheduler = cluster.scheduler
     if cluster.needs_scheduling and cluster.server.scheduling:
-        starts = first_fit.starts(
-            cluster.waiting,
-            cluster.capacity,
-            may_start=lambda shape: not quotas.why_no_start(cluster, shape),
-            queue_priority=lambda shape: cluster.queues[shape.queue].priority or 0,
-        )
-        for number, allotments in starts:
-            starting.start(cluster, cluster.jobs[number], allotments)
+        for job, allotments in passes.starts(scheduler, now.wall, cluster.save_job):
+            starting.start(cluster, job, allotments)
     cluster.needs_scheduling = False
+    # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
+    if cluster.changes.tidying:
+        scheduler.fairshare.forget_idle(now.wall)
+    if scheduler.fairshare.changed and (scheduler.policy.fairshare or cluster.changes.tidying):
+        cluster.changes.ledgers = scheduler.fairshare.take_changes()
     return cluster.take_batch()
 
 
@@ -142,10 +158,6 @@ def _change(cluster: Cluster, event: Asked) -> Reply:
     request = event.request
     if event.shortage:
         raise errors.refusal(errors.SYSTEM, event.shortage)
-    if isinstance(request, requests.Manage):
-        return management.manage(cluster, event.caller, request)
-    if isinstance(request, requests.MakeToken):
-        return enrolment.make_token(cluster, event.caller, request)
-    if isinstance(request, requests.RevokeToken):
-        return enrolment.revoke_token(cluster, event.caller, request)
+    if change := _OF_THE_CLUSTER.get(type(request)):
+        return change(cluster, event.caller, request)
     return _ON_JOBS[type(request)](cluster, event.caller, request, event.recalled)

@@ -152,7 +152,7 @@ def _order_stops(cluster: Cluster, live: LiveRun) -> None:
 def _release(cluster: Cluster, part: Part) -> None:
     live, run = part.live, part.live.record
     del live.parts[part.rank], part.node.parts[cluster.run_id(run)]
-    cluster.capacity.release(run.allotments[part.rank])
+    cluster.scheduler.release(live.claim, part.rank)
     cluster.needs_scheduling = True
     if live.parts:
         run.released |= Ranges.single(part.rank)
@@ -275,8 +275,10 @@ def _confirm(cluster: Cluster, run: Run) -> None:
 def _let_go(cluster: Cluster, job: Job, run: Run) -> None:
     """The job no longer waits for word of this run."""
     runs = cluster.runs_of[job.number]
-    del runs[run.element]
-    cluster.running.add(job.shape, -1)
+    claim, now = runs.pop(run.element).claim, cluster.now.wall
+    ended_at, cpu_s = run.outcome.at if run.outcome else now, (run.usage or _NO_USAGE).cpu_s
+    finished = bool(run.outcome and run.result and run.result.ending is Ending.FINISHED)
+    cluster.scheduler.finish(claim, now, ended_at, cpu_s, typical=finished)
     cluster.needs_scheduling = True
     if not runs:
         del cluster.runs_of[job.number]

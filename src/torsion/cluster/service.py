@@ -78,6 +78,27 @@ def review(cluster: Cluster, node: LiveNode) -> None:
         cluster.needs_scheduling = True
 
 
+def mauis_state(cluster: Cluster, node: LiveNode) -> str:
+    if not node.in_service:
+        return "Down" if not node.well else "Draining" if node.parts else "Drained"
+    return (
+        "Busy"
+        if cluster.capacity.rooms[node.record.name].full
+        else "Running"
+        if node.parts
+        else "Idle"
+    )
+
+
+def count_time(cluster: Cluster, node: LiveNode, elapsed_s: float) -> None:
+    state = mauis_state(cluster, node)
+    node.in_state_s = node.in_state_s + elapsed_s if state == node.last_state else 0
+    node.last_state = state
+    node.known_s += elapsed_s
+    node.up_s += elapsed_s * (state != "Down")
+    node.active_s += elapsed_s * bool(node.parts)
+
+
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
         cluster.effects += (CloseLink(node.link), Notice(f"host {node.record.name} is down: {why}"))
@@ -108,7 +129,17 @@ def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float = _
         text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
         cluster.effects.append(Notice(text, warning=True))
     node.shunned[user] = (cluster.now.uptime + for_s, why)
-    cluster.capacity.rooms[node.record.name].shunned.add(user)
+    cluster.capacity.set_shunned(node.record.name, user, True)
+
+
+def clear(cluster: Cluster, node: LiveNode, user: str) -> None:
+    """Ends a rest that turns out to have been for a job's fault."""
+    node.rest_s = 0
+    if node.resting_until is not None:
+        node.resting_until = cluster.now.uptime
+    if user in node.shunned:
+        node.shunned[user] = (cluster.now.uptime, "")
+    wake_if_rested(cluster, node)
 
 
 def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
@@ -118,5 +149,5 @@ def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
         review(cluster, node)
     for user in [user for user, (until, _) in node.shunned.items() if until <= now]:
         del node.shunned[user]
-        cluster.capacity.rooms[node.record.name].shunned.discard(user)
+        cluster.capacity.set_shunned(node.record.name, user, False)
         cluster.needs_scheduling = True

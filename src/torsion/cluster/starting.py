@@ -5,6 +5,7 @@ from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.model.run import Allotment, Run, RunPhase
+from torsion.scheduler.state import Claim
 from torsion.wire.link import Amend, Go, Start
 
 
@@ -35,7 +36,8 @@ def start(
         launched=len(allotments) == 1,
         walltime_s=job.shape.request.walltime_s,
     )
-    live = adopt(cluster, run)
+    live = _enter(cluster, run)
+    cluster.scheduler.begin(live.claim, job.shape, now)
     cluster.save_run(run)
     cluster.record(Happening.STARTED, run)
     jobs.refresh(cluster, job)
@@ -44,16 +46,23 @@ def start(
 
 
 def adopt(cluster: Cluster, run: Run) -> LiveRun:
-    """Takes the run's slots, and enters it wherever its phase belongs."""
-    live, run_id = LiveRun(run, phase_since=cluster.now.uptime), cluster.run_id(run)
+    """Takes up a run that an earlier server began."""
+    live = _enter(cluster, run)
+    shape = None if run.phase is RunPhase.DISOWNED else cluster.jobs[run.number].shape
+    cluster.scheduler.resume(live.claim, shape, list(live.parts), cluster.now.wall)
+    return live
+
+
+def _enter(cluster: Cluster, run: Run) -> LiveRun:
+    """Enters the run wherever its phase belongs."""
+    claim = Claim(run.number, run.element, run.allotments, run.started_at, run.walltime_s)
+    live, run_id = LiveRun(run, claim, phase_since=cluster.now.uptime), cluster.run_id(run)
     for rank, allotment in enumerate(run.allotments):
         if rank not in run.released:
             node = cluster.nodes[allotment.node]
             node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
-            cluster.capacity.take([allotment])
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
-        cluster.running.add(cluster.jobs[run.number].shape, 1)
     if run.phase is RunPhase.STOPPING:
         cluster.stopping[run_id] = live
     elif run.phase is RunPhase.ACTIVE and not run.launched:
@@ -91,6 +100,7 @@ def order_start(cluster: Cluster, part: Part) -> None:
 
 def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
     live.record.walltime_s = walltime_s
+    cluster.scheduler.amend(live.claim, walltime_s, cluster.now.wall)
     cluster.save_run(live.record)
     for part in live.parts.values():
         order_amendment(cluster, part)

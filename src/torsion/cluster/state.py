@@ -5,14 +5,18 @@ from collections import deque
 from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
+from torsion.cluster.tally import Tally
 from torsion.model.job import Condition, Dependency, Job
+from torsion.model.policy import Configuration, Ledger
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.request import Shape
 from torsion.model.run import Run, RunId, Usage
 from torsion.model.settings import Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
-from torsion.scheduler.capacity import Capacity
-from torsion.scheduler.tally import Tally
+from torsion.scheduler.forecast import Forecast
+from torsion.scheduler.standing import Zone
+from torsion.scheduler.state import Claim, Scheduler
+from torsion.scheduler.terms import Terms
 from torsion.scheduler.waiting import Waiting
 from torsion.wire.link import Load, NodeSettings, ToNode
 
@@ -23,6 +27,7 @@ class LiveRun(Struct, eq=False, gc=False):
     """A run that holds slots. What is not in `record` is learnt again after a restart."""
 
     record: Run
+    claim: Claim
     parts: dict[int, "Part"] = {}  # By rank: those that are not released.
     began_at: float | None = None  # Never before the script really began.
     phase_since: float = 0.0
@@ -75,8 +80,16 @@ class LiveNode(Struct, eq=False):
     resting_until: float | None = None
     rest_s: float = 0.0
     trouble: str = ""
-    failed_job: int | None = None  # The last that it could not start.
+    # Since it last started a job: the last two others that it could not.
+    failed_jobs: tuple[int, ...] = ()
+    starts: int = 0
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
+    # For checknode: its state when last looked at, and how long it has been so, up and busy.
+    last_state: str = ""
+    in_state_s: float = 0.0
+    known_s: float = 0.0
+    up_s: float = 0.0
+    active_s: float = 0.0
 
     @property
     def answering(self) -> bool:
@@ -91,6 +104,17 @@ class LiveNode(Struct, eq=False):
         return self.well and not self.record.offline
 
 
+class Setback(Struct):
+    """A job's failed starts since its last good one."""
+
+    # By node: how many jobs that had started by then.
+    nodes: dict[str, int] = {}
+    failures: int = 0
+    deferrals: int = 0
+    until: float | None = None  # It is out of the line until then.
+    cause: str = ""  # Why it is deferred. Empty if it only lets others try the node first.
+
+
 class Refusal(Struct, frozen=True):
     at: float
     address: str
@@ -98,7 +122,14 @@ class Refusal(Struct, frozen=True):
 
 
 class Cluster:
-    def __init__(self, server: Server, now: Now) -> None:
+    def __init__(
+        self,
+        server: Server,
+        configuration: Configuration,
+        ledgers: dict[str, Ledger],
+        zone: Zone,
+        now: Now,
+    ) -> None:
         self.now = now
         self.server = server
         self.queues: dict[str, Queue] = {}
@@ -114,14 +145,15 @@ class Cluster:
         self.dependants: dict[int, dict[int | None, dict[int, tuple[Condition, ...]]]] = {}
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
         self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
-        self.deferred: dict[int, float] = {}  # Until when, by job.
+        self.setbacks: dict[int, Setback] = {}
         self.alarms: list[tuple[float, int]] = []  # A heap of the times that jobs wait for.
-        self.waiting = Waiting()
+        self.scheduler = Scheduler(configuration, server, self.queues, zone, ledgers)
+        self.capacity = self.scheduler.capacity
+        self.forecast: Forecast | None = None
         self.routing = Waiting()  # The jobs in routing queues.
         self.unrouted: dict[Shape, str] = {}  # Why, for each of those lines that is stuck.
-        self.queued, self.running = Tally(), Tally()  # Unfinished jobs, and those with a run.
+        self.queued = Tally()  # The unfinished jobs.
         self.has_sendmail = True
-        self.capacity = Capacity()
         self.needs_scheduling = True
         self.preparing: dict[RunId, LiveRun] = {}
         self.started_at = self.nodes_checked_at = now.uptime
@@ -134,6 +166,26 @@ class Cluster:
         batch = Batch(self.changes, self.effects)
         self.changes, self.effects = Changes(), []
         return batch
+
+    def reconsider(self) -> None:
+        """After any change of settings."""
+        self.scheduler.server, self.scheduler.stale = self.server, True
+        self.needs_scheduling = True
+        self.unrouted.clear()
+
+    def terms(self, shape: Shape) -> Terms:
+        self.scheduler.catch_up(self.now.wall)
+        return self.scheduler.treatment(shape).terms
+
+    def foresee(self) -> Forecast:
+        self.scheduler.catch_up(self.now.wall)
+        if self.forecast is None or not self.forecast.is_current(self.now.wall):
+            self.forecast = Forecast(self.scheduler, self.now.wall)
+        return self.forecast
+
+    def is_set_back(self, job: Job) -> bool:
+        setback = self.setbacks.get(job.number)
+        return setback is not None and setback.until is not None
 
     def intern(self, shape: Shape) -> Shape:
         if len(self._shapes) > _MOST_INTERNED_SHAPES:

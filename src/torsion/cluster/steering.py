@@ -1,6 +1,8 @@
-"""Acting on runs by hand: qsig, qrerun and qrun."""
+"""Overruling by hand: qsig, qrerun, qrun and setspri."""
 
-from torsion.cluster import jobs, reasons, runs, starting, targets
+from msgspec.structs import replace
+
+from torsion.cluster import jobs, obstacles, runs, starting, targets
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import Target
@@ -13,7 +15,7 @@ from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.placement import place
 from torsion.wire import link
-from torsion.wire.requests import Done, Rerun, RunNow, Signal
+from torsion.wire.requests import Done, Prioritise, Rerun, RunNow, Signal
 
 
 def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> Done:
@@ -72,12 +74,10 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may start a job")
         rooms = _rooms(cluster, request.hosts)
         _check_startable(cluster, target)
-        started = 0
+        started, terms = 0, cluster.terms(job.shape)
         while (position := _next_position(cluster, target)) is not None:
-            allotments = place(
-                job.shape.request, [it for it in rooms if it.is_open], job.shape.user
-            )
-            if allotments is None:
+            allotments = place(terms.request, [it for it in rooms if it.is_open], terms.user)
+            if allotments is None or obstacles.why_none_counted(cluster, terms):
                 break
             targets.record(
                 cluster, target, Happening.NOTED, f"Job Run at request of {caller.title}"
@@ -86,11 +86,28 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
             started += 1
         if not started:
             where = f"it does not fit on {request.hosts} now"
-            cause = where if request.hosts else reasons.why_no_room(cluster, job.shape)
+            cause = obstacles.why_none_counted(cluster, terms) or (
+                where if request.hosts else obstacles.why_no_room(cluster, terms)
+            )
             raise errors.refusal(errors.NO_ROOM, cause)
         if job.array and job.array.waiting & target.positions:
             return f"only {counted(started, 'element')} of {cluster.job_id(job)} could start"
         return None
+
+    return targets.for_each(cluster, caller, request, recalled, act)
+
+
+def prioritise(cluster: Cluster, caller: Caller, request: Prioritise, recalled: Recalled) -> Done:
+    def act(target: Target) -> None:
+        job = target.job
+        if not caller.operator:
+            raise errors.refusal(errors.UNAUTHORIZED, "only an operator may set a system priority")
+        if not target.is_whole:
+            raise errors.refusal(errors.BAD_ARRAY, "an array's elements share one priority")
+        jobs.reshape(cluster, job, replace(job.shape, system_priority=request.priority))
+        detail = f"System priority set to {request.priority} at request of {caller.title}"
+        cluster.record(Happening.NOTED, job, detail)
+        jobs.refresh(cluster, job)
 
     return targets.for_each(cluster, caller, request, recalled, act)
 
@@ -102,7 +119,7 @@ def _reruns(cluster: Cluster, live: LiveRun) -> bool:
 def _check_answering(cluster: Cluster, active: list[LiveRun], advice: str) -> None:
     for node in (part.node for live in active for part in live.parts.values()):
         if not node.answering:
-            cause = f"{node.record.name} is {reasons.why_unwell(cluster, node)}; {advice}"
+            cause = f"{node.record.name} is {obstacles.why_unwell(cluster, node)}; {advice}"
             raise errors.refusal(errors.BAD_STATE, cause)
 
 

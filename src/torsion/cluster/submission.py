@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import admission, dependencies, jobs, quotas
+from torsion.cluster import admission, dependencies, jobs, obstacles, quotas
 from torsion.cluster.drafting import Draft, check_path
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster
@@ -15,6 +15,7 @@ from torsion.pbs import access, errors, limits, units
 from torsion.pbs.arrays import parse_array
 from torsion.pbs.text import one_line
 from torsion.pbs.variables import RUN_VARIABLES
+from torsion.scheduler.terms import has_qoses
 from torsion.wire.requests import Submit, Submitted
 
 _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
@@ -151,4 +152,8 @@ def _doubts(cluster: Cluster, caller: Caller, request: Submit, job: Job) -> list
         doubts.append(f"mem is only {memory} bytes; is a unit such as mb missing?")
     if request.project and caller.manager and cluster.server.shared:
         doubts.append(f"-P names a project, not a proxy user; the job runs as {caller.user}")
+    if job.shape.qos and not has_qoses(cluster.scheduler.policy):
+        doubts.append(f"qos={job.shape.qos} has no effect, because the policy has no QOSCFG")
+    if excess := obstacles.beyond_any_limit(cluster.terms(job.shape)):
+        doubts.append(f"the job cannot start under the present policy: {excess}")
     return doubts

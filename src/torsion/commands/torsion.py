@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from torsion.commands import lifecycle, tokens
+from torsion.commands import lifecycle, policy_options, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
 from torsion.model.settings import MOST_SLOTS
@@ -29,7 +29,11 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     arguments = _parser().parse_args(words)
+    if arguments.command == "simulate":
+        return policy_options.run_simulate(arguments)
     home = Home.find()
+    if arguments.command == "policy":
+        return policy_options.run_policy(home, arguments)
     if arguments.command == "up":
         return lifecycle.up(home, arguments.slots)
     if arguments.command == "down":
@@ -87,6 +91,7 @@ def _parser() -> _Parser:
     commands.add_parser("status", help="show the daemons; exit 0 if all is up, and 3 if not")
     _add_joining(commands.add_parser)
     _add_token(commands.add_parser("token", help="print a token with which a host can join"))
+    policy_options.add(commands.add_parser)
     return parser
 
 

@@ -12,6 +12,8 @@ _FOR_JOBS = (
     *("momctl", "msub", "pbs_tmrsh", "pbsdsh", "pbsnodes", "qalter", "qdel", "qdisable", "qenable"),
     *("qhold", "qmgr", "qmove", "qorder", "qrerun", "qrls", "qrun", "qselect", "qsig", "qstart"),
     *("qstat", "qstop", "qsub", "qterm", "torsion", "tracejob"),
+    *("canceljob", "changeparam", "checkjob", "checknode", "diagnose", "releasehold", "releaseres"),
+    *("sethold", "setres", "setspri", "showbf", "showconfig", "showq", "showres", "showstart"),
 )
 # A job that loads another Python's module sets variables that would break ours.
 _ISOLATION = "-EP"

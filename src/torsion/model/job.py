@@ -131,6 +131,12 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     group_list: str = ""
     umask_given: bool = False
     extensions: str = ""  # From -W x=.
+    # What an array asked for before each qalter, by the last attempt that ran with it.
+    earlier_resources: dict[int, dict[str, str]] = {}
+
+    def resources_of(self, attempt: int) -> dict[str, str]:
+        last = min((it for it in self.earlier_resources if it >= attempt), default=None)
+        return self.resources if last is None else self.earlier_resources[last]
 
 
 class Body(Struct, frozen=True, array_like=True):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torsion.model.job import Job, Spec
+from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.run import Run
 from torsion.model.settings import Node, Queue, Server, Token
 
@@ -47,7 +48,7 @@ class Tidying(NamedTuple):
 
 
 class Changes(Struct):
-    """Records to commit together. A queue, node or token that is None has been deleted."""
+    """Records to commit together. A named record that is None has been deleted."""
 
     jobs: dict[int, Job] = {}
     specs: dict[int, Spec] = {}
@@ -60,6 +61,9 @@ class Changes(Struct):
     queues: dict[str, Queue | None] = {}
     nodes: dict[str, Node | None] = {}
     tokens: dict[str, Token | None] = {}
+    configuration: Configuration | None = None
+    reservations: dict[str, Reservation | None] = {}
+    ledgers: dict[str, Ledger | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
@@ -80,3 +84,6 @@ class Snapshot(NamedTuple):
     tokens: list[Token]
     jobs: Iterable[Job]
     runs: list[Run]
+    configuration: Configuration
+    reservations: list[Reservation]
+    ledgers: dict[str, Ledger]

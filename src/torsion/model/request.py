@@ -36,6 +36,9 @@ class Request(Struct, frozen=True, array_like=True):
     # Names and properties. A node must have one from each of `among`, and none of `avoided`.
     among: tuple[tuple[str, ...], ...] = ()
     avoided: tuple[str, ...] = ()
+    counted: tuple[tuple[str, int], ...] = ()  # Of cluster-wide resources, such as licences.
+    spread: bool = False  # It asked in so many words for a node to each piece.
+    single_user: bool = False  # It shares nodes with its owner's jobs alone.
 
     @property
     def slots(self) -> int:
@@ -57,3 +60,6 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
     priority: int = 0  # Among its owner's jobs.
     kill_delay_s: int | None = None
     fault_tolerant: bool = False
+    qos: str = ""  # Empty for its credentials' default.
+    reservation: str = ""  # The only place where it may run.
+    system_priority: int = 0

@@ -15,6 +15,8 @@ _AFTER = {condition.value: condition for condition in Condition}
 _BEFORE = {name.replace("after", "before"): condition for name, condition in _AFTER.items()}
 _AFTER |= {f"{name}array": condition for name, condition in _AFTER.items()}
 _AFTER["afterstartarray"] = _AFTER.pop("afterarray")
+# Not within brackets, as in `12[1,3-9:2]`.
+_CLAUSES, _IDS = (re.compile(rf"{mark}(?![0-9,:-]{{0,999}}\])") for mark in ",:")
 _COUNTED = re.compile(r"([0-9]+\[\].*?)\[([0-9]{1,15})\](.*)")
 
 
@@ -35,8 +37,8 @@ def parse_depend(text: str, server: str) -> Depend:
     after: list[Term] = []
     before: list[Term] = []
     on = 0
-    for clause in text.split(","):
-        name, *ids = (part.strip() for part in clause.split(":"))
+    for clause in _CLAUSES.split(text):
+        name, *ids = (part.strip() for part in _IDS.split(clause))
         name = name.lower()
         if name == "on":
             if len(ids) != 1 or not is_number(ids[0]):

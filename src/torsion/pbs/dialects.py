@@ -4,7 +4,7 @@ from torsion.pbs import errors
 
 _EXTENSIONS = (
     *("advres", "excludenodes", "feature", "gres", "hostlist", "naccesspolicy", "partition"),
-    "qos",
+    *("qos", "software"),
 )
 _SELECT_KEYS = {"memory": "mem", "gpus": "ngpus"}
 

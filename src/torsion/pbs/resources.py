@@ -14,14 +14,17 @@ TIMES = ("walltime", "cput", "pcput")
 
 # Other batch systems know these, so they deserve a better answer than "no such resource".
 _REFUSED = {
-    **dict.fromkeys(("advres", "partition", "qos"), "is not supported by this version"),
+    "partition": "has no counterpart here; ask for a feature or a queue",
     **dict.fromkeys(("nodect", "procct"), "is worked out from nodes=, procs= or select="),
     **dict.fromkeys(("mpiprocs", "ompthreads"), "belongs in a chunk of select="),
     **dict.fromkeys(("mppnppn", "mppdepth", "mppmem"), "is Cray's; ask for nodes=N:ppn=N,mem=SIZE"),
 }
 _SYNONYMS = {"mppwidth": "procs", "size": "procs"}
-_SHARING = {"shared": False, "singlejob": True, "singletask": True}
-_GPU_GRES = re.compile(r"gpus?(?:[:@+=]([0-9]{1,4}))?", re.IGNORECASE)
+_SHARING = {"shared": False, "singleuser": False, "singlejob": True, "singletask": True}
+_COUNTED = re.compile(
+    r"([A-Za-z_][\w.-]{0,63})(?:[:@+=]([0-9]{1,9})(?![\w.-]))?(?:[,+%;](?!$)|$)", re.ASCII
+)
+_GPU_NAMES = ("gpu", "gpus")
 _MIXED = 4
 _NICEST = 19
 
@@ -44,10 +47,21 @@ def _sharing(text: str) -> str:
     return text.lower()
 
 
-def _gpus_in_gres(text: str) -> int:
-    if not (match := _GPU_GRES.fullmatch(text)):
-        raise ValueError(f"{text!r} is not gpus:COUNT, the only generic resource")
-    return int(match[1] or 1)
+def parse_counted(text: str) -> tuple[tuple[str, int], ...]:
+    """Reads `matlab:2+ansys`, in which a count may also follow `+`, `@` or `=`."""
+    counts: dict[str, int] = {}
+    rest = "".join(text.split())
+    while rest or not counts:
+        if not (match := _COUNTED.match(rest)):
+            raise ValueError(f"{text[:200]!r} is not NAME[:COUNT], or several joined by +")
+        counts[match[1].lower()] = int(match[2] or 1)
+        rest = rest[match.end() :]
+    return tuple(counts.items())
+
+
+def _counted(resources: dict[str, str]) -> dict[str, int]:
+    texts = (resources[name] for name in ("gres", "software") if name in resources)
+    return {name: count for text in texts for name, count in parse_counted(text) if count}
 
 
 def _nice(text: str) -> str:
@@ -66,7 +80,8 @@ def _word(text: str) -> str:
 def _script(text: str) -> str:
     if not text.startswith("/"):
         raise ValueError(f"{text!r} is not an absolute path")
-    return _word(text)
+    _word(text.replace(" ", "_"))
+    return text
 
 
 _NORMALIZERS: dict[str, Callable[[str], str]] = {
@@ -80,7 +95,8 @@ _NORMALIZERS: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(("feature", "neednodes"), _checked_by(chunks.parse_features)),
     **dict.fromkeys(("host", "hostlist", "excludenodes"), _checked_by(chunks.parse_hosts)),
     "naccesspolicy": _sharing,
-    "gres": _checked_by(_gpus_in_gres),
+    **dict.fromkeys(("gres", "software"), _checked_by(parse_counted)),
+    **dict.fromkeys(("advres", "qos"), _word),
     "nice": _nice,
     **dict.fromkeys(("prologue", "epilogue"), _script),
 }
@@ -160,6 +176,9 @@ def to_request(resources: dict[str, str], *, exclusive: bool = False) -> Request
         ),
         among=among,
         avoided=avoided,
+        counted=tuple(it for it in _counted(resources).items() if it[0] not in _GPU_NAMES),
+        spread="scatter" in resources.get("place", ""),
+        single_user=resources.get("naccesspolicy") == "singleuser",
     )
 
 
@@ -203,7 +222,7 @@ def _chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
 def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Chunk, ...]:
     """`-l gpus=N` is for each node of the job."""
     gpus = int(resources.get("gpus") or resources.get("ngpus") or 0)
-    gpus = gpus or _gpus_in_gres(resources.get("gres", "gpus:0"))
+    gpus = gpus or max(_counted(resources).get(name, 0) for name in _GPU_NAMES)
     if not gpus:
         return pieces
     if "procs" in resources:

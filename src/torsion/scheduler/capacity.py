@@ -3,28 +3,56 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
+from torsion.model.policy import Reservation
 from torsion.model.run import Allotment
 from torsion.model.settings import Node
 
-_NAME = attrgetter("name")
+if TYPE_CHECKING:
+    from torsion.scheduler.terms import Terms
+
+_NAME, _END = attrgetter("name"), attrgetter("end")
+
+
+class Span(NamedTuple):
+    """A share of a node for a time: a run's, a waiting job's booking, or a reservation's."""
+
+    end: float
+    start: float
+    slots: int
+    memory_bytes: int = 0
+    gpus: int = 0
+    exclusive: bool = False
+    terms: "Terms | None" = None
+    number: int = -1
+    element: int | None = None
+    reservation: Reservation | None = None
+
+
+class NodeRules(NamedTuple):
+    """What the policy says of one node. A limit of 0 is no limit."""
+
+    single_job: bool = False
+    single_user: bool = False
+    most_jobs: int = 0
+    most_jobs_per_user: int = 0
+    most_load: float = 0.0
+    priority: float = 0.0
+    speed: float = 1.0
+    formula: tuple[tuple[str, float], ...] = (("PRIORITY", 1.0),)
 
 
 class Room:
-    """One node's slots, memory and GPUs. It may be overfull after an admin shrinks it."""
+    """One node's slots, memory and GPUs. It may be overfull after an admin shrinks it.
+
+    A counted resource is a room too, with no `names` and a slot for each licence.
+    """
 
     __slots__ = (
-        *(
-            "free_slots",
-            "gpus",
-            "is_open",
-            "memory_bytes",
-            "monopolised",
-            "name",
-            "names",
-            "shunned",
-        ),
-        *("slots", "taken", "taken_bytes", "taken_gpus"),
+        *("free_slots", "gained_at", "gpus", "in_service", "is_open", "load", "memory_bytes"),
+        *("monopolised", "name", "names", "reserved", "restricts", "rules", "running"),
+        *("running_slots", "shunned", "slots", "taken", "taken_bytes", "taken_gpus", "version"),
     )
 
     def __init__(self, name: str) -> None:
@@ -40,10 +68,39 @@ class Room:
         self.is_open = False
         self.monopolised = False
         self.shunned: set[str] = set()  # Users whose jobs it cannot run for now.
+        self.in_service = False
+        self.load = 0.0
+        self.rules = NodeRules()
+        self.restricts = 0  # How many of its rules and jobs make it matter who shares it.
+        self.running: list[Span] = []  # By their ends.
+        self.running_slots = 0
+        self.reserved: tuple[Span, ...] = ()
+        self.version = 0  # Raised by all that changes what it will have free, and when.
+        self.gained_at = 0  # When, among the cluster's gains, something last became free here.
 
     @property
     def full(self) -> bool:
         return self.monopolised or len(self.taken) >= self.slots
+
+    @property
+    def overloaded(self) -> bool:
+        return 0 < self.rules.most_load <= self.load
+
+    def size(self) -> tuple[frozenset[str], int, int, int | None]:
+        return self.names, self.slots, self.gpus, self.memory_bytes
+
+    def add_run(self, span: Span) -> None:
+        insort(self.running, span, key=_END)
+        self._count(span, 1)
+
+    def remove_run(self, span: Span) -> None:
+        del self.running[self.running.index(span, bisect_left(self.running, span.end, key=_END))]
+        self._count(span, -1)
+
+    def _count(self, span: Span, sign: int) -> None:
+        self.running_slots += sign * span.slots
+        self.restricts += sign * bool(span.terms and span.terms.request.single_user)
+        self.version += 1
 
     def resize(self, node: Node) -> None:
         self.names = frozenset((self.name, self.name.partition(".")[0], *node.properties))
@@ -74,26 +131,49 @@ class Capacity:
         # In service and not full, by name. Placement looks at no others.
         self.open: list[Room] = []
         self.allotments = 0  # How many are taken.
-        self._in_service: set[str] = set()
+        self.gains = 0
+        self.epoch = 0  # Raised by all that may let a job fit that never could.
+        self.resized = True  # Until the scheduler has taken note.
 
     def define(self, node: Node) -> None:
         room = self.rooms.setdefault(node.name, Room(node.name))
+        before = room.size()
         room.resize(node)
+        self.resized |= room.size() != before
         self._review(room)
+
+    def note_gain(self, room: Room, *, lasting: bool = False) -> None:
+        room.gained_at = self.gains = self.gains + 1
+        self.epoch += lasting
+
+    def set_load(self, name: str, load: float) -> None:
+        room = self.rooms[name]
+        overloaded, room.load = room.overloaded, load
+        if overloaded and not room.overloaded:
+            self.note_gain(room, lasting=True)
+
+    def set_shunned(self, name: str, user: str, shunned: bool) -> None:
+        room = self.rooms[name]
+        if shunned:
+            room.shunned.add(user)
+        else:
+            room.shunned.discard(user)
+            self.note_gain(room, lasting=True)
 
     def remove(self, name: str) -> None:
         self.set_in_service(name, False)
         del self.rooms[name]
+        self.resized = True
 
     def set_in_service(self, name: str, in_service: bool) -> None:
-        if in_service:
-            self._in_service.add(name)
-        else:
-            self._in_service.discard(name)
-        self._review(self.rooms[name])
+        room = self.rooms[name]
+        if in_service and not room.in_service:
+            self.note_gain(room, lasting=True)
+        room.in_service = in_service
+        self._review(room)
 
     def in_service(self) -> list[Room]:
-        return [room for name, room in self.rooms.items() if name in self._in_service]
+        return [room for room in self.rooms.values() if room.in_service]
 
     def take(self, allotments: Iterable[Allotment]) -> None:
         for allotment in allotments:
@@ -118,10 +198,11 @@ class Capacity:
         for slot in allotment.slots:
             if slot < room.slots:
                 insort(room.free_slots, slot)
+        self.note_gain(room)
         self._review(room)
 
     def _review(self, room: Room) -> None:
-        is_open = room.name in self._in_service and not room.full
+        is_open = room.in_service and not room.full
         if is_open != room.is_open:
             room.is_open, position = is_open, bisect_left(self.open, room.name, key=_NAME)
             if is_open:

@@ -6,7 +6,8 @@ from torsion.model.request import Chunk, Request
 from torsion.model.run import Allotment
 from torsion.scheduler.capacity import Room
 
-_Has = Callable[[Room, int, int, int], bool]
+# Whether a room has so many slots, bytes and GPUs.
+Has = Callable[[Room, int, int, int], bool]
 
 
 class _Share:
@@ -23,13 +24,27 @@ _NOTHING = _Share(0)
 
 
 def place(request: Request, rooms: Collection[Room], user: str) -> tuple[Allotment, ...] | None:
-    """The first nodes that have room now. Nothing is taken."""
+    """The first nodes that have room now, whatever is planned for them. Nothing is taken."""
 
     def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
         if user in room.shunned or (request.exclusive and room.taken):
             return False
         return room.has_free(slots, memory_bytes, gpus)
 
+    return allot(request, rooms, has)
+
+
+def amounts(
+    request: Request, rooms: Collection[Room], has: Has
+) -> dict[Room, tuple[int, int, int]] | None:
+    """The slots, bytes and GPUs that it would take on each node."""
+    shares = _Fitting(request, rooms, has).shares()
+    if shares is None:
+        return None
+    return {room: (share.slots, share.memory_bytes, share.gpus) for room, share in shares}
+
+
+def allot(request: Request, rooms: Collection[Room], has: Has) -> tuple[Allotment, ...] | None:
     shares = _Fitting(request, rooms, has).shares()
     if shares is None:
         return None
@@ -70,7 +85,7 @@ def memory_by_chunk(request: Request) -> list[int]:
 
 
 class _Fitting:
-    def __init__(self, request: Request, rooms: Collection[Room], has: _Has) -> None:
+    def __init__(self, request: Request, rooms: Collection[Room], has: Has) -> None:
         self._chunks = request.chunks
         self._rooms = allowed(request, rooms)
         self._has = has

@@ -1,54 +1,113 @@
 """Jobs in one line for each shape. A job's place is its number, unless it has swapped."""
 
-from collections.abc import Iterable
-from heapq import heappop, heappush
+from bisect import bisect_left
+from collections.abc import Container, Iterator
+from itertools import islice, repeat
+from operator import attrgetter
 
 from torsion.model.job import Job
 from torsion.model.request import Shape
 
+_PLACE = attrgetter("place_in_line")
 
-class _Line:
-    """A place that is left stays in the heap until it is in the way."""
 
-    __slots__ = ("heap", "members")
+class Line:
+    """An array stands in it once, and counts for each element that could start."""
 
-    def __init__(self) -> None:
-        self.heap: list[int] = []
-        self.members: dict[int, int] = {}  # Job numbers, by place.
+    __slots__ = ("_arrays", "_first", "_jobs", "shape", "size")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.size = 0
+        self._jobs: list[Job] = []
+        self._first = 0  # Those before it have left. Cutting them off each time would be slow.
+        self._arrays: dict[int, int] = {}  # Their sizes, by place.
+
+    @property
+    def head(self) -> Job:
+        return self._jobs[self._first]
+
+    def jobs(self) -> list[Job]:
+        return self._jobs[self._first :]
+
+    def newest(self, known: Container[int]) -> Iterator[Job]:
+        """From the back, up to the first whose number is known."""
+        for position in range(len(self._jobs) - 1, self._first - 1, -1):
+            if self._jobs[position].number in known:
+                return
+            yield self._jobs[position]
+
+    def nth(self, position: int) -> Job | None:
+        return next(islice(self._elements(), position, None), None)
+
+    def ahead_of(self, job: Job) -> int:
+        place = job.place_in_line
+        elements = sum(size - 1 for other, size in self._arrays.items() if other < place)
+        return self._find(place)[0] - self._first + elements
+
+    def holds(self, job: Job) -> bool:
+        return self._find(job.place_in_line)[1]
+
+    def add(self, job: Job) -> None:
+        position, present = self._find(place := job.place_in_line)
+        if not present:
+            self._jobs.insert(position, job)
+            self.size += 1
+        if array := job.array:
+            size = len(array.ready())
+            size = max(1, size if array.limit is None else min(size, array.limit - array.running))
+            self.size += size - self._arrays.get(place, 1)
+            self._arrays[place] = size
+
+    def discard(self, job: Job) -> None:
+        position, present = self._find(job.place_in_line)
+        if not present:
+            return
+        self.size -= self._arrays.pop(job.place_in_line, 1)
+        if position > self._first:
+            del self._jobs[position]
+            return
+        self._first += 1
+        if 8 * self._first > len(self._jobs):
+            del self._jobs[: self._first]
+            self._first = 0
+
+    def _find(self, place: int) -> tuple[int, bool]:
+        jobs = self._jobs
+        if self._first == len(jobs) or jobs[-1].place_in_line < place:
+            return len(jobs), False
+        position = bisect_left(jobs, place, self._first, key=_PLACE)
+        return position, jobs[position].place_in_line == place
+
+    def _elements(self) -> Iterator[Job]:
+        for position in range(self._first, len(self._jobs)):
+            job = self._jobs[position]
+            yield from repeat(job, self._arrays.get(job.place_in_line, 1))
 
 
 class Waiting:
     """A job must be discarded before its shape or its place is changed."""
 
     def __init__(self) -> None:
-        self._lines: dict[Shape, _Line] = {}
+        self.lines: dict[Shape, Line] = {}
 
-    def add(self, job: Job) -> None:
-        line, place = self._lines.get(job.shape), job.place_in_line
-        if line is None:
-            line = self._lines[job.shape] = _Line()
-        if place not in line.members:
-            line.members[place] = job.number
-            heappush(line.heap, place)
+    def __contains__(self, job: Job) -> bool:
+        line = self.lines.get(job.shape)
+        return line is not None and line.holds(job)
 
-    def discard(self, job: Job) -> None:
-        line = self._lines.get(job.shape)
-        if line is None:
-            return
-        line.members.pop(job.place_in_line, None)
-        if not line.members:
-            del self._lines[job.shape]
-        elif len(line.heap) > 2 * len(line.members) + 64:
-            line.heap = sorted(line.members)
+    def add(self, job: Job) -> int:
+        """Returns by how much its line has grown."""
+        line = self.lines.get(job.shape) or self.lines.setdefault(job.shape, Line(job.shape))
+        before = line.size
+        line.add(job)
+        return line.size - before
 
-    def shapes(self) -> Iterable[Shape]:
-        return self._lines.keys()
-
-    def first(self, shape: Shape) -> tuple[int, int] | None:
-        """The place and number of the job at the head of the line."""
-        line = self._lines.get(shape)
-        if line is None:
-            return None
-        while line.heap[0] not in line.members:
-            heappop(line.heap)
-        return line.heap[0], line.members[line.heap[0]]
+    def discard(self, job: Job) -> int:
+        """Likewise."""
+        if (line := self.lines.get(job.shape)) is None:
+            return 0
+        before = line.size
+        line.discard(job)
+        if not line.size:
+            del self.lines[job.shape]
+        return line.size - before

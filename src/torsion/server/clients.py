@@ -13,7 +13,7 @@ from torsion.cluster import rights
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Person, Unknown
 from torsion.pbs import errors
-from torsion.server import describing, listing, tracing
+from torsion.server import describing, listing, surveying, tracing
 from torsion.server.accounting import Accounting
 from torsion.server.callers import Callers, Origin
 from torsion.server.pipeline import Pipeline
@@ -36,6 +36,7 @@ from torsion.wire.requests import (
     Request,
     Retry,
     Send,
+    Survey,
     Terminate,
     Trace,
     Wait,
@@ -108,6 +109,7 @@ class Clients:
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
         self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait]] = {}
+        self._bulk: asyncio.Queue[tuple[Client, Caller, Query]] = asyncio.Queue()
         self._lookups: set[asyncio.Task[None]] = set()
         # For requests that come without a Client.
         self._others: dict[int, Callable[[Reply], None]] = {}
@@ -150,6 +152,14 @@ class Clients:
     def finished(self, news: set[listing.Awaited]) -> None:
         for client, (awaited, caller, request) in list(self._waiting.items()):
             if awaited in news:
+                self._query(client, caller, request)
+
+    async def serve_listings(self) -> None:
+        """One page at a time, whatever the number of listings, so that all else comes between."""
+        while True:
+            client, caller, request = await self._bulk.get()
+            await self._pipeline.lull()
+            if client.number in self._connected:
                 self._query(client, caller, request)
 
     def tick(self) -> None:
@@ -204,6 +214,9 @@ class Clients:
         caller = self._callers.caller(client.origin, person)
         if problem := self._callers.why_refused(client.origin):
             client.reply(problem)
+        elif _is_bulky(request):
+            assert isinstance(request, Query)
+            self._bulk.put_nowait((client, caller, request))
         elif isinstance(request, Query):
             self._query(client, caller, request)
         elif isinstance(person, Unknown):
@@ -246,6 +259,8 @@ class Clients:
                 reply = listing.list_jobs(engine, caller, request, time.time())
             elif isinstance(request, Describe):
                 reply = describing.describe(engine, request, time.time())
+            elif isinstance(request, Survey):
+                reply = surveying.survey(engine.cluster, caller, request)
             elif isinstance(request, ListTokens):
                 reply = describing.tokens(engine.cluster, caller, *self.directions)
             elif isinstance(request, Trace):
@@ -268,3 +283,9 @@ class Clients:
         # Whoever has seen that a job is complete expects to find its record.
         self._accounting.catch_up()
         client.reply(reply)
+
+
+def _is_bulky(request: object) -> bool:
+    if isinstance(request, Survey):
+        return bool(request.resume)
+    return isinstance(request, ListJobs) and request.resume != (0, 0)

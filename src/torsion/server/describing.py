@@ -3,7 +3,7 @@
 from collections import Counter
 
 from torsion import __version__
-from torsion.cluster import attributes, enrolment, reasons, rights
+from torsion.cluster import attributes, enrolment, obstacles, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.management import find_node, find_queue
 from torsion.cluster.state import Cluster, LiveNode
@@ -189,7 +189,7 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
         "note": record.note,
         "gpus": str(record.gpu_count or ""),
         "containment": one_line(record.hardware.containment) if record.hardware else "",
-        "comment": reasons.why_unwell(cluster, node)
+        "comment": obstacles.why_unwell(cluster, node)
         or "; ".join(one_line(why) for _, why in node.shunned.values()),
     }
     shown = dict(shown, **{name: text for name, text in values if name not in shown})

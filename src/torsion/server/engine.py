@@ -21,6 +21,7 @@ from torsion.model.job import Body, Job, Spec
 from torsion.model.records import Changes, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
+from torsion.scheduler.standing import Zone
 from torsion.store.interface import Store
 from torsion.wire.requests import Alter, Change, Move, Reply, Submit
 
@@ -42,9 +43,11 @@ def found_cluster(
 class Engine:
     """After a failed commit its memory is ahead of the store, and it must be replaced."""
 
-    def __init__(self, store: Store, snapshot: Snapshot, now: Now) -> None:
+    def __init__(
+        self, store: Store, snapshot: Snapshot, now: Now, zone: Zone = lambda at: 0
+    ) -> None:
         self.store = store
-        self.cluster = rules.recover(snapshot, now)
+        self.cluster = rules.recover(snapshot, now, zone)
         self.spec = lru_cache(maxsize=256)(store.spec)
         self.content = lru_cache(maxsize=16)(store.content)
         self._committing: Batch | None = None

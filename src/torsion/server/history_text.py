@@ -7,6 +7,7 @@ from torsion.pbs.units import format_duration
 from torsion.server.job_attributes import exec_host
 from torsion.server.job_views import job_name
 
+_SPACE = "\\x20"
 _LOG_WORDS = {
     Happening.QUEUED: "Job queued",
     Happening.STARTED: "Job run",
@@ -34,9 +35,12 @@ def _fields(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     account += f"project={spec.project} " if spec.project else ""
     # qalter can give one element a walltime of its own.
     own = {"walltime": format_duration(run.walltime_s)} if run.walltime_s else {}
-    listed = "".join([f"Resource_List.{it}={text} " for it, text in (spec.resources | own).items()])
-    if "nodes" in spec.resources:
-        listed += f"Resource_List.neednodes={spec.resources['nodes']} "
+    asked = spec.resources_of(run.attempt) | own
+    listed = "".join(
+        [f"Resource_List.{it}={text.replace(' ', _SPACE)} " for it, text in asked.items()]
+    )
+    if "nodes" in asked:
+        listed += f"Resource_List.neednodes={asked['nodes']} "
     # Directories such as Active Directory allow spaces in names, and readers split at them.
     user, group = shape.user.replace(" ", "_"), shape.group.replace(" ", "_")
     start = (

@@ -133,10 +133,10 @@ def resources_used(cluster: Cluster, run: Run) -> list[tuple[str, object]]:
 
 
 def _resource_list(view: View, spec: Spec, *, pro: bool) -> list[tuple[str, object]]:
-    listed: dict[str, object] = {**spec.resources}
-    request = view.job.shape.request
-    if view.run and view.run.walltime_s != request.walltime_s and view.element is not None:
-        listed["walltime"] = format_duration(view.run.walltime_s)
+    run, request = view.run, view.job.shape.request
+    listed: dict[str, object] = {**(spec.resources_of(run.attempt) if run else spec.resources)}
+    if run and view.element is not None and (run.walltime_s or "walltime" in listed):
+        listed["walltime"] = format_duration(run.walltime_s)
     if pro:
         listed = {"nodect": 1, **listed, "ncpus": request.slots}
     return [(f"Resource_List.{name}", value) for name, value in listed.items()]

@@ -14,6 +14,7 @@ from torsion.pbs.variables import format_variables, split_variables
 from torsion.server import job_views
 from torsion.server.engine import Engine
 from torsion.server.job_attributes import elapsed_s, exec_host, full_row, state_letter
+from torsion.server.job_status import StatusRows
 from torsion.server.job_views import View, latest
 from torsion.wire.requests import ListJobs
 
@@ -26,11 +27,14 @@ class Rows:
         self._cluster = engine.cluster
         self._caller = caller
         self._request = request
-        self._specs = {} if request.layout == "brief" else engine.store.specs(numbers)
+        plain = request.layout in ("brief", "schedule", "diagnosis")
+        self._specs = {} if plain else engine.store.specs(numbers)
         self._reasons: dict[Shape, str] = {}
 
     def maker(self) -> Callable[[View], str]:
         layout = self._request.layout
+        if layout in ("schedule", "diagnosis"):
+            return StatusRows(self._cluster, diagnosing=layout == "diagnosis").row
         return {"brief": self._brief, "alternate": self._alternate}.get(layout, self._full)
 
     def _brief(self, view: View) -> str:

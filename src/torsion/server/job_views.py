@@ -73,7 +73,7 @@ def start_count(view: View) -> int:
 
 def hold_types(view: View) -> str:
     """TORQUE shows a dependency as a system hold, and an array's limit as `l`."""
-    holds = _holds(view)
+    holds = holds_of(view)
     if view.job.dependent and "s" not in holds:
         holds = f"s{holds}"
     return holds or ("l" if view.throttled else "n")
@@ -93,7 +93,7 @@ def _if_current(run: Run) -> Run | None:
     return run if run.outcome or run.phase <= RunPhase.STOPPING else None
 
 
-def _holds(view: View) -> str:
+def holds_of(view: View) -> str:
     array = view.job.array
     if array is None:
         return view.job.holds
@@ -113,4 +113,4 @@ def _present_comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> s
         return reasons.about_run(cluster, live) if live else ""
     if view.state is JobState.RUNNING or job.shape.queue not in cluster.queues:
         return ""
-    return reasons.why_waiting(cluster, job, _holds(view), view.throttled, known)
+    return reasons.why_waiting(cluster, job, holds_of(view), view.throttled, known, view.element)

@@ -17,7 +17,9 @@ from torsion.server.job_views import View, view_element, view_job
 from torsion.store.interface import Listed
 from torsion.wire.requests import JobPage, ListJobs, Waited
 
-_PAGE_ROWS = {"brief": 500, "alternate": 200, "full": 100, "document": 100}
+_PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200} | dict.fromkeys(
+    ("full", "document", "diagnosis"), 100
+)
 _PAGE_CHARACTERS = 512 * 1024
 
 # A job's number, and whether it is the whole job or an element.

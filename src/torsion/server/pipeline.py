@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from torsion.cluster.events import Effect, Now
 from torsion.model.records import Changes
@@ -16,6 +17,7 @@ _PROBE_EVERY_S = 0.5
 # A probe is about as large as an ordinary commit, so that its success means something.
 _PROBE_BYTES = 32 * 1024
 _LONGEST_COUNTED_GAP_S = 1.0
+_LONGEST_YIELD_S = 0.05
 _MANY_ALLOTMENTS, _BUSY_COMMIT_EVERY_S = 32, 0.008
 
 
@@ -43,6 +45,8 @@ class Pipeline:
         self.spoiled = False  # The rules raised, so memory cannot be trusted.
         self._work = asyncio.Event()
         self._committer = Committer()
+        self._between_commits = asyncio.Event()
+        self._between_commits.set()
 
     def feed(self, step: Callable[[Engine, Now], None]) -> bool:
         """Runs one step of the rules. False if it was not taken."""
@@ -80,6 +84,14 @@ class Pipeline:
         except StoreError as error:
             self._refuse(error)
 
+    async def lull(self) -> None:
+        """Waits until bulk work would hold up no commit, but never for long."""
+        await asyncio.sleep(0)
+        if not self._between_commits.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_YIELD_S):
+                    await self._between_commits.wait()
+
     async def _linger(self) -> None:
         """While many slots are busy, a fuller batch saves more than the wait costs any one."""
         due_in_s = self._committed_at + _BUSY_COMMIT_EVERY_S - time.monotonic()
@@ -94,7 +106,11 @@ class Pipeline:
         if self.spoiled:
             raise StoreError("the server hit an internal fault; its log has the details")
         if commit := self.engine.close_batch(self.now()):
-            await self._committer.run(commit)
+            self._between_commits.clear()
+            try:
+                await self._committer.run(commit)
+            finally:
+                self._between_commits.set()
             self.commits, self._committed_at = self.commits + 1, time.monotonic()
         perform(self.engine.committed())
 
@@ -121,4 +137,4 @@ class Pipeline:
         snapshot = self.store.load()
         if snapshot is None:
             raise StoreError("the store is empty")
-        return Engine(self.store, snapshot, self.now())
+        return Engine(self.store, snapshot, self.now(), lambda at: time.localtime(at).tm_gmtoff)

@@ -9,7 +9,7 @@ import time
 
 from msgspec import Struct
 
-from torsion.cluster import calls, reasons, service
+from torsion.cluster import calls, obstacles, service
 from torsion.cluster.events import Caller
 from torsion.cluster.targets import named_job
 from torsion.daemon.couriers import Couriers
@@ -118,7 +118,7 @@ class Switchboard:
             asker, subject = f"{caller.user}@{caller.host}", request.subject[:256]
             link.ask(Question(ticket, request.action, request.level, subject, asker), answer)
         else:
-            state = reasons.why_unwell(cluster, host) or "not connected"
+            state = obstacles.why_unwell(cluster, host) or "not connected"
             client.reply(Problem(1, f"it is {state}", "run momctl on the host itself"))
 
     def _end(self, ticket: bytes, reply: Reply) -> None:
@@ -179,4 +179,4 @@ class Switchboard:
             call.rung = True
             link.send(message)
         else:
-            call.why_not = f"{name} is {reasons.why_unwell(cluster, host) or 'not connected'}"
+            call.why_not = f"{name} is {obstacles.why_unwell(cluster, host) or 'not connected'}"

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from msgspec import msgpack
 
 from torsion.model.job import Job, Spec
+from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.records import Changes, Entry, Happening, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Node, Queue, Server, Token
@@ -48,6 +49,7 @@ class SqliteStore:
         if not servers:
             return None
         runs = self._rows("SELECT record FROM runs INDEXED BY live_runs WHERE live")
+        ledgers = self._rows("SELECT name, record FROM objects WHERE kind = 'ledger'")
         return Snapshot(
             servers[0],
             self._objects("queue", Queue),
@@ -55,6 +57,9 @@ class SqliteStore:
             self._objects("token", Token),
             self._live_jobs(),
             [_decode_run(record) for (record,) in runs],
+            next(iter(self._objects("configuration", Configuration)), Configuration()),
+            self._objects("reservation", Reservation),
+            {name: msgpack.decode(record, type=Ledger) for name, record in ledgers},
         )
 
     def prepare(self, changes: Changes) -> Callable[[], None]:

@@ -92,7 +92,12 @@ def _objects(changes: Changes) -> list[Row]:
         rows.append(("server", "", _encode(changes.server)))
     if changes.authority:
         rows.append(("authority", "", changes.authority))
-    named = (("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens))
+    if changes.configuration:
+        rows.append(("configuration", "", _encode(changes.configuration)))
+    named = (
+        *(("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens)),
+        *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
+    )
     for kind, records in named:
         rows += ((kind, name, record and _encode(record)) for name, record in records.items())
     return rows

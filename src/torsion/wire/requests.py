@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from torsion.model.policy import Kind
 from torsion.model.settings import Role
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -124,6 +125,50 @@ class Move(Message):
     elements: str | None = None
 
 
+class Prioritise(Message):
+    """Puts jobs above all whose priority is worked out. 0 undoes that."""
+
+    jobs: list[str]
+    priority: Annotated[int, Meta(ge=0, le=10**6)]
+    elements: str | None = None
+
+
+class Release(Message):
+    """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release."""
+
+    jobs: list[str]
+    kinds: Annotated[str, Meta(pattern=r"^[soud]*\Z")] = ""
+    elements: str | None = None
+
+
+class Configure(Message):
+    """The scheduler's policy. `text` is a whole maui.cfg, one of its lines, a name or a preset."""
+
+    verb: Literal["load", "set", "unset", "reset"]
+    text: Annotated[str, Meta(max_length=2**22)]
+    source: Annotated[str, Meta(max_length=4096)] = ""
+    trial: bool = False  # Only say what would happen.
+
+
+class Reserve(Message):
+    """`hosts` are patterns. With `tasks`, only so many of those that match are taken."""
+
+    hosts: list[str]
+    name: str = ""
+    start: Count | None = None
+    end: Count | None = None
+    duration_s: Count | None = None
+    tasks: Count = 0
+    features: list[str] = []
+    slots: Count = 0
+    access: dict[Kind, list[str]] = {}
+    by_name: bool = False
+
+
+class Unreserve(Message):
+    name: str
+
+
 class Swap(Message):
     """Two jobs' places in line."""
 
@@ -166,7 +211,7 @@ class ListJobs(Message):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
-    layout: Literal["brief", "alternate", "full", "document"] = "brief"
+    layout: Literal["brief", "alternate", "full", "document", "schedule", "diagnosis"] = "brief"
     elements: bool = False
     resume: tuple[Count, Count] = (0, 0)
     users: list[str] = []  # Each is USER or USER@HOST. Empty for all.
@@ -187,6 +232,16 @@ class Describe(Message):
     kind: Literal["server", "queue", "node", "login"]
     names: list[str] = []
     attributes: list[str] = []  # Empty for all.
+
+
+class Survey(Message):
+    """One page of what the scheduler knows. Its lines are those of torsion.wire.schedule."""
+
+    topic: Literal["settings", "nodes", "totals", "reservations", "fairshare", "windows"]
+    names: list[str] = []  # Of nodes. Empty for all.
+    resume: Count = 0
+    # Whom the backfill windows are for, if not for the caller.
+    asker: dict[Kind, str] = {}
 
 
 class Wait(Message):
@@ -230,9 +285,11 @@ class PickUp(Message):
     failure: str = ""
 
 
-JobChange = Alter | Delete | Hold | Signal | Rerun | RunNow | Move
-Change = Submit | JobChange | Swap | Manage | MakeToken | RevokeToken
-Query = ListJobs | ListTokens | Describe | Wait | Trace | Terminate
+JobChange = Alter | Delete | Hold | Signal | Rerun | RunNow | Move | Prioritise | Release
+Change = (
+    Submit | JobChange | Swap | Manage | MakeToken | RevokeToken | Configure | Reserve | Unreserve
+)
+Query = ListJobs | ListTokens | Describe | Wait | Trace | Survey | Terminate
 Call = Reach | Send | Inspect | PickUp
 Request = Change | Query | Call
 
@@ -267,6 +324,7 @@ class Unfiltered(Message):
 class Done(Message):
     problems: list[Problem] = []
     warnings: list[str] = []
+    results: list[str] = []  # What was changed or made, for the command to print.
 
 
 class JobPage(Message):
@@ -275,7 +333,7 @@ class JobPage(Message):
     A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
     nodes, slots, `mem`, memory in bytes, walltime, time elapsed, hosts, comment and place in line.
     A full row is the id, then each attribute's name and value. A document's is the same, with each
-    variable apart and unescaped.
+    variable apart and unescaped. The other two layouts are torsion.wire.schedule's `JobStatus`.
     """
 
     rows: list[str]

@@ -1,0 +1,78 @@
+"""Changes to the scheduler's policy. Each applies whole or not at all."""
+
+from msgspec.structs import replace
+
+from torsion.cluster import rights
+from torsion.cluster.events import Caller, Notice
+from torsion.cluster.state import Cluster
+from torsion.model.policy import Configuration, Setting
+from torsion.pbs import errors
+from torsion.pbs.text import counted, one_line
+from torsion.scheduler.config import language, review
+from torsion.scheduler.config.policy import PRESETS, Policy
+from torsion.wire.requests import Configure, Done
+
+_Result = tuple[Configuration, Done]
+
+
+def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
+    if not request.trial:
+        rights.require(caller, manager=True)
+    verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
+    configuration, done = verbs[request.verb](cluster, caller, request)
+    policy = Policy(configuration)
+    for _, cause in review.contradictions(policy):
+        raise errors.refusal(errors.BAD_VALUE, cause)
+    if not request.trial:
+        cluster.scheduler.policy, cluster.changes.configuration = policy, configuration
+        cluster.reconsider()
+        cluster.effects += (
+            Notice(f"policy: {it}, at request of {caller.title}") for it in done.results
+        )
+    return done
+
+
+def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+    source = one_line(request.source)
+    configuration, remarks = review.load(request.text, source, cluster.queues)
+    settings = counted(len(configuration.settings), "setting")
+    verb = "would load" if request.trial else "loaded"
+    return configuration, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
+
+
+def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+    """What a file would only be told of is an error here, for nothing else was asked."""
+    reading, present = language.read(request.text, ""), cluster.scheduler.policy.configuration
+    if faults := reading.errors + reading.ignored or [(0, "name a setting")] * (
+        not reading.settings
+    ):
+        raise errors.PbsError(1, one_line(faults[0][1]))
+    changed = {
+        key: Setting(it.value, f"set by {caller.title}") for key, it in reading.settings.items()
+    }
+    configuration = replace(present, settings=present.settings | changed)
+    policy = Policy(configuration)
+    for _, cause in review.contradictions(policy):
+        raise errors.PbsError(1, cause)
+    remarks = [it for _, it in reading.remarks]
+    remarks += filter(None, (review.remark_on(policy, key, cluster.queues) for key in changed))
+    results = [f"{key} is {it.value}" for key, it in changed.items()]
+    return configuration, Done(warnings=remarks, results=results)
+
+
+def _unset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+    present = cluster.scheduler.policy.configuration
+    try:
+        keys = language.keys_named(request.text, present.settings)
+    except ValueError as error:
+        raise errors.PbsError(1, one_line(f"{request.text[:200]}: {error}")) from None
+    if not keys or not present.settings.keys() >= set(keys):
+        raise errors.PbsError(1, f"{one_line(request.text[:200])} is not set", "see showconfig")
+    kept = {key: it for key, it in present.settings.items() if key not in keys}
+    return replace(present, settings=kept), Done(results=[f"{key} is unset" for key in keys])
+
+
+def _reset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+    if request.text not in PRESETS:
+        raise errors.refusal(errors.BAD_VALUE, f"the policies are {', '.join(PRESETS)}")
+    return PRESETS[request.text], Done(results=[f"the policy is now {request.text}"])

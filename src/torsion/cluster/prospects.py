@@ -1,0 +1,220 @@
+"""Why the scheduler has not started a job that is free to start, and when it should."""
+
+from math import inf
+
+from torsion.cluster import obstacles
+from torsion.cluster.state import Cluster
+from torsion.model.job import Job
+from torsion.model.ranges import Ranges
+from torsion.model.request import Shape
+from torsion.pbs.ids import format_id
+from torsion.pbs.text import counted
+from torsion.pbs.units import format_duration
+from torsion.scheduler import limits, passes, placement
+from torsion.scheduler.capacity import Room, Span
+from torsion.scheduler.forecast import Forecast, Prospect
+from torsion.scheduler.limits import Work
+from torsion.scheduler.plan import Booking, Plan
+from torsion.scheduler.terms import Terms
+from torsion.scheduler.timeline import keeps_out
+
+ABOUT_TO_START = "it is about to start, unless earlier jobs take the free slots"
+
+
+def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, str]) -> str:
+    """`known` has what was found for other jobs of the same listing."""
+    forecast = cluster.foresee()
+    if job.number in cluster.scheduler.turned_away:
+        return why_blocked(cluster, job)
+    if job.shape not in known:
+        known[job.shape] = why_blocked(cluster, job) or _why_not_now(cluster, forecast, job.shape)
+    prospect = prospect_of(cluster, job, element)
+    parts = (known[job.shape], _who_is_ahead(cluster, job, prospect), _when(cluster, prospect))
+    return "; ".join(filter(None, parts))
+
+
+def prospect_of(cluster: Cluster, job: Job, element: int | None) -> Prospect:
+    earlier = 0
+    if job.array and element is not None:
+        earlier = len(job.array.ready() & Ranges.of([(0, job.array.position(element))]))
+    return cluster.foresee().prospect(job, earlier)
+
+
+def why_blocked(cluster: Cluster, job: Job) -> str:
+    """Empty if the policy lets it compete for nodes."""
+    scheduler, now, terms = cluster.scheduler, cluster.now.wall, cluster.terms(job.shape)
+    if job.number in scheduler.turned_away and (excess := scheduler.idle_excess(terms)):
+        return limits.describe(excess, idle=True)
+    if cause := passes.why_ineligible(
+        scheduler, scheduler.treatment(job.shape), scheduler.wait_s(job, now)
+    ):
+        return cause
+    excess = scheduler.running.excess(
+        terms.limits.running, Work(terms, terms.nodes, now + terms.duration_s), now
+    )
+    return limits.describe(excess) if excess else ""
+
+
+def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
+    """Finds out by adding one constraint after another."""
+    scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
+    rooms, plan = cluster.capacity.open, Plan(scheduler, now)
+    lack = obstacles.why_no_room(cluster, terms) or obstacles.why_none_counted(cluster, terms)
+    if lack:
+        return "; ".join(
+            filter(
+                None, (lack, _reservation_ahead(cluster, terms) or _endless_ahead(cluster, terms))
+            )
+        )
+    if (allotments := plan.allot_now(terms, rooms)) is None:
+        return _what_keeps_it_out(cluster, plan, terms)
+    work = Work(terms, len(allotments), now + terms.duration_s)
+    if excess := scheduler.running.excess(terms.limits.running, work, now):
+        return limits.describe(excess)
+    planned = []
+    for booking in forecast.reserved.bookings:
+        if booking.terms.shape == shape:
+            continue
+        plan.add(booking)
+        if plan.lacking_now(terms) or plan.allot_now(terms, rooms) is None:
+            what, whose = plan.lacking_now(terms) or "slots", _title(cluster, booking)
+            return f"it would hold the free {what} into the time reserved for {whose}{_hint(terms)}"
+        if booking.start < work.end:
+            planned.append(Work(booking.terms, booking.nodes, now + booking.terms.duration_s))
+            if excess := scheduler.running.excess(terms.limits.running, work, now, planned):
+                return f"{limits.describe(excess)}, counting {_title(cluster, booking)}"
+    if forecast.first and forecast.first.shape != shape:
+        if scheduler.policy.backfill == "NONE":
+            return "no job overtakes another (BACKFILLPOLICY NONE)"
+        if not terms.backfills:
+            return f"jobs of the QOS {terms.qos} overtake no other (NOBF)"
+        if depth := scheduler.policy.backfill_depth:
+            return f"backfill tries only {counted(depth, 'job')} behind the first (BACKFILLDEPTH)"
+    return ABOUT_TO_START
+
+
+def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:
+    """From nodes that have enough free."""
+    if terms.shape.reservation:
+        return _why_not_within(cluster, terms)
+    for room in placement.allowed(terms.request, cluster.capacity.open):
+        suits = any(
+            room.names.issuperset(it.names) and room.has_free(it.slots, memory, it.gpus)
+            for it, memory in terms.pieces
+        )
+        if suits and plan.free_now(room, terms)[0] < len(room.free_slots):
+            if span := _first_in_the_way(room, terms, plan.now):
+                return _about(cluster, span, terms, f" on {room.name}")
+            if cause := _node_rule(room, terms):
+                return cause
+    return "it waits for runs that are over their time to be cleared away"
+
+
+def _reservation_ahead(cluster: Cluster, terms: Terms) -> str:
+    """One that will keep the job out of every node that could take it."""
+    if terms.shape.reservation:
+        return _why_not_within(cluster, terms)
+    if not cluster.scheduler.site.reservations:
+        return ""
+    rooms = placement.allowed(terms.request, cluster.capacity.in_service())
+    spans = {room: _first_in_the_way(room, terms, cluster.now.wall) for room in rooms}
+    clear = [room for room, span in spans.items() if not (span and span.exclusive)]
+    if placement.fits_when_idle(terms.request, clear) or len(clear) == len(spans):
+        return ""
+    return _about(cluster, next(it for it in spans.values() if it and it.exclusive), terms, "")
+
+
+def _endless_ahead(cluster: Cluster, terms: Terms) -> str:
+    if terms.memo.hopeless_at != cluster.capacity.epoch:
+        return ""
+    for room in placement.allowed(terms.request, cluster.capacity.in_service()):
+        if room.running and (span := room.running[-1]).end == inf:
+            job_id = format_id(span.number, cluster.server.name, span.element)
+            return (
+                f"no slots are kept idle for it, because job {job_id} has no walltime"
+                " and has run for longer than STARVATIONTIME"
+            )
+    return ""
+
+
+def _first_in_the_way(room: Room, terms: Terms, now: float) -> Span | None:
+    spans = (
+        it for it in room.reserved if keeps_out(it, terms) and it.start < now + terms.duration_s
+    )
+    return min(spans, key=lambda span: span.start, default=None)
+
+
+def _about(cluster: Cluster, span: Span, terms: Terms, where: str) -> str:
+    assert span.reservation is not None
+    name, now = span.reservation.name, cluster.now.wall
+    if span.start > now:
+        begins = f"begins in {format_duration(span.start - now)}"
+        return f"it would run into reservation {name}{where}, which {begins}{_hint(terms)}"
+    ends = f"ends in {format_duration(span.end - now)}" if span.end < inf else "has no end"
+    return f"it has no access to reservation {name}{where}, which {ends}"
+
+
+def _why_not_within(cluster: Cluster, terms: Terms) -> str:
+    name, now = terms.shape.reservation, cluster.now.wall
+    own = [it for it in cluster.scheduler.site.reservations if it.is_called(name)]
+    if not (long_enough := [it for it in own if max(now, it.start) + terms.duration_s <= it.end]):
+        return f"it would not end within reservation {name}{_hint(terms)}"
+    if (start := min(it.start for it in long_enough)) > now:
+        return f"its reservation {name} begins in {format_duration(start - now)}"
+    return f"it waits for room in reservation {name}"
+
+
+def _node_rule(room: Room, terms: Terms) -> str:
+    rules, users = room.rules, [span.terms and span.terms.user for span in room.running]
+    if room.overloaded:
+        return f"the load on {room.name} is {room.load:.1f}, and its MAXLOAD is {rules.most_load:g}"
+    if rules.single_job and users:
+        return f"{room.name} runs one job at a time (SINGLEJOB)"
+    if 0 < rules.most_jobs <= len(users):
+        return f"{room.name} runs at most {counted(rules.most_jobs, 'job')} (NODECFG MAXJOB)"
+    if 0 < rules.most_jobs_per_user <= users.count(terms.user):
+        most = counted(rules.most_jobs_per_user, "job")
+        return f"{room.name} runs at most {most} of one user (NODECFG MAXJOBPERUSER)"
+    if (room.restricts or terms.request.single_user) and set(users) - {terms.user}:
+        return f"{room.name} has another user's job, and they may not share it (SINGLEUSER)"
+    return ""
+
+
+def _hint(terms: Terms) -> str:
+    return (
+        ""
+        if terms.shape.request.walltime_s
+        else ", for it has no walltime (give one with qalter -l walltime=)"
+    )
+
+
+def _title(cluster: Cluster, booking: Booking) -> str:
+    return f"job {cluster.job_id(booking.job)}"
+
+
+def _who_is_ahead(cluster: Cluster, job: Job, prospect: Prospect) -> str:
+    first, scheduler, now = cluster.foresee().first, cluster.scheduler, cluster.now.wall
+    if first is None or first.number == job.number or prospect.reserved or prospect.start == inf:
+        return ""
+    theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)
+    ahead = f"job {cluster.job_id(first)} is first in line"
+    if scheduler.urgency.gives_way(cluster.terms(job.shape)) and first.shape.user != job.shape.user:
+        return f"{ahead}, because {job.shape.user}'s flood of jobs takes turns with others"
+    return (
+        f"{ahead}, with priority {theirs:.0f} against {own:.0f}"
+        if round(theirs) > round(own)
+        else ahead
+    )
+
+
+def _when(cluster: Cluster, prospect: Prospect) -> str:
+    forecast = cluster.foresee()
+    if prospect.start == inf:
+        return ""
+    if forecast.is_open_ended(prospect.start):
+        kept = "nodes are reserved for it, but " * prospect.reserved
+        return f"{kept}its start depends on jobs that have no walltime"
+    left = format_duration(max(0, prospect.start - cluster.now.wall))
+    if prospect.reserved:
+        return f"its start is reserved, within {left}"
+    return f"it should start in {'about ' * prospect.rough}{left}"

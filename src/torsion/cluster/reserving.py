@@ -1,0 +1,139 @@
+"""Administrative reservations: setres and releaseres."""
+
+from itertools import count
+from math import inf
+
+from torsion.cluster import rights
+from torsion.cluster.events import Caller, Notice
+from torsion.cluster.state import Cluster
+from torsion.model.policy import Kind, Reservation
+from torsion.pbs import chunks, errors
+from torsion.pbs.ids import format_id
+from torsion.pbs.text import counted, listed, one_line
+from torsion.scheduler.capacity import Room
+from torsion.scheduler.config import values
+from torsion.scheduler.reservations import access_lists, admits, matching
+from torsion.wire.requests import Done, Reserve, Unreserve
+
+_MOST_RESERVATIONS = 10_000
+_LATEST = 2**35
+
+
+def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
+    """Its results are its name, and then each node with its slots."""
+    rights.require(caller, manager=False)
+    start, end = _times(request, cluster.now.wall)
+    rooms = _rooms(cluster, request, start, end)
+    access, last_resort = access_lists(request.access)
+    if request.by_name and not access:
+        raise errors.PbsError(1, "BYNAME needs an access list, or no job could ever use it")
+    everywhere = request.hosts == ["ALL"] and not request.tasks and not request.features
+    reservation = Reservation(
+        _new_name(cluster, request),
+        start,
+        end,
+        None if everywhere else tuple(room.name for room in rooms),
+        request.slots,
+        access,
+        last_resort,
+        by_name=request.by_name,
+        made_by=caller.title,
+    )
+    _store(cluster, reservation.name, reservation, f"made at request of {caller.title}")
+    shares = [f"{room.name}:{min(request.slots or room.slots, room.slots)}" for room in rooms]
+    return Done(warnings=_clashes(cluster, reservation, rooms), results=[reservation.name, *shares])
+
+
+def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
+    rights.require(caller, manager=False)
+    scheduler, asked = cluster.scheduler, one_line(request.name[:200])
+    names = [name for name, it in scheduler.reservations.items() if it.is_called(request.name)]
+    if not names:
+        scheduler.catch_up(cluster.now.wall)
+        series = next((it.series for it in scheduler.site.reservations if it.is_called(asked)), "")
+        remedy = f"it is a standing one; `torsion policy unset 'SRCFG[{series}]'` ends it"
+        raise errors.PbsError(1, f"cannot locate reservation '{asked}'", remedy if series else "")
+    for name in names:
+        _store(cluster, name, None, f"released at request of {caller.title}")
+    return Done(results=names)
+
+
+def expire(cluster: Cluster) -> None:
+    for reservation in list(cluster.scheduler.reservations.values()):
+        if reservation.end <= cluster.now.wall:
+            _store(cluster, reservation.name, None, "is over")
+
+
+def _store(cluster: Cluster, name: str, reservation: Reservation | None, news: str) -> None:
+    cluster.changes.reservations[name] = reservation
+    if reservation:
+        cluster.scheduler.reservations[name] = reservation
+    else:
+        del cluster.scheduler.reservations[name]
+    cluster.reconsider()
+    cluster.effects.append(Notice(f"reservation {name} {news}"))
+
+
+def _times(request: Reserve, now: float) -> tuple[float, float]:
+    start = now if request.start is None else request.start
+    end = inf if request.duration_s is None else start + request.duration_s
+    if request.end is not None:
+        if request.duration_s is not None:
+            raise errors.PbsError(1, "give an end or a duration, not both")
+        end = request.end
+    if end <= max(start, now):
+        raise errors.PbsError(1, f"it would end before {'it starts' if end <= start else 'now'}")
+    if start > _LATEST or _LATEST < end < inf:
+        raise errors.PbsError(1, "that is too far in the future")
+    return max(start, now), end
+
+
+def _rooms(cluster: Cluster, request: Reserve, start: float, end: float) -> list[Room]:
+    everything = cluster.capacity.rooms.values()
+    try:
+        patterns = values.patterns(" ".join(request.hosts))
+    except ValueError as error:
+        raise errors.PbsError(1, one_line(str(error))) from None
+    for pattern in patterns:
+        if not matching(everything, [pattern]):
+            raise errors.PbsError(1, f"no node matches '{one_line(pattern[:200])}'")
+    if not (rooms := matching(everything, patterns, request.features)):
+        raise errors.PbsError(1, "none of those nodes has all the features")
+    if len(rooms) < request.tasks:
+        raise errors.PbsError(1, f"there are only {counted(len(rooms), 'node')} to choose from")
+
+    def trouble(room: Room) -> tuple[bool, bool, float]:
+        taken = any(span.start < end and start < span.end for span in room.reserved)
+        return taken, not room.in_service, max([start, *(span.end for span in room.running)])
+
+    cluster.scheduler.catch_up(cluster.now.wall)
+    rooms.reverse()  # Of equals, those that jobs are the least likely to be given.
+    chosen = sorted(rooms, key=trouble)[: request.tasks or None]
+    return sorted(chosen, key=lambda room: room.name)
+
+
+def _new_name(cluster: Cluster, request: Reserve) -> str:
+    scheduler = cluster.scheduler
+    stem = request.name or next(iter(request.access.get(Kind.USER, ())), "SYSTEM").rstrip("+-=")
+    if not chunks.NAME.fullmatch(stem):
+        raise errors.PbsError(1, f"'{one_line(stem[:200])}' cannot be a reservation's name")
+    if stem in scheduler.policy.sections.get("SRCFG", ()):
+        raise errors.PbsError(1, f"a standing reservation is called {stem}")
+    if len(scheduler.reservations) >= _MOST_RESERVATIONS:
+        raise errors.PbsError(1, f"there are {_MOST_RESERVATIONS} reservations already")
+    return next(name for it in count() if (name := f"{stem}.{it}") not in scheduler.reservations)
+
+
+def _clashes(cluster: Cluster, reservation: Reservation, rooms: list[Room]) -> list[str]:
+    late = {
+        format_id(span.number, cluster.server.name, span.element): None
+        for room in rooms
+        if not 0 < reservation.slots <= room.slots - room.running_slots
+        for span in room.running
+        if span.end > reservation.start
+        and span.terms
+        and not admits(reservation, span.terms.holders, 0, span.terms.shape.reservation)
+    }
+    return [
+        f"{listed(list(late))} may still be running when it begins; no job is stopped for it"
+    ] * bool(late)

@@ -1,0 +1,23 @@
+"""changeparam: change one of the scheduler's settings."""
+
+from torsion.client.thin import Session
+from torsion.commands import maui, policy
+from torsion.commands.command import Command
+
+COMMAND = Command(
+    "changeparam",
+    "NAME VALUE...",
+    "Sets what one line of a maui.cfg would, as `torsion policy set` does. It is kept.",
+    {},
+    options_first=True,
+)
+
+
+def run() -> None:
+    maui.run(COMMAND, main)
+
+
+def main(words: list[str]) -> int:
+    if len(line := COMMAND.parse(words)[1]) < 2:
+        raise COMMAND.usage_error("give a name and a value")
+    return policy.change(Session(), COMMAND.name, "set", policy.as_line(line))

@@ -1,0 +1,158 @@
+"""What Maui's commands share: their rows, their times and their way of failing."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NoReturn, TypeVar
+
+from msgspec import json
+
+from torsion.client.thin import Session, Unreachable
+from torsion.commands.command import Command
+from torsion.pbs import errors
+from torsion.pbs.text import one_line
+from torsion.wire.schedule import JobStatus, Totals
+
+Row = TypeVar("Row")
+NONE = "[NONE]"
+_DAY_S = 24 * 3600
+_INFINITE_S = 100 * _DAY_S
+
+
+def run(command: Command, main: Callable[[list[str]], int]) -> NoReturn:
+    def in_mauis_words(words: list[str]) -> int:
+        try:
+            return main(words)
+        except errors.UsageError:
+            raise
+        except errors.PbsError as error:
+            return fail(command, error)
+
+    command.run(in_mauis_words)
+
+
+def fail(command: Command, cause: object) -> int:
+    sys.stdout.flush()
+    gap = "  " if command.name in ("checkjob", "showq") else "    "
+    print(
+        f"ERROR:    '{command.name}' failed\nERROR:{gap}{one_line(str(cause))}\n", file=sys.stderr
+    )
+    return 1
+
+
+def parse_flags(command: Command, words: list[str]) -> dict[str, str]:
+    options, operands = command.parse(words)
+    if operands:
+        raise command.usage_error(f"unexpected word '{operands[0]}'")
+    return dict(options)
+
+
+def check_one_of(command: Command, flags: dict[str, str], letters: str) -> str:
+    """The one that was given, if any."""
+    given = [letter for letter in letters if letter in flags]
+    if len(given) > 1:
+        raise command.usage_error(f"-{given[0]} and -{given[1]} do not go together")
+    return "".join(given)
+
+
+def survey_lines(session: Session, topic: str, **fields: object) -> list[str]:
+    pages = session.pages({"type": "survey", "topic": topic, **fields})
+    return [line for page in pages for line in page["lines"]]
+
+
+def survey(session: Session, topic: str, kind: type[Row], **fields: object) -> list[Row]:
+    return list(map(json.Decoder(kind).decode, survey_lines(session, topic, **fields)))
+
+
+def totals(session: Session) -> Totals:
+    return survey(session, "totals", Totals)[0]
+
+
+def jobs(session: Session, layout: str = "schedule", **fields: object) -> Iterator[JobStatus]:
+    """Those that are not complete, unless the fields say otherwise."""
+    request = {"type": "listjobs", "layout": layout, "elements": True, "states": "QHWRE", **fields}
+    decode = json.Decoder(JobStatus).decode
+    for page in session.pages(request):
+        yield from map(decode, page["rows"])
+
+
+def diagnosed(session: Session, job: str) -> list[JobStatus]:
+    """One job, or each element of a range."""
+    unknown = errors.PbsError(1, f"cannot locate job '{job}'")
+    if not job[:1].isdigit():
+        raise unknown
+    try:
+        return list(jobs(session, "diagnosis", target=job, elements=False, states=""))
+    except errors.PbsError as error:
+        raise (
+            unknown if error.code in (errors.UNKNOWN_JOB[0], errors.BAD_JOB_ID[0]) else error
+        ) from None
+
+
+def for_each_job(command: Command, names: list[str], show: Callable[[JobStatus], int]) -> int:
+    session, code = Session(), 0
+    for name in names:
+        try:
+            code |= max(map(show, diagnosed(session, name)), default=0)
+        except Unreachable:
+            raise
+        except errors.PbsError as error:
+            code = fail(command, error)
+    return code
+
+
+def change_jobs(command: Command, request: Mapping[str, object], success: str) -> int:
+    reply = Session().ask(dict(request))
+    for warning in reply["warnings"]:
+        command.say(f"warning: {warning}")
+    for problem in reply["problems"]:
+        fail(command, describe(problem))
+    if not reply["problems"]:
+        print(f"\n{success}")
+    return int(bool(reply["problems"]))
+
+
+def describe(problem: dict[str, object]) -> str:
+    if problem["code"] in (errors.UNKNOWN_JOB[0], errors.BAD_JOB_ID[0]):
+        return f"cannot locate job '{problem['given']}'"
+    return f"job '{problem['given']}': {problem['cause'] or problem['text']}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or seconds >= _INFINITE_S:
+        return "INFINITY"
+    if seconds <= -_INFINITE_S:
+        return "-INFINITY"
+    sign, whole = "-" * (round(seconds) < 0), abs(round(seconds))
+    days, hours, rest = (
+        whole // _DAY_S,
+        whole // 3600 % 24,
+        f"{whole // 60 % 60:02}:{whole % 60:02}",
+    )
+    return f"{sign}{days}:{hours:02}:{rest}" if days else f"{sign}{hours or '00'}:{rest}"
+
+
+def walltime(job: JobStatus) -> str:
+    return duration(job.walltime_s or None)
+
+
+def remaining_s(job: JobStatus, now: float) -> float | None:
+    return (job.started_at or now) + job.walltime_s - now if job.walltime_s else None
+
+
+def date(moment: float) -> str:
+    return time.ctime(moment)[:19]
+
+
+def size(amount: int) -> str:
+    megabytes = amount >> 20
+    return f"{megabytes >> 10}G" if megabytes > 10_000 else f"{megabytes}M"
+
+
+def bracketed(names: list[str]) -> str:
+    return "".join(f"[{name}]" for name in names) or NONE
+
+
+def plural(count: int, noun: str) -> str:
+    """Padded, as Maui's counts are."""
+    return noun + (" " if count == 1 else "s")

@@ -1,0 +1,135 @@
+"""setres: reserve nodes."""
+
+import re
+import time
+
+from torsion.client.thin import Session
+from torsion.commands import maui
+from torsion.commands.command import Command
+from torsion.commands.option_values import as_typed
+from torsion.pbs.errors import illegal
+from torsion.pbs.text import counted
+from torsion.pbs.units import parse_duration
+from torsion.scheduler.config import values
+
+COMMAND = Command(
+    "setres",
+    "NODES...",
+    "Reserves nodes. With no access list it is a maintenance window, for which they drain.\n"
+    "NODES is ALL, names, regular expressions, or TASKS==COUNT for any so many nodes.\n"
+    "A TIME is [HH[:MM[:SS]]][_MO[/DD[/YY]]], YYYY-MM-DD[THH:MM[:SS]], or +DURATION from now.\n"
+    "Lists are joined by colons. It is for operators.",
+    {
+        "s": ("TIME", "the start (now)"),
+        "e": ("TIME", "the end (never)"),
+        "d": ("DURATION", "how long it lasts, as [[[DD:]HH:]MM:]SS"),
+        "n": ("NAME", "its name, to which a number is added"),
+        "f": ("FEATURES", "only nodes that have all of these"),
+        "r": ("PROCS=COUNT", "only so many slots of each node"),
+        "x": ("BYNAME", "only for jobs that name it with -l advres="),
+        "u": ("USERS", "who may use it; NAME- uses it as a last resort"),
+        "g": ("GROUPS", "likewise"),
+        "a": ("ACCOUNTS", "likewise"),
+        "c": ("QUEUES", "likewise"),
+        "q": ("QOSES", "likewise"),
+    },
+    {
+        "p": "there are no partitions",
+        "A": "there is no allocation manager",
+        "E": "reservations may overlap",
+    },
+)
+_KINDS = {"u": "user", "g": "group", "a": "account", "c": "class", "q": "qos"}
+_TASKS = re.compile(r"TASKS *(?:==|>=|=) *([1-9][0-9]{0,8})", re.IGNORECASE)
+_MAUIS = re.compile(
+    r"(?:(\d\d?)(?::(\d\d?)(?::(\d\d?))?)?)?(?:_(\d\d?)(?:/(\d\d?)(?:/(\d\d|\d{4}))?)?)?", re.ASCII
+)
+_ISO = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?)?", re.ASCII)
+_LONGEST_S = 2**34
+
+
+def run() -> None:
+    maui.run(COMMAND, main)
+
+
+def main(words: list[str]) -> int:
+    options, hosts = COMMAND.parse([as_typed(word) for word in words])
+    flags, now = dict(options), time.time()
+    if not hosts:
+        raise COMMAND.usage_error("name the nodes, or ALL")
+    if flags.get("x", "BYNAME").upper() != "BYNAME":
+        raise illegal("x", "the only flag is BYNAME")
+    tasks = next(filter(None, map(_TASKS.fullmatch, hosts)), None)
+    request: dict[str, object] = {
+        "type": "reserve",
+        "hosts": [it for it in hosts if not _TASKS.fullmatch(it)] or ["ALL"],
+        "tasks": int(tasks[1]) if tasks else 0,
+        "name": flags.get("n", ""),
+        "features": list(values.names(flags.get("f", ""))),
+        "access": {
+            kind: list(values.names(flags[it])) for it, kind in _KINDS.items() if it in flags
+        },
+        "by_name": "x" in flags,
+    }
+    letter = ""
+    try:
+        start = parse_moment(flags[letter := "s"], now) if "s" in flags else None
+        request["start"] = start
+        request["end"] = parse_moment(flags[letter := "e"], now, start) if "e" in flags else None
+        request["duration_s"] = _length(flags[letter := "d"]) if "d" in flags else None
+        request["slots"] = values.slots_per_task(flags[letter := "r"]) if "r" in flags else 0
+    except ValueError as error:
+        raise illegal(letter, str(error)) from None
+    reply = Session().ask(request)
+    name, *shares = reply["results"]
+    nodes = [share.rpartition(":") for share in shares]
+    slots = counted(sum(int(count) for _, _, count in nodes), "task")
+    print("reservation created\n\n")
+    print(f"reservation '{name}' created on {counted(len(nodes), 'node')} ({slots})")
+    print("".join(f"{node}:1\n" for node, _, _ in nodes), end="\n\n")
+    for warning in reply["warnings"]:
+        COMMAND.say(f"warning: {warning}")
+    return 0
+
+
+def parse_moment(text: str, now: float, after: int | None = None) -> int:
+    """Without a date it is the next such time, and without a year the next such date."""
+    if text.startswith("+"):
+        return round(now) + _length(text[1:])
+    since = time.localtime(after or now)
+    if iso := _ISO.fullmatch(text):
+        year, month, day, *clock = map(int, iso.groups("0"))
+        dates = [(year, month, day)]
+    elif (match := _MAUIS.fullmatch(text)) and text:
+        *clock, month, day, year = (int(it or -1) for it in match.groups())
+        clock, day = [max(0, it) for it in clock], 1 if day < 0 else day
+        if month < 0:
+            tomorrow = time.localtime(time.mktime((*since[:2], since[2] + 1, 12, 0, 0, 0, 0, -1)))
+            dates = [since[:3], tomorrow[:3]]
+        else:
+            years = [year + 2000 * (year < 100)] if year >= 0 else [since[0], since[0] + 1]
+            # Earlier today means today, not a year from now.
+            dates = [
+                (it, month, day) for it in years if len(years) == 1 or (it, month, day) >= since[:3]
+            ][:1]
+    else:
+        raise ValueError(
+            f"{text!r} is not a time such as 14:30_06/20, 2027-06-20T14:30 or +1:00:00"
+        )
+    moments = [_existing(text, date, clock) for date in dates]
+    return next((it for it in moments if it >= (after or now) - 60), moments[-1])
+
+
+def _existing(text: str, date: tuple[int, int, int], clock: list[int]) -> int:
+    hour, minute, second = clock
+    if not 1970 < date[0] < 2500 or (hour, minute, second) > (24, 0, 0) or max(minute, second) > 59:
+        raise ValueError(f"there is no such time as {text}")
+    if time.localtime(time.mktime((*date, 12, 0, 0, 0, 0, -1)))[:3] != date:
+        raise ValueError(f"there is no such date as {text}")
+    return int(time.mktime((*date, hour, minute, second, 0, 0, -1)))
+
+
+def _length(text: str) -> int:
+    if (seconds := parse_duration(text)) > _LONGEST_S:
+        raise ValueError(f"{text!r} is too long")
+    return seconds

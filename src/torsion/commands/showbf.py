@@ -1,0 +1,105 @@
+"""showbf: what a job could have at once, and for how long."""
+
+import grp
+import os
+import pwd
+import time
+from contextlib import suppress
+from math import inf
+
+from torsion.client.thin import Session
+from torsion.commands import maui
+from torsion.commands.command import Command
+from torsion.commands.maui import duration
+from torsion.commands.option_values import whole_number
+from torsion.pbs.errors import illegal
+from torsion.pbs.text import counted
+from torsion.pbs.units import parse_duration
+from torsion.wire.schedule import NodeStatus, Window
+
+COMMAND = Command(
+    "showbf",
+    "",
+    "Shows how many slots are free for backfill, and for how long. Limits are not counted.",
+    {
+        "S": ("", "node by node"),
+        "d": ("TIME", "only windows at least this long"),
+        "r": ("COUNT", "only windows with at least so many slots"),
+        "n": ("COUNT", "only windows with at least so many nodes"),
+        "m": ("MB", "only nodes with so much memory free"),
+        "f": ("FEATURE", "only nodes that have it"),
+        "u": ("USER", "for this user's jobs, not yours"),
+        "g": ("GROUP", "for this group's"),
+        "a": ("ACCOUNT", "for this account's"),
+        "c": ("QUEUE", "for this queue's"),
+        "q": ("QOS", "for this QOS's"),
+        "A": ("", "for a user who has access to no reservation"),
+    },
+    {"p": "there are no partitions", "M": "use -m", "v": "use -S"},
+)
+_KINDS = {"u": "user", "g": "group", "a": "account", "c": "class", "q": "qos"}
+
+
+def run() -> None:
+    maui.run(COMMAND, main)
+
+
+def main(words: list[str]) -> int:
+    flags = maui.parse_flags(COMMAND, words)
+    least = {it: whole_number(it, flags.get(it, "0").lstrip(">= ")) for it in "rnm"}
+    try:
+        shortest_s = parse_duration(flags.get("d", "0"))
+    except ValueError as error:
+        raise illegal("d", str(error)) from None
+    asker = _asker(flags)
+    session = Session()
+    windows = [
+        window
+        for window in maui.survey(session, "windows", Window, asker=asker)
+        if _length_s(window) >= shortest_s and window.memory_bytes >> 20 >= least["m"]
+    ]
+    if "f" in flags:
+        having = {
+            it.name for it in maui.survey(session, "nodes", NodeStatus) if flags["f"] in it.features
+        }
+        windows = [window for window in windows if window.node in having]
+    if "S" in flags:
+        _by_node(windows)
+        return 0
+    whose = f"user: '{asker['user']}' group: '{asker['group']}' partition: ALL"
+    print(f"backfill window ({whose}) {maui.date(time.time())}\n")
+    lines = []
+    for length_s in sorted(set(map(_length_s, windows))):
+        # A node's windows narrow as they lengthen, so its first that is long enough is its widest.
+        nodes = {it.node: it.slots for it in reversed(windows) if _length_s(it) >= length_s}
+        if (slots := sum(nodes.values())) >= least["r"] and len(nodes) >= least["n"]:
+            limit = "with no timelimit" if length_s == inf else f"for {duration(length_s):>13}"
+            lines.append(f"{slots:3} {counted(slots, 'proc').split()[1]} available {limit}")
+    print("\n".join(lines) or "no procs available", end="\n\n\n\n")
+    return 0
+
+
+def _asker(flags: dict[str, str]) -> dict[str, str]:
+    own = {"user": "ALL", "group": "ALL"}
+    with suppress(KeyError):
+        if "A" not in flags:
+            entry = pwd.getpwnam(flags["u"]) if "u" in flags else pwd.getpwuid(os.geteuid())
+            own["user"] = entry.pw_name
+            own["group"] = grp.getgrgid(entry.pw_gid).gr_name
+    return own | {kind: flags[letter] for letter, kind in _KINDS.items() if letter in flags}
+
+
+def _length_s(window: Window) -> float:
+    return inf if window.duration_s is None else int(window.duration_s)
+
+
+def _by_node(windows: list[Window]) -> None:
+    print("            HostName Procs Memory    Disk    Swap   Time Available")
+    print("          ---------- ----- ------ ------- -------   --------------\n")
+    for it in windows:
+        megabytes = it.memory_bytes >> 20
+        print(
+            f"{it.node:>20} {it.slots:5} {megabytes:6} {1:7} {megabytes:7}"
+            f" {duration(it.duration_s):>16}"
+        )
+    print()

@@ -1,0 +1,36 @@
+"""showconfig: the scheduler's settings."""
+
+from torsion import __version__
+from torsion.client.thin import Session
+from torsion.commands import maui
+from torsion.commands.command import Command
+from torsion.wire.schedule import SettingRow
+
+COMMAND = Command(
+    "showconfig",
+    "",
+    "Shows every value that the scheduler goes by, and where it comes from.\n"
+    "`torsion policy load` reads the output back.",
+    {"v": ("", "show defaults too, as showconfig always does")},
+)
+
+
+def run() -> None:
+    maui.run(COMMAND, main)
+
+
+def main(words: list[str]) -> int:
+    maui.parse_flags(COMMAND, words)
+    return show(Session())
+
+
+def show(session: Session) -> int:
+    print(f"# Torsion version {__version__}\n")
+    for row in maui.survey(session, "settings", SettingRow):
+        (name, _, attribute), value = row.key.partition(" "), row.value
+        if name == "#":
+            name = row.key
+        elif attribute:
+            value = f'{attribute}="{value}"' if value.split() != [value] else f"{attribute}={value}"
+        print(f"{name:33} {value:24} # {row.origin}{f'; {row.remark}' * bool(row.remark)}")
+    return 0

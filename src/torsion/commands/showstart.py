@@ -1,0 +1,44 @@
+"""showstart: when a job should start."""
+
+import time
+
+from torsion.commands import maui
+from torsion.commands.command import Command
+from torsion.commands.job_control import parse_with_jobs
+from torsion.commands.maui import date, duration
+from torsion.pbs.text import counted
+from torsion.wire.schedule import JobStatus
+
+COMMAND = Command(
+    "showstart",
+    "JOB...",
+    "Shows when a job should start, if all jobs run for their walltimes and none overtakes it.",
+    {},
+)
+
+
+def run() -> None:
+    maui.run(COMMAND, main)
+
+
+def main(words: list[str]) -> int:
+    return maui.for_each_job(COMMAND, parse_with_jobs(COMMAND, words)[1], _show)
+
+
+def _show(job: JobStatus) -> int:
+    assert job.diagnosis is not None
+    facts, now = job.diagnosis, time.time()
+    start = job.started_at or (facts.start and max(now, facts.start))
+    if not start:
+        reason = facts.reason.removeprefix("Not Running: ") or "none of it is waiting"
+        return maui.fail(COMMAND, f"cannot determine start time for job {job.name}: {reason}")
+    end = job.ended_at or (start + job.walltime_s if job.walltime_s else None)
+    print(f"job {job.name} requires {counted(job.slots, 'proc')} for {maui.walltime(job)}")
+    print(f"Earliest start in      {duration(start - now):>11} on {date(start)}")
+    print(
+        f"Earliest completion in {duration(end and end - now):>11}"
+        + (f" on {date(end)}" if end else "")
+    )
+    print("Best Partition: DEFAULT")
+    print("NOTE:  it is far back in line, so this is worked out from the backlog\n" * facts.rough)
+    return 0

@@ -1,0 +1,152 @@
+"""torsion simulate: try policies on a log of past jobs."""
+
+import gzip
+import io
+import json
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from torsion.commands import comparison
+from torsion.commands.command import say
+from torsion.commands.policy import read_file
+from torsion.model.policy import Configuration
+from torsion.pbs.errors import PbsError, UsageError
+from torsion.pbs.text import counted, listed
+from torsion.scheduler import replay, traces
+from torsion.scheduler.config import review
+from torsion.scheduler.config.policy import PRESETS
+from torsion.scheduler.traces import Trace
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_PROGRESS_EVERY_S = {True: 0.1, False: 5.0}
+
+
+def simulate(
+    path: str,
+    policies: list[str],
+    slots: int | None,
+    nodes: tuple[int, int] | None,
+    plot: str | None,
+    *,
+    as_json: bool,
+) -> int:
+    configurations = {name: _configuration(name) for name in policies}
+    if plot:
+        comparison.check_can_plot(plot)
+    trace = _read(path)
+    machine = _machine(trace, path, slots, nodes)
+    for why, count in trace.dropped.items():
+        _note(f"left out {counted(count, 'record')} {why}")
+    results = {}
+    for name, configuration in configurations.items():
+        if replay.POOL in machine and (unfit := replay.needs_nodes(configuration)):
+            _note(
+                f"{name}: without --nodes the machine is one pool, so {listed(unfit)} cannot apply"
+            )
+        with_progress = _progress(name, len(trace.jobs))
+        results[name] = result = replay.replay(
+            trace.jobs, machine, configuration, _zone, with_progress
+        )
+        if sys.stderr.isatty():
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if result.too_large:
+            _note(f"{name}: left out {counted(result.too_large, 'job')} too large for the machine")
+        if result.never_started:
+            _note(f"{name}: {counted(result.never_started, 'job')} never started")
+        if not result.started:
+            raise PbsError(1, f"no job of {path} could run under {name}")
+    figures = {name: result.figures() for name, result in results.items()}
+    if as_json:
+        print(json.dumps(figures if len(figures) > 1 else figures[policies[0]], indent=2))
+    else:
+        comparison.print_table(figures)
+    if plot:
+        comparison.plot(results, os.path.basename(path.rstrip("/")), plot)
+    return 0
+
+
+def _note(text: str) -> None:
+    say("torsion", f"note: {text}")
+
+
+def _zone(moment: float) -> int:
+    return time.localtime(moment).tm_gmtoff
+
+
+def _configuration(name: str) -> Configuration:
+    if name in PRESETS:
+        return PRESETS[name]
+    if not os.path.exists(name):
+        raise UsageError(f"--policy {name} is not a file, nor one of {', '.join(PRESETS)}")
+    configuration, remarks = review.load(read_file(name)[0], name, None)
+    for remark in remarks:
+        say("torsion", f"warning: {remark}")
+    return configuration
+
+
+def _read(path: str) -> Trace:
+    try:
+        if os.path.isdir(path):
+            days = sorted(it for it in os.listdir(path) if it.removesuffix(".gz").isdigit())
+            if not days:
+                raise ValueError("it has no accounting files, which are named YYYYMMDD")
+            trace = traces.read_accounting(line for day in days for line in _lines(f"{path}/{day}"))
+        else:
+            lines = _lines(path)
+            first = next(lines, "")
+            read = traces.read_accounting if traces.is_accounting(first) else traces.read_swf
+            trace = read(chain([first], lines))
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise PbsError(1, f"cannot replay {path}", str(error)) from None
+    if not trace.jobs:
+        dropped = "; ".join(
+            f"{counted(count, 'record')} {why}" for why, count in trace.dropped.items()
+        )
+        raise PbsError(1, f"{path} has no job that can be replayed", dropped)
+    return trace
+
+
+def _lines(path: str) -> Iterator[str]:
+    with open(path, "rb") as raw:
+        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+        with io.TextIOWrapper(stream, "utf-8-sig", "replace") as text:
+            yield from text
+
+
+def _machine(
+    trace: Trace, path: str, slots: int | None, nodes: tuple[int, int] | None
+) -> dict[str, int]:
+    if nodes:
+        width = len(str(nodes[0]))
+        return {f"node{number:0{width}}": nodes[1] for number in range(1, nodes[0] + 1)}
+    if trace.nodes and not slots:
+        size = counted(sum(trace.nodes.values()), "slot")
+        _note(f"its jobs ran on {counted(len(trace.nodes), 'node')} with {size} in all")
+        return trace.nodes
+    if not (slots or trace.slots):
+        raise UsageError(f"{path} has no MaxProcs header; give --procs or --nodes")
+    return {replay.POOL: slots or trace.slots}
+
+
+def _progress(name: str, total: int) -> Callable[[int], None]:
+    on_terminal, shown_at = sys.stderr.isatty(), time.monotonic()
+
+    def show(started: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= _PROGRESS_EVERY_S[on_terminal]:
+            shown_at, text = (
+                time.monotonic(),
+                f"{name}: {started} of {total} jobs ({started / total:.0%})",
+            )
+            print(
+                f"\r\x1b[K{text}" if on_terminal else f"{text}\n",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    return show

@@ -1,0 +1,69 @@
+"""What the scheduler stores: its configuration, reservations and fairshare usage."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Kind(StrEnum):
+    """Of credential. A class is a queue."""
+
+    USER = "user"
+    GROUP = "group"
+    ACCOUNT = "account"
+    QOS = "qos"
+    CLASS = "class"
+
+
+class Holder(NamedTuple):
+    """Who can have a priority, a limit, a fairshare target or access to a reservation."""
+
+    kind: Kind
+    name: str
+
+
+class Base(StrEnum):
+    """Whose defaults stand where nothing is set."""
+
+    DEFAULT = "default"
+    MAUI = "maui"
+
+
+class Setting(Struct, frozen=True, array_like=True):
+    value: str
+    origin: str
+
+
+class Configuration(Struct, frozen=True):
+    """Settings are kept as text, by keys such as `FSDEPTH` and `USERCFG[ada] MAXJOB`."""
+
+    base: Base = Base.DEFAULT
+    settings: dict[str, Setting] = {}
+
+
+class Reservation(Struct, frozen=True, omit_defaults=True):
+    name: str
+    start: float
+    end: float
+    nodes: tuple[str, ...] | None = None  # None for all, even those that join later.
+    slots: int = 0  # On each node. 0 for all of it.
+    access: tuple[Holder, ...] = ()
+    last_resort: tuple[Holder, ...] = ()  # Those of `access` that go elsewhere if they can.
+    longest_walltime_s: int = 0  # Any job this short has access.
+    by_name: bool = False
+    made_by: str = ""
+    # Only for a standing reservation's occurrences, which are not stored: its name, and the
+    # longest time between two.
+    series: str = ""
+    longest_gap_s: float = 0.0
+
+    def is_called(self, name: str) -> bool:
+        return name in (self.name, self.series or self.name.rpartition(".")[0])
+
+
+class Ledger(Struct, array_like=True):
+    """One credential's processor-seconds, by the start of each fairshare window."""
+
+    accrued_at: float
+    windows: dict[int, float] = {}

@@ -1,0 +1,1 @@
+"""The policy's settings: Maui's language for them, and what they come to."""

@@ -1,0 +1,91 @@
+"""A configuration, with its values read and its defaults filled in."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torsion.model.policy import Base, Configuration, Holder, Kind, Setting
+from torsion.scheduler.config.language import DEFAULT, GLOBAL_NODE, parser_of, split_key
+from torsion.scheduler.config.parameters import COMPONENTS, GLOBALS, NEAREST
+
+# By attribute; a limit for each user is by `ATTRIBUTE:USER`.
+Attributes = dict[str, Any]
+_EASY = {"NODEALLOCATIONPOLICY": "FIRSTAVAILABLE", "JOBNODEMATCHPOLICY": "EXACTNODE"}
+PRESETS = {
+    "default": Configuration(),
+    **{
+        name: Configuration(
+            Base.MAUI, {key: Setting(it, f"policy {name}") for key, it in settings.items()}
+        )
+        for name, settings in (("easy", _EASY), ("fcfs", _EASY | {"BACKFILLPOLICY": "NONE"}))
+    },
+}
+
+
+class Weight(NamedTuple):
+    weight: float
+    cap: float  # Infinite if there is none.
+
+
+class Policy:
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration
+        plain = {name: it.parse(it.default(configuration.base)) for name, it in GLOBALS.items()}
+        self.sections: dict[str, dict[str, Attributes]] = {}
+        for text, setting in configuration.settings.items():
+            key = split_key(text)
+            value = parser_of(key)(setting.value)
+            if key.attribute or key.label:
+                attribute = f"{key.attribute}:{key.user}" if key.user else key.attribute
+                self.sections.setdefault(key.name, {}).setdefault(key.label, {})[attribute] = value
+            else:
+                plain[key.name] = NEAREST.get(value, value)
+        self.backfill: str = plain["BACKFILLPOLICY"]
+        self.backfill_depth: int = plain["BACKFILLDEPTH"]
+        self.reservation_policy: str = plain["RESERVATIONPOLICY"]
+        self.starvation_s: int = plain["STARVATIONTIME"]
+        self.allocation: str = plain["NODEALLOCATIONPOLICY"]
+        self.node_access: str = plain["NODEACCESSPOLICY"]
+        self.most_load: float = plain["NODEMAXLOAD"]
+        self.exact_nodes: bool = plain["JOBNODEMATCHPOLICY"] == "EXACTNODE"
+        self.fairshare: str = "" if plain["FSPOLICY"] == "NONE" else plain["FSPOLICY"]
+        self.window_s: int = plain["FSINTERVAL"]
+        self.windows: int = plain["FSDEPTH"]
+        self.decay: float = plain["FSDECAY"]
+        self.rejects_negative: bool = plain["REJECTNEGPRIOJOBS"]
+        self.allows_negative: bool = plain["ENABLENEGJOBPRIORITY"] or self.rejects_negative
+        self.blocked_jobs_age: bool = plain["JOBPRIOACCRUALPOLICY"] == "ALWAYS"
+        self.least_xfactor_walltime_s: int = plain["XFMINWCLIMIT"]
+        self.weights = {
+            part: Weight(plain[f"{part}WEIGHT"], plain[f"{part}CAP"] or float("inf"))
+            for component, factors in COMPONENTS.items()
+            for part in (component, *factors)
+        }
+        self.counted = dict[str, int](self.section("NODECFG", GLOBAL_NODE).get("GRES", ()))
+        self._depth: int = plain["RESERVATIONDEPTH"]
+
+    def section(self, name: str, index: str = "") -> Attributes:
+        return self.sections.get(name, {}).get(index, {})
+
+    def of(self, holder: Holder) -> Attributes:
+        """What is set for it, over what is set for DEFAULT."""
+        name = f"{holder.kind.upper()}CFG"
+        own, default = self.section(name, holder.name), self.section(name, DEFAULT)
+        # The QOS that is called DEFAULT is one among others.
+        return own if holder.kind is Kind.QOS else default | own
+
+    def depth_of(self, qos: str) -> tuple[str, int]:
+        """The group whose reservations a job's counts among, and how many that may have."""
+        lists = self.sections.get("RESERVATIONQOSLIST", {})
+        for group, attributes in lists.items():
+            if qos in attributes[""] or "ALL" in attributes[""]:
+                own = self._depth if group == "0" else 1
+                return group, self.section("RESERVATIONDEPTH", group).get("", own)
+        return "0", 0 if "0" in lists else self._depth
+
+    def effective(self) -> Iterator[tuple[str, Setting]]:
+        """Every value, and where it comes from."""
+        base, settings = self.configuration.base, self.configuration.settings
+        origin = "Maui's default" if base is Base.MAUI else "default"
+        for name, parameter in GLOBALS.items():
+            yield name, settings.get(name) or Setting(parameter.default(base), origin)
+        yield from sorted((key, it) for key, it in settings.items() if key not in GLOBALS)

@@ -1,0 +1,162 @@
+"""How much each credential has used lately, in windows that count for less as they age."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torsion.model.policy import Holder, Kind, Ledger
+from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.config.values import Target
+
+EVERYONE = "all"
+_FRESH_FOR_S = 1.0
+
+
+class Standing(NamedTuple):
+    holder: Holder | None  # None for everyone together.
+    usage: float  # With its decay.
+    windows: list[float]  # Newest first.
+
+
+class Fairshare:
+    """Usage accrues at a rate, so that a ledger changes only when a run begins or ends."""
+
+    def __init__(self, policy: Policy, ledgers: dict[str, Ledger]) -> None:
+        self.ledgers = ledgers
+        self.changed = set[str]()
+        self._rates: dict[str, float] = {}
+        self._usages: dict[str, float] = {}
+        self._policy, self._now = policy, 0.0
+
+    def configure(self, policy: Policy, now: float) -> None:
+        """Every rate is 0 again."""
+        for name in self._rates:
+            self._accrue(name, now)
+        self._policy = policy
+        self._rates.clear()
+        self._usages.clear()
+
+    def catch_up(self, now: float) -> None:
+        if not 0 <= now - self._now < _FRESH_FOR_S:
+            self._now = now
+            self._usages.clear()
+
+    def change_rate(
+        self, holders: Iterable[Holder], change: float, since: float, now: float
+    ) -> None:
+        """`since` is before `now` when the news came late."""
+        for name in _names(holders):
+            ledger = self._accrue(name, now)
+            if since < now:
+                self._spread(ledger, change, since, now)
+            self._add_rate(name, change)
+
+    def resume(self, holders: Iterable[Holder], rate: float) -> None:
+        """For a run that its ledgers have counted up to when they were last written."""
+        for name in _names(holders):
+            self._add_rate(name, rate)
+
+    def charge(self, holders: Iterable[Holder], seconds: float, now: float) -> None:
+        for name in _names(holders):
+            ledger, start = self._accrue(name, now), self._window_of(now)
+            kept = {it: used for it, used in ledger.windows.items() if it >= self._oldest(now)}
+            ledger.windows = kept | {start: kept.get(start, 0) + seconds}
+
+    def share(self, holder: Holder) -> float:
+        """In per cent."""
+        total = self._usage(EVERYONE)
+        return 100 * self._usage(_name(holder)) / total if total > 0 else 0
+
+    def distance(self, holder: Holder, target: Target) -> float:
+        """How far it is below its target."""
+        below = target.amount - self.share(holder)
+        if self._policy.fairshare.endswith("%"):
+            below = below / target.amount if target.amount else 0
+        return (
+            max(0, below) if target.mode == "+" else min(0, below) if target.mode == "-" else below
+        )
+
+    def passes_cap(self, holder: Holder, target: Target) -> bool:
+        used = self.share(holder) if target.mode == "%" else self._usage(_name(holder))
+        return used > target.amount
+
+    def standings(self, now: float) -> Iterator[Standing]:
+        for name in sorted({*self.ledgers, *self._rates}):
+            kind, _, rest = name.partition(":")
+            windows = self._windows(name, now)
+            yield Standing(
+                Holder(Kind(kind), rest) if rest else None, self._decayed(windows), windows
+            )
+
+    def take_changes(self) -> dict[str, Ledger | None]:
+        changed, self.changed = self.changed, set()
+        return {name: self.ledgers.get(name) for name in changed}
+
+    def forget_idle(self, now: float) -> None:
+        oldest = self._oldest(now)
+        for name, ledger in list(self.ledgers.items()):
+            if ledger.accrued_at < oldest and name not in self._rates:
+                del self.ledgers[name]
+                self.changed.add(name)
+
+    def _add_rate(self, name: str, change: float) -> None:
+        self._rates[name] = rate = self._rates.get(name, 0) + change
+        if rate < 1e-6:
+            del self._rates[name]
+
+    def _usage(self, name: str) -> float:
+        if name not in self._usages:
+            self._usages[name] = self._decayed(self._windows(name, self._now))
+        return self._usages[name]
+
+    def _decayed(self, windows: list[float]) -> float:
+        return sum(usage * self._policy.decay**age for age, usage in enumerate(windows))
+
+    def _windows(self, name: str, now: float) -> list[float]:
+        """Changes nothing, so that looking needs no commit."""
+        policy, stored = self._policy, self.ledgers.get(name) or Ledger(now)
+        ledger = Ledger(now, dict(stored.windows))
+        self._spread(ledger, self._rates.get(name, 0), stored.accrued_at, now)
+        windows = [0.0] * policy.windows
+        for start, usage in ledger.windows.items():
+            # Its start may be off the grid, if FSINTERVAL has changed since.
+            if (age := max(0, int(now // policy.window_s) - start // policy.window_s)) < len(
+                windows
+            ):
+                windows[age] += max(0, usage)
+        return windows
+
+    def _accrue(self, name: str, now: float) -> Ledger:
+        ledger = self.ledgers.get(name) or self.ledgers.setdefault(name, Ledger(now))
+        if now > ledger.accrued_at:
+            self._spread(ledger, self._rates.get(name, 0), ledger.accrued_at, now)
+            ledger.accrued_at = now
+        self.changed.add(name)
+        return ledger
+
+    def _spread(self, ledger: Ledger, rate: float, since: float, until: float) -> None:
+        windows, length_s = ledger.windows, self._policy.window_s
+        if since < until and rate:
+            start = int(since // length_s) * length_s
+            if until <= start + length_s and start in windows:
+                windows[start] += rate * (until - since)
+                return
+            oldest = self._oldest(until)
+            for each in range(max(start, oldest), int(until) + 1, length_s):
+                overlap_s = min(until, each + length_s) - max(since, each)
+                windows[each] = windows.get(each, 0) + rate * overlap_s
+            for expired in [each for each in windows if each < oldest]:
+                del windows[expired]
+
+    def _window_of(self, moment: float) -> int:
+        return int(moment // self._policy.window_s) * self._policy.window_s
+
+    def _oldest(self, now: float) -> int:
+        return self._window_of(now) - (self._policy.windows - 1) * self._policy.window_s
+
+
+def _name(holder: Holder) -> str:
+    return f"{holder.kind._value_}:{holder.name}"
+
+
+def _names(holders: Iterable[Holder]) -> list[str]:
+    return [EVERYONE, *map(_name, holders)]

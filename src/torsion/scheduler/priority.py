@@ -1,0 +1,149 @@
+"""A job's priority: a weighted sum of components, each a weighted sum of factors."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torsion.model.policy import Holder, Kind
+from torsion.scheduler.config.parameters import COMPONENTS
+from torsion.scheduler.config.policy import Weight
+from torsion.scheduler.config.values import Target
+from torsion.scheduler.fairshare import Fairshare
+from torsion.scheduler.terms import Site, Terms
+from torsion.scheduler.urgency import Urgency
+
+# Above every priority that is worked out.
+SYSTEM_PRIORITY = 10**9
+_FIXED, _SMALLEST_GAP = ("CRED", "RES"), 0.0001
+# Maui's walltime for a job that has none.
+_LONGEST_WALLTIME_S = 100 * 24 * 3600 - 1
+_Value = Callable[[Terms, float], float]
+
+
+class Factor(NamedTuple):
+    name: str
+    weight: float
+    cap: float
+    value: _Value  # Of a job that has waited so many seconds.
+
+
+class Component(NamedTuple):
+    name: str
+    weight: float
+    cap: float
+    factors: list[Factor]
+
+    def of(self, terms: Terms, wait_s: float) -> float:
+        total = 0.0
+        for _, weight, cap, value in self.factors:
+            amount = value(terms, wait_s)
+            total += weight * (amount if amount < cap else cap)
+        return self.weight * (total if total < self.cap else self.cap)
+
+
+class Formula:
+    """For one shape, with all that is 0 left out and all that is fixed added up."""
+
+    def __init__(self, terms: Terms, site: Site, fairshare: Fairshare, urgency: Urgency) -> None:
+        policy = site.policy
+        self._terms, self._fairshare = terms, fairshare
+        qos = policy.of(terms.holders[-1])
+        weights = dict(policy.weights)
+        for factor, attribute in (("QUEUETIME", "QTWEIGHT"), ("XFACTOR", "XFWEIGHT")):
+            weights[factor] = Weight(
+                weights[factor].weight + qos.get(attribute, 0), weights[factor].cap
+            )
+        targets = {it: policy.of(it).get("FSTARGET") for it in terms.holders if policy.fairshare}
+        self._caps = {it: aim for it, aim in targets.items() if aim and aim.mode in ("%", "^")}
+        values: dict[str, _Value] = {"URGENCY": urgency.value, **_moving(terms, site)}
+        values |= {name: _constant(amount) for name, amount in _fixed(terms, site) if amount}
+        for holder, target in targets.items():
+            if target and holder not in self._caps:
+                values[f"FS{holder.kind.upper()}"] = _distance(fairshare, holder, target)
+        self.components = [
+            Component(name, *weights[name], factors)
+            for name, names in COMPONENTS.items()
+            if weights[name].weight
+            and (
+                factors := [
+                    Factor(it, *weights[it], values[it])
+                    for it in names
+                    if it in values and weights[it].weight
+                ]
+            )
+        ]
+        self._fixed = sum(it.of(terms, 0) for it in self.components if it.name in _FIXED)
+        self._moving = [it for it in self.components if it.name not in _FIXED]
+        self._shares = [it for it in self._moving if it.name == "FS"]
+        self._least = -SYSTEM_PRIORITY if policy.allows_negative else 1
+        self._system = terms.shape.system_priority and SYSTEM_PRIORITY + terms.shape.system_priority
+
+    def priority(self, wait_s: float) -> float:
+        if self._system:
+            return self._system
+        total = self._fixed
+        for component in self._moving:
+            total += component.of(self._terms, wait_s)
+        return self._least if total < self._least else min(total, SYSTEM_PRIORITY)
+
+    def standing(self) -> float:
+        """The part that waiting does not change."""
+        if self._system or not self._shares:
+            return self._system or self._fixed
+        return self._fixed + self._shares[0].of(self._terms, 0)
+
+    def why_capped(self) -> str:
+        for holder, target in self._caps.items():
+            if self._fairshare.passes_cap(holder, target):
+                cap = f"FSTARGET={target.amount:.15g}{target.mode}"
+                return f"{holder.kind} {holder.name} has used more than its fairshare cap ({cap})"
+        return ""
+
+
+def expansion_factor(terms: Terms, wait_s: float, least_walltime_s: int) -> float:
+    walltime_s = min(terms.duration_s, _LONGEST_WALLTIME_S)
+    return (wait_s + walltime_s) / max(walltime_s, least_walltime_s)
+
+
+def _fixed(terms: Terms, site: Site) -> Iterator[tuple[str, float]]:
+    queue = site.queues.get(terms.shape.queue)
+    for holder in terms.holders:
+        from_qmgr = (queue and queue.priority) or 0 if holder.kind is Kind.CLASS else 0
+        yield holder.kind.upper(), site.policy.of(holder).get("PRIORITY", from_qmgr)
+    request, walltime_s = terms.shape.request, min(terms.duration_s, _LONGEST_WALLTIME_S)
+    yield "NODE", sum(chunk.count for chunk in request.chunks if chunk.scattered)
+    yield "PROC", terms.slots
+    yield "MEM", terms.memory_bytes / 2**20
+    yield "SWAP", request.ceilings.virtual_bytes / 2**20
+    yield "PS", terms.slots * walltime_s
+    yield "PE", terms.equivalents
+    yield "WALLTIME", walltime_s
+
+
+def _moving(terms: Terms, site: Site) -> dict[str, _Value]:
+    least_s, qos = site.policy.least_xfactor_walltime_s, site.policy.of(terms.holders[-1])
+
+    def xfactor(terms: Terms, wait_s: float) -> float:
+        return expansion_factor(terms, wait_s, least_s)
+
+    values: dict[str, _Value] = {
+        "QUEUETIME": lambda _, wait_s: wait_s / 60,
+        "XFACTOR": xfactor,
+        "BYPASS": lambda terms, _: terms.memo.bypassed,
+    }
+    if longest_s := qos.get("QTTARGET"):
+        values["TARGETQUEUETIME"] = lambda _, wait_s: _closeness((longest_s - wait_s) / 60)
+    if largest := qos.get("XFTARGET"):
+        values["TARGETXFACTOR"] = lambda terms, wait_s: _closeness(largest - xfactor(terms, wait_s))
+    return values
+
+
+def _closeness(gap: float) -> float:
+    return max(gap, _SMALLEST_GAP) ** -2
+
+
+def _constant(amount: float) -> _Value:
+    return lambda terms, wait_s: amount
+
+
+def _distance(fairshare: Fairshare, holder: Holder, target: Target) -> _Value:
+    return lambda terms, wait_s: fairshare.distance(holder, target)

@@ -1,0 +1,390 @@
+"""All that the scheduler knows. The server and the replay of a log both keep one up to date."""
+
+from collections.abc import Collection, Iterable
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import TYPE_CHECKING, NamedTuple
+
+from torsion.model.job import Job
+from torsion.model.policy import Configuration, Ledger, Reservation
+from torsion.model.request import Shape
+from torsion.model.run import Allotment
+from torsion.model.settings import Queue, Server
+from torsion.scheduler.capacity import Capacity, NodeRules, Room, Span
+from torsion.scheduler.config.language import DEFAULT
+from torsion.scheduler.config.parameters import NEAREST
+from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.fairshare import Fairshare
+from torsion.scheduler.limits import Excess, Usage, Work
+from torsion.scheduler.priority import Formula
+from torsion.scheduler.standing import Standing, Zone
+from torsion.scheduler.terms import FOREVER_S, Site, Terms
+from torsion.scheduler.urgency import Urgency
+from torsion.scheduler.waiting import Line, Waiting
+
+if TYPE_CHECKING:
+    from torsion.scheduler.plan import Booking, Known
+
+_MOST_IDLE_TERMS = 2000
+_SEARCH_S_PER_NODE = 0.005
+_RENEW_STANDING_S = 24 * 3600
+
+
+class Claim:
+    """A run, as the scheduler sees it. One whose job has moved on only holds its nodes."""
+
+    __slots__ = ("allotments", "element", "number", "spans", "start", "terms", "walltime_s", "work")
+
+    def __init__(
+        self,
+        number: int,
+        element: int | None,
+        allotments: tuple[Allotment, ...],
+        start: float,
+        walltime_s: int,
+    ) -> None:
+        self.number, self.element, self.allotments = number, element, allotments
+        self.start, self.walltime_s = start, walltime_s
+        self.terms: Terms | None = None
+        self.work: Work | None = None
+        self.spans: dict[Room, Span] = {}
+
+
+class Treatment(NamedTuple):
+    terms: Terms
+    formula: Formula
+
+
+class Scheduler:
+    """Call `catch_up` before relying on it, and set `stale` after changing a public field."""
+
+    def __init__(
+        self,
+        configuration: Configuration,
+        server: Server,
+        queues: dict[str, Queue],
+        zone: Zone,
+        ledgers: dict[str, Ledger] | None = None,
+    ) -> None:
+        self.policy = Policy(configuration)
+        self.server, self.queues, self.zone = server, queues, zone
+        self.reservations: dict[str, Reservation] = {}  # The administrative ones.
+        self.stale = True
+
+        self.capacity = Capacity()
+        self.pools: dict[str, Room] = {}
+        self.waiting = Waiting()
+        self.outside = Waiting()  # The jobs that have yet to get past a limit on idle work.
+        self.turned_away = set[int]()
+        self.running, self.idle = Usage(), Usage()
+        self.fairshare = Fairshare(self.policy, ledgers or {})
+        self.urgency = Urgency()
+        self.site = Site(self.policy, server, queues, self.capacity.rooms, [])
+        self.claims: dict[Claim, None] = {}
+        self.changes = 0
+        # What one pass leaves for the next.
+        self.bookings: list[Booking] = []
+        self.booked: dict[Room, tuple[Span, ...]] = {}
+        self.known: dict[Terms, Known] = {}
+        self.due_at = inf  # When a pass may start a job although nothing has happened.
+
+        self._treatments: dict[Shape, Treatment] = {}
+        self._open_ended: dict[Claim, None] = {}  # Oldest first.
+        self._good_until = inf
+        self._searched_at = -inf
+
+    def treatment(self, shape: Shape) -> Treatment:
+        if found := self._treatments.get(shape):
+            return found
+        if len(self._treatments) > _MOST_IDLE_TERMS + 2 * len(self.waiting.lines):
+            self._treatments = {
+                it: self._treatments[it] for it in self.waiting.lines if it in self._treatments
+            }
+            self.urgency.configure(self.site.slots, self.policy.starvation_s)
+        terms = Terms(shape, self.site)
+        formula = Formula(terms, self.site, self.fairshare, self.urgency)
+        return self._treatments.setdefault(shape, Treatment(terms, formula))
+
+    def catch_up(self, now: float) -> None:
+        if self.stale or self.capacity.resized or now >= self._good_until:
+            self._rebuild(now)
+        self.fairshare.catch_up(now)
+        while self._open_ended and self._is_endless(claim := next(iter(self._open_ended)), now):
+            self._withdraw(claim)
+            self._lay(claim, now)
+
+    def next_edge(self, now: float) -> float:
+        """When a reservation next begins or ends."""
+        edges = (edge for it in self.site.reservations for edge in (it.start, it.end))
+        return min((edge for edge in edges if edge > now), default=inf)
+
+    def searched_lately(self, now: float, nodes: int) -> bool:
+        """Spaces out the searches that cost by the size of the cluster."""
+        lately = nodes > 16 and 0 <= now - self._searched_at < nodes * _SEARCH_S_PER_NODE
+        self._searched_at = self._searched_at if lately else now
+        return lately
+
+    # Waiting jobs.
+
+    def enqueue(self, job: Job) -> None:
+        """Also when an array's ready elements have changed."""
+        if job not in self.waiting and self.treatment(job.shape).terms.limits.idle:
+            self.changes += 1
+            self.outside.add(job)
+        else:
+            self._join(job)
+
+    def withdraw(self, job: Job) -> None:
+        self.changes += 1
+        if self.outside.lines and self.outside.discard(job):
+            self.turned_away.discard(job.number)
+        elif shrunk := self.waiting.discard(job):
+            self._count_waiting(job, shrunk, -1)
+
+    def idle_excess(self, terms: Terms) -> Excess | None:
+        excess = self.idle.excess(terms.limits.idle, _idle_work(terms), 0)
+        # One that is too large alone would otherwise never get in.
+        return excess if excess and excess.used else None
+
+    def admit(self, now: float) -> list[Job]:
+        """Lets jobs past their idle limits, by priority. Returns those that now start to age."""
+        admitted = []
+
+        def entry(line: Line) -> tuple[float, int, Line]:
+            return -self.priority(line.head, now), line.head.place_in_line, line
+
+        def has_room(line: Line) -> bool:
+            return bool(line.size) and not self.idle_excess(self.treatment(line.shape).terms)
+
+        heapify(heads := [entry(line) for line in self.outside.lines.values() if has_room(line)])
+        while heads:
+            if not has_room(line := heappop(heads)[2]):
+                continue
+            job = line.head
+            if job.number in self.turned_away and not self.policy.blocked_jobs_age:
+                job.eligible_at = now
+                admitted.append(job)
+            self.withdraw(job)
+            self._join(job)
+            if line.size:
+                heappush(heads, entry(line))
+        for line in self.outside.lines.values():
+            self.turned_away.update(job.number for job in line.newest(self.turned_away))
+        return admitted
+
+    def priority(self, job: Job, now: float) -> float:
+        return self.treatment(job.shape).formula.priority(self.wait_s(job, now))
+
+    def wait_s(self, job: Job, now: float) -> float:
+        """The time that counts toward its priority."""
+        blocked = job.number in self.turned_away and not self.policy.blocked_jobs_age
+        return 0 if blocked or job.eligible_at is None else max(0, now - job.eligible_at)
+
+    # Runs.
+
+    def begin(self, claim: Claim, shape: Shape, now: float) -> None:
+        """Before its job leaves the line."""
+        self.catch_up(now)
+        terms = self.treatment(shape).terms
+        self.urgency.note_start(terms)
+        terms.memo.bypassed, terms.memo.last_start = 0, now
+        self.fairshare.change_rate(terms.holders, self._rate(terms), now, now)
+        self._hold(claim, terms, range(len(claim.allotments)), now)
+
+    def resume(self, claim: Claim, shape: Shape | None, ranks: Collection[int], now: float) -> None:
+        """For a run that an earlier server began, and that still holds these of its nodes."""
+        self._hold(claim, self.treatment(shape).terms if shape else None, ranks, now)
+        self.stale = True
+
+    def release(self, claim: Claim, rank: int) -> None:
+        self.changes += 1
+        room = self.capacity.rooms[claim.allotments[rank].node]
+        room.remove_run(span := claim.spans.pop(room))
+        self.capacity.epoch += span.end == inf
+        self.capacity.release(claim.allotments[rank])
+        self._drop_if_done(claim)
+
+    def finish(
+        self, claim: Claim, now: float, ended_at: float, cpu_s: float, *, typical: bool
+    ) -> None:
+        """Its job is done with it. `typical`: its runtime says something of later jobs'."""
+        self.catch_up(now)
+        terms = claim.terms
+        assert terms is not None
+        self.fairshare.change_rate(terms.holders, -self._rate(terms), ended_at, now)
+        if self.policy.fairshare.startswith("UTILIZED"):
+            self.fairshare.charge(terms.holders, cpu_s, now)
+        if typical:
+            self.urgency.note_runtime(terms, ended_at - claim.start)
+        self.urgency.owner(terms.user).running_slots -= terms.slots
+        self._withdraw(claim)
+        claim.terms = None
+        self._lay(claim, now)
+        self._drop_if_done(claim)
+
+    def amend(self, claim: Claim, walltime_s: int, now: float) -> None:
+        self._withdraw(claim)
+        claim.walltime_s = walltime_s
+        self._lay(claim, now)
+        self.capacity.epoch += 1
+
+    def _hold(self, claim: Claim, terms: Terms | None, ranks: Iterable[int], now: float) -> None:
+        held = [claim.allotments[rank] for rank in ranks]
+        self.capacity.take(held)
+        if terms:
+            self.urgency.owner(terms.user).running_slots += terms.slots
+        claim.terms, self.claims[claim] = terms, None
+        self._lay(claim, now, held)
+
+    def _lay(self, claim: Claim, now: float, held: list[Allotment] | None = None) -> None:
+        """Enters it on its nodes' timelines: those of `held`, or else those that it was on."""
+        self.changes += 1
+        terms, start, rooms = claim.terms, claim.start, self.capacity.rooms
+        if held is None:
+            held = (
+                [it for it in claim.allotments if rooms.get(it.node) in claim.spans]
+                if claim.spans
+                else []
+            )
+        end = limit_end = start + (claim.walltime_s or FOREVER_S)
+        if not claim.walltime_s and self._is_endless(claim, now):
+            end = inf
+        elif not claim.walltime_s and terms:
+            self._open_ended[claim] = None
+        names = (terms, claim.number, claim.element)
+        claim.spans = {
+            rooms[it.node]: Span(
+                end, start, len(it.slots), it.memory_bytes, len(it.gpus), it.exclusive, *names
+            )
+            for it in held
+        }
+        if terms:
+            for name, count in terms.request.counted:
+                if pool := self.pools.get(name):
+                    claim.spans[pool] = Span(
+                        end, start, count, number=claim.number, element=claim.element
+                    )
+            if terms.limits.scopes:
+                claim.work = Work(terms, len(claim.allotments), limit_end)
+                self.running.add(claim.work, 1)
+        for room, span in claim.spans.items():
+            room.add_run(span)
+
+    def _withdraw(self, claim: Claim) -> None:
+        self._open_ended.pop(claim, None)
+        for room, span in claim.spans.items():
+            room.remove_run(span)
+            self.capacity.note_gain(room, lasting=span.end == inf)
+        if claim.work:
+            self.running.add(claim.work, -1)
+            claim.work = None
+
+    def _drop_if_done(self, claim: Claim) -> None:
+        if not claim.spans and not claim.terms:
+            del self.claims[claim]
+
+    def _is_endless(self, claim: Claim, now: float) -> bool:
+        """Keeping slots idle until a job ends that has no walltime is worth only so long a wait."""
+        return 0 < self.policy.starvation_s < now - claim.start
+
+    def _rate(self, terms: Terms) -> float:
+        kind = self.policy.fairshare.rstrip("%")
+        return (
+            0
+            if kind == "UTILIZEDPS"
+            else terms.equivalents
+            if kind == "DEDICATEDPES"
+            else terms.slots
+        )
+
+    def _join(self, job: Job) -> None:
+        self.changes += 1
+        new = job not in self.waiting
+        self._count_waiting(job, self.waiting.add(job), int(new))
+
+    def _count_waiting(self, job: Job, elements: int, jobs: int) -> None:
+        terms = self.treatment(job.shape).terms
+        owner = self.urgency.owner(terms.user)
+        owner.waiting_jobs += elements
+        owner.waiting_slots += elements * terms.slots
+        if jobs and terms.limits.scopes:
+            self.idle.add(_idle_work(terms), jobs)
+
+    def _rebuild(self, now: float) -> None:
+        capacity, policy = self.capacity, self.policy
+        rooms = capacity.rooms.values()
+        self.stale = capacity.resized = False
+        for claim in self.claims:
+            self._withdraw(claim)
+        reservations = [it for it in self.reservations.values() if it.end > now]
+        standing = policy.sections.get("SRCFG", {})
+        for name, attributes in standing.items():
+            reservations += Standing(name, attributes).occurrences(now, self.zone, rooms)
+        self._good_until = min(
+            [now + _RENEW_STANDING_S if standing else inf, *(it.end for it in reservations)]
+        )
+        totals = [sum(it.slots for it in rooms), sum(it.memory_bytes or 0 for it in rooms)]
+        totals.append(sum(it.gpus for it in rooms))
+        self.site = Site(policy, self.server, self.queues, capacity.rooms, reservations, *totals)
+        self._furnish(reservations)
+        self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
+        self.fairshare.configure(policy, now)
+        self.urgency.configure(self.site.slots, policy.starvation_s)
+        for claim in sorted(self.claims, key=lambda it: it.start):
+            if claim.terms:
+                claim.terms = self.treatment(claim.terms.shape).terms
+                self.fairshare.resume(claim.terms.holders, self._rate(claim.terms))
+            self._lay(claim, now)
+        self._line_up_again()
+        capacity.epoch += 1
+        self.changes += 1
+
+    def _furnish(self, reservations: list[Reservation]) -> None:
+        rooms, policy = self.capacity.rooms, self.policy
+        reserved: dict[str, list[Span]] = {name: [] for name in rooms}
+        for it in reservations:
+            for room in filter(None, map(rooms.get, rooms if it.nodes is None else it.nodes)):
+                whole = not 0 < it.slots < room.slots
+                slots = room.slots if whole else it.slots
+                reserved[room.name].append(
+                    Span(it.end, it.start, slots, exclusive=whole, reservation=it)
+                )
+        for name, room in rooms.items():
+            room.reserved, room.rules = tuple(reserved[name]), _node_rules(policy, name)
+            room.restricts = int(any(room.rules[:4]))
+            room.version += 1
+        self.pools = {name: Room(name) for name in policy.counted}
+        for name, pool in self.pools.items():
+            pool.slots = policy.counted[name]
+
+    def _line_up_again(self) -> None:
+        for line in list(self.waiting.lines.values()):
+            terms = self.treatment(line.shape).terms
+            if terms.limits.idle:
+                jobs = line.jobs()
+                self.idle.add(_idle_work(terms), len(jobs))
+                for job in jobs:
+                    self.withdraw(job)
+                    self.outside.add(job)
+            elif terms.limits.scopes:
+                self.idle.add(_idle_work(terms), len(line.jobs()))
+
+
+def _idle_work(terms: Terms) -> Work:
+    return Work(terms, terms.nodes, terms.duration_s)
+
+
+def _node_rules(policy: Policy, name: str) -> NodeRules:
+    own = policy.section("NODECFG", name) or policy.section("NODECFG", name.partition(".")[0])
+    attributes = policy.section("NODECFG", DEFAULT) | own
+    access = attributes.get("ACCESS", policy.node_access)
+    return NodeRules(
+        NEAREST.get(access, access) == "SINGLEJOB",
+        access == "SINGLEUSER",
+        attributes.get("MAXJOB", 0),
+        attributes.get("MAXJOBPERUSER", 0),
+        attributes.get("MAXLOAD", policy.most_load),
+        attributes.get("PRIORITY", 0.0),
+        attributes.get("SPEED", 1.0),
+        attributes.get("PRIORITYF", NodeRules().formula),
+    )

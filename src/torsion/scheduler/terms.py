@@ -1,0 +1,139 @@
+"""What the policy makes of one shape of job."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torsion.model.policy import Holder, Kind, Reservation
+from torsion.model.request import Request, Shape
+from torsion.model.settings import Queue, Server
+from torsion.scheduler import limits
+from torsion.scheduler.capacity import Room
+from torsion.scheduler.config.language import DEFAULT
+from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.placement import memory_by_chunk
+from torsion.scheduler.reservations import admits, matching
+
+# How long a job without a walltime is planned to take: longer than any that has one.
+FOREVER_S = 100 * 365 * 24 * 3600
+
+
+class Site(NamedTuple):
+    """All that terms depend on, besides their shape."""
+
+    policy: Policy
+    server: Server
+    queues: dict[str, Queue]
+    rooms: dict[str, Room]
+    reservations: list[Reservation]
+    slots: int = 0
+    memory_bytes: int = 0
+    gpus: int = 0
+
+
+class Memo:
+    """What earlier passes found out about a shape."""
+
+    __slots__ = ("bypassed", "candidates", "checked_at", "hopeless_at", "last_start", "stuck")
+
+    def __init__(self) -> None:
+        # The rooms that could take a piece of it, as of so many gains, and whether they fell short.
+        self.candidates: list[Room] = []
+        self.checked_at = -1
+        self.stuck = False
+        self.hopeless_at = -1  # The epoch in which it was found to fit at no time.
+        self.bypassed = 0  # How many jobs have overtaken the head of its line.
+        self.last_start = 0.0
+
+
+class Terms:
+    def __init__(self, shape: Shape, site: Site) -> None:
+        policy, asked = site.policy, shape.request
+        self.shape, self.user = shape, shape.user
+        named = (
+            *(Holder(Kind.USER, shape.user), Holder(Kind.GROUP, shape.group)),
+            *(Holder(Kind.ACCOUNT, shape.account), Holder(Kind.CLASS, shape.queue)),
+        )
+        holders = [holder for holder in named if holder.name]
+        self.open_qoses = _open_qoses(policy, holders)
+        self.qos = shape.qos or self.open_qoses[0]
+        self.holders = (*holders, Holder(Kind.QOS, self.qos))
+        flags = policy.of(self.holders[-1]).get("QFLAGS", ())
+        self.backfills = "NOBF" not in flags
+        self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
+        self.always_books = "RESERVEALWAYS" in flags
+        self.group, self.depth = policy.depth_of(self.qos)
+        if shape.reservation:
+            self.group = f"reservation {shape.reservation}"
+
+        self.request = _as_planned(asked, site, shape.queue, dedicated="DEDICATED" in flags)
+        self.slots, self.duration_s = asked.slots, asked.walltime_s or FOREVER_S
+        # Each chunk, with the memory of one piece.
+        self.pieces = list(zip(self.request.chunks, memory_by_chunk(asked), strict=True))
+        self.memory_bytes = sum(chunk.count * memory for chunk, memory in self.pieces)
+        self.nodes = max((it.count for it in self.request.chunks if it.scattered), default=1)
+        # Processor equivalents: its largest share of anything, as slots.
+        shares = ((self.memory_bytes, site.memory_bytes), (asked.gpus, site.gpus))
+        self.equivalents: float = max(
+            [self.slots, *(site.slots * part / whole for part, whole in shares if whole)]
+        )
+        self.limits = limits.applying(
+            self.holders, flags, policy, site.server, site.queues.get(shape.queue)
+        )
+        self.reservations = frozenset(
+            reservation.name
+            for reservation in site.reservations
+            if admits(reservation, self.holders, asked.walltime_s, shape.reservation)
+        )
+        queue = site.queues.get(shape.queue)
+        self.refusal = self._refusal(site)
+        self.barred = (
+            f"queue {queue.name} is stopped" if queue and not queue.started else self.refusal
+        )
+        self.memo = Memo()
+
+    def _refusal(self, site: Site) -> str:
+        """What it asks for and may not have."""
+        policy, asked = site.policy, self.shape.reservation
+        if self.qos not in self.open_qoses and has_qoses(policy):
+            return f"it may not use the QOS {self.qos}, only {', '.join(self.open_qoses)}"
+        for name, count in self.request.counted:
+            if name not in policy.counted:
+                known = ", ".join(policy.counted) or "none"
+                return f"there is no counted resource {name}; NODECFG[GLOBAL] GRES has {known}"
+            if count > policy.counted[name]:
+                return f"it needs {count} of {name}, and there are {policy.counted[name]} in all"
+        named = [it.name for it in site.reservations if it.is_called(asked)]
+        if asked and not named:
+            return f"there is no reservation {asked}"
+        if asked and self.reservations.isdisjoint(named):
+            return f"it has no access to reservation {asked}"
+        return ""
+
+
+def has_qoses(policy: Policy) -> bool:
+    return "QOSCFG" in policy.sections
+
+
+def _open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
+    """The default first."""
+    sources = [*map(policy.of, holders), policy.section("SYSCFG")]
+    defaults = [it["QDEF"] for it in sources if it.get("QDEF")]
+    listed = [name for it in sources for name in it.get("QLIST", ())]
+    if "ALL" in listed:
+        listed = list(policy.sections.get("QOSCFG", ()))
+    return list(dict.fromkeys((*defaults, DEFAULT, *listed)))
+
+
+def _as_planned(request: Request, site: Site, queue: str, *, dedicated: bool) -> Request:
+    policy = site.policy
+    if not policy.exact_nodes and not request.spread and not request.exclusive:
+        chunks = tuple(replace(it, scattered=False) for it in request.chunks)
+        request = (
+            request if len(chunks) == chunks[0].count == 1 else replace(request, chunks=chunks)
+        )
+    if hosts := policy.of(Holder(Kind.CLASS, queue)).get("HOSTLIST"):
+        names = tuple(room.name for room in matching(site.rooms.values(), hosts))
+        request = replace(request, among=(*request.among, names or hosts))
+    return replace(request, exclusive=True) if dedicated else request

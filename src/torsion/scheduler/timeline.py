@@ -1,0 +1,187 @@
+"""What one node will have free for a job, over time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import inf
+from operator import itemgetter
+
+from torsion.scheduler.capacity import Room, Span
+from torsion.scheduler.terms import Terms
+
+Amounts = tuple[int, int, int]  # Slots, bytes and GPUs.
+# From each of some times on, how many pieces could start.
+Openings = tuple[list[float], list[int]]
+LONG_AGO = -1e12
+_ANY_MEMORY = 2**63
+_INSTANT_S = 0.001
+_TIME_AND_SIGN = itemgetter(0, 1)
+
+
+def is_plain(room: Room, terms: Terms) -> bool:
+    """Whether only what is free at this moment matters, bookings aside."""
+    return not (
+        room.reserved or room.restricts or terms.shape.reservation or terms.request.single_user
+    )
+
+
+def keeps_out(span: Span, terms: Terms) -> bool:
+    assert span.reservation is not None
+    return span.reservation.name not in terms.reservations
+
+
+def free_during(room: Room, terms: Terms, booked: Sequence[Span], start: float) -> Amounts:
+    """The least that is free at any time while the job would run."""
+    end = start + terms.duration_s
+    later = [span.start for span in (*booked, *room.reserved) if start < span.start < end]
+    last_fall = end if terms.shape.reservation else max(later, default=start)
+    least_slots = least_bytes = least_gpus = 0
+    for time, slots, memory_bytes, gpus in _steps(room, terms, booked):
+        if time <= start:
+            least_slots, least_bytes, least_gpus = slots, memory_bytes, gpus
+        elif time > last_fall or time >= end:
+            break
+        else:
+            least_slots = slots if slots < least_slots else least_slots
+            least_bytes = memory_bytes if memory_bytes < least_bytes else least_bytes
+            least_gpus = gpus if gpus < least_gpus else least_gpus
+    return least_slots, least_bytes, least_gpus
+
+
+def profile(
+    room: Room, terms: Terms, booked: Sequence[Span], now: float
+) -> list[tuple[float, int, int]]:
+    """The slots and bytes that are free now, and from each later time on."""
+    steps = [
+        (max(now, time), slots, memory_bytes)
+        for time, slots, memory_bytes, _ in _steps(room, terms, booked)
+    ]
+    return list({step[0]: step for step in steps}.values())
+
+
+def openings(
+    room: Room, terms: Terms, booked: Sequence[Span], piece: Amounts, most: int
+) -> Openings:
+    """Counts no more than `most` pieces."""
+    wanted_slots, wanted_bytes, wanted_gpus = piece
+    only_rises = not (booked or room.reserved)
+    times: list[float] = []
+    counts: list[int] = []
+    last = -1
+    for time, slots, memory_bytes, gpus in _steps(room, terms, booked):
+        count = slots // wanted_slots
+        if wanted_bytes and memory_bytes < count * wanted_bytes:
+            count = memory_bytes // wanted_bytes
+        if wanted_gpus and gpus < count * wanted_gpus:
+            count = gpus // wanted_gpus
+        count = most if count > most else count if count > 0 else 0
+        if count != last:
+            times.append(time)
+            counts.append(last := count)
+            if only_rises and count == most:
+                break
+    return (times, counts) if only_rises else _lasting(times, counts, terms.duration_s)
+
+
+def _lasting(times: list[float], counts: list[int], duration_s: float) -> Openings:
+    """From how many fit at each moment, to how many fit for the whole duration."""
+    steps = zip(times[1:], pairwise(counts), strict=True)
+    falls = [time - duration_s + _INSTANT_S for time, (before, count) in steps if count < before]
+    starts: list[float] = []
+    least: list[int] = []
+    for start in sorted({*times, *falls}):
+        first = bisect_right(times, start) - 1
+        count = min(counts[first : bisect_left(times, start + duration_s)])
+        if not least or count != least[-1]:
+            starts.append(start)
+            least.append(count)
+    return starts, least
+
+
+def _steps(
+    room: Room, terms: Terms, booked: Sequence[Span]
+) -> Iterator[tuple[float, int, int, int]]:
+    """What is free from each time on. There are no slots while the node is closed to the job."""
+    slots, gpus = room.slots - room.running_slots, room.gpus - len(room.taken_gpus)
+    memory_bytes = (
+        _ANY_MEMORY if room.memory_bytes is None else room.memory_bytes - room.taken_bytes
+    )
+    if booked or room.monopolised or terms.request.exclusive or not is_plain(room, terms):
+        yield from _contested_steps(room, terms, booked, (slots, memory_bytes, gpus))
+        return
+    yield LONG_AGO, slots, memory_bytes, gpus
+    for span in room.running:
+        if span[0] == inf:
+            return
+        slots += span[2]
+        memory_bytes += span[3]
+        gpus += span[4]
+        yield span[0], slots, memory_bytes, gpus
+
+
+def _contested_steps(
+    room: Room, terms: Terms, booked: Sequence[Span], free: Amounts
+) -> Iterator[tuple[float, int, int, int]]:
+    slots, memory_bytes, gpus = free
+    rules, user, is_node = room.rules, terms.user, bool(room.names)
+    asked = terms.shape.reservation if is_node else ""
+    alone = is_node and (terms.request.exclusive or rules.single_job)
+    among_own = is_node and (terms.request.single_user or rules.single_user)
+    # Each edge is a time, +1 for a beginning or -1 for an end, and a span.
+    edges = [(span.end, -1, span) for span in room.running]
+    partial = set[str]()
+    for span in (*booked, *room.reserved):
+        start, end, reservation = span.start, span.end, span.reservation
+        if reservation and not keeps_out(span, terms):
+            if not (asked and reservation.is_called(asked)):
+                continue
+        elif reservation:
+            if reservation.series and terms.duration_s > reservation.longest_gap_s:
+                # It could never fit between two occurrences, so the first is as good as endless.
+                if reservation.name != f"{reservation.series}.0":
+                    continue
+                end = inf
+            if not span.exclusive:
+                partial.add(reservation.name)
+        edges += ((start, 1, span), (end, -1, span))
+    if len(edges) > len(room.running):
+        edges.sort(key=_TIME_AND_SIGN)
+    plain = not (alone or among_own or room.restricts or partial or room.monopolised)
+    # `inside` is the slots of jobs that may use the reserved ones, and are taken to do so.
+    obstacles = jobs = own_jobs = reserved = inside = windows = 0
+
+    def count(span: Span, sign: int) -> None:
+        nonlocal obstacles, jobs, own_jobs, inside
+        other = span.terms
+        own = other is not None and other.user == user
+        particular = among_own or (other is not None and other.request.single_user)
+        obstacles += sign * (alone or span.exclusive or (particular and not own))
+        jobs, own_jobs = jobs + sign, own_jobs + sign * own
+        if other and not partial.isdisjoint(other.reservations):
+            inside += sign * span.slots
+
+    def step(time: float) -> tuple[float, int, int, int]:
+        crowded = 0 < rules.most_jobs <= jobs or 0 < rules.most_jobs_per_user <= own_jobs
+        if obstacles or crowded or (asked and not windows):
+            return time, 0, memory_bytes, gpus
+        return time, slots - max(0, reserved - inside), memory_bytes, gpus
+
+    for span in () if plain else room.running:
+        count(span, 1)
+    yield step(LONG_AGO)
+    for time, sign, span in edges:
+        if time == inf:
+            return
+        if span.reservation is None:
+            slots -= sign * span.slots
+            memory_bytes -= sign * span.memory_bytes
+            gpus -= sign * span.gpus
+            if not plain or span.exclusive or (span.terms and span.terms.request.single_user):
+                count(span, sign)
+        elif not keeps_out(span, terms):
+            windows += sign
+        elif span.exclusive or alone:
+            obstacles += sign
+        else:
+            reserved += sign * span.slots
+        yield step(time)

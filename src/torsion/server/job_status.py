@@ -1,0 +1,145 @@
+"""A job as Maui's commands see it. It is made from the same view as qstat's rows."""
+
+from math import inf
+
+from msgspec import json
+
+from torsion.cluster import prospects
+from torsion.cluster.state import Cluster
+from torsion.model.job import JobState
+from torsion.model.request import Shape
+from torsion.pbs.text import one_line
+from torsion.scheduler.forecast import Prospect
+from torsion.scheduler.priority import expansion_factor
+from torsion.scheduler.state import Treatment
+from torsion.server import job_views
+from torsion.server.job_views import View
+from torsion.wire.schedule import Diagnosis, JobStatus, Part
+
+_HOLDS = {"s": "System", "o": "Batch", "u": "User"}
+_STATES = {
+    JobState.QUEUED: "Idle",
+    JobState.HELD: "Hold",
+    JobState.WAITING: "Idle",
+    JobState.RUNNING: "Running",
+    JobState.EXITING: "Running",
+    JobState.COMPLETE: "Completed",
+}
+_encode = json.Encoder().encode
+
+
+class StatusRows:
+    def __init__(self, cluster: Cluster, *, diagnosing: bool) -> None:
+        self._cluster, self._diagnosing = cluster, diagnosing
+        self._forecast = cluster.foresee()
+        self._reasons: dict[Shape, str] = {}
+        self._blocks: dict[Shape, str] = {}
+        self._reserved = {it.job.number for it in self._forecast.reserved.bookings}
+
+    def row(self, view: View) -> str:
+        cluster, job, shape = self._cluster, view.job, view.job.shape
+        scheduler, now = cluster.scheduler, cluster.now.wall
+        treatment, run = (
+            scheduler.treatment(shape),
+            view.run and job_views.latest(cluster, view.run),
+        )
+        waits = not (run or view.outcome)
+        waited_s = run.started_at - run.eligible_at if run else 0.0
+        if view.state is JobState.QUEUED or (waits and view.state is JobState.RUNNING):
+            waited_s = scheduler.wait_s(job, now)
+        priority = treatment.formula.priority(waited_s)
+        deferral = (
+            setback.cause
+            if waits and cluster.is_set_back(job) and (setback := cluster.setbacks[job.number])
+            else ""
+        )
+        job_id, prospect = cluster.job_id(job, view.element), Prospect(inf)
+        if waits and (self._diagnosing or job.number in self._reserved):
+            prospect = prospects.prospect_of(cluster, job, view.element)
+        status = JobStatus(
+            job_id.partition(".")[0],
+            job_id,
+            "Deferred"
+            if deferral
+            else "Starting"
+            if run and not (run.launched or run.outcome)
+            else _STATES[view.state],
+            self._why_blocked(view) if waits else "",
+            *(shape.user, shape.group, shape.account, shape.queue, treatment.terms.qos),
+            sum(len(it.slots) for it in run.allotments) if run else treatment.terms.slots,
+            run.walltime_s if run else shape.request.walltime_s,
+            job.created_at,
+            waited_s,
+            priority,
+            bool(shape.system_priority),
+            self._forecast.order_of(job, priority, view.element or 0),
+            expansion_factor(treatment.terms, waited_s, scheduler.policy.least_xfactor_walltime_s),
+            prospect.reserved,
+            ended_at=view.outcome.at if view.outcome else None,
+        )
+        if run:
+            status.started_at, status.host = run.started_at, run.allotments[0].node
+            status.cpu_s = run.usage.cpu_s if run.usage else 0
+        if self._diagnosing:
+            status.diagnosis = self._diagnosis(view, treatment, waited_s, prospect, deferral)
+        return _encode(status).decode()
+
+    def _why_blocked(self, view: View) -> str:
+        cluster, job = self._cluster, view.job
+        queue = cluster.queues.get(job.shape.queue)
+        if view.state is JobState.HELD:
+            return "Hold"
+        if view.state is JobState.WAITING:
+            return "its start time has not come"
+        if cluster.is_set_back(job):
+            return "its start has failed"
+        if queue is None or queue.routes:
+            return "it waits to be routed"
+        if job.number in cluster.scheduler.turned_away:
+            return prospects.why_blocked(cluster, job)
+        if job.shape not in self._blocks:
+            self._blocks[job.shape] = prospects.why_blocked(cluster, job)
+        return self._blocks[job.shape]
+
+    def _diagnosis(
+        self, view: View, treatment: Treatment, waited_s: float, prospect: Prospect, deferral: str
+    ) -> Diagnosis:
+        job, (terms, formula) = view.job, treatment
+        request, known = terms.request, prospect.start < inf
+        nodes = [(it.node, len(it.slots)) for it in view.run.allotments] if view.run else []
+        if prospect.reserved and prospect.booking:
+            nodes = [
+                (room.name, it.slots) for room, it in prospect.booking.spans.items() if room.names
+            ]
+        open_ended = known and self._forecast.is_open_ended(prospect.start)
+        return Diagnosis(
+            reason=one_line(job_views.comment(self._cluster, view, self._reasons)),
+            holds=[_HOLDS[kind] for kind in job_views.holds_of(view)] + ["Defer"] * bool(deferral),
+            deferral=deferral,
+            start=prospect.start if known and not open_ended else None,
+            rough=prospect.rough,
+            open_ended=open_ended,
+            nodes=nodes,
+            node_count=len(nodes) or terms.nodes,
+            features=[*dict.fromkeys(it for chunk in request.chunks for it in chunk.names)]
+            + ["|".join(names) for names in job.shape.request.among],
+            memory_bytes=terms.memory_bytes,
+            gpus=request.gpus,
+            counted=list(request.counted),
+            exclusive=request.exclusive,
+            rerunnable=job.rerunnable is not False,
+            starts=job_views.start_count(view),
+            bypassed=0 if view.run else terms.memo.bypassed,
+            equivalents=terms.equivalents,
+            components={it.name: it.of(terms, waited_s) for it in formula.components},
+            parts=[
+                Part(
+                    component.name,
+                    name,
+                    amount := min(cap, value(terms, waited_s)),
+                    weight * amount,
+                )
+                for component in formula.components
+                for name, weight, cap, value in component.factors
+            ],
+        )

@@ -1,0 +1,198 @@
+"""What the scheduler knows besides jobs, for Maui's commands."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct, json
+
+from torsion.cluster import obstacles, rights, service
+from torsion.cluster.events import Caller
+from torsion.cluster.state import Cluster
+from torsion.model.policy import Holder, Kind
+from torsion.model.request import Request, Shape
+from torsion.pbs import errors
+from torsion.pbs.text import one_line
+from torsion.scheduler import timeline
+from torsion.scheduler.capacity import Room, Span
+from torsion.scheduler.config import review
+from torsion.scheduler.config.language import DEFAULT
+from torsion.scheduler.config.parameters import KINDS
+from torsion.scheduler.plan import Plan
+from torsion.scheduler.standing import Standing
+from torsion.scheduler.terms import Terms
+from torsion.wire import schedule
+from torsion.wire.requests import Lines, Survey
+
+_PAGE_NODES, _PAGE_ROWS = 50, 1000
+
+
+def survey(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
+    cluster.scheduler.catch_up(cluster.now.wall)
+    if request.topic == "fairshare" and not cluster.server.query_other_jobs:
+        rights.require(caller, manager=False)
+    first = request.resume
+    if request.topic in ("nodes", "windows"):
+        rooms, after = _rooms(cluster, request.names), first + _PAGE_NODES
+        total, page = len(rooms), rooms[first:after]
+        if request.topic == "nodes":
+            rows: list[Struct] = [_node(cluster, room) for room in page]
+        else:
+            rows = list(_windows(cluster, _asker(cluster, caller, request), page))
+    else:
+        topics = {
+            "settings": _settings,
+            "totals": _totals,
+            "reservations": _reservations,
+            "fairshare": _fairshare,
+        }
+        rows, after = list(topics[request.topic](cluster)), first + _PAGE_ROWS
+        total, rows = len(rows), rows[first:after]
+    return Lines([json.encode(row).decode() for row in rows], after if after < total else None)
+
+
+def _rooms(cluster: Cluster, names: list[str]) -> list[Room]:
+    rooms = cluster.capacity.rooms
+    found = []
+    for name in names or sorted(rooms):
+        short = (
+            room for full, room in rooms.items() if full.partition(".")[0] == name.partition(".")[0]
+        )
+        if not (room := rooms.get(name) or next(short, None)):
+            raise errors.PbsError(1, f"cannot locate node '{one_line(name[:200])}'")
+        found.append(room)
+    return found
+
+
+def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
+    node, forecast = cluster.nodes[room.name], cluster.foresee()
+    state = service.mauis_state(cluster, node)
+
+    def hold(span: Span, state: str) -> schedule.Hold:
+        name = str(span.number) if span.element is None else f"{span.number}[{span.element}]"
+        if state == "Idle" and (job := cluster.jobs.get(span.number)) and job.array:
+            name += "[]"
+        end = None if forecast.is_open_ended(span.end) else span.end
+        return schedule.Hold(
+            span.reservation.name if span.reservation else name, state, span.slots, span.start, end
+        )
+
+    holds = [hold(span, "Running") for span in room.running]
+    holds += (hold(span, "Idle") for span in forecast.reserved.booked.get(room, ()))
+    holds += (hold(span, "") for span in room.reserved if _is_shown(cluster, span))
+    return schedule.NodeStatus(
+        room.name,
+        state,
+        "" if node.in_service else obstacles.why_closed(cluster, node, ""),
+        *(room.slots, 0 if room.full else len(room.free_slots)),
+        *(room.memory_bytes or 0, room.taken_bytes, node.load.available_bytes),
+        *(room.gpus, len(room.taken_gpus)),
+        load=room.load,
+        speed=room.rules.speed,
+        features=list(node.record.properties),
+        queues=[name for name, queue in cluster.queues.items() if not queue.routes],
+        holds=holds,
+        in_state_s=node.in_state_s * (state == node.last_state),
+        known_s=node.known_s,
+        up_s=node.up_s,
+        active_s=node.active_s,
+    )
+
+
+def _is_shown(cluster: Cluster, span: Span) -> bool:
+    """Plans look further ahead than a standing reservation's DEPTH."""
+    assert span.reservation is not None
+    if not (series := span.reservation.series):
+        return True
+    depth = Standing(series, cluster.scheduler.policy.section("SRCFG", series)).depth
+    return int(span.reservation.name.rpartition(".")[2]) < depth
+
+
+def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:
+    """Of a job that takes no time, whose windows are then measured."""
+    names = {
+        Kind.USER: caller.user,
+        Kind.GROUP: caller.group,
+        Kind.CLASS: cluster.server.default_queue or "",
+    }
+    user, group, account, qos, queue = ((names | request.asker).get(kind, "") for kind in Kind)
+    terms = Terms(Shape(user, group, account, queue, Request(), qos=qos), cluster.scheduler.site)
+    terms.duration_s = 1
+    return terms
+
+
+def _windows(cluster: Cluster, terms: Terms, rooms: list[Room]) -> Iterator[schedule.Window]:
+    now, forecast = cluster.now.wall, cluster.foresee()
+    plan = Plan(cluster.scheduler, now)
+    for room in rooms:
+        slots, memory_bytes, _ = plan.free_now(room, terms) if room.is_open else (0, 0, 0)
+        for time, later_slots, later_bytes in timeline.profile(
+            room, terms, forecast.reserved.booked.get(room, ()), now
+        ):
+            if later_slots < slots and not forecast.is_open_ended(time):
+                if time > now:
+                    yield schedule.Window(room.name, slots, max(0, memory_bytes), time - now)
+                slots, memory_bytes = later_slots, min(memory_bytes, later_bytes)
+        if slots > 0:
+            yield schedule.Window(room.name, slots, max(0, memory_bytes), None)
+
+
+def _settings(cluster: Cluster) -> Iterator[Struct]:
+    policy = cluster.scheduler.policy
+    for key, setting in policy.effective():
+        is_set = key in policy.configuration.settings
+        remark = review.remark_on(policy, key, cluster.queues) if is_set else ""
+        yield schedule.SettingRow(
+            key, setting.value, setting.origin, remark.removeprefix(f"{key} ")
+        )
+    for queue in (None, *cluster.queues.values()):
+        index, origin = (queue.name, f"qmgr, queue {queue.name}") if queue else ("", "qmgr, server")
+        if queue and queue.priority and "PRIORITY" not in policy.of(Holder(Kind.CLASS, index)):
+            yield schedule.SettingRow(
+                f"CLASSCFG[{index}] PRIORITY", str(queue.priority), origin, ""
+            )
+        for name in ("max_running", "max_user_run", "max_group_run"):
+            if most := getattr(queue or cluster.server, name):
+                yield schedule.SettingRow(f"# {name}", str(most), origin, "")
+
+
+def _totals(cluster: Cluster) -> Iterator[Struct]:
+    scheduler = cluster.scheduler
+    rooms = [room for room in cluster.capacity.rooms.values() if room.in_service or room.taken]
+    yield schedule.Totals(
+        sum(room.slots for room in rooms),
+        len(rooms),
+        sum(bool(room.taken) for room in rooms),
+        {name: it.weight for name, it in scheduler.policy.weights.items()},
+        [(name, pool.running_slots, pool.slots) for name, pool in scheduler.pools.items()],
+    )
+
+
+def _reservations(cluster: Cluster) -> Iterator[Struct]:
+    for it in cluster.scheduler.site.reservations:
+        access = [
+            f"{kind.upper()}=={name}{'-' * ((kind, name) in it.last_resort)}"
+            for kind, name in it.access
+        ]
+        access += [f"DURATION<={it.longest_walltime_s}"] * bool(it.longest_walltime_s)
+        yield schedule.ReservationStatus(
+            it.name, access, it.by_name, it.made_by or f"SRCFG[{it.series}]"
+        )
+
+
+def _fairshare(cluster: Cluster) -> Iterator[Struct]:
+    """The policy first."""
+    policy = cluster.scheduler.policy
+    standings = list(cluster.scheduler.fairshare.standings(cluster.now.wall))
+    usage, windows = next((it[1:] for it in standings if it.holder is None), (0.0, [0.0]))
+    yield schedule.FairsharePolicy(policy.fairshare, policy.window_s, policy.decay, usage, windows)
+    named = (
+        Holder(kind, name)
+        for section, kind in KINDS.items()
+        for name, it in policy.sections.get(section, {}).items()
+        if "FSTARGET" in it and name != DEFAULT
+    )
+    by_holder = {it.holder: it for it in standings if it.holder and any(it.windows)}
+    for holder in sorted({*by_holder, *named}):
+        target, standing = policy.of(holder).get("FSTARGET"), by_holder.get(holder)
+        if target or holder != (Kind.QOS, DEFAULT):
+            usage, windows = (standing.usage, standing.windows) if standing else (0.0, [])
+            yield schedule.FairshareRow(*holder, usage, windows, *(target or (None, "")))
