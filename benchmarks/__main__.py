@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import measures
+from benchmarks import measures, scheduling
 
 MEASURES = {
     measure.__name__: measure
@@ -15,6 +15,8 @@ MEASURES = {
         measures.start,
         measures.listing,
         measures.burst,
+        scheduling.job_end,
+        scheduling.trace,
     )
 }
 

@@ -7,6 +7,7 @@ from torsion.model.job import Condition, JobState
 from torsion.model.records import Happening
 from torsion.model.run import Ending, RunId, RunPhase
 from torsion.pbs import exit_status
+from torsion.scheduler import passes
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
 
@@ -139,9 +140,11 @@ class Truth:
                 reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
                 assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
                 due = job.state is JobState.WAITING  # The next tick wakes it.
-                assert due or cluster.needs_scheduling or "about to start" not in reason, (
-                    "5: a job that could start was passed over"
-                )
+                if "about to start" in reason and not due and not cluster.needs_scheduling:
+                    # Backfill can move a booking. The next tick's pass makes use of that.
+                    several = len(cluster.scheduler.contenders) > 1
+                    could = next(passes.starts(cluster.scheduler, cluster.now.wall), None)
+                    assert several and could, "5: a job that could start was passed over"
             if job.array and job.array.limit:
                 assert job.array.running <= job.array.limit, "an array's limit was passed"
 

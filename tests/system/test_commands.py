@@ -119,7 +119,7 @@ def test_a_small_job_passes_one_that_does_not_fit_and_each_wait_has_its_reason(c
     cluster.start_gated("-l", f"ncpus=2,mem={total}kb")
     wide, large = cluster.qsub("true", "-l", "ncpus=3"), cluster.qsub("true", "-l", "mem=100mb")
     assert cluster.output_of("echo passed") == "passed\n"
-    assert reason(wide) == "it waits for 3 slots to be free"
+    assert reason(wide).startswith("it waits for 3 slots to be free; nodes are reserved for it")
     assert reason(large) == "it waits for 100mb of memory to be free"
     for command, expected in (
         (f"set node {HOST} state=offline, note=repairs", f"{HOST} is offline (repairs)"),

@@ -95,7 +95,7 @@ def test_a_host_may_be_named_twice():
         ("select=4", Request((Chunk(4, ranks=1, scattered=False),))),
         (
             "select=2:ncpus=8:mpiprocs=4:ompthreads=2:mem=1gb:host=n1,place=scatter:excl",
-            Request((Chunk(2, 8, ("n1",), 0, GB, 4),), exclusive=True),
+            Request((Chunk(2, 8, ("n1",), 0, GB, 4),), exclusive=True, spread=True),
         ),
         ("cput=1:00,vmem=1gb,file=1kb", Request(ceilings=Ceilings(60, GB, file_bytes=1024))),
     ],

@@ -12,7 +12,8 @@ from torsion.pbs.text import counted
 from torsion.pbs.units import format_duration
 from torsion.scheduler import limits, passes, placement
 from torsion.scheduler.capacity import Room, Span
-from torsion.scheduler.forecast import Forecast, Prospect
+from torsion.scheduler.estimates import Prospect
+from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.limits import Work
 from torsion.scheduler.plan import Booking, Plan
 from torsion.scheduler.terms import Terms
@@ -45,9 +46,7 @@ def why_blocked(cluster: Cluster, job: Job) -> str:
     scheduler, now, terms = cluster.scheduler, cluster.now.wall, cluster.terms(job.shape)
     if job.number in scheduler.turned_away and (excess := scheduler.idle_excess(terms)):
         return limits.describe(excess, idle=True)
-    if cause := passes.why_ineligible(
-        scheduler, scheduler.treatment(job.shape), scheduler.wait_s(job, now)
-    ):
+    if cause := passes.why_ineligible(scheduler, job, scheduler.treatment(job.shape), now):
         return cause
     excess = scheduler.running.excess(
         terms.limits.running, Work(terms, terms.nodes, now + terms.duration_s), now

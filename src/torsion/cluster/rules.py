@@ -115,7 +115,7 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     if cluster.needs_scheduling and cluster.server.scheduling:
         for job, allotments in passes.starts(scheduler, now.wall, cluster.save_job):
             starting.start(cluster, job, allotments)
-    cluster.needs_scheduling = False
+    cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
         scheduler.fairshare.forget_idle(now.wall)

@@ -180,7 +180,7 @@ class Cluster:
     def foresee(self) -> Forecast:
         self.scheduler.catch_up(self.now.wall)
         if self.forecast is None or not self.forecast.is_current(self.now.wall):
-            self.forecast = Forecast(self.scheduler, self.now.wall)
+            self.forecast = Forecast(self.scheduler, self.now.wall, self.forecast)
         return self.forecast
 
     def is_set_back(self, job: Job) -> bool:

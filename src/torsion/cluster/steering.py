@@ -84,6 +84,7 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
             )
             starting.start(cluster, job, allotments, position if job.array else None)
             started += 1
+            cluster.scheduler.ward = None  # Its nodes may just have been taken.
         if not started:
             where = f"it does not fit on {request.hosts} now"
             cause = obstacles.why_none_counted(cluster, terms) or (

@@ -37,7 +37,7 @@ def simulate(
     configurations = {name: _configuration(name) for name in policies}
     if plot:
         comparison.check_can_plot(plot)
-    trace = _read(path)
+    trace = read_trace(path)
     machine = _machine(trace, path, slots, nodes)
     for why, count in trace.dropped.items():
         _note(f"left out {counted(count, 'record')} {why}")
@@ -88,7 +88,7 @@ def _configuration(name: str) -> Configuration:
     return configuration
 
 
-def _read(path: str) -> Trace:
+def read_trace(path: str) -> Trace:
     try:
         if os.path.isdir(path):
             days = sorted(it for it in os.listdir(path) if it.removesuffix(".gz").isdigit())

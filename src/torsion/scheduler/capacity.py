@@ -131,6 +131,9 @@ class Capacity:
         # In service and not full, by name. Placement looks at no others.
         self.open: list[Room] = []
         self.allotments = 0  # How many are taken.
+        self.has_load_limits = False
+        self._in_service: list[Room] | None = None
+        self._shunnings = 0
         self.gains = 0
         self.epoch = 0  # Raised by all that may let a job fit that never could.
         self.resized = True  # Until the scheduler has taken note.
@@ -154,6 +157,7 @@ class Capacity:
 
     def set_shunned(self, name: str, user: str, shunned: bool) -> None:
         room = self.rooms[name]
+        self._shunnings += shunned - (user in room.shunned)
         if shunned:
             room.shunned.add(user)
         else:
@@ -162,18 +166,31 @@ class Capacity:
 
     def remove(self, name: str) -> None:
         self.set_in_service(name, False)
-        del self.rooms[name]
+        self._shunnings -= len(self.rooms.pop(name).shunned)
         self.resized = True
 
     def set_in_service(self, name: str, in_service: bool) -> None:
         room = self.rooms[name]
         if in_service and not room.in_service:
             self.note_gain(room, lasting=True)
-        room.in_service = in_service
+        if in_service != room.in_service:
+            room.in_service, self._in_service = in_service, None
         self._review(room)
 
     def in_service(self) -> list[Room]:
-        return [room for room in self.rooms.values() if room.in_service]
+        if self._in_service is None:
+            self._in_service = [room for room in self.rooms.values() if room.in_service]
+        return self._in_service
+
+    def bookable(self, user: str) -> list[Room]:
+        """Less those that are closed to the user's jobs for nobody knows how long."""
+        if not self._shunnings and not self.has_load_limits:
+            return self.in_service()
+        return [
+            it
+            for it in self.in_service()
+            if user not in it.shunned and (it.running or not it.overloaded)
+        ]
 
     def take(self, allotments: Iterable[Allotment]) -> None:
         for allotment in allotments:

@@ -8,7 +8,7 @@ from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import Target
 
 EVERYONE = "all"
-_FRESH_FOR_S = 1.0
+_FRESH_FOR_S = (0.1, 60.0)
 
 
 class Standing(NamedTuple):
@@ -25,7 +25,8 @@ class Fairshare:
         self.changed = set[str]()
         self._rates: dict[str, float] = {}
         self._usages: dict[str, float] = {}
-        self._policy, self._now = policy, 0.0
+        self._policy, self._now, self._fresh_until = policy, 0.0, 0.0
+        self.edition = 0  # Raised whenever shares may have changed.
 
     def configure(self, policy: Policy, now: float) -> None:
         """Every rate is 0 again."""
@@ -33,30 +34,34 @@ class Fairshare:
             self._accrue(name, now)
         self._policy = policy
         self._rates.clear()
-        self._usages.clear()
+        self._fresh_until = 0.0
 
-    def catch_up(self, now: float) -> None:
-        if not 0 <= now - self._now < _FRESH_FOR_S:
-            self._now = now
+    def catch_up(self, now: float, slots: int) -> None:
+        """Shares are worked out again once they may have moved by a thousandth."""
+        if self._policy.fairshare and not self._now <= now < self._fresh_until:
+            self._now, self.edition = now, self.edition + 1
             self._usages.clear()
+            steady_s = self._usage(EVERYONE) / max(1, slots) / 1000
+            next_window = self._window_of(now) + self._policy.window_s
+            self._fresh_until = min(
+                now + min(max(_FRESH_FOR_S[0], steady_s), _FRESH_FOR_S[1]), next_window
+            )
 
-    def change_rate(
-        self, holders: Iterable[Holder], change: float, since: float, now: float
-    ) -> None:
+    def change_rate(self, names: Iterable[str], change: float, since: float, now: float) -> None:
         """`since` is before `now` when the news came late."""
-        for name in _names(holders):
+        for name in names:
             ledger = self._accrue(name, now)
             if since < now:
                 self._spread(ledger, change, since, now)
             self._add_rate(name, change)
 
-    def resume(self, holders: Iterable[Holder], rate: float) -> None:
+    def resume(self, names: Iterable[str], rate: float) -> None:
         """For a run that its ledgers have counted up to when they were last written."""
-        for name in _names(holders):
+        for name in names:
             self._add_rate(name, rate)
 
-    def charge(self, holders: Iterable[Holder], seconds: float, now: float) -> None:
-        for name in _names(holders):
+    def charge(self, names: Iterable[str], seconds: float, now: float) -> None:
+        for name in names:
             ledger, start = self._accrue(name, now), self._window_of(now)
             kept = {it: used for it, used in ledger.windows.items() if it >= self._oldest(now)}
             ledger.windows = kept | {start: kept.get(start, 0) + seconds}
@@ -158,5 +163,5 @@ def _name(holder: Holder) -> str:
     return f"{holder.kind._value_}:{holder.name}"
 
 
-def _names(holders: Iterable[Holder]) -> list[str]:
-    return [EVERYONE, *map(_name, holders)]
+def ledger_names(holders: Iterable[Holder]) -> tuple[str, ...]:
+    return EVERYONE, *map(_name, holders)

@@ -140,6 +140,8 @@ def applying(
     scopes = [limit.scope for limit in found["MAX"]]
     for prefix, limits in found.items():
         for measure, name in enumerate(MEASURES):
+            if prefix + name not in policy.limits_set:
+                continue
             own = [
                 it
                 for holder in holders

@@ -4,7 +4,7 @@ A plan changes nothing but itself, so a pass and a forecast can each have their 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from heapq import heapify, heappop, heapreplace
 from math import inf
 from typing import NamedTuple
@@ -20,8 +20,10 @@ from torsion.scheduler.timeline import Amounts, Openings
 
 _NOTHING = (0, 0, 0)
 _Shares = dict[Room, Amounts]
-# By room: its version and bookings, and the openings that followed from those.
-Known = dict[Room, tuple[int, tuple[Span, ...], Openings]]
+# When its count of pieces next changes; its name; whether it is a node; the room; its openings.
+_Lane = tuple[float, str, bool, Room, list[float], list[int]]
+# By room: its version and bookings, and the lane that followed from those.
+Known = dict[Room, tuple[int, tuple[Span, ...], _Lane]]
 _MOST_SHAPES_KNOWN = 16
 
 
@@ -48,30 +50,42 @@ class Plan:
         self._known = {} if known is None else known
         self.bookings: list[Booking] = []
         self.booked: dict[Room, tuple[Span, ...]] = {}
+        self.changes = 0
+        self._falls: dict[Room, tuple[object, list[tuple[float, Amounts]]]] = {}
         self.effort = 0  # Roughly, how many spans have been looked at.
 
     def free_now(self, room: Room, terms: Terms) -> Amounts:
         """What the job could start on at once, and keep until its walltime."""
-        if room.shunned and terms.user in room.shunned:
+        if room.monopolised or (room.shunned and terms.user in room.shunned):
             return _NOTHING
         if room.taken and (terms.request.exclusive or room.rules.single_job):
             return _NOTHING
-        if room.monopolised or room.overloaded:
+        if room.rules.most_load and room.overloaded:
             return _NOTHING
-        slots, gpus = room.slots - room.running_slots, room.gpus - len(room.taken_gpus)
-        memory_bytes = 2**63 if room.memory_bytes is None else room.memory_bytes - room.taken_bytes
-        booked, end = self.booked.get(room, ()), self.now + terms.duration_s
-        if timeline.is_plain(room, terms):
-            for span in booked:
-                if span.start < end:
-                    break
-            else:
-                return slots, memory_bytes, gpus
-        # A run that is over its time has ended on the timeline, but not on the node.
-        if room.restricts and room.running and room.running[0].end <= self.now:
-            return _NOTHING
-        later = timeline.free_during(room, terms, booked, self.now)
-        return min(slots, later[0]), min(memory_bytes, later[1]), min(gpus, later[2])
+        booked = self.booked.get(room, ())
+        if not timeline.is_plain(room, terms, booked):
+            # A run that is over its time has ended on the timeline, but not on the node.
+            if (
+                (terms.is_particular or room.restricts)
+                and room.running
+                and room.running[0].end <= self.now
+            ):
+                return _NOTHING
+            free, later = (
+                timeline.free_at_present(room),
+                timeline.free_during(room, terms, booked, self.now),
+            )
+            return min(free[0], later[0]), min(free[1], later[1]), min(free[2], later[2])
+        if not booked and not room.reserved:
+            return timeline.free_at_present(room)
+        state, entry = (room.version, booked, terms.reservations), self._falls.get(room)
+        if entry is None or entry[0] != state:
+            self._falls[room] = entry = state, timeline.falls(room, terms, booked, self.now)
+        end = self.now + terms.duration_s
+        for time, free in entry[1]:
+            if time < end:
+                return _NOTHING if terms.request.exclusive and free[0] < room.slots else free
+        return _NOTHING
 
     def takes_a_piece(self, room: Room, terms: Terms) -> bool:
         free = None
@@ -110,13 +124,7 @@ class Plan:
         self, job: Job, terms: Terms, not_before: float, before: Booking | None = None
     ) -> Booking | None:
         """At the earliest time that the job fits, if there is one. `before` is its last booking."""
-        rooms = [
-            room
-            for room in placement.allowed(terms.request, self._scheduler.capacity.rooms.values())
-            if room.in_service
-            and not (room.shunned and terms.user in room.shunned)
-            and (room.running or not room.overloaded)
-        ]
+        rooms = placement.allowed(terms.request, self._scheduler.capacity.bookable(terms.user))
         if len(terms.pieces) == 1:
             found = self._sweep(terms, rooms, not_before)
         else:
@@ -134,11 +142,13 @@ class Plan:
         return booking
 
     def add(self, booking: Booking) -> None:
+        self.changes += 1
         self.bookings.append(booking)
         for room, span in booking.spans.items():
             self.booked[room] = (*self.booked.get(room, ()), span)
 
     def cancel(self, booking: Booking) -> None:
+        self.changes += 1
         self.bookings = [other for other in self.bookings if other is not booking]
         for room, span in booking.spans.items():
             self.booked[room] = tuple([other for other in self.booked[room] if other is not span])
@@ -146,8 +156,8 @@ class Plan:
     def _pool_free(self, pool: Room, terms: Terms, start: float) -> int:
         return timeline.free_during(pool, terms, self.booked.get(pool, ()), start)[0]
 
-    def _lanes(self, terms: Terms, rooms: Iterable[Room]) -> list[tuple[Room, Openings]]:
-        """The nodes that will ever take a piece of a job that has one chunk."""
+    def _lanes(self, terms: Terms, rooms: Collection[Room]) -> list[_Lane]:
+        """Of a job that has one chunk, for each node that it may use."""
         (chunk, memory_bytes), booked = terms.pieces[0], self.booked
         piece, most = (chunk.slots, memory_bytes, chunk.gpus), 1 if chunk.scattered else chunk.count
         self._known[terms] = known = self._known.pop(terms, {})
@@ -157,62 +167,64 @@ class Plan:
         for room in (
             [it for it in rooms if it.names.issuperset(chunk.names)] if chunk.names else rooms
         ):
-            spans, entry = booked.get(room, ()), known.get(room)
-            if entry is None or entry[0] != room.version or entry[1] != spans:
-                openings = timeline.openings(room, terms, spans, piece, most)
-                known[room] = entry = room.version, spans, openings
+            entry = known.get(room)
+            if (
+                entry is None
+                or entry[0] != room.version
+                or ((entry[1] or room in booked) and entry[1] != booked.get(room, ()))
+            ):
+                spans = booked.get(room, ())
+                lane = _lane(room, timeline.openings(room, terms, spans, piece, most))
+                known[room] = entry = room.version, spans, lane
                 self.effort += 4 + len(room.running) + 4 * (len(spans) + len(room.reserved))
-            lanes.append((room, entry[2]))
+            lanes.append(entry[2])
         self.effort += len(lanes)
         return lanes
 
-    def _sweep(self, terms: Terms, rooms: list[Room], time: float) -> tuple[float, _Shares] | None:
+    def _sweep(
+        self, terms: Terms, rooms: Collection[Room], time: float
+    ) -> tuple[float, _Shares] | None:
         """Goes forward in time until there are enough pieces, and enough of each counted thing."""
         chunk, memory_bytes = terms.pieces[0]
-        lanes = self._lanes(terms, rooms)
-        nodes, wanted = len(lanes), []
+        coming = self._lanes(terms, rooms)
         for name, count in terms.request.counted:
             pool = self._scheduler.pools[name]
-            spans = self.booked.get(pool, ())
-            lanes.append((pool, timeline.openings(pool, terms, spans, (count, 0, 0), 1)))
-            wanted.append(len(lanes) - 1)
-        pieces: list[int] = []
-        rose_at: list[float] = []
-        coming = []
-        for lane, (_, (times, counts)) in enumerate(lanes):
-            following = bisect_right(times, time)
-            pieces.append(counts[following - 1])
-            rose_at.append(times[following - 1])
-            if following < len(times):
-                coming.append((times[following], lane, following))
+            coming.append(
+                _lane(
+                    pool,
+                    timeline.openings(pool, terms, self.booked.get(pool, ()), (count, 0, 0), 1),
+                )
+            )
         heapify(coming)
-        total = sum(pieces[:nodes])
-        while total < chunk.count or (wanted and not all(pieces[lane] for lane in wanted)):
-            if not coming:
-                return None
-            time = coming[0][0]
-            while coming and coming[0][0] == time:
-                _, lane, step = coming[0]
-                times, counts = lanes[lane][1]
-                total += counts[step] - pieces[lane] if lane < nodes else 0
-                pieces[lane], rose_at[lane] = counts[step], time
+        pieces: dict[Room, tuple[float, str, int]] = {}  # Since when each has how many.
+        total, lacking = 0, len(terms.request.counted)
+        while True:
+            while coming and coming[0][0] <= time:
+                _, name, is_node, room, times, counts = coming[0]
+                step = bisect_right(times, time) - 1
+                more = counts[step] - (pieces[room][2] if room in pieces else 0)
+                total, lacking = (total + more, lacking) if is_node else (total, lacking - more)
+                pieces[room] = times[step], name, counts[step]
                 self.effort += 1
                 if step + 1 < len(times):
-                    heapreplace(coming, (times[step + 1], lane, step + 1))
+                    heapreplace(coming, (times[step + 1], name, is_node, room, times, counts))
                 else:
                     heappop(coming)
+            if total >= chunk.count and not lacking:
+                break
+            if not coming or (time := coming[0][0]) == inf:
+                return None
         # The nodes that come free last, so that backfill has the others for as long as it likes.
         shares, left = {}, chunk.count
-        usable = [lane for lane in range(nodes - 1, -1, -1) if pieces[lane]]
-        for lane in sorted(usable, key=rose_at.__getitem__, reverse=True):
-            count = min(left, pieces[lane])
-            shares[lanes[lane][0]] = (count * chunk.slots, count * memory_bytes, count * chunk.gpus)
-            if not (left := left - count):
-                break
+        for room in sorted(pieces, key=pieces.__getitem__, reverse=True):
+            if room.names and (count := min(left, pieces[room][2])):
+                shares[room] = (count * chunk.slots, count * memory_bytes, count * chunk.gpus)
+                if not (left := left - count):
+                    break
         return time, shares
 
     def _search(
-        self, terms: Terms, rooms: list[Room], not_before: float, before: Booking | None
+        self, terms: Terms, rooms: Collection[Room], not_before: float, before: Booking | None
     ) -> tuple[float, _Shares] | None:
         """For unlike chunks, by bisection. That can miss a gap, so no earlier find is given up."""
         pools = [self._scheduler.pools[name] for name, _ in terms.request.counted]
@@ -262,6 +274,12 @@ class Plan:
             return _covers(free[room], slots, memory_bytes, gpus)
 
         return placement.amounts(terms.request, rooms, has)
+
+
+def _lane(room: Room, openings: Openings) -> _Lane:
+    times, counts = openings
+    first = times[0] if counts[0] else times[1] if len(times) > 1 else inf
+    return first, room.name, bool(room.names), room, times, counts
 
 
 def _covers(free: Amounts, slots: int, memory_bytes: int, gpus: int) -> bool:

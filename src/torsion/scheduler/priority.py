@@ -1,6 +1,7 @@
 """A job's priority: a weighted sum of components, each a weighted sum of factors."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import NamedTuple
 
 from torsion.model.policy import Holder, Kind
@@ -53,11 +54,11 @@ class Formula:
                 weights[factor].weight + qos.get(attribute, 0), weights[factor].cap
             )
         targets = {it: policy.of(it).get("FSTARGET") for it in terms.holders if policy.fairshare}
-        self._caps = {it: aim for it, aim in targets.items() if aim and aim.mode in ("%", "^")}
+        self.caps = {it: aim for it, aim in targets.items() if aim and aim.mode in ("%", "^")}
         values: dict[str, _Value] = {"URGENCY": urgency.value, **_moving(terms, site)}
         values |= {name: _constant(amount) for name, amount in _fixed(terms, site) if amount}
         for holder, target in targets.items():
-            if target and holder not in self._caps:
+            if target and holder not in self.caps:
                 values[f"FS{holder.kind.upper()}"] = _distance(fairshare, holder, target)
         self.components = [
             Component(name, *weights[name], factors)
@@ -72,27 +73,45 @@ class Formula:
             )
         ]
         self._fixed = sum(it.of(terms, 0) for it in self.components if it.name in _FIXED)
-        self._moving = [it for it in self.components if it.name not in _FIXED]
-        self._shares = [it for it in self._moving if it.name == "FS"]
+        self._moving = [it for it in self.components if it.name not in (*_FIXED, "FS")]
+        self._shares = [it for it in self.components if it.name == "FS"]
+        self._standing, self._edition = self._fixed, -1
         self._least = -SYSTEM_PRIORITY if policy.allows_negative else 1
         self._system = terms.shape.system_priority and SYSTEM_PRIORITY + terms.shape.system_priority
+        self.priority = self._compiled()
 
-    def priority(self, wait_s: float) -> float:
-        if self._system:
-            return self._system
-        total = self._fixed
-        for component in self._moving:
-            total += component.of(self._terms, wait_s)
-        return self._least if total < self._least else min(total, SYSTEM_PRIORITY)
+    def _compiled(self) -> Callable[[float], float]:
+        """By the seconds waited. It is called for every line in every pass."""
+        terms, fixed, least, shares = self._terms, self._fixed, self._least, self._shares
+        capped = [
+            it for it in self._moving if min(it.cap, *(factor.cap for factor in it.factors)) < inf
+        ]
+        plain = [
+            (it.weight * factor.weight, factor.value)
+            for it in self._moving
+            if it not in capped
+            for factor in it.factors
+        ]
+
+        def priority(wait_s: float) -> float:
+            total = self.standing() if shares else fixed
+            for weight, value in plain:
+                total += weight * value(terms, wait_s)
+            for component in capped:
+                total += component.of(terms, wait_s)
+            return least if total < least else total if total < SYSTEM_PRIORITY else SYSTEM_PRIORITY
+
+        return (lambda wait_s: self._system) if self._system else priority
 
     def standing(self) -> float:
         """The part that waiting does not change."""
-        if self._system or not self._shares:
-            return self._system or self._fixed
-        return self._fixed + self._shares[0].of(self._terms, 0)
+        if self._shares and self._edition != self._fairshare.edition:
+            self._edition = self._fairshare.edition
+            self._standing = self._fixed + self._shares[0].of(self._terms, 0)
+        return self._system or self._standing
 
     def why_capped(self) -> str:
-        for holder, target in self._caps.items():
+        for holder, target in self.caps.items():
             if self._fairshare.passes_cap(holder, target):
                 cap = f"FSTARGET={target.amount:.15g}{target.mode}"
                 return f"{holder.kind} {holder.name} has used more than its fairshare cap ({cap})"
@@ -122,8 +141,11 @@ def _fixed(terms: Terms, site: Site) -> Iterator[tuple[str, float]]:
 def _moving(terms: Terms, site: Site) -> dict[str, _Value]:
     least_s, qos = site.policy.least_xfactor_walltime_s, site.policy.of(terms.holders[-1])
 
+    at_first = expansion_factor(terms, 0, least_s)
+    per_second = at_first / min(terms.duration_s, _LONGEST_WALLTIME_S)
+
     def xfactor(terms: Terms, wait_s: float) -> float:
-        return expansion_factor(terms, wait_s, least_s)
+        return at_first + per_second * wait_s
 
     values: dict[str, _Value] = {
         "QUEUETIME": lambda _, wait_s: wait_s / 60,

@@ -1,6 +1,7 @@
 """The waiting jobs in order of priority. It costs by lines, for only their heads are compared."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable, Iterator
+from copy import copy
 from heapq import heapify, heappop, heappush
 from itertools import groupby
 from typing import NamedTuple
@@ -12,16 +13,17 @@ from torsion.scheduler.urgency import OVERDUE
 from torsion.scheduler.waiting import Line
 
 _KEPT_AHEAD = 10**10
+# Minus the priority; the place that breaks a tie; minus `qsub -p`; the job's own place; its
+# position in its line, counting arrays' elements; the job; its line; and its treatment.
+_Entry = tuple[float, int, int, int, int, Job, Line, Treatment]
 
 
 class Entry(NamedTuple):
-    """The first four fields order it."""
-
     lowness: float
     turn: int
     meekness: int
     place: int
-    position: int  # In its line, counting arrays' elements.
+    position: int
     job: Job
     line: Line
     treatment: Treatment
@@ -30,89 +32,136 @@ class Entry(NamedTuple):
 class Ranking:
     def __init__(self, scheduler: Scheduler, now: float, kept_ahead: Container[int] = ()) -> None:
         self._scheduler, self._now, self._kept_ahead = scheduler, now, kept_ahead
-        treatment = scheduler.treatment
-        self.lines = {
-            line: found
-            for shape, line in scheduler.waiting.lines.items()
-            if not (found := treatment(shape)).terms.barred
-        }
+        self.lines = scheduler.contenders
         self._personal = {(it.shape.user, it.shape.queue) for it in self.lines if it.shape.priority}
-        self.heap: list[Entry] = []
-        self._rank([(line, 0) for line in self.lines])
+        self._heap: list[_Entry] = []
+        self._outdated = False
+        self._rank(self.lines)
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def copy(self) -> "Ranking":
+        twin = copy(self)
+        twin._heap = list(self._heap)
+        return twin
+
+    def entries(self) -> list[Entry]:
+        self._catch_up()
+        return list(map(Entry._make, sorted(self._heap)))
 
     def pop(self) -> Entry:
-        return heappop(self.heap)
+        self._catch_up()
+        return Entry._make(heappop(self._heap))
 
-    def put_back(self, entry: Entry) -> None:
-        heappush(self.heap, entry)
+    def put_back(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            heappush(self._heap, entry)
+
+    def keep(self, test: Callable[[Terms], bool]) -> None:
+        heapify(heap := [entry for entry in self._heap if test(entry[7][0])])
+        self._heap = heap
+
+    def largest_first(self) -> None:
+        entries = enumerate(self.entries())
+        heap: list[_Entry] = [
+            it._replace(lowness=-it.treatment.terms.slots, turn=turn) for turn, it in entries
+        ]
+        self._heap = sorted(heap)
 
     def follow(self, entry: Entry) -> None:
         """Enters the job behind one that stays in its line."""
-        if following := self._entry(entry.line, entry.position + 1):
+        position = entry.position + 1
+        if position < entry.line.size and (job := entry.line.nth(position)):
+            wait_s = self._scheduler.wait_s(job, self._now)
+            own = (-entry.treatment.formula.priority(wait_s), job.place_in_line)
+            lowness, turn = (
+                max(own, (entry.lowness, entry.turn)) if entry.lowness > -_KEPT_AHEAD / 2 else own
+            )
             heappush(
-                self.heap,
-                max(following, following._replace(lowness=entry.lowness, turn=entry.turn)),
+                self._heap,
+                entry._replace(
+                    lowness=lowness, turn=turn, place=own[1], position=position, job=job
+                ),
             )
 
     def renew(self, line: Line, *, anew: bool = False) -> None:
         """After the head of a line has started. `anew` if other priorities have changed too."""
-        if anew or (self._personal and (line.shape.user, line.shape.queue) in self._personal):
-            others = [(it.line, it.position) for it in self.heap if it.line is not line]
-            self._rank([*others, (line, 0)])
-        elif entry := self._entry(line, 0):
-            heappush(self.heap, entry)
+        self._outdated |= anew or (line.shape.user, line.shape.queue) in self._personal
+        if anew:
+            self._heap = [entry for entry in self._heap if entry[6] is not line]
+        if line.size:
+            heappush(self._heap, self._heads([line])[0])
 
-    def deadlines(self, top: Entry) -> list[tuple[float, int, Line]]:
-        """By when each line's head should start, as a heap.
+    def _catch_up(self) -> None:
+        """Not before it is needed, for a start often fills the cluster and ends the pass."""
+        if self._outdated:
+            self._outdated, followers = False, [it for it in self._heap if it[4]]
+            self._rank([it[6] for it in self._heap if not it[4]])
+            self.put_back(map(Entry._make, followers))
+
+    def deadlines(self, top: Entry) -> Iterator[tuple[float, Line]]:
+        """By when each line's head should start, soonest first.
 
         A line that the admin's priorities put out of reach of the top has no deadline.
         """
-        scheduler = self._scheduler
-        starvation_s, urgency = scheduler.policy.starvation_s, scheduler.urgency
-        weights = scheduler.policy.weights
-        reach = OVERDUE * max(1, weights["SERVICE"].weight * weights["URGENCY"].weight)
+        scheduler, now = self._scheduler, self._now
+        policy, urgency = scheduler.policy, scheduler.urgency
+        if not policy.starvation_s:
+            return
+        reach = OVERDUE * max(
+            1, policy.weights["SERVICE"].weight * policy.weights["URGENCY"].weight
+        )
         least = top.treatment.formula.standing() - reach
-        found, giving_way = [], []
-        for line, (terms, formula) in self.lines.items() if starvation_s else ():
-            if line.size and terms.books and terms.depth and formula.standing() > least:
-                job = line.head
-                since = self._now if job.eligible_at is None else job.eligible_at
-                if self._personal and (terms.user, terms.shape.queue) in self._personal:
-                    since += self._modesty(terms)
-                if urgency.gives_way(terms):
-                    giving_way.append(
-                        (max(since, terms.memo.last_start) + starvation_s, job.place_in_line, line)
-                    )
-                else:
-                    found.append((since + starvation_s, job.place_in_line, line))
-        heapify(found := found or giving_way)
-        return found
+        ages = [
+            (now if (since := it.head.eligible_at) is None else since, it.place, it)
+            for it in self.lines
+        ]
+        if self._personal:
+            ages = [(since + self._modesty(line), place, line) for since, place, line in ages]
+        heapify(ages)
+        giving_way, others = [], False
+        while ages:
+            since, place, line = heappop(ages)
+            terms, formula = self.lines[line]
+            if not (terms.books and terms.depth and formula.standing() > least):
+                continue
+            if urgency.gives_way(terms):
+                giving_way.append((max(since, terms.memo.last_start), place, line))
+            else:
+                others = True
+                yield since + policy.starvation_s, line
+        # Among floods alone, only a line that gets no turn at all is starving.
+        for since, _, line in () if others else sorted(giving_way):
+            yield since + policy.starvation_s, line
 
-    def _modesty(self, terms: Terms) -> float:
+    def _modesty(self, line: Line) -> float:
         """A job lets its owner's more urgent ones go first for a second spell of starvation."""
-        shape = terms.shape
-        rivals = (it.shape for it in self.lines if it.size and it.shape.priority > shape.priority)
+        shape = line.shape
+        if (shape.user, shape.queue) not in self._personal:
+            return 0
+        rivals = (it.shape for it in self.lines if it.shape.priority > shape.priority)
         beaten = any((it.user, it.queue) == (shape.user, shape.queue) for it in rivals)
         return self._scheduler.policy.starvation_s * beaten
 
-    def _entry(self, line: Line, position: int) -> Entry | None:
-        if position >= line.size or (job := line.nth(position) if position else line.head) is None:
-            return None
-        treatment, since, place = self.lines[line], job.eligible_at, job.place_in_line
-        priority = treatment.formula.priority(
-            0 if since is None or since > self._now else self._now - since
-        )
-        if job.number in self._kept_ahead and not position:
-            priority += _KEPT_AHEAD
-        return Entry(-priority, place, -line.shape.priority, place, position, job, line, treatment)
+    def _heads(self, lines: Iterable[Line]) -> list[_Entry]:
+        now, treatments, entries = self._now, self.lines, []
+        for line in lines:
+            job, place, treatment = line.head, line.place, treatments[line]
+            since = job.eligible_at
+            priority = treatment[1].priority(0 if since is None or since > now else now - since)
+            if self._kept_ahead and job.number in self._kept_ahead:
+                priority += _KEPT_AHEAD
+            entries.append((-priority, place, -line.shape.priority, place, 0, job, line, treatment))
+        return entries
 
-    def _rank(self, positions: list[tuple[Line, int]]) -> None:
-        entries = [entry for line, position in positions if (entry := self._entry(line, position))]
-        heapify(entries := _behind_own(entries) if self._personal else entries)
-        self.heap = entries
+    def _rank(self, lines: Iterable[Line]) -> None:
+        entries = self._heads(lines)
+        self._heap = _behind_own(entries) if self._personal else entries
+        heapify(self._heap)
 
 
-def _behind_own(entries: list[Entry]) -> list[Entry]:
+def _behind_own(entries: list[_Entry]) -> list[_Entry]:
     """A job waits behind those of its owner's in its queue that have a higher `qsub -p`.
 
     Only ever moving back means that `-p` gains nothing on other users.
@@ -121,8 +170,9 @@ def _behind_own(entries: list[Entry]) -> list[Entry]:
     def whose(entry: Entry) -> tuple[str, str]:
         return entry.line.shape.user, entry.line.shape.queue
 
-    ordered = []
-    for _, own in groupby(sorted(entries, key=lambda it: (whose(it), it.meekness)), whose):
+    ordered: list[_Entry] = []
+    by_owner = sorted(map(Entry._make, entries), key=lambda it: (whose(it), it.meekness))
+    for _, own in groupby(by_owner, whose):
         last: tuple[float, int] | None = None
         for _, equals in groupby(own, lambda it: it.meekness):
             level = [

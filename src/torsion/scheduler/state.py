@@ -66,7 +66,8 @@ class Scheduler:
         zone: Zone,
         ledgers: dict[str, Ledger] | None = None,
     ) -> None:
-        self.policy = Policy(configuration)
+        """Without `ledgers`, usage is counted only while the policy needs it."""
+        self.policy, self._keeps_usage = Policy(configuration), ledgers is not None
         self.server, self.queues, self.zone = server, queues, zone
         self.reservations: dict[str, Reservation] = {}  # The administrative ones.
         self.stale = True
@@ -74,6 +75,7 @@ class Scheduler:
         self.capacity = Capacity()
         self.pools: dict[str, Room] = {}
         self.waiting = Waiting()
+        self.contenders: dict[Line, Treatment] = {}  # Those of its lines that are not barred.
         self.outside = Waiting()  # The jobs that have yet to get past a limit on idle work.
         self.turned_away = set[int]()
         self.running, self.idle = Usage(), Usage()
@@ -87,6 +89,7 @@ class Scheduler:
         self.booked: dict[Room, tuple[Span, ...]] = {}
         self.known: dict[Terms, Known] = {}
         self.due_at = inf  # When a pass may start a job although nothing has happened.
+        self.ward: tuple[int, Booking] | None = None  # With the epoch in which it was booked.
 
         self._treatments: dict[Shape, Treatment] = {}
         self._open_ended: dict[Claim, None] = {}  # Oldest first.
@@ -108,7 +111,7 @@ class Scheduler:
     def catch_up(self, now: float) -> None:
         if self.stale or self.capacity.resized or now >= self._good_until:
             self._rebuild(now)
-        self.fairshare.catch_up(now)
+        self.fairshare.catch_up(now, self.site.slots)
         while self._open_ended and self._is_endless(claim := next(iter(self._open_ended)), now):
             self._withdraw(claim)
             self._lay(claim, now)
@@ -138,8 +141,10 @@ class Scheduler:
         self.changes += 1
         if self.outside.lines and self.outside.discard(job):
             self.turned_away.discard(job.number)
-        elif shrunk := self.waiting.discard(job):
+        elif (line := self.waiting.lines.get(job.shape)) and (shrunk := self.waiting.discard(job)):
             self._count_waiting(job, shrunk, -1)
+            if not line.size:
+                self.contenders.pop(line, None)
 
     def idle_excess(self, terms: Terms) -> Excess | None:
         excess = self.idle.excess(terms.limits.idle, _idle_work(terms), 0)
@@ -188,7 +193,7 @@ class Scheduler:
         terms = self.treatment(shape).terms
         self.urgency.note_start(terms)
         terms.memo.bypassed, terms.memo.last_start = 0, now
-        self.fairshare.change_rate(terms.holders, self._rate(terms), now, now)
+        self.fairshare.change_rate(terms.ledgers, self._rate(terms), now, now)
         self._hold(claim, terms, range(len(claim.allotments)), now)
 
     def resume(self, claim: Claim, shape: Shape | None, ranks: Collection[int], now: float) -> None:
@@ -211,9 +216,9 @@ class Scheduler:
         self.catch_up(now)
         terms = claim.terms
         assert terms is not None
-        self.fairshare.change_rate(terms.holders, -self._rate(terms), ended_at, now)
+        self.fairshare.change_rate(terms.ledgers, -self._rate(terms), ended_at, now)
         if self.policy.fairshare.startswith("UTILIZED"):
-            self.fairshare.charge(terms.holders, cpu_s, now)
+            self.fairshare.charge(terms.ledgers, cpu_s, now)
         if typical:
             self.urgency.note_runtime(terms, ended_at - claim.start)
         self.urgency.owner(terms.user).running_slots -= terms.slots
@@ -301,6 +306,8 @@ class Scheduler:
         self.changes += 1
         new = job not in self.waiting
         self._count_waiting(job, self.waiting.add(job), int(new))
+        if new and not (treatment := self.treatment(job.shape)).terms.barred:
+            self.contenders[self.waiting.lines[job.shape]] = treatment
 
     def _count_waiting(self, job: Job, elements: int, jobs: int) -> None:
         terms = self.treatment(job.shape).terms
@@ -323,9 +330,20 @@ class Scheduler:
         self._good_until = min(
             [now + _RENEW_STANDING_S if standing else inf, *(it.end for it in reservations)]
         )
-        totals = [sum(it.slots for it in rooms), sum(it.memory_bytes or 0 for it in rooms)]
-        totals.append(sum(it.gpus for it in rooms))
-        self.site = Site(policy, self.server, self.queues, capacity.rooms, reservations, *totals)
+        slots, gpus = sum(it.slots for it in rooms), sum(it.gpus for it in rooms)
+        memory_bytes = sum(it.memory_bytes or 0 for it in rooms)
+        keeps_usage = self._keeps_usage or bool(policy.fairshare)
+        self.site = Site(
+            policy,
+            self.server,
+            self.queues,
+            capacity.rooms,
+            reservations,
+            slots,
+            memory_bytes,
+            gpus,
+            keeps_usage,
+        )
         self._furnish(reservations)
         self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
         self.fairshare.configure(policy, now)
@@ -333,7 +351,7 @@ class Scheduler:
         for claim in sorted(self.claims, key=lambda it: it.start):
             if claim.terms:
                 claim.terms = self.treatment(claim.terms.shape).terms
-                self.fairshare.resume(claim.terms.holders, self._rate(claim.terms))
+                self.fairshare.resume(claim.terms.ledgers, self._rate(claim.terms))
             self._lay(claim, now)
         self._line_up_again()
         capacity.epoch += 1
@@ -351,15 +369,24 @@ class Scheduler:
                 )
         for name, room in rooms.items():
             room.reserved, room.rules = tuple(reserved[name]), _node_rules(policy, name)
-            room.restricts = int(any(room.rules[:4]))
+            # Either may be more, or less, than a plain obstacle to a given job.
+            unusual = (
+                not it.exclusive or (it.reservation and it.reservation.series)
+                for it in room.reserved
+            )
+            room.restricts = int(any(room.rules[:4]) or any(unusual))
             room.version += 1
+        self.capacity.has_load_limits = any(room.rules.most_load for room in rooms.values())
         self.pools = {name: Room(name) for name in policy.counted}
         for name, pool in self.pools.items():
             pool.slots = policy.counted[name]
 
     def _line_up_again(self) -> None:
+        self.contenders = {}
         for line in list(self.waiting.lines.values()):
-            terms = self.treatment(line.shape).terms
+            terms = (treatment := self.treatment(line.shape)).terms
+            if not terms.barred:
+                self.contenders[line] = treatment
             if terms.limits.idle:
                 jobs = line.jobs()
                 self.idle.add(_idle_work(terms), len(jobs))

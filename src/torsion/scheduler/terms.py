@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torsion.model.policy import Holder, Kind, Reservation
 from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
-from torsion.scheduler import limits
+from torsion.scheduler import fairshare, limits
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.language import DEFAULT
 from torsion.scheduler.config.policy import Policy
@@ -30,6 +30,7 @@ class Site(NamedTuple):
     slots: int = 0
     memory_bytes: int = 0
     gpus: int = 0
+    keeps_usage: bool = True  # Even while fairshare is off, for diagnose and for when it is on.
 
 
 class Memo:
@@ -59,6 +60,7 @@ class Terms:
         self.open_qoses = _open_qoses(policy, holders)
         self.qos = shape.qos or self.open_qoses[0]
         self.holders = (*holders, Holder(Kind.QOS, self.qos))
+        self.ledgers = fairshare.ledger_names(self.holders) if site.keeps_usage else ()
         flags = policy.of(self.holders[-1]).get("QFLAGS", ())
         self.backfills = "NOBF" not in flags
         self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
@@ -91,6 +93,7 @@ class Terms:
         self.barred = (
             f"queue {queue.name} is stopped" if queue and not queue.started else self.refusal
         )
+        self.is_particular = bool(shape.reservation or asked.single_user)  # About its company.
         self.memo = Memo()
 
     def _refusal(self, site: Site) -> str:

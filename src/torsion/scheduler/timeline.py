@@ -14,15 +14,54 @@ Amounts = tuple[int, int, int]  # Slots, bytes and GPUs.
 Openings = tuple[list[float], list[int]]
 LONG_AGO = -1e12
 _ANY_MEMORY = 2**63
+_ALL_SLOTS = 10**9
+_NEVER = Span(inf, inf, 0)
+_Step = tuple[float, int, int, int]
 _INSTANT_S = 0.001
 _TIME_AND_SIGN = itemgetter(0, 1)
 
 
-def is_plain(room: Room, terms: Terms) -> bool:
-    """Whether only what is free at this moment matters, bookings aside."""
-    return not (
-        room.reserved or room.restricts or terms.shape.reservation or terms.request.single_user
+def is_plain(room: Room, terms: Terms, booked: Sequence[Span]) -> bool:
+    """Whether all that matters of other spans is how much they take, and not whose they are."""
+    if room.restricts or terms.is_particular:
+        return False
+    return not booked or not any(span.terms and span.terms.is_particular for span in booked)
+
+
+def free_at_present(room: Room) -> Amounts:
+    memory_bytes = room.memory_bytes
+    return (
+        room.slots - room.running_slots,
+        _ANY_MEMORY if memory_bytes is None else memory_bytes - room.taken_bytes,
+        room.gpus - len(room.taken_gpus),
     )
+
+
+def falls(
+    room: Room, terms: Terms, booked: Sequence[Span], now: float
+) -> list[tuple[float, Amounts]]:
+    """For a plain node, latest first: the least that is free from now to just after each time."""
+    last_fall = max([span.start for span in (*booked, *room.reserved)])
+    present = slots, memory_bytes, gpus = free_at_present(room)
+    found = [(LONG_AGO, present)]
+    for time, then_slots, then_bytes, then_gpus in _plain_steps(room, terms, booked):
+        if time <= now:
+            slots, memory_bytes, gpus = (
+                min(present[0], then_slots),
+                min(present[1], then_bytes),
+                min(present[2], then_gpus),
+            )
+            found[0] = (LONG_AGO, (slots, memory_bytes, gpus))
+        elif time > last_fall:
+            break
+        elif then_slots < slots or then_bytes < memory_bytes or then_gpus < gpus:
+            slots, memory_bytes, gpus = (
+                min(slots, then_slots),
+                min(memory_bytes, then_bytes),
+                min(gpus, then_gpus),
+            )
+            found.append((time, (slots, memory_bytes, gpus)))
+    return found[::-1]
 
 
 def keeps_out(span: Span, terms: Terms) -> bool:
@@ -98,25 +137,43 @@ def _lasting(times: list[float], counts: list[int], duration_s: float) -> Openin
     return starts, least
 
 
-def _steps(
-    room: Room, terms: Terms, booked: Sequence[Span]
-) -> Iterator[tuple[float, int, int, int]]:
+def _steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
     """What is free from each time on. There are no slots while the node is closed to the job."""
-    slots, gpus = room.slots - room.running_slots, room.gpus - len(room.taken_gpus)
-    memory_bytes = (
-        _ANY_MEMORY if room.memory_bytes is None else room.memory_bytes - room.taken_bytes
-    )
-    if booked or room.monopolised or terms.request.exclusive or not is_plain(room, terms):
-        yield from _contested_steps(room, terms, booked, (slots, memory_bytes, gpus))
-        return
+    if not is_plain(room, terms, booked):
+        return _contested_steps(room, terms, booked, free_at_present(room))
+    steps = _plain_steps(room, terms, booked)
+    if terms.request.exclusive and room.names:
+        return ((it[0], it[1] * (it[1] >= room.slots), it[2], it[3]) for it in steps)
+    return steps
+
+
+def _plain_steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
+    """A span that has the node to itself takes more slots than there are."""
+    slots, memory_bytes, gpus = free_at_present(room)
+    slots -= _ALL_SLOTS * room.monopolised
     yield LONG_AGO, slots, memory_bytes, gpus
-    for span in room.running:
-        if span[0] == inf:
+    edges = [(inf, 0, 0, 0)]
+    for span in (
+        (*booked, *[it for it in room.reserved if keeps_out(it, terms)])
+        if room.reserved
+        else booked
+    ):
+        taken = span.slots + _ALL_SLOTS * span.exclusive
+        edges.append((span.start, taken, span.memory_bytes, span.gpus))
+        edges.append((span.end, -taken, -span.memory_bytes, -span.gpus))
+    edges.sort(reverse=True)
+    for span in (*room.running, _NEVER):
+        end = span[0]
+        while edges[-1][0] < end:
+            time, taken, taken_bytes, taken_gpus = edges.pop()
+            slots, memory_bytes, gpus = slots - taken, memory_bytes - taken_bytes, gpus - taken_gpus
+            yield time, slots, memory_bytes, gpus
+        if end == inf:
             return
-        slots += span[2]
+        slots += span[2] + _ALL_SLOTS if span[5] else span[2]
         memory_bytes += span[3]
         gpus += span[4]
-        yield span[0], slots, memory_bytes, gpus
+        yield end, slots, memory_bytes, gpus
 
 
 def _contested_steps(

@@ -11,7 +11,7 @@ from torsion.model.request import Request
 from torsion.scheduler.terms import Terms
 
 # Urgency comes in bands. Below the first are the jobs of a flood that is giving way.
-_FRESH, _SCORED, OVERDUE = 1, 100, 1000
+_FRESH, _SCORED, _TYPICAL, OVERDUE = 1, 100, 700, 1000
 # Until a job has waited this long, it overtakes none but by backfill.
 FRESH_FOR_S = 300
 _SHORTEST_S = 10  # Nobody minds whether a job took one second or ten.
@@ -104,8 +104,9 @@ class Urgency:
         else:
             if (worth := owner.worth.get(terms)) is None:
                 worth = owner.worth[terms] = self._worth(terms, owner)
-            urgency = max(_SCORED, 700 + 10 * (log2(wait_s) + worth))
-        if self._lead > 0 and self.floods(owner):
+            urgency = _TYPICAL + 10 * (log2(wait_s) + worth)
+            urgency = urgency if urgency > _SCORED else _SCORED
+        if self._lead > 0 and owner.waiting_slots > self.slots and self.floods(owner):
             # Among floods, the one that holds the least goes first.
             return (1 - owner.running_slots / (self.slots + 1)) / 2 + urgency * 1e-10
         return urgency

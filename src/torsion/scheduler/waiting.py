@@ -14,7 +14,10 @@ _PLACE = attrgetter("place_in_line")
 class Line:
     """An array stands in it once, and counts for each element that could start."""
 
-    __slots__ = ("_arrays", "_first", "_jobs", "shape", "size")
+    __slots__ = ("_arrays", "_first", "_jobs", "head", "place", "shape", "size")
+    # While it is not empty: its first job, and that one's place.
+    head: Job
+    place: int
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -22,10 +25,6 @@ class Line:
         self._jobs: list[Job] = []
         self._first = 0  # Those before it have left. Cutting them off each time would be slow.
         self._arrays: dict[int, int] = {}  # Their sizes, by place.
-
-    @property
-    def head(self) -> Job:
-        return self._jobs[self._first]
 
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
@@ -53,6 +52,8 @@ class Line:
         if not present:
             self._jobs.insert(position, job)
             self.size += 1
+            if position == self._first:
+                self.head, self.place = job, place
         if array := job.array:
             size = len(array.ready())
             size = max(1, size if array.limit is None else min(size, array.limit - array.running))
@@ -68,6 +69,9 @@ class Line:
             del self._jobs[position]
             return
         self._first += 1
+        if self.size:
+            self.head = self._jobs[self._first]
+            self.place = self.head.place_in_line
         if 8 * self._first > len(self._jobs):
             del self._jobs[: self._first]
             self._first = 0

@@ -9,7 +9,7 @@ from torsion.cluster.state import Cluster
 from torsion.model.job import JobState
 from torsion.model.request import Shape
 from torsion.pbs.text import one_line
-from torsion.scheduler.forecast import Prospect
+from torsion.scheduler.estimates import Prospect
 from torsion.scheduler.priority import expansion_factor
 from torsion.scheduler.state import Treatment
 from torsion.server import job_views

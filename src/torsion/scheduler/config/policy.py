@@ -61,6 +61,10 @@ class Policy:
             for part in (component, *factors)
         }
         self.counted = dict[str, int](self.section("NODECFG", GLOBAL_NODE).get("GRES", ()))
+        # Attributes such as MAXJOB, for whomever they are set and however.
+        self.limits_set = {
+            split_key(it).attribute.removeprefix("O") for it in configuration.settings
+        }
         self._depth: int = plain["RESERVATIONDEPTH"]
 
     def section(self, name: str, index: str = "") -> Attributes:
