@@ -112,8 +112,13 @@ class Pass:
                 ranking.put_back([entry])
                 yield from self._start(*overdue, anew=True)
                 continue
-            may_start = not (entry.position or self._rehearsal) and self._may_overtake(terms)
-            if may_start and (allotments := self._allot(job, terms, soft=True)):
+            allotments = None
+            if not entry.position and self._may_overtake(terms):
+                # Only the placement says how many nodes it takes.
+                allotments, excess = self._allot(job, terms)
+            if excess:
+                beyond_soft += [entry] * (not excess.hard)
+            elif allotments and not self._rehearsal:
                 yield from self._start(entry.line, allotments)
             elif self._block(entry) and self._policy.backfill == "NONE":
                 return
@@ -124,13 +129,12 @@ class Pass:
         while self.ranking and self._capacity.open:
             entry = self.ranking.pop()
             terms = entry.treatment.terms
-            may_start = (
-                entry.line.size
-                and entry.line.head is entry.job
-                and (terms.backfills or not self._blocked)
-            )
-            if may_start and (allotments := self._allot(entry.job, terms, soft=False)):
-                yield from self._start(entry.line, allotments)
+            if not entry.line.size or entry.line.head is not entry.job:
+                continue
+            if terms.backfills or not self._blocked:
+                allotments, excess = self._allot(entry.job, terms)
+                if allotments and not (excess and excess.hard):
+                    yield from self._start(entry.line, allotments)
 
     def _start(
         self, line: Line, allotments: tuple[Allotment, ...], *, anew: bool = False
@@ -216,9 +220,12 @@ class Pass:
             if line is top.line:
                 self._top_is_ward = True
                 break
-            due = deadline == self._now and not self._rehearsal
-            if due and (allotments := self._allot(job, terms, soft=True)):
-                return line, allotments
+            if deadline == self._now:
+                allotments, excess = self._allot(job, terms)
+                if excess:
+                    continue
+                if allotments and not self._rehearsal:
+                    return line, allotments
             self.ward = self._ward_as_before(job, terms, deadline) or self.book(
                 job, terms, deadline
             )
@@ -250,11 +257,12 @@ class Pass:
         self.ward = None
         return ward
 
-    def _allot(self, job: Job, terms: Terms, *, soft: bool) -> tuple[Allotment, ...] | None:
+    def _allot(self, job: Job, terms: Terms) -> tuple[tuple[Allotment, ...] | None, Excess | None]:
+        """Where it could start now, and a limit that it would pass there."""
         plan, rooms = self.plan, self._capacity.open
         if ward := self.ward if self.ward and self.ward.job is job else None:
             plan.cancel(ward)
-        allotments = None
+        allotments = excess = None
         if not (terms.request.counted and plan.lacking_now(terms)):
             if len(rooms) <= FEW_ROOMS:
                 fits = (
@@ -263,15 +271,18 @@ class Pass:
                     else True
                 )
                 allotments = plan.allot_now(terms, rooms) if fits else None
-            elif ward or not self._blocked:
+            elif ward or self._rehearsal or not self._blocked:
                 allotments = plan.allot_now(terms, rooms)
             else:
                 allotments = self._memory.allot_now(terms)
+            if not allotments and len(terms.pieces) > 1 and self._has_depth(terms):
+                allotments = plan.allot_as_booked(terms, self._earlier.get(job.number))
+        if allotments and self._excess(job, terms, len(allotments)):
+            allotments = plan.allot_on_fewest(terms, rooms) or allotments
+            excess = self._excess(job, terms, len(allotments))
         if ward:
             plan.add(ward)
-        if allotments and (excess := self._excess(job, terms, len(allotments))):
-            return None if soft or excess.hard else allotments
-        return allotments
+        return allotments, excess
 
     def _next_change(self) -> float:
         """When a job stops being fresh, or the ward's booking comes due."""

@@ -107,6 +107,19 @@ class Plan:
         return ""
 
     def allot_now(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
+        policy = self._scheduler.policy.allocation
+        return self._allot(terms, allocation.ordered(rooms, policy, terms, self.booked, self.now))
+
+    def allot_as_booked(self, terms: Terms, before: Booking | None) -> tuple[Allotment, ...] | None:
+        """Whether unlike chunks fit depends on the order of nodes, so this uses a booking's."""
+        rooms = [room for room in self._scheduler.capacity.in_service() if room.is_open]
+        own = [room for room in rooms if before and room in before.spans]
+        return self._allot(terms, own) or self._allot(terms, rooms)
+
+    def allot_on_fewest(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
+        return self._allot(terms, sorted(rooms, key=lambda room: -self.free_now(room, terms)[0]))
+
+    def _allot(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
         free: _Shares = {}
 
         def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
@@ -116,8 +129,6 @@ class Plan:
                 free[room] = self.free_now(room, terms)
             return _covers(free[room], slots, memory_bytes, gpus)
 
-        policy = self._scheduler.policy.allocation
-        rooms = allocation.ordered(rooms, policy, terms, self.booked, self.now)
         return placement.allot(terms.request, rooms, has)
 
     def book(

@@ -13,6 +13,8 @@ from torsion.scheduler.urgency import OVERDUE
 from torsion.scheduler.waiting import Line
 
 _KEPT_AHEAD = 10**10
+# Of STARVATIONTIME. The rest is for the job behind the oldest to get its turn in time.
+_DEADLINE_SHARE = 2 / 3
 # Minus the priority; the place that breaks a tie; minus `qsub -p`; the job's own place; its
 # position in its line, counting arrays' elements; the job; its line; and its treatment.
 _Entry = tuple[float, int, int, int, int, Job, Line, Treatment]
@@ -112,6 +114,7 @@ class Ranking:
         reach = OVERDUE * max(
             1, policy.weights["SERVICE"].weight * policy.weights["URGENCY"].weight
         )
+        allowed_s = policy.starvation_s * _DEADLINE_SHARE
         least = top.treatment.formula.standing() - reach
         ages = [
             (now if (since := it.head.eligible_at) is None else since, it.place, it)
@@ -130,13 +133,13 @@ class Ranking:
                 giving_way.append((max(since, terms.memo.last_start), place, line))
             else:
                 others = True
-                yield since + policy.starvation_s, line
+                yield since + allowed_s, line
         # Among floods alone, only a line that gets no turn at all is starving.
         for since, _, line in () if others else sorted(giving_way):
-            yield since + policy.starvation_s, line
+            yield since + allowed_s, line
 
     def _modesty(self, line: Line) -> float:
-        """A job lets its owner's more urgent ones go first for a second spell of starvation."""
+        """A job lets its owner's more urgent ones go first for a while longer."""
         shape = line.shape
         if (shape.user, shape.queue) not in self._personal:
             return 0

@@ -74,7 +74,9 @@ class Terms:
         # Each chunk, with the memory of one piece.
         self.pieces = list(zip(self.request.chunks, memory_by_chunk(asked), strict=True))
         self.memory_bytes = sum(chunk.count * memory for chunk, memory in self.pieces)
-        self.nodes = max((it.count for it in self.request.chunks if it.scattered), default=1)
+        # At least. Chunks that name nodes may name the same one.
+        apart = (it for it in self.request.chunks if it.scattered)
+        self.nodes = max(1, sum(it.count for it in apart if it.count > 1 or not it.names))
         # Processor equivalents: its largest share of anything, as slots.
         shares = ((self.memory_bytes, site.memory_bytes), (asked.gpus, site.gpus))
         self.equivalents: float = max(

@@ -1,6 +1,7 @@
 """What one node will have free for a job, over time."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import inf
@@ -204,24 +205,25 @@ def _contested_steps(
     if len(edges) > len(room.running):
         edges.sort(key=_TIME_AND_SIGN)
     plain = not (alone or among_own or room.restricts or partial or room.monopolised)
-    # `inside` is the slots of jobs that may use the reserved ones, and are taken to do so.
-    obstacles = jobs = own_jobs = reserved = inside = windows = 0
+    obstacles = jobs = own_jobs = windows = 0
+    reserved = Counter[str]()
+    inside = Counter[frozenset[str]]()  # Jobs' slots, by the reservations that they may use.
 
     def count(span: Span, sign: int) -> None:
-        nonlocal obstacles, jobs, own_jobs, inside
+        nonlocal obstacles, jobs, own_jobs
         other = span.terms
         own = other is not None and other.user == user
         particular = among_own or (other is not None and other.request.single_user)
         obstacles += sign * (alone or span.exclusive or (particular and not own))
         jobs, own_jobs = jobs + sign, own_jobs + sign * own
-        if other and not partial.isdisjoint(other.reservations):
-            inside += sign * span.slots
+        if other and partial:
+            inside[other.reservations] += sign * span.slots
 
     def step(time: float) -> tuple[float, int, int, int]:
         crowded = 0 < rules.most_jobs <= jobs or 0 < rules.most_jobs_per_user <= own_jobs
         if obstacles or crowded or (asked and not windows):
             return time, 0, memory_bytes, gpus
-        return time, slots - max(0, reserved - inside), memory_bytes, gpus
+        return time, slots - _unused(reserved, inside), memory_bytes, gpus
 
     for span in () if plain else room.running:
         count(span, 1)
@@ -240,5 +242,18 @@ def _contested_steps(
         elif span.exclusive or alone:
             obstacles += sign
         else:
-            reserved += sign * span.slots
+            reserved[span.reservation.name] += sign * span.slots
         yield step(time)
+
+
+def _unused(reserved: Counter[str], inside: Counter[frozenset[str]]) -> int:
+    """Of the reserved slots. Jobs that may use them are taken to do so."""
+    if not reserved:
+        return 0
+    left, unused = dict(inside), 0
+    for name, slots in reserved.items():
+        for names in (names for names in left if name in names):
+            used = min(slots, left[names])
+            left[names], slots = left[names] - used, slots - used
+        unused += slots
+    return unused

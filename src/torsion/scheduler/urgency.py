@@ -15,9 +15,10 @@ _FRESH, _SCORED, _TYPICAL, OVERDUE = 1, 100, 700, 1000
 # Until a job has waited this long, it overtakes none but by backfill.
 FRESH_FOR_S = 300
 _SHORTEST_S = 10  # Nobody minds whether a job took one second or ten.
-_DEFAULT_HORIZON_S = 24 * 3600
-_FLOOD_JOBS = 8
-_MOST_REMEMBERED = 10_000
+_DEFAULT_HORIZON_S = 2 * 24 * 3600
+# A flood is at least so many waiting jobs, which would fill the cluster more than so many times.
+_FLOOD_JOBS, _FLOOD_FILLS = 8, 2
+_MOST_REMEMBERED, _KEPT_PER_USER = 10_000, 8
 
 
 class _Runtimes:
@@ -71,7 +72,7 @@ class Urgency:
         return self._lead > 0
 
     def floods(self, owner: Owner) -> bool:
-        return owner.waiting_slots > self.slots and owner.waiting_jobs >= _FLOOD_JOBS
+        return owner.waiting_slots > _FLOOD_FILLS * self.slots and owner.waiting_jobs >= _FLOOD_JOBS
 
     def gives_way(self, terms: Terms) -> bool:
         return self._lead > 0 and self.floods(self.owner(terms.user))
@@ -85,7 +86,7 @@ class Urgency:
         if self._remembered > _MOST_REMEMBERED:
             self._remembered = 0
             for each in self.owners.values():
-                each.by_request = dict(list(each.by_request.items())[-_FLOOD_JOBS:])
+                each.by_request = dict(list(each.by_request.items())[-_KEPT_PER_USER:])
         owner, seconds = self.owner(terms.user), max(seconds, _SHORTEST_S)
         owner.runtimes = owner.runtimes or _Runtimes(seconds)
         owner.runtimes.add(seconds)
@@ -99,7 +100,7 @@ class Urgency:
         owner = self.owners.get(terms.user) or self.owner(terms.user)
         if wait_s < FRESH_FOR_S:
             urgency = _FRESH + (_SCORED - _FRESH) * wait_s / FRESH_FOR_S
-        elif wait_s > 2 * self.horizon_s:
+        elif wait_s > self.horizon_s:
             urgency = OVERDUE + wait_s / 3600
         else:
             if (worth := owner.worth.get(terms)) is None:

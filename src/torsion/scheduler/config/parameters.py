@@ -48,7 +48,7 @@ GLOBALS = {
     "BACKFILLDEPTH": Parameter(count, "0"),
     "RESERVATIONPOLICY": Parameter(choice("CURRENTHIGHEST", "HIGHEST", "NEVER"), "CURRENTHIGHEST"),
     "RESERVATIONDEPTH": Parameter(count, "1"),
-    "STARVATIONTIME": Parameter(parse_duration, "0", "1:00:00:00"),
+    "STARVATIONTIME": Parameter(parse_duration, "0", "2:00:00:00"),
     "NODEALLOCATIONPOLICY": Parameter(choice(*_ALLOCATIONS), "LASTAVAILABLE", "FIRSTAVAILABLE"),
     "NODEACCESSPOLICY": Parameter(_ACCESS, "SHARED"),
     "JOBNODEMATCHPOLICY": Parameter(choice("EXACTNODE", "NONE"), "NONE", "EXACTNODE"),
