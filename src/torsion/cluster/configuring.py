@@ -9,6 +9,8 @@ from torsion.model.policy import Configuration, Setting
 from torsion.pbs import errors
 from torsion.pbs.text import counted, one_line
 from torsion.scheduler.config import language, review
+from torsion.scheduler.config.absences import Inventory
+from torsion.scheduler.config.parameters import ACCUMULATING
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.wire.requests import Configure, Done
 
@@ -32,9 +34,13 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     return done
 
 
+def inventory(cluster: Cluster) -> Inventory:
+    return Inventory(cluster.queues, cluster.capacity.rooms.values())
+
+
 def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     source = one_line(request.source)
-    configuration, remarks = review.load(request.text, source, cluster.queues)
+    configuration, remarks = review.load(request.text, source, inventory(cluster))
     settings = counted(len(configuration.settings), "setting")
     verb = "would load" if request.trial else "loaded"
     return configuration, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
@@ -55,7 +61,12 @@ def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     for _, cause in review.contradictions(policy):
         raise errors.PbsError(1, cause)
     remarks = [it for _, it in reading.remarks]
-    remarks += filter(None, (review.remark_on(policy, key, cluster.queues) for key in changed))
+    for key, setting in changed.items():
+        remarks += filter(None, [review.remark_on(policy, key, inventory(cluster))])
+        # In a file, a second line would have added to the first.
+        earlier = present.settings.get(key, setting).value
+        if language.split_key(key).attribute in ACCUMULATING and earlier not in setting.value:
+            remarks.append(f"{key} was {earlier}, which this replaces")
     results = [f"{key} is {it.value}" for key, it in changed.items()]
     return configuration, Done(warnings=remarks, results=results)
 

@@ -1,5 +1,7 @@
 """showconfig: the scheduler's settings."""
 
+import re
+
 from torsion import __version__
 from torsion.client.thin import Session
 from torsion.commands import maui
@@ -27,10 +29,15 @@ def main(words: list[str]) -> int:
 def show(session: Session) -> int:
     print(f"# Torsion version {__version__}\n")
     for row in maui.survey(session, "settings", SettingRow):
-        (name, _, attribute), value = row.key.partition(" "), row.value
-        if name == "#":
-            name = row.key
-        elif attribute:
-            value = f'{attribute}="{value}"' if value.split() != [value] else f"{attribute}={value}"
-        print(f"{name:33} {value:24} # {row.origin}{f'; {row.remark}' * bool(row.remark)}")
+        print(line_of(row))
     return 0
+
+
+def line_of(row: SettingRow) -> str:
+    (name, _, attribute), value = row.key.partition(" "), row.value
+    if name == "#":
+        name = row.key
+    elif attribute:
+        quote = "'" if '"' in value else '"' * bool(re.search(r"[\s']|\\$", value))
+        value = f"{attribute}={quote}{value}{quote}"
+    return f"{name:33} {value:24} # {row.origin}{f'; {row.remark}' * bool(row.remark)}"

@@ -8,7 +8,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from torsion.commands import comparison
 from torsion.commands.command import say
@@ -18,10 +18,14 @@ from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.text import counted, listed
 from torsion.scheduler import replay, traces
 from torsion.scheduler.config import review
+from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.policy import PRESETS
 from torsion.scheduler.traces import Trace
 
 _GZIP_MAGIC = b"\x1f\x8b"
+# A log that was cut by size, or by hand, starts in the middle of a record.
+_LINES_SAMPLED = 10
+_MOST_SLOTS = 10**7
 _PROGRESS_EVERY_S = {True: 0.1, False: 5.0}
 
 
@@ -34,13 +38,16 @@ def simulate(
     *,
     as_json: bool,
 ) -> int:
-    configurations = {name: _configuration(name) for name in policies}
     if plot:
         comparison.check_can_plot(plot)
     trace = _read(path)
+    queues = {job.shape.queue for job in trace.jobs}
+    configurations = {name: _configuration(name, queues) for name in policies}
     machine = _machine(trace, path, slots, nodes)
     for why, count in trace.dropped.items():
         _note(f"left out {counted(count, 'record')} {why}")
+    if trace.exact_walltimes:
+        _note("it has no requested times, so each job is taken to ask for its runtime")
     results = {}
     for name, configuration in configurations.items():
         if replay.POOL in machine and (unfit := replay.needs_nodes(configuration)):
@@ -77,12 +84,12 @@ def _zone(moment: float) -> int:
     return time.localtime(moment).tm_gmtoff
 
 
-def _configuration(name: str) -> Configuration:
+def _configuration(name: str, queues: set[str]) -> Configuration:
     if name in PRESETS:
         return PRESETS[name]
     if not os.path.exists(name):
         raise UsageError(f"--policy {name} is not a file, nor one of {', '.join(PRESETS)}")
-    configuration, remarks = review.load(read_file(name)[0], name, None)
+    configuration, remarks = review.load(read_file(name)[0], name, Inventory(queues))
     for remark in remarks:
         say("torsion", f"warning: {remark}")
     return configuration
@@ -97,9 +104,11 @@ def _read(path: str) -> Trace:
             trace = traces.read_accounting(line for day in days for line in _lines(f"{path}/{day}"))
         else:
             lines = _lines(path)
-            first = next(lines, "")
-            read = traces.read_accounting if traces.is_accounting(first) else traces.read_swf
-            trace = read(chain([first], lines))
+            first = list(islice(lines, _LINES_SAMPLED))
+            read = (
+                traces.read_accounting if any(map(traces.is_accounting, first)) else traces.read_swf
+            )
+            trace = read(chain(first, lines))
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise PbsError(1, f"cannot replay {path}", str(error)) from None
     if not trace.jobs:
@@ -120,6 +129,8 @@ def _lines(path: str) -> Iterator[str]:
 def _machine(
     trace: Trace, path: str, slots: int | None, nodes: tuple[int, int] | None
 ) -> dict[str, int]:
+    if (nodes[0] * nodes[1] if nodes else slots or trace.slots) > _MOST_SLOTS:
+        raise UsageError(f"a machine of more than {_MOST_SLOTS} processors cannot be simulated")
     if nodes:
         width = len(str(nodes[0]))
         return {f"node{number:0{width}}": nodes[1] for number in range(1, nodes[0] + 1)}

@@ -23,6 +23,11 @@ def matching(
     return [room for room in by_name if room.name in names and room.names.issuperset(features)]
 
 
+def tasks_per_node(tasks: int, nodes: int) -> int:
+    """Tasks that are smaller than a node share nodes, if there are too few for one each."""
+    return -(-tasks // max(1, nodes))
+
+
 def access_lists(
     lists: Mapping[Kind, Iterable[str]],
 ) -> tuple[tuple[Holder, ...], tuple[Holder, ...]]:

@@ -8,7 +8,7 @@ from torsion.model.policy import Kind, Reservation
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.policy import Attributes
 from torsion.scheduler.config.values import DAY_S
-from torsion.scheduler.reservations import access_lists, matching
+from torsion.scheduler.reservations import access_lists, matching, tasks_per_node
 
 # Seconds east of UTC, at a given time.
 Zone = Callable[[float], int]
@@ -20,18 +20,15 @@ _SUNDAY = 6
 class Standing:
     def __init__(self, name: str, attributes: Attributes) -> None:
         self.name, self._attributes = name, attributes
-        self.names_nodes = bool(attributes.keys() & {"HOSTLIST", "TASKCOUNT", "NODEFEATURES"})
+        self._names_nodes = any(map(attributes.get, ("HOSTLIST", "TASKCOUNT", "NODEFEATURES")))
         self._period = attributes.get("PERIOD", "DAY")
         weekly = self._period == "WEEK"
         self._length_s = _WEEK_S if weekly else DAY_S
         self._days = (_SUNDAY,) if weekly else attributes.get("DAYS", range(7))
         self._from_s = attributes.get("STARTTIME", 0)
         self._until_s = attributes.get("ENDTIME") or self._length_s
-        if self._period == "INFINITY" and attributes.keys() & {"STARTTIME", "ENDTIME", "DAYS"}:
-            raise ValueError("PERIOD=INFINITY has no times or days")
-        if weekly and len(attributes.get("DAYS", range(7))) < 7:
-            raise ValueError("DAYS needs PERIOD=DAY")
-        if self._from_s >= self._length_s or self._until_s > self._length_s:
+        beyond = self._from_s >= self._length_s or self._until_s > self._length_s
+        if beyond and self._period != "INFINITY":
             raise ValueError(f"STARTTIME or ENDTIME is beyond the {self._period.lower()}")
         if self._until_s <= self._from_s:
             self._until_s += self._length_s
@@ -41,11 +38,24 @@ class Standing:
         """How many occurrences are shown."""
         return int(self._attributes.get("DEPTH", 2))
 
+    def why_unused(self, attribute: str) -> str:
+        if not self._names_nodes:
+            return "it has no HOSTLIST, TASKCOUNT or NODEFEATURES"
+        unused = {"WEEK": ("DAYS",), "INFINITY": ("DAYS", "STARTTIME", "ENDTIME", "DEPTH")}
+        return f"PERIOD is {self._period}" * (attribute in unused.get(self._period, ()))
+
+    def tasks_on(self, rooms: Iterable[Room]) -> int:
+        """How many it really has."""
+        chosen, slots = self._share(rooms)
+        if each := self._attributes.get("RESOURCES", 0):
+            return int(sum(min(slots, room.slots) // each for room in chosen))
+        return len(chosen) * int(self._attributes.get("TPN") or 1)
+
     def occurrences(self, now: float, zone: Zone, rooms: Iterable[Room]) -> Iterator[Reservation]:
         """For more than a week ahead, so that plans see every gap between them."""
         attributes = self._attributes
-        slots = attributes.get("RESOURCES", 0) * (attributes.get("TPN") or 1)
-        nodes = self._nodes(rooms) if self.names_nodes else ()
+        chosen, slots = self._share(rooms)
+        nodes = tuple(room.name for room in chosen) if self._names_nodes else ()
         access, last_resort = access_lists(
             {it: attributes.get(f"{it.upper()}LIST", ()) for it in Kind}
         )
@@ -66,15 +76,18 @@ class Standing:
                 longest_gap_s=gap_s,
             )
 
-    def _nodes(self, rooms: Iterable[Room]) -> tuple[str, ...]:
-        attributes = self._attributes
+    def _share(self, rooms: Iterable[Room]) -> tuple[list[Room], int]:
+        """Its nodes, and the slots of each, or 0 for all."""
+        attributes, per_node = self._attributes, self._attributes.get("TPN")
         found = matching(
-            rooms, attributes.get("HOSTLIST", ("ALL",)), attributes.get("NODEFEATURES", ())
+            rooms, attributes.get("HOSTLIST") or ("ALL",), attributes.get("NODEFEATURES", ())
         )
         if tasks := attributes.get("TASKCOUNT"):
+            if attributes.get("RESOURCES") and not per_node:
+                per_node = tasks_per_node(tasks, len(found))
             # The last by name, which jobs are the least likely to be given.
-            found = found[-tasks // (attributes.get("TPN") or 1) :]
-        return tuple(room.name for room in found)
+            found = found[-tasks // (per_node or 1) :]
+        return found, attributes.get("RESOURCES", 0) * (per_node or 1)
 
     def _spans(self, now: float, zone: Zone) -> Iterator[tuple[float, float]]:
         def moment(local: int) -> float:

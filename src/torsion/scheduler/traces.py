@@ -15,7 +15,8 @@ from torsion.model.settings import MOST_SLOTS
 from torsion.pbs import errors, resources
 
 _SWF_FIELDS = 18
-_HEADER = re.compile(r";\s*(MaxProcs|MaxNodes|UnixStartTime)\s*:\s*([0-9]{1,12})\b", re.IGNORECASE)
+_LONGEST_S = 2**32
+_HEADER = re.compile(r";\s*(MaxProcs|MaxNodes|UnixStartTime)\s*:\s*([0-9]{1,10})\b", re.IGNORECASE)
 _RECORD = re.compile(r"[0-9/]+ [0-9:]+;(\w);[^;]*;(.*)")
 _CORES = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?(?:\*([0-9]{1,6}))?")
 _SIZING = ("nodes", "ncpus", "procs", "select", "place", "walltime", "naccesspolicy")
@@ -33,6 +34,7 @@ class Trace:
         self.slots = 0  # Of a machine that is one pool of processors, if the log says.
         self.nodes: dict[str, int] = {}  # Or else the slots of each node.
         self.began_at = 0
+        self.exact_walltimes = False  # The log has no requested times.
         self.dropped: Counter[str] = Counter()  # How many records, by reason.
         self._shapes: dict[Shape, Shape] = {}
 
@@ -46,7 +48,8 @@ def is_accounting(line: str) -> bool:
 
 
 def read_swf(lines: Iterable[str]) -> Trace:
-    trace, header = Trace(), dict[str, int]()
+    """If no job has a requested time, as in many older logs, each asks for its runtime."""
+    trace, header, unbounded = Trace(), dict[str, int](), list[Logged]()
     for number, line in enumerate(lines, 1):
         fields = line.split()
         if not fields or fields[0].startswith(";"):
@@ -60,21 +63,28 @@ def read_swf(lines: Iterable[str]) -> Trace:
             raise ValueError(
                 f"line {number} is not {_SWF_FIELDS} numbers: {line.strip()[:80]!r}"
             ) from None
+        if max(submitted_at, run_s, walltime_s) > _LONGEST_S:
+            raise ValueError(
+                f"line {number} has a time of more than a century: {line.strip()[:80]!r}"
+            )
         group, _, queue = (*numbers[12:15], -1, -1, -1)[:3]
         slots = asked if asked > 0 else used
         if submitted_at < 0 or run_s <= 0 or slots <= 0:
             trace.dropped["with no submit time, runtime or size"] += 1
-        elif walltime_s <= 0:
-            trace.dropped["with no requested time"] += 1
-        else:
-            request = Request((Chunk(slots, scattered=False),), walltime_s=walltime_s)
-            names = (
-                str(user),
-                str(group) * (group >= 0),
-                "",
-                str(queue) if queue >= 0 else "batch",
-            )
+            continue
+        asked_s = walltime_s if walltime_s > 0 else run_s
+        request = Request((Chunk(slots, scattered=False),), walltime_s=asked_s)
+        names = (str(user), str(group) * (group >= 0), "", str(queue) if queue >= 0 else "batch")
+        if walltime_s > 0:
             trace.add(submitted_at, run_s, Shape(*names, request))
+        else:
+            unbounded.append(Logged(submitted_at, run_s, Shape(*names, request)))
+    if unbounded and trace.jobs:
+        trace.dropped["with no requested time"] = len(unbounded)
+    elif unbounded:
+        trace.exact_walltimes = True
+        for job in unbounded:
+            trace.add(*job)
     trace.slots = header.get("maxprocs") or header.get("maxnodes", 0)
     trace.began_at = header.get("unixstarttime", 0)
     trace.jobs = [
@@ -102,7 +112,7 @@ def read_accounting(lines: Iterable[str]) -> Trace:
 def _take_end(trace: Trace, fields: dict[str, str]) -> None:
     started_at, ended_at = int(fields["start"]), int(fields["end"])
     submitted_at = int(fields.get("etime") or 0) or int(fields.get("qtime") or fields["ctime"])
-    if not 0 < started_at <= ended_at:
+    if not (0 < started_at <= ended_at < _LONGEST_S and 0 < submitted_at < _LONGEST_S):
         raise ValueError
     used: Counter[str] = Counter()
     for part in fields["exec_host"].split("+"):

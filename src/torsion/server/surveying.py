@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct, json
 
-from torsion.cluster import obstacles, rights, service
+from torsion.cluster import configuring, obstacles, rights, service
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster
 from torsion.model.policy import Holder, Kind
 from torsion.model.request import Request, Shape
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
-from torsion.scheduler import timeline
+from torsion.scheduler import placement, timeline
 from torsion.scheduler.capacity import Room, Span
 from torsion.scheduler.config import review
 from torsion.scheduler.config.language import DEFAULT
@@ -114,6 +114,8 @@ def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:
         Kind.CLASS: cluster.server.default_queue or "",
     }
     user, group, account, qos, queue = ((names | request.asker).get(kind, "") for kind in Kind)
+    if Kind.CLASS in request.asker and queue not in cluster.queues:
+        raise errors.PbsError(1, f"cannot locate queue '{one_line(queue[:200])}'")
     terms = Terms(Shape(user, group, account, queue, Request(), qos=qos), cluster.scheduler.site)
     terms.duration_s = 1
     return terms
@@ -122,7 +124,7 @@ def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:
 def _windows(cluster: Cluster, terms: Terms, rooms: list[Room]) -> Iterator[schedule.Window]:
     now, forecast = cluster.now.wall, cluster.foresee()
     plan = Plan(cluster.scheduler, now)
-    for room in rooms:
+    for room in placement.allowed(terms.request, rooms):
         slots, memory_bytes, _ = plan.free_now(room, terms) if room.is_open else (0, 0, 0)
         for time, later_slots, later_bytes in timeline.profile(
             room, terms, forecast.reserved.booked.get(room, ()), now
@@ -136,18 +138,20 @@ def _windows(cluster: Cluster, terms: Terms, rooms: list[Room]) -> Iterator[sche
 
 
 def _settings(cluster: Cluster) -> Iterator[Struct]:
-    policy = cluster.scheduler.policy
+    policy, inventory = cluster.scheduler.policy, configuring.inventory(cluster)
     for key, setting in policy.effective():
         is_set = key in policy.configuration.settings
-        remark = review.remark_on(policy, key, cluster.queues) if is_set else ""
+        remark = review.remark_on(policy, key, inventory) if is_set else ""
         yield schedule.SettingRow(
             key, setting.value, setting.origin, remark.removeprefix(f"{key} ")
         )
     for queue in (None, *cluster.queues.values()):
         index, origin = (queue.name, f"qmgr, queue {queue.name}") if queue else ("", "qmgr, server")
         if queue and queue.priority and "PRIORITY" not in policy.of(Holder(Kind.CLASS, index)):
+            # A comment, or reading it back would make a setting that overrides qmgr's.
+            key, idle = f"# CLASSCFG[{index}] PRIORITY", review.why_unweighted(policy, "CLASS")
             yield schedule.SettingRow(
-                f"CLASSCFG[{index}] PRIORITY", str(queue.priority), origin, ""
+                key, str(queue.priority), origin, idle and f"has no effect: {idle}"
             )
         for name in ("max_running", "max_user_run", "max_group_run"):
             if most := getattr(queue or cluster.server, name):

@@ -7,10 +7,10 @@ _REASONS = {
     "ADMIN[123]": "rights come from qmgr's managers and operators, and everyone may look",
     "ADMINHOST*": "rights come from qmgr's managers and operators, which name hosts",
     "RMPOLLINTERVAL|NODEPOLLFREQUENCY|JOBAGGREGATIONTIME": "every change is acted on at once",
-    "SERVERMODE|SIM*": "jobs are always really started; `torsion simulate` replays a log",
+    "SERVERMODE|SIM*|COMINT*": "jobs are always really started; `torsion simulate` replays a log",
     "SERVER*|SCHEDCFG|RM*|*SYNCTIME|*PURGETIME|CLIENT*|LOCKFILE|TOOLSDIR": _ONE_SERVER,
     "CHECKPOINT*": f"{_ONE_SERVER}, and commits its state with the jobs",
-    "LOG*": "the scheduler writes to server_logs",
+    "LOG*|TRAP*": "the scheduler writes to server_logs",
     "STATDIR|PLOT*": "the record of jobs is server_priv/accounting",
     "AMCFG|BANK*": "there is no allocation manager",
     "DEFER*": "a failed start is retried at once, and a job that keeps failing returns by itself",
@@ -19,7 +19,9 @@ _REASONS = {
     "RESOURCELIMITPOLICY|ENFORCERESOURCELIMITS|JOBMAXOVERRUN|WCVIOLATIONACTION": (
         "nodes enforce jobs' limits themselves"
     ),
-    "NODEAVAILABILITYPOLICY|NODELOADPOLICY": "requests are what is counted; see MAXLOAD",
+    "NODEAVAILABILITYPOLICY|NODELOADPOLICY|NODEUNTRACKED*": (
+        "requests are what is counted; see MAXLOAD"
+    ),
     "NODESET*": "there are no node sets; jobs can ask for a feature",
     "PREEMPT*": "this version does not preempt jobs",
     "USAGE*|CONSUMED*|REMAINING*|PERCENT*|ATTR*|SPVIOLATION*|U[PJ]*WEIGHT": (
@@ -29,6 +31,12 @@ _REASONS = {
     "SR*": "write standing reservations as SRCFG[NAME] ATTRIBUTE=VALUE",
     "MAX*PER*": "write limits as USERCFG[DEFAULT] MAXJOB=N and the like",
     "SYSTEMMAX*|SYSTEMDEFAULT*": "set the server's resources_max and resources_default with qmgr",
+    "QOSPRIORITY|QOS??WEIGHT|QOSTARGET*|QOSFLAGS": "write it as QOSCFG[NAME] ATTRIBUTE=VALUE",
+    "USEMACHINESPEED*": "walltimes and usage are not scaled by a node's speed",
+    "FEATURE*HEADER|DEFAULTCLASSLIST|DEFAULTDOMAIN": "nodes are what qmgr says they are",
+    "USESYSTEMQUEUETIME|USELOCALMACHINEPRIORITY|JOBMAXSTARTTIME|METAMAXTASKS|MINADMINSTIME"
+    "|TASKDISTRIBUTIONPOLICY|RESERVATIONRETRYTIME|RESERVATIONTHRESHOLD*|ALLOCLOCALITYPOLICY"
+    "|DISPLAYFLAGS|APIFAILURE*|NOTIFICATION*": "Torsion has nothing like it",
     "BF*|BACKFILL*": "backfill takes jobs by priority or, with BESTFIT, by slots",
 }
 _ATTRIBUTE_REASONS = {

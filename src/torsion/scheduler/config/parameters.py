@@ -108,7 +108,8 @@ SECTIONS: dict[str, dict[str, Parser]] = {
     "SYSCFG": _QOS_ACCESS,
     "NODECFG": {
         **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), count),
-        **dict.fromkeys(("MAXLOAD", "PRIORITY", "SPEED"), number),
+        **dict.fromkeys(("MAXLOAD", "SPEED"), within(number, 0, 1e6)),
+        "PRIORITY": number,
         "ACCESS": _ACCESS,
         "PRIORITYF": values.formula,
         "GRES": parse_counted,

@@ -1,14 +1,16 @@
 """Settings that are each sound, but do nothing or make no sense together."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from torsion.model.policy import Base, Configuration, Kind
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
-from torsion.scheduler.config import language
+from torsion.scheduler.config import absences, language
+from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.language import DEFAULT, Key, split_key
 from torsion.scheduler.config.parameters import COMPONENTS, KINDS
 from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.config.values import Bound
 from torsion.scheduler.standing import Standing
 
 _COMPONENT_OF = {factor: name for name, factors in COMPONENTS.items() for factor in factors}
@@ -20,7 +22,7 @@ _FACTOR_OF = {"QTTARGET": "TARGETQUEUETIME", "XFTARGET": "TARGETXFACTOR"}
 _MOST_ERRORS = 20
 
 
-def load(text: str, source: str, queues: Collection[str] | None) -> tuple[Configuration, list[str]]:
+def load(text: str, source: str, inventory: Inventory) -> tuple[Configuration, list[str]]:
     """A whole file, and a remark for each line that has no effect. A wrong one raises PbsError."""
     reading = language.read(text, source)
     configuration = Configuration(Base.MAUI, reading.settings)
@@ -28,13 +30,15 @@ def load(text: str, source: str, queues: Collection[str] | None) -> tuple[Config
     errors = reading.errors or [(reading.lines[key][0], it) for key, it in contradictions(policy)]
     if reading.ignored and not reading.recognised:
         errors = [(reading.ignored[0][0], "neither this nor any other line is a setting of Maui's")]
+    if not errors and not reading.recognised:
+        raise PbsError(1, f"{source} has no settings, so nothing was changed")
     if errors:
         causes = [f"line {number}: {one_line(cause)}" for number, cause in errors[:_MOST_ERRORS]]
         more = "; and more" * (len(errors) > _MOST_ERRORS)
         raise PbsError(1, f"{source} is wrong, so nothing was changed", "; ".join(causes) + more)
     remarks = reading.ignored + reading.remarks
     for key in reading.settings:
-        if remark := remark_on(policy, key, queues):
+        if remark := remark_on(policy, key, inventory):
             remarks += ((number, remark) for number in reading.lines[key])
     return configuration, [f"{source}, line {line}: {one_line(it)}" for line, it in sorted(remarks)]
 
@@ -48,13 +52,24 @@ def contradictions(policy: Policy) -> Iterator[tuple[str, str]]:
             yield f"SRCFG[{name}] {next(iter(attributes))}", f"SRCFG[{name}]: {error}"
 
 
-def remark_on(policy: Policy, text: str, queues: Collection[str] | None) -> str:
-    """`queues` is None where they are not known."""
+def remark_on(policy: Policy, text: str, inventory: Inventory) -> str:
     key = split_key(text)
     if cause := _why_idle(policy, key):
         return f"{text} has no effect: {cause}"
-    if key.name == "CLASSCFG" and queues is not None and key.label not in (DEFAULT, *queues):
-        return f"{text} has no effect until there is a queue {key.label}"
+    remark = absences.remark_on(policy, key, inventory) or _about_limit(policy, key)
+    return remark and f"{text} {remark}"
+
+
+def _about_limit(policy: Policy, key: Key) -> str:
+    attribute = f"{key.attribute}:{key.user}" if key.user else key.attribute
+    if not isinstance(bound := policy.section(key.name, key.label).get(attribute), Bound):
+        return ""
+    # To lift what DEFAULT sets is the one good reason to write 0.
+    lifts = key.label != DEFAULT and attribute in policy.section(key.name, DEFAULT)
+    if not any(bound) and not lifts and not attribute.startswith("O"):
+        return "is 0, which is no limit"
+    if "MAXI" in key.attribute and bound.soft != bound.hard:
+        return f"acts as {bound.soft:.15g}: a limit on idle work has one value"
     return ""
 
 
@@ -66,8 +81,8 @@ def _why_idle(policy: Policy, key: Key) -> str:
         attribute, [policy.allocation]
     ):
         return f"NODEALLOCATIONPOLICY is {policy.allocation}"
-    if name == "SRCFG" and not Standing(key.label, policy.section(name, key.label)).names_nodes:
-        return "it has no HOSTLIST, TASKCOUNT or NODEFEATURES"
+    if name == "SRCFG":
+        return Standing(key.label, policy.section(name, key.label)).why_unused(attribute)
     if name == "FSDECAY" and policy.windows == 1:
         return "with FSDEPTH 1 there is no earlier window"
     if name == "FSPOLICY" and policy.fairshare and not any(_targets(policy)):
@@ -87,22 +102,22 @@ def _why_idle(policy: Policy, key: Key) -> str:
         return ""
     if part in COMPONENTS and not any(policy.weights[it].weight for it in COMPONENTS[part]):
         return f"{', '.join(f'{it}WEIGHT' for it in COMPONENTS[part])} are all 0"
-    return _why_unweighted(policy, part)
+    return why_unweighted(policy, part)
 
 
 def _why_attribute_idle(policy: Policy, kind: Kind, key: Key) -> str:
     value = policy.section(key.name, key.label).get(key.attribute)
     if key.attribute == "PRIORITY" and value:
-        return _why_unweighted(policy, kind.upper())
+        return why_unweighted(policy, kind.upper())
     if key.attribute == "FSTARGET" and value:
         is_cap = policy.fairshare and value.mode in ("%", "^")
-        return "" if is_cap else _why_unweighted(policy, f"FS{kind.upper()}")
+        return "" if is_cap else why_unweighted(policy, f"FS{kind.upper()}")
     if key.attribute in _FACTOR_OF:
-        return _why_unweighted(policy, _FACTOR_OF[key.attribute])
+        return why_unweighted(policy, _FACTOR_OF[key.attribute])
     return ""
 
 
-def _why_unweighted(policy: Policy, part: str) -> str:
+def why_unweighted(policy: Policy, part: str) -> str:
     if part.startswith("FS") and not policy.fairshare:
         return "FSPOLICY is not set"
     parts = (part, _COMPONENT_OF.get(part, part))

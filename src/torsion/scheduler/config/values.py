@@ -98,6 +98,8 @@ def flags(text: str) -> tuple[str, ...]:
 
 
 def patterns(text: str) -> tuple[str, ...]:
+    if text.upper() in _NOTHING:
+        return ()
     found = tuple(filter(None, re.split(r"(?:,(?![0-9]*\})|\s)+", text)))
     for pattern in found:
         try:
@@ -161,7 +163,7 @@ def slots_per_task(text: str) -> int:
     parts = dict(it.upper().replace("=", ":").partition(":")[::2] for it in re.split("[,;+]", text))
     if others := parts.keys() - {"PROCS"}:
         raise NoEffect(f"only PROCS can be reserved, not {min(others)}; it takes whole nodes")
-    return 0 if parts["PROCS"] == "-1" else count(parts["PROCS"])
+    return 0 if parts["PROCS"] == "-1" else int(within(count, 1, 1e6)(parts["PROCS"]))
 
 
 def formula(text: str) -> tuple[tuple[str, float], ...]:

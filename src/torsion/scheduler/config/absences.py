@@ -1,0 +1,66 @@
+"""Settings that name a queue, a node or a QOS which is not there."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torsion.pbs.text import counted
+from torsion.scheduler.capacity import Room
+from torsion.scheduler.config.language import DEFAULT, GLOBAL_NODE, Key
+from torsion.scheduler.config.parameters import KINDS
+from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.reservations import matching
+from torsion.scheduler.standing import Standing
+
+
+class Inventory(NamedTuple):
+    """Each is None where it is not known."""
+
+    queues: Collection[str] | None = None
+    rooms: Collection[Room] | None = None
+
+
+def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
+    """To follow the setting's name."""
+    queues, rooms = inventory
+    if key.label != DEFAULT and key.label.upper() == DEFAULT and key.name != "SRCFG":
+        return f"is only for one that is called {key.label}; write {DEFAULT} for all"
+    if key.name == "CLASSCFG" and queues is not None and key.label not in (DEFAULT, *queues):
+        return f"has no effect until there is a queue {key.label}"
+    return _about_qoses(policy, key) or (
+        _about_nodes(policy, key, rooms) if rooms is not None else ""
+    )
+
+
+def _about_qoses(policy: Policy, key: Key) -> str:
+    if key.name == "QOSCFG" and key.label != DEFAULT:
+        holders = (
+            it for name in (*KINDS, "SYSCFG") for it in policy.sections.get(name, {}).values()
+        )
+        if not any(
+            key.label == it.get("QDEF") or {key.label, "ALL"}.intersection(it.get("QLIST", ()))
+            for it in holders
+        ):
+            return f"has no effect until a QDEF or QLIST names {key.label}"
+    if key.attribute in ("QDEF", "QLIST"):
+        value = policy.section(key.name, key.label)[key.attribute]
+        for qos in [value] if key.attribute == "QDEF" else value:
+            if qos not in ("", "ALL", DEFAULT) and not policy.section("QOSCFG", qos):
+                return f"names {qos}, and there is no QOSCFG[{qos}]"
+    return ""
+
+
+def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:
+    attributes = policy.section(key.name, key.label)
+    if key.name == "NODECFG" and key.label not in (DEFAULT, GLOBAL_NODE):
+        known = any(key.label in (it.name, it.name.partition(".")[0]) for it in rooms)
+        return "" if known else f"has no effect until there is a node {key.label}"
+    if key.attribute == "HOSTLIST":
+        missing = [it for it in attributes["HOSTLIST"] if not matching(rooms, [it])]
+        return f"has {missing[0]}, which matches no node" if missing else ""
+    if key.attribute == "NODEFEATURES" and not matching(rooms, ["ALL"], attributes[key.attribute]):
+        return "has no effect until a node has them all"
+    if key.attribute == "TASKCOUNT":
+        standing = Standing(key.label, attributes)
+        if (tasks := standing.tasks_on(rooms)) < attributes["TASKCOUNT"]:
+            return f"is more than the {counted(tasks, 'task')} that its nodes have room for"
+    return ""
