@@ -82,6 +82,7 @@ class LiveNode(Struct, eq=False):
     trouble: str = ""
     # Since it last started a job: the last two others that it could not.
     failed_jobs: tuple[int, ...] = ()
+    repeaters: tuple[int, ...] = ()  # The jobs that have failed here twice in that time.
     starts: int = 0
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
     # For checknode: its state when last looked at, and how long it has been so, up and busy.
@@ -111,6 +112,7 @@ class Setback(Struct):
     nodes: dict[str, int] = {}
     failures: int = 0
     deferrals: int = 0
+    at_fault: bool = False  # Other jobs have started on a node between its failures there.
     until: float | None = None  # It is out of the line until then.
     cause: str = ""  # Why it is deferred. Empty if it only lets others try the node first.
 
