@@ -56,7 +56,7 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
 
 
 def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> Done:
-    permitted = "s" * caller.manager + "o" * caller.operator + "ud"
+    permitted = "s" * caller.manager + "o" * caller.operator + "u" * (not request.everything) + "d"
     kinds = (request.kinds or permitted).replace("d", "")
 
     def act(target: Target) -> str | None:
@@ -74,6 +74,14 @@ def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recall
         cause = "waits for its dependencies" if job.dependent else "has another hold"
         return f"{cluster.job_id(job, target.element)} still {cause}"
 
+    for job in list(cluster.jobs.values()) if request.everything else ():
+        held = job.state is JobState.HELD or (job.array and job.array.holds)
+        if (
+            (held or cluster.is_set_back(job))
+            and not job.outcome
+            and rights.may_change(caller, job)
+        ):
+            act(Target.whole(job))
     return targets.for_each(cluster, caller, request, recalled, act)
 
 

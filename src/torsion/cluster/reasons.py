@@ -24,7 +24,8 @@ def why_waiting(
     if holds:
         names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
         flag = "" if holds == "u" else f" -h {holds}"
-        return f"Not Running: it has a {names} hold; release it with qrls{flag}"
+        article = "an" if holds[0] == "o" else "a"
+        return f"Not Running: it has {article} {names} hold; release it with qrls{flag}"
     if job.awaits:
         more = " and more" if len(job.awaits) > _MOST_NAMED else ""
         awaited = dependencies.describe(cluster, job.awaits[:_MOST_NAMED])

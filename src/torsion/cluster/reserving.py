@@ -1,5 +1,6 @@
 """Administrative reservations: setres and releaseres."""
 
+from collections.abc import Iterator
 from itertools import count
 from math import inf
 
@@ -12,18 +13,19 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted, listed, one_line
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config import values
-from torsion.scheduler.reservations import access_lists, admits, matching
+from torsion.scheduler.reservations import access_lists, admits, matching, tasks_per_node
 from torsion.wire.requests import Done, Reserve, Unreserve
 
 _MOST_RESERVATIONS = 10_000
 _LATEST = 2**35
+_LATE_S = 60
 
 
 def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
     """Its results are its name, and then each node with its slots."""
     rights.require(caller, manager=False)
     start, end = _times(request, cluster.now.wall)
-    rooms = _rooms(cluster, request, start, end)
+    rooms, slots = _share(cluster, request, start, end)
     access, last_resort = access_lists(request.access)
     if request.by_name and not access:
         raise errors.PbsError(1, "BYNAME needs an access list, or no job could ever use it")
@@ -33,15 +35,16 @@ def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
         start,
         end,
         None if everywhere else tuple(room.name for room in rooms),
-        request.slots,
+        slots,
         access,
         last_resort,
         by_name=request.by_name,
         made_by=caller.title,
     )
     _store(cluster, reservation.name, reservation, f"made at request of {caller.title}")
-    shares = [f"{room.name}:{min(request.slots or room.slots, room.slots)}" for room in rooms]
-    return Done(warnings=_clashes(cluster, reservation, rooms), results=[reservation.name, *shares])
+    shares = [f"{room.name}:{min(slots or room.slots, room.slots)}" for room in rooms]
+    warnings = [*_doubts(cluster, request), *_clashes(cluster, reservation, rooms)]
+    return Done(warnings=warnings, results=[reservation.name, *shares])
 
 
 def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
@@ -88,7 +91,8 @@ def _times(request: Reserve, now: float) -> tuple[float, float]:
     return max(start, now), end
 
 
-def _rooms(cluster: Cluster, request: Reserve, start: float, end: float) -> list[Room]:
+def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tuple[list[Room], int]:
+    """Its nodes, and the slots of each, or 0 for all."""
     everything = cluster.capacity.rooms.values()
     try:
         patterns = values.patterns(" ".join(request.hosts))
@@ -99,22 +103,27 @@ def _rooms(cluster: Cluster, request: Reserve, start: float, end: float) -> list
             raise errors.PbsError(1, f"no node matches '{one_line(pattern[:200])}'")
     if not (rooms := matching(everything, patterns, request.features)):
         raise errors.PbsError(1, "none of those nodes has all the features")
-    if len(rooms) < request.tasks:
-        raise errors.PbsError(1, f"there are only {counted(len(rooms), 'node')} to choose from")
+    per_node = tasks_per_node(request.tasks or 1, len(rooms)) if request.slots else 1
+    slots, wanted = request.slots * per_node, -(-request.tasks // per_node)
+    suitable = [room for room in rooms if room.slots >= slots] if wanted else rooms
+    if len(suitable) < wanted:
+        tasks, nodes = counted(request.tasks, "task"), counted(len(rooms), "node")
+        raise errors.PbsError(1, f"there is no room for {tasks} on {nodes}")
 
     def trouble(room: Room) -> tuple[bool, bool, float]:
         taken = any(span.start < end and start < span.end for span in room.reserved)
         return taken, not room.in_service, max([start, *(span.end for span in room.running)])
 
     cluster.scheduler.catch_up(cluster.now.wall)
-    rooms.reverse()  # Of equals, those that jobs are the least likely to be given.
-    chosen = sorted(rooms, key=trouble)[: request.tasks or None]
-    return sorted(chosen, key=lambda room: room.name)
+    suitable.reverse()  # Of equals, those that jobs are the least likely to be given.
+    chosen = sorted(suitable, key=trouble)[: wanted or None]
+    return sorted(chosen, key=lambda room: room.name), slots
 
 
 def _new_name(cluster: Cluster, request: Reserve) -> str:
     scheduler = cluster.scheduler
-    stem = request.name or next(iter(request.access.get(Kind.USER, ())), "SYSTEM").rstrip("+-=")
+    users = (name.rstrip("+-=") for name in request.access.get(Kind.USER, ()))
+    stem = request.name or next(filter(chunks.NAME.fullmatch, users), "SYSTEM")
     if not chunks.NAME.fullmatch(stem):
         raise errors.PbsError(1, f"'{one_line(stem[:200])}' cannot be a reservation's name")
     if stem in scheduler.policy.sections.get("SRCFG", ()):
@@ -122,6 +131,14 @@ def _new_name(cluster: Cluster, request: Reserve) -> str:
     if len(scheduler.reservations) >= _MOST_RESERVATIONS:
         raise errors.PbsError(1, f"there are {_MOST_RESERVATIONS} reservations already")
     return next(name for it in count() if (name := f"{stem}.{it}") not in scheduler.reservations)
+
+
+def _doubts(cluster: Cluster, request: Reserve) -> Iterator[str]:
+    if request.start is not None and request.start < cluster.now.wall - _LATE_S:
+        yield "its start has passed, so it begins now"
+    for entry in request.access.get(Kind.CLASS, ()):
+        if (name := entry.rstrip("+-=")) not in ("ALL", *cluster.queues):
+            yield f"there is no queue {one_line(name[:200])}"
 
 
 def _clashes(cluster: Cluster, reservation: Reservation, rooms: list[Room]) -> list[str]:

@@ -7,7 +7,8 @@ from torsion.commands.job_control import parse_with_jobs
 COMMAND = Command(
     "releasehold",
     "JOB...",
-    "Releases jobs' holds, and lets a deferred job try again at once.",
+    "Releases jobs' holds, and lets a deferred job try again at once.\n"
+    "ALL is all the jobs that you may change, but their user holds stay unless you give -u.",
     {
         "a": ("", "all that you may release, as with no option"),
         "b": ("", "the batch hold, which is qhold's operator hold, and a deferral"),
@@ -26,5 +27,6 @@ def run() -> None:
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
     kinds = "" if "a" in flags else "".join(_KINDS[letter] for letter in flags)
-    request = {"type": "release", "jobs": jobs, "kinds": kinds}
+    named = [job for job in jobs if job.upper() != "ALL"]
+    request = {"type": "release", "jobs": named, "kinds": kinds, "everything": named != jobs}
     return maui.change_jobs(COMMAND, request, "job holds adjusted")

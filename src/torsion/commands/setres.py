@@ -16,7 +16,7 @@ COMMAND = Command(
     "setres",
     "NODES...",
     "Reserves nodes. With no access list it is a maintenance window, for which they drain.\n"
-    "NODES is ALL, names, regular expressions, or TASKS==COUNT for any so many nodes.\n"
+    "NODES is ALL, names, regular expressions, or TASKS==COUNT for so many nodes, or of -r.\n"
     "A TIME is [HH[:MM[:SS]]][_MO[/DD[/YY]]], YYYY-MM-DD[THH:MM[:SS]], or +DURATION from now.\n"
     "Lists are joined by colons. It is for operators.",
     {
@@ -46,6 +46,7 @@ _MAUIS = re.compile(
 )
 _ISO = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?)?", re.ASCII)
 _LONGEST_S = 2**34
+_NEVER = "INFINITY"
 
 
 def run() -> None:
@@ -59,24 +60,33 @@ def main(words: list[str]) -> int:
         raise COMMAND.usage_error("name the nodes, or ALL")
     if flags.get("x", "BYNAME").upper() != "BYNAME":
         raise illegal("x", "the only flag is BYNAME")
+    lists = {
+        letter: [name for it, text in options if it == letter for name in values.names(text)]
+        for letter in (*_KINDS, "f")
+        if letter in flags
+    }
+    for letter, names in lists.items():
+        # An unset shell variable must not turn it into a maintenance window.
+        if not names:
+            raise illegal(letter, "the list is empty")
     tasks = next(filter(None, map(_TASKS.fullmatch, hosts)), None)
     request: dict[str, object] = {
         "type": "reserve",
         "hosts": [it for it in hosts if not _TASKS.fullmatch(it)] or ["ALL"],
         "tasks": int(tasks[1]) if tasks else 0,
         "name": flags.get("n", ""),
-        "features": list(values.names(flags.get("f", ""))),
-        "access": {
-            kind: list(values.names(flags[it])) for it, kind in _KINDS.items() if it in flags
-        },
+        "features": lists.get("f", []),
+        "access": {kind: lists[it] for it, kind in _KINDS.items() if it in lists},
         "by_name": "x" in flags,
     }
     letter = ""
     try:
         start = parse_moment(flags[letter := "s"], now) if "s" in flags else None
         request["start"] = start
-        request["end"] = parse_moment(flags[letter := "e"], now, start) if "e" in flags else None
-        request["duration_s"] = _length(flags[letter := "d"]) if "d" in flags else None
+        if flags.get(letter := "e", _NEVER).upper() != _NEVER:
+            request["end"] = parse_moment(flags["e"], now, start)
+        if flags.get(letter := "d", _NEVER).upper() != _NEVER:
+            request["duration_s"] = _length(flags["d"])
         request["slots"] = values.slots_per_task(flags[letter := "r"]) if "r" in flags else 0
     except ValueError as error:
         raise illegal(letter, str(error)) from None
@@ -95,7 +105,7 @@ def main(words: list[str]) -> int:
 def parse_moment(text: str, now: float, after: int | None = None) -> int:
     """Without a date it is the next such time, and without a year the next such date."""
     if text.startswith("+"):
-        return round(now) + _length(text[1:])
+        return int(now) + _length(text[1:])
     since = time.localtime(after or now)
     if iso := _ISO.fullmatch(text):
         year, month, day, *clock = map(int, iso.groups("0"))

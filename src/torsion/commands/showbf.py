@@ -27,7 +27,7 @@ COMMAND = Command(
         "r": ("COUNT", "only windows with at least so many slots"),
         "n": ("COUNT", "only windows with at least so many nodes"),
         "m": ("MB", "only nodes with so much memory free"),
-        "f": ("FEATURE", "only nodes that have it"),
+        "f": ("FEATURES", "only nodes that have all of these, joined by colons"),
         "u": ("USER", "for this user's jobs, not yours"),
         "g": ("GROUP", "for this group's"),
         "a": ("ACCOUNT", "for this account's"),
@@ -46,6 +46,8 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags = maui.parse_flags(COMMAND, words)
+    maui.check_one_of(COMMAND, flags, "Sn")
+    maui.check_one_of(COMMAND, flags, "Au")
     least = {it: whole_number(it, flags.get(it, "0").lstrip(">= ")) for it in "rnm"}
     try:
         shortest_s = parse_duration(flags.get("d", "0"))
@@ -60,11 +62,13 @@ def main(words: list[str]) -> int:
     ]
     if "f" in flags:
         having = {
-            it.name for it in maui.survey(session, "nodes", NodeStatus) if flags["f"] in it.features
+            it.name
+            for it in maui.survey(session, "nodes", NodeStatus)
+            if set(flags["f"].split(":")) <= set(it.features)
         }
         windows = [window for window in windows if window.node in having]
     if "S" in flags:
-        _by_node(windows)
+        _by_node([window for window in windows if window.slots >= least["r"]])
         return 0
     whose = f"user: '{asker['user']}' group: '{asker['group']}' partition: ALL"
     print(f"backfill window ({whose}) {maui.date(time.time())}\n")

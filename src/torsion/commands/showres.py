@@ -12,7 +12,7 @@ from torsion.wire.schedule import Hold, NodeStatus, ReservationStatus
 
 COMMAND = Command(
     "showres",
-    "[RESERVATION]",
+    "[RESERVATION...]",
     "Shows what is reserved: for running jobs, for the first waiting ones, and by admins.",
     {"n": ("", "node by node"), "v": ("", "with who may use each admin's reservation")},
     dict.fromkeys("gors", "there is one layout for reservations, and one for nodes"),
@@ -32,20 +32,23 @@ def main(words: list[str]) -> int:
         (node.name, hold)
         for node in maui.survey(session, "nodes", NodeStatus)
         for hold in sorted(node.holds, key=_order)
-        if not names
-        or any(
-            name in (hold.name, hold.name.rpartition(".")[0]) or name.partition(".")[0] == hold.name
-            for name in names
-        )
+        if not names or any(_is_called(hold, name) for name in names)
     ]
-    if names and not holds:
-        raise PbsError(1, f"cannot locate reservation '{names[0]}'")
+    for name in names:
+        if not any(_is_called(hold, name) for _, hold in holds):
+            raise PbsError(1, f"cannot locate reservation '{name}'")
     if "n" in flags:
         _by_node(holds, time.time())
     else:
         statuses = maui.survey(session, "reservations", ReservationStatus) if "v" in flags else []
         _by_reservation(holds, {it.name: it for it in statuses}, time.time())
     return 0
+
+
+def _is_called(hold: Hold, name: str) -> bool:
+    if hold.state:
+        return name.partition(".")[0] in (hold.name, f"{hold.name.partition('[')[0]}[]")
+    return name in (hold.name, hold.name.rpartition(".")[0])
 
 
 def _order(hold: Hold) -> tuple[bool, int, str, float]:

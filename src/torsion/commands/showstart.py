@@ -30,7 +30,7 @@ def _show(job: JobStatus) -> int:
     facts, now = job.diagnosis, time.time()
     start = job.started_at or (facts.start and max(now, facts.start))
     if not start:
-        reason = facts.reason.removeprefix("Not Running: ") or "none of it is waiting"
+        reason = facts.reason.removeprefix("Not Running: ") or "name one of its elements"
         return maui.fail(COMMAND, f"cannot determine start time for job {job.name}: {reason}")
     end = job.ended_at or (start + job.walltime_s if job.walltime_s else None)
     print(f"job {job.name} requires {counted(job.slots, 'proc')} for {maui.walltime(job)}")

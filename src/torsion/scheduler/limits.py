@@ -174,7 +174,8 @@ def describe(excess: Excess, *, idle: bool = False) -> str:
         return f"{rule}, and this one {'has no walltime' if endless else 'alone needs more'}"
     if not excess.hard:
         return f"{rule}, and more only on slots that nobody else can use"
-    return rule if limit.measure == _JOB else f"{rule}, and {excess.used:.0f} are in use"
+    used = f"{excess.used:.0f} {'is' if round(excess.used) == 1 else 'are'} in use"
+    return rule if limit.measure == _JOB else f"{rule}, and {used}"
 
 
 def _limit(scope: Scope, measure: int, bound: Bound, setting: str) -> Limit:

@@ -105,7 +105,7 @@ class StatusRows:
         self, view: View, treatment: Treatment, waited_s: float, prospect: Prospect, deferral: str
     ) -> Diagnosis:
         job, (terms, formula) = view.job, treatment
-        request, known = terms.request, prospect.start < inf
+        request, known = terms.request, prospect.start < inf and self._cluster.server.scheduling
         nodes = [(it.node, len(it.slots)) for it in view.run.allotments] if view.run else []
         if prospect.reserved and prospect.booking:
             nodes = [

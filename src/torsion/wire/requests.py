@@ -139,6 +139,7 @@ class Release(Message):
     jobs: list[str]
     kinds: Annotated[str, Meta(pattern=r"^[soud]*\Z")] = ""
     elements: str | None = None
+    everything: bool = False  # All that the caller may change. User holds stay unless named.
 
 
 class Configure(Message):

@@ -1,0 +1,32 @@
+"""What the tests of the scheduler share."""
+
+from tests.support.shell import wait_until
+
+ENDLESS = "exec sleep 999"
+
+
+def submit(shell, slots=1, walltime="10:00", *words):
+    """A job that runs until it is deleted."""
+    return shell.qsub(ENDLESS, "-l", f"nodes=1:ppn={slots},walltime={walltime}", *words)
+
+
+def set_policy(shell, *lines):
+    for line in lines:
+        shell.ok("torsion", "policy", "set", line)
+
+
+def wait_for_states(shell, states):
+    wait_until(lambda: shell.states("-t") == states, f"the states to be {states}")
+
+
+def reason(shell, job):
+    return shell.job(job).get("comment", "")
+
+
+def idle_order(shell):
+    return [line.split()[0].rstrip("*") for line in shell.ok("showq", "-i").splitlines()[2:-2]]
+
+
+def estimated_start(shell, job):
+    """As the clock's time."""
+    return shell.ok("showstart", job).splitlines()[1].partition(" on ")[2]
