@@ -31,7 +31,7 @@ USERCFG[DEFAULT] FSTARGET=2 MAXPROC=2000,4000
 
 def job_end() -> Iterator[Row]:
     """From a job's end until the pass that follows has started all that it can."""
-    site = review.load(_SITE_POLICY, "a site's policy", None)[0]
+    site = review.load(_SITE_POLICY, "a site's policy", review.Inventory())[0]
     for name, configuration in (("default", PRESETS["default"]), ("fairshare", site)):
         delays, busy = _ends(configuration)
         figures = f"95% within {quantiles(delays, n=20)[-1]:.1f} ms; {busy:.0%} of slots busy"

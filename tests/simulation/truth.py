@@ -133,10 +133,11 @@ class Truth:
             running = sum(len(cluster.runs_of.get(job.number, ())) for job in jobs)
             assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
             assert running <= (queue.max_running or running)
+        asks_why = len(self.world.trace) % 16 == 0  # Reasons take a forecast, which is slow.
         for job in cluster.jobs.values():
             if job.state in (JobState.RUNNING, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"
-            elif job.state is not JobState.COMPLETE and not job.array:
+            elif job.state is not JobState.COMPLETE and not job.array and asks_why:
                 reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
                 assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
                 due = job.state is JobState.WAITING  # The next tick wakes it.

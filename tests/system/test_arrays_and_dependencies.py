@@ -159,3 +159,21 @@ def test_deleting_the_head_of_a_chain_ends_it_all(cluster):
     assert cluster.states() == "CCC"
     assert chain[1] in cluster.job(chain[2])["comment"]
     assert cluster.accounting("S") == []
+
+
+def test_a_dependency_may_list_elements_within_its_brackets(cluster):
+    array = cluster.qsub("true", "-t", "1-7", "-h").partition("[")[0]
+    child = cluster.qsub("true", "-W", f"depend=afterok:{array}[1,3-7:2],afterany:{array}[2]")
+    cluster.ok("qrls", "-t", "1-3,5,7", array)
+    assert cluster.wait_for(child)["exit_status"] == "0"
+
+
+def test_elements_that_have_started_keep_the_resources_that_they_got(cluster):
+    array = cluster.qsub("true", "-t", "1-2", "-h", "-l", "ncpus=1")
+    first, second = (array.replace("[]", f"[{index}]") for index in (1, 2))
+    cluster.ok("qrls", first)
+    cluster.wait_for(first)
+    cluster.ok("qalter", "-l", "ncpus=2", array)
+    cluster.ok("qrls", second)
+    assert [cluster.wait_for(it)["Resource_List.ncpus"] for it in (second, first)] == ["2", "1"]
+    assert [it["Resource_List.ncpus"] for _, _, it in cluster.accounting("E")] == ["1", "2"]

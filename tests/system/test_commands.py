@@ -120,7 +120,7 @@ def test_a_small_job_passes_one_that_does_not_fit_and_each_wait_has_its_reason(c
     wide, large = cluster.qsub("true", "-l", "ncpus=3"), cluster.qsub("true", "-l", "mem=100mb")
     assert cluster.output_of("echo passed") == "passed\n"
     assert reason(wide).startswith("it waits for 3 slots to be free; nodes are reserved for it")
-    assert reason(large) == "it waits for 100mb of memory to be free"
+    assert reason(large).startswith("it waits for 100mb of memory to be free; ")
     for command, expected in (
         (f"set node {HOST} state=offline, note=repairs", f"{HOST} is offline (repairs)"),
         (f"set node {HOST} np=2", "it needs 3 slots on one node, and the most is 2"),

@@ -219,3 +219,15 @@ def test_a_submit_filter_rewrites_or_rejects(cluster, where):
         1,
         True,
     )
+
+
+def test_a_queues_list_of_nodes_may_have_patterns(cluster):
+    cluster.qmgr(f"set queue batch acl_hosts = {HOST[0]}*")
+    assert cluster.output_of("echo ran") == "ran\n"
+    cluster.qmgr(f"set queue batch acl_hosts = not-{HOST}*")
+    assert refusal(cluster)[0] == 190
+
+
+def test_a_resource_that_a_default_uses_stays_declared(cluster):
+    cluster.qmgr("set server extra_resc=jobfs; set queue batch resources_default.jobfs=1gb")
+    assert "still has a default" in cluster.run("qmgr", "-c", "unset server extra_resc").stderr

@@ -58,13 +58,10 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
     """Finds out by adding one constraint after another."""
     scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
     rooms, plan = cluster.capacity.open, Plan(scheduler, now)
-    lack = obstacles.why_no_room(cluster, terms) or obstacles.why_none_counted(cluster, terms)
-    if lack:
-        return "; ".join(
-            filter(
-                None, (lack, _reservation_ahead(cluster, terms) or _endless_ahead(cluster, terms))
-            )
-        )
+    lacks = [obstacles.why_no_room(cluster, terms), obstacles.why_none_counted(cluster, terms)]
+    if any(lacks):
+        lacks.append(_reservation_ahead(cluster, terms) or _endless_ahead(cluster, terms))
+        return "; ".join(filter(None, lacks))
     if (allotments := plan.allot_now(terms, rooms)) is None:
         return _what_keeps_it_out(cluster, plan, terms)
     work = Work(terms, len(allotments), now + terms.duration_s)
@@ -76,7 +73,10 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
             continue
         plan.add(booking)
         if plan.lacking_now(terms) or plan.allot_now(terms, rooms) is None:
-            what, whose = plan.lacking_now(terms) or "slots", _title(cluster, booking)
+            what, whose = (
+                plan.lacking_now(terms) or _contested(plan, terms, booking),
+                _title(cluster, booking),
+            )
             return f"it would hold the free {what} into the time reserved for {whose}{_hint(terms)}"
         if booking.start < work.end:
             planned.append(Work(booking.terms, booking.nodes, now + booking.terms.duration_s))
@@ -90,6 +90,17 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
         if depth := scheduler.policy.backfill_depth:
             return f"backfill tries only {counted(depth, 'job')} behind the first (BACKFILLDEPTH)"
     return ABOUT_TO_START
+
+
+def _contested(plan: Plan, terms: Terms, booking: Booking) -> str:
+    """What the booking leaves too little of."""
+    chunk, memory_bytes = terms.pieces[0]
+    for room in booking.spans:
+        if room.names and room.has_free(chunk.slots, memory_bytes, chunk.gpus):
+            slots, free_bytes, gpus = plan.free_now(room, terms)
+            if slots >= chunk.slots and (gpus < chunk.gpus or free_bytes < memory_bytes):
+                return "GPUs" if gpus < chunk.gpus else "memory"
+    return "slots"
 
 
 def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:

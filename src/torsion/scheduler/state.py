@@ -311,9 +311,7 @@ class Scheduler:
 
     def _count_waiting(self, job: Job, elements: int, jobs: int) -> None:
         terms = self.treatment(job.shape).terms
-        owner = self.urgency.owner(terms.user)
-        owner.waiting_jobs += elements
-        owner.waiting_slots += elements * terms.slots
+        self.urgency.note_waiting(terms, elements)
         if jobs and terms.limits.scopes:
             self.idle.add(_idle_work(terms), jobs)
 

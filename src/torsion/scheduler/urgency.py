@@ -57,10 +57,12 @@ class Urgency:
         self.horizon_s = _DEFAULT_HORIZON_S
         # By how many slots floods have lately started more than everyone else.
         self._lead = 0
+        self._flooding = 0  # How many users are.
         self._remembered = 0
 
     def configure(self, slots: int, starvation_s: int) -> None:
         self.slots, self.horizon_s = slots, starvation_s or _DEFAULT_HORIZON_S
+        self._flooding = sum(map(self.floods, self.owners.values()))
         for owner in self.owners.values():
             owner.worth.clear()
 
@@ -80,7 +82,14 @@ class Urgency:
     def note_start(self, terms: Terms) -> None:
         """While the job still counts as waiting."""
         lead = self._lead + (terms.slots if self.floods(self.owner(terms.user)) else -terms.slots)
-        self._lead = max(-self.slots, min(self.slots, lead))
+        self._lead = max(-self.slots, min(self.slots, lead)) if self._flooding else 0
+
+    def note_waiting(self, terms: Terms, more: int) -> None:
+        owner = self.owner(terms.user)
+        self._flooding -= self.floods(owner)
+        owner.waiting_jobs += more
+        owner.waiting_slots += more * terms.slots
+        self._flooding += self.floods(owner)
 
     def note_runtime(self, terms: Terms, seconds: float) -> None:
         if self._remembered > _MOST_REMEMBERED:
