@@ -80,6 +80,7 @@ def test_only_the_owner_operators_and_managers_change_a_job(network, node, alice
     olga.ok("pbsnodes", "-o", "n1")
     assert "not a manager" in olga.run("qmgr", "-c", "set server managers += olga").stderr
     assert "is for operators" in alice.run("qrls", "-h", "o", job).stderr
+    assert "only its owner" in olga.run("qalter", "-v", "BASH_ENV=/tmp/x", job).stderr
     assert node.olga.run("qdel", job).returncode == 159
     olga.ok("qdel", job)
 

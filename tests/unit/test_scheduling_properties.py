@@ -21,9 +21,9 @@ LICENCES = 3
 
 def scenes(test):
     test = settings(max_examples=50, deadline=None)(given(st.integers(0, 2**32))(test))
-    # Rare ones: a packing that depends on the order of nodes, a limit on nodes that only the
+    # Rare ones: two packings that depend on the order of nodes, a limit on nodes that only the
     # placement passes, and two reservations of parts of one node.
-    for seed in (115, 131, 193):
+    for seed in (115, 465, 131, 193):
         test = example(seed)(test)
     return test
 

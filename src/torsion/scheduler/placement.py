@@ -97,6 +97,15 @@ class _Fitting:
         if len(chunks) == 1:
             fitted = self._scatter([0]) if chunks[0].scattered else self._pack(0, self._rooms)
             return list(self._shares.items()) if fitted else None
+        shares = self._mixed(packing=True)
+        # Packing can spoil the only node that a later chunk could use.
+        if shares is None and not all(chunk.scattered for chunk in chunks):
+            self._shares = {}
+            shares = self._mixed(packing=False)
+        return shares
+
+    def _mixed(self, *, packing: bool) -> list[tuple[Room, _Share]] | None:
+        chunks = self._chunks
         by_name = {room.name: room for room in self._rooms}
         scattered: list[int] = []
         loose: list[int] = []
@@ -107,7 +116,7 @@ class _Fitting:
                 if not self._pack(position, named):
                     return None
             else:
-                (scattered if chunk.scattered else loose).append(position)
+                (loose if packing and not chunk.scattered else scattered).append(position)
         # The choosiest and widest first. Packing is a heuristic; scattering is exact.
         loose.sort(key=lambda at: (-len(chunks[at].names), -chunks[at].gpus, -chunks[at].slots))
         if self._scatter(scattered) and all(self._pack(at, self._rooms) for at in loose):
