@@ -20,10 +20,10 @@ LICENCES = 3
 
 
 def scenes(test):
-    test = settings(max_examples=50, deadline=None)(given(st.integers(0, 2**32))(test))
+    test = settings(max_examples=50, derandomize=True)(given(st.integers(0, 2**32))(test))
     # Rare ones: two packings that depend on the order of nodes, a limit on nodes that only the
-    # placement passes, and two reservations of parts of one node.
-    for seed in (115, 465, 131, 193):
+    # placement passes, two reservations of parts of one node, and a gap before a reservation.
+    for seed in (115, 465, 131, 193, 18755):
         test = example(seed)(test)
     return test
 

@@ -25,6 +25,7 @@ _Lane = tuple[float, str, bool, Room, list[float], list[int]]
 # By room: its version and bookings, and the lane that followed from those.
 Known = dict[Room, tuple[int, tuple[Span, ...], _Lane]]
 _MOST_SHAPES_KNOWN = 16
+_MOST_TRIED = 4000  # Times by nodes, up to which a search tries every time.
 
 
 class Booking(NamedTuple):
@@ -237,7 +238,7 @@ class Plan:
     def _search(
         self, terms: Terms, rooms: Collection[Room], not_before: float, before: Booking | None
     ) -> tuple[float, _Shares] | None:
-        """For unlike chunks, by bisection. That can miss a gap, so no earlier find is given up."""
+        """For unlike chunks. A large search bisects, and may miss a gap, so it keeps `before`."""
         pools = [self._scheduler.pools[name] for name, _ in terms.request.counted]
         best = None
         if before and before.terms is terms and before.start >= not_before:
@@ -262,6 +263,11 @@ class Plan:
                 finds[time] = shares
             return bool(shares)
 
+        if (self.booked or self._scheduler.site.reservations) and len(times) * len(
+            rooms
+        ) <= _MOST_TRIED:
+            time = next(filter(fits, times), None)
+            return best if time is None else (time, finds[time])
         if not fits(not_before):
             bisect_left(times, True, 1, key=fits)
         # A reservation's edges are where bisection is the most likely to be misled.
