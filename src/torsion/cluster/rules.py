@@ -119,7 +119,7 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
         scheduler.fairshare.forget_idle(now.wall)
-    if scheduler.fairshare.changed and (scheduler.policy.fairshare or cluster.changes.tidying):
+    if scheduler.policy.fairshare or cluster.changes.tidying:
         cluster.changes.ledgers = scheduler.fairshare.take_changes()
     return cluster.take_batch()
 

@@ -22,7 +22,11 @@ class Fairshare:
 
     def __init__(self, policy: Policy, ledgers: dict[str, Ledger]) -> None:
         self.ledgers = ledgers
-        self.changed = set[str]()
+        self._changed = set[str]()
+        # Changes of rate within one window, added up until someone needs the ledgers: by their
+        # names, the sum of the changes, and that of each times how far into the window it came.
+        self._pending: dict[tuple[str, ...], tuple[float, float]] = {}
+        self._pending_window, self._pending_until = 0, 0.0
         self._rates: dict[str, float] = {}
         self._usages: dict[str, float] = {}
         self._policy, self._now, self._fresh_until = policy, 0.0, 0.0
@@ -30,6 +34,7 @@ class Fairshare:
 
     def configure(self, policy: Policy, now: float) -> None:
         """Every rate is 0 again."""
+        self._settle()
         for name in self._rates:
             self._accrue(name, now)
         self._policy = policy
@@ -40,6 +45,7 @@ class Fairshare:
         """Shares are worked out again once they may have moved by a thousandth."""
         if self._policy.fairshare and not self._now <= now < self._fresh_until:
             self._now, self.edition = now, self.edition + 1
+            self._settle()
             self._usages.clear()
             steady_s = self._usage(EVERYONE) / max(1, slots) / 1000
             next_window = self._window_of(now) + self._policy.window_s
@@ -47,8 +53,17 @@ class Fairshare:
                 now + min(max(_FRESH_FOR_S[0], steady_s), _FRESH_FOR_S[1]), next_window
             )
 
-    def change_rate(self, names: Iterable[str], change: float, since: float, now: float) -> None:
+    def change_rate(self, names: tuple[str, ...], change: float, since: float, now: float) -> None:
         """`since` is before `now` when the news came late."""
+        if (window := self._window_of(now)) != self._pending_window:
+            self._settle()
+            self._pending_window = window
+        if since >= window:
+            rate, weighted = self._pending.get(names, (0, 0))
+            self._pending[names] = rate + change, weighted + change * (since - window)
+            self._pending_until = now
+            return
+        self._settle()
         for name in names:
             ledger = self._accrue(name, now)
             if since < now:
@@ -61,10 +76,11 @@ class Fairshare:
             self._add_rate(name, rate)
 
     def charge(self, names: Iterable[str], seconds: float, now: float) -> None:
+        self._settle()
         for name in names:
             ledger, start = self._accrue(name, now), self._window_of(now)
-            kept = {it: used for it, used in ledger.windows.items() if it >= self._oldest(now)}
-            ledger.windows = kept | {start: kept.get(start, 0) + seconds}
+            self._drop_expired(ledger, now)
+            ledger.windows[start] = ledger.windows.get(start, 0) + seconds
 
     def share(self, holder: Holder) -> float:
         """In per cent."""
@@ -85,6 +101,7 @@ class Fairshare:
         return used > target.amount
 
     def standings(self, now: float) -> Iterator[Standing]:
+        self._settle()
         for name in sorted({*self.ledgers, *self._rates}):
             kind, _, rest = name.partition(":")
             windows = self._windows(name, now)
@@ -93,15 +110,29 @@ class Fairshare:
             )
 
     def take_changes(self) -> dict[str, Ledger | None]:
-        changed, self.changed = self.changed, set()
+        self._settle()
+        changed, self._changed = self._changed, set()
         return {name: self.ledgers.get(name) for name in changed}
 
     def forget_idle(self, now: float) -> None:
+        self._settle()
         oldest = self._oldest(now)
         for name, ledger in list(self.ledgers.items()):
             if ledger.accrued_at < oldest and name not in self._rates:
                 del self.ledgers[name]
-                self.changed.add(name)
+                self._changed.add(name)
+
+    def _settle(self) -> None:
+        window, until = self._pending_window, self._pending_until
+        for names, (rate, weighted) in self._pending.items():
+            for name in names:
+                ledger = self._accrue(name, until)
+                if window not in ledger.windows:
+                    self._drop_expired(ledger, until)
+                usage = rate * (until - window) - weighted
+                ledger.windows[window] = ledger.windows.get(window, 0) + usage
+                self._add_rate(name, rate)
+        self._pending.clear()
 
     def _add_rate(self, name: str, change: float) -> None:
         self._rates[name] = rate = self._rates.get(name, 0) + change
@@ -135,7 +166,7 @@ class Fairshare:
         if now > ledger.accrued_at:
             self._spread(ledger, self._rates.get(name, 0), ledger.accrued_at, now)
             ledger.accrued_at = now
-        self.changed.add(name)
+        self._changed.add(name)
         return ledger
 
     def _spread(self, ledger: Ledger, rate: float, since: float, until: float) -> None:
@@ -149,8 +180,12 @@ class Fairshare:
             for each in range(max(start, oldest), int(until) + 1, length_s):
                 overlap_s = min(until, each + length_s) - max(since, each)
                 windows[each] = windows.get(each, 0) + rate * overlap_s
-            for expired in [each for each in windows if each < oldest]:
-                del windows[expired]
+            self._drop_expired(ledger, until)
+
+    def _drop_expired(self, ledger: Ledger, now: float) -> None:
+        oldest = self._oldest(now)
+        for expired in [start for start in ledger.windows if start < oldest]:
+            del ledger.windows[expired]
 
     def _window_of(self, moment: float) -> int:
         return int(moment // self._policy.window_s) * self._policy.window_s

@@ -8,6 +8,7 @@ from torsion.model.job import Job
 from torsion.model.run import Allotment
 from torsion.scheduler.limits import Excess, Work
 from torsion.scheduler.memory import Memory
+from torsion.scheduler.placement import place
 from torsion.scheduler.plan import Booking, Plan
 from torsion.scheduler.ranking import Entry, Ranking
 from torsion.scheduler.state import Scheduler, Treatment
@@ -35,7 +36,11 @@ def starts(
         for job in scheduler.admit(now) if scheduler.outside.lines else ():
             admitted(job)
         again = False
-        if scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
+        if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
+            (line,), rooms = scheduler.contenders, scheduler.capacity.open
+            while line.size and rooms and (allotments := place(terms.request, rooms, terms.user)):
+                yield line.head, allotments
+        elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
             for start in Pass(scheduler, now).run():
                 yield start
                 again = bool(scheduler.outside.lines)
@@ -47,6 +52,17 @@ def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: fl
     if scheduler.policy.rejects_negative and formula.priority(scheduler.wait_s(job, now)) < 0:
         return "its priority is below 0 (REJECTNEGPRIOJOBS)"
     return terms.barred or (formula.why_capped() if formula.caps else "")
+
+
+def _unrivalled(scheduler: Scheduler) -> Terms | None:
+    """Of the only line, if the policy has no say in it. Bursts of short jobs are mostly so."""
+    ((terms, formula),) = scheduler.contenders.values()
+    if not scheduler.is_permissive or terms.is_particular or terms.request.counted:
+        return None
+    if terms.limits.scopes or formula.caps or len(terms.pieces) > 1 or scheduler.outside.lines:
+        return None
+    scheduler.ward, scheduler.bookings = None, []
+    return terms
 
 
 def _any_could_fit(scheduler: Scheduler) -> bool:

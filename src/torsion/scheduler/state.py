@@ -94,7 +94,13 @@ class Scheduler:
         self._treatments: dict[Shape, Treatment] = {}
         self._open_ended: dict[Claim, None] = {}  # Oldest first.
         self._good_until = inf
+        self._unrestricted, self._particular_runs = False, 0
         self._searched_at = -inf
+
+    @property
+    def is_permissive(self) -> bool:
+        """Whether any job may have the first nodes that have room for it."""
+        return self._unrestricted and not self._particular_runs
 
     def treatment(self, shape: Shape) -> Treatment:
         if found := self._treatments.get(shape):
@@ -131,7 +137,11 @@ class Scheduler:
 
     def enqueue(self, job: Job) -> None:
         """Also when an array's ready elements have changed."""
-        if job not in self.waiting and self.treatment(job.shape).terms.limits.idle:
+        line = self.waiting.lines.get(job.shape)
+        if line and line.holds(job):
+            self.changes += 1
+            self._count_waiting(job, self.waiting.add(job), 0)
+        elif self.treatment(job.shape).terms.limits.idle:
             self.changes += 1
             self.outside.add(job)
         else:
@@ -222,9 +232,11 @@ class Scheduler:
         if typical:
             self.urgency.note_runtime(terms, ended_at - claim.start)
         self.urgency.owner(terms.user).running_slots -= terms.slots
+        self._particular_runs -= terms.is_particular
         self._withdraw(claim)
-        claim.terms = None
-        self._lay(claim, now)
+        claim.terms, self.changes = None, self.changes + 1
+        if claim.spans:
+            self._lay(claim, now)
         self._drop_if_done(claim)
 
     def amend(self, claim: Claim, walltime_s: int, now: float) -> None:
@@ -238,6 +250,7 @@ class Scheduler:
         self.capacity.take(held)
         if terms:
             self.urgency.owner(terms.user).running_slots += terms.slots
+            self._particular_runs += terms.is_particular
         claim.terms, self.claims[claim] = terms, None
         self._lay(claim, now, held)
 
@@ -304,9 +317,8 @@ class Scheduler:
 
     def _join(self, job: Job) -> None:
         self.changes += 1
-        new = job not in self.waiting
-        self._count_waiting(job, self.waiting.add(job), int(new))
-        if new and not (treatment := self.treatment(job.shape)).terms.barred:
+        self._count_waiting(job, self.waiting.add(job), 1)
+        if not (treatment := self.treatment(job.shape)).terms.barred:
             self.contenders[self.waiting.lines[job.shape]] = treatment
 
     def _count_waiting(self, job: Job, elements: int, jobs: int) -> None:
@@ -375,6 +387,11 @@ class Scheduler:
             room.restricts = int(any(room.rules[:4]) or any(unusual))
             room.version += 1
         self.capacity.has_load_limits = any(room.rules.most_load for room in rooms.values())
+        self._unrestricted = (
+            (policy.allocation, policy.rejects_negative) == ("FIRSTAVAILABLE", False)
+            and policy.reservation_policy != "HIGHEST"
+            and not any(room.reserved or any(room.rules[:5]) for room in rooms.values())
+        )
         self.pools = {name: Room(name) for name in policy.counted}
         for name, pool in self.pools.items():
             pool.slots = policy.counted[name]

@@ -80,6 +80,8 @@ class Line:
         jobs = self._jobs
         if self._first == len(jobs) or jobs[-1].place_in_line < place:
             return len(jobs), False
+        if place == self.place:
+            return self._first, True
         position = bisect_left(jobs, place, self._first, key=_PLACE)
         return position, jobs[position].place_in_line == place
 
@@ -94,10 +96,6 @@ class Waiting:
 
     def __init__(self) -> None:
         self.lines: dict[Shape, Line] = {}
-
-    def __contains__(self, job: Job) -> bool:
-        line = self.lines.get(job.shape)
-        return line is not None and line.holds(job)
 
     def add(self, job: Job) -> int:
         """Returns by how much its line has grown."""
