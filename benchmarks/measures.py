@@ -122,9 +122,11 @@ def burst() -> Iterator[Row]:
 
 
 def listing() -> Iterator[Row]:
-    """With 10,000 queued jobs. TORQUE's times are given as multiples of Python's start-up."""
+    """With 10,000 jobs behind a running one. TORQUE's times are in Python start-ups."""
     with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
-        bench.run("qmgr", "-c", "set server scheduling = false")
+        bench.run("qmgr", "-c", "set server resources_default.walltime = 1:00:00")
+        (bench.scratch / "hog.sh").write_text("#!/bin/sh\nsleep 1800\n")
+        bench.run("qsub", "-l", "ncpus=2", "hog.sh")
         (bench.scratch / "job.sh").write_text(TRUE_JOB)
         variables = {f"PBS_O_{it}".encode(): os.environb.get(it.encode(), b"") for it in _ORIGIN}
         request = {"type": "submit", "script": TRUE_JOB.encode(), "variables": variables}

@@ -14,9 +14,10 @@ from torsion.model.policy import Configuration
 from torsion.model.request import Chunk, Request, Shape
 from torsion.model.settings import Hardware, Node, Server
 from torsion.scheduler import passes, replay
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.config import review
 from torsion.scheduler.config.policy import PRESETS
-from torsion.scheduler.state import Claim, Scheduler
+from torsion.scheduler.state import Scheduler
 
 NODES, SHAPES, JOBS, USERS = 1000, 200, 100_000, 50
 _WARM_UP_ENDS, _TIMED_ENDS = 3000, 3000

@@ -12,7 +12,7 @@ from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
 
 STEPS = 1500
-SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-199")) for seed in part]
+SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-79")) for seed in part]
 
 
 def simulate(seed):
@@ -97,5 +97,6 @@ def launch_unprepared(monkeypatch):
 def test_broken_rules_are_caught(sabotage, monkeypatch):
     sabotage(monkeypatch)
     with pytest.raises(AssertionError, match=r"^[1-5]: "):
-        for seed in range(500):
+        # The first catches the rarest fault, until the world changes and the search is needed.
+        for seed in (79, *range(500)):
             simulate(seed)

@@ -6,9 +6,10 @@ from torsion.model.request import Shape
 from torsion.model.settings import Hardware, Node, Server
 from torsion.pbs import resources
 from torsion.scheduler import passes
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.config import language
 from torsion.scheduler.forecast import Forecast
-from torsion.scheduler.state import Claim, Scheduler
+from torsion.scheduler.state import Scheduler
 
 GB = 2**30
 MIDNIGHT = 1_800_057_600.0

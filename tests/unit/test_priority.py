@@ -7,7 +7,7 @@ from torsion.scheduler.config import review
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import target
-from torsion.scheduler.fairshare import Fairshare
+from torsion.scheduler.fairshare import Fairshare, ledger_names
 from torsion.scheduler.state import Scheduler
 
 ADA, BO = Holder(Kind.USER, "ada"), Holder(Kind.USER, "bo")
@@ -22,9 +22,9 @@ def configured(text):
 def used(text=WINDOWS):
     """Ada has 2 slots from 1050 to 1250, and Bo has had 4 since 1200."""
     fairshare = Fairshare(Policy(configured(text)), {})
-    fairshare.change_rate([ADA], 2, 1050, 1050)
-    fairshare.change_rate([BO], 4, 1200, 1200)
-    fairshare.change_rate([ADA], -2, 1250, 1250)
+    fairshare.change_rate(ledger_names([ADA]), 2, 1050, 1050)
+    fairshare.change_rate(ledger_names([BO]), 4, 1200, 1200)
+    fairshare.change_rate(ledger_names([ADA]), -2, 1250, 1250)
     return fairshare
 
 
@@ -45,14 +45,14 @@ def test_usage_is_kept_in_windows_that_decay():
 
 def test_a_run_whose_end_is_reported_late_is_charged_only_until_its_end():
     fairshare = used()
-    fairshare.change_rate([BO], -4, 1290, 1320)
+    fairshare.change_rate(ledger_names([BO]), -4, 1290, 1320)
     assert windows(fairshare, 1350)[BO] == (180, [0, 360, 0])
 
 
 def test_stored_ledgers_go_on_where_they_were_left():
     before = used()
     after = Fairshare(Policy(configured(WINDOWS)), before.take_changes())
-    after.resume([BO], 4)
+    after.resume(ledger_names([BO]), 4)
     assert windows(after, 1330) == windows(before, 1330)
 
 
@@ -68,7 +68,7 @@ def test_stored_ledgers_go_on_where_they_were_left():
 )
 def test_the_distance_from_a_target(policy, text, expected):
     fairshare = used(f"{WINDOWS}\nFSPOLICY {policy}")
-    fairshare.catch_up(1275)
+    fairshare.catch_up(1275, 1)
     assert fairshare.distance(ADA, target(text)) == pytest.approx(expected)
 
 
@@ -78,8 +78,9 @@ def priority(text, **fields):
     for name in ("n1", "n2"):
         scheduler.capacity.define(Node(name, np=8, hardware=Hardware(8, 8 * GB, 1000)))
     scheduler.catch_up(0)
-    scheduler.fairshare.charge([ADA], 30, 0)
-    scheduler.fairshare.charge([BO], 70, 0)
+    scheduler.fairshare.charge(ledger_names([ADA]), 30, 0)
+    scheduler.fairshare.charge(ledger_names([BO]), 70, 0)
+    scheduler.catch_up(1)
     request = Request((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)
     shape = Shape("ada", "lab", "grant", "batch", request, **fields)
     return scheduler.treatment(shape).formula.priority(1800)

@@ -5,7 +5,7 @@ from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.model.run import Allotment, Run, RunPhase
-from torsion.scheduler.state import Claim
+from torsion.scheduler.claim import Claim
 from torsion.wire.link import Amend, Go, Start
 
 

@@ -13,9 +13,10 @@ from torsion.model.request import Shape
 from torsion.model.run import Run, RunId, Usage
 from torsion.model.settings import Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.standing import Zone
-from torsion.scheduler.state import Claim, Scheduler
+from torsion.scheduler.state import Scheduler
 from torsion.scheduler.terms import Terms
 from torsion.scheduler.waiting import Waiting
 from torsion.wire.link import Load, NodeSettings, ToNode

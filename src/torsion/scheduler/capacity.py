@@ -135,7 +135,7 @@ class Capacity:
         self._in_service: list[Room] | None = None
         self._shunnings = 0
         self.gains = 0
-        self.epoch = 0  # Raised by all that may let a job fit that never could.
+        self.epoch = 0  # Raised by all that changes whether a job could ever fit.
         self.resized = True  # Until the scheduler has taken note.
 
     def define(self, node: Node) -> None:
@@ -160,6 +160,7 @@ class Capacity:
         self._shunnings += shunned - (user in room.shunned)
         if shunned:
             room.shunned.add(user)
+            self.epoch += 1
         else:
             room.shunned.discard(user)
             self.note_gain(room, lasting=True)
@@ -175,6 +176,7 @@ class Capacity:
             self.note_gain(room, lasting=True)
         if in_service != room.in_service:
             room.in_service, self._in_service = in_service, None
+            self.epoch += 1
         self._review(room)
 
     def in_service(self) -> list[Room]:

@@ -18,7 +18,8 @@ from torsion.scheduler.state import Scheduler
 from torsion.scheduler.terms import FOREVER_S, Terms
 from torsion.scheduler.waiting import Line
 
-_MOST_EFFORT = 30_000
+# About ten milliseconds on a small cluster, and a few bookings on a large one.
+_EFFORT, _EFFORT_PER_NODE = 6000, 20
 _KEPT_S_PER_EFFORT = 2e-5
 
 
@@ -51,9 +52,7 @@ class Estimates:
     def will_do_at(self, now: float) -> bool:
         """Although things have changed. Those that took long are kept for some times as long."""
         effort = self._plan.effort
-        return effort > _MOST_EFFORT / 2 and 0 <= now - self._now < min(
-            1, effort * _KEPT_S_PER_EFFORT
-        )
+        return effort > _EFFORT / 2 and 0 <= now - self._now < min(1, effort * _KEPT_S_PER_EFFORT)
 
     def prospect(self, line: Line, position: int) -> Prospect:
         planned = self._planned.get(line, [])
@@ -81,7 +80,8 @@ class Estimates:
             if booking is not self._ward:
                 line = scheduler.waiting.lines[booking.job.shape]
                 self._planned.setdefault(line, []).append(Prospect(booking.start))
-        while ranking and plan.effort < _MOST_EFFORT:
+        most_effort = _EFFORT + _EFFORT_PER_NODE * len(scheduler.capacity.rooms)
+        while ranking and plan.effort < most_effort:
             entry = ranking.pop()
             planned = self._planned.get(entry.line, [])
             if entry.position >= len(planned):

@@ -12,10 +12,11 @@ from torsion.model.policy import Configuration
 from torsion.model.request import Chunk, Shape
 from torsion.model.settings import Node, Server
 from torsion.scheduler import passes
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.config.language import split_key
 from torsion.scheduler.placement import fits_when_idle
 from torsion.scheduler.standing import Zone
-from torsion.scheduler.state import Claim, Scheduler
+from torsion.scheduler.state import Scheduler
 from torsion.scheduler.traces import Logged
 
 # Shorter jobs count as this long, or the mean slowdown would be theirs alone.

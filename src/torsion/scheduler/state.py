@@ -10,11 +10,11 @@ from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.request import Shape
 from torsion.model.run import Allotment
 from torsion.model.settings import Queue, Server
-from torsion.scheduler.capacity import Capacity, NodeRules, Room, Span
-from torsion.scheduler.config.language import DEFAULT
-from torsion.scheduler.config.parameters import NEAREST
+from torsion.scheduler.capacity import Capacity, Room, Span
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.fairshare import Fairshare
+from torsion.scheduler.furnishing import furnish, make_pools
 from torsion.scheduler.limits import Excess, Usage, Work
 from torsion.scheduler.priority import Formula
 from torsion.scheduler.standing import Standing, Zone
@@ -28,26 +28,6 @@ if TYPE_CHECKING:
 _MOST_IDLE_TERMS = 2000
 _SEARCH_S_PER_NODE = 0.005
 _RENEW_STANDING_S = 24 * 3600
-
-
-class Claim:
-    """A run, as the scheduler sees it. One whose job has moved on only holds its nodes."""
-
-    __slots__ = ("allotments", "element", "number", "spans", "start", "terms", "walltime_s", "work")
-
-    def __init__(
-        self,
-        number: int,
-        element: int | None,
-        allotments: tuple[Allotment, ...],
-        start: float,
-        walltime_s: int,
-    ) -> None:
-        self.number, self.element, self.allotments = number, element, allotments
-        self.start, self.walltime_s = start, walltime_s
-        self.terms: Terms | None = None
-        self.work: Work | None = None
-        self.spans: dict[Room, Span] = {}
 
 
 class Treatment(NamedTuple):
@@ -259,32 +239,16 @@ class Scheduler:
         self.changes += 1
         terms, start, rooms = claim.terms, claim.start, self.capacity.rooms
         if held is None:
-            held = (
-                [it for it in claim.allotments if rooms.get(it.node) in claim.spans]
-                if claim.spans
-                else []
-            )
+            held = [it for it in claim.allotments if rooms.get(it.node) in claim.spans]
         end = limit_end = start + (claim.walltime_s or FOREVER_S)
         if not claim.walltime_s and self._is_endless(claim, now):
             end = inf
         elif not claim.walltime_s and terms:
             self._open_ended[claim] = None
-        names = (terms, claim.number, claim.element)
-        claim.spans = {
-            rooms[it.node]: Span(
-                end, start, len(it.slots), it.memory_bytes, len(it.gpus), it.exclusive, *names
-            )
-            for it in held
-        }
-        if terms:
-            for name, count in terms.request.counted:
-                if pool := self.pools.get(name):
-                    claim.spans[pool] = Span(
-                        end, start, count, number=claim.number, element=claim.element
-                    )
-            if terms.limits.scopes:
-                claim.work = Work(terms, len(claim.allotments), limit_end)
-                self.running.add(claim.work, 1)
+        claim.make_spans(held, end, rooms, self.pools)
+        if terms and terms.limits.scopes:
+            claim.work = Work(terms, len(claim.allotments), limit_end)
+            self.running.add(claim.work, 1)
         for room, span in claim.spans.items():
             room.add_run(span)
 
@@ -354,7 +318,13 @@ class Scheduler:
             gpus,
             keeps_usage,
         )
-        self._furnish(reservations)
+        furnish(capacity, policy, reservations)
+        self.pools = make_pools(policy)
+        self._unrestricted = (
+            (policy.allocation, policy.rejects_negative) == ("FIRSTAVAILABLE", False)
+            and policy.reservation_policy != "HIGHEST"
+            and not any(room.reserved or room.restricts or room.rules.most_load for room in rooms)
+        )
         self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
         self.fairshare.configure(policy, now)
         self.urgency.configure(self.site.slots, policy.starvation_s)
@@ -366,35 +336,6 @@ class Scheduler:
         self._line_up_again()
         capacity.epoch += 1
         self.changes += 1
-
-    def _furnish(self, reservations: list[Reservation]) -> None:
-        rooms, policy = self.capacity.rooms, self.policy
-        reserved: dict[str, list[Span]] = {name: [] for name in rooms}
-        for it in reservations:
-            for room in filter(None, map(rooms.get, rooms if it.nodes is None else it.nodes)):
-                whole = not 0 < it.slots < room.slots
-                slots = room.slots if whole else it.slots
-                reserved[room.name].append(
-                    Span(it.end, it.start, slots, exclusive=whole, reservation=it)
-                )
-        for name, room in rooms.items():
-            room.reserved, room.rules = tuple(reserved[name]), _node_rules(policy, name)
-            # Either may be more, or less, than a plain obstacle to a given job.
-            unusual = (
-                not it.exclusive or (it.reservation and it.reservation.series)
-                for it in room.reserved
-            )
-            room.restricts = int(any(room.rules[:4]) or any(unusual))
-            room.version += 1
-        self.capacity.has_load_limits = any(room.rules.most_load for room in rooms.values())
-        self._unrestricted = (
-            (policy.allocation, policy.rejects_negative) == ("FIRSTAVAILABLE", False)
-            and policy.reservation_policy != "HIGHEST"
-            and not any(room.reserved or any(room.rules[:5]) for room in rooms.values())
-        )
-        self.pools = {name: Room(name) for name in policy.counted}
-        for name, pool in self.pools.items():
-            pool.slots = policy.counted[name]
 
     def _line_up_again(self) -> None:
         self.contenders = {}
@@ -414,19 +355,3 @@ class Scheduler:
 
 def _idle_work(terms: Terms) -> Work:
     return Work(terms, terms.nodes, terms.duration_s)
-
-
-def _node_rules(policy: Policy, name: str) -> NodeRules:
-    own = policy.section("NODECFG", name) or policy.section("NODECFG", name.partition(".")[0])
-    attributes = policy.section("NODECFG", DEFAULT) | own
-    access = attributes.get("ACCESS", policy.node_access)
-    return NodeRules(
-        NEAREST.get(access, access) == "SINGLEJOB",
-        access == "SINGLEUSER",
-        attributes.get("MAXJOB", 0),
-        attributes.get("MAXJOBPERUSER", 0),
-        attributes.get("MAXLOAD", policy.most_load),
-        attributes.get("PRIORITY", 0.0),
-        attributes.get("SPEED", 1.0),
-        attributes.get("PRIORITYF", NodeRules().formula),
-    )

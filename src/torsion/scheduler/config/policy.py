@@ -64,7 +64,7 @@ class Policy:
         # Attributes such as MAXJOB, for whomever they are set and however.
         self.limits_set = {
             split_key(it).attribute.removeprefix("O") for it in configuration.settings
-        }
+        } - {""}
         self._depth: int = plain["RESERVATIONDEPTH"]
 
     def section(self, name: str, index: str = "") -> Attributes:

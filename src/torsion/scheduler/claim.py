@@ -1,0 +1,40 @@
+"""A run, as the scheduler sees it."""
+
+from torsion.model.run import Allotment
+from torsion.scheduler.capacity import Room, Span
+from torsion.scheduler.limits import Work
+from torsion.scheduler.terms import Terms
+
+
+class Claim:
+    """One whose job has moved on has no terms, and only holds its nodes."""
+
+    __slots__ = ("allotments", "element", "number", "spans", "start", "terms", "walltime_s", "work")
+
+    def __init__(
+        self,
+        number: int,
+        element: int | None,
+        allotments: tuple[Allotment, ...],
+        start: float,
+        walltime_s: int,
+    ) -> None:
+        self.number, self.element, self.allotments = number, element, allotments
+        self.start, self.walltime_s = start, walltime_s
+        self.terms: Terms | None = None
+        self.work: Work | None = None
+        self.spans: dict[Room, Span] = {}
+
+    def make_spans(
+        self, held: list[Allotment], end: float, rooms: dict[str, Room], pools: dict[str, Room]
+    ) -> None:
+        start, whose = self.start, (self.terms, self.number, self.element)
+        self.spans = {
+            rooms[it.node]: Span(
+                end, start, len(it.slots), it.memory_bytes, len(it.gpus), it.exclusive, *whose
+            )
+            for it in held
+        }
+        for name, count in self.terms.request.counted if self.terms else ():
+            if pool := pools.get(name):
+                self.spans[pool] = Span(end, start, count, number=self.number, element=self.element)
