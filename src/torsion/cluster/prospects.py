@@ -12,7 +12,7 @@ from torsion.pbs.text import counted
 from torsion.pbs.units import format_duration
 from torsion.scheduler import limits, passes, placement
 from torsion.scheduler.capacity import Room, Span
-from torsion.scheduler.estimates import Prospect
+from torsion.scheduler.estimates import Prospect, is_open_ended
 from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.limits import Work
 from torsion.scheduler.plan import Booking, Plan
@@ -29,16 +29,16 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, 
         return why_blocked(cluster, job)
     if job.shape not in known:
         known[job.shape] = why_blocked(cluster, job) or _why_not_now(cluster, forecast, job.shape)
-    prospect = prospect_of(cluster, job, element)
-    parts = (known[job.shape], _who_is_ahead(cluster, job, prospect), _when(cluster, prospect))
-    return "; ".join(filter(None, parts))
+    prospect = prospect_of(forecast, job, element)
+    ahead = _who_is_ahead(cluster, forecast.first, job, prospect)
+    return "; ".join(filter(None, (known[job.shape], ahead, _when(prospect, cluster.now.wall))))
 
 
-def prospect_of(cluster: Cluster, job: Job, element: int | None) -> Prospect:
+def prospect_of(forecast: Forecast, job: Job, element: int | None) -> Prospect:
     earlier = 0
     if job.array and element is not None:
         earlier = len(job.array.ready() & Ranges.of([(0, job.array.position(element))]))
-    return cluster.foresee().prospect(job, earlier)
+    return forecast.prospect(job, earlier)
 
 
 def why_blocked(cluster: Cluster, job: Job) -> str:
@@ -202,13 +202,18 @@ def _title(cluster: Cluster, booking: Booking) -> str:
     return f"job {cluster.job_id(booking.job)}"
 
 
-def _who_is_ahead(cluster: Cluster, job: Job, prospect: Prospect) -> str:
-    first, scheduler, now = cluster.foresee().first, cluster.scheduler, cluster.now.wall
-    if first is None or first.number == job.number or prospect.reserved or prospect.start == inf:
+def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: Prospect) -> str:
+    if first is None or first is job or prospect.booking or prospect.start == inf:
         return ""
-    theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)
+    scheduler, now = cluster.scheduler, cluster.now.wall
     ahead = f"job {cluster.job_id(first)} is first in line"
-    if scheduler.urgency.gives_way(cluster.terms(job.shape)) and first.shape.user != job.shape.user:
+    if prospect.rough and first.shape == job.shape:
+        return ahead
+    theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)
+    if (
+        scheduler.urgency.gives_way(scheduler.treatment(job.shape).terms)
+        and first.shape.user != job.shape.user
+    ):
         return f"{ahead}, because {job.shape.user}'s flood of jobs takes turns with others"
     return (
         f"{ahead}, with priority {theirs:.0f} against {own:.0f}"
@@ -217,14 +222,13 @@ def _who_is_ahead(cluster: Cluster, job: Job, prospect: Prospect) -> str:
     )
 
 
-def _when(cluster: Cluster, prospect: Prospect) -> str:
-    forecast = cluster.foresee()
+def _when(prospect: Prospect, now: float) -> str:
     if prospect.start == inf:
         return ""
-    if forecast.is_open_ended(prospect.start):
+    if is_open_ended(prospect.start, now):
         kept = "nodes are reserved for it, but " * prospect.reserved
         return f"{kept}its start depends on jobs that have no walltime"
-    left = format_duration(max(0, prospect.start - cluster.now.wall))
+    left = format_duration(max(0, prospect.start - now))
     if prospect.reserved:
         return f"its start is reserved, within {left}"
     return f"it should start in {'about ' * prospect.rough}{left}"

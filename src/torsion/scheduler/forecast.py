@@ -41,10 +41,10 @@ class Forecast:
     def prospect(self, job: Job, element: int = 0) -> Prospect:
         """`element` counts among an array's ready ones."""
         line = self._scheduler.waiting.lines.get(job.shape)
-        if line is None or not line.holds(job):
+        if line is None or (ahead := line.ahead_of(job)) is None:
             return Prospect(inf)
         position, bookings, ward = (
-            line.ahead_of(job) + element,
+            ahead + element,
             self._bookings.get(line, []),
             self._ward,
         )

@@ -14,7 +14,7 @@ _PLACE = attrgetter("place_in_line")
 class Line:
     """An array stands in it once, and counts for each element that could start."""
 
-    __slots__ = ("_arrays", "_first", "_jobs", "head", "place", "shape", "size")
+    __slots__ = ("_arrays", "_first", "_jobs", "_last_found", "head", "place", "shape", "size")
     # While it is not empty: its first job, and that one's place.
     head: Job
     place: int
@@ -24,6 +24,7 @@ class Line:
         self.size = 0
         self._jobs: list[Job] = []
         self._first = 0  # Those before it have left. Cutting them off each time would be slow.
+        self._last_found = 0
         self._arrays: dict[int, int] = {}  # Their sizes, by place.
 
     def jobs(self) -> list[Job]:
@@ -39,10 +40,12 @@ class Line:
     def nth(self, position: int) -> Job | None:
         return next(islice(self._elements(), position, None), None)
 
-    def ahead_of(self, job: Job) -> int:
-        place = job.place_in_line
-        elements = sum(size - 1 for other, size in self._arrays.items() if other < place)
-        return self._find(place)[0] - self._first + elements
+    def ahead_of(self, job: Job) -> int | None:
+        """None if it is not in the line."""
+        position, present = self._find(place := job.place_in_line)
+        if self._arrays:
+            position += sum(size - 1 for other, size in self._arrays.items() if other < place)
+        return position - self._first if present else None
 
     def holds(self, job: Job) -> bool:
         return self._find(job.place_in_line)[1]
@@ -82,7 +85,11 @@ class Line:
             return len(jobs), False
         if place == self.place:
             return self._first, True
-        position = bisect_left(jobs, place, self._first, key=_PLACE)
+        # Listings go through a line in order, so the job after the last that was found is likely.
+        position = self._last_found + 1
+        if not (self._first <= position < len(jobs) and jobs[position].place_in_line == place):
+            position = bisect_left(jobs, place, self._first, key=_PLACE)
+        self._last_found = position
         return position, jobs[position].place_in_line == place
 
     def _elements(self) -> Iterator[Job]:

@@ -55,7 +55,7 @@ class StatusRows:
         )
         job_id, prospect = cluster.job_id(job, view.element), Prospect(inf)
         if waits and (self._diagnosing or job.number in self._reserved):
-            prospect = prospects.prospect_of(cluster, job, view.element)
+            prospect = prospects.prospect_of(self._forecast, job, view.element)
         status = JobStatus(
             job_id.partition(".")[0],
             job_id,
