@@ -35,7 +35,7 @@ _SERVER = {
     _CHECKPOINTS: "checkpoint_dir checkpoint_defaults",
     _NO_CRAY: "cray_enabled nppcu pass_cpuclock",
     "the scheduler runs whenever something changes": "scheduler_iteration",
-    "jobs fill one node before the next": "node_pack",
+    "see NODEALLOCATIONPOLICY in showconfig": "node_pack",
     "a node has a slot for each core unless its np is set": "auto_node_np np_default",
     "use resources_default.nodes": "default_node",
     "nodes are kept in the store; see `print node`": "dont_write_nodes_file node_suffix",
