@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLIENTS := .venv-clients
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test clients guest lint bench clean
+.PHONY: demo test clients criu guest lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -15,6 +15,9 @@ test: $(VENV)/installed-test
 
 # Real programs that drive TORQUE. Until they are installed, `make test` skips tests/clients.
 clients: $(CLIENTS)/installed
+
+# A CRIU that is new enough, for the tests, on Debian. Until there is one, those tests skip.
+criu: .criu/bin/criu
 
 # Pure cgroup v2 and systemd, in an emulated Debian. It needs root, and takes minutes.
 guest:
@@ -33,7 +36,10 @@ bench:
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(CLIENTS) .venv-bench .guest
+	rm -rf $(VENV) $(CLIENTS) .venv-bench .criu .guest
+
+.criu/bin/criu: scripts/fetch-criu
+	scripts/fetch-criu .criu
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,10 +4,17 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support.checkpoints import Criu
 from tests.support.cluster import Cluster
 from tests.support.shell import check_no_faults
 
-settings.register_profile("untimed", deadline=None, suppress_health_check=["too_slow"])
+# The same examples each time, so that a failure is the change's. TORSION_EXPLORE=1 tries others.
+settings.register_profile(
+    "untimed",
+    deadline=None,
+    suppress_health_check=["too_slow"],
+    derandomize=not os.environ.get("TORSION_EXPLORE"),
+)
 settings.load_profile("untimed")
 
 
@@ -44,6 +51,19 @@ def make_cluster(tmp_path):
 def cluster(make_cluster):
     started = make_cluster()
     started.up("--slots", "4")
+    return started
+
+
+@pytest.fixture
+def criu(tmp_path):
+    return Criu(tmp_path / "criu")
+
+
+@pytest.fixture
+def criu_cluster(make_cluster, criu):
+    started = make_cluster()
+    started.variables["PATH"] = f"{criu.folder}:{started.variables['PATH']}"
+    started.up("--slots", "2")
     return started
 
 

@@ -39,6 +39,8 @@ class Home:
         self.scripts = f"{self.mom_priv}/jobs"
         self.node_files = f"{path}/aux"
         self.undelivered = f"{path}/undelivered"
+        self.images = f"{path}/checkpoint"
+        self.criu_gate = f"{self.mom_priv}/criu-gate"
         self.mom_logs = f"{path}/mom_logs"
 
     @classmethod

@@ -71,6 +71,26 @@ class Cluster(Shell):
                     found.append(process)
         return found
 
+    def await_nothing_left(self):
+        """No process of a job's, and no image, TMPDIR or journal."""
+
+        def leftovers():
+            ours = ("pbs_server", "pbs_mom", "pbs_nursery", "pbs_shepherd")
+            with suppress(psutil.Error):
+                return [
+                    *(it for it in self.processes() if it.name() not in ours),
+                    *self.home.glob("checkpoint/*"),
+                    *self.home.glob("mom_priv/journal/*-*"),
+                    *self.home.glob("undelivered/*"),
+                    *self.work.parent.glob("torsion.*"),
+                ]
+            return ["a process that has just ended"]
+
+        try:
+            wait_until(lambda: not leftovers(), "all to be cleared away")
+        except AssertionError:
+            raise AssertionError(f"left over: {leftovers()}") from None
+
     def destroy(self):
         kill_all(self.processes)
         self.close()

@@ -78,7 +78,7 @@ ACCEPTED = [
     ("#PBS -W x=hostlist:n1,n2 -W x=GRES:gpu@1", {R + "hostlist": "n1+n2", R + "gres": "gpu@1"}),
     ("#PBS -m bea -r y -p -1 -E -f -K 9", {"Priority": "-1", "node_exclusive": "True", "fault_tolerant": "True", "kill_delay": "9"}),
     ("#PBS -m n -c none", {"Mail_Points": "n", "Checkpoint": "none"}),
-    ("#PBS -c enabled,interval=10", {}, "takes no checkpoints"),
+    ("#PBS -c enabled,interval=10", {}, "cannot be checkpointed"),
     ("#PBS -a 203001020304.05", {"job_state": "W", "Execution_Time": "Wed Jan  2 03:04:05 2030"}),
     ("#PBS -X", {}, "-X has no effect without -I"),
 ]  # fmt: skip

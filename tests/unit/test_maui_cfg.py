@@ -2,7 +2,7 @@ from contextlib import suppress
 from string import printable
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from torsion.commands.showconfig import line_of
@@ -150,6 +150,7 @@ def test_any_text_is_loaded_or_refused(text):
 
 
 @given(st.lists(lines, max_size=8))
+@example(['RESERVATIONQOSLIST "a\\"'])
 def test_what_showconfig_prints_reads_back_as_the_same_policy(candidates):
     text = "SERVERHOST head"
     for line in candidates:

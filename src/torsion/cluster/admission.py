@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torsion.cluster import obstacles, quotas
+from torsion.cluster import mechanisms, obstacles, quotas
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, Spec
-from torsion.model.request import Shape
+from torsion.model.request import Checkpointing, Shape
 from torsion.model.settings import Queue
-from torsion.pbs import access, bounds, chunks, errors, resources
+from torsion.pbs import access, bounds, checkpoint, chunks, errors, resources, signals
 from torsion.pbs.ids import parse_destination
 
 JOB_TYPES = (
@@ -93,16 +93,38 @@ def fitted(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
         )
     request = replace(request, among=(*request.among, *among))
     defaulted = tuple(name for name in listed if name not in asked)
-    return Admitted(
-        replace(
-            job.shape,
-            queue=queue.name,
-            request=request,
-            qos=listed.get("qos", ""),
-            reservation=listed.get("advres", ""),
-        ),
-        replace(spec, resources=listed, defaulted=defaulted),
+    shape = replace(
+        job.shape,
+        queue=queue.name,
+        request=request,
+        qos=listed.get("qos", ""),
+        reservation=listed.get("advres", ""),
+        checkpointing=_checkpointing(cluster, spec, queue),
+        warning=signals.parse_warning(listed["signal"]) if "signal" in listed else None,
     )
+    # A queue's defaults are no reason to wait for certain nodes.
+    if shape.checkpointing and checkpoint.is_asked(spec.checkpoint):
+        shape = replace(shape, request=mechanisms.confined(cluster, shape))
+    return Admitted(shape, replace(spec, resources=listed, defaulted=defaulted))
+
+
+def doubt_about_checkpoints(cluster: Cluster, shape: Shape, spec: Spec) -> str:
+    if not checkpoint.is_asked(spec.checkpoint):
+        return ""
+    cause = mechanisms.why_none(cluster, shape) if shape.checkpointing else "it is interactive"
+    return cause and f"-c {spec.checkpoint}: the job cannot be checkpointed, because {cause}"
+
+
+def _checkpointing(cluster: Cluster, spec: Spec, queue: Queue) -> Checkpointing | None:
+    server = cluster.server
+    defaults = queue.checkpoint_defaults or server.checkpoint_defaults
+    if spec.interactive or (spec.checkpoint == checkpoint.UNSAID and not defaults):
+        return None
+    folder, least_s = (
+        queue.checkpoint_dir or server.checkpoint_dir,
+        60 * (queue.checkpoint_min or 0),
+    )
+    return checkpoint.settled(spec.checkpoint, defaults, folder or "", least_s)
 
 
 def check_bounds(cluster: Cluster, admitted: Admitted) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from torsion.cluster import admission, control, dependencies, jobs, starting, targets
+from torsion.cluster import admission, control, dependencies, images, jobs, starting, targets
 from torsion.cluster.drafting import Draft
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
@@ -13,6 +13,7 @@ from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.pbs.arrays import parse_limit
+from torsion.pbs.text import one_line
 from torsion.pbs.variables import split_variables
 from torsion.wire.requests import Alter, Done, Swap
 
@@ -38,6 +39,7 @@ _ATTRIBUTES = {
     "mail_points": "Mail_Points",
     "mail_users": "Mail_Users",
     "checkpoint": "Checkpoint",
+    "restart_status": "checkpoint_restart_status",
 }
 _NOT_ATTRIBUTES = ("jobs", "elements", "resources", "output_host", "error_host")
 _OWNERS_ALONE = {
@@ -46,8 +48,9 @@ _OWNERS_ALONE = {
 }
 _WHILE_RUNNING = {
     *(_WALLTIME, "Job_Name", "Hold_Types", "Rerunable", "Priority", "Mail_Points", "Mail_Users"),
-    *("Checkpoint", "slot_limit", "kill_delay", "fault_tolerant"),
+    *("Checkpoint", "slot_limit", "kill_delay", "fault_tolerant", "checkpoint_restart_status"),
 }
+_OF_ELEMENTS = {"Hold_Types", "checkpoint_name", "checkpoint_restart_status"}
 
 
 def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) -> Done:
@@ -67,7 +70,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         draft.take(request)
         if request.variables:
             draft.set_variables(split_variables(recalled.variables[job.number]) | request.variables)
-        if request.resources or changed & {"x", "node_exclusive"}:
+        if request.resources or changed & {"x", "node_exclusive", "Checkpoint"}:
             _refit(cluster, caller, draft, active if _WALLTIME in changed else [])
         if job.array and job.attempts and draft.spec.resources != spec.resources:
             earlier = {job.attempts: spec.resources} | spec.earlier_resources
@@ -81,13 +84,21 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
             plan = dependencies.Plan()
             if request.depend:
                 plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
+        if request.checkpoint_name is not None:
+            progress = cluster.progress_of(job.number, target.element)
+            images.choose(cluster, job, progress, request.checkpoint_name)
 
+        if request.checkpoint is not None:
+            draft.warnings += _change_checkpointing(cluster, job, draft, active)
+        for live in active if request.restart_status is not None else ():
+            live.record.restart_status = one_line(request.restart_status or "")
+            cluster.save_run(live.record)
         detail = f"Job modified at request of {caller.title}: {', '.join(sorted(changed))}"
         targets.record(cluster, target, Happening.NOTED, detail)
         for live in active if _WALLTIME in changed else ():
             starting.amend(cluster, live, draft.job.shape.request.walltime_s)
         for kinds, held in holds:
-            control.set_holds(target, kinds, held=held)
+            targets.set_holds(target, kinds, held=held)
         if job.array and limit:
             job.array.limit = limit
         if target.is_whole:
@@ -140,7 +151,7 @@ def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> Non
     if not target.is_whole:
         assert job.array is not None
         waiting = target.positions & job.array.waiting
-        if changed - {"Hold_Types", *(() if waiting else (_WALLTIME,))}:
+        if changed - {*_OF_ELEMENTS, *(() if waiting else (_WALLTIME,))}:
             cause = (
                 "an array's elements share their attributes, all but holds and a running one's"
                 f" walltime; alter {cluster.job_id(job)}"
@@ -148,6 +159,8 @@ def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> Non
             raise errors.refusal(errors.BAD_ARRAY, cause)
     # What an array's later elements ask of nodes is nothing to those that run.
     later = {it for it in changed if it.startswith("Resource_List")} if job.array else set()
+    if not targets.runs_in(cluster, target, RunPhase.STOPPING):
+        later.add("checkpoint_name")
     if job.number in cluster.runs_of and (fixed := changed - _WHILE_RUNNING - later):
         raise errors.refusal(errors.RUNNING, detail=min(fixed))
 
@@ -176,6 +189,20 @@ def _refit(cluster: Cluster, caller: Caller, draft: Draft, active: list[LiveRun]
     job.shape, draft.spec = admitted
 
 
+def _change_checkpointing(
+    cluster: Cluster, job: Job, draft: Draft, active: list[LiveRun]
+) -> list[str]:
+    """Returns warnings."""
+    old, new = job.shape.checkpointing, draft.job.shape.checkpointing
+    if new is None and images.drop(cluster, job, cluster.progress.get(job.number, ())):
+        return ["its images are removed, so its next start is from the beginning"]
+    timing = {"interval_s": 0.0, "depth": 1}
+    alike = old and new and structs.replace(old, **timing) == structs.replace(new, **timing)
+    later = "a run takes up a new interval and depth at once, and the rest at its next start"
+    doubt = admission.doubt_about_checkpoints(cluster, draft.job.shape, draft.spec)
+    return [doubt or later * bool(active and new and not alike)]
+
+
 def _slot_limit(cluster: Cluster, job: Job, text: str | None) -> int | None:
     if text is None:
         return None
@@ -189,7 +216,7 @@ def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tu
     """The holds to set and to release, so that just those that are wanted stand."""
     if wanted is None:
         return []
-    if not wanted or (wanted != "n" and wanted.strip(control.HOLD_KINDS)):
+    if not wanted or (wanted != "n" and wanted.strip(targets.HOLD_KINDS)):
         raise errors.illegal("h", "the holds are u, o and s, or n for none")
     job, kinds = target.job, wanted.strip("n")
     present = job.holds

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from torsion.cluster.admission import JOB_TYPES
 from torsion.model.settings import MOST_GPUS, MOST_SLOTS, LoginShell, Node, Queue, QueueType, Server
-from torsion.pbs import access, bounds, errors, obsolete, resources, units, values
+from torsion.pbs import access, bounds, checkpoint, errors, obsolete, resources, units, values
 from torsion.pbs.values import count, flag, list_of, one_of, seconds
 
 Settings = TypeVar("Settings", Server, Queue, Node)
@@ -53,6 +53,8 @@ _FOR_SERVER_OR_QUEUE: _Parsers = {
     "login_shell": one_of(LoginShell),
     "enforce_memory": flag,
     "pin_cores": flag,
+    "checkpoint_defaults": checkpoint.checked,
+    "checkpoint_dir": values.path,
 }
 _FOR_SERVER_OR_NODE: _Parsers = {
     "tmpdir": values.path,
@@ -62,6 +64,8 @@ _FOR_SERVER_OR_NODE: _Parsers = {
     "node_check_interval": seconds(1),
     "min_free_memory": units.normalize_size,
     "min_free_disk": units.normalize_size,
+    "checkpoint_script": values.path,
+    "restart_script": values.path,
 }
 _PARSERS: dict[str, _Parsers] = {
     "server": {
@@ -89,6 +93,7 @@ _PARSERS: dict[str, _Parsers] = {
         "node_check_rate": seconds(3),
         "node_lost_timeout": seconds(1),
         "requeue_all_rerunnable": flag,
+        "checkpoint_timeout": seconds(1),
         "certificate_lifetime": seconds(4, 10**9),
         **_FOR_SERVER_OR_NODE,
         "next_job_number": count(0),
@@ -108,6 +113,7 @@ _PARSERS: dict[str, _Parsers] = {
         "acl_group_enable": flag,
         "acl_groups": _RULES,
         **_FOR_SERVER_OR_QUEUE,
+        "checkpoint_min": count(0),
         "route_destinations": list_of(_queue_address),
         "enabled": flag,
         "started": flag,

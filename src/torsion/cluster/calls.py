@@ -23,7 +23,9 @@ def part_to_reach(
         raise errors.refusal(errors.BAD_REQUEST, "the job is not interactive")
     if request.terminal and job.state in (JobState.QUEUED, JobState.HELD):
         return reasons.why_waiting(cluster, job, job.holds, throttled=False)
-    if not live or live.record.outcome or request.attempt not in (None, live.record.attempt):
+    # A process that was restored from an image still has its first run's variables.
+    stale = live and not live.record.origin and request.attempt not in (None, live.record.attempt)
+    if not live or live.record.outcome or stale:
         raise errors.refusal(errors.BAD_STATE, "the job is not running")
     if not live.record.launched:
         return reasons.about_run(cluster, live)
@@ -67,4 +69,5 @@ def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body
     }
     if not paths:
         raise errors.refusal(errors.UNAUTHORIZED, "the job has no files on that host")
-    return Connected(paths, spec.umask, run.start_count)
+    # A restart's output begins with all that was delivered before.
+    return Connected(paths, spec.umask, 1 if run.origin else run.start_count)

@@ -1,18 +1,15 @@
 """Deleting, holding and releasing jobs."""
 
-from torsion.cluster import jobs, mail, rights, runs, setbacks, targets
+from torsion.cluster import checkpoints, jobs, mail, rights, runs, setbacks, targets
 from torsion.cluster.events import Caller, Recalled
-from torsion.cluster.state import Cluster
-from torsion.cluster.targets import Target
-from torsion.model.job import JobState
-from torsion.model.ranges import Ranges
+from torsion.cluster.state import Cluster, LiveRun
+from torsion.cluster.targets import HOLD_KINDS, Target, set_holds
+from torsion.model.job import Job, JobState
 from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
-from torsion.wire.requests import Delete, Done, Hold, Release
-
-HOLD_KINDS = "sou"
+from torsion.wire.requests import Await, Delete, Done, Hold, Release
 
 
 def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> Done:
@@ -36,8 +33,14 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
     if not request.kinds or request.kinds.strip(HOLD_KINDS):
         raise errors.illegal("h", "the holds are u, o and s")
 
+    pending: list[Await] = []
+
     def act(target: Target) -> str | None:
         check_may_hold(caller, request.kinds)
+        active = [] if request.release else targets.runs_in(cluster, target, RunPhase.ACTIVE)
+        causes = [checkpoints.why_not(cluster, target.job, live) for live in active]
+        for live in (live for live, cause in zip(active, causes, strict=True) if not cause):
+            pending.append(_stop_for_hold(cluster, caller, target.job, live, request.kinds))
         set_holds(target, request.kinds, held=not request.release)
         verb = "released" if request.release else "set"
         detail = f"Holds {request.kinds} {verb} at request of {caller.title}"
@@ -48,11 +51,22 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
         if request.release:
             return f"{job_id} still waits for its dependencies" if job.dependent else None
         single = job.array is None or target.element is not None
-        if single and targets.runs_in(cluster, target, RunPhase.ACTIVE):
-            return f"{job_id} is already running; the hold will apply only if it is requeued"
-        return None
+        cause = next(filter(None, causes), "")
+        if not cause or not (single or job.shape.checkpointing):
+            return None
+        warning = f"{job_id} is already running; the hold will apply only if it is requeued"
+        return f"{warning}, for {cause}" if job.shape.checkpointing else warning
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    done = targets.for_each(cluster, caller, request, recalled, act)
+    done.pending = pending
+    return done
+
+
+def _stop_for_hold(cluster: Cluster, caller: Caller, job: Job, live: LiveRun, kinds: str) -> Await:
+    element = live.record.element
+    held = job.array.holds_on(element) if job.array and element is not None else job.holds
+    new = "".join(kind for kind in kinds if kind not in held)
+    return checkpoints.demand(cluster, live, f"at request of {caller.title}", stop=True, holds=new)
 
 
 def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> Done:
@@ -90,18 +104,6 @@ def check_may_hold(caller: Caller, kinds: str) -> None:
         raise errors.refusal(errors.UNAUTHORIZED, "a system hold is for managers")
     if "o" in kinds and not caller.operator:
         raise errors.refusal(errors.UNAUTHORIZED, "an operator hold is for operators")
-
-
-def set_holds(target: Target, kinds: str, *, held: bool) -> None:
-    job, array = target.job, target.job.array
-    if array is None:
-        now_held = set(job.holds) | set(kinds) if held else set(job.holds) - set(kinds)
-        job.holds = "".join(kind for kind in HOLD_KINDS if kind in now_held)
-        return
-    for kind in kinds:
-        before = array.holds.pop(kind, Ranges())
-        if after := (before | target.positions if held else before - target.positions):
-            array.holds[kind] = after
 
 
 def _delete(cluster: Cluster, caller: Caller, request: Delete, target: Target) -> None:

@@ -2,11 +2,20 @@
 
 from heapq import heappop
 
-from torsion.cluster import enrolment, jobs, reserving, runs, service, setbacks
+from torsion.cluster import (
+    checkpoints,
+    enrolment,
+    jobs,
+    reserving,
+    restarts,
+    runs,
+    service,
+    setbacks,
+)
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
-from torsion.model.run import RunPhase
+from torsion.model.run import Ending, RunPhase
 
 # A node that has said nothing for this long after a deletion is taken not to have heard it.
 _DELETE_ANSWER_S = 1.25
@@ -38,7 +47,10 @@ def tick(cluster: Cluster) -> None:
     setbacks.bring_back_due(cluster)
     reserving.expire(cluster)
     # Priorities, limits on time and reservations all move with the clock.
-    cluster.needs_scheduling |= bool(cluster.scheduler.waiting.lines and cluster.capacity.open)
+    scheduler = cluster.scheduler
+    has_room = cluster.capacity.open or scheduler.preemptible
+    cluster.needs_scheduling |= bool(scheduler.waiting.lines and has_room)
+    checkpoints.take_due(cluster)
     lagging_after_s = max(2.0, _MISSED_REPORTS * service.report_every_s(cluster))
     for host in cluster.hosts.values():
         service.wake_if_rested(cluster, host)
@@ -98,7 +110,8 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
         runs.undo(cluster, live, run.result.note)
     elif now - live.phase_since > cluster.server.node_lost_timeout:
         why = f"{runs.why_stopping(run)}, and not all its nodes confirmed that it is gone"
-        runs.disown(cluster, live, why, requeue=_may_overlap(cluster, job))
+        saved = run.result is not None and run.result.ending is Ending.CHECKPOINTED
+        runs.disown(cluster, live, why, requeue=saved or _may_overlap(cluster, job))
 
 
 def _check_silent_nodes(cluster: Cluster, elapsed_s: float) -> None:
@@ -142,8 +155,8 @@ def _check_silence(cluster: Cluster, part: Part) -> None:
     elif run.phase is RunPhase.ACTIVE and run.launched and not runs.is_dispensable(cluster, part):
         job = cluster.jobs[run.number]
         walltime_s = run.walltime_s
-        ran_s = cluster.now.wall - run.started_at
-        if live.began_at is not None:
+        ran_s = run.used_s(cluster.now.wall)
+        if live.began_at is not None and not run.used_before_s:
             ran_s = min(ran_s, cluster.now.uptime - live.began_at)
         overdue = walltime_s and ran_s > walltime_s + cluster.kill_delay(job)
         if _may_overlap(cluster, job):
@@ -151,7 +164,8 @@ def _check_silence(cluster: Cluster, part: Part) -> None:
                 runs.disown(cluster, live, why, requeue=True)
         # While the first node answers, it will tell how the script ends.
         elif overdue and part.rank == 0 and silent_s > min(timeout_s, _RESTART_PATIENCE_S):
-            runs.disown(cluster, live, f"{why}, and the walltime has passed")
+            why += ", and the walltime has passed"
+            runs.disown(cluster, live, why, requeue=restarts.can_restart(cluster, run))
 
 
 def _silent_s(cluster: Cluster, node: LiveNode) -> float:

@@ -10,13 +10,11 @@ from torsion.cluster import mail
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster
 from torsion.model.job import SERVER_HOST, Job, Spec, Staging
-from torsion.pbs import dialects, errors, limits, resources, units
+from torsion.pbs import checkpoint, dialects, errors, limits, resources, units
 from torsion.pbs.text import one_line
 from torsion.pbs.variables import join_variables
 from torsion.wire.requests import Options
 
-_NO_CHECKPOINT = ("n", "none", "u")
-_CHECKPOINT_WORDS = ("c", "s", "enabled", "periodic", "shutdown", "depth", "dir", "interval")
 # To sendmail, what this leaves out would be an option, a program, a file or several addresses.
 _ADDRESS = re.compile(r'(?![-/])(?!.*[|,;:<>()"\\])[^@]+(@[^@]+)?')
 
@@ -38,7 +36,7 @@ class Draft:
         if options.shell is not None:
             check_path("S", options.shell)
         if options.checkpoint is not None:
-            self._check_checkpoint(options.checkpoint)
+            _check_checkpoint(options.checkpoint)
         for flag, text in (("A", options.account), ("P", options.project)):
             check_word(flag, text or "")
         self._describe(
@@ -220,14 +218,12 @@ class Draft:
             if not silent and (trouble := mail.why_none(self._cluster)):
                 self.warnings.append(f"-m: no mail will be sent, because {trouble}")
 
-    def _check_checkpoint(self, text: str) -> None:
-        if text in _NO_CHECKPOINT:
-            return
-        check_word("c", text)
-        for item in text.split(","):
-            if item.partition("=")[0] not in _CHECKPOINT_WORDS:
-                raise errors.illegal("c", f"{item!r} is not none or {', '.join(_CHECKPOINT_WORDS)}")
-        self.warnings.append(f"-c {text}: this version takes no checkpoints, so the job has none")
+
+def _check_checkpoint(text: str) -> None:
+    try:
+        checkpoint.checked(text)
+    except ValueError as error:
+        raise errors.illegal("c", str(error)) from None
 
 
 def _kept_at_home(keep: str) -> set[str]:

@@ -122,6 +122,12 @@ class Finished(Struct):
     whole: bool
 
 
+class Settled(Struct):
+    """A node has done, or failed to do, what someone may be waiting for about this job."""
+
+    number: int
+
+
 class Notice(Struct):
     """For the server's log."""
 
@@ -129,7 +135,7 @@ class Notice(Struct):
     warning: bool = False
 
 
-Effect = Answer | Tell | CloseLink | Finished | Notice
+Effect = Answer | Tell | CloseLink | Finished | Settled | Notice
 
 
 class Batch(Struct):

@@ -2,7 +2,7 @@
 
 from heapq import heappush
 
-from torsion.cluster import mail
+from torsion.cluster import images, mail, stand_ins
 from torsion.cluster.events import Finished
 from torsion.cluster.state import Cluster
 from torsion.model.array import Array
@@ -73,8 +73,12 @@ def refresh(cluster: Cluster, job: Job) -> None:
 
 
 def line_up(cluster: Cluster, job: Job) -> None:
-    array = job.array
-    if cluster.queues[job.shape.queue].routes:
+    array, routes = job.array, cluster.queues[job.shape.queue].routes
+    restarting, number = 0, job.number
+    if number in cluster.progress or number in cluster.suspended or number in cluster.stand_ins:
+        barred = routes or job.dependent or is_early(cluster, job) or cluster.is_set_back(job)
+        restarting = stand_ins.line_up(cluster, job, may_start=not barred)
+    if routes:
         if job.outcome is None and not job.dependent:
             cluster.routing.add(job)
         else:
@@ -82,10 +86,13 @@ def line_up(cluster: Cluster, job: Job) -> None:
             cluster.unrouted.pop(job.shape, None)
         return
     if array:
-        free = not (job.dependent or array.at_limit() or is_early(cluster, job))
-        can_start = free and bool(array.ready())
+        # Those that restart have first call on its limit.
+        has_room = array.limit is None or array.running + restarting < array.limit
+        can_start = (
+            has_room and not (job.dependent or is_early(cluster, job)) and bool(array.fresh())
+        )
     else:
-        can_start = job.state is JobState.QUEUED
+        can_start = job.state is JobState.QUEUED and not restarting
     if can_start and not cluster.is_set_back(job):
         cluster.scheduler.enqueue(job)
     else:
@@ -104,6 +111,8 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
     """Gives a job, or an element that was running, its one outcome."""
     array = job.array
     _uncount(cluster, job, 1 if element is not None else job.unfinished)
+    if job.number in cluster.progress:
+        images.forget(cluster, job, cluster.progress[job.number] if element is None else [element])
     if array is None or element is None:
         job.outcome = outcome
     else:
@@ -122,6 +131,8 @@ def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) ->
     if not dropped:
         return
     array.waiting -= dropped
+    saved = (it for it in cluster.progress.get(job.number, ()) if it is not None)
+    images.forget(cluster, job, [it for it in saved if array.position(it) in dropped])
     _uncount(cluster, job, len(dropped))
     _note_failure(array, array.index(dropped.bounds[0]), exit_status.DELETED)
     for element in cluster.dependants.get(job.number, ()):
@@ -145,6 +156,13 @@ def abort(cluster: Cluster, job: Job, comment: str) -> None:
     mail.note_abort(cluster, job, comment)
 
 
+def state_in(run: Run) -> JobState:
+    """Of the job or element whose run it is."""
+    if run.phase is not RunPhase.ACTIVE:
+        return JobState.EXITING
+    return JobState.SUSPENDED if run.suspension else JobState.RUNNING
+
+
 def _uncount(cluster: Cluster, job: Job, count: int) -> None:
     cluster.queued.add(job.shape, -count)
     _note_room(cluster, job.shape.queue)
@@ -163,7 +181,7 @@ def _state(cluster: Cluster, job: Job) -> JobState:
         if job.array.running:
             return JobState.RUNNING
     elif live := cluster.live_run(job.number, None):
-        return JobState.RUNNING if live.record.phase is RunPhase.ACTIVE else JobState.EXITING
+        return state_in(live.record)
     if job.holds or job.dependent or (job.array and not job.array.ready()):
         return JobState.HELD
     return JobState.WAITING if is_early(cluster, job) else JobState.QUEUED

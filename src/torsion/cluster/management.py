@@ -83,7 +83,7 @@ def _server(cluster: Cluster, request: Manage) -> list[str]:
             raise errors.refusal(errors.BAD_VALUE, cause, detail="for extra_resc")
     cluster.server = cluster.changes.server = server
     for host in cluster.hosts.values():
-        service.configure(cluster, host)
+        service.define(cluster, host.record)
     warnings = [
         f"{entry} has rights on {server.name} alone; for another host, name that host exactly"
         for entry in (*server.managers, *server.operators)

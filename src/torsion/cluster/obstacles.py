@@ -25,6 +25,8 @@ def why_impossible(cluster: Cluster, request: Request) -> str:
         return ""
     for names in request.among:
         if all(room.names.isdisjoint(names) for room in everything):
+            if names[0].startswith("("):
+                return f"no node has {' or '.join(it.strip('()') for it in names)}"
             return f"no node has the name or property {' or '.join(names)}"
     if not (rooms := allowed(request, everything)):
         return "no node has all of its features, and is in its lists of hosts"

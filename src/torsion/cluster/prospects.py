@@ -27,6 +27,8 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, 
     forecast = cluster.foresee()
     if job.number in cluster.scheduler.turned_away:
         return why_blocked(cluster, job)
+    if job.number in forecast.promised:
+        return "it starts as soon as the jobs that give way to it have left"
     if job.shape not in known:
         known[job.shape] = why_blocked(cluster, job) or _why_not_now(cluster, forecast, job.shape)
     prospect = prospect_of(forecast, job, element)
@@ -138,7 +140,7 @@ def _endless_ahead(cluster: Cluster, terms: Terms) -> str:
     if terms.memo.hopeless_at != cluster.capacity.epoch:
         return ""
     for room in placement.allowed(terms.request, cluster.capacity.in_service()):
-        if room.running and (span := room.running[-1]).end == inf:
+        if room.running and (span := room.running[-1]).end == inf and span.slots:
             job_id = format_id(span.number, cluster.server.name, span.element)
             return (
                 f"no slots are kept idle for it, because job {job_id} has no walltime"
@@ -175,7 +177,7 @@ def _why_not_within(cluster: Cluster, terms: Terms) -> str:
 
 
 def _node_rule(room: Room, terms: Terms) -> str:
-    rules, users = room.rules, [span.terms and span.terms.user for span in room.running]
+    rules, users = room.rules, [it.terms and it.terms.user for it in room.running if it.slots]
     if room.overloaded:
         return f"the load on {room.name} is {room.load:.1f}, and its MAXLOAD is {rules.most_load:g}"
     if rules.single_job and users:

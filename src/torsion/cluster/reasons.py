@@ -1,10 +1,10 @@
 """Why a job is not running. Worked out when someone asks, never stored."""
 
-from torsion.cluster import dependencies, jobs, prospects, runs
+from torsion.cluster import dependencies, jobs, prospects, runs, stand_ins
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.model.job import Job
 from torsion.model.request import Shape
-from torsion.model.run import RunPhase
+from torsion.model.run import Run, RunPhase
 from torsion.pbs.text import counted, listed
 from torsion.pbs.units import format_duration
 
@@ -21,6 +21,25 @@ def why_waiting(
     element: int | None = None,
 ) -> str:
     """`known` spares a listing from working out the same reason again."""
+    reason = _why_waiting(cluster, job, holds, throttled, {} if known is None else known, element)
+    progress = cluster.progress_of(job.number, element)
+    if progress is None or not progress.images:
+        return reason
+    image = progress.images[-1]
+    where = f", on {image.node} alone" if stand_ins.is_tied(progress) else ""
+    used = format_duration(image.usage.walltime_s)
+    going_on = f"it will restart from its image{where}, with {used} of walltime used"
+    return "; ".join(filter(None, (reason, progress.failure, going_on)))
+
+
+def _why_waiting(
+    cluster: Cluster,
+    job: Job,
+    holds: str,
+    throttled: bool,
+    known: dict[Shape, str],
+    element: int | None,
+) -> str:
     if holds:
         names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
         flag = "" if holds == "u" else f" -h {holds}"
@@ -48,9 +67,10 @@ def why_waiting(
         return f"Not Running: it waits to be routed: {cause}"
     if not cluster.server.scheduling:
         return "Not Running: scheduling is turned off on the server"
-    return (
-        f"Not Running: {prospects.explain(cluster, job, element, {} if known is None else known)}"
-    )
+    if job.array and element is None and not job.array.fresh():
+        element = next(iter(cluster.stand_ins.get(job.number, ())), None)
+    contender = cluster.contender(job, element)
+    return f"Not Running: {prospects.explain(cluster, contender, element, known)}"
 
 
 def about_run(cluster: Cluster, live: LiveRun) -> str:
@@ -64,8 +84,21 @@ def about_run(cluster: Cluster, live: LiveRun) -> str:
         return f"Starting: it waits for {awaited} to be ready"
     silent = [part.node for part in parts if not part.node.answering]
     if not silent:
-        return ""
+        return _about_interruptions(cluster, run)
     silent_s = cluster.now.uptime - silent[0].heard_at
     names = listed([node.record.name for node in silent])
     verb = "has" if len(silent) == 1 else "have"
     return f"{names} {verb} been silent for {silent_s:.0f} s; the job may still be running"
+
+
+def _about_interruptions(cluster: Cluster, run: Run) -> str:
+    if suspension := run.suspension:
+        job = cluster.jobs[run.number]
+        outlook = "resume it with qsig -s resume"
+        if (contender := cluster.contender(job, run.element)) is not job:
+            outlook = prospects.explain(cluster, contender, None, {})
+            outlook = outlook if cluster.server.scheduling else "scheduling is turned off"
+        return f"Suspended {suspension.reason}; {outlook}"
+    if demand := run.open_demand:
+        return f"it is being checkpointed {demand.reason}"
+    return run.checkpoint_failure and f"its last checkpoint failed: {run.checkpoint_failure}"

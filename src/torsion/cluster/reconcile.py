@@ -2,7 +2,16 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import enrolment, runs, service, setbacks, starting
+from torsion.cluster import (
+    checkpoints,
+    enrolment,
+    images,
+    runs,
+    service,
+    setbacks,
+    starting,
+    suspension,
+)
 from torsion.cluster.events import CloseLink, Heard, LinkClosed, Notice, Tell
 from torsion.cluster.state import Cluster, LiveNode, Part
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
@@ -10,7 +19,7 @@ from torsion.model.settings import Node
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Forget, Hello, Ping, Refuse, Report, RunStatus, Stop
+from torsion.wire.link import Forget, Hello, Ping, Purged, Refuse, Report, RunStatus, Stop
 
 
 def hear(cluster: Cluster, event: Heard) -> None:
@@ -23,6 +32,8 @@ def hear(cluster: Cluster, event: Heard) -> None:
         service.set_lagging(cluster, node, False)
         if isinstance(message, Report):
             _compare(cluster, node, message)
+        elif isinstance(message, Purged):
+            images.note_purged(cluster, node.record.name, message.litter)
         else:
             _take_statuses(cluster, node, [message.status])
 
@@ -76,6 +87,7 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
     for run_id, part in list(node.parts.items()):
         if run_id not in reported and part.serial <= report.serial:
             _absent(cluster, part)
+    images.remind(cluster, node)
     cluster.tell(node, Ping(cluster.next_serial(node)))
 
 
@@ -84,6 +96,9 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
     ended: list[RunId] = []
     for status in statuses:
         part = node.parts.get(status.run)
+        if part and part.live.record.checkpointing and not part.rank:
+            runs.note_usage(part, status.usage)
+            checkpoints.take_news(cluster, part, status)
         if status.end:
             ended.append(status.run)
             if part:
@@ -124,6 +139,8 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
     runs.note_usage(part, status.usage)
     if status.walltime_s not in (None, run.walltime_s) and run.phase is RunPhase.ACTIVE:
         starting.order_amendment(cluster, part)
+    if (run.turn or status.turn) and run.phase is RunPhase.ACTIVE:
+        suspension.take_news(cluster, part, status.turn)
     if run.phase is not RunPhase.ACTIVE:
         if not status.stopping:
             runs.order_stop(cluster, part)

@@ -8,13 +8,16 @@ from msgspec import msgpack
 
 from torsion.cluster import (
     alteration,
+    checkpoints,
     configuring,
     control,
     deadlines,
     dependencies,
     enrolment,
+    images,
     jobs,
     management,
+    preempting,
     reconcile,
     reserving,
     routing,
@@ -22,6 +25,7 @@ from torsion.cluster import (
     starting,
     steering,
     submission,
+    suspension,
 )
 from torsion.cluster.events import (
     Answer,
@@ -39,6 +43,8 @@ from torsion.cluster.events import (
 )
 from torsion.cluster.state import Cluster
 from torsion.model.records import Snapshot
+from torsion.model.request import StandIn
+from torsion.model.run import Allotment
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.ids import JobRef, parse_id, split_range
@@ -55,6 +61,7 @@ _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
     requests.Swap: alteration.swap,
     requests.Move: routing.move,
     requests.Signal: steering.signal,
+    requests.Checkpoint: checkpoints.checkpoint,
     requests.Rerun: steering.rerun,
     requests.RunNow: steering.run_now,
     requests.Prioritise: steering.prioritise,
@@ -79,12 +86,18 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
     cluster.tokens = {token.name: token for token in snapshot.tokens}
     for node in snapshot.nodes:
         service.define(cluster, node)
+    for progress in snapshot.progress:
+        images.enter(cluster, progress)
+    for litter in snapshot.litter:
+        cluster.litter.setdefault(litter.node, {})[litter.key] = litter
     for job in snapshot.jobs:
         jobs.enter(cluster, job)
         dependencies.start_awaiting(cluster, job)
         jobs.line_up(cluster, job)
     for run in snapshot.runs:
         starting.adopt(cluster, run)
+    for number in cluster.suspended:
+        jobs.line_up(cluster, cluster.jobs[number])
     cluster.scheduler.catch_up(now.wall)
     return cluster
 
@@ -113,8 +126,13 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     cluster.now = now
     scheduler = cluster.scheduler
     if cluster.needs_scheduling and cluster.server.scheduling:
+        if scheduler.policy.preempts or scheduler.preemptors:
+            preempting.make_room(cluster)
         for job, allotments in passes.starts(scheduler, now.wall, cluster.save_job):
-            starting.start(cluster, job, allotments)
+            if stand_in := job.shape.stand_in:
+                _continue(cluster, stand_in, allotments)
+            else:
+                starting.start(cluster, job, allotments)
     cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
@@ -137,6 +155,16 @@ def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
             with suppress(errors.PbsError):
                 named.append(parse_id(split_range(text)[0], server))
     return named
+
+
+def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, ...]) -> None:
+    job, element = cluster.jobs[stand_in.number], stand_in.element
+    if stand_in.suspended:
+        live = cluster.runs_of[job.number][element]
+        suspension.resume(cluster, live, allotments, "now that its slots are free")
+    else:
+        position = job.array.position(element) if job.array and element is not None else None
+        starting.start(cluster, job, allotments, position)
 
 
 def _answer(cluster: Cluster, event: Asked) -> None:

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, mail
+from torsion.cluster import jobs, mail, restarts
+from torsion.cluster.events import Settled
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
@@ -52,6 +53,8 @@ def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
         _enter(cluster, live, RunPhase.STOPPING)
         cluster.stopping[cluster.run_id(run)] = live
         _order_stops(cluster, live)
+        if run.suspension:
+            jobs.refresh(cluster, cluster.jobs[run.number])
 
 
 def order_stop(cluster: Cluster, part: Part) -> None:
@@ -67,6 +70,7 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
     _release(cluster, part)
     if part.rank == 0:
         run.session = report.session or run.session
+        report = restarts.as_meant(run, report)
     # A sister's processes may be killed for memory before their node can say so.
     if part.rank and run.script_ended and not _ran_out(report) and 0 in live.parts:
         cluster.save_run(run)
@@ -105,13 +109,23 @@ def will_rerun(cluster: Cluster, run: Run) -> bool:
     result = run.result
     if run.stop_reason or not (result or run.rerun_reason):
         return False
-    cut_short = bool(run.rerun_reason or (result and result.ending is Ending.REBOOTED))
-    rerunnable = cluster.jobs[run.number].rerunnable is not False
-    return bool(result and result.never_began) or (cut_short and rerunnable)
+    ending = result.ending if result else None
+    if result and (result.never_began or ending is Ending.CHECKPOINTED):
+        return True
+    if result and ending is Ending.FINISHED and run.preempted:
+        if result.exit_status != exit_status.DELETED:
+            return False  # It ended by itself first.
+    elif ending is Ending.LOST and restarts.can_restart(cluster, run):
+        return True
+    cut_short = bool(run.rerun_reason) or ending is Ending.REBOOTED
+    return cut_short and cluster.jobs[run.number].rerunnable is not False
 
 
 def why_stopping(run: Run) -> str:
     note = run.result.note if run.result else ""
+    if run.result and run.result.ending is Ending.CHECKPOINTED:
+        why = run.demand.reason if run.demand and not run.checkpoint_failure else ""
+        note = "; ".join(filter(None, (f"checkpointed {why or 'as its pbs_mom stopped'}", note)))
     return run.stop_reason or run.rerun_reason or note or "the script has ended"
 
 
@@ -137,7 +151,7 @@ def disown(cluster: Cluster, live: LiveRun, why: str, *, requeue: bool = False) 
     if phase is RunPhase.UNCONFIRMED:
         job.unconfirmed_kills -= 1
     elif requeue:
-        _requeue(cluster, job, run, why)
+        _requeue(cluster, job, live, why)
     else:
         run.result = RunEnd(Ending.LOST, f"lost: {why}")
         _conclude(cluster, job, live)
@@ -165,11 +179,13 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
     """The first end decides, for the later ones mostly follow from it."""
     name, earlier = part.node.record.name, run.result
     finished = report.ending is Ending.FINISHED
+    if not part.rank and (report.ending is Ending.CHECKPOINTED or report.failed_to_restore):
+        return report
     as_ordered = report.exit_status == exit_status.DELETED and run.phase is RunPhase.STOPPING
     if finished and as_ordered and (part.rank or earlier):
         return _with_note(earlier, report.note)
     if earlier:
-        cause = part.rank and _ran_out(report)
+        cause = part.rank and _ran_out(report) and earlier.ending is not Ending.CHECKPOINTED
         scripts_own = finished and not part.rank and run.launched
         # The first node keeps the walltime. And a script may succeed without a node that was lost.
         stands = earlier.exit_status == exit_status.OVER_WALLTIME or (
@@ -208,10 +224,12 @@ def _end(cluster: Cluster, live: LiveRun) -> None:
     elif will_rerun(cluster, run):
         if run.result and run.result.never_began:
             _uncount_start(job, run)
-        _requeue(cluster, job, run, why_stopping(run))
+        _requeue(cluster, job, live, why_stopping(run))
     else:
         _conclude(cluster, job, live)
     _let_go(cluster, job, run)
+    if run.image and not run.outcome:
+        restarts.go_on(cluster, job, run)
 
 
 def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
@@ -220,6 +238,11 @@ def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
         del cluster.stopping[cluster.run_id(run)]
     elif run.phase is RunPhase.ACTIVE and not run.launched:
         del cluster.preparing[cluster.run_id(run)]
+    if run.phase is RunPhase.ACTIVE and (run.checkpointing or run.suspension):
+        cluster.checkpointable.pop(cluster.run_id(run), None)
+        cluster.forget_suspension(run)
+    if run.demand or run.turn:
+        cluster.effects.append(Settled(run.number))
     set_phase(run, phase)
     live.phase_since = cluster.now.uptime
     cluster.save_run(run)
@@ -250,14 +273,16 @@ def _comment(run: Run, doubt: str = "") -> str:
     return "; ".join(filter(None, (run.stop_reason, told, doubt)))
 
 
-def _requeue(cluster: Cluster, job: Job, run: Run, why: str) -> None:
+def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
+    run = live.record
     if job.array and run.element is not None:
         job.array.running -= 1
         job.array.waiting |= Ranges.single(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
-    job.setback = why
-    cluster.record(Happening.REQUEUED, run, why)
+    job.setback = "" if restarts.note_requeue(cluster, job, live) else why
+    saved = run.result and run.result.ending is Ending.CHECKPOINTED
+    cluster.record(Happening.CHECKPOINTED if saved else Happening.REQUEUED, run, why)
 
 
 def _uncount_start(job: Job, run: Run) -> None:
@@ -277,7 +302,10 @@ def _let_go(cluster: Cluster, job: Job, run: Run) -> None:
     runs = cluster.runs_of[job.number]
     claim, now = runs.pop(run.element).claim, cluster.now.wall
     ended_at, cpu_s = run.outcome.at if run.outcome else now, (run.usage or _NO_USAGE).cpu_s
+    if run.origin and run.outcome:
+        cpu_s -= run.origin.usage.cpu_s
     finished = bool(run.outcome and run.result and run.result.ending is Ending.FINISHED)
+    finished = finished and not run.used_before_s
     cluster.scheduler.finish(claim, now, ended_at, cpu_s, typical=finished)
     cluster.needs_scheduling = True
     if not runs:

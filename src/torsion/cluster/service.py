@@ -1,5 +1,6 @@
 """Which hosts exist, what they are set to, and which nodes may be given work."""
 
+from torsion.cluster import images, mechanisms
 from torsion.cluster.events import CloseLink, Notice
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.settings import Node
@@ -18,7 +19,7 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
     node.record = record
     if not record.submit_only:
         cluster.nodes[record.name] = node
-        cluster.capacity.define(record)
+        cluster.capacity.define(record, mechanisms.abilities(cluster.server, record))
         cluster.unrouted.clear()
     review(cluster, node)
     configure(cluster, node)
@@ -35,6 +36,7 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
     drop_link(cluster, node, "it was deleted")
     if cluster.nodes.pop(name, None):
         cluster.capacity.remove(name)
+    images.note_purged(cluster, name, cluster.litter.get(name, {}).values())
     del cluster.hosts[name]
     cluster.changes.nodes[name] = None
 
@@ -54,6 +56,7 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         return
     server, record = cluster.server, node.record
     least_disk = record.min_free_disk or server.min_free_disk
+    checkpoint_script, restart_script = mechanisms.scripts_of(server, record)
     settings = NodeSettings(
         report_every_s=report_every_s(cluster),
         silent_after_s=server.node_check_rate,
@@ -66,6 +69,9 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         check_every_s=record.node_check_interval or server.node_check_interval,
         least_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
         least_disk_bytes=None if least_disk is None else parse_size(least_disk),
+        checkpoint_limit_s=server.checkpoint_timeout,
+        checkpoint_script=checkpoint_script,
+        restart_script=restart_script,
     )
     if settings != node.settings:
         node.settings = settings

@@ -83,6 +83,6 @@ def _defer(cluster: Cluster, job: Job, setback: Setback, nodes: list[str], why: 
     cluster.record(Happening.NOTED, job, f"Job deferred for {for_s} s: {setback.cause}")
     cluster.effects.append(Notice(f"job {job.number} is deferred: {setback.cause}", warning=True))
     # Its other runs, if it is an array, are no reason to start more.
-    cluster.scheduler.withdraw(job)
+    jobs.line_up(cluster, job)
     for name in nodes:
         service.clear(cluster, cluster.nodes[name], job.shape.user)

@@ -1,10 +1,12 @@
 """Starting a run. On several nodes, all prepare first, and only then may the script begin."""
 
-from torsion.cluster import jobs, mail
+from msgspec.structs import replace
+
+from torsion.cluster import jobs, mail, mechanisms
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
-from torsion.model.run import Allotment, Run, RunPhase
+from torsion.model.run import Allotment, Run, RunPhase, left_of
 from torsion.scheduler.claim import Claim
 from torsion.wire.link import Amend, Go, Start
 
@@ -18,7 +20,7 @@ def start(
     job.starts += 1
     start_count = job.starts
     if array := job.array:
-        position = array.ready().bounds[0] if position is None else position
+        position = array.fresh().bounds[0] if position is None else position
         element = array.index(position)
         array.waiting = array.waiting.without(position)
         array.running += 1
@@ -36,10 +38,17 @@ def start(
         launched=len(allotments) == 1,
         walltime_s=job.shape.request.walltime_s,
     )
+    if image := cluster.image_of(job.number, element):
+        run.origin, run.used_before_s, run.greeted = image, image.usage.walltime_s, True
+    if image or job.shape.checkpointing:
+        bound = image.mechanism if image else None
+        run.checkpointing = mechanisms.for_run(cluster, job.shape, allotments, bound)
     live = _enter(cluster, run)
     cluster.scheduler.begin(live.claim, job.shape, now)
     cluster.save_run(run)
     cluster.record(Happening.STARTED, run)
+    if image:
+        cluster.record(Happening.RESTARTED, run, image.name)
     jobs.refresh(cluster, job)
     for part in live.parts.values():
         order_start(cluster, part)
@@ -48,14 +57,25 @@ def start(
 def adopt(cluster: Cluster, run: Run) -> LiveRun:
     """Takes up a run that an earlier server began."""
     live = _enter(cluster, run)
-    shape = None if run.phase is RunPhase.DISOWNED else cluster.jobs[run.number].shape
+    idle = run.phase is RunPhase.DISOWNED or run.suspension
+    shape = None if idle else cluster.jobs[run.number].shape
     cluster.scheduler.resume(live.claim, shape, list(live.parts), cluster.now.wall)
     return live
 
 
+def claim_of(run: Run, job: Job | None) -> Claim:
+    allotments, walltime_s = run.allotments, left_of(run.walltime_s, run.used_before_s)
+    if not run.suspension:
+        return Claim(run.number, run.element, allotments, run.running_since, walltime_s)
+    held = tuple([replace(it, slots=(), exclusive=False) for it in allotments])
+    claim = Claim(run.number, run.element, held, run.running_since, 0)
+    claim.kept = job.shape.request.counted if job else ()
+    return claim
+
+
 def _enter(cluster: Cluster, run: Run) -> LiveRun:
     """Enters the run wherever its phase belongs."""
-    claim = Claim(run.number, run.element, run.allotments, run.started_at, run.walltime_s)
+    claim = claim_of(run, None if run.phase is RunPhase.DISOWNED else cluster.jobs[run.number])
     live, run_id = LiveRun(run, claim, phase_since=cluster.now.uptime), cluster.run_id(run)
     for rank, allotment in enumerate(run.allotments):
         if rank not in run.released:
@@ -63,6 +83,10 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
             node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
+    if run.phase is RunPhase.ACTIVE and run.checkpointing:
+        cluster.checkpointable[run_id] = live
+    if run.phase is RunPhase.ACTIVE and run.suspension:
+        cluster.suspended.setdefault(run.number, {})[run.element] = live
     if run.phase is RunPhase.STOPPING:
         cluster.stopping[run_id] = live
     elif run.phase is RunPhase.ACTIVE and not run.launched:
@@ -94,13 +118,17 @@ def order_start(cluster: Cluster, part: Part) -> None:
         ceilings=request.ceilings,
         enforce_memory=_chosen(queue.enforce_memory, server.enforce_memory),
         pin_cores=_chosen(queue.pin_cores, server.pin_cores),
+        checkpointing=run.checkpointing,
+        origin=run.origin,
+        warning=job.shape.warning,
     )
     cluster.tell(node, order)
 
 
 def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
     live.record.walltime_s = walltime_s
-    cluster.scheduler.amend(live.claim, walltime_s, cluster.now.wall)
+    left_s = left_of(walltime_s, live.record.used_before_s)
+    cluster.scheduler.amend(live.claim, left_s, cluster.now.wall)
     cluster.save_run(live.record)
     for part in live.parts.values():
         order_amendment(cluster, part)

@@ -8,9 +8,10 @@ from torsion.cluster.events import Batch, Effect, Now, Tell
 from torsion.cluster.tally import Tally
 from torsion.model.job import Condition, Dependency, Job
 from torsion.model.policy import Configuration, Ledger
+from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.request import Shape
-from torsion.model.run import Run, RunId, Usage
+from torsion.model.run import Image, Run, RunId, Usage
 from torsion.model.settings import Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
 from torsion.scheduler.claim import Claim
@@ -34,6 +35,8 @@ class LiveRun(Struct, eq=False, gc=False):
     phase_since: float = 0.0
     unprepared: int = 0
     running_sisters_usage: Usage | None = None
+    checkpoint_tried_s: float = 0.0  # Of its walltime.
+    spared_until: float = 0.0  # From preemption.
 
     @property
     def began(self) -> bool:
@@ -41,9 +44,10 @@ class LiveRun(Struct, eq=False, gc=False):
 
     def usage(self) -> Usage | None:
         run = self.record
-        if len(run.allotments) == 1 or run.outcome:
+        if run.outcome or (len(run.allotments) == 1 and not run.origin):
             return run.usage
-        return (run.usage or Usage()).plus(run.sisters_usage).plus(self.running_sisters_usage)
+        usage = (run.usage or Usage()).plus(run.sisters_usage).plus(self.running_sisters_usage)
+        return usage.after(run.origin.usage) if run.origin else usage
 
 
 class Part(Struct, eq=False, gc=False):
@@ -55,6 +59,7 @@ class Part(Struct, eq=False, gc=False):
     serial: int = 0  # Of its Start on the node's present link; 0 if it was sent on an earlier one.
     answered: bool = False
     prepared: bool = False
+    turn: int = 0  # As its node last confirmed.
     usage: Usage | None = None  # A sister's.
 
 
@@ -144,6 +149,12 @@ class Cluster:
         # By job, then element: the runs that a job is still waiting to hear about.
         self.runs_of: dict[int, dict[int | None, LiveRun]] = {}
         self.stopping: dict[RunId, LiveRun] = {}
+        self.checkpointable: dict[RunId, LiveRun] = {}  # The active ones.
+        # Each by job, then element.
+        self.suspended: dict[int, dict[int | None, LiveRun]] = {}
+        self.progress: dict[int, dict[int | None, Progress]] = {}
+        self.stand_ins: dict[int, dict[int | None, tuple[object, Job]]] = {}
+        self.litter: dict[str, dict[str, Litter]] = {}  # By node, then key.
         # By parent, then element: the jobs that await it, and on what conditions.
         self.dependants: dict[int, dict[int | None, dict[int, tuple[Condition, ...]]]] = {}
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
@@ -239,6 +250,23 @@ class Cluster:
     def live_run(self, number: int, element: int | None) -> LiveRun | None:
         runs = self.runs_of.get(number)
         return runs.get(element) if runs else None
+
+    def progress_of(self, number: int, element: int | None) -> Progress | None:
+        found = self.progress.get(number)
+        return found.get(element) if found else None
+
+    def image_of(self, number: int, element: int | None) -> Image | None:
+        progress = self.progress_of(number, element)
+        return progress.images[-1] if progress and progress.images else None
+
+    def contender(self, job: Job, element: int | None) -> Job:
+        """What stands in the scheduler's line for it."""
+        found = self.stand_ins.get(job.number)
+        return found[element][1] if found and element in found else job
+
+    def forget_suspension(self, run: Run) -> None:
+        if (found := self.suspended.get(run.number)) and found.pop(run.element, None) and not found:
+            del self.suspended[run.number]
 
     def job_id(self, job: Job, element: int | None = None) -> str:
         return format_id(job.number, self.server.name, element, job.array is not None)

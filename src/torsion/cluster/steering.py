@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, obstacles, runs, starting, targets
+from torsion.cluster import images, jobs, obstacles, runs, stand_ins, starting, suspension, targets
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import Target
@@ -15,10 +15,13 @@ from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.placement import place
 from torsion.wire import link
-from torsion.wire.requests import Done, Prioritise, Rerun, RunNow, Signal
+from torsion.wire.requests import Await, Done, Prioritise, Rerun, RunNow, Signal
 
 
 def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> Done:
+    if request.signal.lower() in ("suspend", "resume"):
+        return _suspend_or_resume(cluster, caller, request, recalled)
+
     def act(target: Target) -> None:
         number = parse_signal(request.signal)
         if not (active := targets.runs_in(cluster, target, RunPhase.ACTIVE)):
@@ -44,20 +47,25 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
         latest = RunPhase.STOPPING if request.force else RunPhase.ACTIVE
         found = targets.runs_in(cluster, target, latest)
         active = [it for it in found if it.record.phase is RunPhase.ACTIVE or _reruns(cluster, it)]
-        if not active:
+        saved = [it for it in cluster.progress.get(job.number, ()) if target.covers(it)]
+        waiting = [it for it in saved if not cluster.live_run(job.number, it)]
+        waiting = [it for it in waiting if cluster.image_of(job.number, it)]
+        if not active and not waiting:
             return f"{job_id} is not running, so there is nothing to rerun"
         if job.rerunnable is False:
             raise errors.refusal(errors.NOT_RERUNNABLE, detail=f"MSG=job {job_id} not rerunnable")
         if not request.force:
             _check_answering(cluster, active, "-f requeues it though it may still be running")
         reason = f"Job rerun at request of {caller.title}"
+        if images.drop(cluster, job, waiting):
+            targets.record(cluster, target, Happening.NOTED, f"{reason}: its images are removed")
         for live in active:
+            live.record.rerun_reason, live.record.preempted = reason, False
             if not live.record.launched:
                 runs.undo(cluster, live, reason)
             elif request.force:
                 runs.disown(cluster, live, reason, requeue=True)
             else:
-                live.record.rerun_reason = reason
                 runs.stop(cluster, live)
         jobs.refresh(cluster, job)
         return None
@@ -76,6 +84,8 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
         _check_startable(cluster, target)
         started, terms = 0, cluster.terms(job.shape)
         while (position := _next_position(cluster, target)) is not None:
+            element = job.array.index(position) if job.array else None
+            terms = cluster.terms(stand_ins.shape_of(cluster, job, element))
             allotments = place(terms.request, [it for it in rooms if it.is_open], terms.user)
             if allotments is None or obstacles.why_none_counted(cluster, terms):
                 break
@@ -111,6 +121,39 @@ def prioritise(cluster: Cluster, caller: Caller, request: Prioritise, recalled: 
         jobs.refresh(cluster, job)
 
     return targets.for_each(cluster, caller, request, recalled, act)
+
+
+def _suspend_or_resume(
+    cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled
+) -> Done:
+    suspending, reason = request.signal.lower() == "suspend", f"at request of {caller.title}"
+    pending: list[Await] = []
+
+    def act(target: Target) -> str | None:
+        if not caller.operator:
+            raise errors.refusal(errors.UNAUTHORIZED)
+        active = targets.runs_in(cluster, target, RunPhase.ACTIVE)
+        chosen = [it for it in active if suspending or it.record.suspension]
+        if not chosen:
+            raise errors.refusal(errors.BAD_STATE, "it is not suspended" * bool(active))
+        _check_answering(cluster, chosen, "nothing was changed")
+        if cause := suspending and max(suspension.why_not(it.record) for it in chosen):
+            raise errors.refusal(errors.BAD_STATE, cause)
+        waits = False
+        for live in chosen:
+            if suspending:
+                suspension.suspend(cluster, live, reason, resumable=False)
+            elif not suspension.ask_to_resume(cluster, live, reason):
+                waits = True
+                continue
+            run = live.record
+            pending.append(
+                Await(cluster.job_id(target.job, run.element), run.attempt, turn=run.turn)
+            )
+        job_id = cluster.job_id(target.job, target.element)
+        return f"{job_id} will resume as soon as its slots are free" if waits else None
+
+    return replace(targets.for_each(cluster, caller, request, recalled, act), pending=pending)
 
 
 def _reruns(cluster: Cluster, live: LiveRun) -> bool:

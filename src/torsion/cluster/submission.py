@@ -13,7 +13,7 @@ from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
 from torsion.pbs import access, errors, limits, units
 from torsion.pbs.arrays import parse_array
-from torsion.pbs.text import one_line
+from torsion.pbs.text import counted, one_line
 from torsion.pbs.variables import RUN_VARIABLES
 from torsion.scheduler.terms import has_qoses
 from torsion.wire.requests import Submit, Submitted
@@ -43,6 +43,8 @@ def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
     cluster.record(Happening.QUEUED, job, f"queue={job.shape.queue}")
     dependencies.carry_out(cluster, job, plan)
     warnings = [*draft.warnings, *_doubts(cluster, caller, request, job), plan.hopeless]
+    if request.checkpoint:
+        warnings.append(admission.doubt_about_checkpoints(cluster, job.shape, spec))
     return Submitted(cluster.job_id(job), list(filter(None, warnings)))
 
 
@@ -154,6 +156,9 @@ def _doubts(cluster: Cluster, caller: Caller, request: Submit, job: Job) -> list
         doubts.append(f"-P names a project, not a proxy user; the job runs as {caller.user}")
     if job.shape.qos and not has_qoses(cluster.scheduler.policy):
         doubts.append(f"qos={job.shape.qos} has no effect, because the policy has no QOSCFG")
+    if (warning := job.shape.warning) and not warning[1] < job.shape.request.walltime_s:
+        seconds = counted(warning[1], "second")
+        doubts.append(f"-l signal sends nothing unless the walltime is longer than {seconds}")
     if excess := obstacles.beyond_any_limit(cluster.terms(job.shape)):
         doubts.append(f"the job cannot start under the present policy: {excess}")
     return doubts

@@ -10,11 +10,13 @@ from torsion.model.array import Array
 from torsion.model.job import Job
 from torsion.model.ranges import Ranges
 from torsion.model.records import Entry, Happening
-from torsion.model.run import RunPhase
+from torsion.model.run import Run, RunPhase
 from torsion.pbs import errors, limits
 from torsion.pbs.arrays import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
 from torsion.wire.requests import Delete, Done, JobChange, Problem
+
+HOLD_KINDS = "sou"
 
 
 class Target(NamedTuple):
@@ -25,6 +27,16 @@ class Target(NamedTuple):
     @classmethod
     def whole(cls, job: Job) -> "Target":
         return cls(job, job.array.every if job.array else Ranges())
+
+    @classmethod
+    def of_run(cls, job: Job, run: Run) -> "Target":
+        if job.array is None or run.element is None:
+            return cls.whole(job)
+        return cls(job, Ranges.single(job.array.position(run.element)), run.element)
+
+    def covers(self, element: int | None) -> bool:
+        array = self.job.array
+        return array is None or element is None or array.position(element) in self.positions
 
     @property
     def is_whole(self) -> bool:
@@ -129,3 +141,15 @@ def runs_in(cluster: Cluster, target: Target, latest: RunPhase) -> list[LiveRun]
 def record(cluster: Cluster, target: Target, happening: Happening, detail: str) -> None:
     entry = Entry(cluster.now.wall, happening, target.job.number, target.element, None, detail)
     cluster.changes.history.append(entry)
+
+
+def set_holds(target: Target, kinds: str, *, held: bool) -> None:
+    job, array = target.job, target.job.array
+    if array is None:
+        now_held = set(job.holds) | set(kinds) if held else set(job.holds) - set(kinds)
+        job.holds = "".join(kind for kind in HOLD_KINDS if kind in now_held)
+        return
+    for kind in kinds:
+        before = array.holds.pop(kind, Ranges())
+        if after := (before | target.positions if held else before - target.positions):
+            array.holds[kind] = after

@@ -1,12 +1,12 @@
 """What the commands that change jobs share."""
 
-from torsion.client.thin import Session
+from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
 from torsion.pbs import errors
 
 ELEMENTS_OPTION = {"t": ("INDICES", "only these elements of an array, such as 3-7,9")}
 HOLD_OPTIONS = {"h": ("KINDS", "which holds: any of u (the default), o and s"), **ELEMENTS_OPTION}
-_SAYING_NONEXISTENT = ("qdel", "qhold", "qrls")
+_SAYING_NONEXISTENT = ("qchkpt", "qdel", "qhold", "qrls")
 
 
 def parse_with_jobs(command: Command, words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -16,9 +16,16 @@ def parse_with_jobs(command: Command, words: list[str]) -> tuple[dict[str, str],
     return dict(options), jobs
 
 
-def change_jobs(command: Command, request: dict[str, object], patience_s: int | None = None) -> int:
+def change_jobs(
+    command: Command,
+    request: dict[str, object],
+    patience_s: int | None = None,
+    *,
+    waits: bool = True,
+) -> int:
     """Reports each job's refusal, and returns the last one's code."""
-    reply = Session(patience_s=patience_s).ask(request)
+    session = Session(patience_s=patience_s)
+    reply = session.ask(request)
     for warning in reply["warnings"]:
         command.say(f"warning: {warning}")
     code = 0
@@ -31,7 +38,22 @@ def change_jobs(command: Command, request: dict[str, object], patience_s: int | 
         elif code == errors.UNKNOWN_JOB[0]:
             text = f"{problem['text']} MSG=cannot locate job {problem['subject']}"
         command.say(errors.PbsError(code, text, problem["cause"]))
+    for pending in reply["pending"] if waits else ():
+        code = _await(command, session, pending) or code
     return code
+
+
+def _await(command: Command, session: Session, request: dict[str, object]) -> int:
+    try:
+        while not session.ask(request)["complete"]:
+            pass
+    except (KeyboardInterrupt, Unreachable):
+        command.say(f"no longer waiting, but the request for {request['job']} stands")
+        raise
+    except errors.PbsError as error:
+        command.say(errors.PbsError(error.code, f"{error.text} {request['job']}", error.cause))
+        return error.code
+    return 0
 
 
 def change_holds(command: Command, words: list[str], *, release: bool) -> int:

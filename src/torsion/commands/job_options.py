@@ -11,7 +11,7 @@ from torsion.pbs.options import Options, split_list
 OPTIONS: Options = {
     "a": ("TIME", "start no sooner than [[[[CC]YY]MM]DD]hhmm[.SS]"),
     "A": ("ACCOUNT", "the account to record the job under"),
-    "c": ("CHECKPOINT", "none; other values draw a warning, for no checkpoints are taken"),
+    "c": ("CHECKPOINT", "none, enabled, shutdown, periodic, interval=MIN, depth=N, dir=, signal="),
     "e": ("PATH", "the file or directory for standard error"),
     "j": ("oe|eo|n", "join the streams in the output (oe) or the error (eo) file"),
     "k": ("STREAMS", "write output (o) or error (e) in your home, unless -o or -e names a file"),
@@ -110,6 +110,9 @@ class JobOptions:
                 request[field] = separator.join(lists[name])
         for name in self.resources.keys() & {"prologue", "epilogue"}:
             self.resources[name] = self.paths.absolute(self.resources[name])
+        if "checkpoint" in request:
+            items = str(request["checkpoint"]).split(",")
+            request["checkpoint"] = ",".join(map(self._with_absolute_folder, items))
         pairs = self.variables.items()
         request["variables"] = {os.fsencode(name): os.fsencode(value) for name, value in pairs}
         return request | {"resources": self.resources}
@@ -143,6 +146,11 @@ class JobOptions:
             self.warnings.append("-W job_radix has no effect: the server reaches each node itself")
         else:
             raise errors.refusal(errors.UNKNOWN_ATTRIBUTE, f"-W {name} is not {_ATTRIBUTES}")
+
+    def _with_absolute_folder(self, option: str) -> str:
+        name, _, folder = option.partition("=")
+        is_folder = name.strip().lower() == "dir" and folder.strip()
+        return f"dir={self.paths.absolute(folder.strip())}" if is_folder else option
 
     def _literal(self, letter: str, value: str) -> str:
         if "$" in value:

@@ -7,7 +7,17 @@ TABLE_HEADING = (
     "------------------------- ---------------- --------------- -------- - -----\n"
 )
 TIMES = frozenset(
-    ("ctime", "mtime", "qtime", "etime", "stime", "start_time", "comp_time", "Execution_Time")
+    (
+        "ctime",
+        "mtime",
+        "qtime",
+        "etime",
+        "stime",
+        "start_time",
+        "comp_time",
+        "Execution_Time",
+        "checkpoint_time",
+    )
 )
 _ID_COLUMNS = 25
 _NAME_COLUMNS = 16

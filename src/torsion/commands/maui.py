@@ -70,7 +70,7 @@ def totals(session: Session) -> Totals:
 
 def jobs(session: Session, layout: str = "schedule", **fields: object) -> Iterator[JobStatus]:
     """Those that are not complete, unless the fields say otherwise."""
-    request = {"type": "listjobs", "layout": layout, "elements": True, "states": "QHWRE", **fields}
+    request = {"type": "listjobs", "layout": layout, "elements": True, "states": "QHWRSE", **fields}
     decode = json.Decoder(JobStatus).decode
     for page in session.pages(request):
         yield from map(decode, page["rows"])

@@ -3,6 +3,7 @@
 from torsion.commands.command import Command
 from torsion.commands.job_control import change_jobs
 from torsion.commands.job_options import OPTIONS, JobOptions
+from torsion.commands.option_values import plain_text
 
 COMMAND = Command(
     "qalter",
@@ -13,10 +14,14 @@ COMMAND = Command(
     | {
         "h": ("KINDS", "the holds that are to stand: any of u, o and s, or n for none"),
         "t": ("[INDICES][%LIMIT]", "only these elements; how many may run at once"),
-        "W": ("ATTRIBUTES", "depend=, group_list=, umask=, stagein=, stageout= and x="),
+        "W": (
+            "ATTRIBUTES",
+            "depend=, group_list=, umask=, stagein=, stageout=, x=, checkpoint_name=",
+        ),
     },
     {"q": "use qmove", "x": "use qrun -H, or -l hostlist="},
 )
+_OF_RESTARTS = {"checkpoint_name": "checkpoint_name", "checkpoint_restart_status": "restart_status"}
 
 
 def run() -> None:
@@ -36,6 +41,8 @@ def main(words: list[str]) -> int:
             # An empty -t, as from an unset variable, must not come to mean every element.
             changes.fields["elements"] = elements if elements or not percent else None
             changes.fields["slot_limit"] = limit if percent else None
+        elif letter == "W" and (field := _OF_RESTARTS.get(value.partition("=")[0])):
+            changes.fields[field] = plain_text("W", value.partition("=")[2].strip("\"'"))
         else:
             changes.take(letter, value)
     request = changes.request()

@@ -6,10 +6,11 @@ from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs, parse_wit
 COMMAND = Command(
     "qsig",
     "JOB...",
-    "Sends a signal to every process of running jobs, on all their nodes.",
+    "Sends a signal to every process of running jobs, on all their nodes. An operator may also\n"
+    "suspend a job, which frees its slots and stops its walltime, and resume it.",
     {
-        "a": ("", "return without waiting for the nodes, as qsig always does"),
-        "s": ("SIGNAL", "its name or number; the default is TERM"),
+        "a": ("", "do not wait for the nodes to suspend or resume; signals never wait"),
+        "s": ("SIGNAL", "its name or number, suspend or resume; the default is TERM"),
         **ELEMENTS_OPTION,
     },
 )
@@ -22,4 +23,4 @@ def run() -> None:
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
     fields = {"signal": flags.get("s", "TERM"), "elements": flags.get("t")}
-    return change_jobs(COMMAND, {"type": "signal", "jobs": jobs, **fields})
+    return change_jobs(COMMAND, {"type": "signal", "jobs": jobs, **fields}, waits="a" not in flags)

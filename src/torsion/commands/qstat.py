@@ -80,7 +80,7 @@ def _speaks_pro(flags: dict[str, str]) -> bool:
 def _show_jobs(flags: dict[str, str], targets: list[str]) -> int:
     pro = _speaks_pro(flags)
     layout = choose_layout(flags, pro=pro)
-    states = "RE" if "r" in flags else "QHW" if "i" in flags else "QHWRE" if "c" in flags else ""
+    states = "RSE" if "r" in flags else "QHW" if "i" in flags else "QHWRSE" if "c" in flags else ""
     request: dict[str, object] = {
         "type": "listjobs",
         "layout": layout.rows,

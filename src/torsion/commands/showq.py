@@ -34,7 +34,7 @@ def main(words: list[str]) -> int:
     only = maui.check_one_of(COMMAND, flags, "rib")
     session = Session()
     users = flags["u"].split(",") if "u" in flags else []
-    jobs = list(maui.jobs(session, users=users, states={"": "QHWRE", "r": "RE"}.get(only, "QHW")))
+    jobs = list(maui.jobs(session, users=users, states={"": "QHWRSE", "r": "RSE"}.get(only, "QHW")))
     totals, now = maui.totals(session), time.time()
     for job in jobs if "v" in flags else ():
         job.name = job.job_id
@@ -69,7 +69,7 @@ def _everything(
         return f"{job.name:18} {job.user:>8} {job.state:>10} {job.slots:5} {length:>11} {since:>20}"
 
     waiting_titles = _TITLES.format("WCLIMIT", "QUEUETIME")
-    slots, nodes = sum(job.slots for job in active), totals.active_nodes
+    slots, nodes = _busy_slots(active), totals.active_nodes
     return [
         "ACTIVE JOBS--------------------",
         _TITLES.format("REMAINING", "STARTTIME"),
@@ -99,7 +99,7 @@ def _running(active: list[JobStatus], totals: Totals, now: float) -> list[str]:
             f" {duration(maui.remaining_s(job, now)):>11} {date(started_at):>20}"
         )
 
-    slots = sum(job.slots for job in active)
+    slots = _busy_slots(active)
     return [
         "           JobName  S Par  Effic  XFactor  Q      User    Group    MHost Procs"
         "   Remaining            StartTime\n",
@@ -126,6 +126,10 @@ def _idle(idle: list[JobStatus], totals: Totals) -> list[str]:
         f"\nJobs: {len(idle)}  Total Backlog:  {hours:.2f} ProcHours"
         f"  ({hours / max(1, totals.slots):.2f} Hours)",
     ]
+
+
+def _busy_slots(active: list[JobStatus]) -> int:
+    return sum(job.slots for job in active if job.state != "Suspended")
 
 
 def _percent(part: int, whole: int) -> str:

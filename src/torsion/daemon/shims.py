@@ -10,7 +10,19 @@ from torsion.home import Home
 PACKAGES = os.path.dirname(os.path.dirname(torsion.__file__))
 _FOR_JOBS = (
     *("momctl", "msub", "pbs_tmrsh", "pbsdsh", "pbsnodes", "qalter", "qdel", "qdisable", "qenable"),
-    *("qhold", "qmgr", "qmove", "qorder", "qrerun", "qrls", "qrun", "qselect", "qsig", "qstart"),
+    *(
+        "qchkpt",
+        "qhold",
+        "qmgr",
+        "qmove",
+        "qorder",
+        "qrerun",
+        "qrls",
+        "qrun",
+        "qselect",
+        "qsig",
+        "qstart",
+    ),
     *("qstat", "qstop", "qsub", "qterm", "torsion", "tracejob"),
     *("canceljob", "changeparam", "checkjob", "checknode", "diagnose", "releasehold", "releaseres"),
     *("sethold", "setres", "setspri", "showbf", "showconfig", "showq", "showres", "showstart"),

@@ -28,6 +28,7 @@ class Array(Struct, array_like=True):
     earlier_starts: dict[int, int] = {}  # By index, for elements that were requeued.
     aborted: bool = False  # An element was ended by the system, not by its script or a user.
     greeted: bool = False  # Mail has said that it began.
+    saved: Ranges = Ranges()  # The elements that have an image to restart from.
 
     @classmethod
     def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:
@@ -65,6 +66,10 @@ class Array(Struct, array_like=True):
         for held in self.holds.values():
             ready -= held
         return ready
+
+    def fresh(self) -> Ranges:
+        """The ready elements that start from their beginning."""
+        return self.ready() - self.saved if self.saved else self.ready()
 
     def holds_on(self, index: int) -> str:
         position = self.position(index)

@@ -13,6 +13,7 @@ class JobState(StrEnum):
     HELD = "H"
     WAITING = "W"  # For the time that it was given.
     RUNNING = "R"
+    SUSPENDED = "S"
     EXITING = "E"
     COMPLETE = "C"
 

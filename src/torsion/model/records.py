@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
+from torsion.model.progress import Litter, Progress
 from torsion.model.run import Run
 from torsion.model.settings import Node, Queue, Server, Token
 
@@ -19,6 +20,8 @@ class Happening(StrEnum):
     STARTED = "S"
     ENDED = "E"
     REQUEUED = "R"
+    CHECKPOINTED = "C"
+    RESTARTED = "T"
     DELETED = "D"
     ABORTED = "A"
     NOTED = "n"
@@ -64,6 +67,8 @@ class Changes(Struct):
     configuration: Configuration | None = None
     reservations: dict[str, Reservation | None] = {}
     ledgers: dict[str, Ledger | None] = {}
+    progress: dict[str, Progress | None] = {}
+    litter: dict[str, Litter | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
@@ -87,3 +92,5 @@ class Snapshot(NamedTuple):
     configuration: Configuration
     reservations: list[Reservation]
     ledgers: dict[str, Ledger]
+    progress: list[Progress]
+    litter: list[Litter]

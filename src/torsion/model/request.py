@@ -1,5 +1,7 @@
 """What a job asks of the cluster."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 
@@ -23,6 +25,29 @@ class Ceilings(Struct, frozen=True, array_like=True):
     process_cpu_s: int = 0
     process_virtual_bytes: int = 0
     file_bytes: int = 0
+
+
+class Mechanism(StrEnum):
+    CRIU = "criu"
+    SIGNAL = "signal"  # The application saves its own state.
+    SCRIPTS = "scripts"
+
+
+class Checkpointing(Struct, frozen=True, array_like=True):
+    mechanism: Mechanism | None = None  # None: whichever its node has.
+    signal: int = 0
+    interval_s: float = 0.0
+    depth: int = 1
+    at_shutdown: bool = False
+    folder: bytes = b""  # Empty for the node's own.
+
+
+class StandIn(Struct, frozen=True, array_like=True):
+    """Whose place a shape holds in the scheduler: a job's or element's that was interrupted."""
+
+    number: int
+    element: int | None
+    suspended: bool
 
 
 class Request(Struct, frozen=True, array_like=True):
@@ -63,3 +88,6 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
     qos: str = ""  # Empty for its credentials' default.
     reservation: str = ""  # The only place where it may run.
     system_priority: int = 0
+    checkpointing: Checkpointing | None = None
+    warning: tuple[int, int] | None = None  # A signal, and how long before the walltime it comes.
+    stand_in: StandIn | None = None

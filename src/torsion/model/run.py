@@ -1,12 +1,14 @@
 """A run: one attempt at a job, or at one element of an array, on a list of nodes."""
 
 from enum import IntEnum
+from math import ceil
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from torsion.model.job import Outcome
 from torsion.model.ranges import Ranges
+from torsion.model.request import Checkpointing, Mechanism
 
 
 class RunId(NamedTuple):
@@ -48,6 +50,12 @@ class Usage(Struct, frozen=True, array_like=True):
             max(self.virtual_kb, earlier.virtual_kb),
         )
 
+    def after(self, earlier: "Usage") -> "Usage":
+        """With what earlier runs used. The node has counted their walltime already."""
+        peaks = self.with_peaks_of(earlier)
+        walltime_s, cpu_s = max(self.walltime_s, earlier.walltime_s), self.cpu_s + earlier.cpu_s
+        return Usage(walltime_s, cpu_s, peaks.memory_kb, peaks.virtual_kb)
+
     def plus(self, other: "Usage | None", times: int = 1) -> "Usage":
         """With what was used on another node in the same time."""
         if other is None:
@@ -60,6 +68,54 @@ class Usage(Struct, frozen=True, array_like=True):
         )
 
 
+class Paths(NamedTuple):
+    """Those of a run on its first node, which restored processes still hold."""
+
+    script: bytes
+    node_file: bytes
+    tmpdir: bytes
+    spool_stem: bytes
+
+
+class Image(Struct, frozen=True, array_like=True):
+    """A checkpoint that is whole and synced. Laid out as torsion.shepherd.orders.Image."""
+
+    mechanism: Mechanism
+    user: str
+    base: bytes  # The job's `dir=`, or empty.
+    folder: bytes
+    name: str
+    digest: bytes  # Empty if a restart needs nothing from a file.
+    at: float
+    usage: Usage  # Of all the job's runs so far.
+    node: str
+    session: int
+    start_count: int
+    final: bool  # The run went no further.
+    paths: Paths
+    outputs: dict[str, tuple[bytes, int]]  # By key: the path, or empty if spooled, and the size.
+    in_place: bool = False  # It could not be written, so TMPDIR and the spool stay on the node.
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a restart needs files that another node may not see."""
+        return bool(self.digest) or self.in_place or self.mechanism is not Mechanism.SIGNAL
+
+
+class Demand(Struct, frozen=True, array_like=True):
+    """For a checkpoint. A run's are numbered from 1."""
+
+    number: int
+    stop: bool
+    reason: str
+    holds: str = ""  # Those that are taken back if it fails.
+
+
+class Suspension(Struct, frozen=True, array_like=True):
+    reason: str
+    resumable: bool  # As soon as its slots are free.
+
+
 class Ending(IntEnum):
     """What a node knows of how its part of a run ended."""
 
@@ -68,6 +124,12 @@ class Ending(IntEnum):
     LOST = 2  # Its shepherd was killed or stopped.
     REBOOTED = 3
     UNWELCOME = 4  # It never began, because the node cannot run this user's jobs.
+    CHECKPOINTED = 5
+    UNRESTORED = 6
+    IMAGE_UNSEEN = 7
+
+
+_WITHOUT_BEGINNING = {Ending.NEVER_BEGAN, Ending.UNWELCOME, Ending.UNRESTORED, Ending.IMAGE_UNSEEN}
 
 
 class RunEnd(Struct, frozen=True, array_like=True):
@@ -80,7 +142,11 @@ class RunEnd(Struct, frozen=True, array_like=True):
 
     @property
     def never_began(self) -> bool:
-        return self.ending is Ending.NEVER_BEGAN or self.ending is Ending.UNWELCOME
+        return self.ending in _WITHOUT_BEGINNING
+
+    @property
+    def failed_to_restore(self) -> bool:
+        return self.ending is Ending.UNRESTORED or self.ending is Ending.IMAGE_UNSEEN
 
 
 class Run(Struct, array_like=True, gc=False):
@@ -107,3 +173,31 @@ class Run(Struct, array_like=True, gc=False):
     kill_delay_s: int | None = None  # From qdel -W.
     rerun_reason: str = ""  # Why it is being stopped for its job to run again.
     greeted: bool = False  # Mail has said that it began.
+    checkpointing: Checkpointing | None = None  # With its mechanism settled.
+    origin: Image | None = None  # What it restarts from.
+    restart_status: str = ""  # What a site's restart script has said.
+    image: Image | None = None  # The last that it took.
+    demand: Demand | None = None  # The last one.
+    answered: int = 0
+    checkpoint_failure: str = ""
+    preempted: bool = False
+    suspension: Suspension | None = None
+    turn: int = 0  # How often it has been suspended or resumed.
+    resumed_at: float | None = None
+    used_before_s: float = 0.0  # Of its walltime, before it was last started or resumed.
+
+    @property
+    def running_since(self) -> float:
+        return self.resumed_at or self.started_at
+
+    def used_s(self, now: float) -> float:
+        return self.used_before_s + (0 if self.suspension else max(0, now - self.running_since))
+
+    @property
+    def open_demand(self) -> Demand | None:
+        return self.demand if self.demand and self.demand.number > self.answered else None
+
+
+def left_of(walltime_s: int, used_s: float) -> int:
+    """0 only where there is no limit."""
+    return walltime_s and max(1, ceil(walltime_s - used_s))

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 MOST_SLOTS, MOST_GPUS = 100_000, 1024
+NO_CRIU = "there is no criu on the PATH of pbs_mom"
 
 
 class LoginShell(StrEnum):
@@ -63,7 +64,12 @@ class Server(Struct):
     operators: tuple[str, ...] = ()
     acl_roots: tuple[str, ...] = ()
     certificate_lifetime: int = 365 * 24 * 3600
+    checkpoint_defaults: str | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_timeout: int = 600
     # For the nodes that have none of their own.
+    checkpoint_script: str | None = None
+    restart_script: str | None = None
     tmpdir: str | None = None
     usecp: tuple[str, ...] = ()
     prologalarm: int = 300
@@ -106,6 +112,9 @@ class Queue(Struct):
     login_shell: LoginShell | None = None
     enforce_memory: bool | None = None
     pin_cores: bool | None = None
+    checkpoint_defaults: str | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_min: int | None = None
     enabled: bool | None = None
     started: bool | None = None
 
@@ -124,6 +133,8 @@ class Hardware(Struct, frozen=True):
     version: str = ""
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0
     containment: str = ""  # How it holds jobs to their limits, in words.
+    no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs.
+    criu_for_root: bool = False
 
 
 class Node(Struct):
@@ -145,6 +156,8 @@ class Node(Struct):
     node_check_interval: int | None = None
     min_free_memory: str | None = None
     min_free_disk: str | None = None
+    checkpoint_script: str | None = None
+    restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
 
     @property

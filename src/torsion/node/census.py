@@ -26,6 +26,14 @@ async def survey() -> dict[int, Process]:
     return found
 
 
+def members_beneath(family: Family, shepherd: int, claim: Claim) -> list[Process]:
+    """The work on an image is not the job's."""
+    if not claim.scratch:
+        return family.descendants(shepherd)
+    children = [it for it in family.children(shepherd) if it.name != processes.CLERK_NAME]
+    return children + [it for child in children for it in family.descendants(child.pid)]
+
+
 def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) -> Usage:
     memory_kb = sum(process.resident_kb for process in members if not process.is_ours)
     if 0 < memory_limit_bytes < memory_kb * 1024:

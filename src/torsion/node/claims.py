@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from torsion.model.run import RunEnd, RunId
+from torsion.model.run import Image, RunEnd, RunId
 from torsion.node.limits import Limits
 from torsion.shepherd import journal
 
@@ -36,6 +36,9 @@ class Claim(msgspec.Struct, frozen=True):
     job_id: str = ""
     rank: int = 0
     slots: int = 0
+    pinned: bool = False
+    scratch: bytes = b""
+    saves_at_shutdown: bool = False
 
 
 class Progress(NamedTuple):
@@ -45,6 +48,7 @@ class Progress(NamedTuple):
     end: RunEnd | None
     prepared: bool = False
     concluded: RunEnd | None = None  # How the script ended, before its files were delivered.
+    image: Image | None = None
 
 
 class Claims:
@@ -87,6 +91,7 @@ class Claims:
             _converted(records.get(journal.ENDED), RunEnd),
             journal.PREPARED in records,
             _converted(records.get(journal.CONCLUDED), RunEnd),
+            _converted(records.get(journal.IMAGE), Image),
         )
 
     def record_end(self, run: RunId, end: RunEnd) -> None:

@@ -1,9 +1,10 @@
 """Runs that have been ordered, until a shepherd has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, msgpack, structs
 
+from torsion.model.request import Mechanism
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.model.settings import LoginShell
 from torsion.node.claims import Claim, Claims
@@ -15,7 +16,7 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.text import describe_error
 from torsion.shepherd import orders
 from torsion.shepherd.journal import boot_clock
-from torsion.wire.link import Start
+from torsion.wire.link import Checkpoint, Pause, Start
 
 MOST_HELD_SIGNALS = 64
 
@@ -27,6 +28,7 @@ class _Pending(Struct):
     login: int = orders.REAL_LOGIN
     changes: bytes | None = None
     signals: tuple[int, ...] = ()
+    standing: dict[type, Pause | Checkpoint] = {}
 
 
 class Launching:
@@ -35,14 +37,16 @@ class Launching:
         site: Site,
         claims: Claims,
         pool: Pool,
-        handed_over: Callable[[RunId, Claim, Shepherd], None],
+        handed_over: Callable[[RunId, Claim, Shepherd, Iterable[Pause | Checkpoint]], None],
         ended: Callable[[RunId, RunEnd], None],
+        clearing_up: Callable[[], bool],
     ) -> None:
         self._site = site
         self._claims = claims
         self._pool = pool
         self._handed_over = handed_over
         self._ended = ended
+        self._clearing_up = clearing_up
         self._recipe: Recipe | None = None
         self._logins = LoginCache()
         self._awaiting_login: dict[RunId, _Pending] = {}
@@ -73,6 +77,10 @@ class Launching:
     def signal(self, run: RunId, number: int) -> None:
         if (pending := self._pending(run)) and len(pending.signals) < MOST_HELD_SIGNALS:
             pending.signals += (number,)
+
+    def hold_back(self, order: Pause | Checkpoint) -> None:
+        if pending := self._pending(order.run):
+            pending.standing[type(order)] = order
 
     def intended_claim(self, run: RunId) -> Claim | None:
         """As much of it as is known before there is a shepherd."""
@@ -129,7 +137,12 @@ class Launching:
 
     def _route(self, pending: _Pending) -> None:
         order, applicant = pending.order, pending.recipe.applicant
-        if order.login_shell is LoginShell.NEVER or order.rank:
+        restored = order.origin and order.origin.mechanism is not Mechanism.SIGNAL
+        if restored and self._clearing_up():
+            # What is being removed may be the TMPDIR of its run before a reboot.
+            self._awaiting_login[order.run] = pending
+            return
+        if order.login_shell is LoginShell.NEVER or order.rank or restored:
             pending.login = orders.NO_LOGIN
         # Others would wait for a parallel or interactive job's login for as long as it waits.
         elif order.login_shell is LoginShell.CACHED and not _waits_to_log_in(pending.recipe):
@@ -166,6 +179,11 @@ class Launching:
             job_id=task.variables[b"PBS_JOBID"].decode(),
             rank=order.rank,
             slots=len(shepherd.slots),
+            pinned=bool(task.cpus),
+            scratch=task.scratch,
+            saves_at_shutdown=bool(
+                template.method and order.checkpointing and order.checkpointing.at_shutdown
+            ),
         )
         try:
             self._claims.create(order.run, claim)
@@ -184,7 +202,7 @@ class Launching:
         for number in pending.signals:
             shepherd.send((orders.SIGNAL, number))
         shepherd.flush()
-        self._handed_over(order.run, claim, shepherd)
+        self._handed_over(order.run, claim, shepherd, pending.standing.values())
 
 
 def _waits_to_log_in(recipe: Recipe) -> bool:

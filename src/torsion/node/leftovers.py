@@ -7,33 +7,43 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torsion.home import host_name
-from torsion.model.run import RunEnd
+from torsion.model.run import Image, RunEnd
 from torsion.node.claims import Claim
+from torsion.pbs.streams import SPOOL_SUFFIXES
 from torsion.pbs.text import one_line
-from torsion.shepherd.outputs import SPOOL_SUFFIXES
 
 _NO_GROUP = 65534
 _REMOVE = 'chmod -R u+rwX -- "$0"*; rm -rf -- "$0"*'
+_REMOVE_OWN = '[ -O "$0" ] && rm -rf -- "$0"'
 
 
 class Leftovers:
     def __init__(self) -> None:
         self._removals: list[subprocess.Popen[bytes]] = []
 
-    def remove(self, claim: Claim) -> None:
+    @property
+    def busy(self) -> bool:
+        self.reap()
+        return bool(self._removals)
+
+    def remove(self, claim: Claim, image: Image | None) -> None:
         for path in claim.files:
             with suppress(OSError):
                 os.unlink(path)
-        if not claim.tmpdir:
-            return
-        # As the user, and in a process of its own, since the folder may be large or hung.
-        other = claim.uid != os.geteuid()
+        if claim.scratch:
+            self._remove(claim.scratch, os.geteuid(), _REMOVE_OWN)
+        if claim.tmpdir and not (image and image.in_place):
+            self._remove(claim.tmpdir, claim.uid, _REMOVE)
+
+    def _remove(self, path: bytes, uid: int, command: str) -> None:
+        """In a process of its own, since the folder may be large or hung."""
+        other = uid != os.geteuid()
         with suppress(OSError):
             removal = subprocess.Popen(
-                [b"/bin/sh", b"-c", _REMOVE.encode(), claim.tmpdir],
+                [b"/bin/sh", b"-c", command.encode(), path],
                 env={"PATH": os.defpath},
                 stderr=subprocess.DEVNULL,
-                user=claim.uid if other else None,
+                user=uid if other else None,
                 group=_NO_GROUP if other else None,
                 extra_groups=[] if other else None,
             )

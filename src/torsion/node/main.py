@@ -16,6 +16,7 @@ from torsion.model.run import Ending
 from torsion.node import rules
 from torsion.node.health import Health
 from torsion.node.inspection import Inspection
+from torsion.node.janitor import Janitor
 from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
 from torsion.node.relay import Relay
 from torsion.node.site import Site
@@ -98,6 +99,7 @@ class _Mom:
         self.site = site = Site(home, runs_jobs=self._runs_jobs)
         self._health = Health(site, self._look_around)
         self._couriers = Couriers(home)
+        self._janitor = Janitor(site, lambda litter: self.apply(rules.Removed(litter)))
         self._uplink = Uplink(home) if roles else None
         descriptors = max(2, surroundings.open_files - _OWN_DESCRIPTORS)
         self._relay = None
@@ -138,10 +140,11 @@ class _Mom:
                     tasks.create_task(self._health.watch_files())
                     tasks.create_task(self._health.watch_script())
         finally:
-            for listener in listeners:
-                listener.close()
             if self.link:
                 self.link.close()
+            await supervision.save_for_shutdown()
+            for listener in listeners:
+                listener.close()
             self._couriers.close()
             await supervision.pool.close(wait=not supervision.tended)
 
@@ -200,6 +203,10 @@ class _Mom:
             supervision.amend(effect)
         elif isinstance(effect, link.Signal):
             supervision.signal(effect)
+        elif isinstance(effect, link.Pause | link.Checkpoint):
+            supervision.insist(effect)
+        elif isinstance(effect, link.Purge):
+            self._janitor.remove(effect.litter)
         elif isinstance(effect, rules.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)

@@ -4,7 +4,10 @@ import hashlib
 import os
 import resource
 
-from torsion.model.request import Ceilings
+from msgspec import to_builtins
+
+from torsion.model.request import Ceilings, Mechanism
+from torsion.model.run import Image
 from torsion.node import variables
 from torsion.node.limits import limits_of
 from torsion.node.logins import Applicant
@@ -12,10 +15,11 @@ from torsion.node.site import Site
 from torsion.node.site_scripts import find_hooks
 from torsion.pbs import streams
 from torsion.pbs.ids import format_id
-from torsion.pbs.variables import split_variables
+from torsion.pbs.variables import RESTART_VARIABLE, split_variables
+from torsion.shepherd import orders
 from torsion.shepherd.hooks import OWN_EPILOGUE, OWN_PROLOGUE
 from torsion.shepherd.launchers import Limit
-from torsion.shepherd.orders import Task, Template
+from torsion.shepherd.orders import Method, Task, Template
 from torsion.wire.link import Start
 
 # So that the node, which says why, usually ends a job for its CPU time before the kernel does.
@@ -70,8 +74,11 @@ class Recipe:
             niceness=int(spec.resources.get("nice", 0)),
             forwards_x11=spec.forwards_x11 and spec.interactive,
             caveat=caveat,
+            method=None if order.rank else _method(order, spec.user, site),
+            warning=order.warning,
         )
         self._guarded = bool(site.shared or contained or group or spec.stage_in or spec.stage_out)
+        self._guarded |= self.template.method is not None
         self._own_hooks = {
             role: os.fsencode(spec.resources[name])
             for name, role in (("prologue", OWN_PROLOGUE), ("epilogue", OWN_EPILOGUE))
@@ -110,7 +117,17 @@ class Recipe:
         remote = streams.remote_paths(spec, element, naming, self._submitted) if first else {}
         staged = {f"{streams.STAGE_IN}{at}": it for at, it in enumerate(spec.stage_in)}
         staged |= {f"{streams.STAGE_OUT}{at}": it for at, it in enumerate(spec.stage_out)}
-        pinned = order.pin_cores and site.settings.slots <= len(site.cpus) and not own.exclusive
+        script_path = os.fsencode(f"{site.home.scripts}/{stem}.SC") if self.template.script else b""
+        tmpdir = os.fsencode(f"{site.tmpdir.rstrip('/')}/torsion.{label}.{secret}")
+        spool_stem = b"%s/%s" % (self.template.undelivered_folder, stem.encode())
+        scratch = (
+            b"%s.image.%s" % (tmpdir, os.urandom(6).hex().encode()) if self.template.method else b""
+        )
+        origin = order.origin
+        if origin and origin.mechanism is not Mechanism.SIGNAL:
+            script_path, node_file, tmpdir, spool_stem = origin.paths
+        elif origin and origin.in_place and first:
+            *_, tmpdir, spool_stem = origin.paths
         return Task(
             journal=os.fsencode(journal),
             expires_at=order.expires_at,
@@ -119,17 +136,16 @@ class Recipe:
             variables={
                 **{name: naming[name] for name in _OF_EACH_RUN if name in naming},
                 b"PBS_JOBCOOKIE": os.urandom(16).hex().upper().encode(),
-                b"TMPDIR": os.fsencode(f"{site.tmpdir.rstrip('/')}/torsion.{label}.{secret}"),
+                b"TMPDIR": tmpdir,
                 b"TORSION_ATTEMPT": b"%d" % run.attempt,
+                **({RESTART_VARIABLE: b"%d" % (order.start_count - 1)} if origin else {}),
                 **variables.naming_files(node_file, files),
                 **variables.for_gpus(own, site),
                 **(variables.of_msub_run(job_id, element) if spec.from_msub else {}),
             },
-            script_path=os.fsencode(f"{site.home.scripts}/{stem}.SC")
-            if self.template.script
-            else b"",
+            script_path=script_path,
             files=files,
-            cpus=sorted(site.cpus[it] for it in own.slots if it < len(site.cpus)) if pinned else [],
+            cpus=site.cpus_of(own.slots) if order.pin_cores and not own.exclusive else [],
             streams={
                 key: (host, path, self._local_path(order, host, path))
                 for key, (host, path) in remote.items()
@@ -140,12 +156,14 @@ class Recipe:
                 for key, it in staged.items()
                 if first
             },
-            spool_stem=b"%s/%s" % (self.template.undelivered_folder, stem.encode()),
+            spool_stem=spool_stem,
             hooks=hooks,
             login=login_mode,
             walltime_s=order.walltime_s,
             kill_delay_s=order.kill_delay_s,
             start_count=order.start_count,
+            origin=_plain(origin) if origin else None,
+            scratch=scratch,
         )
 
     def _local_path(self, order: Start, host: str, path: bytes) -> bytes:
@@ -161,7 +179,29 @@ def _basis(order: Start, site: Site) -> tuple[object, ...]:
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
     # qalter can change these between two runs.
     asked = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
-    return (job, asked, order.rank, order.enforce_memory, shares, site.settings)
+    saving = (order.checkpointing, order.warning, order.origin and order.origin.usage)
+    return (job, asked, saving, order.rank, order.enforce_memory, shares, site.settings)
+
+
+def _method(order: Start, user: str, site: Site) -> Method | None:
+    if (wanted := order.checkpointing) is None or wanted.mechanism is None:
+        return None
+    settings = site.settings
+    programs = {
+        Mechanism.CRIU: (site.criu.program, site.home.criu_gate),
+        Mechanism.SCRIPTS: (settings.checkpoint_script, settings.restart_script),
+        Mechanism.SIGNAL: (),
+    }[wanted.mechanism]
+    return Method(
+        *(wanted.mechanism.value, wanted.signal, wanted.depth, wanted.folder),
+        os.fsencode(site.images_of(user)),
+        settings.checkpoint_limit_s,
+        [os.fsencode(program) for program in programs if program],
+    )
+
+
+def _plain(image: Image) -> orders.Image:
+    return orders.Image(*to_builtins(image, builtin_types=[bytes]))
 
 
 def _listed(resources: dict[str, str]) -> bytes:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from torsion.model.run import Ending, RunEnd, RunId, Usage
+from torsion.model.progress import Litter
+from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
 from torsion.node.limits import Limits, find_excess, limits_of
 from torsion.pbs import exit_status
 from torsion.wire import link
@@ -23,6 +24,7 @@ class Found(Struct):
     boot: str
     limits: Limits
     end: RunEnd | None
+    image: Image | None = None
 
 
 class LinkOpened(Struct):
@@ -48,6 +50,27 @@ class Amended(Struct):
 
     run: RunId
     walltime_s: int
+
+
+class Paused(Struct):
+    """The run has been suspended or resumed."""
+
+    run: RunId
+    turn: int
+    began_at: float  # As if it had never been suspended.
+
+
+class Answered(Struct):
+    """To a Checkpoint. Number 0 is the node's own."""
+
+    run: RunId
+    number: int
+    failure: str
+    image: Image | None
+
+
+class Removed(Struct):
+    litter: list[Litter]
 
 
 class ScriptEnded(Struct):
@@ -87,8 +110,9 @@ class ReportNow(Struct):
     pass
 
 
-RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Amended | Clear
-Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick | ReportNow
+Confirmation = Amended | Paused | Answered
+RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Confirmation | Clear
+Event = LinkOpened | LinkClosed | link.ToNode | RunEvent | Tick | ReportNow | Removed
 
 
 class DropLink(Struct):
@@ -117,9 +141,7 @@ class Discard(Struct):
 
 
 # The server's own orders are for a shepherd. The other messages are to be sent.
-Effect = (
-    link.FromNode | Start | link.Go | link.Amend | link.Signal | DropLink | Halt | Sweep | Discard
-)
+Effect = link.FromNode | Start | link.ForShepherd | link.Purge | DropLink | Halt | Sweep | Discard
 
 
 class _LocalRun(Struct):
@@ -147,7 +169,7 @@ class NodeRules:
             end = entry.end
             if end is None and entry.boot != hello.boot:
                 end = RunEnd(Ending.REBOOTED, "the node was rebooted")
-            status = RunStatus(entry.run, end=end)
+            status = RunStatus(entry.run, end=end, image=entry.image)
             self._runs[entry.run] = _LocalRun(status, entry.limits, now + _BEGIN_WITHIN_S)
 
     def apply(self, event: Event, now: float) -> list[Effect]:
@@ -164,6 +186,8 @@ class NodeRules:
             self._linked = isinstance(event, LinkOpened)
             self._welcome, self._serial, self._heard_at = None, 0, now
             return [self._hello] if self._linked else []
+        if isinstance(event, Removed):
+            return [link.Purged(event.litter)] if self._welcome else []
         run = self._runs.get(event.run)
         if run is None or run.status.end:
             return []
@@ -183,10 +207,8 @@ class NodeRules:
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
             return self._sample(run, event, now)
-        if isinstance(event, Amended):
-            run.status.walltime_s = event.walltime_s
-            run.limits = structs.replace(run.limits, walltime_s=event.walltime_s)
-            self._time(run, now)
+        if isinstance(event, Confirmation):
+            self._confirm(run, event, now)
             return self._update(run)
         if isinstance(event, Clear):
             run.status.stopping = True
@@ -213,9 +235,11 @@ class NodeRules:
             run = self._runs.get(order.run)
             waiting = run and not (run.halted or run.status.session or run.status.end)
             return [order] if waiting and now <= order.expires_at else []
-        if isinstance(order, link.Amend | link.Signal):
+        if isinstance(order, link.Amend | link.Signal | link.Pause | link.Checkpoint):
             run = self._runs.get(order.run)
             return [order] if run and not run.status.end else []
+        if isinstance(order, link.Purge):
+            return [order]
         if isinstance(order, link.Welcome):
             self._welcome = order
             return self._report(now)
@@ -244,11 +268,25 @@ class NodeRules:
         halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s)
         return self._update(run) + self._halt(run, halt, now)
 
+    def _confirm(self, run: _LocalRun, event: Confirmation, now: float) -> None:
+        status = run.status
+        if isinstance(event, Answered):
+            status.image = event.image
+            status.answer = max(status.answer, (event.number, event.failure * bool(event.number)))
+            return
+        if isinstance(event, Amended):
+            status.walltime_s = event.walltime_s
+            run.limits = structs.replace(run.limits, walltime_s=event.walltime_s)
+        else:
+            status.turn = event.turn
+            run.began_at = None if run.began_at is None else event.began_at
+        self._time(run, now)
+
     def _time(self, run: _LocalRun, now: float) -> None:
         if run.halted or run.began_at is None:
             return
         limits, run.deadline = run.limits, None
-        if limits.walltime_s:
+        if limits.walltime_s and not run.status.turn % 2:
             note = f"job killed: walltime exceeded limit {limits.walltime_s}"
             run.overdue_end = RunEnd(Ending.FINISHED, note, exit_status.OVER_WALLTIME)
             # The shepherd gets its turn even if the limit was cut to less than is used.

@@ -13,8 +13,10 @@ from torsion import __version__
 from torsion.daemon import homes, shims
 from torsion.daemon.account import own_account
 from torsion.home import Home, host_name
-from torsion.model.settings import Hardware
+from torsion.model.settings import NO_CRIU, Hardware
+from torsion.node import criu_support
 from torsion.shepherd import cgroups, identity
+from torsion.shepherd.checkpoint import criu
 from torsion.wire.link import NodeSettings
 
 log = logging.getLogger(__name__)
@@ -42,11 +44,26 @@ class Site:
             self._make_folders()
             self._claim_cgroups()
         self._gpus = _count_gpus() if runs_jobs else 0
+        self.criu = criu_support.detect() if runs_jobs else criu_support.Support()
+        if self.criu.lack not in ("", NO_CRIU):
+            log.warning("%s", self.criu.lack)
+        if self.criu.program:
+            homes.write_whole(home.criu_gate, criu.GATE)
+            os.chmod(home.criu_gate, 0o700)
 
     @property
     def tmpdir(self) -> str:
         inherited = os.environ.get("TMPDIR", "") if not self.shared else ""
         return self.settings.tmpdir or (inherited if os.path.isabs(inherited) else "/tmp")
+
+    def cpus_of(self, slots: tuple[int, ...]) -> list[int]:
+        """Empty, which is all, where slots outnumber them."""
+        if self.settings.slots > len(self.cpus):
+            return []
+        return sorted(self.cpus[slot] for slot in slots if slot < len(self.cpus))
+
+    def images_of(self, user: str) -> str:
+        return f"{self.home.images}/{user}" if self.shared else self.home.images
 
     def hardware(self, most_runs: int) -> Hardware:
         memory_bytes = psutil.virtual_memory().total
@@ -61,6 +78,8 @@ class Site:
             __version__,
             self._gpus,
             self.containment,
+            self.criu.lack,
+            bool(self.criu.program),
         )
 
     def available_bytes(self) -> int:
@@ -82,7 +101,7 @@ class Site:
 
     def _make_folders(self) -> None:
         home = self.home
-        for folder in (home.scripts, home.node_files, home.undelivered):
+        for folder in (home.scripts, home.node_files, home.undelivered, home.images):
             os.makedirs(folder, exist_ok=True)
             if self.shared:
                 os.chmod(folder, 0o711)

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from torsion.daemon.process import Surroundings
-from torsion.model.run import Ending, RunEnd, RunId, Usage
+from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
 from torsion.node import census, rules
 from torsion.node.claims import Claim, Claims
 from torsion.node.launching import MOST_HELD_SIGNALS, Launching
@@ -20,11 +20,12 @@ from torsion.node.pool import Pool, Shepherd
 from torsion.node.site import Site
 from torsion.shepherd import cgroups, orders, processes, spares
 from torsion.shepherd.journal import boot_clock
-from torsion.wire.link import Amend, CallRun, Go, Signal
+from torsion.wire.link import Amend, CallRun, Checkpoint, Go, Pause, Signal
 
 log = logging.getLogger(__name__)
 _SAMPLE_EVERY_S = 1.0
 _TIDY_EVERY_S = 5.0
+_CLEARED_WITHIN_S = 1.0
 # However many processes there are, measuring them takes no more than this share of the time.
 _SAMPLING_SHARE = 0.02
 
@@ -38,6 +39,9 @@ class _Tended(msgspec.Struct):
     began: bool = False
     held_signals: tuple[int, ...] = ()
     wanted_walltime_s: int | None = None
+    standing: dict[type, Pause | Checkpoint] = {}  # For each shepherd's connection.
+    suspended_after_s: float | None = None
+    saving_for_shutdown: bool = False
 
 
 class Supervision:
@@ -50,7 +54,14 @@ class Supervision:
         self._tell = tell
         self.claims = Claims(surroundings.home.journal)
         self.pool = Pool(surroundings)
-        self.launching = Launching(site, self.claims, self.pool, self._handed_over, self._ended)
+        self.launching = Launching(
+            site,
+            self.claims,
+            self.pool,
+            self._handed_over,
+            self._ended,
+            lambda: self._leftovers.busy,
+        )
         self.tended: dict[RunId, _Tended] = {}
         self._sweeps: dict[RunId, asyncio.Task[None]] = {}
 
@@ -61,10 +72,10 @@ class Supervision:
             if end is None and boot == self.claims.boot:
                 self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
             elif end is None:
-                self._leftovers.remove(claim)
+                self._leftovers.remove(claim, progress.image)
                 end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
                 end = noting_output(end, claim)
-            found.append(rules.Found(run, boot, claim.limits, end))
+            found.append(rules.Found(run, boot, claim.limits, end, progress.image))
         return found
 
     def halt(self, halt: rules.Halt) -> None:
@@ -93,6 +104,29 @@ class Supervision:
             tended.shepherd.send((orders.SIGNAL, order.number))
         elif len(tended.held_signals) < MOST_HELD_SIGNALS:
             tended.held_signals += (order.number,)
+
+    def insist(self, order: Pause | Checkpoint) -> None:
+        if tended := self.tended.get(order.run):
+            tended.standing[type(order)] = order
+            self._send_standing(tended, order)
+        else:
+            self.launching.hold_back(order)
+
+    async def save_for_shutdown(self) -> None:
+        """The shepherds go on with it, however soon this daemon is killed."""
+        saving = [it for it in self.tended.items() if it[1].claim.saves_at_shutdown]
+        for run, tended in saving:
+            tended.saving_for_shutdown = True
+            self.insist(Checkpoint(0, run, 0, stop=True))
+        for patience_s, awaited in (
+            (self._site.settings.checkpoint_limit_s, lambda it: it.saving_for_shutdown),
+            (_CLEARED_WITHIN_S, lambda it: True),
+        ):
+            give_up_at = boot_clock() + patience_s
+            while boot_clock() < give_up_at and any(
+                run in self.tended and awaited(it) for run, it in saving
+            ):
+                await asyncio.sleep(0.02)
 
     def call(self, call: CallRun) -> None:
         fields = orders.Call(call.ticket, call.session, call.terminal, call.elapsed_s)
@@ -172,6 +206,10 @@ class Supervision:
             self.launching.logged_in(run, fields[0])
         elif kind == orders.AMEND:
             self._tell(rules.Amended(run, fields[0]))
+        elif kind == orders.PAUSE:
+            self._paused(run, *fields)
+        elif kind == orders.CHECKPOINT:
+            self._answered(run, *fields)
 
     def shepherd_left(self, shepherd: Shepherd) -> None:
         self.pool.remove(shepherd)
@@ -200,6 +238,8 @@ class Supervision:
         for number in tended.held_signals:
             shepherd.send((orders.SIGNAL, number))
         tended.held_signals = ()
+        for order in tended.standing.values():
+            self._send_standing(tended, order)
         progress = self.claims.read(run)
         if progress.prepared:
             self._tell(rules.Prepared(run))
@@ -210,14 +250,36 @@ class Supervision:
         self.tended[run].since, self.tended[run].began = at, True
         self._tell(rules.Began(run, session, at))
 
+    def _paused(self, run: RunId, turn: int, used_s: float, at: float) -> None:
+        tended = self.tended[run]
+        tended.since, tended.suspended_after_s = at - used_s, used_s if turn % 2 else None
+        self._tell(rules.Paused(run, turn, at - used_s))
+
+    def _answered(self, run: RunId, number: int, failure: str, image: Any) -> None:
+        self.tended[run].saving_for_shutdown = False
+        if failure:
+            log.warning("job %s: its checkpoint failed: %s", run.number, failure)
+        self._tell(rules.Answered(run, number, failure, image and msgspec.convert(image, Image)))
+
+    def _send_standing(self, tended: _Tended, order: Pause | Checkpoint) -> None:
+        if isinstance(order, Checkpoint):
+            self._pass_on(order.run, orders.CHECKPOINT, order.number, order.stop)
+        else:
+            cpus = self._site.cpus_of(order.slots) if tended.claim.pinned else []
+            self._pass_on(order.run, orders.PAUSE, order.turn, cpus)
+
     def _pass_on(self, run: RunId, *message: object) -> None:
         """What finds no shepherd is dropped. The server repeats it."""
         if (tended := self.tended.get(run)) and tended.shepherd:
             tended.shepherd.send(message)
 
-    def _handed_over(self, run: RunId, claim: Claim, shepherd: Shepherd) -> None:
+    def _handed_over(
+        self, run: RunId, claim: Claim, shepherd: Shepherd, held_back: Iterable[Pause | Checkpoint]
+    ) -> None:
         shepherd.run = run
         self.tended[run] = _Tended(claim, shepherd, boot_clock())
+        for order in held_back:
+            self.insist(order)
 
     def _ended(self, run: RunId, end: RunEnd) -> None:
         self.tended.pop(run, None)
@@ -244,10 +306,14 @@ class Supervision:
             if shepherd.state == b"T" and tended.seen_stopped:
                 self._tell(rules.ShepherdFailed(run, "stopped"))
             tended.seen_stopped = shepherd.state == b"T"
-            claim, members = tended.claim, family.descendants(shepherd.pid)
+            claim, members = (
+                tended.claim,
+                census.members_beneath(family, shepherd.pid, tended.claim),
+            )
             limit = 0 if claim.contained else claim.limits.memory_bytes
             # Before it is known to have begun, it may only be waiting.
-            usage = census.measure(members, now - tended.since if tended.began else 0.0, limit)
+            used_s = tended.suspended_after_s or (now - tended.since if tended.began else 0.0)
+            usage = census.measure(members, used_s, limit)
             if claim.contained:
                 usage = msgspec.structs.replace(usage, memory_kb=0)  # Its shepherd knows better.
             self._tell(rules.Sampled(run, usage))
@@ -259,8 +325,8 @@ class Supervision:
         cleared = True
         if shepherd or not progress.end:
             cleared = await census.kill_run(claim, progress.leader)
-            self._leftovers.remove(claim)
             progress = self.claims.read(run)
+            self._leftovers.remove(claim, progress.image)
         journalled = progress.end or progress.concluded
         end = rules.end_after_sweep(journalled, progress.began_at is not None, presumed)
         if not cleared:
@@ -271,5 +337,7 @@ class Supervision:
             end = noting_output(end, claim)
             self.claims.record_end(run, end)
             log.warning("job %s: took over from its shepherd: %s", run.number, end.note)
+        if progress.image:
+            self._tell(rules.Answered(run, 0, "", progress.image))
         del self._sweeps[run]
         self._ended(run, end)

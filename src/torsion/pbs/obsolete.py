@@ -10,7 +10,6 @@ _DELETION = "a deleted job is always complete within moments; see kill_delay"
 _LOCK = "the lock is always server_priv/server.lock"
 _HISTORY = "finished jobs stay in the store; see job_history_duration and tracejob"
 _ROUTING = "a job is routed as soon as a destination takes it, held or not, and waits until then"
-_CHECKPOINTS = "this version takes no checkpoints"
 _NO_CRAY = "Cray systems and NUMA boards are not supported"
 
 _DERIVED = {
@@ -32,7 +31,6 @@ _SERVER = {
     _LOCK: "lock_file lock_file_update_time lock_file_check_time",
     _HISTORY: "record_job_info record_job_script job_log_file_max_size job_log_file_roll_depth"
     " job_log_keep_days use_jobs_subdirs",
-    _CHECKPOINTS: "checkpoint_dir checkpoint_defaults",
     _NO_CRAY: "cray_enabled nppcu pass_cpuclock",
     "the scheduler runs whenever something changes": "scheduler_iteration",
     "see NODEALLOCATIONPOLICY in showconfig": "node_pack",
@@ -58,7 +56,6 @@ _SERVER = {
 _QUEUE = {
     _ROUTING: "route_held_jobs route_waiting_jobs route_retry_time route_lifetime alt_router"
     " rendezvous_retry is_transit",
-    _CHECKPOINTS: "checkpoint_dir checkpoint_defaults checkpoint_min",
     _NO_CRAY: "required_login_property",
     _RECONCILED: "max_report ghost_queue",
     "use resources_max and resources_min": "req_information_max req_information_min"

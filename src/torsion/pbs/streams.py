@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 # The keys of `remote_paths`. Those of staged files go on with a number.
 OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
+SPOOL_SUFFIXES = {OUTPUT: b".OU", ERROR: b".ER"}
 
 _INDEX = b"^array_index^"  # As in PBS Pro.
 _VARIABLE = re.compile(rb"\$(?:(\w+)|\{(\w+)\})")

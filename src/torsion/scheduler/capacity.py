@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 _NAME, _END = attrgetter("name"), attrgetter("end")
 
 
+def exactly(node: str) -> str:
+    """A name of the node's that no other has, even as a property."""
+    return f"@{node}"
+
+
 class Span(NamedTuple):
     """A share of a node for a time: a run's, a waiting job's booking, or a reservation's."""
 
@@ -102,8 +107,9 @@ class Room:
         self.restricts += sign * bool(span.terms and span.terms.request.single_user)
         self.version += 1
 
-    def resize(self, node: Node) -> None:
-        self.names = frozenset((self.name, self.name.partition(".")[0], *node.properties))
+    def resize(self, node: Node, abilities: tuple[str, ...]) -> None:
+        names = (self.name, self.name.partition(".")[0], exactly(self.name))
+        self.names = frozenset((*names, *node.properties, *abilities))
         self.slots, self.gpus = node.slots, node.gpu_count
         self.memory_bytes = node.hardware.memory_bytes if node.hardware else None
         self.free_slots = [slot for slot in range(self.slots) if slot not in self.taken]
@@ -138,10 +144,10 @@ class Capacity:
         self.epoch = 0  # Raised by all that changes whether a job could ever fit.
         self.resized = True  # Until the scheduler has taken note.
 
-    def define(self, node: Node) -> None:
+    def define(self, node: Node, abilities: tuple[str, ...] = ()) -> None:
         room = self.rooms.setdefault(node.name, Room(node.name))
         before = room.size()
-        room.resize(node)
+        room.resize(node, abilities)
         self.resized |= room.size() != before
         self._review(room)
 
@@ -201,7 +207,7 @@ class Capacity:
             room.taken.update(allotment.slots)
             room.taken_gpus.update(allotment.gpus)
             room.taken_bytes += allotment.memory_bytes
-            room.monopolised = allotment.exclusive
+            room.monopolised |= allotment.exclusive
             for slot in allotment.slots:
                 if slot < room.slots:
                     room.free_slots.remove(slot)
@@ -213,7 +219,7 @@ class Capacity:
         room.taken.difference_update(allotment.slots)
         room.taken_gpus.difference_update(allotment.gpus)
         room.taken_bytes -= allotment.memory_bytes
-        room.monopolised = False
+        room.monopolised &= not allotment.exclusive
         for slot in allotment.slots:
             if slot < room.slots:
                 insort(room.free_slots, slot)

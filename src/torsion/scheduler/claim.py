@@ -1,5 +1,7 @@
 """A run, as the scheduler sees it."""
 
+from math import inf
+
 from torsion.model.run import Allotment
 from torsion.scheduler.capacity import Room, Span
 from torsion.scheduler.limits import Work
@@ -7,9 +9,12 @@ from torsion.scheduler.terms import Terms
 
 
 class Claim:
-    """One whose job has moved on has no terms, and only holds its nodes."""
+    """One that is suspended, or whose job has moved on, has no terms and only holds things."""
 
-    __slots__ = ("allotments", "element", "number", "spans", "start", "terms", "walltime_s", "work")
+    __slots__ = (
+        *("allotments", "element", "evicted_at", "kept", "number", "spans", "start", "terms"),
+        *("walltime_s", "work"),
+    )
 
     def __init__(
         self,
@@ -24,6 +29,8 @@ class Claim:
         self.terms: Terms | None = None
         self.work: Work | None = None
         self.spans: dict[Room, Span] = {}
+        self.evicted_at = inf
+        self.kept: tuple[tuple[str, int], ...] | None = None  # Its licences, while suspended.
 
     def make_spans(
         self, held: list[Allotment], end: float, rooms: dict[str, Room], pools: dict[str, Room]
@@ -35,6 +42,6 @@ class Claim:
             )
             for it in held
         }
-        for name, count in self.terms.request.counted if self.terms else ():
+        for name, count in self.terms.request.counted if self.terms else self.kept or ():
             if pool := pools.get(name):
                 self.spans[pool] = Span(end, start, count, number=self.number, element=self.element)

@@ -24,6 +24,7 @@ class Forecast:
         self._heads = {it.line.shape: (it.lowness, it.turn) for it in self._ranking.entries()}
         deque(rehearsal.run(), 0)
         self.reserved, self._ward = rehearsal.plan, rehearsal.ward
+        self.promised = {booking.job.number for booking in rehearsal.promised}
         self._bookings: dict[Line, list[Booking]] = {}
         for booking in self.reserved.bookings:
             if booking is not self._ward:

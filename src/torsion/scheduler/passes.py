@@ -20,6 +20,8 @@ Start = tuple[Job, tuple[Allotment, ...]]
 # With no more open nodes than this, looking at all of them is cheaper than remembering.
 FEW_ROOMS = 4
 _ROOMS_COUNTED = 64
+# No job is preempted for one that would start within this anyway.
+IMMINENT_S = 3
 
 
 def starts(
@@ -88,8 +90,11 @@ class Pass:
         self._ward_settled = self._top_is_ward = False
         self._blocked: list[tuple[Terms, int]] = []  # Each, and how many had started by then.
         self._started = self._tried = 0
+        self.promised: list[Booking] = []  # For the jobs that others have been preempted for.
 
     def run(self) -> Iterator[Start]:
+        if self._scheduler.preemptors:
+            yield from self._preemptors_first()
         beyond_soft: list[Entry] = []
         yield from self._by_priority(beyond_soft)
         if self._rehearsal:
@@ -114,6 +119,35 @@ class Pass:
             terms.memo.hopeless_at = self._capacity.epoch
         return booking
 
+    def _preemptors_first(self) -> Iterator[Start]:
+        """What has been freed for them goes to no other job."""
+        scheduler, now = self._scheduler, self._now
+        for line, count in list(scheduler.preemptors.items()):
+            waiting = 0
+            for _ in range(count if line in scheduler.contenders else 0):
+                if (job := line.nth(waiting) if line.size else None) is None:
+                    break
+                terms = (treatment := scheduler.contenders[line]).terms
+                if why_ineligible(scheduler, job, treatment, now) or self.excess(job, terms):
+                    break
+                allotments, excess = self._allot(job, terms)
+                if excess:
+                    break
+                if allotments and not waiting and not self._rehearsal:
+                    yield job, allotments
+                    self._started += 1
+                    scheduler.preemptors[line] -= 1
+                    continue
+                if (booking := self.plan.book(job, terms, now)) is None:
+                    break
+                if booking.start > now + IMMINENT_S:
+                    self.plan.cancel(booking)
+                    break
+                self.promised.append(booking)
+                waiting += 1
+        if self._started:
+            self.ranking = Ranking(scheduler, now, self._earlier if self._sticky else ())
+
     def _by_priority(self, beyond_soft: list[Entry]) -> Iterator[Start]:
         ranking = self.ranking
         while ranking and (self._capacity.open or self._rehearsal or self._sticky):
@@ -121,7 +155,7 @@ class Pass:
             job, treatment = entry.job, entry.treatment
             if why_ineligible(self._scheduler, job, treatment, self._now):
                 continue
-            if excess := self._excess(job, terms := treatment.terms):
+            if excess := self.excess(job, terms := treatment.terms):
                 beyond_soft += [entry] * (not excess.hard and not entry.position)
                 continue
             if not self._ward_settled and (overdue := self._secure_ward(entry)):
@@ -210,7 +244,7 @@ class Pass:
         if policy.backfill == "BESTFIT":
             self.ranking.largest_first()
 
-    def _excess(self, job: Job, terms: Terms, nodes: int = 0) -> Excess | None:
+    def excess(self, job: Job, terms: Terms, nodes: int = 0) -> Excess | None:
         """Booked jobs count too, or a later job could use up the limit that one of them needs."""
         if not terms.limits.running:
             return None
@@ -229,7 +263,7 @@ class Pass:
         for deadline, line in () if self._top_is_ward else self.ranking.deadlines(top):
             job, treatment = line.head, self.ranking.lines[line]
             terms, deadline = treatment.terms, max(self._now, deadline)
-            if terms.memo.hopeless_at == self._capacity.epoch or self._excess(job, terms):
+            if terms.memo.hopeless_at == self._capacity.epoch or self.excess(job, terms):
                 continue
             if why_ineligible(self._scheduler, job, treatment, self._now):
                 continue
@@ -293,9 +327,9 @@ class Pass:
                 allotments = self._memory.allot_now(terms)
             if not allotments and len(terms.pieces) > 1 and self._has_depth(terms):
                 allotments = plan.allot_as_booked(terms, self._earlier.get(job.number))
-        if allotments and self._excess(job, terms, len(allotments)):
+        if allotments and self.excess(job, terms, len(allotments)):
             allotments = plan.allot_on_fewest(terms, rooms) or allotments
-            excess = self._excess(job, terms, len(allotments))
+            excess = self.excess(job, terms, len(allotments))
         if ward:
             plan.add(ward)
         return allotments, excess

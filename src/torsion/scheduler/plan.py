@@ -4,7 +4,7 @@ A plan changes nothing but itself, so a pass and a forecast can each have their 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from heapq import heapify, heappop, heapreplace
 from math import inf
 from typing import NamedTuple
@@ -243,7 +243,7 @@ class Plan:
         best = None
         if before and before.terms is terms and before.start >= not_before:
             own = [room for room in rooms if room in before.spans]
-            if shares := self._fit_at(terms, own, before.start):
+            if shares := self.fit_at(terms, own, before.start):
                 best = before.start, shares
                 if self._scheduler.searched_lately(self.now, len(rooms)):
                     return best
@@ -259,7 +259,7 @@ class Plan:
         finds: dict[float, _Shares] = {}
 
         def fits(time: float) -> bool:
-            if shares := self._fit_at(terms, rooms, time):
+            if shares := self.fit_at(terms, rooms, time):
                 finds[time] = shares
             return bool(shares)
 
@@ -277,7 +277,7 @@ class Plan:
                 break
         return (min(finds), finds[min(finds)]) if finds else best
 
-    def _fit_at(self, terms: Terms, rooms: Collection[Room], time: float) -> _Shares | None:
+    def fit_at(self, terms: Terms, rooms: Collection[Room], time: float) -> _Shares | None:
         for name, count in terms.request.counted:
             if self._pool_free(self._scheduler.pools[name], terms, time) < count:
                 return None
@@ -291,6 +291,17 @@ class Plan:
             return _covers(free[room], slots, memory_bytes, gpus)
 
         return placement.amounts(terms.request, rooms, has)
+
+    def still_fits(self, terms: Terms, shares: _Shares, changed: Iterable[Room]) -> bool:
+        """Whether what `fit_at` found for now holds, after a change to these rooms alone."""
+        counted = dict(terms.request.counted)
+        for room in changed:
+            wanted = shares.get(room) if room.names else (counted.get(room.name, 0), 0, 0)
+            if wanted and any(wanted):
+                free = timeline.free_during(room, terms, self.booked.get(room, ()), self.now)
+                if not _covers(free, *wanted):
+                    return False
+        return True
 
 
 def _lane(room: Room, openings: Openings) -> _Lane:

@@ -63,6 +63,9 @@ class Scheduler:
         self.urgency = Urgency()
         self.site = Site(self.policy, server, queues, self.capacity.rooms, [])
         self.claims: dict[Claim, None] = {}
+        self.preemptible: dict[Claim, None] = {}
+        self.preemptors: dict[Line, int] = {}  # For how many of each line's jobs room is made.
+        self.vain_until = -inf  # No victims are looked for before then.
         self.changes = 0
         # What one pass leaves for the next.
         self.bookings: list[Booking] = []
@@ -177,14 +180,21 @@ class Scheduler:
 
     # Runs.
 
-    def begin(self, claim: Claim, shape: Shape, now: float) -> None:
-        """Before its job leaves the line."""
+    def begin(
+        self, claim: Claim, shape: Shape, now: float, ranks: Collection[int] | None = None
+    ) -> None:
+        """Before its job leaves the line. On all its nodes, unless some are gone."""
         self.catch_up(now)
         terms = self.treatment(shape).terms
         self.urgency.note_start(terms)
         terms.memo.bypassed, terms.memo.last_start = 0, now
         self.fairshare.change_rate(terms.ledgers, self._rate(terms), now, now)
-        self._hold(claim, terms, range(len(claim.allotments)), now)
+        self._hold(claim, terms, range(len(claim.allotments)) if ranks is None else ranks, now)
+
+    def keep(self, claim: Claim, ranks: Collection[int], now: float) -> None:
+        """For a run that has just been suspended."""
+        self._hold(claim, None, ranks, now)
+        self.capacity.epoch += 1
 
     def resume(self, claim: Claim, shape: Shape | None, ranks: Collection[int], now: float) -> None:
         """For a run that an earlier server began, and that still holds these of its nodes."""
@@ -204,8 +214,12 @@ class Scheduler:
     ) -> None:
         """Its job is done with it. `typical`: its runtime says something of later jobs'."""
         self.catch_up(now)
-        terms = claim.terms
-        assert terms is not None
+        if (terms := claim.terms) is None:
+            self._withdraw(claim)
+            claim.kept, self.changes = (), self.changes + 1
+            self._lay(claim, now)
+            self._drop_if_done(claim)
+            return
         self.fairshare.change_rate(terms.ledgers, -self._rate(terms), ended_at, now)
         if self.policy.fairshare.startswith("UTILIZED"):
             self.fairshare.charge(terms.ledgers, cpu_s, now)
@@ -225,6 +239,13 @@ class Scheduler:
         self._lay(claim, now)
         self.capacity.epoch += 1
 
+    def set_evicted(self, claim: Claim, evicted: bool, now: float) -> None:
+        """An evicted run is planned to have ended, like one that is over its time."""
+        self._withdraw(claim)
+        claim.evicted_at = now if evicted else inf
+        self._lay(claim, now)
+        self.capacity.epoch += 1
+
     def _hold(self, claim: Claim, terms: Terms | None, ranks: Iterable[int], now: float) -> None:
         held = [claim.allotments[rank] for rank in ranks]
         self.capacity.take(held)
@@ -241,11 +262,15 @@ class Scheduler:
         if held is None:
             held = [it for it in claim.allotments if rooms.get(it.node) in claim.spans]
         end = limit_end = start + (claim.walltime_s or FOREVER_S)
-        if not claim.walltime_s and self._is_endless(claim, now):
+        if claim.evicted_at < inf:
+            end = claim.evicted_at
+        elif claim.kept is not None or (not claim.walltime_s and self._is_endless(claim, now)):
             end = inf
         elif not claim.walltime_s and terms:
             self._open_ended[claim] = None
         claim.make_spans(held, end, rooms, self.pools)
+        if terms and terms.preemption:
+            self.preemptible[claim] = None
         if terms and terms.limits.scopes:
             claim.work = Work(terms, len(claim.allotments), limit_end)
             self.running.add(claim.work, 1)
@@ -254,6 +279,7 @@ class Scheduler:
 
     def _withdraw(self, claim: Claim) -> None:
         self._open_ended.pop(claim, None)
+        self.preemptible.pop(claim, None)
         for room, span in claim.spans.items():
             room.remove_run(span)
             self.capacity.note_gain(room, lasting=span.end == inf)
@@ -263,7 +289,7 @@ class Scheduler:
 
     def _drop_if_done(self, claim: Claim) -> None:
         if not claim.spans and not claim.terms:
-            del self.claims[claim]
+            self.claims.pop(claim, None)
 
     def _is_endless(self, claim: Claim, now: float) -> bool:
         """Keeping slots idle until a job ends that has no walltime is worth only so long a wait."""
@@ -323,6 +349,7 @@ class Scheduler:
         self._unrestricted = (
             (policy.allocation, policy.rejects_negative) == ("FIRSTAVAILABLE", False)
             and policy.reservation_policy != "HIGHEST"
+            and not policy.preempts
             and not any(room.reserved or room.restricts or room.rules.most_load for room in rooms)
         )
         self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()

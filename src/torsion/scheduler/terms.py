@@ -11,6 +11,7 @@ from torsion.model.settings import Queue, Server
 from torsion.scheduler import fairshare, limits
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.language import DEFAULT
+from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement import memory_by_chunk
 from torsion.scheduler.reservations import admits, matching
@@ -65,6 +66,10 @@ class Terms:
         self.backfills = "NOBF" not in flags
         self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
         self.always_books = "RESERVEALWAYS" in flags
+        if shape.stand_in and shape.stand_in.suspended:
+            self.books = self.always_books = True
+        queue = site.queues.get(shape.queue)
+        self._take_preemption(policy, queue)
         self.group, self.depth = policy.depth_of(self.qos)
         if shape.reservation:
             self.group = f"reservation {shape.reservation}"
@@ -82,21 +87,33 @@ class Terms:
         self.equivalents: float = max(
             [self.slots, *(site.slots * part / whole for part, whole in shares if whole)]
         )
-        self.limits = limits.applying(
-            self.holders, flags, policy, site.server, site.queues.get(shape.queue)
-        )
+        self.limits = limits.applying(self.holders, flags, policy, site.server, queue)
+        if shape.stand_in:
+            self.limits = self.limits._replace(idle=())
         self.reservations = frozenset(
             reservation.name
             for reservation in site.reservations
             if admits(reservation, self.holders, asked.walltime_s, shape.reservation)
         )
-        queue = site.queues.get(shape.queue)
         self.refusal = self._refusal(site)
         self.barred = (
             f"queue {queue.name} is stopped" if queue and not queue.started else self.refusal
         )
         self.is_particular = bool(shape.reservation or asked.single_user)  # About its company.
         self.memo = Memo()
+
+    def _take_preemption(self, policy: Policy, queue: Queue | None) -> None:
+        of_qos, of_queue = policy.of(self.holders[-1]), policy.of(self.holders[-2])
+        own = of_queue | of_qos
+        flags = (*of_qos.get("QFLAGS", ()), *of_queue.get("JOBFLAGS", ()))
+        self.preempts = "PREEMPTOR" in flags
+        # How it is preempted. Empty if it never is.
+        manner: str = own.get("PREEMPTPOLICY", policy.preemption)
+        self.preemption = NEAREST.get(manner, manner) if "PREEMPTEE" in flags else ""
+        self.safe_for_s: int = own.get("PREEMPTMINTIME", policy.safe_for_s)
+        # It never changes with time, so no two jobs can take turns to preempt each other.
+        from_qmgr = (queue and queue.priority) or 0
+        self.rank = (of_qos.get("PRIORITY", 0), of_queue.get("PRIORITY", from_qmgr))
 
     def _refusal(self, site: Site) -> str:
         """What it asks for and may not have."""

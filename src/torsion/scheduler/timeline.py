@@ -211,6 +211,8 @@ def _contested_steps(
 
     def count(span: Span, sign: int) -> None:
         nonlocal obstacles, jobs, own_jobs
+        if not span.slots:
+            return  # It is suspended.
         other = span.terms
         own = other is not None and other.user == user
         particular = among_own or (other is not None and other.request.single_user)

@@ -58,7 +58,7 @@ class Line:
             if position == self._first:
                 self.head, self.place = job, place
         if array := job.array:
-            size = len(array.ready())
+            size = len(array.fresh())
             size = max(1, size if array.limit is None else min(size, array.limit - array.running))
             self.size += size - self._arrays.get(place, 1)
             self._arrays[place] = size

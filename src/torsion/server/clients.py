@@ -13,7 +13,7 @@ from torsion.cluster import rights
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Person, Unknown
 from torsion.pbs import errors
-from torsion.server import describing, listing, surveying, tracing
+from torsion.server import awaiting, describing, listing, surveying, tracing
 from torsion.server.accounting import Accounting
 from torsion.server.callers import Callers, Origin
 from torsion.server.pipeline import Pipeline
@@ -21,6 +21,7 @@ from torsion.server.switchboard import End, Switchboard
 from torsion.store.interface import StoreError
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
+    Await,
     Change,
     Describe,
     Done,
@@ -108,7 +109,7 @@ class Clients:
         self._numbers = count()
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
-        self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait]] = {}
+        self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait | Await]] = {}
         self._bulk: asyncio.Queue[tuple[Client, Caller, Query]] = asyncio.Queue()
         self._lookups: set[asyncio.Task[None]] = set()
         # For requests that come without a Client.
@@ -271,7 +272,10 @@ class Clients:
                 asyncio.get_running_loop().call_soon(self._terminate)
                 reply = Done()
             else:
-                awaited, reply = listing.check_wait(engine, caller, request.job, time.time())
+                if isinstance(request, Await):
+                    awaited, reply = awaiting.check(engine, caller, request, time.time())
+                else:
+                    awaited, reply = listing.check_wait(engine, caller, request.job, time.time())
                 if not reply.complete:
                     self._waiting[client] = (awaited, caller, request)
                     return

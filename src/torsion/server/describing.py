@@ -3,12 +3,12 @@
 from collections import Counter
 
 from torsion import __version__
-from torsion.cluster import attributes, enrolment, obstacles, rights
+from torsion.cluster import attributes, enrolment, mechanisms, obstacles, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.management import find_node, find_queue
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.job import Job, JobState
-from torsion.model.settings import Node, Queue, Server
+from torsion.model.settings import NO_CRIU, Node, Queue, Server
 from torsion.pbs import errors, obsolete
 from torsion.pbs.ids import format_id, names_server
 from torsion.pbs.text import one_line
@@ -123,7 +123,7 @@ def _with_counts(
 
     by_state: Counter[str] = Counter()
     for (queue, state), count in counts.items():
-        by_state[state] += count * is_own(queue)
+        by_state["R" if state == "S" else state] += count * is_own(queue)
     state_count = "".join(f"{name}:{by_state[state]} " for state, name in _STATE_NAMES.items())
     values, settings = _settings(record)
     first = 1 + any(name == "Priority" for name, _ in values)
@@ -177,6 +177,7 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
     jobs = (
         f"{slot_list(run.allotments[rank].slots)}/{format_id(run.number, server, run.element)}"
         for run, rank in ((part.live.record, part.rank) for part in node.parts.values())
+        if not run.suspension
     )
     shown = {
         "state": _node_state(cluster, node),
@@ -189,11 +190,23 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
         "note": record.note,
         "gpus": str(record.gpu_count or ""),
         "containment": one_line(record.hardware.containment) if record.hardware else "",
+        "checkpointing": _checkpointing(cluster, record),
         "comment": obstacles.why_unwell(cluster, node)
         or "; ".join(one_line(why) for _, why in node.shunned.values()),
     }
     shown = dict(shown, **{name: text for name, text in values if name not in shown})
     return Description(record.name, [(key, text) for key, text in shown.items() if text], settings)
+
+
+def _checkpointing(cluster: Cluster, record: Node) -> str:
+    """Nothing, for the many nodes that have no criu at all."""
+    hardware = record.hardware
+    scripts = "site scripts" * all(mechanisms.scripts_of(cluster.server, record))
+    criu = ""
+    if hardware and hardware.no_criu != NO_CRIU and not record.submit_only:
+        whose = "CRIU for root's jobs alone" if hardware.criu_for_root else "no CRIU"
+        criu = f"{whose}: {one_line(hardware.no_criu)}" if hardware.no_criu else "CRIU"
+    return "; ".join(filter(None, (scripts, criu)))
 
 
 def _node_state(cluster: Cluster, node: LiveNode) -> str:

@@ -13,6 +13,8 @@ _LOG_WORDS = {
     Happening.STARTED: "Job run",
     Happening.ENDED: "Job ended",
     Happening.REQUEUED: "Job requeued",
+    Happening.CHECKPOINTED: "Job stopped",
+    Happening.RESTARTED: "Job restarts from",
     Happening.DELETED: "Job deleted",
     Happening.ABORTED: "Job aborted",
     Happening.NOTED: "Note",

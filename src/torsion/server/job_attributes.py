@@ -1,6 +1,6 @@
 """A job as TORQUE's attributes, in its order. Times are epoch seconds, for the client to format."""
 
-from torsion.cluster import dependencies
+from torsion.cluster import dependencies, restarts
 from torsion.cluster.state import Cluster
 from torsion.model.job import JobState, Spec, Staging
 from torsion.model.ranges import Ranges
@@ -24,7 +24,7 @@ def full_row(
     attributes: tuple[tuple[str, object], ...] = (
         ("Job_Name", view.name),
         ("Job_Owner", f"{spec.user}@{spec.submit_host}"),
-        *(resources_used(cluster, run) if run else ()),
+        *(_resources_used(cluster, view, run) if run or cluster.progress else ()),
         ("job_state", state_letter(view, pro=pro)),
         ("queue", shape.queue),
         ("server", server),
@@ -67,6 +67,7 @@ def full_row(
         ("slot_limit", job.array.limit if element is None and job.array else None),
         ("stime" if pro else "start_time", run and int(run.started_at)),
         ("Walltime.Remaining", run and _walltime_remaining(cluster, run)),
+        *(_checkpoint(cluster, view, run) if shape.checkpointing else ()),
         ("start_count", start_count(view) or None),
         ("fault_tolerant", shape.fault_tolerant),
         ("comp_time", outcome and int(outcome.at)),
@@ -118,15 +119,45 @@ def slot_list(slots: tuple[int, ...]) -> str:
 def elapsed_s(cluster: Cluster, run: Run) -> float:
     if run.outcome and run.usage:
         return run.usage.walltime_s
-    return max(0, (run.outcome.at if run.outcome else cluster.now.wall) - run.started_at)
+    return run.used_s(run.outcome.at if run.outcome else cluster.now.wall)
+
+
+def _resources_used(cluster: Cluster, view: View, run: Run | None) -> list[tuple[str, object]]:
+    if run:
+        return resources_used(cluster, run)
+    image = cluster.image_of(view.job.number, view.element)
+    return _usage_rows(image.usage, image.usage.walltime_s) if image else []
+
+
+def _checkpoint(cluster: Cluster, view: View, run: Run | None) -> list[tuple[str, object]]:
+    progress = cluster.progress_of(view.job.number, view.element)
+    image = cluster.image_of(view.job.number, view.element)
+    if run and run.outcome:
+        image = run.image or run.origin
+    status = progress.restart_status if progress else ""
+    if run and run.origin and run.session:
+        status = run.restart_status or restarts.RESTARTED
+    wanted = view.job.shape.checkpointing
+    return [
+        (
+            "checkpoint_dir",
+            one_line(image.folder if image else wanted.folder if wanted else b"") or None,
+        ),
+        ("checkpoint_name", image and image.name),
+        ("checkpoint_time", image and int(image.at)),
+        ("checkpoint_restart_status", status or None),
+    ]
 
 
 def resources_used(cluster: Cluster, run: Run) -> list[tuple[str, object]]:
-    usage = run.usage or Usage()
+    return _usage_rows(run.usage or Usage(), elapsed_s(cluster, run))
+
+
+def _usage_rows(usage: Usage, walltime_s: float) -> list[tuple[str, object]]:
     return [
         ("resources_used.cput", format_duration(usage.cpu_s)),
         ("resources_used.vmem", f"{usage.virtual_kb}kb"),
-        ("resources_used.walltime", format_duration(elapsed_s(cluster, run))),
+        ("resources_used.walltime", format_duration(walltime_s)),
         ("resources_used.mem", f"{usage.memory_kb}kb"),
         ("resources_used.energy_used", 0),
     ]
@@ -164,7 +195,7 @@ def _gpu_names(allotments: tuple[Allotment, ...]) -> list[str]:
 def _walltime_remaining(cluster: Cluster, run: Run) -> int | None:
     if not run.walltime_s or run.outcome:
         return None
-    return max(0, min(run.walltime_s, int(run.started_at + run.walltime_s - cluster.now.wall)))
+    return max(0, int(run.walltime_s - run.used_s(cluster.now.wall)))
 
 
 def _argument(word: bytes) -> str:

@@ -22,6 +22,7 @@ _STATES = {
     JobState.HELD: "Hold",
     JobState.WAITING: "Idle",
     JobState.RUNNING: "Running",
+    JobState.SUSPENDED: "Suspended",
     JobState.EXITING: "Running",
     JobState.COMPLETE: "Completed",
 }
@@ -55,7 +56,8 @@ class StatusRows:
         )
         job_id, prospect = cluster.job_id(job, view.element), Prospect(inf)
         if waits and (self._diagnosing or job.number in self._reserved):
-            prospect = prospects.prospect_of(self._forecast, job, view.element)
+            contender = cluster.contender(job, view.element)
+            prospect = prospects.prospect_of(self._forecast, contender, view.element)
         status = JobStatus(
             job_id.partition(".")[0],
             job_id,
@@ -78,7 +80,10 @@ class StatusRows:
             ended_at=view.outcome.at if view.outcome else None,
         )
         if run:
-            status.started_at, status.host = run.started_at, run.allotments[0].node
+            status.host = run.allotments[0].node
+            # As if it had never been interrupted, so that the time left comes out right.
+            idle = run.used_before_s and not run.outcome
+            status.started_at = now - run.used_s(now) if idle else run.started_at
             status.cpu_s = run.usage.cpu_s if run.usage else 0
         if self._diagnosing:
             status.diagnosis = self._diagnosis(view, treatment, waited_s, prospect, deferral)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torsion.cluster import reasons
+from torsion.cluster import jobs, reasons
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.ranges import Ranges
@@ -47,8 +47,7 @@ def view_element(
         return View(job, name, element, JobState.COMPLETE, None, outcome)
     if run.outcome:
         return View(job, name, element, JobState.COMPLETE, run, run.outcome)
-    state = JobState.RUNNING if run.phase is RunPhase.ACTIVE else JobState.EXITING
-    return View(job, name, element, state, run)
+    return View(job, name, element, jobs.state_in(run), run)
 
 
 def job_name(name: str, element: int | None) -> str:

@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import closing, suppress
 
-from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Tell, Tick
+from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
 from torsion.daemon import relics
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, release_memory
@@ -122,6 +122,8 @@ class _Server:
                 self._clients.answer(effect.client, effect.reply)
             elif isinstance(effect, Finished):
                 finished.add((effect.number, effect.whole))
+            elif isinstance(effect, Settled):
+                finished.add((effect.number, False))
             elif isinstance(effect, CloseLink):
                 if link := links.get(effect.link):
                     link.flush()

@@ -75,7 +75,7 @@ def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
             span.reservation.name if span.reservation else name, state, span.slots, span.start, end
         )
 
-    holds = [hold(span, "Running") for span in room.running]
+    holds = [hold(span, "Running") for span in room.running if span.slots]
     holds += (hold(span, "Idle") for span in forecast.reserved.booked.get(room, ()))
     holds += (hold(span, "") for span in room.reserved if _is_shown(cluster, span))
     return schedule.NodeStatus(

@@ -149,6 +149,8 @@ class Switchboard:
             return
         live = part.live
         elapsed_s = 0.0 if live.began_at is None else cluster.now.uptime - live.began_at
+        if live.record.used_before_s:
+            elapsed_s = live.record.used_s(cluster.now.wall)
         run_id = cluster.run_id(live.record)
         message = CallRun(ticket, run_id, request.session, request.terminal, elapsed_s)
         self._ring_host(call, part.node.record.name, message)

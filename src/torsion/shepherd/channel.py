@@ -68,6 +68,7 @@ class Channel:
         # A shepherd that has outlived one pbs_mom may be of an older version than the next.
         self.was_orphaned = False
         self.amended_walltime_s: int | None = None
+        self.standing: dict[str, tuple[object, ...]] = {}
 
     def open(self, connection: _socket.socket, send_within_s: float) -> None:
         connection.settimeout(send_within_s)
@@ -85,6 +86,11 @@ class Channel:
         """To pbs_mom, and to each later one: only the shepherd knows which limit holds."""
         self.amended_walltime_s = walltime_s
         self.send(orders.AMEND, walltime_s)
+
+    def stand(self, kind: str, *fields: object) -> None:
+        """Likewise, until the next message of its kind."""
+        self.standing[kind] = fields
+        self.send(kind, *fields)
 
     def read(self) -> None:
         try:
@@ -127,3 +133,5 @@ class MomChannel(Channel):
             self.open(unix.connect(self._path, timeout_s), _SEND_WITHIN_S)
             run_name = self.journal_path and os.path.basename(self.journal_path)
             self.send(orders.ATTACH, journal.VERSION, run_name, self.amended_walltime_s)
+            for kind, fields in self.standing.items():
+                self.send(kind, *fields)

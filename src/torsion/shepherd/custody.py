@@ -16,9 +16,8 @@ from torsion.shepherd.guarding import Guard
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import JournalLedger
 from torsion.shepherd.orders import End, Remarks, Task, Template
-from torsion.shepherd.spares import SpareFile, SpareFolder, remove_file
+from torsion.shepherd.spares import SpareFile, SpareFolder, make_folders, remove_file
 from torsion.shepherd.tending import Tending
-from torsion.wire.packing import unpack
 
 # So that a user has no process on a node for long after their last job there.
 _DISMISS_AFTER_S = 2.0
@@ -52,7 +51,7 @@ class Custody:
             elif kind == orders.LOGIN:
                 self._login, self._cached = fields[0], login.Changes.decode(fields[0])
             elif kind == orders.RUN and template:
-                task = Task(*unpack(fields[0]))
+                task = orders.read_task(fields[0])
                 end = self._run(template, task, fields[0])
                 # What a prologue leaves behind must not be taken for the next job's.
                 reusable = self._clean and not channel.was_orphaned and not self._has_strays(task)
@@ -63,6 +62,7 @@ class Custody:
 
     def _run(self, template: Template, task: Task, packed_task: bytes) -> End:
         self._channel.journal_path, self._channel.amended_walltime_s = task.journal, None
+        self._channel.standing.clear()
         try:
             writer = journal.Writer(task.journal)
         except OSError as error:
@@ -112,6 +112,8 @@ class Custody:
             owner = template.uid if template.account is None and os.geteuid() == 0 else -1
             files.append((b"script", task.script_path, template.script, 0o700, owner))
         for label, path, content, mode, owner in files:
+            if task.origin:  # The node that took its image may have its home elsewhere.
+                make_folders(os.path.dirname(path))
             cleanup.callback(remove_file, path)
             if label not in self._spare_files:
                 self._spare_files[label] = SpareFile(label)

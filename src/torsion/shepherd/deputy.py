@@ -20,12 +20,12 @@ from torsion.pbs.text import describe_error
 from torsion.shepherd import identity, login, orders, processes
 from torsion.shepherd.cgroups import Cgroup, Layout
 from torsion.shepherd.channel import Channel, Waiter, close_all_but
+from torsion.shepherd.checkpoint import enclosure
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import Board
-from torsion.shepherd.orders import Remarks, Task, Template
+from torsion.shepherd.orders import Remarks, Template
 from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.tending import Tending
-from torsion.wire.packing import unpack
 
 # A change to the user's groups or limits reaches new jobs within this.
 _SERVE_FOR_S = 30.0
@@ -48,7 +48,8 @@ class Deputy:
         self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
         self.cpu_s = 0.0  # Of the cgroup, when its last run ended.
         ours, theirs = _socket.socketpair()
-        self.pid = os.fork()
+        self.enclosed = template.enclosed and contained
+        self.pid = enclosure.fork() if self.enclosed else os.fork()
         if self.pid == 0:
             _be_deputy(theirs, template, self.board, self.cgroup)
         theirs.close()
@@ -58,7 +59,7 @@ class Deputy:
 
     def suits(self, template: Template) -> bool:
         wanted = (template.user, template.uid, template.group, template.cgroups)
-        if wanted != self._for or self.fault():
+        if wanted != self._for or template.enclosed or self.fault():
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
             return False
@@ -82,6 +83,10 @@ class Deputy:
             self._login = login_changes
             self.channel.send(orders.LOGIN, login_changes)
         self.channel.send(kind, *fields)
+
+    def outer_pid(self, pid: int) -> int:
+        """Of one of its children."""
+        return enclosure.outer_pid(self.pid, pid) if self.enclosed and pid else pid
 
     def kill(self) -> None:
         """The caller reaps it, with whatever else it leaves."""
@@ -127,6 +132,8 @@ def _be_deputy(
 
 
 def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
+    if os.getpid() == 1:
+        enclosure.furnish()
     processes.set_expendable(True)
     if cgroup:
         cgroup.enter()
@@ -155,7 +162,7 @@ def _serve(
         elif kind == orders.LOGIN:
             cached = login.Changes.decode(fields[0])
         elif kind in (orders.RUN, orders.SALVAGE):
-            task, remarks = Task(*unpack(fields[0])), Remarks(*fields[1])
+            task, remarks = orders.read_task(fields[0]), Remarks(*fields[1])
             if not pinned:
                 processes.pin(task.cpus)
             tending = Tending(channel, template, task, account, board, spare)

@@ -15,6 +15,11 @@ _STRAGGLERS_FINISH_WITHIN_S = 0.2
 UNKILLABLE_AFTER_S = 30.0
 
 
+def members() -> list[processes.Process]:
+    """Parents first."""
+    return processes.Family(processes.everyone()).descendants(os.getpid())
+
+
 class Flock:
     def __init__(self, pause: Callable[[float], None]) -> None:
         self._pause = pause
@@ -50,7 +55,7 @@ class Flock:
 
     def deliver(self, number: int, keepers: list[int]) -> None:
         """Once to each of the job's own processes, parents first."""
-        for process in processes.Family(processes.everyone()).descendants(os.getpid()):
+        for process in members():
             if process.pid not in keepers and process.name not in processes.TASK_COMMANDS:
                 with suppress(OSError):
                     processes.send(process, number)
@@ -66,6 +71,9 @@ class Flock:
         if self.leader_status is not None:
             self.stragglers += signalled
         self._wait_until(kill_at)
+        self.kill()
+
+    def kill(self) -> None:
         give_up_at = boot_clock() + UNKILLABLE_AFTER_S
         interval_s = 0.01
         while not self.empty and boot_clock() < give_up_at:
@@ -84,7 +92,7 @@ class Flock:
             self._wait_until(boot_clock() + _GROUP_DIES_WITHIN_S)
         if self.empty:
             return 0
-        found = processes.Family(processes.everyone()).descendants(os.getpid())
+        found = members()
         for process in found:
             if process.group != group:
                 for number in numbers:

@@ -12,6 +12,7 @@ from torsion.pbs.units import format_size
 from torsion.shepherd import hooks, journal, ledgers, orders
 from torsion.shepherd.cgroups import Cgroup
 from torsion.shepherd.channel import Channel
+from torsion.shepherd.checkpoint.saver import Saver
 from torsion.shepherd.deputy import Deputy
 from torsion.shepherd.flock import Flock
 from torsion.shepherd.journal import boot_clock
@@ -57,6 +58,10 @@ class Guard:
         self._concluded: End | None = None
         self._notes: list[str] = []
         self._precancel_remarks = Remarks()
+        self._session = 0  # As the node sees it. An enclosed deputy has pids of its own.
+        self._saver = None
+        if template.method and not template.rank:
+            self._saver = Saver(mom, template, task, writer, self._pause, lambda: self._stop_order)
 
     def run(self, packed_task: bytes, login_changes: bytes | None) -> End:
         try:
@@ -133,13 +138,16 @@ class Guard:
             if fault == "killed" or now - stopped_since > _STOPPED_GRACE_S:
                 return self._take_over(deputy, f"its shepherd was {fault}")
             # An order that has just come may extend the walltime.
-            if now >= self._deadline(board) and not self._inbox:
+            if now >= self._deadline(board) and not self._has_amendment():
                 limit_s = self._template.setup_limit_s
                 return self._take_over(
                     deputy, f"it was stuck for {limit_s} s; is a file system hung?"
                 )
             if self._template.memory_bytes and not self._verdict and board.stage != ledgers.ENDING:
                 self._give_verdict(deputy, self._out_of_memory(deputy))
+
+    def _has_amendment(self) -> bool:
+        return any(message[0] == orders.AMEND for message in self._inbox)
 
     def _deadline(self, board: ledgers.Board) -> float:
         if board.stage == ledgers.ENDING or self._concluded:
@@ -167,13 +175,22 @@ class Guard:
         if deputy and deputy.cgroup and self._looks % 2:
             self._peak_bytes = max(self._peak_bytes, deputy.cgroup.memory_bytes())
         if self._looks % _REPORT_EVERY_LOOKS == 3:
-            began_at = min(now, deputy.board.began_at) if deputy and self._handed_over else now
-            self._mom.send(orders.USAGE, self._measured((now - began_at, 0.0, 0, 0)))
+            used_s = deputy.board.used_s(now) if deputy and self._handed_over else 0.0
+            self._mom.send(orders.USAGE, self._measured((used_s, 0.0, 0, 0)))
 
     def _pass_orders_on(self, deputy: Deputy) -> None:
+        saver, later = self._saver, []
         while self._inbox:
-            kind, *fields = self._inbox.pop(0)
+            kind, *fields = message = self._inbox.pop(0)
             if kind in (orders.CALL, orders.SIGNAL):
+                deputy.channel.send(kind, *fields)
+            elif kind == orders.CHECKPOINT and saver:
+                saver.want(*fields)
+            elif kind == orders.PAUSE and saver and saver.busy:
+                later = [message]
+            elif kind == orders.PAUSE:
+                if deputy.cgroup and not fields[0] % 2:
+                    deputy.cgroup.pin(fields[1])
                 deputy.channel.send(kind, *fields)
             elif kind == orders.AMEND:
                 self._task = self._task._replace(walltime_s=fields[0])
@@ -183,9 +200,12 @@ class Guard:
                 self._mom.confirm_walltime(fields[0])
             elif kind == orders.GO and not self._went and boot_clock() <= fields[0]:
                 self._go(deputy)
+        self._inbox += later
+        if saver and not self._stop_order:
+            saver.prompt(deputy)
         if self._stop_order and not self._verdict and not self._concluded:
             if deputy.board.stage == ledgers.RUNNING and not self._stop_order.note:
-                end = End(orders.FINISHED, "", exit_status.DELETED, session=deputy.board.leader)
+                end = End(orders.FINISHED, "", exit_status.DELETED, session=self._leader(deputy))
                 _, self._precancel_remarks = self._hooks.run_as_daemon(hooks.PRECANCEL, end)
             self._give_verdict(deputy, self._stop_order)
 
@@ -209,12 +229,27 @@ class Guard:
         if kind == orders.CONCLUDED:
             deputy.channel.send(orders.FINISH, *self._conclude(deputy, End(*fields[0])))
             return
+        if kind in (orders.POSE, orders.RESTORE, orders.LEAVE):
+            if self._saver:
+                self._saver.take_cue(deputy, kind, fields)
+                self._amended_at = boot_clock()  # The deputy gets its turn to act on a deadline.
+            return
+        if kind == orders.PAUSE:
+            self._mom.stand(kind, *fields)
+            return
+        if kind == orders.BEGAN:
+            fields[0] = self._session = deputy.outer_pid(fields[0])
         with suppress(OSError):
             if kind == orders.PREPARED:
                 self._journal.add(journal.PREPARED, True)
             elif kind == orders.BEGAN:
                 self._journal.add(journal.SPAWNED, (fields[0], boot_clock()))
         self._mom.send(kind, *fields)
+
+    def _leader(self, deputy: Deputy) -> int:
+        if not deputy.enclosed:
+            return deputy.board.leader
+        return self._session or deputy.outer_pid(deputy.board.leader)
 
     def _conclude(self, deputy: Deputy, end: End, *, last: bool = False) -> Remarks:
         """Settles the exit status, and runs the epilogue. `last`: nothing else is left to do."""
@@ -224,6 +259,8 @@ class Guard:
             end = end._replace(ending=orders.FINISHED, exit_status=killed.exit_status)
             self._notes.append(killed.note)
             told = f"=>> PBS: {killed.note}\n".encode()
+        if deputy.enclosed and end.session:
+            end = end._replace(session=self._leader(deputy))
         self._concluded = end = end._replace(usage=end.usage and self._measured(end.usage))
         if not last:
             with suppress(OSError):
@@ -243,6 +280,7 @@ class Guard:
         deputy.cpu_s = self._cpu_s or deputy.cpu_s
         # After the kernel has killed for memory, a fresh cgroup starts from a clean count.
         reusable = reusable and not self._ran_out and end.ending == orders.FINISHED
+        reusable = reusable and not deputy.enclosed
         if not reusable:
             self._dismiss()
         return self._concluded._replace(note=end.note).noting(*self._notes)
@@ -250,21 +288,25 @@ class Guard:
     def _take_over(self, deputy: Deputy, trouble: str) -> End:
         board, task, now = deputy.board, self._task, boot_clock()
         verdict = self._verdict or self._out_of_memory(deputy)
-        if not verdict and task.walltime_s and now - board.began_at >= task.walltime_s:
-            verdict = walltime_verdict(task, now - board.began_at)
+        if not verdict and task.walltime_s and board.used_s(now) >= task.walltime_s:
+            verdict = walltime_verdict(task, board.used_s(now))
         deputy.kill()
         flock = Flock(self._pause)
         flock.look_for_more()
         flock.clear(verdict.kill_delay_s if verdict else 0)
         self._notes.append("" if flock.empty else "some of its processes could not be killed")
-        usage = (boot_clock() - min(board.began_at, now), flock.cpu_s, 0, 0)
+        usage = (board.used_s(boot_clock()), flock.cpu_s, 0, 0)
         end = End(orders.LOST, trouble, exit_status.LOST, time.time(), board.leader, usage)
+        restored = self._saver and self._saver.restored
         if self._concluded:
             end = self._concluded.noting(f"its files may be incomplete: {trouble}")
+        elif image := self._saver and self._saver.final_image:
+            end = end._replace(ending=orders.CHECKPOINTED, note="", exit_status=0)
+            self._task = task._replace(origin=image, staged={})
         elif board.stage == ledgers.ENDING:
             note = verdict.note if verdict else ""
             end = end._replace(ending=orders.FINISHED, note=note, exit_status=board.status)
-        elif board.stage == ledgers.SETTING_UP and not (verdict and verdict.note):
+        elif board.stage == ledgers.SETTING_UP and not restored and not (verdict and verdict.note):
             end = End(orders.NEVER_BEGAN, trouble)
         elif verdict:
             end = end._replace(ending=orders.FINISHED, note=verdict.note)
@@ -272,7 +314,9 @@ class Guard:
         remarks = Remarks() if self._concluded else self._conclude(deputy, end)
         assert self._concluded is not None
         self._dismiss()
-        if end.note:
+        if end.ending == orders.CHECKPOINTED:
+            remarks = Remarks()
+        elif end.note:
             remarks = remarks._replace(error=f"=>> PBS: {end.note}\n".encode() + remarks.error)
         self._notes.append(self._salvage(remarks, began=board.stage != ledgers.SETTING_UP))
         return self._concluded._replace(note=end.note).noting(*self._notes)

@@ -69,7 +69,12 @@ class Hooks:
             name = f"job's {role} {one_line(path)}"
         try:
             pid = pooled(
-                Launch(path, [path, *self._arguments(end)], self._variables(), (0, *streams))
+                Launch(
+                    path,
+                    [path, *self._arguments(end)],
+                    variables(self._template, self._task),
+                    (0, *streams),
+                )
             )
         except OSError as error:
             return Outcome(None, f"the {name} cannot be run: {error.strerror}")
@@ -104,10 +109,10 @@ class Hooks:
         return outcome, Remarks(texts[0], texts[1])
 
     def _arguments(self, end: End | None) -> list[bytes]:
-        variables, account = self._task.variables, self._account
+        own, account = self._task.variables, self._account
         resources, queue, charged = self._template.hook_facts
         names = (os.fsencode(account.user), os.fsencode(account.group))
-        first = [variables[b"PBS_JOBID"], *names, variables[b"PBS_JOBNAME"]]
+        first = [own[b"PBS_JOBID"], *names, own[b"PBS_JOBNAME"]]
         if end is None:
             return [*first, resources, queue, charged, self._task.script_path]
         walltime_s, cpu_s, memory_kb, virtual_kb = end.usage or (0, 0, 0, 0)
@@ -118,14 +123,14 @@ class Hooks:
         last = [queue, charged, b"%d" % end.exit_status, self._task.script_path]
         return [*first, b"%d" % end.session, resources, used.encode(), *last]
 
-    def _variables(self) -> dict[bytes, bytes]:
-        """Of what the user submitted, only the working directory reaches a script that is root."""
-        template = self._template
-        known = dict(os.environb) | template.final_variables | self._task.variables
-        known[b"PBS_O_WORKDIR"] = template.variables.get(b"PBS_O_WORKDIR", b"")
-        variables = {name: known[name] for name in _PASSED_ON if name in known}
-        resources = dict(pair.partition(b"=")[::2] for pair in template.hook_facts[0].split(b","))
-        return variables | {b"PATH": _PATH, b"PBS_RESOURCE_NODES": resources.get(b"nodes", b"")}
+
+def variables(template: Template, task: Task) -> dict[bytes, bytes]:
+    """Of what the user submitted, only the working directory reaches a script that is root."""
+    known = dict(os.environb) | template.final_variables | task.variables
+    known[b"PBS_O_WORKDIR"] = template.variables.get(b"PBS_O_WORKDIR", b"")
+    passed = {name: known[name] for name in _PASSED_ON if name in known}
+    resources = dict(pair.partition(b"=")[::2] for pair in template.hook_facts[0].split(b","))
+    return passed | {b"PATH": _PATH, b"PBS_RESOURCE_NODES": resources.get(b"nodes", b"")}
 
 
 def _unnamed_file(path: bytes) -> BinaryIO:

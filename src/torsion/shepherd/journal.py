@@ -1,7 +1,8 @@
 """A run's journal: one small file, which pbs_mom creates and the shepherd adds to.
 
-It is never synced. What a crashed process wrote survives in the page cache, and after a crash of
-the machine the boot in the file's name shows that a missing record proves nothing.
+It is synced only when a job stops at a checkpoint. What a crashed process wrote survives in the
+page cache, and after a crash of the machine the boot in the file's name shows that a missing record
+proves nothing.
 
 Each record is a frame that holds [kind, fields]. A reader skips kinds that it does not know, so
 shepherds and pbs_mom may be of different versions.
@@ -19,6 +20,7 @@ CLAIM = "claim"  # By pbs_mom, before the shepherd hears of the run.
 PREPARED = "prepared"
 BEGAN = "began"  # Before anything of the user's can run.
 SPAWNED = "spawned"
+IMAGE = "image"
 CONCLUDED = "concluded"  # The script is over, and its files may still be on their way.
 ENDED = "ended"  # When nothing of the run is left.
 
@@ -61,12 +63,25 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
+def sync_folder(path: bytes) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class Writer:
     def __init__(self, path: bytes) -> None:
+        self._path = path
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def add(self, kind: str, fields: object) -> None:
         write_all(self._descriptor, frame(pack([kind, fields])))
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+        sync_folder(os.path.dirname(self._path))
 
     def close(self) -> None:
         os.close(self._descriptor)

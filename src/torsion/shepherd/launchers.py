@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from torsion.shepherd import processes
+
 # Resource, soft limit and hard limit.
 Limit = tuple[int, int, int]
 
@@ -26,6 +28,7 @@ class Launch(NamedTuple):
     limits: tuple[Limit, ...] = ()
     terminal: bool = False  # Its standard input is to be its controlling terminal.
     niceness: int = 0
+    adopts: bool = False  # Its orphans stay beneath it, where CRIU finds them.
 
 
 # Returns the pid once the program is running, and raises OSError if it could not be started.
@@ -46,7 +49,7 @@ def launcher_for(launch: Launch) -> Launcher:
     for kind, _, hard in launch.limits:
         if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
             return one_shot
-    return one_shot if launch.terminal or launch.niceness else pooled
+    return one_shot if launch.terminal or launch.niceness or launch.adopts else pooled
 
 
 def pooled(launch: Launch) -> int:
@@ -93,6 +96,8 @@ def _become(launch: Launch, failures: int) -> NoReturn:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         if launch.niceness:
             _give_way(launch.niceness)
+        if launch.adopts:
+            processes.adopt_orphans()
         _set_limits(launch)
         os.execve(launch.program, launch.arguments, launch.variables)
     except Exception as error:

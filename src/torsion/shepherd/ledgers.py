@@ -9,7 +9,7 @@ from torsion.shepherd import journal
 from torsion.shepherd.journal import boot_clock
 
 SETTING_UP, RUNNING, ENDING = range(3)
-_STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS = range(5)
+_STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS, _USED = range(6)
 
 
 class Ledger(Protocol):
@@ -17,6 +17,9 @@ class Ledger(Protocol):
         """Before anything of the user's can run. `at` is when the walltime starts."""
 
     def spawned(self, pid: int) -> None: ...
+
+    def set_clock(self, began_at: float, used_s: float) -> None:
+        """When it is suspended or resumed. `began_at` is infinite while it is suspended."""
 
     def ending(self, status: int) -> None:
         """The exit status is settled, and the processes are about to be killed."""
@@ -37,6 +40,9 @@ class JournalLedger:
         with suppress(OSError):
             self._writer.add(journal.SPAWNED, (pid, boot_clock()))
 
+    def set_clock(self, began_at: float, used_s: float) -> None:
+        """pbs_mom is told instead."""
+
     def ending(self, status: int) -> None:
         """The end itself is journalled within moments."""
 
@@ -53,6 +59,7 @@ class Board:
 
     def reset(self, lease_s: float) -> None:
         self._cells[_STAGE], self._cells[_BEGAN_AT], self._cells[_LEADER] = SETTING_UP, math.inf, 0
+        self._cells[_USED] = 0
         self.expect_word_within(lease_s)
 
     def begin(self, at: float) -> None:
@@ -60,6 +67,12 @@ class Board:
 
     def spawned(self, pid: int) -> None:
         self._cells[_LEADER] = pid
+
+    def set_clock(self, began_at: float, used_s: float) -> None:
+        self._cells[_USED], self._cells[_BEGAN_AT] = used_s, began_at
+
+    def used_s(self, now: float) -> float:
+        return max(self._cells[_USED], now - self.began_at)
 
     def ending(self, status: int) -> None:
         self._cells[_STATUS], self._cells[_STAGE] = status, ENDING

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torsion.model.account import Account
+from torsion.wire.packing import unpack
 
 # Downwards. A template, and a login's changes, hold until the next ones.
 TEMPLATE = "template"
@@ -13,9 +14,16 @@ CALL = "call"
 STOP = "stop"
 SIGNAL = "signal"
 AMEND = "amend"  # A new walltime. Also upwards, once it holds.
+PAUSE = "pause"  # Suspend or resume. Also upwards, once it holds.
+CHECKPOINT = "checkpoint"  # Also upwards, as the answer.
 # To a deputy alone.
 FINISH = "finish"
 SALVAGE = "salvage"
+# Between a shepherd and its deputy. Each is answered with the same kind, except the last.
+POSE = "pose"  # A checkpoint begins. If the script ends now, that is not the end of the job.
+LEAVE = "leave"  # Have the job's processes exit.
+RESTORE = "restore"  # This one begins with the deputy.
+SAVED = "saved"
 # Upwards.
 ATTACH = "attach"
 PREPARED = "prepared"
@@ -30,7 +38,49 @@ CONCLUDED = "concluded"
 
 NO_LOGIN, REAL_LOGIN, CACHED_LOGIN = range(3)
 # As in torsion.model.run.Ending.
-FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME = range(5)
+FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME, CHECKPOINTED, UNRESTORED, UNSEEN = range(8)
+# As in torsion.model.request.Mechanism.
+CRIU, OWN_SIGNAL, SCRIPTS = "criu", "signal", "scripts"
+
+
+class Method(NamedTuple):
+    """How a job is checkpointed on this node."""
+
+    mechanism: str
+    signal: int
+    depth: int
+    base: bytes  # The job's `dir=`, or empty.
+    default_base: bytes
+    limit_s: int
+    programs: list[bytes]  # criu and its action script, or the site's two scripts.
+
+
+class Image(NamedTuple):
+    """Laid out as torsion.model.run.Image."""
+
+    mechanism: str
+    user: str
+    base: bytes
+    folder: bytes
+    name: str
+    digest: bytes
+    at: float
+    usage: tuple[float, float, int, int]
+    node: str
+    session: int
+    start_count: int
+    final: bool
+    paths: tuple[bytes, bytes, bytes, bytes]
+    outputs: dict[str, tuple[bytes, int]]
+    in_place: bool = False
+
+
+class Holdings(NamedTuple):
+    """What only a deputy knows of its run."""
+
+    leader: int
+    tmpdir: bytes
+    outputs: dict[str, bytes]  # Empty for one that is spooled.
 
 
 class Template(NamedTuple):
@@ -63,6 +113,12 @@ class Template(NamedTuple):
     niceness: int
     forwards_x11: bool
     caveat: str  # What the job asked for and cannot have here.
+    method: Method | None
+    warning: tuple[int, int] | None  # A signal, and how long before the walltime it comes.
+
+    @property
+    def enclosed(self) -> bool:
+        return self.method is not None and self.method.mechanism == CRIU
 
 
 class Task(NamedTuple):
@@ -83,6 +139,12 @@ class Task(NamedTuple):
     walltime_s: int
     kill_delay_s: int
     start_count: int
+    origin: Image | None  # What it restarts from.
+    scratch: bytes  # A folder to make for an image's parts.
+
+    @property
+    def used_before_s(self) -> float:
+        return self.origin.usage[0] if self.origin else 0.0
 
 
 class Call(NamedTuple):
@@ -123,4 +185,12 @@ class End(NamedTuple):
 
 def read_template(fields: list[Any]) -> Template:
     template = Template(*fields)
-    return template._replace(account=template.account and Account(*template.account))
+    account, method = template.account, template.method
+    return template._replace(
+        account=account and Account(*account), method=method and Method(*method)
+    )
+
+
+def read_task(packed: bytes) -> Task:
+    task = Task(*unpack(packed))
+    return task._replace(origin=Image(*task.origin)) if task.origin else task

@@ -1,16 +1,14 @@
 """A run's output and error, from their opening to their delivery."""
 
 import os
-from contextlib import suppress
 
-from torsion.pbs.streams import ERROR, OUTPUT
+from torsion.pbs.streams import ERROR, OUTPUT, SPOOL_SUFFIXES
 from torsion.pbs.text import one_line
 from torsion.shepherd import streams
 from torsion.shepherd.orders import Task, Template
 from torsion.shepherd.shipping import Shipping
+from torsion.shepherd.spares import remove_file
 from torsion.shepherd.streams import Stream
-
-SPOOL_SUFFIXES = {OUTPUT: b".OU", ERROR: b".ER"}
 
 
 class Outputs:
@@ -21,6 +19,7 @@ class Outputs:
         self._task = task
         self._shipping = shipping
         self._streams: dict[str, Stream] = {}
+        self.keeps_spool = False  # Even when it has been delivered.
 
     @property
     def output(self) -> Stream:
@@ -46,6 +45,18 @@ class Outputs:
                 shared.add(place)
             self._streams[key] = Stream.open(here, self._spool_path(key), task.start_count)
         return shared
+
+    def resume(self, saved: dict[str, tuple[bytes, int]]) -> None:
+        self.close()
+        for key, (path, _) in saved.items():
+            self._streams[key] = Stream.resume(path, self._spool_path(key))
+
+    def paths(self) -> dict[str, bytes]:
+        return {key: stream.path for key, stream in self._streams.items() if key}
+
+    def remove_spool(self) -> None:
+        for key in SPOOL_SUFFIXES:
+            remove_file(self._spool_path(key))
 
     def reopen(self) -> None:
         for key, (_, path, here) in self._task.streams.items():
@@ -74,8 +85,8 @@ class Outputs:
     def _settle(self, key: str, failure: str) -> str:
         path, spool_path = one_line(self._task.streams[key][1]), self._spool_path(key)
         if not failure:
-            with suppress(OSError):
-                os.unlink(spool_path)
+            if not self.keeps_spool:
+                remove_file(spool_path)
             return ""
         kept = f"on {self._node}, the output is in {one_line(spool_path)}"
         return f"cannot write {path} ({failure.removeprefix(f'{path}: ')}); {kept}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-DEPUTY_NAME, KEEPER_NAME = b"pbs_deputy", b"pbs_keeper"
+DEPUTY_NAME, KEEPER_NAME, CLERK_NAME = b"pbs_deputy", b"pbs_keeper", b"pbs_clerk"
 # They pass their own signals on to their tasks.
 TASK_COMMANDS = (b"pbsdsh", b"pbs_tmrsh")
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -76,6 +76,13 @@ def find(pid: int, start_ticks: int) -> Process | None:
     return process if process and process.start_ticks == start_ticks and not process.dead else None
 
 
+def status(pid: int) -> dict[bytes, list[bytes]]:
+    """The words of each line of its status file. Empty if it has gone."""
+    with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/status", "rb") as file:
+        return {name: rest.split() for name, _, rest in (line.partition(b":") for line in file)}
+    return {}
+
+
 def everyone() -> Iterator[Process]:
     for name in os.listdir("/proc"):
         if name.isdigit() and (process := read(int(name))):
@@ -125,9 +132,13 @@ def rename(name: bytes) -> None:
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
 
 
-def become_subreaper(name: bytes) -> None:
+def adopt_orphans() -> None:
     if _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def become_subreaper(name: bytes) -> None:
+    adopt_orphans()
     rename(name)
 
 
@@ -157,3 +168,9 @@ def pin(cpus: list[int]) -> None:
         _pinned_to = cpus
         with suppress(OSError):
             os.sched_setaffinity(0, cpus or _ALL_CPUS)
+
+
+def move(process: Process, cpus: list[int]) -> None:
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            os.sched_setaffinity(int(thread), cpus)

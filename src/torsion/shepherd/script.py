@@ -34,6 +34,14 @@ def starting_variables(template: Template, account: Account) -> dict[bytes, byte
     return template.variables | own
 
 
+def site_arguments(
+    session: int, task: Task, account: Account, folder: bytes, name: str
+) -> list[bytes]:
+    """Those that TORQUE gives both its checkpoint script and its restart script."""
+    names = map(os.fsencode, (account.user, account.group))
+    return [b"%d" % session, task.variables[b"PBS_JOBID"], *names, folder, name.encode()]
+
+
 class Script:
     def __init__(
         self,
@@ -46,6 +54,7 @@ class Script:
     ) -> None:
         self._template = template
         self._task = task
+        self._account = account
         self._watch = watch
         self._outputs = outputs
         self._tell_user = tell_user
@@ -65,6 +74,11 @@ class Script:
         self._watch.verdict = self._watch.verdict or self._watch.stop_order
         if not self._watch.verdict:
             self._start(changes)
+
+    def adopt(self, pid: int) -> None:
+        """One that has been restored."""
+        self.began = True
+        self._watch.follow(pid, is_script=True)
 
     def _enter_start_dir(self) -> bytes:
         folder = self._template.start_dir or self._variables[b"HOME"]
@@ -132,13 +146,15 @@ class Script:
         streams = (output if template.interactive else 0, output, error)
         if not task.script_path:
             arguments = [shell]
+        if (image := task.origin) and template.method and image.mechanism == orders.SCRIPTS:
+            facts = site_arguments(image.session, task, self._account, image.folder, image.name)
+            arguments = [template.method.programs[1], *facts]
         if changes.umask is not None:
             os.umask(changes.umask)
         limits = tightened(changes.limits, template.limits)
         terminal, niceness = template.interactive, template.niceness
-        self._launch(
-            Launch(arguments[0], arguments, variables, streams, limits, terminal, niceness)
-        )
+        launch = Launch(arguments[0], arguments, variables, streams, limits, terminal, niceness)
+        self._launch(launch._replace(adopts=True) if template.enclosed else launch)
         os.umask(template.umask)
 
     def _follow_cd(self, start_dir: bytes, after_login: bytes) -> bytes:

@@ -107,3 +107,11 @@ def _write(path: bytes, content: bytes, mode: int, owner: int) -> None:
 def remove_file(path: bytes) -> None:
     with suppress(OSError):
         os.unlink(path)
+
+
+def make_folders(path: bytes) -> None:
+    """Any that are missing, so that every user can pass through them."""
+    if not os.path.isdir(path):
+        make_folders(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        os.chmod(path, 0o711)

@@ -13,8 +13,9 @@ _COPY_BYTES = 1 << 20
 
 
 class Stream:
-    def __init__(self, descriptor: int, spool_path: bytes | None = None) -> None:
+    def __init__(self, descriptor: int, spool_path: bytes | None = None, path: bytes = b"") -> None:
         self.descriptor = descriptor
+        self.path = path  # If it is written in place.
         self.spool_path = spool_path
 
     @classmethod
@@ -22,7 +23,7 @@ class Stream:
         """Spools if `path` is empty or cannot be opened. Raises OSError if that fails too."""
         if path:
             with suppress(OSError):
-                return cls(open_in_place(path, start_count))
+                return cls(open_in_place(path, start_count), path=path)
         os.makedirs(os.path.dirname(spool_path), 0o700, exist_ok=True)
         return cls(_open(spool_path, _AFRESH), spool_path)
 
@@ -34,6 +35,13 @@ class Stream:
         with suppress(OSError):
             return cls(_open(path, _APPEND))
         return cls.nowhere()
+
+    @classmethod
+    def resume(cls, path: bytes, spool_path: bytes) -> "Stream":
+        """After a restart, which has put the file back as it was."""
+        if path:
+            return cls(_open(path, _APPEND), path=path)
+        return cls(_open(spool_path, _APPEND), spool_path)
 
     @classmethod
     def nowhere(cls) -> "Stream":

@@ -13,12 +13,13 @@ from torsion.pbs import exit_status
 from torsion.pbs.text import counted, describe_error
 from torsion.shepherd import display, hooks, login, orders
 from torsion.shepherd.channel import Channel
+from torsion.shepherd.checkpoint import posing
 from torsion.shepherd.flock import UNKILLABLE_AFTER_S
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.keeper import Setting
 from torsion.shepherd.launchers import tightened
 from torsion.shepherd.ledgers import Ledger
-from torsion.shepherd.orders import End, Remarks, Task, Template
+from torsion.shepherd.orders import End, Holdings, Image, Method, Remarks, Task, Template
 from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.script import Failed, Script, starting_variables
 from torsion.shepherd.shipping import Shipping
@@ -56,7 +57,7 @@ class Tending:
         self._task = task
         self._account = account
         self._ledger = ledger
-        self._watch = watch = Watch(channel, task, ledger)
+        self._watch = watch = Watch(channel, task, ledger, template.warning)
         self.flock = watch.flock
         self._notes: list[str] = []
         self._shipping = Shipping(template, task, watch.pause, self._make_progress)
@@ -68,9 +69,12 @@ class Tending:
             task,
             variables,
             template.start_dir or account.home,
-            None if template.parallel else spare,
+            None if template.parallel or template.method else spare,
         )
         self._stage_in_by = math.inf
+        self._origin = None if template.rank else task.origin
+        self._restored_pid = 0
+        self._keeps_files = bool(self._origin and self._origin.in_place)
 
     def run(self, cached: login.Changes | None, remarks: Remarks) -> End:
         try:
@@ -91,15 +95,20 @@ class Tending:
     def salvage(self, remarks: Remarks) -> End:
         """Finishes for a deputy that was killed."""
         os.umask(self._template.umask)
+        self._outputs.keeps_spool = self._keeps_files
         self._outputs.reopen()
         self._add(remarks)
         return self._deliver(End(orders.FINISHED, ""), ran=True)
 
     def _set_up(self, remarks: Remarks) -> None:
         template, watch = self._template, self._watch
-        self._workspace.create()
+        self._make_workspace()
         os.umask(template.umask)
-        if self._task.staged:
+        moved = (
+            not self._origin
+            or self._origin.node != template.final_variables[b"PBS_MSHOST"].decode()
+        )
+        if self._task.staged and moved:
             self._stage_in()
         if template.rank:
             self._run_user_prologue()
@@ -115,6 +124,11 @@ class Tending:
             if watch.verdict:
                 raise _Abandoned(_STOPPED)
             self._expect_step()
+        if self._origin:
+            # The output goes on where it stopped, so no prologue writes to it.
+            self._run_user_prologue()
+            self._restore(self._origin)
+            return
         for host, folder in self._outputs.open():
             self._channel.send(orders.SHARED, host, folder)
         if template.interactive:
@@ -128,6 +142,41 @@ class Tending:
         self._run_user_prologue()
         if hooks.OWN_PROLOGUE in self._task.hooks:
             self._run_own_prologue()
+
+    def _make_workspace(self) -> None:
+        origin = self._origin
+        if origin is None or (origin.mechanism == orders.OWN_SIGNAL and not origin.in_place):
+            self._workspace.create()
+        elif not origin.in_place:
+            try:
+                self._workspace.recreate()
+            except OSError as error:
+                note = f"cannot make its TMPDIR again: {describe_error(error)}"
+                raise _Abandoned(End(orders.UNRESTORED, note)) from None
+
+    def _restore(self, origin: Image) -> None:
+        watch = self._watch
+        if self._template.enclosed:
+            self.flock.clear(0)  # What a prologue left could have a pid that the job needs.
+        self._ledger.expect_word_within(math.inf)
+        self._channel.send(orders.RESTORE, self._workspace.tmpdir)
+        # Nothing is reaped meanwhile, for the job may end before its pid is known.
+        while not watch.cues and (self._channel.connected or not watch.stop_order):
+            watch.pause(math.inf)
+        self._expect_step()
+        _, self._restored_pid, refusal = watch.cues.pop(0) if watch.cues else ("", 0, _STOPPED)
+        try:
+            if not refusal:
+                self._outputs.resume(origin.outputs)
+        except OSError as error:
+            refusal = End(orders.UNRESTORED, describe_error(error))
+        if refusal:
+            self.flock.look_for_more()
+            self.flock.kill()
+            if not origin.in_place:
+                self._outputs.remove_spool()
+            raise _Abandoned(End(*refusal))
+        self._keeps_files = False
 
     def _open_display(self) -> None:
         try:
@@ -185,14 +234,20 @@ class Tending:
 
     def _run_job(self, cached: login.Changes | None) -> End:
         watch = self._watch
-        watch.begin(boot_clock())
+        watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
         watch.setting = self._task_setting
         try:
             if self._template.interactive:
                 self._await_terminal()
-            self._script.start(self._channel, cached)
-            watch.until_leader_exits()
+            if self._restored_pid:
+                self._script.adopt(self._restored_pid)
+            else:
+                self._script.start(self._channel, cached)
+            if not self._template.method:
+                watch.until_leader_exits()
+            elif end := self._run_between_checkpoints(self._template.method):
+                return end
         except Failed as failure:
             self._tell_user(failure.note)
             return self._clear_away(failure.status)
@@ -202,6 +257,17 @@ class Tending:
         if code < 0:
             self._tell_user(f"the script was ended by signal {-code} ({signal.strsignal(-code)})")
         return self._clear_away(code if code >= 0 else exit_status.SIGNAL_BASE - code)
+
+    def _run_between_checkpoints(self, method: Method) -> End | None:
+        """Returns the run's end if it stops at one."""
+        holdings = Holdings(self.flock.leader, self._workspace.tmpdir, self._outputs.paths())
+        image = posing.run_between_checkpoints(self._channel, self._watch, method, holdings)
+        if image is None:
+            return None
+        self._keeps_files = self._outputs.keeps_spool = image.in_place
+        self._ledger.expect_word_within(UNKILLABLE_AFTER_S + _LEASE_MARGIN_S)
+        self.flock.kill()
+        return self._clear_away(0)._replace(ending=orders.CHECKPOINTED)
 
     def _await_terminal(self) -> None:
         watch = self._watch
@@ -222,8 +288,7 @@ class Tending:
     def _clear_away(self, status: int) -> End:
         watch, flock, verdict = self._watch, self.flock, self._watch.verdict
         watch.setting = None
-        began_at = min(watch.began_at, boot_clock())
-        ended_at, walltime_s = time.time(), boot_clock() - began_at
+        ended_at, walltime_s = time.time(), watch.used_s(boot_clock())
         if verdict and verdict.note:
             self._tell_user(verdict.note, "=>> PBS: ")
         kill_delay_s = (verdict or self._task).kill_delay_s
@@ -234,7 +299,7 @@ class Tending:
             self._outputs.close()
         flock.clear(kill_delay_s, hang_up=self._template.interactive)
         if verdict:
-            ended_at, walltime_s = time.time(), boot_clock() - began_at
+            ended_at, walltime_s = time.time(), watch.used_s(boot_clock())
         if flock.stragglers and not verdict:
             left = counted(flock.stragglers, "process")
             self._notes.append(f"killed {left} that the script left running")
@@ -244,6 +309,7 @@ class Tending:
     def _wrap_up(self, end: End) -> End:
         task, watch = self._task, self._watch
         ran = end.usage is not None
+        goes_on = end.ending == orders.CHECKPOINTED or (self._origin and not ran)
         self._stage_in_by = math.inf
         if ran and (hooks.OWN_EPILOGUE in task.hooks or hooks.USER_EPILOGUE in task.hooks):
             self._run_user_epilogues(end)
@@ -257,11 +323,13 @@ class Tending:
             self._channel.send(orders.CONCLUDED, end)
             while watch.remarks is None:
                 watch.pause(math.inf)
-            self._add(watch.remarks)
-        return self._deliver(end, ran=ran)
+            self._add(Remarks() if goes_on else watch.remarks)
+        return self._deliver(end, ran=ran and not goes_on)
 
     def _run_user_epilogues(self, end: End) -> None:
-        if failure := self._run_user_hook(hooks.OWN_EPILOGUE, end).failure:
+        if end.ending == orders.CHECKPOINTED:
+            self._notes += self._outputs.close()  # So that nothing is added to it.
+        elif failure := self._run_user_hook(hooks.OWN_EPILOGUE, end).failure:
             self._tell_user(failure)
         self._notes.append(self._run_user_hook(hooks.USER_EPILOGUE, end).failure)
         self.flock.clear(0)
@@ -272,7 +340,7 @@ class Tending:
             for failure in self._workspace.stage_out(self._shipping):
                 self._tell_user(failure)
         self._notes += self._outputs.close()
-        return end.noting(*self._notes, self._workspace.remove())
+        return end.noting(*self._notes, "" if self._keeps_files else self._workspace.remove())
 
     def _expect_step(self) -> None:
         self._ledger.expect_word_within(self._template.setup_limit_s + _LEASE_MARGIN_S)

@@ -2,16 +2,18 @@
 
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torsion.pbs import exit_status
 from torsion.shepherd import orders, processes
 from torsion.shepherd.channel import Channel, close_all_but
 from torsion.shepherd.display import Display
 from torsion.shepherd.flock import Flock
+from torsion.shepherd.freezing import Freezer
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.keeper import Keeper, Setting, set_size
 from torsion.shepherd.ledgers import Ledger
@@ -21,6 +23,8 @@ from torsion.shepherd.orders import Call, Remarks, Task, Verdict
 _ANNOUNCE_AFTER_S = 0.05
 # A signal that came before the script leaves it this long to set its traps.
 _SIGNALS_AFTER_S = 0.25
+_ENFORCE_EVERY_S = 2.0
+_OF_CHECKPOINTS = (orders.POSE, orders.LEAVE, orders.SAVED, orders.RESTORE)
 
 
 def walltime_verdict(task: Task, used_s: float) -> Verdict:
@@ -29,7 +33,9 @@ def walltime_verdict(task: Task, used_s: float) -> Verdict:
 
 
 class Watch:
-    def __init__(self, channel: Channel, task: Task, ledger: Ledger) -> None:
+    def __init__(
+        self, channel: Channel, task: Task, ledger: Ledger, warning: tuple[int, int] | None
+    ) -> None:
         self._channel = channel
         self._task = task
         self._ledger = ledger
@@ -45,7 +51,14 @@ class Watch:
         self.display: Display | None = None  # Likewise.
         self.terminal_keeper: int | None = None
         self._signals: list[int] = []
-        self._signals_from = math.inf
+        self.signals_from = math.inf
+        self.cues: list[Any] = []  # What its shepherd has said about a checkpoint.
+        self._warning = warning
+        self._warned_through_s = task.used_before_s
+        self._turn = 0
+        self._pause_order: tuple[int, list[int]] | None = None
+        self._freezer: Freezer | None = None
+        self._suspended_at = self._enforce_at = math.inf
         self._keepers: dict[bytes, tuple[int, int]] = {}  # Pid and pipe, by session.
 
     def begin(self, at: float) -> None:
@@ -57,12 +70,12 @@ class Watch:
         now = boot_clock()
         self._announce_at = now + _ANNOUNCE_AFTER_S
         if is_script:
-            self._signals_from = now + _SIGNALS_AFTER_S
+            self.signals_from = now + _SIGNALS_AFTER_S
         self._ledger.spawned(pid)
 
     def admit_signals(self) -> None:
         """For a sister, which has no script to wait for."""
-        self._signals_from = 0.0
+        self.signals_from = 0.0
 
     def until_leader_exits(self, moment: float = math.inf) -> None:
         self.until(lambda: self.flock.leader_status is not None, moment)
@@ -71,10 +84,8 @@ class Watch:
         """Also returns when there is a verdict, or at that moment."""
         now = boot_clock()
         while not done() and not self.verdict and now < moment:
-            deadline = self.began_at + (self._task.walltime_s or math.inf)
-            signal_at = self._signals_from if self._signals else math.inf
             if not self.stop_order:
-                self.pause(min(moment, deadline, self._announce_at, signal_at) - now)
+                self.pause(min(moment, self._next_duty_at()) - now)
             self.flock.reap()
             now, task = boot_clock(), self._task
             if done():
@@ -84,13 +95,29 @@ class Watch:
             if now >= self._announce_at:
                 self._announce_at = math.inf
                 self._channel.send(orders.BEGAN, self.flock.leader, self.began_at)
-            while self._signals and now >= self._signals_from:
-                self.flock.deliver(self._signals.pop(0), [pid for pid, _ in self._keepers.values()])
-            if 0 < task.walltime_s <= now - self.began_at and not self.verdict:
-                self.verdict = walltime_verdict(task, now - self.began_at)
+            if self._pause_order or self._freezer:
+                self._obey_pause(now)
+            used_s = self.used_s(now)
+            if self._warning and self._warn_at_s() <= used_s:
+                self._warned_through_s = used_s
+                self._signals.append(self._warning[0])
+            while self._signals and now >= self.signals_from:
+                self.flock.deliver(self._signals.pop(0), self.keeper_pids())
+            if 0 < task.walltime_s <= used_s and not self.verdict:
+                self.verdict = walltime_verdict(task, used_s)
             if self.terminal_keeper in self.flock.ended and not self.verdict:
                 note = "job killed: its terminal was hung up"
                 self.verdict = Verdict(exit_status.HUNG_UP, note, task.kill_delay_s)
+
+    @property
+    def suspended(self) -> bool:
+        return self._freezer is not None
+
+    def used_s(self, now: float) -> float:
+        return max(0.0, min(now, self._suspended_at) - self.began_at)
+
+    def keeper_pids(self) -> list[int]:
+        return [pid for pid, _ in self._keepers.values()]
 
     def pause(self, seconds: float) -> None:
         channel = self._channel
@@ -105,14 +132,18 @@ class Watch:
             elif kind == orders.GO:
                 self.may_go = True
             elif kind == orders.SIGNAL:
-                self._signals.append(fields[0])
+                self._signals += fields[:1] * (not self._freezer or fields[0] != signal.SIGCONT)
+            elif kind == orders.PAUSE and fields[0] > self._turn:
+                self._turn, self._pause_order = fields[0], (fields[0], fields[1])
+            elif kind in _OF_CHECKPOINTS:
+                self.cues.append((kind, *fields))
             elif kind == orders.AMEND:
                 self._task = self._task._replace(walltime_s=fields[0])
                 if not self._task.guarded:
                     channel.confirm_walltime(fields[0])
             elif kind == orders.FINISH:
                 self.remarks = Remarks(*fields)
-            elif kind == orders.CALL and self.setting:
+            elif kind == orders.CALL and self.setting and (fields[2] or not self._freezer):
                 with suppress(OSError):
                     self._answer(Call(*fields), self.setting)
 
@@ -123,6 +154,43 @@ class Watch:
             os.close(self.terminal)
         if self.display:
             os.close(self.display.listener)
+
+    def _next_duty_at(self) -> float:
+        if self._pause_order and self.signals_from < math.inf:
+            return 0.0
+        limit_s = self._task.walltime_s or math.inf
+        deadline = self.began_at + (min(limit_s, self._warn_at_s()) if self._warning else limit_s)
+        signal_at = self.signals_from if self._signals else math.inf
+        return min(self._enforce_at if self._freezer else deadline, self._announce_at, signal_at)
+
+    def _warn_at_s(self) -> float:
+        """Once for each walltime, even across a restart."""
+        assert self._warning is not None
+        at_s = self._task.walltime_s - self._warning[1]
+        return at_s if at_s > self._warned_through_s else math.inf
+
+    def _obey_pause(self, now: float) -> None:
+        if self._freezer and now >= self._enforce_at:
+            self._freezer.enforce()
+            self._enforce_at = now + _ENFORCE_EVERY_S
+        # A login that was stopped would run out of time.
+        if not self._pause_order or self.signals_from == math.inf:
+            return
+        (turn, cpus), self._pause_order = self._pause_order, None
+        used_s = self.used_s(now)
+        if turn % 2 and not self._freezer:
+            self._ledger.set_clock(math.inf, used_s)
+            self._suspended_at, self._enforce_at = now, now + _ENFORCE_EVERY_S
+            self._freezer = Freezer(self.terminal_keeper)
+            self._freezer.freeze()
+        elif not turn % 2:
+            freezer, self._freezer = self._freezer or Freezer(None), None
+            freezer.thaw([] if cpus == self._task.cpus else cpus)
+            self._task = self._task._replace(cpus=cpus)
+            self.began_at += now - min(now, self._suspended_at)
+            self._suspended_at = math.inf
+            self._ledger.set_clock(self.began_at, used_s)
+        self._channel.stand(orders.PAUSE, turn, used_s, now)
 
     def _answer(self, call: Call, setting: Callable[[], Setting]) -> None:
         if self.began_at == math.inf:

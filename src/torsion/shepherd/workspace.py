@@ -2,12 +2,12 @@
 
 import os
 import shutil
-from contextlib import suppress
 
 from torsion.pbs import streams
 from torsion.pbs.text import describe_error, one_line
 from torsion.shepherd import trees
 from torsion.shepherd.orders import Task
+from torsion.shepherd.removal import remove_tree
 from torsion.shepherd.shipping import Shipping
 from torsion.shepherd.spares import SpareFolder
 
@@ -35,6 +35,12 @@ class Workspace:
         except FileExistsError:
             self._task.variables[b"TMPDIR"] += b"." + os.urandom(3).hex().encode()
             os.mkdir(self.tmpdir, 0o700)
+
+    def recreate(self) -> None:
+        """Under the very name that restored processes know."""
+        remove_tree(self.tmpdir)
+        os.umask(0o077)
+        os.mkdir(self.tmpdir, 0o700)
 
     def remove(self) -> str:
         """Returns what the user must be told."""
@@ -85,16 +91,3 @@ class Workspace:
         except OSError as error:
             return f"; it could not be kept either: {describe_error(error)}"
         return f"; on {node}, it is kept in {one_line(folder)}"
-
-
-def remove_tree(path: bytes) -> None:
-    """Even what the job has made read-only. Links are not followed."""
-    if not os.path.isdir(path) or os.path.islink(path):
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-        return
-    with suppress(OSError):
-        os.chmod(path, 0o700)
-    for name in os.listdir(path):
-        remove_tree(os.path.join(path, name))
-    os.rmdir(path)

@@ -46,6 +46,8 @@ class Store(Protocol):
 
     def last_run(self, number: int, element: int | None) -> Run | None: ...
 
+    def run(self, number: int, element: int | None, attempt: int) -> Run | None: ...
+
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
         """The last run of each element in this range of indices that has had one."""
 

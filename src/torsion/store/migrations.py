@@ -61,4 +61,8 @@ def _from_1(database: sqlite3.Connection) -> None:
     )
 
 
-_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_from_1,)
+def _from_2(database: sqlite3.Connection) -> None:
+    """The tables stay. An older server must not open the store, for it would overlook images."""
+
+
+_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_from_1, _from_2)

@@ -13,6 +13,7 @@ from msgspec import msgpack
 
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
+from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Node, Queue, Server, Token
@@ -60,6 +61,8 @@ class SqliteStore:
             next(iter(self._objects("configuration", Configuration)), Configuration()),
             self._objects("reservation", Reservation),
             {name: msgpack.decode(record, type=Ledger) for name, record in ledgers},
+            self._objects("progress", Progress),
+            self._objects("litter", Litter),
         )
 
     def prepare(self, changes: Changes) -> Callable[[], None]:
@@ -86,6 +89,11 @@ class SqliteStore:
     def last_run(self, number: int, element: int | None) -> Run | None:
         query = "SELECT record FROM runs WHERE number = ? AND element = ? ORDER BY attempt DESC"
         record = self._value(f"{query} LIMIT 1", number, element_key(element))
+        return None if record is None else _decode_run(record)
+
+    def run(self, number: int, element: int | None, attempt: int) -> Run | None:
+        query = "SELECT record FROM runs WHERE number = ? AND element = ? AND attempt = ?"
+        record = self._value(query, number, element_key(element), attempt)
         return None if record is None else _decode_run(record)
 
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:

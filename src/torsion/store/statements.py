@@ -97,6 +97,7 @@ def _objects(changes: Changes) -> list[Row]:
     named = (
         *(("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens)),
         *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
+        *(("progress", changes.progress), ("litter", changes.litter)),
     )
     for kind, records in named:
         rows += ((kind, name, record and _encode(record)) for name, record in records.items())

@@ -7,8 +7,9 @@ repeated, because each Report gives the node's whole state and the server answer
 from msgspec import Struct
 
 from torsion.model.job import Body
-from torsion.model.request import Ceilings
-from torsion.model.run import Allotment, RunEnd, RunId, Usage
+from torsion.model.progress import Litter
+from torsion.model.request import Ceilings, Checkpointing
+from torsion.model.run import Allotment, Image, RunEnd, RunId, Usage
 from torsion.model.settings import Hardware, LoginShell
 
 
@@ -34,6 +35,9 @@ class RunStatus(Struct, array_like=True):
     prepared: bool = False
     script_ended: bool = False  # Told only of a parallel run.
     walltime_s: int | None = None  # The limit in force. None from a restart until it is known.
+    turn: int = 0  # Of the last Pause that holds.
+    answer: tuple[int, str] = (0, "")  # To the last Checkpoint: its number, and why it failed.
+    image: Image | None = None  # The last that it took.
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -55,7 +59,11 @@ class Update(Message):
     status: RunStatus
 
 
-FromNode = Hello | Report | Update
+class Purged(Message):
+    litter: list[Litter]
+
+
+FromNode = Hello | Report | Update | Purged
 
 
 class NodeSettings(Struct, frozen=True):
@@ -70,6 +78,9 @@ class NodeSettings(Struct, frozen=True):
     check_every_s: int = 30
     least_memory_bytes: int = 0
     least_disk_bytes: int | None = None  # None: a small share of each disk.
+    checkpoint_limit_s: int = 600
+    checkpoint_script: str | None = None
+    restart_script: str | None = None
 
 
 class Order(Message):
@@ -116,6 +127,9 @@ class Start(Order):
     body: Body | None = None
     # Those of the hosts that the job's files go to whose files are this node's own.
     local_hosts: tuple[str, ...] = ()
+    checkpointing: Checkpointing | None = None
+    origin: Image | None = None
+    warning: tuple[int, int] | None = None
 
 
 class Go(Order):
@@ -142,13 +156,36 @@ class Signal(Order):
     number: int
 
 
+class Pause(Order):
+    """Suspends a run if `turn` is odd, and resumes it on these slots if not. Repeated as Amend."""
+
+    run: RunId
+    turn: int
+    slots: tuple[int, ...]
+
+
+class Checkpoint(Order):
+    """Repeated until the node answers it."""
+
+    run: RunId
+    number: int
+    stop: bool
+
+
+class Purge(Order):
+    """Repeated until the node says Purged."""
+
+    litter: list[Litter]
+
+
 class Forget(Order):
     """These runs' ends are committed."""
 
     runs: list[RunId]
 
 
-ToNode = Welcome | Refuse | Ping | Start | Go | Stop | Amend | Signal | Forget
+ForShepherd = Go | Amend | Signal | Pause | Checkpoint
+ToNode = Welcome | Refuse | Ping | Start | Stop | Purge | Forget | ForShepherd
 
 
 class CallRun(Message):

@@ -82,6 +82,8 @@ class Alter(Options):
     name: str | None = None
     holds: str | None = None
     slot_limit: str | None = None
+    checkpoint_name: str | None = None
+    restart_status: Annotated[str, Meta(max_length=1024)] | None = None
     elements: str | None = None
 
 
@@ -104,6 +106,11 @@ class Hold(Message):
 class Signal(Message):
     jobs: list[str]
     signal: str = "TERM"
+    elements: str | None = None
+
+
+class Checkpoint(Message):
+    jobs: list[str]
     elements: str | None = None
 
 
@@ -251,6 +258,15 @@ class Wait(Message):
     job: str
 
 
+class Await(Message):
+    """As Wait, for a run's checkpoint of that number, or else for that turn of its suspension."""
+
+    job: str
+    attempt: Count
+    checkpoint: Count = 0
+    turn: Count = 0
+
+
 class Reach(Message):
     """Asks to be put through to a running job on one of its nodes, or to its terminal."""
 
@@ -286,11 +302,13 @@ class PickUp(Message):
     failure: str = ""
 
 
-JobChange = Alter | Delete | Hold | Signal | Rerun | RunNow | Move | Prioritise | Release
+JobChange = (
+    Alter | Delete | Hold | Signal | Checkpoint | Rerun | RunNow | Move | Prioritise | Release
+)
 Change = (
     Submit | JobChange | Swap | Manage | MakeToken | RevokeToken | Configure | Reserve | Unreserve
 )
-Query = ListJobs | ListTokens | Describe | Wait | Trace | Survey | Terminate
+Query = ListJobs | ListTokens | Describe | Wait | Await | Trace | Survey | Terminate
 Call = Reach | Send | Inspect | PickUp
 Request = Change | Query | Call
 
@@ -326,6 +344,7 @@ class Done(Message):
     problems: list[Problem] = []
     warnings: list[str] = []
     results: list[str] = []  # What was changed or made, for the command to print.
+    pending: list[Await] = []  # What the nodes have yet to do.
 
 
 class JobPage(Message):

@@ -23,7 +23,7 @@ _REASONS = {
         "requests are what is counted; see MAXLOAD"
     ),
     "NODESET*": "there are no node sets; jobs can ask for a feature",
-    "PREEMPT*": "this version does not preempt jobs",
+    "PREEMPT*": "the victims are those that lose the least work; see PREEMPTMINTIME",
     "USAGE*|CONSUMED*|REMAINING*|PERCENT*|ATTR*|SPVIOLATION*|U[PJ]*WEIGHT": (
         "that part of the priority is always 0"
     ),
@@ -42,7 +42,7 @@ _REASONS = {
 _ATTRIBUTE_REASONS = {
     "PLIST|PDEF|PARTITION": "there are no partitions; give nodes properties and queues acl_hosts",
     "FEATURES|DEFAULT.*|MAX.*|MIN.*": "set that on the node or queue with qmgr",
-    "OWNER": "this version does not preempt jobs",
+    "OWNER|OWNERPREEMPT": "reservations preempt nothing; a QOS or queue can be a PREEMPTOR",
     "ACCESS": "a reservation never takes slots from jobs that already run",
 }
 

@@ -24,7 +24,11 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
     | dict.fromkeys("\ufeff\u200b\x1a", "")
 )
-_KNOWN_FLAGS = {"QFLAGS": parameters.QOS_FLAGS, "FLAGS": parameters.RESERVATION_FLAGS}
+_KNOWN_FLAGS = {
+    "QFLAGS": parameters.QOS_FLAGS,
+    "JOBFLAGS": parameters.JOB_FLAGS,
+    "FLAGS": parameters.RESERVATION_FLAGS,
+}
 
 
 class Key(NamedTuple):
@@ -168,13 +172,17 @@ def _take(reading: Reading, number: int, text: str, setting: Setting) -> None:
     key, value = split_key(text), setting.value
     if not value:
         raise NoEffect("it has no value")
+    if value.endswith("\\"):
+        raise ValueError("a backslash at its end would join the next line to it")
     parser_of(key)(value)
     for flag in flags(value) if key.attribute in _KNOWN_FLAGS else ():
         if flag not in (known := _KNOWN_FLAGS[key.attribute]):
-            cause = inert.why_inert(flag) if "PREEMPT" in flag else ""
+            cause = inert.why_attribute_inert(flag) if "PREEMPT" in flag else ""
             cause = cause or f"it is not one of {', '.join(known)}"
             reading.ignored.append((number, f"{text}={flag} has no effect: {cause}"))
-    if key.attribute in ("", "ACCESS") and (nearest := parameters.NEAREST.get(value.upper())):
+    if key.attribute in ("", "ACCESS", "PREEMPTPOLICY") and (
+        nearest := parameters.NEAREST.get(value.upper())
+    ):
         reading.remarks.append((number, f"{text} {value} acts as {nearest}"))
     earlier, lines = reading.settings.get(text), reading.lines.get(text, [])
     if earlier and key.attribute in parameters.ACCUMULATING:

@@ -37,6 +37,10 @@ _OUR_WEIGHTS = {
 }
 _FACTORS = [factor for factors in COMPONENTS.values() for factor in factors]
 _ACCESS = choice("SHARED", "SINGLEUSER", "SINGLEJOB", "SINGLETASK")
+_PREEMPTION: dict[str, Parser] = {
+    "PREEMPTPOLICY": choice("REQUEUE", "SUSPEND", "CHECKPOINT", "OVERCOMMIT"),
+    "PREEMPTMINTIME": parse_duration,
+}
 _FS_POLICIES = ("DEDICATEDPS", "DEDICATEDPES", "UTILIZEDPS")
 _ALLOCATIONS = (
     *("FIRSTAVAILABLE", "LASTAVAILABLE", "MINRESOURCE", "CPULOAD", "PRIORITY", "FASTEST"),
@@ -62,6 +66,8 @@ GLOBALS = {
     "ENABLENEGJOBPRIORITY": Parameter(values.truth, "FALSE", "TRUE"),
     "REJECTNEGPRIOJOBS": Parameter(values.truth, "FALSE"),
     "JOBPRIOACCRUALPOLICY": Parameter(choice("QUEUEPOLICY", "ALWAYS"), "QUEUEPOLICY"),
+    "PREEMPTPOLICY": Parameter(_PREEMPTION["PREEMPTPOLICY"], "REQUEUE"),
+    "PREEMPTMINTIME": Parameter(parse_duration, "0"),
     "XFMINWCLIMIT": Parameter(parse_duration, "00:02:00"),
     **{f"{component}WEIGHT": Parameter(number, "1") for component in COMPONENTS},
     **{
@@ -84,7 +90,9 @@ MEASURES: dict[str, Parser] = {
         ("PS", "WC"), lambda text: parse_duration(text) if ":" in text else number(text)
     ),
 }
+JOB_FLAGS = ("PREEMPTOR", "PREEMPTEE")
 QOS_FLAGS = (
+    *JOB_FLAGS,
     *("DEDICATED", "NOBF", "NORESERVATION", "RESERVEALWAYS", "IGNALL", "IGNUSER", "IGNGROUP"),
     *("IGNACCOUNT", "IGNCLASS", *(f"IGN{measure}" for measure in MEASURES)),
 )
@@ -97,13 +105,20 @@ KINDS = {f"{kind.upper()}CFG": kind for kind in Kind}
 # By the setting that takes them: the attributes.
 SECTIONS: dict[str, dict[str, Parser]] = {
     **dict.fromkeys(("USERCFG", "GROUPCFG", "ACCOUNTCFG"), _CREDENTIAL | _QOS_ACCESS),
-    "CLASSCFG": _CREDENTIAL | _QOS_ACCESS | {"HOSTLIST": values.patterns},
+    "CLASSCFG": {
+        **_CREDENTIAL,
+        **_QOS_ACCESS,
+        **_PREEMPTION,
+        "HOSTLIST": values.patterns,
+        "JOBFLAGS": values.flags,
+    },
     "QOSCFG": {
         **_CREDENTIAL,
         **{f"O{name}": parse for name, parse in _LIMITS.items()},
         **dict.fromkeys(("QTWEIGHT", "XFWEIGHT", "XFTARGET"), number),
         "QTTARGET": parse_duration,
         "QFLAGS": values.flags,
+        **_PREEMPTION,
     },
     "SYSCFG": _QOS_ACCESS,
     "NODECFG": {
@@ -129,7 +144,14 @@ SECTIONS: dict[str, dict[str, Parser]] = {
     },
 }
 # A line adds to these, where any other attribute is replaced.
-ACCUMULATING = {"HOSTLIST", "GRES", "QLIST", "QFLAGS", *(f"{kind.upper()}LIST" for kind in Kind)}
+ACCUMULATING = {
+    "HOSTLIST",
+    "GRES",
+    "QLIST",
+    "QFLAGS",
+    "JOBFLAGS",
+    *(f"{kind.upper()}LIST" for kind in Kind),
+}
 
 SYNONYMS = {
     "SERVWEIGHT": "SERVICEWEIGHT",
@@ -137,6 +159,7 @@ SYNONYMS = {
     "RESOURCEWEIGHT": "RESWEIGHT",
     "XFWEIGHT": "XFACTORWEIGHT",
     "XFCAP": "XFACTORCAP",
+    "PREEMPTIONPOLICY": "PREEMPTPOLICY",
     "RESQOSLIST": "RESERVATIONQOSLIST",
 }
 ATTRIBUTE_SYNONYMS = {
@@ -149,4 +172,5 @@ NEAREST = {
     "GREEDY": "BESTFIT",
     "SINGLETASK": "SINGLEJOB",
     "CONTIGUOUS": "FIRSTAVAILABLE",
+    "OVERCOMMIT": "SUSPEND",
 }

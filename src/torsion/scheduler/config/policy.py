@@ -65,6 +65,9 @@ class Policy:
         self.limits_set = {
             split_key(it).attribute.removeprefix("O") for it in configuration.settings
         } - {""}
+        self.preemption: str = plain["PREEMPTPOLICY"]
+        self.safe_for_s: int = plain["PREEMPTMINTIME"]
+        self.preempts = bool(self.flagged("PREEMPTOR"))
         self._depth: int = plain["RESERVATIONDEPTH"]
 
     def section(self, name: str, index: str = "") -> Attributes:
@@ -76,6 +79,15 @@ class Policy:
         own, default = self.section(name, holder.name), self.section(name, DEFAULT)
         # The QOS that is called DEFAULT is one among others.
         return own if holder.kind is Kind.QOS else default | own
+
+    def flagged(self, flag: str) -> list[Holder]:
+        """The QOSes and queues whose jobs have it."""
+        return [
+            Holder(kind, name)
+            for kind, attribute in ((Kind.QOS, "QFLAGS"), (Kind.CLASS, "JOBFLAGS"))
+            for name, attributes in self.sections.get(f"{kind.upper()}CFG", {}).items()
+            if flag in attributes.get(attribute, ())
+        ]
 
     def depth_of(self, qos: str) -> tuple[str, int]:
         """The group whose reservations a job's counts among, and how many that may have."""

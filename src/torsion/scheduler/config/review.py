@@ -8,7 +8,7 @@ from torsion.pbs.text import one_line
 from torsion.scheduler.config import absences, language
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.language import DEFAULT, Key, split_key
-from torsion.scheduler.config.parameters import COMPONENTS, KINDS
+from torsion.scheduler.config.parameters import COMPONENTS, JOB_FLAGS, KINDS
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import Bound
 from torsion.scheduler.standing import Standing
@@ -75,6 +75,8 @@ def _about_limit(policy: Policy, key: Key) -> str:
 
 def _why_idle(policy: Policy, key: Key) -> str:
     name, attribute = key.name, key.attribute
+    if cause := _why_none_preempted(policy, key):
+        return cause
     if name in KINDS:
         return _why_attribute_idle(policy, KINDS[name], key)
     if name == "NODECFG" and policy.allocation not in _ALLOCATION_OF.get(
@@ -105,8 +107,19 @@ def _why_idle(policy: Policy, key: Key) -> str:
     return why_unweighted(policy, part)
 
 
+def _why_none_preempted(policy: Policy, key: Key) -> str:
+    flags = (
+        policy.section(key.name, key.label).get(key.attribute) if "FLAGS" in key.attribute else ()
+    )
+    about_it = "PREEMPT" in key.name + key.attribute or (flags and set(flags) <= set(JOB_FLAGS))
+    lacking = [flag for flag in JOB_FLAGS if about_it and not policy.flagged(flag)]
+    return f"no QOS or queue is a {lacking[0]}" if lacking else ""
+
+
 def _why_attribute_idle(policy: Policy, kind: Kind, key: Key) -> str:
     value = policy.section(key.name, key.label).get(key.attribute)
+    if key.attribute == "PRIORITY" and policy.preempts and kind in (Kind.QOS, Kind.CLASS):
+        return ""
     if key.attribute == "PRIORITY" and value:
         return why_unweighted(policy, kind.upper())
     if key.attribute == "FSTARGET" and value:

@@ -1,0 +1,95 @@
+"""A deputy's side of a checkpoint. Walltime and orders to stop hold throughout."""
+
+import signal
+
+from torsion.shepherd import flock, orders, processes
+from torsion.shepherd.channel import Channel
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.orders import Holdings, Image, Method
+from torsion.shepherd.processes import Process
+from torsion.shepherd.watch import Watch
+
+# A job that has only just started gets this long to install its handler.
+_HANDLER_WITHIN_S = 10.0
+_LOOK_EVERY_S = 0.02
+
+
+def run_between_checkpoints(
+    channel: Channel, watch: Watch, method: Method, holdings: Holdings
+) -> Image | None:
+    """Until the script ends or there is a verdict, or else returns the image at which it stops."""
+    began_at = boot_clock()
+    while True:
+        watch.until(lambda: watch.flock.leader_status is not None or watch.cues)
+        if watch.flock.leader_status is not None or watch.verdict:
+            return None
+        if watch.cues.pop(0)[0] != orders.POSE:
+            continue
+        obstacle = "it is suspended" if watch.suspended else ""
+        if method.mechanism == orders.OWN_SIGNAL and not obstacle:
+            obstacle = _await_handler(watch, method.signal, began_at + _HANDLER_WITHIN_S)
+        if watch.flock.leader_status is not None or watch.verdict:
+            return None
+        channel.send(orders.POSE, obstacle, holdings)
+        if not obstacle and (image := _pose(channel, watch, method)):
+            return image
+
+
+def _pose(channel: Channel, watch: Watch, method: Method) -> Image | None:
+    while True:
+        watch.until(lambda: watch.cues)
+        if not watch.cues:
+            return None
+        kind, *fields = watch.cues.pop(0)
+        if kind == orders.SAVED:
+            return fields[0] and Image(*fields[0])
+        own = method.mechanism == orders.OWN_SIGNAL
+        failure = _have_it_exit(watch, method) if own else ""
+        if not failure and not watch.verdict:
+            watch.flock.kill()
+        if not watch.verdict:
+            channel.send(orders.LEAVE, failure)
+
+
+def _await_handler(watch: Watch, number: int, give_up_at: float) -> str:
+    """Without one, the signal would only kill the job. Returns that objection."""
+    watch.until_leader_exits(watch.signals_from)
+    while watch.flock.leader_status is None and not watch.verdict:
+        # Twice, because a shell blocks signals for a moment as it forks.
+        before = {process.pid for process in _handling(number)}
+        watch.until_leader_exits(boot_clock() + _LOOK_EVERY_S)
+        if before & {process.pid for process in _handling(number)}:
+            break
+        if boot_clock() > give_up_at:
+            return f"none of its processes handles {_name(number)}, so that was not sent"
+    return ""
+
+
+def _have_it_exit(watch: Watch, method: Method) -> str:
+    """The script may die of the signal at once, while its program is still saving."""
+    saving, keepers = _handling(method.signal), watch.keeper_pids()
+    for process in flock.members():
+        if process.pid not in keepers:
+            processes.send(process, method.signal)
+    give_up_at = boot_clock() + method.limit_s
+    watch.until_leader_exits(give_up_at)
+    if watch.flock.leader_status is None:
+        return f"it did not exit within {method.limit_s} s of {_name(method.signal)}"
+    while not watch.verdict and boot_clock() < give_up_at:
+        if not (saving := [it for it in saving if processes.find(it.pid, it.start_ticks)]):
+            break
+        watch.until(bool, boot_clock() + _LOOK_EVERY_S)
+    return ""
+
+
+def _handling(number: int) -> list[Process]:
+    def handles(process: Process) -> bool:
+        status = processes.status(process.pid)
+        masks = (int(status[name][0], 16) for name in (b"SigCgt", b"SigBlk") if name in status)
+        return any(mask >> (number - 1) & 1 for mask in masks)
+
+    return [it for it in flock.members() if not it.is_ours and not it.dead and handles(it)]
+
+
+def _name(number: int) -> str:
+    return next((it.name for it in signal.Signals if it == number), f"signal {number}")

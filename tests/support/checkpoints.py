@@ -1,0 +1,111 @@
+"""CRIU for tests, and jobs whose output shows any gap or repeat."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.support.shell import wait_until
+
+CYCLES = int(os.environ.get("TORSION_CYCLES", 30))
+_FETCHED = Path(__file__).parents[2] / ".criu/bin"
+
+# It prints primes until there is a gate, and at least so many. Its status shows that it got there.
+SIEVE = f"""#!{sys.executable} -Su
+import itertools, os, time
+composites, found = {{}}, 0
+for number in itertools.count(2):
+    if number in composites:
+        for prime in composites.pop(number):
+            composites.setdefault(number + prime, []).append(prime)
+        continue
+    composites[number * number], found = [number], found + 1
+    os.write(1, b"%d\\n" % number)
+    time.sleep(0.002)
+    if found >= 100 and os.path.exists(os.environ["PBS_O_WORKDIR"] + "/gate"):
+        raise SystemExit(7)
+"""
+COUNTER = """cd "$PBS_O_WORKDIR"; n=0
+until [ -e gate ]; do echo $((n += 1)); sleep 0.02; done
+"""
+# The same, by its own means.
+SAVING_COUNTER = """cd "$PBS_O_WORKDIR"; n=0
+[ -z "$TORSION_RESTART_COUNT" ] || n=$(cat "$TMPDIR/state")
+trap 'leaving=yes' USR1
+until [ -e gate ]; do
+    if [ "$leaving" ]; then echo $n > "$TMPDIR/state"; exit 85; fi
+    echo $((n += 1)); sleep 0.02
+done
+"""
+
+
+@cache
+def _working_criu():
+    path = f"{_FETCHED}:{os.environ['PATH']}:/usr/sbin"
+    program = shutil.which("criu", path=path) if os.geteuid() == 0 else None
+    works = program and subprocess.run([program, "check"], capture_output=True).returncode == 0
+    return program if works else None
+
+
+class Criu:
+    """The real one, behind a wrapper in `folder` that can stall it while the job stands still."""
+
+    def __init__(self, folder):
+        if not (program := _working_criu()):
+            pytest.skip("needs root and a working criu; see `make criu`")
+        self.folder = folder
+        folder.mkdir()
+        scripts = {
+            "criu": f'exec {program} "$@" $(cat {folder}/options 2>/dev/null)',
+            "stall": f'[ ! -p "{folder}/$CRTOOLS_SCRIPT_ACTION" ] || '
+            f'{{ : >{folder}/stalled; read -r _ <"{folder}/$CRTOOLS_SCRIPT_ACTION"; }}; true',
+        }
+        for name, text in scripts.items():
+            (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+            (folder / name).chmod(0o755)
+
+    def stall_at(self, stage):
+        self._pipe = self.folder / stage
+        os.mkfifo(self._pipe)
+        self._writer = os.open(self._pipe, os.O_RDWR)
+        (self.folder / "options").write_text(f"--action-script {self.folder}/stall")
+
+    def await_stall(self):
+        wait_until((self.folder / "stalled").exists, "criu to stall")
+
+    def go_on(self):
+        for name in ("options", "stalled"):
+            (self.folder / name).unlink(missing_ok=True)
+        os.write(self._writer, b"\n")
+        self._pipe.unlink()
+
+
+def primes(count):
+    found, number = [], 1
+    while len(found) < count:
+        number += 1
+        if all(number % divisor for divisor in range(2, int(number**0.5) + 1)):
+            found.append(number)
+    return found
+
+
+def numbers_in(path):
+    return [int(word) for word in path.read_text().split()] if path.exists() else []
+
+
+def await_growth(path):
+    size = path.stat().st_size if path.exists() else 0
+    wait_until(lambda: path.exists() and path.stat().st_size > size, f"{path.name} to grow")
+
+
+def assert_counts_up(path):
+    numbers = numbers_in(path)
+    assert numbers == list(range(1, len(numbers) + 1)) != []
+
+
+def image_of(job):
+    return Path(job["checkpoint_dir"], job["checkpoint_name"])
