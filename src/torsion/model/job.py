@@ -65,6 +65,11 @@ class Job(Struct, array_like=True, gc=False):
     def place_in_line(self) -> int:
         return self.number if self.rank is None else self.rank
 
+    def __lt__(self, other: "Job") -> bool:
+        """Between an array and its elements' stand-ins, which share its place. Those go first."""
+        own, theirs = self.shape.stand_in, other.shape.stand_in
+        return own is not None and (theirs is None or (own.element or 0) < (theirs.element or 0))
+
     @property
     def dependent(self) -> bool:
         return bool(self.awaits or self.expects)

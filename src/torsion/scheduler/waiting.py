@@ -27,6 +27,9 @@ class Line:
         self._last_found = 0
         self._arrays: dict[int, int] = {}  # Their sizes, by place.
 
+    def __lt__(self, other: "Line") -> bool:
+        return self.head < other.head
+
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
 
