@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torsion.model.run import Ending, RunEnd, Usage
-from torsion.model.settings import Hardware
+from torsion.model.request import Mechanism
+from torsion.model.run import Ending, Image, RunEnd, Usage
+from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node import rules
 from torsion.node.limits import limits_of
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Amend, Go, Hello, Load, Signal, Start
+from torsion.wire.link import Amend, Checkpoint, Go, Hello, Load, Pause, Purge, Signal, Start
 
 
 @dataclass
@@ -32,6 +33,17 @@ class Claimed:
     # If no limit cut it short.
     duration: float = math.inf
     own_status: int = 0
+    demand: tuple[int, bool] | None = None
+    answer: tuple[int, str] = (0, "")
+    image: Image | None = None
+    images_taken: int = 0
+    wanted_turn: int = 0
+    turn: int = 0
+    suspended_at: float | None = None
+
+    @property
+    def stopped_at_image(self):
+        return bool(self.image and self.image.final)
 
     @property
     def parallel(self):
@@ -56,6 +68,7 @@ class Machine:
         self.mom = None
         self.link = None
         self.trouble = ""
+        self.no_criu = world.random.choice(("", "", NO_CRIU))
         self._unclaimed = {}
         self._events = deque()
 
@@ -70,10 +83,10 @@ class Machine:
     def start_mom(self):
         if self.mom:
             return
-        hardware = Hardware(self.cores, 8 << 30, 1000)
+        hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu)
         found = [
-            rules.Found(run, claimed.boot, limits_of(claimed.order), claimed.end)
-            for run, claimed in self.journal.items()
+            rules.Found(run, it.boot, limits_of(it.order), it.end, it.image)
+            for run, it in self.journal.items()
         ]
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
         self.mom = rules.NodeRules(hello, found, self.clock)
@@ -85,6 +98,17 @@ class Machine:
                 self.tell(rules.Prepared(run))
             if claimed.began_at is not None and claimed.order.rank == 0:
                 self.tell(rules.Began(run, 1000 + run.attempt, claimed.began_at))
+            if claimed.turn:
+                self.tell(rules.Paused(run, claimed.turn, claimed.began_at))
+            if claimed.image or claimed.answer[0]:
+                self.tell(rules.Answered(run, *claimed.answer, claimed.image))
+
+    def stop_mom(self):
+        for claimed in self.journal.values() if self.mom else ():
+            wanted = claimed.order.checkpointing
+            if wanted and wanted.at_shutdown and not claimed.order.rank:
+                claimed.demand = (claimed.demand[0] if claimed.demand else 0, True)
+        self.kill_mom()
 
     def kill_mom(self):
         self.mom, self.link = None, None
@@ -97,8 +121,11 @@ class Machine:
             self.world.truth.died(run, claimed.order.rank)
             claimed.shepherd_alive = False
             damage = self.world.random.choice(("none", "end", "began", "file"))
+            if claimed.stopped_at_image:  # That was synced.
+                claimed.end = claimed.end or RunEnd(Ending.CHECKPOINTED)
+                continue
             if damage != "none":
-                claimed.end = None
+                claimed.end = claimed.image = None
             if damage == "began":
                 claimed.began_at = None
             if damage == "file":
@@ -144,7 +171,15 @@ class Machine:
                 self._prepare(run, claimed)
             elif claimed.began_at is None:
                 if not claimed.parallel or (claimed.go and self.clock <= claimed.go.expires_at):
-                    self._begin(run, claimed)
+                    self._begin(run, claimed, faults=faults)
+            elif claimed.stopped_at_image:
+                self._end(run, RunEnd(Ending.CHECKPOINTED))
+            elif claimed.demand and self.clock < claimed.finishes_at and not claimed.halted:
+                self._checkpoint(run, claimed, faults=faults)
+            elif claimed.wanted_turn > claimed.turn and not claimed.halted:
+                self._turn(run, claimed)
+            elif claimed.suspended_at is not None:
+                continue
             elif self.clock >= claimed.finishes_at and claimed.leads and chance() < 0.5:
                 self.world.truth.script_ended(run)
                 self.tell(rules.ScriptEnded(run))
@@ -169,17 +204,69 @@ class Machine:
             claimed.began_at, claimed.finishes_at = self.clock, math.inf
         self.tell(rules.Prepared(run))
 
-    def _begin(self, run, claimed):
+    def _begin(self, run, claimed, *, faults=False):
         order, random = claimed.order, self.world.random
         if self.clock > (claimed.go or order).expires_at:
             self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order came too late"))
             return
+        if order.origin:
+            failure = self.world.disks.why_unusable(self.name, order)
+            self.world.truth.restoring(order, failure)
+            if failure or (faults and random.random() < 0.1):
+                self._end(run, failure or RunEnd(Ending.UNRESTORED, "a file has changed"))
+                return
         self.world.truth.began(order, self)
-        claimed.duration = random.choice((0, 0, 1, 5, 60, 900))
-        claimed.began_at, claimed.own_status = self.clock, random.choice((0, 0, 0, 1, 7))
+        used_s = order.origin.usage.walltime_s if order.origin else 0
+        claimed.duration = used_s + random.choice(
+            (0, 60 * bool(order.checkpointing), 1, 5, 60, 900)
+        )
+        claimed.began_at, claimed.own_status = self.clock - used_s, random.choice((0, 0, 0, 1, 7))
         claimed.plan_end()
         if claimed.duration:
-            self.tell(rules.Began(run, 1000 + run.attempt, self.clock))
+            self.tell(rules.Began(run, 1000 + run.attempt, claimed.began_at))
+
+    def _checkpoint(self, run, claimed, *, faults):
+        (number, stop), claimed.demand, order = claimed.demand, None, claimed.order
+        failed = claimed.suspended_at is not None or (faults and self.world.random.random() < 0.2)
+        if not failed:
+            claimed.images_taken += 1
+            name, used_s = f"{run.attempt}-{claimed.images_taken}", self.clock - claimed.began_at
+            final = stop or order.checkpointing.mechanism is Mechanism.SIGNAL
+            claimed.image = self.world.disks.write(self.name, order, name, used_s, final=final)
+            self.world.truth.saved(run, claimed.image)
+        answer = (number, "the disk is full" * failed)
+        claimed.answer = answer if number else claimed.answer
+        self.tell(rules.Answered(run, *answer, claimed.image))
+
+    def _turn(self, run, claimed):
+        claimed.turn = claimed.wanted_turn
+        if not claimed.order.rank:
+            self.tell(rules.Began(run, 1000 + run.attempt, claimed.began_at))
+        if not claimed.turn % 2:
+            self._thaw(claimed)
+        elif claimed.suspended_at is None:
+            claimed.suspended_at = self.clock
+        self.tell(rules.Paused(run, claimed.turn, claimed.began_at))
+
+    def _thaw(self, claimed):
+        if claimed.suspended_at is not None:
+            paused_s, claimed.suspended_at = self.clock - claimed.suspended_at, None
+            claimed.began_at += paused_s
+            claimed.finishes_at += paused_s
+
+    def _insist(self, order):
+        """One that comes before the run is claimed is dropped. The server repeats it."""
+        if (claimed := self.journal.get(order.run)) is None:
+            return
+        if isinstance(order, Pause):
+            claimed.wanted_turn = max(claimed.wanted_turn, order.turn)
+        elif order.number == claimed.answer[0]:
+            self.tell(rules.Answered(order.run, *claimed.answer, claimed.image))
+        elif order.number > claimed.answer[0]:
+            claimed.demand = (
+                order.number,
+                order.stop or bool(claimed.demand and claimed.demand[1]),
+            )
 
     def _amend(self, order):
         run, claimed = order.run, self.journal.get(order.run)
@@ -207,6 +294,12 @@ class Machine:
                 self.journal[effect.run].go = effect
         elif isinstance(effect, Amend):
             self._amend(effect)
+        elif isinstance(effect, Pause | Checkpoint):
+            self._insist(effect)
+        elif isinstance(effect, Purge):
+            for litter in effect.litter:
+                self.world.disks.purge(litter)
+            self.tell(rules.Removed(effect.litter))
         elif isinstance(effect, Signal):
             pass  # These jobs ignore every signal.
         elif isinstance(effect, rules.Discard):
@@ -227,6 +320,7 @@ class Machine:
         self.world.truth.halted(halt.run)
         claimed = self.journal[halt.run]
         claimed.halted = True
+        self._thaw(claimed)
         if claimed.began_at is None and claimed.shepherd_alive and not claimed.end:
             if claimed.parallel:
                 self._end(halt.run, RunEnd(Ending.NEVER_BEGAN, "stopped"))
@@ -238,7 +332,12 @@ class Machine:
 
     def _sweep(self, sweep):
         claimed = self.journal[sweep.run]
-        end = rules.end_after_sweep(claimed.end, claimed.began_at is not None, sweep.end)
+        concluded = RunEnd(Ending.CHECKPOINTED) if claimed.stopped_at_image else None
+        if claimed.image:
+            self.tell(rules.Answered(sweep.run, 0, "", claimed.image))
+        end = rules.end_after_sweep(
+            claimed.end or concluded, claimed.began_at is not None, sweep.end
+        )
         if claimed.shepherd_alive:
             self.world.truth.swept(sweep.run, claimed.order.rank, end)
         claimed.shepherd_alive, claimed.end = False, end

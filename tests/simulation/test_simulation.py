@@ -6,7 +6,8 @@ from itertools import count
 import pytest
 
 from tests.simulation.world import World
-from torsion.cluster import reconcile, starting
+from torsion.cluster import images, reconcile, starting
+from torsion.cluster.state import Cluster
 from torsion.node.rules import NodeRules
 from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
@@ -90,13 +91,29 @@ def launch_unprepared(monkeypatch):
     monkeypatch.setattr(starting, "note_prepared", note_prepared)
 
 
-@pytest.mark.parametrize(
-    "sabotage",
-    [act_before_committing, forget_answers, obey_late_orders, overlook_reboots, launch_unprepared],
-)
+def start_afresh(monkeypatch):
+    monkeypatch.setattr(Cluster, "image_of", lambda cluster, number, element: None)
+
+
+def keep_images_for_ever(monkeypatch):
+    monkeypatch.setattr(images, "_discard", lambda cluster, litter: None)
+
+
+# Each with a seed that catches it, until the world changes and the search is needed.
+SABOTAGES = {
+    act_before_committing: 0,
+    forget_answers: 0,
+    obey_late_orders: 0,
+    overlook_reboots: 0,
+    launch_unprepared: 0,
+    start_afresh: 1,
+    keep_images_for_ever: 1,
+}
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGES)
 def test_broken_rules_are_caught(sabotage, monkeypatch):
     sabotage(monkeypatch)
-    with pytest.raises(AssertionError, match=r"^[1-5]: "):
-        # The first catches the rarest fault, until the world changes and the search is needed.
-        for seed in (79, *range(500)):
+    with pytest.raises(AssertionError, match=r"^[1-6]: "):
+        for seed in (SABOTAGES[sabotage], *range(500)):
             simulate(seed)

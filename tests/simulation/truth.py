@@ -1,5 +1,6 @@
 """What really happened, and the promises that the server's records are checked against."""
 
+import re
 from collections import defaultdict
 
 from torsion.cluster import reasons
@@ -28,6 +29,10 @@ class Truth:
         self.orphaned = set()
         self.given_up = set()
         self.recorded = {}
+        self.preempted = set()  # Runs.
+        self.released_in_doubt = set()  # Those whose job was held, for its owner to decide.
+        self.last_words = {}  # By run: the name of the image at which it stopped.
+        self.has_image = set()  # The jobs and elements for which one was committed.
         self._records = {}
         self._job_outcomes = {}
         self._history_seen = 0
@@ -44,8 +49,15 @@ class Truth:
         assert job and job.attempts >= run.attempt, "3: a run began before it was committed"
         assert run not in earlier, "3: a run began twice"
         assert order.boot == machine.boot, "3: a run began in the wrong boot"
-        assert not (earlier and job.rerunnable is False), "3: a job with -r n ran twice"
+        goes_on = earlier and order.origin and self.last_words.get(earlier[-1]) == order.origin.name
+        assert not (earlier and job.rerunnable is False) or goes_on, "3: a job with -r n ran twice"
+        afresh = not order.origin and (run.number, order.element) in self.has_image
+        assert not afresh or run.number in self.reruns_asked or self._doubted(run), (
+            "2: a job that has an image began afresh"
+        )
         overlapping = {old for old, _ in self.alive if old in earlier} - self.declared_dead
+        # What is left of one that stopped at its image is only waiting to be cleared away.
+        overlapping -= self.last_words.keys() | self.released_in_doubt
         assert job.rerunnable or not overlapping, "3: two runs of a job overlap"
         if len(order.allotments) > 1:
             assert len(self.ready[run]) == len(order.allotments), "3: began before all agreed"
@@ -57,6 +69,15 @@ class Truth:
             self._check_met(condition, store.job(parent))
         earlier.append(run)
         self.alive.add((run, 0))
+
+    def restoring(self, order, failure):
+        removed = failure and failure.ending is Ending.UNRESTORED
+        excused = self._doubted(order.run) or order.run.number in self.reruns_asked
+        assert not removed or excused, "2: an image was removed that its job still needed"
+
+    def saved(self, run, image):
+        if image.final:
+            self.last_words[run] = image.name
 
     def prepared(self, run, rank):
         self.ready[run].add(rank)
@@ -82,6 +103,7 @@ class Truth:
         needless = (
             not self._doubted(run)
             and run.number not in self.reruns_asked
+            and run not in self.preempted
             and not self._over_somewhere(run)
         )
         assert not needless, "4: a run was killed that nobody deleted or gave up"
@@ -90,7 +112,9 @@ class Truth:
         overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN
         excused = (
             overdue
+            or run in self.last_words
             or run.number in self.reruns_asked
+            or run in self.preempted
             or self._doubted(run)
             or self._over_somewhere(run)
         )
@@ -108,6 +132,13 @@ class Truth:
                 self._check_outcome(run)
             elif entry.happening is Happening.REQUEUED:
                 self._check_requeue(run)
+            elif entry.happening is Happening.CHECKPOINTED:
+                assert self._id(run) in self.last_words, "2: recorded as checkpointed, but was not"
+            elif entry.detail.startswith("Job preempted"):
+                assert store.job(run.number).shape.queue != "urgent"
+                self.preempted.add(self._id(run))
+            elif entry.detail.startswith("Image") and run.phase is not RunPhase.DISOWNED:
+                self.has_image.add((run.number, run.element))
         names = []
         for job, name, _ in store.listed_jobs(0, 0, 10_000):
             names.append(name)
@@ -122,20 +153,23 @@ class Truth:
     def check_memory(self, cluster):
         """After every step."""
         for name, node in cluster.nodes.items():
-            held = [part.live.record.allotments[part.rank] for part in node.parts.values()]
+            runs = [(part.live.record, part.rank) for part in node.parts.values()]
+            held = [run.allotments[rank] for run, rank in runs if not run.suspension]
             slots = [slot for allotment in held for slot in allotment.slots]
-            assert len(held) == 1 or not any(allotment.exclusive for allotment in held)
+            assert len(held) <= 1 or not any(allotment.exclusive for allotment in held)
             assert len(slots) == len(set(slots)) <= node.record.slots, "a slot is taken twice"
             assert set(slots) == cluster.capacity.rooms[name].taken
         for name, queue in cluster.queues.items():
             jobs = [job for job in cluster.jobs.values() if job.shape.queue == name]
             queued = sum(job.unfinished for job in jobs)
-            running = sum(len(cluster.runs_of.get(job.number, ())) for job in jobs)
+            runs = (it for job in jobs for it in cluster.runs_of.get(job.number, {}).values())
+            running = sum(not live.record.suspension for live in runs)
             assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
-            assert running <= (queue.max_running or running)
+            # An operator's resume, like qrun, overrules the limit.
+            assert running <= (queue.max_running or running) or self.world.interrupts
         asks_why = len(self.world.trace) % 16 == 0  # Reasons take a forecast, which is slow.
         for job in cluster.jobs.values():
-            if job.state in (JobState.RUNNING, JobState.EXITING):
+            if job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"
             elif job.state is not JobState.COMPLETE and not job.array and asks_why:
                 reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
@@ -158,6 +192,10 @@ class Truth:
 
     def check_all_done(self):
         store = self.world.store
+        # A node that was declared dead is not listened to about its old runs.
+        doubtful = {str(run.number) for run in self.declared_dead}
+        left = [it for it in self.world.disks.images if re.match(r"\d+", it[2])[0] not in doubtful]
+        assert not left, "6: an image was left over"
         for job, _, _ in store.listed_jobs(0, 0, 10_000):
             assert not job.live, f"5: job {job.number} never finished"
             elements = list(job.array.indices()) if job.array else [None]
@@ -170,6 +208,8 @@ class Truth:
 
     def _check_outcome(self, record):
         run, status = self._id(record), record.outcome.exit_status
+        dropped = run in self.last_words and status == exit_status.LOST and run not in self.given_up
+        assert not dropped, "2: a job that had stopped at its image was lost"
         key = (record.number, record.element)
         assert key not in self.recorded, "2: a job has two outcomes"
         self.recorded[key] = status
@@ -184,8 +224,12 @@ class Truth:
             assert gone, "2: an end was recorded as confirmed while the run lives"
 
     def _check_requeue(self, record):
+        if record.preempted and record.phase is RunPhase.DISOWNED:
+            self.released_in_doubt.add(self._id(record))
         if self._id(record) in self.begun[record.number, record.element]:
-            asked = record.number in self.reruns_asked
+            run = self._id(record)
+            held = run in self.orphaned and (record.number, record.element) in self.has_image
+            asked = record.number in self.reruns_asked or run in self.preempted or held
             assert asked or self._cut_off(record), "4: a run that had begun was requeued needlessly"
 
     def _cut_off(self, record):
@@ -198,7 +242,7 @@ class Truth:
         """A parallel run whose script never began or has ended, or that has lost a node."""
         record = self._records[run]
         begun = run in self.begun[record.number, record.element]
-        ended = run in self.exits or run in self.wrapping_up
+        ended = run in self.exits or run in self.wrapping_up or run in self.last_words
         lost = self._cut_off(record) or run in self.orphaned
         return len(record.allotments) > 1 and (not begun or ended or lost)
 

@@ -8,6 +8,7 @@ from random import Random
 
 from msgspec import msgpack
 
+from tests.simulation.disks import LOCAL, SHARED, Disks
 from tests.simulation.machine import Machine
 from tests.simulation.truth import SHORTEST_SILENCE_S, Truth
 from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
@@ -16,10 +17,27 @@ from torsion.node.rules import LinkOpened
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.link import FromNode, ToNode
-from torsion.wire.requests import Alter, Delete, Hold, Manage, Move, Rerun, Submit, Submitted, Swap
+from torsion.wire.requests import (
+    Alter,
+    Checkpoint,
+    Configure,
+    Delete,
+    Hold,
+    Manage,
+    Move,
+    Rerun,
+    Signal,
+    Submit,
+    Submitted,
+    Swap,
+)
 
 CALLER = Caller("alice", 1000, "alice", "head", manager=True, operator=True)
 EPOCH = 1_800_000_000
+CHECKPOINTS = (
+    *(None, "enabled", "shutdown,depth=2", f"interval=0.05,dir={SHARED}", f"dir={LOCAL}"),
+    *("signal=USR1", "signal=USR1,interval=2"),
+)
 
 
 class Link:
@@ -42,7 +60,9 @@ class World:
         self.time = 0.0
         self.store = SqliteStore(IN_MEMORY)
         found_cluster(self.store, "head", self.incarnation)
-        self.truth = Truth(self)
+        self.truth, self.disks = Truth(self), Disks()
+        # Half of the seeds have checkpoints, suspension and preemption.
+        self.interrupts = seed % 2 == 1
         names = [f"node{number}" for number in range(random.choice((1, 2, 3, 5, 8)))]
         self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
         self.heard_at = defaultdict(float)
@@ -57,15 +77,16 @@ class World:
         self._request(Manage("set", "server", [], timeout))
         self._make_queues()
         # Each seed has its own mix of faults, and lacks some altogether.
-        faults = (
+        self.faults = faults = (
             *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
             *(self.cut_link, self.lose_message, self.repeat_message, self.delay_message),
-            *(self.stall, self.fall_ill, self.declare_dead),
+            *(self.stall, self.fall_ill, self.declare_dead, self.stop_mom),
         )
         self.weights = {fault: random.choice((0, 0.2, 1, 3)) for fault in faults} | {
             self.submit: 4,
             self.delete: 1,
             self.hold: 1,
+            self.interrupt: 12 * self.interrupts,
             self.change: random.choice((0, 2)),
             self.retry: 4,
             self.deliver: 25 * len(names),
@@ -78,6 +99,10 @@ class World:
 
     def run(self, steps):
         actions, weights = zip(*self.weights.items(), strict=True)
+        if self.interrupts:
+            # Time enough between faults for a job to be interrupted again and again.
+            rates = zip(actions, weights, strict=True)
+            weights = [it / 4 if action in self.faults else it for action, it in rates]
         for _ in range(steps):
             self.step(self.random.choices(actions, weights)[0])
         self.heal()
@@ -100,6 +125,8 @@ class World:
                 self._ask(client)
             if self.engine.cluster.jobs and not self.unanswered:
                 self._request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
+                if suspended := self.engine.cluster.suspended:
+                    self._request(Signal(list(map(str, suspended)), "resume"))
             self._undo_deadlock()
             self._settle()
             if self._is_empty():
@@ -136,6 +163,10 @@ class World:
             destination=random.choice(("batch", "batch", "entry")),
             not_before=random.choice((None, None, None, int(EPOCH + self.time + 20))),
         )
+        if self.interrupts:
+            request.checkpoint = random.choice(CHECKPOINTS)
+            request.resources["walltime"] = random.choice(("0", "3", "100", "100"))
+            request.destination = random.choice((*[request.destination] * 4, "urgent"))
         self._request(request)
 
     def delete(self):
@@ -146,6 +177,19 @@ class World:
     def hold(self):
         if target := self._target():
             self._request(Hold([target], release=self.random.random() < 0.6))
+
+    def interrupt(self):
+        """A running job, or one that has an image."""
+        cluster, random = self.engine and self.engine.cluster, self.random
+        if not cluster or not (numbers := sorted({*cluster.runs_of, *cluster.progress})):
+            return
+        able = [it for it in numbers if cluster.jobs[it].shape.checkpointing]
+        target = [f"{random.choice(numbers + 3 * able)}"]
+        requests = (
+            *(Hold(target), Hold(target), Hold(target, release=True), Hold(target, release=True)),
+            *(Checkpoint(target), Signal(target, "suspend"), Signal(target, "resume")),
+        )
+        self._request(random.choice(requests))
 
     def change(self):
         random, target = self.random, self._target()
@@ -223,6 +267,9 @@ class World:
 
     def kill_mom(self):
         self._machine().kill_mom()
+
+    def stop_mom(self):
+        self._machine().stop_mom()
 
     def lose_power(self):
         self._machine().lose_power()
@@ -316,10 +363,17 @@ class World:
         for name, settings in (
             ("narrow", {"max_queuable": "6", "max_running": "2"}),
             ("entry", {"queue_type": "route", "route_destinations": "narrow"}),
+            ("urgent", {"Priority": "10"}),
         ):
             assignments = [(key, "=", value) for key, value in settings.items()]
             assignments += [("enabled", "=", "t"), ("started", "=", "t")]
             self._request(Manage("create", "queue", [name], assignments))
+        if self.interrupts:
+            manner = self.random.choice(("REQUEUE", "SUSPEND", "CHECKPOINT"))
+            self._request(Configure("set", "CLASSCFG[urgent] JOBFLAGS=PREEMPTOR"))
+            self._request(
+                Configure("set", f"CLASSCFG[batch] JOBFLAGS=PREEMPTEE PREEMPTPOLICY={manner}")
+            )
         self._settle()
 
     def _undo_deadlock(self):
@@ -351,6 +405,12 @@ class World:
             or cluster.scheduler.outside.lines
             or cluster.scheduler.claims
             or cluster.setbacks
+            or cluster.progress
+            or cluster.litter
+            or cluster.stand_ins
+            or cluster.suspended
+            or cluster.checkpointable
+            or cluster.scheduler.preemptible
             or cluster.routing.lines
             or cluster.queued.of()
             or any(node.parts for node in cluster.nodes.values())

@@ -111,7 +111,11 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
     elif now - live.phase_since > cluster.server.node_lost_timeout:
         why = f"{runs.why_stopping(run)}, and not all its nodes confirmed that it is gone"
         saved = run.result is not None and run.result.ending is Ending.CHECKPOINTED
-        runs.disown(cluster, live, why, requeue=saved or _may_overlap(cluster, job))
+        safe = saved or _may_overlap(cluster, job)
+        if run.preempted and not safe:
+            # Making room for another job must not cost it more than a wait.
+            targets.set_holds(targets.Target.of_run(job, run), "u", held=True)
+        runs.disown(cluster, live, why, requeue=safe or run.preempted)
 
 
 def _check_silent_nodes(cluster: Cluster, elapsed_s: float) -> None:
