@@ -11,6 +11,7 @@ from torsion.cluster import (
     runs,
     service,
     setbacks,
+    targets,
 )
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
