@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support.hosts import PATH, Network
+from tests.support.hosts import PATH, started_network
 
 
 @pytest.fixture(scope="session")
@@ -19,13 +19,8 @@ def namespaces():
 
 @pytest.fixture
 def network(namespaces, tmp_path):
-    made = Network(tmp_path)
-    try:
-        made.start()
+    with started_network(tmp_path) as made:
         yield made
-    finally:
-        made.destroy()
-    made.check_no_faults()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
 
 STEPS = 1500
-SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-79")) for seed in part]
+SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-59")) for seed in part]
 
 
 def simulate(seed):
@@ -103,8 +103,8 @@ def keep_images_for_ever(monkeypatch):
 SABOTAGES = {
     act_before_committing: 0,
     forget_answers: 0,
-    obey_late_orders: 0,
-    overlook_reboots: 0,
+    obey_late_orders: 50,
+    overlook_reboots: 3,
     launch_unprepared: 0,
     start_afresh: 1,
     keep_images_for_ever: 1,

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -225,3 +225,14 @@ class Network:
     def _ip(self, commands):
         enter = ("nsenter", f"--target={self._switch.pid}", "--net")
         run(*enter, "ip", "-batch", "-", input=commands.encode())
+
+
+@contextmanager
+def started_network(folder):
+    made = Network(folder)
+    try:
+        made.start()
+        yield made
+    finally:
+        made.destroy()
+    made.check_no_faults()

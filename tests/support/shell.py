@@ -20,11 +20,15 @@ PATIENCE_S = int(os.environ.get("TORSION_TEST_PATIENCE", 120))
 
 def wait_until(condition, what="the condition"):
     """Returns the condition's first true value."""
-    give_up_at = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        assert time.monotonic() < give_up_at, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return value
+    began = time.monotonic()
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < began + PATIENCE_S, f"timed out waiting for {what}"
+        # Asking often runs a command, which takes the processor from what is waited for.
+        time.sleep(max(0.02, min(0.4, (now - began) / 2, 4 * (now - asked_at))))
 
 
 def is_alive(process):

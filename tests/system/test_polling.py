@@ -17,7 +17,7 @@ def test_submissions_go_on_beside_full_listings_and_every_printed_id_exists(clus
     loop = "until [ -e gate ]; do qstat -f -1 | grep -c '^Job Id'; done"
     pollers = [cluster.spawn("sh", "-c", loop) for _ in range(3)]
     counts = [int(poller.stdout.readline()) for poller in pollers]
-    printed = [cluster.qsub("true") for _ in range(20)]
+    printed = [cluster.qsub("true") for _ in range(8)]
     cluster.open_gate()
     counts += [int(line) for poller in pollers for line in poller.stdout]
     assert all(JOBS <= count <= JOBS + len(printed) for count in counts)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from torsion.cluster.admission import JOB_TYPES
-from torsion.model.settings import MOST_GPUS, MOST_SLOTS, LoginShell, Node, Queue, QueueType, Server
+from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
+from torsion.model.settings import LoginShell, Node, Queue, QueueType, Server
 from torsion.pbs import access, bounds, checkpoint, errors, obsolete, resources, units, values
 from torsion.pbs.values import count, flag, list_of, one_of, seconds
 

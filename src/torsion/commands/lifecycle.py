@@ -1,6 +1,5 @@
-"""`torsion up`, `down` and `status`."""
+"""`torsion up`, `down` and `status`. What is slow to import is imported where it is needed."""
 
-import asyncio
 import os
 import time
 from contextlib import closing, suppress
@@ -10,10 +9,7 @@ from torsion.client.thin import Session, Unreachable
 from torsion.commands import daemons
 from torsion.commands.command import say
 from torsion.daemon import homes, lock, relics
-from torsion.daemon.membership import Membership
 from torsion.home import Home
-from torsion.node import census
-from torsion.node.claims import Claims
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
@@ -140,7 +136,11 @@ def _show_hosts(hosts: _Hosts) -> None:
 
 
 def _own_name(home: Home) -> str:
-    return Membership.load(home).name if home.roles() else homes.node_name(home)
+    if not home.roles():
+        return homes.node_name(home)
+    from torsion.daemon.membership import Membership
+
+    return Membership.load(home).name
 
 
 def _start_mom(home: Home, name: str) -> dict[str, str] | None:
@@ -223,6 +223,11 @@ def _jobs_that_can_end(home: Home) -> int:
 
 def _kill_jobs_here(home: Home) -> None:
     """This host has no right to delete others' jobs. It reports them lost when it is next up."""
+    import asyncio
+
+    from torsion.node import census
+    from torsion.node.claims import Claims
+
     # First, or each job that ends would be followed by another.
     daemons.stop(daemons.mom_of(home))
     claims = Claims(home.journal)

@@ -1,9 +1,9 @@
 """pbs_server: the server daemon."""
 
+import gc
+
 from torsion.commands.command import Command
-from torsion.daemon.process import run_daemon
 from torsion.home import Home
-from torsion.server.main import serve
 
 COMMAND = Command(
     "pbs_server", "", "Runs the server of the cluster in TORSION_HOME, in the foreground.", {}
@@ -17,5 +17,9 @@ def run() -> None:
 def main(words: list[str]) -> int:
     if COMMAND.parse(words)[1]:
         raise COMMAND.usage_error("it takes no arguments")
+    gc.disable()  # Until it runs. Imports leave no garbage, and looking for it slows them.
+    from torsion.daemon.process import run_daemon
+    from torsion.server.main import serve
+
     home = Home.find()
     return run_daemon(COMMAND.name, home, home.server_lock, home.server_logs, serve)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torsion.client.thin import Session
 from torsion.commands import policy
 from torsion.home import Home
-from torsion.model.settings import MOST_SLOTS
+from torsion.model.maxima import MOST_SLOTS
 
 _PRESETS = ("default", "easy", "fcfs")
 _MOST_NODES = 100_000

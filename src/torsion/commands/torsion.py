@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torsion.commands import lifecycle, policy_options, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
-from torsion.model.settings import MOST_SLOTS
+from torsion.model.maxima import MOST_SLOTS
 from torsion.pbs.errors import UsageError
 from torsion.pbs.text import is_number
 from torsion.pbs.units import parse_duration

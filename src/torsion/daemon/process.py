@@ -54,6 +54,7 @@ def run_daemon(
     logging.basicConfig(level=logging.INFO, handlers=[daily], format="%(message)s")
     log.info("Torsion %s started", __version__)
     gc.freeze()
+    gc.enable()
     try:
         uvloop.run(_until_signalled(serve(Surroundings(home, daily, raised, soft))))
     except Exception as error:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-MOST_SLOTS, MOST_GPUS = 100_000, 1024
+from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
+
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
 
 

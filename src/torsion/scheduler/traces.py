@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from torsion.model.maxima import MOST_SLOTS
 from torsion.model.request import Chunk, Request, Shape
-from torsion.model.settings import MOST_SLOTS
 from torsion.pbs import errors, resources
 
 _SWF_FIELDS = 18

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from torsion.model.settings import MOST_SLOTS
+from torsion.model.maxima import MOST_SLOTS
 from torsion.wire.link import Hello, Message
 
 _Short = Annotated[str, Meta(max_length=256)]
