@@ -33,7 +33,7 @@ lint: $(VENV)/installed-lint
 bench:
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip --quiet --disable-pip-version-check install .
-	.venv-bench/bin/python -m benchmarks $(ARGS)
+	PATH="$(CURDIR)/.criu/bin:$$PATH" .venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(CLIENTS) .venv-bench .criu .guest

@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import measures, scheduling
+from benchmarks import checkpoints, measures, scheduling
 
 MEASURES = {
     measure.__name__: measure
@@ -15,6 +15,7 @@ MEASURES = {
         measures.start,
         measures.listing,
         measures.burst,
+        checkpoints.cycle,
         scheduling.job_end,
         scheduling.trace,
     )
