@@ -8,6 +8,7 @@ from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.cluster.targets import Target
 from torsion.model.job import Job
 from torsion.model.records import Happening
+from torsion.model.request import Mechanism
 from torsion.model.run import Demand, Image, RunPhase, Usage
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
@@ -42,6 +43,8 @@ def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
         spans = "it runs on several nodes" * (len(run.allotments) > 1)
         otherwise = f"it was not started ready for that on {run.allotments[0].node}"
         return mechanisms.why_none(cluster, job.shape) or spans or otherwise
+    if run.checkpointing.mechanism is Mechanism.SIGNAL and not run.checkpointing.signal:
+        return "it saves its own state, and was started with no -c signal="
     return "it is suspended; resume it first" if run.suspension else ""
 
 
@@ -79,13 +82,14 @@ def take_news(cluster: Cluster, part: Part, status: link.RunStatus) -> None:
 def take_due(cluster: Cluster) -> None:
     """Periodic checkpoints. They count by the time that a job runs."""
     for live in cluster.checkpointable.values():
-        run = live.record
-        wanted = cluster.jobs[run.number].shape.checkpointing
-        if not (wanted and wanted.interval_s and live.began) or run.open_demand or run.suspension:
+        run, job = live.record, cluster.jobs[live.record.number]
+        wanted = job.shape.checkpointing
+        if not (wanted and wanted.interval_s and live.began) or run.open_demand:
             continue
         last = run.image or run.origin
         since_s = max(live.checkpoint_tried_s, last.usage.walltime_s if last else 0)
-        if run.used_s(cluster.now.wall) - since_s >= wanted.interval_s:
+        due = run.used_s(cluster.now.wall) - since_s >= wanted.interval_s
+        if due and not why_not(cluster, job, live):
             demand(cluster, live, "as is due", stop=False)
 
 

@@ -1,13 +1,13 @@
 """Deleting, holding and releasing jobs."""
 
-from torsion.cluster import checkpoints, jobs, mail, rights, runs, setbacks, targets
+from torsion.cluster import checkpoints, images, jobs, mail, rights, runs, setbacks, targets
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import HOLD_KINDS, Target, set_holds
 from torsion.model.job import Job, JobState
 from torsion.model.records import Happening
 from torsion.model.run import RunPhase
-from torsion.pbs import errors
+from torsion.pbs import errors, exit_status
 from torsion.pbs.text import one_line
 from torsion.wire.requests import Await, Delete, Done, Hold, Release
 
@@ -42,6 +42,8 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
         for live in (live for live, cause in zip(active, causes, strict=True) if not cause):
             pending.append(_stop_for_hold(cluster, caller, target.job, live, request.kinds))
         set_holds(target, request.kinds, held=not request.release)
+        if request.release:
+            images.untie(cluster, target.job, targets.with_progress(cluster, target))
         verb = "released" if request.release else "set"
         detail = f"Holds {request.kinds} {verb} at request of {caller.title}"
         targets.record(cluster, target, Happening.NOTED, detail)
@@ -77,6 +79,7 @@ def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recall
         job = target.job
         check_may_hold(caller, kinds)
         set_holds(target, kinds, held=False)
+        images.untie(cluster, job, targets.with_progress(cluster, target))
         if "d" in (request.kinds or permitted):
             setbacks.forgive(cluster, job)
         targets.record(
@@ -127,7 +130,8 @@ def _delete(cluster: Cluster, caller: Caller, request: Delete, target: Target) -
     if array:
         jobs.drop_waiting(cluster, job, array, target.positions)
     elif unstarted:
-        jobs.end_unrun(cluster, job, None, reason)
+        has_run = cluster.image_of(job.number, None)
+        jobs.end_unrun(cluster, job, exit_status.DELETED if has_run else None, reason)
     jobs.refresh(cluster, job)
 
 

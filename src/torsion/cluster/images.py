@@ -58,6 +58,14 @@ def drop(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> int:
     return count
 
 
+def untie(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
+    """What kept them from restarting may have been mended."""
+    for progress in filter(None, (cluster.progress_of(job.number, it) for it in elements)):
+        if progress.tied or progress.failure:
+            progress.tied, progress.failure = False, ""
+            save(cluster, progress)
+
+
 def choose(cluster: Cluster, job: Job, progress: Progress | None, name: str) -> None:
     """Makes an older image the one to restart from."""
     images = progress.images if progress else ()

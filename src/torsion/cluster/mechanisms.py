@@ -7,6 +7,7 @@ from torsion.model.request import Checkpointing, Mechanism, Request, Shape
 from torsion.model.run import Allotment
 from torsion.model.settings import Node, Server
 from torsion.pbs.text import one_line
+from torsion.scheduler.placement import fits_when_idle
 
 # Nodes have these among their properties. No admin can give one a name like them.
 _CRIU, _ROOTS_CRIU, _SCRIPTS = "(CRIU)", "(CRIU for root)", "(checkpoint scripts)"
@@ -38,10 +39,15 @@ def serving(mechanism: Mechanism | None, user: str) -> dict[str, Mechanism]:
 
 def confined(cluster: Cluster, shape: Shape) -> Request:
     """Its request, kept to the nodes that can checkpoint it, if there are any."""
-    request, wanted = shape.request, shape.checkpointing
+    wanted = shape.checkpointing
     if wanted is None or wanted.signal or why_none(cluster, shape):
-        return request
-    return replace(request, among=(*request.among, tuple(serving(wanted.mechanism, shape.user))))
+        return shape.request
+    return on_one_able_node(shape.request, wanted.mechanism, shape.user)
+
+
+def on_one_able_node(request: Request, mechanism: Mechanism | None, user: str) -> Request:
+    able = tuple(serving(mechanism, user))
+    return replace(request, chunks=(request.as_one_chunk(),), among=(*request.among, able))
 
 
 def why_none(cluster: Cluster, shape: Shape) -> str:
@@ -53,8 +59,9 @@ def why_none(cluster: Cluster, shape: Shape) -> str:
     if sum(it.count for it in request.chunks if it.scattered) > 1:
         return f"it spans nodes, where only the application can checkpoint; {_OWN_WAY}"
     names = serving(wanted.mechanism, shape.user)
-    if any(not room.names.isdisjoint(names) for room in cluster.capacity.rooms.values()):
-        return ""
+    if able := [it for it in cluster.capacity.rooms.values() if not it.names.isdisjoint(names)]:
+        fits = fits_when_idle(on_one_able_node(request, wanted.mechanism, shape.user), able)
+        return "" if fits else f"it fits on no one node that can take checkpoints; {_OWN_WAY}"
     lacks = []
     if wanted.mechanism is not Mechanism.SCRIPTS:
         known = (it.record for it in cluster.nodes.values() if it.record.hardware)
@@ -71,7 +78,9 @@ def for_run(
     """A restart is `bound` to the mechanism of its image, and is refused there if it has gone."""
     wanted = shape.checkpointing
     if bound:
-        return replace(wanted or Checkpointing(), mechanism=bound)
+        # qalter may have taken its signal away.
+        usable = wanted if wanted and (wanted.signal or bound is not Mechanism.SIGNAL) else None
+        return replace(usable or Checkpointing(), mechanism=bound)
     if wanted is None or wanted.signal:
         return wanted
     names = cluster.capacity.rooms[allotments[0].node].names

@@ -10,6 +10,7 @@ from torsion.model.request import Chunk, Request
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.units import format_size
 from torsion.scheduler import limits
+from torsion.scheduler.capacity import exactly
 from torsion.scheduler.limits import Usage, Work
 from torsion.scheduler.placement import allowed, fits_when_idle, memory_by_chunk, place
 from torsion.scheduler.terms import Terms
@@ -32,6 +33,8 @@ def why_impossible(cluster: Cluster, request: Request) -> str:
         return "no node has all of its features, and is in its lists of hosts"
     for chunk, needed in zip(request.chunks, memory_by_chunk(request), strict=True):
         named = [room for room in rooms if room.names.issuperset(chunk.names)]
+        if not named and (gone := [it for it in chunk.names if it.startswith(exactly(""))]):
+            return f"it needs {gone[0][1:]}, which has been deleted or suits it no longer"
         if not named:
             bare = chunk == Chunk(names=chunk.names) and chunk != request.chunks[0]
             names_text = " and ".join(chunk.names)

@@ -53,7 +53,7 @@ def note_requeue(cluster: Cluster, job: Job, live: LiveRun) -> bool:
         _note_failure(cluster, job, run, progress, result)
         return True
     if run.origin and not (result and result.never_began):
-        progress.restart_status = run.restart_status or RESTARTED
+        progress.restart_status, progress.failure = run.restart_status or RESTARTED, ""
     if result and result.ending is Ending.LOST:
         _hold(cluster, job, run, progress, f"its run was {result.note}")
         return True

@@ -57,10 +57,7 @@ def is_tied(progress: Progress) -> bool:
 def restart(job: Job, progress: Progress) -> Shape:
     image, request = progress.images[-1], job.shape.request
     if image.mechanism is not Mechanism.SIGNAL:
-        able = tuple(mechanisms.serving(image.mechanism, job.shape.user))
-        request = replace(request, chunks=(_as_one(request),))
-        if not is_tied(progress):
-            request = replace(request, among=(*request.among, able))
+        request = mechanisms.on_one_able_node(request, image.mechanism, job.shape.user)
     if is_tied(progress):
         first, *others = request.chunks
         own = replace(first, count=1, names=(*first.names, exactly(image.node)))
@@ -107,15 +104,3 @@ def _basis(job: Job, subject: Run | Progress) -> tuple[object, ...]:
     if isinstance(subject, Run):
         return job.shape, job.rank, subject.attempt, subject.turn, subject.walltime_s
     return job.shape, job.rank, job.eligible_at, subject.images[-1].name, subject.tied
-
-
-def _as_one(request: Request) -> Chunk:
-    chunks = request.chunks
-    return Chunk(
-        1,
-        request.slots,
-        tuple(dict.fromkeys(name for it in chunks for name in it.names)),
-        request.gpus,
-        sum(it.count * it.memory_bytes for it in chunks),
-        sum(it.count * (it.slots if it.ranks is None else it.ranks) for it in chunks),
-    )

@@ -47,7 +47,7 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
         latest = RunPhase.STOPPING if request.force else RunPhase.ACTIVE
         found = targets.runs_in(cluster, target, latest)
         active = [it for it in found if it.record.phase is RunPhase.ACTIVE or _reruns(cluster, it)]
-        saved = [it for it in cluster.progress.get(job.number, ()) if target.covers(it)]
+        saved = targets.with_progress(cluster, target)
         waiting = [it for it in saved if not cluster.live_run(job.number, it)]
         waiting = [it for it in waiting if cluster.image_of(job.number, it)]
         if not active and not waiting:

@@ -138,6 +138,11 @@ def runs_in(cluster: Cluster, target: Target, latest: RunPhase) -> list[LiveRun]
     return [live for live in found if live.record.phase <= latest]
 
 
+def with_progress(cluster: Cluster, target: Target) -> list[int | None]:
+    """Those of its elements, or the job itself, that have ever been checkpointed."""
+    return [it for it in cluster.progress.get(target.job.number, ()) if target.covers(it)]
+
+
 def record(cluster: Cluster, target: Target, happening: Happening, detail: str) -> None:
     entry = Entry(cluster.now.wall, happening, target.job.number, target.element, None, detail)
     cluster.changes.history.append(entry)

@@ -73,6 +73,17 @@ class Request(Struct, frozen=True, array_like=True):
     def gpus(self) -> int:
         return sum(chunk.count * chunk.gpus for chunk in self.chunks)
 
+    def as_one_chunk(self) -> Chunk:
+        chunks = self.chunks
+        return Chunk(
+            1,
+            self.slots,
+            tuple(dict.fromkeys(name for it in chunks for name in it.names)),
+            self.gpus,
+            sum(it.count * it.memory_bytes for it in chunks),
+            sum(it.count * (it.slots if it.ranks is None else it.ranks) for it in chunks),
+        )
+
 
 class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
     """All that the scheduler knows of a waiting job. Jobs of one shape share one of these."""

@@ -234,13 +234,10 @@ def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Ch
 def _arranged(pieces: tuple[Chunk, ...], arrangement: str) -> tuple[Chunk, ...]:
     if arrangement != "pack":
         return tuple(replace(chunk, scattered=arrangement == "scatter") for chunk in pieces)
-    whole = Request(pieces)
-    names = dict.fromkeys(name for chunk in pieces for name in chunk.names)
-    memory_bytes = sum(chunk.count * chunk.memory_bytes for chunk in pieces)
-    ranks = sum(it.count * (it.slots if it.ranks is None else it.ranks) for it in pieces)
-    if max(whole.slots, whole.gpus, memory_bytes, ranks) >= 2**63:
+    whole = Request(pieces).as_one_chunk()
+    if max(whole.slots, whole.gpus, whole.memory_bytes, whole.ranks or 0) >= 2**63:
         raise errors.refusal(errors.BAD_VALUE, "it is too large", detail="for Resource_List.place")
-    return (Chunk(1, whole.slots, tuple(names), whole.gpus, memory_bytes, ranks),)
+    return (whole,)
 
 
 def _mixed(first: str, second: str, cause: str) -> errors.PbsError:

@@ -8,6 +8,7 @@ from torsion.cluster.events import Caller
 from torsion.cluster.management import find_node, find_queue
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.job import Job, JobState
+from torsion.model.run import RunPhase
 from torsion.model.settings import NO_CRIU, Node, Queue, Server
 from torsion.pbs import errors, obsolete
 from torsion.pbs.ids import format_id, names_server
@@ -177,7 +178,7 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
     jobs = (
         f"{slot_list(run.allotments[rank].slots)}/{format_id(run.number, server, run.element)}"
         for run, rank in ((part.live.record, part.rank) for part in node.parts.values())
-        if not run.suspension
+        if not run.suspension or run.phase is not RunPhase.ACTIVE
     )
     shown = {
         "state": _node_state(cluster, node),

@@ -30,6 +30,10 @@ def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
 def _fields(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     if entry.happening in (Happening.QUEUED, Happening.DELETED):
         return entry.detail
+    if run and run.image and entry.happening is Happening.CHECKPOINTED:
+        # The job may be deleted before it runs again, and then has no end record.
+        usage = run.usage or run.image.usage
+        return _usage_text(usage.after(run.origin.usage) if run.origin else usage)
     if run is None or entry.happening not in (Happening.STARTED, Happening.ENDED):
         return ""
     shape = job.shape
@@ -59,8 +63,13 @@ def _fields(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
     return (
         f"{start}session={run.session} total_execution_slots={slots}"
         f" unique_node_count={len(run.allotments)} end={int(run.outcome.at)}"
-        f" Exit_status={run.outcome.exit_status} resources_used.cput={int(usage.cpu_s)}"
-        f" resources_used.vmem={usage.virtual_kb}kb"
+        f" Exit_status={run.outcome.exit_status} {_usage_text(usage)}"
+    )
+
+
+def _usage_text(usage: Usage) -> str:
+    return (
+        f"resources_used.cput={int(usage.cpu_s)} resources_used.vmem={usage.virtual_kb}kb"
         f" resources_used.walltime={format_duration(usage.walltime_s)}"
         f" resources_used.mem={usage.memory_kb}kb resources_used.energy_used=0"
     )
