@@ -79,8 +79,8 @@ def for_run(
     wanted = shape.checkpointing
     if bound:
         # qalter may have taken its signal away.
-        usable = wanted if wanted and (wanted.signal or bound is not Mechanism.SIGNAL) else None
-        return replace(usable or Checkpointing(), mechanism=bound)
+        own = wanted if wanted and (wanted.signal or bound is not Mechanism.SIGNAL) else None
+        return replace(own or Checkpointing(), mechanism=bound)
     if wanted is None or wanted.signal:
         return wanted
     names = cluster.capacity.rooms[allotments[0].node].names
