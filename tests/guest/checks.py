@@ -1,4 +1,7 @@
-"""What needs systemd and pure cgroup v2. It changes the machine, so it is for `make guest`."""
+"""What needs systemd, pure cgroup v2 or all of root's capabilities.
+
+It changes the machine, so it is for `make guest`.
+"""
 
 import os
 import re
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import COUNTER, assert_counts_up, await_growth
 from tests.support.hosts import PATH
 from tests.support.shell import COMMANDS, Shell, check_no_faults, is_alive, wait_until
 from torsion.daemon import lock
@@ -171,3 +175,37 @@ def test_in_a_shared_group_a_node_polls_and_says_so(node, alice):
     node.join(within=IN_SCOPE)
     assert re.match("polling, because .* has other processes", node.containment())
     check_ran_out(alice.wait_for(alice.qsub(HOG, *node.here, "-l", "mem=100mb")))
+
+
+def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root, node, alice):
+    node.join(within=IN_SESSION)
+    assert "checkpointing = CRIU\n" in root.ok("pbsnodes", node.name)
+    output, data = alice.work / "counted", alice.work / "data"
+    alice.ok("sh", "-c", "echo open > data; rm -f gate")
+    holding = 'exec 3< ~/data 4> "$TMPDIR/gone"; rm "$TMPDIR/gone"; echo kept > "$TMPDIR/kept"\n'
+    ending = 'echo $(id -un) $(cat "$TMPDIR/kept" - <&3) > finally'
+    options = ("-c", "dir=images", "-o", "counted", "-l", "mem=100mb", *node.here)
+    job = alice.qsub(holding + COUNTER + ending, *options)
+    await_growth(output)
+    alice.ok("qchkpt", job)
+    alice.ok("qhold", job)
+    (image,) = wait_until(lambda: len(found := [*alice.work.glob("images/*/*")]) == 1 and found)
+    assert image.owner() == "alice"
+
+    def why_held_again():
+        alice.ok("qrls", job)
+        return alice.wait_for(job, "H")["comment"]
+
+    os.chown(data, 0, 0)
+    data.chmod(0o600)
+    assert f"its owner may not open {data}" in why_held_again()
+    data.chmod(0o644)
+    alice.ok("qrls", job)
+    await_growth(output)
+    session = wait_until(lambda: alice.job(job).get("session_id"))
+    assert "torsion-" in Path(f"/proc/{session}/cgroup").read_text()
+    alice.open_gate()
+    assert alice.wait_for(job)["exit_status"] == "0"
+    assert (alice.work / "finally").read_text() == "alice kept open\n"
+    assert_counts_up(output)
+    wait_until(lambda: not any(alice.work.glob("images/*")))
