@@ -2,15 +2,18 @@
 
 from functools import partial
 
-from torsion.cluster import checkpoints, jobs, runs, suspension
-from torsion.cluster.state import Cluster
+from torsion.cluster import checkpoints, jobs, prospects, runs, suspension
+from torsion.cluster.state import Cluster, LiveRun
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.scheduler import preemption
-from torsion.scheduler.claim import Claim
-from torsion.scheduler.victims import Victim
+from torsion.scheduler.capacity import Room, Span
+from torsion.scheduler.offers import Victim
+from torsion.scheduler.terms import Terms
 
+# A run whose walltime ends within this is waited for.
+_IMMINENT_S = 3
 # A job that has been interrupted before is left alone for a while, and each time for longer.
 _FIRST_RESPITE_S, _LONGEST_RESPITE_S = 5, 600
 # What it is taken to lose, for each slot, if it loses no work.
@@ -23,31 +26,44 @@ def make_room(cluster: Cluster) -> None:
         _evict(cluster, victim, job)
 
 
-def _assess(cluster: Cluster, claim: Claim) -> Victim | None:
-    live, terms = cluster.live_run(claim.number, claim.element), claim.terms
-    if live is None or terms is None or not all(it.node.answering for it in live.parts.values()):
+def _assess(cluster: Cluster, room: Room, span: Span, rank: tuple[float, float]) -> Victim | None:
+    live = cluster.live_run(span.number, span.element)
+    if live is None or live.claim.spans.get(room) is not span:
         return None
-    run, job, now = live.record, cluster.jobs[claim.number], cluster.now.wall
-    if run.phase is not RunPhase.ACTIVE or run.script_ended or (run.demand and run.demand.stop):
-        return Victim(claim, "", 0)
-    interruptions = run.start_count - 1 + run.turn // 2
-    respite_s = interruptions and min(
-        _FIRST_RESPITE_S << min(interruptions - 1, 10), _LONGEST_RESPITE_S
+    run, claim, terms = live.record, live.claim, live.claim.terms
+    for part in live.parts.values():
+        if not part.node.answering:
+            return None
+    leaving = (
+        run.phase is not RunPhase.ACTIVE or run.script_ended or (run.demand and run.demand.stop)
     )
-    if now - run.running_since < max(respite_s, terms.safe_for_s):
-        return None
-    if cluster.now.uptime < live.spared_until:
+    if leaving or span.end <= cluster.now.wall + _IMMINENT_S:
+        return Victim(claim, "", span.slots, 0)
+    if not (terms and terms.preemption and terms.rank < rank) or _is_safe(cluster, live, terms):
         return None
     if not run.launched:
-        return Victim(claim, "REQUEUE", 0)
-    manner = terms.preemption
-    if manner == "SUSPEND" and suspension.why_not(run):
-        return None
-    if manner == "REQUEUE" or (manner == "CHECKPOINT" and checkpoints.why_not(cluster, job, live)):
+        return Victim(claim, "REQUEUE", terms.slots, 0)
+    job, manner = cluster.jobs[run.number], terms.preemption
+    if manner == "REQUEUE" or (manner == "CHECKPOINT" and not _can_be_saved(job, live)):
+        if job.rerunnable is False:
+            return None
         image = cluster.image_of(run.number, run.element)
-        lost_s = run.used_s(now) - (image.usage.walltime_s if image else 0)
-        return None if job.rerunnable is False else Victim(claim, "REQUEUE", terms.slots * lost_s)
-    return Victim(claim, manner, terms.slots * _NUISANCE_S[manner])
+        lost_s = run.used_s(cluster.now.wall) - (image.usage.walltime_s if image else 0)
+        return Victim(claim, "REQUEUE", terms.slots, terms.slots * max(0, lost_s))
+    return Victim(claim, manner, terms.slots, terms.slots * _NUISANCE_S[manner])
+
+
+def _can_be_saved(job: Job, live: LiveRun) -> bool:
+    return bool(job.shape.checkpointing and live.record.checkpointing)
+
+
+def _is_safe(cluster: Cluster, live: LiveRun, terms: Terms) -> bool:
+    run, safe_for_s = live.record, terms.safe_for_s
+    if interruptions := run.start_count - 1 + run.turn // 2:
+        respite_s = min(_FIRST_RESPITE_S << min(interruptions - 1, 10), _LONGEST_RESPITE_S)
+        safe_for_s = max(safe_for_s, respite_s)
+    ran_s = max(0, cluster.now.wall - run.running_since)
+    return ran_s < safe_for_s or cluster.now.uptime < live.spared_until
 
 
 def _evict(cluster: Cluster, victim: Victim, preemptor: Job) -> None:
@@ -55,7 +71,7 @@ def _evict(cluster: Cluster, victim: Victim, preemptor: Job) -> None:
     live = cluster.live_run(claim.number, claim.element)
     assert live is not None
     run, job = live.record, cluster.jobs[claim.number]
-    whom = f"job {cluster.job_id(preemptor)}"
+    whom = prospects.title(cluster, preemptor)
     if victim.manner == "SUSPEND":
         suspension.suspend(cluster, live, f"to make room for {whom}", resumable=True)
         return

@@ -27,11 +27,13 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, 
     forecast = cluster.foresee()
     if job.number in cluster.scheduler.turned_away:
         return why_blocked(cluster, job)
-    if job.number in forecast.promised:
+    prospect = prospect_of(forecast, job, element)
+    if prospect.booking and forecast.is_promised(prospect):
         return "it starts as soon as the jobs that give way to it have left"
     if job.shape not in known:
-        known[job.shape] = why_blocked(cluster, job) or _why_not_now(cluster, forecast, job.shape)
-    prospect = prospect_of(forecast, job, element)
+        known[job.shape] = why_blocked(cluster, job) or _with_preemption(
+            cluster, job.shape, _why_not_now(cluster, forecast, job.shape)
+        )
     ahead = _who_is_ahead(cluster, forecast.first, job, prospect)
     return "; ".join(filter(None, (known[job.shape], ahead, _when(prospect, cluster.now.wall))))
 
@@ -56,6 +58,12 @@ def why_blocked(cluster: Cluster, job: Job) -> str:
     return limits.describe(excess) if excess else ""
 
 
+def _with_preemption(cluster: Cluster, shape: Shape, reason: str) -> str:
+    if reason == ABOUT_TO_START or not cluster.terms(shape).preempts:
+        return reason
+    return f"{reason}; it has found no jobs to preempt that would make room"
+
+
 def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
     """Finds out by adding one constraint after another."""
     scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
@@ -77,13 +85,13 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
         if plan.lacking_now(terms) or plan.allot_now(terms, rooms) is None:
             what, whose = (
                 plan.lacking_now(terms) or _contested(plan, terms, booking),
-                _title(cluster, booking),
+                title(cluster, booking.job),
             )
             return f"it would hold the free {what} into the time reserved for {whose}{_hint(terms)}"
         if booking.start < work.end:
             planned.append(Work(booking.terms, booking.nodes, now + booking.terms.duration_s))
             if excess := scheduler.running.excess(terms.limits.running, work, now, planned):
-                return f"{limits.describe(excess)}, counting {_title(cluster, booking)}"
+                return f"{limits.describe(excess)}, counting {title(cluster, booking.job)}"
     if forecast.first and forecast.first.shape != shape:
         if scheduler.policy.backfill == "NONE":
             return "no job overtakes another (BACKFILLPOLICY NONE)"
@@ -200,15 +208,18 @@ def _hint(terms: Terms) -> str:
     )
 
 
-def _title(cluster: Cluster, booking: Booking) -> str:
-    return f"job {cluster.job_id(booking.job)}"
+def title(cluster: Cluster, job: Job) -> str:
+    element = job.shape.stand_in.element if job.shape.stand_in else None
+    return f"job {cluster.job_id(cluster.jobs[job.number], element)}"
 
 
 def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: Prospect) -> str:
     if first is None or first is job or prospect.booking or prospect.start == inf:
         return ""
     scheduler, now = cluster.scheduler, cluster.now.wall
-    ahead = f"job {cluster.job_id(first)} is first in line"
+    ahead = f"{title(cluster, first)} is first in line"
+    if cluster.terms(first.shape).own_rooms:
+        return f"{ahead}, to be resumed"
     if prospect.rough and first.shape == job.shape:
         return ahead
     theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)

@@ -126,7 +126,7 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     cluster.now = now
     scheduler = cluster.scheduler
     if cluster.needs_scheduling and cluster.server.scheduling:
-        if scheduler.policy.preempts or scheduler.preemptors:
+        if scheduler.policy.preempts or scheduler.promises or scheduler.preemption_unfinished:
             preempting.make_room(cluster)
         for job, allotments in passes.starts(scheduler, now.wall, cluster.save_job):
             if stand_in := job.shape.stand_in:

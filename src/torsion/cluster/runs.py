@@ -79,6 +79,8 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
         note = f"it goes on without {part.node.record.name}: {report.note}"
         cluster.record(Happening.NOTED, run, note)
         cluster.save_run(run)
+        if run.suspension:  # It no longer waits for that node's slots.
+            jobs.refresh(cluster, cluster.jobs[run.number])
         return
     if run.phase <= RunPhase.STOPPING:
         run.result = _result(run, part, report)

@@ -73,11 +73,12 @@ def restart(job: Job, progress: Progress) -> Shape:
 
 def resuming(job: Job, run: Run) -> Shape:
     """It has kept all but its slots, and comes before every job that has yet to start."""
+    held = [it for rank, it in enumerate(run.allotments) if rank not in run.released]
     request = Request(
-        tuple([Chunk(1, len(it.slots), (exactly(it.node),)) for it in run.allotments]),
+        tuple([Chunk(1, len(it.slots), (exactly(it.node),)) for it in held]),
         walltime_s=left_of(run.walltime_s, run.used_before_s),
         exclusive=job.shape.request.exclusive,
-        among=(tuple([exactly(it.node) for it in run.allotments]),),
+        among=(tuple([exactly(it.node) for it in held]),),
         spread=True,
         single_user=job.shape.request.single_user,
     )
@@ -102,5 +103,12 @@ def _restarting(cluster: Cluster, job: Job) -> Iterator[Progress]:
 def _basis(job: Job, subject: Run | Progress) -> tuple[object, ...]:
     """All that a stand-in is made from."""
     if isinstance(subject, Run):
-        return job.shape, job.rank, subject.attempt, subject.turn, subject.walltime_s
+        return (
+            job.shape,
+            job.rank,
+            subject.attempt,
+            subject.turn,
+            subject.walltime_s,
+            subject.released,
+        )
     return job.shape, job.rank, job.eligible_at, subject.images[-1].name, subject.tied

@@ -6,7 +6,9 @@ from torsion.cluster import jobs, stand_ins, starting
 from torsion.cluster.events import Settled
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.records import Happening
+from torsion.model.request import Request
 from torsion.model.run import Allotment, Run, Suspension
+from torsion.scheduler.capacity import Room
 from torsion.scheduler.placement import place
 from torsion.wire.link import Pause
 
@@ -14,7 +16,7 @@ from torsion.wire.link import Pause
 def why_not(run: Run) -> str:
     if not run.launched:
         return "it is still starting"
-    return "it is ending" if run.script_ended or run.released else ""
+    return "it is ending" if run.script_ended else ""
 
 
 def suspend(cluster: Cluster, live: LiveRun, reason: str, *, resumable: bool) -> None:
@@ -33,9 +35,9 @@ def ask_to_resume(cluster: Cluster, live: LiveRun, reason: str) -> bool:
     run = live.record
     assert run.suspension is not None
     shape = stand_ins.resuming(cluster.jobs[run.number], run)
-    rooms = [cluster.capacity.rooms[it.node] for it in run.allotments]
-    free = not any(room.full for room in rooms) and not cluster.scheduler.preemptors
-    if free and (allotments := place(shape.request, rooms, "")):
+    rooms = [cluster.capacity.rooms[part.node.record.name] for part in live.parts.values()]
+    contested = any(_is_contested(cluster, room, shape.request) for room in rooms)
+    if not contested and (allotments := place(shape.request, rooms, "")):
         resume(cluster, live, allotments, reason)
         cluster.scheduler.ward = None  # Its nodes may just have been taken.
         return True
@@ -49,7 +51,9 @@ def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allotment, ...], reas
     run, rooms = live.record, cluster.capacity.rooms
     slots = {it.node: it.slots for it in offered}
     run.allotments = tuple(
-        it if set(it.slots) <= set(rooms[it.node].free_slots) else replace(it, slots=slots[it.node])
+        replace(it, slots=slots[it.node])
+        if it.node in slots and not set(it.slots) <= set(rooms[it.node].free_slots)
+        else it
         for it in run.allotments
     )
     run.suspension, run.resumed_at = None, cluster.now.wall
@@ -66,6 +70,13 @@ def take_news(cluster: Cluster, part: Part, turn: int) -> None:
     elif turn != part.turn:
         part.turn = turn
         cluster.effects.append(Settled(part.live.record.number))
+
+
+def _is_contested(cluster: Cluster, room: Room, request: Request) -> bool:
+    """Whether it takes the scheduler to say that the free slots may be had."""
+    promised = any(room in it.shares for it in cluster.scheduler.promises)
+    ruled = room.taken and (room.restricts or request.single_user)
+    return room.full or bool(ruled) or (promised and cluster.server.scheduling)
 
 
 def _turn(cluster: Cluster, live: LiveRun) -> None:

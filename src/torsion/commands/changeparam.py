@@ -18,6 +18,7 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    if len(line := COMMAND.parse(words)[1]) < 2:
+    line = policy.as_line(COMMAND.parse(words)[1])
+    if len(line.split()) < 2:
         raise COMMAND.usage_error("give a name and a value")
-    return policy.change(Session(), COMMAND.name, "set", policy.as_line(line))
+    return policy.change(Session(), COMMAND.name, "set", line)

@@ -44,7 +44,7 @@ def _lines(job: JobStatus, facts: Diagnosis, now: float, *, verbose: bool) -> It
     yield f"\n\nchecking job {job.name}" + f" (RM job '{job.job_id}')" * verbose
     yield f"\nState: {job.state}"
     yield f"Creds:  user:{job.user}  group:{job.group}{account}  class:{job.queue}  qos:{job.qos}"
-    yield f"WallTime: {duration(until - (started_at or until))} of {maui.walltime(job)}"
+    yield f"WallTime: {duration(job.used_s)} of {maui.walltime(job)}"
     yield f"SubmitTime: {date(job.created_at)}"
     yield f"  (Time Queued  Total: {duration(queued_s)}  Eligible: {duration(job.waited_s)})\n"
     if started_at:
@@ -60,9 +60,11 @@ def _lines(job: JobStatus, facts: Diagnosis, now: float, *, verbose: bool) -> It
         yield f"job is deferred.  Reason:  RMFailure  ({facts.deferral})"
     if facts.holds and not job.ended_at:
         yield f"Holds:    {'  '.join(facts.holds)}"
-    start = started_at or (facts.start if job.reserved else None)
+    runs = started_at and job.state != "Suspended"
+    start = started_at if runs else facts.start if job.reserved else None
     if start and not job.ended_at:
-        end_s = start + job.walltime_s - now if job.walltime_s else None
+        left_s = maui.remaining_s(job)
+        end_s = left_s and left_s + max(0, start - now)
         times = f"{duration(start - now)} -> {duration(end_s)}  Duration: {maui.walltime(job)}"
         yield f"Reservation '{job.name}' ({times})"
     yield f"PE:  {facts.equivalents:.2f}  StartPriority:  {job.priority:.0f}"

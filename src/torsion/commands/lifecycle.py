@@ -77,8 +77,11 @@ def down(home: Home, *, kill_jobs: bool) -> int:
             pass
         for daemon in daemons.held_in(home):
             daemons.stop(daemon)
+        saved = running and _saved_at_shutdown(home)
     print("Torsion is down.")
-    if running:
+    if saved:
+        print(f"{counted(saved, 'job')} checkpointed, to be restarted by `torsion up`.")
+    if (running := running - saved) > 0:
         print(
             f"{counted(running, 'job')} still running will be picked up by `torsion up`."
             " To end them, use `torsion down --kill-jobs`."
@@ -193,6 +196,16 @@ def _running_jobs(home: Home) -> set[str]:
         entry for host in (hosts or {}).values() for entry in host.get("jobs", "").split(",")
     )
     return {entry.partition("/")[2] for entry in entries if "/" in entry}
+
+
+def _saved_at_shutdown(home: Home) -> int:
+    from torsion.model.run import Ending
+    from torsion.node.claims import Claims
+
+    if not os.path.isdir(home.journal):
+        return 0
+    ends = (it.end for _, _, it in Claims(home.journal).recover() if it.claim.saves_at_shutdown)
+    return sum(end is not None and end.ending is Ending.CHECKPOINTED for end in ends)
 
 
 def _kill_jobs(home: Home) -> None:

@@ -136,8 +136,8 @@ def walltime(job: JobStatus) -> str:
     return duration(job.walltime_s or None)
 
 
-def remaining_s(job: JobStatus, now: float) -> float | None:
-    return (job.started_at or now) + job.walltime_s - now if job.walltime_s else None
+def remaining_s(job: JobStatus) -> float | None:
+    return job.walltime_s - job.used_s if job.walltime_s else None
 
 
 def date(moment: float) -> str:

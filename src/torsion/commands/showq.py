@@ -1,6 +1,5 @@
 """showq: the jobs that run, those in line, and those that are blocked."""
 
-import time
 from math import inf
 
 from torsion.client.thin import Session
@@ -35,23 +34,23 @@ def main(words: list[str]) -> int:
     session = Session()
     users = flags["u"].split(",") if "u" in flags else []
     jobs = list(maui.jobs(session, users=users, states={"": "QHWRSE", "r": "RSE"}.get(only, "QHW")))
-    totals, now = maui.totals(session), time.time()
+    totals = maui.totals(session)
     for job in jobs if "v" in flags else ():
         job.name = job.job_id
     active = [job for job in jobs if job.started_at is not None]
-    active.sort(key=lambda job: maui.remaining_s(job, now) or inf)
+    active.sort(key=lambda job: maui.remaining_s(job) or inf)
     waiting = [job for job in jobs if job.started_at is None]
     idle = sorted((job for job in waiting if not job.blocked), key=lambda job: job.order)
     blocked = [job for job in waiting if job.blocked]
     if only == "r":
-        lines = _running(active, totals, now)
+        lines = _running(active, totals)
     elif only == "i":
         lines = _idle(idle, totals)
     elif only == "b":
         lines = ["           JobName      User               Reason", ""]
         lines += (f"{job.name:>18} {job.user:>9} '{job.blocked}'" for job in blocked)
     else:
-        lines = _everything(active, idle, blocked, totals, now)
+        lines = _everything(active, idle, blocked, totals)
     print("\n".join(lines))
     return 0
 
@@ -61,10 +60,9 @@ def _everything(
     idle: list[JobStatus],
     blocked: list[JobStatus],
     totals: Totals,
-    now: float,
 ) -> list[str]:
     def row(job: JobStatus) -> str:
-        length = walltime(job) if job.started_at is None else duration(maui.remaining_s(job, now))
+        length = walltime(job) if job.started_at is None else duration(maui.remaining_s(job))
         since = date(job.started_at or job.created_at)
         return f"{job.name:18} {job.user:>8} {job.state:>10} {job.slots:5} {length:>11} {since:>20}"
 
@@ -89,14 +87,13 @@ def _everything(
     ]
 
 
-def _running(active: list[JobStatus], totals: Totals, now: float) -> list[str]:
+def _running(active: list[JobStatus], totals: Totals) -> list[str]:
     def row(job: JobStatus) -> str:
-        started_at = job.started_at or now
-        efficiency = 100 * job.cpu_s / job.slots / max(1, now - started_at)
+        efficiency = 100 * job.cpu_s / job.slots / max(1, job.used_s)
         return (
             f"{job.name:>18}  {job.state[0]} DEF {efficiency:6.2f} {job.xfactor:8.1f}"
             f" {job.qos[:2]:>2} {job.user:>9} {job.group:>8} {job.host:>8} {job.slots:5}"
-            f" {duration(maui.remaining_s(job, now)):>11} {date(started_at):>20}"
+            f" {duration(maui.remaining_s(job)):>11} {date(job.started_at or 0):>20}"
         )
 
     slots = _busy_slots(active)

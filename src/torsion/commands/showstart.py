@@ -28,11 +28,13 @@ def main(words: list[str]) -> int:
 def _show(job: JobStatus) -> int:
     assert job.diagnosis is not None
     facts, now = job.diagnosis, time.time()
-    start = job.started_at or (facts.start and max(now, facts.start))
+    started_at = None if job.state == "Suspended" else job.started_at
+    start = started_at or (facts.start and max(now, facts.start))
     if not start:
         reason = facts.reason.removeprefix("Not Running: ") or "name one of its elements"
         return maui.fail(COMMAND, f"cannot determine start time for job {job.name}: {reason}")
-    end = job.ended_at or (start + job.walltime_s if job.walltime_s else None)
+    left_s = maui.remaining_s(job)
+    end = job.ended_at or (None if left_s is None else max(now, start) + left_s)
     print(f"job {job.name} requires {counted(job.slots, 'proc')} for {maui.walltime(job)}")
     print(f"Earliest start in      {duration(start - now):>11} on {date(start)}")
     print(

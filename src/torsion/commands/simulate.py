@@ -19,7 +19,7 @@ from torsion.pbs.text import counted, listed
 from torsion.scheduler import replay, traces
 from torsion.scheduler.config import review
 from torsion.scheduler.config.absences import Inventory
-from torsion.scheduler.config.policy import PRESETS
+from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.scheduler.traces import Trace
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -54,6 +54,8 @@ def simulate(
             _note(
                 f"{name}: without --nodes the machine is one pool, so {listed(unfit)} cannot apply"
             )
+        if (policy := Policy(configuration)).preempts and policy.flagged("PREEMPTEE"):
+            say("torsion", f"warning: {name}: the server would preempt jobs, but a replay does not")
         with_progress = _progress(name, len(trace.jobs))
         results[name] = result = replay.replay(
             trace.jobs, machine, configuration, _zone, with_progress

@@ -20,6 +20,10 @@ def exactly(node: str) -> str:
     return f"@{node}"
 
 
+def name_in(exact: str) -> str:
+    return exact.removeprefix("@")
+
+
 class Span(NamedTuple):
     """A share of a node for a time: a run's, a waiting job's booking, or a reservation's."""
 
@@ -90,6 +94,11 @@ class Room:
     @property
     def overloaded(self) -> bool:
         return 0 < self.rules.most_load <= self.load
+
+    def admits(self, user: str) -> bool:
+        """Unless it is closed to the user's jobs for nobody knows how long."""
+        idle_but_loaded = self.overloaded and not self.running
+        return self.in_service and user not in self.shunned and not idle_but_loaded
 
     def size(self) -> tuple[frozenset[str], int, int, int | None]:
         return self.names, self.slots, self.gpus, self.memory_bytes
@@ -191,14 +200,9 @@ class Capacity:
         return self._in_service
 
     def bookable(self, user: str) -> list[Room]:
-        """Less those that are closed to the user's jobs for nobody knows how long."""
         if not self._shunnings and not self.has_load_limits:
             return self.in_service()
-        return [
-            it
-            for it in self.in_service()
-            if user not in it.shunned and (it.running or not it.overloaded)
-        ]
+        return [it for it in self.in_service() if it.admits(user)]
 
     def take(self, allotments: Iterable[Allotment]) -> None:
         for allotment in allotments:

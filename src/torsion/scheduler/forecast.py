@@ -24,7 +24,7 @@ class Forecast:
         self._heads = {it.line.shape: (it.lowness, it.turn) for it in self._ranking.entries()}
         deque(rehearsal.run(), 0)
         self.reserved, self._ward = rehearsal.plan, rehearsal.ward
-        self.promised = {booking.job.number for booking in rehearsal.promised}
+        self._promised = rehearsal.promised
         self._bookings: dict[Line, list[Booking]] = {}
         for booking in self.reserved.bookings:
             if booking is not self._ward:
@@ -62,6 +62,9 @@ class Forecast:
         ):
             return Prospect(ward.start, booking=ward)
         return estimate
+
+    def is_promised(self, prospect: Prospect) -> bool:
+        return any(prospect.booking is it for it in self._promised)
 
     def order_of(self, job: Job, priority: float, element: int) -> tuple[float, int, int, int]:
         """What to sort waiting jobs by. None comes before the head of its line."""

@@ -11,7 +11,7 @@ from torsion.scheduler.memory import Memory
 from torsion.scheduler.placement import place
 from torsion.scheduler.plan import Booking, Plan
 from torsion.scheduler.ranking import Entry, Ranking
-from torsion.scheduler.state import Scheduler, Treatment
+from torsion.scheduler.state import Promise, Scheduler, Treatment
 from torsion.scheduler.terms import Terms
 from torsion.scheduler.urgency import FRESH_FOR_S
 from torsion.scheduler.waiting import Line
@@ -20,8 +20,8 @@ Start = tuple[Job, tuple[Allotment, ...]]
 # With no more open nodes than this, looking at all of them is cheaper than remembering.
 FEW_ROOMS = 4
 _ROOMS_COUNTED = 64
-# No job is preempted for one that would start within this anyway.
-IMMINENT_S = 3
+# Beyond so many bookings, a suspended job gets one only if another job could take its slots now.
+_MANY_BOOKINGS = 64
 
 
 def starts(
@@ -32,7 +32,7 @@ def starts(
     `admitted` is told of each job that got past a limit on idle work, and only now starts to age.
     """
     scheduler.catch_up(now)
-    scheduler.due_at = inf
+    scheduler.due_at = now if scheduler.preemption_unfinished else inf
     again = True
     while again:
         for job in scheduler.admit(now) if scheduler.outside.lines else ():
@@ -91,9 +91,11 @@ class Pass:
         self._blocked: list[tuple[Terms, int]] = []  # Each, and how many had started by then.
         self._started = self._tried = 0
         self.promised: list[Booking] = []  # For the jobs that others have been preempted for.
+        self._promises_to: Counter[Line] = Counter()
 
     def run(self) -> Iterator[Start]:
-        if self._scheduler.preemptors:
+        self._book_promises(self._scheduler.promises)
+        if self.promised and not self._rehearsal:
             yield from self._preemptors_first()
         beyond_soft: list[Entry] = []
         yield from self._by_priority(beyond_soft)
@@ -104,6 +106,7 @@ class Pass:
         for terms, started in self._blocked if self._started else ():
             terms.memo.bypassed += self._started - started
         scheduler = self._scheduler
+        scheduler.promises = [Promise(it.terms.shape, it.shares) for it in self.promised]
         scheduler.bookings = [it for it in self.plan.bookings if it is not self.ward]
         scheduler.ward = self.ward and (self._capacity.epoch, self.ward)
         if self._policy.weights["URGENCY"].weight and self._blocked:
@@ -119,33 +122,41 @@ class Pass:
             terms.memo.hopeless_at = self._capacity.epoch
         return booking
 
+    def _book_promises(self, promises: list[Promise]) -> None:
+        """Before all else, so that what victims free goes to no other job. Some have lapsed."""
+        scheduler, plan, now = self._scheduler, self.plan, self._now
+        for shape, shares in promises:
+            line = scheduler.waiting.lines.get(shape)
+            if line is None or (treatment := scheduler.contenders.get(line)) is None:
+                continue
+            job, terms = line.nth(self._promises_to[line]), treatment.terms
+            if job is None or not terms.preempts or why_ineligible(scheduler, job, treatment, now):
+                continue
+            pools = [scheduler.pools[name] for name, _ in terms.request.counted]
+            if (
+                all(room.admits(terms.user) for room in shares)
+                and plan.still_fits(terms, shares, (*shares, *pools))
+                and not self.excess(job, terms, len(shares))
+            ):
+                self.promised.append(plan.enter(job, terms, now, shares))
+                self._promises_to[line] += 1
+
     def _preemptors_first(self) -> Iterator[Start]:
-        """What has been freed for them goes to no other job."""
-        scheduler, now = self._scheduler, self._now
-        for line, count in list(scheduler.preemptors.items()):
-            waiting = 0
-            for _ in range(count if line in scheduler.contenders else 0):
-                if (job := line.nth(waiting) if line.size else None) is None:
-                    break
-                terms = (treatment := scheduler.contenders[line]).terms
-                if why_ineligible(scheduler, job, treatment, now) or self.excess(job, terms):
-                    break
-                allotments, excess = self._allot(job, terms)
-                if excess:
-                    break
-                if allotments and not waiting and not self._rehearsal:
-                    yield job, allotments
-                    self._started += 1
-                    scheduler.preemptors[line] -= 1
-                    continue
-                if (booking := self.plan.book(job, terms, now)) is None:
-                    break
-                if booking.start > now + IMMINENT_S:
-                    self.plan.cancel(booking)
-                    break
-                self.promised.append(booking)
-                waiting += 1
-        if self._started:
+        scheduler, plan, now, kept = self._scheduler, self.plan, self._now, []
+        for booking in self.promised:
+            plan.cancel(booking)
+            if (line := scheduler.waiting.lines.get(booking.terms.shape)) is None:
+                continue  # Another's start has taken its array to the slot limit.
+            if allotments := plan.allot_within(booking.terms, booking.shares):
+                yield line.head, allotments
+                self._started += 1
+            elif any(room.running and room.running[0].end <= now for room in booking.spans):
+                plan.add(booking)
+                kept.append(booking)
+        if len(kept) < len(self.promised):
+            plan.cancel(*kept)
+            self.promised, self._promises_to = [], Counter()
+            self._book_promises([Promise(it.terms.shape, it.shares) for it in kept])
             self.ranking = Ranking(scheduler, now, self._earlier if self._sticky else ())
 
     def _by_priority(self, beyond_soft: list[Entry]) -> Iterator[Start]:
@@ -153,16 +164,27 @@ class Pass:
         while ranking and (self._capacity.open or self._rehearsal or self._sticky):
             entry = ranking.pop()
             job, treatment = entry.job, entry.treatment
+            terms = treatment.terms
             if why_ineligible(self._scheduler, job, treatment, self._now):
                 continue
-            if excess := self.excess(job, terms := treatment.terms):
+            promised = self.promised and entry.position < self._promises_to[entry.line]
+            if terms.own_rooms and self._can_be_passed_over(terms):
+                continue
+            if not promised and (excess := self.excess(job, terms)):
                 beyond_soft += [entry] * (not excess.hard and not entry.position)
                 continue
-            if not self._ward_settled and (overdue := self._secure_ward(entry)):
+            # Beside a suspended job's priority, every other would seem out of reach.
+            secures_ward = not self._ward_settled and not terms.own_rooms
+            if secures_ward and (overdue := self._secure_ward(entry)):
                 ranking.put_back([entry])
                 yield from self._start(*overdue, anew=True)
                 continue
-            allotments = None
+            if promised:
+                yield from self._start_elsewhere(entry)
+                if self._blocked and self._policy.backfill == "NONE":
+                    return
+                continue
+            allotments = excess = None
             if not entry.position and self._may_overtake(terms):
                 # Only the placement says how many nodes it takes.
                 allotments, excess = self._allot(job, terms)
@@ -172,6 +194,26 @@ class Pass:
                 yield from self._start(entry.line, allotments)
             elif self._block(entry) and self._policy.backfill == "NONE":
                 return
+
+    def _can_be_passed_over(self, terms: Terms) -> bool:
+        many = len(self.plan.bookings) > _MANY_BOOKINGS
+        return many and not any(room.is_open for room in terms.own_rooms)
+
+    def _start_elsewhere(self, entry: Entry) -> Iterator[Start]:
+        """A preemptor need not wait for its victims if its turn comes on other nodes."""
+        line, terms = entry.line, entry.treatment.terms
+        if not entry.position and not self._rehearsal and self._may_overtake(terms):
+            self.plan.cancel(booking := next(it for it in self.promised[::-1] if it.terms is terms))
+            allotments, excess = self._allot(entry.job, terms)
+            if allotments and not excess:
+                self.promised = [it for it in self.promised if it is not booking]
+                self._promises_to[line] -= 1
+                yield from self._start(line, allotments)
+                return
+            self.plan.add(booking)
+        if not entry.position:
+            self._blocked.append((terms, self._started))
+        self.ranking.follow(entry)
 
     def _beyond_soft_limits(self, entries: list[Entry]) -> Iterator[Start]:
         self.ranking.keep(lambda terms: False)
@@ -201,7 +243,7 @@ class Pass:
         self.ranking.renew(line, anew=anew or gave_way != urgency.floods_give_way)
 
     def _may_overtake(self, terms: Terms) -> bool:
-        if not self._blocked:
+        if not self._blocked or terms.own_rooms:
             return True
         self._tried += 1
         return terms.backfills and not 0 < self._policy.backfill_depth < self._tried
@@ -210,11 +252,14 @@ class Pass:
         return terms.books and (terms.always_books or self._depths[terms.group] < terms.depth)
 
     def _block(self, entry: Entry) -> bool:
-        """Books the job if it is due a booking. False if it fits at no time, so holds none up."""
+        """Books the job if it is due a booking. False if it holds no other job up."""
         job, terms = entry.job, entry.treatment.terms
+        if terms.own_rooms:
+            self.book(job, terms, self._now)
+            return False  # It is suspended, and waits for its own nodes alone.
         if self._has_depth(terms) or self._policy.backfill == "NONE":
             ward = None if entry.position else self._drop_ward(job)
-            if self.book(job, terms, self._now) is None:
+            if self.book(job, terms, self._now) is None:  # It fits at no time.
                 if ward:
                     self.plan.add(ward)
                     self.ward = ward
@@ -263,6 +308,8 @@ class Pass:
         for deadline, line in () if self._top_is_ward else self.ranking.deadlines(top):
             job, treatment = line.head, self.ranking.lines[line]
             terms, deadline = treatment.terms, max(self._now, deadline)
+            if terms.own_rooms or self._promises_to[line]:
+                continue  # It has a booking anyway.
             if terms.memo.hopeless_at == self._capacity.epoch or self.excess(job, terms):
                 continue
             if why_ineligible(self._scheduler, job, treatment, self._now):
@@ -310,6 +357,8 @@ class Pass:
     def _allot(self, job: Job, terms: Terms) -> tuple[tuple[Allotment, ...] | None, Excess | None]:
         """Where it could start now, and a limit that it would pass there."""
         plan, rooms = self.plan, self._capacity.open
+        if terms.own_rooms:
+            rooms = [room for room in terms.own_rooms if room.is_open]
         if ward := self.ward if self.ward and self.ward.job is job else None:
             plan.cancel(ward)
         allotments = excess = None
@@ -321,7 +370,7 @@ class Pass:
                     else True
                 )
                 allotments = plan.allot_now(terms, rooms) if fits else None
-            elif ward or self._rehearsal or not self._blocked:
+            elif ward or self._rehearsal or terms.own_rooms or not self._blocked:
                 allotments = plan.allot_now(terms, rooms)
             else:
                 allotments = self._memory.allot_now(terms)

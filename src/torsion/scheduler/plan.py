@@ -19,7 +19,7 @@ from torsion.scheduler.terms import Terms
 from torsion.scheduler.timeline import Amounts, Openings
 
 _NOTHING = (0, 0, 0)
-_Shares = dict[Room, Amounts]
+Shares = dict[Room, Amounts]
 # When its count of pieces next changes; its name; whether it is a node; the room; its openings.
 _Lane = tuple[float, str, bool, Room, list[float], list[int]]
 # By room: its version and bookings, and the lane that followed from those.
@@ -37,6 +37,10 @@ class Booking(NamedTuple):
     @property
     def nodes(self) -> int:
         return len(self.spans) - len(self.terms.request.counted)
+
+    @property
+    def shares(self) -> Shares:
+        return {room: span[2:5] for room, span in self.spans.items() if room.names}
 
     @property
     def work(self) -> Work:
@@ -103,7 +107,7 @@ class Plan:
         """A counted resource of which the job cannot have enough."""
         for name, count in terms.request.counted:
             pool = self._scheduler.pools[name]
-            if min(pool.slots - pool.running_slots, self._pool_free(pool, terms, self.now)) < count:
+            if min(pool.slots - pool.running_slots, self.pool_free(pool, terms, self.now)) < count:
                 return name
         return ""
 
@@ -117,11 +121,21 @@ class Plan:
         own = [room for room in rooms if before and room in before.spans]
         return self._allot(terms, own) or self._allot(terms, rooms)
 
+    def allot_within(self, terms: Terms, shares: Shares) -> tuple[Allotment, ...] | None:
+        def has(room: Room, *wanted: int) -> bool:
+            return (
+                room.has_free(*wanted)
+                and _covers(shares[room], *wanted)
+                and _covers(self.free_now(room, terms), *wanted)
+            )
+
+        return None if self.lacking_now(terms) else placement.allot(terms.request, shares, has)
+
     def allot_on_fewest(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
         return self._allot(terms, sorted(rooms, key=lambda room: -self.free_now(room, terms)[0]))
 
     def _allot(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
-        free: _Shares = {}
+        free: Shares = {}
 
         def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
             if not room.has_free(slots, memory_bytes, gpus):
@@ -136,14 +150,17 @@ class Plan:
         self, job: Job, terms: Terms, not_before: float, before: Booking | None = None
     ) -> Booking | None:
         """At the earliest time that the job fits, if there is one. `before` is its last booking."""
-        rooms = placement.allowed(terms.request, self._scheduler.capacity.bookable(terms.user))
+        if terms.own_rooms:
+            rooms: Collection[Room] = [it for it in terms.own_rooms if it.admits(terms.user)]
+        else:
+            rooms = placement.allowed(terms.request, self._scheduler.capacity.bookable(terms.user))
         if len(terms.pieces) == 1:
             found = self._sweep(terms, rooms, not_before)
         else:
             found = self._search(terms, rooms, not_before, before)
-        if found is None:
-            return None
-        start, shares = found
+        return found and self.enter(job, terms, *found)
+
+    def enter(self, job: Job, terms: Terms, start: float, shares: Shares) -> Booking:
         end, exclusive = start + terms.duration_s, terms.request.exclusive
         spans = {
             room: Span(end, start, *it, exclusive, terms, job.number) for room, it in shares.items()
@@ -159,20 +176,24 @@ class Plan:
         for room, span in booking.spans.items():
             self.booked[room] = (*self.booked.get(room, ()), span)
 
-    def cancel(self, booking: Booking) -> None:
+    def cancel(self, *bookings: Booking) -> None:
         self.changes += 1
-        self.bookings = [other for other in self.bookings if other is not booking]
-        for room, span in booking.spans.items():
-            self.booked[room] = tuple([other for other in self.booked[room] if other is not span])
+        cancelled = set(map(id, bookings))
+        self.bookings = [other for other in self.bookings if id(other) not in cancelled]
+        for booking in bookings:
+            for room, span in booking.spans.items():
+                self.booked[room] = tuple([it for it in self.booked[room] if it is not span])
 
-    def _pool_free(self, pool: Room, terms: Terms, start: float) -> int:
+    def pool_free(self, pool: Room, terms: Terms, start: float) -> int:
         return timeline.free_during(pool, terms, self.booked.get(pool, ()), start)[0]
 
     def _lanes(self, terms: Terms, rooms: Collection[Room]) -> list[_Lane]:
         """Of a job that has one chunk, for each node that it may use."""
         (chunk, memory_bytes), booked = terms.pieces[0], self.booked
         piece, most = (chunk.slots, memory_bytes, chunk.gpus), 1 if chunk.scattered else chunk.count
-        self._known[terms] = known = self._known.pop(terms, {})
+        known = self._known.pop(terms, {})
+        if not terms.own_rooms:
+            self._known[terms] = known
         if len(self._known) > _MOST_SHAPES_KNOWN:
             del self._known[next(iter(self._known))]
         lanes = []
@@ -195,7 +216,7 @@ class Plan:
 
     def _sweep(
         self, terms: Terms, rooms: Collection[Room], time: float
-    ) -> tuple[float, _Shares] | None:
+    ) -> tuple[float, Shares] | None:
         """Goes forward in time until there are enough pieces, and enough of each counted thing."""
         chunk, memory_bytes = terms.pieces[0]
         coming = self._lanes(terms, rooms)
@@ -237,7 +258,7 @@ class Plan:
 
     def _search(
         self, terms: Terms, rooms: Collection[Room], not_before: float, before: Booking | None
-    ) -> tuple[float, _Shares] | None:
+    ) -> tuple[float, Shares] | None:
         """For unlike chunks. A large search bisects, and may miss a gap, so it keeps `before`."""
         pools = [self._scheduler.pools[name] for name, _ in terms.request.counted]
         best = None
@@ -256,7 +277,7 @@ class Plan:
             ends.update(span.start for room in rooms for span in room.reserved)
         latest = best[0] if best else inf
         times = [not_before, *sorted(end for end in ends if not_before < end < latest)]
-        finds: dict[float, _Shares] = {}
+        finds: dict[float, Shares] = {}
 
         def fits(time: float) -> bool:
             if shares := self.fit_at(terms, rooms, time):
@@ -277,11 +298,11 @@ class Plan:
                 break
         return (min(finds), finds[min(finds)]) if finds else best
 
-    def fit_at(self, terms: Terms, rooms: Collection[Room], time: float) -> _Shares | None:
+    def fit_at(self, terms: Terms, rooms: Collection[Room], time: float) -> Shares | None:
         for name, count in terms.request.counted:
-            if self._pool_free(self._scheduler.pools[name], terms, time) < count:
+            if self.pool_free(self._scheduler.pools[name], terms, time) < count:
                 return None
-        free: _Shares = {}
+        free: Shares = {}
 
         def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
             if room not in free:
@@ -292,7 +313,7 @@ class Plan:
 
         return placement.amounts(terms.request, rooms, has)
 
-    def still_fits(self, terms: Terms, shares: _Shares, changed: Iterable[Room]) -> bool:
+    def still_fits(self, terms: Terms, shares: Shares, changed: Iterable[Room]) -> bool:
         """Whether what `fit_at` found for now holds, after a change to these rooms alone."""
         counted = dict(terms.request.counted)
         for room in changed:

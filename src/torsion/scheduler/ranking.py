@@ -16,8 +16,8 @@ _KEPT_AHEAD = 10**10
 # Of STARVATIONTIME. The rest is for the job behind the oldest to get its turn in time.
 _DEADLINE_SHARE = 2 / 3
 # Minus the priority; the place that breaks a tie; minus `qsub -p`; the job's own place; its
-# position in its line, counting arrays' elements; the job; its line; and its treatment.
-_Entry = tuple[float, int, int, int, int, Job, Line, Treatment]
+# position in its line, counting arrays' elements; its line; the job; and its treatment.
+_Entry = tuple[float, int, int, int, int, Line, Job, Treatment]
 
 
 class Entry(NamedTuple):
@@ -26,8 +26,8 @@ class Entry(NamedTuple):
     meekness: int
     place: int
     position: int
-    job: Job
     line: Line
+    job: Job
     treatment: Treatment
 
 
@@ -91,7 +91,7 @@ class Ranking:
         """After the head of a line has started. `anew` if other priorities have changed too."""
         self._outdated |= anew or (line.shape.user, line.shape.queue) in self._personal
         if anew:
-            self._heap = [entry for entry in self._heap if entry[6] is not line]
+            self._heap = [entry for entry in self._heap if entry[5] is not line]
         if line.size:
             heappush(self._heap, self._heads([line])[0])
 
@@ -99,7 +99,7 @@ class Ranking:
         """Not before it is needed, for a start often fills the cluster and ends the pass."""
         if self._outdated:
             self._outdated, followers = False, [it for it in self._heap if it[4]]
-            self._rank([it[6] for it in self._heap if not it[4]])
+            self._rank([it[5] for it in self._heap if not it[4]])
             self.put_back(map(Entry._make, followers))
 
     def deadlines(self, top: Entry) -> Iterator[tuple[float, Line]]:
@@ -155,7 +155,7 @@ class Ranking:
             priority = treatment[1].priority(0 if since is None or since > now else now - since)
             if self._kept_ahead and job.number in self._kept_ahead:
                 priority += _KEPT_AHEAD
-            entries.append((-priority, place, -line.shape.priority, place, 0, job, line, treatment))
+            entries.append((-priority, place, -line.shape.priority, place, 0, line, job, treatment))
         return entries
 
     def _rank(self, lines: Iterable[Line]) -> None:

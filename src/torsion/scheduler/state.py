@@ -16,6 +16,7 @@ from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.fairshare import Fairshare
 from torsion.scheduler.furnishing import furnish, make_pools
 from torsion.scheduler.limits import Excess, Usage, Work
+from torsion.scheduler.offers import Offers
 from torsion.scheduler.priority import Formula
 from torsion.scheduler.standing import Standing, Zone
 from torsion.scheduler.terms import FOREVER_S, Site, Terms
@@ -33,6 +34,13 @@ _RENEW_STANDING_S = 24 * 3600
 class Treatment(NamedTuple):
     terms: Terms
     formula: Formula
+
+
+class Promise(NamedTuple):
+    """What is kept for a preemptor while its victims leave. Any job of that shape may take it."""
+
+    shape: Shape
+    shares: dict[Room, tuple[int, int, int]]
 
 
 class Scheduler:
@@ -64,8 +72,9 @@ class Scheduler:
         self.site = Site(self.policy, server, queues, self.capacity.rooms, [])
         self.claims: dict[Claim, None] = {}
         self.preemptible: dict[Claim, None] = {}
-        self.preemptors: dict[Line, int] = {}  # For how many of each line's jobs room is made.
-        self.vain_until = -inf  # No victims are looked for before then.
+        self.promises: list[Promise] = []
+        self.offers: dict[tuple[float, float], Offers] = {}  # By the preemptors' rank.
+        self.preemption_unfinished = False
         self.changes = 0
         # What one pass leaves for the next.
         self.bookings: list[Booking] = []
@@ -235,7 +244,7 @@ class Scheduler:
 
     def amend(self, claim: Claim, walltime_s: int, now: float) -> None:
         self._withdraw(claim)
-        claim.walltime_s = walltime_s
+        claim.walltime_s, claim.evicted_at = walltime_s, inf  # It may not be about to end now.
         self._lay(claim, now)
         self.capacity.epoch += 1
 
@@ -353,6 +362,7 @@ class Scheduler:
             and not any(room.reserved or room.restricts or room.rules.most_load for room in rooms)
         )
         self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
+        self.offers = {}
         self.fairshare.configure(policy, now)
         self.urgency.configure(self.site.slots, policy.starvation_s)
         for claim in sorted(self.claims, key=lambda it: it.start):

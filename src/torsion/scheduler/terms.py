@@ -9,7 +9,7 @@ from torsion.model.policy import Holder, Kind, Reservation
 from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
 from torsion.scheduler import fairshare, limits
-from torsion.scheduler.capacity import Room
+from torsion.scheduler.capacity import Room, name_in
 from torsion.scheduler.config.language import DEFAULT
 from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
@@ -37,7 +37,15 @@ class Site(NamedTuple):
 class Memo:
     """What earlier passes found out about a shape."""
 
-    __slots__ = ("bypassed", "candidates", "checked_at", "hopeless_at", "last_start", "stuck")
+    __slots__ = (
+        "bypassed",
+        "candidates",
+        "checked_at",
+        "hopeless_at",
+        "last_start",
+        "stuck",
+        "vain_until",
+    )
 
     def __init__(self) -> None:
         # The rooms that could take a piece of it, as of so many gains, and whether they fell short.
@@ -47,6 +55,7 @@ class Memo:
         self.hopeless_at = -1  # The epoch in which it was found to fit at no time.
         self.bypassed = 0  # How many jobs have overtaken the head of its line.
         self.last_start = 0.0
+        self.vain_until = 0.0  # No victims are looked for before then.
 
 
 class Terms:
@@ -66,8 +75,11 @@ class Terms:
         self.backfills = "NOBF" not in flags
         self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
         self.always_books = "RESERVEALWAYS" in flags
+        self.own_rooms: list[Room] = []  # Those of a suspended job, which can use no others.
         if shape.stand_in and shape.stand_in.suspended:
             self.books = self.always_books = True
+            names = (name_in(chunk.names[0]) for chunk in asked.chunks)
+            self.own_rooms = [site.rooms[name] for name in names if name in site.rooms]
         queue = site.queues.get(shape.queue)
         self._take_preemption(policy, queue)
         self.group, self.depth = policy.depth_of(self.qos)

@@ -28,7 +28,8 @@ class Line:
         self._arrays: dict[int, int] = {}  # Their sizes, by place.
 
     def __lt__(self, other: "Line") -> bool:
-        return self.head < other.head
+        """Breaks the tie between an array's lines: those of elements that have begun go first."""
+        return _seniority(self.shape) < _seniority(other.shape)
 
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
@@ -99,6 +100,11 @@ class Line:
         for position in range(self._first, len(self._jobs)):
             job = self._jobs[position]
             yield from repeat(job, self._arrays.get(job.place_in_line, 1))
+
+
+def _seniority(shape: Shape) -> tuple[bool, int]:
+    stand_in = shape.stand_in
+    return (False, stand_in.element or 0) if stand_in else (True, 0)
 
 
 class Waiting:

@@ -13,6 +13,7 @@ from torsion.scheduler.estimates import Prospect
 from torsion.scheduler.priority import expansion_factor
 from torsion.scheduler.state import Treatment
 from torsion.server import job_views
+from torsion.server.job_attributes import elapsed_s
 from torsion.server.job_views import View
 from torsion.wire.schedule import Diagnosis, JobStatus, Part
 
@@ -55,8 +56,9 @@ class StatusRows:
             else ""
         )
         job_id, prospect = cluster.job_id(job, view.element), Prospect(inf)
-        if waits and (self._diagnosing or job.number in self._reserved):
-            contender = cluster.contender(job, view.element)
+        contender = cluster.contender(job, view.element)
+        resumes = view.state is JobState.SUSPENDED and contender is not job
+        if (waits or resumes) and (self._diagnosing or job.number in self._reserved):
             prospect = prospects.prospect_of(self._forecast, contender, view.element)
         status = JobStatus(
             job_id.partition(".")[0],
@@ -81,9 +83,7 @@ class StatusRows:
         )
         if run:
             status.host = run.allotments[0].node
-            # As if it had never been interrupted, so that the time left comes out right.
-            idle = run.used_before_s and not run.outcome
-            status.started_at = now - run.used_s(now) if idle else run.started_at
+            status.started_at, status.used_s = run.started_at, elapsed_s(cluster, run)
             status.cpu_s = run.usage.cpu_s if run.usage else 0
         if self._diagnosing:
             status.diagnosis = self._diagnosis(view, treatment, waited_s, prospect, deferral)

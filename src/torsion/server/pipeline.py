@@ -113,6 +113,9 @@ class Pipeline:
                 self._between_commits.set()
             self.commits, self._committed_at = self.commits + 1, time.monotonic()
         perform(self.engine.committed())
+        cluster = self.engine.cluster
+        if cluster.needs_scheduling and cluster.scheduler.preemption_unfinished:
+            asyncio.get_running_loop().call_soon(self._work.set)  # Connections get a turn first.
 
     def _refuse(self, error: Exception) -> None:
         self.refusing = f"changes are refused until the store can be written: {error}"

@@ -170,7 +170,7 @@ class Watch:
         return at_s if at_s > self._warned_through_s else math.inf
 
     def _obey_pause(self, now: float) -> None:
-        if self._freezer and now >= self._enforce_at:
+        if self._freezer:  # At each wake-up, for a child that is continued causes one.
             self._freezer.enforce()
             self._enforce_at = now + _ENFORCE_EVERY_S
         # A login that was stopped would run out of time.
@@ -195,6 +195,7 @@ class Watch:
     def _answer(self, call: Call, setting: Callable[[], Setting]) -> None:
         if self.began_at == math.inf:
             self.begin(boot_clock() - call.elapsed_s)  # A sister's walltime is the first node's.
+            self._warned_through_s = call.elapsed_s  # Too late for an earlier warning.
         for session, (pid, pipe) in list(self._keepers.items()):
             if pid in self.flock.ended:
                 os.close(pipe)

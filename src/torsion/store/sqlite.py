@@ -177,7 +177,7 @@ class SqliteStore:
         self, index: str, presence: str, lowest: int, finished_after: float, limit: int
     ) -> list[Listed]:
         query = (
-            "SELECT jobs.record, name, CASE WHEN state IN ('R', 'E', 'C') THEN"
+            "SELECT jobs.record, name, CASE WHEN state IN ('R', 'S', 'E', 'C') THEN"
             " (SELECT record FROM runs WHERE runs.number = jobs.number"
             f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1) END"
             f" FROM jobs {index} JOIN specs USING (number)"

@@ -55,6 +55,7 @@ class JobStatus(Struct, array_like=True):
     reserved: bool = False
     started_at: float | None = None
     ended_at: float | None = None
+    used_s: float = 0.0  # Of its walltime.
     cpu_s: float = 0.0
     host: str = ""
     diagnosis: Diagnosis | None = None

@@ -1,0 +1,48 @@
+from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_growth
+from tests.support.scheduling import reason, submit, wait_for_states
+from tests.support.shell import is_alive, wait_until
+
+
+def test_victims_of_each_kind_give_way_and_come_back(cluster):
+    cluster.qmgr(
+        "create queue urgent queue_type = execution, Priority = 10, enabled = true, started = true"
+    )
+    for line in (
+        "CLASSCFG[urgent] JOBFLAGS=PREEMPTOR",
+        "CLASSCFG[batch] JOBFLAGS=PREEMPTEE PREEMPTPOLICY=SUSPEND QLIST=cheap,saved",
+        "QOSCFG[cheap] PREEMPTPOLICY=REQUEUE",
+        "QOSCFG[saved] PREEMPTPOLICY=CHECKPOINT",
+    ):
+        cluster.ok("changeparam", line)
+    _, suspended = cluster.start_gated()
+    requeued, killed = cluster.start_gated("-l", "qos=cheap")
+    cluster.start_gated("-l", "qos=cheap", "-r", "n")
+    counts = cluster.work / "counts"
+    saved = cluster.qsub(SAVING_COUNTER, "-l", "qos=saved", "-c", "signal=USR1", "-o", counts)
+    await_growth(counts)
+
+    hopeless = submit(cluster, 4, "10:00", "-q", "urgent")
+    assert "no jobs to preempt" in reason(cluster, hopeless) and cluster.states() == "RRRRQ"
+    cluster.ok("qalter", "-l", "nodes=1:ppn=3", urgent := hopeless)
+    wait_for_states(cluster, "SQRQR")
+    wait_until(lambda: suspended.status() == "stopped" and not is_alive(killed))
+    for victim in ("0", requeued, saved):
+        assert f"job {urgent}" in reason(cluster, victim)
+        assert f"job {urgent}" in cluster.ok("tracejob", victim)
+
+    cluster.ok("qdel", urgent)
+    wait_for_states(cluster, "RRRRC")
+    await_growth(counts)
+    cluster.open_gate()
+    wait_for_states(cluster, "CCCCC")
+    outcomes = [(it["exit_status"], it["start_count"]) for it in cluster.jobs().values()]
+    assert outcomes[:4] == [("0", "1"), ("0", "2"), ("0", "1"), ("0", "2")]
+    assert_counts_up(counts)
+
+
+def test_a_replay_warns_that_it_does_not_preempt(make_cluster):
+    admin = make_cluster()
+    (admin.work / "log.swf").write_text("1 0 0 100 3 -1 -1 3 200 -1 1 1 1 -1 1 -1 -1 -1\n")
+    (admin.work / "maui.cfg").write_text("QOSCFG[a] QFLAGS=PREEMPTOR\nQOSCFG[b] QFLAGS=PREEMPTEE\n")
+    result = admin.run("torsion", "simulate", "log.swf", "--procs", "4", "--policy", "maui.cfg")
+    assert result.returncode == 0 and "would preempt jobs, but a replay does not" in result.stderr
