@@ -179,6 +179,7 @@ def test_in_a_shared_group_a_node_polls_and_says_so(node, alice):
 
 def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root, node, alice):
     node.join(within=IN_SESSION)
+    node.containment()
     assert "checkpointing = CRIU\n" in root.ok("pbsnodes", node.name)
     output, data = alice.work / "counted", alice.work / "data"
     alice.ok("sh", "-c", "echo open > data; rm -f gate")

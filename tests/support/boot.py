@@ -28,6 +28,8 @@ def held(path):
 name, folder, homes = sys.argv[1:]
 socket.sethostname(name)
 installation = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(torsion.__file__))}
+if os.path.isdir(criu := os.path.join(os.path.dirname(__file__), "../../.criu")):
+    installation.add(criu)
 installation = {path: held(path) for path in sorted(map(os.path.realpath, installation))}
 own = {f"/{it}": held(f"{folder}/{it}") for it in ("tmp", "var/spool")} | {"/home": held(homes)}
 for root, _, names in os.walk(f"{folder}/etc"):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.shell import wait_until
 
 CYCLES = int(os.environ.get("TORSION_CYCLES", 30))
-_FETCHED = Path(__file__).parents[2] / ".criu/bin"
+_FETCHED = (Path(__file__).parents[2] / ".criu/bin").resolve()
 
 # It prints primes until there is a gate, and at least so many. Its status shows that it got there.
 SIEVE = f"""#!{sys.executable} -Su
@@ -51,13 +51,24 @@ def _working_criu():
     return program if works else None
 
 
+def need_criu():
+    return _working_criu() or pytest.skip("needs root and a working criu; see `make criu`")
+
+
+def add_criu_node(network, name, **options):
+    """Root may lack what criu needs for other users' jobs, so root is allowed to submit."""
+    programs, host = Path(need_criu()).parent, network.add_host(name, **options)
+    host.root.variables["PATH"] += f":{programs}"
+    host.root.ok("torsion", "join", network.token(), "--slots", "4")
+    network.set("acl_roots = root@head")
+    return host
+
+
 class Criu:
     """The real one, behind a wrapper in `folder` that can stall it while the job stands still."""
 
     def __init__(self, folder):
-        if not (program := _working_criu()):
-            pytest.skip("needs root and a working criu; see `make criu`")
-        self.folder = folder
+        program, self.folder = need_criu(), folder
         folder.mkdir()
         scripts = {
             "criu": f'exec {program} "$@" $(cat {folder}/options 2>/dev/null)',
@@ -109,3 +120,24 @@ def assert_counts_up(path):
 
 def image_of(job):
     return Path(job["checkpoint_dir"], job["checkpoint_name"])
+
+
+def refusal_of(shell, *words):
+    result = shell.run(*words)
+    assert result.returncode, result
+    return result.stderr
+
+
+def failed_restart(shell, job_id):
+    """Releases a job whose restart must fail, and returns why it is held again."""
+    shell.ok("qrls", job_id)
+    job = shell.wait_for(job_id, "H")
+    assert job["checkpoint_restart_status"].startswith("Failure")
+    return job["comment"]
+
+
+def restart(shell, job_id, output):
+    """Releases a job, and returns once it is at work."""
+    shell.ok("qrls", job_id)
+    wait_until(lambda: "session_id" in shell.job(job_id), "the restart")
+    await_growth(output)

@@ -10,6 +10,7 @@ from torsion.model.progress import Progress
 from torsion.model.records import Happening
 from torsion.model.request import Mechanism
 from torsion.model.run import Ending, Run, RunEnd, Usage
+from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.scheduler.placement import place
 
@@ -20,8 +21,10 @@ _SCRIPT_FAILS_WITHIN_S = 5
 
 
 def as_meant(run: Run, report: RunEnd) -> RunEnd:
-    """The first node's report, unless it is a site's restart script that has failed."""
+    """The first node's report, unless it tells of a restart that has failed."""
     origin, said = run.origin, run.restart_status
+    if origin and report.ending is Ending.FINISHED and _was_not_set_up(report):
+        return RunEnd(Ending.UNRESTORED, report.note)
     if not origin or origin.mechanism is not Mechanism.SCRIPTS or run.image:
         return report
     if report.ending is not Ending.FINISHED or not 0 < report.exit_status < 256:
@@ -31,6 +34,12 @@ def as_meant(run: Run, report: RunEnd) -> RunEnd:
         exited = f"the restart_script exited with {report.exit_status}"
         return RunEnd(Ending.UNRESTORED, f"{exited} ({said})" if said else exited)
     return report
+
+
+def _was_not_set_up(report: RunEnd) -> bool:
+    """A script may exit with the status for a missing shell, too."""
+    no_shell = report.exit_status == exit_status.NO_SHELL and "exec of shell" in report.note
+    return no_shell or report.exit_status == exit_status.SETUP_FAILED
 
 
 def can_restart(cluster: Cluster, run: Run) -> bool:

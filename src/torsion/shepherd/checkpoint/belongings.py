@@ -20,6 +20,9 @@ def measure(holdings: Holdings, task: Task, owner: Owner) -> dict[str, tuple[byt
     sizes = {}
     with owner.acting():
         for key, path in holdings.outputs.items():
+            if path and not os.path.lexists(path):
+                sizes[key] = (path, 0)  # Its owner has removed it.
+                continue
             status = os.stat(path or _spool(task, key))
             sizes[key] = (path, status.st_size if stat.S_ISREG(status.st_mode) else UNKNOWN)
             if path and sizes[key][1] > 0:
@@ -54,7 +57,7 @@ def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner) -
             tar.extractall(os.fsdecode(tmpdir), numeric_owner=True)
     ran_on = not image.final or task.start_count > image.start_count + 1
     for key, (path, size) in image.outputs.items():
-        if path and size != UNKNOWN:
+        if path and (size != UNKNOWN or image.in_place):
             with owner.acting():
                 _rewind(path, size, task.start_count, ran_on=ran_on, at_home=node == image.node)
         elif not path and not image.in_place:
@@ -83,7 +86,8 @@ def _rewind(path: bytes, size: int, start_count: int, *, ran_on: bool, at_home: 
         open(path, "ab").close()
         return
     earlier = b"%s.run%d" % (path, start_count - 1)
-    if not ran_on or os.path.lexists(earlier):
+    cut_already = os.path.lexists(earlier) and os.path.getsize(path) <= size
+    if not ran_on or size == UNKNOWN or cut_already:
         return
     if os.path.islink(path):
         os.truncate(path, min(size, os.path.getsize(path)))

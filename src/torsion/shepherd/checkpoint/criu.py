@@ -21,6 +21,8 @@ GATE = b"""#!/bin/sh
 _COMMON = (b"--manage-cgroups=ignore", b"--file-locks", b"--ghost-limit=1G")
 _PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ERROR = re.compile(rb"Error(?: \([^)]*\))?: *(.+)")
+# criu tries to raise its own limit, and goes on if it may not.
+_HARMLESS = b"Can't setup RLIMIT_NOFILE for self"
 _MOST_ERRORS = 2
 
 
@@ -106,7 +108,8 @@ class Criu:
 
 def errors_in(text: bytes) -> str:
     """The first ones give the cause, and the others follow from those."""
-    found = [match[1].strip() for match in _ERROR.finditer(text)] or text.strip().splitlines()[-1:]
+    found = [match[1].strip() for match in _ERROR.finditer(text) if _HARMLESS not in match[1]]
+    found = found or text.strip().splitlines()[-1:]
     return one_line(b"; ".join(found[:_MOST_ERRORS])[:600]) or "it said nothing"
 
 

@@ -26,7 +26,6 @@ class Held(NamedTuple):
     status: os.stat_result
     rights: int  # As for os.access.
     appends: bool = False
-    is_descriptor: bool = False
 
 
 class Recorded(NamedTuple):
@@ -44,7 +43,7 @@ def family(leader: int) -> list[int]:
 def record(pids: list[int], skipped: tuple[bytes, ...], owner: Owner) -> list[Recorded]:
     """The open files whose size CRIU insists on. It ignores that of one opened to append."""
     found: dict[bytes, Held] = {}
-    for held in (it for pid in pids for it in _held_by(pid) if it.is_descriptor):
+    for held in (it for pid in pids for it in _opened_by(pid)):
         plain = stat.S_ISREG(held.status.st_mode) and held.status.st_nlink and not held.appends
         if plain and not held.path.startswith((*skipped, b"/proc/", b"/sys/")):
             earlier = found.get(held.path, held)
@@ -92,13 +91,17 @@ def check_rights(pids: list[int], log: bytes, owner: Owner) -> None:
                 raise Failure(f"its owner may not open {one_line(held.path)} as the job had it")
 
 
-def _held_by(pid: int) -> Iterator[Held]:
+def _opened_by(pid: int) -> Iterator[Held]:
     for number in os.listdir(f"/proc/{pid}/fd"):
         with open(f"/proc/{pid}/fdinfo/{number}", "rb") as file:
             flags = next(int(line.split()[1], 8) for line in file if line.startswith(b"flags:"))
         rights = (os.R_OK, os.W_OK, os.R_OK | os.W_OK, os.R_OK | os.W_OK)[flags & os.O_ACCMODE]
         rights = os.F_OK if flags & os.O_PATH else rights
-        yield from _at(f"/proc/{pid}/fd/{number}", rights, bool(flags & os.O_APPEND), True)
+        yield from _at(f"/proc/{pid}/fd/{number}", rights, bool(flags & os.O_APPEND))
+
+
+def _held_by(pid: int) -> Iterator[Held]:
+    yield from _opened_by(pid)
     mapped = set(os.listdir(f"/proc/{pid}/map_files"))
     with open(f"/proc/{pid}/smaps", "rb") as file:
         for words in map(bytes.split, file):
@@ -112,13 +115,11 @@ def _held_by(pid: int) -> Iterator[Held]:
         yield from _at(f"/proc/{pid}/{link}", os.X_OK)
 
 
-def _at(
-    link: str, rights: int, appends: bool = False, is_descriptor: bool = False
-) -> Iterator[Held]:
+def _at(link: str, rights: int, appends: bool = False) -> Iterator[Held]:
     if (path := os.readlink(os.fsencode(link))).startswith(b"/"):
         status = os.stat(link)
         if status.st_dev != _device_of_shared_memory():
-            yield Held(path, status, rights, appends, is_descriptor)
+            yield Held(path, status, rights, appends)
 
 
 @cache
@@ -129,8 +130,9 @@ def _device_of_shared_memory() -> int:
 
 
 def _may_open(held: Held, owner: Owner) -> bool:
-    if not held.status.st_nlink:
-        return owner.uid in (0, held.status.st_uid)
+    # criu keeps a link to a deleted file until the restore is over.
+    if held.path.endswith(_DELETED) and owner.uid in (0, held.status.st_uid):
+        return True
     try:
         descriptor = os.open(held.path, os.O_PATH | os.O_NOFOLLOW)
     except OSError:

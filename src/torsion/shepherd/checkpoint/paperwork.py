@@ -143,6 +143,9 @@ class Paperwork:
         if len(self._method.programs) < 2 and image.mechanism != orders.OWN_SIGNAL:
             lacking = "working CRIU" if image.mechanism == orders.CRIU else "restart_script"
             raise Failure(f"the node has no {lacking} any more")
+        if image.mechanism == orders.SCRIPTS:
+            with owner.acting():
+                os.stat(self._method.programs[1])
         with self._scratch():
             if image.digest:
                 archive.fetch(_path(image), image.digest, task.scratch, owner)

@@ -19,9 +19,11 @@ def run_between_checkpoints(
 ) -> Image | None:
     """Until the script ends or there is a verdict, or else returns the image at which it stops."""
     began_at = boot_clock()
+    saving: list[Process] = []
     while True:
         watch.until(lambda: watch.flock.leader_status is not None or watch.cues)
         if watch.flock.leader_status is not None or watch.verdict:
+            _let_them_finish(channel, watch, saving, holdings)
             return None
         if watch.cues.pop(0)[0] != orders.POSE:
             continue
@@ -31,11 +33,26 @@ def run_between_checkpoints(
         if watch.flock.leader_status is not None or watch.verdict:
             return None
         channel.send(orders.POSE, obstacle, holdings)
-        if not obstacle and (image := _pose(channel, watch, method)):
+        if not obstacle and (image := _pose(channel, watch, method, saving)):
             return image
 
 
-def _pose(channel: Channel, watch: Watch, method: Method) -> Image | None:
+def _let_them_finish(
+    channel: Channel, watch: Watch, saving: list[Process], holdings: Holdings
+) -> None:
+    """Killing a program that is late with its state could ruin that state."""
+    while _any_left(saving) and not watch.verdict:
+        watch.until(lambda: watch.cues, boot_clock() + 10 * _LOOK_EVERY_S)
+        if watch.cues and watch.cues.pop(0)[0] == orders.POSE:
+            channel.send(orders.POSE, "it has yet to exit after the last signal", holdings)
+
+
+def _any_left(saving: list[Process]) -> bool:
+    saving[:] = [it for it in saving if processes.find(it.pid, it.start_ticks)]
+    return bool(saving)
+
+
+def _pose(channel: Channel, watch: Watch, method: Method, saving: list[Process]) -> Image | None:
     while True:
         watch.until(lambda: watch.cues)
         if not watch.cues:
@@ -44,7 +61,7 @@ def _pose(channel: Channel, watch: Watch, method: Method) -> Image | None:
         if kind == orders.SAVED:
             return fields[0] and Image(*fields[0])
         own = method.mechanism == orders.OWN_SIGNAL
-        failure = _have_it_exit(watch, method) if own else ""
+        failure = _have_it_exit(watch, method, saving) if own else ""
         if not failure and not watch.verdict:
             watch.flock.kill()
         if not watch.verdict:
@@ -65,21 +82,21 @@ def _await_handler(watch: Watch, number: int, give_up_at: float) -> str:
     return ""
 
 
-def _have_it_exit(watch: Watch, method: Method) -> str:
+def _have_it_exit(watch: Watch, method: Method, saving: list[Process]) -> str:
     """The script may die of the signal at once, while its program is still saving."""
-    saving, keepers = _handling(method.signal), watch.keeper_pids()
+    saving[:], keepers = _handling(method.signal), watch.keeper_pids()
     for process in flock.members():
         if process.pid not in keepers:
             processes.send(process, method.signal)
     give_up_at = boot_clock() + method.limit_s
     watch.until_leader_exits(give_up_at)
-    if watch.flock.leader_status is None:
-        return f"it did not exit within {method.limit_s} s of {_name(method.signal)}"
-    while not watch.verdict and boot_clock() < give_up_at:
-        if not (saving := [it for it in saving if processes.find(it.pid, it.start_ticks)]):
-            break
+    while _any_left(saving) and not watch.verdict and boot_clock() < give_up_at:
         watch.until(bool, boot_clock() + _LOOK_EVERY_S)
-    return ""
+    if watch.flock.leader_status is not None and not saving:
+        return ""
+    if watch.flock.leader_status is None:
+        saving.clear()  # The job ends with its script, as usual.
+    return f"it did not exit within {method.limit_s} s of {_name(method.signal)}"
 
 
 def _handling(number: int) -> list[Process]:
