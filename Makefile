@@ -24,8 +24,8 @@ guest:
 	PYTHON=$(PYTHON) tests/guest/run $(ARGS)
 
 lint: $(VENV)/installed-lint
-	$(BIN)/ruff check src tests benchmarks examples
-	$(BIN)/ruff format --check src tests benchmarks examples
+	$(BIN)/ruff check src tests benchmarks deploy examples
+	$(BIN)/ruff format --check src tests benchmarks deploy examples
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

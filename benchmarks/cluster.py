@@ -19,7 +19,7 @@ class Cluster:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.home = scratch / "home"
-        self.variables = os.environ | {"TORSION_HOME": str(self.home)}
+        self.variables = os.environ | {"TORSION_HOME": str(self.home), "TORSION_SYSLOG": ""}
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

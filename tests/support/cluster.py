@@ -31,6 +31,7 @@ class Cluster(Shell):
             "PATH": f"{COMMANDS}:{STAND_INS}:/usr/bin:/bin",
             "TMPDIR": str(folder),
             "TORSION_HOME": str(self.home),
+            "TORSION_SYSLOG": "",
         }
         super().__init__(folder / "work", variables)
         self.work.mkdir(parents=True)

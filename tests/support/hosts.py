@@ -46,7 +46,7 @@ class Login(Shell):
     def __init__(self, host, user):
         inside = "/tmp" if user == "root" else f"/home/{user}"
         variables = {"HOME": inside, "LANG": "C.UTF-8", "PATH": PATH, "USER": user, "TERM": "dumb"}
-        super().__init__(host.path(inside), variables)
+        super().__init__(host.path(inside), variables | {"TORSION_SYSLOG": ""})
         become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
         self.prefix = (*host.enter, *(become if user != "root" else ()), "env", "-C", inside)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from tests.support.findings import await_finding
 from tests.support.shell import HOST, wait_until
 from torsion.wire import unix
 from torsion.wire.framing import PROTOCOL_VERSION, FrameReader, frame
@@ -135,6 +136,7 @@ def test_a_full_disk_refuses_new_jobs_and_keeps_the_old(small_disk, make_cluster
     refused = cluster.run("qsub", stdin="true")
     assert (refused.returncode, refused.stdout) == (164, "")
     assert "full" in refused.stderr
+    await_finding(cluster, "server", "full", "mend that")
     cluster.open_gate()
     if left_bytes:
         cluster.ok("qdel", held)

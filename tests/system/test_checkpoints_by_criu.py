@@ -12,6 +12,7 @@ from tests.support.checkpoints import (
     refusal_of,
     restart,
 )
+from tests.support.findings import await_finding
 from tests.support.shell import wait_until
 
 PYTHON = f"#!{sys.executable} -Su\nimport os, time\nos.chdir(os.environ['PBS_O_WORKDIR'])\n"
@@ -110,6 +111,8 @@ def test_a_bad_image_holds_the_job_until_it_is_mended_or_given_up(criu_cluster):
     whole, before = image.read_bytes(), output.read_text()
     image.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     assert "is damaged or has been changed" in failed_restart(cluster, job_id)
+    await_finding(cluster, job_id, "its restart failed", "torsion why")
+    assert "qalter -c none" in cluster.ok("torsion", "why", job_id)
     image.unlink()
     assert "No such file" in failed_restart(cluster, job_id)
     assert output.read_text() == before

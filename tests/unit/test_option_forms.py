@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torsion.client.submission import OPTIONS, Submission
 from torsion.cluster import attributes
 from torsion.commands import documents
-from torsion.commands.submission import OPTIONS, Submission
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server
 from torsion.pbs import access, bounds, dialects, qmgr, resources, streams

@@ -51,13 +51,13 @@ class Session:
 
     def ask(self, request: dict[str, object]) -> Reply:
         """The fields are those of torsion.wire.requests. A refusal raises PbsError."""
-        return self._complete(_enveloped(request), sent=False)
+        return self._complete(self._enveloped(request), sent=False)
 
     def pages(self, request: dict[str, object]) -> Iterator[Reply]:
         """The pages of a listing. The server makes the next page while the caller uses this one."""
         page = self.ask(request)
         while page["resume"] is not None:
-            message = _enveloped(request | {"resume": page["resume"]})
+            message = self._enveloped(request | {"resume": page["resume"]})
             try:
                 self._send(message)
             except OSError:
@@ -70,6 +70,13 @@ class Session:
         if self._socket is not None:
             self._socket.close()
             self._socket = None
+
+    def _enveloped(self, request: dict[str, object]) -> bytes:
+        return frame(pack((PROTOCOL_VERSION, os.urandom(16), request)))
+
+    def _unpacked(self, payload: bytes) -> Reply:
+        reply: Reply = unpack(payload)
+        return reply
 
     def _complete(self, message: bytes, *, sent: bool) -> Reply:
         """Sends the same bytes until they are answered. The id in them makes that safe."""
@@ -112,8 +119,7 @@ class Session:
         reader = FrameReader()
         while data := self._socket.recv(1 << 18):
             if payloads := reader.feed(data):
-                reply: Reply = unpack(payloads[0])
-                return reply
+                return self._unpacked(payloads[0])
         raise ConnectionResetError
 
     def _diagnose(self, error: Exception, *, in_doubt: bool) -> str:
@@ -139,10 +145,6 @@ class Session:
         if stopped_for_s > self._patience_s:
             raise Unreachable(cause, in_doubt=in_doubt)
         return cause
-
-
-def _enveloped(request: dict[str, object]) -> bytes:
-    return frame(pack((PROTOCOL_VERSION, os.urandom(16), request)))
 
 
 def _configured_patience() -> float:

@@ -94,6 +94,7 @@ _PARSERS: dict[str, _Parsers] = {
         "node_check_rate": seconds(3),
         "node_lost_timeout": seconds(1),
         "requeue_all_rerunnable": flag,
+        "log_keep_days": count(0, 100_000),
         "checkpoint_timeout": seconds(1),
         "certificate_lifetime": seconds(4, 10**9),
         **_FOR_SERVER_OR_NODE,

@@ -4,11 +4,12 @@ from torsion.cluster import reasons, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode, Part
 from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
-from torsion.model.run import RunId, RunPhase
+from torsion.model.request import Mechanism
+from torsion.model.run import Run, RunId, RunPhase
 from torsion.pbs import errors, streams
 from torsion.pbs.ids import JobRef
 from torsion.pbs.variables import split_variables
-from torsion.wire.requests import Connected, Reach, Send
+from torsion.wire.requests import Connected, Reach, Read, Send
 
 
 def part_to_reach(
@@ -55,19 +56,45 @@ def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body
     run = part.live.record
     if run.phase is RunPhase.DISOWNED and run.outcome is None:
         raise errors.refusal(errors.BAD_STATE, "the job was requeued")
-    job_id = cluster.job_id(job, run.element)
-    known = (
-        streams.naming_variables(
-            spec.user, spec.name, job_id, run.element, job.shape.queue, request.node
-        ),
-        split_variables(body.variables),
-    )
-    paths = {
-        key: path
-        for key, (host, path) in streams.remote_paths(spec, run.element, *known).items()
-        if host == request.host
-    }
+    files = files_of(cluster, job, run, body)
+    paths = {key: path for key, (host, path) in files.items() if host == request.host}
     if not paths:
         raise errors.refusal(errors.UNAUTHORIZED, "the job has no files on that host")
     # A restart's output begins with all that was delivered before.
     return Connected(paths, spec.umask, 1 if run.origin else run.start_count)
+
+
+def reading(
+    cluster: Cluster, caller: Caller, request: Read, job: Job, run: Run | None, body: Body
+) -> tuple[str, Connected]:
+    """Which host to ask for a job's output, and the errand."""
+    if not rights.owns(caller, job):
+        raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may read its output")
+    if body.spec.interactive:
+        raise errors.refusal(errors.BAD_REQUEST, "an interactive job's output is on its terminal")
+    if run is None:
+        raise errors.refusal(errors.BAD_STATE, "it has not run")
+    files = files_of(cluster, job, run, body)
+    key = request.stream if request.stream in files else "e" if request.stream == "o" else "o"
+    host, path = files[key]
+    if request.spooled:
+        parallel = len(run.allotments) > 1
+        stem = streams.run_stem(
+            cluster.server.name,
+            run.number,
+            run.element,
+            run.attempt,
+            run.start_count > 1 or parallel,
+        ).encode()
+        if run.origin and (run.origin.in_place or run.origin.mechanism is not Mechanism.SIGNAL):
+            stem = run.origin.paths.spool_stem
+        host, path = run.allotments[0].node, stem + streams.SPOOL_SUFFIXES[key]
+    return host, Connected({request.stream: path})
+
+
+def files_of(cluster: Cluster, job: Job, run: Run, body: Body) -> dict[str, tuple[str, bytes]]:
+    spec, job_id, node = body.spec, cluster.job_id(job, run.element), run.allotments[0].node
+    naming = streams.naming_variables(
+        spec.user, spec.name, job_id, run.element, job.shape.queue, node
+    )
+    return streams.remote_paths(spec, run.element, naming, split_variables(body.variables))

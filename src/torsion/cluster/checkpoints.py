@@ -126,6 +126,7 @@ def _take_answer(cluster: Cluster, live: LiveRun, number: int, failure: str) -> 
     cluster.effects.append(Settled(run.number))
     if not failure:
         return
+    cluster.counts.failed_checkpoints += 1
     cluster.record(Happening.NOTED, run, f"Checkpoint failed: {failure}")
     text = f"job {cluster.job_id(job, run.element)} was not checkpointed: {failure}"
     cluster.effects.append(Notice(text, warning=True))

@@ -3,6 +3,7 @@
 from heapq import heappop
 
 from torsion.cluster import (
+    api_tokens,
     checkpoints,
     enrolment,
     jobs,
@@ -45,6 +46,7 @@ def tick(cluster: Cluster) -> None:
         return
     cluster.nodes_checked_at = now
     enrolment.expire(cluster)
+    api_tokens.expire(cluster)
     setbacks.bring_back_due(cluster)
     reserving.expire(cluster)
     # Priorities, limits on time and reservations all move with the clock.

@@ -27,6 +27,7 @@ class Caller(Struct, frozen=True):
     via: str = SERVER_HOST
     barred: str = ""  # Why this caller may have no jobs.
     other_groups: tuple[str, ...] = ()
+    token: str = ""  # The name of the API token that it came with.
 
     @property
     def title(self) -> str:

@@ -13,13 +13,26 @@ from torsion.cluster import (
     suspension,
 )
 from torsion.cluster.events import CloseLink, Heard, LinkClosed, Notice, Tell
-from torsion.cluster.state import Cluster, LiveNode, Part
+from torsion.cluster.state import Cluster, Incident, LiveNode, Part
+from torsion.model.records import Happening
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Forget, Hello, Ping, Purged, Refuse, Report, RunStatus, Stop
+from torsion.wire.link import (
+    Complaint,
+    Forget,
+    Hello,
+    Ping,
+    Purged,
+    Refuse,
+    Report,
+    RunStatus,
+    Stop,
+)
+
+_LONGEST_COMPLAINT = 1000
 
 
 def hear(cluster: Cluster, event: Heard) -> None:
@@ -32,6 +45,8 @@ def hear(cluster: Cluster, event: Heard) -> None:
         service.set_lagging(cluster, node, False)
         if isinstance(message, Report):
             _compare(cluster, node, message)
+        elif isinstance(message, Complaint):
+            _take_complaint(cluster, node, message)
         elif isinstance(message, Purged):
             images.note_purged(cluster, node.record.name, message.litter)
         else:
@@ -73,9 +88,13 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
     node.clock_offset = report.boot_clock - cluster.now.uptime
     if not node.ready:
         cluster.effects.append(Notice(f"host {name} is up"))
+        node.note(Incident(cluster.now.wall, "up", "it connected"))
     if changed:
         text = f"withdrew itself: {one_line(trouble)}" if trouble else "is healthy again"
         cluster.effects.append(Notice(f"node {name} {text}", warning=bool(trouble)))
+        node.note(Incident(cluster.now.wall, "unwell" if trouble else "well", f"it {text}"))
+    if report.wall_clock:
+        node.clock_skew_s = report.wall_clock - cluster.now.wall
     node.load, node.reported_wall = report.load, cluster.now.wall
     if not node.record.submit_only:
         cluster.capacity.set_load(name, report.load.average)
@@ -89,6 +108,17 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
             _absent(cluster, part)
     images.remind(cluster, node)
     cluster.tell(node, Ping(cluster.next_serial(node)))
+
+
+def _take_complaint(cluster: Cluster, node: LiveNode, complaint: Complaint) -> None:
+    name, text = node.record.name, one_line(complaint.text[:_LONGEST_COMPLAINT])
+    if part := complaint.run and node.parts.get(complaint.run):
+        cluster.record(Happening.NODE_SAID, part.live.record, f"{name} {text}")
+    else:
+        node.note(
+            Incident(min(cluster.now.wall, complaint.at - node.clock_skew_s), "warning", text)
+        )
+    cluster.effects.append(Notice(f"{name} says: {text}", warning=True))
 
 
 def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -> None:
@@ -122,7 +152,8 @@ def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> 
     elif stopped or run.phase is not RunPhase.ACTIVE:
         return
     elif end.ending is Ending.UNWELCOME:
-        service.shun(cluster, node, cluster.jobs[run.number].shape.user, end.note)
+        service.shun(cluster, node, user := cluster.jobs[run.number].shape.user, end.note)
+        node.note(Incident(cluster.now.wall, "user", one_line(end.note), user))
     elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
         setbacks.note_failed_start(cluster, node, cluster.jobs[run.number], end.note)
 

@@ -8,6 +8,7 @@ from msgspec import msgpack
 
 from torsion.cluster import (
     alteration,
+    api_tokens,
     checkpoints,
     configuring,
     control,
@@ -55,6 +56,7 @@ from torsion.wire.requests import Change, Problem, Reply
 
 _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
     requests.Submit: submission.submit,
+    requests.SubmitMany: submission.submit_many,
     requests.Delete: control.delete,
     requests.Hold: control.hold,
     requests.Alter: alteration.alter,
@@ -73,6 +75,8 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
     requests.Manage: management.manage,
     requests.MakeToken: enrolment.make_token,
     requests.RevokeToken: enrolment.revoke_token,
+    requests.MakeApiToken: api_tokens.make,
+    requests.RevokeApiToken: api_tokens.revoke,
     requests.Configure: configuring.configure,
     requests.Reserve: reserving.reserve,
     requests.Unreserve: reserving.release,
@@ -84,6 +88,7 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
     cluster.queues.update({queue.name: queue for queue in snapshot.queues})
     cluster.scheduler.reservations = {it.name: it for it in snapshot.reservations}
     cluster.tokens = {token.name: token for token in snapshot.tokens}
+    cluster.api_tokens = {token.name: token for token in snapshot.api_tokens}
     for node in snapshot.nodes:
         service.define(cluster, node)
     for progress in snapshot.progress:
@@ -146,6 +151,8 @@ def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
     """What to look up for `Asked.recalled`. Bad ids are left for the rules to refuse."""
     server = cluster.server.name
     named: list[JobRef] = []
+    if isinstance(request, requests.SubmitMany):
+        return list({ref: None for job in request.jobs for ref in jobs_named(cluster, job)})
     if isinstance(request, requests.Options) and request.depend:
         with suppress(errors.PbsError):
             depend = parse_depend(request.depend, server)
@@ -169,7 +176,7 @@ def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, 
 
 def _answer(cluster: Cluster, event: Asked) -> None:
     request, program = event.request, cluster.server.submit_filter
-    if program and isinstance(request, requests.Submit) and not request.filtered:
+    if program and not all(it.filtered for it in submission.submissions_in(request)):
         cluster.effects.append(Answer(event.client, requests.Unfiltered(program)))
         return
     try:

@@ -264,6 +264,9 @@ def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> Non
     run.outcome = Outcome(min(now, max(ended_at, run.started_at)), status, comment)
     jobs.count_outcome(cluster, job, run.element, run.outcome)
     cluster.record(Happening.ENDED, run, comment)
+    cluster.counts.succeeded += status == 0
+    cluster.counts.lost += status == exit_status.LOST
+    cluster.counts.failed += status not in (0, exit_status.LOST)
     mail.note_run_end(cluster, job, run)
 
 

@@ -2,7 +2,7 @@
 
 from torsion.cluster import images, mechanisms
 from torsion.cluster.events import CloseLink, Notice
-from torsion.cluster.state import Cluster, LiveNode
+from torsion.cluster.state import Cluster, Incident, LiveNode
 from torsion.model.settings import Node
 from torsion.pbs.units import parse_size
 from torsion.wire.link import NodeSettings, Welcome
@@ -69,6 +69,7 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         check_every_s=record.node_check_interval or server.node_check_interval,
         least_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
         least_disk_bytes=None if least_disk is None else parse_size(least_disk),
+        keep_logs_days=server.log_keep_days,
         checkpoint_limit_s=server.checkpoint_timeout,
         checkpoint_script=checkpoint_script,
         restart_script=restart_script,
@@ -108,6 +109,7 @@ def count_time(cluster: Cluster, node: LiveNode, elapsed_s: float) -> None:
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
         cluster.effects += (CloseLink(node.link), Notice(f"host {node.record.name} is down: {why}"))
+        node.note(Incident(cluster.now.wall, "down", why))
     node.link, node.ready, node.settings = None, False, None
     review(cluster, node)
 

@@ -16,12 +16,15 @@ _FIRST_DEFERRAL_S, _LONGEST_DEFERRAL_S = 5, 300
 def note_good_start(cluster: Cluster, node: LiveNode, run: Run) -> None:
     node.rest_s, node.failed_jobs, node.repeaters = 0, (), ()
     node.starts += 1
+    if node.incidents and (job := cluster.jobs.get(run.number)):
+        node.incidents = tuple([it for it in node.incidents if it.user != job.shape.user])
     if run.number in cluster.setbacks and run.phase < RunPhase.UNCONFIRMED:
         forgive(cluster, cluster.jobs[run.number])
 
 
 def note_failed_start(cluster: Cluster, node: LiveNode, job: Job, why: str) -> None:
     """The job goes back into its place and the node rests, unless the fault is the job's."""
+    cluster.counts.failed_starts += 1
     setback, name = cluster.setbacks.setdefault(job.number, Setback()), node.record.name
     if setback.until is not None and setback.cause:
         return  # More elements of an array that is deferred already.

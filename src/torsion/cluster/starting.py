@@ -47,6 +47,8 @@ def start(
     cluster.scheduler.begin(live.claim, job.shape, now)
     cluster.save_run(run)
     cluster.record(Happening.STARTED, run)
+    cluster.counts.started += 1
+    cluster.counts.waited_s += max(0, now - (job.eligible_at or now))
     if image:
         cluster.record(Happening.RESTARTED, run, image.name)
     jobs.refresh(cluster, job)

@@ -1,6 +1,7 @@
 """All that the server holds in memory, and the batch that its rules are filling."""
 
 from collections import deque
+from typing import Literal
 
 from msgspec import Struct
 
@@ -12,7 +13,7 @@ from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.request import Shape
 from torsion.model.run import Image, Run, RunId, Usage
-from torsion.model.settings import Node, Queue, Server, Token
+from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
 from torsion.scheduler.claim import Claim
 from torsion.scheduler.forecast import Forecast
@@ -23,6 +24,7 @@ from torsion.scheduler.waiting import Waiting
 from torsion.wire.link import Load, NodeSettings, ToNode
 
 _MOST_INTERNED_SHAPES = 10_000
+_MOST_INCIDENTS = 24
 
 
 class LiveRun(Struct, eq=False, gc=False):
@@ -63,6 +65,13 @@ class Part(Struct, eq=False, gc=False):
     usage: Usage | None = None  # A sister's.
 
 
+class Incident(Struct, frozen=True):
+    at: float
+    kind: Literal["down", "up", "unwell", "well", "warning", "user"]
+    text: str
+    user: str = ""  # Whom the host could not act for.
+
+
 class LiveNode(Struct, eq=False):
     """A node or a login host."""
 
@@ -91,12 +100,20 @@ class LiveNode(Struct, eq=False):
     repeaters: tuple[int, ...] = ()  # The jobs that have failed here twice in that time.
     starts: int = 0
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
+    clock_skew_s: float = 0.0  # By how much its wall clock is ahead.
+    incidents: tuple["Incident", ...] = ()  # The latest, since this server started.
     # For checknode: its state when last looked at, and how long it has been so, up and busy.
     last_state: str = ""
     in_state_s: float = 0.0
     known_s: float = 0.0
     up_s: float = 0.0
     active_s: float = 0.0
+
+    def note(self, incident: Incident) -> None:
+        """A repeat replaces its like, so that it crowds out nothing else."""
+        repeats = incident.kind in ("warning", "user")
+        others = [it for it in self.incidents if not (repeats and it.text == incident.text)]
+        self.incidents = (*others, incident)[-_MOST_INCIDENTS:]
 
     @property
     def answering(self) -> bool:
@@ -129,6 +146,18 @@ class Refusal(Struct, frozen=True):
     cause: str
 
 
+class Counts(Struct):
+    """Of runs, since this server started."""
+
+    started: int = 0
+    waited_s: float = 0.0  # By all of those, since they could have started.
+    succeeded: int = 0
+    failed: int = 0
+    lost: int = 0
+    failed_starts: int = 0
+    failed_checkpoints: int = 0
+
+
 class Cluster:
     def __init__(
         self,
@@ -144,6 +173,8 @@ class Cluster:
         self.nodes: dict[str, LiveNode] = {}
         self.hosts: dict[str, LiveNode] = {}  # The nodes, and the login hosts.
         self.tokens: dict[str, Token] = {}
+        self.api_tokens: dict[str, ApiToken] = {}
+        self.counts = Counts()
         self.refusals: dict[str, Refusal] = {}  # The latest for each name that was turned away.
         self.jobs: dict[int, Job] = {}
         # By job, then element: the runs that a job is still waiting to hear about.

@@ -16,7 +16,7 @@ from torsion.pbs.arrays import parse_array
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.variables import RUN_VARIABLES
 from torsion.scheduler.terms import has_qoses
-from torsion.wire.requests import Submit, Submitted
+from torsion.wire.requests import Change, Problem, Submit, SubmitMany, Submitted, Verdicts
 
 _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
 
@@ -46,6 +46,24 @@ def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
     if request.checkpoint:
         warnings.append(admission.doubt_about_checkpoints(cluster, job.shape, spec))
     return Submitted(cluster.job_id(job), list(filter(None, warnings)))
+
+
+def submit_many(
+    cluster: Cluster, caller: Caller, request: SubmitMany, recalled: Recalled
+) -> Verdicts:
+    verdicts = Verdicts([])
+    for job in request.jobs:
+        try:
+            verdicts.jobs.append(submit(cluster, caller, job, recalled))
+        except errors.PbsError as error:
+            verdicts.jobs.append(Problem(error.code, error.text, error.cause))
+    return verdicts
+
+
+def submissions_in(request: Change) -> list[Submit]:
+    if isinstance(request, Submit):
+        return [request]
+    return request.jobs if isinstance(request, SubmitMany) else []
 
 
 def check_slot_limit(server: Server, limit: int | None) -> None:

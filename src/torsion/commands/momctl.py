@@ -155,7 +155,7 @@ def _do_here(home: Home, errand: _Errand) -> list[str]:
         daemons.stop(daemons.mom_of(home))
         return []
     try:
-        return _ask_own_mom(home, errand)
+        return ask_own_mom(home, *errand)
     except OSError:
         if errand.action == "diagnose":
             # Only now, because it brings in all of pbs_mom.
@@ -169,10 +169,12 @@ def _do_here(home: Home, errand: _Errand) -> list[str]:
         raise PbsError(1, "pbs_mom is not running", advice) from None
 
 
-def _ask_own_mom(home: Home, errand: _Errand) -> list[str]:
+def ask_own_mom(home: Home, action: str, level: int = 0, subject: str = "") -> list[str]:
     """The messages are torsion.wire.link's Question and Finding."""
     with closing(unix.connect(home.control_socket, _ANSWER_WITHIN_S)) as connection:
-        connection.sendall(frame(pack(("question", b"", *errand, own_account().user))))
+        connection.sendall(
+            frame(pack(("question", b"", action, level, subject, own_account().user)))
+        )
         reader = FrameReader()
         while data := connection.recv(1 << 18):
             for payload in reader.feed(data):

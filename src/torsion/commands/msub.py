@@ -1,8 +1,8 @@
 """msub: Moab's qsub."""
 
+from torsion.client.submission import OPTIONS, UNSUPPORTED
 from torsion.commands import qsub
 from torsion.commands.command import Command
-from torsion.commands.submission import OPTIONS, UNSUPPORTED
 
 COMMAND = Command(
     "msub",

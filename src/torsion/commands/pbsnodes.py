@@ -1,9 +1,9 @@
 """pbsnodes: show nodes, and take them in and out of service."""
 
+from torsion.client.option_values import plain_text
 from torsion.client.thin import Session
 from torsion.commands import documents
 from torsion.commands.command import Command
-from torsion.commands.option_values import plain_text
 from torsion.pbs.errors import PbsError
 
 COMMAND = Command(

@@ -4,9 +4,9 @@ import codecs
 import os
 import sys
 
+from torsion.client.option_values import as_typed
 from torsion.client.thin import Session
 from torsion.commands.command import say
-from torsion.commands.option_values import as_typed
 from torsion.pbs.errors import PbsError
 
 _LARGEST_BYTES = 2**20

@@ -1,9 +1,9 @@
 """qalter: change jobs' attributes."""
 
+from torsion.client.job_options import OPTIONS, JobOptions
+from torsion.client.option_values import plain_text
 from torsion.commands.command import Command
 from torsion.commands.job_control import change_jobs
-from torsion.commands.job_options import OPTIONS, JobOptions
-from torsion.commands.option_values import plain_text
 
 COMMAND = Command(
     "qalter",

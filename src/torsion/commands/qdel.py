@@ -1,8 +1,8 @@
 """qdel: delete jobs."""
 
+from torsion.client.option_values import whole_number
 from torsion.commands.command import Command
 from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs
-from torsion.commands.option_values import whole_number
 
 COMMAND = Command(
     "qdel",

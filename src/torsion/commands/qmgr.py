@@ -8,9 +8,9 @@ from importlib import import_module
 from io import TextIOWrapper
 from typing import Any
 
+from torsion.client.option_values import as_typed
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command, say
-from torsion.commands.option_values import as_typed
 from torsion.pbs import qmgr
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
 

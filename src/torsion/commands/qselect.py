@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable
 
+from torsion.client import option_values as values
 from torsion.client.thin import Session
-from torsion.commands import option_values as values
 from torsion.commands.command import Command
 from torsion.pbs import units
 from torsion.pbs.errors import illegal

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
+from torsion.client.requesting import Draft, default_name, filter_of_this_host, refusal
+from torsion.client.submission import OPTIONS, UNSUPPORTED, Submission
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
-from torsion.commands.option_values import as_typed
-from torsion.commands.submission import OPTIONS, UNSUPPORTED, Submission, submit_error
 from torsion.home import Home
 from torsion.pbs import errors, limits
-from torsion.pbs.directives import clean_script, find_directives
+from torsion.pbs.directives import clean_script
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,28 +44,16 @@ def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     if (prefix := dict(options).get("C", os.environ.get("PBS_DPREFIX"))) is not None:
         prefixes = (prefix,)
 
-    def submit(program: str | None) -> tuple[Submission, Session, Reply]:
-        text = _filtered(program, script, words, options) if program else script
-        if not text.strip() and not at_terminal:
-            raise errors.PbsError(
-                1, "the script is empty", "after the submit filter" * bool(script)
-            )
-        submission = Submission(_default_name(path), [*notices], from_msub=command is not COMMAND)
-        for line, directive in find_directives(text, prefixes, submission.warnings):
-            _take_directive(command, submission, line, directive)
-        submission.line = None
-        submission.let_size_be_replaced()
-        for letter, value in options:
-            submission.take(letter, value)
-        session = Session(patience_s=submission.patience_s)
-        text = text if script else b""
-        return (
-            submission,
-            session,
-            _submit(session, submission, text, words, filtered=bool(program)),
-        )
+    draft = Draft(
+        script, default_name(path), options, words, prefixes, notices, command is not COMMAND
+    )
 
-    submission, session, reply = submit(_filter_of_this_host())
+    def submit(program: str | None) -> tuple[Submission, Session, Reply]:
+        submission, request = draft.request(program, needs_script=not at_terminal)
+        session = Session(patience_s=submission.patience_s)
+        return submission, session, _submit(session, submission, request)
+
+    submission, session, reply = submit(filter_of_this_host(Home.find()))
     if reply["type"] == "unfiltered":
         submission, session, reply = submit(reply["program"])
     # Before the id, for the programs that read both streams as one and take the last word.
@@ -77,25 +65,6 @@ def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     if not submission.quiet:
         _print_id(job_id)
     return _wait(command, session, job_id) if submission.blocks else 0
-
-
-def _filter_of_this_host() -> str | None:
-    try:
-        with open(f"{Home.find().path}/torque.cfg", "rb") as file:
-            content = file.read()
-    except OSError:
-        return None
-    from torsion.pbs.site_config import SUBMIT_FILTER, parse_site_config
-
-    return parse_site_config(content).get(SUBMIT_FILTER)
-
-
-def _filtered(
-    program: str, script: bytes, words: list[str], options: list[tuple[str, str]]
-) -> bytes:
-    from torsion.commands.submit_filter import as_directives, filtered
-
-    return filtered(program, script or as_directives(options), words)
 
 
 def _read_script(path: str | None) -> bytes:
@@ -112,56 +81,19 @@ def _read_script(path: str | None) -> bytes:
     return script
 
 
-def _default_name(path: str | None) -> str:
-    if not path:
-        return "STDIN"
-    name = as_typed(os.path.basename(path))[: limits.NAME_CHARACTERS]
-    return "".join([each if each.isprintable() and each != " " else "_" for each in name])
-
-
-def _take_directive(command: Command, submission: Submission, line: int, words: list[str]) -> None:
-    warnings, submission.line = submission.warnings, line
-    earlier = len(warnings)
+def _submit(session: Session, submission: Submission, request: dict[str, object]) -> Reply:
     try:
-        # As if on the command line, so that paths and variables keep their bytes in any locale.
-        given = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
-        options, stray = command.parse(given)
-        for letter, value in options:
-            if letter == "C":
-                raise errors.UsageError("-C works only on the command line")
-            submission.take(letter, value)
-    except errors.PbsError as error:
-        raise _at_line(error, line) from None
-    if stray:
-        warnings.append(f"ignored '{' '.join(stray)}', which belongs to no option")
-    warnings[earlier:] = [f"line {line}: {warning}" for warning in warnings[earlier:]]
-
-
-def _at_line(error: errors.PbsError, line: int | None) -> errors.PbsError:
-    if line is None:
-        return error
-    place = f"line {line} of the script"
-    return errors.PbsError(
-        error.code, error.text, f"{error.cause} ({place})" if error.cause else place
-    )
-
-
-def _submit(
-    session: Session, submission: Submission, script: bytes, words: list[str], *, filtered: bool
-) -> Reply:
-    try:
-        request = submission.whole_request(script, words)
         if request.get("forwards_x11"):
             from torsion.commands.interactive import check_display
 
             check_display()
-        return session.ask(request | {"filtered": filtered})
+        return session.ask(request)
     except Unreachable as error:
         doubt = "; the job may have been accepted, so check qstat before you submit it again"
         cause = error.cause + doubt * error.in_doubt
         raise errors.PbsError(error.code, error.text, cause) from None
     except errors.PbsError as error:
-        raise _at_line(submit_error(error), submission.line_of(error)) from None
+        raise refusal(submission, error) from None
 
 
 def _print_id(job_id: str) -> None:

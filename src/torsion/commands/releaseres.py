@@ -1,9 +1,9 @@
 """releaseres: end reservations."""
 
+from torsion.client.option_values import as_typed
 from torsion.client.thin import Session, Unreachable
 from torsion.commands import maui
 from torsion.commands.command import Command
-from torsion.commands.option_values import as_typed
 from torsion.pbs.errors import PbsError
 
 COMMAND = Command(

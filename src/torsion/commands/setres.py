@@ -3,10 +3,10 @@
 import re
 import time
 
+from torsion.client.option_values import as_typed
 from torsion.client.thin import Session
 from torsion.commands import maui
 from torsion.commands.command import Command
-from torsion.commands.option_values import as_typed
 from torsion.pbs.errors import illegal
 from torsion.pbs.text import counted
 from torsion.pbs.units import parse_duration

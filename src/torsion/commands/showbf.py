@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from math import inf
 
+from torsion.client.option_values import whole_number
 from torsion.client.thin import Session
 from torsion.commands import maui
 from torsion.commands.command import Command
 from torsion.commands.maui import duration
-from torsion.commands.option_values import whole_number
 from torsion.pbs.errors import illegal
 from torsion.pbs.text import counted
 from torsion.pbs.units import parse_duration

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from torsion.commands import lifecycle, policy_options, tokens
+from torsion.commands import insight_options, lifecycle, policy_options, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
 from torsion.model.maxima import MOST_SLOTS
@@ -29,6 +29,8 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     arguments = _parser().parse_args(words)
+    if "run" in arguments:
+        return int(arguments.run(arguments))
     if arguments.command == "simulate":
         return policy_options.run_simulate(arguments)
     home = Home.find()
@@ -91,6 +93,7 @@ def _parser() -> _Parser:
     commands.add_parser("status", help="show the daemons; exit 0 if all is up, and 3 if not")
     _add_joining(commands.add_parser)
     _add_token(commands.add_parser("token", help="print a token with which a host can join"))
+    insight_options.add(commands.add_parser)
     policy_options.add(commands.add_parser)
     return parser
 

@@ -3,10 +3,10 @@
 import time
 from textwrap import wrap
 
+from torsion.client.option_values import whole_number
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
 from torsion.commands.job_control import parse_with_jobs
-from torsion.commands.option_values import whole_number
 from torsion.pbs.errors import UNKNOWN_JOB, PbsError
 
 COMMAND = Command(

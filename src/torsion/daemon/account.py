@@ -3,8 +3,10 @@
 import grp
 import os
 import pwd
+from itertools import islice
 
 from torsion.model.account import Account, job_shell
+from torsion.pbs.text import is_number
 
 
 def own_account() -> Account:
@@ -27,3 +29,11 @@ def group_name(gid: int) -> str:
         return grp.getgrgid(gid).gr_name
     except KeyError:
         return str(gid)
+
+
+def local_users() -> dict[str, int]:
+    """The ordinary ones in this host's own file. Asking a directory could hang."""
+    with open("/etc/passwd", errors="replace") as file:
+        entries = [line.split(":") for line in islice(file, 10_000)]
+    users = {it[0]: int(it[2]) for it in entries if len(it) > 2 and is_number(it[2])}
+    return {name: uid for name, uid in users.items() if 1000 <= uid < 60_000}

@@ -17,16 +17,17 @@ _MOST, _MOST_FOR_A_USER = 128, 16
 class Couriers:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._working: dict[bytes, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._working: dict[bytes, tuple[CallCourier, subprocess.Popen[bytes]]] = {}
 
     def call(self, call: CallCourier) -> None:
         """A call that finds no room is dropped. The server repeats it."""
         self.reap()
-        of_user = sum(uid == call.uid for uid, _ in self._working.values())
+        # Readers are counted apart, or those who follow output would hold up its delivery.
+        alike = [it.uid for it, _ in self._working.values() if it.reads == call.reads]
         if (
             call.ticket in self._working
-            or of_user >= _MOST_FOR_A_USER
-            or len(self._working) >= _MOST
+            or alike.count(call.uid) >= _MOST_FOR_A_USER
+            or len(alike) >= _MOST
         ):
             return
         arguments = (self._home.client_socket, call.user, str(call.uid), str(call.limit_s))
@@ -40,7 +41,7 @@ class Couriers:
         except OSError as error:
             log.warning("cannot start a courier: %s", error)
         else:
-            self._working[call.ticket] = (call.uid, courier)
+            self._working[call.ticket] = (call, courier)
 
     def reap(self) -> None:
         for ticket, (_, courier) in list(self._working.items()):

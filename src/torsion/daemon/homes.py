@@ -92,3 +92,13 @@ def sync(path: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def why_cramped(home: Home) -> str:
+    room = os.statvfs(home.path)
+    free, size = room.f_bavail * room.f_frsize, room.f_blocks * room.f_frsize
+    if free < min(1 << 30, size // 20):
+        return f"the disk that holds {home.path} has only {free >> 20} MB free"
+    if room.f_favail < min(1000, room.f_files // 20):
+        return f"the disk that holds {home.path} has room for only {room.f_favail} more files"
+    return ""

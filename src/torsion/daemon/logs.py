@@ -1,13 +1,18 @@
 """Daily files, named and laid out as TORQUE's are."""
 
 import logging
+import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
-from torsion.pbs.text import one_line
+from torsion.daemon.syslog import Syslog
+from torsion.pbs.text import counted, one_line
+
+_FOLD_FOR_S, _MOST_FOLDED = 60, 1000
 
 
 @lru_cache(maxsize=2)
@@ -36,19 +41,53 @@ def append(path: str, data: bytes) -> int:
 
 
 class DailyLog(logging.Handler):
+    """It also passes its lines on to syslog, and its warnings to `on_warning`."""
+
     def __init__(self, folder: str, daemon: str) -> None:
         super().__init__()
+        self.on_warning: Callable[[logging.LogRecord, str], None] | None = None
+        self._syslog = Syslog(daemon)
+        # By text: its first record lately, and how often it has come since.
+        self._repeats: dict[str, tuple[logging.LogRecord, int]] = {}
+        self._pruned: tuple[str, int] | None = None
         self._folder = folder
         self._daemon = daemon
         self._source = f"{daemon}.{os.getpid()}"
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
+        if record.levelno >= logging.WARNING:
+            if earlier := self._repeats.get(text):
+                self._repeats[text] = (earlier[0], earlier[1] + 1)
+                return
+            if len(self._repeats) >= _MOST_FOLDED:
+                self.unfold()
+            self._repeats[text] = (record, 0)
+        self._tell(record, text, record.created)
+
+    def tidy(self, keep_days: int) -> None:
+        """Call it every second or so. 0 keeps all the files."""
+        now = time.time()
+        self.unfold(before=now - _FOLD_FOR_S)
+        if keep_days and self._pruned != (due := (day_and_stamp(int(now))[0], keep_days)):
+            self._pruned, oldest = due, day_and_stamp(int(now) - keep_days * 24 * 3600)[0]
+            with suppress(OSError):
+                for name in os.listdir(self._folder):
+                    if len(name) == len(oldest) and name.isdigit() and name < oldest:
+                        os.unlink(f"{self._folder}/{name}")
+
+    def unfold(self, before: float = math.inf) -> None:
+        for text in [it for it, (first, _) in self._repeats.items() if first.created < before]:
+            first, count = self._repeats.pop(text)
+            if count:
+                self._tell(first, f"{text} (and {counted(count, 'more time')})", time.time())
+
+    def _tell(self, record: logging.LogRecord, text: str, at: float) -> None:
         warning = record.levelno >= logging.WARNING
-        self._write(
-            record.created,
-            self._line(record.created, "01" if warning else "02", "Svr", self._daemon, text),
-        )
+        self._write(at, self._line(at, "01" if warning else "02", "Svr", self._daemon, text))
+        self._syslog.send(record.levelno, one_line(text))
+        if warning and self.on_warning:
+            self.on_warning(record, text)
         if warning and sys.stderr.isatty():
             print(f"{self._daemon}: {text}", file=sys.stderr)
 

@@ -60,6 +60,9 @@ def run_daemon(
     except Exception as error:
         log.info("stopped by an error: %s", error, exc_info=not isinstance(error, PbsError))
         raise
+    finally:
+        daily.on_warning = None
+        daily.unfold()
     log.info("stopped")
     return 0
 

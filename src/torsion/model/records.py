@@ -10,7 +10,7 @@ from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
 from torsion.model.run import Run
-from torsion.model.settings import Node, Queue, Server, Token
+from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 
 
 class Happening(StrEnum):
@@ -26,6 +26,7 @@ class Happening(StrEnum):
     ABORTED = "A"
     NOTED = "n"
     MAIL_DUE = "m"
+    NODE_SAID = "w"  # The detail is the node's name, a space and its words.
 
     @property
     def accounted(self) -> bool:
@@ -64,6 +65,7 @@ class Changes(Struct):
     queues: dict[str, Queue | None] = {}
     nodes: dict[str, Node | None] = {}
     tokens: dict[str, Token | None] = {}
+    api_tokens: dict[str, ApiToken | None] = {}
     configuration: Configuration | None = None
     reservations: dict[str, Reservation | None] = {}
     ledgers: dict[str, Ledger | None] = {}
@@ -94,3 +96,4 @@ class Snapshot(NamedTuple):
     ledgers: dict[str, Ledger]
     progress: list[Progress]
     litter: list[Litter]
+    api_tokens: list[ApiToken]

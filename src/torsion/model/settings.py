@@ -68,6 +68,7 @@ class Server(Struct):
     checkpoint_defaults: str | None = None
     checkpoint_dir: str | None = None
     checkpoint_timeout: int = 600
+    log_keep_days: int = 90
     # For the nodes that have none of their own.
     checkpoint_script: str | None = None
     restart_script: str | None = None
@@ -191,3 +192,16 @@ class Token(Struct, frozen=True):
     uses: int | None = 1  # How many are left.
     expires_at: float | None = None
     made_by: str = ""
+
+
+class ApiToken(Struct, frozen=True):
+    """Its holder acts as that user on the host where it was made. Its secret is not stored."""
+
+    name: str
+    digest: bytes
+    user: str
+    uid: int
+    via: str
+    host_key: bytes | None
+    label: str
+    expires_at: float

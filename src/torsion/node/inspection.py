@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from torsion.daemon import account, homes
 from torsion.daemon.membership import Membership
 from torsion.home import Home, host_name
 from torsion.node import diagnosis, rules
@@ -56,6 +57,12 @@ class Inspection:
                 lines = self._diagnose(question.level)
             elif question.action == "query":
                 lines = [self._query(question.subject)]
+            elif question.action == "state":
+                hardware = self._hello.hardware
+                lines = [self._load().trouble, hardware.containment, hardware.no_criu]
+            elif question.action == "checkup":
+                users = (f"{name}:{uid}" for name, uid in account.local_users().items())
+                lines = [homes.why_cramped(self._site.home), *users]
             elif question.action == "cycle":
                 lines = self._cycle()
             elif question.action == "clear":

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import random
+import time
 from collections import deque
 
 import msgspec
@@ -31,6 +32,7 @@ from torsion.wire.framing import PROTOCOL_VERSION
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_MOST_COMPLAINTS = 50  # That wait for the server.
 _RELEASE_EVERY_TICKS = 8
 _RECONNECT_S = (0.02, 0.5)
 # Longer over a network, where thousands of nodes may be trying together.
@@ -94,6 +96,10 @@ class _ServerLink(Connection):
 class _Mom:
     def __init__(self, surroundings: Surroundings) -> None:
         self._home = home = surroundings.home
+        self._log = surroundings.log
+        self._complaints: deque[link.Complaint] = deque(maxlen=_MOST_COMPLAINTS)
+        self._log.on_warning = self._pass_on_warning
+        self.link: _ServerLink | None = None
         roles = home.roles()
         self._runs_jobs = "login" not in roles
         self.site = site = Site(home, runs_jobs=self._runs_jobs)
@@ -107,7 +113,6 @@ class _Mom:
             # Half of the descriptors, at two for each command.
             self._relay = Relay(self._uplink, descriptors // 4)
             descriptors //= 2
-        self.link: _ServerLink | None = None
         self._events: deque[rules.Event] = deque()
         self._applying = False
         self._launches = 0
@@ -156,6 +161,7 @@ class _Mom:
         if news:
             self.inspection.link.why_down, self.inspection.link.since = "", boot_clock()
             log.info("connected to the server")
+            asyncio.get_running_loop().call_soon(self._send_complaints)
         if self._relay:
             self._relay.open()
 
@@ -216,7 +222,19 @@ class _Mom:
             self._complain(effect.why, refused=effect.refused)
             self.link.abort()
         elif self.link:
+            if isinstance(effect, link.Report):
+                effect.wall_clock = time.time()
             self.link.send(effect)
+
+    def _pass_on_warning(self, record: logging.LogRecord, text: str) -> None:
+        """Of the link, the server has its own account."""
+        if not getattr(record, "about_link", False):
+            self._complaints.append(link.Complaint(time.time(), text, getattr(record, "run", None)))
+            self._send_complaints()
+
+    def _send_complaints(self) -> None:
+        while self._complaints and self.link and self.link.welcomed:
+            self.link.send(self._complaints.popleft())
 
     def _look_around(self) -> None:
         self.apply(rules.Tick(self._health.load() if self._runs_jobs else link.Load()))
@@ -230,6 +248,7 @@ class _Mom:
                 self._look_around()
                 self._couriers.reap()
                 await asyncio.sleep(_TICK_S)
+            self._log.tidy(self.site.settings.keep_logs_days)
             if self._uplink:
                 self._uplink.store_renewal()
             if released_at != launches == self._launches and self.supervision.at_rest():
@@ -263,7 +282,7 @@ class _Mom:
     def _complain(self, text: str, *, refused: bool = False) -> None:
         state = self.inspection.link
         if text != state.why_down:
-            log.warning("%s", text)
+            log.warning("%s", text, extra={"about_link": True})
         if not state.why_down:
             state.since = boot_clock()
         state.why_down = text

@@ -103,9 +103,8 @@ class Recipe:
         spec, site, element, run = self._spec, self._site, order.element, order.run
         own, first = order.allotments[order.rank], order.rank == 0
         label = f"{run.number}" if element is None else f"{run.number}-{element}"
-        # A requeued job's old run may still be dying here, with files of its own.
-        rerun = f".{run.attempt}" if order.start_count > 1 or self.template.parallel else ""
-        stem = f"{label}.{order.server}{rerun}"
+        apart = order.start_count > 1 or self.template.parallel
+        stem = streams.run_stem(order.server, run.number, element, run.attempt, apart)
         node_file = os.fsencode(f"{site.home.node_files}/{stem}")
         job_id = format_id(run.number, order.server, element)
         naming = streams.naming_variables(

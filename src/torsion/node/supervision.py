@@ -258,7 +258,9 @@ class Supervision:
     def _answered(self, run: RunId, number: int, failure: str, image: Any) -> None:
         self.tended[run].saving_for_shutdown = False
         if failure:
-            log.warning("job %s: its checkpoint failed: %s", run.number, failure)
+            log.warning(
+                "job %s: its checkpoint failed: %s", run.number, failure, extra={"run": run}
+            )
         self._tell(rules.Answered(run, number, failure, image and msgspec.convert(image, Image)))
 
     def _send_standing(self, tended: _Tended, order: Pause | Checkpoint) -> None:
@@ -336,7 +338,9 @@ class Supervision:
         if not progress.end:
             end = noting_output(end, claim)
             self.claims.record_end(run, end)
-            log.warning("job %s: took over from its shepherd: %s", run.number, end.note)
+            log.warning(
+                "job %s: took over from its shepherd: %s", run.number, end.note, extra={"run": run}
+            )
         if progress.image:
             self._tell(rules.Answered(run, 0, "", progress.image))
         del self._sweeps[run]

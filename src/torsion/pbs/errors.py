@@ -8,6 +8,7 @@ UNKNOWN_ATTRIBUTE = (154, "Undefined attribute  MSG=detected presence of an unkn
 READ_ONLY = (155, "Cannot set attribute, read only or insufficient permission ")
 BAD_REQUEST = (156, "Invalid request")
 UNAUTHORIZED = (159, "Unauthorized Request ")
+BAD_TOKEN = (173, "Invalid credential")
 BAD_HOST = (162, "Access from host not allowed, or unknown host")
 SYSTEM = (164, "System error occurred")
 BAD_SIGNAL = (167, "Unknown/illegal signal name")

@@ -3,7 +3,7 @@
 _BY_CERTIFICATE = "hosts are trusted by certificate; see `torsion token` and `torsion join`"
 _RECONCILED = "server and nodes always compare their runs, at every report"
 _NO_THREADS = "the server has no thread pool, and its time limits need no tuning"
-_LOGS = "logs are daily files of one level, which may be moved or deleted at any time"
+_LOGS = "logs are daily files of one level, kept for log_keep_days"
 _HEALTH = "a node that fails its node_check_script is always withdrawn, and says why"
 _ARRAYS = "an array is one record, however many elements it has"
 _DELETION = "a deleted job is always complete within moments; see kill_delay"
@@ -22,8 +22,8 @@ _SERVER = {
     _RECONCILED: "mom_job_sync job_stat_rate poll_jobs job_sync_timeout job_must_report"
     " job_full_report_time node_ping_rate",
     _NO_THREADS: "max_threads min_threads thread_idle_seconds tcp_timeout tcp_incoming_timeout",
-    _LOGS: "log_events log_level log_file_max_size log_file_roll_depth log_keep_days"
-    " accounting_keep_days",
+    _LOGS: "log_events log_level log_file_max_size log_file_roll_depth",
+    "accounting files are kept until you delete them": "accounting_keep_days",
     _HEALTH: "down_on_error note_append_on_error",
     _ARRAYS: "clone_batch_delay clone_batch_size idle_slot_limit ghost_array_recovery"
     " moab_array_compatible",

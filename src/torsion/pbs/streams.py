@@ -35,6 +35,12 @@ def naming_variables(
     return variables
 
 
+def run_stem(server: str, number: int, element: int | None, attempt: int, apart: bool) -> str:
+    """Of a run's files on a node. It is kept `apart` where an old run may still be dying there."""
+    label = f"{number}" if element is None else f"{number}-{element}"
+    return f"{label}.{server}.{attempt}" if apart else f"{label}.{server}"
+
+
 def remote_paths(
     spec: "Spec", element: int | None, *variables: Mapping[bytes, bytes]
 ) -> dict[str, tuple[str, bytes]]:

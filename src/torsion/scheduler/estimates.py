@@ -49,6 +49,10 @@ class Estimates:
         self._plan_first_jobs(reserved)
         self._measure_the_rest()
 
+    @property
+    def bookings(self) -> list[Booking]:
+        return self._plan.bookings
+
     def will_do_at(self, now: float) -> bool:
         """Although things have changed. Those that took long are kept for some times as long."""
         effort = self._plan.effort

@@ -51,9 +51,7 @@ class Forecast:
         )
         if position < len(bookings):
             return Prospect(bookings[position].start, booking=bookings[position])
-        if self._estimates is None:
-            self._estimates = Estimates(self._scheduler, self._ranking, self.reserved, ward)
-        estimate = self._estimates.prospect(line, position)
+        estimate = self._estimated().prospect(line, position)
         if (
             ward
             and ward.job is job
@@ -62,6 +60,12 @@ class Forecast:
         ):
             return Prospect(ward.start, booking=ward)
         return estimate
+
+    def ahead(self) -> list[tuple[Booking, bool]]:
+        """The first jobs in line, by their start, each with whether passes keep its nodes."""
+        self._estimates = None  # Older ones may be of jobs that have left the line.
+        kept, planned = set(map(id, self.reserved.bookings)), self._estimated().bookings
+        return sorted(((it, id(it) in kept) for it in planned), key=lambda it: it[0].start)
 
     def is_promised(self, prospect: Prospect) -> bool:
         return any(prospect.booking is it for it in self._promised)
@@ -74,3 +78,9 @@ class Forecast:
 
     def is_open_ended(self, time: float) -> bool:
         return is_open_ended(time, self._now)
+
+    def _estimated(self) -> Estimates:
+        if self._estimates is None:
+            ranking = self._ranking.copy()
+            self._estimates = Estimates(self._scheduler, ranking, self.reserved, self._ward)
+        return self._estimates

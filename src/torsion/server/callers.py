@@ -1,13 +1,18 @@
 """Who is at the other end of a client's connection."""
 
 import os
+import time
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from torsion.cluster import enrolment, rights
 from torsion.cluster.events import Caller, Credential
+from torsion.cluster.state import Incident
 from torsion.daemon.account import own_account
 from torsion.daemon.directory import Directory, Person, Unknown
 from torsion.model.job import SERVER_HOST
+from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.server.pipeline import Pipeline
@@ -21,10 +26,17 @@ class Origin(NamedTuple):
     uid: int
     credential: Credential | None = None
     relay: Relay | None = None
+    token: ApiToken | None = None
 
     @property
     def via(self) -> str:
+        if self.token:
+            return self.token.via
         return self.credential.name if self.credential else SERVER_HOST
+
+    @classmethod
+    def of_token(cls, token: ApiToken) -> "Origin":
+        return cls(token.uid, None, Relay(token.uid, token.user), token)
 
 
 class Callers:
@@ -61,9 +73,16 @@ class Callers:
         there = f"{one_line(relay.user or '')} has uid {origin.uid} on {origin.via}"
         return Unknown(f"users' names and ids must agree across hosts: {there}, but {here}")
 
+    def note_stranger(self, origin: Origin, person: Unknown) -> None:
+        """For `torsion doctor`."""
+        host = self._pipeline.engine.cluster.hosts.get(origin.via)
+        if host and origin.relay and origin.relay.user:
+            host.note(Incident(time.time(), "user", person.cause, one_line(origin.relay.user)))
+
     def caller(self, origin: Origin, person: Person | Unknown) -> Caller:
         """Someone unknown may see what everyone may."""
         if isinstance(person, Unknown):
             return Caller("", origin.uid, "", origin.via, False, barred=person.cause)
         server = self._pipeline.engine.cluster.server
-        return rights.caller_of(server, *person, origin.via, self._own_uid)
+        caller = rights.caller_of(server, *person, origin.via, self._own_uid)
+        return replace(caller, token=origin.token.name) if origin.token else caller

@@ -9,15 +9,26 @@ from itertools import count
 
 import msgspec
 
-from torsion.cluster import rights
+from torsion.cluster import api_tokens, rights
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Person, Unknown
 from torsion.pbs import errors
-from torsion.server import awaiting, describing, listing, surveying, tracing
+from torsion.server import (
+    awaiting,
+    describing,
+    explaining,
+    following,
+    listing,
+    searching,
+    surveying,
+    tracing,
+)
 from torsion.server.accounting import Accounting
 from torsion.server.callers import Callers, Origin
+from torsion.server.inquiring import Inquiries
 from torsion.server.pipeline import Pipeline
 from torsion.server.switchboard import End, Switchboard
+from torsion.server.trend import Trend
 from torsion.store.interface import StoreError
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
@@ -26,16 +37,22 @@ from torsion.wire.requests import (
     Describe,
     Done,
     Envelope,
+    Explain,
+    Follow,
+    Inquire,
     Inspect,
+    Lines,
     ListJobs,
     ListTokens,
     PickUp,
     Problem,
     Query,
     Reach,
+    Read,
     Reply,
     Request,
     Retry,
+    Search,
     Send,
     Survey,
     Terminate,
@@ -48,6 +65,9 @@ log = logging.getLogger(__name__)
 
 _IDLE_LIMIT_S = 60.0
 _WAIT_REPLY_S = 5.0
+_HISTORY = (-1, False)  # What those wait for who follow the events.
+_NOBODY = Unknown("the request came with no token")
+_OfAUser = Change | Query | Reach | Send | Read | Inspect
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 
@@ -97,6 +117,7 @@ class Clients:
         pipeline: Pipeline,
         accounting: Accounting,
         switchboard: Switchboard,
+        trend: Trend,
         most: int,
         terminate: Callable[[], None],
     ) -> None:
@@ -104,12 +125,13 @@ class Clients:
         self._accounting = accounting
         self._switchboard = switchboard
         self._callers = Callers(pipeline)
+        self._inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
         self._most = most
         self._terminate = terminate
         self._numbers = count()
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
-        self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait | Await]] = {}
+        self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait | Await | Follow]] = {}
         self._bulk: asyncio.Queue[tuple[Client, Caller, Query]] = asyncio.Queue()
         self._lookups: set[asyncio.Task[None]] = set()
         # For requests that come without a Client.
@@ -150,9 +172,9 @@ class Clients:
         elif take := self._others.pop(number, None):
             take(reply)
 
-    def finished(self, news: set[listing.Awaited]) -> None:
+    def finished(self, news: set[listing.Awaited], *, history_grew: bool = False) -> None:
         for client, (awaited, caller, request) in list(self._waiting.items()):
-            if awaited in news:
+            if awaited in news or (awaited == _HISTORY and history_grew):
                 self._query(client, caller, request)
 
     async def serve_listings(self) -> None:
@@ -167,8 +189,10 @@ class Clients:
         now = time.monotonic()
         for client in list(self._waiting):
             if now - client.active_at > _WAIT_REPLY_S:
-                del self._waiting[client]
-                client.reply(Waited(False))
+                request = self._waiting.pop(client)[2]
+                client.reply(
+                    Lines([], request.after) if isinstance(request, Follow) else Waited(False)
+                )
         for client in list(self._connected.values()):
             busy = client.unanswered or client.partner
             idle = not busy and now - client.active_at > _IDLE_LIMIT_S
@@ -188,31 +212,43 @@ class Clients:
             cause = f"the server speaks protocol {PROTOCOL_VERSION}, not {envelope.version}"
             client.reply(Problem(*errors.BAD_REQUEST, cause))
             return
-        request = _decode_request(envelope.request)
+        request, origin = _decode_request(envelope.request), client.origin
         if isinstance(request, PickUp):
-            self._switchboard.pick_up(client, client.origin, request)
-        elif person := self._callers.known(client.origin):
-            self._dispatch(client, person, envelope.request_id, request)
+            self._switchboard.pick_up(client, origin, request)
+            return
+        if envelope.token == b"":
+            self._dispatch(client, origin, _NOBODY, envelope.request_id, request)
+            return
+        if envelope.token:
+            try:
+                token = api_tokens.check(self._pipeline.engine.cluster, envelope.token, time.time())
+            except errors.PbsError as error:
+                client.reply(Problem(error.code, error.text, error.cause))
+                return
+            origin = Origin.of_token(token)
+        if person := self._callers.known(origin):
+            self._dispatch(client, origin, person, envelope.request_id, request)
         else:
-            task = asyncio.create_task(self._look_up(client, envelope.request_id, request))
+            task = asyncio.create_task(self._look_up(client, origin, envelope.request_id, request))
             self._lookups.add(task)
             task.add_done_callback(self._lookups.discard)
 
     async def _look_up(
-        self, client: Client, request_id: bytes, request: Change | Query | Reach | Send | Inspect
+        self, client: Client, origin: Origin, request_id: bytes, request: _OfAUser
     ) -> None:
-        person = await self._callers.find(client.origin)
+        person = await self._callers.find(origin)
         if client.number in self._connected:
-            self._dispatch(client, person, request_id, request)
+            self._dispatch(client, origin, person, request_id, request)
 
     def _dispatch(
         self,
         client: Client,
+        origin: Origin,
         person: Person | Unknown,
         request_id: bytes,
-        request: Change | Query | Reach | Send | Inspect,
+        request: _OfAUser,
     ) -> None:
-        caller = self._callers.caller(client.origin, person)
+        caller = self._callers.caller(origin, person)
         if problem := self._callers.why_refused(client.origin):
             client.reply(problem)
         elif _is_bulky(request):
@@ -224,6 +260,8 @@ class Clients:
             # A running job outwaits a directory that is down.
             waits = person.temporary or isinstance(request, Send)
             retry = Retry(person.cause, reached=True)
+            if not person.temporary and person is not _NOBODY:
+                self._callers.note_stranger(origin, person)
             client.reply(retry if waits else Problem(*errors.BAD_USER, person.cause))
         elif isinstance(request, Change):
             self._change(client, caller, request_id, request)
@@ -256,6 +294,8 @@ class Clients:
         self._waiting.pop(client, None)
         reply: Reply
         try:
+            if caller.token and caller.token not in engine.cluster.api_tokens:
+                raise errors.refusal(errors.BAD_TOKEN, "it has just been revoked")
             if isinstance(request, ListJobs):
                 reply = listing.list_jobs(engine, caller, request, time.time())
             elif isinstance(request, Describe):
@@ -266,6 +306,17 @@ class Clients:
                 reply = describing.tokens(engine.cluster, caller, *self.directions)
             elif isinstance(request, Trace):
                 reply = tracing.trace(engine, caller, request, time.time())
+            elif isinstance(request, Explain):
+                reply = explaining.explain(engine, caller, request, time.time())
+            elif isinstance(request, Inquire):
+                reply = self._inquiries.answer(caller, request)
+            elif isinstance(request, Search):
+                reply = searching.search(engine, caller, request, time.time())
+            elif isinstance(request, Follow):
+                reply = following.follow(engine, caller, request, time.time())
+                if reply.resume == request.after:
+                    self._waiting[client] = (_HISTORY, caller, request)
+                    return
             elif isinstance(request, Terminate):
                 rights.require(caller, manager=False)
                 log.info("stopping at request of %s", caller.title)
@@ -290,6 +341,6 @@ class Clients:
 
 
 def _is_bulky(request: object) -> bool:
-    if isinstance(request, Survey):
+    if isinstance(request, Survey | Search | Inquire):
         return bool(request.resume)
     return isinstance(request, ListJobs) and request.resume != (0, 0)

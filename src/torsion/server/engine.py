@@ -23,7 +23,7 @@ from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.standing import Zone
 from torsion.store.interface import Store
-from torsion.wire.requests import Alter, Change, Move, Reply, Submit
+from torsion.wire.requests import Alter, Change, Move, Reply, Submit, SubmitMany
 
 _DEFAULT_QUEUE = "batch"
 # Far longer than any client goes on retrying.
@@ -64,7 +64,7 @@ class Engine:
             # Queued like any other, because the first answer may not be committed yet.
             self.cluster.effects.append(Answer(client, msgpack.decode(earlier, type=Reply)))
             return
-        shortage = self.store.shortage() if isinstance(request, Submit) else ""
+        shortage = self.store.shortage() if isinstance(request, Submit | SubmitMany) else ""
         recalled = self._recall(request, now)
         self.apply(Asked(client, caller, request_id, request, recalled, shortage), now)
 

@@ -19,6 +19,7 @@ _LOG_WORDS = {
     Happening.ABORTED: "Job aborted",
     Happening.NOTED: "Note",
     Happening.MAIL_DUE: "Mail due",
+    Happening.NODE_SAID: "Warning from",
 }
 
 

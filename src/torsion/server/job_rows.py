@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache
 
+from msgspec import json
 from msgspec.structs import replace
 
 from torsion.cluster import rights
@@ -14,6 +15,7 @@ from torsion.pbs.variables import format_variables, split_variables
 from torsion.server import job_views
 from torsion.server.engine import Engine
 from torsion.server.job_attributes import elapsed_s, exec_host, full_row, state_letter
+from torsion.server.job_facts import facts_of
 from torsion.server.job_status import StatusRows
 from torsion.server.job_views import View, latest
 from torsion.wire.requests import ListJobs
@@ -35,7 +37,12 @@ class Rows:
         layout = self._request.layout
         if layout in ("schedule", "diagnosis"):
             return StatusRows(self._cluster, diagnosing=layout == "diagnosis").row
-        return {"brief": self._brief, "alternate": self._alternate}.get(layout, self._full)
+        makers = {"brief": self._brief, "alternate": self._alternate, "facts": self._facts}
+        return makers.get(layout, self._full)
+
+    def _facts(self, view: View) -> str:
+        spec = self._specs[view.job.number]
+        return json.encode(facts_of(self._cluster, view, spec, self._comment(view))).decode()
 
     def _brief(self, view: View) -> str:
         cluster, shape = self._cluster, view.job.shape

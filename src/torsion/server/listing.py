@@ -1,7 +1,9 @@
 """Answers about jobs, a short page at a time, so that no listing holds up the server."""
 
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
+from math import inf
 
 from msgspec.structs import replace
 
@@ -17,7 +19,7 @@ from torsion.server.job_views import View, view_element, view_job
 from torsion.store.interface import Listed
 from torsion.wire.requests import JobPage, ListJobs, Waited
 
-_PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200} | dict.fromkeys(
+_PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200, "facts": 200} | dict.fromkeys(
     ("full", "document", "diagnosis"), 100
 )
 _PAGE_CHARACTERS = 512 * 1024
@@ -36,7 +38,7 @@ def list_jobs(engine: Engine, caller: Caller, request: ListJobs, now: float) -> 
         for count, view in enumerate(views):
             if count == limit or characters > _PAGE_CHARACTERS:
                 return JobPage(rows, (view.job.number, view.element or 0), server)
-            if not request.states or view.state in request.states:
+            if (not request.states or view.state in request.states) and _is_wanted(view, request):
                 rows.append(row := row_of(view))
                 characters += len(row)
     return JobPage(rows, resume, server)
@@ -64,7 +66,7 @@ def look_up(
 def check_wait(engine: Engine, caller: Caller, text: str, now: float) -> tuple[Awaited, Waited]:
     with engine.store.one_moment():
         listed, element = look_up(engine, caller, text, now, purged_too=True)
-    outcome = _view(listed, element).outcome
+    outcome = view_of(listed, element).outcome
     waited = Waited(True, outcome.exit_status, outcome.comment) if outcome else Waited(False)
     return (listed.job.number, element is None), waited
 
@@ -80,7 +82,7 @@ def _select(
         if not all(test(job) for test in tests):
             return [], iter(()), None
         if element is not None:
-            return [listed], iter([_view(listed, element)]), None
+            return [listed], iter([view_of(listed, element)]), None
         if job.array and indices:
             chosen = targets.select(job.array, indices)
             return [listed], _elements(engine, listed, chosen, request.resume[1], limit + 1), None
@@ -93,7 +95,9 @@ def _select(
     if not cluster.server.query_other_jobs:
         tests.append(lambda job: rights.may_change(caller, job))
     if request.history:
-        found = store.remembered_jobs(lowest, now - cluster.remembered_for_s(), limit)
+        found = store.remembered_jobs(
+            lowest, max(now - cluster.remembered_for_s(), request.ended_after - 1), limit
+        )
         tests.append(lambda job: not job.purged)
     else:
         found = store.listed_jobs(lowest, now - cluster.longest_listed_s(), limit)
@@ -110,10 +114,23 @@ def _tests(engine: Engine, request: ListJobs) -> list[Callable[[Job], bool]]:
     tests: list[Callable[[Job], bool]] = []
     if users := {user.partition("@")[0] for user in request.users}:
         tests.append(lambda job: job.shape.user in users)
+    if request.groups:
+        tests.append(lambda job: job.shape.group in request.groups)
+    if request.accounts:
+        tests.append(lambda job: job.shape.account in request.accounts)
     if request.executing:
         routes = {name for name, queue in engine.cluster.queues.items() if queue.routes}
         tests.append(lambda job: job.shape.queue not in routes)
     return tests
+
+
+def _is_wanted(view: View, request: ListJobs) -> bool:
+    if request.name and not fnmatchcase(view.name, request.name):
+        return False
+    if not (request.ended_after or request.ended_before):
+        return True
+    at = view.outcome.at if view.outcome else None
+    return at is not None and request.ended_after <= at < (request.ended_before or inf)
 
 
 def _views(engine: Engine, found: list[Listed], request: ListJobs, limit: int) -> Iterator[View]:
@@ -139,7 +156,7 @@ def _elements(
             yield view_element(job, listed.name, index, runs.get(index), first_throttled)
 
 
-def _view(listed: Listed, element: int | None) -> View:
+def view_of(listed: Listed, element: int | None) -> View:
     job = listed.job
     if element is None or job.array is None:
         return view_job(*listed)

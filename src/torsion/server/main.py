@@ -21,6 +21,7 @@ from torsion.server.links import Links
 from torsion.server.mailing import Mailer
 from torsion.server.pipeline import Pipeline
 from torsion.server.switchboard import Switchboard
+from torsion.server.trend import Trend
 from torsion.store.interface import Store, StoreError
 from torsion.store.sqlite import SqliteStore
 from torsion.wire.connection import serve_unix
@@ -62,11 +63,12 @@ def _found(store: Store, home: Home) -> None:
 
 class _Server:
     def __init__(self, surroundings: Surroundings, pipeline: Pipeline) -> None:
-        self._home = surroundings.home
+        self._home, self._log = surroundings.home, surroundings.log
         self._pipeline = pipeline
         self._accounting = Accounting(pipeline, self._home.accounting, surroundings.log)
         self._mailer = Mailer(pipeline)
         self._history_grew = asyncio.Event()
+        self._trend = Trend(pipeline)
         self._links = Links(pipeline)
         self._couriers = Couriers(self._home)
         self._switchboard = Switchboard(pipeline, self._links, self._couriers)
@@ -74,7 +76,12 @@ class _Server:
         # On a shared cluster, the other half is for hosts.
         most_clients = (surroundings.open_files - _OWN_DESCRIPTORS) // (2 if shared else 1)
         self._clients = Clients(
-            pipeline, self._accounting, self._switchboard, most_clients, self._terminate
+            pipeline,
+            self._accounting,
+            self._switchboard,
+            self._trend,
+            most_clients,
+            self._terminate,
         )
         self._gate = None
         if shared:
@@ -157,6 +164,7 @@ class _Server:
         while True:
             while self._accounting.catch_up():
                 await asyncio.sleep(0)
+            self._clients.finished(set(), history_grew=True)
             await self._history_grew.wait()
             await asyncio.sleep(_ACCOUNTING_DELAY_S)
             self._history_grew.clear()
@@ -177,6 +185,8 @@ class _Server:
         while True:
             await asyncio.sleep(_HOUSEKEEPING_S)
             self._clients.tick()
+            self._trend.tick(time.time())
+            self._log.tidy(pipeline.engine.cluster.server.log_keep_days)
             if self._gate:
                 self._gate.renew_certificates()
             self._history_grew.set()

@@ -19,6 +19,7 @@ from torsion.pbs.ids import parse_id
 from torsion.pbs.text import one_line
 from torsion.server.callers import Origin
 from torsion.server.links import Links
+from torsion.server.listing import look_up
 from torsion.server.pipeline import Pipeline
 from torsion.store.interface import StoreError
 from torsion.wire.connection import Connection
@@ -30,6 +31,7 @@ from torsion.wire.requests import (
     PickUp,
     Problem,
     Reach,
+    Read,
     Reply,
     Retry,
     Send,
@@ -39,6 +41,7 @@ _ANSWER_WITHIN_S = 20.0
 # A caller whose other end is not there yet is told why this often.
 _EXPLAIN_WITHIN_S = 2.0
 _RING_AGAIN_S = 0.15
+_READ_WITHIN_S = 30
 
 
 class End(Connection):
@@ -51,7 +54,7 @@ class End(Connection):
 class _Call(Struct):
     client: End
     caller: Caller
-    request: Reach | Send
+    request: Reach | Send | Read
     placed_at: float
     ring_at: float = 0.0
     host: str | None = None  # The one that was rung.
@@ -67,7 +70,7 @@ class Switchboard:
         self._couriers = couriers
         self._calls: dict[bytes, _Call] = {}
 
-    def place(self, client: End, caller: Caller, request: Reach | Send | Inspect) -> None:
+    def place(self, client: End, caller: Caller, request: Reach | Send | Read | Inspect) -> None:
         ticket = os.urandom(16)
         if isinstance(request, Inspect):
             self._inspect(ticket, client, caller, request)
@@ -131,8 +134,10 @@ class Switchboard:
         try:
             if isinstance(call.request, Reach):
                 self._ring_run(ticket, call, call.request)
+            elif isinstance(call.request, Read):
+                self._ring_reader(ticket, call, call.request)
             else:
-                self._ring_courier(ticket, call, call.request)
+                self._ring_carrier(ticket, call, call.request)
         except errors.PbsError as error:
             self._end(ticket, Problem(error.code, error.text, error.cause))
         except StoreError as error:
@@ -155,22 +160,35 @@ class Switchboard:
         message = CallRun(ticket, run_id, request.session, request.terminal, elapsed_s)
         self._ring_host(call, part.node.record.name, message)
 
-    def _ring_courier(self, ticket: bytes, call: _Call, request: Send) -> None:
+    def _ring_carrier(self, ticket: bytes, call: _Call, request: Send) -> None:
         engine = self._pipeline.engine
         cluster, caller = engine.cluster, call.caller
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(engine.store.job(ref.number), ref)
         call.errand = calls.errand(cluster, caller, request, job, engine.body(job.number))
         limit_s = service.setup_limit_s(cluster, cluster.nodes[request.node])
-        message = CallCourier(ticket, caller.user, caller.uid, limit_s)
-        if request.host == SERVER_HOST:
+        self._ring_courier(ticket, call, request.host, limit_s)
+
+    def _ring_reader(self, ticket: bytes, call: _Call, request: Read) -> None:
+        engine = self._pipeline.engine
+        (job, _, run), _ = look_up(engine, call.caller, request.job, time.time())
+        body = engine.body(job.number)
+        host, call.errand = calls.reading(engine.cluster, call.caller, request, job, run, body)
+        self._ring_courier(ticket, call, host, _READ_WITHIN_S)
+
+    def _ring_courier(self, ticket: bytes, call: _Call, host: str, limit_s: int) -> None:
+        cluster = self._pipeline.engine.cluster
+        message = CallCourier(
+            ticket, call.caller.user, call.caller.uid, limit_s, isinstance(call.request, Read)
+        )
+        if host == SERVER_HOST:
             call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} is too busy"
             call.rung = True
             self._couriers.call(message)
-        elif request.host in cluster.hosts:
-            self._ring_host(call, request.host, message)
+        elif host in cluster.hosts:
+            self._ring_host(call, host, message)
         else:
-            raise errors.PbsError(1, f"{request.host} is no longer in the cluster")
+            raise errors.PbsError(1, f"{host} is no longer in the cluster")
 
     def _ring_host(self, call: _Call, name: str, message: CallRun | CallCourier) -> None:
         cluster = self._pipeline.engine.cluster

@@ -19,6 +19,15 @@ class Listed(NamedTuple):
     last_run: Run | None  # None for an array.
 
 
+class Sieve(NamedTuple):
+    """What is empty lets all through. `text` is a part of a name, or a whole user or account."""
+
+    text: str = ""
+    states: str = ""
+    user: str = ""
+    queue: str = ""
+
+
 # An entry with its rising sequence number, and the run that it names.
 Told = tuple[int, Entry, Run | None]
 
@@ -59,6 +68,12 @@ class Store(Protocol):
     def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
         """The same, with those that have left the listing."""
 
+    def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
+        """Downward from `highest`. A job may come that has the user or text in another field."""
+
+    def lowest_number(self) -> int:
+        """Of any job, or 0."""
+
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         """Of the listed jobs that are not arrays, how many there are by queue and state."""
 
@@ -69,6 +84,9 @@ class Store(Protocol):
 
     def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
         """An element's includes what befell its array as a whole."""
+
+    def last_sequence(self) -> int:
+        """Of the history."""
 
     def mail_due(self, after: int, limit: int) -> list[Told]: ...
 

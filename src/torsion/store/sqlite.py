@@ -16,8 +16,8 @@ from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening, Snapshot, Tidying
 from torsion.model.run import Run
-from torsion.model.settings import Node, Queue, Server, Token
-from torsion.store.interface import Listed, StoreError, Told
+from torsion.model.settings import ApiToken, Node, Queue, Server, Token
+from torsion.store.interface import Listed, Sieve, StoreError, Told
 from torsion.store.migrations import migrate
 from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT
 from torsion.store.statements import EXPIRED, Statement, element_key, statements
@@ -26,6 +26,7 @@ IN_MEMORY = ":memory:"
 _RESERVE_BYTES = 64 * 1024 * 1024
 _LOAD_PAGE_JOBS = 10_000
 _PAGE_BYTES = 4096
+_FROM = "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
 
 Record = TypeVar("Record")
 _decode_job = msgpack.Decoder(Job).decode
@@ -63,6 +64,7 @@ class SqliteStore:
             {name: msgpack.decode(record, type=Ledger) for name, record in ledgers},
             self._objects("progress", Progress),
             self._objects("litter", Litter),
+            self._objects("api_token", ApiToken),
         )
 
     def prepare(self, changes: Changes) -> Callable[[], None]:
@@ -109,10 +111,33 @@ class SqliteStore:
         return {number: _decode_spec(record) for number, record in self._rows(query, *numbers)}
 
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
-        return self._jobs("INDEXED BY present_jobs", "> 0", lowest, finished_after, limit)
+        return self._jobs(
+            "INDEXED BY present_jobs", f"presence > 0 AND {_FROM}", finished_after, lowest, limit
+        )
 
     def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
-        return self._jobs("", ">= 0", lowest, finished_after, limit)
+        return self._jobs("", f"presence >= 0 AND {_FROM}", finished_after, lowest, limit)
+
+    def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
+        tests = ["presence >= 0 AND jobs.number BETWEEN ? AND ?"]
+        parameters: list[object] = [lowest, highest]
+        if sieve.states:
+            tests.append("instr(?, state)")
+            parameters.append(sieve.states)
+        if sieve.queue:
+            tests.append("queue = ?")
+            parameters.append(sieve.queue)
+        if sieve.user:
+            tests.append("instr(jobs.record, ?)")
+            parameters.append(msgpack.encode(sieve.user))
+        if sieve.text:
+            tests.append("(instr(lower(name), lower(?)) OR instr(jobs.record, ?))")
+            parameters += (sieve.text, msgpack.encode(sieve.text))
+        rest = f"{' AND '.join(tests)} ORDER BY jobs.number DESC"
+        return self._jobs("", rest, *parameters, limit)
+
+    def lowest_number(self) -> int:
+        return int(self._rows("SELECT coalesce(min(number), 0) FROM jobs")[0][0])
 
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
@@ -131,6 +156,9 @@ class SqliteStore:
             return self._history("number = ? AND", number, after, limit)
         condition = f"number = ? AND element IN (?, {NO_ELEMENT}) AND"
         return self._history(condition, number, element, after, limit)
+
+    def last_sequence(self) -> int:
+        return int(self._rows("SELECT coalesce(max(sequence), 0) FROM history")[0][0])
 
     def mail_due(self, after: int, limit: int) -> list[Told]:
         return self._history(f"happening = '{Happening.MAIL_DUE}' AND", after, limit)
@@ -173,20 +201,16 @@ class SqliteStore:
             self._reader.close()
             self._writer.close()
 
-    def _jobs(
-        self, index: str, presence: str, lowest: int, finished_after: float, limit: int
-    ) -> list[Listed]:
+    def _jobs(self, index: str, rest: str, *parameters: object) -> list[Listed]:
         query = (
             "SELECT jobs.record, name, CASE WHEN state IN ('R', 'S', 'E', 'C') THEN"
             " (SELECT record FROM runs WHERE runs.number = jobs.number"
             f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1) END"
-            f" FROM jobs {index} JOIN specs USING (number)"
-            f" WHERE presence {presence} AND (finished_at IS NULL OR finished_at > ?)"
-            " AND jobs.number >= ? ORDER BY jobs.number LIMIT ?"
+            f" FROM jobs {index} JOIN specs USING (number) WHERE {rest} LIMIT ?"
         )
         return [
             Listed(_decode_job(job), name, run and _decode_run(run))
-            for job, name, run in self._rows(query, finished_after, lowest, limit)
+            for job, name, run in self._rows(query, *parameters)
         ]
 
     def _listed_by_queue(

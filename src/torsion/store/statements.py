@@ -98,6 +98,7 @@ def _objects(changes: Changes) -> list[Row]:
         *(("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens)),
         *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
         *(("progress", changes.progress), ("litter", changes.litter)),
+        ("api_token", changes.api_tokens),
     )
     for kind, records in named:
         rows += ((kind, name, record and _encode(record)) for name, record in records.items())

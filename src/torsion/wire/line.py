@@ -21,12 +21,18 @@ class NotYet(ConnectionError):
 class Line:
     """It starts at the host's own daemon. Any break in it raises OSError."""
 
-    def __init__(self, socket_path: str, request: dict[str, object], timeout_s: float) -> None:
+    def __init__(
+        self,
+        socket_path: str,
+        request: dict[str, object],
+        timeout_s: float,
+        token: bytes | None = None,
+    ) -> None:
         self.socket = unix.connect(socket_path, timeout_s)
         self.frames: deque[bytes] = deque()
         self._reader = FrameReader()
         try:
-            self.send((PROTOCOL_VERSION, os.urandom(16), request))
+            self.send((PROTOCOL_VERSION, os.urandom(16), request, token))
         except (BrokenPipeError, ConnectionResetError):
             return  # The daemon may have said why before it hung up.
 

@@ -53,6 +53,7 @@ class Report(Message):
     boot_clock: float
     load: Load
     runs: list[RunStatus]
+    wall_clock: float = 0.0
 
 
 class Update(Message):
@@ -63,7 +64,15 @@ class Purged(Message):
     litter: list[Litter]
 
 
-FromNode = Hello | Report | Update | Purged
+class Complaint(Message):
+    """A warning from the node's log. It is sent once."""
+
+    at: float
+    text: str
+    run: RunId | None = None
+
+
+FromNode = Hello | Report | Update | Purged | Complaint
 
 
 class NodeSettings(Struct, frozen=True):
@@ -78,6 +87,7 @@ class NodeSettings(Struct, frozen=True):
     check_every_s: int = 30
     least_memory_bytes: int = 0
     least_disk_bytes: int | None = None  # None: a small share of each disk.
+    keep_logs_days: int = 0
     checkpoint_limit_s: int = 600
     checkpoint_script: str | None = None
     restart_script: str | None = None
@@ -207,6 +217,7 @@ class CallCourier(Message):
     user: str
     uid: int
     limit_s: int
+    reads: bool = False
 
 
 class Renewal(Message):

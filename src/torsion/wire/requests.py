@@ -16,6 +16,8 @@ class Envelope(Struct, array_like=True):
     # Made by the client and kept over retries, so that a change is made once.
     request_id: Annotated[bytes, Meta(max_length=64)]
     request: Raw
+    # An API token's secret, whose user then asks in place of the process. Empty for nobody at all.
+    token: Annotated[bytes, Meta(max_length=256)] | None = None
 
 
 class Message(Struct, tag=str.lower, forbid_unknown_fields=True):
@@ -75,6 +77,12 @@ class Submit(Options):
     job_type: str = ""
     from_msub: bool = False
     filtered: bool = False  # The script has been through a submit filter.
+
+
+class SubmitMany(Message):
+    """Each is accepted or refused by itself."""
+
+    jobs: Annotated[list[Submit], Meta(max_length=1000)]
 
 
 class Alter(Options):
@@ -215,11 +223,34 @@ class ListTokens(Message):
     pass
 
 
+class MakeApiToken(Message):
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    lifetime_s: Annotated[int, Meta(ge=1, le=10**9)]
+    label: Annotated[str, Meta(max_length=200)] = ""
+
+
+class RevokeApiToken(Message):
+    name: str
+
+
+class Search(Message):
+    """One page of all remembered jobs, newest first. The fields are those of a store's Sieve."""
+
+    text: Annotated[str, Meta(max_length=1024)] = ""
+    states: str = ""
+    user: str = ""
+    queue: str = ""
+    limit: Annotated[int, Meta(ge=1, le=200)] = 200
+    resume: Count | None = None  # The highest number to look at.
+
+
 class ListJobs(Message):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
-    layout: Literal["brief", "alternate", "full", "document", "schedule", "diagnosis"] = "brief"
+    layout: Literal["brief", "alternate", "full", "document", "schedule", "diagnosis", "facts"] = (
+        "brief"
+    )
     elements: bool = False
     resume: tuple[Count, Count] = (0, 0)
     users: list[str] = []  # Each is USER or USER@HOST. Empty for all.
@@ -227,12 +258,35 @@ class ListJobs(Message):
     executing: bool = False  # Only those in execution queues.
     history: bool = False  # Also those that are no longer listed.
     pro: bool = False  # In PBS Pro's words.
+    groups: list[str] = []  # Each of these is empty for all.
+    accounts: list[str] = []
+    name: str = ""  # A pattern, as the shell's.
+    ended_after: float = 0  # With either, only those that have ended.
+    ended_before: float = 0
 
 
 class Trace(Message):
     """One page of a job's history."""
 
     job: str
+    resume: Count = 0
+
+
+class Explain(Message):
+    job: str
+
+
+class Follow(Message):
+    """The events after that one. As Wait, it is answered when there are some, or in seconds."""
+
+    after: Count | None = None  # None only asks where the history now ends.
+    job: str = ""
+
+
+class Inquire(Message):
+    """One page of lines of torsion.wire.facts."""
+
+    topic: Literal["findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens"]
     resume: Count = 0
 
 
@@ -286,11 +340,19 @@ class Send(Message):
     host: str
 
 
+class Read(Message):
+    """Asks for a courier that can read a job's output: in its node's spool, or where it goes."""
+
+    job: str
+    stream: Literal["o", "e"]
+    spooled: bool
+
+
 class Inspect(Message):
     """momctl's request to a host's pbs_mom. `subject` is the attribute or the job."""
 
     host: str
-    action: Literal["diagnose", "query", "cycle", "clear"] = "diagnose"
+    action: Literal["diagnose", "query", "cycle", "clear", "checkup"] = "diagnose"
     level: Count = 0
     subject: str = ""
 
@@ -306,10 +368,34 @@ JobChange = (
     Alter | Delete | Hold | Signal | Checkpoint | Rerun | RunNow | Move | Prioritise | Release
 )
 Change = (
-    Submit | JobChange | Swap | Manage | MakeToken | RevokeToken | Configure | Reserve | Unreserve
+    Submit
+    | SubmitMany
+    | JobChange
+    | Swap
+    | Manage
+    | MakeToken
+    | RevokeToken
+    | MakeApiToken
+    | RevokeApiToken
+    | Configure
+    | Reserve
+    | Unreserve
 )
-Query = ListJobs | ListTokens | Describe | Wait | Await | Trace | Survey | Terminate
-Call = Reach | Send | Inspect | PickUp
+Query = (
+    ListJobs
+    | ListTokens
+    | Describe
+    | Wait
+    | Await
+    | Trace
+    | Survey
+    | Terminate
+    | Explain
+    | Follow
+    | Inquire
+    | Search
+)
+Call = Reach | Send | Read | Inspect | PickUp
 Request = Change | Query | Call
 
 
@@ -340,6 +426,10 @@ class Unfiltered(Message):
     program: str
 
 
+class Verdicts(Message):
+    jobs: list[Submitted | Problem]
+
+
 class Done(Message):
     problems: list[Problem] = []
     warnings: list[str] = []
@@ -353,7 +443,8 @@ class JobPage(Message):
     A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
     nodes, slots, `mem`, memory in bytes, walltime, time elapsed, hosts, comment and place in line.
     A full row is the id, then each attribute's name and value. A document's is the same, with each
-    variable apart and unescaped. The other two layouts are torsion.wire.schedule's `JobStatus`.
+    variable apart and unescaped. `facts` is torsion.wire.facts's `Job`, and the other two
+    layouts are torsion.wire.schedule's `JobStatus`.
     """
 
     rows: list[str]
@@ -407,4 +498,4 @@ class Enrolled(Message):
 
 Reply = (
     Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
-) | (Lines | Enrolled | Unfiltered)
+) | (Lines | Enrolled | Unfiltered | Verdicts)

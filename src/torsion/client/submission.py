@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
-from torsion.commands import job_options
-from torsion.commands import option_values as values
-from torsion.commands.job_options import JobOptions
+from torsion.client import job_options
+from torsion.client import option_values as values
+from torsion.client.job_options import JobOptions
+from torsion.client.submitter import Submitter
 from torsion.pbs import errors
 from torsion.pbs.directives import DASHES, split_words
 from torsion.pbs.options import Options
@@ -50,8 +51,10 @@ _BLAMED = {
 
 
 class Submission(JobOptions):
-    def __init__(self, name: str, warnings: list[str], *, from_msub: bool) -> None:
-        super().__init__(warnings)
+    def __init__(
+        self, name: str, warnings: list[str], *, from_msub: bool, submitter: Submitter | None = None
+    ) -> None:
+        super().__init__(warnings, submitter)
         self.fields |= {"name": name, "from_msub": from_msub}
         self.blocks = False
         self.quiet = False
@@ -80,7 +83,7 @@ class Submission(JobOptions):
         elif letter == "t":
             self._take_array(value)
         elif letter == "V":
-            self.fields["exported"] = _environment()
+            self.fields["exported"] = self.submitter.environment()
         elif letter == "F":
             self.fields["arguments"] = _arguments(value)
         elif letter == "L":
@@ -123,9 +126,11 @@ class Submission(JobOptions):
         if self._tasks:
             self._take_tasks()
         request = self.request()
-        origin = {f"PBS_O_{name}": os.environ[name] for name in _PASSED_ON if name in os.environ}
-        if interactive and "TERM" in os.environ:
-            origin["TERM"] = os.environ["TERM"]
+        names = {f"PBS_O_{name}": name for name in _PASSED_ON} | (
+            {"TERM": "TERM"} if interactive else {}
+        )
+        own = ((name, self.submitter.variable(source)) for name, source in names.items())
+        origin = {name: value for name, value in own if value is not None}
         pairs = (origin | self.variables).items()
         return request | {
             "type": "submit",
@@ -134,7 +139,7 @@ class Submission(JobOptions):
             "work_dir": os.fsencode(paths.work_dir),
             "start_dir": os.fsencode(folders.get("d", "")),
             "submit_args": values.as_typed(" ".join(words)),
-            "inherited_umask": _umask(),
+            "inherited_umask": self.submitter.umask(),
         }
 
     def line_of(self, error: errors.PbsError) -> int | None:
@@ -174,16 +179,3 @@ def _arguments(text: str) -> list[bytes]:
         return [os.fsencode(word) for word in split_words(text, directive=False)]
     except ValueError as error:
         raise errors.illegal("F", str(error)) from None
-
-
-def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
-    return mask
-
-
-def _environment() -> dict[bytes, bytes]:
-    """As this process was given it: Python adds LC_CTYPE to its own copy in the C locale."""
-    from torsion.pbs.variables import split_variables
-
-    with open("/proc/self/environ", "rb") as file:
-        return split_variables(file.read())

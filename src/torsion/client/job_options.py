@@ -2,8 +2,9 @@
 
 import os
 
-from torsion.commands import option_values as values
-from torsion.commands.job_paths import Paths, find_shell
+from torsion.client import option_values as values
+from torsion.client.job_paths import Paths
+from torsion.client.submitter import Submitter
 from torsion.pbs import errors
 from torsion.pbs.errors import illegal
 from torsion.pbs.options import Options, split_list
@@ -41,11 +42,12 @@ _ATTRIBUTES = "block, depend, fault_tolerant, group_list, stagein, stageout, uma
 class JobOptions:
     """A later option replaces an earlier one. Resources, variables and dependencies add up."""
 
-    def __init__(self, warnings: list[str]) -> None:
+    def __init__(self, warnings: list[str], submitter: Submitter | None = None) -> None:
+        self.submitter = submitter or Submitter()
         self.fields: dict[str, object] = {}
         self.resources: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self.paths = Paths(self.variables, warnings)
+        self.paths = Paths(self.submitter, self.variables, warnings)
         self.warnings = warnings
         self._streams: dict[str, str] = {}
         self._lists: dict[str, list[str]] = {}
@@ -89,7 +91,7 @@ class JobOptions:
         elif letter == "r":
             fields["rerunnable"] = values.yes_or_no("r", value)
         elif letter == "S":
-            fields["shell"] = os.fsencode(find_shell(value))
+            fields["shell"] = os.fsencode(self.paths.shell(value))
         else:
             assert letter == "n"
             fields["exclusive"] = True
@@ -173,8 +175,8 @@ class JobOptions:
             name = name.strip()
             if equals and name:
                 self.variables[last := name] = value
-            elif name in os.environ:
-                self.variables[name], last = os.environ[name], None
+            elif (own := self.submitter.variable(name)) is not None:
+                self.variables[name], last = own, None
             elif name.isidentifier():
                 self.warnings.append(f"-v {name}: it is not set here, so the job will not have it")
             elif last:

@@ -2,6 +2,7 @@
 
 import os
 
+from torsion.client.submitter import Submitter
 from torsion.home import host_name
 from torsion.pbs import errors
 
@@ -13,13 +14,18 @@ _GIVEN_TO_JOBS = (
 
 
 class Paths:
-    def __init__(self, variables: dict[str, str], warnings: list[str]) -> None:
-        self.folder = self.work_dir = _current_folder()
+    def __init__(
+        self, submitter: Submitter, variables: dict[str, str], warnings: list[str]
+    ) -> None:
+        self.folder = self.work_dir = submitter.folder
+        self._submitter = submitter
         self._variables = variables
         self._warnings = warnings
 
     def existing_folder(self, letter: str, given: str) -> str:
         path = self.absolute(given)
+        if not self._submitter.sees_files:
+            return os.path.normpath(path)
         if os.path.isdir(path):
             return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         if letter == "w":
@@ -44,6 +50,8 @@ class Paths:
             elif rest.startswith("/"):
                 return host, rest
         path = self.absolute(given).replace("/./", "/")
+        if not self._submitter.sees_files:
+            return "", path
         if os.path.isdir(path):
             return "", path.removesuffix("/.").rstrip("/") + "/"
         folder = os.path.dirname(path)
@@ -60,47 +68,37 @@ class Paths:
             ends = (at for at, each in enumerate(part) if not (each.isalnum() or each == "_"))
             name = part[: next(ends, None)]
             known = name in _GIVEN_TO_JOBS or name.startswith("PBS_O_") or name in self._variables
-            if not known and not (exported and name in os.environ):
+            if not known and not (exported and self._submitter.variable(name) is not None):
                 what = f"${name} is not passed to the job" if name else "commands are not run"
                 self._warnings.append(f"-{letter}: {what}, so that stays in the file's name")
 
     def absolute(self, path: str) -> str:
         """A leading variable decides whether the path is absolute, so the node is too late."""
-        first, slash, rest = path.partition("/")
+        submitter, (first, slash, rest) = self._submitter, path.partition("/")
         if first.startswith("$"):
-            known = {"PBS_O_WORKDIR": self.work_dir, "PBS_O_HOME": os.path.expanduser("~")}
+            known = {"PBS_O_WORKDIR": self.work_dir, "PBS_O_HOME": submitter.expand_home("~")}
             name = first[1:].removeprefix("{").removesuffix("}")
-            value = known.get(name) or self._variables.get(name) or os.environ.get(name, "")
-            if value.startswith("/"):
+            value = known.get(name) or self._variables.get(name) or submitter.variable(name)
+            if value and value.startswith("/"):
                 path = value + slash + rest
-        return os.path.join(self.folder, os.path.expanduser(path))
+        return os.path.join(self.folder, submitter.expand_home(path))
 
-
-def find_shell(text: str) -> str:
-    """From `path[@host],...`, the one for this host."""
-    pairs = (choice.partition("@") for choice in text.split(","))
-    choices = {host.partition(".")[0]: path for path, _, host in pairs}
-    shell = choices.get(host_name().partition(".")[0]) or choices.get("")
-    if not shell:
-        raise errors.illegal("S", f"{text!r} names no shell for this host")
-    if "/" in shell:
-        return os.path.abspath(shell)
-    for folder in os.get_exec_path():
-        if os.access(path := os.path.abspath(os.path.join(folder, shell)), os.X_OK):
-            return path
-    raise errors.illegal("S", f"{shell} is not on PATH")
+    def shell(self, text: str) -> str:
+        """From `path[@host],...`, the one for this host."""
+        pairs = (choice.partition("@") for choice in text.split(","))
+        choices = {host.partition(".")[0]: path for path, _, host in pairs}
+        shell = choices.get(host_name().partition(".")[0]) or choices.get("")
+        if not shell:
+            raise errors.illegal("S", f"{text!r} names no shell for this host")
+        if "/" in shell:
+            return os.path.normpath(os.path.join(self.folder, shell))
+        for folder in (self._submitter.variable("PATH") or os.defpath).split(":"):
+            if os.access(
+                path := os.path.normpath(os.path.join(self.folder, folder, shell)), os.X_OK
+            ):
+                return path
+        raise errors.illegal("S", f"{shell} is not on PATH")
 
 
 def _is_this_host(name: str) -> bool:
     return name.partition(".")[0] in ("localhost", host_name().partition(".")[0])
-
-
-def _current_folder() -> str:
-    """As the user's shell spells it, through symbolic links."""
-    spelled = os.environ.get("PWD", "")
-    if spelled.startswith("/") and os.path.isdir(spelled) and os.path.samefile(spelled, "."):
-        return spelled
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        raise errors.PbsError(1, "the current directory has been deleted") from None

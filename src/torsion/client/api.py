@@ -1,0 +1,342 @@
+"""The Python API."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from hashlib import sha256
+from typing import Any, Literal, Self, TypeVar, Unpack
+
+from msgspec import json
+
+from torsion.client.job_request import JobFields, JobRequest
+from torsion.client.reading import Reader, unreadable
+from torsion.client.requesting import filter_of_this_host
+from torsion.client.session import ProgramSession
+from torsion.client.submitter import Program, Submitter, TokenHolder
+from torsion.client.submitting import SubmitError, Submitting, Verdict
+from torsion.home import Home
+from torsion.pbs import errors
+from torsion.pbs.errors import PbsError
+from torsion.pbs.ids import split_range
+from torsion.pbs.text import one_line
+from torsion.wire import facts
+from torsion.wire.addresses import token_name
+from torsion.wire.facts import Event, Job, State
+
+Row = TypeVar("Row")
+Stream = Literal["output", "error"]
+_LETTERS: dict[str, str] = {state: letter for letter, state in facts.STATES.items()}
+# The server may take this long to say that a job has not ended yet.
+_LONGEST_WAIT_S = 7.0
+
+
+class Client:
+    """Your way to a cluster, with the rights that the commands have. Threads may share one.
+
+    A refusal raises `PbsError`. A call waits up to `patience_s` for a server that is restarting,
+    and then raises `Unreachable`. With an API `token` it acts as that token's user.
+    """
+
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None = None,
+        *,
+        token: str | None = None,
+        patience_s: float | None = None,
+    ) -> None:
+        self._home = Home.find() if home is None else Home(os.fspath(home))
+        self._token = None if token is None else token.encode(errors="replace")[:256]
+        self._patience_s = patience_s
+        self._sessions: dict[threading.Thread, ProgramSession] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Another call would connect again."""
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+
+    def submit(self, script: str, *, key: str | None = None, **fields: Unpack[JobFields]) -> str:
+        """Returns the job's id, once it is safe on disk. The fields are those of `JobRequest`.
+
+        For a day, a second call with the same `key` gets the first one's id, and makes no job.
+        """
+        (verdict,) = self.try_to_submit([JobRequest(script, **fields)], key=key)
+        if isinstance(verdict.result, PbsError):
+            raise verdict.result
+        verdict.warn()
+        return verdict.result
+
+    def submit_many(self, jobs: Iterable[JobRequest], *, key: str | None = None) -> list[str]:
+        """Their ids, in order. If any is refused, the others stand, and `SubmitError` has them."""
+        verdicts = self.try_to_submit(jobs, key=key)
+        for verdict in verdicts:
+            verdict.warn()
+        ids = [it.result for it in verdicts if isinstance(it.result, str)]
+        if len(ids) < len(verdicts):
+            raise SubmitError([it.result for it in verdicts])
+        return ids
+
+    def try_to_submit(self, jobs: Iterable[JobRequest], *, key: str | None = None) -> list[Verdict]:
+        """As `submit_many`, but each job's id or refusal, and its warnings, are returned."""
+        program = filter_of_this_host(self._home)
+        submitting = Submitting(self._ask, self._submitter(), program, key)
+        try:
+            submitting.send(jobs)
+        except PbsError as error:
+            if submitting.verdicts:
+                raise SubmitError([*(it.result for it in submitting.verdicts), error]) from error
+            raise
+        return submitting.verdicts
+
+    def job(self, job_id: str) -> Job:
+        """A job, an array as a whole (`7[]`) or an element (`7[3]`), even long after its end."""
+        if split_range(job_id)[1]:
+            raise errors.refusal(errors.BAD_JOB_ID, f"{one_line(job_id[:200])} is a range")
+        return next(self._listed(target=_checked(job_id)))
+
+    def jobs(
+        self, *, user: str | None = None, queue: str = "", states: Iterable[State] = ()
+    ) -> Iterator[Job]:
+        """Those that `qstat` lists, oldest first."""
+        return self._listed(target=queue, users=[user] * bool(user), states=_letters(states))
+
+    def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
+        """By index, from `first`."""
+        number = int(self.job(array_id).id.partition(".")[0].partition("[")[0])
+        return self._listed(target=array_id, elements=True, resume=(number, first))
+
+    def search(
+        self,
+        text: str = "",
+        *,
+        user: str = "",
+        queue: str = "",
+        states: Iterable[State] = (),
+        limit: int = 100,
+        cursor: int | None = None,
+    ) -> tuple[list[Job], int | None]:
+        """A page of all remembered jobs, newest first, and the next page's cursor or None.
+
+        `text` is a part of a name, or a whole job number, user or account.
+        """
+        request = {
+            "type": "search",
+            "text": text,
+            "user": user,
+            "queue": queue,
+            "states": _letters(states),
+        }
+        found: list[Job] = []
+        while len(found) < limit:
+            reply = self._ask(request | {"limit": min(200, limit - len(found)), "resume": cursor})
+            found += (json.decode(line, type=Job) for line in reply["lines"])
+            if (cursor := reply["resume"]) is None:
+                break
+        return found, cursor
+
+    def history(
+        self,
+        *,
+        since: float = 0,
+        until: float = 0,
+        users: Sequence[str] = (),
+        groups: Sequence[str] = (),
+        accounts: Sequence[str] = (),
+        queue: str = "",
+        name: str = "",
+    ) -> Iterator[Job]:
+        """The jobs and elements that ended between those times. `name` is a shell's pattern."""
+        whose = {"users": users, "groups": groups, "accounts": accounts}
+        return self._listed(
+            **{kind: [it] if isinstance(it, str) else list(it) for kind, it in whose.items()},
+            target=queue,
+            name=name,
+            history=True,
+            elements=True,
+            ended_after=max(1.0, since),
+            ended_before=float(until),
+        )
+
+    def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
+        """Returns the job when it is complete, however it ended. Raises TimeoutError."""
+        give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        while give_up_at - time.monotonic() > _LONGEST_WAIT_S:
+            if self._ask({"type": "wait", "job": job_id})["complete"]:
+                break
+        while (job := self.job(job_id)).state != "complete":
+            if (left_s := give_up_at - time.monotonic()) <= 0:
+                raise TimeoutError(f"{job.id} is still {job.state}")
+            time.sleep(min(left_s, 0.1))
+        return job
+
+    def wait_all(self, job_ids: Iterable[str], timeout_s: float | None = None) -> list[Job]:
+        give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        return [self.wait(it, give_up_at - time.monotonic()) for it in job_ids]
+
+    def events(self, *, after: int | None = None, job_id: str = "") -> Iterator[Event]:
+        """Without end: from this call on, or after the event with that `sequence`; 0 for all."""
+
+        def follow(cursor: int) -> Iterator[Event]:
+            while True:
+                events, cursor = self.next_events(cursor, job_id)
+                yield from events
+
+        return follow(self.next_events(None, job_id)[1] if after is None else after)
+
+    def next_events(self, after: int | None, job_id: str = "") -> tuple[list[Event], int]:
+        """Waits a few seconds at most. The number is the next call's `after`."""
+        reply = self._ask({"type": "follow", "after": after, "job": job_id})
+        return [json.decode(line, type=Event) for line in reply["lines"]], reply["resume"]
+
+    def hold(self, *job_ids: str) -> None:
+        """As `qhold`, so it waits for the checkpoint of a running job that can take one."""
+        self._change({"type": "hold", "jobs": job_ids})
+
+    def release(self, *job_ids: str) -> None:
+        self._change({"type": "hold", "jobs": job_ids, "release": True})
+
+    def delete(self, *job_ids: str) -> None:
+        self._change({"type": "delete", "jobs": job_ids})
+
+    def why(self, job_id: str) -> facts.Explanation:
+        (line,) = self._ask({"type": "explain", "job": job_id})["lines"]
+        return json.decode(line, type=facts.Explanation)
+
+    def output(
+        self, job_id: str, stream: Stream = "output", *, follow: bool = False
+    ) -> Iterator[bytes]:
+        """Your job's output so far, from whichever host has it; with `follow`, until it ends."""
+        return self._reader(stream).pieces(lambda: self._one_job(job_id), follow=follow)
+
+    def read(self, job_id: str, stream: Stream = "output", offset: int = 0) -> tuple[bytes, int]:
+        """Up to 256 kB of the output, and its whole size."""
+        job = self._one_job(job_id)
+        with closing(self._reader(stream)) as reader:
+            try:
+                return reader.piece(job, offset)
+            except OSError as error:
+                raise unreadable(job, error) from None
+
+    def nodes(self) -> list[facts.Node]:
+        return self._inquire("nodes", facts.Node)
+
+    def drain(self, node: str, note: str = "") -> None:
+        """As `pbsnodes -o`: its jobs go on, and no others start. For operators."""
+        self._set_node(node, [("state", "=", "offline"), *[("note", "=", note)] * bool(note)])
+
+    def undrain(self, node: str) -> None:
+        self._set_node(node, [("state", "=", "free")])
+
+    def findings(self) -> list[facts.Finding]:
+        """What `torsion doctor` learns from the server, the serious ones first."""
+        return self._inquire("findings", facts.Finding)
+
+    def summary(self) -> facts.Summary:
+        return self._inquire("summary", facts.Summary)[0]
+
+    def trend(self, since: float = 0) -> list[facts.Sample]:
+        """How busy the cluster has been, for up to a week."""
+        return self._inquire("trend", facts.Sample, max(0, int(since)))
+
+    def schedule(self) -> list[facts.Planned]:
+        """The hundred largest runs, the first jobs in line, and the reservations."""
+        return self._inquire("schedule", facts.Planned)
+
+    def identity(self) -> facts.Identity:
+        return self._inquire("self", facts.Identity)[0]
+
+    def make_token(self, lifetime_s: int, label: str = "") -> str:
+        """An API token with your rights. The server keeps only its hash."""
+        token = f"torsion_{secrets.token_hex(24)}"
+        fields = {"digest": sha256(token.encode()).digest(), "lifetime_s": lifetime_s}
+        self._ask({"type": "makeapitoken", "label": label, **fields})
+        return token
+
+    def tokens(self) -> list[facts.ApiToken]:
+        """Yours, or everyone's for a manager."""
+        return self._inquire("api_tokens", facts.ApiToken)
+
+    def revoke_token(self, token: str) -> None:
+        """By its id, or by the token itself."""
+        if token.startswith("torsion_"):
+            token = token_name(sha256(token.encode()).digest())
+        self._ask({"type": "revokeapitoken", "name": token})
+
+    def _ask(self, request: dict[str, Any], request_id: bytes = b"") -> dict[str, Any]:
+        session = self._sessions.get(thread := threading.current_thread())
+        if session is None or session.pid != os.getpid():
+            for gone in [it for it in list(self._sessions) if not it.is_alive()]:
+                if left := self._sessions.pop(gone, None):
+                    left.close()
+            session = ProgramSession(self._home, self._patience_s, self._token)
+            self._sessions[thread] = session
+        try:
+            return session.ask(request, request_id)
+        except UnicodeEncodeError as error:
+            raise errors.UsageError(f"{error.object[:80]!a} is not valid text") from None
+
+    def _submitter(self) -> Submitter:
+        return Program() if self._token is None else TokenHolder(self.identity().user)
+
+    def _listed(self, **fields: object) -> Iterator[Job]:
+        request = {"type": "listjobs", "layout": "facts", "resume": (0, 0), **fields}
+        while request["resume"] is not None:
+            page = self._ask(request)
+            yield from (json.decode(row, type=Job) for row in page["rows"])
+            request["resume"] = page["resume"]
+
+    def _inquire(self, topic: str, row: type[Row], resume: int | None = 0) -> list[Row]:
+        rows: list[Row] = []
+        while resume is not None:
+            reply = self._ask({"type": "inquire", "topic": topic, "resume": resume})
+            rows += (json.decode(line, type=row) for line in reply["lines"])
+            resume = reply["resume"]
+        return rows
+
+    def _change(self, request: dict[str, object]) -> None:
+        """All the jobs are tried, and the first refusal is raised."""
+        reply = self._ask(request)
+        for pending in reply["pending"]:
+            while not self._ask(pending)["complete"]:
+                pass
+        for it in reply["problems"]:
+            raise PbsError(it["code"], f"{it['text']} {it['subject'] or it['given']}", it["cause"])
+
+    def _set_node(self, name: str, assignments: list[tuple[str, str, str]]) -> None:
+        if name not in {it.name for it in self.nodes()}:  # For qmgr, some names mean many.
+            raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
+        fields = {"verb": "set", "kind": "node", "names": [name], "assignments": assignments}
+        self._change({"type": "manage", **fields})
+
+    def _one_job(self, job_id: str) -> Job:
+        if (job := self.job(job_id)).elements:
+            cause = f"name one of its elements, such as {job.id.replace('[]', '[1]')}"
+            raise errors.UsageError(f"{job.id} is an array", cause)
+        return job
+
+    def _reader(self, stream: Stream) -> Reader:
+        if stream not in ("output", "error"):
+            raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
+        return Reader(self._home, self._token, stream[0])
+
+
+def _checked(job_id: str) -> str:
+    """Anything else would be taken for a queue."""
+    if not job_id[:1].isdigit():
+        raise errors.refusal(errors.BAD_JOB_ID, one_line(job_id[:200]))
+    return job_id
+
+
+def _letters(states: Iterable[State]) -> str:
+    try:
+        return "".join([_LETTERS[it] for it in ([states] if isinstance(states, str) else states)])
+    except KeyError as error:
+        raise errors.UsageError(f"{error} is not one of {', '.join(_LETTERS)}") from None

@@ -1,0 +1,125 @@
+"""A job as a program describes it, and the request that qsub would make of that."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import TypedDict
+
+from msgspec import Struct
+
+from torsion.client.requesting import Draft
+from torsion.client.submission import OPTIONS, UNSUPPORTED, Submission
+from torsion.client.submitter import Submitter
+from torsion.pbs import errors, limits
+from torsion.pbs.directives import clean_script
+from torsion.pbs.options import parse_options
+
+_FLAGS = {
+    "name": "N",
+    "queue": "q",
+    "account": "A",
+    "array": "t",
+    "work_dir": "d",
+    "output": "o",
+    "error": "e",
+}
+_FOR_QSUB_ALONE = "bIXxzC"
+
+
+class JobRequest(Struct, forbid_unknown_fields=True):
+    """A job to submit. Its fields override the `#PBS` lines of its script, as qsub's flags do."""
+
+    script: str  # The text, not a path.
+    name: str | None = None
+    queue: str | None = None
+    account: str | None = None
+    resources: dict[str, str | int] = {}  # As for -l.
+    variables: dict[str, str] = {}
+    array: str | None = None  # As for -t.
+    depend: str | None = None  # As for -W depend=.
+    work_dir: str | None = None  # Where it starts, and where its output goes. As -d.
+    output: str | None = None
+    error: str | None = None
+    hold: bool = False
+    options: list[str] = []  # Any other flags of qsub, word by word.
+
+
+class JobFields(TypedDict, total=False):
+    """The same, as keyword arguments."""
+
+    name: str
+    queue: str
+    account: str
+    resources: dict[str, str | int]
+    variables: dict[str, str]
+    array: str
+    depend: str
+    work_dir: str
+    output: str
+    error: str
+    hold: bool
+    options: list[str]
+
+
+class Drafter:
+    """Jobs that differ only in script and variables share the work of reading their options."""
+
+    def __init__(self, submitter: Submitter, program: str | None) -> None:
+        """`program` is the submit filter."""
+        self._submitter, self._program = submitter, program
+        self._last: tuple[list[str], Submission, dict[str, object]] | None = None
+
+    def draft(self, job: JobRequest) -> tuple[Submission, dict[str, object]]:
+        notices: list[str] = []
+        script = clean_script(_encoded(job.script), notices)
+        if len(script) > limits.SCRIPT_BYTES:
+            raise errors.PbsError(1, f"the script is larger than {limits.SCRIPT_BYTES >> 20}mb")
+        words = [*job.options, *_words(job)]
+        plain = not (self._program or notices or b"#PBS" in script) and bool(script.strip())
+        if plain and self._last and self._last[0] == words:
+            submission, request = self._last[1], self._last[2] | {"script": script}
+        else:
+            submission, request = self._read(script, words, notices)
+            self._last = (words, submission, request) if plain else None
+        if job.variables:
+            own = {_encoded(name): _encoded(value) for name, value in job.variables.items()}
+            assert isinstance(request["variables"], dict)
+            request = request | {"variables": request["variables"] | own}
+        return submission, request
+
+    def _read(
+        self, script: bytes, words: list[str], notices: list[str]
+    ) -> tuple[Submission, dict[str, object]]:
+        if any(b"\0" in _encoded(word) for word in words):
+            raise errors.UsageError("an option holds a NUL")
+        options, stray = parse_options(words, OPTIONS, UNSUPPORTED, False)
+        if stray:
+            raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
+        if flag := next((letter for letter, _ in options if letter in _FOR_QSUB_ALONE), None):
+            raise errors.UsageError(f"-{flag} works only with qsub")
+        draft = Draft(script, "STDIN", options, words, ("#PBS",), notices, False, self._submitter)
+        submission, request = draft.request(self._program)
+        if request.get("interactive"):
+            raise errors.UsageError("an interactive job needs qsub")
+        if submission.blocks:
+            submission.warnings.append("-W block has no effect here; wait for the job instead")
+        return submission, request
+
+
+def _words(job: JobRequest) -> Iterator[str]:
+    for field, letter in _FLAGS.items():
+        if (value := getattr(job, field)) is not None:
+            yield from (f"-{letter}", os.fspath(value))
+    for name, value in job.resources.items():
+        yield from ("-l", f"{name}={value}")
+    if job.depend is not None:
+        yield from ("-W", f"depend={job.depend}")
+    if job.hold:
+        yield "-h"
+
+
+def _encoded(text: str) -> bytes:
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise errors.UsageError(f"{text[:80]!a} is not valid text") from None

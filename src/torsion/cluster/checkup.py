@@ -1,0 +1,165 @@
+"""What is wrong with the cluster, as far as the server can see, and what to do about each thing."""
+
+from collections.abc import Iterator
+
+from torsion import __version__
+from torsion.cluster import enrolment, obstacles, rights
+from torsion.cluster.events import Caller
+from torsion.cluster.state import Cluster, LiveNode
+from torsion.model.job import Job
+from torsion.model.settings import NO_CRIU
+from torsion.pbs.text import counted, one_line
+from torsion.pbs.units import format_duration
+from torsion.wire.facts import Finding
+
+_FLAPS, _FLAPPING_WITHIN_S = 3, 600
+_RECENT_S, _REFUSED_LATELY_S = 3600, 600
+# A report that is slow to arrive looks like a clock that is behind.
+_MOST_SKEW_S = 10
+
+
+def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
+    yield from _of_the_server(cluster)
+    for name in refused_hosts(cluster):
+        if name not in cluster.hosts or cluster.hosts[name].ready:
+            yield _refused(cluster, name, cluster.refusals[name].cause)
+    for name in sorted(cluster.hosts):
+        yield from of_host(cluster, cluster.hosts[name])
+    yield from _of_queues(cluster)
+    for job, finding in _of_jobs(cluster):
+        if rights.may_see(cluster.server, caller, job):
+            yield finding
+
+
+def refused_hosts(cluster: Cluster) -> list[str]:
+    """One that is still trying is refused again every few seconds."""
+    since = cluster.now.uptime - _REFUSED_LATELY_S
+    return [name for name, refusal in cluster.refusals.items() if refusal.at > since]
+
+
+def of_host(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
+    record, now = node.record, cluster.now.wall
+    name, hardware = record.name, record.hardware
+    if record.offline:
+        note = f" ({one_line(record.note)})" if record.note else ""
+        yield Finding(False, name, f"it is offline{note}", f"`pbsnodes -c {name}` brings it back")
+    if not node.answering:
+        yield _silent(cluster, node)
+        return
+    if node.load.trouble or node.resting_until is not None:
+        cause = f"it gets no work: it is {obstacles.why_unwell(cluster, node)}"
+        yield Finding(True, name, cause, f"mend that on {name}, which then returns by itself")
+    drops = [it for it in node.incidents if it.kind == "down" and it.at > now - _FLAPPING_WITHIN_S]
+    if len(drops) >= _FLAPS:
+        cause = f"it has dropped out {len(drops)} times in ten minutes, last as {drops[-1].text}"
+        yield Finding(True, name, cause, f"check its network, its memory and mom_logs on {name}")
+    if abs(node.clock_skew_s) > _MOST_SKEW_S:
+        side = "ahead of" if node.clock_skew_s > 0 else "behind"
+        cause = f"its clock is {format_duration(abs(node.clock_skew_s))} {side} the server's"
+        yield Finding(True, name, cause, "have both follow NTP; make and other tools compare times")
+    if hardware and hardware.version != __version__:
+        cause = f"it runs Torsion {one_line(hardware.version)}, and the server runs {__version__}"
+        remedy = "install one version on both, and restart the daemon; running jobs go on"
+        yield Finding(True, name, cause, remedy)
+    standing = [hardware.no_criu, hardware.containment.partition("because ")[2]] if hardware else []
+    standing = list(filter(None, standing))  # Those are told below.
+    for incident in (it for it in node.incidents if it.at > now - _RECENT_S):
+        ago = f"{format_duration(now - incident.at)} ago"
+        if incident.kind == "user":
+            remedy = f"give {incident.user} the same name and uid on every host"
+            yield Finding(True, name, f"{incident.text} ({ago})", remedy)
+        elif incident.kind == "warning" and not any(it in incident.text for it in standing):
+            yield Finding(False, name, f"{ago} it warned: {incident.text}", "see its mom_logs")
+    if not record.submit_only:
+        yield from _of_abilities(cluster, node)
+
+
+def _of_the_server(cluster: Cluster) -> Iterator[Finding]:
+    server = cluster.server
+    if not server.scheduling:
+        remedy = "`qmgr -c 'set server scheduling = true'`"
+        yield Finding(True, "server", "scheduling is turned off, so no job starts", remedy)
+    if not cluster.nodes:
+        remedy = "make a token with `torsion token`, and `torsion join` with it on a node"
+        yield Finding(True, "server", "it has no node", remedy)
+    if count := cluster.mass_silence:
+        cause = f"{count} nodes are silent together, so no job is given up for lost"
+        yield Finding(True, "network", cause, "check the network between them and the server")
+    if server.default_queue not in cluster.queues:
+        remedy = "`qmgr -c 'set server default_queue = NAME'`"
+        yield Finding(False, "server", "it has no default queue, so each job needs -q", remedy)
+
+
+def _refused(cluster: Cluster, name: str, cause: str) -> Finding:
+    token = f"torsion token --rejoin {name}" if name in cluster.hosts else "torsion token"
+    remedy = f"if it belongs here, run `torsion join` on it, with a token from `{token}`"
+    if "protocol" in cause:
+        remedy = "if it belongs here, install the server's version of Torsion on it"
+    return Finding(True, name, f"the server {enrolment.describe_refusal(cluster, name)}", remedy)
+
+
+def _silent(cluster: Cluster, node: LiveNode) -> Finding:
+    name = node.record.name
+    if not node.ready and name in cluster.refusals:
+        return _refused(cluster, name, cluster.refusals[name].cause)
+    cause = f"it is {obstacles.why_unwell(cluster, node)}"
+    remedy = f"run `torsion doctor` on {name}" if cluster.server.shared else "run `torsion up`"
+    if node.parts:
+        cause += f", with {counted(len(node.parts), 'job')} on it"
+        remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"
+    return Finding(not node.record.offline, name, cause, remedy)
+
+
+def _of_abilities(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
+    name, hardware, shared = node.record.name, node.record.hardware, cluster.server.shared
+    if hardware is None:
+        return
+    if shared and not hardware.containment.startswith("cgroup"):
+        cause = f"it holds jobs to their limits only by {one_line(hardware.containment)}"
+        yield Finding(False, name, cause, "run pbs_mom as root, in a cgroup of its own")
+    if hardware.no_criu not in ("", NO_CRIU) and (shared or not hardware.criu_for_root):
+        whose = "only root's jobs" if hardware.criu_for_root else "no job"
+        cause = f"it can checkpoint {whose} with CRIU: {one_line(hardware.no_criu)}"
+        yield Finding(False, name, cause, "mend that, and restart its pbs_mom")
+
+
+def _of_queues(cluster: Cluster) -> Iterator[Finding]:
+    for name, queue in sorted(cluster.queues.items()):
+        if not queue.started and (queue.enabled or cluster.queued.of(name)):
+            count = cluster.queued.of(name)
+            cause = f"it is stopped, with {counted(count, 'unfinished job')}"
+            yield Finding(bool(count), f"queue {name}", cause, f"`qstart {name}`")
+        if not queue.enabled:
+            default = name == cluster.server.default_queue
+            cause = "it is disabled" + ", and is the default queue" * default
+            yield Finding(default, f"queue {name}", cause, f"`qenable {name}`")
+
+
+def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
+    scheduler = cluster.scheduler
+    lines = (*scheduler.waiting.lines.values(), *scheduler.outside.lines.values())
+    for line in lines if cluster.nodes else ():
+        if cause := why_never(cluster, line.head):
+            others = f" and {counted(line.size - 1, 'other')} like it" * (line.size > 1)
+            subject = f"job {cluster.job_id(line.head)}{others}"
+            remedy = "change it with qalter or qmove, or delete it"
+            yield line.head, Finding(True, subject, f"it can never start: {cause}", remedy)
+    for number, setback in cluster.setbacks.items():
+        if setback.until is not None and setback.cause:
+            job_id = cluster.job_id(job := cluster.jobs[number])
+            cause, remedy = f"it is deferred: {setback.cause}", f"see `torsion why {job_id}`"
+            yield job, Finding(True, f"job {job_id}", cause, remedy)
+    for number, of_job in cluster.progress.items():
+        if failure := next(
+            (it.failure for it in of_job.values() if it.failure and not it.tied), ""
+        ):
+            job_id = cluster.job_id(job := cluster.jobs[number])
+            cause, remedy = f"it is held because {failure}", f"see `torsion why {job_id}`"
+            yield job, Finding(True, f"job {job_id}", cause, remedy)
+
+
+def why_never(cluster: Cluster, job: Job) -> str:
+    """With the nodes and the policy as they are."""
+    terms = cluster.terms(job.shape)
+    impossible = obstacles.why_impossible(cluster, terms.request)
+    return terms.refusal or impossible or obstacles.beyond_any_limit(terms)

@@ -1,0 +1,118 @@
+"""What `torsion doctor` can tell from this host alone."""
+
+import os
+import pwd
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torsion.commands import daemons
+from torsion.commands.momctl import ask_own_mom
+from torsion.daemon import lock
+from torsion.daemon.membership import Membership
+from torsion.home import Home, host_name
+from torsion.model.settings import NO_CRIU
+from torsion.pbs.errors import PbsError
+from torsion.pbs.text import one_line
+from torsion.wire.addresses import parse_address
+from torsion.wire.facts import Finding
+
+_CONNECT_WITHIN_S = 3.0
+_LOG_TAIL_BYTES = 8192
+
+
+def may_look(home: Home) -> bool:
+    return os.geteuid() in (0, os.stat(home.path).st_uid)
+
+
+def cramped(host: str, causes: list[str]) -> Iterator[Finding]:
+    return (Finding(True, host, cause, "make room there") for cause in causes if cause)
+
+
+def stopped_daemons(home: Home) -> Iterator[Finding]:
+    for daemon in daemons.held_in(home):
+        if not lock.holder(daemon.lock):
+            cause = f"{daemon.name} is not running{_last_words(home, daemon.logs)}"
+            yield Finding(
+                True, host_name(), cause, "start it with `torsion up`; running jobs go on"
+            )
+
+
+def without_the_server(home: Home) -> Iterator[Finding]:
+    """What the server would have said of this host, and what stands between the two."""
+    if home.front_daemon() == "pbs_mom":
+        yield from _of_membership(home)
+    if not lock.holder(home.mom_lock):
+        return
+    try:
+        trouble, containment, no_criu = ask_own_mom(home, "state")
+    except (OSError, PbsError):
+        remedy = "restart it with `torsion down` and `torsion up`; running jobs go on"
+        yield Finding(True, host_name(), "its pbs_mom does not answer", remedy)
+        return
+    if trouble:
+        yield Finding(True, host_name(), f"it has withdrawn itself: {trouble}", "mend that")
+    if "node" in home.roles() and not containment.startswith("cgroup"):
+        cause = f"it holds jobs to their limits only by {containment}"
+        yield Finding(False, host_name(), cause, "run pbs_mom as root, in a cgroup of its own")
+    if "node" in home.roles() and no_criu not in ("", NO_CRIU):
+        cause = f"CRIU cannot checkpoint every job: {no_criu}"
+        yield Finding(False, host_name(), cause, "mend that, and restart its pbs_mom")
+
+
+def differing_users(host: str, entries: list[str]) -> Iterator[Finding]:
+    """Between that host's own accounts and those that this one knows."""
+    for name, _, uid in (entry.rpartition(":") for entry in entries):
+        cause = ""
+        with suppress(KeyError):
+            if (other := pwd.getpwuid(int(uid)).pw_name) != name:
+                cause = f"uid {uid} is {name} there, and {other} on {host_name()}"
+        with suppress(KeyError):
+            own = pwd.getpwnam(name).pw_uid
+            cause = f"{name} has uid {uid} there, and {own} on {host_name()}" * (own != int(uid))
+        if cause:
+            yield Finding(True, host, cause, f"give {name} the same name and uid on every host")
+
+
+def _of_membership(home: Home) -> Iterator[Finding]:
+    from cryptography import x509
+
+    rejoin = f"`torsion join` again, with a token from `torsion token --rejoin {host_name()}`"
+    try:
+        membership = Membership.load(home)
+        membership.context(home)
+        with open(home.host_identity, "rb") as file:
+            expires_at = x509.load_pem_x509_certificate(file.read()).not_valid_after_utc
+    except (OSError, ValueError, PbsError) as error:
+        yield Finding(True, host_name(), one_line(getattr(error, "text", str(error))), rejoin)
+        return
+    if expires_at.timestamp() < time.time():
+        cause = f"its certificate expired at {expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        yield Finding(True, host_name(), cause, f"if its clock is right, {rejoin}")
+    failures = []
+    for address in membership.addresses:
+        try:
+            socket.create_connection(parse_address(address), _CONNECT_WITHIN_S).close()
+            return
+        except OSError as error:
+            failures.append((address, error))
+    for address, failure in failures:
+        refused = isinstance(failure, ConnectionRefusedError)
+        remedy = "run `torsion doctor` on the server, which seems to be down"
+        if not refused:
+            remedy = "check the route, the name and the firewalls between here and the server"
+        cause = f"it cannot connect to {address}: {failure.strerror or failure}"
+        yield Finding(True, host_name(), cause, remedy)
+
+
+def _last_words(home: Home, folder: str) -> str:
+    if os.path.exists(home.stopped_file):
+        return ", because it was told to stop"
+    with suppress(OSError, ValueError, IndexError):
+        with open(os.path.join(folder, max(os.listdir(folder))), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_TAIL_BYTES))
+            last = file.read().splitlines()[-1]
+        fields = one_line(last).split(";", 5)
+        return f"; its log ends at {fields[0]} with: {fields[-1][:300]}"
+    return ""

@@ -1,0 +1,54 @@
+"""Rows of named values, as a table, as JSON, or as CSV that a spreadsheet will not run."""
+
+import csv
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import json
+
+from torsion.pbs.text import one_line
+
+# A cell that starts so is a formula. Spreadsheets also take their full-width forms.
+_FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
+Row = Mapping[str, object]
+
+
+class Column(NamedTuple):
+    key: str
+    heading: str
+    show: Callable[[Any], str] = str
+    numeric: bool = False
+
+
+def print_table(columns: Sequence[Column], rows: Iterable[Row]) -> None:
+    lines = [[it.heading for it in columns]]
+    lines += (
+        ["-" if row[it.key] in (None, "") else one_line(it.show(row[it.key])) for it in columns]
+        for row in rows
+    )
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for cells in lines:
+        placed = zip(columns, cells, widths, strict=True)
+        print("  ".join(f"{cell:{'<>'[it.numeric]}{width}}" for it, cell, width in placed).rstrip())
+
+
+def print_json(rows: Iterable[Row]) -> None:
+    """One array, with a row on each line."""
+    lead = "["
+    for row in rows:
+        sys.stdout.write(f"{lead}\n{json.encode(row).decode()}")
+        lead = ","
+    print("[]" if lead == "[" else "\n]")
+
+
+def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
+    # Text is always quoted, for spreadsheets that also split at semicolons.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    print(",".join(keys))
+    writer.writerows([_harmless(row[key]) for key in keys] for row in rows)
+
+
+def _harmless(value: object) -> object:
+    formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if formula else value

@@ -1,0 +1,126 @@
+"""The cluster as a whole, as programs see it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from msgspec import Struct, json
+from msgspec.structs import asdict
+
+from torsion import __version__
+from torsion.cluster import api_tokens, checkup, gauges, obstacles, outlook
+from torsion.cluster.events import Caller
+from torsion.cluster.state import Cluster, LiveNode
+from torsion.server.pipeline import Pipeline
+from torsion.server.trend import Trend
+from torsion.wire import facts
+from torsion.wire.facts import Finding
+from torsion.wire.requests import Inquire, Lines
+
+_PAGE_ROWS = 500
+# Each host has only so many, so a longer list would be of a few causes, many times over.
+_MOST_FINDINGS = 2000
+_EVERYONE = Caller("", 0, "", "", manager=False, operator=True)
+
+
+class Inquiries:
+    def __init__(
+        self, pipeline: Pipeline, trend: Trend, connections: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`connections` tells how many commands are connected, and how many may be."""
+        self._pipeline, self._trend, self._connections = pipeline, trend, connections
+
+    def answer(self, caller: Caller, request: Inquire) -> Lines:
+        cluster, topic = self._pipeline.engine.cluster, request.topic
+        rows: Iterable[Struct]
+        resume = None
+        if topic == "nodes":
+            names, after = sorted(cluster.nodes), request.resume + _PAGE_ROWS
+            rows = (_node(cluster, cluster.nodes[name]) for name in names[request.resume : after])
+            resume = after if after < len(names) else None
+        elif topic == "findings":
+            rows = sorted(self._findings(caller), key=lambda it: not it.serious)[:_MOST_FINDINGS]
+        elif topic == "summary":
+            rows = [self._summary(cluster)]
+        elif topic == "trend":
+            rows = self._trend.samples(request.resume)
+        elif topic == "schedule":
+            rows = outlook.planned(cluster, caller)
+        elif topic == "self":
+            rows = [
+                facts.Identity(caller.user, caller.operator, caller.manager, cluster.server.name)
+            ]
+        else:
+            rows = islice(_api_tokens(cluster, caller), 10 * _MOST_FINDINGS)
+        return Lines([json.encode(it).decode() for it in rows], resume)
+
+    def _findings(self, caller: Caller) -> Iterator[Finding]:
+        pipeline, (connected, most) = self._pipeline, self._connections()
+        if cause := pipeline.refusing or pipeline.store.shortage():
+            remedy = "mend that; the server then goes on by itself"
+            yield Finding(True, "server", cause, remedy)
+        if connected > most * 0.8:
+            cause = f"{connected} commands are connected, and at {most} others must wait"
+            yield Finding(True, "server", cause, "raise the limit on open files for pbs_server")
+        if not caller.user and caller.barred:
+            remedy = "give the user the same name and uid on every host"
+            yield Finding(True, "you", caller.barred, remedy)
+        yield from checkup.findings(pipeline.engine.cluster, caller)
+
+    def _summary(self, cluster: Cluster) -> facts.Summary:
+        uptime, rooms, nodes = cluster.now.uptime, cluster.capacity.rooms, cluster.nodes
+        (slots, used_slots), (connected, most) = gauges.slots(cluster), self._connections()
+        counted = gauges.counted_rooms(cluster)
+        progress = (it for of_job in cluster.progress.values() for it in of_job.values())
+
+        def longest_s(moments: Iterable[float]) -> float:
+            return uptime - min([uptime, *moments])
+
+        return facts.Summary(
+            server=cluster.server.name,
+            version=__version__,
+            uptime_s=uptime,
+            queues=gauges.queue_loads(cluster),
+            nodes=dict(Counter(gauges.node_state(it, rooms[name]) for name, it in nodes.items())),
+            slots=slots,
+            used_slots=used_slots,
+            gpus=sum(it.gpus for it in counted),
+            used_gpus=sum(len(it.taken_gpus) for it in counted),
+            longest_wait_s=gauges.longest_wait_s(cluster),
+            **asdict(cluster.counts),
+            deferred_jobs=sum(bool(it.cause and it.until) for it in cluster.setbacks.values()),
+            unrestored_jobs=sum(bool(it.failure and not it.tied) for it in progress),
+            overdue_runs=gauges.overdue_runs(cluster),
+            longest_start_s=longest_s(it.phase_since for it in cluster.preparing.values()),
+            longest_stop_s=longest_s(it.phase_since for it in cluster.stopping.values()),
+            longest_silence_s=longest_s(it.heard_at for it in nodes.values() if it.parts),
+            refused_hosts=len(checkup.refused_hosts(cluster)),
+            serious_findings=sum(it.serious for it in self._findings(_EVERYONE)),
+            accepts_changes=not self._pipeline.refusing,
+            connections=connected,
+            most_connections=most,
+        )
+
+
+def _api_tokens(cluster: Cluster, caller: Caller) -> Iterator[facts.ApiToken]:
+    for it in api_tokens.of(cluster, caller):
+        yield facts.ApiToken(
+            it.name, it.user, it.via or cluster.server.name, it.label, it.expires_at
+        )
+
+
+def _node(cluster: Cluster, node: LiveNode) -> facts.Node:
+    record, room = node.record, cluster.capacity.rooms[node.record.name]
+    return facts.Node(
+        name=record.name,
+        state=gauges.node_state(node, room),
+        reason="" if node.in_service else obstacles.why_closed(cluster, node, ""),
+        slots=room.slots,
+        used_slots=len(room.taken),
+        gpus=room.gpus,
+        used_gpus=len(room.taken_gpus),
+        memory_bytes=room.memory_bytes,
+        allotted_memory_bytes=room.taken_bytes,
+        load=node.load.average,
+        properties=list(record.properties),
+    )
