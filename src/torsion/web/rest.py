@@ -1,0 +1,196 @@
+"""The REST API. Each docstring is that operation's description in the OpenAPI document."""
+
+from itertools import islice
+from typing import Annotated, Any
+
+from litestar import Controller, Response, Router, delete, get, post
+from litestar.di import Provide
+from litestar.params import Dependency, Parameter
+from msgspec import Struct
+
+from torsion.client import api
+from torsion.client.job_request import JobRequest
+from torsion.pbs.errors import PbsError
+from torsion.web import access, events
+from torsion.wire import facts
+from torsion.wire.facts import Job
+
+Client = Annotated[api.Client, Dependency(skip_validation=True)]
+Limit = Annotated[int, Parameter(ge=1, le=1000)]
+Cursor = Annotated[int | None, Parameter(ge=0, le=2**53, description="The last page's `next`")]
+Word = Annotated[str, Parameter(max_length=256)]
+JobId = Annotated[str, Parameter(description="Such as 7, 7.head, 7[] or 7[3]")]
+_BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": access.REFUSALS}
+
+
+class JobPage(Struct):
+    items: list[Job]
+    next: int | None
+
+
+class NodePage(Struct):
+    items: list[facts.Node]
+    next: int | None
+
+
+class Accepted(Struct):
+    id: str
+    warnings: list[str]
+
+
+class Jobs(Controller):
+    path = "/jobs"
+
+    @get(**_BLOCKING)
+    def search_jobs(
+        self,
+        client: Client,
+        text: Word = "",
+        user: Word = "",
+        queue: Word = "",
+        states: Annotated[list[facts.State] | None, Parameter(query="state")] = None,
+        limit: Limit = 100,
+        cursor: Cursor = None,
+    ) -> JobPage:
+        """Newest first. `text` is a part of a name, or a whole job number, user or account."""
+        return JobPage(
+            *client.search(
+                text, user=user, queue=queue, states=states or (), limit=limit, cursor=cursor
+            )
+        )
+
+    @post(**_BLOCKING)
+    def submit_job(
+        self,
+        client: Client,
+        data: JobRequest,
+        key: Annotated[str | None, Parameter(header="Idempotency-Key", max_length=256)] = None,
+    ) -> Accepted:
+        """For a day, a repeat with the same Idempotency-Key gets the first id, and makes no job."""
+        (verdict,) = client.try_to_submit([data], key=key or None)
+        if isinstance(verdict.result, PbsError):
+            raise verdict.result
+        return Accepted(verdict.result, verdict.warnings)
+
+    @get("/{job_id:str}", **_BLOCKING)
+    def get_job(self, client: Client, job_id: JobId) -> Job:
+        """A job, an array as a whole, or one element."""
+        return client.job(job_id)
+
+    @delete("/{job_id:str}", **_BLOCKING)
+    def delete_job(self, client: Client, job_id: JobId) -> None:
+        """As qdel. The job can still be asked for, as complete."""
+        client.delete(client.job(job_id).id)
+
+    @post("/{job_id:str}/hold", status_code=204, **_BLOCKING)
+    def hold_job(self, client: Client, job_id: JobId) -> None:
+        """As qhold."""
+        client.hold(client.job(job_id).id)
+
+    @post("/{job_id:str}/release", status_code=204, **_BLOCKING)
+    def release_job(self, client: Client, job_id: JobId) -> None:
+        """As qrls."""
+        client.release(client.job(job_id).id)
+
+    @get("/{job_id:str}/why", **_BLOCKING)
+    def explain_job(self, client: Client, job_id: JobId) -> facts.Explanation:
+        """As `torsion why`."""
+        return client.why(job_id)
+
+    @get("/{job_id:str}/elements", **_BLOCKING)
+    def list_elements(
+        self, client: Client, job_id: JobId, limit: Limit = 100, cursor: Cursor = None
+    ) -> JobPage:
+        """An array's, by index."""
+        found = list(islice(client.elements(job_id, first=cursor or 0), limit + 1))
+        following = (
+            int(found[limit].id.partition("[")[2].partition("]")[0]) if found[limit:] else None
+        )
+        return JobPage(found[:limit], following)
+
+    @get("/{job_id:str}/output", media_type="application/octet-stream", **_BLOCKING)
+    def read_output(
+        self,
+        client: Client,
+        job_id: JobId,
+        stream: api.Stream = "output",
+        offset: Annotated[int, Parameter(ge=0, le=2**53)] = 0,
+    ) -> Response[bytes]:
+        """Up to 256 kB from `offset`, for its owner. The header Output-Size has its size."""
+        data, size = client.read(job_id, stream, offset)
+        return Response(data, headers={"Output-Size": str(size)})
+
+
+@get("/nodes", **_BLOCKING)
+def list_nodes(
+    client: Client, limit: Annotated[int, Parameter(ge=1, le=10_000)] = 1000, cursor: Cursor = None
+) -> NodePage:
+    """By name."""
+    nodes, after = client.nodes(), (cursor or 0) + limit
+    return NodePage(nodes[after - limit : after], after if after < len(nodes) else None)
+
+
+@post("/nodes/{name:str}/drain", status_code=204, **_BLOCKING)
+def drain_node(client: Client, name: str, note: Word = "") -> None:
+    """Its jobs go on, and no others start. For operators."""
+    client.drain(name, note)
+
+
+@post("/nodes/{name:str}/undrain", status_code=204, **_BLOCKING)
+def undrain_node(client: Client, name: str) -> None:
+    """For operators."""
+    client.undrain(name)
+
+
+@get("/me", **_BLOCKING)
+def get_identity(client: Client) -> facts.Identity:
+    """Whose token it is."""
+    return client.identity()
+
+
+@get("/summary", **_BLOCKING)
+def get_summary(client: Client) -> facts.Summary:
+    """The figures behind /metrics."""
+    return client.summary()
+
+
+@get("/findings", **_BLOCKING)
+def list_findings(client: Client) -> list[facts.Finding]:
+    """What `torsion doctor` learns from the server."""
+    return client.findings()
+
+
+@get("/trend", **_BLOCKING)
+def list_samples(
+    client: Client, since: Annotated[int, Parameter(ge=0, le=2**53)] = 0
+) -> list[facts.Sample]:
+    """How busy the cluster has been, for up to a week."""
+    return client.trend(since)
+
+
+@get("/schedule", **_BLOCKING)
+def get_schedule(client: Client) -> list[facts.Planned]:
+    """The hundred largest runs, the first jobs in line, and the reservations."""
+    return client.schedule()
+
+
+async def _answer_options(request: access.AnyRequest) -> Response[None] | None:
+    """Litestar's own answer names only one method of a path that has two."""
+    if request.method != "OPTIONS":
+        return None
+    route = next(
+        it for it in request.app.routes if it.path_format == request.scope["path_template"]
+    )
+    return Response(None, status_code=204, headers={"Allow": ", ".join(sorted(route.methods))})
+
+
+ROUTER = Router(
+    "/api/v1",
+    route_handlers=[
+        *(Jobs, list_nodes, drain_node, undrain_node, get_identity),
+        *(get_summary, list_findings, list_samples, get_schedule, events.stream_events),
+    ],
+    before_request=_answer_options,
+    guards=[access.guard],
+    dependencies={"client": Provide(access.client_of)},
+)
