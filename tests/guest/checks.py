@@ -182,7 +182,7 @@ def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root
     node.containment()
     assert "checkpointing = CRIU\n" in root.ok("pbsnodes", node.name)
     output, data = alice.work / "counted", alice.work / "data"
-    alice.ok("sh", "-c", "echo open > data; rm -f gate")
+    alice.ok("sh", "-c", "echo open > data; chmod 600 data; rm -f gate")
     holding = 'exec 3< ~/data 4> "$TMPDIR/gone"; rm "$TMPDIR/gone"; echo kept > "$TMPDIR/kept"\n'
     ending = 'echo $(id -un) $(cat "$TMPDIR/kept" - <&3) > finally'
     options = ("-c", "dir=images", "-o", "counted", "-l", "mem=100mb", *node.here)
@@ -197,10 +197,10 @@ def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root
         alice.ok("qrls", job)
         return alice.wait_for(job, "H")["comment"]
 
-    os.chown(data, 0, 0)
-    data.chmod(0o600)
+    owner = data.stat().st_uid
+    os.chown(data, 0, -1)
     assert f"its owner may not open {data}" in why_held_again()
-    data.chmod(0o644)
+    os.chown(data, owner, -1)
     alice.ok("qrls", job)
     await_growth(output)
     session = wait_until(lambda: alice.job(job).get("session_id"))
