@@ -1,11 +1,13 @@
 import fcntl
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 from tests.support.checkpoints import Criu
 from tests.support.cluster import Cluster
+from tests.support.postgres import FOR_ALL_TESTS, Postgres
 from tests.support.shell import check_no_faults
 
 # The same examples each time, so that a failure is the change's. TORSION_EXPLORE=1 tries others.
@@ -31,13 +33,25 @@ def share_of_the_machine(request, tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as started:
+        yield started
+
+
 @pytest.fixture
-def make_cluster(tmp_path):
+def new_store(request):
+    """Gives the URL of a new cluster's store, or None for SQLite."""
+    return lambda: request.getfixturevalue("postgres").new_database() if FOR_ALL_TESTS else None
+
+
+@pytest.fixture
+def make_cluster(tmp_path, new_store):
     """Makes clusters that are not started yet, and cleans up after them."""
     made = []
 
     def make(home=None):
-        made.append(Cluster(tmp_path / f"cluster{len(made)}", home))
+        made.append(Cluster(tmp_path / f"cluster{len(made)}", home, new_store))
         return made[-1]
 
     yield make

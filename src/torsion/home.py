@@ -25,6 +25,9 @@ class Home:
         self.listen_file = f"{self.server_priv}/listen"
         self.server_identity = f"{self.server_priv}/identity.pem"
         self.store = f"{self.server_priv}/store.db"
+        self.store_location = f"{self.server_priv}/postgresql.json"
+        self.peer_identity = f"{self.server_priv}/peer.pem"
+        self.peers = f"{self.server_priv}/peers"
         self.accounting = f"{self.server_priv}/accounting"
         self.server_logs = f"{path}/server_logs"
 

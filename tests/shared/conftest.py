@@ -18,8 +18,8 @@ def namespaces():
 
 
 @pytest.fixture
-def network(namespaces, tmp_path):
-    with started_network(tmp_path) as made:
+def network(namespaces, tmp_path, new_store):
+    with started_network(tmp_path, new_store()) as made:
         yield made
 
 

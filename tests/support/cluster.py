@@ -18,10 +18,12 @@ from tests.support.shell import (
 from torsion.daemon import lock
 from torsion.home import Home
 from torsion.node.site import cgroup_prefix
+from torsion.store.location import Location
 
 
 class Cluster(Shell):
-    def __init__(self, folder, home=None):
+    def __init__(self, folder, home=None, new_store=lambda: None):
+        self._new_store = new_store
         self.user_home = folder / "user"
         self.home = Path(home or folder / "state")
         self.paths = Home(str(self.home))
@@ -36,6 +38,13 @@ class Cluster(Shell):
         super().__init__(folder / "work", variables)
         self.work.mkdir(parents=True)
         self.user_home.mkdir()
+
+    def up(self, *words, **options):
+        if not self.home.exists() and (url := self._new_store()):
+            self.home.mkdir(0o700, parents=True)
+            Path(self.paths.server_priv).mkdir(0o700)
+            Path(self.paths.store_location).write_bytes(Location(url).text())
+        return super().up(*words, **options)
 
     def daemon(self, name):
         pid = lock.holder(self.paths.server_lock if name == "pbs_server" else self.paths.mom_lock)

@@ -99,9 +99,9 @@ class Host:
     def ip(self, commands):
         run(*self.enter, "ip", "-batch", "-", input=commands.encode())
 
-    def cut_off(self):
+    def cut_off(self, ports=PORT):
         """From the server's port, silently and in both directions."""
-        drop = f"tcp dport {PORT} drop; tcp sport {PORT} drop"
+        drop = f"tcp dport {ports} drop; tcp sport {ports} drop"
         chains = (f"chain {it} {{ type filter hook {it} priority 0; {drop}; }}" for it in _HOOKS)
         rules = "\n".join(("table inet cut {", *chains, "}"))
         run(*self.enter, "nft", "-f", "-", input=rules.encode())
@@ -170,9 +170,10 @@ class Network:
         self._switch = hold_namespaces("--net", "sh", "-c", "echo ready; exec cat")
         self._ip("link add switch type bridge\nlink set switch up")
 
-    def start(self):
+    def start(self, store=None):
         self.head = head = self.add_host("head")
-        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}")
+        chosen = ("--store", store) if store else ()
+        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}", *chosen)
         self.admin, self.alice, self.bob = head.root, head.alice, head.bob
 
     def plug_in(self, port, pid):
@@ -228,10 +229,10 @@ class Network:
 
 
 @contextmanager
-def started_network(folder):
+def started_network(folder, store=None):
     made = Network(folder)
     try:
-        made.start()
+        made.start(store)
         yield made
     finally:
         made.destroy()

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from torsion.cluster.events import Answer, Caller, Now
+from torsion.home import Home
 from torsion.model.job import JobState
 from torsion.model.transitions import InvalidTransition, set_state
 from torsion.server.engine import Engine, found_cluster
-from torsion.store.interface import StoreError
+from torsion.store.interface import Sieve, StoreError
+from torsion.store.location import Location, opened
 from torsion.store.sqlite import SqliteStore
 from torsion.wire.requests import Alter, Delete, Submit
 
@@ -18,9 +20,13 @@ ALICE = Caller("alice", 1000, "alice", "head", manager=True)
 request_ids = (b"%d" % number for number in count())
 
 
-@pytest.fixture
-def engine(tmp_path):
-    with closing(SqliteStore(str(tmp_path / "store.db"))) as store:
+@pytest.fixture(params=["sqlite", "postgresql"])
+def engine(request, tmp_path):
+    (tmp_path / "server_priv").mkdir()
+    location = None
+    if request.param == "postgresql":
+        location = Location(request.getfixturevalue("postgres").new_database())
+    with opened(Home(str(tmp_path)), location, to_change=True) as store:
         found_cluster(store, "head", "0")
         yield Engine(store, store.load(), NOW)
 
@@ -97,6 +103,38 @@ def test_an_altered_job_is_never_served_from_a_stale_cache(engine):
     assert engine.spec(0).name == "job"
     commit(engine, Alter(["0"], "first"), Alter(["0"], priority=1))
     assert (engine.spec(0).name, engine.store.job(0).shape.priority) == ("first", 1)
+
+
+def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
+    named = Submit(b"true", "\u00c9tude-X", b"/work", mail_points="a", held=True)
+    commit(engine, submission(), submission(array="1-3"), named, Delete(["0"]))
+
+    def answers(store):
+        with store.one_moment():
+            return [
+                *(
+                    store.listed_jobs(0, 0, 9),
+                    store.remembered_jobs(1, 0, 9),
+                    store.ended_jobs(0, 9, 0, 9),
+                ),
+                *(store.job_counts({"": 0.0, "batch": 1.0}), store.listed_arrays({"": 0.0})),
+                *(
+                    store.history_of(0, None, 0, 9),
+                    store.history_of(1, 2, 0, 9),
+                    store.jobs([0, 2]),
+                ),
+                *(
+                    store.specs([1]),
+                    store.last_sequence(),
+                    store.server(),
+                    store.lowest_number() + 1,
+                ),
+                store.search(Sieve("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
+            ]
+
+    with closing(SqliteStore(str(tmp_path / "copy.db"))) as copy:
+        copy.fill(engine.store)
+        assert answers(copy) == answers(engine.store) and all(answers(copy))
 
 
 def test_a_store_of_format_1_opens_whole(tmp_path):

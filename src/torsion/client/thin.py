@@ -24,6 +24,7 @@ PATIENCE_VARIABLE = "TORSION_RETRY_SECONDS"
 _DEFAULT_PATIENCE_S = 30.0
 # The server answers even a wait within this, so a longer silence means that it is stuck.
 _SHORTEST_REPLY_TIMEOUT_S = 10.0
+_FROZEN_AFTER_S = 7.0  # Where there is another server to ask.
 _MENTION_WAIT_AFTER_S = 1.0
 _PAUSES_S = (0.01, 0.25)
 
@@ -43,10 +44,17 @@ class Session:
         home: Home | None = None,
         patience_s: float | None = None,
         reply_timeout_s: float | None = None,
+        *,
+        detours: bool = True,
     ) -> None:
+        """With `detours`, a server's owner goes to another server if the one here fails."""
         self._home = home or Home.find()
+        self._peers = _peers(self._home) if detours else []
+        self._is_detour = self._wants_detour = False
         self._patience_s = _configured_patience() if patience_s is None else patience_s
         self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _SHORTEST_REPLY_TIMEOUT_S)
+        if self._peers:
+            self._reply_timeout_s = min(self._reply_timeout_s, _FROZEN_AFTER_S)
         self._socket: _socket.socket | None = None
 
     def ask(self, request: dict[str, object]) -> Reply:
@@ -89,6 +97,7 @@ class Session:
                 in_doubt = True
                 reply = self._receive()
             except (OSError, FrameError, ValueError) as error:
+                self._wants_detour = bool(self._peers) and not self._is_detour
                 cause = self._diagnose(error, in_doubt=in_doubt)
             else:
                 if reply["type"] == "problem":
@@ -107,7 +116,13 @@ class Session:
             pause_s = min(pause_s * 2, _PAUSES_S[1])
 
     def _send(self, message: bytes) -> None:
+        if self._socket is None and self._wants_detour:
+            from torsion.client import detour
+
+            self._socket = detour.connect(self._home, self._peers, self._reply_timeout_s)
+            self._is_detour = True
         if self._socket is None:
+            self._is_detour = False
             self._socket = unix.connect(self._home.client_socket, self._reply_timeout_s)
         try:
             self._socket.sendall(message)
@@ -142,9 +157,17 @@ class Session:
         except OSError:
             return f"{home.front_daemon()} is not running; start it with `torsion up`"
         cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
-        if stopped_for_s > self._patience_s:
+        if stopped_for_s > self._patience_s and not self._peers:
             raise Unreachable(cause, in_doubt=in_doubt)
         return cause
+
+
+def _peers(home: Home) -> list[str]:
+    try:
+        with open(home.peers, "rb") as file:
+            return os.fsdecode(file.read()).split()
+    except OSError:
+        return []
 
 
 def _configured_patience() -> float:

@@ -49,7 +49,7 @@ def host_to_inspect(cluster: Cluster, caller: Caller, name: str) -> LiveNode:
 def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body) -> Connected:
     """The paths come from the job's record, never from its node."""
     node, spec = cluster.nodes.get(request.node), body.spec
-    part = node and node.parts.get(RunId(cluster.server.incarnation, job.number, request.attempt))
+    part = node and _part_on(cluster, node, job.number, request.attempt)
     own = caller.user == spec.user and caller.via in (request.node, SERVER_HOST)
     if not part or part.rank or not own:
         raise errors.refusal(errors.UNAUTHORIZED, "only a run's first node may send its files")
@@ -62,6 +62,14 @@ def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body
         raise errors.refusal(errors.UNAUTHORIZED, "the job has no files on that host")
     # A restart's output begins with all that was delivered before.
     return Connected(paths, spec.umask, 1 if run.origin else run.start_count)
+
+
+def _part_on(cluster: Cluster, node: LiveNode, number: int, attempt: int) -> Part | None:
+    found = node.parts.get(RunId(cluster.server.incarnation, number, attempt))
+    restored = (
+        it for run, it in node.parts.items() if (run.number, run.attempt) == (number, attempt)
+    )
+    return found or next(restored, None)
 
 
 def reading(

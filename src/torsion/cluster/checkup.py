@@ -8,7 +8,7 @@ from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.job import Job
 from torsion.model.settings import NO_CRIU
-from torsion.pbs.text import counted, one_line
+from torsion.pbs.text import counted, listed, one_line
 from torsion.pbs.units import format_duration
 from torsion.wire.facts import Finding
 
@@ -16,6 +16,7 @@ _FLAPS, _FLAPPING_WITHIN_S = 3, 600
 _RECENT_S, _REFUSED_LATELY_S = 3600, 600
 # A report that is slow to arrive looks like a clock that is behind.
 _MOST_SKEW_S = 10
+_STANDBY_SILENT_S = 5
 
 
 def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
@@ -49,6 +50,11 @@ def of_host(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
     if node.load.trouble or node.resting_until is not None:
         cause = f"it gets no work: it is {obstacles.why_unwell(cluster, node)}"
         yield Finding(True, name, cause, f"mend that on {name}, which then returns by itself")
+    if node.strays:
+        jobs = listed(sorted({str(it.number) for it in node.strays}), 8)
+        cause = f"it runs jobs that the restored store does not know to be running: {jobs}"
+        remedy = f"their slots count as free, so let them end first, or `momctl -h {name} -c JOB`"
+        yield Finding(True, name, cause, remedy)
     drops = [it for it in node.incidents if it.kind == "down" and it.at > now - _FLAPPING_WITHIN_S]
     if len(drops) >= _FLAPS:
         cause = f"it has dropped out {len(drops)} times in ten minutes, last as {drops[-1].text}"
@@ -79,6 +85,15 @@ def _of_the_server(cluster: Cluster) -> Iterator[Finding]:
     if not server.scheduling:
         remedy = "`qmgr -c 'set server scheduling = true'`"
         yield Finding(True, "server", "scheduling is turned off, so no job starts", remedy)
+    for it in cluster.servers:
+        if it.silent_s > _STANDBY_SILENT_S and not it.leads:
+            cause = f"this standby server has been silent for {format_duration(it.silent_s)}"
+            yield Finding(
+                True,
+                it.host,
+                cause,
+                f"run `torsion doctor` on {it.host}; after a week it is forgotten",
+            )
     if not cluster.nodes:
         remedy = "make a token with `torsion token`, and `torsion join` with it on a node"
         yield Finding(True, "server", "it has no node", remedy)

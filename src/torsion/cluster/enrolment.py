@@ -29,6 +29,9 @@ def make_token(cluster: Cluster, caller: Caller, request: MakeToken) -> Done:
     if not cluster.server.shared:
         cause = "a personal cluster takes no other hosts; make a shared one with `torsion init`"
         raise errors.refusal(errors.BAD_REQUEST, cause)
+    if request.role is Role.STANDBY and not cluster.servers:
+        cause = "a standby needs the store on PostgreSQL; see `torsion migrate-store`"
+        raise errors.refusal(errors.BAD_REQUEST, cause)
     if len(cluster.tokens) >= _MOST_TOKENS:
         raise errors.refusal(errors.BAD_REQUEST, f"there are {_MOST_TOKENS} tokens; revoke some")
     name, made_by = token_name(request.digest), f"{caller.user}@{caller.host}"
@@ -116,6 +119,10 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     name = values.name(request.name)
     if len(name) > 64:
         raise ValueError("a host's name has at most 64 characters")
+    if request.standby:
+        _check_token(cluster, token, request)
+        _spend(cluster, token, f"the standby server {name} joined from {event.address}")
+        return Enrolled()
     host = cluster.hosts.get(name)
     record = host.record if host else Node(name, submit_only=request.submit_only)
     record = replace(record, np=request.slots or record.np)
@@ -134,19 +141,27 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
             return Retry(f"the server has just started, and {name} may yet prove to be live")
     hardware = record.hardware if host and host.link is not None else None
     service.save(cluster, replace(record, key=event.key, joined_with=token.name, hardware=hardware))
+    cluster.refusals.pop(name, None)
+    _spend(cluster, token, f"{name} joined from {event.address}")
+    return Enrolled()
+
+
+def _spend(cluster: Cluster, token: Token, news: str) -> None:
     if token.uses is not None:
         spent = token.uses == 1 and token.expires_at is None
         expires_at = cluster.now.wall if spent else token.expires_at
         _save_token(cluster, replace(token, uses=token.uses - 1, expires_at=expires_at))
-    cluster.refusals.pop(name, None)
-    cluster.effects.append(Notice(f"{name} joined from {event.address} with token {token.name}"))
-    return Enrolled()
+    cluster.effects.append(Notice(f"{news} with token {token.name}"))
 
 
 def _check_token(cluster: Cluster, token: Token, request: Enrol) -> None:
     name, server = request.name, cluster.server
     if spent := why_spent(token, cluster.now.wall):
         raise ValueError(f"token {token.name} {spent}; make another with `torsion token`")
+    if request.standby != (token.role is Role.STANDBY):
+        raise ValueError(
+            "a standby, and nothing else, joins with --listen and a token made with --standby"
+        )
     if token.role is (Role.NODE if request.submit_only else Role.LOGIN):
         raise ValueError(f"token {token.name} is only for the role {token.role}")
     patterns = token.names.split(",")

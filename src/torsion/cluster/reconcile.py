@@ -102,12 +102,25 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
         node.ready = node.seen = True
         service.review(cluster, node)
     _take_statuses(cluster, node, report.runs)
+    _note_strays(cluster, node, report.runs)
     reported = {status.run for status in report.runs}
     for run_id, part in list(node.parts.items()):
         if run_id not in reported and part.serial <= report.serial:
             _absent(cluster, part)
     images.remind(cluster, node)
     cluster.tell(node, Ping(cluster.next_serial(node)))
+
+
+def _note_strays(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -> None:
+    own, earlier = cluster.server.incarnation, node.strays
+    foreign = (it for it in statuses if it.run.incarnation != own and not it.end)
+    node.strays = tuple([it.run for it in foreign if it.run not in node.parts])
+    for run in node.strays:
+        if run not in earlier:
+            text = (
+                f"{node.record.name} runs job {run.number}, which the restored store does not know"
+            )
+            cluster.effects.append(Notice(f"{text} to be running; it is let be", warning=True))
 
 
 def _take_complaint(cluster: Cluster, node: LiveNode, complaint: Complaint) -> None:
@@ -134,6 +147,10 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
             if part:
                 _judge_node(cluster, part, status.end, stopped=status.stopping)
                 runs.end_part(cluster, part, status.end)
+            elif status.run.incarnation != cluster.server.incarnation:
+                text = f"job {status.run.number}, from before the store was restored, has ended on"
+                how = one_line(status.end.note) or f"exit status {status.end.exit_status}"
+                cluster.effects.append(Notice(f"{text} {node.record.name}: {how}"))
         elif part:
             _take_progress(cluster, part, status)
         elif not status.stopping and status.run.incarnation == cluster.server.incarnation:
@@ -197,6 +214,10 @@ def _absent(cluster: Cluster, part: Part) -> None:
     fresh = cluster.now.wall - run.started_at < cluster.server.job_start_timeout
     if run.boots[part.rank] != node.boot:
         runs.end_part(cluster, part, RunEnd(Ending.REBOOTED, "the node was rebooted"))
+    elif run.incarnation:
+        runs.end_part(
+            cluster, part, RunEnd(Ending.LOST, "it ended after the restored backup was taken")
+        )
     elif part.live.began or part.prepared or (run.launched and len(run.allotments) > 1):
         runs.end_part(cluster, part, RunEnd(Ending.LOST, "the node has no record of it"))
     elif run.phase is RunPhase.ACTIVE and fresh and node.in_service:

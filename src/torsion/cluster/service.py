@@ -5,6 +5,7 @@ from torsion.cluster.events import CloseLink, Notice
 from torsion.cluster.state import Cluster, Incident, LiveNode
 from torsion.model.settings import Node
 from torsion.pbs.units import parse_size
+from torsion.wire.facts import ServerHost
 from torsion.wire.link import NodeSettings, Welcome
 
 _FIRST_REST_S = 1.0
@@ -73,10 +74,20 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         checkpoint_limit_s=server.checkpoint_timeout,
         checkpoint_script=checkpoint_script,
         restart_script=restart_script,
+        standbys=cluster.standby_addresses,
     )
     if settings != node.settings:
         node.settings = settings
         cluster.tell(node, Welcome(cluster.next_serial(node), settings))
+
+
+def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
+    cluster.servers = servers
+    addresses = tuple([address for it in servers if not it.leads for address in it.addresses])
+    if addresses != cluster.standby_addresses:
+        cluster.standby_addresses = addresses
+        for host in cluster.hosts.values():
+            configure(cluster, host)
 
 
 def review(cluster: Cluster, node: LiveNode) -> None:

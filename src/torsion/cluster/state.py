@@ -21,6 +21,7 @@ from torsion.scheduler.standing import Zone
 from torsion.scheduler.state import Scheduler
 from torsion.scheduler.terms import Terms
 from torsion.scheduler.waiting import Waiting
+from torsion.wire.facts import ServerHost
 from torsion.wire.link import Load, NodeSettings, ToNode
 
 _MOST_INTERNED_SHAPES = 10_000
@@ -100,6 +101,7 @@ class LiveNode(Struct, eq=False):
     repeaters: tuple[int, ...] = ()  # The jobs that have failed here twice in that time.
     starts: int = 0
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
+    strays: tuple[RunId, ...] = ()  # Its runs that a restored store knows nothing of.
     clock_skew_s: float = 0.0  # By how much its wall clock is ahead.
     incidents: tuple["Incident", ...] = ()  # The latest, since this server started.
     # For checknode: its state when last looked at, and how long it has been so, up and busy.
@@ -175,6 +177,8 @@ class Cluster:
         self.tokens: dict[str, Token] = {}
         self.api_tokens: dict[str, ApiToken] = {}
         self.counts = Counts()
+        self.servers: list[ServerHost] = []  # Empty on SQLite.
+        self.standby_addresses: tuple[str, ...] = ()
         self.refusals: dict[str, Refusal] = {}  # The latest for each name that was turned away.
         self.jobs: dict[int, Job] = {}
         # By job, then element: the runs that a job is still waiting to hear about.
@@ -276,7 +280,7 @@ class Cluster:
             self.effects.append(Tell(node.link, order))
 
     def run_id(self, run: Run) -> RunId:
-        return RunId(self.server.incarnation, run.number, run.attempt)
+        return RunId(run.incarnation or self.server.incarnation, run.number, run.attempt)
 
     def live_run(self, number: int, element: int | None) -> LiveRun | None:
         runs = self.runs_of.get(number)

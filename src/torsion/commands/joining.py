@@ -8,11 +8,12 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from torsion.commands import daemons, lifecycle
+from torsion.commands import daemons, lifecycle, safekeeping
 from torsion.commands.command import say
 from torsion.daemon import homes, listening, lock, membership
 from torsion.home import SYSTEM_HOME, Home, host_name
 from torsion.pbs.errors import PbsError, UsageError
+from torsion.store.location import require_driver
 from torsion.wire import certificates, tls
 from torsion.wire.addresses import JoinToken, format_address, parse_address, parse_token
 from torsion.wire.connection import Connection
@@ -29,26 +30,44 @@ def shared_home() -> Home:
     return Home.find()
 
 
-def init(home: Home, address: str, *, start: bool) -> int:
+def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
     _claim(home, "server")
     with lock.in_turn(home.lifecycle_lock):
-        if "server" not in home.roles() or listening.stored_address(home) != address:
-            daemons.stop(daemons.server_of(home))
-            with closing(listening.listen(address, must_exist=True)) as listener:
-                address = format_address(parse_address(address)[0], listener.getsockname()[1])
-            homes.write_whole(home.listen_file, f"{address}\n".encode())
+        if url is not None:
+            safekeeping.choose_store(home, url)
+        address = _choose_address(home, address)
         _take_role(home, "server")
         print(f"{home.path} is the server of a shared cluster, on {address}.", flush=True)
+        return lifecycle.start(home) if start else 0
+
+
+def join_as_standby(
+    home: Home, text: str, name: str | None, address: str, url: str | None, *, start: bool
+) -> int:
+    token = _read_token(text)
+    _claim(home, "server")
+    with lock.in_turn(home.lifecycle_lock):
+        if os.path.exists(home.store):
+            raise PbsError(
+                1, f"{home.path} holds a server already", "give the standby an empty folder"
+            )
+        # Before the token is spent.
+        with safekeeping.store_errors():
+            require_driver()
+        address = _choose_address(home, address)
+        key = certificates.public_key_of(certificates.new_key())
+        request = Enrol(token.secret, name or host_name(), key, standby=True)
+        authority, enrolled = asyncio.run(_enrol(token, request))
+        safekeeping.choose_store(home, url or enrolled.store, authority)
+        _take_role(home, "server")
+        print(f"{home.path} is a standby server, on {address}.", flush=True)
         return lifecycle.start(home) if start else 0
 
 
 def join(
     home: Home, text: str, name: str | None, slots: int | None, *, submit_only: bool, start: bool
 ) -> int:
-    try:
-        token = parse_token(sys.stdin.readline() if text == "-" else text)
-    except ValueError as error:
-        raise UsageError("bad token", str(error)) from None
+    token = _read_token(text)
     if submit_only and (slots or "server" in home.roles()):
         raise UsageError("--submit-only goes neither with --slots nor with a server's home")
     _claim(home, "login" if submit_only else "node")
@@ -61,13 +80,29 @@ def join(
             name = membership.Membership.load(home).name if joined else host_name()
         public_key = certificates.public_key_of(membership.stored_key(home))
         request = Enrol(token.secret, name, public_key, submit_only, slots)
-        authority, certificate = asyncio.run(_enrol(token, request))
+        authority, enrolled = asyncio.run(_enrol(token, request))
         daemons.stop(daemons.mom_of(home))
-        membership.store_certificate(home, certificate)
+        membership.store_certificate(home, enrolled.certificate)
         membership.Membership(name, token.addresses, authority.decode()).save(home)
         _take_role(home, "login" if submit_only else "node")
         print(f"{name} has joined the cluster.", flush=True)
         return lifecycle.start(home) if start else 0
+
+
+def _read_token(text: str) -> JoinToken:
+    try:
+        return parse_token(sys.stdin.readline() if text == "-" else text)
+    except ValueError as error:
+        raise UsageError("bad token", str(error)) from None
+
+
+def _choose_address(home: Home, address: str) -> str:
+    if "server" not in home.roles() or listening.stored_address(home) != address:
+        daemons.stop(daemons.server_of(home))
+        with closing(listening.listen(address, must_exist=True)) as listener:
+            address = format_address(parse_address(address)[0], listener.getsockname()[1])
+        homes.write_whole(home.listen_file, f"{address}\n".encode())
+    return address
 
 
 def _claim(home: Home, role: str) -> None:
@@ -106,15 +141,15 @@ class _Exchange(Connection):
             self.reply.set_result(Retry("the connection was lost"))
 
 
-async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, bytes]:
-    """The CA's certificate, and this host's."""
+async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, Enrolled]:
+    """The CA's certificate, and the server's answer."""
     give_up_at = time.monotonic() + _JOIN_WITHIN_S
     while True:
         failures: list[ConnectionError] = []
         for address in token.addresses:
             try:
                 authority = await _authority_at(address, token.fingerprint)
-                return authority, (await _ask(address, authority, request)).certificate
+                return authority, await _ask(address, authority, request)
             except ConnectionError as error:
                 failures.append(error)
         if time.monotonic() > give_up_at or all(isinstance(it, tls.Impostor) for it in failures):

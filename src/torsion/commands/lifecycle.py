@@ -1,5 +1,6 @@
 """`torsion up`, `down` and `status`. What is slow to import is imported where it is needed."""
 
+import json
 import os
 import time
 from contextlib import closing, suppress
@@ -40,9 +41,11 @@ def start(home: Home, slots: int | None = None) -> int:
     with suppress(FileNotFoundError):
         os.unlink(home.stopped_file)
     if (server := daemons.server_of(home)) in held:
-        daemons.ensure(home, server, lambda: _hosts(home) is not None)
+        if obstacle := _start_server(home, server):
+            print(f"pbs_server is up in {home.path}, and goes on trying: {obstacle}.")
+        elif daemons.mom_of(home) not in held:
+            print(f"Torsion's server is up in {home.path}.")
     if daemons.mom_of(home) not in held:
-        print(f"Torsion's server is up in {home.path}.")
         return 0
     name = _own_name(home)
     if slots:
@@ -106,6 +109,9 @@ def status(home: Home) -> int:
         if pids.get(home.front_daemon(), True):
             print(f"{'server':12}not answering: {error.cause.removeprefix('gave up after 0 s; ')}")
         return NOT_ALL_UP
+    for it in map(json.loads, ask(home, "inquire", topic="servers")["lines"]):
+        state = "leads" if it["leads"] else "stands by" if it["silent_s"] < 5 else "is silent"
+        print(f"{'server':12}{it['host']}, {it['addresses'][0]}, {state}")
     _show_hosts(hosts)
     reply = ask(home, "describe", kind="server")
     counts = (
@@ -146,6 +152,29 @@ def _own_name(home: Home) -> str:
     return Membership.load(home).name
 
 
+def _start_server(home: Home, server: daemons.Daemon) -> str:
+    """Returns why it does not answer, if it waits for PostgreSQL or for another server."""
+    give_up_at, obstacle = time.monotonic() + _SERVER_PATIENCE_S, ""
+
+    def is_ready() -> bool:
+        nonlocal obstacle
+        try:
+            _describe_hosts(home)
+        except Unreachable as error:
+            obstacle = error.cause.partition("; ")[2]
+            return (
+                error.in_doubt
+                and bool(home.roles())
+                and time.monotonic() > give_up_at
+                and os.path.exists(home.store_location)
+            )
+        obstacle = ""
+        return True
+
+    daemons.ensure(home, server, is_ready)
+    return obstacle
+
+
 def _start_mom(home: Home, name: str) -> dict[str, str] | None:
     """How the server describes this host, or None if the server is elsewhere and out of reach."""
     mom, host = daemons.mom_of(home), None
@@ -169,7 +198,7 @@ def _describe_hosts(home: Home, name: str | None = None) -> _Hosts:
     requests = (
         [{"kind": "node", "names": [name]}] if name else [{"kind": "node"}, {"kind": "login"}]
     )
-    with closing(Session(home, 0, _ANSWER_WITHIN_S)) as session:
+    with closing(Session(home, 0, _ANSWER_WITHIN_S, detours=False)) as session:
         replies = [session.ask({"type": "describe", **request}) for request in requests]
     return {it["name"]: dict(it["attributes"]) for reply in replies for it in reply["objects"]}
 

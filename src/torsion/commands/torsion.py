@@ -45,11 +45,22 @@ def main(words: list[str]) -> int:
     if arguments.command == "token":
         return _token(home, arguments)
     # Only here, because cryptography is slow to import.
-    from torsion.commands import joining
+    from torsion.commands import joining, safekeeping
 
+    if arguments.command == "backup":
+        return safekeeping.backup(home, arguments.file)
+    if arguments.command == "restore":
+        return safekeeping.restore(home, arguments.file, start=not arguments.no_start)
+    if arguments.command == "migrate-store":
+        return safekeeping.migrate(home, arguments.url)
     home, start = joining.shared_home(), not arguments.no_start
     if arguments.command == "init":
-        return joining.init(home, arguments.listen, start=start)
+        return joining.init(home, arguments.listen, arguments.store, start=start)
+    if arguments.listen or arguments.store:
+        if arguments.slots or arguments.submit_only:
+            raise UsageError("a standby takes neither --slots nor --submit-only")
+        standby = (arguments.name, arguments.listen or f":{DEFAULT_PORT}", arguments.store)
+        return joining.join_as_standby(home, arguments.token, *standby, start=start)
     fields = (arguments.token, arguments.name, arguments.slots)
     return joining.join(home, *fields, submit_only=arguments.submit_only, start=start)
 
@@ -91,14 +102,14 @@ def _parser() -> _Parser:
         help="first delete every job or, on a node, kill those that run here",
     )
     commands.add_parser("status", help="show the daemons; exit 0 if all is up, and 3 if not")
-    _add_joining(commands.add_parser)
+    _add_setting_up(commands.add_parser)
     _add_token(commands.add_parser("token", help="print a token with which a host can join"))
     insight_options.add(commands.add_parser)
     policy_options.add(commands.add_parser)
     return parser
 
 
-def _add_joining(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     init = add_parser("init", help="make this home the server of a shared cluster, and start it")
     init.add_argument(
         "--listen",
@@ -107,12 +118,32 @@ def _add_joining(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="HOST:PORT",
         help=f"where hosts reach the server (every address, port {DEFAULT_PORT})",
     )
-    join = add_parser("join", help="make this home a node or a login host, and start it")
+    join = add_parser("join", help="make this home a node, a login host or a standby server")
     join.add_argument("token", metavar="TOKEN", help="from `torsion token`; - reads it from stdin")
     join.add_argument("--name", help="its name in the cluster (its host name)")
     join.add_argument("--slots", type=_slots, metavar="N", help="its slots (one for each core)")
     join.add_argument("--submit-only", action="store_true", help="a login host, which runs no jobs")
-    for parser in (init, join):
+    join.add_argument(
+        "--listen",
+        type=_address,
+        metavar="HOST:PORT",
+        help="a standby server, which listens there when it leads",
+    )
+    init.add_argument(
+        "--store",
+        metavar="URL",
+        help="postgresql://USER:PASSWORD@HOST/DATABASE (SQLite, in the home)",
+    )
+    join.add_argument(
+        "--store", metavar="URL", help="for a standby, if the leader's URL will not do"
+    )
+    backup = add_parser("backup", help="copy the store, while the cluster runs, and print where")
+    backup.add_argument("file", nargs="?", metavar="FILE", help="(torsion-DATE-TIME.db)")
+    restore = add_parser("restore", help="replace the store with a backup, and start the server")
+    restore.add_argument("file", metavar="FILE")
+    migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
+    migrate.add_argument("url", metavar="URL", help="postgresql://USER:PASSWORD@HOST/DATABASE")
+    for parser in (init, join, restore):
         parser.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
 
 
@@ -121,6 +152,13 @@ def _add_token(token: argparse.ArgumentParser) -> None:
         token.add_argument(flag, help=text, default=argparse.SUPPRESS, **options)
 
     limit("--role", "what may join with it (any)", choices=("any", "node", "login"))
+    limit(
+        "--standby",
+        "for a standby server, which gets the store's password",
+        dest="role",
+        action="store_const",
+        const="standby",
+    )
     limit("--names", "the names that may join, such as 'rack1-*,gpu?' (any)", metavar="PATTERN")
     limit("--rejoin", "for reinstalled hosts, to take these names back", metavar="PATTERN")
     limit("--uses", "how many hosts may join, or unlimited (1)", type=_uses, metavar="N")

@@ -16,6 +16,7 @@ class Membership(msgspec.Struct):
     name: str
     addresses: list[str]  # The server's, in the order in which they are tried.
     authority: str
+    term: tuple[str, int] = ("", 0)  # Of the last server that it obeyed.
 
     @classmethod
     def load(cls, home: Home) -> "Membership":

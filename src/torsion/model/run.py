@@ -185,6 +185,7 @@ class Run(Struct, array_like=True, gc=False):
     turn: int = 0  # How often it has been suspended or resumed.
     resumed_at: float | None = None
     used_before_s: float = 0.0  # Of its walltime, before it was last started or resumed.
+    incarnation: str = ""  # The one that ordered it, if the store has been restored since.
 
     @property
     def running_since(self) -> float:

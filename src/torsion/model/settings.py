@@ -179,6 +179,7 @@ class Role(StrEnum):
     ANY = "any"
     NODE = "node"
     LOGIN = "login"
+    STANDBY = "standby"  # Which ANY does not include.
 
 
 class Token(Struct, frozen=True):

@@ -12,6 +12,7 @@ import msgspec
 from torsion.daemon import homes
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, file_view, release_memory
+from torsion.daemon.relay import Relay
 from torsion.model.job import Body
 from torsion.model.run import Ending
 from torsion.node import rules
@@ -19,7 +20,6 @@ from torsion.node.health import Health
 from torsion.node.inspection import Inspection
 from torsion.node.janitor import Janitor
 from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
-from torsion.node.relay import Relay
 from torsion.node.site import Site
 from torsion.node.supervision import Supervision
 from torsion.node.uplink import Uplink
@@ -86,9 +86,9 @@ class _ServerLink(Connection):
             return
         if isinstance(message, link.Start):
             message.body = self._last_body = message.body or self._last_body
-        elif isinstance(message, link.Welcome):
+        elif isinstance(message, link.Welcome) and not self._mom.is_stale(message):
             self._state.server = message.server
-            self._mom.configure(message.settings, news=not self.welcomed)
+            self._mom.configure(message, news=not self.welcomed)
             self.welcomed = True
         self._mom.apply(message)
 
@@ -111,7 +111,7 @@ class _Mom:
         self._relay = None
         if self._uplink and "server" not in roles:
             # Half of the descriptors, at two for each command.
-            self._relay = Relay(self._uplink, descriptors // 4)
+            self._relay = Relay(self._uplink.membership.name, self._uplink.dial, descriptors // 4)
             descriptors //= 2
         self._events: deque[rules.Event] = deque()
         self._applying = False
@@ -123,8 +123,10 @@ class _Mom:
         found = supervision.recover()
         if found:
             log.info("found %d runs in the journal", len(found))
-        self._rules = rules.NodeRules(hello, found, boot_clock())
         membership = self._uplink.membership if self._uplink else None
+        self._rules = rules.NodeRules(
+            hello, found, boot_clock(), membership.term if membership else ("", 0)
+        )
         health = self._health if self._runs_jobs else None
         self.inspection = Inspection(
             site, hello, membership, health, supervision, self._rules, self.apply
@@ -153,8 +155,13 @@ class _Mom:
             self._couriers.close()
             await supervision.pool.close(wait=not supervision.tended)
 
-    def configure(self, settings: link.NodeSettings, *, news: bool) -> None:
-        self.site.settings = settings
+    def is_stale(self, welcome: link.Welcome) -> bool:
+        return self._rules.is_stale(welcome)
+
+    def configure(self, welcome: link.Welcome, *, news: bool) -> None:
+        self.site.settings = welcome.settings
+        if self._uplink and self._uplink.learn(welcome) and self._relay:
+            self._relay.drop_all()
         if self._runs_jobs:
             self._health.reconfigure()
         self._look_around()
@@ -218,6 +225,9 @@ class _Mom:
             supervision.halt(effect)
         elif isinstance(effect, rules.Sweep):
             supervision.sweep(effect)
+        elif isinstance(effect, rules.Doubt):
+            if self._uplink and self.link:
+                self._uplink.look_for_a_successor(self.link)
         elif self.link and isinstance(effect, rules.DropLink):
             self._complain(effect.why, refused=effect.refused)
             self.link.abort()
@@ -274,9 +284,11 @@ class _Mom:
             pause_s = min(pause_s * 2, longest_s)
 
     async def _connect(self) -> _ServerLink:
+        connection = _ServerLink(self)
         if self._uplink:
-            return await self._uplink.find_server(lambda: _ServerLink(self))
-        await connect_unix(self._home.node_socket, connection := _ServerLink(self))
+            await self._uplink.find_server(connection)
+        else:
+            await connect_unix(self._home.node_socket, connection)
         return connection
 
     def _complain(self, text: str, *, refused: bool = False) -> None:

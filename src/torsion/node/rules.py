@@ -15,6 +15,7 @@ from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 _BEGIN_WITHIN_S = 330.0
 _KILL_WITHIN_S = 40.0
 _WELCOME_WITHIN_S = 30.0
+_ANSWER_WITHIN_S = 2.0
 
 
 class Found(Struct):
@@ -120,6 +121,10 @@ class DropLink(Struct):
     refused: bool = False
 
 
+class Doubt(Struct):
+    """The server owes an answer, so another may have taken over."""
+
+
 class Halt(Struct):
     """Have the shepherd end the run."""
 
@@ -141,7 +146,17 @@ class Discard(Struct):
 
 
 # The server's own orders are for a shepherd. The other messages are to be sent.
-Effect = link.FromNode | Start | link.ForShepherd | link.Purge | DropLink | Halt | Sweep | Discard
+Effect = (
+    link.FromNode
+    | Start
+    | link.ForShepherd
+    | link.Purge
+    | DropLink
+    | Doubt
+    | Halt
+    | Sweep
+    | Discard
+)
 
 
 class _LocalRun(Struct):
@@ -157,7 +172,11 @@ class _LocalRun(Struct):
 class NodeRules:
     """Times are on the boot clock."""
 
-    def __init__(self, hello: Hello, found: Iterable[Found], now: float) -> None:
+    def __init__(
+        self, hello: Hello, found: Iterable[Found], now: float, term: tuple[str, int] = ("", 0)
+    ) -> None:
+        self._term = term
+        self._asked_at: float | None = None  # Of the first report that is not answered.
         self._hello = hello
         self._runs: dict[RunId, _LocalRun] = {}
         self._linked = False
@@ -185,6 +204,7 @@ class NodeRules:
         if isinstance(event, LinkOpened | LinkClosed):
             self._linked = isinstance(event, LinkOpened)
             self._welcome, self._serial, self._heard_at = None, 0, now
+            self._asked_at = now
             return [self._hello] if self._linked else []
         if isinstance(event, Removed):
             return [link.Purged(event.litter)] if self._welcome else []
@@ -216,6 +236,9 @@ class NodeRules:
             return self._halt(run, halt, now)
         return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
 
+    def is_stale(self, welcome: link.Welcome) -> bool:
+        return welcome.term[0] == self._term[0] and welcome.term < self._term
+
     def statuses(self) -> list[RunStatus]:
         return [structs.replace(run.status) for run in self._runs.values()]
 
@@ -223,7 +246,12 @@ class NodeRules:
         # Dropping late orders is what lets the server conclude that an absent run never began.
         if not self._linked or order.serial <= self._serial:
             return []
-        self._serial, self._heard_at = order.serial, now
+        if isinstance(order, link.Welcome):
+            if self.is_stale(order):
+                self._linked = False
+                return [DropLink("that server no longer leads")]
+            self._term = order.term
+        self._serial, self._heard_at, self._asked_at = order.serial, now, None
         if isinstance(order, Start):
             return self._start(order, now)
         if isinstance(order, link.Forget):
@@ -328,6 +356,7 @@ class NodeRules:
 
     def _report(self, now: float) -> list[Effect]:
         assert self._welcome is not None
+        self._asked_at = now if self._asked_at is None else self._asked_at
         self._report_at = now + self._welcome.settings.report_every_s
         return [Report(self._serial, now, self._load, self.statuses())]
 
@@ -344,7 +373,10 @@ class NodeRules:
         patience_s = self._welcome.settings.silent_after_s if self._welcome else _WELCOME_WITHIN_S
         if now - self._heard_at > patience_s:
             return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
-        return self._report(now) if self._welcome and now >= self._report_at else []
+        doubts: list[Effect] = [Doubt()] * (
+            self._asked_at is not None and now - self._asked_at > _ANSWER_WITHIN_S
+        )
+        return doubts + self._report(now) if self._welcome and now >= self._report_at else doubts
 
 
 def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:

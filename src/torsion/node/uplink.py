@@ -1,17 +1,20 @@
 """A host's way to the server: which address answers, and the certificate that it shows there."""
 
+import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.daemon.membership import Membership, store_certificate
 from torsion.home import Home
 from torsion.wire import tls
 from torsion.wire.addresses import format_address
-from torsion.wire.connection import Unprompted
+from torsion.wire.connection import Connection, Unprompted
+from torsion.wire.link import Welcome
 from torsion.wire.openings import Distrust
 
 log = logging.getLogger(__name__)
+_MOST_ADDRESSES = 32
+_LOOK_AGAIN_S = 1.0
 
 
 class Uplink:
@@ -21,26 +24,54 @@ class Uplink:
         self._context = self.membership.context(home)
         self._unstored: bytes | None = None
         self._address = self.membership.addresses[0]
+        self._standbys: tuple[str, ...] = ()
+        self._looking: asyncio.Task[None] | None = None
 
-    async def find_server(self, factory: Callable[[], tls.Dialled]) -> tls.Dialled:
-        """Tries each address, looking names up afresh. Raises ConnectionError."""
-        failures = []
-        for address in list(self.membership.addresses):
-            try:
-                connection = await tls.dial(address, self._context, factory)
-            except ConnectionError as error:
-                failures.append(str(error))
-                if isinstance(error, tls.Impostor):
-                    await self._protest(address)
-            else:
-                if peer := connection.transport.get_extra_info("peername"):
-                    self._remember(format_address(*peer[:2]))
-                return connection
-        raise ConnectionError("; ".join(failures))
+    async def find_server(self, link: Connection) -> None:
+        """Connects it to whichever address answers. Raises ConnectionError."""
+        failures: dict[str, ConnectionError] = {}
+        found = await tls.dial_any(self.membership.addresses, self._context, failures.__setitem__)
+        for address, error in failures.items():
+            if isinstance(error, tls.Impostor):
+                await self._protest(address)
+        if found is None or found[1].transport.is_closing():
+            raise ConnectionError("; ".join(map(str, failures.values())) or "it hung up")
+        if peer := found[1].transport.get_extra_info("peername"):
+            self._remember(format_address(*peer[:2]))
+        found[1].hand_over(link)
 
-    async def dial(self, factory: Callable[[], tls.Dialled]) -> tls.Dialled:
+    async def dial(self) -> Connection:
         """Another connection to where the server was found."""
-        return await tls.dial(self._address, self._context, factory)
+        return await tls.dial(self._address, self._context, Unprompted)
+
+    def learn(self, welcome: Welcome) -> bool:
+        """Returns whether another server leads than before."""
+        known, self._standbys = self.membership, welcome.settings.standbys
+        if self._standbys:
+            # Those that the leader does not name are its own, or of servers that are long gone.
+            addresses = [self._address, *self._standbys, *known.addresses]
+            addresses = list(dict.fromkeys(addresses))[:_MOST_ADDRESSES]
+        else:
+            addresses = known.addresses
+        changed = known.term != welcome.term
+        if changed or addresses != known.addresses:
+            known.addresses, known.term = addresses, welcome.term
+            with suppress(OSError):
+                known.save(self._home)
+        return changed
+
+    def look_for_a_successor(self, link: Connection) -> None:
+        """Only a leader listens. If a standby has begun to, the link is to one that has failed."""
+
+        async def look() -> None:
+            if found := await tls.dial_any(self._standbys, self._context, lambda *_: None):
+                found[1].abort()
+                self._remember(found[0])
+                link.abort()
+            await asyncio.sleep(_LOOK_AGAIN_S)
+
+        if self._standbys and (self._looking is None or self._looking.done()):
+            self._looking = asyncio.create_task(look())
 
     def renew(self, certificate: bytes) -> None:
         self._unstored = certificate

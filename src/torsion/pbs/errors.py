@@ -47,6 +47,10 @@ class PbsError(Exception):
         self.text = text
         self.cause = cause
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can come back from a pool's worker, whatever a subclass's arguments."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
 
 class UsageError(PbsError):
     def __init__(self, text: str, cause: str = "") -> None:

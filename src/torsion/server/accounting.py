@@ -13,15 +13,18 @@ from msgspec import Struct, msgpack
 
 from torsion.daemon.homes import sync
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
-from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.server.history_text import accounting_text, log_text
 from torsion.server.pipeline import Pipeline
 from torsion.store.interface import StoreError
 
 log = logging.getLogger(__name__)
-_CURSOR = "accounting"
 _PAGE_ENTRIES = 200
+
+
+def cursor_name(home_id: str) -> str:
+    """Each server has its own, so that the leader's files are always complete."""
+    return f"accounting {home_id}".strip()
 
 
 class _Cursor(Struct, frozen=True):
@@ -31,11 +34,12 @@ class _Cursor(Struct, frozen=True):
 
 
 class Accounting:
-    def __init__(self, pipeline: Pipeline, folder: str, server_log: DailyLog) -> None:
+    def __init__(self, pipeline: Pipeline, folder: str, server_log: DailyLog, home_id: str) -> None:
+        self._cursor_name = cursor_name(home_id)
         self._pipeline = pipeline
         self._folder = folder
         self._server_log = server_log
-        stored = pipeline.store.cursor(_CURSOR)
+        stored = pipeline.store.cursor(self._cursor_name)
         self._saved = self._written = msgpack.decode(stored, type=_Cursor) if stored else _Cursor()
         self._already_written: Counter[bytes] | None = None
         self._failing = False
@@ -66,7 +70,7 @@ class Accounting:
         except OSError:
             return
         encoded = msgpack.encode(cursor)
-        if self._pipeline.feed(lambda engine, _: engine.save_cursor(_CURSOR, encoded)):
+        if self._pipeline.feed(lambda engine, _: engine.save_cursor(self._cursor_name, encoded)):
             self._saved = cursor
 
     def _write_page(self) -> bool:
@@ -78,7 +82,7 @@ class Accounting:
             return False
         # One page goes to one file, and never to an earlier day's, even if the clock steps back.
         day = max(self._written.day, day_and_stamp(int(page[0][1].at))[0])
-        jobs: dict[int, Job | None] = {}
+        jobs = engine.store.jobs({entry.number for _, entry, _ in page})
         lines, logged, skipped = [], [], Counter[bytes]()
         last = self._written.sequence
         for sequence, entry, run in page:
@@ -86,16 +90,16 @@ class Accounting:
             if entry_day > day:
                 break
             last = sequence
-            job = jobs[entry.number] = jobs.get(entry.number) or engine.store.job(entry.number)
-            if job is None or entry.happening is Happening.MAIL_DUE:
+            if entry.number not in jobs or entry.happening is Happening.MAIL_DUE:
                 continue
+            job, spec = jobs[entry.number]
             job_id = engine.cluster.job_id(job, entry.element)
             key = f"{stamp};{entry.happening};{job_id}".encode()
             if skipped[key] < self._already_written[key]:
                 skipped[key] += 1
                 continue
             if entry.happening.accounted:
-                message = accounting_text(entry, job, engine.spec(job.number), run)
+                message = accounting_text(entry, job, spec, run)
                 lines.append(b"%s;%s\n" % (key, message.encode()))
             logged.append((entry.at, job_id, log_text(entry, run)))
         size = append(f"{self._folder}/{day}", b"".join(lines))

@@ -24,15 +24,17 @@ from torsion.server import (
     tracing,
 )
 from torsion.server.accounting import Accounting
+from torsion.server.backups import Backups
 from torsion.server.callers import Callers, Origin
 from torsion.server.inquiring import Inquiries
 from torsion.server.pipeline import Pipeline
 from torsion.server.switchboard import End, Switchboard
 from torsion.server.trend import Trend
-from torsion.store.interface import StoreError
+from torsion.store.interface import StoreAway, StoreError
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
     Await,
+    Backup,
     Change,
     Describe,
     Done,
@@ -126,6 +128,7 @@ class Clients:
         self._switchboard = switchboard
         self._callers = Callers(pipeline)
         self._inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
+        self._backups = Backups(pipeline.store)
         self._most = most
         self._terminate = terminate
         self._numbers = count()
@@ -208,6 +211,9 @@ class Clients:
             self._others.popitem()[1](Retry("the server is reloading its state"))
 
     def handle(self, client: Client, envelope: Envelope) -> None:
+        if not self._pipeline.store.leads():
+            client.reply(Retry("this server no longer leads"))
+            return
         if envelope.version != PROTOCOL_VERSION:
             cause = f"the server speaks protocol {PROTOCOL_VERSION}, not {envelope.version}"
             client.reply(Problem(*errors.BAD_REQUEST, cause))
@@ -277,10 +283,13 @@ class Clients:
         elif not pipeline.feed(
             lambda engine, now: engine.ask(client.number, caller, request_id, request, now)
         ):
-            client.reply(Problem(*errors.SYSTEM, "nothing was changed; see the server's log"))
+            fault = Problem(*errors.SYSTEM, "nothing was changed; see the server's log")
+            client.reply(Retry(pipeline.refusing) if pipeline.refusing else fault)
 
     def _while_refusing(self, caller: Caller, request_id: bytes) -> Reply:
         """An id that an earlier commit gave out must still reach the client that retries for it."""
+        if self._pipeline.store_is_away:
+            return Retry(self._pipeline.refusing)
         try:
             stored = self._pipeline.store.answer(caller.user, request_id)
         except StoreError:
@@ -317,6 +326,8 @@ class Clients:
                 if reply.resume == request.after:
                     self._waiting[client] = (_HISTORY, caller, request)
                     return
+            elif isinstance(request, Backup):
+                reply = self._backups.check(caller, request)
             elif isinstance(request, Terminate):
                 rights.require(caller, manager=False)
                 log.info("stopping at request of %s", caller.title)
@@ -332,6 +343,8 @@ class Clients:
                     return
         except errors.PbsError as error:
             reply = Problem(error.code, error.text, error.cause)
+        except StoreAway as error:
+            reply = Retry(str(error))
         except Exception as error:
             log.exception("a query failed")
             reply = Problem(*errors.SYSTEM, str(error))

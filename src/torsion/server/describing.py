@@ -59,7 +59,7 @@ def tokens(cluster: Cluster, caller: Caller, addresses: list[str], fingerprint: 
         for token in cluster.tokens.values()
         if not enrolment.why_spent(token, cluster.now.wall)
     ]
-    return Tokens(addresses, fingerprint, rows)
+    return Tokens([*addresses, *cluster.standby_addresses], fingerprint, rows)
 
 
 def _alerts(cluster: Cluster) -> list[str]:

@@ -74,7 +74,10 @@ class _Stranger(Connection):
 
 
 class Gate:
-    def __init__(self, home: Home, pipeline: Pipeline, clients: Clients, links: Links) -> None:
+    def __init__(
+        self, home: Home, pipeline: Pipeline, clients: Clients, links: Links, store_url: str
+    ) -> None:
+        self._store_url = store_url
         self._pipeline = pipeline
         self._clients = clients
         self._links = links
@@ -90,10 +93,13 @@ class Gate:
         fingerprint = certificates.fingerprint(self._authority.certificate)
         clients.directions = (listening.advertised(address), fingerprint)
 
+    def close(self) -> None:
+        self._listener.close()
+
     async def serve(self) -> None:
         loop = asyncio.get_running_loop()
         strangers: dict[asyncio.Task[None], None] = {}
-        with self._listener:
+        try:
             while True:
                 try:
                     accepted, (address, *_) = await loop.sock_accept(self._listener)
@@ -113,6 +119,9 @@ class Gate:
                 task = loop.create_task(self._receive(accepted, address.removeprefix("::ffff:")))
                 strangers[task] = None
                 task.add_done_callback(strangers.pop)
+        finally:
+            for task in list(strangers):
+                task.cancel()
 
     def renew_certificates(self) -> None:
         """Each is replaced when half of its life is over."""
@@ -168,6 +177,9 @@ class Gate:
         name, cause = stranger.address, "it has no certificate; it must join with `torsion join`"
         if stranger.certificate:
             name, public_key, expires_at = certificates.read_certificate(stranger.certificate)
+            if name == tls.PEER_NAME and isinstance(opening, Relay):
+                stranger.hand_over(self._clients.connection(Origin(opening.uid, None, opening)))
+                return
             credential = Credential(name, certificates.key_digest(public_key), expires_at)
             cause = enrolment.why_refused(self._pipeline.engine.cluster, credential)
         if cause:
@@ -184,7 +196,9 @@ class Gate:
 
     def _enrol(self, stranger: _Stranger, request: Enrol) -> None:
         def answered(reply: Reply) -> None:
-            if isinstance(reply, Enrolled):
+            if isinstance(reply, Enrolled) and request.standby:
+                reply = Enrolled(store=self._store_url)
+            elif isinstance(reply, Enrolled):
                 reply = Enrolled(self._certify(request.name, request.public_key))
             stranger.dismiss(reply)
 

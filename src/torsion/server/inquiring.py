@@ -46,6 +46,8 @@ class Inquiries:
             rows = self._trend.samples(request.resume)
         elif topic == "schedule":
             rows = outlook.planned(cluster, caller)
+        elif topic == "servers":
+            rows = cluster.servers
         elif topic == "self":
             rows = [
                 facts.Identity(caller.user, caller.operator, caller.manager, cluster.server.name)

@@ -65,7 +65,8 @@ class Link(Connection):
         if isinstance(order, Start):
             self._complete(order)
         elif isinstance(order, Welcome):
-            order.server = self._pipeline.engine.cluster.server.name
+            server = self._pipeline.engine.cluster.server
+            order.server, order.term = server.name, (server.incarnation, self._pipeline.store.epoch)
         self.send(order)
 
     def ask(self, question: Question, take: Callable[[Finding], None]) -> None:

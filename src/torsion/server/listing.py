@@ -23,6 +23,7 @@ _PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200, "facts": 200} | d
     ("full", "document", "diagnosis"), 100
 )
 _PAGE_CHARACTERS = 512 * 1024
+_PAGE_NUMBERS = 10_000
 
 # A job's number, and whether it is the whole job or an element.
 Awaited = tuple[int, bool]
@@ -94,17 +95,23 @@ def _select(
         tests.append(lambda job: job.shape.queue == queue)
     if not cluster.server.query_other_jobs:
         tests.append(lambda job: rights.may_change(caller, job))
+    resume = None
     if request.history:
-        found = store.remembered_jobs(
-            lowest, max(now - cluster.remembered_for_s(), request.ended_after - 1), limit
-        )
+        after = max(now - cluster.remembered_for_s(), request.ended_after - 1)
+        if request.ended_after:
+            lowest = max(lowest, store.lowest_number())
+            highest = lowest + _PAGE_NUMBERS
+            found = store.ended_jobs(lowest, highest, after, limit)
+            resume = (highest + 1, 0) if highest < cluster.server.next_job_number else None
+        else:
+            found = store.remembered_jobs(lowest, after, limit)
         tests.append(lambda job: not job.purged)
     else:
         found = store.listed_jobs(lowest, now - cluster.longest_listed_s(), limit)
         if any(it.keep_completed is not None for it in cluster.queues.values()):
             kept_s = cluster.listed_for_s
             tests.append(lambda job: job.live or job.modified_at > now - kept_s(job.shape.queue))
-    resume = (found[-1].job.number + 1, 0) if len(found) == limit else None
+    resume = (found[-1].job.number + 1, 0) if len(found) == limit else resume
     for test in tests:
         found = [listed for listed in found if test(listed.job)]
     return found, _views(engine, found, request, limit), resume

@@ -10,7 +10,7 @@ from torsion.cluster.events import Effect, Now
 from torsion.model.records import Changes
 from torsion.server.committer import Committer
 from torsion.server.engine import Engine
-from torsion.store.interface import Store, StoreError
+from torsion.store.interface import Store, StoreAway, StoreError
 
 log = logging.getLogger(__name__)
 _PROBE_EVERY_S = 0.5
@@ -19,6 +19,10 @@ _PROBE_BYTES = 32 * 1024
 _LONGEST_COUNTED_GAP_S = 1.0
 _LONGEST_YIELD_S = 0.05
 _MANY_ALLOTMENTS, _BUSY_COMMIT_EVERY_S = 32, 0.008
+
+
+class Deposed(Exception):
+    """Another server may lead by now, so this one must do nothing more."""
 
 
 class Clock:
@@ -41,6 +45,7 @@ class Pipeline:
         self.engine = self._load()
         # Why changes are refused, or empty while they are accepted.
         self.refusing = ""
+        self.store_is_away = False  # So the refusal should soon be over.
         self.commits, self._committed_at = 0, 0.0
         self.spoiled = False  # The rules raised, so memory cannot be trusted.
         self._work = asyncio.Event()
@@ -55,6 +60,9 @@ class Pipeline:
         self._work.set()
         try:
             step(self.engine, self.now())
+        except StoreAway as error:
+            self._refuse(error)
+            self.spoiled = True
         except Exception:
             log.exception("a fault in the server's rules")
             self.spoiled = True
@@ -65,6 +73,7 @@ class Pipeline:
         try:
             while True:
                 if self.refusing:
+                    reset()
                     await self._reload()
                 await self._work.wait()
                 await self._linger()
@@ -72,8 +81,9 @@ class Pipeline:
                 try:
                     await self._commit_one_batch(perform)
                 except Exception as error:
-                    self._refuse(error)
-                    reset()
+                    self._check_lead()
+                    if not self.refusing:
+                        self._refuse(error)
         finally:
             self._committer.close()
 
@@ -112,12 +122,18 @@ class Pipeline:
             finally:
                 self._between_commits.set()
             self.commits, self._committed_at = self.commits + 1, time.monotonic()
+        self._check_lead()
         perform(self.engine.committed())
         cluster = self.engine.cluster
         if cluster.needs_scheduling and cluster.scheduler.preemption_unfinished:
             asyncio.get_running_loop().call_soon(self._work.set)  # Connections get a turn first.
 
+    def _check_lead(self) -> None:
+        if not self.store.leads():
+            raise Deposed
+
     def _refuse(self, error: Exception) -> None:
+        self.store_is_away = isinstance(error, StoreAway)
         self.refusing = f"changes are refused until the store can be written: {error}"
         log.error("%s", self.refusing, exc_info=not isinstance(error, StoreError))
 
@@ -125,6 +141,7 @@ class Pipeline:
         """Memory may hold what the store does not, so it is read again."""
         reloaded = False
         while self.refusing:
+            self._check_lead()
             try:
                 if not reloaded:
                     self.engine, reloaded = self._load(), True

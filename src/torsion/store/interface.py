@@ -1,16 +1,21 @@
 """What the server needs from a database."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torsion.model.job import Job, Spec
 from torsion.model.records import Changes, Entry, Snapshot, Tidying
 from torsion.model.run import Run
+from torsion.model.settings import Server
 
 
 class StoreError(Exception):
     """After one of these in a commit, nobody knows whether that commit took effect."""
+
+
+class StoreAway(StoreError):
+    """The database cannot be reached just now."""
 
 
 class Listed(NamedTuple):
@@ -32,8 +37,29 @@ class Sieve(NamedTuple):
 Told = tuple[int, Entry, Run | None]
 
 
-class Store(Protocol):
+class Source(Protocol):
+    def dump(self, table: str) -> Iterator[Sequence[tuple[Any, ...]]]:
+        """All its rows, some at a time."""
+
+    def last_sequence(self) -> int:
+        """Of the history, even if that entry is gone."""
+
+
+class Store(Source, Protocol):
     """Reads see only what is committed. Each is short, because the event loop waits for it."""
+
+    title: str  # For messages. It holds no password.
+    epoch: int  # It rises with each change of leader.
+
+    def leads(self) -> bool:
+        """Whether it is certain, just now, that no other server has taken over."""
+
+    def is_empty(self) -> bool: ...
+
+    def server(self) -> Server | None: ...
+
+    def fill(self, source: Source) -> None:
+        """Replaces all that it holds, in one transaction."""
 
     def load(self) -> Snapshot | None:
         """None if nothing was ever committed."""
@@ -48,6 +74,8 @@ class Store(Protocol):
         """Reads within this all see the same commit."""
 
     def job(self, number: int) -> Job | None: ...
+
+    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, Spec]]: ...
 
     def spec(self, number: int) -> Spec: ...
 
@@ -68,8 +96,13 @@ class Store(Protocol):
     def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
         """The same, with those that have left the listing."""
 
+    def ended_jobs(
+        self, lowest: int, highest: int, finished_after: float, limit: int
+    ) -> list[Listed]:
+        """Of those, the complete ones and all arrays."""
+
     def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
-        """Downward from `highest`. A job may come that has the user or text in another field."""
+        """Downward from `highest`. It may find more than the sieve lets through."""
 
     def lowest_number(self) -> int:
         """Of any job, or 0."""
@@ -84,9 +117,6 @@ class Store(Protocol):
 
     def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
         """An element's includes what befell its array as a whole."""
-
-    def last_sequence(self) -> int:
-        """Of the history."""
 
     def mail_due(self, after: int, limit: int) -> list[Told]: ...
 

@@ -4,6 +4,54 @@ FORMAT_VERSION = 3
 # Stands for "not an array's element" in keys, which cannot be NULL.
 NO_ELEMENT = -1
 
+# By table and column: its type in PostgreSQL.
+COLUMNS = {
+    "objects": {"kind": "text", "name": "text", "record": "bytea"},
+    "jobs": {
+        "number": "int8",
+        "presence": "int2",
+        "queue": "text",
+        "state": "text",
+        "finished_at": "float8",
+        "record": "bytea",
+        "is_array": "bool",
+    },
+    "specs": {
+        "number": "int8",
+        "name": "text",
+        **dict.fromkeys(("record", "script", "variables"), "bytea"),
+    },
+    "contents": {"digest": "bytea", "content": "bytea"},
+    "runs": {
+        **dict.fromkeys(("number", "element", "attempt"), "int8"),
+        "live": "bool",
+        "record": "bytea",
+    },
+    "history": {
+        "sequence": "int8",
+        "at": "float8",
+        "happening": "text",
+        "number": "int8",
+        "element": "int8",
+        "attempt": "int8",
+        "detail": "text",
+    },
+    "answers": {"requester": "text", "request_id": "bytea", "at": "float8", "answer": "bytea"},
+}
+# What becomes of a row whose key is there already.
+REPLACED = {
+    "objects": "ON CONFLICT (kind, name) DO UPDATE SET record = excluded.record",
+    "jobs": "ON CONFLICT (number) DO UPDATE SET presence = excluded.presence,"
+    " queue = excluded.queue, state = excluded.state, finished_at = excluded.finished_at,"
+    " record = excluded.record",
+    "runs": "ON CONFLICT (number, element, attempt)"
+    " DO UPDATE SET live = excluded.live, record = excluded.record",
+    "specs": "ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
+    " record = excluded.record, variables = excluded.variables",
+    "contents": "ON CONFLICT (digest) DO NOTHING",
+}
+
+# For SQLite.
 TABLES = """
 CREATE TABLE objects (
     kind TEXT, name TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, name)
@@ -47,3 +95,9 @@ CREATE TABLE answers (
     UNIQUE (requester, request_id)
 );
 """
+
+
+def too_new(title: str, version: int) -> str:
+    return (
+        f"{title} has format {version}, from a newer Torsion; this one reads up to {FORMAT_VERSION}"
+    )

@@ -2,42 +2,38 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
-from msgspec import msgpack
-
-from torsion.model.job import Job, Spec
-from torsion.model.policy import Configuration, Ledger, Reservation
-from torsion.model.progress import Litter, Progress
-from torsion.model.records import Changes, Entry, Happening, Snapshot, Tidying
-from torsion.model.run import Run
-from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.store.interface import Listed, Sieve, StoreError, Told
+from torsion.model.records import Changes
+from torsion.store.interface import Source, StoreError
 from torsion.store.migrations import migrate
-from torsion.store.schema import FORMAT_VERSION, NO_ELEMENT
-from torsion.store.statements import EXPIRED, Statement, element_key, statements
+from torsion.store.reading import Reading
+from torsion.store.rows import Row, Statement, deleted_objects, rows_of
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, too_new
+from torsion.store.tidying import tidying_statements
 
 IN_MEMORY = ":memory:"
 _RESERVE_BYTES = 64 * 1024 * 1024
-_LOAD_PAGE_JOBS = 10_000
 _PAGE_BYTES = 4096
-_FROM = "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
+_DUMP_PAGE_ROWS = 256
+# Larger batches are cut to these sizes, so that a few prepared statements serve them all.
+_ROW_COUNTS = (256, 64, 16)
+_OLD_ANSWERS = (
+    "DELETE FROM answers WHERE rowid IN (SELECT rowid FROM"
+    " (SELECT rowid, at FROM answers ORDER BY rowid LIMIT ?) WHERE at < ?)"
+)
 
-Record = TypeVar("Record")
-_decode_job = msgpack.Decoder(Job).decode
-_decode_run = msgpack.Decoder(Run).decode
-_decode_spec = msgpack.Decoder(Spec).decode
-_HAPPENINGS = {happening.value: happening for happening in Happening}
 
+class SqliteStore(Reading):
+    epoch = 0
 
-class SqliteStore:
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path = self.title = path
         try:
             self._writer = self._connect()
             self._reader = self._writer if path == IN_MEMORY else self._connect()
@@ -46,29 +42,56 @@ class SqliteStore:
             raise StoreError(f"cannot open {path}: {error}") from error
         self._most_parameters = self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
 
-    def load(self) -> Snapshot | None:
-        servers = self._objects("server", Server)
-        if not servers:
-            return None
-        runs = self._rows("SELECT record FROM runs INDEXED BY live_runs WHERE live")
-        ledgers = self._rows("SELECT name, record FROM objects WHERE kind = 'ledger'")
-        return Snapshot(
-            servers[0],
-            self._objects("queue", Queue),
-            self._objects("node", Node),
-            self._objects("token", Token),
-            self._live_jobs(),
-            [_decode_run(record) for (record,) in runs],
-            next(iter(self._objects("configuration", Configuration)), Configuration()),
-            self._objects("reservation", Reservation),
-            {name: msgpack.decode(record, type=Ledger) for name, record in ledgers},
-            self._objects("progress", Progress),
-            self._objects("litter", Litter),
-            self._objects("api_token", ApiToken),
-        )
-
     def prepare(self, changes: Changes) -> Callable[[], None]:
-        return partial(self._commit, statements(changes, self._most_parameters))
+        prepared = [
+            it for table, rows in rows_of(changes).items() for it in self._inserts(table, rows)
+        ]
+        prepared += (
+            ("DELETE FROM objects WHERE kind = ? AND name = ?", it)
+            for it in deleted_objects(changes)
+        )
+        if changes.tidying:
+            prepared += tidying_statements(changes.tidying, _OLD_ANSWERS)
+        return partial(self._commit, prepared)
+
+    def leads(self) -> bool:
+        return True
+
+    def dump(self, table: str) -> Iterator[Sequence[Row]]:
+        order = " ORDER BY rowid" * (table == "answers")
+        try:
+            found = self._reader.execute(f"SELECT {', '.join(COLUMNS[table])} FROM {table}{order}")
+            yield from iter(partial(found.fetchmany, _DUMP_PAGE_ROWS), [])
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot read {self._path}: {error}") from error
+
+    def fill(self, source: Source) -> None:
+        tables = (
+            statement
+            for table in COLUMNS
+            for rows in source.dump(table)
+            for statement in self._inserts(table, rows)
+        )
+        numbering = [
+            ("DELETE FROM sqlite_sequence", ()),
+            ("INSERT INTO sqlite_sequence VALUES ('history', ?)", (source.last_sequence(),)),
+        ]
+        self._commit(chain([(f"DELETE FROM {it}", ()) for it in COLUMNS], tables, numbering))
+
+    def last_sequence(self) -> int:
+        return int(self._rows("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0])
+
+    def check_whole(self) -> None:
+        if (verdict := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
+            raise StoreError(f"{self._path} is damaged: {verdict}")
+
+    def copy_to(self, path: str) -> None:
+        """In any thread, beside commits. The file must be empty or absent."""
+        try:
+            with closing(self._connect()) as connection:
+                connection.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(path))}",))
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot copy the store to {path}: {error}") from error
 
     @contextmanager
     def one_moment(self) -> Iterator[None]:
@@ -77,109 +100,6 @@ class SqliteStore:
             yield
         finally:
             self._reader.rollback()
-
-    def job(self, number: int) -> Job | None:
-        record = self._value("SELECT record FROM jobs WHERE number = ? AND presence >= 0", number)
-        return None if record is None else _decode_job(record)
-
-    def spec(self, number: int) -> Spec:
-        return _decode_spec(self._required("SELECT record FROM specs WHERE number = ?", number))
-
-    def content(self, digest: bytes) -> bytes:
-        return self._required("SELECT content FROM contents WHERE digest = ?", digest)
-
-    def last_run(self, number: int, element: int | None) -> Run | None:
-        query = "SELECT record FROM runs WHERE number = ? AND element = ? ORDER BY attempt DESC"
-        record = self._value(f"{query} LIMIT 1", number, element_key(element))
-        return None if record is None else _decode_run(record)
-
-    def run(self, number: int, element: int | None, attempt: int) -> Run | None:
-        query = "SELECT record FROM runs WHERE number = ? AND element = ? AND attempt = ?"
-        record = self._value(query, number, element_key(element), attempt)
-        return None if record is None else _decode_run(record)
-
-    def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
-        query = (
-            "SELECT element, record FROM runs WHERE number = ? AND element BETWEEN ? AND ?"
-            " ORDER BY element, attempt"
-        )
-        rows = self._rows(query, number, lowest, highest)
-        return {element: _decode_run(record) for element, record in rows}
-
-    def specs(self, numbers: list[int]) -> dict[int, Spec]:
-        query = f"SELECT number, record FROM specs WHERE number IN ({','.join('?' * len(numbers))})"
-        return {number: _decode_spec(record) for number, record in self._rows(query, *numbers)}
-
-    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
-        return self._jobs(
-            "INDEXED BY present_jobs", f"presence > 0 AND {_FROM}", finished_after, lowest, limit
-        )
-
-    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
-        return self._jobs("", f"presence >= 0 AND {_FROM}", finished_after, lowest, limit)
-
-    def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
-        tests = ["presence >= 0 AND jobs.number BETWEEN ? AND ?"]
-        parameters: list[object] = [lowest, highest]
-        if sieve.states:
-            tests.append("instr(?, state)")
-            parameters.append(sieve.states)
-        if sieve.queue:
-            tests.append("queue = ?")
-            parameters.append(sieve.queue)
-        if sieve.user:
-            tests.append("instr(jobs.record, ?)")
-            parameters.append(msgpack.encode(sieve.user))
-        if sieve.text:
-            tests.append("(instr(lower(name), lower(?)) OR instr(jobs.record, ?))")
-            parameters += (sieve.text, msgpack.encode(sieve.text))
-        rest = f"{' AND '.join(tests)} ORDER BY jobs.number DESC"
-        return self._jobs("", rest, *parameters, limit)
-
-    def lowest_number(self) -> int:
-        return int(self._rows("SELECT coalesce(min(number), 0) FROM jobs")[0][0])
-
-    def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
-        columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
-        rows = self._listed_by_queue(columns, rest, finished_after)
-        return {(queue, state): count for queue, state, count in rows}
-
-    def listed_arrays(self, finished_after: dict[str, float]) -> list[Job]:
-        rows = self._listed_by_queue("record", "is_array", finished_after)
-        return [_decode_job(record) for (record,) in rows]
-
-    def history(self, after: int, limit: int) -> list[Told]:
-        return self._history("", after, limit)
-
-    def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
-        if element is None:
-            return self._history("number = ? AND", number, after, limit)
-        condition = f"number = ? AND element IN (?, {NO_ELEMENT}) AND"
-        return self._history(condition, number, element, after, limit)
-
-    def last_sequence(self) -> int:
-        return int(self._rows("SELECT coalesce(max(sequence), 0) FROM history")[0][0])
-
-    def mail_due(self, after: int, limit: int) -> list[Told]:
-        return self._history(f"happening = '{Happening.MAIL_DUE}' AND", after, limit)
-
-    def is_untidy(self, tidying: Tidying) -> bool:
-        query = (
-            f"SELECT EXISTS ({EXPIRED}) OR EXISTS (SELECT 1 FROM jobs WHERE presence = -1)"
-            " OR EXISTS (SELECT 1 FROM jobs WHERE presence = 1 AND finished_at < ?)"
-        )
-        cutoffs = (tidying.forget_jobs_before, tidying.accounted_through, tidying.unlist_before)
-        return bool(self._rows(query, *cutoffs)[0][0])
-
-    def answer(self, user: str, request_id: bytes) -> bytes | None:
-        query = "SELECT answer FROM answers WHERE requester = ? AND request_id = ?"
-        return self._value(query, user, request_id)
-
-    def cursor(self, name: str) -> bytes | None:
-        return self._value("SELECT record FROM objects WHERE kind = 'cursor' AND name = ?", name)
-
-    def authority(self) -> bytes:
-        return self._required("SELECT record FROM objects WHERE kind = ?", "authority")
 
     def shortage(self) -> str:
         if self._path == IN_MEMORY:
@@ -201,41 +121,20 @@ class SqliteStore:
             self._reader.close()
             self._writer.close()
 
-    def _jobs(self, index: str, rest: str, *parameters: object) -> list[Listed]:
-        query = (
-            "SELECT jobs.record, name, CASE WHEN state IN ('R', 'S', 'E', 'C') THEN"
-            " (SELECT record FROM runs WHERE runs.number = jobs.number"
-            f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1) END"
-            f" FROM jobs {index} JOIN specs USING (number) WHERE {rest} LIMIT ?"
-        )
-        return [
-            Listed(_decode_job(job), name, run and _decode_run(run))
-            for job, name, run in self._rows(query, *parameters)
-        ]
+    def _contains(self, whole: str, part: str) -> str:
+        return f"instr({whole}, {part})"
 
-    def _listed_by_queue(
-        self, columns: str, rest: str, finished_after: dict[str, float]
-    ) -> list[Any]:
-        cases = " WHEN ? THEN ?" * len(finished_after)
-        query = (
-            f"SELECT {columns} FROM jobs INDEXED BY present_jobs WHERE presence > 0 AND"
-            f" (finished_at IS NULL OR finished_at > CASE queue{cases} ELSE ? END) AND {rest}"
-        )
-        return self._rows(query, *chain.from_iterable(finished_after.items()), finished_after[""])
-
-    def _history(self, condition: str, *parameters: int) -> list[Told]:
-        query = (
-            "SELECT sequence, at, happening, number, element, attempt, detail, record"
-            " FROM history LEFT JOIN runs USING (number, element, attempt)"
-            f" WHERE {condition} sequence > ? ORDER BY sequence LIMIT ?"
-        )
-        found = []
-        rows = self._rows(query, *parameters)
-        for sequence, at, letter, number, key, attempt, detail, run in rows:
-            element = None if key == NO_ELEMENT else key
-            entry = Entry(at, _HAPPENINGS[letter], number, element, attempt, detail)
-            found.append((sequence, entry, run and _decode_run(run)))
-        return found
+    def _inserts(self, table: str, rows: Sequence[Row]) -> Iterator[Statement]:
+        """A few, however many the rows: this thread must win back the GIL after each statement."""
+        width, start = len(rows[0]), 0
+        while start < len(rows):
+            most = min(len(rows) - start, self._most_parameters // width)
+            count = most if most <= 16 else next(count for count in _ROW_COUNTS if count <= most)
+            yield (
+                _insert(table, width, count),
+                list(chain.from_iterable(rows[start : start + count])),
+            )
+            start += count
 
     def _connect(self) -> sqlite3.Connection:
         # unix-excl keeps the log's index in this process, not in a mapped file. That works on NFS
@@ -254,16 +153,13 @@ class SqliteStore:
         if version < FORMAT_VERSION:
             migrate(self._writer, version)
         elif version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self._path} has format {version}, from a newer Torsion;"
-                f" this one reads up to {FORMAT_VERSION}"
-            )
+            raise StoreError(too_new(self._path, version))
         if self._path != IN_MEMORY:
             # The log is copied into the database in one go, which must fit in the reserve.
             pages = _reserve_bytes(os.statvfs(self._path)) // 4 // _PAGE_BYTES
             self._writer.execute(f"PRAGMA wal_autocheckpoint = {max(8, min(pages, 1000))}")
 
-    def _commit(self, prepared: Sequence[Statement]) -> None:
+    def _commit(self, prepared: Iterable[Statement]) -> None:
         writer = self._writer
         try:
             writer.execute("BEGIN IMMEDIATE")
@@ -277,30 +173,6 @@ class SqliteStore:
                 writer.execute("PRAGMA wal_checkpoint(RESTART)")
             raise StoreError(f"cannot write to {self._path}: {error}") from error
 
-    def _live_jobs(self) -> Iterator[Job]:
-        query = (
-            "SELECT number, record FROM jobs INDEXED BY present_jobs"
-            " WHERE presence > 0 AND presence = 2 AND number > ? ORDER BY number LIMIT ?"
-        )
-        last = -1
-        while rows := self._rows(query, last, _LOAD_PAGE_JOBS):
-            yield from (_decode_job(record) for _, record in rows)
-            last = rows[-1][0]
-
-    def _objects(self, kind: str, record_type: type[Record]) -> list[Record]:
-        rows = self._rows("SELECT record FROM objects WHERE kind = ? ORDER BY name", kind)
-        return [msgpack.decode(record, type=record_type) for (record,) in rows]
-
-    def _required(self, query: str, key: object) -> bytes:
-        value = self._value(query, key)
-        if value is None:
-            raise StoreError(f"{self._path} is damaged: a record is missing")
-        return value
-
-    def _value(self, query: str, *parameters: object) -> bytes | None:
-        rows = self._rows(query, *parameters)
-        return rows[0][0] if rows else None
-
     def _rows(self, query: str, *parameters: object) -> list[Any]:
         try:
             return self._reader.execute(query, parameters).fetchall()
@@ -310,3 +182,11 @@ class SqliteStore:
 
 def _reserve_bytes(disk: os.statvfs_result) -> int:
     return min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8)
+
+
+@lru_cache(maxsize=256)
+def _insert(table: str, width: int, count: int) -> str:
+    """A history row that lacks its first column is given the next sequence number."""
+    values = ",".join([f"({','.join('?' * width)})"] * count)
+    columns = ", ".join([*COLUMNS[table]][-width:])
+    return f"INSERT INTO {table} ({columns}) VALUES {values} {REPLACED.get(table, '')}"

@@ -5,6 +5,8 @@ from base64 import b32decode, b32encode
 from typing import NamedTuple
 
 DEFAULT_PORT = 15001
+# The name in the server's certificate, wherever it is. No host's certificate has one.
+SERVER_NAME = "server.torsion.invalid"
 SECRET_BYTES = 20
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]*))(?::([0-9]{1,5}))?")
 _TOKEN = re.compile(r"torsion://([^/]+)/([a-z2-7]{52})/([a-z2-7]{32})")

@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from torsion.wire.tls import SERVER_NAME
+from torsion.wire.addresses import SERVER_NAME
+from torsion.wire.tls import PEER_NAME
 
 _FOR_EVER_S = 100 * 365 * 24 * 3600
 
@@ -71,6 +72,13 @@ class Authority:
         """Good for a client alone, so that no host can pose as the server."""
         draft = _draft(name, self._subject, _public_key(public_key), lifetime_s)
         return self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH)
+
+    def peer_identity(self) -> bytes:
+        """A new key and certificate, with which one server's host relays commands to another."""
+        key = new_key()
+        return (
+            key + self.certify_host(PEER_NAME, public_key_of(key), _FOR_EVER_S) + self.certificate
+        )
 
     def _sign(self, draft: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
         draft = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)

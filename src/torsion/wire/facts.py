@@ -211,3 +211,12 @@ class ApiToken(Struct, frozen=True):
     host: str
     label: str
     expires_at: float
+
+
+class ServerHost(Struct, frozen=True):
+    """One of the servers that share a store on PostgreSQL."""
+
+    host: str
+    addresses: list[str]
+    leads: bool
+    silent_s: float  # Since the database last heard from it.

@@ -91,6 +91,7 @@ class NodeSettings(Struct, frozen=True):
     checkpoint_limit_s: int = 600
     checkpoint_script: str | None = None
     restart_script: str | None = None
+    standbys: tuple[str, ...] = ()  # The addresses of the other servers.
 
 
 class Order(Message):
@@ -104,6 +105,7 @@ class Welcome(Order):
 
     settings: NodeSettings
     server: str = ""
+    term: tuple[str, int] = ("", 0)  # The store's incarnation, and the leader's epoch.
 
 
 class Refuse(Order):

@@ -26,6 +26,7 @@ class Enrol(Message):
     public_key: bytes
     submit_only: bool = False
     slots: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] | None = None
+    standby: bool = False
 
 
 class Relay(Message):

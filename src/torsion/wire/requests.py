@@ -191,6 +191,12 @@ class Swap(Message):
     jobs: Annotated[list[str], Meta(min_length=2, max_length=2)]
 
 
+class Backup(Message):
+    """As Wait, for a copy of a store on SQLite, which only its server can read."""
+
+    path: bytes
+
+
 class Terminate(Message):
     pass
 
@@ -286,7 +292,9 @@ class Follow(Message):
 class Inquire(Message):
     """One page of lines of torsion.wire.facts."""
 
-    topic: Literal["findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens"]
+    topic: Literal[
+        "findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens", "servers"
+    ]
     resume: Count = 0
 
 
@@ -390,6 +398,7 @@ Query = (
     | Trace
     | Survey
     | Terminate
+    | Backup
     | Explain
     | Follow
     | Inquire
@@ -494,6 +503,7 @@ class Lines(Message):
 class Enrolled(Message):
     certificate: bytes = b""
     authority: bytes = b""
+    store: str = ""  # Its URL, for a standby.
 
 
 Reply = (

@@ -3,20 +3,21 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
-from torsion.wire.addresses import parse_address
-from torsion.wire.connection import Connection
+from torsion.wire.addresses import SERVER_NAME, parse_address
+from torsion.wire.connection import Connection, Unprompted
 
-# The name in the server's certificate, wherever it is. No host's certificate has one.
-SERVER_NAME = "server.torsion.invalid"
+# In the certificate of a server that acts as a client. No host's name can have a space.
+PEER_NAME = "another server"
 HANDSHAKE_WITHIN_S = 10.0
 _CONNECT_WITHIN_S = 3.0
 # OpenSSL's X509_V_FLAG_NO_CHECK_TIME. The server checks a host's dates itself, so that it can say
 # why it refuses, and a host that boots with a wrong clock can still reach the server.
 _NO_CHECK_TIME = 0x200000
 _DEAD_AFTER_S = 60
+_STAGGER_S, _AGAIN_S = 0.25, 1.0
 
 Dialled = TypeVar("Dialled", bound=Connection)
 
@@ -38,6 +39,45 @@ def host_context(authority: bytes | None, identity_path: str | None = None) -> s
     if authority is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
+
+
+async def dial_any(
+    addresses: Sequence[str],
+    context: ssl.SSLContext,
+    on_failure: Callable[[str, ConnectionError], None],
+) -> tuple[str, Connection] | None:
+    """The first that completes a handshake. None once each has failed.
+
+    A frozen server never answers, so meanwhile the others are tried, again and again.
+    """
+    unfailed, found = set(addresses), asyncio.get_running_loop().create_future()
+
+    async def keep_trying(address: str, delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        while not found.done():
+            try:
+                parked = await dial(address, context, Unprompted)
+            except ConnectionError as error:
+                on_failure(address, error)
+                unfailed.discard(address)
+                if not unfailed and not found.done():
+                    found.set_result(None)
+                await asyncio.sleep(_AGAIN_S)
+            else:
+                if found.done():
+                    parked.abort()
+                else:
+                    found.set_result((address, parked))
+
+    tries = [
+        asyncio.create_task(keep_trying(it, min(1, place * _STAGGER_S)))
+        for place, it in enumerate(addresses)
+    ]
+    try:
+        return cast(tuple[str, Connection] | None, await found)
+    finally:
+        for task in tries:
+            task.cancel()
 
 
 def tune(connected: Any) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 from torsion.daemon.directory import Directory, Person
-from torsion.node.uplink import Uplink
 from torsion.pbs import errors
 from torsion.wire import openings
-from torsion.wire.connection import Connection, Unprompted
+from torsion.wire.connection import Connection
 from torsion.wire.requests import Problem, Retry
 
 
@@ -39,13 +39,15 @@ class _Command(Connection):
 
 
 class Relay:
-    def __init__(self, uplink: Uplink, most: int) -> None:
-        self._uplink = uplink
+    def __init__(self, host: str, dial: Callable[[], Awaitable[Connection]], most: int) -> None:
+        """`dial` makes an `Unprompted` connection to the server, or raises ConnectionError."""
+        self._dial = dial
+        self._commands: set[_Command] = set()
         self._most = most
-        self._directory = Directory(uplink.membership.name)
+        self._directory = Directory(host)
         self._per_user: Counter[int] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._obstacle: Problem | Retry | None = Retry("pbs_mom has not reached the server yet")
+        self._obstacle: Problem | Retry | None = Retry(f"{host} has not reached the server yet")
 
     def connection(self) -> Connection:
         return _Command(self)
@@ -57,7 +59,15 @@ class Relay:
         """Connections that are through already stay."""
         self._obstacle = Problem(*errors.UNAUTHORIZED, why) if refused else Retry(why)
 
+    def drop_all(self) -> None:
+        """When another server leads. They would wait for the old one, and now ask again."""
+        for command in list(self._commands):
+            if command.partner:
+                command.partner.abort()
+            command.abort()
+
     def admit(self, command: _Command) -> None:
+        self._commands.add(command)
         self._per_user[command.uid] += 1
         if self._per_user.total() > self._most or self._per_user[command.uid] > self._most // 2:
             command.dismiss(Retry("this host relays too many connections"))
@@ -69,6 +79,7 @@ class Relay:
             task.add_done_callback(self._tasks.discard)
 
     def forget(self, command: _Command) -> None:
+        self._commands.discard(command)
         self._per_user[command.uid] -= 1
         if not self._per_user[command.uid]:
             del self._per_user[command.uid]
@@ -76,7 +87,7 @@ class Relay:
     async def _put_through(self, command: _Command) -> None:
         person = await self._directory.find(command.uid)
         try:
-            upstream = await self._uplink.dial(Unprompted)
+            upstream = await self._dial()
         except ConnectionError as error:
             command.dismiss(Retry(f"cannot reach the server at {error}"))
             return

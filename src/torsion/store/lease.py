@@ -1,0 +1,104 @@
+"""Which server leads: a row that runs out by the database's clock unless it is renewed."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from torsion.store.interface import StoreError
+from torsion.store.postgres_link import Link
+
+LEASE_S = 6
+_RENEW_EVERY_S = 1.0
+# The holder stops acting this long before another could take over.
+_MARGIN_S = 1.0
+# A server whose main thread has been stuck for this long lets go.
+_STUCK_AFTER_S = 90.0
+_UNTIL = f"clock_timestamp() + interval '{LEASE_S} s'"
+# An epoch is at least the time, so that it rises even if the database has lost its last commits.
+_TAKE = (
+    f"UPDATE lease SET holder = %s, expires_at = {_UNTIL}, epoch ="
+    " greatest(epoch + 1, (extract(epoch FROM clock_timestamp()) * 1000)::int8)"
+    " WHERE expires_at < clock_timestamp() OR holder = %s RETURNING epoch"
+)
+_ENTER = (
+    "INSERT INTO servers VALUES (%s, %s, %s, clock_timestamp()) ON CONFLICT (id) DO UPDATE"
+    " SET host = excluded.host, addresses = excluded.addresses, seen_at = excluded.seen_at"
+)
+_SERVERS = (
+    "SELECT id, host, addresses, id = holder AND expires_at > clock_timestamp(),"
+    " extract(epoch FROM clock_timestamp() - seen_at)::float8 FROM servers, lease"
+    " WHERE seen_at > clock_timestamp() - interval '7 days' ORDER BY host, id"
+)
+
+
+class ServerEntry(NamedTuple):
+    id: str
+    host: str
+    addresses: list[str]
+    leads: bool = False
+    silent_s: float = 0.0
+
+
+class Lease:
+    """Only one process at a time may use an id, so one that finds its own id there takes over."""
+
+    def __init__(self, url: str, own: ServerEntry) -> None:
+        """One that has no addresses is not listed among the servers."""
+        self.link, self._own = Link(url), own
+        self.epoch = 0
+        self.servers: list[ServerEntry] = []
+        self._good_until = self._asked_at = 0.0
+        self._letting_go = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def holds(self) -> bool:
+        self._asked_at = _clock()
+        return self._asked_at < self._good_until
+
+    def try_to_take(self) -> bool:
+        self.look_around()
+        began = _clock()
+        if not (taken := self.link.rows(_TAKE, (self._own.id, self._own.id))):
+            return False
+        self.epoch, self._good_until = taken[0][0], began + LEASE_S - _MARGIN_S
+        self.look_around()
+        self._asked_at = began
+        self._letting_go.clear()
+        self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._renewer.start()
+        return True
+
+    def let_go(self) -> None:
+        self._letting_go.set()
+        if renewer := self._renewer:
+            renewer.join()
+            held, self._good_until, self._renewer = self.holds(), 0.0, None
+            with suppress(StoreError):
+                if held:
+                    self.link.rows(
+                        "UPDATE lease SET expires_at = '-infinity' WHERE epoch = %s", (self.epoch,)
+                    )
+
+    def look_around(self) -> None:
+        if self._own.addresses:
+            self.link.rows(_ENTER, self._own[:3])
+        self.servers = [ServerEntry(*it) for it in self.link.rows(_SERVERS)]
+
+    def _renew(self) -> None:
+        renewal = f"UPDATE lease SET expires_at = {_UNTIL} WHERE epoch = %s RETURNING 1"
+        while not self._letting_go.wait(_RENEW_EVERY_S):
+            began = _clock()
+            # A tool has no loop that would keep asking.
+            stuck = self._own.addresses and began - self._asked_at > _STUCK_AFTER_S
+            if stuck or began > self._good_until:
+                return
+            with suppress(StoreError):
+                renewed = self.link.rows(renewal, (self.epoch,))
+                self._good_until = began + LEASE_S - _MARGIN_S if renewed else 0.0
+                self.look_around()
+
+
+def _clock() -> float:
+    """It counts a suspension of the machine too."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

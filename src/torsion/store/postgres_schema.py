@@ -1,0 +1,56 @@
+"""The tables in PostgreSQL, in a schema of their own. They are SQLite's, and the lease."""
+
+import re
+
+from torsion.store.interface import StoreError
+from torsion.store.postgres_link import Link
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
+
+_KEYS = {
+    "objects": "kind, name",
+    "jobs": "number",
+    "specs": "number",
+    "contents": "digest",
+    "runs": "number, element, attempt",
+    "history": "sequence",
+    "answers": "requester, request_id",
+}
+_OTHERS = f"""
+CREATE INDEX answers_by_age ON answers (at);
+-- One row. `batch` and `sequence` are the last that were committed.
+CREATE TABLE lease (
+    format int4 NOT NULL, holder text NOT NULL, epoch int8 NOT NULL, batch int8 NOT NULL,
+    sequence int8 NOT NULL, expires_at timestamptz NOT NULL
+) WITH (fillfactor = 10);
+INSERT INTO lease VALUES ({FORMAT_VERSION}, '', 0, 0, 0, '-infinity');
+CREATE TABLE servers (
+    id text PRIMARY KEY, host text NOT NULL, addresses text[] NOT NULL, seen_at timestamptz NOT NULL
+)
+"""
+_MADE = "SELECT FROM pg_tables WHERE schemaname = 'torsion' AND tablename = 'lease'"
+_TAKING_TURNS = int.from_bytes(b"torsion")
+
+
+def set_up(link: Link) -> None:
+    """Makes what is missing, and refuses what this version cannot use."""
+    if not link.rows(_MADE):
+        with link.transaction():
+            link.rows(f"SELECT pg_advisory_xact_lock({_TAKING_TURNS})")
+            if not link.rows(_MADE):
+                _create(link)
+    if (version := link.rows("SELECT format FROM lease")[0][0]) > FORMAT_VERSION:
+        raise StoreError(too_new(link.title, version))
+
+
+def _create(link: Link) -> None:
+    if (encoding := link.rows("SHOW server_encoding")[0][0]) not in ("UTF8", "SQL_ASCII"):
+        raise StoreError(f"{link.title} has the encoding {encoding}, and Torsion needs UTF8")
+    # Only then, for an admin may have made it for a role that could not.
+    if not link.rows("SELECT FROM pg_namespace WHERE nspname = 'torsion'"):
+        link.rows("CREATE SCHEMA torsion")
+    for table, columns in COLUMNS.items():
+        typed = ", ".join(
+            f"{name} {kind}" + ' COLLATE "C"' * (kind == "text") for name, kind in columns.items()
+        )
+        link.rows(f"CREATE TABLE {table} ({typed}, PRIMARY KEY ({_KEYS[table]}))")
+    link.rows(";".join([*re.findall("CREATE INDEX [^;]*", TABLES), _OTHERS]))

@@ -1,0 +1,80 @@
+"""A batch of changes as the rows of each table."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import msgpack
+
+from torsion.model.job import Job
+from torsion.model.records import Changes
+from torsion.model.run import Run, RunPhase
+from torsion.store.schema import NO_ELEMENT
+
+Row = tuple[Any, ...]
+Statement = tuple[str, Sequence[object]]
+_encode = msgpack.Encoder().encode
+
+
+def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
+    """By table, for those that have any. The history's have no sequence numbers yet."""
+    tables: dict[str, Sequence[Row]] = {
+        "objects": _objects(changes),
+        "jobs": [_job_row(job) for job in changes.jobs.values()],
+        "runs": [_run_row(run) for run in changes.runs.values()],
+        "specs": [
+            (number, spec.name, _encode(spec), spec.script_digest, spec.variables_digest)
+            for number, spec in changes.specs.items()
+        ],
+        "contents": list(changes.contents.items()),
+        "history": [
+            (at, happening.value, number, element_key(element), attempt, detail)
+            for at, happening, number, element, attempt, detail in changes.history
+        ],
+        "answers": [(*key, *answer) for key, answer in changes.answers.items()],
+    }
+    return {table: rows for table, rows in tables.items() if rows}
+
+
+def deleted_objects(changes: Changes) -> list[tuple[str, str]]:
+    return [(kind, name) for kind, name, record in _named(changes) if record is None]
+
+
+def element_key(element: int | None) -> int:
+    return NO_ELEMENT if element is None else element
+
+
+def _objects(changes: Changes) -> list[Row]:
+    rows: list[Row] = [("cursor", name, cursor) for name, cursor in changes.cursors.items()]
+    if changes.server:
+        rows.append(("server", "", _encode(changes.server)))
+    if changes.authority:
+        rows.append(("authority", "", changes.authority))
+    if changes.configuration:
+        rows.append(("configuration", "", _encode(changes.configuration)))
+    return rows + [
+        (kind, name, _encode(it)) for kind, name, it in _named(changes) if it is not None
+    ]
+
+
+def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
+    named = (
+        *(("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens)),
+        *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
+        *(("progress", changes.progress), ("litter", changes.litter)),
+        ("api_token", changes.api_tokens),
+    )
+    for kind, records in named:
+        for name, record in records.items():
+            yield kind, name, record
+
+
+def _job_row(job: Job) -> Row:
+    finished_at = None if job.live else job.modified_at
+    presence = 2 if job.live else int(not job.purged)
+    facts = (presence, job.shape.queue, job.state.value, finished_at)
+    return (job.number, *facts, _encode(job), job.array is not None)
+
+
+def _run_row(run: Run) -> Row:
+    live = run.phase is not RunPhase.ENDED
+    return (run.number, element_key(run.element), run.attempt, live, _encode(run))

@@ -1,0 +1,141 @@
+"""Emulated nodes: `python fleet.py TOKEN FOLDER COUNT SLOTS`. It says when all have joined.
+
+Each has pbs_mom's own rules, certificate and way to the server, but starts no process. A job runs
+for the seconds that its script's first line gives. Each beginning is a line in FOLDER/begun.
+"""
+
+import asyncio
+import os
+import random
+import resource
+import sys
+import time
+
+import msgspec
+import uvloop
+
+from torsion import __version__
+from torsion.commands import joining
+from torsion.daemon.membership import Membership
+from torsion.home import Home
+from torsion.model.run import Ending, RunEnd, Usage
+from torsion.model.settings import Hardware
+from torsion.node import rules
+from torsion.node.uplink import Uplink
+from torsion.shepherd.journal import boot_clock
+from torsion.wire import certificates, link
+from torsion.wire.addresses import parse_token
+from torsion.wire.connection import Connection
+from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.openings import Enrol
+
+decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
+LOAD = link.Load(0.0, 64 << 30)
+
+
+class Line(Connection):
+    def __init__(self, node):
+        super().__init__()
+        self.node, self.closed = node, asyncio.Event()
+
+    def connection_made(self, transport):
+        super().connection_made(transport)
+        self.node.line = self
+        self.node.apply(rules.LinkOpened())
+
+    def connection_lost(self, error):
+        self.node.line = None
+        self.node.apply(rules.LinkClosed())
+        self.closed.set()
+
+    def received(self, payload):
+        message, node = decode(payload), self.node
+        if isinstance(message, link.Start):
+            message.body = node.body = message.body or node.body
+        elif isinstance(message, link.Welcome) and not node.rules.is_stale(message):
+            node.uplink.learn(message)
+        if isinstance(message, link.Question):
+            self.send(link.Finding(message.ticket, [], "it is emulated"))
+        elif isinstance(message, link.Order):
+            node.apply(message)
+
+
+class Node:
+    def __init__(self, home, name, slots, begun):
+        self.uplink, self.line, self.body, self.begun = Uplink(home), None, None, begun
+        hardware = Hardware(slots, 64 << 30, slots, version=__version__, containment="cgroup v2")
+        hello = link.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
+        self.rules = rules.NodeRules(hello, [], boot_clock())
+        self.prepared = {}
+
+    async def stay_connected(self):
+        while True:
+            try:
+                await self.uplink.find_server(line := Line(self))
+                await line.closed.wait()
+            except ConnectionError:
+                await asyncio.sleep(3 * random.uniform(0.5, 1))
+
+    def apply(self, event):
+        for effect in self.rules.apply(event, boot_clock()):
+            if isinstance(effect, link.Start) and len(effect.allotments) > 1:
+                self.prepared[effect.run] = effect
+                self.apply(rules.Prepared(effect.run))
+            elif isinstance(effect, link.Start):
+                self.begin(effect)
+            elif isinstance(effect, link.Go) and effect.run in self.prepared:
+                self.begin(self.prepared.pop(effect.run))
+            elif isinstance(effect, rules.Halt):
+                self.prepared.pop(effect.run, None)
+                self.end(effect.run, effect.exit_status)
+            elif isinstance(effect, rules.Doubt) and self.line:
+                self.uplink.look_for_a_successor(self.line)
+            elif isinstance(effect, rules.DropLink) and self.line:
+                self.line.abort()
+            elif isinstance(effect, link.FromNode) and self.line:
+                self.line.send(effect)
+
+    def begin(self, order):
+        os.write(self.begun, f"{order.run.number} {order.element} {time.time()}\n".encode())
+        if (seconds := float(order.body.script.split()[0])) > 0.05:
+            self.apply(rules.Began(order.run, 1, boot_clock()))
+        asyncio.get_running_loop().call_later(seconds, self.end, order.run, 0)
+
+    def end(self, run, status):
+        self.apply(rules.Ended(run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage())))
+
+
+async def enrol(token, folder, name, slots, turns):
+    home, key = Home(f"{folder}/{name}"), certificates.new_key()
+    os.makedirs(home.mom_priv)
+    async with turns:
+        request = Enrol(token.secret, name, certificates.public_key_of(key), False, slots)
+        authority, enrolled = await joining._enrol(token, request)
+    with open(home.host_identity, "wb") as file:
+        file.write(key + enrolled.certificate)
+    with open(home.membership, "wb") as file:
+        file.write(msgspec.json.encode(Membership(name, token.addresses, authority.decode())))
+    return home, name
+
+
+async def main(token, folder, count, slots):
+    turns, names = asyncio.Semaphore(50), (f"e{it:04}" for it in range(count))
+    homes = await asyncio.gather(*(enrol(token, folder, it, slots, turns) for it in names))
+    begun = os.open(f"{folder}/begun", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    nodes = [Node(home, name, slots, begun) for home, name in homes]
+    async with asyncio.TaskGroup() as tasks:
+        for node in nodes:
+            tasks.create_task(node.stay_connected())
+        print("joined", flush=True)
+        while True:
+            for part in range(10):
+                for node in nodes[part::10]:
+                    node.apply(rules.Tick(LOAD))
+                await asyncio.sleep(0.05)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    # Thousands of nodes do not share one disk, so their syncs must not add up here.
+    os.fsync = lambda descriptor: None
+    uvloop.run(main(parse_token(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])))
