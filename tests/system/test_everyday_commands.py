@@ -55,6 +55,14 @@ def test_logs_follows_from_before_the_start_and_across_a_restart_of_the_server(c
     assert "name one of its elements" in cluster.run("torsion", "logs", array).stderr
     assert cluster.ok("torsion", "logs", "-fe", "1[2]") == "2\n"
 
+    (cluster.work / "word").write_text("old\n")
+    again = cluster.qsub('cat "$PBS_O_WORKDIR/word"; grep -q new "$PBS_O_WORKDIR/word" || sleep 99')
+    following = cluster.spawn("torsion", "logs", "-f", again)
+    assert following.stdout.readline() == "old\n"
+    (cluster.work / "word").write_text("new and longer\n")
+    cluster.ok("qrerun", again)
+    assert following.stdout.read() == "new and longer\n"
+
 
 def test_history_and_usage_filter_and_add_up(cluster):
     def report(*words):

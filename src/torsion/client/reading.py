@@ -11,6 +11,8 @@ from torsion.wire.line import Line
 
 _REPLY_WITHIN_S = 40.0
 _PAUSES_S = (0.05, 0.5)
+# This much is read twice, to notice a rerun whose new file has already outgrown the old one.
+_OVERLAP_BYTES = 1024
 
 
 class Reader:
@@ -50,19 +52,21 @@ class Reader:
         return b"", 0
 
     def pieces(self, look_up: Callable[[], Job], *, follow: bool) -> Iterator[bytes]:
-        offset, pause_s = 0, _PAUSES_S[0]
+        offset, seen, pause_s = 0, b"", _PAUSES_S[0]
         with closing(self):
             while True:
                 job = look_up()
                 last = job.state == "complete" or not follow
                 try:
-                    data, size = self.piece(job, offset)
-                    if 0 < size < offset:  # It has been run again from its beginning.
-                        offset = 0
+                    data, size = self.piece(job, offset - len(seen))
+                    if size and not data.startswith(seen):
+                        offset, seen = 0, b""
                         continue
+                    data = data[len(seen) :]
                     while data:
                         yield data
                         offset, pause_s = offset + len(data), _PAUSES_S[0]
+                        seen = (seen + data)[-_OVERLAP_BYTES:]
                         data = self.piece(job, offset)[0] if offset < size else b""
                 except OSError as error:
                     if not follow:

@@ -38,6 +38,8 @@ export function jobPage(shell, encodedId) {
   async function load(isCurrent) {
     const fresh = await Promise.all([get(path), get(`${path}/why`)]);
     if (!isCurrent()) return;
+    // A rerun writes a new file.
+    if (fresh[0].starts !== job?.starts) output = tail(output.stream);
     [job, why] = fresh;
     if (job.elements) await elements.load(isCurrent);
     else if (job.user !== shell.me.user) output.trouble = "Only its owner may read its output.";
