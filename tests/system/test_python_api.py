@@ -93,6 +93,15 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     assert [it.name for it in client.elements(array, first=2)] == ["STDIN-2", "STDIN-3"]
     with pytest.raises(torsion.PbsError, match="line 2 of the script"):
         client.submit("#!/bin/sh\n#PBS -l walltime=soon")
+    odd = (
+        JobRequest("true", options=["-A"], hold=True),
+        JobRequest(Path("job.sh")),
+        JobRequest("true", array=range(3)),
+        "true",
+        JobRequest("exit $N", variables={"N": 3}, options=["-p", 5]),
+    )
+    *refused, taken = (it.result for it in client.try_to_submit(odd))
+    assert [it.code for it in refused] == [2] * 4 and client.wait(taken).exit_status == 3
     with pytest.warns(torsion.SubmitWarning, match="DOS"):
         client.submit("true\r\n")
     for call in (lambda: client.job("batch"), lambda: client.jobs(states=["R"])):

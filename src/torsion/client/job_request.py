@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypedDict
 
 from msgspec import Struct
@@ -24,6 +24,8 @@ _FLAGS = {
     "error": "e",
 }
 _FOR_QSUB_ALONE = "bIXxzC"
+# Those of `options` and of the other fields, apart so that a flag cannot take a field as its value.
+_Words = tuple[list[str], list[str]]
 
 
 class JobRequest(Struct, forbid_unknown_fields=True):
@@ -67,14 +69,15 @@ class Drafter:
     def __init__(self, submitter: Submitter, program: str | None) -> None:
         """`program` is the submit filter."""
         self._submitter, self._program = submitter, program
-        self._last: tuple[list[str], Submission, dict[str, object]] | None = None
+        self._last: tuple[_Words, Submission, dict[str, object]] | None = None
 
     def draft(self, job: JobRequest) -> tuple[Submission, dict[str, object]]:
         notices: list[str] = []
+        _check_types(job)
         script = clean_script(_encoded(job.script), notices)
         if len(script) > limits.SCRIPT_BYTES:
             raise errors.PbsError(1, f"the script is larger than {limits.SCRIPT_BYTES >> 20}mb")
-        words = [*job.options, *_words(job)]
+        words = ([*map(_word, job.options)], [*_words(job)])
         plain = not (self._program or notices or b"#PBS" in script) and bool(script.strip())
         if plain and self._last and self._last[0] == words:
             submission, request = self._last[1], self._last[2] | {"script": script}
@@ -82,17 +85,19 @@ class Drafter:
             submission, request = self._read(script, words, notices)
             self._last = (words, submission, request) if plain else None
         if job.variables:
-            own = {_encoded(name): _encoded(value) for name, value in job.variables.items()}
+            own = {_encoded(_word(name)): _encoded(_word(it)) for name, it in job.variables.items()}
             assert isinstance(request["variables"], dict)
             request = request | {"variables": request["variables"] | own}
         return submission, request
 
     def _read(
-        self, script: bytes, words: list[str], notices: list[str]
+        self, script: bytes, parts: _Words, notices: list[str]
     ) -> tuple[Submission, dict[str, object]]:
+        words = [*parts[0], *parts[1]]
         if any(b"\0" in _encoded(word) for word in words):
             raise errors.UsageError("an option holds a NUL")
-        options, stray = parse_options(words, OPTIONS, UNSUPPORTED, False)
+        options, stray = parse_options(parts[0], OPTIONS, UNSUPPORTED, False)
+        options += parse_options(parts[1], OPTIONS, UNSUPPORTED, False)[0]
         if stray:
             raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
         if flag := next((letter for letter, _ in options if letter in _FOR_QSUB_ALONE), None):
@@ -106,10 +111,32 @@ class Drafter:
         return submission, request
 
 
+def _check_types(job: object) -> None:
+    """A TypeError in the middle of many jobs would lose the ids of those before it."""
+    if not isinstance(job, JobRequest):
+        raise errors.UsageError(f"a job must be a JobRequest, not {type(job).__name__}")
+    for field, kinds, wanted in (
+        ("script", str, "the script's text"),
+        ("options", (list, tuple), "a list of words"),
+        ("resources", Mapping, "a dictionary"),
+        ("variables", Mapping, "a dictionary"),
+    ):
+        if not isinstance(value := getattr(job, field), kinds):
+            raise errors.UsageError(f"{field} must be {wanted}, not {type(value).__name__}")
+
+
+def _word(value: object) -> str:
+    if isinstance(value, str | int | float):
+        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise errors.UsageError(f"{repr(value)[:80]} is not text, a number or a path")
+
+
 def _words(job: JobRequest) -> Iterator[str]:
     for field, letter in _FLAGS.items():
         if (value := getattr(job, field)) is not None:
-            yield from (f"-{letter}", os.fspath(value))
+            yield from (f"-{letter}", _word(value))
     for name, value in job.resources.items():
         yield from ("-l", f"{name}={value}")
     if job.depend is not None:
