@@ -104,7 +104,14 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     assert [it.code for it in refused] == [2] * 4 and client.wait(taken).exit_status == 3
     with pytest.warns(torsion.SubmitWarning, match="DOS"):
         client.submit("true\r\n")
-    for call in (lambda: client.job("batch"), lambda: client.jobs(states=["R"])):
+    assert [it.id for it in client.wait_all(first)] == [first]
+    with pytest.raises(torsion.PbsError, match=r"such as \d+\[7\]"):
+        client.read(client.submit("true", array="7-8", hold=True))
+    for call in (
+        lambda: client.job("batch"),
+        lambda: client.jobs(states=["R"]),
+        lambda: client.history(queue="0"),
+    ):
         with pytest.raises(torsion.PbsError):
             call()
 

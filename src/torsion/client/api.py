@@ -98,15 +98,15 @@ class Client:
 
     def job(self, job_id: str) -> Job:
         """A job, an array as a whole (`7[]`) or an element (`7[3]`), even long after its end."""
-        if split_range(job_id)[1]:
-            raise errors.refusal(errors.BAD_JOB_ID, f"{one_line(job_id[:200])} is a range")
         return next(self._listed(target=_checked(job_id)))
 
     def jobs(
         self, *, user: str | None = None, queue: str = "", states: Iterable[State] = ()
     ) -> Iterator[Job]:
         """Those that `qstat` lists, oldest first."""
-        return self._listed(target=queue, users=[user] * bool(user), states=_letters(states))
+        return self._listed(
+            target=_as_queue(queue), users=[user] * bool(user), states=_letters(states)
+        )
 
     def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
         """By index, from `first`."""
@@ -157,7 +157,7 @@ class Client:
         whose = {"users": users, "groups": groups, "accounts": accounts}
         return self._listed(
             **{kind: [it] if isinstance(it, str) else list(it) for kind, it in whose.items()},
-            target=queue,
+            target=_as_queue(queue),
             name=name,
             history=True,
             elements=True,
@@ -169,7 +169,7 @@ class Client:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
         give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while give_up_at - time.monotonic() > _LONGEST_WAIT_S:
-            if self._ask({"type": "wait", "job": job_id})["complete"]:
+            if self._ask({"type": "wait", "job": _checked(job_id)})["complete"]:
                 break
         while (job := self.job(job_id)).state != "complete":
             if (left_s := give_up_at - time.monotonic()) <= 0:
@@ -179,6 +179,7 @@ class Client:
 
     def wait_all(self, job_ids: Iterable[str], timeout_s: float | None = None) -> list[Job]:
         give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        job_ids = [job_ids] if isinstance(job_ids, str) else job_ids
         return [self.wait(it, give_up_at - time.monotonic()) for it in job_ids]
 
     def events(self, *, after: int | None = None, job_id: str = "") -> Iterator[Event]:
@@ -318,7 +319,7 @@ class Client:
 
     def _one_job(self, job_id: str) -> Job:
         if (job := self.job(job_id)).elements:
-            cause = f"name one of its elements, such as {job.id.replace('[]', '[1]')}"
+            cause = f"name one of its elements, such as {next(self.elements(job.id), job).id}"
             raise errors.UsageError(f"{job.id} is an array", cause)
         return job
 
@@ -332,7 +333,16 @@ def _checked(job_id: str) -> str:
     """Anything else would be taken for a queue."""
     if not job_id[:1].isdigit():
         raise errors.refusal(errors.BAD_JOB_ID, one_line(job_id[:200]))
+    if split_range(job_id)[1]:
+        raise errors.refusal(errors.BAD_JOB_ID, f"{one_line(job_id[:200])} is a range")
     return job_id
+
+
+def _as_queue(name: str) -> str:
+    """The listing would take a number for a job."""
+    if name[:1].isdigit():
+        raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {one_line(name[:200])}")
+    return name
 
 
 def _letters(states: Iterable[State]) -> str:
