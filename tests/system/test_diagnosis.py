@@ -21,12 +21,15 @@ def test_why_tells_how_each_job_ended_and_what_to_do(cluster):
         ("kill -SEGV $$",): ("stands for SIGSEGV", "ulimit -s"),
         ("sleep 99", "-l", "walltime=1"): ("killed at its walltime", "Ask for more"),
         ("exit $PBS_ARRAYID", "-t", "0-1"): ("1 succeeded, 1 failed", "torsion why '5[1]"),
+        ("exit 254",): ("its script exited with 254",),
+        ("true", "-S", "/no/shell"): ("could not start its shell", "Check -S"),
     }
     jobs = {cluster.qsub(*words): wanted for words, wanted in cases.items()}
     for job_id, wanted in jobs.items():
         cluster.wait_for(job_id)
         told = why(cluster, job_id)
         assert all(it in told for it in wanted), told
+    assert f"`torsion logs -e '5[1].{HOST}'`" in why(cluster, "5[1]")
     timeline = json.loads(cluster.ok("torsion", "why", "--json", "4"))["timeline"]
     assert [it["source"] for it in timeline] == ["server", "server", HOST, HOST, "server"]
     assert "The script began" in timeline[2]["text"]

@@ -1,6 +1,7 @@
 """What to do about a job that waits or has failed."""
 
 from collections.abc import Iterator
+from shlex import quote
 from signal import Signals
 
 from torsion.cluster import checkup, jobs
@@ -37,6 +38,7 @@ _ENDINGS = {
     ),
     exit_status.HUNG_UP: ("was hung up", ""),
 }
+_SHARED = {exit_status.NO_SHELL: "exec of shell", exit_status.HUNG_UP: "hung up"}
 _OF_SIGNALS = {
     Signals.SIGSEGV: "A program used memory that is not its own; `ulimit -s` may be too low.",
     Signals.SIGILL: "A program was probably built for a newer processor than the node has.",
@@ -55,13 +57,15 @@ def ending(job: facts.Job) -> tuple[str, list[str]]:
     """What happened to a complete job or element, and the advice."""
     status, see = (
         job.exit_status,
-        f"Its errors are in {job.error_path}: `torsion logs -e {job.id}`.",
+        f"Its errors are in {job.error_path}: `torsion logs -e {quote(job.id)}`.",
     )
     if status == 0:
         return f"succeeded after {format_duration(job.walltime_s)}", []
     if status is None or status == exit_status.DELETED:
         return "was ended " + ("while it ran" if job.started_at else "before it could run"), []
-    if status in _ENDINGS:
+    # A script may exit with these too, and then the node has given no reason.
+    its_own = status in _SHARED and _SHARED[status] not in job.reason
+    if status in _ENDINGS and not its_own:
         what, advice = _ENDINGS[status]
         return what, [advice] * bool(advice)
     if killer := next((it for it in Signals if it == status - exit_status.SIGNAL_BASE), None):
@@ -73,19 +77,20 @@ def ending(job: facts.Job) -> tuple[str, list[str]]:
 
 def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]:
     record, progress = view.job, cluster.progress_of(view.job.number, view.element)
+    job_id = quote(job.id)  # A shell would take an array's brackets for a pattern.
     if progress and progress.failure and not progress.tied:
-        yield f"Mend that, and `qrls {job.id}`. To start afresh, first `qalter -c none {job.id}`."
+        yield f"Mend that, and `qrls {job_id}`. To start afresh, first `qalter -c none {job_id}`."
     elif holds := holds_of(view):
         who = "A manager" if "s" in holds else "An operator" if "o" in holds else "Its owner"
-        yield f"{who} can release it: `qrls{f' -h {holds}' * (holds != 'u')} {job.id}`."
+        yield f"{who} can release it: `qrls{f' -h {holds}' * (holds != 'u')} {job_id}`."
     elif record.dependent:
-        yield f"It starts by itself when those are met. `qalter -W depend= {job.id}` drops them."
+        yield f"It starts by itself when those are met. `qalter -W depend= {job_id}` drops them."
     elif jobs.is_early(cluster, record):
-        yield f"To have it start sooner, give it another time with `qalter -a TIME {job.id}`."
+        yield f"To have it start sooner, give it another time with `qalter -a TIME {job_id}`."
     elif cluster.is_set_back(record):
-        yield f"Mend the cause. It is tried again soon, or at once after `releasehold {job.id}`."
+        yield f"Mend the cause. It is tried again soon, or at once after `releasehold {job_id}`."
     elif view.throttled:
-        yield f"To run more at a time: `qalter -t %COUNT {cluster.job_id(record)}`."
+        yield f"To run more at a time: `qalter -t %COUNT {quote(cluster.job_id(record))}`."
     elif not cluster.server.scheduling:
         yield "An operator can turn it on: `qmgr -c 'set server scheduling = true'`."
     elif not cluster.queues[job.queue].started:
@@ -95,14 +100,14 @@ def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]
     elif troubles := list(_troubles_named(cluster, job.reason))[:_MOST_HOSTS]:
         yield from troubles
     elif job.walltime_limit_s is None:
-        yield f"With a walltime it could fill a gap: `qalter -l walltime=TIME {job.id}`."
+        yield f"With a walltime it could fill a gap: `qalter -l walltime=TIME {job_id}`."
     else:
         yield "Nothing is wrong. `showbf` shows how small or short a job would start at once."
 
 
 def while_running(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]:
     if view.state is JobState.SUSPENDED and "qsig" in job.reason:
-        yield f"An operator can resume it: `qsig -s resume {job.id}`."
+        yield f"An operator can resume it: `qsig -s resume {quote(job.id)}`."
     for node in filter(None, map(cluster.nodes.get, job.nodes)):
         if not node.answering:
             yield from (
