@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import json
+from rich.cells import cell_len
 
 from torsion.pbs.text import one_line
 
@@ -27,10 +28,10 @@ def print_table(columns: Sequence[Column], rows: Iterable[Row]) -> None:
         ["-" if row[it.key] in (None, "") else one_line(it.show(row[it.key])) for it in columns]
         for row in rows
     )
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    widths = [max(map(_width, cells)) for cells in zip(*lines, strict=True)]
     for cells in lines:
         placed = zip(columns, cells, widths, strict=True)
-        print("  ".join(f"{cell:{'<>'[it.numeric]}{width}}" for it, cell, width in placed).rstrip())
+        print("  ".join(_padded(*it) for it in placed).rstrip())
 
 
 def print_json(rows: Iterable[Row]) -> None:
@@ -47,6 +48,15 @@ def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     print(",".join(keys))
     writer.writerows([_harmless(row[key]) for key in keys] for row in rows)
+
+
+def _width(cell: str) -> int:
+    return len(cell) if cell.isascii() else cell_len(cell)
+
+
+def _padded(column: Column, cell: str, width: int) -> str:
+    gap = " " * (width - _width(cell))
+    return gap + cell if column.numeric else cell + gap
 
 
 def _harmless(value: object) -> object:
