@@ -91,6 +91,7 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     assert [it.code for it in errors] == [172, 1, 2]
     assert [it.succeeded for it in client.wait_all([first, array])] == [True, True]
     assert [it.name for it in client.elements(array, first=2)] == ["STDIN-2", "STDIN-3"]
+    assert [it.id for it in client.search(array.replace("[]", "[2]"))[0]] == [array]
     with pytest.raises(torsion.PbsError, match="line 2 of the script"):
         client.submit("#!/bin/sh\n#PBS -l walltime=soon")
     odd = (

@@ -30,7 +30,7 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
         if len(found) == request.limit:
             lowest = found[-1].job.number
         found = [it for it in found if _passes(it, sieve)]
-        if is_number(number := text.partition(".")[0].removesuffix("[]")):
+        if is_number(number := text.partition(".")[0].partition("[")[0]):
             found = [it for it in found if it.job.number != int(number)]
             if request.resume is None:
                 sieve = sieve._replace(text="")
