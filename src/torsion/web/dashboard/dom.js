@@ -71,7 +71,7 @@ export function facts(pairs) {
   return h("dl", {}, known.map(([name, value]) => h("", {}, h("dt", {}, name), h("dd", {}, value))));
 }
 
-// The server writes commands between backticks.
+// The server writes commands between backticks. Those in a job's name follow no space.
 export function prose(text) {
-  return text.split("`").map((part, position) => (position % 2 ? h("code", {}, part) : part));
+  return text.split(/(?<=^|\s)`([^`]+)`/).map((part, position) => (position % 2 ? h("code", {}, part) : part));
 }
