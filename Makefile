@@ -32,7 +32,7 @@ lint: $(VENV)/installed-lint
 # On a plain installation, as users have: an editable one starts more slowly.
 bench:
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip --quiet --disable-pip-version-check install .
+	.venv-bench/bin/python -m pip --quiet --disable-pip-version-check install '.[bench]'
 	PATH="$(CURDIR)/.criu/bin:$$PATH" .venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:

@@ -4,20 +4,22 @@ import os
 import platform
 import sys
 
-from benchmarks import checkpoints, measures, scheduling
+from benchmarks import checkpoints, commands, crowd, many_hosts, many_jobs, scheduling, throughput
 
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        measures.array,
-        measures.shared,
-        measures.qsub,
-        measures.start,
-        measures.listing,
-        measures.burst,
-        checkpoints.cycle,
-        scheduling.job_end,
-        scheduling.trace,
+        *(
+            throughput.array,
+            throughput.shared,
+            throughput.separate,
+            throughput.qsubs,
+            throughput.seconds,
+        ),
+        *(commands.qsub, commands.start, commands.listing, commands.burst, checkpoints.cycle),
+        *(scheduling.job_end, scheduling.trace),
+        *(many_hosts.nodes, many_hosts.failover, crowd.crowd),
+        *(many_jobs.waiting, many_jobs.big_array, many_jobs.endurance),
     )
 }
 
@@ -31,7 +33,7 @@ def main(names: list[str]) -> None:
         for row in MEASURES[name]():
             target = f"{'>=' if row.higher_is_better else '<='} {row.target}"
             verdict = "met" if row.met else "MISSED"
-            print(f"{row.what:36}{row.value:6.2f}  {target:8}{verdict:8}{row.figures}", flush=True)
+            print(f"{row.what:42}{row.value:6.2f}  {target:8}{verdict:8}{row.figures}", flush=True)
 
 
 main(sys.argv[1:])

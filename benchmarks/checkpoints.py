@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 
 from benchmarks.cluster import cluster
-from benchmarks.measures import Row
+from benchmarks.rows import Row
 
 CYCLES = 100
 _TICKING = "#!/bin/sh\nwhile :; do echo; sleep 0.005; done\n"

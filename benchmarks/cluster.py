@@ -9,7 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.support.hosts import USERS, Network
+from torsion import Client
+from torsion.daemon import lock
+from torsion.home import Home
 
 COMMANDS = Path(sys.executable).parent
 TRUE_JOB = "#!/bin/sh\ntrue\n"
@@ -20,6 +25,15 @@ class Cluster:
         self.scratch = scratch
         self.home = scratch / "home"
         self.variables = os.environ | {"TORSION_HOME": str(self.home), "TORSION_SYSLOG": ""}
+
+    def daemon(self, name: str = "pbs_server") -> psutil.Process:
+        home = Home(str(self.home))
+        return psutil.Process(
+            lock.holder(home.server_lock if name == "pbs_server" else home.mom_lock)
+        )
+
+    def client(self) -> Client:
+        return Client(self.home, patience_s=120)
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -39,14 +53,14 @@ class Cluster:
 
 
 @contextmanager
-def cluster(slots: int) -> Iterator[Cluster]:
+def cluster(slots: int, *, kills_jobs: bool = True) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch:
         started = Cluster(Path(scratch))
         try:
             started.run("torsion", "up", "--slots", str(slots))
             yield started
         finally:
-            started.run("torsion", "down", "--kill-jobs")
+            started.run("torsion", "down", *["--kill-jobs"] * kills_jobs)
 
 
 class SharedCluster(Cluster):

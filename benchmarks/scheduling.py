@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from random import Random
 from statistics import median, quantiles
 
-from benchmarks.measures import Row
+from benchmarks.rows import Row
 from torsion.commands.simulate import read_trace
 from torsion.model.job import Job
 from torsion.model.policy import Configuration

@@ -4,6 +4,7 @@ import signal
 import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torsion
 from tests.support.hosts import PORT, Network
@@ -36,8 +37,14 @@ class Pair:
         lines = map(str.split, self._begun.read_text().splitlines())
         return [(int(number), float(at)) for number, _, at in lines]
 
+    @contextmanager
     def client(self, host):
-        return torsion.Client(host.home, patience_s=120)
+        """As if this process were on that host."""
+        with (
+            patch("torsion.client.thin.host_name", lambda: host.name),
+            torsion.Client(host.home, patience_s=120) as client,
+        ):
+            yield client
 
     @contextmanager
     def leader_fails(self, fault):

@@ -13,6 +13,7 @@ from torsion.store.interface import StoreError
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location, opened
 from torsion.store.postgres import PostgresStore
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 
 def note(text):
@@ -36,7 +37,11 @@ def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
         while not rival.try_to_take():  # As if the database's clock had jumped.
             postgres.sql("UPDATE torsion.lease SET expires_at = '-infinity'", url)
         with closing(rival.link), closing(PostgresStore(url, rival)) as new:
-            for attempt in (old.prepare(note("late")), old.load, lambda: old.fill(new)):
+            for attempt in (
+                old.prepare(note("late")),
+                old.load,
+                lambda: old.fill(SqliteStore(IN_MEMORY)),
+            ):
                 with pytest.raises(StoreError, match="has taken over"):
                     attempt()
             new.prepare(note("second"))()

@@ -1,63 +1,25 @@
-"""The measurements. Each yields rows for the report."""
+"""The commands' speed, and the daemons' memory after bursts."""
 
 import os
 import resource
 import select
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from statistics import median, quantiles
-from typing import NamedTuple
 
-import psutil
-
-from benchmarks.cluster import TRUE_JOB, Cluster, cluster, shared_cluster
+from benchmarks.cluster import TRUE_JOB, Cluster, cluster
+from benchmarks.rows import Row
+from benchmarks.throughput import array_s
 from torsion.client.thin import Session
 from torsion.home import Home
 
-ARRAY_JOBS = 5000
-ROUNDS = 3
 LISTED_JOBS, POLLERS = 10_000, 3
 # What `python -c pass` took on the machine where TORQUE was measured.
 _PYTHON_THERE_MS = 14
 _ORIGIN = ("HOME", "LOGNAME", "PATH", "SHELL", "LANG")
-
-
-class Row(NamedTuple):
-    what: str
-    figures: str
-    value: float
-    target: float
-    higher_is_better: bool
-
-    @property
-    def met(self) -> bool:
-        return self.value >= self.target if self.higher_is_better else self.value <= self.target
-
-
-def array() -> Iterator[Row]:
-    """From `qsub` to the last job's recorded end, against xargs. The two take turns."""
-    for slots, target in ((64, 0.35), (2, 0.25)):
-        with cluster(slots) as bench:
-            rounds = [(_xargs_s(bench, slots), _array_s(bench, TRUE_JOB)) for _ in range(ROUNDS)]
-        floor, ours = (ARRAY_JOBS / median(times) for times in zip(*rounds, strict=True))
-        figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}"
-        yield Row(f"array, {slots} slots: share of floor", figures, ours / floor, target, True)
-
-
-def shared() -> Iterator[Row]:
-    """As `array`, for an ordinary user on a root node, with cgroups, over TLS."""
-    if os.geteuid() != 0:
-        print("shared: skipped, because it needs root")
-        return
-    with shared_cluster(64) as bench:
-        rounds = [(_xargs_s(bench, 64), _array_s(bench, TRUE_JOB)) for _ in range(ROUNDS)]
-    floor, ours = (ARRAY_JOBS / median(times) for times in zip(*rounds, strict=True))
-    figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}; {bench.containment}"
-    yield Row("shared array, 64: share of floor", figures, ours / floor, 0.25, True)
 
 
 def qsub() -> Iterator[Row]:
@@ -106,13 +68,11 @@ def burst() -> Iterator[Row]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
     with cluster(1000) as bench:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        home = Home(str(bench.home))
-        locks = {"pbs_server": home.server_lock, "pbs_mom": home.mom_lock}
-        daemons = {name: psutil.Process(_pid(path)) for name, path in locks.items()}
+        daemons = {name: bench.daemon(name) for name in ("pbs_server", "pbs_mom")}
         sizes: dict[str, list[float]] = {name: [] for name in daemons}
         for bursts in range(3):
             if bursts:
-                _array_s(bench, "#!/bin/sh\nsleep 1\n")
+                array_s(bench, "#!/bin/sh\nsleep 1\n", 5000)
             time.sleep(8)  # For idle shepherds to retire, and memory to be handed back.
             for name, daemon in daemons.items():
                 sizes[name].append(daemon.memory_info().rss / 2**20)
@@ -162,26 +122,3 @@ def _polling(bench: Cluster) -> Iterator[None]:
             done.set()
     for poller in pollers:
         poller.result()
-
-
-def _pid(lock: str) -> int:
-    with open(lock) as file:
-        return int(file.read())
-
-
-def _xargs_s(bench: Cluster, slots: int) -> float:
-    folder = bench.folder()
-    (folder / "job.sh").write_text('true > "o.$1" 2> "e.$1"\n')
-    command = f"seq {ARRAY_JOBS} | xargs -P {slots} -n1 /bin/sh job.sh"
-    began = time.perf_counter()
-    subprocess.run(command, shell=True, cwd=folder, check=True)
-    return time.perf_counter() - began
-
-
-def _array_s(bench: Cluster, script: str) -> float:
-    folder = bench.folder()
-    (folder / "job.sh").write_text(script)
-    seconds = bench.run("qsub", "-t", f"1-{ARRAY_JOBS}", "-W", "block=true", "job.sh", cwd=folder)
-    if len(os.listdir(folder)) != 2 * ARRAY_JOBS + 1:
-        raise SystemExit("some output files are missing")
-    return seconds
