@@ -74,7 +74,9 @@ def what_is_missing() -> str:
 @contextmanager
 def _apart() -> Iterator[list[str]]:
     """The words that run a command there."""
-    script = f"PATH={PATH}; ip link set lo up; hostname localhost; echo ready; exec cat"
+    # With 127.0.0.1 alone, Slurm's look-ups find no address.
+    network = "ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname localhost"
+    script = f"PATH={PATH}; {network}; echo ready; exec cat"
     with hold_namespaces("--net", "--uts", "sh", "-c", script) as holder:
         yield ["nsenter", f"--target={holder.pid}", "--net", "--uts"]
 
@@ -85,7 +87,9 @@ def hyperqueue_s(folder: Path, script: str, count: int, slots: int) -> float:
         words = [*enter, sys.executable, "-c", _HYPERQUEUE, str(count), str(slots)]
         variables = os.environ | {"HOME": str(folder), "TMPDIR": str(folder)}
         return float(
-            subprocess.run(words, cwd=folder, env=variables, capture_output=True, check=True).stdout
+            subprocess.run(
+                words, cwd=folder, env=variables, capture_output=True, check=True
+            ).stdout.split()[-1]
         )
 
 

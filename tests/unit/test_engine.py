@@ -13,7 +13,7 @@ from torsion.server.engine import Engine, found_cluster
 from torsion.store.interface import Sieve, StoreError
 from torsion.store.location import Location, opened
 from torsion.store.sqlite import SqliteStore
-from torsion.wire.requests import Alter, Delete, Submit
+from torsion.wire.requests import Alter, Delete, Manage, Submit, SubmitMany
 
 NOW = Now(1_800_000_000, 0)
 ALICE = Caller("alice", 1000, "alice", "head", manager=True)
@@ -47,6 +47,30 @@ def test_a_batch_of_any_size_is_stored_whole(engine, size):
     commit(engine, *[submission()] * size)
     assert [job.number for job in engine.store.load().jobs] == list(range(size))
     assert len(engine.store.history(0, 1000)) == size
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"output_path": b"/logs/", "error_path": b"/e"}, {"held": True, "join": "eo"}]
+)
+def test_like_jobs_in_one_request_become_what_each_would_alone(engine, fields):
+    requests = [
+        Manage("set", "queue", ["batch"], [("max_queuable", "=", "3")]),
+        *(
+            Submit(b"echo %d" % it, name, b"/work", variables={b"N": b"%d" % (it // 2)}, **fields)
+            for it, name in enumerate(["a", "a", "not valid", "b", "surplus"])
+        ),
+    ]
+    with closing(SqliteStore(":memory:")) as store:
+        found_cluster(store, "head", "0")
+        alone = Engine(store, store.load(), NOW)
+        assert (
+            commit(engine, requests[0], SubmitMany(requests[1:]))[1].jobs
+            == commit(alone, *requests)[1:]
+        )
+        assert (
+            engine.store.jobs(range(9)) == store.jobs(range(9)) and len(store.jobs(range(9))) == 3
+        )
+        assert [*map(engine.body, range(3))] == [*map(alone.body, range(3))]
 
 
 def test_a_failure_runs_down_a_chain_of_thousands(engine):

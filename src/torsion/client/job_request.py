@@ -15,7 +15,6 @@ from torsion.pbs.directives import clean_script
 from torsion.pbs.options import parse_options
 
 _FLAGS = {
-    "name": "N",
     "queue": "q",
     "account": "A",
     "array": "t",
@@ -64,12 +63,12 @@ class JobFields(TypedDict, total=False):
 
 
 class Drafter:
-    """Jobs that differ only in script and variables share the work of reading their options."""
+    """Jobs that differ only in commands, name and variables share the work of reading options."""
 
     def __init__(self, submitter: Submitter, program: str | None) -> None:
         """`program` is the submit filter."""
         self._submitter, self._program = submitter, program
-        self._last: tuple[_Words, Submission, dict[str, object]] | None = None
+        self._last: tuple[tuple[_Words, bytes], Submission, dict[str, object]] | None = None
 
     def draft(self, job: JobRequest) -> tuple[Submission, dict[str, object]]:
         notices: list[str] = []
@@ -77,13 +76,19 @@ class Drafter:
         script = clean_script(_encoded(job.script), notices)
         if len(script) > limits.SCRIPT_BYTES:
             raise errors.PbsError(1, f"the script is larger than {limits.SCRIPT_BYTES >> 20}mb")
-        words = ([*map(_word, job.options)], [*_words(job)])
-        plain = not (self._program or notices or b"#PBS" in script) and bool(script.strip())
-        if plain and self._last and self._last[0] == words:
+        # A filter must see the name. Otherwise it is left out, for it often differs.
+        named = ["-N", _word(job.name)] if self._program and job.name is not None else []
+        words = ([*map(_word, job.options)], [*named, *_words(job)])
+        likeness = (
+            None if self._program or notices or not script.strip() else (words, _header(script))
+        )
+        if likeness and self._last and self._last[0] == likeness:
             submission, request = self._last[1], self._last[2] | {"script": script}
         else:
             submission, request = self._read(script, words, notices)
-            self._last = (words, submission, request) if plain else None
+            self._last = likeness and (likeness, submission, request)
+        if job.name is not None:
+            request = request | {"name": _encoded(_word(job.name)).decode(errors="replace")}
         if job.variables:
             own = {_encoded(_word(name)): _encoded(_word(it)) for name, it in job.variables.items()}
             assert isinstance(request["variables"], dict)
@@ -109,6 +114,14 @@ class Drafter:
         if submission.blocks:
             submission.warnings.append("-W block has no effect here; wait for the job instead")
         return submission, request
+
+
+def _header(script: bytes) -> bytes:
+    """All that could bear on its directives."""
+    if (last := script.rfind(b"#PBS")) < 0:
+        return b""
+    header = script[: script.find(b"\n", last) + 1] or script
+    return script if header.rstrip().endswith(b"\\") else header
 
 
 def _check_types(job: object) -> None:

@@ -175,6 +175,10 @@ def check_access(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
         raise errors.refusal(errors.QUEUE_DENIED, f"it takes no {barred[0]} job", detail=detail)
 
 
+def check_room(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
+    quotas.check_room(cluster, queue, spec.user, job.unfinished, _whose(spec, queue))
+
+
 def _enter(
     cluster: Cluster, job: Job, spec: Spec, queue: Queue, visited: tuple[str, ...]
 ) -> Admitted:
@@ -185,7 +189,7 @@ def _enter(
     if not queue.routes:
         check_feasible(cluster, admitted)
     _check_enabled(spec, queue)
-    quotas.check_room(cluster, queue, spec.user, job.unfinished, _whose(spec, queue))
+    check_room(cluster, job, spec, queue)
     if visited and job.dependent and (queue.max_queuable or queue.max_user_queuable):
         # It could take the room that a job which it waits for needs.
         raise quotas.NotNow(*errors.NO_ROUTE, "it waits for other jobs")

@@ -58,6 +58,22 @@ class Draft:
         if options.rerunnable is not None:
             self.job.rerunnable = options.rerunnable and not self.spec.interactive
 
+    def twin(self, number: int, name: str, script: bytes, options: Options) -> "Draft":
+        """Of a job that is the same but for these. `options` are what both were given."""
+        twin = Draft(self._cluster, self._caller, self.job, self.spec)
+        twin.job.number = number
+        if name != self.spec.name:
+            twin.rename(name)
+        named = (options.output_path, options.error_path)
+        output, error = (
+            path if path in named else twin._file_in(path[: path.rindex(b"/") + 1], letter)
+            for path, letter in ((self.spec.output_path, "o"), (self.spec.error_path, "e"))
+        )
+        twin.spec = replace(
+            twin.spec, output_path=output, error_path=error, script_digest=twin.stored(script)
+        )
+        return twin
+
     def rename(self, name: str) -> None:
         if not name:
             raise errors.illegal("N", "the name is empty")

@@ -19,9 +19,17 @@ from torsion.scheduler.terms import has_qoses
 from torsion.wire.requests import Change, Problem, Submit, SubmitMany, Submitted, Verdicts
 
 _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
+_NO_VARIABLES: dict[bytes, bytes] = {}
 
 
 def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled) -> Submitted:
+    return _submit(cluster, caller, request, recalled)[0]
+
+
+def _submit(
+    cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
+) -> tuple[Submitted, Draft | None]:
+    """Also returns the job as admitted, if its like would be admitted in the same way."""
     server = cluster.server
     _check_caller(server, caller)
     _check_request(server, request)
@@ -35,26 +43,33 @@ def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
     job.shape, spec = admission.admit(cluster, job, draft.spec, queue)
     quotas.check_room_on_server(cluster, caller.user, job.unfinished)
 
-    server.next_job_number += 1
-    cluster.changes.server = server
-    cluster.changes.specs[job.number] = spec
-    cluster.changes.contents.update(draft.contents)
-    jobs.enter(cluster, job)
-    cluster.record(Happening.QUEUED, job, f"queue={job.shape.queue}")
+    draft.spec = spec
+    _accept(cluster, draft)
+    is_plain = request.depend is None and job.array is None and not queue.routes
+    model = Draft(cluster, caller, job, spec) if is_plain else None
     dependencies.carry_out(cluster, job, plan)
     warnings = [*draft.warnings, *_doubts(cluster, caller, request, job), plan.hopeless]
     if request.checkpoint:
         warnings.append(admission.doubt_about_checkpoints(cluster, job.shape, spec))
-    return Submitted(cluster.job_id(job), list(filter(None, warnings)))
+    return Submitted(cluster.job_id(job), list(filter(None, warnings))), model
 
 
 def submit_many(
     cluster: Cluster, caller: Caller, request: SubmitMany, recalled: Recalled
 ) -> Verdicts:
+    """Like jobs that follow each other share the work of being admitted."""
     verdicts = Verdicts([])
+    last: tuple[Submit, Submit, Submitted, Draft] | None = None
     for job in request.jobs:
+        likeness = replace(job, script=b"", name="", variables=_NO_VARIABLES)
         try:
-            verdicts.jobs.append(submit(cluster, caller, job, recalled))
+            if last and last[0] == likeness:
+                job_id = _submit_twin(cluster, caller, job, last[1], last[3])
+                verdicts.jobs.append(Submitted(job_id, last[2].warnings))
+            else:
+                submitted, model = _submit(cluster, caller, job, recalled)
+                verdicts.jobs.append(submitted)
+                last = (likeness, job, submitted, model) if model else None
         except errors.PbsError as error:
             verdicts.jobs.append(Problem(error.code, error.text, error.cause))
     return verdicts
@@ -70,6 +85,32 @@ def check_slot_limit(server: Server, limit: int | None) -> None:
     if limit and server.max_slot_limit and limit > server.max_slot_limit:
         detail = f"MSG=Requested slot limit invalid, limit is {server.max_slot_limit}"
         raise errors.refusal(errors.BAD_ARRAY, detail=detail)
+
+
+def _submit_twin(
+    cluster: Cluster, caller: Caller, request: Submit, models: Submit, model: Draft
+) -> str:
+    """`models` is the request of the model, which may differ in script, name and variables."""
+    server, queue = cluster.server, cluster.queues[model.job.shape.queue]
+    if len(request.script) > limits.SCRIPT_BYTES or queue.max_queuable or queue.max_user_queuable:
+        _check_request(server, request)
+        admission.check_room(cluster, model.job, model.spec, queue)
+    quotas.check_room_on_server(cluster, caller.user, 1)
+    draft = model.twin(server.next_job_number, request.name, request.script, request)
+    if request.variables != models.variables:
+        draft.set_variables(_variables(server, caller, request, queue))
+    _accept(cluster, draft)
+    jobs.refresh(cluster, draft.job)
+    return cluster.job_id(draft.job)
+
+
+def _accept(cluster: Cluster, draft: Draft) -> None:
+    job, changes = draft.job, cluster.changes
+    cluster.server.next_job_number += 1
+    changes.server, changes.specs[job.number] = cluster.server, draft.spec
+    changes.contents.update(draft.contents)
+    jobs.enter(cluster, job)
+    cluster.record(Happening.QUEUED, job, f"queue={job.shape.queue}")
 
 
 def _check_caller(server: Server, caller: Caller) -> None:

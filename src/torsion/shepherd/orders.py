@@ -180,7 +180,9 @@ class End(NamedTuple):
     usage: tuple[float, float, int, int] | None = None
 
     def noting(self, *notes: str) -> "End":
-        return self._replace(note="; ".join(filter(None, (self.note, *notes))))
+        return (
+            self._replace(note="; ".join(filter(None, (self.note, *notes)))) if any(notes) else self
+        )
 
 
 def read_template(fields: list[Any]) -> Template:

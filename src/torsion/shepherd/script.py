@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 
 from torsion.home import Home
 from torsion.model.account import Account
@@ -18,6 +19,7 @@ from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.spares import remove_file
 from torsion.shepherd.watch import Watch
 
+_TRUSTED_S = 0.25
 _NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -26,6 +28,30 @@ class Failed(Exception):
 
     def __init__(self, status: int, note: str) -> None:
         self.status, self.note = status, note
+
+
+class _Memo:
+    """Of an array's elements that follow each other at once, only some look at the profiles."""
+
+    _template: Template | None = None
+    _changes: login.Changes | None = None
+    _until = 0.0
+
+    def note(self, template: Template, changes: login.Changes) -> None:
+        self._template, self._changes, self._until = template, changes, boot_clock() + _TRUSTED_S
+
+    def holds(self, template: Template, changes: login.Changes) -> bool:
+        return (
+            template is self._template and changes is self._changes and boot_clock() < self._until
+        )
+
+
+_memo = _Memo()
+
+
+@cache
+def _commands_in(home: str) -> bytes:
+    return os.fsencode(Home(home).commands)
 
 
 def starting_variables(template: Template, account: Account) -> dict[bytes, bytes]:
@@ -97,8 +123,11 @@ class Script:
         task = self._task
         if task.login == orders.NO_LOGIN:
             return login.NO_CHANGES
+        if task.login == orders.CACHED_LOGIN and cached and _memo.holds(self._template, cached):
+            return cached
         stamp = login.profile_stamp(self._login_shell, self._variables[b"HOME"])
         if task.login == orders.CACHED_LOGIN and cached and cached.stamp == stamp:
+            _memo.note(self._template, cached)
             return cached
         given = self._variables | self._template.final_variables | task.variables
         changes = login.parse_dump(self._run_login(given), stamp, given, self._template.umask)
@@ -136,7 +165,7 @@ class Script:
         for name in changes.unset:
             variables.pop(name, None)
         variables[b"PWD"] = self._follow_cd(start_dir, variables.get(b"PWD", start_dir))
-        commands = os.fsencode(Home(template.home).commands)
+        commands = _commands_in(template.home)
         path = b":".join(filter(None, (template.submitted_path, variables.get(b"PATH"), commands)))
         variables[b"PATH"] = b":".join(dict.fromkeys(path.split(b":")))
         variables.update(template.final_variables)

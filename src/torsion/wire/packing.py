@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import sys
+from _struct import Struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_DOUBLE = Struct(">Bd")
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # For each marker: what follows it, and the width in bytes of its length or value.
 _SIZED = {
@@ -17,7 +18,6 @@ _SIZED = {
     **{0xD9 + power: ("text", 1 << power) for power in range(3)},
     **{0xDC + power: ("list", 2 << power) for power in range(2)},
     **{0xDE + power: ("map", 2 << power) for power in range(2)},
-    0xCB: ("float", 8),
 }
 
 
@@ -41,6 +41,8 @@ def unpack(data: bytes) -> Any:
 def _pack(value: object, out: bytearray) -> None:
     if type(value) is int and 0 <= value < 0x80:
         out.append(value)
+    elif type(value) is float:
+        out += _DOUBLE.pack(0xCB, value)
     elif isinstance(value, bytes):
         out += b"\xc6" + len(value).to_bytes(4, "big") + value
     elif isinstance(value, str):
@@ -54,10 +56,6 @@ def _pack(value: object, out: bytearray) -> None:
     elif isinstance(value, int):
         out.append(0xD3 if value < 0 else 0xCF)
         out += value.to_bytes(8, "big", signed=value < 0)
-    elif isinstance(value, float):
-        double = bytearray(8)
-        memoryview(double).cast("d")[0] = value
-        out += b"\xcb" + int.from_bytes(double, sys.byteorder).to_bytes(8, "big")
     elif isinstance(value, (list, tuple)):
         out += b"\xdd" + len(value).to_bytes(4, "big")
         for item in value:
@@ -72,12 +70,8 @@ def _pack(value: object, out: bytearray) -> None:
 
 
 def _unpack(data: bytes, at: int) -> tuple[Any, int]:
-    """The commonest kinds come first: a shepherd reads a hundred values for each job."""
     marker = data[at]
     at += 1
-    if marker == 0xC4:
-        end = at + 1 + data[at]
-        return data[at + 1 : end], end
     if marker < 0x80:
         return marker, at
     if marker < 0x90:
@@ -90,6 +84,8 @@ def _unpack(data: bytes, at: int) -> tuple[Any, int]:
         return marker - 0x100, at
     elif marker in _CONSTANTS:
         return _CONSTANTS[marker], at
+    elif marker == 0xCB and at + 8 <= len(data):
+        return _DOUBLE.unpack_from(data, at - 1)[1], at + 8
     else:
         kind, width = _SIZED[marker]
         size = int.from_bytes(data[at : at + width], "big", signed=kind == "signed")
@@ -99,18 +95,25 @@ def _unpack(data: bytes, at: int) -> tuple[Any, int]:
         return data[at : at + size], at + size
     if kind == "text":
         return data[at : at + size].decode(), at + size
-    if kind == "float":
-        return memoryview(size.to_bytes(8, sys.byteorder)).cast("d")[0], at
     if kind == "list":
-        items = []
-        for _ in range(size):
+        return _items(data, at, size)
+    if kind == "map":
+        items, at = _items(data, at, 2 * size)
+        return dict(zip(items[::2], items[1::2], strict=True)), at
+    return size, at
+
+
+def _items(data: bytes, at: int, count: int) -> tuple[list[Any], int]:
+    """The commonest kinds cost no call: a shepherd reads sixty values for each job."""
+    items: list[Any] = []
+    for _ in range(count):
+        if (marker := data[at]) == 0xC4:
+            start = at + 2
+            items.append(data[start : (at := start + data[at + 1])])
+        elif marker < 0x80:
+            items.append(marker)
+            at += 1
+        else:
             item, at = _unpack(data, at)
             items.append(item)
-        return items, at
-    if kind == "map":
-        entries = {}
-        for _ in range(size):
-            key, at = _unpack(data, at)
-            entries[key], at = _unpack(data, at)
-        return entries, at
-    return size, at
+    return items, at
