@@ -152,7 +152,9 @@ def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
     server = cluster.server.name
     named: list[JobRef] = []
     if isinstance(request, requests.SubmitMany):
-        return list({ref: None for job in request.jobs for ref in jobs_named(cluster, job)})
+        return list(
+            {ref: None for job in request.jobs if job.depend for ref in jobs_named(cluster, job)}
+        )
     if isinstance(request, requests.Options) and request.depend:
         with suppress(errors.PbsError):
             depend = parse_depend(request.depend, server)

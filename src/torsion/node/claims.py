@@ -14,6 +14,7 @@ from torsion.node.limits import Limits
 from torsion.shepherd import journal
 
 log = logging.getLogger(__name__)
+_SPARE, _MOST_SPARES = "spare.", 256
 _FILE_NAME = re.compile(r"([0-9a-f]+)-([0-9]+)-([0-9]+)\.(.+)")
 _IDENTITY_FILE = "identity"
 Record = TypeVar("Record")
@@ -39,6 +40,7 @@ class Claim(msgspec.Struct, frozen=True):
     pinned: bool = False
     scratch: bytes = b""
     saves_at_shutdown: bool = False
+    file_name: str = ""  # After a power loss, a reused file may have its earlier content.
 
 
 class Progress(NamedTuple):
@@ -57,6 +59,8 @@ class Claims:
         self._folder = folder
         self.boot = self._identify_boot()
         self._earlier_boots: dict[RunId, str] = {}
+        self._closed: set[RunId] = set()
+        self._spares: list[str] = []
 
     def path(self, run: RunId) -> str:
         boot = self._earlier_boots.get(run, self.boot)
@@ -67,7 +71,24 @@ class Claims:
         return (RunId(match[1], int(match[2]), int(match[3])), match[4]) if match else None
 
     def create(self, run: RunId, claim: Claim) -> None:
-        journal.create(self.path(run), msgspec.msgpack.encode((journal.CLAIM, claim)))
+        path = self.path(run)
+        claim = msgspec.structs.replace(claim, file_name=path.rpartition("/")[2])
+        encoded = msgspec.msgpack.encode((journal.CLAIM, claim))
+        if self._spares:
+            journal.create_from(self._spares.pop(), path, encoded)
+        else:
+            journal.create(path, encoded)
+
+    def note_closed(self, run: RunId) -> None:
+        """Nothing will write to its journal again, so another run may have the inode."""
+        self._closed.add(run)
+
+    def drop_spares(self) -> None:
+        self._spares.clear()
+        with suppress(OSError):
+            for name in os.listdir(self._folder):
+                if name.startswith(_SPARE):
+                    os.unlink(f"{self._folder}/{name}")
 
     def recover(self) -> Iterator[tuple[RunId, str, Progress]]:
         """Each journalled run, with the boot in which it was claimed."""
@@ -84,8 +105,11 @@ class Claims:
         except OSError as error:
             log.warning("cannot read a journal, so its run must be taken as begun: %s", error)
             return Progress(Claim(), 0.0, None, None)
+        claim = _converted(records.get(journal.CLAIM), Claim) or Claim()
+        if claim.file_name not in ("", os.path.basename(self.path(run))):
+            return Progress(Claim(), 0.0, None, None)
         return Progress(
-            _converted(records.get(journal.CLAIM), Claim) or Claim(),
+            claim,
             _converted(records.get(journal.BEGAN), float),
             _converted(records.get(journal.SPAWNED), tuple[int, float]),
             _converted(records.get(journal.ENDED), RunEnd),
@@ -100,8 +124,16 @@ class Claims:
             writer.add(journal.ENDED, msgspec.to_builtins(end))
 
     def discard(self, run: RunId) -> None:
+        """To free and allocate inodes by the hundred slows every new file on that disk."""
         with suppress(OSError):
-            os.unlink(self.path(run))
+            if run in self._closed and len(self._spares) < _MOST_SPARES:
+                os.rename(
+                    self.path(run), spare := f"{self._folder}/{_SPARE}{run.number}.{run.attempt}"
+                )
+                self._spares.append(spare)
+            else:
+                os.unlink(self.path(run))
+        self._closed.discard(run)
         self._earlier_boots.pop(run, None)
 
     def _identify_boot(self) -> str:

@@ -161,6 +161,7 @@ class Supervision:
         self._leftovers.reap()
         if boot_clock() >= self._tidy_at:
             self._tidy_at = boot_clock() + _TIDY_EVERY_S
+            self.claims.drop_spares()
             with suppress(OSError):
                 if self._site.cgroups:
                     cgroups.tidy(self._site.cgroups)
@@ -187,6 +188,7 @@ class Supervision:
         elif kind == orders.ENDED:
             end, reusable = msgspec.convert(fields[0], RunEnd), fields[1]
             if reusable:
+                self.claims.note_closed(run)
                 self.pool.put(shepherd)
             else:
                 shepherd.close()

@@ -14,6 +14,7 @@ from msgspec import Struct, msgpack
 from torsion.daemon.homes import sync
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
 from torsion.model.records import Happening
+from torsion.pbs.ids import format_id
 from torsion.server.history_text import accounting_text, log_text
 from torsion.server.pipeline import Pipeline
 from torsion.store.interface import StoreError
@@ -82,7 +83,9 @@ class Accounting:
             return False
         # One page goes to one file, and never to an earlier day's, even if the clock steps back.
         day = max(self._written.day, day_and_stamp(int(page[0][1].at))[0])
-        jobs = engine.store.jobs({entry.number for _, entry, _ in page})
+        arrays = engine.store.are_arrays({entry.number for _, entry, _ in page})
+        jobs = engine.store.jobs({entry.number for _, entry, run in page if run})
+        server = engine.cluster.server.name
         lines, logged, skipped = [], [], Counter[bytes]()
         last = self._written.sequence
         for sequence, entry, run in page:
@@ -90,16 +93,15 @@ class Accounting:
             if entry_day > day:
                 break
             last = sequence
-            if entry.number not in jobs or entry.happening is Happening.MAIL_DUE:
+            if entry.number not in arrays or entry.happening is Happening.MAIL_DUE:
                 continue
-            job, spec = jobs[entry.number]
-            job_id = engine.cluster.job_id(job, entry.element)
+            job_id = format_id(entry.number, server, entry.element, arrays[entry.number])
             key = f"{stamp};{entry.happening};{job_id}".encode()
-            if skipped[key] < self._already_written[key]:
+            if self._already_written and skipped[key] < self._already_written[key]:
                 skipped[key] += 1
                 continue
             if entry.happening.accounted:
-                message = accounting_text(entry, job, spec, run)
+                message = accounting_text(entry, run, jobs.get(entry.number))
                 lines.append(b"%s;%s\n" % (key, message.encode()))
             logged.append((entry.at, job_id, log_text(entry, run)))
         size = append(f"{self._folder}/{day}", b"".join(lines))

@@ -23,20 +23,22 @@ _LOG_WORDS = {
 }
 
 
-def accounting_text(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
+def accounting_text(entry: Entry, run: Run | None, stored: tuple[Job, Spec] | None) -> str:
+    """`stored` is needed only with a run."""
     # Readers split a record at every `;`, and a job's name may hold one.
-    return _fields(entry, job, spec, run).replace(";", "\\x3b")
+    return _fields(entry, run, stored).replace(";", "\\x3b")
 
 
-def _fields(entry: Entry, job: Job, spec: Spec, run: Run | None) -> str:
+def _fields(entry: Entry, run: Run | None, stored: tuple[Job, Spec] | None) -> str:
     if entry.happening in (Happening.QUEUED, Happening.DELETED):
         return entry.detail
     if run and run.image and entry.happening is Happening.CHECKPOINTED:
         # The job may be deleted before it runs again, and then has no end record.
         usage = run.usage or run.image.usage
         return _usage_text(usage.after(run.origin.usage) if run.origin else usage)
-    if run is None or entry.happening not in (Happening.STARTED, Happening.ENDED):
+    if not (run and stored) or entry.happening not in (Happening.STARTED, Happening.ENDED):
         return ""
+    job, spec = stored
     shape = job.shape
     account = f"account={shape.account} " if shape.account else ""
     account += f"project={spec.project} " if spec.project else ""

@@ -23,6 +23,6 @@ def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
         start, which = f"{job_id}\0{entry.at:.3f}", "" if own else f"[{entry.element}] "
         if entry.happening is not Happening.MAIL_DUE:
             lines.append(f"{start}\0S\0{which}{one_line(log_text(entry, run))}")
-        if entry.happening.accounted and (text := accounting_text(entry, job, spec, run)):
+        if entry.happening.accounted and (text := accounting_text(entry, run, (job, spec))):
             lines.append(f"{start}\0A\0{which}{text}")
     return Lines(lines, page[-1][0] if len(page) == _PAGE_ENTRIES else None)

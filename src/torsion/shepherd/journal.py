@@ -10,6 +10,7 @@ shepherds and pbs_mom may be of different versions.
 
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 from torsion.wire.framing import FrameError, FrameReader, frame
@@ -39,6 +40,23 @@ def create(path: str, encoded_claim: bytes) -> None:
         raise
     finally:
         os.close(descriptor)
+
+
+def create_from(spare: str, path: str, encoded_claim: bytes) -> None:
+    """As `create`, with an old journal's inode. The spare's name is gone afterwards."""
+    try:
+        descriptor = os.open(spare, os.O_WRONLY)
+        try:
+            os.ftruncate(descriptor, 1)  # At 0, ext4 would write the file out when it is closed.
+            write_all(descriptor, frame(encoded_claim))
+        finally:
+            os.close(descriptor)
+        os.link(spare, path)
+    except OSError:
+        create(path, encoded_claim)
+    finally:
+        with suppress(OSError):
+            os.unlink(spare)
 
 
 def read(path: str) -> dict[str, Any]:

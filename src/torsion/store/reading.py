@@ -71,6 +71,11 @@ class Reading:
         rows = self._rows(query, *numbers)
         return {number: (_decode_job(job), _decode_spec(spec)) for number, job, spec in rows}
 
+    def are_arrays(self, numbers: Collection[int]) -> dict[int, bool]:
+        among = ",".join("?" * len(numbers))
+        query = f"SELECT number, is_array FROM jobs WHERE presence >= 0 AND number IN ({among})"
+        return dict(self._rows(query, *numbers)) if numbers else {}
+
     def spec(self, number: int) -> Spec:
         return _decode_spec(self._required("SELECT record FROM specs WHERE number = ?", number))
 
