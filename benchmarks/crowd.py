@@ -40,7 +40,8 @@ def crowd() -> Iterator[Row]:
             flood = network.alice.spawn(
                 sys.executable, "-c", CROWD.read_text(), str(size), stdin=subprocess.PIPE
             )
-            flood.stdout.readline()
+            if not flood.stdout.readline():
+                raise SystemExit(flood.stderr.read())
             beside = job_ms()
             answered, slowest_s = flood.communicate()[0].split()
             figures = f"{answered} answers, the slowest in {float(slowest_s):.1f} s"

@@ -10,6 +10,9 @@ import random
 import resource
 import sys
 import time
+from functools import lru_cache, reduce
+from operator import or_
+from typing import get_args
 
 import msgspec
 import uvloop
@@ -18,7 +21,7 @@ from torsion import __version__
 from torsion.commands import joining
 from torsion.daemon.membership import Membership
 from torsion.home import Home
-from torsion.model.run import Ending, RunEnd, Usage
+from torsion.model.run import Allotment, Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import rules
 from torsion.node.uplink import Uplink
@@ -29,7 +32,16 @@ from torsion.wire.connection import Connection
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.openings import Enrol
 
-decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
+
+class Start(link.Start):
+    """A wide job's nodes would each decode its allotments on a processor of their own."""
+
+    allotments: msgspec.Raw
+
+
+ORDERS = [Start if it is link.Start else it for it in get_args(link.ToNode | link.Aside)]
+decode = msgspec.msgpack.Decoder(reduce(or_, ORDERS)).decode
+allotments_in = lru_cache(maxsize=8)(msgspec.msgpack.Decoder(tuple[Allotment, ...]).decode)
 LOAD = link.Load(0.0, 64 << 30)
 
 
@@ -51,6 +63,7 @@ class Line(Connection):
     def received(self, payload):
         message, node = decode(payload), self.node
         if isinstance(message, link.Start):
+            message.allotments = allotments_in(bytes(message.allotments))
             message.body = node.body = message.body or node.body
         elif isinstance(message, link.Welcome) and not node.rules.is_stale(message):
             node.uplink.learn(message)

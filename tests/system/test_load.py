@@ -1,4 +1,6 @@
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -54,3 +56,14 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
     paths = cluster.paths
     folders = (paths.journal, paths.scripts, paths.node_files)
     assert [path.name for folder in folders for path in Path(folder).iterdir()] == ["identity"]
+
+
+@pytest.mark.alone
+def test_each_of_a_crowd_of_clients_is_answered_or_told_to_retry(cluster):
+    cluster.qsub("true", "-h")
+    script = Path(__file__).parents[1] / "support/crowd.py"
+    crowd = cluster.spawn(sys.executable, script, "500", stdin=subprocess.PIPE)
+    assert crowd.stdout.readline() == "begun\n"
+    assert cluster.output_of("echo through") == "through\n"
+    answers, complaints = crowd.communicate()
+    assert (crowd.returncode, complaints) == (0, "") and int(answers.split()[0]) >= 450

@@ -16,6 +16,7 @@ class Membership(msgspec.Struct):
     name: str
     addresses: list[str]  # The server's, in the order in which they are tried.
     authority: str
+    standbys: tuple[str, ...] = ()  # Those of the addresses that are not the leader's.
     term: tuple[str, int] = ("", 0)  # Of the last server that it obeyed.
 
     @classmethod

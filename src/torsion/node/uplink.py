@@ -24,13 +24,15 @@ class Uplink:
         self._context = self.membership.context(home)
         self._unstored: bytes | None = None
         self._address = self.membership.addresses[0]
-        self._standbys: tuple[str, ...] = ()
         self._looking: asyncio.Task[None] | None = None
 
     async def find_server(self, link: Connection) -> None:
         """Connects it to whichever address answers. Raises ConnectionError."""
         failures: dict[str, ConnectionError] = {}
-        found = await tls.dial_any(self.membership.addresses, self._context, failures.__setitem__)
+        known, found = self.membership, None
+        # At once only if there are several servers, for a crowd of handshakes is slow.
+        for addresses in [known.addresses] if known.standbys else [[it] for it in known.addresses]:
+            found = found or await tls.dial_any(addresses, self._context, failures.__setitem__)
         for address, error in failures.items():
             if isinstance(error, tls.Impostor):
                 await self._protest(address)
@@ -46,16 +48,16 @@ class Uplink:
 
     def learn(self, welcome: Welcome) -> bool:
         """Returns whether another server leads than before."""
-        known, self._standbys = self.membership, welcome.settings.standbys
-        if self._standbys:
+        known, standbys = self.membership, welcome.settings.standbys
+        if standbys:
             # Those that the leader does not name are its own, or of servers that are long gone.
-            addresses = [self._address, *self._standbys, *known.addresses]
+            addresses = [self._address, *standbys, *known.addresses]
             addresses = list(dict.fromkeys(addresses))[:_MOST_ADDRESSES]
         else:
             addresses = known.addresses
         changed = known.term != welcome.term
-        if changed or addresses != known.addresses:
-            known.addresses, known.term = addresses, welcome.term
+        if changed or (addresses, standbys) != (known.addresses, known.standbys):
+            known.addresses, known.standbys, known.term = addresses, standbys, welcome.term
             with suppress(OSError):
                 known.save(self._home)
         return changed
@@ -64,13 +66,15 @@ class Uplink:
         """Only a leader listens. If a standby has begun to, the link is to one that has failed."""
 
         async def look() -> None:
-            if found := await tls.dial_any(self._standbys, self._context, lambda *_: None):
+            if found := await tls.dial_any(
+                self.membership.standbys, self._context, lambda *_: None
+            ):
                 found[1].abort()
                 self._remember(found[0])
                 link.abort()
             await asyncio.sleep(_LOOK_AGAIN_S)
 
-        if self._standbys and (self._looking is None or self._looking.done()):
+        if self.membership.standbys and (self._looking is None or self._looking.done()):
             self._looking = asyncio.create_task(look())
 
     def renew(self, certificate: bytes) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -30,6 +31,7 @@ from torsion.server.inquiring import Inquiries
 from torsion.server.pipeline import Pipeline
 from torsion.server.switchboard import End, Switchboard
 from torsion.server.trend import Trend
+from torsion.server.turns import Turns
 from torsion.store.interface import StoreAway, StoreError
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.requests import (
@@ -68,6 +70,8 @@ log = logging.getLogger(__name__)
 _IDLE_LIMIT_S = 60.0
 _WAIT_REPLY_S = 5.0
 _HISTORY = (-1, False)  # What those wait for who follow the events.
+_FEW_CONNECTIONS = 16
+_TOO_MANY = Retry("the server has too many of your requests to answer", reached=True)
 _NOBODY = Unknown("the request came with no token")
 _OfAUser = Change | Query | Reach | Send | Read | Inspect
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
@@ -135,7 +139,8 @@ class Clients:
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
         self._waiting: dict[Client, tuple[listing.Awaited, Caller, Wait | Await | Follow]] = {}
-        self._bulk: asyncio.Queue[tuple[Client, Caller, Query]] = asyncio.Queue()
+        self._waiters: dict[listing.Awaited, set[Client]] = {}
+        self._turns = Turns()
         self._lookups: set[asyncio.Task[None]] = set()
         # For requests that come without a Client.
         self._others: dict[int, Callable[[Reply], None]] = {}
@@ -167,7 +172,7 @@ class Clients:
             self._per_user[client.origin.uid] -= 1
             if not self._per_user[client.origin.uid]:
                 del self._per_user[client.origin.uid]
-        self._waiting.pop(client, None)
+        self._stop_waiting(client)
 
     def answer(self, number: int, reply: Reply) -> None:
         if client := self._connected.get(number):
@@ -176,23 +181,25 @@ class Clients:
             take(reply)
 
     def finished(self, news: set[listing.Awaited], *, history_grew: bool = False) -> None:
-        for client, (awaited, caller, request) in list(self._waiting.items()):
-            if awaited in news or (awaited == _HISTORY and history_grew):
-                self._query(client, caller, request)
+        for awaited in self._waiters.keys() & (news | {_HISTORY} if history_grew else news):
+            for client in list(self._waiters[awaited]):
+                _, caller, request = self._waiting[client]
+                if self._per_user[client.origin.uid] > _FEW_CONNECTIONS:
+                    self._stop_waiting(client)
+                    ask_again = partial(self._query, client, caller, request)
+                    self._turns.add(caller.uid, ask_again, partial(client.reply, _TOO_MANY))
+                else:
+                    self._query(client, caller, request)
 
-    async def serve_listings(self) -> None:
-        """One page at a time, whatever the number of listings, so that all else comes between."""
-        while True:
-            client, caller, request = await self._bulk.get()
-            await self._pipeline.lull()
-            if client.number in self._connected:
-                self._query(client, caller, request)
+    async def serve_turns(self) -> None:
+        await self._turns.serve(self._pipeline.lull)
 
     def tick(self) -> None:
         now = time.monotonic()
         for client in list(self._waiting):
             if now - client.active_at > _WAIT_REPLY_S:
-                request = self._waiting.pop(client)[2]
+                request = self._waiting[client][2]
+                self._stop_waiting(client)
                 client.reply(
                     Lines([], request.after) if isinstance(request, Follow) else Waited(False)
                 )
@@ -254,12 +261,28 @@ class Clients:
         request_id: bytes,
         request: _OfAUser,
     ) -> None:
+        def act() -> None:
+            if client.number in self._connected:
+                self._act(client, origin, person, request_id, request)
+
+        floods = self._per_user[client.origin.uid] > _FEW_CONNECTIONS
+        # A job's own tasks and files do not wait.
+        if _is_bulky(request) or (floods and isinstance(request, Change | Query)):
+            self._turns.add(origin.uid, act, partial(client.reply, _TOO_MANY))
+        else:
+            act()
+
+    def _act(
+        self,
+        client: Client,
+        origin: Origin,
+        person: Person | Unknown,
+        request_id: bytes,
+        request: _OfAUser,
+    ) -> None:
         caller = self._callers.caller(origin, person)
         if problem := self._callers.why_refused(client.origin):
             client.reply(problem)
-        elif _is_bulky(request):
-            assert isinstance(request, Query)
-            self._bulk.put_nowait((client, caller, request))
         elif isinstance(request, Query):
             self._query(client, caller, request)
         elif isinstance(person, Unknown):
@@ -286,6 +309,22 @@ class Clients:
             fault = Problem(*errors.SYSTEM, "nothing was changed; see the server's log")
             client.reply(Retry(pipeline.refusing) if pipeline.refusing else fault)
 
+    def _wait(
+        self,
+        client: Client,
+        awaited: listing.Awaited,
+        caller: Caller,
+        request: Wait | Await | Follow,
+    ) -> None:
+        self._waiting[client] = (awaited, caller, request)
+        self._waiters.setdefault(awaited, set()).add(client)
+
+    def _stop_waiting(self, client: Client) -> None:
+        if waiting := self._waiting.pop(client, None):
+            self._waiters[waiting[0]].discard(client)
+            if not self._waiters[waiting[0]]:
+                del self._waiters[waiting[0]]
+
     def _while_refusing(self, caller: Caller, request_id: bytes) -> Reply:
         """An id that an earlier commit gave out must still reach the client that retries for it."""
         if self._pipeline.store_is_away:
@@ -300,7 +339,9 @@ class Clients:
 
     def _query(self, client: Client, caller: Caller, request: Query) -> None:
         engine = self._pipeline.engine
-        self._waiting.pop(client, None)
+        self._stop_waiting(client)
+        if client.number not in self._connected:
+            return
         reply: Reply
         try:
             if caller.token and caller.token not in engine.cluster.api_tokens:
@@ -324,7 +365,7 @@ class Clients:
             elif isinstance(request, Follow):
                 reply = following.follow(engine, caller, request, time.time())
                 if reply.resume == request.after:
-                    self._waiting[client] = (_HISTORY, caller, request)
+                    self._wait(client, _HISTORY, caller, request)
                     return
             elif isinstance(request, Backup):
                 reply = self._backups.check(caller, request)
@@ -339,7 +380,7 @@ class Clients:
                 else:
                     awaited, reply = listing.check_wait(engine, caller, request.job, time.time())
                 if not reply.complete:
-                    self._waiting[client] = (awaited, caller, request)
+                    self._wait(client, awaited, caller, request)
                     return
         except errors.PbsError as error:
             reply = Problem(error.code, error.text, error.cause)

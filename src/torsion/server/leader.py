@@ -88,7 +88,7 @@ class Leader:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._pipeline.run(self._perform, self._drop_connections))
                 tasks.create_task(self._tick())
-                tasks.create_task(self._clients.serve_listings())
+                tasks.create_task(self._clients.serve_turns())
                 tasks.create_task(self._write_accounting())
                 tasks.create_task(self._keep_house())
                 tasks.create_task(self._tidy())

@@ -12,6 +12,8 @@ from torsion.wire.connection import Connection, Unprompted
 # In the certificate of a server that acts as a client. No host's name can have a space.
 PEER_NAME = "another server"
 HANDSHAKE_WITHIN_S = 10.0
+# A restarted server has thousands of handshakes to do, and one that is given up is wasted.
+_TURN_WITHIN_S = 40.0
 _CONNECT_WITHIN_S = 3.0
 # OpenSSL's X509_V_FLAG_NO_CHECK_TIME. The server checks a host's dates itself, so that it can say
 # why it refuses, and a host that boots with a wrong clock can still reach the server.
@@ -56,7 +58,7 @@ async def dial_any(
         await asyncio.sleep(delay_s)
         while not found.done():
             try:
-                parked = await dial(address, context, Unprompted)
+                parked = await dial(address, context, Unprompted, _TURN_WITHIN_S)
             except ConnectionError as error:
                 on_failure(address, error)
                 unfailed.discard(address)
@@ -89,7 +91,12 @@ def tune(connected: Any) -> None:
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_S * 1000)
 
 
-async def dial(address: str, context: ssl.SSLContext, factory: Callable[[], Dialled]) -> Dialled:
+async def dial(
+    address: str,
+    context: ssl.SSLContext,
+    factory: Callable[[], Dialled],
+    patience_s: float = HANDSHAKE_WITHIN_S,
+) -> Dialled:
     """Raises ConnectionError, whose text says why."""
     try:
         connected = await _connect(*parse_address(address))
@@ -98,7 +105,7 @@ async def dial(address: str, context: ssl.SSLContext, factory: Callable[[], Dial
             sock=connected,
             ssl=context,
             server_hostname=SERVER_NAME,
-            ssl_handshake_timeout=HANDSHAKE_WITHIN_S,
+            ssl_handshake_timeout=patience_s,
         )
     except OSError as error:
         kind = Impostor if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
