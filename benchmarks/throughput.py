@@ -12,7 +12,7 @@ from benchmarks.cluster import COMMANDS, TRUE_JOB, Cluster, cluster, shared_clus
 from benchmarks.rows import Row
 from torsion import JobRequest
 
-JOBS, SLURM_JOBS, ROUNDS = 5000, 500, 1
+JOBS, SLURM_JOBS, ROUNDS = 5000, 500, 3
 
 
 def array() -> Iterator[Row]:
