@@ -11,6 +11,7 @@ MEASURES = {
     for measure in (
         *(
             throughput.array,
+            throughput.profile,
             throughput.shared,
             throughput.separate,
             throughput.qsubs,

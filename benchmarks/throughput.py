@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
+import psutil
+
 from benchmarks import peers, plot
 from benchmarks.cluster import COMMANDS, TRUE_JOB, Cluster, cluster, shared_cluster
 from benchmarks.rows import Row
@@ -45,6 +47,18 @@ def array() -> Iterator[Row]:
                 )
     if path := os.environ.get("TORSION_PLOT"):
         plot.draw(rates, path)
+
+
+def profile() -> Iterator[Row]:
+    """Where the processors' time goes while an array runs. It has no target."""
+    for slots in (64, 2):
+        with cluster(slots) as bench:
+            array_s(bench, count=500)
+            before, _, after = _cpu_s(bench), array_s(bench), _cpu_s(bench)
+            shares = [f"{it} {(after[it] - before[it]) / JOBS * 1000:.2f}" for it in after]
+            floor_ms = _xargs_s(bench, slots) * len(os.sched_getaffinity(0)) / JOBS * 1000
+        print(f"ms a job at {slots} slots: {', '.join(shares)}; xargs, in all, {floor_ms:.2f}")
+    yield from ()
 
 
 def shared() -> Iterator[Row]:
@@ -121,8 +135,14 @@ def seconds() -> Iterator[Row]:
     with cluster(64) as bench:
         floor = _xargs_s(bench, 64, "sleep 1", 1000)
         ours = array_s(bench, "#!/bin/sh\nsleep 1\n", 1000)
+        bench.run("qmgr", "-c", "set server login_shell = never")
+        bare = array_s(bench, "#!/bin/sh\nsleep 1\n", 1000)
     yield Row(
-        "one-second jobs: times xargs", f"{ours:.2f} s; xargs {floor:.2f}", floor / ours, 0.98, True
+        "one-second jobs: times xargs",
+        f"{ours:.2f} s; with no logins {bare:.2f}; xargs {floor:.2f}",
+        floor / ours,
+        0.98,
+        True,
     )
 
 
@@ -138,6 +158,20 @@ def array_s(bench: Cluster, script: str = TRUE_JOB, count: int = JOBS) -> float:
 def _rates(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
     rounds = [[timed() for timed in contenders.values()] for _ in range(ROUNDS)]
     return {name: JOBS / median(times) for name, *times in zip(contenders, *rounds, strict=True)}
+
+
+def _cpu_s(bench: Cluster) -> dict[str, float]:
+    mom, machine = bench.daemon("pbs_mom"), psutil.cpu_times()
+    shepherds = [
+        it.cpu_times() for it in mom.children(recursive=True) if it.name() == "pbs_shepherd"
+    ]
+    return {
+        "script": sum(it.children_user + it.children_system for it in shepherds),
+        "shepherd": sum(it.user + it.system for it in shepherds),
+        "pbs_mom": sum(mom.cpu_times()[:2]),
+        "pbs_server": sum(bench.daemon().cpu_times()[:2]),
+        "idle": machine.idle + machine.iowait,
+    }
 
 
 def _hyperqueue_s(bench: Cluster, slots: int) -> float:
