@@ -9,10 +9,11 @@ import pytest
 from torsion.home import Home
 from torsion.model.records import Changes, Entry, Happening
 from torsion.server.engine import found_cluster
-from torsion.store.interface import StoreError
+from torsion.store.interface import StoreAway, StoreError
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location, opened
 from torsion.store.postgres import PostgresStore
+from torsion.store.postgres_link import Link, StoreStrained
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 
@@ -42,7 +43,7 @@ def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
                 old.load,
                 lambda: old.fill(SqliteStore(IN_MEMORY)),
             ):
-                with pytest.raises(StoreError, match="has taken over"):
+                with pytest.raises(StoreAway, match="has taken over"):
                     attempt()
             new.prepare(note("second"))()
             assert notes(new) == [(1, "first\\x00"), (2, "second")] and new.epoch > old.epoch
@@ -84,6 +85,11 @@ def test_a_commit_whose_answer_is_lost_counts_once(postgres):
         for text in ("before", "marked", "after"):
             store.prepare(note(text))()
         assert tap.cuts == 1 and notes(store) == [(1, "before"), (2, "marked"), (3, "after")]
+
+
+def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
+    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreStrained):
+        link.rows("DO $$ BEGIN RAISE disk_full; END $$")
 
 
 def test_a_newer_format_is_refused(postgres):

@@ -1,5 +1,6 @@
 """pbs_server: it opens its store, and leads or stands by."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -20,6 +21,7 @@ from torsion.store.sqlite import SqliteStore
 log = logging.getLogger(__name__)
 # How long the committing thread may have to wait for the GIL after each statement.
 _GIL_SWITCH_S = 0.0005
+_LEAD_AGAIN_AFTER_S = 1.0
 
 
 async def serve(surroundings: Surroundings) -> None:
@@ -43,6 +45,7 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
     require_driver()
     from torsion.server.standby import Standby
     from torsion.store.postgres import PostgresStore
+    from torsion.store.postgres_link import StoreStrained
 
     with closing(Standby(surroundings, location)) as standby:
         while True:
@@ -54,8 +57,10 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
                     log.info("this server leads, in epoch %d", store.epoch)
                     await Leader(surroundings, store, location, standby.servers).serve()
                 log.warning("this server could not renew its lease, and stands by")
-            except StoreAway as error:
+            except (StoreAway, StoreStrained) as error:
                 log.warning("%s", error)
+                lease.let_go()
+                await asyncio.sleep(_LEAD_AGAIN_AFTER_S)
             finally:
                 lease.let_go()
 

@@ -15,6 +15,7 @@ from torsion.store.interface import Store, StoreAway
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location
 from torsion.store.postgres import PostgresStore
+from torsion.store.postgres_link import StoreStrained
 from torsion.wire import tls
 from torsion.wire.certificates import Authority
 from torsion.wire.connection import Connection, serve_unix
@@ -46,7 +47,7 @@ class Standby:
                         return self._lease
                     self._follow_the_leader(relay)
                     complaint = ""
-                except StoreAway as error:
+                except (StoreAway, StoreStrained) as error:
                     if str(error) != complaint:
                         log.warning("%s", complaint := str(error))
                     if self._leader is None:

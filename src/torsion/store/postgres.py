@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from torsion.model.records import Changes, Snapshot
-from torsion.store.interface import Source, StoreAway, StoreError
+from torsion.store.interface import Source, StoreAway
 from torsion.store.lease import Lease
 from torsion.store.postgres_link import Link
 from torsion.store.reading import Reading
@@ -112,18 +112,21 @@ class PostgresStore(Reading):
         """However often it is sent, it takes effect once, so a lost answer does no harm."""
         while True:
             try:
-                if not self._writer.rows(statement, parameters):
-                    query = "SELECT FROM lease WHERE epoch = %s AND batch = %s"
-                    self._fenced(self._writer.rows(query, (self.epoch, batch)))
-                return
+                written = self._writer.rows(statement, parameters) or self._writer.rows(
+                    "SELECT FROM lease WHERE epoch = %s AND batch = %s", (self.epoch, batch)
+                )
             except StoreAway:
                 if not self.leads():
                     raise
                 time.sleep(_RETRY_EVERY_S)
+            else:
+                self._fenced(written)
+                return
 
     def _fenced(self, rows: list[Any]) -> list[Any]:
         if not rows:
-            raise StoreError(f"another server has taken over {self.title}")
+            # So this server stands by, and its commands ask again.
+            raise StoreAway(f"another server has taken over {self.title}")
         return rows
 
     def _contains(self, whole: str, part: str) -> str:

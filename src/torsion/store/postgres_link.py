@@ -27,6 +27,12 @@ _SETTINGS = (
 )
 # SQLSTATE classes: the connection, the server's coming and going, and a standby of its own.
 _PASSING = ("08", "25", "40", "55", "57")
+# Its disk or its memory is full, or its disk fails.
+_STRAINED = ("53", "58")
+
+
+class StoreStrained(StoreError):
+    """It is there and refuses, until its admin has mended something."""
 
 
 def title_of(url: str) -> str:
@@ -84,9 +90,10 @@ class Link:
             broken = self._connection is None or self._connection.closed
             if broken:
                 self.close()
-            kind = (
-                StoreAway if broken or (error.sqlstate or "").startswith(_PASSING) else StoreError
-            )
+            state = error.sqlstate or ""
+            kind = StoreStrained if state.startswith(_STRAINED) else StoreError
+            if broken or state.startswith(_PASSING):
+                kind = StoreAway
             cause = str(error).strip().partition("\n")[0]
             raise kind(f"cannot use {self.title}: {one_line(cause)}") from error
 
