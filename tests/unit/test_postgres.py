@@ -92,6 +92,16 @@ def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
         link.rows("DO $$ BEGIN RAISE disk_full; END $$")
 
 
+def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):
+    with leading(url := postgres.new_database()):
+        pass
+    postgres.sql(
+        "INSERT INTO torsion.servers VALUES ('a', 'b', '{c}', now() - '4.5 s'::interval)", url
+    )
+    with leading(url) as store:
+        assert store.leads()
+
+
 def test_a_newer_format_is_refused(postgres):
     with leading(url := postgres.new_database()) as store:
         found_cluster(store, "head", "0")

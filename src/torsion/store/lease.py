@@ -14,6 +14,7 @@ _RENEW_EVERY_S = 1.0
 _MARGIN_S = 1.0
 # A server whose main thread has been stuck for this long lets go.
 _STUCK_AFTER_S = 90.0
+_GONE_AFTER_S = 5.0
 _UNTIL = f"clock_timestamp() + interval '{LEASE_S} s'"
 # An epoch is at least the time, so that it rises even if the database has lost its last commits.
 _TAKE = (
@@ -68,6 +69,24 @@ class Lease:
         self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
         self._renewer.start()
         return True
+
+    def take_alone(self) -> None:
+        """For a tool. It waits to see whether servers that were there just now still are."""
+        began, look = _clock(), "SELECT extract(epoch FROM expires_at)::float8 FROM lease"
+        expiry = self.link.rows(look)[0][0]
+        while True:
+            waited_s = _clock() - began
+            self.look_around()
+            others = [
+                it for it in self.servers if it.id != self._own.id and it.silent_s < _GONE_AFTER_S
+            ]
+            if not others and self.try_to_take():
+                return
+            alive = [it for it in others if it.silent_s < waited_s]
+            if alive or self.link.rows(look)[0][0] > expiry or waited_s > 2 * LEASE_S:
+                where = f" on {(alive or others)[0].host}" if others else ""
+                raise StoreError(f"a pbs_server{where} is using {self.link.title}; stop it first")
+            time.sleep(_RENEW_EVERY_S / 5)
 
     def let_go(self) -> None:
         self._letting_go.set()

@@ -54,11 +54,7 @@ def opened(home: Home, location: Location | None, *, to_change: bool) -> Iterato
     with closing(lease.link):
         postgres_schema.set_up(lease.link)
         if to_change:
-            lease.look_around()
-            others = [it for it in lease.servers if it.id != location.id and it.silent_s < 5]
-            if others or not lease.try_to_take():
-                where = f" on {others[0].host}" if others else ""
-                raise StoreError(f"a pbs_server{where} is using {lease.link.title}; stop it first")
+            lease.take_alone()
         try:
             with closing(PostgresStore(location.url, lease if to_change else None)) as store:
                 yield store
