@@ -68,6 +68,7 @@ def test_real_jobs_and_commands_outlast_the_leader_and_the_database(pair):
     alice.open_gate()
     submitting = alice.spawn("qsub", "-h", "/etc/profile")
     wait_until(lambda: "no server leads" in pair.leader.root.run("torsion", "doctor").stdout)
+    wait_until(lambda: "cannot use postgresql" in pair.standby.root.run("torsion", "status").stdout)
     pair.postgres.start()
     node.root.up()
     assert (submitting.communicate()[0], waiting.wait()) == ("4.head\n", 7)

@@ -93,6 +93,8 @@ def _unreachable(home: Home, error: PbsError, privileged: bool) -> Finding:
         remedy = "run `torsion doctor` on the server, which has the other side of it"
     elif not privileged:
         remedy = f"ask an admin to run `torsion doctor` on {host_name()}"
+    elif "cannot use postgresql://" in cause:
+        remedy = "mend PostgreSQL, or give `torsion init` its new URL; jobs go on meanwhile"
     elif home.front_daemon() == "pbs_server":
         remedy = f"see {home.server_logs}; `torsion down` and `torsion up` harm no job"
     else:

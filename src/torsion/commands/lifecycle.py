@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -105,15 +106,20 @@ def status(home: Home) -> int:
         print(f"{name:12}" + (f"running, pid {pid}" if pid else "stopped"))
     try:
         hosts = _describe_hosts(home)
+        with closing(Session(home, 0, _ANSWER_WITHIN_S, detours=False)) as session:
+            servers = session.ask({"type": "inquire", "topic": "servers"})["lines"]
+            reply = session.ask({"type": "describe", "kind": "server"})
     except PbsError as error:
+        cause = re.sub(r"^gave up after \d+ s; |; see `torsion status`$", "", error.cause)
+        if pids.get("pbs_server") and cause.startswith("pbs_server is not running"):
+            cause = "it is reading its store"
         if pids.get(home.front_daemon(), True):
-            print(f"{'server':12}not answering: {error.cause.removeprefix('gave up after 0 s; ')}")
+            print(f"{'server':12}not answering: {cause}")
         return NOT_ALL_UP
-    for it in map(json.loads, ask(home, "inquire", topic="servers")["lines"]):
+    for it in map(json.loads, servers):
         state = "leads" if it["leads"] else "stands by" if it["silent_s"] < 5 else "is silent"
         print(f"{'server':12}{it['host']}, {it['addresses'][0]}, {state}")
     _show_hosts(hosts)
-    reply = ask(home, "describe", kind="server")
     counts = (
         it.split(":") for it in dict(reply["objects"][0]["attributes"])["state_count"].split()
     )

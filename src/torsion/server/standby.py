@@ -36,20 +36,22 @@ class Standby:
         self._context: ssl.SSLContext | None = None
         self._leader: ServerEntry | None = None
         self._peers: bytes | None = None
+        self._complaint = ""  # Why the store cannot be used, while it cannot.
 
     async def await_the_lease(self) -> Lease:
         relay = Relay(host_name(), self._dial, self._surroundings.open_files // 4)
-        self._leader, listener, complaint = None, None, ""
+        self._leader, listener, self._complaint = None, None, ""
         try:
             while True:
                 try:
                     if await asyncio.to_thread(self._try_to_lead):
                         return self._lease
                     self._follow_the_leader(relay)
-                    complaint = ""
+                    self._complaint = ""
                 except (StoreAway, StoreStrained) as error:
-                    if str(error) != complaint:
-                        log.warning("%s", complaint := str(error))
+                    if str(error) != self._complaint:
+                        self._complaint = str(error)
+                        log.warning("%s", error)
                     if self._leader is None:
                         relay.close(f"no server leads, for this one {error}", refused=False)
                 listener = listener or await serve_unix(
@@ -118,4 +120,5 @@ class Standby:
             and (found := await tls.dial_any(addresses, self._context, failures.__setitem__))
         ):
             return found[1]
-        raise ConnectionError("; ".join(map(str, failures.values())) or "no address")
+        cause = "; ".join(map(str, failures.values())) or "no address"
+        raise ConnectionError(f"{cause}; this one {self._complaint}" if self._complaint else cause)
