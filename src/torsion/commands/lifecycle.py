@@ -44,7 +44,12 @@ def start(home: Home, slots: int | None = None) -> int:
     if (server := daemons.server_of(home)) in held:
         if obstacle := _start_server(home, server):
             print(f"pbs_server is up in {home.path}, and goes on trying: {obstacle}.")
-        elif daemons.mom_of(home) not in held:
+            if slots:
+                raise PbsError(1, "the slots were not set", "try again once the server answers")
+            if (mom := daemons.mom_of(home)) in held:
+                daemons.ensure(home, mom, lambda: True)
+            return 0
+        if daemons.mom_of(home) not in held:
             print(f"Torsion's server is up in {home.path}.")
     if daemons.mom_of(home) not in held:
         return 0
@@ -170,7 +175,6 @@ def _start_server(home: Home, server: daemons.Daemon) -> str:
             obstacle = error.cause.partition("; ")[2]
             return (
                 error.in_doubt
-                and bool(home.roles())
                 and time.monotonic() > give_up_at
                 and os.path.exists(home.store_location)
             )
