@@ -49,7 +49,7 @@ class Session:
     ) -> None:
         """With `detours`, a server's owner goes to another server if the one here fails."""
         self._home = home or Home.find()
-        self._peers = _peers(self._home) if detours else []
+        self._peers = peers_of(self._home) if detours else []
         self._is_detour = self._wants_detour = False
         self._patience_s = _configured_patience() if patience_s is None else patience_s
         self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _SHORTEST_REPLY_TIMEOUT_S)
@@ -162,10 +162,11 @@ class Session:
         return cause
 
 
-def _peers(home: Home) -> list[str]:
+def peers_of(home: Home) -> list[str]:
+    """The other servers. Those of a home that has gone back to SQLite have another store."""
     try:
         with open(home.peers, "rb") as file:
-            return os.fsdecode(file.read()).split()
+            return os.fsdecode(file.read()).split() if os.path.exists(home.store_location) else []
     except OSError:
         return []
 

@@ -7,7 +7,7 @@ import time
 from contextlib import closing, suppress
 from typing import Any
 
-from torsion.client.thin import Session, Unreachable
+from torsion.client.thin import Session, Unreachable, peers_of
 from torsion.commands import daemons
 from torsion.commands.command import say
 from torsion.daemon import homes, lock, relics
@@ -90,7 +90,9 @@ def down(home: Home, *, kill_jobs: bool) -> int:
     print("Torsion is down.")
     if saved:
         print(f"{counted(saved, 'job')} checkpointed, to be restarted by `torsion up`.")
-    if (running := running - saved) > 0:
+    if (running := running - saved) > 0 and peers_of(home):
+        print(f"{counted(running, 'job')} still running will go on, under whichever server is up.")
+    elif running > 0:
         print(
             f"{counted(running, 'job')} still running will be picked up by `torsion up`."
             " To end them, use `torsion down --kill-jobs`."
