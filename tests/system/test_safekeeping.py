@@ -70,4 +70,6 @@ def test_a_cluster_moves_to_postgresql_under_a_running_job(make_cluster, postgre
     assert "stop it first" in other.run("torsion", "migrate-store", url).stderr
     cluster.ok("torsion", "down")
     assert "holds a cluster already" in other.run("torsion", "migrate-store", url).stderr
+    founding = make_cluster().run("torsion", "init", "--listen", "127.0.0.1:0", "--store", url)
+    assert "holds a personal cluster" in founding.stderr
     assert other.output_of("echo unharmed") == "unharmed\n"

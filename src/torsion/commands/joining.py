@@ -34,7 +34,11 @@ def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
     _claim(home, "server")
     with lock.in_turn(home.lifecycle_lock):
         if url is not None:
-            safekeeping.choose_store(home, url)
+            if not home.roles():  # Or a bad address would leave a personal cluster in that store.
+                address = _choose_address(home, address)
+            # A slip in the URL must not found a new cluster in place of this home's.
+            has_served = os.path.exists(home.peer_identity)
+            safekeeping.choose_store(home, url, may_be_empty=not (start and has_served))
         address = _choose_address(home, address)
         _take_role(home, "server")
         print(f"{home.path} is the server of a shared cluster, on {address}.", flush=True)

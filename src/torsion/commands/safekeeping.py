@@ -33,7 +33,9 @@ def store_errors() -> Iterator[None]:
 
 
 @store_errors()
-def choose_store(home: Home, url: str, authority: bytes | None = None) -> None:
+def choose_store(
+    home: Home, url: str, authority: bytes | None = None, *, may_be_empty: bool = True
+) -> None:
     """A standby gives the CA of the cluster that it must find there."""
     if os.path.exists(home.store):
         raise PbsError(
@@ -43,7 +45,9 @@ def choose_store(home: Home, url: str, authority: bytes | None = None) -> None:
     location = Location(url, earlier.id) if earlier else Location(url)
     try:
         with opened(home, location, to_change=False) as store:
-            if authority and (store.is_empty() or only_certificate(store.authority()) != authority):
+            if (server := store.server()) and not server.shared:
+                raise StoreError(f"{store.title} holds a personal cluster; give another database")
+            if authority and (not server or only_certificate(store.authority()) != authority):
                 raise StoreError(f"{store.title} does not hold this cluster")
     except StoreError as error:
         if authority is None:
@@ -51,6 +55,11 @@ def choose_store(home: Home, url: str, authority: bytes | None = None) -> None:
         remedy = "if it has another address from here, join with a new token and --store URL"
         raise PbsError(1, str(error), remedy) from None
     if location != earlier:
+        if not (server or may_be_empty):
+            remedy = "to move it: `torsion backup`, this with --no-start, then `torsion restore`"
+            raise PbsError(1, f"{store.title} does not hold this home's cluster", remedy)
+        if server and not (authority or earlier):
+            print(f"{store.title} holds the cluster {server.name} already, so this is its server.")
         daemons.stop(daemons.server_of(home))
         homes.write_whole(home.store_location, location.text())
 
