@@ -179,6 +179,8 @@ def _copy_out(home: Home, path: str) -> None:
                 store.one_moment(),
                 closing(SqliteStore(draft)) as copy,
             ):
+                if store.is_empty():  # Or it could take the place of a good backup.
+                    raise StoreError(f"{store.title} holds no cluster")
                 copy.fill(store)
         elif lock.holder(home.server_lock):
             with closing(Session(home)) as session:
