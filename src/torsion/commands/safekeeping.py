@@ -145,7 +145,8 @@ def migrate(home: Home, url: str) -> int:
                     if written := source.cursor(cursor_name("")):
                         source.prepare(Changes(cursors={cursor_name(location.id): written}))()
                     target.fill(source)
-            homes.write_whole(home.store_location, location.text())
+                    # While the file is still locked, so that no server can start on it.
+                    homes.write_whole(home.store_location, location.text())
             _move_store(home, aside := f"{home.server_priv}/migrated.db")
             print(f"The store is now {target.title}. The old one is kept as {aside}.", flush=True)
         finally:
