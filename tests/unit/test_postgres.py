@@ -87,6 +87,16 @@ def test_a_commit_whose_answer_is_lost_counts_once(postgres):
         assert tap.cuts == 1 and notes(store) == [(1, "before"), (2, "marked"), (3, "after")]
 
 
+def test_a_copy_can_be_given_up_midway(postgres):
+    with leading(postgres.new_database()) as store:
+        store.prepare(Changes(history=note("many").history * 600))()
+        with pytest.raises(OSError, match="full"), store.one_moment():
+            next(pages := store.dump("history"))
+            raise OSError("the backup's disk is full")
+        pages.close()
+        assert store.last_sequence() == 600
+
+
 def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
     with closing(Link(postgres.new_database())) as link, pytest.raises(StoreStrained):
         link.rows("DO $$ BEGIN RAISE disk_full; END $$")

@@ -72,12 +72,8 @@ class Link:
             yield
             self.rows("COMMIT")
         except BaseException:
-            self._in_transaction = False
-            try:
-                if self._connection:
-                    self._connection.execute("ROLLBACK")
-            except psycopg.Error:
-                self.close()
+            # Which rolls it back. ROLLBACK would wait for ever behind a COPY that is half read.
+            self.close()
             raise
         finally:
             self._in_transaction = False
