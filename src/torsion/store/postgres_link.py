@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL, made again whenever it has broken. No call hangs for long."""
+"""One connection to PostgreSQL, made again whenever it has broken. A silent host breaks it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
