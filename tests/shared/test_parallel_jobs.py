@@ -168,7 +168,9 @@ def test_plain_mpirun_spans_the_nodes_without_ssh(network, nodes, alice, flavour
     subprocess.run(build, input=RING.encode(), check=True, umask=0o022)
     script = f"mpirun.{flavour} ./a.out 2>&1"
     output = alice.output_of(script, "-l", "nodes=2:ppn=2,walltime=100")
-    assert sorted(output.splitlines()) == [f"{it} of 4 on n{it // 2 + 1}: sum 6" for it in range(4)]
+    # Open MPI races its own child to call setpgid, and warns when it loses, which is harmless.
+    lines = [it for it in output.splitlines() if "plm:rsh: Warning: setpgid" not in it]
+    assert sorted(lines) == [f"{it} of 4 on n{it // 2 + 1}: sum 6" for it in range(4)]
     output = alice.output_of(script, "-l", "nodes=n2:ppn=3,walltime=100")
     assert sorted(output.splitlines()) == [f"{it} of 3 on n2: sum 3" for it in range(3)]
 

@@ -313,7 +313,8 @@ class Machine:
                 self._halt(effect)
             else:
                 self._sweep(effect)
-        elif self.link:
+        # There is one server here, so a doubt finds no successor.
+        elif self.link and not isinstance(effect, rules.Doubt):
             self.link.send_to_server(effect)
 
     def _halt(self, halt):

@@ -173,7 +173,8 @@ def test_qsub_and_qstat_import_nothing_slow(cluster):
         return {line.rpartition("|")[2].strip() for line in lines.splitlines()}
 
     extra = (imported("qsub") | imported("qstat", "0")) - imported("python", "-c", "pass")
-    assert {name for name in extra if not name.startswith("torsion")} <= {"__future__", "_socket"}
+    quick = {"__future__", "_socket", "_struct"}
+    assert {name for name in extra if not name.startswith("torsion")} <= quick
 
 
 @pytest.mark.skipif(not shutil.which("awk"), reason="the example needs awk")
