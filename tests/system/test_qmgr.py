@@ -113,7 +113,7 @@ def test_torques_leftover_files_draw_a_notice(cluster):
     (cluster.home / "mom_priv/config").write_text("$pbsserver head\n")
     (cluster.home / "torque.cfg").write_text("QSUBSLEEP 1\n")
     for text in (cluster.run("torsion", "up").stderr, cluster.server_log()):
-        assert "server_priv/nodes is not read: a node joins with `torsion join`" in text
+        assert "server_priv/nodes is not read: `torsion import` reads it once" in text
         assert "mom_priv/config is not read" in text
         assert "QSUBSLEEP" in text
 

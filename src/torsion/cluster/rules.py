@@ -16,6 +16,7 @@ from torsion.cluster import (
     dependencies,
     enrolment,
     images,
+    importing,
     jobs,
     management,
     preempting,
@@ -78,6 +79,7 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
     requests.MakeApiToken: api_tokens.make,
     requests.RevokeApiToken: api_tokens.revoke,
     requests.Configure: configuring.configure,
+    requests.Import: importing.take_over,
     requests.Reserve: reserving.reserve,
     requests.Unreserve: reserving.release,
 }

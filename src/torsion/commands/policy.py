@@ -20,7 +20,7 @@ def read_file(path: str) -> tuple[str, str]:
         with open(path, "rb") as file:
             data, source = file.read(_LARGEST_BYTES + 1), as_typed(os.path.abspath(path))
     if len(data) > _LARGEST_BYTES:
-        raise PbsError(1, f"{source} is larger than 1 MB, so it is no maui.cfg")
+        raise PbsError(1, f"{source} is larger than 1 MB, which is too much for a file of settings")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8", "replace"), source
 

@@ -1,17 +1,17 @@
 """torsion simulate: try policies on a log of past jobs."""
 
 import gzip
-import io
 import json
 import os
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain, islice
 
 from torsion.commands import comparison
 from torsion.commands.command import say
+from torsion.commands.log_files import days_in, lines_of
 from torsion.commands.policy import read_file
 from torsion.model.policy import Configuration
 from torsion.pbs.errors import PbsError, UsageError
@@ -22,7 +22,6 @@ from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.scheduler.traces import Trace
 
-_GZIP_MAGIC = b"\x1f\x8b"
 # A log that was cut by size, or by hand, starts in the middle of a record.
 _LINES_SAMPLED = 10
 _MOST_SLOTS = 10**7
@@ -100,12 +99,9 @@ def _configuration(name: str, queues: set[str]) -> Configuration:
 def read_trace(path: str) -> Trace:
     try:
         if os.path.isdir(path):
-            days = sorted(it for it in os.listdir(path) if it.removesuffix(".gz").isdigit())
-            if not days:
-                raise ValueError("it has no accounting files, which are named YYYYMMDD")
-            trace = traces.read_accounting(line for day in days for line in _lines(f"{path}/{day}"))
+            trace = traces.read_accounting(line for day in days_in(path) for line in lines_of(day))
         else:
-            lines = _lines(path)
+            lines = lines_of(path)
             first = list(islice(lines, _LINES_SAMPLED))
             read = (
                 traces.read_accounting if any(map(traces.is_accounting, first)) else traces.read_swf
@@ -119,13 +115,6 @@ def read_trace(path: str) -> Trace:
         )
         raise PbsError(1, f"{path} has no job that can be replayed", dropped)
     return trace
-
-
-def _lines(path: str) -> Iterator[str]:
-    with open(path, "rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-        with io.TextIOWrapper(stream, "utf-8-sig", "replace") as text:
-            yield from text
 
 
 def _machine(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from torsion.client.thin import Session
 from torsion.commands import insight_options, lifecycle, policy_options, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
@@ -36,6 +37,10 @@ def main(words: list[str]) -> int:
     home = Home.find()
     if arguments.command == "policy":
         return policy_options.run_policy(home, arguments)
+    if arguments.command == "import":
+        from torsion.commands import importing
+
+        return importing.take_over(Session(home), arguments.files, trial=arguments.dry_run)
     if arguments.command == "up":
         return lifecycle.up(home, arguments.slots)
     if arguments.command == "down":
@@ -143,6 +148,14 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     restore.add_argument("file", metavar="FILE")
     migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
     migrate.add_argument("url", metavar="URL", help="postgresql://USER:PASSWORD@HOST/DATABASE")
+    moving = add_parser("import", help="take over a TORQUE site's settings, numbers and usage")
+    moving.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="the output of qmgr's print server, nodes, mom_priv/config, maui.cfg or accounting",
+    )
+    moving.add_argument("--dry-run", action="store_true", help="only say what would happen")
     for parser in (init, join, restore):
         parser.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
 

@@ -6,12 +6,12 @@ from torsion.home import Home
 from torsion.pbs.site_config import SUBMIT_FILTER, parse_site_config
 
 _FILES = {
-    "server_priv/nodes": "a node joins with `torsion join`, and is set up with"
-    " `qmgr -c 'set node NAME np = N, properties = ...'`",
-    "mom_priv/config": "`torsion join` names the server, and qmgr sets usecp, tmpdir, prologalarm,"
-    " node_check_script, checkpoint_script and the like, on the server or on a node",
+    "server_priv/nodes": "`torsion import` reads it once; a node joins with `torsion join`,"
+    " and is set up with `qmgr -c 'set node NAME np = N, properties = ...'`",
+    "mom_priv/config": "`torsion import` reads it once; `torsion join` names the server, and qmgr"
+    " sets usecp, tmpdir, prologalarm, node_check_script and the like, on the server or on a node",
     "server_priv/mom_hierarchy": "each node talks to the server directly",
-    "server_priv/serverdb": "feed qmgr the output of the old server's `print server`",
+    "server_priv/serverdb": "give `torsion import` the output of the old server's `print server`",
     "server_name": "`torsion join` names the server",
     "pbs_environment": "jobs get their variables from the login shell",
 }

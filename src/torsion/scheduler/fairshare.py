@@ -1,5 +1,6 @@
 """How much each credential has used lately, in windows that count for less as they age."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -81,6 +82,22 @@ class Fairshare:
             ledger, start = self._accrue(name, now), self._window_of(now)
             self._drop_expired(ledger, now)
             ledger.windows[start] = ledger.windows.get(start, 0) + seconds
+
+    def seed(self, usage: Iterable[tuple[tuple[str, ...], int, int]], now: float) -> float:
+        """Another system's usage, each as names, a time and seconds. Returns how much is recent.
+
+        A window is only raised to its total, so that the same usage twice counts once.
+        """
+        self._settle()
+        totals: Counter[tuple[str, int]] = Counter()
+        for names, moment, seconds in usage:
+            if self._oldest(now) <= moment <= now:
+                totals.update({(name, self._window_of(moment)): seconds for name in names})
+        for (name, start), total in totals.items():
+            windows = self._accrue(name, now).windows
+            windows[start] = max(windows.get(start, 0), total)
+        self._fresh_until = 0.0
+        return sum(total for (name, _), total in totals.items() if name == EVERYONE)
 
     def share(self, holder: Holder) -> float:
         """In per cent."""

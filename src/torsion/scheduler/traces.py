@@ -18,6 +18,7 @@ _SWF_FIELDS = 18
 _LONGEST_S = 2**32
 _HEADER = re.compile(r";\s*(MaxProcs|MaxNodes|UnixStartTime)\s*:\s*([0-9]{1,10})\b", re.IGNORECASE)
 _RECORD = re.compile(r"[0-9/]+ [0-9:]+;(\w);[^;]*;(.*)")
+_NUMBER = re.compile(r"[0-9/]+ [0-9:]+;\w;([0-9]{1,17})[.;\[-]")
 _CORES = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?(?:\*([0-9]{1,6}))?")
 _SIZING = ("nodes", "ncpus", "procs", "select", "place", "walltime", "naccesspolicy")
 
@@ -93,14 +94,24 @@ def read_swf(lines: Iterable[str]) -> Trace:
     return trace
 
 
-def read_accounting(lines: Iterable[str]) -> Trace:
-    """Its nodes are those that jobs ran on, each as large as the highest core that was used."""
+def job_number(line: str) -> int:
+    """That of an accounting record, or -1."""
+    return int(match[1]) if (match := _NUMBER.match(line)) else -1
+
+
+def read_accounting(lines: Iterable[str], *, as_they_ran: bool = False) -> Trace:
+    """Its nodes are those that jobs ran on, each as large as the highest core that was used.
+
+    With `as_they_ran`, each job counts as submitted when it started.
+    """
     trace = Trace()
     for line in lines:
         if not (match := _RECORD.match(line)):
             trace.dropped["that are damaged"] += bool(line.strip())
         elif match[1] == "E":
             fields = dict(word.partition("=")[::2] for word in match[2].split())
+            if as_they_ran:
+                fields["etime"] = fields.get("start", "")
             try:
                 _take_end(trace, fields)
             except (KeyError, ValueError):

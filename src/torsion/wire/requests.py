@@ -210,6 +210,17 @@ class Manage(Message):
     assignments: list[tuple[str, str, str]] = []
 
 
+class Import(Message):
+    """A TORQUE site's settings. Each step comes with its place in the site's files."""
+
+    steps: list[tuple[str, Manage]] = []
+    policy: Configure | None = None
+    next_job_number: Annotated[int, Meta(ge=0, le=10**17)] = 0
+    # By user, group, account and queue: each hour's start, and the slot-seconds used in it.
+    usage: list[tuple[tuple[str, str, str, str], list[tuple[Count, Count]]]] = []
+    trial: bool = False  # Only say what would happen.
+
+
 class MakeToken(Message):
     """The client makes the secret, so that the server never has it until it is used."""
 
@@ -386,6 +397,7 @@ Change = (
     | MakeApiToken
     | RevokeApiToken
     | Configure
+    | Import
     | Reserve
     | Unreserve
 )

@@ -1,0 +1,101 @@
+"""A TORQUE site's settings, taken over in one commit."""
+
+import re
+from copy import copy
+
+from msgspec.structs import replace
+
+from torsion.cluster import configuring, management, rights, service
+from torsion.cluster.events import Caller, Notice
+from torsion.cluster.state import Cluster
+from torsion.model.request import Chunk, Request, Shape
+from torsion.pbs import errors
+from torsion.pbs.text import counted, one_line
+from torsion.wire.requests import Done, Import, Manage
+
+_EXISTS = (errors.QUEUE_EXISTS[0], errors.NODE_EXISTS[0])
+_NUMBERING = re.compile("set server next_job_number = ([0-9]{1,17})", re.IGNORECASE)
+
+
+def take_over(cluster: Cluster, caller: Caller, request: Import) -> Done:
+    """It is always rehearsed, so that a wrong maui.cfg leaves nothing half done."""
+    rights.require(caller, manager=True)
+    done = _apply(_likeness(cluster), caller, request)
+    if not request.trial:
+        earlier = len(cluster.effects)
+        done = _apply(cluster, caller, request)
+        # A line in the log for each step would be thousands.
+        cluster.effects[earlier:] = [
+            it for it in cluster.effects[earlier:] if not isinstance(it, Notice)
+        ]
+        text = f"imported, at request of {caller.title}: {'; '.join(done.results)}"
+        cluster.effects.append(Notice(one_line(text)))
+    return done
+
+
+def _likeness(cluster: Cluster) -> Cluster:
+    """With its settings, but no jobs and no links."""
+    scheduler = cluster.scheduler
+    configuration = scheduler.policy.configuration
+    likeness = Cluster(copy(cluster.server), configuration, {}, scheduler.zone, cluster.now)
+    likeness.queues.update(cluster.queues)
+    for host in cluster.hosts.values():
+        service.define(likeness, host.record)
+    return likeness
+
+
+def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
+    done, next_number = Done(), request.next_job_number
+    touched: dict[str, set[str]] = {"queue": set(), "node": set(), "server": set()}
+    for place, step in request.steps:
+        # It comes last, and only upwards, for the accounting records may know of later jobs.
+        if match := _NUMBERING.fullmatch(_spelled(step)):
+            next_number = max(next_number, int(match[1]))
+            continue
+        try:
+            warnings = management.manage(cluster, caller, step).warnings
+        except errors.PbsError as error:
+            if error.code not in _EXISTS:
+                done.warnings.append(f"{place}: {_spelled(step)} is left out: {error}")
+                continue
+            warnings = []
+        done.warnings += (f"{place}: {it}" for it in warnings)
+        touched[step.kind].update(step.names or [it[0] for it in step.assignments if not warnings])
+    done.results += (counted(len(touched[it]), it) for it in ("queue", "node") if touched[it])
+    if touched["server"]:
+        done.results.append(f"the server's {', '.join(sorted(touched['server']))}")
+    if touched["queue"]:
+        done.warnings += (
+            f"queue {name} is not among the site's, and stays; `qmgr -c 'delete queue {name}'`"
+            " removes it"
+            for name in sorted(cluster.queues.keys() - touched["queue"])
+        )
+    if request.policy:
+        loaded = configuring.configure(cluster, caller, replace(request.policy, trial=False))
+        done.warnings += loaded.warnings
+        done.results += (it.removeprefix("loaded ") for it in loaded.results)
+    if next_number > cluster.server.next_job_number:
+        numbering = [("next_job_number", "=", str(next_number))]
+        management.manage(cluster, caller, Manage("set", "server", [], numbering))
+        done.results.append(f"job numbers from {next_number}")
+    if request.usage:
+        _seed_fairshare(cluster, request, done)
+    return done
+
+
+def _seed_fairshare(cluster: Cluster, request: Import, done: Done) -> None:
+    cluster.scheduler.catch_up(cluster.now.wall)
+    spans = [
+        (cluster.terms(Shape(*names, Request((Chunk(1),)))).ledgers, *span)
+        for names, spans in request.usage
+        for span in spans
+    ]
+    if slot_s := cluster.scheduler.fairshare.seed(spans, cluster.now.wall):
+        done.results.append(f"{slot_s / 3600:.0f} core-hours of fairshare usage")
+    else:
+        done.warnings.append("no job in the accounting records ran within FSDEPTH windows of now")
+
+
+def _spelled(step: Manage) -> str:
+    words = [step.verb, step.kind, ",".join(step.names), *map(" ".join, step.assignments)]
+    return one_line(" ".join(filter(None, words))[:200])
