@@ -38,6 +38,14 @@ def is_alive(process):
         return False
 
 
+def is_stopped(process):
+    """A shell in vfork sleeps, and cannot stop, while its child is stopped short of its exec."""
+    if (status := process.status()) == psutil.STATUS_DISK_SLEEP:
+        with suppress(psutil.NoSuchProcess):
+            return {it.status() for it in process.children()} == {psutil.STATUS_STOPPED}
+    return status == psutil.STATUS_STOPPED
+
+
 def number_of(job_id):
     return int(re.match(r"\d+", job_id)[0])
 

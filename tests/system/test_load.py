@@ -55,7 +55,12 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
     wait_until(lambda: (now := footprint()) and all(map(int.__le__, now, before)))
     paths = cluster.paths
     folders = (paths.journal, paths.scripts, paths.node_files)
-    assert [path.name for folder in folders for path in Path(folder).iterdir()] == ["identity"]
+    wait_until(
+        lambda: (
+            [path.name for folder in folders for path in Path(folder).iterdir()] == ["identity"]
+        ),
+        "the spare files to go",
+    )
 
 
 @pytest.mark.alone

@@ -1,9 +1,8 @@
 import time
 
-import psutil
 import pytest
 
-from tests.support.shell import is_alive, wait_until
+from tests.support.shell import is_alive, is_stopped, wait_until
 
 # Each process notes every signal that it gets. A real-time signal is never merged with another.
 LISTENER = """\
@@ -60,9 +59,9 @@ def test_a_signal_reaches_each_process_once_and_none_of_torsions(tended):
 def test_a_job_can_be_stopped_continued_and_killed(tended):
     job, shell = tended.start_gated()
     tended.ok("qsig", "-s", "STOP", job)
-    wait_until(lambda: shell.status() == psutil.STATUS_STOPPED)
+    wait_until(lambda: is_stopped(shell))
     tended.ok("qsig", "-s", "CONT", job)
-    wait_until(lambda: shell.status() != psutil.STATUS_STOPPED)
+    wait_until(lambda: not is_stopped(shell))
     tended.ok("qsig", "-s", "KILL", job)
     assert tended.wait_for(job)["exit_status"] == "137"
 
@@ -124,7 +123,7 @@ def test_orders_wait_for_a_shepherd_that_is_out_of_touch(cluster):
     wait_for_limit(cluster, "unknown")
     hidden.rename(socket)
     wait_for_limit(cluster, "02:00:00")
-    wait_until(lambda: shell.status() == psutil.STATUS_STOPPED)
+    wait_until(lambda: is_stopped(shell))
 
 
 def test_orders_wait_for_a_run_that_has_no_shepherd_yet(cluster):

@@ -1,16 +1,10 @@
 import os
 import signal
 
-import psutil
-
 from tests.support.scheduling import reason, submit
-from tests.support.shell import HOST, is_alive, wait_until
+from tests.support.shell import HOST, is_alive, is_stopped, wait_until
 from tests.support.terminal import Terminal
 from torsion.pbs.units import parse_duration
-
-
-def is_stopped(process):
-    return process.status() == psutil.STATUS_STOPPED
 
 
 def used_s(cluster, job):
