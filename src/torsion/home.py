@@ -15,6 +15,7 @@ class Home:
         self.host_file = f"{path}/host"
         self.roles_file = f"{path}/roles"
         self.stopped_file = f"{path}/stopped"
+        self.boot_file = f"{path}/at-boot"
         self.lifecycle_lock = f"{path}/lifecycle.lock"
         self.commands = f"{path}/bin"
         self.client_socket = f"{path}/server.sock"

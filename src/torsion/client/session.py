@@ -8,7 +8,7 @@ from msgspec import msgpack
 from torsion.client.thin import Session
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
-from torsion.wire.framing import PROTOCOL_VERSION, frame
+from torsion.wire.framing import OLDEST_PROTOCOL, frame
 
 
 class ProgramSession(Session):
@@ -27,7 +27,7 @@ class ProgramSession(Session):
             raise
 
     def _enveloped(self, request: dict[str, object], request_id: bytes = b"") -> bytes:
-        envelope = (PROTOCOL_VERSION, request_id or os.urandom(16), request, self._token)
+        envelope = (OLDEST_PROTOCOL, request_id or os.urandom(16), request, self._token)
         return frame(msgpack.encode(envelope))
 
     def _unpacked(self, payload: bytes) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import time
 from torsion.home import Home, host_name
 from torsion.pbs import errors
 from torsion.wire import unix
-from torsion.wire.framing import PROTOCOL_VERSION, FrameError, FrameReader, frame
+from torsion.wire.framing import OLDEST_PROTOCOL, FrameError, FrameReader, frame
 from torsion.wire.packing import pack, unpack
 
 TYPE_CHECKING = False
@@ -80,7 +80,7 @@ class Session:
             self._socket = None
 
     def _enveloped(self, request: dict[str, object]) -> bytes:
-        return frame(pack((PROTOCOL_VERSION, os.urandom(16), request)))
+        return frame(pack((OLDEST_PROTOCOL, os.urandom(16), request)))
 
     def _unpacked(self, payload: bytes) -> Reply:
         reply: Reply = unpack(payload)

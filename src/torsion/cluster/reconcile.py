@@ -19,7 +19,7 @@ from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
-from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.framing import agreed_protocol, describe_mismatch
 from torsion.wire.link import (
     Complaint,
     Forget,
@@ -61,8 +61,9 @@ def link_closed(cluster: Cluster, event: LinkClosed) -> None:
 
 def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
     name, link = event.node, event.link
-    if hello.version != PROTOCOL_VERSION:
-        cause = f"it speaks protocol {hello.version} and the server speaks {PROTOCOL_VERSION}"
+    protocol = agreed_protocol(hello.oldest_version, hello.version) or 0
+    if not protocol:
+        cause = describe_mismatch(hello.oldest_version, hello.version)
     else:
         cause = enrolment.why_unknown(cluster, name, event.key) if cluster.server.shared else ""
     if cause:
@@ -77,6 +78,7 @@ def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
         node = service.save(cluster, replace(record, hardware=hello.hardware))
     node.link, node.serial, node.boot, node.pid = link, 0, hello.boot, hello.pid
     node.view, node.heard_at, node.excused_s = hello.view, cluster.now.uptime, 0.0
+    node.protocol = protocol
     for part in node.parts.values():
         part.serial = 0
     service.configure(cluster, node)

@@ -78,7 +78,7 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
     )
     if settings != node.settings:
         node.settings = settings
-        cluster.tell(node, Welcome(cluster.next_serial(node), settings))
+        cluster.tell(node, Welcome(cluster.next_serial(node), settings, protocol=node.protocol))
 
 
 def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:

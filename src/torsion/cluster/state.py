@@ -83,6 +83,7 @@ class LiveNode(Struct, eq=False):
     ready: bool = False  # It has reported on this link.
     boot: str = ""
     pid: int = 0
+    protocol: int = 0  # As agreed with it.
     view: str = ""
     settings: NodeSettings | None = None  # As last sent on this link.
     seen: bool = False  # It has been ready since this server started.

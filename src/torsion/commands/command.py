@@ -48,9 +48,13 @@ class Command:
     def parse(self, words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
         return parse_options(words, self.options, self.unsupported, self._options_first)
 
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Each flag, the placeholder of its value, and what it does."""
+        rows = [(f"-{letter}", value, text) for letter, (value, text) in self.options.items()]
+        return [*rows, ("--help", "", "show this help"), ("--version", "", "show the version")]
+
     def help(self) -> str:
-        rows = [(f"-{letter} {value}", text) for letter, (value, text) in self.options.items()]
-        rows += [("--help", "show this help"), ("--version", "show the version")]
+        rows = [(f"{flag} {value}".rstrip(), text) for flag, value, text in self.rows()]
         width = max(len(flag) for flag, _ in rows)
         lines = [f"  {flag:{width}}  {text}" for flag, text in rows]
         usage = f"usage: {self.name} [OPTION...] {self.operands}".rstrip()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torsion.commands import booting, units
 from torsion.daemon import lock, shims
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
@@ -17,16 +18,6 @@ from torsion.shepherd import processes
 START_WITHIN_S = 120.0
 POLL_S = 0.01
 _STOP_WITHIN_S = 20.0
-# A login session's cgroup has other processes, so it cannot share out memory to jobs.
-_IN_OWN_SCOPE = (
-    "systemd-run",
-    "--scope",
-    "--quiet",
-    "--collect",
-    "--property=Delegate=yes",
-    # Or all of the node's jobs, and pbs_mom, share the few threads that one service is allowed.
-    "--property=TasksMax=infinity",
-)
 
 
 class Daemon(NamedTuple):
@@ -57,7 +48,8 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
         while not (lock.holder(daemon.lock) and ready()):
             if started is None and not lock.holder(daemon.lock):
                 started = subprocess.Popen(
-                    [*_wrapper(home, daemon), *shims.command_line(daemon.name)],
+                    booting.start_command(home, daemon.name)
+                    or [*_wrapper(home, daemon), *shims.command_line(daemon.name)],
                     env=os.environ | {"TORSION_HOME": home.path},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -67,6 +59,8 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
             elif started and started.poll() is not None and not lock.holder(daemon.lock):
                 complaints.seek(0)
                 last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
+                if booting.start_command(home, daemon.name):
+                    last_words = [f"see `journalctl -t {daemon.name}`, or its log in {daemon.logs}"]
                 raise PbsError(1, f"{daemon.name} did not start", *last_words)
             if time.monotonic() > give_up_at:
                 complaint = f"{daemon.name} is not ready after {START_WITHIN_S:.0f} s"
@@ -100,9 +94,11 @@ def await_exit(process: processes.Process) -> bool:
 
 
 def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:
-    """Only for a node that root starts from a login. Any other stays in its cgroup."""
+    """Only for a node that root starts from a login, whose cgroup has other processes."""
     if daemon.name != "pbs_mom" or "node" not in home.roles() or os.geteuid() != 0:
         return ()
     with open("/proc/self/cgroup") as file:
         in_session = file.read().startswith("0::/user.slice/")
-    return _IN_OWN_SCOPE if in_session and shutil.which(_IN_OWN_SCOPE[0]) else ()
+    return (
+        ("systemd-run", *units.IN_OWN_SCOPE) if in_session and shutil.which("systemd-run") else ()
+    )

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from torsion.client.thin import Session, Unreachable, peers_of
-from torsion.commands import daemons
+from torsion.commands import booting, daemons
 from torsion.commands.command import say
 from torsion.daemon import homes, lock, relics
 from torsion.home import Home
@@ -25,14 +25,49 @@ _MOST_NODES_SHOWN = 20
 _Hosts = dict[str, dict[str, str]]
 
 
-def up(home: Home, slots: int | None) -> int:
+def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
+    """`at_boot` is None to leave that as it is."""
     homes.claim(home)
     with lock.in_turn(home.lifecycle_lock):
+        if at_boot:
+            _hand_to_boot(home)
+        elif at_boot is not None:
+            booting.cancel(home)
+            print("Torsion will not start at boot.")
         return start(home, slots)
 
 
 def start(home: Home, slots: int | None = None) -> int:
     """The caller has its turn."""
+    code = _start(home, slots)
+    pids = (lock.holder(it.lock) for it in daemons.held_in(home))
+    if threat := next(filter(None, map(booting.why_logout_kills, filter(None, pids))), ""):
+        remedy = "`torsion up --at-boot` prevents that"
+        if booting.arrangement_of(home):
+            remedy = "ask root for `loginctl enable-linger`, then run `torsion up --at-boot`"
+        say("torsion", f"warning: {threat}, and with them Torsion and its jobs; {remedy}")
+    return code
+
+
+def _hand_to_boot(home: Home) -> None:
+    held = daemons.held_in(home)
+    print(f"Torsion will start at boot, {booting.arrange(home, [it.name for it in held])}.")
+    strays = [
+        it
+        for it in held
+        if (pid := lock.holder(it.lock))
+        and booting.start_command(home, it.name)
+        and not booting.is_supervised(home, it.name, pid)
+    ]
+    mom_pid = lock.holder(home.mom_lock)
+    if mom_pid and booting.why_logout_kills(mom_pid) and (running := _running_jobs(home)):
+        jobs = counted(len(running), "job")
+        say("torsion", f"warning: {jobs} began in your session, and will not outlast it")
+    for daemon in strays:
+        daemons.stop(daemon)
+
+
+def _start(home: Home, slots: int | None) -> int:
     roles, held = home.roles(), daemons.held_in(home)
     if slots and roles:
         remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
@@ -111,6 +146,8 @@ def status(home: Home) -> int:
     pids = {it.name: lock.holder(it.lock) for it in ([] if visitor else daemons.held_in(home))}
     for name, pid in pids.items():
         print(f"{name:12}" + (f"running, pid {pid}" if pid else "stopped"))
+    if arrangement := booting.arrangement_of(home):
+        print(f"{'at boot':12}started by {'cron' if arrangement == 'cron' else 'systemd'}")
     try:
         hosts = _describe_hosts(home)
         with closing(Session(home, 0, _ANSWER_WITHIN_S, detours=False)) as session:

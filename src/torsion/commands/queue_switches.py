@@ -6,8 +6,11 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.ids import parse_destination
 
 
-def run_switch(name: str, summary: str, setting: str, value: bool) -> None:
-    command = Command(name, "QUEUE... | @SERVER", f"{summary} It is for operators.", {})
+def switch_command(name: str, summary: str) -> Command:
+    return Command(name, "QUEUE... | @SERVER", f"{summary} It is for operators.", {})
+
+
+def run_switch(command: Command, setting: str, value: bool) -> None:
     command.run(lambda words: _switch(command, words, (setting, "=", str(value))))
 
 

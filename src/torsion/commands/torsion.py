@@ -29,11 +29,16 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    arguments = _parser().parse_args(words)
+    arguments = parser().parse_args(words)
     if "run" in arguments:
         return int(arguments.run(arguments))
     if arguments.command == "simulate":
         return policy_options.run_simulate(arguments)
+    if arguments.command == "completion":
+        from torsion.commands import completion
+
+        print(completion.script(arguments.shell, parser()), end="")
+        return 0
     home = Home.find()
     if arguments.command == "policy":
         return policy_options.run_policy(home, arguments)
@@ -42,7 +47,7 @@ def main(words: list[str]) -> int:
 
         return importing.take_over(Session(home), arguments.files, trial=arguments.dry_run)
     if arguments.command == "up":
-        return lifecycle.up(home, arguments.slots)
+        return lifecycle.up(home, arguments.slots, at_boot=arguments.at_boot)
     if arguments.command == "down":
         return lifecycle.down(home, kill_jobs=arguments.kill_jobs)
     if arguments.command == "status":
@@ -85,20 +90,25 @@ def _token(home: Home, arguments: argparse.Namespace) -> int:
     return tokens.make(home, **limits)
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
         prog="torsion",
-        description="Runs the cluster whose state is in the folder TORSION_HOME.",
+        description="Sets up, runs and inspects the cluster whose state is in TORSION_HOME.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=VERSION_TEXT)
-    commands = parser.add_subparsers(dest="command", required=True)
+    top.add_argument("--version", action="version", version=VERSION_TEXT)
+    commands = top.add_subparsers(dest="command", required=True)
     up = commands.add_parser("up", help="start what is not running, and wait until it is ready")
     up.add_argument(
         "--slots",
         type=_slots,
         metavar="N",
         help="how many one-core jobs run at once (at first, one for each core); it is remembered",
+    )
+    up.add_argument(
+        "--at-boot",
+        action=argparse.BooleanOptionalAction,
+        help="also start at every boot, and outlast your logout; or no longer",
     )
     down = commands.add_parser("down", help="stop the daemons; running jobs go on")
     down.add_argument(
@@ -111,7 +121,9 @@ def _parser() -> _Parser:
     _add_token(commands.add_parser("token", help="print a token with which a host can join"))
     insight_options.add(commands.add_parser)
     policy_options.add(commands.add_parser)
-    return parser
+    completion = commands.add_parser("completion", help="print a script for your shell to source")
+    completion.add_argument("shell", choices=("bash", "zsh"))
+    return top
 
 
 def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -156,8 +168,8 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="the output of qmgr's print server, nodes, mom_priv/config, maui.cfg or accounting",
     )
     moving.add_argument("--dry-run", action="store_true", help="only say what would happen")
-    for parser in (init, join, restore):
-        parser.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
+    for starter in (init, join, restore):
+        starter.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
 
 
 def _add_token(token: argparse.ArgumentParser) -> None:

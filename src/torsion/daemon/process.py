@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import uvloop
 
 from torsion import __version__
-from torsion.daemon import homes, lock
+from torsion.daemon import homes, lock, systemd
 from torsion.daemon.logs import DailyLog
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
@@ -40,6 +40,7 @@ def run_daemon(
 ) -> int:
     """Runs `serve` until TERM or INT cancels it."""
     os.umask(0o077)
+    systemd.take_over()
     homes.claim(home)
     if not lock.acquire(lock_path):
         cause = f"its pid is {lock.holder(lock_path)}"
@@ -87,5 +88,6 @@ async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, task.cancel)
+    systemd.feed_watchdog()
     with suppress(asyncio.CancelledError):
         await task

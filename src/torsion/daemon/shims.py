@@ -8,24 +8,12 @@ import torsion
 from torsion.home import Home
 
 PACKAGES = os.path.dirname(os.path.dirname(torsion.__file__))
-_FOR_JOBS = (
-    *("momctl", "msub", "pbs_tmrsh", "pbsdsh", "pbsnodes", "qalter", "qdel", "qdisable", "qenable"),
-    *(
-        "qchkpt",
-        "qhold",
-        "qmgr",
-        "qmove",
-        "qorder",
-        "qrerun",
-        "qrls",
-        "qrun",
-        "qselect",
-        "qsig",
-        "qstart",
-    ),
-    *("qstat", "qstop", "qsub", "qterm", "torsion", "tracejob"),
-    *("canceljob", "changeparam", "checkjob", "checknode", "diagnose", "releasehold", "releaseres"),
-    *("sethold", "setres", "setspri", "showbf", "showconfig", "showq", "showres", "showstart"),
+FOR_JOBS = (
+    *("canceljob", "changeparam", "checkjob", "checknode", "diagnose", "momctl", "msub"),
+    *("pbs_tmrsh", "pbsdsh", "pbsnodes", "qalter", "qchkpt", "qdel", "qdisable", "qenable"),
+    *("qhold", "qmgr", "qmove", "qorder", "qrerun", "qrls", "qrun", "qselect", "qsig", "qstart"),
+    *("qstat", "qstop", "qsub", "qterm", "releasehold", "releaseres", "sethold", "setres"),
+    *("setspri", "showbf", "showconfig", "showq", "showres", "showstart", "torsion", "tracejob"),
 )
 # A job that loads another Python's module sets variables that would break ours.
 _ISOLATION = "-EP"
@@ -49,7 +37,7 @@ def install(home: Home) -> None:
     """Fills the folder that ends every job's PATH. It holds nothing else, such as a `python`."""
     os.makedirs(home.commands, exist_ok=True)
     os.chmod(home.commands, 0o755)
-    for name in _FOR_JOBS:
+    for name in FOR_JOBS:
         path, content = f"{home.commands}/{name}", os.fsencode(_shim(name))
         if os.path.exists(path):
             with open(path, "rb") as file:

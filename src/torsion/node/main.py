@@ -9,7 +9,7 @@ from collections import deque
 
 import msgspec
 
-from torsion.daemon import homes
+from torsion.daemon import homes, systemd
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, file_view, release_memory
 from torsion.daemon.relay import Relay
@@ -27,7 +27,7 @@ from torsion.pbs.errors import PbsError
 from torsion.shepherd.journal import boot_clock
 from torsion.wire import link
 from torsion.wire.connection import Connection, connect_unix, serve_unix
-from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,9 @@ class _Mom:
         self.supervision = supervision = Supervision(surroundings, site, self.apply)
         name = self._uplink.membership.name if self._uplink else homes.node_name(home)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
-        hello = link.Hello(PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view())
+        hello = link.Hello(
+            PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
+        )
         found = supervision.recover()
         if found:
             log.info("found %d runs in the journal", len(found))
@@ -138,6 +140,7 @@ class _Mom:
         listeners += [await serve_unix(home.control_socket, self.inspection.connection)]
         if self._relay:
             listeners += [await serve_unix(home.client_socket, self._relay.connection, public=True)]
+        systemd.notify("READY=1")
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
@@ -167,7 +170,7 @@ class _Mom:
         self._look_around()
         if news:
             self.inspection.link.why_down, self.inspection.link.since = "", boot_clock()
-            log.info("connected to the server")
+            log.info("connected to the server, in protocol %d", welcome.protocol)
             asyncio.get_running_loop().call_soon(self._send_complaints)
         if self._relay:
             self._relay.open()

@@ -33,7 +33,7 @@ from torsion.server.switchboard import End, Switchboard
 from torsion.server.trend import Trend
 from torsion.server.turns import Turns
 from torsion.store.interface import StoreAway, StoreError
-from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.framing import agreed_protocol, describe_mismatch
 from torsion.wire.requests import (
     Await,
     Backup,
@@ -221,8 +221,8 @@ class Clients:
         if not self._pipeline.store.leads():
             client.reply(Retry("this server no longer leads"))
             return
-        if envelope.version != PROTOCOL_VERSION:
-            cause = f"the server speaks protocol {PROTOCOL_VERSION}, not {envelope.version}"
+        if not agreed_protocol(envelope.version, envelope.version):
+            cause = describe_mismatch(envelope.version, envelope.version)
             client.reply(Problem(*errors.BAD_REQUEST, cause))
             return
         request, origin = _decode_request(envelope.request), client.origin

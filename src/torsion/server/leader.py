@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from torsion.cluster import service
 from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
+from torsion.daemon import systemd
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, release_memory
 from torsion.server.accounting import Accounting
@@ -83,6 +84,7 @@ class Leader:
         ]
         with suppress(FileNotFoundError):
             os.unlink(self._home.stopped_file)
+        systemd.notify("READY=1")
         deposed = False
         try:
             async with asyncio.TaskGroup() as tasks:

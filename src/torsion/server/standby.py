@@ -5,7 +5,7 @@ import logging
 import ssl
 from contextlib import closing, suppress
 
-from torsion.daemon import listening
+from torsion.daemon import listening, systemd
 from torsion.daemon.homes import write_whole
 from torsion.daemon.process import Surroundings
 from torsion.daemon.relay import Relay
@@ -57,6 +57,7 @@ class Standby:
                 listener = listener or await serve_unix(
                     self._home.client_socket, relay.connection, public=self._shared
                 )
+                systemd.notify("READY=1")
                 self._surroundings.log.tidy(0)
                 await asyncio.sleep(_LOOK_EVERY_S)
         finally:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torsion.pbs.errors import PbsError
 from torsion.wire import unix
-from torsion.wire.framing import PROTOCOL_VERSION, FrameError, FrameReader, frame
+from torsion.wire.framing import OLDEST_PROTOCOL, FrameError, FrameReader, frame
 from torsion.wire.packing import pack, unpack
 
 
@@ -32,7 +32,7 @@ class Line:
         self.frames: deque[bytes] = deque()
         self._reader = FrameReader()
         try:
-            self.send((PROTOCOL_VERSION, os.urandom(16), request, token))
+            self.send((OLDEST_PROTOCOL, os.urandom(16), request, token))
         except (BrokenPipeError, ConnectionResetError):
             return  # The daemon may have said why before it hung up.
 

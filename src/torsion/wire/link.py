@@ -18,12 +18,13 @@ class Message(Struct, tag=str.lower, array_like=True):
 
 
 class Hello(Message):
-    version: int
+    version: int  # The newest protocol that it speaks.
     name: str
     boot: str
     pid: int
     hardware: Hardware
     view: str = ""  # Equal for daemons that see the very same files.
+    oldest_version: int = 1
 
 
 class RunStatus(Struct, array_like=True):
@@ -106,6 +107,7 @@ class Welcome(Order):
     settings: NodeSettings
     server: str = ""
     term: tuple[str, int] = ("", 0)  # The store's incarnation, and the leader's epoch.
+    protocol: int = 1  # As agreed for this connection.
 
 
 class Refuse(Order):

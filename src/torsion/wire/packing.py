@@ -31,7 +31,7 @@ def unpack(data: bytes) -> Any:
     """Raises ValueError for anything but one whole value."""
     try:
         value, end = _unpack(data, 0)
-    except (LookupError, TypeError, RecursionError):
+    except (LookupError, TypeError, RecursionError, UnicodeDecodeError):
         raise ValueError("garbled message") from None
     if end != len(data):
         raise ValueError("garbled message")

@@ -1,0 +1,41 @@
+# Installs Torsion on the group `nodes`, and enrols them with the one host of the group `head`,
+# where `torsion init` has been run. The wheels are in the folder `wheels` beside this file.
+- name: Enrol Torsion's nodes
+  hosts: nodes
+  become: true
+  vars:
+    prefix: /opt/torsion
+  environment:
+    PATH: "{{ prefix }}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+  tasks:
+    - name: Copy the wheels
+      ansible.builtin.copy:
+        src: wheels/
+        dest: "{{ prefix }}/wheels/"
+        mode: "0644"
+        directory_mode: "0755"
+    - name: Install them
+      ansible.builtin.shell:
+        cmd: >-
+          umask 022 && python3 -m venv {{ prefix }} &&
+          {{ prefix }}/bin/pip install --no-index --find-links {{ prefix }}/wheels torsion
+        creates: "{{ prefix }}/bin/torsion"
+    - name: See whether the node has joined
+      ansible.builtin.stat:
+        path: /var/spool/torsion/roles
+      register: roles
+    - name: Make a token that is good for this node alone
+      ansible.builtin.command: torsion token --role node --rejoin {{ inventory_hostname_short }}
+      delegate_to: "{{ groups.head[0] }}"
+      when: not roles.stat.exists
+      register: token
+      no_log: true
+    - name: Join
+      ansible.builtin.command:
+        cmd: torsion join - --no-start --name {{ inventory_hostname_short }}
+        stdin: "{{ token.stdout }}"
+      when: not roles.stat.exists
+      no_log: true
+    - name: Start now, and at every boot
+      ansible.builtin.command: torsion up --at-boot
+      changed_when: not roles.stat.exists
