@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLIENTS := .venv-clients
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test clients criu guest lint bench clean
+.PHONY: demo test clients criu guest chaos lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -22,6 +22,10 @@ criu: .criu/bin/criu
 # Pure cgroup v2 and systemd, in an emulated Debian. It needs root, and takes minutes.
 guest:
 	PYTHON=$(PYTHON) tests/guest/run $(ARGS)
+
+# Real daemons under faults, with every promise checked. It needs root, and takes many minutes.
+chaos: $(VENV)/installed-test
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check src tests benchmarks deploy examples

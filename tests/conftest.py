@@ -1,5 +1,7 @@
 import fcntl
 import os
+import shutil
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import settings
 
 from tests.support.checkpoints import Criu
 from tests.support.cluster import Cluster
+from tests.support.hosts import PATH
 from tests.support.postgres import FOR_ALL_TESTS, Postgres
 from tests.support.shell import check_no_faults
 
@@ -37,6 +40,22 @@ def share_of_the_machine(request, tmp_path_factory):
 def postgres():
     with closing(Postgres()) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    for tool in ("unshare", "nsenter", "setpriv", "ip", "nft"):
+        if not shutil.which(tool, path=PATH):
+            pytest.skip(f"needs {tool}")
+    trial = ["unshare", "--net", "--uts", "--mount", "true"]
+    if os.geteuid() != 0 or subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("needs root, to make hosts of namespaces")
+
+
+@pytest.fixture
+def no_systemd():
+    if os.path.isdir("/run/systemd/system"):
+        pytest.skip("would change this machine's own systemd")
 
 
 @pytest.fixture

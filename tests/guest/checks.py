@@ -6,7 +6,6 @@ It changes the machine, so it is for `make guest`.
 import os
 import re
 import signal
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytest
 from tests.support.checkpoints import COUNTER, assert_counts_up, await_growth
 from tests.support.hosts import PATH
 from tests.support.shell import COMMANDS, Shell, check_no_faults, is_alive, wait_until
+from torsion.commands import units
 from torsion.daemon import lock
 from torsion.home import SYSTEM_HOME, Home
 
@@ -25,12 +25,6 @@ IN_SCOPE = ("systemd-run", "--scope", "--quiet")
 IN_SESSION = (*IN_SCOPE, "--slice=user-0.slice")
 
 DELEGATED = f"ExecStart={COMMANDS}/pbs_mom\nDelegate=yes\nKillMode=process\nTasksMax=infinity"
-RESTARTABLE = {
-    "scope": "ExecStart=systemd-run --scope --quiet --collect"
-    f" --property=Delegate=yes --property=TasksMax=infinity {COMMANDS}/pbs_mom"
-}
-if int(subprocess.check_output(["systemctl", "--version"]).split()[1]) >= 254:
-    RESTARTABLE["subgroup"] = f"{DELEGATED}\nDelegateSubgroup=torsion-daemons"
 
 
 class Node:
@@ -122,16 +116,26 @@ def restarting(node, alice):
     check_ran_out(alice.wait_for(job))
 
 
-@pytest.mark.parametrize("unit", RESTARTABLE)
-def test_a_service_contains_jobs_across_a_restart_and_a_crash(root, node, alice, unit):
-    node.serve(f"{RESTARTABLE[unit]}\nRestart=on-failure")
+def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, alice):
+    unit = units.name_of(Home(str(node.home)), "pbs_mom")
+    (overrides := Path(f"/etc/systemd/system/{unit}.d")).mkdir()
+    (overrides / "sooner.conf").write_text("[Service]\nWatchdogSec=20\n")
+    node.join(within=IN_SESSION)
+    node.torsion("up", "--at-boot", within=IN_SESSION)
     with restarting(node, alice):
-        root.ok("systemctl", "restart", node.name)
-        node.containment()
-        os.kill(crashed := node.pid(), signal.SIGKILL)
-        wait_until(lambda: node.pid() != crashed, "pbs_mom to die")
-    root.ok("systemctl", "stop", node.name)
-    assert not node.pid()
+        root.ok("systemctl", "restart", unit)
+        assert root.ok("momctl", "-d", "0", env={"TORSION_HOME": str(node.home)}), "it is ready"
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            node.containment()
+            os.kill(failed := node.pid(), number)
+            wait_until(lambda: node.pid() not in (None, failed), "a new pbs_mom")
+        assert root.ok("journalctl", "--unit", unit).count("Watchdog timeout") == 1
+        node.torsion("down")
+        wait_until(lambda: root.run("systemctl", "is-active", unit).stdout == "inactive\n")
+        node.torsion("up", within=IN_SESSION)
+        assert root.ok("systemctl", "show", "--value", "-pMainPID", unit) == f"{node.pid()}\n"
+    node.torsion("up", "--no-at-boot")
+    assert not Path(f"/etc/systemd/system/{unit}").exists()
 
 
 def test_delegation_alone_contains_jobs_but_cannot_restart_while_one_runs(root, node, alice):

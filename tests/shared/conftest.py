@@ -1,20 +1,6 @@
-import os
-import shutil
-import subprocess
-
 import pytest
 
-from tests.support.hosts import PATH, started_network
-
-
-@pytest.fixture(scope="session")
-def namespaces():
-    for tool in ("unshare", "nsenter", "setpriv", "ip", "nft"):
-        if not shutil.which(tool, path=PATH):
-            pytest.skip(f"needs {tool}")
-    trial = ["unshare", "--net", "--uts", "--mount", "true"]
-    if os.geteuid() != 0 or subprocess.run(trial, capture_output=True).returncode:
-        pytest.skip("needs root, to make hosts of namespaces")
+from tests.support.hosts import started_network
 
 
 @pytest.fixture

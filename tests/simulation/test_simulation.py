@@ -82,6 +82,22 @@ def overlook_reboots(monkeypatch):
     monkeypatch.setattr(reconcile, "_absent", absent)
 
 
+def ignore_which_run(monkeypatch):
+    def take_statuses(cluster, node, statuses):
+        for status in statuses:
+            if status.run not in node.parts:
+                alike = (it for it in node.parts if it.number == status.run.number)
+                status.run = next(alike, status.run)
+        real(cluster, node, statuses)
+
+    real = reconcile._take_statuses
+    monkeypatch.setattr(reconcile, "_take_statuses", take_statuses)
+
+
+def let_orders_last_for_ever(monkeypatch):
+    monkeypatch.setattr(starting, "_expiry", lambda cluster, node: 1e18)
+
+
 def launch_unprepared(monkeypatch):
     def note_prepared(cluster, part):
         part.live.unprepared = 1
@@ -105,6 +121,8 @@ SABOTAGES = {
     forget_answers: 0,
     obey_late_orders: 50,
     overlook_reboots: 3,
+    ignore_which_run: 0,
+    let_orders_last_for_ever: 0,
     launch_unprepared: 0,
     start_afresh: 1,
     keep_images_for_ever: 1,

@@ -11,6 +11,7 @@ from torsion.pbs import exit_status
 from torsion.scheduler import passes
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
+START_TIMEOUT_S = 30
 
 
 class Truth:
@@ -18,6 +19,7 @@ class Truth:
         self.world = world
         self.printed = {}  # Job number, by the name of the submission that it was given to.
         self.submissions = {}
+        self.ordered_at = {}  # By run: when the server last told it to begin.
         self.deletions_asked = set()
         self.reruns_asked = set()
         self.begun = defaultdict(list)  # Runs, by job and element.
@@ -49,6 +51,8 @@ class Truth:
         assert job and job.attempts >= run.attempt, "3: a run began before it was committed"
         assert run not in earlier, "3: a run began twice"
         assert order.boot == machine.boot, "3: a run began in the wrong boot"
+        waited_s = self.world.time - self.ordered_at[run]
+        assert waited_s < START_TIMEOUT_S + 1, "3: a run began on an order that had expired"
         goes_on = earlier and order.origin and self.last_words.get(earlier[-1]) == order.origin.name
         assert not (earlier and job.rerunnable is False) or goes_on, "3: a job with -r n ran twice"
         afresh = not order.origin and (run.number, order.element) in self.has_image

@@ -16,7 +16,7 @@ from torsion.model.job import Condition
 from torsion.node.rules import LinkOpened
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
-from torsion.wire.link import FromNode, ToNode
+from torsion.wire.link import FromNode, Go, Start, ToNode
 from torsion.wire.requests import (
     Alter,
     Checkpoint,
@@ -243,6 +243,8 @@ class World:
     def perform(self, effect):
         if isinstance(effect, Tell) and effect.link in self.links:
             self.links[effect.link].to_node.append(msgpack.encode(effect.order))
+            if isinstance(effect.order, Start | Go):
+                self.truth.ordered_at[effect.order.run] = self.time
         elif isinstance(effect, CloseLink):
             self.links.pop(effect.link, None)
         elif isinstance(effect, Answer) and self.random.random() < 0.9:

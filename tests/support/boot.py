@@ -32,6 +32,8 @@ if os.path.isdir(criu := os.path.join(os.path.dirname(__file__), "../../.criu"))
     installation.add(criu)
 installation = {path: held(path) for path in sorted(map(os.path.realpath, installation))}
 own = {f"/{it}": held(f"{folder}/{it}") for it in ("tmp", "var/spool")} | {"/home": held(homes)}
+if os.path.exists(f"{folder}/mnt"):
+    own["/mnt"] = held(f"{folder}/mnt")
 for root, _, names in os.walk(f"{folder}/etc"):
     own |= {f"{root}/{it}".removeprefix(folder): held(f"{root}/{it}") for it in names}
 for target, source in own.items():

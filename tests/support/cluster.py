@@ -72,13 +72,13 @@ class Cluster(Shell):
     def mails(self):
         return [path.read_text() for path in sorted(self.home.glob("mail/[0-9]*"))]
 
-    def processes(self):
-        """Every live process that this cluster started: they all inherit its TORSION_HOME."""
+    def processes(self, wanted=lambda _: True):
+        """Its processes inherit its TORSION_HOME. One that ends meanwhile is left out."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
                 if process.environ().get("TORSION_HOME") == str(self.home) and is_alive(process):
-                    found.append(process)
+                    found += [process] * wanted(process)
         return found
 
     def await_nothing_left(self):

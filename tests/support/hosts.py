@@ -88,6 +88,8 @@ class Host:
             (self.homes / user).mkdir(0o700, parents=True, exist_ok=True)
             os.chown(self.homes / user, uid, uid)
         self.homes.chmod(0o755)
+        if (common := self.folder.parent / "mnt").exists():
+            (self.folder / "mnt").symlink_to(common)
 
     def path(self, inside):
         """Where the test finds one of the host's own files."""
@@ -165,8 +167,8 @@ _HOOKS = ("input", "output")
 class Network:
     """A shared cluster: its server is on `head`, and other hosts join as a test needs them."""
 
-    def __init__(self, folder):
-        self.folder, self.hosts = folder, []
+    def __init__(self, folder, kind=Host):
+        self.folder, self.hosts, self._kind = folder, [], kind
         self._switch = hold_namespaces("--net", "sh", "-c", "echo ready; exec cat")
         self._ip("link add switch type bridge\nlink set switch up")
 
@@ -182,7 +184,7 @@ class Network:
         )
 
     def add_host(self, name, *, shared_homes=True, **options):
-        self.hosts.append(Host(self, name, shared_homes=shared_homes, **options))
+        self.hosts.append(self._kind(self, name, shared_homes=shared_homes, **options))
         return self.hosts[-1]
 
     def token(self, *words):

@@ -76,8 +76,7 @@ class Shell:
         process = self.spawn(*words, stdin=subprocess.PIPE, **options)
         output, errors = process.communicate(stdin, timeout=4 * PATIENCE_S)
         self._spawned.remove(process)
-        assert "Traceback" not in errors
-        assert "internal error" not in errors
+        assert "Traceback" not in errors and "internal error" not in errors, (words, errors)
         return subprocess.CompletedProcess(words, process.returncode, output, errors)
 
     def ok(self, *words, **options):

@@ -1,6 +1,5 @@
 """What needs a real systemd, or a real cron, is in tests/guest."""
 
-import os
 import signal
 import socket
 from contextlib import suppress

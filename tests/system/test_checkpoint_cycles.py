@@ -52,7 +52,7 @@ def test_a_bare_sleep_survives_the_cycles_too(criu_cluster):
     job_id = cluster.qsub("sleep 100000; echo woken by $?", "-c", "enabled", "-o", "out")
 
     def sleepers():
-        return [it for it in cluster.processes() if it.cmdline() == ["sleep", "100000"]]
+        return cluster.processes(lambda it: it.cmdline() == ["sleep", "100000"])
 
     wait_until(sleepers)
     cycle(cluster, job_id, CYCLES)
@@ -108,7 +108,7 @@ def test_a_job_can_be_deleted_midway(criu_cluster, criu, stage):
 def test_a_job_whose_shepherd_is_killed_midway_is_not_left_running(criu_cluster, criu, stage):
     cluster = criu_cluster
     job_id, _ = stall(cluster, criu, stage)
-    (clerk,) = [it for it in cluster.processes() if it.name() == "pbs_clerk"]
+    (clerk,) = cluster.processes(lambda it: it.name() == "pbs_clerk")
     clerk.parent().kill()
     criu.go_on()
     if stage == "post-dump":

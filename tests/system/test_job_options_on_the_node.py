@@ -29,7 +29,7 @@ def test_niceness_reaches_the_script_and_its_tasks_but_not_the_next_job(cluster)
     both = f"{NICENESS}; pbsdsh {NICENESS}"
     assert cluster.output_of(both, "-l", "nice=19").split() == ["19", "19"]
     assert cluster.output_of(both).split() == [str(own)] * 2
-    assert {process.nice() for process in cluster.processes()} == {own}
+    assert not cluster.processes(lambda it: it.nice() != own)
 
 
 def test_a_jobs_own_scripts_run_inside_the_sites_with_torques_arguments(cluster):

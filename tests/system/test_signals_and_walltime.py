@@ -128,7 +128,7 @@ def test_orders_wait_for_a_shepherd_that_is_out_of_touch(cluster):
 
 def test_orders_wait_for_a_run_that_has_no_shepherd_yet(cluster):
     def named(name):
-        return [it for it in cluster.processes() if it.name() == name]
+        return cluster.processes(lambda it: it.name() == name)
 
     wait_until(lambda: len(named("pbs_shepherd")) == 2)
     (nursery,) = named("pbs_nursery")

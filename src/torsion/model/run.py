@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torsion.model.figures import MOST_AMOUNT, MOST_SECONDS, Int32, Seconds
 from torsion.model.job import Outcome
 from torsion.model.ranges import Ranges
 from torsion.model.request import Checkpointing, Mechanism
@@ -39,6 +40,14 @@ class Usage(Struct, frozen=True, array_like=True):
     cpu_s: float = 0.0
     memory_kb: int = 0
     virtual_kb: int = 0
+
+    @property
+    def is_plausible(self) -> bool:
+        """Of one node. The fields have no bounds of their own, because sums are stored too."""
+        return (
+            abs(self.walltime_s) + abs(self.cpu_s) <= MOST_SECONDS
+            and abs(self.memory_kb) + abs(self.virtual_kb) <= MOST_AMOUNT
+        )
 
     def with_peaks_of(self, earlier: "Usage | None") -> "Usage":
         if earlier is None:
@@ -86,11 +95,11 @@ class Image(Struct, frozen=True, array_like=True):
     folder: bytes
     name: str
     digest: bytes  # Empty if a restart needs nothing from a file.
-    at: float
+    at: Seconds
     usage: Usage  # Of all the job's runs so far.
     node: str
-    session: int
-    start_count: int
+    session: Int32
+    start_count: Int32
     final: bool  # The run went no further.
     paths: Paths
     outputs: dict[str, tuple[bytes, int]]  # By key: the path, or empty if spooled, and the size.
@@ -135,9 +144,9 @@ _WITHOUT_BEGINNING = {Ending.NEVER_BEGAN, Ending.UNWELCOME, Ending.UNRESTORED, E
 class RunEnd(Struct, frozen=True, array_like=True):
     ending: Ending
     note: str = ""
-    exit_status: int = 0
-    at: float = 0.0  # On the node's wall clock; 0 if unknown.
-    session: int = 0
+    exit_status: Int32 = 0
+    at: Seconds = 0.0  # On the node's wall clock; 0 if unknown.
+    session: Int32 = 0
     usage: Usage | None = None
 
     @property

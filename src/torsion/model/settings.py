@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from torsion.model.figures import Amount
 from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
@@ -129,8 +130,8 @@ class Hardware(Struct, frozen=True):
     """What a node says of itself."""
 
     cores: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
-    memory_bytes: int
-    most_runs: int  # What its limit on open files allows.
+    memory_bytes: Amount
+    most_runs: Amount  # What its limit on open files allows.
     uname: str = ""
     version: str = ""
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0

@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 _LARGEST_OPENING_BYTES = 16 * 1024
 _MOST_STRANGERS = 256
 _OPEN_WITHIN_S = 10.0
+# To cut a handshake short wastes its work, and a crowd of honest hosts would never get through.
+_SAFE_FOR_S = 4.0
 _decode = msgspec.msgpack.Decoder(Opening).decode
 
 
@@ -98,7 +100,7 @@ class Gate:
 
     async def serve(self) -> None:
         loop = asyncio.get_running_loop()
-        strangers: dict[asyncio.Task[None], None] = {}
+        strangers: dict[asyncio.Task[None], float] = {}  # With when each came.
         try:
             while True:
                 try:
@@ -107,17 +109,9 @@ class Gate:
                     log.warning("cannot accept a connection: %s", error)
                     await asyncio.sleep(1)
                     continue
-                # The oldest goes, so that idle connections cannot keep honest hosts out.
-                if (
-                    len(strangers) >= _MOST_STRANGERS
-                    and not (
-                        await asyncio.wait(strangers, timeout=0.1, return_when="FIRST_COMPLETED")
-                    )[0]
-                ):
-                    for task in list(strangers)[: _MOST_STRANGERS // 4]:
-                        task.cancel()
+                await _make_room(strangers)
                 task = loop.create_task(self._receive(accepted, address.removeprefix("::ffff:")))
-                strangers[task] = None
+                strangers[task] = time.monotonic()
                 task.add_done_callback(strangers.pop)
         finally:
             for task in list(strangers):
@@ -217,3 +211,12 @@ class Gate:
 
     def _feed(self, event: Event) -> bool:
         return self._pipeline.feed(lambda engine, now: engine.apply(event, now))
+
+
+async def _make_room(strangers: dict[asyncio.Task[None], float]) -> None:
+    """The oldest goes, so that idle connections cannot keep honest hosts out."""
+    while len(strangers) >= _MOST_STRANGERS:
+        oldest, came_at = next(iter(strangers.items()))
+        if (safe_s := came_at + _SAFE_FOR_S - time.monotonic()) <= 0:
+            oldest.cancel()
+        await asyncio.wait(strangers, timeout=max(0.01, safe_s), return_when="FIRST_COMPLETED")

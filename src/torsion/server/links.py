@@ -13,7 +13,17 @@ from torsion.daemon.process import file_view
 from torsion.model.job import SERVER_HOST, Spec
 from torsion.server.pipeline import Pipeline
 from torsion.wire.connection import Connection
-from torsion.wire.link import Finding, FromNode, Hello, Question, Start, ToNode, Welcome
+from torsion.wire.link import (
+    Finding,
+    FromNode,
+    Hello,
+    Question,
+    Report,
+    Start,
+    ToNode,
+    Update,
+    Welcome,
+)
 
 _HELLO_WITHIN_S = 30.0
 # Less than a command waits for the server.
@@ -56,6 +66,9 @@ class Link(Connection):
             self._node = credential.name if credential else message.name
         if isinstance(message, Finding):
             self._pass_back(message)
+            return
+        if not _is_plausible(message):
+            self.garbled(f"{self._node} reports usage that cannot be true")
             return
         event = Heard(self._number, self._node, message, credential.key if credential else None)
         if not self._pipeline.feed(lambda engine, now: engine.apply(event, now)):
@@ -104,6 +117,12 @@ class Link(Connection):
             return cluster.hosts[name].view if name in cluster.hosts else None
 
         return tuple([name for name in names if view(name) == node.view])
+
+
+def _is_plausible(message: FromNode) -> bool:
+    if isinstance(message, Report):
+        return all(it.is_plausible() for it in message.runs)
+    return not isinstance(message, Update) or message.status.is_plausible()
 
 
 class Links:

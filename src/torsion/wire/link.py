@@ -6,6 +6,7 @@ repeated, because each Report gives the node's whole state and the server answer
 
 from msgspec import Struct
 
+from torsion.model.figures import Amount, Int32, Seconds
 from torsion.model.job import Body
 from torsion.model.progress import Litter
 from torsion.model.request import Ceilings, Checkpointing
@@ -29,21 +30,26 @@ class Hello(Message):
 
 class RunStatus(Struct, array_like=True):
     run: RunId
-    session: int = 0  # 0 until the run is known to have begun.
+    session: Int32 = 0  # 0 until the run is known to have begun.
     stopping: bool = False
     usage: Usage | None = None
     end: RunEnd | None = None
     prepared: bool = False
     script_ended: bool = False  # Told only of a parallel run.
     walltime_s: int | None = None  # The limit in force. None from a restart until it is known.
-    turn: int = 0  # Of the last Pause that holds.
-    answer: tuple[int, str] = (0, "")  # To the last Checkpoint: its number, and why it failed.
+    turn: Amount = 0  # Of the last Pause that holds.
+    answer: tuple[Amount, str] = (0, "")  # To the last Checkpoint: its number, and why it failed.
     image: Image | None = None  # The last that it took.
+
+    def is_plausible(self) -> bool:
+        end, image = self.end, self.image
+        usages = (self.usage, end and end.usage, image and image.usage)
+        return all(it.is_plausible for it in usages if it)
 
 
 class Load(Struct, frozen=True, array_like=True):
-    average: float = 0.0
-    available_bytes: int = 0
+    average: Seconds = 0.0  # No load comes near that bound either.
+    available_bytes: Amount = 0
     trouble: str = ""  # Why the node will start nothing.
 
 
@@ -51,10 +57,10 @@ class Report(Message):
     """Every run that the node has. One that is absent, and was ordered by `serial`, never began."""
 
     serial: int
-    boot_clock: float
+    boot_clock: Seconds
     load: Load
     runs: list[RunStatus]
-    wall_clock: float = 0.0
+    wall_clock: Seconds = 0.0
 
 
 class Update(Message):
@@ -68,7 +74,7 @@ class Purged(Message):
 class Complaint(Message):
     """A warning from the node's log. It is sent once."""
 
-    at: float
+    at: Seconds
     text: str
     run: RunId | None = None
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from torsion.model.figures import Amount, Seconds, WholeSeconds
 from torsion.model.policy import Kind
 from torsion.model.settings import Role
 
@@ -46,9 +47,9 @@ class Options(Message, kw_only=True):
     exclusive: bool | None = None
     fault_tolerant: bool | None = None
     depend: str | None = None
-    not_before: Count | None = None
+    not_before: WholeSeconds | None = None
     priority: Annotated[int, Meta(ge=-1024, le=1023)] | None = None
-    kill_delay: Count | None = None
+    kill_delay: WholeSeconds | None = None
     mail_points: Annotated[str, Meta(pattern=r"^[abefjnp]{1,7}\Z")] | None = None
     mail_users: list[str] | None = None
     checkpoint: str | None = None
@@ -100,7 +101,7 @@ class Delete(Message):
     elements: str | None = None
     everything: bool = False  # All that the caller may delete.
     purge: bool = False
-    kill_delay: Count | None = None
+    kill_delay: WholeSeconds | None = None
     message: Annotated[str, Meta(max_length=1024)] = ""
 
 
@@ -171,9 +172,9 @@ class Reserve(Message):
 
     hosts: list[str]
     name: str = ""
-    start: Count | None = None
-    end: Count | None = None
-    duration_s: Count | None = None
+    start: WholeSeconds | None = None
+    end: WholeSeconds | None = None
+    duration_s: WholeSeconds | None = None
     tasks: Count = 0
     features: list[str] = []
     slots: Count = 0
@@ -217,7 +218,7 @@ class Import(Message):
     policy: Configure | None = None
     next_job_number: Annotated[int, Meta(ge=0, le=10**17)] = 0
     # By user, group, account and queue: each hour's start, and the slot-seconds used in it.
-    usage: list[tuple[tuple[str, str, str, str], list[tuple[Count, Count]]]] = []
+    usage: list[tuple[tuple[str, str, str, str], list[tuple[WholeSeconds, Amount]]]] = []
     trial: bool = False  # Only say what would happen.
 
 
@@ -229,7 +230,7 @@ class MakeToken(Message):
     names: Annotated[str, Meta(max_length=1024)] = "*"
     rejoin: bool = False
     uses: Count | None = 1
-    lifetime_s: Count | None = 3600
+    lifetime_s: WholeSeconds | None = 3600
 
 
 class RevokeToken(Message):
@@ -278,8 +279,8 @@ class ListJobs(Message):
     groups: list[str] = []  # Each of these is empty for all.
     accounts: list[str] = []
     name: str = ""  # A pattern, as the shell's.
-    ended_after: float = 0  # With either, only those that have ended.
-    ended_before: float = 0
+    ended_after: Seconds = 0  # With either, only those that have ended.
+    ended_before: Seconds = 0
 
 
 class Trace(Message):

@@ -1,0 +1,17 @@
+"""Bounds on the numbers that come from outside, far beyond any true one.
+
+A number that cannot be added up, stored or shown as a date must be refused where it comes in, for
+once it is in the store it would break every listing. Decoding checks these, and refuses NaN.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+MOST_SECONDS = 250 * 10**9  # Since the epoch, that is before the year 10000.
+MOST_AMOUNT = 2**50
+
+Seconds = Annotated[float, Meta(ge=-MOST_SECONDS, le=MOST_SECONDS)]
+WholeSeconds = Annotated[int, Meta(ge=0, le=MOST_SECONDS)]
+Amount = Annotated[int, Meta(ge=0, le=MOST_AMOUNT)]
+Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]

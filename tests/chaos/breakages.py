@@ -1,0 +1,47 @@
+"""Ways to break Torsion on purpose, to show that the checker notices."""
+
+from typing import NamedTuple
+
+
+class Breakage(NamedTuple):
+    edits: list[tuple[str, str, str]]  # A file, its text, and what replaces that.
+    fault: str  # The one that brings it to light,
+    hosts: tuple[str, ...]  # on these.
+
+
+BREAKAGES = {
+    # The server acts first, and commits a moment later.
+    "commit-order": Breakage(
+        [
+            (
+                "server/pipeline.py",
+                "            self._between_commits.clear()\n",
+                "            perform(self.engine._committing.effects)\n"
+                "            self.engine._committing.effects.clear()\n"
+                "            await asyncio.sleep(0.05)\n",
+            )
+        ],
+        "kill_daemon",
+        ("head",),
+    ),
+    # It takes a run that was lost with its node for one that never began.
+    "run-check": Breakage(
+        [
+            (
+                "cluster/reconcile.py",
+                "        if status.end:\n",
+                "        if status.end and status.end.ending is Ending.REBOOTED:\n"
+                "            status.end = RunEnd(Ending.NEVER_BEGAN)\n"
+                "        if status.end:\n",
+            )
+        ],
+        "lose_power",
+        ("n1", "n2"),
+    ),
+    # Its orders never expire.
+    "start-deadline": Breakage(
+        [("cluster/starting.py", "node.clock_offset + cluster", "1e9 + cluster")],
+        "oversleep",
+        ("n1", "n2"),
+    ),
+}

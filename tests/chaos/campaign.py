@@ -1,0 +1,145 @@
+"""One run of chaos: the users, the witness and the faults side by side, and then the verdict."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from random import Random
+
+from tests.chaos.checker import Checker
+from tests.chaos.faults import Faults
+from tests.chaos.site import now
+from tests.chaos.witness import Witness
+from tests.chaos.workload import Told, User
+from tests.support.shell import PATIENCE_S, wait_until
+from torsion import PbsError
+
+_FAULTS_AT_ONCE = 3
+_MOST_UNFINISHED = 400
+
+
+class Campaign:
+    def __init__(self, network, seed, jobs, faults, only=None):
+        """`only` is a kind of fault and the hosts to do it to."""
+        self._network, self._random, self._only = network, Random(seed), only
+        self._wanted_jobs, self._wanted_faults = jobs, faults
+        self._told, self._witness = Told(), Witness(network)
+        logins = {"alice": network.alice, "bob": network.hosts[-1].bob, "olga": network.head.olga}
+        *self._users, bystander = (
+            User(login, name, self._told, Random(f"{seed}{name}")) for name, login in logins.items()
+        )
+        self._faults = Faults(self._random, bystander)
+        self._begun_faults = 0
+        self._stop = threading.Event()
+
+    def run(self):
+        """Returns the violations."""
+        witness, began_at = self._witness, now()
+        with ThreadPoolExecutor(4 + _FAULTS_AT_ONCE) as threads:
+            try:
+                self._tasks = [threads.submit(witness.watch, self._stop)]
+                working = [
+                    threads.submit(it.work, self._wants_jobs, self._has_room, self._stop)
+                    for it in self._users
+                ]
+                self._tasks += working
+                self._attack(threads)
+                self._await(lambda: all(it.done() for it in working))
+                self._await(self._release_all)
+            except AssertionError as error:
+                witness.violations.append(str(error))
+            finally:
+                self._stop.set()
+        while witness.follow():
+            pass
+        checker = Checker(self._network, self._told, witness, self._faults.done)
+        with suppress(AssertionError):
+            wait_until(lambda: witness.violations or not any(checker.leftovers()))
+        self._report(checker, now() - began_at)
+        return [*checker.violations(), *checker.leftovers()]
+
+    def faults(self):
+        return sorted(self._faults.done, key=lambda it: it.began_at)
+
+    def _attack(self, threads):
+        """Faults keep pace with the jobs, and a host has one at a time."""
+        active, deck = {}, []
+        while self._begun_faults < self._wanted_faults:
+            due_at = self._wanted_jobs * (self._begun_faults + 0.5) / self._wanted_faults
+            deck = deck or self._shuffled_deck()
+
+            def is_due(due_at=due_at, deck=deck):
+                for name in [it for it in active if active[it].done()]:
+                    active.pop(name).result()
+                free = [it for it in deck if it[1].name not in active]
+                return self._told.jobs >= due_at and len(active) < _FAULTS_AT_ONCE and free
+
+            kind, host = self._await(is_due)[0]
+            deck.remove((kind, host))
+            active[host.name] = threads.submit(self._faults.inflict, kind, host)
+            self._begun_faults += 1
+            if self._begun_faults % 25 == 0:
+                print(f"{self._told.jobs} jobs, {self._begun_faults} faults", flush=True)
+        for task in active.values():
+            task.result()
+
+    def _shuffled_deck(self):
+        """Every kind comes once before any comes again."""
+        hosts = self._network.hosts
+        if self._only:
+            return [(self._only[0], it) for it in hosts if it.name in self._only[1]]
+        deck = [(kind, host) for host in hosts for kind in self._faults.kinds_for(host)]
+        self._random.shuffle(deck)
+        seen = Counter()
+        ranks = [seen.update([kind]) or seen[kind] for kind, _ in deck]
+        return [card for _, card in sorted(zip(ranks, deck, strict=True), key=lambda it: it[0] > 1)]
+
+    def _wants_jobs(self):
+        return self._told.jobs < self._wanted_jobs
+
+    def _has_room(self):
+        share = min(1, (self._begun_faults + 1) / max(1, self._wanted_faults))
+        keeps_pace = self._told.jobs < self._wanted_jobs * share
+        return keeps_pace and self._witness.unfinished < _MOST_UNFINISHED
+
+    def _await(self, condition):
+        while not (value := condition()):
+            for task in self._tasks:
+                if task.done():
+                    task.result()
+            for host in self._network.hosts:
+                status = host.process.poll()
+                assert status is None or status <= 0, f"4: {host.role} on {host.name} failed"
+            if now() - self._witness.progressed_at > PATIENCE_S:
+                jobs = [it for it in self._witness.client.jobs() if it.state != "complete"]
+                raise AssertionError(f"5: nothing ends, of {len(jobs)} jobs such as {jobs[:3]}")
+            time.sleep(0.02)
+        return value
+
+    def _release_all(self):
+        """A release can be refused, and a failed restart holds its job. True if all are over."""
+        client = self._witness.client
+        jobs = [it for it in client.jobs() if it.state != "complete"]
+        for job in (it for it in jobs if it.state == "held"):
+            submission = self._told.submissions[job.name]
+            submission.released_at = submission.released_at or now()
+            with suppress(PbsError):
+                client.release(job.id)
+        time.sleep(0.5)
+        return not jobs
+
+    def _report(self, checker, taken_s):
+        submissions, faults = self._told.submissions.values(), self._faults.done
+        kinds = Counter(it.kind for it in submissions if it.job_id)
+        statuses = Counter(
+            "its own" if it.exit_status in range(256) else it.exit_status
+            for it in checker.jobs.values()
+        )
+        restarts = sum(it.is_restart for runs in self._witness.runs.values() for it in runs)
+        print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s")
+        print(
+            f"  submissions: {dict(kinds)}, refused {sum(bool(it.refusal) for it in submissions)}"
+        )
+        print(f"  faults: {dict(Counter(it.kind for it in faults))}")
+        print(f"  exit statuses: {dict(statuses)}; restarts from checkpoints: {restarts}")

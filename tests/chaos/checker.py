@@ -1,0 +1,191 @@
+"""Compares what users were told, and what jobs wrote, with what the server recorded.
+
+Each violation begins with the number of the promise that it breaks.
+"""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from tests.chaos.faults import DEADLY, SILENCING
+from tests.chaos.site import START_TIMEOUT_S, now
+from tests.chaos.workload import COUNT_TO
+from tests.support.hosts import USERS
+from torsion.pbs.exit_status import DELETED, LOST, OVER_WALLTIME
+
+_TICK_S = 0.02  # Jobs' clock counts hundredths.
+# A script can still begin in the moment after its shepherd's death.
+_AFTERMATH_S = 2
+
+
+class Checker:
+    def __init__(self, network, told, witness, faults):
+        self._network, self._told, self._witness, self._faults = network, told, witness, faults
+        self.jobs = {it.id: it for it in witness.client.history()}
+        self._by_id = {it.job_id: it for it in told.submissions.values()}
+        self._accounted = defaultdict(list)
+        for path in (network.head.home / "server_priv/accounting").iterdir():
+            for line in path.read_text().splitlines():
+                _, letter, job_id, fields = line.split(";", 3)
+                if letter == "E":
+                    self._accounted[job_id].append(fields)
+
+    def violations(self):
+        yield from self._witness.violations
+        yield from (f"7: {it}" for it in self._told.trespasses)
+        accepted = [it for it in self._told.submissions.values() if it.job_id]
+        given = Counter(it.job_id.partition(".")[0].removesuffix("[]") for it in accepted)
+        yield from (f"1: {it} was given out twice" for it, times in given.items() if times > 1)
+        known = {job_id for it in accepted for job_id in it.ids()}
+        for job_id in (self.jobs.keys() | self._witness.runs.keys()) - known:
+            yield f"1: nobody was told of {job_id}: {self.jobs.get(job_id)}"
+        for submission in accepted:
+            for job_id in submission.ids():
+                for complaint in self._of_job(submission, job_id):
+                    runs, job = self._witness.runs[job_id], self.jobs.get(job_id)
+                    yield f"{complaint}\n    {submission}\n    {job}\n    {runs}"
+
+    def leftovers(self):
+        for host in self._network.hosts:
+            names = ("checkpoint/*/*", "mom_priv/journal/*-*")
+            yield from (f"6: {it} is left" for name in names for it in host.home.glob(name))
+            for process in host.processes():
+                if b"PBS_JOBID=" in _variables(process):
+                    yield f"6: {process} is left on {host.name}"
+
+    def _of_job(self, submission, job_id):
+        job, runs = self.jobs.get(job_id), self._witness.runs[job_id]
+        if job is None or (job.name.partition("-")[0], job.user) != (
+            submission.name,
+            submission.user,
+        ):
+            yield f"1: {job_id} is lost, or is another's"
+            return
+        yield from self._of_outcome(submission, job, runs)
+        yield from self._of_runs(submission, job, runs)
+        yield from self._of_output(submission, job, runs)
+        if any(not it.is_owner or it.host not in it.nodes for it in runs):
+            yield f"7: {job_id} ran as another user, or on another host"
+
+    def _of_outcome(self, submission, job, runs):
+        status, ends = job.exit_status, self._witness.ends[job.id]
+        if len(ends) > 1 or len(self._accounted[job.id]) != len(ends):
+            yield f"2: {job.id} has {len(ends)} ends, and {len(self._accounted[job.id])} E records"
+        elif ends and (
+            ends[0][1] != status or f"Exit_status={status} " not in f"{self._accounted[job.id][0]} "
+        ):
+            yield f"2: the outcome of {job.id} has changed, from {ends[0][1]}"
+        elif status in (None, DELETED):
+            if submission.deleted_at is None and self._is_met(submission.awaits):
+                yield f"2: nobody deleted {job.id}"
+        elif status == LOST:
+            began_at = runs[-1].began_at if runs else submission.asked_at
+            kinds = DEADLY + SILENCING * (submission.kind == "overrun")
+            if not self._struck(kinds, job.nodes, began_at, ends[0][0]):
+                yield f"4: {job.id} was lost for no good cause"
+        elif status == OVER_WALLTIME:
+            if submission.kind != "overrun":
+                yield f"2: {job.id} has no walltime"
+        elif not any(
+            it.notes.get("ended") == str(status) for it in self._finalists(submission, runs)
+        ):
+            yield f"2: {job.id} did not exit with {status}"
+
+    def _of_runs(self, submission, job, runs):
+        if len(runs) > len(self._witness.starts[job.id]):
+            yield f"3: {job.id} began more often than it was started"
+        if submission.rerunnable == "n" and sum(not it.is_restart for it in runs) > 1:
+            yield f"3: {job.id} has -r n, and ran twice"
+        for run, following in pairwise([*runs, None]):
+            if (
+                following
+                and submission.rerunnable != "y"
+                and (run.ended_at or 0) > following.began_at
+            ):
+                yield f"3: two runs of {job.id} overlap"
+            if self._is_stale(submission, job, run):
+                yield f"3: {job.id} began on an order that had expired"
+            if not self._went_well(submission, job, run, following):
+                yield f"4: a run of {job.id} was harmed"
+        if not runs:
+            return
+        began_at = runs[0].began_at + _TICK_S
+        if submission.held and began_at < (submission.released_at or now()):
+            yield f"3: {job.id} began while it was held"
+        if submission.awaits and not self._is_met(submission.awaits, began_at):
+            yield f"3: {job.id} began before its dependency was met"
+
+    def _of_output(self, submission, job, runs):
+        finalists = [it for it in self._finalists(submission, runs) if "ended" in it.notes]
+        if job.exit_status not in range(256) or not finalists:
+            return
+        if any("unwritten" in it.notes for it in runs) or "output" in job.reason:
+            return
+        owner, text = self._witness.output_at_end.get(job.id, (None, ""))
+        lines = text.splitlines()
+        if owner is None or lines[-1:] not in [[f"{job.id} {it.pid}"] for it in finalists]:
+            yield f"6: the output of {job.id} was not in place at its end: {text[-200:]!r}"
+        elif owner != USERS[submission.user]:
+            yield f"7: the output of {job.id} is not its owner's"
+        elif submission.kind == "saving":
+            counted = [int(it) for it in lines if it.isdigit()]
+            if counted != list(range(1, COUNT_TO + 1)):
+                yield f"6: the output of {job.id} has a gap or a repeat: {counted}"
+
+    def _finalists(self, submission, runs):
+        """A run that was given up may begin after the one that took its place."""
+        return runs if submission.rerunnable == "y" else runs[-1:]
+
+    def _went_well(self, submission, job, run, following):
+        if "stateless" in run.notes:
+            return False
+        resumed = following and following.is_restart and run.ended_at
+        whole = run.ended_at and "taskless" not in run.notes and (resumed or not following)
+        if whole or submission.deleted_at or (submission.kind == "overrun" and not following):
+            return True
+        until = following.began_at if following else self._witness.ends[job.id][0][0]
+        kinds = DEADLY + SILENCING * (submission.rerunnable == "y")
+        since = submission.asked_at if submission.rerunnable == "y" else run.began_at
+        return self._struck(kinds, run.nodes, since, until)
+
+    def _is_stale(self, submission, job, run):
+        """It was ordered while its node slept, and every order was old when the node woke."""
+        for fault in self._faults:
+            if (fault.kind, fault.host) == ("oversleep", run.host):
+                during = (
+                    fault.began_at < submission.asked_at < fault.ended_at <= run.began_at + _TICK_S
+                )
+                last_order_at = max(self._witness.starts[job.id], default=0)
+                if during and last_order_at < fault.ended_at - START_TIMEOUT_S - 1:
+                    # A server whose clock went back may take the run for new, and order it again.
+                    return not self._struck(("step_clock",), ["head"], fault.began_at, run.began_at)
+        return False
+
+    def _is_met(self, awaits, by=None):
+        if awaits is None:
+            return True
+        condition, parent_id = awaits
+        parent = self._by_id[parent_id]
+        for job_id in parent.ids() if by and parent.deleted_at is None else ():
+            job = self.jobs.get(job_id)
+            ends = [it.ended_at for it in self._witness.runs[job_id] if it.ended_at]
+            if job and job.exit_status in range(256) and min(ends, default=0) > by:
+                return False
+        succeeded = all(it in self.jobs and self.jobs[it].succeeded for it in parent.ids())
+        return condition == "afterany" or succeeded == (condition == "afterok")
+
+    def _struck(self, kinds, hosts, since, until):
+        return any(
+            it.kind in kinds
+            and it.host in hosts
+            and since - _AFTERMATH_S < it.ended_at
+            and it.began_at < until
+            for it in self._faults
+        )
+
+
+def _variables(process):
+    try:
+        with open(f"/proc/{process.pid}/environ", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

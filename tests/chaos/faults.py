@@ -1,0 +1,118 @@
+"""What is done to the cluster. Each fault mends itself, and touches only the test's own hosts."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from tests.chaos.site import START_TIMEOUT_S, now
+
+# Only these may cost a job its run.
+DEADLY = ("kill_shepherd", "freeze_shepherd", "lose_power")
+# These may have a job with -r y run again.
+SILENCING = ("kill_daemon", "stop_daemon", "freeze_daemon", "oversleep", "cut_link")
+
+
+class Fault(NamedTuple):
+    kind: str
+    host: str
+    began_at: float
+    ended_at: float
+
+
+class Faults:
+    def __init__(self, random, user):
+        self._random, self._user = random, user
+        self.done = []
+
+    def kinds_for(self, host):
+        common = ["kill_daemon"] * 2 + ["stop_daemon", "freeze_daemon", "step_clock", "fill_disk"]
+        if not host.name.startswith("n"):
+            return [*common, "cut_link"]
+        return [*common, "cut_link", *DEADLY, "kill_shepherd", "kill_nursery", "oversleep"]
+
+    def inflict(self, kind, host):
+        began_at = now()
+        moments = getattr(self, kind)(host) or (began_at, now())
+        self.done.append(Fault(kind, host.name, *moments))
+
+    def kill_daemon(self, host, number=signal.SIGKILL):
+        host.process.send_signal(number)
+        host.process.wait()
+        self._pause(2)
+        host.start()
+
+    def stop_daemon(self, host):
+        self.kill_daemon(host, signal.SIGTERM)
+
+    def freeze_daemon(self, host):
+        host.process.send_signal(signal.SIGSTOP)
+        self._pause(4)
+        host.process.send_signal(signal.SIGCONT)
+
+    def oversleep(self, host):
+        """The node wakes to orders that have expired."""
+        host.process.send_signal(signal.SIGSTOP)
+        os.waitpid(host.process.pid, os.WUNTRACED)
+        began_at = now()
+        try:
+            self._user.submit_to(host.name)
+            time.sleep(2 * START_TIMEOUT_S)
+            return began_at, now()
+        finally:
+            host.process.send_signal(signal.SIGCONT)
+
+    def kill_shepherd(self, host):
+        self._signal_one(host, ("pbs_shepherd", "pbs_deputy"), signal.SIGKILL)
+
+    def freeze_shepherd(self, host):
+        if frozen := self._signal_one(host, ("pbs_shepherd", "pbs_deputy"), signal.SIGSTOP):
+            self._pause(4)
+            with suppress(psutil.Error):
+                frozen.resume()
+
+    def kill_nursery(self, host):
+        self._signal_one(host, ("pbs_nursery",), signal.SIGKILL)
+
+    def lose_power(self, host):
+        host.lose_power()
+        host.process.wait()
+        self._pause(2)
+        host.start()
+
+    def cut_link(self, host):
+        host.cut_off()
+        self._pause(3 if host.name == "head" else 12)
+        host.reconnect()
+
+    def fill_disk(self, host):
+        with open(host.disk / "filler", "wb", buffering=0) as filler:
+            give_up_at = now() + self._random.uniform(1, 4)
+            while now() < give_up_at:
+                room = os.statvfs(host.disk)
+                with suppress(OSError):
+                    size = os.fstat(filler.fileno()).st_size
+                    os.posix_fallocate(filler.fileno(), size, room.f_bavail * room.f_frsize)
+                time.sleep(0.05)
+            os.unlink(filler.name)
+
+    def step_clock(self, host):
+        """To another offset from the true time, which stays until the next step."""
+        host.set_clock(self._random.choice((0, 5, 90, 3600, 36_000)) * self._random.choice((1, -1)))
+        time.sleep(1)  # libfaketime reads the offset once a second.
+
+    def _signal_one(self, host, names, number):
+        candidates = []
+        for process in host.processes():
+            with suppress(psutil.Error):
+                candidates += [process] * (process.name() in names)
+        with suppress(psutil.Error, IndexError):
+            (chosen := self._random.choice(candidates)).send_signal(number)
+            return chosen
+        return None
+
+    def _pause(self, most_s):
+        time.sleep(self._random.uniform(0, most_s))

@@ -1,0 +1,116 @@
+"""Watches the server's events and the jobs' own ledgers, and checks what holds only at a moment."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from tests.chaos.site import now
+from tests.support.hosts import USERS
+from torsion import Client
+
+_LOOK_EVERY_S = 2
+_LONGEST_PASSING_S = 120
+
+
+@dataclass
+class Run:
+    """As its script told it."""
+
+    began_at: float
+    pid: int
+    host: str
+    is_owner: bool
+    nodes: set[str]
+    is_restart: bool
+    ended_at: float | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+class Witness:
+    def __init__(self, network):
+        self._network = network
+        self.client = Client(network.head.home, patience_s=600)
+        self.runs = defaultdict(list)  # By job, as are these:
+        self.starts = defaultdict(list)  # When each was seen, which is never before it happened.
+        self.ends = defaultdict(list)  # The same, with the exit status.
+        self.output_at_end = {}
+        self.violations = []
+        self.unfinished = 0
+        self.progressed_at = now()
+        self._offsets, self._cursor, self._looked_at = defaultdict(int), 0, 0.0
+
+    def watch(self, stop):
+        while not stop.is_set():
+            self.follow()
+            self.unfinished = sum(it.running + it.queued for it in self.client.summary().queues)
+            if now() - self._looked_at > _LOOK_EVERY_S:
+                self._look_at_those_waiting()
+
+    def follow(self):
+        """Returns whether there was any news."""
+        before = self._cursor
+        events, self._cursor = self.client.next_events(before)
+        seen_at = now()
+        self.read_ledgers()
+        for event in events:
+            if event.kind == "started":
+                self.starts[event.job_id].append(seen_at)
+            elif event.kind == "ended":
+                self.ends[event.job_id].append((seen_at, event.exit_status))
+                self.progressed_at = seen_at
+                self._check_gone(event.job_id)
+                self._look_at_output(event.job_id)
+        return self._cursor != before
+
+    def read_ledgers(self):
+        for path in (self._network.folder / "mnt").iterdir():
+            with open(path) as file:
+                file.seek(self._offsets[path])
+                text = file.read()
+            self._offsets[path] += text.rfind("\n") + 1
+            for line in text.split("\n")[:-1]:
+                self._take(*line.split())
+
+    def _take(self, what, job_id, at, pid, host, is_owner, more=""):
+        runs, pid = self.runs[job_id], int(pid)
+        if what.endswith("began"):
+            nodes = set(more.split(",")[1:])
+            runs.append(Run(float(at), pid, host, is_owner == "yes", nodes, what == "rebegan"))
+            return
+        run = next(it for it in reversed(runs) if it.pid == pid)
+        run.notes[what] = more
+        if what in ("ended", "saved"):
+            run.ended_at = float(at)
+
+    def _check_gone(self, job_id):
+        pids = [pid for it in self.runs[job_id][-1:] for pid in (it.pid, it.notes.get("left"))]
+        # The order matters: it may be confirmed, and gone, between two looks.
+        if any(_works_for(it, job_id) for it in pids):
+            job = self.client.job(job_id)
+            admitted = "unconfirmed" in job.reason or "silent" in job.reason
+            if not admitted and any(_works_for(it, job_id) for it in pids):
+                self.violations.append(f"6: {job_id} is complete, and its processes live: {job}")
+
+    def _look_at_output(self, job_id):
+        index = job_id.partition("[")[2].partition("]")[0]
+        for user in USERS:
+            path = self._network.head.path(f"/home/{user}/{job_id}" + f"-{index}" * bool(index))
+            with suppress(FileNotFoundError):
+                self.output_at_end[job_id] = (path.stat().st_uid, path.read_text())
+
+    def _look_at_those_waiting(self):
+        self._looked_at = now()
+        for job in islice(self.client.jobs(states=("queued", "held", "waiting")), 200):
+            if not job.reason.removeprefix("Not Running:").strip():
+                self.violations.append(f"5: {job.id} waits with no reason")
+        summary = self.client.summary()
+        if max(summary.longest_start_s, summary.longest_stop_s) > _LONGEST_PASSING_S:
+            self.violations.append(f"5: a job is stuck in starting or stopping: {summary}")
+
+
+def _works_for(pid, job_id):
+    with suppress(OSError):
+        return f"PBS_JOBID={job_id}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes()
+    return False

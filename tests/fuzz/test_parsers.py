@@ -1,0 +1,103 @@
+"""Every parser either reads its input or refuses it with an error of its own, and never hangs."""
+
+import re
+from functools import partial
+
+import pytest
+
+from tests.fuzz import samples
+from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, random_for, swollen
+from torsion.client.requesting import Draft
+from torsion.pbs import arrays, checkpoint, depend, dialects, ids, qmgr, resources, site_files
+from torsion.pbs.directives import clean_script
+from torsion.pbs.errors import PbsError
+from torsion.pbs.site_config import parse_site_config
+from torsion.scheduler import traces
+from torsion.scheduler.config import review
+from torsion.scheduler.config.absences import Inventory
+from torsion.shepherd import journal
+from torsion.wire import addresses, xauthority
+from torsion.wire.framing import FrameError, FrameReader, frame
+from torsion.wire.packing import pack, unpack
+
+# Python's own complaints, which name no cause that a user could mend.
+UNHELPFUL = re.compile(
+    "invalid literal|Exceeds the limit|cannot convert|could not convert|values to unpack"
+    "|substring not found|codec can't|embedded null|is not in list|arg is an empty"
+)
+
+
+def read_script(text):
+    script = clean_script(text.encode(), [])
+    return Draft(script, "job", [], [], ("#PBS",), []).request(None)
+
+
+def read_resource(name, text):
+    return resources.to_request(resources.completed(resources.normalized({name: text})))
+
+
+def read_site_file(text):
+    return list(site_files.steps(kind, text)) if (kind := site_files.kind_of(text)) else None
+
+
+PARSERS = {
+    "script": (read_script, samples.SCRIPTS),
+    "id": (lambda it: ids.parse_id(ids.split_range(it)[0], "head"), samples.JOB_IDS[:5]),
+    "array": (arrays.parse_array, samples.ARRAYS[:3]),
+    "depend": (lambda it: depend.parse_depend(it, "head"), samples.DEPENDS),
+    "checkpoint": (checkpoint.parse_options, samples.CHECKPOINTS),
+    "extension": (dialects.extension_resources, samples.EXTENSIONS),
+    **{it: (partial(read_resource, it), texts) for it, texts in samples.RESOURCES.items()},
+    "qmgr": (lambda it: [qmgr.parse_command(x) for _, x in qmgr.split_commands(it)], samples.QMGR),
+    "nodes file": (read_site_file, samples.NODES_FILES),
+    "mom's config": (read_site_file, samples.MOM_CONFIGS),
+    "torque.cfg": (lambda it: parse_site_config(it.encode()), ["SUBMITFILTER /bin/f\n# x\n"]),
+    "maui.cfg": (lambda it: review.load(it, "maui.cfg", Inventory()), samples.POLICIES),
+    "swf": (lambda it: traces.read_swf(it.splitlines()), samples.SWF),
+    "accounting": (lambda it: traces.read_accounting(it.splitlines()), samples.ACCOUNTING),
+    "address": (addresses.parse_address, ["head:15001", "[::1]:9", ":0"]),
+    "token": (addresses.parse_token, [addresses.JoinToken(["a:1"], bytes(32), bytes(20)).text()]),
+}
+
+
+def check(parse, text):
+    try:
+        parse(text)
+    except (PbsError, ValueError) as error:
+        assert str(error) and not UNHELPFUL.search(str(error)[:200]), ascii(text[:300])
+    except Exception as error:
+        error.add_note(ascii(text[:300]))
+        raise
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_garbled_text_is_read_or_refused(name):
+    (parse, texts), random = PARSERS[name], random_for(name)
+    for text in texts:
+        parse(text)
+    for _ in range(int(300 * SCALE)):
+        check(parse, garbled_text(random, texts))
+
+
+@pytest.mark.parametrize("name", [it for it in PARSERS if it not in ("swf", "accounting")])
+def test_oversized_text_is_read_or_refused(name):
+    """At this size, a parser whose work grows with the square would run into the tests' timeout."""
+    (parse, texts), random = PARSERS[name], random_for(name)
+    cases = [case for text in texts for case in swollen(text, 100_000)]
+    for case in random.sample(cases, min(len(cases), int(4 * SCALE))):
+        check(parse, case)
+
+
+def test_garbled_binary_formats_are_read_or_refused(tmp_path):
+    random, record = random_for("binary"), ["ended", [0, "note", -4, {b"k": 1.5}, None, True]]
+    cookie = b"\1\0" + b"".join(len(it).to_bytes(2) + it for it in (b"h", b"0", b"MIT", bytes(16)))
+    for _ in range(int(1000 * SCALE)):
+        check(unpack, garbled_bytes(random, pack(record)))
+        assert len(list(xauthority.entries(garbled_bytes(random, cookie * 2)))) < 2000
+        damage = garbled_bytes(random, frame(pack(record)) * 2)
+        try:
+            assert sum(map(len, FrameReader().feed(damage))) <= len(damage)
+        except FrameError as error:
+            assert "exceeds" in str(error)
+        (tmp_path / "journal").write_bytes(frame(pack(["claim", 7])) + damage)
+        assert journal.read(tmp_path / "journal")["claim"] == 7
