@@ -25,9 +25,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the choices, but not the timing")
     parser.add_argument("--break", dest="broken", choices=BREAKAGES, help="so that it must fail")
     arguments = parser.parse_args()
-    tools = all(shutil.which(it, path=PATH) for it in ("ip", "nft", "unshare"))
+    tools = all(shutil.which(it, path=PATH) for it in ("ip", "nft", "unshare", "gcc"))
     if os.geteuid() != 0 or not tools or not faketime_library():
-        sys.exit("chaos needs root, and Debian's iproute2, nftables and faketime")
+        sys.exit("chaos needs root, and Debian's iproute2, nftables, gcc and faketime")
     if not os.environ.get(_INSIDE):
         os.environ[_INSIDE] = "yes"
         os.execvp("unshare", ["unshare", "--mount", "--uts", *sys.orig_argv])

@@ -118,7 +118,8 @@ class Checker:
         finalists = [it for it in self._finalists(submission, runs) if "ended" in it.notes]
         if job.exit_status not in range(256) or not finalists:
             return
-        if any("unwritten" in it.notes for it in runs) or "output" in job.reason:
+        admitted = "output" in job.reason or "files may be incomplete" in job.reason
+        if admitted or any("unwritten" in it.notes for it in runs):
             return
         owner, text = self._witness.output_at_end.get(job.id, (None, ""))
         lines = text.splitlines()

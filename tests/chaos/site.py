@@ -17,6 +17,15 @@ _SETTINGS = (
 # n3 has homes of its own, so its jobs' output is spooled and delivered.
 _SLOTS = {"n1": 16, "n2": 16, "n3": 2}
 
+# libfaketime 0.9.10 garbles a sleep until a time on the monotonic clock, as Python's are.
+_TRUE_SLEEP = b"""#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int clock_nanosleep(int clock, int flags, const void *until, void *left) {
+    return syscall(SYS_clock_nanosleep, clock, flags, until, left) ? errno : 0;
+}
+"""
+
 
 def now():
     """As /proc/uptime, which jobs read, and which no fault changes."""
@@ -45,7 +54,7 @@ class FrailHost(Host):
 
     def start(self):
         clock = {
-            "LD_PRELOAD": faketime_library(),
+            "LD_PRELOAD": f"/mnt/sleep.so {faketime_library()}",
             "FAKETIME_TIMESTAMP_FILE": "/tmp/clock",
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
@@ -71,6 +80,17 @@ def started_site(folder):
         (ledgers / user).touch()
         (ledgers / user).chmod(0o666)
         os.chown(ledgers / user, uid, uid)
+    run(
+        "gcc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-o",
+        ledgers / "sleep.so",
+        "-",
+        input=_TRUE_SLEEP,
+        umask=0o022,
+    )
     network = Network(folder, FrailHost)
     try:
         network.start()

@@ -1,6 +1,7 @@
 """A minute of what `make chaos` does."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -13,8 +14,8 @@ from tests.support.releases import edited
 
 @pytest.fixture
 def chaos(namespaces, request, tmp_path):
-    if not faketime_library():
-        pytest.skip("needs Debian's faketime")
+    if not faketime_library() or not shutil.which("gcc"):
+        pytest.skip("needs Debian's faketime, and gcc")
 
     def run(*words):
         command = ["env", f"TMPDIR={tmp_path}", sys.executable, "-m", "tests.chaos", *words]

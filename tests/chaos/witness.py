@@ -65,7 +65,7 @@ class Witness:
         return self._cursor != before
 
     def read_ledgers(self):
-        for path in (self._network.folder / "mnt").iterdir():
+        for path in (self._network.folder / "mnt" / it for it in USERS):
             with open(path) as file:
                 file.seek(self._offsets[path])
                 text = file.read()

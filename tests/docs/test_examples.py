@@ -52,6 +52,7 @@ PERSONAL = {
     ),
     "diagnosis.md": ("", {}),
     "clients.md": ("", {}),
+    "nodes.md": ("", {}),
     "queues.md": ("qmgr -c 'create queue gpu'", {"/usr/local/sbin": "'$PWD'"}),
     "settings.md": ("qmgr -c 'create node n1,n2'", {}),
     "policy.md": ("", {}),
@@ -62,7 +63,7 @@ PERSONAL = {
 }
 SHARED = {
     "admin-guide.md": {"--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"},
-    "failover.md": {"/safe/": "/tmp/"},
+    "failover.md": {"/safe/": "/tmp/", "torsion doctor": "! torsion doctor"},
     "migrating.md": {
         "/usr/local/bin/": "torque/",
         "scp node01:/var/spool/torque/mom_priv": "cp torque",

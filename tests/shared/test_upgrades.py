@@ -114,6 +114,7 @@ def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
     for command, lines in what_commands_say(head).items():
         assert [it for it in said_then[command] if it not in lines] == [], command
 
+    head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")
     await_growth(alice.work / "counted")
     alice.open_gate()

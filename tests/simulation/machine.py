@@ -217,9 +217,9 @@ class Machine:
                 return
         self.world.truth.began(order, self)
         used_s = order.origin.usage.walltime_s if order.origin else 0
-        claimed.duration = used_s + random.choice(
-            (0, 60 * bool(order.checkpointing), 1, 5, 60, 900)
-        )
+        # Long ones are for faults to hit. After those, they would only make the run slow.
+        lengths = (0, 60 * bool(order.checkpointing), 1, 5, 60, 900) if faults else (0, 0, 1, 5)
+        claimed.duration = used_s + random.choice(lengths)
         claimed.began_at, claimed.own_status = self.clock - used_s, random.choice((0, 0, 0, 1, 7))
         claimed.plan_end()
         if claimed.duration:

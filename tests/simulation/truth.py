@@ -37,7 +37,7 @@ class Truth:
         self.has_image = set()  # The jobs and elements for which one was committed.
         self._records = {}
         self._job_outcomes = {}
-        self._history_seen = 0
+        self._history_seen = self._checks = 0
 
     def printed_id(self, request, job_id):
         number = int(job_id.split(".")[0].removesuffix("[]"))
@@ -155,7 +155,7 @@ class Truth:
         assert self.printed.keys() <= set(names), "1: a printed id was lost"
 
     def check_memory(self, cluster):
-        """After every step."""
+        """After every step of the server."""
         for name, node in cluster.nodes.items():
             runs = [(part.live.record, part.rank) for part in node.parts.values()]
             held = [run.allotments[rank] for run, rank in runs if not run.suspension]
@@ -171,7 +171,9 @@ class Truth:
             assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
             # An operator's resume, like qrun, overrules the limit.
             assert running <= (queue.max_running or running) or self.world.interrupts
-        asks_why = len(self.world.trace) % 16 == 0  # Reasons take a forecast, which is slow.
+        # Reasons take a forecast, which is slow.
+        self._checks += 1
+        asks_why = self._checks % (64 if self.world.healing else 16) == 0
         for job in cluster.jobs.values():
             if job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"

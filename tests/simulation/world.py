@@ -71,7 +71,7 @@ class World:
         self.moved_past_route = set()
         self.engine = None
         self.commit, self.batch_open = None, False
-        self.trace = []
+        self.trace, self.healing = [], False
         self.start_server()
         timeout = [("node_lost_timeout", "=", str(SHORTEST_SILENCE_S))]
         self._request(Manage("set", "server", [], timeout))
@@ -110,20 +110,22 @@ class World:
     def step(self, action, *arguments):
         self.trace.append(f"{self.time:.3f} {action.__name__}")
         action(*arguments)
-        if self.engine:
+        if self.engine and self._server_has_acted:
             self.truth.check_memory(self.engine.cluster)
+        self._server_has_acted = False
 
     def heal(self):
         """With the faults over and the holds released, everything must finish and leave nothing."""
+        self.healing = True
         self.start_server()
-        for _ in range(2000):
+        for round_ in range(2000):
             for machine in self.machines.values():
                 machine.trouble = ""
                 self.step(self.connect, machine)
                 machine.work(faults=False)
             for client in sorted(self.unanswered):
                 self._ask(client)
-            if self.engine.cluster.jobs and not self.unanswered:
+            if self.engine.cluster.jobs and not self.unanswered and round_ % 8 == 0:
                 self._request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
                 if suspended := self.engine.cluster.suspended:
                     self._request(Signal(list(map(str, suspended)), "resume"))
@@ -443,4 +445,6 @@ class World:
         return self.random.choice(list(self.machines.values()))
 
     def _now(self):
+        """The server is given the time with everything that can change it."""
+        self._server_has_acted = True
         return Now(EPOCH + self.time, self.time - self.started_at)

@@ -81,4 +81,4 @@ def test_the_tab_key_completes_in_a_real_shell(cluster, shell, flag):
     terminal.type(f'eval "$(torsion completion {shell})"; echo "load"ed\n')
     terminal.expect("loaded")
     terminal.type("torsion wh\t0\t\n")
-    terminal.expect(f"{job_id} is held")
+    terminal.expect(f"{job_id} (STDIN) is held")

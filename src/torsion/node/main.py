@@ -24,6 +24,7 @@ from torsion.node.site import Site
 from torsion.node.supervision import Supervision
 from torsion.node.uplink import Uplink
 from torsion.pbs.errors import PbsError
+from torsion.pbs.text import counted
 from torsion.shepherd.journal import boot_clock
 from torsion.wire import link
 from torsion.wire.connection import Connection, connect_unix, serve_unix
@@ -124,7 +125,7 @@ class _Mom:
         )
         found = supervision.recover()
         if found:
-            log.info("found %d runs in the journal", len(found))
+            log.info("found %s in the journal", counted(len(found), "run"))
         membership = self._uplink.membership if self._uplink else None
         self._rules = rules.NodeRules(
             hello, found, boot_clock(), membership.term if membership else ("", 0)
