@@ -17,6 +17,7 @@ from torsion.node.rules import LinkOpened
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.link import FromNode, Go, Start, ToNode
+from torsion.wire.replies import Submitted
 from torsion.wire.requests import (
     Alter,
     Checkpoint,
@@ -28,7 +29,6 @@ from torsion.wire.requests import (
     Rerun,
     Signal,
     Submit,
-    Submitted,
     Swap,
 )
 

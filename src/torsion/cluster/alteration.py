@@ -15,7 +15,8 @@ from torsion.pbs import errors
 from torsion.pbs.arrays import parse_limit
 from torsion.pbs.text import one_line
 from torsion.pbs.variables import split_variables
-from torsion.wire.requests import Alter, Done, Swap
+from torsion.wire.replies import Done
+from torsion.wire.requests import Alter, Swap
 
 _WALLTIME = "Resource_List.walltime"
 # By field of the request.

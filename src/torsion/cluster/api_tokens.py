@@ -9,7 +9,8 @@ from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.wire.addresses import token_name
-from torsion.wire.requests import Done, MakeApiToken, RevokeApiToken
+from torsion.wire.replies import Done
+from torsion.wire.requests import MakeApiToken, RevokeApiToken
 
 _MOST_FOR_A_USER = 100
 # So that whoever tries an old token is told that it has expired.

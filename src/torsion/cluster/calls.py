@@ -9,7 +9,8 @@ from torsion.model.run import Run, RunId, RunPhase
 from torsion.pbs import errors, streams
 from torsion.pbs.ids import JobRef
 from torsion.pbs.variables import split_variables
-from torsion.wire.requests import Connected, Reach, Read, Send
+from torsion.wire.replies import Connected
+from torsion.wire.requests import Reach, Read, Send
 
 
 def part_to_reach(

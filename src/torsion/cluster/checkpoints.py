@@ -13,7 +13,8 @@ from torsion.model.run import Demand, Image, RunPhase, Usage
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.wire import link
-from torsion.wire.requests import Await, Checkpoint, Done
+from torsion.wire.replies import Done
+from torsion.wire.requests import Await, Checkpoint
 
 # After a failed checkpoint, other jobs are preempted instead for so long.
 _SPARED_S = 300

@@ -12,7 +12,8 @@ from torsion.scheduler.config import language, review
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.parameters import ACCUMULATING
 from torsion.scheduler.config.policy import PRESETS, Policy
-from torsion.wire.requests import Configure, Done
+from torsion.wire.replies import Done
+from torsion.wire.requests import Configure
 
 _Result = tuple[Configuration, Done]
 

@@ -9,7 +9,8 @@ from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.text import one_line
-from torsion.wire.requests import Await, Delete, Done, Hold, Release
+from torsion.wire.replies import Done
+from torsion.wire.requests import Await, Delete, Hold, Release
 
 
 def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> Done:

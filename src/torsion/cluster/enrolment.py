@@ -13,7 +13,8 @@ from torsion.pbs import access, errors, values
 from torsion.pbs.text import one_line
 from torsion.wire.addresses import token_name
 from torsion.wire.openings import Enrol
-from torsion.wire.requests import Done, Enrolled, MakeToken, Problem, Reply, Retry, RevokeToken
+from torsion.wire.replies import Done, Enrolled, Problem, Reply, Retry
+from torsion.wire.requests import MakeToken, RevokeToken
 
 _MOST_TOKENS = 10_000
 _MOST_REFUSALS = 200

@@ -9,7 +9,8 @@ from torsion.model.records import Changes
 from torsion.model.run import Run
 from torsion.wire.link import FromNode, ToNode
 from torsion.wire.openings import Enrol
-from torsion.wire.requests import Change, Reply
+from torsion.wire.replies import Reply
+from torsion.wire.requests import Change
 
 
 class Now(NamedTuple):

@@ -11,7 +11,8 @@ from torsion.cluster.state import Cluster
 from torsion.model.request import Chunk, Request, Shape
 from torsion.pbs import errors
 from torsion.pbs.text import counted, one_line
-from torsion.wire.requests import Done, Import, Manage
+from torsion.wire.replies import Done
+from torsion.wire.requests import Import, Manage
 
 _EXISTS = (errors.QUEUE_EXISTS[0], errors.NODE_EXISTS[0])
 _NUMBERING = re.compile("set server next_job_number = ([0-9]{1,17})", re.IGNORECASE)

@@ -11,7 +11,8 @@ from torsion.model.settings import Node, Queue, Server
 from torsion.pbs import errors, obsolete, values
 from torsion.pbs.ids import names_server
 from torsion.pbs.text import one_line
-from torsion.wire.requests import Done, Manage
+from torsion.wire.replies import Done
+from torsion.wire.requests import Manage
 
 _OPEN_TO_OPERATORS = {"enabled", "started", "state", "note", "scheduling"}
 _DECLARED_DEAD = [("state", "=", "dead")]

@@ -14,7 +14,8 @@ from torsion.pbs.text import counted, listed, one_line
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config import values
 from torsion.scheduler.reservations import access_lists, admits, matching, tasks_per_node
-from torsion.wire.requests import Done, Reserve, Unreserve
+from torsion.wire.replies import Done
+from torsion.wire.requests import Reserve, Unreserve
 
 _MOST_RESERVATIONS = 10_000
 _LATEST = 2**35

@@ -6,7 +6,8 @@ from torsion.cluster.state import Cluster
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.pbs import errors
-from torsion.wire.requests import Done, Move
+from torsion.wire.replies import Done
+from torsion.wire.requests import Move
 
 
 def candidates(cluster: Cluster) -> list[int]:

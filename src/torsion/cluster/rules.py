@@ -53,7 +53,8 @@ from torsion.pbs.ids import JobRef, parse_id, split_range
 from torsion.scheduler import passes
 from torsion.scheduler.standing import Zone
 from torsion.wire import requests
-from torsion.wire.requests import Change, Problem, Reply
+from torsion.wire.replies import Problem, Reply
+from torsion.wire.requests import Change
 
 _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
     requests.Submit: submission.submit,

@@ -15,7 +15,8 @@ from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.placement import place
 from torsion.wire import link
-from torsion.wire.requests import Await, Done, Prioritise, Rerun, RunNow, Signal
+from torsion.wire.replies import Done
+from torsion.wire.requests import Await, Prioritise, Rerun, RunNow, Signal
 
 
 def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> Done:

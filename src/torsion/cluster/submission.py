@@ -16,7 +16,8 @@ from torsion.pbs.arrays import parse_array
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.variables import RUN_VARIABLES
 from torsion.scheduler.terms import has_qoses
-from torsion.wire.requests import Change, Problem, Submit, SubmitMany, Submitted, Verdicts
+from torsion.wire.replies import Problem, Submitted, Verdicts
+from torsion.wire.requests import Change, Submit, SubmitMany
 
 _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
 _NO_VARIABLES: dict[bytes, bytes] = {}

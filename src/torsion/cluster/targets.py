@@ -14,7 +14,8 @@ from torsion.model.run import Run, RunPhase
 from torsion.pbs import errors, limits
 from torsion.pbs.arrays import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
-from torsion.wire.requests import Delete, Done, JobChange, Problem
+from torsion.wire.replies import Done, Problem
+from torsion.wire.requests import Delete, JobChange
 
 HOLD_KINDS = "sou"
 

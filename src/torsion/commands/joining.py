@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from torsion.commands import daemons, lifecycle, safekeeping
+from torsion.commands import daemons, safekeeping, starting
 from torsion.commands.command import say
 from torsion.daemon import homes, listening, lock, membership
 from torsion.home import SYSTEM_HOME, Home, host_name
@@ -18,7 +18,7 @@ from torsion.wire import certificates, tls
 from torsion.wire.addresses import JoinToken, format_address, parse_address, parse_token
 from torsion.wire.connection import Connection
 from torsion.wire.openings import Enrol, Introduce
-from torsion.wire.requests import Enrolled, Problem, Retry
+from torsion.wire.replies import Enrolled, Problem, Retry
 
 _JOIN_WITHIN_S = 30.0
 _decode = msgspec.msgpack.Decoder(Enrolled | Problem | Retry).decode
@@ -42,7 +42,7 @@ def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
         address = _choose_address(home, address)
         _take_role(home, "server")
         print(f"{home.path} is the server of a shared cluster, on {address}.", flush=True)
-        return lifecycle.start(home) if start else 0
+        return starting.start(home) if start else 0
 
 
 def join_as_standby(
@@ -65,7 +65,7 @@ def join_as_standby(
         safekeeping.choose_store(home, url or enrolled.store, authority)
         _take_role(home, "server")
         print(f"{home.path} is a standby server, on {address}.", flush=True)
-        return lifecycle.start(home) if start else 0
+        return starting.start(home) if start else 0
 
 
 def join(
@@ -90,7 +90,7 @@ def join(
         membership.Membership(name, token.addresses, authority.decode()).save(home)
         _take_role(home, "login" if submit_only else "node")
         print(f"{name} has joined the cluster.", flush=True)
-        return lifecycle.start(home) if start else 0
+        return starting.start(home) if start else 0
 
 
 def _read_token(text: str) -> JoinToken:

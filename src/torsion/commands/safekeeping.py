@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 
 from torsion.client.thin import Session
 from torsion.cluster import restoring
-from torsion.commands import daemons, lifecycle
+from torsion.commands import daemons, starting
 from torsion.daemon import homes, lock
 from torsion.home import Home
 from torsion.model.records import Changes
@@ -121,7 +121,7 @@ def restore(home: Home, path: str, *, start: bool) -> int:
             "Scheduling is off. After `torsion doctor`: `qmgr -c 'set server scheduling = true'`",
             flush=True,
         )
-        return lifecycle.start(home) if start else 0
+        return starting.start(home) if start else 0
 
 
 @store_errors()
@@ -151,7 +151,7 @@ def migrate(home: Home, url: str) -> int:
             print(f"The store is now {target.title}. The old one is kept as {aside}.", flush=True)
         finally:
             if was_running and not lock.holder(server.lock):
-                lifecycle.start(home)
+                starting.start(home)
     return 0
 
 

@@ -4,7 +4,7 @@ import os
 import time
 from hashlib import sha256
 
-from torsion.commands.lifecycle import ask
+from torsion.commands.roll_call import ask
 from torsion.home import Home
 from torsion.pbs.errors import UsageError
 from torsion.wire.addresses import SECRET_BYTES, JoinToken, parse_token, token_name

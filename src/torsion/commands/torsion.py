@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torsion.client.thin import Session
-from torsion.commands import insight_options, lifecycle, policy_options, tokens
+from torsion.commands import insight_options, policy_options, starting, status, stopping, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.home import Home
 from torsion.model.maxima import MOST_SLOTS
@@ -47,11 +47,11 @@ def main(words: list[str]) -> int:
 
         return importing.take_over(Session(home), arguments.files, trial=arguments.dry_run)
     if arguments.command == "up":
-        return lifecycle.up(home, arguments.slots, at_boot=arguments.at_boot)
+        return starting.up(home, arguments.slots, at_boot=arguments.at_boot)
     if arguments.command == "down":
-        return lifecycle.down(home, kill_jobs=arguments.kill_jobs)
+        return stopping.down(home, kill_jobs=arguments.kill_jobs)
     if arguments.command == "status":
-        return lifecycle.status(home)
+        return status.status(home)
     if arguments.command == "token":
         return _token(home, arguments)
     # Only here, because cryptography is slow to import.

@@ -8,7 +8,7 @@ from torsion.daemon.directory import Directory, Person
 from torsion.pbs import errors
 from torsion.wire import openings
 from torsion.wire.connection import Connection
-from torsion.wire.requests import Problem, Retry
+from torsion.wire.replies import Problem, Retry
 
 
 class _Command(Connection):

@@ -7,7 +7,8 @@ from torsion.model.run import Ending, Run, RunPhase
 from torsion.pbs import errors
 from torsion.server.engine import Engine
 from torsion.server.listing import Awaited, look_up
-from torsion.wire.requests import Await, Waited
+from torsion.wire.replies import Waited
+from torsion.wire.requests import Await
 
 
 def check(engine: Engine, caller: Caller, request: Await, now: float) -> tuple[Awaited, Waited]:

@@ -9,7 +9,8 @@ from torsion.model.job import SERVER_HOST
 from torsion.pbs import errors
 from torsion.store.interface import Store
 from torsion.store.sqlite import SqliteStore
-from torsion.wire.requests import Backup, Waited
+from torsion.wire.replies import Waited
+from torsion.wire.requests import Backup
 
 
 class Backups:

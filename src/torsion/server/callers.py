@@ -17,7 +17,7 @@ from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.server.pipeline import Pipeline
 from torsion.wire.openings import Relay
-from torsion.wire.requests import Problem
+from torsion.wire.replies import Problem
 
 
 class Origin(NamedTuple):

@@ -34,35 +34,30 @@ from torsion.server.trend import Trend
 from torsion.server.turns import Turns
 from torsion.store.interface import StoreAway, StoreError
 from torsion.wire.framing import agreed_protocol, describe_mismatch
+from torsion.wire.replies import Done, Lines, Problem, Reply, Retry, Waited
 from torsion.wire.requests import (
     Await,
     Backup,
     Change,
     Describe,
-    Done,
     Envelope,
     Explain,
     Follow,
     Inquire,
     Inspect,
-    Lines,
     ListJobs,
     ListTokens,
     PickUp,
-    Problem,
     Query,
     Reach,
     Read,
-    Reply,
     Request,
-    Retry,
     Search,
     Send,
     Survey,
     Terminate,
     Trace,
     Wait,
-    Waited,
 )
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from torsion.pbs.ids import format_id, names_server
 from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
 from torsion.server.job_attributes import slot_list
-from torsion.wire.requests import Describe, Description, Descriptions, Tokens
+from torsion.wire.replies import Description, Descriptions, Tokens
+from torsion.wire.requests import Describe
 
 _STATE_NAMES = {
     "T": "Transit",

@@ -23,7 +23,8 @@ from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.standing import Zone
 from torsion.store.interface import Store
-from torsion.wire.requests import Alter, Change, Move, Reply, Submit, SubmitMany
+from torsion.wire.replies import Reply
+from torsion.wire.requests import Alter, Change, Move, Submit, SubmitMany
 
 _DEFAULT_QUEUE = "batch"
 # Far longer than any client goes on retrying.

@@ -23,7 +23,8 @@ from torsion.store.interface import Told
 from torsion.store.schema import NO_ELEMENT
 from torsion.wire import facts
 from torsion.wire.facts import Explanation, Moment
-from torsion.wire.requests import Explain, Lines
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Explain
 
 _MOST_READ, _FIRST_SHOWN, _LAST_SHOWN = 5000, 10, 40
 _WAITING = (JobState.QUEUED, JobState.HELD, JobState.WAITING)

@@ -12,7 +12,8 @@ from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
 from torsion.server.listing import look_up
 from torsion.wire.facts import Event, EventKind
-from torsion.wire.requests import Follow, Lines
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Follow
 
 _PAGE_ENTRIES = 500
 

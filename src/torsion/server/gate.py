@@ -26,7 +26,7 @@ from torsion.wire import certificates, tls
 from torsion.wire.connection import Connection
 from torsion.wire.link import Hello, Refuse, Renewal
 from torsion.wire.openings import Distrust, Enrol, Introduce, Opening, Relay
-from torsion.wire.requests import Enrolled, Problem, Reply, Retry
+from torsion.wire.replies import Enrolled, Problem, Reply, Retry
 
 log = logging.getLogger(__name__)
 

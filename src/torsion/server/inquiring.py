@@ -15,7 +15,8 @@ from torsion.server.pipeline import Pipeline
 from torsion.server.trend import Trend
 from torsion.wire import facts
 from torsion.wire.facts import Finding
-from torsion.wire.requests import Inquire, Lines
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Inquire
 
 _PAGE_ROWS = 500
 # Each host has only so many, so a longer list would be of a few causes, many times over.

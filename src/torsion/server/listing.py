@@ -17,7 +17,8 @@ from torsion.server.engine import Engine
 from torsion.server.job_rows import Rows
 from torsion.server.job_views import View, view_element, view_job
 from torsion.store.interface import Listed
-from torsion.wire.requests import JobPage, ListJobs, Waited
+from torsion.wire.replies import JobPage, Waited
+from torsion.wire.requests import ListJobs
 
 _PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200, "facts": 200} | dict.fromkeys(
     ("full", "document", "diagnosis"), 100

@@ -10,7 +10,8 @@ from torsion.server import job_views
 from torsion.server.engine import Engine
 from torsion.server.job_facts import facts_of
 from torsion.store.interface import Listed, Sieve
-from torsion.wire.requests import Lines, Search
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Search
 
 # A page looks at no more numbers than this, so that a rare word holds up nobody.
 _PAGE_NUMBERS = 10_000

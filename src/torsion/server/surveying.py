@@ -20,7 +20,8 @@ from torsion.scheduler.plan import Plan
 from torsion.scheduler.standing import Standing
 from torsion.scheduler.terms import Terms
 from torsion.wire import schedule
-from torsion.wire.requests import Lines, Survey
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Survey
 
 _PAGE_NODES, _PAGE_ROWS = 50, 1000
 

@@ -24,18 +24,8 @@ from torsion.server.pipeline import Pipeline
 from torsion.store.interface import StoreError
 from torsion.wire.connection import Connection
 from torsion.wire.link import CallCourier, CallRun, Finding, Question
-from torsion.wire.requests import (
-    Connected,
-    Inspect,
-    Lines,
-    PickUp,
-    Problem,
-    Reach,
-    Read,
-    Reply,
-    Retry,
-    Send,
-)
+from torsion.wire.replies import Connected, Lines, Problem, Reply, Retry
+from torsion.wire.requests import Inspect, PickUp, Reach, Read, Send
 
 _ANSWER_WITHIN_S = 20.0
 # A caller whose other end is not there yet is told why this often.

@@ -6,7 +6,8 @@ from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
 from torsion.server.history_text import accounting_text, log_text
 from torsion.server.listing import look_up
-from torsion.wire.requests import Lines, Trace
+from torsion.wire.replies import Lines
+from torsion.wire.requests import Trace
 
 _PAGE_ENTRIES = 200
 

@@ -11,7 +11,7 @@ from torsion.wire.packing import pack, unpack
 
 
 class NotYet(ConnectionError):
-    """The fields are those of torsion.wire.requests.Retry."""
+    """The fields are those of torsion.wire.replies.Retry."""
 
     def __init__(self, cause: str, *, reached: bool, queued: bool) -> None:
         super().__init__(cause)

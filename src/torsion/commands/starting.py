@@ -1,0 +1,148 @@
+"""`torsion up`."""
+
+import os
+import time
+from contextlib import suppress
+
+from torsion.client.thin import Unreachable
+from torsion.commands import booting, daemons
+from torsion.commands.command import say
+from torsion.commands.roll_call import (
+    ask,
+    describe_hosts,
+    hosts_now,
+    own_name,
+    running_jobs,
+)
+from torsion.daemon import homes, lock, relics
+from torsion.home import Home
+from torsion.pbs import errors
+from torsion.pbs.errors import PbsError
+from torsion.pbs.text import counted
+
+# A host may well be started before its server, and then goes on trying by itself.
+_SERVER_PATIENCE_S = 8.0
+
+
+def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
+    """`at_boot` is None to leave that as it is."""
+    homes.claim(home)
+    with lock.in_turn(home.lifecycle_lock):
+        if at_boot:
+            _hand_to_boot(home)
+        elif at_boot is not None:
+            booting.cancel(home)
+            print("Torsion will not start at boot.")
+        return start(home, slots)
+
+
+def start(home: Home, slots: int | None = None) -> int:
+    """The caller has its turn."""
+    code = _start(home, slots)
+    pids = (lock.holder(it.lock) for it in daemons.held_in(home))
+    if threat := next(filter(None, map(booting.why_logout_kills, filter(None, pids))), ""):
+        remedy = "`torsion up --at-boot` prevents that"
+        if booting.arrangement_of(home):
+            remedy = "ask root for `loginctl enable-linger`, then run `torsion up --at-boot`"
+        say("torsion", f"warning: {threat}, and with them Torsion and its jobs; {remedy}")
+    return code
+
+
+def _hand_to_boot(home: Home) -> None:
+    held = daemons.held_in(home)
+    print(f"Torsion will start at boot, {booting.arrange(home, [it.name for it in held])}.")
+    strays = [
+        it
+        for it in held
+        if (pid := lock.holder(it.lock))
+        and booting.start_command(home, it.name)
+        and not booting.is_supervised(home, it.name, pid)
+    ]
+    mom_pid = lock.holder(home.mom_lock)
+    if mom_pid and booting.why_logout_kills(mom_pid) and (running := running_jobs(home)):
+        jobs = counted(len(running), "job")
+        say("torsion", f"warning: {jobs} began in your session, and will not outlast it")
+    for daemon in strays:
+        daemons.stop(daemon)
+
+
+def _start(home: Home, slots: int | None) -> int:
+    roles, held = home.roles(), daemons.held_in(home)
+    if slots and roles:
+        remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
+        raise errors.UsageError("a shared cluster's slots are set on its server", remedy)
+    for notice in relics.notices(home):
+        say("torsion", f"warning: {notice}")
+    with suppress(FileNotFoundError):
+        os.unlink(home.stopped_file)
+    if (server := daemons.server_of(home)) in held:
+        if obstacle := _start_server(home, server):
+            print(f"pbs_server is up in {home.path}, and goes on trying: {obstacle}.")
+            if slots:
+                raise PbsError(1, "the slots were not set", "try again once the server answers")
+            if (mom := daemons.mom_of(home)) in held:
+                daemons.ensure(home, mom, lambda: True)
+            return 0
+        if daemons.mom_of(home) not in held:
+            print(f"Torsion's server is up in {home.path}.")
+    if daemons.mom_of(home) not in held:
+        return 0
+    name = own_name(home)
+    if slots:
+        # Before pbs_mom starts, so that no job starts under the old number.
+        verb = "set" if name in (hosts_now(home) or {}) else "create"
+        request = {"verb": verb, "kind": "node", "names": [name]}
+        ask(home, "manage", **request, assignments=[("np", "=", str(slots))])
+    host = _start_mom(home, name)
+    if host is None:
+        print(f"pbs_mom is up in {home.path}, and will join the server when it can reach it.")
+    elif "np" not in host:
+        print(f"Torsion is up in {home.path}, as the login host {name}.")
+    else:
+        usable = int(host["np"])
+        if slots and usable < slots:
+            say("torsion", f"warning: the hard limit on open files allows only {usable} slots")
+        role = f"as the node {name}, " if roles else ""
+        print(f"Torsion is up in {home.path}, {role}with {counted(usable, 'slot')}.")
+    return 0
+
+
+def _start_server(home: Home, server: daemons.Daemon) -> str:
+    """Returns why it does not answer, if it waits for PostgreSQL or for another server."""
+    give_up_at, obstacle = time.monotonic() + _SERVER_PATIENCE_S, ""
+
+    def is_ready() -> bool:
+        nonlocal obstacle
+        try:
+            describe_hosts(home)
+        except Unreachable as error:
+            obstacle = error.cause.partition("; ")[2]
+            return (
+                error.in_doubt
+                and time.monotonic() > give_up_at
+                and os.path.exists(home.store_location)
+            )
+        obstacle = ""
+        return True
+
+    daemons.ensure(home, server, is_ready)
+    return obstacle
+
+
+def _start_mom(home: Home, name: str) -> dict[str, str] | None:
+    """How the server describes this host, or None if the server is elsewhere and out of reach."""
+    mom, host = daemons.mom_of(home), None
+    remote, give_up_at = home.front_daemon() == mom.name, time.monotonic() + _SERVER_PATIENCE_S
+
+    def is_ready() -> bool:
+        nonlocal host
+        host = (hosts_now(home, name) or {}).get(name)
+        if host and f"pid={lock.holder(mom.lock)}" in host.get("status", "").split(","):
+            return (
+                "first health check" not in host.get("comment", "") or time.monotonic() > give_up_at
+            )
+        host = None
+        return remote and time.monotonic() > give_up_at
+
+    daemons.ensure(home, mom, is_ready)
+    return host

@@ -1,0 +1,75 @@
+"""`torsion status`."""
+
+import json
+import os
+import re
+from contextlib import closing
+
+from torsion.client.thin import Session
+from torsion.commands import booting, daemons
+from torsion.commands.roll_call import (
+    ANSWER_WITHIN_S,
+    Hosts,
+    describe_hosts,
+)
+from torsion.daemon import homes, lock, relics
+from torsion.home import Home
+from torsion.pbs.errors import PbsError
+from torsion.pbs.text import counted
+
+NOT_ALL_UP = 3
+_MOST_NODES_SHOWN = 20
+
+
+def status(home: Home) -> int:
+    if home.owning_host() is None:
+        print(f"There is no cluster in {home.path}. Start one with `torsion up`.")
+        return NOT_ALL_UP
+    visitor = bool(home.roles()) and os.stat(home.host_file).st_uid != os.geteuid()
+    if not visitor:
+        homes.check_ownership(home)
+    print(f"{'home':12}{home.path}")
+    pids = {it.name: lock.holder(it.lock) for it in ([] if visitor else daemons.held_in(home))}
+    for name, pid in pids.items():
+        print(f"{name:12}" + (f"running, pid {pid}" if pid else "stopped"))
+    if arrangement := booting.arrangement_of(home):
+        print(f"{'at boot':12}started by {'cron' if arrangement == 'cron' else 'systemd'}")
+    try:
+        hosts = describe_hosts(home)
+        with closing(Session(home, 0, ANSWER_WITHIN_S, detours=False)) as session:
+            servers = session.ask({"type": "inquire", "topic": "servers"})["lines"]
+            reply = session.ask({"type": "describe", "kind": "server"})
+    except PbsError as error:
+        cause = re.sub(r"^gave up after \d+ s; |; see `torsion status`$", "", error.cause)
+        if pids.get("pbs_server") and cause.startswith("pbs_server is not running"):
+            cause = "it is reading its store"
+        if pids.get(home.front_daemon(), True):
+            print(f"{'server':12}not answering: {cause}")
+        return NOT_ALL_UP
+    for it in map(json.loads, servers):
+        state = "leads" if it["leads"] else "stands by" if it["silent_s"] < 5 else "is silent"
+        print(f"{'server':12}{it['host']}, {it['addresses'][0]}, {state}")
+    _show_hosts(hosts)
+    counts = (
+        it.split(":") for it in dict(reply["objects"][0]["attributes"])["state_count"].split()
+    )
+    summary = ", ".join(f"{count} {state.lower()}" for state, count in counts if count != "0")
+    print(f"{'jobs':12}{summary or 'none'}")
+    for warning in (*reply["warnings"], *relics.notices(home)):
+        print(f"{'warning':12}{warning}")
+    return 0 if all(pids.values()) else NOT_ALL_UP
+
+
+def _show_hosts(hosts: Hosts) -> None:
+    """Of many, only those that need attention."""
+    shown = {
+        it: host
+        for it, host in hosts.items()
+        if len(hosts) <= _MOST_NODES_SHOWN or "comment" in host
+    }
+    for name, host in shown.items():
+        slots = counted(int(host["np"]), "slot") if "np" in host else ""
+        facts = (name, host["state"], slots, host.get("comment"))
+        print(f"{'node' if slots else 'login host':12}{', '.join(filter(None, facts))}")
+    if len(shown) < len(hosts):
+        print(f"{'hosts':12}{len(hosts) - len(shown)} are well")

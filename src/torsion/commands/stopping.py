@@ -1,0 +1,96 @@
+"""`torsion down`. What is slow to import is imported where it is needed."""
+
+import os
+import time
+from contextlib import suppress
+
+from torsion.client.thin import peers_of
+from torsion.commands import daemons
+from torsion.commands.roll_call import (
+    ask,
+    hosts_now,
+    running_jobs,
+)
+from torsion.daemon import homes, lock
+from torsion.home import Home
+from torsion.pbs.errors import PbsError
+from torsion.pbs.text import counted
+
+
+def down(home: Home, *, kill_jobs: bool) -> int:
+    if home.owning_host() is None:
+        print(f"There is no cluster in {home.path}.")
+        return 0
+    homes.check_ownership(home)
+    with lock.in_turn(home.lifecycle_lock):
+        if kill_jobs:
+            _kill_jobs(home)
+        running = len(running_jobs(home))
+        with suppress(OSError), open(home.stopped_file, "w"):
+            pass
+        for daemon in daemons.held_in(home):
+            daemons.stop(daemon)
+        saved = running and _saved_at_shutdown(home)
+    print("Torsion is down.")
+    if saved:
+        print(f"{counted(saved, 'job')} checkpointed, to be restarted by `torsion up`.")
+    if (running := running - saved) > 0 and peers_of(home):
+        print(f"{counted(running, 'job')} still running will go on, under whichever server is up.")
+    elif running > 0:
+        print(
+            f"{counted(running, 'job')} still running will be picked up by `torsion up`."
+            " To end them, use `torsion down --kill-jobs`."
+        )
+    return 0
+
+
+def _saved_at_shutdown(home: Home) -> int:
+    from torsion.model.run import Ending
+    from torsion.node.claims import Claims
+
+    if not os.path.isdir(home.journal):
+        return 0
+    ends = (it.end for _, _, it in Claims(home.journal).recover() if it.claim.saves_at_shutdown)
+    return sum(end is not None and end.ending is Ending.CHECKPOINTED for end in ends)
+
+
+def _kill_jobs(home: Home) -> None:
+    """Only the daemons can do it, so any that is down is started for the purpose."""
+    server, mom = daemons.server_of(home), daemons.mom_of(home)
+    if server not in daemons.held_in(home):
+        _kill_jobs_here(home)
+        return
+    daemons.ensure(home, server, lambda: hosts_now(home) is not None)
+    ask(home, "delete", jobs=[], everything=True)
+    if running_jobs(home) and mom in daemons.held_in(home):
+        daemons.ensure(home, mom, lambda: True)
+    give_up_at = time.monotonic() + daemons.START_WITHIN_S
+    while running := _jobs_that_can_end(home):
+        if time.monotonic() > give_up_at:
+            complaint = f"{counted(running, 'job')} did not end in {daemons.START_WITHIN_S:.0f} s"
+            raise PbsError(1, complaint, "the daemons are left running; see `qstat -f`")
+        # Until they are gone, they could still submit more.
+        ask(home, "delete", jobs=[], everything=True)
+        time.sleep(5 * daemons.POLL_S)
+
+
+def _jobs_that_can_end(home: Home) -> int:
+    """Those on a shared cluster's silent nodes are killed when the nodes return."""
+    hosts = (hosts_now(home) or {}).values()
+    return sum(it.get("jobs", "").count("/") for it in hosts if "status" in it or not home.roles())
+
+
+def _kill_jobs_here(home: Home) -> None:
+    """This host has no right to delete others' jobs. It reports them lost when it is next up."""
+    import asyncio
+
+    from torsion.node import census
+    from torsion.node.claims import Claims
+
+    # First, or each job that ends would be followed by another.
+    daemons.stop(daemons.mom_of(home))
+    claims = Claims(home.journal)
+    for _, boot, progress in claims.recover():
+        if boot == claims.boot and progress.end is None:
+            census.stop_shepherd(progress.claim)
+            asyncio.run(census.kill_run(progress.claim, progress.leader))

@@ -1,0 +1,108 @@
+"""What the server answers. Each request gets exactly one reply."""
+
+from msgspec import Struct
+
+from torsion.wire.requests import Await, Message
+
+
+class Problem(Message):
+    """A refusal. Among the `problems` of a reply, `subject` is the job that it concerns."""
+
+    code: int
+    text: str
+    cause: str = ""
+    subject: str = ""
+    given: str = ""  # The same, as the user spelled it.
+
+
+class Retry(Message):
+    cause: str
+    reached: bool = False  # The server itself is well, and waits for something else.
+    queued: bool = False  # So is the other host, which has been told.
+
+
+class Submitted(Message):
+    job_id: str
+    warnings: list[str]
+
+
+class Unfiltered(Message):
+    """The script must go through this program, and be submitted again."""
+
+    program: str
+
+
+class Verdicts(Message):
+    jobs: list[Submitted | Problem]
+
+
+class Done(Message):
+    problems: list[Problem] = []
+    warnings: list[str] = []
+    results: list[str] = []  # What was changed or made, for the command to print.
+    pending: list[Await] = []  # What the nodes have yet to do.
+
+
+class JobPage(Message):
+    """A row is its fields joined by NUL, which a thin client splits far faster than it decodes.
+
+    A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
+    nodes, slots, `mem`, memory in bytes, walltime, time elapsed, hosts, comment and place in line.
+    A full row is the id, then each attribute's name and value. A document's is the same, with each
+    variable apart and unescaped. `facts` is torsion.wire.facts's `Job`, and the other two
+    layouts are torsion.wire.schedule's `JobStatus`.
+    """
+
+    rows: list[str]
+    resume: tuple[int, int] | None
+    server: str = ""
+
+
+class Description(Struct):
+    name: str
+    attributes: list[tuple[str, str]]
+    settings: list[tuple[str, str, str]]  # The assignments that would recreate it.
+
+
+class Descriptions(Message):
+    objects: list[Description]
+    warnings: list[str] = []
+
+
+class Waited(Message):
+    complete: bool
+    exit_status: int | None = None
+    comment: str = ""
+
+
+class Connected(Message):
+    """From here on, every frame passes to the other end. An empty one says that it hung up."""
+
+    # For a courier: the only paths that it may touch, and how to write them.
+    paths: dict[str, bytes] = {}
+    umask: int = 0o077
+    start_count: int = 1
+
+
+class Tokens(Message):
+    """What a token must tell a host about the cluster, and a row for each token."""
+
+    addresses: list[str]
+    fingerprint: bytes
+    rows: list[tuple[str, ...]]
+
+
+class Lines(Message):
+    lines: list[str]
+    resume: int | None = None
+
+
+class Enrolled(Message):
+    certificate: bytes = b""
+    authority: bytes = b""
+    store: str = ""  # Its URL, for a standby.
+
+
+Reply = (
+    Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
+) | (Lines | Enrolled | Unfiltered | Verdicts)
