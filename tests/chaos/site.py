@@ -17,13 +17,13 @@ _SETTINGS = (
 # n3 has homes of its own, so its jobs' output is spooled and delivered.
 _SLOTS = {"n1": 16, "n2": 16, "n3": 2}
 
-# libfaketime 0.9.10 garbles a sleep until a time on the monotonic clock, as Python's are.
-_TRUE_SLEEP = b"""#include <errno.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-int clock_nanosleep(int clock, int flags, const void *until, void *left) {
-    return syscall(SYS_clock_nanosleep, clock, flags, until, left) ? errno : 0;
-}
+# libfaketime 0.9.10 garbles waits until a time on the monotonic clock, which is how Python waits.
+_TRUE_WAITS = b"""#include <dlfcn.h>
+#define TRUE(name) int name(long a, long b, long c, long d) { \\
+    static int (*own)(long, long, long, long); \\
+    own = own ? own : dlsym(dlopen("libc.so.6", RTLD_LAZY), #name); \\
+    return own(a, b, c, d); }
+TRUE(clock_nanosleep) TRUE(pthread_cond_timedwait) TRUE(sem_clockwait)
 """
 
 
@@ -54,7 +54,7 @@ class FrailHost(Host):
 
     def start(self):
         clock = {
-            "LD_PRELOAD": f"/mnt/sleep.so {faketime_library()}",
+            "LD_PRELOAD": f"/mnt/waits.so {faketime_library()}",
             "FAKETIME_TIMESTAMP_FILE": "/tmp/clock",
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
@@ -86,9 +86,9 @@ def started_site(folder):
         "-fPIC",
         "-xc",
         "-o",
-        ledgers / "sleep.so",
+        ledgers / "waits.so",
         "-",
-        input=_TRUE_SLEEP,
+        input=_TRUE_WAITS,
         umask=0o022,
     )
     network = Network(folder, FrailHost)

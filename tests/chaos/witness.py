@@ -10,7 +10,7 @@ from tests.chaos.site import now
 from tests.support.hosts import USERS
 from torsion import Client
 
-_LOOK_EVERY_S = 2
+_COUNT_EVERY_S, _LOOK_EVERY_S = 0.25, 2
 _LONGEST_PASSING_S = 120
 
 
@@ -42,9 +42,12 @@ class Witness:
         self._offsets, self._cursor, self._looked_at = defaultdict(int), 0, 0.0
 
     def watch(self, stop):
+        counted_at = 0.0
         while not stop.is_set():
             self.follow()
-            self.unfinished = sum(it.running + it.queued for it in self.client.summary().queues)
+            if now() - counted_at > _COUNT_EVERY_S:
+                counted_at, queues = now(), self.client.summary().queues
+                self.unfinished = sum(it.running + it.queued for it in queues)
             if now() - self._looked_at > _LOOK_EVERY_S:
                 self._look_at_those_waiting()
 

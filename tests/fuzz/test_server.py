@@ -117,7 +117,7 @@ def test_any_request_is_answered_and_any_news_is_borne(server, round_):
 
     server.kill("pbs_server")
     start(server)
-    for words in ("qstat -f", "qstat -a", "showq", "showres", "pbsnodes -a", "torsion history"):
+    for words in ("qstat -f", "qstat -a", "showq", "showres", "pbsnodes -a", "torsion top --once"):
         result = server.run(*words.split())
         assert result.returncode == 0, (words, result.stderr)
 

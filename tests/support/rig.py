@@ -12,6 +12,7 @@ from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire import link, requests
 from torsion.wire.framing import PROTOCOL_VERSION
+from torsion.wire.replies import Problem
 
 QUEUES = {"low": 1, "mid": 2, "high": 3}
 
@@ -54,7 +55,7 @@ class Rig:
     def ask(self, request, user="ada"):
         self.send(request, user)
         (reply,) = self.commit()
-        assert not isinstance(reply, requests.Problem) and not getattr(reply, "problems", 0), reply
+        assert not isinstance(reply, Problem) and not getattr(reply, "problems", 0), reply
         return reply
 
     def send(self, request, user="ada"):

@@ -53,7 +53,7 @@ from torsion.pbs.ids import JobRef, parse_id, split_range
 from torsion.scheduler import passes
 from torsion.scheduler.standing import Zone
 from torsion.wire import requests
-from torsion.wire.replies import Problem, Reply
+from torsion.wire.replies import Problem, Reply, Unfiltered
 from torsion.wire.requests import Change
 
 _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
@@ -182,7 +182,7 @@ def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, 
 def _answer(cluster: Cluster, event: Asked) -> None:
     request, program = event.request, cluster.server.submit_filter
     if program and not all(it.filtered for it in submission.submissions_in(request)):
-        cluster.effects.append(Answer(event.client, requests.Unfiltered(program)))
+        cluster.effects.append(Answer(event.client, Unfiltered(program)))
         return
     try:
         reply = _change(cluster, event)
