@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -33,6 +34,7 @@ def main():
         os.execvp("unshare", ["unshare", "--mount", "--uts", *sys.orig_argv])
     socket.sethostname("head")  # For the witness to be let into that host's home.
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
     folder, only = Path(tempfile.mkdtemp(prefix="torsion-chaos-")), None
     if breakage := BREAKAGES.get(arguments.broken):
         run("mount", "--bind", copy_package(folder, breakage.edits), PACKAGE)

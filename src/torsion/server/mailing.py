@@ -9,8 +9,10 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
+from typing import BinaryIO
 
 from torsion.cluster import mail
 from torsion.pbs.text import describe_error, one_line
@@ -91,12 +93,20 @@ def _search() -> str | None:
     return shutil.which("sendmail", path=os.pathsep.join((*os.get_exec_path(), *_USUAL_FOLDERS)))
 
 
+def _scratch_file() -> BinaryIO:
+    """In memory, so that a full disk stops no mail, if the kernel and Python can."""
+    try:
+        return open(os.memfd_create("mail"), "w+b", buffering=0)
+    except (AttributeError, OSError):
+        return tempfile.TemporaryFile(buffering=0)
+
+
 async def _send(command: list[str], message: bytes) -> str:
     """Returns why it failed. Its input and output are files, which no reader can hold up."""
     try:
         with (
-            open(os.memfd_create("message"), "w+b", buffering=0) as given,
-            open(os.memfd_create("complaints"), "w+b", buffering=0) as said,
+            _scratch_file() as given,
+            _scratch_file() as said,
         ):
             given.write(message)
             given.seek(0)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from torsion.shepherd import processes
+from torsion.shepherd import processes, spawning
 
 # Resource, soft limit and hard limit.
 Limit = tuple[int, int, int]
@@ -49,20 +49,17 @@ def launcher_for(launch: Launch) -> Launcher:
     for kind, _, hard in launch.limits:
         if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
             return one_shot
-    return one_shot if launch.terminal or launch.niceness or launch.adopts else pooled
+    changes_itself = launch.terminal or launch.niceness or launch.adopts
+    return one_shot if changes_itself or not spawning.is_possible() else pooled
 
 
 def pooled(launch: Launch) -> int:
     """Three times as fast as a fork, but only for what the shepherd can do to itself and undo."""
     own_limits = [(kind, resource.getrlimit(kind)) for kind, _, _ in launch.limits]
-    actions = [
-        (os.POSIX_SPAWN_DUP2, old, new) for new, old in enumerate(launch.streams) if old != new
-    ]
+    moves = [(old, new) for new, old in enumerate(launch.streams) if old != new]
     try:
         _set_limits(launch)
-        return os.posix_spawn(
-            launch.program, launch.arguments, launch.variables, file_actions=actions, setsid=True
-        )
+        return spawning.spawn(launch.program, launch.arguments, launch.variables, moves)
     finally:
         for kind, limits in own_limits:
             resource.setrlimit(kind, limits)

@@ -3,6 +3,7 @@
 Functions that take pids run inside the job's namespaces, while those processes stand still.
 """
 
+import mmap
 import os
 import stat
 from collections.abc import Iterator
@@ -125,8 +126,9 @@ def _at(link: str, rights: int, appends: bool = False) -> Iterator[Held]:
 @cache
 def _device_of_shared_memory() -> int:
     """What is on it has a name, but is in no folder."""
-    with open(os.memfd_create("sample")) as sample:
-        return os.fstat(sample.fileno()).st_dev
+    with mmap.mmap(-1, 1), open("/proc/self/maps", "rb") as maps:
+        device = next(it.split()[3] for it in maps if it.endswith(b" /dev/zero (deleted)\n"))
+    return os.makedev(*(int(it, 16) for it in device.split(b":")))
 
 
 def _may_open(held: Held, owner: Owner) -> bool:

@@ -1,4 +1,4 @@
-"""CentOS 7's kernel has no pidfd, close_range, statx, getrandom or memfd_create."""
+"""CentOS 7's kernel has no pidfd or memfd, and nor has a Python that was built to run there."""
 
 import platform
 import signal
@@ -7,7 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.releases import command_from, copy_package
 from tests.support.shell import is_alive, is_stopped, wait_until
+
+PORTABLE_PYTHON = """import os, signal
+del os.pidfd_open, os.memfd_create, signal.pidfd_send_signal
+def _posix_spawn(*arguments, **options):
+    raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+os.posix_spawn = _posix_spawn
+__version__ ="""
 
 
 @pytest.fixture
@@ -42,3 +50,19 @@ def test_jobs_are_run_signalled_and_killed_without_pidfd(old):
     old.await_nothing_left()
     old.ok("torsion", "down")
     wait_until(lambda: not old.processes(), "the daemons to go")
+
+
+@pytest.mark.parametrize("old_libc", [False, True])
+def test_jobs_and_mail_work_with_a_portable_python(make_cluster, tmp_path, old_libc):
+    edits = [("__init__.py", "__version__ =", PORTABLE_PYTHON)]
+    edits += [("shepherd/spawning.py", "= 0x80", "= 0x4000")] * old_libc
+    copy_package(tmp_path, edits)
+    cluster = make_cluster()
+    cluster.ok(*command_from(tmp_path, "torsion"), "up")
+    script = "#!/bin/sh\necho $1 $WHO $(($(cut -d' ' -f6 /proc/$$/stat) == $$))"
+    assert cluster.output_of(script, "-F", "hello", "-vWHO=you", "-me") == "hello you 1\n"
+    assert cluster.wait_for(cluster.qsub("#!/no/such/shell\n:"))["exit_status"] == "127"
+    wait_until(cluster.mails, "the mail")
+    job_id, shell = cluster.start_gated()
+    cluster.ok("qdel", job_id)
+    assert cluster.wait_for(job_id)["exit_status"] == "271" and not is_alive(shell)
