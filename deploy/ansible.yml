@@ -1,5 +1,6 @@
 # Installs Torsion on the group `nodes`, and enrols them with the one host of the group `head`,
 # where `torsion init` has been run. The wheels are in the folder `wheels` beside this file.
+# It upgrades nothing.
 - name: Enrol Torsion's nodes
   hosts: nodes
   become: true
@@ -20,22 +21,27 @@
           umask 022 && python3 -m venv {{ prefix }} &&
           {{ prefix }}/bin/pip install --no-index --find-links {{ prefix }}/wheels torsion
         creates: "{{ prefix }}/bin/torsion"
+    - name: Put the commands on users' PATH
+      ansible.builtin.copy:
+        content: "PATH={{ prefix }}/bin:$PATH\n"
+        dest: /etc/profile.d/torsion.sh
+        mode: "0644"
     - name: See whether the node has joined
       ansible.builtin.stat:
-        path: /var/spool/torsion/roles
-      register: roles
+        path: /var/spool/torsion/mom_priv/membership.json
+      register: membership
     - name: Make a token that is good for this node alone
       ansible.builtin.command: torsion token --role node --rejoin {{ inventory_hostname_short }}
       delegate_to: "{{ groups.head[0] }}"
-      when: not roles.stat.exists
+      when: not membership.stat.exists
       register: token
       no_log: true
     - name: Join
       ansible.builtin.command:
         cmd: torsion join - --no-start --name {{ inventory_hostname_short }}
         stdin: "{{ token.stdout }}"
-      when: not roles.stat.exists
+      when: not membership.stat.exists
       no_log: true
     - name: Start now, and at every boot
       ansible.builtin.command: torsion up --at-boot
-      changed_when: not roles.stat.exists
+      changed_when: not membership.stat.exists

@@ -15,6 +15,8 @@ from torsion.pbs.exit_status import DELETED, LOST, OVER_WALLTIME
 _TICK_S = 0.02  # Jobs' clock counts hundredths.
 # A script can still begin in the moment after its shepherd's death.
 _AFTERMATH_S = 2
+_LATE_S = 15  # More than a busy machine explains.
+_LEAST_SILENCE_S = 4  # node_lost_timeout, less the time between a node's reports.
 
 
 class Checker:
@@ -22,6 +24,7 @@ class Checker:
         self._network, self._told, self._witness, self._faults = network, told, witness, faults
         self.jobs = {it.id: it for it in witness.client.history()}
         self._by_id = {it.job_id: it for it in told.submissions.values()}
+        self._victims = defaultdict(set)  # By the faults, of shepherds alone, that excuse them.
         self._accounted = defaultdict(list)
         for path in (network.head.home / "server_priv/accounting").iterdir():
             for line in path.read_text().splitlines():
@@ -43,6 +46,9 @@ class Checker:
                 for complaint in self._of_job(submission, job_id):
                     runs, job = self._witness.runs[job_id], self.jobs.get(job_id)
                     yield f"{complaint}\n    {submission}\n    {job}\n    {runs}"
+        for faults, victims in self._victims.items():
+            if len(victims) > len(faults):
+                yield f"4: a shepherd has one job, but {victims} were harmed by {faults}"
 
     def leftovers(self):
         for host in self._network.hosts:
@@ -77,14 +83,18 @@ class Checker:
         elif status in (None, DELETED):
             if submission.deleted_at is None and self._is_met(submission.awaits):
                 yield f"2: nobody deleted {job.id}"
+            elif runs and "ended" in runs[-1].notes and submission.deleted_at:
+                span = (runs[-1].ended_at, submission.deleted_at)
+                if span[1] - span[0] > _LATE_S and not self._hits(None, None, *span):
+                    yield f"2: {job.id} had ended long before it was deleted"
         elif status == LOST:
             began_at = runs[-1].began_at if runs else submission.asked_at
-            kinds = DEADLY + SILENCING * (submission.kind == "overrun")
-            if not self._struck(kinds, job.nodes, began_at, ends[0][0]):
+            given_up = submission.kind == "overrun"
+            if not self._had_cause(job, job.nodes, began_at, ends[0][0], given_up=given_up):
                 yield f"4: {job.id} was lost for no good cause"
         elif status == OVER_WALLTIME:
-            if submission.kind != "overrun":
-                yield f"2: {job.id} has no walltime"
+            if submission.kind != "overrun" or job.walltime_s > _LATE_S:
+                yield f"2: {job.id} was killed at the wrong walltime"
         elif not any(
             it.notes.get("ended") == str(status) for it in self._finalists(submission, runs)
         ):
@@ -96,11 +106,10 @@ class Checker:
         if submission.rerunnable == "n" and sum(not it.is_restart for it in runs) > 1:
             yield f"3: {job.id} has -r n, and ran twice"
         for run, following in pairwise([*runs, None]):
-            if (
-                following
-                and submission.rerunnable != "y"
-                and (run.ended_at or 0) > following.began_at
-            ):
+            beside = following and (
+                following.found_it_alive or (run.ended_at or 0) > following.began_at
+            )
+            if beside and submission.rerunnable != "y":
                 yield f"3: two runs of {job.id} overlap"
             if self._is_stale(submission, job, run):
                 yield f"3: {job.id} began on an order that had expired"
@@ -141,12 +150,23 @@ class Checker:
             return False
         resumed = following and following.is_restart and run.ended_at
         whole = run.ended_at and "taskless" not in run.notes and (resumed or not following)
-        if whole or submission.deleted_at or (submission.kind == "overrun" and not following):
+        if whole or (not following and (submission.deleted_at or submission.kind == "overrun")):
             return True
-        until = following.began_at if following else self._witness.ends[job.id][0][0]
-        kinds = DEADLY + SILENCING * (submission.rerunnable == "y")
-        since = submission.asked_at if submission.rerunnable == "y" else run.began_at
-        return self._struck(kinds, run.nodes, since, until)
+        ends = self._witness.ends[job.id]
+        until = following.began_at if following else ends[0][0] if ends else now()
+        given_up = submission.rerunnable == "y"
+        return self._had_cause(job, run.nodes, run.began_at, until, given_up=given_up)
+
+    def _had_cause(self, job, nodes, since, until, *, given_up):
+        """Whether a fault can have cost it a run. `given_up` if a long silence is enough."""
+        # A run may begin late, on a node that has been silent since before.
+        silences = self._hits(SILENCING, [*nodes, "head"], since - _LATE_S, max(since, until))
+        if given_up and any(it.began_at < max(since, until) - _LEAST_SILENCE_S for it in silences):
+            return True
+        deadly = self._hits(DEADLY, nodes, since, until)
+        if deadly and all(it.kind != "lose_power" for it in deadly):
+            self._victims[tuple(deadly)].add(job.id)
+        return bool(deadly)
 
     def _is_stale(self, submission, job, run):
         """It was ordered while its node slept, and every order was old when the node woke."""
@@ -158,7 +178,7 @@ class Checker:
                 last_order_at = max(self._witness.starts[job.id], default=0)
                 if during and last_order_at < fault.ended_at - START_TIMEOUT_S - 1:
                     # A server whose clock went back may take the run for new, and order it again.
-                    return not self._struck(("step_clock",), ["head"], fault.began_at, run.began_at)
+                    return not self._hits(("step_clock",), ["head"], fault.began_at, run.began_at)
         return False
 
     def _is_met(self, awaits, by=None):
@@ -171,17 +191,23 @@ class Checker:
             ends = [it.ended_at for it in self._witness.runs[job_id] if it.ended_at]
             if job and job.exit_status in range(256) and min(ends, default=0) > by:
                 return False
+            if parent.rerunnable != "y" and any(
+                it.began_at > by for it in self._witness.runs[job_id]
+            ):
+                return False
         succeeded = all(it in self.jobs and self.jobs[it].succeeded for it in parent.ids())
         return condition == "afterany" or succeeded == (condition == "afterok")
 
-    def _struck(self, kinds, hosts, since, until):
-        return any(
-            it.kind in kinds
-            and it.host in hosts
+    def _hits(self, kinds, hosts, since, until):
+        """None is any kind, or any host."""
+        return [
+            it
+            for it in self._faults
+            if it.kind in (kinds or [it.kind])
+            and it.host in (hosts or [it.host])
             and since - _AFTERMATH_S < it.ended_at
             and it.began_at < until
-            for it in self._faults
-        )
+        ]
 
 
 def _variables(process):

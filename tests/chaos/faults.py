@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from tests.chaos.site import START_TIMEOUT_S, now
+from tests.support.shell import wait_until
 
 # Only these may cost a job its run.
 DEADLY = ("kill_shepherd", "freeze_shepherd", "lose_power")
@@ -69,10 +70,10 @@ class Faults:
         self._signal_one(host, ("pbs_shepherd", "pbs_deputy"), signal.SIGKILL)
 
     def freeze_shepherd(self, host):
-        if frozen := self._signal_one(host, ("pbs_shepherd", "pbs_deputy"), signal.SIGSTOP):
-            self._pause(4)
-            with suppress(psutil.Error):
-                frozen.resume()
+        frozen = self._signal_one(host, ("pbs_shepherd", "pbs_deputy"), signal.SIGSTOP)
+        self._pause(4)
+        with suppress(psutil.Error):
+            frozen.resume()
 
     def kill_nursery(self, host):
         self._signal_one(host, ("pbs_nursery",), signal.SIGKILL)
@@ -105,14 +106,14 @@ class Faults:
         time.sleep(1)  # libfaketime reads the offset once a second.
 
     def _signal_one(self, host, names, number):
-        candidates = []
-        for process in host.processes():
-            with suppress(psutil.Error):
-                candidates += [process] * (process.name() in names)
-        with suppress(psutil.Error, IndexError):
-            (chosen := self._random.choice(candidates)).send_signal(number)
-            return chosen
-        return None
+        def signalled():
+            with suppress(psutil.Error, IndexError):
+                chosen = self._random.choice([it for it in host.processes() if it.name() in names])
+                chosen.send_signal(number)
+                return chosen
+            return None
+
+        return wait_until(signalled, f"one of {names}")
 
     def _pause(self, most_s):
         time.sleep(self._random.uniform(0, most_s))

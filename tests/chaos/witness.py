@@ -24,6 +24,7 @@ class Run:
     is_owner: bool
     nodes: set[str]
     is_restart: bool
+    found_it_alive: bool  # The job's run before it, which had not ended.
     ended_at: float | None = None
     notes: dict[str, str] = field(default_factory=dict)
 
@@ -80,7 +81,10 @@ class Witness:
         runs, pid = self.runs[job_id], int(pid)
         if what.endswith("began"):
             nodes = set(more.split(",")[1:])
-            runs.append(Run(float(at), pid, host, is_owner == "yes", nodes, what == "rebegan"))
+            beside = any(not it.ended_at and _works_for(it.pid, job_id) for it in runs)
+            runs.append(
+                Run(float(at), pid, host, is_owner == "yes", nodes, what == "rebegan", beside)
+            )
             return
         run = next(it for it in reversed(runs) if it.pid == pid)
         run.notes[what] = more

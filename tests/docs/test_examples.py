@@ -13,7 +13,7 @@ from tests.support.shell import HOST, wait_until
 from tests.system.test_import import DUMP, MAUI, MOM_CONFIG, NODES, ended
 
 # Lines that install or test Torsion. CI itself runs their like.
-BUILDING = re.compile(r"^(make|pip) .*\n", re.MULTILINE)
+BUILDING = re.compile(r"^(make|pip|python3 -m venv) .*\n", re.MULTILINE)
 # Examples that other tests run, or that need a network or another program, by how they begin.
 ELSEWHERE = {
     "python3 -m venv /opt": "scripts/check-install",
@@ -151,7 +151,7 @@ def test_examples_on_a_shared_cluster(page, namespaces, tmp_path, request):
         request.getfixturevalue("no_systemd")
     (tmp_path / "mnt").mkdir()
     network, hosts, token = Network(tmp_path), {}, ""
-    placeholders = SHARED[page] | {"enrol-node": "sh /mnt/enrol-node"}
+    placeholders = SHARED[page] | {"/opt/torsion/share/torsion/": "/mnt/"}
     shutil.copy(ROOT / "deploy/enrol-node", tmp_path / "mnt")
 
     def on(name):

@@ -53,3 +53,10 @@ def test_garbage_and_idle_connections_keep_no_host_from_joining(server, make_clu
         idle[-1].sendall(b"not TLS\r\n")
         make_cluster().ok("torsion", "join", server.token, "--name", "n1")
     assert server.ok("pbsnodes", "-l", "free").split() == ["n1", "free"]
+
+
+def test_a_refused_host_does_not_become_a_personal_cluster(server, make_cluster):
+    host = make_cluster()
+    assert host.run("torsion", "join", f"{server.token[:-32]}{'a' * 32}").returncode == 1
+    assert "`torsion join` in" in host.run("torsion", "up").stderr
+    host.ok("torsion", "join", server.token, "--name", "n1")

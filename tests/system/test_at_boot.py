@@ -58,3 +58,12 @@ def test_a_daemon_tells_systemd_that_it_is_ready_and_alive(cluster, daemon):
                 pass
         process.send_signal(signal.SIGCONT)
         assert cluster.output_of("echo well") == "well\n"
+
+
+def test_a_path_that_cron_cannot_take_draws_a_warning(no_systemd, make_cluster):
+    cluster = make_cluster()
+    result = cluster.run(
+        "torsion", "up", "--at-boot", env={"PATH": f"{cluster.variables['PATH']}:/5%"}
+    )
+    assert result.returncode == 0 and "the daemons get cron's own" in result.stderr
+    assert "%" not in (cluster.user_home / "crontab").read_text()

@@ -136,3 +136,10 @@ def test_one_wrong_file_changes_nothing(cluster, site, content, cause):
     assert cause in refused.stderr
     assert "nothing was changed" in refused.stderr
     assert everything(cluster) == before
+
+
+def test_a_queue_that_comes_closed_is_pointed_out(cluster):
+    result = cluster.run(
+        "torsion", "import", "-", stdin=DUMP.replace("enabled = True", "enabled = False")
+    )
+    assert result.returncode == 0 and "`qenable long` opens it" in result.stderr

@@ -52,7 +52,9 @@ def test_pages_render_cleanly_and_say_all_that_help_does(make_cluster):
 
 def test_bash_completes_flags_subcommands_jobs_queues_and_nodes(cluster):
     (cluster.work / "completion").write_text(cluster.ok("torsion", "completion", "bash"))
-    job_id = cluster.qsub("true", "-h")
+    cluster.output_of("true")
+    for words in (("-t", "1-2000"), ()):
+        cluster.qsub("true", "-h", *words)
 
     def offers(line):
         words = f"COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))"
@@ -63,7 +65,7 @@ def test_bash_completes_flags_subcommands_jobs_queues_and_nodes(cluster):
     assert offers("torsion up --a") == ["--at-boot"]
     assert offers("torsion policy reset ''") == ["default", "easy", "fcfs"]
     assert offers("torsion usage --by ''") == ["user", "group", "account", "queue"]
-    assert offers("qdel ''") == offers("torsion why ''") == [job_id]
+    assert offers("qdel ''") == offers("torsion why ''") == ["1[]", "2"]
     assert offers("qsub -q ''") == offers("qstop b") == ["batch"]
     assert offers("checknode ''") == [HOST]
     assert offers("qsub ''") == offers("qdel -m ''") == []
@@ -80,5 +82,5 @@ def test_the_tab_key_completes_in_a_real_shell(cluster, shell, flag):
     terminal = Terminal(cluster, flag, "-i", command=[shell])
     terminal.type(f'eval "$(torsion completion {shell})"; echo "load"ed\n')
     terminal.expect("loaded")
-    terminal.type("torsion wh\t0\t\n")
+    terminal.type("torsion wh\t\t\n")
     terminal.expect(f"{job_id} (STDIN) is held")

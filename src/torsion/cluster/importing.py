@@ -71,6 +71,11 @@ def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
             " removes it"
             for name in sorted(cluster.queues.keys() - touched["queue"])
         )
+        done.warnings += (
+            f"queue {name} is closed, as it was at the site; `qenable {name}` opens it"
+            for name in sorted(touched["queue"] & cluster.queues.keys())
+            if not cluster.queues[name].enabled
+        )
     if request.policy:
         loaded = configuring.configure(cluster, caller, replace(request.policy, trial=False))
         done.warnings += loaded.warnings

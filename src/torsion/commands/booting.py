@@ -6,16 +6,17 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
 
 from torsion.commands import units
+from torsion.commands.command import say
 from torsion.daemon import homes, shims
 from torsion.home import Home, host_name
 from torsion.pbs.errors import PbsError
 
 _DAEMONS = ("pbs_server", "pbs_mom")
 _ANSWER_WITHIN_S = 30
+_LONGEST_CRON_LINE = 990
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
@@ -32,10 +33,13 @@ def arrangement_of(home: Home) -> str:
 
 def start_command(home: Home, daemon: str) -> list[str] | None:
     """None unless the daemon is systemd's to start."""
-    manager = arrangement_of(home)
-    if manager in ("system", "user") and os.path.exists(_unit_path(home, daemon, manager)):
-        return _systemctl(manager, "restart", units.name_of(home, daemon))
-    return None
+    return _unit_command(home, daemon, "restart")
+
+
+def stop_unit(home: Home, daemon: str) -> None:
+    """If it has one. It does not wait."""
+    if command := _unit_command(home, daemon, "stop", "--no-block"):
+        _answer(*command)
 
 
 def arrange(home: Home, daemons: list[str]) -> str:
@@ -107,6 +111,13 @@ def why_logout_kills(pid: int) -> str:
     return ""
 
 
+def _unit_command(home: Home, daemon: str, *words: str) -> list[str] | None:
+    manager = arrangement_of(home)
+    if manager in ("system", "user") and os.path.exists(_unit_path(home, daemon, manager)):
+        return _systemctl(manager, *words, units.name_of(home, daemon))
+    return None
+
+
 def _has_systemd() -> bool:
     return os.path.isdir("/run/systemd/system")
 
@@ -159,19 +170,21 @@ def _cron_mark(home: Home) -> str:
 
 
 def _cron_line(home: Home) -> str:
-    variables = (f"TORSION_HOME={home.path}", f"PATH={os.environ.get('PATH', os.defpath)}")
-    # Cron takes 1,000 characters at most, and a module system's PATH can be longer.
-    words = [
-        "env",
-        *variables[: 1 + (len(variables[1]) < 400)],
-        *shims.command_line("torsion"),
-        "up",
-    ]
-    if any(it in word for word in words for it in "%\n"):
-        raise PbsError(
-            1, f"cron cannot take the % or line break in {home.path} or {sys.executable}"
-        )
-    return f"@reboot {shlex.join(words)} >/dev/null{_cron_mark(home)}\n"
+    def line(*variables: str) -> str:
+        words = ["env", f"TORSION_HOME={home.path}", *variables, *shims.command_line("torsion")]
+        return f"@reboot {shlex.join(words)} up >/dev/null{_cron_mark(home)}"
+
+    def fits(text: str) -> bool:
+        return len(os.fsencode(text)) < _LONGEST_CRON_LINE and not {"%", "\n"} & set(text)
+
+    if fits(whole := line(f"PATH={os.environ.get('PATH', os.defpath)}")):
+        return f"{whole}\n"
+    if not fits(line()):
+        raise PbsError(1, "this is too long for cron, or has a % or a line break", line())
+    say(
+        "torsion", "warning: your PATH is too long for cron, or has a %; the daemons get cron's own"
+    )
+    return f"{line()}\n"
 
 
 def _edit_crontab(home: Home, line: str) -> None:

@@ -25,7 +25,8 @@ _SCRIPT = r"""_torsion_words() {
 _torsion_list() {
     export TORSION_RETRY_SECONDS=0
     case $1 in
-        @jobs) qselect -u "$(id -un)" -s QHWRSE | head -n 1000 ;;
+        @jobs) qstat -u "$(id -un)" |
+            awk '/^[0-9]/ && $10 != "C" { sub(/[.].*/, "", $1); print $1 }' ;;
         @queues) qstat -Q | awk 'NR > 2 { print $1 }' ;;
         @nodes) pbsnodes -l all | awk '{ print $1 }' ;;
         @files) ;;

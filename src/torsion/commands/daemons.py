@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torsion.commands import booting, units
+from torsion.commands.command import say
 from torsion.daemon import lock, shims
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
@@ -17,21 +18,22 @@ from torsion.shepherd import processes
 
 START_WITHIN_S = 120.0
 POLL_S = 0.01
-_STOP_WITHIN_S = 20.0
+_STOP_WITHIN_S, _SAVE_WITHIN_S = 20.0, 660.0
 
 
 class Daemon(NamedTuple):
     name: str
     lock: str
     logs: str
+    home: Home
 
 
 def server_of(home: Home) -> Daemon:
-    return Daemon("pbs_server", home.server_lock, home.server_logs)
+    return Daemon("pbs_server", home.server_lock, home.server_logs, home)
 
 
 def mom_of(home: Home) -> Daemon:
-    return Daemon("pbs_mom", home.mom_lock, home.mom_logs)
+    return Daemon("pbs_mom", home.mom_lock, home.mom_logs, home)
 
 
 def held_in(home: Home) -> list[Daemon]:
@@ -74,13 +76,19 @@ def process_of(daemon: Daemon) -> processes.Process | None:
 
 
 def stop(daemon: Daemon) -> None:
-    if (process := process_of(daemon)) is None:
+    process = process_of(daemon)
+    # Or systemd would take a KILL for a crash, and start it again.
+    booting.stop_unit(daemon.home, daemon.name)
+    if process is None:
         return
-    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
-        for number in numbers:
-            processes.send(process, number)
-        if await_exit(process):
-            return
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        processes.send(process, number)
+    give_up_at = time.monotonic() + _SAVE_WITHIN_S
+    while not await_exit(process) and time.monotonic() < give_up_at and _is_saving(daemon):
+        say("torsion", "waiting for the checkpoints of jobs with -c shutdown")
+    processes.send(process, signal.SIGKILL)
+    if await_exit(process):
+        return
     raise PbsError(1, f"{daemon.name} (pid {process.pid}) cannot be stopped")
 
 
@@ -91,6 +99,18 @@ def await_exit(process: processes.Process) -> bool:
             return False
         time.sleep(POLL_S)
     return True
+
+
+def _is_saving(daemon: Daemon) -> bool:
+    from torsion.node.claims import Claims
+
+    if daemon.name != "pbs_mom" or not os.path.isdir(daemon.home.journal):
+        return False
+    claims = Claims(daemon.home.journal)
+    return any(
+        boot == claims.boot and it.claim.saves_at_shutdown and it.end is None
+        for _, boot, it in claims.recover()
+    )
 
 
 def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:

@@ -26,7 +26,13 @@ _SERVER_PATIENCE_S = 8.0
 
 def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
     """`at_boot` is None to leave that as it is."""
+    if slots and home.roles():
+        remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
+        raise errors.UsageError("a shared cluster's slots are set on its server", remedy)
     homes.claim(home)
+    if not home.roles() and os.path.exists(home.host_identity):
+        remedy = f"run that again or, for a personal cluster, delete {home.host_identity}"
+        raise PbsError(1, f"a `torsion join` in {home.path} did not succeed", remedy)
     with lock.in_turn(home.lifecycle_lock):
         if at_boot:
             _hand_to_boot(home)
@@ -68,9 +74,6 @@ def _hand_to_boot(home: Home) -> None:
 
 def _start(home: Home, slots: int | None) -> int:
     roles, held = home.roles(), daemons.held_in(home)
-    if slots and roles:
-        remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
-        raise errors.UsageError("a shared cluster's slots are set on its server", remedy)
     for notice in relics.notices(home):
         say("torsion", f"warning: {notice}")
     with suppress(FileNotFoundError):
