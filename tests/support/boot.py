@@ -28,8 +28,9 @@ def held(path):
 name, folder, homes = sys.argv[1:]
 socket.sethostname(name)
 installation = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(torsion.__file__))}
-if os.path.isdir(criu := os.path.join(os.path.dirname(__file__), "../../.criu")):
-    installation.add(criu)
+for tools in ("programs", "../../.criu"):
+    if os.path.isdir(path := os.path.join(os.path.dirname(__file__), tools)):
+        installation.add(path)
 installation = {path: held(path) for path in sorted(map(os.path.realpath, installation))}
 own = {f"/{it}": held(f"{folder}/{it}") for it in ("tmp", "var/spool")} | {"/home": held(homes)}
 if os.path.exists(f"{folder}/mnt"):

@@ -60,6 +60,17 @@ def test_a_job_is_submitted_held_released_followed_and_deleted(cluster, client, 
     assert next(client.events(after=seen[1].sequence, job_id=job_id)) == seen[2]
 
 
+def test_searches_and_history_step_over_gaps_in_the_numbering(cluster, client):
+    ids = []
+    for number in (0, 10**9, 10**11):
+        cluster.ok("qmgr", "-c", f"set server next_job_number = {number}")
+        ids.append(client.wait(client.submit("true")).id)
+    cluster.ok("qmgr", "-c", f"set server next_job_number = {10**12}")
+    found, cursor = client.search()
+    assert ([it.id for it in reversed(found)], cursor) == (ids, None)
+    assert [it.id for it in client.history()] == ids
+
+
 def test_thousands_are_submitted_in_one_call_and_found_again(cluster, client):
     def requests():
         return (JobRequest(f"echo {it}", name=f"Part-{it // 100}", hold=True) for it in range(3000))

@@ -151,7 +151,8 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
                     store.specs([1]),
                     store.last_sequence(),
                     store.server(),
-                    store.lowest_number() + 1,
+                    store.number_from(1),
+                    store.number_up_to(1),
                 ),
                 store.search(Sieve("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
             ]

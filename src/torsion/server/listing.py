@@ -100,10 +100,10 @@ def _select(
     if request.history:
         after = max(now - cluster.remembered_for_s(), request.ended_after - 1)
         if request.ended_after:
-            lowest = max(lowest, store.lowest_number())
             highest = lowest + _PAGE_NUMBERS
             found = store.ended_jobs(lowest, highest, after, limit)
-            resume = (highest + 1, 0) if highest < cluster.server.next_job_number else None
+            following = store.number_from(highest + 1)
+            resume = None if following is None else (following, 0)
         else:
             found = store.remembered_jobs(lowest, after, limit)
         tests.append(lambda job: not job.purged)

@@ -26,7 +26,7 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
         text, request.states, request.user or ("" if sees_all else caller.user), request.queue
     )
     with store.one_moment():
-        lowest = max(store.lowest_number(), highest - _PAGE_NUMBERS + 1)
+        lowest = max(0, highest - _PAGE_NUMBERS + 1)
         found = store.search(sieve, lowest, highest, request.limit)
         if len(found) == request.limit:
             lowest = found[-1].job.number
@@ -53,7 +53,7 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
             facts_of(cluster, it, specs[it.job.number], job_views.comment(cluster, it, known))
             for it in views
         ]
-        resume = lowest - 1 if lowest > store.lowest_number() else None
+        resume = store.number_up_to(lowest - 1)
     return Lines([json.encode(it).decode() for it in rows], resume)
 
 

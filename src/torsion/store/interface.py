@@ -106,8 +106,10 @@ class Store(Source, Protocol):
     def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
         """Downward from `highest`. It may find more than the sieve lets through."""
 
-    def lowest_number(self) -> int:
-        """Of any job, or 0."""
+    def number_from(self, lowest: int) -> int | None:
+        """The next that a job has. Numbering can jump, so a scan must step over the gaps."""
+
+    def number_up_to(self, highest: int) -> int | None: ...
 
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         """Of the listed jobs that are not arrays, how many there are by queue and state."""

@@ -143,8 +143,13 @@ class Reading:
         rest = f"{' AND '.join(tests)} ORDER BY jobs.number DESC"
         return self._jobs("", rest, *parameters, limit)
 
-    def lowest_number(self) -> int:
-        return int(self._rows("SELECT coalesce(min(number), 0) FROM jobs")[0][0])
+    def number_from(self, lowest: int) -> int | None:
+        found = self._rows("SELECT min(number) FROM jobs WHERE number >= ?", lowest)[0][0]
+        return None if found is None else int(found)
+
+    def number_up_to(self, highest: int) -> int | None:
+        found = self._rows("SELECT max(number) FROM jobs WHERE number <= ?", highest)[0][0]
+        return None if found is None else int(found)
 
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
