@@ -10,14 +10,16 @@ class Breakage(NamedTuple):
 
 
 BREAKAGES = {
-    # The server acts first, and commits a moment later.
+    # The server answers first, and commits a moment later.
     "commit-order": Breakage(
         [
             (
                 "server/pipeline.py",
                 "            self._between_commits.clear()\n",
-                "            perform(self.engine._committing.effects)\n"
-                "            self.engine._committing.effects.clear()\n"
+                "            from torsion.cluster.events import Answer\n"
+                "            effects = self.engine._committing.effects\n"
+                "            perform([it for it in effects if isinstance(it, Answer)])\n"
+                "            effects[:] = [it for it in effects if not isinstance(it, Answer)]\n"
                 "            await asyncio.sleep(0.05)\n",
             )
         ],

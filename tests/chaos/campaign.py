@@ -1,5 +1,6 @@
 """One run of chaos: the users, the witness and the faults side by side, and then the verdict."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -137,9 +138,12 @@ class Campaign:
             for it in checker.jobs.values()
         )
         restarts = sum(it.is_restart for runs in self._witness.runs.values() for it in runs)
-        print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s")
-        print(
-            f"  submissions: {dict(kinds)}, refused {sum(bool(it.refusal) for it in submissions)}"
+        refusals = Counter(
+            re.sub(r"\d+", "N", it.refusal.strip()) for it in submissions if it.refusal
         )
+        print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s")
+        print(f"  submissions: {dict(kinds)}")
+        for refusal, times in refusals.most_common():
+            print(f"  refused {times} times: {refusal}")
         print(f"  faults: {dict(Counter(it.kind for it in faults))}")
         print(f"  exit statuses: {dict(statuses)}; restarts from checkpoints: {restarts}")

@@ -140,7 +140,7 @@ class Host:
             with suppress(psutil.Error):
                 process.suspend()
         kill_all(self.processes)
-        (self.home / "mom_priv/journal/identity").unlink()
+        (self.home / "mom_priv/journal/identity").unlink(missing_ok=True)
 
     def processes(self, name=None):
         found = []
