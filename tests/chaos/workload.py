@@ -14,6 +14,7 @@ from tests.chaos.site import now
 COUNT_TO = 40
 # Each line of a ledger is: what, job, time, pid, host, whether it is its owner, and more.
 _HEAD = """#!/bin/sh
+set -f  # An element's id is also a pattern.
 read -r host </proc/sys/kernel/hostname
 [ -O /mnt/{user} ] && self=yes || self=no
 note() {{ read -r at _ </proc/uptime; echo $1 $PBS_JOBID $at $$ $host $self $2 >>/mnt/{user}; }}
