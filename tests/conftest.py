@@ -36,6 +36,11 @@ def share_of_the_machine(request, tmp_path_factory):
         yield
 
 
+def pytest_collection_modifyitems(items):
+    """Those that run alone go first, when they have no other test to wait for."""
+    items.sort(key=lambda it: not it.get_closest_marker("alone"))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with closing(Postgres()) as started:

@@ -122,7 +122,9 @@ class Host:
     def daemon(self, name="pbs_mom"):
         paths = Home(str(self.home))
         pid = lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
-        return pid and psutil.Process(pid)
+        with suppress(psutil.NoSuchProcess):
+            return pid and psutil.Process(pid)
+        return None
 
     def freeze(self):
         self.daemon().send_signal(signal.SIGSTOP)

@@ -125,3 +125,20 @@ def test_a_sites_scripts_get_torques_arguments_and_their_failures_are_told(clust
     assert (job["exit_status"], job["checkpoint_restart_status"]) == ("9", "Under way")
     assert next(cluster.work.glob("*.o2")).read_text() == "state\nkept\n"
     cluster.await_nothing_left()
+
+
+def test_down_waits_for_a_slow_checkpoint_at_shutdown(cluster):
+    output = cluster.work / "out"
+    slow = SAVING_COUNTER.replace("then echo", "then until [ -e done ]; do sleep 0.1; done; echo")
+    job_id = cluster.qsub(slow, "-c", "shutdown,signal=USR1", "-r", "n", "-o", "out")
+    await_growth(output)
+    down = cluster.spawn("torsion", "down")
+    assert "waiting for the checkpoints" in down.stderr.readline()
+    (cluster.work / "done").touch()
+    assert down.wait() == 0
+    cluster.up()
+    await_growth(output)
+    cluster.open_gate()
+    job = cluster.wait_for(job_id)
+    assert (job["exit_status"], job["start_count"]) == ("0", "2")
+    assert_counts_up(output)

@@ -13,13 +13,11 @@ _PATIENCE_S = 2.0
 def acquire(path: str) -> bool:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     give_up_at = time.monotonic() + _PATIENCE_S
-    while not _try_lock(descriptor, fcntl.LOCK_EX):
+    while not _take(descriptor):
         if time.monotonic() > give_up_at:
             os.close(descriptor)
             return False
         time.sleep(0.01)
-    # Written over the old pid before the cut, which needs no free space.
-    os.ftruncate(descriptor, os.write(descriptor, b"%d\n" % os.getpid()))
     return True
 
 
@@ -47,6 +45,17 @@ def in_turn(path: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _take(descriptor: int) -> bool:
+    """The pid goes in first too, or `holder` could name an earlier daemon's, now another's."""
+    for kind in (fcntl.LOCK_SH, fcntl.LOCK_EX):
+        if not _try_lock(descriptor, kind):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            return False
+        # Written over the old pid before the cut, which needs no free space.
+        os.ftruncate(descriptor, os.pwrite(descriptor, b"%d\n" % os.getpid(), 0))
+    return True
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
