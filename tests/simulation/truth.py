@@ -230,7 +230,7 @@ class Truth:
             assert gone, "2: an end was recorded as confirmed while the run lives"
 
     def _check_requeue(self, record):
-        if record.preempted and record.phase is RunPhase.DISOWNED:
+        if (record.preempted or record.rerun_reason) and record.phase is RunPhase.DISOWNED:
             self.released_in_doubt.add(self._id(record))
         if self._id(record) in self.begun[record.number, record.element]:
             run = self._id(record)

@@ -48,7 +48,9 @@ class Cluster(Shell):
 
     def daemon(self, name):
         pid = lock.holder(self.paths.server_lock if name == "pbs_server" else self.paths.mom_lock)
-        return pid and psutil.Process(pid)
+        with suppress(psutil.NoSuchProcess):
+            return pid and psutil.Process(pid)
+        return None
 
     def kill(self, name):
         daemon = self.daemon(name)

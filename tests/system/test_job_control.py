@@ -111,6 +111,22 @@ def test_a_silent_node_gets_no_signal_and_only_a_forced_rerun(cluster):
     wait_until(lambda: not is_alive(first))
 
 
+def test_a_rerun_that_its_node_never_confirms_holds_the_job(cluster):
+    job, first = cluster.start_gated()
+    cluster.ok("qmgr", "-c", "set server node_lost_timeout = 1")
+    mom = cluster.daemon("pbs_mom")
+    mom.suspend()
+    cluster.ok("qrerun", job)
+    cluster.ok("qmgr", "-c", "set server job_start_timeout = 1")
+    assert "not all its nodes confirmed" in cluster.wait_for(job, "H")["comment"]
+    cluster.ok("qmgr", "-c", "unset server job_start_timeout")
+    mom.resume()
+    wait_until(lambda: not is_alive(first))
+    cluster.open_gate()
+    cluster.ok("qrls", job)
+    assert cluster.wait_for(job)["exit_status"] == "0"
+
+
 def test_qsig_refuses_in_torques_words(cluster):
     (running, _), held = cluster.start_gated(), cluster.qsub("true", "-h")
     for words, code, text in (

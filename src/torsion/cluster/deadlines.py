@@ -115,10 +115,11 @@ def _check_stop(cluster: Cluster, live: LiveRun) -> None:
         why = f"{runs.why_stopping(run)}, and not all its nodes confirmed that it is gone"
         saved = run.result is not None and run.result.ending is Ending.CHECKPOINTED
         safe = saved or _may_overlap(cluster, job)
-        if run.preempted and not safe:
-            # Making room for another job must not cost it more than a wait.
+        interrupted = run.preempted or bool(run.rerun_reason)
+        if interrupted and not safe:
+            # Preemption and qrerun must not cost a job more than a wait.
             targets.set_holds(targets.Target.of_run(job, run), "u", held=True)
-        runs.disown(cluster, live, why, requeue=safe or run.preempted)
+        runs.disown(cluster, live, why, requeue=safe or interrupted)
 
 
 def _check_silent_nodes(cluster: Cluster, elapsed_s: float) -> None:
