@@ -1,9 +1,9 @@
 """Which nodes a reservation names, and who may use it."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from torsion.model.policy import Holder, Kind, Reservation
+from torsion.pbs.host_patterns import compile_host_pattern
 from torsion.scheduler.capacity import Room
 
 _EVERYONE = "ALL"
@@ -19,7 +19,8 @@ def matching(
         exact = [
             it.name for it in by_name if pattern in (_EVERYONE, it.name, it.name.partition(".")[0])
         ]
-        names.update(exact or (room.name for room in by_name if re.search(pattern, room.name)))
+        search = compile_host_pattern(pattern).search
+        names.update(exact or (room.name for room in by_name if search(room.name)))
     return [room for room in by_name if room.name in names and room.names.issuperset(features)]
 
 

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from torsion.pbs import units
+from torsion.pbs.host_patterns import compile_host_pattern
 
 DAY_S = 24 * 3600
 WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
@@ -102,10 +103,7 @@ def patterns(text: str) -> tuple[str, ...]:
         return ()
     found = tuple(filter(None, re.split(r"(?:,(?![0-9]*\})|\s)+", text)))
     for pattern in found:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+        compile_host_pattern(pattern)
     return found
 
 
