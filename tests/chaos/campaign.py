@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
 
-from tests.chaos.checker import Checker
+from tests.chaos.checker import Checker, admits_bad_output
 from tests.chaos.faults import Faults
 from tests.chaos.site import now
 from tests.chaos.witness import Witness
@@ -147,3 +147,8 @@ class Campaign:
             print(f"  refused {times} times: {refusal}")
         print(f"  faults: {dict(Counter(it.kind for it in faults))}")
         print(f"  exit statuses: {dict(statuses)}; restarts from checkpoints: {restarts}")
+        spoilt = Counter(
+            re.sub(r"\d+", "N", it.reason) for it in checker.jobs.values() if admits_bad_output(it)
+        )
+        for reason, times in spoilt.most_common():
+            print(f"  {times} jobs said: {reason}")

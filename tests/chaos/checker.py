@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from tests.chaos.faults import DEADLY, SILENCING
-from tests.chaos.site import START_TIMEOUT_S, now
+from tests.chaos.site import SPOOLING_NODE, START_TIMEOUT_S, now
 from tests.chaos.workload import COUNT_TO
 from tests.support.hosts import USERS
 from torsion.pbs.exit_status import DELETED, LOST, OVER_WALLTIME
@@ -127,8 +127,9 @@ class Checker:
         finalists = [it for it in self._finalists(submission, runs) if "ended" in it.notes]
         if job.exit_status not in range(256) or not finalists:
             return
-        admitted = "output" in job.reason or "files may be incomplete" in job.reason
-        if admitted or any("unwritten" in it.notes for it in runs):
+        if admits_bad_output(job) or any("unwritten" in it.notes for it in runs):
+            if not self._could_spoil_output(job, runs):
+                yield f"6: the output of {job.id} is not whole, and no fault explains that"
             return
         owner, text = self._witness.output_at_end.get(job.id, (None, ""))
         lines = text.splitlines()
@@ -140,6 +141,16 @@ class Checker:
             counted = [int(it) for it in lines if it.isdigit()]
             if counted != list(range(1, COUNT_TO + 1)):
                 yield f"6: the output of {job.id} has a gap or a repeat: {counted}"
+
+    def _could_spoil_output(self, job, runs):
+        ends = self._witness.ends[job.id]
+        # A fault can strike while a run is prepared, and a host takes time to dial in again.
+        span = (runs[0].began_at - _LATE_S, ends[0][0] if ends else now())
+        nodes = {node for it in runs for node in it.nodes}
+        if self._hits((*DEADLY, "fill_disk"), nodes, *span):
+            return True
+        # Spooled output also depends on the server and on the host that receives it.
+        return SPOOLING_NODE in nodes and bool(self._hits(SILENCING, None, *span))
 
     def _finalists(self, submission, runs):
         """A run that was given up may begin after the one that took its place."""
@@ -208,6 +219,10 @@ class Checker:
             and since - _AFTERMATH_S < it.ended_at
             and it.began_at < until
         ]
+
+
+def admits_bad_output(job):
+    return "output" in job.reason or "files may be incomplete" in job.reason
 
 
 def _variables(process):

@@ -14,8 +14,8 @@ _SETTINGS = (
     f"job_start_timeout = {START_TIMEOUT_S}, node_check_rate = 10, node_lost_timeout = 8,"
     " kill_delay = 1, keep_completed = 0"
 )
-# n3 has homes of its own, so its jobs' output is spooled and delivered.
-_SLOTS = {"n1": 16, "n2": 16, "n3": 2}
+SPOOLING_NODE = "n3"  # It has homes of its own, so its jobs' output must be delivered.
+_SLOTS = {"n1": 16, "n2": 16, SPOOLING_NODE: 2}
 
 # libfaketime 0.9.10 garbles waits until a time on the monotonic clock, which is how Python waits.
 _TRUE_WAITS = b"""#include <dlfcn.h>
@@ -97,7 +97,7 @@ def started_site(folder):
         network.set(_SETTINGS)
         token = network.token("--uses", "9")
         for name in (*_SLOTS, "login"):
-            host = network.add_host(name, shared_homes=name != "n3")
+            host = network.add_host(name, shared_homes=name != SPOOLING_NODE)
             role = ("--slots", str(_SLOTS[name])) if name in _SLOTS else ("--submit-only",)
             host.root.ok("torsion", "join", token, "--no-start", *role)
         network.admin.ok("torsion", "down")
