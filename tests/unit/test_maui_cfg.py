@@ -121,6 +121,28 @@ def test_a_wrong_file_is_refused_with_the_cause(text, cause):
     assert cause in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("FSPOLICY ON", "FSPOLICY DEDICATEDPS"),
+        ("FSPOLICY true%", "FSPOLICY DEDICATEDPS%"),
+        ("FSPOLICY OFF", "FSPOLICY NONE"),
+        (
+            "SRDAYS[1] MON TUE\nSRNAME[1] debug\nSRTASKCOUNT[1] 2\nSRMAXTIME[1] 30:00",
+            "SRCFG[debug] DAYS=MON,TUE TASKCOUNT=2 MAXTIME=30:00",
+        ),
+        (
+            "SRPERIOD WEEK\nSRWSTARTTIME 1:08:00:00\nSRHOSTLIST n1 n2\nSRFEATURES ib",
+            "SRCFG[0] PERIOD=WEEK STARTTIME=MON:08:00:00 HOSTLIST=n1,n2 NODEFEATURES=ib",
+        ),
+    ],
+)
+def test_older_spellings_mean_the_same(old, new):
+    older, newer = policy_of(old), policy_of(new)
+    assert (older.fairshare, older.sections) == (newer.fairshare, newer.sections)
+    assert not [it for it in load(old)[1] if "is not one of" in it or "no such" in it]
+
+
 values = st.sampled_from(
     (
         *("0", "1", "3", "0.5", "2,4", "-1", "20+", "50%", "8:00:00", "MON:8:00:00", "MON-FRI"),

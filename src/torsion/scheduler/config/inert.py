@@ -28,7 +28,7 @@ _REASONS = {
         "that part of the priority is always 0"
     ),
     "DISK*": "jobs do not ask for disk space",
-    "SR*": "write standing reservations as SRCFG[NAME] ATTRIBUTE=VALUE",
+    "SR*": "standing reservations have no such attribute",
     "MAX*PER*": "write limits as USERCFG[DEFAULT] MAXJOB=N and the like",
     "SYSTEMMAX*|SYSTEMDEFAULT*": "set the server's resources_max and resources_default with qmgr",
     "QOSPRIORITY|QOS??WEIGHT|QOSTARGET*|QOSFLAGS": "write it as QOSCFG[NAME] ATTRIBUTE=VALUE",

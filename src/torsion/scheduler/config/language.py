@@ -1,7 +1,7 @@
 """The lines of a maui.cfg, read into settings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torsion.model.policy import Setting
@@ -66,19 +66,25 @@ def parser_of(key: Key) -> Parser:
 
 
 def read(text: str, source: str) -> Reading:
-    reading = Reading()
-    for number, line in _lines(text):
+    reading, lines = Reading(), list(_lines(text))
+    titles = _reservation_titles(line for _, line in lines)
+    for number, line in lines:
         if not (match := _LINE.fullmatch(line)) or not "".join(line.split()).isprintable():
             reading.errors.append((number, f"{line[:80]!r} is not NAME VALUE or NAME[INDEX] VALUE"))
             continue
         name, index, rest = match.groups("")
         name = parameters.SYNONYMS.get(name.upper(), name.upper())
         reading.recognised += bool(_is_known(name) or inert.why_inert(name))
+        if name == "SRNAME":
+            continue
         try:
             pairs = list(_pairs(name, index, rest))
         except ValueError as error:
             reading.errors.append((number, f"{name}: {error}"))
             continue
+        if attribute := parameters.OLD_RESERVATION_SETTINGS.get(name):
+            name, index = "SRCFG", titles.get(index or "0", index or "0")
+            pairs = [(attribute, ",".join(pairs[0][1].split()))]
         for attribute, value in pairs:
             title = " ".join(filter(None, (name + f"[{index}]" * bool(index), attribute)))
             try:
@@ -129,6 +135,16 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
         begun = line[:-1] + " " if line.endswith("\\") else ""
         if line.strip() and not begun:
             yield first, line.strip()
+
+
+def _reservation_titles(lines: Iterable[str]) -> dict[str, str]:
+    """What `SRNAME[INDEX] NAME` calls each index."""
+    found = (match.groups("") for match in map(_LINE.fullmatch, lines) if match)
+    return {
+        index or "0": "_".join(re.findall(r"[\w.-]+", rest)) or index or "0"
+        for name, index, rest in found
+        if name.upper() == "SRNAME"
+    }
 
 
 def _pairs(name: str, index: str, rest: str) -> Iterator[tuple[str, str]]:

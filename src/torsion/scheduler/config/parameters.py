@@ -1,6 +1,7 @@
 """Every setting that has an effect: how its value is read, and what it is by default."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torsion.model.policy import Base, Kind
@@ -47,6 +48,15 @@ _ALLOCATIONS = (
     "CONTIGUOUS",
 )
 
+
+def _fairshare_policy(text: str) -> str:
+    """Old files just switch it on or off."""
+    with suppress(ValueError):
+        on = values.truth(text.removesuffix("%"))
+        return "DEDICATEDPS" + "%" * text.endswith("%") if on else "NONE"
+    return choice("NONE", *_FS_POLICIES, *(f"{it}%" for it in _FS_POLICIES))(text)
+
+
 GLOBALS = {
     "BACKFILLPOLICY": Parameter(choice("FIRSTFIT", "BESTFIT", "GREEDY", "NONE"), "FIRSTFIT"),
     "BACKFILLDEPTH": Parameter(count, "0"),
@@ -57,9 +67,7 @@ GLOBALS = {
     "NODEACCESSPOLICY": Parameter(_ACCESS, "SHARED"),
     "JOBNODEMATCHPOLICY": Parameter(choice("EXACTNODE", "NONE"), "NONE", "EXACTNODE"),
     "NODEMAXLOAD": Parameter(within(number, 0, 1e6), "0"),
-    "FSPOLICY": Parameter(
-        choice("NONE", *_FS_POLICIES, *(f"{it}%" for it in _FS_POLICIES)), "NONE"
-    ),
+    "FSPOLICY": Parameter(_fairshare_policy, "NONE"),
     "FSINTERVAL": Parameter(within(parse_duration, 1, 3650 * DAY_S), "12:00:00"),
     "FSDEPTH": Parameter(within(count, 1, 400), "8"),
     "FSDECAY": Parameter(within(number, 0, 1), "1.00"),
@@ -161,6 +169,13 @@ SYNONYMS = {
     "XFCAP": "XFACTORCAP",
     "PREEMPTIONPOLICY": "PREEMPTPOLICY",
     "RESQOSLIST": "RESERVATIONQOSLIST",
+}
+# Before SRCFG, each attribute of a standing reservation was a setting: `SRDAYS[NAME] MON TUE`.
+OLD_RESERVATION_SETTINGS = {
+    **{f"SR{attribute}": attribute for attribute in SECTIONS["SRCFG"]},
+    "SRFEATURES": "NODEFEATURES",
+    "SRWSTARTTIME": "STARTTIME",
+    "SRWENDTIME": "ENDTIME",
 }
 ATTRIBUTE_SYNONYMS = {
     **{f"MAX{measure}PERUSER": f"MAX{measure}[USER]" for measure in MEASURES},
