@@ -69,7 +69,7 @@ def test_bash_completes_flags_subcommands_jobs_queues_and_nodes(cluster):
     assert offers("qsub -q ''") == offers("qstop b") == ["batch"]
     assert offers("checknode ''") == [HOST]
     assert offers("qsub ''") == offers("qdel -m ''") == []
-    assert "-W" in offers("qsub -")
+    assert {"-W", "-e", "-n"} <= set(offers("qsub -"))
     cluster.ok("torsion", "down")
     assert offers("qdel ''") == []
 

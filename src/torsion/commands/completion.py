@@ -17,7 +17,7 @@ _SCRIPT = r"""_torsion_words() {
         *) return 1 ;;
     esac
     case $3 in
-        -*) echo "$flags" ;;
+        -*) printf '%s\n' "$flags" ;;
         *) echo "${values:-$operands}" ;;
     esac
 }
@@ -30,7 +30,7 @@ _torsion_list() {
         @queues) qstat -Q | awk 'NR > 2 { print $1 }' ;;
         @nodes) pbsnodes -l all | awk '{ print $1 }' ;;
         @files) ;;
-        *) echo "$1" ;;
+        *) printf '%s\n' "$1" ;;  # echo would take -e and -n for its own.
     esac 2>/dev/null
 }
 
