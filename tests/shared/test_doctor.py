@@ -108,3 +108,12 @@ def test_a_deferred_job_is_traced_to_the_prologue_on_its_nodes(network, nodes, a
     await_finding(network.admin, job_id, "it is deferred", f"torsion why {job_id}")
     told = alice.ok("torsion", "why", job_id)
     assert "prologue" in told.splitlines()[0] and "n1" in told and "n2" in told
+
+
+def test_a_node_that_was_defined_with_its_domain_and_joined_without(network, node):
+    admin = network.admin
+    admin.qmgr("create node n1.example.org")
+    await_finding(admin, "n1.example.org", "not joined", "torsion join TOKEN --name n1.example.org")
+    await_finding(admin, "n1", "defined as n1.example.org", "delete node n1'", serious=False)
+    admin.qmgr("delete node n1.example.org")
+    assert not [it for it in findings(admin) if "example.org" in it["cause"]]

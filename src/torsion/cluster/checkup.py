@@ -26,6 +26,7 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             yield _refused(cluster, name, cluster.refusals[name].cause)
     for name in sorted(cluster.hosts):
         yield from of_host(cluster, cluster.hosts[name])
+    yield from _of_twins(cluster)
     yield from _of_queues(cluster)
     for job, finding in _of_jobs(cluster):
         if rights.may_see(cluster.server, caller, job):
@@ -119,10 +120,25 @@ def _silent(cluster: Cluster, node: LiveNode) -> Finding:
         return _refused(cluster, name, cluster.refusals[name].cause)
     cause = f"it is {obstacles.why_unwell(cluster, node)}"
     remedy = f"run `torsion doctor` on {name}" if cluster.server.shared else "run `torsion up`"
+    if cluster.server.shared and node.record.key is None:
+        remedy = f"run `torsion join TOKEN --name {name}` on it"
     if node.parts:
         cause += f", with {counted(len(node.parts), 'job')} on it"
         remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"
     return Finding(not node.record.offline, name, cause, remedy)
+
+
+def _of_twins(cluster: Cluster) -> Iterator[Finding]:
+    """A host that was defined with its domain and joined without it, or the reverse."""
+    records = [it.record for it in cluster.nodes.values()] if cluster.server.shared else []
+    joined = {it.name.partition(".")[0]: it.name for it in records if it.key is not None}
+    for name in sorted(it.name for it in records if it.key is None):
+        if twin := joined.get(name.partition(".")[0]):
+            cause = f"it may be the host that was defined as {name}, whose settings it lacks"
+            remedy = (
+                f"if so, join it again with `--name {name}`, and `qmgr -c 'delete node {twin}'`"
+            )
+            yield Finding(False, twin, cause, remedy)
 
 
 def _of_abilities(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
