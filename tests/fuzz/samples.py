@@ -37,6 +37,7 @@ QMGR = [
     "print server \\\n keep_completed",
 ]
 NODES_FILES = ["# rack\nc[08-10]a np=16 ib big\ng1 np = 8 gpus=2 mom_service_port=3\nold:ts\n"]
+DUMPS = ["create node n1\nset node n1 note = it's #4, bad; see  this\nset server extra_resc = a\n"]
 MOM_CONFIGS = ["$pbsserver h\n$usecp *:/home /home\n$node_check_interval 2,jobstart\n$tmpdir /s\n"]
 POLICY_LINES = [
     *("FSPOLICY DEDICATEDPS", "FSDEPTH 7", "FSDECAY 0.8", "FSINTERVAL 24:00:00", "FSWEIGHT 10"),
@@ -47,6 +48,7 @@ POLICY_LINES = [
         "XFMINWCLIMIT 1:00",
         "PROCWEIGHT 3",
     ),
+    *("SRNAME[1] old", "SRHOSTLIST[1] n[[:digit:]] n2", "SRDAYS[1] MON TUE"),
     *("BACKFILLPOLICY BESTFIT", "RESERVATIONDEPTH 3", "DEFERTIME 1:00:00", "DEFERCOUNT 2"),
     *("NODEALLOCATIONPOLICY PRIORITY", "NODECFG[DEFAULT] PRIORITYF='-2 * LOAD + CPROCS'"),
     "USERCFG[DEFAULT] FSTARGET=10+ MAXJOB=2,4 MAXPROC=8 MAXPS=1000 MAXMEM=4096 PRIORITY=5",

@@ -49,6 +49,7 @@ PARSERS = {
     "extension": (dialects.extension_resources, samples.EXTENSIONS),
     **{it: (partial(read_resource, it), texts) for it, texts in samples.RESOURCES.items()},
     "qmgr": (lambda it: [qmgr.parse_command(x) for _, x in qmgr.split_commands(it)], samples.QMGR),
+    "dump": (read_site_file, samples.DUMPS),
     "nodes file": (read_site_file, samples.NODES_FILES),
     "mom's config": (read_site_file, samples.MOM_CONFIGS),
     "torque.cfg": (lambda it: parse_site_config(it.encode()), ["SUBMITFILTER /bin/f\n# x\n"]),

@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import time
 
 import pytest
@@ -126,8 +128,10 @@ def test_the_sites_own_settings_beat_torques_defaults(cluster):
         (b"FSDEPTH many\n", "line 1"),
         (b"Dear admin,\nthanks\n", "it is not qmgr's output"),
         (gzip.compress(b"x" * 99)[:-9], "ended before"),
+        (lzma.compress(b"x" * 99)[:30] + bytes(60), "Corrupt"),
+        (b"BZh9" + bytes(60), "Invalid data"),
     ],
-    ids=["wrong policy", "unknown kind", "cut short"],
+    ids=["wrong policy", "unknown kind", "cut short", "damaged xz", "damaged bzip2"],
 )
 def test_one_wrong_file_changes_nothing(cluster, site, content, cause):
     (cluster.work / "a").write_bytes(content)
@@ -138,8 +142,97 @@ def test_one_wrong_file_changes_nothing(cluster, site, content, cause):
     assert everything(cluster) == before
 
 
-def test_a_queue_that_comes_closed_is_pointed_out(cluster):
-    result = cluster.run(
-        "torsion", "import", "-", stdin=DUMP.replace("enabled = True", "enabled = False")
+@pytest.mark.parametrize(("setting", "remedy"), [("enabled", "qenable"), ("started", "qstart")])
+def test_a_queue_that_comes_closed_is_pointed_out(cluster, setting, remedy):
+    dump = DUMP.replace(f"{setting} = True", f"{setting} = False")
+    result = cluster.run("torsion", "import", "-", stdin=dump)
+    assert result.returncode == 0 and f"`{remedy} long`" in result.stderr
+
+
+def imported(cluster, *texts):
+    """Its output and warnings, and then the lines of `print server`."""
+    for index, text in enumerate(texts):
+        (cluster.work / str(index)).write_text(text)
+    result = cluster.run("torsion", "import", *map(str, range(len(texts))))
+    assert result.returncode == 0, result
+    return result.stdout + result.stderr, cluster.ok("qmgr", "-c", "print server").splitlines()
+
+
+def test_files_that_come_one_by_one_do_not_undo_each_other(cluster):
+    imported(cluster, "$source_login_batch false\n$usecp *:/home /home")
+    said, _ = imported(cluster, "set server kill_delay = 3")
+    assert "imported query_other_jobs = False, as TORQUE has by default" in said
+    imported(cluster, "set server query_other_jobs = True")
+    imported(cluster, "create node n1\nset node n1 np = 2")
+    _, printed = imported(cluster, "$usecp *:/home /nfs/home")
+    assert {"set server login_shell = never", "set server query_other_jobs = True"} <= set(printed)
+    assert [it for it in printed if "usecp" in it] == ['set server usecp = "*:/home /nfs/home"']
+
+
+def test_nodes_configs_that_disagree_are_pointed_out(cluster):
+    said, printed = imported(cluster, "$tmpdir /tmp\n$prologalarm 9", "$tmpdir /x\n$prologalarm 9")
+    assert "0, line 1: left out tmpdir = /tmp" in said and said.count("warning") == 1
+    assert "set server tmpdir = /x" in printed
+
+
+def test_a_dump_is_read_as_torque_prints_it(cluster):
+    nodes = "".join(
+        f"create node n{it}\nset node n{it} status += uname=Linux #1 SMP\n" for it in range(20_000)
     )
-    assert result.returncode == 0 and "`qenable long` opens it" in result.stderr
+    said = cluster.run("torsion", "import", "--dry-run", "-", stdin=nodes)
+    assert "20000 nodes: n0, n1, n10," in said.stdout
+    assert "line 2 and 19999 more: status has no effect" in said.stderr
+
+    dump = """create queue batch
+set queue batch resources_default.scratch = 10
+set queue batch comment = one; set queue batch Priority = 3
+set server extra_resc = licence
+set server extra_resc += scratch
+set server mail_subject_fmt = Job #%i, it's done; see  the wiki
+"""
+    for _ in range(2):
+        said, printed = imported(cluster, dump)
+        assert "warning" not in said
+        assert set(printed) >= {
+            "set queue batch resources_default.scratch = 10",
+            "set queue batch Priority = 3",
+            'set server mail_subject_fmt = "Job #%i, it\'s done; see  the wiki"',
+        }
+
+
+def test_a_nodes_file_loses_only_what_is_wrong_in_it(cluster):
+    said, _ = imported(cluster, "n20 np=4 \\\n  fast rack:1 ib\n")
+    assert "imported 1 node: n20\n" in said and "line 1: left out a property: 'rack:1'" in said
+    assert "properties = fast,ib" in cluster.ok("pbsnodes", "n20")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "nodes"),
+    [
+        ("nodes", "alpha\nbeta fast\n", "alpha, beta"),
+        ("list", "n1\nn2 fast\n", "n1, n2"),
+        ("server_name", "head01.example.org\n", None),
+        ("hosts", "127.0.0.1 localhost\n10.0.0.1 n1\n", None),
+    ],
+)
+def test_bare_names_are_nodes_only_with_a_further_sign(cluster, name, text, nodes):
+    (cluster.work / name).write_text(text)
+    result = cluster.run("torsion", "import", "--dry-run", name)
+    assert result.stdout == (f"would import 2 nodes: {nodes}\n" if nodes else "")
+    assert nodes or "call it `nodes`" in result.stderr
+
+
+def test_each_past_run_counts_once_and_in_full(cluster):
+    overran = ended(1, "ann", 1, 1).replace("Exit_", "Resource_List.walltime=00:10:00 Exit_")
+    rerun = ended(2, "ann", 1, 2).replace(";E;", ";R;") + "01/02/2026 03:04:05;R;3.head;\n"
+    (old := cluster.work / "logs/old").mkdir(parents=True)
+    (old / "20260101.bz2").write_bytes(bz2.compress(overran.encode()))
+    (old / "20260102.xz").write_bytes(lzma.compress(rerun.encode()))
+    (old.parent / "20260103").write_text(twice := ended(4, "ann", 1, 4))
+    (old.parent / "20260103.gz").write_bytes(gzip.compress(twice.encode()))
+    (old.parent / "20260104.zst").touch()
+    piped = twice + "".join(ended(it, "ben", 1, 1) for it in range(5, 1005))
+    result = cluster.run("torsion", "import", "logs", "-", stdin=piped)
+    assert "1007 core-hours" in result.stdout and "job numbers from 1005" in result.stdout
+    assert "left out logs/20260103.gz, logs/20260104.zst:" in result.stderr
+    assert "left out 1 record already read" in result.stderr

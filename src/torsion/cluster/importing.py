@@ -10,11 +10,13 @@ from torsion.cluster.events import Caller, Notice
 from torsion.cluster.state import Cluster
 from torsion.model.request import Chunk, Request, Shape
 from torsion.pbs import errors
-from torsion.pbs.text import counted, one_line
+from torsion.pbs.text import counted, listed, one_line
 from torsion.wire.replies import Done
 from torsion.wire.requests import Import, Manage
 
 _EXISTS = (errors.QUEUE_EXISTS[0], errors.NODE_EXISTS[0])
+_MOST_NAMED = 20
+_SWITCHES = (("enabled", "closed", "qenable", "opens"), ("started", "stopped", "qstart", "starts"))
 _NUMBERING = re.compile("set server next_job_number = ([0-9]{1,17})", re.IGNORECASE)
 
 
@@ -62,7 +64,11 @@ def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
             warnings = []
         done.warnings += (f"{place}: {it}" for it in warnings)
         touched[step.kind].update(step.names or [it[0] for it in step.assignments if not warnings])
-    done.results += (counted(len(touched[it]), it) for it in ("queue", "node") if touched[it])
+    done.results += (
+        f"{counted(len(names), kind)}: {listed(names, _MOST_NAMED)}"
+        for kind in ("queue", "node")
+        if (names := sorted(touched[kind]))
+    )
     if touched["server"]:
         done.results.append(f"the server's {', '.join(sorted(touched['server']))}")
     if touched["queue"]:
@@ -72,9 +78,10 @@ def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
             for name in sorted(cluster.queues.keys() - touched["queue"])
         )
         done.warnings += (
-            f"queue {name} is closed, as it was at the site; `qenable {name}` opens it"
+            f"queue {name} is {off}, as it was at the site; `{command} {name}` {mends} it"
             for name in sorted(touched["queue"] & cluster.queues.keys())
-            if not cluster.queues[name].enabled
+            for setting, off, command, mends in _SWITCHES
+            if not getattr(cluster.queues[name], setting)
         )
     if request.policy:
         loaded = configuring.configure(cluster, caller, replace(request.policy, trial=False))

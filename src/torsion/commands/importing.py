@@ -1,129 +1,110 @@
 """torsion import: a TORQUE site's settings, job numbers and past usage."""
 
-import gzip
+import io
 import os
-import time
-import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, BinaryIO
 
 from torsion.client.thin import Session
 from torsion.commands.command import say
-from torsion.commands.log_files import days_in, lines_of
-from torsion.commands.policy import read_file
-from torsion.pbs import site_files
+from torsion.commands.log_files import days_in, describe_others, lines_in, unpacked
+from torsion.commands.past_usage import Past
+from torsion.commands.policy import decoded, source_of
+from torsion.pbs import site_files, site_plan
 from torsion.pbs.errors import PbsError
-from torsion.pbs.qmgr import Command
 from torsion.pbs.text import counted
 from torsion.scheduler import traces
 from torsion.scheduler.config import language
 
 _MAUI = "maui.cfg"
 _LINES_SAMPLED = 10
-_HOUR_S = 3600
-_LONGEST_MEMORY_S = 400 * 24 * _HOUR_S
+_SAMPLE_BYTES = 2**16
+_LARGEST_MB = 16  # `print node` takes about 1 kB for each node.
 
 
 def take_over(session: Session, paths: list[str], *, trial: bool) -> int:
-    files, logs = _sorted_out(paths)
-    request: dict[str, Any] = {"type": "import", "trial": trial, "steps": []}
-    left_out = []
-    if site_files.DUMP in files:
-        request["steps"] += (
-            _step("TORQUE's default", site_files.on_server(*setting))
-            for setting in site_files.TORQUES_DEFAULTS.items()
-        )
-    for kind in (site_files.DUMP, site_files.NODES, site_files.MOM_CONFIG):
-        for text, source in files.get(kind, ()):
-            for line, command, why_not in site_files.steps(kind, text):
-                if command:
-                    request["steps"].append(_step(f"{source}, line {line}", command))
-                else:
-                    left_out.append(f"{source}, line {line}: left out {why_not}")
-    for text, source in files.get(_MAUI, ()):
+    site = _Site()
+    for path in dict.fromkeys(paths):
+        site.read(path)
+    if len(policies := site.files[_MAUI]) > 1:
+        raise PbsError(1, f"{policies[0][1]} and {policies[1][1]} are both a maui.cfg; name one")
+    (server,) = session.ask({"type": "describe", "kind": "server"})["objects"]
+    plan = site_plan.plan(site.files, dict(server["attributes"]))
+    request: dict[str, Any] = {"type": "import", "trial": trial}
+    request["steps"] = [(place, {"type": "manage", **it._asdict()}) for place, it in plan.steps]
+    for text, source in policies:
         request["policy"] = {"type": "configure", "verb": "load", "text": text, "source": source}
-    if logs:
-        past = _Past(logs)
-        request |= {"next_job_number": past.next_job_number, "usage": past.usage()}
-        left_out += (f"left out {counted(n, 'record')} {why}" for why, n in past.dropped.items())
+    if site.past.is_known:
+        request |= {"next_job_number": site.past.next_job_number, "usage": site.past.usage()}
     reply = session.ask(request)
-    for warning in (*left_out, *reply["warnings"]):
+    for warning in (*_folded(plan.remarks), *site.remarks(), *reply["warnings"]):
         say("torsion", f"warning: {warning}")
-    for result in reply["results"] or ["nothing"]:
+    defaults = [f"{name} = {value}, as TORQUE has by default" for name, value in plan.defaults]
+    for result in [*reply["results"], *defaults] or ["nothing"]:
         print("would import" if trial else "imported", result)
     return 0
 
 
-def _sorted_out(paths: list[str]) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
-    """Each kind's texts with their sources, and the accounting files."""
-    files: dict[str, list[tuple[str, str]]] = {}
-    logs: list[str] = []
-    for path in dict.fromkeys(paths):
+class _Site:
+    def __init__(self) -> None:
+        self.files: dict[str, list[tuple[str, str]]] = defaultdict(list)  # Texts and sources.
+        self.past = Past()
+        self._passed_over: list[str] = []
+
+    def read(self, path: str, *, is_log: bool = False) -> None:
         try:
-            if os.path.isdir(path):
-                logs += days_in(path)
-            elif os.path.isfile(path) and _is_log(path):
-                logs.append(path)
-            else:
-                text, source = read_file(path)
-                files.setdefault(_kind_of(text), []).append((text, source))
+            if path != "-" and os.path.isdir(path):
+                days, others = days_in(path)
+                self._passed_over += others
+                for day in days:
+                    self.read(day, is_log=True)
+                return
+            with open(0 if path == "-" else path, "rb") as raw, unpacked(raw) as stream:
+                self._take(stream, path, is_log=is_log)
         except ValueError as error:
             raise PbsError(1, f"cannot import {path}, so nothing was changed", str(error)) from None
-    if len(policies := files.get(_MAUI, [])) > 1:
-        raise PbsError(1, f"{policies[0][1]} and {policies[1][1]} are both a maui.cfg; name one")
-    return files, list(dict.fromkeys(map(os.path.realpath, logs)))
+
+    def remarks(self) -> Iterator[str]:
+        if self._passed_over:
+            yield describe_others(self._passed_over)
+        for why, count in self.past.dropped.items():
+            yield f"left out {counted(count, 'record')} {why}"
+
+    def _take(self, stream: BinaryIO, path: str, *, is_log: bool) -> None:
+        """It reads forwards only, for the stream may be a pipe."""
+        start = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+        first, name = list(lines_in(io.BytesIO(start))), os.path.basename(path)
+        # A day without jobs leaves an empty file.
+        is_log = is_log or (not first and name.partition(".")[0].isdigit())
+        if is_log or any(map(traces.is_accounting, islice(first, _LINES_SAMPLED))):
+            self.past.take(chain(first, lines_in(stream)))
+            return
+        data = start + stream.read(_LARGEST_MB * 2**20)
+        if len(data) > _LARGEST_MB * 2**20:
+            raise ValueError(f"it is not accounting records, and is larger than {_LARGEST_MB} MB")
+        text = decoded(data)
+        self.files[_kind_of(text, name)].append((text, source_of(path)))
 
 
-def _is_log(path: str) -> bool:
-    first = list(islice(_lines([path]), _LINES_SAMPLED))
-    # A day without jobs leaves an empty file.
-    return any(map(traces.is_accounting, first)) if first else os.path.basename(path).isdigit()
-
-
-def _kind_of(text: str) -> str:
+def _kind_of(text: str, name: str) -> str:
     if kind := site_files.kind_of(text):
         return kind
     if language.read(text, "").recognised:
         return _MAUI
-    if site_files.lists_hosts(text):
+    if site_files.lists_hosts(text, name):
         return site_files.NODES
     raise ValueError(
-        "it is not qmgr's output, a nodes file, mom_priv/config, maui.cfg or accounting records"
+        "it is not qmgr's output, mom_priv/config, maui.cfg or accounting records; if it is a nodes"
+        " file, call it `nodes`, or give one node its np="
     )
 
 
-def _step(place: str, command: Command) -> tuple[str, dict[str, object]]:
-    return place, {"type": "manage", **command._asdict()}
-
-
-def _lines(paths: Iterable[str]) -> Iterator[str]:
-    for path in paths:
-        try:
-            yield from lines_of(path)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise PbsError(1, f"cannot import {path}, so nothing was changed", str(error)) from None
-
-
-class _Past:
-    def __init__(self, paths: list[str]) -> None:
-        self.next_job_number = 0
-        trace = traces.read_accounting(self._numbered(_lines(paths)), as_they_ran=True)
-        self._jobs, self.dropped = trace.jobs, trace.dropped
-
-    def usage(self) -> list[tuple[tuple[str, ...], list[tuple[int, int]]]]:
-        """Slot-seconds by credentials, then by the hour in which they were used."""
-        hours: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
-        now = int(time.time())
-        for began_at, run_s, shape in self._jobs:
-            since, until = max(began_at, now - _LONGEST_MEMORY_S), min(began_at + run_s, now)
-            used = hours[shape.user, shape.group, shape.account, shape.queue]
-            for hour in range(since - since % _HOUR_S, until if since < until else 0, _HOUR_S):
-                used[hour] += shape.request.slots * (min(until, hour + _HOUR_S) - max(since, hour))
-        return [(names, list(used.items())) for names, used in hours.items()]
-
-    def _numbered(self, lines: Iterable[str]) -> Iterator[str]:
-        for line in lines:
-            self.next_job_number = max(self.next_job_number, traces.job_number(line) + 1)
-            yield line
+def _folded(remarks: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """A dump has the same lines for each of its nodes."""
+    places = defaultdict(list)
+    for place, text in remarks:
+        places[text].append(place)
+    for text, (first, *others) in places.items():
+        yield f"{first}{f' and {len(others)} more' * bool(others)}: {text}"

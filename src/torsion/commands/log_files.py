@@ -1,22 +1,69 @@
-"""Logs of past jobs, plain or gzipped."""
+"""Logs of past jobs, plain or compressed."""
 
-import gzip
 import io
 import os
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import BinaryIO
 
-_GZIP_MAGIC = b"\x1f\x8b"
+from torsion.pbs.text import listed
+
+# A private Python may lack any of these modules, so each is imported only for a file of its kind.
+_MODULE_BY_MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+_DAY = re.compile(r"([0-9]+)(\.gz|\.bz2|\.xz)?")
 
 
-def days_in(folder: str) -> list[str]:
-    days = sorted(it for it in os.listdir(folder) if it.removesuffix(".gz").isdigit())
+def days_in(folder: str) -> tuple[list[str], list[str]]:
+    """One file for each day, from subfolders too, and then the paths of the other files."""
+    days: dict[str, str] = {}
+    others = []
+    for parent, subfolders, names in os.walk(folder, onerror=_raise):
+        subfolders.sort()
+        for name in sorted(names):
+            path, match = os.path.join(parent, name), _DAY.fullmatch(name)
+            if not match or days.setdefault(os.path.join(parent, match[1]), path) != path:
+                others.append(path)
     if not days:
         raise ValueError("it has no accounting files, which are named YYYYMMDD")
-    return [f"{folder}/{day}" for day in days]
+    return list(days.values()), others
+
+
+def describe_others(paths: list[str]) -> str:
+    return f"left out {listed(paths)}: a folder gives one file a day, named YYYYMMDD"
+
+
+@contextmanager
+def unpacked(raw: io.BufferedReader) -> Iterator[BinaryIO]:
+    """Reading a damaged archive raises ValueError."""
+    start = raw.peek(max(map(len, _MODULE_BY_MAGIC)))
+    name = next((it for magic, it in _MODULE_BY_MAGIC.items() if start.startswith(magic)), None)
+    if name is None:
+        yield raw
+        return
+    try:
+        module = import_module(name)
+    except ImportError:
+        raise ValueError(f"this Python has no {name} module; unpack the file first") from None
+    damage = (
+        import_module("zlib").error if name == "gzip" else getattr(module, "LZMAError", EOFError)
+    )
+    try:
+        with module.open(raw) as stream:
+            yield stream
+    except (EOFError, OSError, damage) as error:
+        raise ValueError(str(error)) from None
+
+
+def lines_in(stream: BinaryIO) -> Iterator[str]:
+    return io.TextIOWrapper(stream, "utf-8-sig", "replace")
 
 
 def lines_of(path: str) -> Iterator[str]:
-    with open(path, "rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-        with io.TextIOWrapper(stream, "utf-8-sig", "replace") as text:
-            yield from text
+    with open(path, "rb") as raw, unpacked(raw) as stream:
+        yield from lines_in(stream)
+
+
+def _raise(error: OSError) -> None:
+    raise error

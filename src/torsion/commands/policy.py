@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import sys
 
 from torsion.client.option_values import as_typed
 from torsion.client.thin import Session
@@ -14,15 +13,20 @@ _LARGEST_BYTES = 2**20
 
 def read_file(path: str) -> tuple[str, str]:
     """Its text, and what to call it."""
-    if path == "-":
-        data, source = sys.stdin.buffer.read(_LARGEST_BYTES + 1), "standard input"
-    else:
-        with open(path, "rb") as file:
-            data, source = file.read(_LARGEST_BYTES + 1), as_typed(os.path.abspath(path))
+    with open(0 if path == "-" else path, "rb") as file:
+        data, source = file.read(_LARGEST_BYTES + 1), source_of(path)
     if len(data) > _LARGEST_BYTES:
         raise PbsError(1, f"{source} is larger than 1 MB, which is too much for a file of settings")
+    return decoded(data), source
+
+
+def source_of(path: str) -> str:
+    return "standard input" if path == "-" else as_typed(os.path.abspath(path))
+
+
+def decoded(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8", "replace"), source
+    return data.decode("utf-16" if wide else "utf-8", "replace")
 
 
 def as_line(words: list[str]) -> str:

@@ -45,7 +45,7 @@ def add(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     simulate.add_argument(
         "trace",
         metavar="TRACE",
-        help="a Standard Workload Format file, plain or gzipped, or a TORQUE accounting folder",
+        help="a Standard Workload Format file, plain or compressed, or a TORQUE accounting folder",
     )
     simulate.add_argument(
         "--policy",

@@ -1,17 +1,15 @@
 """torsion simulate: try policies on a log of past jobs."""
 
-import gzip
 import json
 import os
 import sys
 import time
-import zlib
 from collections.abc import Callable
 from itertools import chain, islice
 
 from torsion.commands import comparison
 from torsion.commands.command import say
-from torsion.commands.log_files import days_in, lines_of
+from torsion.commands.log_files import days_in, describe_others, lines_of
 from torsion.commands.policy import read_file
 from torsion.model.policy import Configuration
 from torsion.pbs.errors import PbsError, UsageError
@@ -99,7 +97,10 @@ def _configuration(name: str, queues: set[str]) -> Configuration:
 def read_trace(path: str) -> Trace:
     try:
         if os.path.isdir(path):
-            trace = traces.read_accounting(line for day in days_in(path) for line in lines_of(day))
+            days, others = days_in(path)
+            if others:
+                say("torsion", f"warning: {describe_others(others)}")
+            trace = traces.read_accounting(line for day in days for line in lines_of(day))
         else:
             lines = lines_of(path)
             first = list(islice(lines, _LINES_SAMPLED))
@@ -107,7 +108,7 @@ def read_trace(path: str) -> Trace:
                 traces.read_accounting if any(map(traces.is_accounting, first)) else traces.read_swf
             )
             trace = read(chain(first, lines))
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except ValueError as error:
         raise PbsError(1, f"cannot replay {path}", str(error)) from None
     if not trace.jobs:
         dropped = "; ".join(

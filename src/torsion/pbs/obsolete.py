@@ -18,7 +18,7 @@ _DERIVED = {
 }
 _SERVER = {
     _BY_CERTIFICATE: "acl_hosts acl_host_enable allow_node_submit node_submit_exceptions"
-    " submit_hosts credential_lifetime",
+    " submit_hosts credential_lifetime authorized_users",
     _RECONCILED: "mom_job_sync job_stat_rate poll_jobs job_sync_timeout job_must_report"
     " job_full_report_time node_ping_rate",
     _NO_THREADS: "max_threads min_threads thread_idle_seconds tcp_timeout tcp_incoming_timeout",

@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torsion.pbs import qmgr, values
+from torsion.pbs import obsolete, qmgr, values
 from torsion.pbs.errors import UsageError
 from torsion.pbs.qmgr import Assignment, Command
 
 DUMP, NODES, MOM_CONFIG = "qmgr's output", "a nodes file", "mom_priv/config"
-# Where TORQUE's defaults differ from Torsion's. The site's own lines come later, and so prevail.
-TORQUES_DEFAULTS = {"login_shell": "always", "query_other_jobs": "False"}
 _MOST_IN_A_RANGE = 100_000
 _MOM_INTERVAL_S = 45
 _NODE_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[([0-9]{1,9})-([0-9]{1,9})\]([\w.-]*))?(:ts)?")
@@ -19,6 +17,13 @@ _SIGNS = {
     MOM_CONFIG: re.compile(r"\$\w"),
     NODES: re.compile(r"\S+(\s.*)?\s(np|gpus)\s*=\s*[0-9]"),
 }
+_ADDRESS = re.compile(r"[0-9.]+")
+# TORQUE prints these without quotes, even if they hold a `#` or a `;`.
+_PROSE = re.compile(
+    r"(set (?:server|queue \S+|node \S+) (?:note|comment|status|mail_\w+_fmt) \+?= )"
+    r"([^\s\"'\u201c\u2018].*)"
+)
+_FURTHER_SETTING = re.compile(r"(?i);\s*(create|set|c|s)\s|,\s*[\w.]+\s*[+-]?=|\\$")
 _SAME_SETTING = (
     "tmpdir",
     "prologalarm",
@@ -38,6 +43,12 @@ _MOM_ABSENCES = {
     "use NODEMAXLOAD in maui.cfg": "ideal_load max_load auto_ideal_load auto_max_load",
     "time is counted as it passes, and walltime is always enforced": "cputmult wallmult"
     " ignwalltime",
+    "the server's enforce_memory decides that for mem and vmem together": "ignvmem",
+    "a job's cput is always enforced": "igncput",
+    "users set that with `qsub -W umask=`": "job_output_file_umask",
+    "`torsion join --name` names a node": "mom_host",
+    "a node can be restarted at any time, and qmgr changes its settings": "enablemomrestart"
+    " remote_reconfig",
 }
 _WHY_ABSENT = {name: why for why, names in _MOM_ABSENCES.items() for name in names.split()}
 
@@ -45,7 +56,7 @@ _WHY_ABSENT = {name: why for why, names in _MOM_ABSENCES.items() for name in nam
 class Step(NamedTuple):
     line: int
     command: Command | None
-    why_not: str = ""
+    remark: str = ""  # In place of a command.
 
 
 def kind_of(text: str) -> str | None:
@@ -55,10 +66,13 @@ def kind_of(text: str) -> str | None:
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
-def lists_hosts(text: str) -> bool:
-    """Any few words could be a host and its properties, so each name must have a digit."""
+def lists_hosts(text: str, file_name: str) -> bool:
+    """Any few words could be a host and its properties, so it takes a further sign."""
     names = [line.split()[0] for _, line in _lines(text)]
-    return bool(names) and all(_NODE_LINE.fullmatch(it) and re.search("[0-9]", it) for it in names)
+    if not names or not all(map(_NODE_LINE.fullmatch, names)):
+        return False
+    numbered = all(re.search("[0-9]", it) and not _ADDRESS.fullmatch(it) for it in names)
+    return "nodes" in file_name or (numbered and len(names) > 1)
 
 
 def steps(kind: str, text: str) -> Iterator[Step]:
@@ -67,24 +81,45 @@ def steps(kind: str, text: str) -> Iterator[Step]:
         NODES: _of_node,
         MOM_CONFIG: _of_mom,
     }
-    for number, line in qmgr.split_commands(text) if kind == DUMP else _lines(text):
+    for number, line in qmgr.split_commands(_quoted(text)) if kind == DUMP else _lines(text):
         try:
             found = list(readers[kind](line))
         except (UsageError, ValueError) as error:
             found = [f"{line[:80]}: {error}"]
-        yield from (
-            Step(number, None, it) if isinstance(it, str) else Step(number, it) for it in found
-        )
+        for it in found:
+            if isinstance(it, str):
+                yield Step(number, None, f"left out {it}")
+            elif it.assignments and (notice := obsolete.notice(it.kind, it.assignments[0][0])):
+                yield Step(number, None, notice)
+            else:
+                yield Step(number, it)
 
 
 def on_server(attribute: str, value: str, operator: str = "=") -> Command:
     return Command("set", "server", [], [Assignment(attribute, operator, value)])
 
 
+def _split(text: str) -> list[str]:
+    return re.split("\r\n?|\n", text.removeprefix("\ufeff"))
+
+
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(re.split("\r\n?|\n", text.removeprefix("\ufeff")), 1):
-        if line := line.partition("#")[0].strip():
-            yield number, line
+    """Without comments. A backslash at the end joins the next."""
+    parts: list[str] = []
+    for number, line in enumerate([*_split(text), ""], 1):
+        parts.append(line.partition("#")[0].strip())
+        if not parts[-1].endswith("\\"):
+            if whole := " ".join(it.removesuffix("\\") for it in parts).strip():
+                yield number - len(parts) + 1, whole
+            parts = []
+
+
+def _quoted(dump: str) -> str:
+    lines = _split(dump)
+    for index, line in enumerate(lines):
+        if (match := _PROSE.fullmatch(line)) and not _FURTHER_SETTING.search(match[2]):
+            lines[index] = match[1] + qmgr.quote(match[2].rstrip())
+    return "\n".join(lines)
 
 
 def _of_dump(line: str) -> Iterator[Command | str]:
@@ -102,6 +137,9 @@ def _of_dump(line: str) -> Iterator[Command | str]:
                 yield f"state = {each.value}: a node reports that itself"
         elif attribute == "state":
             yield Command("set", kind, names, [Assignment("state", "=", "offline")])
+        elif attribute == "extra_resc" and each.operator == "=":
+            # At a second import, the rest of the list is in use and cannot be dropped.
+            yield on_server(attribute, each.value, "+=")
         else:
             yield Command("set", kind, names * (kind != "server"), [each])
 
@@ -121,7 +159,13 @@ def _of_node(line: str) -> Iterator[Command | str]:
     yield from (Command("create", "node", [name], []) for name in names)
     # A TORQUE node has one slot unless it is given more.
     settings = {"np": "1"} | dict(word.partition("=")[::2] for word in words if "=" in word)
-    if properties := [word for word in words if "=" not in word]:
+    properties = []
+    for word in (it for it in words if "=" not in it):
+        try:
+            properties.append(values.name(word))
+        except ValueError as error:
+            yield f"a property: {error}"
+    if properties:
         settings["properties"] = ",".join(properties)
     for attribute, value in settings.items():
         yield Command("set", "node", names, [Assignment(attribute, "=", value)])

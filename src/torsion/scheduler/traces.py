@@ -102,16 +102,17 @@ def job_number(line: str) -> int:
 def read_accounting(lines: Iterable[str], *, as_they_ran: bool = False) -> Trace:
     """Its nodes are those that jobs ran on, each as large as the highest core that was used.
 
-    With `as_they_ran`, each job counts as submitted when it started.
+    With `as_they_ran`, each run counts, in full, and as submitted when it started.
     """
     trace = Trace()
     for line in lines:
         if not (match := _RECORD.match(line)):
-            trace.dropped["that are damaged"] += bool(line.strip())
-        elif match[1] == "E":
+            trace.dropped["in no known form"] += bool(line.strip())
+        elif match[1] == "E" or (as_they_ran and match[1] == "R" and "end=" in match[2]):
             fields = dict(word.partition("=")[::2] for word in match[2].split())
             if as_they_ran:
                 fields["etime"] = fields.get("start", "")
+                fields.pop("Resource_List.walltime", None)  # A site may have let jobs overrun.
             try:
                 _take_end(trace, fields)
             except (KeyError, ValueError):

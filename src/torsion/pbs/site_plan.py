@@ -1,0 +1,72 @@
+"""All of a TORQUE site's files together, as one series of qmgr commands."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torsion.pbs import site_files
+from torsion.pbs.qmgr import Command
+from torsion.pbs.site_files import DUMP, MOM_CONFIG, NODES, on_server
+
+# Where TORQUE's defaults differ from Torsion's.
+_TORQUES_DEFAULTS = {"login_shell": "always", "query_other_jobs": "False"}
+
+
+class Plan(NamedTuple):
+    """Steps and remarks each come with their place in the files."""
+
+    steps: list[tuple[str, Command]]
+    remarks: list[tuple[str, str]]
+    defaults: list[tuple[str, str]]  # Those of TORQUE's that are among the steps.
+
+
+def plan(files: Mapping[str, list[tuple[str, str]]], server: Mapping[str, str]) -> Plan:
+    """`files` has each kind's texts with their sources. `server` has the present settings."""
+    found = Plan([], [], [])
+    of_moms: dict[str, tuple[str, str]] = {}
+    describes_server = False
+    for kind in (DUMP, NODES, MOM_CONFIG):
+        for text, source in files.get(kind, ()):
+            for line, command, remark in site_files.steps(kind, text):
+                place = f"{source}, line {line}"
+                if command is None:
+                    found.remarks.append((place, remark))
+                    continue
+                describes_server |= kind == DUMP and command.kind == "server"
+                if kind == MOM_CONFIG:
+                    command = _beside_other_moms(found, of_moms, place, command)
+                found.steps.append((place, command))
+    if describes_server:
+        _add_defaults(found, server)
+    found.steps.sort(key=lambda step: not _declares(step[1]))
+    return found
+
+
+def _beside_other_moms(
+    found: Plan, earlier: dict[str, tuple[str, str]], place: str, command: Command
+) -> Command:
+    ((name, operator, value),) = command.assignments
+    if operator == "+=" and name not in earlier:
+        command = on_server(name, value)  # Or an earlier import's entries would stay ahead.
+    elif operator == "=" and name in earlier and earlier[name][1] != value:
+        remark = f"left out {name} = {earlier[name][1]}: {place} sets it too, for all nodes"
+        found.remarks.append((earlier[name][0], remark))
+    earlier[name] = (place, value)
+    return command
+
+
+def _add_defaults(found: Plan, server: Mapping[str, str]) -> None:
+    given = {_attribute(it) for _, it in found.steps if it.kind == "server"}
+    # TORQUE has this in the nodes' config, which may have been imported by itself.
+    if server.get("login_shell") == "never":
+        given.add("login_shell")
+    found.defaults.extend(it for it in _TORQUES_DEFAULTS.items() if it[0] not in given)
+    found.steps.extend(("TORQUE's default", on_server(*it)) for it in found.defaults)
+
+
+def _declares(command: Command) -> bool:
+    """Whether other lines may depend on it. TORQUE prints the queues before the server."""
+    return command.verb == "create" or _attribute(command) == "extra_resc"
+
+
+def _attribute(command: Command) -> str:
+    return "".join(it.attribute.lower() for it in command.assignments)
