@@ -232,3 +232,10 @@ def test_jobs_run_though_short_long_and_reverse_names_disagree(network):
     for user in (network.alice, node.alice):
         assert user.output_of("hostname") == "n1.cluster.example\n"
     assert network.alice.output_of("hostname", "-l", "nodes=n1") == "n1.cluster.example\n"
+
+
+def test_a_refused_namesake_is_not_why_a_node_is_down(network, node):
+    assert "a live host" in refusal(network.add_host("other"), network.token(), "--name", "n1")
+    node.root.ok("torsion", "down")
+    wait_until(lambda: "its pbs_mom is not connected" in network.node("n1").get("comment", ""))
+    assert "slots, its pbs_mom is not connected\n" in network.admin.run("torsion", "status").stdout

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import tarfile
 import time
 
 import pytest
@@ -115,30 +116,37 @@ def test_importing_again_changes_nothing(cluster, site):
 
 
 def test_the_sites_own_settings_beat_torques_defaults(cluster):
-    (cluster.work / "dump").write_bytes("set server query_other_jobs = True\r\n".encode("utf-16"))
+    (cluster.work / "dump").write_bytes(
+        "create queue q\r\nset server query_other_jobs = True\r\n".encode("utf-16")
+    )
     cluster.ok("torsion", "import", "-", "dump", stdin="$source_login_batch false")
     printed = cluster.ok("qmgr", "-c", "print server")
     assert "query_other_jobs = True" in printed
     assert "login_shell = never" in printed
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"FSDEPTH many\n", "line 1"),
-        (b"Dear admin,\nthanks\n", "it is not qmgr's output"),
-        (gzip.compress(b"x" * 99)[:-9], "ended before"),
-        (lzma.compress(b"x" * 99)[:30] + bytes(60), "Corrupt"),
-        (b"BZh9" + bytes(60), "Invalid data"),
-    ],
-    ids=["wrong policy", "unknown kind", "cut short", "damaged xz", "damaged bzip2"],
-)
-def test_one_wrong_file_changes_nothing(cluster, site, content, cause):
-    (cluster.work / "a").write_bytes(content)
-    before, refused = everything(cluster), cluster.run("torsion", "import", *site)
-    assert (refused.returncode, refused.stdout) == (1, "")
-    assert cause in refused.stderr
-    assert "nothing was changed" in refused.stderr
+WRONG_FILES = [
+    (b"FSDEPTH many\n", "line 1"),
+    (b"Dear admin,\nthanks\n", "it is not qmgr's output"),
+    (b"# to do\n", "it is empty"),
+    (b"PK\3\4\0\0 np=4\n", "it is not text"),
+    (gzip.compress(tarfile.TarInfo("nodes").tobuf() + NODES.encode()), "unpack it first"),
+    (b"Server head\n\tserver_state = Active\n\tlog_events = 511\n", "it is a listing"),
+    (b"c08\n     state = free\n     np = 4\n", "it is a listing"),
+    (gzip.compress(b"x" * 99)[:-9], "ended before"),
+    (lzma.compress(b"x" * 99)[:30] + bytes(60), "Corrupt"),
+    (b"BZh9" + bytes(60), "Invalid data"),
+]
+
+
+def test_one_wrong_file_changes_nothing(cluster, site):
+    before = everything(cluster)
+    for content, cause in WRONG_FILES:
+        (cluster.work / "a").write_bytes(content)
+        refused = cluster.run("torsion", "import", *site)
+        assert (refused.returncode, refused.stdout) == (1, ""), cause
+        assert cause in refused.stderr
+        assert "nothing was changed" in refused.stderr
     assert everything(cluster) == before
 
 
@@ -160,10 +168,10 @@ def imported(cluster, *texts):
 
 def test_files_that_come_one_by_one_do_not_undo_each_other(cluster):
     imported(cluster, "$source_login_batch false\n$usecp *:/home /home")
-    said, _ = imported(cluster, "set server kill_delay = 3")
+    said, _ = imported(cluster, "set server default_queue = batch")
     assert "imported query_other_jobs = False, as TORQUE has by default" in said
     imported(cluster, "set server query_other_jobs = True")
-    imported(cluster, "create node n1\nset node n1 np = 2")
+    imported(cluster, "create node n1\nset node n1 np = 2\nset server kill_delay = 3")
     _, printed = imported(cluster, "$usecp *:/home /nfs/home")
     assert {"set server login_shell = never", "set server query_other_jobs = True"} <= set(printed)
     assert [it for it in printed if "usecp" in it] == ['set server usecp = "*:/home /nfs/home"']
@@ -188,7 +196,7 @@ set queue batch resources_default.scratch = 10
 set queue batch comment = one; set queue batch Priority = 3
 set server extra_resc = licence
 set server extra_resc += scratch
-set server mail_subject_fmt = Job #%i, it's done; see  the wiki
+set server mail_subject_fmt = Job #%i, it's done; s is  here, x=1
 """
     for _ in range(2):
         said, printed = imported(cluster, dump)
@@ -196,7 +204,7 @@ set server mail_subject_fmt = Job #%i, it's done; see  the wiki
         assert set(printed) >= {
             "set queue batch resources_default.scratch = 10",
             "set queue batch Priority = 3",
-            'set server mail_subject_fmt = "Job #%i, it\'s done; see  the wiki"',
+            'set server mail_subject_fmt = "Job #%i, it\'s done; s is  here, x=1"',
         }
 
 
@@ -212,6 +220,7 @@ def test_a_nodes_file_loses_only_what_is_wrong_in_it(cluster):
         ("nodes", "alpha\nbeta fast\n", "alpha, beta"),
         ("list", "n1\nn2 fast\n", "n1, n2"),
         ("server_name", "head01.example.org\n", None),
+        ("nodes.txt", "No Active Nodes, nothing done.\n", None),
         ("hosts", "127.0.0.1 localhost\n10.0.0.1 n1\n", None),
     ],
 )
@@ -236,3 +245,17 @@ def test_each_past_run_counts_once_and_in_full(cluster):
     assert "1007 core-hours" in result.stdout and "job numbers from 1005" in result.stdout
     assert "left out logs/20260103.gz, logs/20260104.zst:" in result.stderr
     assert "left out 1 record already read" in result.stderr
+
+
+def test_the_whole_of_server_priv_can_be_named(cluster):
+    for folder in ("priv/accounting", "elsewhere"):
+        (cluster.work / folder).mkdir(parents=True)
+    (cluster.work / "priv/nodes").write_text("n1 np=2\n")
+    (cluster.work / "priv/accounting/2026").symlink_to("../../elsewhere")
+    (cluster.work / "elsewhere/loop").symlink_to("../priv")
+    (cluster.work / "elsewhere/20260101").touch()
+    record = ended(700, "ann", 1, 1).encode("utf-16")
+    (cluster.work / "elsewhere/20260101.gz").write_bytes(gzip.compress(record))
+    result = cluster.run("torsion", "import", "priv", "./priv")
+    assert result.stderr == ""
+    assert "1 node: n1" in result.stdout and "job numbers from 701" in result.stdout

@@ -105,6 +105,7 @@ def test_a_line_that_does_not_do_what_it_says_is_named(text, remark):
     [
         ("# nothing", "has no settings"),
         ("Dear all,\nplease", "neither this nor any other line"),
+        ("Server head\n server_state = Active\n log_events = 5", "neither this nor any other line"),
         ("\nFSDECAY 0,8", "line 2: FSDECAY: '0,8' is not a number"),
         ("USERCFG MAXJOB=1", "say whose"),
         ("USERCFG[ada] MAXJOB", "is not ATTRIBUTE=VALUE"),

@@ -122,6 +122,8 @@ def _silent(cluster: Cluster, node: LiveNode) -> Finding:
     remedy = f"run `torsion doctor` on {name}" if cluster.server.shared else "run `torsion up`"
     if cluster.server.shared and node.record.key is None:
         remedy = f"run `torsion join TOKEN --name {name}` on it"
+    elif not node.seen and cluster.now.uptime - cluster.started_at < enrolment.RECONNECT_WITHIN_S:
+        remedy = f"the server has just started, so ask again in a moment; then {remedy}"
     if node.parts:
         cause += f", with {counted(len(node.parts), 'job')} on it"
         remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"

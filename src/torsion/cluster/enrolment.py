@@ -22,7 +22,7 @@ _KEEP_REFUSALS_S = 3600.0
 # So that whoever tries a spent token is told that, and not that it is unknown.
 _KEEP_SPENT_TOKENS_S = 7 * 24 * 3600.0
 # A host that is alive has found a restarted server by then.
-_RECONNECT_WITHIN_S = 10.0
+RECONNECT_WITHIN_S = 10.0
 
 
 def make_token(cluster: Cluster, caller: Caller, request: MakeToken) -> Done:
@@ -138,7 +138,7 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     if host and record.key != event.key:
         _check_takeover(token, request, host)
         unheard = host.record.key and host.record.hardware and not host.seen
-        if unheard and cluster.now.uptime - cluster.started_at < _RECONNECT_WITHIN_S:
+        if unheard and cluster.now.uptime - cluster.started_at < RECONNECT_WITHIN_S:
             return Retry(f"the server has just started, and {name} may yet prove to be live")
     hardware = record.hardware if host and host.link is not None else None
     service.save(cluster, replace(record, key=event.key, joined_with=token.name, hardware=hardware))

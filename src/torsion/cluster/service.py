@@ -121,6 +121,8 @@ def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
         cluster.effects += (CloseLink(node.link), Notice(f"host {node.record.name} is down: {why}"))
         node.note(Incident(cluster.now.wall, "down", why))
+        # Whoever was refused under its name while it was connected is not why it is down.
+        cluster.refusals.pop(node.record.name, None)
     node.link, node.ready, node.settings = None, False, None
     review(cluster, node)
 

@@ -4,14 +4,14 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, BinaryIO
 
 from torsion.client.thin import Session
 from torsion.commands.command import say
 from torsion.commands.log_files import days_in, describe_others, lines_in, unpacked
 from torsion.commands.past_usage import Past
-from torsion.commands.policy import decoded, source_of
+from torsion.commands.policy import WIDE_MARKS, decoded, source_of
 from torsion.pbs import site_files, site_plan
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
@@ -21,12 +21,13 @@ from torsion.scheduler.config import language
 _MAUI = "maui.cfg"
 _LINES_SAMPLED = 10
 _SAMPLE_BYTES = 2**16
+_TAR_MAGIC_AT = 257
 _LARGEST_MB = 16  # `print node` takes about 1 kB for each node.
 
 
 def take_over(session: Session, paths: list[str], *, trial: bool) -> int:
     site = _Site()
-    for path in dict.fromkeys(paths):
+    for path in {os.path.realpath(it): it for it in paths}.values():
         site.read(path)
     if len(policies := site.files[_MAUI]) > 1:
         raise PbsError(1, f"{policies[0][1]} and {policies[1][1]} are both a maui.cfg; name one")
@@ -57,6 +58,9 @@ class _Site:
         try:
             if path != "-" and os.path.isdir(path):
                 days, others = days_in(path)
+                if (nodes := os.path.join(path, "nodes")) in others:  # It is server_priv.
+                    others.remove(nodes)
+                    self.read(nodes)
                 self._passed_over += others
                 for day in days:
                     self.read(day, is_log=True)
@@ -75,20 +79,35 @@ class _Site:
     def _take(self, stream: BinaryIO, path: str, *, is_log: bool) -> None:
         """It reads forwards only, for the stream may be a pipe."""
         start = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+        if start.startswith(b"ustar", _TAR_MAGIC_AT):
+            raise ValueError("it is a tar archive; unpack it first")
         first, name = list(lines_in(io.BytesIO(start))), os.path.basename(path)
         # A day without jobs leaves an empty file.
         is_log = is_log or (not first and name.partition(".")[0].isdigit())
-        if is_log or any(map(traces.is_accounting, islice(first, _LINES_SAMPLED))):
+        if (is_log and not start.startswith(WIDE_MARKS)) or _are_records(first):
             self.past.take(chain(first, lines_in(stream)))
             return
         data = start + stream.read(_LARGEST_MB * 2**20)
         if len(data) > _LARGEST_MB * 2**20:
             raise ValueError(f"it is not accounting records, and is larger than {_LARGEST_MB} MB")
         text = decoded(data)
-        self.files[_kind_of(text, name)].append((text, source_of(path)))
+        if _are_records(lines := text.splitlines()):
+            self.past.take(lines)
+        else:
+            self.files[_kind_of(text, name)].append((text, source_of(path)))
+
+
+def _are_records(lines: list[str]) -> bool:
+    return any(map(traces.is_accounting, lines[:_LINES_SAMPLED]))
 
 
 def _kind_of(text: str, name: str) -> str:
+    if "\0" in text:
+        raise ValueError("it is not text")
+    if site_files.is_empty(text):
+        raise ValueError("it is empty, or has only comments")
+    if site_files.is_listing(text):
+        raise ValueError("it is a listing; give what `qmgr -c 'print server'` or `print node` says")
     if kind := site_files.kind_of(text):
         return kind
     if language.read(text, "").recognised:

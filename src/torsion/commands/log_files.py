@@ -18,13 +18,20 @@ _DAY = re.compile(r"([0-9]+)(\.gz|\.bz2|\.xz)?")
 def days_in(folder: str) -> tuple[list[str], list[str]]:
     """One file for each day, from subfolders too, and then the paths of the other files."""
     days: dict[str, str] = {}
-    others = []
-    for parent, subfolders, names in os.walk(folder, onerror=_raise):
+    others, visited = [], set()
+    for parent, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
         subfolders.sort()
         for name in sorted(names):
             path, match = os.path.join(parent, name), _DAY.fullmatch(name)
-            if not match or days.setdefault(os.path.join(parent, match[1]), path) != path:
+            day = os.path.join(parent, match[1]) if match else ""
+            if not day or (day in days and os.path.getsize(days[day])):
                 others.append(path)
+            else:
+                days[day] = path
     if not days:
         raise ValueError("it has no accounting files, which are named YYYYMMDD")
     return list(days.values()), others

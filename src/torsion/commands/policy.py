@@ -8,6 +8,7 @@ from torsion.client.thin import Session
 from torsion.commands.command import say
 from torsion.pbs.errors import PbsError
 
+WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LARGEST_BYTES = 2**20
 
 
@@ -25,8 +26,7 @@ def source_of(path: str) -> str:
 
 
 def decoded(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8", "replace")
+    return data.decode("utf-16" if data.startswith(WIDE_MARKS) else "utf-8", "replace")
 
 
 def as_line(words: list[str]) -> str:

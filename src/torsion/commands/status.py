@@ -69,7 +69,10 @@ def _show_hosts(hosts: Hosts) -> None:
     }
     for name, host in shown.items():
         slots = counted(int(host["np"]), "slot") if "np" in host else ""
-        facts = (name, host["state"], slots, host.get("comment"))
+        state, comment = host["state"], host.get("comment", "")
+        if comment.startswith(f"{state} ("):
+            comment = comment.removeprefix(f"{state} (").removesuffix(")")
+        facts = (name, state, slots, comment)
         print(f"{'node' if slots else 'login host':12}{', '.join(filter(None, facts))}")
     if len(shown) < len(hosts):
         print(f"{'hosts':12}{len(hosts) - len(shown)} are well")

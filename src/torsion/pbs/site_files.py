@@ -12,8 +12,9 @@ DUMP, NODES, MOM_CONFIG = "qmgr's output", "a nodes file", "mom_priv/config"
 _MOST_IN_A_RANGE = 100_000
 _MOM_INTERVAL_S = 45
 _NODE_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[([0-9]{1,9})-([0-9]{1,9})\]([\w.-]*))?(:ts)?")
+_COMMAND = r"(create|set|c|s)\s+(server|queue|node|s|q|n)\s"
 _SIGNS = {
-    DUMP: re.compile(r"(?i)(create|set|c|s)\s+(server|queue|node|s|q|n)\s"),
+    DUMP: re.compile(_COMMAND, re.IGNORECASE),
     MOM_CONFIG: re.compile(r"\$\w"),
     NODES: re.compile(r"\S+(\s.*)?\s(np|gpus)\s*=\s*[0-9]"),
 }
@@ -23,7 +24,9 @@ _PROSE = re.compile(
     r"(set (?:server|queue \S+|node \S+) (?:note|comment|status|mail_\w+_fmt) \+?= )"
     r"([^\s\"'\u201c\u2018].*)"
 )
-_FURTHER_SETTING = re.compile(r"(?i);\s*(create|set|c|s)\s|,\s*[\w.]+\s*[+-]?=|\\$")
+# But a dump that was added to by hand may go on, after the value, in qmgr's own way.
+_FURTHER_SETTING = re.compile(rf"(?i);\s*{_COMMAND}|^[^#;]*,\s*[\w.]+\s*[+-]?=|\\$")
+_LISTING = re.compile(r"\s*\S+( \S+)?[ \t]*\r?\n[ \t]+(server_state|queue_type|state) = ")
 _SAME_SETTING = (
     "tmpdir",
     "prologalarm",
@@ -66,10 +69,21 @@ def kind_of(text: str) -> str | None:
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
+def is_empty(text: str) -> bool:
+    return not any(_lines(text))
+
+
+def is_listing(text: str) -> bool:
+    """What `pbsnodes` or qmgr's `list` prints."""
+    return bool(_LISTING.match(text.removeprefix("\ufeff")))
+
+
 def lists_hosts(text: str, file_name: str) -> bool:
     """Any few words could be a host and its properties, so it takes a further sign."""
-    names = [line.split()[0] for _, line in _lines(text)]
-    if not names or not all(map(_NODE_LINE.fullmatch, names)):
+    lines = [line.split() for _, line in _lines(text)]
+    names = [words[0] for words in lines]
+    plain = all(_NODE_LINE.fullmatch(it) or it.count("=") == 1 for words in lines for it in words)
+    if not (names and plain and all(map(_NODE_LINE.fullmatch, names))):
         return False
     numbered = all(re.search("[0-9]", it) and not _ADDRESS.fullmatch(it) for it in names)
     return "nodes" in file_name or (numbered and len(names) > 1)

@@ -9,6 +9,7 @@ from torsion.pbs.site_files import DUMP, MOM_CONFIG, NODES, on_server
 
 # Where TORQUE's defaults differ from Torsion's.
 _TORQUES_DEFAULTS = {"login_shell": "always", "query_other_jobs": "False"}
+_IN_EVERY_DUMP = ("default_queue", "mail_from", "next_job_number", "scheduling")
 
 
 class Plan(NamedTuple):
@@ -23,7 +24,6 @@ def plan(files: Mapping[str, list[tuple[str, str]]], server: Mapping[str, str]) 
     """`files` has each kind's texts with their sources. `server` has the present settings."""
     found = Plan([], [], [])
     of_moms: dict[str, tuple[str, str]] = {}
-    describes_server = False
     for kind in (DUMP, NODES, MOM_CONFIG):
         for text, source in files.get(kind, ()):
             for line, command, remark in site_files.steps(kind, text):
@@ -31,11 +31,10 @@ def plan(files: Mapping[str, list[tuple[str, str]]], server: Mapping[str, str]) 
                 if command is None:
                     found.remarks.append((place, remark))
                     continue
-                describes_server |= kind == DUMP and command.kind == "server"
                 if kind == MOM_CONFIG:
                     command = _beside_other_moms(found, of_moms, place, command)
                 found.steps.append((place, command))
-    if describes_server:
+    if any(map(_is_of_whole_dump, (command for _, command in found.steps))):
         _add_defaults(found, server)
     found.steps.sort(key=lambda step: not _declares(step[1]))
     return found
@@ -61,6 +60,11 @@ def _add_defaults(found: Plan, server: Mapping[str, str]) -> None:
         given.add("login_shell")
     found.defaults.extend(it for it in _TORQUES_DEFAULTS.items() if it[0] not in given)
     found.steps.extend(("TORQUE's default", on_server(*it)) for it in found.defaults)
+
+
+def _is_of_whole_dump(command: Command) -> bool:
+    """A few lines, or the nodes alone, say nothing about what the site left at its default."""
+    return command[:2] == ("create", "queue") or _attribute(command) in _IN_EVERY_DUMP
 
 
 def _declares(command: Command) -> bool:

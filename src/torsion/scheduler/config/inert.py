@@ -8,7 +8,7 @@ _REASONS = {
     "ADMINHOST*": "rights come from qmgr's managers and operators, which name hosts",
     "RMPOLLINTERVAL|NODEPOLLFREQUENCY|JOBAGGREGATIONTIME": "every change is acted on at once",
     "SERVERMODE|SIM*|COMINT*": "jobs are always really started; `torsion simulate` replays a log",
-    "SERVER*|SCHEDCFG|RM*|*SYNCTIME|*PURGETIME|CLIENT*|LOCKFILE|TOOLSDIR": _ONE_SERVER,
+    "SERVER?*|SCHEDCFG|RM*|*SYNCTIME|*PURGETIME|CLIENT*|LOCKFILE|TOOLSDIR": _ONE_SERVER,
     "CHECKPOINT*": f"{_ONE_SERVER}, and commits its state with the jobs",
     "LOG*|TRAP*": "the scheduler writes to server_logs",
     "STATDIR|PLOT*": "the record of jobs is server_priv/accounting",
@@ -48,7 +48,8 @@ _ATTRIBUTE_REASONS = {
 
 
 def why_inert(name: str) -> str:
-    return _look_up(_REASONS, name)
+    """No name of Maui's has an underscore, and most of TORQUE's do."""
+    return "" if "_" in name else _look_up(_REASONS, name)
 
 
 def why_attribute_inert(name: str) -> str:
