@@ -28,8 +28,20 @@ def node():
     return made
 
 
-def sweeps(node, now):
-    return any(isinstance(it, rules.Sweep) for it in node.apply(rules.Tick(link.Load()), now))
+def sweeps(node, now, awake_s=45):
+    effects = [node.apply(rules.Tick(link.Load()), now - it) for it in range(awake_s, -1, -1)]
+    return any(isinstance(it, rules.Sweep) for each in effects for it in each)
+
+
+def test_a_node_that_stood_still_hears_its_shepherds_before_it_gives_them_up():
+    node = connected(rules.Found(RUN, "boot", Limits(), None))
+    assert not sweeps(node, 1000, awake_s=1)
+    node.apply(rules.Began(RUN, 77, 1), 1000)
+    assert not sweeps(node, 2000)
+
+
+def test_a_node_that_stood_still_gives_up_on_a_shepherd_that_stays_silent(node):
+    assert (sweeps(node, 1000, awake_s=1), sweeps(node, 1046)) == (False, True)
 
 
 def test_a_new_walltime_is_reported_and_kept_only_once_the_shepherd_has_it(node):

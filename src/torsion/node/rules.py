@@ -14,6 +14,7 @@ from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 # The shepherd ends a run. These are how long the node lets it try before it takes over.
 _BEGIN_WITHIN_S = 330.0
 _KILL_WITHIN_S = 40.0
+_ABSENCE_S = 10.0  # Between two ticks. After a longer gap, shepherds' news may lie unread.
 _WELCOME_WITHIN_S = 30.0
 _ANSWER_WITHIN_S = 2.0
 
@@ -182,7 +183,7 @@ class NodeRules:
         self._linked = False
         self._welcome: link.Welcome | None = None
         self._serial = 0
-        self._heard_at = self._report_at = now
+        self._heard_at = self._report_at = self._checked_at = now
         self._load = Load()
         for entry in found:
             end = entry.end
@@ -362,8 +363,13 @@ class NodeRules:
 
     def _check_runs(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
+        was_absent, self._checked_at = now - self._checked_at > _ABSENCE_S, now
         for run in self._runs.values():
-            if run.deadline is not None and now > run.deadline and not run.status.end:
+            if run.deadline is None or run.status.end:
+                continue
+            if was_absent:
+                run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
+            elif now > run.deadline:
                 effects += self._sweep(run, run.overdue_end)
         return effects
 
