@@ -29,7 +29,8 @@ def needs_root(reason):
 def exchange(cluster, data):
     """The server's first reply, or None if it hangs up."""
     with closing(unix.connect(cluster.paths.client_socket, 60)) as connection:
-        connection.sendall(data)
+        with suppress(ConnectionError):  # A refusal can come before anything is sent.
+            connection.sendall(data)
         reader = FrameReader()
         with suppress(ConnectionResetError):
             while received := connection.recv(65536):
