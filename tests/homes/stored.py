@@ -33,10 +33,12 @@ def what_commands_say(head):
 def unpack(path, head):
     """Returns what the commands said when it was stored."""
     with tarfile.open(path) as archive:
+        # Keeps owners and modes. Before Python 3.11.4, `extract` has no argument for that.
+        archive.extraction_filter = lambda member, _: member
         for member in archive:
             if member.name != "said.json":
                 folder = head.homes.parent if member.name.startswith("home/") else head.folder
-                archive.extract(member, folder, numeric_owner=True, filter="fully_trusted")
+                archive.extract(member, folder, numeric_owner=True)
         return json.load(archive.extractfile("said.json"))
 
 
