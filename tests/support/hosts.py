@@ -193,13 +193,15 @@ class Network:
         return self.admin.ok("torsion", "token", *words).strip()
 
     def add_node(self, name, *words, slots=4, **options):
-        host = self.add_host(name, **options)
-        host.root.ok("torsion", "join", self.token(), "--slots", str(slots), *words)
-        return host
+        return self._join(self.add_host(name, **options), "--slots", str(slots), *words)
 
     def add_login_host(self, name, **options):
-        host = self.add_host(name, **options)
-        host.root.ok("torsion", "join", self.token(), "--submit-only")
+        return self._join(self.add_host(name, **options), "--submit-only")
+
+    def _join(self, host, *words):
+        """On a very slow machine, `torsion join` returns before the host has connected."""
+        if "will join the server" in host.root.ok("torsion", "join", self.token(), *words):
+            wait_until(lambda: "Torsion is up" in host.root.up(), f"{host.name} to connect")
         return host
 
     def set(self, settings):
