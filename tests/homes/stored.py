@@ -45,7 +45,7 @@ def unpack(path, head):
 def _fill(network):
     head, admin, alice = network.head, network.admin, network.alice
     network.set(f"job_history_duration = {_CENTURY}, certificate_lifetime = 3000d")
-    admin.ok("torsion", "join", network.token(), "--slots", "2")
+    network.join(head, "--slots", "2")
     network.token("--names", "rack-*", "--expires", "never", "--uses", "9")
     admin.qmgr(
         "create queue long queue_type=execution,enabled=true,resources_max.walltime=99:00:00"

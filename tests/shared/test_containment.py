@@ -186,8 +186,8 @@ def test_gpus_are_found_or_declared_and_each_goes_to_one_job(network, alice):
     node = network.add_host("n1")
     node.path("/tmp/nvidia-smi").write_text("#!/bin/sh\nseq 0 2\n")
     node.path("/tmp/nvidia-smi").chmod(0o755)
-    path = f"/tmp:{node.root.variables['PATH']}"
-    node.root.ok("torsion", "join", network.token(), "--slots", "4", env={"PATH": path})
+    node.root.variables["PATH"] = f"/tmp:{node.root.variables['PATH']}"
+    network.join(node, "--slots", "4")
     assert network.node("n1")["gpus"] == "3"
     job, _ = alice.start_gated("-l", "gpus=1")
     assert alice.job(job)["exec_gpus"] == "n1-gpu/0"
@@ -206,7 +206,7 @@ def test_gpus_are_found_or_declared_and_each_goes_to_one_job(network, alice):
 def test_without_cgroups_a_node_polls_and_says_so(network, alice):
     node = network.add_host("n1")
     node.root.ok("mount", "-t", "tmpfs", "-o", "ro", "none", "/sys/fs/cgroup")
-    node.root.ok("torsion", "join", network.token())
+    network.join(node)
     assert network.node("n1")["containment"].startswith("polling, because there are no cgroups")
     assert "enforced by polling" in node.log()
     job = alice.qsub(holding(200, "import time; time.sleep(999)"), "-l", "mem=100mb")

@@ -88,7 +88,7 @@ def test_a_node_without_room_cgroups_or_a_working_criu(network, alice):
     node.root.variables["PATH"] = f"/tmp:{node.root.variables['PATH']}"
     node.root.ok("mount", "-t", "tmpfs", "-o", "ro", "none", "/sys/fs/cgroup")
     node.root.ok("mount", "-t", "tmpfs", "-o", "size=8m,mode=755", "small", "/var/spool")
-    node.root.ok("torsion", "join", network.token())
+    network.join(node)
     await_finding(admin, "n1", "only by polling", "as root", serious=False)
     await_finding(admin, "n1", "too old", "restart its pbs_mom", serious=False)
     node.root.run("sh", "-c", "cat /dev/zero > /var/spool/filler")

@@ -59,7 +59,7 @@ def add_criu_node(network, name, **options):
     """Root may lack what criu needs for other users' jobs, so root is allowed to submit."""
     programs, host = Path(need_criu()).parent, network.add_host(name, **options)
     host.root.variables["PATH"] += f":{programs}"
-    host.root.ok("torsion", "join", network.token(), "--slots", "4")
+    network.join(host, "--slots", "4")
     network.set("acl_roots = root@head")
     return host
 

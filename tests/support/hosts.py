@@ -193,12 +193,12 @@ class Network:
         return self.admin.ok("torsion", "token", *words).strip()
 
     def add_node(self, name, *words, slots=4, **options):
-        return self._join(self.add_host(name, **options), "--slots", str(slots), *words)
+        return self.join(self.add_host(name, **options), "--slots", str(slots), *words)
 
     def add_login_host(self, name, **options):
-        return self._join(self.add_host(name, **options), "--submit-only")
+        return self.join(self.add_host(name, **options), "--submit-only")
 
-    def _join(self, host, *words):
+    def join(self, host, *words):
         """On a very slow machine, `torsion join` returns before the host has connected."""
         if "will join the server" in host.root.ok("torsion", "join", self.token(), *words):
             wait_until(lambda: "Torsion is up" in host.root.up(), f"{host.name} to connect")
