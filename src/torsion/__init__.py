@@ -1,6 +1,6 @@
 """Torsion: a batch system for Linux clusters that speaks TORQUE's language."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # By module. They are imported on first use, because qsub must start without them.
 _EXPORTS = {

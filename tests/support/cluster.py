@@ -22,6 +22,8 @@ from torsion.store.location import Location
 
 
 class Cluster(Shell):
+    logins = False
+
     def __init__(self, folder, home=None, new_store=lambda: None):
         self._new_store = new_store
         self.user_home = folder / "user"
@@ -40,11 +42,16 @@ class Cluster(Shell):
         self.user_home.mkdir()
 
     def up(self, *words, **options):
+        """A new cluster skips logins, which are slow, unless the test has set `logins`."""
+        is_new = not Path(self.paths.server_priv).exists()
         if not self.home.exists() and (url := self._new_store()):
             self.home.mkdir(0o700, parents=True)
             Path(self.paths.server_priv).mkdir(0o700)
             Path(self.paths.store_location).write_bytes(Location(url).text())
-        return super().up(*words, **options)
+        said = super().up(*words, **options)
+        if is_new and not self.logins:
+            self.qmgr("set server login_shell = never")
+        return said
 
     def daemon(self, name):
         pid = lock.holder(self.paths.server_lock if name == "pbs_server" else self.paths.mom_lock)

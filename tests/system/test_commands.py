@@ -177,7 +177,7 @@ def test_bad_qmgr_commands_say_why_and_change_nothing(cluster):
         ("set server kill_delay=9, nosuch=1", "Syntax error - cannot locate attribute: nosuch"),
         ("set server scheduling=maybe", "obj= svr=default: Illegal attribute or resource value"),
         ("set server keep_completed=abc", "'abc' is not a time"),
-        ("set server login_shell=sometimes", "not always, cached or never"),
+        ("set server login_shell=sometimes", "not always or never"),
         ("set server total_jobs=1", "Cannot set attribute, read only"),
         ("set server next_job_number=0", "never given out twice"),
         ("set server resources_default.nosuch=1", "Unknown resource type  resources_default."),

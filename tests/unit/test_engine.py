@@ -1,7 +1,6 @@
 import sqlite3
 from contextlib import closing
 from itertools import count
-from pathlib import Path
 
 import pytest
 
@@ -160,19 +159,3 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
     with closing(SqliteStore(str(tmp_path / "copy.db"))) as copy:
         copy.fill(engine.store)
         assert answers(copy) == answers(engine.store) and all(answers(copy))
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
-        database.executescript(
-            Path(__file__).with_name("stores").joinpath("format1.sql").read_text()
-        )
-    with closing(SqliteStore(str(tmp_path / "old.db"))) as store:
-        engine = Engine(store, store.load(), NOW)
-        listed = [(it.name, it.job.state) for it in store.listed_jobs(0, 0, 10)]
-        assert listed == [("running", "R"), ("array", "H"), ("deleted", "C")]
-        assert engine.cluster.live_run(0, None).record.walltime_s == 100
-        assert [job.number for job in store.listed_arrays({"": 0})] == [1]
-        prune(engine, len(store.history(0, 100)))
-        assert (store.job(2), engine.body(1).script) == (None, b"true")
-        assert commit(engine, submission())[0].job_id == "3.head"

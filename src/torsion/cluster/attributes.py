@@ -7,7 +7,7 @@ from msgspec import structs
 
 from torsion.cluster.admission import JOB_TYPES
 from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
-from torsion.model.settings import LoginShell, Node, Queue, QueueType, Server
+from torsion.model.settings import JOB_END, JOB_START, LoginShell, Node, Queue, QueueType, Server
 from torsion.pbs import access, bounds, checkpoint, errors, obsolete, resources, units, values
 from torsion.pbs.values import count, flag, list_of, one_of, seconds
 
@@ -63,6 +63,9 @@ _FOR_SERVER_OR_NODE: _Parsers = {
     "prologalarm": seconds(1),
     "node_check_script": values.path,
     "node_check_interval": seconds(1),
+    "node_check_at": list_of(one_of((JOB_START, JOB_END))),
+    "spool_dir": values.path,
+    "spool_as_final_name": flag,
     "min_free_memory": units.normalize_size,
     "min_free_disk": units.normalize_size,
     "checkpoint_script": values.path,

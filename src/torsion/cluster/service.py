@@ -75,6 +75,8 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         checkpoint_script=checkpoint_script,
         restart_script=restart_script,
         standbys=cluster.standby_addresses,
+        check_at=record.node_check_at or server.node_check_at,
+        spool_dir=record.spool_dir or server.spool_dir,
     )
     if settings != node.settings:
         node.settings = settings

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
 from torsion.cluster.tally import Tally
+from torsion.model.delivery import Delivery
 from torsion.model.job import Condition, Dependency, Job
 from torsion.model.policy import Configuration, Ledger
 from torsion.model.progress import Litter, Progress
@@ -191,6 +192,8 @@ class Cluster:
         self.progress: dict[int, dict[int | None, Progress]] = {}
         self.stand_ins: dict[int, dict[int | None, tuple[object, Job]]] = {}
         self.litter: dict[str, dict[str, Litter]] = {}  # By node, then key.
+        # By node, then key: each with when its node is next told to try.
+        self.deliveries: dict[str, dict[str, tuple[Delivery, float]]] = {}
         # By parent, then element: the jobs that await it, and on what conditions.
         self.dependants: dict[int, dict[int | None, dict[int, tuple[Condition, ...]]]] = {}
         # Jobs and elements whose dependants must look again: (job, element, its latest run).

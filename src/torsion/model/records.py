@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torsion.model.delivery import Delivery
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
@@ -71,6 +72,7 @@ class Changes(Struct):
     ledgers: dict[str, Ledger | None] = {}
     progress: dict[str, Progress | None] = {}
     litter: dict[str, Litter | None] = {}
+    deliveries: dict[str, Delivery | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
@@ -97,3 +99,4 @@ class Snapshot(NamedTuple):
     progress: list[Progress]
     litter: list[Litter]
     api_tokens: list[ApiToken]
+    deliveries: list[Delivery]

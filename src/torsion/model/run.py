@@ -141,6 +141,20 @@ class Ending(IntEnum):
 _WITHOUT_BEGINNING = {Ending.NEVER_BEGAN, Ending.UNWELCOME, Ending.UNRESTORED, Ending.IMAGE_UNSEEN}
 
 
+class OutputState(IntEnum):
+    """What became of a run's output."""
+
+    UNKNOWN = 0  # No shepherd saw to it, so it may still be in the spool.
+    DELIVERED = 1
+    INCOMPLETE = 2  # It was delivered, but some of it is missing.
+    UNDELIVERED = 3  # It stays in the spool.
+    PENDING = 4  # It is in the spool until its node and its host are both up.
+
+    @property
+    def is_trouble(self) -> bool:
+        return self > OutputState.DELIVERED
+
+
 class RunEnd(Struct, frozen=True, array_like=True):
     ending: Ending
     note: str = ""
@@ -148,6 +162,11 @@ class RunEnd(Struct, frozen=True, array_like=True):
     at: Seconds = 0.0  # On the node's wall clock; 0 if unknown.
     session: Int32 = 0
     usage: Usage | None = None
+    # It was killed, or never began, because its node was short of memory. It is not to blame.
+    node_out_of_memory: bool = False
+    login_s: Seconds = 0.0
+    output: OutputState = OutputState.UNKNOWN
+    output_note: str = ""
 
     @property
     def never_began(self) -> bool:
@@ -195,6 +214,11 @@ class Run(Struct, array_like=True, gc=False):
     resumed_at: float | None = None
     used_before_s: float = 0.0  # Of its walltime, before it was last started or resumed.
     incarnation: str = ""  # The one that ordered it, if the store has been restored since.
+    login_s: float = 0.0  # Of its walltime.
+    in_place: bool = True  # Whether all its output is written under its final name.
+    spool_dir: str = ""  # Empty for its first node's own.
+    output: OutputState = OutputState.UNKNOWN
+    output_note: str = ""
 
     @property
     def running_since(self) -> float:

@@ -9,11 +9,12 @@ from torsion.model.figures import Amount
 from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
+# The values of `node_check_at`.
+JOB_START, JOB_END = "jobstart", "jobend"
 
 
 class LoginShell(StrEnum):
     ALWAYS = "always"
-    CACHED = "cached"
     NEVER = "never"
 
 
@@ -53,7 +54,7 @@ class Server(Struct):
     mail_body_fmt: str | None = None
     sendmail_path: str | None = None
     kill_delay: int = 2
-    login_shell: LoginShell = LoginShell.CACHED
+    login_shell: LoginShell = LoginShell.ALWAYS
     enforce_memory: bool = True
     pin_cores: bool = True
     max_job_array_size: int = 10_000_000
@@ -78,6 +79,9 @@ class Server(Struct):
     prologalarm: int = 300
     node_check_script: str | None = None
     node_check_interval: int = 30
+    node_check_at: tuple[str, ...] = ()
+    spool_dir: str | None = None
+    spool_as_final_name: bool | None = None
     min_free_memory: str = "128mb"
     min_free_disk: str | None = None
 
@@ -138,6 +142,7 @@ class Hardware(Struct, frozen=True):
     containment: str = ""  # How it holds jobs to their limits, in words.
     no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs.
     criu_for_root: bool = False
+    spool_dir: str = ""  # Where it spools output unless that setting says otherwise.
 
 
 class Node(Struct):
@@ -157,6 +162,9 @@ class Node(Struct):
     prologalarm: int | None = None
     node_check_script: str | None = None
     node_check_interval: int | None = None
+    node_check_at: tuple[str, ...] = ()
+    spool_dir: str | None = None
+    spool_as_final_name: bool | None = None
     min_free_memory: str | None = None
     min_free_disk: str | None = None
     checkpoint_script: str | None = None

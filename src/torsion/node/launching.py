@@ -6,9 +6,7 @@ from msgspec import Struct, msgpack, structs
 
 from torsion.model.request import Mechanism
 from torsion.model.run import Ending, RunEnd, RunId
-from torsion.model.settings import LoginShell
 from torsion.node.claims import Claim, Claims
-from torsion.node.logins import Applicant, LoginCache, Plan
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.recipes import Recipe
 from torsion.node.site import Site
@@ -24,9 +22,6 @@ MOST_HELD_SIGNALS = 64
 class _Pending(Struct):
     order: Start
     recipe: Recipe
-    since: float
-    login: int = orders.REAL_LOGIN
-    changes: bytes | None = None
     signals: tuple[int, ...] = ()
     standing: dict[type, Pause | Checkpoint] = {}
 
@@ -48,21 +43,18 @@ class Launching:
         self._ended = ended
         self._clearing_up = clearing_up
         self._recipe: Recipe | None = None
-        self._logins = LoginCache()
-        self._awaiting_login: dict[RunId, _Pending] = {}
+        self._awaiting_cleanup: dict[RunId, _Pending] = {}
         self._awaiting_shepherd: dict[RunId, _Pending] = {}
-        # Runs whose login the cache can learn from, and whether others may be waiting for it.
-        self._witnesses: dict[RunId, tuple[Applicant, bool]] = {}
 
     def launch(self, order: Start) -> None:
         """It goes to a shepherd at the next `dispatch`, so a Stop that came with it is in time."""
         if self._recipe is None or not self._recipe.suits(order):
             self._recipe = Recipe(order, self._site)
-        self._route(_Pending(order, self._recipe, boot_clock()))
+        self._route(_Pending(order, self._recipe))
 
     def cancel(self, run: RunId, note: str) -> bool:
         """False if a shepherd already has it."""
-        if not (self._awaiting_login.pop(run, None) or self._awaiting_shepherd.pop(run, None)):
+        if not (self._awaiting_cleanup.pop(run, None) or self._awaiting_shepherd.pop(run, None)):
             return False
         self._ended(run, RunEnd(Ending.NEVER_BEGAN, note))
         return True
@@ -94,18 +86,6 @@ class Launching:
             slots=len(order.allotments[order.rank].slots),
         )
 
-    def logged_in(self, run: RunId, changes: bytes | None) -> None:
-        if run in self._witnesses:
-            self._logins.learn(self._witnesses[run][0], changes, boot_clock())
-            self.forget(run)
-
-    def forget(self, run: RunId) -> None:
-        """The run will tell nothing more about its login."""
-        applicant, awaited = self._witnesses.pop(run, (None, False))
-        if applicant and awaited:
-            self._logins.finished(applicant)
-            self._reconsider_logins()
-
     def dispatch(self) -> None:
         waiting = self._awaiting_shepherd
         while waiting:
@@ -122,39 +102,23 @@ class Launching:
         for run, pending in list(self._awaiting_shepherd.items()):
             if now > pending.order.expires_at:
                 self.cancel(run, "no shepherd could be started in time")
-        self._logins.expire(now)
-        self._reconsider_logins()
-        self._pool.tick(len(self._awaiting_shepherd))
-
-    def _pending(self, run: RunId) -> _Pending | None:
-        return self._awaiting_login.get(run) or self._awaiting_shepherd.get(run)
-
-    def _reconsider_logins(self) -> None:
-        waiting, self._awaiting_login = self._awaiting_login, {}
+        waiting, self._awaiting_cleanup = self._awaiting_cleanup, {}
         for pending in waiting.values():
             self._route(pending)
         self.dispatch()
+        self._pool.tick(len(self._awaiting_shepherd))
+
+    def _pending(self, run: RunId) -> _Pending | None:
+        return self._awaiting_cleanup.get(run) or self._awaiting_shepherd.get(run)
 
     def _route(self, pending: _Pending) -> None:
-        order, applicant = pending.order, pending.recipe.applicant
+        order = pending.order
         restored = order.origin and order.origin.mechanism is not Mechanism.SIGNAL
         if restored and self._clearing_up():
             # What is being removed may be the TMPDIR of its run before a reboot.
-            self._awaiting_login[order.run] = pending
-            return
-        if order.login_shell is LoginShell.NEVER or order.rank or restored:
-            pending.login = orders.NO_LOGIN
-        # Others would wait for a parallel or interactive job's login for as long as it waits.
-        elif order.login_shell is LoginShell.CACHED and not _waits_to_log_in(pending.recipe):
-            now = boot_clock()
-            plan = self._logins.plan(applicant, now - pending.since, now)
-            if plan is Plan.WAIT:
-                self._awaiting_login[order.run] = pending
-                return
-            if isinstance(plan, bytes):
-                pending.login, pending.changes = orders.CACHED_LOGIN, plan
-            self._witnesses[order.run] = (applicant, plan is Plan.LOG_IN)
-        self._awaiting_shepherd[order.run] = pending
+            self._awaiting_cleanup[order.run] = pending
+        else:
+            self._awaiting_shepherd[order.run] = pending
 
     def _hand_over(self, pending: _Pending, shepherd: Shepherd) -> None:
         order, template = pending.order, pending.recipe.template
@@ -164,7 +128,7 @@ class Launching:
             self._pool.put(shepherd)
             self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
             return
-        task = pending.recipe.task(order, self._claims.path(order.run), pending.login, hooks)
+        task = pending.recipe.task(order, self._claims.path(order.run), hooks)
         claim = Claim(
             shepherd_pid=shepherd.process.pid,
             shepherd_start_ticks=shepherd.process.start_ticks,
@@ -195,15 +159,8 @@ class Launching:
         if shepherd.template is not template:
             shepherd.template = template
             shepherd.send((orders.TEMPLATE, *template))
-        if pending.changes is not None and shepherd.login_changes != pending.changes:
-            shepherd.login_changes = pending.changes
-            shepherd.send((orders.LOGIN, pending.changes))
         shepherd.send((orders.RUN, msgpack.encode(task)))
         for number in pending.signals:
             shepherd.send((orders.SIGNAL, number))
         shepherd.flush()
         self._handed_over(order.run, claim, shepherd, pending.standing.values())
-
-
-def _waits_to_log_in(recipe: Recipe) -> bool:
-    return recipe.template.parallel or recipe.template.interactive

@@ -38,7 +38,6 @@ class Shepherd(Connection):
         self.idle_since = 0.0
         # What it was last sent, and still has.
         self.template: orders.Template | None = None
-        self.login_changes: bytes | None = None
         # Of its last run. To change user or cores costs more than a short job.
         self.user = ""
         self.slots: tuple[int, ...] = ()

@@ -8,12 +8,12 @@ from msgspec import to_builtins
 
 from torsion.model.request import Ceilings, Mechanism
 from torsion.model.run import Image
+from torsion.model.settings import LoginShell
 from torsion.node import variables
 from torsion.node.limits import limits_of
-from torsion.node.logins import Applicant
 from torsion.node.site import Site
 from torsion.node.site_scripts import find_hooks
-from torsion.pbs import streams
+from torsion.pbs import signals, streams
 from torsion.pbs.ids import format_id
 from torsion.pbs.variables import RESTART_VARIABLE, split_variables
 from torsion.shepherd import orders
@@ -76,6 +76,8 @@ class Recipe:
             caveat=caveat,
             method=None if order.rank else _method(order, spec.user, site),
             warning=order.warning,
+            warns_shell_only=signals.warns_shell_only(spec.resources.get("signal", "")),
+            logs_in=spec.resources.get("login_shell", order.login_shell) != LoginShell.NEVER,
         )
         self._guarded = bool(site.shared or contained or group or spec.stage_in or spec.stage_out)
         self._guarded |= self.template.method is not None
@@ -84,9 +86,6 @@ class Recipe:
             for name, role in (("prologue", OWN_PROLOGUE), ("epilogue", OWN_EPILOGUE))
             if name in spec.resources and not order.rank
         }
-        resources = tuple(spec.resources.items())
-        key = (spec.user, spec.shell, order.queue, resources, spec.variables_digest, spec.umask)
-        self.applicant = Applicant((*key, group, spec.from_msub), order.run.number, spec.name)
 
     def suits(self, order: Start) -> bool:
         return _basis(order, self._site) == self._basis
@@ -99,7 +98,7 @@ class Recipe:
             | self._own_hooks
         )
 
-    def task(self, order: Start, journal: str, login_mode: int, hooks: dict[str, bytes]) -> Task:
+    def task(self, order: Start, journal: str, hooks: dict[str, bytes]) -> Task:
         spec, site, element, run = self._spec, self._site, order.element, order.run
         own, first = order.allotments[order.rank], order.rank == 0
         label = f"{run.number}" if element is None else f"{run.number}-{element}"
@@ -157,7 +156,6 @@ class Recipe:
             },
             spool_stem=spool_stem,
             hooks=hooks,
-            login=login_mode,
             walltime_s=order.walltime_s,
             kill_delay_s=order.kill_delay_s,
             start_count=order.start_count,
@@ -179,7 +177,8 @@ def _basis(order: Start, site: Site) -> tuple[object, ...]:
     # qalter can change these between two runs.
     asked = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
     saving = (order.checkpointing, order.warning, order.origin and order.origin.usage)
-    return (job, asked, saving, order.rank, order.enforce_memory, shares, site.settings)
+    settings = (order.enforce_memory, order.login_shell, order.spool_dir, order.in_place)
+    return (job, asked, saving, order.rank, settings, shares, site.settings)
 
 
 def _method(order: Start, user: str, site: Site) -> Method | None:

@@ -80,6 +80,7 @@ class Site:
             self.containment,
             self.criu.lack,
             bool(self.criu.program),
+            spool_dir=self.home.undelivered,
         )
 
     def available_bytes(self) -> int:

@@ -204,8 +204,6 @@ class Supervision:
             self._site.note_shared(self.tended[run].claim.user, fields[0], fields[1])
         elif kind == orders.USAGE:
             self._tell(rules.Sampled(run, Usage(*fields[0]), vouched=True))
-        elif kind == orders.LOGIN:
-            self.launching.logged_in(run, fields[0])
         elif kind == orders.AMEND:
             self._tell(rules.Amended(run, fields[0]))
         elif kind == orders.PAUSE:
@@ -288,7 +286,6 @@ class Supervision:
     def _ended(self, run: RunId, end: RunEnd) -> None:
         self.tended.pop(run, None)
         self._tell(rules.Ended(run, end))
-        self.launching.forget(run)
 
     def _send_halt(self, tended: _Tended) -> None:
         if tended.shepherd and (halt := tended.halt):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from torsion.model.request import Ceilings, Chunk, Request
-from torsion.pbs import chunks, errors, limits, signals, units
+from torsion.model.settings import LoginShell
+from torsion.pbs import chunks, errors, limits, signals, units, values
 
 SIZING = ("nodes", "ncpus", "procs", "select")
 SIZES = ("mem", "pmem", "vmem", "pvmem", "file")
@@ -98,6 +99,7 @@ _NORMALIZERS: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(("gres", "software"), _checked_by(parse_counted)),
     **dict.fromkeys(("advres", "qos"), _word),
     "nice": _nice,
+    "login_shell": lambda text: values.one_of(LoginShell)(text).value,
     "signal": _checked_by(signals.parse_warning),
     **dict.fromkeys(("prologue", "epilogue"), _script),
 }

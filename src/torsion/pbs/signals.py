@@ -6,6 +6,7 @@ from torsion.pbs import errors, units
 from torsion.pbs.text import is_number
 
 _WARN_BEFORE_S = 60
+_SHELL_ONLY = "B:"
 
 
 def parse_signal(text: str) -> int:
@@ -24,11 +25,18 @@ def parse_catchable(text: str) -> int:
 
 def parse_warning(text: str) -> tuple[int, int]:
     """`USR1@300` or `SIGTERM@5:00`: the signal, and how many seconds before the walltime."""
+    if warns_shell_only(text):
+        text = text[len(_SHELL_ONLY) :]
     name, at, time = text.partition("@")
     seconds = units.parse_duration(time) if at else _WARN_BEFORE_S
     if not seconds:
         raise ValueError("a warning must come at least a second before the walltime")
     return parse_catchable(name), seconds
+
+
+def warns_shell_only(text: str) -> bool:
+    """`B:USR1@300` signals the script's shell, and none of its children."""
+    return text.upper().startswith(_SHELL_ONLY)
 
 
 def _number(text: str) -> int | None:

@@ -92,6 +92,7 @@ class Standby:
         # Each time, for another server may have been upgraded.
         postgres_schema.set_up(lease.link)
         if lease.try_to_take():
+            postgres_schema.migrate(lease.link)
             return True
         leader = next((it.id for it in lease.servers if it.leads), None)
         if leader and leader != (self._leader and self._leader.id):

@@ -9,7 +9,7 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from torsion.pbs.text import describe_error
-from torsion.shepherd import journal, login, orders, processes
+from torsion.shepherd import journal, orders, processes
 from torsion.shepherd.channel import MomChannel
 from torsion.shepherd.deputy import Deputy
 from torsion.shepherd.guarding import Guard
@@ -27,8 +27,6 @@ class Custody:
     def __init__(self, channel: MomChannel) -> None:
         self._channel = channel
         self._deputy: Deputy | None = None
-        self._login: bytes | None = None
-        self._cached: login.Changes | None = None
         self._spare_files: dict[bytes, SpareFile] = {}
         self._spare_folder = SpareFolder(os.getpid())
         self._parking_places: set[bytes] = set()
@@ -48,8 +46,6 @@ class Custody:
             kind, *fields = channel.inbox.pop(0)
             if kind == orders.TEMPLATE:
                 template = orders.read_template(fields)
-            elif kind == orders.LOGIN:
-                self._login, self._cached = fields[0], login.Changes.decode(fields[0])
             elif kind == orders.RUN and template:
                 task = orders.read_task(fields[0])
                 end = self._run(template, task, fields[0])
@@ -91,14 +87,14 @@ class Custody:
         if task.guarded:
             guard = Guard(self._channel, template, task, writer, self._deputy)
             try:
-                return guard.run(packed_task, self._login)
+                return guard.run(packed_task)
             finally:
                 self._deputy = guard.deputy
         assert template.account is not None
         self._dismiss_deputy()
         ledger, spare = JournalLedger(writer), self._spare_folder
         tending = Tending(self._channel, template, task, template.account, ledger, spare)
-        end = tending.run(self._cached, Remarks())
+        end = tending.run(Remarks())
         self._clean = tending.flock.empty
         return end
 

@@ -15,9 +15,8 @@ from typing import Any, NoReturn
 
 from torsion.home import Home
 from torsion.model.account import Account
-from torsion.pbs import exit_status
 from torsion.pbs.text import describe_error
-from torsion.shepherd import identity, login, orders, processes
+from torsion.shepherd import identity, orders, processes
 from torsion.shepherd.cgroups import Cgroup, Layout
 from torsion.shepherd.channel import Channel, Waiter, close_all_but
 from torsion.shepherd.checkpoint import enclosure
@@ -42,7 +41,6 @@ class Deputy:
         self._for = (template.user, template.uid, template.group, template.cgroups)
         self._born_at = boot_clock()
         self._template: Template | None = None
-        self._login: bytes | None = None
         self.account: Account | None = None  # Once it has become the user.
         self.board = Board()
         self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
@@ -73,15 +71,10 @@ class Deputy:
         state = os.waitid(os.P_PID, self.pid, flags)
         return "" if state is None else "stopped" if state.si_code == os.CLD_STOPPED else "killed"
 
-    def order(
-        self, kind: str, template: Template, login_changes: bytes | None, *fields: Any
-    ) -> None:
+    def order(self, kind: str, template: Template, *fields: Any) -> None:
         if template is not self._template:
             self._template = template
             self.channel.send(orders.TEMPLATE, *template._replace(script=b""))
-        if login_changes is not None and login_changes != self._login:
-            self._login = login_changes
-            self.channel.send(orders.LOGIN, login_changes)
         self.channel.send(kind, *fields)
 
     def outer_pid(self, pid: int) -> int:
@@ -117,9 +110,6 @@ def _be_deputy(
             account = _take_office(template, cgroup)
         except identity.Unwelcome as error:
             channel.send(orders.ENDED, orders.End(orders.UNWELCOME, str(error)))
-        except identity.WrongGroup as error:
-            end = orders.End(orders.FINISHED, str(error), exit_status.SETUP_FAILED)
-            channel.send(orders.ENDED, end)
         except OSError as error:
             channel.send(orders.ENDED, orders.End(orders.NEVER_BEGAN, describe_error(error)))
         else:
@@ -151,7 +141,7 @@ def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
 def _serve(
     channel: Channel, template: Template, account: Account, board: Board, *, pinned: bool
 ) -> None:
-    cached, spare = None, SpareFolder(os.getppid())
+    spare = SpareFolder(os.getppid())
     while channel.connected:
         channel.wait(math.inf)
         if not channel.inbox:
@@ -159,12 +149,10 @@ def _serve(
         kind, *fields = channel.inbox.pop(0)
         if kind == orders.TEMPLATE:
             template = orders.read_template(fields)
-        elif kind == orders.LOGIN:
-            cached = login.Changes.decode(fields[0])
         elif kind in (orders.RUN, orders.SALVAGE):
             task, remarks = orders.read_task(fields[0]), Remarks(*fields[1])
             if not pinned:
                 processes.pin(task.cpus)
             tending = Tending(channel, template, task, account, board, spare)
-            end = tending.run(cached, remarks) if kind == orders.RUN else tending.salvage(remarks)
+            end = tending.run(remarks) if kind == orders.RUN else tending.salvage(remarks)
             channel.send(orders.ENDED, end, tending.flock.empty)

@@ -60,6 +60,12 @@ class Flock:
                 with suppress(OSError):
                     processes.send(process, number)
 
+    def signal_leader(self, number: int) -> None:
+        """Its pid is safe to use until it has been reaped."""
+        if self.leader and self.leader_status is None:
+            with suppress(OSError):
+                os.kill(self.leader, number)
+
     def clear(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
         """TERM, then KILL after the delay. Returns with `empty` false only if that did not work."""
         if self.leader_status is not None:

@@ -63,9 +63,9 @@ class Guard:
         if template.method and not template.rank:
             self._saver = Saver(mom, template, task, writer, self._pause, lambda: self._stop_order)
 
-    def run(self, packed_task: bytes, login_changes: bytes | None) -> End:
+    def run(self, packed_task: bytes) -> End:
         try:
-            refusal = self._hand_over(packed_task, login_changes)
+            refusal = self._hand_over(packed_task)
         except OSError as error:
             self._dismiss()
             return End(orders.NEVER_BEGAN, describe_error(error))
@@ -74,7 +74,7 @@ class Guard:
         assert self.deputy is not None
         return self._follow(self.deputy)
 
-    def _hand_over(self, packed_task: bytes, login_changes: bytes | None) -> End | None:
+    def _hand_over(self, packed_task: bytes) -> End | None:
         """Returns how the run ends, if it gets no further."""
         template, task = self._template, self._task
         if self.deputy and not self.deputy.suits(template):
@@ -95,7 +95,7 @@ class Guard:
         if self._went:
             self._journal.add(journal.BEGAN, boot_clock())
         deputy.board.reset(template.setup_limit_s + _SETUP_MARGIN_S)
-        deputy.order(orders.RUN, template, login_changes, packed_task, remarks)
+        deputy.order(orders.RUN, template, packed_task, remarks)
         self._handed_over = True
         return None
 
@@ -328,7 +328,7 @@ class Guard:
         if self._enlist(contained=False) or not (deputy := self.deputy):
             return failure
         deputy.board.reset(self._template.setup_limit_s)
-        deputy.order(orders.SALVAGE, self._template, None, pack(task), remarks)
+        deputy.order(orders.SALVAGE, self._template, pack(task), remarks)
         while not (deputy.channel.inbox or deputy.fault() or boot_clock() > deputy.board.lease):
             self._pause(deputy.board.lease - boot_clock())
         news = deputy.channel.inbox

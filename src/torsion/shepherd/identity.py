@@ -21,10 +21,6 @@ class Unwelcome(Exception):
     """This host cannot act for that user."""
 
 
-class WrongGroup(Exception):
-    """The job's own fault, so the user's other jobs stay welcome."""
-
-
 def look_up(user: str, uid: int) -> tuple[Account, int]:
     """The account, and its group's id."""
     host = os.uname().nodename
@@ -66,9 +62,9 @@ def join(account: Account, group: str, own_gid: int) -> Account:
     try:
         gid = grp.getgrnam(group).gr_gid
     except KeyError:
-        raise WrongGroup(f"{host} knows no group {group}") from None
+        raise Unwelcome(f"{host} knows no group {group}") from None
     if account.uid and gid not in os.getgrouplist(account.user, own_gid):
-        raise WrongGroup(f"on {host}, {account.user} is not in the group {group}")
+        raise Unwelcome(f"on {host}, {account.user} is not in the group {group}")
     os.setresgid(gid, gid, gid)
     return account._replace(group=group)
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from torsion.model.account import Account
 from torsion.wire.packing import unpack
 
-# Downwards. A template, and a login's changes, hold until the next ones.
+# Downwards. A template holds until the next one.
 TEMPLATE = "template"
-LOGIN = "login"  # Also upwards, after a real login.
 RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
 GO = "go"
 CALL = "call"
@@ -36,7 +35,6 @@ ENDED = "ended"
 ENLISTED = "enlisted"
 CONCLUDED = "concluded"
 
-NO_LOGIN, REAL_LOGIN, CACHED_LOGIN = range(3)
 # As in torsion.model.run.Ending.
 FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME, CHECKPOINTED, UNRESTORED, UNSEEN = range(8)
 # As in torsion.model.request.Mechanism.
@@ -115,6 +113,8 @@ class Template(NamedTuple):
     caveat: str  # What the job asked for and cannot have here.
     method: Method | None
     warning: tuple[int, int] | None  # A signal, and how long before the walltime it comes.
+    warns_shell_only: bool
+    logs_in: bool
 
     @property
     def enclosed(self) -> bool:
@@ -135,7 +135,6 @@ class Task(NamedTuple):
     staged: dict[str, tuple[str, bytes]]  # By key: the host, and the path here.
     spool_stem: bytes
     hooks: dict[str, bytes]
-    login: int
     walltime_s: int
     kill_delay_s: int
     start_count: int

@@ -11,7 +11,6 @@ from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
 from torsion.shepherd import login, orders
-from torsion.shepherd.channel import Channel
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launchers import Launch, launcher_for, tightened
 from torsion.shepherd.orders import Task, Template
@@ -19,7 +18,6 @@ from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.spares import remove_file
 from torsion.shepherd.watch import Watch
 
-_TRUSTED_S = 0.25
 _NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -28,25 +26,6 @@ class Failed(Exception):
 
     def __init__(self, status: int, note: str) -> None:
         self.status, self.note = status, note
-
-
-class _Memo:
-    """Of an array's elements that follow each other at once, only some look at the profiles."""
-
-    _template: Template | None = None
-    _changes: login.Changes | None = None
-    _until = 0.0
-
-    def note(self, template: Template, changes: login.Changes) -> None:
-        self._template, self._changes, self._until = template, changes, boot_clock() + _TRUSTED_S
-
-    def holds(self, template: Template, changes: login.Changes) -> bool:
-        return (
-            template is self._template and changes is self._changes and boot_clock() < self._until
-        )
-
-
-_memo = _Memo()
 
 
 @cache
@@ -87,16 +66,17 @@ class Script:
         self._variables = starting_variables(template, account)
         shell = self._variables[b"SHELL"]
         # `-S /usr/bin/python3` names an interpreter, which has no profile to read.
-        self._login_shell = shell if os.path.basename(shell) in login.PROFILES else account.shell
+        self._login_shell = shell if os.path.basename(shell) in login.SHELLS else account.shell
         self.began = False
+        self.login_s = 0.0
 
-    def start(self, channel: Channel, cached: login.Changes | None) -> None:
+    def start(self) -> None:
         """Unless the run is stopped during its login."""
         shell = self._template.named_shell
         if shell and not (os.path.isfile(shell) and os.access(shell, os.X_OK)):
             raise Failed(exit_status.NO_SHELL, f"exec of shell '{one_line(shell)}' failed")
         self._variables[b"PWD"] = self._enter_start_dir()
-        changes = self._log_in(channel, cached)
+        changes = self._log_in() if self._template.logs_in else login.NO_CHANGES
         self._watch.verdict = self._watch.verdict or self._watch.stop_order
         if not self._watch.verdict:
             self._start(changes)
@@ -119,19 +99,12 @@ class Script:
             return b"/"
         return folder
 
-    def _log_in(self, channel: Channel, cached: login.Changes | None) -> login.Changes:
-        task = self._task
-        if task.login == orders.NO_LOGIN:
-            return login.NO_CHANGES
-        if task.login == orders.CACHED_LOGIN and cached and _memo.holds(self._template, cached):
-            return cached
-        stamp = login.profile_stamp(self._login_shell, self._variables[b"HOME"])
-        if task.login == orders.CACHED_LOGIN and cached and cached.stamp == stamp:
-            _memo.note(self._template, cached)
-            return cached
-        given = self._variables | self._template.final_variables | task.variables
-        changes = login.parse_dump(self._run_login(given), stamp, given, self._template.umask)
-        channel.send(orders.LOGIN, changes and changes.encode())
+    def _log_in(self) -> login.Changes:
+        given = self._variables | self._template.final_variables | self._task.variables
+        began_at = boot_clock()
+        dump = self._run_login(given)
+        self.login_s = boot_clock() - began_at
+        changes = login.parse_dump(dump, given, self._template.umask)
         if changes is None and not self._watch.verdict:
             self._tell_user("the login shell ended early, so its profile has no effect")
         return changes or login.NO_CHANGES

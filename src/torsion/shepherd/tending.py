@@ -11,7 +11,7 @@ from torsion.home import Home
 from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import counted, describe_error
-from torsion.shepherd import display, hooks, login, orders
+from torsion.shepherd import display, hooks, orders
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import posing
 from torsion.shepherd.flock import UNKILLABLE_AFTER_S
@@ -57,7 +57,7 @@ class Tending:
         self._task = task
         self._account = account
         self._ledger = ledger
-        self._watch = watch = Watch(channel, task, ledger, template.warning)
+        self._watch = watch = Watch(channel, task, ledger, template)
         self.flock = watch.flock
         self._notes: list[str] = []
         self._shipping = Shipping(template, task, watch.pause, self._make_progress)
@@ -76,10 +76,10 @@ class Tending:
         self._restored_pid = 0
         self._keeps_files = bool(self._origin and self._origin.in_place)
 
-    def run(self, cached: login.Changes | None, remarks: Remarks) -> End:
+    def run(self, remarks: Remarks) -> End:
         try:
             self._set_up(remarks)
-            end = self._serve_tasks() if self._template.rank else self._run_job(cached)
+            end = self._serve_tasks() if self._template.rank else self._run_job()
         except _Abandoned as abandoned:
             end = abandoned.end
         except OSError as error:
@@ -232,7 +232,7 @@ class Tending:
         assert self._watch.verdict is not None
         return self._clear_away(self._watch.verdict.exit_status)
 
-    def _run_job(self, cached: login.Changes | None) -> End:
+    def _run_job(self) -> End:
         watch = self._watch
         watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
@@ -243,7 +243,7 @@ class Tending:
             if self._restored_pid:
                 self._script.adopt(self._restored_pid)
             else:
-                self._script.start(self._channel, cached)
+                self._script.start()
             if not self._template.method:
                 watch.until_leader_exits()
             elif end := self._run_between_checkpoints(self._template.method):

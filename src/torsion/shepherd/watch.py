@@ -17,7 +17,7 @@ from torsion.shepherd.freezing import Freezer
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.keeper import Keeper, Setting, set_size
 from torsion.shepherd.ledgers import Ledger
-from torsion.shepherd.orders import Call, Remarks, Task, Verdict
+from torsion.shepherd.orders import Call, Remarks, Task, Template, Verdict
 
 # A run that is over sooner costs pbs_mom and the server one message, not two.
 _ANNOUNCE_AFTER_S = 0.05
@@ -33,9 +33,7 @@ def walltime_verdict(task: Task, used_s: float) -> Verdict:
 
 
 class Watch:
-    def __init__(
-        self, channel: Channel, task: Task, ledger: Ledger, warning: tuple[int, int] | None
-    ) -> None:
+    def __init__(self, channel: Channel, task: Task, ledger: Ledger, template: Template) -> None:
         self._channel = channel
         self._task = task
         self._ledger = ledger
@@ -50,10 +48,11 @@ class Watch:
         self.terminal: int | None = None  # The master, until a keeper has it.
         self.display: Display | None = None  # Likewise.
         self.terminal_keeper: int | None = None
-        self._signals: list[int] = []
+        self._signals: list[tuple[int, bool]] = []  # And whether each is for the shell alone.
         self.signals_from = math.inf
         self.cues: list[Any] = []  # What its shepherd has said about a checkpoint.
-        self._warning = warning
+        self._warning = template.warning
+        self._warns_shell_only = template.warns_shell_only
         self._warned_through_s = task.used_before_s
         self._turn = 0
         self._pause_order: tuple[int, list[int]] | None = None
@@ -100,9 +99,13 @@ class Watch:
             used_s = self.used_s(now)
             if self._warning and self._warn_at_s() <= used_s:
                 self._warned_through_s = used_s
-                self._signals.append(self._warning[0])
+                self._signals.append((self._warning[0], self._warns_shell_only))
             while self._signals and now >= self.signals_from:
-                self.flock.deliver(self._signals.pop(0), self.keeper_pids())
+                number, shell_only = self._signals.pop(0)
+                if shell_only:
+                    self.flock.signal_leader(number)
+                else:
+                    self.flock.deliver(number, self.keeper_pids())
             if 0 < task.walltime_s <= used_s and not self.verdict:
                 self.verdict = walltime_verdict(task, used_s)
             if self.terminal_keeper in self.flock.ended and not self.verdict:
@@ -132,7 +135,8 @@ class Watch:
             elif kind == orders.GO:
                 self.may_go = True
             elif kind == orders.SIGNAL:
-                self._signals += fields[:1] * (not self._freezer or fields[0] != signal.SIGCONT)
+                if not self._freezer or fields[0] != signal.SIGCONT:
+                    self._signals.append((fields[0], False))
             elif kind == orders.PAUSE and fields[0] > self._turn:
                 self._turn, self._pause_order = fields[0], (fields[0], fields[1])
             elif kind in _OF_CHECKPOINTS:

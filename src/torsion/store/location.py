@@ -56,6 +56,10 @@ def opened(home: Home, location: Location | None, *, to_change: bool) -> Iterato
         if to_change:
             lease.take_alone()
         try:
+            if to_change:
+                postgres_schema.migrate(lease.link)
+            else:
+                postgres_schema.require_migrated(lease.link)
             with closing(PostgresStore(location.url, lease if to_change else None)) as store:
                 yield store
         finally:

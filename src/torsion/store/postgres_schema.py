@@ -3,6 +3,7 @@
 import re
 
 from torsion.store.interface import StoreError
+from torsion.store.migrations import migration
 from torsion.store.postgres_link import Link
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
 
@@ -40,6 +41,24 @@ def set_up(link: Link) -> None:
                 _create(link)
     if (version := link.rows("SELECT format FROM lease")[0][0]) > FORMAT_VERSION:
         raise StoreError(too_new(link.title, version))
+
+
+def migrate(link: Link) -> None:
+    """Only for the holder of the lease: a leader of an older release may still be writing."""
+    with link.transaction():
+        version = link.rows("SELECT format FROM lease FOR UPDATE")[0][0]
+        if version > FORMAT_VERSION:
+            raise StoreError(too_new(link.title, version))
+        if version < FORMAT_VERSION:
+            for statement, parameters in migration(link.title, version, link.rows):
+                link.rows(statement.replace("?", "%s"), parameters)
+            link.rows(f"UPDATE lease SET format = {FORMAT_VERSION}")
+
+
+def require_migrated(link: Link) -> None:
+    if link.rows("SELECT format FROM lease")[0][0] < FORMAT_VERSION:
+        remedy = "a pbs_server of this release converts it when it leads"
+        raise StoreError(f"{link.title} is in an older release's format; {remedy}")
 
 
 def _create(link: Link) -> None:

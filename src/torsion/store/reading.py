@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from torsion.model.delivery import Delivery
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
@@ -32,7 +33,7 @@ class Reading:
     title: str  # For messages.
 
     def is_empty(self) -> bool:
-        return self.server() is None
+        return not self._rows("SELECT name FROM objects WHERE kind = 'server'")
 
     def server(self) -> Server | None:
         return next(iter(self._objects("server", Server)), None)
@@ -55,6 +56,7 @@ class Reading:
             self._objects("progress", Progress),
             self._objects("litter", Litter),
             self._objects("api_token", ApiToken),
+            self._objects("delivery", Delivery),
         )
 
     def job(self, number: int) -> Job | None:

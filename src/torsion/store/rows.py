@@ -62,6 +62,7 @@ def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
         *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
         *(("progress", changes.progress), ("litter", changes.litter)),
         ("api_token", changes.api_tokens),
+        ("delivery", changes.deliveries),
     )
     for kind, records in named:
         for name, record in records.items():

@@ -1,6 +1,6 @@
 """The tables. Records are MessagePack; a column exists only where a query needs it."""
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Stands for "not an array's element" in keys, which cannot be NULL.
 NO_ELEMENT = -1
 

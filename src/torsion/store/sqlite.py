@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 from torsion.model.records import Changes
 from torsion.store.interface import Source, StoreError
-from torsion.store.migrations import migrate
+from torsion.store.migrations import migration
 from torsion.store.reading import Reading
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
-from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, too_new
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
 from torsion.store.tidying import tidying_statements
 
 IN_MEMORY = ":memory:"
@@ -151,13 +151,20 @@ class SqliteStore(Reading):
     def _set_up(self) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()
         if version < FORMAT_VERSION:
-            migrate(self._writer, version)
+            self._migrate(version)
         elif version > FORMAT_VERSION:
             raise StoreError(too_new(self._path, version))
         if self._path != IN_MEMORY:
             # The log is copied into the database in one go, which must fit in the reserve.
             pages = _reserve_bytes(os.statvfs(self._path)) // 4 // _PAGE_BYTES
             self._writer.execute(f"PRAGMA wal_autocheckpoint = {max(8, min(pages, 1000))}")
+
+    def _migrate(self, version: int) -> None:
+        """Version 0 is an empty file."""
+        steps: Iterable[Statement] = [(it, ()) for it in TABLES.split(";\n")]
+        if version:
+            steps = migration(self._path, version, lambda it: self._writer.execute(it).fetchall())
+        self._commit(chain(steps, [(f"PRAGMA user_version = {FORMAT_VERSION}", ())]))
 
     def _commit(self, prepared: Iterable[Statement]) -> None:
         writer = self._writer

@@ -11,7 +11,7 @@ from torsion.model.job import Body
 from torsion.model.progress import Litter
 from torsion.model.request import Ceilings, Checkpointing
 from torsion.model.run import Allotment, Image, RunEnd, RunId, Usage
-from torsion.model.settings import Hardware, LoginShell
+from torsion.model.settings import Hardware
 
 
 class Message(Struct, tag=str.lower, array_like=True):
@@ -51,6 +51,8 @@ class Load(Struct, frozen=True, array_like=True):
     average: Seconds = 0.0  # No load comes near that bound either.
     available_bytes: Amount = 0
     trouble: str = ""  # Why the node will start nothing.
+    # The memory in use that no run has reserved: by the system, other programs and other runs.
+    unreserved_bytes: Amount = 0
 
 
 class Report(Message):
@@ -99,6 +101,8 @@ class NodeSettings(Struct, frozen=True):
     checkpoint_script: str | None = None
     restart_script: str | None = None
     standbys: tuple[str, ...] = ()  # The addresses of the other servers.
+    check_at: tuple[str, ...] = ()  # The moments of a job at which the check script runs too.
+    spool_dir: str | None = None
 
 
 class Order(Message):
@@ -137,7 +141,7 @@ class Start(Order):
     rank: int  # Which of the allotments is this node's.
     walltime_s: int
     kill_delay_s: int
-    login_shell: LoginShell
+    login_shell: str  # Anything but "never" is a login.
     start_count: int
     account: str = ""
     ceilings: Ceilings = Ceilings()
@@ -150,6 +154,9 @@ class Start(Order):
     checkpointing: Checkpointing | None = None
     origin: Image | None = None
     warning: tuple[int, int] | None = None
+    spool_dir: str = ""  # Empty for the node's own.
+    in_place: bool = True  # Whether output is written under its final name from the start.
+    requeue_on_oom: bool = False  # The job runs again if the node runs out of memory under it.
 
 
 class Go(Order):
