@@ -6,7 +6,7 @@ from torsion import __version__
 from torsion.cluster import enrolment, obstacles, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
-from torsion.model.job import Job
+from torsion.model.job import Job, JobState
 from torsion.model.settings import NO_CRIU
 from torsion.pbs.text import counted, listed, one_line
 from torsion.pbs.units import format_duration
@@ -147,9 +147,15 @@ def _of_abilities(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
     name, hardware, shared = node.record.name, node.record.hardware, cluster.server.shared
     if hardware is None:
         return
-    if shared and not hardware.containment.startswith("cgroup"):
-        cause = f"it holds jobs to their limits only by {one_line(hardware.containment)}"
-        yield Finding(False, name, cause, "run pbs_mom as root, in a cgroup of its own")
+    if not hardware.containment.startswith("cgroup"):
+        cause = (
+            f"it holds jobs to their limits only by {one_line(hardware.containment)};"
+            " so memory protection is best effort, and one job can take what another reserved"
+        )
+        remedy = "run pbs_mom as root, in a cgroup of its own"
+        if not shared:
+            remedy = "if jobs run short of memory, give pbs_mom a cgroup that it may write to"
+        yield Finding(False, name, cause, remedy)
     if hardware.no_criu not in ("", NO_CRIU) and (shared or not hardware.criu_for_root):
         whose = "only root's jobs" if hardware.criu_for_root else "no job"
         cause = f"it can checkpoint {whose} with CRIU: {one_line(hardware.no_criu)}"
@@ -189,6 +195,13 @@ def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
             job_id = cluster.job_id(job := cluster.jobs[number])
             cause, remedy = f"it is held because {failure}", f"see `torsion why {job_id}`"
             yield job, Finding(True, f"job {job_id}", cause, remedy)
+    if cluster.closed_accounts:
+        queued = (job for job in cluster.jobs.values() if job.state is JobState.QUEUED)
+        waiting = {job.shape.user: job for job in queued}
+        for user in sorted(waiting.keys() & cluster.closed_accounts.keys()):
+            cause = f"their jobs cannot start: {cluster.closed_accounts[user][1]}"
+            remedy = f"renew the account, or `qselect -u {user} | xargs qdel`"
+            yield waiting[user], Finding(True, f"user {user}", cause, remedy)
 
 
 def why_never(cluster: Cluster, job: Job) -> str:

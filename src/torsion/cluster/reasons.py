@@ -55,6 +55,8 @@ def _why_waiting(
     if job.not_before and jobs.is_early(cluster, job):
         left = format_duration(job.not_before - cluster.now.wall)
         return f"Not Running: its Execution_Time comes in {left}"
+    if closed := cluster.closed_accounts.get(job.shape.user):
+        return f"Not Running: {closed[1]}"
     if (setback := cluster.setbacks.get(job.number)) and setback.until is not None:
         if not setback.cause:
             return "Not Running: its start has failed again, so other jobs go first for a moment"

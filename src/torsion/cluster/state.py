@@ -199,6 +199,8 @@ class Cluster:
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
         self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
         self.setbacks: dict[int, Setback] = {}
+        # By user: the uid, and why the server's user database lets none of their jobs start.
+        self.closed_accounts: dict[str, tuple[int, str]] = {}
         self.alarms: list[tuple[float, int]] = []  # A heap of the times that jobs wait for.
         self.scheduler = Scheduler(configuration, server, self.queues, zone, ledgers)
         self.capacity = self.scheduler.capacity
