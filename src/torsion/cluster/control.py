@@ -1,6 +1,6 @@
 """Deleting, holding and releasing jobs."""
 
-from torsion.cluster import checkpoints, images, jobs, mail, rights, runs, setbacks, targets
+from torsion.cluster import checkpoints, images, jobs, mail, runs, setbacks, targets
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import HOLD_KINDS, Target, set_holds
@@ -14,19 +14,21 @@ from torsion.wire.requests import Await, Delete, Hold, Release
 
 
 def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> Done:
-    def act(target: Target) -> None:
+    def check_rights() -> None:
         if request.purge and not (caller.operator or cluster.server.owner_purge):
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may purge a job")
         if request.message and not caller.operator:
             detail = "MSG=must have operator or manager privilege to use -m parameter"
             raise errors.refusal(errors.UNAUTHORIZED, detail=detail)
+
+    def act(target: Target) -> None:
+        check_rights()
         _delete(cluster, caller, request, target)
         if request.purge:
             _purge(cluster, target)
 
-    for job in list(cluster.jobs.values()) if request.everything else ():
-        if job.outcome is None and rights.may_change(caller, job):
-            act(Target.whole(job))
+    if request.everything:
+        check_rights()
     return targets.for_each(cluster, caller, request, recalled, act)
 
 
@@ -38,6 +40,8 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
 
     def act(target: Target) -> str | None:
         check_may_hold(caller, request.kinds)
+        if request.everything and not request.release and (array := target.job.array):
+            target = target._replace(positions=target.positions & array.waiting)
         active = [] if request.release else targets.runs_in(cluster, target, RunPhase.ACTIVE)
         causes = [checkpoints.why_not(cluster, target.job, live) for live in active]
         for live in (live for live, cause in zip(active, causes, strict=True) if not cause):
@@ -60,7 +64,13 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
         warning = f"{job_id} is already running; the hold will apply only if it is requeued"
         return f"{warning}, for {cause}" if job.shape.checkpointing else warning
 
-    done = targets.for_each(cluster, caller, request, recalled, act)
+    def applies(job: Job) -> bool:
+        if request.release:
+            return not set(request.kinds).isdisjoint(job.array.holds if job.array else job.holds)
+        # Running jobs are left alone, because a hold can checkpoint and stop them.
+        return bool(job.array.waiting) if job.array else job.number not in cluster.runs_of
+
+    done = targets.for_each(cluster, caller, request, recalled, act, applies)
     done.pending = pending
     return done
 
@@ -92,15 +102,11 @@ def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recall
         cause = "waits for its dependencies" if job.dependent else "has another hold"
         return f"{cluster.job_id(job, target.element)} still {cause}"
 
-    for job in list(cluster.jobs.values()) if request.everything else ():
-        held = job.state is JobState.HELD or (job.array and job.array.holds)
-        if (
-            (held or cluster.is_set_back(job))
-            and not job.outcome
-            and rights.may_change(caller, job)
-        ):
-            act(Target.whole(job))
-    return targets.for_each(cluster, caller, request, recalled, act)
+    def applies(job: Job) -> bool:
+        held = job.state is JobState.HELD or bool(job.array and job.array.holds)
+        return held or bool(cluster.is_set_back(job))
+
+    return targets.for_each(cluster, caller, request, recalled, act, applies)
 
 
 def check_may_hold(caller: Caller, kinds: str) -> None:

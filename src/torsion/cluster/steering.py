@@ -1,5 +1,7 @@
 """Overruling by hand: qsig, qrerun, qrun and setspri."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from torsion.cluster import images, jobs, obstacles, runs, stand_ins, starting, suspension, targets
@@ -36,7 +38,8 @@ def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled
         detail = f"Job sent signal {request.signal} at request of {caller.title}"
         targets.record(cluster, target, Happening.NOTED, detail)
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    running = partial(targets.is_running, cluster)
+    return targets.for_each(cluster, caller, request, recalled, act, running)
 
 
 def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) -> Done:
@@ -71,7 +74,8 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
         jobs.refresh(cluster, job)
         return None
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    running = partial(targets.is_running, cluster)
+    return targets.for_each(cluster, caller, request, recalled, act, running)
 
 
 def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalled) -> Done:
@@ -154,7 +158,12 @@ def _suspend_or_resume(
         job_id = cluster.job_id(target.job, target.element)
         return f"{job_id} will resume as soon as its slots are free" if waits else None
 
-    return replace(targets.for_each(cluster, caller, request, recalled, act), pending=pending)
+    def applies(job: Job) -> bool:
+        active = targets.runs_in(cluster, Target.whole(job), RunPhase.ACTIVE)
+        return any(suspending or live.record.suspension for live in active)
+
+    done = targets.for_each(cluster, caller, request, recalled, act, applies)
+    return replace(done, pending=pending)
 
 
 def _reruns(cluster: Cluster, live: LiveRun) -> bool:

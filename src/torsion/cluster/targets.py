@@ -14,8 +14,9 @@ from torsion.model.run import Run, RunPhase
 from torsion.pbs import errors, limits
 from torsion.pbs.arrays import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
+from torsion.pbs.text import counted
 from torsion.wire.replies import Done, Problem
-from torsion.wire.requests import Delete, JobChange
+from torsion.wire.requests import Delete, JobChange, Sweeping
 
 HOLD_KINDS = "sou"
 
@@ -59,12 +60,20 @@ def for_each(
     request: JobChange,
     recalled: Recalled,
     act: Callable[[Target], str | None],
+    applies: Callable[[Job], bool] = lambda job: True,
 ) -> Done:
-    """`act` may return a warning. One job's refusal does not stop the others."""
+    """`act` may return a warning. One job's refusal does not stop the others.
+
+    A request for everything passes over the jobs of which `applies` is false.
+    """
     done, finished_too = Done(), isinstance(request, Delete) and request.purge
+    swept = _swept(cluster, caller, request, applies, done) if isinstance(request, Sweeping) else []
+    named = set()
     for text in request.jobs:
         try:
             target = find(cluster, caller, text, request.elements, recalled)
+            if target.is_whole:
+                named.add(target.job.number)
             if not finished_too:
                 check_unfinished(cluster, target)
             if target.job.array and not target.positions:
@@ -73,7 +82,42 @@ def for_each(
                 done.warnings.append(warning)
         except errors.PbsError as error:
             done.problems.append(problem(cluster, error, text))
+    for job in swept:
+        try:
+            if job.number not in named and not job.outcome and (warning := act(Target.whole(job))):
+                done.warnings.append(warning)
+        except errors.PbsError as error:
+            done.problems.append(problem(cluster, error, cluster.job_id(job)))
     return done
+
+
+def _swept(
+    cluster: Cluster, caller: Caller, request: Sweeping, applies: Callable[[Job], bool], done: Done
+) -> list[Job]:
+    """An operator's `all` leaves other users' jobs alone, as anyone's does, and says so."""
+    if not request.everything:
+        return []
+    if request.all_users and not caller.operator:
+        cause = "`everyone` is for operators; `all` means your own jobs"
+        raise errors.refusal(errors.UNAUTHORIZED, cause)
+    found = [
+        job
+        for job in cluster.jobs.values()
+        if job.outcome is None and rights.may_change(caller, job) and applies(job)
+    ]
+    if request.all_users:
+        return found
+    own = [job for job in found if job.shape.user == caller.user]
+    if others := len(found) - len(own):
+        done.warnings.append(
+            f"`all` means your own jobs, and leaves out {counted(others, 'job')} of other users;"
+            " to include theirs, say `everyone` in its place"
+        )
+    return own
+
+
+def is_running(cluster: Cluster, job: Job) -> bool:
+    return bool(runs_in(cluster, Target.whole(job), RunPhase.ACTIVE))
 
 
 def problem(cluster: Cluster, error: errors.PbsError, job_id: str) -> Problem:

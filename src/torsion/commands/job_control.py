@@ -6,6 +6,8 @@ from torsion.pbs import errors
 
 ELEMENTS_OPTION = {"t": ("INDICES", "only these elements of an array, such as 3-7,9")}
 HOLD_OPTIONS = {"h": ("KINDS", "which holds: any of u (the default), o and s"), **ELEMENTS_OPTION}
+JOBS_OR_ALL = "JOB... | all | everyone"
+ALL_MEANS = "`all` means your own jobs. An operator can say `everyone` for all users' jobs."
 _SAYING_NONEXISTENT = ("qchkpt", "qdel", "qhold", "qrls")
 
 
@@ -14,6 +16,17 @@ def parse_with_jobs(command: Command, words: list[str]) -> tuple[dict[str, str],
     if not jobs:
         raise command.usage_error("name a job")
     return dict(options), jobs
+
+
+def selection(command: Command, operands: list[str], elements: str | None) -> dict[str, object]:
+    """The fields of a request that say which jobs it is for."""
+    words = {word.lower() for word in operands} & {"all", "everyone"}
+    if not words:
+        return {"jobs": operands, "elements": elements}
+    if elements is not None:
+        raise command.usage_error(f"-t needs the id of an array, not {min(words)}")
+    named = [word for word in operands if word.lower() not in words]
+    return {"jobs": named, "everything": True, "all_users": "everyone" in words}
 
 
 def change_jobs(
@@ -58,5 +71,5 @@ def _await(command: Command, session: Session, request: dict[str, object]) -> in
 
 def change_holds(command: Command, words: list[str], *, release: bool) -> int:
     flags, jobs = parse_with_jobs(command, words)
-    fields = {"kinds": flags.get("h", "u"), "elements": flags.get("t"), "release": release}
-    return change_jobs(command, {"type": "hold", "jobs": jobs, **fields})
+    request = {"type": "hold", "kinds": flags.get("h", "u"), "release": release}
+    return change_jobs(command, request | selection(command, jobs, flags.get("t")))

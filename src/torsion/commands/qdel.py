@@ -2,12 +2,18 @@
 
 from torsion.client.option_values import whole_number
 from torsion.commands.command import Command
-from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs
+from torsion.commands.job_control import (
+    ALL_MEANS,
+    ELEMENTS_OPTION,
+    JOBS_OR_ALL,
+    change_jobs,
+    selection,
+)
 
 COMMAND = Command(
     "qdel",
-    "JOB... | all",
-    "Deletes jobs. A running job gets TERM, then KILL after the server's kill_delay.",
+    JOBS_OR_ALL,
+    "Deletes jobs. A running job gets TERM, then KILL after the server's kill_delay.\n" + ALL_MEANS,
     {
         "a": ("", "return without waiting for the jobs to die, as qdel always does"),
         "b": ("SECONDS", "how long to go on trying to reach the server"),
@@ -18,7 +24,6 @@ COMMAND = Command(
         "W": ("SECONDS", "the time from TERM to KILL"),
     },
 )
-_EVERYTHING = ("all", "ALL")
 
 
 def run() -> None:
@@ -34,15 +39,10 @@ def main(words: list[str]) -> int:
             return 0
     if not operands:
         raise COMMAND.usage_error("name a job, or all")
-    everything = any(word in _EVERYTHING for word in operands)
-    if everything and "t" in flags:
-        raise COMMAND.usage_error("-t needs the id of an array, not all")
     numbers = {letter: whole_number(letter, flags[letter]) for letter in flags.keys() & set("bW")}
     request: dict[str, object] = {
         "type": "delete",
-        "jobs": [] if everything else operands,
-        "elements": flags.get("t"),
-        "everything": everything,
+        **selection(COMMAND, operands, flags.get("t")),
         "purge": "p" in flags,
         "kill_delay": numbers.get("W"),
         "message": flags.get("m", "")[:1024],

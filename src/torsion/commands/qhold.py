@@ -1,13 +1,14 @@
 """qhold: keep jobs from starting, or checkpoint and stop them."""
 
 from torsion.commands.command import Command
-from torsion.commands.job_control import HOLD_OPTIONS, change_holds
+from torsion.commands.job_control import ALL_MEANS, HOLD_OPTIONS, JOBS_OR_ALL, change_holds
 
 COMMAND = Command(
     "qhold",
-    "JOB...",
+    JOBS_OR_ALL,
     "Keeps jobs from starting until qrls. A running job that was submitted with -c is\n"
-    "checkpointed and stopped, and qrls has it go on from there.",
+    "checkpointed and stopped, and qrls has it go on from there.\n"
+    f"{ALL_MEANS}\nBoth leave running jobs alone.",
     HOLD_OPTIONS,
 )
 

@@ -1,12 +1,20 @@
 """qrerun: run jobs again from the start."""
 
 from torsion.commands.command import Command
-from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs, parse_with_jobs
+from torsion.commands.job_control import (
+    ALL_MEANS,
+    ELEMENTS_OPTION,
+    JOBS_OR_ALL,
+    change_jobs,
+    parse_with_jobs,
+    selection,
+)
 
 COMMAND = Command(
     "qrerun",
-    "JOB...",
-    "Kills running jobs and puts them back in their old places in line. It is for operators.",
+    JOBS_OR_ALL,
+    "Kills running jobs and puts them back in their old places in line. It is for operators.\n"
+    + ALL_MEANS,
     {
         "f": ("", "requeue at once, though a silent node may still be running the job"),
         **ELEMENTS_OPTION,
@@ -20,5 +28,5 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
-    fields = {"force": "f" in flags, "elements": flags.get("t")}
-    return change_jobs(COMMAND, {"type": "rerun", "jobs": jobs, **fields})
+    chosen = selection(COMMAND, jobs, flags.get("t"))
+    return change_jobs(COMMAND, {"type": "rerun", "force": "f" in flags, **chosen})

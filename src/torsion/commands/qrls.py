@@ -1,9 +1,11 @@
 """qrls: release held jobs."""
 
 from torsion.commands.command import Command
-from torsion.commands.job_control import HOLD_OPTIONS, change_holds
+from torsion.commands.job_control import ALL_MEANS, HOLD_OPTIONS, JOBS_OR_ALL, change_holds
 
-COMMAND = Command("qrls", "JOB...", "Releases the holds of qhold and qsub -h.", HOLD_OPTIONS)
+COMMAND = Command(
+    "qrls", JOBS_OR_ALL, f"Releases the holds of qhold and qsub -h.\n{ALL_MEANS}", HOLD_OPTIONS
+)
 
 
 def run() -> None:

@@ -1,13 +1,20 @@
 """qsig: send a signal to jobs."""
 
 from torsion.commands.command import Command
-from torsion.commands.job_control import ELEMENTS_OPTION, change_jobs, parse_with_jobs
+from torsion.commands.job_control import (
+    ALL_MEANS,
+    ELEMENTS_OPTION,
+    JOBS_OR_ALL,
+    change_jobs,
+    parse_with_jobs,
+    selection,
+)
 
 COMMAND = Command(
     "qsig",
-    "JOB...",
+    JOBS_OR_ALL,
     "Sends a signal to every process of running jobs, on all their nodes. An operator may also\n"
-    "suspend a job, which frees its slots and stops its walltime, and resume it.",
+    "suspend a job, which frees its slots and stops its walltime, and resume it.\n" + ALL_MEANS,
     {
         "a": ("", "do not wait for the nodes to suspend or resume; signals never wait"),
         "s": ("SIGNAL", "its name or number, suspend or resume; the default is TERM"),
@@ -22,5 +29,5 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
-    fields = {"signal": flags.get("s", "TERM"), "elements": flags.get("t")}
-    return change_jobs(COMMAND, {"type": "signal", "jobs": jobs, **fields}, waits="a" not in flags)
+    fields = {"signal": flags.get("s", "TERM"), **selection(COMMAND, jobs, flags.get("t"))}
+    return change_jobs(COMMAND, {"type": "signal", **fields}, waits="a" not in flags)

@@ -61,7 +61,7 @@ def _kill_jobs(home: Home) -> None:
         _kill_jobs_here(home)
         return
     daemons.ensure(home, server, lambda: hosts_now(home) is not None)
-    ask(home, "delete", jobs=[], everything=True)
+    ask(home, "delete", jobs=[], everything=True, all_users=True)
     if running_jobs(home) and mom in daemons.held_in(home):
         daemons.ensure(home, mom, lambda: True)
     give_up_at = time.monotonic() + daemons.START_WITHIN_S
@@ -70,7 +70,7 @@ def _kill_jobs(home: Home) -> None:
             complaint = f"{counted(running, 'job')} did not end in {daemons.START_WITHIN_S:.0f} s"
             raise PbsError(1, complaint, "the daemons are left running; see `qstat -f`")
         # Until they are gone, they could still submit more.
-        ask(home, "delete", jobs=[], everything=True)
+        ask(home, "delete", jobs=[], everything=True, all_users=True)
         time.sleep(5 * daemons.POLL_S)
 
 

@@ -15,6 +15,11 @@ class Chunk(Struct, frozen=True, array_like=True):
     memory_bytes: int = 0  # 0: its share of the job's.
     ranks: int | None = None  # Lines in the node file. None: one for each slot.
     scattered: bool = True  # No two pieces of scattered chunks share a node.
+    without: tuple[str, ...] = ()  # Names and properties that its nodes must not have.
+
+    def suits(self, names: frozenset[str]) -> bool:
+        """Whether a node with these names and properties may take one of its pieces."""
+        return names.issuperset(self.names) and names.isdisjoint(self.without)
 
 
 class Ceilings(Struct, frozen=True, array_like=True):
@@ -82,6 +87,7 @@ class Request(Struct, frozen=True, array_like=True):
             self.gpus,
             sum(it.count * it.memory_bytes for it in chunks),
             sum(it.count * (it.slots if it.ranks is None else it.ranks) for it in chunks),
+            without=tuple(dict.fromkeys(name for chunk in chunks for name in chunk.without)),
         )
 
 

@@ -96,23 +96,29 @@ class Alter(Options):
     elements: str | None = None
 
 
-class Delete(Message):
+class Sweeping(Message, kw_only=True):
+    """A change that can be made to many jobs without naming them."""
+
+    everything: bool = False  # Also to all of the caller's own jobs that it applies to.
+    all_users: bool = False  # With `everything`, to other users' too. It is for operators.
+
+
+class Delete(Sweeping):
     jobs: list[str]
     elements: str | None = None
-    everything: bool = False  # All that the caller may delete.
     purge: bool = False
     kill_delay: WholeSeconds | None = None
     message: Annotated[str, Meta(max_length=1024)] = ""
 
 
-class Hold(Message):
+class Hold(Sweeping):
     jobs: list[str]
     kinds: str = "u"
     elements: str | None = None
     release: bool = False
 
 
-class Signal(Message):
+class Signal(Sweeping):
     jobs: list[str]
     signal: str = "TERM"
     elements: str | None = None
@@ -123,7 +129,7 @@ class Checkpoint(Message):
     elements: str | None = None
 
 
-class Rerun(Message):
+class Rerun(Sweeping):
     jobs: list[str]
     force: bool = False  # Without waiting for its nodes to confirm the kill.
     elements: str | None = None
@@ -149,13 +155,15 @@ class Prioritise(Message):
     elements: str | None = None
 
 
-class Release(Message):
-    """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release."""
+class Release(Sweeping):
+    """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release.
+
+    With `everything`, user holds stay unless they are named.
+    """
 
     jobs: list[str]
     kinds: Annotated[str, Meta(pattern=r"^[soud]*\Z")] = ""
     elements: str | None = None
-    everything: bool = False  # All that the caller may change. User holds stay unless named.
 
 
 class Configure(Message):
