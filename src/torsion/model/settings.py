@@ -143,6 +143,10 @@ class Hardware(Struct, frozen=True):
     no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs.
     criu_for_root: bool = False
     spool_dir: str = ""  # Where it spools output unless that setting says otherwise.
+    # nvidia-smi's numbers of the only cards that it may hand out. None if it may hand out any.
+    given_gpus: Annotated[tuple[Amount, ...], Meta(max_length=MOST_GPUS)] | None = None
+    # The groups in its own /etc/group that have members, apart from the system's.
+    groups: frozenset[str] = frozenset()
 
 
 class Node(Struct):
@@ -178,10 +182,17 @@ class Node(Struct):
         return min(self.np or self.hardware.cores, self.hardware.most_runs)
 
     @property
+    def gpu_numbers(self) -> tuple[int, ...]:
+        """The cards that jobs may have. The setting `gpus` cannot add to those that were given."""
+        found = self.hardware.gpus if self.hardware else 0
+        count = found if self.gpus is None else self.gpus
+        if self.hardware and self.hardware.given_gpus is not None:
+            return tuple(sorted(set(self.hardware.given_gpus)))[:count]
+        return tuple(range(count))
+
+    @property
     def gpu_count(self) -> int:
-        if self.gpus is not None:
-            return self.gpus
-        return self.hardware.gpus if self.hardware else 0
+        return len(self.gpu_numbers)
 
 
 class Role(StrEnum):

@@ -5,6 +5,7 @@ LOST = -4
 OVER_MEMORY = -10
 OVER_WALLTIME = -11
 OVER_CPU_TIME = -12
+OVER_SPOOL = -20  # Torsion's own: its output was filling the node's spool.
 CANNOT_EXECUTE = 126
 NO_INTERPRETER = 127
 SIGNAL_BASE = 128

@@ -274,9 +274,9 @@ class ListJobs(Message):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
-    layout: Literal["brief", "alternate", "full", "document", "schedule", "diagnosis", "facts"] = (
-        "brief"
-    )
+    layout: Literal[
+        "brief", "alternate", "full", "document", "schedule", "diagnosis", "facts", "script"
+    ] = "brief"
     elements: bool = False
     resume: tuple[Count, Count] = (0, 0)
     users: list[str] = []  # Each is USER or USER@HOST. Empty for all.
@@ -289,6 +289,7 @@ class ListJobs(Message):
     name: str = ""  # A pattern, as the shell's.
     ended_after: Seconds = 0  # With either, only those that have ended.
     ended_before: Seconds = 0
+    nodes: list[str] = []  # Only those that ran on one of these.
 
 
 class Trace(Message):
