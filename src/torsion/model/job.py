@@ -139,6 +139,10 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     extensions: str = ""  # From -W x=.
     # What an array asked for before each qalter, by the last attempt that ran with it.
     earlier_resources: dict[int, dict[str, str]] = {}
+    # Of "o" and "e", the files that are named after the job. Nothing in such a name is expanded.
+    named_after_job: str = ""
+    # Of HOME and TMPDIR, those that were given by name, and not just swept up by -V.
+    named_variables: tuple[str, ...] = ()
 
     def resources_of(self, attempt: int) -> dict[str, str]:
         last = min((it for it in self.earlier_resources if it >= attempt), default=None)
