@@ -5,15 +5,20 @@ import grp
 import os
 import pwd
 import resource
+from collections.abc import Sequence
 from contextlib import suppress
 
 from torsion.model.account import Account, job_shell
+from torsion.shepherd import cgroups
+from torsion.user_database import Group, why_expired
 
 PAM_SERVICE = "torsion"
 PAM_RULES = b"session optional pam_limits.so\n"
+# Before version 1.4, PAM reads only the system's rules. Those of runuser(1) set limits too.
+_OLD_SYSTEMS_SERVICE = "runuser"
 
 _Conversation = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-_PAM_CONV_ERR, _PAM_SILENT = 19, 0x8000
+_PAM_ACCT_EXPIRED, _PAM_CONV_ERR, _PAM_SILENT = 13, 19, 0x8000
 _decline = _Conversation(lambda *_: _PAM_CONV_ERR)
 
 
@@ -44,14 +49,53 @@ def look_up(user: str, uid: int) -> tuple[Account, int]:
     return Account(user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)), entry.pw_gid
 
 
-def become(account: Account, gid: int, group: str = "") -> Account:
+def why_closed(user: str, uid: int) -> str:
+    """Empty unless the account has expired on this host. Ask before giving up root."""
+    return why_expired(user, uid, os.uname().nodename)
+
+
+def require_open(account: Account) -> None:
+    if cause := why_closed(account.user, account.uid):
+        raise Unwelcome(cause)
+
+
+def become(account: Account, gid: int, group: str = "", on_server: Sequence[Group] = ()) -> Account:
     """With another `group`, the user's own stays among the supplementary ones."""
     if os.geteuid() == 0:
         os.initgroups(account.user, gid)
+        held = os.getgroups()
+        if more := [each[1] for each in on_server if _must_add(account.user, each, held)]:
+            os.setgroups(held + more)
         os.setresgid(gid, gid, gid)
         account = join(account, group, gid) if group else account
         os.setresuid(account.uid, account.uid, account.uid)
     return account
+
+
+def _must_add(user: str, group: Group, held: list[int]) -> bool:
+    """Whether to give the user one of their groups on the server, on the server's word."""
+    name, gid, required = group
+    if gid in held:
+        return False
+    with suppress(KeyError):
+        entry = grp.getgrnam(name)
+        return entry.gr_gid == gid and user in entry.gr_mem
+    if required:
+        raise Unwelcome(f"{os.uname().nodename} knows no group {name}, of which {user} is a member")
+    # The id is what opens files, unless this host has given it to another group.
+    with suppress(KeyError):
+        grp.getgrgid(gid)
+        return False
+    return True
+
+
+def describe_missing(on_server: Sequence[Group]) -> str:
+    """What to tell a user who is in groups on the server that this process is not in."""
+    held = {os.getegid(), *os.getgroups()} if on_server else set()
+    missing = ", ".join(f"{name} (gid {gid})" for name, gid, _ in on_server if gid not in held)
+    if not missing:
+        return ""
+    return f"the groups on {os.uname().nodename} are not the server's, so the job lacks {missing}"
 
 
 def join(account: Account, group: str, own_gid: int) -> Account:
@@ -69,23 +113,41 @@ def join(account: Account, group: str, own_gid: int) -> Account:
     return account._replace(group=group)
 
 
-def take_limits(user: str, rules_folder: str) -> None:
-    """Those of limits.conf, from pam_limits itself. Old systems need the site's own rules file."""
+def take_limits(user: str, rules_folder: str, *, to_run_job: bool = False) -> None:
+    """Those of limits.conf, from pam_limits itself."""
     try:
         pam = ctypes.CDLL("libpam.so.0")
     except OSError:
         return
     handle = ctypes.c_void_p()
     conversation = (ctypes.c_void_p * 2)(ctypes.cast(_decline, ctypes.c_void_p), None)
-    arguments = (PAM_SERVICE.encode(), os.fsencode(user), conversation)
-    if os.path.exists(f"/etc/pam.d/{PAM_SERVICE}"):
-        failed = pam.pam_start(*arguments, ctypes.byref(handle))
-    elif hasattr(pam, "pam_start_confdir"):
-        failed = pam.pam_start_confdir(*arguments, os.fsencode(rules_folder), ctypes.byref(handle))
-    else:
+    arguments = (os.fsencode(user), conversation)
+    has_sites_rules = os.path.exists(f"/etc/pam.d/{PAM_SERVICE}")
+    if not has_sites_rules and hasattr(pam, "pam_start_confdir"):
+        folder = os.fsencode(rules_folder)
+        if not pam.pam_start_confdir(
+            PAM_SERVICE.encode(), *arguments, folder, ctypes.byref(handle)
+        ):
+            pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
         return
-    if not failed:
-        pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
+    service = PAM_SERVICE if has_sites_rules else _OLD_SYSTEMS_SERVICE
+    if pam.pam_start(service.encode(), *arguments, ctypes.byref(handle)):
+        return
+    # SSSD tells of an expired account only in this way. Any other refusal is about logins.
+    asks_about_account = has_sites_rules and to_run_job and user != "root"
+    if asks_about_account and pam.pam_acct_mgmt(handle, _PAM_SILENT) == _PAM_ACCT_EXPIRED:
+        raise Unwelcome(f"PAM says that {user}'s account on {os.uname().nodename} has expired")
+    before = cgroups.own_groups() if to_run_job else {}
+    pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
+    _return_to(before)
+
+
+def _return_to(folders: dict[str, str]) -> None:
+    """pam_systemd moves its caller to a session's cgroup, out of reach of the job's limits."""
+    now = cgroups.own_groups()
+    for folder in {folder for name, folder in folders.items() if now.get(name) != folder}:
+        with open(f"{folder}/cgroup.procs", "w") as file:
+            file.write(str(os.getpid()))
 
 
 def unlock_memory() -> None:
