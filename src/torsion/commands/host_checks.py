@@ -9,7 +9,9 @@ from contextlib import suppress
 
 from torsion.commands import daemons
 from torsion.commands.momctl import ask_own_mom
-from torsion.daemon import lock
+from torsion.commands.roll_call import own_name
+from torsion.daemon import checkup, lock, logind
+from torsion.daemon.account import own_account
 from torsion.daemon.membership import Membership
 from torsion.home import Home, host_name
 from torsion.model.settings import NO_CRIU
@@ -20,6 +22,7 @@ from torsion.wire.facts import Finding
 
 _CONNECT_WITHIN_S = 3.0
 _LOG_TAIL_BYTES = 8192
+_LAST_SYSTEM_UID = 999
 
 
 def may_look(home: Home) -> bool:
@@ -28,6 +31,39 @@ def may_look(home: Home) -> bool:
 
 def cramped(host: str, causes: list[str]) -> Iterator[Finding]:
     return (Finding(True, host, cause, "make room there") for cause in causes if cause)
+
+
+def of_checkup(host: str, lines: list[str]) -> Iterator[Finding]:
+    """From what another host says of itself."""
+    yield from cramped(host, lines[:1])
+    yield from differing_users(host, [line for line in lines[1:] if line != checkup.REMOVES_IPC])
+    if checkup.REMOVES_IPC in lines:
+        yield _loses_shared_memory(host)
+
+
+def of_logind(home: Home) -> Iterator[Finding]:
+    """For this host, if it runs jobs."""
+    if not logind.removes_ipc():
+        return
+    if "node" in home.roles():
+        yield _loses_shared_memory(own_name(home) if may_look(home) else host_name())
+    elif not home.roles() and _is_subject_to_logind():
+        yield _loses_shared_memory(host_name(), "run `torsion up --at-boot`, or have root ")
+
+
+def _is_subject_to_logind() -> bool:
+    """logind spares the system's own users, and those who linger."""
+    lingers = os.path.exists(f"/var/lib/systemd/linger/{own_account().user}")
+    return os.geteuid() > _LAST_SYSTEM_UID and not lingers
+
+
+def _loses_shared_memory(host: str, first_remedy: str = "") -> Finding:
+    cause = (
+        "systemd-logind has RemoveIPC=yes, so it deletes a running job's files in /dev/shm, and its"
+        " semaphores, when the job's owner logs out there"
+    )
+    remedy = "set RemoveIPC=no in /etc/systemd/logind.conf, and restart systemd-logind"
+    return Finding(False, host, cause, first_remedy + remedy)
 
 
 def stopped_daemons(home: Home) -> Iterator[Finding]:
@@ -55,6 +91,7 @@ def without_the_server(home: Home) -> Iterator[Finding]:
         yield Finding(True, host_name(), f"it has withdrawn itself: {trouble}", "mend that")
     if "node" in home.roles() and not containment.startswith("cgroup"):
         cause = f"it holds jobs to their limits only by {containment}"
+        cause += "; so memory protection is best effort"
         yield Finding(False, host_name(), cause, "run pbs_mom as root, in a cgroup of its own")
     if "node" in home.roles() and no_criu not in ("", NO_CRIU):
         cause = f"CRIU cannot checkpoint every job: {no_criu}"
