@@ -1,7 +1,8 @@
 """Homes that releases have stored, which every later one must open.
 
 As root, `python -m tests.homes.stored` adds this release's. Never change one that is here. Each is
-of a throwaway cluster on a private bridge, so its keys open nothing.
+of a throwaway cluster on a private bridge, so its keys open nothing. That of 0.1.0 was made by
+that command in a copy of commit 124978f. Add each release's code too: see `installations.py`.
 """
 
 import json

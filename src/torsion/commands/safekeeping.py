@@ -16,12 +16,14 @@ from torsion.model.records import Changes
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
 from torsion.server.accounting import cursor_name
+from torsion.store import leftovers
 from torsion.store.interface import StoreError
-from torsion.store.location import Location, opened
+from torsion.store.location import Location, Outline, opened
 from torsion.store.sqlite import SqliteStore
 from torsion.wire.certificates import only_certificate
 
 _POLL_S = 0.05
+_KEPT_FOR = "for as long as job_history_duration"
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def choose_store(
     location = Location(url, earlier.id) if earlier else Location(url)
     try:
         with opened(home, location, to_change=False) as store:
-            if (server := store.server()) and not server.shared:
+            if (server := Outline.of(store)) and not server.shared:
                 raise StoreError(f"{store.title} holds a personal cluster; give another database")
             if authority and (not server or only_certificate(store.authority()) != authority):
                 raise StoreError(f"{store.title} does not hold this cluster")
@@ -95,7 +97,8 @@ def restore(home: Home, path: str, *, start: bool) -> int:
         if lock.holder(home.server_lock):
             raise PbsError(1, "pbs_server is running", "stop it with `torsion down`; jobs go on")
         location = Location.of(home)
-        aside = f"{home.server_priv}/{time.strftime('replaced-%Y%m%d-%H%M%S')}-{os.getpid()}.db"
+        name = leftovers.REPLACED.format(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        aside = f"{home.server_priv}/{name}"
         changes = restoring.renew(
             snapshot, os.urandom(6).hex(), _next_number(home, location), time.time()
         )
@@ -113,7 +116,7 @@ def restore(home: Home, path: str, *, start: bool) -> int:
         assert changes.server is not None
         print(f"Restored {path}. New jobs are numbered from {changes.server.next_job_number}.")
         if os.path.exists(aside):
-            print(f"The store that it replaces is kept as {aside}.")
+            print(f"The store that it replaces is kept as {aside}, {_KEPT_FOR}.")
         if changes.jobs:
             held = counted(len(changes.jobs), "job")
             print(f"{held} with -r n may have run since; `qrls -h s` releases each.")
@@ -147,8 +150,9 @@ def migrate(home: Home, url: str) -> int:
                     target.fill(source)
                     # While the file is still locked, so that no server can start on it.
                     homes.write_whole(home.store_location, location.text())
-            _move_store(home, aside := f"{home.server_priv}/migrated.db")
-            print(f"The store is now {target.title}. The old one is kept as {aside}.", flush=True)
+            _move_store(home, aside := f"{home.server_priv}/{leftovers.MIGRATED}")
+            print(f"The store is now {target.title}.")
+            print(f"The old one is kept as {aside}, {_KEPT_FOR}.", flush=True)
         finally:
             if was_running and not lock.holder(server.lock):
                 starting.start(home)
@@ -183,12 +187,13 @@ def _copy_out(home: Home, path: str) -> None:
                 if store.is_empty():  # Or it could take the place of a good backup.
                     raise StoreError(f"{store.title} holds no cluster")
                 copy.fill(store)
+                copy.mark_as(store.format())
         elif lock.holder(home.server_lock):
             with closing(Session(home)) as session:
                 while not session.ask({"type": "backup", "path": os.fsencode(draft)})["complete"]:
                     time.sleep(_POLL_S)
         else:
-            with closing(SqliteStore(home.store)) as local:
+            with closing(SqliteStore(home.store, migrates=False)) as local:
                 local.copy_to(draft)
         homes.sync(draft)
         os.replace(draft, path)
@@ -228,7 +233,7 @@ def _next_number(home: Home, location: Location | None) -> int:
     """Of the store that is there, as far as it can be read."""
     if location or os.path.exists(home.store):
         with suppress(StoreError), opened(home, location, to_change=False) as store:
-            return server.next_job_number if (server := store.server()) else 0
+            return server.next_job_number if (server := Outline.of(store)) else 0
     return 0
 
 

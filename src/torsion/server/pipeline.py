@@ -10,6 +10,7 @@ from torsion.cluster.events import Effect, Now
 from torsion.model.records import Changes
 from torsion.server.committer import Committer
 from torsion.server.engine import Engine
+from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreAway, StoreError
 
 log = logging.getLogger(__name__)
@@ -115,6 +116,7 @@ class Pipeline:
     async def _commit_one_batch(self, perform: Callable[[list[Effect]], None]) -> None:
         if self.spoiled:
             raise StoreError("the server hit an internal fault; its log has the details")
+        erase_purged(self.store, self.engine.cluster.changes)
         if commit := self.engine.close_batch(self.now()):
             self._between_commits.clear()
             try:

@@ -11,7 +11,7 @@ from torsion.daemon.process import Surroundings
 from torsion.daemon.relay import Relay
 from torsion.home import host_name
 from torsion.store import postgres_schema
-from torsion.store.interface import Store, StoreAway
+from torsion.store.interface import Store, StoreAway, StoreError
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location
 from torsion.store.postgres import PostgresStore
@@ -92,7 +92,11 @@ class Standby:
         # Each time, for another server may have been upgraded.
         postgres_schema.set_up(lease.link)
         if lease.try_to_take():
-            postgres_schema.migrate(lease.link)
+            try:
+                postgres_schema.migrate(self._location.url, lease.epoch)
+            except StoreError:
+                lease.let_go()
+                raise
             return True
         leader = next((it.id for it in lease.servers if it.leads), None)
         if leader and leader != (self._leader and self._leader.id):

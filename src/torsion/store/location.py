@@ -3,12 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from torsion.home import Home, host_name
 from torsion.store.interface import Store, StoreError
 from torsion.store.sqlite import SqliteStore
+
+if TYPE_CHECKING:
+    from torsion.store.postgres import PostgresStore
 
 
 class Location(msgspec.Struct, frozen=True):
@@ -31,6 +35,23 @@ class Location(msgspec.Struct, frozen=True):
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
+class Outline(msgspec.Struct, frozen=True):
+    """What the server's record says alike in every format."""
+
+    name: str
+    shared: bool = False
+    next_job_number: int = 0
+
+    @classmethod
+    def of(cls, store: Store) -> "Outline | None":
+        rows = (row for page in store.dump("objects") for row in page)
+        records = [record for kind, _, record in rows if kind == "server"]
+        try:
+            return msgspec.msgpack.decode(records[0], type=cls) if records else None
+        except msgspec.DecodeError as error:
+            raise StoreError(f"{store.title} is damaged: {error}") from None
+
+
 def require_driver() -> None:
     try:
         import psycopg  # noqa: F401
@@ -39,10 +60,15 @@ def require_driver() -> None:
 
 
 @contextmanager
-def opened(home: Home, location: Location | None, *, to_change: bool) -> Iterator[Store]:
-    """For a tool. It can change a store only while no server leads."""
+def opened(
+    home: Home, location: Location | None, *, to_change: bool
+) -> "Iterator[SqliteStore | PostgresStore]":
+    """For a tool. It can change a store only while no server leads.
+
+    One that is only to be read stays in its format, so that an older release can still use it.
+    """
     if location is None:
-        with closing(SqliteStore(home.store)) as local:
+        with closing(SqliteStore(home.store, migrates=to_change)) as local:
             yield local
         return
     require_driver()
@@ -57,9 +83,7 @@ def opened(home: Home, location: Location | None, *, to_change: bool) -> Iterato
             lease.take_alone()
         try:
             if to_change:
-                postgres_schema.migrate(lease.link)
-            else:
-                postgres_schema.require_migrated(lease.link)
+                postgres_schema.migrate(location.url, lease.epoch)
             with closing(PostgresStore(location.url, lease if to_change else None)) as store:
                 yield store
         finally:

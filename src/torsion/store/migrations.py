@@ -1,16 +1,18 @@
 """Bringing an older store up to this format, in one transaction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec import msgpack
 
+from torsion.model.job import Spec
+from torsion.store.erasing import erased
 from torsion.store.interface import StoreError
 from torsion.store.rows import Statement
 
 _OLDEST_RELEASED = 3
 
-Query = Callable[[str], list[Any]]
+Query = Callable[[str, Sequence[object]], list[Any]]
 
 
 def migration(title: str, version: int, query: Query) -> Iterator[Statement]:
@@ -22,13 +24,44 @@ def migration(title: str, version: int, query: Query) -> Iterator[Statement]:
 
 
 def _from_3(query: Query) -> Iterator[Statement]:
-    """Logins are not cached any more."""
-    rows = query("SELECT kind, name, record FROM objects WHERE kind IN ('server', 'queue')")
+    yield from _end_cached_logins(query)
+    yield from _erase_purged_jobs(query)
+    # Also the variables that qalter has replaced.
+    yield (
+        "DELETE FROM contents WHERE NOT EXISTS (SELECT 1 FROM specs WHERE script = digest)"
+        " AND NOT EXISTS (SELECT 1 FROM specs WHERE variables = digest)",
+        (),
+    )
+
+
+def _end_cached_logins(query: Query) -> Iterator[Statement]:
+    rows = query("SELECT kind, name, record FROM objects WHERE kind IN ('server', 'queue')", ())
     for kind, name, record in rows:
         settings = msgpack.decode(record)
-        if settings["login_shell"] == "cached":
+        if settings.get("login_shell") == "cached":
             changed = msgpack.encode(settings | {"login_shell": "always"})
             yield "UPDATE objects SET record = ? WHERE kind = ? AND name = ?", (changed, kind, name)
+
+
+def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
+    def content(digest: bytes) -> bytes:
+        found = query("SELECT content FROM contents WHERE digest = ?", (digest,))
+        return found[0][0] if found else b""
+
+    # In format 3, `purged` is the last field of a job's record, and takes one byte.
+    purged = query(
+        "SELECT number, specs.record FROM jobs JOIN specs USING (number)"
+        " WHERE substr(jobs.record, length(jobs.record), 1) = ?",
+        (msgpack.encode(True),),
+    )
+    for number, record in purged:
+        spec, contents = erased(msgpack.decode(record, type=Spec), content)
+        for row in contents.items():
+            yield "INSERT INTO contents VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row
+        yield (
+            "UPDATE specs SET record = ?, script = ?, variables = ? WHERE number = ?",
+            (msgpack.encode(spec), spec.script_digest, spec.variables_digest, number),
+        )
 
 
 _STEPS = (_from_3,)

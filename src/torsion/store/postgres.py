@@ -12,7 +12,9 @@ from torsion.model.records import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
 from torsion.store.lease import Lease
 from torsion.store.postgres_link import Link
+from torsion.store.postgres_schema import format_of
 from torsion.store.reading import Reading
+from torsion.store.replacing import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, REPLACED
 from torsion.store.tidying import tidying_statements
@@ -23,7 +25,15 @@ _OLD_ANSWERS = (
     "DELETE FROM answers WHERE ctid = ANY (ARRAY (SELECT ctid FROM"
     " (SELECT ctid, at FROM answers ORDER BY at LIMIT ?) AS oldest WHERE at < ?))"
 )
-_DELETED = "deleted"
+# What a batch deletes is sent like a table's rows: objects, and contents that may now be unused.
+_DELETED, _RELEASED = "deleted", "released"
+_DELETED_KINDS = {_DELETED: ["text", "text"], _RELEASED: ["bytea"]}
+# The statement sees the old records of the jobs whose records it replaces.
+_UNUSED = " AND ".join(
+    f"NOT EXISTS (SELECT FROM specs WHERE {column} = digest"
+    " AND number NOT IN (SELECT number FROM of_specs))"
+    for column in ("script", "variables")
+)
 
 
 class PostgresStore(Reading):
@@ -33,6 +43,7 @@ class PostgresStore(Reading):
         self._lease, self.title = lease, self._reader.title
         self.epoch = lease.epoch if lease else -1
         self._batch: int | None = None
+        self._replacements = Replacements(self._rows)
 
     def leads(self) -> bool:
         return self._lease is not None and self._lease.holds()
@@ -45,6 +56,8 @@ class PostgresStore(Reading):
         tables = rows_of(changes)
         if deleted := deleted_objects(changes):
             tables[_DELETED] = deleted
+        if released := self._replacements.released_by(changes):
+            tables[_RELEASED] = released
         tidying = tidying_statements(changes.tidying, _OLD_ANSWERS) if changes.tidying else ()
         return partial(self._commit, tables, list(tidying))
 
@@ -53,6 +66,9 @@ class PostgresStore(Reading):
 
     def last_sequence(self) -> int:
         return int(self._rows("SELECT sequence FROM lease")[0][0])
+
+    def format(self) -> int:
+        return format_of(self._reader)
 
     def dump(self, table: str) -> Iterator[Sequence[Row]]:
         order = " ORDER BY at" * (table == "answers")
@@ -64,6 +80,7 @@ class PostgresStore(Reading):
                 yield page
 
     def fill(self, source: Source) -> None:
+        self._replacements = Replacements(self._rows)
         # The lease's row is taken last, or it could not be renewed meanwhile.
         with (writer := self._reader).transaction():
             writer.rows(f"TRUNCATE {', '.join(COLUMNS)}")
@@ -150,20 +167,19 @@ def _statement(*tables: str) -> str:
         " RETURNING sequence - n.count AS last)"
     ]
     for table in tables:
-        kinds = (
-            ["text", "text"]
-            if table == _DELETED
-            else [*COLUMNS[table].values()][table == "history" :]
-        )
+        kinds = _DELETED_KINDS.get(table) or [*COLUMNS[table].values()][table == "history" :]
         names = ", ".join(f"c{position}" for position in range(len(kinds)))
         arrays = ", ".join(f"%b::{kind}[]" for kind in kinds)
         given = f"fence, unnest({arrays}) WITH ORDINALITY AS given ({names}, place)"
         if table == _DELETED:
             change = f"DELETE FROM objects USING {given} WHERE (kind, name) = ({names})"
+        elif table == _RELEASED:
+            change = f"DELETE FROM contents USING {given} WHERE digest = {names} AND {_UNUSED}"
         else:
             numbered = "last + place, " * (table == "history")
             change = f"INSERT INTO {table} SELECT {numbered}{names} FROM {given}"
-        parts.append(f"of_{table} AS ({change} {REPLACED.get(table, '')})")
+        returning = " RETURNING number" if table == "specs" else ""
+        parts.append(f"of_{table} AS ({change} {REPLACED.get(table, '')}{returning})")
     return f"WITH {', '.join(parts)} SELECT FROM fence"
 
 

@@ -1,8 +1,11 @@
 """The tables in PostgreSQL, in a schema of their own. They are SQLite's, and the lease."""
 
 import re
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 
-from torsion.store.interface import StoreError
+from torsion.store.interface import StoreAway, StoreError
 from torsion.store.migrations import migration
 from torsion.store.postgres_link import Link
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
@@ -28,6 +31,11 @@ CREATE TABLE servers (
     id text PRIMARY KEY, host text NOT NULL, addresses text[] NOT NULL, seen_at timestamptz NOT NULL
 )
 """
+# The planner would keep samples of scripts and variables. Setting the type drops those it has.
+_NO_SAMPLES = (
+    "ALTER TABLE contents ALTER content TYPE bytea, ALTER content SET STATISTICS 0;"
+    " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
+)
 _MADE = "SELECT FROM pg_tables WHERE schemaname = 'torsion' AND tablename = 'lease'"
 _TAKING_TURNS = int.from_bytes(b"torsion")
 
@@ -39,26 +47,34 @@ def set_up(link: Link) -> None:
             link.rows(f"SELECT pg_advisory_xact_lock({_TAKING_TURNS})")
             if not link.rows(_MADE):
                 _create(link)
-    if (version := link.rows("SELECT format FROM lease")[0][0]) > FORMAT_VERSION:
+    if (version := format_of(link)) > FORMAT_VERSION:
         raise StoreError(too_new(link.title, version))
 
 
-def migrate(link: Link) -> None:
-    """Only for the holder of the lease: a leader of an older release may still be writing."""
-    with link.transaction():
-        version = link.rows("SELECT format FROM lease FOR UPDATE")[0][0]
-        if version > FORMAT_VERSION:
+def format_of(link: Link) -> int:
+    return int(link.rows("SELECT format FROM lease")[0][0])
+
+
+def migrate(url: str, epoch: int) -> None:
+    """Only for the holder of the lease: a leader of an older release may still be writing.
+
+    It has its own connection, and takes the lease's row last, so that the lease can be renewed.
+    """
+
+    def query(statement: str, parameters: Sequence[object]) -> list[Any]:
+        return link.rows(statement.replace("?", "%s"), parameters)
+
+    with closing(Link(url)) as link, link.transaction():
+        if (version := format_of(link)) > FORMAT_VERSION:
             raise StoreError(too_new(link.title, version))
-        if version < FORMAT_VERSION:
-            for statement, parameters in migration(link.title, version, link.rows):
-                link.rows(statement.replace("?", "%s"), parameters)
-            link.rows(f"UPDATE lease SET format = {FORMAT_VERSION}")
-
-
-def require_migrated(link: Link) -> None:
-    if link.rows("SELECT format FROM lease")[0][0] < FORMAT_VERSION:
-        remedy = "a pbs_server of this release converts it when it leads"
-        raise StoreError(f"{link.title} is in an older release's format; {remedy}")
+        if version == FORMAT_VERSION:
+            return
+        for statement, parameters in migration(link.title, version, query):
+            query(statement, parameters)
+        link.rows(_NO_SAMPLES)
+        finish = "UPDATE lease SET format = ? WHERE epoch = ? RETURNING 1"
+        if not query(finish, (FORMAT_VERSION, epoch)):
+            raise StoreAway(f"another server has taken over {link.title}")
 
 
 def _create(link: Link) -> None:
@@ -72,4 +88,4 @@ def _create(link: Link) -> None:
             f"{name} {kind}" + ' COLLATE "C"' * (kind == "text") for name, kind in columns.items()
         )
         link.rows(f"CREATE TABLE {table} ({typed}, PRIMARY KEY ({_KEYS[table]}))")
-    link.rows(";".join([*re.findall("CREATE INDEX [^;]*", TABLES), _OTHERS]))
+    link.rows(";".join([*re.findall("CREATE INDEX [^;]*", TABLES), _OTHERS, _NO_SAMPLES]))

@@ -17,6 +17,8 @@ _encode = msgpack.Encoder().encode
 
 def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
     """By table, for those that have any. The history's have no sequence numbers yet."""
+    # A job may have been altered or purged in the very batch that brought it.
+    used = used_by(changes)
     tables: dict[str, Sequence[Row]] = {
         "objects": _objects(changes),
         "jobs": [_job_row(job) for job in changes.jobs.values()],
@@ -25,7 +27,7 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
             (number, spec.name, _encode(spec), spec.script_digest, spec.variables_digest)
             for number, spec in changes.specs.items()
         ],
-        "contents": list(changes.contents.items()),
+        "contents": [row for row in changes.contents.items() if row[0] in used],
         "history": [
             (at, happening.value, number, element_key(element), attempt, detail)
             for at, happening, number, element, attempt, detail in changes.history
@@ -37,6 +39,12 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
 
 def deleted_objects(changes: Changes) -> list[tuple[str, str]]:
     return [(kind, name) for kind, name, record in _named(changes) if record is None]
+
+
+def used_by(changes: Changes) -> set[bytes]:
+    """The digests of its jobs' scripts and variables."""
+    specs = changes.specs.values()
+    return {spec.script_digest for spec in specs} | {spec.variables_digest for spec in specs}
 
 
 def element_key(element: int | None) -> int:

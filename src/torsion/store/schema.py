@@ -47,7 +47,7 @@ REPLACED = {
     "runs": "ON CONFLICT (number, element, attempt)"
     " DO UPDATE SET live = excluded.live, record = excluded.record",
     "specs": "ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
-    " record = excluded.record, variables = excluded.variables",
+    " record = excluded.record, script = excluded.script, variables = excluded.variables",
     "contents": "ON CONFLICT (digest) DO NOTHING",
 }
 

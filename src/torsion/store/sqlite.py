@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
@@ -13,6 +14,7 @@ from torsion.model.records import Changes
 from torsion.store.interface import Source, StoreError
 from torsion.store.migrations import migration
 from torsion.store.reading import Reading
+from torsion.store.replacing import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
 from torsion.store.tidying import tidying_statements
@@ -27,17 +29,32 @@ _OLD_ANSWERS = (
     "DELETE FROM answers WHERE rowid IN (SELECT rowid FROM"
     " (SELECT rowid, at FROM answers ORDER BY rowid LIMIT ?) WHERE at < ?)"
 )
+_DELETE_IF_UNUSED = (
+    "DELETE FROM contents WHERE digest = ?"
+    " AND NOT EXISTS (SELECT 1 FROM specs WHERE script = digest)"
+    " AND NOT EXISTS (SELECT 1 FROM specs WHERE variables = digest)"
+)
+# How the statements begin that can delete what was private.
+_ERASING = ("DELETE FROM contents", "DELETE FROM specs")
+# Commits wait while the file is rewritten, so only a small one is, for 1% of the time at most.
+_REWRITE_UP_TO_BYTES = 32 * 1024 * 1024
+_REST_PER_REWRITE = 100
 
 
 class SqliteStore(Reading):
     epoch = 0
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, migrates: bool = True) -> None:
+        """Unless it `migrates`, one of an older format is fit only to be copied."""
         self._path = self.title = path
+        self._replacements = Replacements(self._rows)
+        # A killed server may have left some there.
+        self._log_holds_erased_rows = True
+        self._needs_rewriting, self._may_rewrite_at = False, 0.0
         try:
             self._writer = self._connect()
             self._reader = self._writer if path == IN_MEMORY else self._connect()
-            self._set_up()
+            self._set_up(migrates)
         except sqlite3.Error as error:
             raise StoreError(f"cannot open {path}: {error}") from error
         self._most_parameters = self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
@@ -50,9 +67,11 @@ class SqliteStore(Reading):
             ("DELETE FROM objects WHERE kind = ? AND name = ?", it)
             for it in deleted_objects(changes)
         )
+        released = self._replacements.released_by(changes)
+        prepared += ((_DELETE_IF_UNUSED, row) for row in released)
         if changes.tidying:
             prepared += tidying_statements(changes.tidying, _OLD_ANSWERS)
-        return partial(self._commit, prepared)
+        return partial(self._commit, prepared, erases=bool(released))
 
     def leads(self) -> bool:
         return True
@@ -66,6 +85,7 @@ class SqliteStore(Reading):
             raise StoreError(f"cannot read {self._path}: {error}") from error
 
     def fill(self, source: Source) -> None:
+        self._replacements = Replacements(self._rows)
         tables = (
             statement
             for table in COLUMNS
@@ -77,6 +97,13 @@ class SqliteStore(Reading):
             ("INSERT INTO sqlite_sequence VALUES ('history', ?)", (source.last_sequence(),)),
         ]
         self._commit(chain([(f"DELETE FROM {it}", ()) for it in COLUMNS], tables, numbering))
+
+    def format(self) -> int:
+        return int(self._rows("PRAGMA user_version")[0][0])
+
+    def mark_as(self, version: int) -> None:
+        """For a copy of an older store. Every format so far has the same tables."""
+        self._commit([(f"PRAGMA user_version = {version}", ())])
 
     def last_sequence(self) -> int:
         return int(self._rows("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0])
@@ -146,14 +173,18 @@ class SqliteStore(Reading):
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA temp_store = MEMORY")
+        # Only some builds of SQLite overwrite deleted rows by default.
+        connection.execute("PRAGMA secure_delete = ON")
         return connection
 
-    def _set_up(self) -> None:
+    def _set_up(self, migrates: bool) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()
-        if version < FORMAT_VERSION:
+        if version < FORMAT_VERSION and (migrates or not version):
             self._migrate(version)
         elif version > FORMAT_VERSION:
             raise StoreError(too_new(self._path, version))
+        # Nothing else writes, so it could only wait for a reader, which may be a long backup.
+        self._writer.execute("PRAGMA busy_timeout = 0")
         if self._path != IN_MEMORY:
             # The log is copied into the database in one go, which must fit in the reserve.
             pages = _reserve_bytes(os.statvfs(self._path)) // 4 // _PAGE_BYTES
@@ -163,15 +194,51 @@ class SqliteStore(Reading):
         """Version 0 is an empty file."""
         steps: Iterable[Statement] = [(it, ()) for it in TABLES.split(";\n")]
         if version:
-            steps = migration(self._path, version, lambda it: self._writer.execute(it).fetchall())
+            steps = migration(self._path, version, self._writers_rows)
         self._commit(chain(steps, [(f"PRAGMA user_version = {FORMAT_VERSION}", ())]))
+        if version:
+            # An older release left deleted rows in free pages. The file may be larger than memory.
+            self._writer.execute("PRAGMA temp_store = FILE")
+            self._rewrite()
+            self._writer.execute("PRAGMA temp_store = MEMORY")
+            self._empty_log()
 
-    def _commit(self, prepared: Iterable[Statement]) -> None:
+    def _writers_rows(self, query: str, parameters: Sequence[object]) -> list[Any]:
+        return self._writer.execute(query, parameters).fetchall()
+
+    def _rewrite(self) -> None:
+        """If it fails, as on a full disk, the store is as it was."""
+        began_at = time.monotonic()
+        with suppress(sqlite3.Error):
+            self._writer.execute("VACUUM")
+            self._needs_rewriting = False
+        ended_at = time.monotonic()
+        self._may_rewrite_at = ended_at + (ended_at - began_at) * _REST_PER_REWRITE
+        self._log_holds_erased_rows = True
+
+    def _finish_erasing(self) -> None:
+        """SQLite overwrites a deleted row, but not a copy that it left when it moved the row."""
+        if self._needs_rewriting and time.monotonic() >= self._may_rewrite_at:
+            with suppress(sqlite3.Error):
+                pages = self._writer.execute("PRAGMA page_count").fetchone()[0]
+                if pages * _PAGE_BYTES <= _REWRITE_UP_TO_BYTES and not self.shortage():
+                    self._rewrite()
+        if self._log_holds_erased_rows:
+            self._empty_log()
+
+    def _empty_log(self) -> None:
+        """It holds earlier versions of pages. While a reader needs them, a later commit tries."""
+        with suppress(sqlite3.Error):
+            is_busy = self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            self._log_holds_erased_rows = bool(is_busy)
+
+    def _commit(self, prepared: Iterable[Statement], *, erases: bool = False) -> None:
         writer = self._writer
         try:
             writer.execute("BEGIN IMMEDIATE")
             for sql, parameters in prepared:
-                writer.execute(sql, parameters)
+                if writer.execute(sql, parameters).rowcount > 0 and sql.startswith(_ERASING):
+                    erases = True
             writer.execute("COMMIT")
         except sqlite3.Error as error:
             with suppress(sqlite3.Error):
@@ -179,6 +246,10 @@ class SqliteStore(Reading):
                 # Lets the next commit reuse the log's space, if the disk is full.
                 writer.execute("PRAGMA wal_checkpoint(RESTART)")
             raise StoreError(f"cannot write to {self._path}: {error}") from error
+        if erases:
+            self._needs_rewriting = self._log_holds_erased_rows = True
+        if self._path != IN_MEMORY:
+            self._finish_erasing()
 
     def _rows(self, query: str, *parameters: object) -> list[Any]:
         try:

@@ -1,0 +1,24 @@
+"""The stores that a restore or a move to PostgreSQL has set aside."""
+
+import glob
+import os
+from contextlib import suppress
+
+from torsion.home import Home
+
+MIGRATED, REPLACED = "migrated.db", "replaced-{}.db"
+
+
+def remove_old(home: Home, before: float) -> list[str]:
+    """They hold jobs' variables, so they go when those jobs' history does. Returns their paths."""
+    removed = []
+    for name in (MIGRATED, REPLACED.format("*")):
+        for path in glob.glob(f"{glob.escape(home.server_priv)}/{name}"):
+            with suppress(OSError):
+                # Setting a file aside changes this time, but not that of its content.
+                if os.stat(path).st_ctime < before:
+                    with suppress(FileNotFoundError):
+                        os.unlink(f"{path}-wal")
+                    os.unlink(path)
+                    removed.append(path)
+    return removed
