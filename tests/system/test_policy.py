@@ -43,7 +43,7 @@ def test_the_policy_is_live_stored_and_says_where_it_comes_from(cluster):
     assert loaded["FSDEPTH 8"] == loaded["QUEUETIMEWEIGHT 1"] == "Maui's default"
 
     for words, text, cause in (
-        (("load", "-"), "FSDEPTH 3\nFSDECAY much", "nothing was changed: line 2: FSDECAY"),
+        (("set", "FSDECAY", "much"), "", "FSDECAY: 'much' is not a number"),
         (("load", "-"), "", "has no settings"),
         (("set", "FSDEPHT", "3"), "", "did you mean FSDEPTH?"),
         (("unset", "USERCFG[nobody]"), "", "is not set"),
@@ -55,8 +55,13 @@ def test_the_policy_is_live_stored_and_says_where_it_comes_from(cluster):
     assert settings(cluster) == loaded
 
     printed = cluster.ok("showconfig")
+    assert cluster.run("torsion", "policy", "load", "-", stdin=printed).stderr == ""
+    assert cluster.ok("showconfig") == printed
     cluster.ok("torsion", "policy", "reset")
     assert settings(cluster) == at_first
+    defaults = cluster.ok("showconfig")
+    assert cluster.run("torsion", "policy", "load", "-", stdin=defaults).stderr == ""
+    assert cluster.ok("showconfig") == defaults
     cluster.ok("torsion", "policy", "load", "-", stdin=printed)
     assert settings(cluster).keys() == loaded.keys()
 

@@ -70,7 +70,7 @@ def test_bad_input_is_named(admin):
         ("headless", 2, "give --procs or --nodes"),
         ("headless --procs 3", 0, "left out 1 job too large"),
         ("log.swf --policy best", 2, "is not a file, nor one of"),
-        ("log.swf --policy bad.cfg", 1, "line 1: FSDEPTH"),
+        ("log.swf --policy bad.cfg", 0, "line 1: FSDEPTH has no effect"),
     ):
         result = admin.run("torsion", "simulate", *words.split())
         assert (result.returncode, cause in result.stderr) == (code, True), result

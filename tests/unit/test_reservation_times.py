@@ -57,6 +57,15 @@ def first_two(attributes, *arguments):
             "STARTTIME=22:00:00 ENDTIME=13:00:00 DAYS=TUE",
             "Tue 05 22:00 to Wed 06 13:00, Tue 12 22:00 to Wed 13 13:00",
         ),
+        (
+            "PERIOD=WEEK WSTARTTIME=1:08:00:00 WENDTIME=5:17:00:00",
+            "Mon 04 08:00 to Fri 08 17:00, Mon 11 08:00 to Fri 15 17:00",
+        ),
+        (
+            "STARTTIME=20:00 ENDTIME=30:00:00",
+            "Wed 06 20:00 to Thu 07 06:00, Thu 07 20:00 to Fri 08 06:00",
+        ),
+        ("DAYS=NEVER", ""),
         ("DAYS=SAT-SUN", "Sat 09 00:00 to Mon 11 00:00, Sat 16 00:00 to Mon 18 00:00"),
         (
             "PERIOD=WEEK STARTTIME=MON:08:00:00 ENDTIME=5:17:00:00",
@@ -97,6 +106,10 @@ def test_one_without_gaps_never_ends(attributes):
     [
         ("HOSTLIST=n1", [(("n1",), 0)]),
         ("HOSTLIST=n1.*", [(("n1", "n10"), 0)]),
+        ("HOSTLIST=^N[12]$", [(("n1", "n2"), 0)]),
+        ("TASKCOUNT=1 RESOURCES=PROCS:1,MEM:512", [(("n2",), 1)]),
+        ("TASKCOUNT=1 RESOURCES=PROCS:ALL", [(("n2",), 0)]),
+        ("TASKCOUNT=1 RESOURCES=MEM:512", []),
         ("NODEFEATURES=gpu", [(("n10",), 0)]),
         ("TASKCOUNT=2", [(("n10", "n2"), 0)]),
         ("TASKCOUNT=2 RESOURCES=PROCS:1", [(("n10", "n2"), 1)]),
@@ -122,6 +135,7 @@ def in_central_europe(monkeypatch):
     ("text", "expected"),
     [
         ("+1:00:00:00", "2027-03-28T11:00"),
+        ("NOW", "2027-03-27T11:00"),
         ("+90", "2027-03-27T11:01:30"),
         ("14:30", "2027-03-27T13:30"),
         ("9", "2027-03-28T07:00"),

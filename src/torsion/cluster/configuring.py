@@ -10,7 +10,8 @@ from torsion.pbs import errors
 from torsion.pbs.text import counted, one_line
 from torsion.scheduler.config import language, review
 from torsion.scheduler.config.absences import Inventory
-from torsion.scheduler.config.parameters import ACCUMULATING
+from torsion.scheduler.config.keys import split_key
+from torsion.scheduler.config.parameters import ACCUMULATING, BASE_SETTING
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.wire.replies import Done
 from torsion.wire.requests import Configure
@@ -24,8 +25,6 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
     configuration, done = verbs[request.verb](cluster, caller, request)
     policy = Policy(configuration)
-    for _, cause in review.contradictions(policy):
-        raise errors.refusal(errors.BAD_VALUE, cause)
     if not request.trial:
         cluster.scheduler.policy, cluster.changes.configuration = policy, configuration
         cluster.reconsider()
@@ -41,7 +40,8 @@ def inventory(cluster: Cluster) -> Inventory:
 
 def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     source = one_line(request.source)
-    configuration, remarks = review.load(request.text, source, inventory(cluster))
+    present = cluster.scheduler.policy
+    configuration, remarks = review.load(request.text, source, inventory(cluster), present)
     settings = counted(len(configuration.settings), "setting")
     verb = "would load" if request.trial else "loaded"
     return configuration, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
@@ -50,25 +50,25 @@ def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
 def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     """What a file would only be told of is an error here, for nothing else was asked."""
     reading, present = language.read(request.text, ""), cluster.scheduler.policy.configuration
-    if faults := reading.errors + reading.ignored or [(0, "name a setting")] * (
-        not reading.settings
-    ):
+    if faults := reading.errors + reading.ignored:
         raise errors.PbsError(1, one_line(faults[0][1]))
+    if not reading.settings and not reading.base:
+        raise errors.PbsError(1, "name a setting")
     changed = {
         key: Setting(it.value, f"set by {caller.title}") for key, it in reading.settings.items()
     }
-    configuration = replace(present, settings=present.settings | changed)
+    configuration = Configuration(reading.base or present.base, present.settings | changed)
     policy = Policy(configuration)
-    for _, cause in review.contradictions(policy):
-        raise errors.PbsError(1, cause)
     remarks = [it for _, it in reading.remarks]
     for key, setting in changed.items():
         remarks += filter(None, [review.remark_on(policy, key, inventory(cluster))])
         # In a file, a second line would have added to the first.
         earlier = present.settings.get(key, setting).value
-        if language.split_key(key).attribute in ACCUMULATING and earlier not in setting.value:
+        if split_key(key).attribute in ACCUMULATING and earlier not in setting.value:
             remarks.append(f"{key} was {earlier}, which this replaces")
     results = [f"{key} is {it.value}" for key, it in changed.items()]
+    if reading.base:
+        results.append(f"{BASE_SETTING} is {dict(policy.effective())[BASE_SETTING].value}")
     return configuration, Done(warnings=remarks, results=results)
 
 

@@ -13,7 +13,7 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted, listed, one_line
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config import values
-from torsion.scheduler.reservations import access_lists, admits, matching, tasks_per_node
+from torsion.scheduler.reservations import access_lists, matching, tasks_per_node
 from torsion.wire.replies import Done
 from torsion.wire.requests import Reserve, Unreserve
 
@@ -27,8 +27,7 @@ def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
     rights.require(caller, manager=False)
     start, end = _times(request, cluster.now.wall)
     rooms, slots = _share(cluster, request, start, end)
-    access, last_resort = access_lists(request.access)
-    if request.by_name and not access:
+    if request.by_name and not any(request.access.values()):
         raise errors.PbsError(1, "BYNAME needs an access list, or no job could ever use it")
     everywhere = request.hosts == ["ALL"] and not request.tasks and not request.features
     reservation = Reservation(
@@ -37,8 +36,7 @@ def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
         end,
         None if everywhere else tuple(room.name for room in rooms),
         slots,
-        access,
-        last_resort,
+        **access_lists(request.access),
         by_name=request.by_name,
         made_by=caller.title,
     )
@@ -138,7 +136,7 @@ def _doubts(cluster: Cluster, request: Reserve) -> Iterator[str]:
     if request.start is not None and request.start < cluster.now.wall - _LATE_S:
         yield "its start has passed, so it begins now"
     for entry in request.access.get(Kind.CLASS, ()):
-        if (name := entry.rstrip("+-=")) not in ("ALL", *cluster.queues):
+        if (name := entry.lstrip("!^*").rstrip("+-=!^*")) not in ("ALL", *cluster.queues):
             yield f"there is no queue {one_line(name[:200])}"
 
 
@@ -148,9 +146,7 @@ def _clashes(cluster: Cluster, reservation: Reservation, rooms: list[Room]) -> l
         for room in rooms
         if not 0 < reservation.slots <= room.slots - room.running_slots
         for span in room.running
-        if span.end > reservation.start
-        and span.terms
-        and not admits(reservation, span.terms.holders, 0, span.terms.shape.reservation)
+        if span.end > reservation.start and span.terms and not span.terms.may_use(reservation)
     }
     return [
         f"{listed(list(late))} may still be running when it begins; no job is stopped for it"

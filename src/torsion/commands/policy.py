@@ -2,23 +2,45 @@
 
 import codecs
 import os
+from contextlib import suppress
 
 from torsion.client.option_values import as_typed
 from torsion.client.thin import Session
 from torsion.commands.command import say
 from torsion.pbs.errors import PbsError
+from torsion.scheduler.config.lines import INCLUDE, INCLUDED
 
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LARGEST_BYTES = 2**20
 
 
 def read_file(path: str) -> tuple[str, str]:
-    """Its text, and what to call it."""
+    """Its text with that of the files that it includes, and what to call it."""
+    return with_includes(_text_of(path), path), source_of(path)
+
+
+def with_includes(text: str, path: str) -> str:
+    """Appends each file that `#INCLUDE` names, as Maui does. The server names those left out."""
+    folder = "" if path == "-" else os.path.dirname(path)
+    names = list(dict.fromkeys(INCLUDE.findall(text)))
+    for name in names:  # The list grows while it is read.
+        included = os.path.join(folder, name)
+        with suppress(OSError):
+            if os.path.isfile(included):
+                more = _text_of(included)
+                text += f"\n\n{INCLUDED}{name}\n{more}"
+                names += (each for each in INCLUDE.findall(more) if each not in names)
+        if len(text) > _LARGEST_BYTES:
+            raise PbsError(1, f"with {name}, {source_of(path)} is larger than 1 MB")
+    return text
+
+
+def _text_of(path: str) -> str:
     with open(0 if path == "-" else path, "rb") as file:
         data, source = file.read(_LARGEST_BYTES + 1), source_of(path)
     if len(data) > _LARGEST_BYTES:
         raise PbsError(1, f"{source} is larger than 1 MB, which is too much for a file of settings")
-    return decoded(data), source
+    return decoded(data)
 
 
 def source_of(path: str) -> str:

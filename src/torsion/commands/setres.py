@@ -17,7 +17,7 @@ COMMAND = Command(
     "NODES...",
     "Reserves nodes. With no access list it is a maintenance window, for which they drain.\n"
     "NODES is ALL, names, regular expressions, or TASKS==COUNT for so many nodes, or of -r.\n"
-    "A TIME is [HH[:MM[:SS]]][_MO[/DD[/YY]]], YYYY-MM-DD[THH:MM[:SS]], or +DURATION from now.\n"
+    "A TIME is [HH[:MM[:SS]]][_MO[/DD[/YY]]], YYYY-MM-DD[THH:MM[:SS]], NOW, or +DURATION.\n"
     "Lists are joined by colons. It is for operators.",
     {
         "s": ("TIME", "the start (now)"),
@@ -27,14 +27,16 @@ COMMAND = Command(
         "f": ("FEATURES", "only nodes that have all of these"),
         "r": ("PROCS=COUNT", "only so many slots of each node"),
         "x": ("BYNAME", "only for jobs that name it with -l advres="),
-        "u": ("USERS", "who may use it; NAME- uses it as a last resort"),
+        "u": ("USERS", "who may use it; NAME- as a last resort, and !NAME not at all"),
         "g": ("GROUPS", "likewise"),
         "a": ("ACCOUNTS", "likewise"),
         "c": ("QUEUES", "likewise"),
         "q": ("QOSES", "likewise"),
     },
     {
-        "p": "there are no partitions",
+        "p": "name the partition's nodes",
+        "j": "a standing reservation can have JOBATTRLIST=PREEMPTEE",
+        "N": "there are no node sets; use -f",
         "A": "there is no allocation manager",
         "E": "reservations may overlap",
     },
@@ -83,11 +85,11 @@ def main(words: list[str]) -> int:
     try:
         start = parse_moment(flags[letter := "s"], now) if "s" in flags else None
         request["start"] = start
-        if flags.get(letter := "e", _NEVER).upper() != _NEVER:
+        if flags.get(letter := "e", _NEVER).upper() not in (_NEVER, "OFF"):
             request["end"] = parse_moment(flags["e"], now, start)
         if flags.get(letter := "d", _NEVER).upper() != _NEVER:
             request["duration_s"] = _length(flags["d"])
-        request["slots"] = values.slots_per_task(flags[letter := "r"]) if "r" in flags else 0
+        request["slots"] = _slots(flags[letter := "r"]) if "r" in flags else 0
     except ValueError as error:
         raise illegal(letter, str(error)) from None
     reply = Session().ask(request)
@@ -104,6 +106,8 @@ def main(words: list[str]) -> int:
 
 def parse_moment(text: str, now: float, after: int | None = None) -> int:
     """Without a date it is the next such time, and without a year the next such date."""
+    if text.upper() == "NOW":
+        return int(now)
     if text.startswith("+"):
         return int(now) + _length(text[1:])
     since = time.localtime(after or now)
@@ -137,6 +141,14 @@ def _existing(text: str, date: tuple[int, int, int], clock: list[int]) -> int:
     if time.localtime(time.mktime((*date, 12, 0, 0, 0, 0, -1)))[:3] != date:
         raise ValueError(f"there is no such date as {text}")
     return int(time.mktime((*date, hour, minute, second, 0, 0, -1)))
+
+
+def _slots(text: str) -> int:
+    if (slots := values.slots_per_task(text)) == values.NO_SLOTS:
+        raise ValueError("only slots can be reserved; give PROCS=COUNT")
+    for name in values.other_resources(text):
+        COMMAND.say(f"warning: -r leaves out {name}: only PROCS can be reserved")
+    return slots
 
 
 def _length(text: str) -> int:

@@ -42,6 +42,10 @@ class Configuration(Struct, frozen=True):
     settings: dict[str, Setting] = {}
 
 
+# In place of a reservation's name: whichever ones the job has access to.
+ANY_RESERVATION = "*"
+
+
 class Reservation(Struct, frozen=True, omit_defaults=True):
     name: str
     start: float
@@ -57,9 +61,20 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     # longest time between two.
     series: str = ""
     longest_gap_s: float = 0.0
+    neutral: tuple[Holder, ...] = ()  # Those of `access` that neither prefer nor avoid it.
+    required: tuple[Holder, ...] = ()  # A job must have all of these.
+    denied: tuple[Holder, ...] = ()  # A job must have none of these.
+    walltime_required: bool = False  # No longer job has access.
+    most_slots: int = 0  # Any job this small has access.
+    slots_required: bool = False  # No larger job has access.
+    for_preemptees: bool = False
 
     def is_called(self, name: str) -> bool:
         return name in (self.name, self.series or self.name.rpartition(".")[0])
+
+    def answers_to(self, asked: str) -> bool:
+        """Whether a job that asks for this name, or for any reservation, means this one."""
+        return asked == ANY_RESERVATION or self.is_called(asked)
 
 
 class Ledger(Struct, array_like=True):

@@ -43,6 +43,8 @@ def _affinity(room: Room, terms: Terms, now: float) -> int:
     """1 where the job would use a reservation of its own, and -1 where that is its last resort."""
     for span in room.reserved:
         if span.reservation and span.start < now + terms.duration_s and not keeps_out(span, terms):
+            if not set(span.reservation.neutral).isdisjoint(terms.holders):
+                return 0
             return 1 if set(span.reservation.last_resort).isdisjoint(terms.holders) else -1
     return 0
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torsion.model.policy import Holder, Kind
 from torsion.model.settings import Queue, Server
 from torsion.pbs.text import counted
-from torsion.scheduler.config.language import DEFAULT
-from torsion.scheduler.config.parameters import MEASURES
+from torsion.scheduler.config.keys import DEFAULT, member_of
+from torsion.scheduler.config.parameters import EXEMPTIONS, MEASURES
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import Bound
 
@@ -145,7 +145,7 @@ def applying(
             own = [
                 it
                 for holder in holders
-                for it in _set_for(policy, holder, holders[0], prefix + name, measure)
+                for it in _set_for(policy, holder, holders, prefix + name, measure)
             ]
             scopes += (limit.scope for limit in own)
             if bound := policy.of(qos).get(f"O{prefix}{name}"):
@@ -155,7 +155,7 @@ def applying(
                 own = [it for it in own if it.scope[0] == qos]
                 own += (_limit(scope, measure, bound, setting) for scope in whose)
                 scopes += whose
-            limits += (it for it in own if not _is_exempt(it, name, flags))
+            limits += (it for it in own if not _is_exempt(it, prefix + name, flags))
     return Limits(tuple(found["MAX"]), tuple(found["MAXI"]), tuple(dict.fromkeys(scopes)))
 
 
@@ -166,7 +166,9 @@ def describe(excess: Excess, *, idle: bool = False) -> str:
         if holder
         else "the server"
     )
-    whose = f" for {inner.name}" if inner else ""
+    whose = ""
+    if inner:
+        whose = f" in queue {inner.name}" if inner.kind is Kind.CLASS else f" for {inner.name}"
     most = counted(round(limit.hard if excess.hard else limit.soft), _UNITS[limit.measure])
     if idle:
         return f"{place} has at most {most} in line{whose} ({limit.setting}), and it waits outside"
@@ -181,22 +183,24 @@ def describe(excess: Excess, *, idle: bool = False) -> str:
 
 
 def _limit(scope: Scope, measure: int, bound: Bound, setting: str) -> Limit:
-    """As in Maui, a limit of 0 is no limit."""
+    """A limit of 0 is no limit."""
     return Limit(scope, measure, bound.soft if any(bound) else inf, bound.hard or inf, setting)
 
 
 def _set_for(
-    policy: Policy, holder: Holder, user: Holder, attribute: str, measure: int
+    policy: Policy, holder: Holder, holders: Sequence[Holder], attribute: str, measure: int
 ) -> Iterator[Limit]:
+    """Yields the credential's own limit, and those on the job's other credentials within it."""
     attributes, section = policy.of(holder), f"{holder.kind.upper()}CFG"
-    per_user = next(
-        (it for it in (f"{attribute}:{user.name}", f"{attribute}:{DEFAULT}") if it in attributes),
-        "",
-    )
-    for name, inner in ((attribute, None), (per_user, user)):
-        if name in attributes:
+    for inner in (None, *holders):
+        names, suffix = [attribute], ""
+        if inner:
+            kind = inner.kind.upper()
+            names = [f"{attribute}:{member_of(kind, name)}" for name in (inner.name, DEFAULT)]
+            suffix = f"[{kind}]"
+        if name := next(filter(attributes.__contains__, names), ""):
             index = holder.name if name in policy.section(section, holder.name) else DEFAULT
-            setting = f"{section}[{index}] {attribute}{'[USER]' * bool(inner)}"
+            setting = f"{section}[{index}] {attribute}{suffix}"
             yield _limit((holder, inner), measure, attributes[name], setting)
 
 
@@ -213,8 +217,11 @@ def _from_qmgr(holders: Sequence[Holder], server: Server, queue: Queue | None) -
                 yield Limit((place, inner), _JOB, most, most, name)
 
 
-def _is_exempt(limit: Limit, measure: str, flags: Collection[str]) -> bool:
+def _is_exempt(limit: Limit, attribute: str, flags: Collection[str]) -> bool:
+    """A QOS's flags never lift its own limits."""
     holder = limit.scope[0]
     assert holder is not None
-    exemptions = ("IGNALL", f"IGN{measure}", f"IGN{holder.kind.upper()}")
-    return holder.kind is not Kind.QOS and any(flag in flags for flag in exemptions)
+    return holder.kind is not Kind.QOS and any(
+        kind in (None, holder.kind) and (attributes is None or attribute in attributes)
+        for kind, attributes in filter(None, map(EXEMPTIONS.get, flags))
+    )

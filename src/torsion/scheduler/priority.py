@@ -126,8 +126,10 @@ def expansion_factor(terms: Terms, wait_s: float, least_walltime_s: int) -> floa
 def _fixed(terms: Terms, site: Site) -> Iterator[tuple[str, float]]:
     queue = site.queues.get(terms.shape.queue)
     for holder in terms.holders:
-        from_qmgr = (queue and queue.priority) or 0 if holder.kind is Kind.CLASS else 0
-        yield holder.kind.upper(), site.policy.of(holder).get("PRIORITY", from_qmgr)
+        if holder.kind is Kind.CLASS:
+            yield "CLASS", site.policy.queue_priority(holder.name, queue.priority if queue else 0)
+        else:
+            yield holder.kind.upper(), site.policy.of(holder).get("PRIORITY", 0)
     request, walltime_s = terms.shape.request, min(terms.duration_s, _LONGEST_WALLTIME_S)
     yield "NODE", sum(chunk.count for chunk in request.chunks if chunk.scattered)
     yield "PROC", terms.slots

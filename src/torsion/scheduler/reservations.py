@@ -1,8 +1,11 @@
 """Which nodes a reservation names, and who may use it."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
 
 from torsion.model.policy import Holder, Kind, Reservation
+from torsion.model.request import Request
 from torsion.pbs.host_patterns import compile_host_pattern
 from torsion.scheduler.capacity import Room
 
@@ -14,13 +17,20 @@ def matching(
 ) -> list[Room]:
     """By name. A pattern that is a node's name means that node alone, so `n1` is not `n10`."""
     by_name = sorted(rooms, key=lambda room: room.name)
+    # As in Maui, case does not matter, and neither does the domain.
+    called: dict[str, list[str]] = {}
+    for room in by_name:
+        for alias in {room.name.lower(), room.name.lower().partition(".")[0]}:
+            called.setdefault(alias, []).append(room.name)
     names = set[str]()
     for pattern in patterns:
-        exact = [
-            it.name for it in by_name if pattern in (_EVERYONE, it.name, it.name.partition(".")[0])
-        ]
-        search = compile_host_pattern(pattern).search
-        names.update(exact or (room.name for room in by_name if search(room.name)))
+        if pattern in (_EVERYONE, f"[{_EVERYONE}]"):
+            names.update(room.name for room in by_name)
+        elif pattern.lower() in called:
+            names.update(called[pattern.lower()])
+        else:
+            search = re.compile(compile_host_pattern(pattern).pattern, re.IGNORECASE).search
+            names.update(name for alias in filter(search, called) for name in called[alias])
     return [room for room in by_name if room.name in names and room.names.issuperset(features)]
 
 
@@ -29,22 +39,59 @@ def tasks_per_node(tasks: int, nodes: int) -> int:
     return -(-tasks // max(1, nodes))
 
 
-def access_lists(
-    lists: Mapping[Kind, Iterable[str]],
-) -> tuple[tuple[Holder, ...], tuple[Holder, ...]]:
-    """All who have access, and those that are marked with `-` to use it as a last resort."""
-    entries = [(kind, name) for kind, names in lists.items() for name in names]
-    return (
-        tuple(Holder(kind, name.rstrip("+-=")) for kind, name in entries),
-        tuple(Holder(kind, name[:-1]) for kind, name in entries if name.endswith("-")),
+class Access(TypedDict):
+    """The fields of a reservation that its access lists fill."""
+
+    access: tuple[Holder, ...]
+    last_resort: tuple[Holder, ...]
+    neutral: tuple[Holder, ...]
+    required: tuple[Holder, ...]
+    denied: tuple[Holder, ...]
+
+
+def access_lists(lists: Mapping[Kind, Iterable[str]]) -> Access:
+    """Sorts names by Maui's marks: `!` or `^` denies, `*` requires, `-` and `=` set affinity."""
+    entries = []
+    for kind, names in lists.items():
+        for entry in names:
+            name = entry.lstrip("!^*=").rstrip("+-=!^*")
+            entries.append((Holder(kind, name), set(entry.replace(name, "", 1))))
+
+    def marked(wanted: str) -> tuple[Holder, ...]:
+        return tuple(holder for holder, marks in entries if marks.intersection(wanted))
+
+    return Access(
+        access=tuple(holder for holder, marks in entries if marks.isdisjoint("!^*")),
+        last_resort=marked("-"),
+        neutral=marked("="),
+        required=marked("*"),
+        denied=marked("!^"),
     )
 
 
 def admits(
-    reservation: Reservation, holders: Sequence[Holder], walltime_s: int, asked: str
+    reservation: Reservation,
+    holders: Sequence[Holder],
+    request: Request,
+    asked: str,
+    *,
+    preemptee: bool,
 ) -> bool:
+    """A job must meet all that is required, and one of the other conditions if there are any."""
     if reservation.by_name and not reservation.is_called(asked):
         return False
-    return 0 < walltime_s <= reservation.longest_walltime_s or any(
-        entry in holders or entry.name == _EVERYONE for entry in reservation.access
-    )
+
+    def has(entry: Holder) -> bool:
+        return entry in holders or entry.name == _EVERYONE
+
+    required = [*map(has, reservation.required), *(not has(each) for each in reservation.denied)]
+    optional = list(map(has, reservation.access))
+    for amount, most, is_required in (
+        (request.walltime_s, reservation.longest_walltime_s, reservation.walltime_required),
+        (request.slots, reservation.most_slots, reservation.slots_required),
+    ):
+        if most:
+            (required if is_required else optional).append(0 < amount <= most)
+    if reservation.for_preemptees:
+        optional.append(preemptee)
+    return all(required) and (any(optional) if optional else bool(required))

@@ -7,7 +7,7 @@ from math import inf
 from torsion.model.policy import Kind, Reservation
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.policy import Attributes
-from torsion.scheduler.config.values import DAY_S
+from torsion.scheduler.config.values import DAY_S, NO_SLOTS, AccessLimit
 from torsion.scheduler.reservations import access_lists, matching, tasks_per_node
 
 # Seconds east of UTC, at a given time.
@@ -15,22 +15,22 @@ Zone = Callable[[float], int]
 _WEEK_S = 7 * DAY_S
 _FIRST_DAY = 3  # Day 0 was a Thursday, and Monday is 0.
 _SUNDAY = 6
+_NO_LIMIT = AccessLimit(0, required=False)
 
 
 class Standing:
-    def __init__(self, name: str, attributes: Attributes) -> None:
-        self.name, self._attributes = name, attributes
+    def __init__(
+        self, name: str, attributes: Attributes, partition_of: Callable[[str], str] | None = None
+    ) -> None:
+        self.name, self._attributes, self._partition_of = name, attributes, partition_of
         self._names_nodes = any(map(attributes.get, ("HOSTLIST", "TASKCOUNT", "NODEFEATURES")))
         self._period = attributes.get("PERIOD", "DAY")
         weekly = self._period == "WEEK"
         self._length_s = _WEEK_S if weekly else DAY_S
         self._days = (_SUNDAY,) if weekly else attributes.get("DAYS", range(7))
-        self._from_s = attributes.get("STARTTIME", 0)
-        self._until_s = attributes.get("ENDTIME") or self._length_s
-        beyond = self._from_s >= self._length_s or self._until_s > self._length_s
-        if beyond and self._period != "INFINITY":
-            raise ValueError(f"STARTTIME or ENDTIME is beyond the {self._period.lower()}")
-        if self._until_s <= self._from_s:
+        self._from_s = min(attributes.get("STARTTIME", 0), _WEEK_S)
+        self._until_s = min(attributes.get("ENDTIME") or self._length_s, 2 * _WEEK_S)
+        while self._until_s <= self._from_s:
             self._until_s += self._length_s
 
     @property
@@ -41,8 +41,22 @@ class Standing:
     def why_unused(self, attribute: str) -> str:
         if not self._names_nodes:
             return "it has no HOSTLIST, TASKCOUNT or NODEFEATURES"
-        unused = {"WEEK": ("DAYS",), "INFINITY": ("DAYS", "STARTTIME", "ENDTIME", "DEPTH")}
-        return f"PERIOD is {self._period}" * (attribute in unused.get(self._period, ()))
+        if self._attributes.get("RESOURCES") == NO_SLOTS:
+            return "its RESOURCES have no PROCS"
+        weekly = ("WSTARTTIME", "WENDTIME")
+        unused = {
+            "DAY": weekly,
+            "WEEK": ("DAYS",),
+            "INFINITY": ("DAYS", "STARTTIME", "ENDTIME", "DEPTH", *weekly),
+        }
+        return f"PERIOD is {self._period}" if attribute in unused[self._period] else ""
+
+    def remark_on(self, attribute: str) -> str:
+        is_time = attribute in ("STARTTIME", "ENDTIME") and self._period != "INFINITY"
+        if is_time and self._attributes[attribute] > self._length_s:
+            period = self._period.lower()
+            return f"is beyond the {period}, so it falls in a later {period}"
+        return ""
 
     def tasks_on(self, rooms: Iterable[Room]) -> int:
         """How many it really has."""
@@ -56,11 +70,11 @@ class Standing:
         attributes = self._attributes
         chosen, slots = self._share(rooms)
         nodes = tuple(room.name for room in chosen) if self._names_nodes else ()
-        access, last_resort = access_lists(
-            {it: attributes.get(f"{it.upper()}LIST", ()) for it in Kind}
-        )
+        access = access_lists({kind: attributes.get(f"{kind.upper()}LIST", ()) for kind in Kind})
+        walltime = attributes.get("MAXTIME", _NO_LIMIT)
+        size = attributes.get("PROCLIMIT", _NO_LIMIT)
         spans = [(0.0, inf)] if self._period == "INFINITY" else list(self._spans(now, zone))
-        gap_s = max((later[0] - earlier[1] for earlier, later in pairwise(spans)), default=0.0)
+        gap_s = max([0.0, *(later[0] - earlier[1] for earlier, later in pairwise(spans))])
         for number, (start, end) in enumerate(_joined(spans) if nodes else ()):
             yield Reservation(
                 f"{self.name}.{number}",
@@ -68,10 +82,13 @@ class Standing:
                 end if gap_s else inf,
                 nodes,
                 slots,
-                access,
-                last_resort,
-                attributes.get("MAXTIME", 0),
-                "BYNAME" in attributes.get("FLAGS", ()),
+                **access,
+                longest_walltime_s=walltime.most,
+                walltime_required=walltime.required or attributes.get("TIMELOGIC") == "AND",
+                most_slots=size.most,
+                slots_required=size.required,
+                for_preemptees="JOBATTRLIST" in attributes,
+                by_name="BYNAME" in attributes.get("FLAGS", ()),
                 series=self.name,
                 longest_gap_s=gap_s,
             )
@@ -79,6 +96,11 @@ class Standing:
     def _share(self, rooms: Iterable[Room]) -> tuple[list[Room], int]:
         """Its nodes, and the slots of each, or 0 for all."""
         attributes, per_node = self._attributes, self._attributes.get("TPN")
+        if attributes.get("RESOURCES") == NO_SLOTS:
+            return [], 0
+        partition = attributes.get("PARTITION", "ALL")
+        if self._partition_of and partition not in ("", "ALL"):
+            rooms = [room for room in rooms if self._partition_of(room.name) == partition]
         found = matching(
             rooms, attributes.get("HOSTLIST") or ("ALL",), attributes.get("NODEFEATURES", ())
         )

@@ -1,16 +1,15 @@
 """What the policy makes of one shape of job."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torsion.model.policy import Holder, Kind, Reservation
+from torsion.model.policy import ANY_RESERVATION, Holder, Kind, Reservation
 from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
-from torsion.scheduler import fairshare, limits
+from torsion.scheduler import access, fairshare, job_limits, limits
 from torsion.scheduler.capacity import Room, name_in
-from torsion.scheduler.config.language import DEFAULT
 from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement import memory_by_chunk
@@ -62,16 +61,14 @@ class Terms:
     def __init__(self, shape: Shape, site: Site) -> None:
         policy, asked = site.policy, shape.request
         self.shape, self.user = shape, shape.user
-        named = (
-            *(Holder(Kind.USER, shape.user), Holder(Kind.GROUP, shape.group)),
-            *(Holder(Kind.ACCOUNT, shape.account), Holder(Kind.CLASS, shape.queue)),
-        )
-        holders = [holder for holder in named if holder.name]
-        self.open_qoses = _open_qoses(policy, holders)
+        holders = _credentials(shape)
+        self.open_qoses = access.open_qoses(policy, holders)
         self.qos = shape.qos or self.open_qoses[0]
         self.holders = (*holders, Holder(Kind.QOS, self.qos))
         self.ledgers = fairshare.ledger_names(self.holders) if site.keeps_usage else ()
-        flags = policy.of(self.holders[-1]).get("QFLAGS", ())
+        flags = [flag for holder in self.holders for flag in policy.flags_of(holder)]
+        # The only place where it may run, whether the job or the policy says so.
+        self.reservation = _required_reservation(flags, shape.reservation)
         self.backfills = "NOBF" not in flags
         self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
         self.always_books = "RESERVEALWAYS" in flags
@@ -81,12 +78,16 @@ class Terms:
             names = (name_in(chunk.names[0]) for chunk in asked.chunks)
             self.own_rooms = [site.rooms[name] for name in names if name in site.rooms]
         queue = site.queues.get(shape.queue)
-        self._take_preemption(policy, queue)
+        self._take_preemption(policy, queue, flags)
         self.group, self.depth = policy.depth_of(self.qos)
-        if shape.reservation:
-            self.group = f"reservation {shape.reservation}"
+        if self.reservation:
+            self.group = f"reservation {self.reservation}"
 
-        self.request = _as_planned(asked, site, shape.queue, dedicated="DEDICATED" in flags)
+        self.request = _as_planned(asked, site, shape.queue, flags)
+        self._partition_nodes = access.open_nodes(policy, holders, site.rooms.values())
+        if self._partition_nodes and not self.own_rooms:
+            among = (*self.request.among, self._partition_nodes)
+            self.request = replace(self.request, among=among)
         self.slots, self.duration_s = asked.slots, asked.walltime_s or FOREVER_S
         # Each chunk, with the memory of one piece.
         self.pieces = list(zip(self.request.chunks, memory_by_chunk(asked), strict=True))
@@ -103,33 +104,38 @@ class Terms:
         if shape.stand_in:
             self.limits = self.limits._replace(idle=())
         self.reservations = frozenset(
-            reservation.name
-            for reservation in site.reservations
-            if admits(reservation, self.holders, asked.walltime_s, shape.reservation)
+            reservation.name for reservation in site.reservations if self.may_use(reservation)
         )
         self.refusal = self._refusal(site)
         self.barred = (
             f"queue {queue.name} is stopped" if queue and not queue.started else self.refusal
         )
-        self.is_particular = bool(shape.reservation or asked.single_user)  # About its company.
+        self.is_particular = bool(
+            self.reservation or self.request.single_user
+        )  # About its company.
         self.memo = Memo()
 
-    def _take_preemption(self, policy: Policy, queue: Queue | None) -> None:
+    def may_use(self, reservation: Reservation) -> bool:
+        request, preemptee = self.shape.request, bool(self.preemption)
+        return admits(reservation, self.holders, request, self.reservation, preemptee=preemptee)
+
+    def _take_preemption(self, policy: Policy, queue: Queue | None, flags: Collection[str]) -> None:
         of_qos, of_queue = policy.of(self.holders[-1]), policy.of(self.holders[-2])
         own = of_queue | of_qos
-        flags = (*of_qos.get("QFLAGS", ()), *of_queue.get("JOBFLAGS", ()))
         self.preempts = "PREEMPTOR" in flags
         # How it is preempted. Empty if it never is.
         manner: str = own.get("PREEMPTPOLICY", policy.preemption)
         self.preemption = NEAREST.get(manner, manner) if "PREEMPTEE" in flags else ""
         self.safe_for_s: int = own.get("PREEMPTMINTIME", policy.safe_for_s)
         # It never changes with time, so no two jobs can take turns to preempt each other.
-        from_qmgr = (queue and queue.priority) or 0
-        self.rank = (of_qos.get("PRIORITY", 0), of_queue.get("PRIORITY", from_qmgr))
+        people = [policy.of(holder) for holder in self.holders[:-2]]
+        standing = policy.queue_priority(self.shape.queue, queue.priority if queue else 0)
+        standing += sum(each.get("PRIORITY", 0) for each in people if "JOBFLAGS" in each)
+        self.rank = (of_qos.get("PRIORITY", 0), standing)
 
     def _refusal(self, site: Site) -> str:
         """What it asks for and may not have."""
-        policy, asked = site.policy, self.shape.reservation
+        policy, asked = site.policy, self.reservation
         if self.qos not in self.open_qoses and has_qoses(policy):
             return f"it may not use the QOS {self.qos}, only {', '.join(self.open_qoses)}"
         for name, count in self.request.counted:
@@ -138,6 +144,15 @@ class Terms:
                 return f"there is no counted resource {name}; NODECFG[GLOBAL] GRES has {known}"
             if count > policy.counted[name]:
                 return f"it needs {count} of {name}, and there are {policy.counted[name]} in all"
+        if self._partition_nodes == () and not self.own_rooms:
+            return "it has access to no partition that has a node; see PLIST"
+        # A limit that came after a job began does not keep it from resuming.
+        if not self.shape.stand_in and (
+            cause := job_limits.why_too_large(policy, self.holders, self.shape.request)
+        ):
+            return cause
+        if asked == ANY_RESERVATION:
+            return "" if self.reservations else "it needs a reservation, and has access to none"
         named = [it.name for it in site.reservations if it.is_called(asked)]
         if asked and not named:
             return f"there is no reservation {asked}"
@@ -150,24 +165,48 @@ def has_qoses(policy: Policy) -> bool:
     return "QOSCFG" in policy.sections
 
 
-def _open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
-    """The default first."""
-    sources = [*map(policy.of, holders), policy.section("SYSCFG")]
-    defaults = [it["QDEF"] for it in sources if it.get("QDEF")]
-    listed = [name for it in sources for name in it.get("QLIST", ())]
-    if "ALL" in listed:
-        listed = list(policy.sections.get("QOSCFG", ()))
-    return list(dict.fromkeys((*defaults, DEFAULT, *listed)))
+def default_walltime_s(policy: Policy, shape: Shape) -> int:
+    """For a job that has no walltime from its owner, its queue or the server. 0 for none."""
+    holders = _credentials(shape)
+    qos = shape.qos or access.open_qoses(policy, holders)[0]
+    return job_limits.default_walltime_s(policy, [*holders, Holder(Kind.QOS, qos)])
 
 
-def _as_planned(request: Request, site: Site, queue: str, *, dedicated: bool) -> Request:
+def _credentials(shape: Shape) -> list[Holder]:
+    """All but its QOS. The queue is last."""
+    kinds = (Kind.USER, Kind.GROUP, Kind.ACCOUNT, Kind.CLASS)
+    names = (shape.user, shape.group, shape.account, shape.queue)
+    return [Holder(kind, name) for kind, name in zip(kinds, names, strict=True) if name]
+
+
+def _required_reservation(flags: Collection[str], asked: str) -> str:
+    """A reservation that the policy names overrides the one that the job asks for."""
+    for flag, _, name in (flag.partition(":") for flag in flags):
+        if flag in ("USERESERVED", "ADVRES"):
+            asked = name or asked or ANY_RESERVATION
+    return asked
+
+
+def _as_planned(request: Request, site: Site, queue: str, flags: Collection[str]) -> Request:
     policy = site.policy
     if not policy.exact_nodes and not request.spread and not request.exclusive:
         chunks = tuple(replace(it, scattered=False) for it in request.chunks)
         request = (
             request if len(chunks) == chunks[0].count == 1 else replace(request, chunks=chunks)
         )
-    if hosts := policy.of(Holder(Kind.CLASS, queue)).get("HOSTLIST"):
+    if policy.partitions and request.among:
+        among = (access.with_nodes(policy, names, site.rooms) for names in request.among)
+        request = replace(request, among=tuple(among))
+    of_queue = policy.of(Holder(Kind.CLASS, queue))
+    if features := of_queue.get("DEFAULT.FEATURES"):
+        request = replace(request, among=(*request.among, *((name,) for name in features)))
+    if hosts := of_queue.get("HOSTLIST"):
         names = tuple(room.name for room in matching(site.rooms.values(), hosts))
         request = replace(request, among=(*request.among, names or hosts))
-    return replace(request, exclusive=True) if dedicated else request
+    sharing = of_queue.get("NODEACCESSPOLICY")
+    if sharing == "SINGLEUSER":
+        request = replace(request, single_user=True)
+    dedicated = any(flag in flags for flag in ("DEDICATED", "DEDICATEDNODE", "NASINGLETASK"))
+    if dedicated or sharing in ("SINGLEJOB", "SINGLETASK"):
+        request = replace(request, exclusive=True)
+    return request

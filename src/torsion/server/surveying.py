@@ -7,14 +7,14 @@ from msgspec import Struct, json
 from torsion.cluster import configuring, obstacles, rights, service
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster
-from torsion.model.policy import Holder, Kind
+from torsion.model.policy import Holder, Kind, Reservation
 from torsion.model.request import Request, Shape
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.scheduler import placement, timeline
 from torsion.scheduler.capacity import Room, Span
 from torsion.scheduler.config import review
-from torsion.scheduler.config.language import DEFAULT
+from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.plan import Plan
 from torsion.scheduler.standing import Standing
@@ -148,7 +148,7 @@ def _settings(cluster: Cluster) -> Iterator[Struct]:
         )
     for queue in (None, *cluster.queues.values()):
         index, origin = (queue.name, f"qmgr, queue {queue.name}") if queue else ("", "qmgr, server")
-        if queue and queue.priority and "PRIORITY" not in policy.of(Holder(Kind.CLASS, index)):
+        if queue and queue.priority and "PRIORITY" not in policy.section("CLASSCFG", index):
             # A comment, or reading it back would make a setting that overrides qmgr's.
             key, idle = f"# CLASSCFG[{index}] PRIORITY", review.why_unweighted(policy, "CLASS")
             yield schedule.SettingRow(
@@ -173,14 +173,28 @@ def _totals(cluster: Cluster) -> Iterator[Struct]:
 
 def _reservations(cluster: Cluster) -> Iterator[Struct]:
     for it in cluster.scheduler.site.reservations:
-        access = [
-            f"{kind.upper()}=={name}{'-' * ((kind, name) in it.last_resort)}"
-            for kind, name in it.access
-        ]
-        access += [f"DURATION<={it.longest_walltime_s}"] * bool(it.longest_walltime_s)
         yield schedule.ReservationStatus(
-            it.name, access, it.by_name, it.made_by or f"SRCFG[{it.series}]"
+            it.name, list(_access_entries(it)), it.by_name, it.made_by or f"SRCFG[{it.series}]"
         )
+
+
+def _access_entries(reservation: Reservation) -> Iterator[str]:
+    """With the marks that they have in a maui.cfg."""
+    affinities = dict.fromkeys(reservation.neutral, "=") | dict.fromkeys(
+        reservation.last_resort, "-"
+    )
+    for holder in reservation.access:
+        yield f"{holder.kind.upper()}=={holder.name}{affinities.get(holder, '')}"
+    yield from (f"{kind.upper()}=={name}*" for kind, name in reservation.required)
+    yield from (f"{kind.upper()}!={name}" for kind, name in reservation.denied)
+    for measure, most, required in (
+        ("DURATION", reservation.longest_walltime_s, reservation.walltime_required),
+        ("PROC", reservation.most_slots, reservation.slots_required),
+    ):
+        if most:
+            yield f"{measure}<={most}{'*' if required else ''}"
+    if reservation.for_preemptees:
+        yield "JATTR==PREEMPTEE"
 
 
 def _fairshare(cluster: Cluster) -> Iterator[Struct]:

@@ -1,11 +1,11 @@
 """Settings that name a queue, a node or a QOS which is not there."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
-from torsion.scheduler.config.language import DEFAULT, GLOBAL_NODE, Key
+from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, Key
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.reservations import matching
@@ -26,6 +26,8 @@ def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
         return f"is only for one that is called {key.label}; write {DEFAULT} for all"
     if key.name == "CLASSCFG" and queues is not None and key.label not in (DEFAULT, *queues):
         return f"has no effect until there is a queue {key.label}"
+    if key.attribute == "PDEF":
+        return "gives access to that partition, but jobs do not prefer it"
     return _about_qoses(policy, key) or (
         _about_nodes(policy, key, rooms) if rooms is not None else ""
     )
@@ -37,16 +39,20 @@ def _about_qoses(policy: Policy, key: Key) -> str:
             it for name in (*KINDS, "SYSCFG") for it in policy.sections.get(name, {}).values()
         )
         if not any(
-            key.label == it.get("QDEF") or {key.label, "ALL"}.intersection(it.get("QLIST", ()))
+            {key.label, "ALL"}.intersection(_qoses([it.get("QDEF", ""), *it.get("QLIST", ())]))
             for it in holders
         ):
             return f"has no effect until a QDEF or QLIST names {key.label}"
     if key.attribute in ("QDEF", "QLIST"):
         value = policy.section(key.name, key.label)[key.attribute]
-        for qos in [value] if key.attribute == "QDEF" else value:
+        for qos in _qoses([value] if key.attribute == "QDEF" else value):
             if qos not in ("", "ALL", DEFAULT) and not policy.section("QOSCFG", qos):
                 return f"names {qos}, and there is no QOSCFG[{qos}]"
     return ""
+
+
+def _qoses(entries: Iterable[str]) -> list[str]:
+    return [entry.strip("&^") for entry in entries]
 
 
 def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:
@@ -57,10 +63,10 @@ def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:
     if key.attribute == "HOSTLIST":
         missing = [it for it in attributes["HOSTLIST"] if not matching(rooms, [it])]
         return f"has {missing[0]}, which matches no node" if missing else ""
-    if key.attribute == "NODEFEATURES" and not matching(rooms, ["ALL"], attributes[key.attribute]):
-        return "has no effect until a node has them all"
+    if "FEATURES" in key.attribute and not matching(rooms, ["ALL"], attributes[key.attribute]):
+        return "has no effect until a node has them all" if key.name == "SRCFG" else "fits no node"
     if key.attribute == "TASKCOUNT":
-        standing = Standing(key.label, attributes)
+        standing = Standing(key.label, attributes, policy.partition_of)
         if (tasks := standing.tasks_on(rooms)) < attributes["TASKCOUNT"]:
             return f"is more than the {counted(tasks, 'task')} that its nodes have room for"
     return ""

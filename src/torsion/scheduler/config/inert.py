@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 _ONE_SERVER = "the scheduler is part of pbs_server"
 _REASONS = {
-    "ADMIN[123]": "rights come from qmgr's managers and operators, and everyone may look",
+    "ADMIN[1234S]|ADMINCFG": "rights come from qmgr's managers and operators, and all may look",
     "ADMINHOST*": "rights come from qmgr's managers and operators, which name hosts",
     "RMPOLLINTERVAL|NODEPOLLFREQUENCY|JOBAGGREGATIONTIME": "every change is acted on at once",
     "SERVERMODE|SIM*|COMINT*": "jobs are always really started; `torsion simulate` replays a log",
@@ -16,7 +16,7 @@ _REASONS = {
     "DEFER*": "a failed start is retried at once, and a job that keeps failing returns by itself",
     "RESDEPTH": "a node can have any number of reservations",
     "ENABLEMULTI*JOBS": "jobs may always span nodes, and join requests with +",
-    "RESOURCELIMITPOLICY|ENFORCERESOURCELIMITS|JOBMAXOVERRUN|WCVIOLATIONACTION": (
+    "RES*LIMITPOLICY|ENFORCERESOURCELIMITS|JOBMAXOVERRUN|WCVIOLATIONACTION": (
         "nodes enforce jobs' limits themselves"
     ),
     "NODEAVAILABILITYPOLICY|NODELOADPOLICY|NODEUNTRACKED*": (
@@ -28,22 +28,47 @@ _REASONS = {
         "that part of the priority is always 0"
     ),
     "DISK*": "jobs do not ask for disk space",
+    "FSCONFIGFILE": "put its settings into this file, as USERCFG lines and the like",
+    "FSENFORCEMENT|FSSECONDARYGROUPS|IGNPBSGROUPLIST": "usage counts for the job's own group",
+    "JOBPRIOF": "that part of the priority is always 0",
+    "NODEALLOCMAXPS|USECPUTIME": "usage and limits count slots; see FSPOLICY",
+    "NODE*OVERCOMMITFACTOR": "give a node more slots with qmgr's np",
+    "PARCFG|PARIGNQUEUELIST": "partitions have no settings of their own",
+    "QUEUECFG": "write it as CLASSCFG",
+    "QOSNAME": "a QOS's name is its index",
+    "DEFAULTACCOUNT": "jobs have the account that they name",
+    "RESCTLPOLICY": "reservations are for operators",
     "SR*": "standing reservations have no such attribute",
     "MAX*PER*": "write limits as USERCFG[DEFAULT] MAXJOB=N and the like",
-    "SYSTEMMAX*|SYSTEMDEFAULT*": "set the server's resources_max and resources_default with qmgr",
-    "QOSPRIORITY|QOS??WEIGHT|QOSTARGET*|QOSFLAGS": "write it as QOSCFG[NAME] ATTRIBUTE=VALUE",
+    "COMPUTEHOSTS|DEFAULTQMHOST|DIRECTORYSERVER|EVENTSERVER|MACHINECONFIGFILE|MCSOCKETPROTOCOL"
+    "|MAXSLEEPITERATION|MINDISPATCHTIME|REMOTESTARTCOMMAND|STEPCOUNT|USESYSLOG|RESOURCEPORT"
+    "|RESOURCECOLLECTIONPOLICY|RESOURCEDAEMON|RESOURCE*FILE|RESOURCEREPORTWAIT"
+    "|RESOURCESAMPLEINTERVAL|NODEDOWNSTATEDELAYTIME": _ONE_SERVER,
     "USEMACHINESPEED*": "walltimes and usage are not scaled by a node's speed",
     "FEATURE*HEADER|DEFAULTCLASSLIST|DEFAULTDOMAIN": "nodes are what qmgr says they are",
     "USESYSTEMQUEUETIME|USELOCALMACHINEPRIORITY|JOBMAXSTARTTIME|METAMAXTASKS|MINADMINSTIME"
     "|TASKDISTRIBUTIONPOLICY|RESERVATIONRETRYTIME|RESERVATIONTHRESHOLD*|ALLOCLOCALITYPOLICY"
+    "|FEEDBACKPROGRAM|MAILPROGRAM|JOBSIZEPOLICY|USEJOBREGEX"
     "|DISPLAYFLAGS|APIFAILURE*|NOTIFICATION*": "Torsion has nothing like it",
     "BF*|BACKFILL*": "backfill takes jobs by priority or, with BESTFIT, by slots",
 }
 _ATTRIBUTE_REASONS = {
-    "PLIST|PDEF|PARTITION": "there are no partitions; give nodes properties and queues acl_hosts",
+    "ADEF|ALIST|CHARGEACCOUNT": "jobs have the account that they name, and nothing is charged",
+    "OVERRUN|WCOVERRUN": "nodes enforce jobs' walltimes themselves",
+    "MAXPROC|MAXPROCPERUSER|MAXPROCPERNODE*|MAXPEPERJOB": "a node's slots are its np in qmgr",
+    "FRAME|SLOT|SIZE|NODETYPE|PROCSPEED|NETWORK": "give the node a property with qmgr",
+    "MINPROC": "set the queue's resources_min with qmgr",
     "FEATURES|DEFAULT.*|MAX.*|MIN.*": "set that on the node or queue with qmgr",
-    "OWNER|OWNERPREEMPT": "reservations preempt nothing; a QOS or queue can be a PREEMPTOR",
+    "OWNER": "reservations preempt nothing; a QOS or queue can be a PREEMPTOR",
     "ACCESS": "a reservation never takes slots from jobs that already run",
+}
+_FLAG_REASONS = {
+    "OWNERPREEMPT": _ATTRIBUTE_REASONS["OWNER"],
+    "SPACEFLEX|TIMEFLEX": "a reservation keeps its nodes and its times",
+    "DEDICATED*": _ATTRIBUTE_REASONS["ACCESS"],
+    "RESTARTABLE": "a job may be run again unless it was submitted with -r n",
+    "RESTARTPREEMPT|PREEMPTSPV": "only a PREEMPTEE is preempted",
+    "NTR|RUNNOW": "give it a high PRIORITY, and RESERVEALWAYS",
 }
 
 
@@ -54,6 +79,10 @@ def why_inert(name: str) -> str:
 
 def why_attribute_inert(name: str) -> str:
     return _look_up(_ATTRIBUTE_REASONS, name)
+
+
+def why_flag_inert(flag: str) -> str:
+    return _look_up(_FLAG_REASONS, flag)
 
 
 def _look_up(reasons: dict[str, str], name: str) -> str:

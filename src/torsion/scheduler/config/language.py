@@ -1,209 +1,190 @@
 """The lines of a maui.cfg, read into settings."""
 
-import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from torsion.model.policy import Setting
-from torsion.scheduler.config import inert, parameters
-from torsion.scheduler.config.parameters import GLOBALS, SECTIONS, Parser
-from torsion.scheduler.config.values import NoEffect, flags, suggestion
+from torsion.model.policy import Base, Setting
+from torsion.scheduler.config import inert, lines, odd_values, old_forms, parameters, values
+from torsion.scheduler.config.keys import DEFAULT as DEFAULT
+from torsion.scheduler.config.keys import Key, canonical_index, canonical_key, parser_of
+from torsion.scheduler.config.keys import split_key as split_key
+from torsion.scheduler.config.lines import Assignment, Place
+from torsion.scheduler.config.parameters import BASE_SETTING, BASES, GLOBALS, SECTIONS
+from torsion.scheduler.config.values import NoEffect
 
-GLOBAL_NODE, DEFAULT = "GLOBAL", "DEFAULT"
-_LINE = re.compile(r"([A-Za-z][\w.]*)\s*(?:\[\s*(\[?[^\[\]\s]*\]?)\s*\])?(?:\s*=\s*|\s+|$)(.*)")
-_PAIR = re.compile(
-    r"""([A-Za-z][\w.]*(?:\[[^\]\s]*\])?)\s*\+?=\s*"""
-    r"""(?:"([^"]*)"|'([^']*)'|((?:[^\s,"']|,\s*)+))\s*"""
-)
-_KEY = re.compile(r"(\w+)(?:\[(\S*)\])?(?: (\w+)(?:\[USER(?::(\S+))?\])?)?")
-_PER_USER = re.compile(r"(MAX\w+)\[USER(:\S+)?\]", re.IGNORECASE)
-# As editors and word processors leave them.
-_TYPOGRAPHY = str.maketrans(
-    dict.fromkeys("\u201c\u201d\u201e", '"')
-    | dict.fromkeys("\u2018\u2019", "'")
-    | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
-    | dict.fromkeys("\ufeff\u200b\x1a", "")
-)
 _KNOWN_FLAGS = {
     "QFLAGS": parameters.QOS_FLAGS,
     "JOBFLAGS": parameters.JOB_FLAGS,
     "FLAGS": parameters.RESERVATION_FLAGS,
 }
-
-
-class Key(NamedTuple):
-    """`CLASSCFG[long] MAXJOB[USER:ada]` is all four. `user` is DEFAULT for a plain `[USER]`."""
-
-    name: str
-    label: str  # The index.
-    attribute: str
-    user: str
+_HOURS_FIRST = ("FSINTERVAL", "STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME")
+_QUOTED_LENGTH = 80
 
 
 class Reading:
-    """Remarks and errors are by line number."""
-
-    def __init__(self) -> None:
+    def __init__(self, *, lenient: bool) -> None:
+        self.lenient = lenient
+        self.base: Base | None = None  # Only if the text names one, as showconfig's does.
         self.settings: dict[str, Setting] = {}
-        self.lines: dict[str, list[int]] = {}  # Where each setting comes from.
-        self.ignored: list[tuple[int, str]] = []
-        self.remarks: list[tuple[int, str]] = []
-        self.errors: list[tuple[int, str]] = []
-        self.recognised = 0
+        self.places: dict[str, list[Place]] = {}  # Where each setting comes from.
+        self.ignored: list[tuple[Place, str]] = []  # Well formed, but without effect.
+        self.errors: list[tuple[Place, str]] = []  # Malformed, and left out.
+        self.remarks: list[tuple[Place, str]] = []
+        self.recognised = 0  # Of so many `statements`, those with a name that Maui has.
+        self.statements = 0
+
+    @property
+    def is_mauis(self) -> bool:
+        """Whether the text is a file that was written for Maui, and so means what it did there."""
+        return self.lenient and self.base is None
 
 
-def split_key(key: str) -> Key:
-    match = _KEY.fullmatch(key)
-    assert match, key
-    name, index, attribute, user = match.groups("")
-    return Key(name, index, attribute, user or DEFAULT * (" " in key and key.endswith("[USER]")))
-
-
-def parser_of(key: Key) -> Parser:
-    if key.attribute:
-        return SECTIONS[key.name][key.attribute]
-    return parameters.BY_QOS_GROUP[key.name] if key.label else GLOBALS[key.name].parse
-
-
-def read(text: str, source: str) -> Reading:
-    reading, lines = Reading(), list(_lines(text))
-    titles = _reservation_titles(line for _, line in lines)
-    for number, line in lines:
-        if not (match := _LINE.fullmatch(line)) or not "".join(line.split()).isprintable():
-            reading.errors.append((number, f"{line[:80]!r} is not NAME VALUE or NAME[INDEX] VALUE"))
-            continue
-        name, index, rest = match.groups("")
-        name = parameters.SYNONYMS.get(name.upper(), name.upper())
-        reading.recognised += bool(_is_known(name) or inert.why_inert(name))
-        if name == "SRNAME":
-            continue
+def read(text: str, source: str, *, lenient: bool = False) -> Reading:
+    """With `lenient`, a malformed value is read as Maui would read it, with a remark."""
+    reading = Reading(lenient=lenient)
+    given = [
+        assignment
+        for place, line in lines.logical_lines(text, source)
+        for assignment in _assignments(reading, place, line)
+    ]
+    dropped: list[tuple[Assignment, str]] = []
+    parts: dict[str, list[str]] = {}
+    for each in old_forms.rewrite(given, dropped):
         try:
-            pairs = list(_pairs(name, index, rest))
+            _take(reading, each, parts)
+        except NoEffect as error:
+            dropped.append((each, str(error)))
         except ValueError as error:
-            reading.errors.append((number, f"{name}: {error}"))
-            continue
-        if attribute := parameters.OLD_RESERVATION_SETTINGS.get(name):
-            name, index = "SRCFG", titles.get(index or "0", index or "0")
-            pairs = [(attribute, ",".join(pairs[0][1].split()))]
-        for attribute, value in pairs:
-            title = " ".join(filter(None, (name + f"[{index}]" * bool(index), attribute)))
-            try:
-                key = canonical_key(name, index, attribute)
-                _take(reading, number, key, Setting(value, f"{source}, line {number}"))
-            except NoEffect as error:
-                reading.ignored.append((number, f"{title} has no effect: {error}"))
-            except ValueError as error:
-                reading.errors.append((number, f"{title}: {error}"))
+            outcome = " has no effect" if lenient else ""
+            reading.errors.append((each.place, f"{each.title}{outcome}: {error}"))
+    reading.ignored += ((each.place, f"{each.title} has no effect: {why}") for each, why in dropped)
+    reading.settings = {
+        key: Setting(",".join(texts), str(reading.places[key][0])) for key, texts in parts.items()
+    }
     return reading
 
 
 def keys_named(text: str, present: dict[str, Setting]) -> list[str]:
     """For `NAME`, `NAME[INDEX]` or `NAME[INDEX] ATTRIBUTE...`. A bare section is all of it."""
-    if not (match := _LINE.fullmatch(text.strip())):
-        raise ValueError(f"{text[:80]!r} is not a setting's name")
+    if not (match := lines.SETTING.fullmatch(text.strip())):
+        raise ValueError(f"{text[:_QUOTED_LENGTH]!r} is not a setting's name")
     name, index, rest = match.groups("")
     name = parameters.SYNONYMS.get(name.upper(), name.upper())
     if name in SECTIONS and not rest:
-        return [key for key in present if split_key(key)[:2] == (name, _index(name, index))]
+        section = (name, canonical_index(name, index))
+        return [key for key in present if split_key(key)[:2] == section]
     if rest and name not in SECTIONS:
-        raise ValueError(f"{name} has no attribute {rest[:80]}")
+        raise ValueError(f"{name} has no attribute {rest[:_QUOTED_LENGTH]}")
     return [canonical_key(name, index, attribute) for attribute in rest.split() or [""]]
 
 
-def canonical_key(name: str, index: str, attribute: str) -> str:
-    if name in SECTIONS:
-        index = _index(name, index)
-        return f"{name}{f'[{index}]' * bool(index)} {_attribute(name, index, attribute)}"
-    if name == "RESERVATIONQOSLIST" or (name in parameters.BY_QOS_GROUP and index not in ("", "0")):
-        return f"{name}[{index or 0}]"
-    if name not in GLOBALS:
-        hint = suggestion(name, [*GLOBALS, *SECTIONS])
-        raise NoEffect(inert.why_inert(name) or f"there is no such setting{hint}")
-    if index not in ("", "0"):
-        raise NoEffect("there are no partitions")
-    return name
+def _assignments(reading: Reading, place: Place, line: str) -> Iterator[Assignment]:
+    def malformed(text: str, expected: str) -> None:
+        outcome = ", so it has no effect" if reading.lenient else ""
+        reading.errors.append((place, f"{text[:_QUOTED_LENGTH]!r} is not {expected}{outcome}"))
+
+    reading.statements += 1
+    if not (match := lines.SETTING.fullmatch(line)) or not "".join(line.split()).isprintable():
+        malformed(line, "NAME VALUE or NAME[INDEX] VALUE")
+        return
+    name, index, rest = match.groups("")
+    name = parameters.SYNONYMS.get(name.upper(), name.upper())
+    reading.recognised += _is_known(name)
+    if name == BASE_SETTING and rest.upper() in BASES:
+        reading.base = BASES[rest.upper()]
+    elif name == BASE_SETTING:
+        malformed(line, f"{name} with {' or '.join(BASES)}")
+    elif name not in SECTIONS:
+        yield Assignment(place, name, index, "", rest.strip("\"'"))
+    elif not index and name != "SYSCFG":
+        malformed(line, f"{name}[NAME] ATTRIBUTE=VALUE")
+    elif not rest and name == "QOSCFG" and reading.lenient:
+        yield Assignment(place, name, index, "QFLAGS", values.NONE)  # It makes the QOS exist.
+    elif not rest:
+        malformed(line, "followed by ATTRIBUTE=VALUE")
+    else:
+        pairs, strays = lines.attributes_in(rest)
+        if strays:
+            malformed(" ".join(strays), "ATTRIBUTE=VALUE")
+        yield from (Assignment(place, name, index, *pair) for pair in pairs)
 
 
 def _is_known(name: str) -> bool:
-    return name in GLOBALS or name in SECTIONS or name in parameters.BY_QOS_GROUP
+    tables = (GLOBALS, SECTIONS, parameters.BY_QOS_GROUP, (BASE_SETTING,))
+    is_live = any(name in table for table in tables) or old_forms.is_old(name)
+    return is_live or bool(inert.why_inert(name))
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    begun, first = "", 0
-    for number, line in enumerate([*re.split(r"\r*\n|\r", text.translate(_TYPOGRAPHY)), ""], 1):
-        line, first = begun + line.partition("#")[0].strip(), first if begun else number
-        begun = line[:-1] + " " if line.endswith("\\") else ""
-        if line.strip() and not begun:
-            yield first, line.strip()
-
-
-def _reservation_titles(lines: Iterable[str]) -> dict[str, str]:
-    """What `SRNAME[INDEX] NAME` calls each index."""
-    found = (match.groups("") for match in map(_LINE.fullmatch, lines) if match)
-    return {
-        index or "0": "_".join(re.findall(r"[\w.-]+", rest)) or index or "0"
-        for name, index, rest in found
-        if name.upper() == "SRNAME"
-    }
-
-
-def _pairs(name: str, index: str, rest: str) -> Iterator[tuple[str, str]]:
-    if name not in SECTIONS:
-        yield "", rest.strip("\"'")
+def _take(reading: Reading, given: Assignment, parts: dict[str, list[str]]) -> None:
+    """Adds the value to `parts`, which has each key's value, or the values that its list joins."""
+    text = canonical_key(given.name, given.label, given.attribute)
+    key, place = split_key(text), given.place
+    value = _valid_value(reading, given, key)
+    for cause in _parts_without_effect(key, value):
+        # A reservation's other resources, or a formula's other terms, leave the rest in force.
+        told = reading.ignored if key.attribute in _KNOWN_FLAGS else reading.remarks
+        told.append((place, f"{text}{cause}"))
+    if key.attribute in parameters.CHOICES and (nearest := parameters.NEAREST.get(value.upper())):
+        reading.remarks.append((place, f"{text} {value} acts as {nearest}"))
+    if reading.is_mauis and given.attribute.upper() == "FLAGS" and key.attribute != "FLAGS":
+        reading.remarks.append((place, f"{given.title} acts as {key.attribute}; Maui ignored it"))
+    if text in parts and key.attribute in parameters.ACCUMULATING and parts[text] != [values.NONE]:
+        if reading.is_mauis and key.attribute in parameters.REPLACED_IN_MAUI:
+            first = reading.places[text][0].seen_from(place)
+            reading.remarks.append((place, f"{text} adds to {first}; Maui kept only the last"))
+        if value != values.NONE:
+            parts[text].append(value)
+            reading.places[text].append(place)
         return
-    if not index and name != "SYSCFG":
-        raise ValueError(f"say whose, as in {name}[NAME]")
-    if not rest:
-        raise ValueError("it sets nothing; add ATTRIBUTE=VALUE")
-    while rest:
-        if not (match := _PAIR.match(rest)):
-            raise ValueError(f"{rest[:80]!r} is not ATTRIBUTE=VALUE")
-        attribute, double, single, bare = match.groups("")
-        yield attribute, double or single or "".join(bare.split())
-        rest = rest[match.end() :]
+    if parts.get(text, [value]) not in ([value], [values.NONE]):
+        earlier = reading.places[text][0]
+        cause = f"{place.seen_from(earlier)} sets it again"
+        reading.ignored.append((earlier, f"{text} has no effect: {cause}"))
+    parts[text], reading.places[text] = [value], [place]
 
 
-def _index(name: str, index: str) -> str:
-    if name == "SYSCFG":
-        return ""
-    special = index.upper() == GLOBAL_NODE and name == "NODECFG"
-    return GLOBAL_NODE if special else index
-
-
-def _attribute(name: str, index: str, given: str) -> str:
-    known, attribute = SECTIONS[name], given.upper()
-    if attribute not in known:
-        attribute = parameters.ATTRIBUTE_SYNONYMS.get(attribute, given)
-    per_user = _PER_USER.fullmatch(attribute) if name in parameters.KINDS else None
-    plain = (per_user[1] if per_user else attribute).upper()
-    if plain not in known or (per_user and name == "USERCFG"):
-        hint = suggestion(plain, [it for it in known if it != plain])
-        raise NoEffect(inert.why_attribute_inert(plain) or f"{name} has no such attribute{hint}")
-    if name == "NODECFG" and (plain == "GRES") != (index == GLOBAL_NODE):
-        raise NoEffect("counted resources are the cluster's: NODECFG[GLOBAL] takes GRES alone")
-    return f"{plain}[USER{per_user[2] or ''}]" if per_user else plain
-
-
-def _take(reading: Reading, number: int, text: str, setting: Setting) -> None:
-    key, value = split_key(text), setting.value
+def _valid_value(reading: Reading, given: Assignment, key: Key) -> str:
+    value = given.value
+    if not value and key.attribute == "PLIST":
+        return values.NONE  # `SYSCFG PLIST=` is how a site closes its partitions.
     if not value:
         raise NoEffect("it has no value")
     if value.endswith("\\"):
         raise ValueError("a backslash at its end would join the next line to it")
-    parser_of(key)(value)
-    for flag in flags(value) if key.attribute in _KNOWN_FLAGS else ():
-        if flag not in (known := _KNOWN_FLAGS[key.attribute]):
-            cause = inert.why_attribute_inert(flag) if "PREEMPT" in flag else ""
-            cause = cause or f"it is not one of {', '.join(known)}"
-            reading.ignored.append((number, f"{text}={flag} has no effect: {cause}"))
-    if key.attribute in ("", "ACCESS", "PREEMPTPOLICY") and (
-        nearest := parameters.NEAREST.get(value.upper())
-    ):
-        reading.remarks.append((number, f"{text} {value} acts as {nearest}"))
-    earlier, lines = reading.settings.get(text), reading.lines.get(text, [])
-    if earlier and key.attribute in parameters.ACCUMULATING:
-        setting = Setting(f"{earlier.value},{value}", earlier.origin)
-    elif earlier:
-        reading.ignored.append((lines[0], f"{text} has no effect: line {number} sets it again"))
-        lines = []
-    reading.settings[text], reading.lines[text] = setting, [*lines, number]
+    if reading.is_mauis:
+        value = _with_three_fields(reading, given, key)
+    try:
+        parser_of(key)(value)
+    except ValueError as error:
+        if not (reading.lenient and (nearest := odd_values.nearest_reading(key, value))):
+            raise
+        reading.remarks.append((given.place, f"{given.title} is read as {nearest}: {error}"))
+        return nearest
+    return value
+
+
+def _with_three_fields(reading: Reading, given: Assignment, key: Key) -> str:
+    """Maui's manual says that `2:30` is minutes and seconds, but Maui read hours and minutes."""
+    value, name = given.value, key.attribute or key.name
+    if name not in parameters.TIMES or not values.has_two_fields(value):
+        return value
+    if name in _HOURS_FIRST:
+        reading.remarks.append((given.place, f"{given.title} is read as {value}:00, as in Maui"))
+        return f"{value}:00"
+    remark = f"is read as 00:{value}, as Maui's manual says; Maui itself read hours and minutes"
+    reading.remarks.append((given.place, f"{given.title} {remark}"))
+    return value
+
+
+def _parts_without_effect(key: Key, value: str) -> Iterator[str]:
+    """Each is to follow the setting's name."""
+    if known := _KNOWN_FLAGS.get(key.attribute):
+        for flag in parser_of(key)(value):
+            if flag.partition(":")[0] not in known:
+                cause = inert.why_flag_inert(flag) or "there is no such flag"
+                yield f"={flag} has no effect: {cause}{values.suggestion(flag, list(known))}"
+    elif key.attribute == "PRIORITYF":
+        for fact in values.unknown_facts(value):
+            yield f" leaves out {fact}, which is not one of {', '.join(values.NODE_FACTS)}"
+    elif key.attribute == "RESOURCES":
+        for name in values.other_resources(value):
+            yield f" leaves out {name}: only PROCS can be reserved"

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from torsion.model.policy import Base, Kind
 from torsion.pbs.resources import parse_counted
-from torsion.pbs.units import parse_duration
 from torsion.scheduler.config import values
-from torsion.scheduler.config.values import DAY_S, bound, choice, count, number, within
+from torsion.scheduler.config.values import DAY_S, bound, choice, count, duration, number, within
 
 Parser = Callable[[str], Any]
 
@@ -40,7 +39,7 @@ _FACTORS = [factor for factors in COMPONENTS.values() for factor in factors]
 _ACCESS = choice("SHARED", "SINGLEUSER", "SINGLEJOB", "SINGLETASK")
 _PREEMPTION: dict[str, Parser] = {
     "PREEMPTPOLICY": choice("REQUEUE", "SUSPEND", "CHECKPOINT", "OVERCOMMIT"),
-    "PREEMPTMINTIME": parse_duration,
+    "PREEMPTMINTIME": duration,
 }
 _FS_POLICIES = ("DEDICATEDPS", "DEDICATEDPES", "UTILIZEDPS")
 _ALLOCATIONS = (
@@ -57,26 +56,44 @@ def _fairshare_policy(text: str) -> str:
     return choice("NONE", *_FS_POLICIES, *(f"{it}%" for it in _FS_POLICIES))(text)
 
 
+def _backfill_policy(text: str) -> str:
+    """Old files just switch it on or off."""
+    with suppress(ValueError):
+        return "FIRSTFIT" if values.truth(text) else "NONE"
+    return choice("FIRSTFIT", "BESTFIT", "GREEDY", "NONE")(text)
+
+
+# The setting that says whose defaults stand where nothing is set, and its values.
+BASE_SETTING = "POLICYDEFAULTS"
+BASES = {"TORSION": Base.DEFAULT, "MAUI": Base.MAUI}
+# Limits on one job. 0 is none.
+JOB_MAXIMA: dict[str, Parser] = {
+    "SYSTEMMAXJOBWALLTIME": values.or_unlimited(duration),
+    "SYSTEMMAXPROCPERJOB": values.or_unlimited(count),
+    "SYSTEMMAXPROCSECONDPERJOB": values.or_unlimited(within(number, 0, 1e15)),
+}
 GLOBALS = {
-    "BACKFILLPOLICY": Parameter(choice("FIRSTFIT", "BESTFIT", "GREEDY", "NONE"), "FIRSTFIT"),
+    "BACKFILLPOLICY": Parameter(_backfill_policy, "FIRSTFIT"),
     "BACKFILLDEPTH": Parameter(count, "0"),
     "RESERVATIONPOLICY": Parameter(choice("CURRENTHIGHEST", "HIGHEST", "NEVER"), "CURRENTHIGHEST"),
     "RESERVATIONDEPTH": Parameter(count, "1"),
-    "STARVATIONTIME": Parameter(parse_duration, "0", "2:00:00:00"),
+    "STARVATIONTIME": Parameter(duration, "0", "2:00:00:00"),
     "NODEALLOCATIONPOLICY": Parameter(choice(*_ALLOCATIONS), "LASTAVAILABLE", "FIRSTAVAILABLE"),
     "NODEACCESSPOLICY": Parameter(_ACCESS, "SHARED"),
     "JOBNODEMATCHPOLICY": Parameter(choice("EXACTNODE", "NONE"), "NONE", "EXACTNODE"),
     "NODEMAXLOAD": Parameter(within(number, 0, 1e6), "0"),
+    **{name: Parameter(parse, "0") for name, parse in JOB_MAXIMA.items()},
+    "SYSTEMDEFAULTJOBWALLTIME": Parameter(values.or_unlimited(duration), "0"),
     "FSPOLICY": Parameter(_fairshare_policy, "NONE"),
-    "FSINTERVAL": Parameter(within(parse_duration, 1, 3650 * DAY_S), "12:00:00"),
+    "FSINTERVAL": Parameter(within(duration, 1, 3650 * DAY_S), "12:00:00"),
     "FSDEPTH": Parameter(within(count, 1, 400), "8"),
     "FSDECAY": Parameter(within(number, 0, 1), "1.00"),
     "ENABLENEGJOBPRIORITY": Parameter(values.truth, "FALSE", "TRUE"),
     "REJECTNEGPRIOJOBS": Parameter(values.truth, "FALSE"),
-    "JOBPRIOACCRUALPOLICY": Parameter(choice("QUEUEPOLICY", "ALWAYS"), "QUEUEPOLICY"),
+    "JOBPRIOACCRUALPOLICY": Parameter(choice("QUEUEPOLICY", "ALWAYS", "FULLPOLICY"), "QUEUEPOLICY"),
     "PREEMPTPOLICY": Parameter(_PREEMPTION["PREEMPTPOLICY"], "REQUEUE"),
-    "PREEMPTMINTIME": Parameter(parse_duration, "0"),
-    "XFMINWCLIMIT": Parameter(parse_duration, "00:02:00"),
+    "PREEMPTMINTIME": Parameter(duration, "0"),
+    "XFMINWCLIMIT": Parameter(duration, "00:02:00"),
     **{f"{component}WEIGHT": Parameter(number, "1") for component in COMPONENTS},
     **{
         f"{factor}WEIGHT": Parameter(
@@ -87,105 +104,152 @@ GLOBALS = {
     **{f"{part}CAP": Parameter(number, "0") for part in (*COMPONENTS, *_FACTORS)},
 }
 # These take the name of a group of QOSes as their index.
-BY_QOS_GROUP: dict[str, Parser] = {"RESERVATIONDEPTH": count, "RESERVATIONQOSLIST": values.names}
+BY_QOS_GROUP: dict[str, Parser] = {
+    "RESERVATIONDEPTH": count,
+    "RESERVATIONQOSLIST": values.qos_names,
+}
 
 # What a limit can count, and how its amount is written.
 MEASURES: dict[str, Parser] = {
     **dict.fromkeys(("JOB", "PROC", "NODE"), count),
     "MEM": values.megabytes,
     "PE": number,
-    **dict.fromkeys(
-        ("PS", "WC"), lambda text: parse_duration(text) if ":" in text else number(text)
-    ),
+    **dict.fromkeys(("PS", "WC"), lambda text: duration(text) if ":" in text else number(text)),
 }
-JOB_FLAGS = ("PREEMPTOR", "PREEMPTEE")
+PREEMPTION_FLAGS = ("PREEMPTOR", "PREEMPTEE")
+JOB_FLAGS = (*PREEMPTION_FLAGS, "DEDICATEDNODE", "NASINGLETASK", "ADVRES")
+# Each QOS flag that lifts limits on running or idle work: whose (None for every credential's),
+# and which (None for all).
+EXEMPTIONS: dict[str, tuple[Kind | None, tuple[str, ...] | None]] = {
+    "IGNALL": (None, None),
+    **{f"IGN{kind.upper()}": (kind, None) for kind in Kind if kind is not Kind.QOS},
+    **{
+        f"IGN{prefix}{measure}": (None, (f"MAX{measure}", f"MAXI{measure}"))
+        for measure in MEASURES
+        for prefix in ("", "MAX")
+    },
+    **{
+        f"IGN{word}PER{kind.upper()}": (kind, ("MAXIJOB" if word == "JOBQUEUED" else f"MAX{word}",))
+        for word in ("JOB", "PROC", "NODE", "PS", "JOBQUEUED")
+        for kind in (Kind.USER, Kind.GROUP, Kind.ACCOUNT)
+    },
+}
 QOS_FLAGS = (
-    *JOB_FLAGS,
-    *("DEDICATED", "NOBF", "NORESERVATION", "RESERVEALWAYS", "IGNALL", "IGNUSER", "IGNGROUP"),
-    *("IGNACCOUNT", "IGNCLASS", *(f"IGN{measure}" for measure in MEASURES)),
+    *PREEMPTION_FLAGS,
+    *("DEDICATED", "NOBF", "NORESERVATION", "RESERVEALWAYS", "USERESERVED"),
+    *("IGNSYSTEM", "IGNSYSMAXPROC", "IGNSYSMAXTIME", "IGNSYSMAXPS", *EXEMPTIONS),
 )
 RESERVATION_FLAGS = ("BYNAME",)
-_LIMITS = {f"MAX{idle}{it}": bound(parse) for it, parse in MEASURES.items() for idle in ("", "I")}
-_QOS_ACCESS: dict[str, Parser] = {"QDEF": values.name, "QLIST": values.names}
-_CREDENTIAL: dict[str, Parser] = {"PRIORITY": number, "FSTARGET": values.target, **_LIMITS}
+ACCESS_LISTS = tuple(f"{kind.upper()}LIST" for kind in Kind)
+LIMITS = {
+    f"MAX{idle}{measure}": bound(parse) for measure, parse in MEASURES.items() for idle in ("", "I")
+}
+_ACCESS_TO: dict[str, Parser] = {
+    **dict.fromkeys(("QDEF", "PDEF"), values.name),
+    "QLIST": values.qos_names,
+    "PLIST": values.names,
+}
+_CREDENTIAL: dict[str, Parser] = {
+    "PRIORITY": number,
+    "FSTARGET": values.target,
+    **LIMITS,
+    **dict.fromkeys(("MAX.WCLIMIT", "DEFAULT.WCLIMIT"), values.or_unlimited(duration)),
+    **dict.fromkeys(("MAXPROCPERJOB", "MAXNODEPERJOB"), values.or_unlimited(count)),
+    "JOBFLAGS": values.job_flags(*JOB_FLAGS),
+}
 KINDS = {f"{kind.upper()}CFG": kind for kind in Kind}
 
 # By the setting that takes them: the attributes.
 SECTIONS: dict[str, dict[str, Parser]] = {
-    **dict.fromkeys(("USERCFG", "GROUPCFG", "ACCOUNTCFG"), _CREDENTIAL | _QOS_ACCESS),
+    **dict.fromkeys(("USERCFG", "GROUPCFG", "ACCOUNTCFG"), _CREDENTIAL | _ACCESS_TO),
     "CLASSCFG": {
         **_CREDENTIAL,
-        **_QOS_ACCESS,
+        **_ACCESS_TO,
         **_PREEMPTION,
         "HOSTLIST": values.patterns,
-        "JOBFLAGS": values.flags,
+        "DEFAULT.FEATURES": values.names,
+        "NODEACCESSPOLICY": _ACCESS,
     },
     "QOSCFG": {
         **_CREDENTIAL,
-        **{f"O{name}": parse for name, parse in _LIMITS.items()},
+        **{f"O{name}": parse for name, parse in LIMITS.items()},
+        **dict(zip(("OMAXJWC", "OMAXJPROC", "OMAXJPS"), JOB_MAXIMA.values(), strict=True)),
         **dict.fromkeys(("QTWEIGHT", "XFWEIGHT", "XFTARGET"), number),
-        "QTTARGET": parse_duration,
-        "QFLAGS": values.flags,
+        "QTTARGET": duration,
+        "QFLAGS": values.job_flags(*QOS_FLAGS),
         **_PREEMPTION,
     },
-    "SYSCFG": _QOS_ACCESS,
+    "SYSCFG": _ACCESS_TO,
     "NODECFG": {
-        **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), count),
-        **dict.fromkeys(("MAXLOAD", "SPEED"), within(number, 0, 1e6)),
+        **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), values.or_unlimited(count)),
+        "MAXLOAD": values.or_unlimited(within(number, 0, 1e6)),
+        "SPEED": within(number, 0, 1e6),
         "PRIORITY": number,
         "ACCESS": _ACCESS,
         "PRIORITYF": values.formula,
+        "PARTITION": values.name,
         "GRES": parse_counted,
     },
     "SRCFG": {
-        "PERIOD": choice("DAY", "WEEK", "INFINITY"),
+        "PERIOD": choice("DAY", "WEEK", "INFINITY", INFINITE="INFINITY"),
         "DAYS": values.days,
-        **dict.fromkeys(("STARTTIME", "ENDTIME"), values.time_in_period),
+        **dict.fromkeys(("STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME"), values.time_in_period),
         "DEPTH": within(count, 1, 100),
         "HOSTLIST": values.patterns,
         "NODEFEATURES": values.names,
+        "PARTITION": values.name,
         **dict.fromkeys(("TASKCOUNT", "TPN"), count),
         "RESOURCES": values.slots_per_task,
-        **{f"{kind.upper()}LIST": values.names for kind in Kind},
-        "MAXTIME": parse_duration,
+        **dict.fromkeys(ACCESS_LISTS, values.names),
+        "MAXTIME": values.access_limit(duration),
+        "PROCLIMIT": values.access_limit(count),
+        "TIMELOGIC": choice("OR", "AND"),
+        "JOBATTRLIST": choice("PREEMPTEE"),
         "FLAGS": values.flags,
     },
 }
-# A line adds to these, where any other attribute is replaced.
+# Another line adds to each of these, where any other attribute is replaced.
+REPLACED_IN_MAUI = {"HOSTLIST", "QLIST", "PLIST", "QFLAGS"}
 ACCUMULATING = {
-    "HOSTLIST",
-    "GRES",
-    "QLIST",
-    "QFLAGS",
-    "JOBFLAGS",
-    *(f"{kind.upper()}LIST" for kind in Kind),
+    *REPLACED_IN_MAUI,
+    *("GRES", "JOBFLAGS", "NODEFEATURES", "DEFAULT.FEATURES"),
+    *ACCESS_LISTS,
+}
+# Maui's settings and attributes that are a length of time, or a time of day.
+TIMES = {
+    *("FSINTERVAL", "XFMINWCLIMIT", "SYSTEMMAXJOBWALLTIME", "MAX.WCLIMIT", "DEFAULT.WCLIMIT"),
+    *("MAXTIME", "STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME"),
 }
 
 SYNONYMS = {
-    "SERVWEIGHT": "SERVICEWEIGHT",
-    "SERVCAP": "SERVICECAP",
+    **dict.fromkeys(("SERVWEIGHT", "SERVICETARGETWEIGHT"), "SERVICEWEIGHT"),
+    **dict.fromkeys(("SERVCAP", "SERVICEWCAP"), "SERVICECAP"),
     "RESOURCEWEIGHT": "RESWEIGHT",
+    "DIRECTSPECWEIGHT": "CREDWEIGHT",
+    "UFSWEIGHT": "FSUSERWEIGHT",
+    "GFSWEIGHT": "FSGROUPWEIGHT",
+    "AFSWEIGHT": "FSACCOUNTWEIGHT",
+    "QUEUETIMETARGETWEIGHT": "TARGETQUEUETIMEWEIGHT",
+    "XFACTORTARGETWEIGHT": "TARGETXFACTORWEIGHT",
     "XFWEIGHT": "XFACTORWEIGHT",
     "XFCAP": "XFACTORCAP",
+    "BACKFILLTYPE": "BACKFILLPOLICY",
     "PREEMPTIONPOLICY": "PREEMPTPOLICY",
     "RESQOSLIST": "RESERVATIONQOSLIST",
-}
-# Before SRCFG, each attribute of a standing reservation was a setting: `SRDAYS[NAME] MON TUE`.
-OLD_RESERVATION_SETTINGS = {
-    **{f"SR{attribute}": attribute for attribute in SECTIONS["SRCFG"]},
-    "SRFEATURES": "NODEFEATURES",
-    "SRWSTARTTIME": "STARTTIME",
-    "SRWENDTIME": "ENDTIME",
+    "ACCTCFG": "ACCOUNTCFG",
+    "SYSTEMCFG": "SYSCFG",
 }
 ATTRIBUTE_SYNONYMS = {
     **{f"MAX{measure}PERUSER": f"MAX{measure}[USER]" for measure in MEASURES},
-    "FLAGS": "QFLAGS",
     "TIMELIMIT": "MAXTIME",
+    "TASKLIMIT": "PROCLIMIT",
 }
-# Values that are served by the nearest thing.
+# Values that are served by the nearest thing, and the attributes that can have them.
 NEAREST = {
     "GREEDY": "BESTFIT",
     "SINGLETASK": "SINGLEJOB",
     "CONTIGUOUS": "FIRSTAVAILABLE",
     "OVERCOMMIT": "SUSPEND",
+    "FULLPOLICY": "QUEUEPOLICY",
 }
+CHOICES = ("", "ACCESS", "NODEACCESSPOLICY", "PREEMPTPOLICY")

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torsion.model.policy import Base, Configuration, Holder, Kind, Setting
-from torsion.scheduler.config.language import DEFAULT, GLOBAL_NODE, parser_of, split_key
-from torsion.scheduler.config.parameters import COMPONENTS, GLOBALS, NEAREST
+from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, parser_of, split_key
+from torsion.scheduler.config.parameters import (
+    BASE_SETTING,
+    BASES,
+    COMPONENTS,
+    GLOBALS,
+    JOB_MAXIMA,
+    LIMITS,
+    NEAREST,
+)
 
-# By attribute; a limit for each user is by `ATTRIBUTE:USER`.
+# By attribute; a limit within a credential is by `ATTRIBUTE:MEMBER`.
 Attributes = dict[str, Any]
 _EASY = {"NODEALLOCATIONPOLICY": "FIRSTAVAILABLE", "JOBNODEMATCHPOLICY": "EXACTNODE"}
 PRESETS = {
@@ -35,10 +43,21 @@ class Policy:
             key = split_key(text)
             value = parser_of(key)(setting.value)
             if key.attribute or key.label:
-                attribute = f"{key.attribute}:{key.user}" if key.user else key.attribute
-                self.sections.setdefault(key.name, {}).setdefault(key.label, {})[attribute] = value
+                self.sections.setdefault(key.name, {}).setdefault(key.label, {})[key.entry] = value
             else:
                 plain[key.name] = NEAREST.get(value, value)
+        self._node_partitions = {
+            node: attributes["PARTITION"]
+            for node, attributes in self.sections.get("NODECFG", {}).items()
+            if attributes.get("PARTITION")
+        }
+        self.partitions = sorted(set(self._node_partitions.values()))
+        for attributes in self.sections.get("SRCFG", {}).values():
+            _use_weekly_times(attributes)
+            if not self.partitions:
+                attributes.pop("PARTITION", None)
+        self.job_maxima: dict[str, float] = {name: plain[name] for name in JOB_MAXIMA}
+        self.default_walltime_s: int = plain["SYSTEMDEFAULTJOBWALLTIME"]
         self.backfill: str = plain["BACKFILLPOLICY"]
         self.backfill_depth: int = plain["BACKFILLDEPTH"]
         self.reservation_policy: str = plain["RESERVATIONPOLICY"]
@@ -56,15 +75,14 @@ class Policy:
         self.blocked_jobs_age: bool = plain["JOBPRIOACCRUALPOLICY"] == "ALWAYS"
         self.least_xfactor_walltime_s: int = plain["XFMINWCLIMIT"]
         self.weights = {
-            part: Weight(plain[f"{part}WEIGHT"], plain[f"{part}CAP"] or float("inf"))
+            part: Weight(plain[f"{part}WEIGHT"], max(0, plain[f"{part}CAP"]) or float("inf"))
             for component, factors in COMPONENTS.items()
             for part in (component, *factors)
         }
         self.counted = dict[str, int](self.section("NODECFG", GLOBAL_NODE).get("GRES", ()))
         # Attributes such as MAXJOB, for whomever they are set and however.
-        self.limits_set = {
-            split_key(it).attribute.removeprefix("O") for it in configuration.settings
-        } - {""}
+        attributes_set = (split_key(key).attribute for key in configuration.settings)
+        self.limits_set = {name.removeprefix("O") for name in attributes_set} & LIMITS.keys()
         self.preemption: str = plain["PREEMPTPOLICY"]
         self.safe_for_s: int = plain["PREEMPTMINTIME"]
         self.preempts = bool(self.flagged("PREEMPTOR"))
@@ -77,16 +95,35 @@ class Policy:
         """What is set for it, over what is set for DEFAULT."""
         name = f"{holder.kind.upper()}CFG"
         own, default = self.section(name, holder.name), self.section(name, DEFAULT)
-        # The QOS that is called DEFAULT is one among others.
-        return own if holder.kind is Kind.QOS else default | own
+        if holder.kind is not Kind.QOS:
+            return default | own
+        if self.configuration.base is not Base.MAUI:
+            return own
+        # The QOS that is called DEFAULT is one among others, but Maui lends them its limits.
+        return {name: value for name, value in default.items() if name in LIMITS} | own
+
+    def flags_of(self, holder: Holder) -> tuple[str, ...]:
+        attributes = self.of(holder)
+        return (*attributes.get("QFLAGS", ()), *attributes.get("JOBFLAGS", ()))
+
+    def queue_priority(self, queue: str, from_qmgr: int | None) -> float:
+        """Its own PRIORITY, or else its Priority in qmgr, or else that of CLASSCFG[DEFAULT]."""
+        own, default = (self.section("CLASSCFG", name) for name in (queue, DEFAULT))
+        if "PRIORITY" in own:
+            return float(own["PRIORITY"])
+        return float(from_qmgr or default.get("PRIORITY", 0))
+
+    def partition_of(self, node: str) -> str:
+        labels = (node, node.partition(".")[0], DEFAULT)
+        return str(next(filter(None, map(self._node_partitions.get, labels)), DEFAULT))
 
     def flagged(self, flag: str) -> list[Holder]:
-        """The QOSes and queues whose jobs have it."""
+        """The credentials whose jobs have it."""
         return [
             Holder(kind, name)
-            for kind, attribute in ((Kind.QOS, "QFLAGS"), (Kind.CLASS, "JOBFLAGS"))
+            for kind in Kind
             for name, attributes in self.sections.get(f"{kind.upper()}CFG", {}).items()
-            if flag in attributes.get(attribute, ())
+            if flag in (*attributes.get("QFLAGS", ()), *attributes.get("JOBFLAGS", ()))
         ]
 
     def depth_of(self, qos: str) -> tuple[str, int]:
@@ -102,6 +139,16 @@ class Policy:
         """Every value, and where it comes from."""
         base, settings = self.configuration.base, self.configuration.settings
         origin = "Maui's default" if base is Base.MAUI else "default"
+        (word,) = (word for word, each in BASES.items() if each is base)
+        yield BASE_SETTING, Setting(word, "whose defaults stand where nothing is set")
         for name, parameter in GLOBALS.items():
             yield name, settings.get(name) or Setting(parameter.default(base), origin)
         yield from sorted((key, it) for key, it in settings.items() if key not in GLOBALS)
+
+
+def _use_weekly_times(attributes: Attributes) -> None:
+    """WSTARTTIME and WENDTIME are Maui's names for the times of a weekly reservation."""
+    if attributes.get("PERIOD") == "WEEK":
+        for name in ("STARTTIME", "ENDTIME"):
+            if weekly := attributes.pop(f"W{name}", 0):
+                attributes[name] = weekly

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from torsion.model.policy import Base, Configuration, Kind
+from torsion.model.policy import Base, Configuration, Kind, Setting
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
-from torsion.scheduler.config import absences, language
+from torsion.scheduler.config import absences, language, lines, maui_meanings
 from torsion.scheduler.config.absences import Inventory
-from torsion.scheduler.config.language import DEFAULT, Key, split_key
-from torsion.scheduler.config.parameters import COMPONENTS, JOB_FLAGS, KINDS
+from torsion.scheduler.config.keys import DEFAULT, Key, split_key
+from torsion.scheduler.config.parameters import COMPONENTS, GLOBALS, KINDS, PREEMPTION_FLAGS
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import Bound
 from torsion.scheduler.standing import Standing
@@ -19,37 +19,69 @@ _ALLOCATION_OF = {
     "SPEED": ("PRIORITY", "FASTEST"),
 }
 _FACTOR_OF = {"QTTARGET": "TARGETQUEUETIME", "XFTARGET": "TARGETXFACTOR"}
-_MOST_ERRORS = 20
+_MOST_REMARKS = 1000
 
 
-def load(text: str, source: str, inventory: Inventory) -> tuple[Configuration, list[str]]:
-    """A whole file, and a remark for each line that has no effect. A wrong one raises PbsError."""
-    reading = language.read(text, source)
-    configuration = Configuration(Base.MAUI, reading.settings)
+def load(
+    text: str, source: str, inventory: Inventory, present: Policy | None = None
+) -> tuple[Configuration, list[str]]:
+    """Reads a whole file, with a remark for each line that is odd or has no effect.
+
+    Maui refuses no file. This raises PbsError only for one that is not a maui.cfg at all.
+    """
+    reading = language.read(text, source, lenient=True)
+    if not reading.recognised:
+        raise PbsError(1, f"{source} has no settings of Maui's, so nothing was changed")
+    # A script's `rm` or `LOGFILE=` is not enough to replace the policy with an empty one.
+    if not reading.settings and 2 * reading.recognised < reading.statements:
+        cause = "most of its lines are not Maui's, and none sets anything"
+        raise PbsError(1, f"{source} is not a maui.cfg, so nothing was changed", cause)
+    if reading.base is None:
+        maui_meanings.apply(reading)
+        configuration, unchanged = Configuration(Base.MAUI, reading.settings), set[str]()
+    else:
+        configuration, unchanged = _read_back(reading.base, reading.settings, present)
     policy = Policy(configuration)
-    errors = reading.errors or [(reading.lines[key][0], it) for key, it in contradictions(policy)]
-    if reading.ignored and not reading.recognised:
-        errors = [(reading.ignored[0][0], "neither this nor any other line is a setting of Maui's")]
-    if not errors and not reading.recognised:
-        raise PbsError(1, f"{source} has no settings, so nothing was changed")
-    if errors:
-        causes = [f"line {number}: {one_line(cause)}" for number, cause in errors[:_MOST_ERRORS]]
-        more = "; and more" * (len(errors) > _MOST_ERRORS)
-        raise PbsError(1, f"{source} is wrong, so nothing was changed", "; ".join(causes) + more)
-    remarks = reading.ignored + reading.remarks
-    for key in reading.settings:
-        if remark := remark_on(policy, key, inventory):
-            remarks += ((number, remark) for number in reading.lines[key])
-    return configuration, [f"{source}, line {line}: {one_line(it)}" for line, it in sorted(remarks)]
+    remarks = reading.errors + reading.ignored + reading.remarks
+    for key in configuration.settings:
+        remark = remark_on(policy, key, inventory)
+        remarks += ((place, remark) for place in reading.places[key] if remark)
+    if present:
+        # What was said of a setting when it was made is not said again.
+        old = {place for key in unchanged for place in reading.places[key]}
+        news = {remark_on(policy, key, inventory) for key in unchanged}
+        news -= {remark_on(present, key, inventory) for key in unchanged}
+        faults = {*reading.errors}
+        remarks = [
+            (place, remark)
+            for place, remark in remarks
+            if place not in old or remark in news or (place, remark) in faults
+        ]
+    told = [f"{place}: {remark}" for place, remark in sorted(remarks)]
+    told += (
+        f"{source}: #INCLUDE {name} has no effect: that file cannot be read"
+        for name in lines.missing_includes(text)
+    )
+    if reading.is_mauis and policy.partitions:
+        told.append(f"{source}: one job may span the partitions that it has access to")
+    if len(told) > _MOST_REMARKS:
+        told[_MOST_REMARKS:] = [f"{source}: and {len(told) - _MOST_REMARKS} more remarks"]
+    return configuration, [one_line(remark) for remark in told]
 
 
-def contradictions(policy: Policy) -> Iterator[tuple[str, str]]:
-    """Each with a key that has a part in it."""
-    for name, attributes in policy.sections.get("SRCFG", {}).items():
-        try:
-            Standing(name, attributes)
-        except ValueError as error:
-            yield f"SRCFG[{name}] {next(iter(attributes))}", f"SRCFG[{name}]: {error}"
+def _read_back(
+    base: Base, settings: dict[str, Setting], present: Policy | None
+) -> tuple[Configuration, set[str]]:
+    """For showconfig's output, which lists defaults too. Also returns the unchanged keys."""
+    before = present.configuration.settings if present else {}
+    kept, unchanged = {}, set[str]()
+    for key, setting in settings.items():
+        if key in before and before[key].value == setting.value:
+            kept[key] = before[key]
+            unchanged.add(key)
+        elif key not in GLOBALS or setting.value != GLOBALS[key].default(base):
+            kept[key] = setting
+    return Configuration(base, kept), unchanged
 
 
 def remark_on(policy: Policy, text: str, inventory: Inventory) -> str:
@@ -57,11 +89,13 @@ def remark_on(policy: Policy, text: str, inventory: Inventory) -> str:
     if cause := _why_idle(policy, key):
         return f"{text} has no effect: {cause}"
     remark = absences.remark_on(policy, key, inventory) or _about_limit(policy, key)
+    if key.name == "SRCFG" and not remark:
+        remark = Standing(key.label, policy.section(key.name, key.label)).remark_on(key.attribute)
     return remark and f"{text} {remark}"
 
 
 def _about_limit(policy: Policy, key: Key) -> str:
-    attribute = f"{key.attribute}:{key.user}" if key.user else key.attribute
+    attribute = key.entry
     if not isinstance(bound := policy.section(key.name, key.label).get(attribute), Bound):
         return ""
     # To lift what DEFAULT sets is the one good reason to write 0.
@@ -77,6 +111,8 @@ def _why_idle(policy: Policy, key: Key) -> str:
     name, attribute = key.name, key.attribute
     if cause := _why_none_preempted(policy, key):
         return cause
+    if attribute in ("PLIST", "PDEF", "PARTITION") and not policy.partitions:
+        return "no NODECFG has a PARTITION"
     if name in KINDS:
         return _why_attribute_idle(policy, KINDS[name], key)
     if name == "NODECFG" and policy.allocation not in _ALLOCATION_OF.get(
@@ -111,15 +147,20 @@ def _why_none_preempted(policy: Policy, key: Key) -> str:
     flags = (
         policy.section(key.name, key.label).get(key.attribute) if "FLAGS" in key.attribute else ()
     )
-    about_it = "PREEMPT" in key.name + key.attribute or (flags and set(flags) <= set(JOB_FLAGS))
-    lacking = [flag for flag in JOB_FLAGS if about_it and not policy.flagged(flag)]
-    return f"no QOS or queue is a {lacking[0]}" if lacking else ""
+    about_it = "PREEMPT" in key.name + key.attribute or (
+        flags and set(flags) <= set(PREEMPTION_FLAGS)
+    )
+    lacking = [flag for flag in PREEMPTION_FLAGS if about_it and not policy.flagged(flag)]
+    return f"no QOS, queue or other credential is a {lacking[0]}" if lacking else ""
 
 
 def _why_attribute_idle(policy: Policy, kind: Kind, key: Key) -> str:
     value = policy.section(key.name, key.label).get(key.attribute)
-    if key.attribute == "PRIORITY" and policy.preempts and kind in (Kind.QOS, Kind.CLASS):
+    ranks = kind in (Kind.QOS, Kind.CLASS) or "JOBFLAGS" in policy.section(key.name, key.label)
+    if key.attribute == "PRIORITY" and policy.preempts and ranks:
         return ""
+    if key.attribute == "NODEACCESSPOLICY" and value == "SHARED" != policy.node_access:
+        return f"a queue cannot loosen NODEACCESSPOLICY {policy.node_access}"
     if key.attribute == "PRIORITY" and value:
         return why_unweighted(policy, kind.upper())
     if key.attribute == "FSTARGET" and value:

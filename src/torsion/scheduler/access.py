@@ -1,0 +1,68 @@
+"""Which QOSes and partitions a job's credentials open to it."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from torsion.model.policy import Holder
+from torsion.scheduler.capacity import Room
+from torsion.scheduler.config.keys import DEFAULT
+from torsion.scheduler.config.policy import Attributes, Policy
+
+# A list that ends in & allows only what every such list has. One that ends in ^ alone decides.
+_INTERSECTS, _OVERRIDES = "&", "^"
+
+
+def open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
+    """The default comes first."""
+    sources = [*map(policy.of, holders), policy.section("SYSCFG")]
+    known = policy.sections.get("QOSCFG", {})
+    allowed = _allowed(sources, "QDEF", "QLIST", known, [DEFAULT])
+    defaults = [_unmarked(source["QDEF"]) for source in sources if source.get("QDEF")]
+    preferred = [name for name in (*defaults, DEFAULT) if name in allowed]
+    return list(dict.fromkeys((*preferred, *allowed))) or [DEFAULT]
+
+
+def open_nodes(
+    policy: Policy, holders: Iterable[Holder], rooms: Collection[Room]
+) -> tuple[str, ...] | None:
+    """Returns the nodes of the partitions that the job may use, or None if it may use all."""
+    if not policy.partitions:
+        return None
+    system, known = policy.section("SYSCFG"), [DEFAULT, *policy.partitions]
+    sources = [*map(policy.of, holders), system]
+    allowed = _allowed(sources, "PDEF", "PLIST", known, [] if "PLIST" in system else known)
+    names = tuple(room.name for room in rooms if policy.partition_of(room.name) in allowed)
+    return None if len(names) == len(rooms) else names
+
+
+def with_nodes(policy: Policy, names: tuple[str, ...], nodes: Iterable[str]) -> tuple[str, ...]:
+    """Adds the nodes of each partition in `names`, which is how `-l partition=` asks for them."""
+    if not (asked := set(policy.partitions).intersection(names)):
+        return names
+    return (*names, *(node for node in nodes if policy.partition_of(node) in asked))
+
+
+def _allowed(
+    sources: Sequence[Attributes],
+    default_attribute: str,
+    list_attribute: str,
+    known: Collection[str],
+    for_everyone: Collection[str],
+) -> list[str]:
+    lists: dict[str, list[list[str]]] = {"": [], _INTERSECTS: [], _OVERRIDES: []}
+    for source in sources:
+        entries = [source.get(default_attribute, ""), *source.get(list_attribute, ())]
+        names = [name for name in map(_unmarked, entries) if name]
+        marks = (mark for mark in (_INTERSECTS, _OVERRIDES) if mark in "".join(entries))
+        lists[next(marks, "")].append([*names, *known] if "ALL" in names else names)
+    if lists[_OVERRIDES]:
+        found = lists[_OVERRIDES][0]
+    elif lists[_INTERSECTS]:
+        first, *others = lists[_INTERSECTS]
+        found = [name for name in first if all(name in other for other in others)]
+    else:
+        found = [*for_everyone, *(name for names in lists[""] for name in names)]
+    return [name for name in found if name != "ALL"]
+
+
+def _unmarked(name: str) -> str:
+    return name.strip(_INTERSECTS + _OVERRIDES)
