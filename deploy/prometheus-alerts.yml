@@ -40,6 +40,11 @@ groups:
         expr: torsion_refused_hosts > 0
         annotations:
           summary: A host and the server do not trust each other. Run torsion doctor.
+      - alert: TorsionJobsFailOnNode
+        expr: torsion_node_faults > 0
+        for: 5m
+        annotations:
+          summary: Jobs have failed on {{ $labels.node }} in the last day. Run torsion doctor.
       - alert: TorsionJobsDeferred
         expr: avg_over_time(torsion_deferred_jobs[15m]) > 0.5
         annotations:

@@ -16,7 +16,7 @@ def test_a_failed_start_is_retried_on_another_node_and_not_deferred(network, nod
     nodes[0].script("prologue", "echo no scratch; exit 2")
     attributes = alice.wait_for(alice.qsub("true"))
     assert (attributes["exit_status"], attributes["exec_host"]) == ("0", "n2/0")
-    assert "node n1 gets no work" in network.head.log("server")
+    assert "node n1 gets none of alice" in network.head.log("server")
     assert "deferred" not in network.head.log("server")
 
 
@@ -25,7 +25,7 @@ def test_a_job_starts_unaided_and_in_its_place_once_the_node_is_repaired(network
     node.script("prologue", "[ -e /tmp/mended ] || { touch /tmp/mended; exit 2; }")
     submit(alice), submit(alice)
     wait_until(lambda: node.processes("sleep"))
-    assert "node n1 gets no work" in network.head.log("server")
+    assert "node n1 gets none of alice" in network.head.log("server")
     assert alice.states() == "RQ"
 
 

@@ -3,6 +3,7 @@
 from itertools import count
 
 from tests.support.bench import GB, MIDNIGHT
+from torsion import __version__
 from torsion.cluster import jobs, reasons
 from torsion.cluster.events import Answer, Caller, Heard, Now, Tell, Tick
 from torsion.model.run import Ending, Image, Paths, RunEnd, Usage
@@ -31,6 +32,9 @@ class Rig:
         }
         self._names = list(self.sizes)
         self.held = {name: {} for name in self.sizes}  # Each node's runs, by id.
+        self.unreserved = dict.fromkeys(self.sizes, 0)  # The bytes that each node reports.
+        # Given a node's name and a start order, it may return how that run ends at once.
+        self.sudden_end = lambda name, order: None
         self.leaving = {}  # By run id: the order to stop, or to checkpoint.
         self.restart()
         for name, priority in QUEUES.items():
@@ -47,7 +51,7 @@ class Rig:
     def restart(self):
         self.engine = Engine(self.store, self.store.load(), self.now)
         for name, (slots, gigabytes, gpus) in self.sizes.items():
-            hardware = Hardware(slots, gigabytes * GB, slots, gpus=gpus)
+            hardware = Hardware(slots, gigabytes * GB, slots, gpus=gpus, version=__version__)
             self._say(name, link.Hello(PROTOCOL_VERSION, name, "boot", 1, hardware))
         self._report()
         self.commit()
@@ -149,10 +153,14 @@ class Rig:
 
     def _report(self):
         for name, runs in self.held.items():
-            self._say(name, link.Report(0, self.now.uptime, link.Load(), list(runs.values())))
+            load = link.Load(unreserved_bytes=self.unreserved[name])
+            self._say(name, link.Report(0, self.now.uptime, load, list(runs.values())))
 
     def _obey(self, name, order):
         if isinstance(order, link.Start):
+            if end := self.sudden_end(name, order):
+                self._say(name, link.Update(link.RunStatus(order.run, end=end)))
+                return True
             self.held[name][order.run] = link.RunStatus(order.run, prepared=True)
         if (status := self.held[name].get(getattr(order, "run", None))) is None:
             return False

@@ -80,15 +80,18 @@ def test_history_and_usage_filter_and_add_up(cluster):
     assert first["cpu_s"] >= 0.5 and 0 < first["cpu_efficiency"] <= 0.6
     assert abs(first["core_hours"] - 2 * first["walltime_s"] / 3600) < 1e-5
     assert 0.2 < first["memory_efficiency"] < 0.5 and elements[0]["memory_efficiency"] is None
+    (node,) = first["nodes"]
     for words, count in (
         ("--failed", 1), ("-q long", 2), ("-A physics,other", 1), ("-N sw*", 2), ("-u nobody", 0),
         (f"-g {first['group']}", 3), ("--since 2099-01-01", 0), ("--since all --until 1h", 0),
+        ("-N sweep", 2), ("-N sweep-1", 1), (f"--node other,{node}", 3), ("--node other", 0),
     ):  # fmt: skip
         assert len(report("history", *words.split())) == count, words
     rows = list(csv.DictReader(cluster.ok("torsion", "history", "--csv").splitlines()))
     assert (rows[0]["name"], rows[1]["account"]) == ("'=HYPERLINK(1)", "'@x")
     heading, line, *_ = cluster.ok("torsion", "history").splitlines()
-    assert heading.split()[-3:] == ["CORE-H", "CPU", "MEMORY"] and "=HYPERLINK(1)" in line
+    assert heading.split()[-4:] == ["CORE-H", "CPU", "MEMORY", "NODE"] and "=HYPERLINK(1)" in line
+    assert line.split()[-1] == rows[0]["nodes"] == node
 
     batch, long = report("usage", "--by", "queue")
     assert (batch["queue"], batch["jobs"], long["jobs"], long["failed"]) == ("batch", 1, 2, 1)

@@ -1,55 +1,107 @@
-from contextlib import closing
+"""Starts that fail: the job loses nothing, and only those whom the fault concerns wait."""
 
 import pytest
 
-from torsion.cluster import service, setbacks
-from torsion.cluster.events import Caller, Now
-from torsion.model.settings import Node
-from torsion.server.engine import Engine, found_cluster
-from torsion.store.sqlite import IN_MEMORY, SqliteStore
-from torsion.wire.requests import Submit
+from tests.support.workload import NO_HOME, PROLOGUE_FAILS, Workload, on
 
-ALICE = Caller("alice", 1000, "alice", "head", manager=False)
-EPOCH = 1_800_000_000
+NODES = ["n1", "n2", "n3"]
 
 
-@pytest.fixture
-def state():
-    """Five jobs wait for one node."""
-    with closing(SqliteStore(IN_MEMORY)) as store:
-        found_cluster(store, "head", "0")
-        engine = Engine(store, store.load(), Now(EPOCH, 0))
-        service.define(engine.cluster, Node("n1", np=1))
-        for number in range(5):
-            engine.ask(0, ALICE, b"%d" % number, Submit(b"true", "job", b"/work"), Now(EPOCH, 0))
-        yield engine.cluster
+def pass_time(rig, seconds):
+    for _ in range(seconds):
+        rig.advance(1)
 
 
-def attempts(state, seconds):
-    """Yields the first job in line, in each second that the node would take it."""
-    node = state.nodes["n1"]
-    for uptime in range(seconds):
-        state.now = Now(EPOCH + uptime, uptime)
-        setbacks.bring_back_due(state)
-        service.wake_if_rested(state, node)
-        if node.resting_until is None and not node.shunned:
-            for line in list(state.scheduler.waiting.lines.values()):
-                yield line.head
+def deferrals(rig):
+    return sum(setback.deferrals for setback in rig.cluster.setbacks.values())
 
 
-def test_several_jobs_that_cannot_start_do_not_keep_a_good_one_from_the_node(state):
-    node = state.nodes["n1"]
-    for job in attempts(state, 1000):
-        if job.number == 4 and not node.starts:
-            node.rest_s, node.failed_jobs, node.repeaters, node.starts = 0, (), (), 1
-            state.scheduler.withdraw(job)
-        else:
-            setbacks.note_failed_start(state, node, job, "no licence file")
-    assert (node.starts, node.rest_s) == (1, 0)
-    assert all("where other jobs start" in state.setbacks[it].cause for it in range(4))
+@pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
+def test_every_element_runs_elsewhere_and_the_node_is_named(end):
+    rig = Workload([4] * 3, 10, on("n1", end))
+    rig.submit("low", array="1-100")
+    assert rig.run() == 130
+    assert rig.succeeded.total() == 100 and rig.in_service() == NODES
+    (finding,) = rig.findings()
+    assert (finding.serious, finding.subject) == (True, "n1") and end.note in finding.cause
+    rig.wait(23 * 3600)
+    assert rig.named() == ["n1"]
+    rig.wait(2 * 3600)
+    assert not (rig.named() or rig.cluster.scheduler.exclusions.by_user)
 
 
-def test_a_broken_node_defers_nobody(state):
-    for job in attempts(state, 1000):
-        setbacks.note_failed_start(state, state.nodes["n1"], job, "no scratch")
-    assert [it.deferrals for it in state.setbacks.values()] == [0] * 5
+@pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
+def test_one_users_failed_starts_keep_nobody_else_from_the_node(end):
+    rig = Workload([4], 1, on("n1", end, users={"ada"}))
+    stuck = [rig.submit("low") for _ in range(5)]
+    for _ in range(100):
+        assert rig.states(rig.submit("low", user="bob")) == "R"
+        rig.advance(1)
+    assert end.note in rig.reason(stuck[0]) and not deferrals(rig)
+
+
+def test_a_node_on_which_several_users_cannot_start_rests():
+    rig = Workload([4] * 3, 100, on("n1", NO_HOME))
+    for user in ("ada", "bob"):
+        rig.submit("low", user=user)
+    assert rig.in_service() == NODES
+    rig.submit("low", user="cyd")
+    assert rig.in_service() == ["n2", "n3"] and rig.states() == "RRR"
+
+
+def test_but_not_once_it_has_started_someone_elses_job():
+    barred = ("ada", "bob", "cyd")
+    rig = Workload([4], 1, on("n1", NO_HOME, users=barred))
+    for user in (*barred, "dan"):
+        rig.submit("low", user=user)
+    pass_time(rig, 3)
+    assert rig.succeeded == {"n1": 1}
+    for _ in range(100):
+        rig.advance(1)
+        assert rig.in_service() == ["n1"]
+
+
+def test_several_jobs_that_cannot_start_do_not_keep_a_good_one_from_the_node():
+    rig = Workload([1], 1, lambda node, job, element: PROLOGUE_FAILS if job.number < 4 else None)
+    for _ in range(5):
+        rig.submit("low")
+    pass_time(rig, 500)
+    assert rig.states() == "QQQQC"
+    assert all("where other jobs start" in rig.cluster.setbacks[job].cause for job in range(4))
+
+
+def test_a_broken_node_defers_nobody():
+    rig = Workload([1], 1, on("n1", PROLOGUE_FAILS))
+    for _ in range(5):
+        rig.submit("low")
+    pass_time(rig, 500)
+    assert not deferrals(rig) and rig.refused["n1"] < 30
+
+
+def test_a_job_that_no_node_will_have_says_why_and_holds_up_no_other():
+    rig = Workload([4] * 3, 1, lambda node, job, element: None if job.number else NO_HOME)
+    odd = rig.submit("low")
+    for _ in range(100):
+        assert rig.states(rig.submit("low")) == "R"
+        rig.advance(1)
+    assert "deferred" in rig.reason(odd) and NO_HOME.note in rig.reason(odd)
+    assert not rig.named()
+
+
+def test_a_job_gets_past_more_broken_nodes_than_it_takes_to_defer_it():
+    rig = Workload([4] * 6, 1, lambda node, job, element: None if node == "n6" else NO_HOME)
+    rig.submit("low")
+    assert rig.run() < 60 and rig.succeeded == {"n6": 1}
+
+
+def test_a_job_that_one_node_refuses_goes_elsewhere_although_its_owners_others_start_there():
+    def fault(node, job, element):
+        return NO_HOME if (node, job.number) == ("n1", 1) else None
+
+    rig = Workload([4, 1], 30, fault)
+    rig.submit("low", "nodes=n2")
+    odd = rig.submit("low")
+    for _ in range(8):
+        rig.submit("low", "nodes=n1")
+        pass_time(rig, 10)
+    assert rig.states(odd) in "RC" and rig.refused.keys() == {"n1"}

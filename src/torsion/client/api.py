@@ -152,13 +152,19 @@ class Client:
         accounts: Sequence[str] = (),
         queue: str = "",
         name: str = "",
+        nodes: Sequence[str] = (),
+        first: tuple[int, int] = (0, 0),
     ) -> Iterator[Job]:
-        """The jobs and elements that ended between those times. `name` is a shell's pattern."""
-        whose = {"users": users, "groups": groups, "accounts": accounts}
+        """The jobs and elements that ended between those times, by number and index from `first`.
+
+        `name` is a shell's pattern. With `nodes`, only those that ran on one of these.
+        """
+        whose = {"users": users, "groups": groups, "accounts": accounts, "nodes": nodes}
         return self._listed(
             **{kind: [it] if isinstance(it, str) else list(it) for kind, it in whose.items()},
             target=_as_queue(queue),
             name=name,
+            resume=first,
             history=True,
             elements=True,
             ended_after=max(1.0, since),

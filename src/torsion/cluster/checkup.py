@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torsion import __version__
-from torsion.cluster import enrolment, obstacles, rights
+from torsion.cluster import enrolment, node_faults, obstacles, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.job import Job, JobState
@@ -17,6 +17,7 @@ _RECENT_S, _REFUSED_LATELY_S = 3600, 600
 # A report that is slow to arrive looks like a clock that is behind.
 _MOST_SKEW_S = 10
 _STANDBY_SILENT_S = 5
+MEMORY_REMEDY = "ask for less with `qalter -l mem=SIZE`, or stop what else uses the memory"
 
 
 def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
@@ -51,6 +52,11 @@ def of_host(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
     if node.load.trouble or node.resting_until is not None:
         cause = f"it gets no work: it is {obstacles.why_unwell(cluster, node)}"
         yield Finding(True, name, cause, f"mend that on {name}, which then returns by itself")
+    if node.withdrawal:
+        cause = f"it gets no work: it is withdrawn ({node.withdrawal[1]})"
+        yield Finding(True, name, cause, f"repair {name}, then `pbsnodes -c {name}`")
+    for user in node.faults:
+        yield node_faults.finding(cluster, node, user)
     if node.strays:
         jobs = listed(sorted({str(it.number) for it in node.strays}), 8)
         cause = f"it runs jobs that the restored store does not know to be running: {jobs}"
@@ -183,6 +189,9 @@ def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
             subject = f"job {cluster.job_id(line.head)}{others}"
             remedy = "change it with qalter or qmove, or delete it"
             yield line.head, Finding(True, subject, f"it can never start: {cause}", remedy)
+        elif cause := obstacles.why_too_large_when_idle(cluster, cluster.terms(line.shape)):
+            subject, remedy = f"job {cluster.job_id(line.head)}", MEMORY_REMEDY
+            yield line.head, Finding(True, subject, f"it waits for memory, and {cause}", remedy)
     for number, setback in cluster.setbacks.items():
         if setback.until is not None and setback.cause:
             job_id = cluster.job_id(job := cluster.jobs[number])

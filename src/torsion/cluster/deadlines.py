@@ -6,7 +6,9 @@ from torsion.cluster import (
     api_tokens,
     checkpoints,
     enrolment,
+    fast_failures,
     jobs,
+    node_faults,
     reserving,
     restarts,
     runs,
@@ -48,9 +50,12 @@ def tick(cluster: Cluster) -> None:
     enrolment.expire(cluster)
     api_tokens.expire(cluster)
     setbacks.bring_back_due(cluster)
+    fast_failures.tick(cluster)
+    node_faults.expire(cluster)
     reserving.expire(cluster)
     # Priorities, limits on time and reservations all move with the clock.
     scheduler = cluster.scheduler
+    scheduler.note_memory_changes()
     has_room = cluster.capacity.open or scheduler.preemptible
     cluster.needs_scheduling |= bool(scheduler.waiting.lines and has_room)
     checkpoints.take_due(cluster)
@@ -83,7 +88,12 @@ def _check_preparation(cluster: Cluster, live: LiveRun) -> None:
         elif not part.prepared and waited_s > limit_s:
             failures.append((node, f"it was not ready within {limit_s} s"))
     for node, why in failures:
-        service.rest(cluster, node, f"job {live.record.number} could not start: {why}")
+        trouble = f"job {live.record.number} could not start: {why}"
+        if node.lagging:
+            service.rest(cluster, node, trouble)
+        else:
+            # The node answers, and what took so long may be the job's own staging or prologue.
+            setbacks.note_failed_start(cluster, node, cluster.jobs[live.record.number], trouble)
     if failures:
         node, why = failures[0]
         runs.undo(cluster, live, f"did not start on {node.record.name}: {why}")

@@ -58,6 +58,10 @@ def overdue_runs(cluster: Cluster) -> int:
     return sum(0 < it.walltime_s < it.used_s(cluster.now.wall) - _OVERDUE_AFTER_S for it in runs)
 
 
+def faulty_nodes(cluster: Cluster) -> dict[str, int]:
+    return {name: len(node.faults) for name, node in cluster.faulty_nodes.items() if node.faults}
+
+
 def _lines(cluster: Cluster) -> list[Line]:
     scheduler = cluster.scheduler
     lines = (*scheduler.waiting.lines.values(), *scheduler.outside.lines.values())

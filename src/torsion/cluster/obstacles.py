@@ -1,21 +1,22 @@
 """What the nodes and the counted resources lack for a job."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from torsion.cluster import enrolment
+from torsion.cluster import enrolment, node_faults
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.request import Chunk, Request
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.units import format_size
 from torsion.scheduler import limits
-from torsion.scheduler.capacity import exactly
+from torsion.scheduler.capacity import Room, exactly
 from torsion.scheduler.limits import Usage, Work
-from torsion.scheduler.placement import allowed, fits_when_idle, memory_by_chunk, place
+from torsion.scheduler.placement import allowed, amounts, fits_when_idle, memory_by_chunk, place
 from torsion.scheduler.terms import Terms
 
 _MOST_NAMED = 3
+UNRESERVED_USE = "in use by jobs without mem= and by other programs"
 _PLUS_HINT = "; `+` asks for another node, and `:` for another property"
 
 
@@ -32,9 +33,11 @@ def why_impossible(cluster: Cluster, request: Request) -> str:
     if not (rooms := allowed(request, everything)):
         return "no node has all of its features, and is in its lists of hosts"
     for chunk, needed in zip(request.chunks, memory_by_chunk(request), strict=True):
-        named = [room for room in rooms if room.names.issuperset(chunk.names)]
+        named = [room for room in rooms if chunk.suits(room.names)]
         if not named and (gone := [it for it in chunk.names if it.startswith(exactly(""))]):
             return f"it needs {gone[0][1:]}, which has been deleted or suits it no longer"
+        if not named and chunk.without:
+            return f"no node that suits it is without {' and '.join(chunk.without)}"
         if not named:
             bare = chunk == Chunk(names=chunk.names) and chunk != request.chunks[0]
             names_text = " and ".join(chunk.names)
@@ -76,6 +79,8 @@ def why_unwell(cluster: Cluster, node: LiveNode) -> str:
         return f"down (its pbs_mom is not connected{failure})"
     if node.load.trouble:
         return f"withdrawn ({one_line(node.load.trouble)})"
+    if node.withdrawal:
+        return f"withdrawn ({node.withdrawal[1]})"
     return f"resting ({one_line(node.trouble)})" if node.resting_until is not None else ""
 
 
@@ -85,6 +90,11 @@ def why_closed(cluster: Cluster, node: LiveNode, user: str) -> str:
     if node.well and user in node.shunned:
         return f"unable to run it ({one_line(node.shunned[user][1])})"
     return why_unwell(cluster, node)
+
+
+def remarks(cluster: Cluster, node: LiveNode) -> str:
+    """Why the node is unwell, and whose jobs have failed on it in the last day."""
+    return "; ".join(filter(None, (why_unwell(cluster, node), node_faults.summary(cluster, node))))
 
 
 def beyond_any_limit(terms: Terms) -> str:
@@ -111,25 +121,43 @@ def why_no_room(cluster: Cluster, terms: Terms) -> str:
         return cause
     usable = [room for room in cluster.capacity.in_service() if user not in room.shunned]
     if fits_when_idle(request, usable):
-        return _what_is_taken(cluster, request, user)
+        lack = _what_is_taken(cluster, terms)
+        return "; ".join(filter(None, (lack, lack and _why_excluded(cluster, terms))))
     suitable = [
         cluster.nodes[room.name]
         for room in allowed(request, cluster.capacity.rooms.values())
-        if any(room.names.issuperset(chunk.names) for chunk in request.chunks)
+        if any(chunk.suits(room.names) for chunk in request.chunks)
     ]
     out = [node for node in suitable if not node.in_service or user in node.shunned]
     named = [f"{it.record.name} is {why_closed(cluster, it, user)}" for it in out[:_MOST_NAMED]]
     return "; ".join(named) + (" and more are out" if len(out) > _MOST_NAMED else "")
 
 
-def _what_is_taken(cluster: Cluster, request: Request, user: str) -> str:
+def _why_excluded(cluster: Cluster, terms: Terms) -> str:
+    """About a node that has room, but on which the user's jobs have failed."""
+    user, closed = terms.user, cluster.scheduler.exclusions.closed_to(terms)
+    restricted = cluster.scheduler.exclusions.by_user.get(user, ())
+    for room in allowed(terms.request, [room for room in restricted if room.is_open]):
+        if not any(chunk.suits(room.names) for chunk in terms.request.chunks):
+            continue
+        node = cluster.nodes[room.name]
+        if user in node.shunned:
+            return f"{room.name} is {why_closed(cluster, node, user)}"
+        if room in closed:
+            return f"{room.name} is left out for now, because {user}'s jobs fail at once there"
+    return ""
+
+
+def _what_is_taken(cluster: Cluster, terms: Terms) -> str:
     """Finds out by asking for less and less."""
+    request, user = terms.request, terms.user
+    rooms = cluster.scheduler.exclusions.offered(terms, cluster.capacity.open)
 
     def fits(chunks: Iterable[Chunk], memory_bytes: int = 0, exclusive: bool = False) -> bool:
         lesser = replace(
             request, chunks=tuple(chunks), memory_bytes=memory_bytes, exclusive=exclusive
         )
-        return place(lesser, cluster.capacity.open, user) is not None
+        return place(lesser, rooms, user) is not None
 
     if fits(request.chunks, request.memory_bytes, request.exclusive):
         return ""
@@ -137,7 +165,47 @@ def _what_is_taken(cluster: Cluster, request: Request, user: str) -> str:
         return "it waits for nodes that it can have to itself"
     if fits(replace(chunk, memory_bytes=0) for chunk in request.chunks):
         by_chunk = sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
-        return f"it waits for {format_size(request.memory_bytes or by_chunk)} of memory to be free"
+        lack = f"it waits for {format_size(request.memory_bytes or by_chunk)} of memory to be free"
+        return "; ".join(filter(None, (lack, _what_uses_memory(cluster, terms, rooms))))
     if fits(replace(chunk, memory_bytes=0, gpus=0) for chunk in request.chunks):
         return f"it waits for {counted(request.gpus, 'GPU')} to be free"
     return f"it waits for {counted(request.slots, 'slot')} to be free"
+
+
+def why_too_large_when_idle(cluster: Cluster, terms: Terms) -> str:
+    """Empty unless the job needs memory that even empty nodes are found to use for other things."""
+    rooms = cluster.capacity.in_service()
+
+    def has_when_idle(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+        return room.has_in_all(slots, memory_bytes and memory_bytes + room.base_bytes, gpus)
+
+    if not terms.memory_bytes or amounts(terms.request, rooms, has_when_idle) is not None:
+        return ""
+    if (shares := amounts(terms.request, rooms, Room.has_in_all)) is None:
+        return ""
+    room = next(room for room in shares if not has_when_idle(room, *shares[room]))
+    total_mb, used_mb = (room.memory_bytes or 0) >> 20, room.base_bytes >> 20
+    return (
+        f"no node has that much free even without jobs: on {room.name}, the system and other"
+        f" programs use {used_mb}mb of {total_mb}mb"
+    )
+
+
+def _what_uses_memory(cluster: Cluster, terms: Terms, rooms: Collection[Room]) -> str:
+    """Empty if the memory is lacking only because other jobs have reserved it."""
+    if cause := why_too_large_when_idle(cluster, terms):
+        return cause
+
+    def has_unless_used(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+        usable = terms.user not in room.shunned and room.has_free(slots, 0, gpus)
+        return usable and room.has_in_all(0, memory_bytes and memory_bytes + room.taken_bytes, 0)
+
+    shares = amounts(terms.request, rooms, has_unless_used) or {}
+    for room in shares:
+        if not room.has_free(*shares[room]):
+            free_mb = max(0, (room.memory_bytes or 0) - room.unavailable_bytes) >> 20
+            return (
+                f"{room.name} has {free_mb}mb, because {room.unreserved_bytes >> 20}mb is"
+                f" {UNRESERVED_USE}"
+            )
+    return ""

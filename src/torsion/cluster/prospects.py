@@ -5,6 +5,7 @@ from math import inf
 from torsion.cluster import obstacles
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job
+from torsion.model.policy import ANY_RESERVATION
 from torsion.model.ranges import Ranges
 from torsion.model.request import Shape
 from torsion.pbs.ids import format_id
@@ -115,11 +116,11 @@ def _contested(plan: Plan, terms: Terms, booking: Booking) -> str:
 
 def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:
     """From nodes that have enough free."""
-    if terms.shape.reservation:
+    if terms.reservation:
         return _why_not_within(cluster, terms)
     for room in placement.allowed(terms.request, cluster.capacity.open):
         suits = any(
-            room.names.issuperset(it.names) and room.has_free(it.slots, memory, it.gpus)
+            it.suits(room.names) and room.has_free(it.slots, memory, it.gpus)
             for it, memory in terms.pieces
         )
         if suits and plan.free_now(room, terms)[0] < len(room.free_slots):
@@ -132,7 +133,7 @@ def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:
 
 def _reservation_ahead(cluster: Cluster, terms: Terms) -> str:
     """One that will keep the job out of every node that could take it."""
-    if terms.shape.reservation:
+    if terms.reservation:
         return _why_not_within(cluster, terms)
     if not cluster.scheduler.site.reservations:
         return ""
@@ -175,8 +176,13 @@ def _about(cluster: Cluster, span: Span, terms: Terms, where: str) -> str:
 
 
 def _why_not_within(cluster: Cluster, terms: Terms) -> str:
-    name, now = terms.shape.reservation, cluster.now.wall
-    own = [it for it in cluster.scheduler.site.reservations if it.is_called(name)]
+    reservations, now = cluster.scheduler.site.reservations, cluster.now.wall
+    own = [
+        each
+        for each in reservations
+        if each.name in terms.reservations and each.answers_to(terms.reservation)
+    ]
+    name = own[0].name if own and terms.reservation == ANY_RESERVATION else terms.reservation
     if not (long_enough := [it for it in own if max(now, it.start) + terms.duration_s <= it.end]):
         return f"it would not end within reservation {name}{_hint(terms)}"
     if (start := min(it.start for it in long_enough)) > now:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from torsion.cluster import (
     checkpoints,
     enrolment,
+    fast_failures,
     images,
     runs,
     service,
@@ -33,6 +34,7 @@ from torsion.wire.link import (
 )
 
 _LONGEST_COMPLAINT = 1000
+_SHORT_OF_MEMORY_S = 2
 
 
 def hear(cluster: Cluster, event: Heard) -> None:
@@ -100,6 +102,7 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
     node.load, node.reported_wall = report.load, cluster.now.wall
     if not node.record.submit_only:
         cluster.capacity.set_load(name, report.load.average)
+        _take_memory(cluster, node, report.load.unreserved_bytes)
     if changed or not node.ready:
         node.ready = node.seen = True
         service.review(cluster, node)
@@ -111,6 +114,21 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
             _absent(cluster, part)
     images.remind(cluster, node)
     cluster.tell(node, Ping(cluster.next_serial(node)))
+
+
+def _take_memory(cluster: Cluster, node: LiveNode, unreserved_bytes: int) -> None:
+    """It asks for no scheduling: each second's pass sees to the jobs that wait."""
+    name, now = node.record.name, cluster.now.uptime
+    has_risen = unreserved_bytes > cluster.capacity.rooms[name].unreserved_bytes
+    if has_risen or now >= node.short_of_memory_until:
+        cluster.capacity.set_unreserved(name, unreserved_bytes, now)
+
+
+def _note_memory_refusal(cluster: Cluster, part: Part) -> None:
+    """Even if the node's own report says otherwise, the job must not come straight back."""
+    wanted_bytes = part.live.record.allotments[part.rank].memory_bytes
+    cluster.capacity.note_refusal(part.node.record.name, wanted_bytes)
+    part.node.short_of_memory_until = cluster.now.uptime + _SHORT_OF_MEMORY_S
 
 
 def _note_strays(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -> None:
@@ -149,6 +167,8 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
             if part:
                 _judge_node(cluster, part, status.end, stopped=status.stopping)
                 runs.end_part(cluster, part, status.end)
+                if status.end.never_began and status.end.node_out_of_memory:
+                    _note_memory_refusal(cluster, part)
             elif status.run.incarnation != cluster.server.incarnation:
                 text = f"job {status.run.number}, from before the store was restored, has ended on"
                 how = one_line(status.end.note) or f"exit status {status.end.exit_status}"
@@ -166,13 +186,15 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
 def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> None:
     run, node = part.live.record, part.node
     if end.ending is Ending.FINISHED:
-        if end.exit_status != exit_status.DELETED and not part.live.began:
+        unstarted = end.exit_status in (exit_status.DELETED, exit_status.SETUP_FAILED)
+        if not (unstarted or part.live.began):
             setbacks.note_good_start(cluster, node, run)
-    elif stopped or run.phase is not RunPhase.ACTIVE:
+        fast_failures.note_end(cluster, part, end)
+    elif stopped or run.phase is not RunPhase.ACTIVE or end.node_out_of_memory:
         return
     elif end.ending is Ending.UNWELCOME:
-        service.shun(cluster, node, user := cluster.jobs[run.number].shape.user, end.note)
-        node.note(Incident(cluster.now.wall, "user", one_line(end.note), user))
+        job = cluster.jobs[run.number]
+        setbacks.note_failed_start(cluster, node, job, end.note, unwelcome=True)
     elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
         setbacks.note_failed_start(cluster, node, cluster.jobs[run.number], end.note)
 
@@ -186,6 +208,7 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
                 setbacks.note_good_start(cluster, each.node, run)
         walltime_s = status.usage.walltime_s if status.usage else 0.0
         starting.note_begun(cluster, live, status.session, walltime_s)
+        fast_failures.note_progress(cluster, live)
     runs.note_usage(part, status.usage)
     if status.walltime_s not in (None, run.walltime_s) and run.phase is RunPhase.ACTIVE:
         starting.order_amendment(cluster, part)

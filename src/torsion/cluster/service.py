@@ -5,12 +5,12 @@ from torsion.cluster.events import CloseLink, Notice
 from torsion.cluster.state import Cluster, Incident, LiveNode
 from torsion.model.settings import Node
 from torsion.pbs.units import parse_size
+from torsion.scheduler.exclusions import Access
 from torsion.wire.facts import ServerHost
 from torsion.wire.link import NodeSettings, Welcome
 
 _FIRST_REST_S = 1.0
 _LONGEST_REST_S = 30.0
-_SHUN_FOR_S = 10.0
 _LONGEST_BETWEEN_REPORTS_S = 5.0
 
 
@@ -36,6 +36,8 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
     name = node.record.name
     drop_link(cluster, node, "it was deleted")
     if cluster.nodes.pop(name, None):
+        for user in node.restrictions:
+            cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, Access.OPEN)
         cluster.capacity.remove(name)
     images.note_purged(cluster, name, cluster.litter.get(name, {}).values())
     del cluster.hosts[name]
@@ -135,10 +137,14 @@ def set_lagging(cluster: Cluster, node: LiveNode, lagging: bool) -> None:
         review(cluster, node)
 
 
+def longer_pause_s(last_pause_s: float) -> float:
+    return min(last_pause_s * 2 or _FIRST_REST_S, _LONGEST_REST_S)
+
+
 def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
     """Keeps a node that cannot start jobs from swallowing the queue. Each rest is longer."""
     if node.resting_until is None:
-        node.rest_s = min(node.rest_s * 2 or _FIRST_REST_S, _LONGEST_REST_S)
+        node.rest_s = longer_pause_s(node.rest_s)
         node.resting_until = cluster.now.uptime + node.rest_s
         node.trouble = trouble
         text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
@@ -146,7 +152,7 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         review(cluster, node)
 
 
-def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float = _SHUN_FOR_S) -> None:
+def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float) -> None:
     """Keeps one user's jobs off a node for a while. Others' are none the worse."""
     if user not in node.shunned:
         text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
@@ -156,10 +162,7 @@ def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float = _
 
 
 def clear(cluster: Cluster, node: LiveNode, user: str) -> None:
-    """Ends a rest that turns out to have been for a job's fault."""
-    node.rest_s = 0
-    if node.resting_until is not None:
-        node.resting_until = cluster.now.uptime
+    """Lets a user back, whose failed start turns out to have been the job's fault."""
     if user in node.shunned:
         node.shunned[user] = (cluster.now.uptime, "")
     wake_if_rested(cluster, node)

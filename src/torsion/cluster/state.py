@@ -1,11 +1,14 @@
 """All that the server holds in memory, and the batch that its rules are filling."""
 
 from collections import deque
+from collections.abc import Hashable
+from math import inf
 from typing import Literal
 
 from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
+from torsion.cluster.failure_records import Fault, Series, StartFailures
 from torsion.cluster.tally import Tally
 from torsion.model.delivery import Delivery
 from torsion.model.job import Condition, Dependency, Job
@@ -17,6 +20,7 @@ from torsion.model.run import Image, Run, RunId, Usage
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.pbs.ids import format_id
 from torsion.scheduler.claim import Claim
+from torsion.scheduler.exclusions import Access
 from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.standing import Zone
 from torsion.scheduler.state import Scheduler
@@ -41,6 +45,7 @@ class LiveRun(Struct, eq=False, gc=False):
     running_sisters_usage: Usage | None = None
     checkpoint_tried_s: float = 0.0  # Of its walltime.
     spared_until: float = 0.0  # From preemption.
+    judged: bool = False  # It has counted for or against its nodes.
 
     @property
     def began(self) -> bool:
@@ -100,9 +105,15 @@ class LiveNode(Struct, eq=False):
     trouble: str = ""
     # Since it last started a job: the last two others that it could not.
     failed_jobs: tuple[int, ...] = ()
-    repeaters: tuple[int, ...] = ()  # The jobs that have failed here twice in that time.
     starts: int = 0
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
+    # Each by user.
+    start_failures: dict[str, StartFailures] = {}
+    restrictions: dict[str, dict[Hashable, Access]] = {}
+    faults: dict[str, Fault] = {}
+    last_good_start: float = -inf  # Of the runs that have succeeded or lived on.
+    withdrawal: tuple[float, str] | None = None  # For several users' failures: until when, and why.
+    short_of_memory_until: float = 0.0  # It has refused a run, so better figures are not believed.
     strays: tuple[RunId, ...] = ()  # Its runs that a restored store knows nothing of.
     clock_skew_s: float = 0.0  # By how much its wall clock is ahead.
     incidents: tuple["Incident", ...] = ()  # The latest, since this server started.
@@ -125,7 +136,8 @@ class LiveNode(Struct, eq=False):
 
     @property
     def well(self) -> bool:
-        return self.answering and self.resting_until is None and not self.load.trouble
+        withdrawn = self.load.trouble or self.withdrawal
+        return self.answering and self.resting_until is None and not withdrawn
 
     @property
     def in_service(self) -> bool:
@@ -135,7 +147,7 @@ class LiveNode(Struct, eq=False):
 class Setback(Struct):
     """A job's failed starts since its last good one."""
 
-    # By node: how many jobs that had started by then.
+    # By node: how many of its owner's jobs that had started by then.
     nodes: dict[str, int] = {}
     failures: int = 0
     deferrals: int = 0
@@ -199,6 +211,10 @@ class Cluster:
         # Jobs and elements whose dependants must look again: (job, element, its latest run).
         self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
         self.setbacks: dict[int, Setback] = {}
+        self.series: dict[Hashable, Series] = {}
+        self.failing_series: dict[Series, None] = {}
+        self.series_swept_at = now.uptime
+        self.faulty_nodes: dict[str, LiveNode] = {}  # Those that have faults.
         # By user: the uid, and why the server's user database lets none of their jobs start.
         self.closed_accounts: dict[str, tuple[int, str]] = {}
         self.alarms: list[tuple[float, int]] = []  # A heap of the times that jobs wait for.

@@ -51,6 +51,7 @@ def _findings(home: Home) -> Iterator[Finding]:
         return
     privileged, stopped = host_checks.may_look(home), []
     yield from host_checks.cramped(host_name(), [homes.why_cramped(home)])
+    yield from host_checks.of_logind(home)
     if privileged:
         yield from (stopped := list(host_checks.stopped_daemons(home)))
         for notice in relics.notices(home):
@@ -82,9 +83,8 @@ def _from_the_server(home: Home, patience_s: float) -> Iterator[Finding]:
             if host in troubled:
                 continue  # It may never answer.
             with suppress(PbsError):
-                reply = session.ask({"type": "inspect", "host": host, "action": "checkup"})
-                yield from host_checks.cramped(host, reply["lines"][:1])
-                yield from host_checks.differing_users(host, reply["lines"][1:])
+                question = {"type": "inspect", "host": host, "action": "checkup", "level": 1}
+                yield from host_checks.of_checkup(host, session.ask(question)["lines"])
 
 
 def _unreachable(home: Home, error: PbsError, privileged: bool) -> Finding:

@@ -69,7 +69,17 @@ def _add_filters(parser: argparse.ArgumentParser, since: str) -> None:
             help=f"only of such a {flags[1][2:]}".replace("a account", "an account"),
         )
     parser.add_argument("-q", "--queue", default="", help="only of this queue")
-    parser.add_argument("-N", "--name", default="", metavar="PATTERN", help="such as 'run-*'")
+    parser.add_argument(
+        "-N", "--name", default="", metavar="PATTERN", help="such as 'run-*', or an array's name"
+    )
+    parser.add_argument(
+        "--node",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="NAME,...",
+        help="only those that ran on such a node",
+    )
     parser.add_argument(
         "--since",
         type=_moment,

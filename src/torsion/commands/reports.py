@@ -12,6 +12,14 @@ from torsion.commands.tables import Column, Row
 from torsion.pbs.units import format_duration
 from torsion.wire.facts import Job
 
+
+def _first_node(nodes: list[str]) -> str:
+    """The one that ran the script, and how many others there were."""
+    if len(nodes) > 1:
+        return f"{nodes[0]}+{len(nodes) - 1}"
+    return nodes[0] if nodes else "-"
+
+
 _EFFICIENCIES = (
     Column("core_hours", "CORE-H", "{:.2f}".format, numeric=True),
     Column("cpu_efficiency", "CPU", "{:.0%}".format, numeric=True),
@@ -24,11 +32,13 @@ _HISTORY = (
     Column("slots", "SLOTS", numeric=True),
     Column("walltime_s", "WALLTIME", format_duration, numeric=True),
     *_EFFICIENCIES,
+    Column("nodes", "NODE", _first_node),
 )
 _HISTORY_KEYS = (
     *("id", "name", "user", "group", "account", "queue", "submitted_at", "started_at", "ended_at"),
     *("exit_status", "slots", "gpus", "walltime_s", "cpu_s", "peak_memory_bytes"),
     *("memory_limit_bytes", "core_hours", "cpu_efficiency", "memory_efficiency", "reason"),
+    "nodes",
 )
 _USAGE = (
     Column("jobs", "JOBS", numeric=True),
@@ -98,7 +108,7 @@ def usage(arguments: Namespace) -> int:
 
 
 def _finished(it: Namespace) -> Iterator[Job]:
-    whose = {"users": it.user, "groups": it.group, "accounts": it.account}
+    whose = {"users": it.user, "groups": it.group, "accounts": it.account, "nodes": it.node}
     return Client().history(since=it.since, until=it.until, queue=it.queue, name=it.name, **whose)
 
 

@@ -60,5 +60,7 @@ def _padded(column: Column, cell: str, width: int) -> str:
 
 
 def _harmless(value: object) -> object:
+    if isinstance(value, list):
+        value = "+".join(value)
     formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{value}" if formula else value

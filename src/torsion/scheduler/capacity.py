@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torsion.scheduler.terms import Terms
 
 _NAME, _END = attrgetter("name"), attrgetter("end")
+# A fall in a node's unreserved memory of less than this share of its total is taken late.
+_JITTER_SHARE, _JITTER_IGNORED_S = 0.01, 30
 
 
 def exactly(node: str) -> str:
@@ -62,6 +64,7 @@ class Room:
         *("free_slots", "gained_at", "gpus", "in_service", "is_open", "load", "memory_bytes"),
         *("monopolised", "name", "names", "reserved", "restricts", "rules", "running"),
         *("running_slots", "shunned", "slots", "taken", "taken_bytes", "taken_gpus", "version"),
+        *("base_bytes", "gpu_numbers", "unreserved_at", "unreserved_bytes"),
     )
 
     def __init__(self, name: str) -> None:
@@ -69,10 +72,14 @@ class Room:
         self.names = frozenset[str]()
         self.slots = 0
         self.gpus = 0
+        self.gpu_numbers: tuple[int, ...] = ()
         self.memory_bytes: int | None = None  # None until the node has said.
         self.taken: set[int] = set()
         self.taken_gpus: set[int] = set()
         self.taken_bytes = 0
+        # The memory in use that no run has reserved, and when that figure was taken.
+        self.unreserved_bytes, self.unreserved_at = 0, 0.0
+        self.base_bytes = 0  # The part of it that stays when all runs have ended.
         self.free_slots: list[int] = []
         self.is_open = False
         self.monopolised = False
@@ -90,6 +97,10 @@ class Room:
     @property
     def full(self) -> bool:
         return self.monopolised or len(self.taken) >= self.slots
+
+    @property
+    def unavailable_bytes(self) -> int:
+        return self.taken_bytes + self.unreserved_bytes
 
     @property
     def overloaded(self) -> bool:
@@ -120,16 +131,17 @@ class Room:
         names = (self.name, self.name.partition(".")[0], exactly(self.name))
         self.names = frozenset((*names, *node.properties, *abilities))
         self.slots, self.gpus = node.slots, node.gpu_count
+        self.gpu_numbers = node.gpu_numbers
         self.memory_bytes = node.hardware.memory_bytes if node.hardware else None
         self.free_slots = [slot for slot in range(self.slots) if slot not in self.taken]
 
     def free_gpus(self, count: int) -> tuple[int, ...]:
-        return tuple([gpu for gpu in range(self.gpus) if gpu not in self.taken_gpus][:count])
+        return tuple([gpu for gpu in self.gpu_numbers if gpu not in self.taken_gpus][:count])
 
     def has_free(self, slots: int, memory_bytes: int, gpus: int) -> bool:
         return (
             len(self.taken) + slots <= self.slots
-            and (not memory_bytes or self._holds(self.taken_bytes + memory_bytes))
+            and (not memory_bytes or self._holds(self.unavailable_bytes + memory_bytes))
             and (not gpus or len(self.taken_gpus) + gpus <= self.gpus)
         )
 
@@ -150,6 +162,7 @@ class Capacity:
         self._in_service: list[Room] | None = None
         self._shunnings = 0
         self.gains = 0
+        self.memory_changed = False  # Until the scheduler has taken note.
         self.epoch = 0  # Raised by all that changes whether a job could ever fit.
         self.resized = True  # Until the scheduler has taken note.
 
@@ -169,6 +182,32 @@ class Capacity:
         overloaded, room.load = room.overloaded, load
         if overloaded and not room.overloaded:
             self.note_gain(room, lasting=True)
+
+    def set_unreserved(self, name: str, unreserved_bytes: int, now: float) -> None:
+        """Takes a node's report. A rise counts at once, because it keeps running jobs safe."""
+        room = self.rooms[name]
+        fall = room.unreserved_bytes - unreserved_bytes
+        is_jitter = abs(fall) < _JITTER_SHARE * (room.memory_bytes or 0)
+        if fall > 0 and is_jitter and now - room.unreserved_at < _JITTER_IGNORED_S:
+            return
+        base_bytes = min(room.base_bytes, unreserved_bytes)
+        if all(span.memory_bytes for span in room.running):
+            base_bytes = unreserved_bytes
+        room.unreserved_at = now
+        if fall or base_bytes != room.base_bytes:
+            room.unreserved_bytes, room.base_bytes = unreserved_bytes, base_bytes
+            room.version += 1
+            self.memory_changed |= fall > 0 or not is_jitter
+        if fall > 0:
+            self.note_gain(room)
+
+    def note_refusal(self, name: str, wanted_bytes: int) -> None:
+        """The node has found that it has less than this free, whatever it has reported."""
+        room = self.rooms[name]
+        if room.memory_bytes is not None:
+            at_least = room.memory_bytes - room.taken_bytes - wanted_bytes + 1
+            room.unreserved_bytes = max(room.unreserved_bytes, at_least)
+            room.version += 1
 
     def set_shunned(self, name: str, user: str, shunned: bool) -> None:
         room = self.rooms[name]

@@ -23,6 +23,9 @@ class Memory:
         if (gained := self._gained.get(memo.checked_at)) is None:
             gained = [room for room in capacity.open if room.gained_at > memo.checked_at]
             self._gained[memo.checked_at] = gained
+        if restricted := self._scheduler.exclusions.by_user.get(terms.user):
+            # These open to a job without any gain, when the other nodes that suit it go away.
+            gained = [*gained, *restricted]
         memo.checked_at = capacity.gains
         fitting = [room for room in gained if room.is_open and plan.takes_a_piece(room, terms)]
         if fitting and (fitting := list(placement.allowed(terms.request, fitting))):

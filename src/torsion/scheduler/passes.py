@@ -40,7 +40,10 @@ def starts(
         again = False
         if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
             (line,), rooms = scheduler.contenders, scheduler.capacity.open
-            while line.size and rooms and (allotments := place(terms.request, rooms, terms.user)):
+            while line.size and rooms:
+                offered = scheduler.exclusions.offered(terms, rooms)
+                if (allotments := place(terms.request, offered, terms.user)) is None:
+                    break
                 yield line.head, allotments
         elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
             for start in Pass(scheduler, now).run():
@@ -135,6 +138,7 @@ class Pass:
             pools = [scheduler.pools[name] for name, _ in terms.request.counted]
             if (
                 all(room.admits(terms.user) for room in shares)
+                and scheduler.exclusions.closed_to(terms).isdisjoint(shares)
                 and plan.still_fits(terms, shares, (*shares, *pools))
                 and not self.excess(job, terms, len(shares))
             ):

@@ -124,11 +124,11 @@ class _Fitting:
         return None
 
     def _only_one_suits(self, chunk: Chunk) -> bool:
-        return sum(room.names.issuperset(chunk.names) for room in self._rooms) == 1
+        return sum(chunk.suits(room.names) for room in self._rooms) == 1
 
     def _fits(self, position: int, room: Room) -> bool:
         chunk, share = self._chunks[position], self._shares.get(room, _NOTHING)
-        return room.names.issuperset(chunk.names) and self._has(
+        return chunk.suits(room.names) and self._has(
             room,
             share.slots + chunk.slots,
             share.memory_bytes + self._memory[position],

@@ -52,6 +52,7 @@ class Plan:
         self, scheduler: Scheduler, now: float, known: dict[Terms, Known] | None = None
     ) -> None:
         self._scheduler, self.now = scheduler, now
+        self._exclusions = scheduler.exclusions
         self._known = {} if known is None else known
         self.bookings: list[Booking] = []
         self.booked: dict[Room, tuple[Span, ...]] = {}
@@ -62,6 +63,8 @@ class Plan:
     def free_now(self, room: Room, terms: Terms) -> Amounts:
         """What the job could start on at once, and keep until its walltime."""
         if room.monopolised or (room.shunned and terms.user in room.shunned):
+            return _NOTHING
+        if self._exclusions.by_user and room in self._exclusions.closed_to(terms):
             return _NOTHING
         if room.taken and (terms.request.exclusive or room.rules.single_job):
             return _NOTHING
@@ -95,9 +98,7 @@ class Plan:
     def takes_a_piece(self, room: Room, terms: Terms) -> bool:
         free = None
         for chunk, wanted_bytes in terms.pieces:
-            if room.has_free(chunk.slots, wanted_bytes, chunk.gpus) and room.names.issuperset(
-                chunk.names
-            ):
+            if room.has_free(chunk.slots, wanted_bytes, chunk.gpus) and chunk.suits(room.names):
                 free = free or self.free_now(room, terms)
                 if _covers(free, chunk.slots, wanted_bytes, chunk.gpus):
                     return True
@@ -113,7 +114,8 @@ class Plan:
 
     def allot_now(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
         policy = self._scheduler.policy.allocation
-        return self._allot(terms, allocation.ordered(rooms, policy, terms, self.booked, self.now))
+        ordered = allocation.ordered(rooms, policy, terms, self.booked, self.now)
+        return self._allot(terms, self._exclusions.offered(terms, ordered))
 
     def allot_as_booked(self, terms: Terms, before: Booking | None) -> tuple[Allotment, ...] | None:
         """Whether unlike chunks fit depends on the order of nodes, so this uses a booking's."""
@@ -134,7 +136,7 @@ class Plan:
     def allot_on_fewest(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
         return self._allot(terms, sorted(rooms, key=lambda room: -self.free_now(room, terms)[0]))
 
-    def _allot(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
+    def _allot(self, terms: Terms, rooms: Collection[Room]) -> tuple[Allotment, ...] | None:
         free: Shares = {}
 
         def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
@@ -153,7 +155,7 @@ class Plan:
         if terms.own_rooms:
             rooms: Collection[Room] = [it for it in terms.own_rooms if it.admits(terms.user)]
         else:
-            rooms = placement.allowed(terms.request, self._scheduler.capacity.bookable(terms.user))
+            rooms = placement.allowed(terms.request, self._exclusions.bookable(terms))
         if len(terms.pieces) == 1:
             found = self._sweep(terms, rooms, not_before)
         else:
@@ -197,9 +199,7 @@ class Plan:
         if len(self._known) > _MOST_SHAPES_KNOWN:
             del self._known[next(iter(self._known))]
         lanes = []
-        for room in (
-            [it for it in rooms if it.names.issuperset(chunk.names)] if chunk.names else rooms
-        ):
+        for room in [it for it in rooms if chunk.suits(it.names)] if chunk.names else rooms:
             entry = known.get(room)
             if (
                 entry is None
@@ -273,7 +273,7 @@ class Plan:
             for room in (*rooms, *pools)
             for span in (*room.running, *room.reserved, *self.booked.get(room, ()))
         }
-        if terms.shape.reservation:
+        if terms.reservation:
             ends.update(span.start for room in rooms for span in room.reserved)
         latest = best[0] if best else inf
         times = [not_before, *sorted(end for end in ends if not_before < end < latest)]

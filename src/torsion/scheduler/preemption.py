@@ -136,7 +136,7 @@ class _Round:
             return None
         search = Search(self._plan, terms, offers.by_room, victims_on)
         choice = search.cheapest(
-            placement.allowed(terms.request, capacity.bookable(terms.user)),
+            placement.allowed(terms.request, scheduler.exclusions.bookable(terms)),
             {scheduler.pools[name]: count for name, count in terms.request.counted},
         )
         self._effort += 1 + search.effort

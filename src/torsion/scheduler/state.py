@@ -13,6 +13,7 @@ from torsion.model.settings import Queue, Server
 from torsion.scheduler.capacity import Capacity, Room, Span
 from torsion.scheduler.claim import Claim
 from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.exclusions import Exclusions
 from torsion.scheduler.fairshare import Fairshare
 from torsion.scheduler.furnishing import furnish, make_pools
 from torsion.scheduler.limits import Excess, Usage, Work
@@ -61,6 +62,7 @@ class Scheduler:
         self.stale = True
 
         self.capacity = Capacity()
+        self.exclusions = Exclusions(self.capacity)
         self.pools: dict[str, Room] = {}
         self.waiting = Waiting()
         self.contenders: dict[Line, Treatment] = {}  # Those of its lines that are not barred.
@@ -113,6 +115,17 @@ class Scheduler:
         while self._open_ended and self._is_endless(claim := next(iter(self._open_ended)), now):
             self._withdraw(claim)
             self._lay(claim, now)
+
+    def note_memory_changes(self) -> None:
+        """Drops what passes have found out about jobs that reserve memory, if that has changed."""
+        if not self.capacity.memory_changed:
+            return
+        self.capacity.memory_changed = False
+        for terms, _ in self._treatments.values():
+            if terms.memory_bytes:
+                terms.memo.hopeless_at = -1
+        if self.ward and self.ward[1].terms.memory_bytes:
+            self.ward = None
 
     def next_edge(self, now: float) -> float:
         """When a reservation next begins or ends."""
@@ -335,7 +348,9 @@ class Scheduler:
         reservations = [it for it in self.reservations.values() if it.end > now]
         standing = policy.sections.get("SRCFG", {})
         for name, attributes in standing.items():
-            reservations += Standing(name, attributes).occurrences(now, self.zone, rooms)
+            reservations += Standing(name, attributes, policy.partition_of).occurrences(
+                now, self.zone, rooms
+            )
         self._good_until = min(
             [now + _RENEW_STANDING_S if standing else inf, *(it.end for it in reservations)]
         )

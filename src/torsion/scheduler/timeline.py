@@ -33,7 +33,7 @@ def free_at_present(room: Room) -> Amounts:
     memory_bytes = room.memory_bytes
     return (
         room.slots - room.running_slots,
-        _ANY_MEMORY if memory_bytes is None else memory_bytes - room.taken_bytes,
+        _ANY_MEMORY if memory_bytes is None else memory_bytes - room.unavailable_bytes,
         room.gpus - len(room.taken_gpus),
     )
 
@@ -74,7 +74,7 @@ def free_during(room: Room, terms: Terms, booked: Sequence[Span], start: float) 
     """The least that is free at any time while the job would run."""
     end = start + terms.duration_s
     later = [span.start for span in (*booked, *room.reserved) if start < span.start < end]
-    last_fall = end if terms.shape.reservation else max(later, default=start)
+    last_fall = end if terms.reservation else max(later, default=start)
     least_slots = least_bytes = least_gpus = 0
     for time, slots, memory_bytes, gpus in _steps(room, terms, booked):
         if time <= start:
@@ -141,11 +141,38 @@ def _lasting(times: list[float], counts: list[int], duration_s: float) -> Openin
 def _steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
     """What is free from each time on. There are no slots while the node is closed to the job."""
     if not is_plain(room, terms, booked):
-        return _contested_steps(room, terms, booked, free_at_present(room))
-    steps = _plain_steps(room, terms, booked)
-    if terms.request.exclusive and room.names:
-        return ((it[0], it[1] * (it[1] >= room.slots), it[2], it[3]) for it in steps)
+        steps = _contested_steps(room, terms, booked, free_at_present(room))
+    else:
+        steps = _plain_steps(room, terms, booked)
+        if terms.request.exclusive and room.names:
+            steps = ((it[0], it[1] * (it[1] >= room.slots), it[2], it[3]) for it in steps)
+    if terms.memory_bytes and room.unreserved_bytes > room.base_bytes and _fills(room, terms):
+        return _with_memory_of_ended_runs(room, steps)
     return steps
+
+
+def _fills(room: Room, terms: Terms) -> bool:
+    """Whether the job would have the whole node."""
+    if terms.request.exclusive or room.rules.single_job:
+        return True
+    return all(
+        chunk.slots * (1 if chunk.scattered else chunk.count) >= room.slots
+        for chunk, _ in terms.pieces
+    )
+
+
+def _with_memory_of_ended_runs(room: Room, steps: Iterator[_Step]) -> Iterator[_Step]:
+    """Once a node is empty, what runs used without reserving it is free again.
+
+    Only a booking of the whole node may count on that. Beside any other, new runs could start and
+    use the memory, so the booking would recede for ever and hold other jobs up meanwhile.
+    """
+    freed_bytes = room.unreserved_bytes - room.base_bytes
+    for time, slots, memory_bytes, gpus in steps:
+        if slots >= room.slots:
+            yield time, slots, memory_bytes + freed_bytes, gpus
+        else:
+            yield time, 0, memory_bytes, gpus
 
 
 def _plain_steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
@@ -182,7 +209,7 @@ def _contested_steps(
 ) -> Iterator[tuple[float, int, int, int]]:
     slots, memory_bytes, gpus = free
     rules, user, is_node = room.rules, terms.user, bool(room.names)
-    asked = terms.shape.reservation if is_node else ""
+    asked = terms.reservation if is_node else ""
     alone = is_node and (terms.request.exclusive or rules.single_job)
     among_own = is_node and (terms.request.single_user or rules.single_user)
     # Each edge is a time, +1 for a beginning or -1 for an end, and a span.
@@ -191,7 +218,7 @@ def _contested_steps(
     for span in (*booked, *room.reserved):
         start, end, reservation = span.start, span.end, span.reservation
         if reservation and not keeps_out(span, terms):
-            if not (asked and reservation.is_called(asked)):
+            if not (asked and reservation.answers_to(asked)):
                 continue
         elif reservation:
             if reservation.series and terms.duration_s > reservation.longest_gap_s:

@@ -72,7 +72,7 @@ class Search:
         """What it would cost to make room for one piece there."""
         least = inf
         for chunk, memory_bytes in self._terms.pieces:
-            if room.names.issuperset(chunk.names):
+            if chunk.suits(room.names):
                 least = min(least, self._loss(room, chunk.slots, memory_bytes, chunk.gpus))
         return least
 
@@ -84,7 +84,7 @@ class Search:
         terms, now, booked = self._terms, self._plan.now, self._plan.booked.get(room, ())
         if terms.request.exclusive or room.rules.single_job:
             slots = max(slots, room.slots)
-        if terms.shape.reservation and not any(
+        if terms.reservation and not any(
             it.start <= now and not keeps_out(it, terms) for it in room.reserved
         ):
             return inf

@@ -193,8 +193,7 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
         "gpus": str(record.gpu_count or ""),
         "containment": one_line(record.hardware.containment) if record.hardware else "",
         "checkpointing": _checkpointing(cluster, record),
-        "comment": obstacles.why_unwell(cluster, node)
-        or "; ".join(one_line(why) for _, why in node.shunned.values()),
+        "comment": obstacles.remarks(cluster, node),
     }
     shown = dict(shown, **{name: text for name, text in values if name not in shown})
     return Description(record.name, [(key, text) for key, text in shown.items() if text], settings)

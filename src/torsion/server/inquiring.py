@@ -8,7 +8,7 @@ from msgspec import Struct, json
 from msgspec.structs import asdict
 
 from torsion import __version__
-from torsion.cluster import api_tokens, checkup, gauges, obstacles, outlook
+from torsion.cluster import api_tokens, checkup, gauges, node_faults, obstacles, outlook
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.server.pipeline import Pipeline
@@ -102,6 +102,7 @@ class Inquiries:
             accepts_changes=not self._pipeline.refusing,
             connections=connected,
             most_connections=most,
+            faulty_nodes=gauges.faulty_nodes(cluster),
         )
 
 
@@ -126,4 +127,6 @@ def _node(cluster: Cluster, node: LiveNode) -> facts.Node:
         allotted_memory_bytes=room.taken_bytes,
         load=node.load.average,
         properties=list(record.properties),
+        unreserved_memory_bytes=room.unreserved_bytes,
+        faults=node_faults.summary(cluster, node),
     )

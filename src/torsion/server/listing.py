@@ -20,9 +20,13 @@ from torsion.store.interface import Listed
 from torsion.wire.replies import JobPage, Waited
 from torsion.wire.requests import ListJobs
 
-_PAGE_ROWS = {"brief": 500, "alternate": 200, "schedule": 200, "facts": 200} | dict.fromkeys(
-    ("full", "document", "diagnosis"), 100
-)
+_PAGE_ROWS = {
+    "brief": 500,
+    "alternate": 200,
+    "schedule": 200,
+    "facts": 200,
+    "script": 1,
+} | dict.fromkeys(("full", "document", "diagnosis"), 100)
 _PAGE_CHARACTERS = 512 * 1024
 _PAGE_NUMBERS = 10_000
 
@@ -133,12 +137,27 @@ def _tests(engine: Engine, request: ListJobs) -> list[Callable[[Job], bool]]:
 
 
 def _is_wanted(view: View, request: ListJobs) -> bool:
-    if request.name and not fnmatchcase(view.name, request.name):
+    if request.name and not _is_named(view, request.name):
+        return False
+    if request.nodes and not _ran_on(view, request.nodes):
         return False
     if not (request.ended_after or request.ended_before):
         return True
     at = view.outcome.at if view.outcome else None
     return at is not None and request.ended_after <= at < (request.ended_before or inf)
+
+
+def _is_named(view: View, pattern: str) -> bool:
+    """An element goes by its own name, which ends in its index, and by its array's."""
+    if fnmatchcase(view.name, pattern):
+        return True
+    return view.element is not None and fnmatchcase(view.name.rpartition("-")[0], pattern)
+
+
+def _ran_on(view: View, names: list[str]) -> bool:
+    """A node may be named without its domain."""
+    nodes = [allotment.node for allotment in view.run.allotments] if view.run else []
+    return any(node in names or node.partition(".")[0] in names for node in nodes)
 
 
 def _views(engine: Engine, found: list[Listed], request: ListJobs, limit: int) -> Iterator[View]:

@@ -80,4 +80,11 @@ class _Figures(Collector):
         )
         for outcome in ("succeeded", "failed", "lost"):
             ends.add_metric((outcome,), getattr(summary, outcome))
-        yield from (jobs, nodes, ends)
+        faults = GaugeMetricFamily(
+            "torsion_node_faults",
+            "Users whose jobs have failed on this node, and not elsewhere, in the last day",
+            labels=("node",),
+        )
+        for name, users in sorted(summary.faulty_nodes.items()):
+            faults.add_metric((name,), users)
+        yield from (jobs, nodes, ends, faults)

@@ -19,6 +19,10 @@ Client = Annotated[api.Client, Dependency(skip_validation=True)]
 Limit = Annotated[int, Parameter(ge=1, le=1000)]
 Cursor = Annotated[int | None, Parameter(ge=0, le=2**53, description="The last page's `next`")]
 Word = Annotated[str, Parameter(max_length=256)]
+Time = Annotated[int, Parameter(ge=0, le=2**35, description="Seconds since the epoch")]
+HistoryCursor = Annotated[
+    str, Parameter(pattern="^[0-9]{1,15}-[0-9]{1,15}$", description="The last page's `next`")
+]
 JobId = Annotated[str, Parameter(description="Such as 7, 7.head, 7[] or 7[3]")]
 _BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": access.REFUSALS}
 
@@ -26,6 +30,11 @@ _BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": access.REFUSAL
 class JobPage(Struct):
     items: list[Job]
     next: int | None
+
+
+class HistoryPage(Struct):
+    items: list[Job]
+    next: str | None
 
 
 class NodePage(Struct):
@@ -121,6 +130,34 @@ class Jobs(Controller):
         return Response(data, headers={"Output-Size": str(size)})
 
 
+@get("/history", **_BLOCKING)
+def list_history(
+    client: Client,
+    since: Time = 0,
+    until: Time = 0,
+    user: Word = "",
+    name: Word = "",
+    node: Word = "",
+    limit: Limit = 100,
+    cursor: HistoryCursor = "0-0",
+) -> HistoryPage:
+    """The jobs and elements that have ended, oldest first. `name` is a shell's pattern."""
+    number, index = map(int, cursor.split("-"))
+    jobs = client.history(
+        since=since,
+        until=until,
+        users=[user] if user else [],
+        name=name,
+        nodes=[node] if node else [],
+        first=(number, index),
+    )
+    found = list(islice(jobs, limit + 1))
+    if len(found) <= limit:
+        return HistoryPage(found, None)
+    next_number, _, next_index = found[limit].id.partition(".")[0].rstrip("]").partition("[")
+    return HistoryPage(found[:limit], f"{next_number}-{next_index or 0}")
+
+
 @get("/nodes", **_BLOCKING)
 def list_nodes(
     client: Client, limit: Annotated[int, Parameter(ge=1, le=10_000)] = 1000, cursor: Cursor = None
@@ -187,7 +224,7 @@ async def _answer_options(request: access.AnyRequest) -> Response[None] | None:
 ROUTER = Router(
     "/api/v1",
     route_handlers=[
-        *(Jobs, list_nodes, drain_node, undrain_node, get_identity),
+        *(Jobs, list_history, list_nodes, drain_node, undrain_node, get_identity),
         *(get_summary, list_findings, list_samples, get_schedule, events.stream_events),
     ],
     before_request=_answer_options,

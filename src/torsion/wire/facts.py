@@ -68,6 +68,10 @@ class Job(Struct, frozen=True, kw_only=True):
     peak_memory_bytes: int
     output_path: str  # As HOST:PATH.
     error_path: str
+    # Where each is until it has been delivered, as NODE:PATH.
+    output_spool: str | None = None
+    error_spool: str | None = None
+    output_trouble: bool = False  # Some output is missing or undelivered, and `reason` says which.
     elements: Elements | None = None
 
     @property
@@ -133,6 +137,8 @@ class Node(Struct, frozen=True, kw_only=True):
     allotted_memory_bytes: int
     load: float
     properties: list[str]
+    unreserved_memory_bytes: int = 0  # In use by the system, other programs and jobs without mem=.
+    faults: str = ""  # Whose jobs have failed on it in the last day, and how.
 
 
 class QueueLoad(Struct, frozen=True):
@@ -175,6 +181,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     accepts_changes: bool
     connections: int
     most_connections: int
+    faulty_nodes: dict[str, int] = {}  # By node: how many users' jobs failed there in the last day.
 
 
 class Sample(Struct, frozen=True):

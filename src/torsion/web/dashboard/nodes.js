@@ -14,15 +14,16 @@ export function nodeMap(shell) {
   function cell(node, named) {
     const load = node.reason ? node.state : `${node.used_slots}/${node.slots}`;
     const properties = {
-      title: `${node.name}: ${node.reason || `${load} slots`}`,
+      title: `${node.name}: ${node.reason || node.faults || `${load} slots`}`,
       "aria-pressed": String(node.name === chosen),
       style: `--used: ${(100 * node.used_slots) / (node.slots || 1)}%`,
       onclick: () => ((chosen = node.name === chosen ? null : node.name), shell.draw()),
     };
-    if (!named) return h(`button.dot.${node.state}`, properties);
+    const kind = node.faults && !node.reason ? `${node.state}.faulty` : node.state;
+    if (!named) return h(`button.dot.${kind}`, properties);
     const slot = (_, position) => h(position < node.used_slots ? "i.used" : "i");
     return h(
-      `button.node.${node.state}`,
+      `button.node.${kind}`,
       properties,
       h("span.label", {}, h("strong", {}, node.name), h("span.faint", {}, load)),
       node.slots > MOST_SLOTS_DRAWN
@@ -45,9 +46,11 @@ export function nodeMap(shell) {
       facts([
         ["Node", node.name],
         ["State", node.reason || node.state],
+        ["Failures", node.faults],
         ["Slots", `${node.used_slots} of ${node.slots}`],
         ["GPUs", node.gpus && `${node.used_gpus} of ${node.gpus}`],
         ["Memory allotted", allotted],
+        ["Other memory in use", node.unreserved_memory_bytes && bytes(node.unreserved_memory_bytes)],
         ["Load", node.load.toFixed(2)],
         ["Properties", node.properties.join(", ")],
       ]),

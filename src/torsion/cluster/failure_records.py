@@ -1,0 +1,83 @@
+"""What the server remembers of failures on nodes. None of it is stored."""
+
+from collections.abc import Hashable
+from enum import Enum, auto
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from torsion.model.run import Run
+
+
+class Fault(Struct):
+    """Why a node is named: one user's jobs have failed there in the last day."""
+
+    source: Hashable  # Which evidence it rests on.
+    text: str
+    remedy: str
+    at: float  # The uptime of the last failure.
+    since: float = 0.0  # When the first of the failed runs started.
+    confirmed: bool = False  # A job failed again after a later one had done well elsewhere.
+    mended: bool = False
+
+
+class StartFailures(Struct):
+    """One user's starts on one node, since one of them failed there."""
+
+    at: float = 0.0  # The uptime of the last failure.
+    last_job: int = -1
+    pause_s: float = 0.0  # How long the user was last kept off. 0 after a good start.
+    node_starts: int = 0  # How many jobs the node had started when the failures began.
+    good_starts: int = 0
+    repeaters: tuple[int, ...] = ()  # The jobs that have failed twice since the last good start.
+
+
+class Attempt(NamedTuple):
+    run: Run
+    submitted_at: float
+
+
+class Phase(Enum):
+    """Where a node stands with a series."""
+
+    TRUSTED = auto()
+    AVOIDED = auto()  # The runs fail there, and nothing shows yet that they would not elsewhere.
+    EXCLUDED = auto()
+    AWAITING_TRIAL = auto()  # It may have one run.
+    ON_TRIAL = auto()  # It has that run, and gets no more until the result is known.
+
+
+class Results(Struct, eq=False):
+    """How the runs of a series have fared on one node."""
+
+    # By job and attempt, oldest first: the runs that have neither failed nor done well yet.
+    undecided: dict[tuple[int, int], Attempt] = {}
+    trial: Run | None = None
+    latest_good: Attempt | None = None
+    # The fast failures since the last good run: how many, the first, the last, and its cause.
+    failures: int = 0
+    first_failed: Attempt | None = None
+    last_failed: Attempt | None = None
+    failed_at: float = 0.0
+    cause: str = ""
+    phase: Phase = Phase.TRUSTED
+    until: float = 0.0  # When an exclusion ends.
+    failed_trials: int = 0
+    confirmed: bool = False
+    named: int = 0  # How many of the failures the node's record has.
+
+
+class Series(Struct, eq=False):
+    """Runs that should fare alike on any node: an array's, or one user's similar jobs'."""
+
+    key: Hashable
+    user: str
+    # By node. Those that do not fail are in the order of their latest news.
+    working: dict[str, Results] = {}
+    failing: dict[str, Results] = {}
+    active_at: float = 0.0
+    good_runs: int = 0
+    chance_failures: int = 0  # Those that a good run followed on the same node.
+    last_good_start: float = -inf
+    nodes_at_fault: bool = False  # Otherwise the script is, or nobody knows.

@@ -1,0 +1,71 @@
+"""Scripts that take time or fail on a rig's nodes, and a tally of how their runs ended."""
+
+from collections import Counter
+
+from tests.support.rig import Rig
+from torsion.cluster import checkup
+from torsion.cluster.events import Caller
+from torsion.model.run import Ending, RunEnd
+
+NOT_FOUND = RunEnd(Ending.FINISHED, "", 127)
+PROLOGUE_ABORTS = RunEnd(Ending.FINISHED, "the prologue exited with 1", -2)
+PROLOGUE_FAILS = RunEnd(Ending.NEVER_BEGAN, "the prologue exited with 2")
+NO_HOME = RunEnd(Ending.UNWELCOME, "cannot enter the home")
+SUCCESS = RunEnd(Ending.FINISHED)
+_OPERATOR = Caller("root", 0, "root", "head", manager=True, operator=True)
+
+
+class Workload(Rig):
+    """Each run succeeds after `seconds`, unless `fault(node, job, element)` returns its end."""
+
+    def __init__(self, nodes, seconds, fault=lambda node, job, element: None):
+        super().__init__(nodes)
+        self.seconds, self.fault = seconds, fault
+        # Each by node.
+        self.failed, self.succeeded, self.refused = Counter(), Counter(), Counter()
+        self.sudden_end = self._end_at_once
+
+    def run(self, step_s=1, most_s=10**6):
+        """Until no job is left. Returns how long that took."""
+        began_at = self.now.uptime
+        while self.cluster.jobs:
+            assert self.now.uptime - began_at < most_s, "the jobs did not end in time"
+            self.advance(step_s)
+        return self.now.uptime - began_at
+
+    def advance(self, seconds):
+        self.wait(seconds)
+        runs = [live.record for runs in self.cluster.runs_of.values() for live in runs.values()]
+        for run in runs:
+            if self.now.wall - run.started_at >= self.seconds:
+                self.succeeded[run.allotments[0].node] += 1
+                self.end(run.number, run.element)
+
+    def findings(self):
+        """What doctor says, but for its note that the rig's nodes have no cgroups."""
+        found = checkup.findings(self.cluster, _OPERATOR)
+        return [finding for finding in found if "best effort" not in finding.cause]
+
+    def named(self):
+        return sorted(name for name, node in self.cluster.nodes.items() if node.faults)
+
+    def in_service(self):
+        return sorted(name for name, node in self.cluster.nodes.items() if node.in_service)
+
+    def _end_at_once(self, name, order):
+        end = self.fault(name, self.cluster.jobs[order.run.number], order.element)
+        if end is None and not self.seconds:
+            end = SUCCESS
+        if end is not None:
+            tally = self.failed if end.exit_status else self.succeeded
+            (self.refused if end.never_began else tally)[name] += 1
+        return end
+
+
+def on(broken, end, users=None):
+    """A fault of one node, for everyone or for some users."""
+
+    def fault(node, job, element):
+        return end if node == broken and (users is None or job.shape.user in users) else None
+
+    return fault
