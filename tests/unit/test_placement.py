@@ -91,7 +91,7 @@ def test_a_host_may_be_named_twice():
         ("nodes=1:ppn=2:mem=4gb", Request((Chunk(1, 2, memory_bytes=4 * GB),))),
         ("nodes=2,gpus=2", Request((Chunk(2, gpus=2),))),
         ("procs=24,pmem=1gb", Request((Chunk(24, scattered=False),), 24 * GB)),
-        ("ncpus=4,pmem=1gb,mem=9gb", Request((Chunk(1, 4),), 4 * GB)),
+        ("ncpus=4,pmem=1gb,mem=9gb", Request((Chunk(1, 4),), 9 * GB)),
         ("select=4", Request((Chunk(4, ranks=1, scattered=False),))),
         (
             "select=2:ncpus=8:mpiprocs=4:ompthreads=2:mem=1gb:host=n1,place=scatter:excl",

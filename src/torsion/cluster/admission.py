@@ -11,6 +11,8 @@ from torsion.model.request import Checkpointing, Shape
 from torsion.model.settings import Queue
 from torsion.pbs import access, bounds, checkpoint, chunks, errors, resources, signals
 from torsion.pbs.ids import parse_destination
+from torsion.pbs.units import format_duration
+from torsion.scheduler.terms import default_walltime_s
 
 JOB_TYPES = (
     *("batch", "interactive", "rerunable", "nonrerunable"),
@@ -69,7 +71,9 @@ def route(
     raise (quotas.NotNow if passing else errors.PbsError)(*errors.NO_ROUTE, cause)
 
 
-def fitted(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
+def fitted(
+    cluster: Cluster, job: Job, spec: Spec, queue: Queue, *, routed: bool = False
+) -> Admitted:
     """With this queue's defaults in place of any other's."""
     server = cluster.server
     asked = {name: text for name, text in spec.resources.items() if name not in spec.defaulted}
@@ -77,11 +81,23 @@ def fitted(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
     if queue.routes:
         asked = listed  # A routing queue's defaults go on with the job.
     else:
-        most = bounds.as_defaults(server.resources_max | queue.resources_max)
-        listed = resources.with_defaults(listed, server.resources_default, most)
-    listed = resources.completed(listed)
-    request = resources.to_request(listed, exclusive=spec.exclusive)
+        most, servers = server.resources_max | queue.resources_max, server.resources_default
+        if not routed:
+            # A queue that the user chose does not refuse a job for what the server would give it.
+            servers = bounds.within(servers, most)
+        listed = resources.with_defaults(listed, servers, bounds.as_defaults(most))
+        if "walltime" not in listed:
+            credentials = replace(job.shape, queue=queue.name, qos=listed.get("qos", ""))
+            if walltime_s := default_walltime_s(cluster.scheduler.policy, credentials):
+                listed["walltime"] = format_duration(walltime_s)
+    listed = resources.completed(listed, server.extra_resc)
+    request = resources.to_request(listed, exclusive=spec.exclusive, declared=server.extra_resc)
     among: list[tuple[str, ...]] = [(feature,) for feature in queue.features_required]
+    if (needed := queue.resources_default.get("neednodes")) and needed != listed.get("neednodes"):
+        # As in Maui, a job's own `neednodes` adds to its queue's.
+        wanted, avoided = chunks.parse_needed_nodes(needed)
+        among += wanted
+        request = replace(request, avoided=(*request.avoided, *avoided))
     if queue.acl_hosts and not queue.acl_host_enable:
         # As Maui and Moab read it: the list is then of the nodes that the queue's jobs run on.
         admitted = (name for name in cluster.nodes if access.admits_host(queue.acl_hosts, name))
@@ -127,11 +143,13 @@ def _checkpointing(cluster: Cluster, spec: Spec, queue: Queue) -> Checkpointing 
     return checkpoint.settled(spec.checkpoint, defaults, folder or "", least_s)
 
 
-def check_bounds(cluster: Cluster, admitted: Admitted) -> None:
+def check_bounds(cluster: Cluster, admitted: Admitted, *, routed: bool = False) -> None:
     queue, request = cluster.queues[admitted.shape.queue], admitted.shape.request
     most = cluster.server.resources_max | queue.resources_max
-    bounds.check(request, admitted.spec.resources, most, "max")
-    bounds.check(request, admitted.spec.resources, queue.resources_min, "min")
+    listed, defaulted = admitted.spec.resources, admitted.spec.defaulted
+    least = bounds.applicable_minima(queue.resources_min, listed, defaulted, routed=routed)
+    bounds.check(request, listed, most, "max")
+    bounds.check(request, listed, least, "min")
 
 
 def check_feasible(cluster: Cluster, admitted: Admitted) -> None:
@@ -184,8 +202,8 @@ def _enter(
 ) -> Admitted:
     """What can never change is checked first, so that no job waits for a queue in vain."""
     check_access(cluster, job, spec, queue)
-    admitted = fitted(cluster, job, spec, queue)
-    check_bounds(cluster, admitted)
+    admitted = fitted(cluster, job, spec, queue, routed=bool(visited))
+    check_bounds(cluster, admitted, routed=bool(visited))
     if not queue.routes:
         check_feasible(cluster, admitted)
     _check_enabled(spec, queue)

@@ -216,6 +216,7 @@ def _with_resource(
     record: Settings, group: str, name: str, operator: str, text: str, declared: Collection[str]
 ) -> dict[str, str]:
     old: dict[str, str] = getattr(record, group)
+    name = resources.canonical(name, declared)
     if not operator:
         return {key: value for key, value in old.items() if name and key != name}
     if operator != "=":

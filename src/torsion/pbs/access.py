@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 _ENTRY = re.compile(r"[^\s@,*]+(@[A-Za-z0-9_.*-]+)?")
-_RULE = re.compile(r"[+-]?([^\s@,]+( [^\s@,]+)*)?(@[A-Za-z0-9_.*-]+)?")
+_RULE = re.compile(r"[+-]?([^\s@,]+( [^\s@,]+)*)?(@[\[\]A-Za-z0-9_.*-]+)?")
+_RANGED = re.compile(r"([^\[]*)\[([0-9]{1,9})-([0-9]{1,9})\](.*)")
 
 
 def parse_rule(text: str) -> str:
@@ -33,8 +34,23 @@ def admits_host(rules: Iterable[str], host: str) -> bool:
 
 def _is_host(host: str, pattern: str) -> bool:
     """A short name and a long one match if either is the other's first part."""
+    host, pattern = host.lower(), pattern.lower()
     short, short_pattern = host.partition(".")[0], pattern.partition(".")[0]
+    if ranged := _RANGED.fullmatch(pattern):
+        return _is_in_range(host, ranged) or _is_in_range(short, ranged)
     return fnmatchcase(host, pattern) or host == short_pattern or short == pattern
+
+
+def _is_in_range(host: str, ranged: re.Match[str]) -> bool:
+    """In `node[1-20]`, the brackets hold numbers, and not characters as the shell's do."""
+    before, first, last, after = ranged.groups()
+    return any(
+        int(first) <= int(host[start : digits.end()]) <= int(last)
+        and fnmatchcase(host[:start], before)
+        and any(fnmatchcase(host[digits.end() :], end) for end in (after, after.partition(".")[0]))
+        for digits in re.finditer("[0-9]{1,20}", host)
+        for start in range(*digits.span())
+    )
 
 
 def parse_entry(text: str) -> str:

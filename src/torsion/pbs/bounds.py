@@ -1,6 +1,6 @@
 """A queue's `resources_max` and `resources_min`, and how a job measures up to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torsion.model.request import Request
 from torsion.pbs import chunks, errors, resources, units
@@ -29,6 +29,8 @@ _COUNTS: dict[str, _Measure] = {
     **dict.fromkeys(("gpus", "ngpus"), lambda request, _: request.gpus),
     "nice": lambda _, listed: int(listed.get("nice", 0)),
 }
+_ALWAYS_COUNTED = ("procct", "gpus", "ngpus")
+_MEMORY = ("mem", "pmem")
 
 
 def normalize(name: str, text: str, attribute: str) -> str:
@@ -46,8 +48,42 @@ def normalize(name: str, text: str, attribute: str) -> str:
 
 
 def as_defaults(maxima: dict[str, str]) -> dict[str, str]:
-    """A job that names no limit would have none, so it gets the most that it may."""
-    return {name: text for name, text in maxima.items() if name not in _COUNTS}
+    """A job that names no limit would have none, so it gets the most that it may.
+
+    Memory is reserved as well as limited, so that would give each small job a whole node.
+    """
+    return {name: text for name, text in maxima.items() if name not in (*_COUNTS, *_MEMORY)}
+
+
+def within(defaults: dict[str, str], maxima: dict[str, str]) -> dict[str, str]:
+    """These defaults, with each time and size cut down to its maximum."""
+    cut = {}
+    for name in defaults.keys() & maxima.keys() - _COUNTS.keys():
+        parse = units.parse_size if name in resources.SIZES else units.parse_duration
+        if (most := parse(maxima[name])) and not 0 < parse(defaults[name]) <= most:
+            cut[name] = maxima[name]
+    return defaults | cut
+
+
+def applicable_minima(
+    minima: dict[str, str], listed: dict[str, str], defaulted: Collection[str], *, routed: bool
+) -> dict[str, str]:
+    """As in TORQUE, a minimum holds only for a resource that the job names.
+
+    A job that is being routed is also measured by its defaults, or one that names nothing would
+    end in the queue for the largest jobs.
+    """
+    named = {name for name in listed if name not in defaulted}
+    sized = named.intersection((*resources.SIZING, "tpn"))
+    if "select" in sized or (routed and not sized):
+        named.update(("ncpus", "procs", "nodes", "nodect"))
+    elif sized & {"nodes", "tpn"}:
+        named.update(("nodes", "nodect"))
+    if resources.names_chunk_memory(listed):
+        named.add("mem")
+    if routed:
+        named.update(listed.keys() - _COUNTS.keys())
+    return {name: text for name, text in minima.items() if name in (*named, *_ALWAYS_COUNTED)}
 
 
 def check(request: Request, listed: dict[str, str], bounds: dict[str, str], side: str) -> None:

@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torsion.model.request import Chunk
-from torsion.pbs import limits, units
+from torsion.pbs import host_ranges, limits, units
 from torsion.pbs.text import is_number
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 # Each GPU goes to one job, whichever of these is named.
-_GPU_MODES = ("default", "exclusive", "exclusive_process", "exclusive_thread", "shared")
+GPU_MODES = (
+    *("default", "exclusive", "exclusive_process", "exclusive_thread", "shared", "reseterr"),
+)
+# After a `#`, these are old PBS's words for whether slots are shared. No slot ever is.
+_SLOT_SHARING = ("shared", "excl")
+_TRUE, _FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
 _ARRANGEMENTS = ("free", "pack", "scatter", "vscatter")
 _SHARING = {"excl": True, "exclhost": True, "shared": False}
 _MOST_RANKS = 100_000
@@ -19,6 +24,13 @@ _MOST_RANKS = 100_000
 class Place(NamedTuple):
     arrangement: str
     exclusive: bool
+
+
+class Choices(NamedTuple):
+    """A node must have one name or property from each of `among`, and none of `avoided`."""
+
+    among: list[tuple[str, ...]]
+    avoided: list[str]
 
 
 def parse_count(text: str, lowest: int = 1) -> int:
@@ -47,14 +59,21 @@ _NODES_KEYS: _Keys = {
 _SELECT_KEYS: _Keys = {
     "ncpus": ("slots", parse_count),
     "ngpus": ("gpus", parse_optional_count),
+    "gpus": ("gpus", parse_optional_count),
     "mem": ("memory_bytes", units.parse_size),
     "mpiprocs": ("ranks", _parse_ranks),
 }
 
 
 def parse_nodes(text: str) -> tuple[Chunk, ...]:
-    """Reads `2:ppn=8:gpus=1:fast+host:ppn=2`."""
-    return tuple(_nodes_chunk(part) for part in _parts(text))
+    """Reads `2:ppn=8:gpus=1:fast+host:ppn=2`. What follows a `#` holds for every part."""
+    text, *suffixes = text.split("#")
+    common = [word for suffix in suffixes for word in suffix.split(":")]
+    common = [word for word in common if word.strip() not in _SLOT_SHARING]
+    parts = _parts(text)
+    if len(parts) * len(common) > limits.CHUNKS:
+        raise ValueError("too much follows the #")
+    return tuple(_nodes_chunk(":".join((part, *common))) for part in parts)
 
 
 def parse_select(text: str) -> tuple[Chunk, ...]:
@@ -81,14 +100,54 @@ def parse_place(text: str) -> Place:
     return Place(arrangement, exclusive)
 
 
-def parse_features(text: str) -> list[tuple[str, ...]]:
-    """Reads `big:intel|amd`, as sets of which a node must have one each."""
-    return [tuple(map(_name, part.split("|"))) for part in re.split("[:&]", text)]
+def parse_gpus(text: str) -> tuple[int, tuple[str, ...]]:
+    """Reads `4:shared:tesla`: a count, and then modes and the properties that its nodes need."""
+    count, *words = (word.strip() for word in text.removesuffix(";").split(":"))
+    names = tuple(_name(word) for word in words if word.lower() not in GPU_MODES)
+    return parse_optional_count(count), names
+
+
+def parse_features(text: str) -> Choices:
+    """Reads `big:intel|amd:!old`."""
+    choices = Choices([], [])
+    for part in map(str.strip, re.split("[:&,]", text)):
+        if part.startswith("!"):
+            choices.avoided.append(_name(part[1:]))
+        else:
+            choices.among.append(tuple(map(_name, part.split("|"))))
+    return choices
+
+
+def parse_needed_nodes(text: str) -> Choices:
+    """Reads `neednodes`, which may be written as `nodes` is. Its counts then mean nothing."""
+    if not re.search(r"^\s*[0-9]+\s*(:|$)|[=+#]", text):
+        return parse_features(text)
+    parts = [chunk.names for chunk in parse_nodes(text)]
+    if len(parts) == 1:
+        return Choices([(name,) for name in parts[0]], [])
+    if not all(parts):
+        return Choices([], [])
+    if any(len(names) > 1 for names in parts):
+        raise ValueError("with +, each part may name only one node or property")
+    return Choices([with_short_names(names[0] for names in parts)], [])
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:
-    """Reads `n1+n2`, without the `^` that makes it a list to avoid."""
-    return with_short_names(map(_name, re.split("[+:]", text.removeprefix("^"))))
+    """Reads `n1+n[3-5]`, without the `^` before it that makes it a list to avoid.
+
+    With a `^` after it, Moab may use just some of the nodes. Here that is always so.
+    """
+    hosts: list[str] = []
+    for word in re.split(r"[+:,](?![0-9,-]{0,999}\])", text.removeprefix("^").removesuffix("^")):
+        hosts += map(_name, host_ranges.expand(word, limits.CHUNKS))
+        if "[" in word and len(hosts) > limits.CHUNKS:
+            raise ValueError(f"its ranges have more than {limits.CHUNKS} nodes")
+    return with_short_names(hosts)
+
+
+def parse_names(text: str) -> tuple[str, ...]:
+    """Reads `a:b` or `a|b`, of which any one will do."""
+    return tuple(map(_name, re.split("[:|,]", text)))
 
 
 def with_short_names(hosts: Iterable[str]) -> tuple[str, ...]:
@@ -125,20 +184,26 @@ def _nodes_chunk(text: str) -> Chunk:
     for key, value in others:
         if value is not None:
             raise ValueError(f"{key}= is not one of {', '.join(_NODES_KEYS)}")
-        if not (key in _GPU_MODES and "gpus" in fields):
+        if not (key.lower() in GPU_MODES and "gpus" in fields):
             names.append(_name(key))
     return Chunk(**fields, names=tuple(names))
 
 
 def _select_chunk(text: str) -> Chunk:
     fields, others = _read(text, _SELECT_KEYS)
-    names = []
+    names, without = [], []
     for key, value in others:
         if key == "ompthreads":
             parse_count(value or "")
-        else:
-            names.append(_name(key if value is None or value.lower() == "true" else value))
-    return Chunk(**{"ranks": 1, **fields}, names=tuple(names))
+        elif value is None or value.lower() in _TRUE:
+            names.append(_name(key))
+        elif value.lower() in _FALSE:
+            without.append(_name(key))
+        elif value.startswith("^"):
+            without.append(_name(value[1:]))
+        elif (key, value.lower()) != ("arch", "linux"):
+            names.append(_name(value))
+    return Chunk(**{"ranks": 1, **fields}, names=tuple(names), without=tuple(without))
 
 
 def _name(text: str) -> str:

@@ -2,25 +2,66 @@
 
 from torsion.pbs import errors
 
+# Moab may follow these wishes, but a job is as right without them.
+HINTS = ("pref", "nallocpolicy", "minwclimit", "minpreempttime", "loglevel")
+# Each has a resource of the same name.
 _EXTENSIONS = (
-    *("advres", "excludenodes", "feature", "gres", "hostlist", "naccesspolicy", "partition"),
-    *("qos", "software"),
+    *("advres", "dmem", "excludenodes", "feature", "flags", "gres", "hostlist", "jobflags"),
+    *("naccesspolicy", "nmatchpolicy", "nodeset", "partition", "qos", "signal", "software", "tpn"),
+    *HINTS,
 )
+_ANY_RESERVATION = "*"
+_FLAGS = {
+    **dict.fromkeys(("dedicated", "dedicatednode", "nasinglejob"), "singlejob"),
+    "nasingletask": "singletask",
+}
 _SELECT_KEYS = {"memory": "mem", "gpus": "ngpus"}
 
 
 def extension_resources(text: str) -> dict[str, str]:
     """The `-l` resources that say the same as `NAME:VALUE;NAME:VALUE`."""
-    resources = {}
-    for item in filter(None, (part.strip() for part in text.split(";"))):
-        name, _, value = item.replace("=", ":", 1).partition(":")
-        if name.upper() == "FLAGS" and value.upper().startswith("ADVRES:"):
-            name, _, value = value.partition(":")
-        if name.lower() not in _EXTENSIONS:
-            cause = f"-W x={name} is not one of {', '.join(_EXTENSIONS).upper()}"
+    resources: dict[str, str] = {}
+    for item in filter(None, (part.strip(" \t\"'") for part in text.split(";"))):
+        name = item.replace("=", ":").replace(" ", ":").partition(":")[0].lower()
+        value = item[len(name) :].lstrip(":= \"'")
+        if name not in _EXTENSIONS:
+            cause = f"-W x={name.upper()[:200]} is not one of {', '.join(_EXTENSIONS).upper()}"
             raise errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause)
-        resources[name.lower()] = value.replace(",", "+")
+        if name == "advres":
+            value = value or _ANY_RESERVATION
+        elif name in ("gres", "software") and name in resources:
+            value = f"{resources[name]}+{value}"
+        if name in ("gres", "software", "hostlist", "excludenodes") and "[" not in value:
+            value = value.replace(",", "+")
+        resources[name] = value
+    return plain_resources(resources)
+
+
+def plain_resources(asked: dict[str, str], declared: tuple[str, ...] = ()) -> dict[str, str]:
+    """With Maui's `flags` and `dmem` as the resources that say the same."""
+    resources = {}
+    for name, text in asked.items():
+        if name in declared:
+            resources[name] = text
+        elif name == "dmem":
+            resources["pmem"] = f"{text}mb" if text.isdigit() else text
+        elif name in ("flags", "jobflags"):
+            resources.update(map(_flag, text.split(",")))
+        else:
+            resources[name] = text
     return resources
+
+
+def _flag(text: str) -> tuple[str, str]:
+    name, _, value = text.strip().partition(":")
+    if name.lower() == "advres":
+        return "advres", value or _ANY_RESERVATION
+    if name.lower() not in _FLAGS or value:
+        cause = f"the flag {text[:200]!r} is not one of ADVRES, {', '.join(_FLAGS).upper()}"
+        if name.lower() == "restartable":
+            cause += "; ask for that with -r y"
+        raise errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause)
+    return "naccesspolicy", _FLAGS[name.lower()]
 
 
 def task_resources(requests: list[str], warnings: list[str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ _DERIVED = {
 }
 _SERVER = {
     _BY_CERTIFICATE: "acl_hosts acl_host_enable allow_node_submit node_submit_exceptions"
-    " submit_hosts credential_lifetime authorized_users",
+    " submit_hosts credential_lifetime authorized_users acl_user_hosts acl_group_hosts",
     _RECONCILED: "mom_job_sync job_stat_rate poll_jobs job_sync_timeout job_must_report"
     " job_full_report_time node_ping_rate",
     _NO_THREADS: "max_threads min_threads thread_idle_seconds tcp_timeout tcp_incoming_timeout",
@@ -31,7 +31,7 @@ _SERVER = {
     _LOCK: "lock_file lock_file_update_time lock_file_check_time",
     _HISTORY: "record_job_info record_job_script job_log_file_max_size job_log_file_roll_depth"
     " job_log_keep_days use_jobs_subdirs",
-    _NO_CRAY: "cray_enabled nppcu pass_cpuclock",
+    _NO_CRAY: "cray_enabled nppcu pass_cpuclock pass_cpu_clock",
     "the scheduler runs whenever something changes": "scheduler_iteration",
     "see NODEALLOCATIONPOLICY in showconfig": "node_pack",
     "a node has a slot for each core unless its np is set": "auto_node_np np_default",
@@ -51,6 +51,9 @@ _SERVER = {
     "an interactive job may run on any node": "interactive_jobs_can_roam",
     "use resources_default.naccesspolicy = singlejob": "job_exclusive_on_use",
     **_DERIVED,
+    "minimums hold for what a job names and, in routing, for its defaults": "queue_centric_limits",
+    "counted resources are in the policy; see GRES in showconfig": "tokens",
+    "the scheduler is part of the server": "sched_version",
     "the scheduler has no costs": "resources_cost system_cost",
 }
 _QUEUE = {
@@ -58,13 +61,18 @@ _QUEUE = {
     " rendezvous_retry is_transit",
     _NO_CRAY: "required_login_property",
     _RECONCILED: "max_report ghost_queue",
+    "use acl_hosts, or features_required": "hostlist resources_max.neednodes"
+    " resources_min.neednodes",
+    "whether a job is rerun follows from its -r": "restartable",
     "use resources_max and resources_min": "req_information_max req_information_min"
     " req_information_default",
     **_DERIVED,
 }
 _NODE = {
     "pbs_mom listens on no port": "mom_service_port mom_manager_port",
-    "the node reports it": "status gpu_status ntype power_state",
+    "the node reports it": "status gpu_status mic_status ntype power_state"
+    " total_sockets total_numa_nodes total_cores total_threads"
+    " dedicated_sockets dedicated_numa_nodes dedicated_cores dedicated_threads",
     _NO_CRAY: "numa_board_str num_node_boards numa_gpu_node_str mics",
     "take the node out of service with state = offline": "ttl acl requestid",
 }

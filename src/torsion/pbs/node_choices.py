@@ -1,0 +1,58 @@
+"""The resources that keep a job on some nodes, or off them. Bad text raises ValueError."""
+
+from collections.abc import Callable
+
+from torsion.pbs import chunks
+from torsion.pbs.chunks import Choices
+
+_EVERY_PARTITION = {"ALL", "DEFAULT"}
+_SET_RULES = ("ANYOF", "ONEOF", "FIRSTOF")
+
+
+def _hosts(text: str) -> Choices:
+    hosts = chunks.parse_hosts(text)
+    return Choices([], list(hosts)) if text.startswith("^") else Choices([hosts], [])
+
+
+def _partitions(text: str) -> Choices:
+    names = chunks.parse_names(text)
+    return Choices([names] if _EVERY_PARTITION.isdisjoint(names) else [], [])
+
+
+def _system(text: str) -> Choices:
+    """Every node runs Linux. Any other kind of system must be a property."""
+    return Choices([] if text.lower() == "linux" else [chunks.parse_names(text)], [])
+
+
+def _node_set(text: str) -> Choices:
+    rule, kind, names, *_ = [*text.split(":", 2), "", ""]
+    if rule.upper() not in _SET_RULES or kind.upper() != "FEATURE" or not names:
+        raise ValueError(f"{text[:200]!r} is not such as ANYOF:FEATURE:intel:amd")
+    return Choices([chunks.parse_names(names)], [])
+
+
+PARSERS: dict[str, Callable[[str], Choices]] = {
+    "feature": chunks.parse_features,
+    "neednodes": chunks.parse_needed_nodes,
+    **dict.fromkeys(("host", "hostlist"), _hosts),
+    "excludenodes": lambda text: Choices([], list(chunks.parse_hosts(text))),
+    "partition": _partitions,
+    **dict.fromkeys(("arch", "opsys", "os"), _system),
+    "nodeset": _node_set,
+}
+
+
+def choices_in(resources: dict[str, str]) -> Choices:
+    found = Choices([], [])
+    for name, text in resources.items():
+        if name in PARSERS:
+            among, avoided = PARSERS[name](text)
+            found.among.extend(among)
+            found.avoided.extend(avoided)
+    return found
+
+
+def wants_like_nodes(resources: dict[str, str]) -> bool:
+    """Whether all of the job's nodes must have the same one of several properties."""
+    text = resources.get("nodeset", "ANYOF")
+    return not text.upper().startswith("ANYOF") and len(_node_set(text).among[0]) > 1
