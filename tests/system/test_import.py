@@ -85,7 +85,7 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(cluster, site):
         assert f"imported {result}" in done.stdout
     remarks = (
         *("d, line 13: left out scheduling", "c, line 4: left out old1:ts"),
-        *("b, line 1: left out $pbsserver", "b, line 4: left out $node_check_interval jobstart"),
+        *("b, line 1: left out $pbsserver",),
         *("b, line 6: left out arch", "d, line 8: set queue long resources_max.colour = blue is"),
         *("d, line 15: mom_job_sync has no", "c, line 3: mom_service_port has no"),
         *("queue batch is not among the site's", "a, line 1: SERVERHOST has no effect"),
@@ -98,11 +98,11 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(cluster, site):
     printed = cluster.ok("qmgr", "-c", "print server; print node c09,g1,old1").splitlines()
     assert set(printed) >= {
         *("set queue long resources_max.walltime = 72:00:00", "set queue long acl_users += ben"),
-        *("set server login_shell = always", "set server query_other_jobs = False"),
+        *("set server login_shell = never", "set server query_other_jobs = False"),
         *("set server scheduling = True", "set server node_check_interval = 90"),
         *('set server usecp += "*:/data /mnt/data"', "set server prologalarm = 600"),
         *("set node c09 np = 16", "set node c09 properties += big", "set node g1 gpus = 2"),
-        "set node old1 np = 1",
+        *("set node old1 np = 1", "set server node_check_at = jobstart"),
     }
     assert shares(cluster) == {"ann": "75.00", "ben": "25.00"}
     assert int(number_of(cluster.qsub("true", "-h"))) == 5001
@@ -126,7 +126,7 @@ def test_the_sites_own_settings_beat_torques_defaults(cluster):
 
 
 WRONG_FILES = [
-    (b"FSDEPTH many\n", "line 1"),
+    (b"cd work\nrm -f out\n./solve\n", "is not a maui.cfg"),
     (b"Dear admin,\nthanks\n", "it is not qmgr's output"),
     (b"# to do\n", "it is empty"),
     (b"PK\3\4\0\0 np=4\n", "it is not text"),

@@ -11,7 +11,7 @@ from torsion.client.thin import Session
 from torsion.commands.command import say
 from torsion.commands.log_files import days_in, describe_others, lines_in, unpacked
 from torsion.commands.past_usage import Past
-from torsion.commands.policy import WIDE_MARKS, decoded, source_of
+from torsion.commands.policy import WIDE_MARKS, decoded, source_of, with_includes
 from torsion.pbs import site_files, site_plan
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
@@ -31,8 +31,7 @@ def take_over(session: Session, paths: list[str], *, trial: bool) -> int:
         site.read(path)
     if len(policies := site.files[_MAUI]) > 1:
         raise PbsError(1, f"{policies[0][1]} and {policies[1][1]} are both a maui.cfg; name one")
-    (server,) = session.ask({"type": "describe", "kind": "server"})["objects"]
-    plan = site_plan.plan(site.files, dict(server["attributes"]))
+    plan = site_plan.plan(site.files)
     request: dict[str, Any] = {"type": "import", "trial": trial}
     request["steps"] = [(place, {"type": "manage", **it._asdict()}) for place, it in plan.steps]
     for text, source in policies:
@@ -94,7 +93,9 @@ class _Site:
         if _are_records(lines := text.splitlines()):
             self.past.take(lines)
         else:
-            self.files[_kind_of(text, name)].append((text, source_of(path)))
+            kind = _kind_of(text, name)
+            whole = with_includes(text, path) if kind == _MAUI else text
+            self.files[kind].append((whole, source_of(path)))
 
 
 def _are_records(lines: list[str]) -> bool:

@@ -1,17 +1,20 @@
 """A TORQUE site's files, as the qmgr commands that have the same effect here."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from torsion.pbs import obsolete, qmgr, values
+from torsion.model.settings import JOB_END, JOB_START
+from torsion.pbs import host_ranges, obsolete, qmgr, values
 from torsion.pbs.errors import UsageError
 from torsion.pbs.qmgr import Assignment, Command
+from torsion.pbs.text import is_number
 
 DUMP, NODES, MOM_CONFIG = "qmgr's output", "a nodes file", "mom_priv/config"
 _MOST_IN_A_RANGE = 100_000
-_MOM_INTERVAL_S = 45
-_NODE_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[([0-9]{1,9})-([0-9]{1,9})\]([\w.-]*))?(:ts)?")
+_MOM_INTERVAL_S = 45  # Unless `$status_update_time` is set.
+_NODE_LINE = re.compile(r"([A-Za-z0-9][\w.-]*(?:\[[0-9][0-9,-]*\][\w.-]*)?)(:ts)?")
 _COMMAND = r"(create|set|c|s)\s+(server|queue|node|s|q|n)\s"
 _SIGNS = {
     DUMP: re.compile(_COMMAND, re.IGNORECASE),
@@ -33,7 +36,9 @@ _SAME_SETTING = (
     "node_check_script",
     "checkpoint_script",
     "restart_script",
+    "spool_as_final_name",
 )
+_CHECK_MOMENTS = {"node_check_on_job_start": JOB_START, "node_check_on_job_end": JOB_END}
 _MOM_ABSENCES = {
     "`torsion join` names the server, and hosts are trusted by certificate": "pbsserver clienthost"
     " pbsclient restricted alias_server_name",
@@ -41,8 +46,20 @@ _MOM_ABSENCES = {
     " log_file_suffix log_file_max_size log_file_roll_depth log_keep_days",
     "a node that fails its node_check_script is always withdrawn": "down_on_error",
     "nodes report at once, and every few seconds": "check_poll_time status_update_time",
-    "output is written in place where it can be, or else sent over TLS": "rcpcmd"
-    " spool_as_final_name nospool_dir_list",
+    "output is copied directly where it can be, or else sent over TLS": "rcpcmd rcp_cmd",
+    "output still appears only when it is whole, and `torsion logs -f` shows it meanwhile; to keep"
+    " it off the nodes' own disks, set spool_dir to a shared folder": "nospool_dir_list",
+    "an interactive job always gets a login shell": "source_login_interactive",
+    "no program is put before a job's script; use a prologue": "job_starter preexec"
+    " job_starter_run_privileged presetup_prologue",
+    "the folder of a job's output must exist by the time that it ends": "attempt_to_make_dir",
+    "the server's job_start_timeout and prologalarm limit a start": "jobstartblocktime timeout"
+    " max_join_job_wait_time resend_join_job_wait_time job_exit_wait_time",
+    "jobs that reserved no memory are always killed first": "job_oom_score_adjust mom_oom_immunize"
+    " memory_pressure_threshold memory_pressure_duration",
+    "a job always sees only its own GPUs": "cuda_visible_devices",
+    "a node's np decides how many slots it has": "use_smt",
+    "a node's file has the names that the nodes joined with": "nodefile_suffix",
     "use NODEMAXLOAD in maui.cfg": "ideal_load max_load auto_ideal_load auto_max_load",
     "time is counted as it passes, and walltime is always enforced": "cputmult wallmult"
     " ignwalltime",
@@ -89,11 +106,26 @@ def lists_hosts(text: str, file_name: str) -> bool:
     return "nodes" in file_name or (numbered and len(names) > 1)
 
 
-def steps(kind: str, text: str) -> Iterator[Step]:
+def default_slots(dumps: Iterable[str]) -> str | None:
+    """The `np` of a node whose line has none. None if TORQUE's server counted its cores."""
+    settings: dict[str, str] = {}
+    for _, line in (pair for dump in dumps for pair in qmgr.split_commands(_quoted(dump))):
+        with suppress(UsageError):
+            if (command := qmgr.parse_command(line))[:2] == ("set", "server"):
+                settings |= {each.attribute.lower(): each.value for each in command.assignments}
+    with suppress(ValueError):
+        if "np_default" not in settings and values.flag(settings.get("auto_node_np", "False")):
+            return None
+    return settings.get("np_default", "1")
+
+
+def steps(kind: str, text: str, slots: str | None = "1") -> Iterator[Step]:
+    """`slots` is for the nodes that have no `np`."""
+    update_s = _update_interval_s(text) if kind == MOM_CONFIG else _MOM_INTERVAL_S
     readers: dict[str, Callable[[str], Iterator[Command | str]]] = {
         DUMP: _of_dump,
-        NODES: _of_node,
-        MOM_CONFIG: _of_mom,
+        NODES: lambda line: _of_node(line, slots),
+        MOM_CONFIG: lambda line: _of_mom(line, update_s),
     }
     for number, line in qmgr.split_commands(_quoted(text)) if kind == DUMP else _lines(text):
         try:
@@ -158,23 +190,20 @@ def _of_dump(line: str) -> Iterator[Command | str]:
             yield Command("set", kind, names * (kind != "server"), [each])
 
 
-def _of_node(line: str) -> Iterator[Command | str]:
+def _of_node(line: str, slots: str | None) -> Iterator[Command | str]:
     host, *words = re.sub(r"\s*=\s*", "=", line).split()
     if not (match := _NODE_LINE.fullmatch(host)):
         raise ValueError("it does not start with a host's name")
-    stem, first, last, tail, shared = match.groups()
-    names = [stem]
-    if first:
-        if not 0 <= int(last) - int(first) < _MOST_IN_A_RANGE:
-            raise ValueError(f"a range goes upwards, over at most {_MOST_IN_A_RANGE} nodes")
-        names = [f"{stem}{it:0{len(first)}}{tail}" for it in range(int(first), int(last) + 1)]
+    hosts, shared = match.groups()
+    names = [values.name(name) for name in host_ranges.expand(hosts, _MOST_IN_A_RANGE)]
     if shared:
         yield f"{host}: no node is time-shared; it has as many slots as its np"
     yield from (Command("create", "node", [name], []) for name in names)
-    # A TORQUE node has one slot unless it is given more.
-    settings = {"np": "1"} | dict(word.partition("=")[::2] for word in words if "=" in word)
+    pairs = (word.partition("=") for word in words if "=" in word)
+    settings = ({"np": slots} if slots else {}) | {name.lower(): text for name, _, text in pairs}
     properties = []
-    for word in (it for it in words if "=" not in it):
+    listed = settings.pop("properties", "").replace(",", " ").split()
+    for word in (*listed, *(word for word in words if "=" not in word)):
         try:
             properties.append(values.name(word))
         except ValueError as error:
@@ -185,7 +214,26 @@ def _of_node(line: str) -> Iterator[Command | str]:
         yield Command("set", "node", names, [Assignment(attribute, "=", value)])
 
 
-def _of_mom(line: str) -> Iterator[Command | str]:
+def _update_interval_s(config: str) -> int:
+    pattern = re.compile(r"\$status_update_time\s+([1-9][0-9]{0,8})", re.IGNORECASE)
+    found = [int(match[1]) for _, line in _lines(config) if (match := pattern.fullmatch(line))]
+    return found[-1] if found else _MOM_INTERVAL_S
+
+
+def _of_check_interval(value: str, update_s: int) -> Iterator[Command | str]:
+    """Reads `5,jobstart,jobend`, in which the number counts the node's updates."""
+    for part in value.lower().replace(",", " ").split() or [""]:
+        if part in (JOB_START, JOB_END):
+            yield on_server("node_check_at", part, "+=")
+        elif not is_number(part):
+            yield f"$node_check_interval {part}: it is not a number, jobstart or jobend"
+        elif int(part):
+            yield on_server("node_check_interval", str(int(part) * update_s))
+        else:
+            yield "$node_check_interval 0: checks also run every node_check_interval seconds"
+
+
+def _of_mom(line: str, update_s: int) -> Iterator[Command | str]:
     word, value, *_ = [*line.split(None, 1), ""]
     name = word.removeprefix("$").lower()
     if not word.startswith("$"):
@@ -199,10 +247,9 @@ def _of_mom(line: str) -> Iterator[Command | str]:
     elif name == "ignmem":
         yield on_server("enforce_memory", str(not values.flag(value)))
     elif name == "node_check_interval":
-        for part in map(str.strip, value.split(",")):
-            if part.isdecimal() and int(part):
-                yield on_server(name, str(int(part) * _MOM_INTERVAL_S))
-            else:
-                yield f"{word} {part}: checks run every so many seconds, and at no other time"
+        yield from _of_check_interval(value, update_s)
+    elif name in _CHECK_MOMENTS:
+        if values.flag(value):
+            yield on_server("node_check_at", _CHECK_MOMENTS[name], "+=")
     else:
         yield f"{word}: {_WHY_ABSENT.get(name, 'there is no such setting')}"

@@ -8,7 +8,7 @@ from torsion.pbs.qmgr import Command
 from torsion.pbs.site_files import DUMP, MOM_CONFIG, NODES, on_server
 
 # Where TORQUE's defaults differ from Torsion's.
-_TORQUES_DEFAULTS = {"login_shell": "always", "query_other_jobs": "False"}
+_TORQUES_DEFAULTS = {"query_other_jobs": "False"}
 _IN_EVERY_DUMP = ("default_queue", "mail_from", "next_job_number", "scheduling")
 
 
@@ -20,13 +20,14 @@ class Plan(NamedTuple):
     defaults: list[tuple[str, str]]  # Those of TORQUE's that are among the steps.
 
 
-def plan(files: Mapping[str, list[tuple[str, str]]], server: Mapping[str, str]) -> Plan:
-    """`files` has each kind's texts with their sources. `server` has the present settings."""
+def plan(files: Mapping[str, list[tuple[str, str]]]) -> Plan:
+    """`files` has each kind's texts with their sources."""
+    slots = site_files.default_slots(text for text, _ in files.get(DUMP, ()))
     found = Plan([], [], [])
     of_moms: dict[str, tuple[str, str]] = {}
     for kind in (DUMP, NODES, MOM_CONFIG):
         for text, source in files.get(kind, ()):
-            for line, command, remark in site_files.steps(kind, text):
+            for line, command, remark in site_files.steps(kind, text, slots):
                 place = f"{source}, line {line}"
                 if command is None:
                     found.remarks.append((place, remark))
@@ -35,7 +36,7 @@ def plan(files: Mapping[str, list[tuple[str, str]]], server: Mapping[str, str]) 
                     command = _beside_other_moms(found, of_moms, place, command)
                 found.steps.append((place, command))
     if any(map(_is_of_whole_dump, (command for _, command in found.steps))):
-        _add_defaults(found, server)
+        _add_defaults(found)
     found.steps.sort(key=lambda step: not _declares(step[1]))
     return found
 
@@ -53,11 +54,8 @@ def _beside_other_moms(
     return command
 
 
-def _add_defaults(found: Plan, server: Mapping[str, str]) -> None:
+def _add_defaults(found: Plan) -> None:
     given = {_attribute(it) for _, it in found.steps if it.kind == "server"}
-    # TORQUE has this in the nodes' config, which may have been imported by itself.
-    if server.get("login_shell") == "never":
-        given.add("login_shell")
     found.defaults.extend(it for it in _TORQUES_DEFAULTS.items() if it[0] not in given)
     found.steps.extend(("TORQUE's default", on_server(*it)) for it in found.defaults)
 
