@@ -71,6 +71,8 @@ class Command:
         takers = {letter for letter, (value, _) in self.options.items() if value}
         own, remaining = [], iter(words)
         for word in remaining:
+            if word == "--":
+                break
             own.append(word)
             short = word.startswith("-") and not word.startswith("--")
             if short and word[-1] in takers and takers.isdisjoint(word[1:-1]):

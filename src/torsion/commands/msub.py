@@ -6,7 +6,7 @@ from torsion.commands.command import Command
 
 COMMAND = Command(
     "msub",
-    "[SCRIPT]",
+    qsub.COMMAND.operands,
     "Submits a job script as qsub does, but reads #MSUB lines as well as #PBS,\n"
     "and starts the job in the current directory.",
     OPTIONS

@@ -40,6 +40,8 @@ _HEADINGS = {
 }
 # `print` leaves this out, so that its output can be read back after more jobs have come.
 _NOT_PRINTED = "next_job_number"
+# It leaves this out too, or reading it back would return the nodes that were drained since.
+_IN_SERVICE = ("state", "=", "free")
 
 
 def run() -> None:
@@ -95,6 +97,7 @@ class _Interpreter:
         self._session = Session()
         self._active: dict[str, list[str]] = {}
         self._place = ""
+        self._kept: tuple[str, list[str]] | None = None  # What the input last tried to create.
 
     def check_servers(self, names: list[str]) -> None:
         try:
@@ -165,6 +168,13 @@ class _Interpreter:
 
     def _change(self, command: qmgr.Command) -> None:
         verb, kind, names, assignments = command
+        if (kind, names) == self._kept and verb == "set" and assignments == [_IN_SERVICE]:
+            # TORQUE's `print node` has this line for every node that was then in service.
+            if ["state", "=", "offline"] in map(
+                list, self._describe(kind, names, [])[0]["settings"]
+            ):
+                self._say("qmgr", f"warning: {names[0]} stays offline; `pbsnodes -c` returns it")
+            return
         request = {"type": "manage", "verb": verb, "kind": kind, "names": names}
         try:
             warnings = self._session.ask({**request, "assignments": assignments})["warnings"]
@@ -173,6 +183,7 @@ class _Interpreter:
             exists = error.code in (QUEUE_EXISTS[0], NODE_EXISTS[0])
             if not (exists and self._from_file and len(names) == 1 and not assignments):
                 raise
+            self._kept = (kind, names)
             warnings = [f"{kind} {names[0]} exists already, and is kept"]
         for warning in warnings:
             self._say("qmgr", f"warning: {warning}")
@@ -214,5 +225,5 @@ def _print(kind: str, objects: list[dict[str, Any]], *, whole: bool) -> None:
         if kind != "server" and whole:
             print(f"#\n# Create and define {subject}\n#\ncreate {subject}")
         for name, operator, value in described["settings"]:
-            if name != _NOT_PRINTED or not whole:
+            if not whole or (name != _NOT_PRINTED and (name, operator, value) != _IN_SERVICE):
                 print(f"set {subject} {name} {operator} {qmgr.quote(value)}")

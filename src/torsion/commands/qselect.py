@@ -22,7 +22,7 @@ COMMAND = Command(
         "e": ("", "only those in execution queues"),
         "h": ("KINDS", "with exactly these holds, or n for none"),
         "l": ("NAMEOPVALUE,...", "by resources, such as walltime.gt.1:00:00"),
-        "N": ("NAME", "by name"),
+        "N": ("NAME", "by name; an array's name picks its elements"),
         "p": ("[OP]PRIORITY", "by priority"),
         "q": ("QUEUE", "in this queue"),
         "r": ("y|n", "by whether they may be rerun"),
@@ -74,9 +74,10 @@ def main(words: list[str]) -> int:
 
 
 def _tests(letter: str, value: str) -> list[_Test]:
-    if letter in "AN":
-        name = values.as_typed(value)
-        return [lambda job: job.get("Job_Name" if letter == "N" else "Account_Name") == name]
+    if letter == "A":
+        return [lambda job: job.get("Account_Name") == values.as_typed(value)]
+    if letter == "N":
+        return [lambda job: values.as_typed(value) in _names(job)]
     if letter == "h":
         kinds = set(values.letters("h", value, "uosln"))
         return [lambda job: set(job["Hold_Types"]) == kinds]
@@ -92,6 +93,12 @@ def _tests(letter: str, value: str) -> list[_Test]:
     if letter == "p":
         return [_comparison("Priority", sign, str(values.priority(value)), int)]
     return [_comparison("Checkpoint", sign, value, str)] if letter == "c" else []
+
+
+def _names(job: dict[str, str]) -> tuple[str, ...]:
+    """An element is called NAME-INDEX, and also goes by its array's name."""
+    name = job["Job_Name"]
+    return (name, name.rpartition("-")[0]) if "job_array_id" in job else (name,)
 
 
 def _resource_test(text: str) -> _Test:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 COMMAND = Command(
     "qsub",
-    "[SCRIPT]",
+    "[SCRIPT | -- PROGRAM [ARGUMENT...]]",
     "Submits a job script, or standard input, and prints the job's id.\n"
     "Options may also stand in the script as #PBS lines. The command line wins.",
     OPTIONS,
@@ -33,14 +33,17 @@ def run() -> None:
 
 def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     options, operands = command.parse(words)
-    if len(operands) > 1:
-        spaced = any(word.startswith(("=", ":", ",")) or "=" in word for word in operands)
-        advice = "a list such as -l's takes no spaces" if spaced else "pass arguments with -F"
-        raise errors.UsageError(f"unexpected word '{operands[1]}'", advice)
-    path = operands[0] if operands and operands[0] != "-" else None
     notices: list[str] = []
-    at_terminal = ("I", "") in options and not path
-    script = b"" if at_terminal else clean_script(_read_script(path), notices)
+    at_terminal = ("I", "") in options and not _path_in(operands[:1])
+    if _is_program(command, words, operands):
+        from torsion.client.program_script import script_for
+
+        path, script = operands[0], script_for(operands)
+        if ("I", "") in options:
+            options.append(("x", ""))
+    else:
+        path = _path_in(operands) or ""
+        script = b"" if at_terminal else clean_script(_read_script(path), notices)
     if (prefix := dict(options).get("C", os.environ.get("PBS_DPREFIX"))) is not None:
         prefixes = (prefix,)
 
@@ -65,6 +68,27 @@ def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     if not submission.quiet:
         _print_id(job_id)
     return _wait(command, session, job_id) if submission.blocks else 0
+
+
+def _path_in(operands: list[str]) -> str | None:
+    if len(operands) > 1:
+        spaced = any(word.startswith(("=", ":", ",")) or "=" in word for word in operands)
+        advice = "a list such as -l's takes no spaces" if spaced else "pass arguments with -F"
+        raise errors.UsageError(f"unexpected word '{operands[1]}'", advice)
+    return operands[0] if operands and operands[0] != "-" else None
+
+
+def _is_program(command: Command, words: list[str], operands: list[str]) -> bool:
+    """PBS Pro's `-- PROGRAM ARGUMENT...`. A job script may follow `--` too, if it is alone."""
+    if operands in ([], ["-"]) or words[-len(operands) - 1 :] != ["--", *operands]:
+        return False
+    try:
+        command.parse(words[: -len(operands) - 1])
+    except errors.UsageError:
+        return False  # The `--` is an option's value.
+    from torsion.client.program_script import is_job_script
+
+    return len(operands) > 1 or not is_job_script(operands[0])
 
 
 def _read_script(path: str | None) -> bytes:
