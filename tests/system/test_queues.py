@@ -221,6 +221,35 @@ def test_a_submit_filter_rewrites_or_rejects(cluster, where):
     )
 
 
+@pytest.mark.parametrize("where", ["qmgr", "torque.cfg"])
+def test_qalter_and_qmove_cannot_get_round_the_submit_filter(cluster, where):
+    program = cluster.work / "filter"
+    program.write_text(
+        "#!/bin/sh\nscript=$(cat)\n"
+        'case "$*" in *walltime=99:*) echo "too long" >&2; exit 255;; esac\n'
+        'case "$script" in *"-q gold"*miner*) exit 255;; esac\n'
+        "echo \"$script\" | sed 's/mem=9mb/mem=2mb/'\n"
+    )
+    program.chmod(0o755)
+    cluster.qmgr("create queue gold enabled = true")
+    if where == "qmgr":
+        cluster.qmgr(f"set server submit_filter = {program}")
+    else:
+        (cluster.home / "torque.cfg").write_text(f"SUBMITFILTER {program}\n")
+    miner, other = cluster.qsub("./miner", "-h"), cluster.qsub("true", "-h", "-t", "1-2")
+
+    refused = cluster.run("qalter", "-l", "walltime=99:00:00", miner)
+    assert refused.returncode == 1
+    assert refused.stderr.startswith("too long\nqalter: Your job has been administratively")
+    assert "it wants -l mem=2mb" in cluster.run("qalter", "-l", "mem=9mb", miner).stderr
+    assert cluster.run("qmove", "gold", miner, other).returncode == 1
+    cluster.ok("qalter", "-l", "walltime=2:00:00", miner)
+
+    job = cluster.job(miner)
+    assert (job["queue"], job["Resource_List.walltime"]) == ("batch", "02:00:00")
+    assert "Resource_List.mem" not in job and cluster.job(other)["queue"] == "gold"
+
+
 def test_a_queues_list_of_nodes_may_have_patterns(cluster):
     cluster.qmgr(f"set queue batch acl_hosts = {HOST[0]}*")
     assert cluster.output_of("echo ran") == "ran\n"

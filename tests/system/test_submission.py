@@ -163,10 +163,6 @@ def test_an_options_value_is_not_taken_for_a_call_for_help(cluster):
     assert cluster.ok("qsub", "-N", "x", "--help").startswith("usage: ")
 
 
-def test_a_decimal_umask_is_spelled_out(cluster):
-    assert "means 0115" in cluster.run("qsub", "-W", "umask=77", stdin="true").stderr
-
-
 def test_a_scripts_argument_loses_its_quotes_though_it_holds_a_comma(cluster):
     script = "#!/bin/sh\n#PBS -F '--columns=\"a,b\" #2'\nprintf '<%s>' \"$@\""
     assert cluster.output_of(script) == "<--columns=a,b><#2>"

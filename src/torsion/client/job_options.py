@@ -35,7 +35,24 @@ _TEXTS = {"A": "account", "c": "checkpoint", "N": "name", "P": "project", "u": "
 _SIZING = ("nodes", "ncpus", "procs", "select")
 _JOINS = ("oe", "eo", "n")
 # The attributes of -W whose values may hold commas.
-_LISTS = ("depend", "stagein", "stageout", "x", "group_list")
+_LISTS = ("depend", "stagein", "stageout", "x", "group_list", "Checkpoint", "Mail_Users")
+# TORQUE's qsub also takes an attribute by its name in `qstat -f`.
+_FLAGS_BY_ATTRIBUTE = {
+    "Account_Name": "A",
+    "Checkpoint": "c",
+    "Error_Path": "e",
+    "Job_Name": "N",
+    "Join_Path": "j",
+    "Keep_Files": "k",
+    "Mail_Points": "m",
+    "Mail_Users": "M",
+    "Output_Path": "o",
+    "Priority": "p",
+    "Rerunable": "r",
+    "Shell_Path_List": "S",
+    "User_List": "u",
+    "user_kill_delay": "K",
+}
 _ATTRIBUTES = "block, depend, fault_tolerant, group_list, stagein, stageout, umask or x"
 
 
@@ -134,12 +151,18 @@ class JobOptions:
     def take_attribute(self, name: str, value: str) -> None:
         if name == "group_list":
             self.fields[name] = values.plain_text("W", value)
+        elif name in _FLAGS_BY_ATTRIBUTE:
+            self.take(_FLAGS_BY_ATTRIBUTE[name], value)
+        elif name in ("stagein", "stageout"):
+            self._lists.setdefault(name, []).extend(_staged_items(value))
+        elif name == "x":
+            self._take_extensions(value)
         elif name in _LISTS:
             self._lists.setdefault(name, []).append(value)
+        elif name == "node_exclusive":
+            self.fields["exclusive"] = values.yes_or_no(f"W {name}", value)
         elif name == "umask":
-            self.fields[name] = mask = values.umask(value)
-            if mask > 7 and not value.startswith("0"):
-                self.warnings.append(f"-W umask={value} has no leading 0, so it means 0{mask:o}")
+            self.fields[name] = values.umask(value)
         elif name == "fault_tolerant":
             self.fields[name] = values.yes_or_no(f"W {name}", value)
         elif name in ("block", "interactive"):
@@ -148,6 +171,13 @@ class JobOptions:
             self.warnings.append("-W job_radix has no effect: the server reaches each node itself")
         else:
             raise errors.refusal(errors.UNKNOWN_ATTRIBUTE, f"-W {name} is not {_ATTRIBUTES}")
+
+    def _take_extensions(self, text: str) -> None:
+        for item in text.split(";"):
+            if item.lower().startswith(("depend:", "depend=")):
+                self.take_attribute("depend", item[len("depend:") :])
+            else:
+                self._lists.setdefault("x", []).append(item)
 
     def _with_absolute_folder(self, option: str) -> str:
         name, _, folder = option.partition("=")
@@ -177,6 +207,12 @@ class JobOptions:
                 self.variables[last := name] = value
             elif (own := self.submitter.variable(name)) is not None:
                 self.variables[name], last = own, None
+            elif name.isidentifier() and last:
+                raise illegal(
+                    "v",
+                    f"{name} is not set here, so it may be part of {last}'s value; put a value"
+                    f" that has commas in quotes, as in \"{last}='a,b'\", or give {name}=",
+                )
             elif name.isidentifier():
                 self.warnings.append(f"-v {name}: it is not set here, so the job will not have it")
             elif last:
@@ -187,7 +223,8 @@ class JobOptions:
     def _take_attributes(self, text: str) -> None:
         pairs: list[list[str]] = []
         for item in split_list(text):
-            if "=" in item:
+            name, equals, _ = item.partition("=")
+            if equals and not (pairs and "@" in name):  # A staged path may have an `=` too.
                 pairs.append([part.strip() for part in item.split("=", 1)])
             elif not pairs or pairs[-1][0] not in _LISTS:
                 raise illegal("W", f"{item!r} is not NAME=VALUE")
@@ -197,3 +234,20 @@ class JobOptions:
                 pairs[-1][1] += f",{item}"
         for name, value in pairs:
             self.take_attribute(name, value)
+
+
+def _staged_items(text: str) -> list[str]:
+    """A list that was in quotes comes whole. A comma that starts no new item is in a path."""
+    while len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    items: list[str] = []
+    for part in text.split(","):
+        if items and not (_is_staged_item(items[-1]) and _is_staged_item(part)):
+            items[-1] += f",{part}"
+        else:
+            items.append(part.strip())
+    return items
+
+
+def _is_staged_item(text: str) -> bool:
+    return ":" in text.partition("@")[2]

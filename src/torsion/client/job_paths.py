@@ -2,6 +2,7 @@
 
 import os
 
+from torsion.client.host_names import known_as
 from torsion.client.submitter import Submitter
 from torsion.home import host_name
 from torsion.pbs import errors
@@ -39,13 +40,13 @@ class Paths:
         if not (local and host and remote):
             raise errors.illegal("W", f"{text!r} is not PATH_ON_NODE@HOST:PATH")
         remote = self.absolute(remote)
-        return os.fsencode(local), "" if _is_this_host(host) else host, os.fsencode(remote)
+        return os.fsencode(local), known_as(host), os.fsencode(remote)
 
     def stream(self, letter: str, given: str) -> tuple[str, str]:
         """The host, which is empty for this one, and the path."""
         host, colon, rest = given.partition(":")
         if colon and "/" not in host:
-            if _is_this_host(host):
+            if not (host := known_as(host)):
                 given = rest
             elif rest.startswith("/"):
                 return host, rest
@@ -98,7 +99,3 @@ class Paths:
             ):
                 return path
         raise errors.illegal("S", f"{shell} is not on PATH")
-
-
-def _is_this_host(name: str) -> bool:
-    return name.partition(".")[0] in ("localhost", host_name().partition(".")[0])

@@ -8,6 +8,7 @@ from torsion.pbs.text import is_number
 
 _ANSWERS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
 _ANSWERS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+_USUAL_MASKS = (0o022, 0o026, 0o027, 0o033, 0o037, 0o066, 0o067, 0o077)
 
 
 def yes_or_no(flag: str, text: str) -> bool:
@@ -47,13 +48,22 @@ def moment(flag: str, text: str) -> int:
 
 
 def umask(text: str) -> int:
-    try:
-        mask = int(text, 8 if text.startswith("0") else 10)
-    except ValueError:
-        mask = -1
-    if not 0 <= mask <= 0o777:
+    """Without a leading 0, TORQUE reads it as decimal, but most users mean octal.
+
+    So where it could be either, it is the one that makes a usual mask.
+    """
+    readings = []
+    if is_number(text) and not text.strip("01234567"):
+        readings.append(int(text, 8))
+    if is_number(text) and not text.startswith("0"):
+        readings.append(int(text))
+    if len(set(readings)) > 1:
+        readings = [mask for mask in readings if mask in _USUAL_MASKS]
+        if not readings:
+            raise illegal("W umask", f"{text!r} could be octal or decimal; write it such as 022")
+    if not readings or readings[0] > 0o777:
         raise illegal("W umask", f"{text!r} is not a mask such as 022")
-    return mask
+    return readings[0]
 
 
 def as_typed(text: str) -> str:

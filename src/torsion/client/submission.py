@@ -39,6 +39,7 @@ UNSUPPORTED = {"D": "a root directory of a user's choosing is unsafe; use a cont
 
 _PASSED_ON = ("HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG")
 _SWITCHES = {"h": "held", "I": "interactive", "X": "forwards_x11", "f": "fault_tolerant"}
+_OWN_FLAGS_BY_ATTRIBUTE = {"job_array_request": "t", "init_work_dir": "w", "job_arguments": "F"}
 _HYPHENS = dict.fromkeys(map(ord, DASHES), "-")
 # The option that each of the server's refusals is about, by its code.
 _BLAMED = {
@@ -106,6 +107,8 @@ class Submission(JobOptions):
         self._lines[name] = self.line
         if name == "block":
             self.blocks = values.yes_or_no("W block", value)
+        elif name in _OWN_FLAGS_BY_ATTRIBUTE:
+            self.take(_OWN_FLAGS_BY_ATTRIBUTE[name], value)
         elif name == "interactive":
             self.fields[name] = values.yes_or_no("W interactive", value)
         else:

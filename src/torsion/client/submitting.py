@@ -1,10 +1,12 @@
 """Sending many jobs, in as few requests as they fit."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from itertools import islice
 from typing import Any
+
+from msgspec.structs import astuple
 
 from torsion.client.job_request import Drafter, JobRequest
 from torsion.client.requesting import refusal
@@ -77,13 +79,19 @@ class Submitting:
                 break
         requests = [it[1] for it in drafts if not isinstance(it, PbsError)]
         reply: dict[str, Any] = {"type": "verdicts", "jobs": []}
+        tried = zip(batch, drafts, strict=False)
+        fingerprint = self._fingerprint(job for job, draft in tried if isinstance(draft, tuple))
         if requests:
-            reply = self._ask({"type": "submitmany", "jobs": requests}, self._request_id())
+            request: dict[str, object] = {"type": "submitmany", "jobs": requests}
+            if fingerprint:
+                request["fingerprint"] = fingerprint
+            reply = self._ask(request, self._request_id())
         if reply["type"] == "unfiltered":
             self._use_filter(reply["program"])
             return 0
-        if len(reply["jobs"]) != len(requests):
-            raise PbsError(1, "that key has been used for other jobs")
+        answered_for = reply.get("fingerprint") or fingerprint
+        if len(reply["jobs"]) != len(requests) or answered_for != fingerprint:
+            raise PbsError(1, "that key has been used for other jobs", "these were not submitted")
         answers = iter(reply["jobs"])
         for it in drafts:
             self.verdicts.append(
@@ -91,10 +99,25 @@ class Submitting:
             )
         return len(drafts)
 
+    def _fingerprint(self, jobs: Iterable[JobRequest]) -> bytes:
+        """Of the jobs as they were described, so a repeat from another process has the same."""
+        if self._key is None:
+            return b""
+        digest = sha256(ascii(self._key).encode())
+        for job in jobs:
+            digest.update(ascii([_comparable(value) for value in astuple(job)]).encode())
+        return digest.digest()
+
     def _request_id(self) -> bytes:
         if self._key is None:
             return b""
         return sha256(f"{len(self.verdicts)} {self._key}".encode(errors="replace")).digest()
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, Mapping):
+        return sorted((str(name), str(item)) for name, item in value.items())
+    return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _weight(request: dict[str, Any]) -> int:

@@ -2,13 +2,22 @@
 
 from msgspec import structs
 
-from torsion.cluster import admission, control, dependencies, images, jobs, starting, targets
+from torsion.cluster import (
+    admission,
+    control,
+    dependencies,
+    filtering,
+    images,
+    jobs,
+    starting,
+    targets,
+)
 from torsion.cluster.drafting import Draft
 from torsion.cluster.events import Caller, Recalled
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.submission import check_slot_limit
 from torsion.cluster.targets import Target
-from torsion.model.job import Job
+from torsion.model.job import Job, Spec
 from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
@@ -42,7 +51,9 @@ _ATTRIBUTES = {
     "checkpoint": "Checkpoint",
     "restart_status": "checkpoint_restart_status",
 }
-_NOT_ATTRIBUTES = ("jobs", "elements", "resources", "output_host", "error_host")
+_NOT_ATTRIBUTES = (
+    *("jobs", "elements", "resources", "output_host", "error_host", "host_filter", "approved"),
+)
 _OWNERS_ALONE = {
     *("Variable_List", "Shell_Path_List", "stagein", "stageout"),
     *("Resource_List.prologue", "Resource_List.epilogue"),
@@ -70,7 +81,10 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
             draft.rename(request.name)
         draft.take(request)
         if request.variables:
-            draft.set_variables(split_variables(recalled.variables[job.number]) | request.variables)
+            variables = split_variables(recalled.variables[job.number]) | request.variables
+            draft.set_variables(
+                variables, {*request.variables, *map(str.encode, spec.named_variables)}
+            )
         if request.resources or changed & {"x", "node_exclusive", "Checkpoint"}:
             _refit(cluster, caller, draft, active if _WALLTIME in changed else [])
         if job.array and job.attempts and draft.spec.resources != spec.resources:
@@ -85,6 +99,12 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
             plan = dependencies.Plan()
             if request.depend:
                 plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
+            if plan.hopeless:
+                cause = f"it could then never run, so nothing was changed ({plan.hopeless})"
+                raise errors.refusal(errors.BAD_DEPENDENCY, cause)
+        if changed - _OF_ELEMENTS:
+            proposed = _with_limit(draft.spec, limit)
+            filtering.check(cluster.server, caller, request, (job, spec), (draft.job, proposed))
         if request.checkpoint_name is not None:
             progress = cluster.progress_of(job.number, target.element)
             images.choose(cluster, job, progress, request.checkpoint_name)
@@ -107,7 +127,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         if plan is not None:
             dependencies.carry_out(cluster, job, plan)
         jobs.refresh(cluster, job)
-        return "; ".join(filter(None, (*draft.warnings, plan and plan.hopeless))) or None
+        return "; ".join(filter(None, draft.warnings)) or None
 
     return targets.for_each(cluster, caller, request, recalled, act)
 
@@ -211,6 +231,13 @@ def _slot_limit(cluster: Cluster, job: Job, text: str | None) -> int | None:
         raise errors.refusal(errors.BAD_ARRAY, "only an array has a limit on running elements")
     check_slot_limit(cluster.server, limit := parse_limit(text))
     return limit
+
+
+def _with_limit(spec: Spec, limit: int | None) -> Spec:
+    """As if the array had been submitted with this limit on running elements."""
+    if limit is None:
+        return spec
+    return structs.replace(spec, array_request=f"{spec.array_request.partition('%')[0]}%{limit}")
 
 
 def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tuple[str, bool]]:

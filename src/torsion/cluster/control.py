@@ -124,6 +124,7 @@ def _delete(cluster: Cluster, caller: Caller, request: Delete, target: Target) -
         unstarted = bool(target.positions & array.waiting)
     else:
         unstarted = job.outcome is None and job.number not in cluster.runs_of
+    unstarted = unstarted and not request.running_only
     if not active and not unstarted:
         return
     targets.record(cluster, target, Happening.DELETED, f"requestor={caller.title}")
@@ -134,7 +135,7 @@ def _delete(cluster: Cluster, caller: Caller, request: Delete, target: Target) -
     for live in active:
         live.record.kill_delay_s = request.kill_delay
         runs.delete(cluster, live, reason)
-    if array:
+    if array and not request.running_only:
         jobs.drop_waiting(cluster, job, array, target.positions)
     elif unstarted:
         has_run = cluster.image_of(job.number, None)

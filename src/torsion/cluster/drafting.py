@@ -1,7 +1,9 @@
 """The options that qsub and qalter share, checked and put into copies of a job's records."""
 
 import re
+from collections.abc import Container
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +19,8 @@ from torsion.wire.requests import Options
 
 # To sendmail, what this leaves out would be an option, a program, a file or several addresses.
 _ADDRESS = re.compile(r'(?![-/])(?!.*[|,;:<>()"\\])[^@]+(@[^@]+)?')
+# A node sets these itself, unless the user has given them by name.
+_SET_BY_NODES = ("HOME", "TMPDIR")
 
 
 class Draft:
@@ -72,6 +76,8 @@ class Draft:
         twin.spec = replace(
             twin.spec, output_path=output, error_path=error, script_digest=twin.stored(script)
         )
+        for letter, path in (("o", output), ("e", error)):
+            twin._note_naming(letter, after_job=path not in named)
         return twin
 
     def rename(self, name: str) -> None:
@@ -80,7 +86,8 @@ class Draft:
         check_word("N", name)
         self._describe(name=name)
 
-    def set_variables(self, variables: dict[bytes, bytes]) -> None:
+    def set_variables(self, variables: dict[bytes, bytes], named: Container[bytes]) -> None:
+        """`named` are those that the user gave by name, and not with the whole environment."""
         for name, value in variables.items():
             if not name or b"=" in name or b"\0" in name or b"\0" in value:
                 raise errors.illegal("v", f"'{one_line(name)}' cannot be a variable")
@@ -91,7 +98,10 @@ class Draft:
         if len(block) > limits.ENVIRONMENT_BYTES:
             cause = f"the variables are larger than {units.format_size(limits.ENVIRONMENT_BYTES)}"
             raise errors.refusal(errors.BAD_REQUEST, cause)
-        self._describe(variables_digest=self.stored(block))
+        self._describe(
+            variables_digest=self.stored(block),
+            named_variables=tuple(name for name in _SET_BY_NODES if name.encode() in named),
+        )
 
     def stored(self, content: bytes) -> bytes:
         digest = sha256(content).digest()
@@ -129,10 +139,14 @@ class Draft:
 
     def _take_resources(self, options: Options) -> None:
         spec, extensions = self.spec, options.extensions
-        given = dialects.extension_resources(extensions or "") | options.resources
-        given = resources.normalized(given, self._cluster.server.extra_resc)
+        declared = self._cluster.server.extra_resc
+        given = dialects.extension_resources(extensions or "")
+        given |= dialects.plain_resources(options.resources, declared)
+        given = resources.normalized(given, declared)
         # The ways of giving a size exclude each other, so a new one replaces all.
         dropped = set(resources.SIZING if given.keys() & resources.SIZING else ())
+        if dropped and "tpn" in spec.defaulted:
+            dropped.add("tpn")
         if given.keys() & {"mem", "pmem"}:
             dropped |= {"mem", "pmem"}.intersection(spec.defaulted)
         if extensions is not None:
@@ -157,11 +171,13 @@ class Draft:
         for stream, (host, path, flag) in streams.items():
             if path is not None:
                 check_path(flag, path)
+                self._note_naming(stream[0], after_job=path.endswith(b"/"))
                 path = self._file_in(path, stream[0]) if path.endswith(b"/") else path
                 host = self._stream_host(flag, host)
                 self._describe(**{f"{stream}_host": host, f"{stream}_path": path})
         for stream, path in (("output", self.spec.output_path), ("error", self.spec.error_path)):
             if not path:
+                self._note_naming(stream[0], after_job=True)
                 path = self._file_in(self.spec.work_dir.rstrip(b"/") + b"/", stream[0])
                 host = self._stream_host(stream[0], self.spec.submit_host)
                 self._describe(**{f"{stream}_host": host, f"{stream}_path": path})
@@ -185,6 +201,14 @@ class Draft:
             unnamed = path.endswith(f".{stream[0]}{self.job.number}".encode())
             if (parted and spec.join[1:] == stream[0]) or (unnamed and stream[0] in released):
                 self._describe(**{f"{stream}_path": b""})
+
+    def _note_naming(self, letter: str, *, after_job: bool) -> None:
+        """Nearly every name has nothing that a node would expand, and needs no note."""
+        letters = self.spec.named_after_job.replace(letter, "")
+        if after_job and ("$" in self.spec.name or "^" in self.spec.name):
+            letters += letter
+        if letters != self.spec.named_after_job:
+            self._describe(named_after_job=letters)
 
     def _file_in(self, folder: bytes, letter: str) -> bytes:
         # Cut so that the longest name, with an element's suffix, is still a legal file name.
@@ -210,14 +234,17 @@ class Draft:
         return None if files is None else tuple(found)
 
     def _host_named(self, name: str) -> str | None:
-        cluster, short = self._cluster, name.partition(".")[0]
-        if short in ("", "localhost", self._caller.host.partition(".")[0]):
-            return self._caller.via
-        if short == cluster.server.name.partition(".")[0]:
-            return SERVER_HOST
-        if name in cluster.hosts:
+        """A name with a domain must match whole. The command drops one that makes no difference."""
+        cluster, caller = self._cluster, self._caller
+        if name in ("", "localhost"):
+            return caller.via
+        known = [(caller.host, caller.via), (cluster.server.name, SERVER_HOST)]
+        if name in cluster.hosts and name not in (caller.host, cluster.server.name):
             return name
-        return next((host for host in cluster.hosts if host.partition(".")[0] == short), None)
+        for known_name, host in chain(known, zip(cluster.hosts, cluster.hosts, strict=True)):
+            if name.lower() in (known_name.lower(), known_name.lower().partition(".")[0]):
+                return host
+        return None
 
     def _take_mail(self, options: Options) -> None:
         if (addresses := options.mail_users) is not None:

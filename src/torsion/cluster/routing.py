@@ -1,6 +1,8 @@
 """Jobs that change queues: by qmove, or when a routing queue's destination can take them."""
 
-from torsion.cluster import admission, jobs, quotas, targets
+from msgspec.structs import replace
+
+from torsion.cluster import admission, filtering, jobs, quotas, targets
 from torsion.cluster.events import Caller, Recalled, Routable
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job
@@ -39,7 +41,10 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) ->
             raise errors.refusal(errors.UNKNOWN_QUEUE, error.cause) from None
         if queue.name != job.shape.queue:
             spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
-            _relocate(cluster, job, admission.admit(cluster, job, spec, queue))
+            admitted = admission.admit(cluster, job, spec, queue)
+            moved = replace(job, shape=replace(job.shape, queue=queue.name))
+            filtering.check(cluster.server, caller, request, (job, spec), (moved, spec))
+            _relocate(cluster, job, admitted)
             cluster.record(Happening.NOTED, job, f"Job moved at request of {caller.title}")
 
     return targets.for_each(cluster, caller, request, recalled, act)

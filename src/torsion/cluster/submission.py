@@ -11,7 +11,7 @@ from torsion.model.job import Job, Spec
 from torsion.model.records import Happening
 from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
-from torsion.pbs import access, errors, limits, units
+from torsion.pbs import access, dialects, errors, limits, units
 from torsion.pbs.arrays import parse_array
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.variables import RUN_VARIABLES
@@ -50,6 +50,11 @@ def _submit(
     model = Draft(cluster, caller, job, spec) if is_plain else None
     dependencies.carry_out(cluster, job, plan)
     warnings = [*draft.warnings, *_doubts(cluster, caller, request, job), plan.hopeless]
+    warnings += (
+        f"{name} is recorded, but has no effect on where or when the job runs"
+        for name in dialects.HINTS
+        if name in spec.resources and name not in (*spec.defaulted, *server.extra_resc)
+    )
     if request.checkpoint:
         warnings.append(admission.doubt_about_checkpoints(cluster, job.shape, spec))
     return Submitted(cluster.job_id(job), list(filter(None, warnings))), model
@@ -59,7 +64,7 @@ def submit_many(
     cluster: Cluster, caller: Caller, request: SubmitMany, recalled: Recalled
 ) -> Verdicts:
     """Like jobs that follow each other share the work of being admitted."""
-    verdicts = Verdicts([])
+    verdicts = Verdicts([], request.fingerprint)
     last: tuple[Submit, Submit, Submitted, Draft] | None = None
     for job in request.jobs:
         likeness = replace(job, script=b"", name="", variables=_NO_VARIABLES)
@@ -99,7 +104,7 @@ def _submit_twin(
     quotas.check_room_on_server(cluster, caller.user, 1)
     draft = model.twin(server.next_job_number, request.name, request.script, request)
     if request.variables != models.variables:
-        draft.set_variables(_variables(server, caller, request, queue))
+        draft.set_variables(_variables(server, caller, request, queue), request.variables)
     _accept(cluster, draft)
     jobs.refresh(cluster, draft.job)
     return cluster.job_id(draft.job)
@@ -175,7 +180,7 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> D
     draft = Draft(cluster, caller, job, spec)
     draft.rename(request.name)
     draft.take(request)
-    draft.set_variables(_variables(server, caller, request, queue))
+    draft.set_variables(_variables(server, caller, request, queue), request.variables)
     draft.spec = replace(draft.spec, script_digest=draft.stored(request.script))
     return draft
 

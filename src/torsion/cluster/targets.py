@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from torsion.cluster import rights
 from torsion.cluster.events import Caller, Recalled
+from torsion.cluster.filtering import NeedsFilter
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.model.array import Array
 from torsion.model.job import Job
@@ -82,6 +85,8 @@ def for_each(
                 done.warnings.append(warning)
         except errors.PbsError as error:
             done.problems.append(problem(cluster, error, text))
+            if isinstance(error, NeedsFilter):
+                done.proposals.append(replace(error.proposal, job=text))
     for job in swept:
         try:
             if job.number not in named and not job.outcome and (warning := act(Target.whole(job))):

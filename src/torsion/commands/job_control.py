@@ -1,8 +1,15 @@
 """What the commands that change jobs share."""
 
+from __future__ import annotations
+
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
+from torsion.home import Home
 from torsion.pbs import errors
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torsion.client.thin import Reply
 
 ELEMENTS_OPTION = {"t": ("INDICES", "only these elements of an array, such as 3-7,9")}
 HOLD_OPTIONS = {"h": ("KINDS", "which holds: any of u (the default), o and s"), **ELEMENTS_OPTION}
@@ -38,13 +45,16 @@ def change_jobs(
 ) -> int:
     """Reports each job's refusal, and returns the last one's code."""
     session = Session(patience_s=patience_s)
-    reply = session.ask(request)
+    if request["type"] in ("alter", "move"):
+        reply = _ask_through_filter(session, request)
+    else:
+        reply = session.ask(request)
     for warning in reply["warnings"]:
         command.say(f"warning: {warning}")
     code = 0
     for problem in reply["problems"]:
         code, text = problem["code"], f"{problem['text']} {problem['subject']}"
-        if code == errors.BAD_JOB_ID[0]:
+        if (code, problem["text"]) == errors.BAD_JOB_ID:
             text = f"{problem['text']}: {problem['given']}"
         elif code == errors.UNKNOWN_JOB[0] and command.name in _SAYING_NONEXISTENT:
             text = f"nonexistent job id: {problem['given']}"
@@ -54,6 +64,19 @@ def change_jobs(
     for pending in reply["pending"] if waits else ():
         code = _await(command, session, pending) or code
     return code
+
+
+def _ask_through_filter(session: Session, request: dict[str, object]) -> Reply:
+    from torsion.client.requesting import filter_of_this_host
+
+    if program := filter_of_this_host(Home.find()):
+        request = request | {"host_filter": program}
+    reply = session.ask(request)
+    if not reply["proposals"]:
+        return reply
+    from torsion.client.change_filter import settle
+
+    return settle(session, request, reply)
 
 
 def _await(command: Command, session: Session, request: dict[str, object]) -> int:

@@ -2,9 +2,9 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from torsion.client.thin import peers_of
+from torsion.client.thin import Session, peers_of
 from torsion.commands import daemons
 from torsion.commands.roll_call import (
     ask,
@@ -12,6 +12,7 @@ from torsion.commands.roll_call import (
     running_jobs,
 )
 from torsion.daemon import homes, lock
+from torsion.daemon.account import own_account
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
@@ -61,7 +62,16 @@ def _kill_jobs(home: Home) -> None:
         _kill_jobs_here(home)
         return
     daemons.ensure(home, server, lambda: hosts_now(home) is not None)
-    ask(home, "delete", jobs=[], everything=True, all_users=True)
+    keeps_waiting_jobs = bool(home.roles()) and _others_have_waiting_jobs(home)
+    if keeps_waiting_jobs:
+        # Otherwise they would start in the freed slots, and be killed in their turn.
+        ask(home, "manage", verb="set", kind="server", assignments=[("scheduling", "=", "False")])
+        print(
+            "Other users have jobs that wait, so waiting jobs are kept and scheduling is off."
+            " After `torsion up`, use `qmgr -c 'set server scheduling = True'`."
+        )
+    chosen = {"everything": True, "all_users": True, "running_only": keeps_waiting_jobs}
+    ask(home, "delete", jobs=[], **chosen)
     if running_jobs(home) and mom in daemons.held_in(home):
         daemons.ensure(home, mom, lambda: True)
     give_up_at = time.monotonic() + daemons.START_WITHIN_S
@@ -70,8 +80,16 @@ def _kill_jobs(home: Home) -> None:
             complaint = f"{counted(running, 'job')} did not end in {daemons.START_WITHIN_S:.0f} s"
             raise PbsError(1, complaint, "the daemons are left running; see `qstat -f`")
         # Until they are gone, they could still submit more.
-        ask(home, "delete", jobs=[], everything=True, all_users=True)
+        ask(home, "delete", jobs=[], **chosen)
         time.sleep(5 * daemons.POLL_S)
+
+
+def _others_have_waiting_jobs(home: Home) -> bool:
+    request: dict[str, object] = {"type": "listjobs", "elements": True, "states": "QHW"}
+    own = own_account().user
+    with closing(Session(home)) as session:
+        rows = (row for page in session.pages(request) for row in page["rows"])
+        return any(row.split("\0")[2] != own for row in rows)
 
 
 def _jobs_that_can_end(home: Home) -> int:

@@ -8,6 +8,9 @@ _WIDE_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 # The surrogates are the bytes that Windows-1252 has for the same dashes and quotes.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
 _LIST_OPTIONS = ("-l", "-v", "-W")
+_INDEX_MARKS = "-,:%" + DASHES
+_SIZE_UNITS = {prefix + suffix for prefix in "kmgt" for suffix in ("", "b", "ib")}
+_TIME_UNITS = {"d", "day", "h", "hr", "hour", "m", "min", "minute"}
 _OPENERS = "'\"\u2018\u201c\u201d\u201e\udc91\udc93"
 _CLOSERS = "'\"\u2019\u201d\u201d\u201c\udc92\udc94"
 CLOSING_QUOTES = dict(zip(_OPENERS, _CLOSERS, strict=True))
@@ -63,9 +66,10 @@ def find_directives(
             raise PbsError(1, "a directive holds a NUL byte", f"line {number} of the script")
         try:
             words = split_words(line.decode("utf-8", "surrogateescape"))
+            words = _rejoin([_plain_dash(word, number, warnings) for word in words])
         except ValueError as error:
             raise PbsError(1, str(error), f"line {number} of the script") from None
-        found.append((number, _rejoin([_plain_dash(word, number, warnings) for word in words])))
+        found.append((number, words))
     return found
 
 
@@ -120,16 +124,50 @@ def _plain_dash(word: str, line: int, warnings: list[str]) -> str:
 
 
 def _rejoin(words: list[str]) -> list[str]:
-    """Mends lists that were typed with spaces, as in `-l walltime = 10, mem=1gb`."""
+    """Mends values that were typed with spaces, as in `-l walltime = 10, mem=1gb`.
+
+    Raises ValueError for a word that seems to belong to a value, but not in one plain way.
+    """
     joined: list[str] = []
-    in_list = False
+    flag = ""
     for word in words:
-        if word.startswith("-"):
-            in_list = word[:2] in _LIST_OPTIONS
-        elif in_list and joined[-1] not in _LIST_OPTIONS:
-            unfinished = joined[-1].endswith((",", ":", "=")) or word.startswith((",", ":", "="))
-            if unfinished or "=" in word:
-                joined[-1] += word if unfinished else f",{word}"
-                continue
+        is_range_end = flag in ("-t", "-J") and not word[1:2].isalpha()
+        if word.startswith("-") and not is_range_end:
+            flag = word[:2]
+        elif flag and joined[-1] != flag and (more := _continuation(flag, joined[-1], word)):
+            joined[-1] += more
+            continue
+        elif joined and joined[-1] != flag:
+            flag = ""  # A stray word ends the value.
         joined.append(word)
     return joined
+
+
+def _continuation(flag: str, value: str, word: str) -> str:
+    """What the word adds to that option's value. Empty if it is no part of it."""
+    if flag == "-F":
+        return " '" + word.replace("'", "'\"'\"'") + "'"
+    if flag == "-M" and "@" in word:
+        return f",{word}"
+    if flag == "-m" and not word.strip("abe,"):
+        return word
+    if flag in ("-t", "-J") and not word.strip(f"0123456789{_INDEX_MARKS}"):
+        if not (value.endswith(tuple(_INDEX_MARKS)) or word.startswith(tuple(_INDEX_MARKS))):
+            raise ValueError(f"in {flag}, a comma or a hyphen is missing before {word[:80]!r}")
+        return word
+    if flag not in _LIST_OPTIONS:
+        return ""
+    if value.endswith((",", ":", "=")) or word.startswith((",", ":", "=")):
+        return word
+    if flag == "-l" and value.rpartition("=")[2].replace(".", "").isdigit():
+        name, unit = value.rpartition("=")[0], word.lower().partition(",")[0]
+        if name.endswith(("mem", "file")) and unit in _SIZE_UNITS:
+            return word
+        if name.endswith(("walltime", "cput")) and unit.removesuffix("s") in _TIME_UNITS:
+            raise ValueError(f"in -l, write the time as HH:MM:SS, without {word[:80]!r}")
+    if "=" in word:
+        return f",{word}"
+    if (flag == "-v" and word[:1] not in "(;") or (flag == "-W" and word[:1].isdigit()):
+        advice = "put a value that has spaces in quotes, and start a comment with #"
+        raise ValueError(f"in {flag}, {word[:80]!r} stands by itself; {advice}")
+    return ""

@@ -51,7 +51,8 @@ def remote_paths(
         (ERROR, spec.error_host, spec.error_path, "oe"),
     ):
         if spec.join != absent_if and not spec.interactive:
-            found[key] = (host, element_path(expand_path(path, spec.work_dir, *variables), element))
+            literal_name = key in spec.named_after_job
+            found[key] = (host, _stream_path(path, spec.work_dir, element, literal_name, variables))
     if len(found) == 2 and len({(host, normpath(path)) for host, path in found.values()}) == 1:
         del found[ERROR]
     for kind, files in ((STAGE_IN, spec.stage_in), (STAGE_OUT, spec.stage_out)):
@@ -61,6 +62,23 @@ def remote_paths(
                 with_index(expand_path(file.remote, spec.work_dir, *variables), element),
             )
     return found
+
+
+def _stream_path(
+    path: bytes,
+    work_dir: bytes,
+    element: int | None,
+    literal_name: bool,
+    variables: Iterable[Mapping[bytes, bytes]],
+) -> bytes:
+    if not literal_name:
+        return element_path(expand_path(path, work_dir, *variables), element)
+    folder, slash, name = path.rpartition(b"/")
+    folder = expand_path(folder + slash, work_dir, *variables)
+    indexed = with_index(folder, element)
+    if element is None or indexed != folder:
+        return indexed + name
+    return b"%s%s-%d" % (folder, name, element)
 
 
 def parse_usecp(text: str) -> tuple[str, str, str]:

@@ -10,6 +10,7 @@ MPI_VARIABLES = frozenset(
         *(b"PRTE_MCA_plm", b"PRTE_MCA_ras", b"PRTE_MCA_plm_ssh_agent"),
         *(b"PRTE_MCA_prte_default_hostfile", b"PRTE_MCA_prte_set_default_slots"),
         *(b"HYDRA_LAUNCHER", b"HYDRA_LAUNCHER_EXEC"),
+        *(b"HYDRA_ENV", b"I_MPI_HYDRA_BOOTSTRAP", b"I_MPI_HYDRA_BOOTSTRAP_EXEC"),
     )
 )
 RESTART_VARIABLE = b"TORSION_RESTART_COUNT"

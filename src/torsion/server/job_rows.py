@@ -1,5 +1,6 @@
 """The rows of one page of a listing, in each of its layouts."""
 
+from base64 import b64encode
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from torsion.cluster import rights
 from torsion.cluster.events import Caller
 from torsion.model.request import Shape
+from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.pbs.units import format_duration
 from torsion.pbs.variables import format_variables, split_variables
@@ -37,8 +39,15 @@ class Rows:
         layout = self._request.layout
         if layout in ("schedule", "diagnosis"):
             return StatusRows(self._cluster, diagnosing=layout == "diagnosis").row
+        if layout == "script":
+            return self._script
         makers = {"brief": self._brief, "alternate": self._alternate, "facts": self._facts}
         return makers.get(layout, self._full)
+
+    def _script(self, view: View) -> str:
+        if not rights.owns(self._caller, view.job):
+            raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may read its script")
+        return b64encode(self._engine.content(self._specs[view.job.number].script_digest)).decode()
 
     def _facts(self, view: View) -> str:
         spec = self._specs[view.job.number]

@@ -34,6 +34,17 @@ class Unfiltered(Message):
 
 class Verdicts(Message):
     jobs: list[Submitted | Problem]
+    fingerprint: bytes = b""  # That of the request.
+
+
+class Proposal(Struct):
+    """A change that waits for the submit filter. Options are qsub's, each a letter and a value."""
+
+    job: str  # As the request spelled it.
+    program: str
+    before: list[tuple[str, bytes]]
+    after: list[tuple[str, bytes]]
+    digest: bytes
 
 
 class Done(Message):
@@ -41,6 +52,7 @@ class Done(Message):
     warnings: list[str] = []
     results: list[str] = []  # What was changed or made, for the command to print.
     pending: list[Await] = []  # What the nodes have yet to do.
+    proposals: list[Proposal] = []  # Each of these jobs is among the `problems` too.
 
 
 class JobPage(Message):
@@ -50,7 +62,7 @@ class JobPage(Message):
     nodes, slots, `mem`, memory in bytes, walltime, time elapsed, hosts, comment and place in line.
     A full row is the id, then each attribute's name and value. A document's is the same, with each
     variable apart and unescaped. `facts` is torsion.wire.facts's `Job`, and the other two
-    layouts are torsion.wire.schedule's `JobStatus`.
+    layouts are torsion.wire.schedule's `JobStatus`. `script` is the job's script, in Base64.
     """
 
     rows: list[str]

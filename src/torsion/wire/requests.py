@@ -84,6 +84,8 @@ class SubmitMany(Message):
     """Each is accepted or refused by itself."""
 
     jobs: Annotated[list[Submit], Meta(max_length=1000)]
+    # It comes back in the reply, which shows whether a stored answer was for these same jobs.
+    fingerprint: Annotated[bytes, Meta(max_length=64)] = b""
 
 
 class Alter(Options):
@@ -94,6 +96,8 @@ class Alter(Options):
     checkpoint_name: str | None = None
     restart_status: Annotated[str, Meta(max_length=1024)] | None = None
     elements: str | None = None
+    host_filter: str = ""  # The submit filter of the caller's host, if that has one of its own.
+    approved: frozenset[bytes] = frozenset()  # The digests of the proposals that have passed it.
 
 
 class Sweeping(Message, kw_only=True):
@@ -109,6 +113,7 @@ class Delete(Sweeping):
     purge: bool = False
     kill_delay: WholeSeconds | None = None
     message: Annotated[str, Meta(max_length=1024)] = ""
+    running_only: bool = False  # Jobs and elements that wait are kept.
 
 
 class Hold(Sweeping):
@@ -145,6 +150,8 @@ class Move(Message):
     jobs: list[str]
     destination: str
     elements: str | None = None
+    host_filter: str = ""  # These two are as in Alter.
+    approved: frozenset[bytes] = frozenset()
 
 
 class Prioritise(Message):
