@@ -1,4 +1,5 @@
 import re
+from xml.etree import ElementTree
 
 from tests.support.scheduling import reason, submit, wait_for_states
 from tests.support.shell import HOST, wait_until
@@ -154,9 +155,73 @@ def test_mistakes_are_named(cluster):
         ("setres TASKS==2", 1, "no room for 2 tasks on 1 node"),
         ("setres -s +100 -e +50 ALL", 1, "it would end before it starts"),
         ("setres -u , ALL", 2, "the list is empty"),
+        ("showq -w colour=red", 2, "give user, group, acct, class or qos"),
         ("showq -r -i", 2, "do not go together"),
         ("setres -s 2020-01-01 -d INFINITY ALL", 0, "its start has passed"),
         ("showres SYSTEM far", 1, "cannot locate reservation 'far'"),
     ):
         result = cluster.run(*command.split())
         assert (result.returncode, cause in result.stderr) == (code, True), result
+
+
+def test_xml_has_what_moabs_clients_read(cluster):
+    def sections(*words):
+        root = ElementTree.fromstring(cluster.ok("showq", *words))
+        assert all(int(queue.get("count")) == len(queue) for queue in root.iter("queue"))
+        return {
+            queue.get("option"): [(job.get("JobID"), job.get("State")) for job in queue]
+            for queue in root.iter("queue")
+        }
+
+    cluster.wait_for(cluster.qsub("exit 3"))
+    running = submit(cluster, 3, "10:00", "-N", "a&b", "-A", "lab")
+    submit(cluster, 4)
+    submit(cluster, 1, "10:00", "-h")
+    cluster.ok("qdel", submit(cluster, 1, "10:00", "-h"))
+    wait_for_states(cluster, "CRQHC")
+    # Nextflow's and TARDIS's command lines.
+    everything = {
+        "active": [("1", "Running")],
+        "eligible": [("2", "Idle")],
+        "blocked": [("3", "UserHold")],
+    }
+    wait_until(lambda: sections("--xml", "-w", f"user={USER}") == everything)
+    assert sections("-c", "--xml") == {"completed": [("0", "Completed"), ("4", "Removed")]}
+    assert sections("--format=xml", "--blocking", "-i") == {"eligible": [("2", "Idle")]}
+    assert sections("--xml", "-w", "acct=lab,class=batch")["eligible"] == []
+    assert not any(sections("--xml", "-u", "nobody").values())
+
+    text = cluster.ok("showq", "--xml")
+    assert len(re.findall(r"<job\s.*?</job>", text)) == 3  # As CBRAIN splits it.
+    root = ElementTree.fromstring(text)
+    counts = {"LocalAllocProcs": "3", "LocalIdleProcs": "1", "LocalUpProcs": "4"}
+    assert root.find("cluster").attrib.items() >= counts.items()
+    facts = {"DRMJID": running, "JobName": "a&b", "MasterHost": HOST, "ReqAWDuration": "600"}
+    assert root.find("queue/job").attrib.items() >= (facts | {"ReqProcs": "3"}).items()
+
+    checked = cluster.run("checkjob", "--xml", "0", "1", "99")
+    ended, active = ElementTree.fromstring(checked.stdout)
+    assert (checked.returncode, ended.get("CompletionCode")) == (1, "3")
+    assert active.find("req").get("AllocNodeList") == f"{HOST}:3"
+    assert re.search(r"\n0 +\S+ +Completed +3 +1 ", cluster.ok("showq", "-c"))
+
+
+def test_mauis_other_flags_mean_what_they_did(cluster):
+    cluster.ok("changeparam", f"NODECFG[{HOST}]", "PARTITION=fast")
+    assert "4 procs available" in cluster.ok("showbf", "-p", "fast", "-c", "ALL", "-M", "1")
+    assert "no procs available" in cluster.ok("showbf", "-p", "DEFAULT")
+    assert "no procs available" in cluster.ok("showbf", "-M", "99999999")
+    assert "cannot locate partition 'slow'" in cluster.run("showq", "-p", "slow").stderr
+
+    made = cluster.run("setres", "-q", "batch", "-Q", "hi", "-t", "1", "-p", "fast", "-d", "20:00")
+    assert "for hours and minutes write 20:00:00" in made.stderr
+    assert "ACL: CLASS==batch QOS==hi\n" in cluster.ok("showres", "-v", "-r")
+    submit(cluster)
+    held = submit(cluster, 4)
+    wait_for_states(cluster, "RQ")
+    assert "Active Jobs: 1" in cluster.ok("showq", "-p", "fast")
+    assert "Active Jobs: 0" in cluster.ok("showq", "-p", "DEFAULT")
+    cluster.ok("sethold", "-a", held)
+    assert set(re.search(r"Holds:(.*)", cluster.ok("checkjob", held))[1].split()) == {
+        *("User", "System", "Batch")
+    }

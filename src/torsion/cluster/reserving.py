@@ -13,7 +13,7 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted, listed, one_line
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config import values
-from torsion.scheduler.reservations import access_lists, matching, tasks_per_node
+from torsion.scheduler.reservations import access_lists, matching, tasks_per_node, unmatched
 from torsion.wire.replies import Done
 from torsion.wire.requests import Reserve, Unreserve
 
@@ -36,7 +36,7 @@ def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
         end,
         None if everywhere else tuple(room.name for room in rooms),
         slots,
-        **access_lists(request.access),
+        **access_lists(_with_queues(cluster, request.access)),
         by_name=request.by_name,
         made_by=caller.title,
     )
@@ -97,9 +97,8 @@ def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tupl
         patterns = values.patterns(" ".join(request.hosts))
     except ValueError as error:
         raise errors.PbsError(1, one_line(str(error))) from None
-    for pattern in patterns:
-        if not matching(everything, [pattern]):
-            raise errors.PbsError(1, f"no node matches '{one_line(pattern[:200])}'")
+    if missing := unmatched(everything, patterns):
+        raise errors.PbsError(1, f"no node matches '{one_line(missing[0][:200])}'")
     if not (rooms := matching(everything, patterns, request.features)):
         raise errors.PbsError(1, "none of those nodes has all the features")
     per_node = tasks_per_node(request.tasks or 1, len(rooms)) if request.slots else 1
@@ -117,6 +116,19 @@ def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tupl
     suitable.reverse()  # Of equals, those that jobs are the least likely to be given.
     chosen = sorted(suitable, key=trouble)[: wanted or None]
     return sorted(chosen, key=lambda room: room.name), slots
+
+
+def _with_queues(cluster: Cluster, access: dict[Kind, list[str]]) -> dict[Kind, list[str]]:
+    """Maui's `setres -q` names queues, so a name that is a queue's and no QOS's means the queue."""
+    qoses = cluster.scheduler.policy.sections.get("QOSCFG", {})
+    lists: dict[Kind, list[str]] = {
+        kind: list(names) for kind, names in access.items() if kind is not Kind.QOS
+    }
+    for entry in access.get(Kind.QOS, ()):
+        name = entry.lstrip("!^*").rstrip("+-=!^*")
+        is_queue = name in cluster.queues and name not in qoses
+        lists.setdefault(Kind.CLASS if is_queue else Kind.QOS, []).append(entry)
+    return lists
 
 
 def _new_name(cluster: Cluster, request: Reserve) -> str:

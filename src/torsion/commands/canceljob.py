@@ -3,11 +3,11 @@
 from torsion.client.thin import Session
 from torsion.commands import maui
 from torsion.commands.command import Command
-from torsion.commands.job_control import parse_with_jobs
+from torsion.commands.job_control import ALL_MEANS, JOBS_OR_ALL, parse_with_jobs, selection
 from torsion.daemon.account import own_account
 from torsion.pbs import errors
 
-COMMAND = Command("canceljob", "JOB...", "Deletes jobs, as qdel does. ALL is all that you may.", {})
+COMMAND = Command("canceljob", JOBS_OR_ALL, f"Deletes jobs, as qdel does.\n{ALL_MEANS}", {})
 
 
 def run() -> None:
@@ -16,8 +16,7 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     jobs = parse_with_jobs(COMMAND, words)[1]
-    named = [job for job in jobs if job.upper() != "ALL"]
-    reply = Session().ask({"type": "delete", "jobs": named, "everything": named != jobs})
+    reply = Session().ask({"type": "delete", **selection(COMMAND, jobs, None)})
     problems = {problem["given"]: problem for problem in reply["problems"]}
     for job in jobs:
         if job not in problems:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from torsion.commands import maui
+from torsion.commands import maui, moab_xml
 from torsion.commands.command import Command
 from torsion.commands.job_control import parse_with_jobs
 from torsion.commands.maui import NONE, date, duration
@@ -13,7 +13,10 @@ COMMAND = Command(
     "checkjob",
     "JOB...",
     "Shows a job as the scheduler sees it: why it waits, and when it should start.",
-    {"v": ("", "also show its whole id, its use of nodes and the parts of its priority")},
+    {
+        "v": ("", "also show its whole id, its use of nodes and the parts of its priority"),
+        **moab_xml.OPTION,
+    },
     {
         "A": "qstat -f has the attributes",
         **dict.fromkeys("lnqr", "the reason shown is the real one"),
@@ -27,7 +30,10 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
+    as_xml, words = moab_xml.take_option(words)
     flags, jobs = parse_with_jobs(COMMAND, words)
+    if as_xml:
+        return _show_xml(jobs)
 
     def show(job: JobStatus) -> int:
         assert job.diagnosis is not None
@@ -35,6 +41,20 @@ def main(words: list[str]) -> int:
         return 0
 
     return maui.for_each_job(COMMAND, jobs, show)
+
+
+def _show_xml(names: list[str]) -> int:
+    """One document has all the jobs that were found."""
+    found: list[JobStatus] = []
+
+    def keep(job: JobStatus) -> int:
+        found.append(job)
+        return 0
+
+    code = maui.for_each_job(COMMAND, names, keep)
+    if found:
+        print(moab_xml.jobs_document(found))
+    return code
 
 
 def _lines(job: JobStatus, facts: Diagnosis, now: float, *, verbose: bool) -> Iterator[str]:

@@ -19,13 +19,15 @@ COMMAND = Command(
         "f": ("", "fairshare usage, by window"),
         "n": ("", "the nodes, and the counted resources"),
         "q": ("", "why each blocked job is blocked"),
+        "v": ("", "leave nothing out, as diagnose always does"),
     },
     {
         "j": "use showq and checkjob",
         "r": "use showres -v",
         **dict.fromkeys("acguQ", "use showconfig"),
-        **dict.fromkeys("mt", "there are no frames or partitions"),
-        "v": "nothing is left out",
+        "m": "there are no frames",
+        "t": "diagnose -n shows each node's partition",
+        "l": "the reason shown is the real one",
     },
 )
 _KINDS = ("user", "group", "account", "qos", "class")
@@ -120,9 +122,9 @@ def _nodes(session: Session, names: list[str]) -> Iterator[str]:
     for node in nodes:
         classes = bracketed([f"{queue}_{node.free_slots}:{node.slots}" for queue in node.queues])
         yield (
-            f"{node.name:20} {node.state:>8} {amounts([node])} {node.speed:5.2f}  linux {NONE} DEF"
-            f" {node.load:6.2f} {len(node.holds):03} {classes:30} {'[DEFAULT]':30}"
-            f" {bracketed(node.features):20}"
+            f"{node.name:20} {node.state:>8} {amounts([node])} {node.speed:5.2f}  linux {NONE}"
+            f" {node.partition[:3]:3} {node.load:6.2f} {len(node.holds):03} {classes:30}"
+            f" {'[DEFAULT]':30} {bracketed(node.features):20}"
         )
         yield from [f"WARNING:  node '{node.name}' is {node.why}"] * bool(node.why)
     yield f"{'-----':20} {'---':>8} {amounts(nodes)}\n"

@@ -11,7 +11,7 @@ from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
-from torsion.wire.schedule import JobStatus, Totals
+from torsion.wire.schedule import JobStatus, NodeStatus, Totals
 
 Row = TypeVar("Row")
 NONE = "[NONE]"
@@ -66,6 +66,14 @@ def survey(session: Session, topic: str, kind: type[Row], **fields: object) -> l
 
 def totals(session: Session) -> Totals:
     return survey(session, "totals", Totals)[0]
+
+
+def in_partition(nodes: list[NodeStatus], partition: str) -> set[str]:
+    """Returns the names of its nodes. ALL has every node."""
+    names = {node.name for node in nodes if partition in ("ALL", node.partition)}
+    if not names and partition not in ("ALL", "DEFAULT"):
+        raise errors.PbsError(1, f"cannot locate partition '{partition}'")
+    return names
 
 
 def jobs(session: Session, layout: str = "schedule", **fields: object) -> Iterator[JobStatus]:

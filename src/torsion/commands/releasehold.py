@@ -2,13 +2,13 @@
 
 from torsion.commands import maui
 from torsion.commands.command import Command
-from torsion.commands.job_control import parse_with_jobs
+from torsion.commands.job_control import ALL_MEANS, JOBS_OR_ALL, parse_with_jobs, selection
 
 COMMAND = Command(
     "releasehold",
-    "JOB...",
+    JOBS_OR_ALL,
     "Releases jobs' holds, and lets a deferred job try again at once.\n"
-    "ALL is all the jobs that you may change, but their user holds stay unless you give -u.",
+    f"{ALL_MEANS}\nWith either, user holds stay unless you give -u.",
     {
         "a": ("", "all that you may release, as with no option"),
         "b": ("", "the batch hold, which is qhold's operator hold, and a deferral"),
@@ -27,6 +27,5 @@ def run() -> None:
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
     kinds = "" if "a" in flags else "".join(_KINDS[letter] for letter in flags)
-    named = [job for job in jobs if job.upper() != "ALL"]
-    request = {"type": "release", "jobs": named, "kinds": kinds, "everything": named != jobs}
+    request = {"type": "release", "kinds": kinds, **selection(COMMAND, jobs, None)}
     return maui.change_jobs(COMMAND, request, "job holds adjusted")

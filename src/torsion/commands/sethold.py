@@ -2,13 +2,14 @@
 
 from torsion.commands import maui
 from torsion.commands.command import Command
-from torsion.commands.job_control import parse_with_jobs
+from torsion.commands.job_control import ALL_MEANS, JOBS_OR_ALL, parse_with_jobs, selection
 
 COMMAND = Command(
     "sethold",
-    "JOB...",
-    "Holds jobs until releasehold or qrls.",
+    JOBS_OR_ALL,
+    f"Holds jobs until releasehold or qrls.\n{ALL_MEANS}",
     {
+        "a": ("", "all three holds"),
         "b": ("", "a batch hold, which is qhold's operator hold, as with no option"),
         "s": ("", "a system hold"),
         "u": ("", "a user hold"),
@@ -22,5 +23,6 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
-    request = {"type": "hold", "jobs": jobs, "kinds": "".join(flags).replace("b", "o") or "o"}
+    kinds = "sou" if "a" in flags else "".join(flags).replace("b", "o") or "o"
+    request = {"type": "hold", "kinds": kinds, **selection(COMMAND, jobs, None)}
     return maui.change_jobs(COMMAND, request, "job holds adjusted")

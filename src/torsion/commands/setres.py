@@ -3,7 +3,7 @@
 import re
 import time
 
-from torsion.client.option_values import as_typed
+from torsion.client.option_values import as_typed, whole_number
 from torsion.client.thin import Session
 from torsion.commands import maui
 from torsion.commands.command import Command
@@ -11,6 +11,7 @@ from torsion.pbs.errors import illegal
 from torsion.pbs.text import counted
 from torsion.pbs.units import parse_duration
 from torsion.scheduler.config import values
+from torsion.wire.schedule import NodeStatus
 
 COMMAND = Command(
     "setres",
@@ -31,10 +32,12 @@ COMMAND = Command(
         "g": ("GROUPS", "likewise"),
         "a": ("ACCOUNTS", "likewise"),
         "c": ("QUEUES", "likewise"),
-        "q": ("QOSES", "likewise"),
+        "q": ("NAMES", "likewise, for QOSes or, as in Maui, queues"),
+        "Q": ("QOSES", "likewise"),
+        "t": ("COUNT", "as TASKS==COUNT"),
+        "p": ("PARTITION", "only nodes of this partition"),
     },
     {
-        "p": "name the partition's nodes",
         "j": "a standing reservation can have JOBATTRLIST=PREEMPTEE",
         "N": "there are no node sets; use -f",
         "A": "there is no allocation manager",
@@ -57,7 +60,10 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     options, hosts = COMMAND.parse([as_typed(word) for word in words])
+    options = [("q" if letter == "Q" else letter, text) for letter, text in options]
     flags, now = dict(options), time.time()
+    if "t" in flags:
+        hosts.append(f"TASKS=={whole_number('t', flags['t'])}")
     if not hosts:
         raise COMMAND.usage_error("name the nodes, or ALL")
     if flags.get("x", "BYNAME").upper() != "BYNAME":
@@ -72,9 +78,15 @@ def main(words: list[str]) -> int:
         if not names:
             raise illegal(letter, "the list is empty")
     tasks = next(filter(None, map(_TASKS.fullmatch, hosts)), None)
+    for letter in "sed":
+        length = flags.get(letter, "")
+        if (letter == "d" or length.startswith("+")) and values.has_two_fields(length.lstrip("+")):
+            cause = f"is minutes and seconds; for hours and minutes write {length}:00"
+            COMMAND.say(f"warning: -{letter} {length} {cause}")
+    patterns = [word for word in hosts if not _TASKS.fullmatch(word)] or ["ALL"]
     request: dict[str, object] = {
         "type": "reserve",
-        "hosts": [it for it in hosts if not _TASKS.fullmatch(it)] or ["ALL"],
+        "hosts": patterns,
         "tasks": int(tasks[1]) if tasks else 0,
         "name": flags.get("n", ""),
         "features": lists.get("f", []),
@@ -92,7 +104,10 @@ def main(words: list[str]) -> int:
         request["slots"] = _slots(flags[letter := "r"]) if "r" in flags else 0
     except ValueError as error:
         raise illegal(letter, str(error)) from None
-    reply = Session().ask(request)
+    session = Session()
+    if flags.get("p", "ALL") != "ALL":
+        request["hosts"] = _within_partition(session, patterns, flags["p"])
+    reply = session.ask(request)
     name, *shares = reply["results"]
     nodes = [share.rpartition(":") for share in shares]
     slots = counted(sum(int(count) for _, _, count in nodes), "task")
@@ -102,6 +117,14 @@ def main(words: list[str]) -> int:
     for warning in reply["warnings"]:
         COMMAND.say(f"warning: {warning}")
     return 0
+
+
+def _within_partition(session: Session, patterns: list[str], partition: str) -> list[str]:
+    if patterns != ["ALL"]:
+        raise illegal("p", "give a partition with ALL or TASKS==COUNT, or else name the nodes")
+    if not (nodes := maui.in_partition(maui.survey(session, "nodes", NodeStatus), partition)):
+        raise illegal("p", f"partition {partition} has no nodes")
+    return sorted(nodes)
 
 
 def parse_moment(text: str, now: float, after: int | None = None) -> int:

@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import re
 import time
 from contextlib import suppress
 from math import inf
@@ -27,6 +28,8 @@ COMMAND = Command(
         "r": ("COUNT", "only windows with at least so many slots"),
         "n": ("COUNT", "only windows with at least so many nodes"),
         "m": ("MB", "only nodes with so much memory free"),
+        "M": ("MB", "only slots that can each have so much memory"),
+        "p": ("PARTITION", "only the nodes of this partition"),
         "f": ("FEATURES", "only nodes that have all of these, joined by colons"),
         "u": ("USER", "for this user's jobs, not yours"),
         "g": ("GROUP", "for this group's"),
@@ -35,7 +38,7 @@ COMMAND = Command(
         "q": ("QOS", "for this QOS's"),
         "A": ("", "for a user who has access to no reservation"),
     },
-    {"p": "there are no partitions", "M": "use -m", "v": "use -S"},
+    {"v": "use -S"},
 )
 _KINDS = {"u": "user", "g": "group", "a": "account", "c": "class", "q": "qos"}
 
@@ -48,7 +51,7 @@ def main(words: list[str]) -> int:
     flags = maui.parse_flags(COMMAND, words)
     maui.check_one_of(COMMAND, flags, "Sn")
     maui.check_one_of(COMMAND, flags, "Au")
-    least = {it: whole_number(it, flags.get(it, "0").lstrip(">= ")) for it in "rnm"}
+    least = {it: whole_number(it, flags.get(it, "0").lstrip(">= ")) for it in "rnmM"}
     try:
         shortest_s = parse_duration(flags.get("d", "0"))
     except ValueError as error:
@@ -60,17 +63,21 @@ def main(words: list[str]) -> int:
         for window in maui.survey(session, "windows", Window, asker=asker)
         if _length_s(window) >= shortest_s and window.memory_bytes >> 20 >= least["m"]
     ]
-    if "f" in flags:
-        having = {
-            it.name
-            for it in maui.survey(session, "nodes", NodeStatus)
-            if set(flags["f"].split(":")) <= set(it.features)
-        }
-        windows = [window for window in windows if window.node in having]
+    if least["M"]:
+        for window in windows:
+            window.slots = min(window.slots, (window.memory_bytes >> 20) // least["M"])
+        windows = [window for window in windows if window.slots]
+    partition = flags.get("p", "ALL")
+    if "f" in flags or partition != "ALL":
+        features = set(filter(None, re.split("[:,]", flags.get("f", ""))))
+        everything = maui.survey(session, "nodes", NodeStatus)
+        suitable = {node.name for node in everything if features <= set(node.features)}
+        suitable &= maui.in_partition(everything, partition)
+        windows = [window for window in windows if window.node in suitable]
     if "S" in flags:
         _by_node([window for window in windows if window.slots >= least["r"]])
         return 0
-    whose = f"user: '{asker['user']}' group: '{asker['group']}' partition: ALL"
+    whose = f"user: '{asker['user']}' group: '{asker['group']}' partition: {partition}"
     print(f"backfill window ({whose}) {maui.date(time.time())}\n")
     lines = []
     for length_s in sorted(set(map(_length_s, windows))):
@@ -90,7 +97,10 @@ def _asker(flags: dict[str, str]) -> dict[str, str]:
             entry = pwd.getpwnam(flags["u"]) if "u" in flags else pwd.getpwuid(os.geteuid())
             own["user"] = entry.pw_name
             own["group"] = grp.getgrgid(entry.pw_gid).gr_name
-    return own | {kind: flags[letter] for letter, kind in _KINDS.items() if letter in flags}
+    named = {kind: flags[letter] for letter, kind in _KINDS.items() if letter in flags}
+    if named.get("class") == "ALL":
+        del named["class"]
+    return own | named
 
 
 def _length_s(window: Window) -> float:

@@ -3,10 +3,11 @@
 from math import inf
 
 from torsion.client.thin import Session
-from torsion.commands import maui
+from torsion.commands import maui, moab_xml
 from torsion.commands.command import Command
 from torsion.commands.maui import date, duration, plural, walltime
-from torsion.wire.schedule import JobStatus, Totals
+from torsion.pbs.errors import illegal
+from torsion.wire.schedule import JobStatus, NodeStatus, Totals
 
 COMMAND = Command(
     "showq",
@@ -16,12 +17,24 @@ COMMAND = Command(
         "r": ("", "only active jobs, with their efficiency"),
         "i": ("", "only idle jobs, with their priority; * marks a reserved start"),
         "b": ("", "only blocked jobs, with the reason"),
+        "c": ("", "only jobs that have lately completed, with their exit status"),
         "u": ("USERS", "only these users' jobs"),
+        "w": ("KIND=NAME", "only the jobs of this user, group, acct, class or qos"),
+        "p": ("PARTITION", "only the jobs that run there, and those that wait; ALL is any"),
         "v": ("", "show whole job ids"),
+        **moab_xml.OPTION,
+        "-blocking": ("", "ask the server and not a cache, as showq always does"),
     },
-    {"p": "there are no partitions"},
 )
 _TITLES = "JOBNAME            USERNAME      STATE  PROC {:>11} {:>20}\n"
+_STATES = {"": "QHWRSE", "r": "RSE", "i": "QHW", "b": "QHW", "c": "C"}
+_SECTIONS = {"r": "active", "i": "eligible", "b": "blocked", "c": "completed"}
+# What -w can select by, and the field of a job that has it.
+_FIELDS = {
+    **{name: name for name in ("user", "group", "account", "queue", "qos")},
+    "acct": "account",
+    "class": "queue",
+}
 
 
 def run() -> None:
@@ -29,20 +42,36 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
+    as_xml, words = moab_xml.take_option([word for word in words if word != "--blocking"])
     flags = maui.parse_flags(COMMAND, words)
-    only = maui.check_one_of(COMMAND, flags, "rib")
+    only = maui.check_one_of(COMMAND, flags, "ribc")
+    wanted = _conditions(COMMAND.parse(words)[0])
     session = Session()
-    users = flags["u"].split(",") if "u" in flags else []
-    jobs = list(maui.jobs(session, users=users, states={"": "QHWRSE", "r": "RSE"}.get(only, "QHW")))
+    users = wanted.pop("user", [])
+    jobs = [
+        job
+        for job in maui.jobs(session, users=users, states=_STATES[only])
+        if all(getattr(job, field) in names for field, names in wanted.items())
+    ]
+    if flags.get("p", "ALL") != "ALL":
+        nodes = maui.in_partition(maui.survey(session, "nodes", NodeStatus), flags["p"])
+        jobs = [job for job in jobs if not job.host or job.host in nodes]
     totals = maui.totals(session)
-    for job in jobs if "v" in flags else ():
-        job.name = job.job_id
+    if "v" in flags and not as_xml:
+        for job in jobs:
+            job.name = job.job_id
     active = [job for job in jobs if job.started_at is not None]
     active.sort(key=lambda job: maui.remaining_s(job) or inf)
     waiting = [job for job in jobs if job.started_at is None]
     idle = sorted((job for job in waiting if not job.blocked), key=lambda job: job.order)
     blocked = [job for job in waiting if job.blocked]
-    if only == "r":
+    if as_xml:
+        groups = {"r": active, "i": idle, "b": blocked, "c": jobs}
+        sections = {_SECTIONS[letter]: groups[letter] for letter in only or "rib"}
+        lines = [moab_xml.queue_document(sections, totals)]
+    elif only == "c":
+        lines = _completed(jobs)
+    elif only == "r":
         lines = _running(active, totals)
     elif only == "i":
         lines = _idle(idle, totals)
@@ -53,6 +82,36 @@ def main(words: list[str]) -> int:
         lines = _everything(active, idle, blocked, totals)
     print("\n".join(lines))
     return 0
+
+
+def _conditions(options: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """By a field of a job: the values that it may have."""
+    wanted: dict[str, list[str]] = {}
+    for letter, text in options:
+        if letter == "u":
+            wanted.setdefault("user", []).extend(text.split(","))
+        elif letter == "w":
+            for kind, _, name in (item.partition("=") for item in text.split(",")):
+                if kind.lower() not in _FIELDS or not name:
+                    raise illegal("w", "give user, group, acct, class or qos, and then =NAME")
+                wanted.setdefault(_FIELDS[kind.lower()], []).append(name)
+    return wanted
+
+
+def _completed(jobs: list[JobStatus]) -> list[str]:
+    def row(job: JobStatus) -> str:
+        return (
+            f"{job.name:18} {job.user:>8} {moab_xml.state_of(job):>10}"
+            f" {moab_xml.completion_code(job):>5} {job.slots:5} {duration(job.used_s):>11}"
+            f" {date(job.ended_at or 0):>20}"
+        )
+
+    return [
+        "COMPLETED JOBS-----------------",
+        "JOBNAME            USERNAME      STATE CCODE  PROC    WALLTIME       COMPLETIONTIME\n",
+        *map(row, sorted(jobs, key=lambda job: job.ended_at or 0)),
+        f"\n{len(jobs)} Completed {plural(len(jobs), 'Job')}",
+    ]
 
 
 def _everything(

@@ -14,8 +14,13 @@ COMMAND = Command(
     "showres",
     "[RESERVATION...]",
     "Shows what is reserved: for running jobs, for the first waiting ones, and by admins.",
-    {"n": ("", "node by node"), "v": ("", "with who may use each admin's reservation")},
-    dict.fromkeys("gors", "there is one layout for reservations, and one for nodes"),
+    {
+        "n": ("", "node by node"),
+        "g": ("", "with -n, name the node on every line, as showres always does"),
+        "r": ("", "show times from now, as the Start and End columns always do"),
+        "v": ("", "with who may use each admin's reservation"),
+    },
+    dict.fromkeys("osp", "there is one layout for reservations, and one for nodes"),
 )
 
 

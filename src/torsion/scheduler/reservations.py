@@ -17,21 +17,31 @@ def matching(
 ) -> list[Room]:
     """By name. A pattern that is a node's name means that node alone, so `n1` is not `n10`."""
     by_name = sorted(rooms, key=lambda room: room.name)
-    # As in Maui, case does not matter, and neither does the domain.
+    names = {name for found in _names_by_pattern(by_name, patterns).values() for name in found}
+    return [room for room in by_name if room.name in names and room.names.issuperset(features)]
+
+
+def unmatched(rooms: Iterable[Room], patterns: Sequence[str]) -> list[str]:
+    return [pattern for pattern, found in _names_by_pattern(rooms, patterns).items() if not found]
+
+
+def _names_by_pattern(rooms: Iterable[Room], patterns: Sequence[str]) -> dict[str, list[str]]:
+    """As in Maui, case does not matter. A node also matches by its name without the domain."""
     called: dict[str, list[str]] = {}
-    for room in by_name:
+    for room in rooms:
         for alias in {room.name.lower(), room.name.lower().partition(".")[0]}:
             called.setdefault(alias, []).append(room.name)
-    names = set[str]()
+    found = {}
     for pattern in patterns:
         if pattern in (_EVERYONE, f"[{_EVERYONE}]"):
-            names.update(room.name for room in by_name)
+            aliases = list(called)
         elif pattern.lower() in called:
-            names.update(called[pattern.lower()])
+            aliases = [pattern.lower()]
         else:
-            search = re.compile(compile_host_pattern(pattern).pattern, re.IGNORECASE).search
-            names.update(name for alias in filter(search, called) for name in called[alias])
-    return [room for room in by_name if room.name in names and room.names.issuperset(features)]
+            expression = re.compile(compile_host_pattern(pattern).pattern, re.IGNORECASE)
+            aliases = list(filter(expression.search, called))
+        found[pattern] = [name for alias in aliases for name in called[alias]]
+    return found
 
 
 def tasks_per_node(tasks: int, nodes: int) -> int:

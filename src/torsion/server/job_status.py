@@ -80,7 +80,12 @@ class StatusRows:
             expansion_factor(treatment.terms, waited_s, scheduler.policy.least_xfactor_walltime_s),
             prospect.reserved,
             ended_at=view.outcome.at if view.outcome else None,
+            title=view.name,
+            node_count=len(run.allotments) if run else treatment.terms.nodes,
+            exit_status=view.outcome.exit_status if view.outcome else None,
         )
+        if view.state is JobState.HELD:
+            status.holds = [_HOLDS[kind] for kind in job_views.holds_of(view)]
         if run:
             status.host = run.allotments[0].node
             status.started_at, status.used_s = run.started_at, elapsed_s(cluster, run)

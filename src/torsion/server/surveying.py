@@ -95,6 +95,7 @@ def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
         known_s=node.known_s,
         up_s=node.up_s,
         active_s=node.active_s,
+        partition=cluster.scheduler.policy.partition_of(room.name),
     )
 
 
@@ -168,6 +169,8 @@ def _totals(cluster: Cluster) -> Iterator[Struct]:
         sum(bool(room.taken) for room in rooms),
         {name: it.weight for name, it in scheduler.policy.weights.items()},
         [(name, pool.running_slots, pool.slots) for name, pool in scheduler.pools.items()],
+        sum(room.slots if room.monopolised else len(room.taken) for room in rooms),
+        len(cluster.capacity.rooms),
     )
 
 

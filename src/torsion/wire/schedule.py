@@ -59,6 +59,10 @@ class JobStatus(Struct, array_like=True):
     cpu_s: float = 0.0
     host: str = ""
     diagnosis: Diagnosis | None = None
+    title: str = ""  # Its name, from qsub -N.
+    holds: list[str] = []  # In Maui's words.
+    node_count: int = 0
+    exit_status: int | None = None
 
 
 class Hold(Struct, array_like=True):
@@ -92,6 +96,7 @@ class NodeStatus(Struct, array_like=True):
     known_s: float
     up_s: float
     active_s: float
+    partition: str = "DEFAULT"
 
 
 class Totals(Struct, array_like=True):
@@ -102,6 +107,8 @@ class Totals(Struct, array_like=True):
     active_nodes: int
     weights: dict[str, float]
     counted: list[tuple[str, int, int]]  # Each resource, how much is taken, and how much there is.
+    taken_slots: int = 0
+    configured_nodes: int = 0  # Also those that are out of service.
 
 
 class ReservationStatus(Struct, array_like=True):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, Key
-from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.config.policy import Policy
-from torsion.scheduler.reservations import matching
+from torsion.scheduler.reservations import matching, unmatched
 from torsion.scheduler.standing import Standing
 
 
@@ -34,15 +33,8 @@ def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
 
 
 def _about_qoses(policy: Policy, key: Key) -> str:
-    if key.name == "QOSCFG" and key.label != DEFAULT:
-        holders = (
-            it for name in (*KINDS, "SYSCFG") for it in policy.sections.get(name, {}).values()
-        )
-        if not any(
-            {key.label, "ALL"}.intersection(_qoses([it.get("QDEF", ""), *it.get("QLIST", ())]))
-            for it in holders
-        ):
-            return f"has no effect until a QDEF or QLIST names {key.label}"
+    if key.name == "QOSCFG" and key.label != DEFAULT and policy.offered_qoses.isdisjoint((key.label, "ALL")):
+        return f"has no effect until a QDEF or QLIST names {key.label}"
     if key.attribute in ("QDEF", "QLIST"):
         value = policy.section(key.name, key.label)[key.attribute]
         for qos in _qoses([value] if key.attribute == "QDEF" else value):
@@ -61,7 +53,7 @@ def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:
         known = any(key.label in (it.name, it.name.partition(".")[0]) for it in rooms)
         return "" if known else f"has no effect until there is a node {key.label}"
     if key.attribute == "HOSTLIST":
-        missing = [it for it in attributes["HOSTLIST"] if not matching(rooms, [it])]
+        missing = unmatched(rooms, attributes["HOSTLIST"])
         return f"has {missing[0]}, which matches no node" if missing else ""
     if "FEATURES" in key.attribute and not matching(rooms, ["ALL"], attributes[key.attribute]):
         return "has no effect until a node has them all" if key.name == "SRCFG" else "fits no node"

@@ -45,15 +45,16 @@ def parser_of(key: Key) -> Parser:
     return parameters.BY_QOS_GROUP[key.name] if key.label else GLOBALS[key.name].parse
 
 
-def canonical_key(name: str, index: str, attribute: str) -> str:
+def canonical_key(name: str, index: str, attribute: str, *, hints: bool = True) -> str:
+    """With `hints`, the error for a misspelt word suggests the right one, which is slow."""
     if name in SECTIONS:
         index = canonical_index(name, index)
         section = f"{name}[{index}]" if index else name
-        return f"{section} {_attribute(name, index, attribute)}"
+        return f"{section} {_attribute(name, index, attribute, hints)}"
     if name == "RESERVATIONQOSLIST" or (name in parameters.BY_QOS_GROUP and index not in ("", "0")):
         return f"{name}[{index or 0}]"
     if name not in GLOBALS:
-        hint = suggestion(name, [*GLOBALS, *SECTIONS])
+        hint = suggestion(name, [*GLOBALS, *SECTIONS]) if hints else ""
         raise NoEffect(inert.why_inert(name) or f"there is no such setting{hint}")
     if index not in ("", "0"):
         raise NoEffect("partitions have no settings of their own")
@@ -67,7 +68,7 @@ def canonical_index(name: str, index: str) -> str:
     return GLOBAL_NODE if special else index
 
 
-def _attribute(name: str, index: str, given: str) -> str:
+def _attribute(name: str, index: str, given: str, hints: bool) -> str:
     known, attribute = SECTIONS[name], given
     if given.upper() == "FLAGS" and name in parameters.KINDS:
         attribute = "QFLAGS" if name == "QOSCFG" else "JOBFLAGS"
@@ -77,7 +78,7 @@ def _attribute(name: str, index: str, given: str) -> str:
     plain = (nested[1] if nested else attribute).upper()
     kind = nested[2].upper().replace("ACCT", "ACCOUNT") if nested else ""
     if plain not in known or (nested and (name == f"{kind}CFG" or plain not in parameters.LIMITS)):
-        hint = suggestion(plain, [other for other in known if other != plain])
+        hint = suggestion(plain, [other for other in known if other != plain]) if hints else ""
         raise NoEffect(inert.why_attribute_inert(plain) or f"{name} has no such attribute{hint}")
     if name == "NODECFG" and (plain == "GRES") != (index == GLOBAL_NODE):
         raise NoEffect("counted resources are the cluster's: NODECFG[GLOBAL] takes GRES alone")

@@ -18,6 +18,7 @@ _KNOWN_FLAGS = {
 }
 _HOURS_FIRST = ("FSINTERVAL", "STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME")
 _QUOTED_LENGTH = 80
+_MOST_HINTS = 200
 
 
 class Reading:
@@ -50,7 +51,9 @@ def read(text: str, source: str, *, lenient: bool = False) -> Reading:
     parts: dict[str, list[str]] = {}
     for each in old_forms.rewrite(given, dropped):
         try:
-            _take(reading, each, parts)
+            hints = len(dropped) < _MOST_HINTS
+            key = canonical_key(each.name, each.label, each.attribute, hints=hints)
+            _take(reading, each, key, parts)
         except NoEffect as error:
             dropped.append((each, str(error)))
         except ValueError as error:
@@ -114,9 +117,8 @@ def _is_known(name: str) -> bool:
     return is_live or bool(inert.why_inert(name))
 
 
-def _take(reading: Reading, given: Assignment, parts: dict[str, list[str]]) -> None:
-    """Adds the value to `parts`, which has each key's value, or the values that its list joins."""
-    text = canonical_key(given.name, given.label, given.attribute)
+def _take(reading: Reading, given: Assignment, text: str, parts: dict[str, list[str]]) -> None:
+    """Files the value in `parts` under the key `text`. A list has a part for each of its lines."""
     key, place = split_key(text), given.place
     value = _valid_value(reading, given, key)
     for cause in _parts_without_effect(key, value):
@@ -181,7 +183,7 @@ def _parts_without_effect(key: Key, value: str) -> Iterator[str]:
         for flag in parser_of(key)(value):
             if flag.partition(":")[0] not in known:
                 cause = inert.why_flag_inert(flag) or "there is no such flag"
-                yield f"={flag} has no effect: {cause}{values.suggestion(flag, list(known))}"
+                yield f"={flag} has no effect: {cause}"
     elif key.attribute == "PRIORITYF":
         for fact in values.unknown_facts(value):
             yield f" leaves out {fact}, which is not one of {', '.join(values.NODE_FACTS)}"

@@ -85,7 +85,14 @@ class Policy:
         self.limits_set = {name.removeprefix("O") for name in attributes_set} & LIMITS.keys()
         self.preemption: str = plain["PREEMPTPOLICY"]
         self.safe_for_s: int = plain["PREEMPTMINTIME"]
-        self.preempts = bool(self.flagged("PREEMPTOR"))
+        # All the flags, and all the QOSes, that any credential has.
+        self.flags, self.offered_qoses = set[str](), set[str]()
+        for section in self.sections.values():
+            for each in section.values():
+                self.flags.update(each.get("QFLAGS", ()), each.get("JOBFLAGS", ()))
+                entries = (each.get("QDEF", ""), *each.get("QLIST", ()))
+                self.offered_qoses.update(entry.strip("&^") for entry in entries)
+        self.preempts = "PREEMPTOR" in self.flags
         self._depth: int = plain["RESERVATIONDEPTH"]
 
     def section(self, name: str, index: str = "") -> Attributes:
@@ -116,15 +123,6 @@ class Policy:
     def partition_of(self, node: str) -> str:
         labels = (node, node.partition(".")[0], DEFAULT)
         return str(next(filter(None, map(self._node_partitions.get, labels)), DEFAULT))
-
-    def flagged(self, flag: str) -> list[Holder]:
-        """The credentials whose jobs have it."""
-        return [
-            Holder(kind, name)
-            for kind in Kind
-            for name, attributes in self.sections.get(f"{kind.upper()}CFG", {}).items()
-            if flag in (*attributes.get("QFLAGS", ()), *attributes.get("JOBFLAGS", ()))
-        ]
 
     def depth_of(self, qos: str) -> tuple[str, int]:
         """The group whose reservations a job's counts among, and how many that may have."""

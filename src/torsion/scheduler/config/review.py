@@ -150,7 +150,7 @@ def _why_none_preempted(policy: Policy, key: Key) -> str:
     about_it = "PREEMPT" in key.name + key.attribute or (
         flags and set(flags) <= set(PREEMPTION_FLAGS)
     )
-    lacking = [flag for flag in PREEMPTION_FLAGS if about_it and not policy.flagged(flag)]
+    lacking = [flag for flag in PREEMPTION_FLAGS if about_it and flag not in policy.flags]
     return f"no QOS, queue or other credential is a {lacking[0]}" if lacking else ""
 
 

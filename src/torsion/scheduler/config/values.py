@@ -148,7 +148,8 @@ def qos_names(text: str) -> tuple[str, ...]:
 
 
 def name(text: str) -> str:
-    if len(found := names(text)) > 1:
+    found = [word for word in re.split(r"[,:\s]+", text) if word.upper() not in _NOTHING]
+    if len(found) > 1:
         raise OutOfRange(f"{text!r} is more than one name", found[0])
     return "".join(found)
 
