@@ -51,7 +51,7 @@ def simulate(
             _note(
                 f"{name}: without --nodes the machine is one pool, so {listed(unfit)} cannot apply"
             )
-        if (policy := Policy(configuration)).preempts and policy.flagged("PREEMPTEE"):
+        if (policy := Policy(configuration)).preempts and "PREEMPTEE" in policy.flags:
             say("torsion", f"warning: {name}: the server would preempt jobs, but a replay does not")
         with_progress = _progress(name, len(trace.jobs))
         results[name] = result = replay.replay(

@@ -33,7 +33,11 @@ def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
 
 
 def _about_qoses(policy: Policy, key: Key) -> str:
-    if key.name == "QOSCFG" and key.label != DEFAULT and policy.offered_qoses.isdisjoint((key.label, "ALL")):
+    if (
+        key.name == "QOSCFG"
+        and key.label != DEFAULT
+        and policy.offered_qoses.isdisjoint((key.label, "ALL"))
+    ):
         return f"has no effect until a QDEF or QLIST names {key.label}"
     if key.attribute in ("QDEF", "QLIST"):
         value = policy.section(key.name, key.label)[key.attribute]
