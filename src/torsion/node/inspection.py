@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from torsion.daemon import account, homes
+from torsion.daemon import checkup
 from torsion.daemon.membership import Membership
 from torsion.home import Home, host_name
 from torsion.node import diagnosis, rules
@@ -61,8 +61,7 @@ class Inspection:
                 hardware = self._hello.hardware
                 lines = [self._load().trouble, hardware.containment, hardware.no_criu]
             elif question.action == "checkup":
-                users = (f"{name}:{uid}" for name, uid in account.local_users().items())
-                lines = [homes.why_cramped(self._site.home), *users]
+                lines = checkup.lines(self._site.home, question.level)
             elif question.action == "cycle":
                 lines = self._cycle()
             elif question.action == "clear":

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from torsion import __version__
+from torsion import __version__, user_database
 from torsion.daemon import homes, shims
 from torsion.daemon.account import own_account
 from torsion.home import Home, host_name
@@ -81,6 +81,7 @@ class Site:
             self.criu.lack,
             bool(self.criu.program),
             spool_dir=self.home.undelivered,
+            groups=user_database.site_groups() if self.shared else frozenset(),
         )
 
     def available_bytes(self) -> int:
