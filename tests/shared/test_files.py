@@ -33,23 +33,24 @@ def test_a_whole_array_is_delivered_and_output_can_go_to_another_host(network, a
     }
 
 
-def test_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_folder(
+def test_kept_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_folder(
     network, node, alice
 ):
-    alice.start_gated("-o", "live", before="echo so far")
+    alice.start_gated("-k", "o", "-o", "live", before="echo so far")
     assert (alice.work / "live").read_text() == "so far\n"
     assert not list(alice.work.glob(".torsion-probe*"))
     network.head.root.ok("mkdir", "-m", "777", "/tmp/export")
     network.set('usecp = "he*:/tmp/export /home/alice"')
-    alice.start_gated("-o", "/tmp/export/mapped", before="echo there")
+    alice.start_gated("-k", "o", "-o", "/tmp/export/mapped", before="echo there")
     assert (alice.work / "mapped").read_text() == "there\n"
 
 
-def test_what_cannot_be_delivered_is_kept_and_the_job_says_where(network, apart):
+def test_output_waits_for_its_host_and_never_replaces_a_newer_file(network, apart):
     network.set("prologalarm = 3")
     login = network.add_login_host("login1", shared_homes=False)
     network.set("scheduling = false")
     job = login.alice.qsub("echo precious", "-j", "oe")
+    array = login.alice.qsub("echo $PBS_ARRAYID", "-t", "1-2", "-j", "oe", "-o", "out")
     login.kill()
     network.set("scheduling = true")
     attributes = network.alice.wait_for(job)
@@ -61,6 +62,60 @@ def test_what_cannot_be_delivered_is_kept_and_the_job_says_where(network, apart)
     )
     assert apart.alice.ok("cat", kept) == "precious\n"
     assert apart.bob.run("cat", kept).returncode == 1
+    assert "the output of 2 elements is undelivered" in network.alice.wait_for(array)["comment"]
+    login.alice.ok("sh", "-c", "echo newer > out-2")
+    network.head.kill("pbs_server")
+    network.admin.up()
+    login.root.up()
+    wait_until(lambda: not any("comment" in network.alice.job(it) for it in (job, array)))
+    assert {path.name: path.read_text() for path in login.alice.work.iterdir()} == {
+        "STDIN.o0": "precious\n",
+        "out-1": "1\n",
+        "out-2": "newer\n",
+        "out-2.job1": "2\n",
+    }
+    assert network.alice.job("1[2]")["comment"].endswith("the output is in /home/alice/out-2.job1")
+    assert not os.listdir(apart.home / "undelivered/alice")
+
+
+def test_what_was_written_before_a_node_died_is_delivered_when_it_returns(network, node, alice):
+    """Its spool is on shared storage, and the rest of its runs' files go with the power."""
+    network.head.root.ok("mkdir", "-m", "1777", "/home/spool")
+    network.set("spool_dir = /home/spool")
+    before = 'echo "run $TORSION_ATTEMPT"'
+    lost, _ = alice.start_gated("-r", "n", "-o", "lost", before=before)
+    again, _ = alice.start_gated("-o", "again", before=before)
+    assert alice.job(lost)["output_spool"] == "n1:/home/spool/alice/0.head.OU"
+    node.lose_power()
+    for journal in (node.home / "mom_priv/journal").iterdir():
+        journal.unlink()
+    alice.open_gate()
+    node.root.up()
+    assert [alice.wait_for(it)["exit_status"] for it in (lost, again)] == ["-4", "0"]
+    wait_until(lambda: not os.listdir(node.path("/home/spool/alice")))
+    texts = [(alice.work / name).read_text() for name in ("lost", "again.run1", "again")]
+    assert texts == ["run 1\n", "run 1\n", "run 2\n"]
+    wait_until(lambda: alice.job(lost)["comment"] == "lost on n1: the node was rebooted")
+
+
+def test_a_stage_out_that_a_reboot_cuts_short_keeps_its_files(network, apart, alice):
+    apart.script("epilogue", "touch /tmp/epilogue; sleep 999")
+    job = alice.qsub("echo dear > $TMPDIR/r", "-W", "stageout=$TMPDIR/r@head:r")
+    wait_until(apart.path("/tmp/epilogue").exists)
+    apart.lose_power()
+    apart.root.up()
+    assert "stageout may not have finished; on n1, its TMPDIR" in alice.wait_for(job)["comment"]
+    wait_until((alice.work / "STDIN.o0").exists)
+    assert [path.read_text() for path in apart.path("/tmp").glob("torsion.*/r")] == ["dear\n"]
+
+
+def test_a_script_never_runs_on_a_node_that_lacks_its_home(network, apart, alice):
+    apart.alice.work.rmdir()
+    job = alice.qsub("pwd; hostname", "-o", "out")
+    wait_until(lambda: "cannot enter the home of alice" in alice.job(job).get("comment", ""))
+    network.add_node("n2")
+    assert alice.wait_for(job)["start_count"] == "1"
+    assert (alice.work / "out").read_text() == "/home/alice\nn2\n"
 
 
 def test_delivery_outwaits_the_server_and_the_node_daemon(network, apart, alice):
@@ -94,10 +149,8 @@ def test_a_reboot_during_delivery_keeps_the_exit_status_and_the_output(network, 
     apart.root.up()
     attributes = alice.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("7", "1")
-    assert (
-        "on n1, the output is in /var/spool/torsion/undelivered/alice/0.head.OU"
-        in attributes["comment"]
-    )
+    wait_until(lambda: "comment" not in alice.job(job))
+    assert (alice.work / "STDIN.o0").read_text() == "done\n"
 
 
 def test_files_and_directories_are_staged_in_and_out(network, apart, alice):
@@ -182,12 +235,12 @@ def test_a_delivery_that_waits_for_a_free_courier_is_not_given_up(network, alice
         os.close(pipe)
 
 
-def test_killing_a_nodes_jobs_leaves_no_tmpdir_and_says_where_the_output_is(apart, alice):
-    jobs = [alice.qsub("touch $TMPDIR/began; sleep 999") for _ in range(3)]
+def test_killing_a_nodes_jobs_leaves_no_tmpdir_and_delivers_their_output(apart, alice):
+    jobs = [alice.qsub("echo so far; touch $TMPDIR/began; sleep 999") for _ in range(3)]
     wait_until(lambda: len(list(apart.path("/tmp").glob("torsion.*/began"))) == 3)
     apart.root.ok("torsion", "down", "--kill-jobs")
     assert not apart.processes("sleep")
     apart.root.up()
-    for job in jobs:
-        assert "on n1, the output is in /var/spool" in alice.wait_for(job)["comment"]
+    wait_until(lambda: len(list(alice.work.glob("STDIN.o?"))) == len(jobs))
+    assert {path.read_text() for path in alice.work.glob("STDIN.o?")} == {"so far\n"}
     wait_until(lambda: not list(apart.path("/tmp").glob("torsion.*")))

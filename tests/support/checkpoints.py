@@ -108,6 +108,12 @@ def numbers_in(path):
     return [int(word) for word in path.read_text().split()] if path.exists() else []
 
 
+def await_logs_growth(shell, job_id):
+    """Of output that may be in the spool."""
+    size = len(shell.ok("torsion", "logs", job_id))
+    wait_until(lambda: len(shell.ok("torsion", "logs", job_id)) > size, f"{job_id} to print")
+
+
 def await_growth(path):
     size = path.stat().st_size if path.exists() else 0
     wait_until(lambda: path.exists() and path.stat().st_size > size, f"{path.name} to grow")

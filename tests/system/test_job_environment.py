@@ -238,3 +238,13 @@ def test_usage_is_measured_while_running_and_at_the_end(cluster):
     cluster.open_gate()
     assert int(cluster.wait_for(job)["resources_used.mem"].removesuffix("kb")) > 64 << 10
     assert cluster.accounting("E")[0][2]["resources_used.cput"] != "0"
+
+
+def test_tmpdir_is_locked_so_that_tmpfiles_leaves_it_alone(cluster):
+    assert cluster.output_of('flock --nonblock --exclusive "$TMPDIR" true; echo $?') == "1\n"
+
+
+def test_a_tmpdir_that_the_job_names_is_used_and_kept(cluster):
+    cluster.output_of("echo dear > $TMPDIR/result", "-v", f"TMPDIR={cluster.work}")
+    assert (cluster.work / "result").read_text() == "dear\n"
+    assert cluster.output_of("echo $TMPDIR", "-V") != f"{cluster.variables['TMPDIR']}\n"

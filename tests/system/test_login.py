@@ -2,10 +2,18 @@ import shutil
 
 import pytest
 
-from tests.support.shell import number_of, wait_until
+from tests.support.shell import number_of
 
 BASH = ("-S", "/bin/bash")
 COUNT_LOGINS = 'echo "$PBS_JOBID" >> "$HOME/logins"\n'
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    started = make_cluster()
+    started.logins = True
+    started.up("--slots", "4")
+    return started
 
 
 def write_profile(cluster, text, name=".bash_profile"):
@@ -22,16 +30,14 @@ def run_array(cluster, script, size):
     return [path.read_text().strip() for path in paths]
 
 
-@pytest.mark.parametrize("mode", ["always", "cached"])
 @pytest.mark.parametrize("limit", ["-Ss 4000", "-n 300"], ids=["pooled", "one-shot"])
-def test_the_script_inherits_variables_functions_umask_and_limits(cluster, mode, limit):
-    cluster.qmgr(f"set server login_shell = {mode}")
+def test_the_script_inherits_variables_functions_umask_and_limits(cluster, limit):
     profile = 'export SITE=here; module() { echo "loaded $1"; }; export -f module; umask 027\n'
     write_profile(cluster, f"{COUNT_LOGINS}{profile}unset LANG; ulimit {limit}\n")
     flag, value = limit.split()
     script = f'#!/bin/bash\necho $SITE $(module gcc) $(umask) $(ulimit {flag}) "${{LANG-none}}"'
-    assert run_array(cluster, script, 40) == [f"here loaded gcc 0027 {value} none"] * 40
-    assert logins(cluster) == 40 if mode == "always" else 2 <= logins(cluster) < 40
+    assert run_array(cluster, script, 8) == [f"here loaded gcc 0027 {value} none"] * 8
+    assert logins(cluster) == 8
 
     cluster.qmgr("set server login_shell = never")
     assert cluster.output_of(f"#!/bin/bash\nulimit {flag}; echo $SITE").split() != [value, "here"]
@@ -45,28 +51,52 @@ def test_a_queue_can_turn_logins_off(cluster):
     assert cluster.output_of('echo "[$SITE]"', *BASH) == "[here]\n"
 
 
-def test_a_profile_that_depends_on_the_job_is_never_cached(cluster):
-    write_profile(cluster, "export SCRATCH=/scratch/$PBS_ARRAYID\n")
-    assert run_array(cluster, "echo $SCRATCH", 12) == [f"/scratch/{n}" for n in range(1, 13)]
+def test_a_job_can_turn_its_login_off_and_is_told_when_that_would_pay(cluster):
+    write_profile(cluster, "export SITE=here; sleep 0.5\n")
+    assert cluster.output_of('echo "[$SITE]"', "-l", "login_shell=never", *BASH) == "[]\n"
+    assert cluster.output_of('echo "[$SITE]"', *BASH) == "[here]\n"
+    run_array(cluster, "true", 2)
+    advised = ["-l login_shell=never" in cluster.ok("torsion", "why", it) for it in "012"]
+    assert advised == [False, True, True]
+    cluster.qmgr("set server login_shell = never")
+    assert cluster.output_of('echo "[$SITE]"', "-l", "login_shell=always", *BASH) == "[here]\n"
 
 
-def test_one_arrays_login_is_not_reused_for_another(cluster):
-    write_profile(cluster, "export NUMBER=${PBS_JOBID%%[*}\n")
-    assert [set(run_array(cluster, "echo $NUMBER", 8)) for _ in range(2)] == [{"0"}, {"1"}]
+def test_each_job_has_the_values_and_the_effects_of_its_own_login(cluster):
+    profile = 'export SHARD=$((PBS_ARRAYID/10)); mkdir -p ~/scratch/"$PBS_JOBID"\n'
+    write_profile(cluster, profile)
+    outputs = run_array(cluster, 'test -d ~/scratch/"$PBS_JOBID" && echo $SHARD', 21)
+    assert outputs == [str(index // 10) for index in range(1, 22)]
 
 
-def test_an_edited_profile_takes_effect_at_once(cluster):
-    for word in ("one", "two", "six"):
-        write_profile(cluster, f"export WORD={word}\n")
-        assert [cluster.output_of("echo $WORD", *BASH) for _ in range(4)] == [f"{word}\n"] * 4
-
-
-def test_a_change_that_the_profile_only_reads_takes_effect_in_the_end(cluster):
+def test_a_file_that_the_profile_reads_takes_effect_at_once(cluster):
     write_profile(cluster, 'export WORD=$(cat "$HOME/word")\n')
-    write_profile(cluster, "old", "word")
-    assert [cluster.output_of("echo $WORD", *BASH) for _ in range(3)] == ["old\n"] * 3
-    write_profile(cluster, "new", "word")
-    wait_until(lambda: cluster.output_of("echo $WORD", *BASH) == "new\n")
+    for word in ("one", "one", "one", "two"):
+        write_profile(cluster, word, "word")
+        assert cluster.output_of("echo $WORD", *BASH) == f"{word}\n"
+
+
+def test_the_environment_that_was_active_arrives_whole(cluster):
+    """The profile does what `conda activate base` does."""
+    profile = """[ -z "$CONDA_PREFIX" ] || unset OWN
+        export CONDA_PREFIX_1=$CONDA_PREFIX CONDA_PREFIX=/conda CONDA_DEFAULT_ENV=base
+        export CONDA_SHLVL=$((CONDA_SHLVL + 1)) PATH=/conda/bin:$PATH
+        export GDAL_DATA=/conda/share/gdal PROJ_DATA=/conda/share/proj SHARD=$PBS_NP"""
+    write_profile(cluster, profile)
+    active = {
+        "CONDA_PREFIX": "/conda/envs/ml",
+        "CONDA_DEFAULT_ENV": "ml",
+        "CONDA_SHLVL": "1",
+        "GDAL_DATA": "/conda/envs/ml/share/gdal",
+        "OWN": "set by activation",
+    }
+    path = f"/conda/envs/ml/bin:{cluster.variables['PATH']}"
+    output = cluster.output_of("env", "-V", *BASH, env=active | {"PATH": path, "SHARD": "stale"})
+    found = dict(line.split("=", 1) for line in output.splitlines() if "=" in line)
+    assert found.items() >= (active | {"SHARD": "1"}).items()
+    assert not {"CONDA_PREFIX_1", "PROJ_DATA"} & found.keys()
+    assert found["PATH"].startswith(path) and "/conda/bin" not in found["PATH"]
+    assert cluster.output_of("echo $CONDA_PREFIX", *BASH) == "/conda\n"
 
 
 def test_a_submitted_path_stays_ahead_of_the_profiles(cluster):
@@ -93,10 +123,11 @@ def test_awkward_profiles_still_work(cluster, trick):
     assert cluster.output_of("echo $SITE", *BASH) == "here\n"
 
 
-def test_a_profile_that_exits_is_reported_and_the_job_runs(cluster):
+def test_a_script_does_not_run_without_its_profile(cluster):
     write_profile(cluster, "exit 1\n")
-    assert cluster.output_of("echo ran", *BASH) == "ran\n"
-    assert "the login shell ended early" in cluster.job("0")["comment"]
+    job = cluster.wait_for(cluster.qsub("echo ran", "-o", "out", *BASH))
+    assert (job["exit_status"], (cluster.work / "out").read_text()) == ("-2", "")
+    assert "ended before the script could start" in job["comment"]
 
 
 def test_a_login_that_hangs_is_within_the_walltime(cluster):

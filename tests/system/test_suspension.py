@@ -108,3 +108,10 @@ def test_an_interactive_shell_does_not_see_its_command_stop(cluster):
     terminal.type("5\n")
     terminal.expect("got 5")
     os.close(terminal.master)
+
+
+def test_a_warning_can_go_to_the_scripts_shell_alone(cluster):
+    script = """cd "$PBS_O_WORKDIR"; trap 'kill -0 $child && touch gate' USR1
+        (until [ -e gate ]; do sleep 0.05; done; echo child finished) & child=$!
+        wait $child; wait $child"""
+    assert cluster.output_of(script, "-l", "walltime=600,signal=B:USR1@599") == "child finished\n"

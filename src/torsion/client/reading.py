@@ -37,7 +37,9 @@ class Reader:
             except OSError:
                 pass  # Its courier has left.
         failures = []
-        for spooled in (not ended, ended):
+        # A file under its name may be an earlier job's, while this one's is in the spool.
+        in_spool = not ended or bool(job.output_spool if self._letter == "o" else job.error_spool)
+        for spooled in (in_spool, not in_spool):
             self.close()
             request = {"type": "read", "job": job.id, "stream": self._letter, "spooled": spooled}
             self._line = line = Line(self._socket_path, request, _REPLY_WITHIN_S, self._token)

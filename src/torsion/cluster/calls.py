@@ -1,12 +1,12 @@
 """Who may be put through to a running job or a host, and which files a courier may touch."""
 
-from torsion.cluster import reasons, rights
+from torsion.cluster import outputs, reasons, rights
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode, Part
+from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
-from torsion.model.request import Mechanism
 from torsion.model.run import Run, RunId, RunPhase
-from torsion.pbs import errors, streams
+from torsion.pbs import errors, spool, streams
 from torsion.pbs.ids import JobRef
 from torsion.pbs.variables import split_variables
 from torsion.wire.replies import Connected
@@ -47,15 +47,21 @@ def host_to_inspect(cluster: Cluster, caller: Caller, name: str) -> LiveNode:
     raise errors.refusal(errors.UNKNOWN_NODE, detail="MSG=cannot locate specified node")
 
 
-def errand(cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body) -> Connected:
-    """The paths come from the job's record, never from its node."""
+def delivery_of(cluster: Cluster, node: str, number: int, attempt: int) -> Delivery | None:
+    found = cluster.deliveries.get(node, {}).get(Delivery(node, number, None, attempt).key)
+    return found[0] if found else None
+
+
+def errand(
+    cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body, ended: Run | None
+) -> Connected:
+    """The paths come from the job's record, never from its node. `ended` awaits delivery."""
     node, spec = cluster.nodes.get(request.node), body.spec
     part = node and _part_on(cluster, node, job.number, request.attempt)
-    own = caller.user == spec.user and caller.via in (request.node, SERVER_HOST)
-    if not part or part.rank or not own:
+    run = part.live.record if part and not part.rank else ended
+    if not run or caller.user != spec.user or caller.via not in (request.node, SERVER_HOST):
         raise errors.refusal(errors.UNAUTHORIZED, "only a run's first node may send its files")
-    run = part.live.record
-    if run.phase is RunPhase.DISOWNED and run.outcome is None:
+    if run is not ended and run.phase is RunPhase.DISOWNED and run.outcome is None:
         raise errors.refusal(errors.BAD_STATE, "the job was requeued")
     files = files_of(cluster, job, run, body)
     paths = {key: path for key, (host, path) in files.items() if host == request.host}
@@ -87,17 +93,10 @@ def reading(
     key = request.stream if request.stream in files else "e" if request.stream == "o" else "o"
     host, path = files[key]
     if request.spooled:
-        parallel = len(run.allotments) > 1
-        stem = streams.run_stem(
-            cluster.server.name,
-            run.number,
-            run.element,
-            run.attempt,
-            run.start_count > 1 or parallel,
-        ).encode()
-        if run.origin and (run.origin.in_place or run.origin.mechanism is not Mechanism.SIGNAL):
-            stem = run.origin.paths.spool_stem
+        stem = outputs.spool_stem(cluster, run, body.spec.user)
         host, path = run.allotments[0].node, stem + streams.SPOOL_SUFFIXES[key]
+    elif key not in spool.streams_in_place(body.spec, everything=run.in_place):
+        path += run.output_suffix
     return host, Connected({request.stream: path})
 
 

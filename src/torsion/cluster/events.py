@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from torsion.model.job import SERVER_HOST, Job, Spec
+from torsion.model.delivery import Delivery
+from torsion.model.job import SERVER_HOST, Body, Job, Spec
 from torsion.model.records import Changes
 from torsion.model.run import Run
-from torsion.wire.link import FromNode, ToNode
+from torsion.wire.link import Delivered, FromNode, ToNode
 from torsion.wire.openings import Enrol
 from torsion.wire.replies import Reply
 from torsion.wire.requests import Change
@@ -69,6 +70,18 @@ class Routable(Struct):
     spec: Spec
 
 
+class DeliveryDue(Struct):
+    delivery: Delivery
+    found: tuple[Job, Run, Body] | None  # None if the job has been forgotten.
+
+
+class DeliveryAnswered(Struct):
+    delivery: Delivery
+    answer: Delivered
+    job: Job
+    run: Run
+
+
 class Heard(Struct):
     link: int
     node: str
@@ -100,7 +113,17 @@ class Tick(Struct):
     pass
 
 
-Event = Asked | Routable | Heard | Enrolling | Refused | LinkClosed | Tick
+Event = (
+    Asked
+    | Routable
+    | DeliveryDue
+    | DeliveryAnswered
+    | Heard
+    | Enrolling
+    | Refused
+    | LinkClosed
+    | Tick
+)
 
 
 class Answer(Struct):

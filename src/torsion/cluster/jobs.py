@@ -75,8 +75,9 @@ def refresh(cluster: Cluster, job: Job) -> None:
 def line_up(cluster: Cluster, job: Job) -> None:
     array, routes = job.array, cluster.queues[job.shape.queue].routes
     restarting, number = 0, job.number
+    kept_back = cluster.is_set_back(job) or job.shape.user in cluster.closed_accounts
     if number in cluster.progress or number in cluster.suspended or number in cluster.stand_ins:
-        barred = routes or job.dependent or is_early(cluster, job) or cluster.is_set_back(job)
+        barred = routes or job.dependent or is_early(cluster, job) or kept_back
         restarting = stand_ins.line_up(cluster, job, may_start=not barred)
     if routes:
         if job.outcome is None and not job.dependent:
@@ -93,7 +94,7 @@ def line_up(cluster: Cluster, job: Job) -> None:
         )
     else:
         can_start = job.state is JobState.QUEUED and not restarting
-    if can_start and not cluster.is_set_back(job):
+    if can_start and not kept_back:
         cluster.scheduler.enqueue(job)
     else:
         cluster.scheduler.withdraw(job)

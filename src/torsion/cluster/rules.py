@@ -13,6 +13,7 @@ from torsion.cluster import (
     configuring,
     control,
     deadlines,
+    deliveries,
     dependencies,
     enrolment,
     images,
@@ -34,6 +35,8 @@ from torsion.cluster.events import (
     Asked,
     Batch,
     Caller,
+    DeliveryAnswered,
+    DeliveryDue,
     Enrolling,
     Event,
     Heard,
@@ -98,6 +101,8 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
         images.enter(cluster, progress)
     for litter in snapshot.litter:
         cluster.litter.setdefault(litter.node, {})[litter.key] = litter
+    for delivery in snapshot.deliveries:
+        deliveries.enter(cluster, delivery)
     for job in snapshot.jobs:
         jobs.enter(cluster, job)
         dependencies.start_awaiting(cluster, job)
@@ -118,6 +123,10 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
         _answer(cluster, event)
     elif isinstance(event, Routable):
         routing.try_route(cluster, event)
+    elif isinstance(event, DeliveryDue):
+        deliveries.order(cluster, event)
+    elif isinstance(event, DeliveryAnswered):
+        deliveries.take_answer(cluster, event)
     elif isinstance(event, LinkClosed):
         reconcile.link_closed(cluster, event)
     elif isinstance(event, Enrolling):

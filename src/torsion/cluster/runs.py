@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, mail, restarts
+from torsion.cluster import deliveries, jobs, mail, outputs, restarts
 from torsion.cluster.events import Settled
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job, Outcome
@@ -60,7 +60,8 @@ def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
 def order_stop(cluster: Cluster, part: Part) -> None:
     run, node = part.live.record, part.node
     delay = cluster.kill_delay(cluster.jobs.get(run.number), run)
-    cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay))
+    requeues = will_rerun(cluster, run) if run.phase <= RunPhase.STOPPING else not run.outcome
+    cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay, requeues))
 
 
 def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
@@ -70,7 +71,9 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
     _release(cluster, part)
     if part.rank == 0:
         run.session = report.session or run.session
-        report = restarts.as_meant(run, report)
+        deliveries.note_end(cluster, run, report)
+        # The run's own fields hold that from here on, and a later delivery changes them.
+        report = restarts.as_meant(run, replace(report, output_note="", output_loss=""))
     # A sister's processes may be killed for memory before their node can say so.
     if part.rank and run.script_ended and not _ran_out(report) and 0 in live.parts:
         cluster.save_run(run)
@@ -78,6 +81,7 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
     if report.ending is not Ending.FINISHED and is_dispensable(cluster, part) and 0 in live.parts:
         note = f"it goes on without {part.node.record.name}: {report.note}"
         cluster.record(Happening.NOTED, run, note)
+        run.lost_sisters = run.lost_sisters or note.replace("goes on", "went on", 1)
         cluster.save_run(run)
         if run.suspension:  # It no longer waits for that node's slots.
             jobs.refresh(cluster, cluster.jobs[run.number])
@@ -114,7 +118,9 @@ def will_rerun(cluster: Cluster, run: Run) -> bool:
     ending = result.ending if result else None
     if result and (result.never_began or ending is Ending.CHECKPOINTED):
         return True
-    if result and ending is Ending.FINISHED and run.preempted:
+    if result and result.node_out_of_memory and not run.rerun_reason:
+        return cluster.jobs[run.number].may_requeue_on_oom(run.element)
+    if result and ending is Ending.FINISHED and run.preempted and not result.node_out_of_memory:
         if result.exit_status != exit_status.DELETED:
             return False  # It ended by itself first.
     elif ending is Ending.LOST and restarts.can_restart(cluster, run):
@@ -189,10 +195,8 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
     if earlier:
         cause = part.rank and _ran_out(report) and earlier.ending is not Ending.CHECKPOINTED
         scripts_own = finished and not part.rank and run.launched
-        # The first node keeps the walltime. And a script may succeed without a node that was lost.
-        stands = earlier.exit_status == exit_status.OVER_WALLTIME or (
-            report.exit_status == 0 and earlier.ending is not Ending.FINISHED
-        )
+        # The first node keeps the walltime. A script's success says nothing of a lost node's work.
+        stands = earlier.exit_status == exit_status.OVER_WALLTIME
         if not (cause or (scripts_own and stands)):
             return earlier
     if finished:
@@ -262,6 +266,10 @@ def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> Non
     comment = _comment(run, doubt)
     # A node's clock is believed only as far as it is possible.
     run.outcome = Outcome(min(now, max(ended_at, run.started_at)), status, comment)
+    outputs.tally(job, run, 1)
+    if job.array and run.usage:
+        job.array.login_s += run.login_s
+        job.array.ran_s += run.usage.walltime_s
     jobs.count_outcome(cluster, job, run.element, run.outcome)
     cluster.record(Happening.ENDED, run, comment)
     cluster.counts.succeeded += status == 0
@@ -275,7 +283,8 @@ def _comment(run: Run, doubt: str = "") -> str:
     told = (
         result.note if result and (result.ending is Ending.FINISHED or not run.stop_reason) else ""
     )
-    return "; ".join(filter(None, (run.stop_reason, told, doubt)))
+    output = (run.output_loss, run.output_note)
+    return "; ".join(filter(None, (run.stop_reason, told, run.lost_sisters, doubt, *output)))
 
 
 def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
@@ -285,6 +294,10 @@ def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
         job.array.waiting |= Ranges.single(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
+    if run.result and run.result.node_out_of_memory and not run.result.never_began:
+        job.oom_requeued |= Ranges.single(run.element or 0)
+    if run.output_trouble:
+        cluster.record(Happening.NOTED, run, run.output_trouble)
     job.setback = "" if restarts.note_requeue(cluster, job, live) else why
     saved = run.result and run.result.ending is Ending.CHECKPOINTED
     cluster.record(Happening.CHECKPOINTED if saved else Happening.REQUEUED, run, why)

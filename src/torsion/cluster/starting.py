@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, mail, mechanisms
+from torsion.cluster import jobs, mail, mechanisms, outputs
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
@@ -38,6 +38,10 @@ def start(
         launched=len(allotments) == 1,
         walltime_s=job.shape.request.walltime_s,
     )
+    first = cluster.nodes[allotments[0].node].record
+    if outputs.can_spool(first):
+        run.in_place = _chosen(first.spool_as_final_name, bool(cluster.server.spool_as_final_name))
+        run.spool_dir = first.spool_dir or cluster.server.spool_dir or ""
     if image := cluster.image_of(job.number, element):
         run.origin, run.used_before_s, run.greeted = image, image.usage.walltime_s, True
     if image or job.shape.checkpointing:
@@ -123,6 +127,9 @@ def order_start(cluster: Cluster, part: Part) -> None:
         checkpointing=run.checkpointing,
         origin=run.origin,
         warning=job.shape.warning,
+        spool_dir=run.spool_dir,
+        in_place=run.in_place,
+        requeue_on_oom=job.may_requeue_on_oom(run.element),
     )
     cluster.tell(node, order)
 
@@ -176,5 +183,5 @@ def _expiry(cluster: Cluster, node: LiveNode) -> float:
     return cluster.now.uptime + node.clock_offset + cluster.server.job_start_timeout
 
 
-def _chosen(of_queue: bool | None, of_server: bool) -> bool:
-    return of_server if of_queue is None else of_queue
+def _chosen(own: bool | None, of_server: bool) -> bool:
+    return of_server if own is None else own

@@ -27,8 +27,9 @@ def wait(arguments: Namespace) -> int:
         say("torsion", f"no longer waiting, and {error}")
         return _TIMED_OUT
     failed = [it for it in jobs if not it.succeeded]
-    for job in failed:
-        say("torsion", client.why(job.id).summary)
+    for job in jobs:
+        if not job.succeeded or job.output_trouble:
+            say("torsion", client.why(job.id).summary)
     return as_exit_code(failed[0].exit_status) if failed else 0
 
 

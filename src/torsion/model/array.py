@@ -29,6 +29,10 @@ class Array(Struct, array_like=True):
     aborted: bool = False  # An element was ended by the system, not by its script or a user.
     greeted: bool = False  # Mail has said that it began.
     saved: Ranges = Ranges()  # The elements that have an image to restart from.
+    output_troubles: int = 0  # How many elements' output is incomplete or undelivered.
+    troubled: tuple[int, str] | None = None  # One of those, and what became of its output.
+    login_s: float = 0.0  # Of the finished elements, in all.
+    ran_s: float = 0.0
 
     @classmethod
     def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:

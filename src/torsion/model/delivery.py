@@ -7,10 +7,10 @@ class Delivery(Struct, frozen=True, array_like=True):
     """A run whose output is still to be delivered. It is kept until its node reports on that."""
 
     node: str
-    user: str
     number: int
     element: int | None
     attempt: int
+    hosts: tuple[str, ...] = ()  # Those that it goes to, once they are known.
 
     @property
     def key(self) -> str:

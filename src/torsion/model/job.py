@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from torsion.model.array import Array
+from torsion.model.ranges import Ranges
 from torsion.model.request import Shape
 
 
@@ -60,6 +61,8 @@ class Job(Struct, array_like=True, gc=False):
     rank: int | None = None  # Its place in line, if that is not its number.
     mail_points: str = "a"
     purged: bool = False
+    # The elements that were requeued because a node ran out of memory. A plain job is 0.
+    oom_requeued: Ranges = Ranges()
 
     @property
     def place_in_line(self) -> int:
@@ -69,6 +72,9 @@ class Job(Struct, array_like=True, gc=False):
         """Between an array and its elements' stand-ins, which share its place. Those go first."""
         own, theirs = self.shape.stand_in, other.shape.stand_in
         return own is not None and (theirs is None or (own.element or 0) < (theirs.element or 0))
+
+    def may_requeue_on_oom(self, element: int | None) -> bool:
+        return self.rerunnable is not False and (element or 0) not in self.oom_requeued
 
     @property
     def dependent(self) -> bool:

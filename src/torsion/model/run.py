@@ -104,6 +104,7 @@ class Image(Struct, frozen=True, array_like=True):
     paths: Paths
     outputs: dict[str, tuple[bytes, int]]  # By key: the path, or empty if spooled, and the size.
     in_place: bool = False  # It could not be written, so TMPDIR and the spool stay on the node.
+    exit_status: Int32 = 0  # With which an application that saves its own state exited.
 
     @property
     def is_local(self) -> bool:
@@ -146,12 +147,11 @@ class OutputState(IntEnum):
 
     UNKNOWN = 0  # No shepherd saw to it, so it may still be in the spool.
     DELIVERED = 1
-    INCOMPLETE = 2  # It was delivered, but some of it is missing.
-    UNDELIVERED = 3  # It stays in the spool.
-    PENDING = 4  # It is in the spool until its node and its host are both up.
+    UNDELIVERED = 2  # It stays in the spool.
+    PENDING = 3  # It is in the spool until its node and its host are both up.
 
     @property
-    def is_trouble(self) -> bool:
+    def is_in_spool(self) -> bool:
         return self > OutputState.DELIVERED
 
 
@@ -166,7 +166,9 @@ class RunEnd(Struct, frozen=True, array_like=True):
     node_out_of_memory: bool = False
     login_s: Seconds = 0.0
     output: OutputState = OutputState.UNKNOWN
-    output_note: str = ""
+    output_note: str = ""  # Where its output is, if that is not where it was meant to go.
+    output_loss: str = ""  # What is missing from its output or its staged files.
+    output_suffix: bytes = b""  # What was added to the names of its spooled output.
 
     @property
     def never_began(self) -> bool:
@@ -214,11 +216,14 @@ class Run(Struct, array_like=True, gc=False):
     resumed_at: float | None = None
     used_before_s: float = 0.0  # Of its walltime, before it was last started or resumed.
     incarnation: str = ""  # The one that ordered it, if the store has been restored since.
+    lost_sisters: str = ""  # Says which node it first went on without.
     login_s: float = 0.0  # Of its walltime.
     in_place: bool = True  # Whether all its output is written under its final name.
     spool_dir: str = ""  # Empty for its first node's own.
     output: OutputState = OutputState.UNKNOWN
-    output_note: str = ""
+    output_note: str = ""  # Where its output is, if that is not where it was meant to go.
+    output_loss: str = ""  # What is missing from its output or its staged files.
+    output_suffix: bytes = b""  # What was added to the names of its spooled output.
 
     @property
     def running_since(self) -> float:
@@ -226,6 +231,11 @@ class Run(Struct, array_like=True, gc=False):
 
     def used_s(self, now: float) -> float:
         return self.used_before_s + (0 if self.suspension else max(0, now - self.running_since))
+
+    @property
+    def output_trouble(self) -> str:
+        undelivered = self.output_note if self.output.is_in_spool else ""
+        return "; ".join(filter(None, (self.output_loss, undelivered)))
 
     @property
     def open_demand(self) -> Demand | None:

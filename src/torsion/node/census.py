@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from torsion.model.run import Usage
 from torsion.node.claims import Claim
-from torsion.shepherd import processes
+from torsion.shepherd import cgroups, processes
 from torsion.shepherd.processes import DEPUTY_NAME, TICKS_PER_S, Family, Process
 
 _PROCESSES_PER_TURN = 40
@@ -43,6 +43,19 @@ def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) 
     cpu_s = sum(it.cpu_ticks for it in members if it.name != DEPUTY_NAME) / TICKS_PER_S
     virtual_kb = sum(process.virtual_kb for process in members if not process.is_ours)
     return Usage(walltime_s, cpu_s, memory_kb, virtual_kb)
+
+
+def held_bytes(members: list[Process], claim: Claim, layout: cgroups.Layout | None) -> int:
+    """The memory that a run holds just now, and that the kernel cannot take back."""
+    if claim.contained and layout:
+        name = cgroups.group_name(layout, claim.shepherd_pid, claim.shepherd_start_ticks)
+        with suppress(OSError):
+            return cgroups.memory_held(f"{layout.memory}/{name}")
+    statuses = (processes.status(process.pid) for process in members)
+    names = [name.rstrip(b":") for name in _SIZES]
+    return (
+        sum(int(status[name][0]) for status in statuses for name in names if name in status) << 10
+    )
 
 
 def stop_shepherd(claim: Claim) -> Process | None:

@@ -121,7 +121,7 @@ class Claims:
     def record_end(self, run: RunId, end: RunEnd) -> None:
         """For a run whose shepherd is gone, so that the next pbs_mom tells the same story."""
         with suppress(OSError), closing(journal.Writer(os.fsencode(self.path(run)))) as writer:
-            writer.add(journal.ENDED, msgspec.to_builtins(end))
+            writer.add(journal.ENDED, msgspec.to_builtins(end, builtin_types=[bytes]))
 
     def discard(self, run: RunId) -> None:
         """To free and allocate inodes by the hundred slows every new file on that disk."""

@@ -4,13 +4,7 @@ import os
 import subprocess
 from contextlib import suppress
 
-from msgspec.structs import replace
-
-from torsion.home import host_name
-from torsion.model.run import Image, RunEnd
-from torsion.node.claims import Claim
-from torsion.pbs.streams import SPOOL_SUFFIXES
-from torsion.pbs.text import one_line
+from torsion.node.claims import Progress
 
 _NO_GROUP = 65534
 _REMOVE = 'chmod -R u+rwX -- "$0"*; rm -rf -- "$0"*'
@@ -26,13 +20,16 @@ class Leftovers:
         self.reap()
         return bool(self._removals)
 
-    def remove(self, claim: Claim, image: Image | None) -> None:
+    def remove(self, progress: Progress) -> None:
+        claim, image, concluded = progress.claim, progress.image, progress.concluded
         for path in claim.files:
             with suppress(OSError):
                 os.unlink(path)
         if claim.scratch:
             self._remove(claim.scratch, os.geteuid(), _REMOVE_OWN)
-        if claim.tmpdir and not (image and image.in_place):
+        # It may hold the state to restart from, or results that were not staged out.
+        is_needed = (image and image.in_place) or (concluded and concluded.output_loss)
+        if claim.tmpdir and not is_needed:
             self._remove(claim.tmpdir, claim.uid, _REMOVE)
 
     def _remove(self, path: bytes, uid: int, command: str) -> None:
@@ -51,13 +48,3 @@ class Leftovers:
 
     def reap(self) -> None:
         self._removals = [removal for removal in self._removals if removal.poll() is None]
-
-
-def noting_output(end: RunEnd, claim: Claim) -> RunEnd:
-    """Says where output is that now will not be delivered."""
-    paths = (claim.spool_stem + suffix for suffix in SPOOL_SUFFIXES.values())
-    kept = [one_line(path) for path in paths if claim.spool_stem and os.path.lexists(path)]
-    if not kept:
-        return end
-    note = f"on {host_name()}, the output is in {' and '.join(kept)}"
-    return replace(end, note="; ".join(filter(None, (end.note, note))))

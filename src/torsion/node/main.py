@@ -16,6 +16,7 @@ from torsion.daemon.relay import Relay
 from torsion.model.job import Body
 from torsion.model.run import Ending
 from torsion.node import rules
+from torsion.node.deliveries import Deliveries
 from torsion.node.health import Health
 from torsion.node.inspection import Inspection
 from torsion.node.janitor import Janitor
@@ -87,6 +88,8 @@ class _ServerLink(Connection):
             return
         if isinstance(message, link.Start):
             message.body = self._last_body = message.body or self._last_body
+            if message.allotments[message.rank].memory_bytes:
+                self._mom.look_around()  # To know how much memory is free just now.
         elif isinstance(message, link.Welcome) and not self._mom.is_stale(message):
             self._state.server = message.server
             self._mom.configure(message, news=not self.welcomed)
@@ -104,7 +107,7 @@ class _Mom:
         roles = home.roles()
         self._runs_jobs = "login" not in roles
         self.site = site = Site(home, runs_jobs=self._runs_jobs)
-        self._health = Health(site, self._look_around)
+        self._health = Health(site, self.look_around)
         self._couriers = Couriers(home)
         self._janitor = Janitor(site, lambda litter: self.apply(rules.Removed(litter)))
         self._uplink = Uplink(home) if roles else None
@@ -119,6 +122,7 @@ class _Mom:
         self._launches = 0
         self.supervision = supervision = Supervision(surroundings, site, self.apply)
         name = self._uplink.membership.name if self._uplink else homes.node_name(home)
+        self._deliveries = Deliveries(site, name, self._send)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
         hello = link.Hello(
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
@@ -168,7 +172,7 @@ class _Mom:
             self._relay.drop_all()
         if self._runs_jobs:
             self._health.reconfigure()
-        self._look_around()
+        self.look_around()
         if news:
             self.inspection.link.why_down, self.inspection.link.since = "", boot_clock()
             log.info("connected to the server, in protocol %d", welcome.protocol)
@@ -224,6 +228,8 @@ class _Mom:
             supervision.insist(effect)
         elif isinstance(effect, link.Purge):
             self._janitor.remove(effect.litter)
+        elif isinstance(effect, link.Deliver):
+            self._deliveries.deliver(effect)
         elif isinstance(effect, rules.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)
@@ -240,6 +246,10 @@ class _Mom:
                 effect.wall_clock = time.time()
             self.link.send(effect)
 
+    def _send(self, message: link.Delivered) -> None:
+        if self.link and self.link.welcomed:
+            self.link.send(message)
+
     def _pass_on_warning(self, record: logging.LogRecord, text: str) -> None:
         """Of the link, the server has its own account."""
         if not getattr(record, "about_link", False):
@@ -250,7 +260,7 @@ class _Mom:
         while self._complaints and self.link and self.link.welcomed:
             self.link.send(self._complaints.popleft())
 
-    def _look_around(self) -> None:
+    def look_around(self) -> None:
         self.apply(rules.Tick(self._health.load() if self._runs_jobs else link.Load()))
 
     async def _tick(self) -> None:
@@ -259,7 +269,7 @@ class _Mom:
             for _ in range(_RELEASE_EVERY_TICKS):
                 if self._runs_jobs:
                     self.supervision.tick()
-                self._look_around()
+                self.look_around()
                 self._couriers.reap()
                 await asyncio.sleep(_TICK_S)
             self._log.tidy(self.site.settings.keep_logs_days)

@@ -13,10 +13,11 @@ from torsion.node import variables
 from torsion.node.limits import limits_of
 from torsion.node.site import Site
 from torsion.node.site_scripts import find_hooks
-from torsion.pbs import signals, streams
+from torsion.pbs import signals, spool, streams
 from torsion.pbs.ids import format_id
 from torsion.pbs.variables import RESTART_VARIABLE, split_variables
-from torsion.shepherd import orders
+from torsion.shepherd import memory, orders
+from torsion.shepherd.checkpoint.posing import FINISHED_VARIABLE
 from torsion.shepherd.hooks import OWN_EPILOGUE, OWN_PROLOGUE
 from torsion.shepherd.launchers import Limit
 from torsion.shepherd.orders import Method, Task, Template
@@ -41,7 +42,9 @@ class Recipe:
         contained = site.cgroups and (site.shared or limits.memory_bytes)
         # Root's own jobs on a shared cluster get their limits and groups as anyone's do.
         own = spec.uid == site.own_account.uid and not (site.shared and spec.uid == 0)
-        folder = f"{site.home.undelivered}/{spec.user}" if site.shared else site.home.undelivered
+        folder = spool.spool_folder(
+            order.spool_dir, site.home.undelivered, spec.user, shared=site.shared
+        )
         group = "" if own and spec.group == site.own_account.group else spec.group
         caveat = ""
         if group and site.own_account.uid != 0:
@@ -58,6 +61,11 @@ class Recipe:
             interactive=spec.interactive and not order.rank,
             variables=variables.defaults(spec, site) | submitted,
             final_variables=variables.of_job(order, spec, site),
+            named_variables={
+                name: submitted[name]
+                for name in map(str.encode, spec.named_variables)
+                if name in submitted
+            },
             submitted_path=submitted.get(b"PATH", b""),
             start_dir=spec.start_dir,
             umask=spec.umask,
@@ -68,9 +76,12 @@ class Recipe:
             hook_facts=[_listed(spec.resources), order.queue.encode(), order.account.encode()],
             setup_limit_s=site.settings.setup_limit_s,
             home=site.home.path,
-            undelivered_folder=os.fsencode(folder),
+            spool_folder=os.fsencode(folder),
+            in_place=spool.streams_in_place(spec, everything=order.in_place),
+            oom_score=_oom_score(order, limits.memory_bytes),
             cgroups=list(site.cgroups) if site.cgroups and contained else [],
             group=group,
+            groups=list(order.groups),
             niceness=int(spec.resources.get("nice", 0)),
             forwards_x11=spec.forwards_x11 and spec.interactive,
             caveat=caveat,
@@ -117,7 +128,7 @@ class Recipe:
         staged |= {f"{streams.STAGE_OUT}{at}": it for at, it in enumerate(spec.stage_out)}
         script_path = os.fsencode(f"{site.home.scripts}/{stem}.SC") if self.template.script else b""
         tmpdir = os.fsencode(f"{site.tmpdir.rstrip('/')}/torsion.{label}.{secret}")
-        spool_stem = b"%s/%s" % (self.template.undelivered_folder, stem.encode())
+        spool_stem = b"%s/%s" % (self.template.spool_folder, stem.encode())
         scratch = (
             b"%s.image.%s" % (tmpdir, os.urandom(6).hex().encode()) if self.template.method else b""
         )
@@ -137,6 +148,7 @@ class Recipe:
                 b"TMPDIR": tmpdir,
                 b"TORSION_ATTEMPT": b"%d" % run.attempt,
                 **({RESTART_VARIABLE: b"%d" % (order.start_count - 1)} if origin else {}),
+                **({FINISHED_VARIABLE: tmpdir + b"/.finished"} if self.template.method else {}),
                 **variables.naming_files(node_file, files),
                 **variables.for_gpus(own, site),
                 **(variables.of_msub_run(job_id, element) if spec.from_msub else {}),
@@ -161,6 +173,7 @@ class Recipe:
             start_count=order.start_count,
             origin=_plain(origin) if origin else None,
             scratch=scratch,
+            requeue_on_oom=order.requeue_on_oom,
         )
 
     def _local_path(self, order: Start, host: str, path: bytes) -> bytes:
@@ -178,7 +191,14 @@ def _basis(order: Start, site: Site) -> tuple[object, ...]:
     asked = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
     saving = (order.checkpointing, order.warning, order.origin and order.origin.usage)
     settings = (order.enforce_memory, order.login_shell, order.spool_dir, order.in_place)
-    return (job, asked, saving, order.rank, settings, shares, site.settings)
+    return (job, asked, saving, order.rank, settings, shares, site.settings, order.groups)
+
+
+def _oom_score(order: Start, limit_bytes: int) -> int:
+    if limit_bytes:
+        return memory.RESERVED_SCORE
+    reserved = order.allotments[order.rank].memory_bytes
+    return memory.UNENFORCED_SCORE if reserved else memory.UNRESERVED_SCORE
 
 
 def _method(order: Start, user: str, site: Site) -> Method | None:

@@ -8,6 +8,7 @@ from torsion.model.progress import Litter
 from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
 from torsion.node.limits import Limits, find_excess, limits_of
 from torsion.pbs import exit_status
+from torsion.pbs.units import format_size
 from torsion.wire import link
 from torsion.wire.link import Hello, Load, Report, RunStatus, Start, Update
 
@@ -83,6 +84,7 @@ class Sampled(Struct):
     run: RunId
     usage: Usage
     vouched: bool = False  # It is from the shepherd, which is therefore still in charge.
+    held_bytes: int | None = None  # The memory that it holds just now.
 
 
 class Ended(Struct):
@@ -133,6 +135,7 @@ class Halt(Struct):
     exit_status: int
     note: str
     kill_delay_s: int
+    requeues: bool = False
 
 
 class Sweep(Struct):
@@ -152,6 +155,7 @@ Effect = (
     | Start
     | link.ForShepherd
     | link.Purge
+    | link.Deliver
     | DropLink
     | Doubt
     | Halt
@@ -168,6 +172,8 @@ class _LocalRun(Struct):
     halted: bool = False
     sweeping: bool = False
     began_at: float | None = None
+    reserved_bytes: int = 0
+    held_bytes: int = 0
 
 
 class NodeRules:
@@ -190,7 +196,8 @@ class NodeRules:
             if end is None and entry.boot != hello.boot:
                 end = RunEnd(Ending.REBOOTED, "the node was rebooted")
             status = RunStatus(entry.run, end=end, image=entry.image)
-            self._runs[entry.run] = _LocalRun(status, entry.limits, now + _BEGIN_WITHIN_S)
+            self._runs[entry.run] = run = _LocalRun(status, entry.limits, now + _BEGIN_WITHIN_S)
+            run.reserved_bytes = entry.limits.memory_bytes
 
     def apply(self, event: Event, now: float) -> list[Effect]:
         if isinstance(event, link.Order):
@@ -269,6 +276,10 @@ class NodeRules:
             return [order] if run and not run.status.end else []
         if isinstance(order, link.Purge):
             return [order]
+        if isinstance(order, link.Deliver):
+            # A run that the server has given up may be going on. Its shepherd then delivers.
+            run = self._runs.get(order.run)
+            return [] if run and not run.status.end else [order]
         if isinstance(order, link.Welcome):
             self._welcome = order
             return self._report(now)
@@ -286,15 +297,41 @@ class NodeRules:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
         if self._load.trouble:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, self._load.trouble))
+        if (wanted := order.allotments[order.rank].memory_bytes) and not self._has_free(wanted):
+            note = f"{format_size(wanted)} of memory was no longer free there"
+            # The report comes first, or the server would send the job here again at once.
+            report = self._report(now) if self._welcome else []
+            return report + self._end(
+                run, RunEnd(Ending.NEVER_BEGAN, note, node_out_of_memory=True)
+            )
+        run.reserved_bytes = wanted
         # The server waits to hear from each node of a parallel job.
         return [order, *self._update(run)] if len(order.allotments) > 1 else [order]
+
+    def _reserved_memory(self) -> tuple[int, int]:
+        """What the runs have reserved, and how much of that they hold."""
+        runs = [run for run in self._runs.values() if run.reserved_bytes and not run.status.end]
+        held_bytes = sum(min(run.held_bytes, run.reserved_bytes) for run in runs)
+        return sum(run.reserved_bytes for run in runs), held_bytes
+
+    def _has_free(self, wanted_bytes: int) -> bool:
+        reserved_bytes, held_bytes = self._reserved_memory()
+        available_bytes = self._load.available_bytes  # 0 if it is not known.
+        return not available_bytes or wanted_bytes <= available_bytes + held_bytes - reserved_bytes
+
+    def _measured_load(self) -> Load:
+        if not (available_bytes := self._load.available_bytes):
+            return self._load
+        used_bytes = self._hello.hardware.memory_bytes - available_bytes
+        unreserved_bytes = max(0, used_bytes - self._reserved_memory()[1])
+        return structs.replace(self._load, unreserved_bytes=unreserved_bytes)
 
     def _stop(self, order: link.Stop, now: float) -> list[Effect]:
         run = self._runs.get(order.run)
         if run is None:
             return []
         run.status.stopping = True
-        halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s)
+        halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s, order.requeues)
         return self._update(run) + self._halt(run, halt, now)
 
     def _confirm(self, run: _LocalRun, event: Confirmation, now: float) -> None:
@@ -324,6 +361,8 @@ class NodeRules:
 
     def _sample(self, run: _LocalRun, event: Sampled, now: float) -> list[Effect]:
         run.status.usage = event.usage.with_peaks_of(run.status.usage)
+        if event.held_bytes is not None:
+            run.held_bytes = event.held_bytes
         # A shepherd's figure for memory is from a cgroup, which enforces the limit itself.
         limits = structs.replace(run.limits, memory_bytes=0) if event.vouched else run.limits
         if excess := find_excess(event.usage, limits):
@@ -359,7 +398,7 @@ class NodeRules:
         assert self._welcome is not None
         self._asked_at = now if self._asked_at is None else self._asked_at
         self._report_at = now + self._welcome.settings.report_every_s
-        return [Report(self._serial, now, self._load, self.statuses())]
+        return [Report(self._serial, now, self._measured_load(), self.statuses())]
 
     def _check_runs(self, now: float) -> list[Effect]:
         effects: list[Effect] = []

@@ -15,7 +15,7 @@ from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
 from torsion.node import census, rules
 from torsion.node.claims import Claim, Claims
 from torsion.node.launching import MOST_HELD_SIGNALS, Launching
-from torsion.node.leftovers import Leftovers, noting_output
+from torsion.node.leftovers import Leftovers
 from torsion.node.pool import Pool, Shepherd
 from torsion.node.site import Site
 from torsion.shepherd import cgroups, orders, processes, spares
@@ -72,9 +72,8 @@ class Supervision:
             if end is None and boot == self.claims.boot:
                 self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
             elif end is None:
-                self._leftovers.remove(claim, progress.image)
+                self._leftovers.remove(progress)
                 end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
-                end = noting_output(end, claim)
             found.append(rules.Found(run, boot, claim.limits, end, progress.image))
         return found
 
@@ -290,6 +289,8 @@ class Supervision:
     def _send_halt(self, tended: _Tended) -> None:
         if tended.shepherd and (halt := tended.halt):
             verdict = orders.Verdict(halt.exit_status, halt.note, halt.kill_delay_s)
+            if halt.requeues:
+                tended.shepherd.send((orders.REQUEUE,))
             tended.shepherd.send((orders.STOP, *verdict))
 
     def _sample(self, runs: list[RunId], everyone: dict[int, processes.Process]) -> None:
@@ -315,9 +316,12 @@ class Supervision:
             # Before it is known to have begun, it may only be waiting.
             used_s = tended.suspended_after_s or (now - tended.since if tended.began else 0.0)
             usage = census.measure(members, used_s, limit)
+            held_bytes = usage.memory_kb << 10
             if claim.contained:
                 usage = msgspec.structs.replace(usage, memory_kb=0)  # Its shepherd knows better.
-            self._tell(rules.Sampled(run, usage))
+            if claim.limits.memory_bytes:
+                held_bytes = census.held_bytes(members, claim, self._site.cgroups)
+            self._tell(rules.Sampled(run, usage, held_bytes=held_bytes))
 
     async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
         claim = self.tended[run].claim
@@ -327,7 +331,7 @@ class Supervision:
         if shepherd or not progress.end:
             cleared = await census.kill_run(claim, progress.leader)
             progress = self.claims.read(run)
-            self._leftovers.remove(claim, progress.image)
+            self._leftovers.remove(progress)
         journalled = progress.end or progress.concluded
         end = rules.end_after_sweep(journalled, progress.began_at is not None, presumed)
         if not cleared:
@@ -335,7 +339,6 @@ class Supervision:
                 end, note=f"{end.note}; some processes could not be killed"
             )
         if not progress.end:
-            end = noting_output(end, claim)
             self.claims.record_end(run, end)
             log.warning(
                 "job %s: took over from its shepherd: %s", run.number, end.note, extra={"run": run}

@@ -27,6 +27,10 @@ _ENDINGS = {
         "was killed at its limit on CPU time",
         "Ask for more with -l cput=.",
     ),
+    exit_status.OVER_SPOOL: (
+        "was killed for the size of its output",
+        "Redirect the bulk of it to a file, or submit with -k oed to have it written in place.",
+    ),
     exit_status.SETUP_FAILED: ("could not be set up", "Mend that, and submit it again."),
     exit_status.LOST: (
         "was lost, so nobody knows how it ended",
@@ -75,6 +79,26 @@ def ending(job: facts.Job) -> tuple[str, list[str]]:
     return f"failed: its script exited with {status}", _some(_OF_CODES.get(status), see)
 
 
+def after_node_ran_out() -> tuple[str, list[str]]:
+    advice = "What a job reserves with -l mem= is safe from jobs that reserve nothing."
+    return "was killed because its node ran out of memory", [advice]
+
+
+def on_output(job: facts.Job) -> Iterator[str]:
+    for flag, place in (("", job.output_spool), ("-e ", job.error_spool)):
+        if place and job.output_trouble:
+            yield f"To fetch it from the spool: `torsion logs {flag}{quote(job.id)} > FILE`."
+            return
+
+
+def on_login(login_s: float, walltime_s: float) -> Iterator[str]:
+    if login_s > walltime_s / 2 > 0:
+        yield (
+            f"Logging in took {min(login_s / walltime_s, 1):.0%} of its time. If it needs nothing"
+            " from your profile, submit it with `-l login_shell=never`."
+        )
+
+
 def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]:
     record, progress = view.job, cluster.progress_of(view.job.number, view.element)
     job_id = quote(job.id)  # A shell would take an array's brackets for a pattern.
@@ -87,6 +111,8 @@ def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]
         yield f"It starts by itself when those are met. `qalter -W depend= {job_id}` drops them."
     elif jobs.is_early(cluster, record):
         yield f"To have it start sooner, give it another time with `qalter -a TIME {job_id}`."
+    elif record.shape.user in cluster.closed_accounts:
+        yield "It starts by itself once the account is back. Or an operator can delete it."
     elif cluster.is_set_back(record):
         yield f"Mend the cause. It is tried again soon, or at once after `releasehold {job_id}`."
     elif view.throttled:

@@ -5,24 +5,29 @@ from functools import lru_cache
 
 from msgspec import msgpack
 
-from torsion.cluster import routing, rules
+from torsion.cluster import calls, deliveries, routing, rules
 from torsion.cluster.events import (
     Answer,
     Asked,
     Batch,
     Caller,
+    DeliveryAnswered,
+    DeliveryDue,
     Effect,
     Event,
     Now,
     Recalled,
     Routable,
+    Tick,
 )
+from torsion.model.delivery import Delivery
 from torsion.model.job import Body, Job, Spec
 from torsion.model.records import Changes, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.standing import Zone
 from torsion.store.interface import Store
+from torsion.wire.link import Delivered
 from torsion.wire.replies import Reply
 from torsion.wire.requests import Alter, Change, Move, Submit, SubmitMany
 
@@ -57,6 +62,17 @@ class Engine:
 
     def apply(self, event: Event, now: Now) -> None:
         rules.apply(self.cluster, event, now)
+        if isinstance(event, Tick):
+            for delivery in list(deliveries.due(self.cluster)):
+                found = self._job_and_run(delivery, now)
+                body = found and self.body(delivery.number)
+                self.apply(DeliveryDue(delivery, (*found, body) if found and body else None), now)
+
+    def take_delivered(self, node: str, answer: Delivered, now: Now) -> None:
+        """A node is believed only about the deliveries that are its own."""
+        delivery = calls.delivery_of(self.cluster, node, answer.run.number, answer.run.attempt)
+        if delivery and (found := self._job_and_run(delivery, now)):
+            self.apply(DeliveryAnswered(delivery, answer, *found), now)
 
     def ask(
         self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
@@ -157,6 +173,22 @@ class Engine:
             if number in changes.jobs:
                 return changes.jobs[number]
         return self.remembered(number, now.wall)
+
+    def _job_and_run(self, delivery: Delivery, now: Now) -> tuple[Job, Run] | None:
+        """The very records that are in memory, if they are, so that no change is lost."""
+        number, attempt = delivery.number, delivery.attempt
+        job = self.cluster.jobs.get(number) or self._finished_job(number, now)
+        run = self.store.run(number, delivery.element, attempt)
+        for changes in reversed(list(self._uncommitted())):
+            run = changes.runs.get((number, attempt), run)
+        if job is None or run is None:
+            return None
+        # A run lingers in memory until all its nodes have confirmed its end.
+        for allotment in run.allotments:
+            node = self.cluster.nodes.get(allotment.node)
+            if node and (part := node.parts.get(self.cluster.run_id(run))):
+                return job, part.live.record
+        return job, run
 
     def _last_run(self, number: int, element: int) -> Run | None:
         runs = [run for changes in self._uncommitted() for run in changes.runs.values()]

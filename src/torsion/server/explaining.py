@@ -66,11 +66,18 @@ def _verdict(cluster: Cluster, view: View, job: facts.Job) -> tuple[str, list[st
         shares = ", ".join(f"{count} {state}" for count, state in parts if count)
         what = f"has {counted(counts.total, 'element')} ({shares})"
         asked = [array.failure[0]] if array.failure else islice(array.indices(0, array.waiting), 1)
-        return what, [
+        if array.troubled and not array.failure:
+            asked = [array.troubled[0]]
+        steps = [
             f"Ask about an element: `torsion why '{cluster.job_id(view.job, it)}'`." for it in asked
         ]
+        return what, [*steps, *advice.on_login(array.login_s, array.ran_s)]
     if view.state is JobState.COMPLETE:
-        return advice.ending(job)
+        run = view.run
+        ran_out = run and run.result and run.result.node_out_of_memory and not run.stop_reason
+        what, steps = advice.after_node_ran_out() if ran_out else advice.ending(job)
+        login_s = run.login_s if run else 0.0
+        return what, [*steps, *advice.on_output(job), *advice.on_login(login_s, job.walltime_s)]
     used = format_duration(job.walltime_s)
     limit = f" of {format_duration(job.walltime_limit_s)}" if job.walltime_limit_s else ""
     what = f"is {job.state} on {listed(job.nodes)}, and has used {used}{limit}"

@@ -1,6 +1,6 @@
 """A job as TORQUE's attributes, in its order. Times are epoch seconds, for the client to format."""
 
-from torsion.cluster import dependencies, restarts
+from torsion.cluster import dependencies, outputs, restarts
 from torsion.cluster.state import Cluster
 from torsion.model.job import JobState, Spec, Staging
 from torsion.model.ranges import Ranges
@@ -19,6 +19,7 @@ def full_row(
     shape, server = job.shape, cluster.server.name
     run = view.run and latest(cluster, view.run)
     output, error = stream_paths(cluster, spec, element)
+    output_spool, error_spool = outputs.spool_places(cluster, run, spec)
     routes = (queue := cluster.queues.get(shape.queue)) and queue.routes
     status = outcome and outcome.exit_status
     attributes: tuple[tuple[str, object], ...] = (
@@ -76,6 +77,8 @@ def full_row(
         ("submit_host", spec.submit_host),
         ("init_work_dir", one_line(spec.work_dir)),
         ("job_arguments", " ".join(map(_argument, spec.arguments)) if spec.arguments else None),
+        ("output_spool", output_spool),
+        ("error_spool", error_spool),
         ("node_exclusive", shape.request.exclusive or None),
         ("kill_delay", shape.kill_delay_s),
         ("jobtype", spec.job_type or None),

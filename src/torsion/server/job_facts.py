@@ -1,12 +1,13 @@
 """A job as programs see it. It is made from the same view as qstat's rows."""
 
+from torsion.cluster import outputs
 from torsion.cluster.state import Cluster
 from torsion.model.array import Array
 from torsion.model.job import Spec
 from torsion.model.run import Usage
 from torsion.pbs.text import one_line
 from torsion.server.job_attributes import elapsed_s, stream_paths
-from torsion.server.job_views import View, latest, start_count
+from torsion.server.job_views import View, latest, output_troubles, start_count
 from torsion.wire import facts
 
 
@@ -18,6 +19,7 @@ def facts_of(cluster: Cluster, view: View, spec: Spec, reason: str) -> facts.Job
     allotments = run.allotments if run else ()
     memory_bytes = request.memory_bytes or sum(it.count * it.memory_bytes for it in request.chunks)
     output_path, error_path = stream_paths(cluster, spec, view.element)
+    output_spool, error_spool = outputs.spool_places(cluster, run, spec)
     return facts.Job(
         id=cluster.job_id(job, view.element),
         name=view.name,
@@ -43,6 +45,9 @@ def facts_of(cluster: Cluster, view: View, spec: Spec, reason: str) -> facts.Job
         peak_memory_bytes=usage.memory_kb << 10,
         output_path=output_path,
         error_path=error_path,
+        output_spool=output_spool,
+        error_spool=error_spool,
+        output_trouble=bool(output_troubles(view) or (run and run.output_trouble)),
         elements=_counts(job.array) if job.array and view.element is None else None,
     )
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, reasons
+from torsion.cluster import jobs, outputs, reasons
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.ranges import Ranges
@@ -82,9 +82,14 @@ def comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> str:
     """An array has one setback for all its elements, so only those that wait show it."""
     setback = view.job.setback if view.element is None or not (view.run or view.outcome) else ""
     present = _present_comment(cluster, view, known)
-    if not setback:
-        return present
-    return "; ".join(filter(None, (present, f"requeued earlier: {setback}")))
+    requeued = f"requeued earlier: {setback}" if setback else ""
+    return "; ".join(filter(None, (present, requeued, output_troubles(view))))
+
+
+def output_troubles(view: View) -> str:
+    """Of an array as a whole. A job or an element has its own in its comment."""
+    array = view.job.array
+    return outputs.describe_troubles(array) if array and view.element is None else ""
 
 
 def _if_current(run: Run) -> Run | None:

@@ -14,6 +14,7 @@ from torsion.model.job import SERVER_HOST, Spec
 from torsion.server.pipeline import Pipeline
 from torsion.wire.connection import Connection
 from torsion.wire.link import (
+    Delivered,
     Finding,
     FromNode,
     Hello,
@@ -28,7 +29,7 @@ from torsion.wire.link import (
 _HELLO_WITHIN_S = 30.0
 # Less than a command waits for the server.
 _ANSWER_WITHIN_S = 8.0
-_decode = msgspec.msgpack.Decoder(FromNode | Finding).decode
+_decode = msgspec.msgpack.Decoder(FromNode | Finding | Delivered).decode
 
 
 class Link(Connection):
@@ -66,6 +67,10 @@ class Link(Connection):
             self._node = credential.name if credential else message.name
         if isinstance(message, Finding):
             self._pass_back(message)
+            return
+        if isinstance(message, Delivered):
+            name = self._node
+            self._pipeline.feed(lambda engine, now: engine.take_delivered(name, message, now))
             return
         if not _is_plausible(message):
             self.garbled(f"{self._node} reports usage that cannot be true")

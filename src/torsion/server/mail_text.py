@@ -6,7 +6,7 @@ from email.header import Header
 from email.message import EmailMessage
 from typing import NamedTuple
 
-from torsion.cluster import mail
+from torsion.cluster import mail, outputs
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, Spec
 from torsion.model.records import Entry
@@ -36,7 +36,8 @@ def compose(cluster: Cluster, entry: Entry, job: Job, spec: Spec, run: Run | Non
     hosts = exec_host(run.allotments) if run else ""
     used = [f"{it}={text}" for it, text in resources_used(cluster, run)] if run and outcome else []
     status = [f"Exit_status={outcome.exit_status}"] if outcome and (run or job.starts) else []
-    details = [*filter(None, [one_line(entry.detail[1:])]), *status, *used]
+    troubles = outputs.describe_troubles(job.array) if job.array and outcome and not run else ""
+    details = [*filter(None, [one_line(entry.detail[1:]), troubles]), *status, *used]
     output, error = stream_paths(cluster, spec, entry.element)
     lines = [
         f"PBS Job Id: {job_id}",

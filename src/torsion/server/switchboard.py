@@ -155,7 +155,11 @@ class Switchboard:
         cluster, caller = engine.cluster, call.caller
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(engine.store.job(ref.number), ref)
-        call.errand = calls.errand(cluster, caller, request, job, engine.body(job.number))
+        delivery = calls.delivery_of(cluster, request.node, job.number, request.attempt)
+        ended = (
+            engine.store.run(job.number, delivery.element, delivery.attempt) if delivery else None
+        )
+        call.errand = calls.errand(cluster, caller, request, job, engine.body(job.number), ended)
         limit_s = service.setup_limit_s(cluster, cluster.nodes[request.node])
         self._ring_courier(ticket, call, request.host, limit_s)
 

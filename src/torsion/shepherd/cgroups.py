@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from contextlib import suppress
+from enum import Enum
 from typing import NamedTuple
 
 from torsion.shepherd import processes
@@ -19,6 +20,11 @@ _EMPTY_WITHIN_S = 0.2
 
 class Unavailable(Exception):
     pass
+
+
+class OomCause(Enum):
+    OWN_LIMIT = 1
+    NODE = 2  # Or a group around the daemon.
 
 
 class Layout(NamedTuple):
@@ -98,6 +104,10 @@ def memory_held(folder: str) -> int:
     return sum(counts.get(name, 0) for name in names)
 
 
+def group_name(layout: Layout, shepherd_pid: int, start_ticks: int) -> str:
+    return f"{layout.prefix}-{shepherd_pid}-{start_ticks}"
+
+
 def tidy(layout: Layout) -> None:
     """Empties and removes the groups of shepherds that were killed."""
     pattern = re.compile(rf"{layout.prefix}-([0-9]+)-([0-9]+)")
@@ -113,7 +123,7 @@ class Cgroup:
     def __init__(self, layout: Layout) -> None:
         own = processes.read(os.getpid())
         assert own is not None
-        name = f"{layout.prefix}-{own.pid}-{own.start_ticks}"
+        name = group_name(layout, own.pid, own.start_ticks)
         self.layout = layout
         self._unified = layout.version == 2
         self._folders = [f"{folder}/{name}" for folder in layout.folders()]
@@ -121,6 +131,8 @@ class Cgroup:
         self._all_cpus = sorted(os.sched_getaffinity(0))
         self._cpus: list[int] = []
         self._limit_bytes = 0
+        self._oom_alerts: list[int] = []  # In version 1: of this group, and of its parent.
+        self._own_ooms = 0
         try:
             for folder in self._folders:
                 os.makedirs(folder, 0o755, exist_ok=True)
@@ -156,6 +168,14 @@ class Cgroup:
             limit = limit_bytes or -1
             steps = [("memsw.limit_in_bytes", -1), ("limit_in_bytes", limit)]
             steps.append(("memsw.limit_in_bytes", limit))
+            # Where swap is not accounted, this is what keeps a job at its limit from swapping.
+            usual = _read(f"{self.layout.memory}/memory.swappiness")
+            steps.append(("swappiness", "0" if limit_bytes else usual))
+            if limit_bytes and not self._oom_alerts:
+                with suppress(OSError):
+                    self._oom_alerts = [
+                        _alert_on_oom(it) for it in (self._memory, self.layout.memory)
+                    ]
         for name, value in steps:
             with suppress(FileNotFoundError):  # Swap may not be accounted.
                 _write(f"{self._memory}/memory.{name}", str(value))
@@ -170,10 +190,28 @@ class Cgroup:
         text = _read(self._cpu)
         return int(text) / 1e9 if text[0].isdigit() else _counts(text)["usage_usec"] / 1e6
 
-    def oom_kills(self) -> int:
-        return _counts(_read(self._events)).get("oom_kill", 0)
+    def oom_cause(self) -> OomCause | None:
+        """Why the kernel has killed a process of this group for memory, if it has."""
+        events = _counts(_read(self._events))
+        hit_limit = bool(self._limit_bytes) and self._hit_own_limit(events)
+        # Before Linux 4.13 kills are not counted, and one follows whenever the limit is hit.
+        if not events.get("oom_kill", hit_limit):
+            return None
+        return OomCause.OWN_LIMIT if hit_limit else OomCause.NODE
+
+    def _hit_own_limit(self, events: dict[str, int]) -> bool:
+        if self._unified:
+            return events["oom"] > 0
+        if not self._oom_alerts:
+            return int(_read(f"{self._memory}/memory.failcnt")) > 0
+        # A group is alerted for its ancestors too, just after its parent is.
+        own, parents = map(_take_count, self._oom_alerts)
+        self._own_ooms += own - parents
+        return self._own_ooms > 0
 
     def remove(self) -> None:
+        while self._oom_alerts:
+            os.close(self._oom_alerts.pop())
         give_up_at = time.monotonic() + _EMPTY_WITHIN_S
         for folder in self._folders:
             while not _remove(folder) and time.monotonic() < give_up_at:
@@ -209,6 +247,25 @@ def _remove(folder: str) -> bool:
                     processes.send(process, signal.SIGKILL)
         return False
     return True
+
+
+def _alert_on_oom(folder: str) -> int:
+    """A descriptor that counts the times that a version 1 group runs out of memory."""
+    alert = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+    try:
+        with open(f"{folder}/memory.oom_control", "rb") as control:
+            _write(f"{folder}/cgroup.event_control", f"{alert} {control.fileno()}")
+    except OSError:
+        os.close(alert)
+        raise
+    return alert
+
+
+def _take_count(alert: int) -> int:
+    try:
+        return os.eventfd_read(alert)
+    except BlockingIOError:
+        return 0
 
 
 def _counts(text: str) -> dict[str, int]:

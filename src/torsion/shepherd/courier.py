@@ -1,21 +1,37 @@
 """A courier: a process of a job's owner, on a host that the job's files come from or go to."""
 
 import os
+import re
 import signal
 import stat
+import time
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from torsion.home import Home
 from torsion.pbs import streams
 from torsion.pbs.errors import PbsError
+from torsion.pbs.spool import PARTIAL_SUFFIX
 from torsion.pbs.text import describe_error
-from torsion.shepherd import identity, trees
-from torsion.shepherd.streams import open_in_place
+from torsion.shepherd import delivery, identity, trees
+from torsion.shepherd.spares import remove_file
 from torsion.wire.line import Line
 
 MOVE, PROBE, READ = "move", "probe", "read"
 _PIECE_BYTES = 1 << 18
+_SUFFIX = re.compile(rb"(\.[a-z0-9]+)?")
+# Output that comes later than this after its run's end may find that a newer file has its name.
+_LATE_AFTER_S = 1.0
+
+
+class Naming(NamedTuple):
+    """How a run wants its output named. The path itself comes from the server."""
+
+    suffix: bytes = b""
+    resumed: bool = False
+    age_s: float = 0.0
+    job_number: int = 0
 
 
 def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
@@ -25,6 +41,7 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
     progress()
     request: dict[str, object] = {"type": "pickup"}
     request["ticket"] = bytes.fromhex(os.environ["TORSION_TICKET"])
+    closed = identity.why_closed(user, int(uid))  # Output is still delivered, but not read.
     try:
         if int(uid) != os.geteuid():
             identity.become(*identity.look_up(user, int(uid)))
@@ -42,15 +59,45 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
                 line.send(os.path.exists(marker))
             elif verb == READ:
                 progress()
-                line.send(_read(path, os.path.dirname(socket_path), user, fields[0]))
+                line.send(closed or _read(path, os.path.dirname(socket_path), user, fields[0]))
             elif key.startswith(streams.STAGE_IN):
                 trees.send(line, trees.matching(path), progress)
             elif key.startswith(streams.STAGE_OUT):
                 line.send(trees.receive(line, path, progress, nests=True))
             else:
                 # What a broken copy left is not an earlier run's output.
-                opening = partial(open_in_place, path, 1 if fields[0] else errand["start_count"])
-                line.send(trees.receive(line, path, progress, opening))
+                start_count = 1 if fields[0] else errand["start_count"]
+                line.send(_receive(line, path, Naming(*fields[1:]), start_count, progress))
+
+
+def _receive(
+    line: Line, path: bytes, naming: Naming, start_count: int, progress: trees.Progress
+) -> str | bytes:
+    """Returns why it failed, which may be empty, or else the other path that the output got."""
+    if not _SUFFIX.fullmatch(naming.suffix):
+        raise OSError(0, "not a suffix", naming.suffix)
+    wanted = path if delivery.is_special(delivery.status_of(path)) else path + naming.suffix
+    ended_at = time.time() - naming.age_s if naming.age_s > _LATE_AFTER_S else None
+    target, present = wanted, delivery.status_of(wanted)
+    if ended_at and present and stat.S_ISREG(present.st_mode) and present.st_mtime > ended_at:
+        # An empty file with a suffix only holds the place for this run.
+        if present.st_size or not naming.suffix:
+            target = b"%s.job%d" % (wanted, naming.job_number)
+    elif not naming.suffix:
+        delivery.set_aside(path, start_count)
+    draft = delivery.Draft(target)
+    try:
+        if failure := trees.receive(line, target, progress, draft.open):
+            return failure
+        try:
+            draft.commit(ended_at)
+        except OSError as error:
+            return error.strerror or "it failed"
+    finally:
+        draft.discard()
+    if naming.resumed and not naming.suffix:
+        remove_file(path + PARTIAL_SUFFIX)
+    return "" if target == wanted else target
 
 
 def _read(path: bytes, home_path: str, user: str, offset: int) -> tuple[bytes, int] | str:

@@ -9,7 +9,7 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from torsion.pbs.text import describe_error
-from torsion.shepherd import journal, orders, processes
+from torsion.shepherd import journal, memory, orders, processes
 from torsion.shepherd.channel import MomChannel
 from torsion.shepherd.deputy import Deputy
 from torsion.shepherd.guarding import Guard
@@ -82,7 +82,7 @@ class Custody:
         if boot_clock() > task.expires_at:
             return End(orders.NEVER_BEGAN, "the order to start it came too late")
         self._parking_places.add(self._spare_folder.path_beside(task.variables[b"TMPDIR"]))
-        processes.set_expendable(not task.guarded)
+        memory.set_oom_score(memory.RESERVED_SCORE if task.guarded else template.oom_score)
         processes.pin([] if task.guarded else task.cpus)
         if task.guarded:
             guard = Guard(self._channel, template, task, writer, self._deputy)

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from torsion import user_database
 from torsion.home import Home
 from torsion.model.account import Account
 from torsion.pbs.text import describe_error
-from torsion.shepherd import identity, orders, processes
+from torsion.shepherd import identity, memory, orders, processes
 from torsion.shepherd.cgroups import Cgroup, Layout
 from torsion.shepherd.channel import Channel, Waiter, close_all_but
 from torsion.shepherd.checkpoint import enclosure
@@ -26,8 +27,6 @@ from torsion.shepherd.orders import Remarks, Template
 from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.tending import Tending
 
-# A change to the user's groups or limits reaches new jobs within this.
-_SERVE_FOR_S = 30.0
 _SEND_WITHIN_S = 5.0
 _EXIT_WITHIN_S = 0.5
 # More than a deputy's own is what an earlier job left in /dev/shm, which would count for the next.
@@ -38,7 +37,8 @@ class Deputy:
     """The shepherd's handle on one."""
 
     def __init__(self, waiter: Waiter, template: Template, *, contained: bool = True) -> None:
-        self._for = (template.user, template.uid, template.group, template.cgroups)
+        self._for = _needs(template)
+        self._users = user_database.version()
         self._born_at = boot_clock()
         self._template: Template | None = None
         self.account: Account | None = None  # Once it has become the user.
@@ -49,19 +49,19 @@ class Deputy:
         self.enclosed = template.enclosed and contained
         self.pid = enclosure.fork() if self.enclosed else os.fork()
         if self.pid == 0:
-            _be_deputy(theirs, template, self.board, self.cgroup)
+            _be_deputy(theirs, template, self.board, self.cgroup, to_run_jobs=contained)
         theirs.close()
         self.channel = Channel(waiter)
         self.channel.open(ours, _SEND_WITHIN_S)
         self._reaped = False
 
     def suits(self, template: Template) -> bool:
-        wanted = (template.user, template.uid, template.group, template.cgroups)
-        if wanted != self._for or template.enclosed or self.fault():
+        if _needs(template) != self._for or template.enclosed or self.fault():
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
             return False
-        return boot_clock() - self._born_at < _SERVE_FOR_S
+        # A new one looks the user up again, and takes their groups and limits afresh.
+        return user_database.still_holds(self._users, boot_clock() - self._born_at)
 
     def fault(self) -> str:
         """How it was put out of action, if it was."""
@@ -98,8 +98,19 @@ class Deputy:
             self.cgroup.remove()
 
 
+def _needs(template: Template) -> tuple[object, ...]:
+    """What a deputy settles once, before it gives up being root."""
+    who = (template.user, template.uid, template.group, template.groups)
+    return (who, template.cgroups, template.oom_score, template.spool_folder)
+
+
 def _be_deputy(
-    connection: _socket.socket, template: Template, board: Board, cgroup: Cgroup | None
+    connection: _socket.socket,
+    template: Template,
+    board: Board,
+    cgroup: Cgroup | None,
+    *,
+    to_run_jobs: bool,
 ) -> NoReturn:
     try:
         close_all_but(connection.fileno())
@@ -107,7 +118,7 @@ def _be_deputy(
         channel = Channel(Waiter())
         channel.open(connection, _SEND_WITHIN_S)
         try:
-            account = _take_office(template, cgroup)
+            account = _take_office(template, cgroup, to_run_jobs=to_run_jobs)
         except identity.Unwelcome as error:
             channel.send(orders.ENDED, orders.End(orders.UNWELCOME, str(error)))
         except OSError as error:
@@ -121,21 +132,39 @@ def _be_deputy(
         os._exit(0)
 
 
-def _take_office(template: Template, cgroup: Cgroup | None) -> Account:
+def _take_office(template: Template, cgroup: Cgroup | None, *, to_run_jobs: bool) -> Account:
+    """One that only salvages a run's files also acts for a user whose account has expired."""
     if os.getpid() == 1:
         enclosure.furnish()
-    processes.set_expendable(True)
+    memory.set_oom_score(template.oom_score)
     if cgroup:
         cgroup.enter()
     if account := template.account:
         return identity.join(account, template.group, os.getegid()) if template.group else account
     account, gid = identity.look_up(template.user, template.uid)
-    os.makedirs(template.undelivered_folder, 0o700, exist_ok=True)
-    os.chown(template.undelivered_folder, account.uid, gid)
-    os.chmod(template.undelivered_folder, 0o700)
-    identity.take_limits(account.user, Home(template.home).pam_rules)
+    if to_run_jobs:
+        identity.require_open(account)
+    _provide_spool_folder(template.spool_folder, account.uid, gid)
+    identity.take_limits(account.user, Home(template.home).pam_rules, to_run_job=to_run_jobs)
     identity.unlock_memory()
-    return identity.become(account, gid, template.group)
+    return identity.become(account, gid, template.group, template.groups if to_run_jobs else ())
+
+
+def _provide_spool_folder(folder: bytes, uid: int, gid: int) -> None:
+    """On shared storage root may be refused. The user then makes it, with the first file."""
+    with suppress(OSError):
+        os.mkdir(folder, 0o700)
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            # Where all may write, anyone could have given this name to another folder of root's.
+            is_open_to_all = os.stat(os.path.dirname(folder)).st_mode & 0o022
+            is_new = os.fstat(descriptor).st_uid == os.geteuid() and not os.listdir(descriptor)
+            if is_new or not is_open_to_all:
+                os.fchown(descriptor, uid, gid)
+                os.fchmod(descriptor, 0o700)
+        finally:
+            os.close(descriptor)
 
 
 def _serve(
@@ -154,5 +183,8 @@ def _serve(
             if not pinned:
                 processes.pin(task.cpus)
             tending = Tending(channel, template, task, account, board, spare)
-            end = tending.run(remarks) if kind == orders.RUN else tending.salvage(remarks)
+            if kind == orders.RUN:
+                end = tending.run(remarks)
+            else:
+                end = tending.salvage(remarks, orders.End(fields[2], ""))
             channel.send(orders.ENDED, end, tending.flock.empty)

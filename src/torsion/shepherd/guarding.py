@@ -7,10 +7,11 @@ from typing import Any
 
 from torsion.model.account import Account
 from torsion.pbs import exit_status
-from torsion.pbs.text import describe_error
+from torsion.pbs.streams import STAGE_OUT
+from torsion.pbs.text import describe_error, one_line
 from torsion.pbs.units import format_size
-from torsion.shepherd import hooks, journal, ledgers, orders
-from torsion.shepherd.cgroups import Cgroup
+from torsion.shepherd import hooks, journal, ledgers, memory, orders
+from torsion.shepherd.cgroups import Cgroup, OomCause
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint.saver import Saver
 from torsion.shepherd.deputy import Deputy
@@ -48,13 +49,15 @@ class Guard:
         self.deputy = deputy
         self._inbox: list[Any] = []
         self._stop_order: Verdict | None = None
+        self._requeues = False  # The job is to run again after that stop.
         self._verdict: Verdict | None = None  # The one that the deputy was given.
         self._act_by = math.inf
         self._amended_at = 0.0
         self._handed_over = False  # Until then, the board is an earlier run's.
         self._went = not template.parallel or template.rank > 0
         self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
-        self._peak_bytes, self._cpu_s, self._ran_out = 0, 0.0, False
+        self._peak_bytes, self._cpu_s = 0, 0.0
+        self._oom_cause: OomCause | None = None
         self._concluded: End | None = None
         self._notes: list[str] = []
         self._precancel_remarks = Remarks()
@@ -143,7 +146,7 @@ class Guard:
                 return self._take_over(
                     deputy, f"it was stuck for {limit_s} s; is a file system hung?"
                 )
-            if self._template.memory_bytes and not self._verdict and board.stage != ledgers.ENDING:
+            if not self._verdict and board.stage != ledgers.ENDING:
                 self._give_verdict(deputy, self._out_of_memory(deputy))
 
     def _has_amendment(self) -> bool:
@@ -163,6 +166,8 @@ class Guard:
             kind, *fields = message = self._mom.inbox.pop(0)
             if kind == orders.STOP:
                 self._stop_order = self._stop_order or Verdict(*fields)
+            elif kind == orders.REQUEUE:
+                self._requeues = True
             elif len(self._inbox) < 1024:
                 self._inbox.append(message)
         if (now := boot_clock()) < self._look_at:
@@ -255,6 +260,8 @@ class Guard:
         """Settles the exit status, and runs the epilogue. `last`: nothing else is left to do."""
         told = b""
         killed = self._out_of_memory(deputy)
+        if killed and end.usage:
+            end = end._replace(node_out_of_memory=self._oom_cause is OomCause.NODE)
         if killed and end.exit_status != exit_status.OVER_MEMORY and end.usage:
             end = end._replace(ending=orders.FINISHED, exit_status=killed.exit_status)
             self._notes.append(killed.note)
@@ -264,14 +271,25 @@ class Guard:
         self._concluded = end = end._replace(usage=end.usage and self._measured(end.usage))
         if not last:
             with suppress(OSError):
-                self._journal.add(journal.CONCLUDED, end.noting(*self._notes))
+                self._journal.add(journal.CONCLUDED, self._if_cut_short(end.noting(*self._notes)))
         try:
             outcome, after = self._hooks.run_as_daemon(hooks.EPILOGUE, end)
         except OSError as error:
             outcome, after = hooks.Outcome(None, f"the epilogue cannot be run: {error}"), Remarks()
         self._notes.append(outcome.failure)
         before = self._precancel_remarks
-        return Remarks(before.output + after.output, told + before.error + after.error)
+        requeued = self._requeues and end.exit_status == exit_status.DELETED
+        requeued = requeued or (end.node_out_of_memory and self._task.requeue_on_oom)
+        return Remarks(before.output + after.output, told + before.error + after.error, requeued)
+
+    def _if_cut_short(self, end: End) -> End:
+        """How the run ends if this shepherd gets no further. pbs_mom then keeps TMPDIR."""
+        stages_out = any(key.startswith(STAGE_OUT) for key in self._task.staged)
+        if not stages_out or not end.usage or end.ending == orders.CHECKPOINTED:
+            return end
+        node = one_line(self._template.final_variables[b"PBS_MSHOST"])
+        kept = f"on {node}, its TMPDIR is kept as {one_line(self._task.variables[b'TMPDIR'])}"
+        return end._replace(output_loss=f"stageout may not have finished; {kept}")
 
     def _finish(self, deputy: Deputy, end: End, *, reusable: bool) -> End:
         if not self._concluded:
@@ -279,11 +297,11 @@ class Guard:
         assert self._concluded is not None
         deputy.cpu_s = self._cpu_s or deputy.cpu_s
         # After the kernel has killed for memory, a fresh cgroup starts from a clean count.
-        reusable = reusable and not self._ran_out and end.ending == orders.FINISHED
+        reusable = reusable and not self._oom_cause and end.ending == orders.FINISHED
         reusable = reusable and not deputy.enclosed
         if not reusable:
             self._dismiss()
-        return self._concluded._replace(note=end.note).noting(*self._notes)
+        return self._concluded._replace(note=end.note).with_output_of(end).noting(*self._notes)
 
     def _take_over(self, deputy: Deputy, trouble: str) -> End:
         board, task, now = deputy.board, self._task, boot_clock()
@@ -318,32 +336,34 @@ class Guard:
             remarks = Remarks()
         elif end.note:
             remarks = remarks._replace(error=f"=>> PBS: {end.note}\n".encode() + remarks.error)
-        self._notes.append(self._salvage(remarks, began=board.stage != ledgers.SETTING_UP))
-        return self._concluded._replace(note=end.note).noting(*self._notes)
+        salvaged = self._salvage(remarks, end.ending, began=board.stage != ledgers.SETTING_UP)
+        end = self._concluded._replace(note=end.note).with_output_of(salvaged)
+        return end.noting(*self._notes, salvaged.note)
 
-    def _salvage(self, remarks: Remarks, *, began: bool) -> str:
-        """Has another deputy deliver the output and remove TMPDIR. Returns what failed."""
-        failure = "its output and TMPDIR may be left on the node"
+    def _salvage(self, remarks: Remarks, ending: int, *, began: bool) -> End:
+        """Has another deputy deliver the output and remove TMPDIR. The note says what failed."""
+        failure = End(ending, "its TMPDIR may be left on the node")
         task = self._task if began else self._task._replace(streams={}, staged={})
         if self._enlist(contained=False) or not (deputy := self.deputy):
             return failure
         deputy.board.reset(self._template.setup_limit_s)
-        deputy.order(orders.SALVAGE, self._template, pack(task), remarks)
+        deputy.order(orders.SALVAGE, self._template, pack(task), remarks, ending)
         while not (deputy.channel.inbox or deputy.fault() or boot_clock() > deputy.board.lease):
             self._pause(deputy.board.lease - boot_clock())
         news = deputy.channel.inbox
         self._dismiss()
-        return End(*news[0][1]).note if news else failure
+        return End(*news[0][1]) if news else failure
 
     def _out_of_memory(self, deputy: Deputy) -> Verdict | None:
         """The kernel kills only the largest process, and the script may well go on without it."""
-        if not deputy.cgroup or not deputy.cgroup.oom_kills():
-            return None
-        self._ran_out = True
+        if deputy.cgroup and not self._oom_cause:
+            self._oom_cause = deputy.cgroup.oom_cause()
+        if self._oom_cause is not OomCause.OWN_LIMIT:
+            return memory.NODE_RAN_OUT if self._oom_cause else None
         limit = self._template.memory_bytes
         self._peak_bytes = max(self._peak_bytes, limit)
-        what = f"mem exceeded limit {format_size(limit)}" if limit else "the node had none left"
-        return Verdict(exit_status.OVER_MEMORY, f"job killed: it ran out of memory: {what}", 0)
+        note = f"job killed: it ran out of memory: mem exceeded limit {format_size(limit)}"
+        return Verdict(exit_status.OVER_MEMORY, note, 0)
 
     def _measured(self, usage: tuple[float, float, int, int]) -> tuple[float, float, int, int]:
         walltime_s, cpu_s, memory_kb, virtual_kb = usage

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torsion.model.account import Account
+from torsion.user_database import Group
 from torsion.wire.packing import unpack
 
 # Downwards. A template holds until the next one.
@@ -11,6 +12,7 @@ RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
 GO = "go"
 CALL = "call"
 STOP = "stop"
+REQUEUE = "requeue"  # Before a stop after which the job runs again.
 SIGNAL = "signal"
 AMEND = "amend"  # A new walltime. Also upwards, once it holds.
 PAUSE = "pause"  # Suspend or resume. Also upwards, once it holds.
@@ -37,6 +39,8 @@ CONCLUDED = "concluded"
 
 # As in torsion.model.run.Ending.
 FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME, CHECKPOINTED, UNRESTORED, UNSEEN = range(8)
+# As in torsion.model.run.OutputState.
+OUTPUT_UNKNOWN, DELIVERED, UNDELIVERED, PENDING = range(4)
 # As in torsion.model.request.Mechanism.
 CRIU, OWN_SIGNAL, SCRIPTS = "criu", "signal", "scripts"
 
@@ -71,6 +75,7 @@ class Image(NamedTuple):
     paths: tuple[bytes, bytes, bytes, bytes]
     outputs: dict[str, tuple[bytes, int]]
     in_place: bool = False
+    exit_status: int = 0
 
 
 class Holdings(NamedTuple):
@@ -94,6 +99,7 @@ class Template(NamedTuple):
     interactive: bool
     variables: dict[bytes, bytes]  # What the login starts with.
     final_variables: dict[bytes, bytes]  # What the login cannot change.
+    named_variables: dict[bytes, bytes]  # HOME and TMPDIR, if the job gave its own.
     submitted_path: bytes
     start_dir: bytes  # From -d.
     umask: int
@@ -105,7 +111,9 @@ class Template(NamedTuple):
     hook_facts: list[bytes]
     setup_limit_s: int
     home: str
-    undelivered_folder: bytes
+    spool_folder: bytes
+    in_place: list[str]  # The streams that are written under their final names.
+    oom_score: int
     cgroups: list[str]  # A cgroups.Layout, or empty.
     group: str  # Empty for the user's own.
     niceness: int
@@ -115,6 +123,7 @@ class Template(NamedTuple):
     warning: tuple[int, int] | None  # A signal, and how long before the walltime it comes.
     warns_shell_only: bool
     logs_in: bool
+    groups: list[Group]  # The user's, on the server.
 
     @property
     def enclosed(self) -> bool:
@@ -140,6 +149,7 @@ class Task(NamedTuple):
     start_count: int
     origin: Image | None  # What it restarts from.
     scratch: bytes  # A folder to make for an image's parts.
+    requeue_on_oom: bool
 
     @property
     def used_before_s(self) -> float:
@@ -166,6 +176,7 @@ class Remarks(NamedTuple):
 
     output: bytes = b""
     error: bytes = b""
+    requeued: bool = False  # The job is to run again, so this is not its last output.
 
 
 class End(NamedTuple):
@@ -177,6 +188,24 @@ class End(NamedTuple):
     at: float = 0.0
     session: int = 0
     usage: tuple[float, float, int, int] | None = None
+    node_out_of_memory: bool = False
+    login_s: float = 0.0
+    output: int = OUTPUT_UNKNOWN
+    output_note: str = ""
+    output_loss: str = ""
+    output_suffix: bytes = b""
+
+    @property
+    def never_began(self) -> bool:
+        return self.ending in (NEVER_BEGAN, UNWELCOME, UNRESTORED, UNSEEN)
+
+    def with_output_of(self, other: "End") -> "End":
+        return self._replace(
+            output=other.output,
+            output_note=other.output_note,
+            output_loss=other.output_loss,
+            output_suffix=other.output_suffix,
+        )
 
     def noting(self, *notes: str) -> "End":
         return (

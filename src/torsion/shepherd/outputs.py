@@ -1,24 +1,40 @@
 """A run's output and error, from their opening to their delivery."""
 
+import errno
+import math
 import os
+import resource
+from contextlib import suppress
 
+from torsion.pbs import exit_status
+from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.pbs.streams import ERROR, OUTPUT, SPOOL_SUFFIXES
 from torsion.pbs.text import one_line
-from torsion.shepherd import streams
-from torsion.shepherd.orders import Task, Template
-from torsion.shepherd.shipping import Shipping
+from torsion.pbs.units import format_size
+from torsion.shepherd import delivery, disk_space, orders
+from torsion.shepherd.delivery import Destination, Draft
+from torsion.shepherd.orders import End, Task, Template, Verdict
+from torsion.shepherd.shipping import Parcel, Shipping
 from torsion.shepherd.spares import remove_file
-from torsion.shepherd.streams import Stream
+from torsion.shepherd.streams import Stream, copy_into
+
+_RECOVERED_SUFFIX = b".recovered"
 
 
 class Outputs:
     """Until something is opened, as on a sister, both go nowhere."""
 
     def __init__(self, template: Template, task: Task, shipping: Shipping) -> None:
-        self._node = one_line(template.final_variables[b"HOSTNAME"])
+        self._node = one_line(template.final_variables[b"PBS_MSHOST"])
+        self._template = template
         self._task = task
         self._shipping = shipping
         self._streams: dict[str, Stream] = {}
+        self._destinations: dict[str, Destination] = {}  # Those that this node can reach.
+        self._state, self._suffix = orders.DELIVERED, b""
+        self._notes: list[str] = []
+        self.losses: list[str] = []
+        self._filled_spool = False
         self.keeps_spool = False  # Even when it has been delivered.
 
     @property
@@ -33,72 +49,224 @@ class Outputs:
 
     @property
     def spooled(self) -> bool:
-        return any(stream.spool_path for stream in self._streams.values())
+        return any(stream.spooled for stream in self._streams.values())
 
-    def open(self) -> set[tuple[str, bytes]]:
+    def find_destinations(self) -> set[tuple[str, bytes]]:
         """Returns the hosts and folders that turned out to be shared."""
-        task, shared = self._task, set()
-        for key, (host, path, here) in task.streams.items():
+        shared = set()
+        for key, (host, path, here) in self._task.streams.items():
             place = (host, path.rpartition(b"/")[0])
             if not here and (place in shared or self._shipping.is_shared(host, key, path)):
                 here = path
                 shared.add(place)
-            self._streams[key] = Stream.open(here, self._spool_path(key), task.start_count)
+            if here:
+                self._destinations[key] = Destination(here, self._task.start_count)
         return shared
 
+    def open(self) -> None:
+        for key in self._task.streams:
+            path = b""
+            if destination := self._destinations.get(key):
+                destination.make_way(self._task.start_count)
+                if destination.is_special or key in self._template.in_place:
+                    path = destination.path
+            self._streams[key] = stream = Stream.create(path, self._spool_path(key))
+            disk_space.look_at(stream)
+            if stream.spooled and stream.loss:
+                raise OSError(errno.ENOSPC, stream.loss, stream.path)
+
     def resume(self, saved: dict[str, tuple[bytes, int]]) -> None:
-        self.close()
-        for key, (path, _) in saved.items():
-            self._streams[key] = Stream.resume(path, self._spool_path(key))
+        """After a restart, which has put the files back as they were."""
+        self._close_all()
+        for key, (path, size) in saved.items():
+            spool_path = self._spool_path(key)
+            if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
+                self._streams[key] = Stream.create(b"", spool_path)
+                copy_into(self._streams[key].descriptor, path)
+                if os.path.getsize(path) < size:
+                    self._streams[key].loss = f"{one_line(path)} was removed or truncated"
+            else:
+                self._streams[key] = Stream.append_to(path or spool_path, spooled=not path)
+
+    def reopen(self) -> None:
+        """Whichever files a process that was killed had opened."""
+        for key, (_, path, here) in self._task.streams.items():
+            if here:
+                self._destinations[key] = Destination(here, self._task.start_count)
+            with suppress(OSError):
+                self._streams[key] = Stream.append_to(self._spool_path(key), spooled=True)
+            if key not in self._streams and (here or key in self._template.in_place):
+                with suppress(OSError):
+                    self._streams[key] = Stream.append_to(here or path, spooled=False)
+
+    def use_terminal(self, descriptor: int) -> None:
+        self._streams[""] = Stream(descriptor)
 
     def paths(self) -> dict[str, bytes]:
-        return {key: stream.path for key, stream in self._streams.items() if key}
+        """For an image. A path is empty if the stream is spooled."""
+        return {
+            key: b"" if stream.spooled else stream.path
+            for key, stream in self._streams.items()
+            if key
+        }
+
+    def save_partial(self) -> dict[str, bytes]:
+        """As `paths`, after copying spooled output to where any node can go on with it."""
+        paths = self.paths()
+        for key, destination in self._destinations.items():
+            if not paths[key] and not destination.is_special:
+                with suppress(OSError):
+                    destination.deliver(self._spool_path(key), PARTIAL_SUFFIX, keep_spool=True)
+                    paths[key] = destination.path + PARTIAL_SUFFIX
+        return paths
+
+    def check_space(self) -> tuple[float, Verdict | None]:
+        """Returns how soon to check again, and why the run must be ended, if it must."""
+        again_s = math.inf
+        try:
+            for stream in self._streams.values():
+                again_s = min(again_s, disk_space.look_at(stream))
+        except disk_space.SpoolFilling as filling:
+            self._filled_spool = True
+            size = format_size(filling.size >> 10 << 10)
+            note = f"job killed: its output, of {size}, was filling the spool on {self._node}"
+            return math.inf, Verdict(exit_status.OVER_SPOOL, note, 0)
+        except OSError:
+            return 1.0, None  # A file system that fails now is reported when the run ends.
+        return again_s, None
+
+    def check_for_loss(self) -> None:
+        """When the job's processes are gone, and before anything is added to their output."""
+        limits = {kind: soft for kind, soft, _ in self._template.limits}
+        for stream in self._streams.values():
+            with suppress(OSError):
+                stream.check_for_loss(limits.get(resource.RLIMIT_FSIZE, resource.RLIM_INFINITY))
+
+    def discard(self) -> None:
+        """For a run that never began. The job's output is its next run's."""
+        spooled = self.spooled
+        self._close_all()
+        if spooled and not self.keeps_spool:
+            self.remove_spool()
 
     def remove_spool(self) -> None:
         for key in SPOOL_SUFFIXES:
             remove_file(self._spool_path(key))
 
-    def reopen(self) -> None:
-        for key, (_, path, here) in self._task.streams.items():
-            self._streams[key] = Stream.reopen(here or path, self._spool_path(key))
+    def deliver(self, suffix: bytes = b"") -> None:
+        """Closes the streams. `suffix` is added to the names of those that are spooled."""
+        if any(destination.has_successor() for destination in self._destinations.values()):
+            suffix = run_suffix(self._task.start_count)
+        parcels = {}
+        streams, self._streams = self._streams, {}
+        for key, stream in streams.items():
+            self._close(key, stream)
+            if not stream.spooled:
+                continue
+            own_suffix = b""
+            if key not in self._template.in_place:
+                self._suffix = own_suffix = suffix
+            if key in self._destinations:
+                self._deliver_here(key, own_suffix)
+            else:
+                host, resumed = self._task.streams[key][0], bool(self._task.origin)
+                parcels[key] = Parcel(host, stream.path, own_suffix, resumed)
+        for key, result in self._shipping.deliver(parcels).items():
+            if not result.failure and not self.keeps_spool:
+                remove_file(parcels[key].path)
+            self._report(*result.describe(self._task.streams[key][1], self._node, parcels[key]))
+            if result.failure:
+                self._make_room(key)
 
-    def use_terminal(self, descriptor: int) -> None:
-        self._streams[""] = Stream(descriptor)
+    def added_to(self, end: End) -> End:
+        """The run's end, with what became of its output."""
+        note = "; ".join(self._notes)
+        return end._replace(
+            output=self._state,
+            output_note=note,
+            output_loss="; ".join(self.losses),
+            output_suffix=self._suffix,
+        )
 
-    def close(self) -> list[str]:
-        """Returns what the user must be told."""
-        notes, remote = [], {}
-        while self._streams:
-            key, stream = self._streams.popitem()
-            host, path, here = self._task.streams.get(key, ("", b"", b""))
+    def _close(self, key: str, stream: Stream) -> None:
+        try:
             try:
+                if key:
+                    self._finish_writing(key, stream)
+            finally:
                 os.close(stream.descriptor)
-            except OSError as error:
-                notes.append(f"{one_line(path)} may be incomplete: {error.strerror}")
-            if stream.spool_path and here:
-                notes.append(self._settle(key, _try_copy(stream.spool_path, here)))
-            elif stream.spool_path:
-                remote[key] = (host, stream.spool_path)
-        failures = self._shipping.move(remote)
-        return notes + [self._settle(key, failures.get(key, "")) for key in remote]
+        except OSError as error:
+            stream.loss = stream.loss or error.strerror or "it cannot be written"
+        if stream.loss:
+            self.losses.append(f"{self._name(key)} may be incomplete: {stream.loss}")
 
-    def _settle(self, key: str, failure: str) -> str:
-        path, spool_path = one_line(self._task.streams[key][1]), self._spool_path(key)
-        if not failure:
-            if not self.keeps_spool:
-                remove_file(spool_path)
-            return ""
-        kept = f"on {self._node}, the output is in {one_line(spool_path)}"
-        return f"cannot write {path} ({failure.removeprefix(f'{path}: ')}); {kept}"
+    def _finish_writing(self, key: str, stream: Stream) -> None:
+        if (status := stream.measure()) is None:
+            return
+        if stream.reserved_bytes:
+            os.ftruncate(stream.descriptor, status.st_size)
+        named = delivery.status_of(stream.path)
+        if named is None or not os.path.samestat(named, status):
+            self._recover(key, stream, is_taken=bool(named and named.st_size))
+        elif stream.spooled:
+            # The time of the run's end tells a late delivery which files are newer.
+            os.utime(stream.descriptor)
+
+    def _recover(self, key: str, stream: Stream, *, is_taken: bool) -> None:
+        """The file has lost its name, but it is still open."""
+        destination = self._destinations.get(key)
+        if destination and not stream.spooled and destination.has_successor():
+            return
+        path = stream.path + _RECOVERED_SUFFIX if is_taken and not stream.spooled else stream.path
+        os.makedirs(os.path.dirname(path), 0o700 if stream.spooled else 0o777, exist_ok=True)
+        delivery.copy_through(stream.handle, Draft(path))
+        if not stream.spooled:
+            where = "has been written again" if path == stream.path else f"is in {one_line(path)}"
+            what = "was removed or replaced while the job ran"
+            self._report(orders.DELIVERED, f"{self._name(key)} {what}; the output {where}")
+
+    def _deliver_here(self, key: str, suffix: bytes) -> None:
+        destination, spool_path = self._destinations[key], self._spool_path(key)
+        try:
+            renamed = destination.deliver(spool_path, suffix, keep_spool=self.keeps_spool)
+        except OSError as error:
+            kept = f"on {self._node}, the output is in {one_line(spool_path)}"
+            failure = f"cannot write {self._name(key)} ({error.strerror or 'it failed'})"
+            self._report(orders.UNDELIVERED, f"{failure}; {kept}")
+            self._make_room(key)
+            return
+        if renamed:
+            name = self._name(key)
+            new_name = name + delivery.REPLACED_SUFFIX.decode()
+            self._report(orders.DELIVERED, f"what else was written to {name} is in {new_name}")
+        if self._task.origin and not suffix:
+            remove_file(destination.path + PARTIAL_SUFFIX)
+
+    def _make_room(self, key: str) -> None:
+        """Output that has filled the spool cannot stay there whole."""
+        if not self._filled_spool:
+            return
+        with suppress(OSError):
+            disk = os.statvfs(path := self._spool_path(key))
+            kept_bytes = disk_space.harmless_bytes(disk.f_blocks * disk.f_frsize) >> 10 << 10
+            if os.path.getsize(path) > kept_bytes:
+                os.truncate(path, kept_bytes)
+                self.losses.append(
+                    f"only {format_size(kept_bytes)} of {self._name(key)} could be kept"
+                )
+
+    def _report(self, state: int, note: str) -> None:
+        self._state = max(self._state, state)
+        if note:
+            self._notes.append(note)
+
+    def _close_all(self) -> None:
+        while self._streams:
+            with suppress(OSError):
+                os.close(self._streams.popitem()[1].descriptor)
+
+    def _name(self, key: str) -> str:
+        return one_line(self._task.streams[key][1])
 
     def _spool_path(self, key: str) -> bytes:
         return self._task.spool_stem + SPOOL_SUFFIXES[key]
-
-
-def _try_copy(source: bytes, target: bytes) -> str:
-    """The job may have made the missing folder itself."""
-    try:
-        streams.copy(source, target)
-    except OSError as error:
-        return error.strerror or "it failed"
-    return ""

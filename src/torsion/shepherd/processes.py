@@ -14,10 +14,8 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_KB = os.sysconf("SC_PAGE_SIZE") // 1024
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_JOB_OOM_SCORE = 800
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _ALL_CPUS = os.sched_getaffinity(0)
-_expendable = False
 _pinned_to: list[int] = []
 
 
@@ -140,15 +138,6 @@ def adopt_orphans() -> None:
 def become_subreaper(name: bytes) -> None:
     adopt_orphans()
     rename(name)
-
-
-def set_expendable(expendable: bool) -> None:
-    """When the machine runs out of memory, the kernel then picks a job before any daemon."""
-    global _expendable
-    if expendable != _expendable:
-        _expendable = expendable
-        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-            file.write(str(_JOB_OOM_SCORE if expendable else 0))
 
 
 def has_children() -> bool:

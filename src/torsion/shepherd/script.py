@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 
@@ -10,7 +9,7 @@ from torsion.home import Home
 from torsion.model.account import Account
 from torsion.pbs import exit_status
 from torsion.pbs.text import one_line
-from torsion.shepherd import login, orders
+from torsion.shepherd import environments, login, orders
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launchers import Launch, launcher_for, tightened
 from torsion.shepherd.orders import Task, Template
@@ -55,14 +54,12 @@ class Script:
         account: Account,
         watch: Watch,
         outputs: Outputs,
-        tell_user: Callable[[str], None],
     ) -> None:
         self._template = template
         self._task = task
         self._account = account
         self._watch = watch
         self._outputs = outputs
-        self._tell_user = tell_user
         self._variables = starting_variables(template, account)
         shell = self._variables[b"SHELL"]
         # `-S /usr/bin/python3` names an interpreter, which has no profile to read.
@@ -92,22 +89,24 @@ class Script:
             os.chdir(folder)
         except OSError as error:
             problem = f"cannot enter {one_line(folder)}: {error.strerror}"
-            if self._template.start_dir:
-                raise Failed(exit_status.SETUP_FAILED, problem) from None
-            self._tell_user(f"{problem}; starting in /")
-            os.chdir("/")
-            return b"/"
+            raise Failed(exit_status.SETUP_FAILED, problem) from None
         return folder
 
     def _log_in(self) -> login.Changes:
         given = self._variables | self._template.final_variables | self._task.variables
+        active = environments.ActiveEnvironment(given)
         began_at = boot_clock()
-        dump = self._run_login(given)
+        dump = self._run_login(active.hidden())
         self.login_s = boot_clock() - began_at
-        changes = login.parse_dump(dump, given, self._template.umask)
-        if changes is None and not self._watch.verdict:
-            self._tell_user("the login shell ended early, so its profile has no effect")
-        return changes or login.NO_CHANGES
+        if changes := login.parse_dump(dump, active.hidden(), self._template.umask):
+            return active.kept_in(changes)
+        if self._watch.verdict:
+            return login.NO_CHANGES
+        note = (
+            f"the login shell {one_line(self._login_shell)} ended before the script could start;"
+            " mend your profile, or submit with -l login_shell=never"
+        )
+        raise Failed(exit_status.SETUP_FAILED, note)
 
     def _run_login(self, variables: dict[bytes, bytes]) -> bytes:
         shell, limit_s = self._login_shell, self._template.setup_limit_s
@@ -143,6 +142,7 @@ class Script:
         variables[b"PATH"] = b":".join(dict.fromkeys(path.split(b":")))
         variables.update(template.final_variables)
         variables.update(task.variables)
+        variables.update(template.named_variables)
         arguments = [*(template.interpreter or [shell]), task.script_path, *template.arguments]
         output, error = self._outputs.output.descriptor, self._outputs.error.descriptor
         streams = (output if template.interactive else 0, output, error)

@@ -1,16 +1,18 @@
 """A run's side of moving its files: it asks the server for a courier on the other host."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
+from typing import NamedTuple
 
 from torsion.home import Home
 from torsion.pbs import streams
 from torsion.pbs.errors import PbsError
-from torsion.pbs.text import describe_error
-from torsion.shepherd import courier, trees
+from torsion.pbs.text import describe_error, one_line
+from torsion.shepherd import courier, orders, trees
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.orders import Task, Template
 from torsion.wire.line import Line, NotYet
 
 # While the server is away, the run's end could not be recorded anyway. A missing host must not
@@ -28,18 +30,64 @@ _PAUSES_S = (0.05, 2.0)
 _unshared_folders: set[tuple[str, bytes]] = set()
 
 
+class Sender(NamedTuple):
+    """The run whose files are moved, as the server knows it."""
+
+    home: str
+    node: str
+    job_id: str
+    attempt: int
+    limit_s: int
+
+
+class Parcel(NamedTuple):
+    """Spooled output that is to go to another host."""
+
+    host: str
+    path: bytes  # In the spool.
+    suffix: bytes  # To add to its final name.
+    resumed: bool  # It includes what an earlier run delivered at a checkpoint.
+
+
+class Result(NamedTuple):
+    """Of moving one file."""
+
+    failure: str = ""
+    is_temporary: bool = False  # The other host could not be reached.
+    diverted_to: bytes = b""  # Its path, if a newer file had its name.
+
+    def describe(self, path: bytes, node: str, parcel: Parcel) -> tuple[int, str]:
+        """The state of the output that was meant for `path`, and what its owner must be told."""
+        name = one_line(path)
+        if self.diverted_to:
+            other = one_line(self.diverted_to)
+            return orders.DELIVERED, f"a newer file is at {name}, so the output is in {other}"
+        if not self.failure:
+            return orders.DELIVERED, ""
+        failure = f"cannot write {name} ({self.failure.removeprefix(f'{name}: ')})"
+        kept = f"on {node}, the output is in {one_line(parcel.path)}"
+        if self.is_temporary:
+            return orders.PENDING, f"{failure}; until it can be delivered, {kept}"
+        return orders.UNDELIVERED, f"{failure}; {kept}"
+
+
+Move = Callable[[Line], Result]
+
+
 class Shipping:
     def __init__(
         self,
-        template: Template,
-        task: Task,
+        sender: Sender,
         pause: Callable[[float], None],
         progress: trees.Progress,
+        *,
+        patient: bool = True,
     ) -> None:
-        self._template = template
-        self._task = task
+        """Unless it is `patient`, it does not wait for a host or a server that is away."""
+        self._sender = sender
         self._pause = pause
         self._progress = progress
+        self._patient = patient
         self._begun: set[str] = set()
 
     def is_shared(self, host: str, key: str, path: bytes) -> bool:
@@ -60,19 +108,36 @@ class Shipping:
                     os.unlink(marker)
         return False
 
-    def move(self, files: dict[str, tuple[str, bytes]]) -> dict[str, str]:
+    def stage(self, files: dict[str, tuple[str, bytes]], tmpdir: bytes) -> dict[str, str]:
         """Takes each file's host and local path by key, and returns why those failed that did."""
-        failures: dict[str, str] = {}
-        for host in dict.fromkeys(host for host, _ in files.values()):
-            remaining = {key: path for key, (other, path) in files.items() if other == host}
-            cause = self._move_with(host, remaining, failures)
-            failures.update(dict.fromkeys(remaining, cause))
-        return failures
+        moves = {
+            key: (host, partial(self._stage, key, path, tmpdir))
+            for key, (host, path) in files.items()
+        }
+        return {key: result.failure for key, result in self._move(moves).items() if result.failure}
 
-    def _move_with(self, host: str, remaining: dict[str, bytes], failures: dict[str, str]) -> str:
+    def deliver(self, parcels: dict[str, Parcel]) -> dict[str, Result]:
+        return self._move(
+            {
+                key: (parcel.host, partial(self._deliver, key, parcel))
+                for key, parcel in parcels.items()
+            }
+        )
+
+    def _move(self, moves: Mapping[str, tuple[str, Move]]) -> dict[str, Result]:
+        results: dict[str, Result] = {}
+        for host in dict.fromkeys(host for host, _ in moves.values()):
+            remaining = {key: move for key, (other, move) in moves.items() if other == host}
+            result = self._move_with(host, remaining, results)
+            results.update(dict.fromkeys(remaining, result))
+        return results
+
+    def _move_with(
+        self, host: str, remaining: dict[str, Move], results: dict[str, Result]
+    ) -> Result:
         """Returns why it gave up on what remains."""
         began = reached_since = boot_clock()
-        pause_s, breaks = _PAUSES_S[0], 0
+        pause_s, breaks, limit_s = _PAUSES_S[0], 0, self._sender.limit_s
         while True:
             connected = False
             try:
@@ -80,43 +145,54 @@ class Shipping:
                     self._progress()
                     line.await_connection()
                     connected = True
-                    line.socket.settimeout(self._template.setup_limit_s)
-                    for key, path in list(remaining.items()):
-                        if failure := self._move_one(line, key, path):
-                            failures[key] = failure
+                    line.socket.settimeout(limit_s)
+                    for key, move in list(remaining.items()):
+                        results[key] = move(line)
                         del remaining[key]
-                return ""
+                return Result()
             except PbsError as error:
-                return str(error)
+                return Result(str(error))
             except OSError as error:
                 now, breaks = boot_clock(), breaks + connected
                 if not (isinstance(error, NotYet) and error.reached) or (
-                    error.queued and now - began < _QUEUED_FOR_LIMITS * self._template.setup_limit_s
+                    error.queued and now - began < _QUEUED_FOR_LIMITS * limit_s
                 ):
                     reached_since = now
                 if breaks >= _MOST_BREAKS:
-                    return "the copy was broken off again and again"
-                patience_s = min(_HOST_PATIENCE_S, self._template.setup_limit_s)
-                if now - reached_since > patience_s or now - began > _SERVER_PATIENCE_S:
-                    return describe_error(error)
+                    return Result("the copy was broken off again and again", is_temporary=True)
+                overdue = now - reached_since > min(_HOST_PATIENCE_S, limit_s)
+                if overdue or now - began > _SERVER_PATIENCE_S or not self._patient:
+                    return Result(describe_error(error), is_temporary=True)
             self._progress()
             self._pause(pause_s)
             pause_s = min(pause_s * 2, _PAUSES_S[1])
 
-    def _move_one(self, line: Line, key: str, path: bytes) -> str:
-        line.send((courier.MOVE, key, key in self._begun))
-        self._begun.add(key)
+    def _stage(self, key: str, path: bytes, tmpdir: bytes, line: Line) -> Result:
+        line.send((courier.MOVE, key, False))
         if key.startswith(streams.STAGE_IN):
-            return trees.receive(line, path, self._progress)
-        trees.send(line, trees.matching(path), self._progress)
-        return str(line.receive())
+            return Result(trees.receive(line, path, self._progress))
+        trees.send(line, trees.matching(path), self._progress, tmpdir)
+        return Result(str(line.receive()))
+
+    def _deliver(self, key: str, parcel: Parcel, line: Line) -> Result:
+        age_s = 0.0  # Not a time, because the two hosts' clocks may differ.
+        with suppress(OSError):
+            age_s = time.time() - os.path.getmtime(parcel.path)
+        number = self._sender.job_id.partition(".")[0].partition("[")[0]
+        naming = courier.Naming(parcel.suffix, parcel.resumed, age_s, int(number))
+        line.send((courier.MOVE, key, key in self._begun, *naming))
+        self._begun.add(key)
+        trees.send(line, [parcel.path], self._progress)
+        reply = line.receive()
+        return Result(diverted_to=reply) if isinstance(reply, bytes) else Result(reply)
 
     def _open(self, host: str, timeout_s: float) -> Line:
+        sender = self._sender
         request: dict[str, object] = {
             "type": "send",
-            "job": self._task.variables[b"PBS_JOBID"].decode(),
-            "attempt": self._task.attempt,
-            "node": self._template.final_variables[b"PBS_MSHOST"].decode(),
+            "job": sender.job_id,
+            "attempt": sender.attempt,
+            "node": sender.node,
             "host": host,
         }
-        return Line(Home(self._template.home).client_socket, request, timeout_s)
+        return Line(Home(sender.home).client_socket, request, timeout_s)

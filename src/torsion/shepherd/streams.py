@@ -1,51 +1,54 @@
-"""One of a job's output files. Where it can be, it is written in place and can be followed live."""
+"""One of a job's output files while it is open, in the spool or under its final name."""
 
+import errno
 import os
+import resource
 import stat
 from contextlib import suppress
 
 from torsion.shepherd.journal import write_all
+from torsion.shepherd.spares import remove_file
 
 # Without O_NONBLOCK, opening a pipe that nobody reads would hang the shepherd.
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
-_AFRESH = _APPEND | os.O_CREAT | os.O_TRUNC
 _COPY_BYTES = 1 << 20
+# A write that runs out of room stops at the end of a block.
+SMALLEST_BLOCK_BYTES = 512
+_PROBE_BYTES = 4096
+_PLENTY_BYTES = 16 << 20
 
 
 class Stream:
-    def __init__(self, descriptor: int, spool_path: bytes | None = None, path: bytes = b"") -> None:
+    def __init__(self, descriptor: int, path: bytes = b"", *, spooled: bool = False) -> None:
+        """`path` is empty for a terminal, or for output that goes nowhere."""
         self.descriptor = descriptor
-        self.path = path  # If it is written in place.
-        self.spool_path = spool_path
+        self.path = path
+        self.spooled = spooled
+        self.largest_bytes = 0  # The most that it has been seen to hold.
+        self.reserved_bytes = 0  # How far the disk's blocks have been allocated to it.
+        self.loss = ""  # Why some of what the job wrote may be missing.
 
     @classmethod
-    def open(cls, path: bytes, spool_path: bytes, start_count: int) -> "Stream":
+    def create(cls, path: bytes, spool_path: bytes) -> "Stream":
         """Spools if `path` is empty or cannot be opened. Raises OSError if that fails too."""
         if path:
             with suppress(OSError):
-                return cls(open_in_place(path, start_count), path=path)
-        os.makedirs(os.path.dirname(spool_path), 0o700, exist_ok=True)
-        return cls(_open(spool_path, _AFRESH), spool_path)
+                return cls(open_afresh(path), path)
+        _make_private_folder(os.path.dirname(spool_path))
+        return cls(open_afresh(spool_path), spool_path, spooled=True)
 
     @classmethod
-    def reopen(cls, path: bytes, spool_path: bytes) -> "Stream":
-        """Whichever of the two an earlier process opened."""
-        with suppress(OSError):
-            return cls(_open(spool_path, _APPEND), spool_path)
-        with suppress(OSError):
-            return cls(_open(path, _APPEND))
-        return cls.nowhere()
-
-    @classmethod
-    def resume(cls, path: bytes, spool_path: bytes) -> "Stream":
-        """After a restart, which has put the file back as it was."""
-        if path:
-            return cls(_open(path, _APPEND), path=path)
-        return cls(_open(spool_path, _APPEND), spool_path)
+    def append_to(cls, path: bytes, *, spooled: bool) -> "Stream":
+        return cls(_open(path, _APPEND), path, spooled=spooled)
 
     @classmethod
     def nowhere(cls) -> "Stream":
         return cls(os.open(os.devnull, os.O_WRONLY))
+
+    @property
+    def handle(self) -> bytes:
+        """A path that leads to the file even when its own name is gone."""
+        return b"/proc/self/fd/%d" % self.descriptor
 
     def add(self, data: bytes) -> None:
         if data:
@@ -56,21 +59,47 @@ class Stream:
                 finally:
                     os.set_blocking(self.descriptor, True)
 
+    def measure(self) -> os.stat_result | None:
+        """Notes if the file has shrunk. None for anything but a plain file."""
+        # The offset is shared with the job's processes, and is where their last write ended.
+        offset = 0
+        with suppress(OSError):
+            offset = os.lseek(self.descriptor, 0, os.SEEK_CUR)
+        status = os.fstat(self.descriptor)
+        if not self.path or not stat.S_ISREG(status.st_mode):
+            return None
+        if status.st_size < max(offset, self.largest_bytes):
+            self.loss = self.loss or "it was truncated while the job ran"
+        self.largest_bytes = status.st_size
+        return status
 
-def open_in_place(path: bytes, start_count: int) -> int:
-    if start_count > 1:
-        _set_aside(path, b"%s.run%d" % (path, start_count - 1))
-    return _open(path, _AFRESH)
+    def check_for_loss(self, size_limit: int) -> None:
+        """When the job's processes are gone. They alone saw their writes fail."""
+        if (status := self.measure()) is None or self.loss:
+            return
+        size = status.st_size
+        if size_limit != resource.RLIM_INFINITY and size >= size_limit:
+            self.loss = "it reached the job's limit on the size of a file"
+        if self.loss or size % SMALLEST_BLOCK_BYTES or size < self.reserved_bytes:
+            return
+        # Most jobs leave an empty file in the spool, and the probe costs as much as they do.
+        if size or not self.spooled or free_bytes(self.descriptor) < _PLENTY_BYTES:
+            self.loss = _why_no_room(os.path.dirname(self.path))
 
 
-def copy(source: bytes, target: bytes) -> None:
-    with open(source, "rb") as reading:
-        descriptor = _open(target, _AFRESH)
-        try:
-            while data := reading.read(_COPY_BYTES):
-                write_all(descriptor, data)
-        finally:
-            os.close(descriptor)
+def free_bytes(descriptor: int) -> int:
+    disk = os.fstatvfs(descriptor)
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
+
+
+def open_afresh(path: bytes) -> int:
+    return _open(path, _APPEND | os.O_CREAT | os.O_TRUNC)
+
+
+def copy_into(descriptor: int, source: bytes) -> None:
+    with open(source, "rb", buffering=0) as file:
+        while data := file.read(_COPY_BYTES):
+            write_all(descriptor, data)
 
 
 def _open(path: bytes, flags: int) -> int:
@@ -79,8 +108,26 @@ def _open(path: bytes, flags: int) -> int:
     return descriptor
 
 
-def _set_aside(path: bytes, new_path: bytes) -> None:
-    """An earlier run's output is kept. That run may even be writing still, on a silent node."""
-    with suppress(OSError):
-        if stat.S_ISREG(os.lstat(path).st_mode):
-            os.rename(path, new_path)
+def _make_private_folder(folder: bytes) -> None:
+    """A spool on shared storage may be open to all, so another user could have taken the name."""
+    try:
+        status = os.lstat(folder)
+    except FileNotFoundError:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        status = os.lstat(folder)
+    if status.st_uid != os.geteuid():
+        raise PermissionError(errno.EACCES, "the spool folder belongs to another user", folder)
+
+
+def _why_no_room(folder: bytes) -> str:
+    """Only a write shows whether a quota is used up."""
+    path = b"%s/.torsion-%s" % (folder, os.urandom(6).hex().encode())
+    try:
+        with open(path, "xb") as file:
+            file.write(os.urandom(_PROBE_BYTES))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return os.strerror(error.errno)
+    finally:
+        remove_file(path)
+    return ""

@@ -10,8 +10,9 @@ import time
 from torsion.home import Home
 from torsion.model.account import Account
 from torsion.pbs import exit_status
-from torsion.pbs.text import counted, describe_error
-from torsion.shepherd import display, hooks, orders
+from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
+from torsion.pbs.text import counted, describe_error, one_line
+from torsion.shepherd import display, hooks, identity, memory, orders, pipelines
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import posing
 from torsion.shepherd.flock import UNKILLABLE_AFTER_S
@@ -22,7 +23,7 @@ from torsion.shepherd.ledgers import Ledger
 from torsion.shepherd.orders import End, Holdings, Image, Method, Remarks, Task, Template
 from torsion.shepherd.outputs import Outputs
 from torsion.shepherd.script import Failed, Script, starting_variables
-from torsion.shepherd.shipping import Shipping
+from torsion.shepherd.shipping import Sender, Shipping
 from torsion.shepherd.spares import SpareFolder
 from torsion.shepherd.watch import Watch
 from torsion.shepherd.workspace import Workspace
@@ -60,14 +61,18 @@ class Tending:
         self._watch = watch = Watch(channel, task, ledger, template)
         self.flock = watch.flock
         self._notes: list[str] = []
-        self._shipping = Shipping(template, task, watch.pause, self._make_progress)
+        node = template.final_variables[b"PBS_MSHOST"].decode()
+        job_id = task.variables[b"PBS_JOBID"].decode()
+        sender = Sender(template.home, node, job_id, task.attempt, template.setup_limit_s)
+        self._shipping = Shipping(sender, watch.pause, self._make_progress)
         self._outputs = Outputs(template, task, self._shipping)
         self._hooks = hooks.Hooks(template, task, account, watch.pause)
-        self._script = Script(template, task, account, watch, self._outputs, self._tell_user)
+        self._script = Script(template, task, account, watch, self._outputs)
         variables = starting_variables(template, account) if task.staged else {}
         self._workspace = Workspace(
             task,
             variables,
+            template.named_variables,
             template.start_dir or account.home,
             None if template.parallel or template.method else spare,
         )
@@ -92,18 +97,22 @@ class Tending:
         self._watch.close()
         return self._wrap_up(end)
 
-    def salvage(self, remarks: Remarks) -> End:
+    def salvage(self, remarks: Remarks, end: End) -> End:
         """Finishes for a deputy that was killed."""
         os.umask(self._template.umask)
         self._outputs.keeps_spool = self._keeps_files
         self._outputs.reopen()
         self._add(remarks)
-        return self._deliver(End(orders.FINISHED, ""), ran=True)
+        if not (self._task.streams or self._template.rank or self._keeps_files):
+            self._outputs.remove_spool()
+        return self._deliver(end, ran=not end.never_began, requeued=remarks.requeued)
 
     def _set_up(self, remarks: Remarks) -> None:
         template, watch = self._template, self._watch
         self._make_workspace()
+        self._workspace.lock()
         os.umask(template.umask)
+        self._check_home()
         moved = (
             not self._origin
             or self._origin.node != template.final_variables[b"PBS_MSHOST"].decode()
@@ -124,24 +133,38 @@ class Tending:
             if watch.verdict:
                 raise _Abandoned(_STOPPED)
             self._expect_step()
+        for host, folder in self._outputs.find_destinations():
+            self._channel.send(orders.SHARED, host, folder)
         if self._origin:
             # The output goes on where it stopped, so no prologue writes to it.
             self._run_user_prologue()
             self._restore(self._origin)
             return
-        for host, folder in self._outputs.open():
-            self._channel.send(orders.SHARED, host, folder)
+        self._outputs.open()
         if template.interactive:
             watch.terminal, slave = os.openpty()
             self._outputs.use_terminal(slave)
         self._add(remarks)
         if template.caveat:
             self._tell_user(template.caveat)
+        if missing := identity.describe_missing(template.groups):
+            self._tell_user(missing)
         if template.forwards_x11:
             self._open_display()
         self._run_user_prologue()
         if hooks.OWN_PROLOGUE in self._task.hooks:
             self._run_own_prologue()
+
+    def _check_home(self) -> None:
+        """Without it the job would lack its profile, or start in the wrong place."""
+        template, home = self._template, self._account.home
+        if template.start_dir and not template.logs_in:
+            return
+        try:
+            os.chdir(home)
+        except OSError as error:
+            note = f"cannot enter the home of {template.user}, {one_line(home)}: {error.strerror}"
+            raise _Abandoned(End(orders.UNWELCOME, note)) from None
 
     def _make_workspace(self) -> None:
         origin = self._origin
@@ -237,6 +260,8 @@ class Tending:
         watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
         watch.setting = self._task_setting
+        watch.check_regularly(self._outputs.check_space)
+        oom_kills = None if self._template.cgroups else memory.recent_oom_kills()
         try:
             if self._template.interactive:
                 self._await_terminal()
@@ -251,17 +276,28 @@ class Tending:
         except Failed as failure:
             self._tell_user(failure.note)
             return self._clear_away(failure.status)
+        if not (watch.verdict or self.flock.empty or self._template.interactive):
+            pipelines.let_finish(watch, self._template.setup_limit_s)
         if watch.verdict:
             return self._clear_away(watch.verdict.exit_status)
         code = os.waitstatus_to_exitcode(self.flock.leader_status or 0)
+        status = code if code >= 0 else exit_status.SIGNAL_BASE - code
+        if oom_kills is not None and memory.was_oom_killed(status, oom_kills):
+            watch.verdict = memory.NODE_RAN_OUT
+            return self._clear_away(exit_status.OVER_MEMORY)._replace(node_out_of_memory=True)
         if code < 0:
             self._tell_user(f"the script was ended by signal {-code} ({signal.strsignal(-code)})")
-        return self._clear_away(code if code >= 0 else exit_status.SIGNAL_BASE - code)
+        return self._clear_away(status)
 
     def _run_between_checkpoints(self, method: Method) -> End | None:
         """Returns the run's end if it stops at one."""
         holdings = Holdings(self.flock.leader, self._workspace.tmpdir, self._outputs.paths())
-        image = posing.run_between_checkpoints(self._channel, self._watch, method, holdings)
+        own_checkpoints = posing.Posing(
+            self._channel, self._watch, method, self._task, holdings, self._outputs.save_partial
+        )
+        image = own_checkpoints.run()
+        if own_checkpoints.note:
+            self._tell_user(own_checkpoints.note)
         if image is None:
             return None
         self._keeps_files = self._outputs.keeps_spool = image.in_place
@@ -278,7 +314,7 @@ class Tending:
 
     def _task_setting(self) -> Setting:
         template, home = self._template, Home(self._template.home)
-        variables = template.final_variables | self._task.variables
+        variables = template.final_variables | self._task.variables | template.named_variables
         limits = tightened((), template.limits)
         commands = os.fsencode(home.commands)
         return Setting(
@@ -290,21 +326,24 @@ class Tending:
         watch.setting = None
         ended_at, walltime_s = time.time(), watch.used_s(boot_clock())
         if verdict and verdict.note:
+            self._outputs.check_for_loss()
             self._tell_user(verdict.note, "=>> PBS: ")
         kill_delay_s = (verdict or self._task).kill_delay_s
         self._ledger.ending(status)
         self._ledger.expect_word_within(kill_delay_s + UNKILLABLE_AFTER_S + _LEASE_MARGIN_S)
         if self._template.interactive:
             # Its keeper sends the last bytes and leaves, once nothing holds the terminal open.
-            self._outputs.close()
+            self._outputs.deliver()
         flock.clear(kill_delay_s, hang_up=self._template.interactive)
+        self._outputs.check_for_loss()
         if verdict:
             ended_at, walltime_s = time.time(), watch.used_s(boot_clock())
         if flock.stragglers and not verdict:
             left = counted(flock.stragglers, "process")
             self._notes.append(f"killed {left} that the script left running")
         usage = (walltime_s, flock.cpu_s, self._largest_process_kb(), 0)
-        return End(orders.FINISHED, "", status, ended_at, flock.leader, usage)
+        login_s = self._script.login_s
+        return End(orders.FINISHED, "", status, ended_at, flock.leader, usage, login_s=login_s)
 
     def _wrap_up(self, end: End) -> End:
         task, watch = self._task, self._watch
@@ -318,28 +357,39 @@ class Tending:
         os.chdir("/")
         end, self._notes = end.noting(*self._notes), []
         confers = task.hooks or task.staged or self._template.memory_bytes or self._outputs.spooled
+        requeued = watch.requeues and end.exit_status == exit_status.DELETED
+        requeued = requeued or (end.node_out_of_memory and task.requeue_on_oom)
         if task.guarded and confers:
             self._ledger.expect_word_within(math.inf)
             self._channel.send(orders.CONCLUDED, end)
             while watch.remarks is None:
                 watch.pause(math.inf)
             self._add(Remarks() if goes_on else watch.remarks)
-        return self._deliver(end, ran=ran and not goes_on)
+            requeued = requeued or watch.remarks.requeued
+        return self._deliver(end, ran=ran and not goes_on, requeued=requeued)
 
     def _run_user_epilogues(self, end: End) -> None:
         if end.ending == orders.CHECKPOINTED:
-            self._notes += self._outputs.close()  # So that nothing is added to it.
+            self._outputs.deliver(PARTIAL_SUFFIX)  # So that nothing is added to it.
         elif failure := self._run_user_hook(hooks.OWN_EPILOGUE, end).failure:
             self._tell_user(failure)
         self._notes.append(self._run_user_hook(hooks.USER_EPILOGUE, end).failure)
         self.flock.clear(0)
 
-    def _deliver(self, end: End, *, ran: bool) -> End:
+    def _deliver(self, end: End, *, ran: bool, requeued: bool) -> End:
         self._expect_step()
         if ran and self._task.staged:
             for failure in self._workspace.stage_out(self._shipping):
-                self._tell_user(failure)
-        self._notes += self._outputs.close()
+                self._outputs.losses.append(failure)
+                self._outputs.error.add(f"PBS: {failure}\n".encode())
+        self._workspace.unlock()
+        if end.never_began:
+            self._outputs.discard()
+        elif end.ending == orders.CHECKPOINTED:
+            self._outputs.deliver(PARTIAL_SUFFIX)
+        else:
+            self._outputs.deliver(run_suffix(self._task.start_count) if requeued else b"")
+        end = self._outputs.added_to(end)
         return end.noting(*self._notes, "" if self._keeps_files else self._workspace.remove())
 
     def _expect_step(self) -> None:

@@ -12,7 +12,9 @@ from contextlib import suppress
 from typing import Any
 
 from torsion.pbs.text import describe_error
+from torsion.shepherd.delivery import is_special, status_of
 from torsion.shepherd.journal import write_all
+from torsion.shepherd.streams import open_afresh
 from torsion.wire.line import Line
 
 _FOLDER, _LINK, _FILE, _DATA, _END = range(5)
@@ -25,9 +27,12 @@ def matching(pattern: bytes) -> list[bytes]:
     return [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern)) or [pattern]
 
 
-def send(line: Line, sources: list[bytes], progress: Progress) -> str:
-    """Returns why not all could be read, which the receiver is told too."""
-    frames = (it for path in sources for it in _frames(path, _name_of(path), os.stat(path)))
+def send(line: Line, sources: list[bytes], progress: Progress, tmpdir: bytes = b"") -> str:
+    """Returns why not all could be read, which the receiver is told too.
+
+    `tmpdir` is about to be removed, so a link that leads into it is sent as what it leads to.
+    """
+    frames = _frames_of_all(sources, os.path.realpath(tmpdir) if tmpdir else b"")
     line.send(len(sources))
     while True:
         try:
@@ -48,7 +53,7 @@ def receive(
     *,
     nests: bool = False,
 ) -> str:
-    """Returns why not all was written. With `open_target`, there is one file, written in place.
+    """Returns why not all was written. With `open_target`, there is one file, which that opens.
 
     A folder is merged into a target that exists, so that a second copy changes nothing. With
     `nests`, one of another name goes inside the target, as with scp.
@@ -74,15 +79,44 @@ def _name_of(path: bytes) -> bytes:
     return os.path.basename(os.path.abspath(path))
 
 
-def _frames(path: bytes, name: bytes, status: os.stat_result) -> Iterator[tuple[object, ...]]:
+def _frames_of_all(sources: list[bytes], tmpdir: bytes) -> Iterator[tuple[object, ...]]:
+    names: set[bytes] = set()
+    for path in sources:
+        if _name_of(path) in names:
+            raise OSError(0, "another of the files has the same name", path)
+        names.add(_name_of(path))
+    for path in sources:
+        yield from _frames(path, _name_of(path), os.stat(path), tmpdir, (os.path.realpath(path),))
+
+
+def _would_dangle(link: bytes, tmpdir: bytes, roots: tuple[bytes, ...]) -> bool:
+    """`roots` are the folders that are being copied, of which the link is in the last."""
+    target = os.path.realpath(link)
+    if not (tmpdir and _is_within(target, tmpdir) and os.path.exists(target)):
+        return False
+    # To follow a link to a folder around it would never end.
+    if any(_is_within(path, target) for path in (*roots, os.path.realpath(os.path.dirname(link)))):
+        return False
+    return os.path.isabs(os.readlink(link)) or not _is_within(target, roots[-1])
+
+
+def _is_within(path: bytes, folder: bytes) -> bool:
+    return (path + b"/").startswith(folder + b"/")
+
+
+def _frames(
+    path: bytes, name: bytes, status: os.stat_result, tmpdir: bytes, roots: tuple[bytes, ...]
+) -> Iterator[tuple[object, ...]]:
     mode = stat.S_IMODE(status.st_mode) & 0o777
-    if stat.S_ISLNK(status.st_mode):
+    if stat.S_ISLNK(status.st_mode) and _would_dangle(path, tmpdir, roots):
+        yield from _frames(path, name, os.stat(path), tmpdir, (*roots, os.path.realpath(path)))
+    elif stat.S_ISLNK(status.st_mode):
         yield _LINK, name, os.readlink(path)
     elif stat.S_ISDIR(status.st_mode):
         yield _FOLDER, name, mode
         for entry in sorted(os.listdir(path)):
             inner = os.path.join(path, entry)
-            yield from _frames(inner, os.path.join(name, entry), os.lstat(inner))
+            yield from _frames(inner, os.path.join(name, entry), os.lstat(inner), tmpdir, roots)
     elif stat.S_ISREG(status.st_mode):
         with open(path, "rb", buffering=0) as file:
             yield _FILE, name, mode, status.st_mtime_ns
@@ -121,6 +155,12 @@ class _Writer:
             os.makedirs(self._path(fields[0]), fields[1] | 0o700, exist_ok=True)
         elif kind in (_LINK, _FILE):
             path = self._path(fields[0])
+            if kind == _FILE and b"/" not in fields[0]:
+                # What the user named may be a link or a device, which must stay.
+                path = os.path.realpath(path)
+                if is_special(status_of(path)):
+                    self._descriptor = open_afresh(path)
+                    return
             folder = os.path.dirname(path) or b"."
             os.makedirs(folder, exist_ok=True)
             draft = b"%s/.torsion-%s" % (folder, os.urandom(6).hex().encode())

@@ -24,6 +24,7 @@ _ANNOUNCE_AFTER_S = 0.05
 # A signal that came before the script leaves it this long to set its traps.
 _SIGNALS_AFTER_S = 0.25
 _ENFORCE_EVERY_S = 2.0
+_FIRST_CHECK_AFTER_S = 0.01
 _OF_CHECKPOINTS = (orders.POSE, orders.LEAVE, orders.SAVED, orders.RESTORE)
 
 
@@ -40,7 +41,10 @@ class Watch:
         self.flock = Flock(self.pause)
         self.verdict: Verdict | None = None
         self.stop_order: Verdict | None = None
+        self.requeues = False  # The job is to run again after that stop.
         self.may_go = False
+        self._check: Callable[[], tuple[float, Verdict | None]] | None = None
+        self._check_at = math.inf
         self.remarks: Remarks | None = None
         self.began_at = self._announce_at = math.inf
         # Calls are answered once there is a setting for tasks. The server repeats the others.
@@ -71,6 +75,10 @@ class Watch:
         if is_script:
             self.signals_from = now + _SIGNALS_AFTER_S
         self._ledger.spawned(pid)
+
+    def check_regularly(self, check: Callable[[], tuple[float, Verdict | None]]) -> None:
+        """`check` returns how soon to call it again, and why the run must be ended, if it must."""
+        self._check, self._check_at = check, boot_clock() + _FIRST_CHECK_AFTER_S
 
     def admit_signals(self) -> None:
         """For a sister, which has no script to wait for."""
@@ -106,6 +114,9 @@ class Watch:
                     self.flock.signal_leader(number)
                 else:
                     self.flock.deliver(number, self.keeper_pids())
+            if self._check and now >= self._check_at and not self.verdict:
+                again_s, self.verdict = self._check()
+                self._check_at = now + again_s
             if 0 < task.walltime_s <= used_s and not self.verdict:
                 self.verdict = walltime_verdict(task, used_s)
             if self.terminal_keeper in self.flock.ended and not self.verdict:
@@ -132,6 +143,8 @@ class Watch:
             kind, *fields = channel.inbox.pop(0)
             if kind == orders.STOP:
                 self.stop_order = self.stop_order or Verdict(*fields)
+            elif kind == orders.REQUEUE:
+                self.requeues = True
             elif kind == orders.GO:
                 self.may_go = True
             elif kind == orders.SIGNAL:
@@ -165,7 +178,8 @@ class Watch:
         limit_s = self._task.walltime_s or math.inf
         deadline = self.began_at + (min(limit_s, self._warn_at_s()) if self._warning else limit_s)
         signal_at = self.signals_from if self._signals else math.inf
-        return min(self._enforce_at if self._freezer else deadline, self._announce_at, signal_at)
+        deadline = self._enforce_at if self._freezer else deadline
+        return min(deadline, self._announce_at, signal_at, self._check_at)
 
     def _warn_at_s(self) -> float:
         """Once for each walltime, even across a restart."""

@@ -1,7 +1,9 @@
 """A run's private TMPDIR, and the files that are staged in and out, all as the user."""
 
+import fcntl
 import os
 import shutil
+from contextlib import suppress
 
 from torsion.pbs import streams
 from torsion.pbs.text import describe_error, one_line
@@ -14,8 +16,17 @@ from torsion.shepherd.spares import SpareFolder
 
 class Workspace:
     def __init__(
-        self, task: Task, variables: dict[bytes, bytes], start_dir: bytes, spare: SpareFolder | None
+        self,
+        task: Task,
+        variables: dict[bytes, bytes],
+        named: dict[bytes, bytes],
+        start_dir: bytes,
+        spare: SpareFolder | None,
     ) -> None:
+        """Paths of staged files may use `variables`, and before all others the `named` ones."""
+        self._named = named
+        self._lock: int | None = None
+        self._holds_results = False  # They could be neither staged out nor moved to the spool.
         self._spare = spare
         self._task = task
         self._variables = variables
@@ -42,8 +53,21 @@ class Workspace:
         os.umask(0o077)
         os.mkdir(self.tmpdir, 0o700)
 
+    def lock(self) -> None:
+        """systemd-tmpfiles removes old files in /tmp, but not in a folder that is locked."""
+        with suppress(OSError):
+            self._lock = os.open(self.tmpdir, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
     def remove(self) -> str:
         """Returns what the user must be told."""
+        if self._holds_results:
+            return ""
         if self._spare and self._spare.park(self.tmpdir):
             return ""
         try:
@@ -59,18 +83,18 @@ class Workspace:
         for key, (host, path) in files.items():
             if os.path.normpath(path) in (self.tmpdir, self._start_dir, self._variables[b"HOME"]):
                 files[key] = (host, path + b"/")  # These can only mean "into".
-        failures = shipping.move(files)
+        failures = shipping.stage(files, self.tmpdir)
         return next((f"stagein failed: {cause}" for cause in failures.values()), "")
 
     def stage_out(self, shipping: Shipping) -> list[str]:
         files = self._files(streams.STAGE_OUT)
         return [
             f"stageout of {one_line(files[key][1])} failed: {cause}{self._keep(files[key][1])}"
-            for key, cause in shipping.move(files).items()
+            for key, cause in shipping.stage(files, self.tmpdir).items()
         ]
 
     def _files(self, kind: str) -> dict[str, tuple[str, bytes]]:
-        known = (self._task.variables, self._variables)
+        known = (self._named, self._task.variables, self._variables)
         return {
             key: (host, os.path.join(self._start_dir, streams.expand_path(path, b"\0", *known)))
             for key, (host, path) in self._task.staged.items()
@@ -85,9 +109,21 @@ class Workspace:
             return f"; it is still on {node}" if found else ""
         folder = self._task.spool_stem + b".staged"
         try:
-            os.makedirs(folder, 0o700, exist_ok=True)
             for path in found:
-                shutil.move(os.fsdecode(path), os.fsdecode(folder))
-        except OSError as error:
-            return f"; it could not be kept either: {describe_error(error)}"
+                relative = os.path.relpath(path, self.tmpdir)
+                kept = os.path.normpath(os.path.join(folder, relative))
+                os.makedirs(os.path.dirname(kept), 0o700, exist_ok=True)
+                _copy(os.fsdecode(path), os.fsdecode(kept))
+        except OSError:
+            self._holds_results = True
+            remove_tree(folder)
+            return f"; on {node}, it is still in {one_line(self.tmpdir)}"
         return f"; on {node}, it is kept in {one_line(folder)}"
+
+
+def _copy(source: str, target: str) -> None:
+    """Links are followed, for what they lead to may go with TMPDIR."""
+    if os.path.isdir(source):
+        shutil.copytree(source, target, dirs_exist_ok=True)
+    else:
+        shutil.copy2(source, target)

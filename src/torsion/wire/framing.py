@@ -3,7 +3,7 @@
 # This release speaks these and all between. A field with a default, added at a message's end,
 # needs no new version. A new kind of message does, and goes only to peers that agreed to it.
 # A command has no turn in which to agree, so it names the oldest that can carry its request.
-OLDEST_PROTOCOL, PROTOCOL_VERSION = 1, 1
+OLDEST_PROTOCOL, PROTOCOL_VERSION = 1, 2
 HEADER_BYTES = 4
 LARGEST_FRAME_BYTES = 32 * 1024 * 1024
 

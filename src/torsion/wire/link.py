@@ -10,7 +10,7 @@ from torsion.model.figures import Amount, Int32, Seconds
 from torsion.model.job import Body
 from torsion.model.progress import Litter
 from torsion.model.request import Ceilings, Checkpointing
-from torsion.model.run import Allotment, Image, RunEnd, RunId, Usage
+from torsion.model.run import Allotment, Image, OutputState, RunEnd, RunId, Usage
 from torsion.model.settings import Hardware
 
 
@@ -71,6 +71,14 @@ class Update(Message):
 
 class Purged(Message):
     litter: list[Litter]
+
+
+class Delivered(Message):
+    """The answer to Deliver. The state is UNKNOWN if nothing was in the spool."""
+
+    run: RunId
+    state: OutputState
+    note: str
 
 
 class Complaint(Message):
@@ -157,6 +165,8 @@ class Start(Order):
     spool_dir: str = ""  # Empty for the node's own.
     in_place: bool = True  # Whether output is written under its final name from the start.
     requeue_on_oom: bool = False  # The job runs again if the node runs out of memory under it.
+    # Its owner's groups on the server: the name, the id, and whether the node must know the name.
+    groups: tuple[tuple[str, int, bool], ...] = ()
 
 
 class Go(Order):
@@ -167,6 +177,7 @@ class Go(Order):
 class Stop(Order):
     run: RunId
     kill_delay_s: int
+    requeues: bool = False
 
 
 class Amend(Order):
@@ -205,6 +216,20 @@ class Purge(Order):
     litter: list[Litter]
 
 
+class Deliver(Order):
+    """Output that a run has left in the spool. Repeated until the node says Delivered."""
+
+    run: RunId
+    user: str
+    uid: int
+    job_id: str
+    start_count: int
+    spool_stem: bytes
+    streams: dict[str, tuple[str, bytes]]  # By key: the host, and the path there.
+    suffix: bytes
+    resumed: bool
+
+
 class Forget(Order):
     """These runs' ends are committed."""
 
@@ -212,7 +237,7 @@ class Forget(Order):
 
 
 ForShepherd = Go | Amend | Signal | Pause | Checkpoint
-ToNode = Welcome | Refuse | Ping | Start | Stop | Purge | Forget | ForShepherd
+ToNode = Welcome | Refuse | Ping | Start | Stop | Purge | Deliver | Forget | ForShepherd
 
 
 class CallRun(Message):

@@ -3,8 +3,10 @@
 import os
 import stat
 import tarfile
+from contextlib import suppress
 from typing import BinaryIO
 
+from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.pbs.streams import SPOOL_SUFFIXES
 from torsion.pbs.text import one_line
 from torsion.shepherd.checkpoint.clerk import Failure, Owner
@@ -59,10 +61,17 @@ def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner) -
     for key, (path, size) in image.outputs.items():
         if path and (size != UNKNOWN or image.in_place):
             with owner.acting():
-                _rewind(path, size, task.start_count, ran_on=ran_on, at_home=node == image.node)
+                # A later run wrote to the spool, and not to this copy.
+                grown = ran_on and not path.endswith(PARTIAL_SUFFIX)
+                _rewind(path, size, task.start_count, ran_on=grown, at_home=node == image.node)
         elif not path and not image.in_place:
             with open(_member(task, key), "rb") as source, owner.acting():
                 os.makedirs(os.path.dirname(task.spool_stem), 0o700, exist_ok=True)
+                if ran_on:
+                    # The server has the lost run's output delivered from there.
+                    with suppress(FileNotFoundError):
+                        spool_path = _spool(task, key)
+                        os.rename(spool_path, spool_path + run_suffix(task.start_count - 1))
                 with open(_spool(task, key), "wb") as target:
                     _copy(source, target, size)
 
@@ -85,7 +94,7 @@ def _rewind(path: bytes, size: int, start_count: int, *, ran_on: bool, at_home: 
             raise Failure(f"its output {one_line(path)} is not to be seen here")
         open(path, "ab").close()
         return
-    earlier = b"%s.run%d" % (path, start_count - 1)
+    earlier = path + run_suffix(start_count - 1)
     cut_already = os.path.lexists(earlier) and os.path.getsize(path) <= size
     if not ran_on or size == UNKNOWN or cut_already:
         return

@@ -126,17 +126,21 @@ class Saver:
             self._employ(lambda _: paperwork.run_script(holdings, name, stop))
         else:
             self._employ(lambda _: paperwork.make_folder())
+        status = 0
         if stop := stop or mechanism == orders.OWN_SIGNAL:
-            self._have_it_leave(deputy)
+            outputs, status = self._have_it_leave(deputy)
+            holdings = holdings._replace(outputs=outputs)
         try:
-            return Image(*self._employ(partial(paperwork.pack_files, holdings, name, stop)))
+            image = Image(*self._employ(partial(paperwork.pack_files, holdings, name, stop)))
         except (Failure, OSError):
             if not stop:
                 raise
-        self._clear_up(paperwork.clear_up_draft)
-        return paperwork.in_place(holdings, name)
+            self._clear_up(paperwork.clear_up_draft)
+            image = paperwork.in_place(holdings, name)
+        return image._replace(exit_status=status)
 
-    def _have_it_leave(self, deputy: Deputy) -> None:
+    def _have_it_leave(self, deputy: Deputy) -> tuple[dict[str, bytes], int]:
+        """Returns where its output now is, and its exit status."""
         deputy.channel.send(orders.LEAVE)
         inbox, give_up_at = (
             deputy.channel.inbox,
@@ -148,8 +152,10 @@ class Saver:
                 raise Failure("it was cut short")
             self._pause(give_up_at - boot_clock())
         inbox.remove(answers[0])
-        if answers[0][1]:
-            raise Failure(answers[0][1])
+        _, failure, outputs, status = answers[0]
+        if failure:
+            raise Failure(failure)
+        return outputs, status
 
     def _employ(self, work: clerk.Work) -> Any:
         return clerk.employ(work, self._pause, self._method.limit_s, self._cancelled)

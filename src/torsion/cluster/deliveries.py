@@ -1,0 +1,135 @@
+"""Output that a run has left in the spool, because its node or the receiving host went down.
+
+A delivery is stored until the node has answered it. It is ordered whenever both hosts are up.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from torsion.cluster import calls, outputs
+from torsion.cluster.events import DeliveryAnswered, DeliveryDue
+from torsion.cluster.state import Cluster
+from torsion.model.delivery import Delivery
+from torsion.model.job import SERVER_HOST
+from torsion.model.records import Happening
+from torsion.model.run import OutputState, Run, RunEnd, RunPhase
+from torsion.pbs import streams
+from torsion.pbs.text import one_line
+from torsion.wire.link import Deliver
+
+_AGAIN_AFTER_S = 10.0
+_MOST_ORDERED_AT_ONCE = 200
+_LONGEST_NOTE = 20_000
+
+
+def note_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
+    """Takes what the run's first node says of its output."""
+    job, node = cluster.jobs.get(run.number), cluster.nodes[run.allotments[0].node].record
+    if report.never_began or not run.launched:
+        return
+    state, note = report.output, report.output_note
+    run.output_suffix, run.login_s = report.output_suffix, report.login_s
+    # The server refuses the output of a run that it has given up, until it knows what to call it.
+    refused = state is OutputState.UNDELIVERED and run.phase is RunPhase.DISOWNED
+    if outputs.can_spool(node) and (refused or state in (OutputState.UNKNOWN, OutputState.PENDING)):
+        enter(cluster, delivery := Delivery(node.name, run.number, run.element, run.attempt))
+        cluster.changes.deliveries[delivery.key] = delivery
+        if state is OutputState.UNKNOWN and not run.in_place:
+            state, note = OutputState.PENDING, f"its output has yet to be fetched from {node.name}"
+    if job:
+        outputs.set_state(job, run, state, note, report.output_loss)
+    elif run.element is None or not run.outcome:
+        run.output, run.output_note, run.output_loss = state, note, report.output_loss
+    elif report.output_loss:  # The array has left memory, and its count must stay true.
+        cluster.record(Happening.NOTED, run, report.output_loss)
+
+
+def enter(cluster: Cluster, delivery: Delivery, due_at: float = 0.0) -> None:
+    cluster.deliveries.setdefault(delivery.node, {})[delivery.key] = (delivery, due_at)
+
+
+def due(cluster: Cluster) -> Iterator[Delivery]:
+    """Those that can be tried now, and those of nodes that have been deleted."""
+    for name, waiting in cluster.deliveries.items():
+        node, count = cluster.nodes.get(name), 0
+        if node and not (node.answering and outputs.can_spool(node.record)):
+            continue
+        for delivery, due_at in waiting.values():
+            if due_at <= cluster.now.uptime and (not node or _may_try(cluster, delivery)):
+                yield delivery
+                if (count := count + 1) == _MOST_ORDERED_AT_ONCE:
+                    break
+
+
+def order(cluster: Cluster, event: DeliveryDue) -> None:
+    delivery, node = event.delivery, cluster.nodes.get(event.delivery.node)
+    if node is None or event.found is None:
+        _drop(cluster, delivery)
+        return
+    job, run, body = event.found
+    files = calls.files_of(cluster, job, run, body)
+    files = {key: place for key, place in files.items() if key in streams.SPOOL_SUFFIXES}
+    hosts = tuple(host for host, _ in files.values())
+    enter(cluster, replace(delivery, hosts=hosts), cluster.now.uptime + _AGAIN_AFTER_S)
+    message = Deliver(
+        cluster.next_serial(node),
+        cluster.run_id(run),
+        body.spec.user,
+        body.spec.uid,
+        cluster.job_id(job, run.element),
+        run.start_count,
+        outputs.spool_stem(cluster, run, body.spec.user),
+        files,
+        outputs.suffix_due(run),
+        resumed=run.origin is not None,
+    )
+    cluster.tell(node, message)
+
+
+def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
+    delivery, job, run = event.delivery, event.job, event.run
+    state, note = event.answer.state, one_line(event.answer.note[:_LONGEST_NOTE])
+    loss, said = run.output_loss, (run.output, run.output_note, run.output_loss)
+    if state is not OutputState.PENDING:
+        _drop(cluster, delivery)
+    if state is OutputState.DELIVERED:
+        run.output_suffix = outputs.suffix_due(run)
+        cluster.record(Happening.NOTED, run, f"its output was delivered from {delivery.node}")
+    elif state is OutputState.UNKNOWN:
+        state = OutputState.DELIVERED
+        if not run.in_place:
+            gone = f"nothing was left in the spool on {delivery.node}, so its output may be missing"
+            loss = "; ".join(filter(None, (loss, gone)))
+    if (state, note, loss) == said:
+        return
+    outputs.set_state(job, run, state, note, loss)
+    if news := "; ".join(text for text in (loss, note) if text and text not in said):
+        cluster.record(Happening.NOTED, run, news)
+    if run.outcome:
+        rest = run.outcome.comment
+        for text in reversed(said[1:]):
+            rest = rest.replace(text, "").strip("; ")
+        run.outcome = replace(run.outcome, comment="; ".join(filter(None, (rest, loss, note))))
+    cluster.save_run(run)
+    # Not `save_job`, which would change the time at which a finished job ended.
+    cluster.changes.jobs[job.number] = job
+
+
+def _may_try(cluster: Cluster, delivery: Delivery) -> bool:
+    live = cluster.live_run(delivery.number, delivery.element)
+    # A restart from an image may use the same file in the spool, and a run's fate names its output.
+    if cluster.image_of(delivery.number, delivery.element):
+        return False
+    if live and live.record.attempt == delivery.attempt:
+        return False
+    hosts = (cluster.hosts.get(name) for name in delivery.hosts if name != SERVER_HOST)
+    return all(host is None or host.answering for host in hosts)
+
+
+def _drop(cluster: Cluster, delivery: Delivery) -> None:
+    waiting = cluster.deliveries[delivery.node]
+    del waiting[delivery.key]
+    if not waiting:
+        del cluster.deliveries[delivery.node]
+    cluster.changes.deliveries[delivery.key] = None

@@ -1,0 +1,182 @@
+"""Giving spooled output its final name, so that it appears there whole or not at all."""
+
+import errno
+import filecmp
+import os
+import stat
+from contextlib import suppress
+
+from torsion.pbs.spool import run_suffix
+from torsion.shepherd.spares import remove_file
+from torsion.shepherd.streams import copy_into, open_afresh
+
+# Added to the name of a file that was written under the output's name while the job ran.
+REPLACED_SUFFIX = b".replaced"
+
+
+def status_of(path: bytes) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except OSError:
+        return None
+
+
+def is_special(status: os.stat_result | None) -> bool:
+    """Whether it is a device, a FIFO or the like, which can only be written to."""
+    return status is not None and stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
+
+
+def set_aside(path: bytes, start_count: int) -> None:
+    """Before a rerun takes the name, an earlier run's output gets a name of its own."""
+    if start_count < 2:
+        return
+    earlier_path = path + run_suffix(start_count - 1)
+    with suppress(OSError):
+        status, earlier = os.lstat(path), status_of(earlier_path)
+        is_newer = not earlier or not earlier.st_size or earlier.st_mtime < status.st_mtime
+        if stat.S_ISREG(status.st_mode) and is_newer:
+            os.rename(path, earlier_path)
+
+
+class Draft:
+    """A file that takes its name when it is complete. What a rename would harm is written to."""
+
+    def __init__(self, path: bytes) -> None:
+        self._path = os.path.realpath(path) if os.path.islink(path) else path
+        self._old = status_of(self._path)
+        self._writes_through = self._old is not None and not _is_replaceable(self._path, self._old)
+        self._draft_path = b""
+
+    def open(self) -> int:
+        """The caller closes the descriptor."""
+        if self._writes_through:
+            return open_afresh(self._path)
+        path = b"%s/.torsion-%s" % (os.path.dirname(self._path), os.urandom(6).hex().encode())
+        try:
+            # An old file may be more private than the umask would make this one.
+            mode = 0o600 if self._old else 0o666
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        except OSError as error:
+            if self._old and error.errno == errno.EACCES:
+                return open_afresh(self._path)
+            raise OSError(error.errno, error.strerror, self._path) from None
+        self._draft_path = path
+        return descriptor
+
+    def commit(self, modified_at: float | None = None) -> None:
+        if self._draft_path:
+            if modified_at is not None:
+                os.utime(self._draft_path, (modified_at, modified_at))
+            self._rename(self._draft_path)
+            self._draft_path = b""
+
+    def discard(self) -> None:
+        if self._draft_path:
+            remove_file(self._draft_path)
+
+    def adopt(self, path: bytes) -> bool:
+        """Moves a whole file to the name, if that gives the same result as a copy would."""
+        folder = os.path.dirname(self._path)
+        try:
+            # A new file inherits a folder's group, default ACL and security label.
+            inherits = os.stat(folder).st_mode & stat.S_ISGID or os.listxattr(folder)
+            if self._writes_through or inherits:
+                return False
+            self._rename(path)
+        except OSError:
+            return False
+        return True
+
+    def _rename(self, path: bytes) -> None:
+        if self._old:
+            with suppress(OSError):  # Some file systems have no owners or modes.
+                os.chown(path, -1, self._old.st_gid)
+                os.chmod(path, stat.S_IMODE(self._old.st_mode))
+        os.rename(path, self._path)
+
+
+class Destination:
+    """The final name of one of a run's streams, in a folder that this node can reach."""
+
+    def __init__(self, path: bytes, start_count: int) -> None:
+        """Notes what is there as the run begins."""
+        self.path = path
+        self._own_suffix = run_suffix(start_count)
+        self._old = status_of(path)
+        self._old_own = status_of(path + self._own_suffix)
+        self._had_folder = self._old is not None or os.path.isdir(os.path.dirname(path))
+
+    @property
+    def is_special(self) -> bool:
+        return is_special(self._old)
+
+    def make_way(self, start_count: int) -> None:
+        """For a rerun. The earlier run may still be going on a node that has fallen silent."""
+        if start_count > 1 and not self.is_special:
+            set_aside(self.path, start_count)
+            # This file tells that run to deliver there, and not over this run's output.
+            with suppress(OSError):
+                open(self.path + run_suffix(start_count - 1), "xb").close()
+            self._old = status_of(self.path)
+
+    def has_successor(self) -> bool:
+        """Whether the job has been started again while this run went on."""
+        return _has_changed(self._old_own, status_of(self.path + self._own_suffix))
+
+    def deliver(self, spool_path: bytes, suffix: bytes, *, keep_spool: bool) -> bool:
+        """Returns whether a file that was written meanwhile has been renamed to make room."""
+        present = status_of(self.path)
+        path = self.path if is_special(present) else self.path + suffix
+        if self._had_folder and present is None:
+            self.make_folder()
+        renames = not suffix and self._would_lose(present, spool_path)
+        if renames:
+            os.rename(self.path, self.path + REPLACED_SUFFIX)
+        draft = Draft(path)
+        if keep_spool or not draft.adopt(spool_path):
+            copy_through(spool_path, draft)
+            if not keep_spool:
+                remove_file(spool_path)
+        return renames
+
+    def make_folder(self) -> None:
+        """The script may have removed it."""
+        if not os.path.isdir(folder := os.path.dirname(self.path)):
+            os.makedirs(folder, exist_ok=True)
+
+    def _would_lose(self, present: os.stat_result | None, spool_path: bytes) -> bool:
+        if present is None or not present.st_size or not _has_changed(self._old, present):
+            return False
+        if not stat.S_ISREG(present.st_mode) or os.path.islink(self.path):
+            return False
+        if not os.access(self.path, os.R_OK):
+            return True
+        return not filecmp.cmp(self.path, spool_path, shallow=False)
+
+
+def copy_through(source: bytes, draft: Draft) -> None:
+    try:
+        descriptor = draft.open()
+        try:
+            copy_into(descriptor, source)
+        finally:
+            os.close(descriptor)
+        draft.commit()
+    finally:
+        draft.discard()
+
+
+def _is_replaceable(path: bytes, status: os.stat_result) -> bool:
+    """A rename would part a file from its other links, change its owner, or ignore its mode."""
+    if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or status.st_uid != os.geteuid():
+        return False
+    with suppress(OSError):
+        if "system.posix_acl_access" in os.listxattr(path):
+            return False
+    return os.access(path, os.W_OK)
+
+
+def _has_changed(old: os.stat_result | None, new: os.stat_result | None) -> bool:
+    if old is None or new is None:
+        return new is not None
+    return (old.st_ino, old.st_size, old.st_mtime_ns) != (new.st_ino, new.st_size, new.st_mtime_ns)

@@ -1,0 +1,71 @@
+"""Delivering, as its owner, output that runs have left in the spool.
+
+It reads a packed list of errands, and writes a frame with the result of each.
+"""
+
+import os
+import signal
+import sys
+import time
+from functools import partial
+from typing import NamedTuple
+
+from torsion.pbs.spool import run_suffix
+from torsion.pbs.streams import SPOOL_SUFFIXES
+from torsion.shepherd import identity, orders
+from torsion.shepherd.journal import write_all
+from torsion.shepherd.shipping import Parcel, Sender, Shipping
+from torsion.shepherd.spares import remove_file
+from torsion.wire.framing import frame
+from torsion.wire.packing import pack, unpack
+
+# Longer than one attempt to reach a courier can take.
+_REACH_MARGIN_S = 45
+
+
+class Errand(NamedTuple):
+    job_id: str
+    attempt: int
+    start_count: int
+    spool_stem: bytes
+    streams: dict[str, tuple[str, bytes]]  # By key: the host, and the path there.
+    suffix: bytes
+    resumed: bool
+
+
+def main(home: str, node: str, user: str, uid: str, limit_s: str) -> None:
+    # The alarm is not caught, so it ends even a call that a file system has hung.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    progress = partial(signal.alarm, int(limit_s) + _REACH_MARGIN_S)
+    progress()
+    errands = [Errand(*fields) for fields in unpack(sys.stdin.buffer.read())]
+    try:
+        if int(uid) != os.geteuid():
+            identity.become(*identity.look_up(user, int(uid)))
+    except (identity.Unwelcome, OSError) as error:
+        sys.exit(str(error))
+    for errand in errands:
+        sender = Sender(home, node, errand.job_id, errand.attempt, int(limit_s))
+        state, note = _deliver(errand, node, Shipping(sender, time.sleep, progress, patient=False))
+        write_all(sys.stdout.fileno(), frame(pack((state, note))))
+        if state == orders.PENDING:
+            break  # The server knows better than this process when a host is back.
+
+
+def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str]:
+    parcels = {}
+    for key, (host, _) in errand.streams.items():
+        path = errand.spool_stem + SPOOL_SUFFIXES[key]
+        # A restart from an image takes the same name in the spool, and sets this run's file aside.
+        for candidate in (path + run_suffix(errand.start_count), path):
+            if os.path.isfile(candidate):
+                parcels[key] = Parcel(host, candidate, errand.suffix, errand.resumed)
+                break
+    state, notes = orders.OUTPUT_UNKNOWN, []
+    for key, result in shipping.deliver(parcels).items():
+        if not result.failure:
+            remove_file(parcels[key].path)
+        own_state, note = result.describe(errand.streams[key][1], node, parcels[key])
+        state = max(state, own_state)
+        notes.append(note)
+    return state, "; ".join(filter(None, notes))
