@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import jobs, mail, mechanisms, outputs
+from torsion.cluster import fast_failures, jobs, mail, mechanisms, outputs
 from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.records import Happening
@@ -89,6 +89,8 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
             node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
+    if run.phase is RunPhase.ACTIVE:
+        fast_failures.note_start(cluster, cluster.jobs[run.number], live)
     if run.phase is RunPhase.ACTIVE and run.checkpointing:
         cluster.checkpointable[run_id] = live
     if run.phase is RunPhase.ACTIVE and run.suspension:

@@ -9,6 +9,7 @@ from torsion.cluster.state import Cluster
 from torsion.model.job import JobState
 from torsion.pbs import exit_status
 from torsion.pbs.units import format_duration
+from torsion.server import node_advice
 from torsion.server.job_views import View, holds_of
 from torsion.wire import facts
 
@@ -125,6 +126,8 @@ def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]
         yield "It can never start as it is. Change it with qalter or qmove, or delete it."
     elif troubles := list(_troubles_named(cluster, job.reason))[:_MOST_HOSTS]:
         yield from troubles
+    elif steps := node_advice.while_waiting(cluster, record, job):
+        yield from steps
     elif job.walltime_limit_s is None:
         yield f"With a walltime it could fill a gap: `qalter -l walltime=TIME {job_id}`."
     else:

@@ -13,7 +13,7 @@ from torsion.model.records import Happening
 from torsion.model.run import Ending, Run
 from torsion.pbs.text import counted, listed, one_line
 from torsion.pbs.units import format_duration
-from torsion.server import advice, job_views
+from torsion.server import advice, job_views, node_advice
 from torsion.server.engine import Engine
 from torsion.server.history_text import log_text
 from torsion.server.job_facts import facts_of
@@ -43,6 +43,8 @@ def explain(engine: Engine, caller: Caller, request: Explain, now: float) -> Lin
         cluster, view, engine.spec(found.job.number), job_views.comment(cluster, view, {})
     )
     what, steps = _verdict(cluster, view, job)
+    if view.state not in _WAITING:
+        steps = node_advice.about_faults(cluster, view.job, job) + steps
     summary = f"Job {job.id} ({job.name}) {what}" + (f": {job.reason}." if job.reason else ".")
     moments = sorted(_moments(cluster, history), key=lambda it: it.at)
     if omitted := max(0, len(moments) - _FIRST_SHOWN - _LAST_SHOWN):

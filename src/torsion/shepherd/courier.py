@@ -41,10 +41,12 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
     progress()
     request: dict[str, object] = {"type": "pickup"}
     request["ticket"] = bytes.fromhex(os.environ["TORSION_TICKET"])
-    closed = identity.why_closed(user, int(uid))  # Output is still delivered, but not read.
     try:
         if int(uid) != os.geteuid():
-            identity.become(*identity.look_up(user, int(uid)))
+            account, gid = identity.look_up(user, int(uid))
+            if os.environ.get("TORSION_READS"):  # An expired account's output is still delivered.
+                identity.require_open(account)
+            identity.become(account, gid)
     except (identity.Unwelcome, OSError) as error:
         request["failure"] = str(error)
     with suppress(OSError, PbsError):
@@ -59,7 +61,7 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
                 line.send(os.path.exists(marker))
             elif verb == READ:
                 progress()
-                line.send(closed or _read(path, os.path.dirname(socket_path), user, fields[0]))
+                line.send(_read(path, os.path.dirname(socket_path), user, fields[0]))
             elif key.startswith(streams.STAGE_IN):
                 trees.send(line, trees.matching(path), progress)
             elif key.startswith(streams.STAGE_OUT):
