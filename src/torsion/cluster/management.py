@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import rights, runs, service
+from torsion.cluster import node_faults, rights, runs, service
 from torsion.cluster.attributes import Settings, assigned
 from torsion.cluster.events import Caller, Notice
 from torsion.cluster.state import Cluster, LiveNode
@@ -148,7 +148,9 @@ def _nodes(cluster: Cluster, request: Manage) -> list[str]:
         records = [find_node(cluster, name).record for name in names]
     records = [_changed(cluster, record, request) for record in records]
     for record in records:
-        service.save(cluster, record)
+        node = service.save(cluster, record)
+        if not record.offline and any(each[0].lower() == "state" for each in request.assignments):
+            node_faults.reinstate(cluster, node)
     return [
         f"{record.name} can use only {record.slots} slots under its hard limit on open files"
         for record in records
