@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLIENTS := .venv-clients
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test clients criu guest chaos lint bench clean
+.PHONY: demo test clients criu mpi guest chaos lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -18,6 +18,9 @@ clients: $(CLIENTS)/installed
 
 # A CRIU that is new enough, for the tests, on Debian. Until there is one, those tests skip.
 criu: .criu/bin/criu
+
+# Intel MPI and Open MPI 5, for the tests, which skip without them. The latter needs micromamba.
+mpi: .mpi/intel/installed .mpi/openmpi5/installed
 
 # Pure cgroup v2 and systemd, in an emulated Debian. It needs root, and takes minutes.
 guest:
@@ -40,10 +43,21 @@ bench:
 	PATH="$(CURDIR)/.criu/bin:$$PATH" .venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(CLIENTS) .venv-bench .criu .guest
+	rm -rf $(VENV) $(CLIENTS) .venv-bench .criu .mpi .guest
 
 .criu/bin/criu: scripts/fetch-criu
 	scripts/fetch-criu .criu
+
+.mpi/intel/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install 'impi-rt>=2021.15'
+	touch $@
+
+.mpi/openmpi5/installed:
+	@command -v micromamba >/dev/null || { echo 'Open MPI 5 needs micromamba' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge 'openmpi=5'
+	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,29 +1,10 @@
 import hashlib
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.shell import is_alive, wait_until
-
-RING = """
-#include <mpi.h>
-#include <stdio.h>
-#include <unistd.h>
-int main(int argc, char **argv) {
-    int rank, size, sum;
-    char host[64];
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    gethostname(host, sizeof host);
-    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    printf("%d of %d on %s: sum %d\\n", rank, size, host, sum);
-    return MPI_Finalize();
-}
-"""
 
 
 def test_requests_are_placed_with_the_right_node_file_and_exec_host(network, nodes, alice):
@@ -158,21 +139,6 @@ def test_a_task_loses_no_byte_when_every_daemon_is_killed_or_cut_off(network, no
     assert (attributes["exit_status"], attributes["start_count"]) == ("5", "1")
     last = int((alice.work / "last").read_text())
     assert (alice.work / "out").read_text().split() == [str(it) for it in range(1, last + 1)]
-
-
-@pytest.mark.parametrize("flavour", ["openmpi", "mpich"])
-def test_plain_mpirun_spans_the_nodes_without_ssh(network, nodes, alice, flavour):
-    if not shutil.which(f"mpicc.{flavour}"):
-        pytest.skip(f"needs Debian's {flavour}")
-    build = [f"mpicc.{flavour}", "-o", alice.work / "a.out", "-xc", "-"]
-    subprocess.run(build, input=RING.encode(), check=True, umask=0o022)
-    script = f"mpirun.{flavour} ./a.out 2>&1"
-    output = alice.output_of(script, "-l", "nodes=2:ppn=2,walltime=100")
-    # Open MPI races its own child to call setpgid, and warns when it loses, which is harmless.
-    lines = [it for it in output.splitlines() if "plm:rsh: Warning: setpgid" not in it]
-    assert sorted(lines) == [f"{it} of 4 on n{it // 2 + 1}: sum 6" for it in range(4)]
-    output = alice.output_of(script, "-l", "nodes=n2:ppn=3,walltime=100")
-    assert sorted(output.splitlines()) == [f"{it} of 3 on n2: sum 3" for it in range(3)]
 
 
 def test_jobs_turn_off_the_tm_launcher_and_may_lock_all_the_memory_allowed(network, node, alice):

@@ -28,7 +28,7 @@ def held(path):
 name, folder, homes = sys.argv[1:]
 socket.sethostname(name)
 installation = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(torsion.__file__))}
-for tools in ("programs", "../../.criu"):
+for tools in ("programs", "../../.criu", "../../.mpi"):
     if os.path.isdir(path := os.path.join(os.path.dirname(__file__), tools)):
         installation.add(path)
 installation = {path: held(path) for path in sorted(map(os.path.realpath, installation))}

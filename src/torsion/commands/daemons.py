@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torsion.commands import booting, units
 from torsion.commands.command import say
-from torsion.daemon import lock, shims
+from torsion.daemon import given_gpus, lock, shims
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.shepherd import processes
@@ -46,9 +46,13 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
     """Starts the daemon unless it runs. One that holds its lock now may be dying, so look again."""
     started: subprocess.Popen[bytes] | None = None
     give_up_at = time.monotonic() + START_WITHIN_S
+    if daemon.name == "pbs_mom" and lock.holder(daemon.lock):
+        _warn_of_other_gpus(home)
     with tempfile.TemporaryFile() as complaints:
         while not (lock.holder(daemon.lock) and ready()):
             if started is None and not lock.holder(daemon.lock):
+                if daemon.name == "pbs_mom":
+                    given_gpus.remember(home)  # A daemon that systemd starts lacks our variables.
                 started = subprocess.Popen(
                     booting.start_command(home, daemon.name)
                     or [*_wrapper(home, daemon), *shims.command_line(daemon.name)],
@@ -99,6 +103,13 @@ def await_exit(process: processes.Process) -> bool:
             return False
         time.sleep(POLL_S)
     return True
+
+
+def _warn_of_other_gpus(home: Home) -> None:
+    wanted = given_gpus.from_environment(home)
+    if wanted is not None and wanted != (kept := given_gpus.stored(home)):
+        fact = f"pbs_mom is already running, and keeps {given_gpus.VARIABLE}={kept}"
+        say("torsion", f"warning: {fact}; to change its GPUs, run `torsion down` first")
 
 
 def _is_saving(daemon: Daemon) -> bool:

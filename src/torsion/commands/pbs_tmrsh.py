@@ -2,12 +2,13 @@
 
 import os
 import pwd
-import shlex
 
 from torsion.client.remote import write_out
 from torsion.commands.command import Command
-from torsion.commands.tasks import LOST, Task, Tasks
+from torsion.commands.tasks import LOST, Task, Tasks, job_nodes
+from torsion.pbs import hydra
 from torsion.pbs.errors import PbsError
+from torsion.pbs.text import is_number
 
 COMMAND = Command(
     "pbs_tmrsh",
@@ -29,7 +30,7 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    options, operands = COMMAND.parse(words)
+    options, operands = COMMAND.parse(_as_for_rsh(words))
     # rsh also takes options after the host, and Hydra puts -n there.
     more_options, command = COMMAND.parse(operands[1:])
     flags = dict(options + more_options)
@@ -41,18 +42,25 @@ def main(words: list[str]) -> int:
     tasks = Tasks(
         COMMAND.name, lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags
     )
-    tasks.start(Task(0, node, ["/bin/sh", "-c", " ".join(_with_way_back(command))], {}))
+    line = hydra.shell_line(command, os.environ)
+    tasks.start(Task(0, node, [*_shell(), "-c", line], {}))
     ((_, status),) = tasks.exits()
     return status
 
 
-def _with_way_back(command: list[str]) -> list[str]:
-    """MPICH's proxy calls this node back by name, which on a cluster without DNS means nothing."""
-    address = os.environ.get("TORSION_NODE_ADDRESS")
-    if not address or "hydra_pmi_proxy" not in command[0] or "--control-port" not in command[:-1]:
-        return command
-    position = command.index("--control-port") + 1
-    name, _, port = command[position].rpartition(":")
-    name, address = shlex.quote(name), shlex.quote(address)
-    reachable = f"$(getent hosts {name} > /dev/null && echo {name} || echo {address}):{port}"
-    return [*command[:position], reachable, *command[position + 1 :]]
+def _shell() -> list[str]:
+    """Debian's sh drops the functions that bash has exported, such as `module`."""
+    if any(name.startswith("BASH_FUNC_") for name in os.environ) and os.path.exists(hydra.BASH):
+        return [hydra.BASH, *hydra.WITHOUT_STARTUP_FILES]
+    return ["/bin/sh"]
+
+
+def _as_for_rsh(words: list[str]) -> list[str]:
+    """Intel MPI uses pbsdsh's flags if a script or module has chosen its `pbs` launcher."""
+    match words:
+        case ["-n", line, "--", program, *rest] if program.endswith(hydra.INTEL_PROXY):
+            nodes = job_nodes()
+            if not is_number(line) or int(line) >= len(nodes):
+                raise PbsError(LOST, f"the node file has no line {line}")
+            return [nodes[int(line)], program, *rest]
+    return words

@@ -32,12 +32,12 @@ class Claim(msgspec.Struct, frozen=True):
     # For when the shepherd cannot clean up.
     files: tuple[bytes, ...] = ()
     tmpdir: bytes = b""
-    spool_stem: bytes = b""
     # For momctl.
     job_id: str = ""
     rank: int = 0
     slots: int = 0
     pinned: bool = False
+    cpus: tuple[int, ...] = ()
     scratch: bytes = b""
     saves_at_shutdown: bool = False
     file_name: str = ""  # After a power loss, a reused file may have its earlier content.

@@ -7,6 +7,7 @@ import ssl
 from msgspec import Struct
 
 from torsion import __version__
+from torsion.daemon import given_gpus
 from torsion.daemon.membership import Membership
 from torsion.home import Home, host_name
 from torsion.model.run import Ending, RunId, Usage
@@ -87,11 +88,12 @@ def settings(site: Site, level: int) -> list[str]:
         return []
     given, home = site.settings, site.home
     lines = [
-        f"stdout/stderr spool directory: '{home.undelivered}/' ({_room(home.undelivered)})",
+        _spool(site),
         row("Check Poll Time", f"{given.check_every_s} seconds"),
         row("Server Update Interval", f"{given.report_every_s:g} seconds"),
         row("Communication Model", "TLS" if site.shared else "Unix socket"),
         row("Containment", site.containment or "none: it runs no jobs"),
+        row("GPUs", _gpus(site)),
     ]
     if level >= 2:
         lines += [
@@ -147,6 +149,22 @@ def _run(view: RunView, level: int) -> list[str]:
 def _run_name(run: RunId) -> str:
     """As its journal is named."""
     return "-".join(map(str, run))
+
+
+def _spool(site: Site) -> str:
+    if folder := site.settings.spool_dir:
+        # It may be on shared storage, which could hang this daemon. The health probe looks at it.
+        remark = "set by spool_dir"
+    else:
+        folder = site.home.undelivered
+        remark = _room(folder)
+    return f"stdout/stderr spool directory: '{folder.rstrip('/')}/' ({remark})"
+
+
+def _gpus(site: Site) -> str:
+    if site.gpus.given_numbers is None:
+        return str(site.settings.gpus)
+    return f"{site.settings.gpus} (given {given_gpus.VARIABLE}={site.gpus.given})"
 
 
 def _room(folder: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,6 +10,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from torsion.daemon.shims import helper_line
+from torsion.model.settings import JOB_END, JOB_START
+from torsion.node import gpus, probe
+from torsion.node.mounts import Mounts
 from torsion.node.site import Site
 from torsion.node.site_scripts import check_script
 from torsion.pbs.text import describe_error, one_line
@@ -18,17 +22,32 @@ from torsion.wire.link import Load
 _HUNG_AFTER_S = 10.0
 _WHILE_UNWELL_EVERY_S = 3.0
 _LEAST_PAUSE_S = 0.5
+_POLL_S = (0.002, 0.05)
+_COUNT_GPUS_WITHIN_S = 60
+_AWAIT_FIRST_COUNT_S = 5.0
+_LONGEST_WAIT_FOR_DRIVER_S = 3600.0
 _MOST_OUTPUT_BYTES = 64 * 1024
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Health:
-    def __init__(self, site: Site, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, site: Site, changed: Callable[[], None], counted_gpus: Callable[[], None]
+    ) -> None:
         self._site = site
         self._changed = changed
+        self._counted_gpus = counted_gpus
         self._troubles = {"files": "", "script": "", "memory": ""}
+        self._troubles["gpus"] = "its first health check is counting its GPUs"
         self._due = {"files": asyncio.Event(), "script": asyncio.Event()}
         self._configured = False
+        self._mounts = Mounts()
+        self._first_count = asyncio.Event()
+        self._recount = asyncio.Event()
+        # The outcomes of the script's next run and of its present one, if a job is the occasion.
+        self._next_job_check: asyncio.Future[str] | None = None
+        self._running_job_check: asyncio.Future[str] | None = None
+        self._job_check_due = asyncio.Event()
 
     def load(self) -> Load:
         available, least = self._site.available_bytes(), self._site.settings.least_memory_bytes
@@ -46,49 +65,127 @@ class Health:
         for due in self._due.values():
             due.set()
 
+    def check_afresh(self) -> None:
+        """An admin asks, who may have mended the node or taken a mount away on purpose."""
+        self._mounts.forget()
+        self._recount.set()
+        self.check_now()
+
+    def check_before_job(self) -> asyncio.Future[str] | None:
+        """The run of the script that a new job must await. Its result is the trouble, if any."""
+        self._check_at(JOB_START)
+        return self._next_job_check or self._running_job_check
+
+    def check_after_job(self) -> None:
+        self._check_at(JOB_END)
+
     def doubt(self) -> None:
         """A job could not be started."""
         self._due["files"].set()
 
     async def watch_files(self) -> None:
-        await self._watch("files", self._check_files)
+        await self._due["files"].wait()
+        while True:
+            trouble = await self._check("files", self._check_files)
+            await asyncio.sleep(_LEAST_PAUSE_S)
+            await _wait(self._due["files"], self._interval_s(trouble) - _LEAST_PAUSE_S)
 
     async def watch_script(self) -> None:
-        await self._watch("script", self._check_script)
-
-    async def _watch(self, kind: str, check: Callable[[], Awaitable[str]]) -> None:
-        due = self._due[kind]
-        await due.wait()
+        """One run of the script serves all the jobs that started or ended before it began."""
+        await self._due["script"].wait()
         while True:
-            due.clear()
+            self._running_job_check, self._next_job_check = self._next_job_check, None
+            self._job_check_due.clear()
+            trouble = await self._check("script", self._check_script)
+            if self._running_job_check:
+                self._running_job_check.set_result(trouble)
+                self._running_job_check = None
+            await _wait(self._job_check_due, _LEAST_PAUSE_S)
+            await _wait(self._due["script"], self._interval_s(trouble) - _LEAST_PAUSE_S)
+
+    async def watch_gpus(self) -> None:
+        """Counts them until that succeeds."""
+        pause_s = _WHILE_UNWELL_EVERY_S
+        while True:
+            self._recount.clear()
             try:
-                trouble = await check()
+                trouble = await self._count_gpus()
             except OSError as error:
-                trouble = f"its health cannot be checked: {describe_error(error)}"
-            self._note(kind, trouble)
-            every_s: float = self._site.settings.check_every_s
-            await asyncio.sleep(_LEAST_PAUSE_S)
-            every_s = min(every_s, _WHILE_UNWELL_EVERY_S) if trouble else every_s
-            with suppress(TimeoutError):
-                await asyncio.wait_for(due.wait(), every_s - _LEAST_PAUSE_S)
+                trouble = gpus.cannot_count(describe_error(error))
+            # The server must learn of the cards before it learns that the node is well.
+            self._counted_gpus()
+            self._note("gpus", trouble)
+            self._first_count.set()
+            if trouble:
+                await _wait(self._recount, _WHILE_UNWELL_EVERY_S)
+            elif self._site.gpus.lacks_driver:
+                await _wait(self._recount, pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_WAIT_FOR_DRIVER_S)
+            else:
+                return
+
+    async def await_first_gpu_count(self) -> None:
+        """A node that waits briefly can name its cards when it first greets the server."""
+        await _wait(self._first_count, _AWAIT_FIRST_COUNT_S)
+
+    def _check_at(self, moment: str) -> None:
+        settings = self._site.settings
+        if settings.check_script and moment in settings.check_at and not self._next_job_check:
+            self._next_job_check = asyncio.get_running_loop().create_future()
+            self._job_check_due.set()
+            self._due["script"].set()
+
+    async def _check(self, kind: str, check: Callable[[], Awaitable[str]]) -> str:
+        self._due[kind].clear()
+        try:
+            trouble = await check()
+        except OSError as error:
+            trouble = f"its health cannot be checked: {describe_error(error)}"
+        self._note(kind, trouble)
+        return trouble
+
+    def _interval_s(self, trouble: str) -> float:
+        every_s = self._site.settings.check_every_s
+        return min(every_s, _WHILE_UNWELL_EVERY_S) if trouble else every_s
 
     def _note(self, kind: str, trouble: str) -> None:
         if trouble != self._troubles[kind]:
             self._troubles[kind] = trouble
             self._changed()
 
+    async def _count_gpus(self) -> str:
+        """It asks the driver's own command, so that a hung driver cannot hang this process."""
+        cards = self._site.gpus
+        if cards.wants_none:
+            cards.note_unneeded()
+            return ""
+        if not (program := shutil.which(gpus.PROGRAM) or shutil.which(gpus.PROGRAM, path=_PATH)):
+            return cards.note_no_program()
+        late = gpus.cannot_count(f"{gpus.PROGRAM} did not finish within {_COUNT_GPUS_WITHIN_S} s")
+        command = [program, *gpus.QUERY]
+        code, lines = await self._run("gpus", command, _COUNT_GPUS_WITHIN_S, lambda _: late)
+        return late if code is None else cards.note_listing(code, lines)
+
     async def _check_files(self) -> str:
         site, home = self._site, self._site.home
-        least = site.settings.least_disk_bytes
-        folders = (home.journal, home.scripts, home.node_files, home.undelivered, site.tmpdir)
+        folders = [home.journal, home.scripts, home.node_files, home.undelivered, site.tmpdir]
+        if site.settings.spool_dir:
+            folders.append(site.settings.spool_dir)
+        demands = [f"{probe.WRITABLE}:{folder}" for folder in folders]
         # A workstation's hung sshfs is no reason to stop its owner's jobs.
-        arguments = ("" if least is None else str(least), "mounts" * site.shared, *folders)
+        if site.shared:
+            wanted = self._mounts.wanted()
+            demands += [f"{probe.MOUNTED}:{point}" for point in wanted.missing]
+            demands += [f"{probe.WORKING}:{point}" for point in wanted.working]
+            demands += [f"{probe.ANSWERING}:{point}" for point in wanted.answering]
+        least = site.settings.least_disk_bytes
+        command = helper_line("node.probe", "" if least is None else str(least), *demands)
 
         def hung(lines: list[str]) -> str:
             return f"the file system at {lines[-1]} is hung" if lines else "it is too busy to check"
 
         limit_s = min(_HUNG_AFTER_S, max(3, 2 * site.settings.check_every_s))
-        code, lines = await self._run("files", helper_line("node.probe", *arguments), limit_s, hung)
+        code, lines = await self._run("files", command, limit_s, hung)
         return (
             hung(lines) if code is None else lines[-1] if lines else "its disks cannot be checked"
         )
@@ -126,10 +223,14 @@ class Health:
         )
         assert process.stdout is not None
         os.set_blocking(process.stdout.fileno(), False)
+        pause_s, longest_pause_s = _POLL_S
         try:
             while True:
                 code = process.poll()
-                output = (output + (process.stdout.read() or b""))[:_MOST_OUTPUT_BYTES]
+                output += process.stdout.read() or b""
+                if len(output) > 2 * _MOST_OUTPUT_BYTES:
+                    # A script's complaint comes first, and the probe's finding last.
+                    output = output[:_MOST_OUTPUT_BYTES] + output[-_MOST_OUTPUT_BYTES:]
                 lines = [one_line(line) for line in output.splitlines()]
                 if code is not None:
                     return None if late else code, lines
@@ -137,8 +238,14 @@ class Health:
                     late = True
                     self._note(kind, if_late(lines))
                     os.killpg(process.pid, signal.SIGKILL)
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, longest_pause_s)
         finally:
             process.stdout.close()
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+async def _wait(event: asyncio.Event, most_s: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), most_s)

@@ -115,7 +115,7 @@ class Inspection:
 
     def _cycle(self) -> list[str]:
         if self._health:
-            self._health.check_now()
+            self._health.check_afresh()
         if self.link.why_down:
             raise PbsError(1, "it is not connected, so it cannot report", self.link.why_down)
         self._tell(rules.ReportNow())

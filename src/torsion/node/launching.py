@@ -1,5 +1,6 @@
 """Runs that have been ordered, until a shepherd has them."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct, msgpack, structs
@@ -43,19 +44,35 @@ class Launching:
         self._ended = ended
         self._clearing_up = clearing_up
         self._recipe: Recipe | None = None
+        self._awaiting_check: dict[RunId, _Pending] = {}
         self._awaiting_cleanup: dict[RunId, _Pending] = {}
         self._awaiting_shepherd: dict[RunId, _Pending] = {}
 
-    def launch(self, order: Start) -> None:
-        """It goes to a shepherd at the next `dispatch`, so a Stop that came with it is in time."""
+    def launch(self, order: Start, check: asyncio.Future[str] | None) -> None:
+        """It goes to a shepherd at the next `dispatch`, so a Stop that came with it is in time.
+
+        With a health check, it first waits for that to find no trouble.
+        """
+        given, wanted = self._site.gpus.given_numbers, order.allotments[order.rank].gpus
+        if given is not None and not set(wanted) <= set(given):
+            note = "it was allotted a GPU that this pbs_mom was not given"
+            self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
+            return
         if self._recipe is None or not self._recipe.suits(order):
             self._recipe = Recipe(order, self._site)
-        self._route(_Pending(order, self._recipe))
+        pending, asked_at = _Pending(order, self._recipe), boot_clock()
+        if check:
+            self._awaiting_check[order.run] = pending
+            check.add_done_callback(lambda done: self._checked(order.run, done.result(), asked_at))
+        else:
+            self._route(pending)
 
     def cancel(self, run: RunId, note: str) -> bool:
         """False if a shepherd already has it."""
-        if not (self._awaiting_cleanup.pop(run, None) or self._awaiting_shepherd.pop(run, None)):
+        if not self._pending(run):
             return False
+        for waiting in (self._awaiting_check, self._awaiting_cleanup, self._awaiting_shepherd):
+            waiting.pop(run, None)
         self._ended(run, RunEnd(Ending.NEVER_BEGAN, note))
         return True
 
@@ -109,7 +126,22 @@ class Launching:
         self._pool.tick(len(self._awaiting_shepherd))
 
     def _pending(self, run: RunId) -> _Pending | None:
-        return self._awaiting_cleanup.get(run) or self._awaiting_shepherd.get(run)
+        return (
+            self._awaiting_check.get(run)
+            or self._awaiting_cleanup.get(run)
+            or self._awaiting_shepherd.get(run)
+        )
+
+    def _checked(self, run: RunId, trouble: str, asked_at: float) -> None:
+        if trouble:
+            self.cancel(run, trouble)
+        elif pending := self._awaiting_check.pop(run, None):
+            # Like a prologue, the check has a time limit of its own.
+            waited_s = min(boot_clock() - asked_at, self._site.settings.setup_limit_s)
+            expires_at = pending.order.expires_at + waited_s
+            pending.order = structs.replace(pending.order, expires_at=expires_at)
+            self._route(pending)
+            self.dispatch()
 
     def _route(self, pending: _Pending) -> None:
         order = pending.order
@@ -139,11 +171,11 @@ class Launching:
             contained=bool(template.cgroups),
             files=(task.script_path, *[task.variables[b"PBS_NODEFILE"] + it for it in task.files]),
             tmpdir=task.variables[b"TMPDIR"],
-            spool_stem=task.spool_stem,
             job_id=task.variables[b"PBS_JOBID"].decode(),
             rank=order.rank,
             slots=len(shepherd.slots),
             pinned=bool(task.cpus),
+            cpus=tuple(task.cpus),
             scratch=task.scratch,
             saves_at_shutdown=bool(
                 template.method and order.checkpointing and order.checkpointing.at_shutdown

@@ -107,7 +107,7 @@ class _Mom:
         roles = home.roles()
         self._runs_jobs = "login" not in roles
         self.site = site = Site(home, runs_jobs=self._runs_jobs)
-        self._health = Health(site, self.look_around)
+        self._health = Health(site, self.look_around, self._announce_hardware)
         self._couriers = Couriers(home)
         self._janitor = Janitor(site, lambda litter: self.apply(rules.Removed(litter)))
         self._uplink = Uplink(home) if roles else None
@@ -124,7 +124,7 @@ class _Mom:
         name = self._uplink.membership.name if self._uplink else homes.node_name(home)
         self._deliveries = Deliveries(site, name, self._send)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
-        hello = link.Hello(
+        self._hello = hello = link.Hello(
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
         )
         found = supervision.recover()
@@ -154,6 +154,7 @@ class _Mom:
                     tasks.create_task(supervision.sample_forever())
                     tasks.create_task(self._health.watch_files())
                     tasks.create_task(self._health.watch_script())
+                    tasks.create_task(self._health.watch_gpus())
         finally:
             if self.link:
                 self.link.close()
@@ -196,6 +197,8 @@ class _Mom:
         """An event that an effect causes waits its turn, so effects keep their order."""
         if isinstance(event, rules.Ended) and event.end.ending is Ending.NEVER_BEGAN:
             self._health.doubt()
+        elif isinstance(event, rules.Ended):
+            self._health.check_after_job()
         self._events.append(event)
         if self._applying:
             return
@@ -214,7 +217,7 @@ class _Mom:
                 self.link.send(effect)
         elif isinstance(effect, link.Start):
             self._launches += 1
-            supervision.launching.launch(effect)
+            supervision.launching.launch(effect, self._health.check_before_job())
         elif isinstance(effect, rules.Discard):
             # After the starts that came with it, which are in more of a hurry.
             asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
@@ -260,6 +263,14 @@ class _Mom:
         while self._complaints and self.link and self.link.welcomed:
             self.link.send(self._complaints.popleft())
 
+    def _announce_hardware(self) -> None:
+        """Only a Hello describes the hardware, so a change needs a new connection."""
+        hardware = self.site.hardware(self._hello.hardware.most_runs)
+        if hardware != self._hello.hardware:
+            self._hello.hardware = hardware
+            if self.link:
+                self.link.abort()
+
     def look_around(self) -> None:
         self.apply(rules.Tick(self._health.load() if self._runs_jobs else link.Load()))
 
@@ -284,6 +295,8 @@ class _Mom:
         shortest_s, longest_s = _RECONNECT_S
         longest_s = _LONGEST_REMOTE_PAUSE_S if self._uplink else longest_s
         pause_s = shortest_s
+        if self._runs_jobs:
+            await self._health.await_first_gpu_count()
         while True:
             try:
                 connection = await self._connect()

@@ -3,24 +3,30 @@
 It prints each path before it touches it, and last of all what is wrong, or an empty line.
 """
 
+import errno
 import os
-import re
-from contextlib import suppress
 
-_REMOTE_KINDS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "panfs", "fuse", "afs")
+# Each argument after the first is one of these words, a colon and a path.
+WRITABLE, ANSWERING, WORKING, MOUNTED = "writable", "answering", "working", "mounted"
 _USUAL_LEAST_BYTES = 32 << 20
+# A good mount may refuse root, as under root squashing or Kerberos, or be hidden by another.
+_HARMLESS = {errno.EACCES, errno.EPERM, errno.ENOKEY, errno.EKEYEXPIRED, errno.ENOENT}
 
 
-def main(least_bytes: str, mounts: str, *folders: str) -> None:
+def main(least_bytes: str, *demands: str) -> None:
     """An empty `least_bytes` is the usual amount, or a sixteenth of a small disk."""
     trouble = ""
-    for folder in folders:
-        print(ascii(folder)[1:-1], flush=True)
-        trouble = trouble or _examine(folder, least_bytes)
-    for point in _remote_mounts() if mounts else ():
-        print(ascii(point)[1:-1], flush=True)
-        with suppress(OSError):  # Only a hang counts. A user's own mount may refuse even root.
-            os.statvfs(point)
+    for demand in demands:
+        kind, _, path = demand.partition(":")
+        print(ascii(path)[1:-1], flush=True)
+        if kind == WRITABLE:
+            trouble = _examine(path, least_bytes)
+        elif kind == MOUNTED:
+            trouble = _why_missing(path)
+        elif (failure := _why_failing(path)) and kind == WORKING:
+            trouble = failure
+        if trouble:
+            break
     print(ascii(trouble)[1:-1], flush=True)
 
 
@@ -43,11 +49,19 @@ def _examine(folder: str, least_bytes: str) -> str:
     return ""
 
 
-def _remote_mounts() -> list[str]:
-    with open("/proc/self/mounts", errors="surrogateescape") as file:
-        mounts = [line.split()[1:3] for line in file]
-    return [
-        re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
-        for point, kind in mounts
-        if kind.startswith(_REMOTE_KINDS) and kind not in ("nfsd", "fusectl")
-    ]
+def _why_failing(point: str) -> str:
+    try:
+        os.statvfs(point)
+        os.stat(point)
+    except OSError as error:
+        if error.errno not in _HARMLESS:
+            return f"the file system at {point} has failed: {error.strerror}"
+    return ""
+
+
+def _why_missing(point: str) -> str:
+    """The name in fstab may lead to the mount through a symbolic link."""
+    if os.path.ismount(os.path.realpath(point)):
+        return ""
+    remedy = "if that is meant, make sure that /etc/fstab does not mount it, and run momctl -C"
+    return f"the network file system at {point} is not mounted; {remedy}"

@@ -59,7 +59,7 @@ class Recipe:
             arguments=list(spec.arguments),
             named_shell=spec.shell,
             interactive=spec.interactive and not order.rank,
-            variables=variables.defaults(spec, site) | submitted,
+            variables=variables.defaults(order, spec, site) | submitted,
             final_variables=variables.of_job(order, spec, site),
             named_variables={
                 name: submitted[name]
@@ -150,12 +150,12 @@ class Recipe:
                 **({RESTART_VARIABLE: b"%d" % (order.start_count - 1)} if origin else {}),
                 **({FINISHED_VARIABLE: tmpdir + b"/.finished"} if self.template.method else {}),
                 **variables.naming_files(node_file, files),
-                **variables.for_gpus(own, site),
+                **variables.for_gpus(order, self._submitted, site),
                 **(variables.of_msub_run(job_id, element) if spec.from_msub else {}),
             },
             script_path=script_path,
             files=files,
-            cpus=site.cpus_of(own.slots) if order.pin_cores and not own.exclusive else [],
+            cpus=site.pinning.take(run, own.slots) if order.pin_cores and not own.exclusive else [],
             streams={
                 key: (host, path, self._local_path(order, host, path))
                 for key, (host, path) in remote.items()
@@ -186,12 +186,13 @@ class Recipe:
 
 def _basis(order: Start, site: Site) -> tuple[object, ...]:
     shares = [(it.node, len(it.slots), it.ranks, it.memory_bytes) for it in order.allotments]
+    placing = (order.pin_cores, order.allotments[order.rank].exclusive)
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
     # qalter can change these between two runs.
     asked = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
     saving = (order.checkpointing, order.warning, order.origin and order.origin.usage)
     settings = (order.enforce_memory, order.login_shell, order.spool_dir, order.in_place)
-    return (job, asked, saving, order.rank, settings, shares, site.settings, order.groups)
+    return (job, asked, saving, order.rank, settings, shares, placing, site.settings, order.groups)
 
 
 def _oom_score(order: Start, limit_bytes: int) -> int:

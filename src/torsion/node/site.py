@@ -3,9 +3,9 @@
 import hashlib
 import logging
 import os
-import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -15,14 +15,15 @@ from torsion.daemon.account import own_account
 from torsion.home import Home, host_name
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node import criu_support
+from torsion.node.gpus import Gpus
+from torsion.node.pinning import Pinning
+from torsion.pbs import hydra
 from torsion.shepherd import cgroups, identity
 from torsion.shepherd.checkpoint import criu
 from torsion.wire.link import NodeSettings
 
 log = logging.getLogger(__name__)
 
-_LIST_GPUS = ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")
-_LIST_GPUS_WITHIN_S = 60
 _TRUST_PROBE_FOR_S = 60.0
 _MOST_SHARED_FOLDERS = 1000
 
@@ -34,7 +35,7 @@ class Site:
         self.own_account = own_account()
         self.settings = NodeSettings()
         self.address = ""  # The one from which it reaches the server.
-        self.cpus = _cpus_by_core()
+        self.pinning = Pinning(lambda: self.settings.slots, shared=self.shared)
         self._memory_bound = cgroups.memory_bound()
         self.cgroups: cgroups.Layout | None = None
         self.containment = ""
@@ -43,7 +44,9 @@ class Site:
         if runs_jobs:
             self._make_folders()
             self._claim_cgroups()
-        self._gpus = _count_gpus() if runs_jobs else 0
+            self._install_rank_wrapper()
+        self.gpus = Gpus(home)
+        self._runs_jobs = runs_jobs
         self.criu = criu_support.detect() if runs_jobs else criu_support.Support()
         if self.criu.lack not in ("", NO_CRIU):
             log.warning("%s", self.criu.lack)
@@ -56,12 +59,6 @@ class Site:
         inherited = os.environ.get("TMPDIR", "") if not self.shared else ""
         return self.settings.tmpdir or (inherited if os.path.isabs(inherited) else "/tmp")
 
-    def cpus_of(self, slots: tuple[int, ...]) -> list[int]:
-        """Empty, which is all, where slots outnumber them."""
-        if self.settings.slots > len(self.cpus):
-            return []
-        return sorted(self.cpus[slot] for slot in slots if slot < len(self.cpus))
-
     def images_of(self, user: str) -> str:
         return f"{self.home.images}/{user}" if self.shared else self.home.images
 
@@ -71,17 +68,18 @@ class Site:
             memory_bytes = min(memory_bytes, cgroups.memory_limit(self._memory_bound))
         uname = " ".join(os.uname())
         return Hardware(
-            len(self.cpus),
+            len(self.pinning.cpus),
             memory_bytes,
             most_runs,
             uname,
             __version__,
-            self._gpus,
+            self.gpus.count if self._runs_jobs else 0,
             self.containment,
             self.criu.lack,
             bool(self.criu.program),
             spool_dir=self.home.undelivered,
             groups=user_database.site_groups() if self.shared else frozenset(),
+            given_gpus=self.gpus.given_numbers,
         )
 
     def available_bytes(self) -> int:
@@ -114,6 +112,15 @@ class Site:
             homes.write_whole(f"{home.pam_rules}/other", b"session required pam_deny.so\n")
             homes.write_whole(rules, identity.PAM_RULES)
 
+    def _install_rank_wrapper(self) -> None:
+        if not self.shared:
+            return
+        path = Path(self.home.commands, hydra.RANK_WRAPPER)
+        content = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
+        # A node whose disk is full must still start, to look after its running jobs.
+        if not path.exists() or path.read_bytes() != content:
+            homes.write_whole(str(path), content, 0o755)
+
     def _claim_cgroups(self) -> None:
         try:
             self.cgroups = cgroups.claim_layout(cgroup_prefix(self.home, host_name()))
@@ -128,29 +135,3 @@ def cgroup_prefix(home: Home, host: str) -> str:
     """Containers may share both a cgroup and a home's path, while their pids mean other things."""
     place = os.fsencode(f"{home.path} {host} {os.readlink('/proc/self/ns/pid')}")
     return f"torsion-{hashlib.sha256(place).hexdigest()[:8]}"
-
-
-def _cpus_by_core() -> list[int]:
-    """One thread of each core first, so that a node with a slot for each core uses them all."""
-
-    def is_extra_thread(cpu: int) -> bool:
-        path = f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        with suppress(OSError, ValueError), open(path) as file:
-            return cpu != int(file.read().replace("-", ",").split(",")[0])
-        return False
-
-    return sorted(sorted(os.sched_getaffinity(0)), key=is_extra_thread)
-
-
-def _count_gpus() -> int:
-    """From the driver's own command, so that a hung driver cannot hang this process."""
-    try:
-        listing = subprocess.run(
-            _LIST_GPUS, capture_output=True, text=True, timeout=_LIST_GPUS_WITHIN_S, check=True
-        )
-    except FileNotFoundError:
-        return 0
-    except (OSError, subprocess.SubprocessError) as error:
-        log.warning("cannot count the GPUs: %s", error)
-        return 0
-    return sum(line.strip().isdigit() for line in listing.stdout.splitlines())

@@ -71,6 +71,7 @@ class Supervision:
             claim, end = progress.claim, progress.end
             if end is None and boot == self.claims.boot:
                 self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
+                self._site.pinning.restore(run, claim.cpus)
             elif end is None:
                 self._leftovers.remove(progress)
                 end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
@@ -266,7 +267,8 @@ class Supervision:
         if isinstance(order, Checkpoint):
             self._pass_on(order.run, orders.CHECKPOINT, order.number, order.stop)
         else:
-            cpus = self._site.cpus_of(order.slots) if tended.claim.pinned else []
+            pinning = self._site.pinning
+            cpus = pinning.move(order.run, order.turn, order.slots) if tended.claim.pinned else []
             self._pass_on(order.run, orders.PAUSE, order.turn, cpus)
 
     def _pass_on(self, run: RunId, *message: object) -> None:
@@ -284,6 +286,7 @@ class Supervision:
 
     def _ended(self, run: RunId, end: RunEnd) -> None:
         self.tended.pop(run, None)
+        self._site.pinning.release(run)
         self._tell(rules.Ended(run, end))
 
     def _send_halt(self, tended: _Tended) -> None:
