@@ -31,10 +31,11 @@ class Couriers:
         ):
             return
         arguments = (self._home.client_socket, call.user, str(call.uid), str(call.limit_s))
+        errand = {"TORSION_TICKET": call.ticket.hex(), "TORSION_READS": "1" if call.reads else ""}
         try:
             courier = subprocess.Popen(
                 helper_line("shepherd.courier", *arguments),
-                env=os.environ | {"TORSION_TICKET": call.ticket.hex()},
+                env=os.environ | errand,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
