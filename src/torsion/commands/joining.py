@@ -95,7 +95,7 @@ def join(
 
 def _read_token(text: str) -> JoinToken:
     try:
-        return parse_token(sys.stdin.readline() if text == "-" else text)
+        return parse_token(text)
     except ValueError as error:
         raise UsageError("bad token", str(error)) from None
 

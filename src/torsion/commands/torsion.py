@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torsion.client.thin import Session
 from torsion.commands import insight_options, policy_options, starting, status, stopping, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
+from torsion.commands.secret_words import given
 from torsion.home import Home
 from torsion.model.maxima import MOST_SLOTS
 from torsion.pbs.errors import UsageError
@@ -17,6 +18,14 @@ from torsion.pbs.units import parse_duration
 from torsion.wire.addresses import DEFAULT_PORT, format_address, parse_address
 
 _TOKEN_LIMITS = ("role", "names", "rejoin", "uses", "lifetime_s")
+# The arguments for which `-` means a line of standard input, in the order of those lines.
+_SECRETS = {
+    "token": "the token",
+    "revoke": "the token",
+    "store": "the store's URL",
+    "url": "the store's URL",
+}
+_URL_HELP = "postgresql://USER:PASSWORD@HOST/DATABASE; - reads it from stdin"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,6 +39,9 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     arguments = parser().parse_args(words)
+    for name, what in _SECRETS.items():
+        if word := getattr(arguments, name, None):
+            setattr(arguments, name, given(word, what))
     if "run" in arguments:
         return int(arguments.run(arguments))
     if arguments.command == "simulate":
@@ -149,17 +161,17 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     init.add_argument(
         "--store",
         metavar="URL",
-        help="postgresql://USER:PASSWORD@HOST/DATABASE (SQLite, in the home)",
+        help=f"{_URL_HELP} (SQLite, in the home)",
     )
     join.add_argument(
-        "--store", metavar="URL", help="for a standby, if the leader's URL will not do"
+        "--store", metavar="URL", help="for a standby, if the leader's URL will not do; or -"
     )
     backup = add_parser("backup", help="copy the store, while the cluster runs, and print where")
     backup.add_argument("file", nargs="?", metavar="FILE", help="(torsion-DATE-TIME.db)")
     restore = add_parser("restore", help="replace the store with a backup, and start the server")
     restore.add_argument("file", metavar="FILE")
     migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
-    migrate.add_argument("url", metavar="URL", help="postgresql://USER:PASSWORD@HOST/DATABASE")
+    migrate.add_argument("url", metavar="URL", help=_URL_HELP)
     moving = add_parser("import", help="take over a TORQUE site's settings, numbers and usage")
     moving.add_argument(
         "files",
