@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 
+from tests.homes import installations
 from tests.homes.stored import HOMES, unpack, what_commands_say
 from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_growth
 from tests.support.findings import await_finding
-from tests.support.hosts import Network
+from tests.support.hosts import PORT, Network
 from tests.support.releases import command_from, copy_package
 from tests.support.shell import wait_until
+from torsion import __version__
 from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
 NEXT = PROTOCOL_VERSION + 1
@@ -111,8 +113,12 @@ def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
     alice = head.alice
     head.root.up()
     assert alice.wait_for("7")["exit_status"] == "9", "only the node's journal had this end"
-    for command, lines in what_commands_say(head).items():
-        assert [it for it in said_then[command] if it not in lines] == [], command
+    said_now, settings = what_commands_say(head), "qmgr -c 'print server'"
+    said_then[settings].remove("set server login_shell = cached")
+    assert "set server login_shell = always" in said_now[settings]
+    said_then["showconfig | grep -v default"].remove("# Torsion version 0.1.0")
+    for command, lines in said_now.items():
+        assert [line for line in said_then[command] if line not in lines] == [], command
 
     head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")
@@ -123,3 +129,60 @@ def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
     assert len(list(alice.work.glob("array.o3-*"))) == 5
     assert_counts_up(alice.work / "counted")
     assert alice.qsub("true") == "8.head"
+
+
+@pytest.fixture(params=installations.RELEASES, ids=lambda archive: archive.name)
+def earlier_cluster(request, namespaces, tmp_path):
+    """A head and one node, which run an earlier release's own code."""
+    network = Network(tmp_path)
+    try:
+        package = installations.unpack_release(request.param, network)
+        head, node = network.add_host("head"), network.add_host("n1")
+        for host in (head, node):
+            installations.install(host, package)
+        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}")
+        network.admin = head.root
+        network.join(node, "--slots", "3")
+        yield network, request.param.name.removesuffix(".tar.xz")
+    finally:
+        network.destroy()
+    network.check_no_faults()
+
+
+def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs(earlier_cluster):
+    network, release = earlier_cluster
+    head, node = network.hosts
+    alice = head.alice
+
+    def await_versions(of_server, of_node):
+        assert f"pbs_version = {of_server}" in head.root.qmgr("list server")
+        wait_until(lambda: f"version={of_node}" in network.node("n1").get("status", ""))
+
+    def outcome(job_id):
+        job = alice.wait_for(job_id)
+        output = alice.work / f"STDIN.o{job_id.partition('.')[0]}"
+        return job["exit_status"], job["start_count"], output.read_text(), job.get("comment")
+
+    await_versions(release, release)
+    head.root.qmgr("set server resources_default.walltime = 10:00")  # So that jobs can backfill.
+    options = ("-rn", "-l", "walltime=1:00:00")
+    lasting, _ = alice.start_gated(*options, before="echo before", then="echo after; exit 7")
+    queued = alice.qsub("echo queued", "-l", "nodes=1:ppn=3")
+    held = alice.qsub('echo "$GREETING"', "-h", "-v", "GREETING=grüß dich")
+
+    installations.upgrade(head)
+    await_versions(__version__, release)
+    # The new server drives the old node, and that node's old commands still reach it.
+    assert outcome(node.alice.qsub("echo mixed; exit 3")) == ("3", "1", "mixed\n", None)
+    spanning, _ = alice.start_gated("-rn", before="echo early", then="pbsdsh hostname; exit 5")
+
+    installations.upgrade(node)
+    await_versions(__version__, __version__)
+    assert alice.states(lasting, queued, held, spanning) == "RQHR"
+    assert outcome(alice.qsub("echo new")) == ("0", "1", "new\n", None)
+    alice.open_gate()
+    assert outcome(lasting) == ("7", "1", "before\nafter\n", None)
+    assert outcome(spanning) == ("5", "1", "early\nn1\n", None)
+    assert outcome(queued) == ("0", "1", "queued\n", None)
+    alice.ok("qrls", held)
+    assert outcome(held) == ("0", "1", "grüß dich\n", None)
