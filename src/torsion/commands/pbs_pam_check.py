@@ -12,8 +12,11 @@ COMMAND = Command(
     "pbs_pam_check",
     "[HOME]",
     "Exits 0 if PAM_USER is root or has a job on this node. It works with the daemons down.\n"
-    "HOME is the node's TORSION_HOME. In /etc/pam.d/sshd:\n"
-    "  account required pam_exec.so stdout quiet /path/to/pbs_pam_check",
+    "HOME is the node's TORSION_HOME. At the top of /etc/pam.d/sshd, so that root gets in even\n"
+    "if this program is broken or missing:\n"
+    "  account [success=1 default=ignore] pam_succeed_if.so quiet uid eq 0\n"
+    "  account required pam_exec.so stdout quiet /opt/torsion/bin/pbs_pam_check\n"
+    "  account optional pam_permit.so",
     {},
 )
 
