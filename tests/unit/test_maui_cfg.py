@@ -140,6 +140,7 @@ def test_only_what_is_not_a_maui_cfg_is_refused(text, cause):
         ("USERCFG[ada] MAXJOB=2,4;", "USERCFG[ada] MAXJOB=2,4", "is read as 2,4"),
         ("USERCFG[ada] FSTARGET=20+x", "USERCFG[ada] FSTARGET=20+", "is read as 20+"),
         ("USERCFG[ada] FSTARGET=0", "", "0 is no target"),
+        ("USERCFG[DEFAULT] FSTARGET=25%", "", "leave the % out"),
         ("QOSCFG[a] OMAXJOB=0", "", "0 is not set"),
         (
             "USERCFG[DEFAULT] MAXJOB=4 PRIORITY=9\nUSERCFG[ada] MAXJOB=0 PRIORITY=0",
@@ -181,6 +182,11 @@ def test_a_target_may_be_above_a_hundred():
     text = "FSPOLICY DEDICATEDPS\nFSCLASSWEIGHT 20\nCLASSCFG[batch] FSTARGET=200"
     assert load(text)[1] == []
     assert policy_of(text).section("CLASSCFG", "batch") == {"FSTARGET": (200, "")}
+
+
+def test_qoses_inherit_only_the_limits_and_target_of_the_default_one():
+    policy = policy_of("QOSCFG[DEFAULT] MAXJOB=2 FSTARGET=5 PRIORITY=9 QFLAGS=NOBF")
+    assert policy.of(Holder(Kind.QOS, "a")) == {"MAXJOB": (2, 2), "FSTARGET": (5, "")}
 
 
 def test_a_comma_or_a_missing_space_does_not_swallow_an_attribute():

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.support.bench import Bench, node, shape
+from tests.support.rig import Rig
 from torsion.model.policy import Base
 from torsion.model.settings import Queue
 from torsion.scheduler.terms import default_walltime_s
+from torsion.wire.requests import Submit
 
 
 def cluster(policy, slots=4):
@@ -161,3 +163,28 @@ def test_a_queues_priority_in_qmgr_comes_before_the_default():
     bench.scheduler.catch_up(bench.now)
     formulas = (bench.scheduler.treatment(shape(queue=name)).formula for name in ("high", "batch"))
     assert [formula.priority(0) for formula in formulas] == [70, 5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes"),
+    [
+        ("QOSCFG[DEFAULT] QFLAGS=USERESERVED:chem", {"n2"}),
+        ("QOSCFG[DEFAULT] QFLAGS=USERESERVED:NOBF", {"n1", "n2"}),
+        ("CLASSCFG[batch] JOBFLAGS=ADVRES:bio", {"n1"}),
+    ],
+)
+def test_a_flag_keeps_jobs_within_reservations(flags, nodes):
+    policy = f"""{flags}
+        SRCFG[bio] PERIOD=INFINITY HOSTLIST=n1 USERLIST=ada
+        SRCFG[chem] PERIOD=INFINITY PARTITION=p TASKCOUNT=1 USERLIST=ada
+        NODECFG[n2] PARTITION=p"""
+    bench = Bench([node(name, 1) for name in ("n1", "n2", "n3")], policy, Base.MAUI)
+    started(bench, 3)
+    assert {name for number in bench.started for name in bench.nodes_of(number)} == nodes
+
+
+def test_a_submitted_job_gets_the_policys_default_walltime():
+    rig = Rig([4], "CLASSCFG[low] DEFAULT.WCLIMIT=1:00:00 MAX.WCLIMIT=2:00:00")
+    for queue, resources in (("low", {}), ("low", {"walltime": "60"}), ("mid", {})):
+        rig.ask(Submit(b"true", "job", b"/work", destination=queue, resources=resources))
+    assert [job.shape.request.walltime_s for job in rig.cluster.jobs.values()] == [3600, 60, 0]

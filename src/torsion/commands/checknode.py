@@ -66,6 +66,8 @@ def _lines(node: NodeStatus, now: float, *, verbose: bool) -> Iterator[str]:
         yield f"JobList:  {','.join(hold.name for hold in running)}"
     if node.why:
         yield f"ALERT:  node is {node.why}"
+    if node.faults:
+        yield f"ALERT:  {node.faults}"
     yield ""
 
 

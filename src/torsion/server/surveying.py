@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, json
 
-from torsion.cluster import configuring, obstacles, rights, service
+from torsion.cluster import configuring, node_faults, obstacles, rights, service
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster
 from torsion.model.policy import Holder, Kind, Reservation
@@ -96,6 +96,7 @@ def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
         up_s=node.up_s,
         active_s=node.active_s,
         partition=cluster.scheduler.policy.partition_of(room.name),
+        faults=node_faults.summary(cluster, node),
     )
 
 

@@ -97,6 +97,7 @@ class NodeStatus(Struct, array_like=True):
     up_s: float
     active_s: float
     partition: str = "DEFAULT"
+    faults: str = ""  # Whose jobs have failed on it in the last day.
 
 
 class Totals(Struct, array_like=True):

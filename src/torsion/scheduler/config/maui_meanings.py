@@ -26,6 +26,9 @@ def _why_unset(reading: Reading, text: str) -> str:
         if not any(f"SRCFG[{key.label}] {name}" in settings for name in ("TASKCOUNT", "TPN")):
             return "without TASKCOUNT or TPN, tasks fill the nodes, which are reserved whole"
         return ""
+    # Written for a target, this would stop every user of a quiet cluster.
+    if isinstance(value, Target) and value.mode == "%" and key.label == DEFAULT:
+        return "% makes it a cap, which Maui ignores on DEFAULT; for a target, leave the % out"
     if not _is_zero(key, value):
         return ""
     fallback = text.replace(f"[{key.label}]", f"[{DEFAULT}]", 1)

@@ -106,8 +106,9 @@ class Policy:
             return default | own
         if self.configuration.base is not Base.MAUI:
             return own
-        # The QOS that is called DEFAULT is one among others, but Maui lends them its limits.
-        return {name: value for name, value in default.items() if name in LIMITS} | own
+        # The QOS that is called DEFAULT is one among others, but in Maui they inherit these.
+        inherited = (name for name in default if name in LIMITS or name == "FSTARGET")
+        return {name: default[name] for name in inherited} | own
 
     def flags_of(self, holder: Holder) -> tuple[str, ...]:
         attributes = self.of(holder)
