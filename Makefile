@@ -55,6 +55,7 @@ clean:
 
 .mpi/openmpi5/installed:
 	@command -v micromamba >/dev/null || { echo 'Open MPI 5 needs micromamba' >&2; exit 1; }
+	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge 'openmpi=5'
 	touch $@

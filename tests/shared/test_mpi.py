@@ -120,9 +120,10 @@ def test_hydra_keeps_what_the_user_chose_and_takes_each_launcher_name(network, n
         {mpich.mpirun} $chosen {show}
         {intel.setup}
         I_MPI_HYDRA_BOOTSTRAP=pbs mpirun $chosen {show}
-        I_MPI_HYDRA_BOOTSTRAP=ssh I_MPI_HYDRA_BRANCH_COUNT=1 mpiexec -genvall $chosen {show}"""
+        I_MPI_HYDRA_BOOTSTRAP=ssh I_MPI_HYDRA_BRANCH_COUNT=1 mpiexec -genvall $chosen {show}
+        mpirun -gtool 'torsion-rank nice:all' $chosen {show}"""
     expected = [f"rank n{number + 1} {number} /dev/shm 7" for number in range(3)]
-    assert ranks_of(alice, script, "nodes=n1+n2+n3") == sorted(expected * 3)
+    assert ranks_of(alice, script, "nodes=n1+n2+n3") == sorted(expected * 4)
 
 
 @needs_two_cpus

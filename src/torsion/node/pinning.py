@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 
 from torsion.model.run import RunId
 
@@ -33,10 +34,12 @@ class Pinning:
         """The run's CPUs. Empty, which means all, if there are too few to give it its own."""
         if not self.is_possible:
             return []
+        usual = sorted(self.cpus[slot] for slot in slots if slot < len(self.cpus))
         if self._shared:
-            return sorted(self.cpus[slot] for slot in slots if slot < len(self.cpus))
+            return usual
         if run not in self._held:
-            self._lock(run, self.cpus, len(slots))
+            # Shepherds are reused by slot, so the usual CPUs save moving one.
+            self._lock(run, chain(usual, self.cpus), len(slots))
         return self._held.get(run, [])
 
     def move(self, run: RunId, turn: int, slots: tuple[int, ...]) -> list[int]:

@@ -134,7 +134,9 @@ def _for_binding(order: Start, site: Site) -> dict[bytes, bytes]:
     """Open MPI binds ranks to the first cores of its cpuset, whatever the job's affinity is."""
     own, pinning = order.allotments[order.rank], site.pinning
     has_cpuset = site.shared and order.pin_cores and site.cgroups and site.cgroups.cpuset
-    has_machine = len(own.slots) >= pinning.cores or (site.shared and own.exclusive)
+    has_node = len(own.slots) >= pinning.cores or (site.shared and own.exclusive)
+    # A daemon under taskset has only part of the machine.
+    has_machine = has_node and len(pinning.cpus) == os.cpu_count()
     if not pinning.is_possible or not (has_cpuset or has_machine):
         return {
             b"OMPI_MCA_hwloc_base_binding_policy": b"none",
