@@ -54,6 +54,7 @@ def await_protocol(node, version):
 
 def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(network, nodes, alice):
     head, (first, second) = network.head, nodes
+    network.set("spool_as_final_name = true")  # The test watches a job's output grow.
     for host in (head, first, second):
         install_later_release(host)
     wide, _ = alice.start_gated("-rn", "-l", "nodes=n1+n2", then="pbsdsh hostname > hosts; exit 7")

@@ -1,10 +1,11 @@
-import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.docs.examples import examples
 from tests.support.hosts import LAB_GROUP, USERS
 from tests.support.shell import COMMANDS, wait_until
 
@@ -167,7 +168,8 @@ def test_output_does_not_follow_a_link_to_a_file_the_user_may_not_write(network,
     victim.write_text("mine\n")
     alice.ok("ln", "-s", "/home/bob/precious", "out")
     comment = alice.wait_for(alice.qsub("echo gotcha", "-o", "out"))["comment"]
-    assert "cannot write /home/alice/out (Permission denied); on n1, the output is in" in comment
+    assert comment.startswith("cannot write /home/alice/out (")
+    assert "Permission denied); on n1, the output is in" in comment
     assert victim.read_text() == "mine\n"
 
 
@@ -192,30 +194,59 @@ def test_a_slow_user_directory_stalls_only_whom_it_concerns(network, node, alice
     build = ["gcc", "-w", "-shared", "-fPIC", "-o", library, "-xc", "-"]
     subprocess.run(build, input=f"#include <fcntl.h>{SLOW_DIRECTORY}".encode(), check=True)
     host.path("/etc/nsswitch.conf").write_text("passwd: slow files\ngroup: files\nhosts: files\n")
+    held = network.bob.qsub("true", "-h")
     host.root.ok("torsion", "down")
     host.root.up(env={"LD_LIBRARY_PATH": "/tmp"})
     host.path("/tmp/stalled").touch()
     bob = network.bob.spawn("sh", "-c", "echo 'id -un > ran' | qsub -W block=true")
     wait_until(host.path("/tmp/asked").exists)
+    network.admin.ok("qrls", held)
     assert alice.output_of("echo unhindered") == "unhindered\n"
     assert bob.poll() is None
+    if where == "head":
+        wait_until(lambda: "does not answer" in network.admin.job(held).get("comment", ""))
     host.path("/tmp/stalled").unlink()
-    assert bob.wait() == 0
+    assert bob.wait() == 0 and network.admin.wait_for(held)["exit_status"] == "0"
     assert (network.bob.work / "ran").read_text() == "bob\n"
 
 
-def test_pam_admits_only_users_with_a_job_on_the_node(network, nodes, alice):
+def admits(host, user):
+    return host.root.run("pamtester", "sshd", user, "acct_mgmt").returncode == 0
+
+
+def follow_pam_recipe(host, installation, before="", after=""):
+    """The manual's lines, for the manual's installation at another path."""
     if not shutil.which("pamtester"):
         pytest.skip("needs pamtester")
-
-    def admits(host, user):
-        return host.root.run("pamtester", "jobs", user, "acct_mgmt").returncode == 0
-
-    for host in nodes:
-        os.mkdir(rules := host.path("/tmp/pam.d"))
-        rule = f"account required pam_exec.so stdout quiet {COMMANDS}/pbs_pam_check\n"
-        (rules / "jobs").write_text(rule)
+    (recipe,) = [text for text in examples("admin-guide.md", "") if "pbs_pam_check" in text]
+    prefix = re.match(r"python3 -m venv (\S+)", examples("installing.md")[0])[1]
+    assert f" {prefix}/bin/pbs_pam_check" in recipe
+    if not (rules := host.path("/tmp/pam.d")).exists():
+        rules.mkdir()
         host.root.ok("mount", "--bind", "/tmp/pam.d", "/etc/pam.d")
+    (rules / "sshd").write_text(before + recipe.replace(prefix, str(installation)) + after)
+
+
+def test_the_pam_recipe_admits_root_whatever_is_broken(network):
+    host = network.head
+    programs = {"crashing": "#!/bin/sh\nkill -9 $$\n", "without-python": "#!/gone/python\n"}
+    for name, text in programs.items():
+        (program := host.path(f"/tmp/{name}/bin/pbs_pam_check")).parent.mkdir(parents=True)
+        program.write_text(text)
+        program.chmod(0o755)
+    permit = "account required pam_permit.so\n"
+    for name in ("absent", *programs):
+        for around in ({}, {"before": permit}, {"after": permit}):
+            follow_pam_recipe(host, f"/tmp/{name}", **around)
+            assert admits(host, "root") and not admits(host, "alice"), (name, around)
+    # The site's other rules still count for root.
+    follow_pam_recipe(host, "/tmp/absent", after="account required pam_deny.so\n")
+    assert not admits(host, "root")
+
+
+def test_pam_admits_only_users_with_a_job_on_the_node(network, nodes, alice):
+    for host in nodes:
+        follow_pam_recipe(host, COMMANDS.parent)
     assert admits(nodes[1], "root") and not admits(nodes[1], "alice")
     job, _ = alice.start_gated("-l", "nodes=n1+n2")
     nodes[1].kill()

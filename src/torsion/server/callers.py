@@ -40,10 +40,10 @@ class Origin(NamedTuple):
 
 
 class Callers:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, directory: Directory) -> None:
         self._pipeline = pipeline
         self._own_uid, self._own_name = os.geteuid(), own_account().user
-        self._directory = Directory(pipeline.engine.cluster.server.name)
+        self._directory = directory
 
     def why_refused(self, origin: Origin) -> Problem | None:
         cluster = self._pipeline.engine.cluster
@@ -56,20 +56,37 @@ class Callers:
         return None
 
     def known(self, origin: Origin) -> Person | None:
-        person = self._directory.known(origin.uid)
-        return person if person and (not origin.relay or origin.relay.user == person.user) else None
+        """A token outlives its user's logins, so it is never judged by an old answer."""
+        directory = self._directory
+        person = directory.current(origin.uid) if origin.token else directory.known(origin.uid)
+        if isinstance(person, Person) and (not origin.relay or origin.relay.user == person.user):
+            return person
+        return None
+
+    def has_lapsed(self, token: ApiToken) -> bool:
+        """For a token that was good when its connection was put through."""
+        tokens = self._pipeline.engine.cluster.api_tokens
+        if token.name not in tokens or token.expires_at < time.time():
+            return True
+        person = self._directory.latest(token.uid)
+        if isinstance(person, Person):
+            return bool(person.expired) or person.user != token.user
+        return person is not None
 
     async def find(self, origin: Origin) -> Person | Unknown:
         relay = origin.relay
         if relay and relay.user is None:
             return Unknown(one_line(relay.why_not), relay.temporary)
-        found = await self._directory.find(origin.uid)
+        find = self._directory.find_current if origin.token else self._directory.find
+        found = await find(origin.uid)
         if relay is None or (isinstance(found, Unknown) and found.temporary):
             return found
         if isinstance(found, Person) and found.user == relay.user:
             return found
         server = self._pipeline.engine.cluster.server.name
         here = found.cause if isinstance(found, Unknown) else f"on {server} that is {found.user}"
+        if origin.token:
+            return Unknown(f"{origin.token.user}'s account cannot be found: {here}")
         there = f"{one_line(relay.user or '')} has uid {origin.uid} on {origin.via}"
         return Unknown(f"users' names and ids must agree across hosts: {there}, but {here}")
 
@@ -84,5 +101,8 @@ class Callers:
         if isinstance(person, Unknown):
             return Caller("", origin.uid, "", origin.via, False, barred=person.cause)
         server = self._pipeline.engine.cluster.server
-        caller = rights.caller_of(server, *person, origin.via, self._own_uid)
+        user, uid, groups = person.user, person.uid, person.groups
+        caller = rights.caller_of(server, user, uid, groups, origin.via, self._own_uid)
+        if person.expired:
+            caller = replace(caller, manager=False, operator=False, barred=person.expired)
         return replace(caller, token=origin.token.name) if origin.token else caller

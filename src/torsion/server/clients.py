@@ -12,7 +12,8 @@ import msgspec
 
 from torsion.cluster import api_tokens, rights
 from torsion.cluster.events import Caller
-from torsion.daemon.directory import Person, Unknown
+from torsion.daemon.directory import Directory, Person, Unknown
+from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.server import (
     awaiting,
@@ -79,6 +80,7 @@ class Client(End):
         self.number = number
         self.active_at = time.monotonic()
         self.unanswered = False
+        self.token: ApiToken | None = None  # That of its last request.
         self.faces_command = origin is None
         self._relayed = origin
         self._clients = clients
@@ -116,6 +118,7 @@ class Clients:
     def __init__(
         self,
         pipeline: Pipeline,
+        directory: Directory,
         accounting: Accounting,
         switchboard: Switchboard,
         trend: Trend,
@@ -125,7 +128,7 @@ class Clients:
         self._pipeline = pipeline
         self._accounting = accounting
         self._switchboard = switchboard
-        self._callers = Callers(pipeline)
+        self._callers = Callers(pipeline, directory)
         self._inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
         self._backups = Backups(pipeline.store)
         self._most = most
@@ -201,7 +204,8 @@ class Clients:
         for client in list(self._connected.values()):
             busy = client.unanswered or client.partner
             idle = not busy and now - client.active_at > _IDLE_LIMIT_S
-            if idle or self._callers.why_refused(client.origin):
+            lapsed = client.partner and client.token and self._callers.has_lapsed(client.token)
+            if idle or lapsed or self._callers.why_refused(client.origin):
                 client.abort()
 
     def drop_all(self) -> None:
@@ -234,6 +238,7 @@ class Clients:
                 client.reply(Problem(error.code, error.text, error.cause))
                 return
             origin = Origin.of_token(token)
+        client.token = origin.token
         if person := self._callers.known(origin):
             self._dispatch(client, origin, person, envelope.request_id, request)
         else:
@@ -278,6 +283,8 @@ class Clients:
         caller = self._callers.caller(origin, person)
         if problem := self._callers.why_refused(client.origin):
             client.reply(problem)
+        elif origin.token and (refusal := _refusal_of_token(person, request)):
+            client.reply(refusal)
         elif isinstance(request, Query):
             self._query(client, caller, request)
         elif isinstance(person, Unknown):
@@ -287,6 +294,9 @@ class Clients:
             if not person.temporary and person is not _NOBODY:
                 self._callers.note_stranger(origin, person)
             client.reply(retry if waits else Problem(*errors.BAD_USER, person.cause))
+        elif person.expired and not isinstance(request, Reach | Send):
+            # A job that is running already may still start its tasks and deliver its files.
+            client.reply(Problem(*errors.BAD_USER, person.expired))
         elif isinstance(request, Change):
             self._change(client, caller, request_id, request)
         else:
@@ -387,6 +397,19 @@ class Clients:
         # Whoever has seen that a job is complete expects to find its record.
         self._accounting.catch_up()
         client.reply(reply)
+
+
+def _refusal_of_token(person: Person | Unknown, request: _OfAUser) -> Reply | None:
+    if isinstance(person, Unknown):
+        if person.temporary:
+            return Retry(person.cause, reached=True)
+        return Problem(*errors.BAD_TOKEN, person.cause)
+    if person.expired:
+        return Problem(*errors.BAD_TOKEN, person.expired)
+    if isinstance(request, Reach | Send):
+        # These would run code on a node without that node's check of the account.
+        return Problem(*errors.UNAUTHORIZED, "a token cannot start tasks or terminals in a job")
+    return None
 
 
 def _is_bulky(request: object) -> bool:

@@ -12,14 +12,17 @@ from torsion.cluster import service
 from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
 from torsion.daemon import systemd
 from torsion.daemon.couriers import Couriers
+from torsion.daemon.directory import Directory
 from torsion.daemon.process import Surroundings, release_memory
 from torsion.server.accounting import Accounting
 from torsion.server.clients import Clients
+from torsion.server.dispatch import Dispatch
 from torsion.server.links import Links
 from torsion.server.mailing import Mailer
 from torsion.server.pipeline import Deposed, Pipeline
 from torsion.server.switchboard import Switchboard
 from torsion.server.trend import Trend
+from torsion.store import leftovers
 from torsion.store.interface import Store, StoreError
 from torsion.store.location import Location
 from torsion.wire.connection import serve_unix
@@ -51,6 +54,8 @@ class Leader:
         self._history_grew = asyncio.Event()
         self._trend = Trend(pipeline)
         self._links = Links(pipeline)
+        directory = Directory(pipeline.engine.cluster.server.name)
+        self._dispatch = Dispatch(pipeline, directory)
         self._couriers = Couriers(self._home)
         self._switchboard = Switchboard(pipeline, self._links, self._couriers)
         shared = pipeline.engine.cluster.server.shared
@@ -58,6 +63,7 @@ class Leader:
         most_clients = (surroundings.open_files - _OWN_DESCRIPTORS) // (2 if shared else 1)
         self._clients = Clients(
             pipeline,
+            directory,
             self._accounting,
             self._switchboard,
             self._trend,
@@ -119,7 +125,7 @@ class Leader:
         for effect in effects:
             if isinstance(effect, Tell):
                 if link := links.get(effect.link):
-                    link.order(effect.order)
+                    self._dispatch.send(link, effect.order)
                     told.add(link)
             elif isinstance(effect, Answer):
                 self._clients.answer(effect.client, effect.reply)
@@ -154,6 +160,7 @@ class Leader:
         while True:
             self._pipeline.feed(lambda engine, now: engine.apply(Tick(), now))
             self._switchboard.tick()
+            self._dispatch.review()
             await asyncio.sleep(_TICK_S)
 
     async def _write_accounting(self) -> None:
@@ -171,6 +178,9 @@ class Leader:
             await asyncio.sleep(0 if behind else _TIDY_EVERY_S)
             behind = pipeline.feed(lambda engine, now: engine.tidy(now, accounting.secured_through))
             tidying = pipeline.engine.cluster.changes.tidying
+            if tidying:
+                for path in leftovers.remove_old(self._home, tidying.forget_jobs_before):
+                    log.info("removed %s, which is older than job_history_duration", path)
             await asyncio.sleep(_TIDY_BACKLOG_EVERY_S)
             with suppress(StoreError):
                 behind = behind and tidying is not None and pipeline.store.is_untidy(tidying)

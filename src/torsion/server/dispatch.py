@@ -1,0 +1,113 @@
+"""Sending orders to nodes. A run is ordered only if its owner's account is open at that moment.
+
+An answer that still holds costs no wait. Otherwise the node's orders wait for a look-up, all of
+them, because a node drops an order that comes after a later one.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from torsion.cluster import accounts
+from torsion.cluster.events import Now
+from torsion.daemon.directory import Directory, Person, Unknown
+from torsion.model.job import Spec
+from torsion.server.engine import Engine
+from torsion.server.links import Link
+from torsion.server.pipeline import Pipeline
+from torsion.store.interface import StoreError
+from torsion.wire.link import Start, ToNode
+
+# Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
+_LOOK_UP_WITHIN_S = 3.0
+
+
+class Dispatch:
+    def __init__(self, pipeline: Pipeline, directory: Directory) -> None:
+        self._pipeline = pipeline
+        self._directory = directory
+        self._held: dict[Link, deque[ToNode]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def send(self, link: Link, order: ToNode) -> None:
+        """The caller flushes the link."""
+        engine = self._pipeline.engine
+        if isinstance(order, Start) and engine.cluster.server.shared:
+            spec = engine.spec(order.run.number)
+            found = self._directory.current(spec.uid)
+            if found and link not in self._held:
+                self._start(link, order, spec, found)
+            else:
+                self._hold(link, order)
+        elif link in self._held:
+            self._hold(link, order)
+        else:
+            link.order(order)
+
+    def review(self) -> None:
+        """Lets jobs start again once their owner's account is back."""
+        cluster = self._pipeline.engine.cluster
+        for user, (uid, why) in list(cluster.closed_accounts.items()):
+            if not cluster.queued.of(user=user):
+                self._feed(accounts.reopen, user)
+            elif found := self._directory.current(uid):
+                if not (cause := _why_closed(user, found)):
+                    self._feed(accounts.reopen, user)
+                elif cause != why:
+                    self._feed(accounts.close, user, uid, cause)
+
+    def _hold(self, link: Link, order: ToNode) -> None:
+        if link not in self._held:
+            self._held[link] = deque()
+            task = asyncio.create_task(self._release(link))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._held[link].append(order)
+
+    async def _release(self, link: Link) -> None:
+        """Orders that are lost with their link are made up for when the node connects again."""
+        held = self._held[link]
+        try:
+            while held and self._may_use(link):
+                if not isinstance(order := held.popleft(), Start):
+                    link.order(order)
+                    continue
+                spec = self._pipeline.engine.spec(order.run.number)
+                found = await self._directory.find_current(spec.uid, _LOOK_UP_WITHIN_S)
+                if self._may_use(link):
+                    self._start(link, order, spec, found)
+        except StoreError:
+            link.abort()
+        finally:
+            del self._held[link]
+        if not self._pipeline.store.leads():
+            link.abort()
+
+    def _may_use(self, link: Link) -> bool:
+        return not link.transport.is_closing() and self._pipeline.store.leads()
+
+    def _start(self, link: Link, order: Start, spec: Spec, found: Person | Unknown) -> None:
+        if cause := _why_closed(spec.user, found):
+            self._feed(accounts.refuse_start, order, spec.user, spec.uid, cause)
+            return
+        assert isinstance(found, Person)
+        cluster = self._pipeline.engine.cluster
+        order.groups = tuple(
+            [(name, gid, accounts.is_on_a_node(cluster, name)) for name, gid in found.site_groups]
+        )
+        link.order(order)
+
+    def _feed(self, rule: Callable[..., None], *arguments: object) -> None:
+        def step(engine: Engine, now: Now) -> None:
+            engine.cluster.now = now
+            rule(engine.cluster, *arguments)
+
+        self._pipeline.feed(step)
+
+
+def _why_closed(user: str, found: Person | Unknown) -> str:
+    if isinstance(found, Unknown):
+        return f"{user}'s account cannot be found: {found.cause}"
+    if found.user != user:
+        return f"{user}'s account is gone, for uid {found.uid} is now {found.user}"
+    return found.expired
