@@ -115,7 +115,7 @@ def parser() -> argparse.ArgumentParser:
         "--slots",
         type=_slots,
         metavar="N",
-        help="how many one-core jobs run at once (at first, one for each core); it is remembered",
+        help="how many one-core jobs run at once (at first, one for each CPU); it is remembered",
     )
     up.add_argument(
         "--at-boot",
@@ -150,7 +150,7 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     join = add_parser("join", help="make this home a node, a login host or a standby server")
     join.add_argument("token", metavar="TOKEN", help="from `torsion token`; - reads it from stdin")
     join.add_argument("--name", help="its name in the cluster (its host name)")
-    join.add_argument("--slots", type=_slots, metavar="N", help="its slots (one for each core)")
+    join.add_argument("--slots", type=_slots, metavar="N", help="its slots (one for each CPU)")
     join.add_argument("--submit-only", action="store_true", help="a login host, which runs no jobs")
     join.add_argument(
         "--listen",
