@@ -124,6 +124,8 @@ def test_hydra_keeps_what_the_user_chose_and_takes_each_launcher_name(network, n
         mpirun -gtool 'torsion-rank nice:all' $chosen {show}"""
     expected = [f"rank n{number + 1} {number} /dev/shm 7" for number in range(3)]
     assert ranks_of(alice, script, "nodes=n1+n2+n3") == sorted(expected * 4)
+    script = f"CUDA_VISIBLE_DEVICES=0 {mpich.mpirun} -genvall true 2>&1"
+    assert "warning: -genvall gives the ranks on n2" in alice.output_of(script, "-l", "nodes=n1+n2")
 
 
 @needs_two_cpus

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from contextlib import suppress
 
 from torsion.client.remote import write_out
 from torsion.commands.command import Command
@@ -42,10 +43,22 @@ def main(words: list[str]) -> int:
     tasks = Tasks(
         COMMAND.name, lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags
     )
+    if hydra.MPICH_PROXY in command[0] and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        _warn_of_copied_gpus(node)
     line = hydra.shell_line(command, os.environ)
     tasks.start(Task(0, node, [*_shell(), "-c", line], {}))
     ((_, status),) = tasks.exits()
     return status
+
+
+def _warn_of_copied_gpus(node: str) -> None:
+    """These flags of MPICH's mpiexec overrule HYDRA_ENV, and nothing here can undo them."""
+    with suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
+        for word in map(os.fsdecode, file.read().split(b"\0")):
+            if word in ("-genvall", "--genvall", "-envall", "--envall"):
+                effect = f"gives the ranks on {node} the numbers of the first node's GPUs"
+                COMMAND.say(f"warning: {word} {effect}; without it, they still get your variables")
+                return
 
 
 def _shell() -> list[str]:
