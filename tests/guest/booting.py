@@ -88,7 +88,7 @@ def test_before_the_shipped_units_run_a_shared_cluster(root):
     root.ok("systemctl", "enable", "--now", "torsion-mom")
     fred = account(root, "fred")
     options = ("-rn", "-c", "shutdown,signal=USR1", "-l", "nodes=torsion-guest", "-o", "counted")
-    (fred.work / "id").write_text(fred.qsub(SAVING_COUNTER, *options))
+    (fred.work / "id").write_text(fred.qsub(SAVING_COUNTER, "-k", "o", *options))
     await_growth(fred.work / "counted")
 
 

@@ -189,7 +189,7 @@ def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root
     alice.ok("sh", "-c", "echo open > data; chmod 600 data; rm -f gate")
     holding = 'exec 3< ~/data 4> "$TMPDIR/gone"; rm "$TMPDIR/gone"; echo kept > "$TMPDIR/kept"\n'
     ending = 'echo $(id -un) $(cat "$TMPDIR/kept" - <&3) > finally'
-    options = ("-c", "dir=images", "-o", "counted", "-l", "mem=100mb", *node.here)
+    options = ("-c", "dir=images", "-k", "o", "-o", "counted", "-l", "mem=100mb", *node.here)
     job = alice.qsub(holding + COUNTER + ending, *options)
     await_growth(output)
     alice.ok("qchkpt", job)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.checkpoints import (
     COUNTER,
+    Logs,
     add_criu_node,
     assert_counts_up,
     await_growth,
@@ -55,7 +56,7 @@ def test_an_image_moves_only_if_its_folder_is_shared_and_outlives_its_node(netwo
     admin, output = network.admin, network.alice.work / "out"
     for options, moves in (("enabled", False), ("dir=/tmp", False), (f"dir={FOLDER}", True)):
         job_id = admin.qsub(SHARED_COUNTER, "-c", options, "-r", "y", *IN_SHARED_FOLDER)
-        await_growth(output)
+        await_growth(Logs(admin, job_id))
         first = node_of(admin, job_id)
         admin.ok("qhold", job_id)
         admin.ok("pbsnodes", "-o", first)
@@ -63,27 +64,30 @@ def test_an_image_moves_only_if_its_folder_is_shared_and_outlives_its_node(netwo
             admin.ok("qrls", job_id)
             wait_until(lambda job_id=job_id, first=first: waits_for(admin.job(job_id), first))
             admin.ok("pbsnodes", "-c", first)
-            await_growth(output)
+            await_growth(Logs(admin, job_id))
             assert node_of(admin, job_id) == first
             admin.ok("qdel", job_id)
             admin.wait_for(job_id)
             assert_counts_up(output)
             output.unlink()
-    restart(admin, job_id, output)
+    restart(admin, job_id, Logs(admin, job_id))
     second = node_of(admin, job_id)
     assert second != first
 
     admin.ok("pbsnodes", "-c", first)
     admin.ok("qchkpt", job_id)
-    await_growth(output)
+    await_growth(Logs(admin, job_id))
     nodes[second].lose_power()
     admin.qmgr(f"set node {second} state = dead")
     wait_until(lambda: "session_id" in (it := admin.job(job_id)) and it["start_count"] == "3")
-    await_growth(output)
+    await_growth(Logs(admin, job_id))
     network.alice.open_gate()
     assert admin.wait_for(job_id)["exit_status"] == "0"
     assert_counts_up(output)
     wait_until(lambda: not list(network.alice.work.glob("*.CK")), "the images to go")
+    nodes[second].root.up()
+    wait_until(output.with_name("out.run2").exists, "the lost run's output")
+    assert_counts_up(output.with_name("out.run2"))
 
 
 def waits_for(job, node):
@@ -98,7 +102,7 @@ def test_a_full_disk_keeps_the_job_running_and_its_last_image(network, small):
     node.root.ok("mount", "-t", "tmpfs", "-o", "size=64m", "small", small)
     admin.qmgr("set node n1 tmpdir = /tmp/scratch")
     job_id = admin.qsub(SHARED_COUNTER, "-c", "dir=/tmp/images", *IN_SHARED_FOLDER)
-    await_growth(output)
+    await_growth(Logs(admin, job_id))
     admin.ok("qchkpt", job_id)
     kept = admin.job(job_id)["checkpoint_name"]
 
@@ -113,10 +117,10 @@ def test_a_full_disk_keeps_the_job_running_and_its_last_image(network, small):
     job = admin.job(job_id)
     assert (job["job_state"], job["checkpoint_name"]) == ("R", kept)
     assert node.root.ok("ls", "-A", job["checkpoint_dir"]).split() == [kept]
-    await_growth(output)
+    await_growth(Logs(admin, job_id))
     node.root.ok("rm", f"{small}/filler")
     admin.ok("qhold", job_id)
-    restart(admin, job_id, output)
+    restart(admin, job_id, Logs(admin, job_id))
     network.alice.open_gate()
     assert admin.wait_for(job_id)["exit_status"] == "0"
     assert_counts_up(output)
@@ -132,10 +136,10 @@ def test_every_rank_of_an_mpi_job_is_told_to_save_its_state(network, nodes, alic
     script = f"mpirun.{flavour} ./a.out $TORSION_RESTART_COUNT"
     output = alice.work / "out"
     job_id = alice.qsub(script, "-c", "signal=USR1", "-l", "nodes=n1+n2", "-o", "out")
-    await_growth(output)
+    await_growth(Logs(alice, job_id))
     alice.ok("qhold", job_id)
     assert not any(node.processes("a.out") for node in nodes)
-    restart(alice, job_id, output)
+    restart(alice, job_id, Logs(alice, job_id))
     alice.open_gate()
     job = alice.wait_for(job_id)
     assert (job["exit_status"], job["start_count"]) == ("0", "2")

@@ -108,15 +108,27 @@ def numbers_in(path):
     return [int(word) for word in path.read_text().split()] if path.exists() else []
 
 
-def await_logs_growth(shell, job_id):
-    """Of output that may be in the spool."""
-    size = len(shell.ok("torsion", "logs", job_id))
-    wait_until(lambda: len(shell.ok("torsion", "logs", job_id)) > size, f"{job_id} to print")
+class Logs:
+    """Stands for a job's output file, which may be in the spool."""
+
+    def __init__(self, shell, job_id):
+        self._shell, self.name = shell, job_id
+
+    def exists(self):
+        return True
+
+    def read_text(self):
+        return self._shell.run("torsion", "logs", self.name).stdout
 
 
-def await_growth(path):
-    size = path.stat().st_size if path.exists() else 0
-    wait_until(lambda: path.exists() and path.stat().st_size > size, f"{path.name} to grow")
+def await_growth(output):
+    """`output` is a path or Logs."""
+
+    def size():
+        return len(output.read_text()) if output.exists() else 0
+
+    before = size()
+    wait_until(lambda: size() > before, f"{output.name} to grow")
 
 
 def assert_counts_up(path):

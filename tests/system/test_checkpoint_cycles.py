@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.checkpoints import CYCLES, SIEVE, await_growth, numbers_in, primes
+from tests.support.checkpoints import CYCLES, SIEVE, Logs, await_growth, numbers_in, primes
 from tests.support.shell import wait_until
 
 pytestmark = pytest.mark.timeout(600 + 5 * CYCLES)
@@ -33,7 +33,7 @@ def test_a_job_never_vanishes_however_often_it_is_held_and_released(criu_cluster
     cluster.output_of("true")
     at_first = descriptors(cluster)
     job_id = cluster.qsub(SIEVE, "-c", "enabled", "-r", "n", "-o", output, "-j", "oe")
-    await_growth(output)
+    await_growth(Logs(cluster, job_id))
     cycle(cluster, job_id, CYCLES)
     cluster.open_gate()
     job = cluster.wait_for(job_id)
@@ -68,7 +68,7 @@ def test_a_bare_sleep_survives_the_cycles_too(criu_cluster):
 def stall(cluster, criu, stage):
     """Returns a job that is in the middle of a dump or a restore, and the qhold that waits."""
     job_id = cluster.qsub(SIEVE, "-c", "enabled", "-o", "primes", "-j", "oe")
-    await_growth(cluster.work / "primes")
+    await_growth(Logs(cluster, job_id))
     if "dump" not in stage:
         cluster.ok("qhold", job_id)
     criu.stall_at(stage)

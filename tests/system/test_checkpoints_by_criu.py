@@ -2,8 +2,11 @@
 
 import sys
 
+import pytest
+
 from tests.support.checkpoints import (
     COUNTER,
+    Logs,
     assert_counts_up,
     await_growth,
     failed_restart,
@@ -39,17 +42,26 @@ while not os.path.exists("gate"):
 """
 
 
-def test_orphans_threads_pipes_and_tmpdir_carry_over(criu_cluster):
+@pytest.fixture
+def criu_cluster(criu_cluster):
+    """Most of these tests follow the output's file itself."""
+    criu_cluster.qmgr("set server spool_as_final_name = true")
+    return criu_cluster
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_orphans_threads_pipes_and_tmpdir_carry_over(criu_cluster, in_place):
     cluster, output = criu_cluster, criu_cluster.work / "out"
+    cluster.qmgr(f"set server spool_as_final_name = {in_place}")
     job_id = cluster.qsub(MENAGERIE, "-c", "enabled", "-o", "out", "-e", "err")
     for _ in range(2):
-        await_growth(output)
+        await_growth(Logs(cluster, job_id))
         cluster.ok("qchkpt", job_id)
         cluster.ok("qhold", job_id)
         assert not cluster.processes(lambda it: "PBS_JOBID" in it.environ())
         assert not list(cluster.work.parent.glob("torsion.*"))
         cluster.ok("qrls", job_id)
-    await_growth(output)
+    await_growth(Logs(cluster, job_id))
     cluster.open_gate()
     assert cluster.wait_for(job_id)["exit_status"] == "0"
     assert_counts_up(output)

@@ -5,6 +5,7 @@ import sys
 from tests.support.checkpoints import (
     COUNTER,
     SAVING_COUNTER,
+    Logs,
     assert_counts_up,
     await_growth,
     failed_restart,
@@ -26,7 +27,7 @@ echo not reached
 
 def test_a_job_saves_its_own_state_through_holds_and_checkpoints(cluster):
     output = cluster.work / "out"
-    job_id = cluster.qsub(SAVING_COUNTER, "-c", "signal=USR1", "-r", "n", "-o", "out")
+    job_id = cluster.qsub(SAVING_COUNTER, "-c", "signal=USR1", "-r", "n", "-k", "o", "-o", "out")
     await_growth(output)
     for _ in range(3):
         cluster.ok("qhold", job_id)
@@ -53,8 +54,8 @@ def test_a_job_that_does_not_answer_its_signal_runs_on(cluster):
     cluster.qmgr("set server checkpoint_timeout = 1")
     scripts = {"deaf": COUNTER, "stubborn": f"trap : USR1\n{COUNTER}", "slow": SLOW_TO_SAVE}
     jobs = [cluster.qsub(text, "-c", "signal=USR1", "-o", name) for name, text in scripts.items()]
-    for name in scripts:
-        wait_until(lambda name=name: (path := cluster.work / name).exists() and path.read_text())
+    for job_id in jobs:
+        wait_until(Logs(cluster, job_id).read_text)
     deaf, stubborn, slow = refusal_of(cluster, "qhold", *jobs).splitlines()
     assert "none of its processes handles SIGUSR1" in deaf
     assert "did not exit within 1 s of SIGUSR1" in stubborn and "did not exit" in slow
@@ -131,13 +132,13 @@ def test_down_waits_for_a_slow_checkpoint_at_shutdown(cluster):
     output = cluster.work / "out"
     slow = SAVING_COUNTER.replace("then echo", "then until [ -e done ]; do sleep 0.1; done; echo")
     job_id = cluster.qsub(slow, "-c", "shutdown,signal=USR1", "-r", "n", "-o", "out")
-    await_growth(output)
+    await_growth(Logs(cluster, job_id))
     down = cluster.spawn("torsion", "down")
     assert "waiting for the checkpoints" in down.stderr.readline()
     (cluster.work / "done").touch()
     assert down.wait() == 0
     cluster.up()
-    await_growth(output)
+    await_growth(Logs(cluster, job_id))
     cluster.open_gate()
     job = cluster.wait_for(job_id)
     assert (job["exit_status"], job["start_count"]) == ("0", "2")

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_logs_growth
+from tests.support.checkpoints import SAVING_COUNTER, Logs, assert_counts_up, await_growth
 from tests.support.shell import HOST, wait_until
 
 IN_PLACE = ("-k", "oed")
@@ -115,7 +115,7 @@ def test_a_job_that_fills_the_spool_is_told_and_harms_no_other(cluster, small_di
     spool = small_disk("32m")
     cluster.qmgr(f"set server spool_dir = {spool}")
     steady = cluster.qsub(SAVING_COUNTER, "-o", "steady")
-    await_logs_growth(cluster, steady)
+    await_growth(Logs(cluster, steady))
     for target in ("hog", "missing/hog"):
         job = finish(cluster, "yes", "-o", target)
         assert job["exit_status"] == "-20" and "was filling the spool" in job["comment"]
@@ -159,15 +159,15 @@ def test_a_run_that_is_requeued_does_not_take_the_name(cluster):
 
 def test_output_goes_on_through_checkpoints_and_takes_its_name_at_the_end(cluster):
     job_id = cluster.qsub(SAVING_COUNTER, "-c", "signal=USR1", "-o", "out")
-    await_logs_growth(cluster, job_id)
+    await_growth(Logs(cluster, job_id))
     cluster.ok("qchkpt", job_id)
-    await_logs_growth(cluster, job_id)
+    await_growth(Logs(cluster, job_id))
     cluster.ok("qhold", job_id)
     assert not (cluster.work / "out").exists()
     assert_counts_up(cluster.work / "out.partial")
     assert cluster.ok("torsion", "logs", job_id) == (cluster.work / "out.partial").read_text()
     cluster.ok("qrls", job_id)
-    await_logs_growth(cluster, job_id)
+    await_growth(Logs(cluster, job_id))
     cluster.open_gate()
     assert "comment" not in cluster.wait_for(job_id)
     assert_counts_up(cluster.work / "out")

@@ -1,4 +1,4 @@
-from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_growth
+from tests.support.checkpoints import SAVING_COUNTER, Logs, assert_counts_up, await_growth
 from tests.support.scheduling import reason, submit, wait_for_states
 from tests.support.shell import is_alive, wait_until
 
@@ -19,7 +19,7 @@ def test_victims_of_each_kind_give_way_and_come_back(cluster):
     cluster.start_gated("-l", "qos=cheap", "-r", "n")
     counts = cluster.work / "counts"
     saved = cluster.qsub(SAVING_COUNTER, "-l", "qos=saved", "-c", "signal=USR1", "-o", counts)
-    await_growth(counts)
+    await_growth(Logs(cluster, saved))
 
     hopeless = submit(cluster, 4, "10:00", "-q", "urgent")
     assert "no jobs to preempt" in reason(cluster, hopeless) and cluster.states() == "RRRRQ"
@@ -32,7 +32,7 @@ def test_victims_of_each_kind_give_way_and_come_back(cluster):
 
     cluster.ok("qdel", urgent)
     wait_for_states(cluster, "RRRRC")
-    await_growth(counts)
+    await_growth(Logs(cluster, saved))
     cluster.open_gate()
     wait_for_states(cluster, "CCCCC")
     outcomes = [(it["exit_status"], it["start_count"]) for it in cluster.jobs().values()]

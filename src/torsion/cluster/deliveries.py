@@ -82,7 +82,7 @@ def order(cluster: Cluster, event: DeliveryDue) -> None:
         outputs.spool_stem(cluster, run, body.spec.user),
         files,
         outputs.suffix_due(run),
-        resumed=run.origin is not None,
+        drops_partial=run.origin is not None,
     )
     cluster.tell(node, message)
 

@@ -75,5 +75,5 @@ def _errand(order: Deliver) -> Errand:
         order.spool_stem,
         order.streams,
         order.suffix,
-        order.resumed,
+        order.drops_partial,
     )

@@ -29,7 +29,7 @@ class Naming(NamedTuple):
     """How a run wants its output named. The path itself comes from the server."""
 
     suffix: bytes = b""
-    resumed: bool = False
+    drops_partial: bool = False
     age_s: float = 0.0
     job_number: int = 0
 
@@ -97,7 +97,7 @@ def _receive(
             return error.strerror or "it failed"
     finally:
         draft.discard()
-    if naming.resumed and not naming.suffix:
+    if naming.drops_partial and not naming.suffix:
         remove_file(path + PARTIAL_SUFFIX)
     return "" if target == wanted else target
 

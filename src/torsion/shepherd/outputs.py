@@ -16,7 +16,7 @@ from torsion.shepherd.delivery import Destination, Draft
 from torsion.shepherd.orders import End, Task, Template, Verdict
 from torsion.shepherd.shipping import Parcel, Shipping
 from torsion.shepherd.spares import remove_file
-from torsion.shepherd.streams import Stream, copy_into
+from torsion.shepherd.streams import Stream
 
 _RECOVERED_SUFFIX = b".recovered"
 
@@ -82,9 +82,7 @@ class Outputs:
             spool_path = self._spool_path(key)
             if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
                 self._streams[key] = Stream.create(b"", spool_path)
-                copy_into(self._streams[key].descriptor, path)
-                if os.path.getsize(path) < size:
-                    self._streams[key].loss = f"{one_line(path)} was removed or truncated"
+                self._streams[key].go_on_from(path, size)
             else:
                 self._streams[key] = Stream.append_to(path or spool_path, spooled=not path)
 
@@ -153,8 +151,10 @@ class Outputs:
         for key in SPOOL_SUFFIXES:
             remove_file(self._spool_path(key))
 
-    def deliver(self, suffix: bytes = b"") -> None:
+    def deliver(self, suffix: bytes = b"", *, may_restart: bool = False) -> None:
         """Closes the streams. `suffix` is added to the names of those that are spooled."""
+        # The copy from the last checkpoint stays for as long as a restart could need it.
+        drops_partial = bool(self._task.origin) and not may_restart
         if any(destination.has_successor() for destination in self._destinations.values()):
             suffix = run_suffix(self._task.start_count)
         parcels = {}
@@ -167,10 +167,10 @@ class Outputs:
             if key not in self._template.in_place:
                 self._suffix = own_suffix = suffix
             if key in self._destinations:
-                self._deliver_here(key, own_suffix)
+                self._deliver_here(key, own_suffix, drops_partial=drops_partial)
             else:
-                host, resumed = self._task.streams[key][0], bool(self._task.origin)
-                parcels[key] = Parcel(host, stream.path, own_suffix, resumed)
+                host = self._task.streams[key][0]
+                parcels[key] = Parcel(host, stream.path, own_suffix, drops_partial)
         for key, result in self._shipping.deliver(parcels).items():
             if not result.failure and not self.keeps_spool:
                 remove_file(parcels[key].path)
@@ -225,7 +225,7 @@ class Outputs:
             what = "was removed or replaced while the job ran"
             self._report(orders.DELIVERED, f"{self._name(key)} {what}; the output {where}")
 
-    def _deliver_here(self, key: str, suffix: bytes) -> None:
+    def _deliver_here(self, key: str, suffix: bytes, *, drops_partial: bool) -> None:
         destination, spool_path = self._destinations[key], self._spool_path(key)
         try:
             renamed = destination.deliver(spool_path, suffix, keep_spool=self.keeps_spool)
@@ -239,7 +239,7 @@ class Outputs:
             name = self._name(key)
             new_name = name + delivery.REPLACED_SUFFIX.decode()
             self._report(orders.DELIVERED, f"what else was written to {name} is in {new_name}")
-        if self._task.origin and not suffix:
+        if drops_partial and not suffix:
             remove_file(destination.path + PARTIAL_SUFFIX)
 
     def _make_room(self, key: str) -> None:

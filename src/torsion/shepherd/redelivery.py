@@ -30,7 +30,7 @@ class Errand(NamedTuple):
     spool_stem: bytes
     streams: dict[str, tuple[str, bytes]]  # By key: the host, and the path there.
     suffix: bytes
-    resumed: bool
+    drops_partial: bool
 
 
 def main(home: str, node: str, user: str, uid: str, limit_s: str) -> None:
@@ -59,7 +59,7 @@ def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str]:
         # A restart from an image takes the same name in the spool, and sets this run's file aside.
         for candidate in (path + run_suffix(errand.start_count), path):
             if os.path.isfile(candidate):
-                parcels[key] = Parcel(host, candidate, errand.suffix, errand.resumed)
+                parcels[key] = Parcel(host, candidate, errand.suffix, errand.drops_partial)
                 break
     state, notes = orders.OUTPUT_UNKNOWN, []
     for key, result in shipping.deliver(parcels).items():

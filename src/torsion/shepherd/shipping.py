@@ -46,7 +46,7 @@ class Parcel(NamedTuple):
     host: str
     path: bytes  # In the spool.
     suffix: bytes  # To add to its final name.
-    resumed: bool  # It includes what an earlier run delivered at a checkpoint.
+    drops_partial: bool  # It replaces what an earlier run delivered at a checkpoint.
 
 
 class Result(NamedTuple):
@@ -179,7 +179,7 @@ class Shipping:
         with suppress(OSError):
             age_s = time.time() - os.path.getmtime(parcel.path)
         number = self._sender.job_id.partition(".")[0].partition("[")[0]
-        naming = courier.Naming(parcel.suffix, parcel.resumed, age_s, int(number))
+        naming = courier.Naming(parcel.suffix, parcel.drops_partial, age_s, int(number))
         line.send((courier.MOVE, key, key in self._begun, *naming))
         self._begun.add(key)
         trees.send(line, [parcel.path], self._progress)

@@ -6,6 +6,7 @@ import resource
 import stat
 from contextlib import suppress
 
+from torsion.pbs.text import one_line
 from torsion.shepherd.journal import write_all
 from torsion.shepherd.spares import remove_file
 
@@ -58,6 +59,15 @@ class Stream:
                     write_all(self.descriptor, data)
                 finally:
                     os.set_blocking(self.descriptor, True)
+
+    def go_on_from(self, path: bytes, size: int) -> None:
+        """Takes the output up to a checkpoint from its copy. A negative size is all of it."""
+        copy_into(self.descriptor, path)
+        if os.path.getsize(path) < size:
+            self.loss = f"{one_line(path)} was removed or truncated"
+        elif size >= 0:
+            os.ftruncate(self.descriptor, size)
+            os.lseek(self.descriptor, size, os.SEEK_SET)
 
     def measure(self) -> os.stat_result | None:
         """Notes if the file has shrunk. None for anything but a plain file."""

@@ -33,6 +33,7 @@ _TERMINAL_WITHIN_S = 60.0
 _LEASE_MARGIN_S = 5.0
 # The longest that one attempt to reach a courier can take.
 _REACH_MARGIN_S = 45.0
+_NOT_SET_UP = (exit_status.SETUP_FAILED, exit_status.NO_SHELL)
 _STOPPED = End(orders.NEVER_BEGAN, "it was stopped before it began")
 
 
@@ -383,12 +384,16 @@ class Tending:
                 self._outputs.losses.append(failure)
                 self._outputs.error.add(f"PBS: {failure}\n".encode())
         self._workspace.unlock()
-        if end.never_began:
+        # The server holds a job whose restart could not be set up, and it keeps its image.
+        if end.never_began or (
+            self._origin and end.exit_status in _NOT_SET_UP and not self._script.began
+        ):
             self._outputs.discard()
         elif end.ending == orders.CHECKPOINTED:
             self._outputs.deliver(PARTIAL_SUFFIX)
         else:
-            self._outputs.deliver(run_suffix(self._task.start_count) if requeued else b"")
+            suffix = run_suffix(self._task.start_count) if requeued else b""
+            self._outputs.deliver(suffix, may_restart=end.ending == orders.LOST)
         end = self._outputs.added_to(end)
         return end.noting(*self._notes, "" if self._keeps_files else self._workspace.remove())
 

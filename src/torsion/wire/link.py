@@ -227,7 +227,7 @@ class Deliver(Order):
     spool_stem: bytes
     streams: dict[str, tuple[str, bytes]]  # By key: the host, and the path there.
     suffix: bytes
-    resumed: bool
+    drops_partial: bool
 
 
 class Forget(Order):
