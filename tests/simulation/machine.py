@@ -7,13 +7,25 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torsion.model.request import Mechanism
-from torsion.model.run import Ending, Image, RunEnd, Usage
+from torsion.model.run import Ending, Image, OutputState, RunEnd, Usage
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node import rules
 from torsion.node.limits import limits_of
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.link import Amend, Checkpoint, Go, Hello, Load, Pause, Purge, Signal, Start
+from torsion.wire.link import (
+    Amend,
+    Checkpoint,
+    Deliver,
+    Delivered,
+    Go,
+    Hello,
+    Load,
+    Pause,
+    Purge,
+    Signal,
+    Start,
+)
 
 
 @dataclass
@@ -65,6 +77,7 @@ class Machine:
         self.boots = 0
         self.booted_at = -world.random.uniform(0, 1000)
         self.journal = {}
+        self.spool = set()  # The runs whose output is there.
         self.mom = None
         self.link = None
         self.trouble = ""
@@ -83,7 +96,7 @@ class Machine:
     def start_mom(self):
         if self.mom:
             return
-        hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu)
+        hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu, spool_dir="/spool")
         found = [
             rules.Found(run, it.boot, limits_of(it.order), it.end, it.image)
             for run, it in self.journal.items()
@@ -216,6 +229,7 @@ class Machine:
                 self._end(run, failure or RunEnd(Ending.UNRESTORED, "a file has changed"))
                 return
         self.world.truth.began(order, self)
+        self.spool.add(run)
         used_s = order.origin.usage.walltime_s if order.origin else 0
         # Long ones are for faults to hit. After those, they would only make the run slow.
         lengths = (0, 60 * bool(order.checkpointing), 1, 5, 60, 900) if faults else (0, 0, 1, 5)
@@ -281,7 +295,18 @@ class Machine:
             return
         self.tell(rules.Amended(run, order.walltime_s))
 
+    def _deliver(self, run):
+        """Returns what became of its output."""
+        if run not in self.spool:
+            return OutputState.UNKNOWN, ""
+        if not self.world.healing and self.world.random.random() < 0.2:
+            return OutputState.PENDING, "its host is down"
+        self.spool.remove(run)
+        return OutputState.DELIVERED, ""
+
     def _end(self, run, end):
+        state, note = self._deliver(run)
+        end = replace(end, output=state, output_note=note)
         self.journal[run].end = end
         self.world.truth.ended(run, self.journal[run].order.rank, end)
         self.tell(rules.Ended(run, end))
@@ -300,6 +325,10 @@ class Machine:
             for litter in effect.litter:
                 self.world.disks.purge(litter)
             self.tell(rules.Removed(effect.litter))
+        elif isinstance(effect, Deliver):
+            answer = Delivered(effect.run, *self._deliver(effect.run))
+            if self.link:
+                self.link.send_to_server(answer)
         elif isinstance(effect, Signal):
             pass  # These jobs ignore every signal.
         elif isinstance(effect, rules.Discard):

@@ -202,7 +202,13 @@ class Truth:
         doubtful = {str(run.number) for run in self.declared_dead}
         left = [it for it in self.world.disks.images if re.match(r"\d+", it[2])[0] not in doubtful]
         assert not left, "6: an image was left over"
+        spooled = {run for machine in self.world.machines.values() for run in machine.spool}
+        assert spooled <= self.declared_dead, "6: output was left in a spool"
         for job, _, _ in store.listed_jobs(0, 0, 10_000):
+            if job.array:
+                runs = store.element_runs(job.number, 0, 99).values()
+                troubles = sum(bool(run.outcome and run.output_trouble) for run in runs)
+                assert job.array.output_troubles == troubles, "6: an array miscounts its output"
             assert not job.live, f"5: job {job.number} never finished"
             elements = list(job.array.indices()) if job.array else [None]
             statuses = [self.recorded.get((job.number, element)) for element in elements]

@@ -16,7 +16,7 @@ from torsion.model.job import Condition
 from torsion.node.rules import LinkOpened
 from torsion.server.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
-from torsion.wire.link import FromNode, Go, Start, ToNode
+from torsion.wire.link import Delivered, FromNode, Go, Start, ToNode
 from torsion.wire.replies import Submitted
 from torsion.wire.requests import (
     Alter,
@@ -355,9 +355,11 @@ class World:
             if machine.link is link:
                 machine.tell(msgpack.decode(data, type=ToNode))
             return
-        self.engine.apply(
-            Heard(number, machine.name, msgpack.decode(data, type=FromNode)), self._now()
-        )
+        message = msgpack.decode(data, type=FromNode | Delivered)
+        if isinstance(message, Delivered):
+            self.engine.take_delivered(machine.name, message, self._now())
+            return
+        self.engine.apply(Heard(number, machine.name, message), self._now())
         node = self.engine.cluster.nodes.get(machine.name)
         if node and node.link == number and node.heard_at == self._now().uptime:
             self.heard_at[machine.name] = self.time
@@ -411,6 +413,7 @@ class World:
             or cluster.setbacks
             or cluster.progress
             or cluster.litter
+            or cluster.deliveries
             or cluster.stand_ins
             or cluster.suspended
             or cluster.checkpointable

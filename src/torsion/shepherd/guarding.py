@@ -73,7 +73,7 @@ class Guard:
             self._dismiss()
             return End(orders.NEVER_BEGAN, describe_error(error))
         if refusal:
-            return refusal
+            return refusal._replace(output=orders.DELIVERED)  # There is none to look for.
         assert self.deputy is not None
         return self._follow(self.deputy)
 

@@ -49,7 +49,7 @@ def gather(holdings: Holdings, task: Task, owner: Owner) -> bool:
     return bool(names or spooled)
 
 
-def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner) -> None:
+def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner, umask: int) -> None:
     if image.in_place:
         with owner.acting():
             os.stat(tmpdir)
@@ -73,6 +73,7 @@ def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner) -
                         spool_path = _spool(task, key)
                         os.rename(spool_path, spool_path + run_suffix(task.start_count - 1))
                 with open(_spool(task, key), "wb") as target:
+                    os.fchmod(target.fileno(), 0o666 & ~umask)  # CRIU insists on its old mode.
                     _copy(source, target, size)
 
 

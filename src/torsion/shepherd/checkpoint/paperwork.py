@@ -154,7 +154,7 @@ class Paperwork:
                     if not os.path.isdir(image.folder):
                         raise Unseen(f"there is no folder {one_line(image.folder)}")
             if image.mechanism != orders.CRIU:
-                belongings.put_back(image, task, tmpdir, self._node, owner)
+                belongings.put_back(image, task, tmpdir, self._node, owner, self._template.umask)
                 deliver(0)
             else:
                 deliver(self._restore(image, tmpdir))
@@ -166,7 +166,7 @@ class Paperwork:
         if owner.uid and (left := set(groups) - {owner.gid, *owner.groups}):
             raise Failure(f"its owner is no longer in the group with id {min(left)}")
         open_files.rewind([Recorded(*it) for it in files], owner)
-        belongings.put_back(image, task, tmpdir, self._node, owner)
+        belongings.put_back(image, task, tmpdir, self._node, owner, self._template.umask)
 
         def join_the_job() -> None:
             if cgroup:
