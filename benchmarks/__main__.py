@@ -15,6 +15,7 @@ MEASURES = {
             throughput.shared,
             throughput.separate,
             throughput.qsubs,
+            throughput.logins,
             throughput.seconds,
         ),
         *(commands.qsub, commands.start, commands.listing, commands.burst, checkpoints.cycle),

@@ -21,7 +21,7 @@ def cycle() -> Iterator[Row]:
     with cluster(2) as bench:
         (bench.scratch / "job.sh").write_text(_TICKING)
         (output := bench.scratch / "ticks").touch()
-        bench.run("qsub", "-c", "enabled", "-o", output, "job.sh")
+        bench.run("qsub", "-c", "enabled", "-k", "o", "-o", output, "job.sh")
 
         def await_more_than(size: int) -> None:
             give_up_at = time.monotonic() + 60

@@ -58,6 +58,7 @@ def cluster(slots: int, *, kills_jobs: bool = True) -> Iterator[Cluster]:
         started = Cluster(Path(scratch))
         try:
             started.run("torsion", "up", "--slots", str(slots))
+            started.run("qmgr", "-c", "set server login_shell = never")  # As for the peers.
             yield started
         finally:
             started.run("torsion", "down", *["--kill-jobs"] * kills_jobs)
@@ -88,6 +89,7 @@ def shared_cluster(slots: int) -> Iterator[SharedCluster]:
         try:
             network.start()
             network.add_node("n1", slots=slots)
+            network.set("login_shell = never")
             yield SharedCluster(network)
         finally:
             network.destroy()

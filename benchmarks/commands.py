@@ -39,7 +39,6 @@ def qsub() -> Iterator[Row]:
 def start() -> Iterator[Row]:
     """From before the request is sent until the script's first line has written to a pipe."""
     with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
-        bench.run("qmgr", "-c", "set server login_shell = never")
         os.mkfifo(fifo := bench.scratch / "started")
         script = f"#!/bin/sh\necho > '{fifo}'\n".encode()
         request = {

@@ -1,6 +1,7 @@
 """Short jobs a second, beside xargs, HyperQueue and Slurm. They take turns."""
 
 import os
+import pwd
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -130,16 +131,25 @@ def qsubs() -> Iterator[Row]:
     )
 
 
+def logins() -> Iterator[Row]:
+    """The array with a login for each element, beside xargs starting the same logins."""
+    count, shell = JOBS // 10, pwd.getpwuid(os.getuid()).pw_shell
+    with cluster(64) as bench:
+        bench.run("qmgr", "-c", "set server login_shell = always")
+        floor = count / _xargs_s(bench, 64, f"{shell} -lc true", count)
+        ours = count / array_s(bench, count=count)
+    figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}"
+    yield Row("array with logins: times xargs", figures, ours / floor, 0.8, True)
+
+
 def seconds() -> Iterator[Row]:
     """1,000 jobs of one second, on 64 slots."""
     with cluster(64) as bench:
         floor = _xargs_s(bench, 64, "sleep 1", 1000)
         ours = array_s(bench, "#!/bin/sh\nsleep 1\n", 1000)
-        bench.run("qmgr", "-c", "set server login_shell = never")
-        bare = array_s(bench, "#!/bin/sh\nsleep 1\n", 1000)
     yield Row(
         "one-second jobs: times xargs",
-        f"{ours:.2f} s; with no logins {bare:.2f}; xargs {floor:.2f}",
+        f"{ours:.2f} s; xargs {floor:.2f}",
         floor / ours,
         0.98,
         True,

@@ -148,7 +148,9 @@ class Campaign:
         print(f"  faults: {dict(Counter(it.kind for it in faults))}")
         print(f"  exit statuses: {dict(statuses)}; restarts from checkpoints: {restarts}")
         spoilt = Counter(
-            re.sub(r"\d+", "N", it.reason) for it in checker.jobs.values() if admits_bad_output(it)
+            re.sub(r"\d+", "N", it.reason)
+            for it in checker.jobs.values()
+            if admits_bad_output(it.reason)
         )
         for reason, times in spoilt.most_common():
             print(f"  {times} jobs said: {reason}")

@@ -127,10 +127,12 @@ class Checker:
         finalists = [it for it in self._finalists(submission, runs) if "ended" in it.notes]
         if job.exit_status not in range(256) or not finalists:
             return
-        if admits_bad_output(job) or any("unwritten" in it.notes for it in runs):
+        if admits_bad_output(job.reason) or any("unwritten" in it.notes for it in runs):
             if not self._could_spoil_output(job, runs):
                 yield f"6: the output of {job.id} is not whole, and no fault explains that"
             return
+        if admits_bad_output(self._witness.comment_at_end.get(job.id, "")):
+            self._witness.look_at_output(job.id)  # It now says that it was delivered later.
         owner, text = self._witness.output_at_end.get(job.id, (None, ""))
         lines = text.splitlines()
         if owner is None or lines[-1:] not in [[f"{job.id} {it.pid}"] for it in finalists]:
@@ -221,8 +223,8 @@ class Checker:
         ]
 
 
-def admits_bad_output(job):
-    return "output" in job.reason or "files may be incomplete" in job.reason
+def admits_bad_output(comment):
+    return "output" in comment or "may be incomplete" in comment
 
 
 def _variables(process):

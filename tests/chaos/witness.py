@@ -37,6 +37,7 @@ class Witness:
         self.starts = defaultdict(list)  # When each was seen, which is never before it happened.
         self.ends = defaultdict(list)  # The same, with the exit status.
         self.output_at_end = {}
+        self.comment_at_end = {}
         self.violations = []
         self.unfinished = 0
         self.progressed_at = now()
@@ -65,7 +66,8 @@ class Witness:
                 self.ends[event.job_id].append((seen_at, event.exit_status))
                 self.progressed_at = seen_at
                 self._check_gone(event.job_id)
-                self._look_at_output(event.job_id)
+                self.look_at_output(event.job_id)
+                self.comment_at_end[event.job_id] = event.detail
         return self._cursor != before
 
     def read_ledgers(self):
@@ -100,7 +102,7 @@ class Witness:
             if not admitted and any(_works_for(it, job_id) for it in pids):
                 self.violations.append(f"6: {job_id} is complete, and its processes live: {job}")
 
-    def _look_at_output(self, job_id):
+    def look_at_output(self, job_id):
         index = job_id.partition("[")[2].partition("]")[0]
         for user in USERS:
             path = self._network.head.path(f"/home/{user}/{job_id}" + f"-{index}" * bool(index))

@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.support.checkpoints import SAVING_COUNTER, await_growth
+from tests.support.checkpoints import SAVING_COUNTER, Logs, await_growth
 from tests.support.hosts import started_network
 from tests.support.shell import COMMANDS, is_alive, wait_until
 from torsion import __version__
@@ -66,7 +66,7 @@ def _fill(network):
     submit("true", "-h", "-N", "array", "-t", "1-9:2%2")
     submit("true", "-W", "depend=afterok:2:3[]")
     counter = submit(SAVING_COUNTER, "-c", "signal=USR1", "-o", "counted", "-l", "walltime=600")
-    await_growth(alice.work / "counted")
+    await_growth(Logs(alice, counter))
     alice.ok("qhold", counter)
     alice.wait_for(counter, "H")
     submit("true", "-q", "long", "-l", "nodes=1:fast")

@@ -177,7 +177,7 @@ def test_each_job_has_a_private_tmpdir_that_is_removed(network, node, alice):
     (alice.work / "keep/me").touch()
     script = """stat -c '%U %a' $TMPDIR; dirname $TMPDIR; cd $TMPDIR
         mkdir -p a/b; touch a/b/c; ln -s ~/keep link; chmod 0 a/b a"""
-    assert alice.output_of(script, "-v", "TMPDIR=/tmp") == "alice 700\n/tmp/scratch\n"
+    assert alice.output_of(script, "-V", env={"TMPDIR": "/tmp"}) == "alice 700\n/tmp/scratch\n"
     assert not list(node.path("/tmp/scratch").glob("torsion.*"))
     assert (alice.work / "keep/me").exists()
 

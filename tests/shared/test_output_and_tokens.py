@@ -45,7 +45,7 @@ def test_the_web_process_has_only_the_rights_of_each_token(network, node, alice)
     ids = [ask(it, "POST", "jobs", job) for it in ("alice", "admin")]
     assert ids[0] == (201, {"id": "0.head", "warnings": []}) and ids[1][0] == 403
     wait_until(lambda: ask("alice", "GET", "jobs/0/output") == (200, "alice\n"))
-    assert (alice.work / "STDIN.o0").read_text() == "alice\n"
+    assert ask("alice", "GET", "jobs/0")[1]["output_spool"].endswith("/alice/0.head.OU")
     for who in ("bob", "node's root"):
         for words in (
             "DELETE jobs/0",

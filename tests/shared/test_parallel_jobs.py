@@ -118,7 +118,7 @@ def test_a_task_loses_no_byte_when_every_daemon_is_killed_or_cut_off(network, no
     task = (
         "i=0; until [ -e gate ]; do i=$((i+1)); echo $i; sleep 0.01; done; echo $i > last; exit 5"
     )
-    job = alice.qsub(f"pbs_tmrsh n2 '{task}'", "-l", "nodes=n1+n2", "-o", "out")
+    job = alice.qsub(f"pbs_tmrsh n2 '{task}'", "-l", "nodes=n1+n2", "-k", "o", "-o", "out")
 
     def await_more_output():
         size = (alice.work / "out").stat().st_size

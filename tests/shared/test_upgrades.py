@@ -6,7 +6,7 @@ import pytest
 
 from tests.homes import installations
 from tests.homes.stored import HOMES, unpack, what_commands_say
-from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_growth
+from tests.support.checkpoints import SAVING_COUNTER, Logs, assert_counts_up, await_growth
 from tests.support.findings import await_finding
 from tests.support.hosts import PORT, Network
 from tests.support.releases import command_from, copy_package
@@ -64,7 +64,7 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
     await_protocol(first, PROTOCOL_VERSION)
     options = ("-c", "signal=USR1", "-l", "nodes=n1", "-o", "counted")
     counter = alice.qsub(SAVING_COUNTER, *options)
-    await_growth(alice.work / "counted")
+    await_growth(Logs(alice, counter))
 
     restart(head, "pbs_server", later=True)
     await_protocol(first, NEXT)
@@ -77,7 +77,7 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
     shutil.rmtree(first.path("/tmp/later"))
     alice.ok("qhold", counter)
     alice.ok("qrls", counter)
-    await_growth(alice.work / "counted")
+    await_growth(Logs(alice, counter))
 
     alice.open_gate()
     job = alice.wait_for(wide)
@@ -123,7 +123,7 @@ def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
 
     head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")
-    await_growth(alice.work / "counted")
+    await_growth(Logs(alice, "5"))
     alice.open_gate()
     assert [alice.wait_for(it)["exit_status"] for it in "2345"] == ["0"] * 4
     assert (alice.work / "held.o2").read_text() == "grüß dich\n"

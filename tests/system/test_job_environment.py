@@ -137,14 +137,6 @@ def test_paths_need_not_be_utf8(cluster):
     assert "caf\\xe9" in cluster.job(job)["Output_Path"]
 
 
-def test_output_can_be_followed_live(cluster):
-    job, _ = cluster.start_gated("-o", "live", before="echo early", then="echo late")
-    assert (cluster.work / "live").read_text() == "early\n"
-    cluster.open_gate()
-    cluster.wait_for(job)
-    assert (cluster.work / "live").read_text() == "early\nlate\n"
-
-
 def test_output_that_cannot_be_written_is_kept_and_the_job_says_where(cluster):
     result = cluster.run("qsub", "-W", "block=true", "-o", "/nosuch/x", stdin=BOTH_STREAMS)
     assert result.returncode == 0

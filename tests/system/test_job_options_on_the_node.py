@@ -131,12 +131,12 @@ def test_moabs_variables_are_for_msubs_jobs_and_do_not_leak(cluster):
     assert (cluster.work / "inner.out").read_text() == "inner\n"
 
 
-def test_a_login_for_msubs_jobs_is_not_reused_for_others(cluster):
+def test_only_a_login_for_msubs_jobs_sees_moabs_variables(cluster):
+    cluster.qmgr("set server login_shell = always")
     (cluster.user_home / ".profile").write_text("export SEEN=${MOAB_CLASS:-none}\n")
     script(cluster.work / "job", "echo $SEEN")
-    for number in range(3):
-        cluster.ok("msub", "-o", "out", "job")
-        cluster.wait_for(str(number))
+    cluster.ok("msub", "-o", "out", "job")
+    cluster.wait_for("0")
     assert (cluster.work / "out").read_text() == "batch\n"
     assert cluster.output_of("", "job") == "none\n"
 

@@ -72,6 +72,7 @@ def test_a_signal_waits_for_the_script(cluster, delayed_by):
     if delayed_by == "prologue":
         hook(cluster, waiting)
     else:
+        cluster.qmgr("set server login_shell = always")
         (cluster.user_home / ".profile").write_text(waiting)
     job = cluster.qsub("#!/bin/sh\nexec sleep 999", "-o", "out")
     cluster.process_in("early")

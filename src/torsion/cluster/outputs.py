@@ -4,7 +4,7 @@ from torsion.cluster.state import Cluster
 from torsion.model.array import Array
 from torsion.model.job import Job, Spec
 from torsion.model.request import Mechanism
-from torsion.model.run import Ending, OutputState, Run, RunPhase
+from torsion.model.run import Ending, Image, OutputState, Run, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import spool, streams
 from torsion.pbs.text import counted, one_line
@@ -13,6 +13,12 @@ from torsion.pbs.text import counted, one_line
 def can_spool(node: Node) -> bool:
     """A node that names no spool is of a release that writes in place."""
     return bool(node.hardware and node.hardware.spool_dir)
+
+
+def was_all_in_place(image: Image) -> bool:
+    """A restart goes on writing where the image's run did, whatever the settings are now."""
+    paths = [path for path, _ in image.outputs.values()]
+    return bool(paths) and all(path and not path.endswith(spool.PARTIAL_SUFFIX) for path in paths)
 
 
 def keeps_spool_stem(run: Run) -> bool:

@@ -44,6 +44,7 @@ def start(
         run.spool_dir = first.spool_dir or cluster.server.spool_dir or ""
     if image := cluster.image_of(job.number, element):
         run.origin, run.used_before_s, run.greeted = image, image.usage.walltime_s, True
+        run.in_place = run.in_place or outputs.was_all_in_place(image)
     if image or job.shape.checkpointing:
         bound = image.mechanism if image else None
         run.checkpointing = mechanisms.for_run(cluster, job.shape, allotments, bound)

@@ -1,5 +1,6 @@
 """A courier: a process of a job's owner, on a host that the job's files come from or go to."""
 
+import filecmp
 import os
 import re
 import signal
@@ -99,6 +100,11 @@ def _receive(
         draft.discard()
     if naming.drops_partial and not naming.suffix:
         remove_file(path + PARTIAL_SUFFIX)
+    with suppress(OSError):
+        # The newer file may be this very output, from a delivery whose answer was lost.
+        if target != wanted and filecmp.cmp(target, wanted, shallow=False):
+            os.unlink(target)
+            return ""
     return "" if target == wanted else target
 
 

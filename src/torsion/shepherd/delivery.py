@@ -42,6 +42,7 @@ class Draft:
     """A file that takes its name when it is complete. What a rename would harm is written to."""
 
     def __init__(self, path: bytes) -> None:
+        self._name = path
         self._path = os.path.realpath(path) if os.path.islink(path) else path
         self._old = status_of(self._path)
         self._writes_through = self._old is not None and not _is_replaceable(self._path, self._old)
@@ -49,6 +50,12 @@ class Draft:
 
     def open(self) -> int:
         """The caller closes the descriptor."""
+        try:
+            return self._open()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._name) from None
+
+    def _open(self) -> int:
         if self._writes_through:
             return open_afresh(self._path)
         path = b"%s/.torsion-%s" % (os.path.dirname(self._path), os.urandom(6).hex().encode())
@@ -59,7 +66,7 @@ class Draft:
         except OSError as error:
             if self._old and error.errno == errno.EACCES:
                 return open_afresh(self._path)
-            raise OSError(error.errno, error.strerror, self._path) from None
+            raise
         self._draft_path = path
         return descriptor
 
