@@ -4,6 +4,7 @@ import errno
 import filecmp
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.pbs.spool import run_suffix
@@ -105,9 +106,10 @@ class Draft:
 class Destination:
     """The final name of one of a run's streams, in a folder that this node can reach."""
 
-    def __init__(self, path: bytes, start_count: int) -> None:
-        """Notes what is there as the run begins."""
+    def __init__(self, path: bytes, start_count: int, progress: Callable[[], object]) -> None:
+        """Notes what is there as the run begins. `progress` is called throughout a long copy."""
         self.path = path
+        self._progress = progress
         self._own_suffix = run_suffix(start_count)
         self._old = status_of(path)
         self._old_own = status_of(path + self._own_suffix)
@@ -141,7 +143,7 @@ class Destination:
             os.rename(self.path, self.path + REPLACED_SUFFIX)
         draft = Draft(path)
         if keep_spool or not draft.adopt(spool_path):
-            copy_through(spool_path, draft)
+            copy_through(spool_path, draft, self._progress)
             if not keep_spool:
                 remove_file(spool_path)
         return renames
@@ -161,11 +163,11 @@ class Destination:
         return not filecmp.cmp(self.path, spool_path, shallow=False)
 
 
-def copy_through(source: bytes, draft: Draft) -> None:
+def copy_through(source: bytes, draft: Draft, progress: Callable[[], object]) -> None:
     try:
         descriptor = draft.open()
         try:
-            copy_into(descriptor, source)
+            copy_into(descriptor, source, progress)
         finally:
             os.close(descriptor)
         draft.commit()

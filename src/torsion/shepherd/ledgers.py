@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torsion.shepherd import journal
 from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.orders import End
 
 SETTING_UP, RUNNING, ENDING = range(3)
 _STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS, _USED = range(6)
@@ -23,6 +24,9 @@ class Ledger(Protocol):
 
     def ending(self, status: int) -> None:
         """The exit status is settled, and the processes are about to be killed."""
+
+    def concluded(self, end: End) -> None:
+        """Only the delivery of its output is left, and that may take long."""
 
     def expect_word_within(self, seconds: float) -> None: ...
 
@@ -45,6 +49,10 @@ class JournalLedger:
 
     def ending(self, status: int) -> None:
         """The end itself is journalled within moments."""
+
+    def concluded(self, end: End) -> None:
+        with suppress(OSError):
+            self._writer.add(journal.CONCLUDED, end)
 
     def expect_word_within(self, seconds: float) -> None:
         """pbs_mom has its own deadlines for such a shepherd."""
@@ -76,6 +84,9 @@ class Board:
 
     def ending(self, status: int) -> None:
         self._cells[_STATUS], self._cells[_STAGE] = status, ENDING
+
+    def concluded(self, end: End) -> None:
+        """Its shepherd journals that."""
 
     def expect_word_within(self, seconds: float) -> None:
         self._cells[_LEASE] = boot_clock() + seconds

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.pbs import exit_status
@@ -19,21 +20,26 @@ from torsion.shepherd.spares import remove_file
 from torsion.shepherd.streams import Stream
 
 _RECOVERED_SUFFIX = b".recovered"
+_QUICK_BYTES = 1 << 20
 
 
 class Outputs:
     """Until something is opened, as on a sister, both go nowhere."""
 
-    def __init__(self, template: Template, task: Task, shipping: Shipping) -> None:
+    def __init__(
+        self, template: Template, task: Task, shipping: Shipping, progress: Callable[[], object]
+    ) -> None:
         self._node = one_line(template.final_variables[b"PBS_MSHOST"])
         self._template = template
         self._task = task
         self._shipping = shipping
+        self._progress = progress
         self._streams: dict[str, Stream] = {}
         self._destinations: dict[str, Destination] = {}  # Those that this node can reach.
         self._state, self._suffix = orders.DELIVERED, b""
         self._notes: list[str] = []
         self.losses: list[str] = []
+        self.first_check_s = math.inf  # How soon `check_space` is due.
         self._filled_spool = False
         self.keeps_spool = False  # Even when it has been delivered.
 
@@ -51,6 +57,11 @@ class Outputs:
     def spooled(self) -> bool:
         return any(stream.spooled for stream in self._streams.values())
 
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether its delivery could take more than a moment."""
+        return any(stream.largest_bytes > _QUICK_BYTES for stream in self._streams.values())
+
     def find_destinations(self) -> set[tuple[str, bytes]]:
         """Returns the hosts and folders that turned out to be shared."""
         shared = set()
@@ -60,7 +71,7 @@ class Outputs:
                 here = path
                 shared.add(place)
             if here:
-                self._destinations[key] = Destination(here, self._task.start_count)
+                self._destinations[key] = Destination(here, self._task.start_count, self._progress)
         return shared
 
     def open(self) -> None:
@@ -71,13 +82,14 @@ class Outputs:
                 if destination.is_special or key in self._template.in_place:
                     path = destination.path
             self._streams[key] = stream = Stream.create(path, self._spool_path(key))
-            disk_space.look_at(stream)
+            self.first_check_s = min(self.first_check_s, disk_space.look_at(stream))
             if stream.spooled and stream.loss:
                 raise OSError(errno.ENOSPC, stream.loss, stream.path)
 
     def resume(self, saved: dict[str, tuple[bytes, int]]) -> None:
         """After a restart, which has put the files back as they were."""
         self._close_all()
+        self.first_check_s = 0.0
         for key, (path, size) in saved.items():
             spool_path = self._spool_path(key)
             if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
@@ -90,7 +102,7 @@ class Outputs:
         """Whichever files a process that was killed had opened."""
         for key, (_, path, here) in self._task.streams.items():
             if here:
-                self._destinations[key] = Destination(here, self._task.start_count)
+                self._destinations[key] = Destination(here, self._task.start_count, self._progress)
             with suppress(OSError):
                 self._streams[key] = Stream.append_to(self._spool_path(key), spooled=True)
             if key not in self._streams and (here or key in self._template.in_place):
@@ -219,7 +231,7 @@ class Outputs:
             return
         path = stream.path + _RECOVERED_SUFFIX if is_taken and not stream.spooled else stream.path
         os.makedirs(os.path.dirname(path), 0o700 if stream.spooled else 0o777, exist_ok=True)
-        delivery.copy_through(stream.handle, Draft(path))
+        delivery.copy_through(stream.handle, Draft(path), self._progress)
         if not stream.spooled:
             where = "has been written again" if path == stream.path else f"is in {one_line(path)}"
             what = "was removed or replaced while the job ran"

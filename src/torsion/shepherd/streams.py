@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.pbs.text import one_line
@@ -106,10 +107,11 @@ def open_afresh(path: bytes) -> int:
     return _open(path, _APPEND | os.O_CREAT | os.O_TRUNC)
 
 
-def copy_into(descriptor: int, source: bytes) -> None:
+def copy_into(descriptor: int, source: bytes, progress: Callable[[], object] = bool) -> None:
     with open(source, "rb", buffering=0) as file:
         while data := file.read(_COPY_BYTES):
             write_all(descriptor, data)
+            progress()
 
 
 def _open(path: bytes, flags: int) -> int:

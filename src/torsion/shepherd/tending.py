@@ -66,7 +66,7 @@ class Tending:
         job_id = task.variables[b"PBS_JOBID"].decode()
         sender = Sender(template.home, node, job_id, task.attempt, template.setup_limit_s)
         self._shipping = Shipping(sender, watch.pause, self._make_progress)
-        self._outputs = Outputs(template, task, self._shipping)
+        self._outputs = Outputs(template, task, self._shipping, self._make_progress)
         self._hooks = hooks.Hooks(template, task, account, watch.pause)
         self._script = Script(template, task, account, watch, self._outputs)
         variables = starting_variables(template, account) if task.staged else {}
@@ -261,7 +261,7 @@ class Tending:
         watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
         watch.setting = self._task_setting
-        watch.check_regularly(self._outputs.check_space)
+        watch.check_regularly(self._outputs.check_space, self._outputs.first_check_s)
         oom_kills = None if self._template.cgroups else memory.recent_oom_kills()
         try:
             if self._template.interactive:
@@ -294,7 +294,7 @@ class Tending:
         """Returns the run's end if it stops at one."""
         holdings = Holdings(self.flock.leader, self._workspace.tmpdir, self._outputs.paths())
         own_checkpoints = posing.Posing(
-            self._channel, self._watch, method, self._task, holdings, self._outputs.save_partial
+            self._channel, self._watch, method, self._task, holdings, self._save_output
         )
         image = own_checkpoints.run()
         if own_checkpoints.note:
@@ -305,6 +305,11 @@ class Tending:
         self._ledger.expect_word_within(UNKILLABLE_AFTER_S + _LEASE_MARGIN_S)
         self.flock.kill()
         return self._clear_away(0)._replace(ending=orders.CHECKPOINTED)
+
+    def _save_output(self) -> dict[str, bytes]:
+        paths = self._outputs.save_partial()
+        self._ledger.expect_word_within(math.inf)  # Taking the image has a limit of its own.
+        return paths
 
     def _await_terminal(self) -> None:
         watch = self._watch
@@ -367,6 +372,8 @@ class Tending:
                 watch.pause(math.inf)
             self._add(Remarks() if goes_on else watch.remarks)
             requeued = requeued or watch.remarks.requeued
+        elif self._outputs.may_be_slow:
+            self._ledger.concluded(end)
         return self._deliver(end, ran=ran and not goes_on, requeued=requeued)
 
     def _run_user_epilogues(self, end: End) -> None:

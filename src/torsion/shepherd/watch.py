@@ -24,7 +24,6 @@ _ANNOUNCE_AFTER_S = 0.05
 # A signal that came before the script leaves it this long to set its traps.
 _SIGNALS_AFTER_S = 0.25
 _ENFORCE_EVERY_S = 2.0
-_FIRST_CHECK_AFTER_S = 0.01
 _OF_CHECKPOINTS = (orders.POSE, orders.LEAVE, orders.SAVED, orders.RESTORE)
 
 
@@ -76,9 +75,11 @@ class Watch:
             self.signals_from = now + _SIGNALS_AFTER_S
         self._ledger.spawned(pid)
 
-    def check_regularly(self, check: Callable[[], tuple[float, Verdict | None]]) -> None:
+    def check_regularly(
+        self, check: Callable[[], tuple[float, Verdict | None]], first_s: float
+    ) -> None:
         """`check` returns how soon to call it again, and why the run must be ended, if it must."""
-        self._check, self._check_at = check, boot_clock() + _FIRST_CHECK_AFTER_S
+        self._check, self._check_at = check, boot_clock() + first_s
 
     def admit_signals(self) -> None:
         """For a sister, which has no script to wait for."""
