@@ -13,6 +13,7 @@ from torsion.model.request import Request, Shape
 from torsion.model.settings import Queue, Server
 from torsion.pbs import access, dialects, errors, limits, units
 from torsion.pbs.arrays import parse_array
+from torsion.pbs.inheritance import users_own
 from torsion.pbs.text import counted, one_line
 from torsion.pbs.variables import RUN_VARIABLES
 from torsion.scheduler.terms import has_qoses
@@ -205,7 +206,7 @@ def _variables(server: Server, caller: Caller, request: Submit, queue: Queue) ->
     origin[b"PBS_O_HOST"] = caller.host.encode()
     origin[b"PBS_O_SERVER"] = server.name.encode()
     variables = {b"PBS_O_QUEUE": queue.name.encode(), **request.variables, **origin}
-    for name, value in request.exported.items():
+    for name, value in users_own(request.exported).items():
         if name not in RUN_VARIABLES:
             variables.setdefault(name, value)
     return variables

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from torsion.model.fault import Fault
 from torsion.model.figures import Amount
 from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
 
@@ -174,6 +175,7 @@ class Node(Struct):
     checkpoint_script: str | None = None
     restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
+    faults: dict[str, Fault] = {}  # By user: how their jobs have failed here in the last day.
 
     @property
     def slots(self) -> int:

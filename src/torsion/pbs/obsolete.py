@@ -34,7 +34,7 @@ _SERVER = {
     _NO_CRAY: "cray_enabled nppcu pass_cpuclock pass_cpu_clock",
     "the scheduler runs whenever something changes": "scheduler_iteration",
     "see NODEALLOCATIONPOLICY in showconfig": "node_pack",
-    "a node has a slot for each core unless its np is set": "auto_node_np np_default",
+    "a node has a slot for each CPU unless its np is set": "auto_node_np np_default",
     "use resources_default.nodes": "default_node",
     "nodes are kept in the store; see `print node`": "dont_write_nodes_file node_suffix",
     "a job runs as the user who submits it": "allow_proxy_user disable_server_id_check",
