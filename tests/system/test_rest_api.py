@@ -95,6 +95,21 @@ def test_jobs_are_submitted_once_paged_changed_and_streamed(cluster, web):
     assert len(used) > 10 and used <= {key[0] for key in figures}
 
 
+def test_history_is_paged_and_filtered_by_node(cluster, web):
+    ids = [cluster.qsub("true", "-N", "one"), cluster.qsub("true", "-N", "many", "-t", "5-7")]
+    cluster.ok("torsion", "wait", *ids)
+    (node,) = web.ask("nodes")[1]["items"]
+    pages, cursor = [], "0-0"
+    while cursor:
+        page = web.ask(f"history?node={node['name']}&limit=2&cursor={cursor}")[1]
+        pages.append([job["name"] for job in page["items"]])
+        cursor = page["next"]
+    assert pages == [["one", "many-5"], ["many-6", "many-7"]]
+    assert len(web.ask("history?name=many")[1]["items"]) == 3
+    assert web.ask("history?node=other")[1] == {"items": [], "next": None}
+    assert web.ask("history?cursor=x")[0] == 400
+
+
 def test_tokens_expire_can_be_revoked_and_are_not_stored(cluster, web):
     def make(*words):
         return cluster.ok("torsion", "api-token", *words).strip()

@@ -206,6 +206,10 @@ def test_a_node_that_fails_several_users_is_withdrawn_for_a_while():
     assert "withdrawn (the jobs of ada, bob, cyd fail at once" in rig.findings()[0].cause
     rig.wait(600)
     assert rig.in_service() == NODES
+    run_arrays(rig, "cyd")
+    rig.wait(1800)
+    run_arrays(rig, "cyd")
+    assert rig.in_service() == NODES
 
 
 def test_but_not_while_it_serves_someone_else():
@@ -248,6 +252,25 @@ def test_runs_from_before_a_restart_of_the_server_are_evidence():
     rig.fault = on("n1", NOT_FOUND)
     rig.end(array, 1, 127)
     assert rig.failed["n1"] <= 4
+
+
+def test_a_restarted_server_still_names_the_node():
+    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    run_arrays(rig, "ada")
+    rig.restart()
+    assert [finding.subject for finding in rig.findings()] == ["n1"]
+    rig.wait(DAY_S)
+    rig.restart()
+    assert not rig.findings()
+
+
+def test_an_operator_ends_the_withdrawal_and_the_exclusions_of_a_repaired_node():
+    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    run_arrays(rig, "ada", "bob", "cyd")
+    rig.fault = lambda *_: None
+    rig.ask(requests.Manage("set", "node", ["n1"], [("state", "=", "free")]))
+    assert rig.nodes_of(rig.submit("low")) == ["n1"]
+    assert not any(finding.serious for finding in rig.findings())
 
 
 def test_a_deleted_node_leaves_no_exclusion_behind():

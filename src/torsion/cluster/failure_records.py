@@ -1,4 +1,4 @@
-"""What the server remembers of failures on nodes. None of it is stored."""
+"""The evidence on which nodes are judged. A restarted server gathers it afresh."""
 
 from collections.abc import Hashable
 from enum import Enum, auto
@@ -8,18 +8,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torsion.model.run import Run
-
-
-class Fault(Struct):
-    """Why a node is named: one user's jobs have failed there in the last day."""
-
-    source: Hashable  # Which evidence it rests on.
-    text: str
-    remedy: str
-    at: float  # The uptime of the last failure.
-    since: float = 0.0  # When the first of the failed runs started.
-    confirmed: bool = False  # A job failed again after a later one had done well elsewhere.
-    mended: bool = False
 
 
 class StartFailures(Struct):

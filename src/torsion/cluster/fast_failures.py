@@ -9,8 +9,9 @@ from itertools import islice
 
 from torsion.cluster import node_faults
 from torsion.cluster.events import Notice
-from torsion.cluster.failure_records import Attempt, Fault, Phase, Results, Series
+from torsion.cluster.failure_records import Attempt, Phase, Results, Series
 from torsion.cluster.state import Cluster, LiveRun, Part
+from torsion.model.fault import Fault
 from torsion.model.job import Job
 from torsion.model.run import Ending, Run, RunEnd, RunPhase
 from torsion.pbs import exit_status
@@ -137,7 +138,7 @@ def _note_good(cluster: Cluster, job: Job, live: LiveRun) -> None:
     series.last_good_start = max(series.last_good_start, run.started_at)
     for name in [allotment.node for allotment in run.allotments]:
         if node := cluster.nodes.get(name):
-            node.last_good_start = max(node.last_good_start, run.started_at)
+            node.faults_count_from = max(node.faults_count_from, run.started_at)
         results = _results(series, name)
         results.undecided.pop(_run_key(run), None)
         results.latest_good = attempt
@@ -207,10 +208,12 @@ def _judge_all(cluster: Cluster, series: Series) -> None:
     for name, results in series.failing.items():
         if series.nodes_at_fault and (witnesses or name not in doubtful):
             _blame(cluster, series, name, first_good_submitted_at)
+        elif results.phase is Phase.AVOIDED:
+            continue
         elif len(series.failing) > 1 or not results.failed_trials:
             _set_phase(cluster, series, name, Phase.AVOIDED)
             if not results.confirmed and (node := cluster.nodes.get(name)):
-                node_faults.retract(node, series.user, series.key)
+                node_faults.retract(cluster, node, series.user, str(series.key))
 
 
 def _has_survivor(results: Results) -> bool:
@@ -275,7 +278,8 @@ def _name(cluster: Cluster, series: Series, name: str) -> None:
         f" repair {name}, then `pbsnodes -c {name}`"
     )
     since, text = results.first_failed.run.started_at, _describe(series, results)
-    fault = Fault(series.key, text, remedy, results.failed_at, since, results.confirmed)
+    failed_at = cluster.now.wall - (cluster.now.uptime - results.failed_at)
+    fault = Fault(str(series.key), text, remedy, failed_at, since, results.confirmed)
     node_faults.record(cluster, node, series.user, fault)
 
 
@@ -302,7 +306,7 @@ def _acquit(cluster: Cluster, series: Series, name: str, results: Results, good:
     if not repaired:
         series.chance_failures += min(results.failures, _FEWEST_FAILURES)
     elif node := cluster.nodes.get(name):
-        node_faults.note_mended(node, series.user, series.key)
+        node_faults.note_mended(cluster, node, series.user, str(series.key))
     if name in series.failing:
         _clear(cluster, series, name, retract=not repaired)
     results.failures, results.first_failed = 0, None
@@ -313,7 +317,7 @@ def _clear(cluster: Cluster, series: Series, name: str, *, retract: bool) -> Non
     results = series.working[name] = series.failing.pop(name)
     results.failed_trials, results.named, results.confirmed = 0, 0, False
     if retract and (node := cluster.nodes.get(name)):
-        node_faults.retract(node, series.user, series.key)
+        node_faults.retract(cluster, node, series.user, str(series.key))
     if not series.failing:
         del cluster.failing_series[series]
         series.nodes_at_fault = False

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 from torsion.cluster import service
 from torsion.cluster.events import Notice
-from torsion.cluster.failure_records import Fault, Phase
+from torsion.cluster.failure_records import Phase
 from torsion.cluster.state import Cluster, LiveNode
+from torsion.model.fault import Fault
 from torsion.pbs.text import counted, listed, one_line
 from torsion.pbs.units import format_duration
 from torsion.scheduler.exclusions import Access
@@ -42,20 +43,23 @@ def record(cluster: Cluster, node: LiveNode, user: str, fault: Fault) -> None:
         return
     node.faults[user] = fault
     cluster.faulty_nodes[node.record.name] = node
+    _save(cluster, node)
     if fault.confirmed:
         _withdraw_if_several(cluster, node)
 
 
-def retract(node: LiveNode, user: str, source: Hashable) -> None:
+def retract(cluster: Cluster, node: LiveNode, user: str, source: str) -> None:
     """The node turns out not to be the cause."""
     fault = node.faults.get(user)
     if fault and fault.source == source:
         del node.faults[user]
+        _save(cluster, node)
 
 
-def note_mended(node: LiveNode, user: str, source: Hashable) -> None:
-    if (fault := node.faults.get(user)) and fault.source == source:
+def note_mended(cluster: Cluster, node: LiveNode, user: str, source: str) -> None:
+    if (fault := node.faults.get(user)) and fault.source == source and not fault.mended:
         fault.mended = True
+        _save(cluster, node)
 
 
 def reinstate(cluster: Cluster, node: LiveNode) -> None:
@@ -63,6 +67,7 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
     now = cluster.now.uptime
     for fault in node.faults.values():
         fault.mended = True
+        _save(cluster, node)
     for series in cluster.failing_series:
         results = series.failing.get(node.record.name)
         if results and results.phase is Phase.EXCLUDED:
@@ -78,14 +83,15 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
 
 
 def expire(cluster: Cluster) -> None:
-    now = cluster.now.uptime
+    now, oldest_at = cluster.now.uptime, cluster.now.wall - REMEMBERED_S
     for name, node in list(cluster.faulty_nodes.items()):
-        if node.withdrawal and node.withdrawal[0] <= now and cluster.nodes.get(name) is node:
+        if node.withdrawal and node.withdrawal[0] <= now:
             node.withdrawal = None
             service.review(cluster, node)
-        for user in [user for user, fault in node.faults.items() if fault.at < now - REMEMBERED_S]:
+        for user in [user for user, fault in node.faults.items() if fault.at < oldest_at]:
             del node.faults[user]
-        if not (node.faults or node.withdrawal) or cluster.nodes.get(name) is not node:
+            _save(cluster, node)
+        if not (node.faults or node.withdrawal):
             del cluster.faulty_nodes[name]
 
 
@@ -95,7 +101,7 @@ def is_kept_off(node: LiveNode, user: str) -> bool:
 
 def describe(cluster: Cluster, node: LiveNode, user: str) -> str:
     fault = node.faults[user]
-    ago = format_duration(cluster.now.uptime - fault.at)
+    ago = format_duration(max(0, cluster.now.wall - fault.at))
     text = f"{fault.text} ({ago} ago)"
     if is_kept_off(node, user):
         return f"{text}, so {user}'s jobs go to other nodes for now"
@@ -113,9 +119,13 @@ def summary(cluster: Cluster, node: LiveNode) -> str:
 
 def finding(cluster: Cluster, node: LiveNode, user: str) -> Finding:
     fault, name = node.faults[user], node.record.name
-    recent = cluster.now.uptime - fault.at < _PROBLEM_FOR_S
+    recent = cluster.now.wall - fault.at < _PROBLEM_FOR_S
     serious = is_kept_off(node, user) or (recent and not fault.mended)
     return Finding(serious, name, describe(cluster, node, user), fault.remedy)
+
+
+def _save(cluster: Cluster, node: LiveNode) -> None:
+    cluster.changes.nodes[node.record.name] = node.record
 
 
 def _withdraw_if_several(cluster: Cluster, node: LiveNode) -> None:
@@ -123,12 +133,13 @@ def _withdraw_if_several(cluster: Cluster, node: LiveNode) -> None:
     faults = {
         user: fault
         for user, fault in node.faults.items()
-        if fault.confirmed and not fault.mended and fault.since > node.last_good_start
+        if fault.confirmed and not fault.mended and fault.since > node.faults_count_from
     }
     if len(faults) < SEVERAL_USERS or node.withdrawal:
         return
     why = f"the jobs of {listed(sorted(map(one_line, faults)))} fail at once there, not elsewhere"
     node.withdrawal = (cluster.now.uptime + _WITHDRAWN_S, why)
+    node.faults_count_from = cluster.now.wall
     text = f"node {node.record.name} gets no work for {_WITHDRAWN_S} s: {why}"
     cluster.effects.append(Notice(text, warning=True))
     service.review(cluster, node)

@@ -22,6 +22,8 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
         cluster.nodes[record.name] = node
         cluster.capacity.define(record, mechanisms.abilities(cluster.server, record))
         cluster.unrouted.clear()
+    if record.faults:
+        cluster.faulty_nodes[record.name] = node
     review(cluster, node)
     configure(cluster, node)
     return node
@@ -39,6 +41,7 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
         for user in node.restrictions:
             cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, Access.OPEN)
         cluster.capacity.remove(name)
+        cluster.faulty_nodes.pop(name, None)
     images.note_purged(cluster, name, cluster.litter.get(name, {}).values())
     del cluster.hosts[name]
     cluster.changes.nodes[name] = None

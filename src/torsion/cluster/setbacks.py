@@ -2,8 +2,9 @@
 
 from torsion.cluster import jobs, node_faults, service
 from torsion.cluster.events import Notice
-from torsion.cluster.failure_records import Fault, StartFailures
+from torsion.cluster.failure_records import StartFailures
 from torsion.cluster.state import Cluster, LiveNode, Setback
+from torsion.model.fault import Fault
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.model.run import Run, RunPhase
@@ -15,6 +16,7 @@ _ASIDE_S, _MOST_REPEATERS = 3, 1000
 _FIRST_DEFERRAL_S, _LONGEST_DEFERRAL_S = 5, 300
 # For so long after a failed start, the user's jobs prefer other nodes.
 _AVOIDED_S = 600
+_LONGEST_CAUSE = 1000
 _SOURCE = "failed starts"
 
 
@@ -27,7 +29,7 @@ def note_good_start(cluster: Cluster, node: LiveNode, run: Run) -> None:
         user = job.shape.user
         if node.incidents:
             node.incidents = tuple([it for it in node.incidents if it.user != user])
-        node_faults.note_mended(node, user, _SOURCE)
+        node_faults.note_mended(cluster, node, user, _SOURCE)
         if failures := node.start_failures.get(user):
             failures.pause_s, failures.repeaters = 0, ()
             failures.good_starts += 1
@@ -104,8 +106,8 @@ def _record_fault(
     remedy = f"see mom_logs on {name}, and repair that; it is tried again by itself"
     if unwelcome:
         remedy = f"give {user} the same name and uid, the same groups and a home on every host"
-    text = f"a job of {user}'s could not start on it: {one_line(why)}"
-    node_faults.record(cluster, node, user, Fault(_SOURCE, text, remedy, cluster.now.uptime))
+    text = f"a job of {user}'s could not start on it: {one_line(why[:_LONGEST_CAUSE])}"
+    node_faults.record(cluster, node, user, Fault(_SOURCE, text, remedy, cluster.now.wall))
 
 
 def _keep_off(cluster: Cluster, node: LiveNode, user: str, why: str) -> None:
@@ -159,4 +161,4 @@ def _defer(cluster: Cluster, job: Job, setback: Setback, nodes: list[str], why: 
     jobs.line_up(cluster, job)
     for name in nodes:
         service.clear(cluster, cluster.nodes[name], job.shape.user)
-        node_faults.retract(cluster.nodes[name], job.shape.user, _SOURCE)
+        node_faults.retract(cluster, cluster.nodes[name], job.shape.user, _SOURCE)

@@ -8,9 +8,10 @@ from typing import Literal
 from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
-from torsion.cluster.failure_records import Fault, Series, StartFailures
+from torsion.cluster.failure_records import Series, StartFailures
 from torsion.cluster.tally import Tally
 from torsion.model.delivery import Delivery
+from torsion.model.fault import Fault
 from torsion.model.job import Condition, Dependency, Job
 from torsion.model.policy import Configuration, Ledger
 from torsion.model.progress import Litter, Progress
@@ -110,8 +111,8 @@ class LiveNode(Struct, eq=False):
     # Each by user.
     start_failures: dict[str, StartFailures] = {}
     restrictions: dict[str, dict[Hashable, Access]] = {}
-    faults: dict[str, Fault] = {}
-    last_good_start: float = -inf  # Of the runs that have succeeded or lived on.
+    # The start of its latest good run, or its last withdrawal. Older faults cannot withdraw it.
+    faults_count_from: float = -inf
     withdrawal: tuple[float, str] | None = None  # For several users' failures: until when, and why.
     short_of_memory_until: float = 0.0  # It has refused a run, so better figures are not believed.
     strays: tuple[RunId, ...] = ()  # Its runs that a restored store knows nothing of.
@@ -129,6 +130,10 @@ class LiveNode(Struct, eq=False):
         repeats = incident.kind in ("warning", "user")
         others = [it for it in self.incidents if not (repeats and it.text == incident.text)]
         self.incidents = (*others, incident)[-_MOST_INCIDENTS:]
+
+    @property
+    def faults(self) -> dict[str, Fault]:
+        return self.record.faults
 
     @property
     def answering(self) -> bool:

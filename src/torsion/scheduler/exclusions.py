@@ -8,6 +8,9 @@ from torsion.scheduler.placement import fits_when_idle
 from torsion.scheduler.terms import Terms
 
 _NO_ROOMS = frozenset[Room]()
+# If nearly every node is a last choice, a placement must not search them all for a better one.
+_MOST_PASSED_OVER = 64
+_MOST_CACHED = 10_000
 
 
 class Access(IntEnum):
@@ -39,7 +42,7 @@ class Exclusions:
         """The nodes that such a job may not have now."""
         if terms.user not in self.by_user:
             return _NO_ROOMS
-        if self._closed_epoch != self._capacity.epoch:
+        if self._closed_epoch != self._capacity.epoch or len(self._closed) > _MOST_CACHED:
             self._closed, self._closed_epoch = {}, self._capacity.epoch
         if terms not in self._closed:
             self._closed[terms] = self._find_closed(terms)
@@ -83,6 +86,9 @@ class _Offered(Collection[Room]):
                 yield room
             elif room not in self._closed:
                 last_choices.append(room)
+                if len(last_choices) == _MOST_PASSED_OVER:
+                    yield from last_choices
+                    last_choices = []
         yield from last_choices
 
     def __len__(self) -> int:

@@ -38,8 +38,7 @@ def _bears_on(cluster: Cluster, node: LiveNode, record: Job, job: facts.Job) -> 
         return True
     if f"did not start on {name}:" in record.setback:
         return True
-    last_failed_at = cluster.now.wall - (cluster.now.uptime - node.faults[job.user].at)
-    if job.submitted_at > last_failed_at + 1:
+    if job.submitted_at > node.faults[job.user].at:
         return False
     if job.elements:
         return job.elements.failed > 0
