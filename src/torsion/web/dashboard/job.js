@@ -76,6 +76,7 @@ export function jobPage(shell, encodedId) {
       [`${job.id} `, h("span.name", {}, job.name), " ", badge(job)],
       actions(),
       h("p.summary", {}, prose(why.summary)),
+      job.output_trouble && h("ul.findings", {}, h("li.minor", {}, prose(job.reason))),
       why.advice.map((it) => h("p.faint", {}, prose(it))),
       description(job),
     ),
@@ -96,6 +97,7 @@ function description(job) {
     ["Starts", job.starts > 1 && job.starts],
     ["Exit status", job.exit_status?.toString()],
     ["Output file", job.output_path],
+    ["In the spool", job.output_spool],
   ]);
 }
 

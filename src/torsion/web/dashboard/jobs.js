@@ -18,6 +18,7 @@ export function badge(job) {
   const outcome = job.exit_status === 0 ? "succeeded" : "failed";
   const deleted = job.exit_status === null || job.exit_status === 271;
   const word = job.state !== "complete" ? job.state : deleted ? "deleted" : outcome;
+  if (word === "succeeded" && job.output_trouble) return h("span.badge.minor", {}, "output missing");
   return h(`span.badge.${word}`, {}, word);
 }
 
@@ -33,7 +34,7 @@ export function pagedJobs(shell, path, query = () => []) {
   const turn = (to) => () => ((cursors = to), shell.refresh());
   const row = (job) => {
     const ending = job.exit_status ? `exit status ${job.exit_status}` : job.nodes.join(", ");
-    const remark = job.elements ? progress(job.elements) : job.reason || ending;
+    const remark = job.elements && !job.output_trouble ? progress(job.elements) : job.reason || ending;
     return [
       h("a", { href: jobLink(job.id) }, shortId(job.id)),
       h(".cut.name", { title: job.name }, job.name),
