@@ -92,6 +92,7 @@ def test_jobs_are_submitted_once_paged_changed_and_streamed(cluster, web):
     )
     assert figures["torsion_runs_ended_total", "succeeded"] == figures["torsion_up",] == 1
     used = set(re.findall(r"torsion_\w+", (DEPLOY / "prometheus-alerts.yml").read_text()))
+    used.remove("torsion_node_faults")  # It has a sample only for a node that has failed jobs.
     assert len(used) > 10 and used <= {key[0] for key in figures}
 
 
@@ -183,4 +184,4 @@ def test_the_api_keeps_to_its_openapi_document(cluster, web):
     ]
     variables = {"PATH": os.defpath, "HOME": str(cluster.work), "NO_COLOR": "1"}
     result = subprocess.run(words, cwd=cluster.work, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0 and "Tested: 17" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "Tested: 18" in result.stdout, result.stdout + result.stderr
