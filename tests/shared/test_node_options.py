@@ -20,12 +20,16 @@ def test_a_job_runs_in_the_group_that_it_names_and_the_next_does_not(nodes, alic
 
 def test_the_node_checks_the_group_itself(network, node, alice):
     groups = node.path("/etc/group")
-    groups.write_text(groups.read_text().replace(f"{LAB_GROUP}:alice", f"{LAB_GROUP}:"))
-    attributes = alice.wait_for(alice.qsub("touch ran", "-W", "group_list=lab"))
-    assert attributes["exit_status"] == "-2"
-    assert "on n1, alice is not in the group lab" in attributes["comment"]
+    proper = groups.read_text()
+    groups.write_text(proper.replace(f"{LAB_GROUP}:alice", f"{LAB_GROUP}:"))
+    job = alice.qsub("id -gn >ran", "-W", "group_list=lab")
+    wait_until(lambda: "group lab" in alice.job(job).get("comment", ""))
     assert not (alice.work / "ran").exists()
-    assert "comment" not in network.node("n1")
+    described = network.node("n1")
+    assert described["state"] == "free" and "group lab" in described["comment"]
+    groups.write_text(proper)
+    assert alice.wait_for(job)["exit_status"] == "0"
+    assert (alice.work / "ran").read_text() == "lab\n"
 
 
 def test_a_personal_cluster_changes_groups_only_as_root(network):
