@@ -115,12 +115,14 @@ def test_a_small_job_passes_one_that_does_not_fit_and_each_wait_has_its_reason(c
     def reason(job):
         return cluster.job(job)["comment"].removeprefix("Not Running: ")
 
-    total = re.search(r"physmem=(\d+)kb", cluster.ok("pbsnodes"))[1]
-    cluster.start_gated("-l", f"ncpus=2,mem={total}kb")
-    wide, large = cluster.qsub("true", "-l", "ncpus=3"), cluster.qsub("true", "-l", "mem=100mb")
+    # One such reservation fits into the memory that is free, and two do not.
+    free_kb = int(re.search(r"availmem=(\d+)kb", cluster.ok("pbsnodes"))[1])
+    memory = f"mem={free_kb * 2 // 3}kb"
+    cluster.start_gated("-l", f"ncpus=2,{memory}")
+    wide, large = cluster.qsub("true", "-l", "ncpus=3"), cluster.qsub("true", "-l", memory)
     assert cluster.output_of("echo passed") == "passed\n"
     assert reason(wide).startswith("it waits for 3 slots to be free; nodes are reserved for it")
-    assert reason(large).startswith("it waits for 100mb of memory to be free; ")
+    assert re.match(r"it waits for \w+ of memory to be free; ", reason(large))
     for command, expected in (
         (f"set node {HOST} state=offline, note=repairs", f"{HOST} is offline (repairs)"),
         (f"set node {HOST} np=2", "it needs 3 slots on one node, and the most is 2"),
