@@ -44,6 +44,10 @@ def old_store(tmp_path):
         (queue,) = run("SELECT record FROM objects WHERE name = 'long'").fetchone()
         cached = msgpack.encode(msgpack.decode(queue) | {"login_shell": "cached"})
         run("UPDATE objects SET record = ? WHERE name = 'long'", (cached,))
+        (policy,) = run("SELECT record FROM objects WHERE kind = 'configuration'").fetchone()
+        policy = msgpack.decode(policy)
+        policy["settings"]["SRCFG[odd] DAYS"] = ["MON=[%", "maui.cfg:1"]
+        run("UPDATE objects SET record = ? WHERE kind = 'configuration'", (msgpack.encode(policy),))
     return tmp_path / "store.db"
 
 
@@ -71,6 +75,9 @@ def assert_converted(home):
     with opened(home, Location.of(home), to_change=True) as store:
         snapshot = store.load()
         assert store.format() == FORMAT_VERSION
+        assert set(snapshot.configuration.settings) == {
+            f"USERCFG[alice] {name}" for name in ("MAXJOB", "FSTARGET")
+        }
         assert snapshot.server.login_shell is LoginShell.ALWAYS
         assert [queue.login_shell for queue in snapshot.queues] == [None, LoginShell.ALWAYS]
         assert [job.number for job in snapshot.jobs] == [2, 3, 4, 5, 6, 7]

@@ -1,14 +1,19 @@
 """Bringing an older store up to this format, in one transaction."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec import msgpack
 
 from torsion.model.job import Spec
+from torsion.model.policy import Configuration
+from torsion.scheduler.config.keys import parser_of, split_key
 from torsion.store.erasing import erased
 from torsion.store.interface import StoreError
 from torsion.store.rows import Statement
+
+log = logging.getLogger(__name__)
 
 _OLDEST_RELEASED = 3
 
@@ -25,6 +30,7 @@ def migration(title: str, version: int, query: Query) -> Iterator[Statement]:
 
 def _from_3(query: Query) -> Iterator[Statement]:
     yield from _end_cached_logins(query)
+    yield from _drop_meaningless_policy(query)
     yield from _erase_purged_jobs(query)
     # Also the variables that qalter has replaced.
     yield (
@@ -41,6 +47,20 @@ def _end_cached_logins(query: Query) -> Iterator[Statement]:
         if settings.get("login_shell") == "cached":
             changed = msgpack.encode(settings | {"login_shell": "always"})
             yield "UPDATE objects SET record = ? WHERE kind = ? AND name = ?", (changed, kind, name)
+
+
+def _drop_meaningless_policy(query: Query) -> Iterator[Statement]:
+    """Format 3 could hold a few values that had no effect, and that cannot be parsed now."""
+    for (record,) in query("SELECT record FROM objects WHERE kind = 'configuration'", ()):
+        configuration = msgpack.decode(record, type=Configuration)
+        for key, setting in list(configuration.settings.items()):
+            try:
+                parser_of(split_key(key))(setting.value)
+            except ValueError as error:
+                log.warning("policy: %s %s is dropped: %s", key, setting.value, error)
+                del configuration.settings[key]
+        changed = msgpack.encode(configuration)
+        yield "UPDATE objects SET record = ? WHERE kind = 'configuration'", (changed,)
 
 
 def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
