@@ -89,7 +89,7 @@ def test_a_count_in_neednodes_is_no_property(where, value):
     assert submit(rig).shape.request.slots == 1 and rig.states() == "R"
 
 
-@pytest.mark.parametrize("value", ["big", "1:big", "1:ppn=2:big"])
+@pytest.mark.parametrize("value", ["big", "1:big", "1:ppn=2:big", "1:big|huge"])
 def test_no_job_escapes_its_queues_neednodes(value):
     rig = site("s n n3 properties=big", f"s q low resources_default.neednodes = {value}")
     assert rig.nodes_of(submit(rig).number) == ["n3"]

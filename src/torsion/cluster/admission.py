@@ -77,7 +77,7 @@ def fitted(
     """With this queue's defaults in place of any other's."""
     server = cluster.server
     asked = {name: text for name, text in spec.resources.items() if name not in spec.defaulted}
-    listed = resources.with_defaults(asked, queue.resources_default)
+    listed = resources.with_defaults(asked, queue.resources_default, declared=server.extra_resc)
     if queue.routes:
         asked = listed  # A routing queue's defaults go on with the job.
     else:
@@ -85,7 +85,9 @@ def fitted(
         if not routed:
             # A queue that the user chose does not refuse a job for what the server would give it.
             servers = bounds.within(servers, most)
-        listed = resources.with_defaults(listed, servers, bounds.as_defaults(most))
+        listed = resources.with_defaults(
+            listed, servers, bounds.as_defaults(most), declared=server.extra_resc
+        )
         if "walltime" not in listed:
             credentials = replace(job.shape, queue=queue.name, qos=listed.get("qos", ""))
             if walltime_s := default_walltime_s(cluster.scheduler.policy, credentials):

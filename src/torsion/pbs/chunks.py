@@ -59,7 +59,6 @@ _NODES_KEYS: _Keys = {
 _SELECT_KEYS: _Keys = {
     "ncpus": ("slots", parse_count),
     "ngpus": ("gpus", parse_optional_count),
-    "gpus": ("gpus", parse_optional_count),
     "mem": ("memory_bytes", units.parse_size),
     "mpiprocs": ("ranks", _parse_ranks),
 }
@@ -120,8 +119,11 @@ def parse_features(text: str) -> Choices:
 
 def parse_needed_nodes(text: str) -> Choices:
     """Reads `neednodes`, which may be written as `nodes` is. Its counts then mean nothing."""
-    if not re.search(r"^\s*[0-9]+\s*(:|$)|[=+#]", text):
-        return parse_features(text)
+    if not re.search("[=+#]", text):
+        count, _, rest = text.partition(":")
+        if not is_number(count.strip()):
+            return parse_features(text)
+        return parse_features(rest) if rest else Choices([], [])
     parts = [chunk.names for chunk in parse_nodes(text)]
     if len(parts) == 1:
         return Choices([(name,) for name in parts[0]], [])
@@ -199,8 +201,8 @@ def _select_chunk(text: str) -> Chunk:
             names.append(_name(key))
         elif value.lower() in _FALSE:
             without.append(_name(key))
-        elif value.startswith("^"):
-            without.append(_name(value[1:]))
+        elif key == "gpus" and is_number(value):
+            fields.setdefault("gpus", int(value))
         elif (key, value.lower()) != ("arch", "linux"):
             names.append(_name(value))
     return Chunk(**{"ranks": 1, **fields}, names=tuple(names), without=tuple(without))

@@ -163,12 +163,14 @@ def normalize(
         raise errors.refusal(errors.BAD_VALUE, str(error), detail=detail) from None
 
 
-def with_defaults(asked: dict[str, str], *defaults: dict[str, str]) -> dict[str, str]:
+def with_defaults(
+    asked: dict[str, str], *defaults: dict[str, str], declared: Collection[str] = ()
+) -> dict[str, str]:
     """Fills the gaps in normalized resources, from the first defaults that can."""
     resources = dict(asked)
+    sizes = SIZING if "tpn" in declared else (*SIZING, "tpn")
     for layer in defaults:
-        sizes = {*SIZING, "tpn"}
-        settled = sizes if resources.keys() & sizes else _outranked_sizes(layer)
+        settled = set(sizes) if resources.keys() & sizes else _outranked_sizes(layer)
         # A default mem must not add to what a job asked for by slot, nor the reverse.
         if names_chunk_memory(resources) or resources.keys() & {"mem", "pmem"}:
             settled |= {"mem", "pmem"}
