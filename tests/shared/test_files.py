@@ -75,7 +75,18 @@ def test_output_waits_for_its_host_and_never_replaces_a_newer_file(network, apar
         "out-2.job1": "2\n",
     }
     assert network.alice.job("1[2]")["comment"].endswith("the output is in /home/alice/out-2.job1")
+    assert login.alice.ok("torsion", "logs", "1[2]") == "2\n"
     assert not os.listdir(apart.home / "undelivered/alice")
+
+
+def test_a_file_that_was_written_meanwhile_on_the_other_host_is_kept(apart, alice):
+    job = alice.qsub("touch began; until [ -e gate ]; do sleep 0.05; done; echo log", "-o", "same")
+    wait_until((apart.alice.work / "began").exists)
+    alice.ok("sh", "-c", "echo precious > same")
+    apart.alice.open_gate()
+    assert alice.wait_for(job)["comment"].endswith("same.before-job0")
+    texts = [(alice.work / name).read_text() for name in ("same", "same.before-job0")]
+    assert texts == ["log\n", "precious\n"]
 
 
 def test_what_was_written_before_a_node_died_is_delivered_when_it_returns(network, node, alice):

@@ -78,25 +78,33 @@ def test_a_file_that_the_profile_reads_takes_effect_at_once(cluster):
 
 def test_the_environment_that_was_active_arrives_whole(cluster):
     """The profile does what `conda activate base` does."""
+    environment = cluster.work / "ml"
+    (environment / "conda-meta").mkdir(parents=True)
+    (environment / "conda-meta/state").write_text('{"env_vars": {"THREADS": "1"}}')
     profile = """[ -z "$CONDA_PREFIX" ] || unset OWN
+        export THREADS=8 LD_LIBRARY_PATH=/conda/lib:/opt/cuda:$LD_LIBRARY_PATH
         export CONDA_PREFIX_1=$CONDA_PREFIX CONDA_PREFIX=/conda CONDA_DEFAULT_ENV=base
         export CONDA_SHLVL=$((CONDA_SHLVL + 1)) PATH=/conda/bin:$PATH
         export GDAL_DATA=/conda/share/gdal PROJ_DATA=/conda/share/proj SHARD=$PBS_NP"""
     write_profile(cluster, profile)
     active = {
-        "CONDA_PREFIX": "/conda/envs/ml",
+        "CONDA_PREFIX": str(environment),
+        "THREADS": "1",
         "CONDA_DEFAULT_ENV": "ml",
         "CONDA_SHLVL": "1",
-        "GDAL_DATA": "/conda/envs/ml/share/gdal",
+        "GDAL_DATA": f"{environment}/share/gdal",
         "OWN": "set by activation",
     }
-    path = f"/conda/envs/ml/bin:{cluster.variables['PATH']}"
-    output = cluster.output_of("env", "-V", *BASH, env=active | {"PATH": path, "SHARD": "stale"})
+    path = f"{environment}/bin:{cluster.variables['PATH']}"
+    others = {"PATH": path, "SHARD": "stale", "LD_LIBRARY_PATH": f"{environment}/lib"}
+    output = cluster.output_of("env", "-V", *BASH, env=active | others)
     found = dict(line.split("=", 1) for line in output.splitlines() if "=" in line)
     assert found.items() >= (active | {"SHARD": "1"}).items()
     assert not {"CONDA_PREFIX_1", "PROJ_DATA"} & found.keys()
     assert found["PATH"].startswith(path) and "/conda/bin" not in found["PATH"]
-    assert cluster.output_of("echo $CONDA_PREFIX", *BASH) == "/conda\n"
+    assert found["LD_LIBRARY_PATH"] == f"{environment}/lib:/opt/cuda"
+    script = "echo $CONDA_PREFIX ${PATH%%:*}"
+    assert cluster.output_of(script, "-V", *BASH) == "/conda /conda/bin\n"
 
 
 def test_a_submitted_path_stays_ahead_of_the_profiles(cluster):

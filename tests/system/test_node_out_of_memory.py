@@ -51,7 +51,7 @@ def check_what_was_reserved_is_safe(owner, other, *greedy_scripts):
         assert (job["exit_status"], job["start_count"]) == ("-10", "2")
         assert "its node ran out of memory" in job["comment"] and "exceeded" not in job["comment"]
         assert "its node ran out" in (other.work / "err.run1").read_text()
-        assert "because its node ran out" in other.ok("torsion", "why", greedy)
+        assert "Reserve what it needs" in other.ok("torsion", "why", greedy)
     job = other.wait_for(other.qsub(holding(245), "-r", "n"))
     assert (job["exit_status"], job["start_count"]) == ("-10", "1")
     owner.open_gate()
@@ -70,7 +70,7 @@ def test_on_a_personal_cluster(small_memory, make_cluster):
     cluster = make_cluster()
     cluster.ok(*small_memory, "torsion", "up", "--slots", "4")
     cluster.qmgr("set server min_free_memory = 1mb, login_shell = never")
-    check_what_was_reserved_is_safe(cluster, cluster, holding(245))
+    check_what_was_reserved_is_safe(cluster, cluster, f"{holding(245)}; exit 0")
     (cluster.work / "gate").unlink()
     (cluster.work / "holds").unlink()
 

@@ -1,6 +1,7 @@
 """A job's output on a personal cluster: whole under its name, or reported."""
 
 import os
+import shutil
 import stat
 import subprocess
 
@@ -71,8 +72,8 @@ def test_nothing_that_the_script_does_to_the_name_harms_the_output(cluster):
         job = finish(cluster, f"{harm}; echo two", "-o", "logs/run.out")
         assert (cluster.work / "logs/run.out").read_text() == "one\ntwo\n", name
         assert ("comment" in job) == (name in ("written",)), (name, job.get("comment"))
-    assert job["comment"].endswith("logs/run.out.replaced")
-    assert (cluster.work / "logs/run.out.replaced").read_text() == "result\n"
+    assert job["comment"].endswith("logs/run.out.before-job4")
+    assert (cluster.work / "logs/run.out.before-job4").read_text() == "result\n"
 
 
 def test_output_that_is_written_in_place_is_recovered_or_reported(cluster):
@@ -82,6 +83,7 @@ def test_output_that_is_written_in_place_is_recovered_or_reported(cluster):
     job = finish(cluster, "echo one; echo new > x; mv x run.out", "-o", "run.out", *IN_PLACE)
     texts = [(cluster.work / name).read_text() for name in ("run.out", "run.out.recovered")]
     assert texts == ["new\n", "one\n"] and job["comment"].endswith("run.out.recovered")
+    assert cluster.ok("torsion", "logs", "1") == "one\n"
     job = finish(cluster, "echo one; : > run.out", "-o", "run.out", *IN_PLACE)
     assert "may be incomplete: it was truncated" in job["comment"]
     job = finish(cluster, "trap '' XFSZ; seq 9999; true", "-o", "big", "-l", "file=4kb")
@@ -127,11 +129,40 @@ def test_a_job_that_fills_the_spool_is_told_and_harms_no_other(cluster, small_di
     assert_counts_up(cluster.work / "steady")
 
 
+def test_undelivered_output_that_fills_the_spool_stops_its_owners_next_jobs(cluster, small_disk):
+    spool = small_disk("32m")
+    cluster.qmgr(f"set server spool_dir = {spool}")
+    job_id = cluster.qsub("head -c 1M /dev/zero", "-t", "1-40%1", "-j", "oe", "-o", "missing/")
+    wait_until(
+        lambda: "undelivered output there is filling" in cluster.ok("torsion", "why", job_id)
+    )
+    assert shutil.disk_usage(spool).free > 6 << 20
+    (cluster.work / "missing").mkdir()
+    for path in spool.glob("*/*"):
+        path.unlink()
+    assert cluster.wait_for(job_id)["exit_status"] == "0"
+
+
+def test_a_log_that_is_truncated_and_grows_back_is_reported(cluster):
+    then = "echo 'a second and longer line' > /dev/stderr"
+    job_id, _ = cluster.start_gated(before="echo first >&2", then=then)
+    wait_until(lambda: cluster.job(job_id).get("resources_used.walltime", "") >= "00:00:02")
+    cluster.open_gate()
+    assert "may be incomplete: it was truncated" in cluster.wait_for(job_id)["comment"]
+    refused = cluster.run("qsub", "-o", "/dev/stdout", stdin="true")
+    assert refused.returncode and "a batch job has no /dev/stdout" in refused.stderr
+
+
 def test_links_pipes_devices_and_modes_stay(cluster):
     work = cluster.work
     (work / "link").symlink_to("real")
     finish(cluster, "echo through", "-o", "link")
     assert (work / "link").is_symlink() and (work / "real").read_text() == "through\n"
+    cluster.qsub("echo out; echo err >&2", "-o", "real", "-e", "link", "-W", "block=true")
+    assert {(work / name).read_text() for name in ("real", "link.before-job1")} == {
+        "out\n",
+        "err\n",
+    }
     (work / "real").chmod(0o600)
     finish(cluster, "echo private", "-o", "real")
     assert stat.S_IMODE((work / "real").stat().st_mode) == 0o600

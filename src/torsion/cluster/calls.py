@@ -6,7 +6,7 @@ from torsion.cluster.state import Cluster, LiveNode, Part
 from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
 from torsion.model.run import Run, RunId, RunPhase
-from torsion.pbs import errors, spool, streams
+from torsion.pbs import errors, streams
 from torsion.pbs.ids import JobRef
 from torsion.pbs.variables import split_variables
 from torsion.wire.replies import Connected
@@ -95,8 +95,8 @@ def reading(
     if request.spooled:
         stem = outputs.spool_stem(cluster, run, body.spec.user)
         host, path = run.allotments[0].node, stem + streams.SPOOL_SUFFIXES[key]
-    elif key not in spool.streams_in_place(body.spec, everything=run.in_place):
-        path += run.output_suffix
+    else:
+        path += run.output_suffixes.get(key, b"")
     return host, Connected({request.stream: path})
 
 

@@ -29,7 +29,7 @@ def note_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
     if report.never_began or not run.launched:
         return
     state, note = report.output, report.output_note
-    run.output_suffix, run.login_s = report.output_suffix, report.login_s
+    run.output_suffixes, run.login_s = report.output_suffixes, report.login_s
     # The server refuses the output of a run that it has given up, until it knows what to call it.
     refused = state is OutputState.UNDELIVERED and run.phase is RunPhase.DISOWNED
     if outputs.can_spool(node) and (refused or state in (OutputState.UNKNOWN, OutputState.PENDING)):
@@ -94,14 +94,14 @@ def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
     if state is not OutputState.PENDING:
         _drop(cluster, delivery)
     if state is OutputState.DELIVERED:
-        run.output_suffix = outputs.suffix_due(run)
         cluster.record(Happening.NOTED, run, f"its output was delivered from {delivery.node}")
     elif state is OutputState.UNKNOWN:
         state = OutputState.DELIVERED
         if not run.in_place:
             gone = f"nothing was left in the spool on {delivery.node}, so its output may be missing"
             loss = "; ".join(filter(None, (loss, gone)))
-    if (state, note, loss) == said:
+    run.output_suffixes = run.output_suffixes | event.answer.suffixes
+    if (state, note, loss) == said and not event.answer.suffixes:
         return
     outputs.set_state(job, run, state, note, loss)
     if news := "; ".join(text for text in (loss, note) if text and text not in said):

@@ -21,6 +21,7 @@ from torsion.wire.requests import Options
 _ADDRESS = re.compile(r'(?![-/])(?!.*[|,;:<>()"\\])[^@]+(@[^@]+)?')
 # A node sets these itself, unless the user has given them by name.
 _SET_BY_NODES = ("HOME", "TMPDIR")
+_OWN_STREAM = re.compile(rb"/dev/(stdout|stderr|fd/.*)|/proc/self/.*")
 
 
 class Draft:
@@ -171,6 +172,9 @@ class Draft:
         for stream, (host, path, flag) in streams.items():
             if path is not None:
                 check_path(flag, path)
+                if _OWN_STREAM.fullmatch(path):
+                    cause = f"a batch job has no {one_line(path)}; name a file, or use -j or -I"
+                    raise errors.illegal(flag, cause)
                 self._note_naming(stream[0], after_job=path.endswith(b"/"))
                 path = self._file_in(path, stream[0]) if path.endswith(b"/") else path
                 host = self._stream_host(flag, host)

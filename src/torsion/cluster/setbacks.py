@@ -104,7 +104,11 @@ def _record_fault(
 ) -> None:
     name = node.record.name
     remedy = f"see mom_logs on {name}, and repair that; it is tried again by itself"
-    if unwelcome:
+    if unwelcome and "expired" in why:
+        remedy = f"renew {user}'s account there"
+    elif unwelcome and "spool" in why:
+        remedy = f"{user} or root can move that output out of the spool"
+    elif unwelcome:
         remedy = f"give {user} the same name and uid, the same groups and a home on every host"
     text = f"a job of {user}'s could not start on it: {one_line(why[:_LONGEST_CAUSE])}"
     node_faults.record(cluster, node, user, Fault(_SOURCE, text, remedy, cluster.now.wall))

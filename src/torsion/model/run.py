@@ -168,7 +168,7 @@ class RunEnd(Struct, frozen=True, array_like=True):
     output: OutputState = OutputState.UNKNOWN
     output_note: str = ""  # Where its output is, if that is not where it was meant to go.
     output_loss: str = ""  # What is missing from its output or its staged files.
-    output_suffix: bytes = b""  # What was added to the names of its spooled output.
+    output_suffixes: dict[str, bytes] = {}  # By stream: what was added to its file's name.
 
     @property
     def never_began(self) -> bool:
@@ -223,7 +223,7 @@ class Run(Struct, array_like=True, gc=False):
     output: OutputState = OutputState.UNKNOWN
     output_note: str = ""  # Where its output is, if that is not where it was meant to go.
     output_loss: str = ""  # What is missing from its output or its staged files.
-    output_suffix: bytes = b""  # What was added to the names of its spooled output.
+    output_suffixes: dict[str, bytes] = {}  # By stream: what was added to its file's name.
 
     @property
     def running_since(self) -> float:

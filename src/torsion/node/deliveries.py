@@ -59,9 +59,9 @@ class Deliveries:
         )
         output, complaint = await helper.communicate(pack([_errand(order) for order in orders]))
         results = FrameReader().feed(output)
-        for order, (state, note) in zip(orders, map(unpack, results), strict=False):
+        for order, (state, note, suffixes) in zip(orders, map(unpack, results), strict=False):
             del wanted[order.run]
-            self._answer(Delivered(order.run, OutputState(state), note))
+            self._answer(Delivered(order.run, OutputState(state), note, suffixes))
         if complaint:
             log.warning("cannot deliver %s's output: %s", user, one_line(complaint.strip()))
         return len(results) == len(orders)

@@ -38,7 +38,7 @@ class Recipe:
         self._basis = _basis(order, site)
         self._submitted = submitted = split_variables(order.body.variables)
         self.limits = limits = limits_of(order)
-        # A personal cluster needs a cgroup only to hold a job to its memory.
+        # A personal cluster gives a job a cgroup of its own only to hold it to its memory.
         contained = site.cgroups and (site.shared or limits.memory_bytes)
         # Root's own jobs on a shared cluster get their limits and groups as anyone's do.
         own = spec.uid == site.own_account.uid and not (site.shared and spec.uid == 0)
@@ -80,6 +80,7 @@ class Recipe:
             in_place=spool.streams_in_place(spec, everything=order.in_place),
             oom_score=_oom_score(order, limits.memory_bytes),
             cgroups=list(site.cgroups) if site.cgroups and contained else [],
+            counting_cgroups=[site.cgroups.prefix, site.cgroups.memory] if site.cgroups else [],
             group=group,
             groups=list(order.groups),
             niceness=int(spec.resources.get("nice", 0)),

@@ -81,8 +81,8 @@ def ending(job: facts.Job) -> tuple[str, list[str]]:
 
 
 def after_node_ran_out() -> tuple[str, list[str]]:
-    advice = "What a job reserves with -l mem= is safe from jobs that reserve nothing."
-    return "was killed because its node ran out of memory", [advice]
+    advice = "Reserve what it needs with -l mem=, and it starts only where that much is free."
+    return "was ended from outside", [advice]
 
 
 def on_output(job: facts.Job) -> Iterator[str]:
@@ -124,7 +124,7 @@ def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]
         yield f"An operator can start it: `qstart {job.queue}`. Or move the job with qmove."
     elif cluster.nodes and checkup.why_never(cluster, cluster.contender(record, view.element)):
         yield "It can never start as it is. Change it with qalter or qmove, or delete it."
-    elif troubles := list(_troubles_named(cluster, job.reason))[:_MOST_HOSTS]:
+    elif troubles := list(_troubles_named(cluster, job))[:_MOST_HOSTS]:
         yield from troubles
     elif steps := node_advice.while_waiting(cluster, record, job):
         yield from steps
@@ -147,17 +147,18 @@ def while_running(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]
             return
 
 
-def _troubles_named(cluster: Cluster, reason: str) -> Iterator[str]:
+def _troubles_named(cluster: Cluster, job: facts.Job) -> Iterator[str]:
     if not cluster.nodes:
         yield "Add a node with `torsion token` and `torsion join`."
-    words = set(reason.replace(":", " ").split())
+    words = set(job.reason.replace(":", " ").split())
     for name in sorted(words & cluster.nodes.keys()):
         node = cluster.nodes[name]
         if not node.in_service or node.shunned:
+            others = {fault.remedy for user, fault in node.faults.items() if user != job.user}
             yield from (
                 f"For {name}: {it.remedy}."
                 for it in checkup.of_host(cluster, node)
-                if it.serious or node.record.offline
+                if (it.serious or node.record.offline) and it.remedy not in others
             )
 
 

@@ -151,6 +151,12 @@ class Cgroup:
         for folder in self._folders:
             _write(f"{folder}/cgroup.procs", "0")
 
+    def leave(self) -> None:
+        """Back to the daemons' group."""
+        for folder in self.layout.folders():
+            leaf = f"{folder}/{_DAEMONS_LEAF}"
+            _write(f"{leaf if os.path.isdir(leaf) else folder}/cgroup.procs", "0")
+
     def pin(self, cpus: list[int]) -> None:
         cpus = cpus or self._all_cpus
         if self._cpuset and cpus != self._cpus:

@@ -1,6 +1,5 @@
 """A courier: a process of a job's owner, on a host that the job's files come from or go to."""
 
-import filecmp
 import os
 import re
 import signal
@@ -31,7 +30,8 @@ class Naming(NamedTuple):
 
     suffix: bytes = b""
     drops_partial: bool = False
-    age_s: float = 0.0
+    age_s: float = 0.0  # Since the run ended.
+    ran_s: float | None = None  # Since it began.
     job_number: int = 0
 
 
@@ -75,20 +75,21 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
 
 def _receive(
     line: Line, path: bytes, naming: Naming, start_count: int, progress: trees.Progress
-) -> str | bytes:
-    """Returns why it failed, which may be empty, or else the other path that the output got."""
+) -> str | tuple[bytes, bytes]:
+    """Returns why it failed, or what was added to its name and to that of a file it displaced."""
     if not _SUFFIX.fullmatch(naming.suffix):
         raise OSError(0, "not a suffix", naming.suffix)
     wanted = path if delivery.is_special(delivery.status_of(path)) else path + naming.suffix
     ended_at = time.time() - naming.age_s if naming.age_s > _LATE_AFTER_S else None
-    target, present = wanted, delivery.status_of(wanted)
-    if ended_at and present and stat.S_ISREG(present.st_mode) and present.st_mtime > ended_at:
-        # An empty file with a suffix only holds the place for this run.
-        if present.st_size or not naming.suffix:
-            target = b"%s.job%d" % (wanted, naming.job_number)
-    elif not naming.suffix:
+    began_at = None if naming.ran_s is None else time.time() - naming.ran_s
+    # An empty file with a suffix only holds the place for this run.
+    is_late = _is_written_since(wanted, ended_at, even_if_empty=not naming.suffix)
+    target = b"%s.job%d" % (wanted, naming.job_number) if is_late else wanted
+    if target == path:
         delivery.set_aside(path, start_count)
-    draft = delivery.Draft(target)
+    draft, displaced = delivery.Draft(target), b""
+    if target == path and _is_written_since(path, began_at, even_if_empty=False):
+        displaced = delivery.keep_copy(path, naming.job_number, progress)
     try:
         if failure := trees.receive(line, target, progress, draft.open):
             return failure
@@ -100,12 +101,19 @@ def _receive(
         draft.discard()
     if naming.drops_partial and not naming.suffix:
         remove_file(path + PARTIAL_SUFFIX)
-    with suppress(OSError):
-        # The newer file may be this very output, from a delivery whose answer was lost.
-        if target != wanted and filecmp.cmp(target, wanted, shallow=False):
-            os.unlink(target)
-            return ""
-    return "" if target == wanted else target
+    # The other file may be this very output, from a delivery whose answer was lost.
+    if is_late and delivery.remove_if_same(target, wanted):
+        target = wanted
+    if displaced and delivery.remove_if_same(path + displaced, path):
+        displaced = b""
+    return (target.removeprefix(path), displaced) if target != path or displaced else ""
+
+
+def _is_written_since(path: bytes, moment: float | None, *, even_if_empty: bool) -> bool:
+    status = delivery.status_of(path)
+    if moment is None or status is None or not stat.S_ISREG(status.st_mode):
+        return False
+    return status.st_mtime > moment and (even_if_empty or status.st_size > 0)
 
 
 def _read(path: bytes, home_path: str, user: str, offset: int) -> tuple[bytes, int] | str:

@@ -30,6 +30,7 @@ class Custody:
         self._spare_files: dict[bytes, SpareFile] = {}
         self._spare_folder = SpareFolder(os.getpid())
         self._parking_places: set[bytes] = set()
+        self._oom_evidence = memory.OomEvidence()
         self._clean = True  # Nothing of an earlier run is among its children.
 
     def serve(self) -> int:
@@ -85,6 +86,7 @@ class Custody:
         memory.set_oom_score(memory.RESERVED_SCORE if task.guarded else template.oom_score)
         processes.pin([] if task.guarded else task.cpus)
         if task.guarded:
+            self._oom_evidence.close()  # A deputy's cgroup has the same name.
             guard = Guard(self._channel, template, task, writer, self._deputy)
             try:
                 return guard.run(packed_task)
@@ -93,7 +95,9 @@ class Custody:
         assert template.account is not None
         self._dismiss_deputy()
         ledger, spare = JournalLedger(writer), self._spare_folder
-        tending = Tending(self._channel, template, task, template.account, ledger, spare)
+        evidence = self._oom_evidence
+        evidence.begin(template.counting_cgroups)
+        tending = Tending(self._channel, template, task, template.account, ledger, spare, evidence)
         end = tending.run(Remarks())
         self._clean = tending.flock.empty
         return end
@@ -117,6 +121,7 @@ class Custody:
 
     def _rest(self) -> None:
         self._dismiss_deputy()
+        self._oom_evidence.close()
         for spare in self._spare_files.values():
             spare.discard()
         while self._parking_places:

@@ -3,16 +3,15 @@
 import errno
 import filecmp
 import os
+import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.pbs.spool import run_suffix
+from torsion.pbs.text import one_line
 from torsion.shepherd.spares import remove_file
 from torsion.shepherd.streams import copy_into, open_afresh
-
-# Added to the name of a file that was written under the output's name while the job ran.
-REPLACED_SUFFIX = b".replaced"
 
 
 def status_of(path: bytes) -> os.stat_result | None:
@@ -33,20 +32,52 @@ def set_aside(path: bytes, start_count: int) -> None:
         return
     earlier_path = path + run_suffix(start_count - 1)
     with suppress(OSError):
-        status, earlier = os.lstat(path), status_of(earlier_path)
+        status, earlier = os.stat(path), status_of(earlier_path)
         is_newer = not earlier or not earlier.st_size or earlier.st_mtime < status.st_mtime
         if stat.S_ISREG(status.st_mode) and is_newer:
-            os.rename(path, earlier_path)
+            shutil.move(os.fsdecode(os.path.realpath(path)), os.fsdecode(earlier_path))
+
+
+def keep_copy(path: bytes, job_number: int, progress: Callable[[], object]) -> bytes:
+    """Of a file that output is about to replace. Returns what the copy adds to its name."""
+    suffix = b".before-job%d" % job_number
+    remove_file(path + suffix)
+    try:
+        # A file that is written through would change under both names.
+        if _is_replaceable(path, os.lstat(path)):
+            os.link(path, path + suffix)
+            return suffix
+    except OSError:
+        pass  # Not every file system has links.
+    try:
+        copy_through(path, Draft(path + suffix, like=status_of(path)), progress)
+    except OSError:
+        return b""
+    return suffix
+
+
+def describe_displaced(path: bytes, suffix: bytes) -> str:
+    return f"what else was written to {one_line(path)} meanwhile is in {one_line(path + suffix)}"
+
+
+def remove_if_same(spare: bytes, other: bytes) -> bool:
+    with suppress(OSError):
+        if filecmp.cmp(spare, other, shallow=False):
+            os.unlink(spare)
+            return True
+    return False
 
 
 class Draft:
     """A file that takes its name when it is complete. What a rename would harm is written to."""
 
-    def __init__(self, path: bytes) -> None:
+    def __init__(self, path: bytes, like: os.stat_result | None = None) -> None:
+        """It gets the group and mode of the file that it replaces, or else those of `like`."""
         self._name = path
         self._path = os.path.realpath(path) if os.path.islink(path) else path
         self._old = status_of(self._path)
         self._writes_through = self._old is not None and not _is_replaceable(self._path, self._old)
+        self._old = self._old or like
         self._draft_path = b""
 
     def open(self) -> int:
@@ -132,35 +163,32 @@ class Destination:
         """Whether the job has been started again while this run went on."""
         return _has_changed(self._old_own, status_of(self.path + self._own_suffix))
 
-    def deliver(self, spool_path: bytes, suffix: bytes, *, keep_spool: bool) -> bool:
-        """Returns whether a file that was written meanwhile has been renamed to make room."""
+    def deliver(
+        self, spool_path: bytes, suffix: bytes, job_number: int, *, keep_spool: bool
+    ) -> bytes:
+        """Returns what was added to the name of a file that was written there meanwhile."""
         present = status_of(self.path)
-        path = self.path if is_special(present) else self.path + suffix
         if self._had_folder and present is None:
             self.make_folder()
-        renames = not suffix and self._would_lose(present, spool_path)
-        if renames:
-            os.rename(self.path, self.path + REPLACED_SUFFIX)
-        draft = Draft(path)
+        draft, displaced = Draft(self.path if is_special(present) else self.path + suffix), b""
+        if not suffix and self._would_lose(present):
+            displaced = keep_copy(self.path, job_number, self._progress)
         if keep_spool or not draft.adopt(spool_path):
             copy_through(spool_path, draft, self._progress)
             if not keep_spool:
                 remove_file(spool_path)
-        return renames
+        # Some scripts copy their own output there.
+        return b"" if displaced and remove_if_same(self.path + displaced, self.path) else displaced
 
     def make_folder(self) -> None:
         """The script may have removed it."""
         if not os.path.isdir(folder := os.path.dirname(self.path)):
             os.makedirs(folder, exist_ok=True)
 
-    def _would_lose(self, present: os.stat_result | None, spool_path: bytes) -> bool:
-        if present is None or not present.st_size or not _has_changed(self._old, present):
+    def _would_lose(self, present: os.stat_result | None) -> bool:
+        if present is None or not present.st_size or not stat.S_ISREG(present.st_mode):
             return False
-        if not stat.S_ISREG(present.st_mode) or os.path.islink(self.path):
-            return False
-        if not os.access(self.path, os.R_OK):
-            return True
-        return not filecmp.cmp(self.path, spool_path, shallow=False)
+        return _has_changed(self._old, present)
 
 
 def copy_through(source: bytes, draft: Draft, progress: Callable[[], object]) -> None:

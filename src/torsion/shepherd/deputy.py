@@ -182,7 +182,10 @@ def _serve(
             task, remarks = orders.read_task(fields[0]), Remarks(*fields[1])
             if not pinned:
                 processes.pin(task.cpus)
-            tending = Tending(channel, template, task, account, board, spare)
+            evidence = None if template.cgroups else memory.OomEvidence()
+            if evidence:
+                evidence.begin([])
+            tending = Tending(channel, template, task, account, board, spare, evidence)
             if kind == orders.RUN:
                 end = tending.run(remarks)
             else:

@@ -8,12 +8,14 @@ import ctypes
 import errno
 import math
 import os
+from contextlib import suppress
 
+from torsion.pbs.units import format_size
 from torsion.shepherd.streams import SMALLEST_BLOCK_BYTES, Stream
 
 # Looks are so frequent that a job which writes at this rate cannot fill the disk between two.
 _FASTEST_BYTES_PER_S = 2 << 30
-_SPOOL_LOOKS_S, _OTHER_LOOKS_S = (0.01, 30.0), (1.0, 30.0)
+_SPOOL_LOOKS_S, _OTHER_LOOKS_S = (0.01, 30.0), (0.1, 30.0)
 _SHORT_BYTES = 4 << 30
 _MOST_AHEAD_BYTES = 1 << 20
 # Less than this is never what fills a disk, unless the disk is very small.
@@ -48,6 +50,32 @@ def look_at(stream: Stream) -> float:
         _reserve(stream, size, ahead=min(_MOST_AHEAD_BYTES, total // 512))
     soonest_s, latest_s = _SPOOL_LOOKS_S if stream.spooled else _OTHER_LOOKS_S
     return max(soonest_s, min(latest_s, (free - _reserve_of(total)) / _FASTEST_BYTES_PER_S))
+
+
+def size_if_it_filled(stream: Stream) -> int:
+    """0 unless the spool is full to the last block, and this stream is a cause of that."""
+    if not stream.spooled or not (size := os.fstat(stream.descriptor).st_size):
+        return 0
+    disk = os.fstatvfs(stream.descriptor)
+    is_full = disk.f_blocks and not disk.f_bavail and size % SMALLEST_BLOCK_BYTES == 0
+    return size if is_full and is_filling(size, disk.f_blocks * disk.f_frsize, 0) else 0
+
+
+def require_room_for_more(folder: bytes) -> None:
+    """Raises OSError if what one user has left in the spool is filling it."""
+    disk = os.statvfs(folder)
+    total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    if free >= _reserve_of(total):
+        return
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_size
+    if is_filling(size, total, free):
+        amount = format_size(size >> 20 << 20 or size)
+        cause = f"{amount} of undelivered output there is filling the spool; move or remove it"
+        raise OSError(errno.EDQUOT, cause, folder)
 
 
 def is_filling(size: int, total: int, free: int) -> bool:

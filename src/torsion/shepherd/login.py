@@ -27,6 +27,7 @@ class Changes(NamedTuple):
     unset: list[bytes]
     umask: int | None
     limits: tuple[Limit, ...]
+    path_start: bytes = b""  # Folders that go ahead of the submitted PATH.
 
 
 NO_CHANGES = Changes({}, [], None, ())

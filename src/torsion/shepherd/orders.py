@@ -115,6 +115,8 @@ class Template(NamedTuple):
     in_place: list[str]  # The streams that are written under their final names.
     oom_score: int
     cgroups: list[str]  # A cgroups.Layout, or empty.
+    # Without those, the start of a Layout in which a shepherd can count kills for memory.
+    counting_cgroups: list[str]
     group: str  # Empty for the user's own.
     niceness: int
     forwards_x11: bool
@@ -193,7 +195,7 @@ class End(NamedTuple):
     output: int = OUTPUT_UNKNOWN
     output_note: str = ""
     output_loss: str = ""
-    output_suffix: bytes = b""
+    output_suffixes: dict[str, bytes] = {}
 
     @property
     def never_began(self) -> bool:
@@ -204,7 +206,7 @@ class End(NamedTuple):
             output=other.output,
             output_note=other.output_note,
             output_loss=other.output_loss,
-            output_suffix=other.output_suffix,
+            output_suffixes=other.output_suffixes,
         )
 
     def noting(self, *notes: str) -> "End":

@@ -14,6 +14,7 @@ from torsion.pbs.text import one_line
 from torsion.pbs.units import format_size
 from torsion.shepherd import delivery, disk_space, orders
 from torsion.shepherd.delivery import Destination, Draft
+from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.orders import End, Task, Template, Verdict
 from torsion.shepherd.shipping import Parcel, Shipping
 from torsion.shepherd.spares import remove_file
@@ -21,6 +22,7 @@ from torsion.shepherd.streams import Stream
 
 _RECOVERED_SUFFIX = b".recovered"
 _QUICK_BYTES = 1 << 20
+_FILE_LOOKS_S = (0.25, 5.0)
 
 
 class Outputs:
@@ -36,10 +38,12 @@ class Outputs:
         self._progress = progress
         self._streams: dict[str, Stream] = {}
         self._destinations: dict[str, Destination] = {}  # Those that this node can reach.
-        self._state, self._suffix = orders.DELIVERED, b""
+        self._state = orders.DELIVERED
+        self._suffixes: dict[str, bytes] = {}  # What was added to the streams' names.
+        self._began_at: float | None = None
+        self._disk_check_at = 0.0
         self._notes: list[str] = []
         self.losses: list[str] = []
-        self.first_check_s = math.inf  # How soon `check_space` is due.
         self._filled_spool = False
         self.keeps_spool = False  # Even when it has been delivered.
 
@@ -64,7 +68,7 @@ class Outputs:
 
     def find_destinations(self) -> set[tuple[str, bytes]]:
         """Returns the hosts and folders that turned out to be shared."""
-        shared = set()
+        shared, self._began_at = set(), boot_clock()
         for key, (host, path, here) in self._task.streams.items():
             place = (host, path.rpartition(b"/")[0])
             if not here and (place in shared or self._shipping.is_shared(host, key, path)):
@@ -75,6 +79,7 @@ class Outputs:
         return shared
 
     def open(self) -> None:
+        again_s = math.inf
         for key in self._task.streams:
             path = b""
             if destination := self._destinations.get(key):
@@ -82,14 +87,16 @@ class Outputs:
                 if destination.is_special or key in self._template.in_place:
                     path = destination.path
             self._streams[key] = stream = Stream.create(path, self._spool_path(key))
-            self.first_check_s = min(self.first_check_s, disk_space.look_at(stream))
+            again_s = min(again_s, disk_space.look_at(stream))
             if stream.spooled and stream.loss:
                 raise OSError(errno.ENOSPC, stream.loss, stream.path)
+        self._disk_check_at = boot_clock() + again_s
+        if self.spooled:
+            disk_space.require_room_for_more(self._template.spool_folder)
 
     def resume(self, saved: dict[str, tuple[bytes, int]]) -> None:
         """After a restart, which has put the files back as they were."""
         self._close_all()
-        self.first_check_s = 0.0
         for key, (path, size) in saved.items():
             spool_path = self._spool_path(key)
             if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
@@ -126,24 +133,39 @@ class Outputs:
         for key, destination in self._destinations.items():
             if not paths[key] and not destination.is_special:
                 with suppress(OSError):
-                    destination.deliver(self._spool_path(key), PARTIAL_SUFFIX, keep_spool=True)
+                    spool_path, number = self._spool_path(key), self._shipping.sender.job_number
+                    destination.deliver(spool_path, PARTIAL_SUFFIX, number, keep_spool=True)
                     paths[key] = destination.path + PARTIAL_SUFFIX
         return paths
 
-    def check_space(self) -> tuple[float, Verdict | None]:
+    def next_check_s(self) -> float:
+        """Looks at the files themselves grow rarer as the run goes on."""
+        now = boot_clock()
+        soonest_s, latest_s = _FILE_LOOKS_S
+        again_s = max(soonest_s, min(latest_s, (now - (self._began_at or now)) / 10))
+        return min(again_s, max(0.0, self._disk_check_at - now))
+
+    def check(self) -> tuple[float, Verdict | None]:
         """Returns how soon to check again, and why the run must be ended, if it must."""
-        again_s = math.inf
         try:
             for stream in self._streams.values():
-                again_s = min(again_s, disk_space.look_at(stream))
+                stream.compare_start()
+            if (now := boot_clock()) >= self._disk_check_at:
+                looks = map(disk_space.look_at, self._streams.values())
+                self._disk_check_at = now + min(looks, default=math.inf)
         except disk_space.SpoolFilling as filling:
-            self._filled_spool = True
-            size = format_size(filling.size >> 10 << 10)
-            note = f"job killed: its output, of {size}, was filling the spool on {self._node}"
-            return math.inf, Verdict(exit_status.OVER_SPOOL, note, 0)
+            return math.inf, self._verdict_for(filling.size)
         except OSError:
             return 1.0, None  # A file system that fails now is reported when the run ends.
-        return again_s, None
+        return self.next_check_s(), None
+
+    def has_filled_spool(self) -> Verdict | None:
+        """For a script that ended before the next look, perhaps because its writes failed."""
+        for stream in self._streams.values():
+            with suppress(OSError):
+                if size := disk_space.size_if_it_filled(stream):
+                    return self._verdict_for(size)
+        return None
 
     def check_for_loss(self) -> None:
         """When the job's processes are gone, and before anything is added to their output."""
@@ -175,18 +197,18 @@ class Outputs:
             self._close(key, stream)
             if not stream.spooled:
                 continue
-            own_suffix = b""
-            if key not in self._template.in_place:
-                self._suffix = own_suffix = suffix
+            own_suffix = b"" if key in self._template.in_place else suffix
             if key in self._destinations:
                 self._deliver_here(key, own_suffix, drops_partial=drops_partial)
             else:
                 host = self._task.streams[key][0]
-                parcels[key] = Parcel(host, stream.path, own_suffix, drops_partial)
+                parcels[key] = Parcel(host, stream.path, own_suffix, drops_partial, self._began_at)
         for key, result in self._shipping.deliver(parcels).items():
             if not result.failure and not self.keeps_spool:
                 remove_file(parcels[key].path)
             self._report(*result.describe(self._task.streams[key][1], self._node, parcels[key]))
+            if result.suffix:
+                self._suffixes[key] = result.suffix
             if result.failure:
                 self._make_room(key)
 
@@ -197,8 +219,14 @@ class Outputs:
             output=self._state,
             output_note=note,
             output_loss="; ".join(self.losses),
-            output_suffix=self._suffix,
+            output_suffixes=self._suffixes,
         )
+
+    def _verdict_for(self, size: int) -> Verdict:
+        self._filled_spool = True
+        amount = format_size(size >> 10 << 10)
+        note = f"job killed: its output, of {amount}, was filling the spool on {self._node}"
+        return Verdict(exit_status.OVER_SPOOL, note, 0)
 
     def _close(self, key: str, stream: Stream) -> None:
         try:
@@ -234,23 +262,26 @@ class Outputs:
         delivery.copy_through(stream.handle, Draft(path), self._progress)
         if not stream.spooled:
             where = "has been written again" if path == stream.path else f"is in {one_line(path)}"
+            self._suffixes[key] = path.removeprefix(stream.path)
             what = "was removed or replaced while the job ran"
             self._report(orders.DELIVERED, f"{self._name(key)} {what}; the output {where}")
 
     def _deliver_here(self, key: str, suffix: bytes, *, drops_partial: bool) -> None:
         destination, spool_path = self._destinations[key], self._spool_path(key)
         try:
-            renamed = destination.deliver(spool_path, suffix, keep_spool=self.keeps_spool)
+            number = self._shipping.sender.job_number
+            displaced = destination.deliver(spool_path, suffix, number, keep_spool=self.keeps_spool)
         except OSError as error:
             kept = f"on {self._node}, the output is in {one_line(spool_path)}"
             failure = f"cannot write {self._name(key)} ({error.strerror or 'it failed'})"
             self._report(orders.UNDELIVERED, f"{failure}; {kept}")
             self._make_room(key)
             return
-        if renamed:
-            name = self._name(key)
-            new_name = name + delivery.REPLACED_SUFFIX.decode()
-            self._report(orders.DELIVERED, f"what else was written to {name} is in {new_name}")
+        if suffix:
+            self._suffixes[key] = suffix
+        if displaced:
+            path = self._task.streams[key][1]
+            self._report(orders.DELIVERED, delivery.describe_displaced(path, displaced))
         if drops_partial and not suffix:
             remove_file(destination.path + PARTIAL_SUFFIX)
 

@@ -46,13 +46,15 @@ def main(home: str, node: str, user: str, uid: str, limit_s: str) -> None:
         sys.exit(str(error))
     for errand in errands:
         sender = Sender(home, node, errand.job_id, errand.attempt, int(limit_s))
-        state, note = _deliver(errand, node, Shipping(sender, time.sleep, progress, patient=False))
-        write_all(sys.stdout.fileno(), frame(pack((state, note))))
+        shipping = Shipping(sender, time.sleep, progress, patient=False)
+        state, note, suffixes = _deliver(errand, node, shipping)
+        write_all(sys.stdout.fileno(), frame(pack((state, note, suffixes))))
         if state == orders.PENDING:
             break  # The server knows better than this process when a host is back.
 
 
-def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str]:
+def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str, dict[str, bytes]]:
+    """Returns the fields of torsion.wire.link.Delivered."""
     parcels = {}
     for key, (host, _) in errand.streams.items():
         path = errand.spool_stem + SPOOL_SUFFIXES[key]
@@ -61,11 +63,13 @@ def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str]:
             if os.path.isfile(candidate):
                 parcels[key] = Parcel(host, candidate, errand.suffix, errand.drops_partial)
                 break
-    state, notes = orders.OUTPUT_UNKNOWN, []
+    state, notes, suffixes = orders.OUTPUT_UNKNOWN, [], {}
     for key, result in shipping.deliver(parcels).items():
         if not result.failure:
             remove_file(parcels[key].path)
+        if result.suffix:
+            suffixes[key] = result.suffix
         own_state, note = result.describe(errand.streams[key][1], node, parcels[key])
         state = max(state, own_state)
         notes.append(note)
-    return state, "; ".join(filter(None, notes))
+    return state, "; ".join(filter(None, notes)), suffixes

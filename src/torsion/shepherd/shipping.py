@@ -11,7 +11,7 @@ from torsion.home import Home
 from torsion.pbs import streams
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import describe_error, one_line
-from torsion.shepherd import courier, orders, trees
+from torsion.shepherd import courier, delivery, orders, trees
 from torsion.shepherd.journal import boot_clock
 from torsion.wire.line import Line, NotYet
 
@@ -39,6 +39,10 @@ class Sender(NamedTuple):
     attempt: int
     limit_s: int
 
+    @property
+    def job_number(self) -> int:
+        return int(self.job_id.partition(".")[0].partition("[")[0])
+
 
 class Parcel(NamedTuple):
     """Spooled output that is to go to another host."""
@@ -47,6 +51,7 @@ class Parcel(NamedTuple):
     path: bytes  # In the spool.
     suffix: bytes  # To add to its final name.
     drops_partial: bool  # It replaces what an earlier run delivered at a checkpoint.
+    began_at: float | None = None  # Of its run, on the boot clock, if that is known.
 
 
 class Result(NamedTuple):
@@ -54,13 +59,18 @@ class Result(NamedTuple):
 
     failure: str = ""
     is_temporary: bool = False  # The other host could not be reached.
-    diverted_to: bytes = b""  # Its path, if a newer file had its name.
+    suffix: bytes = (
+        b""  # What was added to its name. It is not the parcel's if a newer file has that.
+    )
+    displaced: bytes = b""  # What was added to the name of a file that had to make room.
 
     def describe(self, path: bytes, node: str, parcel: Parcel) -> tuple[int, str]:
         """The state of the output that was meant for `path`, and what its owner must be told."""
         name = one_line(path)
-        if self.diverted_to:
-            other = one_line(self.diverted_to)
+        if self.displaced:
+            return orders.DELIVERED, delivery.describe_displaced(path, self.displaced)
+        if self.suffix not in (b"", parcel.suffix):
+            other = one_line(path + self.suffix)
             return orders.DELIVERED, f"a newer file is at {name}, so the output is in {other}"
         if not self.failure:
             return orders.DELIVERED, ""
@@ -84,7 +94,7 @@ class Shipping:
         patient: bool = True,
     ) -> None:
         """Unless it is `patient`, it does not wait for a host or a server that is away."""
-        self._sender = sender
+        self.sender = sender
         self._pause = pause
         self._progress = progress
         self._patient = patient
@@ -137,7 +147,7 @@ class Shipping:
     ) -> Result:
         """Returns why it gave up on what remains."""
         began = reached_since = boot_clock()
-        pause_s, breaks, limit_s = _PAUSES_S[0], 0, self._sender.limit_s
+        pause_s, breaks, limit_s = _PAUSES_S[0], 0, self.sender.limit_s
         while True:
             connected = False
             try:
@@ -178,16 +188,17 @@ class Shipping:
         age_s = 0.0  # Not a time, because the two hosts' clocks may differ.
         with suppress(OSError):
             age_s = time.time() - os.path.getmtime(parcel.path)
-        number = self._sender.job_id.partition(".")[0].partition("[")[0]
-        naming = courier.Naming(parcel.suffix, parcel.drops_partial, age_s, int(number))
+        ran_s = None if parcel.began_at is None else boot_clock() - parcel.began_at
+        number = self.sender.job_number
+        naming = courier.Naming(parcel.suffix, parcel.drops_partial, age_s, ran_s, number)
         line.send((courier.MOVE, key, key in self._begun, *naming))
         self._begun.add(key)
         trees.send(line, [parcel.path], self._progress)
         reply = line.receive()
-        return Result(diverted_to=reply) if isinstance(reply, bytes) else Result(reply)
+        return Result(reply) if isinstance(reply, str) else Result("", False, *reply)
 
     def _open(self, host: str, timeout_s: float) -> Line:
-        sender = self._sender
+        sender = self.sender
         request: dict[str, object] = {
             "type": "send",
             "job": sender.job_id,

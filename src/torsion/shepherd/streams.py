@@ -16,7 +16,8 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
 _COPY_BYTES = 1 << 20
 # A write that runs out of room stops at the end of a block.
 SMALLEST_BLOCK_BYTES = 512
-_PROBE_BYTES = 4096
+_PROBE_BYTES, _START_BYTES = 4096, 256
+_TRUNCATED = "it was truncated while the job ran"
 _PLENTY_BYTES = 16 << 20
 
 
@@ -27,6 +28,7 @@ class Stream:
         self.path = path
         self.spooled = spooled
         self.largest_bytes = 0  # The most that it has been seen to hold.
+        self._start = b""  # Its first bytes, as last seen.
         self.reserved_bytes = 0  # How far the disk's blocks have been allocated to it.
         self.loss = ""  # Why some of what the job wrote may be missing.
 
@@ -80,12 +82,25 @@ class Stream:
         if not self.path or not stat.S_ISREG(status.st_mode):
             return None
         if status.st_size < max(offset, self.largest_bytes):
-            self.loss = self.loss or "it was truncated while the job ran"
+            self.loss = self.loss or _TRUNCATED
         self.largest_bytes = status.st_size
         return status
 
+    def compare_start(self) -> None:
+        """Notes a file that was truncated, as by `> /dev/stderr`, and has grown back."""
+        if not self.path or self.loss:
+            return
+        status = os.fstat(self.descriptor)
+        if stat.S_ISREG(status.st_mode) and (status.st_size or self._start):
+            with suppress(OSError), open(self.handle, "rb", buffering=0) as file:
+                earlier, self._start = self._start, file.read(_START_BYTES)
+                if not self._start.startswith(earlier):
+                    self.loss = _TRUNCATED
+
     def check_for_loss(self, size_limit: int) -> None:
         """When the job's processes are gone. They alone saw their writes fail."""
+        if self._start:
+            self.compare_start()
         if (status := self.measure()) is None or self.loss:
             return
         size = status.st_size

@@ -53,7 +53,10 @@ class Tending:
         account: Account,
         ledger: Ledger,
         spare: SpareFolder,
+        oom_evidence: memory.OomEvidence | None,
     ) -> None:
+        """There is no `oom_evidence` if a shepherd watches the run's own cgroup."""
+        self._oom_evidence = oom_evidence
         self._channel = channel
         self._template = template
         self._task = task
@@ -261,8 +264,7 @@ class Tending:
         watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
         watch.setting = self._task_setting
-        watch.check_regularly(self._outputs.check_space, self._outputs.first_check_s)
-        oom_kills = None if self._template.cgroups else memory.recent_oom_kills()
+        watch.check_regularly(self._outputs.check, self._outputs.next_check_s())
         try:
             if self._template.interactive:
                 self._await_terminal()
@@ -279,16 +281,24 @@ class Tending:
             return self._clear_away(failure.status)
         if not (watch.verdict or self.flock.empty or self._template.interactive):
             pipelines.let_finish(watch, self._template.setup_limit_s)
+        watch.verdict = watch.verdict or self._outputs.has_filled_spool()
         if watch.verdict:
             return self._clear_away(watch.verdict.exit_status)
         code = os.waitstatus_to_exitcode(self.flock.leader_status or 0)
         status = code if code >= 0 else exit_status.SIGNAL_BASE - code
-        if oom_kills is not None and memory.was_oom_killed(status, oom_kills):
+        if self._was_oom_killed(status):
             watch.verdict = memory.NODE_RAN_OUT
             return self._clear_away(exit_status.OVER_MEMORY)._replace(node_out_of_memory=True)
         if code < 0:
             self._tell_user(f"the script was ended by signal {-code} ({signal.strsignal(-code)})")
         return self._clear_away(status)
+
+    def _was_oom_killed(self, status: int) -> bool:
+        if self._oom_evidence is None:
+            return False
+        killed, doubt = self._oom_evidence.judge(status, self._watch.used_s(boot_clock()))
+        self._notes.append(doubt)
+        return killed
 
     def _run_between_checkpoints(self, method: Method) -> End | None:
         """Returns the run's end if it stops at one."""

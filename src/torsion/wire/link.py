@@ -79,6 +79,7 @@ class Delivered(Message):
     run: RunId
     state: OutputState
     note: str
+    suffixes: dict[str, bytes] = {}  # By stream: what was added to its file's name.
 
 
 class Complaint(Message):
