@@ -56,6 +56,76 @@ def test_the_bound_holds_when_each_failure_frees_a_slot_for_the_next_element(sec
     assert 16 < lost <= 20
 
 
+def run_parallel_array(sizes, request, seconds, broken, breaks_after=0):
+    """A run fails at once if any of its nodes is broken. Returns losses and nodes ever named."""
+    rig = Workload(sizes, seconds)
+    array = rig.submit("low", request, array="1-100")
+    lost, named = 0, set()
+    while rig.cluster.jobs:
+        while rig.succeeded.total() >= breaks_after and (
+            parts := [part for name in broken for part in rig.cluster.nodes[name].parts.values()]
+        ):
+            oldest = min(part.live.record.element for part in parts)
+            rig.end(array, oldest, 255)
+            lost += 1
+            named.update(rig.named())
+        if len(broken) == len(sizes):
+            assert lost == 100, "an element was held back"
+        rig.advance(seconds / 4)
+        named.update(rig.named())
+    assert len(rig.in_service()) == len(sizes)
+    assert not any(series.probes for series in rig.cluster.series.values())
+    return lost, named
+
+
+@pytest.mark.parametrize("seconds", [2, 120])
+@pytest.mark.parametrize("broken", NODES)
+@pytest.mark.parametrize(
+    ("sizes", "request_"),
+    [
+        ([4] * 3, "nodes=2:ppn=2"),
+        ([4] * 3, "nodes=2"),
+        ([16] * 3, "nodes=2:ppn=2"),
+        ([16] * 3, "nodes=2"),
+        ([16, 4, 8], "nodes=2:ppn=2"),
+        ([4] * 4, "nodes=3:ppn=4"),
+        ([4] * 20, "nodes=8:ppn=4"),
+    ],
+)
+def test_a_broken_node_is_told_from_those_that_share_its_runs(sizes, request_, broken, seconds):
+    lost, named = run_parallel_array(sizes, request_, seconds, [broken])
+    assert lost <= 20 and named == ({broken} if lost else set())
+
+
+@pytest.mark.parametrize("broken", ["n1", "n2"])
+def test_so_is_one_that_breaks_in_the_middle_of_a_parallel_array(broken):
+    lost, named = run_parallel_array([4] * 3, "nodes=2:ppn=2", 2, [broken], breaks_after=20)
+    assert lost <= 20 and named == {broken}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_parallel_elements_that_fail_at_random_leave_no_node_blamed(seed):
+    bad = set(random.Random(seed).sample(range(200), 60))
+    rig = Workload([4] * 3, 1)
+    array = rig.submit("low", "nodes=2:ppn=2", array="0-199")
+    while rig.cluster.jobs:
+        while running := bad.intersection(rig.cluster.runs_of.get(array, ())):
+            rig.end(array, min(running), 255)
+        rig.advance(1)
+    assert rig.now.uptime <= 1.3 * 140 / 2 and not rig.findings()
+
+
+def test_two_broken_nodes_that_share_runs_are_both_found():
+    lost, named = run_parallel_array([4] * 6, "nodes=2:ppn=2", 2, ["n1", "n2"])
+    assert lost <= 20 and named == {"n1", "n2"}
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 12])
+def test_a_parallel_script_that_fails_everywhere_is_not_slowed_and_blames_no_node(nodes):
+    names = [f"n{number + 1}" for number in range(nodes)]
+    assert run_parallel_array([4] * nodes, "nodes=2:ppn=2", 2, names) == (100, set())
+
+
 def test_after_a_few_aborts_by_a_prologue_the_rest_go_elsewhere():
     rig = Workload([4] * 3, 1, on("n1", PROLOGUE_ABORTS))
     rig.submit("low", array="1-40")

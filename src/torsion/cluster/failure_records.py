@@ -31,6 +31,7 @@ class Phase(Enum):
 
     TRUSTED = auto()
     AVOIDED = auto()  # The runs fail there, and nothing shows yet that they would not elsewhere.
+    SET_ASIDE = auto()  # It is briefly left out, or else every parallel run might include it.
     EXCLUDED = auto()
     AWAITING_TRIAL = auto()  # It may have one run.
     ON_TRIAL = auto()  # It has that run, and gets no more until the result is known.
@@ -49,6 +50,8 @@ class Results(Struct, eq=False):
     last_failed: Attempt | None = None
     failed_at: float = 0.0
     cause: str = ""
+    # The nodes that could have caused the last failure, until this one is named for it.
+    suspects: tuple[str, ...] = ()
     phase: Phase = Phase.TRUSTED
     until: float = 0.0  # When an exclusion ends.
     failed_trials: int = 0
@@ -64,6 +67,8 @@ class Series(Struct, eq=False):
     # By node. Those that do not fail are in the order of their latest news.
     working: dict[str, Results] = {}
     failing: dict[str, Results] = {}
+    # By node: the one run that is to show whether it works without the suspected node.
+    probes: dict[str, Run] = {}
     active_at: float = 0.0
     good_runs: int = 0
     chance_failures: int = 0  # Those that a good run followed on the same node.

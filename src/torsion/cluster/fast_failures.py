@@ -2,10 +2,14 @@
 
 Such a node always has free slots, so it would get nearly every job. A script that fails everywhere
 looks the same on one node, so a node is judged only against like runs on other nodes.
+
+A run on several nodes fails if any of them is broken. Its failure counts for each, but only the
+likeliest is acted against, so that the next runs show whether the others work without it.
 """
 
 from collections.abc import Hashable, Iterator
 from itertools import islice
+from math import inf
 
 from torsion.cluster import node_faults
 from torsion.cluster.events import Notice
@@ -31,6 +35,10 @@ _SUBMITTED_TOGETHER_S = 60
 _EXCLUDED_FOR_S = (60, 1800, 7200, 8 * 3600)
 # With more failing nodes than this, all are judged once a second, and not at every result.
 _FEW_NODES = 8
+# The failing nodes may be this many more than the others, so that two broken of three are found.
+_TOLERATED_MAJORITY = 1
+# So many witnesses beyond those needed are searched for a good run, which naming a node takes.
+_SPARE_WITNESSES = 8
 _BROKEN_SCRIPT_NODES, _BROKEN_SCRIPT_KEPT_S = 3, 5
 _KEPT_S, _SWEEP_EVERY_S = 3600, 60
 _LONGEST_CAUSE = 200
@@ -41,9 +49,11 @@ _KILLED = {
     exit_status.OVER_WALLTIME,
     exit_status.OVER_CPU_TIME,
 }
+_UNPROVEN = (Phase.AVOIDED, Phase.SET_ASIDE)
 _ACCESS = {
     Phase.TRUSTED: Access.OPEN,
     Phase.AVOIDED: Access.LAST_CHOICE,
+    Phase.SET_ASIDE: Access.IF_NEEDED,
     Phase.EXCLUDED: Access.IF_NEEDED,
     Phase.AWAITING_TRIAL: Access.OPEN,
     Phase.ON_TRIAL: Access.IF_NEEDED,
@@ -63,6 +73,8 @@ def note_start(cluster: Cluster, job: Job, live: LiveRun) -> None:
         if results.phase is Phase.AWAITING_TRIAL:
             results.trial = run
             _set_phase(cluster, series, allotment.node, Phase.ON_TRIAL)
+    if len(series.failing) <= _FEW_NODES:
+        _start_probes(cluster, series, run)
 
 
 def note_progress(cluster: Cluster, live: LiveRun) -> None:
@@ -83,11 +95,11 @@ def note_end(cluster: Cluster, part: Part, end: RunEnd) -> None:
     job = cluster.jobs[run.number]
     ran_s = end.usage.walltime_s - end.login_s if end.usage else run.used_s(cluster.now.wall)
     if end.exit_status == exit_status.SETUP_FAILED:
-        _note_failure(cluster, job, part, end)
+        _note_failure(cluster, job, live, end, (part.node.record.name,))
     elif part.rank:
         return
     elif end.exit_status and ran_s <= FAST_S:
-        _note_failure(cluster, job, part, end)
+        _note_failure(cluster, job, live, end, tuple(each.node for each in run.allotments))
     else:
         _note_good(cluster, job, live)
 
@@ -95,6 +107,7 @@ def note_end(cluster: Cluster, part: Part, end: RunEnd) -> None:
 def tick(cluster: Cluster) -> None:
     now = cluster.now.uptime
     for series in list(cluster.failing_series):
+        _end_probes(cluster, series)
         _expire_failures(cluster, series)
         _judge_all(cluster, series)
     if now - cluster.series_swept_at >= _SWEEP_EVERY_S:
@@ -145,38 +158,97 @@ def _note_good(cluster: Cluster, job: Job, live: LiveRun) -> None:
         # A run from before the failures does not show that the node works now.
         if results.first_failed and run.started_at >= results.first_failed.run.started_at:
             _acquit(cluster, series, name, results, run)
+    _end_probes(cluster, series)
     if 0 < len(series.failing) <= _FEW_NODES:
         _judge_all(cluster, series)
 
 
-def _note_failure(cluster: Cluster, job: Job, part: Part, end: RunEnd) -> None:
-    part.live.judged = True
-    series, name, now = _series(cluster, job), part.node.record.name, cluster.now.uptime
-    attempt = Attempt(part.live.record, job.created_at)
+def _note_failure(
+    cluster: Cluster, job: Job, live: LiveRun, end: RunEnd, suspects: tuple[str, ...]
+) -> None:
+    """`suspects` are the nodes that could have caused it."""
+    live.judged = True
+    series, attempt = _series(cluster, job), Attempt(live.record, job.created_at)
     for allotment in attempt.run.allotments:
         _results(series, allotment.node).undecided.pop(_run_key(attempt.run), None)
+    for name in suspects:
+        results = _results(series, name)
+        _count_failure(results, attempt, end, cluster.now.uptime)
+        results.suspects = suspects
+    _end_probes(cluster, series)
+    name = max(suspects, key=lambda name: _suspicion(_results(series, name)))
     results = _results(series, name)
+    assert results.first_failed
+    if results.phase is Phase.TRUSTED:
+        if not _is_beyond_chance(series, results.failures):
+            return
+        series.failing[name] = series.working.pop(name)
+        cluster.failing_series[series] = None
+        results.until = cluster.now.uptime + FAST_S
+        _set_phase(cluster, series, name, Phase.SET_ASIDE if len(suspects) > 1 else Phase.AVOIDED)
+    elif results.phase is Phase.ON_TRIAL and results.trial is attempt.run:
+        results.failed_trials += 1
+        results.confirmed |= series.last_good_start >= results.first_failed.run.started_at
+        _exclude(cluster, series, name)
+    # With many failing nodes the last verdict stands until the next tick, unless it cannot be true.
+    too_many = len(series.failing) > len(series.working) + _TOLERATED_MAJORITY
+    if len(series.failing) <= _FEW_NODES or (series.nodes_at_fault and too_many):
+        _judge_all(cluster, series)
+    elif series.nodes_at_fault and results.phase in _UNPROVEN:
+        _exclude(cluster, series, name)
+
+
+def _count_failure(results: Results, attempt: Attempt, end: RunEnd, now: float) -> None:
     if results.phase is Phase.TRUSTED and now - results.failed_at > _KEPT_S:
         results.failures, results.first_failed = 0, None
     results.failures += 1
     results.first_failed, results.last_failed = results.first_failed or attempt, attempt
     results.failed_at = now
     results.cause = one_line(end.note[:_LONGEST_CAUSE]) or f"exit status {end.exit_status}"
-    if results.phase is Phase.TRUSTED:
-        if not _is_beyond_chance(series, results.failures):
-            return
-        series.failing[name] = series.working.pop(name)
-        cluster.failing_series[series] = None
-        _set_phase(cluster, series, name, Phase.AVOIDED)
-    elif results.phase is Phase.ON_TRIAL and results.trial is attempt.run:
-        results.failed_trials += 1
-        results.confirmed |= series.last_good_start >= results.first_failed.run.started_at
-        _exclude(cluster, series, name)
-    outnumbered = series.nodes_at_fault and len(series.failing) > len(series.working) + 1
-    if len(series.failing) <= _FEW_NODES or outnumbered:
-        _judge_all(cluster, series)
-    elif series.nodes_at_fault and results.phase is Phase.AVOIDED:
-        _exclude(cluster, series, name)
+
+
+def _suspicion(results: Results) -> tuple[int, bool, int, float]:
+    """Among equals it is the one already suspected, or else the one with least in its favour."""
+    suspected = results.phase is not Phase.TRUSTED
+    return results.failures, suspected, -len(results.undecided), -_last_good_start(results)
+
+
+def _start_probes(cluster: Cluster, series: Series, run: Run) -> None:
+    """A node that has only ever failed with the suspect may be the cause, so it gets one run."""
+    nodes = {allotment.node for allotment in run.allotments}
+    for suspect, results in series.failing.items():
+        if suspect in nodes or _ACCESS[results.phase] is not Access.IF_NEEDED:
+            continue
+        for name in nodes.intersection(results.suspects):
+            if _results(series, name).failures == results.failures and name in cluster.nodes:
+                series.probes[name] = run
+                _restrict_for_probe(cluster, series, name, Access.PAUSED)
+
+
+def _end_probes(cluster: Cluster, series: Series) -> None:
+    for name, run in list(series.probes.items()):
+        undecided = _run_key(run) in _results(series, name).undecided
+        if not (undecided and run.phase is RunPhase.ACTIVE and series.failing):
+            del series.probes[name]
+            _restrict_for_probe(cluster, series, name, Access.OPEN)
+
+
+def _restrict_for_probe(cluster: Cluster, series: Series, name: str, access: Access) -> None:
+    if node := cluster.nodes.get(name):
+        node_faults.restrict(cluster, node, series.user, (series.key, "probe"), access)
+
+
+def _last_good_start(results: Results) -> float:
+    return results.latest_good.run.started_at if results.latest_good else -inf
+
+
+def _partners(series: Series, results: Results) -> Iterator[Results]:
+    """The other nodes that could have caused its last failure."""
+    # A good run acquits its nodes first to last, so those that still have failures are at the end.
+    for name in reversed(results.suspects):
+        partner = series.failing.get(name) or series.working[name]
+        if partner is not results:
+            yield partner
 
 
 def _is_beyond_chance(series: Series, failures: int) -> bool:
@@ -192,28 +264,44 @@ def _is_beyond_chance(series: Series, failures: int) -> bool:
 
 def _judge_all(cluster: Cluster, series: Series) -> None:
     """The failing nodes are at fault if the runs live on elsewhere, and on about as many nodes."""
-    for name, results in list(series.failing.items()):
-        if not _is_beyond_chance(series, results.failures):
-            _clear(cluster, series, name, retract=True)
+    _clear_excused(cluster, series)
     if not series.failing:
         return
-    # Where a run outlives those that started with it and failed, the failures may be chance.
-    doubtful = {name for name, results in series.failing.items() if _has_survivor(results)}
-    needed = max(1, len(series.failing) - len(doubtful) - 1)
-    witnesses = list(islice(_witnesses(series), needed + _FEW_NODES))
-    series.nodes_at_fault = len(witnesses) + len(doubtful) >= needed
+    # A failing node on which an older run lives on shows that the script can work, as witnesses do.
+    with_survivor = {name for name, results in series.failing.items() if _has_survivor(results)}
+    only_failing = len(series.failing) - len(with_survivor)
+    witnesses = list(islice(_witnesses(series), only_failing + _SPARE_WITNESSES))
+    alive_on = len(witnesses) + len(with_survivor)
+    series.nodes_at_fault = alive_on > 0 and only_failing <= alive_on + _TOLERATED_MAJORITY
     first_good_submitted_at = min(
         (attempt.submitted_at for attempt, is_good in witnesses if is_good), default=None
     )
-    for name, results in series.failing.items():
-        if series.nodes_at_fault and (witnesses or name not in doubtful):
+    for name in series.failing:
+        # A node's own survivor is no evidence against it.
+        if series.nodes_at_fault and (witnesses or name not in with_survivor):
             _blame(cluster, series, name, first_good_submitted_at)
-        elif results.phase is Phase.AVOIDED:
-            continue
-        elif len(series.failing) > 1 or not results.failed_trials:
-            _set_phase(cluster, series, name, Phase.AVOIDED)
-            if not results.confirmed and (node := cluster.nodes.get(name)):
-                node_faults.retract(cluster, node, series.user, str(series.key))
+        else:
+            _stop_blaming(cluster, series, name)
+
+
+def _clear_excused(cluster: Cluster, series: Series) -> None:
+    """Chance may explain a node's failures, and so may a partner that has failed without it too."""
+    for name, results in list(series.failing.items()):
+        explained = any(each.failures > results.failures for each in _partners(series, results))
+        if explained or not _is_beyond_chance(series, results.failures):
+            _clear(cluster, series, name, retract=True)
+
+
+def _stop_blaming(cluster: Cluster, series: Series, name: str) -> None:
+    """The only failing node stays out after a failed trial, or while runs are tried without it."""
+    results = series.failing[name]
+    is_aside = results.phase is Phase.SET_ASIDE and cluster.now.uptime < results.until
+    stays_out = len(series.failing) == 1 and (results.failed_trials or is_aside)
+    if stays_out or results.phase is Phase.AVOIDED:
+        return
+    _set_phase(cluster, series, name, Phase.AVOIDED)
+    if not results.confirmed and (node := cluster.nodes.get(name)):
+        node_faults.retract(cluster, node, series.user, str(series.key))
 
 
 def _has_survivor(results: Results) -> bool:
@@ -231,6 +319,7 @@ def _witnesses(series: Series) -> Iterator[tuple[Attempt, bool]]:
     firsts = [results.first_failed for results in series.failing.values() if results.first_failed]
     started_at = min(first.run.started_at for first in firsts)
     submitted_at = min(first.submitted_at for first in firsts) - _SUBMITTED_TOGETHER_S
+    on_failing_nodes = {key for results in series.failing.values() for key in results.undecided}
     for results in reversed(series.working.values()):
         good = results.latest_good
         if good and good.submitted_at >= submitted_at:
@@ -239,7 +328,8 @@ def _witnesses(series: Series) -> Iterator[tuple[Attempt, bool]]:
                 yield good, True
                 continue
         for attempt in _undecided(results):
-            if attempt.submitted_at >= submitted_at:
+            elsewhere = _run_key(attempt.run) not in on_failing_nodes
+            if elsewhere and attempt.submitted_at >= submitted_at:
                 yield attempt, False
                 break
 
@@ -247,7 +337,7 @@ def _witnesses(series: Series) -> Iterator[tuple[Attempt, bool]]:
 def _blame(cluster: Cluster, series: Series, name: str, good_submitted_at: float | None) -> None:
     results = series.failing[name]
     assert results.first_failed and results.last_failed
-    if results.phase is Phase.AVOIDED:
+    if results.phase in _UNPROVEN:
         _exclude(cluster, series, name)
     # A job that was submitted after all those that failed may be their corrected version.
     if good_submitted_at is not None and good_submitted_at <= results.last_failed.submitted_at:
@@ -272,7 +362,11 @@ def _name(cluster: Cluster, series: Series, name: str) -> None:
     results, node = series.failing[name], cluster.nodes.get(name)
     if node is None or results.first_failed is None or results.named == results.failures:
         return
-    results.named = results.failures
+    # Each node that shared the last failure must have worked since the failures began.
+    began_at = results.first_failed.run.started_at
+    if any(_last_good_start(partner) < began_at for partner in _partners(series, results)):
+        return
+    results.named, results.suspects = results.failures, ()
     remedy = (
         f"`torsion history --failed --node {name}` lists them;"
         f" repair {name}, then `pbsnodes -c {name}`"
@@ -303,9 +397,10 @@ def _acquit(cluster: Cluster, series: Series, name: str, results: Results, good:
     """The node has been repaired, or else its failures were chance."""
     assert results.last_failed
     repaired = results.confirmed and good.started_at > results.last_failed.run.started_at
-    if not repaired:
+    # The failures were no chance if another node that shared them may yet be the cause.
+    if not repaired and not any(partner.failures for partner in _partners(series, results)):
         series.chance_failures += min(results.failures, _FEWEST_FAILURES)
-    elif node := cluster.nodes.get(name):
+    elif repaired and (node := cluster.nodes.get(name)):
         node_faults.note_mended(cluster, node, series.user, str(series.key))
     if name in series.failing:
         _clear(cluster, series, name, retract=not repaired)
@@ -321,6 +416,7 @@ def _clear(cluster: Cluster, series: Series, name: str, *, retract: bool) -> Non
     if not series.failing:
         del cluster.failing_series[series]
         series.nodes_at_fault = False
+        _end_probes(cluster, series)
 
 
 def _expire_failures(cluster: Cluster, series: Series) -> None:

@@ -14,11 +14,12 @@ _MOST_CACHED = 10_000
 
 
 class Access(IntEnum):
-    """How freely a user's jobs go to a node. For none at all, see `Room.shunned`."""
+    """How freely a user's jobs go to a node. See also `Room.shunned`."""
 
     OPEN = 0
     LAST_CHOICE = 1  # Only when no other node has room.
     IF_NEEDED = 2  # Only jobs that could never start without it.
+    PAUSED = 3  # None, for the few seconds until a run there has a result.
 
 
 class Exclusions:
@@ -35,7 +36,7 @@ class Exclusions:
             rooms[room] = access
         elif not rooms:
             del self.by_user[user]
-        if access is not before and Access.IF_NEEDED in (access, before):
+        if access is not before and max(access, before) >= Access.IF_NEEDED:
             self._capacity.note_gain(room, lasting=True)
 
     def closed_to(self, terms: Terms) -> frozenset[Room]:
@@ -62,13 +63,14 @@ class Exclusions:
 
     def _find_closed(self, terms: Terms) -> frozenset[Room]:
         restricted = self.by_user[terms.user]
+        paused = frozenset(room for room in restricted if restricted[room] is Access.PAUSED)
         closed = frozenset(room for room in restricted if restricted[room] is Access.IF_NEEDED)
         if not closed:
-            return closed
+            return paused
         others = [room for room in self._capacity.bookable(terms.user) if room not in closed]
         if terms.reservation:
             others = [room for room in others if _has_reservation(room, terms)]
-        return closed if fits_when_idle(terms.request, others) else _NO_ROOMS
+        return closed | paused if fits_when_idle(terms.request, others) else paused
 
 
 class _Offered(Collection[Room]):
