@@ -15,6 +15,17 @@ def test_qsub_runs_a_program_with_its_arguments(cluster):
     assert outputs == ["[a b][--help][$HOME][-l]", "found\n", "read\n"]
 
 
+def test_a_job_script_with_arguments_keeps_its_directives(cluster):
+    (script := cluster.work / "job.sh").write_text('#!/bin/sh\n#PBS -N kept\nprintf "[%s]" "$@"\n')
+    script.chmod(0o755)
+    (cluster.work / "echo").write_text("not a script\n")
+    blocking = ("qsub", "-W", "block=true")
+    cluster.ok(*blocking, "-F", "last", "--", "./job.sh", "it's “a” b", "", "$HOME\\", "-l")
+    cluster.ok(*blocking, "--", "echo", "found")
+    outputs = [(cluster.work / name).read_text() for name in ("kept.o0", "echo.o1")]
+    assert outputs == ["[it's “a” b][][$HOME\\][-l][last]", "found\n"]
+
+
 def test_qselect_finds_an_array_by_its_name(cluster):
     cluster.qsub("true", "-h", "-N", "fit", "-t", "1-2")
     cluster.qsub("true", "-h", "-N", "fit-1")

@@ -36,9 +36,14 @@ def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     notices: list[str] = []
     at_terminal = ("I", "") in options and not _path_in(operands[:1])
     if _is_program(command, words, operands):
-        from torsion.client.program_script import script_for
+        from torsion.client.program_script import as_arguments, is_script_to_read, script_for
 
-        path, script = operands[0], script_for(operands)
+        path = operands[0]
+        if is_script_to_read(path):
+            script = clean_script(_read_script(path), notices)
+            options.append(("F", as_arguments(operands[1:], dict(options).get("F", ""))))
+        else:
+            script = script_for(operands)
         if ("I", "") in options:
             options.append(("x", ""))
     else:
@@ -79,7 +84,7 @@ def _path_in(operands: list[str]) -> str | None:
 
 
 def _is_program(command: Command, words: list[str], operands: list[str]) -> bool:
-    """PBS Pro's `-- PROGRAM ARGUMENT...`. A job script may follow `--` too, if it is alone."""
+    """PBS Pro's `-- PROGRAM ARGUMENT...`. A job script alone after `--` is a plain operand."""
     if operands in ([], ["-"]) or words[-len(operands) - 1 :] != ["--", *operands]:
         return False
     try:
