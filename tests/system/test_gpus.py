@@ -38,13 +38,27 @@ def test_a_node_that_cannot_count_its_gpus_withdraws_and_returns_with_them(works
     install_nvidia_smi(tmp_path / "bin", [MISMATCH], code=18)
     workstation.up()
     daemon, job = workstation.daemon("pbs_mom"), workstation.qsub("true")
-    assert MISMATCH in workstation.ok("pbsnodes", "-ln")
+    listed = workstation.ok("pbsnodes", "-ln")
+    assert MISMATCH in listed and "... (see `pbsnodes " in listed
+    assert "restart pbs_mom" in workstation.ok("pbsnodes") and "restart pbs_mom" not in listed
     assert "cannot count its GPUs" in workstation.job(job)["comment"]
     install_nvidia_smi(tmp_path / "bin", listing(2))
     wait_until(lambda: "gpus = 2" in workstation.ok("pbsnodes"))
     assert workstation.output_of(SHOW, "-l", "gpus=2") == "[0,1]\n"
     assert workstation.wait_for(job)["exit_status"] == "0"
     assert workstation.daemon("pbs_mom") == daemon
+
+
+def test_doctor_and_qmgr_say_why_a_node_has_no_gpus(workstation):
+    workstation.up(env={"CUDA_VISIBLE_DEVICES": "MIG-1234abcd"})
+
+    def doctor():
+        return " ".join(workstation.run("torsion", "doctor").stdout.split())
+
+    wait_until(lambda: "names a MIG device, so it offers no GPUs" in doctor())
+    name = workstation.ok("pbsnodes").split()[0]
+    warning = workstation.run("qmgr", "-c", f"set node {name} gpus = 4").stderr
+    assert f"{name} can offer only the 0 GPUs that its pbs_mom was given" in warning
 
 
 def test_a_job_submitted_from_a_job_gets_its_own_values(cluster):

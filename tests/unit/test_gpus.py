@@ -76,6 +76,33 @@ def test_a_failed_count_is_trouble_however_often_it_is_tried(start, code, lines)
     assert (cards.note_listing(14, [*listing(2), "WARNING: infoROM"]), cards.count) == ("", 2)
 
 
+def without_card(lost):
+    uuids = [line.partition(", ")[2] for line in listing(5)]
+    del uuids[lost]
+    return [f"{number}, {uuid}" for number, uuid in enumerate(uuids)]
+
+
+@pytest.mark.parametrize("again", [None, "2,3"])
+@pytest.mark.parametrize(("lost", "numbers"), [(0, (1, 2)), (2, (2,)), (3, (2,))])
+def test_the_given_cards_are_followed_when_their_numbers_change(
+    start, caplog, lost, numbers, again
+):
+    start("2,3").note_listing(0, listing(5))
+    assert not caplog.text
+    cards = start(again)
+    assert (cards.note_listing(0, without_card(lost)), offered(cards)) == ("", numbers)
+    assert "its GPUs have changed since it was given" in caplog.text
+    cards = start()
+    assert (cards.note_listing(0, listing(5)), offered(cards)) == ("", (2, 3))
+
+
+def test_another_value_is_read_by_the_numbers_of_the_day(start):
+    start("2,3").note_listing(0, listing(5))
+    start("all")
+    cards = start("2,3")
+    assert (cards.note_listing(0, without_card(0)), offered(cards)) == ("", (2, 3))
+
+
 def test_a_machine_without_a_card_needs_no_driver(start):
     assert start().note_listing(6, ["No devices were found"]) == ""
     cards = start()

@@ -10,7 +10,7 @@ from torsion.model.run import Ending, RunEnd
 from torsion.model.settings import Node, Queue, Server
 from torsion.pbs import errors, obsolete, values
 from torsion.pbs.ids import names_server
-from torsion.pbs.text import one_line
+from torsion.pbs.text import counted, one_line
 from torsion.wire.replies import Done
 from torsion.wire.requests import Manage
 
@@ -151,7 +151,13 @@ def _nodes(cluster: Cluster, request: Manage) -> list[str]:
         node = service.save(cluster, record)
         if not record.offline and any(each[0].lower() == "state" for each in request.assignments):
             node_faults.reinstate(cluster, node)
+    sets_gpus = any(each[0].lower() == "gpus" for each in request.assignments)
     return [
+        f"{record.name} can offer only the {counted(record.gpu_count, 'GPU')} that its pbs_mom"
+        " was given in CUDA_VISIBLE_DEVICES"
+        for record in records
+        if sets_gpus and record.gpus and record.gpu_count < record.gpus
+    ] + [
         f"{record.name} can use only {record.slots} slots under its hard limit on open files"
         for record in records
         if record.np and record.slots < record.np

@@ -28,6 +28,7 @@ COMMAND = Command(
     {"m": "nodes' power is not managed", "p": "use `qmgr -c 'delete node NAME'`"},
 )
 _OUT_OF_SERVICE = {"down", "offline"}
+_LONGEST_LISTED_COMMENT = 140
 _STATES = (
     *("all", "up", "active", "free", "job-exclusive", *_OUT_OF_SERVICE),
     *("busy", "job-sharing", "reserve", "state-unknown", "time-shared", "unknown"),
@@ -114,7 +115,11 @@ def _change(session: Session, nodes: dict[str, dict[str, str]], flags: dict[str,
 def _list(nodes: dict[str, dict[str, str]], wanted: str | None, *, notes: bool) -> None:
     for name, attributes in nodes.items():
         state = attributes["state"]
-        note = "; ".join(attributes[it] for it in ("note", "comment") if it in attributes)
+        comment = attributes.get("comment", "")
+        if len(comment) > _LONGEST_LISTED_COMMENT:
+            beginning = comment[:_LONGEST_LISTED_COMMENT].rsplit(" ", 1)[0]
+            comment = f"{beginning} ... (see `pbsnodes {name}`)"
+        note = "; ".join(filter(None, (attributes.get("note"), comment)))
         states = {"all", *state.split(","), *["active"] * ("jobs" in attributes)}
         if wanted in {*states, None if states & _OUT_OF_SERVICE else "up"}:
             print(f"{name:20} {state:26} {note}" if notes and note else f"{name:20} {state}")

@@ -22,7 +22,15 @@ _LISTED, _NO_DEVICES, _NO_DRIVER = (0, 14), (0, 6), (9, 12)
 # Some virtual machines do not show their cards on the bus, so a driver gets time to load.
 _TRIES_WITHOUT_DRIVER = 4
 _CARD_LINE = re.compile(r"\s*([0-9]{1,9})\s*(?:,\s*([^\s,]*).*)?")
+_MEANT_AS_NONE = ("", "-1", "none", "NoDevFiles")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+class _Choice(msgspec.Struct):
+    """The cards that a value of CUDA_VISIBLE_DEVICES named when it was first given."""
+
+    given: bytes
+    uuids: list[str]
 
 
 class Gpus:
@@ -35,6 +43,8 @@ class Gpus:
         with suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
             self._uuids = msgspec.json.decode(file.read(), type=list[str])[:MOST_GPUS]
             self._counted_before = True
+        self._choice_path = f"{home.mom_priv}/chosen_gpus.json"
+        self._chosen_uuids = self._load_choice()
         self._failures = 0
         # True while it presumes, for lack of a driver, that there are no cards.
         self.lacks_driver = False
@@ -47,7 +57,11 @@ class Gpus:
     @property
     def given_numbers(self) -> tuple[int, ...] | None:
         """None if it may hand out any card."""
-        return None if self.given == given_gpus.ALL else self.numbers_in(self.given)
+        if self.given == given_gpus.ALL:
+            return None
+        if not self._chosen_uuids:
+            return self.numbers_in(self.given)
+        return tuple(self._uuids.index(uuid) for uuid in self._chosen_uuids if uuid in self._uuids)
 
     @property
     def count(self) -> int:
@@ -69,6 +83,10 @@ class Gpus:
         """It was given no card, so whatever it found earlier no longer matters."""
         if self._uuids:
             self._store([])
+        if self.given.strip() not in _MEANT_AS_NONE:
+            cause = "names a MIG device" if "MIG-" in self.given else "names no card"
+            text = "%s is %r, which %s, so it offers no GPUs; give it whole cards by number or UUID"
+            log.warning(text, given_gpus.VARIABLE, self.given[:200], cause)
 
     def note_no_program(self) -> str:
         """Returns why the node is unfit, or nothing."""
@@ -116,8 +134,30 @@ class Gpus:
             self._uuids, self._counted_before = uuids, True
             with suppress(OSError):  # A full disk has a check of its own.
                 homes.write_whole(self._path, msgspec.json.encode(uuids))
-        numbers = self.given_numbers
-        if uuids and numbers is not None and len(numbers) < len(self.given.rstrip(",").split(",")):
+        if uuids and self.given != given_gpus.ALL:
+            self._follow_choice()
+
+    def _load_choice(self) -> list[str]:
+        with suppress(OSError, msgspec.DecodeError), open(self._choice_path, "rb") as file:
+            choice = msgspec.json.decode(file.read(), type=_Choice)
+            if choice.given == os.fsencode(self.given):
+                return choice.uuids
+            os.unlink(self._choice_path)
+        return []
+
+    def _follow_choice(self) -> None:
+        """nvidia-smi numbers the cards anew when one comes or goes, so the UUIDs are kept."""
+        numbers = self.numbers_in(self.given)
+        if not self._chosen_uuids and all(self._uuids):
+            self._chosen_uuids = [self._uuids[number] for number in numbers]
+            choice = _Choice(os.fsencode(self.given), self._chosen_uuids)
+            with suppress(OSError):
+                homes.write_whole(self._choice_path, msgspec.json.encode(choice))
+        if self.given_numbers != numbers or len(numbers) < len(self._chosen_uuids):
+            now = ",".join(map(str, self.given_numbers or ())) or "none"
+            text = "its GPUs have changed since it was given %s=%s; of those cards it now offers %s"
+            log.warning(text, given_gpus.VARIABLE, self.given, now)
+        elif len(numbers) < len(self.given.rstrip(",").split(",")):
             entry = self.given.split(",")[len(numbers)]
             text = "%s is %r, but %r names no further card, so it and the rest are not offered"
             log.warning(text, given_gpus.VARIABLE, self.given, entry)
