@@ -240,7 +240,7 @@ def test_qalter_and_qmove_cannot_get_round_the_submit_filter(cluster, where):
 
     refused = cluster.run("qalter", "-l", "walltime=99:00:00", miner)
     assert refused.returncode == 1
-    assert refused.stderr.startswith("too long\nqalter: Your job has been administratively")
+    assert refused.stderr.startswith("too long\nqalter: the submit filter rejects this change to")
     assert "it wants -l mem=2mb" in cluster.run("qalter", "-l", "mem=9mb", miner).stderr
     assert cluster.run("qmove", "gold", miner, other).returncode == 1
     cluster.ok("qalter", "-l", "walltime=2:00:00", miner)

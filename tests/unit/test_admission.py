@@ -10,6 +10,7 @@ from torsion.client.submitter import TokenHolder
 from torsion.client.submitting import Submitting
 from torsion.cluster.events import Caller
 from torsion.daemon.account import own_account
+from torsion.model.request import Ceilings
 from torsion.pbs import errors, qmgr, streams
 from torsion.wire import requests
 from torsion.wire.packing import pack, unpack
@@ -87,6 +88,32 @@ def test_a_minimum_holds_for_what_the_job_names(bound, passes, fails):
 def test_a_count_in_neednodes_is_no_property(where, value):
     rig = site(f"set {where} resources_default.neednodes = {value}")
     assert submit(rig).shape.request.slots == 1 and rig.states() == "R"
+
+
+@pytest.mark.parametrize(
+    ("setting", "asked", "source"),
+    [
+        ("s s resources_default.neednodes=1", "nodes=7", ""),
+        ("s s resources_default.mem=1gb", "nodes=7", ""),
+        ("s s resources_default.neednodes=big", "", "the server"),
+        ("s q low resources_default.mem=99gb", "", "queue low"),
+    ],
+)
+def test_a_refusal_names_a_default_only_if_that_is_the_cause(setting, asked, source):
+    cause = answer(site(setting), job_of(asked)).cause
+    assert cause and cause.partition(" is from the settings of ")[2] == source
+
+
+def test_ncpus_bounds_the_largest_chunk_and_procct_all_slots():
+    rig = site("s q low resources_max.ncpus=2, resources_max.procct=4")
+    assert submit(rig, "procs=4").shape.request.slots == 4
+    assert "max ncpus" in answer(rig, job_of("nodes=1:ppn=3")).text
+    assert "max procct" in answer(rig, job_of("procs=5")).text
+
+
+def test_pvmem_limits_each_process_beside_a_larger_vmem():
+    ceilings = submit(site(), "vmem=2gb,pvmem=100mb").shape.request.ceilings
+    assert ceilings == Ceilings(0, 2 << 30, 0, 100 << 20, 0)
 
 
 @pytest.mark.parametrize("value", ["big", "1:big", "1:ppn=2:big", "1:big|huge"])

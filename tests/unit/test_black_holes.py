@@ -299,6 +299,7 @@ def test_a_repaired_node_gets_the_array_back_by_itself():
     assert len(rig.cluster.nodes["n1"].parts) == 4
     (finding,) = rig.findings()
     assert not finding.serious and "seems to be repaired" in finding.cause
+    assert finding.remedy.startswith("nothing;")
 
 
 @pytest.mark.parametrize(

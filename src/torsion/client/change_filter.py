@@ -68,7 +68,7 @@ def _rewrites(program: str, given: list[tuple[str, bytes]], script: bytes) -> se
     # A value with a line end in it would end the directives early.
     one_line = [(letter, value.replace("\n", " ")) for letter, value in options]
     text = first_line + as_directives(one_line) + body[len(first_line) :]
-    result = filtered(program, text, words)
+    result = filtered(program, text, words, for_change=True)
     if not result.strip():
         raise PbsError(1, "the submit filter leaves nothing of the script of")
     asked, allowed = _decisive(text), _decisive(result)

@@ -17,7 +17,7 @@ def as_directives(options: list[tuple[str, str]]) -> bytes:
     return "".join(lines).encode("utf-8", "surrogateescape")
 
 
-def filtered(program: str, script: bytes, words: list[str]) -> bytes:
+def filtered(program: str, script: bytes, words: list[str], *, for_change: bool = False) -> bytes:
     """It runs as the user, with qsub's arguments, and may speak to them on standard error."""
     sys.stderr.flush()
     try:
@@ -27,9 +27,12 @@ def filtered(program: str, script: bytes, words: list[str]) -> bytes:
             1, f"the submit filter {program} cannot be run", error.strerror or ""
         ) from None
     if result.returncode == _REJECTED:
-        raise PbsError(1, "Your job has been administratively rejected by the queueing system")
+        complaint = "Your job has been administratively rejected by the queueing system"
+        raise PbsError(1, "the submit filter rejects this change to" if for_change else complaint)
     if result.returncode:
         complaint = "submit filter returned an error code, aborting job submission"
+        if for_change:
+            complaint = "the submit filter returned an error code, so no change is made to"
         raise PbsError(1, complaint, f"{program} ended with {result.returncode}")
     if len(result.stdout) > limits.SCRIPT_BYTES:
         raise PbsError(1, f"the submit filter {program} made the script too large")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torsion.cluster import mechanisms, obstacles, quotas
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job, Spec
-from torsion.model.request import Checkpointing, Shape
+from torsion.model.request import Checkpointing, Request, Shape
 from torsion.model.settings import Queue
 from torsion.pbs import access, bounds, checkpoint, chunks, errors, resources, signals
 from torsion.pbs.ids import parse_destination
@@ -161,9 +161,23 @@ def check_feasible(cluster: Cluster, admitted: Admitted) -> None:
     if terms.refusal:
         raise errors.refusal(errors.OVER_LIMITS, terms.refusal)
     if cluster.nodes and (cause := obstacles.why_impossible(cluster, terms.request)):
-        if inherited := [it for it in spec.defaulted if it in ("mem", "pmem", "neednodes")]:
-            cause += f"; its {inherited[0]} is from the settings of queue {shape.queue}"
+        if name := _default_to_blame(cluster, terms.request, spec, cause):
+            of_queue = name in cluster.queues[shape.queue].resources_default
+            source = f"queue {shape.queue}" if of_queue else "the server"
+            cause += f"; its {name} is from the settings of {source}"
         raise errors.refusal(errors.OVER_LIMITS, cause, detail=_NO_FEASIBLE_NODES)
+
+
+def _default_to_blame(cluster: Cluster, request: Request, spec: Spec, cause: str) -> str | None:
+    """A resource that the user did not ask for, and without which the answer would differ."""
+    bare_chunks = tuple(replace(chunk, memory_bytes=0) for chunk in request.chunks)
+    without = dict.fromkeys(("mem", "pmem"), replace(request, memory_bytes=0, chunks=bare_chunks))
+    if any(chunks.parse_needed_nodes(spec.resources.get("neednodes", "1"))):
+        without["neednodes"] = replace(request, among=(), avoided=())
+    for name in spec.defaulted:
+        if name in without and obstacles.why_impossible(cluster, without[name]) != cause:
+            return name
+    return None
 
 
 def check_access(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:

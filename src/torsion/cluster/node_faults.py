@@ -121,7 +121,10 @@ def finding(cluster: Cluster, node: LiveNode, user: str) -> Finding:
     fault, name = node.faults[user], node.record.name
     recent = cluster.now.wall - fault.at < _PROBLEM_FOR_S
     serious = is_kept_off(node, user) or (recent and not fault.mended)
-    return Finding(serious, name, describe(cluster, node, user), fault.remedy)
+    remedy = fault.remedy
+    if fault.mended and not serious:
+        remedy = f"nothing; `torsion history --failed --node {name}` lists any jobs to submit again"
+    return Finding(serious, name, describe(cluster, node, user), remedy)
 
 
 def _save(cluster: Cluster, node: LiveNode) -> None:
