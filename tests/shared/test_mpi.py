@@ -97,6 +97,15 @@ def test_each_rank_has_its_own_nodes_gpus_and_variables(network, alice, flavour)
         "rank 3 of 4 on n2: sum 6 [1] [1] [n2] [a  b] [/tmp/on-n2",
         *["rank has function"] * 4,
     ]
+    # Only Open MPI looks for the program in the current folder.
+    flag, program = ("-x", "a.out") if "openmpi" in flavour else ("-genvlist", "./a.out")
+    script = f"""exec 2>&1; {library.setup}
+        {library.mpirun} {flag} CUDA_VISIBLE_DEVICES {program} CUDA_VISIBLE_DEVICES"""
+    output = alice.output_of(script, "-l", "nodes=n1:gpus=1+n2:gpus=1,walltime=100")
+    if flavour == "mpich":
+        assert "warning: CUDA_VISIBLE_DEVICES in -genvlist gives the ranks on n2" in output
+    else:
+        assert "on n1: sum 1 [0]" in output and "on n2: sum 1 [1]" in output
     network.bob.open_gate()
     network.admin.qmgr("set node n2 np = 2")
     script = f"{library.setup}\n{HYPER_THREADING}\n{library.mpirun} ./a.out CUDA_VISIBLE_DEVICES"

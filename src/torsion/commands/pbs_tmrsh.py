@@ -3,11 +3,12 @@
 import os
 import pwd
 from contextlib import suppress
+from itertools import pairwise
 
 from torsion.client.remote import write_out
 from torsion.commands.command import Command
 from torsion.commands.tasks import LOST, Task, Tasks, job_nodes
-from torsion.pbs import hydra
+from torsion.pbs import hydra, open_mpi
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import is_number
 
@@ -43,22 +44,34 @@ def main(words: list[str]) -> int:
     tasks = Tasks(
         COMMAND.name, lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags
     )
+    launcher = _callers_words()
     if hydra.MPICH_PROXY in command[0] and os.environ.get("CUDA_VISIBLE_DEVICES"):
-        _warn_of_copied_gpus(node)
-    line = hydra.shell_line(command, os.environ)
+        _warn_of_copied_gpus(node, launcher)
+    line = open_mpi.keeping_own_gpus(hydra.shell_line(command, os.environ), launcher, os.environ)
     tasks.start(Task(0, node, [*_shell(), "-c", line], {}))
     ((_, status),) = tasks.exits()
     return status
 
 
-def _warn_of_copied_gpus(node: str) -> None:
-    """These flags of MPICH's mpiexec overrule HYDRA_ENV, and nothing here can undo them."""
+def _callers_words() -> list[str]:
     with suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
-        for word in map(os.fsdecode, file.read().split(b"\0")):
-            if word in ("-genvall", "--genvall", "-envall", "--envall"):
-                effect = f"gives the ranks on {node} the numbers of the first node's GPUs"
-                COMMAND.say(f"warning: {word} {effect}; without it, they still get your variables")
-                return
+        return [os.fsdecode(word) for word in file.read().split(b"\0")]
+    return []
+
+
+def _warn_of_copied_gpus(node: str, launcher: list[str]) -> None:
+    """These flags of MPICH's mpiexec overrule HYDRA_ENV, and nothing here can undo them."""
+    for flag, value in pairwise(launcher):
+        name = flag.lstrip("-") if flag.startswith("-") else ""
+        if name in ("genvall", "envall"):
+            cause = flag
+        elif name in ("genvlist", "envlist") and "CUDA_VISIBLE_DEVICES" in value.split(","):
+            cause = f"CUDA_VISIBLE_DEVICES in {flag}"
+        else:
+            continue
+        effect = f"gives the ranks on {node} the numbers of the first node's GPUs"
+        COMMAND.say(f"warning: {cause} {effect}; without it, they still get your variables")
+        return
 
 
 def _shell() -> list[str]:

@@ -17,7 +17,7 @@ _OF_EACH_NODE = (
     *("PBS_MICFILE", "PBS_NODEFILE", "PBS_NODENUM", "PBS_VNODENUM", "TMPDIR", "TORSION_HOME"),
     *("TORSION_NODE_ADDRESS", "TORSION_SET_CUDA_VISIBLE_DEVICES"),
 )
-_OWN, _FIRST = "TORSION_OWN_", "TORSION_FIRST_"
+OWN, FIRST = "TORSION_OWN_", "TORSION_FIRST_"
 
 
 def gtool_setting(commands_folder: str) -> str:
@@ -32,16 +32,18 @@ def rank_wrapper(*, has_bash: bool) -> str:
     """The wrapper's text. It keeps a value that is not the first node's, as from `-genv`."""
     lines = [
         f"#!{BASH} -p" if has_bash else "#!/bin/sh",
-        "# Gives a rank of Intel MPI its own node's variables in place of the first node's.",
+        "# Gives an MPI rank its own node's variables in place of the first node's.",
     ]
     for name in _OF_EACH_NODE:
-        own, first = _OWN + name, _FIRST + name
+        own, first = OWN + name, FIRST + name
         lines += [
             f'if [ -n "${{{own}+set}}" ] && [ "${{{name}-}}" = "${{{first}-}}" ]; then',
             f'    export {name}="${own}"',
             "fi",
             f"unset {own} {first}",
         ]
+    # Open MPI also looks for the program in the current folder.
+    lines.append('command -v "$1" > /dev/null || [ ! -x "./$1" ] || set -- "./$@"')
     return "\n".join([*lines, 'exec "$@"', ""])
 
 
@@ -92,10 +94,10 @@ def _keeping_users_tmpdir(variables: Mapping[str, str]) -> list[str]:
 
 def _saving_own_variables(variables: Mapping[str, str]) -> list[str]:
     """In a large job the proxies start one another, and pass on what the first node had."""
-    from_proxy = _FIRST + "PBS_NODENUM" in variables
+    from_proxy = FIRST + "PBS_NODENUM" in variables
     steps = []
     for name in _OF_EACH_NODE:
-        steps.append(f'[ -n "${{{name}+set}}" ] && export {_OWN}{name}="${name}"')
+        steps.append(f'[ -n "${{{name}+set}}" ] && export {OWN}{name}="${name}"')
         if not from_proxy:
-            steps.append(f"export {_FIRST}{name}={shlex.quote(variables.get(name, ''))}")
+            steps.append(f"export {FIRST}{name}={shlex.quote(variables.get(name, ''))}")
     return steps
