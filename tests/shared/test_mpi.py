@@ -137,6 +137,14 @@ def test_hydra_keeps_what_the_user_chose_and_takes_each_launcher_name(network, n
     assert "warning: -genvall gives the ranks on n2" in alice.output_of(script, "-l", "nodes=n1+n2")
 
 
+def test_intel_mpi_obeys_ppn_and_otherwise_the_node_file(network, nodes, alice):
+    script = f"""{library_of("intel").setup}
+        echo rank by default: $(mpirun hostname | sort)
+        echo rank with ppn: $(mpirun -np 2 -ppn 1 hostname | sort)"""
+    lines = ranks_of(alice, script, "nodes=n1:ppn=2+n2")
+    assert lines == ["rank by default: n1 n1 n2", "rank with ppn: n1 n2"]
+
+
 @needs_two_cpus
 def test_two_personal_clusters_and_their_ranks_do_not_pile_on_one_cpu(network):
     host, cpus = network.add_host("desk"), sorted(os.sched_getaffinity(0))[:2]

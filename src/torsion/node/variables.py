@@ -27,6 +27,8 @@ def defaults(order: Start, spec: Spec, site: Site) -> dict[bytes, bytes]:
         chosen[b"OMP_NUM_THREADS"] = b"%d" % threads_of(spec.resources["select"])
     if len(order.allotments) > 1:
         chosen[b"I_MPI_GTOOL"] = os.fsencode(hydra.gtool_setting(site.home.commands))
+        # Intel MPI would ignore -ppn. Without that flag, it still follows the node file.
+        chosen[b"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = b"0"
     return variables | marked(chosen)
 
 
