@@ -54,7 +54,7 @@ class Inventor:
                 return [self.make(it.type, it.name) for it in kind.fields]
             case inspect.TupleType():
                 return [self.make(it, field) for it in kind.item_types]
-            case inspect.ListType() | inspect.VarTupleType():
+            case inspect.ListType() | inspect.VarTupleType() | inspect.FrozenSetType():
                 count = kind.min_length or random.choice((0, 1, 1, 1, 3))
                 return [self.make(kind.item_type, field) for _ in range(count)]
             case inspect.DictType():

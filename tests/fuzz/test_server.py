@@ -21,7 +21,9 @@ LEFT_OUT = (requests.Terminate, requests.Backup, requests.Wait, requests.Await, 
 KINDS = [it for it in get_args(requests.Change | requests.Query) if it not in LEFT_OUT]
 KINDS += [requests.Submit] * 8 + [requests.Manage, requests.Configure, requests.ListJobs] * 3
 REQUESTS = [inspect.type_info(it) for it in KINDS]
-NEWS = [inspect.type_info(it) for it in (*get_args(link.FromNode), *[link.Update] * 4)]
+NEWS = [
+    inspect.type_info(it) for it in (*get_args(link.FromNode), link.Delivered, *[link.Update] * 4)
+]
 SUMMARY = {"type": "inquire", "topic": "summary"}
 
 

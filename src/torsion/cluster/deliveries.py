@@ -39,6 +39,8 @@ def note_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
             state, note = OutputState.PENDING, f"its output has yet to be fetched from {node.name}"
     if job:
         outputs.set_state(job, run, state, note, report.output_loss)
+        if run.outcome:  # Nothing else saves the job of a run that was given up.
+            cluster.changes.jobs[job.number] = job
     elif run.element is None or not run.outcome:
         run.output, run.output_note, run.output_loss = state, note, report.output_loss
     elif report.output_loss:  # The array has left memory, and its count must stay true.
