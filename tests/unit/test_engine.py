@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 from itertools import count
@@ -9,9 +10,10 @@ from torsion.home import Home
 from torsion.model.job import JobState
 from torsion.model.transitions import InvalidTransition, set_state
 from torsion.server.engine import Engine, found_cluster
+from torsion.server.pipeline import Pipeline
 from torsion.store.interface import Sieve, StoreError
 from torsion.store.location import Location, opened
-from torsion.store.sqlite import SqliteStore
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.requests import Alter, Delete, Manage, Submit, SubmitMany
 
 NOW = Now(1_800_000_000, 0)
@@ -159,3 +161,16 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
     with closing(SqliteStore(str(tmp_path / "copy.db"))) as copy:
         copy.fill(engine.store)
         assert answers(copy) == answers(engine.store) and all(answers(copy))
+
+
+def test_a_request_that_comes_as_the_server_stops_is_not_taken():
+    async def stop_and_feed(pipeline):
+        running = asyncio.create_task(pipeline.run(list, list))
+        await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running])
+        return pipeline.feed(lambda engine, now: None)
+
+    with closing(SqliteStore(IN_MEMORY)) as store:
+        found_cluster(store, "head", "0")
+        assert not asyncio.run(stop_and_feed(Pipeline(store)))

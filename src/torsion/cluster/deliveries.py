@@ -13,7 +13,7 @@ from torsion.cluster.state import Cluster
 from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST
 from torsion.model.records import Happening
-from torsion.model.run import OutputState, Run, RunEnd, RunPhase
+from torsion.model.run import Ending, OutputState, Run, RunEnd, RunPhase
 from torsion.pbs import streams
 from torsion.pbs.text import one_line
 from torsion.wire.link import Deliver
@@ -99,7 +99,9 @@ def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
         cluster.record(Happening.NOTED, run, f"its output was delivered from {delivery.node}")
     elif state is OutputState.UNKNOWN:
         state = OutputState.DELIVERED
-        if not run.in_place:
+        # A journal that kept the script's end shows that the node's own spool was not wiped.
+        finished = run.result and run.result.ending is Ending.FINISHED
+        if not run.in_place and (run.spool_dir or not finished):
             gone = f"nothing was left in the spool on {delivery.node}, so its output may be missing"
             loss = "; ".join(filter(None, (loss, gone)))
     run.output_suffixes = run.output_suffixes | event.answer.suffixes

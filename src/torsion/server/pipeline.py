@@ -48,7 +48,7 @@ class Pipeline:
         self.refusing = ""
         self.store_is_away = False  # So the refusal should soon be over.
         self.commits, self._committed_at = 0, 0.0
-        self.spoiled = False  # The rules raised, so memory cannot be trusted.
+        self.spoiled = False  # The rules raised, or commits have ended, so memory is of no use.
         self._work = asyncio.Event()
         self._committer = Committer()
         self._between_commits = asyncio.Event()
@@ -86,6 +86,8 @@ class Pipeline:
                     if not self.refusing:
                         self._refuse(error)
         finally:
+            # A request that comes as the server stops is told to retry, for the store is closing.
+            self.spoiled = True
             self._committer.close()
 
     async def start(self) -> None:
