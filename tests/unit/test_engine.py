@@ -164,7 +164,8 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
 
 
 def test_a_request_that_comes_as_the_server_stops_is_not_taken():
-    async def stop_and_feed(pipeline):
+    async def stop_and_feed(store):
+        pipeline = Pipeline(store)
         running = asyncio.create_task(pipeline.run(list, list))
         await asyncio.sleep(0)
         running.cancel()
@@ -173,4 +174,4 @@ def test_a_request_that_comes_as_the_server_stops_is_not_taken():
 
     with closing(SqliteStore(IN_MEMORY)) as store:
         found_cluster(store, "head", "0")
-        assert not asyncio.run(stop_and_feed(Pipeline(store)))
+        assert not asyncio.run(stop_and_feed(store))
