@@ -247,5 +247,7 @@ class Health:
 
 
 async def _wait(event: asyncio.Event, most_s: float) -> None:
+    # Before Python 3.12, wait_for can swallow a cancellation, and the daemon then never stops.
     with suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), most_s)
+        async with asyncio.timeout(most_s):
+            await event.wait()

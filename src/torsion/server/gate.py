@@ -162,7 +162,8 @@ class Gate:
         else:
             try:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(stranger.settled.wait(), _OPEN_WITHIN_S)
+                    async with asyncio.timeout(_OPEN_WITHIN_S):
+                        await stranger.settled.wait()
             finally:
                 if not stranger.settled.is_set():
                     stranger.abort()
