@@ -136,8 +136,10 @@ def test_after_a_reboot_only_rerunnable_jobs_run_again(cluster):
     assert "rebooted" in lost["comment"]
     rerun = cluster.wait_for(again)
     assert (rerun["exit_status"], rerun["start_count"]) == ("0", "2")
-    for suffix in ("", ".run1"):
-        assert (cluster.work / f"STDIN.o{number_of(again)}{suffix}").read_text() == "started\n"
+    output = cluster.work / f"STDIN.o{number_of(again)}"
+    assert output.read_text() == "started\n"
+    earlier = output.with_name(f"{output.name}.run1")
+    wait_until(lambda: earlier.read_text() == "started\n", "the first run's output")
 
 
 def test_only_a_job_that_asked_for_it_is_requeued_from_a_silent_node(cluster):

@@ -15,6 +15,7 @@ from torsion.shepherd.watch import Watch
 _LOOK_EVERY_S = 0.2
 # A process that does nothing for this long is not finishing anything.
 _IDLE_AFTER_S = 2.0
+_STARTS_WITHIN_S = 1.0
 
 
 def let_finish(watch: Watch, limit_s: float) -> None:
@@ -27,7 +28,12 @@ def let_finish(watch: Watch, limit_s: float) -> None:
         now = boot_clock()
         if cpu_ticks != earlier_ticks or any(member.state == b"D" for member in members):
             busy_at = now
-        if now > min(busy_at + _IDLE_AFTER_S, began_at + limit_s) or not _any_finishing(members):
+        if now > min(busy_at + _IDLE_AFTER_S, began_at + limit_s):
+            return
+        # A process that the script has only just forked may not have its pipe in place yet.
+        is_early = now < began_at + _STARTS_WITHIN_S
+        may_be_starting = is_early and any(member.state in (b"R", b"D") for member in members)
+        if not (may_be_starting or _any_finishing(members)):
             return
         watch.until(lambda: watch.flock.empty, now + _LOOK_EVERY_S)
 
@@ -38,10 +44,11 @@ def _any_finishing(members: list[Process]) -> bool:
     for member in members:
         with suppress(OSError):
             for number in os.listdir(folder := f"/proc/{member.pid}/fd"):
-                target = os.readlink(f"{folder}/{number}")
-                # The link's own mode says how the file was opened.
-                if os.lstat(f"{folder}/{number}").st_mode & stat.S_IWUSR:
-                    written.add(target)
-                elif number == "0" and target.startswith("pipe:"):
-                    inputs.add(target)
+                with suppress(FileNotFoundError):
+                    target = os.readlink(f"{folder}/{number}")
+                    # The link's own mode says how the file was opened.
+                    if os.lstat(f"{folder}/{number}").st_mode & stat.S_IWUSR:
+                        written.add(target)
+                    elif number == "0" and target.startswith("pipe:"):
+                        inputs.add(target)
     return bool(inputs - written)
