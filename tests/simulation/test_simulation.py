@@ -119,7 +119,7 @@ def keep_images_for_ever(monkeypatch):
 SABOTAGES = {
     act_before_committing: 0,
     forget_answers: 0,
-    obey_late_orders: 50,
+    obey_late_orders: 730,
     overlook_reboots: 3,
     ignore_which_run: 0,
     let_orders_last_for_ever: 0,
