@@ -14,6 +14,11 @@ NO_SHELL = 254
 DELETED = 271
 
 
+def from_exit_code(code: int) -> int:
+    """Python gives the number of a fatal signal negated. A shell adds it to 128."""
+    return code if code >= 0 else SIGNAL_BASE - code
+
+
 def as_exit_code(status: int | None) -> int:
     """A job's status as a process can return it. Only success becomes 0."""
     if status == 0:

@@ -6,6 +6,7 @@ from torsion.model.policy import Holder
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.policy import Attributes, Policy
+from torsion.scheduler.config.values import unmarked
 
 # A list that ends in & allows only what every such list has. One that ends in ^ alone decides.
 _INTERSECTS, _OVERRIDES = "&", "^"
@@ -16,7 +17,7 @@ def open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
     sources = [*map(policy.of, holders), policy.section("SYSCFG")]
     known = policy.sections.get("QOSCFG", {})
     allowed = _allowed(sources, "QDEF", "QLIST", known, [DEFAULT])
-    defaults = [_unmarked(source["QDEF"]) for source in sources if source.get("QDEF")]
+    defaults = [unmarked(source["QDEF"]) for source in sources if source.get("QDEF")]
     preferred = [name for name in (*defaults, DEFAULT) if name in allowed]
     return list(dict.fromkeys((*preferred, *allowed))) or [DEFAULT]
 
@@ -51,7 +52,7 @@ def _allowed(
     lists: dict[str, list[list[str]]] = {"": [], _INTERSECTS: [], _OVERRIDES: []}
     for source in sources:
         entries = [source.get(default_attribute, ""), *source.get(list_attribute, ())]
-        names = [name for name in map(_unmarked, entries) if name]
+        names = [name for name in map(unmarked, entries) if name]
         marks = (mark for mark in (_INTERSECTS, _OVERRIDES) if mark in "".join(entries))
         lists[next(marks, "")].append([*names, *known] if "ALL" in names else names)
     if lists[_OVERRIDES]:
@@ -62,7 +63,3 @@ def _allowed(
     else:
         found = [*for_everyone, *(name for names in lists[""] for name in names)]
     return [name for name in found if name != "ALL"]
-
-
-def _unmarked(name: str) -> str:
-    return name.strip(_INTERSECTS + _OVERRIDES)

@@ -110,9 +110,8 @@ class Terms:
         self.barred = (
             f"queue {queue.name} is stopped" if queue and not queue.started else self.refusal
         )
-        self.is_particular = bool(
-            self.reservation or self.request.single_user
-        )  # About its company.
+        # Whether it matters which reservations or users a node has.
+        self.is_particular = bool(self.reservation or self.request.single_user)
         self.memo = Memo()
 
     def may_use(self, reservation: Reservation) -> bool:

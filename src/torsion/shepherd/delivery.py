@@ -11,7 +11,7 @@ from contextlib import suppress
 from torsion.pbs.spool import run_suffix
 from torsion.pbs.text import one_line
 from torsion.shepherd.spares import remove_file
-from torsion.shepherd.streams import copy_into, open_afresh
+from torsion.shepherd.streams import copy_into, open_afresh, temporary_path
 
 
 def status_of(path: bytes) -> os.stat_result | None:
@@ -90,7 +90,7 @@ class Draft:
     def _open(self) -> int:
         if self._writes_through:
             return open_afresh(self._path)
-        path = b"%s/.torsion-%s" % (os.path.dirname(self._path), os.urandom(6).hex().encode())
+        path = temporary_path(os.path.dirname(self._path))
         try:
             # An old file may be more private than the umask would make this one.
             mode = 0o600 if self._old else 0o666

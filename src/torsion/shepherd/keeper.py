@@ -170,9 +170,7 @@ class Keeper:
                 while left > 0 and (size := self._forward(descriptor)):
                     left -= size
             code = os.waitstatus_to_exitcode(ended[1])
-            self._tether.send(
-                tether.EXIT, task, code if code >= 0 else exit_status.SIGNAL_BASE - code
-            )
+            self._tether.send(tether.EXIT, task, exit_status.from_exit_code(code))
 
     def _write_input(self) -> None:
         if self._input is None:

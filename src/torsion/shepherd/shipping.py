@@ -59,9 +59,8 @@ class Result(NamedTuple):
 
     failure: str = ""
     is_temporary: bool = False  # The other host could not be reached.
-    suffix: bytes = (
-        b""  # What was added to its name. It is not the parcel's if a newer file has that.
-    )
+    # What was added to its name. It is not the parcel's if a newer file has that.
+    suffix: bytes = b""
     displaced: bytes = b""  # What was added to the name of a file that had to make room.
 
     def describe(self, path: bytes, node: str, parcel: Parcel) -> tuple[int, str]:

@@ -118,6 +118,10 @@ def free_bytes(descriptor: int) -> int:
     return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
 
 
+def temporary_path(folder: bytes) -> bytes:
+    return b"%s/.torsion-%s" % (folder, os.urandom(6).hex().encode())
+
+
 def open_afresh(path: bytes) -> int:
     return _open(path, _APPEND | os.O_CREAT | os.O_TRUNC)
 
@@ -148,7 +152,7 @@ def _make_private_folder(folder: bytes) -> None:
 
 def _why_no_room(folder: bytes) -> str:
     """Only a write shows whether a quota is used up."""
-    path = b"%s/.torsion-%s" % (folder, os.urandom(6).hex().encode())
+    path = temporary_path(folder)
     try:
         with open(path, "xb") as file:
             file.write(os.urandom(_PROBE_BYTES))

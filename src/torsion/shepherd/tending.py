@@ -285,7 +285,7 @@ class Tending:
         if watch.verdict:
             return self._clear_away(watch.verdict.exit_status)
         code = os.waitstatus_to_exitcode(self.flock.leader_status or 0)
-        status = code if code >= 0 else exit_status.SIGNAL_BASE - code
+        status = exit_status.from_exit_code(code)
         if self._was_oom_killed(status):
             watch.verdict = memory.NODE_RAN_OUT
             return self._clear_away(exit_status.OVER_MEMORY)._replace(node_out_of_memory=True)

@@ -1,12 +1,13 @@
 """Settings that name a queue, a node or a QOS which is not there."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, Key
 from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.config.values import unmarked
 from torsion.scheduler.reservations import matching, unmatched
 from torsion.scheduler.standing import Standing
 
@@ -41,14 +42,10 @@ def _about_qoses(policy: Policy, key: Key) -> str:
         return f"has no effect until a QDEF or QLIST names {key.label}"
     if key.attribute in ("QDEF", "QLIST"):
         value = policy.section(key.name, key.label)[key.attribute]
-        for qos in _qoses([value] if key.attribute == "QDEF" else value):
+        for qos in map(unmarked, [value] if key.attribute == "QDEF" else value):
             if qos not in ("", "ALL", DEFAULT) and not policy.section("QOSCFG", qos):
                 return f"names {qos}, and there is no QOSCFG[{qos}]"
     return ""
-
-
-def _qoses(entries: Iterable[str]) -> list[str]:
-    return [entry.strip("&^") for entry in entries]
 
 
 def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:

@@ -14,6 +14,7 @@ from torsion.scheduler.config.parameters import (
     LIMITS,
     NEAREST,
 )
+from torsion.scheduler.config.values import unmarked
 
 # By attribute; a limit within a credential is by `ATTRIBUTE:MEMBER`.
 Attributes = dict[str, Any]
@@ -91,7 +92,7 @@ class Policy:
             for each in section.values():
                 self.flags.update(each.get("QFLAGS", ()), each.get("JOBFLAGS", ()))
                 entries = (each.get("QDEF", ""), *each.get("QLIST", ()))
-                self.offered_qoses.update(entry.strip("&^") for entry in entries)
+                self.offered_qoses.update(map(unmarked, entries))
         self.preempts = "PREEMPTOR" in self.flags
         self._depth: int = plain["RESERVATIONDEPTH"]
 

@@ -136,6 +136,11 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, re.split(r"[,:|\[\]\s]+", text)))
 
 
+def unmarked(entry: str) -> str:
+    """The name in a QLIST or PLIST, without the mark that says how its list joins the others."""
+    return entry.strip("&^")
+
+
 def qos_names(text: str) -> tuple[str, ...]:
     """QOSes once had numbers, so `1-3` is three of them."""
     found: list[str] = []

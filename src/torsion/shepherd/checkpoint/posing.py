@@ -103,7 +103,7 @@ class Posing:
 
     def _status(self) -> int:
         code = os.waitstatus_to_exitcode(self._watch.flock.leader_status or 0)
-        return code if code >= 0 else exit_status.SIGNAL_BASE - code
+        return exit_status.from_exit_code(code)
 
 
 def _any_left(saving: list[Process]) -> bool:
