@@ -18,6 +18,10 @@ class StoreAway(StoreError):
     """The database cannot be reached just now."""
 
 
+class StoreDamaged(StoreError):
+    """Something that was stored cannot be read back, and trying again will not help."""
+
+
 class Listed(NamedTuple):
     job: Job
     name: str
