@@ -1,7 +1,6 @@
 """Daily files, named and laid out as TORQUE's are."""
 
 import logging
-import math
 import os
 import sys
 import time
@@ -9,10 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
+from torsion.daemon.clock import ClockWatch
 from torsion.daemon.syslog import Syslog
+from torsion.model.clock import doubted_s
 from torsion.pbs.text import counted, one_line
 
 _FOLD_FOR_S, _MOST_FOLDED = 60, 1000
+_DAY_S = 24 * 3600
 
 
 @lru_cache(maxsize=2)
@@ -40,16 +42,30 @@ def append(path: str, data: bytes) -> int:
     return size + len(data)
 
 
+def _clock_file(log_folder: str) -> str:
+    """In server_priv or mom_priv, because logs may be deleted at any time."""
+    return f"{log_folder.removesuffix('_logs')}_priv/clock"
+
+
+def _last_logged(folder: str) -> float | None:
+    """The end of the latest day that has a log."""
+    with suppress(OSError, ValueError):
+        day = max(name for name in os.listdir(folder) if len(name) == 8 and name.isdigit())
+        return time.mktime(time.strptime(day, "%Y%m%d")) + _DAY_S
+    return None
+
+
 class DailyLog(logging.Handler):
     """It also passes its lines on to syslog, and its warnings to `on_warning`."""
 
     def __init__(self, folder: str, daemon: str) -> None:
         super().__init__()
+        self.clock = ClockWatch(_clock_file(folder), _last_logged(folder))
         self.on_warning: Callable[[logging.LogRecord, str], None] | None = None
         self._syslog = Syslog(daemon)
         # By text: its first record lately, and how often it has come since.
         self._repeats: dict[str, tuple[logging.LogRecord, int]] = {}
-        self._pruned: tuple[str, int] | None = None
+        self._pruned_before = ""
         self._folder = folder
         self._daemon = daemon
         self._source = f"{daemon}.{os.getpid()}"
@@ -67,17 +83,23 @@ class DailyLog(logging.Handler):
 
     def tidy(self, keep_days: int) -> None:
         """Call it every second or so. 0 keeps all the files."""
-        now = time.time()
-        self.unfold(before=now - _FOLD_FOR_S)
-        if keep_days and self._pruned != (due := (day_and_stamp(int(now))[0], keep_days)):
-            self._pruned, oldest = due, day_and_stamp(int(now) - keep_days * 24 * 3600)[0]
+        now, keep_s = time.time(), keep_days * _DAY_S
+        self.unfold(within_s=_FOLD_FOR_S)
+        keep_from = now - keep_s - doubted_s(self.clock.jumps(now), keep_s)
+        oldest = time.strftime("%Y%m%d", time.localtime(max(0, keep_from)))
+        if keep_days and self._pruned_before != oldest:
+            self._pruned_before = oldest
             with suppress(OSError):
                 for name in os.listdir(self._folder):
                     if len(name) == len(oldest) and name.isdigit() and name < oldest:
                         os.unlink(f"{self._folder}/{name}")
 
-    def unfold(self, before: float = math.inf) -> None:
-        for text in [it for it, (first, _) in self._repeats.items() if first.created < before]:
+    def unfold(self, within_s: float = 0.0) -> None:
+        """Tells how often warnings were repeated, but for those that first came this near now."""
+        now = time.time()
+        for text, (first, _) in list(self._repeats.items()):
+            if abs(now - first.created) < within_s:
+                continue
             first, count = self._repeats.pop(text)
             if count:
                 self._tell(first, f"{text} (and {counted(count, 'more time')})", time.time())

@@ -176,6 +176,8 @@ class Node(Struct):
     restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
     faults: dict[str, Fault] = {}  # By user: how their jobs have failed here in the last day.
+    # While it is silent: for how much of the servers' uptime, and for how much its timer paused.
+    silence_s: tuple[float, float] | None = None
 
     @property
     def slots(self) -> int:

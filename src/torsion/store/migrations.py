@@ -32,6 +32,8 @@ def _from_3(query: Query) -> Iterator[Statement]:
     yield from _end_cached_logins(query)
     yield from _drop_meaningless_policy(query)
     yield from _erase_purged_jobs(query)
+    # A backup of an older store on PostgreSQL has this format's indexes already.
+    yield "CREATE INDEX IF NOT EXISTS history_by_element ON history (number, element)", ()
     # Also the variables that qalter has replaced.
     yield (
         "DELETE FROM contents WHERE NOT EXISTS (SELECT 1 FROM specs WHERE script = digest)"

@@ -88,6 +88,7 @@ CREATE TABLE history (
     number INTEGER NOT NULL, element INTEGER NOT NULL, attempt INTEGER, detail TEXT NOT NULL
 );
 CREATE INDEX history_by_job ON history (number);
+CREATE INDEX history_by_element ON history (number, element);
 CREATE INDEX mail_due ON history (sequence) WHERE happening = 'm';
 
 CREATE TABLE answers (
