@@ -17,6 +17,8 @@ class Home:
         self.stopped_file = f"{path}/stopped"
         self.boot_file = f"{path}/at-boot"
         self.lifecycle_lock = f"{path}/lifecycle.lock"
+        # Outside server_priv, so that it outlasts the loss of that folder.
+        self.high_water = f"{path}/high-water.json"
         self.commands = f"{path}/bin"
         self.client_socket = f"{path}/server.sock"
 
@@ -29,6 +31,9 @@ class Home:
         self.store_location = f"{self.server_priv}/postgresql.json"
         self.peer_identity = f"{self.server_priv}/peer.pem"
         self.peers = f"{self.server_priv}/peers"
+        self.revocations = f"{self.server_priv}/revocations"
+        self.backups = f"{self.server_priv}/backups"
+        self.store_fault = f"{self.server_priv}/store-fault.json"
         self.accounting = f"{self.server_priv}/accounting"
         self.server_logs = f"{path}/server_logs"
 

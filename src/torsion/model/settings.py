@@ -24,6 +24,14 @@ class QueueType(StrEnum):
     ROUTE = "Route"
 
 
+class RetiredServer(Struct, frozen=True):
+    """A standby server whose certificates no longer count."""
+
+    id: str
+    host: str
+    addresses: tuple[str, ...]
+
+
 class Server(Struct):
     name: str
     incarnation: str
@@ -72,6 +80,10 @@ class Server(Struct):
     checkpoint_dir: str | None = None
     checkpoint_timeout: int = 600
     log_keep_days: int = 90
+    backup_interval: int = 3600
+    backup_keep_days: int = 7
+    backup_max_size: str | None = None
+    retired_servers: tuple[RetiredServer, ...] = ()
     # For the nodes that have none of their own.
     checkpoint_script: str | None = None
     restart_script: str | None = None
@@ -176,6 +188,7 @@ class Node(Struct):
     restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
     faults: dict[str, Fault] = {}  # By user: how their jobs have failed here in the last day.
+    must_rejoin: bool = False  # Its certificate is from an authority that was replaced.
     # While it is silent: for how much of the servers' uptime, and for how much its timer paused.
     silence_s: tuple[float, float] | None = None
 
