@@ -227,3 +227,4 @@ class ServerHost(Struct, frozen=True):
     addresses: list[str]
     leads: bool
     silent_s: float  # Since the database last heard from it.
+    id: str = ""  # Of its home. Its certificates name it.
