@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.scheduling import submit
-from tests.support.shell import HOST, PATIENCE_S
+from tests.support.shell import HOST, PATIENCE_S, wait_until
 from tests.support.web import Web
+from torsion import Client, PbsError
 
 MARKUP = "<img/src=x/onerror=window.ran=1>"
 # Each way in which a page can reach another origin, with the token given away to it.
@@ -32,6 +33,12 @@ class Blank(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/html")
         self.end_headers()
         self.wfile.write(b"<body>elsewhere</body>")
+
+
+class Eavesdropper(Blank):
+    def do_GET(self):
+        self.server.heard.add(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        super().do_GET()
 
 
 @pytest.fixture
@@ -129,4 +136,46 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     cluster.up()
     cluster.ok("torsion", "api-token", "--revoke", web.token)
     see(page, "it was revoked")
+    web.stop()
+
+
+def test_nothing_that_the_browser_keeps_outlives_a_killed_web_process(cluster, page):
+    killed, pasted = Web(cluster), cluster.ok("torsion", "api-token").strip()
+    port = int(killed.url.rpartition(":")[2])
+
+    def stored():
+        return page.evaluate("[localStorage, sessionStorage].flatMap(Object.values)")
+
+    page.goto(killed.link)
+    see(page, "No problems.")
+    stolen = {killed.token, *stored()}
+    page.evaluate("token => localStorage.setItem('token', token)", pasted)  # As 0.1.0 kept it.
+    page.reload()
+    see(page, "No problems.")
+    stolen.update(stored())
+    press(page, "Sign out")
+    page.get_by_label("Token").fill(pasted)
+    press(page, "Sign in")
+    see(page, "No problems.")
+
+    killed.process.kill()
+    killed.process.wait()
+    with ThreadingHTTPServer(("127.0.0.1", port), Eavesdropper) as successor:
+        successor.heard = set()
+        threading.Thread(target=successor.serve_forever, daemon=True).start()
+        wait_until(lambda: successor.heard, "the open page to ask again")
+        page.goto(killed.url)
+        see(page, "elsewhere")
+        stolen.update(stored(), successor.heard - {""})
+        successor.shutdown()
+
+    web = Web(cluster, "--port", str(port))
+    assert len(stolen) == 4 and web.ask("me", token=pasted)[0] == 200
+    for token in stolen:
+        assert web.ask("me", token=token)[0] == 401
+        with pytest.raises(PbsError, match="never made"), Client(cluster.home, token=token) as api:
+            api.identity()
+    page.goto(web.url)
+    see(page, "that has stopped; sign in again")
+    assert cluster.ok("torsion", "api-token", "--list").count("the link of") == 1
     web.stop()

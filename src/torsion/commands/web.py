@@ -1,6 +1,8 @@
 """`torsion web` and `torsion api-token`."""
 
 import ipaddress
+import os
+import re
 import signal
 import socket
 import ssl
@@ -8,12 +10,14 @@ import time
 from argparse import Namespace
 from contextlib import suppress
 
+import psutil
 from msgspec.structs import asdict
 
 from torsion.client.api import Client
 from torsion.commands.tables import Column, print_table
 from torsion.home import Home, host_name
 from torsion.pbs.errors import PbsError, UsageError
+from torsion.web.sessions import Sessions, api_token_id
 from torsion.wire.addresses import format_address
 
 _DAY_S = 24 * 3600
@@ -31,7 +35,7 @@ def api_token(arguments: Namespace) -> int:
     if arguments.list:
         print_table(_TOKENS, map(asdict, client.tokens()))
     elif managing:
-        client.revoke_token(arguments.revoke)
+        client.revoke_token(api_token_id(arguments.revoke) or arguments.revoke)
     else:
         print(client.make_token(arguments.expires or 30 * _DAY_S, arguments.label or ""))
     return 0
@@ -51,21 +55,42 @@ def web(arguments: Namespace) -> int:
         cause = "give --cert and --key, or --plain-http behind a proxy that has TLS"
         raise UsageError("tokens would cross the network in the clear", cause)
     place = format_address(host_name() if bound.is_unspecified else arguments.host, port)
-    link = f"http{'s' * bool(arguments.cert)}://{place}/"
-    home = Home.find()
-    with Client(home.path) as client:
-        token = "" if arguments.no_link else client.make_token(30 * _DAY_S, f"the link of {link}")
+    link = f"{'https' if arguments.cert else 'http'}://{place}/"
+    home, sessions = Home.find(), Sessions()
+    token = "" if arguments.no_link else _make_link_token(home, link)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        print(f"Open {link}#token={token} to sign in." if token else f"Serving {link}", flush=True)
+        if token:
+            print(f"Open {link}#token={sessions.begin(token)} to sign in.", flush=True)
+        else:
+            print(f"Serving {link}", flush=True)
         open_metrics = arguments.metrics == "open" if arguments.metrics else bound.is_loopback
         with suppress(KeyboardInterrupt):
-            serving.serve(home, listener, arguments.cert, arguments.key, open_metrics=open_metrics)
+            serving.serve(
+                home, listener, arguments.cert, arguments.key, sessions, open_metrics=open_metrics
+            )
     finally:
         if token:
             with suppress(PbsError):
                 Client(home.path, patience_s=0).revoke_token(token)
     return 0
+
+
+def _make_link_token(home: Home, link: str) -> str:
+    """Also revokes those that killed processes left, which would use up the user's 100."""
+    label = f"the link of {link} (pid {os.getpid()} on {host_name()})"
+    with Client(home.path) as client:
+        user = client.identity().user
+        for token in client.tokens():
+            if token.user == user and _process_is_gone(token.label):
+                with suppress(PbsError):  # Another `torsion web` may be doing the same.
+                    client.revoke_token(token.id)
+        return client.make_token(30 * _DAY_S, label)
+
+
+def _process_is_gone(label: str) -> bool:
+    match = re.fullmatch(r"the link of \S+ \(pid ([0-9]{1,7}) on (.+)\)", label)
+    return match is not None and match[2] == host_name() and not psutil.pid_exists(int(match[1]))
 
 
 def _check_certificate(chain: str | None, key: str | None) -> None:

@@ -14,6 +14,7 @@ from torsion.client.api import Client
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
+from torsion.web.sessions import Sessions
 
 AnyRequest = Request[Any, Any, State]
 PATIENCE_S = 3.0
@@ -49,12 +50,13 @@ REFUSALS = {
 
 
 def token_of(request: ASGIConnection[Any, Any, Any, Any]) -> str:
-    """It is never in a cookie, so a browser cannot be led to send it."""
+    """The request's API token. It is never in a cookie, so a browser cannot be led to send it."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
         cause = "send `Authorization: Bearer TOKEN`, with one from `torsion api-token`"
         raise errors.refusal(errors.BAD_TOKEN, cause)
-    return token.strip()
+    sessions: Sessions = request.app.state.sessions
+    return sessions.api_token(token.strip())
 
 
 def guard(request: ASGIConnection[Any, Any, Any, Any], _: object) -> None:

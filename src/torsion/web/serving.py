@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from litestar import Litestar, Request, Response, get
+from litestar import Litestar, Request, Response, get, post
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.openapi import OpenAPIConfig
@@ -18,6 +18,7 @@ from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.pbs.limits import SCRIPT_BYTES
 from torsion.web import access, metrics, rest
+from torsion.web.sessions import Sessions
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
@@ -32,10 +33,16 @@ _DESCRIPTION = "Each request acts as the user of its token, from `torsion api-to
 
 
 def serve(
-    home: Home, listener: socket.socket, chain: str | None, key: str | None, *, open_metrics: bool
+    home: Home,
+    listener: socket.socket,
+    chain: str | None,
+    key: str | None,
+    sessions: Sessions,
+    *,
+    open_metrics: bool,
 ) -> None:
     config = uvicorn.Config(
-        application := _application(home, open_metrics),
+        application := _application(home, sessions, open_metrics),
         ssl_certfile=chain,
         ssl_keyfile=key,
         headers=list(_HEADERS.items()),
@@ -53,14 +60,21 @@ def _document(request: Request[Any, Any, State]) -> Response[dict[str, Any]]:
     return Response(request.app.openapi_schema.to_schema())
 
 
-def _application(home: Home, open_metrics: bool) -> Litestar:
+@post("/session", include_in_schema=False, guards=[access.guard], sync_to_thread=False)
+def _begin_session(request: access.AnyRequest) -> dict[str, str]:
+    return {"token": request.app.state.sessions.begin(access.token_of(request))}
+
+
+def _application(home: Home, sessions: Sessions, open_metrics: bool) -> Litestar:
     dashboard = create_static_files_router(
         "/", [Path(__file__).with_name("dashboard")], html_mode=True
     )
     bearer = SecurityScheme(type="http", scheme="bearer")
     return Litestar(
-        [rest.ROUTER, metrics.metrics, _document, dashboard],
-        state=State({"home": home, "open_metrics": open_metrics, "streams": set()}),
+        [rest.ROUTER, metrics.metrics, _document, _begin_session, dashboard],
+        state=State(
+            {"home": home, "sessions": sessions, "open_metrics": open_metrics, "streams": set()}
+        ),
         exception_handlers={PbsError: access.as_response, HTTPException: access.as_response},
         request_max_body_size=2 * SCRIPT_BYTES,
         logging_config=None,

@@ -1,7 +1,7 @@
 // Signing in, choosing the page, and keeping it fresh.
 // A page has `load`, which fetches, and `view`, which builds what to show from that.
 
-import { get, token } from "./api.js";
+import { beginSession, get, token } from "./api.js";
 import { card, h, prose, show } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
@@ -72,8 +72,7 @@ function signIn(why) {
   turn += 1;
   const onsubmit = (event) => {
     event.preventDefault();
-    token.set(event.target.elements.token.value);
-    route();
+    signInWith(event.target.elements.token.value);
   };
   const field = h("input", { name: "token", type: "password", "aria-label": "Token", required: "" });
   drawHeader();
@@ -89,12 +88,21 @@ function signIn(why) {
   );
 }
 
+function signInWith(text) {
+  clearTimeout(timer);
+  me = undefined;
+  turn += 1;
+  beginSession(text).then(route, (error) => signIn(error.message));
+}
+
 function route() {
   if (location.hash.startsWith("#token=")) {
-    token.set(location.hash.slice("#token=".length));
+    const text = location.hash.slice("#token=".length);
     history.replaceState(null, "", "#/");
-    me = undefined;
+    return signInWith(text);
   }
+  // Version 0.1.0 kept the API token itself.
+  if (token.get()?.startsWith("torsion_")) return signInWith(token.get());
   const [path, query] = location.hash.split("?");
   const [, section, id] = path.split("/");
   if (section !== "jobs") page = overviewPage(shell);
