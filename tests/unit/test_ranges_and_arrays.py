@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from torsion.model.array import Array
 from torsion.model.ranges import Ranges
@@ -52,7 +53,7 @@ def test_an_array_holds_and_selects_exactly_the_indices_named(parts, selection):
 
 def test_a_huge_stepped_array_is_one_range():
     indices, limit = parse_array("1-2000000000:2%8")
-    assert Array.of(indices, limit, 1).every.bounds == (0, 10**9)
+    assert list(Array.of(indices, limit, 1).every.spans()) == [(0, 10**9)]
 
 
 @pytest.mark.parametrize("text", ["", "a", "5-1", "1-", "1-5:0", "1-5%0", "1-5%", "1,,2", "-1"])
@@ -60,3 +61,33 @@ def test_bad_array_requests_are_refused(text):
     with pytest.raises(PbsError) as refusal:
         parse_array(text)
     assert refusal.value.code == 235
+
+
+spans = st.lists(st.tuples(st.integers(0, 3000), st.integers(1, 400)), max_size=2)
+changes = st.lists(st.tuples(st.sampled_from("|-&"), spans, st.sampled_from([1, 1, 3])), max_size=8)
+
+
+@given(st.integers(2, 5), changes, st.integers(0, 3500))
+def test_ranges_of_many_blocks_behave_as_sets(step, changes, probe):
+    members = set(range(0, 3000, step))
+    ranges = ranges_of(members)
+    for operator, parts, stride in changes:
+        other = {n for start, length in parts for n in range(start, start + length, stride)}
+        if operator == "|":
+            ranges, members = ranges | ranges_of(other), members | other
+        elif operator == "-":
+            assert set((ranges_of(other) - ranges).numbers()) == other - members
+            ranges, members = ranges - ranges_of(other), members - other
+        else:
+            assert set((ranges & ranges_of(other)).numbers()) == members & other
+        assert ranges == ranges_of(members) and len(ranges) == len(members)
+    ranges = msgpack.decode(msgpack.encode(ranges), type=Ranges)
+    assert list(ranges.numbers(probe)) == sorted(n for n in members if n >= probe)
+    assert ranges.count_below(probe) == sum(n < probe for n in members)
+    assert ranges.nth(probe // 3) == dict(enumerate(sorted(members))).get(probe // 3)
+    assert {n for n in range(3500) if n in ranges} == members
+
+
+def test_ranges_that_were_stored_as_one_list_are_read():
+    ranges = msgpack.decode(msgpack.encode([list(range(2000))]), type=Ranges)
+    assert list(ranges.numbers()) == list(range(0, 2000, 2))

@@ -128,14 +128,14 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
 
 def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) -> None:
     """Ends those of these elements that are waiting, without running them."""
-    dropped = positions & array.waiting
+    dropped = array.waiting_among(positions)
     if not dropped:
         return
-    array.waiting -= dropped
+    array.drop(dropped)
     saved = (it for it in cluster.progress.get(job.number, ()) if it is not None)
     images.forget(cluster, job, [it for it in saved if array.position(it) in dropped])
     _uncount(cluster, job, len(dropped))
-    _note_failure(array, array.index(dropped.bounds[0]), exit_status.DELETED)
+    _note_failure(array, array.index(dropped.lowest), exit_status.DELETED)
     for element in cluster.dependants.get(job.number, ()):
         if element is None or array.position(element) in dropped:
             announce(cluster, job, element, None)

@@ -152,7 +152,7 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> D
     job = Job(server.next_job_number, shape, created_at=now, modified_at=now, array=array)
     job.rerunnable = False if request.interactive else None
     if request.held and array:
-        array.holds["u"] = array.every
+        array.hold("u", array.every)
     elif request.held:
         job.holds = "u"
     sloppy = server.acl_group_sloppy or any(it.acl_group_sloppy for it in cluster.queues.values())

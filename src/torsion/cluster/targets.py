@@ -205,6 +205,7 @@ def set_holds(target: Target, kinds: str, *, held: bool) -> None:
         job.holds = "".join(kind for kind in HOLD_KINDS if kind in now_held)
         return
     for kind in kinds:
-        before = array.holds.pop(kind, Ranges())
-        if after := (before | target.positions if held else before - target.positions):
-            array.holds[kind] = after
+        if held:
+            array.hold(kind, target.positions)
+        else:
+            array.release(kind, target.positions)

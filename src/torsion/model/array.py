@@ -33,6 +33,13 @@ class Array(Struct, array_like=True):
     troubled: tuple[int, str] | None = None  # One of those, and what became of its output.
     login_s: float = 0.0  # Of the finished elements, in all.
     ran_s: float = 0.0
+    # The waiting elements that have no hold, while any element has one. It is kept up to date
+    # because working it out costs by the gaps.
+    unheld: Ranges | None = None
+
+    def __post_init__(self) -> None:
+        if self.holds and self.unheld is None:
+            self.unheld = self._without_held(self.waiting)
 
     @classmethod
     def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:
@@ -66,10 +73,44 @@ class Array(Struct, array_like=True):
 
     def ready(self) -> Ranges:
         """The waiting elements that have no hold."""
-        ready = self.waiting
-        for held in self.holds.values():
-            ready -= held
-        return ready
+        return self._without_held(self.waiting)
+
+    def waiting_among(self, positions: Ranges) -> Ranges:
+        return self.waiting if positions is self.every else self.waiting & positions
+
+    def take(self, position: int) -> None:
+        """Notes that a waiting element starts."""
+        self.waiting = self.waiting.without(position)
+        if self.unheld is not None:
+            self.unheld = self.unheld.without(position)
+        self.running += 1
+
+    def requeue(self, position: int) -> None:
+        """Notes that a running element waits again."""
+        self.running -= 1
+        self.waiting |= Ranges.single(position)
+        if self.unheld is not None:
+            self.unheld |= self._without_held(Ranges.single(position))
+
+    def drop(self, positions: Ranges) -> None:
+        """Notes that these elements wait no more, and will not run."""
+        self.waiting -= positions
+        if self.unheld is not None:
+            self.unheld = self.unheld - positions if self.waiting else Ranges()
+
+    def hold(self, kind: str, positions: Ranges) -> None:
+        if positions:
+            self.unheld = Ranges() if positions is self.every else self.ready() - positions
+            self.holds[kind] = self.holds.get(kind, Ranges()) | positions
+
+    def release(self, kind: str, positions: Ranges) -> None:
+        held = self.holds.pop(kind, Ranges())
+        if positions is not self.every and (still_held := held - positions):
+            self.holds[kind] = still_held
+        if not self.holds:
+            self.unheld = None
+        elif held:
+            self.unheld = self.ready() | self._without_held(self.waiting_among(positions))
 
     def fresh(self) -> Ranges:
         """The ready elements that start from their beginning."""
@@ -88,6 +129,11 @@ class Array(Struct, array_like=True):
             return None
         position = self.ready().nth(max(0, self.limit - self.running))
         return None if position is None else self.index(position)
+
+    def _without_held(self, positions: Ranges) -> Ranges:
+        for held in self.holds.values():
+            positions -= held
+        return positions
 
     def _position_from(self, index: int) -> int:
         return -((self.first - index) // self.step)
