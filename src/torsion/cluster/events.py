@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torsion.model.clock import Jump, doubted_s
 from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST, Body, Job, Spec
 from torsion.model.records import Changes
@@ -17,6 +18,16 @@ from torsion.wire.requests import Change
 class Now(NamedTuple):
     wall: float  # For records.
     uptime: float  # For deadlines. It counts only the time that this server was running.
+    jumps: tuple[Jump, ...] = ()  # Of the wall clock, that are not yet believed.
+
+    @property
+    def trusted(self) -> float:
+        """The time by which things expire for good. It leaves out a jump of the clock."""
+        return self.wall - doubted_s(self.jumps)
+
+    def ago(self, age_s: float) -> float:
+        """Whatever is dated before this time has that age, even if the clock is wrong."""
+        return self.wall - age_s - doubted_s(self.jumps, age_s)
 
 
 class Caller(Struct, frozen=True):

@@ -22,6 +22,7 @@ from torsion.cluster import (
     management,
     preempting,
     reconcile,
+    releases,
     reserving,
     routing,
     service,
@@ -107,6 +108,7 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
         jobs.enter(cluster, job)
         dependencies.start_awaiting(cluster, job)
         jobs.line_up(cluster, job)
+    releases.recover(cluster, snapshot.runs, snapshot.releases)
     for run in snapshot.runs:
         starting.adopt(cluster, run)
     for number in cluster.suspended:

@@ -1,6 +1,6 @@
 """All that the server holds in memory, and the batch that its rules are filling."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from math import inf
 from typing import Literal
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from torsion.cluster.events import Batch, Effect, Now, Tell
 from torsion.cluster.failure_records import Series, StartFailures
+from torsion.cluster.silence_records import Silences
 from torsion.cluster.tally import Tally
 from torsion.model.delivery import Delivery
 from torsion.model.fault import Fault
@@ -16,6 +17,7 @@ from torsion.model.job import Condition, Dependency, Job
 from torsion.model.policy import Configuration, Ledger
 from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening
+from torsion.model.release import Release
 from torsion.model.request import Shape
 from torsion.model.run import Image, Run, RunId, Usage
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
@@ -47,6 +49,7 @@ class LiveRun(Struct, eq=False, gc=False):
     checkpoint_tried_s: float = 0.0  # Of its walltime.
     spared_until: float = 0.0  # From preemption.
     judged: bool = False  # It has counted for or against its nodes.
+    releases: list[Release] = []  # Those that are stored apart from the record.
 
     @property
     def began(self) -> bool:
@@ -124,6 +127,8 @@ class LiveNode(Struct, eq=False):
     known_s: float = 0.0
     up_s: float = 0.0
     active_s: float = 0.0
+    counted_at: float = 0.0  # Up to when those times are counted.
+    was_busy: bool = False
 
     def note(self, incident: Incident) -> None:
         """A repeat replaces its like, so that it crowds out nothing else."""
@@ -234,9 +239,18 @@ class Cluster:
         self.preparing: dict[RunId, LiveRun] = {}
         self.started_at = self.nodes_checked_at = now.uptime
         self.mass_silence = 0  # How many nodes are silent, if that is many.
+        self.silences = Silences()
+        self.unconfirmed: dict[RunId, LiveRun] = {}
+        # These spare the periodic tick from looking at every host. Each is by name.
+        self.linked_hosts: OrderedDict[str, LiveNode] = OrderedDict()  # The last heard is last.
+        self.resting_nodes: dict[str, LiveNode] = {}  # For everyone, or for some users.
+        self.nodes_with_failed_starts: dict[str, LiveNode] = {}
+        self.changed_nodes: dict[str, LiveNode] = {}  # Their state for checknode may have changed.
+        self.unchecked_deliveries: deque[Delivery] = deque()  # The tick looks at a few at a time.
         self.changes = Changes()
         self.effects: list[Effect] = []
         self._shapes: dict[Shape, Shape] = {}
+        self._longest_listed_s: int | None = None
 
     def take_batch(self) -> Batch:
         batch = Batch(self.changes, self.effects)
@@ -248,6 +262,7 @@ class Cluster:
         self.scheduler.server, self.scheduler.stale = self.server, True
         self.needs_scheduling = True
         self.unrouted.clear()
+        self._longest_listed_s = None
 
     def terms(self, shape: Shape) -> Terms:
         self.scheduler.catch_up(self.now.wall)
@@ -347,7 +362,9 @@ class Cluster:
         return self.server.keep_completed if own is None else own
 
     def longest_listed_s(self) -> int:
-        return max(map(self.listed_for_s, ("", *self.queues)))
+        if self._longest_listed_s is None:
+            self._longest_listed_s = max(map(self.listed_for_s, ("", *self.queues)))
+        return self._longest_listed_s
 
     def remembered_for_s(self) -> int:
         return max(self.server.job_history_duration, self.longest_listed_s())

@@ -10,6 +10,7 @@ from torsion.model.delivery import Delivery
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
+from torsion.model.release import Release
 from torsion.model.run import Run
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 
@@ -73,6 +74,7 @@ class Changes(Struct):
     progress: dict[str, Progress | None] = {}
     litter: dict[str, Litter | None] = {}
     deliveries: dict[str, Delivery | None] = {}
+    releases: dict[str, Release | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
@@ -100,3 +102,4 @@ class Snapshot(NamedTuple):
     litter: list[Litter]
     api_tokens: list[ApiToken]
     deliveries: list[Delivery]
+    releases: list[Release]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from itertools import count
 
@@ -69,6 +69,8 @@ _HISTORY = (-1, False)  # What those wait for who follow the events.
 _FEW_CONNECTIONS = 16
 _TOO_MANY = Retry("the server has too many of your requests to answer", reached=True)
 _NOBODY = Unknown("the request came with no token")
+# A query that is worked out a step at a time, so that others' requests can come between.
+_Steps = Generator[None, None, Reply]
 _OfAUser = Change | Query | Reach | Send | Read | Inspect
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
@@ -342,16 +344,21 @@ class Clients:
             return Problem(*errors.SYSTEM, self._pipeline.refusing)
         return Retry(self._pipeline.refusing)
 
-    def _query(self, client: Client, caller: Caller, request: Query) -> None:
+    def _query(
+        self, client: Client, caller: Caller, request: Query, steps: _Steps | None = None
+    ) -> None:
+        """With `steps`, it goes on with a query that it began earlier."""
         engine = self._pipeline.engine
         self._stop_waiting(client)
         if client.number not in self._connected:
             return
-        reply: Reply
+        reply: Reply | _Steps
         try:
             if caller.token and caller.token not in engine.cluster.api_tokens:
                 raise errors.refusal(errors.BAD_TOKEN, "it has just been revoked")
-            if isinstance(request, ListJobs):
+            if steps:
+                reply = steps
+            elif isinstance(request, ListJobs):
                 reply = listing.list_jobs(engine, caller, request, time.time())
             elif isinstance(request, Describe):
                 reply = describing.describe(engine, request, time.time())
@@ -387,6 +394,13 @@ class Clients:
                 if not reply.complete:
                     self._wait(client, awaited, caller, request)
                     return
+            if isinstance(reply, Generator):
+                next(reply)
+                next_step = partial(self._query, client, caller, request, reply)
+                self._turns.add(caller.uid, next_step, next_step)
+                return
+        except StopIteration as finished:
+            reply = finished.value
         except errors.PbsError as error:
             reply = Problem(error.code, error.text, error.cause)
         except StoreAway as error:
@@ -396,6 +410,7 @@ class Clients:
             reply = Problem(*errors.SYSTEM, str(error))
         # Whoever has seen that a job is complete expects to find its record.
         self._accounting.catch_up()
+        assert not isinstance(reply, Generator)
         client.reply(reply)
 
 
@@ -413,6 +428,6 @@ def _refusal_of_token(person: Person | Unknown, request: _OfAUser) -> Reply | No
 
 
 def _is_bulky(request: object) -> bool:
-    if isinstance(request, Survey | Search | Inquire):
+    if isinstance(request, Survey | Search | Inquire | Describe):
         return bool(request.resume)
     return isinstance(request, ListJobs) and request.resume != (0, 0)

@@ -12,6 +12,7 @@ from torsion.cluster import accounts
 from torsion.cluster.events import Now
 from torsion.daemon.directory import Directory, Person, Unknown
 from torsion.model.job import Spec
+from torsion.model.run import RunId
 from torsion.server.engine import Engine
 from torsion.server.links import Link
 from torsion.server.pipeline import Pipeline
@@ -20,6 +21,7 @@ from torsion.wire.link import Start, ToNode
 
 # Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
 _LOOK_UP_WITHIN_S = 3.0
+_Groups = tuple[tuple[str, int, bool], ...]
 
 
 class Dispatch:
@@ -28,6 +30,7 @@ class Dispatch:
         self._directory = directory
         self._held: dict[Link, deque[ToNode]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._last_groups: tuple[tuple[RunId, object], _Groups] | None = None
 
     def send(self, link: Link, order: ToNode) -> None:
         """The caller flushes the link."""
@@ -91,11 +94,18 @@ class Dispatch:
             self._feed(accounts.refuse_start, order, spec.user, spec.uid, cause)
             return
         assert isinstance(found, Person)
-        cluster = self._pipeline.engine.cluster
-        order.groups = tuple(
-            [(name, gid, accounts.is_on_a_node(cluster, name)) for name, gid in found.site_groups]
-        )
+        order.groups = self._groups(order.run, found)
         link.order(order)
+
+    def _groups(self, run: RunId, owner: Person) -> _Groups:
+        """Looking for a group may visit every node, so a wide run's orders share the answer."""
+        key, cluster = (run, owner.site_groups), self._pipeline.engine.cluster
+        if self._last_groups is None or self._last_groups[0] != key:
+            groups = [
+                (name, gid, accounts.is_on_a_node(cluster, name)) for name, gid in owner.site_groups
+            ]
+            self._last_groups = (key, tuple(groups))
+        return self._last_groups[1]
 
     def _feed(self, rule: Callable[..., None], *arguments: object) -> None:
         def step(engine: Engine, now: Now) -> None:

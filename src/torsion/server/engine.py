@@ -20,12 +20,14 @@ from torsion.cluster.events import (
     Routable,
     Tick,
 )
+from torsion.model.clock import doubted_s
 from torsion.model.delivery import Delivery
 from torsion.model.job import Body, Job, Spec
 from torsion.model.records import Changes, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.standing import Zone
+from torsion.server.array_cache import ArrayCache
 from torsion.store.interface import Store
 from torsion.wire.link import Delivered
 from torsion.wire.replies import Reply
@@ -56,9 +58,11 @@ class Engine:
         self.cluster = rules.recover(snapshot, now, zone)
         self.spec = lru_cache(maxsize=256)(store.spec)
         self.content = lru_cache(maxsize=16)(store.content)
+        self.array_cache = ArrayCache(store)
         self._committing: Batch | None = None
         # Jobs below these were there before the batch that is committing, and the one that fills.
         self._first_new_number = self._next_new_number = snapshot.server.next_job_number
+        self.committed_next_number = snapshot.server.next_job_number
 
     def apply(self, event: Event, now: Now) -> None:
         rules.apply(self.cluster, event, now)
@@ -90,16 +94,18 @@ class Engine:
 
     def tidy(self, now: Now, accounted_through: int) -> None:
         self.cluster.changes.tidying = Tidying(
-            unlist_before=now.wall - self.cluster.longest_listed_s(),
-            forget_answers_before=now.wall - _KEEP_ANSWERS_S,
-            forget_jobs_before=now.wall - self.cluster.remembered_for_s(),
+            unlist_before=now.ago(self.cluster.longest_listed_s()),
+            forget_answers_before=now.ago(_KEEP_ANSWERS_S),
+            forget_jobs_before=now.ago(self.cluster.remembered_for_s()),
             accounted_through=accounted_through,
         )
 
     def remembered(self, number: int, wall: float) -> Job | None:
         """As committed. A job past its time is gone at once, whenever its rows are deleted."""
         job = self.store.job(number)
-        gone = job and not job.live and job.modified_at < wall - self.cluster.remembered_for_s()
+        kept_s: float = self.cluster.remembered_for_s()
+        kept_s += doubted_s(self.cluster.now.jumps, kept_s)
+        gone = job and not job.live and job.modified_at < wall - kept_s
         return None if gone else job
 
     def close_batch(self, now: Now) -> Callable[[], None] | None:
@@ -107,6 +113,7 @@ class Engine:
         assert self._committing is None
         self._route(now)
         self._committing = batch = rules.close_batch(self.cluster, now)
+        self.array_cache.begin_commit(batch.changes.jobs)
         self._first_new_number = self._next_new_number
         self._next_new_number = self.cluster.server.next_job_number
         return self.store.prepare(batch.changes) if batch.changes else None
@@ -114,6 +121,8 @@ class Engine:
     def committed(self) -> list[Effect]:
         assert self._committing is not None
         batch, self._committing = self._committing, None
+        self.array_cache.end_commit()
+        self.committed_next_number = self._next_new_number
         if batch.changes.specs and min(batch.changes.specs) < self._first_new_number:
             self.spec.cache_clear()
         return batch.effects

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from torsion.cluster.events import Effect, Now
+from torsion.model.clock import Jump
 from torsion.model.records import Changes
 from torsion.server.committer import Committer
 from torsion.server.engine import Engine
 from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreAway, StoreError
+from torsion.wire.facts import Finding
 
 log = logging.getLogger(__name__)
 _PROBE_EVERY_S = 0.5
@@ -32,11 +34,13 @@ class Clock:
     def __init__(self) -> None:
         self._last = time.monotonic()
         self._uptime = 0.0
+        self.find_jumps: Callable[[float], tuple[Jump, ...]] = lambda wall: ()
 
     def __call__(self) -> Now:
         previous, self._last = self._last, time.monotonic()
         self._uptime += min(self._last - previous, _LONGEST_COUNTED_GAP_S)
-        return Now(time.time(), self._uptime)
+        wall = time.time()
+        return Now(wall, self._uptime, self.find_jumps(wall))
 
 
 class Pipeline:
@@ -49,6 +53,10 @@ class Pipeline:
         self.store_is_away = False  # So the refusal should soon be over.
         self.commits, self._committed_at = 0, 0.0
         self.spoiled = False  # The rules raised, or commits have ended, so memory is of no use.
+        # About the server's own files, for doctor.
+        self.findings: Callable[[], Iterable[Finding]] = tuple
+        # Given each batch's changes. The call that it returns runs off the loop, before the commit.
+        self.write_ahead: Callable[[Changes], Callable[[], None] | None] = lambda changes: None
         self._work = asyncio.Event()
         self._committer = Committer()
         self._between_commits = asyncio.Event()
@@ -118,10 +126,13 @@ class Pipeline:
     async def _commit_one_batch(self, perform: Callable[[list[Effect]], None]) -> None:
         if self.spoiled:
             raise StoreError("the server hit an internal fault; its log has the details")
-        erase_purged(self.store, self.engine.cluster.changes)
+        changes = self.engine.cluster.changes
+        erase_purged(self.store, changes)
         if commit := self.engine.close_batch(self.now()):
             self._between_commits.clear()
             try:
+                if write := self.write_ahead(changes):
+                    await self._committer.run(write)
                 await self._committer.run(commit)
             finally:
                 self._between_commits.set()

@@ -37,6 +37,8 @@ class Sieve(NamedTuple):
     queue: str = ""
 
 
+# A job's number, queue, state and end, and whether it is an array.
+ListedState = tuple[int, str, str, float | None, bool]
 # An entry with its rising sequence number, and the run that it names.
 Told = tuple[int, Entry, Run | None]
 
@@ -94,6 +96,12 @@ class Store(Source, Protocol):
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
         """The last run of each element in this range of indices that has had one."""
 
+    def last_runs(self, number: int, elements: list[int]) -> dict[int, Run]:
+        """The last run of each of these elements that has had one."""
+
+    def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
+        """Rising from `lowest`: the elements that have had a run, or with `live` have one now."""
+
     def specs(self, numbers: list[int]) -> dict[int, Spec]: ...
 
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
@@ -114,6 +122,9 @@ class Store(Source, Protocol):
         """The next that a job has. Numbering can jump, so a scan must step over the gaps."""
 
     def number_up_to(self, highest: int) -> int | None: ...
+
+    def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
+        """By number from `lowest`: the jobs that may still be listed."""
 
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         """Of the listed jobs that are not arrays, how many there are by queue and state."""

@@ -12,9 +12,10 @@ from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
 from torsion.model.records import Entry, Happening, Snapshot, Tidying
+from torsion.model.release import Release
 from torsion.model.run import Run
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.store.interface import Listed, Sieve, StoreError, Told
+from torsion.store.interface import Listed, ListedState, Sieve, StoreError, Told
 from torsion.store.rows import element_key
 from torsion.store.schema import NO_ELEMENT
 from torsion.store.tidying import EXPIRED
@@ -57,6 +58,7 @@ class Reading:
             self._objects("litter", Litter),
             self._objects("api_token", ApiToken),
             self._objects("delivery", Delivery),
+            self._objects("release", Release),
         )
 
     def job(self, number: int) -> Job | None:
@@ -101,6 +103,21 @@ class Reading:
         )
         rows = self._rows(query, number, lowest, highest)
         return {element: _decode_run(record) for element, record in rows}
+
+    def last_runs(self, number: int, elements: list[int]) -> dict[int, Run]:
+        if not elements:
+            return {}
+        query = (
+            "SELECT element, record FROM runs WHERE number = ?"
+            f" AND element IN ({','.join('?' * len(elements))}) ORDER BY element, attempt"
+        )
+        return {element: _decode_run(run) for element, run in self._rows(query, number, *elements)}
+
+    def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
+        source = "runs INDEXED BY live_runs WHERE live AND" if live else "runs WHERE"
+        query = f"SELECT DISTINCT element FROM {source} number = ? AND element >= ?"
+        rows = self._rows(f"{query} ORDER BY element LIMIT ?", number, lowest, limit)
+        return [element for (element,) in rows]
 
     def specs(self, numbers: list[int]) -> dict[int, Spec]:
         if not numbers:
@@ -153,6 +170,13 @@ class Reading:
         found = self._rows("SELECT max(number) FROM jobs WHERE number <= ?", highest)[0][0]
         return None if found is None else int(found)
 
+    def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
+        query = (
+            "SELECT number, queue, state, finished_at, is_array FROM jobs INDEXED BY present_jobs"
+            " WHERE presence > 0 AND number >= ? ORDER BY number LIMIT ?"
+        )
+        return self._rows(query, lowest, limit)
+
     def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
         columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
         rows = self._listed_by_queue(columns, rest, finished_after)
@@ -163,16 +187,18 @@ class Reading:
         return [_decode_job(record) for (record,) in rows]
 
     def history(self, after: int, limit: int) -> list[Told]:
-        return self._history("", after, limit)
+        return self._history("WHERE", after, limit)
 
     def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
         if element is None:
-            return self._history("number = ? AND", number, after, limit)
-        condition = f"number = ? AND element IN (?, {NO_ELEMENT}) AND"
+            return self._history("WHERE number = ? AND", number, after, limit)
+        condition = (
+            f"INDEXED BY history_by_element WHERE number = ? AND element IN (?, {NO_ELEMENT}) AND"
+        )
         return self._history(condition, number, element, after, limit)
 
     def mail_due(self, after: int, limit: int) -> list[Told]:
-        return self._history(f"happening = '{Happening.MAIL_DUE}' AND", after, limit)
+        return self._history(f"WHERE happening = '{Happening.MAIL_DUE}' AND", after, limit)
 
     def is_untidy(self, tidying: Tidying) -> bool:
         query = (
@@ -216,9 +242,12 @@ class Reading:
 
     def _history(self, condition: str, *parameters: int) -> list[Told]:
         query = (
-            "SELECT sequence, at, happening, number, element, attempt, detail, record"
-            " FROM history LEFT JOIN runs USING (number, element, attempt)"
-            f" WHERE {condition} sequence > ? ORDER BY sequence LIMIT ?"
+            "SELECT sequence, at, happening, number, element, attempt, detail,"
+            # A note needs no run, and a wide job's run is large and may have a note for each node.
+            f" CASE WHEN happening NOT IN ('{Happening.NOTED}', '{Happening.NODE_SAID}') THEN"
+            " (SELECT record FROM runs WHERE runs.number = history.number"
+            " AND runs.element = history.element AND runs.attempt = history.attempt) END"
+            f" FROM history {condition} sequence > ? ORDER BY sequence LIMIT ?"
         )
         found = []
         rows = self._rows(query, *parameters)

@@ -71,6 +71,7 @@ def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
         *(("progress", changes.progress), ("litter", changes.litter)),
         ("api_token", changes.api_tokens),
         ("delivery", changes.deliveries),
+        ("release", changes.releases),
     )
     for kind, records in named:
         for name, record in records.items():

@@ -19,6 +19,7 @@ class Retry(Message):
     cause: str
     reached: bool = False  # The server itself is well, and waits for something else.
     queued: bool = False  # So is the other host, which has been told.
+    working: bool = False  # The request is large, and the server is getting on with it.
 
 
 class Submitted(Message):
@@ -79,6 +80,7 @@ class Description(Struct):
 class Descriptions(Message):
     objects: list[Description]
     warnings: list[str] = []
+    resume: str | None = None
 
 
 class Waited(Message):

@@ -252,6 +252,10 @@ class RevokeToken(Message):
     name: str
 
 
+class RetireStandby(Message):
+    name: Annotated[str, Meta(max_length=256)]  # Its host's name, one of its addresses, or its id.
+
+
 class ListTokens(Message):
     pass
 
@@ -297,6 +301,8 @@ class ListJobs(Message):
     ended_after: Seconds = 0  # With either, only those that have ended.
     ended_before: Seconds = 0
     nodes: list[str] = []  # Only those that ran on one of these.
+    fold: bool = False  # With `elements`, one row for many alike elements of a huge array.
+    with_place: bool = False  # Each row starts with the job's place in line.
 
 
 class Trace(Message):
@@ -324,12 +330,14 @@ class Inquire(Message):
         "findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens", "servers"
     ]
     resume: Count = 0
+    name: str = ""  # With "nodes", only this one.
 
 
 class Describe(Message):
     kind: Literal["server", "queue", "node", "login"]
     names: list[str] = []
     attributes: list[str] = []  # Empty for all.
+    resume: str | None = None  # With no names, one page of the nodes from this name on.
 
 
 class Survey(Message):
@@ -340,6 +348,7 @@ class Survey(Message):
     resume: Count = 0
     # Whom the backfill windows are for, if not for the caller.
     asker: dict[Kind, str] = {}
+    with_queues: bool = True  # Without it, nodes do not name their queues.
 
 
 class Wait(Message):
@@ -411,6 +420,7 @@ Change = (
     | Manage
     | MakeToken
     | RevokeToken
+    | RetireStandby
     | MakeApiToken
     | RevokeApiToken
     | Configure
