@@ -67,7 +67,7 @@ def tick(cluster: Cluster) -> None:
         if host.link is not None and now - host.heard_at > cluster.server.node_check_rate:
             service.drop_link(cluster, host, f"it has been silent for {now - host.heard_at:.0f} s")
     for node in cluster.nodes.values():
-        service.count_time(cluster, node, elapsed_s)
+        service.count_time(cluster, node)
     for live in list(cluster.preparing.values()):
         _check_preparation(cluster, live)
     _check_silent_nodes(cluster, elapsed_s)

@@ -242,6 +242,8 @@ def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
     run = live.record
     if run.phase is RunPhase.STOPPING:
         del cluster.stopping[cluster.run_id(run)]
+    elif run.phase is RunPhase.UNCONFIRMED:
+        cluster.unconfirmed.pop(cluster.run_id(run), None)
     elif run.phase is RunPhase.ACTIVE and not run.launched:
         del cluster.preparing[cluster.run_id(run)]
     if run.phase is RunPhase.ACTIVE and (run.checkpointing or run.suspension):
@@ -290,8 +292,7 @@ def _comment(run: Run, doubt: str = "") -> str:
 def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
     run = live.record
     if job.array and run.element is not None:
-        job.array.running -= 1
-        job.array.waiting |= Ranges.single(job.array.position(run.element))
+        job.array.requeue(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
     if run.result and run.result.node_out_of_memory and not run.result.never_began:

@@ -16,7 +16,8 @@ _LONGEST_BETWEEN_REPORTS_S = 5.0
 
 def define(cluster: Cluster, record: Node) -> LiveNode:
     """Adds a host, or applies its changed record."""
-    node = cluster.hosts.setdefault(record.name, LiveNode(record, heard_at=cluster.now.uptime))
+    now = cluster.now.uptime
+    node = cluster.hosts.setdefault(record.name, LiveNode(record, heard_at=now, counted_at=now))
     node.record = record
     if not record.submit_only:
         cluster.nodes[record.name] = node
@@ -115,13 +116,23 @@ def mauis_state(cluster: Cluster, node: LiveNode) -> str:
     )
 
 
-def count_time(cluster: Cluster, node: LiveNode, elapsed_s: float) -> None:
-    state = mauis_state(cluster, node)
-    node.in_state_s = node.in_state_s + elapsed_s if state == node.last_state else 0
-    node.last_state = state
+def count_time(cluster: Cluster, node: LiveNode) -> None:
+    """Brings checknode's times up to date. The node has been as it was last seen until now."""
+    elapsed_s, state = cluster.now.uptime - node.counted_at, mauis_state(cluster, node)
     node.known_s += elapsed_s
-    node.up_s += elapsed_s * (state != "Down")
-    node.active_s += elapsed_s * bool(node.parts)
+    if node.last_state not in ("", "Down"):
+        node.up_s += elapsed_s
+    if node.was_busy:
+        node.active_s += elapsed_s
+    node.in_state_s = node.in_state_s + elapsed_s if state == node.last_state else 0
+    node.counted_at, node.last_state, node.was_busy = cluster.now.uptime, state, bool(node.parts)
+
+
+def note_heard(cluster: Cluster, node: LiveNode) -> None:
+    """Notes any message on the host's present link."""
+    node.heard_at, node.excused_s = cluster.now.uptime, 0.0
+    cluster.linked_hosts[node.record.name] = node
+    cluster.linked_hosts.move_to_end(node.record.name)
 
 
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
@@ -131,6 +142,7 @@ def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
         # Whoever was refused under its name while it was connected is not why it is down.
         cluster.refusals.pop(node.record.name, None)
     node.link, node.ready, node.settings = None, False, None
+    cluster.linked_hosts.pop(node.record.name, None)
     review(cluster, node)
 
 

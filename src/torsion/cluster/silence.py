@@ -1,0 +1,159 @@
+"""For how long each node has been silent, and the pause for nodes that fell silent together.
+
+A silence begins when a node stops answering, and ends only with its next report. It is measured
+in the server's uptime, and is stored now and then, so that a restart does not begin it anew.
+"""
+
+from bisect import bisect_right
+
+from torsion.cluster.events import Notice
+from torsion.cluster.silence_records import Silence
+from torsion.cluster.state import Cluster, LiveNode
+from torsion.model.run import RunPhase
+from torsion.pbs.units import format_duration
+
+# So many nodes that fall silent together point to the network, not to the nodes.
+_MANY_NODES, _MANY_SHARE = 2, 0.3
+# In units of `node_lost_timeout`: the longest pause, and the time between two saves.
+_LONGEST_PAUSE, _SAVE_EVERY = 2, 0.1
+# A node that has noticed the loss of its link finds the server within this time.
+_RECONNECT_S = 10
+
+
+def note_state(cluster: Cluster, node: LiveNode) -> None:
+    """Begins or ends the node's silence, if it has stopped or started answering."""
+    record, silences = node.record, cluster.silences
+    if node.answering:
+        forget(cluster, record.name)
+        if record.silence_s:
+            record.silence_s = None
+            cluster.changes.nodes[record.name] = record
+    elif record.name not in silences.by_node:
+        # A server that stood still notices a silence late. That time is not the node's fault.
+        since = max(node.heard_at, cluster.now.uptime - cluster.server.node_check_rate)
+        earlier_s, excused_s = record.silence_s or (0.0, 0.0)
+        silences.by_node[record.name] = silence = Silence(since - earlier_s, excused_s)
+        if record.hardware:
+            silences.watched[record.name] = silence
+
+
+def forget(cluster: Cluster, name: str) -> None:
+    cluster.silences.by_node.pop(name, None)
+    cluster.silences.watched.pop(name, None)
+
+
+def note_declared_dead(cluster: Cluster, node: LiveNode) -> None:
+    """From now on the node is like one that died long ago, which pauses no other node's timer."""
+    if silence := cluster.silences.watched.get(node.record.name):
+        silence.since = min(silence.since, cluster.now.uptime - _longest_wait_s(cluster))
+
+
+def silent_s(cluster: Cluster, node: LiveNode) -> float:
+    silence = cluster.silences.by_node.get(node.record.name)
+    return cluster.now.uptime - silence.since if silence else 0.0
+
+
+def timer_s(cluster: Cluster, node: LiveNode) -> float:
+    """The part of the node's silence that counts against its runs. It is 0 while none may."""
+    silence = cluster.silences.by_node.get(node.record.name)
+    if silence is None or silence.paused or node.ready or not _nodes_had_time(cluster):
+        return 0.0
+    return cluster.now.uptime - silence.since - silence.excused_s
+
+
+def is_paused(cluster: Cluster, node: LiveNode) -> bool:
+    silence = cluster.silences.by_node.get(node.record.name)
+    return silence is not None and silence.paused
+
+
+def alert(cluster: Cluster) -> str:
+    """Empty unless timers are paused."""
+    if not (count := cluster.silences.paused_count):
+        return ""
+    longest = format_duration(_LONGEST_PAUSE * cluster.server.node_lost_timeout)
+    return f"{count} nodes are silent together, so their timers are paused, for at most {longest}"
+
+
+def tick(cluster: Cluster, elapsed_s: float, report_every_s: float) -> None:
+    silences, server, now = cluster.silences, cluster.server, cluster.now.uptime
+    _stop_watching_old_silences(cluster)
+    # Nodes that are cut off at one moment were last heard up to a report apart.
+    window_s = min(server.node_check_rate, server.node_lost_timeout) + report_every_s
+    together = _fell_silent_together(cluster, window_s)
+    for silence in silences.watched.values():
+        silence.paused = False
+    longest_pause_s = _LONGEST_PAUSE * server.node_lost_timeout
+    for silence in together:
+        excused_s = silence.excused_s + min(elapsed_s, now - silence.since)
+        silence.excused_s = min(excused_s, longest_pause_s)
+        silence.paused = excused_s < longest_pause_s
+    # Every node is silent until it has found a server that has just started.
+    if now - cluster.started_at > 2 * report_every_s:
+        _announce(cluster, sum(silence.paused for silence in together))
+    # A server that is restarted again and again still saves most of each uptime.
+    save_every_s = min(_SAVE_EVERY * server.node_lost_timeout, (now - cluster.started_at) / 3)
+    if _nodes_had_time(cluster) and now - silences.saved_at >= save_every_s:
+        silences.saved_at = now
+        for name in silences.watched:
+            _save(cluster, cluster.nodes[name])
+
+
+def _longest_wait_s(cluster: Cluster) -> float:
+    return (1 + _LONGEST_PAUSE) * cluster.server.node_lost_timeout
+
+
+def _nodes_had_time(cluster: Cluster) -> bool:
+    """Whether a node that came back while the server was down has had time to say so."""
+    server = cluster.server
+    needed_s = min(server.node_lost_timeout, server.node_check_rate + _RECONNECT_S)
+    return cluster.now.uptime - cluster.started_at >= needed_s
+
+
+def _stop_watching_old_silences(cluster: Cluster) -> None:
+    """A node that has long been silent, and that no job waits for, costs the tick nothing."""
+    watched, oldest_at = cluster.silences.watched, cluster.now.uptime - _longest_wait_s(cluster)
+    for name in [name for name, silence in watched.items() if silence.since <= oldest_at]:
+        node = cluster.nodes[name]
+        if all(part.live.record.phase is RunPhase.DISOWNED for part in node.parts.values()):
+            watched.pop(name).paused = False
+            if not node.record.silence_s or node.record.silence_s[0] < _longest_wait_s(cluster):
+                _save(cluster, node)
+
+
+def _fell_silent_together(cluster: Cluster, window_s: float) -> list[Silence]:
+    """The silences that began within one window in which many of the working nodes fell silent."""
+    silences, oldest_at = cluster.silences, cluster.now.uptime - _longest_wait_s(cluster)
+    recent = [
+        silence
+        for name, silence in silences.watched.items()
+        if silence.since > oldest_at and not cluster.nodes[name].record.offline
+    ]
+    recent.sort(key=lambda silence: silence.since)
+    times = [silence.since for silence in recent]
+    answering = len(cluster.nodes) - len(silences.by_node)
+    together: list[Silence] = []
+    taken_through = 0
+    for first, since in enumerate(times):
+        end = bisect_right(times, since + window_s)
+        working_then = answering + len(recent) - first
+        if end - first >= max(_MANY_NODES, _MANY_SHARE * working_then):
+            together += recent[max(first, taken_through) : end]
+            taken_through = end
+    return together
+
+
+def _announce(cluster: Cluster, paused_count: int) -> None:
+    silences = cluster.silences
+    # The pauses of a group run out a few seconds apart, and its last node is no group.
+    count = paused_count if paused_count >= _MANY_NODES else 0
+    earlier_count, silences.paused_count = silences.paused_count, count
+    if count and not earlier_count:
+        cluster.effects.append(Notice(f"ALERT: {alert(cluster)}", warning=True))
+    elif earlier_count and not count:
+        cluster.effects.append(Notice("the pause for nodes that fell silent together is over"))
+
+
+def _save(cluster: Cluster, node: LiveNode) -> None:
+    record, silence = node.record, cluster.silences.by_node[node.record.name]
+    record.silence_s = (cluster.now.uptime - silence.since, silence.excused_s)
+    cluster.changes.nodes[record.name] = record
