@@ -3,8 +3,12 @@
 import shlex
 import subprocess
 import sys
+import threading
+from contextlib import suppress
+from typing import IO
 
 from torsion.pbs import limits
+from torsion.pbs.bounded_input import read_all
 from torsion.pbs.errors import PbsError
 
 _REJECTED = 255
@@ -21,7 +25,7 @@ def filtered(program: str, script: bytes, words: list[str], *, for_change: bool 
     """It runs as the user, with qsub's arguments, and may speak to them on standard error."""
     sys.stderr.flush()
     try:
-        result = subprocess.run([program, *words], input=script, stdout=subprocess.PIPE)
+        result = _run(program, words, script)
     except OSError as error:
         raise PbsError(
             1, f"the submit filter {program} cannot be run", error.strerror or ""
@@ -34,6 +38,26 @@ def filtered(program: str, script: bytes, words: list[str], *, for_change: bool 
         if for_change:
             complaint = "the submit filter returned an error code, so no change is made to"
         raise PbsError(1, complaint, f"{program} ended with {result.returncode}")
-    if len(result.stdout) > limits.SCRIPT_BYTES:
-        raise PbsError(1, f"the submit filter {program} made the script too large")
     return result.stdout
+
+
+def _run(program: str, words: list[str], script: bytes) -> subprocess.CompletedProcess[bytes]:
+    """As `subprocess.run`, but a filter that writes without end is killed."""
+    process = subprocess.Popen([program, *words], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdin and process.stdout
+    threading.Thread(target=_feed, args=(process.stdin, script), daemon=True).start()
+    try:
+        with process.stdout:
+            source = f"the script that the submit filter {program} made"
+            output = read_all(process.stdout, limits.SCRIPT_BYTES, source)
+    except BaseException:
+        process.kill()
+        process.wait()
+        raise
+    return subprocess.CompletedProcess(process.args, process.wait(), output)
+
+
+def _feed(pipe: IO[bytes], script: bytes) -> None:
+    """A filter need not read the script."""
+    with suppress(BrokenPipeError), pipe:
+        pipe.write(script)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torsion.home import host_name
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import describe_error, one_line
 from torsion.wire import tunnels, xauthority
@@ -116,7 +117,7 @@ class Screen:
             place = place if peer.is_loopback else (family, peer.packed)
         path = os.environ.get("XAUTHORITY") or os.path.expanduser("~/.Xauthority")
         with suppress(OSError), open(path, "rb") as file:
-            for entry in xauthority.entries(file.read()):
+            for entry in xauthority.entries(read_all(file, 16 * MEGABYTE, path)):
                 here = entry.family == xauthority.ANYWHERE or entry[:2] == place
                 ours = entry.display in (b"", b"%d" % self._number)
                 if here and ours and entry.scheme == xauthority.COOKIE_SCHEME:

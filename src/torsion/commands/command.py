@@ -114,6 +114,8 @@ def run_guarded(name: str, main: Callable[[], int]) -> NoReturn:
         code = _PIPE_CLOSED
     except KeyboardInterrupt:
         code = _INTERRUPTED
+    except MemoryError:
+        code, complaint = 1, "out of memory; see `ulimit -v`, or give it less input"
     except OSError as error:
         subject = (
             f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, (str, bytes)) else ""

@@ -13,6 +13,7 @@ from torsion.commands.log_files import days_in, describe_others, lines_in, unpac
 from torsion.commands.past_usage import Past
 from torsion.commands.policy import WIDE_MARKS, decoded, source_of, with_includes
 from torsion.pbs import site_files, site_plan
+from torsion.pbs.bounded_input import MEGABYTE, InputTooLarge, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
 from torsion.scheduler import traces
@@ -22,7 +23,7 @@ _MAUI = "maui.cfg"
 _LINES_SAMPLED = 10
 _SAMPLE_BYTES = 2**16
 _TAR_MAGIC_AT = 257
-_LARGEST_MB = 16  # `print node` takes about 1 kB for each node.
+_LARGEST_BYTES = 16 * MEGABYTE  # `print node` takes about 1 kB for each node.
 
 
 def take_over(session: Session, paths: list[str], *, trial: bool) -> int:
@@ -66,7 +67,7 @@ class _Site:
                 return
             with open(0 if path == "-" else path, "rb") as raw, unpacked(raw) as stream:
                 self._take(stream, path, is_log=is_log)
-        except ValueError as error:
+        except (ValueError, InputTooLarge) as error:
             raise PbsError(1, f"cannot import {path}, so nothing was changed", str(error)) from None
 
     def remarks(self) -> Iterator[str]:
@@ -80,16 +81,14 @@ class _Site:
         start = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
         if start.startswith(b"ustar", _TAR_MAGIC_AT):
             raise ValueError("it is a tar archive; unpack it first")
-        first, name = list(lines_in(io.BytesIO(start))), os.path.basename(path)
+        first, name = list(lines_in(io.BytesIO(start), "it")), os.path.basename(path)
         # A day without jobs leaves an empty file.
         is_log = is_log or (not first and name.partition(".")[0].isdigit())
         if (is_log and not start.startswith(WIDE_MARKS)) or _are_records(first):
-            self.past.take(chain(first, lines_in(stream)))
+            self.past.take(chain(first, lines_in(stream, "it")))
             return
-        data = start + stream.read(_LARGEST_MB * 2**20)
-        if len(data) > _LARGEST_MB * 2**20:
-            raise ValueError(f"it is not accounting records, and is larger than {_LARGEST_MB} MB")
-        text = decoded(data)
+        rest = read_all(stream, _LARGEST_BYTES, "it is not accounting records, and")
+        text = decoded(start + rest)
         if _are_records(lines := text.splitlines()):
             self.past.take(lines)
         else:

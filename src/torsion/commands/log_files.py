@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import BinaryIO
 
+from torsion.pbs.bounded_input import MEGABYTE, read_lines
 from torsion.pbs.text import listed
 
 # A private Python may lack any of these modules, so each is imported only for a file of its kind.
 _MODULE_BY_MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+_LONGEST_LINE = 16 * MEGABYTE  # A record may name each core of thousands of nodes.
+_MOST_LINES = 20_000_000
 _DAY = re.compile(r"([0-9]+)(\.gz|\.bz2|\.xz)?")
 
 
@@ -63,13 +66,14 @@ def unpacked(raw: io.BufferedReader) -> Iterator[BinaryIO]:
         raise ValueError(str(error)) from None
 
 
-def lines_in(stream: BinaryIO) -> Iterator[str]:
-    return io.TextIOWrapper(stream, "utf-8-sig", "replace")
+def lines_in(stream: BinaryIO, source: str) -> Iterator[str]:
+    text = io.TextIOWrapper(stream, "utf-8-sig", "replace")
+    return read_lines(text, _LONGEST_LINE, _MOST_LINES, source)
 
 
 def lines_of(path: str) -> Iterator[str]:
     with open(path, "rb") as raw, unpacked(raw) as stream:
-        yield from lines_in(stream)
+        yield from lines_in(stream, path)
 
 
 def _raise(error: OSError) -> None:

@@ -12,6 +12,7 @@ from torsion.daemon import lock
 from torsion.daemon.account import own_account
 from torsion.home import Home, host_name
 from torsion.pbs import errors
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
 from torsion.wire import unix
@@ -39,6 +40,7 @@ _REPLACED = {
     "p": "pbs_mom listens on no port; name the node with -h, or its home with TORSION_HOME",
     "r": "pbs_mom has no configuration file; settings made with qmgr apply at once",
 }
+_LARGEST_HOST_FILE_BYTES = 16 * MEGABYTE
 _ACTIONS = {"d": "diagnose", "q": "query", "C": "cycle", "c": "clear", "s": "stop"}
 _HERE = "localhost"
 _ANSWER_WITHIN_S = 10.0
@@ -106,8 +108,10 @@ def _named_hosts(options: list[tuple[str, str]]) -> list[str]:
             continue
         listing = text
         if letter == "f":
-            with open(text, encoding="utf-8-sig", errors="replace") as file:
-                listing = " ".join(line.partition("#")[0] for line in file)
+            with open(text, "rb") as file:
+                content = read_all(file, _LARGEST_HOST_FILE_BYTES, text)
+            lines = content.decode("utf-8-sig", "replace").splitlines()
+            listing = " ".join(line.partition("#")[0] for line in lines)
         if not (found := listing.replace(",", " ").split()):
             raise COMMAND.usage_error(f"-{letter} '{text}' names no host")
         names += map(one_line, found)

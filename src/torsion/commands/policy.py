@@ -7,11 +7,12 @@ from contextlib import suppress
 from torsion.client.option_values import as_typed
 from torsion.client.thin import Session
 from torsion.commands.command import say
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.scheduler.config.lines import INCLUDE, INCLUDED
 
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_LARGEST_BYTES = 2**20
+_LARGEST_BYTES = MEGABYTE
 
 
 def read_file(path: str) -> tuple[str, str]:
@@ -37,10 +38,7 @@ def with_includes(text: str, path: str) -> str:
 
 def _text_of(path: str) -> str:
     with open(0 if path == "-" else path, "rb") as file:
-        data, source = file.read(_LARGEST_BYTES + 1), source_of(path)
-    if len(data) > _LARGEST_BYTES:
-        raise PbsError(1, f"{source} is larger than 1 MB, which is too much for a file of settings")
-    return decoded(data)
+        return decoded(read_all(file, _LARGEST_BYTES, source_of(path)))
 
 
 def source_of(path: str) -> str:

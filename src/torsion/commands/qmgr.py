@@ -12,6 +12,7 @@ from torsion.client.option_values import as_typed
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command, say
 from torsion.pbs import qmgr
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
 
 COMMAND = Command(
@@ -32,6 +33,7 @@ COMMAND = Command(
     },
 )
 _FAILED = 2
+_LARGEST_INPUT_BYTES = 32 * MEGABYTE  # `print node` takes about 1 kB for each node.
 _THIS_SERVER = ("", "default", "active")
 _HEADINGS = {
     "queue": "Create queues and set their attributes.",
@@ -76,7 +78,7 @@ def main(words: list[str]) -> int:
 
 def _input() -> Iterator[str]:
     if not sys.stdin.isatty():
-        data = sys.stdin.buffer.read()
+        data = read_all(sys.stdin.buffer, _LARGEST_INPUT_BYTES, "standard input")
         wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         yield data.decode("utf-16", "replace") if wide else data.decode("utf-8", "surrogateescape")
         return

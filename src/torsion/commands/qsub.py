@@ -11,6 +11,7 @@ from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
 from torsion.home import Home
 from torsion.pbs import errors, limits
+from torsion.pbs.bounded_input import read_all
 from torsion.pbs.directives import clean_script
 
 TYPE_CHECKING = False
@@ -101,13 +102,10 @@ def _read_script(path: str | None) -> bytes:
         raise errors.PbsError(1, "script not a file", f"{path} is a directory")
     try:
         with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as file:
-            script = file.read(limits.SCRIPT_BYTES + 1)
+            return read_all(file, limits.SCRIPT_BYTES, "the script")
     except OSError as error:
         complaint = f"script file '{path or '-'}' cannot be loaded - {error.strerror}"
         raise errors.PbsError(1, complaint) from None
-    if len(script) > limits.SCRIPT_BYTES:
-        raise errors.PbsError(1, f"the script is larger than {limits.SCRIPT_BYTES >> 20}mb")
-    return script
 
 
 def _submit(session: Session, submission: Submission, request: dict[str, object]) -> Reply:

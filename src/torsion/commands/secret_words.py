@@ -3,6 +3,7 @@
 import os
 import sys
 
+from torsion.pbs.bounded_input import read_line
 from torsion.pbs.errors import UsageError
 
 _LONGEST_LINE = 1 << 16
@@ -36,7 +37,7 @@ def given(word: str, what: str) -> str:
         except EOFError:
             line = ""
     else:
-        line = sys.stdin.buffer.readline(_LONGEST_LINE).decode(errors="replace")
+        line = read_line(sys.stdin.buffer, _LONGEST_LINE, "standard input").decode(errors="replace")
     if not line.strip():
         raise UsageError(f"- stands for {what} on standard input, and none came")
     return line.strip()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torsion.client import remote
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.variables import split_variables
 from torsion.shepherd.channel import signal_pipe
@@ -15,6 +16,7 @@ from torsion.wire import tether
 
 # As ssh exits when it loses its connection.
 LOST = 255
+_LARGEST_NODE_FILE_BYTES = 256 * MEGABYTE  # It has a line for each slot.
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -28,8 +30,9 @@ class Task(NamedTuple):
 def job_nodes() -> list[str]:
     """One for each line of the node file."""
     _job_id()
-    with open(os.environ.get("PBS_NODEFILE", os.devnull)) as file:
-        return file.read().split()
+    path = os.environ.get("PBS_NODEFILE", os.devnull)
+    with open(path, "rb") as file:
+        return os.fsdecode(read_all(file, _LARGEST_NODE_FILE_BYTES, path)).split()
 
 
 class Tasks:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from litestar import Controller, Response, Router, delete, get, post
 from litestar.di import Provide
+from litestar.exceptions import ClientException
 from litestar.params import Dependency, Parameter
 from msgspec import Struct
 
@@ -47,6 +48,11 @@ class Accepted(Struct):
     warnings: list[str]
 
 
+def _refuse_deep_body(request: access.AnyRequest, _: Exception) -> Response[access.Problem]:
+    """The JSON decoder raises RecursionError, which Litestar would answer with 500."""
+    return access.as_response(request, ClientException("The body's JSON is nested too deeply"))
+
+
 class Jobs(Controller):
     path = "/jobs"
 
@@ -68,7 +74,7 @@ class Jobs(Controller):
             )
         )
 
-    @post(**_BLOCKING)
+    @post(exception_handlers={RecursionError: _refuse_deep_body}, **_BLOCKING)
     def submit_job(
         self,
         client: Client,
