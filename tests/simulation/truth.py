@@ -130,6 +130,8 @@ class Truth:
         store = self.world.store
         for sequence, entry, run in store.history(self._history_seen, 10_000):
             self._history_seen = sequence
+            if run is None and entry.attempt is not None:  # A note comes without its run.
+                run = store.run(entry.number, entry.element, entry.attempt)
             if entry.happening is Happening.STARTED:
                 self._records[self._id(run)] = run
             elif entry.happening is Happening.ENDED:
