@@ -100,5 +100,7 @@ def test_garbled_binary_formats_are_read_or_refused(tmp_path):
             assert sum(map(len, FrameReader().feed(damage))) <= len(damage)
         except FrameError as error:
             assert "exceeds" in str(error)
-        (tmp_path / "journal").write_bytes(frame(pack(["claim", 7])) + damage)
-        assert journal.read(tmp_path / "journal")["claim"] == 7
+        journal.rewrite(path := str(tmp_path / "journal"), {"claim": 7})
+        with open(path, "ab") as file:
+            file.write(damage)
+        assert journal.read(path).records == {"claim": 7}

@@ -119,7 +119,7 @@ def _is_saving(daemon: Daemon) -> bool:
         return False
     claims = Claims(daemon.home.journal)
     return any(
-        boot == claims.boot and it.claim.saves_at_shutdown and it.end is None
+        claims.is_since_reboot(boot) and it.claim.saves_at_shutdown and it.end is None
         for _, boot, it in claims.recover()
     )
 

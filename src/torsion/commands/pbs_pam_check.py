@@ -37,7 +37,7 @@ def main(words: list[str]) -> int:
         raise PbsError(1, f"{home.path} holds no node")
     claims = Claims(home.journal)
     for _, boot, (claim, _, _, end, *_) in claims.recover():
-        running = boot == claims.boot and end is None and claim.user == user
+        running = claims.is_since_reboot(boot) and end is None and claim.user == user
         if running and processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
             return 0
     print(f"Access denied: {user} has no job on {host_name()}.")

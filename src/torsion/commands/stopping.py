@@ -102,13 +102,8 @@ def _kill_jobs_here(home: Home) -> None:
     """This host has no right to delete others' jobs. It reports them lost when it is next up."""
     import asyncio
 
-    from torsion.node import census
-    from torsion.node.claims import Claims
+    from torsion.node import recovery
 
     # First, or each job that ends would be followed by another.
     daemons.stop(daemons.mom_of(home))
-    claims = Claims(home.journal)
-    for _, boot, progress in claims.recover():
-        if boot == claims.boot and progress.end is None:
-            census.stop_shepherd(progress.claim)
-            asyncio.run(census.kill_run(progress.claim, progress.leader))
+    asyncio.run(recovery.kill_all_runs(home))

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.model.run import Usage
@@ -65,14 +66,21 @@ def stop_shepherd(claim: Claim) -> Process | None:
     return shepherd
 
 
-async def kill_run(claim: Claim, leader: tuple[int, float] | None) -> bool:
-    """Kills the run's processes and then its shepherd. False if some would not die."""
+async def kill_run(
+    claim: Claim,
+    leader: tuple[int, float] | None,
+    belongs: Callable[[Process], bool] = lambda process: False,
+) -> bool:
+    """Kills the run's processes and then its shepherd. False if some would not die.
+
+    `belongs` recognises processes that a damaged journal cannot name.
+    """
     give_up_at = time.monotonic() + _UNKILLABLE_AFTER_S
     pause_s = 0.005
     while time.monotonic() < give_up_at:
         shepherd = processes.find(claim.shepherd_pid, claim.shepherd_start_ticks)
         # The shepherd goes last: while it lives, no orphan can get out from under it.
-        doomed = await _members(claim, shepherd, leader) or list(filter(None, [shepherd]))
+        doomed = await _members(claim, shepherd, leader, belongs) or list(filter(None, [shepherd]))
         if not doomed:
             return True
         for process in doomed:
@@ -85,7 +93,10 @@ async def kill_run(claim: Claim, leader: tuple[int, float] | None) -> bool:
 
 
 async def _members(
-    claim: Claim, shepherd: Process | None, leader: tuple[int, float] | None
+    claim: Claim,
+    shepherd: Process | None,
+    leader: tuple[int, float] | None,
+    belongs: Callable[[Process], bool],
 ) -> list[Process]:
     everyone = await survey()
     family = Family(everyone.values())
@@ -96,7 +107,7 @@ async def _members(
         roots = [
             process
             for process in everyone.values()
-            if _is_leader(process, leader) or _has_cookie(process, claim)
+            if _is_leader(process, leader) or _has_cookie(process, claim) or belongs(process)
         ]
         found = roots + [child for root in roots for child in family.descendants(root.pid)]
     return [process for process in found if not process.dead and process.pid != os.getpid()]

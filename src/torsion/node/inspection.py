@@ -163,7 +163,7 @@ def diagnose_from_files(home: Home, level: int, pid: int | None) -> list[str]:
             claim, session = progress.claim, progress.leader[0] if progress.leader else 0
             status = RunStatus(run, session, end=progress.end, prepared=progress.prepared)
             alive = processes.find(claim.shepherd_pid, claim.shepherd_start_ticks)
-            views.append(RunView(claim, status, bool(alive) and boot == claims.boot))
+            views.append(RunView(claim, status, bool(alive) and claims.is_since_reboot(boot)))
     return [
         *diagnosis.heading(membership.name if membership else host_name(), "", pid),
         *diagnosis.trust(home, membership),

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from collections import deque
+from contextlib import suppress
 
 import msgspec
 
@@ -15,7 +16,7 @@ from torsion.daemon.process import Surroundings, file_view, release_memory
 from torsion.daemon.relay import Relay
 from torsion.model.job import Body
 from torsion.model.run import Ending
-from torsion.node import rules
+from torsion.node import recovery, rules
 from torsion.node.deliveries import Deliveries
 from torsion.node.health import Health
 from torsion.node.inspection import Inspection
@@ -34,6 +35,7 @@ from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_REPAIR_EVERY_S = 1.0
 _MOST_COMPLAINTS = 50  # That wait for the server.
 _RELEASE_EVERY_TICKS = 8
 _RECONNECT_S = (0.02, 0.5)
@@ -47,6 +49,7 @@ async def serve(surroundings: Surroundings) -> None:
     if surroundings.home.roles() == ["server"]:
         remedy = "to run jobs here too, `torsion join` this home"
         raise PbsError(1, f"{surroundings.home.path} holds only a server", remedy)
+    await recovery.await_journals(surroundings.home)
     await _Mom(surroundings).serve()
 
 
@@ -150,6 +153,7 @@ class _Mom:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._stay_connected())
+                tasks.create_task(self._keep_files())
                 if self._runs_jobs:
                     tasks.create_task(supervision.sample_forever())
                     tasks.create_task(self._health.watch_files())
@@ -290,6 +294,16 @@ class _Mom:
                 release_memory()
                 released_at = launches
             launches = self._launches
+
+    async def _keep_files(self) -> None:
+        while True:
+            await asyncio.sleep(_REPAIR_EVERY_S)
+            self._repair_files()
+
+    def _repair_files(self) -> None:
+        """Puts back what has been removed. The health check reports what cannot be."""
+        with suppress(OSError):
+            self.supervision.claims.repair()
 
     async def _stay_connected(self) -> None:
         shortest_s, longest_s = _RECONNECT_S

@@ -424,8 +424,19 @@ class NodeRules:
         return doubts + self._report(now) if self._welcome and now >= self._report_at else doubts
 
 
-def end_after_sweep(journalled: RunEnd | None, began: bool, presumed: RunEnd) -> RunEnd:
-    """A shepherd journals that it began before it starts anything, so silence there is proof."""
+def end_after_sweep(
+    journalled: RunEnd | None, began: bool, presumed: RunEnd, damage: str = ""
+) -> RunEnd:
+    """How a run ends once the node has killed what was left of it.
+
+    A shepherd journals that it began before it starts anything, so silence in a sound journal is
+    proof. With `damage`, such as "empty", the run may have begun. `journalled` must have passed
+    its checksum.
+    """
     if journalled:
         return journalled
-    return presumed if began else RunEnd(Ending.NEVER_BEGAN, presumed.note or "it was stopped")
+    if damage and presumed.ending is Ending.LOST:
+        return RunEnd(Ending.LOST, f"its journal there was {damage}, so how it ended is unknown")
+    if began or damage:
+        return presumed
+    return RunEnd(Ending.NEVER_BEGAN, presumed.note or "it was stopped")

@@ -12,8 +12,8 @@ import msgspec
 
 from torsion.daemon.process import Surroundings
 from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
-from torsion.node import census, rules
-from torsion.node.claims import Claim, Claims
+from torsion.node import census, recovery, rules
+from torsion.node.claims import Claim, Claims, Progress
 from torsion.node.launching import MOST_HELD_SIGNALS, Launching
 from torsion.node.leftovers import Leftovers
 from torsion.node.pool import Pool, Shepherd
@@ -66,9 +66,15 @@ class Supervision:
         self._sweeps: dict[RunId, asyncio.Task[None]] = {}
 
     def recover(self) -> list[rules.Found]:
+        """Call it after `recovery.await_journals`."""
         found = []
+        survivors = recovery.Survivors(self._site.home)
         for run, boot, progress in self.claims.recover():
             claim, end = progress.claim, progress.end
+            if self.claims.is_since_reboot(boot):
+                _warn_of_damage(run, progress)
+                if boot != self.claims.boot and end is None and survivors.has(run, claim):
+                    boot = self.claims.boot  # Only the journal's identity was lost.
             if end is None and boot == self.claims.boot:
                 self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
                 self._site.pinning.restore(run, claim.cpus)
@@ -76,6 +82,8 @@ class Supervision:
                 self._leftovers.remove(progress)
                 end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
             found.append(rules.Found(run, boot, claim.limits, end, progress.image))
+        with suppress(OSError):
+            self.claims.repair()
         return found
 
     def halt(self, halt: rules.Halt) -> None:
@@ -332,11 +340,13 @@ class Supervision:
         progress = self.claims.read(run)
         cleared = True
         if shepherd or not progress.end:
-            cleared = await census.kill_run(claim, progress.leader)
+            belongs = recovery.recogniser(self._site.home, run, claim)
+            cleared = await census.kill_run(claim, progress.leader, belongs)
             progress = self.claims.read(run)
             self._leftovers.remove(progress)
         journalled = progress.end or progress.concluded
-        end = rules.end_after_sweep(journalled, progress.began_at is not None, presumed)
+        began = progress.began_at is not None or self.tended[run].began
+        end = rules.end_after_sweep(journalled, began, presumed, progress.damage)
         if not cleared:
             end = msgspec.structs.replace(
                 end, note=f"{end.note}; some processes could not be killed"
@@ -350,3 +360,11 @@ class Supervision:
             self._tell(rules.Answered(run, 0, "", progress.image))
         del self._sweeps[run]
         self._ended(run, end)
+
+
+def _warn_of_damage(run: RunId, progress: Progress) -> None:
+    """The warning does not name the run, so it reaches `torsion doctor` as the node's own."""
+    if progress.damage:
+        log.warning("the journal of job %s is damaged: it is %s", run.number, progress.damage)
+    elif progress.was_rewritten:
+        log.warning("the journal of job %s was damaged, and its shepherd rewrote it", run.number)

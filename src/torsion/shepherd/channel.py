@@ -120,11 +120,16 @@ class MomChannel(Channel):
         self._path = path
         self._reconnect_at = 0.0
         self.journal_path: bytes | None = None
+        self.journal_writer: journal.Writer | None = None  # Until the run has ended.
         self._connect(None)
 
     def wait(self, timeout_s: float) -> None:
         if not self.connected and (now := journal.boot_clock()) >= self._reconnect_at:
             self._reconnect_at = now + _RECONNECT_EVERY_S
+            if self.journal_writer:
+                # The next pbs_mom will know of the run only from its journal.
+                with suppress(OSError):
+                    self.journal_writer.repair()
             self._connect(_SEND_WITHIN_S)
         super().wait(timeout_s if self.connected else min(timeout_s, _RECONNECT_EVERY_S))
 

@@ -64,6 +64,7 @@ class Custody:
             writer = journal.Writer(task.journal)
         except OSError as error:
             return End(orders.NEVER_BEGAN, describe_error(error))
+        self._channel.journal_writer = writer
         with closing(writer):
             with ExitStack() as cleanup:
                 try:
@@ -75,6 +76,7 @@ class Custody:
             # If this fails pbs_mom is still told. Only if it misses that too is the run lost.
             with suppress(OSError):
                 writer.add(journal.ENDED, end)
+        self._channel.journal_writer = None
         return end
 
     def _attempt(

@@ -91,7 +91,7 @@ def _be_shepherd(socket_path: str) -> NoReturn:
     status = 1
     try:
         close_all_but()
-        processes.become_subreaper(b"pbs_shepherd")
+        processes.become_subreaper(processes.SHEPHERD_NAME)
         status = Custody(MomChannel(socket_path)).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())

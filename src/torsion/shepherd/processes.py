@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+SHEPHERD_NAME = b"pbs_shepherd"
 DEPUTY_NAME, KEEPER_NAME, CLERK_NAME = b"pbs_deputy", b"pbs_keeper", b"pbs_clerk"
 # They pass their own signals on to their tasks.
 TASK_COMMANDS = (b"pbsdsh", b"pbs_tmrsh")
