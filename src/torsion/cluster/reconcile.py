@@ -43,7 +43,7 @@ def hear(cluster: Cluster, event: Heard) -> None:
         if node is None or node.link != event.link:
             _greet(cluster, event, message)
     elif node and node.link == event.link:
-        node.heard_at, node.excused_s = cluster.now.uptime, 0.0
+        service.note_heard(cluster, node)
         service.set_lagging(cluster, node, False)
         if isinstance(message, Report):
             _compare(cluster, node, message)
@@ -79,7 +79,8 @@ def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
         record = node.record if node else Node(name)
         node = service.save(cluster, replace(record, hardware=hello.hardware))
     node.link, node.serial, node.boot, node.pid = link, 0, hello.boot, hello.pid
-    node.view, node.heard_at, node.excused_s = hello.view, cluster.now.uptime, 0.0
+    node.view = hello.view
+    service.note_heard(cluster, node)
     node.protocol = protocol
     for part in node.parts.values():
         part.serial = 0

@@ -20,10 +20,9 @@ def start(
     job.starts += 1
     start_count = job.starts
     if array := job.array:
-        position = array.fresh().bounds[0] if position is None else position
+        position = array.fresh().lowest if position is None else position
         element = array.index(position)
-        array.waiting = array.waiting.without(position)
-        array.running += 1
+        array.take(position)
         start_count = array.earlier_starts.get(element, 0) + 1
     now = cluster.now.wall
     run = Run(
@@ -88,6 +87,7 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
         if rank not in run.released:
             node = cluster.nodes[allotment.node]
             node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
+            cluster.changed_nodes[allotment.node] = node
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
     if run.phase is RunPhase.ACTIVE:
@@ -101,6 +101,8 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
     elif run.phase is RunPhase.ACTIVE and not run.launched:
         cluster.preparing[run_id] = live
         live.unprepared = len(live.parts)
+    elif run.phase is RunPhase.UNCONFIRMED:
+        cluster.unconfirmed[run_id] = live
     return live
 
 

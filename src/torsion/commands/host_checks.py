@@ -147,7 +147,9 @@ def _last_words(home: Home, folder: str) -> str:
     if os.path.exists(home.stopped_file):
         return ", because it was told to stop"
     with suppress(OSError, ValueError, IndexError):
-        with open(os.path.join(folder, max(os.listdir(folder))), "rb") as file:
+        # Not the last by name, which may be from a time when the clock was wrong.
+        newest = max(os.scandir(folder), key=lambda entry: entry.stat().st_mtime)
+        with open(newest, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_TAIL_BYTES))
             last = file.read().splitlines()[-1]
         fields = one_line(last).split(";", 5)

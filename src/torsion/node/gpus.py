@@ -138,7 +138,8 @@ class Gpus:
             self._follow_choice()
 
     def _load_choice(self) -> list[str]:
-        with suppress(OSError, msgspec.DecodeError), open(self._choice_path, "rb") as file:
+        unusable = (OSError, msgspec.DecodeError, RecursionError)
+        with suppress(*unusable), open(self._choice_path, "rb") as file:
             choice = msgspec.json.decode(file.read(), type=_Choice)
             if choice.given == os.fsencode(self.given):
                 return choice.uuids

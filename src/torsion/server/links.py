@@ -39,7 +39,7 @@ class Link(Connection):
         self._links = links
         self._number = number
         self.credential = credential  # None on a personal cluster.
-        self._node: str | None = None
+        self.node: str | None = None  # Its name, once it has said Hello.
         self._last_body_of: tuple[int, bool, Spec] | None = None
         self._askers: dict[bytes, Callable[[Finding], None]] = {}
 
@@ -53,29 +53,29 @@ class Link(Connection):
     def connection_lost(self, error: Exception | None) -> None:
         self._hello_timer.cancel()
         del self._links.connected[self._number]
-        if self._node is not None:
-            event = LinkClosed(self._number, self._node)
+        if self.node is not None:
+            event = LinkClosed(self._number, self.node)
             self._pipeline.feed(lambda engine, now: engine.apply(event, now))
 
     def received(self, payload: bytes) -> None:
         message, credential = _decode(payload), self.credential
-        if self._node is None:
+        if self.node is None:
             if not isinstance(message, Hello):
                 self.garbled("a node must open with Hello")
                 return
             self._hello_timer.cancel()
-            self._node = credential.name if credential else message.name
+            self.node = credential.name if credential else message.name
         if isinstance(message, Finding):
             self._pass_back(message)
             return
         if isinstance(message, Delivered):
-            name = self._node
+            name = self.node
             self._pipeline.feed(lambda engine, now: engine.take_delivered(name, message, now))
             return
         if not _is_plausible(message):
-            self.garbled(f"{self._node} reports usage that cannot be true")
+            self.garbled(f"{self.node} reports usage that cannot be true")
             return
-        event = Heard(self._number, self._node, message, credential.key if credential else None)
+        event = Heard(self._number, self.node, message, credential.key if credential else None)
         if not self._pipeline.feed(lambda engine, now: engine.apply(event, now)):
             self.abort()
 
@@ -111,7 +111,7 @@ class Link(Connection):
 
     def _local_hosts(self, spec: Spec) -> tuple[str, ...]:
         cluster = self._pipeline.engine.cluster
-        node = cluster.hosts.get(self._node or "")
+        node = cluster.hosts.get(self.node or "")
         names = {spec.output_host, spec.error_host}
         if node is None or not cluster.server.shared:
             return tuple(names)

@@ -24,6 +24,7 @@ _ACTIVATION_VARIABLES = (
     b"__CONDA_SHLVL_",
     b"_OLD_VIRTUAL_",
 )
+_MOST_READ_BYTES = 1 << 20
 _EXPORT = re.compile(rb"\b(?:export|setenv)\s+([A-Za-z_]\w*)")
 
 
@@ -84,9 +85,10 @@ def _set_by_activating(folder: bytes) -> set[bytes]:
     names: set[bytes] = set()
     for path in glob.glob(glob.escape(folder) + b"/etc/conda/activate.d/*"):
         with suppress(OSError), open(path, "rb") as file:
-            names.update(_EXPORT.findall(file.read()))
-    with suppress(OSError, ValueError, LookupError), open(folder + b"/conda-meta/state") as state:
-        names.update(name.encode() for name in json.load(state)["env_vars"])
+            names.update(_EXPORT.findall(file.read(_MOST_READ_BYTES)))
+    malformed = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+    with suppress(OSError, *malformed), open(folder + b"/conda-meta/state", "rb") as state:
+        names.update(name.encode() for name in json.loads(state.read(_MOST_READ_BYTES))["env_vars"])
     return names
 
 

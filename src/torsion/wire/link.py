@@ -11,7 +11,7 @@ from torsion.model.job import Body
 from torsion.model.progress import Litter
 from torsion.model.request import Ceilings, Checkpointing
 from torsion.model.run import Allotment, Image, OutputState, RunEnd, RunId, Usage
-from torsion.model.settings import Hardware
+from torsion.model.settings import Hardware, RetiredServer
 
 
 class Message(Struct, tag=str.lower, array_like=True):
@@ -112,6 +112,7 @@ class NodeSettings(Struct, frozen=True):
     standbys: tuple[str, ...] = ()  # The addresses of the other servers.
     check_at: tuple[str, ...] = ()  # The moments of a job at which the check script runs too.
     spool_dir: str | None = None
+    retired_servers: tuple[RetiredServer, ...] = ()  # Their certificates no longer count.
 
 
 class Order(Message):
