@@ -7,26 +7,34 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 
 from tests.support.shell import wait_until
+from torsion.wire.certificates import Authority, new_authority
 
 # TORSION_TEST_STORE=postgresql puts the clusters of all tests on it.
 FOR_ALL_TESTS = os.environ.get("TORSION_TEST_STORE") == "postgresql"
 
 
-class Postgres:
-    """On a socket that every test host can see or, given a host, on that host's address."""
+def postgres_programs():
+    """Their folder, or None."""
+    found = [*sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")), shutil.which("initdb")]
+    initdb = next(filter(None, found), None)
+    return Path(initdb).resolve().parent if initdb else None
 
-    def __init__(self, host=None):
-        found = [*sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")), shutil.which("initdb")]
-        if not (initdb := next(filter(None, found), None)):
-            pytest.skip("needs PostgreSQL")
-        self._programs, self._host, self._names = Path(initdb).resolve().parent, host, count()
+
+class Postgres:
+    """On a socket that every test host can see and, given a host, on that host's addresses."""
+
+    def __init__(self, host=None, *, standby_of=None):
+        self._programs = postgres_programs() or pytest.skip("needs PostgreSQL")
+        self.host, self._names = host, count()
         self.folder = Path(tempfile.mkdtemp(prefix="torsion-pg-", dir="/var/tmp"))
         self._as_its_user = []
         if os.geteuid() == 0:  # Which it refuses to run as.
@@ -34,23 +42,19 @@ class Postgres:
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             ids = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}")
             self._as_its_user = ["setpriv", *ids, "--clear-groups"]
-        options = [
-            "--username=torsion",
-            "--auth=trust",
-            "--no-sync",
-            "--encoding=UTF8",
-            "--no-locale",
-        ]
-        words = [*self._as_its_user, initdb, *options, self.folder / "data"]
-        subprocess.run(words, check=True, capture_output=True, cwd="/")
-        with open(self.folder / "data/pg_hba.conf", "a") as file:
-            file.write("host all all 10.77.0.0/24 trust\n")
+        if standby_of:
+            self._copy(standby_of)
+        else:
+            options = ("--username=torsion", "--auth=trust", "--encoding=UTF8", "--no-locale")
+            self._make_data("initdb", *options)
+            with open(self.folder / "data/pg_hba.conf", "a") as file:
+                file.write("host all all 10.77.0.0/24 trust\n")
         self.start()
 
     def start(self):
-        host, folder = self._host, self.folder
+        host, folder = self.host, self.folder
         words = [self._programs / "postgres", "-D", folder / "data", "-k", folder]
-        words += ["-h", host.address if host else ""]
+        words += ["-h", f"{host.address},127.0.0.1" if host else ""]
         inside = ["nsenter", *host.enter[1:3]] if host else []
         with open(folder / "log", "a") as log:
             self._process = subprocess.Popen(
@@ -59,17 +63,71 @@ class Postgres:
         ready = [self._programs / "pg_isready", "--quiet", "--host", folder]
         wait_until(lambda: not subprocess.run(ready).returncode, "PostgreSQL to start")
 
-    def stop(self):
-        """As in a crash."""
-        self._process.send_signal(signal.SIGQUIT)
+    def stop(self, *, cleanly=False):
+        """Otherwise as in a crash."""
+        self._process.send_signal(signal.SIGINT if cleanly else signal.SIGQUIT)
         self._process.wait()
 
-    def new_database(self):
-        """Returns its URL."""
+    @contextmanager
+    def frozen(self, backend_pid=None):
+        """Stops all its processes, or one. The kernel goes on acknowledging their packets."""
+        postmaster = psutil.Process(self._process.pid)
+        stopped = []
+        try:
+            if backend_pid is None:
+                postmaster.suspend()
+                stopped.append(postmaster)
+                wait_until(lambda: postmaster.status() == psutil.STATUS_STOPPED)
+            for child in postmaster.children():
+                if backend_pid in (None, child.pid):
+                    with suppress(psutil.NoSuchProcess):
+                        child.suspend()
+                        stopped.append(child)
+            yield
+        finally:
+            for process in stopped:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == [(True,)]
+
+    def follow(self, primary):
+        """Turns one that is stopped into a streaming standby."""
+        shutil.rmtree(self.folder / "data")
+        self._copy(primary)
+        self.start()
+
+    def configure(self, name, value):
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        wait_until(lambda: self.sql(f"SHOW {name}") == [(value,)], f"{name} to be {value}")
+
+    def offer_ssl(self):
+        """With a certificate that no client trusts."""
+        path = self.folder / "data/server.pem"
+        path.write_bytes(Authority(new_authority("database")).peer_identity())
+        path.chmod(0o600)
+        shutil.chown(path, self.folder.stat().st_uid)
+        for name in ("ssl_cert_file", "ssl_key_file"):
+            self.configure(name, path.name)
+        self.configure("ssl", "on")
+
+    def replicate_synchronously(self):
+        self.configure("synchronous_standby_names", "*")
+        in_step = (
+            "SELECT FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'"
+        )
+        wait_until(lambda: self.sql(in_step), "the standby to catch up")
+
+    def new_database(self, *standbys):
+        """Returns its URL, which names the standbys too."""
         self.sql(f"CREATE DATABASE {(name := f'cluster{next(self._names)}')}")
-        if self._host:
-            return f"postgresql://torsion:hush@{self._host.address}/{name}"
-        return f"postgresql:///{name}?host={self.folder}&user=torsion"
+        if self.host:
+            addresses = ",".join(server.host.address for server in (self, *standbys))
+            return f"postgresql://torsion:hush@{addresses}/{name}?sslmode=disable"
+        folders = ",".join(str(server.folder) for server in (self, *standbys))
+        return f"postgresql:///{name}?host={folders}&user=torsion"
 
     def sql(self, query, url="/postgres"):
         name = url.partition("?")[0].rpartition("/")[2]
@@ -77,8 +135,16 @@ class Postgres:
             host=str(self.folder), user="torsion", dbname=name, autocommit=True
         ) as link:
             found = link.execute(query)
-            return found.fetchall() if found.description else None
+            return None if found.rownumber is None else found.fetchall()
 
     def close(self):
         self.stop()
         shutil.rmtree(self.folder)
+
+    def _copy(self, primary):
+        source = (f"--host={primary.folder}", "--username=torsion")
+        self._make_data("pg_basebackup", *source, "--checkpoint=fast", "--write-recovery-conf")
+
+    def _make_data(self, program, *options):
+        words = [self._programs / program, *options, "--no-sync", "-D", self.folder / "data"]
+        subprocess.run([*self._as_its_user, *words], check=True, capture_output=True, cwd="/")

@@ -9,7 +9,7 @@ import pytest
 from torsion.home import Home
 from torsion.model.records import Changes, Entry, Happening
 from torsion.server.engine import found_cluster
-from torsion.store.interface import StoreAway, StoreError
+from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location, opened
 from torsion.store.postgres import PostgresStore
@@ -100,6 +100,26 @@ def test_a_copy_can_be_given_up_midway(postgres):
 def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
     with closing(Link(postgres.new_database())) as link, pytest.raises(StoreStrained):
         link.rows("DO $$ BEGIN RAISE disk_full; END $$")
+
+
+@pytest.mark.parametrize("condition", ["data_corrupted", "index_corrupted", "undefined_file"])
+def test_corruption_is_called_damage(postgres, condition):
+    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreDamaged):
+        link.rows(f"DO $$ BEGIN RAISE {condition}; END $$")
+
+
+@pytest.mark.parametrize(
+    "accident", ["DROP TABLE torsion.runs", "DROP TABLE torsion.lease", "DELETE FROM torsion.lease"]
+)
+def test_a_table_that_is_gone_is_damage_and_is_not_made_again(postgres, accident):
+    table = accident.rpartition(".")[2]
+    with leading(url := postgres.new_database()) as store:
+        found_cluster(store, "head", "0")
+        postgres.sql(accident, url)
+        with pytest.raises(StoreDamaged, match=f'is damaged: .*"{table}"'):
+            store.load()
+    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'), leading(url):
+        pass
 
 
 def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from torsion.store.interface import StoreError
@@ -22,6 +22,11 @@ _TAKE = (
     " greatest(epoch + 1, (extract(epoch FROM clock_timestamp()) * 1000)::int8)"
     " WHERE expires_at < clock_timestamp() OR holder = %s RETURNING epoch"
 )
+# One that arrives after the release must not undo it.
+_RENEW = (
+    f"UPDATE lease SET expires_at = {_UNTIL} WHERE epoch = %s AND isfinite(expires_at) RETURNING 1"
+)
+_RELEASE = "UPDATE lease SET expires_at = '-infinity' WHERE epoch = %s"
 _ENTER = (
     "INSERT INTO servers VALUES (%s, %s, %s, clock_timestamp()) ON CONFLICT (id) DO UPDATE"
     " SET host = excluded.host, addresses = excluded.addresses, seen_at = excluded.seen_at"
@@ -29,7 +34,7 @@ _ENTER = (
 _SERVERS = (
     "SELECT id, host, addresses, id = holder AND expires_at > clock_timestamp(),"
     " extract(epoch FROM clock_timestamp() - seen_at)::float8 FROM servers, lease"
-    " WHERE seen_at > clock_timestamp() - interval '7 days' ORDER BY host, id"
+    " ORDER BY host, id"
 )
 
 
@@ -46,12 +51,13 @@ class Lease:
 
     def __init__(self, url: str, own: ServerEntry) -> None:
         """One that has no addresses is not listed among the servers."""
-        self.link, self._own = Link(url), own
+        self._url, self._own = url, own
+        self.link = self._new_link()
         self.epoch = 0
         self.servers: list[ServerEntry] = []
         self._good_until = self._asked_at = 0.0
         self._letting_go = threading.Event()
-        self._renewer: threading.Thread | None = None
+        self._lock = threading.Lock()  # So that no renewal counts after `let_go`.
 
     def holds(self) -> bool:
         self._asked_at = _clock()
@@ -65,9 +71,9 @@ class Lease:
         self.epoch, self._good_until = taken[0][0], began + LEASE_S - _MARGIN_S
         self.look_around()
         self._asked_at = began
-        self._letting_go.clear()
-        self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
-        self._renewer.start()
+        self._letting_go = threading.Event()
+        arguments = (self.epoch, self._letting_go)
+        threading.Thread(target=self._renew, args=arguments, name="lease", daemon=True).start()
         return True
 
     def take_alone(self) -> None:
@@ -89,33 +95,41 @@ class Lease:
             time.sleep(_RENEW_EVERY_S / 5)
 
     def let_go(self) -> None:
-        self._letting_go.set()
-        if renewer := self._renewer:
-            renewer.join()
-            held, self._good_until, self._renewer = self.holds(), 0.0, None
+        """It does not wait for a database that is away. The lease then runs out by itself."""
+        with self._lock:
+            self._letting_go.set()
+            held, self._good_until = self.holds(), 0.0
+        if held and not self.link.outage:
             with suppress(StoreError):
-                if held:
-                    self.link.rows(
-                        "UPDATE lease SET expires_at = '-infinity' WHERE epoch = %s", (self.epoch,)
-                    )
+                self.link.rows(_RELEASE, (self.epoch,))
 
     def look_around(self) -> None:
-        if self._own.addresses:
-            self.link.rows(_ENTER, self._own[:3])
-        self.servers = [ServerEntry(*it) for it in self.link.rows(_SERVERS)]
+        self._look_around(self.link)
 
-    def _renew(self) -> None:
-        renewal = f"UPDATE lease SET expires_at = {_UNTIL} WHERE epoch = %s RETURNING 1"
-        while not self._letting_go.wait(_RENEW_EVERY_S):
-            began = _clock()
-            # A tool has no loop that would keep asking.
-            stuck = self._own.addresses and began - self._asked_at > _STUCK_AFTER_S
-            if stuck or began > self._good_until:
-                return
-            with suppress(StoreError):
-                renewed = self.link.rows(renewal, (self.epoch,))
-                self._good_until = began + LEASE_S - _MARGIN_S if renewed else 0.0
-                self.look_around()
+    def _look_around(self, link: Link) -> None:
+        if self._own.addresses:
+            link.rows(_ENTER, self._own[:3])
+        self.servers = [ServerEntry(*it) for it in link.rows(_SERVERS)]
+
+    def _new_link(self) -> Link:
+        """A renewal that takes longer than this is of no use."""
+        return Link(self._url, longest_silence_s=LEASE_S - _MARGIN_S)
+
+    def _renew(self, epoch: int, letting_go: threading.Event) -> None:
+        with closing(self._new_link()) as link:
+            while not letting_go.wait(_RENEW_EVERY_S):
+                began = _clock()
+                # A tool has no loop that would keep asking.
+                stuck = self._own.addresses and began - self._asked_at > _STUCK_AFTER_S
+                if stuck or began > self._good_until:
+                    return
+                with suppress(StoreError):
+                    renewed = link.rows(_RENEW, (epoch,))
+                    with self._lock:
+                        if letting_go.is_set():
+                            return
+                        self._good_until = began + LEASE_S - _MARGIN_S if renewed else 0.0
+                    self._look_around(link)
 
 
 def _clock() -> float:

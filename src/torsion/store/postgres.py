@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from torsion.model.records import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
 from torsion.store.lease import Lease
-from torsion.store.postgres_link import Link
-from torsion.store.postgres_schema import format_of
+from torsion.store.postgres_link import BULK_SILENCE_S, Link
+from torsion.store.postgres_schema import format_of, lease_column
 from torsion.store.reading import Reading
 from torsion.store.replacing import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
@@ -39,7 +39,9 @@ _UNUSED = " AND ".join(
 class PostgresStore(Reading):
     def __init__(self, url: str, lease: Lease | None = None) -> None:
         """The tables must be set up. Without a lease that is held, it can only be read."""
-        self._reader, self._writer = Link(url, idle_s=0), Link(url)
+        self._url = url
+        self._reader = Link(url, idle_s=0, why_give_up=self._why_give_up)
+        self._writer = Link(url, why_give_up=self._why_give_up)
         self._lease, self.title = lease, self._reader.title
         self.epoch = lease.epoch if lease else -1
         self._batch: int | None = None
@@ -49,6 +51,7 @@ class PostgresStore(Reading):
         return self._lease is not None and self._lease.holds()
 
     def load(self) -> Snapshot | None:
+        self._refuse_in_outage()
         self._raise_the_fence()
         return super().load()
 
@@ -62,10 +65,11 @@ class PostgresStore(Reading):
         return partial(self._commit, tables, list(tidying))
 
     def one_moment(self) -> AbstractContextManager[None]:
+        self._refuse_in_outage()
         return self._reader.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
     def last_sequence(self) -> int:
-        return int(self._rows("SELECT sequence FROM lease")[0][0])
+        return lease_column(self._reader, "sequence")
 
     def format(self) -> int:
         return format_of(self._reader)
@@ -81,8 +85,9 @@ class PostgresStore(Reading):
 
     def fill(self, source: Source) -> None:
         self._replacements = Replacements(self._rows)
+        writer = Link(self._url, 0, BULK_SILENCE_S, self._why_give_up)
         # The lease's row is taken last, or it could not be renewed meanwhile.
-        with (writer := self._reader).transaction():
+        with closing(writer), writer.transaction():
             writer.rows(f"TRUNCATE {', '.join(COLUMNS)}")
             for table, columns in COLUMNS.items():
                 query = f"COPY {table} ({', '.join(columns)}) FROM STDIN (FORMAT BINARY)"
@@ -102,10 +107,23 @@ class PostgresStore(Reading):
         self._reader.close()
         self._writer.close()
 
+    def _why_give_up(self) -> str:
+        if self._lease and not self._lease.holds():
+            return "it has not answered, and the lease has run out"
+        return ""
+
+    def _refuse_in_outage(self) -> None:
+        """Spares the event loop a second wait. The lease's thread finds out when that is over."""
+        if self._lease and (outage := self._reader.outage):
+            raise StoreAway(outage)
+
     def _raise_the_fence(self) -> None:
         """It waits for a commit that is in doubt, and shuts out one that is still on its way."""
-        query = "UPDATE lease SET batch = batch + 1 WHERE epoch = %s RETURNING batch"
-        self._batch = self._fenced(self._writer.rows(query, (self.epoch,)))[0][0]
+        last = lease_column(self._writer, "batch")
+        # A frozen backend may run this long after it was given up. Adding one then would make
+        # the next batch seem to have been committed.
+        query = "UPDATE lease SET batch = greatest(batch, %s) WHERE epoch = %s RETURNING batch"
+        self._batch = self._fenced(self._writer.rows(query, (last + 1, self.epoch)))[0][0]
 
     def _commit(self, tables: dict[str, Sequence[Row]], tidying: list[Statement]) -> None:
         if self._batch is None:
@@ -127,18 +145,21 @@ class PostgresStore(Reading):
 
     def _write(self, statement: str, parameters: list[object], batch: int) -> None:
         """However often it is sent, it takes effect once, so a lost answer does no harm."""
+        # This writes, because only a write waits until a synchronous standby has the batch too.
+        confirm = "UPDATE lease SET batch = batch WHERE epoch = %s RETURNING batch"
         while True:
             try:
-                written = self._writer.rows(statement, parameters) or self._writer.rows(
-                    "SELECT FROM lease WHERE epoch = %s AND batch = %s", (self.epoch, batch)
-                )
+                if self._writer.rows(statement, parameters):
+                    return
+                stored = self._writer.rows(confirm, (self.epoch,))
+                break
             except StoreAway:
                 if not self.leads():
                     raise
                 time.sleep(_RETRY_EVERY_S)
-            else:
-                self._fenced(written)
-                return
+        if self._fenced(stored)[0][0] != batch:
+            cause = "as after a failover to a standby that was not synchronous"
+            raise StoreAway(f"{self.title} has lost its last commits, {cause}")
 
     def _fenced(self, rows: list[Any]) -> list[Any]:
         if not rows:
@@ -150,6 +171,7 @@ class PostgresStore(Reading):
         return f"position({part} IN {whole}) > 0"
 
     def _rows(self, query: str, *parameters: object) -> list[Any]:
+        self._refuse_in_outage()
         return self._reader.rows(_translated(query), [*map(_storable, parameters)])
 
 

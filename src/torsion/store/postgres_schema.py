@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from torsion.store.interface import StoreAway, StoreError
+from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.migrations import migration
-from torsion.store.postgres_link import Link
+from torsion.store.postgres_link import BULK_SILENCE_S, Link
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
 
 _KEYS = {
@@ -36,23 +36,32 @@ _NO_SAMPLES = (
     "ALTER TABLE contents ALTER content TYPE bytea, ALTER content SET STATISTICS 0;"
     " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
 )
-_MADE = "SELECT FROM pg_tables WHERE schemaname = 'torsion' AND tablename = 'lease'"
+_OWN_TABLES = frozenset((*COLUMNS, "lease", "servers"))
 _TAKING_TURNS = int.from_bytes(b"torsion")
 
 
 def set_up(link: Link) -> None:
-    """Makes what is missing, and refuses what this version cannot use."""
-    if not link.rows(_MADE):
+    """Makes the tables if there are none, and refuses what this version cannot use."""
+    if not (tables := _tables_in(link)):
         with link.transaction():
             link.rows(f"SELECT pg_advisory_xact_lock({_TAKING_TURNS})")
-            if not link.rows(_MADE):
+            if not _tables_in(link):
                 _create(link)
-    if (version := format_of(link)) > FORMAT_VERSION:
+        tables = _tables_in(link)
+    if "lease" in tables and (version := format_of(link)) > FORMAT_VERSION:
         raise StoreError(too_new(link.title, version))
+    if missing := sorted(_OWN_TABLES - tables):
+        raise StoreDamaged(f'{link.title} is damaged: the table "{missing[0]}" is gone')
 
 
 def format_of(link: Link) -> int:
-    return int(link.rows("SELECT format FROM lease")[0][0])
+    return lease_column(link, "format")
+
+
+def lease_column(link: Link, name: str) -> int:
+    if not (rows := link.rows(f"SELECT {name} FROM lease")):
+        raise StoreDamaged(f'{link.title} is damaged: the table "lease" has lost its row')
+    return int(rows[0][0])
 
 
 def migrate(url: str, epoch: int) -> None:
@@ -64,7 +73,7 @@ def migrate(url: str, epoch: int) -> None:
     def query(statement: str, parameters: Sequence[object]) -> list[Any]:
         return link.rows(statement.replace("?", "%s"), parameters)
 
-    with closing(Link(url)) as link, link.transaction():
+    with closing(Link(url, longest_silence_s=BULK_SILENCE_S)) as link, link.transaction():
         if (version := format_of(link)) > FORMAT_VERSION:
             raise StoreError(too_new(link.title, version))
         if version == FORMAT_VERSION:
@@ -75,6 +84,11 @@ def migrate(url: str, epoch: int) -> None:
         finish = "UPDATE lease SET format = ? WHERE epoch = ? RETURNING 1"
         if not query(finish, (FORMAT_VERSION, epoch)):
             raise StoreAway(f"another server has taken over {link.title}")
+
+
+def _tables_in(link: Link) -> frozenset[str]:
+    rows = link.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'torsion'")
+    return _OWN_TABLES.intersection(name for (name,) in rows)
 
 
 def _create(link: Link) -> None:
