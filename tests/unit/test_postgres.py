@@ -111,15 +111,28 @@ def test_corruption_is_called_damage(postgres, condition):
 @pytest.mark.parametrize(
     "accident", ["DROP TABLE torsion.runs", "DROP TABLE torsion.lease", "DELETE FROM torsion.lease"]
 )
-def test_a_table_that_is_gone_is_damage_and_is_not_made_again(postgres, accident):
+def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
     table = accident.rpartition(".")[2]
     with leading(url := postgres.new_database()) as store:
         found_cluster(store, "head", "0")
         postgres.sql(accident, url)
         with pytest.raises(StoreDamaged, match=f'is damaged: .*"{table}"'):
             store.load()
-    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'), leading(url):
-        pass
+
+    def read():
+        with opened(Home("/"), Location(url), to_change=False) as store:
+            return store.server().name
+
+    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
+        read()
+    with leading(url):
+        pass  # A restore that is interrupted.
+    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
+        read()
+    with leading(url) as store, closing(SqliteStore(IN_MEMORY)) as backup:
+        found_cluster(backup, "restored", "1")
+        store.fill(backup)
+    assert read() == "restored"
 
 
 def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from torsion.home import Home, host_name
-from torsion.store.interface import Store, StoreError
+from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.sqlite import SqliteStore
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ def opened(
     """For a tool. It can change a store only while no server leads.
 
     One that is only to be read stays in its format, so that an older release can still use it.
+    One on PostgreSQL is opened to be changed even if it is damaged, so that `fill` can replace it.
     """
     if location is None:
         with closing(SqliteStore(home.store, migrates=to_change)) as local:
@@ -78,12 +79,18 @@ def opened(
 
     lease = Lease(location.url, ServerEntry(location.id, host_name(), []))
     with closing(lease.link):
-        postgres_schema.set_up(lease.link)
+        try:
+            postgres_schema.set_up(lease.link)
+        except StoreDamaged:
+            if not to_change:
+                raise
+            postgres_schema.replace_lost_lease(lease.link)
         if to_change:
             lease.take_alone()
         try:
             if to_change:
-                postgres_schema.migrate(location.url, lease.epoch)
+                with suppress(StoreDamaged):
+                    postgres_schema.migrate(location.url, lease.epoch)
             with closing(PostgresStore(location.url, lease if to_change else None)) as store:
                 yield store
         finally:

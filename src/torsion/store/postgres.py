@@ -12,11 +12,11 @@ from torsion.model.records import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
 from torsion.store.lease import Lease
 from torsion.store.postgres_link import BULK_SILENCE_S, Link
-from torsion.store.postgres_schema import format_of, lease_column
+from torsion.store.postgres_schema import format_of, lease_column, make_empty_tables
 from torsion.store.reading import Reading
 from torsion.store.replacing import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
-from torsion.store.schema import COLUMNS, REPLACED
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED
 from torsion.store.tidying import tidying_statements
 
 _DUMP_PAGE_ROWS = 256
@@ -88,7 +88,7 @@ class PostgresStore(Reading):
         writer = Link(self._url, 0, BULK_SILENCE_S, self._why_give_up)
         # The lease's row is taken last, or it could not be renewed meanwhile.
         with closing(writer), writer.transaction():
-            writer.rows(f"TRUNCATE {', '.join(COLUMNS)}")
+            make_empty_tables(writer)
             for table, columns in COLUMNS.items():
                 query = f"COPY {table} ({', '.join(columns)}) FROM STDIN (FORMAT BINARY)"
                 with writer.cursor() as cursor, cursor.copy(query) as copy:
@@ -97,8 +97,8 @@ class PostgresStore(Reading):
                         for row in rows:
                             copy.write_row([*map(_storable, row)])
             writer.rows(f"ANALYZE {', '.join(COLUMNS)}")
-            query = "UPDATE lease SET sequence = %s WHERE epoch = %s RETURNING 1"
-            self._fenced(writer.rows(query, (source.last_sequence(), self.epoch)))
+            query = "UPDATE lease SET format = %s, sequence = %s WHERE epoch = %s RETURNING 1"
+            self._fenced(writer.rows(query, (FORMAT_VERSION, source.last_sequence(), self.epoch)))
 
     def shortage(self) -> str:
         return ""

@@ -19,32 +19,34 @@ _KEYS = {
     "history": "sequence",
     "answers": "requester, request_id",
 }
-_OTHERS = f"""
-CREATE INDEX answers_by_age ON answers (at);
--- One row. `batch` and `sequence` are the last that were committed.
-CREATE TABLE lease (
+_INDEXES = [*re.findall("CREATE INDEX ([^;]*)", TABLES), "answers_by_age ON answers (at)"]
+# The lease has one row. `batch` and `sequence` are the last that were committed.
+_LEASE = """
+CREATE TABLE IF NOT EXISTS lease (
     format int4 NOT NULL, holder text NOT NULL, epoch int8 NOT NULL, batch int8 NOT NULL,
     sequence int8 NOT NULL, expires_at timestamptz NOT NULL
 ) WITH (fillfactor = 10);
-INSERT INTO lease VALUES ({FORMAT_VERSION}, '', 0, 0, 0, '-infinity');
-CREATE TABLE servers (
+INSERT INTO lease SELECT {format}, '', 0, 0, 0, '-infinity' WHERE NOT EXISTS (SELECT FROM lease);
+CREATE TABLE IF NOT EXISTS servers (
     id text PRIMARY KEY, host text NOT NULL, addresses text[] NOT NULL, seen_at timestamptz NOT NULL
 )
 """
+# The format in a lease's row that was made again for a restore, until that has ended.
+_LOST_FORMAT = 0
 # The planner would keep samples of scripts and variables. Setting the type drops those it has.
 _NO_SAMPLES = (
     "ALTER TABLE contents ALTER content TYPE bytea, ALTER content SET STATISTICS 0;"
     " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
 )
 _OWN_TABLES = frozenset((*COLUMNS, "lease", "servers"))
-_TAKING_TURNS = int.from_bytes(b"torsion")
+_TAKE_TURNS = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'torsion')})"
 
 
 def set_up(link: Link) -> None:
     """Makes the tables if there are none, and refuses what this version cannot use."""
     if not (tables := _tables_in(link)):
         with link.transaction():
-            link.rows(f"SELECT pg_advisory_xact_lock({_TAKING_TURNS})")
+            link.rows(_TAKE_TURNS)
             if not _tables_in(link):
                 _create(link)
         tables = _tables_in(link)
@@ -54,13 +56,35 @@ def set_up(link: Link) -> None:
         raise StoreDamaged(f'{link.title} is damaged: the table "{missing[0]}" is gone')
 
 
+def replace_lost_lease(link: Link) -> None:
+    """Lets a restore take the lease of a damaged store. Servers still refuse that store."""
+    with link.transaction():
+        link.rows(_TAKE_TURNS)
+        link.rows(_LEASE.format(format=_LOST_FORMAT))
+
+
+def make_empty_tables(link: Link) -> None:
+    """In the caller's transaction. Tables that are there are emptied, and keep their grants."""
+    for table, columns in COLUMNS.items():
+        typed = ", ".join(
+            f'{name} text COLLATE "C"' if kind == "text" else f"{name} {kind}"
+            for name, kind in columns.items()
+        )
+        link.rows(f"CREATE TABLE IF NOT EXISTS {table} ({typed}, PRIMARY KEY ({_KEYS[table]}))")
+    link.rows(f"TRUNCATE {', '.join(COLUMNS)}")
+    link.rows(";".join(f"CREATE INDEX IF NOT EXISTS {index}" for index in _INDEXES))
+    link.rows(_NO_SAMPLES)
+
+
 def format_of(link: Link) -> int:
-    return lease_column(link, "format")
+    if (version := lease_column(link, "format")) == _LOST_FORMAT:
+        raise _lost_lease(link)
+    return version
 
 
 def lease_column(link: Link, name: str) -> int:
     if not (rows := link.rows(f"SELECT {name} FROM lease")):
-        raise StoreDamaged(f'{link.title} is damaged: the table "lease" has lost its row')
+        raise _lost_lease(link)
     return int(rows[0][0])
 
 
@@ -86,6 +110,10 @@ def migrate(url: str, epoch: int) -> None:
             raise StoreAway(f"another server has taken over {link.title}")
 
 
+def _lost_lease(link: Link) -> StoreDamaged:
+    return StoreDamaged(f'{link.title} is damaged: the table "lease" has lost its row')
+
+
 def _tables_in(link: Link) -> frozenset[str]:
     rows = link.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'torsion'")
     return _OWN_TABLES.intersection(name for (name,) in rows)
@@ -97,9 +125,5 @@ def _create(link: Link) -> None:
     # Only then, for an admin may have made it for a role that could not.
     if not link.rows("SELECT FROM pg_namespace WHERE nspname = 'torsion'"):
         link.rows("CREATE SCHEMA torsion")
-    for table, columns in COLUMNS.items():
-        typed = ", ".join(
-            f"{name} {kind}" + ' COLLATE "C"' * (kind == "text") for name, kind in columns.items()
-        )
-        link.rows(f"CREATE TABLE {table} ({typed}, PRIMARY KEY ({_KEYS[table]}))")
-    link.rows(";".join([*re.findall("CREATE INDEX [^;]*", TABLES), _OTHERS, _NO_SAMPLES]))
+    make_empty_tables(link)
+    link.rows(_LEASE.format(format=FORMAT_VERSION))
