@@ -10,9 +10,6 @@ import random
 import resource
 import sys
 import time
-from functools import lru_cache, reduce
-from operator import or_
-from typing import get_args
 
 import msgspec
 import uvloop
@@ -21,9 +18,10 @@ from torsion import __version__
 from torsion.commands import joining
 from torsion.daemon.membership import Membership
 from torsion.home import Home
-from torsion.model.run import Allotment, Ending, RunEnd, Usage
+from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import rules
+from torsion.node.start_orders import StartUnpacker
 from torsion.node.uplink import Uplink
 from torsion.shepherd.journal import boot_clock
 from torsion.wire import certificates, link
@@ -32,23 +30,14 @@ from torsion.wire.connection import Connection
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.openings import Enrol
 
-
-class Start(link.Start):
-    """A wide job's nodes would each decode its allotments on a processor of their own."""
-
-    allotments: msgspec.Raw
-
-
-ORDERS = [Start if it is link.Start else it for it in get_args(link.ToNode | link.Aside)]
-decode = msgspec.msgpack.Decoder(reduce(or_, ORDERS)).decode
-allotments_in = lru_cache(maxsize=8)(msgspec.msgpack.Decoder(tuple[Allotment, ...]).decode)
+decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
 LOAD = link.Load(0.0, 64 << 30)
 
 
 class Line(Connection):
     def __init__(self, node):
         super().__init__()
-        self.node, self.closed = node, asyncio.Event()
+        self.node, self.closed, self.starts = node, asyncio.Event(), StartUnpacker()
 
     def connection_made(self, transport):
         super().connection_made(transport)
@@ -63,8 +52,7 @@ class Line(Connection):
     def received(self, payload):
         message, node = decode(payload), self.node
         if isinstance(message, link.Start):
-            message.allotments = allotments_in(bytes(message.allotments))
-            message.body = node.body = message.body or node.body
+            self.starts.unpack(message)
         elif isinstance(message, link.Welcome) and not node.rules.is_stale(message):
             node.uplink.learn(message)
         if isinstance(message, link.Question):
@@ -75,7 +63,7 @@ class Line(Connection):
 
 class Node:
     def __init__(self, home, name, slots, begun):
-        self.uplink, self.line, self.body, self.begun = Uplink(home), None, None, begun
+        self.uplink, self.line, self.begun = Uplink(home), None, begun
         hardware = Hardware(slots, 64 << 30, slots, version=__version__, containment="cgroup v2")
         hello = link.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
         self.rules = rules.NodeRules(hello, [], boot_clock())

@@ -2,7 +2,7 @@
 
 from torsion.cluster import outputs, reasons, rights
 from torsion.cluster.events import Caller
-from torsion.cluster.state import Cluster, LiveNode, Part
+from torsion.cluster.state import Cluster, LiveNode, LiveRun, Part
 from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
 from torsion.model.run import Run, RunId, RunPhase
@@ -18,7 +18,7 @@ def part_to_reach(
 ) -> Part | str:
     """The part, or why it cannot be reached yet. Not even a manager may: it runs as its owner."""
     live = cluster.live_run(job.number, ref.element)
-    inside = live and any(it.node == caller.via for it in live.record.allotments)
+    inside = live and _part_named(cluster, live, caller.via)
     if not (rights.owns(caller, job) or (inside and caller.user == job.shape.user)):
         raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may start tasks in it")
     if request.terminal and not spec.interactive:
@@ -32,11 +32,21 @@ def part_to_reach(
     if not live.record.launched:
         return reasons.about_run(cluster, live)
     wanted = request.node or live.record.allotments[0].node
-    parts = {part.node.record.name: part for part in live.parts.values()}
-    by_short_name = (part for name, part in parts.items() if name.partition(".")[0] == wanted)
-    if part := parts.get(wanted) or next(by_short_name, None):
-        return part
+    # MPI libraries drop the domain, which is usually the first node's too.
+    domain = live.record.allotments[0].node.partition(".")[2]
+    for name in (wanted, f"{wanted}.{domain}"):
+        if part := _part_named(cluster, live, name):
+            return part
+    for part in live.parts.values():
+        if part.node.record.name.partition(".")[0] == wanted:
+            return part
     raise errors.refusal(errors.BAD_REQUEST, f"{wanted[:100]} is not one of the job's nodes")
+
+
+def _part_named(cluster: Cluster, live: LiveRun, name: str) -> Part | None:
+    """A wide job calls each of its nodes, so this must not search through them."""
+    node = cluster.nodes.get(name)
+    return node.parts.get(cluster.run_id(live.record)) if node else None
 
 
 def host_to_inspect(cluster: Cluster, caller: Caller, name: str) -> LiveNode:

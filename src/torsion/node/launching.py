@@ -43,7 +43,7 @@ class Launching:
         self._handed_over = handed_over
         self._ended = ended
         self._clearing_up = clearing_up
-        self._recipe: Recipe | None = None
+        self._recipes: dict[int, Recipe] = {}  # By the number of each body that the link holds.
         self._awaiting_check: dict[RunId, _Pending] = {}
         self._awaiting_cleanup: dict[RunId, _Pending] = {}
         self._awaiting_shepherd: dict[RunId, _Pending] = {}
@@ -58,14 +58,22 @@ class Launching:
             note = "it was allotted a GPU that this pbs_mom was not given"
             self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
             return
-        if self._recipe is None or not self._recipe.suits(order):
-            self._recipe = Recipe(order, self._site)
-        pending, asked_at = _Pending(order, self._recipe), boot_clock()
+        recipe = self._recipes.get(order.body_number)
+        if recipe is None or not recipe.suits(order):
+            recipe = self._recipes[order.body_number] = Recipe(order, self._site)
+        pending, asked_at = _Pending(order, recipe), boot_clock()
         if check:
             self._awaiting_check[order.run] = pending
             check.add_done_callback(lambda done: self._checked(order.run, done.result(), asked_at))
         else:
             self._route(pending)
+
+    def drop_recipes(self, body_numbers: list[int]) -> None:
+        for number in body_numbers:
+            self._recipes.pop(number, None)
+
+    def drop_all_recipes(self) -> None:
+        self._recipes.clear()
 
     def cancel(self, run: RunId, note: str) -> bool:
         """False if a shepherd already has it."""
@@ -188,9 +196,8 @@ class Launching:
             ending = Ending.LOST if isinstance(error, FileExistsError) else Ending.NEVER_BEGAN
             self._ended(order.run, RunEnd(ending, f"cannot write its journal: {error.strerror}"))
             return
-        if shepherd.template is not template:
-            shepherd.template = template
-            shepherd.send((orders.TEMPLATE, *template))
+        if message := shepherd.templates.message_for(template):
+            shepherd.send(message)
         shepherd.send((orders.RUN, msgpack.encode(task)))
         for number in pending.signals:
             shepherd.send((orders.SIGNAL, number))

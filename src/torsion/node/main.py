@@ -14,7 +14,6 @@ from torsion.daemon import homes, systemd
 from torsion.daemon.couriers import Couriers
 from torsion.daemon.process import Surroundings, file_view, release_memory
 from torsion.daemon.relay import Relay
-from torsion.model.job import Body
 from torsion.model.run import Ending
 from torsion.node import recovery, rules
 from torsion.node.deliveries import Deliveries
@@ -23,6 +22,7 @@ from torsion.node.inspection import Inspection
 from torsion.node.janitor import Janitor
 from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
 from torsion.node.site import Site
+from torsion.node.start_orders import StartUnpacker
 from torsion.node.supervision import Supervision
 from torsion.node.uplink import Uplink
 from torsion.pbs.errors import PbsError
@@ -58,7 +58,7 @@ class _ServerLink(Connection):
         super().__init__()
         self._mom = mom
         self._state = mom.inspection.link
-        self._last_body: Body | None = None
+        self._starts = StartUnpacker()
         self.welcomed = False
         self.closed = asyncio.Event()
 
@@ -71,6 +71,7 @@ class _ServerLink(Connection):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._mom.link = None
+        self._mom.supervision.launching.drop_all_recipes()
         self._mom.apply(rules.LinkClosed())
         self.closed.set()
 
@@ -90,7 +91,8 @@ class _ServerLink(Connection):
             self._mom.take_aside(message)
             return
         if isinstance(message, link.Start):
-            message.body = self._last_body = message.body or self._last_body
+            self._starts.unpack(message)
+            self._mom.supervision.launching.drop_recipes(message.dropped_bodies)
             if message.allotments[message.rank].memory_bytes:
                 self._mom.look_around()  # To know how much memory is free just now.
         elif isinstance(message, link.Welcome) and not self._mom.is_stale(message):

@@ -13,7 +13,8 @@ import msgspec
 from torsion.daemon.process import Surroundings
 from torsion.daemon.shims import helper_line
 from torsion.model.run import RunId
-from torsion.shepherd import orders, processes
+from torsion.shepherd import processes
+from torsion.shepherd.templates import TemplateSender
 from torsion.wire.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,7 @@ class Shepherd(Connection):
         self._listener = listener
         self.run: RunId | None = None
         self.idle_since = 0.0
-        # What it was last sent, and still has.
-        self.template: orders.Template | None = None
+        self.templates = TemplateSender(with_scripts=True)
         # Of its last run. To change user or cores costs more than a short job.
         self.user = ""
         self.slots: tuple[int, ...] = ()

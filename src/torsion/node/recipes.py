@@ -83,6 +83,7 @@ class Recipe:
             counting_cgroups=[site.cgroups.prefix, site.cgroups.memory] if site.cgroups else [],
             group=group,
             groups=list(order.groups),
+            is_array=order.element is not None,
             niceness=int(spec.resources.get("nice", 0)),
             forwards_x11=spec.forwards_x11 and spec.interactive,
             caveat=caveat,

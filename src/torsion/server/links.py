@@ -6,12 +6,12 @@ from collections.abc import Callable
 from itertools import count
 
 import msgspec
-from msgspec.structs import replace
 
 from torsion.cluster.events import Credential, Heard, LinkClosed
 from torsion.daemon.process import file_view
 from torsion.model.job import SERVER_HOST, Spec
 from torsion.server.pipeline import Pipeline
+from torsion.server.start_orders import NodeLists, StartPacker
 from torsion.wire.connection import Connection
 from torsion.wire.link import (
     Delivered,
@@ -40,7 +40,7 @@ class Link(Connection):
         self._number = number
         self.credential = credential  # None on a personal cluster.
         self.node: str | None = None  # Its name, once it has said Hello.
-        self._last_body_of: tuple[int, bool, Spec] | None = None
+        self._starts: StartPacker | None = None  # Once the protocol is agreed.
         self._askers: dict[bytes, Callable[[Finding], None]] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -81,8 +81,12 @@ class Link(Connection):
 
     def order(self, order: ToNode) -> None:
         if isinstance(order, Start):
-            self._complete(order)
+            engine = self._pipeline.engine
+            order.local_hosts = self._local_hosts(engine.spec(order.run.number))
+            assert self._starts is not None
+            order = self._starts.pack(order, engine)
         elif isinstance(order, Welcome):
+            self._starts = self._starts or StartPacker(order.protocol, self._links.node_lists)
             server = self._pipeline.engine.cluster.server
             order.server, order.term = server.name, (server.incarnation, self._pipeline.store.epoch)
         self.send(order)
@@ -97,17 +101,6 @@ class Link(Connection):
     def _pass_back(self, finding: Finding) -> None:
         if take := self._askers.pop(finding.ticket, None):
             take(finding)
-
-    def _complete(self, order: Start) -> None:
-        """Adds what the rules do not hold. A sister needs no script, and gets no secrets."""
-        engine = self._pipeline.engine
-        spec = engine.spec(order.run.number)  # qalter can change it between two runs.
-        wanted = (order.run.number, order.rank == 0, spec)
-        if wanted != self._last_body_of:
-            body = engine.body(order.run.number)
-            order.body = replace(body, script=b"", variables=b"") if order.rank else body
-            self._last_body_of = wanted
-        order.local_hosts = self._local_hosts(spec)
 
     def _local_hosts(self, spec: Spec) -> tuple[str, ...]:
         cluster = self._pipeline.engine.cluster
@@ -134,6 +127,7 @@ class Links:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.own_view = file_view()
+        self.node_lists = NodeLists()
         self._numbers = count()
         self.connected: dict[int, Link] = {}
 

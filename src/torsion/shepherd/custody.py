@@ -17,6 +17,7 @@ from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import JournalLedger
 from torsion.shepherd.orders import End, Remarks, Task, Template
 from torsion.shepherd.spares import SpareFile, SpareFolder, make_folders, remove_file
+from torsion.shepherd.templates import TemplateReceiver
 from torsion.shepherd.tending import Tending
 
 # So that a user has no process on a node for long after their last job there.
@@ -35,7 +36,7 @@ class Custody:
 
     def serve(self) -> int:
         """One run at a time, so every orphan is that run's. Returns 1 if any is left."""
-        channel, template = self._channel, None
+        channel, templates, template = self._channel, TemplateReceiver(), None
         dismiss_at, reusable = math.inf, True
         while channel.connected and reusable:
             channel.wait(dismiss_at - boot_clock())
@@ -46,7 +47,7 @@ class Custody:
                 continue
             kind, *fields = channel.inbox.pop(0)
             if kind == orders.TEMPLATE:
-                template = orders.read_template(fields)
+                template = templates.take(*fields)
             elif kind == orders.RUN and template:
                 task = orders.read_task(fields[0])
                 end = self._run(template, task, fields[0])

@@ -25,6 +25,7 @@ from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.ledgers import Board
 from torsion.shepherd.orders import Remarks, Template
 from torsion.shepherd.spares import SpareFolder
+from torsion.shepherd.templates import TemplateReceiver, TemplateSender
 from torsion.shepherd.tending import Tending
 
 _SEND_WITHIN_S = 5.0
@@ -40,7 +41,7 @@ class Deputy:
         self._for = _needs(template)
         self._users = user_database.version()
         self._born_at = boot_clock()
-        self._template: Template | None = None
+        self._templates = TemplateSender(with_scripts=False)
         self.account: Account | None = None  # Once it has become the user.
         self.board = Board()
         self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
@@ -72,9 +73,8 @@ class Deputy:
         return "" if state is None else "stopped" if state.si_code == os.CLD_STOPPED else "killed"
 
     def order(self, kind: str, template: Template, *fields: Any) -> None:
-        if template is not self._template:
-            self._template = template
-            self.channel.send(orders.TEMPLATE, *template._replace(script=b""))
+        if message := self._templates.message_for(template):
+            self.channel.send(*message)
         self.channel.send(kind, *fields)
 
     def outer_pid(self, pid: int) -> int:
@@ -170,14 +170,14 @@ def _provide_spool_folder(folder: bytes, uid: int, gid: int) -> None:
 def _serve(
     channel: Channel, template: Template, account: Account, board: Board, *, pinned: bool
 ) -> None:
-    spare = SpareFolder(os.getppid())
+    spare, templates = SpareFolder(os.getppid()), TemplateReceiver()
     while channel.connected:
         channel.wait(math.inf)
         if not channel.inbox:
             continue
         kind, *fields = channel.inbox.pop(0)
         if kind == orders.TEMPLATE:
-            template = orders.read_template(fields)
+            template = templates.take(*fields)
         elif kind in (orders.RUN, orders.SALVAGE):
             task, remarks = orders.read_task(fields[0]), Remarks(*fields[1])
             if not pinned:

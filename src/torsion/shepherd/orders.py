@@ -6,7 +6,7 @@ from torsion.model.account import Account
 from torsion.user_database import Group
 from torsion.wire.packing import unpack
 
-# Downwards. A template holds until the next one.
+# Downwards. A template holds until the next one, as in torsion.shepherd.templates.
 TEMPLATE = "template"
 RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
 GO = "go"
@@ -126,6 +126,7 @@ class Template(NamedTuple):
     warns_shell_only: bool
     logs_in: bool
     groups: list[Group]  # The user's, on the server.
+    is_array: bool  # Then it is worth keeping for later elements.
 
     @property
     def enclosed(self) -> bool:

@@ -157,7 +157,7 @@ class Start(Order):
     ceilings: Ceilings = Ceilings()
     enforce_memory: bool = True
     pin_cores: bool = True
-    # None where it is that of the connection's last Start, as for most of an array.
+    # None where the node holds it already, under `body_number`, as for most of an array.
     body: Body | None = None
     # Those of the hosts that the job's files go to whose files are this node's own.
     local_hosts: tuple[str, ...] = ()
@@ -169,6 +169,12 @@ class Start(Order):
     requeue_on_oom: bool = False  # The job runs again if the node runs out of memory under it.
     # Its owner's groups on the server: the name, the id, and whether the node must know the name.
     groups: tuple[tuple[str, int, bool], ...] = ()
+    # As in torsion.wire.peer_cache.
+    body_number: int = 0
+    dropped_bodies: list[int] = []
+    # From protocol 2, a parallel run's order travels with only the node's own allotment, and with
+    # this, from torsion.wire.node_list. So a node never learns which slots the others were given.
+    node_list: bytes = b""
 
 
 class Go(Order):
