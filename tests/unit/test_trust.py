@@ -36,7 +36,7 @@ def test_only_the_clusters_own_certificates_pass_and_each_only_in_its_own_role(t
         key = certificates.new_key()
         return stored(name, key + authority.certify_host(name, certificates.public_key_of(key), 9))
 
-    server = tls.server_context(ours.certificate, stored("server", ours.server_identity()))
+    server = tls.server_context(ours.certificate, stored("server", ours.server_identity("a")))
     host = tls.host_context(ours.certificate, host_identity(ours, "n1"))
     assert shake_hands(server, host) == "n1"
     with pytest.raises(ssl.SSLError):

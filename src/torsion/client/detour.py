@@ -9,6 +9,7 @@ from torsion.home import Home
 from torsion.wire.addresses import SERVER_NAME, parse_address
 from torsion.wire.framing import frame
 from torsion.wire.packing import pack
+from torsion.wire.server_certificates import NO_CHECK_TIME
 
 _CONNECT_WITHIN_S = 1.5
 
@@ -18,7 +19,7 @@ def connect(home: Home, addresses: list[str], timeout_s: float) -> socket.socket
     for address in addresses:
         try:
             context = ssl.create_default_context(cafile=home.peer_identity)
-            context.verify_flags = ssl.VERIFY_DEFAULT
+            context.verify_flags = ssl.VerifyFlags(NO_CHECK_TIME)
             context.load_cert_chain(home.peer_identity)
             with socket.create_connection(parse_address(address), _CONNECT_WITHIN_S) as plain:
                 plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

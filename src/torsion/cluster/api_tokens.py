@@ -46,6 +46,12 @@ def revoke(cluster: Cluster, caller: Caller, request: RevokeApiToken) -> Done:
     return Done()
 
 
+def revoke_those_of_host(cluster: Cluster, host: str) -> None:
+    for token in list(cluster.api_tokens.values()):
+        if token.via == host:
+            _forget(cluster, token.name)
+
+
 def of(cluster: Cluster, caller: Caller) -> list[ApiToken]:
     """A manager has a say over everyone's."""
     return [it for it in cluster.api_tokens.values() if caller.manager or it.user == caller.user]

@@ -5,13 +5,14 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from torsion.cluster import rights, service
+from torsion.cluster import api_tokens, rights, service
 from torsion.cluster.events import Answer, Caller, Credential, Enrolling, Notice
 from torsion.cluster.state import Cluster, LiveNode, Refusal
 from torsion.model.settings import Node, Role, Token
 from torsion.pbs import access, errors, values
-from torsion.pbs.text import one_line
+from torsion.pbs.text import counted, one_line
 from torsion.wire.addresses import token_name
+from torsion.wire.facts import Finding
 from torsion.wire.openings import Enrol
 from torsion.wire.replies import Done, Enrolled, Problem, Reply, Retry
 from torsion.wire.requests import MakeToken, RevokeToken
@@ -80,11 +81,23 @@ def why_refused(cluster: Cluster, credential: Credential) -> str:
 
 def why_unknown(cluster: Cluster, name: str, key: bytes | None) -> str:
     host = cluster.hosts.get(name)
-    if host is None or host.record.key is None:
+    if host is None:
         return f"its certificate was revoked when {name} was deleted; join again with a new token"
+    if host.record.key is None:
+        return "its certificate was revoked; join again with a new token"
     if host.record.key != key:
         return f"its certificate was revoked when another host joined as {name}"
     return ""
+
+
+def rejoin_finding(host: LiveNode) -> Finding:
+    name, option = host.record.name, " --submit-only" if host.record.submit_only else ""
+    cause = "it has yet to join again since the certificate authority was replaced"
+    remedy = f"run `torsion join TOKEN{option}` on it, with a token from `torsion token`"
+    if host.parts:
+        cause += f", and the results of {counted(len(host.parts), 'job')} wait for that"
+        remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"
+    return Finding(True, name, cause, remedy)
 
 
 def note_refusal(cluster: Cluster, name: str, address: str, cause: str) -> None:
@@ -137,11 +150,17 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     _check_role(request, record)
     if host and record.key != event.key:
         _check_takeover(token, request, host)
-        unheard = host.record.key and host.record.hardware and not host.seen
+        unheard = record.key and record.hardware and not (host.seen or record.must_rejoin)
         if unheard and cluster.now.uptime - cluster.started_at < RECONNECT_WITHIN_S:
             return Retry(f"the server has just started, and {name} may yet prove to be live")
+    if record.key != event.key:
+        # A host that was deleted comes back with the same key, and its tokens must not.
+        api_tokens.revoke_those_of_host(cluster, name)
+    if host and record.must_rejoin:
+        host.heard_at = cluster.now.uptime  # It was shut out until now, and not silent.
     hardware = record.hardware if host and host.link is not None else None
-    service.save(cluster, replace(record, key=event.key, joined_with=token.name, hardware=hardware))
+    record = replace(record, key=event.key, joined_with=token.name, must_rejoin=False)
+    service.save(cluster, replace(record, hardware=hardware))
     cluster.refusals.pop(name, None)
     _spend(cluster, token, f"{name} joined from {event.address}")
     return Enrolled()

@@ -68,6 +68,8 @@ def why_impossible(cluster: Cluster, request: Request) -> str:
 
 def why_unwell(cluster: Cluster, node: LiveNode) -> str:
     name, silent_s = node.record.name, cluster.now.uptime - node.heard_at
+    if node.record.must_rejoin and not node.ready:
+        return "down (it must join again, because the certificate authority was replaced)"
     if not node.ready and name in cluster.refusals:
         return f"down ({enrolment.describe_refusal(cluster, name)})"
     if not node.answering:

@@ -22,14 +22,17 @@ def renew(snapshot: Snapshot, incarnation: str, least_number: int, now: float) -
     for run in snapshot.runs:
         run.incarnation = run.incarnation or earlier.incarnation
         changes.runs[run.number, run.attempt] = run
+    for node in snapshot.nodes:
+        if node.silence_s:
+            changes.nodes[node.name] = replace(node, silence_s=None)
     for job in snapshot.jobs:
         waiting = job.array.waiting if job.array else job.state in "QHW"
         if job.rerunnable is not False or not waiting or job.outcome:
             continue
         if job.array:
-            job.array.holds["s"] = job.array.waiting
+            job.array.hold("s", job.array.waiting)
         else:
-            job.holds += "s" * ("s" not in job.holds)
+            job.holds += "" if "s" in job.holds else "s"
         if job.state in "QW":
             set_state(job, JobState.HELD)
         changes.jobs[job.number] = job

@@ -13,7 +13,8 @@ from torsion.commands.command import say
 from torsion.daemon import homes, listening, lock, membership
 from torsion.home import SYSTEM_HOME, Home, host_name
 from torsion.pbs.errors import PbsError, UsageError
-from torsion.store.location import require_driver
+from torsion.store.contents import StoreContents
+from torsion.store.location import Location, require_driver
 from torsion.wire import certificates, tls
 from torsion.wire.addresses import JoinToken, format_address, parse_address, parse_token
 from torsion.wire.connection import Connection
@@ -63,6 +64,7 @@ def join_as_standby(
         request = Enrol(token.secret, name or host_name(), key, standby=True)
         authority, enrolled = asyncio.run(_enrol(token, request))
         safekeeping.choose_store(home, url or enrolled.store, authority)
+        _renew_retired_id(home)
         _take_role(home, "server")
         print(f"{home.path} is a standby server, on {address}.", flush=True)
         return starting.start(home) if start else 0
@@ -91,6 +93,13 @@ def join(
         _take_role(home, "login" if submit_only else "node")
         print(f"{name} has joined the cluster.", flush=True)
         return starting.start(home) if start else 0
+
+
+def _renew_retired_id(home: Home) -> None:
+    """A retired server that was given a new token comes back as a new server."""
+    location, store = Location.of(home), StoreContents.of(home)
+    if location and store and location.id in [server.id for server in store.server.retired_servers]:
+        homes.write_whole(home.store_location, Location(location.url).text())
 
 
 def _read_token(text: str) -> JoinToken:

@@ -66,6 +66,8 @@ def main(words: list[str]) -> int:
         return status.status(home)
     if arguments.command == "token":
         return _token(home, arguments)
+    if arguments.command in ("retire-standby", "replace-authority"):
+        return _withdraw_trust(home, arguments)
     # Only here, because cryptography is slow to import.
     from torsion.commands import joining, safekeeping
 
@@ -100,6 +102,14 @@ def _token(home: Home, arguments: argparse.Namespace) -> int:
             raise UsageError("--rejoin takes the names itself, so it does not go with --names")
         limits |= {"names": limits["rejoin"], "rejoin": True}
     return tokens.make(home, **limits)
+
+
+def _withdraw_trust(home: Home, arguments: argparse.Namespace) -> int:
+    from torsion.commands import trust
+
+    if arguments.command == "retire-standby":
+        return trust.retire_standby(home, arguments.name)
+    return trust.replace_authority(home, start=not arguments.no_start)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -180,7 +190,12 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="the output of qmgr's print server, nodes, mom_priv/config, maui.cfg or accounting",
     )
     moving.add_argument("--dry-run", action="store_true", help="only say what would happen")
-    for starter in (init, join, restore):
+    retire = add_parser("retire-standby", help="stop trusting a standby server, for good")
+    retire.add_argument("name", metavar="NAME", help="its host name, its address or its id")
+    replace = add_parser(
+        "replace-authority", help="make a new certificate authority; every host must join again"
+    )
+    for starter in (init, join, restore, replace):
         starter.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
 
 

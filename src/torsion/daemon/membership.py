@@ -1,6 +1,7 @@
 """What a host keeps about the shared cluster that it has joined."""
 
 import ssl
+import time
 
 import msgspec
 
@@ -8,6 +9,7 @@ from torsion.daemon.homes import write_whole
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.wire import tls
+from torsion.wire.server_certificates import ServerCertificate
 
 _CERTIFICATE_START = b"-----BEGIN CERTIFICATE-----"
 
@@ -18,17 +20,23 @@ class Membership(msgspec.Struct):
     authority: str
     standbys: tuple[str, ...] = ()  # Those of the addresses that are not the leader's.
     term: tuple[str, int] = ("", 0)  # Of the last server that it obeyed.
+    retired_ids: frozenset[str] = frozenset()  # Of the servers that it must not obey.
+    server_issued_at: float = 0.0  # When the certificate of the last one was made.
 
     @classmethod
     def load(cls, home: Home) -> "Membership":
         try:
             with open(home.membership, "rb") as file:
                 return msgspec.json.decode(file.read(), type=cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise _damaged(home.membership, error) from None
 
     def save(self, home: Home) -> None:
         write_whole(home.membership, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    def why_refused(self, certificate: ServerCertificate) -> str:
+        """This host's clock may be wrong, so the last server's certificate must agree with it."""
+        return certificate.why_refused(self.retired_ids, min(time.time(), self.server_issued_at))
 
     def context(self, home: Home) -> ssl.SSLContext:
         try:

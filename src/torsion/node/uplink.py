@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from copy import copy
 
 from torsion.daemon.membership import Membership, store_certificate
 from torsion.home import Home
@@ -11,6 +12,7 @@ from torsion.wire.addresses import format_address
 from torsion.wire.connection import Connection, Unprompted
 from torsion.wire.link import Welcome
 from torsion.wire.openings import Distrust
+from torsion.wire.server_certificates import ServerCertificate
 
 log = logging.getLogger(__name__)
 _MOST_ADDRESSES = 32
@@ -24,6 +26,7 @@ class Uplink:
         self._context = self.membership.context(home)
         self._unstored: bytes | None = None
         self._address = self.membership.addresses[0]
+        self._server_issued_at = self.membership.server_issued_at
         self._looking: asyncio.Task[None] | None = None
 
     async def find_server(self, link: Connection) -> None:
@@ -32,7 +35,9 @@ class Uplink:
         known, found = self.membership, None
         # At once only if there are several servers, for a crowd of handshakes is slow.
         for addresses in [known.addresses] if known.standbys else [[it] for it in known.addresses]:
-            found = found or await tls.dial_any(addresses, self._context, failures.__setitem__)
+            found = found or await tls.dial_any(
+                addresses, self._context, failures.__setitem__, known.why_refused
+            )
         for address, error in failures.items():
             if isinstance(error, tls.Impostor):
                 await self._protest(address)
@@ -40,34 +45,42 @@ class Uplink:
             raise ConnectionError("; ".join(map(str, failures.values())) or "it hung up")
         if peer := found[1].transport.get_extra_info("peername"):
             self._remember(format_address(*peer[:2]))
+        certificate = ServerCertificate.of(found[1].transport.get_extra_info("peercert"))
+        self._server_issued_at = certificate.issued_at
         found[1].hand_over(link)
 
     async def dial(self) -> Connection:
         """Another connection to where the server was found."""
-        return await tls.dial(self._address, self._context, Unprompted)
+        return await tls.dial(
+            self._address, self._context, Unprompted, check=self.membership.why_refused
+        )
 
     def learn(self, welcome: Welcome) -> bool:
         """Returns whether another server leads than before."""
-        known, standbys = self.membership, welcome.settings.standbys
-        if standbys:
-            # Those that the leader does not name are its own, or of servers that are long gone.
-            addresses = [self._address, *standbys, *known.addresses]
-            addresses = list(dict.fromkeys(addresses))[:_MOST_ADDRESSES]
-        else:
-            addresses = known.addresses
-        changed = known.term != welcome.term
-        if changed or (addresses, standbys) != (known.addresses, known.standbys):
-            known.addresses, known.standbys, known.term = addresses, standbys, welcome.term
+        known, before = self.membership, copy(self.membership)
+        known.standbys, retired = welcome.settings.standbys, welcome.settings.retired_servers
+        gone = {address for server in retired for address in server.addresses}
+        # Those that the leader does not name are its own.
+        others = [address for address in known.addresses if address not in gone]
+        addresses = dict.fromkeys([self._address, *known.standbys, *others])
+        known.addresses = list(addresses)[:_MOST_ADDRESSES]
+        # It forgets none, because a restored store may have.
+        known.retired_ids |= {server.id for server in retired}
+        known.term, known.server_issued_at = welcome.term, self._server_issued_at
+        if known != before:
             with suppress(OSError):
                 known.save(self._home)
-        return changed
+        return known.term != before.term
 
     def look_for_a_successor(self, link: Connection) -> None:
         """Only a leader listens. If a standby has begun to, the link is to one that has failed."""
 
         async def look() -> None:
             if found := await tls.dial_any(
-                self.membership.standbys, self._context, lambda *_: None
+                self.membership.standbys,
+                self._context,
+                lambda *_: None,
+                self.membership.why_refused,
             ):
                 found[1].abort()
                 self._remember(found[0])

@@ -14,19 +14,21 @@ from msgspec.structs import replace
 from torsion.cluster import enrolment
 from torsion.cluster.events import Credential, Enrolling, Event, Refused
 from torsion.daemon import listening
-from torsion.daemon.homes import write_whole
 from torsion.home import Home
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.server.callers import Origin
-from torsion.server.clients import Clients
+from torsion.server.clients import Client, Clients
+from torsion.server.identities import IdentityFile, PeersFile
 from torsion.server.links import Link, Links
 from torsion.server.pipeline import Pipeline
+from torsion.store.location import Location
 from torsion.wire import certificates, tls
 from torsion.wire.connection import Connection
 from torsion.wire.link import Hello, Refuse, Renewal
 from torsion.wire.openings import Distrust, Enrol, Introduce, Opening, Relay
 from torsion.wire.replies import Enrolled, Problem, Reply, Retry
+from torsion.wire.server_certificates import ServerCertificate
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ _MOST_STRANGERS = 256
 _OPEN_WITHIN_S = 10.0
 # To cut a handshake short wastes its work, and a crowd of honest hosts would never get through.
 _SAFE_FOR_S = 4.0
+_ID_ON_SQLITE = "sqlite"
 _decode = msgspec.msgpack.Decoder(Opening).decode
 
 
@@ -84,16 +87,20 @@ class Gate:
         self._clients = clients
         self._links = links
         self._authority = certificates.Authority(pipeline.store.authority())
-        try:
-            write_whole(home.server_identity, self._authority.server_identity())
-        except OSError as error:
-            log.warning("keeping the server's old key: %s", error)
+        location = Location.of(home)
+        self._identity = IdentityFile(
+            home.server_identity,
+            location.id if location else _ID_ON_SQLITE,
+            certificates.Authority.server_identity,
+        )
+        self._identity.renew_if_due(self._authority)
+        self._peers_file = PeersFile(home) if location else None
+        self._peers: WeakKeyDictionary[Client, ServerCertificate] = WeakKeyDictionary()
         self._context = tls.server_context(self._authority.certificate, home.server_identity)
         address = listening.stored_address(home)
         self._listener = listening.listen(address)
         self._public_keys: WeakKeyDictionary[Link, bytes] = WeakKeyDictionary()
-        fingerprint = certificates.fingerprint(self._authority.certificate)
-        clients.directions = (listening.advertised(address), fingerprint)
+        clients.directions = (listening.advertised(address), self._authority.fingerprint)
 
     def close(self) -> None:
         self._listener.close()
@@ -119,6 +126,9 @@ class Gate:
 
     def renew_certificates(self) -> None:
         """Each is replaced when half of its life is over."""
+        if self._identity.renew_if_due(self._authority):
+            self._context = tls.server_context(self._authority.certificate, self._identity.path)
+        self._review_other_servers()
         now, lifetime_s = time.time(), self._pipeline.engine.cluster.server.certificate_lifetime
         for link in self._links.connected.values():
             credential = link.credential
@@ -134,8 +144,7 @@ class Gate:
         if isinstance(opening, Introduce):
             stranger.dismiss(Enrolled(authority=self._authority.certificate))
         elif isinstance(opening, Distrust):
-            cause = f"it calls itself {one_line(opening.name)}, and has another cluster's CA"
-            self.note_refusal(stranger.address, stranger.address, f"{cause}; it must join again")
+            self._note_distrust(stranger.address, opening.name)
             stranger.close()
         elif isinstance(opening, Enrol):
             self._enrol(stranger, opening)
@@ -144,6 +153,26 @@ class Gate:
 
     def note_refusal(self, name: str, address: str, cause: str) -> None:
         self._feed(Refused(name, address, cause))
+
+    def _note_distrust(self, address: str, name: str) -> None:
+        """A host that is known to have the replaced authority is reported under its own name."""
+        host = self._pipeline.engine.cluster.hosts.get(name)
+        if not (host and host.record.must_rejoin):
+            cause = f"it calls itself {one_line(name)}, and has another cluster's CA"
+            self.note_refusal(address, address, f"{cause}; it must join again")
+
+    def _review_other_servers(self) -> None:
+        for client, certificate in list(self._peers.items()):
+            if self._why_peer_refused(certificate):
+                del self._peers[client]
+                client.abort()
+        if self._peers_file:
+            self._peers_file.update(self._pipeline.engine.cluster.standby_addresses)
+
+    def _why_peer_refused(self, certificate: ServerCertificate) -> str:
+        cluster = self._pipeline.engine.cluster
+        retired_ids = {server.id for server in cluster.server.retired_servers}
+        return certificate.why_refused(retired_ids, time.time())
 
     async def _receive(self, accepted: socket.socket, address: str) -> None:
         stranger = _Stranger(self, address)
@@ -156,7 +185,9 @@ class Gate:
                 ssl_handshake_timeout=tls.HANDSHAKE_WITHIN_S,
             )
         except ssl.SSLError as error:
-            self.note_refusal(address, address, tls.describe(error))
+            # A host that does not know this authority comes back at once, to give its name.
+            if error.reason != "TLSV1_ALERT_UNKNOWN_CA":
+                self.note_refusal(address, address, tls.describe(error))
         except OSError:
             accepted.close()
         else:
@@ -173,7 +204,7 @@ class Gate:
         if stranger.certificate:
             name, public_key, expires_at = certificates.read_certificate(stranger.certificate)
             if name == tls.PEER_NAME and isinstance(opening, Relay):
-                stranger.hand_over(self._clients.connection(Origin(opening.uid, None, opening)))
+                self._admit_peer(stranger, opening)
                 return
             credential = Credential(name, certificates.key_digest(public_key), expires_at)
             cause = enrolment.why_refused(self._pipeline.engine.cluster, credential)
@@ -188,6 +219,18 @@ class Gate:
             self._public_keys[link] = public_key
             stranger.hand_over(link)
             link.received(payload)
+
+    def _admit_peer(self, stranger: _Stranger, opening: Relay) -> None:
+        certificate = ServerCertificate.of(stranger.transport.get_extra_info("peercert"))
+        if cause := self._why_peer_refused(certificate):
+            self.note_refusal(stranger.address, stranger.address, cause)
+            stranger.dismiss(
+                Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
+            )
+        else:
+            client = self._clients.connection(Origin(opening.uid, None, opening))
+            self._peers[client] = certificate
+            stranger.hand_over(client)
 
     def _enrol(self, stranger: _Stranger, request: Enrol) -> None:
         def answered(reply: Reply) -> None:

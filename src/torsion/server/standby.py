@@ -2,19 +2,27 @@
 
 import asyncio
 import logging
+import os
 import ssl
-from contextlib import closing, suppress
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
 
 from torsion.daemon import listening, systemd
 from torsion.daemon.homes import write_whole
 from torsion.daemon.process import Surroundings
 from torsion.daemon.relay import Relay
 from torsion.home import host_name
+from torsion.model.revocations import Revocations
+from torsion.model.settings import RetiredServer
+from torsion.pbs.errors import PbsError
+from torsion.server import revocation_record
+from torsion.server.identities import IdentityFile, PeersFile
 from torsion.store import postgres_schema
 from torsion.store.interface import Store, StoreAway, StoreError
 from torsion.store.lease import Lease, ServerEntry
 from torsion.store.location import Location
-from torsion.store.postgres import PostgresStore
 from torsion.store.postgres_link import StoreStrained
 from torsion.wire import tls
 from torsion.wire.certificates import Authority
@@ -23,6 +31,13 @@ from torsion.wire.facts import ServerHost
 
 log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.5
+_TRUST = "SELECT kind, record FROM objects WHERE kind IN ('authority', 'server')"
+
+
+class _Retirements(msgspec.Struct):
+    """A part of the server's record."""
+
+    retired_servers: frozenset[RetiredServer] = frozenset()
 
 
 class Standby:
@@ -35,18 +50,30 @@ class Standby:
         self._lease = Lease(location.url, ServerEntry(location.id, host_name(), addresses))
         self._context: ssl.SSLContext | None = None
         self._leader: ServerEntry | None = None
-        self._peers: bytes | None = None
+        self._identity = IdentityFile(
+            self._home.peer_identity, location.id, Authority.peer_identity
+        )
+        self._authority: Authority | None = None
+        self._stored_authority = b""
+        self._retired: frozenset[RetiredServer] = frozenset()
         self._complaint = ""  # Why the store cannot be used, while it cannot.
 
     async def await_the_lease(self) -> Lease:
         relay = Relay(host_name(), self._dial, self._surroundings.open_files // 4)
         self._leader, listener, self._complaint = None, None, ""
+        peers_file = PeersFile(self._home)
         try:
+            if outage := self._lease.link.outage:
+                # A look at a frozen database takes seconds, and commands must be told why.
+                relay.close(f"no server leads, for this one {outage}", refused=False)
+                listener = await serve_unix(
+                    self._home.client_socket, relay.connection, public=self._shared
+                )
             while True:
                 try:
                     if await asyncio.to_thread(self._try_to_lead):
                         return self._lease
-                    self._follow_the_leader(relay)
+                    self._follow_the_leader(relay, peers_file)
                     self._complaint = ""
                 except (StoreAway, StoreStrained) as error:
                     if str(error) != self._complaint:
@@ -66,22 +93,18 @@ class Standby:
             relay.drop_all()
 
     def servers(self) -> list[ServerHost]:
-        """As of the last look. The commands of the home's owner are told of the others."""
-        entries, own = self._lease.servers, self._location.id
-        peers = "".join(
-            f"{address}\n" for it in entries if it.id != own for address in it.addresses
-        ).encode()
-        if peers != self._peers and self._context:
-            with suppress(OSError):
-                write_whole(self._home.peers, peers)
-                self._peers = peers
-        return [ServerHost(*it[1:]) for it in entries]
+        """As of the last look. A leader asks every second, which keeps its certificate fresh."""
+        self._renew_certificate()
+        retired_ids = {server.id for server in self._retired}
+        return [
+            ServerHost(entry.host, entry.addresses, entry.leads, entry.silent_s, entry.id)
+            for entry in self._lease.servers
+            if entry.id not in retired_ids
+        ]
 
     def take_credentials(self, store: Store) -> None:
         if self._shared:
-            authority = Authority(store.authority())
-            write_whole(self._home.peer_identity, authority.peer_identity())
-            self._context = tls.host_context(authority.certificate, self._home.peer_identity)
+            self._take_authority(store.authority())
 
     def close(self) -> None:
         self._lease.let_go()
@@ -91,23 +114,63 @@ class Standby:
         lease = self._lease
         # Each time, for another server may have been upgraded.
         postgres_schema.set_up(lease.link)
+        has_cluster = self._look_at_trust()
         if lease.try_to_take():
             try:
+                self._look_at_trust()  # Retiring this one may have been the last leader's last act.
                 postgres_schema.migrate(self._location.url, lease.epoch)
-            except StoreError:
+            except (StoreError, PbsError):
                 lease.let_go()
                 raise
             return True
-        leader = next((it.id for it in lease.servers if it.leads), None)
-        if leader and leader != (self._leader and self._leader.id):
-            with closing(PostgresStore(self._location.url)) as store:
-                if store.is_empty():
-                    raise StoreAway("the leader has yet to set the store up")
-                self.take_credentials(store)
+        if not has_cluster and any(server.leads for server in lease.servers):
+            raise StoreAway("the leader has yet to set the store up")
         return False
 
-    def _follow_the_leader(self, relay: Relay) -> None:
-        self.servers()
+    def _look_at_trust(self) -> bool:
+        """Follows the authority and retirements. Returns whether the store holds a cluster."""
+        records = dict(self._lease.link.rows(_TRUST))
+        # Damage is for the leader to name, when it loads the store.
+        with suppress(KeyError, ValueError, msgspec.DecodeError):
+            retired = msgspec.msgpack.decode(records["server"], type=_Retirements).retired_servers
+            if retired != self._retired:
+                self._retired = retired
+                with suppress(OSError):
+                    news = Revocations(retired_servers=set(retired))
+                    revocation_record.add(self._home.revocations, news)
+            if any(server.id == self._location.id for server in retired):
+                self._retire()
+            if self._shared:
+                self._take_authority(records["authority"])
+        return "server" in records
+
+    def _retire(self) -> NoReturn:
+        home = self._home
+        for path in (home.server_identity, home.peer_identity, home.peers):
+            with suppress(OSError):
+                os.unlink(path)
+        remedy = "to serve again, `torsion join` with a new token from `torsion token --standby`"
+        if "node" in home.roles():
+            write_whole(home.roles_file, b"node\n", 0o644)
+            remedy = "this home is now only a node; run `torsion down` and `torsion up`"
+        raise PbsError(1, "this server was retired", remedy)
+
+    def _take_authority(self, stored: bytes) -> None:
+        if stored != self._stored_authority:
+            self._authority, self._context = Authority(stored), None
+            self._stored_authority = stored
+        self._renew_certificate()
+
+    def _renew_certificate(self) -> None:
+        authority = self._authority
+        if authority and (self._identity.renew_if_due(authority) or self._context is None):
+            with suppress(OSError):
+                self._context = tls.host_context(authority.certificate, self._identity.path)
+
+    def _follow_the_leader(self, relay: Relay, peers_file: PeersFile) -> None:
+        others = [server for server in self.servers() if server.id != self._location.id]
+        if self._context:
+            peers_file.update(address for server in others for address in server.addresses)
         leader = next((it for it in self._lease.servers if it.leads), None)
         if leader is None:
             relay.close("no server leads just now", refused=False)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from torsion.wire.addresses import SERVER_NAME, parse_address
 from torsion.wire.connection import Connection, Unprompted
+from torsion.wire.server_certificates import NO_CHECK_TIME, ServerCertificate
 
 # In the certificate of a server that acts as a client. No host's name can have a space.
 PEER_NAME = "another server"
@@ -15,13 +16,12 @@ HANDSHAKE_WITHIN_S = 10.0
 # A restarted server has thousands of handshakes to do, and one that is given up is wasted.
 _TURN_WITHIN_S = 40.0
 _CONNECT_WITHIN_S = 3.0
-# OpenSSL's X509_V_FLAG_NO_CHECK_TIME. The server checks a host's dates itself, so that it can say
-# why it refuses, and a host that boots with a wrong clock can still reach the server.
-_NO_CHECK_TIME = 0x200000
 _DEAD_AFTER_S = 60
 _STAGGER_S, _AGAIN_S = 0.25, 1.0
 
 Dialled = TypeVar("Dialled", bound=Connection)
+# It returns why a certificate from the cluster's CA does not count, or nothing if it does.
+Check = Callable[[ServerCertificate], str]
 
 
 class Impostor(ConnectionError):
@@ -47,6 +47,7 @@ async def dial_any(
     addresses: Sequence[str],
     context: ssl.SSLContext,
     on_failure: Callable[[str, ConnectionError], None],
+    check: Check | None = None,
 ) -> tuple[str, Connection] | None:
     """The first that completes a handshake. None once each has failed.
 
@@ -58,7 +59,7 @@ async def dial_any(
         await asyncio.sleep(delay_s)
         while not found.done():
             try:
-                parked = await dial(address, context, Unprompted, _TURN_WITHIN_S)
+                parked = await dial(address, context, Unprompted, _TURN_WITHIN_S, check)
             except ConnectionError as error:
                 on_failure(address, error)
                 unfailed.discard(address)
@@ -96,11 +97,12 @@ async def dial(
     context: ssl.SSLContext,
     factory: Callable[[], Dialled],
     patience_s: float = HANDSHAKE_WITHIN_S,
+    check: Check | None = None,
 ) -> Dialled:
     """Raises ConnectionError, whose text says why."""
     try:
         connected = await _connect(*parse_address(address))
-        _, connection = await asyncio.get_running_loop().create_connection(
+        transport, connection = await asyncio.get_running_loop().create_connection(
             factory,
             sock=connected,
             ssl=context,
@@ -110,6 +112,11 @@ async def dial(
     except OSError as error:
         kind = Impostor if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
         raise kind(f"{address}: {describe(error)}") from None
+    if check:
+        certificate = transport.get_extra_info("peercert")
+        if cause := check(ServerCertificate.of(certificate)) if certificate else "it hung up":
+            connection.abort()
+            raise ConnectionError(f"{address}: {cause}")
     return connection
 
 
@@ -146,7 +153,7 @@ async def _connect(host: str, port: int) -> socket.socket:
 def _context(side: int, authority: bytes | None, identity_path: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(side)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.verify_flags |= _NO_CHECK_TIME
+    context.verify_flags |= NO_CHECK_TIME
     if authority:
         context.load_verify_locations(cadata=authority.decode())
     if identity_path:

@@ -1,0 +1,131 @@
+"""`torsion retire-standby` and `torsion replace-authority`."""
+
+import os
+from contextlib import closing, suppress
+
+import msgspec
+
+from torsion.client.thin import Session
+from torsion.cluster import revoking
+from torsion.commands import daemons, starting
+from torsion.commands.roll_call import ANSWER_WITHIN_S, ask
+from torsion.commands.why import paragraph
+from torsion.daemon import homes, lock, membership
+from torsion.home import Home
+from torsion.model.records import Changes
+from torsion.model.revocations import Revocations
+from torsion.pbs.errors import PbsError
+from torsion.pbs.text import counted, listed
+from torsion.server import revocation_record
+from torsion.store.interface import StoreError
+from torsion.store.location import Location, opened
+from torsion.wire import certificates
+from torsion.wire.facts import ServerHost
+
+_MOST_NAMES = 20
+_SILENT_AFTER_S = 5
+_WHAT_IT_KNOWS = (
+    "It still knows the database's password, and has seen the certificate authority's key. With"
+    " either, root there can take over the cluster. Unless you trust that host and whoever gets its"
+    " disks, change the password in PostgreSQL, give each server the new URL with `torsion init`,"
+    " and then run `torsion replace-authority`."
+)
+
+
+def retire_standby(home: Home, name: str) -> int:
+    reply = ask(home, "retirestandby", name=name)
+    (standby,), absent = reply["results"], reply["warnings"]
+    _tell(f"Retired {standby}. Its certificates no longer count, and hosts no longer try it.")
+    if absent:
+        _tell(f"These hosts learn that when they next connect: {listed(absent, _MOST_NAMES)}.")
+    _tell(_WHAT_IT_KNOWS)
+    return 0
+
+
+def replace_authority(home: Home, *, start: bool) -> int:
+    if "server" not in home.roles():
+        raise PbsError(1, f"{home.path} holds no server of a shared cluster", "run this on one")
+    homes.check_ownership(home)
+    server = daemons.server_of(home)
+    with lock.in_turn(home.lifecycle_lock):
+        was_running = lock.holder(server.lock)
+        try:
+            location = Location.of(home)
+            if location is None and not os.path.exists(home.store):
+                raise StoreError(f"{home.path} holds no store")
+            if location and (others := _other_running_servers(home, location)):
+                raise StoreError(f"first run `torsion down` on {listed(others)}; jobs go on")
+            daemons.stop(server)
+            names = _replace_in_store(home, location)
+        except (StoreError, OSError) as error:
+            if was_running and not lock.holder(server.lock):
+                starting.start(home)
+            raise PbsError(1, "the authority was not replaced", str(error)) from None
+        _describe_replacement(names)
+        return starting.start(home) if start else 0
+
+
+def _other_running_servers(home: Home, location: Location) -> list[str]:
+    """The store would refuse as well, but only once stopping this server had caused a failover."""
+    lines = []
+    with suppress(PbsError), closing(Session(home, 0, ANSWER_WITHIN_S)) as session:
+        lines = session.ask({"type": "inquire", "topic": "servers"})["lines"]
+    servers = (msgspec.json.decode(line, type=ServerHost) for line in lines)
+    return [
+        server.host
+        for server in servers
+        if server.id != location.id and server.silent_s < _SILENT_AFTER_S
+    ]
+
+
+def _replace_in_store(home: Home, location: Location | None) -> list[str]:
+    """Returns the hosts that must join again."""
+    with opened(home, location, to_change=True) as store:
+        if (snapshot := store.load()) is None:
+            raise StoreError(f"{store.title} holds no cluster")
+        old, changes = certificates.Authority(store.authority()), Changes()
+        successor = old.successor()
+        names = revoking.replace_authority(snapshot, changes, successor)
+        revocation_record.add(home.revocations, Revocations(authorities={old.fingerprint}))
+        store.prepare(changes)()
+    keys = {node.name: node.key for node in snapshot.nodes}
+    own_name = _certify_own_node(home, successor, keys, snapshot.server.certificate_lifetime)
+    return [name for name in names if name != own_name]
+
+
+def _certify_own_node(
+    home: Home, successor: bytes, keys: dict[str, bytes | None], lifetime_s: int
+) -> str | None:
+    """A node in the server's home needs no token. Returns its name, if there is a good one."""
+    try:
+        own = membership.Membership.load(home)
+        public_key = certificates.public_key_of(membership.stored_key(home))
+        if keys.get(own.name) != certificates.key_digest(public_key):
+            return None
+        authority = certificates.Authority(successor)
+        daemons.stop(daemons.mom_of(home))
+        membership.store_certificate(home, authority.certify_host(own.name, public_key, lifetime_s))
+        own.authority = authority.certificate.decode()
+        own.save(home)
+    except (OSError, ValueError, PbsError):
+        return None
+    return own.name
+
+
+def _describe_replacement(names: list[str]) -> None:
+    _tell(
+        "The certificate authority is replaced, and all join tokens and API tokens are revoked."
+        " Take a new backup, because the earlier ones hold the old authority."
+    )
+    if names:
+        _tell(
+            f"{counted(len(names), 'host')} must join again: {listed(names, _MOST_NAMES)}."
+            " Their jobs go on and their settings stay, but they trust the old authority until"
+            " then. Make a token with `torsion token --uses unlimited`, and run"
+            " `torsion join TOKEN` on each, with `--submit-only` on a login host."
+            " `torsion doctor` lists those that are left."
+        )
+
+
+def _tell(text: str) -> None:
+    print(paragraph(text, "", ""), flush=True)

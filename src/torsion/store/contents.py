@@ -1,0 +1,42 @@
+"""A tool's look at a store that may be damaged or of an older format: all but its jobs."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from torsion.home import Home
+from torsion.model.settings import Server
+from torsion.store.interface import StoreError
+from torsion.store.location import Location, opened
+
+Record = TypeVar("Record")
+
+
+class StoreContents(NamedTuple):
+    server: Server
+    last_sequence: int
+    objects: dict[tuple[str, str], bytes]  # By kind and name.
+
+    @classmethod
+    def of(cls, home: Home) -> "StoreContents | None":
+        """None if the home has no store, or it cannot be read."""
+        with suppress(StoreError, KeyError, msgspec.DecodeError):
+            if (location := Location.of(home)) or os.path.exists(home.store):
+                with opened(home, location, to_change=False) as store:
+                    rows = (row for page in store.dump("objects") for row in page)
+                    objects = {(kind, name): record for kind, name, record in rows}
+                    server = msgspec.msgpack.decode(objects["server", ""], type=Server)
+                    return cls(server, store.last_sequence(), objects)
+        return None
+
+    @property
+    def authority(self) -> bytes:
+        return self.objects.get(("authority", ""), b"")
+
+    def record(self, kind: str, name: str, record_type: type[Record]) -> Record | None:
+        """None if it is missing or cannot be read."""
+        with suppress(KeyError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(self.objects[kind, name], type=record_type)
+        return None
