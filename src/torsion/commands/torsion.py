@@ -74,6 +74,8 @@ def main(words: list[str]) -> int:
     if arguments.command == "backup":
         return safekeeping.backup(home, arguments.file)
     if arguments.command == "restore":
+        if arguments.empty == bool(arguments.file):
+            raise UsageError("give either a backup's FILE or --empty")
         return safekeeping.restore(home, arguments.file, start=not arguments.no_start)
     if arguments.command == "migrate-store":
         return safekeeping.migrate(home, arguments.url)
@@ -179,7 +181,14 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     backup = add_parser("backup", help="copy the store, while the cluster runs, and print where")
     backup.add_argument("file", nargs="?", metavar="FILE", help="(torsion-DATE-TIME.db)")
     restore = add_parser("restore", help="replace the store with a backup, and start the server")
-    restore.add_argument("file", metavar="FILE")
+    restore.add_argument(
+        "file", nargs="?", metavar="FILE", help="from `torsion backup`, or in server_priv/backups"
+    )
+    restore.add_argument(
+        "--empty",
+        action="store_true",
+        help="give up a lost or damaged store, and start a new cluster",
+    )
     migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
     migrate.add_argument("url", metavar="URL", help=_URL_HELP)
     moving = add_parser("import", help="take over a TORQUE site's settings, numbers and usage")
