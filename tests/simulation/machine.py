@@ -153,6 +153,14 @@ class Machine:
             self.journal[run].shepherd_alive = False
             self.world.truth.shepherd_killed(run, self.journal[run].order.rank)
 
+    def end_scripts_soon(self):
+        for claimed in self.journal.values():
+            if claimed.began_at is not None and not (claimed.order.rank or claimed.halted):
+                ran_s = (claimed.suspended_at or self.clock) - claimed.began_at
+                if claimed.duration > ran_s + 10 and self.clock < claimed.finishes_at:
+                    claimed.duration = ran_s + 10
+                    claimed.plan_end()
+
     def hang_up(self):
         if self.link:
             self.link = None
@@ -187,7 +195,7 @@ class Machine:
                     self._begin(run, claimed, faults=faults)
             elif claimed.stopped_at_image:
                 self._end(run, RunEnd(Ending.CHECKPOINTED))
-            elif claimed.demand and self.clock < claimed.finishes_at and not claimed.halted:
+            elif claimed.demand and self._can_answer_demand(claimed):
                 self._checkpoint(run, claimed, faults=faults)
             elif claimed.wanted_turn > claimed.turn and not claimed.halted:
                 self._turn(run, claimed)
@@ -209,6 +217,11 @@ class Machine:
             for effect in self.mom.apply(self._events[0], self.clock):
                 self._perform(effect)
             self._events.popleft()
+
+    def _can_answer_demand(self, claimed):
+        if claimed.suspended_at is not None:
+            return claimed.wanted_turn <= claimed.turn  # It resumes first, if it is to.
+        return self.clock < claimed.finishes_at and not claimed.halted
 
     def _prepare(self, run, claimed):
         claimed.prepared = True

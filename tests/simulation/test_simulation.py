@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.simulation.world import World
-from torsion.cluster import images, reconcile, starting
+from torsion.cluster import images, reconcile, silence, silent_runs, starting
 from torsion.cluster.state import Cluster
 from torsion.node.rules import NodeRules
 from torsion.pbs.arrays import parse_indices
@@ -115,6 +115,37 @@ def keep_images_for_ever(monkeypatch):
     monkeypatch.setattr(images, "_discard", lambda cluster, litter: None)
 
 
+def let_the_pause_sustain_itself(monkeypatch):
+    """Every silent node's timer pauses while many are silent whose timers have not run out."""
+
+    def tick(cluster, elapsed_s, report_every_s):
+        real(cluster, 0, report_every_s)
+        silent, now = cluster.silences.by_node.values(), cluster.now.uptime
+        timeout_s = cluster.server.node_lost_timeout
+        count = sum(bool(each.excused_s) or now - each.since <= timeout_s for each in silent)
+        is_many = count >= max(2, 0.3 * (count + len(cluster.nodes) - len(silent)))
+        for each in silent:
+            each.paused = is_many
+            if is_many:
+                each.excused_s += min(elapsed_s, now - each.since)
+
+    real = silence.tick
+    monkeypatch.setattr(silence, "tick", tick)
+
+
+def pause_for_nodes_that_died_apart(monkeypatch):
+    real = silence._fell_silent_together
+    monkeypatch.setattr(silence, "_fell_silent_together", lambda cluster, _: real(cluster, 1e9))
+
+
+def forget_silences_at_a_restart(monkeypatch):
+    monkeypatch.setattr(silence, "_save", lambda cluster, node: None)
+
+
+def leave_jobs_suspended_on_dead_nodes(monkeypatch):
+    monkeypatch.setattr(silent_runs, "_give_up_suspended", lambda cluster, live, why: None)
+
+
 # Each with a seed that catches it, until the world changes and the search is needed.
 SABOTAGES = {
     act_before_committing: 0,
@@ -126,6 +157,10 @@ SABOTAGES = {
     launch_unprepared: 0,
     start_afresh: 1,
     keep_images_for_ever: 1,
+    let_the_pause_sustain_itself: 6,
+    pause_for_nodes_that_died_apart: 18,
+    forget_silences_at_a_restart: 7,
+    leave_jobs_suspended_on_dead_nodes: 55,
 }
 
 

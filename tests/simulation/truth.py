@@ -17,6 +17,7 @@ START_TIMEOUT_S = 30
 class Truth:
     def __init__(self, world):
         self.world = world
+        self.timeout_s = SHORTEST_SILENCE_S
         self.printed = {}  # Job number, by the name of the submission that it was given to.
         self.submissions = {}
         self.ordered_at = {}  # By run: when the server last told it to begin.
@@ -194,7 +195,9 @@ class Truth:
     def check_deadlines(self, cluster):
         """After every tick of the server."""
         for live in cluster.stopping.values():
-            assert cluster.now.uptime - live.phase_since < 70, "5: a job is stuck in E"
+            # One that is to run again waits for its nodes, and their timers may be paused.
+            bound_s = 70 if live.record.stop_reason else 70 + 7 * self.timeout_s
+            assert cluster.now.uptime - live.phase_since < bound_s, "5: a job is stuck in E"
         for live in cluster.preparing.values():
             assert cluster.now.uptime - live.phase_since < 1000, "5: a job is stuck in starting"
 
@@ -238,7 +241,8 @@ class Truth:
             assert gone, "2: an end was recorded as confirmed while the run lives"
 
     def _check_requeue(self, record):
-        if (record.preempted or record.rerun_reason) and record.phase is RunPhase.DISOWNED:
+        interrupted = record.preempted or record.rerun_reason or record.suspension
+        if interrupted and record.phase is RunPhase.DISOWNED:
             self.released_in_doubt.add(self._id(record))
         if self._id(record) in self.begun[record.number, record.element]:
             run = self._id(record)
@@ -263,7 +267,7 @@ class Truth:
     def note_silences(self, cluster):
         """Before every tick of the server."""
         for name, node in cluster.nodes.items():
-            if self.world.time - self.world.heard_at[name] > SHORTEST_SILENCE_S:
+            if self.world.time - self.world.heard_at[name] > self.timeout_s:
                 self.given_up.update(node.parts)
 
     def _doubted(self, run):

@@ -10,6 +10,7 @@ from msgspec import msgpack
 
 from tests.simulation.disks import LOCAL, SHARED, Disks
 from tests.simulation.machine import Machine
+from tests.simulation.outage import Outage
 from tests.simulation.truth import SHORTEST_SILENCE_S, Truth
 from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
 from torsion.model.job import Condition
@@ -63,6 +64,9 @@ class World:
         self.truth, self.disks = Truth(self), Disks()
         # Half of the seeds have checkpoints, suspension and preemption.
         self.interrupts = seed % 2 == 1
+        # Half of each kind end with an outage, in which some nodes stay dead.
+        self.has_outage = seed % 4 >= 2
+        self.states_seen = set()  # The passing states whose bounds were checked.
         names = [f"node{number}" for number in range(random.choice((1, 2, 3, 5, 8)))]
         self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
         self.heard_at = defaultdict(float)
@@ -74,7 +78,7 @@ class World:
         self.trace, self.healing = [], False
         self.start_server()
         timeout = [("node_lost_timeout", "=", str(SHORTEST_SILENCE_S))]
-        self._request(Manage("set", "server", [], timeout))
+        self.request(Manage("set", "server", [], timeout))
         self._make_queues()
         # Each seed has its own mix of faults, and lacks some altogether.
         self.faults = faults = (
@@ -105,6 +109,8 @@ class World:
             weights = [it / 4 if action in self.faults else it for action, it in rates]
         for _ in range(steps):
             self.step(self.random.choices(actions, weights)[0])
+        if self.has_outage:
+            Outage(self).run()
         self.heal()
 
     def step(self, action, *arguments):
@@ -123,20 +129,19 @@ class World:
                 machine.trouble = ""
                 self.step(self.connect, machine)
                 machine.work(faults=False)
-            for client in sorted(self.unanswered):
-                self._ask(client)
+            self.retry_all()
             if self.engine.cluster.jobs and not self.unanswered and round_ % 8 == 0:
-                self._request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
+                self.request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
                 if suspended := self.engine.cluster.suspended:
-                    self._request(Signal(list(map(str, suspended)), "resume"))
+                    self.request(Signal(list(map(str, suspended)), "resume"))
             self._undo_deadlock()
-            self._settle()
+            self.settle()
             if self._is_empty():
                 self.truth.check_all_done()
                 return
             began = [it for m in self.machines.values() for it in m.journal.values() if not it.end]
             self.step(self.tick, 20 if began and all(it.began_at for it in began) else 1)
-            self._settle()
+            self.settle()
         raise AssertionError(f"5: never finished: {list(self.engine.cluster.jobs.values())}")
 
     # Users.
@@ -169,16 +174,16 @@ class World:
             request.checkpoint = random.choice(CHECKPOINTS)
             request.resources["walltime"] = random.choice(("0", "3", "100", "100"))
             request.destination = random.choice((*[request.destination] * 4, "urgent"))
-        self._request(request)
+        self.request(request)
 
     def delete(self):
         if target := self._target():
             self.truth.deletions_asked.add(int(target.partition("[")[0]))
-            self._request(Delete([target]))
+            self.request(Delete([target]))
 
     def hold(self):
         if target := self._target():
-            self._request(Hold([target], release=self.random.random() < 0.6))
+            self.request(Hold([target], release=self.random.random() < 0.6))
 
     def interrupt(self):
         """A running job, or one that has an image."""
@@ -191,7 +196,7 @@ class World:
             *(Hold(target), Hold(target), Hold(target, release=True), Hold(target, release=True)),
             *(Checkpoint(target), Signal(target, "suspend"), Signal(target, "resume")),
         )
-        self._request(random.choice(requests))
+        self.request(random.choice(requests))
 
     def change(self):
         random, target = self.random, self._target()
@@ -210,18 +215,22 @@ class World:
             self.moved_past_route.add(int(target.partition("[")[0]))
         if isinstance(request, Rerun):
             self.truth.reruns_asked.add(int(target.partition("[")[0]))
-        self._request(request)
+        self.request(request)
 
     def retry(self):
         if self.unanswered:
             self._ask(self.random.choice(sorted(self.unanswered)))
+
+    def retry_all(self):
+        for client in sorted(self.unanswered):
+            self._ask(client)
 
     # The server.
 
     def start_server(self):
         if not self.engine:
             self.started_at = self.time
-            self.engine = Engine(self.store, self.store.load(), self._now())
+            self.engine = Engine(self.store, self.store.load(), self.now())
 
     def crash_server(self):
         """A commit that was under way may or may not have reached the disk."""
@@ -234,7 +243,7 @@ class World:
         if not self.engine:
             return
         if not self.batch_open:
-            self.commit, self.batch_open = self.engine.close_batch(self._now()), True
+            self.commit, self.batch_open = self.engine.close_batch(self.now()), True
         elif self.commit:
             self._write()
         else:
@@ -290,7 +299,7 @@ class World:
                 self.truth.declared_dead.update(node.parts)
                 self.truth.given_up.update(node.parts)
             request = Manage("set", "node", [name], [("state", "=", "dead")])
-            self.engine.ask(-1, CALLER, b"dead%d" % len(self.trace), request, self._now())
+            self.engine.ask(-1, CALLER, b"dead%d" % len(self.trace), request, self.now())
 
     def kill_shepherd(self):
         self._machine().kill_a_shepherd()
@@ -303,7 +312,7 @@ class World:
             machine.tick()
         if self.engine:
             self.truth.note_silences(self.engine.cluster)
-            self.engine.apply(Tick(), self._now())
+            self.engine.apply(Tick(), self.now())
             self.truth.check_deadlines(self.engine.cluster)
 
     def stall(self):
@@ -334,7 +343,7 @@ class World:
             return
         number = self.random.choice(sorted(self.links))
         link = self.links.pop(number)
-        self.engine.apply(LinkClosed(number, link.machine.name), self._now())
+        self.engine.apply(LinkClosed(number, link.machine.name), self.now())
 
     def _busy_queues(self):
         return [
@@ -357,11 +366,11 @@ class World:
             return
         message = msgpack.decode(data, type=FromNode | Delivered)
         if isinstance(message, Delivered):
-            self.engine.take_delivered(machine.name, message, self._now())
+            self.engine.take_delivered(machine.name, message, self.now())
             return
-        self.engine.apply(Heard(number, machine.name, message), self._now())
+        self.engine.apply(Heard(number, machine.name, message), self.now())
         node = self.engine.cluster.nodes.get(machine.name)
-        if node and node.link == number and node.heard_at == self._now().uptime:
+        if node and node.link == number and node.answering:
             self.heard_at[machine.name] = self.time
 
     def _make_queues(self):
@@ -373,23 +382,23 @@ class World:
         ):
             assignments = [(key, "=", value) for key, value in settings.items()]
             assignments += [("enabled", "=", "t"), ("started", "=", "t")]
-            self._request(Manage("create", "queue", [name], assignments))
+            self.request(Manage("create", "queue", [name], assignments))
         if self.interrupts:
             manner = self.random.choice(("REQUEUE", "SUSPEND", "CHECKPOINT"))
-            self._request(Configure("set", "CLASSCFG[urgent] JOBFLAGS=PREEMPTOR"))
-            self._request(
+            self.request(Configure("set", "CLASSCFG[urgent] JOBFLAGS=PREEMPTOR"))
+            self.request(
                 Configure("set", f"CLASSCFG[batch] JOBFLAGS=PREEMPTEE PREEMPTPOLICY={manner}")
             )
-        self._settle()
+        self.settle()
 
     def _undo_deadlock(self):
         """Users can fill a queue, by qmove, with jobs that wait for one which is routed there."""
         inside = [job for job in self.engine.cluster.jobs.values() if job.shape.queue == "narrow"]
         for job in inside:
             if job.dependent and job.number in self.moved_past_route:
-                self._request(Move([str(job.number)], "batch"))
+                self.request(Move([str(job.number)], "batch"))
 
-    def _settle(self):
+    def settle(self):
         while True:
             while queues := self._busy_queues():
                 self._deliver(*queues[0])
@@ -429,14 +438,14 @@ class World:
         self.commit = None
         self.truth.check_store()
 
-    def _request(self, request):
+    def request(self, request):
         self.requests.append(request)
         self.unanswered.add(len(self.requests) - 1)
         self._ask(len(self.requests) - 1)
 
     def _ask(self, client):
         if self.engine:
-            self.engine.ask(client, CALLER, b"%d" % client, self.requests[client], self._now())
+            self.engine.ask(client, CALLER, b"%d" % client, self.requests[client], self.now())
 
     def _target(self):
         if not self.truth.printed:
@@ -447,7 +456,7 @@ class World:
     def _machine(self):
         return self.random.choice(list(self.machines.values()))
 
-    def _now(self):
+    def now(self):
         """The server is given the time with everything that can change it."""
         self._server_has_acted = True
         return Now(EPOCH + self.time, self.time - self.started_at)

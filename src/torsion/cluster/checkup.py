@@ -1,9 +1,19 @@
 """What is wrong with the cluster, as far as the server can see, and what to do about each thing."""
 
+from collections import Counter
 from collections.abc import Iterator
+from shlex import quote
 
 from torsion import __version__
-from torsion.cluster import enrolment, node_faults, obstacles, rights
+from torsion.cluster import (
+    enrolment,
+    node_faults,
+    obstacles,
+    rights,
+    silence,
+    silent_runs,
+    stand_ins,
+)
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.job import Job, JobState
@@ -48,6 +58,7 @@ def of_host(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
         yield Finding(False, name, f"it is offline{note}", f"`pbsnodes -c {name}` brings it back")
     if not node.answering:
         yield _silent(cluster, node)
+        yield from _of_what_waits_for(cluster, node)
         return
     if node.load.trouble or node.resting_until is not None:
         cause = f"it gets no work: it is {obstacles.why_unwell(cluster, node)}"
@@ -92,20 +103,18 @@ def _of_the_server(cluster: Cluster) -> Iterator[Finding]:
     if not server.scheduling:
         remedy = "`qmgr -c 'set server scheduling = true'`"
         yield Finding(True, "server", "scheduling is turned off, so no job starts", remedy)
-    for it in cluster.servers:
-        if it.silent_s > _STANDBY_SILENT_S and not it.leads:
-            cause = f"this standby server has been silent for {format_duration(it.silent_s)}"
-            yield Finding(
-                True,
-                it.host,
-                cause,
-                f"run `torsion doctor` on {it.host}; after a week it is forgotten",
+    for standby in cluster.servers:
+        if standby.silent_s > _STANDBY_SILENT_S and not standby.leads:
+            cause = f"this standby server has been silent for {format_duration(standby.silent_s)}"
+            remedy = (
+                f"run `torsion doctor` on {standby.host};"
+                f" if it is gone, `torsion retire-standby {standby.id}`"
             )
+            yield Finding(True, standby.host, cause, remedy)
     if not cluster.nodes:
         remedy = "make a token with `torsion token`, and `torsion join` with it on a node"
         yield Finding(True, "server", "it has no node", remedy)
-    if count := cluster.mass_silence:
-        cause = f"{count} nodes are silent together, so no job is given up for lost"
+    if cause := silence.alert(cluster):
         yield Finding(True, "network", cause, "check the network between them and the server")
     if server.default_queue not in cluster.queues:
         remedy = "`qmgr -c 'set server default_queue = NAME'`"
@@ -122,6 +131,8 @@ def _refused(cluster: Cluster, name: str, cause: str) -> Finding:
 
 def _silent(cluster: Cluster, node: LiveNode) -> Finding:
     name = node.record.name
+    if node.record.must_rejoin:
+        return enrolment.rejoin_finding(node)
     if not node.ready and name in cluster.refusals:
         return _refused(cluster, name, cluster.refusals[name].cause)
     cause = f"it is {obstacles.why_unwell(cluster, node)}"
@@ -134,6 +145,26 @@ def _silent(cluster: Cluster, node: LiveNode) -> Finding:
         cause += f", with {counted(len(node.parts), 'job')} on it"
         remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"
     return Finding(not node.record.offline, name, cause, remedy)
+
+
+def _of_what_waits_for(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
+    """What no length of the node's silence will settle."""
+    name = node.record.name
+    causes = Counter(silent_runs.why_no_deadline(cluster, part) for part in node.parts.values())
+    del causes[""]
+    for why, count in causes.items():
+        subject = "1 job on it waits" if count == 1 else f"each of {count} jobs on it waits"
+        cause = f"{subject} for an admin's decision, because {why}"
+        remedy = (
+            f"decide whether {name} will return; if not, make sure that it is off, and"
+            f" `qmgr -c 'set node {name} state = dead'` requeues its jobs, or with -r n ends them"
+            " as lost"
+        )
+        yield Finding(True, name, cause, remedy)
+    if waiting := cluster.deliveries.get(name):
+        cause = f"the output of {counted(len(waiting), 'run')} may still be in its spool"
+        remedy = f"it is delivered when {name} returns; `qmgr -c 'delete node {name}'` gives it up"
+        yield Finding(False, name, cause, remedy)
 
 
 def _of_twins(cluster: Cluster) -> Iterator[Finding]:
@@ -197,6 +228,7 @@ def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
             job_id = cluster.job_id(job := cluster.jobs[number])
             cause, remedy = f"it is deferred: {setback.cause}", f"see `torsion why {job_id}`"
             yield job, Finding(True, f"job {job_id}", cause, remedy)
+    yield from _of_images_on_silent_nodes(cluster)
     for number, of_job in cluster.progress.items():
         if failure := next(
             (it.failure for it in of_job.values() if it.failure and not it.tied), ""
@@ -211,6 +243,21 @@ def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
             cause = f"their jobs cannot start: {cluster.closed_accounts[user][1]}"
             remedy = f"renew the account, or `qselect -u {user} | xargs qdel`"
             yield waiting[user], Finding(True, f"user {user}", cause, remedy)
+
+
+def _of_images_on_silent_nodes(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
+    for number, of_job in cluster.progress.items():
+        for element, progress in of_job.items():
+            if not progress.images or cluster.live_run(number, element):
+                continue
+            name = progress.images[-1].node
+            if stand_ins.is_tied(progress) and name in cluster.silences.by_node:
+                job = cluster.jobs[number]
+                job_id = cluster.job_id(job, element)
+                cause = f"it can restart only on {name}, which has its image and is silent"
+                remedy = f"bring {name} back, or start afresh with `qalter -c none {quote(job_id)}`"
+                yield job, Finding(True, f"job {job_id}", cause, remedy)
+                break
 
 
 def why_never(cluster: Cluster, job: Job) -> str:

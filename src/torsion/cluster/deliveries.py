@@ -4,6 +4,7 @@ A delivery is stored until the node has answered it. It is ordered whenever both
 """
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from torsion.cluster import calls, outputs
 from torsion.cluster.events import DeliveryAnswered, DeliveryDue
 from torsion.cluster.state import Cluster
 from torsion.model.delivery import Delivery
-from torsion.model.job import SERVER_HOST
+from torsion.model.job import SERVER_HOST, Job
 from torsion.model.records import Happening
 from torsion.model.run import Ending, OutputState, Run, RunEnd, RunPhase
 from torsion.pbs import streams
@@ -19,7 +20,7 @@ from torsion.pbs.text import one_line
 from torsion.wire.link import Deliver
 
 _AGAIN_AFTER_S = 10.0
-_MOST_ORDERED_AT_ONCE = 200
+_MOST_CHECKED_PER_TICK = 200
 _LONGEST_NOTE = 20_000
 
 
@@ -52,22 +53,34 @@ def enter(cluster: Cluster, delivery: Delivery, due_at: float = 0.0) -> None:
 
 
 def due(cluster: Cluster) -> Iterator[Delivery]:
-    """Those that can be tried now, and those of nodes that have been deleted."""
-    for name, waiting in cluster.deliveries.items():
-        node, count = cluster.nodes.get(name), 0
-        if node and not (node.answering and outputs.can_spool(node.record)):
+    """Those that can be tried now, and those of nodes that have been deleted.
+
+    Each call goes on where the last one stopped, so a long backlog does not stall the server.
+    """
+    unchecked = cluster.unchecked_deliveries
+    if not unchecked:
+        for name, waiting in cluster.deliveries.items():
+            if _can_send(cluster, name):
+                unchecked.extend(map(itemgetter(0), waiting.values()))
+    for _ in range(min(len(unchecked), _MOST_CHECKED_PER_TICK)):
+        queued = unchecked.popleft()
+        found = cluster.deliveries.get(queued.node, {}).get(queued.key)
+        if found is None or not _can_send(cluster, queued.node):
             continue
-        for delivery, due_at in waiting.values():
-            if due_at <= cluster.now.uptime and (not node or _may_try(cluster, delivery)):
-                yield delivery
-                if (count := count + 1) == _MOST_ORDERED_AT_ONCE:
-                    break
+        delivery, due_at = found
+        is_deleted = delivery.node not in cluster.nodes
+        if due_at <= cluster.now.uptime and (is_deleted or _may_try(cluster, delivery)):
+            yield delivery
 
 
 def order(cluster: Cluster, event: DeliveryDue) -> None:
     delivery, node = event.delivery, cluster.nodes.get(event.delivery.node)
     if node is None or event.found is None:
         _drop(cluster, delivery)
+        if event.found and event.found[1].output is OutputState.PENDING:
+            job, run, _ = event.found
+            note = f"its output was left in the spool on {delivery.node}, which has been deleted"
+            _record(cluster, job, run, OutputState.UNDELIVERED, note, run.output_loss)
         return
     job, run, body = event.found
     files = calls.files_of(cluster, job, run, body)
@@ -107,17 +120,28 @@ def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
     run.output_suffixes = run.output_suffixes | event.answer.suffixes
     if (state, note, loss) == said and not event.answer.suffixes:
         return
+    _record(cluster, job, run, state, note, loss)
+
+
+def _record(cluster: Cluster, job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
+    said = (run.output_note, run.output_loss)
     outputs.set_state(job, run, state, note, loss)
     if news := "; ".join(text for text in (loss, note) if text and text not in said):
         cluster.record(Happening.NOTED, run, news)
     if run.outcome:
         rest = run.outcome.comment
-        for text in reversed(said[1:]):
+        for text in reversed(said):
             rest = rest.replace(text, "").strip("; ")
         run.outcome = replace(run.outcome, comment="; ".join(filter(None, (rest, loss, note))))
     cluster.save_run(run)
     # Not `save_job`, which would change the time at which a finished job ended.
     cluster.changes.jobs[job.number] = job
+
+
+def _can_send(cluster: Cluster, name: str) -> bool:
+    """A deleted node counts too, so that its deliveries are closed."""
+    node = cluster.nodes.get(name)
+    return node is None or (node.answering and outputs.can_spool(node.record))
 
 
 def _may_try(cluster: Cluster, delivery: Delivery) -> bool:

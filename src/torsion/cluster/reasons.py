@@ -1,7 +1,7 @@
 """Why a job is not running. Worked out when someone asks, never stored."""
 
-from torsion.cluster import dependencies, jobs, prospects, runs, stand_ins
-from torsion.cluster.state import Cluster, LiveRun
+from torsion.cluster import dependencies, jobs, prospects, runs, silence, silent_runs, stand_ins
+from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.request import Shape
 from torsion.model.run import Run, RunPhase
@@ -84,13 +84,37 @@ def about_run(cluster: Cluster, live: LiveRun) -> str:
     if not run.launched:
         awaited = listed([part.node.record.name for part in parts if not part.prepared])
         return f"Starting: it waits for {awaited} to be ready"
-    silent = [part.node for part in parts if not part.node.answering]
-    if not silent:
-        return _about_interruptions(cluster, run)
-    silent_s = cluster.now.uptime - silent[0].heard_at
-    names = listed([node.record.name for node in silent])
+    silent = [part for part in parts if not part.node.answering]
+    return _about_silence(cluster, silent) if silent else _about_interruptions(cluster, run)
+
+
+def about_elements(cluster: Cluster, job: Job) -> str:
+    """About an array's running elements. Empty unless some are on silent nodes."""
+    if not cluster.silences.watched:
+        return ""
+    affected = [
+        live
+        for live in cluster.runs_of.get(job.number, {}).values()
+        if live.record.phase is RunPhase.ACTIVE
+        and live.record.launched
+        and not all(part.node.answering for part in live.parts.values())
+    ]
+    if not affected:
+        return ""
+    example = f"as for index {affected[0].record.element}: {about_run(cluster, affected[0])}"
+    return f"no word of {counted(len(affected), 'element')}, {example}"
+
+
+def _about_silence(cluster: Cluster, silent: list[Part]) -> str:
+    silent_s = min(silence.silent_s(cluster, part.node) for part in silent)
+    names = listed([part.node.record.name for part in silent])
     verb = "has" if len(silent) == 1 else "have"
-    return f"{names} {verb} been silent for {silent_s:.0f} s; the job may still be running"
+    text = f"{names} {verb} been silent for {silent_s:.0f} s; the job may still be running"
+    for part in silent:
+        if cause := silent_runs.why_no_deadline(cluster, part):
+            name = part.node.record.name
+            return f"{text}; {cause}, so it stays until {name} returns or an admin declares it dead"
+    return text
 
 
 def _about_interruptions(cluster: Cluster, run: Run) -> str:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import deliveries, jobs, mail, outputs, restarts
+from torsion.cluster import deliveries, jobs, mail, outputs, releases, restarts
 from torsion.cluster.events import Settled
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job, Outcome
@@ -15,6 +15,8 @@ from torsion.pbs.text import listed
 from torsion.wire.link import Stop
 
 _NO_USAGE = Usage()
+# Each of a wide job's nodes may have something different to say.
+_LONGEST_NOTE = 1000
 
 
 def note_usage(part: Part, usage: Usage | None) -> None:
@@ -76,22 +78,27 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
         report = restarts.as_meant(run, replace(report, output_note="", output_loss=""))
     # A sister's processes may be killed for memory before their node can say so.
     if part.rank and run.script_ended and not _ran_out(report) and 0 in live.parts:
-        cluster.save_run(run)
+        releases.save(cluster, part)
         return
     if report.ending is not Ending.FINISHED and is_dispensable(cluster, part) and 0 in live.parts:
         note = f"it goes on without {part.node.record.name}: {report.note}"
         cluster.record(Happening.NOTED, run, note)
-        run.lost_sisters = run.lost_sisters or note.replace("goes on", "went on", 1)
-        cluster.save_run(run)
+        if not run.lost_sisters:
+            run.lost_sisters = note.replace("goes on", "went on", 1)
+            cluster.save_run(run)
+        releases.save(cluster, part)
         if run.suspension:  # It no longer waits for that node's slots.
             jobs.refresh(cluster, cluster.jobs[run.number])
         return
+    earlier_result = run.result
     if run.phase <= RunPhase.STOPPING:
         run.result = _result(run, part, report)
     if not live.parts:
         _end(cluster, live)
     elif run.phase is RunPhase.ACTIVE and run.result and run.result.never_began:
         undo(cluster, live, run.result.note)
+    elif part.rank and run.phase is not RunPhase.ACTIVE and run.result == earlier_result:
+        releases.save(cluster, part)
     else:
         stop(cluster, live)
 
@@ -142,6 +149,7 @@ def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
     run = live.record
     job = cluster.jobs[run.number]
     _enter(cluster, live, RunPhase.UNCONFIRMED)
+    cluster.unconfirmed[cluster.run_id(run)] = live
     job.unconfirmed_kills += 1
     parts = live.parts.values()
     silent = [part for part in parts if not part.node.answering] or parts
@@ -175,6 +183,7 @@ def _release(cluster: Cluster, part: Part) -> None:
     live, run = part.live, part.live.record
     del live.parts[part.rank], part.node.parts[cluster.run_id(run)]
     cluster.scheduler.release(live.claim, part.rank)
+    cluster.changed_nodes[part.node.record.name] = part.node
     cluster.needs_scheduling = True
     if live.parts:
         run.released |= Ranges.single(part.rank)
@@ -193,7 +202,8 @@ def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
     if finished and as_ordered and (part.rank or earlier):
         return _with_note(earlier, report.note)
     if earlier:
-        cause = part.rank and _ran_out(report) and earlier.ending is not Ending.CHECKPOINTED
+        first_to_run_out = part.rank and _ran_out(report) and not _ran_out(earlier)
+        cause = first_to_run_out and earlier.ending is not Ending.CHECKPOINTED
         scripts_own = finished and not part.rank and run.launched
         # The first node keeps the walltime. A script's success says nothing of a lost node's work.
         stands = earlier.exit_status == exit_status.OVER_WALLTIME
@@ -212,7 +222,7 @@ def _ran_out(report: RunEnd) -> bool:
 
 
 def _with_note(result: RunEnd | None, note: str) -> RunEnd | None:
-    if result is None or note in result.note:
+    if result is None or note in result.note or len(result.note) > _LONGEST_NOTE:
         return result
     return replace(result, note="; ".join(filter(None, (result.note, note))))
 
@@ -220,6 +230,7 @@ def _with_note(result: RunEnd | None, note: str) -> RunEnd | None:
 def _end(cluster: Cluster, live: LiveRun) -> None:
     run, phase = live.record, live.record.phase
     _enter(cluster, live, RunPhase.ENDED)
+    releases.drop(cluster, live.releases)
     if phase is RunPhase.DISOWNED:
         _confirm(cluster, run)
         return

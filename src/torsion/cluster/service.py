@@ -1,6 +1,6 @@
 """Which hosts exist, what they are set to, and which nodes may be given work."""
 
-from torsion.cluster import images, mechanisms
+from torsion.cluster import images, mechanisms, silence
 from torsion.cluster.events import CloseLink, Notice
 from torsion.cluster.state import Cluster, Incident, LiveNode
 from torsion.model.settings import Node
@@ -42,7 +42,14 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
         for user in node.restrictions:
             cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, Access.OPEN)
         cluster.capacity.remove(name)
-        cluster.faulty_nodes.pop(name, None)
+        silence.forget(cluster, name)
+    for index in (
+        cluster.faulty_nodes,
+        cluster.resting_nodes,
+        cluster.nodes_with_failed_starts,
+        cluster.changed_nodes,
+    ):
+        index.pop(name, None)
     images.note_purged(cluster, name, cluster.litter.get(name, {}).values())
     del cluster.hosts[name]
     cluster.changes.nodes[name] = None
@@ -83,6 +90,7 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         standbys=cluster.standby_addresses,
         check_at=record.node_check_at or server.node_check_at,
         spool_dir=record.spool_dir or server.spool_dir,
+        retired_servers=server.retired_servers,
     )
     if settings != node.settings:
         node.settings = settings
@@ -90,7 +98,8 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
 
 
 def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
-    cluster.servers = servers
+    retired = {server.id for server in cluster.server.retired_servers}
+    cluster.servers = servers = [server for server in servers if server.id not in retired]
     addresses = tuple([address for it in servers if not it.leads for address in it.addresses])
     if addresses != cluster.standby_addresses:
         cluster.standby_addresses = addresses
@@ -102,6 +111,8 @@ def review(cluster: Cluster, node: LiveNode) -> None:
     if not node.record.submit_only:
         cluster.capacity.set_in_service(node.record.name, node.in_service)
         cluster.needs_scheduling = True
+        cluster.changed_nodes[node.record.name] = node
+        silence.note_state(cluster, node)
 
 
 def mauis_state(cluster: Cluster, node: LiveNode) -> str:
@@ -114,6 +125,12 @@ def mauis_state(cluster: Cluster, node: LiveNode) -> str:
         if node.parts
         else "Idle"
     )
+
+
+def count_changed_nodes(cluster: Cluster) -> None:
+    for node in cluster.changed_nodes.values():
+        count_time(cluster, node)
+    cluster.changed_nodes.clear()
 
 
 def count_time(cluster: Cluster, node: LiveNode) -> None:
@@ -130,7 +147,7 @@ def count_time(cluster: Cluster, node: LiveNode) -> None:
 
 def note_heard(cluster: Cluster, node: LiveNode) -> None:
     """Notes any message on the host's present link."""
-    node.heard_at, node.excused_s = cluster.now.uptime, 0.0
+    node.heard_at = cluster.now.uptime
     cluster.linked_hosts[node.record.name] = node
     cluster.linked_hosts.move_to_end(node.record.name)
 
@@ -162,6 +179,7 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         node.rest_s = longer_pause_s(node.rest_s)
         node.resting_until = cluster.now.uptime + node.rest_s
         node.trouble = trouble
+        cluster.resting_nodes[node.record.name] = node
         text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
         cluster.effects.append(Notice(text, warning=True))
         review(cluster, node)
@@ -173,6 +191,7 @@ def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float) ->
         text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
         cluster.effects.append(Notice(text, warning=True))
     node.shunned[user] = (cluster.now.uptime + for_s, why)
+    cluster.resting_nodes[node.record.name] = node
     cluster.capacity.set_shunned(node.record.name, user, True)
 
 
@@ -192,3 +211,5 @@ def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
         del node.shunned[user]
         cluster.capacity.set_shunned(node.record.name, user, False)
         cluster.needs_scheduling = True
+    if node.resting_until is None and not node.shunned:
+        cluster.resting_nodes.pop(node.record.name, None)

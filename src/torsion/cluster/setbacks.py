@@ -51,6 +51,7 @@ def note_failed_start(
         return  # More elements of an array that is deferred already.
     user = job.shape.user
     failures = node.start_failures.setdefault(user, StartFailures())
+    cluster.nodes_with_failed_starts[name] = node
     failures.at, failures.last_job = cluster.now.uptime, job.number
     again = user not in node.shunned and setback.nodes.get(name) == failures.good_starts
     # Other users' starts prove nothing, because a node can be broken for one user alone.
@@ -85,9 +86,10 @@ def forgive(cluster: Cluster, job: Job) -> None:
 def bring_back_due(cluster: Cluster) -> None:
     """Just before nodes open to their users again."""
     now = cluster.now.uptime
-    for node in cluster.nodes.values():
-        if node.start_failures:
-            _review_failures(cluster, node)
+    for name, node in list(cluster.nodes_with_failed_starts.items()):
+        _review_failures(cluster, node)
+        if not node.start_failures:
+            del cluster.nodes_with_failed_starts[name]
     for number, setback in cluster.setbacks.items():
         if setback.until is not None and setback.until <= now:
             setback.until = None

@@ -5,17 +5,21 @@ in the server's uptime, and is stored now and then, so that a restart does not b
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 
 from torsion.cluster.events import Notice
 from torsion.cluster.silence_records import Silence
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.model.run import RunPhase
+from torsion.model.settings import Node
 from torsion.pbs.units import format_duration
 
 # So many nodes that fall silent together point to the network, not to the nodes.
 _MANY_NODES, _MANY_SHARE = 2, 0.3
-# In units of `node_lost_timeout`: the longest pause, and the time between two saves.
-_LONGEST_PAUSE, _SAVE_EVERY = 2, 0.1
+# These are in units of `node_lost_timeout`. If every node fell silent at once, the pause may be
+# longer, because a job that is given up would have nowhere to run.
+_LONGEST_PAUSE, _LONGEST_PAUSE_OF_ALL = 2, 6
+_SAVE_EVERY = 0.1
 # A node that has noticed the loss of its link finds the server within this time.
 _RECONNECT_S = 10
 
@@ -23,18 +27,22 @@ _RECONNECT_S = 10
 def note_state(cluster: Cluster, node: LiveNode) -> None:
     """Begins or ends the node's silence, if it has stopped or started answering."""
     record, silences = node.record, cluster.silences
-    if node.answering:
+    earlier = silences.by_node.get(record.name)
+    has_rejoined = earlier is not None and earlier.shut_out and not record.must_rejoin
+    if node.answering or has_rejoined:
         forget(cluster, record.name)
         if record.silence_s:
             record.silence_s = None
             cluster.changes.nodes[record.name] = record
-    elif record.name not in silences.by_node:
+    if node.answering:
+        return
+    if record.name not in silences.by_node:
         # A server that stood still notices a silence late. That time is not the node's fault.
         since = max(node.heard_at, cluster.now.uptime - cluster.server.node_check_rate)
         earlier_s, excused_s = record.silence_s or (0.0, 0.0)
-        silences.by_node[record.name] = silence = Silence(since - earlier_s, excused_s)
-        if record.hardware:
-            silences.watched[record.name] = silence
+        silence = Silence(since - earlier_s, excused_s)
+        silences.by_node[record.name] = silences.watched[record.name] = silence
+    silences.by_node[record.name].shut_out = record.must_rejoin
 
 
 def forget(cluster: Cluster, name: str) -> None:
@@ -70,7 +78,7 @@ def alert(cluster: Cluster) -> str:
     """Empty unless timers are paused."""
     if not (count := cluster.silences.paused_count):
         return ""
-    longest = format_duration(_LONGEST_PAUSE * cluster.server.node_lost_timeout)
+    longest = format_duration(cluster.silences.longest_pause_s)
     return f"{count} nodes are silent together, so their timers are paused, for at most {longest}"
 
 
@@ -79,17 +87,20 @@ def tick(cluster: Cluster, elapsed_s: float, report_every_s: float) -> None:
     _stop_watching_old_silences(cluster)
     # Nodes that are cut off at one moment were last heard up to a report apart.
     window_s = min(server.node_check_rate, server.node_lost_timeout) + report_every_s
-    together = _fell_silent_together(cluster, window_s)
     for silence in silences.watched.values():
         silence.paused = False
-    longest_pause_s = _LONGEST_PAUSE * server.node_lost_timeout
-    for silence in together:
-        excused_s = silence.excused_s + min(elapsed_s, now - silence.since)
-        silence.excused_s = min(excused_s, longest_pause_s)
-        silence.paused = excused_s < longest_pause_s
+    paused_count, silences.longest_pause_s = 0, 0
+    for silence, longest_pause_s in _fell_silent_together(cluster, window_s):
+        if silence.excused_s < longest_pause_s:
+            excused_s = silence.excused_s + min(elapsed_s, now - silence.since)
+            silence.excused_s = min(excused_s, longest_pause_s)
+        if silence.excused_s < longest_pause_s:
+            silence.paused = True
+            paused_count += 1
+            silences.longest_pause_s = max(silences.longest_pause_s, longest_pause_s)
     # Every node is silent until it has found a server that has just started.
     if now - cluster.started_at > 2 * report_every_s:
-        _announce(cluster, sum(silence.paused for silence in together))
+        _announce(cluster, paused_count)
     # A server that is restarted again and again still saves most of each uptime.
     save_every_s = min(_SAVE_EVERY * server.node_lost_timeout, (now - cluster.started_at) / 3)
     if _nodes_had_time(cluster) and now - silences.saved_at >= save_every_s:
@@ -99,7 +110,7 @@ def tick(cluster: Cluster, elapsed_s: float, report_every_s: float) -> None:
 
 
 def _longest_wait_s(cluster: Cluster) -> float:
-    return (1 + _LONGEST_PAUSE) * cluster.server.node_lost_timeout
+    return (1 + _LONGEST_PAUSE_OF_ALL) * cluster.server.node_lost_timeout
 
 
 def _nodes_had_time(cluster: Cluster) -> bool:
@@ -120,26 +131,34 @@ def _stop_watching_old_silences(cluster: Cluster) -> None:
                 _save(cluster, node)
 
 
-def _fell_silent_together(cluster: Cluster, window_s: float) -> list[Silence]:
-    """The silences that began within one window in which many of the working nodes fell silent."""
+def _fell_silent_together(cluster: Cluster, window_s: float) -> Iterator[tuple[Silence, int]]:
+    """The silences that began within a window in which many of the working nodes fell silent.
+
+    Each comes with the longest pause that it may have, in seconds.
+    """
     silences, oldest_at = cluster.silences, cluster.now.uptime - _longest_wait_s(cluster)
     recent = [
         silence
         for name, silence in silences.watched.items()
-        if silence.since > oldest_at and not cluster.nodes[name].record.offline
+        if silence.since > oldest_at and _should_answer(cluster.nodes[name].record)
     ]
     recent.sort(key=lambda silence: silence.since)
     times = [silence.since for silence in recent]
     answering = len(cluster.nodes) - len(silences.by_node)
-    together: list[Silence] = []
     taken_through = 0
     for first, since in enumerate(times):
         end = bisect_right(times, since + window_s)
         working_then = answering + len(recent) - first
         if end - first >= max(_MANY_NODES, _MANY_SHARE * working_then):
-            together += recent[max(first, taken_through) : end]
+            timeouts = _LONGEST_PAUSE_OF_ALL if end - first == working_then else _LONGEST_PAUSE
+            for silence in recent[max(first, taken_through) : end]:
+                yield silence, timeouts * cluster.server.node_lost_timeout
             taken_through = end
-    return together
+
+
+def _should_answer(record: Node) -> bool:
+    """Whether the node's silence is news. One without hardware has yet to connect."""
+    return record.hardware is not None and not (record.offline or record.must_rejoin)
 
 
 def _announce(cluster: Cluster, paused_count: int) -> None:

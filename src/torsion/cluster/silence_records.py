@@ -11,6 +11,7 @@ class Silence(Struct):
     since: float  # Before the server's start, if an earlier server found the node silent.
     excused_s: float = 0.0  # For how long its timer has been paused.
     paused: bool = False
+    shut_out: bool = False  # The server refuses the node until it has joined again.
 
 
 class Silences(Struct):
@@ -22,4 +23,5 @@ class Silences(Struct):
     # The nodes whose runs are to be checked against their deadlines, a few at each tick.
     unchecked: deque[str] = field(default_factory=deque)
     paused_count: int = 0
+    longest_pause_s: int = 0  # That any of the paused nodes may have.
     saved_at: float = 0.0

@@ -92,6 +92,7 @@ def _turn(cluster: Cluster, live: LiveRun) -> None:
     else:
         scheduler.begin(live.claim, job.shape, now, list(live.parts))
     for part in live.parts.values():
+        cluster.changed_nodes[part.node.record.name] = part.node
         _order(cluster, part)
 
 

@@ -115,6 +115,8 @@ def _present_comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> s
     if view.run:
         live = cluster.live_run(job.number, view.element)
         return reasons.about_run(cluster, live) if live else ""
-    if view.state is JobState.RUNNING or job.shape.queue not in cluster.queues:
+    if view.state is JobState.RUNNING:
+        return reasons.about_elements(cluster, job)
+    if job.shape.queue not in cluster.queues:
         return ""
     return reasons.why_waiting(cluster, job, holds_of(view), view.throttled, known, view.element)
