@@ -1,0 +1,1 @@
+"""How the cost of every command and REST route grows with the size of the cluster."""
