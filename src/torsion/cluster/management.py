@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import node_faults, rights, runs, service
+from torsion.cluster import node_faults, rights, runs, service, silence
 from torsion.cluster.attributes import Settings, assigned
 from torsion.cluster.events import Caller, Notice
 from torsion.cluster.state import Cluster, LiveNode
@@ -129,7 +129,11 @@ def _queues(cluster: Cluster, request: Manage) -> list[str]:
 
 
 def _is_busy(cluster: Cluster, queue: str) -> bool:
-    return any(job.shape.queue == queue for job in cluster.jobs.values())
+    """A complete job still counts until its nodes have confirmed that it is gone."""
+    lingering = (cluster.jobs.get(live.record.number) for live in cluster.unconfirmed.values())
+    return bool(cluster.queued.of(queue)) or any(
+        job and job.shape.queue == queue for job in lingering
+    )
 
 
 def _nodes(cluster: Cluster, request: Manage) -> list[str]:
@@ -184,5 +188,6 @@ def _declare_dead(cluster: Cluster, nodes: list[LiveNode]) -> None:
     for node in nodes:
         service.drop_link(cluster, node, "it was declared dead")
         node.seen = False
+        silence.note_declared_dead(cluster, node)
         for part in list(node.parts.values()):
             runs.end_part(cluster, part, RunEnd(Ending.REBOOTED, "the node was declared dead"))

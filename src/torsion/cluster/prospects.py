@@ -6,7 +6,6 @@ from torsion.cluster import obstacles
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job
 from torsion.model.policy import ANY_RESERVATION
-from torsion.model.ranges import Ranges
 from torsion.model.request import Shape
 from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted
@@ -42,7 +41,7 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, 
 def prospect_of(forecast: Forecast, job: Job, element: int | None) -> Prospect:
     earlier = 0
     if job.array and element is not None:
-        earlier = len(job.array.ready() & Ranges.of([(0, job.array.position(element))]))
+        earlier = job.array.ready().count_below(job.array.position(element))
     return forecast.prospect(job, earlier)
 
 

@@ -62,7 +62,7 @@ def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
 
 def expire(cluster: Cluster) -> None:
     for reservation in list(cluster.scheduler.reservations.values()):
-        if reservation.end <= cluster.now.wall:
+        if reservation.end <= cluster.now.trusted:
             _store(cluster, reservation.name, None, "is over")
 
 

@@ -155,6 +155,7 @@ class Room:
 class Capacity:
     def __init__(self) -> None:
         self.rooms: dict[str, Room] = {}
+        self.names: list[str] = []  # Of the rooms, in order.
         # In service and not full, by name. Placement looks at no others.
         self.open: list[Room] = []
         self.allotments = 0  # How many are taken.
@@ -167,7 +168,9 @@ class Capacity:
         self.resized = True  # Until the scheduler has taken note.
 
     def define(self, node: Node, abilities: tuple[str, ...] = ()) -> None:
-        room = self.rooms.setdefault(node.name, Room(node.name))
+        if (room := self.rooms.get(node.name)) is None:
+            room = self.rooms[node.name] = Room(node.name)
+            insort(self.names, node.name)
         before = room.size()
         room.resize(node, abilities)
         self.resized |= room.size() != before
@@ -222,6 +225,7 @@ class Capacity:
     def remove(self, name: str) -> None:
         self.set_in_service(name, False)
         self._shunnings -= len(self.rooms.pop(name).shunned)
+        del self.names[bisect_left(self.names, name)]
         self.resized = True
 
     def set_in_service(self, name: str, in_service: bool) -> None:

@@ -32,6 +32,8 @@ class Fairshare:
         self._usages: dict[str, float] = {}
         self._policy, self._now, self._fresh_until = policy, 0.0, 0.0
         self.edition = 0  # Raised whenever shares may have changed.
+        # By how much the clock's reading is in doubt. No usage is forgotten because of that part.
+        self.doubted_s = 0.0
 
     def configure(self, policy: Policy, now: float) -> None:
         """Every rate is 0 again."""
@@ -133,7 +135,7 @@ class Fairshare:
 
     def forget_idle(self, now: float) -> None:
         self._settle()
-        oldest = self._oldest(now)
+        oldest = self._oldest(now - self.doubted_s)
         for name, ledger in list(self.ledgers.items()):
             if ledger.accrued_at < oldest and name not in self._rates:
                 del self.ledgers[name]
@@ -171,6 +173,8 @@ class Fairshare:
         self._spread(ledger, self._rates.get(name, 0), stored.accrued_at, now)
         windows = [0.0] * policy.windows
         for start, usage in ledger.windows.items():
+            if start > now:
+                continue  # It was counted while the clock was wrong.
             # Its start may be off the grid, if FSINTERVAL has changed since.
             if (age := max(0, int(now // policy.window_s) - start // policy.window_s)) < len(
                 windows
@@ -183,6 +187,8 @@ class Fairshare:
         if now > ledger.accrued_at:
             self._spread(ledger, self._rates.get(name, 0), ledger.accrued_at, now)
             ledger.accrued_at = now
+        elif ledger.accrued_at > now + self._policy.window_s:
+            ledger.accrued_at = now  # The clock has been put right.
         self._changed.add(name)
         return ledger
 
@@ -200,7 +206,7 @@ class Fairshare:
             self._drop_expired(ledger, until)
 
     def _drop_expired(self, ledger: Ledger, now: float) -> None:
-        oldest = self._oldest(now)
+        oldest = self._oldest(now - self.doubted_s)
         for expired in [start for start in ledger.windows if start < oldest]:
             del ledger.windows[expired]
 

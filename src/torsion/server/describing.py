@@ -1,20 +1,23 @@
 """The server, queues and nodes, as qmgr and pbsnodes show them."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Generator, Iterator
 
 from torsion import __version__
-from torsion.cluster import attributes, enrolment, mechanisms, obstacles, rights
+from torsion.cluster import attributes, enrolment, mechanisms, obstacles, rights, silence
 from torsion.cluster.events import Caller
 from torsion.cluster.management import find_node, find_queue
 from torsion.cluster.state import Cluster, LiveNode
-from torsion.model.job import Job, JobState
 from torsion.model.run import RunPhase
 from torsion.model.settings import NO_CRIU, Node, Queue, Server
 from torsion.pbs import errors, obsolete
 from torsion.pbs.ids import format_id, names_server
 from torsion.pbs.text import one_line
+from torsion.server import job_counts
 from torsion.server.engine import Engine
 from torsion.server.job_attributes import slot_list
+from torsion.server.job_counts import Load
 from torsion.wire.replies import Description, Descriptions, Tokens
 from torsion.wire.requests import Describe
 
@@ -27,19 +30,49 @@ _STATE_NAMES = {
     "E": "Exiting",
     "C": "Complete",
 }
+# The attributes that are worked out from all the jobs.
+_COUNTED = {"total_jobs", "state_count", "resources_assigned"}
+_OBJECTS_PER_STEP = 50
+# A page of nodes ends at so many nodes, or at so many runs on them.
+_PAGE_NODES, _PAGE_RUNS = 200, 2000
 
 
-def describe(engine: Engine, request: Describe, now: float) -> Descriptions:
-    wanted = {name.lower() for name in request.attributes}
+def describe(engine: Engine, request: Describe, now: float) -> Generator[None, None, Descriptions]:
+    """Yields between steps, so that the server can answer others meanwhile."""
+    cluster, wanted = engine.cluster, {name.lower() for name in request.attributes}
     kind = "node" if request.kind == "login" else request.kind
     for name in wanted:
         attributes.check_known(kind, name)
-    objects = _objects(engine, request, now)
-    for each in objects if wanted else ():
-        each.attributes = [it for it in each.attributes if _is_among(it[0], wanted)]
-        each.settings = [it for it in each.settings if _is_among(it[0], wanted)]
+    resume = None
+    if request.kind == "login":
+        found = (_node(cluster, it) for it in list(cluster.hosts.values()) if it.record.submit_only)
+    elif request.kind == "node":
+        nodes, resume = _nodes(cluster, request)
+        found = (_node(cluster, node) for node in nodes)
+    else:
+        records = _queues_or_server(cluster, request)
+        loads: defaultdict[str, Load] = defaultdict(Load)
+        if not wanted or any(name.partition(".")[0] in _COUNTED for name in wanted):
+            loads = yield from job_counts.count(engine, now)
+        found = (_with_load(record, loads) for record in records)
+    objects = yield from _in_steps(found, wanted)
     notices = [obsolete.notice(kind, name) for name in sorted(wanted) if kind != "node"]
-    return Descriptions(objects, list(filter(None, notices)) or _alerts(engine.cluster))
+    alerts = [] if request.resume else _alerts(cluster)
+    return Descriptions(objects, list(filter(None, notices)) or alerts, resume)
+
+
+def _in_steps(
+    found: Iterator[Description], wanted: set[str]
+) -> Generator[None, None, list[Description]]:
+    objects: list[Description] = []
+    for each in found:
+        if wanted:
+            each.attributes = [it for it in each.attributes if _is_among(it[0], wanted)]
+            each.settings = [it for it in each.settings if _is_among(it[0], wanted)]
+        objects.append(each)
+        if len(objects) % _OBJECTS_PER_STEP == 0:
+            yield
+    return objects
 
 
 def _is_among(attribute: str, wanted: set[str]) -> bool:
@@ -70,80 +103,35 @@ def _alerts(cluster: Cluster) -> list[str]:
         for name in cluster.refusals
         if name not in cluster.nodes or cluster.nodes[name].ready
     ]
-    if count := cluster.mass_silence:
-        alerts.append(f"{count} nodes are silent together, so no job is given up for lost")
+    if paused := silence.alert(cluster):
+        alerts.append(paused)
     return alerts
 
 
-def _objects(engine: Engine, request: Describe, now: float) -> list[Description]:
-    cluster = engine.cluster
-    if request.kind == "node":
-        return [_node(cluster, node) for node in _nodes(cluster, request.names)]
-    if request.kind == "login":
-        return [_node(cluster, it) for it in cluster.hosts.values() if it.record.submit_only]
-    counts = _job_counts(engine, now)
+def _queues_or_server(cluster: Cluster, request: Describe) -> list[Server | Queue]:
     if request.kind == "queue":
-        queues = [find_queue(cluster, name) for name in request.names or sorted(cluster.queues)]
-        return [_with_counts(cluster, queue, counts) for queue in queues]
+        return [find_queue(cluster, name) for name in request.names or sorted(cluster.queues)]
     if not all(names_server(name, cluster.server.name) for name in request.names):
         raise errors.refusal(errors.BAD_REQUEST, f"this server is {cluster.server.name}")
-    server = _with_counts(cluster, cluster.server, counts)
-    state = "Active" if cluster.server.scheduling else "Idle"
-    server.attributes = [("server_state", state), *server.attributes, ("pbs_version", __version__)]
-    return [server]
+    return [cluster.server]
 
 
-def _job_counts(engine: Engine, now: float) -> Counter[tuple[str, str]]:
-    """By queue and state. An array counts by its elements."""
-    cluster = engine.cluster
-    finished_after = {name: now - cluster.listed_for_s(name) for name in ("", *cluster.queues)}
-    counts = Counter(engine.store.job_counts(finished_after))
-    for job in engine.store.listed_arrays(finished_after):
-        counts.update({(job.shape.queue, state): count for state, count in _by_state(job).items()})
-    return counts
-
-
-def _by_state(job: Job) -> dict[str, int]:
-    array = job.array
-    assert array is not None
-    ready = 0 if job.dependent else len(array.ready())
-    if array.limit:
-        ready = min(ready, max(0, array.limit - array.running))
-    return {
-        "W" if job.state is JobState.WAITING else "Q": ready,
-        "H": len(array.waiting) - ready,
-        "R": array.running,
-        "C": len(array.every) - job.unfinished,
-    }
-
-
-def _with_counts(
-    cluster: Cluster, record: Server | Queue, counts: Counter[tuple[str, str]]
-) -> Description:
-    def is_own(queue: str) -> bool:
-        return isinstance(record, Server) or queue == record.name
-
-    by_state: Counter[str] = Counter()
-    for (queue, state), count in counts.items():
-        by_state["R" if state == "S" else state] += count * is_own(queue)
-    state_count = "".join(f"{name}:{by_state[state]} " for state, name in _STATE_NAMES.items())
+def _with_load(record: Server | Queue, loads: defaultdict[str, Load]) -> Description:
+    load = loads["" if isinstance(record, Server) else record.name]
+    state_count = "".join(f"{name}:{load.states[state]} " for state, name in _STATE_NAMES.items())
     values, settings = _settings(record)
     first = 1 + any(name == "Priority" for name, _ in values)
-    values[first:first] = [("total_jobs", str(by_state.total())), ("state_count", state_count)]
-    allotments = [
-        allotment
-        for number, runs in cluster.runs_of.items()
-        if is_own(cluster.jobs[number].shape.queue)
-        for live in runs.values()
-        for allotment in live.record.allotments
-    ]
+    values[first:first] = [("total_jobs", str(load.states.total())), ("state_count", state_count)]
     facts = {
         "mtime": isinstance(record, Queue) and int(record.modified_at),
-        "resources_assigned.nodect": len(allotments),
-        "resources_assigned.mem": sum(allotment.memory_bytes for allotment in allotments),
+        "resources_assigned.nodect": load.nodes,
+        "resources_assigned.mem": load.memory_bytes and f"{load.memory_bytes}b",
     }
     last = len(values) - sum(name in ("enabled", "started") for name, _ in values)
-    values[last:last] = [(it, f"{n}{'b' * it.endswith('mem')}") for it, n in facts.items() if n]
+    values[last:last] = [(name, str(value)) for name, value in facts.items() if value]
+    if isinstance(record, Server):
+        state = "Active" if record.scheduling else "Idle"
+        values = [("server_state", state), *values, ("pbs_version", __version__)]
     return Description(record.name, values, settings)
 
 
@@ -160,16 +148,30 @@ def _settings(
     return [(name, ",".join(items)) for name, items in shown], assignments
 
 
-def _nodes(cluster: Cluster, names: list[str]) -> list[LiveNode]:
+def _nodes(cluster: Cluster, request: Describe) -> tuple[list[LiveNode], str | None]:
+    """Also returns the name at which the next page begins, if there is one."""
+    if request.names:
+        return [node for name in request.names for node in _nodes_called(cluster, name)], None
+    names = cluster.capacity.names
+    if request.resume is None:
+        return [cluster.nodes[name] for name in names], None
+    page: list[LiveNode] = []
+    runs = 0
+    for position in range(bisect_left(names, request.resume), len(names)):
+        if len(page) == _PAGE_NODES or runs >= _PAGE_RUNS:
+            return page, names[position]
+        page.append(cluster.nodes[names[position]])
+        runs += len(page[-1].parts)
+    return page, None
+
+
+def _nodes_called(cluster: Cluster, name: str) -> list[LiveNode]:
     """A name that starts with a colon is a property."""
-    everyone = [cluster.nodes[name] for name in sorted(cluster.nodes)]
-    found = []
-    for name in names:
-        having = [
-            node for node in everyone if name[:1] == ":" and name[1:] in node.record.properties
-        ]
-        found += having or [find_node(cluster, name)]
-    return found if names else everyone
+    if name.startswith(":"):
+        nodes = (cluster.nodes[each] for each in cluster.capacity.names)
+        if having := [node for node in nodes if name[1:] in node.record.properties]:
+            return having
+    return [find_node(cluster, name)]
 
 
 def _node(cluster: Cluster, node: LiveNode) -> Description:
