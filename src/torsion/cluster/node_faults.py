@@ -83,7 +83,7 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
 
 
 def expire(cluster: Cluster) -> None:
-    now, oldest_at = cluster.now.uptime, cluster.now.wall - REMEMBERED_S
+    now, oldest_at = cluster.now.uptime, cluster.now.ago(REMEMBERED_S)
     for name, node in list(cluster.faulty_nodes.items()):
         if node.withdrawal and node.withdrawal[0] <= now:
             node.withdrawal = None

@@ -16,6 +16,7 @@ from torsion.home import Home, host_name
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted, listed, one_line
+from torsion.server import store_fault
 from torsion.wire.facts import Finding
 
 _PATIENCE_S = 2.0
@@ -53,7 +54,8 @@ def _findings(home: Home) -> Iterator[Finding]:
     yield from host_checks.cramped(host_name(), [homes.why_cramped(home)])
     yield from host_checks.of_logind(home)
     if privileged:
-        yield from (stopped := list(host_checks.stopped_daemons(home)))
+        stopped = list(host_checks.stopped_daemons(home))
+        yield from (_with_store_fault(home, finding) for finding in stopped)
         for notice in relics.notices(home):
             yield Finding(False, host_name(), notice, "remove that, once its settings have moved")
     front_is_down = any(it.cause.startswith(home.front_daemon()) for it in stopped)
@@ -64,6 +66,14 @@ def _findings(home: Home) -> Iterator[Finding]:
             yield _unreachable(home, error, privileged)
         if privileged:
             yield from host_checks.without_the_server(home)
+
+
+def _with_store_fault(home: Home, stopped: Finding) -> Finding:
+    """Starting a server again does not help if it stopped for its store."""
+    if stopped.cause.startswith("pbs_server") and (fault := store_fault.read(home)):
+        cause = f"pbs_server is not running: {fault.cause}"
+        return Finding(True, stopped.subject, cause, fault.remedy)
+    return stopped
 
 
 def _from_the_server(home: Home, patience_s: float) -> Iterator[Finding]:

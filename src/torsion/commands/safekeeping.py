@@ -2,27 +2,35 @@
 
 import os
 import shutil
-import tempfile
+import stat
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from torsion.client.thin import Session
 from torsion.cluster import restoring
 from torsion.commands import daemons, starting
+from torsion.commands.command import say
 from torsion.daemon import homes, lock
 from torsion.home import Home
 from torsion.model.records import Changes
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
+from torsion.server import drafts, high_water, opening, revoked_since, store_fault
 from torsion.server.accounting import cursor_name
-from torsion.store import leftovers
-from torsion.store.interface import StoreError
+from torsion.server.automatic_backups import copy_postgres
+from torsion.store import backup_checks, leftovers
+from torsion.store.contents import StoreContents
+from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.location import Location, Outline, opened
 from torsion.store.sqlite import SqliteStore
 from torsion.wire.certificates import only_certificate
 
 _POLL_S = 0.05
+_SCHEDULING_IS_OFF = (
+    "Scheduling is off. After `torsion doctor`: `qmgr -c 'set server scheduling = true'`"
+)
 _KEPT_FOR = "for as long as job_history_duration"
 
 
@@ -73,14 +81,21 @@ def backup(home: Home, path: str | None) -> int:
     if os.path.exists(path) and not _is_backup(home, path):
         raise PbsError(1, f"{path} is there already, and is not a backup")
     with lock.in_turn(home.lifecycle_lock):
+        drafts.remove_all(home)
         _copy_out(home, path)
     print(path)
     return 0
 
 
 @store_errors()
-def restore(home: Home, path: str, *, start: bool) -> int:
+def restore(home: Home, path: str | None, *, start: bool, records: Sequence[str] = ()) -> int:
+    """With no path, a new cluster takes the place of the store.
+
+    `records` are other homes' files of revocations.
+    """
     homes.claim(home)
+    if path is None and home.front_daemon() != "pbs_server":
+        raise PbsError(1, f"{home.path} holds no server", "run this on the server")
     with lock.in_turn(home.lifecycle_lock), _scratch_copy(home, path) as source:
         if (snapshot := source.load()) is None:
             raise PbsError(1, f"{path} is not a backup from `torsion backup`")
@@ -97,33 +112,44 @@ def restore(home: Home, path: str, *, start: bool) -> int:
         if lock.holder(home.server_lock):
             raise PbsError(1, "pbs_server is running", "stop it with `torsion down`; jobs go on")
         location = Location.of(home)
-        name = leftovers.REPLACED.format(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        aside = f"{home.server_priv}/{name}"
+        aside = leftovers.new_name(home.server_priv)
         changes = restoring.renew(
-            snapshot, os.urandom(6).hex(), _next_number(home, location), time.time()
+            snapshot, os.urandom(6).hex(), _unused_number(home, location), time.time()
         )
+        server = changes.server
+        assert server is not None
+        server.scheduling = path is None
+        notes = []
+        if path:
+            replaced = (
+                StoreContents.of(home) if location or opening.has_content(home.store) else None
+            )
+            notes = revoked_since.revoke_again(home, source, snapshot, changes, replaced, records)
         source.prepare(changes)()
+        mark = high_water.Mark(server.incarnation, server.next_job_number, source.last_sequence())
         if location:
             with opened(home, location, to_change=True) as store:
-                if not store.is_empty():
-                    _copy_out(home, aside)
+                _set_aside_postgres(home, store, aside)
                 store.fill(source)
         else:
             source.close()
             _move_store(home, aside)
             os.replace(source.title, home.store)
             homes.sync(home.server_priv)
-        assert changes.server is not None
-        print(f"Restored {path}. New jobs are numbered from {changes.server.next_job_number}.")
+        high_water.write(home, mark)
+        store_fault.clear(home)
+        done = f"Restored {path}." if path else "This is a new cluster."
+        print(f"{done} New jobs are numbered from {server.next_job_number}.")
         if os.path.exists(aside):
             print(f"The store that it replaces is kept as {aside}, {_KEPT_FOR}.")
         if changes.jobs:
             held = counted(len(changes.jobs), "job")
             print(f"{held} with -r n may have run since; `qrls -h s` releases each.")
-        print(
-            "Scheduling is off. After `torsion doctor`: `qmgr -c 'set server scheduling = true'`",
-            flush=True,
-        )
+        if path:
+            print(*notes, _SCHEDULING_IS_OFF, sep="\n")
+        elif server.shared:
+            print("Every host must join it again.")
+        sys.stdout.flush()
         return starting.start(home) if start else 0
 
 
@@ -145,6 +171,7 @@ def migrate(home: Home, url: str) -> int:
                     )
                 daemons.stop(server)
                 with closing(SqliteStore(home.store)) as source:
+                    opening.make_ready(source, home)
                     if written := source.cursor(cursor_name("")):
                         source.prepare(Changes(cursors={cursor_name(location.id): written}))()
                     target.fill(source)
@@ -162,8 +189,11 @@ def migrate(home: Home, url: str) -> int:
 def _check_server(home: Home) -> None:
     if home.owning_host() is not None:
         homes.check_ownership(home)
-    if not (os.path.exists(home.store) or os.path.exists(home.store_location)):
-        raise PbsError(1, f"{home.path} holds no store", "run this on the server")
+    if not (opening.has_content(home.store) or os.path.exists(home.store_location)):
+        remedy = "run this on the server"
+        if high_water.has_had_a_store(home):
+            remedy = store_fault.way_to_restore(home)
+        raise PbsError(1, f"{home.path} holds no store", remedy)
 
 
 def _is_backup(home: Home, path: str) -> bool:
@@ -177,64 +207,73 @@ def _is_backup(home: Home, path: str) -> bool:
 def _copy_out(home: Home, path: str) -> None:
     """The file appears whole or not at all. It has the CA's key, so only its owner may read it."""
     folder, name = os.path.split(path)
-    with _draft(folder, f".{name}.") as draft:
-        if location := Location.of(home):
-            with (
-                opened(home, location, to_change=False) as store,
-                store.one_moment(),
-                closing(SqliteStore(draft)) as copy,
-            ):
-                if store.is_empty():  # Or it could take the place of a good backup.
-                    raise StoreError(f"{store.title} holds no cluster")
-                copy.fill(store)
-                copy.mark_as(store.format())
-        elif lock.holder(home.server_lock):
-            with closing(Session(home)) as session:
-                while not session.ask({"type": "backup", "path": os.fsencode(draft)})["complete"]:
-                    time.sleep(_POLL_S)
-        else:
-            with closing(SqliteStore(home.store, migrates=False)) as local:
-                local.copy_to(draft)
-        homes.sync(draft)
+    with drafts.of_a_command(home, folder, f".{name}.") as draft:
+        with drafts.written_out_steadily(draft):
+            if location := Location.of(home):
+                copy_postgres(home, location, draft)
+            elif lock.holder(home.server_lock):
+                _ask_for_copy(home, draft)
+            else:
+                with closing(SqliteStore(home.store, migrates=False)) as local:
+                    if local.is_empty():
+                        raise StoreError(f"{local.title} holds no cluster")
+                    local.copy_to(draft)
+        if damaged := backup_checks.first_damaged_record(draft, "the store"):
+            damage = f"the record of {damaged} is damaged"
+            if opening.has_content(path):
+                raise PbsError(1, f"{path} is kept as it is, because {damage}", "give a new name")
+            say("torsion", f"warning: {damage}, in the store and so in {path}")
         os.replace(draft, path)
     homes.sync(folder)
 
 
+def _ask_for_copy(home: Home, draft: str) -> None:
+    with closing(Session(home)) as session:
+        while not session.ask({"type": "backup", "path": os.fsencode(draft)})["complete"]:
+            time.sleep(_POLL_S)
+
+
+def _set_aside_postgres(home: Home, store: Store, aside: str) -> None:
+    try:
+        if not store.is_empty():
+            _copy_out(home, aside)
+    except StoreDamaged as error:
+        say("torsion", f"warning: no copy of the store that is there can be kept: {error}")
+
+
 @contextmanager
-def _draft(folder: str, prefix: str) -> Iterator[str]:
-    try:
-        descriptor, path = tempfile.mkstemp(dir=folder, prefix=prefix)
-    except OSError as error:
-        raise PbsError(1, f"cannot write in {folder}", str(error.strerror)) from None
-    os.close(descriptor)
-    try:
-        yield path
-    finally:
-        for suffix in ("", "-wal", "-journal"):
+def _scratch_copy(home: Home, path: str | None) -> Iterator[SqliteStore]:
+    """Of a backup, which is left as it is even if it has an older format; or a new store."""
+    if path and not stat.S_ISREG(os.stat(path).st_mode):
+        raise PbsError(1, f"{path} is not a backup from `torsion backup`", "it is no regular file")
+    drafts.remove_all(home)
+    with drafts.of_a_command(home, home.server_priv, "restoring.") as draft:
+        if path:
+            shutil.copyfile(path, draft)
+            # A store that was set aside, or never closed, has its latest commits there.
             with suppress(FileNotFoundError):
-                os.unlink(path + suffix)
-
-
-@contextmanager
-def _scratch_copy(home: Home, path: str) -> Iterator[SqliteStore]:
-    """The backup itself is left as it is, even if it has an older format."""
-    with _draft(home.server_priv, "restoring.") as draft:
-        shutil.copyfile(path, draft)
+                shutil.copyfile(f"{path}-wal", f"{draft}-wal")
+                os.chmod(f"{draft}-wal", 0o600)
         try:
             store = SqliteStore(draft)
             store.check_whole()
         except StoreError as error:
-            raise StoreError(str(error).replace(draft, path)) from None
+            raise StoreError(str(error).replace(draft, path or draft)) from None
         with closing(store):
+            if not path:
+                opening.found(store, home)
             yield store
 
 
-def _next_number(home: Home, location: Location | None) -> int:
-    """Of the store that is there, as far as it can be read."""
-    if location or os.path.exists(home.store):
+def _unused_number(home: Home, location: Location | None) -> int:
+    """The highest that the mark and the store that is there tell of, as far as they can be read."""
+    mark = high_water.read(home)
+    number = mark.unused_number() if mark else high_water.number_in_files(home)
+    if location or opening.has_content(home.store):
         with suppress(StoreError), opened(home, location, to_change=False) as store:
-            return server.next_job_number if (server := Outline.of(store)) else 0
-    return 0
+            if server := Outline.of(store):
+                return max(number, server.next_job_number)
+    return number
 
 
 def _move_store(home: Home, aside: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from typing import Literal
 
 from torsion.home import SYSTEM_HOME, Home
@@ -32,6 +33,8 @@ Type=notify
 # Running jobs go on through a restart.
 Restart=on-failure
 RestartSec=2
+# This status says that only an admin can help, as when the store is lost or damaged.
+RestartPreventExitStatus=78
 WatchdogSec=120
 TimeoutStartSec=300
 # Long enough for the checkpoints of jobs with -c shutdown.
@@ -58,8 +61,12 @@ def text_of(
     *,
     systemd_run: str = "/usr/bin/systemd-run",
     host: str = "",
+    accepted: Callable[[list[str]], list[str]] = list,
 ) -> str:
-    """`host` is for a user's units, whose folder other hosts may share."""
+    """`host` is for a user's units, whose folder other hosts may share.
+
+    `accepted` leaves out the options that this host's systemd-run refuses.
+    """
     if manager == "system":
         conditions = f"Wants=network-online.target\nAfter={_NEEDS}"
         conditions += f"\nRequiresMountsFor={_quoted(home.path)}"
@@ -69,7 +76,7 @@ def text_of(
     if daemon == "pbs_mom":
         # At shutdown, the jobs are then killed only after pbs_mom has checkpointed them.
         scope.append(f"--property=Before={name_of(home, daemon)}")
-        command = [systemd_run, *IN_OWN_SCOPE, *scope, *command]
+        command = [systemd_run, *accepted([*IN_OWN_SCOPE, *scope]), *command]
     return _TEMPLATE.format(
         description=_DESCRIPTIONS[daemon],
         daemon=daemon,

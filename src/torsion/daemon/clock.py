@@ -25,9 +25,7 @@ class _Reading(msgspec.Struct, frozen=True):
 class ClockWatch:
     def __init__(self, path: str, last_seen: float | None = None) -> None:
         """`last_seen` is the latest time that there is a sign of, in case the file is missing."""
-        self._path = path
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            self._boot = file.read().strip()
+        self._path, self._boot = path, boot_id()
         self._saved: _Reading | None = None
         self._jumps: tuple[Jump, ...] = ()
         self._compared_at = 0.0
@@ -64,6 +62,11 @@ class ClockWatch:
             with open(f"{self._path}.new", "wb") as file:
                 file.write(msgspec.json.encode(reading))
             os.replace(f"{self._path}.new", self._path)
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
 
 
 def _after_step(jumps: list[Jump], step_s: float) -> tuple[Jump, ...]:

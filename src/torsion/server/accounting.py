@@ -8,19 +8,25 @@ import asyncio
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
 
 from torsion.daemon.homes import sync
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
 from torsion.model.records import Happening
 from torsion.pbs.ids import format_id
+from torsion.pbs.text import describe_error
 from torsion.server.history_text import accounting_text, log_text
 from torsion.server.pipeline import Pipeline
-from torsion.store.interface import StoreError
+from torsion.store.interface import StoreAway, StoreDamaged, StoreError
+from torsion.wire.facts import Finding
 
 log = logging.getLogger(__name__)
 _PAGE_ENTRIES = 200
+Found = TypeVar("Found")
 
 
 def cursor_name(home_id: str) -> str:
@@ -40,64 +46,91 @@ class Accounting:
         self._pipeline = pipeline
         self._folder = folder
         self._server_log = server_log
-        stored = pipeline.store.cursor(self._cursor_name)
-        self._saved = self._written = msgpack.decode(stored, type=_Cursor) if stored else _Cursor()
-        self._already_written: Counter[bytes] | None = None
-        self._failing = False
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+        self._saved = self._written = _stored_cursor(pipeline.store.cursor(self._cursor_name))
+        # Until it has first caught up: the records that the files may have beyond the cursor.
+        self._already_written: Counter[bytes] | None = Counter()
+        self._days_read: set[str] = set()
+        self._unsynced_days: set[str] = set()
+        self._write_failure: OSError | StoreError | None = None
+        self._sync_failure: OSError | None = None
+
+    @property
+    def written_through(self) -> int:
+        return self._written.sequence
 
     @property
     def secured_through(self) -> int:
         """The history up to this sequence number will never be read again."""
         return self._saved.sequence
 
+    def findings(self) -> Iterator[Finding]:
+        if failure := self._write_failure or self._sync_failure:
+            why = describe_error(failure) if isinstance(failure, OSError) else failure
+            cause = f"it cannot write the accounting files in {self._folder}: {why}"
+            remedy = "mend that; the records are kept until then, and no history is pruned"
+            if isinstance(failure, StoreDamaged):
+                remedy = (
+                    "restore a backup with `torsion restore`; `torsion status` names the newest"
+                )
+            yield Finding(True, "server", cause, remedy)
+
     def catch_up(self) -> bool:
         """Writes one page of history, and says whether there is more."""
         try:
             more = self._write_page()
         except (OSError, StoreError) as error:
-            if not self._failing:
+            if not self._write_failure:
                 log.warning("accounting records are kept until they can be written: %s", error)
-            self._failing = True
+            # A database that is away for a moment is no fault of the files.
+            self._write_failure = None if isinstance(error, StoreAway) else error
             return False
-        self._failing = False
+        self._write_failure = None
         return more
 
     async def save_cursor(self) -> None:
-        cursor = self._written
+        cursor, days = self._written, self._unsynced_days
         if cursor == self._saved:
             return
+        self._unsynced_days = set()
         try:
-            await asyncio.to_thread(self._sync, self._saved.day)
-        except OSError:
+            await asyncio.to_thread(self._sync, days)
+        except OSError as error:
+            self._unsynced_days |= days
+            self._sync_failure = error
             return
+        self._sync_failure = None
         encoded = msgpack.encode(cursor)
         if self._pipeline.feed(lambda engine, _: engine.save_cursor(self._cursor_name, encoded)):
             self._saved = cursor
 
     def _write_page(self) -> bool:
-        if self._already_written is None:
-            self._already_written = self._read_beyond_cursor()
         engine = self._pipeline.engine
         page = engine.store.history(self._written.sequence, _PAGE_ENTRIES)
         if not page:
+            self._already_written = None
             return False
-        # One page goes to one file, and never to an earlier day's, even if the clock steps back.
-        day = max(self._written.day, day_and_stamp(int(page[0][1].at))[0])
-        arrays = engine.store.are_arrays({entry.number for _, entry, _ in page})
-        jobs = engine.store.jobs({entry.number for _, entry, run in page if run})
-        server = engine.cluster.server.name
+        # One page goes to one file. Each record goes to its own day's, so that a clock that was
+        # wrong for a while affects only the records of that while.
+        day = day_and_stamp(int(page[0][1].at))[0]
+        self._read_beyond_cursor(self._written.day)
+        self._read_beyond_cursor(day)
+        arrays = _readable(engine.store.are_arrays, {entry.number for _, entry, _ in page})
+        jobs = _readable(engine.store.jobs, {entry.number for _, entry, run in page if run})
+        server, already_written = engine.cluster.server.name, self._already_written
         lines, logged, skipped = [], [], Counter[bytes]()
         last = self._written.sequence
         for sequence, entry, run in page:
             entry_day, stamp = day_and_stamp(int(entry.at))
-            if entry_day > day:
+            if entry_day != day:
                 break
             last = sequence
             if entry.number not in arrays or entry.happening is Happening.MAIL_DUE:
                 continue
             job_id = format_id(entry.number, server, entry.element, arrays[entry.number])
             key = f"{stamp};{entry.happening};{job_id}".encode()
-            if self._already_written and skipped[key] < self._already_written[key]:
+            if already_written and skipped[key] < already_written[key]:
                 skipped[key] += 1
                 continue
             if entry.happening.accounted:
@@ -105,33 +138,60 @@ class Accounting:
                 lines.append(b"%s;%s\n" % (key, message.encode()))
             logged.append((entry.at, job_id, log_text(entry, run)))
         size = append(f"{self._folder}/{day}", b"".join(lines))
+        self._unsynced_days.add(day)
         self._server_log.about_jobs(logged)
-        self._already_written -= skipped
         more = len(page) == _PAGE_ENTRIES or last != page[-1][0]
-        if self._already_written and more:
+        if already_written:
+            already_written -= skipped
+        if already_written and more:
             # Still among records that are in the files, so the place in them cannot advance.
             day, size = self._written.day, self._written.size
-        else:
-            self._already_written.clear()
+        elif not more:
+            self._already_written = None
         self._written = _Cursor(last, day, size)
         return more
 
-    def _read_beyond_cursor(self) -> Counter[bytes]:
+    def _read_beyond_cursor(self, day: str) -> None:
+        if self._already_written is None or not day or day in self._days_read:
+            return
         keys: Counter[bytes] = Counter()
-        for day in self._days_from(self._written.day):
-            with open(f"{self._folder}/{day}", "r+b") as file:
-                file.seek(self._written.size if day == self._written.day else 0)
-                for line in file:
-                    if line.endswith(b"\n"):
-                        keys[b";".join(line.split(b";", 3)[:3])] += 1
-                    else:
-                        file.truncate(file.tell() - len(line))
-        return keys
+        with suppress(FileNotFoundError), open(f"{self._folder}/{day}", "r+b") as file:
+            file.seek(self._written.size if day == self._written.day else 0)
+            for line in file:
+                if line.endswith(b"\n"):
+                    keys[b";".join(line.split(b";", 3)[:3])] += 1
+                else:
+                    file.truncate(file.tell() - len(line))
+        self._already_written += keys
+        self._days_read.add(day)
 
-    def _days_from(self, first: str) -> list[str]:
-        os.makedirs(self._folder, exist_ok=True)
-        return [day for day in os.listdir(self._folder) if day.isdigit() and day >= first]
+    def _sync(self, days: set[str]) -> None:
+        for name in (*days, "."):
+            # An admin may move the files at any time.
+            with suppress(FileNotFoundError):
+                sync(f"{self._folder}/{name}")
 
-    def _sync(self, first_day: str) -> None:
-        for name in (*self._days_from(first_day), "."):
-            sync(f"{self._folder}/{name}")
+
+def _stored_cursor(stored: bytes | None) -> _Cursor:
+    try:
+        return msgpack.decode(stored, type=_Cursor) if stored else _Cursor()
+    except (DecodeError, TypeError, ValueError):
+        log.warning(
+            "the accounting cursor is damaged, so the files are checked against the history"
+        )
+        return _Cursor()
+
+
+def _readable(
+    read: Callable[[Collection[int]], dict[int, Found]], numbers: set[int]
+) -> dict[int, Found]:
+    """Leaves out the jobs that are damaged, so that they hold up no other job's records."""
+    with suppress(StoreDamaged):
+        return read(numbers)
+    found: dict[int, Found] = {}
+    for number in numbers:
+        try:
+            found |= read([number])
+        except StoreDamaged as error:
+            log.warning("the accounting records of job %d are incomplete: %s", number, error)
+    return found

@@ -2,21 +2,18 @@
 
 import asyncio
 import logging
-import os
 import sys
-import time
 from contextlib import closing
 from typing import NoReturn
 
 from torsion.daemon import relics
 from torsion.daemon.process import Surroundings
-from torsion.home import Home, host_name
+from torsion.home import Home
 from torsion.pbs.errors import PbsError
-from torsion.server.engine import found_cluster
+from torsion.server import opening, store_fault
 from torsion.server.leader import Leader
-from torsion.store.interface import Store, StoreAway, StoreError
+from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.location import Location, require_driver
-from torsion.store.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
 # How long the committing thread may have to wait for the GIL after each statement.
@@ -34,11 +31,22 @@ async def serve(surroundings: Surroundings) -> None:
     try:
         if location := Location.of(home):
             await _take_turns(surroundings, location)
-        with closing(SqliteStore(home.store)) as store:
-            _found_if_empty(store, home)
+        with closing(opening.open_sqlite(home)) as store:
+            opening.make_ready(store, home)
             await Leader(surroundings, store, None, list).serve()
+    except StoreDamaged as error:
+        raise _stop_for_good(home, error) from None
     except StoreError as error:
         raise PbsError(1, str(error)) from None
+
+
+def _stop_for_good(home: Home, error: StoreDamaged) -> PbsError:
+    remedy = store_fault.way_to_restore(home)
+    if isinstance(error, opening.StoreOutdated):
+        remedy = f"{error.remedy}; or {remedy}"
+    fault = store_fault.StoreFault(str(error), remedy)
+    store_fault.write(home, fault)
+    return PbsError(store_fault.EXIT_STATUS, str(fault))
 
 
 async def _take_turns(surroundings: Surroundings, location: Location) -> NoReturn:
@@ -47,12 +55,13 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
     from torsion.store.postgres import PostgresStore
     from torsion.store.postgres_link import StoreStrained
 
+    store_fault.clear(surroundings.home)
     with closing(Standby(surroundings, location)) as standby:
         while True:
             lease = await standby.await_the_lease()
             try:
                 with closing(PostgresStore(location.url, lease)) as store:
-                    _found_if_empty(store, surroundings.home)
+                    opening.make_ready(store, surroundings.home)
                     standby.take_credentials(store)
                     log.info("this server leads, in epoch %d", store.epoch)
                     await Leader(surroundings, store, location, standby.servers).serve()
@@ -63,14 +72,3 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
                 await asyncio.sleep(_LEAD_AGAIN_AFTER_S)
             finally:
                 lease.let_go()
-
-
-def _found_if_empty(store: Store, home: Home) -> None:
-    if not store.is_empty():
-        return
-    incarnation, authority = os.urandom(6).hex(), None
-    if home.roles():
-        from torsion.wire.certificates import new_authority
-
-        authority = new_authority(incarnation)
-    found_cluster(store, host_name(), incarnation, authority, time.time())

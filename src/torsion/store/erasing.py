@@ -3,22 +3,29 @@
 The rest of its records stay, for accounting and `tracejob`.
 """
 
+import os
 from collections.abc import Callable
 from hashlib import sha256
 
 from msgspec.structs import replace
 
 from torsion.model.job import Spec
-from torsion.model.records import Changes
+from torsion.model.records import Changes, Happening
 from torsion.pbs.variables import join_variables, split_variables
-from torsion.store.interface import Store
+from torsion.store.interface import Store, StoreDamaged
+
+# It gets a new value with each erasure, by which a backup is known to be from before that.
+ERASURE_CURSOR = "erasure"
 
 
 def erase_purged(store: Store, changes: Changes) -> None:
     """Adds that to the batch that purges the job. No other batch may be committing."""
 
     def content(digest: bytes) -> bytes:
-        return changes.contents[digest] if digest in changes.contents else store.content(digest)
+        try:
+            return changes.contents[digest] if digest in changes.contents else store.content(digest)
+        except StoreDamaged:
+            return b""
 
     for job in changes.jobs.values():
         if job.purged:
@@ -27,6 +34,15 @@ def erase_purged(store: Store, changes: Changes) -> None:
             if bare != spec:
                 changes.specs[job.number] = bare
                 changes.contents.update(contents)
+    if changes.contents:
+        # qalter -v too gives a job that was there already new contents.
+        new = {entry.number for entry in changes.history if entry.happening is Happening.QUEUED}
+        if any(number not in new or _is_purged(changes, number) for number in changes.specs):
+            changes.cursors[ERASURE_CURSOR] = os.urandom(8)
+
+
+def _is_purged(changes: Changes, number: int) -> bool:
+    return number in changes.jobs and changes.jobs[number].purged
 
 
 def erased(spec: Spec, content: Callable[[bytes], bytes]) -> tuple[Spec, dict[bytes, bytes]]:

@@ -2,11 +2,18 @@
 
 import glob
 import os
+import time
 from contextlib import suppress
 
 from torsion.home import Home
 
 MIGRATED, REPLACED = "migrated.db", "replaced-{}.db"
+
+
+def new_name(folder: str) -> str:
+    """For a store that is being replaced."""
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return f"{folder}/{REPLACED.format(stamp)}"
 
 
 def remove_old(home: Home, before: float) -> list[str]:

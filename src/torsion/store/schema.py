@@ -48,7 +48,9 @@ REPLACED = {
     " DO UPDATE SET live = excluded.live, record = excluded.record",
     "specs": "ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
     " record = excluded.record, script = excluded.script, variables = excluded.variables",
-    "contents": "ON CONFLICT (digest) DO NOTHING",
+    # The same script, submitted again, mends a damaged copy.
+    "contents": "ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
+    " WHERE contents.content <> excluded.content",
 }
 
 # For SQLite.

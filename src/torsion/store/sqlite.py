@@ -1,27 +1,34 @@
 """The store on SQLite."""
 
+import logging
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
-from urllib.parse import quote
 
 from torsion.model.records import Changes
+from torsion.pbs.text import describe_error
+from torsion.store import sqlite_copies
+from torsion.store.file_watch import Disturbance, FileWatch
 from torsion.store.interface import Source, StoreError
 from torsion.store.migrations import migration
 from torsion.store.reading import Reading
 from torsion.store.replacing import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
+from torsion.store.sqlite_copies import PAGE_BYTES, address_of
+from torsion.store.sqlite_errors import require_version, store_error
 from torsion.store.tidying import tidying_statements
+
+log = logging.getLogger(__name__)
 
 IN_MEMORY = ":memory:"
 _RESERVE_BYTES = 64 * 1024 * 1024
-_PAGE_BYTES = 4096
 _DUMP_PAGE_ROWS = 256
 # Larger batches are cut to these sizes, so that a few prepared statements serve them all.
 _ROW_COUNTS = (256, 64, 16)
@@ -51,15 +58,37 @@ class SqliteStore(Reading):
         # A killed server may have left some there.
         self._log_holds_erased_rows = True
         self._needs_rewriting, self._may_rewrite_at = False, 0.0
+        self._watch: FileWatch | None = None
+        self._copy_lock = threading.Lock()
+        self._copier: sqlite3.Connection | None = None
+        self._is_closed = self._needs_reopening = False
+        require_version()
         try:
-            self._writer = self._connect()
-            self._reader = self._writer if path == IN_MEMORY else self._connect()
-            self._set_up(migrates)
+            self._open(migrates)
         except sqlite3.Error as error:
-            raise StoreError(f"cannot open {path}: {error}") from error
+            raise store_error(f"cannot open {path}", error) from error
         self._most_parameters = self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
 
+    def watch_files(self) -> None:
+        """For a server. From now on, `keep_files_in_place` has an effect."""
+        self._watch = FileWatch(self._path)
+
+    def keep_files_in_place(self) -> None:
+        """Writes the files back if they were removed or replaced. Never beside a commit."""
+        action = f"cannot examine {self._path}"
+        try:
+            if self._needs_reopening:
+                self._reopen()
+            if self._watch and (disturbance := self._watch.look()):
+                action = f"{disturbance.text}, and cannot be written back"
+                self._put_files_back(disturbance)
+        except sqlite3.Error as error:
+            raise store_error(action, error) from error
+        except OSError as error:
+            raise StoreError(f"{action}: {describe_error(error)}") from error
+
     def prepare(self, changes: Changes) -> Callable[[], None]:
+        self.keep_files_in_place()
         prepared = [
             it for table, rows in rows_of(changes).items() for it in self._inserts(table, rows)
         ]
@@ -82,7 +111,7 @@ class SqliteStore(Reading):
             found = self._reader.execute(f"SELECT {', '.join(COLUMNS[table])} FROM {table}{order}")
             yield from iter(partial(found.fetchmany, _DUMP_PAGE_ROWS), [])
         except sqlite3.Error as error:
-            raise StoreError(f"cannot read {self._path}: {error}") from error
+            raise store_error(f"cannot read {self._path}", error) from error
 
     def fill(self, source: Source) -> None:
         self._replacements = Replacements(self._rows)
@@ -109,16 +138,22 @@ class SqliteStore(Reading):
         return int(self._rows("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0])
 
     def check_whole(self) -> None:
-        if (verdict := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
-            raise StoreError(f"{self._path} is damaged: {verdict}")
-
-    def copy_to(self, path: str) -> None:
-        """In any thread, beside commits. The file must be empty or absent."""
         try:
-            with closing(self._connect()) as connection:
-                connection.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(path))}",))
+            sqlite_copies.check_integrity(self._reader, self._path)
         except sqlite3.Error as error:
-            raise StoreError(f"cannot copy the store to {path}: {error}") from error
+            raise store_error(f"cannot read {self._path}", error) from error
+
+    def limit_size(self, most_bytes: int) -> None:
+        """For a copy that is to be filled. Its log gets as large as the database itself."""
+        self._writer.execute(f"PRAGMA max_page_count = {max(1, most_bytes // 2 // PAGE_BYTES)}")
+
+    def copy_to(self, path: str, most_bytes: int | None = None) -> None:
+        """In any thread, beside commits. The file must be there, and empty."""
+        try:
+            with self._copy_lock, closing(self._connect("rw")) as self._copier:
+                sqlite_copies.copy_rows(self._copier, path, most_bytes, lambda: not self._is_closed)
+        except sqlite3.Error as error:
+            raise store_error(f"cannot copy {self._path}", error) from error
 
     @contextmanager
     def one_moment(self) -> Iterator[None]:
@@ -132,10 +167,10 @@ class SqliteStore(Reading):
         if self._path == IN_MEMORY:
             return ""
         try:
-            disk = os.statvfs(self._path)
+            disk = os.statvfs(os.path.dirname(self._path) or os.curdir)
         except OSError as error:
             return f"cannot examine {self._path}: {error.strerror}"
-        free, reserve = disk.f_bavail * disk.f_frsize, _reserve_bytes(disk)
+        free, reserve = disk.f_bavail * disk.f_frsize, reserve_bytes(disk)
         if free >= reserve:
             return ""
         return (
@@ -144,9 +179,58 @@ class SqliteStore(Reading):
         )
 
     def close(self) -> None:
+        self._is_closed = True
+        with suppress(sqlite3.Error):
+            if self._copier:
+                self._copier.interrupt()
+        # Only the last connection to close copies the log into the database.
+        with self._copy_lock:
+            with suppress(StoreError):
+                self.keep_files_in_place()
+            self._watch = None
+            self._disconnect()
+
+    def _open(self, migrates: bool) -> None:
+        self._writer = self._connect()
+        self._reader = self._writer if self._path == IN_MEMORY else self._connect()
+        self._set_up(migrates)
+
+    def _reopen(self) -> None:
+        self._needs_reopening = True
+        self._disconnect()
+        self._open(migrates=False)
+        self.watch_files()
+        self._needs_reopening = False
+
+    def _disconnect(self) -> None:
         with suppress(sqlite3.Error):
             self._reader.close()
             self._writer.close()
+
+    def _put_files_back(self, disturbance: Disturbance) -> None:
+        """The connections still hold the old files open, so all that was committed can be read."""
+        aside = None
+        if not (disturbance.only_the_log_is_gone and self._move_log_into_database()):
+            aside = sqlite_copies.write_back(self._writer, self._path)
+        self._reopen()
+        kept = f"; the file that was in its place is now {aside}" if aside else ""
+        log.error(
+            "%s under the running server, which has written it back%s", disturbance.text, kept
+        )
+
+    def _move_log_into_database(self) -> bool:
+        """False if a copy that is being made still needs the old log."""
+        if not self._copy_lock.acquire(blocking=False):
+            return False
+        try:
+            assert self._watch
+            self._watch.was_written = True
+            if self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                return False
+            self._disconnect()
+            return True
+        finally:
+            self._copy_lock.release()
 
     def _contains(self, whole: str, part: str) -> str:
         return f"instr({whole}, {part})"
@@ -163,10 +247,10 @@ class SqliteStore(Reading):
             )
             start += count
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, mode: str = "rwc") -> sqlite3.Connection:
         # unix-excl keeps the log's index in this process, not in a mapped file. That works on NFS
         # and on a full disk, and shuts out every other process.
-        address = f"file:{quote(os.fsencode(self._path))}?vfs=unix-excl"
+        address = address_of(self._path, f"vfs=unix-excl&mode={mode}")
         connection = sqlite3.connect(
             address, uri=True, isolation_level=None, check_same_thread=False, cached_statements=256
         )
@@ -187,7 +271,7 @@ class SqliteStore(Reading):
         self._writer.execute("PRAGMA busy_timeout = 0")
         if self._path != IN_MEMORY:
             # The log is copied into the database in one go, which must fit in the reserve.
-            pages = _reserve_bytes(os.statvfs(self._path)) // 4 // _PAGE_BYTES
+            pages = reserve_bytes(os.statvfs(self._path)) // 4 // PAGE_BYTES
             self._writer.execute(f"PRAGMA wal_autocheckpoint = {max(8, min(pages, 1000))}")
 
     def _migrate(self, version: int) -> None:
@@ -221,7 +305,7 @@ class SqliteStore(Reading):
         if self._needs_rewriting and time.monotonic() >= self._may_rewrite_at:
             with suppress(sqlite3.Error):
                 pages = self._writer.execute("PRAGMA page_count").fetchone()[0]
-                if pages * _PAGE_BYTES <= _REWRITE_UP_TO_BYTES and not self.shortage():
+                if pages * PAGE_BYTES <= _REWRITE_UP_TO_BYTES and not self.shortage():
                     self._rewrite()
         if self._log_holds_erased_rows:
             self._empty_log()
@@ -234,6 +318,8 @@ class SqliteStore(Reading):
 
     def _commit(self, prepared: Iterable[Statement], *, erases: bool = False) -> None:
         writer = self._writer
+        if self._watch:
+            self._watch.was_written = True
         try:
             writer.execute("BEGIN IMMEDIATE")
             for sql, parameters in prepared:
@@ -245,7 +331,7 @@ class SqliteStore(Reading):
                 writer.rollback()
                 # Lets the next commit reuse the log's space, if the disk is full.
                 writer.execute("PRAGMA wal_checkpoint(RESTART)")
-            raise StoreError(f"cannot write to {self._path}: {error}") from error
+            raise store_error(f"cannot write to {self._path}", error) from error
         if erases:
             self._needs_rewriting = self._log_holds_erased_rows = True
         if self._path != IN_MEMORY:
@@ -255,10 +341,10 @@ class SqliteStore(Reading):
         try:
             return self._reader.execute(query, parameters).fetchall()
         except sqlite3.Error as error:
-            raise StoreError(f"cannot read {self._path}: {error}") from error
+            raise store_error(f"cannot read {self._path}", error) from error
 
 
-def _reserve_bytes(disk: os.statvfs_result) -> int:
+def reserve_bytes(disk: os.statvfs_result) -> int:
     return min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8)
 
 

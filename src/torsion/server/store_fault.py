@@ -1,0 +1,47 @@
+"""Why the server cannot use its store, and the way out. A file keeps it for commands to show."""
+
+import os
+from contextlib import suppress
+from shlex import quote
+
+import msgspec
+
+from torsion.daemon.homes import write_whole
+from torsion.home import Home
+from torsion.store import backup_folder
+
+# The systemd unit does not restart a server that exits with this.
+EXIT_STATUS = os.EX_CONFIG
+
+
+class StoreFault(msgspec.Struct, frozen=True):
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
+def way_to_restore(home: Home) -> str:
+    if backups := backup_folder.backups_in(home):
+        newest = backup_folder.describe_newest(home).rpartition(", ")[2]
+        restore = f"`torsion restore {quote(backups[0].path)}` restores the newest backup, {newest}"
+    else:
+        restore = f"`torsion restore FILE` restores a backup, but {home.backups} has none"
+    return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
+
+
+def write(home: Home, fault: StoreFault) -> None:
+    with suppress(OSError):
+        write_whole(home.store_fault, msgspec.json.encode(fault))
+
+
+def read(home: Home) -> StoreFault | None:
+    with suppress(OSError, ValueError, msgspec.DecodeError), open(home.store_fault, "rb") as file:
+        return msgspec.json.decode(file.read(), type=StoreFault)
+    return None
+
+
+def clear(home: Home) -> None:
+    with suppress(OSError):
+        os.unlink(home.store_fault)
