@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from hashlib import sha256
+from itertools import groupby, islice
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 from msgspec import json
+from msgspec.structs import replace
 
 from torsion.client.job_request import JobFields, JobRequest
 from torsion.client.reading import Reader, unreadable
@@ -154,13 +156,17 @@ class Client:
         name: str = "",
         nodes: Sequence[str] = (),
         first: tuple[int, int] = (0, 0),
+        fold: bool = False,
     ) -> Iterator[Job]:
         """The jobs and elements that ended between those times, by number and index from `first`.
 
         `name` is a shell's pattern. With `nodes`, only those that ran on one of these.
+
+        With `fold`, the elements of a huge array that were deleted while they waited come as one
+        `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
         whose = {"users": users, "groups": groups, "accounts": accounts, "nodes": nodes}
-        return self._listed(
+        jobs = self._listed(
             **{kind: [it] if isinstance(it, str) else list(it) for kind, it in whose.items()},
             target=_as_queue(queue),
             name=name,
@@ -169,7 +175,9 @@ class Client:
             elements=True,
             ended_after=max(1.0, since),
             ended_before=float(until),
+            fold=fold,
         )
+        return _with_folded_joined(jobs) if fold else jobs
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
@@ -232,8 +240,9 @@ class Client:
             except OSError as error:
                 raise unreadable(job, error) from None
 
-    def nodes(self) -> list[facts.Node]:
-        return self._inquire("nodes", facts.Node)
+    def nodes(self, *, first: int = 0, limit: int | None = None) -> list[facts.Node]:
+        """By name, leaving out the `first` so many."""
+        return list(islice(self._inquired("nodes", facts.Node, first), limit))
 
     def drain(self, node: str, note: str = "") -> None:
         """As `pbsnodes -o`: its jobs go on, and no others start. For operators."""
@@ -300,13 +309,14 @@ class Client:
             yield from (json.decode(row, type=Job) for row in page["rows"])
             request["resume"] = page["resume"]
 
-    def _inquire(self, topic: str, row: type[Row], resume: int | None = 0) -> list[Row]:
-        rows: list[Row] = []
+    def _inquire(self, topic: str, row: type[Row], resume: int = 0) -> list[Row]:
+        return list(self._inquired(topic, row, resume))
+
+    def _inquired(self, topic: str, row: type[Row], resume: int | None) -> Iterator[Row]:
         while resume is not None:
             reply = self._ask({"type": "inquire", "topic": topic, "resume": resume})
-            rows += (json.decode(line, type=row) for line in reply["lines"])
+            yield from (json.decode(line, type=row) for line in reply["lines"])
             resume = reply["resume"]
-        return rows
 
     def _change(self, request: dict[str, object]) -> None:
         """All the jobs are tried, and the first refusal is raised."""
@@ -318,7 +328,8 @@ class Client:
             raise PbsError(it["code"], f"{it['text']} {it['subject'] or it['given']}", it["cause"])
 
     def _set_node(self, name: str, assignments: list[tuple[str, str, str]]) -> None:
-        if name not in {it.name for it in self.nodes()}:  # For qmgr, some names mean many.
+        # For qmgr, some names mean many.
+        if not (name and self._ask({"type": "inquire", "topic": "nodes", "name": name})["lines"]):
             raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
         fields = {"verb": "set", "kind": "node", "names": [name], "assignments": assignments}
         self._change({"type": "manage", **fields})
@@ -333,6 +344,19 @@ class Client:
         if stream not in ("output", "error"):
             raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
         return Reader(self._home, self._token, stream[0])
+
+
+def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:
+    """The server folds an array in parts."""
+    for _, of_one_job in groupby(jobs, key=lambda job: job.id.partition("[")[0]):
+        folded, count = None, 0
+        for job in of_one_job:
+            if job.elements:
+                folded, count = job, count + job.elements.total
+            else:
+                yield job
+        if folded:
+            yield replace(folded, elements=facts.Elements(count, 0, 0, 0, failed=count))
 
 
 def _checked(job_id: str) -> str:

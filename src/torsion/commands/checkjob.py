@@ -45,15 +45,19 @@ def main(words: list[str]) -> int:
 
 def _show_xml(names: list[str]) -> int:
     """One document has all the jobs that were found."""
-    found: list[JobStatus] = []
+    begun = False
 
-    def keep(job: JobStatus) -> int:
-        found.append(job)
+    def show(job: JobStatus) -> int:
+        nonlocal begun
+        if not begun:
+            print(moab_xml.START, end="")
+            begun = True
+        print(moab_xml.detailed_job(job), end="")
         return 0
 
-    code = maui.for_each_job(COMMAND, names, keep)
-    if found:
-        print(moab_xml.jobs_document(found))
+    code = maui.for_each_job(COMMAND, names, show)
+    if begun:
+        print(moab_xml.END)
     return code
 
 

@@ -25,7 +25,7 @@ def main(words: list[str]) -> int:
     options, names = COMMAND.parse(words)
     if not names:
         raise COMMAND.usage_error("name a node")
-    for node in maui.survey(
+    for node in maui.survey_rows(
         Session(), "nodes", NodeStatus, names=[] if names == ["ALL"] else names
     ):
         print("\n".join(_lines(node, time.time(), verbose=bool(options))))

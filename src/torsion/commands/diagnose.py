@@ -1,6 +1,8 @@
 """diagnose: the scheduler's priorities, fairshare and nodes."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from msgspec import json
 
@@ -47,17 +49,19 @@ def main(words: list[str]) -> int:
         raise COMMAND.usage_error(f"unexpected word '{names[0]}'")
     session = Session()
     reports = {"p": priority_report.lines, "f": _fairshare, "q": _blocked}
-    print(
-        "\n".join(_nodes(session, names) if topic == "n" else reports[topic](session)), end="\n\n"
-    )
+    for line in _nodes(session, names) if topic == "n" else reports[topic](session):
+        print(line)
+    print()
     return 0
 
 
 def _blocked(session: Session) -> Iterator[str]:
+    jobs = maui.jobs(session, "diagnosis", states="QHW", fold=True)
+    first = list(islice(jobs, 1))  # A refusal must come before the heading.
     yield "Diagnosing blocked jobs (policylevel SOFT  partition ALL)\n"
-    for job in maui.jobs(session, "diagnosis", states="QHW"):
+    for job in chain(first, jobs):
         if job.blocked and job.diagnosis:
-            yield f"job {job.name:20} {job.diagnosis.reason.removeprefix('Not Running: ')}"
+            yield f"job {maui.label(job):20} {job.diagnosis.reason.removeprefix('Not Running: ')}"
 
 
 def _fairshare(session: Session) -> Iterator[str]:
@@ -104,33 +108,46 @@ def _columns(name: str, *cells: str) -> str:
 
 
 def _nodes(session: Session, names: list[str]) -> Iterator[str]:
-    nodes = maui.survey(session, "nodes", NodeStatus, names=names)
-
-    def amounts(some: list[NodeStatus]) -> str:
-        free, slots = sum(it.free_slots for it in some), sum(it.slots for it in some)
-        megabytes = sum(it.memory_bytes >> 20 for it in some)
-        unclaimed = megabytes - sum(it.taken_bytes >> 20 for it in some)
-        available = sum(it.available_bytes >> 20 for it in some)
-        pairs = ((unclaimed, megabytes), (len(some), len(some)), (available, megabytes))
-        return f"{free:3}:{slots:<3} " + " ".join(f"{part:6}:{whole:<6}" for part, whole in pairs)
-
-    yield f"diagnosing node table ({len(nodes)} slots)"
+    totals = maui.totals(session)
+    nodes = maui.survey_rows(session, "nodes", NodeStatus, names=names)
+    first = list(islice(nodes, 1))  # A refusal must come before the heading.
+    sums, states = Counter[str](), Counter[str]()
+    yield f"diagnosing node table ({len(names) or totals.configured_nodes} slots)"
     yield (
         "Name                    State  Procs     Memory         Disk          Swap      Speed"
         f"  Opsys   Arch Par   Load Res {'Classes':30} {'Network':30} {'Features':22}\n"
     )
-    for node in nodes:
+    for node in chain(first, nodes):
+        amounts = _amounts(node)
+        sums.update(amounts)
+        states[node.state] += 1
         classes = bracketed([f"{queue}_{node.free_slots}:{node.slots}" for queue in node.queues])
         yield (
-            f"{node.name:20} {node.state:>8} {amounts([node])} {node.speed:5.2f}  linux {NONE}"
-            f" {node.partition[:3]:3} {node.load:6.2f} {len(node.holds):03} {classes:30}"
-            f" {'[DEFAULT]':30} {bracketed(node.features):20}"
+            f"{node.name:20} {node.state:>8} {_amount_columns(amounts)} {node.speed:5.2f}"
+            f"  linux {NONE} {node.partition[:3]:3} {node.load:6.2f} {len(node.holds):03}"
+            f" {classes:30} {'[DEFAULT]':30} {bracketed(node.features):20}"
         )
         yield from [f"WARNING:  node '{node.name}' is {node.why}"] * bool(node.why)
-    yield f"{'-----':20} {'---':>8} {amounts(nodes)}\n"
-    states = [node.state for node in nodes]
-    active, idle = sum(it in ("Busy", "Running", "Draining") for it in states), states.count("Idle")
-    down = len(nodes) - active - idle
-    yield f"Total Nodes: {len(nodes)}  (Active: {active}  Idle: {idle}  Down: {down})"
-    for name, taken, count in maui.totals(session).counted:
+    yield f"{'-----':20} {'---':>8} {_amount_columns(sums)}\n"
+    active, idle = states["Busy"] + states["Running"] + states["Draining"], states["Idle"]
+    down = states.total() - active - idle
+    yield f"Total Nodes: {states.total()}  (Active: {active}  Idle: {idle}  Down: {down})"
+    for name, taken, count in totals.counted:
         yield f"Counted Resource: {name}  (Active: {taken}  Idle: {max(0, count - taken)})"
+
+
+def _amounts(node: NodeStatus) -> Counter[str]:
+    return Counter(
+        nodes=1,
+        slots=node.slots,
+        free_slots=node.free_slots,
+        megabytes=node.memory_bytes >> 20,
+        unclaimed=(node.memory_bytes >> 20) - (node.taken_bytes >> 20),
+        available=node.available_bytes >> 20,
+    )
+
+
+def _amount_columns(amounts: Counter[str]) -> str:
+    pairs = (("unclaimed", "megabytes"), ("nodes", "nodes"), ("available", "megabytes"))
+    shares = " ".join(f"{amounts[part]:6}:{amounts[whole]:<6}" for part, whole in pairs)
+    return f"{amounts['free_slots']:3}:{amounts['slots']:<3} {shares}"

@@ -14,6 +14,7 @@ XML_START, XML_END = '<?xml version="1.0"?>\n<Data>', "</Data>\n"
 JSON_END = "\n    }\n}\n"
 
 _VARIABLES = "Variable_List"
+_LONGEST_SHORT_TEXT = 1000
 # What PSI/J knows a deleted job by. It takes TORQUE's status for a failure, and none, as a job has
 # that was deleted before it ran, for success.
 _CANCELLED = 265
@@ -50,7 +51,9 @@ def xml_element(tag: str, content: object) -> str:
     """In ASCII, so that it means the same in any locale."""
     if isinstance(content, dict):
         return f"<{tag}>{''.join([xml_element(*pair) for pair in content.items()])}</{tag}>"
-    return f"<{tag}>{_xml_text(content)}</{tag}>"
+    text = str(content)
+    escape = _short_escaped if len(text) <= _LONGEST_SHORT_TEXT else _long_escaped
+    return f"<{tag}>{escape(text)}</{tag}>"
 
 
 def json_start(server: str, kind: str) -> str:
@@ -66,9 +69,12 @@ def json_member(name: str, pairs: _Pairs) -> str:
     return f"\n        {json.dumps(name)}: {text}"
 
 
-@lru_cache(maxsize=1024)
-def _xml_text(text: str) -> str:
+def _escaped(text: str) -> str:
     return text.translate(_XML_ESCAPES).encode("ascii", "xmlcharrefreplace").decode()
+
+
+# Most values recur from job to job. A list of variables or dependencies may take a megabyte.
+_short_escaped, _long_escaped = lru_cache(maxsize=1024)(_escaped), lru_cache(maxsize=4)(_escaped)
 
 
 def _json_value(name: str, value: str) -> object:

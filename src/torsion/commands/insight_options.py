@@ -39,6 +39,9 @@ def add(add_parser: AddParser) -> None:
     history.add_argument(
         "--failed", action="store_true", help="only those that did not exit with 0"
     )
+    history.add_argument(
+        "--elements", action="store_true", help="list each deleted element of a huge array"
+    )
     usage = command("usage", "reports", "add up core-hours and efficiency of finished jobs")
     usage.add_argument(
         "--by",

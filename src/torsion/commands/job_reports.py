@@ -26,6 +26,7 @@ _TAB_COLUMNS = 8
 # Programs take a line that starts so for a verdict, even after a tab.
 _TELLING_STARTS = ("job id:", "job_state", "exit_status", "failed", "unknown job")
 _MOST_REMEMBERED_LINES = 10_000
+_MOST_REMEMBERED_CHARACTERS = 4_000_000
 
 
 def table_line(row: str, *, whole: bool = False) -> str:
@@ -49,13 +50,16 @@ class FullTexts(dict[tuple[str, str], str]):
 
     def __init__(self, *, wrap: bool) -> None:
         self._wrap = wrap
+        self._characters = 0
 
     def __missing__(self, pair: tuple[str, str]) -> str:
-        if len(self) > _MOST_REMEMBERED_LINES:
+        if len(self) > _MOST_REMEMBERED_LINES or self._characters > _MOST_REMEMBERED_CHARACTERS:
             self.clear()
+            self._characters = 0
         name, value = pair
         line = attribute_line(name, time.ctime(int(value)) if name in TIMES else value, self._wrap)
         self[pair] = line
+        self._characters += len(line)
         return line
 
     def text(self, row: str) -> str:

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import NoReturn, TypeVar
 
 from msgspec import json
@@ -55,20 +56,29 @@ def check_one_of(command: Command, flags: dict[str, str], letters: str) -> str:
     return "".join(given)
 
 
-def survey_lines(session: Session, topic: str, **fields: object) -> list[str]:
-    pages = session.pages({"type": "survey", "topic": topic, **fields})
-    return [line for page in pages for line in page["lines"]]
+def survey_lines(session: Session, topic: str, **fields: object) -> Iterator[str]:
+    """The session can be asked nothing else until the last line has been taken."""
+    for page in session.pages({"type": "survey", "topic": topic, **fields}):
+        yield from page["lines"]
+
+
+def survey_rows(session: Session, topic: str, kind: type[Row], **fields: object) -> Iterator[Row]:
+    return map(json.Decoder(kind).decode, survey_lines(session, topic, **fields))
 
 
 def survey(session: Session, topic: str, kind: type[Row], **fields: object) -> list[Row]:
-    return list(map(json.Decoder(kind).decode, survey_lines(session, topic, **fields)))
+    return list(survey_rows(session, topic, kind, **fields))
+
+
+def nodes_without_queues(session: Session) -> Iterator[NodeStatus]:
+    return survey_rows(session, "nodes", NodeStatus, with_queues=False)
 
 
 def totals(session: Session) -> Totals:
     return survey(session, "totals", Totals)[0]
 
 
-def in_partition(nodes: list[NodeStatus], partition: str) -> set[str]:
+def in_partition(nodes: Iterable[NodeStatus], partition: str) -> set[str]:
     """Returns the names of its nodes. ALL has every node."""
     names = {node.name for node in nodes if partition in ("ALL", node.partition)}
     if not names and partition not in ("ALL", "DEFAULT"):
@@ -80,17 +90,37 @@ def jobs(session: Session, layout: str = "schedule", **fields: object) -> Iterat
     """Those that are not complete, unless the fields say otherwise."""
     request = {"type": "listjobs", "layout": layout, "elements": True, "states": "QHWRSE", **fields}
     decode = json.Decoder(JobStatus).decode
-    for page in session.pages(request):
-        yield from map(decode, page["rows"])
+    rows = (decode(row) for page in session.pages(request) for row in page["rows"])
+    return _with_folded_joined(rows) if fields.get("fold") else rows
 
 
-def diagnosed(session: Session, job: str) -> list[JobStatus]:
+def _with_folded_joined(rows: Iterable[JobStatus]) -> Iterator[JobStatus]:
+    """The server folds an array in parts. Each group is described by its first element."""
+    for _, of_one_job in groupby(rows, key=lambda job: job.name.partition("[")[0]):
+        groups: dict[tuple[str, ...], JobStatus] = {}
+        for job in of_one_job:
+            group = (job.state, job.blocked, *job.holds)
+            if job.count == 1:
+                yield job
+            elif group in groups:
+                groups[group].count += job.count
+            else:
+                groups[group] = job
+        yield from groups.values()
+
+
+def label(job: JobStatus) -> str:
+    """Its name, and how many elements it stands for if they are folded."""
+    return job.name if job.count == 1 else f"{job.name}({job.count})"
+
+
+def diagnosed(session: Session, job: str) -> Iterator[JobStatus]:
     """One job, or each element of a range."""
     unknown = errors.PbsError(1, f"cannot locate job '{job}'")
     if not job[:1].isdigit():
         raise unknown
     try:
-        return list(jobs(session, "diagnosis", target=job, elements=False, states=""))
+        yield from jobs(session, "diagnosis", target=job, elements=False, states="")
     except errors.PbsError as error:
         raise (
             unknown if error.code in (errors.UNKNOWN_JOB[0], errors.BAD_JOB_ID[0]) else error

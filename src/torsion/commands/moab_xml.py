@@ -1,7 +1,7 @@
 """Jobs in the XML of Moab's showq and checkjob, which workflow tools and portals parse."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from torsion.pbs.exit_status import DELETED
@@ -9,6 +9,8 @@ from torsion.pbs.text import one_line
 from torsion.wire.schedule import JobStatus, Totals
 
 OPTION = {"-xml": ("", "in Moab's XML, as does --format=xml")}
+# Some clients join two documents, so there is no declaration.
+START, END = "<Data>", "</Data>"
 _SPELLINGS = ("--xml", "--format=xml")
 _NO_WALLTIME_S = 100 * 24 * 3600 - 1
 _CLUSTER_COUNTS = (
@@ -23,10 +25,8 @@ def take_option(words: list[str]) -> tuple[bool, list[str]]:
     return len(others) < len(words), others
 
 
-def queue_document(sections: Mapping[str, list[JobStatus]], totals: Totals) -> str:
-    """`sections` are by Moab's words: active, eligible, blocked and completed."""
-    root = Element("Data")
-    SubElement(root, "Object").text = "queue"
+def cluster(totals: Totals) -> str:
+    """What comes first within showq's document."""
     counts = (
         *(totals.active_nodes, totals.taken_slots, totals.configured_nodes),
         *(totals.nodes - totals.active_nodes, max(0, totals.slots - totals.taken_slots)),
@@ -34,33 +34,38 @@ def queue_document(sections: Mapping[str, list[JobStatus]], totals: Totals) -> s
     )
     local = {f"Local{name}": count for name, count in zip(_CLUSTER_COUNTS, counts, strict=True)}
     remote = {f"Remote{name}": 0 for name in _CLUSTER_COUNTS}
-    _add(root, "cluster", {**local, **remote, "time": int(time.time())})
-    for option, jobs in sections.items():
-        queue = _add(root, "queue", {"count": len(jobs), "option": option})
-        for job in jobs:
-            _add(queue, "job", _attributes(job))
-    return _text(root)
+    element = _element("cluster", {**local, **remote, "time": int(time.time())})
+    return f"<Object>queue</Object>{_text(element)}"
 
 
-def jobs_document(jobs: list[JobStatus]) -> str:
-    root = Element("Data")
-    for job in jobs:
-        assert job.diagnosis is not None
-        facts = job.diagnosis
-        nodes = ",".join(f"{name}:{slots}" for name, slots in facts.nodes if job.started_at)
-        details = {"AllocNodeList": nodes, "Bypass": facts.bypassed, "StartCount": facts.starts}
-        element = _add(root, "job", _attributes(job) | details)
-        request = {
-            "AllocNodeList": nodes,
-            "ReqNodeFeature": ",".join(facts.features),
-            "ReqProcPerTask": 1,
-            "TCReqMin": job.slots,
-            "NCReqMin": facts.node_count,
-        }
-        _add(element, "req", request)
-        if facts.reason:
-            _add(SubElement(element, "Messages"), "message", {"MSG": facts.reason})
-    return _text(root)
+def queue(option: str, count: int, jobs: Iterable[str]) -> Iterator[str]:
+    """`option` is Moab's word: active, eligible, blocked or completed."""
+    yield f'<queue count="{count}" option="{option}">'
+    yield from jobs
+    yield "</queue>"
+
+
+def listed_job(job: JobStatus) -> str:
+    return _text(_element("job", _attributes(job)))
+
+
+def detailed_job(job: JobStatus) -> str:
+    assert job.diagnosis is not None
+    facts = job.diagnosis
+    nodes = ",".join(f"{name}:{slots}" for name, slots in facts.nodes if job.started_at)
+    details = {"AllocNodeList": nodes, "Bypass": facts.bypassed, "StartCount": facts.starts}
+    element = _element("job", _attributes(job) | details)
+    request = {
+        "AllocNodeList": nodes,
+        "ReqNodeFeature": ",".join(facts.features),
+        "ReqProcPerTask": 1,
+        "TCReqMin": job.slots,
+        "NCReqMin": facts.node_count,
+    }
+    element.append(_element("req", request))
+    if facts.reason:
+        SubElement(element, "Messages").append(_element("message", {"MSG": facts.reason}))
+    return _text(element)
 
 
 def state_of(job: JobStatus) -> str:
@@ -106,18 +111,20 @@ def _attributes(job: JobStatus) -> dict[str, object]:
         }
     if job.ended_at:
         attributes |= {"CompletionCode": completion_code(job), "CompletionTime": int(job.ended_at)}
+    if job.count > 1:
+        attributes["Elements"] = job.count
     if job.blocked:
         reason = "State" if job.state != "Idle" else "Policy"
         attributes |= {"BlockReason": reason, "Description": job.blocked}
     return attributes
 
 
-def _add(parent: Element, tag: str, attributes: Mapping[str, object]) -> Element:
+def _element(tag: str, attributes: Mapping[str, object]) -> Element:
     """As in Moab, attributes are sorted, and empty ones are left out."""
     texts = {name: one_line(str(attributes[name])) for name in sorted(attributes)}
-    return SubElement(parent, tag, {name: text for name, text in texts.items() if text})
+    return Element(tag, {name: text for name, text in texts.items() if text})
 
 
-def _text(root: Element) -> str:
-    """Some clients search for `</job>`, and some join two documents, so it has no declaration."""
-    return tostring(root, short_empty_elements=False).decode("ascii")
+def _text(element: Element) -> str:
+    """Some clients search for `</job>`, so even an empty element has its end tag."""
+    return tostring(element, short_empty_elements=False).decode("ascii")

@@ -1,9 +1,14 @@
 """pbsnodes: show nodes, and take them in and out of service."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
 from torsion.client.option_values import plain_text
 from torsion.client.thin import Session
 from torsion.commands import documents
 from torsion.commands.command import Command
+from torsion.commands.node_pages import described_nodes
 from torsion.pbs.errors import PbsError
 
 COMMAND = Command(
@@ -34,6 +39,8 @@ _STATES = (
     *("busy", "job-sharing", "reserve", "state-unknown", "time-shared", "unknown"),
 )
 
+_Node = tuple[str, dict[str, str]]  # Its name and its attributes.
+
 
 def run() -> None:
     COMMAND.run(main)
@@ -61,27 +68,46 @@ def _act(flags: dict[str, str], names: list[str]) -> None:
     if "s" in flags or "F" in flags:
         request = {"type": "describe", "kind": "server", "names": [flags.get("s", "")]}
         server = session.ask({**request})["objects"][0]["name"]
-    reply = session.ask({"type": "describe", "kind": "node", "names": names})
-    nodes = {node["name"]: dict(node["attributes"]) for node in reply["objects"]}
-    for warning in () if changing or "q" in flags else reply["warnings"]:
+    described, warnings = described_nodes(session, names, [])
+    nodes = _once_each(described) if names else map(_as_node, described)
+    for warning in () if changing or "q" in flags else warnings:
         COMMAND.say(f"warning: {warning}")
     if changing:
-        _change(session, nodes, flags)
+        _change(session, [name for name, _ in nodes], flags)
     elif flags.keys() & set("ldn"):
         everything = names or "l" not in flags
         _list(
             nodes, state or ("all" if everything else None), notes=bool(flags.keys() & {"n", "d"})
         )
-    elif not nodes:
-        raise PbsError(1, "Server has no node list", "no pbs_mom has connected yet")
-    elif "x" in flags:
-        elements = (documents.xml_element("Node", {"name": it, **nodes[it]}) for it in nodes)
-        print(f"<Data>{''.join(elements)}</Data>")
-    elif "F" in flags:
-        members = ",".join(documents.json_member(it, nodes[it].items()) for it in nodes)
-        print(documents.json_start(server, "nodes"), members, sep="", end=documents.JSON_END)
+    elif first := next(nodes, None):
+        _show(chain([first], nodes), flags, server)
     else:
-        for name, attributes in nodes.items():
+        raise PbsError(1, "Server has no node list", "no pbs_mom has connected yet")
+
+
+def _as_node(described: dict[str, Any]) -> _Node:
+    return described["name"], dict(described["attributes"])
+
+
+def _once_each(described: Iterable[dict[str, Any]]) -> Iterator[_Node]:
+    """A node may have been named twice, as by its name and by a property."""
+    return iter(dict(map(_as_node, described)).items())
+
+
+def _show(nodes: Iterable[_Node], flags: dict[str, str], server: str) -> None:
+    if "x" in flags:
+        print("<Data>", end="")
+        for name, attributes in nodes:
+            print(documents.xml_element("Node", {"name": name, **attributes}), end="")
+        print("</Data>")
+    elif "F" in flags:
+        before = documents.json_start(server, "nodes")
+        for name, attributes in nodes:
+            print(before, documents.json_member(name, attributes.items()), sep="", end="")
+            before = ","
+        print(end=documents.JSON_END)
+    else:
+        for name, attributes in nodes:
             lines = [f"     {key} = {value}" for key, value in attributes.items()]
             print(name, *lines, "", sep="\n")
 
@@ -102,18 +128,18 @@ def _check_together(flags: dict[str, str], names: list[str]) -> bool:
     return changing
 
 
-def _change(session: Session, nodes: dict[str, dict[str, str]], flags: dict[str, str]) -> None:
+def _change(session: Session, names: list[str], flags: dict[str, str]) -> None:
     operators = {"N": "=", "A": "+="}
     notes = flags.keys() & operators
     assignments = [("note", operators[it], plain_text(it, flags[it])) for it in notes]
     if flags.keys() & set("ocr"):
         assignments.append(("state", "=", "offline" if "o" in flags else "free"))
-    request = {"type": "manage", "verb": "set", "kind": "node", "names": list(nodes)}
+    request = {"type": "manage", "verb": "set", "kind": "node", "names": names}
     session.ask({**request, "assignments": assignments})
 
 
-def _list(nodes: dict[str, dict[str, str]], wanted: str | None, *, notes: bool) -> None:
-    for name, attributes in nodes.items():
+def _list(nodes: Iterable[_Node], wanted: str | None, *, notes: bool) -> None:
+    for name, attributes in nodes:
         state = attributes["state"]
         comment = attributes.get("comment", "")
         if len(comment) > _LONGEST_LISTED_COMMENT:

@@ -3,9 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from msgspec import json
+
 from torsion.client.thin import Session
 from torsion.commands import maui
+from torsion.commands.sorted_lines import SortedLines
 from torsion.scheduler.config.parameters import COMPONENTS
+from torsion.wire.schedule import JobStatus
 
 _CREDENTIALS = ("User", "Group", "Accnt", "QOS", "Class")
 # In the order of COMPONENTS.
@@ -19,9 +23,13 @@ _TITLES = {
 
 
 def lines(session: Session) -> Iterator[str]:
-    jobs = [job for job in maui.jobs(session, "diagnosis", states="Q") if not job.blocked]
+    # The columns depend on all the jobs, so each waits as JSON until those are known.
+    encoded_jobs, used = SortedLines(), set[str]()
+    for job in maui.jobs(session, "diagnosis", states="Q", fold=True):
+        if job.diagnosis and not job.blocked:
+            encoded_jobs.add(json.encode(job).decode(), *job.order)
+            used.update(part.factor for part in job.diagnosis.parts)
     weights = maui.totals(session).weights
-    used = {part.factor for job in jobs if job.diagnosis for part in job.diagnosis.parts}
     used = used or {it for it in COMPONENTS["SERVICE"] if weights[it]}
     shown = {
         name: own
@@ -54,15 +62,16 @@ def lines(session: Session) -> Iterator[str]:
     )
     yield ""
     totals = Counter[str]()
-    for job in sorted(jobs, key=lambda job: job.order):
+    for job in map(json.Decoder(JobStatus).decode, encoded_jobs):
         assert job.diagnosis is not None
         components, parts = job.diagnosis.components, job.diagnosis.parts
         values = {it.factor: it.value if it.component == "CRED" else it.weighted for it in parts}
         whole = sum(map(abs, components.values())) or 1
         for part in parts:
-            totals[part.factor] += round(abs(part.weighted * weights[part.component]) * 1000)
+            share = round(abs(part.weighted * weights[part.component]) * 1000)
+            totals[part.factor] += share * job.count
         yield row(
-            f"{job.name:20} {job.priority:10.0f}{'*' if job.system_priority else ' '}",
+            f"{maui.label(job):20} {job.priority:10.0f}{'*' if job.system_priority else ' '}",
             (
                 (
                     f"{100 * abs(components.get(name, 0)) / whole:.1f}",

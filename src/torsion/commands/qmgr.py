@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
@@ -11,6 +11,7 @@ from typing import Any
 from torsion.client.option_values import as_typed
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command, say
+from torsion.commands.node_pages import described_nodes
 from torsion.pbs import qmgr
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
@@ -159,7 +160,7 @@ class _Interpreter:
             self._describe("server", servers, [])
         if all(name for name, _, _ in parts):
             return [name for name, _, _ in parts]
-        return [each["name"] for each in self._describe(kind, [], [])]
+        return [each["name"] for each in self._described(kind, [], [])]
 
     def _activate(self, kind: str, names: list[str], servers: list[str]) -> None:
         self._describe(kind, names + servers, [])
@@ -191,19 +192,29 @@ class _Interpreter:
             self._say("qmgr", f"warning: {warning}")
 
     def _describe(self, kind: str, names: list[str], wanted: list[str]) -> list[dict[str, Any]]:
-        request = {"type": "describe", "kind": kind, "names": names}
-        reply = self._session.ask({**request, "attributes": wanted})
-        for warning in reply["warnings"] if wanted else ():
-            self._say("qmgr", f"warning: {warning}")
-        objects: list[dict[str, Any]] = reply["objects"]
+        return list(self._described(kind, names, wanted))
+
+    def _described(
+        self, kind: str, names: list[str], wanted: list[str]
+    ) -> Iterable[dict[str, Any]]:
+        if kind == "node":
+            objects, warnings = described_nodes(self._session, names, wanted)
+        else:
+            request = {"type": "describe", "kind": kind, "names": names}
+            reply = self._session.ask({**request, "attributes": wanted})
+            objects, warnings = reply["objects"], reply["warnings"]
+        if wanted:
+            for warning in warnings:
+                self._say("qmgr", f"warning: {warning}")
         return objects
 
     def _show(self, verb: str, kind: str, names: list[str], wanted: list[str]) -> None:
-        objects = self._describe(kind, names, wanted)
+        objects = self._described(kind, names, wanted)
         if verb == "list":
             _list(kind, objects)
             return
         if kind == "server" and not wanted:
+            objects = list(objects)
             # Queues' defaults may be for these resources, so they must be declared first.
             if declared := [it for it in objects[0]["settings"] if it[0] == "extra_resc"]:
                 _print(kind, [objects[0] | {"settings": declared}], whole=False)
@@ -211,7 +222,7 @@ class _Interpreter:
         _print(kind, objects, whole=not wanted)
 
 
-def _list(kind: str, objects: list[dict[str, Any]]) -> None:
+def _list(kind: str, objects: Iterable[dict[str, Any]]) -> None:
     for described in objects:
         lines = [
             f"\t{name} = {time.ctime(int(value)) if name == 'mtime' else value}"
@@ -220,7 +231,7 @@ def _list(kind: str, objects: list[dict[str, Any]]) -> None:
         print(f"{kind.title()} {described['name']}", *lines, "", sep="\n")
 
 
-def _print(kind: str, objects: list[dict[str, Any]], *, whole: bool) -> None:
+def _print(kind: str, objects: Iterable[dict[str, Any]], *, whole: bool) -> None:
     print(f"#\n# {_HEADINGS[kind]}\n#")
     for described in objects:
         subject = kind if kind == "server" else f"{kind} {described['name']}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torsion.client import option_values as values
 from torsion.client.thin import Session
 from torsion.commands.command import Command
+from torsion.commands.sorted_lines import SortedLines
 from torsion.pbs import units
 from torsion.pbs.errors import illegal
 from torsion.pbs.text import is_number
@@ -56,21 +57,24 @@ def main(words: list[str]) -> int:
         "states": flags.get("s", ""),
         "users": flags["u"].split(",") if "u" in flags else [],
         "executing": "e" in flags,
+        "layout": "full" if tests else "brief",
+        "with_place": True,
     }
-    session = Session()
-
-    def rows(layout: str) -> list[list[str]]:
-        pages = session.pages(request | {"layout": layout})
-        return [row.split("\0") for page in pages for row in page["rows"]]
-
-    places = {row[0]: int(row[-1]) for row in rows("alternate")}
-    if tests:
-        jobs = ((row[0], dict(zip(row[1::2], row[2::2], strict=True))) for row in rows("full"))
-        chosen = {job_id for job_id, job in jobs if all(test(job) for test in tests)}
-        places = {job_id: place for job_id, place in places.items() if job_id in chosen}
-    for job_id in sorted(places, key=places.__getitem__):
+    job_ids = SortedLines()
+    for page in Session().pages(request):
+        for row in page["rows"]:
+            place, job_id, *fields = row.split("\0")
+            if tests and not _passes(fields, tests):
+                continue
+            job_ids.add(job_id, int(place))
+    for job_id in job_ids:
         print(job_id)
     return 0
+
+
+def _passes(fields: list[str], tests: list[_Test]) -> bool:
+    attributes = dict(zip(fields[::2], fields[1::2], strict=True))
+    return all(test(attributes) for test in tests)
 
 
 def _tests(letter: str, value: str) -> list[_Test]:

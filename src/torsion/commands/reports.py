@@ -63,7 +63,10 @@ class _Sum:
     asked_byte_s: float = 0
 
     def add(self, job: Job) -> None:
-        self.jobs, self.failed = self.jobs + 1, self.failed + (not job.succeeded)
+        count = job.elements.total if job.elements else 1
+        self.jobs += count
+        if not job.succeeded:
+            self.failed += count
         if job.started_at:
             self.started += 1
             self.waited_s += max(0, job.started_at - job.submitted_at)
@@ -89,14 +92,19 @@ class _Sum:
 
 
 def history(arguments: Namespace) -> int:
-    jobs = (it for it in _finished(arguments) if not (arguments.failed and it.succeeded))
-    _print(arguments.format, _HISTORY, _HISTORY_KEYS, map(_history_row, jobs))
+    jobs = _finished(arguments, fold=not arguments.elements)
+    rows = (
+        _history_row(job, arguments.format)
+        for job in jobs
+        if not (arguments.failed and job.succeeded)
+    )
+    _print(arguments.format, _HISTORY, _HISTORY_KEYS, rows)
     return 0
 
 
 def usage(arguments: Namespace) -> int:
     sums, total, by = defaultdict[str, _Sum](_Sum), _Sum(), arguments.by
-    for job in _finished(arguments):
+    for job in _finished(arguments, fold=True):
         sums[getattr(job, by)].add(job)
         total.add(job)
     ranked = sorted(sums.items(), key=lambda it: (-it[1].slot_s, it[0]))
@@ -107,13 +115,19 @@ def usage(arguments: Namespace) -> int:
     return 0
 
 
-def _finished(it: Namespace) -> Iterator[Job]:
+def _finished(it: Namespace, *, fold: bool) -> Iterator[Job]:
     whose = {"users": it.user, "groups": it.group, "accounts": it.account, "nodes": it.node}
-    return Client().history(since=it.since, until=it.until, queue=it.queue, name=it.name, **whose)
+    return Client().history(
+        since=it.since, until=it.until, queue=it.queue, name=it.name, fold=fold, **whose
+    )
 
 
-def _history_row(job: Job) -> Row:
+def _history_row(job: Job, form: str) -> Row:
     row = {key: getattr(job, key) for key in _HISTORY_KEYS}
+    if job.elements and form == "json":
+        row["elements"] = job.elements.total
+    elif job.elements:
+        row["id"] = f"{job.id}({job.elements.total})"
     for key in ("submitted_at", "started_at", "ended_at"):
         if row[key]:
             row[key] = datetime.fromtimestamp(row[key]).astimezone().isoformat(timespec="seconds")

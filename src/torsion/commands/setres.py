@@ -11,7 +11,6 @@ from torsion.pbs.errors import illegal
 from torsion.pbs.text import counted
 from torsion.pbs.units import parse_duration
 from torsion.scheduler.config import values
-from torsion.wire.schedule import NodeStatus
 
 COMMAND = Command(
     "setres",
@@ -122,7 +121,7 @@ def main(words: list[str]) -> int:
 def _within_partition(session: Session, patterns: list[str], partition: str) -> list[str]:
     if patterns != ["ALL"]:
         raise illegal("p", "give a partition with ALL or TASKS==COUNT, or else name the nodes")
-    if not (nodes := maui.in_partition(maui.survey(session, "nodes", NodeStatus), partition)):
+    if not (nodes := maui.in_partition(maui.nodes_without_queues(session), partition)):
         raise illegal("p", f"partition {partition} has no nodes")
     return sorted(nodes)
 

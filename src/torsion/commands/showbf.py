@@ -16,7 +16,7 @@ from torsion.commands.maui import duration
 from torsion.pbs.errors import illegal
 from torsion.pbs.text import counted
 from torsion.pbs.units import parse_duration
-from torsion.wire.schedule import NodeStatus, Window
+from torsion.wire.schedule import Window
 
 COMMAND = Command(
     "showbf",
@@ -60,7 +60,7 @@ def main(words: list[str]) -> int:
     session = Session()
     windows = [
         window
-        for window in maui.survey(session, "windows", Window, asker=asker)
+        for window in maui.survey_rows(session, "windows", Window, asker=asker)
         if _length_s(window) >= shortest_s and window.memory_bytes >> 20 >= least["m"]
     ]
     if least["M"]:
@@ -70,7 +70,7 @@ def main(words: list[str]) -> int:
     partition = flags.get("p", "ALL")
     if "f" in flags or partition != "ALL":
         features = set(filter(None, re.split("[:,]", flags.get("f", ""))))
-        everything = maui.survey(session, "nodes", NodeStatus)
+        everything = list(maui.nodes_without_queues(session))
         suitable = {node.name for node in everything if features <= set(node.features)}
         suitable &= maui.in_partition(everything, partition)
         windows = [window for window in windows if window.node in suitable]

@@ -3,6 +3,7 @@
 import csv
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from msgspec import json
@@ -12,6 +13,7 @@ from torsion.pbs.text import one_line
 
 # A cell that starts so is a formula. Spreadsheets also take their full-width forms.
 _FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
+_PART_LINES = 2000
 Row = Mapping[str, object]
 
 
@@ -23,15 +25,15 @@ class Column(NamedTuple):
 
 
 def print_table(columns: Sequence[Column], rows: Iterable[Row]) -> None:
-    lines = [[it.heading for it in columns]]
-    lines += (
-        ["-" if row[it.key] in (None, "") else one_line(it.show(row[it.key])) for it in columns]
-        for row in rows
-    )
-    widths = [max(map(_width, cells)) for cells in zip(*lines, strict=True)]
-    for cells in lines:
-        placed = zip(columns, cells, widths, strict=True)
-        print("  ".join(_padded(*it) for it in placed).rstrip())
+    """A long table is printed in parts, and its columns widen when a part needs that."""
+    lines = chain([[column.heading for column in columns]], (_cells(columns, row) for row in rows))
+    widths = [0] * len(columns)
+    while part := list(islice(lines, _PART_LINES)):
+        needed = [max(map(_width, cells)) for cells in zip(*part, strict=True)]
+        widths = list(map(max, widths, needed))
+        for cells in part:
+            placed = zip(columns, cells, widths, strict=True)
+            print("  ".join(_padded(*it) for it in placed).rstrip())
 
 
 def print_json(rows: Iterable[Row]) -> None:
@@ -48,6 +50,13 @@ def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     print(",".join(keys))
     writer.writerows([_harmless(row[key]) for key in keys] for row in rows)
+
+
+def _cells(columns: Sequence[Column], row: Row) -> list[str]:
+    return [
+        "-" if row[column.key] in (None, "") else one_line(column.show(row[column.key]))
+        for column in columns
+    ]
 
 
 def _width(cell: str) -> int:

@@ -35,8 +35,11 @@ class Inquiries:
         cluster, topic = self._pipeline.engine.cluster, request.topic
         rows: Iterable[Struct]
         resume = None
-        if topic == "nodes":
-            names, after = sorted(cluster.nodes), request.resume + _PAGE_ROWS
+        if topic == "nodes" and request.name:
+            node = cluster.nodes.get(request.name)
+            rows = [_node(cluster, node)] if node else []
+        elif topic == "nodes":
+            names, after = cluster.capacity.names, request.resume + _PAGE_ROWS
             rows = (_node(cluster, cluster.nodes[name]) for name in names[request.resume : after])
             resume = after if after < len(names) else None
         elif topic == "findings":
@@ -68,6 +71,7 @@ class Inquiries:
         if not caller.user and caller.barred:
             remedy = "give the user the same name and uid on every host"
             yield Finding(True, "you", caller.barred, remedy)
+        yield from pipeline.findings()
         yield from checkup.findings(pipeline.engine.cluster, caller)
 
     def _summary(self, cluster: Cluster) -> facts.Summary:

@@ -1,7 +1,6 @@
 """The rows of one page of a listing, in each of its layouts."""
 
 from base64 import b64encode
-from collections.abc import Callable
 from functools import lru_cache
 
 from msgspec import json
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from torsion.cluster import rights
 from torsion.cluster.events import Caller
+from torsion.model.job import Spec
 from torsion.model.request import Shape
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
@@ -20,38 +20,69 @@ from torsion.server.job_attributes import elapsed_s, exec_host, full_row, state_
 from torsion.server.job_facts import facts_of
 from torsion.server.job_status import StatusRows
 from torsion.server.job_views import View, latest
+from torsion.wire.facts import Elements
 from torsion.wire.requests import ListJobs
 
 
 class Rows:
-    def __init__(
-        self, engine: Engine, caller: Caller, request: ListJobs, numbers: list[int]
-    ) -> None:
+    def __init__(self, engine: Engine, caller: Caller, request: ListJobs) -> None:
         self._engine = engine
         self._cluster = engine.cluster
         self._caller = caller
         self._request = request
-        plain = request.layout in ("brief", "schedule", "diagnosis")
-        self._specs = {} if plain else engine.store.specs(numbers)
+        self._specs: dict[int, Spec] = {}
         self._reasons: dict[Shape, str] = {}
+        self._status_rows: StatusRows | None = None
+        if request.fold and request.layout not in ("schedule", "diagnosis", "facts"):
+            raise errors.refusal(errors.BAD_REQUEST, f"{request.layout} rows cannot be folded")
 
-    def maker(self) -> Callable[[View], str]:
-        layout = self._request.layout
-        if layout in ("schedule", "diagnosis"):
-            return StatusRows(self._cluster, diagnosing=layout == "diagnosis").row
-        if layout == "script":
-            return self._script
-        makers = {"brief": self._brief, "alternate": self._alternate, "facts": self._facts}
-        return makers.get(layout, self._full)
+    def expect(self, numbers: list[int]) -> None:
+        """Reads in one query what the rows of these jobs will need."""
+        if self._request.layout not in ("brief", "schedule", "diagnosis"):
+            self._specs = self._engine.store.specs(numbers)
+
+    def row(self, view: View, count: int) -> str:
+        """With a `count` above 1, the view is the first of so many alike elements."""
+        match self._request.layout:
+            case "brief":
+                row = self._brief(view)
+            case "alternate":
+                row = self._alternate(view)
+            case "full" | "document":
+                row = self._full(view)
+            case "schedule" | "diagnosis":
+                row = self._status(view, count)
+            case "facts":
+                row = self._facts(view, count)
+            case "script":
+                row = self._script(view)
+        return f"{view.job.place_in_line}\0{row}" if self._request.with_place else row
+
+    def _spec(self, view: View) -> Spec:
+        number = view.job.number
+        if number not in self._specs:
+            self._specs[number] = self._engine.store.spec(number)
+        return self._specs[number]
+
+    def _status(self, view: View, count: int) -> str:
+        if self._status_rows is None:
+            diagnosing = self._request.layout == "diagnosis"
+            self._status_rows = StatusRows(self._cluster, diagnosing=diagnosing)
+        return self._status_rows.row(view, count)
 
     def _script(self, view: View) -> str:
         if not rights.owns(self._caller, view.job):
             raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may read its script")
-        return b64encode(self._engine.content(self._specs[view.job.number].script_digest)).decode()
+        return b64encode(self._engine.content(self._spec(view).script_digest)).decode()
 
-    def _facts(self, view: View) -> str:
-        spec = self._specs[view.job.number]
-        return json.encode(facts_of(self._cluster, view, spec, self._comment(view))).decode()
+    def _facts(self, view: View, count: int) -> str:
+        spec = self._spec(view)
+        job = facts_of(self._cluster, view, spec, self._comment(view))
+        if count > 1:
+            deleted = count if view.outcome else 0
+            elements = Elements(count, count - deleted, running=0, succeeded=0, failed=deleted)
+            job = replace(job, id=self._cluster.job_id(view.job), name=spec.name, elements=elements)
+        return json.encode(job).decode()
 
     def _brief(self, view: View) -> str:
         cluster, shape = self._cluster, view.job.shape
@@ -63,7 +94,7 @@ class Rows:
 
     def _alternate(self, view: View) -> str:
         cluster, request = self._cluster, view.job.shape.request
-        run, listed = view.run and latest(cluster, view.run), self._specs[view.job.number].resources
+        run, listed = view.run and latest(cluster, view.run), self._spec(view).resources
         walltime_s = run.walltime_s if run else request.walltime_s
         fields = (
             self._brief(view),
@@ -81,7 +112,7 @@ class Rows:
         return "\0".join(map(str, fields))
 
     def _full(self, view: View) -> str:
-        spec, private = self._specs[view.job.number], rights.may_change(self._caller, view.job)
+        spec, private = self._spec(view), rights.may_change(self._caller, view.job)
         block = self._engine.content(spec.variables_digest)
         if self._request.layout == "document":
             variables = _variables_apart(block, private)

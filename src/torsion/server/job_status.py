@@ -38,7 +38,8 @@ class StatusRows:
         self._blocks: dict[Shape, str] = {}
         self._reserved = {it.job.number for it in self._forecast.reserved.bookings}
 
-    def row(self, view: View) -> str:
+    def row(self, view: View, count: int = 1) -> str:
+        """With a `count` above 1, the row stands for so many elements like this one."""
         cluster, job, shape = self._cluster, view.job, view.job.shape
         scheduler, now = cluster.scheduler, cluster.now.wall
         treatment, run = (
@@ -55,7 +56,7 @@ class StatusRows:
             if waits and cluster.is_set_back(job) and (setback := cluster.setbacks[job.number])
             else ""
         )
-        job_id, prospect = cluster.job_id(job, view.element), Prospect(inf)
+        job_id, prospect = cluster.job_id(job, view.element if count == 1 else None), Prospect(inf)
         contender = cluster.contender(job, view.element)
         resumes = view.state is JobState.SUSPENDED and contender is not job
         if (waits or resumes) and (self._diagnosing or job.number in self._reserved):
@@ -80,7 +81,8 @@ class StatusRows:
             expansion_factor(treatment.terms, waited_s, scheduler.policy.least_xfactor_walltime_s),
             prospect.reserved,
             ended_at=view.outcome.at if view.outcome else None,
-            title=view.name,
+            title=view.name if count == 1 else view.name.rpartition("-")[0],
+            count=count,
             node_count=len(run.allotments) if run else treatment.terms.nodes,
             exit_status=view.outcome.exit_status if view.outcome else None,
         )

@@ -1,5 +1,7 @@
 """Finding jobs among all that are remembered, newest first."""
 
+from collections.abc import Iterator
+
 from msgspec import json
 
 from torsion.cluster import rights
@@ -9,52 +11,78 @@ from torsion.pbs.text import is_number
 from torsion.server import job_views
 from torsion.server.engine import Engine
 from torsion.server.job_facts import facts_of
+from torsion.server.listing import (
+    BATCH_NUMBERS,
+    FIRST_BATCH_JOBS,
+    LARGEST_BATCH_JOBS,
+    remembered_since,
+)
+from torsion.server.page_budget import PageBudget
 from torsion.store.interface import Listed, Sieve
 from torsion.wire.replies import Lines
 from torsion.wire.requests import Search
 
-# A page looks at no more numbers than this, so that a rare word holds up nobody.
-_PAGE_NUMBERS = 10_000
+_PAGE_STEPS = 250  # Each job that is found is a step, and so is each batch.
 
 
 def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines:
+    cluster, store = engine.cluster, engine.store
+    oldest_at = remembered_since(cluster, now)
+    budget, lines = PageBudget(_PAGE_STEPS), list[str]()
+    known: dict[Shape, str] = {}
+    with store.one_moment():
+        for found, resume in _batches(engine, caller, request):
+            shown = [
+                listed
+                for listed in found
+                if rights.may_see(cluster.server, caller, listed.job)
+                and (
+                    listed.job.live
+                    or (listed.job.modified_at > oldest_at and not listed.job.purged)
+                )
+            ]
+            specs = store.specs([listed.job.number for listed in shown])
+            for listed in shown:
+                if len(lines) == request.limit or (lines and budget.is_spent()):
+                    return Lines(lines, listed.job.number)
+                view = job_views.view_job(*listed)
+                reason = job_views.comment(cluster, view, known)
+                facts = facts_of(cluster, view, specs[listed.job.number], reason)
+                lines.append(json.encode(facts).decode())
+                budget.spend(len(lines[-1]))
+            budget.spend()
+            if len(lines) == request.limit or budget.is_spent():
+                return Lines(lines, resume)
+    return Lines(lines, None)
+
+
+def _batches(
+    engine: Engine, caller: Caller, request: Search
+) -> Iterator[tuple[list[Listed], int | None]]:
+    """Each batch of jobs comes with the highest number that is still to be looked at."""
     cluster, store, text = engine.cluster, engine.store, request.text
-    newest = cluster.server.next_job_number - 1
-    highest = newest if request.resume is None else min(newest, request.resume)
     sees_all = cluster.server.query_other_jobs or caller.operator
     sieve = Sieve(
         text, request.states, request.user or ("" if sees_all else caller.user), request.queue
     )
-    with store.one_moment():
-        lowest = max(0, highest - _PAGE_NUMBERS + 1)
-        found = store.search(sieve, lowest, highest, request.limit)
-        if len(found) == request.limit:
+    newest = cluster.server.next_job_number - 1
+    highest: int | None = newest if request.resume is None else min(newest, request.resume)
+    digits = text.partition(".")[0].partition("[")[0]
+    named = int(digits) if is_number(digits) else None
+    if named is not None and request.resume is None:
+        any_name = sieve._replace(text="")
+        found = store.search(any_name, named, named, 1)
+        yield [listed for listed in found if _passes(listed, any_name)], store.number_up_to(newest)
+    size = FIRST_BATCH_JOBS
+    while highest is not None:
+        lowest = max(0, highest - BATCH_NUMBERS + 1)
+        found = store.search(sieve, lowest, highest, size)
+        if len(found) == size:
             lowest = found[-1].job.number
-        found = [it for it in found if _passes(it, sieve)]
-        if is_number(number := text.partition(".")[0].partition("[")[0]):
-            found = [it for it in found if it.job.number != int(number)]
-            if request.resume is None:
-                sieve = sieve._replace(text="")
-                named = store.search(sieve, int(number), int(number), 1)
-                found = [it for it in named if _passes(it, sieve)] + found
-        oldest_at = now - cluster.remembered_for_s()
-        found = [
-            it
-            for it in found
-            if rights.may_see(cluster.server, caller, it.job)
-            and (it.job.live or (it.job.modified_at > oldest_at and not it.job.purged))
-        ]
-        if len(found) > request.limit:
-            lowest = found.pop().job.number + 1
-        specs = store.specs([it.job.number for it in found])
-        known: dict[Shape, str] = {}
-        views = [job_views.view_job(*it) for it in found]
-        rows = [
-            facts_of(cluster, it, specs[it.job.number], job_views.comment(cluster, it, known))
-            for it in views
-        ]
-        resume = store.number_up_to(lowest - 1)
-    return Lines([json.encode(it).decode() for it in rows], resume)
+        highest = store.number_up_to(lowest - 1)
+        found = [listed for listed in found if listed.job.number != named]
+        yield [listed for listed in found if _passes(listed, sieve)], highest
+        size = min(2 * size, LARGEST_BATCH_JOBS)
 
 
 def _passes(listed: Listed, sieve: Sieve) -> bool:

@@ -1,6 +1,7 @@
 """What the scheduler knows besides jobs, for Maui's commands."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Generator, Iterable, Iterator
 
 from msgspec import Struct, json
 
@@ -16,55 +17,90 @@ from torsion.scheduler.capacity import Room, Span
 from torsion.scheduler.config import review
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
+from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.plan import Plan
 from torsion.scheduler.standing import Standing
 from torsion.scheduler.terms import Terms
+from torsion.server.page_budget import PageBudget
 from torsion.wire import schedule
 from torsion.wire.replies import Lines
 from torsion.wire.requests import Survey
 
-_PAGE_NODES, _PAGE_ROWS = 50, 1000
+_PAGE_NODES = 200
+_STEP_ROWS = 50
 
 
-def survey(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
+def survey(
+    cluster: Cluster, caller: Caller, request: Survey
+) -> Lines | Generator[None, None, Lines]:
     cluster.scheduler.catch_up(cluster.now.wall)
     if request.topic == "fairshare" and not cluster.server.query_other_jobs:
         rights.require(caller, manager=False)
-    first = request.resume
     if request.topic in ("nodes", "windows"):
-        rooms, after = _rooms(cluster, request.names), first + _PAGE_NODES
-        total, page = len(rooms), rooms[first:after]
-        if request.topic == "nodes":
-            rows: list[Struct] = [_node(cluster, room) for room in page]
+        return _page_of_nodes(cluster, caller, request)
+    if request.topic == "totals":
+        return Lines([json.encode(_totals(cluster)).decode()])
+    topics = {"settings": _settings, "reservations": _reservations, "fairshare": _fairshare}
+    return _in_steps(topics[request.topic](cluster))
+
+
+def _in_steps(rows: Iterator[Struct | None]) -> Generator[None, None, Lines]:
+    """Other requests come between the steps. A row of None stands for work that gave no row."""
+    lines = []
+    for count, row in enumerate(rows, 1):
+        if row is not None:
+            lines.append(json.encode(row).decode())
+        if count % _STEP_ROWS == 0:
+            yield
+    return Lines(lines)
+
+
+def _page_of_nodes(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
+    names, first = request.names or cluster.capacity.names, request.resume
+    if request.names and not first:
+        _rooms(cluster, names)  # So that an unknown name is refused before anything is printed.
+    terms = _asker(cluster, caller, request) if request.topic == "windows" else None
+    queues = []
+    if request.with_queues and not terms:
+        queues = [name for name, queue in cluster.queues.items() if not queue.routes]
+    forecast, plan = cluster.foresee(), Plan(cluster.scheduler, cluster.now.wall)
+    budget, lines, after = PageBudget(_PAGE_NODES), list[str](), first
+    for room in _rooms(cluster, names[first : first + _PAGE_NODES]):
+        if budget.is_spent():
+            break
+        rows: Iterable[Struct]
+        if terms:
+            rows = _windows(forecast, plan, terms, room)
         else:
-            rows = list(_windows(cluster, _asker(cluster, caller, request), page))
-    else:
-        topics = {
-            "settings": _settings,
-            "totals": _totals,
-            "reservations": _reservations,
-            "fairshare": _fairshare,
-        }
-        rows, after = list(topics[request.topic](cluster)), first + _PAGE_ROWS
-        total, rows = len(rows), rows[first:after]
-    return Lines([json.encode(row).decode() for row in rows], after if after < total else None)
+            rows = [_node(cluster, forecast, room, queues)]
+        own_lines = [json.encode(row).decode() for row in rows]
+        lines += own_lines
+        budget.spend(sum(map(len, own_lines)))
+        after += 1
+    return Lines(lines, after if after < len(names) else None)
 
 
 def _rooms(cluster: Cluster, names: list[str]) -> list[Room]:
-    rooms = cluster.capacity.rooms
+    """A node may be named without its domain, or with another."""
+    rooms, all_names = cluster.capacity.rooms, cluster.capacity.names
     found = []
-    for name in names or sorted(rooms):
-        short = (
-            room for full, room in rooms.items() if full.partition(".")[0] == name.partition(".")[0]
-        )
-        if not (room := rooms.get(name) or next(short, None)):
-            raise errors.PbsError(1, f"cannot locate node '{one_line(name[:200])}'")
+    for name in names:
+        short = name.partition(".")[0]
+        room = rooms.get(name) or rooms.get(short)
+        if room is None:
+            position = bisect_left(all_names, f"{short}.")
+            if position == len(all_names) or not all_names[position].startswith(f"{short}."):
+                raise errors.PbsError(1, f"cannot locate node '{one_line(name[:200])}'")
+            room = rooms[all_names[position]]
         found.append(room)
     return found
 
 
-def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
-    node, forecast = cluster.nodes[room.name], cluster.foresee()
+def _node(
+    cluster: Cluster, forecast: Forecast, room: Room, queues: list[str]
+) -> schedule.NodeStatus:
+    node = cluster.nodes[room.name]
+    service.count_time(cluster, node)
     state = service.mauis_state(cluster, node)
 
     def hold(span: Span, state: str) -> schedule.Hold:
@@ -89,9 +125,9 @@ def _node(cluster: Cluster, room: Room) -> schedule.NodeStatus:
         load=room.load,
         speed=room.rules.speed,
         features=list(node.record.properties),
-        queues=[name for name, queue in cluster.queues.items() if not queue.routes],
+        queues=queues,
         holds=holds,
-        in_state_s=node.in_state_s * (state == node.last_state),
+        in_state_s=node.in_state_s,
         known_s=node.known_s,
         up_s=node.up_s,
         active_s=node.active_s,
@@ -124,23 +160,23 @@ def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:
     return terms
 
 
-def _windows(cluster: Cluster, terms: Terms, rooms: list[Room]) -> Iterator[schedule.Window]:
-    now, forecast = cluster.now.wall, cluster.foresee()
-    plan = Plan(cluster.scheduler, now)
-    for room in placement.allowed(terms.request, rooms):
-        slots, memory_bytes, _ = plan.free_now(room, terms) if room.is_open else (0, 0, 0)
-        for time, later_slots, later_bytes in timeline.profile(
-            room, terms, forecast.reserved.booked.get(room, ()), now
-        ):
-            if later_slots < slots and not forecast.is_open_ended(time):
-                if time > now:
-                    yield schedule.Window(room.name, slots, max(0, memory_bytes), time - now)
-                slots, memory_bytes = later_slots, min(memory_bytes, later_bytes)
-        if slots > 0:
-            yield schedule.Window(room.name, slots, max(0, memory_bytes), None)
+def _windows(forecast: Forecast, plan: Plan, terms: Terms, room: Room) -> Iterator[schedule.Window]:
+    if not placement.allowed(terms.request, [room]):
+        return
+    now = plan.now
+    slots, memory_bytes, _ = plan.free_now(room, terms) if room.is_open else (0, 0, 0)
+    for time, later_slots, later_bytes in timeline.profile(
+        room, terms, forecast.reserved.booked.get(room, ()), now
+    ):
+        if later_slots < slots and not forecast.is_open_ended(time):
+            if time > now:
+                yield schedule.Window(room.name, slots, max(0, memory_bytes), time - now)
+            slots, memory_bytes = later_slots, min(memory_bytes, later_bytes)
+    if slots > 0:
+        yield schedule.Window(room.name, slots, max(0, memory_bytes), None)
 
 
-def _settings(cluster: Cluster) -> Iterator[Struct]:
+def _settings(cluster: Cluster) -> Iterator[Struct | None]:
     policy, inventory = cluster.scheduler.policy, configuring.inventory(cluster)
     for key, setting in policy.effective():
         is_set = key in policy.configuration.settings
@@ -149,6 +185,7 @@ def _settings(cluster: Cluster) -> Iterator[Struct]:
             key, setting.value, setting.origin, remark.removeprefix(f"{key} ")
         )
     for queue in (None, *cluster.queues.values()):
+        yield None
         index, origin = (queue.name, f"qmgr, queue {queue.name}") if queue else ("", "qmgr, server")
         if queue and queue.priority and "PRIORITY" not in policy.section("CLASSCFG", index):
             # A comment, or reading it back would make a setting that overrides qmgr's.
@@ -161,10 +198,10 @@ def _settings(cluster: Cluster) -> Iterator[Struct]:
                 yield schedule.SettingRow(f"# {name}", str(most), origin, "")
 
 
-def _totals(cluster: Cluster) -> Iterator[Struct]:
+def _totals(cluster: Cluster) -> schedule.Totals:
     scheduler = cluster.scheduler
     rooms = [room for room in cluster.capacity.rooms.values() if room.in_service or room.taken]
-    yield schedule.Totals(
+    return schedule.Totals(
         sum(room.slots for room in rooms),
         len(rooms),
         sum(bool(room.taken) for room in rooms),
@@ -176,7 +213,7 @@ def _totals(cluster: Cluster) -> Iterator[Struct]:
 
 
 def _reservations(cluster: Cluster) -> Iterator[Struct]:
-    for it in cluster.scheduler.site.reservations:
+    for it in list(cluster.scheduler.site.reservations):
         yield schedule.ReservationStatus(
             it.name, list(_access_entries(it)), it.by_name, it.made_by or f"SRCFG[{it.series}]"
         )
@@ -201,10 +238,13 @@ def _access_entries(reservation: Reservation) -> Iterator[str]:
         yield "JATTR==PREEMPTEE"
 
 
-def _fairshare(cluster: Cluster) -> Iterator[Struct]:
+def _fairshare(cluster: Cluster) -> Iterator[Struct | None]:
     """The policy first."""
     policy = cluster.scheduler.policy
-    standings = list(cluster.scheduler.fairshare.standings(cluster.now.wall))
+    standings = []
+    for each in cluster.scheduler.fairshare.standings(cluster.now.wall):
+        standings.append(each)
+        yield None
     usage, windows = next((it[1:] for it in standings if it.holder is None), (0.0, [0.0]))
     yield schedule.FairsharePolicy(policy.fairshare, policy.window_s, policy.decay, usage, windows)
     named = (

@@ -169,8 +169,9 @@ def list_nodes(
     client: Client, limit: Annotated[int, Parameter(ge=1, le=10_000)] = 1000, cursor: Cursor = None
 ) -> NodePage:
     """By name."""
-    nodes, after = client.nodes(), (cursor or 0) + limit
-    return NodePage(nodes[after - limit : after], after if after < len(nodes) else None)
+    first = cursor or 0
+    nodes = client.nodes(first=first, limit=limit + 1)
+    return NodePage(nodes[:limit], first + limit if len(nodes) > limit else None)
 
 
 @post("/nodes/{name:str}/drain", status_code=204, **_BLOCKING)

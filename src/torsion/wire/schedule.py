@@ -63,6 +63,7 @@ class JobStatus(Struct, array_like=True):
     holds: list[str] = []  # In Maui's words.
     node_count: int = 0
     exit_status: int | None = None
+    count: int = 1  # Above 1, the row has its array's id and stands for so many alike elements.
 
 
 class Hold(Struct, array_like=True):

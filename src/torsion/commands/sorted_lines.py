@@ -1,0 +1,54 @@
+"""Lines that must be printed in another order than they come in, however many they are."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torsion.pbs.errors import PbsError
+
+_KEY_LENGTH = 4
+_BATCH_LINES = 500
+_BATCH_CHARACTERS = 256 * 1024
+
+
+class SortedLines:
+    """Lines with equal keys keep their order.
+
+    They are in a temporary SQLite database, which takes a few megabytes of memory. The rest goes to
+    a file that has no name, and that only this process can read.
+    """
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE lines (key1, key2, key3, key4, line)")
+        self._batch: list[tuple[float | str, ...]] = []
+        self._batch_characters = 0
+
+    def add(self, line: str, *key: float) -> None:
+        """The key is up to four numbers."""
+        padding = (0,) * (_KEY_LENGTH - len(key))
+        self._batch.append((*key, *padding, line))
+        self._batch_characters += len(line)
+        if len(self._batch) == _BATCH_LINES or self._batch_characters > _BATCH_CHARACTERS:
+            self._store_batch()
+
+    def __iter__(self) -> Iterator[str]:
+        self._store_batch()
+        query = "SELECT line FROM lines ORDER BY key1, key2, key3, key4, rowid"
+        with _temporary_file_errors():
+            for (line,) in self._database.execute(query):
+                yield line
+
+    def _store_batch(self) -> None:
+        with _temporary_file_errors():
+            self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", self._batch)
+        self._batch, self._batch_characters = [], 0
+
+
+@contextmanager
+def _temporary_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        cause = f"{error}; set TMPDIR to a folder that has room"
+        raise PbsError(1, "cannot sort this long listing in a temporary file", cause) from None

@@ -1,0 +1,53 @@
+"""Commands' listings, answered in this process by a rig's server."""
+
+import sys
+from collections.abc import Generator
+
+import msgspec
+
+from torsion.cluster.events import Caller
+from torsion.server import describing, listing, searching, surveying, tracing
+from torsion.wire import requests
+
+CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
+
+
+class RigSession:
+    """In place of a command's Session. It notes how many objects are alive at each request."""
+
+    def __init__(self, rig):
+        self._rig = rig
+        self.live_objects = []
+
+    def ask(self, fields, request_id=b""):
+        self.live_objects.append(sys.getallocatedblocks())
+        reply = self._answer(msgspec.convert(fields, requests.Query))
+        while isinstance(reply, Generator):
+            try:
+                next(reply)
+            except StopIteration as finished:
+                reply = finished.value
+        return msgspec.to_builtins(reply)
+
+    def pages(self, fields):
+        yield (page := self.ask(fields))
+        while page["resume"] is not None:
+            yield (page := self.ask(fields | {"resume": page["resume"]}))
+
+    def rows(self, **fields):
+        return [row for page in self.pages({"type": "listjobs", **fields}) for row in page["rows"]]
+
+    def _answer(self, request):
+        engine, now = self._rig.engine, self._rig.now.wall
+        match request:
+            case requests.ListJobs():
+                return listing.list_jobs(engine, CALLER, request, now)
+            case requests.Search():
+                return searching.search(engine, CALLER, request, now)
+            case requests.Trace():
+                return tracing.trace(engine, CALLER, request, now)
+            case requests.Survey():
+                return surveying.survey(engine.cluster, CALLER, request)
+            case requests.Describe():
+                return describing.describe(engine, request, now)
+        raise NotImplementedError(request)
