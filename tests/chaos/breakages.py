@@ -40,6 +40,18 @@ BREAKAGES = {
         "lose_power",
         ("n1", "n2"),
     ),
+    # CRIU lets a job that it has saved run on for a moment, so the image is behind.
+    "stale-image": Breakage(
+        [
+            (
+                "shepherd/checkpoint/criu.py",
+                "* (not stop), lambda: None):\n            yield\n",
+                ", lambda: None):\n            yield\n        select.select([], [], [], 0.5)\n",
+            )
+        ],
+        "kill_nursery",
+        ("n1",),
+    ),
     # Its orders never expire.
     "start-deadline": Breakage(
         [("cluster/starting.py", "node.clock_offset + cluster", "1e9 + cluster")],

@@ -9,10 +9,11 @@ from contextlib import suppress
 from random import Random
 
 from tests.chaos.checker import Checker, admits_bad_output
-from tests.chaos.faults import Faults
+from tests.chaos.faults import FAILOVERS, OF_THE_DATABASE, Faults
 from tests.chaos.site import now
 from tests.chaos.witness import Witness
-from tests.chaos.workload import Told, User
+from tests.chaos.workload import CriuUser, Told, User
+from tests.support.checkpoints import working_criu
 from tests.support.shell import PATIENCE_S, wait_until
 from torsion import PbsError
 
@@ -26,18 +27,21 @@ class Campaign:
         self._network, self._random, self._only = network, Random(seed), only
         self._wanted_jobs, self._wanted_faults = jobs, faults
         self._told, self._witness = Told(), Witness(network)
-        logins = {"alice": network.alice, "bob": network.hosts[-1].bob, "olga": network.head.olga}
+        logins = {"alice": network.alice, "bob": network.daemon_hosts[-1].bob}
+        logins["olga"] = network.head.olga
         *self._users, bystander = (
             User(login, name, self._told, Random(f"{seed}{name}")) for name, login in logins.items()
         )
-        self._faults = Faults(self._random, bystander)
+        if working_criu():
+            self._users.append(CriuUser(network.admin, "root", self._told, Random(f"{seed}root")))
+        self._faults = Faults(network, self._random, bystander)
         self._begun_faults = 0
         self._stop = threading.Event()
 
     def run(self):
         """Returns the violations."""
         witness, began_at = self._witness, now()
-        with ThreadPoolExecutor(4 + _FAULTS_AT_ONCE) as threads:
+        with ThreadPoolExecutor(1 + len(self._users) + _FAULTS_AT_ONCE) as threads:
             try:
                 self._tasks = [threads.submit(witness.watch, self._stop)]
                 working = [
@@ -71,14 +75,15 @@ class Campaign:
             deck = deck or self._shuffled_deck()
 
             def is_due(due_at=due_at, deck=deck):
-                for name in [it for it in active if active[it].done()]:
-                    active.pop(name).result()
-                free = [it for it in deck if it[1].name not in active]
+                for hosts in [hosts for hosts, task in active.items() if task.done()]:
+                    active.pop(hosts).result()
+                busy = set().union(*active)
+                free = [card for card in deck if busy.isdisjoint(card[1])]
                 return self._told.jobs >= due_at and len(active) < _FAULTS_AT_ONCE and free
 
-            kind, host = self._await(is_due)[0]
-            deck.remove((kind, host))
-            active[host.name] = threads.submit(self._faults.inflict, kind, host)
+            kind, hosts = self._await(is_due)[0]
+            deck.remove((kind, hosts))
+            active[hosts] = threads.submit(self._faults.inflict, kind, hosts)
             self._begun_faults += 1
             if self._begun_faults % 25 == 0:
                 print(f"{self._told.jobs} jobs, {self._begun_faults} faults", flush=True)
@@ -86,15 +91,25 @@ class Campaign:
             task.result()
 
     def _shuffled_deck(self):
-        """Every kind comes once before any comes again."""
-        hosts = self._network.hosts
+        """Every kind comes once before any comes again, and those that need PostgreSQL first.
+
+        It holds no more than are still wanted, so that none of those is passed over.
+        """
         if self._only:
-            return [(self._only[0], it) for it in hosts if it.name in self._only[1]]
-        deck = [(kind, host) for host in hosts for kind in self._faults.kinds_for(host)]
-        self._random.shuffle(deck)
-        seen = Counter()
-        ranks = [seen.update([kind]) or seen[kind] for kind, _ in deck]
-        return [card for _, card in sorted(zip(ranks, deck, strict=True), key=lambda it: it[0] > 1)]
+            kind, names = self._only
+            cards = (card for card in self._faults.possible() if card[1][0].name in names)
+            return list(dict.fromkeys(card for card in cards if card[0] == kind))
+        cards = list(self._faults.possible())
+        self._random.shuffle(cards)
+        firsts, repeats = {}, []
+        for card in cards:
+            if card[0] in firsts:
+                repeats.append(card)
+            else:
+                firsts[card[0]] = card
+        kinds = sorted(firsts, key=lambda kind: kind not in (*FAILOVERS, *OF_THE_DATABASE))
+        deck = [*(firsts[kind] for kind in kinds), *repeats]
+        return deck[: self._wanted_faults - self._begun_faults]
 
     def _wants_jobs(self):
         return self._told.jobs < self._wanted_jobs
@@ -109,7 +124,7 @@ class Campaign:
             for task in self._tasks:
                 if task.done():
                     task.result()
-            for host in self._network.hosts:
+            for host in self._network.daemon_hosts:
                 status = host.process.poll()
                 assert status is None or status <= 0, f"4: {host.role} on {host.name} failed"
             if now() - self._witness.progressed_at > PATIENCE_S:
@@ -141,12 +156,19 @@ class Campaign:
         refusals = Counter(
             re.sub(r"\d+", "N", it.refusal.strip()) for it in submissions if it.refusal
         )
-        print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s")
+        store = "PostgreSQL" if self._network.database else "SQLite"
+        print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s, on {store}")
         print(f"  submissions: {dict(kinds)}")
         for refusal, times in refusals.most_common():
             print(f"  refused {times} times: {refusal}")
         print(f"  faults: {dict(Counter(it.kind for it in faults))}")
-        print(f"  exit statuses: {dict(statuses)}; restarts from checkpoints: {restarts}")
+        print(f"  exit statuses: {dict(statuses)}")
+        by_criu = sum(
+            self._witness.restarts[submission.job_id]
+            for submission in submissions
+            if submission.kind == "criu"
+        )
+        print(f"  restarts from checkpoints: {restarts} by jobs' own means, {by_criu} by CRIU")
         spoilt = Counter(
             re.sub(r"\d+", "N", it.reason)
             for it in checker.jobs.values()

@@ -4,12 +4,13 @@ Each violation begins with the number of the promise that it breaks.
 """
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import pairwise
 
-from tests.chaos.faults import DEADLY, SILENCING
-from tests.chaos.site import SPOOLING_NODE, START_TIMEOUT_S, now
+from tests.chaos.faults import DEADLY, OF_THE_DATABASE, SILENCING
+from tests.chaos.site import OWNERS, SERVERS, SPOOLING_NODE, START_TIMEOUT_S, now
 from tests.chaos.workload import COUNT_TO
-from tests.support.hosts import USERS
+from tests.support.shell import wait_until
 from torsion.pbs.exit_status import DELETED, LOST, OVER_WALLTIME
 
 _TICK_S = 0.02  # Jobs' clock counts hundredths.
@@ -25,12 +26,12 @@ class Checker:
         self.jobs = {it.id: it for it in witness.client.history()}
         self._by_id = {it.job_id: it for it in told.submissions.values()}
         self._victims = defaultdict(set)  # By the faults, of shepherds alone, that excuse them.
-        self._accounted = defaultdict(list)
-        for path in (network.head.home / "server_priv/accounting").iterdir():
-            for line in path.read_text().splitlines():
-                _, letter, job_id, fields = line.split(";", 3)
-                if letter == "E":
-                    self._accounted[job_id].append(fields)
+        leader = network.leader()
+        # A server that has just taken over may still be catching up.
+        ended = {job_id for job_id, ends in witness.ends.items() if ends}
+        with suppress(AssertionError):
+            wait_until(lambda: witness.violations or _end_records(leader).keys() >= ended)
+        self._accounted = _end_records(leader)
 
     def violations(self):
         yield from self._witness.violations
@@ -46,12 +47,16 @@ class Checker:
                 for complaint in self._of_job(submission, job_id):
                     runs, job = self._witness.runs[job_id], self.jobs.get(job_id)
                     yield f"{complaint}\n    {submission}\n    {job}\n    {runs}"
+        for server in self._network.servers:
+            for job_id, records in _end_records(server).items():
+                if len(records) > 1:
+                    yield f"2: {job_id} has {len(records)} E records on {server.name}"
         for faults, victims in self._victims.items():
             if len(victims) > len(faults):
                 yield f"4: a shepherd has one job, but {victims} were harmed by {faults}"
 
     def leftovers(self):
-        for host in self._network.hosts:
+        for host in self._network.daemon_hosts:
             names = ("checkpoint/*/*", "mom_priv/journal/*-*")
             yield from (f"6: {it} is left" for name in names for it in host.home.glob(name))
             for process in host.processes():
@@ -137,9 +142,9 @@ class Checker:
         lines = text.splitlines()
         if owner is None or lines[-1:] not in [[f"{job.id} {it.pid}"] for it in finalists]:
             yield f"6: the output of {job.id} was not in place at its end: {text[-200:]!r}"
-        elif owner != USERS[submission.user]:
+        elif owner != OWNERS[submission.user]:
             yield f"7: the output of {job.id} is not its owner's"
-        elif submission.kind == "saving":
+        elif submission.kind in ("saving", "criu"):
             counted = [int(it) for it in lines if it.isdigit()]
             if counted != list(range(1, COUNT_TO + 1)):
                 yield f"6: the output of {job.id} has a gap or a repeat: {counted}"
@@ -152,7 +157,9 @@ class Checker:
         if self._hits((*DEADLY, "fill_disk"), nodes, *span):
             return True
         # Spooled output also depends on the server and on the host that receives it.
-        return SPOOLING_NODE in nodes and bool(self._hits(SILENCING, None, *span))
+        return SPOOLING_NODE in nodes and bool(
+            self._hits((*SILENCING, *OF_THE_DATABASE), None, *span)
+        )
 
     def _finalists(self, submission, runs):
         """A run that was given up may begin after the one that took its place."""
@@ -173,7 +180,7 @@ class Checker:
     def _had_cause(self, job, nodes, since, until, *, given_up):
         """Whether a fault can have cost it a run. `given_up` if a long silence is enough."""
         # A run may begin late, on a node that has been silent since before.
-        silences = self._hits(SILENCING, [*nodes, "head"], since - _LATE_S, max(since, until))
+        silences = self._hits(SILENCING, [*nodes, *SERVERS], since - _LATE_S, max(since, until))
         if given_up and any(it.began_at < max(since, until) - _LEAST_SILENCE_S for it in silences):
             return True
         deadly = self._hits(DEADLY, nodes, since, until)
@@ -191,7 +198,7 @@ class Checker:
                 last_order_at = max(self._witness.starts[job.id], default=0)
                 if during and last_order_at < fault.ended_at - START_TIMEOUT_S - 1:
                     # A server whose clock went back may take the run for new, and order it again.
-                    return not self._hits(("step_clock",), ["head"], fault.began_at, run.began_at)
+                    return not self._hits(("step_clock",), SERVERS, fault.began_at, run.began_at)
         return False
 
     def _is_met(self, awaits, by=None):
@@ -225,6 +232,17 @@ class Checker:
 
 def admits_bad_output(comment):
     return "output" in comment or "may be incomplete" in comment
+
+
+def _end_records(server):
+    records = defaultdict(list)
+    for path in server.home.glob("server_priv/accounting/[0-9]*"):
+        # The last line may be half written.
+        for line in path.read_text().split("\n")[:-1]:
+            _, letter, job_id, fields = line.split(";", 3)
+            if letter == "E":
+                records[job_id].append(fields)
+    return records
 
 
 def _variables(process):

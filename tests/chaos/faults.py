@@ -13,8 +13,12 @@ from tests.support.shell import wait_until
 
 # Only these may cost a job its run.
 DEADLY = ("kill_shepherd", "freeze_shepherd", "lose_power")
+# Each lasts until the standby server has taken over.
+FAILOVERS = ("kill_leader", "freeze_leader", "cut_leader")
+OF_THE_DATABASE = ("restart_database", "freeze_database", "cut_database", "promote_database")
 # These may have a job with -r y run again.
-SILENCING = ("kill_daemon", "stop_daemon", "freeze_daemon", "oversleep", "cut_link")
+SILENCING = ("kill_daemon", "stop_daemon", "freeze_daemon", "oversleep", "cut_link", *FAILOVERS)
+_ALL_PORTS = "1-65535"
 
 
 class Fault(NamedTuple):
@@ -25,17 +29,25 @@ class Fault(NamedTuple):
 
 
 class Faults:
-    def __init__(self, random, user):
-        self._random, self._user = random, user
+    def __init__(self, site, random, user):
+        self._site, self._random, self._user = site, random, user
         self.done = []
 
-    def kinds_for(self, host):
-        common = ["kill_daemon"] * 2 + ["stop_daemon", "freeze_daemon", "step_clock", "fill_disk"]
-        if not host.name.startswith("n"):
-            return [*common, "cut_link"]
-        return [*common, "cut_link", *DEADLY, "kill_shepherd", "kill_nursery", "oversleep"]
+    def possible(self):
+        """Each kind, with the hosts that must have no other fault meanwhile."""
+        site = self._site
+        for host in site.daemon_hosts:
+            kinds = ["kill_daemon", "kill_daemon", "stop_daemon", "freeze_daemon", "cut_link"]
+            kinds += ["step_clock", "fill_disk"]
+            if host.name.startswith("n"):
+                kinds += [*DEADLY, "kill_shepherd", "kill_nursery", "oversleep"]
+            yield from ((kind, (host,)) for kind in kinds)
+        if site.database:
+            yield from ((kind, tuple(site.servers)) for kind in FAILOVERS * 2)
+            yield from ((kind, (site.database,)) for kind in OF_THE_DATABASE * 2)
 
-    def inflict(self, kind, host):
+    def inflict(self, kind, hosts):
+        host = self._site.leader() if kind in FAILOVERS else hosts[0]
         began_at = now()
         moments = getattr(self, kind)(host) or (began_at, now())
         self.done.append(Fault(kind, host.name, *moments))
@@ -86,7 +98,7 @@ class Faults:
 
     def cut_link(self, host):
         host.cut_off()
-        self._pause(3 if host.name == "head" else 12)
+        self._pause(3 if host in self._site.servers else 12)
         host.reconnect()
 
     def fill_disk(self, host):
@@ -104,6 +116,52 @@ class Faults:
         """To another offset from the true time, which stays until the next step."""
         host.set_clock(self._random.choice((0, 5, 90, 3600, 36_000)) * self._random.choice((1, -1)))
         time.sleep(1)  # libfaketime reads the offset once a second.
+
+    def kill_leader(self, host):
+        host.process.kill()
+        host.process.wait()
+        self._await_successor(host)
+        host.start()
+
+    def freeze_leader(self, host):
+        host.process.send_signal(signal.SIGSTOP)
+        self._await_successor(host)
+        host.process.send_signal(signal.SIGCONT)
+
+    def cut_leader(self, host):
+        """From the database, and from every other host."""
+        host.cut_off(_ALL_PORTS)
+        self._await_successor(host)
+        host.reconnect()
+
+    def restart_database(self, database):
+        database.primary.stop(cleanly=self._random.random() < 0.5)
+        self._pause(6)
+        database.primary.start()
+        database.primary.replicate_synchronously()
+
+    def freeze_database(self, database):
+        with database.primary.frozen():
+            time.sleep(self._random.uniform(2, 8))
+
+    def cut_database(self, database):
+        database.primary.host.cut_off(_ALL_PORTS)
+        time.sleep(self._random.uniform(2, 8))
+        database.primary.host.reconnect()
+
+    def promote_database(self, database):
+        """The primary crashes, and returns as the standby. Until then no commit is confirmed."""
+        database.primary.stop()
+        database.primary, database.standby = database.standby, database.primary
+        database.primary.promote()
+        database.standby.follow(database.primary)
+        database.primary.replicate_synchronously()
+
+    def _await_successor(self, failed):
+        (other,) = (server for server in self._site.servers if server is not failed)
+        wait_until(other.leads, f"{other.name} to take over")
+        # So that the old leader wakes to a cluster that has moved on.
+        self._pause(2)
 
     def _signal_one(self, host, names, number):
         def signalled():

@@ -1,19 +1,25 @@
-"""The cluster under attack: five hosts, each with a small disk and a clock of its own."""
+"""The cluster under attack: hosts that each have a small disk and a clock of their own."""
 
 import glob
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-from tests.support.hosts import USERS, Host, Network, run
+from tests.support.checkpoints import working_criu
+from tests.support.hosts import PATH, PORT, USERS, Host, Network, run
+from tests.support.postgres import Postgres
 from tests.support.shell import wait_until
 
 START_TIMEOUT_S = 3
 _SETTINGS = (
     f"job_start_timeout = {START_TIMEOUT_S}, node_check_rate = 10, node_lost_timeout = 8,"
-    " kill_delay = 1, keep_completed = 0"
+    " kill_delay = 1, keep_completed = 0, acl_roots = root@head"
 )
+# The jobs that CRIU saves are root's, because root may lack what CRIU needs for other users'.
+OWNERS = USERS | {"root": 0}
+SERVERS, DATABASE = ("head", "spare"), "db"
 SPOOLING_NODE = "n3"  # It has homes of its own, so its jobs' output must be delivered.
 _SLOTS = {"n1": 16, "n2": 16, SPOOLING_NODE: 2}
 
@@ -41,11 +47,12 @@ class FrailHost(Host):
 
     def _make_files(self, users):
         super()._make_files(users)
-        self.role = "pbs_server" if self.name == "head" else "pbs_mom"
+        self.role = "pbs_server" if self.name in SERVERS else "pbs_mom"
         self.disk = self.folder / "var/spool"
-        size = "768m" if self.name == "head" else "64m"
+        size = "768m" if self.name in SERVERS else "64m"
         run("mount", "-t", "tmpfs", "-o", f"size={size},mode=755", "disk", self.disk)
         self.set_clock(0)
+        (self.homes / "root").mkdir(0o700, exist_ok=True)
 
     def set_clock(self, offset_s):
         (draft := self.path("/tmp/clock.new")).write_text(f"{offset_s:+}\n")
@@ -53,7 +60,8 @@ class FrailHost(Host):
         draft.rename(self.path("/tmp/clock"))
 
     def start(self):
-        clock = {
+        variables = {
+            "PATH": f"/mnt/bin:{PATH}",
             "LD_PRELOAD": f"/mnt/waits.so {faketime_library()}",
             "FAKETIME_TIMESTAMP_FILE": "/tmp/clock",
             "FAKETIME_CACHE_DURATION": "1",
@@ -62,8 +70,15 @@ class FrailHost(Host):
         }
         with open(self.folder / "daemon.err", "a") as errors:
             streams = {"stdout": subprocess.DEVNULL, "stderr": errors}
-            self.process = self.root.spawn(self.role, env=clock, start_new_session=True, **streams)
+            self.process = self.root.spawn(
+                self.role, env=variables, start_new_session=True, **streams
+            )
         wait_until(lambda: self.daemon(self.role) or self.process.poll() is not None, self.role)
+
+    def leads(self):
+        """Only the leader listens. This asks the kernel, since a server may be frozen."""
+        sockets = Path(f"/proc/{self._holder.pid}/net/tcp").read_text()
+        return f":{PORT:04X} 00000000:0000 0A " in sockets
 
     def destroy(self):
         super().destroy()
@@ -73,38 +88,85 @@ class FrailHost(Host):
         (self.folder / "kept").rename(self.disk)
 
 
+class Database:
+    """A PostgreSQL and its synchronous standby, each on a host of its own."""
+
+    name = DATABASE
+
+    def __init__(self, site, cleanup):
+        self.primary = Postgres(site.add_host("db1"))
+        cleanup.callback(self.primary.close)
+        self.standby = Postgres(site.add_host("db2"), standby_of=self.primary)
+        cleanup.callback(self.standby.close)
+        self.url = self.primary.new_database(self.standby)
+        self.primary.replicate_synchronously()
+
+
+class Site(Network):
+    def __init__(self, folder):
+        super().__init__(folder, FrailHost)
+        self.database = None
+        self.servers = []
+        self.daemon_hosts = []  # Those that run one of Torsion's daemons. The login host is last.
+
+    def leader(self):
+        def only_leader():
+            leading = [server for server in self.servers if server.leads()]
+            return leading[0] if len(leading) == 1 else None
+
+        return wait_until(only_leader, "one server to lead")
+
+
 @contextmanager
-def started_site(folder):
-    (ledgers := folder / "mnt").mkdir(0o755)
-    for user, uid in USERS.items():
-        (ledgers / user).touch()
-        (ledgers / user).chmod(0o666)
-        os.chown(ledgers / user, uid, uid)
-    run(
-        "gcc",
-        "-shared",
-        "-fPIC",
-        "-xc",
-        "-o",
-        ledgers / "waits.so",
-        "-",
-        input=_TRUE_WAITS,
-        umask=0o022,
-    )
-    network = Network(folder, FrailHost)
-    try:
-        network.start()
-        network.set(_SETTINGS)
-        token = network.token("--uses", "9")
+def started_site(folder, *, on_postgres):
+    """On PostgreSQL it has a standby server too."""
+    _make_common_files(folder / "mnt")
+    site = Site(folder)
+    with ExitStack() as cleanup:
+        cleanup.callback(site.destroy)
+        if on_postgres:
+            site.database = Database(site, cleanup)
+        site.start(site.database and site.database.url)
+        site.set(_SETTINGS)
+        site.servers.append(site.head)
+        if on_postgres:
+            _add_standby_server(site)
+        site.daemon_hosts += site.servers
+        token = site.token("--uses", "9")
         for name in (*_SLOTS, "login"):
-            host = network.add_host(name, shared_homes=name != SPOOLING_NODE)
+            host = site.add_host(name, shared_homes=name != SPOOLING_NODE)
             role = ("--slots", str(_SLOTS[name])) if name in _SLOTS else ("--submit-only",)
             host.root.ok("torsion", "join", token, "--no-start", *role)
-        network.admin.ok("torsion", "down")
-        for host in network.hosts:
+            site.daemon_hosts.append(host)
+        site.admin.ok("torsion", "down")
+        for host in site.daemon_hosts:
             host.start()
         for name in _SLOTS:
-            network.wait_for_node(name)
-        yield network
-    finally:
-        network.destroy()
+            site.wait_for_node(name)
+        yield site
+
+
+def _add_standby_server(site):
+    spare, token = site.add_host("spare"), site.token("--standby")
+    spare.root.ok("torsion", "join", token, "--no-start", "--listen", f"{spare.address}:{PORT}")
+    site.servers.append(spare)
+    # This process gets an address too, so that the witness can go round a server that is down.
+    site.plug_in("witness", os.getpid())
+    run("ip", "address", "add", "10.77.0.200/24", "dev", "eth0")
+    run("ip", "link", "set", "eth0", "up")
+
+
+def _make_common_files(folder):
+    """Every host has them as /mnt: the ledgers, and what the daemons need."""
+    folder.mkdir(0o755, parents=True)
+    for user, uid in OWNERS.items():
+        (folder / user).touch()
+        (folder / user).chmod(0o666)
+        os.chown(folder / user, uid, uid)
+    compiler = ("gcc", "-shared", "-fPIC", "-xc", "-o", folder / "waits.so", "-")
+    run(*compiler, input=_TRUE_WAITS, umask=0o022)
+    if criu := working_criu():
+        # It may come with a C library of its own, which libfaketime does not fit.
+        (folder / "bin").mkdir(0o755)
+        (folder / "bin/criu").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec {criu} "$@"\n')
+        (folder / "bin/criu").chmod(0o755)

@@ -4,11 +4,15 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.chaos.breakages import BREAKAGES
+from tests.chaos.faults import FAILOVERS, OF_THE_DATABASE
 from tests.chaos.site import faketime_library
+from tests.support.checkpoints import working_criu
+from tests.support.postgres import postgres_programs
 from tests.support.releases import edited
 
 
@@ -25,9 +29,18 @@ def chaos(namespaces, request, tmp_path):
 
 
 def test_every_promise_holds_under_every_kind_of_fault(chaos):
-    result = chaos("--jobs", "2000", "--faults", "25")
-    assert result.stdout.endswith("\n0 violations\n"), result.stdout + result.stderr
-    assert re.search(r"^2\d{3} jobs and 25 faults", result.stdout, re.MULTILINE)
+    if not postgres_programs():
+        pytest.skip("needs PostgreSQL")
+    # Side by side, because each spends most of its time waiting for a fault to pass.
+    with ThreadPoolExecutor() as threads:
+        sqlite = threads.submit(chaos, "--store", "sqlite", "--jobs", "1500", "--faults", "18")
+        postgres = threads.submit(chaos, "--store", "postgresql", "--jobs", "500", "--faults", "7")
+    for result in (sqlite.result(), postgres.result()):
+        assert result.stdout.endswith("\n0 violations\n"), result.stdout + result.stderr
+    report = sqlite.result().stdout + postgres.result().stdout
+    assert re.search(r"^1\d{3} jobs and 18 faults .* on SQLite", report, re.MULTILINE)
+    assert [kind for kind in (*FAILOVERS, *OF_THE_DATABASE) if kind not in report] == []
+    assert not working_criu() or re.search(r" [1-9]\d* by CRIU", report)
 
 
 def test_the_checker_notices_an_order_that_never_expires(chaos):

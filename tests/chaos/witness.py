@@ -1,13 +1,12 @@
 """Watches the server's events and the jobs' own ledgers, and checks what holds only at a moment."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from tests.chaos.site import now
-from tests.support.hosts import USERS
+from tests.chaos.site import OWNERS, now
 from torsion import Client
 
 _COUNT_EVERY_S, _LOOK_EVERY_S = 0.25, 2
@@ -36,6 +35,7 @@ class Witness:
         self.runs = defaultdict(list)  # By job, as are these:
         self.starts = defaultdict(list)  # When each was seen, which is never before it happened.
         self.ends = defaultdict(list)  # The same, with the exit status.
+        self.restarts = Counter()
         self.output_at_end = {}
         self.comment_at_end = {}
         self.violations = []
@@ -62,6 +62,8 @@ class Witness:
         for event in events:
             if event.kind == "started":
                 self.starts[event.job_id].append(seen_at)
+            elif event.kind == "restarted":
+                self.restarts[event.job_id] += 1
             elif event.kind == "ended":
                 self.ends[event.job_id].append((seen_at, event.exit_status))
                 self.progressed_at = seen_at
@@ -71,7 +73,7 @@ class Witness:
         return self._cursor != before
 
     def read_ledgers(self):
-        for path in (self._network.folder / "mnt" / it for it in USERS):
+        for path in (self._network.folder / "mnt" / it for it in OWNERS):
             with open(path) as file:
                 file.seek(self._offsets[path])
                 text = file.read()
@@ -89,12 +91,19 @@ class Witness:
             )
             return
         run = next(it for it in reversed(runs) if it.pid == pid)
+        if what == "step":
+            run = _run_that_took(int(more), runs, run, float(at))
         run.notes[what] = more
         if what in ("ended", "saved"):
             run.ended_at = float(at)
 
     def _check_gone(self, job_id):
         pids = [pid for it in self.runs[job_id][-1:] for pid in (it.pid, it.notes.get("left"))]
+        if any("step" in run.notes for run in self.runs[job_id]):
+            # Under CRIU, a job does not know its own.
+            node = self.runs[job_id][-1].host
+            (host,) = (host for host in self._network.hosts if host.name == node)
+            pids = [process.pid for process in host.processes()]
         # The order matters: it may be confirmed, and gone, between two looks.
         if any(_works_for(it, job_id) for it in pids):
             job = self.client.job(job_id)
@@ -104,7 +113,7 @@ class Witness:
 
     def look_at_output(self, job_id):
         index = job_id.partition("[")[2].partition("]")[0]
-        for user in USERS:
+        for user in OWNERS:
             path = self._network.head.path(f"/home/{user}/{job_id}" + f"-{index}" * bool(index))
             with suppress(FileNotFoundError):
                 self.output_at_end[job_id] = (path.stat().st_uid, path.read_text())
@@ -117,6 +126,20 @@ class Witness:
         summary = self.client.summary()
         if max(summary.longest_start_s, summary.longest_stop_s) > _LONGEST_PASSING_S:
             self.violations.append(f"5: a job is stuck in starting or stopping: {summary}")
+
+
+def _run_that_took(step, runs, latest, at):
+    """A job cannot tell that CRIU has restored it, so it counts as one run while it counts on.
+
+    A step that is out of turn shows another run: a restart from an older image, or a second copy.
+    """
+    for run in reversed(runs):
+        if run.pid == latest.pid and int(run.notes.get("step", 0)) == step - 1:
+            if run is not runs[-1]:
+                runs[-1].found_it_alive = True
+            return run
+    runs.append(replace(latest, began_at=at, ended_at=None, found_it_alive=False, notes={}))
+    return runs[-1]
 
 
 def _works_for(pid, job_id):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
@@ -13,17 +14,27 @@ from tests.chaos.site import now
 
 COUNT_TO = 40
 # Each line of a ledger is: what, job, time, pid, host, whether it is its owner, and more.
-_HEAD = """#!/bin/sh
+_HEAD = """#!{shell}
 set -f  # An element's id is also a pattern.
 read -r host </proc/sys/kernel/hostname
 [ -O /mnt/{user} ] && self=yes || self=no
-note() {{ read -r at _ </proc/uptime; echo $1 $PBS_JOBID $at $$ $host $self $2 >>/mnt/{user}; }}
+{identity}
+note() {{ clock; echo $1 $PBS_JOBID $at $me $host $self $2 >>/mnt/{user}; }}
 while read -r node; do nodes=$nodes,$node; done <"$PBS_NODEFILE"
 note "${{TORSION_RESTART_COUNT:+re}}began" $nodes
 """
+_PLAIN = {"shell": "/bin/sh", "identity": "me=$$; clock() { read -r at _ </proc/uptime; }"}
+# A job that CRIU saves has its own pids and uptime. So it takes a number that no process has, and
+# works the true uptime out from the date, which is true for jobs.
+_BOOTED_AT_US = round((time.time() - now()) * 1e6)
+_UNDER_CRIU = {
+    "shell": "/bin/bash",
+    "identity": "me=$((5000000 + RANDOM))"
+    f"; clock() {{ at=$((${{EPOCHREALTIME/./}} - {_BOOTED_AT_US}))e-6; }}",
+}
 _TAIL = """
-echo "$PBS_JOBID $$" || note unwritten
-status=$(($$ % 4 ? 0 : $$ % 97))
+echo "$PBS_JOBID $me" || note unwritten
+status=$((me % 4 ? 0 : me % 97))
 note ended $status
 exit $status
 """
@@ -40,8 +51,12 @@ while [ $n -lt {COUNT_TO} ] && [ -z "$leaving" ]; do
 done
 echo $n >"$TMPDIR/state"
 [ -z "$leaving" ] || {{ note saved; exit 85; }}""",
+    "criu": f"""for ((n = 1; n <= {COUNT_TO}; n++)); do
+    echo $n || note unwritten; note step $n; sleep 0.1
+done""",
 }
 _WEIGHTS = {"short": 1000, "long": 12, "untidy": 20, "parallel": 4, "overrun": 2, "saving": 6}
+_JOBS_PER_CRIU_JOB = 150
 
 
 @dataclass
@@ -85,8 +100,8 @@ class User:
         while not stop.is_set() and (wanted() or self._errands):
             if self._errands and self._errands[0][0] <= now():
                 self._run_errand(*heappop(self._errands)[2:])
-            elif has_room():
-                self.submit([self._draw() for _ in range(self._random.randint(1, 20))])
+            elif has_room() and (plans := self._next_plans()):
+                self.submit(plans)
             else:
                 stop.wait(0.02)
 
@@ -107,6 +122,9 @@ class User:
             self._told.jobs += submission.elements or 1
             self._recent = [*self._recent[-20:], submission]
             self._plan_errands(submission)
+
+    def _next_plans(self):
+        return [self._draw() for _ in range(self._random.randint(1, 20))]
 
     def _draw(self):
         random, fields = self._random, {}
@@ -129,9 +147,16 @@ class User:
         submission.held = fields.get("hold", False)
         submission.awaits = tuple(fields["depend"].split(":")) if "depend" in fields else None
         self._told.submissions[name] = submission
-        options = ["-joe", "-mn", *[f"-r{rerunnable}"] * bool(rerunnable)]
-        options += ["-c", "signal=USR1"] * (kind == "saving")
-        script = _HEAD.format(user=self.name) + _BODIES[kind] + _TAIL
+        options = ["-joe", "-mn"]
+        if rerunnable:
+            options.append(f"-r{rerunnable}")
+        if kind == "saving":
+            options += ["-c", "signal=USR1"]
+        elif kind == "criu":
+            when = self._random.choice(("enabled", "interval=0.02"))
+            options += ["-c", f"mechanism=criu,{when}", "-l", "login_shell=never"]
+        head = _HEAD.format(user=self.name, **_UNDER_CRIU if kind == "criu" else _PLAIN)
+        script = head + _BODIES[kind] + _TAIL
         output = f"/home/{self.name}/$PBS_JOBID"
         return submission, {
             "script": script,
@@ -147,12 +172,12 @@ class User:
 
         if submission.held:
             later(3, "release")
-        if submission.kind == "saving":
+        if submission.kind in ("saving", "criu"):
             later(3, "cycle")
             later(6, "cycle")
         if self._random.random() < (0.01 if submission.kind == "short" else 0.15):
             later(3, "delete")
-        if self._random.random() < 0.005:
+        if self._random.random() < 0.005 and self.name != "root":
             later(0, "trespass")
 
     def _run_errand(self, verb, submission):
@@ -185,3 +210,15 @@ class User:
             words += [f"{flag}{fields[name]}"] if name in fields else []
         result = self._login.run("qsub", *words, *["-h"] * fields["hold"], stdin=fields["script"])
         return {"refused": result.stderr} if result.returncode else result.stdout.strip()
+
+
+class CriuUser(User):
+    """Submits only jobs that CRIU saves, and in step with the other users."""
+
+    _planned = 0
+
+    def _next_plans(self):
+        if self._planned > self._told.jobs / _JOBS_PER_CRIU_JOB:
+            return []
+        self._planned += 1
+        return [self._plan("criu", hold=False)]

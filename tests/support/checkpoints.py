@@ -44,7 +44,7 @@ done
 
 
 @cache
-def _working_criu():
+def working_criu():
     path = f"{_FETCHED}:{os.environ['PATH']}:/usr/sbin"
     program = shutil.which("criu", path=path) if os.geteuid() == 0 else None
     works = program and subprocess.run([program, "check"], capture_output=True).returncode == 0
@@ -52,7 +52,7 @@ def _working_criu():
 
 
 def need_criu():
-    return _working_criu() or pytest.skip("needs root and a working criu; see `make criu`")
+    return working_criu() or pytest.skip("needs root and a working criu; see `make criu`")
 
 
 def add_criu_node(network, name, **options):

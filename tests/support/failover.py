@@ -39,8 +39,9 @@ class Pair:
 
     @contextmanager
     def client(self, host):
-        """As if this process were on that host."""
+        """As if this process were on that host. It is not, so it must dial no other server."""
         with (
+            patch("torsion.client.thin.peers_of", lambda home: []),
             patch("torsion.client.thin.host_name", lambda: host.name),
             torsion.Client(host.home, patience_s=120) as client,
         ):
