@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.parallel import HOOK, SCRIPT
+from tests.support.findings import await_finding
 from tests.support.shell import is_alive, wait_until
 
 
@@ -64,6 +65,11 @@ def test_silence_requeues_only_jobs_that_said_r_y_until_the_node_is_declared_dea
     wait_until(lambda: alice.job(eager).get("exec_host") == "n2/0")
     assert alice.states(default, once) == "RR" and is_alive(old)
     assert "n1 has been silent" in alice.job(once)["comment"]
+    says = "it has no walltime, so it stays until n1 returns or an admin declares it dead"
+    assert says in alice.job(once)["comment"] and says in alice.ok("checkjob", once)
+    why = " ".join(alice.ok("torsion", "why", once).split())
+    assert says in why and "set node n1 state = dead" in why
+    await_finding(network.admin, "n1", "each of 2 jobs on it waits for an admin's decision", "dead")
     network.admin.qmgr("set node n1 state = dead")
     assert alice.wait_for(once)["exit_status"] == "-4"
     assert alice.wait_for(default, "R")["start_count"] == "2"
