@@ -117,6 +117,10 @@ class Bounds:
             state = "suspended" if run.suspension else "running"
             if run.open_demand:
                 state = "checkpointing"
+            first = run.allotments[0].node
+            if not job.rerunnable and first in self.died_at:
+                # The first node has its own allowance in which to tell how the script ended.
+                allowance_s = max(allowance_s, self._allowance_s(first))
             yield state, allowance_s if job.rerunnable else allowance_s + run.walltime_s
 
     def _on_living_node(self, cluster, part):

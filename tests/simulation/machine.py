@@ -10,7 +10,7 @@ from torsion.model.request import Mechanism
 from torsion.model.run import Ending, Image, OutputState, RunEnd, Usage
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node import rules
-from torsion.node.limits import limits_of
+from torsion.node.limits import Limits, limits_of
 from torsion.pbs import exit_status
 from torsion.wire.framing import PROTOCOL_VERSION
 from torsion.wire.link import (
@@ -52,6 +52,8 @@ class Claimed:
     wanted_turn: int = 0
     turn: int = 0
     suspended_at: float | None = None
+    damage: str = ""
+    lost_claim: bool = False
 
     @property
     def stopped_at_image(self):
@@ -65,6 +67,10 @@ class Claimed:
     def leads(self):
         return self.parallel and self.order.rank == 0
 
+    @property
+    def limits(self):
+        return Limits() if self.lost_claim else limits_of(self.order)
+
     def plan_end(self):
         limit_s = self.order.walltime_s or math.inf
         self.finishes_at = self.began_at + min(self.duration, limit_s)
@@ -75,6 +81,7 @@ class Machine:
     def __init__(self, world, name, cores):
         self.world, self.name, self.cores = world, name, cores
         self.boots = 0
+        self.identities = 0  # How often its journal has lost its identity.
         self.booted_at = -world.random.uniform(0, 1000)
         self.journal = {}
         self.spool = set()  # The runs whose output is there.
@@ -87,7 +94,7 @@ class Machine:
 
     @property
     def boot(self):
-        return f"{self.name}-boot{self.boots}"
+        return f"{self.name}-boot{self.boots}/{self.identities}"
 
     @property
     def clock(self):
@@ -98,8 +105,8 @@ class Machine:
             return
         hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu, spool_dir="/spool")
         found = [
-            rules.Found(run, it.boot, limits_of(it.order), it.end, it.image)
-            for run, it in self.journal.items()
+            rules.Found(run, claimed.boot, claimed.limits, claimed.end, claimed.image)
+            for run, claimed in self.journal.items()
         ]
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
         self.mom = rules.NodeRules(hello, found, self.clock)
@@ -152,6 +159,37 @@ class Machine:
             run = self.world.random.choice(tended)
             self.journal[run].shepherd_alive = False
             self.world.truth.shepherd_killed(run, self.journal[run].order.rank)
+
+    def damage_a_journal(self):
+        """Any of its records may be lost. A living shepherd would rewrite it, so that dies too."""
+        if not self.journal:
+            return
+        random = self.world.random
+        run, claimed = random.choice(list(self.journal.items()))
+        self.kill_mom()
+        claimed.shepherd_alive, claimed.damage = False, "garbled"
+        self.world.truth.journal_damaged(run, claimed.order.rank)
+        lost = random.sample(("claim", "began", "image", "end"), random.randint(1, 4))
+        if "claim" in lost:
+            claimed.lost_claim = True
+        if "began" in lost:
+            claimed.began_at = None
+        if "image" in lost:
+            claimed.image = None
+        lacks_image = claimed.end and claimed.end.ending is Ending.CHECKPOINTED and "image" in lost
+        if "end" in lost or lacks_image:
+            claimed.end = None
+
+    def remove_journal_folder(self):
+        """The journals survive under their second names, but the node has a new identity."""
+        self.kill_mom()
+        old_boot = self.boot
+        self.identities += 1
+        for claimed in self.journal.values():
+            if claimed.boot == old_boot and claimed.shepherd_alive and not claimed.end:
+                claimed.boot = self.boot
+            elif claimed.stopped_at_image:
+                claimed.end = claimed.end or RunEnd(Ending.CHECKPOINTED)
 
     def end_scripts_soon(self):
         for claimed in self.journal.values():
@@ -379,7 +417,7 @@ class Machine:
         if claimed.image:
             self.tell(rules.Answered(sweep.run, 0, "", claimed.image))
         end = rules.end_after_sweep(
-            claimed.end or concluded, claimed.began_at is not None, sweep.end
+            claimed.end or concluded, claimed.began_at is not None, sweep.end, claimed.damage
         )
         if claimed.shepherd_alive:
             self.world.truth.swept(sweep.run, claimed.order.rank, end)

@@ -8,6 +8,7 @@ import pytest
 from tests.simulation.world import World
 from torsion.cluster import images, reconcile, silence, silent_runs, starting
 from torsion.cluster.state import Cluster
+from torsion.node import rules as node_rules
 from torsion.node.rules import NodeRules
 from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
@@ -146,6 +147,14 @@ def leave_jobs_suspended_on_dead_nodes(monkeypatch):
     monkeypatch.setattr(silent_runs, "_give_up_suspended", lambda cluster, live, why: None)
 
 
+def trust_damaged_journals(monkeypatch):
+    def end_after_sweep(journalled, began, presumed, damage):
+        return real(journalled, began, presumed)
+
+    real = node_rules.end_after_sweep
+    monkeypatch.setattr(node_rules, "end_after_sweep", end_after_sweep)
+
+
 # Each with a seed that catches it, until the world changes and the search is needed.
 SABOTAGES = {
     act_before_committing: 0,
@@ -161,6 +170,7 @@ SABOTAGES = {
     pause_for_nodes_that_died_apart: 18,
     forget_silences_at_a_restart: 7,
     leave_jobs_suspended_on_dead_nodes: 55,
+    trust_damaged_journals: 0,
 }
 
 

@@ -30,6 +30,7 @@ class Truth:
         self.wrapping_up = set()
         self.exits = {}
         self.orphaned = set()
+        self.damaged_journals = set()  # Runs.
         self.given_up = set()
         self.recorded = {}
         self.preempted = set()  # Runs.
@@ -51,7 +52,8 @@ class Truth:
         job, earlier = store.job(run.number), self.begun[run.number, order.element]
         assert job and job.attempts >= run.attempt, "3: a run began before it was committed"
         assert run not in earlier, "3: a run began twice"
-        assert order.boot == machine.boot, "3: a run began in the wrong boot"
+        boot, ordered_boot = (name.partition("/")[0] for name in (machine.boot, order.boot))
+        assert boot == ordered_boot, "3: a run began in the wrong boot"
         waited_s = self.world.time - self.ordered_at[run]
         assert waited_s < START_TIMEOUT_S + 1, "3: a run began on an order that had expired"
         goes_on = earlier and order.origin and self.last_words.get(earlier[-1]) == order.origin.name
@@ -104,14 +106,19 @@ class Truth:
         self.alive.discard((run, rank))
         self.orphaned.add(run)
 
+    def journal_damaged(self, run, rank):
+        self.shepherd_killed(run, rank)
+        self.damaged_journals.add(run)
+
     def halted(self, run):
         needless = (
             not self._doubted(run)
             and run.number not in self.reruns_asked
             and run not in self.preempted
+            and run not in self.damaged_journals  # It is dead, whatever its node believes.
             and not self._over_somewhere(run)
         )
-        assert not needless, "4: a run was killed that nobody deleted or gave up"
+        assert not needless, f"4: run {run.number}.{run.attempt} was killed, and nobody asked for it"
 
     def swept(self, run, rank, end):
         overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN
@@ -226,7 +233,9 @@ class Truth:
     def _check_outcome(self, record):
         run, status = self._id(record), record.outcome.exit_status
         dropped = run in self.last_words and status == exit_status.LOST and run not in self.given_up
-        assert not dropped, "2: a job that had stopped at its image was lost"
+        assert not dropped or run in self.damaged_journals, (
+            "2: a job that had stopped at its image was lost"
+        )
         key = (record.number, record.element)
         assert key not in self.recorded, "2: a job has two outcomes"
         self.recorded[key] = status

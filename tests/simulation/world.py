@@ -85,6 +85,7 @@ class World:
             *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
             *(self.cut_link, self.lose_message, self.repeat_message, self.delay_message),
             *(self.stall, self.fall_ill, self.declare_dead, self.stop_mom),
+            self.damage_journal,
         )
         self.weights = {fault: random.choice((0, 0.2, 1, 3)) for fault in faults} | {
             self.submit: 4,
@@ -286,6 +287,12 @@ class World:
 
     def lose_power(self):
         self._machine().lose_power()
+
+    def damage_journal(self):
+        if self.random.random() < 0.2:
+            self._machine().remove_journal_folder()
+        else:
+            self._machine().damage_a_journal()
 
     def fall_ill(self):
         self._machine().trouble = self.random.choice(("", "", "the disk is full"))
