@@ -49,8 +49,17 @@ class Outage:
             self._round(elapsed_s)
             if not self.bounds.check() and elapsed_s > _USERS_LEAVE_AFTER_S:
                 self.bounds.check_what_is_left()
+                if self.random.random() < 0.5:
+                    self._follow_doctors_advice()
                 return
         raise AssertionError("5: passing states follow one another for ever")
+
+    def _follow_doctors_advice(self):
+        world, nodes = self.world, self.world.engine.cluster.nodes
+        for name in (machine.name for machine in self.dead):
+            world.step(world.set_dead, name)
+            world.settle()
+            assert not nodes[name].parts, "5: a node that was declared dead still has jobs"
 
     def _fill_the_nodes(self):
         world = self.world

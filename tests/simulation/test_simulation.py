@@ -17,8 +17,10 @@ STEPS = 1500
 SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-59")) for seed in part]
 
 
-def simulate(seed):
+def simulate(seed, stressed_fault=None):
     world = World(seed)
+    if stressed_fault:
+        world.stress(stressed_fault)
     try:
         world.run(STEPS)
     except Exception as error:
@@ -156,27 +158,29 @@ def trust_damaged_journals(monkeypatch):
 
 
 # Each with a seed that catches it, until the world changes and the search is needed.
+# Stressing the fault that exposes it keeps that search short.
 SABOTAGES = {
-    act_before_committing: 0,
-    forget_answers: 0,
-    obey_late_orders: 730,
-    overlook_reboots: 3,
-    ignore_which_run: 0,
-    let_orders_last_for_ever: 0,
-    launch_unprepared: 0,
-    start_afresh: 1,
-    keep_images_for_ever: 1,
-    let_the_pause_sustain_itself: 6,
-    pause_for_nodes_that_died_apart: 18,
-    forget_silences_at_a_restart: 7,
-    leave_jobs_suspended_on_dead_nodes: 55,
-    trust_damaged_journals: 0,
+    act_before_committing: (0, None),
+    forget_answers: (0, None),
+    obey_late_orders: (8, "repeat_message"),
+    overlook_reboots: (1, "lose_power"),
+    ignore_which_run: (0, None),
+    let_orders_last_for_ever: (0, None),
+    launch_unprepared: (0, None),
+    start_afresh: (1, None),
+    keep_images_for_ever: (1, None),
+    let_the_pause_sustain_itself: (0, "outage"),
+    pause_for_nodes_that_died_apart: (13, "outage"),
+    forget_silences_at_a_restart: (3, "outage"),
+    leave_jobs_suspended_on_dead_nodes: (1, "outage"),
+    trust_damaged_journals: (0, "damage_journal"),
 }
 
 
 @pytest.mark.parametrize("sabotage", SABOTAGES)
 def test_broken_rules_are_caught(sabotage, monkeypatch):
     sabotage(monkeypatch)
-    with pytest.raises(AssertionError, match=r"^[1-6]: "):
-        for seed in (SABOTAGES[sabotage], *range(500)):
-            simulate(seed)
+    likely_seed, stressed_fault = SABOTAGES[sabotage]
+    with pytest.raises(AssertionError, match=r"^[1-9]: "):
+        for seed in (likely_seed, *range(500)):
+            simulate(seed, stressed_fault)

@@ -118,7 +118,9 @@ class Truth:
             and run not in self.damaged_journals  # It is dead, whatever its node believes.
             and not self._over_somewhere(run)
         )
-        assert not needless, f"4: run {run.number}.{run.attempt} was killed, and nobody asked for it"
+        assert not needless, (
+            f"4: run {run.number}.{run.attempt} was killed, and nobody asked for it"
+        )
 
     def swept(self, run, rank, end):
         overdue = end.exit_status == exit_status.OVER_WALLTIME or end.ending is Ending.NEVER_BEGAN

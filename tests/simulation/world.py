@@ -102,6 +102,12 @@ class World:
             self.connect: 5 + 3 * len(names),
         }
 
+    def stress(self, fault):
+        """Makes one fault frequent, and leaves the others out. "outage" stands for the outage."""
+        self.has_outage = fault == "outage"
+        for each in self.faults:
+            self.weights[each] = 12 if each.__name__ == fault else 0
+
     def run(self, steps):
         actions, weights = zip(*self.weights.items(), strict=True)
         if self.interrupts:
@@ -301,12 +307,15 @@ class World:
         """Rightly or not."""
         name = self._machine().name
         if self.engine and name in self.engine.cluster.nodes and self.random.random() < 0.3:
-            node = self.engine.cluster.nodes[name]
-            if not node.answering:
-                self.truth.declared_dead.update(node.parts)
-                self.truth.given_up.update(node.parts)
-            request = Manage("set", "node", [name], [("state", "=", "dead")])
-            self.engine.ask(-1, CALLER, b"dead%d" % len(self.trace), request, self.now())
+            self.set_dead(name)
+
+    def set_dead(self, name):
+        node = self.engine.cluster.nodes[name]
+        if not node.answering:
+            self.truth.declared_dead.update(node.parts)
+            self.truth.given_up.update(node.parts)
+        request = Manage("set", "node", [name], [("state", "=", "dead")])
+        self.engine.ask(-1, CALLER, b"dead%d" % len(self.trace), request, self.now())
 
     def kill_shepherd(self):
         self._machine().kill_a_shepherd()
