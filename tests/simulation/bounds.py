@@ -56,7 +56,6 @@ class Bounds:
         now, earlier, self.since = self.world.time, self.since, {}
         for state, subject, bound_s in self._passing_states(self.world.engine.cluster):
             since = self.since[state, subject] = earlier.get((state, subject), now)
-            self.world.states_seen.add(state)
             if restarts := sum(at >= since - _GRACE_S for at in self.restarted_at):
                 bound_s += 2 * _GRACE_S + restarts * _UNSAVED_S
             assert now - since <= bound_s + _SLACK_S, (
@@ -74,7 +73,6 @@ class Bounds:
             )
             for part in node.parts.values():
                 if self._needs_an_admin(cluster, part):
-                    self.world.states_seen.add("waiting for an admin")
                     reason = reasons.about_run(cluster, part.live)
                     assert "declares it dead" in reason, f"5: a job does not say why: {reason}"
                     assert "decision" in said, "5: doctor does not ask the admin to decide"

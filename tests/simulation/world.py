@@ -66,7 +66,6 @@ class World:
         self.interrupts = seed % 2 == 1
         # Half of each kind end with an outage, in which some nodes stay dead.
         self.has_outage = seed % 4 >= 2
-        self.states_seen = set()  # The passing states whose bounds were checked.
         names = [f"node{number}" for number in range(random.choice((1, 2, 3, 5, 8)))]
         self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
         self.heard_at = defaultdict(float)

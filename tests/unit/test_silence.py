@@ -259,6 +259,20 @@ def test_a_preempted_job_is_not_suspended_for_ever_on_a_dead_node(rerunnable, st
     assert site.states(job) == state
 
 
+@pytest.mark.parametrize("manner", ["REQUEUE", "CHECKPOINT"])
+def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(manner):
+    policy = ("CLASSCFG[high] JOBFLAGS=PREEMPTOR", "CLASSCFG[low] JOBFLAGS=PREEMPTEE")
+    site = Site([1, 1], *policy, f"PREEMPTPOLICY {manner}")
+    victims = [site.start_on(name, checkpoint="signal=USR1") for name in site.sizes]
+    urgent = site.submit("high")
+    first, second = sorted(victims, key=site.states)
+    assert site.states(first, second) == "ER"
+    site.cut_off(*site.nodes_of(first))
+    site.run_for(30)
+    site.leave(second)
+    assert site.states(urgent) == "R"
+
+
 def test_dependants_do_not_wait_for_ever_for_a_process_that_cannot_be_killed():
     site = Site([2])
     stuck = site.start_on("n1")
