@@ -134,7 +134,7 @@ def test_nodes_that_flap_do_not_delay_a_dead_nodes_job():
     assert site.states(job) == "Q"
 
 
-@pytest.mark.parametrize("state", ["offline"])
+@pytest.mark.parametrize("state", ["offline", "dead"])
 def test_a_node_that_an_admin_has_taken_out_does_not_count_for_the_pause(state):
     site = Site([1] * 3)
     job = site.start_on("n1", rerunnable=True)
