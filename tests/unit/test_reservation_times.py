@@ -10,6 +10,7 @@ from torsion.scheduler.capacity import Capacity
 from torsion.scheduler.config import review
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.node_names import NodeNames
 from torsion.scheduler.standing import Standing
 
 HOUR_S = 3600
@@ -31,7 +32,7 @@ def occurrences(attributes, now="2027-01-06T12:00", zone=lambda moment: 0):
         capacity.define(Node(name, np=4, properties=("gpu",) * (name == "n10")))
     policy = Policy(review.load(f"SRCFG[a] {attributes}", "cfg", Inventory())[0])
     standing = Standing("a", policy.section("SRCFG", "a"))
-    return list(standing.occurrences(utc(now), zone, capacity.rooms.values()))
+    return list(standing.occurrences(utc(now), zone, NodeNames(capacity.rooms.values())))
 
 
 def first_two(attributes, *arguments):

@@ -60,8 +60,9 @@ def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     configuration = Configuration(reading.base or present.base, present.settings | changed)
     policy = Policy(configuration)
     remarks = [it for _, it in reading.remarks]
+    known = inventory(cluster)
     for key, setting in changed.items():
-        remarks += filter(None, [review.remark_on(policy, key, inventory(cluster))])
+        remarks += filter(None, [review.remark_on(policy, key, known)])
         # In a file, a second line would have added to the first.
         earlier = present.settings.get(key, setting).value
         if split_key(key).attribute in ACCUMULATING and earlier not in setting.value:

@@ -20,11 +20,14 @@ from torsion.scheduler.terms import Terms
 from torsion.scheduler.timeline import keeps_out
 
 ABOUT_TO_START = "it is about to start, unless earlier jobs take the free slots"
+_REVIEWING = "the scheduler is applying a change of settings or nodes to the waiting jobs"
 
 
 def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, str]) -> str:
     """`known` has what was found for other jobs of the same listing."""
     forecast = cluster.foresee()
+    if cluster.scheduler.is_reviewing:
+        return why_blocked(cluster, job) or _REVIEWING
     if job.number in cluster.scheduler.turned_away:
         return why_blocked(cluster, job)
     prospect = prospect_of(forecast, job, element)

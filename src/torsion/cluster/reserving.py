@@ -13,7 +13,8 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted, listed, one_line
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config import values
-from torsion.scheduler.reservations import access_lists, matching, tasks_per_node, unmatched
+from torsion.scheduler.node_names import NodeNames
+from torsion.scheduler.reservations import access_lists, tasks_per_node
 from torsion.wire.replies import Done
 from torsion.wire.requests import Reserve, Unreserve
 
@@ -52,7 +53,7 @@ def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
     names = [name for name, it in scheduler.reservations.items() if it.is_called(request.name)]
     if not names:
         scheduler.catch_up(cluster.now.wall)
-        series = next((it.series for it in scheduler.site.reservations if it.is_called(asked)), "")
+        series = next((each.series for each in scheduler.site.index.called(asked)), "")
         remedy = f"it is a standing one; `torsion policy unset 'SRCFG[{series}]'` ends it"
         raise errors.PbsError(1, f"cannot locate reservation '{asked}'", remedy if series else "")
     for name in names:
@@ -92,29 +93,33 @@ def _times(request: Reserve, now: float) -> tuple[float, float]:
 
 def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tuple[list[Room], int]:
     """Its nodes, and the slots of each, or 0 for all."""
-    everything = cluster.capacity.rooms.values()
+    everything = NodeNames(cluster.capacity.rooms.values())
     try:
         patterns = values.patterns(" ".join(request.hosts))
     except ValueError as error:
         raise errors.PbsError(1, one_line(str(error))) from None
-    if missing := unmatched(everything, patterns):
+    if missing := everything.unmatched(patterns):
         raise errors.PbsError(1, f"no node matches '{one_line(missing[0][:200])}'")
-    if not (rooms := matching(everything, patterns, request.features)):
+    if not (rooms := everything.matching(patterns, request.features)):
         raise errors.PbsError(1, "none of those nodes has all the features")
     per_node = tasks_per_node(request.tasks or 1, len(rooms)) if request.slots else 1
     slots, wanted = request.slots * per_node, -(-request.tasks // per_node)
-    suitable = [room for room in rooms if room.slots >= slots] if wanted else rooms
+    suitable = [room for room in rooms if room.slots >= slots]
     if len(suitable) < wanted:
         tasks, nodes = counted(request.tasks, "task"), counted(len(rooms), "node")
         raise errors.PbsError(1, f"there is no room for {tasks} on {nodes}")
+
+    if not wanted:
+        return rooms, slots
 
     def trouble(room: Room) -> tuple[bool, bool, float]:
         taken = any(span.start < end and start < span.end for span in room.reserved)
         return taken, not room.in_service, max([start, *(span.end for span in room.running)])
 
     cluster.scheduler.catch_up(cluster.now.wall)
-    suitable.reverse()  # Of equals, those that jobs are the least likely to be given.
-    chosen = sorted(suitable, key=trouble)[: wanted or None]
+    # Of equals, those that jobs are the least likely to be given.
+    suitable.reverse()
+    chosen = sorted(suitable, key=trouble)[:wanted]
     return sorted(chosen, key=lambda room: room.name), slots
 
 

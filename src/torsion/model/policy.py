@@ -69,8 +69,13 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     slots_required: bool = False  # No larger job has access.
     for_preemptees: bool = False
 
+    @property
+    def stem(self) -> str:
+        """Its name without its number."""
+        return self.series or self.name.rpartition(".")[0]
+
     def is_called(self, name: str) -> bool:
-        return name in (self.name, self.series or self.name.rpartition(".")[0])
+        return name in (self.name, self.stem)
 
     def answers_to(self, asked: str) -> bool:
         """Whether a job that asks for this name, or for any reservation, means this one."""

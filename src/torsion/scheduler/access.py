@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from torsion.model.policy import Holder
-from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.policy import Attributes, Policy
 from torsion.scheduler.config.values import unmarked
@@ -22,24 +21,35 @@ def open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
     return list(dict.fromkeys((*preferred, *allowed))) or [DEFAULT]
 
 
-def open_nodes(
-    policy: Policy, holders: Iterable[Holder], rooms: Collection[Room]
-) -> tuple[str, ...] | None:
-    """Returns the nodes of the partitions that the job may use, or None if it may use all."""
-    if not policy.partitions:
-        return None
-    system, known = policy.section("SYSCFG"), [DEFAULT, *policy.partitions]
-    sources = [*map(policy.of, holders), system]
-    allowed = _allowed(sources, "PDEF", "PLIST", known, [] if "PLIST" in system else known)
-    names = tuple(room.name for room in rooms if policy.partition_of(room.name) in allowed)
-    return None if len(names) == len(rooms) else names
+class Partitions:
+    """The nodes of each partition. It keeps its answers, because many shapes ask the same."""
 
+    def __init__(self, policy: Policy, nodes: Collection[str]) -> None:
+        self._policy, self._nodes = policy, nodes
+        self._found: dict[frozenset[str], tuple[str, ...]] = {}
 
-def with_nodes(policy: Policy, names: tuple[str, ...], nodes: Iterable[str]) -> tuple[str, ...]:
-    """Adds the nodes of each partition in `names`, which is how `-l partition=` asks for them."""
-    if not (asked := set(policy.partitions).intersection(names)):
-        return names
-    return (*names, *(node for node in nodes if policy.partition_of(node) in asked))
+    def open_nodes(self, holders: Iterable[Holder]) -> tuple[str, ...] | None:
+        """Returns the nodes of the partitions that the job may use, or None if it may use all."""
+        policy = self._policy
+        if not policy.partitions:
+            return None
+        system, known = policy.section("SYSCFG"), [DEFAULT, *policy.partitions]
+        sources = [*map(policy.of, holders), system]
+        allowed = _allowed(sources, "PDEF", "PLIST", known, [] if "PLIST" in system else known)
+        names = self._nodes_of(frozenset(allowed))
+        return None if len(names) == len(self._nodes) else names
+
+    def with_nodes(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Adds the nodes of each partition in `names`, which is how `-l partition=` names them."""
+        asked = frozenset(self._policy.partitions).intersection(names)
+        return (*names, *self._nodes_of(asked)) if asked else names
+
+    def _nodes_of(self, partitions: frozenset[str]) -> tuple[str, ...]:
+        if partitions not in self._found:
+            partition_of = self._policy.partition_of
+            nodes = (node for node in self._nodes if partition_of(node) in partitions)
+            self._found[partitions] = tuple(nodes)
+        return self._found[partitions]
 
 
 def _allowed(

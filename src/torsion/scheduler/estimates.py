@@ -62,7 +62,7 @@ class Estimates:
         planned = self._planned.get(line, [])
         if position < len(planned):
             return planned[position]
-        if line in self._never or line not in self._scheduler.contenders:
+        if line in self._never or line not in self._ranking.lines:
             return Prospect(inf)
         # As if the lines took turns, one job each.
         turns = position - len(planned) + 1

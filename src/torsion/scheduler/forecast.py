@@ -11,6 +11,9 @@ from torsion.scheduler.state import Scheduler
 from torsion.scheduler.waiting import Line
 
 _KEPT_S = 1.0
+# From so many lines on, a forecast is too costly to make again for every page of a listing. It
+# then outlasts other changes than those to its bookings, for a time that grows with its cost.
+_MANY_LINES, _KEPT_S_PER_LINE = 1000, 5e-5
 
 
 class Forecast:
@@ -21,7 +24,7 @@ class Forecast:
         self._changes = scheduler.changes, scheduler.capacity.epoch
         rehearsal = Pass(scheduler, now, rehearsal=True)
         self._ranking = rehearsal.ranking.copy()
-        self._heads = {it.line.shape: (it.lowness, it.turn) for it in self._ranking.entries()}
+        self._site, self._heads = scheduler.site, self._ranking.head_orders()
         deque(rehearsal.run(), 0)
         self.reserved, self._ward = rehearsal.plan, rehearsal.ward
         self._promised = rehearsal.promised
@@ -32,12 +35,20 @@ class Forecast:
                     booking
                 )
         self.first = next((bookings[0].job for bookings in self._bookings.values()), None)
-        kept = earlier._estimates if earlier else None
+        kept = earlier._estimates if earlier and earlier._site is self._site else None
         self._estimates: Estimates | None = kept if kept and kept.will_do_at(now) else None
 
     def is_current(self, now: float) -> bool:
         changes = self._scheduler.changes, self._scheduler.capacity.epoch
-        return changes == self._changes and 0 <= now - self._now < _KEPT_S
+        age_s, lines = now - self._now, len(self._heads)
+        if not 0 <= age_s < _KEPT_S:
+            return False
+        if changes == self._changes:
+            return True
+        is_kept = lines >= _MANY_LINES and age_s < lines * _KEPT_S_PER_LINE
+        if is_kept and self._site is self._scheduler.site and self._has_its_bookings():
+            self._changes = changes
+        return changes == self._changes
 
     def prospect(self, job: Job, element: int = 0) -> Prospect:
         """`element` counts among an array's ready ones."""
@@ -65,6 +76,7 @@ class Forecast:
         """The first jobs in line, by their start, each with whether passes keep its nodes."""
         self._estimates = None  # Older ones may be of jobs that have left the line.
         kept, planned = set(map(id, self.reserved.bookings)), self._estimated().bookings
+        planned = [booking for booking in planned if self._still_waits(booking)]
         return sorted(((it, id(it) in kept) for it in planned), key=lambda it: it[0].start)
 
     def is_promised(self, prospect: Prospect) -> bool:
@@ -73,11 +85,26 @@ class Forecast:
     def order_of(self, job: Job, priority: float, element: int) -> tuple[float, int, int, int]:
         """What to sort waiting jobs by. None comes before the head of its line."""
         own = (-priority, job.place_in_line)
-        lowness, turn = max(own, self._heads.get(job.shape, own))
+        line = self._scheduler.waiting.lines.get(job.shape)
+        head = self._heads.get(line) if line else None
+        lowness, turn = max(own, head[:2]) if head else own
         return lowness, turn, -job.shape.priority, element
 
     def is_open_ended(self, time: float) -> bool:
         return is_open_ended(time, self._now)
+
+    def _has_its_bookings(self) -> bool:
+        """Whether the jobs that it has booked still wait, at the front of their lines."""
+        in_front = (
+            line.size > position and line.nth(position) is booking.job
+            for line, bookings in self._bookings.items()
+            for position, booking in enumerate(bookings)
+        )
+        return all(map(self._still_waits, self.reserved.bookings)) and all(in_front)
+
+    def _still_waits(self, booking: Booking) -> bool:
+        line = self._scheduler.waiting.lines.get(booking.terms.shape)
+        return line is not None and line.holds(booking.job)
 
     def _estimated(self) -> Estimates:
         if self._estimates is None:

@@ -23,6 +23,8 @@ _UNITS = (
     *("slot-second", "walltime second"),
 )
 _ROUNDING = 1e-6
+# The settings of a server or queue that limit its running jobs: in all, by user and by group.
+QMGR_LIMITS = ("max_running", "max_user_run", "max_group_run")
 
 
 class Limit(NamedTuple):
@@ -31,6 +33,10 @@ class Limit(NamedTuple):
     soft: float
     hard: float
     setting: str
+
+    @property
+    def counts_jobs(self) -> bool:
+        return self.measure == _JOB
 
 
 class Limits(NamedTuple):
@@ -208,11 +214,7 @@ def _from_qmgr(holders: Sequence[Holder], server: Server, queue: Queue | None) -
     group = next((holder for holder in holders if holder.kind is Kind.GROUP), None)
     for settings in filter(None, (queue, server)):
         place = Holder(Kind.CLASS, settings.name) if settings is queue else None
-        for name, inner in (
-            ("max_running", None),
-            ("max_user_run", holders[0]),
-            ("max_group_run", group),
-        ):
+        for name, inner in zip(QMGR_LIMITS, (None, holders[0], group), strict=True):
             if most := getattr(settings, name):
                 yield Limit((place, inner), _JOB, most, most, name)
 

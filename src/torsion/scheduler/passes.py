@@ -22,33 +22,61 @@ FEW_ROOMS = 4
 _ROOMS_COUNTED = 64
 # Beyond so many bookings, a suspended job gets one only if another job could take its slots now.
 _MANY_BOOKINGS = 64
+# One slice of scheduling starts jobs with so many allotments in all, and admits so many jobs.
+# Every pass ranks all the lines, so with many lines it does more of both.
+_ALLOTMENTS_PER_SLICE, _ADMISSIONS_PER_SLICE, _LINES_PER_EXTRA = 200, 1000, 20
 
 
 def starts(
-    scheduler: Scheduler, now: float, admitted: Callable[[Job], None] = lambda job: None
+    scheduler: Scheduler,
+    now: float,
+    admitted: Callable[[Job], None] = lambda job: None,
+    *,
+    one_slice: bool = False,
 ) -> Iterator[Start]:
     """Yields each job to start, and where. The caller begins its run before it asks for more.
 
     `admitted` is told of each job that got past a limit on idle work, and only now starts to age.
+    With `one_slice`, the caller comes back for as long as the scheduler `has_work_left`.
     """
     scheduler.catch_up(now)
-    scheduler.due_at = now if scheduler.preemption_unfinished else inf
+    allotments_left = most_admitted = inf
+    if one_slice:
+        extra = (len(scheduler.waiting.lines) + len(scheduler.outside.lines)) // _LINES_PER_EXTRA
+        allotments_left, most_admitted = (
+            _ALLOTMENTS_PER_SLICE + extra,
+            _ADMISSIONS_PER_SLICE + extra,
+        )
+    else:
+        scheduler.review_more_lines(now, slices=inf)
+    scheduler.pass_unfinished, scheduler.due_at = scheduler.is_reviewing, inf
     again = True
-    while again:
-        for job in scheduler.admit(now) if scheduler.outside.lines else ():
-            admitted(job)
+    while again and not scheduler.pass_unfinished:
+        if scheduler.outside.lines:
+            for job in scheduler.admit(now, most_admitted):
+                admitted(job)
         again = False
-        if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
-            (line,), rooms = scheduler.contenders, scheduler.capacity.open
-            while line.size and rooms:
-                offered = scheduler.exclusions.offered(terms, rooms)
-                if (allotments := place(terms.request, offered, terms.user)) is None:
-                    break
-                yield line.head, allotments
-        elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
-            for start in Pass(scheduler, now).run():
-                yield start
+        if not scheduler.pass_unfinished:
+            for job, allotments in _one_pass(scheduler, now, allotments_left):
+                yield job, allotments
+                allotments_left -= len(allotments)
                 again = bool(scheduler.outside.lines)
+            scheduler.pass_unfinished = allotments_left <= 0
+    if scheduler.has_work_left:
+        scheduler.due_at = now
+
+
+def _one_pass(scheduler: Scheduler, now: float, allotments_left: float) -> Iterator[Start]:
+    if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
+        (line,), rooms = scheduler.contenders, scheduler.capacity.open
+        while line.size and rooms and allotments_left > 0:
+            offered = scheduler.exclusions.offered(terms, rooms)
+            if (allotments := place(terms.request, offered, terms.user)) is None:
+                break
+            yield line.head, allotments
+            allotments_left -= len(allotments)
+    elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
+        yield from Pass(scheduler, now).run(allotments_left)
 
 
 def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: float) -> str:
@@ -93,10 +121,13 @@ class Pass:
         self._ward_settled = self._top_is_ward = False
         self._blocked: list[tuple[Terms, int]] = []  # Each, and how many had started by then.
         self._started = self._tried = 0
+        self._allotments_left = inf
         self.promised: list[Booking] = []  # For the jobs that others have been preempted for.
         self._promises_to: Counter[Line] = Counter()
 
-    def run(self) -> Iterator[Start]:
+    def run(self, most_allotments: float = inf) -> Iterator[Start]:
+        """Once its starts have so many allotments, it leaves the other jobs to the next pass."""
+        self._allotments_left = most_allotments
         self._book_promises(self._scheduler.promises)
         if self.promised and not self._rehearsal:
             yield from self._preemptors_first()
@@ -111,6 +142,12 @@ class Pass:
         scheduler = self._scheduler
         scheduler.promises = [Promise(it.terms.shape, it.shares) for it in self.promised]
         scheduler.bookings = [it for it in self.plan.bookings if it is not self.ward]
+        if self._allotments_left <= 0:
+            # The jobs that it did not reach must not lose their bookings.
+            reached = {booking.job.number for booking in self.plan.bookings}
+            scheduler.bookings += (
+                booking for number, booking in self._earlier.items() if number not in reached
+            )
         scheduler.ward = self.ward and (self._capacity.epoch, self.ward)
         if self._policy.weights["URGENCY"].weight and self._blocked:
             scheduler.due_at = min(scheduler.due_at, self._next_change())
@@ -166,6 +203,8 @@ class Pass:
     def _by_priority(self, beyond_soft: list[Entry]) -> Iterator[Start]:
         ranking = self.ranking
         while ranking and (self._capacity.open or self._rehearsal or self._sticky):
+            if self._allotments_left <= 0:
+                return
             entry = ranking.pop()
             job, treatment = entry.job, entry.treatment
             terms = treatment.terms
@@ -222,7 +261,7 @@ class Pass:
     def _beyond_soft_limits(self, entries: list[Entry]) -> Iterator[Start]:
         self.ranking.keep(lambda terms: False)
         self.ranking.put_back(entries)
-        while self.ranking and self._capacity.open:
+        while self.ranking and self._capacity.open and self._allotments_left > 0:
             entry = self.ranking.pop()
             terms = entry.treatment.terms
             if not entry.line.size or entry.line.head is not entry.job:
@@ -244,6 +283,7 @@ class Pass:
         gave_way = urgency.floods_give_way
         yield job, allotments
         self._started += 1
+        self._allotments_left -= len(allotments)
         self.ranking.renew(line, anew=anew or gave_way != urgency.floods_give_way)
 
     def _may_overtake(self, terms: Terms) -> bool:

@@ -70,11 +70,12 @@ def fits_when_idle(request: Request, rooms: Collection[Room]) -> bool:
 def allowed(request: Request, rooms: Collection[Room]) -> Collection[Room]:
     if not request.among and not request.avoided:
         return rooms
+    # As sets, because a partition or a queue's list of hosts may name thousands of nodes.
+    among, avoided = list(map(frozenset, request.among)), frozenset(request.avoided)
     return [
         room
         for room in rooms
-        if room.names.isdisjoint(request.avoided)
-        and not any(map(room.names.isdisjoint, request.among))
+        if room.names.isdisjoint(avoided) and not any(map(room.names.isdisjoint, among))
     ]
 
 

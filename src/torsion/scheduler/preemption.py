@@ -29,6 +29,8 @@ def evictions(scheduler: Scheduler, now: float, assess: Assess) -> Iterator[tupl
     """Each victim, and whom it gives way to. The caller evicts it before it asks for more."""
     scheduler.catch_up(now)
     scheduler.preemption_unfinished = False
+    if scheduler.is_reviewing:
+        return
     lines = [line for line, it in scheduler.contenders.items() if it.terms.preempts]
     if lines:
         yield from _Round(scheduler, now, assess).run(lines)

@@ -34,7 +34,8 @@ class Entry(NamedTuple):
 class Ranking:
     def __init__(self, scheduler: Scheduler, now: float, kept_ahead: Container[int] = ()) -> None:
         self._scheduler, self._now, self._kept_ahead = scheduler, now, kept_ahead
-        self.lines = scheduler.contenders
+        # An order of only some of the lines would mislead.
+        self.lines = {} if scheduler.is_reviewing else scheduler.contenders
         self._personal = {(it.shape.user, it.shape.queue) for it in self.lines if it.shape.priority}
         self._heap: list[_Entry] = []
         self._outdated = False
@@ -51,6 +52,10 @@ class Ranking:
     def entries(self) -> list[Entry]:
         self._catch_up()
         return list(map(Entry._make, sorted(self._heap)))
+
+    def head_orders(self) -> dict[Line, _Entry]:
+        """Before any entry is taken: each line's, whose first two fields give its order."""
+        return {entry[5]: entry for entry in self._heap}
 
     def pop(self) -> Entry:
         self._catch_up()
@@ -116,36 +121,36 @@ class Ranking:
         )
         allowed_s = policy.starvation_s * _DEADLINE_SHARE
         least = top.treatment.formula.standing() - reach
-        ages = [
-            (now if (since := it.head.eligible_at) is None else since, it.place, it)
-            for it in self.lines
-        ]
-        if self._personal:
-            ages = [(since + self._modesty(line), place, line) for since, place, line in ages]
-        heapify(ages)
-        giving_way, others = [], False
-        while ages:
-            since, place, line = heappop(ages)
-            terms, formula = self.lines[line]
+        delays = self._modesty() if self._personal else {}
+        giving_way = urgency.users_giving_way()
+        others, floods = [], []
+        for line, (terms, formula) in self.lines.items():
             if not (terms.books and terms.depth and formula.standing() > least):
                 continue
-            if urgency.gives_way(terms):
-                giving_way.append((max(since, terms.memo.last_start), place, line))
+            since = now if line.head.eligible_at is None else line.head.eligible_at
+            if delays:
+                since += delays.get(line, 0)
+            if terms.user in giving_way:
+                floods.append((max(since, terms.memo.last_start), line.place, line))
             else:
-                others = True
-                yield since + allowed_s, line
+                others.append((since, line.place, line))
         # Among floods alone, only a line that gets no turn at all is starving.
-        for since, _, line in () if others else sorted(giving_way):
+        heapify(ages := others or floods)
+        while ages:
+            since, _, line = heappop(ages)
             yield since + allowed_s, line
 
-    def _modesty(self, line: Line) -> float:
-        """A job lets its owner's more urgent ones go first for a while longer."""
-        shape = line.shape
-        if (shape.user, shape.queue) not in self._personal:
-            return 0
-        rivals = (it.shape for it in self.lines if it.shape.priority > shape.priority)
-        beaten = any((it.user, it.queue) == (shape.user, shape.queue) for it in rivals)
-        return self._scheduler.policy.starvation_s * beaten
+    def _modesty(self) -> dict[Line, float]:
+        """A job lets its owner's more urgent ones go first for a while longer: so much, by line."""
+        highest: dict[tuple[str, str], int] = {}
+        for line in self.lines:
+            whose, priority = (line.shape.user, line.shape.queue), line.shape.priority
+            highest[whose] = max(priority, highest.get(whose, priority))
+        return {
+            line: self._scheduler.policy.starvation_s
+            for line in self.lines
+            if line.shape.priority < highest[line.shape.user, line.shape.queue]
+        }
 
     def _heads(self, lines: Iterable[Line]) -> list[_Entry]:
         now, treatments, entries = self._now, self.lines, []

@@ -1,47 +1,14 @@
-"""Which nodes a reservation names, and who may use it."""
+"""Who may use a reservation."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
+
+from msgspec.structs import replace
 
 from torsion.model.policy import Holder, Kind, Reservation
 from torsion.model.request import Request
-from torsion.pbs.host_patterns import compile_host_pattern
-from torsion.scheduler.capacity import Room
 
 _EVERYONE = "ALL"
-
-
-def matching(
-    rooms: Iterable[Room], patterns: Sequence[str], features: Sequence[str] = ()
-) -> list[Room]:
-    """By name. A pattern that is a node's name means that node alone, so `n1` is not `n10`."""
-    by_name = sorted(rooms, key=lambda room: room.name)
-    names = {name for found in _names_by_pattern(by_name, patterns).values() for name in found}
-    return [room for room in by_name if room.name in names and room.names.issuperset(features)]
-
-
-def unmatched(rooms: Iterable[Room], patterns: Sequence[str]) -> list[str]:
-    return [pattern for pattern, found in _names_by_pattern(rooms, patterns).items() if not found]
-
-
-def _names_by_pattern(rooms: Iterable[Room], patterns: Sequence[str]) -> dict[str, list[str]]:
-    """As in Maui, case does not matter. A node also matches by its name without the domain."""
-    called: dict[str, list[str]] = {}
-    for room in rooms:
-        for alias in {room.name.lower(), room.name.lower().partition(".")[0]}:
-            called.setdefault(alias, []).append(room.name)
-    found = {}
-    for pattern in patterns:
-        if pattern in (_EVERYONE, f"[{_EVERYONE}]"):
-            aliases = list(called)
-        elif pattern.lower() in called:
-            aliases = [pattern.lower()]
-        else:
-            expression = re.compile(compile_host_pattern(pattern).pattern, re.IGNORECASE)
-            aliases = list(filter(expression.search, called))
-        found[pattern] = [name for alias in aliases for name in called[alias]]
-    return found
 
 
 def tasks_per_node(tasks: int, nodes: int) -> int:
@@ -105,3 +72,70 @@ def admits(
     if reservation.for_preemptees:
         optional.append(preemptee)
     return all(required) and (any(optional) if optional else bool(required))
+
+
+class _Alike(NamedTuple):
+    """Reservations that admit the same jobs."""
+
+    sample: Reservation
+    names: list[str]
+
+
+class ReservationIndex:
+    """Finds the reservations that a job names or may use, without a look at all the others."""
+
+    def __init__(self, reservations: Iterable[Reservation]) -> None:
+        self._by_name: dict[str, list[Reservation]] = {}
+        by_rules: dict[Reservation, _Alike] = {}
+        by_series: dict[str, _Alike] = {}
+        for reservation in reservations:
+            for name in {reservation.name, reservation.stem}:
+                self._by_name.setdefault(name, []).append(reservation)
+            if reservation.by_name:
+                continue
+            if (alike := by_series.get(reservation.series)) is None:
+                rules = replace(reservation, name="", start=0, end=0, nodes=None, series="")
+                alike = by_rules.setdefault(rules, _Alike(reservation, []))
+                if reservation.series:
+                    by_series[reservation.series] = alike
+            alike.names.append(reservation.name)
+        self._groups = list(by_rules.values())
+        # Positions in that list. None stands for those that a job may use whoever owns it.
+        self._by_holder: dict[Holder | None, list[int]] = {}
+        for position, alike in enumerate(self._groups):
+            for holder in _only_for(alike.sample) or (None,):
+                self._by_holder.setdefault(holder, []).append(position)
+        self._names: dict[tuple[int, ...], frozenset[str]] = {}
+        self.checks = 0  # How many access lists have been looked at, which is what costs.
+
+    def called(self, name: str) -> list[Reservation]:
+        return self._by_name.get(name, [])
+
+    def open_to(
+        self, holders: Sequence[Holder], request: Request, asked: str, *, preemptee: bool
+    ) -> frozenset[str]:
+        """The names of those that admit such a job."""
+        if not self._by_name:
+            return frozenset()
+
+        def is_open(reservation: Reservation) -> bool:
+            self.checks += 1
+            return admits(reservation, holders, request, asked, preemptee=preemptee)
+
+        candidates = {at for holder in (None, *holders) for at in self._by_holder.get(holder, ())}
+        admitting = tuple(sorted(at for at in candidates if is_open(self._groups[at].sample)))
+        if (names := self._names.get(admitting)) is None:
+            names = frozenset(name for at in admitting for name in self._groups[at].names)
+            self._names[admitting] = names
+        named = [each.name for each in self.called(asked) if each.by_name and is_open(each)]
+        return names.union(named) if named else names
+
+
+def _only_for(reservation: Reservation) -> tuple[Holder, ...]:
+    """Credentials of which a job must have one to use it. Empty if it needs none."""
+    for holder in reservation.required:
+        if holder.name != _EVERYONE:
+            return (holder,)
+    by_size = reservation.longest_walltime_s or reservation.most_slots
+    for_all = any(holder.name == _EVERYONE for holder in reservation.access)
+    return () if by_size or for_all or reservation.for_preemptees else reservation.access

@@ -1,6 +1,6 @@
 """Standing reservations: which nodes they take, and when. Their times are local."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from math import inf
 
@@ -8,7 +8,8 @@ from torsion.model.policy import Kind, Reservation
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.policy import Attributes
 from torsion.scheduler.config.values import DAY_S, NO_SLOTS, AccessLimit
-from torsion.scheduler.reservations import access_lists, matching, tasks_per_node
+from torsion.scheduler.node_names import NodeNames
+from torsion.scheduler.reservations import access_lists, tasks_per_node
 
 # Seconds east of UTC, at a given time.
 Zone = Callable[[float], int]
@@ -58,14 +59,14 @@ class Standing:
             return f"is beyond the {period}, so it falls in a later {period}"
         return ""
 
-    def tasks_on(self, rooms: Iterable[Room]) -> int:
+    def tasks_on(self, rooms: NodeNames) -> int:
         """How many it really has."""
         chosen, slots = self._share(rooms)
         if each := self._attributes.get("RESOURCES", 0):
             return int(sum(min(slots, room.slots) // each for room in chosen))
         return len(chosen) * int(self._attributes.get("TPN") or 1)
 
-    def occurrences(self, now: float, zone: Zone, rooms: Iterable[Room]) -> Iterator[Reservation]:
+    def occurrences(self, now: float, zone: Zone, rooms: NodeNames) -> Iterator[Reservation]:
         """For more than a week ahead, so that plans see every gap between them."""
         attributes = self._attributes
         chosen, slots = self._share(rooms)
@@ -93,17 +94,17 @@ class Standing:
                 longest_gap_s=gap_s,
             )
 
-    def _share(self, rooms: Iterable[Room]) -> tuple[list[Room], int]:
+    def _share(self, rooms: NodeNames) -> tuple[list[Room], int]:
         """Its nodes, and the slots of each, or 0 for all."""
         attributes, per_node = self._attributes, self._attributes.get("TPN")
         if attributes.get("RESOURCES") == NO_SLOTS:
             return [], 0
+        found = rooms.matching(
+            attributes.get("HOSTLIST") or ("ALL",), attributes.get("NODEFEATURES", ())
+        )
         partition = attributes.get("PARTITION", "ALL")
         if self._partition_of and partition not in ("", "ALL"):
-            rooms = [room for room in rooms if self._partition_of(room.name) == partition]
-        found = matching(
-            rooms, attributes.get("HOSTLIST") or ("ALL",), attributes.get("NODEFEATURES", ())
-        )
+            found = [room for room in found if self._partition_of(room.name) == partition]
         if tasks := attributes.get("TASKCOUNT"):
             if attributes.get("RESOURCES") and not per_node:
                 per_node = tasks_per_node(tasks, len(found))

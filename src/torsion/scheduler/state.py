@@ -1,12 +1,13 @@
 """All that the scheduler knows. The server and the replay of a log both keep one up to date."""
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from torsion.model.job import Job
-from torsion.model.policy import Configuration, Ledger, Reservation
+from torsion.model.policy import Configuration, Holder, Ledger, Reservation
 from torsion.model.request import Shape
 from torsion.model.run import Allotment
 from torsion.model.settings import Queue, Server
@@ -16,11 +17,12 @@ from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.exclusions import Exclusions
 from torsion.scheduler.fairshare import Fairshare
 from torsion.scheduler.furnishing import furnish, make_pools
-from torsion.scheduler.limits import Excess, Usage, Work
+from torsion.scheduler.limits import Excess, Limit, Usage, Work
 from torsion.scheduler.offers import Offers
-from torsion.scheduler.priority import Formula
-from torsion.scheduler.standing import Standing, Zone
-from torsion.scheduler.terms import FOREVER_S, Site, Terms
+from torsion.scheduler.priority import Formula, Weighting
+from torsion.scheduler.site import Site
+from torsion.scheduler.standing import Zone
+from torsion.scheduler.terms import FOREVER_S, Terms
 from torsion.scheduler.urgency import Urgency
 from torsion.scheduler.waiting import Line, Waiting
 
@@ -30,6 +32,13 @@ if TYPE_CHECKING:
 _MOST_IDLE_TERMS = 2000
 _SEARCH_S_PER_NODE = 0.005
 _RENEW_STANDING_S = 24 * 3600
+# A clock that goes back by more than this may bring reservations back.
+_CLOCK_SLACK_S = 60
+# A review's work is counted in jobs moved or access lists checked. Making terms counts for more.
+_WORK_PER_SLICE, _WORK_PER_SHAPE = 2000, 20
+_FIRST_SLICES = 3  # Enough for most clusters, which then never pause.
+# Settings that keep changing begin a review again and again, but stop starts for no longer.
+_LONGEST_REVIEW_S = 60
 
 
 class Treatment(NamedTuple):
@@ -71,12 +80,13 @@ class Scheduler:
         self.running, self.idle = Usage(), Usage()
         self.fairshare = Fairshare(self.policy, ledgers or {})
         self.urgency = Urgency()
-        self.site = Site(self.policy, server, queues, self.capacity.rooms, [])
+        self.site = Site(self.policy, server, queues, self.capacity.rooms)
         self.claims: dict[Claim, None] = {}
         self.preemptible: dict[Claim, None] = {}
         self.promises: list[Promise] = []
         self.offers: dict[tuple[float, float], Offers] = {}  # By the preemptors' rank.
         self.preemption_unfinished = False
+        self.pass_unfinished = False  # The last slice of scheduling has left work for the next.
         self.changes = 0
         # What one pass leaves for the next.
         self.bookings: list[Booking] = []
@@ -86,8 +96,12 @@ class Scheduler:
         self.ward: tuple[int, Booking] | None = None  # With the epoch in which it was booked.
 
         self._treatments: dict[Shape, Treatment] = {}
+        self._weightings: dict[tuple[Holder, ...], Weighting] = {}
         self._open_ended: dict[Claim, None] = {}  # Oldest first.
-        self._good_until = inf
+        self._good_from, self._good_until = inf, inf  # Between these, the site's reservations hold.
+        # The lines that the last rebuild has yet to reach. They neither contend nor count as idle.
+        self._unreviewed: OrderedDict[Line, None] = OrderedDict()
+        self._reviewing_since = inf
         self._unrestricted, self._particular_runs = False, 0
         self._searched_at = -inf
 
@@ -96,25 +110,57 @@ class Scheduler:
         """Whether any job may have the first nodes that have room for it."""
         return self._unrestricted and not self._particular_runs
 
+    @property
+    def is_reviewing(self) -> bool:
+        """Whether a change of settings has yet to reach some lines. No job starts until it has."""
+        return bool(self._unreviewed)
+
+    @property
+    def has_work_left(self) -> bool:
+        """Whether the last batch stopped short, so that the next should follow at once."""
+        return self.pass_unfinished or self.preemption_unfinished
+
     def treatment(self, shape: Shape) -> Treatment:
         if found := self._treatments.get(shape):
             return found
-        if len(self._treatments) > _MOST_IDLE_TERMS + 2 * len(self.waiting.lines):
+        lines = len(self.waiting.lines) + len(self.outside.lines)
+        if len(self._treatments) > _MOST_IDLE_TERMS + 2 * lines:
             self._treatments = {
-                it: self._treatments[it] for it in self.waiting.lines if it in self._treatments
+                known: treatment
+                for known, treatment in self._treatments.items()
+                if known in self.waiting.lines or known in self.outside.lines
             }
+            self._weightings.clear()
+            self.site.credentials.clear()
             self.urgency.configure(self.site.slots, self.policy.starvation_s)
         terms = Terms(shape, self.site)
-        formula = Formula(terms, self.site, self.fairshare, self.urgency)
-        return self._treatments.setdefault(shape, Treatment(terms, formula))
+        if (weighting := self._weightings.get(terms.holders)) is None:
+            weighting = Weighting(terms.holders, self.site, self.fairshare, self.urgency)
+            self._weightings[terms.holders] = weighting
+        return self._treatments.setdefault(shape, Treatment(terms, Formula(terms, weighting)))
 
     def catch_up(self, now: float) -> None:
-        if self.stale or self.capacity.resized or now >= self._good_until:
+        if self.capacity.resized or not self._good_from <= now < self._good_until:
             self._rebuild(now)
+        elif self.stale:
+            self.stale = False
+            if not self.site.still_holds(self.policy, self.server, self._administrative(now)):
+                self._rebuild(now)
         self.fairshare.catch_up(now, self.site.slots)
         while self._open_ended and self._is_endless(claim := next(iter(self._open_ended)), now):
             self._withdraw(claim)
             self._lay(claim, now)
+
+    def review_more_lines(self, now: float, slices: float = 1) -> None:
+        """Does some of the work that a rebuild has left."""
+        if not self._unreviewed:
+            return
+        self.changes += 1
+        overdue = not 0 <= now - self._reviewing_since < _LONGEST_REVIEW_S
+        work, index = 0, self.site.index
+        most_work = inf if overdue else slices * _WORK_PER_SLICE + index.checks
+        while self._unreviewed and work + index.checks < most_work:
+            work += self._review(next(iter(self._unreviewed)))
 
     def note_memory_changes(self) -> None:
         """Drops what passes have found out about jobs that reserve memory, if that has changed."""
@@ -157,30 +203,44 @@ class Scheduler:
         if self.outside.lines and self.outside.discard(job):
             self.turned_away.discard(job.number)
         elif (line := self.waiting.lines.get(job.shape)) and (shrunk := self.waiting.discard(job)):
-            self._count_waiting(job, shrunk, -1)
+            self._count_waiting(job, shrunk, 0 if line in self._unreviewed else -1)
             if not line.size:
                 self.contenders.pop(line, None)
+                self._unreviewed.pop(line, None)
 
     def idle_excess(self, terms: Terms) -> Excess | None:
         excess = self.idle.excess(terms.limits.idle, _idle_work(terms), 0)
         # One that is too large alone would otherwise never get in.
         return excess if excess and excess.used else None
 
-    def admit(self, now: float) -> list[Job]:
-        """Lets jobs past their idle limits, by priority. Returns those that now start to age."""
-        admitted = []
+    def admit(self, now: float, most: float = inf) -> list[Job]:
+        """Lets jobs past their idle limits, by priority. Returns those that now start to age.
+
+        If more than `most` could come in, it leaves the rest, and sets `pass_unfinished`.
+        """
+        admitted: list[Job] = []
+        # Those that no job can pass, whatever it asks for. Most lines are turned away by these.
+        reached = set[Limit]()
 
         def entry(line: Line) -> tuple[float, int, Line]:
             return -self.priority(line.head, now), line.head.place_in_line, line
 
         def has_room(line: Line) -> bool:
-            return bool(line.size) and not self.idle_excess(self.treatment(line.shape).terms)
+            terms = self.treatment(line.shape).terms
+            if not line.size or not reached.isdisjoint(terms.limits.idle):
+                return False
+            if (excess := self.idle_excess(terms)) and excess.limit.counts_jobs:
+                reached.add(excess.limit)
+            return not excess
 
         heapify(heads := [entry(line) for line in self.outside.lines.values() if has_room(line)])
         while heads:
             if not has_room(line := heappop(heads)[2]):
                 continue
-            job = line.head
+            if most <= 0:
+                self.pass_unfinished = True
+                return admitted
+            job, most = line.head, most - 1
             if job.number in self.turned_away and not self.policy.blocked_jobs_age:
                 job.eligible_at = now
                 admitted.append(job)
@@ -189,7 +249,8 @@ class Scheduler:
             if line.size:
                 heappush(heads, entry(line))
         for line in self.outside.lines.values():
-            self.turned_away.update(job.number for job in line.newest(self.turned_away))
+            for job in line.newest(self.turned_away):
+                self.turned_away.add(job.number)
         return admitted
 
     def priority(self, job: Job, now: float) -> float:
@@ -221,7 +282,7 @@ class Scheduler:
     def resume(self, claim: Claim, shape: Shape | None, ranks: Collection[int], now: float) -> None:
         """For a run that an earlier server began, and that still holds these of its nodes."""
         self._hold(claim, self.treatment(shape).terms if shape else None, ranks, now)
-        self.stale = True
+        self._good_from = inf  # A rebuild counts it for fairshare.
 
     def release(self, claim: Claim, rank: int) -> None:
         self.changes += 1
@@ -329,9 +390,11 @@ class Scheduler:
 
     def _join(self, job: Job) -> None:
         self.changes += 1
-        self._count_waiting(job, self.waiting.add(job), 1)
-        if not (treatment := self.treatment(job.shape)).terms.barred:
-            self.contenders[self.waiting.lines[job.shape]] = treatment
+        grown = self.waiting.add(job)
+        line, treatment = self.waiting.lines[job.shape], self.treatment(job.shape)
+        self._count_waiting(job, grown, 0 if line in self._unreviewed else 1)
+        if not treatment.terms.barred and line not in self._unreviewed:
+            self.contenders[line] = treatment
 
     def _count_waiting(self, job: Job, elements: int, jobs: int) -> None:
         terms = self.treatment(job.shape).terms
@@ -339,36 +402,23 @@ class Scheduler:
         if jobs and terms.limits.scopes:
             self.idle.add(_idle_work(terms), jobs)
 
+    def _administrative(self, now: float) -> list[Reservation]:
+        return [reservation for reservation in self.reservations.values() if reservation.end > now]
+
     def _rebuild(self, now: float) -> None:
         capacity, policy = self.capacity, self.policy
         rooms = capacity.rooms.values()
         self.stale = capacity.resized = False
         for claim in self.claims:
             self._withdraw(claim)
-        reservations = [it for it in self.reservations.values() if it.end > now]
-        standing = policy.sections.get("SRCFG", {})
-        for name, attributes in standing.items():
-            reservations += Standing(name, attributes, policy.partition_of).occurrences(
-                now, self.zone, rooms
-            )
-        self._good_until = min(
-            [now + _RENEW_STANDING_S if standing else inf, *(it.end for it in reservations)]
-        )
-        slots, gpus = sum(it.slots for it in rooms), sum(it.gpus for it in rooms)
-        memory_bytes = sum(it.memory_bytes or 0 for it in rooms)
         keeps_usage = self._keeps_usage or bool(policy.fairshare)
-        self.site = Site(
-            policy,
-            self.server,
-            self.queues,
-            capacity.rooms,
-            reservations,
-            slots,
-            memory_bytes,
-            gpus,
-            keeps_usage,
-        )
-        furnish(capacity, policy, reservations)
+        self.site = Site(policy, self.server, self.queues, capacity.rooms, keeps_usage=keeps_usage)
+        self.site.reserve(self._administrative(now), now, self.zone)
+        ends = [reservation.end for reservation in self.site.reservations]
+        if "SRCFG" in policy.sections:
+            ends.append(now + _RENEW_STANDING_S)
+        self._good_from, self._good_until = now - _CLOCK_SLACK_S, min(ends, default=inf)
+        furnish(capacity, policy, self.site.reservations)
         self.pools = make_pools(policy)
         self._unrestricted = (
             (policy.allocation, policy.rejects_negative) == ("FIRSTAVAILABLE", False)
@@ -377,7 +427,7 @@ class Scheduler:
             and not any(room.reserved or room.restricts or room.rules.most_load for room in rooms)
         )
         self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
-        self.offers = {}
+        self.offers, self._weightings = {}, {}
         self.fairshare.configure(policy, now)
         self.urgency.configure(self.site.slots, policy.starvation_s)
         for claim in sorted(self.claims, key=lambda it: it.start):
@@ -385,24 +435,31 @@ class Scheduler:
                 claim.terms = self.treatment(claim.terms.shape).terms
                 self.fairshare.resume(claim.terms.ledgers, self._rate(claim.terms))
             self._lay(claim, now)
-        self._line_up_again()
+        self.contenders = {}
+        if not self._unreviewed:
+            self._reviewing_since = now
+        # Lines outside come too, or the next pass would have to make all their terms at once.
+        lines = (*self.waiting.lines.values(), *self.outside.lines.values())
+        self._unreviewed = OrderedDict.fromkeys(lines)
+        self.review_more_lines(now, _FIRST_SLICES)
         capacity.epoch += 1
         self.changes += 1
 
-    def _line_up_again(self) -> None:
-        self.contenders = {}
-        for line in list(self.waiting.lines.values()):
-            terms = (treatment := self.treatment(line.shape)).terms
+    def _review(self, line: Line) -> int:
+        """Applies the present settings to a line, or to a part of it. Returns the work done."""
+        work = 1 if line.shape in self._treatments else _WORK_PER_SHAPE
+        terms = (treatment := self.treatment(line.shape)).terms
+        if self.waiting.lines.get(line.shape) is line:
+            if terms.limits.idle:
+                # Each job must get past the limit again. The line is done with when it is empty.
+                self.withdraw(job := line.head)
+                self.outside.add(job)
+                return work + 1
             if not terms.barred:
                 self.contenders[line] = treatment
-            if terms.limits.idle:
-                jobs = line.jobs()
-                self.idle.add(_idle_work(terms), len(jobs))
-                for job in jobs:
-                    self.withdraw(job)
-                    self.outside.add(job)
-            elif terms.limits.scopes:
-                self.idle.add(_idle_work(terms), len(line.jobs()))
+            self.idle.add(_idle_work(terms), line.job_count())
+        del self._unreviewed[line]
+        return work
 
 
 def _idle_work(terms: Terms) -> Work:

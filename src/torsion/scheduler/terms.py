@@ -1,36 +1,21 @@
 """What the policy makes of one shape of job."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from torsion.model.policy import ANY_RESERVATION, Holder, Kind, Reservation
 from torsion.model.request import Request, Shape
-from torsion.model.settings import Queue, Server
-from torsion.scheduler import access, fairshare, job_limits, limits
+from torsion.scheduler import access, job_limits
 from torsion.scheduler.capacity import Room, name_in
-from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.credentials import holders_of
 from torsion.scheduler.placement import memory_by_chunk
-from torsion.scheduler.reservations import admits, matching
+from torsion.scheduler.reservations import admits
+from torsion.scheduler.site import Site
 
 # How long a job without a walltime is planned to take: longer than any that has one.
 FOREVER_S = 100 * 365 * 24 * 3600
-
-
-class Site(NamedTuple):
-    """All that terms depend on, besides their shape."""
-
-    policy: Policy
-    server: Server
-    queues: dict[str, Queue]
-    rooms: dict[str, Room]
-    reservations: list[Reservation]
-    slots: int = 0
-    memory_bytes: int = 0
-    gpus: int = 0
-    keeps_usage: bool = True  # Even while fairshare is off, for diagnose and for when it is on.
 
 
 class Memo:
@@ -61,12 +46,12 @@ class Terms:
     def __init__(self, shape: Shape, site: Site) -> None:
         policy, asked = site.policy, shape.request
         self.shape, self.user = shape, shape.user
-        holders = _credentials(shape)
-        self.open_qoses = access.open_qoses(policy, holders)
-        self.qos = shape.qos or self.open_qoses[0]
-        self.holders = (*holders, Holder(Kind.QOS, self.qos))
-        self.ledgers = fairshare.ledger_names(self.holders) if site.keeps_usage else ()
-        flags = [flag for holder in self.holders for flag in policy.flags_of(holder)]
+        credentials = site.credentials_of(shape)
+        flags, queue = credentials.flags, credentials.queue
+        self.open_qoses, self.qos = credentials.open_qoses, credentials.qos
+        self.holders, self.ledgers = credentials.holders, credentials.ledgers
+        self.preempts, self.preemption = credentials.preempts, credentials.preemption
+        self.safe_for_s, self.rank = credentials.safe_for_s, credentials.rank
         # The only place where it may run, whether the job or the policy says so.
         self.reservation = _required_reservation(flags, shape.reservation)
         self.backfills = "NOBF" not in flags
@@ -77,14 +62,12 @@ class Terms:
             self.books = self.always_books = True
             names = (name_in(chunk.names[0]) for chunk in asked.chunks)
             self.own_rooms = [site.rooms[name] for name in names if name in site.rooms]
-        queue = site.queues.get(shape.queue)
-        self._take_preemption(policy, queue, flags)
-        self.group, self.depth = policy.depth_of(self.qos)
+        self.group, self.depth = credentials.group, credentials.depth
         if self.reservation:
             self.group = f"reservation {self.reservation}"
 
         self.request = _as_planned(asked, site, shape.queue, flags)
-        self._partition_nodes = access.open_nodes(policy, holders, site.rooms.values())
+        self._partition_nodes = credentials.partition_nodes
         if self._partition_nodes and not self.own_rooms:
             among = (*self.request.among, self._partition_nodes)
             self.request = replace(self.request, among=among)
@@ -100,11 +83,11 @@ class Terms:
         self.equivalents: float = max(
             [self.slots, *(site.slots * part / whole for part, whole in shares if whole)]
         )
-        self.limits = limits.applying(self.holders, flags, policy, site.server, queue)
+        self.limits = credentials.limits
         if shape.stand_in:
             self.limits = self.limits._replace(idle=())
-        self.reservations = frozenset(
-            reservation.name for reservation in site.reservations if self.may_use(reservation)
+        self.reservations = site.index.open_to(
+            self.holders, asked, self.reservation, preemptee=bool(self.preemption)
         )
         self.refusal = self._refusal(site)
         self.barred = (
@@ -117,20 +100,6 @@ class Terms:
     def may_use(self, reservation: Reservation) -> bool:
         request, preemptee = self.shape.request, bool(self.preemption)
         return admits(reservation, self.holders, request, self.reservation, preemptee=preemptee)
-
-    def _take_preemption(self, policy: Policy, queue: Queue | None, flags: Collection[str]) -> None:
-        of_qos, of_queue = policy.of(self.holders[-1]), policy.of(self.holders[-2])
-        own = of_queue | of_qos
-        self.preempts = "PREEMPTOR" in flags
-        # How it is preempted. Empty if it never is.
-        manner: str = own.get("PREEMPTPOLICY", policy.preemption)
-        self.preemption = NEAREST.get(manner, manner) if "PREEMPTEE" in flags else ""
-        self.safe_for_s: int = own.get("PREEMPTMINTIME", policy.safe_for_s)
-        # It never changes with time, so no two jobs can take turns to preempt each other.
-        people = [policy.of(holder) for holder in self.holders[:-2]]
-        standing = policy.queue_priority(self.shape.queue, queue.priority if queue else 0)
-        standing += sum(each.get("PRIORITY", 0) for each in people if "JOBFLAGS" in each)
-        self.rank = (of_qos.get("PRIORITY", 0), standing)
 
     def _refusal(self, site: Site) -> str:
         """What it asks for and may not have."""
@@ -152,7 +121,7 @@ class Terms:
             return cause
         if asked == ANY_RESERVATION:
             return "" if self.reservations else "it needs a reservation, and has access to none"
-        named = [it.name for it in site.reservations if it.is_called(asked)]
+        named = [reservation.name for reservation in site.index.called(asked)]
         if asked and not named:
             return f"there is no reservation {asked}"
         if asked and self.reservations.isdisjoint(named):
@@ -166,16 +135,9 @@ def has_qoses(policy: Policy) -> bool:
 
 def default_walltime_s(policy: Policy, shape: Shape) -> int:
     """For a job that has no walltime from its owner, its queue or the server. 0 for none."""
-    holders = _credentials(shape)
+    holders = holders_of(shape)
     qos = shape.qos or access.open_qoses(policy, holders)[0]
     return job_limits.default_walltime_s(policy, [*holders, Holder(Kind.QOS, qos)])
-
-
-def _credentials(shape: Shape) -> list[Holder]:
-    """All but its QOS. The queue is last."""
-    kinds = (Kind.USER, Kind.GROUP, Kind.ACCOUNT, Kind.CLASS)
-    names = (shape.user, shape.group, shape.account, shape.queue)
-    return [Holder(kind, name) for kind, name in zip(kinds, names, strict=True) if name]
 
 
 def _required_reservation(flags: Collection[str], asked: str) -> str:
@@ -194,13 +156,12 @@ def _as_planned(request: Request, site: Site, queue: str, flags: Collection[str]
             request if len(chunks) == chunks[0].count == 1 else replace(request, chunks=chunks)
         )
     if policy.partitions and request.among:
-        among = (access.with_nodes(policy, names, site.rooms) for names in request.among)
-        request = replace(request, among=tuple(among))
+        request = replace(request, among=tuple(map(site.partitions.with_nodes, request.among)))
     of_queue = policy.of(Holder(Kind.CLASS, queue))
     if features := of_queue.get("DEFAULT.FEATURES"):
         request = replace(request, among=(*request.among, *((name,) for name in features)))
     if hosts := of_queue.get("HOSTLIST"):
-        names = tuple(room.name for room in matching(site.rooms.values(), hosts))
+        names = site.hosts(tuple(hosts))
         request = replace(request, among=(*request.among, names or hosts))
     sharing = of_queue.get("NODEACCESSPOLICY")
     if sharing == "SINGLEUSER":

@@ -79,6 +79,11 @@ class Urgency:
     def gives_way(self, terms: Terms) -> bool:
         return self._lead > 0 and self.floods(self.owner(terms.user))
 
+    def users_giving_way(self) -> set[str]:
+        if self._lead <= 0:
+            return set()
+        return {user for user, owner in self.owners.items() if self.floods(owner)}
+
     def note_start(self, terms: Terms) -> None:
         """While the job still counts as waiting."""
         lead = self._lead + (terms.slots if self.floods(self.owner(terms.user)) else -terms.slots)

@@ -34,6 +34,10 @@ class Line:
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
 
+    def job_count(self) -> int:
+        """An array counts once."""
+        return len(self._jobs) - self._first
+
     def newest(self, known: Container[int]) -> Iterator[Job]:
         """From the back, up to the first whose number is known."""
         for position in range(len(self._jobs) - 1, self._first - 1, -1):

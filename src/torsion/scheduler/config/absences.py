@@ -1,30 +1,33 @@
 """Settings that name a queue, a node or a QOS which is not there."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, Key
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.values import unmarked
-from torsion.scheduler.reservations import matching, unmatched
+from torsion.scheduler.node_names import NodeNames
 from torsion.scheduler.standing import Standing
 
 
-class Inventory(NamedTuple):
+class Inventory:
     """Each is None where it is not known."""
 
-    queues: Collection[str] | None = None
-    rooms: Collection[Room] | None = None
+    def __init__(
+        self, queues: Collection[str] | None = None, rooms: Collection[Room] | None = None
+    ) -> None:
+        self.queues = queues
+        self.rooms = None if rooms is None else NodeNames(rooms)
 
 
 def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
     """To follow the setting's name."""
-    queues, rooms = inventory
+    queues, rooms = inventory.queues, inventory.rooms
     if key.label != DEFAULT and key.label.upper() == DEFAULT and key.name != "SRCFG":
         return f"is only for one that is called {key.label}; write {DEFAULT} for all"
-    if key.name == "CLASSCFG" and queues is not None and key.label not in (DEFAULT, *queues):
+    is_absent = queues is not None and key.label != DEFAULT and key.label not in queues
+    if key.name == "CLASSCFG" and is_absent:
         return f"has no effect until there is a queue {key.label}"
     if key.attribute == "PDEF":
         return "gives access to that partition, but jobs do not prefer it"
@@ -48,15 +51,14 @@ def _about_qoses(policy: Policy, key: Key) -> str:
     return ""
 
 
-def _about_nodes(policy: Policy, key: Key, rooms: Collection[Room]) -> str:
+def _about_nodes(policy: Policy, key: Key, rooms: NodeNames) -> str:
     attributes = policy.section(key.name, key.label)
     if key.name == "NODECFG" and key.label not in (DEFAULT, GLOBAL_NODE):
-        known = any(key.label in (it.name, it.name.partition(".")[0]) for it in rooms)
-        return "" if known else f"has no effect until there is a node {key.label}"
+        return "" if rooms.has(key.label) else f"has no effect until there is a node {key.label}"
     if key.attribute == "HOSTLIST":
-        missing = unmatched(rooms, attributes["HOSTLIST"])
+        missing = rooms.unmatched(attributes["HOSTLIST"])
         return f"has {missing[0]}, which matches no node" if missing else ""
-    if "FEATURES" in key.attribute and not matching(rooms, ["ALL"], attributes[key.attribute]):
+    if "FEATURES" in key.attribute and not rooms.matching(["ALL"], attributes[key.attribute]):
         return "has no effect until a node has them all" if key.name == "SRCFG" else "fits no node"
     if key.attribute == "TASKCOUNT":
         standing = Standing(key.label, attributes, policy.partition_of)

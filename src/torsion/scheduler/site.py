@@ -1,0 +1,95 @@
+"""All that a shape's terms depend on, besides the shape."""
+
+from collections.abc import Sequence
+
+from torsion.model.policy import Reservation
+from torsion.model.request import Shape
+from torsion.model.settings import Queue, Server
+from torsion.scheduler.access import Partitions
+from torsion.scheduler.capacity import Room
+from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.credentials import Credentials
+from torsion.scheduler.limits import QMGR_LIMITS
+from torsion.scheduler.node_names import NodeNames
+from torsion.scheduler.reservations import ReservationIndex
+from torsion.scheduler.standing import Standing, Zone
+
+
+class Site:
+    """The scheduler makes a new one when the policy, a reservation or a node's size changes."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        server: Server,
+        queues: dict[str, Queue],
+        rooms: dict[str, Room],
+        *,
+        keeps_usage: bool = True,
+    ) -> None:
+        """With `keeps_usage`, usage is counted while fairshare is off too."""
+        self.policy, self.server, self.queues, self.rooms = policy, server, queues, rooms
+        self.keeps_usage = keeps_usage
+        self.slots = sum(room.slots for room in rooms.values())
+        self.gpus = sum(room.gpus for room in rooms.values())
+        self.memory_bytes = sum(room.memory_bytes or 0 for room in rooms.values())
+        self.node_names = NodeNames(rooms.values())
+        self.partitions = Partitions(policy, rooms)
+        self.reservations: list[Reservation] = []
+        self.index = ReservationIndex([])
+        self.shown = set[str]()  # Plans look further ahead than a standing reservation's DEPTH.
+        self.credentials: dict[tuple[str, ...], Credentials] = {}
+        self._administrative: Sequence[Reservation] = []
+        self._queues_used: dict[str, Queue | None] = {}
+        self._hosts: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def reserve(self, administrative: Sequence[Reservation], now: float, zone: Zone) -> None:
+        """Takes these reservations, and the coming occurrences of the policy's standing ones."""
+        self._administrative, self.reservations = administrative, list(administrative)
+        self.shown = {reservation.name for reservation in administrative}
+        for name, attributes in self.policy.sections.get("SRCFG", {}).items():
+            standing = Standing(name, attributes, self.policy.partition_of)
+            occurrences = list(standing.occurrences(now, zone, self.node_names))
+            self.reservations += occurrences
+            self.shown.update(each.name for each in occurrences[: standing.depth])
+        self.index = ReservationIndex(self.reservations)
+
+    def credentials_of(self, shape: Shape) -> Credentials:
+        key = (shape.user, shape.group, shape.account, shape.queue, shape.qos)
+        if key not in self.credentials:
+            self.credentials[key] = Credentials(shape, self)
+        return self.credentials[key]
+
+    def queue(self, name: str) -> Queue | None:
+        """Terms get their queue here, so that `still_holds` knows which queues matter."""
+        return self._queues_used.setdefault(name, self.queues.get(name))
+
+    def hosts(self, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        """The names of the nodes that match."""
+        if patterns not in self._hosts:
+            self._hosts[patterns] = tuple(room.name for room in self.node_names.matching(patterns))
+        return self._hosts[patterns]
+
+    def still_holds(
+        self, policy: Policy, server: Server, administrative: Sequence[Reservation]
+    ) -> bool:
+        """Whether terms would come out the same, as they do after most of qmgr's changes."""
+        return (
+            policy is self.policy
+            and administrative == self._administrative
+            and _what_terms_use(server) == _what_terms_use(self.server)
+            and all(
+                (current := self.queues.get(name)) is used
+                or _what_terms_use(current) == _what_terms_use(used)
+                for name, used in self._queues_used.items()
+            )
+        )
+
+
+def _what_terms_use(settings: Server | Queue | None) -> list[object]:
+    if settings is None:
+        return []
+    values: list[object] = [getattr(settings, name) for name in QMGR_LIMITS]
+    if isinstance(settings, Queue):
+        values += (settings.started, settings.priority)
+    return values
