@@ -106,10 +106,11 @@ def users(site: Site, size: int) -> None:
 
 
 def nodes(site: Site, size: int) -> None:
-    """One job runs on half of the nodes, an element runs on each node, and a wide job waits."""
+    """Nodes in a partition. A job runs on half, an element runs on each, and a wide job waits."""
     names = [f"e{number:04}" for number in range(size)]
     wide = {"nodes": f"{size // 2}:ppn=16", "walltime": RUNNING_S}
     whole = {"nodes": "1:ppn=16", "walltime": RUNNING_S}
+    _load_policy(site, [f"NODECFG[{name}] PARTITION=emulated" for name in names])
     running, array, waiting = site.submit(
         [
             JobRequest(LONG_SCRIPT, resources=wide),

@@ -29,7 +29,9 @@ def main(words: list[str]) -> int:
         COMMAND.say(f"warning: -t {manner} has no effect: running jobs go on without the server")
     session, home = Session(), Home.find()
     names = [name.removeprefix("@") for name in servers]
-    session.ask({"type": "describe", "kind": "server", "names": names})
+    session.ask(
+        {"type": "describe", "kind": "server", "names": names, "attributes": ["scheduling"]}
+    )
     # Only the home's owner, on the server's host, can see the server go.
     owned = os.access(home.server_lock, os.R_OK)
     process = daemons.process_of(daemons.server_of(home)) if owned else None

@@ -1,6 +1,6 @@
 """`qstat -q`, `-Q` and `-B`."""
 
-from torsion.client.thin import Session, Unreachable
+from torsion.client.thin import Session
 from torsion.commands import documents
 from torsion.commands.alternate_reports import size_text
 from torsion.commands.command import Command
@@ -15,17 +15,17 @@ _COUNTED = ("Queued", "Running", "Held", "Waiting", "Transit", "Exiting")
 
 def show(command: Command, flags: dict[str, str], targets: list[str]) -> int:
     session, code = Session(), 0
-    names = [name.removeprefix("@") for name in targets] if "B" in flags else []
-    described = _describe(session, "server", names)
-    (server,) = described
-    if "B" not in flags:
-        described = {}
+    if "B" in flags:
+        described = _describe(session, "server", [name.removeprefix("@") for name in targets])
+        (server,) = described
+    else:
+        # Asking for one setting spares the server from counting the jobs.
+        (server,) = _describe(session, "server", [], attributes=["scheduling"])
+        # One request, however many queues are named, because each request counts all the jobs.
+        queues, described = _describe(session, "queue", []), {}
         for target in targets or [""]:
             try:
-                queue = parse_destination(target, server)
-                described |= _describe(session, "queue", [queue] if queue else [])
-            except Unreachable:
-                raise
+                described |= _chosen(queues, parse_destination(target, server))
             except errors.PbsError as error:
                 code = error.code
                 command.say(f"{error.text} MSG=cannot locate queue {target} ")
@@ -47,8 +47,15 @@ def show(command: Command, flags: dict[str, str], targets: list[str]) -> int:
     return code
 
 
-def _describe(session: Session, kind: str, names: list[str]) -> _Described:
-    reply = session.ask({"type": "describe", "kind": kind, "names": names})
+def _chosen(queues: _Described, name: str) -> _Described:
+    """An empty name stands for all."""
+    if name and name not in queues:
+        raise errors.refusal(errors.UNKNOWN_QUEUE)
+    return {name: queues[name]} if name else queues
+
+
+def _describe(session: Session, kind: str, names: list[str], **fields: object) -> _Described:
+    reply = session.ask({"type": "describe", "kind": kind, "names": names, **fields})
     return {each["name"]: dict(each["attributes"]) for each in reply["objects"]}
 
 

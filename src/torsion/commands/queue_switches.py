@@ -19,13 +19,12 @@ def _switch(command: Command, words: list[str], assignment: tuple[str, str, str]
     if not destinations:
         raise command.usage_error("name a queue")
     session, code = Session(), 0
-    server = session.ask({"type": "describe", "kind": "server"})["objects"][0]["name"]
+    (server,) = _names(session, "server")
     for destination in destinations:
         try:
             names = [parse_destination(destination, server)]
             if names == [""]:
-                queues = session.ask({"type": "describe", "kind": "queue"})["objects"]
-                names = [queue["name"] for queue in queues]
+                names = _names(session, "queue")
             request = {"type": "manage", "verb": "set", "kind": "queue", "names": names}
             session.ask({**request, "assignments": [assignment]})
         except Unreachable:
@@ -34,3 +33,9 @@ def _switch(command: Command, words: list[str], assignment: tuple[str, str, str]
             command.say(PbsError(error.code, f"{error.text} {destination}", error.cause))
             code = error.code
     return code
+
+
+def _names(session: Session, kind: str) -> list[str]:
+    """Asking for one setting spares the server from counting the jobs."""
+    reply = session.ask({"type": "describe", "kind": kind, "attributes": ["max_running"]})
+    return [each["name"] for each in reply["objects"]]

@@ -8,7 +8,7 @@ from torsion.commands.command import Command
 from torsion.commands.maui import date, duration
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
-from torsion.wire.schedule import Hold, NodeStatus, ReservationStatus
+from torsion.wire.schedule import Hold, ReservationStatus
 
 COMMAND = Command(
     "showres",
@@ -35,13 +35,11 @@ def main(words: list[str]) -> int:
     session = Session()
     holds = [
         (node.name, hold)
-        for node in maui.survey(session, "nodes", NodeStatus)
+        for node in maui.nodes_without_queues(session)
         for hold in sorted(node.holds, key=_order)
-        if not names or any(_is_called(hold, name) for name in names)
     ]
-    for name in names:
-        if not any(_is_called(hold, name) for _, hold in holds):
-            raise PbsError(1, f"cannot locate reservation '{name}'")
+    if names:
+        holds = _only_named(holds, names)
     if "n" in flags:
         _by_node(holds, time.time())
     else:
@@ -50,10 +48,23 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _is_called(hold: Hold, name: str) -> bool:
+def _only_named(holds: list[tuple[str, Hold]], names: list[str]) -> list[tuple[str, Hold]]:
+    """A job's name may come with its server's. An array or a series stands for all its parts."""
+    # Each with whether it is a job's.
+    wanted = {name: {(True, name.partition(".")[0]), (False, name)} for name in names}
+    all_wanted = set[tuple[bool, str]]().union(*wanted.values())
+    chosen = [(node, hold) for node, hold in holds if not all_wanted.isdisjoint(_names_of(hold))]
+    found = {name for _, hold in chosen for name in _names_of(hold)}
+    for name, meanings in wanted.items():
+        if found.isdisjoint(meanings):
+            raise PbsError(1, f"cannot locate reservation '{name}'")
+    return chosen
+
+
+def _names_of(hold: Hold) -> list[tuple[bool, str]]:
     if hold.state:
-        return name.partition(".")[0] in (hold.name, f"{hold.name.partition('[')[0]}[]")
-    return name in (hold.name, hold.name.rpartition(".")[0])
+        return [(True, hold.name), (True, f"{hold.name.partition('[')[0]}[]")]
+    return [(False, hold.name), (False, hold.name.rpartition(".")[0])]
 
 
 def _order(hold: Hold) -> tuple[bool, int, str, float]:
