@@ -1,8 +1,11 @@
-"""A damaged journal on a node of a shared cluster, where jobs run as their owners."""
+"""Damaged and removed files on a node of a shared cluster, where jobs run as their owners."""
+
+import shutil
 
 import pytest
 
 from tests.support import damage
+from tests.support.shell import wait_until
 
 
 @pytest.mark.parametrize("has_cgroups", [True, False])
@@ -26,3 +29,17 @@ def test_jobs_go_on_or_are_lost_but_never_run_twice(network, alice, has_cgroups)
     damage.damage_journals(node.home, jobs, remove_folder=False)
     node.root.up()
     damage.check_ended_once(alice, network.admin, jobs, processes, "-4")
+
+
+def test_a_node_puts_back_its_folders_for_its_users(node, alice):
+    job, _ = alice.start_gated("-o", "kept", before="echo before", then="echo after")
+    alice.output_of("true")  # Its deputy stays for a moment.
+    names = ("aux", "undelivered", "bin", "mom_priv/jobs", "mom_priv/pam.d")
+    for name in names:
+        shutil.rmtree(node.home / name)
+    (node.home / "roles").unlink()
+    wait_until(lambda: all((node.home / name).exists() for name in (*names, "roles")))
+    assert alice.output_of("pbsdsh whoami") == "alice\n"
+    alice.open_gate()
+    assert alice.wait_for(job)["exit_status"] == "0"
+    assert (alice.work / "kept").read_text() == "before\nafter\n"

@@ -104,10 +104,11 @@ def test_after_a_failed_commit_writes_are_refused_until_a_probe_succeeds(cluster
 def test_a_node_that_cannot_start_jobs_rests_with_a_reason_and_returns(cluster):
     scripts = Path(cluster.paths.scripts)
     scripts.rmdir()
+    scripts.touch()
     job = cluster.qsub("echo ran >> ran", "-d", ".", "-r", "n")
-    wait_until(lambda: "No such file or directory" in cluster.job(job).get("comment", ""))
+    wait_until(lambda: "Not a directory" in cluster.job(job).get("comment", ""))
     wait_until(lambda: re.search("comment = (resting|withdrawn)", cluster.ok("pbsnodes")))
-    scripts.mkdir()
+    scripts.unlink()
     attributes = cluster.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("0", "1")
     assert (cluster.work / "ran").read_text() == "ran\n"
@@ -147,6 +148,25 @@ def test_a_full_disk_refuses_new_jobs_and_keeps_the_old(small_disk, make_cluster
     assert cluster.wait_for(running)["exit_status"] == "7"
     wait_until(lambda: cluster.run("qsub", "-W", "block=true", stdin="true").returncode == 0)
     assert cluster.states() == ("CCC" if left_bytes else "CHC")
+
+
+def test_starting_on_a_full_disk_says_so_and_goes_on_when_there_is_room(small_disk, make_cluster):
+    cluster, filler = make_cluster(small_disk / "home"), small_disk / "filler"
+
+    def start_without_room():
+        with suppress(OSError):
+            filler.write_bytes(bytes(shutil.disk_usage(small_disk).total))
+        result = cluster.run("torsion", "up")
+        filler.unlink()
+        assert result.returncode == 1 and str(cluster.home) in result.stderr
+        return result.stderr
+
+    cluster.home.mkdir()
+    assert "No space left" in start_without_room()
+    cluster.up()
+    cluster.ok("torsion", "down")
+    assert "disk is full" in start_without_room()
+    wait_until(lambda: cluster.run("qsub", "-W", "block=true", stdin="true").returncode == 0)
 
 
 def test_a_personal_cluster_serves_its_owner_alone(make_cluster):

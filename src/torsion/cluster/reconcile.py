@@ -75,9 +75,9 @@ def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
     cluster.refusals.pop(name, None)
     if node := cluster.hosts.get(name):
         service.drop_link(cluster, node, "it connected again")
-    if node is None or node.record.hardware != hello.hardware:
+    if node is None or node.record.hardware != hello.hardware or node.record.must_rejoin:
         record = node.record if node else Node(name)
-        node = service.save(cluster, replace(record, hardware=hello.hardware))
+        node = service.save(cluster, replace(record, hardware=hello.hardware, must_rejoin=False))
     node.link, node.serial, node.boot, node.pid = link, 0, hello.boot, hello.pid
     node.view = hello.view
     service.note_heard(cluster, node)

@@ -82,6 +82,27 @@ def cancel(home: Home) -> None:
         os.unlink(home.boot_file)
 
 
+def accepted_by_systemd_run(options: list[str]) -> list[str]:
+    """Those of a scope's options that work on this host. Empty if it can make no scope at all.
+
+    Each is tried, because a version says little: CentOS 7 has 219, but its last updates take
+    --collect, which came in 236.
+    """
+
+    def works(words: list[str]) -> bool:
+        prefix = _as_own_user() if "--user" in words else []
+        with suppress(PbsError):
+            return _run(*prefix, "systemd-run", *words, "/bin/true").returncode == 0
+        return False
+
+    if works(options):
+        return options
+    needed = [option for option in options if option in ("--scope", "--user")]
+    if not works(needed):
+        return []
+    return [option for option in options if option in needed or works([*needed, option])]
+
+
 def is_supervised(home: Home, daemon: str, pid: int) -> bool:
     asking = ("show", "--property=MainPID", units.name_of(home, daemon))
     return _answer(*_systemctl(arrangement_of(home), *asking)) == f"MainPID={pid}"
@@ -135,8 +156,9 @@ def _linger() -> str:
         _answer("loginctl", "--no-ask-password", "enable-linger", user)
         if _answer("loginctl", "show-user", user, "--property=Linger") != "Linger=yes":
             return f"root has yet to run `loginctl enable-linger {user}`"
-    # It waits for a manager that has only just been started.
-    if not _answer(*_systemctl("user", "is-system-running", "--wait")):
+    # It waits for a manager that has only just been started. Old ones lack that option.
+    asking = _systemctl("user", "is-system-running")
+    if not (_answer(*asking, "--wait") or _answer(*asking)):
         return "your own systemd does not answer"
     return ""
 
@@ -148,9 +170,21 @@ def _install_units(home: Home, daemons: list[str], manager: units.Manager) -> No
     for daemon in daemons:
         path, command = _unit_path(home, daemon, manager), shims.command_line(daemon)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        text = units.text_of(home, daemon, manager, command, variables, **options)
+        text = units.text_of(
+            home, daemon, manager, command, variables, accepted=scope_options, **options
+        )
         homes.write_whole(path, os.fsencode(text), 0o644)
     _insist(*_systemctl(manager, "enable", *(units.name_of(home, it) for it in daemons)))
+
+
+def scope_options(wanted: list[str]) -> list[str]:
+    if not (accepted := accepted_by_systemd_run(wanted)):
+        remedy = "have cron or your boot scripts run `torsion up`"
+        raise PbsError(1, "cannot start at boot: `systemd-run --scope` does not work here", remedy)
+    if not any(option.startswith("--property=Before=") for option in accepted):
+        fact = "this systemd is too old to stop pbs_mom before its jobs at shutdown"
+        say("torsion", f"warning: {fact}; to save jobs with -c shutdown, run `torsion down` first")
+    return accepted
 
 
 def _unit_path(home: Home, daemon: str, manager: str) -> str:
@@ -161,8 +195,12 @@ def _unit_path(home: Home, daemon: str, manager: str) -> str:
 def _systemctl(manager: str, *words: str) -> list[str]:
     if manager == "system":
         return ["systemctl", *words]
+    return [*_as_own_user(), "systemctl", "--user", *words]
+
+
+def _as_own_user() -> list[str]:
     # After su, or from cron, the variable is missing or is another user's.
-    return ["env", f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}", "systemctl", "--user", *words]
+    return ["env", f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
 
 
 def _cron_mark(home: Home) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torsion.commands import booting, units
 from torsion.commands.command import say
-from torsion.daemon import given_gpus, lock, shims
+from torsion.daemon import given_gpus, homes, lock, shims
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.shepherd import processes
@@ -67,6 +67,8 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
                 last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
                 if booting.start_command(home, daemon.name):
                     last_words = [f"see `journalctl -t {daemon.name}`, or its log in {daemon.logs}"]
+                # On a full disk, its last words could not be written either.
+                last_words = last_words or [homes.why_cramped(home)]
                 raise PbsError(1, f"{daemon.name} did not start", *last_words)
             if time.monotonic() > give_up_at:
                 complaint = f"{daemon.name} is not ready after {START_WITHIN_S:.0f} s"
@@ -130,6 +132,7 @@ def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:
         return ()
     with open("/proc/self/cgroup") as file:
         in_session = file.read().startswith("0::/user.slice/")
-    return (
-        ("systemd-run", *units.IN_OWN_SCOPE) if in_session and shutil.which("systemd-run") else ()
-    )
+    if not in_session or not shutil.which("systemd-run"):
+        return ()
+    options = booting.accepted_by_systemd_run(list(units.IN_OWN_SCOPE))
+    return ("systemd-run", *options) if options else ()

@@ -1,13 +1,15 @@
 """`torsion up`."""
 
+import json
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from torsion.client.thin import Unreachable
+from torsion.client.thin import Session, Unreachable
 from torsion.commands import booting, daemons
 from torsion.commands.command import say
 from torsion.commands.roll_call import (
+    ANSWER_WITHIN_S,
     ask,
     describe_hosts,
     hosts_now,
@@ -45,6 +47,8 @@ def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
 def start(home: Home, slots: int | None = None) -> int:
     """The caller has its turn."""
     code = _start(home, slots)
+    if shortage := homes.why_cramped(home):
+        say("torsion", f"warning: {shortage}")
     pids = (lock.holder(it.lock) for it in daemons.held_in(home))
     if threat := next(filter(None, map(booting.why_logout_kills, filter(None, pids))), ""):
         remedy = "`torsion up --at-boot` prevents that"
@@ -86,6 +90,7 @@ def _start(home: Home, slots: int | None) -> int:
             if (mom := daemons.mom_of(home)) in held:
                 daemons.ensure(home, mom, lambda: True)
             return 0
+        _require_writable_store(home)
         if daemons.mom_of(home) not in held:
             print(f"Torsion's server is up in {home.path}.")
     if daemons.mom_of(home) not in held:
@@ -132,6 +137,32 @@ def _start_server(home: Home, server: daemons.Daemon) -> str:
     return obstacle
 
 
+def _require_writable_store(home: Home) -> None:
+    """A server that cannot write takes no nodes, so waiting for one would be in vain."""
+    if os.path.exists(home.store_location):
+        return  # PostgreSQL may be back in a moment.
+    if not (refusal := _why_changes_are_refused(home)):
+        return
+    if (mom := daemons.mom_of(home)) in daemons.held_in(home):
+        daemons.ensure(home, mom, lambda: True)
+    raise PbsError(
+        1, f"pbs_server is up, but {refusal}", "it goes on by itself once that is mended"
+    )
+
+
+def _why_changes_are_refused(home: Home) -> str:
+    with (
+        suppress(Unreachable),
+        closing(Session(home, 0, ANSWER_WITHIN_S, detours=False)) as session,
+    ):
+        (summary,) = session.ask({"type": "inquire", "topic": "summary"})["lines"]
+        if not json.loads(summary)["accepts_changes"]:
+            lines = session.ask({"type": "inquire", "topic": "findings"})["lines"]
+            causes = (json.loads(line)["cause"] for line in lines)
+            return next((cause for cause in causes if cause.startswith("changes are refused")), "")
+    return ""
+
+
 def _start_mom(home: Home, name: str) -> dict[str, str] | None:
     """How the server describes this host, or None if the server is elsewhere and out of reach."""
     mom, host = daemons.mom_of(home), None
@@ -145,6 +176,8 @@ def _start_mom(home: Home, name: str) -> dict[str, str] | None:
                 "first health check" not in host.get("comment", "") or time.monotonic() > give_up_at
             )
         host = None
+        if not remote:
+            _require_writable_store(home)
         return remote and time.monotonic() > give_up_at
 
     daemons.ensure(home, mom, is_ready)

@@ -20,7 +20,7 @@ from torsion.pbs.text import counted
 
 def down(home: Home, *, kill_jobs: bool) -> int:
     if home.owning_host() is None:
-        print(f"There is no cluster in {home.path}.")
+        _clear_after_removal(home, kill_jobs=kill_jobs)
         return 0
     homes.check_ownership(home)
     with lock.in_turn(home.lifecycle_lock):
@@ -43,6 +43,23 @@ def down(home: Home, *, kill_jobs: bool) -> int:
             " To end them, use `torsion down --kill-jobs`."
         )
     return 0
+
+
+def _clear_after_removal(home: Home, *, kill_jobs: bool) -> None:
+    """Daemons and jobs can outlast the files of their home."""
+    from torsion.node import recovery
+
+    for daemon in (daemons.server_of(home), daemons.mom_of(home)):
+        if lock.holder(daemon.lock):
+            daemons.stop(daemon)
+    print(f"There is no cluster in {home.path}.")
+    if not recovery.shepherds_of(home):
+        return
+    if kill_jobs:
+        _kill_jobs_here(home)
+        print("The jobs of the cluster that was there have been killed.")
+    else:
+        print("Jobs of the cluster that was there go on. `torsion down --kill-jobs` ends them.")
 
 
 def _saved_at_shutdown(home: Home) -> int:

@@ -28,9 +28,14 @@ def claim(home: Home) -> None:
     os.makedirs(home.path, 0o700, exist_ok=True)
     if home.owning_host() is None:
         draft = f"{home.host_file}.{host_name()}.{os.getpid()}"
-        with open(draft, "w") as file:
-            file.write(f"{host_name()}\n")
-        sync(draft)
+        try:
+            with open(draft, "w") as file:
+                file.write(f"{host_name()}\n")
+            sync(draft)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise PbsError(1, f"cannot write in {home.path}", error.strerror or "") from None
         try:
             # A link appears whole, and for only one of two hosts that race, even on NFS.
             os.link(draft, home.host_file)

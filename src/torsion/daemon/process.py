@@ -16,6 +16,7 @@ import uvloop
 from torsion import __version__
 from torsion.daemon import homes, lock, systemd
 from torsion.daemon.logs import DailyLog
+from torsion.daemon.upkeep import Upkeep
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 
@@ -29,6 +30,7 @@ class Surroundings(NamedTuple):
     log: DailyLog
     open_files: int
     inherited_open_files: int  # The soft limit before we raised it, which jobs get back.
+    upkeep: Upkeep
 
 
 def run_daemon(
@@ -38,11 +40,11 @@ def run_daemon(
     log_folder: str,
     serve: Callable[[Surroundings], Coroutine[Any, Any, None]],
 ) -> int:
-    """Runs `serve` until TERM or INT cancels it."""
+    """Runs `serve` until TERM or INT cancels it, or the daemon's folder is removed."""
     os.umask(0o077)
     systemd.take_over()
     homes.claim(home)
-    if not lock.acquire(lock_path):
+    if not (held := lock.acquire(lock_path)):
         cause = f"its pid is {lock.holder(lock_path)}"
         raise PbsError(ALREADY_RUNNING, f"already running in {home.path}", cause)
     os.chdir("/")
@@ -57,7 +59,8 @@ def run_daemon(
     gc.freeze()
     gc.enable()
     try:
-        uvloop.run(_until_signalled(serve(Surroundings(home, daily, raised, soft))))
+        upkeep = Upkeep(home, held)
+        uvloop.run(_until_signalled(serve(Surroundings(home, daily, raised, soft, upkeep)), upkeep))
     except Exception as error:
         log.info("stopped by an error: %s", error, exc_info=not isinstance(error, PbsError))
         raise
@@ -81,7 +84,7 @@ def release_memory() -> None:
         trim(0)
 
 
-async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
+async def _until_signalled(serving: Coroutine[Any, Any, None], upkeep: Upkeep) -> None:
     loop = asyncio.get_running_loop()
     task = loop.create_task(serving)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -89,5 +92,9 @@ async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, task.cancel)
     systemd.feed_watchdog()
+    watching = loop.create_task(upkeep.run())
+    watching.add_done_callback(lambda _: task.cancel())
     with suppress(asyncio.CancelledError):
         await task
+    if watching.done():
+        watching.result()

@@ -6,7 +6,6 @@ import os
 import random
 import time
 from collections import deque
-from contextlib import suppress
 
 import msgspec
 
@@ -35,7 +34,6 @@ from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_REPAIR_EVERY_S = 1.0
 _MOST_COMPLAINTS = 50  # That wait for the server.
 _RELEASE_EVERY_TICKS = 8
 _RECONNECT_S = (0.02, 0.5)
@@ -133,6 +131,8 @@ class _Mom:
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
         )
         found = supervision.recover()
+        surroundings.upkeep.add(supervision.claims.repair)
+        surroundings.upkeep.add(self._repair_site)
         if found:
             log.info("found %s in the journal", counted(len(found), "run"))
         membership = self._uplink.membership if self._uplink else None
@@ -155,7 +155,6 @@ class _Mom:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._stay_connected())
-                tasks.create_task(self._keep_files())
                 if self._runs_jobs:
                     tasks.create_task(supervision.sample_forever())
                     tasks.create_task(self._health.watch_files())
@@ -297,15 +296,9 @@ class _Mom:
                 released_at = launches
             launches = self._launches
 
-    async def _keep_files(self) -> None:
-        while True:
-            await asyncio.sleep(_REPAIR_EVERY_S)
-            self._repair_files()
-
-    def _repair_files(self) -> None:
-        """Puts back what has been removed. The health check reports what cannot be."""
-        with suppress(OSError):
-            self.supervision.claims.repair()
+    def _repair_site(self) -> None:
+        if self.site.repair():
+            self._health.check_now()
 
     async def _stay_connected(self) -> None:
         shortest_s, longest_s = _RECONNECT_S

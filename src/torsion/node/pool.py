@@ -134,7 +134,10 @@ class Pool:
                     await asyncio.to_thread(self._nursery.wait, _ARRIVE_WITHIN_S)
 
     def _start_nursery(self) -> None:
-        home, _, _, inherited_open_files = self._surroundings
+        home, inherited_open_files = (
+            self._surroundings.home,
+            self._surroundings.inherited_open_files,
+        )
         reading, writing = os.pipe()
         arguments = [home.shepherd_socket, str(reading), str(inherited_open_files)]
         try:

@@ -18,6 +18,7 @@ from torsion.node import criu_support
 from torsion.node.gpus import Gpus
 from torsion.node.pinning import Pinning
 from torsion.pbs import hydra
+from torsion.pbs.text import listed
 from torsion.shepherd import cgroups, identity
 from torsion.shepherd.checkpoint import criu
 from torsion.wire.link import NodeSettings
@@ -40,19 +41,36 @@ class Site:
         self.cgroups: cgroups.Layout | None = None
         self.containment = ""
         self._shared_until: dict[tuple[str, str, bytes], float] = {}
-        shims.install(home)
-        if runs_jobs:
-            self._make_folders()
-            self._claim_cgroups()
-            self._install_rank_wrapper()
-        self.gpus = Gpus(home)
         self._runs_jobs = runs_jobs
+        if runs_jobs:
+            self._claim_cgroups()
+        self.gpus = Gpus(home)
         self.criu = criu_support.detect() if runs_jobs else criu_support.Support()
         if self.criu.lack not in ("", NO_CRIU):
             log.warning("%s", self.criu.lack)
+        self._install()
+
+    def repair(self) -> bool:
+        """Puts back the folders and programs that jobs need. Returns whether any was missing."""
+        home = self.home
+        programs = set(shims.FOR_JOBS)
+        paths = [home.commands]
+        if self._runs_jobs:
+            paths += [home.scripts, home.node_files, home.undelivered, home.images]
+        if self._runs_jobs and self.shared:
+            programs.add(hydra.RANK_WRAPPER)
+            paths.append(f"{home.pam_rules}/{identity.PAM_SERVICE}")
         if self.criu.program:
-            homes.write_whole(home.criu_gate, criu.GATE)
-            os.chmod(home.criu_gate, 0o700)
+            paths.append(home.criu_gate)
+        missing = [path for path in paths if not os.path.exists(path)]
+        if home.commands not in missing:
+            missing += [
+                f"{home.commands}/{name}" for name in programs - set(os.listdir(home.commands))
+            ]
+        if missing:
+            self._install()
+            log.warning("put back what was removed: %s", listed(missing))
+        return bool(missing)
 
     @property
     def tmpdir(self) -> str:
@@ -99,6 +117,14 @@ class Site:
     def is_shared(self, user: str, host: str, folder: bytes) -> bool:
         return time.monotonic() < self._shared_until.get((user, host, folder), 0)
 
+    def _install(self) -> None:
+        shims.install(self.home)
+        if self._runs_jobs:
+            self._make_folders()
+            self._install_rank_wrapper()
+        if self.criu.program:
+            _write_program(self.home.criu_gate, criu.GATE, 0o700)
+
     def _make_folders(self) -> None:
         home = self.home
         for folder in (home.scripts, home.node_files, home.undelivered, home.images):
@@ -113,13 +139,9 @@ class Site:
             homes.write_whole(rules, identity.PAM_RULES)
 
     def _install_rank_wrapper(self) -> None:
-        if not self.shared:
-            return
-        path = Path(self.home.commands, hydra.RANK_WRAPPER)
-        content = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
-        # A node whose disk is full must still start, to look after its running jobs.
-        if not path.exists() or path.read_bytes() != content:
-            homes.write_whole(str(path), content, 0o755)
+        if self.shared:
+            content = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
+            _write_program(f"{self.home.commands}/{hydra.RANK_WRAPPER}", content, 0o755)
 
     def _claim_cgroups(self) -> None:
         try:
@@ -129,6 +151,12 @@ class Site:
             log.info("limits are enforced by %s", self.containment)
         else:
             self.containment = f"cgroup v{self.cgroups.version}"
+
+
+def _write_program(path: str, content: bytes, mode: int) -> None:
+    """Only if it differs: a node whose disk is full must still start, to look after its jobs."""
+    if not os.path.exists(path) or Path(path).read_bytes() != content:
+        homes.write_whole(path, content, mode)
 
 
 def cgroup_prefix(home: Home, host: str) -> str:

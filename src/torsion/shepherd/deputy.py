@@ -61,6 +61,9 @@ class Deputy:
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
             return False
+        # Only a new one, which starts as root, can make the user's folder in the spool again.
+        if _has_lost_spool(template):
+            return False
         # A new one looks the user up again, and takes their groups and limits afresh.
         return user_database.still_holds(self._users, boot_clock() - self._born_at)
 
@@ -102,6 +105,12 @@ def _needs(template: Template) -> tuple[object, ...]:
     """What a deputy settles once, before it gives up being root."""
     who = (template.user, template.uid, template.group, template.groups)
     return (who, template.cgroups, template.oom_score, template.spool_folder)
+
+
+def _has_lost_spool(template: Template) -> bool:
+    """A spool outside the home is not looked at, because it could hang the shepherd."""
+    folder = template.spool_folder
+    return folder.startswith(os.fsencode(f"{template.home}/")) and not os.path.isdir(folder)
 
 
 def _be_deputy(

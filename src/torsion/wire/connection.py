@@ -4,6 +4,8 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 import msgspec
@@ -12,6 +14,7 @@ from torsion.wire import unix
 from torsion.wire.framing import LARGEST_FRAME_BYTES, FrameError, FrameReader, frame
 
 log = logging.getLogger(__name__)
+_LOOK_FOR_SOCKET_EVERY_S = 0.6
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -115,11 +118,45 @@ class Unprompted(Connection):
         self.garbled("nothing was asked")
 
 
+class UnixListener:
+    """Listens at a path until it is closed, and makes the socket again if that is removed."""
+
+    def __init__(self, path: str, factory: Callable[[], Connection], mode: int) -> None:
+        self._path, self._factory, self._mode = path, factory, mode
+
+    async def open(self) -> None:
+        self._server = await self._listen()
+        self._watching = asyncio.create_task(self._watch())
+
+    def close(self) -> None:
+        self._watching.cancel()
+        self._server.close()
+
+    async def _listen(self) -> asyncio.AbstractServer:
+        listener = socket.socket(fileno=unix.listen(self._path, self._mode))
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(self._factory, sock=listener, backlog=4096)
+
+    async def _watch(self) -> None:
+        was_missing = False
+        while True:
+            await asyncio.sleep(_LOOK_FOR_SOCKET_EVERY_S)
+            with suppress(OSError):
+                is_missing = not Path(self._path).is_socket()
+                # Twice in a row, so that a daemon whose whole home was removed has stopped by then.
+                if is_missing and was_missing:
+                    earlier, self._server = self._server, await self._listen()
+                    earlier.close()
+                    log.warning("%s was removed, and has been put back", self._path)
+                was_missing = is_missing
+
+
 async def serve_unix(
     path: str, factory: Callable[[], Connection], *, public: bool = False
-) -> asyncio.AbstractServer:
-    listener = socket.socket(fileno=unix.listen(path, 0o666 if public else 0o600))
-    return await asyncio.get_running_loop().create_server(factory, sock=listener, backlog=4096)
+) -> UnixListener:
+    listener = UnixListener(path, factory, 0o666 if public else 0o600)
+    await listener.open()
+    return listener
 
 
 async def connect_unix(path: str, connection: Connection) -> None:
