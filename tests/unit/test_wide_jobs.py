@@ -70,7 +70,7 @@ def ends_by_itself(job):
         job.rig.engine,
     )
     for name in job.sisters:
-        request, ref = requests.Reach("0", b"", name), parse_id("0", "head")
+        request, ref = requests.Reach("0", b"", node=name), parse_id("0", "head")
         found = (engine.cluster.jobs[0], ref, engine.spec(0))
         assert calls.part_to_reach(engine.cluster, caller, request, *found).node.record.name == name
     job.say(job.first, session=1, script_ended=True)
@@ -144,17 +144,21 @@ def test_a_restarted_server_knows_which_nodes_are_done_and_what_they_used():
 NAMES = st.text("n-.019", min_size=1, max_size=24)
 GPUS = st.lists(st.integers(0, 7), max_size=2).map(tuple)
 SLOTS = st.lists(st.integers(0, 99), min_size=1, max_size=3).map(tuple)
+ALLOTMENTS = st.builds(Allotment, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
 
 
-@given(st.lists(st.builds(Allotment, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)))
-def test_a_packed_list_gives_the_same_node_files(allotments):
+@given(st.lists(ALLOTMENTS), st.booleans())
+def test_a_packed_list_gives_the_same_node_files(allotments, by_name):
+    if by_name:
+        allotments.sort(key=lambda allotment: allotment.node)
     unpacked = node_list.unpack(node_list.pack(tuple(allotments)))
     assert variables.node_files(unpacked) == variables.node_files(allotments)
     assert [len(each.slots) for each in unpacked] == [len(each.slots) for each in allotments]
 
 
-def test_nodes_numbered_in_a_row_take_a_few_bytes():
-    allotments = tuple(Allotment(f"node{number:04}.lab", (0, 1)) for number in range(5000))
+@pytest.mark.parametrize("pattern", ["node{:04}.lab", "n{}"])
+def test_nodes_numbered_in_a_row_take_a_few_bytes(pattern):
+    allotments = tuple(Allotment(name, (0, 1)) for name in sorted(map(pattern.format, range(5000))))
     assert len(node_list.pack(allotments)) < 100
 
 
