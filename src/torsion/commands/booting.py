@@ -166,12 +166,19 @@ def _linger() -> str:
 def _install_units(home: Home, daemons: list[str], manager: units.Manager) -> None:
     # PATH, for the daemons to find the same criu, nvidia-smi and sendmail as from this shell.
     variables = {"TORSION_HOME": home.path, "PATH": os.environ.get("PATH", os.defpath)}
-    options = {"systemd_run": shutil.which("systemd-run") or "systemd-run", "host": host_name()}
+    systemd_run = shutil.which("systemd-run") or "systemd-run"
     for daemon in daemons:
         path, command = _unit_path(home, daemon, manager), shims.command_line(daemon)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         text = units.text_of(
-            home, daemon, manager, command, variables, accepted=scope_options, **options
+            home,
+            daemon,
+            manager,
+            command,
+            variables,
+            systemd_run=systemd_run,
+            host=host_name(),
+            accepted=scope_options,
         )
         homes.write_whole(path, os.fsencode(text), 0o644)
     _insist(*_systemctl(manager, "enable", *(units.name_of(home, it) for it in daemons)))

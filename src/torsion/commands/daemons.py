@@ -67,6 +67,8 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
                 last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
                 if booting.start_command(home, daemon.name):
                     last_words = [f"see `journalctl -t {daemon.name}`, or its log in {daemon.logs}"]
+                    if fault := store_fault_of(daemon):
+                        last_words = [fault]
                 # On a full disk, its last words could not be written either.
                 last_words = last_words or [homes.why_cramped(home)]
                 raise PbsError(1, f"{daemon.name} did not start", *last_words)
@@ -74,6 +76,16 @@ def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
                 complaint = f"{daemon.name} is not ready after {START_WITHIN_S:.0f} s"
                 raise PbsError(1, complaint, f"see its log in {daemon.logs}")
             time.sleep(POLL_S)
+
+
+def store_fault_of(daemon: Daemon) -> str:
+    """Why a server that is not running gave up on its store, if it did."""
+    if daemon.name != "pbs_server" or not os.path.exists(daemon.home.store_fault):
+        return ""
+    from torsion.server import store_fault
+
+    fault = None if lock.holder(daemon.lock) else store_fault.read(daemon.home)
+    return str(fault or "")
 
 
 def process_of(daemon: Daemon) -> processes.Process | None:

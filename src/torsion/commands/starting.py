@@ -177,6 +177,8 @@ def _start_mom(home: Home, name: str) -> dict[str, str] | None:
             )
         host = None
         if not remote:
+            if fault := daemons.store_fault_of(daemons.server_of(home)):
+                raise PbsError(1, "pbs_server has stopped", fault)
             _require_writable_store(home)
         return remote and time.monotonic() > give_up_at
 

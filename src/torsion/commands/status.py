@@ -16,6 +16,7 @@ from torsion.daemon import homes, lock, relics
 from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
+from torsion.store import backup_folder
 
 NOT_ALL_UP = 3
 _MOST_NODES_SHOWN = 20
@@ -32,6 +33,11 @@ def status(home: Home) -> int:
     pids = {it.name: lock.holder(it.lock) for it in ([] if visitor else daemons.held_in(home))}
     for name, pid in pids.items():
         print(f"{name:12}" + (f"running, pid {pid}" if pid else "stopped"))
+    if "pbs_server" in pids:
+        if fault := daemons.store_fault_of(daemons.server_of(home)):
+            print(f"{'store':12}{fault}")
+        if newest := backup_folder.describe_newest(home):
+            print(f"{'backup':12}{newest}")
     if arrangement := booting.arrangement_of(home):
         print(f"{'at boot':12}started by {'cron' if arrangement == 'cron' else 'systemd'}")
     try:
