@@ -133,7 +133,7 @@ def restore(home: Home, path: str | None, *, start: bool, records: Sequence[str]
                 store.fill(source)
         else:
             source.close()
-            _move_store(home, aside)
+            leftovers.set_aside(home.store, aside)
             os.replace(source.title, home.store)
             homes.sync(home.server_priv)
         high_water.write(home, mark)
@@ -177,7 +177,7 @@ def migrate(home: Home, url: str) -> int:
                     target.fill(source)
                     # While the file is still locked, so that no server can start on it.
                     homes.write_whole(home.store_location, location.text())
-            _move_store(home, aside := f"{home.server_priv}/{leftovers.MIGRATED}")
+            aside = leftovers.set_aside(home.store, f"{home.server_priv}/{leftovers.MIGRATED}")
             print(f"The store is now {target.title}.")
             print(f"The old one is kept as {aside}, {_KEPT_FOR}.", flush=True)
         finally:
@@ -274,9 +274,3 @@ def _unused_number(home: Home, location: Location | None) -> int:
             if server := Outline.of(store):
                 return max(number, server.next_job_number)
     return number
-
-
-def _move_store(home: Home, aside: str) -> None:
-    for suffix in ("-wal", ""):
-        with suppress(FileNotFoundError):
-            os.replace(home.store + suffix, aside + suffix)

@@ -16,6 +16,15 @@ def new_name(folder: str) -> str:
     return f"{folder}/{REPLACED.format(stamp)}"
 
 
+def set_aside(path: str, aside: str | None = None) -> str:
+    """Renames a store and its log, if they are there, and returns the new name."""
+    aside = aside or new_name(os.path.dirname(path))
+    for suffix in ("-wal", ""):
+        with suppress(FileNotFoundError):
+            os.replace(path + suffix, aside + suffix)
+    return aside
+
+
 def remove_old(home: Home, before: float) -> list[str]:
     """They hold jobs' variables, so they go when those jobs' history does. Returns their paths."""
     removed = []

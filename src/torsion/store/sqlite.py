@@ -13,9 +13,9 @@ from typing import Any
 
 from torsion.model.records import Changes
 from torsion.pbs.text import describe_error
-from torsion.store import sqlite_copies
-from torsion.store.file_watch import Disturbance, FileWatch
-from torsion.store.interface import Source, StoreError
+from torsion.store import leftovers, sqlite_copies
+from torsion.store.file_watch import Disturbance, FileWatch, Harm
+from torsion.store.interface import Source, StoreDamaged, StoreError
 from torsion.store.migrations import migration
 from torsion.store.reading import Reading
 from torsion.store.replacing import Replacements
@@ -59,6 +59,7 @@ class SqliteStore(Reading):
         self._log_holds_erased_rows = True
         self._needs_rewriting, self._may_rewrite_at = False, 0.0
         self._watch: FileWatch | None = None
+        self._loss: StoreDamaged | None = None
         self._copy_lock = threading.Lock()
         self._copier: sqlite3.Connection | None = None
         self._is_closed = self._needs_reopening = False
@@ -71,10 +72,13 @@ class SqliteStore(Reading):
 
     def watch_files(self) -> None:
         """For a server. From now on, `keep_files_in_place` has an effect."""
-        self._watch = FileWatch(self._path)
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'sqlite_sequence'"
+        self._watch = FileWatch(self._path, lambda: self._rows(query)[0][0])
 
     def keep_files_in_place(self) -> None:
         """Writes the files back if they were removed or replaced. Never beside a commit."""
+        if self._loss:
+            raise self._loss
         action = f"cannot examine {self._path}"
         try:
             if self._needs_reopening:
@@ -187,7 +191,7 @@ class SqliteStore(Reading):
         with self._copy_lock:
             with suppress(StoreError):
                 self.keep_files_in_place()
-            self._watch = None
+            self._needs_reopening = False
             self._disconnect()
 
     def _open(self, migrates: bool) -> None:
@@ -206,12 +210,22 @@ class SqliteStore(Reading):
         with suppress(sqlite3.Error):
             self._reader.close()
             self._writer.close()
+        if self._watch:
+            self._watch.close()
+            self._watch = None
 
     def _put_files_back(self, disturbance: Disturbance) -> None:
         """The connections still hold the old files open, so all that was committed can be read."""
-        aside = None
-        if not (disturbance.only_the_log_is_gone and self._move_log_into_database()):
-            aside = sqlite_copies.write_back(self._writer, self._path)
+        aside, harm = None, disturbance.harm
+        try:
+            if harm is Harm.OVERWRITTEN:
+                aside = leftovers.set_aside(self._path)
+                raise StoreDamaged(f"what is left of it is kept as {aside}")
+            if not (harm is Harm.LOG_IS_GONE and self._move_log_into_database()):
+                aside = sqlite_copies.write_back(self._writer, self._path)
+        except StoreDamaged as error:
+            self._loss = StoreDamaged(f"{disturbance.text} under the running server: {error}")
+            raise self._loss from None
         self._reopen()
         kept = f"; the file that was in its place is now {aside}" if aside else ""
         log.error(

@@ -59,7 +59,10 @@ def write_back(source: sqlite3.Connection, path: str) -> str | None:
             source.backup(copy)
             check_integrity(copy, path)
             copy.execute("SELECT name FROM objects")
-    except BaseException:
+    except StoreDamaged:
+        kept = leftovers.set_aside(draft)
+        raise StoreDamaged(f"what could be read is damaged, and is kept as {kept}") from None
+    except (OSError, sqlite3.Error):
         for suffix in ("", "-wal", "-journal"):
             with suppress(OSError):
                 os.unlink(draft + suffix)
