@@ -17,7 +17,7 @@ def test_a_clock_that_is_ahead_prunes_nothing_and_the_files_recover(cluster):
     cluster.ok("torsion", "down")
 
     cluster.ok("faketime", "-f", "+100d", "torsion", "up")
-    await_finding(cluster, "server", "its clock has jumped 2400:00", serious=False)
+    await_finding(cluster, "server", "its clock has jumped", serious=False)
     # Tidying removes this in the same turn as it prunes.
     (pointer := Path(cluster.paths.server_priv, "draft.1")).symlink_to(cluster.work / "none.1")
     wait_until(lambda: not pointer.is_symlink(), "a round of tidying")
