@@ -171,6 +171,25 @@ def test_a_page_of_an_array_does_not_cost_by_its_gaps(target):
     assert cost(20_000) < 1.5 * cost(2000)
 
 
+def test_elements_do_not_each_repeat_a_long_list_of_indices():
+    rig, indices = Rig([]), scattered(2000)
+    rig.submit("low", array=indices, submit_args=f"-t {indices} job.sh")
+    session = RigSession(rig)
+    assert f"\0-t {indices} job.sh\0" in session.rows(target="0[]", layout="full")[0]
+    assert f"\0-t {indices[:200]}... job.sh\0" in session.rows(target="0[4]", layout="full")[0]
+
+
+def test_plans_are_shown_while_a_change_of_settings_is_reviewed():
+    rig = Rig([1])
+    for first in (1000, 2000):
+        seconds = range(first, first + 1000)
+        rig.ask(requests.SubmitMany([submission("low", f"walltime={each}") for each in seconds]))
+    rig.send(requests.Configure("set", "RESERVATIONDEPTH 2"))
+    rig.cluster.scheduler.catch_up(rig.now.wall)
+    assert rig.cluster.scheduler.is_reviewing
+    assert sum(job.reserved for job in maui.jobs(RigSession(rig))) >= 2
+
+
 def test_a_page_reads_few_more_jobs_than_it_shows(monkeypatch):
     monkeypatch.setattr(page_budget, "_PAGE_CHARACTERS", 5000)
     rig = Rig([])

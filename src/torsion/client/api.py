@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from hashlib import sha256
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 from msgspec import json
@@ -112,8 +112,9 @@ class Client:
 
     def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
         """By index, from `first`."""
-        number = int(self.job(array_id).id.partition(".")[0].partition("[")[0])
-        return self._listed(target=array_id, elements=True, resume=(number, first))
+        found = self._listed(target=_checked(array_id), elements=True, resume=(0, first))
+        # The first page is fetched now, so that an unknown id is refused at once.
+        return chain(list(islice(found, 1)), found)
 
     def search(
         self,

@@ -67,7 +67,8 @@ def _act(flags: dict[str, str], names: list[str]) -> None:
     server = ""
     if "s" in flags or "F" in flags:
         request = {"type": "describe", "kind": "server", "names": [flags.get("s", "")]}
-        server = session.ask({**request})["objects"][0]["name"]
+        # To name an attribute spares the server from counting all jobs.
+        server = session.ask({**request, "attributes": ["scheduling"]})["objects"][0]["name"]
     described, warnings = described_nodes(session, names, [])
     nodes = _once_each(described) if names else map(_as_node, described)
     for warning in () if changing or "q" in flags else warnings:

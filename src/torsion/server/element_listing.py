@@ -6,7 +6,8 @@ whether they wait and what holds them. A listing can skip a whole group, or fold
 
 from collections.abc import Callable, Iterator
 from heapq import merge
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torsion.model.array import Array
 from torsion.model.ranges import Ranges
@@ -23,7 +24,7 @@ _WINDOW_RANGES = 200
 _BEYOND_ALL = ARRAY_INDEX + 1
 
 
-class Step(NamedTuple):
+class Step(Struct, gc=False):
     """Views that go on one page together, each with how many elements it stands for."""
 
     resume: tuple[int, int]  # From where a listing would get these.
@@ -44,7 +45,12 @@ class ElementListing:
     def steps(self, chosen: Ranges, lowest: int, *, fold: bool) -> Iterator[Step]:
         """Of the chosen positions, from the index `lowest` on."""
         array, number = self._array, self._listed.job.number
-        fold = fold and len(array.every) > _LARGEST_UNFOLDED_ARRAY
+        size = len(array.every)
+        if size <= _WINDOW_RUNS:  # Grouping would cost more than it saves.
+            for view in self._views(chosen & array.every, [], lowest):
+                yield Step((number, view.element or 0), [(view, 1)])
+            return
+        fold = fold and size > _LARGEST_UNFOLDED_ARRAY
         while (first := self._first_from(lowest, chosen)) is not None:
             started, window, stop = self._window(first, chosen)
             groups = [
@@ -98,10 +104,12 @@ class ElementListing:
         views = [(view, 1) for view in self._views(started, small)]
         return views + [(self._view(group.lowest), len(group)) for group in large]
 
-    def _views(self, started: Ranges, groups: list[Ranges]) -> Iterator[View]:
+    def _views(self, started: Ranges, groups: list[Ranges], lowest: int = 0) -> Iterator[View]:
+        """By index. Runs are looked up only for the positions in `started`."""
         job, name, array = self._listed.job, self._listed.name, self._array
-        runs = self._store.last_runs(job.number, list(array.indices(0, started)))
-        for index in merge(*(array.indices(0, positions) for positions in (started, *groups))):
+        indices = list(array.indices(lowest, started))
+        runs = self._store.last_runs(job.number, indices)
+        for index in merge(indices, *(array.indices(lowest, group) for group in groups)):
             yield view_element(job, name, index, runs.get(index), self._first_throttled)
 
     def _view(self, position: int) -> View:

@@ -11,6 +11,7 @@ from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
+from torsion.server.history_batches import entries_after
 from torsion.server.listing import look_up
 from torsion.server.page_budget import PageBudget
 from torsion.store.interface import Told
@@ -34,12 +35,12 @@ def follow(engine: Engine, caller: Caller, request: Follow, now: float) -> Lines
         if resume is None:
             return Lines([], store.last_sequence())
         if named:
-            page = store.history_of(named[0].job.number, named[1], resume, _PAGE_ENTRIES)
+            entries = entries_after(store, resume, named[0].job.number, named[1])
         else:
-            page = store.history(resume, _PAGE_ENTRIES)
+            entries = entries_after(store, resume)
         budget, lines = PageBudget(_PAGE_ENTRIES), []
         jobs: dict[int, Job | None] = {}
-        for told in page:
+        for told in entries:
             if budget.is_spent():
                 break
             resume, entry, _ = told

@@ -1,7 +1,7 @@
 """The cluster as a whole, as programs see it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 
 from msgspec import Struct, json
@@ -12,6 +12,7 @@ from torsion.cluster import api_tokens, checkup, gauges, node_faults, obstacles,
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster, LiveNode
 from torsion.server.pipeline import Pipeline
+from torsion.server.reviewing import when_reviewed
 from torsion.server.trend import Trend
 from torsion.wire import facts
 from torsion.wire.facts import Finding
@@ -31,7 +32,13 @@ class Inquiries:
         """`connections` tells how many commands are connected, and how many may be."""
         self._pipeline, self._trend, self._connections = pipeline, trend, connections
 
-    def answer(self, caller: Caller, request: Inquire) -> Lines:
+    def answer(self, caller: Caller, request: Inquire) -> Lines | Generator[None, None, Lines]:
+        if request.topic == "schedule":
+            cluster = self._pipeline.engine.cluster
+            return when_reviewed(cluster, lambda: self._lines(caller, request))
+        return self._lines(caller, request)
+
+    def _lines(self, caller: Caller, request: Inquire) -> Lines:
         cluster, topic = self._pipeline.engine.cluster, request.topic
         rows: Iterable[Struct]
         resume = None

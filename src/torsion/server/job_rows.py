@@ -23,6 +23,8 @@ from torsion.server.job_views import View, latest
 from torsion.wire.facts import Elements
 from torsion.wire.requests import ListJobs
 
+_LONGEST_REPEATED_INDICES = 200
+
 
 class Rows:
     def __init__(self, engine: Engine, caller: Caller, request: ListJobs) -> None:
@@ -127,12 +129,24 @@ class Rows:
         if not private:
             # Both can hold the values of variables.
             spec = replace(spec, submit_args="", arguments=())
+        elif view.element is not None:
+            shortened = _with_indices_cut(spec.submit_args, spec.array_request)
+            spec = replace(spec, submit_args=shortened)
         return full_row(
             self._cluster, view, spec, variables, self._comment(view), self._request.pro
         )
 
     def _comment(self, view: View) -> str:
         return one_line(job_views.comment(self._cluster, view, self._reasons))
+
+
+@lru_cache(maxsize=4)
+def _with_indices_cut(submit_args: str, array_request: str) -> str:
+    """If each element repeated a long list of indices, the listing would grow with its square."""
+    indices = array_request.partition("%")[0]
+    if len(indices) <= _LONGEST_REPEATED_INDICES:
+        return submit_args
+    return submit_args.replace(indices, f"{indices[:_LONGEST_REPEATED_INDICES]}...")
 
 
 _variable_list = lru_cache(maxsize=4)(format_variables)

@@ -1,6 +1,6 @@
 """Answers about jobs, a short page at a time, so that no listing holds up the server."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from torsion.server.job_filter import JobFilter
 from torsion.server.job_rows import Rows
 from torsion.server.job_views import View, view_element, view_job
 from torsion.server.page_budget import PageBudget
+from torsion.server.reviewing import when_reviewed
 from torsion.store.interface import Listed
 from torsion.wire.replies import JobPage, Waited
 from torsion.wire.requests import ListJobs
@@ -40,9 +41,15 @@ BATCH_NUMBERS = 1000
 Awaited = tuple[int, bool]
 
 
-def list_jobs(engine: Engine, caller: Caller, request: ListJobs, now: float) -> JobPage:
-    with engine.store.one_moment():
-        return _Page(engine, caller, request, now).fill()
+def list_jobs(
+    engine: Engine, caller: Caller, request: ListJobs, now: float
+) -> JobPage | Generator[None, None, JobPage]:
+    def page() -> JobPage:
+        with engine.store.one_moment():
+            return _Page(engine, caller, request, now).fill()
+
+    shows_plans = request.layout in ("schedule", "diagnosis")
+    return when_reviewed(engine.cluster, page) if shows_plans else page()
 
 
 def look_up(
@@ -109,11 +116,11 @@ class _Page:
     def fill(self) -> JobPage:
         request, wanted, server = self._request, self._filter, self._cluster.server.name
         budget, rows = PageBudget(_PAGE_STEPS[request.layout]), list[str]()
-        for resume, views in self._steps_of_target() if self._names_job else self._steps_of_all():
-            if budget.is_spent() and resume > request.resume:
-                return JobPage(rows, resume, server)
+        for step in self._steps_of_target() if self._names_job else self._steps_of_all():
+            if budget.is_spent() and step.resume > request.resume:
+                return JobPage(rows, step.resume, server)
             characters = 0
-            for view, count in views:
+            for view, count in step.views:
                 if wanted.admits_view(view) and wanted.admits_name(view):
                     rows.append(row := self._rows.row(view, count))
                     characters += len(row)

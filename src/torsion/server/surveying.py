@@ -19,9 +19,9 @@ from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.forecast import Forecast
 from torsion.scheduler.plan import Plan
-from torsion.scheduler.standing import Standing
 from torsion.scheduler.terms import Terms
 from torsion.server.page_budget import PageBudget
+from torsion.server.reviewing import when_reviewed
 from torsion.wire import schedule
 from torsion.wire.replies import Lines
 from torsion.wire.requests import Survey
@@ -37,7 +37,7 @@ def survey(
     if request.topic == "fairshare" and not cluster.server.query_other_jobs:
         rights.require(caller, manager=False)
     if request.topic in ("nodes", "windows"):
-        return _page_of_nodes(cluster, caller, request)
+        return when_reviewed(cluster, lambda: _page_of_nodes(cluster, caller, request))
     if request.topic == "totals":
         return Lines([json.encode(_totals(cluster)).decode()])
     topics = {"settings": _settings, "reservations": _reservations, "fairshare": _fairshare}
@@ -114,7 +114,10 @@ def _node(
 
     holds = [hold(span, "Running") for span in room.running if span.slots]
     holds += (hold(span, "Idle") for span in forecast.reserved.booked.get(room, ()))
-    holds += (hold(span, "") for span in room.reserved if _is_shown(cluster, span))
+    shown = cluster.scheduler.site.shown  # Plans look beyond a standing reservation's DEPTH.
+    for span in room.reserved:
+        if span.reservation and span.reservation.name in shown:
+            holds.append(hold(span, ""))
     return schedule.NodeStatus(
         room.name,
         state,
@@ -134,15 +137,6 @@ def _node(
         partition=cluster.scheduler.policy.partition_of(room.name),
         faults=node_faults.summary(cluster, node),
     )
-
-
-def _is_shown(cluster: Cluster, span: Span) -> bool:
-    """Plans look further ahead than a standing reservation's DEPTH."""
-    assert span.reservation is not None
-    if not (series := span.reservation.series):
-        return True
-    depth = Standing(series, cluster.scheduler.policy.section("SRCFG", series)).depth
-    return int(span.reservation.name.rpartition(".")[2]) < depth
 
 
 def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:

@@ -4,6 +4,7 @@ from torsion.cluster.events import Caller
 from torsion.model.records import Happening
 from torsion.pbs.text import one_line
 from torsion.server.engine import Engine
+from torsion.server.history_batches import entries_after
 from torsion.server.history_text import accounting_text, log_text
 from torsion.server.listing import look_up
 from torsion.server.page_budget import PageBudget
@@ -15,23 +16,22 @@ _PAGE_ENTRIES = 200
 
 def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
     """Each line is the job's id, the time, the source and the text, joined by NUL."""
+    budget, lines, resume = PageBudget(_PAGE_ENTRIES), list[str](), request.resume
     with engine.store.one_moment():
         listed, element = look_up(
-            engine, caller, request.job, now, purged_too=True, later_page=request.resume > 0
+            engine, caller, request.job, now, purged_too=True, later_page=resume > 0
         )
         job, spec = listed.job, engine.spec(listed.job.number)
-        page = engine.store.history_of(job.number, element, request.resume, _PAGE_ENTRIES)
-    job_id, lines = engine.cluster.job_id(job, element), list[str]()
-    budget, resume = PageBudget(_PAGE_ENTRIES), request.resume
-    for sequence, entry, run in page:
-        if budget.is_spent():
-            return Lines(lines, resume)
-        resume, earlier_lines = sequence, len(lines)
-        own = entry.element in (None, element)
-        start, which = f"{job_id}\0{entry.at:.3f}", "" if own else f"[{entry.element}] "
-        if entry.happening is not Happening.MAIL_DUE:
-            lines.append(f"{start}\0S\0{which}{one_line(log_text(entry, run))}")
-        if entry.happening.accounted and (text := accounting_text(entry, run, (job, spec))):
-            lines.append(f"{start}\0A\0{which}{text}")
-        budget.spend(sum(map(len, lines[earlier_lines:])))
-    return Lines(lines, resume if len(page) == _PAGE_ENTRIES else None)
+        job_id = engine.cluster.job_id(job, element)
+        for sequence, entry, run in entries_after(engine.store, resume, job.number, element):
+            if budget.is_spent():
+                return Lines(lines, resume)
+            resume, earlier_lines = sequence, len(lines)
+            own = entry.element in (None, element)
+            start, which = f"{job_id}\0{entry.at:.3f}", "" if own else f"[{entry.element}] "
+            if entry.happening is not Happening.MAIL_DUE:
+                lines.append(f"{start}\0S\0{which}{one_line(log_text(entry, run))}")
+            if entry.happening.accounted and (text := accounting_text(entry, run, (job, spec))):
+                lines.append(f"{start}\0A\0{which}{text}")
+            budget.spend(sum(map(len, lines[earlier_lines:])))
+    return Lines(lines, None)
