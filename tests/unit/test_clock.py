@@ -19,7 +19,7 @@ class Host:
         self.now()
 
     def restart_daemon(self, last_seen=None):
-        self._watch = ClockWatch(self._path, last_seen)
+        self.watch = ClockWatch(self._path, last_seen)
 
     def run_for(self, seconds):
         self.wall += seconds
@@ -27,7 +27,7 @@ class Host:
         return self.now()
 
     def now(self):
-        return Now(self.wall, 0, self._watch.jumps(self.wall))
+        return Now(self.wall, 0, self.watch.jumps(self.wall))
 
 
 @pytest.fixture
@@ -78,6 +78,13 @@ def test_a_clock_that_runs_fast_is_doubted(host):
         host.wall += 999
         now = host.run_for(1)
     assert now.trusted == START + 100 and len(now.jumps) == 1
+
+
+def test_the_time_since_a_restored_store_was_last_used_is_doubted_once(host):
+    for _ in range(2):
+        host.watch.doubt_since(START - 100 * DAY, host.wall)
+        host.restart_daemon()
+    assert host.now().trusted == START - 100 * DAY
 
 
 def test_without_its_file_it_counts_from_the_last_sign_of_life(host, tmp_path):

@@ -40,6 +40,14 @@ class ClockWatch:
             self._compare(wall, _uptime_s())
         return self._jumps
 
+    def doubt_since(self, moment: float, wall: float) -> None:
+        """For records from elsewhere: this host has not seen the time pass since that moment."""
+        jumps = self.jumps(wall)
+        unseen_s = wall - moment - sum(jump.size_s for jump in jumps)
+        if unseen_s >= _LEAST_JUMP_S:
+            self._jumps = _after_step(list(jumps), unseen_s)
+            self._save(_Reading(wall, self._boot, _uptime_s(), self._jumps))
+
     def _compare(self, wall: float, uptime_s: float) -> None:
         saved = self._saved
         if saved is None:

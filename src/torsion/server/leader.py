@@ -157,7 +157,7 @@ class Leader:
         for jump in self._pipeline.now().jumps:
             if jump.size_s > _NOTABLE_JUMP_S and jump.lasted_s < _JUMP_IS_NEWS_FOR_S:
                 size = format_duration(jump.size_s)
-                cause = f"its clock has jumped {size} ahead, unless it was off for that long"
+                cause = f"its clock has jumped {size} ahead, or the cluster stood still that long"
                 yield Finding(False, "server", cause, "check the clock; nothing is pruned by that")
 
     def _note_servers(self) -> None:

@@ -12,7 +12,7 @@ from torsion.home import Home
 from torsion.pbs.errors import PbsError
 from torsion.server import opening, store_fault
 from torsion.server.leader import Leader
-from torsion.store.interface import StoreAway, StoreDamaged, StoreError
+from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 from torsion.store.location import Location, require_driver
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,17 @@ async def serve(surroundings: Surroundings) -> None:
         if location := Location.of(home):
             await _take_turns(surroundings, location)
         with closing(opening.open_sqlite(home)) as store:
-            opening.make_ready(store, home)
+            _make_ready(store, surroundings)
             await Leader(surroundings, store, None, list).serve()
     except StoreDamaged as error:
         raise _stop_for_good(home, error) from None
     except StoreError as error:
         raise PbsError(1, str(error)) from None
+
+
+def _make_ready(store: Store, surroundings: Surroundings) -> None:
+    opening.make_ready(store, surroundings.home)
+    opening.doubt_the_clock_if_new_here(store, surroundings.home, surroundings.log.clock)
 
 
 def _stop_for_good(home: Home, error: StoreDamaged) -> PbsError:
@@ -61,7 +66,7 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
             lease = await standby.await_the_lease()
             try:
                 with closing(PostgresStore(location.url, lease)) as store:
-                    opening.make_ready(store, surroundings.home)
+                    _make_ready(store, surroundings)
                     standby.take_credentials(store)
                     log.info("this server leads, in epoch %d", store.epoch)
                     await Leader(surroundings, store, location, standby.servers).serve()

@@ -9,6 +9,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from torsion.cluster import restoring
+from torsion.daemon.clock import ClockWatch
 from torsion.home import Home, host_name
 from torsion.model.records import Changes
 from torsion.model.settings import Server
@@ -72,6 +73,17 @@ def make_ready(store: Store, home: Home) -> None:
     if unused > server.next_job_number:
         store.prepare(Changes(server=replace(server, next_job_number=unused)))()
         log.info("new jobs are numbered from %d, because lower numbers may be in use", unused)
+
+
+def doubt_the_clock_if_new_here(store: Store, home: Home, clock: ClockWatch) -> None:
+    """A store that was restored, or that another host has led, was dated by another clock."""
+    mark, server = high_water.read(home), store.server()
+    # Only a server puts its boot in the mark.
+    if mark and mark.boot and server and mark.incarnation == server.incarnation:
+        return
+    with suppress(StoreDamaged):
+        for _, entry, _ in store.history(store.last_sequence() - 1, 1):
+            clock.doubt_since(entry.at, time.time())
 
 
 def found(store: Store, home: Home) -> None:

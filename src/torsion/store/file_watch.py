@@ -19,8 +19,9 @@ class _File(NamedTuple):
 
 class Harm(Enum):
     LOG_IS_GONE = auto()
-    # Whatever the open connections can still read is right.
     FILE_IS_GONE = auto()
+    # The open connections may lack pages, but those that they have are right.
+    CUT = auto()
     # They would read old pages among the new, without an error.
     OVERWRITTEN = auto()
 
@@ -47,19 +48,19 @@ class FileWatch:
             verb = "replaced" if database else "removed"
             return Disturbance(Harm.FILE_IS_GONE, f"{self._path} was {verb}")
         if not database.size:
-            return Disturbance(Harm.FILE_IS_GONE, f"{self._path} was emptied")
+            return Disturbance(Harm.CUT, f"{self._path} was emptied")
         if self.was_written and database != self._database:
             self._page_number = self._find_page()  # A VACUUM moves it.
         page = self._page if database == self._database else self._read_page()
         if not self.was_written and page != self._page:
             # Until the log is first copied into the database, it holds every page.
-            harm = Harm.OVERWRITTEN if self._database.size > PAGE_BYTES else Harm.FILE_IS_GONE
+            harm = Harm.OVERWRITTEN if self._database.size > PAGE_BYTES else Harm.CUT
             return Disturbance(harm, f"{self._path} was overwritten")
         if self._log and (not log or log.identity != self._log.identity):
             verb = "replaced" if log else "removed"
             return Disturbance(Harm.LOG_IS_GONE, f"{self._log_path} was {verb}")
         if not self.was_written and log and self._log and log.size < self._log.size:
-            return Disturbance(Harm.FILE_IS_GONE, f"{self._log_path} was cut short")
+            return Disturbance(Harm.CUT, f"{self._log_path} was cut short")
         self._database, self._log, self._page, self.was_written = database, log, page, False
         return None
 

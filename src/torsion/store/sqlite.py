@@ -222,7 +222,7 @@ class SqliteStore(Reading):
                 aside = leftovers.set_aside(self._path)
                 raise StoreDamaged(f"what is left of it is kept as {aside}")
             if not (harm is Harm.LOG_IS_GONE and self._move_log_into_database()):
-                aside = sqlite_copies.write_back(self._writer, self._path)
+                aside = sqlite_copies.write_back(self._writer, self._path, checks=harm is Harm.CUT)
         except StoreDamaged as error:
             self._loss = StoreDamaged(f"{disturbance.text} under the running server: {error}")
             raise self._loss from None

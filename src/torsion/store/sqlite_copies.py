@@ -48,7 +48,7 @@ def check_integrity(connection: sqlite3.Connection, title: str) -> None:
         raise StoreDamaged(f"{title} is damaged: {verdict.splitlines()[-1]}")
 
 
-def write_back(source: sqlite3.Connection, path: str) -> str | None:
+def write_back(source: sqlite3.Connection, path: str, *, checks: bool) -> str | None:
     """Writes an open database to its path anew. Returns where the file that was there went."""
     folder, draft, aside = os.path.dirname(path), f"{path}.rescued", None
     with suppress(FileExistsError):
@@ -57,8 +57,9 @@ def write_back(source: sqlite3.Connection, path: str) -> str | None:
         os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         with closing(sqlite3.connect(address_of(draft, "vfs=unix-excl"), uri=True)) as copy:
             source.backup(copy)
-            check_integrity(copy, path)
-            copy.execute("SELECT name FROM objects")
+            if checks:
+                check_integrity(copy, path)
+                copy.execute("SELECT name FROM objects")
     except StoreDamaged:
         kept = leftovers.set_aside(draft)
         raise StoreDamaged(f"what could be read is damaged, and is kept as {kept}") from None
