@@ -25,7 +25,7 @@ def make(cluster: Cluster, caller: Caller, request: MakeApiToken) -> Done:
         raise errors.refusal(errors.BAD_REQUEST, "there is a token with that id; make another")
     own = [it for it in cluster.api_tokens.values() if it.user == caller.user]
     if len(own) >= _MOST_FOR_A_USER:
-        if (oldest := min(own, key=lambda it: it.expires_at)).expires_at > now:
+        if (oldest := min(own, key=lambda it: it.expires_at)).expires_at > cluster.now.trusted:
             cause = f"you have {len(own)} tokens; see `torsion api-token --list` and `--revoke`"
             raise errors.refusal(errors.BAD_REQUEST, cause)
         _forget(cluster, oldest.name)
@@ -72,8 +72,9 @@ def check(cluster: Cluster, secret: bytes, now: float) -> ApiToken:
 
 
 def expire(cluster: Cluster) -> None:
+    now = cluster.now.trusted
     for name, token in list(cluster.api_tokens.items()):
-        if cluster.now.wall > token.expires_at + _KEEP_EXPIRED_S:
+        if now > token.expires_at + _KEEP_EXPIRED_S:
             _forget(cluster, name)
 
 

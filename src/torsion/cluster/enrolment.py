@@ -10,7 +10,7 @@ from torsion.cluster.events import Answer, Caller, Credential, Enrolling, Notice
 from torsion.cluster.state import Cluster, LiveNode, Refusal
 from torsion.model.settings import Node, Role, Token
 from torsion.pbs import access, errors, values
-from torsion.pbs.text import counted, one_line
+from torsion.pbs.text import one_line
 from torsion.wire.addresses import token_name
 from torsion.wire.facts import Finding
 from torsion.wire.openings import Enrol
@@ -94,9 +94,6 @@ def rejoin_finding(host: LiveNode) -> Finding:
     name, option = host.record.name, " --submit-only" if host.record.submit_only else ""
     cause = "it has yet to join again since the certificate authority was replaced"
     remedy = f"run `torsion join TOKEN{option}` on it, with a token from `torsion token`"
-    if host.parts:
-        cause += f", and the results of {counted(len(host.parts), 'job')} wait for that"
-        remedy += f"; if it is gone for good, `qmgr -c 'set node {name} state = dead'`"
     return Finding(True, name, cause, remedy)
 
 
@@ -120,8 +117,9 @@ def expire(cluster: Cluster) -> None:
     for name, refusal in list(cluster.refusals.items()):
         if cluster.now.uptime - refusal.at > _KEEP_REFUSALS_S:
             del cluster.refusals[name]
+    now = cluster.now.trusted
     for name, token in list(cluster.tokens.items()):
-        if token.expires_at and cluster.now.wall > token.expires_at + _KEEP_SPENT_TOKENS_S:
+        if token.expires_at and now > token.expires_at + _KEEP_SPENT_TOKENS_S:
             _forget_token(cluster, name)
 
 

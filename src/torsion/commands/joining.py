@@ -13,6 +13,7 @@ from torsion.commands.command import say
 from torsion.daemon import homes, listening, lock, membership
 from torsion.home import SYSTEM_HOME, Home, host_name
 from torsion.pbs.errors import PbsError, UsageError
+from torsion.server import revocation_record
 from torsion.store.contents import StoreContents
 from torsion.store.location import Location, require_driver
 from torsion.wire import certificates, tls
@@ -98,7 +99,10 @@ def join(
 def _renew_retired_id(home: Home) -> None:
     """A retired server that was given a new token comes back as a new server."""
     location, store = Location.of(home), StoreContents.of(home)
-    if location and store and location.id in [server.id for server in store.server.retired_servers]:
+    retired_ids = revocation_record.retired_ids(home.revocations)
+    if store:
+        retired_ids.update(server.id for server in store.server.retired_servers)
+    if location and location.id in retired_ids:
         homes.write_whole(home.store_location, Location(location.url).text())
 
 

@@ -76,7 +76,11 @@ def main(words: list[str]) -> int:
     if arguments.command == "restore":
         if arguments.empty == bool(arguments.file):
             raise UsageError("give either a backup's FILE or --empty")
-        return safekeeping.restore(home, arguments.file, start=not arguments.no_start)
+        if arguments.empty and arguments.revocations:
+            raise UsageError("--revocations goes with a backup, and not with --empty")
+        return safekeeping.restore(
+            home, arguments.file, start=not arguments.no_start, records=arguments.revocations
+        )
     if arguments.command == "migrate-store":
         return safekeeping.migrate(home, arguments.url)
     home, start = joining.shared_home(), not arguments.no_start
@@ -188,6 +192,13 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--empty",
         action="store_true",
         help="give up a lost or damaged store, and start a new cluster",
+    )
+    restore.add_argument(
+        "--revocations",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a copy of a server's server_priv/revocations, to apply as well; it can be repeated",
     )
     migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
     migrate.add_argument("url", metavar="URL", help=_URL_HELP)

@@ -83,33 +83,18 @@ def _replace_in_store(home: Home, location: Location | None) -> list[str]:
     with opened(home, location, to_change=True) as store:
         if (snapshot := store.load()) is None:
             raise StoreError(f"{store.title} holds no cluster")
-        old, changes = certificates.Authority(store.authority()), Changes()
-        successor = old.successor()
-        names = revoking.replace_authority(snapshot, changes, successor)
+        try:
+            old = certificates.Authority(store.authority())
+        except (TypeError, ValueError):
+            raise StoreError(f"the one in {store.title} is damaged; restore a backup") from None
+        changes = Changes()
+        names = revoking.replace_authority(snapshot, changes, old.successor())
         revocation_record.add(home.revocations, Revocations(authorities={old.fingerprint}))
         store.prepare(changes)()
-    keys = {node.name: node.key for node in snapshot.nodes}
-    own_name = _certify_own_node(home, successor, keys, snapshot.server.certificate_lifetime)
+    own_name = None
+    with suppress(OSError, PbsError):
+        own_name = membership.Membership.load(home).name  # The server certifies it as it starts.
     return [name for name in names if name != own_name]
-
-
-def _certify_own_node(
-    home: Home, successor: bytes, keys: dict[str, bytes | None], lifetime_s: int
-) -> str | None:
-    """A node in the server's home needs no token. Returns its name, if there is a good one."""
-    try:
-        own = membership.Membership.load(home)
-        public_key = certificates.public_key_of(membership.stored_key(home))
-        if keys.get(own.name) != certificates.key_digest(public_key):
-            return None
-        authority = certificates.Authority(successor)
-        daemons.stop(daemons.mom_of(home))
-        membership.store_certificate(home, authority.certify_host(own.name, public_key, lifetime_s))
-        own.authority = authority.certificate.decode()
-        own.save(home)
-    except (OSError, ValueError, PbsError):
-        return None
-    return own.name
 
 
 def _describe_replacement(names: list[str]) -> None:

@@ -7,6 +7,7 @@ from copy import copy
 
 from torsion.daemon.membership import Membership, store_certificate
 from torsion.home import Home
+from torsion.pbs.errors import PbsError
 from torsion.wire import tls
 from torsion.wire.addresses import format_address
 from torsion.wire.connection import Connection, Unprompted
@@ -39,7 +40,7 @@ class Uplink:
                 addresses, self._context, failures.__setitem__, known.why_refused
             )
         for address, error in failures.items():
-            if isinstance(error, tls.Impostor):
+            if isinstance(error, tls.Impostor) and not self._reload_authority():
                 await self._protest(address)
         if found is None or found[1].transport.is_closing():
             raise ConnectionError("; ".join(map(str, failures.values())) or "it hung up")
@@ -101,6 +102,16 @@ class Uplink:
                 store_certificate(self._home, self._unstored)
                 self._context, self._unstored = self.membership.context(self._home), None
                 log.info("renewed this host's certificate")
+
+    def _reload_authority(self) -> bool:
+        """A server in this home may have written a new one. Returns whether it has."""
+        with suppress(OSError, PbsError):
+            stored = Membership.load(self._home)
+            if stored.authority != self.membership.authority:
+                self._context = stored.context(self._home)
+                self.membership.authority = stored.authority
+                return True
+        return False
 
     async def _protest(self, address: str) -> None:
         with suppress(ConnectionError):

@@ -19,7 +19,7 @@ from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.server.callers import Origin
 from torsion.server.clients import Client, Clients
-from torsion.server.identities import IdentityFile, PeersFile
+from torsion.server.identities import IdentityFile, PeersFile, certify_own_node
 from torsion.server.links import Link, Links
 from torsion.server.pipeline import Pipeline
 from torsion.store.location import Location
@@ -94,6 +94,7 @@ class Gate:
             certificates.Authority.server_identity,
         )
         self._identity.renew_if_due(self._authority)
+        certify_own_node(home, self._authority)
         self._peers_file = PeersFile(home) if location else None
         self._peers: WeakKeyDictionary[Client, ServerCertificate] = WeakKeyDictionary()
         self._context = tls.server_context(self._authority.certificate, home.server_identity)

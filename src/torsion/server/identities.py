@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from torsion.daemon import membership
 from torsion.daemon.homes import write_whole
 from torsion.home import Home
+from torsion.pbs.errors import PbsError
 from torsion.pbs.text import describe_error
-from torsion.wire.certificates import Authority
+from torsion.wire.certificates import Authority, public_key_of
+from torsion.wire.server_certificates import LIFETIME_S
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,25 @@ class IdentityFile:
         self._issuer, self._renew_at = authority.certificate, 0.0
         with suppress(OSError, ValueError):
             self._renew_at = authority.renewal_time(Path(self.path).read_bytes(), self._server_id)
+
+
+def certify_own_node(home: Home, authority: Authority) -> None:
+    """After the authority was replaced, a node in a server's home needs no token to join again.
+
+    Like any host's, its new certificate counts only while the store has its key.
+    """
+    if "node" not in home.roles():
+        return
+    try:
+        own = membership.Membership.load(home)
+        if authority.succeeds(own.authority.encode()):
+            public_key = public_key_of(membership.stored_key(home))
+            certificate = authority.certify_host(own.name, public_key, LIFETIME_S)
+            membership.store_certificate(home, certificate)
+            own.authority = authority.certificate.decode()
+            own.save(home)
+    except (OSError, ValueError, PbsError) as error:
+        log.warning("cannot check the certificate of this home's node: %s", error)
 
 
 class PeersFile:

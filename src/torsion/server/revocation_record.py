@@ -45,6 +45,14 @@ def add(path: str, news: Revocations) -> Revocations:
     return known
 
 
+def retired_ids(path: str) -> set[str]:
+    """Of the servers that were retired, even if the store has since lost that commit."""
+    try:
+        return {server.id for server in read(path).retired_servers}
+    except OSError:
+        return set()
+
+
 class Recorder:
     """Writes what each batch revokes, before that batch is committed.
 

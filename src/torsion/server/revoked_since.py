@@ -78,7 +78,7 @@ def _authorities_between(authority: bytes, replaced: StoreContents) -> int | Non
     """How often the authority was replaced in between. None if it is another cluster's."""
     from torsion.wire.certificates import Authority
 
-    with suppress(ValueError):
+    with suppress(TypeError, ValueError):
         earlier, later = Authority(authority), Authority(replaced.authority)
         if earlier.cluster == later.cluster:
             differs = later.fingerprint != earlier.fingerprint
@@ -111,7 +111,11 @@ def _keep_authority_replaced(
 ) -> list[str]:
     from torsion.wire.certificates import Authority
 
-    authority, successor = Authority(stored), b""
+    try:
+        authority = Authority(stored)
+    except (TypeError, ValueError):
+        raise PbsError(1, "the backup's certificate authority is damaged", "use another") from None
+    successor = b""
     if replaced and (_authorities_between(stored, replaced) or 0) > 0:
         successor = replaced.authority
     if successor and Authority(successor).fingerprint not in known.authorities:

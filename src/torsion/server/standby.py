@@ -18,7 +18,7 @@ from torsion.model.revocations import Revocations
 from torsion.model.settings import RetiredServer
 from torsion.pbs.errors import PbsError
 from torsion.server import revocation_record
-from torsion.server.identities import IdentityFile, PeersFile
+from torsion.server.identities import IdentityFile, PeersFile, certify_own_node
 from torsion.store import postgres_schema
 from torsion.store.interface import Store, StoreAway, StoreError
 from torsion.store.lease import Lease, ServerEntry
@@ -59,6 +59,8 @@ class Standby:
         self._complaint = ""  # Why the store cannot be used, while it cannot.
 
     async def await_the_lease(self) -> Lease:
+        if self._location.id in revocation_record.retired_ids(self._home.revocations):
+            self._retire()
         relay = Relay(host_name(), self._dial, self._surroundings.open_files // 4)
         self._leader, listener, self._complaint = None, None, ""
         peers_file = PeersFile(self._home)
@@ -131,7 +133,7 @@ class Standby:
         """Follows the authority and retirements. Returns whether the store holds a cluster."""
         records = dict(self._lease.link.rows(_TRUST))
         # Damage is for the leader to name, when it loads the store.
-        with suppress(KeyError, ValueError, msgspec.DecodeError):
+        with suppress(KeyError, TypeError, ValueError, msgspec.DecodeError):
             retired = msgspec.msgpack.decode(records["server"], type=_Retirements).retired_servers
             if retired != self._retired:
                 self._retired = retired
@@ -153,12 +155,14 @@ class Standby:
         if "node" in home.roles():
             write_whole(home.roles_file, b"node\n", 0o644)
             remedy = "this home is now only a node; run `torsion down` and `torsion up`"
-        raise PbsError(1, "this server was retired", remedy)
+        # systemd does not restart a daemon that exits with this status.
+        raise PbsError(os.EX_CONFIG, "this server was retired", remedy)
 
     def _take_authority(self, stored: bytes) -> None:
         if stored != self._stored_authority:
             self._authority, self._context = Authority(stored), None
             self._stored_authority = stored
+            certify_own_node(self._home, self._authority)
         self._renew_certificate()
 
     def _renew_certificate(self) -> None:

@@ -51,6 +51,8 @@ class _Call(Struct):
     errand: Connected | None = None
     why_not: str = ""
     rung: bool = False  # At the last try.
+    # Its host must join again. The caller then waits as long as it would for the server.
+    awaits_rejoin: bool = False
 
 
 class Switchboard:
@@ -91,7 +93,8 @@ class Switchboard:
             if call.client.transport.is_closing():
                 del self._calls[ticket]
             elif now - call.placed_at > patience_s:
-                self._end(ticket, Retry(call.why_not, reached=True, queued=call.rung))
+                reached = not call.awaits_rejoin
+                self._end(ticket, Retry(call.why_not, reached=reached, queued=call.rung))
             elif now >= call.ring_at:
                 self._ring(ticket)
 
@@ -187,6 +190,7 @@ class Switchboard:
     def _ring_host(self, call: _Call, name: str, message: CallRun | CallCourier) -> None:
         cluster = self._pipeline.engine.cluster
         host = cluster.hosts[name]
+        call.awaits_rejoin = host.record.must_rejoin
         link = None if host.link is None else self._links.connected.get(host.link)
         if link and host.answering:
             call.host, call.why_not = name, f"{name} is too busy"

@@ -12,6 +12,8 @@ from torsion.store.interface import StoreError
 from torsion.store.location import Location, opened
 
 Record = TypeVar("Record")
+# A damaged row may be missing, or hold anything.
+_UNREADABLE = (KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError)
 
 
 class StoreContents(NamedTuple):
@@ -22,7 +24,7 @@ class StoreContents(NamedTuple):
     @classmethod
     def of(cls, home: Home) -> "StoreContents | None":
         """None if the home has no store, or it cannot be read."""
-        with suppress(StoreError, KeyError, msgspec.DecodeError):
+        with suppress(StoreError, *_UNREADABLE):
             if (location := Location.of(home)) or os.path.exists(home.store):
                 with opened(home, location, to_change=False) as store:
                     rows = (row for page in store.dump("objects") for row in page)
@@ -37,6 +39,6 @@ class StoreContents(NamedTuple):
 
     def record(self, kind: str, name: str, record_type: type[Record]) -> Record | None:
         """None if it is missing or cannot be read."""
-        with suppress(KeyError, msgspec.DecodeError):
+        with suppress(*_UNREADABLE):
             return msgspec.msgpack.decode(self.objects[kind, name], type=record_type)
         return None

@@ -67,6 +67,11 @@ class Authority:
         """The key and certificate of a new authority for the same cluster."""
         return _self_signed(_name(self.cluster, str(self.generation + 1)))
 
+    def succeeds(self, certificate: bytes) -> bool:
+        """Whether that is the certificate of another authority of the same cluster."""
+        other = x509.load_pem_x509_certificate(certificate)
+        return other != self._own and _attribute(other.subject, NameOID.COMMON_NAME) == self.cluster
+
     def server_identity(self, server_id: str) -> bytes:
         """A new key, and its certificate."""
         key = new_key()
