@@ -22,6 +22,8 @@ ELSEWHERE = {
     "snakemake": "tests/clients/test_snakemake.py",
     "#!/bin/sh\ncase $(qstat -x": "tests/clients/test_snakemake.py",
     "#PBS -l nodes=4:ppn=8": "tests/shared/test_parallel_jobs.py",
+    "torsion retire-standby": "tests/shared/test_withdrawn_trust.py",
+    "head#   torsion replace-authority": "tests/shared/test_withdrawn_trust.py",
 }
 FILES = {
     **dict.fromkeys(
@@ -99,7 +101,9 @@ def test_no_example_is_left_out():
 
 def test_links_lead_somewhere():
     for path in PAGES.values():
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        for name, anchor in re.findall(
+            r"(?<!\[)\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()
+        ):
             target = path.parent / name if name else path
             assert target.exists(), (path, name)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []

@@ -1,12 +1,17 @@
 import ssl
+import time
 from contextlib import suppress
 
 import pytest
+from cryptography import x509
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torsion.daemon.membership import Membership
+from torsion.server.identities import IdentityFile
 from torsion.wire import certificates, tls
 from torsion.wire.addresses import JoinToken, parse_token
+from torsion.wire.server_certificates import ServerCertificate
 
 
 @given(st.binary(min_size=32, max_size=32), st.binary(min_size=20, max_size=20))
@@ -45,3 +50,43 @@ def test_only_the_clusters_own_certificates_pass_and_each_only_in_its_own_role(t
         shake_hands(
             tls.server_context(ours.certificate, host_identity(ours, tls.SERVER_NAME)), host
         )
+
+
+def test_a_host_refuses_a_server_that_is_retired_or_has_expired_by_two_clocks(monkeypatch):
+    day = 24 * 3600
+    host = Membership("n1", [], "", server_issued_at=1000 * day)
+
+    def refusal(server_id, issued_on, own_clock=1000):
+        monkeypatch.setattr(time, "time", lambda: own_clock * day)
+        return host.why_refused(ServerCertificate(server_id, issued_on * day))
+
+    assert refusal("a", 911) == refusal("", 1000) == refusal("a", 5000) == ""
+    assert "expired" in refusal("a", 909) and "expired" in refusal("", 909)
+    assert refusal("a", 1000, own_clock=9000) == refusal("a", 1000, own_clock=0) == ""
+    host.server_issued_at = 9000 * day  # The last server's clock was wrong.
+    assert refusal("a", 1000) == ""
+    host.retired_ids = frozenset("b")
+    assert "retired" in refusal("b", 1000) and "retired" in refusal("", 1000)
+    assert refusal("a", 1000) == ""
+
+
+def test_a_server_renews_its_certificate_at_half_its_life_or_when_it_is_no_good(
+    tmp_path, monkeypatch
+):
+    authority, path = certificates.Authority(certificates.new_authority("0")), tmp_path / "identity"
+
+    def renews(server_id="a", issuer=authority):
+        identity = IdentityFile(str(path), server_id, certificates.Authority.server_identity)
+        return identity.renew_if_due(issuer)
+
+    assert renews() and not renews()
+    certificate = x509.load_pem_x509_certificate(path.read_bytes())
+    assert (certificate.not_valid_after_utc - certificate.not_valid_before_utc).days == 90
+    now = time.time()
+    for days, expected in ((-400, False), (44, False), (46, True)):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda days=days: now + days * 24 * 3600)
+            assert renews() == expected
+    path.write_bytes(path.read_bytes()[100:])
+    assert renews() and renews("b")
+    assert renews("b", certificates.Authority(authority.successor()))
