@@ -113,10 +113,17 @@ def test_elements_are_listed_once_and_folded_with_true_counts(
         assert sum(bool(job.elements) for job in history) <= 1
 
 
+@pytest.fixture(scope="module")
+def empty_cluster():
+    return Rig([]).cluster
+
+
 @given(st.text("ab-1*?[]!", min_size=1, max_size=6), st.text("ab-1", min_size=1, max_size=3))
-def test_an_array_is_skipped_or_folded_by_name_only_if_its_elements_agree(pattern, name):
+def test_an_array_is_skipped_or_folded_by_name_only_if_its_elements_agree(
+    empty_cluster, pattern, name
+):
     request = requests.ListJobs(name=pattern)
-    verdict = JobFilter(None, CALLER, request, "").admits_element_names(name)
+    verdict = JobFilter(empty_cluster, CALLER, request, "").admits_element_names(name)
     for index in (0, 1, 11, 210):
         matches = fnmatchcase(name, pattern) or fnmatchcase(f"{name}-{index}", pattern)
         assert verdict in (None, matches)

@@ -41,7 +41,7 @@ def follow(engine: Engine, caller: Caller, request: Follow, now: float) -> Lines
         budget, lines = PageBudget(_PAGE_ENTRIES), []
         jobs: dict[int, Job | None] = {}
         for told in entries:
-            if budget.is_spent():
+            if budget.is_spent:
                 break
             resume, entry, _ = told
             if entry.number not in jobs:

@@ -15,6 +15,12 @@ class JobFilter:
     def __init__(self, cluster: Cluster, caller: Caller, request: ListJobs, queue: str) -> None:
         self._cluster, self._caller, self._request, self._queue = cluster, caller, request, queue
         self._users = {user.partition("@")[0] for user in request.users}
+        # Most listings ask for everything, and are spared the tests.
+        sees_all = cluster.server.query_other_jobs or caller.operator
+        by_job = (request.users, request.groups, request.accounts, request.executing, queue)
+        self.admits_all_jobs = sees_all and not any(by_job)
+        by_view = (request.states, request.nodes, request.ended_after, request.ended_before)
+        self.admits_all_views = not any(by_view) and not request.name
 
     def admits_job(self, job: Job) -> bool:
         request, shape = self._request, job.shape

@@ -112,16 +112,19 @@ class _Page:
             raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {queue}")
         self._filter = JobFilter(cluster, caller, request, queue or "")
         self._rows = Rows(engine, caller, request)
+        self._budget = PageBudget(_PAGE_STEPS[request.layout])
 
     def fill(self) -> JobPage:
         request, wanted, server = self._request, self._filter, self._cluster.server.name
-        budget, rows = PageBudget(_PAGE_STEPS[request.layout]), list[str]()
+        budget, rows = self._budget, list[str]()
         for step in self._steps_of_target() if self._names_job else self._steps_of_all():
-            if budget.is_spent() and step.resume > request.resume:
+            if budget.is_spent and step.resume > request.resume:
                 return JobPage(rows, step.resume, server)
             characters = 0
             for view, count in step.views:
-                if wanted.admits_view(view) and wanted.admits_name(view):
+                if wanted.admits_all_views or (
+                    wanted.admits_view(view) and wanted.admits_name(view)
+                ):
                     rows.append(row := self._rows.row(view, count))
                     characters += len(row)
             budget.spend(characters)
@@ -141,27 +144,28 @@ class _Page:
             chosen = _positions_named(job.array.first, job.array.step, indices)
             yield from self._element_steps(listed, chosen, lowest)
         else:
-            yield from self._steps_of_job(listed, lowest)
+            yield from self._steps_of_jobs([listed], lowest)
 
     def _steps_of_all(self) -> Iterator[Step]:
         engine, (number, index) = self._engine, self._request.resume
         ended_after = self._earliest_end()
         job = engine.array_cache.job(number) if index and self._request.elements else None
         if job and job.array:
-            if self._is_wanted(job, ended_after):
-                yield from self._steps_of_job(Listed(job, engine.spec(number).name, None), index)
+            listed = Listed(job, engine.spec(number).name, None)
+            yield from self._steps_of_jobs(self._wanted_among([listed], ended_after), index)
             number += 1
         lowest: int | None = number
         size = FIRST_BATCH_JOBS
         while lowest is not None:
             found, following = self._batch(lowest, size, ended_after)
-            wanted = [listed for listed in found if self._is_wanted(listed.job, ended_after)]
+            wanted = self._wanted_among(found, ended_after)
             self._rows.expect([listed.job.number for listed in wanted])
-            for listed in wanted:
-                yield from self._steps_of_job(listed, 0)
+            yield from self._steps_of_jobs(wanted, 0)
             if following is not None and not wanted:
                 yield Step((following, 0), [])
-            lowest, size = following, min(2 * size, LARGEST_BATCH_JOBS)
+            # One job more than fits tells where the next page starts.
+            room = max(0, self._budget.steps_left) + 1
+            lowest, size = following, min(2 * size, LARGEST_BATCH_JOBS, room)
 
     def _earliest_end(self) -> float:
         if self._request.history:
@@ -181,21 +185,27 @@ class _Page:
                 return found, store.number_from(lowest + BATCH_NUMBERS)
         return found, found[-1].job.number + 1 if len(found) == size else None
 
-    def _is_wanted(self, job: Job, ended_after: float) -> bool:
-        if not self._filter.admits_job(job) or (job.purged and self._request.history):
-            return False
-        if job.live:
-            return True
-        if not self._request.history:
-            ended_after = self._now - self._cluster.listed_for_s(job.shape.queue)
-        return job.modified_at > ended_after and not job.purged
+    def _wanted_among(self, found: list[Listed], ended_after: float) -> list[Listed]:
+        if not self._filter.admits_all_jobs:
+            found = [listed for listed in found if self._filter.admits_job(listed.job)]
+        if self._request.history:
+            found = [listed for listed in found if not listed.job.purged]
+        return [
+            listed for listed in found if listed.job.live or self._is_kept(listed.job, ended_after)
+        ]
 
-    def _steps_of_job(self, listed: Listed, lowest: int) -> Iterator[Step]:
-        job = listed.job
-        if self._request.elements and job.array:
-            yield from self._element_steps(listed, job.array.every, lowest)
-        else:
-            yield Step((job.number, 0), [(view_job(*listed), 1)])
+    def _is_kept(self, finished: Job, ended_after: float) -> bool:
+        if not self._request.history:
+            ended_after = self._now - self._cluster.listed_for_s(finished.shape.queue)
+        return finished.modified_at > ended_after and not finished.purged
+
+    def _steps_of_jobs(self, found: list[Listed], lowest_index: int) -> Iterator[Step]:
+        for listed in found:
+            job = listed.job
+            if self._request.elements and job.array:
+                yield from self._element_steps(listed, job.array.every, lowest_index)
+            else:
+                yield Step((job.number, 0), [(view_job(*listed), 1)])
 
     def _element_steps(self, listed: Listed, chosen: Ranges, lowest: int) -> Iterator[Step]:
         request, named = self._request, self._filter.admits_element_names(listed.name)

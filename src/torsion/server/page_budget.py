@@ -14,18 +14,16 @@ class PageBudget:
     """
 
     def __init__(self, most_steps: int) -> None:
-        self._steps_left = most_steps
+        self.steps_left = most_steps
         self._characters_left = _PAGE_CHARACTERS
         self._ends_at: float | None = None
+        self.is_spent = False
 
     def spend(self, characters: int = 0) -> None:
         """Counts one step, which has added so many characters to the page."""
-        self._steps_left -= 1
+        self.steps_left -= 1
         self._characters_left -= characters
         if self._ends_at is None:
             self._ends_at = monotonic() + _PAGE_S
-
-    def is_spent(self) -> bool:
-        if self._ends_at is None:
-            return False
-        return self._steps_left <= 0 or self._characters_left < 0 or monotonic() >= self._ends_at
+        if self.steps_left <= 0 or self._characters_left < 0 or monotonic() >= self._ends_at:
+            self.is_spent = True

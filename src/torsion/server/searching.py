@@ -43,7 +43,7 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
             ]
             specs = store.specs([listed.job.number for listed in shown])
             for listed in shown:
-                if len(lines) == request.limit or (lines and budget.is_spent()):
+                if len(lines) == request.limit or (lines and budget.is_spent):
                     return Lines(lines, listed.job.number)
                 view = job_views.view_job(*listed)
                 reason = job_views.comment(cluster, view, known)
@@ -51,7 +51,7 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
                 lines.append(json.encode(facts).decode())
                 budget.spend(len(lines[-1]))
             budget.spend()
-            if len(lines) == request.limit or budget.is_spent():
+            if len(lines) == request.limit or budget.is_spent:
                 return Lines(lines, resume)
     return Lines(lines, None)
 

@@ -66,7 +66,7 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
     forecast, plan = cluster.foresee(), Plan(cluster.scheduler, cluster.now.wall)
     budget, lines, after = PageBudget(_PAGE_NODES), list[str](), first
     for room in _rooms(cluster, names[first : first + _PAGE_NODES]):
-        if budget.is_spent():
+        if budget.is_spent:
             break
         rows: Iterable[Struct]
         if terms:

@@ -24,7 +24,7 @@ def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
         job, spec = listed.job, engine.spec(listed.job.number)
         job_id = engine.cluster.job_id(job, element)
         for sequence, entry, run in entries_after(engine.store, resume, job.number, element):
-            if budget.is_spent():
+            if budget.is_spent:
                 return Lines(lines, resume)
             resume, earlier_lines = sequence, len(lines)
             own = entry.element in (None, element)
