@@ -89,7 +89,7 @@ class Rig:
             told = [
                 self._obey(self._names[it.link], it.order) for it in effects if type(it) is Tell
             ]
-            busy = any(told) or self.cluster.needs_scheduling
+            busy = any(told) or self.cluster.needs_scheduling or self.engine.has_work_left
         return replies
 
     def wait(self, seconds):

@@ -35,8 +35,13 @@ def engine(request, tmp_path):
 def commit(engine, *requests):
     for request in requests:
         engine.ask(0, ALICE, next(request_ids), request, NOW)
-    engine.close_batch(NOW)()
-    return [effect.reply for effect in engine.committed() if isinstance(effect, Answer)]
+    effects = []
+    while True:
+        if write := engine.close_batch(NOW):
+            write()
+        effects += engine.committed()
+        if not engine.has_work_left:
+            return [effect.reply for effect in effects if isinstance(effect, Answer)]
 
 
 def submission(**fields):
@@ -142,7 +147,7 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
                     store.remembered_jobs(1, 0, 9),
                     store.ended_jobs(0, 9, 0, 9),
                 ),
-                *(store.job_counts({"": 0.0, "batch": 1.0}), store.listed_arrays({"": 0.0})),
+                store.listed_states(0, 9),
                 *(
                     store.history_of(0, None, 0, 9),
                     store.history_of(1, 2, 0, 9),

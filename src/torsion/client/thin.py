@@ -105,6 +105,11 @@ class Session:
                 if reply["type"] != "retry":
                     return reply
                 cause = reply["cause"]
+                if reply.get("working"):
+                    self.close()
+                    time.sleep(_PAUSES_S[1])
+                    sent, began = False, time.monotonic()
+                    continue
             self.close()
             sent, waited_s = False, time.monotonic() - began
             if waited_s >= self._patience_s:

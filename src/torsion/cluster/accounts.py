@@ -3,15 +3,16 @@
 from torsion.cluster import dependencies, jobs, runs
 from torsion.cluster.events import Notice
 from torsion.cluster.state import Cluster
-from torsion.model.run import Ending, RunEnd
-from torsion.wire.link import Start
+from torsion.model.run import Ending, RunEnd, RunId
 
 
-def refuse_start(cluster: Cluster, order: Start, user: str, uid: int, why: str) -> None:
+def refuse_start(
+    cluster: Cluster, node_name: str, run_id: RunId, user: str, uid: int, why: str
+) -> None:
     """The order was never sent, so its run has not begun."""
     close(cluster, user, uid, why)
-    node = cluster.nodes.get(order.allotments[order.rank].node)
-    if part := node and node.parts.get(order.run):
+    node = cluster.nodes.get(node_name)
+    if part := node and node.parts.get(run_id):
         runs.end_part(cluster, part, RunEnd(Ending.UNWELCOME, why))
         dependencies.settle(cluster)
 

@@ -14,6 +14,7 @@ from torsion.cluster import (
 )
 from torsion.cluster.drafting import Draft
 from torsion.cluster.events import Caller, Recalled
+from torsion.cluster.job_action import FollowUp, JobAction
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.submission import check_slot_limit
 from torsion.cluster.targets import Target
@@ -65,8 +66,8 @@ _WHILE_RUNNING = {
 _OF_ELEMENTS = {"Hold_Types", "checkpoint_name", "checkpoint_restart_status"}
 
 
-def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) -> Done:
-    changed = _changed_attributes(request)
+def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) -> JobAction:
+    changed, follow_up = _changed_attributes(request), FollowUp(cluster)
 
     def act(target: Target) -> str | None:
         job = target.job
@@ -111,13 +112,13 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
 
         if request.checkpoint is not None:
             draft.warnings += _change_checkpointing(cluster, job, draft, active)
-        for live in active if request.restart_status is not None else ():
-            live.record.restart_status = one_line(request.restart_status or "")
-            cluster.save_run(live.record)
+        if request.restart_status is not None:
+            follow_up.for_runs(active, set_restart_status)
         detail = f"Job modified at request of {caller.title}: {', '.join(sorted(changed))}"
         targets.record(cluster, target, Happening.NOTED, detail)
-        for live in active if _WALLTIME in changed else ():
-            starting.amend(cluster, live, draft.job.shape.request.walltime_s)
+        if _WALLTIME in changed:
+            walltime_s = draft.job.shape.request.walltime_s
+            follow_up.for_runs(active, lambda live: starting.amend(cluster, live, walltime_s))
         for kinds, held in holds:
             targets.set_holds(target, kinds, held=held)
         if job.array and limit:
@@ -129,7 +130,11 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         jobs.refresh(cluster, job)
         return "; ".join(filter(None, draft.warnings)) or None
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    def set_restart_status(live: LiveRun) -> None:
+        live.record.restart_status = one_line(request.restart_status or "")
+        cluster.save_run(live.record)
+
+    return JobAction(act, follow_up=follow_up)
 
 
 def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: Recalled) -> Done:
@@ -171,7 +176,7 @@ def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> Non
     job = target.job
     if not target.is_whole:
         assert job.array is not None
-        waiting = target.positions & job.array.waiting
+        waiting = job.array.waiting_among(target.positions)
         if changed - {*_OF_ELEMENTS, *(() if waiting else (_WALLTIME,))}:
             cause = (
                 "an array's elements share their attributes, all but holds and a running one's"
@@ -252,6 +257,7 @@ def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tu
         present = "".join(kind for kind, held in job.array.holds.items() if held & target.positions)
     released = "".join(kind for kind in present if kind not in kinds)
     control.check_may_hold(caller, released + (kinds if job.array else kinds.strip(present)))
+    targets.check_may_release(job, released)
     return [(kinds, True), (released, False)]
 
 

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from torsion.cluster import images, jobs, mechanisms, targets
 from torsion.cluster.events import Caller, Notice, Recalled, Settled
+from torsion.cluster.job_action import FollowUp, JobAction
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.cluster.targets import Target
 from torsion.model.job import Job
@@ -13,15 +14,16 @@ from torsion.model.run import Demand, Image, RunPhase, Usage
 from torsion.pbs import errors
 from torsion.pbs.text import one_line
 from torsion.wire import link
-from torsion.wire.replies import Done
 from torsion.wire.requests import Await, Checkpoint
 
 # After a failed checkpoint, other jobs are preempted instead for so long.
 _SPARED_S = 300
 
 
-def checkpoint(cluster: Cluster, caller: Caller, request: Checkpoint, recalled: Recalled) -> Done:
-    pending: list[Await] = []
+def checkpoint(
+    cluster: Cluster, caller: Caller, request: Checkpoint, recalled: Recalled
+) -> JobAction:
+    follow_up = FollowUp(cluster)
 
     def act(target: Target) -> None:
         if not (active := targets.runs_in(cluster, target, RunPhase.ACTIVE)):
@@ -31,9 +33,9 @@ def checkpoint(cluster: Cluster, caller: Caller, request: Checkpoint, recalled: 
                 kind = errors.BAD_STATE if live.record.suspension else errors.NOT_SUPPORTED
                 raise errors.refusal(kind, cause)
         reason = f"at request of {caller.title}"
-        pending.extend([demand(cluster, live, reason, stop=False) for live in active])
+        follow_up.for_runs(active, lambda live: demand(cluster, live, reason, stop=False))
 
-    return replace(targets.for_each(cluster, caller, request, recalled, act), pending=pending)
+    return JobAction(act, follow_up=follow_up)
 
 
 def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:

@@ -2,6 +2,7 @@
 
 from torsion.cluster import checkpoints, images, jobs, mail, runs, setbacks, targets
 from torsion.cluster.events import Caller, Recalled
+from torsion.cluster.job_action import FollowUp, JobAction
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import HOLD_KINDS, Target, set_holds
 from torsion.model.job import Job, JobState
@@ -9,11 +10,10 @@ from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.text import one_line
-from torsion.wire.replies import Done
-from torsion.wire.requests import Await, Delete, Hold, Release
+from torsion.wire.requests import Delete, Hold, Release
 
 
-def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> Done:
+def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> JobAction:
     def check_rights() -> None:
         if request.purge and not (caller.operator or cluster.server.owner_purge):
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may purge a job")
@@ -21,31 +21,70 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
             detail = "MSG=must have operator or manager privilege to use -m parameter"
             raise errors.refusal(errors.UNAUTHORIZED, detail=detail)
 
-    def act(target: Target) -> None:
+    def act(target: Target) -> str | None:
         check_rights()
-        _delete(cluster, caller, request, target)
-        if request.purge:
-            _purge(cluster, target)
+        job = target.job
+        if not job.outcome:
+            _record_deletion(cluster, caller, request, target, reason)
+            _delete_waiting(cluster, request, target, reason)
+        latest = RunPhase.UNCONFIRMED if request.purge else RunPhase.STOPPING
+        follow_up.for_runs(targets.runs_in(cluster, target, latest), delete_run, delete_successor)
+        if request.purge and target.is_whole:
+            follow_up.afterwards(lambda: _mark_purged(cluster, job))
+        elif request.purge and not job.live:
+            return f"only a whole array can be dropped from listings: {cluster.job_id(job)}"
+        return None
 
+    def delete_run(live: LiveRun) -> None:
+        run = live.record
+        if run.phase <= RunPhase.STOPPING and not run.stop_reason:
+            run.kill_delay_s = request.kill_delay
+            runs.delete(cluster, live, reason)
+            jobs.refresh(cluster, cluster.jobs[run.number])
+        if request.purge:
+            # Nothing waits for its nodes any more, but they are still told to kill it.
+            if run.phase is RunPhase.STOPPING:
+                runs.complete_unconfirmed(cluster, live)
+            runs.disown(cluster, live, "it was purged")
+
+    def delete_successor(live: LiveRun) -> None:
+        """The element may have been requeued, and even started again, while it awaited its turn."""
+        run = live.record
+        if latest := cluster.live_run(run.number, run.element):
+            delete_run(latest)
+        elif job := cluster.jobs.get(run.number):
+            _delete_waiting(cluster, request, Target.of_run(job, run), reason)
+
+    reason, follow_up = f"Job deleted at request of {caller.title}", FollowUp(cluster)
+    if request.message:
+        reason += f": {one_line(request.message)}"
     if request.everything:
         check_rights()
-    return targets.for_each(cluster, caller, request, recalled, act)
+    return JobAction(act, follow_up=follow_up)
 
 
-def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) -> Done:
+def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) -> JobAction:
     if not request.kinds or request.kinds.strip(HOLD_KINDS):
         raise errors.illegal("h", "the holds are u, o and s")
 
-    pending: list[Await] = []
+    follow_up = FollowUp(cluster)
 
     def act(target: Target) -> str | None:
         check_may_hold(caller, request.kinds)
+        if request.release:
+            targets.check_may_release(target.job, request.kinds)
         if request.everything and not request.release and (array := target.job.array):
-            target = target._replace(positions=target.positions & array.waiting)
+            target = target._replace(positions=array.waiting_among(target.positions))
         active = [] if request.release else targets.runs_in(cluster, target, RunPhase.ACTIVE)
         causes = [checkpoints.why_not(cluster, target.job, live) for live in active]
-        for live in (live for live, cause in zip(active, causes, strict=True) if not cause):
-            pending.append(_stop_for_hold(cluster, caller, target.job, live, request.kinds))
+        able = [live for live, cause in zip(active, causes, strict=True) if not cause]
+        # If a checkpoint fails, only the holds that are new are taken back.
+        new_holds = {live: _missing_holds(target.job, live, request.kinds) for live in able}
+        why = f"at request of {caller.title}"
+        follow_up.for_runs(
+            able,
+            lambda live: checkpoints.demand(cluster, live, why, stop=True, holds=new_holds[live]),
+        )
         set_holds(target, request.kinds, held=not request.release)
         if request.release:
             images.untie(cluster, target.job, targets.with_progress(cluster, target))
@@ -70,25 +109,23 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
         # Running jobs are left alone, because a hold can checkpoint and stop them.
         return bool(job.array.waiting) if job.array else job.number not in cluster.runs_of
 
-    done = targets.for_each(cluster, caller, request, recalled, act, applies)
-    done.pending = pending
-    return done
+    return JobAction(act, applies, follow_up)
 
 
-def _stop_for_hold(cluster: Cluster, caller: Caller, job: Job, live: LiveRun, kinds: str) -> Await:
+def _missing_holds(job: Job, live: LiveRun, kinds: str) -> str:
     element = live.record.element
     held = job.array.holds_on(element) if job.array and element is not None else job.holds
-    new = "".join(kind for kind in kinds if kind not in held)
-    return checkpoints.demand(cluster, live, f"at request of {caller.title}", stop=True, holds=new)
+    return "".join(kind for kind in kinds if kind not in held)
 
 
-def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> Done:
+def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> JobAction:
     permitted = "s" * caller.manager + "o" * caller.operator + "u" * (not request.everything) + "d"
     kinds = (request.kinds or permitted).replace("d", "")
 
     def act(target: Target) -> str | None:
         job = target.job
         check_may_hold(caller, kinds)
+        targets.check_may_release(job, kinds)
         set_holds(target, kinds, held=False)
         images.untie(cluster, job, targets.with_progress(cluster, target))
         if "d" in (request.kinds or permitted):
@@ -106,7 +143,7 @@ def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recall
         held = job.state is JobState.HELD or bool(job.array and job.array.holds)
         return held or bool(cluster.is_set_back(job))
 
-    return targets.for_each(cluster, caller, request, recalled, act, applies)
+    return JobAction(act, applies)
 
 
 def check_may_hold(caller: Caller, kinds: str) -> None:
@@ -116,39 +153,39 @@ def check_may_hold(caller: Caller, kinds: str) -> None:
         raise errors.refusal(errors.UNAUTHORIZED, "an operator hold is for operators")
 
 
-def _delete(cluster: Cluster, caller: Caller, request: Delete, target: Target) -> None:
-    job, array = target.job, target.job.array
+def _record_deletion(
+    cluster: Cluster, caller: Caller, request: Delete, target: Target, reason: str
+) -> None:
+    """Unless all that the request would end is being deleted already."""
     undecided = targets.runs_in(cluster, target, RunPhase.STOPPING)
-    active = [live for live in undecided if not live.record.stop_reason]
-    if array:
-        unstarted = bool(target.positions & array.waiting)
-    else:
-        unstarted = job.outcome is None and job.number not in cluster.runs_of
-    unstarted = unstarted and not request.running_only
-    if not active and not unstarted:
+    ends_runs = any(not live.record.stop_reason for live in undecided)
+    if ends_runs or _ends_waiting(cluster, request, target):
+        targets.record(cluster, target, Happening.DELETED, f"requestor={caller.title}")
+        if caller.user != target.job.shape.user:
+            mail.note_abort(cluster, target.job, reason)
+
+
+def _ends_waiting(cluster: Cluster, request: Delete, target: Target) -> bool:
+    job = target.job
+    if request.running_only or job.outcome:
+        return False
+    if job.array:
+        return bool(job.array.waiting_among(target.positions))
+    return job.number not in cluster.runs_of
+
+
+def _delete_waiting(cluster: Cluster, request: Delete, target: Target, reason: str) -> None:
+    job = target.job
+    if not _ends_waiting(cluster, request, target):
         return
-    targets.record(cluster, target, Happening.DELETED, f"requestor={caller.title}")
-    reason = f"Job deleted at request of {caller.title}"
-    reason += f": {one_line(request.message)}" if request.message else ""
-    if caller.user != job.shape.user:
-        mail.note_abort(cluster, job, reason)
-    for live in active:
-        live.record.kill_delay_s = request.kill_delay
-        runs.delete(cluster, live, reason)
-    if array and not request.running_only:
-        jobs.drop_waiting(cluster, job, array, target.positions)
-    elif unstarted:
+    if job.array:
+        jobs.drop_waiting(cluster, job, job.array, target.positions)
+        jobs.refresh(cluster, job)
+    else:
         has_run = cluster.image_of(job.number, None)
         jobs.end_unrun(cluster, job, exit_status.DELETED if has_run else None, reason)
-    jobs.refresh(cluster, job)
 
 
-def _purge(cluster: Cluster, target: Target) -> None:
-    """Nothing waits for the job's nodes any more, but they are still told to kill it."""
-    job = target.job
-    for live in targets.runs_in(cluster, target, RunPhase.UNCONFIRMED):
-        if live.record.phase is RunPhase.STOPPING:
-            runs.complete_unconfirmed(cluster, live)
-        runs.disown(cluster, live, "it was purged")
-    job.purged = target.is_whole
+def _mark_purged(cluster: Cluster, job: Job) -> None:
+    job.purged = True
     cluster.save_job(job)

@@ -1,6 +1,11 @@
-"""Jobs that wait for other jobs."""
+"""Jobs that wait for other jobs.
 
-from collections.abc import Iterable
+A job's record lists what it awaits. Storing a long list again as each parent ends would cost the
+square of its length, so it is shortened only when half of it is met. `cluster.dependants` always
+has the truth, and a starting server judges the listed dependencies afresh.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torsion.cluster import jobs, rights
@@ -13,7 +18,12 @@ from torsion.pbs import errors, limits
 from torsion.pbs.depend import Term, parse_depend
 from torsion.pbs.ids import format_id
 from torsion.pbs.text import counted
+from torsion.wire.requests import SubmitMany
 
+# A list of up to so many dependencies is always stored exactly.
+_SHORT_LIST = 32
+# Work is counted in dependencies handled. A batch's share takes a few hundredths of a second.
+_WORK_PER_BATCH, _WORK_OF_A_REFRESH = 25_000, 20
 _UNMET = {
     Condition.STARTED: "it ended without starting",
     Condition.SUCCEEDED: "it did not succeed",
@@ -58,15 +68,18 @@ def plan(cluster: Cluster, caller: Caller, job: Job, text: str, recalled: Recall
 
 def carry_out(cluster: Cluster, job: Job, plan: Plan) -> None:
     """Replaces what the job awaited. The job is refreshed, or else ended."""
-    for dependency in job.awaits:
-        cluster.remove_dependant(dependency.number, dependency.element, job.number)
+    dependants = cluster.dependants
+    dependants.remove_child(job)
     job.awaits, job.expects = plan.awaits, plan.expects
     start_awaiting(cluster, job)
     for follower, dependency in plan.followers:
-        if follower.number not in cluster.dependants.get(job.number, {}).get(None, ()):
+        groups = dependants.of(job.number, None).values()
+        if not any(follower.number in children for children in groups):
             follower.expects = max(0, follower.expects - 1)
-        follower.awaits = tuple(dict.fromkeys((*follower.awaits, dependency)))
-        cluster.add_dependant(dependency, follower.number)
+        if not dependants.waits(follower.number, dependency):
+            _unlist_met(cluster, follower)
+            follower.awaits = (*follower.awaits, dependency)
+            dependants.add(dependency, follower.number)
         jobs.refresh(cluster, follower)
     if plan.hopeless:
         jobs.abort(cluster, job, plan.hopeless)
@@ -76,16 +89,46 @@ def carry_out(cluster: Cluster, job: Job, plan: Plan) -> None:
 
 def start_awaiting(cluster: Cluster, job: Job) -> None:
     for dependency in job.awaits:
-        cluster.add_dependant(dependency, job.number)
+        cluster.dependants.add(dependency, job.number)
+
+
+def judge_afresh(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
+    """For a starting server. `runs` are the last ones of the awaited elements that have had any."""
+    for element in cluster.dependants.awaited_elements(number):
+        if parent:
+            jobs.announce(cluster, parent, element, None if element is None else runs.get(element))
+            continue
+        # No job is forgotten while news of it is on its way, and bad news ends those that wait.
+        for dependency in cluster.dependants.of(number, element):
+            cluster.dependants.decide(dependency, met=True)
 
 
 def settle(cluster: Cluster) -> None:
-    """Passes news on to dependants. A loop, because chains can be thousands long."""
-    while cluster.unsettled:
-        parent, element, run = cluster.unsettled.popleft()
-        by_element = cluster.dependants.get(parent.number, {})
-        for number in sorted(by_element.get(element, ())):
-            _review(cluster, cluster.jobs[number], parent, element, run)
+    """Passes news on to dependants. What is too much for this batch is left for the next."""
+    dependants = cluster.dependants
+    while dependants.has_news and cluster.dependency_work < _WORK_PER_BATCH:
+        if dependants.changed:
+            (number, element), (parent, run) = dependants.changed.popitem(last=False)
+            for dependency in dependants.of(number, element):
+                cluster.dependency_work += 4
+                verdict = _verdict(cluster, dependency, parent, run)
+                if verdict is not None and dependency not in dependants.decided:
+                    dependants.decide(dependency, met=verdict)
+        else:
+            dependency, (met, children) = next(iter(dependants.decided.items()))
+            child = children.popleft()
+            if not children:
+                del dependants.decided[dependency]
+            cluster.dependency_work += 2
+            if dependants.waits(child, dependency):
+                _tell_child(cluster, cluster.jobs[child], dependency, met=met)
+
+
+def unmet(cluster: Cluster, job: Job) -> Iterator[Dependency]:
+    """What the job still awaits. Its record may be one from the store."""
+    if job.number not in cluster.dependants.met_but_listed:
+        return iter(job.awaits)
+    return (each for each in job.awaits if cluster.dependants.waits(job.number, each))
 
 
 def describe(cluster: Cluster, awaits: Iterable[Dependency], expects: int = 0) -> str:
@@ -102,11 +145,36 @@ def describe(cluster: Cluster, awaits: Iterable[Dependency], expects: int = 0) -
 
 def describe_followers(cluster: Cluster, number: int, element: int | None) -> str:
     followers: dict[str, list[str]] = {}
-    for child, conditions in cluster.dependants.get(number, {}).get(element, {}).items():
-        for condition in conditions:
-            job_id = cluster.job_id(cluster.jobs[child])
-            followers.setdefault(condition.replace("after", "before"), []).append(job_id)
+    for dependency, children in cluster.dependants.of(number, element).items():
+        ids = followers.setdefault(dependency.condition.replace("after", "before"), [])
+        ids += (cluster.job_id(cluster.jobs[child]) for child in children)
     return _clauses(followers)
+
+
+def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bool) -> None:
+    dependants = cluster.dependants
+    for bulk in cluster.bulk_requests:
+        # `qdel A B` must not let B start, or end it, just because it came to A first.
+        if not isinstance(bulk.request, SubmitMany) and rights.may_change(bulk.caller, child):
+            bulk.postponed[dependency] = met
+            return
+    if met:
+        dependants.remove(dependency, child.number)
+        met_count = dependants.met_but_listed.get(child.number, 0) + 1
+        dependants.met_but_listed[child.number] = met_count
+        if len(child.awaits) > _SHORT_LIST and 2 * met_count < len(child.awaits):
+            return
+    cluster.dependency_work += len(child.awaits) + _WORK_OF_A_REFRESH
+    if met:
+        _unlist_met(cluster, child)
+        jobs.refresh(cluster, child)
+    else:
+        jobs.abort(cluster, child, _why_broken(cluster, dependency))
+
+
+def _unlist_met(cluster: Cluster, job: Job) -> None:
+    job.awaits = tuple(unmet(cluster, job))
+    cluster.dependants.met_but_listed.pop(job.number, None)
 
 
 def _clauses(ids_by_type: dict[str, list[str]]) -> str:
@@ -143,39 +211,17 @@ def _follower(cluster: Cluster, caller: Caller, term: Term, recalled: Recalled) 
 def _refuse_circles(
     cluster: Cluster, job: Job, awaits: list[Dependency], followers: list[Job]
 ) -> None:
-    def children(number: int) -> list[int]:
-        return [child for it in cluster.dependants.get(number, {}).values() for child in it]
-
-    later = [follower.number for follower in followers] + children(job.number)
-    seen = set[int]()
-    while later:
-        if (number := later.pop()) not in seen:
-            seen.add(number)
-            later += children(number)
+    seen = {follower.number for follower in followers}
+    unvisited = [job.number, *seen]
+    while unvisited:
+        for children in cluster.dependants.all_children(unvisited.pop()):
+            new = set(children).difference(seen)
+            seen |= new
+            unvisited += new
     parents = {dependency.number for dependency in awaits}
     if circle := (seen & parents) or ((seen | parents) & {job.number}):
         cause = f"it would wait for itself, by way of job {min(circle)}"
         raise errors.refusal(errors.BAD_DEPENDENCY, cause)
-
-
-def _review(cluster: Cluster, job: Job, parent: Job, element: int | None, run: Run | None) -> None:
-    remaining = []
-    concerned = False
-    for dependency in job.awaits:
-        if dependency.number != parent.number or dependency.element != element:
-            remaining.append(dependency)
-        elif (verdict := _verdict(cluster, dependency, parent, run)) is None:
-            remaining.append(dependency)
-            concerned = True
-        elif not verdict:
-            jobs.abort(cluster, job, _why_broken(cluster, dependency))
-            return
-    if len(remaining) == len(job.awaits):
-        return
-    if not concerned:
-        cluster.remove_dependant(parent.number, element, job.number)
-    job.awaits = tuple(remaining)
-    jobs.refresh(cluster, job)
 
 
 def _verdict(cluster: Cluster, dependency: Dependency, parent: Job, run: Run | None) -> bool | None:
@@ -184,7 +230,7 @@ def _verdict(cluster: Cluster, dependency: Dependency, parent: Job, run: Run | N
     if array and dependency.count:
         return _counted_verdict(cluster, dependency, parent, array)
     if element is None or array is None:
-        began = _begun(cluster, parent) > 0
+        began = dependency.condition is Condition.STARTED and _begun(cluster, parent) > 0
         settled, outcome = not parent.live, parent.outcome
     else:
         live = cluster.live_run(parent.number, element)
@@ -209,12 +255,15 @@ def _counted_verdict(
 ) -> bool | None:
     undecided = parent.unfinished + parent.unconfirmed_kills
     ended = len(array.every) - undecided
-    so_far = {
-        Condition.STARTED: _begun(cluster, parent),
-        Condition.SUCCEEDED: array.succeeded,
-        Condition.FAILED: ended - array.succeeded,
-        Condition.ENDED: ended,
-    }[dependency.condition]
+    match dependency.condition:
+        case Condition.STARTED:
+            so_far = _begun(cluster, parent)
+        case Condition.SUCCEEDED:
+            so_far = array.succeeded
+        case Condition.FAILED:
+            so_far = ended - array.succeeded
+        case Condition.ENDED:
+            so_far = ended
     if so_far >= dependency.count:
         return True
     return None if so_far + undecided >= dependency.count and parent.live else False

@@ -63,6 +63,11 @@ class Recalled(Struct):
     # Of the jobs that are to be altered or moved.
     specs: dict[int, Spec] = {}
     variables: dict[int, bytes] = {}
+    # Why the request must be refused: the store has no room for it, or a record is damaged.
+    failure: str = ""
+
+    def clear(self) -> None:
+        self.jobs, self.runs, self.specs, self.variables, self.failure = {}, {}, {}, {}, ""
 
 
 class Asked(Struct):
@@ -71,7 +76,6 @@ class Asked(Struct):
     request_id: bytes
     request: Change
     recalled: Recalled
-    shortage: str = ""  # Why there is no room for new jobs, if there is none.
 
 
 class Routable(Struct):

@@ -5,6 +5,7 @@ from heapq import heappush
 from torsion.cluster import images, mail, stand_ins
 from torsion.cluster.events import Finished
 from torsion.cluster.state import Cluster
+from torsion.cluster.targets import Target
 from torsion.model.array import Array
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.ranges import Ranges
@@ -67,8 +68,9 @@ def refresh(cluster: Cluster, job: Job) -> None:
     if not job.live and job.number in cluster.jobs:
         del cluster.jobs[job.number]
         cluster.setbacks.pop(job.number, None)
-        for dependency in job.awaits:
-            cluster.remove_dependant(dependency.number, dependency.element, job.number)
+        cluster.set_aside.discard(job.number)
+        if job.awaits:
+            cluster.dependants.remove_child(job)
         announce(cluster, job, None, None)
 
 
@@ -80,7 +82,7 @@ def line_up(cluster: Cluster, job: Job) -> None:
         barred = routes or job.dependent or is_early(cluster, job) or kept_back
         restarting = stand_ins.line_up(cluster, job, may_start=not barred)
     if routes:
-        if job.outcome is None and not job.dependent:
+        if job.outcome is None and not job.dependent and not job.set_aside:
             cluster.routing.add(job)
         else:
             cluster.routing.discard(job)
@@ -104,8 +106,7 @@ def line_up(cluster: Cluster, job: Job) -> None:
 
 def announce(cluster: Cluster, job: Job, element: int | None, run: Run | None) -> None:
     """Has the dependants of this job or element look again, once the present event is handled."""
-    if element in cluster.dependants.get(job.number, ()):
-        cluster.unsettled.append((job, element, run))
+    cluster.dependants.announce(job, element, run)
 
 
 def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outcome) -> None:
@@ -132,13 +133,12 @@ def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) ->
     if not dropped:
         return
     array.drop(dropped)
-    saved = (it for it in cluster.progress.get(job.number, ()) if it is not None)
-    images.forget(cluster, job, [it for it in saved if array.position(it) in dropped])
+    target = Target(job, dropped)
+    images.forget(cluster, job, target.among(cluster.progress.get(job.number, {})))
     _uncount(cluster, job, len(dropped))
     _note_failure(array, array.index(dropped.lowest), exit_status.DELETED)
-    for element in cluster.dependants.get(job.number, ()):
-        if element is None or array.position(element) in dropped:
-            announce(cluster, job, element, None)
+    for element in target.among(cluster.dependants.awaited_elements(job.number)):
+        announce(cluster, job, element, None)
     cluster.effects.append(Finished(job.number, whole=False))
 
 

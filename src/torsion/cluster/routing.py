@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from torsion.cluster import admission, filtering, jobs, quotas, targets
+from torsion.cluster import admission, filtering, jobs, quotas, set_aside, targets
 from torsion.cluster.events import Caller, Recalled, Routable
+from torsion.cluster.job_action import JobAction
 from torsion.cluster.state import Cluster
 from torsion.model.job import Job
 from torsion.model.records import Happening
 from torsion.pbs import errors
-from torsion.wire.replies import Done
 from torsion.wire.requests import Move
 
 
@@ -22,6 +22,10 @@ def candidates(cluster: Cluster) -> list[int]:
 
 def try_route(cluster: Cluster, event: Routable) -> None:
     job = cluster.jobs[event.number]
+    if event.spec.damage:
+        set_aside.mark(cluster, job, event.spec.damage)
+        jobs.refresh(cluster, job)
+        return
     try:
         admitted = admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
     except quotas.NotNow as error:
@@ -32,7 +36,7 @@ def try_route(cluster: Cluster, event: Routable) -> None:
         _relocate(cluster, job, admitted)
 
 
-def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) -> Done:
+def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) -> JobAction:
     def act(target: targets.Target) -> None:
         job = targets.whole_and_unstarted(cluster, target)
         try:
@@ -47,7 +51,7 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) ->
             _relocate(cluster, job, admitted)
             cluster.record(Happening.NOTED, job, f"Job moved at request of {caller.title}")
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    return JobAction(act)
 
 
 def _relocate(cluster: Cluster, job: Job, admitted: admission.Admitted) -> None:

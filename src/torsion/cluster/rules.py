@@ -9,6 +9,7 @@ from msgspec import msgpack
 from torsion.cluster import (
     alteration,
     api_tokens,
+    bulk_steps,
     checkpoints,
     configuring,
     control,
@@ -16,21 +17,19 @@ from torsion.cluster import (
     deliveries,
     dependencies,
     enrolment,
-    images,
     importing,
-    jobs,
     management,
     preempting,
     reconcile,
-    releases,
     reserving,
+    retirement,
     routing,
-    service,
     starting,
     steering,
     submission,
     suspension,
 )
+from torsion.cluster.bulk_request import BulkRequest, Steps
 from torsion.cluster.events import (
     Answer,
     Asked,
@@ -47,26 +46,22 @@ from torsion.cluster.events import (
     Refused,
     Routable,
 )
+from torsion.cluster.job_action import JobAction
 from torsion.cluster.state import Cluster
-from torsion.model.records import Snapshot
 from torsion.model.request import StandIn
 from torsion.model.run import Allotment
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.ids import JobRef, parse_id, split_range
 from torsion.scheduler import passes
-from torsion.scheduler.standing import Zone
 from torsion.wire import requests
 from torsion.wire.replies import Problem, Reply, Unfiltered
 from torsion.wire.requests import Change
 
-_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], Reply]] = {
-    requests.Submit: submission.submit,
-    requests.SubmitMany: submission.submit_many,
+_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], JobAction]] = {
     requests.Delete: control.delete,
     requests.Hold: control.hold,
     requests.Alter: alteration.alter,
-    requests.Swap: alteration.swap,
     requests.Move: routing.move,
     requests.Signal: steering.signal,
     requests.Checkpoint: checkpoints.checkpoint,
@@ -81,6 +76,7 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
     requests.Manage: management.manage,
     requests.MakeToken: enrolment.make_token,
     requests.RevokeToken: enrolment.revoke_token,
+    requests.RetireStandby: retirement.retire,
     requests.MakeApiToken: api_tokens.make,
     requests.RevokeApiToken: api_tokens.revoke,
     requests.Configure: configuring.configure,
@@ -90,35 +86,8 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
 }
 
 
-def recover(snapshot: Snapshot, now: Now, zone: Zone) -> Cluster:
-    cluster = Cluster(snapshot.server, snapshot.configuration, snapshot.ledgers, zone, now)
-    cluster.queues.update({queue.name: queue for queue in snapshot.queues})
-    cluster.scheduler.reservations = {it.name: it for it in snapshot.reservations}
-    cluster.tokens = {token.name: token for token in snapshot.tokens}
-    cluster.api_tokens = {token.name: token for token in snapshot.api_tokens}
-    for node in snapshot.nodes:
-        service.define(cluster, node)
-    for progress in snapshot.progress:
-        images.enter(cluster, progress)
-    for litter in snapshot.litter:
-        cluster.litter.setdefault(litter.node, {})[litter.key] = litter
-    for delivery in snapshot.deliveries:
-        deliveries.enter(cluster, delivery)
-    for job in snapshot.jobs:
-        jobs.enter(cluster, job)
-        dependencies.start_awaiting(cluster, job)
-        jobs.line_up(cluster, job)
-    releases.recover(cluster, snapshot.runs, snapshot.releases)
-    for run in snapshot.runs:
-        starting.adopt(cluster, run)
-    for number in cluster.suspended:
-        jobs.line_up(cluster, cluster.jobs[number])
-    cluster.scheduler.catch_up(now.wall)
-    return cluster
-
-
 def apply(cluster: Cluster, event: Event, now: Now) -> None:
-    cluster.now = now
+    cluster.set_time(now)
     if isinstance(event, Heard):
         reconcile.hear(cluster, event)
     elif isinstance(event, Asked):
@@ -140,19 +109,36 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
     dependencies.settle(cluster)
 
 
-def close_batch(cluster: Cluster, now: Now) -> Batch:
+def take_step(cluster: Cluster, bulk: BulkRequest) -> bool:
+    """Returns whether the request has more steps. After the last one it is answered."""
+    try:
+        bulk.steps = bulk.steps or _steps_of(cluster, bulk)
+        bulk.next_part = next(bulk.steps)
+    except StopIteration as finished:
+        reply: Reply = finished.value
+        _keep_answer(cluster, bulk.caller, bulk.request_id, reply)
+    except errors.PbsError as error:
+        reply = Problem(error.code, error.text, error.cause)
+    else:
+        return True
+    cluster.bulk_requests.remove(bulk)
+    cluster.effects += (Answer(client, reply) for client in bulk.clients)
+    for dependency, met in bulk.postponed.items():
+        cluster.dependants.decide(dependency, met=met)
+    dependencies.settle(cluster)
+    return False
+
+
+def close_batch(cluster: Cluster, now: Now, *, schedules: bool = True) -> Batch:
     """Schedules once for all the batch's events, so a job starts in the commit that allows it."""
-    cluster.now = now
+    cluster.set_time(now)
     scheduler = cluster.scheduler
-    if cluster.needs_scheduling and cluster.server.scheduling:
-        if scheduler.policy.preempts or scheduler.promises or scheduler.preemption_unfinished:
-            preempting.make_room(cluster)
-        for job, allotments in passes.starts(scheduler, now.wall, cluster.save_job):
-            if stand_in := job.shape.stand_in:
-                _continue(cluster, stand_in, allotments)
-            else:
-                starting.start(cluster, job, allotments)
-    cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
+    dependencies.settle(cluster)
+    scheduler.review_more_lines(now.wall)
+    if schedules:
+        if cluster.needs_scheduling and cluster.server.scheduling:
+            _schedule(cluster)
+        cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
         scheduler.fairshare.forget_idle(now.wall)
@@ -161,23 +147,51 @@ def close_batch(cluster: Cluster, now: Now) -> Batch:
     return cluster.take_batch()
 
 
+def has_work_left(cluster: Cluster) -> bool:
+    """Whether another batch should follow at once, even if nothing else happens."""
+    scheduler = cluster.scheduler
+    if scheduler.is_reviewing or (cluster.needs_scheduling and scheduler.has_work_left):
+        return True
+    return bool(cluster.bulk_requests) or cluster.dependants.has_news
+
+
+def demand_for_filter(cluster: Cluster, request: Change) -> Unfiltered | None:
+    program = cluster.server.submit_filter
+    if program and not all(each.filtered for each in submission.submissions_in(request)):
+        return Unfiltered(program)
+    return None
+
+
 def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
-    """What to look up for `Asked.recalled`. Bad ids are left for the rules to refuse."""
-    server = cluster.server.name
+    """The jobs that a request changes. Bad ids are left for the rules to refuse."""
     named: list[JobRef] = []
-    if isinstance(request, requests.SubmitMany):
-        return list(
-            {ref: None for job in request.jobs if job.depend for ref in jobs_named(cluster, job)}
-        )
-    if isinstance(request, requests.Options) and request.depend:
-        with suppress(errors.PbsError):
-            depend = parse_depend(request.depend, server)
-            named += (term.job for term in (*depend.after, *depend.before))
     if isinstance(request, requests.JobChange | requests.Swap):
         for text in request.jobs:
             with suppress(errors.PbsError):
-                named.append(parse_id(split_range(text)[0], server))
+                named.append(parse_id(split_range(text)[0], cluster.server.name))
     return named
+
+
+def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
+    """The jobs in a request's dependencies. Bad ones are left for the rules to refuse."""
+    if isinstance(request, requests.SubmitMany):
+        return [ref for job in request.jobs if job.depend for ref in parents_named(cluster, job)]
+    if isinstance(request, requests.Options) and request.depend:
+        with suppress(errors.PbsError):
+            depend = parse_depend(request.depend, cluster.server.name)
+            return [term.job for term in (*depend.after, *depend.before)]
+    return []
+
+
+def _schedule(cluster: Cluster) -> None:
+    scheduler, now = cluster.scheduler, cluster.now.wall
+    if scheduler.policy.preempts or scheduler.promises or scheduler.preemption_unfinished:
+        preempting.make_room(cluster)
+    for job, allotments in passes.starts(scheduler, now, cluster.save_job, one_slice=True):
+        if stand_in := job.shape.stand_in:
+            _continue(cluster, stand_in, allotments)
+        else:
+            starting.start(cluster, job, allotments)
 
 
 def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, ...]) -> None:
@@ -190,25 +204,34 @@ def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, 
         starting.start(cluster, job, allotments, position)
 
 
+def _steps_of(cluster: Cluster, bulk: BulkRequest) -> Steps:
+    request = bulk.request
+    if isinstance(request, requests.SubmitMany):
+        return bulk_steps.submit_jobs(cluster, bulk, request)
+    action = _ON_JOBS[type(request)](cluster, bulk.caller, request, bulk.recalled)
+    return bulk_steps.JobChanges(cluster, bulk, request, action).steps()
+
+
 def _answer(cluster: Cluster, event: Asked) -> None:
-    request, program = event.request, cluster.server.submit_filter
-    if program and not all(it.filtered for it in submission.submissions_in(request)):
-        cluster.effects.append(Answer(event.client, Unfiltered(program)))
-        return
     try:
         reply = _change(cluster, event)
     except errors.PbsError as error:
         reply = Problem(error.code, error.text, error.cause)
     else:
-        key = (event.caller.user, event.request_id)
-        cluster.changes.answers[key] = (cluster.now.wall, msgpack.encode(reply))
+        _keep_answer(cluster, event.caller, event.request_id, reply)
     cluster.effects.append(Answer(event.client, reply))
 
 
+def _keep_answer(cluster: Cluster, caller: Caller, request_id: bytes, reply: Reply) -> None:
+    cluster.changes.answers[caller.user, request_id] = (cluster.now.wall, msgpack.encode(reply))
+
+
 def _change(cluster: Cluster, event: Asked) -> Reply:
-    request = event.request
-    if event.shortage:
-        raise errors.refusal(errors.SYSTEM, event.shortage)
-    if change := _OF_THE_CLUSTER.get(type(request)):
-        return change(cluster, event.caller, request)
-    return _ON_JOBS[type(request)](cluster, event.caller, request, event.recalled)
+    request, caller, recalled = event.request, event.caller, event.recalled
+    if recalled.failure:
+        raise errors.refusal(errors.SYSTEM, recalled.failure)
+    if isinstance(request, requests.Submit):
+        return submission.submit(cluster, caller, request, recalled)
+    if isinstance(request, requests.Swap):
+        return alteration.swap(cluster, caller, request, recalled)
+    return _OF_THE_CLUSTER[type(request)](cluster, caller, request)

@@ -7,13 +7,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torsion.cluster.bulk_request import BulkRequests
+from torsion.cluster.dependants import Dependants
 from torsion.cluster.events import Batch, Effect, Now, Tell
 from torsion.cluster.failure_records import Series, StartFailures
 from torsion.cluster.silence_records import Silences
 from torsion.cluster.tally import Tally
+from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
 from torsion.model.fault import Fault
-from torsion.model.job import Condition, Dependency, Job
+from torsion.model.job import Job
 from torsion.model.policy import Configuration, Ledger
 from torsion.model.progress import Litter, Progress
 from torsion.model.records import Changes, Entry, Happening
@@ -100,7 +103,6 @@ class LiveNode(Struct, eq=False):
     lagging: bool = False  # It owes an answer.
     heard_at: float = 0.0
     asked_at: float = 0.0
-    excused_s: float = 0.0  # The part of its silence that it shared with many others.
     reported_wall: float = 0.0
     clock_offset: float = 0.0  # Its boot clock less our uptime, never overestimated.
     load: Load = Load()
@@ -216,10 +218,11 @@ class Cluster:
         self.litter: dict[str, dict[str, Litter]] = {}  # By node, then key.
         # By node, then key: each with when its node is next told to try.
         self.deliveries: dict[str, dict[str, tuple[Delivery, float]]] = {}
-        # By parent, then element: the jobs that await it, and on what conditions.
-        self.dependants: dict[int, dict[int | None, dict[int, tuple[Condition, ...]]]] = {}
-        # Jobs and elements whose dependants must look again: (job, element, its latest run).
-        self.unsettled: deque[tuple[Job, int | None, Run | None]] = deque()
+        self.dependants = Dependants()
+        self.dependency_work = 0  # Done for this batch. See `dependencies.settle`.
+        self.bulk_requests = BulkRequests()
+        self.set_aside: set[int] = set()  # The jobs that are, or have been until their release.
+        self.damage: dict[str, Damage] = {}  # By key.
         self.setbacks: dict[int, Setback] = {}
         self.series: dict[Hashable, Series] = {}
         self.failing_series: dict[Series, None] = {}
@@ -238,7 +241,6 @@ class Cluster:
         self.needs_scheduling = True
         self.preparing: dict[RunId, LiveRun] = {}
         self.started_at = self.nodes_checked_at = now.uptime
-        self.mass_silence = 0  # How many nodes are silent, if that is many.
         self.silences = Silences()
         self.unconfirmed: dict[RunId, LiveRun] = {}
         # These spare the periodic tick from looking at every host. Each is by name.
@@ -251,10 +253,15 @@ class Cluster:
         self.effects: list[Effect] = []
         self._shapes: dict[Shape, Shape] = {}
         self._longest_listed_s: int | None = None
+        self.set_time(now)
+
+    def set_time(self, now: Now) -> None:
+        self.now = now
+        self.scheduler.fairshare.doubted_s = now.wall - now.trusted if now.jumps else 0.0
 
     def take_batch(self) -> Batch:
         batch = Batch(self.changes, self.effects)
-        self.changes, self.effects = Changes(), []
+        self.changes, self.effects, self.dependency_work = Changes(), [], 0
         return batch
 
     def reconsider(self) -> None:
@@ -284,7 +291,9 @@ class Cluster:
         return self._shapes.setdefault(shape, shape)
 
     def save_job(self, job: Job) -> None:
-        job.modified_at = self.now.wall
+        # For a job that has left memory, this is its end, which decides how long it is listed.
+        if job.live or job.number in self.jobs:
+            job.modified_at = self.now.wall
         self.changes.jobs[job.number] = job
 
     def save_run(self, run: Run) -> None:
@@ -296,21 +305,6 @@ class Cluster:
             element, attempt = subject.element, subject.attempt
         entry = Entry(self.now.wall, happening, subject.number, element, attempt, detail)
         self.changes.history.append(entry)
-
-    def add_dependant(self, dependency: Dependency, child: int) -> None:
-        by_element = self.dependants.setdefault(dependency.number, {})
-        children = by_element.setdefault(dependency.element, {})
-        if dependency.condition not in (conditions := children.get(child, ())):
-            children[child] = (*conditions, dependency.condition)
-
-    def remove_dependant(self, parent: int, element: int | None, child: int) -> None:
-        by_element = self.dependants.get(parent, {})
-        children = by_element.get(element, {})
-        children.pop(child, None)
-        if not children:
-            by_element.pop(element, None)
-        if not by_element:
-            self.dependants.pop(parent, None)
 
     def next_serial(self, node: LiveNode) -> int:
         node.serial += 1

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from torsion.cluster import images, jobs, obstacles, runs, stand_ins, starting, suspension, targets
 from torsion.cluster.events import Caller, Recalled
+from torsion.cluster.job_action import RUNS_AT_ONCE, FollowUp, JobAction
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.cluster.targets import Target
 from torsion.model.job import Job
@@ -17,13 +18,13 @@ from torsion.pbs.text import counted
 from torsion.scheduler.capacity import Room
 from torsion.scheduler.placement import place
 from torsion.wire import link
-from torsion.wire.replies import Done
 from torsion.wire.requests import Await, Prioritise, Rerun, RunNow, Signal
 
 
-def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> Done:
+def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> JobAction:
     if request.signal.lower() in ("suspend", "resume"):
-        return _suspend_or_resume(cluster, caller, request, recalled)
+        return _suspend_or_resume(cluster, caller, request)
+    follow_up = FollowUp(cluster)
 
     def act(target: Target) -> None:
         number = parse_signal(request.signal)
@@ -32,17 +33,16 @@ def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled
         _check_answering(cluster, active, "no signal was sent")
         if not number:
             return
-        for part in (part for live in active for part in live.parts.values()):
-            run_id = cluster.run_id(part.live.record)
-            cluster.tell(part.node, link.Signal(cluster.next_serial(part.node), run_id, number))
+        follow_up.for_runs(active, lambda live: _send_signal(cluster, live, number))
         detail = f"Job sent signal {request.signal} at request of {caller.title}"
         targets.record(cluster, target, Happening.NOTED, detail)
 
-    running = partial(targets.is_running, cluster)
-    return targets.for_each(cluster, caller, request, recalled, act, running)
+    return JobAction(act, partial(targets.is_running, cluster), follow_up)
 
 
-def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) -> Done:
+def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) -> JobAction:
+    reason, follow_up = f"Job rerun at request of {caller.title}", FollowUp(cluster)
+
     def act(target: Target) -> str | None:
         job, job_id = target.job, cluster.job_id(target.job, target.element)
         if not caller.operator:
@@ -60,60 +60,78 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
             raise errors.refusal(errors.NOT_RERUNNABLE, detail=f"MSG=job {job_id} not rerunnable")
         if not request.force:
             _check_answering(cluster, active, "-f requeues it though it may still be running")
-        reason = f"Job rerun at request of {caller.title}"
         if images.drop(cluster, job, waiting):
             targets.record(cluster, target, Happening.NOTED, f"{reason}: its images are removed")
-        for live in active:
-            live.record.rerun_reason, live.record.preempted = reason, False
-            if not live.record.launched:
-                runs.undo(cluster, live, reason)
-            elif request.force:
-                runs.disown(cluster, live, reason, requeue=True)
-            else:
-                runs.stop(cluster, live)
+        follow_up.for_runs(active, interrupt)
         jobs.refresh(cluster, job)
         return None
 
-    running = partial(targets.is_running, cluster)
-    return targets.for_each(cluster, caller, request, recalled, act, running)
+    def interrupt(live: LiveRun) -> None:
+        live.record.rerun_reason, live.record.preempted = reason, False
+        if not live.record.launched:
+            runs.undo(cluster, live, reason)
+        elif request.force:
+            runs.disown(cluster, live, reason, requeue=True)
+        else:
+            runs.stop(cluster, live)
+
+    return JobAction(act, partial(targets.is_running, cluster), follow_up)
 
 
-def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalled) -> Done:
+def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalled) -> JobAction:
     """Whatever the scheduler, a stopped queue, a limit on running jobs or `-a` would say."""
+    follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> str | None:
-        job = target.job
+    def act(target: Target) -> None:
         if not caller.operator:
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may start a job")
         rooms = _rooms(cluster, request.hosts)
         _check_startable(cluster, target)
-        started, terms = 0, cluster.terms(job.shape)
-        while (position := _next_position(cluster, target)) is not None:
-            element = job.array.index(position) if job.array else None
-            terms = cluster.terms(stand_ins.shape_of(cluster, job, element))
-            allotments = place(terms.request, [it for it in rooms if it.is_open], terms.user)
-            if allotments is None or obstacles.why_none_counted(cluster, terms):
-                break
-            targets.record(
-                cluster, target, Happening.NOTED, f"Job Run at request of {caller.title}"
-            )
-            starting.start(cluster, job, allotments, position if job.array else None)
+        if obstacle := start_next(target, rooms):
+            raise errors.refusal(errors.NO_ROOM, obstacle)
+        start_more(target, 1)
+
+    def start_next(target: Target, rooms: list[Room]) -> str:
+        """Returns why it could not."""
+        job, position = target.job, _next_position(cluster, target)
+        element = job.array.index(position or 0) if job.array else None
+        terms = cluster.terms(stand_ins.shape_of(cluster, job, element))
+        if cause := obstacles.why_none_counted(cluster, terms):
+            return cause
+        allotments = place(terms.request, [room for room in rooms if room.is_open], terms.user)
+        if allotments is None and request.hosts:
+            return f"it does not fit on {request.hosts} now"
+        if allotments is None:
+            return obstacles.why_no_room(cluster, terms) or "it does not fit now"
+        targets.record(cluster, target, Happening.NOTED, f"Job Run at request of {caller.title}")
+        starting.start(cluster, job, allotments, position if job.array else None)
+        cluster.scheduler.ward = None  # Its nodes may just have been taken.
+        return ""
+
+    def start_more(target: Target, started: int) -> None:
+        job, array = target.job, target.job.array
+        if array is None:
+            return
+        named = _rooms_that_exist(cluster, request.hosts)
+        for _ in range(RUNS_AT_ONCE):
+            if (
+                job.dependent
+                or _next_position(cluster, target) is None
+                or start_next(target, named)
+            ):
+                if array.waiting_among(target.positions):
+                    only = f"only {counted(started, 'element')} of {cluster.job_id(job)}"
+                    follow_up.warnings.append(f"{only} could start")
+                return
             started += 1
-            cluster.scheduler.ward = None  # Its nodes may just have been taken.
-        if not started:
-            where = f"it does not fit on {request.hosts} now"
-            cause = obstacles.why_none_counted(cluster, terms) or (
-                where if request.hosts else obstacles.why_no_room(cluster, terms)
-            )
-            raise errors.refusal(errors.NO_ROOM, cause)
-        if job.array and job.array.waiting & target.positions:
-            return f"only {counted(started, 'element')} of {cluster.job_id(job)} could start"
-        return None
+        follow_up.steps.append(partial(start_more, target, started))
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    return JobAction(act, follow_up=follow_up)
 
 
-def prioritise(cluster: Cluster, caller: Caller, request: Prioritise, recalled: Recalled) -> Done:
+def prioritise(
+    cluster: Cluster, caller: Caller, request: Prioritise, recalled: Recalled
+) -> JobAction:
     def act(target: Target) -> None:
         job = target.job
         if not caller.operator:
@@ -125,14 +143,18 @@ def prioritise(cluster: Cluster, caller: Caller, request: Prioritise, recalled: 
         cluster.record(Happening.NOTED, job, detail)
         jobs.refresh(cluster, job)
 
-    return targets.for_each(cluster, caller, request, recalled, act)
+    return JobAction(act)
 
 
-def _suspend_or_resume(
-    cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled
-) -> Done:
+def _send_signal(cluster: Cluster, live: LiveRun, number: int) -> None:
+    run_id = cluster.run_id(live.record)
+    for part in live.parts.values():
+        cluster.tell(part.node, link.Signal(cluster.next_serial(part.node), run_id, number))
+
+
+def _suspend_or_resume(cluster: Cluster, caller: Caller, request: Signal) -> JobAction:
     suspending, reason = request.signal.lower() == "suspend", f"at request of {caller.title}"
-    pending: list[Await] = []
+    follow_up = FollowUp(cluster)
 
     def act(target: Target) -> str | None:
         if not caller.operator:
@@ -144,26 +166,26 @@ def _suspend_or_resume(
         _check_answering(cluster, chosen, "nothing was changed")
         if cause := suspending and max(suspension.why_not(it.record) for it in chosen):
             raise errors.refusal(errors.BAD_STATE, cause)
-        waits = False
-        for live in chosen:
-            if suspending:
-                suspension.suspend(cluster, live, reason, resumable=False)
-            elif not suspension.ask_to_resume(cluster, live, reason):
-                waits = True
-                continue
-            run = live.record
-            pending.append(
-                Await(cluster.job_id(target.job, run.element), run.attempt, turn=run.turn)
-            )
+        follow_up.for_runs(chosen, suspend_or_resume)
+        if suspending or not any(live.record.suspension for live in chosen):
+            return None
         job_id = cluster.job_id(target.job, target.element)
-        return f"{job_id} will resume as soon as its slots are free" if waits else None
+        return f"{job_id} will resume as soon as its slots are free"
+
+    def suspend_or_resume(live: LiveRun) -> Await | None:
+        run = live.record
+        if suspending:
+            suspension.suspend(cluster, live, reason, resumable=False)
+        elif not run.suspension or not suspension.ask_to_resume(cluster, live, reason):
+            return None
+        job_id = cluster.job_id(cluster.jobs[run.number], run.element)
+        return Await(job_id, run.attempt, turn=run.turn)
 
     def applies(job: Job) -> bool:
         active = targets.runs_in(cluster, Target.whole(job), RunPhase.ACTIVE)
         return any(suspending or live.record.suspension for live in active)
 
-    done = targets.for_each(cluster, caller, request, recalled, act, applies)
-    return replace(done, pending=pending)
+    return JobAction(act, applies, follow_up)
 
 
 def _reruns(cluster: Cluster, live: LiveRun) -> bool:
@@ -191,10 +213,18 @@ def _rooms(cluster: Cluster, hosts: str) -> list[Room]:
     return rooms
 
 
+def _rooms_that_exist(cluster: Cluster, hosts: str) -> list[Room]:
+    """A node may have been deleted between two steps of a request."""
+    try:
+        return _rooms(cluster, hosts)
+    except errors.PbsError:
+        return []
+
+
 def _check_startable(cluster: Cluster, target: Target) -> None:
     job: Job = target.job
     array = job.array
-    waiting = array.waiting & target.positions if array else job.number not in cluster.runs_of
+    waiting = array.waiting_among(target.positions) if array else job.number not in cluster.runs_of
     if not waiting:
         raise errors.refusal(errors.BAD_STATE, detail="MSG=job already running")
     if cluster.queues[job.shape.queue].routes:
@@ -215,4 +245,5 @@ def _next_position(cluster: Cluster, target: Target) -> int | None:
     array = target.job.array
     if array is None:
         return None if target.job.number in cluster.runs_of else 0
-    return None if array.at_limit() else (array.ready() & target.positions).nth(0)
+    ready = array.ready() if target.is_whole else array.ready() & target.positions
+    return None if array.at_limit() else ready.nth(0)

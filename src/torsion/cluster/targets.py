@@ -1,13 +1,10 @@
 """The jobs and elements that a command names."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from torsion.cluster import rights
 from torsion.cluster.events import Caller, Recalled
-from torsion.cluster.filtering import NeedsFilter
 from torsion.cluster.state import Cluster, LiveRun
 from torsion.model.array import Array
 from torsion.model.job import Job
@@ -17,9 +14,7 @@ from torsion.model.run import Run, RunPhase
 from torsion.pbs import errors, limits
 from torsion.pbs.arrays import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
-from torsion.pbs.text import counted
-from torsion.wire.replies import Done, Problem
-from torsion.wire.requests import Delete, JobChange, Sweeping
+from torsion.wire.replies import Problem
 
 HOLD_KINDS = "sou"
 
@@ -43,6 +38,14 @@ class Target(NamedTuple):
         array = self.job.array
         return array is None or element is None or array.position(element) in self.positions
 
+    def among(self, elements: Collection[int | None]) -> list[int | None]:
+        """Those of the elements that it covers, at the cost of whichever are fewer."""
+        array = self.job.array
+        if array is None or len(elements) <= len(self.positions):
+            return [element for element in elements if self.covers(element)]
+        candidates = (None, *array.indices(0, self.positions))
+        return [element for element in candidates if element in elements]
+
     @property
     def is_whole(self) -> bool:
         return self.job.array is None or self.positions == self.job.array.every
@@ -55,70 +58,6 @@ def named_job(job: Job | None, ref: JobRef) -> Job:
     if ref.element is not None and job.array and not job.array.has(ref.element):
         raise errors.refusal(errors.UNKNOWN_JOB)
     return job
-
-
-def for_each(
-    cluster: Cluster,
-    caller: Caller,
-    request: JobChange,
-    recalled: Recalled,
-    act: Callable[[Target], str | None],
-    applies: Callable[[Job], bool] = lambda job: True,
-) -> Done:
-    """`act` may return a warning. One job's refusal does not stop the others.
-
-    A request for everything passes over the jobs of which `applies` is false.
-    """
-    done, finished_too = Done(), isinstance(request, Delete) and request.purge
-    swept = _swept(cluster, caller, request, applies, done) if isinstance(request, Sweeping) else []
-    named = set()
-    for text in request.jobs:
-        try:
-            target = find(cluster, caller, text, request.elements, recalled)
-            if target.is_whole:
-                named.add(target.job.number)
-            if not finished_too:
-                check_unfinished(cluster, target)
-            if target.job.array and not target.positions:
-                done.warnings.append(f"{cluster.job_id(target.job)} has no such elements")
-            elif warning := act(target):
-                done.warnings.append(warning)
-        except errors.PbsError as error:
-            done.problems.append(problem(cluster, error, text))
-            if isinstance(error, NeedsFilter):
-                done.proposals.append(replace(error.proposal, job=text))
-    for job in swept:
-        try:
-            if job.number not in named and not job.outcome and (warning := act(Target.whole(job))):
-                done.warnings.append(warning)
-        except errors.PbsError as error:
-            done.problems.append(problem(cluster, error, cluster.job_id(job)))
-    return done
-
-
-def _swept(
-    cluster: Cluster, caller: Caller, request: Sweeping, applies: Callable[[Job], bool], done: Done
-) -> list[Job]:
-    """An operator's `all` leaves other users' jobs alone, as anyone's does, and says so."""
-    if not request.everything:
-        return []
-    if request.all_users and not caller.operator:
-        cause = "`everyone` is for operators; `all` means your own jobs"
-        raise errors.refusal(errors.UNAUTHORIZED, cause)
-    found = [
-        job
-        for job in cluster.jobs.values()
-        if job.outcome is None and rights.may_change(caller, job) and applies(job)
-    ]
-    if request.all_users:
-        return found
-    own = [job for job in found if job.shape.user == caller.user]
-    if others := len(found) - len(own):
-        done.warnings.append(
-            f"`all` means your own jobs, and leaves out {counted(others, 'job')} of other users;"
-            " to include theirs, say `everyone` in its place"
-        )
-    return own
 
 
 def is_running(cluster: Cluster, job: Job) -> bool:
@@ -179,18 +118,17 @@ def runs_in(cluster: Cluster, target: Target, latest: RunPhase) -> list[LiveRun]
     number, array = target.job.number, target.job.array
     if array is None or target.element is not None:
         found = [live] if (live := cluster.live_run(number, target.element)) else []
+    elif target.positions is array.every:
+        found = list(cluster.runs_of.get(number, {}).values())
     else:
-        found = [
-            live
-            for element, live in cluster.runs_of.get(number, {}).items()
-            if element is not None and array.position(element) in target.positions
-        ]
+        by_element = cluster.runs_of.get(number, {})
+        found = [by_element[element] for element in target.among(by_element)]
     return [live for live in found if live.record.phase <= latest]
 
 
 def with_progress(cluster: Cluster, target: Target) -> list[int | None]:
     """Those of its elements, or the job itself, that have ever been checkpointed."""
-    return [it for it in cluster.progress.get(target.job.number, ()) if target.covers(it)]
+    return target.among(cluster.progress.get(target.job.number, {}))
 
 
 def record(cluster: Cluster, target: Target, happening: Happening, detail: str) -> None:
@@ -198,8 +136,20 @@ def record(cluster: Cluster, target: Target, happening: Happening, detail: str) 
     cluster.changes.history.append(entry)
 
 
+def check_may_release(job: Job, kinds: str) -> None:
+    if job.set_aside and job.set_aside.lasting and "s" in kinds:
+        cause = f"it is set aside because {job.set_aside.cause}, and can only be deleted"
+        raise errors.refusal(errors.BAD_STATE, cause)
+
+
 def set_holds(target: Target, kinds: str, *, held: bool) -> None:
+    """Without its system hold, a job that is set aside has another try, if it may have one."""
     job, array = target.job, target.job.array
+    if job.set_aside and "s" in kinds and not held:
+        if job.set_aside.lasting:
+            kinds = kinds.replace("s", "")
+        else:
+            job.set_aside = None
     if array is None:
         now_held = set(job.holds) | set(kinds) if held else set(job.holds) - set(kinds)
         job.holds = "".join(kind for kind in HOLD_KINDS if kind in now_held)

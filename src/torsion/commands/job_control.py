@@ -45,10 +45,15 @@ def change_jobs(
 ) -> int:
     """Reports each job's refusal, and returns the last one's code."""
     session = Session(patience_s=patience_s)
-    if request["type"] in ("alter", "move"):
-        reply = _ask_through_filter(session, request)
-    else:
-        reply = session.ask(request)
+    try:
+        if request["type"] in ("alter", "move"):
+            reply = _ask_through_filter(session, request)
+        else:
+            reply = session.ask(request)
+    except Unreachable as error:
+        if error.in_doubt:
+            command.say("the request may have been carried out, in whole or in part; see qstat")
+        raise
     for warning in reply["warnings"]:
         command.say(f"warning: {warning}")
     code = 0

@@ -73,7 +73,7 @@ class Array(Struct, array_like=True):
 
     def ready(self) -> Ranges:
         """The waiting elements that have no hold."""
-        return self._without_held(self.waiting)
+        return self.waiting if self.unheld is None else self.unheld
 
     def waiting_among(self, positions: Ranges) -> Ranges:
         return self.waiting if positions is self.every else self.waiting & positions

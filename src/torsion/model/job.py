@@ -26,7 +26,7 @@ class Condition(StrEnum):
     ENDED = "afterany"
 
 
-class Dependency(Struct, frozen=True, array_like=True):
+class Dependency(Struct, frozen=True, array_like=True, gc=False):
     condition: Condition
     number: int
     element: int | None
@@ -40,6 +40,13 @@ class Outcome(Struct, frozen=True, array_like=True):
     comment: str = ""
 
 
+class SetAside(Struct, frozen=True, array_like=True):
+    """Why a job may not start: something of it is damaged, or the server's rules failed on it."""
+
+    cause: str
+    lasting: bool = False  # Otherwise releasing its system hold gives it another try.
+
+
 class Job(Struct, array_like=True, gc=False):
     number: int
     shape: Shape
@@ -49,7 +56,7 @@ class Job(Struct, array_like=True, gc=False):
     eligible_at: float | None = None
     holds: str = ""  # Of "sou". An array keeps its holds by element.
     rerunnable: bool | None = None  # None: the user did not say, which allows a safe rerun.
-    awaits: tuple[Dependency, ...] = ()  # Those that are not met yet.
+    awaits: tuple[Dependency, ...] = ()  # A long list may still have some that are met.
     attempts: int = 0  # Runs ordered, over all elements.
     starts: int = 0  # Of those, the ones that may have begun.
     array: Array | None = None
@@ -63,6 +70,7 @@ class Job(Struct, array_like=True, gc=False):
     purged: bool = False
     # The elements that were requeued because a node ran out of memory. A plain job is 0.
     oom_requeued: Ranges = Ranges()
+    set_aside: SetAside | None = None
 
     @property
     def place_in_line(self) -> int:
@@ -149,6 +157,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     named_after_job: str = ""
     # Of HOME and TMPDIR, those that were given by name, and not just swept up by -V.
     named_variables: tuple[str, ...] = ()
+    damage: str = ""  # If this only stands for a record that cannot be read, why.
 
     def resources_of(self, attempt: int) -> dict[str, str]:
         last = min((it for it in self.earlier_resources if it >= attempt), default=None)

@@ -83,10 +83,6 @@ class Ranges(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         return Ranges(_intersection(self._bounds_near(other), other._bounds_near(self)))
 
     @property
-    def bounds(self) -> Bounds:
-        return self.first_block
-
-    @property
     def lowest(self) -> int:
         """The set must not be empty."""
         return self.first_block[0]

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
 from torsion.model.progress import Litter, Progress
+from torsion.model.ranges import Bounds
 from torsion.model.release import Release
 from torsion.model.run import Run
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
@@ -75,6 +77,10 @@ class Changes(Struct):
     litter: dict[str, Litter | None] = {}
     deliveries: dict[str, Delivery | None] = {}
     releases: dict[str, Release | None] = {}
+    damage: dict[str, Damage | None] = {}
+    dropped: list[tuple[str, str]] = []  # The kinds and names of unreadable records, to delete.
+    # By kind and name. The rules leave these to `store.array_blocks`.
+    array_blocks: dict[tuple[str, str], Bounds | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}
     tidying: Tidying | None = None
@@ -103,3 +109,5 @@ class Snapshot(NamedTuple):
     api_tokens: list[ApiToken]
     deliveries: list[Delivery]
     releases: list[Release]
+    damage: list[Damage]  # All that has ever been found.
+    unreadable: list[Damage]  # The named records that are missing from the lists above.

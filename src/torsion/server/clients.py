@@ -11,6 +11,7 @@ from itertools import count
 import msgspec
 
 from torsion.cluster import api_tokens, rights
+from torsion.cluster.bulk_request import slice_id
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Directory, Person, Unknown
 from torsion.model.settings import ApiToken
@@ -29,7 +30,7 @@ from torsion.server.accounting import Accounting
 from torsion.server.backups import Backups
 from torsion.server.callers import Callers, Origin
 from torsion.server.inquiring import Inquiries
-from torsion.server.pipeline import Pipeline
+from torsion.server.pipeline import RELOADING, Pipeline
 from torsion.server.switchboard import End, Switchboard
 from torsion.server.trend import Trend
 from torsion.server.turns import Turns
@@ -68,6 +69,7 @@ _WAIT_REPLY_S = 5.0
 _HISTORY = (-1, False)  # What those wait for who follow the events.
 _FEW_CONNECTIONS = 16
 _TOO_MANY = Retry("the server has too many of your requests to answer", reached=True)
+_STILL_WORKING = Retry("the server is still working on it", reached=True, working=True)
 _NOBODY = Unknown("the request came with no token")
 # A query that is worked out a step at a time, so that others' requests can come between.
 _Steps = Generator[None, None, Reply]
@@ -176,7 +178,8 @@ class Clients:
 
     def answer(self, number: int, reply: Reply) -> None:
         if client := self._connected.get(number):
-            client.reply(reply)
+            if client.unanswered:
+                client.reply(reply)
         elif take := self._others.pop(number, None):
             take(reply)
 
@@ -203,6 +206,7 @@ class Clients:
                 client.reply(
                     Lines([], request.after) if isinstance(request, Follow) else Waited(False)
                 )
+        self._reassure(now)
         for client in list(self._connected.values()):
             busy = client.unanswered or client.partner
             idle = not busy and now - client.active_at > _IDLE_LIMIT_S
@@ -216,7 +220,7 @@ class Clients:
             client.close()
             self.forget(client)
         while self._others:
-            self._others.popitem()[1](Retry("the server is reloading its state"))
+            self._others.popitem()[1](RELOADING)
 
     def handle(self, client: Client, envelope: Envelope) -> None:
         if not self._pipeline.store.leads():
@@ -308,13 +312,26 @@ class Clients:
         pipeline = self._pipeline
         if pipeline.refusing:
             client.reply(self._while_refusing(caller, request_id))
-        elif pipeline.spoiled:
-            client.reply(Retry("the server is reloading its state"))
-        elif not pipeline.feed(
-            lambda engine, now: engine.ask(client.number, caller, request_id, request, now)
-        ):
-            fault = Problem(*errors.SYSTEM, "nothing was changed; see the server's log")
-            client.reply(Retry(pipeline.refusing) if pipeline.refusing else fault)
+        elif pipeline.spoiled or pipeline.faults.is_paused(caller.user, pipeline.now().uptime):
+            client.reply(RELOADING)
+        else:
+            # If it meets a fault, the pipeline answers it once the state is read again.
+            pipeline.feed(
+                lambda engine, now: engine.ask(client.number, caller, request_id, request, now)
+            )
+            if pipeline.refusing:
+                client.reply(Retry(pipeline.refusing))
+
+    def _reassure(self, now: float) -> None:
+        """Has the clients of long requests ask again, before they take the server to be stuck."""
+        for bulk in self._pipeline.engine.cluster.bulk_requests:
+            clients = [self._connected[each] for each in bulk.clients if each in self._connected]
+            bulk.clients = []
+            for client in clients:
+                if now - client.active_at > _WAIT_REPLY_S:
+                    client.reply(_STILL_WORKING)
+                else:
+                    bulk.clients.append(client.number)
 
     def _wait(
         self,
@@ -337,7 +354,8 @@ class Clients:
         if self._pipeline.store_is_away:
             return Retry(self._pipeline.refusing)
         try:
-            stored = self._pipeline.store.answer(caller.user, request_id)
+            answer = partial(self._pipeline.store.answer, caller.user)
+            stored = answer(request_id) or answer(slice_id(request_id, 0))
         except StoreError:
             stored = b""
         if stored is None:

@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from torsion.cluster import accounts
+from torsion.cluster import accounts, set_aside
 from torsion.cluster.events import Now
 from torsion.daemon.directory import Directory, Person, Unknown
 from torsion.model.job import Spec
@@ -16,7 +16,7 @@ from torsion.model.run import RunId
 from torsion.server.engine import Engine
 from torsion.server.links import Link
 from torsion.server.pipeline import Pipeline
-from torsion.store.interface import StoreError
+from torsion.store.interface import StoreDamaged, StoreError
 from torsion.wire.link import Start, ToNode
 
 # Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
@@ -35,8 +35,9 @@ class Dispatch:
     def send(self, link: Link, order: ToNode) -> None:
         """The caller flushes the link."""
         engine = self._pipeline.engine
-        if isinstance(order, Start) and engine.cluster.server.shared:
-            spec = engine.spec(order.run.number)
+        if isinstance(order, Start) and (spec := engine.spec(order.run.number)).damage:
+            self._feed(set_aside.refuse_start, link.node, order.run, spec.damage)
+        elif isinstance(order, Start) and engine.cluster.server.shared:
             found = self._directory.current(spec.uid)
             if found and link not in self._held:
                 self._start(link, order, spec, found)
@@ -45,7 +46,7 @@ class Dispatch:
         elif link in self._held:
             self._hold(link, order)
         else:
-            link.order(order)
+            self._order(link, order)
 
     def review(self) -> None:
         """Lets jobs start again once their owner's account is back."""
@@ -91,11 +92,18 @@ class Dispatch:
 
     def _start(self, link: Link, order: Start, spec: Spec, found: Person | Unknown) -> None:
         if cause := _why_closed(spec.user, found):
-            self._feed(accounts.refuse_start, order, spec.user, spec.uid, cause)
+            self._feed(accounts.refuse_start, link.node, order.run, spec.user, spec.uid, cause)
             return
         assert isinstance(found, Person)
         order.groups = self._groups(order.run, found)
-        link.order(order)
+        self._order(link, order)
+
+    def _order(self, link: Link, order: ToNode) -> None:
+        try:
+            link.order(order)
+        except StoreDamaged as error:
+            assert isinstance(order, Start), "only a start order reads the store"
+            self._feed(set_aside.refuse_start, link.node, order.run, str(error))
 
     def _groups(self, run: RunId, owner: Person) -> _Groups:
         """Looking for a group may visit every node, so a wide run's orders share the answer."""
@@ -109,7 +117,7 @@ class Dispatch:
 
     def _feed(self, rule: Callable[..., None], *arguments: object) -> None:
         def step(engine: Engine, now: Now) -> None:
-            engine.cluster.now = now
+            engine.cluster.set_time(now)
             rule(engine.cluster, *arguments)
 
         self._pipeline.feed(step)

@@ -6,14 +6,18 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from torsion.cluster.events import Effect, Now
+from torsion.cluster import reloading, set_aside
+from torsion.cluster.events import Answer, CloseLink, Effect, Now
 from torsion.model.clock import Jump
+from torsion.model.damage import Damage
 from torsion.model.records import Changes
+from torsion.pbs import errors
+from torsion.server import faults
 from torsion.server.committer import Committer
 from torsion.server.engine import Engine
-from torsion.store.erasing import erase_purged
-from torsion.store.interface import Store, StoreAway, StoreError
+from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 from torsion.wire.facts import Finding
+from torsion.wire.replies import Problem, Retry
 
 log = logging.getLogger(__name__)
 _PROBE_EVERY_S = 0.5
@@ -22,6 +26,12 @@ _PROBE_BYTES = 32 * 1024
 _LONGEST_COUNTED_GAP_S = 1.0
 _LONGEST_YIELD_S = 0.05
 _MANY_ALLOTMENTS, _BUSY_COMMIT_EVERY_S = 32, 0.008
+# For how long large requests are worked on before each commit.
+_SLICE_S, _BETWEEN_SLICES_S = 0.02, 0.001
+RELOADING = Retry("the server is reloading its state")
+FindJumps = Callable[[float], tuple[Jump, ...]]
+Step = Callable[[Engine, Now], None]
+Perform = Callable[[list[Effect]], None]
 
 
 class Deposed(Exception):
@@ -31,10 +41,10 @@ class Deposed(Exception):
 class Clock:
     """Uptime leaves out any spell for which the server was frozen, which is not nodes' silence."""
 
-    def __init__(self) -> None:
+    def __init__(self, find_jumps: FindJumps) -> None:
         self._last = time.monotonic()
         self._uptime = 0.0
-        self.find_jumps: Callable[[float], tuple[Jump, ...]] = lambda wall: ()
+        self.find_jumps = find_jumps
 
     def __call__(self) -> Now:
         previous, self._last = self._last, time.monotonic()
@@ -44,15 +54,19 @@ class Clock:
 
 
 class Pipeline:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, find_jumps: FindJumps = lambda wall: ()) -> None:
         self.store = store
-        self.now = Clock()
+        self.now = Clock(find_jumps)
+        self.faults = faults.Faults()
+        self._fault_records: list[Damage] = []  # For doctor, until the state is read again.
         self.engine = self._load()
         # Why changes are refused, or empty while they are accepted.
         self.refusing = ""
         self.store_is_away = False  # So the refusal should soon be over.
         self.commits, self._committed_at = 0, 0.0
-        self.spoiled = False  # The rules raised, or commits have ended, so memory is of no use.
+        self._has_stopped = False
+        self._fault: Exception | None = None  # The rules raised this, so memory is of no use.
+        self._held_steps: list[Step] = []  # Those that came since.
         # About the server's own files, for doctor.
         self.findings: Callable[[], Iterable[Finding]] = tuple
         # Given each batch's changes. The call that it returns runs off the loop, before the commit.
@@ -62,46 +76,57 @@ class Pipeline:
         self._between_commits = asyncio.Event()
         self._between_commits.set()
 
-    def feed(self, step: Callable[[Engine, Now], None]) -> bool:
-        """Runs one step of the rules. False if it was not taken."""
-        if self.refusing or self.spoiled:
+    @property
+    def spoiled(self) -> bool:
+        """Whether a request that came now could not be taken."""
+        return self._has_stopped or self._fault is not None
+
+    def feed(self, step: Step) -> bool:
+        """Runs one step of the rules, now or after a reload. False if it is not taken, or fails."""
+        if self.refusing or self._has_stopped:
             return False
         self._work.set()
+        if self._fault:
+            self._held_steps.append(step)
+            return True
         try:
             step(self.engine, self.now())
-        except StoreAway as error:
-            self._refuse(error)
-            self.spoiled = True
-        except Exception:
-            log.exception("a fault in the server's rules")
-            self.spoiled = True
-        return not self.spoiled
+        except Exception as error:
+            self._take_error(error)
+            return False
+        return True
 
-    async def run(self, perform: Callable[[list[Effect]], None], reset: Callable[[], None]) -> None:
-        """`reset` must drop every connection that waits for an effect, for those are lost."""
+    async def run(self, perform: Perform, reset: Callable[[], None]) -> None:
+        """`reset` must drop every connection that waits for an effect, for those are lost.
+
+        Raises StoreDamaged if there is damage that cannot be contained.
+        """
         try:
             while True:
+                if isinstance(self._fault, StoreDamaged):
+                    raise self._fault
                 if self.refusing:
                     reset()
                     await self._reload()
-                await self._work.wait()
-                await self._linger()
-                self._work.clear()
-                try:
+                elif self._fault:
+                    self._recover(self._fault, perform)
+                    await asyncio.sleep(0)
+                else:
+                    await self._work.wait()
+                    await self._linger()
+                    self._work.clear()
                     await self._commit_one_batch(perform)
-                except Exception as error:
-                    self._check_lead()
-                    if not self.refusing:
-                        self._refuse(error)
         finally:
             # A request that comes as the server stops is told to retry, for the store is closing.
-            self.spoiled = True
+            self._has_stopped = True
             self._committer.close()
 
     async def start(self) -> None:
         """Syncs whatever a killed server wrote last, before anyone is told of it."""
         try:
             await self._probe()
+        except StoreDamaged:
+            raise
         except StoreError as error:
             self._refuse(error)
 
@@ -123,25 +148,81 @@ class Pipeline:
         filler = str(time.time_ns()).encode() * (_PROBE_BYTES // 19)
         await self._committer.run(self.store.prepare(Changes(cursors={"probe": filler})))
 
-    async def _commit_one_batch(self, perform: Callable[[list[Effect]], None]) -> None:
-        if self.spoiled:
-            raise StoreError("the server hit an internal fault; its log has the details")
-        changes = self.engine.cluster.changes
-        erase_purged(self.store, changes)
-        if commit := self.engine.close_batch(self.now()):
-            self._between_commits.clear()
-            try:
-                if write := self.write_ahead(changes):
-                    await self._committer.run(write)
-                await self._committer.run(commit)
-            finally:
-                self._between_commits.set()
-            self.commits, self._committed_at = self.commits + 1, time.monotonic()
-        self._check_lead()
-        perform(self.engine.committed())
-        cluster = self.engine.cluster
-        if cluster.needs_scheduling and cluster.scheduler.preemption_unfinished:
-            asyncio.get_running_loop().call_soon(self._work.set)  # Connections get a turn first.
+    async def _commit_one_batch(self, perform: Perform) -> None:
+        if self._fault or self.refusing:
+            return
+        try:
+            await self._commit()
+            self._check_lead()
+            self.faults.note_commit()
+            perform(self.engine.committed())
+        except Deposed:
+            raise
+        except Exception as error:
+            self._check_lead()
+            self._take_error(error)
+        if self.engine.has_work_left:
+            # Connections get a turn first.
+            asyncio.get_running_loop().call_later(_BETWEEN_SLICES_S, self._work.set)
+
+    async def _commit(self) -> None:
+        changes, ends_at = self.engine.cluster.changes, time.monotonic() + _SLICE_S
+        commit = self.engine.close_batch(self.now(), lambda: time.monotonic() < ends_at)
+        if commit is None:
+            return
+        self._between_commits.clear()
+        try:
+            if write := self.write_ahead(changes):
+                await self._committer.run(write)
+            await self._committer.run(commit)
+        finally:
+            self._between_commits.set()
+        self.commits, self._committed_at = self.commits + 1, time.monotonic()
+
+    def _take_error(self, error: Exception) -> None:
+        if isinstance(error, StoreDamaged):
+            self._fault = error
+        elif isinstance(error, StoreError):
+            if not self.refusing:
+                self._refuse(error)
+        else:
+            log.error("a fault in the server's rules", exc_info=error)
+            self._fault = self._fault or error
+
+    def _recover(self, error: Exception, perform: Perform) -> None:
+        """Reads the state again after a fault in the rules. Nobody else loses a connection."""
+        old, began_at = self.engine, time.monotonic()
+        activity, lost = old.activity(), old.unperformed_effects()
+        waiting = [effect.client for effect in lost if isinstance(effect, Answer)]
+        waiting += (client for bulk in old.cluster.bulk_requests for client in bulk.clients)
+        self._note_fault(error, activity, has_requests=bool(waiting))
+        replies: dict[int, Problem | Retry] = dict.fromkeys(waiting, RELOADING)
+        try:
+            self.engine = self._load()
+            reloading.keep_connections(old.cluster, self.engine.cluster)
+            if isinstance(activity, faults.Request):
+                replies |= dict.fromkeys(activity.clients, _refusal_of(activity))
+                reload_s = time.monotonic() - began_at
+                self.faults.pause_user(activity.user, self.now().uptime, reload_s)
+            closings: list[Effect] = [effect for effect in lost if isinstance(effect, CloseLink)]
+            perform(closings + [Answer(client, reply) for client, reply in replies.items()])
+        except StoreDamaged:
+            raise
+        except Exception as further:
+            self._refuse(further)
+        self._fault, held, self._held_steps = None, self._held_steps, []
+        self._work.set()
+        for step in held:
+            self.feed(step)
+
+    def _note_fault(
+        self, error: Exception, activity: faults.Activity, *, has_requests: bool
+    ) -> None:
+        record = self.faults.note(error, activity, self.now().uptime, has_requests=has_requests)
+        self._fault_records.append(record)
+        if self.faults.is_hopeless:
+            cause = f"the server keeps hitting an internal fault ({record.cause}), as its log shows"
+            raise StoreDamaged(f"{cause}; a record in {self.store.title} may be the cause")
 
     def _check_lead(self) -> None:
         if not self.store.leads():
@@ -162,14 +243,41 @@ class Pipeline:
                     self.engine, reloaded = self._load(), True
                 await asyncio.sleep(_PROBE_EVERY_S)
                 await self._probe()
+            except StoreDamaged:
+                raise
             except StoreError:
                 await asyncio.sleep(_PROBE_EVERY_S)
             else:
-                self.refusing, self.spoiled = "", False
+                self.refusing, self._fault, self._held_steps = "", None, []
         log.info("the store can be written again")
 
     def _load(self) -> Engine:
-        snapshot = self.store.load()
-        if snapshot is None:
-            raise StoreError("the store is empty")
-        return Engine(self.store, snapshot, self.now(), lambda at: time.localtime(at).tm_gmtoff)
+        """A job on which even this fails is set aside, and it is tried again."""
+        while (snapshot := self.store.load()) is not None:
+            try:
+                engine = Engine(self.store, snapshot, self.now(), _utc_offset_s, self.faults)
+            except StoreError:
+                raise
+            except Exception as error:
+                log.exception("a fault in the server's rules, as it read its state")
+                self._note_fault(error, None, has_requests=False)
+                continue
+            cluster = engine.cluster
+            set_aside.note_damage(cluster, self._fault_records)
+            self._fault_records = []
+            if self.faults.stops_scheduling:
+                log.error("scheduling is turned off, because it keeps hitting an internal fault")
+                cluster.server.scheduling, cluster.changes.server = False, cluster.server
+            return engine
+        raise StoreDamaged(f"{self.store.title} has lost the server's own record")
+
+
+def _refusal_of(request: faults.Request) -> Problem:
+    done = (
+        "some of it was done, as qstat shows" if request.is_partly_done else "nothing was changed"
+    )
+    return Problem(*errors.SYSTEM, f"the server hit an internal fault, and {done}; see its log")
+
+
+def _utc_offset_s(at: float) -> int:
+    return time.localtime(at).tm_gmtoff

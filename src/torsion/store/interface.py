@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from torsion.model.damage import Damage
 from torsion.model.job import Job, Spec
 from torsion.model.records import Changes, Entry, Snapshot, Tidying
 from torsion.model.run import Run
@@ -52,7 +53,10 @@ class Source(Protocol):
 
 
 class Store(Source, Protocol):
-    """Reads see only what is committed. Each is short, because the event loop waits for it."""
+    """Reads see only what is committed. Each is short, because the event loop waits for it.
+
+    For a job, submission or run whose record cannot be read, they give a substitute that says so.
+    """
 
     title: str  # For messages. It holds no password.
     epoch: int  # It rises with each change of leader.
@@ -87,7 +91,14 @@ class Store(Source, Protocol):
 
     def spec(self, number: int) -> Spec: ...
 
-    def content(self, digest: bytes) -> bytes: ...
+    def content(self, digest: bytes) -> bytes:
+        """Raises StoreDamaged if it is not exactly what was stored."""
+
+    def take_damage(self) -> list[Damage]:
+        """The unreadable records that reads have met since the last call."""
+
+    def array_block_names(self) -> list[tuple[str, str]]:
+        """The kind and name of each row that holds a part of an array."""
 
     def last_run(self, number: int, element: int | None) -> Run | None: ...
 
@@ -121,16 +132,11 @@ class Store(Source, Protocol):
     def number_from(self, lowest: int) -> int | None:
         """The next that a job has. Numbering can jump, so a scan must step over the gaps."""
 
-    def number_up_to(self, highest: int) -> int | None: ...
+    def number_up_to(self, highest: int, *, listed: bool = False) -> int | None:
+        """With `listed`, only of the jobs that may still be listed."""
 
     def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
         """By number from `lowest`: the jobs that may still be listed."""
-
-    def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
-        """Of the listed jobs that are not arrays, how many there are by queue and state."""
-
-    def listed_arrays(self, finished_after: dict[str, float]) -> list[Job]:
-        """As for `job_counts`, the times are by queue, and the empty name stands for any other."""
 
     def history(self, after: int, limit: int) -> list[Told]: ...
 

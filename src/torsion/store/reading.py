@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain
+from functools import cached_property
+from hashlib import sha256
+from itertools import starmap
 from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job, Spec
 from torsion.model.policy import Configuration, Ledger, Reservation
@@ -15,65 +18,87 @@ from torsion.model.records import Entry, Happening, Snapshot, Tidying
 from torsion.model.release import Release
 from torsion.model.run import Run
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.store.interface import Listed, ListedState, Sieve, StoreError, Told
+from torsion.store import array_blocks, substitutes
+from torsion.store.decoding import UNREADABLE, Decoder
+from torsion.store.interface import Listed, ListedState, Sieve, StoreDamaged, Told
 from torsion.store.rows import element_key
 from torsion.store.schema import NO_ELEMENT
 from torsion.store.tidying import EXPIRED
 
 _LOAD_PAGE_JOBS = 10_000
+_RUN = "number, element, attempt, record"
 _FROM = "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
 
 Record = TypeVar("Record")
-_decode_job = msgpack.Decoder(Job).decode
-_decode_run = msgpack.Decoder(Run).decode
-_decode_spec = msgpack.Decoder(Spec).decode
 _HAPPENINGS = {happening.value: happening for happening in Happening}
 
 
 class Reading:
     title: str  # For messages.
 
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._rows)
+
+    def take_damage(self) -> list[Damage]:
+        return self._decoder.take_damage()
+
     def is_empty(self) -> bool:
         return not self._rows("SELECT name FROM objects WHERE kind = 'server'")
 
     def server(self) -> Server | None:
-        return next(iter(self._objects("server", Server)), None)
+        unreadable: list[Damage] = []
+        found = self._objects("server", Server, unreadable)
+        if unreadable:
+            cause = f"the server's own record cannot be read ({unreadable[0].cause})"
+            raise StoreDamaged(f"{self.title} is damaged: {cause}")
+        return next(iter(found.values()), None)
 
     def load(self) -> Snapshot | None:
         if (server := self.server()) is None:
             return None
-        runs = self._rows("SELECT record FROM runs INDEXED BY live_runs WHERE live")
-        ledgers = self._rows("SELECT name, record FROM objects WHERE kind = 'ledger'")
+        unreadable: list[Damage] = []
+
+        def all_of(kind: str, record_type: type[Record]) -> list[Record]:
+            return list(self._objects(kind, record_type, unreadable).values())
+
+        runs = self._rows(f"SELECT {_RUN} FROM runs INDEXED BY live_runs WHERE live")
         return Snapshot(
             server,
-            self._objects("queue", Queue),
-            self._objects("node", Node),
-            self._objects("token", Token),
+            all_of("queue", Queue),
+            all_of("node", Node),
+            all_of("token", Token),
             self._live_jobs(),
-            [_decode_run(record) for (record,) in runs],
-            next(iter(self._objects("configuration", Configuration)), Configuration()),
-            self._objects("reservation", Reservation),
-            {name: msgpack.decode(record, type=Ledger) for name, record in ledgers},
-            self._objects("progress", Progress),
-            self._objects("litter", Litter),
-            self._objects("api_token", ApiToken),
-            self._objects("delivery", Delivery),
-            self._objects("release", Release),
+            [self._decoder.run(*row) for row in runs],
+            next(iter(all_of("configuration", Configuration)), Configuration()),
+            all_of("reservation", Reservation),
+            self._objects("ledger", Ledger, unreadable),
+            all_of("progress", Progress),
+            all_of("litter", Litter),
+            all_of("api_token", ApiToken),
+            all_of("delivery", Delivery),
+            all_of("release", Release),
+            sorted(all_of("damage", Damage), key=lambda damage: damage.found_at),
+            unreadable,
         )
 
+    def array_block_names(self) -> list[tuple[str, str]]:
+        prefix = array_blocks.KIND_PREFIX
+        query = f"SELECT kind, name FROM objects WHERE substr(kind, 1, {len(prefix)}) = ?"
+        return self._rows(query, prefix)
+
     def job(self, number: int) -> Job | None:
-        record = self._value("SELECT record FROM jobs WHERE number = ? AND presence >= 0", number)
-        return None if record is None else _decode_job(record)
+        rows = self._rows("SELECT record FROM jobs WHERE number = ? AND presence >= 0", number)
+        return self._decoder.job(number, rows[0][0]) if rows else None
 
     def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, Spec]]:
         if not numbers:
             return {}
-        query = (
-            "SELECT number, jobs.record, specs.record FROM jobs JOIN specs USING (number)"
-            f" WHERE presence >= 0 AND number IN ({','.join('?' * len(numbers))})"
-        )
+        among = ",".join("?" * len(numbers))
+        query = f"SELECT number, record FROM jobs WHERE presence >= 0 AND number IN ({among})"
         rows = self._rows(query, *numbers)
-        return {number: (_decode_job(job), _decode_spec(spec)) for number, job, spec in rows}
+        specs = self.specs([number for number, _ in rows])
+        return {number: (self._decoder.job(number, job), specs[number]) for number, job in rows}
 
     def are_arrays(self, numbers: Collection[int]) -> dict[int, bool]:
         among = ",".join("?" * len(numbers))
@@ -81,37 +106,34 @@ class Reading:
         return dict(self._rows(query, *numbers)) if numbers else {}
 
     def spec(self, number: int) -> Spec:
-        return _decode_spec(self._required("SELECT record FROM specs WHERE number = ?", number))
+        return self._decoder.read_spec(number)
 
     def content(self, digest: bytes) -> bytes:
-        return self._required("SELECT content FROM contents WHERE digest = ?", digest)
+        content = self._value("SELECT content FROM contents WHERE digest = ?", digest)
+        if content is None:
+            raise StoreDamaged("it is missing")
+        # A database does not notice when bytes within a long value are overwritten.
+        if not isinstance(content, bytes) or sha256(content).digest() != digest:
+            raise StoreDamaged("it does not match its checksum")
+        return content
 
     def last_run(self, number: int, element: int | None) -> Run | None:
-        query = "SELECT record FROM runs WHERE number = ? AND element = ? ORDER BY attempt DESC"
-        record = self._value(f"{query} LIMIT 1", number, element_key(element))
-        return None if record is None else _decode_run(record)
+        query = f"SELECT {_RUN} FROM runs WHERE number = ? AND element = ? ORDER BY attempt DESC"
+        rows = self._rows(f"{query} LIMIT 1", number, element_key(element))
+        return self._decoder.run(*rows[0]) if rows else None
 
     def run(self, number: int, element: int | None, attempt: int) -> Run | None:
-        query = "SELECT record FROM runs WHERE number = ? AND element = ? AND attempt = ?"
-        record = self._value(query, number, element_key(element), attempt)
-        return None if record is None else _decode_run(record)
+        query = f"SELECT {_RUN} FROM runs WHERE number = ? AND element = ? AND attempt = ?"
+        rows = self._rows(query, number, element_key(element), attempt)
+        return self._decoder.run(*rows[0]) if rows else None
 
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
-        query = (
-            "SELECT element, record FROM runs WHERE number = ? AND element BETWEEN ? AND ?"
-            " ORDER BY element, attempt"
-        )
-        rows = self._rows(query, number, lowest, highest)
-        return {element: _decode_run(record) for element, record in rows}
+        return self._last_runs("BETWEEN ? AND ?", number, lowest, highest)
 
     def last_runs(self, number: int, elements: list[int]) -> dict[int, Run]:
         if not elements:
             return {}
-        query = (
-            "SELECT element, record FROM runs WHERE number = ?"
-            f" AND element IN ({','.join('?' * len(elements))}) ORDER BY element, attempt"
-        )
-        return {element: _decode_run(run) for element, run in self._rows(query, number, *elements)}
+        return self._last_runs(f"IN ({','.join('?' * len(elements))})", number, *elements)
 
     def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
         source = "runs INDEXED BY live_runs WHERE live AND" if live else "runs WHERE"
@@ -123,7 +145,17 @@ class Reading:
         if not numbers:
             return {}
         query = f"SELECT number, record FROM specs WHERE number IN ({','.join('?' * len(numbers))})"
-        return {number: _decode_spec(record) for number, record in self._rows(query, *numbers)}
+        try:
+            records = dict(self._rows(query, *numbers))
+        except StoreDamaged:
+            records = {}  # One by one, only those on the damaged page are lost.
+        decoder = self._decoder
+        return {
+            number: decoder.spec(number, records[number])
+            if number in records
+            else decoder.read_spec(number)
+            for number in numbers
+        }
 
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
         return self._jobs(
@@ -140,7 +172,11 @@ class Reading:
         return self._jobs("", rest, highest, finished_after, lowest, limit)
 
     def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
-        tests = ["presence >= 0 AND jobs.number BETWEEN ? AND ?"]
+        is_unfinished = bool(sieve.states) and "C" not in sieve.states
+        tests = [
+            "presence > 0" if is_unfinished else "presence >= 0",
+            "jobs.number BETWEEN ? AND ?",
+        ]
         parameters: list[object] = [lowest, highest]
         if sieve.states:
             tests.append(self._contains("?", "state"))
@@ -160,14 +196,17 @@ class Reading:
                 msgpack.encode(sieve.text),
             )
         rest = f"{' AND '.join(tests)} ORDER BY jobs.number DESC"
-        return self._jobs("", rest, *parameters, limit)
+        return self._jobs(
+            "INDEXED BY present_jobs" if is_unfinished else "", rest, *parameters, limit
+        )
 
     def number_from(self, lowest: int) -> int | None:
         found = self._rows("SELECT min(number) FROM jobs WHERE number >= ?", lowest)[0][0]
         return None if found is None else int(found)
 
-    def number_up_to(self, highest: int) -> int | None:
-        found = self._rows("SELECT max(number) FROM jobs WHERE number <= ?", highest)[0][0]
+    def number_up_to(self, highest: int, *, listed: bool = False) -> int | None:
+        source = "jobs INDEXED BY present_jobs WHERE presence > 0 AND" if listed else "jobs WHERE"
+        found = self._rows(f"SELECT max(number) FROM {source} number <= ?", highest)[0][0]
         return None if found is None else int(found)
 
     def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
@@ -176,15 +215,6 @@ class Reading:
             " WHERE presence > 0 AND number >= ? ORDER BY number LIMIT ?"
         )
         return self._rows(query, lowest, limit)
-
-    def job_counts(self, finished_after: dict[str, float]) -> dict[tuple[str, str], int]:
-        columns, rest = "queue, state, count(*)", "NOT is_array GROUP BY queue, state"
-        rows = self._listed_by_queue(columns, rest, finished_after)
-        return {(queue, state): count for queue, state, count in rows}
-
-    def listed_arrays(self, finished_after: dict[str, float]) -> list[Job]:
-        rows = self._listed_by_queue("record", "is_array", finished_after)
-        return [_decode_job(record) for (record,) in rows]
 
     def history(self, after: int, limit: int) -> list[Told]:
         return self._history("WHERE", after, limit)
@@ -216,29 +246,57 @@ class Reading:
         return self._value("SELECT record FROM objects WHERE kind = 'cursor' AND name = ?", name)
 
     def authority(self) -> bytes:
-        return self._required("SELECT record FROM objects WHERE kind = ?", "authority")
+        authority = self._value("SELECT record FROM objects WHERE kind = 'authority'")
+        if authority is None:
+            raise StoreDamaged(f"{self.title} is damaged: the cluster's authority is missing")
+        return authority
+
+    def _last_runs(self, which: str, number: int, *parameters: int) -> dict[int, Run]:
+        query = f"SELECT {_RUN} FROM runs WHERE number = ? AND element {which}"
+        rows = self._rows(f"{query} ORDER BY element, attempt", number, *parameters)
+        return {row[1]: self._decoder.run(*row) for row in rows}
 
     def _jobs(self, index: str, rest: str, *parameters: object) -> list[Listed]:
-        query = (
-            "SELECT jobs.record, name, CASE WHEN state IN ('R', 'S', 'E', 'C') THEN"
-            " (SELECT record FROM runs WHERE runs.number = jobs.number"
-            f" AND element = {NO_ELEMENT} ORDER BY attempt DESC LIMIT 1) END"
-            f" FROM jobs {index} JOIN specs USING (number) WHERE {rest} LIMIT ?"
+        """The last of the parameters is the most jobs to return."""
+        last_attempt = (
+            "CASE WHEN state IN ('R', 'S', 'E', 'C') THEN (SELECT max(attempt) FROM runs"
+            f" WHERE runs.number = jobs.number AND element = {NO_ELEMENT}) END"
         )
+        query = (
+            f"SELECT jobs.number, jobs.record, name, attempt, runs.record FROM jobs {index}"
+            " LEFT JOIN specs ON specs.number = jobs.number LEFT JOIN runs ON"
+            f" runs.number = jobs.number AND element = {NO_ELEMENT} AND attempt = {last_attempt}"
+            f" WHERE {rest} LIMIT ?"
+        )
+        try:
+            rows = self._rows(query, *parameters)
+        except StoreDamaged:
+            return self._jobs_one_by_one(index, rest, *parameters)
+        decode_job, decode_run = self._decoder.job, self._decoder.run
         return [
-            Listed(_decode_job(job), name, run and _decode_run(run))
-            for job, name, run in self._rows(query, *parameters)
+            Listed(
+                decode_job(number, job),
+                substitutes.UNKNOWN if name is None else name,
+                None if attempt is None else decode_run(number, NO_ELEMENT, attempt, run),
+            )
+            for number, job, name, attempt, run in rows
         ]
 
-    def _listed_by_queue(
-        self, columns: str, rest: str, finished_after: dict[str, float]
-    ) -> list[Any]:
-        cases = " WHEN ? THEN ?" * len(finished_after)
+    def _jobs_one_by_one(self, index: str, rest: str, *parameters: object) -> list[Listed]:
+        """So that a damaged page of another table costs only the jobs that have rows on it."""
         query = (
-            f"SELECT {columns} FROM jobs INDEXED BY present_jobs WHERE presence > 0 AND"
-            f" (finished_at IS NULL OR finished_at > CASE queue{cases} ELSE ? END) AND {rest}"
+            f"SELECT jobs.number, jobs.record FROM jobs {index},"
+            f" (SELECT '' AS name) AS unnamed WHERE {rest} LIMIT ?"
         )
-        return self._rows(query, *chain.from_iterable(finished_after.items()), finished_after[""])
+        found = []
+        for number, record in self._rows(query, *parameters):
+            job, run = self._decoder.job(number, record), None
+            try:
+                run = self.last_run(number, None) if job.state in "RSEC" else None
+            except StoreDamaged as error:
+                self._decoder.note("run", number, error)
+            found.append(Listed(job, self.spec(number).name, run))
+        return found
 
     def _history(self, condition: str, *parameters: int) -> list[Told]:
         query = (
@@ -251,10 +309,13 @@ class Reading:
         )
         found = []
         rows = self._rows(query, *parameters)
-        for sequence, at, letter, number, key, attempt, detail, run in rows:
+        for sequence, at, letter, number, key, attempt, detail, record in rows:
             element = None if key == NO_ELEMENT else key
-            entry = Entry(at, _HAPPENINGS[letter], number, element, attempt, detail)
-            found.append((sequence, entry, run and _decode_run(run)))
+            entry = Entry(
+                at, _HAPPENINGS.get(letter, Happening.NOTED), number, element, attempt, detail
+            )
+            run = None if record is None else self._decoder.run(number, key, attempt, record)
+            found.append((sequence, entry, run))
         return found
 
     def _live_jobs(self) -> Iterator[Job]:
@@ -264,18 +325,21 @@ class Reading:
         )
         last = -1
         while rows := self._rows(query, last, _LOAD_PAGE_JOBS):
-            yield from (_decode_job(record) for _, record in rows)
+            yield from starmap(self._decoder.job, rows)
             last = rows[-1][0]
 
-    def _objects(self, kind: str, record_type: type[Record]) -> list[Record]:
-        rows = self._rows("SELECT record FROM objects WHERE kind = ? ORDER BY name", kind)
-        return [msgpack.decode(record, type=record_type) for (record,) in rows]
-
-    def _required(self, query: str, key: object) -> bytes:
-        value = self._value(query, key)
-        if value is None:
-            raise StoreError(f"{self.title} is damaged: a record is missing")
-        return value
+    def _objects(
+        self, kind: str, record_type: type[Record], unreadable: list[Damage]
+    ) -> dict[str, Record]:
+        """By name. Those that cannot be read are added to `unreadable` instead."""
+        rows = self._rows("SELECT name, record FROM objects WHERE kind = ? ORDER BY name", kind)
+        found = {}
+        for name, record in rows:
+            try:
+                found[name] = msgpack.decode(record, type=record_type)
+            except UNREADABLE as error:
+                unreadable.append(self._decoder.note(kind, name, error, record))
+        return found
 
     def _value(self, query: str, *parameters: object) -> bytes | None:
         rows = self._rows(query, *parameters)

@@ -38,7 +38,8 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
 
 
 def deleted_objects(changes: Changes) -> list[tuple[str, str]]:
-    return [(kind, name) for kind, name, record in _named(changes) if record is None]
+    deleted = [(kind, name) for kind, name, record in _named(changes) if record is None]
+    return deleted + _still_dropped(changes)
 
 
 def used_by(changes: Changes) -> set[bytes]:
@@ -72,10 +73,21 @@ def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
         ("api_token", changes.api_tokens),
         ("delivery", changes.deliveries),
         ("release", changes.releases),
+        ("damage", changes.damage),
     )
     for kind, records in named:
         for name, record in records.items():
             yield kind, name, record
+    for (kind, name), block in changes.array_blocks.items():
+        yield kind, name, block
+
+
+def _still_dropped(changes: Changes) -> list[tuple[str, str]]:
+    """A record of the same name may have been made since, in the same batch."""
+    if not changes.dropped:
+        return []
+    written = {(kind, name) for kind, name, _ in _named(changes)}
+    return [key for key in changes.dropped if key not in written]
 
 
 def _job_row(job: Job) -> Row:

@@ -1,0 +1,45 @@
+"""What doctor says of damaged records, of jobs that are set aside, and of internal faults."""
+
+from collections.abc import Iterator
+
+from torsion.cluster import rights, set_aside
+from torsion.cluster.events import Caller
+from torsion.cluster.state import Cluster
+from torsion.model.damage import Damage
+from torsion.pbs.units import format_duration
+from torsion.wire.facts import Finding
+
+_SERIOUS_FOR_S, _MENTIONED_FOR_S = 24 * 3600, 7 * 24 * 3600
+_CHECK_THE_DISK = "check the store's disk; if more is damaged, `torsion restore` a backup"
+_REMEDIES = {
+    "queue": "it was made anew, stopped and disabled; give it its settings again with qmgr",
+    "node": "it was made anew, offline; set it up again, join it again, and `pbsnodes -c` it",
+    "configuration": "scheduling was turned off; load the policy again, and turn scheduling on",
+    "reservation": "it was dropped; make it again",
+    "token": "it was dropped; make another",
+    "api_token": "it was dropped; its user can make another",
+    "fault": "the server's log has the traceback; please report it",
+}
+
+
+def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
+    told = set()
+    for number in sorted(cluster.set_aside):
+        job = cluster.jobs.get(number)
+        if job and job.set_aside and job.outcome is None:
+            told.add(number)
+            if rights.may_see(cluster.server, caller, job):
+                cause, _, remedy = set_aside.reason(job).rpartition("; ")
+                yield Finding(True, f"job {cluster.job_id(job)}", cause, remedy)
+    for damage in cluster.damage.values():
+        age_s = max(0, cluster.now.wall - damage.found_at)
+        if age_s < _MENTIONED_FOR_S and damage.job_number not in told:
+            cause = f"{set_aside.describe(damage)}, as found {format_duration(age_s)} ago"
+            remedy = _REMEDIES.get(damage.kind, _CHECK_THE_DISK)
+            subject = "server" if damage.kind == "fault" else "store"
+            yield Finding(age_s < _SERIOUS_FOR_S and _lost_settings(damage), subject, cause, remedy)
+
+
+def _lost_settings(damage: Damage) -> bool:
+    """Otherwise nothing is left for the admin to mend."""
+    return damage.kind in ("queue", "node", "configuration", "reservation")
