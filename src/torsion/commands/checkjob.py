@@ -1,12 +1,15 @@
 """checkjob: a job's state, and why it waits."""
 
+import sys
 import time
 from collections.abc import Iterator
+from itertools import chain
 
 from torsion.commands import maui, moab_xml
 from torsion.commands.command import Command
 from torsion.commands.job_control import parse_with_jobs
 from torsion.commands.maui import NONE, date, duration
+from torsion.commands.sorted_lines import SortedLines
 from torsion.wire.schedule import Diagnosis, JobStatus
 
 COMMAND = Command(
@@ -44,20 +47,17 @@ def main(words: list[str]) -> int:
 
 
 def _show_xml(names: list[str]) -> int:
-    """One document has all the jobs that were found."""
-    begun = False
+    """One document has all the jobs that were found. It comes after any errors."""
+    elements = SortedLines()
 
-    def show(job: JobStatus) -> int:
-        nonlocal begun
-        if not begun:
-            print(moab_xml.START, end="")
-            begun = True
-        print(moab_xml.detailed_job(job), end="")
+    def keep(job: JobStatus) -> int:
+        elements.add(moab_xml.detailed_job(job))
         return 0
 
-    code = maui.for_each_job(COMMAND, names, show)
-    if begun:
-        print(moab_xml.END)
+    code = maui.for_each_job(COMMAND, names, keep)
+    remaining = iter(elements)
+    if first := next(remaining, None):
+        sys.stdout.writelines(chain([moab_xml.START, first], remaining, [moab_xml.END, "\n"]))
     return code
 
 
