@@ -6,6 +6,7 @@ from shlex import quote
 
 from torsion import __version__
 from torsion.cluster import (
+    damage_findings,
     enrolment,
     node_faults,
     obstacles,
@@ -32,6 +33,7 @@ MEMORY_REMEDY = "ask for less with `qalter -l mem=SIZE`, or stop what else uses 
 
 def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     yield from _of_the_server(cluster)
+    yield from damage_findings.findings(cluster, caller)
     for name in refused_hosts(cluster):
         if name not in cluster.hosts or cluster.hosts[name].ready:
             yield _refused(cluster, name, cluster.refusals[name].cause)

@@ -1,6 +1,17 @@
 """Why a job is not running. Worked out when someone asks, never stored."""
 
-from torsion.cluster import dependencies, jobs, prospects, runs, silence, silent_runs, stand_ins
+from itertools import islice
+
+from torsion.cluster import (
+    dependencies,
+    jobs,
+    prospects,
+    runs,
+    set_aside,
+    silence,
+    silent_runs,
+    stand_ins,
+)
 from torsion.cluster.state import Cluster, LiveRun, Part
 from torsion.model.job import Job
 from torsion.model.request import Shape
@@ -40,14 +51,16 @@ def _why_waiting(
     known: dict[Shape, str],
     element: int | None,
 ) -> str:
+    if job.set_aside:
+        return f"Not Running: {set_aside.reason(job)}"
     if holds:
         names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
         flag = "" if holds == "u" else f" -h {holds}"
         article = "an" if holds[0] == "o" else "a"
         return f"Not Running: it has {article} {names} hold; release it with qrls{flag}"
-    if job.awaits:
-        more = " and more" if len(job.awaits) > _MOST_NAMED else ""
-        awaited = dependencies.describe(cluster, job.awaits[:_MOST_NAMED])
+    if unmet := list(islice(dependencies.unmet(cluster, job), _MOST_NAMED + 1)):
+        more = " and more" if len(unmet) > _MOST_NAMED else ""
+        awaited = dependencies.describe(cluster, unmet[:_MOST_NAMED])
         return f"Not Running: it waits for {awaited}{more}"
     if job.expects:
         awaited = counted(job.expects, "more job")

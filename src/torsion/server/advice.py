@@ -103,7 +103,11 @@ def on_login(login_s: float, walltime_s: float) -> Iterator[str]:
 def while_waiting(cluster: Cluster, view: View, job: facts.Job) -> Iterator[str]:
     record, progress = view.job, cluster.progress_of(view.job.number, view.element)
     job_id = quote(job.id)  # A shell would take an array's brackets for a pattern.
-    if progress and progress.failure and not progress.tied:
+    if record.set_aside:
+        yield f"Delete it with `qdel {job_id}`, and submit it again."
+        if not record.set_aside.lasting:
+            yield f"Or a manager can have it tried again: `qrls -h s {job_id}`."
+    elif progress and progress.failure and not progress.tied:
         yield f"Mend that, and `qrls {job_id}`. To start afresh, first `qalter -c none {job_id}`."
     elif holds := holds_of(view):
         who = "A manager" if "s" in holds else "An operator" if "o" in holds else "Its owner"
