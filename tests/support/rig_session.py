@@ -6,7 +6,7 @@ from collections.abc import Generator
 import msgspec
 
 from torsion.cluster.events import Caller
-from torsion.server import describing, listing, searching, surveying, tracing
+from torsion.server import describing, explaining, following, listing, searching, surveying, tracing
 from torsion.wire import requests
 
 CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
@@ -46,6 +46,10 @@ class RigSession:
                 return searching.search(engine, CALLER, request, now)
             case requests.Trace():
                 return tracing.trace(engine, CALLER, request, now)
+            case requests.Explain():
+                return explaining.explain(engine, CALLER, request, now)
+            case requests.Follow():
+                return following.follow(engine, CALLER, request, now)
             case requests.Survey():
                 return surveying.survey(engine.cluster, CALLER, request)
             case requests.Describe():

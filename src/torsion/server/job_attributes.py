@@ -180,7 +180,7 @@ def _depend(cluster: Cluster, view: View) -> str | None:
     job = view.job
     if not job.dependent and job.number not in cluster.dependants:
         return None
-    awaited = dependencies.describe(cluster, job.awaits, job.expects)
+    awaited = dependencies.describe(cluster, dependencies.unmet(cluster, job), job.expects)
     followers = dependencies.describe_followers(cluster, job.number, view.element)
     return ",".join(filter(None, (awaited, followers))) or None
 

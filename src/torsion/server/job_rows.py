@@ -20,6 +20,7 @@ from torsion.server.job_attributes import elapsed_s, exec_host, full_row, state_
 from torsion.server.job_facts import facts_of
 from torsion.server.job_status import StatusRows
 from torsion.server.job_views import View, latest
+from torsion.store.interface import StoreDamaged
 from torsion.wire.facts import Elements
 from torsion.wire.requests import ListJobs
 
@@ -75,7 +76,11 @@ class Rows:
     def _script(self, view: View) -> str:
         if not rights.owns(self._caller, view.job):
             raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may read its script")
-        return b64encode(self._engine.content(self._spec(view).script_digest)).decode()
+        try:
+            script = self._engine.content(self._spec(view).script_digest)
+        except StoreDamaged as error:
+            raise errors.refusal(errors.SYSTEM, f"its script is damaged: {error}") from None
+        return b64encode(script).decode()
 
     def _facts(self, view: View, count: int) -> str:
         spec = self._spec(view)
@@ -115,7 +120,13 @@ class Rows:
 
     def _full(self, view: View) -> str:
         spec, private = self._spec(view), rights.may_change(self._caller, view.job)
-        block = self._engine.content(spec.variables_digest)
+        comment, block, damage = self._comment(view), b"", ""
+        try:
+            block = self._engine.content(spec.variables_digest)
+        except StoreDamaged as error:
+            damage = spec.damage or f"the record of its variables is damaged ({error})"
+        if damage and damage not in comment:
+            comment = "; ".join(filter(None, (comment, one_line(damage))))
         if self._request.layout == "document":
             variables = _variables_apart(block, private)
             if view.element is not None:
@@ -132,9 +143,7 @@ class Rows:
         elif view.element is not None:
             shortened = _with_indices_cut(spec.submit_args, spec.array_request)
             spec = replace(spec, submit_args=shortened)
-        return full_row(
-            self._cluster, view, spec, variables, self._comment(view), self._request.pro
-        )
+        return full_row(self._cluster, view, spec, variables, comment, self._request.pro)
 
     def _comment(self, view: View) -> str:
         return one_line(job_views.comment(self._cluster, view, self._reasons))

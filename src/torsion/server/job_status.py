@@ -61,6 +61,8 @@ class StatusRows:
         resumes = view.state is JobState.SUSPENDED and contender is not job
         if (waits or resumes) and (self._diagnosing or job.number in self._reserved):
             prospect = prospects.prospect_of(self._forecast, contender, view.element)
+        # What stands for a damaged run has no slots.
+        given_slots = sum(len(allotment.slots) for allotment in run.allotments) if run else 0
         status = JobStatus(
             job_id.partition(".")[0],
             job_id,
@@ -71,7 +73,7 @@ class StatusRows:
             else _STATES[view.state],
             self._why_blocked(view) if waits else "",
             *(shape.user, shape.group, shape.account, shape.queue, treatment.terms.qos),
-            sum(len(it.slots) for it in run.allotments) if run else treatment.terms.slots,
+            given_slots or treatment.terms.slots,
             run.walltime_s if run else shape.request.walltime_s,
             job.created_at,
             waited_s,

@@ -65,6 +65,7 @@ def _batches(
     sieve = Sieve(
         text, request.states, request.user or ("" if sees_all else caller.user), request.queue
     )
+    unfinished = bool(request.states) and "C" not in request.states
     newest = cluster.server.next_job_number - 1
     highest: int | None = newest if request.resume is None else min(newest, request.resume)
     digits = text.partition(".")[0].partition("[")[0]
@@ -79,7 +80,7 @@ def _batches(
         found = store.search(sieve, lowest, highest, size)
         if len(found) == size:
             lowest = found[-1].job.number
-        highest = store.number_up_to(lowest - 1)
+        highest = store.number_up_to(lowest - 1, listed=unfinished)
         found = [listed for listed in found if listed.job.number != named]
         yield [listed for listed in found if _passes(listed, sieve)], highest
         size = min(2 * size, LARGEST_BATCH_JOBS)
