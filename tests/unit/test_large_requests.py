@@ -109,6 +109,25 @@ def test_an_array_with_many_gaps_is_stored_whole_through_changes_and_restarts():
     assert rig.store.array_block_names() == []
 
 
+def test_an_array_costs_by_the_number_of_its_elements_that_restart_or_resume():
+    def cost(size):
+        rig = Rig([size])
+        rig.submit("low", array=f"1-{size}", checkpoint="signal=USR1")
+
+        def interrupt_and_go_on():
+            rig.ask(Hold(["0[]"]))
+            rig.settle()
+            assert len(rig.cluster.jobs[0].array.saved) == size
+            rig.ask(Hold(["0[]"], release=True))
+            rig.signal("suspend", "0[]")
+            rig.signal("resume", "0[]")
+            assert rig.states(0) == "R" * size
+
+        return [count_operations(interrupt_and_go_on)]
+
+    assert_linear(cost, 30)
+
+
 @pytest.mark.parametrize("condition", ["afterany", "afterok"])
 def test_ending_the_parents_of_many_jobs_costs_by_the_dependencies(condition):
     def cost(size):

@@ -36,6 +36,7 @@ def expect(cluster: Cluster, run: Run) -> Progress:
 
 def save(cluster: Cluster, progress: Progress) -> None:
     cluster.changes.progress[progress.key] = progress
+    cluster.review_stand_in(progress.number, progress.element)
 
 
 def keep(cluster: Cluster, job: Job, run: Run, image: Image) -> None:

@@ -69,6 +69,7 @@ def refresh(cluster: Cluster, job: Job) -> None:
         del cluster.jobs[job.number]
         cluster.setbacks.pop(job.number, None)
         cluster.set_aside.discard(job.number)
+        cluster.last_line_ups.pop(job.number, None)
         if job.awaits:
             cluster.dependants.remove_child(job)
         announce(cluster, job, None, None)

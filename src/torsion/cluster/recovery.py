@@ -17,9 +17,11 @@ from torsion.cluster import (
 )
 from torsion.cluster.events import Now
 from torsion.cluster.state import Cluster
+from torsion.model.array import Array
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.policy import Configuration
+from torsion.model.ranges import Ranges
 from torsion.model.records import Happening, Snapshot
 from torsion.model.request import Request, Shape
 from torsion.model.run import Run, RunPhase
@@ -96,6 +98,8 @@ def _enter_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int])
         if job.shape.queue not in cluster.queues:
             set_aside.note_damage(cluster, [Damage("queue", job.shape.queue, "it is missing")])
             _add_closed_queue(cluster, job.shape.queue)
+        if job.array and job.number in lost_images:
+            job.array.saved = _positions_with_images(cluster, job.number, job.array)
         if fault_count >= FAULTS_TO_END:
             _strip(cluster, job)
             set_aside.mark(cluster, job, _FAULT, lasting=True)
@@ -118,6 +122,12 @@ def _enter_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int])
         if job.set_aside or job.state in _WITH_RUNS or not job.unfinished:
             to_check.append(job)
     return to_check
+
+
+def _positions_with_images(cluster: Cluster, number: int, array: Array) -> Ranges:
+    saved = (each.element for each in cluster.progress.get(number, {}).values() if each.images)
+    positions = [array.position(element) for element in saved if element is not None]
+    return Ranges.of((position, position + 1) for position in positions)
 
 
 def _strip(cluster: Cluster, job: Job) -> None:

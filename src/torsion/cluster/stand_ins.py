@@ -4,15 +4,15 @@ It needs only the rest of its walltime, and perhaps certain nodes. So a copy of 
 shape of its own, stands in line for it. Those copies are never stored.
 """
 
-from collections.abc import Iterator
-from itertools import islice
 
 from msgspec.structs import replace
 
 from torsion.cluster import mechanisms
-from torsion.cluster.state import Cluster
+from torsion.cluster.state import Cluster, LineUp
+from torsion.model.array import Array
 from torsion.model.job import Job, JobState
 from torsion.model.progress import Progress
+from torsion.model.ranges import Ranges
 from torsion.model.request import Chunk, Mechanism, Request, Shape, StandIn
 from torsion.model.run import Run, RunPhase, left_of
 from torsion.scheduler.capacity import exactly
@@ -20,26 +20,15 @@ from torsion.scheduler.capacity import exactly
 
 def line_up(cluster: Cluster, job: Job, *, may_start: bool) -> int:
     """Returns how many of its elements now wait to restart."""
-    present = cluster.stand_ins.pop(job.number, {})
-    restarting = list(_restarting(cluster, job)) if may_start else []
-    wanted: dict[int | None, Run | Progress] = {it.element: it for it in restarting}
-    for element, live in cluster.suspended.get(job.number, {}).items():
-        run = live.record
-        if run.suspension and run.suspension.resumable and run.phase is RunPhase.ACTIVE:
-            wanted[element] = run
-    kept: dict[int | None, tuple[object, Job]] = {}
-    for element, (basis, stand_in) in present.items():
-        if element in wanted and basis == _basis(job, wanted[element]):
-            kept[element] = (basis, stand_in)
-        else:
-            cluster.scheduler.withdraw(stand_in)
-    for element, subject in wanted.items():
-        if element not in kept:
-            shape = resuming(job, subject) if isinstance(subject, Run) else restart(job, subject)
-            kept[element] = (_basis(job, subject), replace(job, shape=shape, array=None))
-            cluster.scheduler.enqueue(kept[element][1])
-    if kept:
-        cluster.stand_ins[job.number] = kept
+    array = job.array
+    if array is None:
+        has_image = cluster.image_of(job.number, None) is not None
+        restarts = may_start and has_image and job.state is JobState.QUEUED
+        _line_up_one(cluster, job, None, restarts=restarts)
+        return int(restarts)
+    restarting = _restarting(array) if may_start else Ranges()
+    for element in _elements_to_review(cluster, job, array, restarting):
+        _line_up_one(cluster, job, element, restarts=array.position(element) in restarting)
     return len(restarting)
 
 
@@ -91,13 +80,47 @@ def resuming(job: Job, run: Run) -> Shape:
     )
 
 
-def _restarting(cluster: Cluster, job: Job) -> Iterator[Progress]:
-    saved = (it for it in cluster.progress.get(job.number, {}).values() if it.images)
-    if (array := job.array) is None:
-        return saved if job.state is JobState.QUEUED else iter(())
-    ready = array.ready()
-    waiting = (it for it in saved if it.element is not None and array.position(it.element) in ready)
-    return islice(waiting, None if array.limit is None else max(0, array.limit - array.running))
+def _restarting(array: Array) -> Ranges:
+    """The positions of the elements that have an image, and that nothing keeps from starting."""
+    positions = array.saved & array.ready()
+    if array.limit is None:
+        return positions
+    first_throttled = positions.nth(max(0, array.limit - array.running))
+    return positions if first_throttled is None else positions & Ranges.of([(0, first_throttled)])
+
+
+def _elements_to_review(cluster: Cluster, job: Job, array: Array, restarting: Ranges) -> list[int]:
+    """Those whose stand-in may have changed. To review all each time would be quadratic."""
+    number, common_basis = job.number, (job.shape, job.rank, job.eligible_at)
+    last = cluster.last_line_ups.pop(number, None)
+    elements: set[int | None]
+    if last and last.common_basis == common_basis:
+        moved = (restarting - last.restarting) | (last.restarting - restarting)
+        elements = {*last.changed_elements, *array.indices(0, moved)}
+    else:
+        elements = {*cluster.stand_ins.get(number, ()), *cluster.suspended.get(number, ())}
+        elements.update(array.indices(0, restarting))
+    if job.outcome is None:
+        cluster.last_line_ups[number] = LineUp(common_basis, restarting)
+    return sorted(element for element in elements if element is not None)
+
+
+def _line_up_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bool) -> None:
+    subject: Run | Progress | None = cluster.progress_of(job.number, element) if restarts else None
+    if live := cluster.suspended.get(job.number, {}).get(element):
+        run = live.record
+        if run.suspension and run.suspension.resumable and run.phase is RunPhase.ACTIVE:
+            subject = run
+    present = cluster.stand_ins.setdefault(job.number, {})
+    basis = subject and _basis(job, subject)
+    if element in present and present[element][0] != basis:
+        cluster.scheduler.withdraw(present.pop(element)[1])
+    if subject and element not in present:
+        shape = resuming(job, subject) if isinstance(subject, Run) else restart(job, subject)
+        present[element] = (basis, replace(job, shape=shape, array=None))
+        cluster.scheduler.enqueue(present[element][1])
+    if not present:
+        del cluster.stand_ins[job.number]
 
 
 def _basis(job: Job, subject: Run | Progress) -> tuple[object, ...]:

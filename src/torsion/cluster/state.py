@@ -19,6 +19,7 @@ from torsion.model.fault import Fault
 from torsion.model.job import Job
 from torsion.model.policy import Configuration, Ledger
 from torsion.model.progress import Litter, Progress
+from torsion.model.ranges import Ranges
 from torsion.model.records import Changes, Entry, Happening
 from torsion.model.release import Release
 from torsion.model.request import Shape
@@ -168,6 +169,14 @@ class Setback(Struct):
     cause: str = ""  # Why it is deferred. Empty if it only lets others try the node first.
 
 
+class LineUp(Struct):
+    """What an array's stand-ins were last made from, and what has changed since."""
+
+    common_basis: tuple[object, ...]
+    restarting: Ranges
+    changed_elements: set[int | None] = set()
+
+
 class Refusal(Struct, frozen=True):
     at: float
     address: str
@@ -215,6 +224,7 @@ class Cluster:
         self.suspended: dict[int, dict[int | None, LiveRun]] = {}
         self.progress: dict[int, dict[int | None, Progress]] = {}
         self.stand_ins: dict[int, dict[int | None, tuple[object, Job]]] = {}
+        self.last_line_ups: dict[int, LineUp] = {}  # By array.
         self.litter: dict[str, dict[str, Litter]] = {}  # By node, then key.
         # By node, then key: each with when its node is next told to try.
         self.deliveries: dict[str, dict[str, tuple[Delivery, float]]] = {}
@@ -298,6 +308,13 @@ class Cluster:
 
     def save_run(self, run: Run) -> None:
         self.changes.runs[run.number, run.attempt] = run
+        if run.turn:
+            self.review_stand_in(run.number, run.element)
+
+    def review_stand_in(self, number: int, element: int | None) -> None:
+        """Its images or its suspension have changed. The caller refreshes the job."""
+        if last := self.last_line_ups.get(number):
+            last.changed_elements.add(element)
 
     def record(self, happening: Happening, subject: Job | Run, detail: str = "") -> None:
         element, attempt = None, None
