@@ -1,8 +1,74 @@
 """Retiring a standby, replacing the authority, and revocations across a restore."""
 
+import json
+import sys
+
+from tests.support.failover import server_pair
 from tests.support.findings import await_finding, findings
-from tests.support.hosts import started_network
+from tests.support.hosts import PORT, started_network
 from tests.support.shell import is_alive, wait_until
+
+# It shows the certificate that a server would, and says nothing.
+POSE_AS_THE_SERVER = """
+import socket, ssl, sys
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain(sys.argv[1])
+with context.wrap_socket(socket.create_server(("", int(sys.argv[2]))), server_side=True) as port:
+    print("listening", flush=True)
+    while True:
+        try:
+            port.accept()[0].recv(1)
+        except OSError:
+            pass
+"""
+
+
+def addresses_of(host):
+    return json.loads((host.home / "mom_priv/membership.json").read_text())["addresses"]
+
+
+def test_a_retired_standby_counts_nowhere_and_can_join_anew(namespaces, tmp_path):
+    with server_pair(tmp_path) as pair:
+        network = pair.network
+        head, spare, node = pair.leader, pair.standby, network.add_node("n1")
+        assert "head leads" in head.root.run("torsion", "retire-standby", "head").stderr
+        refusal = head.root.run("torsion", "replace-authority").stderr
+        assert "first run `torsion down` on spare" in refusal
+        head.root.ok("torsion", "down")
+        wait_until(lambda: addresses_of(node)[0] == f"{spare.address}:{PORT}")
+        head.root.up()
+        private = head.home / "server_priv"
+        kept = {
+            name: (private / name).read_bytes() for name in ("identity.pem", "peer.pem", "peers")
+        }
+
+        network.admin = spare.root
+        said = spare.root.ok("torsion", "retire-standby", "head")
+        assert "database's password" in said and "replace-authority" in said
+        wait_until(lambda: not head.daemon("pbs_server"), "the retired server to stop")
+        assert "this server was retired" in head.root.run("torsion", "up").stderr
+        wait_until(lambda: addresses_of(node) == [f"{spare.address}:{PORT}"])
+        assert f"{head.address}:" not in network.token()
+        assert "head" not in [finding["subject"] for finding in findings(spare.root)]
+
+        # Root there has kept copies.
+        for name, content in kept.items():
+            (private / name).write_bytes(content)
+        assert "retired standby" in head.root.run("qstop", "batch").stderr
+        spare.root.ok("torsion", "down")
+        spare.path("/tmp/old.pem").write_bytes(kept["identity.pem"])
+        poser = spare.root.spawn(sys.executable, "-c", POSE_AS_THE_SERVER, "old.pem", str(PORT))
+        assert poser.stdout.readline() == "listening\n"
+        wait_until(lambda: "that of a retired standby server" in node.log())
+        poser.kill()
+        poser.wait()
+
+        spare.root.ok("torsion", "replace-authority")
+        network.join(node)
+        token = network.token("--standby")
+        head.root.ok("torsion", "join", token, "--listen", f"{head.address}:{PORT}")
+        wait_until(lambda: pair.roles() == {"head": "stands by", "spare": "leads"})
+        assert head.alice.output_of("hostname") == "n1\n"
 
 
 def test_jobs_and_settings_survive_the_replacement_of_the_authority(network, node, alice):
