@@ -43,6 +43,23 @@ def tick(cluster: Cluster) -> None:
     silent_runs.check_some(cluster)
 
 
+def carry_over(old: Cluster, new: Cluster) -> None:
+    """Keeps the timers running when the server reads its state again without being restarted."""
+    for name, host in old.linked_hosts.items():
+        if name in new.linked_hosts:
+            new.linked_hosts[name].heard_at = host.heard_at
+            new.linked_hosts.move_to_end(name)
+    silence.carry_over(old, new)
+    for earlier, present in (
+        (old.preparing, new.preparing),
+        (old.stopping, new.stopping),
+        (old.unconfirmed, new.unconfirmed),
+    ):
+        for run_id in earlier.keys() & present.keys():
+            present[run_id].phase_since = earlier[run_id].phase_since
+    new.unconfirmed = dict(sorted(new.unconfirmed.items(), key=lambda item: item[1].phase_since))
+
+
 def _check_each_second(cluster: Cluster, elapsed_s: float) -> None:
     """Looks only at what has a deadline or has changed, so idle nodes cost nothing."""
     enrolment.expire(cluster)

@@ -50,6 +50,16 @@ def forget(cluster: Cluster, name: str) -> None:
     cluster.silences.watched.pop(name, None)
 
 
+def carry_over(old: Cluster, new: Cluster) -> None:
+    """The timers in memory are further on than the stored ones."""
+    for name, silence in new.silences.by_node.items():
+        if earlier := old.silences.by_node.get(name):
+            silence.since, silence.excused_s = earlier.since, earlier.excused_s
+            silence.paused = earlier.paused
+    new.silences.paused_count = old.silences.paused_count
+    new.silences.longest_pause_s = old.silences.longest_pause_s
+
+
 def note_declared_dead(cluster: Cluster, node: LiveNode) -> None:
     """From now on the node is like one that died long ago, which pauses no other node's timer."""
     if silence := cluster.silences.watched.get(node.record.name):
