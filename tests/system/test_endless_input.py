@@ -20,6 +20,7 @@ ENDLESS = [
     ("torsion policy load /dev/zero", "/dev/zero is larger than 1mb"),
     ("torsion import /dev/zero", "it is not accounting records, and is larger than 16mb"),
     (f"(echo '{RECORD}'; cat /dev/zero) | torsion import -", "it has a line longer than 16mb"),
+    ("TORSION_HOME=$PWD/other torsion restore /dev/zero", "/dev/zero is not a backup"),
     ("momctl -f /dev/zero -d 0", "/dev/zero is larger than 16mb"),
     ("PBS_JOBID=1.head PBS_NODEFILE=/dev/zero pbsdsh true", "/dev/zero is larger than 256mb"),
 ]
