@@ -3,6 +3,7 @@
 The kernel acknowledges packets for a frozen process, so TCP's own time-outs never end such a wait.
 """
 
+import select
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -10,12 +11,14 @@ from typing import Any, Self, TypeVar
 
 import psycopg
 from psycopg.abc import PQGen
+from psycopg.waiting import Ready, Wait
 
 from torsion.store.postgres_hosts import Address
 
 # After each such silence, a second connection asks what the first one's backend is doing.
 _ASK_AFTER_S = 1.0
-_ANSWER_WITHIN_S = 2.0
+_ANSWER_WITHIN_S, _LAST_LOOK_S = 2.0, 0.1
+_POLLED = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN | select.POLLOUT}
 _ACTIVITY = "SELECT wait_event_type, wait_event FROM pg_stat_activity WHERE pid = %s"
 _NO_ANSWER = "it does not answer"
 
@@ -42,40 +45,37 @@ class WatchedConnection(psycopg.Connection[Any]):
         return connection
 
     def wait(self, gen: PQGen[Result], *arguments: Any, **options: Any) -> Result:
-        """psycopg does all its waiting here, also in COPY."""
-        return super().wait(self._watched(gen), *arguments, **options)
-
-    def _watched(self, steps: PQGen[Result]) -> PQGen[Result]:
+        """psycopg does all its waiting here, also in COPY. Its own way has no time limit."""
         try:
-            awaited = next(steps)
+            awaited = next(gen)
             while True:
-                ready = yield awaited
-                if not ready:
-                    ready = yield from self._outwait_silence(awaited)
-                awaited = steps.send(ready)
+                awaited = gen.send(self._await_socket(awaited))
         except StopIteration as end:
             result: Result = end.value
             return result
+        except KeyboardInterrupt:
+            self.close()  # Or psycopg would ask for a cancellation, and wait for that.
+            raise
 
-    def _outwait_silence(self, awaited: Any) -> PQGen[int]:
-        """psycopg resumes this ten times a second, with whether the socket is ready."""
-        began_at = asked_at = time.monotonic()
+    def _await_socket(self, awaited: Wait) -> Ready:
+        poller = select.poll()
+        poller.register(self.pgconn.socket, _POLLED[awaited])
+        began_at = time.monotonic()
         verdict = detail = ""
         # A verdict counts only after one more look, for the answer may have come meanwhile.
-        while not (ready := (yield awaited)):
+        while not (events := poller.poll(1000 * (_LAST_LOOK_S if verdict else _ASK_AFTER_S))):
             if verdict:
                 self.given_up = verdict
                 self.close()
                 raise Silent(verdict)
-            now = time.monotonic()
-            if now - began_at > self.longest_silence_s:
+            if time.monotonic() - began_at > self.longest_silence_s:
                 verdict = f"it has not answered for {self.longest_silence_s:.0f} s{detail}"
-            elif now - asked_at > _ASK_AFTER_S and self.longest_silence_s > _ANSWER_WITHIN_S:
-                verdict = self.why_give_up()
-                if not verdict:
-                    verdict, detail = self._ask_about_backend()
-                asked_at = time.monotonic()
-        return ready
+            elif self.longest_silence_s > _ANSWER_WITHIN_S and not (verdict := self.why_give_up()):
+                verdict, detail = self._ask_about_backend()
+        if events[0][1] == select.POLLOUT:
+            return Ready.W
+        # Reading is also how libpq learns of an error.
+        return Ready.RW if events[0][1] & select.POLLOUT else Ready.R
 
     def _ask_about_backend(self) -> tuple[str, str]:
         """Returns why there is no use in waiting, if so, and what the backend waits for."""
