@@ -1,6 +1,6 @@
 """Keeping hosts connected when the server reads its state again, after a fault in its rules."""
 
-from torsion.cluster import service
+from torsion.cluster import deadlines, service
 from torsion.cluster.events import CloseLink
 from torsion.cluster.state import Cluster, LiveNode
 
@@ -38,6 +38,7 @@ def keep_connections(old: Cluster, new: Cluster) -> None:
         else:
             # What it said as it connected was never committed, so it must say that again.
             new.effects.append(CloseLink(earlier.link))
+    deadlines.carry_over(old, new)
 
 
 def _keep_connection(cluster: Cluster, earlier: LiveNode, host: LiveNode) -> None:

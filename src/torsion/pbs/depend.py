@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -27,11 +28,13 @@ class Term(NamedTuple):
 
 
 class Depend(NamedTuple):
-    after: list[Term]
-    before: list[Term]  # Each of these jobs is to await this one, on that condition.
+    after: tuple[Term, ...]
+    before: tuple[Term, ...]  # Each of these jobs is to await this one, on that condition.
     on: int  # How many jobs will name this one in a `before`.
 
 
+# A request is read once for the records that it needs and once more, and may be long.
+@lru_cache(maxsize=1)
 def parse_depend(text: str, server: str) -> Depend:
     """Reads `afterok:1:2,afterokarray:3[][5],beforeany:4,on:2`. Any form suits any job."""
     after: list[Term] = []
@@ -55,7 +58,7 @@ def parse_depend(text: str, server: str) -> Depend:
         if max(on, len(after) + len(before)) > limits.DEPENDENCIES:
             cause = f"a job can depend on at most {limits.DEPENDENCIES} others"
             raise errors.refusal(errors.BAD_DEPENDENCY, cause)
-    return Depend(list(dict.fromkeys(after)), list(dict.fromkeys(before)), on)
+    return Depend(tuple(dict.fromkeys(after)), tuple(dict.fromkeys(before)), on)
 
 
 def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterator[Term]:

@@ -50,7 +50,7 @@ from torsion.wire.requests import Change
 _DEFAULT_QUEUE = "batch"
 # Far longer than any client goes on retrying.
 _KEEP_ANSWERS_S = 24 * 3600
-_ROUTINGS_PER_BATCH = 100
+_ROUTINGS_PER_BATCH, _LINES_PER_ROUTING = 100, 50
 _STEPS_PER_BATCH = 1000
 _KEEPS_FAILING = "the server keeps hitting an internal fault on its messages; see its log"
 
@@ -229,7 +229,8 @@ class Engine:
         return None
 
     def _route(self, now: Now) -> None:
-        left = _ROUTINGS_PER_BATCH
+        # Finding the candidates costs by the lines, so with many lines a batch does more.
+        left = _ROUTINGS_PER_BATCH + len(self.cluster.routing.lines) // _LINES_PER_ROUTING
         while left > 0 and (numbers := routing.candidates(self.cluster)):
             for number in numbers[:left]:
                 # One may have ended because another that it depends on found no route.
