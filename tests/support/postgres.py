@@ -58,7 +58,7 @@ class Postgres:
         inside = ["nsenter", *host.enter[1:3]] if host else []
         with open(folder / "log", "a") as log:
             self._process = subprocess.Popen(
-                [*inside, *self._as_its_user, *words], stderr=log, cwd="/"
+                [*inside, *self._as_its_user, *words], stdout=log, stderr=log, cwd="/"
             )
         ready = [self._programs / "pg_isready", "--quiet", "--host", folder]
         wait_until(lambda: not subprocess.run(ready).returncode, "PostgreSQL to start")

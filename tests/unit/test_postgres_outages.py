@@ -86,9 +86,10 @@ def test_a_frozen_primary_is_left_for_a_standby_and_its_lost_commits_are_named(p
         with first.frozen():
             with pytest.raises(StoreAway, match="has lost its last commits"):
                 store.prepare(note("in doubt"))()
-            eventually(store.load)
-            store.prepare(note("on the standby"))()
-            assert eventually(lambda: notes(store)) == [(1, "replicated"), (2, "on the standby")]
+            assert eventually(lambda: notes(store)) == [(1, "replicated")]
+            with pytest.raises(StoreAway, match="has lost its last commits"):
+                store.load()
+            assert not store.leads()
 
 
 def test_a_frozen_database_ends_every_wait(postgres, asks_early):
@@ -147,3 +148,23 @@ def test_what_a_frozen_backend_does_when_it_wakes_costs_no_commit(postgres, asks
         wait_until(lambda: not postgres.sql(alive, url), "the backend to do what it was sent")
         store.prepare(note("second"))()
         assert notes(store) == [(1, "first"), (2, "second")]
+
+
+def test_a_missing_synchronous_standby_is_named(asks_early):
+    with closing(Postgres()) as alone:
+        with leading(url := alone.new_database()):
+            pass
+        alone.configure("synchronous_standby_names", "*")
+        with closing(Link(url, longest_silence_s=2.1)) as link:
+
+            def complaint():
+                try:
+                    link.rows("SET lock_timeout = 50")
+                    link.rows("UPDATE lease SET batch = batch + 1")
+                except StoreAway as error:
+                    return str(error)
+                return ""
+
+            # The first that is not confirmed keeps the row locked.
+            assert "has not answered" in wait_until(complaint)
+            assert "its commits wait for a synchronous standby" in complaint()

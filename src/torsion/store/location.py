@@ -28,7 +28,7 @@ class Location(msgspec.Struct, frozen=True):
                 return msgspec.json.decode(file.read(), type=cls)
         except FileNotFoundError:
             return None
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise StoreError(f"{home.store_location} is damaged: {error}") from None
 
     def text(self) -> bytes:
@@ -48,7 +48,7 @@ class Outline(msgspec.Struct, frozen=True):
         records = [record for kind, _, record in rows if kind == "server"]
         try:
             return msgspec.msgpack.decode(records[0], type=cls) if records else None
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise StoreError(f"{store.title} is damaged: {error}") from None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 from torsion.model.records import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
@@ -45,10 +45,11 @@ class PostgresStore(Reading):
         self._lease, self.title = lease, self._reader.title
         self.epoch = lease.epoch if lease else -1
         self._batch: int | None = None
+        self._lost_commits = False
         self._replacements = Replacements(self._rows)
 
     def leads(self) -> bool:
-        return self._lease is not None and self._lease.holds()
+        return self._lease is not None and self._lease.holds() and not self._lost_commits
 
     def load(self) -> Snapshot | None:
         self._refuse_in_outage()
@@ -69,6 +70,7 @@ class PostgresStore(Reading):
         return self._reader.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
     def last_sequence(self) -> int:
+        self._refuse_in_outage()
         return lease_column(self._reader, "sequence")
 
     def format(self) -> int:
@@ -120,6 +122,8 @@ class PostgresStore(Reading):
     def _raise_the_fence(self) -> None:
         """It waits for a commit that is in doubt, and shuts out one that is still on its way."""
         last = lease_column(self._writer, "batch")
+        if self._batch is not None and last < self._batch:
+            self._give_up_after_loss()
         # A frozen backend may run this long after it was given up. Adding one then would make
         # the next batch seem to have been committed.
         query = "UPDATE lease SET batch = greatest(batch, %s) WHERE epoch = %s RETURNING batch"
@@ -158,8 +162,13 @@ class PostgresStore(Reading):
                     raise
                 time.sleep(_RETRY_EVERY_S)
         if self._fenced(stored)[0][0] != batch:
-            cause = "as after a failover to a standby that was not synchronous"
-            raise StoreAway(f"{self.title} has lost its last commits, {cause}")
+            self._give_up_after_loss()
+
+    def _give_up_after_loss(self) -> NoReturn:
+        """The server stands by. As it leads again, it skips the job numbers that it gave out."""
+        self._lost_commits = True
+        cause = "as after a failover to a standby that was not synchronous"
+        raise StoreAway(f"{self.title} has lost its last commits, {cause}")
 
     def _fenced(self, rows: list[Any]) -> list[Any]:
         if not rows:

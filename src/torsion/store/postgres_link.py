@@ -22,7 +22,7 @@ _SETTINGS = (
     " SELECT set_config('synchronous_commit', 'on', false)"
     " WHERE current_setting('synchronous_commit') = 'off'"
 )
-_READ_ONLY = "25006"
+_READ_ONLY, _LOCK_TIMEOUT = "25006", "55P03"
 # SQLSTATE classes: the connection, the server's coming and going, and a standby of its own.
 _PASSING = ("08", "25", "40", "55", "57")
 # Its disk or its memory is full, or its disk fails.
@@ -121,6 +121,8 @@ class Link:
     def _failure(self, connection: WatchedConnection, error: psycopg.Error) -> StoreError:
         state = error.sqlstate or ""
         cause = connection.given_up or _first_line(error)
+        if state == _LOCK_TIMEOUT and not self._in_transaction:
+            cause = connection.why_rows_stay_locked() or cause
         message = f"cannot use {self.title}: {cause}"
         if connection.given_up:
             # The caller has waited long enough.

@@ -6,7 +6,7 @@ The kernel acknowledges packets for a frozen process, so TCP's own time-outs nev
 import select
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -20,6 +20,7 @@ _ASK_AFTER_S = 1.0
 _ANSWER_WITHIN_S, _LAST_LOOK_S = 2.0, 0.1
 _POLLED = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN | select.POLLOUT}
 _ACTIVITY = "SELECT wait_event_type, wait_event FROM pg_stat_activity WHERE pid = %s"
+_AWAITING_A_STANDBY = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 _NO_ANSWER = "it does not answer"
 
 Result = TypeVar("Result")
@@ -57,6 +58,13 @@ class WatchedConnection(psycopg.Connection[Any]):
             self.close()  # Or psycopg would ask for a cancellation, and wait for that.
             raise
 
+    def why_rows_stay_locked(self) -> str:
+        """A commit that waits for a standby keeps its locks, even after its client has gone."""
+        with suppress(psycopg.Error):
+            if self.execute(_AWAITING_A_STANDBY).fetchall():
+                return "its commits wait for a synchronous standby, which does not answer"
+        return ""
+
     def _await_socket(self, awaited: Wait) -> Ready:
         poller = select.poll()
         poller.register(self.pgconn.socket, _POLLED[awaited])
@@ -90,6 +98,4 @@ class WatchedConnection(psycopg.Connection[Any]):
         if kind == "Client":
             # Each end waits for the other, so that backend is frozen, or its packets are lost.
             return _NO_ANSWER, ""
-        if event == "SyncRep":
-            return "", ", because it waits for its synchronous standby"
         return "", f", and waits for {kind} {event}" if event else ""
