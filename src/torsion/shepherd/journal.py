@@ -131,7 +131,10 @@ class Writer:
             raise
 
     def add(self, kind: str, fields: object) -> None:
-        self.repair()
+        # Changed bytes need no repair of their own, because all of them are written again.
+        status = os.fstat(self._descriptor)
+        if status.st_nlink == 0 or status.st_size != len(self._data):
+            self.repair()
         try:
             self._append(kind, fields)
         except OSError:
