@@ -6,10 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from tests.support.rig import Rig
 from torsion.model.request import Mechanism
 from torsion.model.run import Ending, Image, Paths, RunEnd, RunId, Usage
 from torsion.node.claims import Claim, Claims
 from torsion.node.rules import end_after_sweep
+from torsion.pbs import exit_status
 from torsion.shepherd import journal
 from torsion.wire.framing import frame
 from torsion.wire.packing import pack
@@ -181,3 +183,12 @@ def test_a_reused_file_never_tells_of_its_earlier_run(claims, path):
     Path(claims.path(second)).write_bytes(earlier)  # As a power loss may leave it.
     progress = claims.read(second)
     assert (progress.claim, progress.end, progress.damage) == (Claim(), None, "garbled")
+
+
+def test_a_restarted_server_remembers_that_a_run_began_when_its_node_does_not():
+    rig = Rig([1])
+    number = rig.submit("low", rerunnable=False)
+    rig.held["n1"].clear()
+    rig.restart()
+    job = rig.store.job(number)
+    assert (job.outcome.exit_status, job.attempts) == (exit_status.LOST, 1) and not rig.held["n1"]

@@ -244,7 +244,12 @@ def _absent(cluster: Cluster, part: Part) -> None:
         runs.end_part(
             cluster, part, RunEnd(Ending.LOST, "it ended after the restored backup was taken")
         )
-    elif part.live.began or part.prepared or (run.launched and len(run.allotments) > 1):
+    elif (
+        part.live.began
+        or run.session
+        or part.prepared
+        or (run.launched and len(run.allotments) > 1)
+    ):
         runs.end_part(cluster, part, RunEnd(Ending.LOST, "the node has no record of it"))
     elif run.phase is RunPhase.ACTIVE and fresh and node.in_service:
         starting.order_start(cluster, part)

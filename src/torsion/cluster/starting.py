@@ -177,6 +177,8 @@ def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float)
     run.session = session
     if live.began_at is None and run.phase is not RunPhase.DISOWNED:
         job = cluster.jobs[run.number]
+        if job.rerunnable is False:
+            cluster.save_run(run)  # Its session shows that it began, even if its node forgets.
         mail.note_begun(cluster, job, run)
         for element in dict.fromkeys((run.element, None)):
             jobs.announce(cluster, job, element, run)
