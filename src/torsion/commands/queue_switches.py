@@ -2,6 +2,7 @@
 
 from torsion.client.thin import Session, Unreachable
 from torsion.commands.command import Command
+from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.ids import parse_destination
 
@@ -18,21 +19,32 @@ def _switch(command: Command, words: list[str], assignment: tuple[str, str, str]
     _, destinations = command.parse(words)
     if not destinations:
         raise command.usage_error("name a queue")
-    session, code = Session(), 0
-    (server,) = _names(session, "server")
+    session = Session()
+    (server,), queues = _names(session, "server"), dict.fromkeys(_names(session, "queue"))
+    # One request for all, because the scheduler looks at the waiting jobs again after each.
+    names: list[str] = []
+    accepted, refused = [], []
     for destination in destinations:
         try:
-            names = [parse_destination(destination, server)]
-            if names == [""]:
-                names = _names(session, "queue")
+            name = parse_destination(destination, server)
+            if name and name not in queues:
+                raise errors.refusal(errors.UNKNOWN_QUEUE)
+        except PbsError as error:
+            refused.append((destination, error))
+        else:
+            names += [name] if name else queues
+            accepted.append(destination)
+    try:
+        if accepted:
             request = {"type": "manage", "verb": "set", "kind": "queue", "names": names}
             session.ask({**request, "assignments": [assignment]})
-        except Unreachable:
-            raise
-        except PbsError as error:
-            command.say(PbsError(error.code, f"{error.text} {destination}", error.cause))
-            code = error.code
-    return code
+    except Unreachable:
+        raise
+    except PbsError as error:
+        refused += [(destination, error) for destination in accepted]
+    for destination, problem in refused:
+        command.say(PbsError(problem.code, f"{problem.text} {destination}", problem.cause))
+    return refused[-1][1].code if refused else 0
 
 
 def _names(session: Session, kind: str) -> list[str]:

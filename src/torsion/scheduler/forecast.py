@@ -24,7 +24,7 @@ class Forecast:
         self._changes = scheduler.changes, scheduler.capacity.epoch
         rehearsal = Pass(scheduler, now, rehearsal=True)
         self._ranking = rehearsal.ranking.copy()
-        self._site, self._heads = scheduler.site, self._ranking.head_orders()
+        self._reviews, self._heads = scheduler.reviews, self._ranking.head_orders()
         deque(rehearsal.run(), 0)
         self.reserved, self._ward = rehearsal.plan, rehearsal.ward
         self._promised = rehearsal.promised
@@ -35,7 +35,7 @@ class Forecast:
                     booking
                 )
         self.first = next((bookings[0].job for bookings in self._bookings.values()), None)
-        kept = earlier._estimates if earlier and earlier._site is self._site else None
+        kept = earlier._estimates if earlier and earlier._reviews == self._reviews else None
         self._estimates: Estimates | None = kept if kept and kept.will_do_at(now) else None
 
     def is_current(self, now: float) -> bool:
@@ -46,7 +46,7 @@ class Forecast:
         if changes == self._changes:
             return True
         is_kept = lines >= _MANY_LINES and age_s < lines * _KEPT_S_PER_LINE
-        if is_kept and self._site is self._scheduler.site and self._has_its_bookings():
+        if is_kept and self._reviews == self._scheduler.reviews and self._has_its_bookings():
             self._changes = changes
         return changes == self._changes
 

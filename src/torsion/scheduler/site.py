@@ -1,18 +1,32 @@
 """All that a shape's terms depend on, besides the shape."""
 
 from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
 
 from torsion.model.policy import Reservation
 from torsion.model.request import Shape
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.access import Partitions
 from torsion.scheduler.capacity import Room
-from torsion.scheduler.config.policy import Policy
+from torsion.scheduler.config.policy import Attributes, Policy
 from torsion.scheduler.credentials import Credentials
 from torsion.scheduler.limits import QMGR_LIMITS
 from torsion.scheduler.node_names import NodeNames
 from torsion.scheduler.reservations import ReservationIndex
 from torsion.scheduler.standing import Standing, Zone
+
+_RENEW_STANDING_S = 24 * 3600
+
+
+class Series(NamedTuple):
+    """A standing reservation's coming occurrences, and what they were worked out from."""
+
+    attributes: Attributes
+    share: tuple[list[Room], int]
+    made_at: float
+    good_until: float
+    occurrences: list[Reservation]
 
 
 class Site:
@@ -39,19 +53,38 @@ class Site:
         self.index = ReservationIndex([])
         self.shown = set[str]()  # Plans look further ahead than a standing reservation's DEPTH.
         self.credentials: dict[tuple[str, ...], Credentials] = {}
+        self.series: dict[str, Series] = {}
+        self.good_until = inf  # When a reservation ends, or more occurrences are due.
         self._administrative: Sequence[Reservation] = []
         self._queues_used: dict[str, Queue | None] = {}
         self._hosts: dict[tuple[str, ...], tuple[str, ...]] = {}
 
-    def reserve(self, administrative: Sequence[Reservation], now: float, zone: Zone) -> None:
+    def reserve(
+        self,
+        administrative: Sequence[Reservation],
+        now: float,
+        zone: Zone,
+        earlier: dict[str, Series],
+    ) -> None:
         """Takes these reservations, and the coming occurrences of the policy's standing ones."""
         self._administrative, self.reservations = administrative, list(administrative)
         self.shown = {reservation.name for reservation in administrative}
+        self.good_until = min((reservation.end for reservation in administrative), default=inf)
         for name, attributes in self.policy.sections.get("SRCFG", {}).items():
             standing = Standing(name, attributes, self.policy.partition_of)
-            occurrences = list(standing.occurrences(now, zone, self.node_names))
-            self.reservations += occurrences
-            self.shown.update(each.name for each in occurrences[: standing.depth])
+            share, series = standing.share(self.node_names), earlier.get(name)
+            if not (
+                series
+                and (series.attributes, series.share) == (attributes, share)
+                and series.made_at <= now < series.good_until
+            ):
+                occurrences = list(standing.occurrences(now, zone, self.node_names))
+                until = min([now + _RENEW_STANDING_S, *(each.end for each in occurrences)])
+                series = Series(attributes, share, now, until, occurrences)
+            self.series[name] = series
+            self.reservations += series.occurrences
+            self.shown.update(each.name for each in series.occurrences[: standing.depth])
+            self.good_until = min(self.good_until, series.good_until)
         self.index = ReservationIndex(self.reservations)
 
     def credentials_of(self, shape: Shape) -> Credentials:
@@ -61,7 +94,7 @@ class Site:
         return self.credentials[key]
 
     def queue(self, name: str) -> Queue | None:
-        """Terms get their queue here, so that `still_holds` knows which queues matter."""
+        """Terms get their queue here, so that it is known which queues matter."""
         return self._queues_used.setdefault(name, self.queues.get(name))
 
     def hosts(self, patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -73,17 +106,26 @@ class Site:
     def still_holds(
         self, policy: Policy, server: Server, administrative: Sequence[Reservation]
     ) -> bool:
-        """Whether terms would come out the same, as they do after most of qmgr's changes."""
+        """Whether terms would come out the same, but for changes to their own queues."""
         return (
             policy is self.policy
             and administrative == self._administrative
             and _what_terms_use(server) == _what_terms_use(self.server)
-            and all(
-                (current := self.queues.get(name)) is used
-                or _what_terms_use(current) == _what_terms_use(used)
-                for name, used in self._queues_used.items()
-            )
         )
+
+    def take_changed_queues(self) -> set[str]:
+        """Returns those for which terms would now come out otherwise, and forgets them."""
+        changed = {
+            name
+            for name, used in self._queues_used.items()
+            if (current := self.queues.get(name)) is not used
+            and _what_terms_use(current) != _what_terms_use(used)
+        }
+        for name in changed:
+            del self._queues_used[name]
+        if changed:
+            self.credentials.clear()
+        return changed
 
 
 def _what_terms_use(settings: Server | Queue | None) -> list[object]:

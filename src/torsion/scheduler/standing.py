@@ -61,7 +61,7 @@ class Standing:
 
     def tasks_on(self, rooms: NodeNames) -> int:
         """How many it really has."""
-        chosen, slots = self._share(rooms)
+        chosen, slots = self.share(rooms)
         if each := self._attributes.get("RESOURCES", 0):
             return int(sum(min(slots, room.slots) // each for room in chosen))
         return len(chosen) * int(self._attributes.get("TPN") or 1)
@@ -69,7 +69,7 @@ class Standing:
     def occurrences(self, now: float, zone: Zone, rooms: NodeNames) -> Iterator[Reservation]:
         """For more than a week ahead, so that plans see every gap between them."""
         attributes = self._attributes
-        chosen, slots = self._share(rooms)
+        chosen, slots = self.share(rooms)
         nodes = tuple(room.name for room in chosen) if self._names_nodes else ()
         access = access_lists({kind: attributes.get(f"{kind.upper()}LIST", ()) for kind in Kind})
         walltime = attributes.get("MAXTIME", _NO_LIMIT)
@@ -94,7 +94,7 @@ class Standing:
                 longest_gap_s=gap_s,
             )
 
-    def _share(self, rooms: NodeNames) -> tuple[list[Room], int]:
+    def share(self, rooms: NodeNames) -> tuple[list[Room], int]:
         """Its nodes, and the slots of each, or 0 for all."""
         attributes, per_node = self._attributes, self._attributes.get("TPN")
         if attributes.get("RESOURCES") == NO_SLOTS:
@@ -117,8 +117,10 @@ class Standing:
             return float(local - zone(local - zone(local)))
 
         today = int(now + zone(now)) // DAY_S
+        # An occurrence lasts for at most so many days, counting one for a change of the zone.
+        days_back = min(14, self._until_s // DAY_S + 1)
         days_ahead = max(15, self.depth * self._length_s // DAY_S)
-        for day in range(today - 14, today + days_ahead):
+        for day in range(today - days_back, today + days_ahead):
             if (day + _FIRST_DAY) % 7 in self._days and (
                 end := moment(day * DAY_S + self._until_s)
             ) > now:

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 _MOST_IDLE_TERMS = 2000
 _SEARCH_S_PER_NODE = 0.005
-_RENEW_STANDING_S = 24 * 3600
 # A clock that goes back by more than this may bring reservations back.
 _CLOCK_SLACK_S = 60
 # A review's work is counted in jobs moved or access lists checked. Making terms counts for more.
@@ -88,6 +87,7 @@ class Scheduler:
         self.preemption_unfinished = False
         self.pass_unfinished = False  # The last slice of scheduling has left work for the next.
         self.changes = 0
+        self.reviews = 0  # How many changes of settings have reached it.
         # What one pass leaves for the next.
         self.bookings: list[Booking] = []
         self.booked: dict[Room, tuple[Span, ...]] = {}
@@ -98,7 +98,7 @@ class Scheduler:
         self._treatments: dict[Shape, Treatment] = {}
         self._weightings: dict[tuple[Holder, ...], Weighting] = {}
         self._open_ended: dict[Claim, None] = {}  # Oldest first.
-        self._good_from, self._good_until = inf, inf  # Between these, the site's reservations hold.
+        self._good_from = inf  # The site holds from then on.
         # The lines that the last rebuild has yet to reach. They neither contend nor count as idle.
         self._unreviewed: OrderedDict[Line, None] = OrderedDict()
         self._reviewing_since = inf
@@ -140,12 +140,14 @@ class Scheduler:
         return self._treatments.setdefault(shape, Treatment(terms, Formula(terms, weighting)))
 
     def catch_up(self, now: float) -> None:
-        if self.capacity.resized or not self._good_from <= now < self._good_until:
+        if self.capacity.resized or not self._good_from <= now < self.site.good_until:
             self._rebuild(now)
         elif self.stale:
             self.stale = False
             if not self.site.still_holds(self.policy, self.server, self._administrative(now)):
                 self._rebuild(now)
+            elif queues := self.site.take_changed_queues():
+                self._rebuild_queues(queues, now)
         self.fairshare.catch_up(now, self.site.slots)
         while self._open_ended and self._is_endless(claim := next(iter(self._open_ended)), now):
             self._withdraw(claim)
@@ -412,12 +414,10 @@ class Scheduler:
         for claim in self.claims:
             self._withdraw(claim)
         keeps_usage = self._keeps_usage or bool(policy.fairshare)
+        series = self.site.series
         self.site = Site(policy, self.server, self.queues, capacity.rooms, keeps_usage=keeps_usage)
-        self.site.reserve(self._administrative(now), now, self.zone)
-        ends = [reservation.end for reservation in self.site.reservations]
-        if "SRCFG" in policy.sections:
-            ends.append(now + _RENEW_STANDING_S)
-        self._good_from, self._good_until = now - _CLOCK_SLACK_S, min(ends, default=inf)
+        self.site.reserve(self._administrative(now), now, self.zone, series)
+        self._good_from = now - _CLOCK_SLACK_S
         furnish(capacity, policy, self.site.reservations)
         self.pools = make_pools(policy)
         self._unrestricted = (
@@ -436,13 +436,36 @@ class Scheduler:
                 self.fairshare.resume(claim.terms.ledgers, self._rate(claim.terms))
             self._lay(claim, now)
         self.contenders = {}
+        # Lines outside come too, or the next pass would have to make all their terms at once.
+        self._begin_review([*self.waiting.lines.values(), *self.outside.lines.values()], now)
+
+    def _rebuild_queues(self, queues: set[str], now: float) -> None:
+        """Leaves other queues' jobs and runs alone."""
+        lines = [line for line in self.waiting.lines.values() if line.shape.queue in queues]
+        for line in lines:
+            if line not in self._unreviewed:
+                self.idle.add(_idle_work(self.treatment(line.shape).terms), -line.job_count())
+                self.contenders.pop(line, None)
+        lines += (line for line in self.outside.lines.values() if line.shape.queue in queues)
+        for shape in [shape for shape in self._treatments if shape.queue in queues]:
+            del self._treatments[shape]
+        self.known, self.offers, self._weightings = {}, {}, {}
+        self.urgency.configure(self.site.slots, self.policy.starvation_s)
+        for claim in self.claims:
+            if claim.terms and claim.terms.shape.queue in queues:
+                self._withdraw(claim)
+                claim.terms = self.treatment(claim.terms.shape).terms
+                self._lay(claim, now)
+        self._open_ended = dict.fromkeys(sorted(self._open_ended, key=lambda claim: claim.start))
+        self._begin_review(lines, now)
+
+    def _begin_review(self, lines: list[Line], now: float) -> None:
         if not self._unreviewed:
             self._reviewing_since = now
-        # Lines outside come too, or the next pass would have to make all their terms at once.
-        lines = (*self.waiting.lines.values(), *self.outside.lines.values())
-        self._unreviewed = OrderedDict.fromkeys(lines)
+        self._unreviewed.update(dict.fromkeys(lines))
+        self.reviews += 1
         self.review_more_lines(now, _FIRST_SLICES)
-        capacity.epoch += 1
+        self.capacity.epoch += 1
         self.changes += 1
 
     def _review(self, line: Line) -> int:
