@@ -1,5 +1,6 @@
 """Queues, shapes, nodes and reservations cost in proportion to their number, and work is sliced."""
 
+import random
 import re
 from functools import partial
 
@@ -14,6 +15,7 @@ from torsion.model.policy import Holder, Kind, Reservation
 from torsion.model.request import Request
 from torsion.scheduler import passes, placement
 from torsion.scheduler.capacity import Capacity
+from torsion.scheduler.claim import Claim
 from torsion.scheduler.config import review
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.reservations import ReservationIndex, admits
@@ -106,7 +108,8 @@ def test_one_batch_applies_a_setting_to_a_bounded_number_of_shapes():
         rig.send(set_queue("low", "max_running", "5"))
         return count_operations(partial(one_batch, rig))
 
-    assert operations(2 * MANY_SHAPES) < 1.1 * operations(MANY_SHAPES)
+    # Making a shape's terms takes hundreds of operations.
+    assert operations(2 * MANY_SHAPES) - operations(MANY_SHAPES) < 50 * MANY_SHAPES
 
 
 def test_no_job_starts_by_the_old_settings_while_the_new_ones_are_applied():
@@ -136,13 +139,13 @@ def test_jobs_that_come_and_go_during_a_review_count_rightly_toward_an_idle_limi
 
 
 def test_settings_that_keep_changing_stop_starts_for_only_a_minute():
-    rig = with_shapes(MANY_SHAPES)
+    rig = with_shapes(1000)
     for most in range(2, 5):
-        rig.send(set_queue("low", "max_running", str(most)))
+        rig.send(Configure("set", f"USERCFG[ada] MAXJOB={most}"))
         one_batch(rig)
         assert rig.cluster.scheduler.is_reviewing
         rig.now = type(rig.now)(rig.now.wall + 25, rig.now.uptime + 25)
-    rig.send(set_queue("low", "max_running", "9"))
+    rig.send(Configure("set", "USERCFG[ada] MAXJOB=9"))
     one_batch(rig)
     assert not rig.cluster.scheduler.is_reviewing
 
@@ -194,6 +197,59 @@ def test_a_large_idle_cluster_fills_in_slices(users):
     rig.commit()
     assert rig.cluster.capacity.allotments == 500
     assert not rig.cluster.scheduler.has_work_left
+
+
+def test_starting_jobs_that_each_have_a_shape_of_their_own_is_linear():
+    def work_at(size):
+        bench = Bench([node("n1", size)])
+        for number in range(size):
+            bench.submit(f"walltime={60 + number}")
+        return bench.schedule
+
+    assert growth(work_at, 30) < 11
+
+
+def test_a_slice_has_few_starts_if_each_changes_every_priority():
+    bench = Bench([node("n1", 400)])
+    for number in range(400):
+        bench.submit(f"walltime={60 + number}", priority=1)
+    started = 0
+    bench.scheduler.catch_up(bench.now)
+    bench.scheduler.review_more_lines(bench.now)
+    for job, allotments in passes.starts(bench.scheduler, bench.now, one_slice=True):
+        bench.scheduler.begin(
+            Claim(job.number, None, allotments, bench.now, 60), job.shape, bench.now
+        )
+        bench.scheduler.withdraw(job)
+        started += 1
+    assert 1 < started < 20
+    assert bench.scheduler.has_work_left
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ruling_shapes_out_early_changes_no_start(seed, monkeypatch):
+    def history(many_lines):
+        monkeypatch.setattr(passes, "_MANY_LINES", many_lines)
+        chance = random.Random(seed)
+        bench = Bench([node(f"n{number}", gpus=number % 2) for number in range(1 + seed % 7)])
+        ada = (Holder(Kind.USER, "ada"),)
+        bench.reserve(Reservation("a.0", MIDNIGHT + 900, MIDNIGHT + 1500, ("n0", "n1"), access=ada))
+        bench.reserve(Reservation("b.0", MIDNIGHT + 2000, MIDNIGHT + 2200))
+        starts = []
+        for _ in range(50):
+            request = f"nodes={chance.randint(1, 2)}:ppn={chance.choice([1, 2, 4])}"
+            request += chance.choice(["", "", ":gpus=1", ",mem=6gb"])
+            request += f",walltime={chance.randint(50, 1200)}"
+            bench.submit(request, user=chance.choice(["ada", "bob"]))
+            due = [
+                number
+                for number, claim in bench.running.items()
+                if claim.start + claim.walltime_s <= bench.now + 40
+            ]
+            starts.append([(number, bench.nodes_of(number)) for number in bench.after(40, *due)])
+        return starts
+
+    assert history(0) == history(10**6)
 
 
 def test_lifting_an_idle_limit_lets_the_jobs_in_by_slices():

@@ -6,6 +6,7 @@ from math import inf
 
 from torsion.model.job import Job
 from torsion.model.run import Allotment
+from torsion.scheduler.headroom import Headroom
 from torsion.scheduler.limits import Excess, Work
 from torsion.scheduler.memory import Memory
 from torsion.scheduler.placement import place
@@ -20,11 +21,14 @@ Start = tuple[Job, tuple[Allotment, ...]]
 # With no more open nodes than this, looking at all of them is cheaper than remembering.
 FEW_ROOMS = 4
 _ROOMS_COUNTED = 64
+# With more lines than this, it pays to rule out those that cannot start before they are tried.
+_MANY_LINES = 100
 # Beyond so many bookings, a suspended job gets one only if another job could take its slots now.
 _MANY_BOOKINGS = 64
 # One slice of scheduling starts jobs with so many allotments in all, and admits so many jobs.
-# Every pass ranks all the lines, so with many lines it does more of both.
-_ALLOTMENTS_PER_SLICE, _ADMISSIONS_PER_SLICE, _LINES_PER_EXTRA = 200, 1000, 20
+_ALLOTMENTS_PER_SLICE, _ADMISSIONS_PER_SLICE = 200, 1000
+# Ranking so many lines costs as much as a start. Every slice ranks all, and may do as much again.
+_LINES_PER_START = 40
 
 
 def starts(
@@ -42,7 +46,7 @@ def starts(
     scheduler.catch_up(now)
     allotments_left = most_admitted = inf
     if one_slice:
-        extra = (len(scheduler.waiting.lines) + len(scheduler.outside.lines)) // _LINES_PER_EXTRA
+        extra = (len(scheduler.waiting.lines) + len(scheduler.outside.lines)) // _LINES_PER_START
         allotments_left, most_admitted = (
             _ALLOTMENTS_PER_SLICE + extra,
             _ADMISSIONS_PER_SLICE + extra,
@@ -61,7 +65,7 @@ def starts(
                 yield job, allotments
                 allotments_left -= len(allotments)
                 again = bool(scheduler.outside.lines)
-            scheduler.pass_unfinished = allotments_left <= 0
+            scheduler.pass_unfinished |= allotments_left <= 0
     if scheduler.has_work_left:
         scheduler.due_at = now
 
@@ -75,7 +79,7 @@ def _one_pass(scheduler: Scheduler, now: float, allotments_left: float) -> Itera
                 break
             yield line.head, allotments
             allotments_left -= len(allotments)
-    elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler):
+    elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler, now):
         yield from Pass(scheduler, now).run(allotments_left)
 
 
@@ -98,8 +102,11 @@ def _unrivalled(scheduler: Scheduler) -> Terms | None:
     return terms
 
 
-def _any_could_fit(scheduler: Scheduler) -> bool:
+def _any_could_fit(scheduler: Scheduler, now: float) -> bool:
     rooms = scheduler.capacity.open
+    if rooms and len(scheduler.contenders) > _MANY_LINES:
+        may_fit = Headroom(rooms, now).may_fit
+        return any(may_fit(terms) for terms, _ in scheduler.contenders.values())
     free = sum([len(room.free_slots) for room in rooms]) if len(rooms) < _ROOMS_COUNTED else inf
     return bool(rooms) and any(terms.slots <= free for terms, _ in scheduler.contenders.values())
 
@@ -143,6 +150,7 @@ class Pass:
         scheduler.promises = [Promise(it.terms.shape, it.shares) for it in self.promised]
         scheduler.bookings = [it for it in self.plan.bookings if it is not self.ward]
         if self._allotments_left <= 0:
+            scheduler.pass_unfinished = True
             # The jobs that it did not reach must not lose their bookings.
             reached = {booking.job.number for booking in self.plan.bookings}
             scheduler.bookings += (
@@ -283,7 +291,11 @@ class Pass:
         gave_way = urgency.floods_give_way
         yield job, allotments
         self._started += 1
+        if self._started > 1:
+            # Some starts change every line's priority, and then a slice has room for fewer.
+            self._allotments_left -= self.ranking.effort / _LINES_PER_START
         self._allotments_left -= len(allotments)
+        self.ranking.effort = 0
         self.ranking.renew(line, anew=anew or gave_way != urgency.floods_give_way)
 
     def _may_overtake(self, terms: Terms) -> bool:
@@ -327,11 +339,19 @@ class Pass:
         if not policy.weights["BYPASS"].weight:
             free = sum([len(room.free_slots) for room in self._capacity.open])
             made = self._depths.get
+            may_fit = self._quick_test() or (lambda terms: terms.slots <= free)
             self.ranking.keep(
-                lambda it: it.slots <= free or made(it.group, 0) < it.depth or it.always_books
+                lambda it: may_fit(it) or made(it.group, 0) < it.depth or it.always_books
             )
         if policy.backfill == "BESTFIT":
             self.ranking.largest_first()
+
+    def _quick_test(self) -> Callable[[Terms], bool] | None:
+        """For many lines. Under BACKFILLDEPTH, even a job that cannot start uses up a try."""
+        if len(self.ranking.lines) <= _MANY_LINES or self._policy.backfill_depth or self.promised:
+            return None
+        bookings = (booking for booking in self.plan.bookings if booking is not self.ward)
+        return Headroom(self._capacity.open, self._now, bookings).may_fit
 
     def excess(self, job: Job, terms: Terms, nodes: int = 0) -> Excess | None:
         """Booked jobs count too, or a later job could use up the limit that one of them needs."""

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from torsion.model.job import Job
+from torsion.scheduler.seniority import Seniority
 from torsion.scheduler.state import Scheduler, Treatment
 from torsion.scheduler.terms import Terms
 from torsion.scheduler.urgency import OVERDUE
@@ -39,6 +40,8 @@ class Ranking:
         self._personal = {(it.shape.user, it.shape.queue) for it in self.lines if it.shape.priority}
         self._heap: list[_Entry] = []
         self._outdated = False
+        self._seniority: Seniority | None = None
+        self.effort = 0  # How many lines it has put in order, counting each time.
         self._rank(self.lines)
 
     def __bool__(self) -> bool:
@@ -95,6 +98,8 @@ class Ranking:
     def renew(self, line: Line, *, anew: bool = False) -> None:
         """After the head of a line has started. `anew` if other priorities have changed too."""
         self._outdated |= anew or (line.shape.user, line.shape.queue) in self._personal
+        if self._seniority:
+            self._seniority.note_start(line)
         if anew:
             self._heap = [entry for entry in self._heap if entry[5] is not line]
         if line.size:
@@ -121,23 +126,17 @@ class Ranking:
         )
         allowed_s = policy.starvation_s * _DEADLINE_SHARE
         least = top.treatment.formula.standing() - reach
-        delays = self._modesty() if self._personal else {}
         giving_way = urgency.users_giving_way()
-        others, floods = [], []
-        for line, (terms, formula) in self.lines.items():
-            if not (terms.books and terms.depth and formula.standing() > least):
-                continue
-            since = now if line.head.eligible_at is None else line.head.eligible_at
-            if delays:
-                since += delays.get(line, 0)
-            if terms.user in giving_way:
-                floods.append((max(since, terms.memo.last_start), line.place, line))
-            else:
-                others.append((since, line.place, line))
-        # Among floods alone, only a line that gets no turn at all is starving.
-        heapify(ages := others or floods)
-        while ages:
-            since, _, line = heappop(ages)
+        if self._personal or not (self._seniority and self._seniority.holds(giving_way)):
+            delays = self._modesty() if self._personal else {}
+            self._seniority = Seniority(self.lines, now, giving_way, delays)
+            self.effort += len(self.lines)
+
+        def has_deadline(treatment: Treatment) -> bool:
+            terms, formula = treatment
+            return bool(terms.books and terms.depth and formula.standing() > least)
+
+        for since, line in self._seniority.oldest_first(has_deadline):
             yield since + allowed_s, line
 
     def _modesty(self) -> dict[Line, float]:
@@ -165,6 +164,7 @@ class Ranking:
 
     def _rank(self, lines: Iterable[Line]) -> None:
         entries = self._heads(lines)
+        self.effort += len(entries)
         self._heap = _behind_own(entries) if self._personal else entries
         heapify(self._heap)
 

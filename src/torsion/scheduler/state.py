@@ -155,8 +155,11 @@ class Scheduler:
 
     def review_more_lines(self, now: float, slices: float = 1) -> None:
         """Does some of the work that a rebuild has left."""
-        if not self._unreviewed:
-            return
+        if self._unreviewed:
+            self.catch_up(now)  # Work on settings that have changed again would be wasted.
+            self._review_lines(now, slices)
+
+    def _review_lines(self, now: float, slices: float) -> None:
         self.changes += 1
         overdue = not 0 <= now - self._reviewing_since < _LONGEST_REVIEW_S
         work, index = 0, self.site.index
@@ -464,7 +467,7 @@ class Scheduler:
             self._reviewing_since = now
         self._unreviewed.update(dict.fromkeys(lines))
         self.reviews += 1
-        self.review_more_lines(now, _FIRST_SLICES)
+        self._review_lines(now, _FIRST_SLICES)
         self.capacity.epoch += 1
         self.changes += 1
 

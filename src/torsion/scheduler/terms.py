@@ -72,6 +72,7 @@ class Terms:
             among = (*self.request.among, self._partition_nodes)
             self.request = replace(self.request, among=among)
         self.slots, self.duration_s = asked.slots, asked.walltime_s or FOREVER_S
+        self.gpus = asked.gpus
         # Each chunk, with the memory of one piece.
         self.pieces = list(zip(self.request.chunks, memory_by_chunk(asked), strict=True))
         self.memory_bytes = sum(chunk.count * memory for chunk, memory in self.pieces)
@@ -79,7 +80,7 @@ class Terms:
         apart = (it for it in self.request.chunks if it.scattered)
         self.nodes = max(1, sum(it.count for it in apart if it.count > 1 or not it.names))
         # Processor equivalents: its largest share of anything, as slots.
-        shares = ((self.memory_bytes, site.memory_bytes), (asked.gpus, site.gpus))
+        shares = ((self.memory_bytes, site.memory_bytes), (self.gpus, site.gpus))
         self.equivalents: float = max(
             [self.slots, *(site.slots * part / whole for part, whole in shares if whole)]
         )
