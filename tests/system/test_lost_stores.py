@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -99,6 +101,32 @@ def test_files_that_are_removed_under_the_server_are_written_back(cluster):
         cluster.up()
         assert cluster.states(str(before), str(after)) == "HH"
     assert "store.db-wal was removed under the running server" in cluster.server_log()
+
+
+def test_a_damaged_page_stops_the_server_with_the_way_to_restore(cluster):
+    held_job(cluster)
+    cluster.ok("torsion", "backup", "good.db")
+    cluster.ok("torsion", "down")
+    with closing(sqlite3.connect(cluster.paths.store)) as database:
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'answers'"
+        (page,) = database.execute(query).fetchone()
+    with open(cluster.paths.store, "r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(bytes(4096))
+    good = (cluster.work / "good.db").read_bytes()
+    assert "malformed" in cluster.run("torsion", "backup", "good.db").stderr
+    assert (cluster.work / "good.db").read_bytes() == good
+
+    server = cluster.spawn("pbs_server")
+    wait_until(lambda: cluster.run("qstat").returncode == 0)
+    (cluster.work / "job.sh").write_text("true\n")
+    qsub = cluster.spawn("qsub", "-h", "job.sh")
+    assert server.wait(120) == 78
+    qsub.kill()
+    await_finding(cluster, HOST, "malformed", "`torsion restore")
+    assert "`torsion restore" in cluster.run("torsion", "up").stderr
+    cluster.ok("torsion", "restore", "good.db")
+    assert cluster.states() == "H"
 
 
 def test_postgresql_that_has_gone_back_or_is_emptied_gives_out_no_id_twice(make_cluster, postgres):

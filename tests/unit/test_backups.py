@@ -112,6 +112,14 @@ def test_a_copy_with_a_damaged_record_replaces_no_good_backup(server):
     assert Path(server.home.backups, backup_folder.WITH_DAMAGE).exists()
 
 
+def test_the_last_backup_before_a_record_was_set_aside_outlasts_the_rotation(server):
+    server.look()
+    last_whole, _ = server.look()
+    for _ in range(5):
+        kept = server.look(damage_times={last_whole.taken_at + 60})
+    assert last_whole in kept and len(kept) == 5
+
+
 def test_a_backup_stays_within_its_size_and_out_of_the_reserve(server, monkeypatch):
     good = server.look()
     server.submit(os.urandom(1 << 20))

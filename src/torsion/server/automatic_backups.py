@@ -34,11 +34,17 @@ _DEFAULT_SHARE_OF_DISK = 4
 _LEAST_HISTORY_S = 60
 
 
+class _RecordDamaged(StoreDamaged):
+    """The rest of the store is whole."""
+
+
 class Plan(NamedTuple):
     interval_s: int  # 0 if backups are turned off.
     keep_s: int
     most_bytes: int | None
     last_erasure: bytes | None
+    # The server has replaced damaged records then, so later backups look whole.
+    damage_times: frozenset[float] = frozenset()
 
     @classmethod
     def of(cls, cluster: Cluster, last_erasure: bytes | None) -> "Plan":
@@ -49,6 +55,7 @@ class Plan(NamedTuple):
             min(server.backup_keep_days * _DAY_S, history_s),
             parse_size(server.backup_max_size) if server.backup_max_size else None,
             last_erasure,
+            frozenset(damage.found_at for damage in cluster.damage.values()),
         )
 
 
@@ -113,6 +120,9 @@ class AutomaticBackups:
                     self._rest_until = time.monotonic() + max(_LEAST_REST_S, rest_s)
                 self._remove_unwanted(plan, now)
         except (OSError, StoreError) as error:
+            if isinstance(error, StoreDamaged):
+                # Trying again would not help, unless the settings change or a job is purged.
+                self._look_at = time.monotonic() + plan.interval_s
             is_news, self._failure = type(error) is not type(self._failure), error
             if is_news and not self._is_closed:
                 log.warning("%s", next(self.findings()).cause)
@@ -126,7 +136,12 @@ class AutomaticBackups:
         newest = backup_folder.describe_newest(self._home)
         state = f"the last good one is {newest}" if newest else "it has none"
         remedy = f"mend that, or make {self._home.backups} a link to a folder on another disk"
-        if isinstance(failure, StoreDamaged):
+        if isinstance(failure, _RecordDamaged):
+            remedy = (
+                "that copy is renewed, and can be restored; good backups return once the record is"
+                " gone, as after `qdel -p` of its job, or at the end of job_history_duration"
+            )
+        elif isinstance(failure, StoreDamaged):
             remedy = f"after `torsion down`, {store_fault.way_to_restore(self._home)}"
         yield Finding(True, "server", f"it cannot take a backup: {why}; {state}", remedy)
 
@@ -162,7 +177,7 @@ class AutomaticBackups:
             raise StoreError(f"it would take more than the {size} that {limit} allows") from None
         if damaged := backup_checks.first_damaged_record(self._draft, "the store"):
             os.replace(self._draft, self._with_damage)
-            raise StoreDamaged(
+            raise _RecordDamaged(
                 f"the record of {damaged} is damaged, so the copy is kept as {self._with_damage}"
             )
         os.replace(self._draft, backup_folder.next_path(self._home, now.wall))
@@ -186,7 +201,9 @@ class AutomaticBackups:
         keep_from, (room_bytes, most_bytes) = now.ago(plan.keep_s), self._room(plan)
         # The older ones give way to jobs, and to the next backup.
         most_bytes = min(most_bytes, sum(backup.size for backup in backups[1:]) + room_bytes)
-        unwanted = backup_folder.surplus(backups, keep_from, plan.keep_s // _DAY_S, most_bytes)
+        unwanted = backup_folder.surplus(
+            backups, keep_from, plan.keep_s // _DAY_S, most_bytes, plan.damage_times
+        )
         kept = [backup for backup in backups if backup not in unwanted]
         with suppress(StoreError):
             if not plan.interval_s and (

@@ -55,10 +55,9 @@ class Leader:
         location: Location | None,
         servers: Callable[[], list[ServerHost]],
     ) -> None:
-        self._servers, pipeline = servers, Pipeline(store)
+        self._servers, pipeline = servers, Pipeline(store, surroundings.log.clock.jumps)
         self._home, self._log = surroundings.home, surroundings.log
         self._pipeline = pipeline
-        pipeline.now.find_jumps = surroundings.log.clock.jumps
         pipeline.write_ahead = Recorder(self._home.revocations, pipeline.engine.cluster).write_ahead
         pipeline.findings = self._findings
         self._backups = AutomaticBackups(self._home, copier_of(store, self._home, location))

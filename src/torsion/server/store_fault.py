@@ -28,6 +28,8 @@ def way_to_restore(home: Home) -> str:
         restore = f"`torsion restore {quote(backups[0].path)}` restores the newest backup, {newest}"
     else:
         restore = f"`torsion restore FILE` restores a backup, but {home.backups} has none"
+    if os.path.exists(later := f"{home.backups}/{backup_folder.WITH_DAMAGE}"):
+        restore += f"; {later} is a later copy, with some damaged records"
     return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
 
 

@@ -4,6 +4,7 @@ import calendar
 import os
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -54,11 +55,20 @@ def describe_newest(home: Home) -> str:
 
 
 def surplus(
-    backups: list[BackupFile], keep_from: float, keep_days: int, most_bytes: int
+    backups: list[BackupFile],
+    keep_from: float,
+    keep_days: int,
+    most_bytes: int,
+    damage_times: Iterable[float],
 ) -> list[BackupFile]:
-    """All but the newest three and each day's first, within the limits. The newest always stays."""
+    """Those that are not to be kept. The newest always stays.
+
+    Within the limits, so do the next two, each day's first, and the last before damage was found.
+    """
     first_of_days = {backup.taken_at // _DAY_S: backup for backup in backups}
     wanted = {*backups[:_NEWEST_KEPT], *list(first_of_days.values())[: keep_days + 1]}
+    for found_at in damage_times:
+        wanted.update([backup for backup in backups if backup.taken_at < found_at][:1])
     unwanted, total_bytes = [], sum(backup.size for backup in backups[:1])
     for backup in backups[1:]:
         fits = total_bytes + backup.size <= most_bytes

@@ -72,6 +72,12 @@ class SqliteStore(Reading):
 
     def watch_files(self) -> None:
         """For a server. From now on, `keep_files_in_place` has an effect."""
+        # SQLite keeps a closed connection's descriptor for the next one. So the first backup finds
+        # one, and the server's count of descriptors does not grow.
+        try:
+            self._connect("rw").close()
+        except sqlite3.Error as error:
+            raise store_error(f"cannot open {self._path}", error) from error
         query = "SELECT rootpage FROM sqlite_master WHERE name = 'sqlite_sequence'"
         self._watch = FileWatch(self._path, lambda: self._rows(query)[0][0])
 
