@@ -23,6 +23,7 @@ from torsion.model.job import Job, JobState, Outcome
 from torsion.model.policy import Configuration
 from torsion.model.ranges import Ranges
 from torsion.model.records import Happening, Snapshot
+from torsion.model.release import Release
 from torsion.model.request import Request, Shape
 from torsion.model.run import Run, RunPhase
 from torsion.model.settings import Node, Queue
@@ -142,7 +143,7 @@ def _adopt_runs(
     cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]
 ) -> dict[int, list[Run]]:
     """Returns, by job, the runs that are given up. A node that reports one is told to kill it."""
-    releases.recover(cluster, snapshot.runs, snapshot.releases)
+    releases.recover(cluster, snapshot.runs, snapshot.releases + _unreadable_releases(snapshot))
     lost_runs: dict[int, list[Run]] = {}
     for run in snapshot.runs:
         is_orphan = run.phase < RunPhase.DISOWNED and run.number not in cluster.jobs
@@ -161,6 +162,12 @@ def _adopt_runs(
                 _add_offline_node(cluster, allotment.node)
         starting.adopt(cluster, run)
     return lost_runs
+
+
+def _unreadable_releases(snapshot: Snapshot) -> list[Release]:
+    """Their names say which parts they are, whose slots other runs may have by now."""
+    names = (each.name.split(".") for each in snapshot.unreadable if each.kind == "release")
+    return [Release(int(number), int(attempt), int(rank)) for number, attempt, rank in names]
 
 
 def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run]) -> None:

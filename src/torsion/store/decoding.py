@@ -108,7 +108,7 @@ class Decoder:
         try:
             user = _decode_job(rows[0][0] if rows else b"").shape.user
         except UNREADABLE:
-            user = ""  # No user has this name, so only operators may change the job.
+            user = "(unknown)"  # No user has this name, so only operators may change the job.
         return substitutes.spec_for(user, cause)
 
     def _runs_of(self, number: int) -> Iterator[Run]:
