@@ -218,7 +218,6 @@ class CriuUser(User):
     _planned = 0
 
     def _next_plans(self):
-        if self._planned > self._told.jobs / _JOBS_PER_CRIU_JOB:
-            return []
-        self._planned += 1
-        return [self._plan("criu", hold=False)]
+        due = 1 + self._told.jobs // _JOBS_PER_CRIU_JOB - self._planned
+        self._planned += due
+        return [self._plan("criu", hold=False) for _ in range(due)]
