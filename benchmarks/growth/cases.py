@@ -48,7 +48,6 @@ showres -n
 showres -v
 showbf
 showconfig -v
-showstart {waiting}
 checkjob -v {waiting}
 checkjob {running}
 checknode {node}
@@ -98,6 +97,7 @@ CASES = (
     IDLE,
     *map(Case, _QUERIES.strip().splitlines()),
     Case("torsion doctor", statuses=(0, 1)),
+    Case("showstart {waiting}", statuses=(0, 1)),  # A job that waits for others has no estimate.
     Case(f"{_IN_A_JOB} pbsdsh true"),
     Case(f"{_IN_A_JOB} pbs_tmrsh real true"),
     # Changes to one job.

@@ -18,8 +18,10 @@ def main(words: list[str]) -> int:
     if COMMAND.parse(words)[1]:
         raise COMMAND.usage_error("it takes no arguments")
     gc.disable()  # Until it runs. Imports leave no garbage, and looking for it slows them.
+    from torsion.daemon.garbage import PauseLimiter
     from torsion.daemon.process import run_daemon
     from torsion.server.main import serve
 
+    gc.callbacks.append(PauseLimiter())
     home = Home.find()
     return run_daemon(COMMAND.name, home, home.server_lock, home.server_logs, serve)
