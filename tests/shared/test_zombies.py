@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.support.parallel import HOOK, SCRIPT
 from tests.support.findings import await_finding
+from tests.support.parallel import HOOK, SCRIPT
 from tests.support.shell import is_alive, wait_until
 
 

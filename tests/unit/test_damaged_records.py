@@ -51,6 +51,18 @@ def test_a_waiting_job_is_set_aside_and_the_others_run():
     assert rig.states() == "CCCR"
 
 
+@pytest.mark.parametrize("table", ["jobs", "runs", "specs"])
+def test_no_changed_bit_in_a_jobs_records_goes_unnoticed(table):
+    rig = Rig([1])
+    rig.submit("low")
+    ((record,),) = rig.store._rows(f"SELECT record FROM {table}")
+    for bit in range(8 * len(record)):
+        changed = (int.from_bytes(record) ^ 1 << bit).to_bytes(len(record))
+        rig.store._commit([(f"UPDATE {table} SET record = ?", (changed,))])
+        rig.store.jobs([0]), rig.store.last_run(0, None)
+        assert rig.store.take_damage(), bit
+
+
 def test_a_running_job_keeps_its_true_result():
     rig = Rig([1])
     rig.submit("low")

@@ -7,10 +7,10 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 
 import msgspec
-from msgspec import msgpack
 
 from torsion.model.job import Job, Spec
 from torsion.model.run import Run
+from torsion.store import checksums
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.sqlite_copies import address_of, check_integrity
 from torsion.store.sqlite_errors import store_error
@@ -19,11 +19,11 @@ from torsion.store.sqlite_errors import store_error
 _PAGE_ROWS, _PAUSE_S = 100, 0.0002
 _ONLY_READ = "mode=ro&immutable=1"
 _RECORDS: dict[str, Callable[[bytes], object]] = {
-    "SELECT 'job ' || number, record FROM jobs": msgpack.Decoder(Job).decode,
-    "SELECT 'job ' || number, record FROM specs": msgpack.Decoder(Spec).decode,
-    "SELECT 'job ' || number, record FROM runs": msgpack.Decoder(Run).decode,
+    "SELECT 'job ' || number, record FROM jobs": checksums.decoder(Job),
+    "SELECT 'job ' || number, record FROM specs": checksums.decoder(Spec),
+    "SELECT 'job ' || number, record FROM runs": checksums.decoder(Run),
     "SELECT rtrim(kind || ' ' || name), record FROM objects"
-    " WHERE kind NOT IN ('cursor', 'authority')": msgpack.decode,
+    " WHERE kind NOT IN ('cursor', 'authority')": checksums.decoder(object),
 }
 _WITHOUT_CONTENT = (
     "SELECT number FROM specs WHERE script NOT IN (SELECT digest FROM contents)"

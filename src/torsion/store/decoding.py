@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from msgspec import MsgspecError, msgpack
+from msgspec import MsgspecError
 
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobState, Spec
 from torsion.model.ranges import Bounds
 from torsion.model.run import Run
-from torsion.store import array_blocks, substitutes
+from torsion.store import array_blocks, checksums, substitutes
 from torsion.store.interface import StoreDamaged
 from torsion.store.schema import NO_ELEMENT
 
@@ -17,10 +17,10 @@ from torsion.store.schema import NO_ELEMENT
 UNREADABLE = (MsgspecError, ValueError, TypeError, RecursionError)
 _MOST_NOTED = 1000
 _RUNS_PER_QUERY = 10_000
-_decode_job = msgpack.Decoder(Job).decode
-_decode_run = msgpack.Decoder(Run).decode
-_decode_spec = msgpack.Decoder(Spec).decode
-_decode_block = msgpack.Decoder(Bounds).decode
+_decode_job = checksums.decoder(Job)
+_decode_run = checksums.decoder(Run)
+_decode_spec = checksums.decoder(Spec)
+_decode_block = checksums.decoder(Bounds)
 
 
 class Decoder:

@@ -8,6 +8,7 @@ from msgspec import msgpack
 from torsion.model.job import Job
 from torsion.model.records import Changes
 from torsion.model.run import Run, RunPhase
+from torsion.store import checksums
 from torsion.store.schema import NO_ELEMENT
 
 Row = tuple[Any, ...]
@@ -24,7 +25,7 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
         "jobs": [_job_row(job) for job in changes.jobs.values()],
         "runs": [_run_row(run) for run in changes.runs.values()],
         "specs": [
-            (number, spec.name, _encode(spec), spec.script_digest, spec.variables_digest)
+            (number, spec.name, checksums.encode(spec), spec.script_digest, spec.variables_digest)
             for number, spec in changes.specs.items()
         ],
         "contents": [row for row in changes.contents.items() if row[0] in used],
@@ -39,6 +40,7 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
 
 def deleted_objects(changes: Changes) -> list[tuple[str, str]]:
     deleted = [(kind, name) for kind, name, record in _named(changes) if record is None]
+    deleted += (key for key, block in changes.array_blocks.items() if block is None)
     return deleted + _still_dropped(changes)
 
 
@@ -54,6 +56,9 @@ def element_key(element: int | None) -> int:
 
 def _objects(changes: Changes) -> list[Row]:
     rows: list[Row] = [("cursor", name, cursor) for name, cursor in changes.cursors.items()]
+    for (kind, name), block in changes.array_blocks.items():
+        if block is not None:
+            rows.append((kind, name, checksums.encode(block)))
     if changes.server:
         rows.append(("server", "", _encode(changes.server)))
     if changes.authority:
@@ -78,8 +83,6 @@ def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
     for kind, records in named:
         for name, record in records.items():
             yield kind, name, record
-    for (kind, name), block in changes.array_blocks.items():
-        yield kind, name, block
 
 
 def _still_dropped(changes: Changes) -> list[tuple[str, str]]:
@@ -94,9 +97,9 @@ def _job_row(job: Job) -> Row:
     finished_at = None if job.live else job.modified_at
     presence = 2 if job.live else int(not job.purged)
     facts = (presence, job.shape.queue, job.state.value, finished_at)
-    return (job.number, *facts, _encode(job), job.array is not None)
+    return (job.number, *facts, checksums.encode(job), job.array is not None)
 
 
 def _run_row(run: Run) -> Row:
     live = run.phase is not RunPhase.ENDED
-    return (run.number, element_key(run.element), run.attempt, live, _encode(run))
+    return (run.number, element_key(run.element), run.attempt, live, checksums.encode(run))

@@ -1,0 +1,36 @@
+"""Records of jobs with a checksum, for neither database notices a changed byte within a value.
+
+Such a record is a marker, the CRC-32 of the rest, and then MessagePack. A record that format 3
+stored is MessagePack alone, which never starts with the marker.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+from zlib import crc32
+
+from msgspec import msgpack
+
+Record = TypeVar("Record")
+_MARKER = b"\xc1"
+_HEADER_BYTES = 5
+_encode = msgpack.Encoder().encode
+
+
+def encode(record: object) -> bytes:
+    body = _encode(record)
+    return _MARKER + crc32(body).to_bytes(4) + body
+
+
+def decoder(record_type: type[Record]) -> Callable[[bytes], Record]:
+    """The function that it returns raises ValueError if the checksum is wrong."""
+    decode_body = msgpack.Decoder(record_type).decode
+
+    def decode(stored: bytes) -> Record:
+        if stored[:1] != _MARKER:
+            return decode_body(stored)
+        body = stored[_HEADER_BYTES:]
+        if crc32(body).to_bytes(4) != stored[1:_HEADER_BYTES]:
+            raise ValueError("it does not match its checksum")
+        return decode_body(body)
+
+    return decode
