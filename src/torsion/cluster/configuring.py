@@ -16,17 +16,16 @@ from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.wire.replies import Done
 from torsion.wire.requests import Configure
 
-_Result = tuple[Configuration, Done]
+_Result = tuple[Policy, Done]
 
 
 def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     if not request.trial:
         rights.require(caller, manager=True)
     verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
-    configuration, done = verbs[request.verb](cluster, caller, request)
-    policy = Policy(configuration)
+    policy, done = verbs[request.verb](cluster, caller, request)
     if not request.trial:
-        cluster.scheduler.policy, cluster.changes.configuration = policy, configuration
+        cluster.scheduler.policy, cluster.changes.configuration = policy, policy.configuration
         cluster.reconsider()
         cluster.effects += (
             Notice(f"policy: {it}, at request of {caller.title}") for it in done.results
@@ -41,10 +40,10 @@ def inventory(cluster: Cluster) -> Inventory:
 def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     source = one_line(request.source)
     present = cluster.scheduler.policy
-    configuration, remarks = review.load(request.text, source, inventory(cluster), present)
-    settings = counted(len(configuration.settings), "setting")
+    policy, remarks = review.load_policy(request.text, source, inventory(cluster), present)
+    settings = counted(len(policy.configuration.settings), "setting")
     verb = "would load" if request.trial else "loaded"
-    return configuration, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
+    return policy, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
 
 
 def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
@@ -70,7 +69,7 @@ def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     results = [f"{key} is {it.value}" for key, it in changed.items()]
     if reading.base:
         results.append(f"{BASE_SETTING} is {dict(policy.effective())[BASE_SETTING].value}")
-    return configuration, Done(warnings=remarks, results=results)
+    return policy, Done(warnings=remarks, results=results)
 
 
 def _unset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
@@ -81,11 +80,14 @@ def _unset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
         raise errors.PbsError(1, one_line(f"{request.text[:200]}: {error}")) from None
     if not keys or not present.settings.keys() >= set(keys):
         raise errors.PbsError(1, f"{one_line(request.text[:200])} is not set", "see showconfig")
-    kept = {key: it for key, it in present.settings.items() if key not in keys}
-    return replace(present, settings=kept), Done(results=[f"{key} is unset" for key in keys])
+    kept = dict(present.settings)
+    for key in keys:
+        kept.pop(key, None)
+    policy = Policy(replace(present, settings=kept))
+    return policy, Done(results=[f"{key} is unset" for key in keys])
 
 
 def _reset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     if request.text not in PRESETS:
         raise errors.refusal(errors.BAD_VALUE, f"the policies are {', '.join(PRESETS)}")
-    return PRESETS[request.text], Done(results=[f"the policy is now {request.text}"])
+    return Policy(PRESETS[request.text]), Done(results=[f"the policy is now {request.text}"])

@@ -1,13 +1,15 @@
 """The keys under which settings are stored, such as `FSDEPTH` and `USERCFG[ada] MAXJOB`."""
 
 import re
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from torsion.scheduler.config import inert, parameters
 from torsion.scheduler.config.parameters import GLOBALS, SECTIONS, Parser
 from torsion.scheduler.config.values import NoEffect, suggestion
 
 GLOBAL_NODE, DEFAULT = "GLOBAL", "DEFAULT"
+_LONGEST_KEPT_VALUE = 100
 _KINDS = "USER|GROUP|ACCOUNT|QOS|CLASS"
 _KEY = re.compile(rf"(\w+)(?:\[(\S*)\])?(?: ([\w.]+)(?:\[({_KINDS})(?::(\S+))?\])?)?")
 _NESTED_LIMIT = re.compile(rf"(MAX\w+)\[({_KINDS}|ACCT)(:\S+)?\]", re.IGNORECASE)
@@ -32,6 +34,8 @@ def member_of(kind: str, name: str) -> str:
     return name if kind == "USER" else f"{kind}:{name}"
 
 
+# Every change to a policy reads all of its settings again, several times.
+@lru_cache(maxsize=2**16)
 def split_key(key: str) -> Key:
     match = _KEY.fullmatch(key)
     assert match, key
@@ -43,6 +47,17 @@ def parser_of(key: Key) -> Parser:
     if key.attribute:
         return SECTIONS[key.name][key.attribute]
     return parameters.BY_QOS_GROUP[key.name] if key.label else GLOBALS[key.name].parse
+
+
+def value_of(key: Key, text: str) -> Any:
+    """Raises ValueError. The settings of thousands of users mostly repeat a few values."""
+    parser = parser_of(key)
+    return _parsed(parser, text) if len(text) <= _LONGEST_KEPT_VALUE else parser(text)
+
+
+@lru_cache(maxsize=4096)
+def _parsed(parser: Parser, text: str) -> Any:
+    return parser(text)
 
 
 def canonical_key(name: str, index: str, attribute: str, *, hints: bool = True) -> str:

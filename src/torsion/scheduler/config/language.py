@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torsion.model.policy import Base, Setting
 from torsion.scheduler.config import inert, lines, odd_values, old_forms, parameters, values
 from torsion.scheduler.config.keys import DEFAULT as DEFAULT
-from torsion.scheduler.config.keys import Key, canonical_index, canonical_key, parser_of
+from torsion.scheduler.config.keys import Key, canonical_index, canonical_key, value_of
 from torsion.scheduler.config.keys import split_key as split_key
 from torsion.scheduler.config.lines import Assignment, Place
 from torsion.scheduler.config.parameters import BASE_SETTING, BASES, GLOBALS, SECTIONS
@@ -155,7 +155,7 @@ def _valid_value(reading: Reading, given: Assignment, key: Key) -> str:
     if reading.is_mauis:
         value = _with_three_fields(reading, given, key)
     try:
-        parser_of(key)(value)
+        value_of(key, value)
     except ValueError as error:
         if not (reading.lenient and (nearest := odd_values.nearest_reading(key, value))):
             raise
@@ -180,7 +180,7 @@ def _with_three_fields(reading: Reading, given: Assignment, key: Key) -> str:
 def _parts_without_effect(key: Key, value: str) -> Iterator[str]:
     """Each is to follow the setting's name."""
     if known := _KNOWN_FLAGS.get(key.attribute):
-        for flag in parser_of(key)(value):
+        for flag in value_of(key, value):
             if flag.partition(":")[0] not in known:
                 cause = inert.why_flag_inert(flag) or "there is no such flag"
                 yield f"={flag} has no effect: {cause}"

@@ -3,7 +3,7 @@
 Each is dropped from the file, so that what is stored has one meaning wherever it came from.
 """
 
-from torsion.scheduler.config.keys import DEFAULT, Key, parser_of, split_key
+from torsion.scheduler.config.keys import DEFAULT, Key, split_key, value_of
 from torsion.scheduler.config.language import Reading
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.config.values import NO_SLOTS, Bound, Target
@@ -21,7 +21,7 @@ def apply(reading: Reading) -> None:
 
 def _why_unset(reading: Reading, text: str) -> str:
     key, settings = split_key(text), reading.settings
-    value = parser_of(key)(settings[text].value)
+    value = value_of(key, settings[text].value)
     if key.attribute == "RESOURCES" and value not in (0, NO_SLOTS):
         if not any(f"SRCFG[{key.label}] {name}" in settings for name in ("TASKCOUNT", "TPN")):
             return "without TASKCOUNT or TPN, tasks fill the nodes, which are reserved whole"

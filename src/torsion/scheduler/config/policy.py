@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torsion.model.policy import Base, Configuration, Holder, Kind, Setting
-from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, parser_of, split_key
+from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, split_key, value_of
 from torsion.scheduler.config.parameters import (
     BASE_SETTING,
     BASES,
@@ -42,7 +42,7 @@ class Policy:
         self.sections: dict[str, dict[str, Attributes]] = {}
         for text, setting in configuration.settings.items():
             key = split_key(text)
-            value = parser_of(key)(setting.value)
+            value = value_of(key, setting.value)
             if key.attribute or key.label:
                 self.sections.setdefault(key.name, {}).setdefault(key.label, {})[key.entry] = value
             else:
@@ -82,7 +82,7 @@ class Policy:
         }
         self.counted = dict[str, int](self.section("NODECFG", GLOBAL_NODE).get("GRES", ()))
         # Attributes such as MAXJOB, for whomever they are set and however.
-        attributes_set = (split_key(key).attribute for key in configuration.settings)
+        attributes_set = {split_key(key).attribute for key in configuration.settings}
         self.limits_set = {name.removeprefix("O") for name in attributes_set} & LIMITS.keys()
         self.preemption: str = plain["PREEMPTPOLICY"]
         self.safe_for_s: int = plain["PREEMPTMINTIME"]
@@ -90,6 +90,8 @@ class Policy:
         self.flags, self.offered_qoses = set[str](), set[str]()
         for section in self.sections.values():
             for each in section.values():
+                if each.keys().isdisjoint(("QFLAGS", "JOBFLAGS", "QDEF", "QLIST")):
+                    continue
                 self.flags.update(each.get("QFLAGS", ()), each.get("JOBFLAGS", ()))
                 entries = (each.get("QDEF", ""), *each.get("QLIST", ()))
                 self.offered_qoses.update(map(unmarked, entries))

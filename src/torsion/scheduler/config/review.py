@@ -25,6 +25,14 @@ _MOST_REMARKS = 1000
 def load(
     text: str, source: str, inventory: Inventory, present: Policy | None = None
 ) -> tuple[Configuration, list[str]]:
+    """As `load_policy`, for a caller that needs only the settings."""
+    policy, remarks = load_policy(text, source, inventory, present)
+    return policy.configuration, remarks
+
+
+def load_policy(
+    text: str, source: str, inventory: Inventory, present: Policy | None = None
+) -> tuple[Policy, list[str]]:
     """Reads a whole file, with a remark for each line that is odd or has no effect.
 
     Maui refuses no file. This raises PbsError only for one that is not a maui.cfg at all.
@@ -66,7 +74,7 @@ def load(
         told.append(f"{source}: one job may span the partitions that it has access to")
     if len(told) > _MOST_REMARKS:
         told[_MOST_REMARKS:] = [f"{source}: and {len(told) - _MOST_REMARKS} more remarks"]
-    return configuration, [one_line(remark) for remark in told]
+    return policy, [one_line(remark) for remark in told]
 
 
 def _read_back(
