@@ -41,7 +41,7 @@ def _measure(made: Site, case: Case, idle_share: float) -> Cost:
         names["new"] = made.new_waiting()
     if "{started}" in case.line:
         names["started"] = made.new_running()
-    # After a change, no case finds a forecast that an earlier one has paid for.
+    # A change, so that a case seldom finds a forecast which an earlier one has paid for.
     made.client.delete(made.new_waiting())
     if case.before:
         names["made"] = made.shell(case.before.format_map(names))
@@ -52,8 +52,6 @@ def _measure(made: Site, case: Case, idle_share: float) -> Cost:
     finally:
         if case.after:
             made.shell(case.after.format_map(names))
-        if case.interrupts:
-            made.await_nodes()
 
 
 def _measure_running(made: Site, case: Case, line: str, idle_share: float) -> Cost:

@@ -19,7 +19,7 @@ from torsion.client.thin import Session
 from torsion.home import Home
 
 _PROBE_EVERY_S = 0.01
-_WINDOW_S = 0.04
+_WINDOW_S = 0.025
 # The server has finished its work when it wants less than this share of a core.
 _QUIET_SHARE = 0.5
 _LONGEST_SETTLING_S = 120

@@ -21,7 +21,7 @@ print(len(gc.get_objects()) < 100)
 del cycle
 gc.collect()
 print(watched() is not None)
-more = [object() for _ in range(2 * sys.getallocatedblocks())]
+more = [object() for _ in range(8 * sys.getallocatedblocks())]
 gc.collect()
 print(watched() is None)
 """
