@@ -100,7 +100,7 @@ class Intake:
             return
         bulk = BulkRequest(caller, request_id, request, self._cluster.server.next_job_number)
         try:
-            while stored := self._latest.answer(caller.user, bulk.next_slice_id):
+            while (stored := self._latest.answer(caller.user, bulk.next_slice_id)) is not None:
                 bulk.resume_after(msgpack.decode(stored, type=Slice))
         except UNREADABLE:
             self._reply(client, _ANSWER_LOST)
