@@ -66,6 +66,8 @@ def refresh(cluster: Cluster, job: Job) -> None:
     line_up(cluster, job)
     cluster.save_job(job)
     if not job.live and job.number in cluster.jobs:
+        if job.number in cluster.progress:
+            images.forget(cluster, job, cluster.progress[job.number])
         del cluster.jobs[job.number]
         cluster.setbacks.pop(job.number, None)
         cluster.set_aside.discard(job.number)
