@@ -10,45 +10,35 @@ from itertools import count
 
 import msgspec
 
-from torsion.cluster import api_tokens, rights
+from torsion.cluster import api_tokens
 from torsion.cluster.bulk_request import slice_id
 from torsion.cluster.events import Caller
 from torsion.daemon.directory import Directory, Person, Unknown
 from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.server import (
-    awaiting,
-    describing,
-    explaining,
-    following,
     listing,
-    searching,
-    surveying,
-    tracing,
 )
 from torsion.server.accounting import Accounting
-from torsion.server.backups import Backups
 from torsion.server.callers import Callers, Origin
 from torsion.server.inquiring import Inquiries
 from torsion.server.pipeline import RELOADING, Pipeline
+from torsion.server.queries import HISTORY, NotYet, Queries, QuerySteps
 from torsion.server.switchboard import End, Switchboard
 from torsion.server.trend import Trend
 from torsion.server.turns import Turns
 from torsion.store.interface import StoreAway, StoreError
 from torsion.wire.framing import agreed_protocol, describe_mismatch
-from torsion.wire.replies import Done, Lines, Problem, Reply, Retry, Waited
+from torsion.wire.replies import Lines, Problem, Reply, Retry, Waited
 from torsion.wire.requests import (
     Await,
-    Backup,
     Change,
     Describe,
     Envelope,
-    Explain,
     Follow,
     Inquire,
     Inspect,
     ListJobs,
-    ListTokens,
     PickUp,
     Query,
     Reach,
@@ -57,8 +47,6 @@ from torsion.wire.requests import (
     Search,
     Send,
     Survey,
-    Terminate,
-    Trace,
     Wait,
 )
 
@@ -66,13 +54,10 @@ log = logging.getLogger(__name__)
 
 _IDLE_LIMIT_S = 60.0
 _WAIT_REPLY_S = 5.0
-_HISTORY = (-1, False)  # What those wait for who follow the events.
 _FEW_CONNECTIONS = 16
 _TOO_MANY = Retry("the server has too many of your requests to answer", reached=True)
 _STILL_WORKING = Retry("the server is still working on it", reached=True, working=True)
 _NOBODY = Unknown("the request came with no token")
-# A query that is worked out a step at a time, so that others' requests can come between.
-_Steps = Generator[None, None, Reply]
 _OfAUser = Change | Query | Reach | Send | Read | Inspect
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
@@ -133,10 +118,9 @@ class Clients:
         self._accounting = accounting
         self._switchboard = switchboard
         self._callers = Callers(pipeline, directory)
-        self._inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
-        self._backups = Backups(pipeline.store)
+        inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
+        self._queries = Queries(pipeline, inquiries, terminate)
         self._most = most
-        self._terminate = terminate
         self._numbers = count()
         self._connected: dict[int, Client] = {}
         self._per_user: Counter[int] = Counter()
@@ -184,7 +168,7 @@ class Clients:
             take(reply)
 
     def finished(self, news: set[listing.Awaited], *, history_grew: bool = False) -> None:
-        for awaited in self._waiters.keys() & (news | {_HISTORY} if history_grew else news):
+        for awaited in self._waiters.keys() & (news | {HISTORY} if history_grew else news):
             for client in list(self._waiters[awaited]):
                 _, caller, request = self._waiting[client]
                 if self._per_user[client.origin.uid] > _FEW_CONNECTIONS:
@@ -363,60 +347,27 @@ class Clients:
         return Retry(self._pipeline.refusing)
 
     def _query(
-        self, client: Client, caller: Caller, request: Query, steps: _Steps | None = None
+        self, client: Client, caller: Caller, request: Query, steps: QuerySteps | None = None
     ) -> None:
         """With `steps`, it goes on with a query that it began earlier."""
         engine = self._pipeline.engine
         self._stop_waiting(client)
         if client.number not in self._connected:
             return
-        reply: Reply | _Steps
+        reply: Reply
         try:
             if caller.token and caller.token not in engine.cluster.api_tokens:
                 raise errors.refusal(errors.BAD_TOKEN, "it has just been revoked")
-            if steps:
-                reply = steps
-            elif isinstance(request, ListJobs):
-                reply = listing.list_jobs(engine, caller, request, time.time())
-            elif isinstance(request, Describe):
-                reply = describing.describe(engine, request, time.time())
-            elif isinstance(request, Survey):
-                reply = surveying.survey(engine.cluster, caller, request)
-            elif isinstance(request, ListTokens):
-                reply = describing.tokens(engine.cluster, caller, *self.directions)
-            elif isinstance(request, Trace):
-                reply = tracing.trace(engine, caller, request, time.time())
-            elif isinstance(request, Explain):
-                reply = explaining.explain(engine, caller, request, time.time())
-            elif isinstance(request, Inquire):
-                reply = self._inquiries.answer(caller, request)
-            elif isinstance(request, Search):
-                reply = searching.search(engine, caller, request, time.time())
-            elif isinstance(request, Follow):
-                reply = following.follow(engine, caller, request, time.time())
-                if reply.resume == request.after:
-                    self._wait(client, _HISTORY, caller, request)
-                    return
-            elif isinstance(request, Backup):
-                reply = self._backups.check(caller, request)
-            elif isinstance(request, Terminate):
-                rights.require(caller, manager=False)
-                log.info("stopping at request of %s", caller.title)
-                asyncio.get_running_loop().call_soon(self._terminate)
-                reply = Done()
-            else:
-                if isinstance(request, Await):
-                    awaited, reply = awaiting.check(engine, caller, request, time.time())
-                else:
-                    awaited, reply = listing.check_wait(engine, caller, request.job, time.time())
-                if not reply.complete:
-                    self._wait(client, awaited, caller, request)
-                    return
-            if isinstance(reply, Generator):
-                next(reply)
-                next_step = partial(self._query, client, caller, request, reply)
+            found = steps or self._queries.answer(caller, request, self.directions)
+            if isinstance(found, NotYet):
+                self._wait(client, found.awaited, caller, found.request)
+                return
+            if isinstance(found, Generator):
+                next(found)
+                next_step = partial(self._query, client, caller, request, found)
                 self._turns.add(caller.uid, next_step, next_step)
                 return
+            reply = found
         except StopIteration as finished:
             reply = finished.value
         except errors.PbsError as error:
@@ -428,7 +379,6 @@ class Clients:
             reply = Problem(*errors.SYSTEM, str(error))
         # Whoever has seen that a job is complete expects to find its record.
         self._accounting.catch_up()
-        assert not isinstance(reply, Generator)
         client.reply(reply)
 
 
