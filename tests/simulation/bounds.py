@@ -18,7 +18,7 @@ Whatever is in none of these states has no bound, and must say what it waits for
 """
 
 from tests.simulation.truth import START_TIMEOUT_S
-from torsion.cluster import checkup, reasons, stand_ins
+from torsion.cluster import checkup, dependencies, reasons, stand_ins
 from torsion.model.job import JobState
 from torsion.model.run import RunPhase
 from torsion.scheduler.placement import fits_when_idle
@@ -94,7 +94,10 @@ class Bounds:
                 for key in cluster.litter.get(name, ()):
                     yield "due for removal", key, _PROMPTLY_S
         for job in cluster.jobs.values():
-            if any(dependency.number not in cluster.jobs for dependency in job.awaits):
+            if any(
+                dependency.number not in cluster.jobs
+                for dependency in dependencies.unmet(cluster, job)
+            ):
                 yield "waiting for a job that is over", f"job {job.number}", 0
         yield from self._waiting_beside_idle_nodes(cluster)
 

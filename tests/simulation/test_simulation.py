@@ -4,14 +4,18 @@ import os
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from tests.simulation.world import World
 from torsion.cluster import images, reconcile, silence, silent_runs, starting
+from torsion.cluster.bulk_request import BulkRequest
 from torsion.cluster.state import Cluster
 from torsion.node import rules as node_rules
 from torsion.node.rules import NodeRules
 from torsion.pbs.arrays import parse_indices
 from torsion.server.engine import Engine
+from torsion.store import substitutes
+from torsion.wire.requests import Delete
 
 STEPS = 1500
 SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-59")) for seed in part]
@@ -157,23 +161,44 @@ def trust_damaged_journals(monkeypatch):
     monkeypatch.setattr(node_rules, "end_after_sweep", end_after_sweep)
 
 
+def invent_success_for_damaged_records(monkeypatch):
+    def run_for(*arguments):
+        run = real(*arguments)
+        return replace(run, outcome=replace(run.outcome, exit_status=0))
+
+    real = substitutes.run_for
+    monkeypatch.setattr(substitutes, "run_for", run_for)
+
+
+def skip_the_rest_of_a_request_after_a_crash(monkeypatch):
+    def resume_after(bulk, stored):
+        real(bulk, stored)
+        if isinstance(bulk.request, Delete):
+            bulk.results |= dict.fromkeys(range(len(bulk.request.jobs)))
+
+    real = BulkRequest.resume_after
+    monkeypatch.setattr(BulkRequest, "resume_after", resume_after)
+
+
 # Each with a seed that catches it, until the world changes and the search is needed.
 # Stressing the fault that exposes it keeps that search short.
 SABOTAGES = {
     act_before_committing: (0, None),
     forget_answers: (0, None),
-    obey_late_orders: (8, "repeat_message"),
-    overlook_reboots: (1, "lose_power"),
-    ignore_which_run: (0, None),
+    obey_late_orders: (22, "repeat_message"),
+    overlook_reboots: (5, "lose_power"),
+    ignore_which_run: (1, None),
     let_orders_last_for_ever: (0, None),
     launch_unprepared: (0, None),
     start_afresh: (1, None),
     keep_images_for_ever: (1, None),
-    let_the_pause_sustain_itself: (0, "outage"),
-    pause_for_nodes_that_died_apart: (13, "outage"),
+    let_the_pause_sustain_itself: (1, "outage"),
+    pause_for_nodes_that_died_apart: (70, "outage"),
     forget_silences_at_a_restart: (3, "outage"),
-    leave_jobs_suspended_on_dead_nodes: (1, "outage"),
+    leave_jobs_suspended_on_dead_nodes: (17, "outage"),
     trust_damaged_journals: (0, "damage_journal"),
+    invent_success_for_damaged_records: (4, "damage_record"),
+    skip_the_rest_of_a_request_after_a_crash: (54, "crash_server"),
 }
 
 

@@ -9,6 +9,8 @@ from torsion.model.records import Happening
 from torsion.model.run import Ending, RunId, RunPhase
 from torsion.pbs import exit_status
 from torsion.scheduler import passes
+from torsion.wire.replies import Done, Submitted, Verdicts
+from torsion.wire.requests import Delete
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
 START_TIMEOUT_S = 30
@@ -20,6 +22,9 @@ class Truth:
         self.timeout_s = SHORTEST_SILENCE_S
         self.printed = {}  # Job number, by the name of the submission that it was given to.
         self.submissions = {}
+        self.run_once = set()  # The names of those with -r n.
+        self.names = {}  # By job number, as first committed.
+        self.damaged = set()  # The jobs of which some record was damaged.
         self.ordered_at = {}  # By run: when the server last told it to begin.
         self.deletions_asked = set()
         self.reruns_asked = set()
@@ -41,6 +46,30 @@ class Truth:
         self._job_outcomes = {}
         self._history_seen = self._checks = 0
 
+    def answered(self, request, reply):
+        if isinstance(reply, Submitted):
+            self.printed_id(request, reply.job_id)
+        elif isinstance(reply, Verdicts):
+            for submission, verdict in zip(request.jobs, reply.jobs, strict=True):
+                self.answered(submission, verdict)
+        elif isinstance(request, Delete) and isinstance(reply, Done):
+            self._check_deleted(request, reply)
+
+    def _check_deleted(self, request, reply):
+        """However many slices and crashes it took, all that it does not complain of is done."""
+        store = self.world.store
+        refused = {problem.given for problem in reply.problems}
+        for number in (int(text) for text in request.jobs if text.isdigit()):
+            if number not in self.damaged and str(number) not in refused:
+                job = store.job(number)
+                runs = [store.last_run(number, None)]
+                if job.array:
+                    assert not job.array.waiting, "9: qdel left out elements, and did not say so"
+                    runs = store.element_runs(number, 0, 99).values()
+                goes_on = any(run and run.phase is RunPhase.ACTIVE for run in runs)
+                is_done = job.outcome or (job.state in "RE" and not goes_on)
+                assert is_done, f"9: qdel left out job {number}, and did not say so"
+
     def printed_id(self, request, job_id):
         number = int(job_id.split(".")[0].removesuffix("[]"))
         assert self.printed.setdefault(request.name, number) == number, "1: a retry made two jobs"
@@ -57,7 +86,8 @@ class Truth:
         waited_s = self.world.time - self.ordered_at[run]
         assert waited_s < START_TIMEOUT_S + 1, "3: a run began on an order that had expired"
         goes_on = earlier and order.origin and self.last_words.get(earlier[-1]) == order.origin.name
-        assert not (earlier and job.rerunnable is False) or goes_on, "3: a job with -r n ran twice"
+        runs_once = self.names[run.number] in self.run_once
+        assert not (earlier and runs_once) or goes_on, "3: a job with -r n ran twice"
         afresh = not order.origin and (run.number, order.element) in self.has_image
         assert not afresh or run.number in self.reruns_asked or self._doubted(run), (
             "2: a job that has an image began afresh"
@@ -65,14 +95,15 @@ class Truth:
         overlapping = {old for old, _ in self.alive if old in earlier} - self.declared_dead
         # What is left of one that stopped at its image is only waiting to be cleared away.
         overlapping -= self.last_words.keys() | self.released_in_doubt
-        assert job.rerunnable or not overlapping, "3: two runs of a job overlap"
+        may_overlap = job.rerunnable or run in self.declared_dead
+        assert may_overlap or not overlapping, f"3: two runs of job {run.number} overlap"
         if len(order.allotments) > 1:
             assert len(self.ready[run]) == len(order.allotments), "3: began before all agreed"
             assert store.last_run(run.number, order.element).launched or self._doubted(run)
         assert (run.number, order.element) not in self.recorded or self._doubted(run), (
             "2: a job began after its outcome"
         )
-        for condition, parent in self.submissions[store.spec(run.number).name]:
+        for condition, parent in self.submissions[self.names[run.number]]:
             self._check_met(condition, store.job(parent))
         earlier.append(run)
         self.alive.add((run, 0))
@@ -157,11 +188,16 @@ class Truth:
                 self.has_image.add((run.number, run.element))
         names = []
         for job, name, _ in store.listed_jobs(0, 0, 10_000):
+            name = self.names.setdefault(job.number, name) if job.number in self.damaged else name
+            assert self.names.setdefault(job.number, name) == name, "1: an id was given out twice"
             names.append(name)
             assert self.printed.get(name, job.number) == job.number, "1: an id changed hands"
             if job.outcome or job.number in self._job_outcomes:
                 first = self._job_outcomes.setdefault(job.number, job.outcome)
-                assert job.outcome == first, "2: a job's outcome changed"
+                if job.number in self.damaged:
+                    self._check_rebuilt_outcome(job, first)
+                else:
+                    assert job.outcome == first, "2: a job's outcome changed"
                 assert job.state is JobState.COMPLETE
         assert len(names) == len(set(names)), "1: one submission made two jobs"
         assert self.printed.keys() <= set(names), "1: a printed id was lost"
@@ -172,15 +208,20 @@ class Truth:
             runs = [(part.live.record, part.rank) for part in node.parts.values()]
             held = [run.allotments[rank] for run, rank in runs if not run.suspension]
             slots = [slot for allotment in held for slot in allotment.slots]
-            assert len(held) <= 1 or not any(allotment.exclusive for allotment in held)
-            assert len(slots) == len(set(slots)) <= node.record.slots, "a slot is taken twice"
+            is_shared = len(held) > 1 and any(allotment.exclusive for allotment in held)
+            assert not is_shared, f"an exclusive job shares {name}"
+            assert len(slots) == len(set(slots)), f"a slot of {name} is taken twice"
+            assert len(slots) <= self.world.machines[name].cores, f"{name} has too many jobs"
             assert set(slots) == cluster.capacity.rooms[name].taken
         for name, queue in cluster.queues.items():
             jobs = [job for job in cluster.jobs.values() if job.shape.queue == name]
             queued = sum(job.unfinished for job in jobs)
             runs = (it for job in jobs for it in cluster.runs_of.get(job.number, {}).values())
             running = sum(not live.record.suspension for live in runs)
-            assert queued == cluster.queued.of(name) <= (queue.max_queuable or queued)
+            assert queued == cluster.queued.of(name), f"queue {name} miscounts its jobs"
+            # In an array that is rebuilt, the elements that were deleted seem to wait.
+            sound = sum(job.unfinished for job in jobs if job.number not in self.damaged)
+            assert sound <= (queue.max_queuable or sound), f"queue {name} is too full"
             # An operator's resume, like qrun, overrules the limit.
             assert running <= (queue.max_running or running) or self.world.interrupts
         # Reasons take a forecast, which is slow.
@@ -213,17 +254,21 @@ class Truth:
     def check_all_done(self):
         store = self.world.store
         # A node that was declared dead is not listened to about its old runs.
-        doubtful = {str(run.number) for run in self.declared_dead}
+        doubtful = {str(run.number) for run in self.declared_dead} | set(map(str, self.damaged))
         left = [it for it in self.world.disks.images if re.match(r"\d+", it[2])[0] not in doubtful]
         assert not left, "6: an image was left over"
         spooled = {run for machine in self.world.machines.values() for run in machine.spool}
+        spooled = {run for run in spooled if run.number not in self.damaged}
         assert spooled <= self.declared_dead, "6: output was left in a spool"
         for job, _, _ in store.listed_jobs(0, 0, 10_000):
+            assert not job.live, f"5: job {job.number} never finished"
+            if job.number in self.damaged:
+                self._check_success_is_true(job)
+                continue
             if job.array:
                 runs = store.element_runs(job.number, 0, 99).values()
                 troubles = sum(bool(run.outcome and run.output_trouble) for run in runs)
                 assert job.array.output_troubles == troubles, "6: an array miscounts its output"
-            assert not job.live, f"5: job {job.number} never finished"
             elements = list(job.array.indices()) if job.array else [None]
             statuses = [self.recorded.get((job.number, element)) for element in elements]
             if None in statuses:
@@ -232,15 +277,32 @@ class Truth:
                 assert explained, "2: a job vanished"
             assert (job.outcome.exit_status == 0) == all(status == 0 for status in statuses)
 
+    def _check_success_is_true(self, job):
+        if job.outcome.exit_status == 0:
+            for element in job.array.indices() if job.array else [None]:
+                statuses = [self.exits.get(run) for run in self.begun[job.number, element]]
+                assert statuses[-1:] == [0], f"2: job {job.number} did not succeed, as is recorded"
+
+    def _check_rebuilt_outcome(self, job, first):
+        """What is made up for a damaged record may say less than that did, but nothing false."""
+        assert job.outcome, f"2: job {job.number} had ended, and is back"
+        status = job.outcome.exit_status
+        is_honest = status in (first.exit_status, exit_status.LOST)
+        # Which of an array's elements were deleted before they ran is lost with its record.
+        is_honest |= bool(job.array and status and first.exit_status)
+        assert is_honest, f"2: job {job.number} had {first.exit_status}, and now has {status}"
+
     def _check_outcome(self, record):
         run, status = self._id(record), record.outcome.exit_status
+        key = (record.number, record.element)
+        assert key not in self.recorded, f"2: job {record.number} has two outcomes"
+        self.recorded[key] = status
+        if status == exit_status.LOST and record.number in self.damaged:
+            return
         dropped = run in self.last_words and status == exit_status.LOST and run not in self.given_up
         assert not dropped or run in self.damaged_journals, (
             "2: a job that had stopped at its image was lost"
         )
-        key = (record.number, record.element)
-        assert key not in self.recorded, "2: a job has two outcomes"
-        self.recorded[key] = status
         if status == exit_status.LOST:
             assert run in self.orphaned or self._cut_off(record), "4: a run was lost needlessly"
         elif status == exit_status.DELETED:
@@ -264,6 +326,8 @@ class Truth:
     def _cut_off(self, record):
         """Its node was rebooted, or was silent for so long that the server gave the run up."""
         run = self._id(record)
+        if record.number in self.damaged:
+            return True
         boots = tuple(self.world.machines[it.node].boot for it in record.allotments)
         return run in self.given_up or boots != record.boots
 
@@ -282,7 +346,8 @@ class Truth:
                 self.given_up.update(node.parts)
 
     def _doubted(self, run):
-        return run.number in self.deletions_asked or run in self.given_up
+        is_damaged = run.number in self.damaged
+        return run.number in self.deletions_asked or run in self.given_up or is_damaged
 
     def _check_met(self, condition, parent):
         if condition is Condition.STARTED:

@@ -8,17 +8,20 @@ from random import Random
 
 from msgspec import msgpack
 
+from tests.simulation.damage import Damages
 from tests.simulation.disks import LOCAL, SHARED, Disks
 from tests.simulation.machine import Machine
 from tests.simulation.outage import Outage
 from tests.simulation.truth import SHORTEST_SILENCE_S, Truth
+from torsion.cluster import reloading, set_aside
 from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
 from torsion.model.job import Condition
 from torsion.node.rules import LinkOpened
-from torsion.server.engine import Engine, found_cluster
+from torsion.server.engine import Engine, for_steps, found_cluster
+from torsion.store.interface import StoreDamaged
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.wire.link import Delivered, FromNode, Go, Start, ToNode
-from torsion.wire.replies import Submitted
+from torsion.wire.replies import Retry
 from torsion.wire.requests import (
     Alter,
     Checkpoint,
@@ -30,6 +33,7 @@ from torsion.wire.requests import (
     Rerun,
     Signal,
     Submit,
+    SubmitMany,
     Swap,
 )
 
@@ -61,7 +65,8 @@ class World:
         self.time = 0.0
         self.store = SqliteStore(IN_MEMORY)
         found_cluster(self.store, "head", self.incarnation)
-        self.truth, self.disks = Truth(self), Disks()
+        self.truth, self.disks, self.damages = Truth(self), Disks(), Damages(self)
+        self.steps_per_slice = random.choice((1, 3, 1000))
         # Half of the seeds have checkpoints, suspension and preemption.
         self.interrupts = seed % 2 == 1
         # Half of each kind end with an outage, in which some nodes stay dead.
@@ -84,10 +89,12 @@ class World:
             *(self.crash_server, self.kill_mom, self.lose_power, self.kill_shepherd),
             *(self.cut_link, self.lose_message, self.repeat_message, self.delay_message),
             *(self.stall, self.fall_ill, self.declare_dead, self.stop_mom),
-            self.damage_journal,
+            *(self.damage_journal, self.damage_record, self.reload_server),
         )
         self.weights = {fault: random.choice((0, 0.2, 1, 3)) for fault in faults} | {
-            self.submit: 4,
+            self.submit: 3,
+            self.submit_many: 0.4,
+            self.change_many: 0.5,
             self.delete: 1,
             self.hold: 1,
             self.interrupt: 12 * self.interrupts,
@@ -141,6 +148,7 @@ class World:
                 if suspended := self.engine.cluster.suspended:
                     self.request(Signal(list(map(str, suspended)), "resume"))
             self._undo_deadlock()
+            self.damages.repair()
             self.settle()
             if self._is_empty():
                 self.truth.check_all_done()
@@ -153,7 +161,13 @@ class World:
     # Users.
 
     def submit(self):
-        random, name = self.random, f"job{len(self.requests)}"
+        self.request(self._submission())
+
+    def submit_many(self):
+        self.request(SubmitMany([self._submission() for _ in range(self.random.randint(2, 4))]))
+
+    def _submission(self):
+        random, name = self.random, f"job{len(self.truth.submissions)}"
         known = sorted(self.truth.printed.values())[-6:]
         parents = random.sample(known, min(len(known), random.choice((0, 0, 0, 1, 2))))
         conditions = [(random.choice(list(Condition)), parent) for parent in parents]
@@ -164,7 +178,7 @@ class World:
         resources = dict([random.choice(sizes).split("=", 1)])
         resources["walltime"] = random.choice(("0", "3", "100"))
         request = Submit(
-            b"true",
+            f"true # {name}".encode(),
             name,
             b"/work",
             resources=resources,
@@ -180,12 +194,25 @@ class World:
             request.checkpoint = random.choice(CHECKPOINTS)
             request.resources["walltime"] = random.choice(("0", "3", "100", "100"))
             request.destination = random.choice((*[request.destination] * 4, "urgent"))
-        self.request(request)
+        if request.rerunnable is False:
+            self.truth.run_once.add(name)
+        return request
 
     def delete(self):
         if target := self._target():
             self.truth.deletions_asked.add(int(target.partition("[")[0]))
             self.request(Delete([target]))
+
+    def change_many(self):
+        """A request of this size is done in slices, unless those are large."""
+        random = self.random
+        targets = list(dict.fromkeys(filter(None, (self._target() for _ in range(5)))))
+        everything = random.random() < 0.15
+        if random.random() < 0.5:
+            self.request(Hold(targets, release=random.random() < 0.6, everything=everything))
+        else:
+            self.truth.deletions_asked.update(int(each.partition("[")[0]) for each in targets)
+            self.request(Delete(targets, everything=everything))
 
     def hold(self):
         if target := self._target():
@@ -245,11 +272,30 @@ class World:
         self.engine, self.commit, self.batch_open = None, None, False
         self.links.clear()
 
+    def reload_server(self):
+        """As after an exception in a rule: what is not committed is lost, but the links stay."""
+        if not (old := self.engine):
+            return
+        if self.commit and self.random.random() < 0.7:
+            self._write()
+        if self.batch_open and not self.commit and self.random.random() < 0.7:
+            self.advance_pipeline()
+        self.commit, self.batch_open = None, False
+        self.engine = Engine(self.store, self.store.load(), self.now())
+        reloading.keep_connections(old.cluster, self.engine.cluster)
+        for effect in old.unperformed_effects():
+            if isinstance(effect, CloseLink):
+                self.perform(effect)
+
+    def damage_record(self):
+        self.damages.damage_a_record()
+
     def advance_pipeline(self):
         if not self.engine:
             return
         if not self.batch_open:
-            self.commit, self.batch_open = self.engine.close_batch(self.now()), True
+            self.commit = self.engine.close_batch(self.now(), for_steps(self.steps_per_slice))
+            self.batch_open = True
         elif self.commit:
             self._write()
         else:
@@ -259,15 +305,29 @@ class World:
 
     def perform(self, effect):
         if isinstance(effect, Tell) and effect.link in self.links:
+            if isinstance(effect.order, Start) and not self._has_script(effect):
+                return
             self.links[effect.link].to_node.append(msgpack.encode(effect.order))
             if isinstance(effect.order, Start | Go):
                 self.truth.ordered_at[effect.order.run] = self.time
         elif isinstance(effect, CloseLink):
             self.links.pop(effect.link, None)
         elif isinstance(effect, Answer) and self.random.random() < 0.9:
-            self.unanswered.discard(effect.client)
-            if isinstance(effect.reply, Submitted):
-                self.truth.printed_id(self.requests[effect.client], effect.reply.job_id)
+            if not isinstance(effect.reply, Retry):
+                self.unanswered.discard(effect.client)
+            if effect.client >= 0:
+                self.truth.answered(self.requests[effect.client], effect.reply)
+
+    def _has_script(self, start):
+        """As the server's shell does, it gives up a start whose script cannot be read."""
+        run, node = start.order.run, self.links[start.link].machine.name
+        try:
+            self.engine.body(run.number)
+        except StoreDamaged as error:
+            self.engine.cluster.set_time(self.now())
+            set_aside.refuse_start(self.engine.cluster, node, run, str(error))
+            return False
+        return True
 
     # Nodes.
 
@@ -419,7 +479,8 @@ class World:
                 self._deliver(*queues[0])
             self.step(self.advance_pipeline)
             cluster = self.engine.cluster
-            if not (self.batch_open or cluster.effects or cluster.changes or self._busy_queues()):
+            is_busy = self.batch_open or self.engine.has_work_left or self._busy_queues()
+            if not (is_busy or cluster.effects or cluster.changes):
                 return
 
     def _is_empty(self):
@@ -459,8 +520,11 @@ class World:
         self._ask(len(self.requests) - 1)
 
     def _ask(self, client):
+        request = self.requests[client]
         if self.engine:
-            self.engine.ask(client, CALLER, b"%d" % client, self.requests[client], self.now())
+            if isinstance(request, Delete) and request.everything:
+                self.truth.deletions_asked.update(self.engine.cluster.jobs)
+            self.engine.ask(client, CALLER, b"%d" % client, request, self.now())
 
     def _target(self):
         if not self.truth.printed:
