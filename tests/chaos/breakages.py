@@ -15,12 +15,13 @@ BREAKAGES = {
         [
             (
                 "server/pipeline.py",
-                "            self._between_commits.clear()\n",
+                "            await self._commit()\n",
                 "            from torsion.cluster.events import Answer\n"
-                "            effects = self.engine._committing.effects\n"
+                "            effects = self.engine.cluster.effects\n"
                 "            perform([it for it in effects if isinstance(it, Answer)])\n"
                 "            effects[:] = [it for it in effects if not isinstance(it, Answer)]\n"
-                "            await asyncio.sleep(0.05)\n",
+                "            await asyncio.sleep(0.05)\n"
+                "            await self._commit()\n",
             )
         ],
         "kill_daemon",

@@ -106,7 +106,7 @@ class Postgres:
     def offer_ssl(self):
         """With a certificate that no client trusts."""
         path = self.folder / "data/server.pem"
-        path.write_bytes(Authority(new_authority("database")).peer_identity())
+        path.write_bytes(Authority(new_authority("database")).peer_identity("database"))
         path.chmod(0o600)
         shutil.chown(path, self.folder.stat().st_uid)
         for name in ("ssl_cert_file", "ssl_key_file"):

@@ -19,7 +19,7 @@ from torsion.store.postgres_hosts import Address
 _ASK_AFTER_S = 1.0
 _ANSWER_WITHIN_S, _LAST_LOOK_S = 2.0, 0.1
 _POLLED = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN | select.POLLOUT}
-_ACTIVITY = "SELECT wait_event_type, wait_event FROM pg_stat_activity WHERE pid = %s"
+_ACTIVITY = "SELECT state, wait_event_type, wait_event FROM pg_stat_activity WHERE pid = %s"
 _AWAITING_A_STANDBY = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 _NO_ANSWER = "it does not answer"
 
@@ -76,16 +76,17 @@ class WatchedConnection(psycopg.Connection[Any]):
                 self.given_up = verdict
                 self.close()
                 raise Silent(verdict)
-            if time.monotonic() - began_at > self.longest_silence_s:
+            silent_s = time.monotonic() - began_at
+            if silent_s > self.longest_silence_s:
                 verdict = f"it has not answered for {self.longest_silence_s:.0f} s{detail}"
             elif self.longest_silence_s > _ANSWER_WITHIN_S and not (verdict := self.why_give_up()):
-                verdict, detail = self._ask_about_backend()
+                verdict, detail = self._ask_about_backend(silent_s)
         if events[0][1] == select.POLLOUT:
             return Ready.W
         # Reading is also how libpq learns of an error.
         return Ready.RW if events[0][1] & select.POLLOUT else Ready.R
 
-    def _ask_about_backend(self) -> tuple[str, str]:
+    def _ask_about_backend(self, silent_s: float) -> tuple[str, str]:
         """Returns why there is no use in waiting, if so, and what the backend waits for."""
         try:
             with closing(self.to(self._address)) as other:
@@ -94,8 +95,9 @@ class WatchedConnection(psycopg.Connection[Any]):
             return _NO_ANSWER, ""
         except psycopg.Error:
             return "", ""  # A refusal, as when it has too many connections, is a sign of life.
-        kind, event = activity or (None, None)
-        if kind == "Client":
+        state, kind, event = activity or (None, None, None)
+        awaits_us = kind == "Client" or (state or "").startswith("idle")
+        if awaits_us and silent_s > _ASK_AFTER_S + _ANSWER_WITHIN_S:
             # Each end waits for the other, so that backend is frozen, or its packets are lost.
             return _NO_ANSWER, ""
         return "", f", and waits for {kind} {event}" if event else ""
