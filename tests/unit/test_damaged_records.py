@@ -51,6 +51,19 @@ def test_a_waiting_job_is_set_aside_and_the_others_run():
     assert rig.states() == "CCCR"
 
 
+def test_jobs_whose_rows_are_gone_are_found_by_their_submissions():
+    rig = Rig([1])
+    for depend in (None, None, None, "afterok:2"):
+        rig.submit("low", depend=depend)
+    rig.end(0, status=3)
+    rig.store._commit([("DELETE FROM jobs WHERE number < 3", ())])
+    rig.restart()
+    assert rig.states() == "CRHH" and rig.store.job(0).outcome.exit_status == 3
+    running, waiting, _ = damage_findings.findings(rig.cluster, ROOT)
+    assert running.remedy.startswith("let it finish") and "qdel" in waiting.remedy
+    assert rig.store.job(2).shape.queue == "low"
+
+
 @pytest.mark.parametrize("table", ["jobs", "runs", "specs"])
 def test_no_changed_bit_in_a_jobs_records_goes_unnoticed(table):
     rig = Rig([1])

@@ -151,6 +151,13 @@ def test_the_dependants_of_an_array_are_not_visited_for_each_of_its_elements():
     assert cost(200) < 1.2 * cost(2)
 
 
+def test_a_dependency_may_name_a_long_list_of_elements():
+    rig = Rig([])
+    rig.submit("low", array=scattered(1000))
+    child = rig.submit("low", depend=f"afterany:0[{scattered(1000)}],after:0[1-4:3]")
+    assert len(rig.cluster.jobs[child].awaits) == 1002
+
+
 def test_a_long_list_of_dependencies_stays_true_across_a_restart():
     rig = Rig([])
     parents = submit_many(rig, 100)

@@ -157,11 +157,15 @@ class Session:
             return "the server does not answer; see `torsion status`"
         if isinstance(error, ConnectionResetError):
             return "the connection to the server was lost; see `torsion status`"
+        note = home.stopped_file
+        cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
+        if os.path.exists(home.store_fault):
+            note = home.store_fault
+            cause = "pbs_server has stopped for a lost or damaged store; see `torsion doctor`"
         try:
-            stopped_for_s = time.time() - os.stat(home.stopped_file).st_mtime
+            stopped_for_s = time.time() - os.stat(note).st_mtime
         except OSError:
             return f"{home.front_daemon()} is not running; start it with `torsion up`"
-        cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
         if stopped_for_s > self._patience_s and not self._peers:
             raise Unreachable(cause, in_doubt=in_doubt)
         return cause

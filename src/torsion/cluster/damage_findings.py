@@ -6,6 +6,7 @@ from torsion.cluster import rights, set_aside
 from torsion.cluster.events import Caller
 from torsion.cluster.state import Cluster
 from torsion.model.damage import Damage
+from torsion.model.job import Job, SetAside
 from torsion.pbs.units import format_duration
 from torsion.wire.facts import Finding
 
@@ -29,8 +30,7 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
         if job and job.set_aside and job.outcome is None:
             told.add(number)
             if rights.may_see(cluster.server, caller, job):
-                cause, _, remedy = set_aside.reason(job).rpartition("; ")
-                yield Finding(True, f"job {cluster.job_id(job)}", cause, remedy)
+                yield _of_job(cluster, job, job.set_aside)
     for damage in cluster.damage.values():
         age_s = max(0, cluster.now.wall - damage.found_at)
         if age_s < _MENTIONED_FOR_S and damage.job_number not in told:
@@ -38,6 +38,16 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             remedy = _REMEDIES.get(damage.kind, _CHECK_THE_DISK)
             subject = "server" if damage.kind == "fault" else "store"
             yield Finding(age_s < _SERIOUS_FOR_S and _lost_settings(damage), subject, cause, remedy)
+
+
+def _of_job(cluster: Cluster, job: Job, why: SetAside) -> Finding:
+    subject, cause = f"job {cluster.job_id(job)}", f"it is set aside because {why.cause}"
+    if job.number not in cluster.runs_of:
+        return Finding(True, subject, cause, set_aside.way_out(why))
+    if job.array and job.array.waiting:
+        remedy = f"let its running elements finish; then {set_aside.way_out(why)}"
+        return Finding(True, subject, cause, remedy)
+    return Finding(False, subject, cause, "let it finish; it keeps its result, but cannot be rerun")
 
 
 def _lost_settings(damage: Damage) -> bool:

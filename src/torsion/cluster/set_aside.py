@@ -88,7 +88,9 @@ def describe(damage: Damage) -> str:
 def reason(job: Job) -> str:
     """Why it waits, and the way out."""
     assert job.set_aside is not None
-    way_out = "delete it with qdel, and submit it again"
-    if not job.set_aside.lasting:
-        way_out += ", or have a manager try it again with qrls -h s"
-    return f"it is set aside because {job.set_aside.cause}; {way_out}"
+    return f"it is set aside because {job.set_aside.cause}; {way_out(job.set_aside)}"
+
+
+def way_out(why: SetAside) -> str:
+    advice = "delete it with qdel, and submit it again"
+    return advice if why.lasting else f"{advice}, or have a manager try it again with qrls -h s"

@@ -16,7 +16,9 @@ from torsion.home import Home, host_name
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted, listed, one_line
-from torsion.server import store_fault
+from torsion.server import revocation_record, store_fault
+from torsion.store.interface import StoreError
+from torsion.store.location import Location
 from torsion.wire.facts import Finding
 
 _PATIENCE_S = 2.0
@@ -55,7 +57,7 @@ def _findings(home: Home) -> Iterator[Finding]:
     yield from host_checks.of_logind(home)
     if privileged:
         stopped = list(host_checks.stopped_daemons(home))
-        yield from (_with_store_fault(home, finding) for finding in stopped)
+        yield from (_with_lasting_cause(home, finding) for finding in stopped)
         for notice in relics.notices(home):
             yield Finding(False, host_name(), notice, "remove that, once its settings have moved")
     front_is_down = any(it.cause.startswith(home.front_daemon()) for it in stopped)
@@ -68,11 +70,19 @@ def _findings(home: Home) -> Iterator[Finding]:
             yield from host_checks.without_the_server(home)
 
 
-def _with_store_fault(home: Home, stopped: Finding) -> Finding:
-    """Starting a server again does not help if it stopped for its store."""
-    if stopped.cause.startswith("pbs_server") and (fault := store_fault.read(home)):
+def _with_lasting_cause(home: Home, stopped: Finding) -> Finding:
+    """Starting a server again does not help if it stopped for its store, or was retired."""
+    if not stopped.cause.startswith("pbs_server"):
+        return stopped
+    if fault := store_fault.read(home):
         cause = f"pbs_server is not running: {fault.cause}"
         return Finding(True, stopped.subject, cause, fault.remedy)
+    with suppress(StoreError):
+        location = Location.of(home)
+        if location and location.id in revocation_record.retired_ids(home.revocations):
+            cause = "pbs_server is not running: this server was retired"
+            remedy = "to serve again, `torsion join` with a token from `torsion token --standby`"
+            return Finding(True, stopped.subject, cause, remedy)
     return stopped
 
 

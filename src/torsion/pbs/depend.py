@@ -16,8 +16,7 @@ _AFTER = {condition.value: condition for condition in Condition}
 _BEFORE = {name.replace("after", "before"): condition for name, condition in _AFTER.items()}
 _AFTER |= {f"{name}array": condition for name, condition in _AFTER.items()}
 _AFTER["afterstartarray"] = _AFTER.pop("afterarray")
-# Not within brackets, as in `12[1,3-9:2]`.
-_CLAUSES, _IDS = (re.compile(rf"{mark}(?![0-9,:-]{{0,999}}\])") for mark in ",:")
+_INDICES_OR_MARK = re.compile(r"\[[0-9,:-]*\]|[,:]")
 _COUNTED = re.compile(r"([0-9]+\[\].*?)\[([0-9]{1,15})\](.*)")
 
 
@@ -40,8 +39,8 @@ def parse_depend(text: str, server: str) -> Depend:
     after: list[Term] = []
     before: list[Term] = []
     on = 0
-    for clause in _CLAUSES.split(text):
-        name, *ids = (part.strip() for part in _IDS.split(clause))
+    for clause in _split(text, ","):
+        name, *ids = (part.strip() for part in _split(clause, ":"))
         name = name.lower()
         if name == "on":
             if len(ids) != 1 or not is_number(ids[0]):
@@ -59,6 +58,16 @@ def parse_depend(text: str, server: str) -> Depend:
             cause = f"a job can depend on at most {limits.DEPENDENCIES} others"
             raise errors.refusal(errors.BAD_DEPENDENCY, cause)
     return Depend(tuple(dict.fromkeys(after)), tuple(dict.fromkeys(before)), on)
+
+
+def _split(text: str, mark: str) -> Iterator[str]:
+    """At each such mark that is not among indices, as in `12[1,3-9:2]`."""
+    start = 0
+    for found in _INDICES_OR_MARK.finditer(text):
+        if found[0] == mark:
+            yield text[start : found.start()]
+            start = found.end()
+    yield text[start:]
 
 
 def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterator[Term]:

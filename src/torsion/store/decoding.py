@@ -8,6 +8,7 @@ from msgspec import MsgspecError
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobState, Spec
 from torsion.model.ranges import Bounds
+from torsion.model.records import Happening
 from torsion.model.run import Run
 from torsion.store import array_blocks, checksums, substitutes
 from torsion.store.interface import StoreDamaged
@@ -49,6 +50,17 @@ class Decoder:
             self.note("job", number, error, record)
             return self._substitute_job(number, str(error))
         return job
+
+    def missing_job(self, number: int) -> Job:
+        """For one of which the submission is left, but not even the row."""
+        self.note("job", number, "it is missing")
+        spec, queue = self.read_spec(number), substitutes.UNKNOWN
+        query = "SELECT detail FROM history WHERE number = ? AND happening = ? ORDER BY sequence"
+        for (detail,) in self._rows(query, number, Happening.QUEUED.value):
+            queue = detail.removeprefix("queue=")
+        is_array, created_at = bool(spec.array_request), self._first_event_at(number)
+        row = substitutes.JobRow(number, queue, False, is_array, created_at, None)
+        return substitutes.job_for(row, spec, self._runs_of(number), "it is missing")
 
     def spec(self, number: int, record: bytes) -> Spec:
         try:

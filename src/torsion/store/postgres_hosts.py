@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
+from itertools import cycle
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo
@@ -37,9 +39,13 @@ class Address(NamedTuple):
 
 def title_of(url: str) -> str:
     parts = _parsed(url)
-    host = parts.get("host") or parts.get("hostaddr", "")
-    port = f":{parts['port']}" if parts.get("port") else ""
-    return one_line(f"postgresql://{host}{port}/{parts.get('dbname', '')}")
+    hosts = (parts.get("host") or parts.get("hostaddr", "")).split(",")
+    places = []
+    # One port stands for every host.
+    for host, port in zip(hosts, cycle(parts.get("port", "").split(",")), strict=False):
+        name = f"[{host}]" if ":" in host else quote(host, safe="")
+        places.append(f"{name}:{port}" if port else name)
+    return one_line(f"postgresql://{','.join(places)}/{parts.get('dbname', '')}")
 
 
 def addresses_of(url: str) -> list[Address]:

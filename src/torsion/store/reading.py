@@ -26,6 +26,7 @@ from torsion.store.schema import NO_ELEMENT
 from torsion.store.tidying import EXPIRED
 
 _LOAD_PAGE_JOBS = 10_000
+_CHECKED_SUBMISSIONS = 100_000
 _RUN = "number, element, attempt, record"
 _FROM = "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
 
@@ -327,6 +328,18 @@ class Reading:
         while rows := self._rows(query, last, _LOAD_PAGE_JOBS):
             yield from starmap(self._decoder.job, rows)
             last = rows[-1][0]
+        yield from map(self._decoder.missing_job, self._numbers_without_jobs())
+
+    def _numbers_without_jobs(self) -> list[int]:
+        """Of the latest submissions only, so that a long history does not slow every start."""
+        query = (
+            "SELECT number FROM specs WHERE number > (SELECT max(number) FROM specs) - ?"
+            " AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.number = specs.number) ORDER BY number"
+        )
+        try:
+            return [number for (number,) in self._rows(query, _CHECKED_SUBMISSIONS)]
+        except StoreDamaged:
+            return []  # The jobs on that page are set aside when their submissions are read.
 
     def _objects(
         self, kind: str, record_type: type[Record], unreadable: list[Damage]
