@@ -14,6 +14,7 @@ from torsion.wire.requests import Delete
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
 START_TIMEOUT_S = 30
+LONGEST_STALL_S = 200
 
 
 class Truth:
@@ -246,7 +247,8 @@ class Truth:
         """After every tick of the server."""
         for live in cluster.stopping.values():
             # One that is to run again waits for its nodes, and their timers may be paused.
-            bound_s = 70 if live.record.stop_reason else 70 + 7 * self.timeout_s
+            # A silence that begins in a stall is noticed only after it.
+            bound_s = 70 if live.record.stop_reason else 70 + 7 * self.timeout_s + LONGEST_STALL_S
             assert cluster.now.uptime - live.phase_since < bound_s, "5: a job is stuck in E"
         for live in cluster.preparing.values():
             assert cluster.now.uptime - live.phase_since < 1000, "5: a job is stuck in starting"

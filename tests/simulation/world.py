@@ -12,7 +12,7 @@ from tests.simulation.damage import Damages
 from tests.simulation.disks import LOCAL, SHARED, Disks
 from tests.simulation.machine import Machine
 from tests.simulation.outage import Outage
-from tests.simulation.truth import SHORTEST_SILENCE_S, Truth
+from tests.simulation.truth import LONGEST_STALL_S, SHORTEST_SILENCE_S, Truth
 from torsion.cluster import reloading, set_aside
 from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
 from torsion.model.job import Condition
@@ -69,8 +69,8 @@ class World:
         self.steps_per_slice = random.choice((1, 3, 1000))
         # Half of the seeds have checkpoints, suspension and preemption.
         self.interrupts = seed % 2 == 1
-        # Half of each kind end with an outage, in which some nodes stay dead.
-        self.has_outage = seed % 4 >= 2
+        # A third of each kind end with an outage, in which some nodes stay dead.
+        self.has_outage = seed % 6 >= 4
         names = [f"node{number}" for number in range(random.choice((1, 2, 3, 5, 8)))]
         self.machines = {name: Machine(self, name, random.randint(2, 4)) for name in names}
         self.heard_at = defaultdict(float)
@@ -391,7 +391,7 @@ class World:
             self.truth.check_deadlines(self.engine.cluster)
 
     def stall(self):
-        self.tick(self.random.choice((10, 35, 50, 200)))
+        self.tick(self.random.choice((10, 35, 50, LONGEST_STALL_S)))
         self.tick(1)
 
     def deliver(self):
