@@ -101,12 +101,23 @@ def test_an_array_with_many_gaps_is_stored_whole_through_changes_and_restarts():
         rig.ask(request)
         rig.end(0, step * step)
         assert rig.store.job(0) == rig.cluster.jobs[0] == rig.store.listed_jobs(0, 0, 1)[0].job
+        assert list(rig.store.load().jobs) == [rig.cluster.jobs[0]]
         if step % 2:
             rig.restart()
     rig.ask(Delete(["0[]"]))
     rig.settle()
     assert list(rig.store.job(0).array.indices()) == [index * index for index in range(2000)]
     assert rig.store.array_block_names() == []
+
+
+def test_reading_an_unfinished_array_costs_the_same_however_many_gaps_it_has():
+    def cost(size):
+        rig = Rig([])
+        rig.submit("low", array=scattered(size))
+        rig.restart()
+        return count_operations(lambda: rig.store.job(0))
+
+    assert cost(5000) == cost(500)
 
 
 def test_an_array_costs_by_the_number_of_its_elements_that_restart_or_resume():

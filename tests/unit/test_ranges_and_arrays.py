@@ -73,6 +73,7 @@ def test_ranges_of_many_blocks_behave_as_sets(step, changes, probe):
     ranges = ranges_of(members)
     for operator, parts, stride in changes:
         other = {n for start, length in parts for n in range(start, start + length, stride)}
+        assert ranges.overlaps(ranges_of(other)) == bool(members & other)
         if operator == "|":
             ranges, members = ranges | ranges_of(other), members | other
         elif operator == "-":

@@ -92,6 +92,13 @@ class Ranges(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         """The set must not be empty."""
         return (self.later_blocks[-1] if self.later_blocks else self.first_block)[-1] - 1
 
+    def overlaps(self, other: Ranges) -> bool:
+        """It stops at the first number that both have."""
+        if not self or not other:
+            return False
+        blocks = self._blocks()
+        return any(Ranges(block) & other for block in blocks[_blocks_near(blocks, other)])
+
     def without(self, number: int) -> Ranges:
         """Quickest for the lowest number, which is how an array is worked through."""
         bounds = self.first_block

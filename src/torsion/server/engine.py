@@ -41,7 +41,6 @@ from torsion.server import faults
 from torsion.server.array_cache import ArrayCache
 from torsion.server.intake import Intake
 from torsion.server.latest import Latest
-from torsion.store.array_blocks import ArrayBlocks
 from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreDamaged
 from torsion.wire.link import Delivered
@@ -86,7 +85,6 @@ class Engine:
         self.cluster = recovery.recover(snapshot, now, zone, self._faults.to_act_on())
         self._latest = Latest(store, self.cluster)
         self._intake = Intake(store, self.cluster, self._latest)
-        self._array_blocks = ArrayBlocks(store.array_block_names())
         self.spec, self.content = self._latest.stored_spec, self._latest.stored_content
         self.remembered = self._latest.remembered
         self.array_cache = ArrayCache(store)
@@ -164,13 +162,14 @@ class Engine:
         self._next_new_number = self.cluster.server.next_job_number
         if not batch.changes:
             return None
-        return self.store.prepare(self._array_blocks.split(batch.changes))
+        return self.store.prepare(self.store.array_blocks.split(batch.changes))
 
     def committed(self) -> list[Effect]:
         assert self._committing is not None
         batch, self._committing = self._committing, None
         self._latest.end_commit()
         self.array_cache.end_commit()
+        self.store.array_blocks.end_commit()
         self.committed_next_number = self._next_new_number
         if batch.changes.specs and min(batch.changes.specs) < self._first_new_number:
             self.spec.cache_clear()

@@ -105,7 +105,9 @@ def holds_of(view: View) -> str:
         return array.holds_on(view.element)
     if array.ready():
         return ""
-    return "".join(kind for kind in "sou" if array.holds.get(kind, Ranges()) & array.waiting)
+    return "".join(
+        kind for kind in "sou" if array.waiting.overlaps(array.holds.get(kind, Ranges()))
+    )
 
 
 def _present_comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> str:

@@ -17,6 +17,8 @@ from torsion.model.records import Changes
 KIND_PREFIX = "ranges of "
 # By the row's name. None for one that is stored, but whose content is not known.
 _Blocks = dict[str, Bounds | None]
+# By the set's name, for each set that has any.
+LaterBlocks = dict[str, tuple[Bounds, ...]]
 
 
 def kind_for(number: int) -> str:
@@ -24,16 +26,28 @@ def kind_for(number: int) -> str:
 
 
 class ArrayBlocks:
-    """Knows which blocks are stored, provided that every batch that it has split is committed."""
+    """Knows which blocks a store has, so that it writes only new ones and need not read any."""
 
-    def __init__(self, stored_rows: Iterable[tuple[str, str]]) -> None:
-        """Each row is given by its kind and name."""
+    def __init__(self) -> None:
         self._stored: dict[int, _Blocks] = {}
+        # Each by job. A job is in one of them at most.
+        self._committed: dict[int, LaterBlocks] = {}
+        self._committing: dict[int, LaterBlocks] = {}
+
+    def reset(self, stored_rows: Iterable[tuple[str, str]]) -> None:
+        """As the store is loaded. Each row is given by its kind and name."""
+        self._stored, self._committed, self._committing = {}, {}, {}
         for kind, name in stored_rows:
             if (number := kind.removeprefix(KIND_PREFIX)).isdecimal():
                 self._stored.setdefault(int(number), {})[name] = None
-        # By job, then set: the later blocks as they were last split off.
-        self._latest: dict[int, dict[str, tuple[Bounds, ...]]] = {}
+
+    def note_loaded(self, job: Job) -> None:
+        if job.array and job.number in self._stored and not job.set_aside:
+            self._committed[job.number] = _later_blocks(job.array)
+
+    def committed(self, number: int) -> LaterBlocks | None:
+        """None if they are not known, as while a commit changes them."""
+        return self._committed.get(number)
 
     def split(self, changes: Changes) -> Changes:
         """The same changes as they are to be stored."""
@@ -42,29 +56,30 @@ class ArrayBlocks:
         for number, job in changes.jobs.items():
             if job.array is None:
                 continue
-            sets = _sets_of(job.array) if job.live else {}
-            large = {name: ranges for name, ranges in sets.items() if ranges.later_blocks}
-            later_blocks = {name: ranges.later_blocks for name, ranges in large.items()}
-            # Mostly only a first block has changed, and the others need not be compared.
-            if (large or number in self._stored) and later_blocks != self._latest.get(number):
-                self._latest[number] = later_blocks
-                changed = self._changed_rows(number, large)
+            later = _later_blocks(job.array) if job.live else {}
+            # Mostly only a first block has changed, and the others need not be looked at.
+            if (later or number in self._stored) and later != self._committed.get(number):
+                self._committed.pop(number, None)
+                self._committing[number] = later
+                changed = self._changed_rows(number, later)
                 rows |= {(kind_for(number), name): block for name, block in changed.items()}
-            if large:
+            if later:
                 jobs[number] = replace(job, array=_mapped(job.array, _without_later_blocks))
-            else:
-                self._latest.pop(number, None)
         if not jobs and not rows:
             return changes
         return replace(changes, jobs=changes.jobs | jobs, array_blocks=rows)
 
-    def _changed_rows(self, number: int, sets: dict[str, Ranges]) -> _Blocks:
+    def end_commit(self) -> None:
+        """The batch that was last split is committed. If it failed, load the store again."""
+        if self._committing:
+            self._committed |= {number: each for number, each in self._committing.items() if each}
+            self._committing = {}
+
+    def _changed_rows(self, number: int, later: LaterBlocks) -> _Blocks:
         """None for a row to delete."""
         stored = self._stored.pop(number, {})
         wanted: _Blocks = {
-            f"{name} {block[0]}": block
-            for name, ranges in sets.items()
-            for block in ranges.later_blocks
+            f"{name} {block[0]}": block for name, blocks in later.items() for block in blocks
         }
         if wanted:
             self._stored[number] = wanted
@@ -76,18 +91,30 @@ def is_split(array: Array) -> bool:
     return any(ranges.sizes and not ranges.later_blocks for ranges in _sets_of(array).values())
 
 
-def joined(array: Array, rows: dict[str, Bounds]) -> Array:
+def by_set(rows: dict[str, Bounds]) -> LaterBlocks:
+    """From the blocks by their rows' names."""
+    found: dict[str, list[Bounds]] = {}
+    for name, block in rows.items():
+        found.setdefault(name.partition(" ")[0], []).append(block)
+    return {name: tuple(sorted(blocks)) for name, blocks in found.items()}
+
+
+def joined(array: Array, later: LaterBlocks) -> Array:
     """Raises ValueError if the blocks do not fit the record."""
 
     def with_later_blocks(set_name: str, ranges: Ranges) -> Ranges:
         if ranges.later_blocks or not ranges.sizes:
             return ranges
-        blocks = sorted(block for name, block in rows.items() if name.startswith(f"{set_name} "))
+        blocks = later.get(set_name, ())
         if len(blocks) + 1 != len(ranges.sizes):
             raise ValueError("some of the ranges of its elements are missing")
-        return replace(ranges, later_blocks=tuple(blocks))
+        return replace(ranges, later_blocks=blocks)
 
     return _mapped(array, with_later_blocks)
+
+
+def _later_blocks(array: Array) -> LaterBlocks:
+    return {name: each.later_blocks for name, each in _sets_of(array).items() if each.later_blocks}
 
 
 def _sets_of(array: Array) -> dict[str, Ranges]:

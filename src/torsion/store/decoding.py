@@ -25,8 +25,8 @@ _decode_block = checksums.decoder(Bounds)
 
 
 class Decoder:
-    def __init__(self, rows: Callable[..., list[Any]]) -> None:
-        self._rows = rows
+    def __init__(self, rows: Callable[..., list[Any]], blocks: array_blocks.ArrayBlocks) -> None:
+        self._rows, self._blocks = rows, blocks
         self._noted: dict[str, Damage] = {}
 
     def take_damage(self) -> list[Damage]:
@@ -43,7 +43,10 @@ class Decoder:
         try:
             job = _decode_job(record)
             if job.array and array_blocks.is_split(job.array):
-                job = self._whole_array(number)
+                if known := self._blocks.committed(number):
+                    job.array = array_blocks.joined(job.array, known)
+                else:
+                    job = self._whole_array(number)
             if job.number != number:
                 raise ValueError(f"it says that it is job {job.number}")
         except UNREADABLE as error:
@@ -100,7 +103,7 @@ class Decoder:
         job = _decode_job(rows.pop("", b""))
         if job.array:
             blocks = {name: _decode_block(record) for name, record in rows.items()}
-            job.array = array_blocks.joined(job.array, blocks)
+            job.array = array_blocks.joined(job.array, array_blocks.by_set(blocks))
         return job
 
     def _substitute_job(self, number: int, cause: str) -> Job:

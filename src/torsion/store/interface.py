@@ -9,6 +9,7 @@ from torsion.model.job import Job, Spec
 from torsion.model.records import Changes, Entry, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Server
+from torsion.store.array_blocks import ArrayBlocks
 
 
 class StoreError(Exception):
@@ -97,8 +98,9 @@ class Store(Source, Protocol):
     def take_damage(self) -> list[Damage]:
         """The unreadable records that reads have met since the last call."""
 
-    def array_block_names(self) -> list[tuple[str, str]]:
-        """The kind and name of each row that holds a part of an array."""
+    @property
+    def array_blocks(self) -> ArrayBlocks:
+        """Each batch must be split by it before it is prepared."""
 
     def last_run(self, number: int, element: int | None) -> Run | None: ...
 

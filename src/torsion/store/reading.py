@@ -18,7 +18,8 @@ from torsion.model.records import Entry, Happening, Snapshot, Tidying
 from torsion.model.release import Release
 from torsion.model.run import Run
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.store import array_blocks, substitutes
+from torsion.store import substitutes
+from torsion.store.array_blocks import KIND_PREFIX, ArrayBlocks
 from torsion.store.decoding import UNREADABLE, Decoder
 from torsion.store.interface import Listed, ListedState, Sieve, StoreDamaged, Told
 from torsion.store.rows import element_key
@@ -39,7 +40,11 @@ class Reading:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._rows)
+        return Decoder(self._rows, self.array_blocks)
+
+    @cached_property
+    def array_blocks(self) -> ArrayBlocks:
+        return ArrayBlocks()
 
     def take_damage(self) -> list[Damage]:
         return self._decoder.take_damage()
@@ -58,6 +63,7 @@ class Reading:
     def load(self) -> Snapshot | None:
         if (server := self.server()) is None:
             return None
+        self.array_blocks.reset(self.array_block_names())
         unreadable: list[Damage] = []
 
         def all_of(kind: str, record_type: type[Record]) -> list[Record]:
@@ -84,7 +90,7 @@ class Reading:
         )
 
     def array_block_names(self) -> list[tuple[str, str]]:
-        prefix = array_blocks.KIND_PREFIX
+        prefix = KIND_PREFIX
         query = f"SELECT kind, name FROM objects WHERE substr(kind, 1, {len(prefix)}) = ?"
         return self._rows(query, prefix)
 
@@ -326,7 +332,10 @@ class Reading:
         )
         last = -1
         while rows := self._rows(query, last, _LOAD_PAGE_JOBS):
-            yield from starmap(self._decoder.job, rows)
+            for job in starmap(self._decoder.job, rows):
+                if job.array:
+                    self.array_blocks.note_loaded(job)
+                yield job
             last = rows[-1][0]
         yield from map(self._decoder.missing_job, self._numbers_without_jobs())
 
