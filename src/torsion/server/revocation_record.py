@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 
@@ -13,18 +12,22 @@ from torsion.cluster.state import Cluster
 from torsion.daemon.homes import write_whole
 from torsion.model.records import Changes
 from torsion.model.revocations import Revocations
+from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.text import describe_error
 
 log = logging.getLogger(__name__)
 _REWRITE_AFTER_LINES = 1000
 _NOTHING = Revocations()
 _decode = msgspec.json.Decoder(Revocations).decode
+_MOST_BYTES = 256 * MEGABYTE
 
 
 def read(path: str) -> Revocations:
     """Raises OSError. A line that cannot be read is counted, and costs nothing else."""
     known = Revocations()
-    for line in Path(path).read_bytes().splitlines():
+    with open(path, "rb") as file:
+        text = read_all(file, _MOST_BYTES, path)
+    for line in text.splitlines():
         try:
             known.add(_decode(line))
         except (ValueError, msgspec.DecodeError, RecursionError):
