@@ -32,22 +32,23 @@ def ratios(small: Cost, large: Cost) -> Cost:
     return Cost(*(after / max(before, floor) for before, after, floor in figures))
 
 
+def _share_of_limits(pair: _Pair) -> float:
+    return max(max(ratios(*pair)) / _LARGEST_RATIO, pair[1].stall_s / _LONGEST_STALL_S)
+
+
 def _misses(pair: _Pair) -> bool:
-    return max(ratios(*pair)) > _LARGEST_RATIO or pair[1].stall_s > _LONGEST_STALL_S
+    return _share_of_limits(pair) > 1
 
 
 def _along(name: str, cases: list[Case]) -> Iterator[Row]:
     began, small = time.monotonic(), DIMENSIONS[name].small
     print(f"\n{name}: {small:,} and {10 * small:,}", flush=True)
     pairs, failures = _measure_pairs(name, cases)
-    # Noise only adds, so a case that misses is measured again, and the lesser figures count.
+    # One disturbed run should fail nothing, so a case that misses is measured again. The pairs are
+    # kept whole, because the least of two small figures would raise the ratio.
     if missed := [case for case, pair in pairs.items() if _misses(pair)]:
         for case, again in _measure_pairs(name, missed)[0].items():
-            small_cost, large_cost = (
-                Cost(*map(min, first, second))
-                for first, second in zip(pairs[case], again, strict=True)
-            )
-            pairs[case] = small_cost, large_cost
+            pairs[case] = min(pairs[case], again, key=_share_of_limits)
     print(_HEADING)
     for case, pair in pairs.items():
         print(_line(case, pair))
