@@ -180,6 +180,7 @@ EXCUSED = {
     "torsion simulate": "it asks no server, and the benchmark `trace` measures it",
     "torsion init": "it makes an empty cluster, which has no size",
     "torsion migrate-store": "it needs PostgreSQL, and runs while the server is stopped",
+    "torsion repair": "it runs while the server is stopped, and copies each row once",
     "torsion web": "it is the client of every route",
     "pbs_server": "`torsion up` starts it, and every case measures it",
     "pbs_mom": "one node does not grow with the cluster, and the benchmark `burst` measures it",

@@ -89,6 +89,7 @@ def test_jobs_and_settings_survive_the_replacement_of_the_authority(network, nod
     wait_until(lambda: not is_alive(shell))
     wait_until(lambda: "not from this cluster's CA" in node.log())
     await_finding(admin, "n1", "has yet to join again", "`torsion join TOKEN`")
+    await_finding(node.root, "n1", "does not have the authority", "`torsion join` again")
     await_finding(admin, "login", "has yet to join again", "--submit-only")
     assert {found["subject"] for found in findings(admin) if found["serious"]} == {"login", "n1"}
     assert "join" in alice.ok("torsion", "why", ending)

@@ -84,3 +84,19 @@ def test_jobs_whose_submissions_are_on_a_zeroed_page_are_listed_and_set_aside(cl
     assert "submission is damaged" in cluster.job(jobs[0])["comment"]
     assert cluster.wait_for(jobs[-1])["exit_status"] == "0"
     assert cluster.output_of("echo well") == "well\n"
+
+    # A request that must write to the page does not stop the server.
+    server = cluster.daemon("pbs_server")
+    assert "damaged page" in cluster.run("qdel", "-p", jobs[0]).stderr
+    await_finding(cluster, "store", "a page of the store is damaged", "torsion repair")
+    running, _ = cluster.start_gated(then="exit 7")
+    assert cluster.daemon("pbs_server") == server
+    assert "pbs_server is running" in cluster.run("torsion", "repair").stderr
+    cluster.ok("torsion", "down")
+    said = cluster.ok("torsion", "repair")
+    assert "Some rows of specs could not be read" in said and "lost a record: 0, 1" in said
+    cluster.ok("qdel", "-p", jobs[0])
+    cluster.open_gate()
+    assert cluster.wait_for(running)["exit_status"] == "7"
+    assert "a page of the store" not in cluster.run("torsion", "doctor").stdout
+    assert cluster.run("torsion", "backup").returncode == 0

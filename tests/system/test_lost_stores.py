@@ -108,7 +108,7 @@ def test_a_damaged_page_stops_the_server_with_the_way_to_restore(cluster):
     cluster.ok("torsion", "backup", "good.db")
     cluster.ok("torsion", "down")
     with closing(sqlite3.connect(cluster.paths.store)) as database:
-        query = "SELECT rootpage FROM sqlite_master WHERE name = 'answers'"
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'jobs'"
         (page,) = database.execute(query).fetchone()
     with open(cluster.paths.store, "r+b") as file:
         file.seek((page - 1) * 4096)
@@ -117,13 +117,9 @@ def test_a_damaged_page_stops_the_server_with_the_way_to_restore(cluster):
     assert "malformed" in cluster.run("torsion", "backup", "good.db").stderr
     assert (cluster.work / "good.db").read_bytes() == good
 
-    server = cluster.spawn("pbs_server")
-    wait_until(lambda: cluster.run("qstat").returncode == 0)
-    (cluster.work / "job.sh").write_text("true\n")
-    qsub = cluster.spawn("qsub", "-h", "job.sh")
-    assert server.wait(120) == 78
-    qsub.kill()
-    await_finding(cluster, HOST, "malformed", "`torsion restore")
+    assert cluster.run("pbs_server").returncode == 78
+    await_finding(cluster, HOST, "malformed", "`torsion repair` keeps all that can still be read")
+    assert "damaged store" in cluster.run("qstat", env={"TORSION_RETRY_SECONDS": "0"}).stderr
     assert "`torsion restore" in cluster.run("torsion", "up").stderr
     cluster.ok("torsion", "restore", "good.db")
     assert cluster.states() == "H"

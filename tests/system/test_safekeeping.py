@@ -73,3 +73,12 @@ def test_a_cluster_moves_to_postgresql_under_a_running_job(make_cluster, postgre
     founding = make_cluster().run("torsion", "init", "--listen", "127.0.0.1:0", "--store", url)
     assert "holds a personal cluster" in founding.stderr
     assert other.output_of("echo unharmed") == "unharmed\n"
+
+
+def test_killing_all_jobs_ends_those_that_a_restored_store_does_not_know(cluster):
+    cluster.ok("torsion", "backup", "early.db")
+    _, stray = cluster.start_gated()
+    cluster.ok("torsion", "down")
+    cluster.ok("torsion", "restore", "early.db")
+    cluster.ok("torsion", "down", "--kill-jobs")
+    wait_until(lambda: not is_alive(stray))

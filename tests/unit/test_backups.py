@@ -15,7 +15,7 @@ from torsion.cluster.events import Now
 from torsion.home import Home
 from torsion.model.clock import Jump
 from torsion.model.records import Changes, Entry, Happening
-from torsion.server import automatic_backups, drafts
+from torsion.server import automatic_backups, drafts, store_fault
 from torsion.server.automatic_backups import AutomaticBackups, Plan
 from torsion.server.engine import found_cluster
 from torsion.store import backup_folder
@@ -212,3 +212,15 @@ def test_an_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(StoreError, match=r"has SQLite 3\.7\.17, and Torsion needs 3\.24\.0"):
         SqliteStore(str(tmp_path / "store.db"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_backup_that_is_cut_short_is_not_advised(tmp_path):
+    home = Home(str(tmp_path))
+    os.makedirs(home.backups)
+    for _ in range(2):
+        with closing(SqliteStore(backup_folder.next_path(home, 1e9))) as store:
+            found_cluster(store, "head", "0")
+    newest, older = backup_folder.backups_in(home)
+    assert newest.path in store_fault.way_to_restore(home)
+    os.truncate(newest.path, 30_000)
+    assert older.path in store_fault.way_to_restore(home)

@@ -145,6 +145,23 @@ async def test_a_request_that_cannot_be_stored_is_found_among_those_of_its_batch
 
 
 @with_server
+async def test_pruning_that_meets_a_damaged_page_stops_and_all_else_goes_on(server, monkeypatch):
+    store = server.pipeline.store
+    prepare = store.prepare
+
+    def failing(changes):
+        if changes.tidying:
+            raise StoreDamaged("database disk image is malformed")
+        return prepare(changes)
+
+    monkeypatch.setattr(store, "prepare", failing)
+    for expected in ("0.head", "1.head"):
+        server.pipeline.feed(lambda engine, now: engine.tidy(now, 0))
+        assert (await server.ask(job())).job_id == expected
+    assert "a page of the store is damaged" in server.findings()[0]
+
+
+@with_server
 async def test_a_job_that_fails_the_scheduler_is_set_aside_with_its_like(server, monkeypatch):
     break_rule(monkeypatch, starting, "start", lambda job, *_: job.shape.user == "eve")
     await asyncio.gather(*(server.ask(job(), user) for user in ("eve", "eve", "eve", "ada")))

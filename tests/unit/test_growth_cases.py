@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 from benchmarks.growth.cases import CASES, EXCUSED
 from torsion.commands import catalogue, torsion
 from torsion.home import Home
@@ -38,6 +40,8 @@ def subject_of(case, commands):
     return next(filter(commands.__contains__, beginnings), None)
 
 
+# Litestar warns of its own future as it builds the routes.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_command_and_route_is_either_measured_or_excused():
     commands = all_commands()
     measured = {subject_of(case, commands) for case in CASES} - {None}

@@ -11,7 +11,7 @@ from torsion.model.records import Happening
 from torsion.model.run import Ending, RunEnd
 from torsion.server.engine import for_steps
 from torsion.wire import link
-from torsion.wire.requests import Alter, Delete, Hold, Rerun, Signal, SubmitMany
+from torsion.wire.requests import Alter, Configure, Delete, Hold, Rerun, Signal, SubmitMany
 
 ADA = Caller("ada", 1000, "lab", "head", manager=False)
 BOB = Caller("bob", 1001, "lab", "head", manager=False)
@@ -286,6 +286,13 @@ def test_filling_a_large_idle_cluster_takes_several_batches():
     assert 0 < rig.cluster.jobs[0].array.running < 2500
     rig.commit()
     assert rig.cluster.jobs[0].array.running == 2500
+
+
+def test_only_a_manager_may_have_a_huge_policy_checked():
+    rig, request = Rig([]), Configure("load", "# comment\n" * 20_000, "maui.cfg", trial=True)
+    rig.engine.ask(1, ADA, b"id", request, rig.now)
+    assert "only a manager" in rig.commit()[0].cause
+    assert rig.ask(request).results == ["would load 0 settings from maui.cfg"]
 
 
 def test_purging_one_element_does_not_list_its_finished_array_again():

@@ -17,11 +17,16 @@ from torsion.wire.replies import Done
 from torsion.wire.requests import Configure
 
 _Result = tuple[Policy, Done]
+# A policy is read in one step, during which the server answers nobody.
+_LARGEST_TRIAL = 128 * 1024
 
 
 def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     if not request.trial:
         rights.require(caller, manager=True)
+    elif len(request.text) > _LARGEST_TRIAL and not caller.manager:
+        cause = f"only a manager may check a policy of over {_LARGEST_TRIAL // 1024}kb"
+        raise errors.refusal(errors.UNAUTHORIZED, cause)
     verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
     policy, done = verbs[request.verb](cluster, caller, request)
     if not request.trial:

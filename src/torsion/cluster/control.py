@@ -10,6 +10,7 @@ from torsion.model.records import Happening
 from torsion.model.run import RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.text import one_line
+from torsion.wire.link import Stop
 from torsion.wire.requests import Delete, Hold, Release
 
 
@@ -60,6 +61,8 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
         reason += f": {one_line(request.message)}"
     if request.everything:
         check_rights()
+    if request.everything and request.all_users and caller.operator:
+        _stop_strays(cluster)
     return JobAction(act, follow_up=follow_up)
 
 
@@ -184,6 +187,13 @@ def _delete_waiting(cluster: Cluster, request: Delete, target: Target, reason: s
     else:
         has_run = cluster.image_of(job.number, None)
         jobs.end_unrun(cluster, job, exit_status.DELETED if has_run else None, reason)
+
+
+def _stop_strays(cluster: Cluster) -> None:
+    """They are everyone's jobs too, though the restored store knows nothing of them."""
+    for node in cluster.nodes.values():
+        for run_id in node.strays:
+            cluster.tell(node, Stop(cluster.next_serial(node), run_id, cluster.server.kill_delay))
 
 
 def _mark_purged(cluster: Cluster, job: Job) -> None:

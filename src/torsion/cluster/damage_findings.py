@@ -11,7 +11,7 @@ from torsion.pbs.units import format_duration
 from torsion.wire.facts import Finding
 
 _SERIOUS_FOR_S, _MENTIONED_FOR_S = 24 * 3600, 7 * 24 * 3600
-_CHECK_THE_DISK = "check the store's disk; if more is damaged, `torsion restore` a backup"
+_CHECK_THE_DISK = "check the store's disk"
 _REMEDIES = {
     "queue": "it was made anew, stopped and disabled; give it its settings again with qmgr",
     "node": "it was made anew, offline; set it up again, join it again, and `pbsnodes -c` it",
@@ -19,6 +19,7 @@ _REMEDIES = {
     "reservation": "it was dropped; make it again",
     "token": "it was dropped; make another",
     "api_token": "it was dropped; its user can make another",
+    "page": "run `torsion down` and `torsion repair`; on PostgreSQL, `torsion restore` a backup",
     "fault": "the server's log has the traceback; please report it",
 }
 
@@ -37,7 +38,7 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             cause = f"{set_aside.describe(damage)}, as found {format_duration(age_s)} ago"
             remedy = _REMEDIES.get(damage.kind, _CHECK_THE_DISK)
             subject = "server" if damage.kind == "fault" else "store"
-            yield Finding(age_s < _SERIOUS_FOR_S and _lost_settings(damage), subject, cause, remedy)
+            yield Finding(age_s < _SERIOUS_FOR_S and _needs_mending(damage), subject, cause, remedy)
 
 
 def _of_job(cluster: Cluster, job: Job, why: SetAside) -> Finding:
@@ -50,6 +51,6 @@ def _of_job(cluster: Cluster, job: Job, why: SetAside) -> Finding:
     return Finding(False, subject, cause, "let it finish; it keeps its result, but cannot be rerun")
 
 
-def _lost_settings(damage: Damage) -> bool:
+def _needs_mending(damage: Damage) -> bool:
     """Otherwise nothing is left for the admin to mend."""
-    return damage.kind in ("queue", "node", "configuration", "reservation")
+    return damage.kind in ("queue", "node", "configuration", "reservation", "page")

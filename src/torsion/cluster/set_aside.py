@@ -70,6 +70,8 @@ def describe(damage: Damage) -> str:
     match damage.kind:
         case "fault":
             return f"the server hit an internal fault {name} ({cause})"
+        case "page":
+            return f"a page of the store is damaged, so pruning or some requests fail ({cause})"
         case "configuration":
             subject = "the scheduler's policy"
         case "submission":

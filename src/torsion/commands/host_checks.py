@@ -3,6 +3,7 @@
 import os
 import pwd
 import socket
+import ssl
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from torsion.home import Home, host_name
 from torsion.model.settings import NO_CRIU
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import one_line
-from torsion.wire.addresses import parse_address
+from torsion.wire.addresses import SERVER_NAME, parse_address
 from torsion.wire.facts import Finding
 
 _CONNECT_WITHIN_S = 3.0
@@ -115,10 +116,10 @@ def differing_users(host: str, entries: list[str]) -> Iterator[Finding]:
 def _of_membership(home: Home) -> Iterator[Finding]:
     from cryptography import x509
 
-    rejoin = f"`torsion join` again, with a token from `torsion token --rejoin {host_name()}`"
+    rejoin = f"`torsion join` again, with a token from `torsion token --rejoin {own_name(home)}`"
     try:
         membership = Membership.load(home)
-        membership.context(home)
+        context = membership.context(home)
         with open(home.host_identity, "rb") as file:
             expires_at = x509.load_pem_x509_certificate(file.read()).not_valid_after_utc
     except (OSError, ValueError, PbsError) as error:
@@ -130,7 +131,12 @@ def _of_membership(home: Home) -> Iterator[Finding]:
     failures = []
     for address in membership.addresses:
         try:
-            socket.create_connection(parse_address(address), _CONNECT_WITHIN_S).close()
+            with socket.create_connection(parse_address(address), _CONNECT_WITHIN_S) as connection:
+                has_another_authority = _has_another_authority(connection, context)
+            if has_another_authority:
+                cause = f"the server at {address} does not have the authority that this host trusts"
+                remedy = f"if that was replaced, {rejoin}"
+                yield Finding(True, host_name(), cause, remedy)
             return
         except OSError as error:
             failures.append((address, error))
@@ -141,6 +147,15 @@ def _of_membership(home: Home) -> Iterator[Finding]:
             remedy = "check the route, the name and the firewalls between here and the server"
         cause = f"it cannot connect to {address}: {failure.strerror or failure}"
         yield Finding(True, host_name(), cause, remedy)
+
+
+def _has_another_authority(connection: socket.socket, context: ssl.SSLContext) -> bool:
+
+    try:
+        context.wrap_socket(connection, server_hostname=SERVER_NAME).close()
+    except OSError as error:
+        return isinstance(error, ssl.SSLCertVerificationError)
+    return False
 
 
 def _last_words(home: Home, folder: str) -> str:

@@ -20,7 +20,7 @@ from torsion.pbs.text import counted
 from torsion.server import drafts, high_water, opening, revoked_since, store_fault
 from torsion.server.accounting import cursor_name
 from torsion.server.automatic_backups import copy_postgres
-from torsion.store import backup_checks, leftovers
+from torsion.store import backup_checks, backup_folder, leftovers
 from torsion.store.contents import StoreContents
 from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.location import Location, Outline, opened
@@ -258,11 +258,21 @@ def _scratch_copy(home: Home, path: str | None) -> Iterator[SqliteStore]:
             store = SqliteStore(draft)
             store.check_whole()
         except StoreError as error:
-            raise StoreError(str(error).replace(draft, path or draft)) from None
+            cause = str(error).replace(draft, path or draft)
+            raise PbsError(1, cause, _other_ways(home, path) if path else "") from None
         with closing(store):
             if not path:
                 opening.found(store, home)
             yield store
+
+
+def _other_ways(home: Home, damaged_path: str) -> str:
+    real_path = os.path.realpath(damaged_path)
+    if real_path == os.path.realpath(home.store):
+        return store_fault.way_to_mend(home)
+    paths = [os.path.realpath(backup.path) for backup in backup_folder.backups_in(home)]
+    older = paths[paths.index(real_path) + 1 :] if real_path in paths else []
+    return f"the next older backup is {older[0]}" if older else ""
 
 
 def _unused_number(home: Home, location: Location | None) -> int:

@@ -24,7 +24,10 @@ _MOST_NODES_SHOWN = 20
 
 def status(home: Home) -> int:
     if home.owning_host() is None:
-        print(f"There is no cluster in {home.path}. Start one with `torsion up`.")
+        if os.path.exists(home.store):
+            print(f"Of the cluster in {home.path}, only the store is left. `torsion up` uses it.")
+        else:
+            print(f"There is no cluster in {home.path}. Start one with `torsion up`.")
         return NOT_ALL_UP
     visitor = bool(home.roles()) and os.stat(home.host_file).st_uid != os.geteuid()
     if not visitor:

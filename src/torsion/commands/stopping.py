@@ -31,6 +31,8 @@ def down(home: Home, *, kill_jobs: bool) -> int:
             pass
         for daemon in daemons.held_in(home):
             daemons.stop(daemon)
+        if kill_jobs:
+            _kill_jobs_here(home)  # Those that a restored store knows nothing of.
         saved = running and _saved_at_shutdown(home)
     print("Torsion is down.")
     if saved:

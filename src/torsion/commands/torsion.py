@@ -69,7 +69,7 @@ def main(words: list[str]) -> int:
     if arguments.command in ("retire-standby", "replace-authority"):
         return _withdraw_trust(home, arguments)
     # Only here, because cryptography is slow to import.
-    from torsion.commands import joining, safekeeping
+    from torsion.commands import joining, repair, safekeeping
 
     if arguments.command == "backup":
         return safekeeping.backup(home, arguments.file)
@@ -81,6 +81,8 @@ def main(words: list[str]) -> int:
         return safekeeping.restore(
             home, arguments.file, start=not arguments.no_start, records=arguments.revocations
         )
+    if arguments.command == "repair":
+        return repair.repair(home, start=not arguments.no_start)
     if arguments.command == "migrate-store":
         return safekeeping.migrate(home, arguments.url)
     home, start = joining.shared_home(), not arguments.no_start
@@ -200,6 +202,7 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="FILE",
         help="a copy of a server's server_priv/revocations, to apply as well; it can be repeated",
     )
+    repair = add_parser("repair", help="keep all that can be read of a store with damaged pages")
     migrate = add_parser("migrate-store", help="move the store from SQLite to PostgreSQL")
     migrate.add_argument("url", metavar="URL", help=_URL_HELP)
     moving = add_parser("import", help="take over a TORQUE site's settings, numbers and usage")
@@ -215,7 +218,7 @@ def _add_setting_up(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     replace = add_parser(
         "replace-authority", help="make a new certificate authority; every host must join again"
     )
-    for starter in (init, join, restore, replace):
+    for starter in (init, join, restore, repair, replace):
         starter.add_argument("--no-start", action="store_true", help="leave the daemon to systemd")
 
 

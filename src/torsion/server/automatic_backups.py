@@ -142,7 +142,7 @@ class AutomaticBackups:
                 " gone, as after `qdel -p` of its job, or at the end of job_history_duration"
             )
         elif isinstance(failure, StoreDamaged):
-            remedy = f"after `torsion down`, {store_fault.way_to_restore(self._home)}"
+            remedy = f"after `torsion down`, {store_fault.way_to_mend(self._home)}"
         yield Finding(True, "server", f"it cannot take a backup: {why}; {state}", remedy)
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from torsion.cluster import (
     set_aside,
 )
 from torsion.cluster.events import (
+    Answer,
     Batch,
     Caller,
     CloseLink,
@@ -129,6 +130,8 @@ class Engine:
         self.cluster.changes.cursors[name] = cursor
 
     def tidy(self, now: Now, accounted_through: int) -> None:
+        if self._faults.stops_pruning:
+            return
         cluster = self.cluster
         # After a crash, dependants that had yet to hear of a job's end need its record.
         may_forget = not (cluster.dependants.has_news or cluster.bulk_requests)
@@ -205,6 +208,12 @@ class Engine:
         """After an exception: those of the batches that will now never be committed."""
         closed = self._committing.effects if self._committing else []
         return closed + self.cluster.effects
+
+    def clients_of_closed_batch(self) -> list[int]:
+        """After a failed commit: those whose requests may have been in it."""
+        closed = self._committing.effects if self._committing else self.cluster.effects
+        clients = [effect.client for effect in closed if isinstance(effect, Answer)]
+        return clients + [client for bulk in self.cluster.bulk_requests for client in bulk.clients]
 
     def _judge_dependencies(self) -> None:
         dependants = self.cluster.dependants

@@ -52,6 +52,7 @@ class Faults:
 
     def __init__(self) -> None:
         self.stops_scheduling = False
+        self.stops_pruning = False  # It has met a damaged page.
         self.is_hopeless = False
         self._by_job: Counter[int] = Counter()
         self._unhandled_jobs: set[int] = set()

@@ -28,10 +28,7 @@ def follow(engine: Engine, caller: Caller, request: Follow, now: float) -> Lines
     with store.one_moment():
         named = None
         if request.job:
-            later_page = bool(resume)
-            named = look_up(
-                engine, caller, request.job, now, purged_too=True, later_page=later_page
-            )
+            named = look_up(engine, caller, request.job, now, purged_too=True)
         if resume is None:
             return Lines([], store.last_sequence())
         if named:

@@ -53,24 +53,15 @@ def list_jobs(
 
 
 def look_up(
-    engine: Engine,
-    caller: Caller,
-    text: str,
-    now: float,
-    *,
-    purged_too: bool = False,
-    later_page: bool = False,
+    engine: Engine, caller: Caller, text: str, now: float, *, purged_too: bool = False
 ) -> tuple[Listed, int | None]:
     """The job that an id names, listed or not, and the element if it names one."""
     server = engine.cluster.server
     try:
         ref = parse_id(split_range(text)[0], server.name)
-        if later_page:
-            job = engine.array_cache.job(ref.number)
-            if job and not job.live and job.modified_at < remembered_since(engine.cluster, now):
-                job = None
-        else:
-            job = engine.remembered(ref.number, now)
+        job = engine.array_cache.job(ref.number)
+        if job and not job.live and job.modified_at < remembered_since(engine.cluster, now):
+            job = None
         job = targets.named_job(replace(job, purged=False) if job and purged_too else job, ref)
         if not rights.may_see(server, caller, job):
             raise errors.refusal(errors.UNAUTHORIZED)
@@ -132,9 +123,7 @@ class _Page:
 
     def _steps_of_target(self) -> Iterator[Step]:
         target, lowest = self._request.target, self._request.resume[1]
-        listed, element = look_up(
-            self._engine, self._caller, target, self._now, later_page=lowest > 0
-        )
+        listed, element = look_up(self._engine, self._caller, target, self._now)
         job, indices = listed.job, split_range(target)[1]
         if not self._filter.admits_job(job):
             return

@@ -46,9 +46,9 @@ def _make_ready(store: Store, surroundings: Surroundings) -> None:
 
 
 def _stop_for_good(home: Home, error: StoreDamaged) -> PbsError:
-    remedy = store_fault.way_to_restore(home)
+    remedy = store_fault.way_to_mend(home)
     if isinstance(error, opening.StoreOutdated):
-        remedy = f"{error.remedy}; or {remedy}"
+        remedy = f"{error.remedy}; or {store_fault.way_to_restore(home)}"
     fault = store_fault.StoreFault(str(error), remedy)
     store_fault.write(home, fault)
     return PbsError(store_fault.EXIT_STATUS, str(fault))

@@ -38,6 +38,16 @@ class Deposed(Exception):
     """Another server may lead by now, so this one must do nothing more."""
 
 
+class WriteMetDamage(Exception):
+    """A batch could not be stored because of a damaged page. Others may not need that page."""
+
+    def __init__(self, cause: StoreDamaged, changes: Changes) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+        self.was_pruning = changes.tidying is not None
+        self.users = {user for user, _ in changes.answers}
+
+
 class Clock:
     """Uptime leaves out any spell for which the server was frozen, which is not nodes' silence."""
 
@@ -151,8 +161,12 @@ class Pipeline:
     async def _commit_one_batch(self, perform: Perform) -> None:
         if self._fault or self.refusing:
             return
+        changes = self.engine.cluster.changes
         try:
-            await self._commit()
+            try:
+                await self._commit(changes)
+            except StoreDamaged as error:
+                raise WriteMetDamage(error, changes) from None
             self._check_lead()
             self.faults.note_commit()
             perform(self.engine.committed())
@@ -165,8 +179,8 @@ class Pipeline:
             # Connections get a turn first.
             asyncio.get_running_loop().call_later(_BETWEEN_SLICES_S, self._work.set)
 
-    async def _commit(self) -> None:
-        changes, ends_at = self.engine.cluster.changes, time.monotonic() + _SLICE_S
+    async def _commit(self, changes: Changes) -> None:
+        ends_at = time.monotonic() + _SLICE_S
         commit = self.engine.close_batch(self.now(), lambda: time.monotonic() < ends_at)
         if commit is None:
             return
@@ -180,7 +194,7 @@ class Pipeline:
         self.commits, self._committed_at = self.commits + 1, time.monotonic()
 
     def _take_error(self, error: Exception) -> None:
-        if isinstance(error, StoreDamaged):
+        if isinstance(error, StoreDamaged | WriteMetDamage):
             self._fault = error
         elif isinstance(error, StoreError):
             if not self.refusing:
@@ -195,15 +209,23 @@ class Pipeline:
         activity, lost = old.activity(), old.unperformed_effects()
         waiting = [effect.client for effect in lost if isinstance(effect, Answer)]
         waiting += (client for bulk in old.cluster.bulk_requests for client in bulk.clients)
-        self._note_fault(error, activity, has_requests=bool(waiting))
         replies: dict[int, Problem | Retry] = dict.fromkeys(waiting, RELOADING)
+        users_to_pause: set[str] = set()
+        if isinstance(error, WriteMetDamage):
+            self._note_damaged_page(error)
+            if not error.was_pruning:
+                replies |= dict.fromkeys(old.clients_of_closed_batch(), _refusal_for_page(error))
+                users_to_pause = error.users
+        else:
+            self._note_fault(error, activity, has_requests=bool(waiting))
+            if isinstance(activity, faults.Request):
+                replies |= dict.fromkeys(activity.clients, _refusal_of(activity))
+                users_to_pause = {activity.user}
         try:
             self.engine = self._load()
             reloading.keep_connections(old.cluster, self.engine.cluster)
-            if isinstance(activity, faults.Request):
-                replies |= dict.fromkeys(activity.clients, _refusal_of(activity))
-                reload_s = time.monotonic() - began_at
-                self.faults.pause_user(activity.user, self.now().uptime, reload_s)
+            for user in users_to_pause:
+                self.faults.pause_user(user, self.now().uptime, time.monotonic() - began_at)
             closings: list[Effect] = [effect for effect in lost if isinstance(effect, CloseLink)]
             perform(closings + [Answer(client, reply) for client, reply in replies.items()])
         except StoreDamaged:
@@ -214,6 +236,14 @@ class Pipeline:
         self._work.set()
         for step in held:
             self.feed(step)
+
+    def _note_damaged_page(self, error: WriteMetDamage) -> None:
+        """The server can go on without pruning and without some requests, but not without more."""
+        if not (error.was_pruning or error.users):
+            raise error.cause
+        log.error("%s", error)
+        self.faults.stops_pruning |= error.was_pruning
+        self._fault_records.append(Damage("page", "", str(error)))
 
     def _note_fault(
         self, error: Exception, activity: faults.Activity, *, has_requests: bool
@@ -277,6 +307,11 @@ def _refusal_of(request: faults.Request) -> Problem:
         "some of it was done, as qstat shows" if request.is_partly_done else "nothing was changed"
     )
     return Problem(*errors.SYSTEM, f"the server hit an internal fault, and {done}; see its log")
+
+
+def _refusal_for_page(error: WriteMetDamage) -> Problem:
+    cause = f"the store has a damaged page ({error}), so the request is not done, or not all of it"
+    return Problem(*errors.SYSTEM, f"{cause}; an admin should run `torsion doctor`")
 
 
 def _utc_offset_s(at: float) -> int:

@@ -8,7 +8,7 @@ import msgspec
 
 from torsion.daemon.homes import write_whole
 from torsion.home import Home
-from torsion.store import backup_folder
+from torsion.store import backup_checks, backup_folder
 
 # The systemd unit does not restart a server that exits with this.
 EXIT_STATUS = os.EX_CONFIG
@@ -23,14 +23,22 @@ class StoreFault(msgspec.Struct, frozen=True):
 
 
 def way_to_restore(home: Home) -> str:
-    if backups := backup_folder.backups_in(home):
-        newest = backup_folder.describe_newest(home).rpartition(", ")[2]
-        restore = f"`torsion restore {quote(backups[0].path)}` restores the newest backup, {newest}"
+    readable = (each for each in backup_folder.backups_in(home) if backup_checks.opens(each.path))
+    if newest := next(readable, None):
+        age = backup_folder.describe_age(newest)
+        restore = f"`torsion restore {quote(newest.path)}` restores the newest backup, {age}"
     else:
         restore = f"`torsion restore FILE` restores a backup, but {home.backups} has none"
     if os.path.exists(later := f"{home.backups}/{backup_folder.WITH_DAMAGE}"):
         restore += f"; {later} is a later copy, with some damaged records"
     return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
+
+
+def way_to_mend(home: Home) -> str:
+    """For a store that is damaged. A repair loses the least, so it comes first."""
+    if not os.path.exists(home.store) or not os.path.getsize(home.store):
+        return way_to_restore(home)
+    return f"`torsion repair` keeps all that can still be read; or {way_to_restore(home)}"
 
 
 def write(home: Home, fault: StoreFault) -> None:

@@ -18,9 +18,7 @@ def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
     """Each line is the job's id, the time, the source and the text, joined by NUL."""
     budget, lines, resume = PageBudget(_PAGE_ENTRIES), list[str](), request.resume
     with engine.store.one_moment():
-        listed, element = look_up(
-            engine, caller, request.job, now, purged_too=True, later_page=resume > 0
-        )
+        listed, element = look_up(engine, caller, request.job, now, purged_too=True)
         job, spec = listed.job, engine.spec(listed.job.number)
         job_id = engine.cluster.job_id(job, element)
         for sequence, entry, run in entries_after(engine.store, resume, job.number, element):

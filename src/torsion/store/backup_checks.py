@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 
 import msgspec
@@ -12,6 +12,7 @@ from torsion.model.job import Job, Spec
 from torsion.model.run import Run
 from torsion.store import checksums
 from torsion.store.erasing import ERASURE_CURSOR
+from torsion.store.interface import StoreError
 from torsion.store.sqlite_copies import address_of, check_integrity
 from torsion.store.sqlite_errors import store_error
 
@@ -51,6 +52,13 @@ def first_damaged_record(path: str, title: str) -> str:
         for (number,) in backup.execute(_WITHOUT_CONTENT):
             return f"job {number}"
     return ""
+
+
+def opens(path: str) -> bool:
+    """A quick look, which finds a file that is cut short or has lost its settings."""
+    with suppress(StoreError), _reading(path) as backup:
+        return bool(backup.execute("SELECT record FROM objects WHERE kind = 'server'").fetchall())
+    return False
 
 
 def last_erasure(path: str) -> bytes | None:

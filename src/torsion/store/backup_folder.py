@@ -49,9 +49,12 @@ def describe_newest(home: Home) -> str:
     """Its path and age, or nothing if there is none."""
     if not (backups := backups_in(home)):
         return ""
-    age_s = time.time() - backups[0].taken_at
-    age = f"{format_duration(age_s)} old" if age_s >= 0 else "dated in the future"
-    return f"{backups[0].path}, {age}"
+    return f"{backups[0].path}, {describe_age(backups[0])}"
+
+
+def describe_age(backup: BackupFile) -> str:
+    age_s = time.time() - backup.taken_at
+    return f"{format_duration(age_s)} old" if age_s >= 0 else "dated in the future"
 
 
 def surplus(
