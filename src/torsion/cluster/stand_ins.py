@@ -4,7 +4,6 @@ It needs only the rest of its walltime, and perhaps certain nodes. So a copy of 
 shape of its own, stands in line for it. Those copies are never stored.
 """
 
-
 from msgspec.structs import replace
 
 from torsion.cluster import mechanisms
