@@ -15,13 +15,15 @@ BREAKAGES = {
         [
             (
                 "server/pipeline.py",
-                "            await self._commit()\n",
-                "            from torsion.cluster.events import Answer\n"
-                "            effects = self.engine.cluster.effects\n"
-                "            perform([it for it in effects if isinstance(it, Answer)])\n"
-                "            effects[:] = [it for it in effects if not isinstance(it, Answer)]\n"
-                "            await asyncio.sleep(0.05)\n"
-                "            await self._commit()\n",
+                "                await self._commit(changes)\n",
+                "                from torsion.cluster.events import Answer\n"
+                "                effects = self.engine.cluster.effects\n"
+                "                answers = [it for it in effects if isinstance(it, Answer)]\n"
+                "                others = [it for it in effects if not isinstance(it, Answer)]\n"
+                "                effects[:] = others\n"
+                "                perform(answers)\n"
+                "                await asyncio.sleep(0.05)\n"
+                "                await self._commit(changes)\n",
             )
         ],
         "kill_daemon",

@@ -289,10 +289,11 @@ def test_filling_a_large_idle_cluster_takes_several_batches():
 
 
 def test_only_a_manager_may_have_a_huge_policy_checked():
-    rig, request = Rig([]), Configure("load", "# comment\n" * 20_000, "maui.cfg", trial=True)
+    text = "# comment\n" * 20_000 + "BACKFILLDEPTH 5\n"
+    rig, request = Rig([]), Configure("load", text, "maui.cfg", trial=True)
     rig.engine.ask(1, ADA, b"id", request, rig.now)
     assert "only a manager" in rig.commit()[0].cause
-    assert rig.ask(request).results == ["would load 0 settings from maui.cfg"]
+    assert rig.ask(request).results == ["would load 1 setting from maui.cfg"]
 
 
 def test_purging_one_element_does_not_list_its_finished_array_again():

@@ -1,14 +1,11 @@
 """`torsion retire-standby` and `torsion replace-authority`."""
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 
-import msgspec
-
-from torsion.client.thin import Session
 from torsion.cluster import revoking
 from torsion.commands import daemons, starting
-from torsion.commands.roll_call import ANSWER_WITHIN_S, ask
+from torsion.commands.roll_call import ask
 from torsion.commands.why import paragraph
 from torsion.daemon import homes, lock, membership
 from torsion.home import Home
@@ -18,12 +15,10 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted, listed
 from torsion.server import revocation_record
 from torsion.store.interface import StoreError
-from torsion.store.location import Location, opened
+from torsion.store.location import Location, opened, other_running_servers
 from torsion.wire import certificates
-from torsion.wire.facts import ServerHost
 
 _MOST_NAMES = 20
-_SILENT_AFTER_S = 5
 _WHAT_IT_KNOWS = (
     "It still knows the database's password, and has seen the certificate authority's key. With"
     " either, root there can take over the cluster. Unless you trust that host and whoever gets its"
@@ -53,7 +48,8 @@ def replace_authority(home: Home, *, start: bool) -> int:
             location = Location.of(home)
             if location is None and not os.path.exists(home.store):
                 raise StoreError(f"{home.path} holds no store")
-            if location and (others := _other_running_servers(home, location)):
+            # The store would refuse as well, but only after stopping here had caused a failover.
+            if location and (others := other_running_servers(location)):
                 raise StoreError(f"first run `torsion down` on {listed(others)}; jobs go on")
             daemons.stop(server)
             names = _replace_in_store(home, location)
@@ -63,19 +59,6 @@ def replace_authority(home: Home, *, start: bool) -> int:
             raise PbsError(1, "the authority was not replaced", str(error)) from None
         _describe_replacement(names)
         return starting.start(home) if start else 0
-
-
-def _other_running_servers(home: Home, location: Location) -> list[str]:
-    """The store would refuse as well, but only once stopping this server had caused a failover."""
-    lines = []
-    with suppress(PbsError), closing(Session(home, 0, ANSWER_WITHIN_S)) as session:
-        lines = session.ask({"type": "inquire", "topic": "servers"})["lines"]
-    servers = (msgspec.json.decode(line, type=ServerHost) for line in lines)
-    return [
-        server.host
-        for server in servers
-        if server.id != location.id and server.silent_s < _SILENT_AFTER_S
-    ]
 
 
 def _replace_in_store(home: Home, location: Location | None) -> list[str]:

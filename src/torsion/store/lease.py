@@ -82,10 +82,7 @@ class Lease:
         expiry = self.link.rows(look)[0][0]
         while True:
             waited_s = _clock() - began
-            self.look_around()
-            others = [
-                it for it in self.servers if it.id != self._own.id and it.silent_s < _GONE_AFTER_S
-            ]
+            others = self._recent_others()
             if not others and self.try_to_take():
                 return
             alive = [it for it in others if it.silent_s < waited_s]
@@ -93,6 +90,24 @@ class Lease:
                 where = f" on {(alive or others)[0].host}" if others else ""
                 raise StoreError(f"a pbs_server{where} is using {self.link.title}; stop it first")
             time.sleep(_RENEW_EVERY_S / 5)
+
+    def running_others(self) -> list[ServerEntry]:
+        """One that has just stopped still looks alive, so this waits for a new sign of life."""
+        began = _clock()
+        while True:
+            waited_s = _clock() - began
+            others = self._recent_others()
+            if not others or any(server.silent_s < waited_s for server in others):
+                return others
+            time.sleep(_RENEW_EVERY_S / 5)
+
+    def _recent_others(self) -> list[ServerEntry]:
+        self.look_around()
+        return [
+            server
+            for server in self.servers
+            if server.id != self._own.id and server.silent_s < _GONE_AFTER_S
+        ]
 
     def let_go(self) -> None:
         """It does not wait for a database that is away. The lease then runs out by itself."""

@@ -59,6 +59,16 @@ def require_driver() -> None:
         raise StoreError("PostgreSQL needs psycopg: pip install 'torsion[postgresql]'") from None
 
 
+def other_running_servers(location: Location) -> list[str]:
+    """The hosts of the other servers that are using the database."""
+    require_driver()
+    from torsion.store.lease import Lease, ServerEntry
+
+    lease = Lease(location.url, ServerEntry(location.id, host_name(), []))
+    with closing(lease.link):
+        return [server.host for server in lease.running_others()]
+
+
 @contextmanager
 def opened(
     home: Home, location: Location | None, *, to_change: bool

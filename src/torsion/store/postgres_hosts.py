@@ -43,7 +43,7 @@ def title_of(url: str) -> str:
     places = []
     # One port stands for every host.
     for host, port in zip(hosts, cycle(parts.get("port", "").split(",")), strict=False):
-        name = f"[{host}]" if ":" in host else quote(host, safe="")
+        name = f"[{host}]" if ":" in host else quote(host)
         places.append(f"{name}:{port}" if port else name)
     return one_line(f"postgresql://{','.join(places)}/{parts.get('dbname', '')}")
 
