@@ -87,7 +87,8 @@ def test_precancel_runs_while_a_deleted_job_still_lives(node, alice):
     job, _ = alice.start_gated("-o", "out")
     alice.ok("qdel", job)
     wait_until(lambda: not node.processes("sh"))
-    wait_until(lambda: (alice.work / "out").read_text() == f"{job} lives\n")
+    wait_until((alice.work / "out").exists)
+    assert (alice.work / "out").read_text() == f"{job} lives\n"
 
 
 def test_a_job_can_be_deleted_during_its_prologue(node, alice):

@@ -8,14 +8,11 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from torsion.commands import daemons, safekeeping, starting
+from torsion.commands import daemons, starting
 from torsion.commands.command import say
 from torsion.daemon import homes, listening, lock, membership
 from torsion.home import SYSTEM_HOME, Home, host_name
 from torsion.pbs.errors import PbsError, UsageError
-from torsion.server import revocation_record
-from torsion.store.contents import StoreContents
-from torsion.store.location import Location, require_driver
 from torsion.wire import certificates, tls
 from torsion.wire.addresses import JoinToken, format_address, parse_address, parse_token
 from torsion.wire.connection import Connection
@@ -36,6 +33,9 @@ def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
     _claim(home, "server")
     with lock.in_turn(home.lifecycle_lock):
         if url is not None:
+            # Only here, because the store and the server's rules are slow to import.
+            from torsion.commands import safekeeping
+
             if not home.roles():  # Or a bad address would leave a personal cluster in that store.
                 address = _choose_address(home, address)
             # A slip in the URL must not found a new cluster in place of this home's.
@@ -50,6 +50,9 @@ def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
 def join_as_standby(
     home: Home, text: str, name: str | None, address: str, url: str | None, *, start: bool
 ) -> int:
+    from torsion.commands import safekeeping
+    from torsion.store.location import require_driver
+
     token = _read_token(text)
     _claim(home, "server")
     with lock.in_turn(home.lifecycle_lock):
@@ -65,7 +68,7 @@ def join_as_standby(
         request = Enrol(token.secret, name or host_name(), key, standby=True)
         authority, enrolled = asyncio.run(_enrol(token, request))
         safekeeping.choose_store(home, url or enrolled.store, authority)
-        _renew_retired_id(home)
+        safekeeping.renew_retired_id(home)
         _take_role(home, "server")
         print(f"{home.path} is a standby server, on {address}.", flush=True)
         return starting.start(home) if start else 0
@@ -94,16 +97,6 @@ def join(
         _take_role(home, "login" if submit_only else "node")
         print(f"{name} has joined the cluster.", flush=True)
         return starting.start(home) if start else 0
-
-
-def _renew_retired_id(home: Home) -> None:
-    """A retired server that was given a new token comes back as a new server."""
-    location, store = Location.of(home), StoreContents.of(home)
-    retired_ids = revocation_record.retired_ids(home.revocations)
-    if store:
-        retired_ids.update(server.id for server in store.server.retired_servers)
-    if location and location.id in retired_ids:
-        homes.write_whole(home.store_location, Location(location.url).text())
 
 
 def _read_token(text: str) -> JoinToken:

@@ -17,7 +17,14 @@ from torsion.home import Home
 from torsion.model.records import Changes
 from torsion.pbs.errors import PbsError
 from torsion.pbs.text import counted
-from torsion.server import drafts, high_water, opening, revoked_since, store_fault
+from torsion.server import (
+    drafts,
+    high_water,
+    opening,
+    revocation_record,
+    revoked_since,
+    store_fault,
+)
 from torsion.server.accounting import cursor_name
 from torsion.server.automatic_backups import copy_postgres
 from torsion.store import backup_checks, backup_folder, leftovers
@@ -284,3 +291,13 @@ def _unused_number(home: Home, location: Location | None) -> int:
             if server := Outline.of(store):
                 return max(number, server.next_job_number)
     return number
+
+
+def renew_retired_id(home: Home) -> None:
+    """A retired server that was given a new token comes back as a new server."""
+    location, store = Location.of(home), StoreContents.of(home)
+    retired_ids = revocation_record.retired_ids(home.revocations)
+    if store:
+        retired_ids.update(server.id for server in store.server.retired_servers)
+    if location and location.id in retired_ids:
+        homes.write_whole(home.store_location, Location(location.url).text())

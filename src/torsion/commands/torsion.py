@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torsion.client.thin import Session
-from torsion.commands import insight_options, policy_options, starting, status, stopping, tokens
+from torsion.commands import insight_options, policy_options, tokens
 from torsion.commands.command import VERSION_TEXT, run_guarded
 from torsion.commands.secret_words import given
 from torsion.home import Home
@@ -59,17 +59,29 @@ def main(words: list[str]) -> int:
 
         return importing.take_over(Session(home), arguments.files, trial=arguments.dry_run)
     if arguments.command == "up":
+        from torsion.commands import starting
+
         return starting.up(home, arguments.slots, at_boot=arguments.at_boot)
     if arguments.command == "down":
+        from torsion.commands import stopping
+
         return stopping.down(home, kill_jobs=arguments.kill_jobs)
     if arguments.command == "status":
+        from torsion.commands import status
+
         return status.status(home)
     if arguments.command == "token":
         return _token(home, arguments)
     if arguments.command in ("retire-standby", "replace-authority"):
         return _withdraw_trust(home, arguments)
-    # Only here, because cryptography is slow to import.
-    from torsion.commands import joining, repair, safekeeping
+    if arguments.command in ("init", "join"):
+        return _join(arguments)
+    return _keep_store(home, arguments)
+
+
+def _keep_store(home: Home, arguments: argparse.Namespace) -> int:
+    # Only here, because the store and the server's rules are slow to import.
+    from torsion.commands import repair, safekeeping
 
     if arguments.command == "backup":
         return safekeeping.backup(home, arguments.file)
@@ -83,8 +95,13 @@ def main(words: list[str]) -> int:
         )
     if arguments.command == "repair":
         return repair.repair(home, start=not arguments.no_start)
-    if arguments.command == "migrate-store":
-        return safekeeping.migrate(home, arguments.url)
+    return safekeeping.migrate(home, arguments.url)
+
+
+def _join(arguments: argparse.Namespace) -> int:
+    # Only here, because cryptography is slow to import.
+    from torsion.commands import joining
+
     home, start = joining.shared_home(), not arguments.no_start
     if arguments.command == "init":
         return joining.init(home, arguments.listen, arguments.store, start=start)
