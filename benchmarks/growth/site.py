@@ -131,6 +131,8 @@ def _serving_web(made: Site) -> Iterator[None]:
         try:
             made.web = psutil.Process(web.pid)
             made.web_address = web.stdout.readline().partition("http://")[2].partition("/")[0]
+            if not made.web_address:
+                raise SystemExit("`torsion web` did not start")
             yield
         finally:
             web.terminate()

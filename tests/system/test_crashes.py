@@ -139,7 +139,7 @@ def test_after_a_reboot_only_rerunnable_jobs_run_again(cluster):
     output = cluster.work / f"STDIN.o{number_of(again)}"
     assert output.read_text() == "started\n"
     earlier = output.with_name(f"{output.name}.run1")
-    wait_until(lambda: earlier.read_text() == "started\n", "the first run's output")
+    wait_until(lambda: earlier.exists() and earlier.read_text() == "started\n", "its output")
 
 
 def test_only_a_job_that_asked_for_it_is_requeued_from_a_silent_node(cluster):
