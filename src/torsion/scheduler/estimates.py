@@ -5,6 +5,7 @@ ahead of them is divided by the size of the cluster.
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from itertools import accumulate
 from math import inf
 from typing import NamedTuple
@@ -124,11 +125,13 @@ class Estimates:
         return max(times)
 
     def _measure_the_rest(self) -> None:
-        rest = sorted(
-            (line.size - len(self._planned.get(line, ())), self._area(terms))
-            for line, (terms, _) in self._ranking.lines.items()
-            if line not in self._never
-        )
+        # Lines of one length are summed, because thousands of them may have a single job each.
+        area_by_length: dict[int, int] = defaultdict(int)
+        for line, treatment in self._ranking.lines.items():
+            if line not in self._never:
+                length = line.size - len(self._planned.get(line, ()))
+                area_by_length[length] += self._area(treatment.terms)
+        rest = sorted(area_by_length.items())
         self._lengths = [length for length, _ in rest]
         self._areas_within = [0, *accumulate(area for _, area in rest)]
         self._work_within = [0, *accumulate(length * area for length, area in rest)]
