@@ -113,7 +113,7 @@ class Bounds:
         elif run.phase is RunPhase.STOPPING:
             yield "stopping, perhaps to run again", allowance_s
         elif not run.launched:
-            yield "starting", START_TIMEOUT_S
+            yield "starting on a dead node", START_TIMEOUT_S
         elif not (part.rank and run.script_ended):  # Its first node needs that sister no more.
             state = "suspended" if run.suspension else "running"
             if run.open_demand:

@@ -130,6 +130,26 @@ def test_a_run_that_cannot_be_read_ends_as_lost_and_is_killed(array, is_missing)
     assert rig.store.job(0).outcome.exit_status == exit_status.LOST
 
 
+@pytest.mark.parametrize("tables", [["runs"], ["runs", "history"]])
+def test_a_missing_run_costs_its_own_element_and_no_other(tables):
+    rig = Rig([2])
+    rig.submit("low", array="1-3")
+    rig.store._commit([(f"DELETE FROM {table} WHERE element = 2", ()) for table in tables])
+    rig.restart()
+    assert rig.cluster.jobs[0].array.failure == (2, exit_status.LOST)
+    assert rig.cluster.live_run(0, 1)
+
+
+def test_an_element_whose_run_is_missing_is_told_from_those_that_have_finished():
+    rig = Rig([2])
+    rig.submit("low", array="1-4")
+    rig.end(0, 1)
+    rig.store._commit([("DELETE FROM runs WHERE element < 3", ())])
+    rig.restart()
+    assert rig.cluster.jobs[0].array.failure == (2, exit_status.LOST)
+    assert rig.store.last_run(0, 2).outcome.exit_status == exit_status.LOST
+
+
 def test_a_finished_job_is_still_listed_with_its_result():
     rig = Rig([1])
     rig.submit("low")

@@ -135,6 +135,15 @@ def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
     assert read() == "restored"
 
 
+def test_the_history_tells_which_runs_are_missing(postgres):
+    with leading(postgres.new_database()) as store:
+        found_cluster(store, "head", "0")
+        starts = [Entry(5.0, Happening.STARTED, 0, element, element) for element in (1, 2)]
+        store.prepare(Changes(history=[*starts, Entry(6.0, Happening.ENDED, 0, 1, 1)]))()
+        (run,) = store.load().missing_runs(0)
+        assert (run.element, run.attempt, run.started_at) == (2, 2, 5.0)
+
+
 def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):
     with leading(url := postgres.new_database()):
         pass

@@ -59,7 +59,7 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int])
     for number in list(cluster.suspended):
         jobs.line_up(cluster, cluster.jobs[number])
     for job in to_check:
-        _make_consistent(cluster, job, lost_runs.get(job.number, []))
+        _make_consistent(cluster, job, lost_runs.get(job.number, []), snapshot)
     cluster.scheduler.catch_up(now.wall)
     return cluster
 
@@ -170,7 +170,7 @@ def _unreadable_releases(snapshot: Snapshot) -> list[Release]:
     return [Release(int(number), int(attempt), int(rank)) for number, attempt, rank in names]
 
 
-def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run]) -> None:
+def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run], snapshot: Snapshot) -> None:
     """Ends as lost whatever the job takes to be running, but for which there is no run."""
     live_runs = [live.record for live in cluster.runs_of.get(job.number, {}).values()]
     running = sum(run.outcome is None for run in live_runs)
@@ -180,6 +180,8 @@ def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run]) -> None:
     if agrees and job.live and not job.set_aside:
         return
     job.unconfirmed_kills = unconfirmed_kills
+    if job.array and expected > running:
+        lost_runs = snapshot.missing_runs(job.number) + lost_runs
     candidates = [run for run in lost_runs if _is_latest_start(cluster, job, run)]
     for _ in range(expected - running):
         _end_as_lost(cluster, job, candidates.pop() if candidates else None)
@@ -197,9 +199,14 @@ def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
     outcome = Outcome(cluster.now.wall, exit_status.LOST, comment)
     element = run.element if run else None
     if job.array and element is None:
-        element = job.array.first  # Which one it was is not known, so only the counts are right.
+        # Which one it was is not known, so only the counts are right. One that still waits or
+        # runs must not be taken for it, because that would cost it its checkpoint images.
+        begun = job.array.indices(0, job.array.every - job.array.waiting)
+        over = (index for index in begun if not cluster.live_run(job.number, index))
+        element = next(over, job.array.first)
     if run:
         run.outcome = outcome
+        cluster.save_run(run)
         cluster.record(Happening.ENDED, run, comment)
         mail.note_abort(cluster, job, comment)
     else:

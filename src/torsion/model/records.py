@@ -1,6 +1,6 @@
 """What passes between the server's rules and its store."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -111,3 +111,5 @@ class Snapshot(NamedTuple):
     releases: list[Release]
     damage: list[Damage]  # All that has ever been found.
     unreadable: list[Damage]  # The named records that are missing from the lists above.
+    # By job number: substitutes for the unfinished runs that only the history still knows of.
+    missing_runs: Callable[[int], list[Run]]

@@ -87,6 +87,7 @@ class Reading:
             all_of("release", Release),
             sorted(all_of("damage", Damage), key=lambda damage: damage.found_at),
             unreadable,
+            self._missing_runs,
         )
 
     def array_block_names(self) -> list[tuple[str, str]]:
@@ -338,6 +339,29 @@ class Reading:
                 yield job
             last = rows[-1][0]
         yield from map(self._decoder.missing_job, self._numbers_without_jobs())
+
+    def _missing_runs(self, number: int) -> list[Run]:
+        """Of an array's elements, oldest first. It reads all of the array's history."""
+        same_or_later = (
+            "other.number = started.number AND other.element = started.element"
+            " AND other.attempt >= started.attempt"
+        )
+        query = (
+            "SELECT element, max(attempt), max(at) FROM history AS started"
+            f" WHERE number = ? AND happening = '{Happening.STARTED}'"
+            f" AND NOT EXISTS (SELECT 1 FROM runs AS other WHERE {same_or_later})"
+            " AND NOT EXISTS (SELECT 1 FROM history AS other INDEXED BY history_by_element"
+            f" WHERE {same_or_later} AND other.happening = '{Happening.ENDED}')"
+            " GROUP BY element ORDER BY 2"
+        )
+        try:
+            rows = self._rows(query, number)
+        except StoreDamaged:
+            return []  # The array still counts them as lost, but cannot tell which they were.
+        return [
+            substitutes.run_for(number, element, attempt, at, "it is missing")
+            for element, attempt, at in rows
+        ]
 
     def _numbers_without_jobs(self) -> list[int]:
         """Of the latest submissions only, so that a long history does not slow every start."""
