@@ -100,7 +100,7 @@ class Truth:
         assert may_overlap or not overlapping, f"3: two runs of job {run.number} overlap"
         if len(order.allotments) > 1:
             assert len(self.ready[run]) == len(order.allotments), "3: began before all agreed"
-            assert store.last_run(run.number, order.element).launched or self._doubted(run)
+            assert self._doubted(run) or store.last_run(run.number, order.element).launched
         assert (run.number, order.element) not in self.recorded or self._doubted(run), (
             "2: a job began after its outcome"
         )

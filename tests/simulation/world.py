@@ -147,8 +147,8 @@ class World:
                 self.request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
                 if suspended := self.engine.cluster.suspended:
                     self.request(Signal(list(map(str, suspended)), "resume"))
-            self._undo_deadlock()
             self.damages.repair()
+            self._undo_deadlock()
             self.settle()
             if self._is_empty():
                 self.truth.check_all_done()
