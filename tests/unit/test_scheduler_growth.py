@@ -19,7 +19,7 @@ from torsion.scheduler.claim import Claim
 from torsion.scheduler.config import review
 from torsion.scheduler.config.absences import Inventory
 from torsion.scheduler.reservations import ReservationIndex, admits
-from torsion.server import describing, job_counts, surveying
+from torsion.server import describing, inquiring, job_counts, surveying
 from torsion.wire.requests import Configure, Delete, Describe, Manage, SubmitMany, Survey
 
 ADA = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
@@ -448,3 +448,14 @@ def test_a_reservation_returns_when_a_clock_that_ran_ahead_is_put_right():
     bench.now = MIDNIGHT
     bench.submit("walltime=60")
     assert bench.schedule() == []
+
+
+def test_doctor_checks_many_shapes_in_steps_and_leaves_out_jobs_that_go_meanwhile():
+    rig = with_shapes(1000)
+    rig.set("USERCFG[ada] MAXPS=1")
+    steps = inquiring.check_waiting_jobs(rig.cluster, ADA)
+    next(steps)
+    rig.ask(Delete([str(number) for number in range(501, 1001)]))
+    found, taken = finish(steps)
+    assert taken > 1 and len(found) == 500
+    assert all("it can never start" in finding.cause for finding in found)

@@ -21,6 +21,7 @@ from torsion.model.job import Job, JobState
 from torsion.model.settings import NO_CRIU
 from torsion.pbs.text import counted, listed, one_line
 from torsion.pbs.units import format_duration
+from torsion.scheduler.waiting import Line
 from torsion.wire.facts import Finding
 
 _FLAPS, _FLAPPING_WITHIN_S = 3, 600
@@ -32,6 +33,12 @@ MEMORY_REMEDY = "ask for less with `qalter -l mem=SIZE`, or stop what else uses 
 
 
 def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
+    yield from general_findings(cluster, caller)
+    yield from of_lines(cluster, caller, lines_to_check(cluster))
+
+
+def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
+    """All but those of the lines of waiting jobs, which may be too many for one step."""
     yield from _of_the_server(cluster)
     yield from damage_findings.findings(cluster, caller)
     for name in refused_hosts(cluster):
@@ -44,6 +51,29 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     for job, finding in _of_jobs(cluster):
         if rights.may_see(cluster.server, caller, job):
             yield finding
+
+
+def lines_to_check(cluster: Cluster) -> list[Line]:
+    if not cluster.nodes:
+        return []
+    scheduler = cluster.scheduler
+    return [*scheduler.waiting.lines.values(), *scheduler.outside.lines.values()]
+
+
+def of_lines(cluster: Cluster, caller: Caller, lines: list[Line]) -> Iterator[Finding]:
+    """Names the jobs that cannot start. A line may have emptied since it was listed."""
+    for line in lines:
+        if not line.size or not rights.may_see(cluster.server, caller, line.head):
+            continue
+        if cause := why_never(cluster, line.head):
+            subject = f"job {cluster.job_id(line.head)}"
+            if line.size > 1:
+                subject += f" and {counted(line.size - 1, 'other')} like it"
+            remedy = "change it with qalter or qmove, or delete it"
+            yield Finding(True, subject, f"it can never start: {cause}", remedy)
+        elif cause := obstacles.why_too_large_when_idle(cluster, cluster.terms(line.shape)):
+            subject = f"job {cluster.job_id(line.head)}"
+            yield Finding(True, subject, f"it waits for memory, and {cause}", MEMORY_REMEDY)
 
 
 def refused_hosts(cluster: Cluster) -> list[str]:
@@ -214,17 +244,6 @@ def _of_queues(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
-    scheduler = cluster.scheduler
-    lines = (*scheduler.waiting.lines.values(), *scheduler.outside.lines.values())
-    for line in lines if cluster.nodes else ():
-        if cause := why_never(cluster, line.head):
-            others = f" and {counted(line.size - 1, 'other')} like it" * (line.size > 1)
-            subject = f"job {cluster.job_id(line.head)}{others}"
-            remedy = "change it with qalter or qmove, or delete it"
-            yield line.head, Finding(True, subject, f"it can never start: {cause}", remedy)
-        elif cause := obstacles.why_too_large_when_idle(cluster, cluster.terms(line.shape)):
-            subject, remedy = f"job {cluster.job_id(line.head)}", MEMORY_REMEDY
-            yield line.head, Finding(True, subject, f"it waits for memory, and {cause}", remedy)
     for number, setback in cluster.setbacks.items():
         if setback.until is not None and setback.cause:
             job_id = cluster.job_id(job := cluster.jobs[number])

@@ -20,6 +20,7 @@ from torsion.wire.replies import Lines
 from torsion.wire.requests import Inquire
 
 _PAGE_ROWS = 500
+_LINES_PER_STEP = 200
 # Each host has only so many, so a longer list would be of a few causes, many times over.
 _MOST_FINDINGS = 2000
 _EVERYONE = Caller("", 0, "", "", manager=False, operator=True)
@@ -36,7 +37,23 @@ class Inquiries:
         if request.topic == "schedule":
             cluster = self._pipeline.engine.cluster
             return when_reviewed(cluster, lambda: self._lines(caller, request))
+        if request.topic == "findings":
+            return self._findings_in_steps(caller)
+        if request.topic == "summary":
+            return self._summary_in_steps()
         return self._lines(caller, request)
+
+    def _findings_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
+        found = yield from self._find(caller)
+        return _as_lines(sorted(found, key=lambda finding: not finding.serious)[:_MOST_FINDINGS])
+
+    def _summary_in_steps(self) -> Generator[None, None, Lines]:
+        found = yield from self._find(_EVERYONE)
+        return _as_lines([self._summary(self._pipeline.engine.cluster, found)])
+
+    def _find(self, caller: Caller) -> Generator[None, None, list[Finding]]:
+        of_jobs = yield from check_waiting_jobs(self._pipeline.engine.cluster, caller)
+        return [*self._general_findings(caller), *of_jobs]
 
     def _lines(self, caller: Caller, request: Inquire) -> Lines:
         cluster, topic = self._pipeline.engine.cluster, request.topic
@@ -49,10 +66,6 @@ class Inquiries:
             names, after = cluster.capacity.names, request.resume + _PAGE_ROWS
             rows = (_node(cluster, cluster.nodes[name]) for name in names[request.resume : after])
             resume = after if after < len(names) else None
-        elif topic == "findings":
-            rows = sorted(self._findings(caller), key=lambda it: not it.serious)[:_MOST_FINDINGS]
-        elif topic == "summary":
-            rows = [self._summary(cluster)]
         elif topic == "trend":
             rows = self._trend.samples(request.resume)
         elif topic == "schedule":
@@ -65,9 +78,9 @@ class Inquiries:
             ]
         else:
             rows = islice(_api_tokens(cluster, caller), 10 * _MOST_FINDINGS)
-        return Lines([json.encode(it).decode() for it in rows], resume)
+        return _as_lines(rows, resume)
 
-    def _findings(self, caller: Caller) -> Iterator[Finding]:
+    def _general_findings(self, caller: Caller) -> Iterator[Finding]:
         pipeline, (connected, most) = self._pipeline, self._connections()
         if cause := pipeline.refusing or pipeline.store.shortage():
             remedy = "mend that; the server then goes on by itself"
@@ -79,9 +92,9 @@ class Inquiries:
             remedy = "give the user the same name and uid on every host"
             yield Finding(True, "you", caller.barred, remedy)
         yield from pipeline.findings()
-        yield from checkup.findings(pipeline.engine.cluster, caller)
+        yield from checkup.general_findings(pipeline.engine.cluster, caller)
 
-    def _summary(self, cluster: Cluster) -> facts.Summary:
+    def _summary(self, cluster: Cluster, findings: list[Finding]) -> facts.Summary:
         uptime, rooms, nodes = cluster.now.uptime, cluster.capacity.rooms, cluster.nodes
         (slots, used_slots), (connected, most) = gauges.slots(cluster), self._connections()
         counted = gauges.counted_rooms(cluster)
@@ -109,12 +122,27 @@ class Inquiries:
             longest_stop_s=longest_s(it.phase_since for it in cluster.stopping.values()),
             longest_silence_s=longest_s(it.heard_at for it in nodes.values() if it.parts),
             refused_hosts=len(checkup.refused_hosts(cluster)),
-            serious_findings=sum(it.serious for it in self._findings(_EVERYONE)),
+            serious_findings=sum(finding.serious for finding in findings),
             accepts_changes=not self._pipeline.refusing,
             connections=connected,
             most_connections=most,
             faulty_nodes=gauges.faulty_nodes(cluster),
         )
+
+
+def check_waiting_jobs(cluster: Cluster, caller: Caller) -> Generator[None, None, list[Finding]]:
+    """Pauses between groups of lines, so that other requests can come between."""
+    lines = checkup.lines_to_check(cluster)
+    found: list[Finding] = []
+    for first in range(0, len(lines), _LINES_PER_STEP):
+        if first:
+            yield
+        found += checkup.of_lines(cluster, caller, lines[first : first + _LINES_PER_STEP])
+    return found
+
+
+def _as_lines(rows: Iterable[Struct], resume: int | None = None) -> Lines:
+    return Lines([json.encode(row).decode() for row in rows], resume)
 
 
 def _api_tokens(cluster: Cluster, caller: Caller) -> Iterator[facts.ApiToken]:
