@@ -52,7 +52,8 @@ class Damages:
         if world.unanswered or not cluster.damage:
             return
         aside = [job for job in cluster.jobs.values() if job.set_aside and not job.outcome]
-        named = {each.subject for each in checkup.findings(cluster, _ADMIN)} if aside else ()
+        findings = checkup.general_findings(cluster, _ADMIN) if aside else ()
+        named = {finding.subject for finding in findings}
         for job in aside:
             assert job.number in world.truth.damaged, "9: a job with sound records was set aside"
             assert f"job {cluster.job_id(job)}" in named, "9: doctor omits a job that is set aside"

@@ -43,7 +43,10 @@ class Workload(Rig):
 
     def findings(self):
         """What doctor says, but for its note that the rig's nodes have no cgroups."""
-        found = checkup.findings(self.cluster, _OPERATOR)
+        found = [
+            *checkup.general_findings(self.cluster, _OPERATOR),
+            *checkup.of_lines(self.cluster, _OPERATOR, self.cluster.scheduler.all_lines()),
+        ]
         return [finding for finding in found if "best effort" not in finding.cause]
 
     def named(self):

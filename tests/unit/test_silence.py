@@ -54,7 +54,7 @@ class Site(Rig):
         self.ask(requests.Manage(verb, "node", [name], list(assignments)))
 
     def findings(self, subject):
-        found = checkup.findings(self.cluster, ADMIN)
+        found = checkup.general_findings(self.cluster, ADMIN)
         return [finding for finding in found if finding.subject == subject]
 
     def _say(self, name, message):

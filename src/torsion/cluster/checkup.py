@@ -32,11 +32,6 @@ _STANDBY_SILENT_S = 5
 MEMORY_REMEDY = "ask for less with `qalter -l mem=SIZE`, or stop what else uses the memory"
 
 
-def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
-    yield from general_findings(cluster, caller)
-    yield from of_lines(cluster, caller, lines_to_check(cluster))
-
-
 def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     """All but those of the lines of waiting jobs, which may be too many for one step."""
     yield from _of_the_server(cluster)
@@ -53,15 +48,10 @@ def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             yield finding
 
 
-def lines_to_check(cluster: Cluster) -> list[Line]:
-    if not cluster.nodes:
-        return []
-    scheduler = cluster.scheduler
-    return [*scheduler.waiting.lines.values(), *scheduler.outside.lines.values()]
-
-
 def of_lines(cluster: Cluster, caller: Caller, lines: list[Line]) -> Iterator[Finding]:
     """Names the jobs that cannot start. A line may have emptied since it was listed."""
+    if not cluster.nodes:
+        return
     for line in lines:
         if not line.size or not rights.may_see(cluster.server, caller, line.head):
             continue

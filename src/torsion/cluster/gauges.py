@@ -63,6 +63,5 @@ def faulty_nodes(cluster: Cluster) -> dict[str, int]:
 
 
 def _lines(cluster: Cluster) -> list[Line]:
-    scheduler = cluster.scheduler
-    lines = (*scheduler.waiting.lines.values(), *scheduler.outside.lines.values())
+    lines = cluster.scheduler.all_lines()
     return [it for it in lines if not (it.shape.stand_in and it.shape.stand_in.suspended)]

@@ -180,9 +180,11 @@ def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run], snapshot:
     if agrees and job.live and not job.set_aside:
         return
     job.unconfirmed_kills = unconfirmed_kills
-    if job.array and expected > running:
-        lost_runs = snapshot.missing_runs(job.number) + lost_runs
     candidates = [run for run in lost_runs if _is_latest_start(cluster, job, run)]
+    # Only for runs that are still unaccounted for, because it reads the array's whole history.
+    if job.array and expected - running > len(candidates):
+        missing = snapshot.missing_runs(job.number)
+        candidates = [run for run in missing if _is_latest_start(cluster, job, run)] + candidates
     for _ in range(expected - running):
         _end_as_lost(cluster, job, candidates.pop() if candidates else None)
     jobs.refresh(cluster, job)

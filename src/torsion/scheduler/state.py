@@ -261,6 +261,10 @@ class Scheduler:
     def priority(self, job: Job, now: float) -> float:
         return self.treatment(job.shape).formula.priority(self.wait_s(job, now))
 
+    def all_lines(self) -> list[Line]:
+        """Those that a limit on idle work keeps outside are included."""
+        return [*self.waiting.lines.values(), *self.outside.lines.values()]
+
     def wait_s(self, job: Job, now: float) -> float:
         """The time that counts toward its priority."""
         blocked = job.number in self.turned_away and not self.policy.blocked_jobs_age
@@ -440,7 +444,7 @@ class Scheduler:
             self._lay(claim, now)
         self.contenders = {}
         # Lines outside come too, or the next pass would have to make all their terms at once.
-        self._begin_review([*self.waiting.lines.values(), *self.outside.lines.values()], now)
+        self._begin_review(self.all_lines(), now)
 
     def _rebuild_queues(self, queues: set[str], now: float) -> None:
         """Leaves other queues' jobs and runs alone."""

@@ -132,7 +132,7 @@ class Inquiries:
 
 def check_waiting_jobs(cluster: Cluster, caller: Caller) -> Generator[None, None, list[Finding]]:
     """Pauses between groups of lines, so that other requests can come between."""
-    lines = checkup.lines_to_check(cluster)
+    lines = cluster.scheduler.all_lines()
     found: list[Finding] = []
     for first in range(0, len(lines), _LINES_PER_STEP):
         if first:
