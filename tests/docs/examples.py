@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = {it.name: it for it in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {it.name: it for it in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
 _FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PROMPT = re.compile(r"([a-z][\w-]*)# +(.*)")
 

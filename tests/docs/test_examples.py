@@ -40,7 +40,7 @@ FILES = {
 }
 # What each page takes for granted, and what stands in for the reader's own names.
 PERSONAL = {
-    "user-guide.md": (
+    "jobs.md": (
         "",
         {"@head:": f"@{HOST}:", "mem=8gb": "mem=80mb", "$TMPDIR/*.dat": "$TMPDIR/in*"},
     ),
@@ -64,7 +64,7 @@ PERSONAL = {
     ),
 }
 SHARED = {
-    "admin-guide.md": {"--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"},
+    "administration.md": {"--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"},
     "failover.md": {"/safe/": "/tmp/", "torsion doctor": "! torsion doctor"},
     "migrating.md": {
         "/usr/local/bin/": "torque/",

@@ -218,7 +218,7 @@ def follow_pam_recipe(host, installation, before="", after=""):
     """The manual's lines, for the manual's installation at another path."""
     if not shutil.which("pamtester"):
         pytest.skip("needs pamtester")
-    (recipe,) = [text for text in examples("admin-guide.md", "") if "pbs_pam_check" in text]
+    (recipe,) = [text for text in examples("administration.md", "") if "pbs_pam_check" in text]
     prefix = re.match(r"python3 -m venv (\S+)", examples("installing.md")[0])[1]
     assert f" {prefix}/bin/pbs_pam_check" in recipe
     if not (rules := host.path("/tmp/pam.d")).exists():
