@@ -64,7 +64,9 @@ PERSONAL = {
     ),
 }
 SHARED = {
-    "administration.md": {"--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"},
+    "administration.md": {
+        "--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"
+    },
     "failover.md": {"/safe/": "/tmp/", "torsion doctor": "! torsion doctor"},
     "migrating.md": {
         "/usr/local/bin/": "torque/",

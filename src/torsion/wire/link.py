@@ -14,11 +14,11 @@ from torsion.model.run import Allotment, Image, OutputState, RunEnd, RunId, Usag
 from torsion.model.settings import Hardware, RetiredServer
 
 
-class Message(Struct, tag=str.lower, array_like=True):
-    pass
+class Message(Struct, array_like=True):
+    """Each subclass has a tag, which is sent and stored in place of its name. Never change one."""
 
 
-class Hello(Message):
+class Hello(Message, tag="hello"):
     version: int  # The newest protocol that it speaks.
     name: str
     boot: str
@@ -55,7 +55,7 @@ class Load(Struct, frozen=True, array_like=True):
     unreserved_bytes: Amount = 0
 
 
-class Report(Message):
+class Report(Message, tag="report"):
     """Every run that the node has. One that is absent, and was ordered by `serial`, never began."""
 
     serial: int
@@ -65,15 +65,15 @@ class Report(Message):
     wall_clock: Seconds = 0.0
 
 
-class Update(Message):
+class Update(Message, tag="update"):
     status: RunStatus
 
 
-class Purged(Message):
+class Purged(Message, tag="purged"):
     litter: list[Litter]
 
 
-class Delivered(Message):
+class Delivered(Message, tag="delivered"):
     """The answer to Deliver. The state is UNKNOWN if nothing was in the spool."""
 
     run: RunId
@@ -82,7 +82,7 @@ class Delivered(Message):
     suffixes: dict[str, bytes] = {}  # By stream: what was added to its file's name.
 
 
-class Complaint(Message):
+class Complaint(Message, tag="complaint"):
     """A warning from the node's log. It is sent once."""
 
     at: Seconds
@@ -115,13 +115,13 @@ class NodeSettings(Struct, frozen=True):
     retired_servers: tuple[RetiredServer, ...] = ()  # Their certificates no longer count.
 
 
-class Order(Message):
+class Order(Message, tag="order"):
     """Numbered on each connection. A node drops one that is not above all that it has seen."""
 
     serial: int
 
 
-class Welcome(Order):
+class Welcome(Order, tag="welcome"):
     """Sent again whenever the settings change."""
 
     settings: NodeSettings
@@ -130,15 +130,15 @@ class Welcome(Order):
     protocol: int = 1  # As agreed for this connection.
 
 
-class Refuse(Order):
+class Refuse(Order, tag="refuse"):
     cause: str
 
 
-class Ping(Order):
+class Ping(Order, tag="ping"):
     pass
 
 
-class Start(Order):
+class Start(Order, tag="start"):
     """With more than one allotment, the node only prepares, and the first waits for Go."""
 
     run: RunId
@@ -177,32 +177,32 @@ class Start(Order):
     node_list: bytes = b""
 
 
-class Go(Order):
+class Go(Order, tag="go"):
     run: RunId
     expires_at: float
 
 
-class Stop(Order):
+class Stop(Order, tag="stop"):
     run: RunId
     kill_delay_s: int
     requeues: bool = False
 
 
-class Amend(Order):
+class Amend(Order, tag="amend"):
     """A new walltime, from the run's beginning. Repeated until the node reports it."""
 
     run: RunId
     walltime_s: int
 
 
-class Signal(Order):
+class Signal(Order, tag="signal"):
     """For the run's processes on this node. Never repeated."""
 
     run: RunId
     number: int
 
 
-class Pause(Order):
+class Pause(Order, tag="pause"):
     """Suspends a run if `turn` is odd, and resumes it on these slots if not. Repeated as Amend."""
 
     run: RunId
@@ -210,7 +210,7 @@ class Pause(Order):
     slots: tuple[int, ...]
 
 
-class Checkpoint(Order):
+class Checkpoint(Order, tag="checkpoint"):
     """Repeated until the node answers it."""
 
     run: RunId
@@ -218,13 +218,13 @@ class Checkpoint(Order):
     stop: bool
 
 
-class Purge(Order):
+class Purge(Order, tag="purge"):
     """Repeated until the node says Purged."""
 
     litter: list[Litter]
 
 
-class Deliver(Order):
+class Deliver(Order, tag="deliver"):
     """Output that a run has left in the spool. Repeated until the node says Delivered."""
 
     run: RunId
@@ -238,7 +238,7 @@ class Deliver(Order):
     drops_partial: bool
 
 
-class Forget(Order):
+class Forget(Order, tag="forget"):
     """These runs' ends are committed."""
 
     runs: list[RunId]
@@ -248,7 +248,7 @@ ForShepherd = Go | Amend | Signal | Pause | Checkpoint
 ToNode = Welcome | Refuse | Ping | Start | Stop | Purge | Deliver | Forget | ForShepherd
 
 
-class CallRun(Message):
+class CallRun(Message, tag="callrun"):
     """Asks a run to connect to the server with the ticket, where its owner is waiting."""
 
     ticket: bytes
@@ -260,7 +260,7 @@ class CallRun(Message):
     elapsed_s: float  # Of the run's walltime.
 
 
-class CallCourier(Message):
+class CallCourier(Message, tag="callcourier"):
     """Asks a host to start a process as the user, which will connect with the ticket."""
 
     ticket: bytes
@@ -270,11 +270,11 @@ class CallCourier(Message):
     reads: bool = False
 
 
-class Renewal(Message):
+class Renewal(Message, tag="renewal"):
     certificate: bytes
 
 
-class Question(Message):
+class Question(Message, tag="question"):
     """From momctl, as in torsion.wire.requests.Inspect. It is asked once."""
 
     ticket: bytes
@@ -284,7 +284,7 @@ class Question(Message):
     asker: str
 
 
-class Finding(Message):
+class Finding(Message, tag="finding"):
     """The answer to a Question."""
 
     ticket: bytes

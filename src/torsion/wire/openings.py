@@ -10,17 +10,17 @@ from torsion.wire.link import Hello, Message
 _Short = Annotated[str, Meta(max_length=256)]
 
 
-class Introduce(Message):
+class Introduce(Message, tag="introduce"):
     """Asks for the CA's certificate, for the host to check against its token."""
 
 
-class Distrust(Message):
+class Distrust(Message, tag="distrust"):
     """From a host that belongs to another CA, so that the admin here learns of it too."""
 
     name: _Short
 
 
-class Enrol(Message):
+class Enrol(Message, tag="enrol"):
     secret: Annotated[bytes, Meta(max_length=64)]
     name: _Short
     public_key: bytes
@@ -29,7 +29,7 @@ class Enrol(Message):
     standby: bool = False
 
 
-class Relay(Message):
+class Relay(Message, tag="relay"):
     """What follows is from a command that this user runs on the host."""
 
     uid: Annotated[int, Meta(ge=0, lt=2**32)]

@@ -5,7 +5,7 @@ from msgspec import Struct
 from torsion.wire.requests import Await, Message
 
 
-class Problem(Message):
+class Problem(Message, tag="problem"):
     """A refusal. Among the `problems` of a reply, `subject` is the job that it concerns."""
 
     code: int
@@ -15,25 +15,25 @@ class Problem(Message):
     given: str = ""  # The same, as the user spelled it.
 
 
-class Retry(Message):
+class Retry(Message, tag="retry"):
     cause: str
     reached: bool = False  # The server itself is well, and waits for something else.
     queued: bool = False  # So is the other host, which has been told.
     working: bool = False  # The request is large, and the server is getting on with it.
 
 
-class Submitted(Message):
+class Submitted(Message, tag="submitted"):
     job_id: str
     warnings: list[str]
 
 
-class Unfiltered(Message):
+class Unfiltered(Message, tag="unfiltered"):
     """The script must go through this program, and be submitted again."""
 
     program: str
 
 
-class Verdicts(Message):
+class Verdicts(Message, tag="verdicts"):
     jobs: list[Submitted | Problem]
     fingerprint: bytes = b""  # That of the request.
 
@@ -48,7 +48,7 @@ class Proposal(Struct):
     digest: bytes
 
 
-class Done(Message):
+class Done(Message, tag="done"):
     problems: list[Problem] = []
     warnings: list[str] = []
     results: list[str] = []  # What was changed or made, for the command to print.
@@ -56,7 +56,7 @@ class Done(Message):
     proposals: list[Proposal] = []  # Each of these jobs is among the `problems` too.
 
 
-class JobPage(Message):
+class JobPage(Message, tag="jobpage"):
     """A row is its fields joined by NUL, which a thin client splits far faster than it decodes.
 
     A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
@@ -77,19 +77,19 @@ class Description(Struct):
     settings: list[tuple[str, str, str]]  # The assignments that would recreate it.
 
 
-class Descriptions(Message):
+class Descriptions(Message, tag="descriptions"):
     objects: list[Description]
     warnings: list[str] = []
     resume: str | None = None
 
 
-class Waited(Message):
+class Waited(Message, tag="waited"):
     complete: bool
     exit_status: int | None = None
     comment: str = ""
 
 
-class Connected(Message):
+class Connected(Message, tag="connected"):
     """From here on, every frame passes to the other end. An empty one says that it hung up."""
 
     # For a courier: the only paths that it may touch, and how to write them.
@@ -98,7 +98,7 @@ class Connected(Message):
     start_count: int = 1
 
 
-class Tokens(Message):
+class Tokens(Message, tag="tokens"):
     """What a token must tell a host about the cluster, and a row for each token."""
 
     addresses: list[str]
@@ -106,12 +106,12 @@ class Tokens(Message):
     rows: list[tuple[str, ...]]
 
 
-class Lines(Message):
+class Lines(Message, tag="lines"):
     lines: list[str]
     resume: int | None = None
 
 
-class Enrolled(Message):
+class Enrolled(Message, tag="enrolled"):
     certificate: bytes = b""
     authority: bytes = b""
     store: str = ""  # Its URL, for a standby.

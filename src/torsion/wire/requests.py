@@ -21,11 +21,11 @@ class Envelope(Struct, array_like=True):
     token: Annotated[bytes, Meta(max_length=256)] | None = None
 
 
-class Message(Struct, tag=str.lower, forbid_unknown_fields=True):
-    pass
+class Message(Struct, forbid_unknown_fields=True):
+    """Each subclass has a tag, which is sent and stored in place of its name. Never change one."""
 
 
-class Options(Message, kw_only=True):
+class Options(Message, kw_only=True, tag="options"):
     """What both qsub and qalter can set, as the user wrote it. None leaves it as it is.
 
     Paths are absolute, and one that ends in `/` is a folder.
@@ -61,7 +61,7 @@ class Options(Message, kw_only=True):
     stage_out: list[tuple[bytes, str, bytes]] | None = None
 
 
-class Submit(Options):
+class Submit(Options, tag="submit"):
     script: bytes
     name: str
     work_dir: bytes
@@ -80,7 +80,7 @@ class Submit(Options):
     filtered: bool = False  # The script has been through a submit filter.
 
 
-class SubmitMany(Message):
+class SubmitMany(Message, tag="submitmany"):
     """Each is accepted or refused by itself."""
 
     jobs: Annotated[list[Submit], Meta(max_length=1000)]
@@ -88,7 +88,7 @@ class SubmitMany(Message):
     fingerprint: Annotated[bytes, Meta(max_length=64)] = b""
 
 
-class Alter(Options):
+class Alter(Options, tag="alter"):
     jobs: list[str]
     name: str | None = None
     holds: str | None = None
@@ -100,14 +100,14 @@ class Alter(Options):
     approved: frozenset[bytes] = frozenset()  # The digests of the proposals that have passed it.
 
 
-class Sweeping(Message, kw_only=True):
+class Sweeping(Message, kw_only=True, tag="sweeping"):
     """A change that can be made to many jobs without naming them."""
 
     everything: bool = False  # Also to all of the caller's own jobs that it applies to.
     all_users: bool = False  # With `everything`, to other users' too. It is for operators.
 
 
-class Delete(Sweeping):
+class Delete(Sweeping, tag="delete"):
     jobs: list[str]
     elements: str | None = None
     purge: bool = False
@@ -116,37 +116,37 @@ class Delete(Sweeping):
     running_only: bool = False  # Jobs and elements that wait are kept.
 
 
-class Hold(Sweeping):
+class Hold(Sweeping, tag="hold"):
     jobs: list[str]
     kinds: str = "u"
     elements: str | None = None
     release: bool = False
 
 
-class Signal(Sweeping):
+class Signal(Sweeping, tag="signal"):
     jobs: list[str]
     signal: str = "TERM"
     elements: str | None = None
 
 
-class Checkpoint(Message):
+class Checkpoint(Message, tag="checkpoint"):
     jobs: list[str]
     elements: str | None = None
 
 
-class Rerun(Sweeping):
+class Rerun(Sweeping, tag="rerun"):
     jobs: list[str]
     force: bool = False  # Without waiting for its nodes to confirm the kill.
     elements: str | None = None
 
 
-class RunNow(Message):
+class RunNow(Message, tag="runnow"):
     jobs: list[str]
     hosts: str = ""
     elements: str | None = None
 
 
-class Move(Message):
+class Move(Message, tag="move"):
     jobs: list[str]
     destination: str
     elements: str | None = None
@@ -154,7 +154,7 @@ class Move(Message):
     approved: frozenset[bytes] = frozenset()
 
 
-class Prioritise(Message):
+class Prioritise(Message, tag="prioritise"):
     """Puts jobs above all whose priority is worked out. 0 undoes that."""
 
     jobs: list[str]
@@ -162,7 +162,7 @@ class Prioritise(Message):
     elements: str | None = None
 
 
-class Release(Sweeping):
+class Release(Sweeping, tag="release"):
     """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release.
 
     With `everything`, user holds stay unless they are named.
@@ -173,7 +173,7 @@ class Release(Sweeping):
     elements: str | None = None
 
 
-class Configure(Message):
+class Configure(Message, tag="configure"):
     """The scheduler's policy. `text` is a whole maui.cfg, one of its lines, a name or a preset."""
 
     verb: Literal["load", "set", "unset", "reset"]
@@ -182,7 +182,7 @@ class Configure(Message):
     trial: bool = False  # Only say what would happen.
 
 
-class Reserve(Message):
+class Reserve(Message, tag="reserve"):
     """`hosts` are patterns. With `tasks`, only so many of those that match are taken."""
 
     hosts: list[str]
@@ -197,27 +197,27 @@ class Reserve(Message):
     by_name: bool = False
 
 
-class Unreserve(Message):
+class Unreserve(Message, tag="unreserve"):
     name: str
 
 
-class Swap(Message):
+class Swap(Message, tag="swap"):
     """Two jobs' places in line."""
 
     jobs: Annotated[list[str], Meta(min_length=2, max_length=2)]
 
 
-class Backup(Message):
+class Backup(Message, tag="backup"):
     """As Wait, for a copy of a store on SQLite, which only its server can read."""
 
     path: bytes
 
 
-class Terminate(Message):
+class Terminate(Message, tag="terminate"):
     pass
 
 
-class Manage(Message):
+class Manage(Message, tag="manage"):
     """One of qmgr's changing commands. Each assignment is (attribute, operator, value)."""
 
     verb: Literal["create", "delete", "set", "unset"]
@@ -226,7 +226,7 @@ class Manage(Message):
     assignments: list[tuple[str, str, str]] = []
 
 
-class Import(Message):
+class Import(Message, tag="import"):
     """A TORQUE site's settings. Each step comes with its place in the site's files."""
 
     steps: list[tuple[str, Manage]] = []
@@ -237,7 +237,7 @@ class Import(Message):
     trial: bool = False  # Only say what would happen.
 
 
-class MakeToken(Message):
+class MakeToken(Message, tag="maketoken"):
     """The client makes the secret, so that the server never has it until it is used."""
 
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -248,29 +248,29 @@ class MakeToken(Message):
     lifetime_s: WholeSeconds | None = 3600
 
 
-class RevokeToken(Message):
+class RevokeToken(Message, tag="revoketoken"):
     name: str
 
 
-class RetireStandby(Message):
+class RetireStandby(Message, tag="retirestandby"):
     name: Annotated[str, Meta(max_length=256)]  # Its host's name, one of its addresses, or its id.
 
 
-class ListTokens(Message):
+class ListTokens(Message, tag="listtokens"):
     pass
 
 
-class MakeApiToken(Message):
+class MakeApiToken(Message, tag="makeapitoken"):
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
     lifetime_s: Annotated[int, Meta(ge=1, le=10**9)]
     label: Annotated[str, Meta(max_length=200)] = ""
 
 
-class RevokeApiToken(Message):
+class RevokeApiToken(Message, tag="revokeapitoken"):
     name: str
 
 
-class Search(Message):
+class Search(Message, tag="search"):
     """One page of all remembered jobs, newest first. The fields are those of a store's Sieve."""
 
     text: Annotated[str, Meta(max_length=1024)] = ""
@@ -281,7 +281,7 @@ class Search(Message):
     resume: Count | None = None  # The highest number to look at.
 
 
-class ListJobs(Message):
+class ListJobs(Message, tag="listjobs"):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
@@ -305,25 +305,25 @@ class ListJobs(Message):
     with_place: bool = False  # Each row starts with the job's place in line.
 
 
-class Trace(Message):
+class Trace(Message, tag="trace"):
     """One page of a job's history."""
 
     job: str
     resume: Count = 0
 
 
-class Explain(Message):
+class Explain(Message, tag="explain"):
     job: str
 
 
-class Follow(Message):
+class Follow(Message, tag="follow"):
     """The events after that one. As Wait, it is answered when there are some, or in seconds."""
 
     after: Count | None = None  # None only asks where the history now ends.
     job: str = ""
 
 
-class Inquire(Message):
+class Inquire(Message, tag="inquire"):
     """One page of lines of torsion.wire.facts."""
 
     topic: Literal[
@@ -333,14 +333,14 @@ class Inquire(Message):
     name: str = ""  # With "nodes", only this one.
 
 
-class Describe(Message):
+class Describe(Message, tag="describe"):
     kind: Literal["server", "queue", "node", "login"]
     names: list[str] = []
     attributes: list[str] = []  # Empty for all.
     resume: str | None = None  # With no names, one page of the nodes from this name on.
 
 
-class Survey(Message):
+class Survey(Message, tag="survey"):
     """One page of what the scheduler knows. Its lines are those of torsion.wire.schedule."""
 
     topic: Literal["settings", "nodes", "totals", "reservations", "fairshare", "windows"]
@@ -351,13 +351,13 @@ class Survey(Message):
     with_queues: bool = True  # Without it, nodes do not name their queues.
 
 
-class Wait(Message):
+class Wait(Message, tag="wait"):
     """Answered when the job is complete, or after some seconds to show that the server lives."""
 
     job: str
 
 
-class Await(Message):
+class Await(Message, tag="await"):
     """As Wait, for a run's checkpoint of that number, or else for that turn of its suspension."""
 
     job: str
@@ -366,7 +366,7 @@ class Await(Message):
     turn: Count = 0
 
 
-class Reach(Message):
+class Reach(Message, tag="reach"):
     """Asks to be put through to a running job on one of its nodes, or to its terminal."""
 
     job: str
@@ -376,7 +376,7 @@ class Reach(Message):
     terminal: tuple[Count, Count] | None = None
 
 
-class Send(Message):
+class Send(Message, tag="send"):
     """A run's first node asks to be put through to a courier on a host that has its files."""
 
     job: str
@@ -385,7 +385,7 @@ class Send(Message):
     host: str
 
 
-class Read(Message):
+class Read(Message, tag="read"):
     """Asks for a courier that can read a job's output: in its node's spool, or where it goes."""
 
     job: str
@@ -393,7 +393,7 @@ class Read(Message):
     spooled: bool
 
 
-class Inspect(Message):
+class Inspect(Message, tag="inspect"):
     """momctl's request to a host's pbs_mom. `subject` is the attribute or the job."""
 
     host: str
@@ -402,7 +402,7 @@ class Inspect(Message):
     subject: str = ""
 
 
-class PickUp(Message):
+class PickUp(Message, tag="pickup"):
     """The other end's answer to a Reach or a Send."""
 
     ticket: bytes
