@@ -13,8 +13,8 @@ import psutil
 
 from tests.support.hosts import USERS, Network
 from torsion import Client
-from torsion.daemon import lock
-from torsion.home import Home
+from torsion.daemon import pid_lock
+from torsion.state_directory import Home
 
 COMMANDS = Path(sys.executable).parent
 TRUE_JOB = "#!/bin/sh\ntrue\n"
@@ -29,7 +29,7 @@ class Cluster:
     def daemon(self, name: str = "pbs_server") -> psutil.Process:
         home = Home(str(self.home))
         return psutil.Process(
-            lock.holder(home.server_lock if name == "pbs_server" else home.mom_lock)
+            pid_lock.holder(home.server_lock if name == "pbs_server" else home.mom_lock)
         )
 
     def client(self) -> Client:

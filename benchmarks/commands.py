@@ -13,8 +13,8 @@ from statistics import median, quantiles
 from benchmarks.cluster import TRUE_JOB, Cluster, cluster
 from benchmarks.rows import Row
 from benchmarks.throughput import array_s
-from torsion.client.thin import Session
-from torsion.home import Home
+from torsion.client.session import Session
+from torsion.state_directory import Home
 
 LISTED_JOBS, POLLERS = 10_000, 3
 # What `python -c pass` took on the machine where TORQUE was measured.

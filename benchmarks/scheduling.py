@@ -8,16 +8,17 @@ from random import Random
 from statistics import median, quantiles
 
 from benchmarks.rows import Row
-from torsion.commands.simulate import read_trace
+from torsion.commands.torsion.simulate import read_trace
 from torsion.model.job import Job
-from torsion.model.policy import Configuration
-from torsion.model.request import Chunk, Request, Shape
+from torsion.model.resource_request import Chunk, Request, Shape
+from torsion.model.scheduler_records import Configuration
 from torsion.model.settings import Hardware, Node, Server
-from torsion.scheduler import passes, replay
-from torsion.scheduler.claim import Claim
-from torsion.scheduler.config import review
+from torsion.scheduler import scheduling_pass
+from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import PRESETS
-from torsion.scheduler.state import Scheduler
+from torsion.scheduler.running_job import Claim
+from torsion.scheduler.scheduler import Scheduler
+from torsion.simulator import replay
 
 NODES, SHAPES, JOBS, USERS = 1000, 200, 100_000, 50
 _WARM_UP_ENDS, _TIMED_ENDS = 3000, 3000
@@ -32,7 +33,7 @@ USERCFG[DEFAULT] FSTARGET=2 MAXPROC=2000,4000
 
 def job_end() -> Iterator[Row]:
     """From a job's end until the pass that follows has started all that it can."""
-    site = review.load(_SITE_POLICY, "a site's policy", review.Inventory())[0]
+    site = validate.load(_SITE_POLICY, "a site's policy", validate.Inventory())[0]
     for name, configuration in (("default", PRESETS["default"]), ("fairshare", site)):
         delays, busy = _ends(configuration)
         figures = f"95% within {quantiles(delays, n=20)[-1]:.1f} ms; {busy:.0%} of slots busy"
@@ -88,7 +89,7 @@ def _ends(configuration: Configuration) -> tuple[list[float], float]:
 
     def schedule() -> int:
         before = len(ends)
-        for job, allotments in passes.starts(scheduler, now):
+        for job, allotments in scheduling_pass.starts(scheduler, now):
             walltime_s = job.shape.request.walltime_s
             scheduler.begin(
                 claim := Claim(job.number, None, allotments, now, walltime_s), job.shape, now

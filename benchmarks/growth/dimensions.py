@@ -16,12 +16,12 @@ from benchmarks.growth.site import (
 )
 from tests.support.shell import wait_until
 from torsion import JobRequest
-from torsion.client.session import ProgramSession
-from torsion.cluster.events import Caller, Now
-from torsion.home import Home
-from torsion.server.engine import Engine
+from torsion.client.api_session import ProgramSession
+from torsion.protocol.requests import Submit
+from torsion.rules.events import Caller, Now
+from torsion.server.commit.engine import Engine
+from torsion.state_directory import Home
 from torsion.store import location
-from torsion.wire.requests import Submit
 
 _FEW_NODES = 10
 _FIRST_UID = 2_000_000

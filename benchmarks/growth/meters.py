@@ -15,8 +15,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from benchmarks.growth.site import Site
-from torsion.client.thin import Session
-from torsion.home import Home
+from torsion.client.session import Session
+from torsion.state_directory import Home
 
 _PROBE_EVERY_S = 0.01
 _WINDOW_S = 0.025

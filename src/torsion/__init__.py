@@ -5,11 +5,11 @@ __version__ = "0.2.0"
 # By module. They are imported on first use, because qsub must start without them.
 _EXPORTS = {
     "torsion.client.api": ("Client",),
-    "torsion.client.job_request": ("JobRequest",),
-    "torsion.client.submitting": ("SubmitError", "SubmitWarning"),
-    "torsion.client.thin": ("Unreachable",),
+    "torsion.client.submit.job_request": ("JobRequest",),
+    "torsion.client.submit.batch": ("SubmitError", "SubmitWarning"),
+    "torsion.client.session": ("Unreachable",),
     "torsion.pbs.errors": ("PbsError",),
-    "torsion.wire.facts": ("Event", "Job"),
+    "torsion.protocol.api_types": ("Event", "Job"),
 }
 __all__ = [
     "Client",
@@ -25,11 +25,11 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torsion.client.api import Client
-    from torsion.client.job_request import JobRequest
-    from torsion.client.submitting import SubmitError, SubmitWarning
-    from torsion.client.thin import Unreachable
+    from torsion.client.session import Unreachable
+    from torsion.client.submit.batch import SubmitError, SubmitWarning
+    from torsion.client.submit.job_request import JobRequest
     from torsion.pbs.errors import PbsError
-    from torsion.wire.facts import Event, Job
+    from torsion.protocol.api_types import Event, Job
 else:
 
     def __getattr__(name: str) -> object:

@@ -14,9 +14,9 @@ BREAKAGES = {
     "commit-order": Breakage(
         [
             (
-                "server/pipeline.py",
+                "server/commit/pipeline.py",
                 "                await self._commit(changes)\n",
-                "                from torsion.cluster.events import Answer\n"
+                "                from torsion.rules.events import Answer\n"
                 "                effects = self.engine.cluster.effects\n"
                 "                answers = [it for it in effects if isinstance(it, Answer)]\n"
                 "                others = [it for it in effects if not isinstance(it, Answer)]\n"
@@ -33,7 +33,7 @@ BREAKAGES = {
     "run-check": Breakage(
         [
             (
-                "cluster/reconcile.py",
+                "rules/runs/reconcile.py",
                 "        if status.end:\n",
                 "        if status.end and status.end.ending is Ending.REBOOTED:\n"
                 "            status.end = RunEnd(Ending.NEVER_BEGAN)\n"
@@ -57,7 +57,7 @@ BREAKAGES = {
     ),
     # Its orders never expire.
     "start-deadline": Breakage(
-        [("cluster/starting.py", "node.clock_offset + cluster", "1e9 + cluster")],
+        [("rules/runs/start_run.py", "node.clock_offset + cluster", "1e9 + cluster")],
         "oversleep",
         ("n1", "n2"),
     ),

@@ -6,7 +6,7 @@ from msgspec import inspect
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import NUMBERS, garbled_text
-from torsion.cluster import attributes
+from torsion.rules.admin import attributes
 
 _NAMES = ["n1", "n2", "batch", "long", "head", "root", "a.0", "n[12]", "*", ""]
 _VALUES = [*_NAMES, *samples.COUNTS, *samples.TIMES, *samples.SIZES, "true", "false", "route"]

@@ -7,18 +7,28 @@ import pytest
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, random_for, swollen
-from torsion.client.requesting import Draft
-from torsion.pbs import arrays, checkpoint, depend, dialects, ids, qmgr, resources, site_files
+from torsion.client.submit.build_request import Draft
+from torsion.pbs import (
+    array_spec,
+    checkpoint_spec,
+    depend,
+    ids,
+    moab_extensions,
+    qmgr_parser,
+    resources,
+)
 from torsion.pbs.directives import clean_script
 from torsion.pbs.errors import PbsError
-from torsion.pbs.site_config import parse_site_config
-from torsion.scheduler import traces
-from torsion.scheduler.config import review
-from torsion.scheduler.config.absences import Inventory
+from torsion.pbs.migration import site_files
+from torsion.pbs.migration.torque_cfg import parse_site_config
+from torsion.protocol import addresses
+from torsion.protocol.framing import FrameError, FrameReader, frame
+from torsion.protocol.msgpack_lite import pack, unpack
+from torsion.protocol.streams import xauthority
+from torsion.scheduler.config import validate
+from torsion.scheduler.config.unknown_names import Inventory
 from torsion.shepherd import journal
-from torsion.wire import addresses, xauthority
-from torsion.wire.framing import FrameError, FrameReader, frame
-from torsion.wire.packing import pack, unpack
+from torsion.simulator import workload_logs
 
 # Python's own complaints, which name no cause that a user could mend.
 UNHELPFUL = re.compile(
@@ -43,19 +53,22 @@ def read_site_file(text):
 PARSERS = {
     "script": (read_script, samples.SCRIPTS),
     "id": (lambda it: ids.parse_id(ids.split_range(it)[0], "head"), samples.JOB_IDS[:5]),
-    "array": (arrays.parse_array, samples.ARRAYS[:3]),
+    "array": (array_spec.parse_array, samples.ARRAYS[:3]),
     "depend": (lambda it: depend.parse_depend(it, "head"), samples.DEPENDS),
-    "checkpoint": (checkpoint.parse_options, samples.CHECKPOINTS),
-    "extension": (dialects.extension_resources, samples.EXTENSIONS),
+    "checkpoint": (checkpoint_spec.parse_options, samples.CHECKPOINTS),
+    "extension": (moab_extensions.extension_resources, samples.EXTENSIONS),
     **{it: (partial(read_resource, it), texts) for it, texts in samples.RESOURCES.items()},
-    "qmgr": (lambda it: [qmgr.parse_command(x) for _, x in qmgr.split_commands(it)], samples.QMGR),
+    "qmgr": (
+        lambda it: [qmgr_parser.parse_command(x) for _, x in qmgr_parser.split_commands(it)],
+        samples.QMGR,
+    ),
     "dump": (read_site_file, samples.DUMPS),
     "nodes file": (read_site_file, samples.NODES_FILES),
     "mom's config": (read_site_file, samples.MOM_CONFIGS),
     "torque.cfg": (lambda it: parse_site_config(it.encode()), ["SUBMITFILTER /bin/f\n# x\n"]),
-    "maui.cfg": (lambda it: review.load(it, "maui.cfg", Inventory()), samples.POLICIES),
-    "swf": (lambda it: traces.read_swf(it.splitlines()), samples.SWF),
-    "accounting": (lambda it: traces.read_accounting(it.splitlines()), samples.ACCOUNTING),
+    "maui.cfg": (lambda it: validate.load(it, "maui.cfg", Inventory()), samples.POLICIES),
+    "swf": (lambda it: workload_logs.read_swf(it.splitlines()), samples.SWF),
+    "accounting": (lambda it: workload_logs.read_accounting(it.splitlines()), samples.ACCOUNTING),
     "address": (addresses.parse_address, ["head:15001", "[::1]:9", ":0"]),
     "token": (addresses.parse_token, [addresses.JoinToken(["a:1"], bytes(32), bytes(20)).text()]),
 }

@@ -13,8 +13,8 @@ from tests.fuzz.mutation import SCALE, garbled_bytes, random_for
 from tests.support.shell import PATIENCE_S, check_no_faults
 from torsion.model.settings import Hardware
 from torsion.pbs import errors
-from torsion.wire import link, requests, unix
-from torsion.wire.framing import LARGEST_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
+from torsion.protocol import node_messages, requests, unix_socket
+from torsion.protocol.framing import LARGEST_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
 
 # These wait for something, or act outside the server.
 LEFT_OUT = (requests.Terminate, requests.Backup, requests.Wait, requests.Await, requests.Follow)
@@ -22,14 +22,19 @@ KINDS = [it for it in get_args(requests.Change | requests.Query) if it not in LE
 KINDS += [requests.Submit] * 8 + [requests.Manage, requests.Configure, requests.ListJobs] * 3
 REQUESTS = [inspect.type_info(it) for it in KINDS]
 NEWS = [
-    inspect.type_info(it) for it in (*get_args(link.FromNode), link.Delivered, *[link.Update] * 4)
+    inspect.type_info(it)
+    for it in (
+        *get_args(node_messages.FromNode),
+        node_messages.Delivered,
+        *[node_messages.Update] * 4,
+    )
 ]
 SUMMARY = {"type": "inquire", "topic": "summary"}
 
 
 class Peer:
     def __init__(self, path):
-        self.socket, self._reader = unix.connect(path, PATIENCE_S), FrameReader()
+        self.socket, self._reader = unix_socket.connect(path, PATIENCE_S), FrameReader()
 
     def send(self, message):
         self.socket.sendall(frame(msgpack.encode(message)))
@@ -56,8 +61,12 @@ class Node(Peer):
     def __init__(self, server, name):
         super().__init__(server.paths.node_socket)
         self.socket.settimeout(None)
-        self.send(link.Hello(PROTOCOL_VERSION, name, "boot", 1, Hardware(8, 64 << 30, 99, gpus=2)))
-        self.send(link.Report(0, 0.0, link.Load(), []))
+        self.send(
+            node_messages.Hello(
+                PROTOCOL_VERSION, name, "boot", 1, Hardware(8, 64 << 30, 99, gpus=2)
+            )
+        )
+        self.send(node_messages.Report(0, 0.0, node_messages.Load(), []))
 
     def orders(self):
         try:
@@ -126,7 +135,7 @@ def test_any_request_is_answered_and_any_news_is_borne(server, round_):
 
 def test_broken_frames_are_refused_and_harm_no_other_client(server):
     random, bystander = random_for("frames"), Peer(server.paths.client_socket)
-    hello = link.Hello(PROTOCOL_VERSION, "n1", "boot", 1, Hardware(8, 1 << 30, 99))
+    hello = node_messages.Hello(PROTOCOL_VERSION, "n1", "boot", 1, Hardware(8, 1 << 30, 99))
     wholes = {
         server.paths.client_socket: (PROTOCOL_VERSION, b"id", {"type": "listjobs", "users": ["a"]}),
         server.paths.node_socket: hello,

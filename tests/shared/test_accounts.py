@@ -11,8 +11,8 @@ from tests.support.shell import wait_until
 
 WITH_TOKEN = """
 import sys
-from torsion.client.session import ProgramSession
-from torsion.home import Home
+from torsion.client.api_session import ProgramSession
+from torsion.state_directory import Home
 try:
     print(ProgramSession(Home.find(), 0, sys.argv[1].encode()).ask(eval(sys.argv[2])))
 except Exception as error:
@@ -27,8 +27,8 @@ except torsion.PbsError as error:
 """
 KEEP_READING = """
 import sys, time
-from torsion.home import Home
-from torsion.wire.line import Line
+from torsion.state_directory import Home
+from torsion.protocol.streams.brokered_connection import Line
 line = Line(Home.find().client_socket, eval(sys.argv[2]), 100, sys.argv[1].encode())
 line.await_connection()
 print("connected", flush=True)

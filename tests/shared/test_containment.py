@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.shell import is_alive, wait_until
-from torsion.shepherd import cgroups
+from torsion.system import cgroups
 
 CORES = sorted(os.sched_getaffinity(0))
 CPUS = "grep Cpus_allowed_list /proc/self/status | cut -f2"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.shell import is_alive, kill_all, wait_until
-from torsion.shepherd import cgroups
+from torsion.system import cgroups
 
 SHOW = """echo "${0##*/} $(id -un) $PWD $PBS_MSHOST $PBS_NODENUM $SECRET$(printf '[%s]' "$@")" |
     tee -a /tmp/hooks-$(id -un)"""

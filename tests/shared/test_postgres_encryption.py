@@ -14,7 +14,7 @@ TRY_ALL = """
 import json, os, sys
 from unittest.mock import patch
 from torsion.store.interface import StoreAway
-from torsion.store.postgres_link import Link
+from torsion.store.postgres_connection import Link
 
 for number, (url, variables) in enumerate(json.load(sys.stdin)):
     with patch.dict(os.environ, variables, PGUSER="torsion", PGSERVICEFILE="/tmp/services"):

@@ -9,11 +9,11 @@ from msgspec import msgpack
 
 from tests.support.shell import wait_until
 from torsion.model.settings import Hardware
-from torsion.wire import tls
-from torsion.wire.addresses import parse_address, parse_token
-from torsion.wire.framing import PROTOCOL_VERSION, frame
-from torsion.wire.link import Hello
-from torsion.wire.openings import Enrol, Relay
+from torsion.protocol.addresses import parse_address, parse_token
+from torsion.protocol.framing import PROTOCOL_VERSION, frame
+from torsion.protocol.handshake import Enrol, Relay
+from torsion.protocol.node_messages import Hello
+from torsion.protocol.tls import tls_context
 
 
 @pytest.fixture
@@ -27,7 +27,9 @@ def server(make_cluster):
 
 def reply_to(server, data):
     received = b""
-    with tls.host_context(None).wrap_socket(socket.create_connection(server.address)) as line:
+    with tls_context.host_context(None).wrap_socket(
+        socket.create_connection(server.address)
+    ) as line:
         line.sendall(data)
         with suppress(ConnectionError, ssl.SSLError):
             while more := line.recv(65536):

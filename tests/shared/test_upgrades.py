@@ -12,7 +12,7 @@ from tests.support.hosts import PORT, Network
 from tests.support.releases import command_from, copy_package
 from tests.support.shell import wait_until
 from torsion import __version__
-from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
+from torsion.protocol.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
 NEXT = PROTOCOL_VERSION + 1
 
@@ -23,13 +23,13 @@ def install_later_release(host, oldest=OLDEST_PROTOCOL):
     last_fields = ("    oldest_version: int = 1\n", "    protocol: int = 1  # As agreed")
     edits = [
         (
-            "wire/framing.py",
+            "protocol/framing.py",
             versions.format(OLDEST_PROTOCOL, PROTOCOL_VERSION),
             versions.format(oldest, NEXT),
         ),
-        ("wire/link.py", last_fields[0], f"{last_fields[0]}    novelty: int = 7\n"),
+        ("protocol/node_messages.py", last_fields[0], f"{last_fields[0]}    novelty: int = 7\n"),
         (
-            "wire/link.py",
+            "protocol/node_messages.py",
             last_fields[1],
             "    protocol: int = 1\n    novelty: int = 7  # As agreed",
         ),

@@ -26,7 +26,7 @@ enum nss_status _nss_slow_getpwuid_r(uid_t uid) { return stall(uid == 2002); }
 """
 ASK = """
 import sys
-from torsion.client.thin import Session
+from torsion.client.session import Session
 try:
     print(Session(patience_s=0).ask(eval(sys.argv[1])))
 except Exception as error:

@@ -18,10 +18,12 @@ Whatever is in none of these states has no bound, and must say what it waits for
 """
 
 from tests.simulation.truth import START_TIMEOUT_S
-from torsion.cluster import checkup, dependencies, reasons, stand_ins
 from torsion.model.job import JobState
 from torsion.model.run import RunPhase
-from torsion.scheduler.placement import fits_when_idle
+from torsion.rules.checkpoint import resume_placeholders
+from torsion.rules.explain import health_findings, pending_reason
+from torsion.rules.jobs import dependencies
+from torsion.scheduler.placement.fit import fits_when_idle
 
 TIMEOUT_S = 100
 ROUND_S = 4
@@ -69,11 +71,11 @@ class Bounds:
         for name in self.died_at.keys() & cluster.nodes.keys():
             node = cluster.nodes[name]
             said = " ".join(
-                f"{each.cause} {each.remedy}" for each in checkup.of_host(cluster, node)
+                f"{each.cause} {each.remedy}" for each in health_findings.of_host(cluster, node)
             )
             for part in node.parts.values():
                 if self._needs_an_admin(cluster, part):
-                    reason = reasons.about_run(cluster, part.live)
+                    reason = pending_reason.about_run(cluster, part.live)
                     assert "declares it dead" in reason, f"5: a job does not say why: {reason}"
                     assert "decision" in said, "5: doctor does not ask the admin to decide"
                     assert f"set node {name} state = dead" in said, "5: doctor does not say how"
@@ -153,7 +155,7 @@ class Bounds:
                 continue
             if job.array and job.number in cluster.progress:
                 continue
-            if fits_when_idle(stand_ins.shape_of(cluster, job, None).request, rooms):
+            if fits_when_idle(resume_placeholders.shape_of(cluster, job, None).request, rooms):
                 yield "waiting beside idle nodes", f"job {job.number}", _PROMPTLY_S
 
     def _needs_an_admin(self, cluster, part):

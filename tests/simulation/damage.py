@@ -1,8 +1,8 @@
 """Damage to the store's records, and what an admin does about it on doctor's advice."""
 
-from torsion.cluster import checkup
-from torsion.cluster.events import Caller
-from torsion.wire.requests import Delete, Manage
+from torsion.protocol.requests import Delete, Manage
+from torsion.rules.events import Caller
+from torsion.rules.explain import health_findings
 
 _ADMIN = Caller("root", 0, "root", "head", manager=True, operator=True)
 # Each finds rows that can be damaged: the key of each, and the number of the job that it is about.
@@ -52,7 +52,7 @@ class Damages:
         if world.unanswered or not cluster.damage:
             return
         aside = [job for job in cluster.jobs.values() if job.set_aside and not job.outcome]
-        findings = checkup.general_findings(cluster, _ADMIN) if aside else ()
+        findings = health_findings.general_findings(cluster, _ADMIN) if aside else ()
         named = {finding.subject for finding in findings}
         for job in aside:
             assert job.number in world.truth.damaged, "9: a job with sound records was set aside"

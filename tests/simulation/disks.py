@@ -1,6 +1,6 @@
 """The images that simulated nodes have written. One folder is shared, and the others are not."""
 
-from torsion.model.request import Mechanism
+from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, Paths, RunEnd, Usage
 from torsion.pbs.ids import format_id
 

@@ -5,8 +5,8 @@ and again, and users go on using it. `Bounds` checks that no passing state outla
 """
 
 from tests.simulation.bounds import ROUND_S, TIMEOUT_S, Bounds
-from torsion.cluster.events import LinkClosed
-from torsion.wire.requests import Hold, Manage
+from torsion.protocol.requests import Hold, Manage
+from torsion.rules.events import LinkClosed
 
 # A crashing pbs_mom greets the server each time it is started, but never reports.
 MANNERS = ("power cut", "partition", "pbs_mom killed", "pbs_mom crashing")

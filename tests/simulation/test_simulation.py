@@ -7,15 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 from tests.simulation.world import World
-from torsion.cluster import images, reconcile, silence, silent_runs, starting
-from torsion.cluster.bulk_request import BulkRequest
-from torsion.cluster.state import Cluster
-from torsion.node import rules as node_rules
-from torsion.node.rules import NodeRules
-from torsion.pbs.arrays import parse_indices
-from torsion.server.engine import Engine
+from torsion.node import state_machine as node_rules
+from torsion.node.state_machine import NodeRules
+from torsion.pbs.array_spec import parse_indices
+from torsion.protocol.requests import Delete
+from torsion.rules.checkpoint import images
+from torsion.rules.jobs.bulk_request import BulkRequest
+from torsion.rules.nodes import silence
+from torsion.rules.runs import reconcile, silent_runs, start_run
+from torsion.rules.state import Cluster
+from torsion.server.commit.engine import Engine
 from torsion.store import substitutes
-from torsion.wire.requests import Delete
 
 STEPS = 1500
 SEEDS = [seed for part in parse_indices(os.environ.get("TORSION_SEEDS", "0-59")) for seed in part]
@@ -102,7 +104,7 @@ def ignore_which_run(monkeypatch):
 
 
 def let_orders_last_for_ever(monkeypatch):
-    monkeypatch.setattr(starting, "_expiry", lambda cluster, node: 1e18)
+    monkeypatch.setattr(start_run, "_expiry", lambda cluster, node: 1e18)
 
 
 def launch_unprepared(monkeypatch):
@@ -110,8 +112,8 @@ def launch_unprepared(monkeypatch):
         part.live.unprepared = 1
         real(cluster, part)
 
-    real = starting.note_prepared
-    monkeypatch.setattr(starting, "note_prepared", note_prepared)
+    real = start_run.note_prepared
+    monkeypatch.setattr(start_run, "note_prepared", note_prepared)
 
 
 def start_afresh(monkeypatch):

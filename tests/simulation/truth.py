@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 
-from torsion.cluster import reasons
+from torsion.model.changes import Happening
 from torsion.model.job import Condition, JobState
-from torsion.model.records import Happening
 from torsion.model.run import Ending, RunId, RunPhase
 from torsion.pbs import exit_status
-from torsion.scheduler import passes
-from torsion.wire.replies import Done, Submitted, Verdicts
-from torsion.wire.requests import Delete
+from torsion.protocol.replies import Done, Submitted, Verdicts
+from torsion.protocol.requests import Delete
+from torsion.rules.explain import pending_reason
+from torsion.scheduler import scheduling_pass
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
 START_TIMEOUT_S = 30
@@ -232,13 +232,13 @@ class Truth:
             if job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING):
                 assert job.number in cluster.runs_of, "5: a job shows R with no run"
             elif job.state is not JobState.COMPLETE and not job.array and asks_why:
-                reason = reasons.why_waiting(cluster, job, job.holds, throttled=False)
+                reason = pending_reason.why_waiting(cluster, job, job.holds, throttled=False)
                 assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
                 due = job.state is JobState.WAITING  # The next tick wakes it.
                 if "about to start" in reason and not due and not cluster.needs_scheduling:
                     # Backfill can move a booking. The next tick's pass makes use of that.
                     several = len(cluster.scheduler.contenders) > 1
-                    could = next(passes.starts(cluster.scheduler, cluster.now.wall), None)
+                    could = next(scheduling_pass.starts(cluster.scheduler, cluster.now.wall), None)
                     assert several and could, "5: a job that could start was passed over"
             if job.array and job.array.limit:
                 assert job.array.running <= job.array.limit, "an array's limit was passed"

@@ -13,16 +13,11 @@ from tests.simulation.disks import LOCAL, SHARED, Disks
 from tests.simulation.machine import Machine
 from tests.simulation.outage import Outage
 from tests.simulation.truth import LONGEST_STALL_S, SHORTEST_SILENCE_S, Truth
-from torsion.cluster import reloading, set_aside
-from torsion.cluster.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
 from torsion.model.job import Condition
-from torsion.node.rules import LinkOpened
-from torsion.server.engine import Engine, for_steps, found_cluster
-from torsion.store.interface import StoreDamaged
-from torsion.store.sqlite import IN_MEMORY, SqliteStore
-from torsion.wire.link import Delivered, FromNode, Go, Start, ToNode
-from torsion.wire.replies import Retry
-from torsion.wire.requests import (
+from torsion.node.state_machine import LinkOpened
+from torsion.protocol.node_messages import Delivered, FromNode, Go, Start, ToNode
+from torsion.protocol.replies import Retry
+from torsion.protocol.requests import (
     Alter,
     Checkpoint,
     Configure,
@@ -36,6 +31,12 @@ from torsion.wire.requests import (
     SubmitMany,
     Swap,
 )
+from torsion.rules.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
+from torsion.rules.jobs import set_aside
+from torsion.rules.nodes import reload_connections
+from torsion.server.commit.engine import Engine, for_steps, found_cluster
+from torsion.store.interface import StoreDamaged
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 CALLER = Caller("alice", 1000, "alice", "head", manager=True, operator=True)
 EPOCH = 1_800_000_000
@@ -282,7 +283,7 @@ class World:
             self.advance_pipeline()
         self.commit, self.batch_open = None, False
         self.engine = Engine(self.store, self.store.load(), self.now())
-        reloading.keep_connections(old.cluster, self.engine.cluster)
+        reload_connections.keep_connections(old.cluster, self.engine.cluster)
         for effect in old.unperformed_effects():
             if isinstance(effect, CloseLink):
                 self.perform(effect)

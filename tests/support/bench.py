@@ -1,15 +1,15 @@
 """The scheduler alone, with a clock that a test moves and runs that it ends."""
 
 from torsion.model.job import Job
-from torsion.model.policy import Base, Configuration
-from torsion.model.request import Shape
+from torsion.model.resource_request import Shape
+from torsion.model.scheduler_records import Base, Configuration
 from torsion.model.settings import Hardware, Node, Server
 from torsion.pbs import resources
-from torsion.scheduler import passes
-from torsion.scheduler.claim import Claim
-from torsion.scheduler.config import language
-from torsion.scheduler.forecast import Forecast
-from torsion.scheduler.state import Scheduler
+from torsion.scheduler import scheduling_pass
+from torsion.scheduler.backfill.forecast import Forecast
+from torsion.scheduler.config import maui_parser
+from torsion.scheduler.running_job import Claim
+from torsion.scheduler.scheduler import Scheduler
 
 GB = 2**30
 MIDNIGHT = 1_800_057_600.0
@@ -29,7 +29,7 @@ def shape(text="", user="ada", queue="batch", **fields):
 
 class Bench:
     def __init__(self, nodes, policy="", base=Base.DEFAULT):
-        reading = language.read(policy, "test")
+        reading = maui_parser.read(policy, "test")
         assert not reading.errors and not reading.ignored, (reading.errors, reading.ignored)
         configuration = Configuration(base, reading.settings)
         self.scheduler = Scheduler(configuration, Server("", ""), {}, lambda at: 0)
@@ -60,7 +60,7 @@ class Bench:
         """The jobs that start."""
         numbers = []
         while True:
-            for job, allotments in passes.starts(self.scheduler, self.now):
+            for job, allotments in scheduling_pass.starts(self.scheduler, self.now):
                 claim = Claim(job.number, None, allotments, self.now, job.shape.request.walltime_s)
                 self.scheduler.begin(claim, job.shape, self.now)
                 self.scheduler.withdraw(job)

@@ -9,7 +9,7 @@ import socket
 import sys
 
 import torsion
-from torsion.daemon.homes import closed_ancestor
+from torsion.daemon.state_directory_setup import closed_ancestor
 
 _BIND, _RECURSIVE = 4096, 16384
 libc = ctypes.CDLL(None, use_errno=True)

@@ -15,9 +15,9 @@ from tests.support.shell import (
     remove_cgroups,
     wait_until,
 )
-from torsion.daemon import lock
-from torsion.home import Home
-from torsion.node.site import cgroup_prefix
+from torsion.daemon import pid_lock
+from torsion.node.host_info import cgroup_prefix
+from torsion.state_directory import Home
 from torsion.store.location import Location
 
 
@@ -54,7 +54,9 @@ class Cluster(Shell):
         return said
 
     def daemon(self, name):
-        pid = lock.holder(self.paths.server_lock if name == "pbs_server" else self.paths.mom_lock)
+        pid = pid_lock.holder(
+            self.paths.server_lock if name == "pbs_server" else self.paths.mom_lock
+        )
         with suppress(psutil.NoSuchProcess):
             return pid and psutil.Process(pid)
         return None

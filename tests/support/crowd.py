@@ -12,8 +12,8 @@ import time
 
 from msgspec import msgpack
 
-from torsion.home import Home
-from torsion.wire.framing import PROTOCOL_VERSION, frame
+from torsion.protocol.framing import PROTOCOL_VERSION, frame
+from torsion.state_directory import Home
 
 REQUESTS = (
     {"type": "submit", "script": b"true", "name": "flood", "work_dir": b"/", "held": True},

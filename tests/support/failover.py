@@ -41,8 +41,8 @@ class Pair:
     def client(self, host):
         """As if this process were on that host. It is not, so it must dial no other server."""
         with (
-            patch("torsion.client.thin.peers_of", lambda home: []),
-            patch("torsion.client.thin.host_name", lambda: host.name),
+            patch("torsion.client.session.peers_of", lambda home: []),
+            patch("torsion.client.session.host_name", lambda: host.name),
             torsion.Client(host.home, patience_s=120) as client,
         ):
             yield client

@@ -15,23 +15,24 @@ import msgspec
 import uvloop
 
 from torsion import __version__
-from torsion.commands import joining
-from torsion.daemon.membership import Membership
-from torsion.home import Home
+from torsion.commands.torsion import init_join
+from torsion.daemon.cluster_membership import Membership
 from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
-from torsion.node import rules
-from torsion.node.start_orders import StartUnpacker
-from torsion.node.uplink import Uplink
+from torsion.node import state_machine
+from torsion.node.launch.unpack_start_order import StartUnpacker
+from torsion.node.server_connection import Uplink
+from torsion.protocol import node_messages
+from torsion.protocol.addresses import parse_token
+from torsion.protocol.connection import Connection
+from torsion.protocol.framing import PROTOCOL_VERSION
+from torsion.protocol.handshake import Enrol
+from torsion.protocol.tls import certificates
 from torsion.shepherd.journal import boot_clock
-from torsion.wire import certificates, link
-from torsion.wire.addresses import parse_token
-from torsion.wire.connection import Connection
-from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.openings import Enrol
+from torsion.state_directory import Home
 
-decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
-LOAD = link.Load(0.0, 64 << 30)
+decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
+LOAD = node_messages.Load(0.0, 64 << 30)
 
 
 class Line(Connection):
@@ -42,22 +43,22 @@ class Line(Connection):
     def connection_made(self, transport):
         super().connection_made(transport)
         self.node.line = self
-        self.node.apply(rules.LinkOpened())
+        self.node.apply(state_machine.LinkOpened())
 
     def connection_lost(self, error):
         self.node.line = None
-        self.node.apply(rules.LinkClosed())
+        self.node.apply(state_machine.LinkClosed())
         self.closed.set()
 
     def received(self, payload):
         message, node = decode(payload), self.node
-        if isinstance(message, link.Start):
+        if isinstance(message, node_messages.Start):
             self.starts.unpack(message)
-        elif isinstance(message, link.Welcome) and not node.rules.is_stale(message):
+        elif isinstance(message, node_messages.Welcome) and not node.rules.is_stale(message):
             node.uplink.learn(message)
-        if isinstance(message, link.Question):
-            self.send(link.Finding(message.ticket, [], "it is emulated"))
-        elif isinstance(message, link.Order):
+        if isinstance(message, node_messages.Question):
+            self.send(node_messages.Finding(message.ticket, [], "it is emulated"))
+        elif isinstance(message, node_messages.Order):
             node.apply(message)
 
 
@@ -65,8 +66,8 @@ class Node:
     def __init__(self, home, name, slots, begun):
         self.uplink, self.line, self.begun = Uplink(home), None, begun
         hardware = Hardware(slots, 64 << 30, slots, version=__version__, containment="cgroup v2")
-        hello = link.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
-        self.rules = rules.NodeRules(hello, [], boot_clock())
+        hello = node_messages.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
+        self.rules = state_machine.NodeRules(hello, [], boot_clock())
         self.prepared = {}
 
     async def stay_connected(self):
@@ -79,31 +80,33 @@ class Node:
 
     def apply(self, event):
         for effect in self.rules.apply(event, boot_clock()):
-            if isinstance(effect, link.Start) and len(effect.allotments) > 1:
+            if isinstance(effect, node_messages.Start) and len(effect.allotments) > 1:
                 self.prepared[effect.run] = effect
-                self.apply(rules.Prepared(effect.run))
-            elif isinstance(effect, link.Start):
+                self.apply(state_machine.Prepared(effect.run))
+            elif isinstance(effect, node_messages.Start):
                 self.begin(effect)
-            elif isinstance(effect, link.Go) and effect.run in self.prepared:
+            elif isinstance(effect, node_messages.Go) and effect.run in self.prepared:
                 self.begin(self.prepared.pop(effect.run))
-            elif isinstance(effect, rules.Halt):
+            elif isinstance(effect, state_machine.Halt):
                 self.prepared.pop(effect.run, None)
                 self.end(effect.run, effect.exit_status)
-            elif isinstance(effect, rules.Doubt) and self.line:
+            elif isinstance(effect, state_machine.Doubt) and self.line:
                 self.uplink.look_for_a_successor(self.line)
-            elif isinstance(effect, rules.DropLink) and self.line:
+            elif isinstance(effect, state_machine.DropLink) and self.line:
                 self.line.abort()
-            elif isinstance(effect, link.FromNode) and self.line:
+            elif isinstance(effect, node_messages.FromNode) and self.line:
                 self.line.send(effect)
 
     def begin(self, order):
         os.write(self.begun, f"{order.run.number} {order.element} {time.time()}\n".encode())
         if (seconds := float(order.body.script.split()[0])) > 0.05:
-            self.apply(rules.Began(order.run, 1, boot_clock()))
+            self.apply(state_machine.Began(order.run, 1, boot_clock()))
         asyncio.get_running_loop().call_later(seconds, self.end, order.run, 0)
 
     def end(self, run, status):
-        self.apply(rules.Ended(run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage())))
+        self.apply(
+            state_machine.Ended(run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage()))
+        )
 
 
 async def enrol(token, folder, name, slots, turns):
@@ -111,7 +114,7 @@ async def enrol(token, folder, name, slots, turns):
     os.makedirs(home.mom_priv)
     async with turns:
         request = Enrol(token.secret, name, certificates.public_key_of(key), False, slots)
-        authority, enrolled = await joining._enrol(token, request)
+        authority, enrolled = await init_join._enrol(token, request)
     with open(home.host_identity, "wb") as file:
         file.write(key + enrolled.certificate)
     with open(home.membership, "wb") as file:
@@ -131,7 +134,7 @@ async def main(token, folder, count, slots):
         while True:
             for part in range(10):
                 for node in nodes[part::10]:
-                    node.apply(rules.Tick(LOAD))
+                    node.apply(state_machine.Tick(LOAD))
                 await asyncio.sleep(0.05)
 
 

@@ -19,9 +19,9 @@ from tests.support.shell import (
     remove_cgroups,
     wait_until,
 )
-from torsion.daemon import lock
-from torsion.home import SYSTEM_HOME, Home
-from torsion.node.site import cgroup_prefix
+from torsion.daemon import pid_lock
+from torsion.node.host_info import cgroup_prefix
+from torsion.state_directory import SYSTEM_HOME, Home
 
 PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
@@ -121,7 +121,7 @@ class Host:
 
     def daemon(self, name="pbs_mom"):
         paths = Home(str(self.home))
-        pid = lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
+        pid = pid_lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
         with suppress(psutil.NoSuchProcess):
             return pid and psutil.Process(pid)
         return None

@@ -16,7 +16,7 @@ import psycopg
 import pytest
 
 from tests.support.shell import wait_until
-from torsion.wire.certificates import Authority, new_authority
+from torsion.protocol.tls.certificates import Authority, new_authority
 
 # TORSION_TEST_STORE=postgresql puts the clusters of all tests on it.
 FOR_ALL_TESTS = os.environ.get("TORSION_TEST_STORE") == "postgresql"

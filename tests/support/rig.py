@@ -4,16 +4,17 @@ from itertools import count
 
 from tests.support.bench import GB, MIDNIGHT
 from torsion import __version__
-from torsion.cluster import jobs, reasons
-from torsion.cluster.events import Answer, Caller, Heard, Now, Tell, Tick
 from torsion.model.run import Ending, Image, Paths, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.pbs import exit_status
-from torsion.server.engine import Engine, found_cluster
+from torsion.protocol import node_messages, requests
+from torsion.protocol.framing import PROTOCOL_VERSION
+from torsion.protocol.replies import Problem
+from torsion.rules.events import Answer, Caller, Heard, Now, Tell, Tick
+from torsion.rules.explain import pending_reason
+from torsion.rules.jobs import lifecycle
+from torsion.server.commit.engine import Engine, found_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
-from torsion.wire import link, requests
-from torsion.wire.framing import PROTOCOL_VERSION
-from torsion.wire.replies import Problem
 
 QUEUES = {"low": 1, "mid": 2, "high": 3}
 
@@ -52,7 +53,7 @@ class Rig:
         self.engine = Engine(self.store, self.store.load(), self.now)
         for name, (slots, gigabytes, gpus) in self.sizes.items():
             hardware = Hardware(slots, gigabytes * GB, slots, gpus=gpus, version=__version__)
-            self._say(name, link.Hello(PROTOCOL_VERSION, name, "boot", 1, hardware))
+            self._say(name, node_messages.Hello(PROTOCOL_VERSION, name, "boot", 1, hardware))
         self._report()
         self.commit()
 
@@ -106,7 +107,7 @@ class Rig:
     def leave(self, *numbers):
         for run_id in [it for it in self.leaving if it.number in numbers]:
             order, end = self.leaving[run_id], RunEnd(Ending.FINISHED, "", exit_status.DELETED)
-            if isinstance(order, link.Checkpoint):
+            if isinstance(order, node_messages.Checkpoint):
                 status, end = self._status(run_id), RunEnd(Ending.CHECKPOINTED)
                 status.answer, status.image = (order.number, ""), self._image(run_id)
             self._end(run_id, end)
@@ -125,7 +126,10 @@ class Rig:
     def lose_part(self, number, name):
         (run_id,) = (it for it in self.held[name] if it.number == number)
         del self.held[name][run_id]
-        self._say(name, link.Update(link.RunStatus(run_id, end=RunEnd(Ending.LOST, "gone"))))
+        self._say(
+            name,
+            node_messages.Update(node_messages.RunStatus(run_id, end=RunEnd(Ending.LOST, "gone"))),
+        )
         self.commit()
 
     def states(self, *numbers):
@@ -137,15 +141,15 @@ class Rig:
 
     def reason(self, number, element=None):
         if live := self.cluster.live_run(number, element):
-            return reasons.about_run(self.cluster, live)
+            return pending_reason.about_run(self.cluster, live)
         job = self.cluster.jobs[number]
-        return reasons.why_waiting(self.cluster, job, job.holds, False, None, element)
+        return pending_reason.why_waiting(self.cluster, job, job.holds, False, None, element)
 
     def _state(self, number):
         if (job := self.cluster.jobs.get(number)) is None:
             return "C"
         runs = [it.record for _, it in sorted(self.cluster.runs_of.get(number, {}).items())]
-        letters = "".join("E" if it.open_demand else jobs.state_in(it).value for it in runs)
+        letters = "".join("E" if it.open_demand else lifecycle.state_in(it).value for it in runs)
         return letters + "Q" * len(job.array.waiting) if job.array else letters or job.state.value
 
     def _say(self, name, message):
@@ -153,26 +157,26 @@ class Rig:
 
     def _report(self):
         for name, runs in self.held.items():
-            load = link.Load(unreserved_bytes=self.unreserved[name])
-            self._say(name, link.Report(0, self.now.uptime, load, list(runs.values())))
+            load = node_messages.Load(unreserved_bytes=self.unreserved[name])
+            self._say(name, node_messages.Report(0, self.now.uptime, load, list(runs.values())))
 
     def _obey(self, name, order):
-        if isinstance(order, link.Start):
+        if isinstance(order, node_messages.Start):
             if end := self.sudden_end(name, order):
-                self._say(name, link.Update(link.RunStatus(order.run, end=end)))
+                self._say(name, node_messages.Update(node_messages.RunStatus(order.run, end=end)))
                 return True
-            self.held[name][order.run] = link.RunStatus(order.run, prepared=True)
+            self.held[name][order.run] = node_messages.RunStatus(order.run, prepared=True)
         if (status := self.held[name].get(getattr(order, "run", None))) is None:
             return False
-        if isinstance(order, link.Stop | link.Checkpoint):
-            status.stopping |= isinstance(order, link.Stop)
+        if isinstance(order, node_messages.Stop | node_messages.Checkpoint):
+            status.stopping |= isinstance(order, node_messages.Stop)
             self.leaving[order.run] = order
             return False
-        if isinstance(order, link.Pause):
+        if isinstance(order, node_messages.Pause):
             status.turn = order.turn
-        elif not isinstance(order, link.Start) or len(order.allotments) == 1:
+        elif not isinstance(order, node_messages.Start) or len(order.allotments) == 1:
             status.session = 1
-        self._say(name, link.Update(status))
+        self._say(name, node_messages.Update(status))
         return True
 
     def _parts(self, run_id):
@@ -195,7 +199,7 @@ class Rig:
         for part in self._parts(run_id):
             status = self.held[part.node.record.name].pop(run_id)
             status.end = RunEnd(Ending.FINISHED, "", exit_status.DELETED) if part.rank else end
-            self._say(part.node.record.name, link.Update(status))
+            self._say(part.node.record.name, node_messages.Update(status))
 
 
 def submission(queue, resources="", **fields):

@@ -5,9 +5,17 @@ from collections.abc import Generator
 
 import msgspec
 
-from torsion.cluster.events import Caller
-from torsion.server import describing, explaining, following, listing, searching, surveying, tracing
-from torsion.wire import requests
+from torsion.protocol import requests
+from torsion.rules.events import Caller
+from torsion.server.queries import (
+    event_stream,
+    explain_job,
+    job_history,
+    list_jobs,
+    scheduler_status,
+    search_jobs,
+    show_config,
+)
 
 CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 
@@ -41,17 +49,17 @@ class RigSession:
         engine, now = self._rig.engine, self._rig.now.wall
         match request:
             case requests.ListJobs():
-                return listing.list_jobs(engine, CALLER, request, now)
+                return list_jobs.list_jobs(engine, CALLER, request, now)
             case requests.Search():
-                return searching.search(engine, CALLER, request, now)
+                return search_jobs.search(engine, CALLER, request, now)
             case requests.Trace():
-                return tracing.trace(engine, CALLER, request, now)
+                return job_history.trace(engine, CALLER, request, now)
             case requests.Explain():
-                return explaining.explain(engine, CALLER, request, now)
+                return explain_job.explain(engine, CALLER, request, now)
             case requests.Follow():
-                return following.follow(engine, CALLER, request, now)
+                return event_stream.follow(engine, CALLER, request, now)
             case requests.Survey():
-                return surveying.survey(engine.cluster, CALLER, request)
+                return scheduler_status.survey(engine.cluster, CALLER, request)
             case requests.Describe():
-                return describing.describe(engine, request, now)
+                return show_config.describe(engine, request, now)
         raise NotImplementedError(request)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from torsion.shepherd import cgroups, processes
+from torsion.system import cgroups, processes
 
 COMMANDS = Path(sys.executable).parent
 STAND_INS = Path(__file__).with_name("programs")

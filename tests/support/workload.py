@@ -3,9 +3,9 @@
 from collections import Counter
 
 from tests.support.rig import Rig
-from torsion.cluster import checkup
-from torsion.cluster.events import Caller
 from torsion.model.run import Ending, RunEnd
+from torsion.rules.events import Caller
+from torsion.rules.explain import health_findings
 
 NOT_FOUND = RunEnd(Ending.FINISHED, "", 127)
 PROLOGUE_ABORTS = RunEnd(Ending.FINISHED, "the prologue exited with 1", -2)
@@ -44,8 +44,8 @@ class Workload(Rig):
     def findings(self):
         """What doctor says, but for its note that the rig's nodes have no cgroups."""
         found = [
-            *checkup.general_findings(self.cluster, _OPERATOR),
-            *checkup.of_lines(self.cluster, _OPERATOR, self.cluster.scheduler.all_lines()),
+            *health_findings.general_findings(self.cluster, _OPERATOR),
+            *health_findings.of_lines(self.cluster, _OPERATOR, self.cluster.scheduler.all_lines()),
         ]
         return [finding for finding in found if "best effort" not in finding.cause]
 

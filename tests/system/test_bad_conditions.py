@@ -15,8 +15,8 @@ import pytest
 
 from tests.support.findings import await_finding
 from tests.support.shell import HOST, wait_until
-from torsion.wire import unix
-from torsion.wire.framing import PROTOCOL_VERSION, FrameReader, frame
+from torsion.protocol import unix_socket
+from torsion.protocol.framing import PROTOCOL_VERSION, FrameReader, frame
 
 NOBODY = 65534
 
@@ -28,7 +28,7 @@ def needs_root(reason):
 
 def exchange(cluster, data):
     """The server's first reply, or None if it hangs up."""
-    with closing(unix.connect(cluster.paths.client_socket, 60)) as connection:
+    with closing(unix_socket.connect(cluster.paths.client_socket, 60)) as connection:
         with suppress(ConnectionError):  # A refusal can come before anything is sent.
             connection.sendall(data)
         reader = FrameReader()
@@ -57,7 +57,7 @@ def test_a_retried_request_gets_the_first_answer_even_across_a_restart(cluster):
 
 
 def test_garbled_input_is_refused_and_harms_nobody(cluster):
-    with closing(unix.connect(cluster.paths.client_socket, 60)) as stalled:
+    with closing(unix_socket.connect(cluster.paths.client_socket, 60)) as stalled:
         stalled.sendall(b"\0\0\1\0half a frame")
         for data in (
             b"GET / HTTP/1.1\r\n\r\n",
@@ -76,7 +76,7 @@ def test_garbled_input_is_refused_and_harms_nobody(cluster):
 def test_more_clients_than_descriptors_are_all_served(make_cluster):
     cluster = make_cluster()
     cluster.ok("sh", "-c", "ulimit -n 80; torsion up")
-    idlers = [unix.connect(cluster.paths.client_socket, 60) for _ in range(40)]
+    idlers = [unix_socket.connect(cluster.paths.client_socket, 60) for _ in range(40)]
     assert exchange(cluster, b"")["type"] == "retry"
     waiting = cluster.spawn("qstat")
     for idler in idlers:

@@ -20,7 +20,7 @@ from tests.support.shell import (
     number_of,
     wait_until,
 )
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
 PRO = {"TORSION_DIALECT": "pro"}
@@ -309,7 +309,7 @@ def test_polling_is_cheap_and_may_be_done_by_many_at_once(site):
         assert list(stanzas(poll.communicate(timeout=PATIENCE_S)[0])) == [job]
     traced = site.run(sys.executable, "-X", "importtime", COMMANDS / "qstat", "-f", elements[0])
     imported = set(re.findall(r"(?m)\| +(\S+)$", traced.stderr))
-    assert "torsion.commands.qstat" in imported
+    assert "torsion.commands.pbs.qstat" in imported
     assert not imported & {"argparse", "asyncio", "json", "msgspec", "psutil"}
 
 

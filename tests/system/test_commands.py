@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.shell import HOST
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
 R = "Resource_List."

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER = own_account().user
 COMMANDS = """momctl msub pbsnodes qalter qdel qdisable qenable qhold qmgr qmove qorder qrerun qrls

@@ -1,7 +1,7 @@
 from email import message_from_string, policy
 
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER = own_account().user
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.shell import HOST
 from tests.support.terminal import Terminal
-from torsion.commands.catalogue import NAMES
+from torsion.commands.common.command_index import NAMES
 
 ROOT = Path(__file__).parents[2]
 

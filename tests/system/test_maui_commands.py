@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 from tests.support.scheduling import reason, submit, wait_for_states
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
 DATE = "Www Mmm dd hh:mm:ss"

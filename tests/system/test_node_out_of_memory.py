@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.hosts import started_network
 from tests.support.shell import wait_until
-from torsion.shepherd import cgroups
+from torsion.system import cgroups
 
 NODE_MB = 500
 

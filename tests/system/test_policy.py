@@ -8,7 +8,7 @@ from tests.support.scheduling import (
     wait_for_states,
 )
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER = own_account().user
 SITE = """SERVERHOST head

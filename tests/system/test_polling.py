@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from torsion.client.thin import Session
+from torsion.client.session import Session
 
 JOBS = 10_000
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.shell import HOST, wait_until
-from torsion.daemon.account import own_account
+from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
 WHOSE = f"user {USER}@{HOST}, queue batch"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.findings import findings
 from tests.support.shell import is_alive, number_of, wait_until
-from torsion.commands import host_checks
+from torsion.commands.torsion import doctor_local
 
 DAEMONS = ("pbs_server", "pbs_mom")
 
@@ -19,7 +19,7 @@ def test_without_its_lock_file_a_daemon_is_still_found_and_stays_the_only_one(cl
         daemon.suspend()  # So that it cannot put the file back yet.
         path.unlink()
     seconds = [cluster.spawn(name) for name in DAEMONS]
-    assert list(host_checks.stopped_daemons(cluster.paths)) == []
+    assert list(doctor_local.stopped_daemons(cluster.paths)) == []
     for second, daemon in zip(seconds, daemons, strict=True):
         assert f"its pid is {daemon.pid}" in second.communicate()[1] and second.returncode == 3
         daemon.resume()

@@ -1,1 +1,1 @@
-"""How programs reach the server."""
+"""How commands and the Python API talk to the server."""

@@ -13,24 +13,24 @@ from typing import Any, Literal, Self, TypeVar, Unpack
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client.job_request import JobFields, JobRequest
-from torsion.client.reading import Reader, unreadable
-from torsion.client.requesting import filter_of_this_host
-from torsion.client.session import ProgramSession
-from torsion.client.submitter import Program, Submitter, TokenHolder
-from torsion.client.submitting import SubmitError, Submitting, Verdict
-from torsion.home import Home
+from torsion.client.api_session import ProgramSession
+from torsion.client.job_output import Reader, unreadable
+from torsion.client.submit.batch import SubmitError, Submitting, Verdict
+from torsion.client.submit.build_request import filter_of_this_host
+from torsion.client.submit.job_request import JobFields, JobRequest
+from torsion.client.submit.submitter import Program, Submitter, TokenHolder
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
+from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import split_range
-from torsion.pbs.text import one_line
-from torsion.wire import facts
-from torsion.wire.addresses import token_name
-from torsion.wire.facts import Event, Job, State
+from torsion.protocol import api_types
+from torsion.protocol.addresses import token_name
+from torsion.protocol.api_types import Event, Job, State
+from torsion.state_directory import Home
 
 Row = TypeVar("Row")
 Stream = Literal["output", "error"]
-_LETTERS: dict[str, str] = {state: letter for letter, state in facts.STATES.items()}
+_LETTERS: dict[str, str] = {state: letter for letter, state in api_types.STATES.items()}
 # The server may take this long to say that a job has not ended yet.
 _LONGEST_WAIT_S = 7.0
 
@@ -222,9 +222,9 @@ class Client:
     def delete(self, *job_ids: str) -> None:
         self._change({"type": "delete", "jobs": job_ids})
 
-    def why(self, job_id: str) -> facts.Explanation:
+    def why(self, job_id: str) -> api_types.Explanation:
         (line,) = self._ask({"type": "explain", "job": job_id})["lines"]
-        return json.decode(line, type=facts.Explanation)
+        return json.decode(line, type=api_types.Explanation)
 
     def output(
         self, job_id: str, stream: Stream = "output", *, follow: bool = False
@@ -241,9 +241,9 @@ class Client:
             except OSError as error:
                 raise unreadable(job, error) from None
 
-    def nodes(self, *, first: int = 0, limit: int | None = None) -> list[facts.Node]:
+    def nodes(self, *, first: int = 0, limit: int | None = None) -> list[api_types.Node]:
         """By name, leaving out the `first` so many."""
-        return list(islice(self._inquired("nodes", facts.Node, first), limit))
+        return list(islice(self._inquired("nodes", api_types.Node, first), limit))
 
     def drain(self, node: str, note: str = "") -> None:
         """As `pbsnodes -o`: its jobs go on, and no others start. For operators."""
@@ -252,23 +252,23 @@ class Client:
     def undrain(self, node: str) -> None:
         self._set_node(node, [("state", "=", "free")])
 
-    def findings(self) -> list[facts.Finding]:
+    def findings(self) -> list[api_types.Finding]:
         """What `torsion doctor` learns from the server, the serious ones first."""
-        return self._inquire("findings", facts.Finding)
+        return self._inquire("findings", api_types.Finding)
 
-    def summary(self) -> facts.Summary:
-        return self._inquire("summary", facts.Summary)[0]
+    def summary(self) -> api_types.Summary:
+        return self._inquire("summary", api_types.Summary)[0]
 
-    def trend(self, since: float = 0) -> list[facts.Sample]:
+    def trend(self, since: float = 0) -> list[api_types.Sample]:
         """How busy the cluster has been, for up to a week."""
-        return self._inquire("trend", facts.Sample, max(0, int(since)))
+        return self._inquire("trend", api_types.Sample, max(0, int(since)))
 
-    def schedule(self) -> list[facts.Planned]:
+    def schedule(self) -> list[api_types.Planned]:
         """The hundred largest runs, the first jobs in line, and the reservations."""
-        return self._inquire("schedule", facts.Planned)
+        return self._inquire("schedule", api_types.Planned)
 
-    def identity(self) -> facts.Identity:
-        return self._inquire("self", facts.Identity)[0]
+    def identity(self) -> api_types.Identity:
+        return self._inquire("self", api_types.Identity)[0]
 
     def make_token(self, lifetime_s: int, label: str = "") -> str:
         """An API token with your rights. The server keeps only its hash."""
@@ -277,9 +277,9 @@ class Client:
         self._ask({"type": "makeapitoken", "label": label, **fields})
         return token
 
-    def tokens(self) -> list[facts.ApiToken]:
+    def tokens(self) -> list[api_types.ApiToken]:
         """Yours, or everyone's for a manager."""
-        return self._inquire("api_tokens", facts.ApiToken)
+        return self._inquire("api_tokens", api_types.ApiToken)
 
     def revoke_token(self, token: str) -> None:
         """By its id, or by the token itself."""
@@ -357,7 +357,7 @@ def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:
             else:
                 yield job
         if folded:
-            yield replace(folded, elements=facts.Elements(count, 0, 0, 0, failed=count))
+            yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, failed=count))
 
 
 def _checked(job_id: str) -> str:

@@ -1,34 +1,191 @@
-"""A program's connection to the server: as a command's, but quick with long messages."""
+"""The path that commands take to the server. It imports almost nothing, and waits out restarts."""
+
+from __future__ import annotations
 
 import os
-from typing import Any
+import sys
+import time
 
-from msgspec import msgpack
+from torsion.pbs import errors
+from torsion.protocol import unix_socket
+from torsion.protocol.framing import OLDEST_PROTOCOL, FrameError, FrameReader, frame
+from torsion.protocol.msgpack_lite import pack, unpack
+from torsion.state_directory import Home, host_name
 
-from torsion.client.thin import Session
-from torsion.home import Home
-from torsion.pbs.errors import PbsError
-from torsion.wire.framing import OLDEST_PROTOCOL, frame
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from collections.abc import Iterator
+    from typing import Any
+
+    Reply = dict[str, Any]
+
+PATIENCE_VARIABLE = "TORSION_RETRY_SECONDS"
+_DEFAULT_PATIENCE_S = 30.0
+# The server answers even a wait within this, so a longer silence means that it is stuck.
+_SHORTEST_REPLY_TIMEOUT_S = 10.0
+_FROZEN_AFTER_S = 7.0  # Where there is another server to ask.
+_MENTION_WAIT_AFTER_S = 1.0
+_PAUSES_S = (0.01, 0.25)
 
 
-class ProgramSession(Session):
-    def __init__(self, home: Home, patience_s: float | None, token: bytes | None) -> None:
-        super().__init__(home, patience_s)
-        self._token = token
-        self.pid = os.getpid()
+class Unreachable(errors.PbsError):
+    """`in_doubt`: the request was sent, so the server may have acted on it."""
 
-    def ask(self, request: dict[str, object], request_id: bytes = b"") -> dict[str, Any]:
+    def __init__(self, cause: str, *, in_doubt: bool = False) -> None:
+        code, text = errors.UNREACHABLE
+        super().__init__(code, f"{text} {host_name()} (errno=111) Connection refused", cause)
+        self.in_doubt = in_doubt
+
+
+class Session:
+    def __init__(
+        self,
+        home: Home | None = None,
+        patience_s: float | None = None,
+        reply_timeout_s: float | None = None,
+        *,
+        detours: bool = True,
+    ) -> None:
+        """With `detours`, a server's owner goes to another server if the one here fails."""
+        self._home = home or Home.find()
+        self._peers = peers_of(self._home) if detours else []
+        self._is_detour = self._wants_detour = False
+        self._patience_s = _configured_patience() if patience_s is None else patience_s
+        self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _SHORTEST_REPLY_TIMEOUT_S)
+        if self._peers:
+            self._reply_timeout_s = min(self._reply_timeout_s, _FROZEN_AFTER_S)
+        self._socket: _socket.socket | None = None
+
+    def ask(self, request: dict[str, object]) -> Reply:
+        """The fields are those of torsion.protocol.requests. A refusal raises PbsError."""
+        return self._complete(self._enveloped(request), sent=False)
+
+    def pages(self, request: dict[str, object]) -> Iterator[Reply]:
+        """The pages of a listing. The server makes the next page while the caller uses this one."""
+        page = self.ask(request)
+        while page["resume"] is not None:
+            message = self._enveloped(request | {"resume": page["resume"]})
+            try:
+                self._send(message)
+            except OSError:
+                self.close()
+            yield page
+            page = self._complete(message, sent=self._socket is not None)
+        yield page
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _enveloped(self, request: dict[str, object]) -> bytes:
+        return frame(pack((OLDEST_PROTOCOL, os.urandom(16), request)))
+
+    def _unpacked(self, payload: bytes) -> Reply:
+        reply: Reply = unpack(payload)
+        return reply
+
+    def _complete(self, message: bytes, *, sent: bool) -> Reply:
+        """Sends the same bytes until they are answered. The id in them makes that safe."""
+        began = time.monotonic()
+        pause_s, in_doubt, mentioned = _PAUSES_S[0], False, False
+        while True:
+            try:
+                if not sent:
+                    self._send(message)
+                in_doubt = True
+                reply = self._receive()
+            except (OSError, FrameError, ValueError) as error:
+                self._wants_detour = bool(self._peers) and not self._is_detour
+                cause = self._diagnose(error, in_doubt=in_doubt)
+            else:
+                if reply["type"] == "problem":
+                    raise errors.PbsError(reply["code"], reply["text"], reply["cause"])
+                if reply["type"] != "retry":
+                    return reply
+                cause = reply["cause"]
+                if reply.get("working"):
+                    self.close()
+                    time.sleep(_PAUSES_S[1])
+                    sent, began = False, time.monotonic()
+                    continue
+            self.close()
+            sent, waited_s = False, time.monotonic() - began
+            if waited_s >= self._patience_s:
+                raise Unreachable(f"gave up after {waited_s:.0f} s; {cause}", in_doubt=in_doubt)
+            if waited_s > _MENTION_WAIT_AFTER_S and not mentioned and sys.stderr.isatty():
+                print(f"waiting for the server, in case it is restarting: {cause}", file=sys.stderr)
+                mentioned = True
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 2, _PAUSES_S[1])
+
+    def _send(self, message: bytes) -> None:
+        if self._socket is None and self._wants_detour:
+            from torsion.client import failover
+
+            self._socket = failover.connect(self._home, self._peers, self._reply_timeout_s)
+            self._is_detour = True
+        if self._socket is None:
+            self._is_detour = False
+            self._socket = unix_socket.connect(self._home.client_socket, self._reply_timeout_s)
         try:
-            return self._complete(self._enveloped(request, request_id), sent=False)
-        except PbsError:
-            raise
-        except BaseException:
-            self.close()  # Or the next request would get this one's reply.
-            raise
+            self._socket.sendall(message)
+        except (BrokenPipeError, ConnectionResetError):
+            return  # The server may have said why before it hung up.
 
-    def _enveloped(self, request: dict[str, object], request_id: bytes = b"") -> bytes:
-        envelope = (OLDEST_PROTOCOL, request_id or os.urandom(16), request, self._token)
-        return frame(msgpack.encode(envelope))
+    def _receive(self) -> Reply:
+        assert self._socket is not None
+        reader = FrameReader()
+        while data := self._socket.recv(1 << 18):
+            if payloads := reader.feed(data):
+                return self._unpacked(payloads[0])
+        raise ConnectionResetError
 
-    def _unpacked(self, payload: bytes) -> dict[str, Any]:
-        return msgpack.decode(payload, type=dict[str, Any])
+    def _diagnose(self, error: Exception, *, in_doubt: bool) -> str:
+        """Raises if waiting cannot help."""
+        home = self._home
+        if isinstance(error, PermissionError):
+            cause = f"{home.path} holds another user's personal cluster, or is closed to you"
+            raise errors.refusal(errors.UNAUTHORIZED, cause)
+        owner = home.owning_host()
+        if owner is None:
+            raise Unreachable(f"there is no cluster in {home.path}; start one with `torsion up`")
+        if owner != host_name():
+            raise Unreachable(f"the cluster in {home.path} belongs to the host {owner}")
+        if isinstance(error, TimeoutError):
+            return "the server does not answer; see `torsion status`"
+        if isinstance(error, ConnectionResetError):
+            return "the connection to the server was lost; see `torsion status`"
+        note = home.stopped_file
+        cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
+        if os.path.exists(home.store_fault):
+            note = home.store_fault
+            cause = "pbs_server has stopped for a lost or damaged store; see `torsion doctor`"
+        try:
+            stopped_for_s = time.time() - os.stat(note).st_mtime
+        except OSError:
+            return f"{home.front_daemon()} is not running; start it with `torsion up`"
+        if stopped_for_s > self._patience_s and not self._peers:
+            raise Unreachable(cause, in_doubt=in_doubt)
+        return cause
+
+
+def peers_of(home: Home) -> list[str]:
+    """The other servers. Those of a home that has gone back to SQLite have another store."""
+    try:
+        with open(home.peers, "rb") as file:
+            return os.fsdecode(file.read()).split() if os.path.exists(home.store_location) else []
+    except OSError:
+        return []
+
+
+def _configured_patience() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE)
+    if not text:
+        return _DEFAULT_PATIENCE_S
+    if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 9):
+        raise errors.UsageError(
+            f"{PATIENCE_VARIABLE} is {text!r}, which is not a number of seconds"
+        )
+    return float(text)

@@ -9,12 +9,12 @@ import struct
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torsion.home import host_name
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
-from torsion.pbs.text import describe_error, one_line
-from torsion.wire import tunnels, xauthority
-from torsion.wire.tether import Tether
+from torsion.pbs.escaping import describe_error, one_line
+from torsion.protocol.streams import tunnels, xauthority
+from torsion.protocol.streams.resumable_stream import Tether
+from torsion.state_directory import host_name
 
 _DISPLAY = re.compile(r"(?:(?:tcp|unix|inet6?)/)?\[?([^/\[\]]*)\]?:([0-9]{1,4})(?:\.[0-9]+)?")
 _CONNECT_WITHIN_S = 5.0

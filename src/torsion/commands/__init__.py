@@ -1,6 +1,11 @@
-"""One module for each command, and the report formats."""
+"""The commands, in three families: TORQUE's (`pbs`), Maui's (`maui`) and `torsion`."""
 
 import sys
+
+# Every command can also be imported as `torsion.commands.NAME`, without its family. That name is
+# written into systemd units, crontabs and the wrappers on running jobs' PATH, which all outlive
+# an upgrade, so it must not depend on where the module is.
+__path__ += [f"{__path__[0]}/pbs", f"{__path__[0]}/maui"]
 
 _report = sys.excepthook
 # Ctrl-C may come while a command's modules load, before anything of its own can catch it.
@@ -13,6 +18,6 @@ if _secrets := [
     for word in sys.argv[1:]
     if word.startswith(_SECRET_MARKS) or word.partition("=")[2].startswith(_SECRET_MARKS)
 ]:
-    from torsion.commands.secret_words import hide
+    from torsion.commands.common.hide_secrets import hide
 
     hide(_secrets)

@@ -1,1 +1,1 @@
-"""What pbs_server and pbs_mom share: their home, lock, log and start-up."""
+"""What pbs_server and pbs_mom share: the state directory, pid lock, log and start-up."""

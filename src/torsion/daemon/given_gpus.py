@@ -7,8 +7,8 @@ variable, and must not take cards that belong to someone else.
 import os
 from contextlib import suppress
 
-from torsion.daemon import homes
-from torsion.home import Home
+from torsion.daemon import state_directory_setup
+from torsion.state_directory import Home
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 # This value takes an earlier restriction back.
@@ -39,7 +39,7 @@ def remember(home: Home) -> str:
         with suppress(FileNotFoundError):
             os.unlink(_path(home))
     else:
-        homes.write_whole(_path(home), os.fsencode(f"{value}\n"))
+        state_directory_setup.write_whole(_path(home), os.fsencode(f"{value}\n"))
     return value
 
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 from torsion.daemon.clock import ClockWatch
 from torsion.daemon.syslog import Syslog
 from torsion.model.clock import doubted_s
-from torsion.pbs.text import counted, one_line
+from torsion.pbs.escaping import counted, one_line
 
 _FOLD_FOR_S, _MOST_FOLDED = 60, 1000
 _DAY_S = 24 * 3600

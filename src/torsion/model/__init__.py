@@ -1,1 +1,1 @@
-"""The nouns: jobs, runs, nodes, queues and requests. Pure."""
+"""The records that everything else works with: jobs, runs, nodes and queues. It does no I/O."""

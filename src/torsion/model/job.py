@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from torsion.model.array import Array
+from torsion.model.job_array import Array
 from torsion.model.ranges import Ranges
-from torsion.model.request import Shape
+from torsion.model.resource_request import Shape
 
 
 class JobState(StrEnum):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from torsion.model.figures import MOST_AMOUNT, MOST_SECONDS, Int32, Seconds
+from torsion.model.bounds import MOST_AMOUNT, MOST_SECONDS, Int32, Seconds
 from torsion.model.job import Outcome
 from torsion.model.ranges import Ranges
-from torsion.model.request import Checkpointing, Mechanism
+from torsion.model.resource_request import Checkpointing, Mechanism
 
 
 class RunId(NamedTuple):
@@ -87,7 +87,7 @@ class Paths(NamedTuple):
 
 
 class Image(Struct, frozen=True, array_like=True):
-    """A checkpoint that is whole and synced. Laid out as torsion.shepherd.orders.Image."""
+    """A checkpoint that is whole and synced. Laid out as torsion.shepherd.messages.Image."""
 
     mechanism: Mechanism
     user: str

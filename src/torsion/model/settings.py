@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from torsion.model.fault import Fault
-from torsion.model.figures import Amount
-from torsion.model.maxima import MOST_GPUS, MOST_SLOTS
+from torsion.model.bounds import Amount
+from torsion.model.node_fault import Fault
+from torsion.model.node_maxima import MOST_GPUS, MOST_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
 # The values of `node_check_at`.

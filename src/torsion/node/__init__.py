@@ -1,1 +1,1 @@
-"""pbs_mom: its pure rules, and the I/O around them."""
+"""pbs_mom, the node daemon: a pure state machine, and the I/O around it."""

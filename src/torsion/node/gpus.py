@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from torsion.daemon import given_gpus, homes
-from torsion.home import Home
-from torsion.model.maxima import MOST_GPUS
+from torsion.daemon import given_gpus, state_directory_setup
+from torsion.model.node_maxima import MOST_GPUS
+from torsion.state_directory import Home
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class Gpus:
         if uuids != self._uuids or not self._counted_before:
             self._uuids, self._counted_before = uuids, True
             with suppress(OSError):  # A full disk has a check of its own.
-                homes.write_whole(self._path, msgspec.json.encode(uuids))
+                state_directory_setup.write_whole(self._path, msgspec.json.encode(uuids))
         if uuids and self.given != given_gpus.ALL:
             self._follow_choice()
 
@@ -153,7 +153,7 @@ class Gpus:
             self._chosen_uuids = [self._uuids[number] for number in numbers]
             choice = _Choice(os.fsencode(self.given), self._chosen_uuids)
             with suppress(OSError):
-                homes.write_whole(self._choice_path, msgspec.json.encode(choice))
+                state_directory_setup.write_whole(self._choice_path, msgspec.json.encode(choice))
         if self.given_numbers != numbers or len(numbers) < len(self._chosen_uuids):
             now = ",".join(map(str, self.given_numbers or ())) or "none"
             text = "its GPUs have changed since it was given %s=%s; of those cards it now offers %s"

@@ -9,27 +9,28 @@ from collections import deque
 
 import msgspec
 
-from torsion.daemon import homes, systemd
-from torsion.daemon.couriers import Couriers
-from torsion.daemon.process import Surroundings, file_view, release_memory
-from torsion.daemon.relay import Relay
+from torsion.daemon import state_directory_setup, systemd
+from torsion.daemon.client_proxy import Relay
+from torsion.daemon.daemonize import Surroundings, file_view, release_memory
+from torsion.daemon.transfer_launcher import Couriers
 from torsion.model.run import Ending
-from torsion.node import recovery, rules
-from torsion.node.deliveries import Deliveries
-from torsion.node.health import Health
-from torsion.node.inspection import Inspection
-from torsion.node.janitor import Janitor
-from torsion.node.pool import SPARE_SHEPHERDS, Shepherd
-from torsion.node.site import Site
-from torsion.node.start_orders import StartUnpacker
-from torsion.node.supervision import Supervision
-from torsion.node.uplink import Uplink
+from torsion.node import state_machine
+from torsion.node.health.health_check import Health
+from torsion.node.host_info import Site
+from torsion.node.launch.shepherd_pool import SPARE_SHEPHERDS, Shepherd
+from torsion.node.launch.unpack_start_order import StartUnpacker
+from torsion.node.momctl.handler import Inspection
+from torsion.node.monitor import find_survivors
+from torsion.node.monitor.image_cleanup import Janitor
+from torsion.node.monitor.output_delivery import Deliveries
+from torsion.node.monitor.supervisor import Supervision
+from torsion.node.server_connection import Uplink
 from torsion.pbs.errors import PbsError
-from torsion.pbs.text import counted
+from torsion.pbs.escaping import counted
+from torsion.protocol import node_messages
+from torsion.protocol.connection import Connection, connect_unix, serve_unix
+from torsion.protocol.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 from torsion.shepherd.journal import boot_clock
-from torsion.wire import link
-from torsion.wire.connection import Connection, connect_unix, serve_unix
-from torsion.wire.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +41,14 @@ _RECONNECT_S = (0.02, 0.5)
 # Longer over a network, where thousands of nodes may be trying together.
 _LONGEST_REMOTE_PAUSE_S = 3.0
 _OWN_DESCRIPTORS = 32 + SPARE_SHEPHERDS
-_decode = msgspec.msgpack.Decoder(link.ToNode | link.Aside).decode
+_decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
 
 
 async def serve(surroundings: Surroundings) -> None:
     if surroundings.home.roles() == ["server"]:
         remedy = "to run jobs here too, `torsion join` this home"
         raise PbsError(1, f"{surroundings.home.path} holds only a server", remedy)
-    await recovery.await_journals(surroundings.home)
+    await find_survivors.await_journals(surroundings.home)
     await _Mom(surroundings).serve()
 
 
@@ -65,12 +66,12 @@ class _ServerLink(Connection):
         self._mom.link = self
         if isinstance(own := transport.get_extra_info("sockname"), tuple):
             self._mom.site.address = own[0]
-        self._mom.apply(rules.LinkOpened())
+        self._mom.apply(state_machine.LinkOpened())
 
     def connection_lost(self, error: Exception | None) -> None:
         self._mom.link = None
         self._mom.supervision.launching.drop_all_recipes()
-        self._mom.apply(rules.LinkClosed())
+        self._mom.apply(state_machine.LinkClosed())
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
@@ -83,17 +84,17 @@ class _ServerLink(Connection):
         super().flush()
 
     def received(self, payload: bytes) -> None:
-        message: link.ToNode | link.Aside = _decode(payload)
+        message: node_messages.ToNode | node_messages.Aside = _decode(payload)
         self._state.heard = type(message)
-        if not isinstance(message, link.Order):
+        if not isinstance(message, node_messages.Order):
             self._mom.take_aside(message)
             return
-        if isinstance(message, link.Start):
+        if isinstance(message, node_messages.Start):
             self._starts.unpack(message)
             self._mom.supervision.launching.drop_recipes(message.dropped_bodies)
             if message.allotments[message.rank].memory_bytes:
                 self._mom.look_around()  # To know how much memory is free just now.
-        elif isinstance(message, link.Welcome) and not self._mom.is_stale(message):
+        elif isinstance(message, node_messages.Welcome) and not self._mom.is_stale(message):
             self._state.server = message.server
             self._mom.configure(message, news=not self.welcomed)
             self.welcomed = True
@@ -104,7 +105,7 @@ class _Mom:
     def __init__(self, surroundings: Surroundings) -> None:
         self._home = home = surroundings.home
         self._log = surroundings.log
-        self._complaints: deque[link.Complaint] = deque(maxlen=_MOST_COMPLAINTS)
+        self._complaints: deque[node_messages.Complaint] = deque(maxlen=_MOST_COMPLAINTS)
         self._log.on_warning = self._pass_on_warning
         self.link: _ServerLink | None = None
         roles = home.roles()
@@ -112,7 +113,7 @@ class _Mom:
         self.site = site = Site(home, runs_jobs=self._runs_jobs)
         self._health = Health(site, self.look_around, self._announce_hardware)
         self._couriers = Couriers(home)
-        self._janitor = Janitor(site, lambda litter: self.apply(rules.Removed(litter)))
+        self._janitor = Janitor(site, lambda litter: self.apply(state_machine.Removed(litter)))
         self._uplink = Uplink(home) if roles else None
         descriptors = max(2, surroundings.open_files - _OWN_DESCRIPTORS)
         self._relay = None
@@ -120,14 +121,16 @@ class _Mom:
             # Half of the descriptors, at two for each command.
             self._relay = Relay(self._uplink.membership.name, self._uplink.dial, descriptors // 4)
             descriptors //= 2
-        self._events: deque[rules.Event] = deque()
+        self._events: deque[state_machine.Event] = deque()
         self._applying = False
         self._launches = 0
         self.supervision = supervision = Supervision(surroundings, site, self.apply)
-        name = self._uplink.membership.name if self._uplink else homes.node_name(home)
+        name = (
+            self._uplink.membership.name if self._uplink else state_directory_setup.node_name(home)
+        )
         self._deliveries = Deliveries(site, name, self._send)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
-        self._hello = hello = link.Hello(
+        self._hello = hello = node_messages.Hello(
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
         )
         found = supervision.recover()
@@ -136,7 +139,7 @@ class _Mom:
         if found:
             log.info("found %s in the journal", counted(len(found), "run"))
         membership = self._uplink.membership if self._uplink else None
-        self._rules = rules.NodeRules(
+        self._rules = state_machine.NodeRules(
             hello, found, boot_clock(), membership.term if membership else ("", 0)
         )
         health = self._health if self._runs_jobs else None
@@ -169,10 +172,10 @@ class _Mom:
             self._couriers.close()
             await supervision.pool.close(wait=not supervision.tended)
 
-    def is_stale(self, welcome: link.Welcome) -> bool:
+    def is_stale(self, welcome: node_messages.Welcome) -> bool:
         return self._rules.is_stale(welcome)
 
-    def configure(self, welcome: link.Welcome, *, news: bool) -> None:
+    def configure(self, welcome: node_messages.Welcome, *, news: bool) -> None:
         self.site.settings = welcome.settings
         if self._uplink and self._uplink.learn(welcome) and self._relay:
             self._relay.drop_all()
@@ -186,23 +189,23 @@ class _Mom:
         if self._relay:
             self._relay.open()
 
-    def take_aside(self, message: link.Aside) -> None:
-        if isinstance(message, link.CallRun):
+    def take_aside(self, message: node_messages.Aside) -> None:
+        if isinstance(message, node_messages.CallRun):
             self.supervision.call(message)
-        elif isinstance(message, link.CallCourier):
+        elif isinstance(message, node_messages.CallCourier):
             self._couriers.call(message)
-        elif isinstance(message, link.Question):
+        elif isinstance(message, node_messages.Question):
             finding = self.inspection.answer(message)
             if self.link:
                 self.link.send(finding)
         elif self._uplink:
             self._uplink.renew(message.certificate)
 
-    def apply(self, event: rules.Event) -> None:
+    def apply(self, event: state_machine.Event) -> None:
         """An event that an effect causes waits its turn, so effects keep their order."""
-        if isinstance(event, rules.Ended) and event.end.ending is Ending.NEVER_BEGAN:
+        if isinstance(event, state_machine.Ended) and event.end.ending is Ending.NEVER_BEGAN:
             self._health.doubt()
-        elif isinstance(event, rules.Ended):
+        elif isinstance(event, state_machine.Ended):
             self._health.check_after_job()
         self._events.append(event)
         if self._applying:
@@ -215,53 +218,55 @@ class _Mom:
         finally:
             self._applying = False
 
-    def _perform(self, effect: rules.Effect) -> None:
+    def _perform(self, effect: state_machine.Effect) -> None:
         supervision = self.supervision
-        if isinstance(effect, link.Update):
+        if isinstance(effect, node_messages.Update):
             if self.link:
                 self.link.send(effect)
-        elif isinstance(effect, link.Start):
+        elif isinstance(effect, node_messages.Start):
             self._launches += 1
             supervision.launching.launch(effect, self._health.check_before_job())
-        elif isinstance(effect, rules.Discard):
+        elif isinstance(effect, state_machine.Discard):
             # After the starts that came with it, which are in more of a hurry.
             asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
-        elif isinstance(effect, link.Go):
+        elif isinstance(effect, node_messages.Go):
             supervision.go(effect)
-        elif isinstance(effect, link.Amend):
+        elif isinstance(effect, node_messages.Amend):
             supervision.amend(effect)
-        elif isinstance(effect, link.Signal):
+        elif isinstance(effect, node_messages.Signal):
             supervision.signal(effect)
-        elif isinstance(effect, link.Pause | link.Checkpoint):
+        elif isinstance(effect, node_messages.Pause | node_messages.Checkpoint):
             supervision.insist(effect)
-        elif isinstance(effect, link.Purge):
+        elif isinstance(effect, node_messages.Purge):
             self._janitor.remove(effect.litter)
-        elif isinstance(effect, link.Deliver):
+        elif isinstance(effect, node_messages.Deliver):
             self._deliveries.deliver(effect)
-        elif isinstance(effect, rules.Halt):
+        elif isinstance(effect, state_machine.Halt):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)
-        elif isinstance(effect, rules.Sweep):
+        elif isinstance(effect, state_machine.Sweep):
             supervision.sweep(effect)
-        elif isinstance(effect, rules.Doubt):
+        elif isinstance(effect, state_machine.Doubt):
             if self._uplink and self.link:
                 self._uplink.look_for_a_successor(self.link)
-        elif self.link and isinstance(effect, rules.DropLink):
+        elif self.link and isinstance(effect, state_machine.DropLink):
             self._complain(effect.why, refused=effect.refused)
             self.link.abort()
         elif self.link:
-            if isinstance(effect, link.Report):
+            if isinstance(effect, node_messages.Report):
                 effect.wall_clock = time.time()
             self.link.send(effect)
 
-    def _send(self, message: link.Delivered) -> None:
+    def _send(self, message: node_messages.Delivered) -> None:
         if self.link and self.link.welcomed:
             self.link.send(message)
 
     def _pass_on_warning(self, record: logging.LogRecord, text: str) -> None:
         """Of the link, the server has its own account."""
         if not getattr(record, "about_link", False):
-            self._complaints.append(link.Complaint(time.time(), text, getattr(record, "run", None)))
+            self._complaints.append(
+                node_messages.Complaint(time.time(), text, getattr(record, "run", None))
+            )
             self._send_complaints()
 
     def _send_complaints(self) -> None:
@@ -277,7 +282,9 @@ class _Mom:
                 self.link.abort()
 
     def look_around(self) -> None:
-        self.apply(rules.Tick(self._health.load() if self._runs_jobs else link.Load()))
+        self.apply(
+            state_machine.Tick(self._health.load() if self._runs_jobs else node_messages.Load())
+        )
 
     async def _tick(self) -> None:
         launches = released_at = 0

@@ -1,1 +1,1 @@
-"""The PBS language: ids, sizes, times, directives, qmgr's grammar and error codes. Pure."""
+"""The PBS language: ids, sizes, times, directives, qmgr's grammar and errors. It does no I/O."""

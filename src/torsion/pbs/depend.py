@@ -7,10 +7,10 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from torsion.model.job import Condition
-from torsion.pbs import errors, limits
-from torsion.pbs.arrays import parse_indices
+from torsion.pbs import errors, input_limits
+from torsion.pbs.array_spec import parse_indices
+from torsion.pbs.escaping import is_number
 from torsion.pbs.ids import JobRef, parse_id, split_range
-from torsion.pbs.text import is_number
 
 _AFTER = {condition.value: condition for condition in Condition}
 _BEFORE = {name.replace("after", "before"): condition for name, condition in _AFTER.items()}
@@ -53,9 +53,9 @@ def parse_depend(text: str, server: str) -> Depend:
         else:
             condition, terms = (_AFTER[name], after) if name in _AFTER else (_BEFORE[name], before)
             found = chain.from_iterable(_terms(clause, condition, it, server) for it in ids)
-            terms += islice(found, limits.DEPENDENCIES + 1)
-        if max(on, len(after) + len(before)) > limits.DEPENDENCIES:
-            cause = f"a job can depend on at most {limits.DEPENDENCIES} others"
+            terms += islice(found, input_limits.DEPENDENCIES + 1)
+        if max(on, len(after) + len(before)) > input_limits.DEPENDENCIES:
+            cause = f"a job can depend on at most {input_limits.DEPENDENCIES} others"
             raise errors.refusal(errors.BAD_DEPENDENCY, cause)
     return Depend(tuple(dict.fromkeys(after)), tuple(dict.fromkeys(before)), on)
 

@@ -2,40 +2,40 @@
 
 from collections.abc import Callable
 
-from torsion.pbs import chunks
-from torsion.pbs.chunks import Choices
+from torsion.pbs import node_spec
+from torsion.pbs.node_spec import Choices
 
 _EVERY_PARTITION = {"ALL", "DEFAULT"}
 _SET_RULES = ("ANYOF", "ONEOF", "FIRSTOF")
 
 
 def _hosts(text: str) -> Choices:
-    hosts = chunks.parse_hosts(text)
+    hosts = node_spec.parse_hosts(text)
     return Choices([], list(hosts)) if text.startswith("^") else Choices([hosts], [])
 
 
 def _partitions(text: str) -> Choices:
-    names = chunks.parse_names(text)
+    names = node_spec.parse_names(text)
     return Choices([names] if _EVERY_PARTITION.isdisjoint(names) else [], [])
 
 
 def _system(text: str) -> Choices:
     """Every node runs Linux. Any other kind of system must be a property."""
-    return Choices([] if text.lower() == "linux" else [chunks.parse_names(text)], [])
+    return Choices([] if text.lower() == "linux" else [node_spec.parse_names(text)], [])
 
 
 def _node_set(text: str) -> Choices:
     rule, kind, names, *_ = [*text.split(":", 2), "", ""]
     if rule.upper() not in _SET_RULES or kind.upper() != "FEATURE" or not names:
         raise ValueError(f"{text[:200]!r} is not such as ANYOF:FEATURE:intel:amd")
-    return Choices([chunks.parse_names(names)], [])
+    return Choices([node_spec.parse_names(names)], [])
 
 
 PARSERS: dict[str, Callable[[str], Choices]] = {
-    "feature": chunks.parse_features,
-    "neednodes": chunks.parse_needed_nodes,
+    "feature": node_spec.parse_features,
+    "neednodes": node_spec.parse_needed_nodes,
     **dict.fromkeys(("host", "hostlist"), _hosts),
-    "excludenodes": lambda text: Choices([], list(chunks.parse_hosts(text))),
+    "excludenodes": lambda text: Choices([], list(node_spec.parse_hosts(text))),
     "partition": _partitions,
     **dict.fromkeys(("arch", "opsys", "os"), _system),
     "nodeset": _node_set,

@@ -5,10 +5,18 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from torsion.model.request import Ceilings, Chunk, Request
+from torsion.model.resource_request import Ceilings, Chunk, Request
 from torsion.model.settings import LoginShell
-from torsion.pbs import chunks, errors, limits, node_choices, signals, units, values
-from torsion.pbs.dialects import HINTS
+from torsion.pbs import (
+    attribute_types,
+    errors,
+    input_limits,
+    node_choices,
+    node_spec,
+    signals,
+    units,
+)
+from torsion.pbs.moab_extensions import HINTS
 
 SIZING = ("nodes", "ncpus", "procs", "select")
 SIZES = ("mem", "pmem", "vmem", "pvmem", "file")
@@ -35,7 +43,7 @@ _COUNTED = re.compile(
     r"([A-Za-z_][\w.-]{0,63})(?:[:@+=]([0-9]{1,9})(?![\w.-]))?(?:[,+%;:](?!$)|$)", re.ASCII
 )
 _GPU_NAMES = ("gpu", "gpus")
-_GPU_MODE = re.compile(rf"(?<=[0-9])(:({'|'.join(chunks.GPU_MODES)}))+(?![\w.-])", re.IGNORECASE)
+_GPU_MODE = re.compile(rf"(?<=[0-9])(:({'|'.join(node_spec.GPU_MODES)}))+(?![\w.-])", re.IGNORECASE)
 _MIXED = 4
 _NICEST = 19
 
@@ -76,13 +84,13 @@ def _counted(resources: dict[str, str]) -> dict[str, int]:
 
 
 def _gpus(text: str) -> str:
-    count, _ = chunks.parse_gpus(text)
+    count, _ = node_spec.parse_gpus(text)
     return ":".join((str(count), *map(str.strip, text.removesuffix(";").split(":")[1:])))
 
 
 def _tasks_per_node(text: str) -> int:
     """A `+` after it makes it the least, and no longer the exact number."""
-    return chunks.parse_count(text.removesuffix("+"))
+    return node_spec.parse_count(text.removesuffix("+"))
 
 
 def _node_matching(text: str) -> str:
@@ -92,14 +100,14 @@ def _node_matching(text: str) -> str:
 
 
 def _nice(text: str) -> str:
-    if (nice := chunks.parse_optional_count(text)) > _NICEST:
+    if (nice := node_spec.parse_optional_count(text)) > _NICEST:
         raise ValueError(f"{text!r} is not from 0 to {_NICEST}")
     return str(nice)
 
 
 def _word(text: str) -> str:
     """It goes into accounting records, which are split at white space."""
-    if text.split() != [text] or not text.isprintable() or len(text) > limits.PATH_BYTES:
+    if text.split() != [text] or not text.isprintable() or len(text) > input_limits.PATH_BYTES:
         raise ValueError(f"{text[:200]!r} is empty, too long, or has white space or controls")
     return text
 
@@ -112,10 +120,10 @@ def _script(text: str) -> str:
 
 
 _NORMALIZERS: dict[str, Callable[[str], str]] = {
-    "nodes": _checked_by(chunks.parse_nodes),
-    "select": _checked_by(chunks.parse_select),
-    "place": _checked_by(chunks.parse_place),
-    **dict.fromkeys(("ncpus", "procs"), lambda text: str(chunks.parse_count(text))),
+    "nodes": _checked_by(node_spec.parse_nodes),
+    "select": _checked_by(node_spec.parse_select),
+    "place": _checked_by(node_spec.parse_place),
+    **dict.fromkeys(("ncpus", "procs"), lambda text: str(node_spec.parse_count(text))),
     **dict.fromkeys(("gpus", "ngpus"), _gpus),
     "tpn": _checked_by(_tasks_per_node),
     "nmatchpolicy": _node_matching,
@@ -126,7 +134,7 @@ _NORMALIZERS: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(("gres", "software"), _checked_by(parse_counted)),
     **dict.fromkeys(("advres", "qos", "other", *HINTS), _word),
     "nice": _nice,
-    "login_shell": lambda text: values.one_of(LoginShell)(text).value,
+    "login_shell": lambda text: attribute_types.one_of(LoginShell)(text).value,
     "signal": _checked_by(signals.parse_warning),
     **dict.fromkeys(("prologue", "epilogue"), _script),
 }
@@ -241,7 +249,7 @@ def to_request(
     virtual_bytes = size("vmem") and max(size("vmem"), for_all_slots("pvmem"))
     pieces = tuple(_with_least_memory(chunk, size("pmem")) for chunk in pieces)
     if "place" in resources or "select" in resources:
-        place = chunks.parse_place(resources.get("place", "free"))
+        place = node_spec.parse_place(resources.get("place", "free"))
         if "place" in resources or not _is_spread(resources):
             pieces = _arranged(pieces, place.arrangement)
         exclusive = exclusive or place.exclusive
@@ -302,8 +310,8 @@ def _laid_out(resources: dict[str, str]) -> tuple[Chunk, ...]:
 
 def _named_chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
     if "select" in resources:
-        return chunks.parse_select(resources["select"])
-    return chunks.parse_nodes(resources["nodes"]) if "nodes" in resources else ()
+        return node_spec.parse_select(resources["select"])
+    return node_spec.parse_nodes(resources["nodes"]) if "nodes" in resources else ()
 
 
 def _chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
@@ -326,7 +334,7 @@ def _chunks(resources: dict[str, str]) -> tuple[Chunk, ...]:
 
 def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Chunk, ...]:
     """`-l gpus=N` is for each node of the job."""
-    gpus, names = chunks.parse_gpus(resources.get("gpus") or resources.get("ngpus") or "0")
+    gpus, names = node_spec.parse_gpus(resources.get("gpus") or resources.get("ngpus") or "0")
     gpus = gpus or max(_counted(resources).get(name, 0) for name in _GPU_NAMES)
     if not gpus:
         return pieces

@@ -3,7 +3,7 @@
 from signal import NSIG, Signals
 
 from torsion.pbs import errors, units
-from torsion.pbs.text import is_number
+from torsion.pbs.escaping import is_number
 
 _WARN_BEFORE_S = 60
 _SHELL_ONLY = "B:"

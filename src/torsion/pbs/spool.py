@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from torsion.pbs.streams import ERROR, OUTPUT
+from torsion.pbs.output_paths import ERROR, OUTPUT
 
 if TYPE_CHECKING:
     from torsion.model.job import Spec

@@ -1,1 +1,1 @@
-"""Which waiting job starts next, and where. Pure."""
+"""Deciding which waiting job starts next, and on which nodes. It does no I/O."""

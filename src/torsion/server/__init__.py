@@ -1,1 +1,1 @@
-"""pbs_server: the I/O around the rules in `torsion.cluster`."""
+"""pbs_server: the I/O around the rules in `torsion.rules`."""

@@ -14,15 +14,15 @@ from typing import TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
 
-from torsion.daemon.homes import sync
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
-from torsion.model.records import Happening
+from torsion.daemon.state_directory_setup import sync
+from torsion.model.changes import Happening
+from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
-from torsion.pbs.text import describe_error
-from torsion.server.history_text import accounting_text, log_text
-from torsion.server.pipeline import Pipeline
+from torsion.protocol.api_types import Finding
+from torsion.server.commit.pipeline import Pipeline
+from torsion.server.formats.accounting_records import accounting_text, log_text
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
-from torsion.wire.facts import Finding
 
 log = logging.getLogger(__name__)
 _PAGE_ENTRIES = 200

@@ -8,33 +8,34 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
-from torsion.cluster import service
-from torsion.cluster.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
 from torsion.daemon import systemd
-from torsion.daemon.couriers import Couriers
-from torsion.daemon.directory import Directory
-from torsion.daemon.process import Surroundings, release_memory
-from torsion.model.records import Tidying
+from torsion.daemon.daemonize import Surroundings, release_memory
+from torsion.daemon.transfer_launcher import Couriers
+from torsion.daemon.user_lookup import Directory
+from torsion.model.changes import Tidying
 from torsion.pbs.units import format_duration
-from torsion.server import drafts, store_fault
+from torsion.protocol.api_types import Finding, ServerHost
+from torsion.protocol.connection import serve_unix
+from torsion.rules.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
+from torsion.rules.nodes import node_state
+from torsion.server import store_fault
 from torsion.server.accounting import Accounting
-from torsion.server.automatic_backups import AutomaticBackups, Plan, copier_of
-from torsion.server.clients import Clients
-from torsion.server.dispatch import Dispatch
-from torsion.server.high_water import HighWater
-from torsion.server.links import Links
-from torsion.server.mailing import Mailer
-from torsion.server.pipeline import Deposed, Pipeline
-from torsion.server.revocation_record import Recorder
-from torsion.server.switchboard import Switchboard
-from torsion.server.trend import Trend
-from torsion.store import leftovers
+from torsion.server.backup import partial_files
+from torsion.server.backup.automatic import AutomaticBackups, Plan, copier_of
+from torsion.server.backup.revocation_record import Recorder
+from torsion.server.commit.high_water import HighWater
+from torsion.server.commit.pipeline import Deposed, Pipeline
+from torsion.server.mailer import Mailer
+from torsion.server.net.client_connections import Clients
+from torsion.server.net.node_connections import Links
+from torsion.server.net.send_orders import Dispatch
+from torsion.server.net.stream_broker import Switchboard
+from torsion.server.utilisation_history import Trend
+from torsion.store import replaced_stores
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 from torsion.store.location import Location
 from torsion.store.sqlite import SqliteStore
-from torsion.wire.connection import serve_unix
-from torsion.wire.facts import Finding, ServerHost
 
 log = logging.getLogger(__name__)
 _TICK_S = 0.2
@@ -89,7 +90,7 @@ class Leader:
         self._gate = None
         if shared:
             # Only here, to spare a personal cluster the memory that cryptography takes.
-            from torsion.server.gate import Gate
+            from torsion.server.net.tls_listener import Gate
 
             self._gate = Gate(
                 self._home, pipeline, self._clients, self._links, location.url if location else ""
@@ -161,7 +162,7 @@ class Leader:
 
     def _note_servers(self) -> None:
         if servers := self._servers():
-            self._pipeline.feed(lambda engine, _: service.note_servers(engine.cluster, servers))
+            self._pipeline.feed(lambda engine, _: node_state.note_servers(engine.cluster, servers))
 
     def _perform(self, effects: list[Effect]) -> None:
         """No reply leaves until the store's files are in place, and its ids are marked as used."""
@@ -224,9 +225,9 @@ class Leader:
         await self._history_grew.wait()
 
     async def _tidy(self) -> None:
-        drafts.remove_abandoned(self._home)
+        partial_files.remove_abandoned(self._home)
         while tidying := self._tidy_a_little():
-            for path in leftovers.remove_old(self._home, tidying.forget_jobs_before):
+            for path in replaced_stores.remove_old(self._home, tidying.forget_jobs_before):
                 log.info("removed %s, which is older than job_history_duration", path)
             await asyncio.sleep(_TIDY_BACKLOG_EVERY_S)
             if not self._pipeline.store.is_untidy(tidying):

@@ -6,12 +6,12 @@ import sys
 from contextlib import closing
 from typing import NoReturn
 
-from torsion.daemon import relics
-from torsion.daemon.process import Surroundings
-from torsion.home import Home
+from torsion.daemon import unused_torque_files
+from torsion.daemon.daemonize import Surroundings
 from torsion.pbs.errors import PbsError
-from torsion.server import opening, store_fault
+from torsion.server import open_store, store_fault
 from torsion.server.leader import Leader
+from torsion.state_directory import Home
 from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 from torsion.store.location import Location, require_driver
 
@@ -26,12 +26,12 @@ async def serve(surroundings: Surroundings) -> None:
     home = surroundings.home
     if home.front_daemon() != "pbs_server":
         raise PbsError(1, f"{home.path} holds no server", "this host has joined a cluster")
-    for notice in relics.notices(home):
+    for notice in unused_torque_files.notices(home):
         log.warning("%s", notice)
     try:
         if location := Location.of(home):
             await _take_turns(surroundings, location)
-        with closing(opening.open_sqlite(home)) as store:
+        with closing(open_store.open_sqlite(home)) as store:
             _make_ready(store, surroundings)
             await Leader(surroundings, store, None, list).serve()
     except StoreDamaged as error:
@@ -41,13 +41,13 @@ async def serve(surroundings: Surroundings) -> None:
 
 
 def _make_ready(store: Store, surroundings: Surroundings) -> None:
-    opening.make_ready(store, surroundings.home)
-    opening.doubt_the_clock_if_new_here(store, surroundings.home, surroundings.log.clock)
+    open_store.make_ready(store, surroundings.home)
+    open_store.doubt_the_clock_if_new_here(store, surroundings.home, surroundings.log.clock)
 
 
 def _stop_for_good(home: Home, error: StoreDamaged) -> PbsError:
     remedy = store_fault.way_to_mend(home)
-    if isinstance(error, opening.StoreOutdated):
+    if isinstance(error, open_store.StoreOutdated):
         remedy = f"{error.remedy}; or {store_fault.way_to_restore(home)}"
     fault = store_fault.StoreFault(str(error), remedy)
     store_fault.write(home, fault)
@@ -58,7 +58,7 @@ async def _take_turns(surroundings: Surroundings, location: Location) -> NoRetur
     require_driver()
     from torsion.server.standby import Standby
     from torsion.store.postgres import PostgresStore
-    from torsion.store.postgres_link import StoreStrained
+    from torsion.store.postgres_connection import StoreStrained
 
     store_fault.clear(surroundings.home)
     with closing(Standby(surroundings, location)) as standby:

@@ -9,25 +9,25 @@ from typing import NoReturn
 
 import msgspec
 
-from torsion.daemon import listening, systemd
-from torsion.daemon.homes import write_whole
-from torsion.daemon.process import Surroundings
-from torsion.daemon.relay import Relay
-from torsion.home import host_name
+from torsion.daemon import listen_addresses, systemd
+from torsion.daemon.client_proxy import Relay
+from torsion.daemon.daemonize import Surroundings
+from torsion.daemon.state_directory_setup import write_whole
 from torsion.model.revocations import Revocations
 from torsion.model.settings import RetiredServer
 from torsion.pbs.errors import PbsError
-from torsion.server import revocation_record
-from torsion.server.identities import IdentityFile, PeersFile, certify_own_node
+from torsion.protocol.api_types import ServerHost
+from torsion.protocol.connection import Connection, serve_unix
+from torsion.protocol.tls import tls_context
+from torsion.protocol.tls.certificates import Authority
+from torsion.server.backup import revocation_record
+from torsion.server.net.identity_files import IdentityFile, PeersFile, certify_own_node
+from torsion.state_directory import host_name
 from torsion.store import postgres_schema
 from torsion.store.interface import Store, StoreAway, StoreError
-from torsion.store.lease import Lease, ServerEntry
+from torsion.store.leader_lease import Lease, ServerEntry
 from torsion.store.location import Location
-from torsion.store.postgres_link import StoreStrained
-from torsion.wire import tls
-from torsion.wire.certificates import Authority
-from torsion.wire.connection import Connection, serve_unix
-from torsion.wire.facts import ServerHost
+from torsion.store.postgres_connection import StoreStrained
 
 log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.5
@@ -45,7 +45,9 @@ class Standby:
         self._surroundings, self._home, self._location = surroundings, surroundings.home, location
         self._shared = bool(self._home.roles())
         addresses = (
-            listening.advertised(listening.stored_address(self._home)) if self._shared else []
+            listen_addresses.advertised(listen_addresses.stored_address(self._home))
+            if self._shared
+            else []
         )
         self._lease = Lease(location.url, ServerEntry(location.id, host_name(), addresses))
         self._context: ssl.SSLContext | None = None
@@ -169,7 +171,7 @@ class Standby:
         authority = self._authority
         if authority and (self._identity.renew_if_due(authority) or self._context is None):
             with suppress(OSError):
-                self._context = tls.host_context(authority.certificate, self._identity.path)
+                self._context = tls_context.host_context(authority.certificate, self._identity.path)
 
     def _follow_the_leader(self, relay: Relay, peers_file: PeersFile) -> None:
         others = [server for server in self.servers() if server.id != self._location.id]
@@ -190,7 +192,9 @@ class Standby:
         if (
             addresses
             and self._context
-            and (found := await tls.dial_any(addresses, self._context, failures.__setitem__))
+            and (
+                found := await tls_context.dial_any(addresses, self._context, failures.__setitem__)
+            )
         ):
             return found[1]
         cause = "; ".join(map(str, failures.values())) or "no address"

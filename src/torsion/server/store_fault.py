@@ -6,8 +6,8 @@ from shlex import quote
 
 import msgspec
 
-from torsion.daemon.homes import write_whole
-from torsion.home import Home
+from torsion.daemon.state_directory_setup import write_whole
+from torsion.state_directory import Home
 from torsion.store import backup_checks, backup_folder
 
 # The systemd unit does not restart a server that exits with this.

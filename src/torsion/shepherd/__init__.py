@@ -1,1 +1,4 @@
-"""The parent of a job, which outlives pbs_mom. Standard library only."""
+"""The shepherd: a job's parent process, which outlives pbs_mom.
+
+This package uses only the standard library, so that each shepherd stays small.
+"""

@@ -7,10 +7,10 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-from torsion.shepherd import journal, orders
-from torsion.wire import unix
-from torsion.wire.framing import FrameReader, frame
-from torsion.wire.packing import pack, unpack
+from torsion.protocol import unix_socket
+from torsion.protocol.framing import FrameReader, frame
+from torsion.protocol.msgpack_lite import pack, unpack
+from torsion.shepherd import journal, messages
 
 _RECONNECT_EVERY_S = 0.5
 # A frozen pbs_mom must not keep a shepherd from its job's walltime.
@@ -85,7 +85,7 @@ class Channel:
     def confirm_walltime(self, walltime_s: int) -> None:
         """To pbs_mom, and to each later one: only the shepherd knows which limit holds."""
         self.amended_walltime_s = walltime_s
-        self.send(orders.AMEND, walltime_s)
+        self.send(messages.AMEND, walltime_s)
 
     def stand(self, kind: str, *fields: object) -> None:
         """Likewise, until the next message of its kind."""
@@ -135,8 +135,8 @@ class MomChannel(Channel):
 
     def _connect(self, timeout_s: float | None) -> None:
         with suppress(OSError):
-            self.open(unix.connect(self._path, timeout_s), _SEND_WITHIN_S)
+            self.open(unix_socket.connect(self._path, timeout_s), _SEND_WITHIN_S)
             run_name = self.journal_path and os.path.basename(self.journal_path)
-            self.send(orders.ATTACH, journal.VERSION, run_name, self.amended_walltime_s)
+            self.send(messages.ATTACH, journal.VERSION, run_name, self.amended_walltime_s)
             for kind, fields in self.standing.items():
                 self.send(kind, *fields)

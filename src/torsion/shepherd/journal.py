@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torsion.wire.framing import HEADER_BYTES, frame
-from torsion.wire.packing import pack, unpack
+from torsion.protocol.framing import HEADER_BYTES, frame
+from torsion.protocol.msgpack_lite import pack, unpack
 
 VERSION = 2
 CLAIM = "claim"  # By pbs_mom, before the shepherd hears of the run.

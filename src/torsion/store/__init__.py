@@ -1,1 +1,1 @@
-"""Where the server's records outlive it."""
+"""The server's database, on SQLite or PostgreSQL."""

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from torsion.model.array import Array
+from torsion.model.changes import Changes
 from torsion.model.job import Job
+from torsion.model.job_array import Array
 from torsion.model.ranges import Bounds, Ranges
-from torsion.model.records import Changes
 
 KIND_PREFIX = "ranges of "
 # By the row's name. None for one that is stored, but whose content is not known.

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from torsion.home import Home
 from torsion.pbs.units import format_duration
+from torsion.state_directory import Home
 
 DRAFT = ".draft.db"
 # The latest copy of a store that has unreadable records. It never takes a good backup's place.

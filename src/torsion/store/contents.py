@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from torsion.home import Home
 from torsion.model.settings import Server
+from torsion.state_directory import Home
 from torsion.store.interface import StoreError
 from torsion.store.location import Location, opened
 

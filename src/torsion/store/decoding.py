@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import MsgspecError
 
+from torsion.model.changes import Happening
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobState, Spec
 from torsion.model.ranges import Bounds
-from torsion.model.records import Happening
 from torsion.model.run import Run
 from torsion.store import array_blocks, checksums, substitutes
 from torsion.store.interface import StoreDamaged

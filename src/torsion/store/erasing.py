@@ -9,9 +9,9 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
+from torsion.model.changes import Changes, Happening
 from torsion.model.job import Spec
-from torsion.model.records import Changes, Happening
-from torsion.pbs.variables import join_variables, split_variables
+from torsion.pbs.environment import join_variables, split_variables
 from torsion.store.interface import Store, StoreDamaged
 
 # It gets a new value with each erasure, by which a backup is known to be from before that.

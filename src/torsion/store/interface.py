@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from torsion.model.changes import Changes, Entry, Snapshot, Tidying
 from torsion.model.damage import Damage
 from torsion.model.job import Job, Spec
-from torsion.model.records import Changes, Entry, Snapshot, Tidying
 from torsion.model.run import Run
 from torsion.model.settings import Server
 from torsion.store.array_blocks import ArrayBlocks

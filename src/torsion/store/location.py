@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from torsion.home import Home, host_name
+from torsion.state_directory import Home, host_name
 from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.sqlite import SqliteStore
 
@@ -62,7 +62,7 @@ def require_driver() -> None:
 def other_running_servers(location: Location) -> list[str]:
     """The hosts of the other servers that are using the database."""
     require_driver()
-    from torsion.store.lease import Lease, ServerEntry
+    from torsion.store.leader_lease import Lease, ServerEntry
 
     lease = Lease(location.url, ServerEntry(location.id, host_name(), []))
     with closing(lease.link):
@@ -84,7 +84,7 @@ def opened(
         return
     require_driver()
     from torsion.store import postgres_schema
-    from torsion.store.lease import Lease, ServerEntry
+    from torsion.store.leader_lease import Lease, ServerEntry
     from torsion.store.postgres import PostgresStore
 
     lease = Lease(location.url, ServerEntry(location.id, host_name(), []))

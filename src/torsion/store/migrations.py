@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import msgpack
 
 from torsion.model.job import Spec
-from torsion.model.policy import Configuration
+from torsion.model.scheduler_records import Configuration
 from torsion.scheduler.config.keys import parser_of, split_key
 from torsion.store.erasing import erased
 from torsion.store.interface import StoreError

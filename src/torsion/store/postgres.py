@@ -8,16 +8,16 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NoReturn
 
-from torsion.model.records import Changes, Snapshot
+from torsion.model.changes import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
-from torsion.store.lease import Lease
-from torsion.store.postgres_link import BULK_SILENCE_S, Link
+from torsion.store.leader_lease import Lease
+from torsion.store.postgres_connection import BULK_SILENCE_S, Link
 from torsion.store.postgres_schema import format_of, lease_column, make_empty_tables
-from torsion.store.reading import Reading
-from torsion.store.replacing import Replacements
+from torsion.store.prune import tidying_statements
+from torsion.store.queries import Reading
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED
-from torsion.store.tidying import tidying_statements
+from torsion.store.unused_blobs import Replacements
 
 _DUMP_PAGE_ROWS = 256
 _RETRY_EVERY_S = 0.1

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import psycopg
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo
 
-from torsion.pbs.text import one_line
+from torsion.pbs.escaping import one_line
 from torsion.store.interface import StoreError
 
 # A URL may override these.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.migrations import migration
-from torsion.store.postgres_link import BULK_SILENCE_S, Link
+from torsion.store.postgres_connection import BULK_SILENCE_S, Link
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
 
 _KEYS = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import msgpack
 
+from torsion.model.changes import Changes
 from torsion.model.job import Job
-from torsion.model.records import Changes
 from torsion.model.run import Run, RunPhase
 from torsion.store import checksums
 from torsion.store.schema import NO_ELEMENT

@@ -11,19 +11,19 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
-from torsion.model.records import Changes
-from torsion.pbs.text import describe_error
-from torsion.store import leftovers, sqlite_copies
+from torsion.model.changes import Changes
+from torsion.pbs.escaping import describe_error
+from torsion.store import replaced_stores, sqlite_copies
 from torsion.store.file_watch import Disturbance, FileWatch, Harm
 from torsion.store.interface import Source, StoreDamaged, StoreError
 from torsion.store.migrations import migration
-from torsion.store.reading import Reading
-from torsion.store.replacing import Replacements
+from torsion.store.prune import tidying_statements
+from torsion.store.queries import Reading
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
 from torsion.store.sqlite_copies import PAGE_BYTES, address_of
 from torsion.store.sqlite_errors import require_version, store_error
-from torsion.store.tidying import tidying_statements
+from torsion.store.unused_blobs import Replacements
 
 log = logging.getLogger(__name__)
 
@@ -225,7 +225,7 @@ class SqliteStore(Reading):
         aside, harm = None, disturbance.harm
         try:
             if harm is Harm.OVERWRITTEN:
-                aside = leftovers.set_aside(self._path)
+                aside = replaced_stores.set_aside(self._path)
                 raise StoreDamaged(f"what is left of it is kept as {aside}")
             if not (harm is Harm.LOG_IS_GONE and self._move_log_into_database()):
                 aside = sqlite_copies.write_back(self._writer, self._path, checks=harm is Harm.CUT)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from urllib.parse import quote
 
-from torsion.store import leftovers
+from torsion.store import replaced_stores
 from torsion.store.interface import StoreDamaged
 from torsion.store.schema import COLUMNS
 
@@ -61,7 +61,7 @@ def write_back(source: sqlite3.Connection, path: str, *, checks: bool) -> str | 
                 check_integrity(copy, path)
                 copy.execute("SELECT name FROM objects")
     except StoreDamaged:
-        kept = leftovers.set_aside(draft)
+        kept = replaced_stores.set_aside(draft)
         raise StoreDamaged(f"what could be read is damaged, and is kept as {kept}") from None
     except (OSError, sqlite3.Error):
         for suffix in ("", "-wal", "-journal"):
@@ -69,7 +69,7 @@ def write_back(source: sqlite3.Connection, path: str, *, checks: bool) -> str | 
                 os.unlink(draft + suffix)
         raise
     if os.path.exists(path):
-        os.replace(path, aside := leftovers.new_name(folder))
+        os.replace(path, aside := replaced_stores.new_name(folder))
     with suppress(FileNotFoundError):
         os.unlink(f"{path}-wal")
     os.replace(draft, path)

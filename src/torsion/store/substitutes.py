@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torsion.model.array import Array
 from torsion.model.job import Job, JobState, Outcome, SetAside, Spec
+from torsion.model.job_array import Array
 from torsion.model.ranges import Ranges
-from torsion.model.request import Request, Shape
+from torsion.model.resource_request import Request, Shape
 from torsion.model.run import Allotment, Run, RunPhase
-from torsion.pbs import errors, exit_status, limits
-from torsion.pbs.arrays import parse_array
+from torsion.pbs import errors, exit_status, input_limits
+from torsion.pbs.array_spec import parse_array
 
 # For a name, a user or a node that is no longer known.
 UNKNOWN = "unknown"
@@ -89,7 +89,7 @@ def _array_for(
 ) -> Array:
     """Elements that were deleted before they ran cannot be told from those that wait."""
     try:
-        array = Array.of(*parse_array(spec.array_request), limits.ARRAY_RANGES)
+        array = Array.of(*parse_array(spec.array_request), input_limits.ARRAY_RANGES)
     except (errors.PbsError, ValueError):
         indices = Ranges.of((index or 0, (index or 0) + 1) for index in last) or Ranges.single(0)
         array = Array(0, 1, indices, indices)

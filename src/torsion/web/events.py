@@ -12,19 +12,19 @@ from litestar.response import ServerSentEvent, ServerSentEventMessage
 from msgspec import json
 
 from torsion.client.api import Client
-from torsion.client.thin import Unreachable
+from torsion.client.session import Unreachable
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
-from torsion.web import access
-from torsion.wire.facts import Event
+from torsion.protocol.api_types import Event
+from torsion.web import auth
 
 _MOST_STREAMS = 200
 _LOOK_UP_S = 0.5
 
 
-@get("/events", media_type="text/event-stream", responses=access.REFUSALS)
+@get("/events", media_type="text/event-stream", responses=auth.REFUSALS)
 async def stream_events(
-    request: access.AnyRequest,
+    request: auth.AnyRequest,
     after: Annotated[int | None, Parameter(ge=0, le=2**53)] = None,
     job: Annotated[str, Parameter(max_length=256)] = "",
     last: Annotated[int | None, Parameter(header="Last-Event-ID", ge=0, le=2**53)] = None,
@@ -35,14 +35,14 @@ async def stream_events(
     """
     if len(request.app.state.streams) >= _MOST_STREAMS:
         raise errors.refusal(errors.SYSTEM, f"{_MOST_STREAMS} streams are open already")
-    with access.connect(request) as client:
+    with auth.connect(request) as client:
         latest = (await asyncio.to_thread(client.next_events, None, job))[1]
     cursor = next(it for it in (last, after, latest) if it is not None)
     return ServerSentEvent(_messages(request, client, cursor, job))
 
 
 async def _messages(
-    request: access.AnyRequest, client: Client, cursor: int, job: str
+    request: auth.AnyRequest, client: Client, cursor: int, job: str
 ) -> AsyncIterator[ServerSentEventMessage]:
     """Each stream waits in a thread of its own, so that none holds up other requests."""
     state, thread, loop = request.app.state, ThreadPoolExecutor(1), asyncio.get_running_loop()

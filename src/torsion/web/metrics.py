@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from torsion.client.api import Client
-from torsion.client.thin import Unreachable
-from torsion.web import access
-from torsion.wire.facts import NodeState, Summary
+from torsion.client.session import Unreachable
+from torsion.protocol.api_types import NodeState, Summary
+from torsion.web import auth
 
 # By name: the summary's field, and the help.
 _GAUGES = {
@@ -42,10 +42,10 @@ _COUNTERS = {
 
 
 @get("/metrics", include_in_schema=False, sync_to_thread=True)
-def metrics(request: access.AnyRequest) -> Response[bytes]:
+def metrics(request: auth.AnyRequest) -> Response[bytes]:
     state = request.app.state
     # With an empty token it asks as nobody.
-    token = "" if state.open_metrics else access.token_of(request)
+    token = "" if state.open_metrics else auth.token_of(request)
     with Client(state.home.path, token=token, patience_s=0) as client:
         try:
             summary = client.summary()

@@ -10,11 +10,11 @@ from litestar.params import Dependency, Parameter
 from msgspec import Struct
 
 from torsion.client import api
-from torsion.client.job_request import JobRequest
+from torsion.client.submit.job_request import JobRequest
 from torsion.pbs.errors import PbsError
-from torsion.web import access, events
-from torsion.wire import facts
-from torsion.wire.facts import Job
+from torsion.protocol import api_types
+from torsion.protocol.api_types import Job
+from torsion.web import auth, events
 
 Client = Annotated[api.Client, Dependency(skip_validation=True)]
 Limit = Annotated[int, Parameter(ge=1, le=1000)]
@@ -25,7 +25,7 @@ HistoryCursor = Annotated[
     str, Parameter(pattern="^[0-9]{1,15}-[0-9]{1,15}$", description="The last page's `next`")
 ]
 JobId = Annotated[str, Parameter(description="Such as 7, 7.head, 7[] or 7[3]")]
-_BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": access.REFUSALS}
+_BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": auth.REFUSALS}
 
 
 class JobPage(Struct):
@@ -39,7 +39,7 @@ class HistoryPage(Struct):
 
 
 class NodePage(Struct):
-    items: list[facts.Node]
+    items: list[api_types.Node]
     next: int | None
 
 
@@ -48,9 +48,9 @@ class Accepted(Struct):
     warnings: list[str]
 
 
-def _refuse_deep_body(request: access.AnyRequest, _: Exception) -> Response[access.Problem]:
+def _refuse_deep_body(request: auth.AnyRequest, _: Exception) -> Response[auth.Problem]:
     """The JSON decoder raises RecursionError, which Litestar would answer with 500."""
-    return access.as_response(request, ClientException("The body's JSON is nested too deeply"))
+    return auth.as_response(request, ClientException("The body's JSON is nested too deeply"))
 
 
 class Jobs(Controller):
@@ -63,7 +63,7 @@ class Jobs(Controller):
         text: Word = "",
         user: Word = "",
         queue: Word = "",
-        states: Annotated[list[facts.State] | None, Parameter(query="state")] = None,
+        states: Annotated[list[api_types.State] | None, Parameter(query="state")] = None,
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> JobPage:
@@ -108,7 +108,7 @@ class Jobs(Controller):
         client.release(client.job(job_id).id)
 
     @get("/{job_id:str}/why", **_BLOCKING)
-    def explain_job(self, client: Client, job_id: JobId) -> facts.Explanation:
+    def explain_job(self, client: Client, job_id: JobId) -> api_types.Explanation:
         """As `torsion why`."""
         return client.why(job_id)
 
@@ -187,19 +187,19 @@ def undrain_node(client: Client, name: str) -> None:
 
 
 @get("/me", **_BLOCKING)
-def get_identity(client: Client) -> facts.Identity:
+def get_identity(client: Client) -> api_types.Identity:
     """Whose token it is."""
     return client.identity()
 
 
 @get("/summary", **_BLOCKING)
-def get_summary(client: Client) -> facts.Summary:
+def get_summary(client: Client) -> api_types.Summary:
     """The figures behind /metrics."""
     return client.summary()
 
 
 @get("/findings", **_BLOCKING)
-def list_findings(client: Client) -> list[facts.Finding]:
+def list_findings(client: Client) -> list[api_types.Finding]:
     """What `torsion doctor` learns from the server."""
     return client.findings()
 
@@ -207,18 +207,18 @@ def list_findings(client: Client) -> list[facts.Finding]:
 @get("/trend", **_BLOCKING)
 def list_samples(
     client: Client, since: Annotated[int, Parameter(ge=0, le=2**53)] = 0
-) -> list[facts.Sample]:
+) -> list[api_types.Sample]:
     """How busy the cluster has been, for up to a week."""
     return client.trend(since)
 
 
 @get("/schedule", **_BLOCKING)
-def get_schedule(client: Client) -> list[facts.Planned]:
+def get_schedule(client: Client) -> list[api_types.Planned]:
     """The hundred largest runs, the first jobs in line, and the reservations."""
     return client.schedule()
 
 
-async def _answer_options(request: access.AnyRequest) -> Response[None] | None:
+async def _answer_options(request: auth.AnyRequest) -> Response[None] | None:
     """Litestar's own answer names only one method of a path that has two."""
     if request.method != "OPTIONS":
         return None
@@ -235,6 +235,6 @@ ROUTER = Router(
         *(get_summary, list_findings, list_samples, get_schedule, events.stream_events),
     ],
     before_request=_answer_options,
-    guards=[access.guard],
-    dependencies={"client": Provide(access.client_of)},
+    guards=[auth.guard],
+    dependencies={"client": Provide(auth.client_of)},
 )

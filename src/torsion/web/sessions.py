@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from torsion.pbs import errors
-from torsion.wire.addresses import token_name
+from torsion.protocol.addresses import token_name
 
 _PREFIX = "session_"
 _NONCE_BYTES = 12

@@ -3,15 +3,15 @@
 import pytest
 from msgspec import Struct
 
-from torsion.wire import link, openings, replies, requests
+from torsion.protocol import handshake, node_messages, replies, requests
 
 TAGS = {
-    link: """
+    node_messages: """
         amend callcourier callrun checkpoint complaint deliver delivered finding forget go hello
         order pause ping purge purged question refuse renewal report signal start stop update
         welcome
     """,
-    openings: """
+    handshake: """
         distrust enrol introduce relay
     """,
     replies: """

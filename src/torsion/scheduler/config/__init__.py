@@ -1,1 +1,1 @@
-"""The policy's settings: Maui's language for them, and what they come to."""
+"""The scheduler's settings: reading maui.cfg, checking values and filling in defaults."""

@@ -4,9 +4,9 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from torsion.scheduler.config import inert, parameters
+from torsion.scheduler.config import parameters, unsupported
 from torsion.scheduler.config.parameters import GLOBALS, SECTIONS, Parser
-from torsion.scheduler.config.values import NoEffect, suggestion
+from torsion.scheduler.config.value_types import NoEffect, suggestion
 
 GLOBAL_NODE, DEFAULT = "GLOBAL", "DEFAULT"
 _LONGEST_KEPT_VALUE = 100
@@ -70,7 +70,7 @@ def canonical_key(name: str, index: str, attribute: str, *, hints: bool = True) 
         return f"{name}[{index or 0}]"
     if name not in GLOBALS:
         hint = suggestion(name, [*GLOBALS, *SECTIONS]) if hints else ""
-        raise NoEffect(inert.why_inert(name) or f"there is no such setting{hint}")
+        raise NoEffect(unsupported.why_inert(name) or f"there is no such setting{hint}")
     if index not in ("", "0"):
         raise NoEffect("partitions have no settings of their own")
     return name
@@ -94,7 +94,9 @@ def _attribute(name: str, index: str, given: str, hints: bool) -> str:
     kind = nested[2].upper().replace("ACCT", "ACCOUNT") if nested else ""
     if plain not in known or (nested and (name == f"{kind}CFG" or plain not in parameters.LIMITS)):
         hint = suggestion(plain, [other for other in known if other != plain]) if hints else ""
-        raise NoEffect(inert.why_attribute_inert(plain) or f"{name} has no such attribute{hint}")
+        raise NoEffect(
+            unsupported.why_attribute_inert(plain) or f"{name} has no such attribute{hint}"
+        )
     if name == "NODECFG" and (plain == "GRES") != (index == GLOBAL_NODE):
         raise NoEffect("counted resources are the cluster's: NODECFG[GLOBAL] takes GRES alone")
     return f"{plain}[{kind}{nested[3] or ''}]" if nested else plain

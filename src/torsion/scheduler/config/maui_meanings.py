@@ -4,9 +4,9 @@ Each is dropped from the file, so that what is stored has one meaning wherever i
 """
 
 from torsion.scheduler.config.keys import DEFAULT, Key, split_key, value_of
-from torsion.scheduler.config.language import Reading
+from torsion.scheduler.config.maui_parser import Reading
 from torsion.scheduler.config.parameters import KINDS
-from torsion.scheduler.config.values import NO_SLOTS, Bound, Target
+from torsion.scheduler.config.value_types import NO_SLOTS, Bound, Target
 
 _NODE_LIMITS = ("MAXJOB", "MAXJOBPERUSER", "MAXLOAD")
 

@@ -4,10 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torsion.model.policy import Base, Kind
+from torsion.model.scheduler_records import Base, Kind
 from torsion.pbs.resources import parse_counted
-from torsion.scheduler.config import values
-from torsion.scheduler.config.values import DAY_S, bound, choice, count, duration, number, within
+from torsion.scheduler.config import value_types
+from torsion.scheduler.config.value_types import (
+    DAY_S,
+    bound,
+    choice,
+    count,
+    duration,
+    number,
+    within,
+)
 
 Parser = Callable[[str], Any]
 
@@ -51,7 +59,7 @@ _ALLOCATIONS = (
 def _fairshare_policy(text: str) -> str:
     """Old files just switch it on or off."""
     with suppress(ValueError):
-        on = values.truth(text.removesuffix("%"))
+        on = value_types.truth(text.removesuffix("%"))
         return "DEDICATEDPS" + "%" * text.endswith("%") if on else "NONE"
     return choice("NONE", *_FS_POLICIES, *(f"{it}%" for it in _FS_POLICIES))(text)
 
@@ -59,7 +67,7 @@ def _fairshare_policy(text: str) -> str:
 def _backfill_policy(text: str) -> str:
     """Old files just switch it on or off."""
     with suppress(ValueError):
-        return "FIRSTFIT" if values.truth(text) else "NONE"
+        return "FIRSTFIT" if value_types.truth(text) else "NONE"
     return choice("FIRSTFIT", "BESTFIT", "GREEDY", "NONE")(text)
 
 
@@ -68,9 +76,9 @@ BASE_SETTING = "POLICYDEFAULTS"
 BASES = {"TORSION": Base.DEFAULT, "MAUI": Base.MAUI}
 # Limits on one job. 0 is none.
 JOB_MAXIMA: dict[str, Parser] = {
-    "SYSTEMMAXJOBWALLTIME": values.or_unlimited(duration),
-    "SYSTEMMAXPROCPERJOB": values.or_unlimited(count),
-    "SYSTEMMAXPROCSECONDPERJOB": values.or_unlimited(within(number, 0, 1e15)),
+    "SYSTEMMAXJOBWALLTIME": value_types.or_unlimited(duration),
+    "SYSTEMMAXPROCPERJOB": value_types.or_unlimited(count),
+    "SYSTEMMAXPROCSECONDPERJOB": value_types.or_unlimited(within(number, 0, 1e15)),
 }
 GLOBALS = {
     "BACKFILLPOLICY": Parameter(_backfill_policy, "FIRSTFIT"),
@@ -83,13 +91,13 @@ GLOBALS = {
     "JOBNODEMATCHPOLICY": Parameter(choice("EXACTNODE", "NONE"), "NONE", "EXACTNODE"),
     "NODEMAXLOAD": Parameter(within(number, 0, 1e6), "0"),
     **{name: Parameter(parse, "0") for name, parse in JOB_MAXIMA.items()},
-    "SYSTEMDEFAULTJOBWALLTIME": Parameter(values.or_unlimited(duration), "0"),
+    "SYSTEMDEFAULTJOBWALLTIME": Parameter(value_types.or_unlimited(duration), "0"),
     "FSPOLICY": Parameter(_fairshare_policy, "NONE"),
     "FSINTERVAL": Parameter(within(duration, 1, 3650 * DAY_S), "12:00:00"),
     "FSDEPTH": Parameter(within(count, 1, 400), "8"),
     "FSDECAY": Parameter(within(number, 0, 1), "1.00"),
-    "ENABLENEGJOBPRIORITY": Parameter(values.truth, "FALSE", "TRUE"),
-    "REJECTNEGPRIOJOBS": Parameter(values.truth, "FALSE"),
+    "ENABLENEGJOBPRIORITY": Parameter(value_types.truth, "FALSE", "TRUE"),
+    "REJECTNEGPRIOJOBS": Parameter(value_types.truth, "FALSE"),
     "JOBPRIOACCRUALPOLICY": Parameter(choice("QUEUEPOLICY", "ALWAYS", "FULLPOLICY"), "QUEUEPOLICY"),
     "PREEMPTPOLICY": Parameter(_PREEMPTION["PREEMPTPOLICY"], "REQUEUE"),
     "PREEMPTMINTIME": Parameter(duration, "0"),
@@ -106,13 +114,13 @@ GLOBALS = {
 # These take the name of a group of QOSes as their index.
 BY_QOS_GROUP: dict[str, Parser] = {
     "RESERVATIONDEPTH": count,
-    "RESERVATIONQOSLIST": values.qos_names,
+    "RESERVATIONQOSLIST": value_types.qos_names,
 }
 
 # What a limit can count, and how its amount is written.
 MEASURES: dict[str, Parser] = {
     **dict.fromkeys(("JOB", "PROC", "NODE"), count),
-    "MEM": values.megabytes,
+    "MEM": value_types.megabytes,
     "PE": number,
     **dict.fromkeys(("PS", "WC"), lambda text: duration(text) if ":" in text else number(text)),
 }
@@ -145,17 +153,17 @@ LIMITS = {
     f"MAX{idle}{measure}": bound(parse) for measure, parse in MEASURES.items() for idle in ("", "I")
 }
 _ACCESS_TO: dict[str, Parser] = {
-    **dict.fromkeys(("QDEF", "PDEF"), values.name),
-    "QLIST": values.qos_names,
-    "PLIST": values.names,
+    **dict.fromkeys(("QDEF", "PDEF"), value_types.name),
+    "QLIST": value_types.qos_names,
+    "PLIST": value_types.names,
 }
 _CREDENTIAL: dict[str, Parser] = {
     "PRIORITY": number,
-    "FSTARGET": values.target,
+    "FSTARGET": value_types.target,
     **LIMITS,
-    **dict.fromkeys(("MAX.WCLIMIT", "DEFAULT.WCLIMIT"), values.or_unlimited(duration)),
-    **dict.fromkeys(("MAXPROCPERJOB", "MAXNODEPERJOB"), values.or_unlimited(count)),
-    "JOBFLAGS": values.job_flags(*JOB_FLAGS),
+    **dict.fromkeys(("MAX.WCLIMIT", "DEFAULT.WCLIMIT"), value_types.or_unlimited(duration)),
+    **dict.fromkeys(("MAXPROCPERJOB", "MAXNODEPERJOB"), value_types.or_unlimited(count)),
+    "JOBFLAGS": value_types.job_flags(*JOB_FLAGS),
 }
 KINDS = {f"{kind.upper()}CFG": kind for kind in Kind}
 
@@ -166,8 +174,8 @@ SECTIONS: dict[str, dict[str, Parser]] = {
         **_CREDENTIAL,
         **_ACCESS_TO,
         **_PREEMPTION,
-        "HOSTLIST": values.patterns,
-        "DEFAULT.FEATURES": values.names,
+        "HOSTLIST": value_types.patterns,
+        "DEFAULT.FEATURES": value_types.names,
         "NODEACCESSPOLICY": _ACCESS,
     },
     "QOSCFG": {
@@ -176,36 +184,38 @@ SECTIONS: dict[str, dict[str, Parser]] = {
         **dict(zip(("OMAXJWC", "OMAXJPROC", "OMAXJPS"), JOB_MAXIMA.values(), strict=True)),
         **dict.fromkeys(("QTWEIGHT", "XFWEIGHT", "XFTARGET"), number),
         "QTTARGET": duration,
-        "QFLAGS": values.job_flags(*QOS_FLAGS),
+        "QFLAGS": value_types.job_flags(*QOS_FLAGS),
         **_PREEMPTION,
     },
     "SYSCFG": _ACCESS_TO,
     "NODECFG": {
-        **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), values.or_unlimited(count)),
-        "MAXLOAD": values.or_unlimited(within(number, 0, 1e6)),
+        **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), value_types.or_unlimited(count)),
+        "MAXLOAD": value_types.or_unlimited(within(number, 0, 1e6)),
         "SPEED": within(number, 0, 1e6),
         "PRIORITY": number,
         "ACCESS": _ACCESS,
-        "PRIORITYF": values.formula,
-        "PARTITION": values.name,
+        "PRIORITYF": value_types.formula,
+        "PARTITION": value_types.name,
         "GRES": parse_counted,
     },
     "SRCFG": {
         "PERIOD": choice("DAY", "WEEK", "INFINITY", INFINITE="INFINITY"),
-        "DAYS": values.days,
-        **dict.fromkeys(("STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME"), values.time_in_period),
+        "DAYS": value_types.days,
+        **dict.fromkeys(
+            ("STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME"), value_types.time_in_period
+        ),
         "DEPTH": within(count, 1, 100),
-        "HOSTLIST": values.patterns,
-        "NODEFEATURES": values.names,
-        "PARTITION": values.name,
+        "HOSTLIST": value_types.patterns,
+        "NODEFEATURES": value_types.names,
+        "PARTITION": value_types.name,
         **dict.fromkeys(("TASKCOUNT", "TPN"), count),
-        "RESOURCES": values.slots_per_task,
-        **dict.fromkeys(ACCESS_LISTS, values.names),
-        "MAXTIME": values.access_limit(duration),
-        "PROCLIMIT": values.access_limit(count),
+        "RESOURCES": value_types.slots_per_task,
+        **dict.fromkeys(ACCESS_LISTS, value_types.names),
+        "MAXTIME": value_types.access_limit(duration),
+        "PROCLIMIT": value_types.access_limit(count),
         "TIMELOGIC": choice("OR", "AND"),
         "JOBATTRLIST": choice("PREEMPTEE"),
-        "FLAGS": values.flags,
+        "FLAGS": value_types.flags,
     },
 }
 # Another line adds to each of these, where any other attribute is replaced.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torsion.model.policy import Base, Configuration, Holder, Kind, Setting
+from torsion.model.scheduler_records import Base, Configuration, Holder, Kind, Setting
 from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, split_key, value_of
 from torsion.scheduler.config.parameters import (
     BASE_SETTING,
@@ -14,7 +14,7 @@ from torsion.scheduler.config.parameters import (
     LIMITS,
     NEAREST,
 )
-from torsion.scheduler.config.values import unmarked
+from torsion.scheduler.config.value_types import unmarked
 
 # By attribute; a limit within a credential is by `ATTRIBUTE:MEMBER`.
 Attributes = dict[str, Any]

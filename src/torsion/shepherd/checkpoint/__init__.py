@@ -1,1 +1,1 @@
-"""Taking a run's image, and restarting from one."""
+"""Taking a checkpoint image of a run, and restarting a run from one."""

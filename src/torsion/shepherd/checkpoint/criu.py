@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torsion.pbs.text import one_line
+from torsion.pbs.escaping import one_line
 from torsion.shepherd.channel import signal_pipe
-from torsion.shepherd.checkpoint import clerk, enclosure
-from torsion.shepherd.checkpoint.clerk import Failure
-from torsion.shepherd.orders import Method
+from torsion.shepherd.checkpoint import namespaces, worker
+from torsion.shepherd.checkpoint.worker import Failure
+from torsion.shepherd.messages import Method
 
 # criu runs this at each stage, and gives up if it fails. It fails if the clerk has gone.
 GATE = b"""#!/bin/sh
@@ -39,15 +39,15 @@ class Criu:
     def inside(self, work: Callable[[], object]) -> Any:
         """Does it in a child that sees what the job sees."""
         reading, writing = os.pipe()
-        if (pid := enclosure.fork_into(self._deputy)) == 0:
-            clerk.perform(lambda deliver: deliver(work()), writing)
+        if (pid := namespaces.fork_into(self._deputy)) == 0:
+            worker.perform(lambda deliver: deliver(work()), writing)
         os.close(writing)
         with open(reading, "rb") as results:
             report = results.read()
         os.waitpid(pid, 0)
         if not report:
             raise Failure("the job has ended")
-        return clerk.result_in(report)
+        return worker.result_in(report)
 
     @contextmanager
     def dumped(self, leader: int, *, stop: bool) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Criu:
     @contextmanager
     def restored(self, before: Callable[[], None]) -> Iterator[None]:
         """Nothing of the job runs unless the body returns. It then becomes the deputy's child."""
-        self.inside(lambda: enclosure.set_last_pid(1))
+        self.inside(lambda: namespaces.set_last_pid(1))
         with self._held(b"post-restore", [b"restore", b"--restore-detached"], before):
             yield
 
@@ -81,8 +81,8 @@ class Criu:
         with ExitStack() as cleanup:
             reached, gate = (self._pipe(cleanup, name) for name in (b"reached", b"gate"))
             wakeups = signal_pipe()
-            if (pid := enclosure.fork_into(self._deputy)) == 0:
-                clerk.run_program(arguments, variables, log, before)
+            if (pid := namespaces.fork_into(self._deputy)) == 0:
+                worker.run_program(arguments, variables, log, before)
             while not select.select([reached], [], [], 0)[0]:
                 if os.waitpid(pid, os.WNOHANG)[0]:
                     raise Failure(f"criu {words[0].decode()} failed: {_errors_in(log)}")

@@ -12,10 +12,10 @@ from functools import cache
 from hashlib import sha256
 from typing import NamedTuple
 
-from torsion.pbs.text import one_line
-from torsion.shepherd import processes
-from torsion.shepherd.checkpoint import belongings
-from torsion.shepherd.checkpoint.clerk import Failure, Owner
+from torsion.pbs.escaping import one_line
+from torsion.shepherd.checkpoint import job_files
+from torsion.shepherd.checkpoint.worker import Failure, Owner
+from torsion.system import processes
 
 _NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
 _DELETED = b" (deleted)"
@@ -176,7 +176,7 @@ def _record(held: Held) -> Recorded:
     size, written = held.status.st_size, bool(held.rights & os.W_OK)
     if written:
         with suppress(OSError):
-            belongings.sync(held.path)
+            job_files.sync(held.path)
     return Recorded(held.path, size, written, _fingerprint(held.path, size) if written else b"")
 
 

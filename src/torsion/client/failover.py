@@ -1,0 +1,32 @@
+"""From a server's host to another server, while this one is down. Only its owner has the key."""
+
+import os
+import pwd
+import socket
+import ssl
+
+from torsion.protocol.addresses import SERVER_NAME, parse_address
+from torsion.protocol.framing import frame
+from torsion.protocol.msgpack_lite import pack
+from torsion.protocol.tls.server_certificates import NO_CHECK_TIME
+from torsion.state_directory import Home
+
+_CONNECT_WITHIN_S = 1.5
+
+
+def connect(home: Home, addresses: list[str], timeout_s: float) -> socket.socket | None:
+    """The opening is torsion.protocol.handshake.Relay."""
+    for address in addresses:
+        try:
+            context = ssl.create_default_context(cafile=home.peer_identity)
+            context.verify_flags = ssl.VerifyFlags(NO_CHECK_TIME)
+            context.load_cert_chain(home.peer_identity)
+            with socket.create_connection(parse_address(address), _CONNECT_WITHIN_S) as plain:
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                secure = context.wrap_socket(plain, server_hostname=SERVER_NAME)
+            secure.settimeout(timeout_s)
+            secure.sendall(frame(pack(("relay", os.geteuid(), pwd.getpwuid(os.geteuid()).pw_name))))
+        except (OSError, KeyError, ValueError):
+            continue
+        return secure
+    return None

@@ -1,0 +1,1 @@
+"""Turning a script and its options into a request to submit a job."""

@@ -1,1 +1,0 @@
-"""The server's rules. Pure: `rules.apply` is the one way in."""

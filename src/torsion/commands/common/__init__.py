@@ -1,0 +1,1 @@
+"""What commands of every family share: parsing options, help, tables and failing."""

@@ -1,0 +1,1 @@
+"""Maui's and Moab's commands, such as showq, checkjob and msub. Each has one module."""

@@ -1,0 +1,1 @@
+"""TORQUE's commands, such as qsub, qstat and qmgr. Each has one module."""

@@ -1,0 +1,1 @@
+"""The layouts in which qstat prints jobs, queues and the server."""

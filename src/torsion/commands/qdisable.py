@@ -1,9 +1,0 @@
-"""qdisable: keep queues from accepting jobs."""
-
-from torsion.commands.queue_switches import run_switch, switch_command
-
-COMMAND = switch_command("qdisable", "Keeps queues from accepting new jobs. Those in them stay.")
-
-
-def run() -> None:
-    run_switch(COMMAND, "enabled", False)

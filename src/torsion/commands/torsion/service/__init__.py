@@ -1,0 +1,1 @@
+"""Starting, stopping and probing this host's daemons, by hand or at boot."""

@@ -1,0 +1,1 @@
+"""Checking whether this node is fit to start jobs."""

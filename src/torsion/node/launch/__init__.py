@@ -1,0 +1,1 @@
+"""Getting a run from the server's start order to a shepherd."""

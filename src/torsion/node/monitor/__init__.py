@@ -1,0 +1,1 @@
+"""Following the runs that shepherds have, and cleaning up after them."""

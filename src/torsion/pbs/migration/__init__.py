@@ -1,0 +1,1 @@
+"""Reading a TORQUE site's configuration files for `torsion import`."""

@@ -1,0 +1,214 @@
+"""The resources that say which nodes a job needs. Bad text raises ValueError."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torsion.model.resource_request import Chunk
+from torsion.pbs import host_ranges, input_limits, units
+from torsion.pbs.escaping import is_number
+
+NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+# Each GPU goes to one job, whichever of these is named.
+GPU_MODES = (
+    *("default", "exclusive", "exclusive_process", "exclusive_thread", "shared", "reseterr"),
+)
+# After a `#`, these are old PBS's words for whether slots are shared. No slot ever is.
+_SLOT_SHARING = ("shared", "excl")
+_TRUE, _FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
+_ARRANGEMENTS = ("free", "pack", "scatter", "vscatter")
+_SHARING = {"excl": True, "exclhost": True, "shared": False}
+_MOST_RANKS = 100_000
+
+
+class Place(NamedTuple):
+    arrangement: str
+    exclusive: bool
+
+
+class Choices(NamedTuple):
+    """A node must have one name or property from each of `among`, and none of `avoided`."""
+
+    among: list[tuple[str, ...]]
+    avoided: list[str]
+
+
+def parse_count(text: str, lowest: int = 1) -> int:
+    if not is_number(text) or int(text) < lowest:
+        raise ValueError(f"{text!r} is not a whole number{' above 0' if lowest else ''}")
+    return int(text)
+
+
+def parse_optional_count(text: str) -> int:
+    return parse_count(text, 0)
+
+
+def _parse_ranks(text: str) -> int:
+    if (ranks := parse_optional_count(text)) > _MOST_RANKS:
+        raise ValueError(f"mpiprocs is at most {_MOST_RANKS}")
+    return ranks
+
+
+# For each key: the field of Chunk that it sets, and how its value is read.
+_Keys = dict[str, tuple[str, Callable[[str], int]]]
+_NODES_KEYS: _Keys = {
+    "ppn": ("slots", parse_count),
+    "gpus": ("gpus", parse_optional_count),
+    "mem": ("memory_bytes", units.parse_size),
+}
+_SELECT_KEYS: _Keys = {
+    "ncpus": ("slots", parse_count),
+    "ngpus": ("gpus", parse_optional_count),
+    "mem": ("memory_bytes", units.parse_size),
+    "mpiprocs": ("ranks", _parse_ranks),
+}
+
+
+def parse_nodes(text: str) -> tuple[Chunk, ...]:
+    """Reads `2:ppn=8:gpus=1:fast+host:ppn=2`. What follows a `#` holds for every part."""
+    text, *suffixes = text.split("#")
+    common = [word for suffix in suffixes for word in suffix.split(":")]
+    common = [word for word in common if word.strip() not in _SLOT_SHARING]
+    parts = _parts(text)
+    if len(parts) * len(common) > input_limits.CHUNKS:
+        raise ValueError("too much follows the #")
+    return tuple(_nodes_chunk(":".join((part, *common))) for part in parts)
+
+
+def parse_select(text: str) -> tuple[Chunk, ...]:
+    """Reads `2:ncpus=8:mpiprocs=8:mem=4gb+host=n1`. A site's own keys name properties."""
+    return tuple(_select_chunk(part) for part in _parts(text))
+
+
+def threads_of(select: str) -> int:
+    """What PBS Pro would put in OMP_NUM_THREADS for the first chunk."""
+    fields = dict(field.partition("=")[::2] for field in _parts(select)[0].split(":"))
+    chunk = parse_select(select)[0]
+    return int(fields.get("ompthreads") or max(1, chunk.slots // (chunk.ranks or 1)))
+
+
+def parse_place(text: str) -> Place:
+    arrangement, exclusive = "free", False
+    for word in (part.strip() for part in text.split(":")):
+        if word in _ARRANGEMENTS:
+            arrangement = word.removeprefix("v")
+        elif word in _SHARING:
+            exclusive = _SHARING[word]
+        else:
+            raise ValueError(f"{word!r} is not one of {', '.join((*_ARRANGEMENTS, *_SHARING))}")
+    return Place(arrangement, exclusive)
+
+
+def parse_gpus(text: str) -> tuple[int, tuple[str, ...]]:
+    """Reads `4:shared:tesla`: a count, and then modes and the properties that its nodes need."""
+    count, *words = (word.strip() for word in text.removesuffix(";").split(":"))
+    names = tuple(_name(word) for word in words if word.lower() not in GPU_MODES)
+    return parse_optional_count(count), names
+
+
+def parse_features(text: str) -> Choices:
+    """Reads `big:intel|amd:!old`."""
+    choices = Choices([], [])
+    for part in map(str.strip, re.split("[:&,]", text)):
+        if part.startswith("!"):
+            choices.avoided.append(_name(part[1:]))
+        else:
+            choices.among.append(tuple(map(_name, part.split("|"))))
+    return choices
+
+
+def parse_needed_nodes(text: str) -> Choices:
+    """Reads `neednodes`, which may be written as `nodes` is. Its counts then mean nothing."""
+    if not re.search("[=+#]", text):
+        count, _, rest = text.partition(":")
+        if not is_number(count.strip()):
+            return parse_features(text)
+        return parse_features(rest) if rest else Choices([], [])
+    parts = [chunk.names for chunk in parse_nodes(text)]
+    if len(parts) == 1:
+        return Choices([(name,) for name in parts[0]], [])
+    if not all(parts):
+        return Choices([], [])
+    if any(len(names) > 1 for names in parts):
+        raise ValueError("with +, each part may name only one node or property")
+    return Choices([with_short_names(names[0] for names in parts)], [])
+
+
+def parse_hosts(text: str) -> tuple[str, ...]:
+    """Reads `n1+n[3-5]`, without the `^` before it that makes it a list to avoid.
+
+    With a `^` after it, Moab may use just some of the nodes. Here that is always so.
+    """
+    hosts: list[str] = []
+    for word in re.split(r"[+:,](?![0-9,-]{0,999}\])", text.removeprefix("^").removesuffix("^")):
+        hosts += map(_name, host_ranges.expand(word, input_limits.CHUNKS))
+        if "[" in word and len(hosts) > input_limits.CHUNKS:
+            raise ValueError(f"its ranges have more than {input_limits.CHUNKS} nodes")
+    return with_short_names(hosts)
+
+
+def parse_names(text: str) -> tuple[str, ...]:
+    """Reads `a:b` or `a|b`, of which any one will do."""
+    return tuple(map(_name, re.split("[:|,]", text)))
+
+
+def with_short_names(hosts: Iterable[str]) -> tuple[str, ...]:
+    """A node may have joined under the short form of its name."""
+    return tuple(dict.fromkeys(it for host in hosts for it in (host, host.partition(".")[0])))
+
+
+def _parts(text: str) -> list[str]:
+    parts = text.split("+")
+    if len(parts) > input_limits.CHUNKS:
+        raise ValueError(f"there are more than {input_limits.CHUNKS} parts")
+    return parts
+
+
+def _read(text: str, keys: _Keys) -> tuple[dict[str, Any], list[tuple[str, str | None]]]:
+    """The fields that the count and known keys give, and the other keys with their values."""
+    fields: dict[str, Any] = {}
+    others: list[tuple[str, str | None]] = []
+    for position, field in enumerate(text.split(":")):
+        key, equals, value = (part.strip() for part in field.partition("="))
+        if equals and key in keys:
+            name, parse = keys[key]
+            fields[name] = parse(value)
+        elif position == 0 and key.isdigit() and not equals:
+            fields["count"] = parse_count(key)
+        else:
+            others.append((key, value if equals else None))
+    return fields, others
+
+
+def _nodes_chunk(text: str) -> Chunk:
+    fields, others = _read(text, _NODES_KEYS)
+    names = []
+    for key, value in others:
+        if value is not None:
+            raise ValueError(f"{key}= is not one of {', '.join(_NODES_KEYS)}")
+        if not (key.lower() in GPU_MODES and "gpus" in fields):
+            names.append(_name(key))
+    return Chunk(**fields, names=tuple(names))
+
+
+def _select_chunk(text: str) -> Chunk:
+    fields, others = _read(text, _SELECT_KEYS)
+    names, without = [], []
+    for key, value in others:
+        if key == "ompthreads":
+            parse_count(value or "")
+        elif value is None or value.lower() in _TRUE:
+            names.append(_name(key))
+        elif value.lower() in _FALSE:
+            without.append(_name(key))
+        elif key == "gpus" and is_number(value):
+            fields.setdefault("gpus", int(value))
+        elif (key, value.lower()) != ("arch", "linux"):
+            names.append(_name(value))
+    return Chunk(**{"ranks": 1, **fields}, names=tuple(names), without=tuple(without))
+
+
+def _name(text: str) -> str:
+    if not NAME.fullmatch(text):
+        raise ValueError(f"{text!r} is not a count, a node or a property")
+    return text

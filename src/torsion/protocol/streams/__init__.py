@@ -1,0 +1,1 @@
+"""Data streams between hosts, for terminals, tasks, X11 and files."""

@@ -1,0 +1,1 @@
+"""The rules for taking checkpoints, keeping their images and restarting from them."""

@@ -1,0 +1,1 @@
+"""Working out why a job waits and what is wrong with the cluster. Nothing here changes state."""

@@ -1,0 +1,1 @@
+"""The rules for jobs: submitting, changing, holding and deleting them, and their dependencies."""

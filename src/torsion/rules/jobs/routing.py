@@ -1,0 +1,68 @@
+"""Jobs that change queues: by qmove, or when a routing queue's destination can take them."""
+
+from msgspec.structs import replace
+
+from torsion.model.changes import Happening
+from torsion.model.job import Job
+from torsion.pbs import errors
+from torsion.protocol.requests import Move
+from torsion.rules.events import Caller, Recalled, Routable
+from torsion.rules.jobs import (
+    filtered_changes,
+    lifecycle,
+    queue_admission,
+    queue_limits,
+    selection,
+    set_aside,
+)
+from torsion.rules.jobs.job_action import JobAction
+from torsion.rules.state import Cluster
+
+
+def candidates(cluster: Cluster) -> list[int]:
+    """Oldest first, the head of each line that is not known to be stuck."""
+    heads = (
+        it.head for shape, it in cluster.routing.lines.items() if shape not in cluster.unrouted
+    )
+    return [job.number for job in sorted(heads, key=lambda job: job.place_in_line)]
+
+
+def try_route(cluster: Cluster, event: Routable) -> None:
+    job = cluster.jobs[event.number]
+    if event.spec.damage:
+        set_aside.mark(cluster, job, event.spec.damage)
+        lifecycle.refresh(cluster, job)
+        return
+    try:
+        admitted = queue_admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
+    except queue_limits.NotNow as error:
+        cluster.unrouted[job.shape] = error.cause
+    except errors.PbsError as error:
+        lifecycle.abort(cluster, job, str(error))
+    else:
+        _relocate(cluster, job, admitted)
+
+
+def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) -> JobAction:
+    def act(target: selection.Target) -> None:
+        job = selection.whole_and_unstarted(cluster, target)
+        try:
+            queue = queue_admission.find_destination(cluster, request.destination)
+        except errors.PbsError as error:
+            raise errors.refusal(errors.UNKNOWN_QUEUE, error.cause) from None
+        if queue.name != job.shape.queue:
+            spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
+            admitted = queue_admission.admit(cluster, job, spec, queue)
+            moved = replace(job, shape=replace(job.shape, queue=queue.name))
+            filtered_changes.check(cluster.server, caller, request, (job, spec), (moved, spec))
+            _relocate(cluster, job, admitted)
+            cluster.record(Happening.NOTED, job, f"Job moved at request of {caller.title}")
+
+    return JobAction(act)
+
+
+def _relocate(cluster: Cluster, job: Job, admitted: queue_admission.Admitted) -> None:
+    lifecycle.reshape(cluster, job, admitted.shape)
+    cluster.changes.specs[job.number] = admitted.spec
+    cluster.record(Happening.QUEUED, job, f"queue={admitted.shape.queue}")
+    lifecycle.refresh(cluster, job)

@@ -1,0 +1,1 @@
+"""Reserving future resources for waiting jobs, and estimating when jobs will start."""

@@ -1,0 +1,1 @@
+"""Choosing the nodes for a job."""

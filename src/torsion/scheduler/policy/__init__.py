@@ -1,0 +1,1 @@
+"""Applying the policy to jobs and nodes: priority, fairshare, limits and QOS."""

@@ -1,0 +1,1 @@
+"""Choosing running jobs to displace for a job that may preempt them."""

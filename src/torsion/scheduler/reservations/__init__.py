@@ -1,0 +1,1 @@
+"""Administrative and standing reservations."""

@@ -1,0 +1,1 @@
+"""Taking backups of the store, and keeping revocations in force across a restore."""

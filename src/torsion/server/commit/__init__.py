@@ -1,0 +1,1 @@
+"""Applying events to the rules and committing the result, before any effect is performed."""

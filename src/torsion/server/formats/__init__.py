@@ -1,0 +1,1 @@
+"""Turning jobs and history into the rows and texts of qstat, showq, accounting and mail."""

@@ -1,0 +1,1 @@
+"""The server's connections to commands and to nodes."""

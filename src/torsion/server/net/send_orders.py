@@ -1,0 +1,132 @@
+"""Sending orders to nodes. A run is ordered only if its owner's account is open at that moment.
+
+An answer that still holds costs no wait. Otherwise the node's orders wait for a look-up, all of
+them, because a node drops an order that comes after a later one.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from torsion.daemon.user_lookup import Directory, Person, Unknown
+from torsion.model.job import Spec
+from torsion.model.run import RunId
+from torsion.protocol.node_messages import Start, ToNode
+from torsion.rules.events import Now
+from torsion.rules.jobs import expired_users, set_aside
+from torsion.server.commit.engine import Engine
+from torsion.server.commit.pipeline import Pipeline
+from torsion.server.net.node_connections import Link
+from torsion.store.interface import StoreDamaged, StoreError
+
+# Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
+_LOOK_UP_WITHIN_S = 3.0
+_Groups = tuple[tuple[str, int, bool], ...]
+
+
+class Dispatch:
+    def __init__(self, pipeline: Pipeline, directory: Directory) -> None:
+        self._pipeline = pipeline
+        self._directory = directory
+        self._held: dict[Link, deque[ToNode]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_groups: tuple[tuple[RunId, object], _Groups] | None = None
+
+    def send(self, link: Link, order: ToNode) -> None:
+        """The caller flushes the link."""
+        engine = self._pipeline.engine
+        if isinstance(order, Start) and (spec := engine.spec(order.run.number)).damage:
+            self._feed(set_aside.refuse_start, link.node, order.run, spec.damage)
+        elif isinstance(order, Start) and engine.cluster.server.shared:
+            found = self._directory.current(spec.uid)
+            if found and link not in self._held:
+                self._start(link, order, spec, found)
+            else:
+                self._hold(link, order)
+        elif link in self._held:
+            self._hold(link, order)
+        else:
+            self._order(link, order)
+
+    def review(self) -> None:
+        """Lets jobs start again once their owner's account is back."""
+        cluster = self._pipeline.engine.cluster
+        for user, (uid, why) in list(cluster.closed_accounts.items()):
+            if not cluster.queued.of(user=user):
+                self._feed(expired_users.reopen, user)
+            elif found := self._directory.current(uid):
+                if not (cause := _why_closed(user, found)):
+                    self._feed(expired_users.reopen, user)
+                elif cause != why:
+                    self._feed(expired_users.close, user, uid, cause)
+
+    def _hold(self, link: Link, order: ToNode) -> None:
+        if link not in self._held:
+            self._held[link] = deque()
+            task = asyncio.create_task(self._release(link))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._held[link].append(order)
+
+    async def _release(self, link: Link) -> None:
+        """Orders that are lost with their link are made up for when the node connects again."""
+        held = self._held[link]
+        try:
+            while held and self._may_use(link):
+                if not isinstance(order := held.popleft(), Start):
+                    link.order(order)
+                    continue
+                spec = self._pipeline.engine.spec(order.run.number)
+                found = await self._directory.find_current(spec.uid, _LOOK_UP_WITHIN_S)
+                if self._may_use(link):
+                    self._start(link, order, spec, found)
+        except StoreError:
+            link.abort()
+        finally:
+            del self._held[link]
+        if not self._pipeline.store.leads():
+            link.abort()
+
+    def _may_use(self, link: Link) -> bool:
+        return not link.transport.is_closing() and self._pipeline.store.leads()
+
+    def _start(self, link: Link, order: Start, spec: Spec, found: Person | Unknown) -> None:
+        if cause := _why_closed(spec.user, found):
+            self._feed(expired_users.refuse_start, link.node, order.run, spec.user, spec.uid, cause)
+            return
+        assert isinstance(found, Person)
+        order.groups = self._groups(order.run, found)
+        self._order(link, order)
+
+    def _order(self, link: Link, order: ToNode) -> None:
+        try:
+            link.order(order)
+        except StoreDamaged as error:
+            assert isinstance(order, Start), "only a start order reads the store"
+            self._feed(set_aside.refuse_start, link.node, order.run, str(error))
+
+    def _groups(self, run: RunId, owner: Person) -> _Groups:
+        """Looking for a group may visit every node, so a wide run's orders share the answer."""
+        key, cluster = (run, owner.site_groups), self._pipeline.engine.cluster
+        if self._last_groups is None or self._last_groups[0] != key:
+            groups = [
+                (name, gid, expired_users.is_on_a_node(cluster, name))
+                for name, gid in owner.site_groups
+            ]
+            self._last_groups = (key, tuple(groups))
+        return self._last_groups[1]
+
+    def _feed(self, rule: Callable[..., None], *arguments: object) -> None:
+        def step(engine: Engine, now: Now) -> None:
+            engine.cluster.set_time(now)
+            rule(engine.cluster, *arguments)
+
+        self._pipeline.feed(step)
+
+
+def _why_closed(user: str, found: Person | Unknown) -> str:
+    if isinstance(found, Unknown):
+        return f"{user}'s account cannot be found: {found.cause}"
+    if found.user != user:
+        return f"{user}'s account is gone, for uid {found.uid} is now {found.user}"
+    return found.expired

@@ -1,0 +1,25 @@
+"""Answers that show the scheduler's plans, which are empty until it has reviewed every request."""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from torsion.rules.state import Cluster
+
+Answer = TypeVar("Answer")
+
+
+def when_reviewed(
+    cluster: Cluster, answer: Callable[[], Answer]
+) -> Answer | Generator[None, None, Answer]:
+    """Answers at once, or in steps that first finish the review after a change of settings."""
+    cluster.scheduler.catch_up(cluster.now.wall)
+    return _review_first(cluster, answer) if cluster.scheduler.is_reviewing else answer()
+
+
+def _review_first(cluster: Cluster, answer: Callable[[], Answer]) -> Generator[None, None, Answer]:
+    scheduler = cluster.scheduler
+    while scheduler.is_reviewing:
+        scheduler.review_more_lines(cluster.now.wall)
+        yield
+        scheduler.catch_up(cluster.now.wall)
+    return answer()

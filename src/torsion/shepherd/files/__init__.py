@@ -1,0 +1,1 @@
+"""A run's files: its output, its TMPDIR, staging, and copies between hosts."""

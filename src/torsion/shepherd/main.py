@@ -1,0 +1,146 @@
+"""A shepherd's life: one run after another, each from its order to its journalled end.
+
+It tends a run itself where it is the job's user already and nothing more is needed, which is
+fastest. Any other run it guards while a deputy tends it.
+"""
+
+import math
+import os
+from contextlib import ExitStack, closing, suppress
+
+from torsion.pbs.escaping import describe_error
+from torsion.shepherd import journal, messages
+from torsion.shepherd.channel import MomChannel
+from torsion.shepherd.executor import Deputy
+from torsion.shepherd.files.inode_cache import SpareFile, SpareFolder, make_folders, remove_file
+from torsion.shepherd.job import out_of_memory
+from torsion.shepherd.job.lifecycle import Tending
+from torsion.shepherd.journal import boot_clock
+from torsion.shepherd.launch_spec_cache import TemplateReceiver
+from torsion.shepherd.messages import End, Remarks, Task, Template
+from torsion.shepherd.monitor import Guard
+from torsion.shepherd.progress import JournalLedger
+from torsion.system import processes
+
+# So that a user has no process on a node for long after their last job there.
+_DISMISS_AFTER_S = 2.0
+
+
+class Custody:
+    def __init__(self, channel: MomChannel) -> None:
+        self._channel = channel
+        self._deputy: Deputy | None = None
+        self._spare_files: dict[bytes, SpareFile] = {}
+        self._spare_folder = SpareFolder(os.getpid())
+        self._parking_places: set[bytes] = set()
+        self._oom_evidence = out_of_memory.OomEvidence()
+        self._clean = True  # Nothing of an earlier run is among its children.
+
+    def serve(self) -> int:
+        """One run at a time, so every orphan is that run's. Returns 1 if any is left."""
+        channel, templates, template = self._channel, TemplateReceiver(), None
+        dismiss_at, reusable = math.inf, True
+        while channel.connected and reusable:
+            channel.wait(dismiss_at - boot_clock())
+            if boot_clock() >= dismiss_at:
+                dismiss_at = math.inf
+                self._rest()
+            if not channel.inbox:
+                continue
+            kind, *fields = channel.inbox.pop(0)
+            if kind == messages.TEMPLATE:
+                template = templates.take(*fields)
+            elif kind == messages.RUN and template:
+                task = messages.read_task(fields[0])
+                end = self._run(template, task, fields[0])
+                # What a prologue leaves behind must not be taken for the next job's.
+                reusable = self._clean and not channel.was_orphaned and not self._has_strays(task)
+                channel.send(messages.ENDED, end, reusable)
+                dismiss_at = boot_clock() + _DISMISS_AFTER_S
+        self._rest()
+        return 0 if self._clean else 1
+
+    def _run(self, template: Template, task: Task, packed_task: bytes) -> End:
+        self._channel.journal_path, self._channel.amended_walltime_s = task.journal, None
+        self._channel.standing.clear()
+        try:
+            writer = journal.Writer(task.journal)
+        except OSError as error:
+            return End(messages.NEVER_BEGAN, describe_error(error))
+        self._channel.journal_writer = writer
+        with closing(writer):
+            with ExitStack() as cleanup:
+                try:
+                    self._lend_files(cleanup, template, task)
+                except OSError as error:
+                    end = End(messages.NEVER_BEGAN, describe_error(error))
+                else:
+                    end = self._attempt(template, task, packed_task, writer)
+            # If this fails pbs_mom is still told. Only if it misses that too is the run lost.
+            with suppress(OSError):
+                writer.add(journal.ENDED, end)
+        self._channel.journal_writer = None
+        return end
+
+    def _attempt(
+        self, template: Template, task: Task, packed_task: bytes, writer: journal.Writer
+    ) -> End:
+        if boot_clock() > task.expires_at:
+            return End(messages.NEVER_BEGAN, "the order to start it came too late")
+        self._parking_places.add(self._spare_folder.path_beside(task.variables[b"TMPDIR"]))
+        out_of_memory.set_oom_score(
+            out_of_memory.RESERVED_SCORE if task.guarded else template.oom_score
+        )
+        processes.pin([] if task.guarded else task.cpus)
+        if task.guarded:
+            self._oom_evidence.close()  # A deputy's cgroup has the same name.
+            guard = Guard(self._channel, template, task, writer, self._deputy)
+            try:
+                return guard.run(packed_task)
+            finally:
+                self._deputy = guard.deputy
+        assert template.account is not None
+        self._dismiss_deputy()
+        ledger, spare = JournalLedger(writer), self._spare_folder
+        evidence = self._oom_evidence
+        evidence.begin(template.counting_cgroups)
+        tending = Tending(self._channel, template, task, template.account, ledger, spare, evidence)
+        end = tending.run(Remarks())
+        self._clean = tending.flock.empty
+        return end
+
+    def _lend_files(self, cleanup: ExitStack, template: Template, task: Task) -> None:
+        """The folders are not the user's, so a prologue can trust these paths."""
+        node_file = task.variables[b"PBS_NODEFILE"]
+        files = [
+            (b"nodes" + it, node_file + it, text, 0o644, -1) for it, text in task.files.items()
+        ]
+        if task.script_path:
+            owner = template.uid if template.account is None and os.geteuid() == 0 else -1
+            files.append((b"script", task.script_path, template.script, 0o700, owner))
+        for label, path, content, mode, owner in files:
+            if task.origin:  # The node that took its image may have its home elsewhere.
+                make_folders(os.path.dirname(path))
+            cleanup.callback(remove_file, path)
+            if label not in self._spare_files:
+                self._spare_files[label] = SpareFile(label)
+            self._spare_files[label].lend(path, content, mode, owner)
+
+    def _rest(self) -> None:
+        self._dismiss_deputy()
+        self._oom_evidence.close()
+        for spare in self._spare_files.values():
+            spare.discard()
+        while self._parking_places:
+            with suppress(OSError):
+                os.rmdir(self._parking_places.pop())
+
+    def _has_strays(self, task: Task) -> bool:
+        if task.hooks:
+            self._dismiss_deputy()
+        return task.guarded and self._deputy is None and processes.has_children()
+
+    def _dismiss_deputy(self) -> None:
+        if self._deputy:
+            self._deputy.dismiss(self._channel.waiter.wait)
+            self._deputy = None

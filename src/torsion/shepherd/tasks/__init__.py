@@ -1,0 +1,1 @@
+"""Serving pbsdsh, pbs_tmrsh and `qsub -I` inside a running job."""

@@ -1,0 +1,1 @@
+"""Replaying a log of past jobs through the real scheduler, for `torsion simulate`."""

@@ -1,1 +1,0 @@
-"""What processes say to each other, and how it is framed."""

@@ -1,0 +1,52 @@
+"""The benchmark of growth has a case for every command and REST route, or says why not."""
+
+import re
+import shlex
+
+import pytest
+
+from benchmarks.growth.cases import CASES, EXCUSED
+from torsion.commands.common import command_index
+from torsion.commands.torsion import main
+from torsion.state_directory import Home
+from torsion.web import app
+
+
+def all_commands():
+    parser = main.parser()
+    entries = (
+        entry for name in command_index.NAMES for entry in command_index.entries(name, parser)
+    )
+    return {" ".join(entry.words) for entry in entries}
+
+
+def all_routes():
+    """Without what Litestar adds of its own."""
+    application = app._application(Home("/nowhere"), None, open_metrics=True)
+    return {
+        f"{method} {without_names(route.path)}"
+        for route in application.routes
+        for method in route.methods - {"OPTIONS", "HEAD"}
+        if not route.path.startswith("/schema")
+    }
+
+
+def without_names(path):
+    return re.sub(r"\{.*?\}", "{}", path)
+
+
+def subject_of(case, commands):
+    if case.is_request:
+        return without_names(case.line.partition("?")[0])
+    words = [word for word in shlex.split(case.line) if not re.match("[A-Z_]+=", word)]
+    beginnings = (" ".join(words[:length]) for length in (3, 2, 1))
+    return next(filter(commands.__contains__, beginnings), None)
+
+
+# Litestar warns of its own future as it builds the routes.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_every_command_and_route_is_either_measured_or_excused():
+    commands = all_commands()
+    measured = {subject_of(case, commands) for case in CASES} - {None}
+    assert measured | EXCUSED.keys() == commands | all_routes()
+    assert measured.isdisjoint(EXCUSED)

@@ -1,0 +1,183 @@
+"""A job on many nodes costs in proportion to their number."""
+
+import random
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.operations import count_operations
+from tests.support.rig import Rig, submission
+from torsion.model.run import Allotment, Ending, RunEnd, Usage
+from torsion.node.launch import job_environment
+from torsion.node.launch.unpack_start_order import StartUnpacker
+from torsion.pbs import exit_status
+from torsion.pbs.ids import parse_id
+from torsion.protocol import node_list, node_messages, requests
+from torsion.rules.events import Caller, Heard, Tell
+from torsion.rules.runs import attach_permissions
+from torsion.server.net.pack_start_order import NodeLists, StartPacker
+from torsion.store.rows import rows_of
+
+STOPPED = RunEnd(Ending.FINISHED, "", exit_status.DELETED, usage=Usage(cpu_s=1))
+OUT_OF_MEMORY = RunEnd(Ending.FINISHED, "no memory", exit_status.OVER_MEMORY, usage=Usage(cpu_s=1))
+
+
+class WideJob:
+    """One job on all the nodes, which answer in a random order, each in a commit of its own."""
+
+    def __init__(self, width, **fields):
+        self.rig, self.width, self.fields = Rig([8] * width), width, fields
+        self.stored_bytes = self.sent_bytes = 0
+        self.orders = []
+        self._node_lists = NodeLists()
+
+    def start(self):
+        self.rig.send(submission("low", f"nodes={self.width}:ppn=8", **self.fields))
+        self.commit()
+        self.run_id = self.orders[0].run
+        self.first, *self.sisters = [allotment.node for allotment in self.orders[0].allotments]
+        random.Random(0).shuffle(self.sisters)
+        for name in (self.first, *self.sisters):
+            self.say(name, prepared=True)
+        self.say(self.first, prepared=True, session=1)
+
+    def say(self, name, **fields):
+        status = node_messages.RunStatus(self.run_id, **fields)
+        node, clock = self.rig.cluster.nodes[name], self.rig.now
+        self.rig.engine.apply(Heard(node.link, name, node_messages.Update(status)), clock)
+        self.commit()
+
+    def commit(self):
+        engine = self.rig.engine
+        changes = engine.cluster.changes
+        if write := engine.close_batch(self.rig.now):
+            self.stored_bytes += len(msgspec.msgpack.encode(rows_of(changes)))
+            write()
+        for effect in engine.committed():
+            if isinstance(effect, Tell):
+                order = effect.order
+                if isinstance(order, node_messages.Start):
+                    self.orders.append(order)
+                    order = StartPacker(2, self._node_lists).pack(order, engine)
+                self.sent_bytes += len(msgspec.msgpack.encode(order))
+
+
+def ends_by_itself(job):
+    caller, engine = (
+        Caller("ada", 1000, "lab", job.first, False, False, via=job.sisters[0]),
+        job.rig.engine,
+    )
+    for name in job.sisters:
+        request, ref = requests.Reach("0", b"", node=name), parse_id("0", "head")
+        found = (engine.cluster.jobs[0], ref, engine.spec(0))
+        assert (
+            attach_permissions.part_to_reach(
+                engine.cluster, caller, request, *found
+            ).node.record.name
+            == name
+        )
+    job.say(job.first, session=1, script_ended=True)
+    for name in job.sisters:
+        job.say(name, end=STOPPED)
+    job.say(job.first, end=RunEnd(Ending.FINISHED, "", 7))
+    return 7
+
+
+def is_deleted(job):
+    job.rig.send(requests.Delete(["0"]))
+    for name in (job.first, *job.sisters):
+        job.say(name, end=STOPPED)
+    return exit_status.DELETED
+
+
+def runs_out_of_memory_everywhere(job):
+    for name in (*job.sisters, job.first):
+        job.say(name, end=OUT_OF_MEMORY)
+    return exit_status.OVER_MEMORY
+
+
+def loses_its_sisters(job):
+    for name in job.sisters:
+        job.say(name, end=RunEnd(Ending.LOST, "its shepherd was killed"))
+    job.say(job.first, end=RunEnd(Ending.FINISHED, "", 7))
+    return 7
+
+
+def costs(width, ending):
+    job = WideJob(width, fault_tolerant=ending is loses_its_sisters)
+
+    def whole_life():
+        job.start()
+        status = ending(job)
+        assert job.rig.store.job(0).outcome.exit_status == status
+
+    operations = count_operations(whole_life)
+    assert job.rig.store.load().releases == []
+    return operations, job.stored_bytes, job.sent_bytes
+
+
+@pytest.mark.parametrize(
+    "ending", [ends_by_itself, is_deleted, runs_out_of_memory_everywhere, loses_its_sisters]
+)
+def test_ten_times_the_nodes_cost_about_ten_times_as_much(ending):
+    for narrow, wide in zip(costs(30, ending), costs(300, ending), strict=True):
+        assert wide < 12 * narrow
+
+
+def test_a_restarted_server_knows_which_nodes_are_done_and_what_they_used():
+    job = WideJob(6)
+    job.start()
+    job.say(job.first, session=1, script_ended=True)
+    for stage in (job.sisters[:2], job.sisters[2:4]):
+        for name in stage:
+            job.say(name, end=STOPPED)
+        for name in (job.first, *job.sisters[job.sisters.index(stage[-1]) + 1 :]):
+            job.rig.held[name] = {job.run_id: node_messages.RunStatus(job.run_id, 1, stopping=True)}
+        for name in stage:
+            job.rig.held[name] = {}
+        job.rig.restart()
+    parts = job.rig.cluster.live_run(0, None).parts.values()
+    assert {part.node.record.name for part in parts} == {job.first, job.sisters[4]}
+    job.say(job.sisters[4], end=STOPPED)
+    job.say(job.first, end=RunEnd(Ending.FINISHED, usage=Usage(cpu_s=1)))
+    assert job.rig.store.last_run(0, None).usage.cpu_s == 6
+    assert job.rig.store.load().releases == []
+
+
+NAMES = st.text("n-.019", min_size=1, max_size=24)
+GPUS = st.lists(st.integers(0, 7), max_size=2).map(tuple)
+SLOTS = st.lists(st.integers(0, 99), min_size=1, max_size=3).map(tuple)
+ALLOTMENTS = st.builds(Allotment, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
+
+
+@given(st.lists(ALLOTMENTS), st.booleans())
+def test_a_packed_list_gives_the_same_node_files(allotments, by_name):
+    if by_name:
+        allotments.sort(key=lambda allotment: allotment.node)
+    unpacked = node_list.unpack(node_list.pack(tuple(allotments)))
+    assert job_environment.node_files(unpacked) == job_environment.node_files(allotments)
+    assert [len(each.slots) for each in unpacked] == [len(each.slots) for each in allotments]
+
+
+@pytest.mark.parametrize("pattern", ["node{:04}.lab", "n{}"])
+def test_nodes_numbered_in_a_row_take_a_few_bytes(pattern):
+    allotments = tuple(Allotment(name, (0, 1)) for name in sorted(map(pattern.format, range(5000))))
+    assert len(node_list.pack(allotments)) < 100
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_each_node_gets_its_own_allotment_whole(protocol):
+    job = WideJob(4)
+    job.start()
+    for order in job.orders:
+        packed = StartPacker(protocol, NodeLists()).pack(order, job.rig.engine)
+        assert len(packed.allotments) == (4 if protocol == 1 else 1)
+        received = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=node_messages.Start)
+        StartUnpacker().unpack(received)
+        assert received.allotments[order.rank] == order.allotments[order.rank]
+        assert job_environment.node_files(received.allotments) == job_environment.node_files(
+            order.allotments
+        )
+        assert received.body.script == (b"" if order.rank else b"true")

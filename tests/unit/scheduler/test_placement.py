@@ -1,0 +1,118 @@
+from itertools import permutations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torsion.model.resource_request import Ceilings, Chunk, Request
+from torsion.model.settings import Hardware, Node
+from torsion.pbs import resources
+from torsion.pbs.errors import PbsError
+from torsion.scheduler.placement.fit import place
+from torsion.scheduler.placement.node_resources import Capacity
+
+GB = 1 << 30
+properties = st.lists(st.sampled_from("abc"), unique=True, max_size=2).map(tuple)
+clusters = st.lists(
+    st.tuples(st.integers(1, 6), st.integers(0, 2), properties), min_size=1, max_size=5
+)
+
+
+def chunks(scattered):
+    sizes = {"count": st.integers(1, 2), "slots": st.integers(1, 4), "gpus": st.integers(0, 1)}
+    chunk = st.builds(Chunk, **sizes, names=properties, scattered=scattered)
+    return st.lists(chunk, min_size=1, max_size=3).map(tuple)
+
+
+def capacity_of(nodes):
+    capacity = Capacity()
+    for number, (slots, gpus, names) in enumerate(nodes):
+        hardware = Hardware(slots, 8 * GB, 1000, gpus=gpus)
+        capacity.define(Node(f"n{number}", properties=names, hardware=hardware))
+        capacity.set_in_service(f"n{number}", True)
+    return capacity
+
+
+def request_for(text):
+    asked = dict(pair.split("=", 1) for pair in text.split(","))
+    normal = {name: resources.normalize(name, value) for name, value in asked.items()}
+    return resources.to_request(resources.completed(normal))
+
+
+@given(clusters, chunks(st.just(True)))
+def test_scattered_chunks_are_placed_whenever_there_is_any_way(nodes, wanted):
+    capacity = capacity_of(nodes)
+    pieces = [chunk for chunk in wanted for _ in range(chunk.count)]
+    possible = any(
+        all(
+            room.names.issuperset(piece.names) and room.has_free(piece.slots, 0, piece.gpus)
+            for piece, room in zip(pieces, rooms, strict=True)
+        )
+        for rooms in permutations(capacity.open, len(pieces))
+    )
+    assert (place(Request(wanted), capacity.open, "alice") is not None) == possible
+
+
+@given(
+    clusters,
+    st.lists(
+        st.builds(Request, chunks(st.booleans()), st.integers(0, 9 * GB), exclusive=st.booleans())
+    ),
+)
+def test_nothing_is_ever_given_twice_and_all_comes_back(nodes, requests):
+    capacity, given_out = capacity_of(nodes), []
+    for request in requests:
+        if allotments := place(request, capacity.open, "alice"):
+            assert sum(len(it.slots) for it in allotments) == request.slots
+            assert sum(len(it.gpus) for it in allotments) == request.gpus
+            capacity.take(allotments)
+            given_out += allotments
+    for name, room in capacity.rooms.items():
+        here = [it for it in given_out if it.node == name]
+        slots, gpus = ([n for it in here for n in getattr(it, of)] for of in ("slots", "gpus"))
+        assert len(slots) == len(set(slots) & set(range(room.slots)))
+        assert len(gpus) == len(set(gpus) & set(range(room.gpus)))
+        assert sum(it.memory_bytes for it in here) <= 8 * GB
+        assert len(here) == 1 or not any(it.exclusive for it in here)
+    for allotment in given_out:
+        capacity.release(allotment)
+    assert capacity.open == list(capacity.rooms.values())
+
+
+def test_a_host_may_be_named_twice():
+    (allotment,) = place(request_for("nodes=n0:ppn=2+n0"), capacity_of([(4, 0, ())]).open, "alice")
+    assert allotment.slots == (0, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "request_made"),
+    [
+        ("nodes=2:fast:ppn=8:gpus=1:shared", Request((Chunk(2, 8, ("fast",), 1),))),
+        ("nodes=1:ppn=2:mem=4gb", Request((Chunk(1, 2, memory_bytes=4 * GB),))),
+        ("nodes=2,gpus=2", Request((Chunk(2, gpus=2),))),
+        ("procs=24,pmem=1gb", Request((Chunk(24, scattered=False),), 24 * GB)),
+        ("ncpus=4,pmem=1gb,mem=9gb", Request((Chunk(1, 4),), 9 * GB)),
+        ("select=4", Request((Chunk(4, ranks=1, scattered=False),))),
+        (
+            "select=2:ncpus=8:mpiprocs=4:ompthreads=2:mem=1gb:host=n1,place=scatter:excl",
+            Request((Chunk(2, 8, ("n1",), 0, GB, 4),), exclusive=True, spread=True),
+        ),
+        ("cput=1:00,vmem=1gb,file=1kb", Request(ceilings=Ceilings(60, GB, file_bytes=1024))),
+    ],
+)
+def test_what_resources_ask_for(text, request_made):
+    assert request_for(text) == request_made
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        *(("select=1,nodes=1", 4), ("procs=2,gpus=1", 4), ("nodes=2,ncpus=3", 4)),
+        *(("select=1:ncpus=x", 27), ("nodes=1:cores=2", 27), ("nodes=1+", 27)),
+        *(("place=group=rack", 168), ("procs=0", 168), ("procs=999999999,pmem=1000pb", 168)),
+    ],
+)
+def test_requests_that_make_no_sense_are_refused(text, code):
+    with pytest.raises(PbsError) as refusal:
+        request_for(text)
+    assert refusal.value.code == code

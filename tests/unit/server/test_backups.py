@@ -1,0 +1,227 @@
+"""The server's own backups, and the store's files, with real files and no daemon."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.unit.store.test_erasing import commit, end, submit
+from torsion.model.changes import Changes, Entry, Happening
+from torsion.model.clock import Jump
+from torsion.rules.events import Now
+from torsion.server import store_fault
+from torsion.server.backup import automatic, partial_files
+from torsion.server.backup.automatic import AutomaticBackups, Plan
+from torsion.server.commit.engine import found_cluster
+from torsion.state_directory import Home
+from torsion.store import backup_folder
+from torsion.store.erasing import ERASURE_CURSOR
+from torsion.store.interface import StoreDamaged, StoreError
+from torsion.store.sqlite import SqliteStore
+
+HOUR, DAY = 3600, 24 * 3600
+MIDNIGHT = 20_000 * DAY
+
+
+class Server:
+    def __init__(self, folder):
+        self.home, self.wall, self._next_number = Home(str(folder)), MIDNIGHT, 0
+        os.mkdir(self.home.server_priv)
+        self.store = SqliteStore(self.home.store)
+        self.store.watch_files()
+        found_cluster(self.store, "head", "0")
+        self.backups = AutomaticBackups(self.home, self.store.copy_to)
+
+    def submit(self, variables=b"KEY=1\0"):
+        commit(self.store, submit(Changes(), self._next_number, variables))
+        self._next_number += 1
+        return self._next_number - 1
+
+    def look(self, after_s=HOUR, jumps=(), **changes):
+        """Returns the backups that there are then, newest first."""
+        self.wall += after_s
+        plan = Plan(HOUR, 7 * DAY, None, self.store.cursor(ERASURE_CURSOR))._replace(**changes)
+        self.backups.look(plan, Now(self.wall, 0, jumps))
+        return backup_folder.backups_in(self.home)
+
+    def complaint(self):
+        return "".join(finding.cause for finding in self.backups.findings())
+
+    def backups_hold(self, text):
+        return any(text in path.read_bytes() for path in Path(self.home.backups).iterdir())
+
+    def jobs_after_a_crash(self):
+        crashed = shutil.copytree(self.home.server_priv, f"{self.home.path}/crashed")
+        with closing(SqliteStore(f"{crashed}/store.db")) as store:
+            store.check_whole()
+            return [job.number for job in store.load().jobs]
+
+
+@pytest.fixture
+def server(tmp_path):
+    made = Server(tmp_path)
+    with closing(made.store):
+        yield made
+
+
+def test_the_newest_three_and_each_days_first_are_kept_within_the_limits(server):
+    for _ in range(4 * 10):
+        kept = server.look(6 * HOUR)
+    ages = [(server.wall - backup.taken_at) // HOUR for backup in kept]
+    assert ages == [0, 6, 12, *range(24, 8 * 24, 24)]
+    assert server.look(HOUR - 1) == kept[:-1]
+    assert server.look(0, most_bytes=2 * kept[0].size) == kept[:2]
+
+
+def test_a_wrong_clock_removes_no_backup_and_stops_none(server):
+    first, *_ = server.look()
+    assert first in server.look(100 * DAY, jumps=(Jump(100 * DAY, 0),))
+    newest, *older = server.look(-100 * DAY + 60)
+    assert newest.taken_at == server.wall and first in older
+
+
+@pytest.mark.parametrize("erasure", ["purge", "qalter"])
+def test_what_is_erased_leaves_the_backups_and_earlier_ones_stay(server, erasure):
+    (earlier,) = server.look()
+    number = server.submit(b"KEY=secret\0")
+    server.look()
+    assert server.backups_hold(b"secret")
+    if erasure == "purge":
+        commit(server.store, end(Changes(), number, purged=True))
+    else:
+        commit(server.store, submit(Changes(), number, b"KEY=other\0"))
+    assert server.look(1)[1:] == [earlier] and not server.backups_hold(b"secret")
+
+
+def test_backups_that_are_turned_off_still_go_with_an_erasure(server):
+    number = server.submit(b"KEY=secret\0")
+    assert server.look() == server.look(interval_s=0) != []
+    commit(server.store, end(Changes(), number, purged=True))
+    assert server.look(interval_s=0) == []
+
+
+def test_a_copy_with_a_damaged_record_replaces_no_good_backup(server):
+    number = server.submit()
+    good = server.look()
+    server.store._commit([("UPDATE jobs SET record = substr(record, 1, length(record) - 3)", ())])
+    assert server.look(30 * DAY) == good and f"job {number} is damaged" in server.complaint()
+    assert Path(server.home.backups, backup_folder.WITH_DAMAGE).exists()
+
+
+def test_the_last_backup_before_a_record_was_set_aside_outlasts_the_rotation(server):
+    server.look()
+    last_whole, _ = server.look()
+    for _ in range(5):
+        kept = server.look(damage_times={last_whole.taken_at + 60})
+    assert last_whole in kept and len(kept) == 5
+
+
+def test_a_backup_stays_within_its_size_and_out_of_the_reserve(server, monkeypatch):
+    good = server.look()
+    server.submit(os.urandom(1 << 20))
+    assert server.look(most_bytes=1 << 19) == good and "backup_max_size" in server.complaint()
+    monkeypatch.setattr(automatic, "reserve_bytes", lambda disk: 1 << 60)
+    assert server.look() == good and "kept for jobs" in server.complaint()
+    assert os.listdir(server.home.backups) == [os.path.basename(good[0].path)]
+    monkeypatch.undo()
+    assert len(server.look()) == 2 and not server.complaint()
+
+
+@pytest.mark.parametrize("harm", ["remove", "remove the log", "replace", "remove the folder"])
+def test_the_store_writes_back_its_files(server, harm):
+    path = server.home.store
+    numbers = [server.submit()]
+    if harm == "replace":
+        Path(f"{path}.other").write_bytes(b"another file")
+        os.replace(f"{path}.other", path)
+    elif harm == "remove the folder":
+        shutil.rmtree(server.home.server_priv)
+    else:
+        os.unlink(path if harm == "remove" else f"{path}-wal")
+    numbers.append(server.submit())
+    assert server.jobs_after_a_crash() == numbers
+    set_aside = [path.read_bytes() for path in Path(server.home.server_priv).glob("replaced-*")]
+    assert set_aside == ([b"another file"] if harm == "replace" else [])
+
+
+def grow_beyond_the_cache(server):
+    """SQLite copies its log into the database on the way."""
+    return [server.submit(os.urandom(1 << 20)) for _ in range(6)]
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+def test_a_file_that_is_emptied_in_place_is_damage_once_memory_lacks_it(server, suffix):
+    server.submit(os.urandom(3 << 20))
+    if not suffix:
+        grow_beyond_the_cache(server)
+    server.store.keep_files_in_place()
+    os.truncate(server.home.store + suffix, 0)
+    with pytest.raises(StoreDamaged, match=r"was (emptied|cut short)"):
+        server.submit()
+
+
+def test_an_old_copy_over_the_file_is_never_mixed_in_but_a_touch_is_harmless(server):
+    (old,) = server.look()
+    server.store.prepare(Changes(history=[Entry(0, Happening.NOTED, 0)]))()
+    grow_beyond_the_cache(server)
+    server.store.keep_files_in_place()
+    os.utime(server.home.store, (1, 1))
+    server.submit()
+    server.store.keep_files_in_place()
+    shutil.copyfile(old.path, server.home.store)
+    with pytest.raises(StoreDamaged, match="was overwritten"):
+        server.submit()
+    server.store.close()
+    assert not os.path.exists(server.home.store)
+
+
+def test_a_young_store_that_is_overwritten_is_written_back_from_its_log(server):
+    (old,) = server.look()
+    numbers = [server.submit()]
+    server.store.keep_files_in_place()
+    shutil.copyfile(old.path, server.home.store)
+    numbers.append(server.submit())
+    assert server.jobs_after_a_crash() == numbers
+
+
+def test_the_draft_of_a_killed_command_is_removed_once_no_command_runs(server, tmp_path):
+    program = (
+        "import sys; from torsion.daemon import lock; from torsion.state_directory import Home\n"
+        "from torsion.server import drafts; home = Home(sys.argv[1])\n"
+        "with lock.in_turn(home.lifecycle_lock), drafts.of_a_command(home, home.path, '.b.'):\n"
+        "    print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) as command:
+        command.stdout.readline()
+        partial_files.remove_abandoned(server.home)
+        (draft,) = tmp_path.glob(".b.*")
+        command.kill()
+        command.wait()
+    partial_files.remove_abandoned(server.home)
+    assert not draft.exists()
+
+
+def test_an_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.7.17")
+    with pytest.raises(StoreError, match=r"has SQLite 3\.7\.17, and Torsion needs 3\.24\.0"):
+        SqliteStore(str(tmp_path / "store.db"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_backup_that_is_cut_short_is_not_advised(tmp_path):
+    home = Home(str(tmp_path))
+    os.makedirs(home.backups)
+    for _ in range(2):
+        with closing(SqliteStore(backup_folder.next_path(home, 1e9))) as store:
+            found_cluster(store, "head", "0")
+    newest, older = backup_folder.backups_in(home)
+    assert newest.path in store_fault.way_to_restore(home)
+    os.truncate(newest.path, 30_000)
+    assert older.path in store_fault.way_to_restore(home)

@@ -1,0 +1,228 @@
+"""An exception in one rule costs that request or job. It drops no other connection, and ends."""
+
+import asyncio
+from contextlib import closing
+from itertools import count
+
+import pytest
+
+from tests.support.rig import submission
+from torsion import __version__
+from torsion.model.run import Ending, RunEnd
+from torsion.model.settings import Hardware
+from torsion.pbs import exit_status
+from torsion.protocol import node_messages
+from torsion.protocol.framing import PROTOCOL_VERSION
+from torsion.protocol.replies import Problem, Retry
+from torsion.protocol.requests import Delete, Hold
+from torsion.rules import timeouts
+from torsion.rules.events import Answer, Caller, CloseLink, Heard, Tell, Tick
+from torsion.rules.explain import damage_findings
+from torsion.rules.jobs import submit_job as submitting
+from torsion.rules.runs import reconcile, start_run
+from torsion.server.commit.engine import found_cluster
+from torsion.server.commit.pipeline import Pipeline
+from torsion.store.interface import StoreDamaged
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
+
+
+class Server:
+    """The real pipeline, with two nodes of two slots and clients that ask again when told to."""
+
+    def __init__(self, store):
+        self.pipeline = Pipeline(store)
+        self.task = asyncio.create_task(self.pipeline.run(self._perform, self._reset))
+        self.closed_links, self.resets = [], 0
+        self.runs = {0: {}, 1: {}}  # By link, then run id.
+        self._replies, self._numbers = {}, count()
+
+    @property
+    def cluster(self):
+        return self.pipeline.engine.cluster
+
+    async def connect(self, number):
+        hardware = Hardware(2, 2**33, 2, version=__version__)
+        self.say(number, node_messages.Hello(PROTOCOL_VERSION, f"n{number}", "boot", 1, hardware))
+        await self.report(number)
+
+    async def report(self, number):
+        self.say(
+            number,
+            node_messages.Report(0, 0, node_messages.Load(), list(self.runs[number].values())),
+        )
+        await self.quiet()
+
+    def say(self, number, message):
+        self.pipeline.feed(
+            lambda engine, now: engine.apply(Heard(number, f"n{number}", message), now)
+        )
+
+    async def ask(self, request, user="ada"):
+        caller, request_id = Caller(user, 1, "lab", "head", True, True), b"%d" % next(self._numbers)
+        while True:
+            client = next(self._numbers)
+            reply = self._replies[client] = asyncio.get_running_loop().create_future()
+            self.pipeline.feed(
+                lambda engine, now, client=client: engine.ask(
+                    client, caller, request_id, request, now
+                )
+            )
+            if not isinstance(await reply, Retry):
+                return reply.result()
+
+    async def quiet(self):
+        """A refusal changes nothing, and is answered after all that came before."""
+        for _ in range(3):
+            await self.ask(Delete(["999"]), "nobody")
+
+    def findings(self):
+        root = Caller("root", 0, "root", "head", True, True)
+        return [finding.cause for finding in damage_findings.findings(self.cluster, root)]
+
+    def _perform(self, effects):
+        for effect in effects:
+            if isinstance(effect, Answer):
+                self._replies.pop(effect.client).set_result(effect.reply)
+            elif isinstance(effect, CloseLink):
+                self.closed_links.append(effect.link)
+            elif isinstance(effect, Tell) and isinstance(effect.order, node_messages.Start):
+                self.runs[effect.link][effect.order.run] = node_messages.RunStatus(
+                    effect.order.run, session=1
+                )
+
+    def _reset(self):
+        self.resets += 1
+
+
+def with_server(test):
+    async def run(monkeypatch):
+        with closing(SqliteStore(IN_MEMORY)) as store:
+            found_cluster(store, "head", "0")
+            server = Server(store)
+            try:
+                for number in server.runs:
+                    await server.connect(number)
+                await asyncio.wait_for(test(server, monkeypatch), 60)
+                assert server.resets == 0
+            finally:
+                server.task.cancel()
+                await asyncio.wait([server.task])
+
+    return lambda monkeypatch: asyncio.run(run(monkeypatch))
+
+
+def break_rule(monkeypatch, module, name, when):
+    """The rule fails after it has done its work, so that memory is left changed."""
+    rule = getattr(module, name)
+
+    def broken(cluster, *arguments):
+        result = rule(cluster, *arguments)
+        if when(*arguments):
+            subject = arguments[0] if arguments else None
+            raise ZeroDivisionError(f"broken on {type(subject).__name__}")
+        return result
+
+    monkeypatch.setattr(module, name, broken)
+
+
+def job(**fields):
+    return submission("batch", **fields)
+
+
+@with_server
+async def test_a_failing_request_is_refused_alone(server, monkeypatch):
+    break_rule(monkeypatch, submitting, "submit", lambda caller, *_: caller.user == "eve")
+    before, bad, after = await asyncio.gather(
+        server.ask(job()), server.ask(job(), "eve"), server.ask(job())
+    )
+    assert isinstance(bad, Problem) and "internal fault, and nothing was changed" in bad.cause
+    assert {before.job_id, after.job_id} == {"0.head", "1.head"}
+    assert [each.state for each in server.cluster.jobs.values()] == ["R", "R"]
+    assert server.closed_links == [] and all(node.ready for node in server.cluster.nodes.values())
+    assert "internal fault in a request of eve (ZeroDivisionError" in server.findings()[0]
+
+
+@with_server
+async def test_a_request_that_cannot_be_stored_is_found_among_those_of_its_batch(server, _):
+    good, bad = await asyncio.gather(server.ask(job()), server.ask(job(project="\ud800"), "eve"))
+    assert good.job_id == "0.head" and isinstance(bad, Problem)
+    assert list(server.cluster.jobs) == [0] and server.closed_links == []
+
+
+@with_server
+async def test_pruning_that_meets_a_damaged_page_stops_and_all_else_goes_on(server, monkeypatch):
+    store = server.pipeline.store
+    prepare = store.prepare
+
+    def failing(changes):
+        if changes.tidying:
+            raise StoreDamaged("database disk image is malformed")
+        return prepare(changes)
+
+    monkeypatch.setattr(store, "prepare", failing)
+    for expected in ("0.head", "1.head"):
+        server.pipeline.feed(lambda engine, now: engine.tidy(now, 0))
+        assert (await server.ask(job())).job_id == expected
+    assert "a page of the store is damaged" in server.findings()[0]
+
+
+@with_server
+async def test_a_job_that_fails_the_scheduler_is_set_aside_with_its_like(server, monkeypatch):
+    break_rule(monkeypatch, start_run, "start", lambda job, *_: job.shape.user == "eve")
+    await asyncio.gather(*(server.ask(job(), user) for user in ("eve", "eve", "eve", "ada")))
+    await server.quiet()
+    jobs = server.cluster.jobs.values()
+    assert sorted((each.shape.user, each.state) for each in jobs) == [
+        ("ada", "R"),
+        *[("eve", "H")] * 3,
+    ]
+    assert server.cluster.server.scheduling and server.closed_links == []
+    assert "set aside because the server hit an internal fault" in server.findings()[0]
+
+    monkeypatch.undo()
+    await server.ask(Hold([], "s", release=True, everything=True), "eve")
+    assert [each.state for each in server.cluster.jobs.values()] == ["R"] * 4
+
+
+@with_server
+async def test_a_run_whose_every_report_fails_is_given_up(server, monkeypatch):
+    for _ in range(2):
+        await server.ask(job())
+    break_rule(
+        monkeypatch, reconcile, "_take_progress", lambda part, _: part.live.record.number == 0
+    )
+    for _ in range(4):
+        await server.report(0)
+    assert server.pipeline.store.job(0).outcome.exit_status == exit_status.LOST
+    number, (run_id,) = next(
+        (number, [run for run in runs if run.number == 1])
+        for number, runs in server.runs.items()
+        if any(run.number == 1 for run in runs)
+    )
+    server.say(
+        number,
+        node_messages.Update(node_messages.RunStatus(run_id, end=RunEnd(Ending.FINISHED, "", 4))),
+    )
+    await server.quiet()
+    assert server.pipeline.store.job(1).outcome.exit_status == 4
+
+
+@with_server
+async def test_a_node_whose_every_report_fails_is_turned_away(server, monkeypatch):
+    break_rule(monkeypatch, reconcile, "_compare", lambda node, _: node.record.name == "n1")
+    for _ in range(4):
+        await server.report(1)
+    assert server.closed_links == [1] and "internal fault" in server.cluster.refusals["n1"].cause
+    assert server.cluster.nodes["n0"].ready
+
+
+@with_server
+async def test_a_fault_that_nothing_explains_stops_the_server_instead_of_looping(
+    server, monkeypatch
+):
+    break_rule(monkeypatch, timeouts, "tick", lambda: True)
+    while not server.task.done():
+        server.pipeline.feed(lambda engine, now: engine.apply(Tick(), now))
+        await asyncio.sleep(0.01)
+    with pytest.raises(StoreDamaged, match="keeps hitting an internal fault"):
+        server.task.result()

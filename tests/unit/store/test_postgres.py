@@ -1,0 +1,162 @@
+"""What only the store on PostgreSQL has: the lease, the fence, and a network that can fail."""
+
+import socket
+import threading
+from contextlib import closing, suppress
+
+import pytest
+
+from torsion.model.changes import Changes, Entry, Happening
+from torsion.server.commit.engine import found_cluster
+from torsion.state_directory import Home
+from torsion.store.interface import StoreAway, StoreDamaged, StoreError
+from torsion.store.leader_lease import Lease, ServerEntry
+from torsion.store.location import Location, opened
+from torsion.store.postgres import PostgresStore
+from torsion.store.postgres_connection import Link, StoreStrained
+from torsion.store.sqlite import IN_MEMORY, SqliteStore
+
+
+def note(text):
+    return Changes(history=[Entry(0.0, Happening.NOTED, 0, detail=text)])
+
+
+def notes(store):
+    return [(sequence, entry.detail) for sequence, entry, _ in store.history(0, 100)]
+
+
+def leading(url):
+    return opened(Home("/"), Location(url), to_change=True)
+
+
+def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
+    url = postgres.new_database()
+    with leading(url) as old:
+        old.prepare(note("first\0"))()
+        rival = Lease(url, ServerEntry("rival", "other", []))
+        assert not rival.try_to_take()
+        while not rival.try_to_take():  # As if the database's clock had jumped.
+            postgres.sql("UPDATE torsion.lease SET expires_at = '-infinity'", url)
+        with closing(rival.link), closing(PostgresStore(url, rival)) as new:
+            for attempt in (
+                old.prepare(note("late")),
+                old.load,
+                lambda: old.fill(SqliteStore(IN_MEMORY)),
+            ):
+                with pytest.raises(StoreAway, match="has taken over"):
+                    attempt()
+            new.prepare(note("second"))()
+            assert notes(new) == [(1, "first\\x00"), (2, "second")] and new.epoch > old.epoch
+            rival.let_go()
+
+
+class Tap:
+    """Passes traffic on, but once hangs up instead of passing a marked request's answer."""
+
+    def __init__(self, target):
+        self.listener, self.target, self.cuts = socket.create_server(("127.0.0.1", 0)), target, 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self.listener.accept()[0]:
+                (far := socket.socket(socket.AF_UNIX)).connect(self.target)
+                marked = threading.Event()
+                for ends in ((near, far, marked, False), (far, near, marked, True)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, marked, answers):
+        with source, suppress(OSError):
+            while (data := source.recv(65536)) and not (answers and marked.is_set()):
+                if b"marked" in data and not self.cuts:
+                    self.cuts += 1
+                    marked.set()
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_commit_whose_answer_is_lost_counts_once(postgres):
+    name, tap = (
+        postgres.new_database().split("?")[0].rpartition("/")[2],
+        Tap(f"{postgres.folder}/.s.PGSQL.5432"),
+    )
+    url = f"postgresql://torsion@127.0.0.1:{tap.listener.getsockname()[1]}/{name}?sslmode=disable"
+    with tap.listener, leading(url) as store:
+        for text in ("before", "marked", "after"):
+            store.prepare(note(text))()
+        assert tap.cuts == 1 and notes(store) == [(1, "before"), (2, "marked"), (3, "after")]
+
+
+def test_a_copy_can_be_given_up_midway(postgres):
+    with leading(postgres.new_database()) as store:
+        store.prepare(Changes(history=note("many").history * 600))()
+        with pytest.raises(OSError, match="full"), store.one_moment():
+            next(pages := store.dump("history"))
+            raise OSError("the backup's disk is full")
+        pages.close()
+        assert store.last_sequence() == 600
+
+
+def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
+    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreStrained):
+        link.rows("DO $$ BEGIN RAISE disk_full; END $$")
+
+
+@pytest.mark.parametrize("condition", ["data_corrupted", "index_corrupted", "undefined_file"])
+def test_corruption_is_called_damage(postgres, condition):
+    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreDamaged):
+        link.rows(f"DO $$ BEGIN RAISE {condition}; END $$")
+
+
+@pytest.mark.parametrize(
+    "accident", ["DROP TABLE torsion.runs", "DROP TABLE torsion.lease", "DELETE FROM torsion.lease"]
+)
+def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
+    table = accident.rpartition(".")[2]
+    with leading(url := postgres.new_database()) as store:
+        found_cluster(store, "head", "0")
+        postgres.sql(accident, url)
+        with pytest.raises(StoreDamaged, match=f'is damaged: .*"{table}"'):
+            store.load()
+
+    def read():
+        with opened(Home("/"), Location(url), to_change=False) as store:
+            return store.server().name
+
+    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
+        read()
+    with leading(url):
+        pass  # A restore that is interrupted.
+    with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
+        read()
+    with leading(url) as store, closing(SqliteStore(IN_MEMORY)) as backup:
+        found_cluster(backup, "restored", "1")
+        store.fill(backup)
+    assert read() == "restored"
+
+
+def test_the_history_tells_which_runs_are_missing(postgres):
+    with leading(postgres.new_database()) as store:
+        found_cluster(store, "head", "0")
+        starts = [Entry(5.0, Happening.STARTED, 0, element, element) for element in (1, 2)]
+        store.prepare(Changes(history=[*starts, Entry(6.0, Happening.ENDED, 0, 1, 1)]))()
+        (run,) = store.load().missing_runs(0)
+        assert (run.element, run.attempt, run.started_at) == (2, 2, 5.0)
+
+
+def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):
+    with leading(url := postgres.new_database()):
+        pass
+    postgres.sql(
+        "INSERT INTO torsion.servers VALUES ('a', 'b', '{c}', now() - '4.5 s'::interval)", url
+    )
+    with leading(url) as store:
+        assert store.leads()
+
+
+def test_a_newer_format_is_refused(postgres):
+    with leading(url := postgres.new_database()) as store:
+        found_cluster(store, "head", "0")
+    postgres.sql("UPDATE torsion.lease SET format = 999", url)
+    with pytest.raises(StoreError, match="format 999, from a newer Torsion"), leading(url):
+        pass

@@ -1,0 +1,170 @@
+"""The store while a real PostgreSQL and its streaming standby restart, freeze and change places."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tests.support.postgres import Postgres
+from tests.support.shell import wait_until
+from tests.unit.store.test_postgres import leading, note, notes
+from torsion.model.changes import Changes
+from torsion.state_directory import Home
+from torsion.store import leader_lease, postgres_watch
+from torsion.store.interface import StoreAway, StoreError
+from torsion.store.location import Location, opened
+from torsion.store.postgres_connection import Link
+
+OWN_PLACE = "SELECT current_setting('unix_socket_directories')"
+
+
+@pytest.fixture
+def pair(monkeypatch):
+    """The lease is long, so that a slow machine cannot end it while a server restarts."""
+    monkeypatch.setattr(leader_lease, "LEASE_S", 60)
+    with closing(Postgres()) as primary, closing(Postgres(standby_of=primary)) as standby:
+        yield primary, standby
+
+
+@pytest.fixture
+def asks_early(monkeypatch):
+    monkeypatch.setattr(postgres_watch, "_ASK_AFTER_S", 0.1)
+
+
+def eventually(action):
+    def succeeds():
+        try:
+            return [action()]
+        except StoreAway:
+            return None
+
+    return wait_until(succeeds, "the database to be found")[0]
+
+
+def test_every_link_follows_the_writable_primary(pair):
+    first, second = pair
+    url = first.new_database(second)
+    first.replicate_synchronously()
+    with leading(url) as store, closing(Link(url)) as link:
+        store.prepare(note("before"))()
+        first.stop(cleanly=True)
+        with pytest.raises(StoreAway, match=f"{second.folder}:5432: it is read-only"):
+            link.rows(OWN_PLACE)
+        first.start()
+        store.prepare(note("restarted"))()
+        assert link.rows(OWN_PLACE) == [(str(first.folder),)]
+
+        # The former primary keeps its connections, and would go on answering reads.
+        first.configure("default_transaction_read_only", "on")
+        second.promote()
+        store.prepare(note("promoted"))()
+        assert [text for _, text in eventually(lambda: notes(store))] == [
+            "before",
+            "restarted",
+            "promoted",
+        ]
+        assert link.rows(OWN_PLACE) == [(str(second.folder),)]
+
+        first.stop()
+        first.follow(second)
+        second.stop(cleanly=True)
+        first.promote()
+        store.prepare(note("back"))()
+        assert eventually(lambda: notes(store))[-1] == (4, "back")
+
+
+def test_a_frozen_primary_is_left_for_a_standby_and_its_lost_commits_are_named(pair):
+    first, second = pair
+    url = first.new_database(second)
+    first.replicate_synchronously()
+    with leading(url) as store:
+        store.prepare(note("replicated"))()
+        first.configure("synchronous_standby_names", "")
+        second.promote()
+        store.prepare(note("on the primary alone"))()
+        with first.frozen():
+            with pytest.raises(StoreAway, match="has lost its last commits"):
+                store.prepare(note("in doubt"))()
+            assert eventually(lambda: notes(store)) == [(1, "replicated")]
+            with pytest.raises(StoreAway, match="has lost its last commits"):
+                store.load()
+            assert not store.leads()
+
+
+def test_a_frozen_database_ends_every_wait(postgres, asks_early):
+    url = postgres.new_database()
+    with leading(url) as store:
+        store.prepare(Changes(history=note("long" * 250).history * 5000))()
+    with (
+        opened(Home("/"), Location(url), to_change=False) as store,
+        closing(Link(url)) as reader,
+        closing(Link(url)) as sender,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        next(pages := store.dump("history"))
+        assert reader.rows("SELECT 1") == sender.rows("SELECT 1")
+        with postgres.frozen():
+            waits = [
+                threads.submit(reader.rows, "SELECT 1"),
+                threads.submit(sender.rows, "SELECT length(%s)", [os.urandom(8 << 20)]),
+                threads.submit(Link(url).rows, "SELECT 1"),
+                threads.submit(list, pages),
+            ]
+            for wait in waits:
+                with pytest.raises(StoreAway, match=r"cannot use .*: it does not answer$"):
+                    wait.result(timeout=60)
+            assert reader.outage
+        assert reader.rows("SELECT 1") == [(1,)] and not sender.outage
+
+
+def test_a_slow_statement_is_waited_for_up_to_a_limit(postgres, asks_early):
+    with closing(Link(postgres.new_database(), longest_silence_s=2.5)) as link:
+        assert link.rows("SELECT 1 FROM pg_sleep(0.6)") == [(1,)]
+        with pytest.raises(StoreAway, match=r"has not answered for .* waits for Timeout PgSleep"):
+            link.rows("SELECT 1 FROM pg_sleep(60)")
+
+
+def test_what_a_frozen_backend_does_when_it_wakes_costs_no_commit(postgres, asks_early):
+    with leading(url := postgres.new_database()) as store:
+        writer, rows = store._writer, store._writer.rows
+        ((backend,),) = rows("SELECT pg_backend_pid()")
+
+        def freezes_at_the_update(query, parameters=None):
+            if not query.startswith("UPDATE"):
+                return rows(query, parameters)
+            writer.rows = rows
+            with postgres.frozen(backend):
+                with pytest.raises(StoreAway, match="does not answer"):
+                    rows(query, parameters)
+                eventually(store.load)
+                store.prepare(note("first"))()
+            raise StoreError("given up")
+
+        writer.rows = freezes_at_the_update
+        with pytest.raises(StoreError, match="given up"):
+            store.load()
+        alive = f"SELECT FROM pg_stat_activity WHERE pid = {backend}"
+        wait_until(lambda: not postgres.sql(alive, url), "the backend to do what it was sent")
+        store.prepare(note("second"))()
+        assert notes(store) == [(1, "first"), (2, "second")]
+
+
+def test_a_missing_synchronous_standby_is_named(asks_early):
+    with closing(Postgres()) as alone:
+        with leading(url := alone.new_database()):
+            pass
+        alone.configure("synchronous_standby_names", "*")
+        with closing(Link(url, longest_silence_s=2.1)) as link:
+
+            def complaint():
+                try:
+                    link.rows("SET lock_timeout = 50")
+                    link.rows("UPDATE lease SET batch = batch + 1")
+                except StoreAway as error:
+                    return str(error)
+                return ""
+
+            # The first that is not confirmed keeps the row locked.
+            assert "has not answered" in wait_until(complaint)
+            assert "its commits wait for a synchronous standby" in complaint()
