@@ -14,7 +14,7 @@ import psutil
 from tests.support.hosts import USERS, Network
 from torsion import Client
 from torsion.daemon import pid_lock
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 COMMANDS = Path(sys.executable).parent
 TRUE_JOB = "#!/bin/sh\ntrue\n"
@@ -27,7 +27,7 @@ class Cluster:
         self.variables = os.environ | {"TORSION_HOME": str(self.home), "TORSION_SYSLOG": ""}
 
     def daemon(self, name: str = "pbs_server") -> psutil.Process:
-        home = Home(str(self.home))
+        home = StateDirectory(str(self.home))
         return psutil.Process(
             pid_lock.holder(home.server_lock if name == "pbs_server" else home.mom_lock)
         )

@@ -14,7 +14,7 @@ from benchmarks.cluster import TRUE_JOB, Cluster, cluster
 from benchmarks.rows import Row
 from benchmarks.throughput import array_s
 from torsion.client.session import Session
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 LISTED_JOBS, POLLERS = 10_000, 3
 # What `python -c pass` took on the machine where TORQUE was measured.
@@ -38,7 +38,7 @@ def qsub() -> Iterator[Row]:
 
 def start() -> Iterator[Row]:
     """From before the request is sent until the script's first line has written to a pipe."""
-    with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
+    with cluster(2) as bench, closing(Session(StateDirectory(str(bench.home)))) as session:
         os.mkfifo(fifo := bench.scratch / "started")
         script = f"#!/bin/sh\necho > '{fifo}'\n".encode()
         request = {
@@ -82,7 +82,7 @@ def burst() -> Iterator[Row]:
 
 def listing() -> Iterator[Row]:
     """With 10,000 jobs behind a running one. TORQUE's times are in Python start-ups."""
-    with cluster(2) as bench, closing(Session(Home(str(bench.home)))) as session:
+    with cluster(2) as bench, closing(Session(StateDirectory(str(bench.home)))) as session:
         bench.run("qmgr", "-c", "set server resources_default.walltime = 1:00:00")
         (bench.scratch / "hog.sh").write_text("#!/bin/sh\nsleep 1800\n")
         bench.run("qsub", "-l", "ncpus=2", "hog.sh")

@@ -10,13 +10,13 @@ from statistics import median, quantiles
 from benchmarks.rows import Row
 from torsion.commands.torsion.simulate import read_trace
 from torsion.model.job import Job
-from torsion.model.resource_request import Chunk, Request, Shape
-from torsion.model.scheduler_records import Configuration
+from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
+from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Hardware, Node, Server
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import PRESETS
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
 from torsion.simulator import replay
 
@@ -59,7 +59,7 @@ def trace() -> Iterator[Row]:
     print(f"{len(log.jobs)} jobs replay in {ours['seconds']:.1f} s; EASY {easy['seconds']:.1f}")
 
 
-def _shape(random: Random, number: int) -> Shape:
+def _shape(random: Random, number: int) -> RequestGroup:
     count, slots = random.choice(
         ((1, 1), (1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (1, 32), (4, 32), (32, 32))
     )
@@ -67,12 +67,16 @@ def _shape(random: Random, number: int) -> Shape:
     chunks = (Chunk(slots * count, scattered=False),) if random.random() < 0.1 else (chunk,)
     memory_bytes = count * slots * random.choice((0, 1, 2, 4, 8 if slots < 16 else 4)) * _GB
     walltime_s = random.choice((1, 2, 4, 12, 24, 48)) * 3600 + number
-    return Shape(
-        f"user{number % USERS}", "lab", "", "batch", Request(chunks, memory_bytes, walltime_s)
+    return RequestGroup(
+        f"user{number % USERS}",
+        "lab",
+        "",
+        "batch",
+        ResourceRequest(chunks, memory_bytes, walltime_s),
     )
 
 
-def _ends(configuration: Configuration) -> tuple[list[float], float]:
+def _ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
     random, now = Random(1), 1.8e9
     scheduler = Scheduler(configuration, Server("", ""), {}, lambda at: 0)
     for number in range(NODES):
@@ -81,7 +85,7 @@ def _ends(configuration: Configuration) -> tuple[list[float], float]:
         scheduler.capacity.define(node)
         scheduler.capacity.set_in_service(node.name, True)
     shapes = [_shape(random, number) for number in range(SHAPES)]
-    ends: list[tuple[float, int, Claim]] = []
+    ends: list[tuple[float, int, RunningJob]] = []
     numbers = iter(range(10 * JOBS))
 
     def submit() -> None:
@@ -92,7 +96,7 @@ def _ends(configuration: Configuration) -> tuple[list[float], float]:
         for job, allotments in scheduling_pass.starts(scheduler, now):
             walltime_s = job.shape.request.walltime_s
             scheduler.begin(
-                claim := Claim(job.number, None, allotments, now, walltime_s), job.shape, now
+                claim := RunningJob(job.number, None, allotments, now, walltime_s), job.shape, now
             )
             scheduler.withdraw(job)
             heappush(ends, (now + walltime_s * random.random(), job.number, claim))

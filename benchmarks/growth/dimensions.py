@@ -16,11 +16,11 @@ from benchmarks.growth.site import (
 )
 from tests.support.shell import wait_until
 from torsion import JobRequest
-from torsion.client.api_session import ProgramSession
+from torsion.client.api_session import ApiSession
 from torsion.protocol.requests import Submit
 from torsion.rules.events import Caller, Now
 from torsion.server.commit.engine import Engine
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import location
 
 _FEW_NODES = 10
@@ -91,7 +91,7 @@ def users(site: Site, size: int) -> None:
     usage = [((name, "lab", "", "batch"), [(int(time.time()) - 60, 60)]) for name in names]
     _ask(site, [{"type": "import", "usage": usage}])
     site.shell("torsion down")
-    with location.opened(Home(str(site.head.home)), None, to_change=True) as store:
+    with location.opened(StateDirectory(str(site.head.home)), None, to_change=True) as store:
         now = Now(time.time(), 0.0)
         engine = Engine(store, store.load(), now)
         first = engine.cluster.server.next_job_number
@@ -173,7 +173,7 @@ def _load_policy(site: Site, lines: list[str]) -> None:
 
 def _ask(site: Site, requests: list[dict[str, object]]) -> None:
     """Far quicker than a command for each."""
-    session = ProgramSession(Home(str(site.head.home)), 600, None)
+    session = ApiSession(StateDirectory(str(site.head.home)), 600, None)
     for request in requests:
         session.ask(request)
     session.close()

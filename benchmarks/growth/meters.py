@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from benchmarks.growth.site import Site
 from torsion.client.session import Session
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _PROBE_EVERY_S = 0.01
 _WINDOW_S = 0.025
@@ -84,7 +84,7 @@ def probing(site: Site, pid: int) -> Iterator[list[float]]:
         try:
             while True:
                 began = own_time_s()
-                with closing(Session(Home(str(site.head.home)), 600)) as session:
+                with closing(Session(StateDirectory(str(site.head.home)), 600)) as session:
                     session.ask(request)
                 waits_s.append(max(0.0, own_time_s() - began))
                 if finished.wait(_PROBE_EVERY_S):

@@ -9,7 +9,7 @@ def host_name() -> str:
     return os.uname().nodename
 
 
-class Home:
+class StateDirectory:
     def __init__(self, path: str) -> None:
         self.path = path = os.path.abspath(path)
         self.host_file = f"{path}/host"
@@ -53,7 +53,7 @@ class Home:
         self.mom_logs = f"{path}/mom_logs"
 
     @classmethod
-    def find(cls) -> "Home":
+    def find(cls) -> "StateDirectory":
         if chosen := os.environ.get("TORSION_HOME"):
             return cls(chosen)
         if os.path.exists(f"{SYSTEM_HOME}/host"):

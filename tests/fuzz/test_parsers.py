@@ -7,7 +7,7 @@ import pytest
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, random_for, swollen
-from torsion.client.submit.build_request import Draft
+from torsion.client.submit.build_request import SubmitDraft
 from torsion.pbs import (
     array_spec,
     checkpoint_spec,
@@ -39,7 +39,7 @@ UNHELPFUL = re.compile(
 
 def read_script(text):
     script = clean_script(text.encode(), [])
-    return Draft(script, "job", [], [], ("#PBS",), []).request(None)
+    return SubmitDraft(script, "job", [], [], ("#PBS",), []).request(None)
 
 
 def read_resource(name, text):

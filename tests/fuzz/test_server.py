@@ -17,7 +17,13 @@ from torsion.protocol import node_messages, requests, unix_socket
 from torsion.protocol.framing import LARGEST_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
 
 # These wait for something, or act outside the server.
-LEFT_OUT = (requests.Terminate, requests.Backup, requests.Wait, requests.Await, requests.Follow)
+LEFT_OUT = (
+    requests.Terminate,
+    requests.Backup,
+    requests.WaitForJob,
+    requests.WaitForRunChange,
+    requests.FollowEvents,
+)
 KINDS = [it for it in get_args(requests.Change | requests.Query) if it not in LEFT_OUT]
 KINDS += [requests.Submit] * 8 + [requests.Manage, requests.Configure, requests.ListJobs] * 3
 REQUESTS = [inspect.type_info(it) for it in KINDS]
@@ -66,7 +72,7 @@ class Node(Peer):
                 PROTOCOL_VERSION, name, "boot", 1, Hardware(8, 64 << 30, 99, gpus=2)
             )
         )
-        self.send(node_messages.Report(0, 0.0, node_messages.Load(), []))
+        self.send(node_messages.Report(0, 0.0, node_messages.NodeLoad(), []))
 
     def orders(self):
         try:

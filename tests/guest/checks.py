@@ -17,7 +17,7 @@ from tests.support.hosts import PATH
 from tests.support.shell import COMMANDS, Shell, check_no_faults, is_alive, wait_until
 from torsion.commands.torsion.service import systemd_units
 from torsion.daemon import pid_lock
-from torsion.state_directory import SYSTEM_HOME, Home
+from torsion.state_directory import SYSTEM_HOME, StateDirectory
 
 HOG = f"{sys.executable} -c \"import time; held = b'x' * (300 << 20); time.sleep(999)\""
 OWN_GROUP = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
@@ -46,7 +46,7 @@ class Node:
         self.root.ok("systemctl", "start", self.name)
 
     def pid(self):
-        return pid_lock.holder(Home(str(self.home)).mom_lock)
+        return pid_lock.holder(StateDirectory(str(self.home)).mom_lock)
 
     def containment(self):
         def described():
@@ -117,7 +117,7 @@ def restarting(node, alice):
 
 
 def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, alice):
-    unit = systemd_units.name_of(Home(str(node.home)), "pbs_mom")
+    unit = systemd_units.name_of(StateDirectory(str(node.home)), "pbs_mom")
     (overrides := Path(f"/etc/systemd/system/{unit}.d")).mkdir()
     (overrides / "sooner.conf").write_text("[Service]\nWatchdogSec=20\n")
     node.join(within=IN_SESSION)

@@ -11,7 +11,7 @@ from tests.support.shell import wait_until
 from torsion.model.settings import Hardware
 from torsion.protocol.addresses import parse_address, parse_token
 from torsion.protocol.framing import PROTOCOL_VERSION, frame
-from torsion.protocol.handshake import Enrol, Relay
+from torsion.protocol.handshake import Join, ProxiedClient
 from torsion.protocol.node_messages import Hello
 from torsion.protocol.tls import tls_context
 
@@ -38,7 +38,8 @@ def reply_to(server, data):
 
 
 @pytest.mark.parametrize(
-    "opening", [Relay(0, "root"), Hello(PROTOCOL_VERSION, "n1", "boot", 1, Hardware(1, 1, 1))]
+    "opening",
+    [ProxiedClient(0, "root"), Hello(PROTOCOL_VERSION, "n1", "boot", 1, Hardware(1, 1, 1))],
 )
 def test_a_host_with_no_certificate_is_told_so_and_so_is_the_admin(server, opening):
     assert b"it has no certificate" in reply_to(server, frame(msgpack.encode(opening)))
@@ -47,7 +48,7 @@ def test_a_host_with_no_certificate_is_told_so_and_so_is_the_admin(server, openi
 
 
 def test_garbage_and_idle_connections_keep_no_host_from_joining(server, make_cluster):
-    bad_key = Enrol(parse_token(server.token).secret, "n1", b"not a key")
+    bad_key = Join(parse_token(server.token).secret, "n1", b"not a key")
     for data in (b"GET / HTTP/1.1\r\n", frame(b"\xc1"), frame(msgpack.encode(bad_key))):
         assert reply_to(server, data) == b""
     with ExitStack() as stack:

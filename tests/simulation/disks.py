@@ -1,7 +1,7 @@
 """The images that simulated nodes have written. One folder is shared, and the others are not."""
 
 from torsion.model.resource_request import Mechanism
-from torsion.model.run import Ending, Image, Paths, RunEnd, Usage
+from torsion.model.run import Ending, Image, RunEnd, RunPaths, Usage
 from torsion.pbs.ids import format_id
 
 SHARED, LOCAL = "/shared", "/scratch"
@@ -22,7 +22,7 @@ class Disks:
             session=1,
             start_count=order.start_count,
             final=final,
-            paths=Paths(b"", b"", b"", b""),
+            paths=RunPaths(b"", b"", b"", b""),
             outputs={},
         )
         self.images.add((*_place(node, wanted.folder, _job_id(order)), name))

@@ -10,21 +10,21 @@ from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, OutputState, RunEnd, Usage
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node import state_machine
-from torsion.node.monitor.job_limits import Limits, limits_of
+from torsion.node.monitor.job_limits import RunLimits, limits_of
 from torsion.pbs import exit_status
 from torsion.protocol.framing import PROTOCOL_VERSION
 from torsion.protocol.node_messages import (
-    Amend,
-    Checkpoint,
     Deliver,
     Delivered,
-    Go,
     Hello,
-    Load,
-    Pause,
+    Launch,
+    NodeLoad,
     Purge,
-    Signal,
+    SetSuspension,
+    SetWalltime,
+    SignalRun,
     Start,
+    TakeCheckpoint,
 )
 
 
@@ -40,7 +40,7 @@ class Claimed:
     finishes_at: float = 0.0
     status: int = 0
     prepared: bool = False
-    go: Go | None = None
+    go: Launch | None = None
     halted: bool = False
     # If no limit cut it short.
     duration: float = math.inf
@@ -69,7 +69,7 @@ class Claimed:
 
     @property
     def limits(self):
-        return Limits() if self.lost_claim else limits_of(self.order)
+        return RunLimits() if self.lost_claim else limits_of(self.order)
 
     def plan_end(self):
         limit_s = self.order.walltime_s or math.inf
@@ -105,23 +105,23 @@ class Machine:
             return
         hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu, spool_dir="/spool")
         found = [
-            state_machine.Found(run, claimed.boot, claimed.limits, claimed.end, claimed.image)
+            state_machine.RunFound(run, claimed.boot, claimed.limits, claimed.end, claimed.image)
             for run, claimed in self.journal.items()
         ]
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
-        self.mom = state_machine.NodeRules(hello, found, self.clock)
+        self.mom = state_machine.NodeStateMachine(hello, found, self.clock)
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive or claimed.end:
                 continue
-            self.tell(state_machine.Amended(run, claimed.order.walltime_s))
+            self.tell(state_machine.WalltimeChanged(run, claimed.order.walltime_s))
             if claimed.prepared:
-                self.tell(state_machine.Prepared(run))
+                self.tell(state_machine.RunPrepared(run))
             if claimed.began_at is not None and claimed.order.rank == 0:
-                self.tell(state_machine.Began(run, 1000 + run.attempt, claimed.began_at))
+                self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
             if claimed.turn:
-                self.tell(state_machine.Paused(run, claimed.turn, claimed.began_at))
+                self.tell(state_machine.SuspensionChanged(run, claimed.turn, claimed.began_at))
             if claimed.image or claimed.answer[0]:
-                self.tell(state_machine.Answered(run, *claimed.answer, claimed.image))
+                self.tell(state_machine.CheckpointAnswered(run, *claimed.answer, claimed.image))
 
     def stop_mom(self):
         for claimed in self.journal.values() if self.mom else ():
@@ -202,15 +202,15 @@ class Machine:
     def hang_up(self):
         if self.link:
             self.link = None
-            self.tell(state_machine.LinkClosed())
+            self.tell(state_machine.ServerDisconnected())
 
     def tick(self):
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive and claimed.boot == self.boot and not claimed.end:
                 self.tell(state_machine.ShepherdFailed(run, "killed"))
             elif claimed.prepared and claimed.shepherd_alive and not claimed.end:
-                self.tell(state_machine.Sampled(run, Usage(), vouched=True))
-        self.tell(state_machine.Tick(Load(trouble=self.trouble)))
+                self.tell(state_machine.UsageSampled(run, Usage(), vouched=True))
+        self.tell(state_machine.NodeTick(NodeLoad(trouble=self.trouble)))
 
     def work(self, *, faults):
         """Moves some runs on by a step. Shepherds do so with or without pbs_mom."""
@@ -219,7 +219,7 @@ class Machine:
             order = self._unclaimed.pop(run)
             if faults and chance() < 0.03:
                 ending = self.world.random.choice((Ending.NEVER_BEGAN, Ending.UNWELCOME))
-                self.tell(state_machine.Ended(run, RunEnd(ending, "something is wrong here")))
+                self.tell(state_machine.RunEnded(run, RunEnd(ending, "something is wrong here")))
             else:
                 assert run not in self.journal, f"{run} was claimed twice"
                 self.journal[run] = Claimed(order, self.boot)
@@ -266,7 +266,7 @@ class Machine:
         self.world.truth.prepared(run, claimed.order.rank)
         if claimed.order.rank:
             claimed.began_at, claimed.finishes_at = self.clock, math.inf
-        self.tell(state_machine.Prepared(run))
+        self.tell(state_machine.RunPrepared(run))
 
     def _begin(self, run, claimed, *, faults=False):
         order, random = claimed.order, self.world.random
@@ -288,7 +288,7 @@ class Machine:
         claimed.began_at, claimed.own_status = self.clock - used_s, random.choice((0, 0, 0, 1, 7))
         claimed.plan_end()
         if claimed.duration:
-            self.tell(state_machine.Began(run, 1000 + run.attempt, claimed.began_at))
+            self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
 
     def _checkpoint(self, run, claimed, *, faults):
         (number, stop), claimed.demand, order = claimed.demand, None, claimed.order
@@ -301,17 +301,17 @@ class Machine:
             self.world.truth.saved(run, claimed.image)
         answer = (number, "the disk is full" * failed)
         claimed.answer = answer if number else claimed.answer
-        self.tell(state_machine.Answered(run, *answer, claimed.image))
+        self.tell(state_machine.CheckpointAnswered(run, *answer, claimed.image))
 
     def _turn(self, run, claimed):
         claimed.turn = claimed.wanted_turn
         if not claimed.order.rank:
-            self.tell(state_machine.Began(run, 1000 + run.attempt, claimed.began_at))
+            self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
         if not claimed.turn % 2:
             self._thaw(claimed)
         elif claimed.suspended_at is None:
             claimed.suspended_at = self.clock
-        self.tell(state_machine.Paused(run, claimed.turn, claimed.began_at))
+        self.tell(state_machine.SuspensionChanged(run, claimed.turn, claimed.began_at))
 
     def _thaw(self, claimed):
         if claimed.suspended_at is not None:
@@ -323,10 +323,10 @@ class Machine:
         """One that comes before the run is claimed is dropped. The server repeats it."""
         if (claimed := self.journal.get(order.run)) is None:
             return
-        if isinstance(order, Pause):
+        if isinstance(order, SetSuspension):
             claimed.wanted_turn = max(claimed.wanted_turn, order.turn)
         elif order.number == claimed.answer[0]:
-            self.tell(state_machine.Answered(order.run, *claimed.answer, claimed.image))
+            self.tell(state_machine.CheckpointAnswered(order.run, *claimed.answer, claimed.image))
         elif order.number > claimed.answer[0]:
             claimed.demand = (
                 order.number,
@@ -344,7 +344,7 @@ class Machine:
                 claimed.plan_end()
         else:
             return
-        self.tell(state_machine.Amended(run, order.walltime_s))
+        self.tell(state_machine.WalltimeChanged(run, order.walltime_s))
 
     def _deliver(self, run):
         """Returns what became of its output."""
@@ -360,41 +360,41 @@ class Machine:
         end = replace(end, output=state, output_note=note)
         self.journal[run].end = end
         self.world.truth.ended(run, self.journal[run].order.rank, end)
-        self.tell(state_machine.Ended(run, end))
+        self.tell(state_machine.RunEnded(run, end))
 
     def _perform(self, effect):
         if isinstance(effect, Start):
             self._unclaimed[effect.run] = effect
-        elif isinstance(effect, Go):
+        elif isinstance(effect, Launch):
             if effect.run in self.journal:
                 self.journal[effect.run].go = effect
-        elif isinstance(effect, Amend):
+        elif isinstance(effect, SetWalltime):
             self._amend(effect)
-        elif isinstance(effect, Pause | Checkpoint):
+        elif isinstance(effect, SetSuspension | TakeCheckpoint):
             self._insist(effect)
         elif isinstance(effect, Purge):
             for litter in effect.litter:
                 self.world.disks.purge(litter)
-            self.tell(state_machine.Removed(effect.litter))
+            self.tell(state_machine.FilesDeleted(effect.litter))
         elif isinstance(effect, Deliver):
             answer = Delivered(effect.run, *self._deliver(effect.run))
             if self.link:
                 self.link.send_to_server(answer)
-        elif isinstance(effect, Signal):
+        elif isinstance(effect, SignalRun):
             pass  # These jobs ignore every signal.
-        elif isinstance(effect, state_machine.Discard):
+        elif isinstance(effect, state_machine.DiscardRun):
             self.journal.pop(effect.run, None)
-        elif isinstance(effect, state_machine.DropLink):
+        elif isinstance(effect, state_machine.DropConnection):
             self.hang_up()
-        elif isinstance(effect, state_machine.Halt | state_machine.Sweep):
+        elif isinstance(effect, state_machine.StopRun | state_machine.KillRun):
             if self._unclaimed.pop(effect.run, None):
-                self.tell(state_machine.Ended(effect.run, RunEnd(Ending.NEVER_BEGAN, "stopped")))
-            elif isinstance(effect, state_machine.Halt):
+                self.tell(state_machine.RunEnded(effect.run, RunEnd(Ending.NEVER_BEGAN, "stopped")))
+            elif isinstance(effect, state_machine.StopRun):
                 self._halt(effect)
             else:
                 self._sweep(effect)
         # There is one server here, so a doubt finds no successor.
-        elif self.link and not isinstance(effect, state_machine.Doubt):
+        elif self.link and not isinstance(effect, state_machine.TryStandbys):
             self.link.send_to_server(effect)
 
     def _halt(self, halt):
@@ -415,11 +415,11 @@ class Machine:
         claimed = self.journal[sweep.run]
         concluded = RunEnd(Ending.CHECKPOINTED) if claimed.stopped_at_image else None
         if claimed.image:
-            self.tell(state_machine.Answered(sweep.run, 0, "", claimed.image))
+            self.tell(state_machine.CheckpointAnswered(sweep.run, 0, "", claimed.image))
         end = state_machine.end_after_sweep(
             claimed.end or concluded, claimed.began_at is not None, sweep.end, claimed.damage
         )
         if claimed.shepherd_alive:
             self.world.truth.swept(sweep.run, claimed.order.rank, end)
         claimed.shepherd_alive, claimed.end = False, end
-        self.tell(state_machine.Ended(sweep.run, end))
+        self.tell(state_machine.RunEnded(sweep.run, end))

@@ -6,7 +6,7 @@ and again, and users go on using it. `Bounds` checks that no passing state outla
 
 from tests.simulation.bounds import ROUND_S, TIMEOUT_S, Bounds
 from torsion.protocol.requests import Hold, Manage
-from torsion.rules.events import LinkClosed
+from torsion.rules.events import NodeDisconnected
 
 # A crashing pbs_mom greets the server each time it is started, but never reports.
 MANNERS = ("power cut", "partition", "pbs_mom killed", "pbs_mom crashing")
@@ -107,7 +107,7 @@ class Outage:
         world = self.world
         for number in [number for number, link in world.links.items() if link.machine is machine]:
             del world.links[number]
-            world.engine.apply(LinkClosed(number, machine.name), world.now())
+            world.engine.apply(NodeDisconnected(number, machine.name), world.now())
 
     def _end_long_scripts(self):
         """Once the living nodes are idle, a job that fits on them has no reason to wait."""

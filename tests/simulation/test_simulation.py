@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.simulation.world import World
 from torsion.node import state_machine as node_rules
-from torsion.node.state_machine import NodeRules
+from torsion.node.state_machine import NodeStateMachine
 from torsion.pbs.array_spec import parse_indices
 from torsion.protocol.requests import Delete
 from torsion.rules.checkpoint import images
@@ -77,8 +77,8 @@ def obey_late_orders(monkeypatch):
         rules._serial = max(highest, rules._serial)
         return effects
 
-    real = NodeRules._obey
-    monkeypatch.setattr(NodeRules, "_obey", obey)
+    real = NodeStateMachine._obey
+    monkeypatch.setattr(NodeStateMachine, "_obey", obey)
 
 
 def overlook_reboots(monkeypatch):

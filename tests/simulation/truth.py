@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Condition, JobState
 from torsion.model.run import Ending, RunId, RunPhase
 from torsion.pbs import exit_status
-from torsion.protocol.replies import Done, Submitted, Verdicts
+from torsion.protocol.replies import Done, SubmitResults, Submitted
 from torsion.protocol.requests import Delete
 from torsion.rules.explain import pending_reason
 from torsion.scheduler import scheduling_pass
@@ -50,7 +50,7 @@ class Truth:
     def answered(self, request, reply):
         if isinstance(reply, Submitted):
             self.printed_id(request, reply.job_id)
-        elif isinstance(reply, Verdicts):
+        elif isinstance(reply, SubmitResults):
             for submission, verdict in zip(request.jobs, reply.jobs, strict=True):
                 self.answered(submission, verdict)
         elif isinstance(request, Delete) and isinstance(reply, Done):
@@ -174,13 +174,13 @@ class Truth:
             self._history_seen = sequence
             if run is None and entry.attempt is not None:  # A note comes without its run.
                 run = store.run(entry.number, entry.element, entry.attempt)
-            if entry.happening is Happening.STARTED:
+            if entry.happening is HistoryKind.STARTED:
                 self._records[self._id(run)] = run
-            elif entry.happening is Happening.ENDED:
+            elif entry.happening is HistoryKind.ENDED:
                 self._check_outcome(run)
-            elif entry.happening is Happening.REQUEUED:
+            elif entry.happening is HistoryKind.REQUEUED:
                 self._check_requeue(run)
-            elif entry.happening is Happening.CHECKPOINTED:
+            elif entry.happening is HistoryKind.CHECKPOINTED:
                 assert self._id(run) in self.last_words, "2: recorded as checkpointed, but was not"
             elif entry.detail.startswith("Job preempted"):
                 assert store.job(run.number).shape.queue != "urgent"

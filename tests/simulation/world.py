@@ -14,8 +14,8 @@ from tests.simulation.machine import Machine
 from tests.simulation.outage import Outage
 from tests.simulation.truth import LONGEST_STALL_S, SHORTEST_SILENCE_S, Truth
 from torsion.model.job import Condition
-from torsion.node.state_machine import LinkOpened
-from torsion.protocol.node_messages import Delivered, FromNode, Go, Start, ToNode
+from torsion.node.state_machine import ServerConnected
+from torsion.protocol.node_messages import Delivered, FromNode, Launch, Start, ToNode
 from torsion.protocol.replies import Retry
 from torsion.protocol.requests import (
     Alter,
@@ -31,7 +31,16 @@ from torsion.protocol.requests import (
     SubmitMany,
     Swap,
 )
-from torsion.rules.events import Answer, Caller, CloseLink, Heard, LinkClosed, Now, Tell, Tick
+from torsion.rules.events import (
+    Caller,
+    DisconnectNode,
+    NodeDisconnected,
+    NodeMessageReceived,
+    Now,
+    SendOrder,
+    SendReply,
+    Tick,
+)
 from torsion.rules.jobs import set_aside
 from torsion.rules.nodes import reload_connections
 from torsion.server.commit.engine import Engine, for_steps, found_cluster
@@ -285,7 +294,7 @@ class World:
         self.engine = Engine(self.store, self.store.load(), self.now())
         reload_connections.keep_connections(old.cluster, self.engine.cluster)
         for effect in old.unperformed_effects():
-            if isinstance(effect, CloseLink):
+            if isinstance(effect, DisconnectNode):
                 self.perform(effect)
 
     def damage_record(self):
@@ -305,15 +314,15 @@ class World:
                 self.perform(effect)
 
     def perform(self, effect):
-        if isinstance(effect, Tell) and effect.link in self.links:
+        if isinstance(effect, SendOrder) and effect.link in self.links:
             if isinstance(effect.order, Start) and not self._has_script(effect):
                 return
             self.links[effect.link].to_node.append(msgpack.encode(effect.order))
-            if isinstance(effect.order, Start | Go):
+            if isinstance(effect.order, Start | Launch):
                 self.truth.ordered_at[effect.order.run] = self.time
-        elif isinstance(effect, CloseLink):
+        elif isinstance(effect, DisconnectNode):
             self.links.pop(effect.link, None)
-        elif isinstance(effect, Answer) and self.random.random() < 0.9:
+        elif isinstance(effect, SendReply) and self.random.random() < 0.9:
             if not isinstance(effect.reply, Retry):
                 self.unanswered.discard(effect.client)
             if effect.client >= 0:
@@ -340,7 +349,7 @@ class World:
         if self.engine and not machine.link:
             self.link_count += 1
             machine.link = self.links[self.link_count] = Link(machine)
-            machine.tell(LinkOpened())
+            machine.tell(ServerConnected())
 
     def work(self):
         self._machine().work(faults=True)
@@ -419,7 +428,7 @@ class World:
             return
         number = self.random.choice(sorted(self.links))
         link = self.links.pop(number)
-        self.engine.apply(LinkClosed(number, link.machine.name), self.now())
+        self.engine.apply(NodeDisconnected(number, link.machine.name), self.now())
 
     def _busy_queues(self):
         return [
@@ -444,7 +453,7 @@ class World:
         if isinstance(message, Delivered):
             self.engine.take_delivered(machine.name, message, self.now())
             return
-        self.engine.apply(Heard(number, machine.name, message), self.now())
+        self.engine.apply(NodeMessageReceived(number, machine.name, message), self.now())
         node = self.engine.cluster.nodes.get(machine.name)
         if node and node.link == number and node.answering:
             self.heard_at[machine.name] = self.time

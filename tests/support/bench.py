@@ -1,14 +1,14 @@
 """The scheduler alone, with a clock that a test moves and runs that it ends."""
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Shape
-from torsion.model.scheduler_records import Base, Configuration
+from torsion.model.resource_request import RequestGroup
+from torsion.model.scheduler_records import PolicyDefaults, SchedulerConfig
 from torsion.model.settings import Hardware, Node, Server
 from torsion.pbs import resources
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.config import maui_parser
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
 
 GB = 2**30
@@ -24,14 +24,14 @@ def node(name, slots=4, gigabytes=8, gpus=0, properties=()):
 def shape(text="", user="ada", queue="batch", **fields):
     asked = dict(item.split("=", 1) for item in text.split(",") if item)
     request = resources.to_request(resources.normalized(asked))
-    return Shape(user, fields.pop("group", "lab"), "", queue, request, **fields)
+    return RequestGroup(user, fields.pop("group", "lab"), "", queue, request, **fields)
 
 
 class Bench:
-    def __init__(self, nodes, policy="", base=Base.DEFAULT):
+    def __init__(self, nodes, policy="", base=PolicyDefaults.DEFAULT):
         reading = maui_parser.read(policy, "test")
         assert not reading.errors and not reading.ignored, (reading.errors, reading.ignored)
-        configuration = Configuration(base, reading.settings)
+        configuration = SchedulerConfig(base, reading.settings)
         self.scheduler = Scheduler(configuration, Server("", ""), {}, lambda at: 0)
         self.now = MIDNIGHT
         self.jobs, self.running, self.started = [], {}, {}
@@ -61,7 +61,9 @@ class Bench:
         numbers = []
         while True:
             for job, allotments in scheduling_pass.starts(self.scheduler, self.now):
-                claim = Claim(job.number, None, allotments, self.now, job.shape.request.walltime_s)
+                claim = RunningJob(
+                    job.number, None, allotments, self.now, job.shape.request.walltime_s
+                )
                 self.scheduler.begin(claim, job.shape, self.now)
                 self.scheduler.withdraw(job)
                 self.running[job.number] = self.started[job.number] = claim

@@ -17,8 +17,8 @@ from tests.support.shell import (
 )
 from torsion.daemon import pid_lock
 from torsion.node.host_info import cgroup_prefix
-from torsion.state_directory import Home
-from torsion.store.location import Location
+from torsion.state_directory import StateDirectory
+from torsion.store.location import PostgresLocation
 
 
 class Cluster(Shell):
@@ -28,7 +28,7 @@ class Cluster(Shell):
         self._new_store = new_store
         self.user_home = folder / "user"
         self.home = Path(home or folder / "state")
-        self.paths = Home(str(self.home))
+        self.paths = StateDirectory(str(self.home))
         variables = {
             "HOME": str(self.user_home),
             "LANG": "C.UTF-8",
@@ -47,7 +47,7 @@ class Cluster(Shell):
         if not self.home.exists() and (url := self._new_store()):
             self.home.mkdir(0o700, parents=True)
             Path(self.paths.server_priv).mkdir(0o700)
-            Path(self.paths.store_location).write_bytes(Location(url).text())
+            Path(self.paths.store_location).write_bytes(PostgresLocation(url).text())
         said = super().up(*words, **options)
         if is_new and not self.logins:
             self.qmgr("set server login_shell = never")

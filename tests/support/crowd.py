@@ -13,7 +13,7 @@ import time
 from msgspec import msgpack
 
 from torsion.protocol.framing import PROTOCOL_VERSION, frame
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 REQUESTS = (
     {"type": "submit", "script": b"true", "name": "flood", "work_dir": b"/", "held": True},
@@ -28,7 +28,9 @@ waits_s = []
 async def ask(number, begun, ending):
     connection = None
     while not ending.is_set():
-        connection = connection or await asyncio.open_unix_connection(Home.find().client_socket)
+        connection = connection or await asyncio.open_unix_connection(
+            StateDirectory.find().client_socket
+        )
         (reader, writer), began = connection, time.monotonic()
         writer.write(
             frame(msgpack.encode((PROTOCOL_VERSION, os.urandom(16), REQUESTS[number % 5])))

@@ -21,18 +21,18 @@ from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import state_machine
 from torsion.node.launch.unpack_start_order import StartUnpacker
-from torsion.node.server_connection import Uplink
+from torsion.node.server_connection import ServerDialer
 from torsion.protocol import node_messages
 from torsion.protocol.addresses import parse_token
 from torsion.protocol.connection import Connection
 from torsion.protocol.framing import PROTOCOL_VERSION
-from torsion.protocol.handshake import Enrol
+from torsion.protocol.handshake import Join
 from torsion.protocol.tls import certificates
 from torsion.shepherd.journal import boot_clock
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
-LOAD = node_messages.Load(0.0, 64 << 30)
+LOAD = node_messages.NodeLoad(0.0, 64 << 30)
 
 
 class Line(Connection):
@@ -43,11 +43,11 @@ class Line(Connection):
     def connection_made(self, transport):
         super().connection_made(transport)
         self.node.line = self
-        self.node.apply(state_machine.LinkOpened())
+        self.node.apply(state_machine.ServerConnected())
 
     def connection_lost(self, error):
         self.node.line = None
-        self.node.apply(state_machine.LinkClosed())
+        self.node.apply(state_machine.ServerDisconnected())
         self.closed.set()
 
     def received(self, payload):
@@ -56,18 +56,18 @@ class Line(Connection):
             self.starts.unpack(message)
         elif isinstance(message, node_messages.Welcome) and not node.rules.is_stale(message):
             node.uplink.learn(message)
-        if isinstance(message, node_messages.Question):
-            self.send(node_messages.Finding(message.ticket, [], "it is emulated"))
+        if isinstance(message, node_messages.MomctlQuestion):
+            self.send(node_messages.MomctlAnswer(message.ticket, [], "it is emulated"))
         elif isinstance(message, node_messages.Order):
             node.apply(message)
 
 
 class Node:
     def __init__(self, home, name, slots, begun):
-        self.uplink, self.line, self.begun = Uplink(home), None, begun
+        self.uplink, self.line, self.begun = ServerDialer(home), None, begun
         hardware = Hardware(slots, 64 << 30, slots, version=__version__, containment="cgroup v2")
         hello = node_messages.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
-        self.rules = state_machine.NodeRules(hello, [], boot_clock())
+        self.rules = state_machine.NodeStateMachine(hello, [], boot_clock())
         self.prepared = {}
 
     async def stay_connected(self):
@@ -82,17 +82,17 @@ class Node:
         for effect in self.rules.apply(event, boot_clock()):
             if isinstance(effect, node_messages.Start) and len(effect.allotments) > 1:
                 self.prepared[effect.run] = effect
-                self.apply(state_machine.Prepared(effect.run))
+                self.apply(state_machine.RunPrepared(effect.run))
             elif isinstance(effect, node_messages.Start):
                 self.begin(effect)
-            elif isinstance(effect, node_messages.Go) and effect.run in self.prepared:
+            elif isinstance(effect, node_messages.Launch) and effect.run in self.prepared:
                 self.begin(self.prepared.pop(effect.run))
-            elif isinstance(effect, state_machine.Halt):
+            elif isinstance(effect, state_machine.StopRun):
                 self.prepared.pop(effect.run, None)
                 self.end(effect.run, effect.exit_status)
-            elif isinstance(effect, state_machine.Doubt) and self.line:
+            elif isinstance(effect, state_machine.TryStandbys) and self.line:
                 self.uplink.look_for_a_successor(self.line)
-            elif isinstance(effect, state_machine.DropLink) and self.line:
+            elif isinstance(effect, state_machine.DropConnection) and self.line:
                 self.line.abort()
             elif isinstance(effect, node_messages.FromNode) and self.line:
                 self.line.send(effect)
@@ -100,20 +100,22 @@ class Node:
     def begin(self, order):
         os.write(self.begun, f"{order.run.number} {order.element} {time.time()}\n".encode())
         if (seconds := float(order.body.script.split()[0])) > 0.05:
-            self.apply(state_machine.Began(order.run, 1, boot_clock()))
+            self.apply(state_machine.RunBegan(order.run, 1, boot_clock()))
         asyncio.get_running_loop().call_later(seconds, self.end, order.run, 0)
 
     def end(self, run, status):
         self.apply(
-            state_machine.Ended(run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage()))
+            state_machine.RunEnded(
+                run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage())
+            )
         )
 
 
 async def enrol(token, folder, name, slots, turns):
-    home, key = Home(f"{folder}/{name}"), certificates.new_key()
+    home, key = StateDirectory(f"{folder}/{name}"), certificates.new_key()
     os.makedirs(home.mom_priv)
     async with turns:
-        request = Enrol(token.secret, name, certificates.public_key_of(key), False, slots)
+        request = Join(token.secret, name, certificates.public_key_of(key), False, slots)
         authority, enrolled = await init_join._enrol(token, request)
     with open(home.host_identity, "wb") as file:
         file.write(key + enrolled.certificate)
@@ -134,7 +136,7 @@ async def main(token, folder, count, slots):
         while True:
             for part in range(10):
                 for node in nodes[part::10]:
-                    node.apply(state_machine.Tick(LOAD))
+                    node.apply(state_machine.NodeTick(LOAD))
                 await asyncio.sleep(0.05)
 
 

@@ -21,7 +21,7 @@ from tests.support.shell import (
 )
 from torsion.daemon import pid_lock
 from torsion.node.host_info import cgroup_prefix
-from torsion.state_directory import SYSTEM_HOME, Home
+from torsion.state_directory import SYSTEM_HOME, StateDirectory
 
 PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
@@ -120,7 +120,7 @@ class Host:
         return f"{SYSTEM_HOME}/mom_priv/{name}"
 
     def daemon(self, name="pbs_mom"):
-        paths = Home(str(self.home))
+        paths = StateDirectory(str(self.home))
         pid = pid_lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
         with suppress(psutil.NoSuchProcess):
             return pid and psutil.Process(pid)
@@ -223,7 +223,7 @@ class Network:
             host.destroy()
         self._switch.communicate()
         for host in self.hosts:
-            remove_cgroups(cgroup_prefix(Home(SYSTEM_HOME), host.name))
+            remove_cgroups(cgroup_prefix(StateDirectory(SYSTEM_HOME), host.name))
 
     def check_no_faults(self):
         for host in self.hosts:

@@ -4,13 +4,13 @@ from itertools import count
 
 from tests.support.bench import GB, MIDNIGHT
 from torsion import __version__
-from torsion.model.run import Ending, Image, Paths, RunEnd, Usage
+from torsion.model.run import Ending, Image, RunEnd, RunPaths, Usage
 from torsion.model.settings import Hardware
 from torsion.pbs import exit_status
 from torsion.protocol import node_messages, requests
 from torsion.protocol.framing import PROTOCOL_VERSION
 from torsion.protocol.replies import Problem
-from torsion.rules.events import Answer, Caller, Heard, Now, Tell, Tick
+from torsion.rules.events import Caller, NodeMessageReceived, Now, SendOrder, SendReply, Tick
 from torsion.rules.explain import pending_reason
 from torsion.rules.jobs import lifecycle
 from torsion.server.commit.engine import Engine, found_cluster
@@ -86,9 +86,11 @@ class Rig:
             if write := self.engine.close_batch(self.now):
                 write()
             effects = self.engine.committed()
-            replies += (it.reply for it in effects if isinstance(it, Answer))
+            replies += (it.reply for it in effects if isinstance(it, SendReply))
             told = [
-                self._obey(self._names[it.link], it.order) for it in effects if type(it) is Tell
+                self._obey(self._names[it.link], it.order)
+                for it in effects
+                if type(it) is SendOrder
             ]
             busy = any(told) or self.cluster.needs_scheduling or self.engine.has_work_left
         return replies
@@ -107,7 +109,7 @@ class Rig:
     def leave(self, *numbers):
         for run_id in [it for it in self.leaving if it.number in numbers]:
             order, end = self.leaving[run_id], RunEnd(Ending.FINISHED, "", exit_status.DELETED)
-            if isinstance(order, node_messages.Checkpoint):
+            if isinstance(order, node_messages.TakeCheckpoint):
                 status, end = self._status(run_id), RunEnd(Ending.CHECKPOINTED)
                 status.answer, status.image = (order.number, ""), self._image(run_id)
             self._end(run_id, end)
@@ -153,11 +155,11 @@ class Rig:
         return letters + "Q" * len(job.array.waiting) if job.array else letters or job.state.value
 
     def _say(self, name, message):
-        self.engine.apply(Heard(self._names.index(name), name, message), self.now)
+        self.engine.apply(NodeMessageReceived(self._names.index(name), name, message), self.now)
 
     def _report(self):
         for name, runs in self.held.items():
-            load = node_messages.Load(unreserved_bytes=self.unreserved[name])
+            load = node_messages.NodeLoad(unreserved_bytes=self.unreserved[name])
             self._say(name, node_messages.Report(0, self.now.uptime, load, list(runs.values())))
 
     def _obey(self, name, order):
@@ -168,11 +170,11 @@ class Rig:
             self.held[name][order.run] = node_messages.RunStatus(order.run, prepared=True)
         if (status := self.held[name].get(getattr(order, "run", None))) is None:
             return False
-        if isinstance(order, node_messages.Stop | node_messages.Checkpoint):
+        if isinstance(order, node_messages.Stop | node_messages.TakeCheckpoint):
             status.stopping |= isinstance(order, node_messages.Stop)
             self.leaving[order.run] = order
             return False
-        if isinstance(order, node_messages.Pause):
+        if isinstance(order, node_messages.SetSuspension):
             status.turn = order.turn
         elif not isinstance(order, node_messages.Start) or len(order.allotments) == 1:
             status.session = 1
@@ -190,7 +192,7 @@ class Rig:
 
     def _image(self, run_id):
         run = self._parts(run_id)[0].live.record
-        usage, paths = Usage(run.used_s(self.now.wall)), Paths(b"", b"", b"", b"")
+        usage, paths = Usage(run.used_s(self.now.wall)), RunPaths(b"", b"", b"", b"")
         where = (run.checkpointing.mechanism, "ada", b"", b"/images", f"ckpt.{run.attempt}", b"")
         return Image(*where, self.now.wall, usage, "", 1, run.start_count, True, paths, {})
 

@@ -50,16 +50,16 @@ class RigSession:
         match request:
             case requests.ListJobs():
                 return list_jobs.list_jobs(engine, CALLER, request, now)
-            case requests.Search():
+            case requests.SearchJobs():
                 return search_jobs.search(engine, CALLER, request, now)
-            case requests.Trace():
+            case requests.GetJobHistory():
                 return job_history.trace(engine, CALLER, request, now)
-            case requests.Explain():
+            case requests.ExplainJob():
                 return explain_job.explain(engine, CALLER, request, now)
-            case requests.Follow():
+            case requests.FollowEvents():
                 return event_stream.follow(engine, CALLER, request, now)
-            case requests.Survey():
+            case requests.GetSchedulerStatus():
                 return scheduler_status.survey(engine.cluster, CALLER, request)
-            case requests.Describe():
+            case requests.GetAttributes():
                 return show_config.describe(engine, request, now)
         raise NotImplementedError(request)

@@ -162,7 +162,7 @@ def kill_all(find):
 
 def remove_cgroups(prefix):
     own = cgroups.own_groups()
-    layout = cgroups.Layout(prefix, *(own.get(name, "") for name in ("memory", "cpuset", "")))
+    layout = cgroups.CgroupLayout(prefix, *(own.get(name, "") for name in ("memory", "cpuset", "")))
 
     def all_gone():
         """Hosts of other tests may have the same name, and live shepherds."""

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.findings import await_finding, await_health
 from tests.support.shell import HOST, number_of, wait_until
-from torsion.store.location import Location
+from torsion.store.location import PostgresLocation
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_damaged_page_stops_the_server_with_the_way_to_restore(cluster):
 def test_postgresql_that_has_gone_back_or_is_emptied_gives_out_no_id_twice(make_cluster, postgres):
     cluster, url = make_cluster(), postgres.new_database()
     Path(cluster.paths.server_priv).mkdir(parents=True)
-    Path(cluster.paths.store_location).write_bytes(Location(url).text())
+    Path(cluster.paths.store_location).write_bytes(PostgresLocation(url).text())
     cluster.up()
     postgres.sql("CREATE TABLE old AS SELECT * FROM torsion.objects WHERE kind = 'server'", url)
     last = held_job(cluster)

@@ -13,12 +13,12 @@ from typing import Any, Literal, Self, TypeVar, Unpack
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client.api_session import ProgramSession
-from torsion.client.job_output import Reader, unreadable
-from torsion.client.submit.batch import SubmitError, Submitting, Verdict
+from torsion.client.api_session import ApiSession
+from torsion.client.job_output import OutputReader, unreadable
+from torsion.client.submit.batch import BatchSubmission, SubmitError, SubmitResult
 from torsion.client.submit.build_request import filter_of_this_host
 from torsion.client.submit.job_request import JobFields, JobRequest
-from torsion.client.submit.submitter import Program, Submitter, TokenHolder
+from torsion.client.submit.submitter import ApiSubmitter, Submitter, TokenSubmitter
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
@@ -26,7 +26,7 @@ from torsion.pbs.ids import split_range
 from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
 from torsion.protocol.api_types import Event, Job, State
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 Row = TypeVar("Row")
 Stream = Literal["output", "error"]
@@ -49,10 +49,10 @@ class Client:
         token: str | None = None,
         patience_s: float | None = None,
     ) -> None:
-        self._home = Home.find() if home is None else Home(os.fspath(home))
+        self._home = StateDirectory.find() if home is None else StateDirectory(os.fspath(home))
         self._token = None if token is None else token.encode(errors="replace")[:256]
         self._patience_s = patience_s
-        self._sessions: dict[threading.Thread, ProgramSession] = {}
+        self._sessions: dict[threading.Thread, ApiSession] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -86,10 +86,12 @@ class Client:
             raise SubmitError([it.result for it in verdicts])
         return ids
 
-    def try_to_submit(self, jobs: Iterable[JobRequest], *, key: str | None = None) -> list[Verdict]:
+    def try_to_submit(
+        self, jobs: Iterable[JobRequest], *, key: str | None = None
+    ) -> list[SubmitResult]:
         """As `submit_many`, but each job's id or refusal, and its warnings, are returned."""
         program = filter_of_this_host(self._home)
-        submitting = Submitting(self._ask, self._submitter(), program, key)
+        submitting = BatchSubmission(self._ask, self._submitter(), program, key)
         try:
             submitting.send(jobs)
         except PbsError as error:
@@ -293,7 +295,7 @@ class Client:
             for gone in [it for it in list(self._sessions) if not it.is_alive()]:
                 if left := self._sessions.pop(gone, None):
                     left.close()
-            session = ProgramSession(self._home, self._patience_s, self._token)
+            session = ApiSession(self._home, self._patience_s, self._token)
             self._sessions[thread] = session
         try:
             return session.ask(request, request_id)
@@ -301,7 +303,7 @@ class Client:
             raise errors.UsageError(f"{error.object[:80]!a} is not valid text") from None
 
     def _submitter(self) -> Submitter:
-        return Program() if self._token is None else TokenHolder(self.identity().user)
+        return ApiSubmitter() if self._token is None else TokenSubmitter(self.identity().user)
 
     def _listed(self, **fields: object) -> Iterator[Job]:
         request = {"type": "listjobs", "layout": "facts", "resume": (0, 0), **fields}
@@ -341,10 +343,10 @@ class Client:
             raise errors.UsageError(f"{job.id} is an array", cause)
         return job
 
-    def _reader(self, stream: Stream) -> Reader:
+    def _reader(self, stream: Stream) -> OutputReader:
         if stream not in ("output", "error"):
             raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
-        return Reader(self._home, self._token, stream[0])
+        return OutputReader(self._home, self._token, stream[0])
 
 
 def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:

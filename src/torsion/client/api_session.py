@@ -8,11 +8,11 @@ from msgspec import msgpack
 from torsion.client.session import Session
 from torsion.pbs.errors import PbsError
 from torsion.protocol.framing import OLDEST_PROTOCOL, frame
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 
-class ProgramSession(Session):
-    def __init__(self, home: Home, patience_s: float | None, token: bytes | None) -> None:
+class ApiSession(Session):
+    def __init__(self, home: StateDirectory, patience_s: float | None, token: bytes | None) -> None:
         super().__init__(home, patience_s)
         self._token = token
         self.pid = os.getpid()

@@ -9,13 +9,13 @@ from torsion.protocol.addresses import SERVER_NAME, parse_address
 from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack
 from torsion.protocol.tls.server_certificates import NO_CHECK_TIME
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _CONNECT_WITHIN_S = 1.5
 
 
-def connect(home: Home, addresses: list[str], timeout_s: float) -> socket.socket | None:
-    """The opening is torsion.protocol.handshake.Relay."""
+def connect(home: StateDirectory, addresses: list[str], timeout_s: float) -> socket.socket | None:
+    """The opening is torsion.protocol.handshake.ProxiedClient."""
     for address in addresses:
         try:
             context = ssl.create_default_context(cafile=home.peer_identity)

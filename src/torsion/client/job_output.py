@@ -6,8 +6,8 @@ from contextlib import closing
 
 from torsion.pbs.errors import PbsError
 from torsion.protocol.api_types import Job
-from torsion.protocol.streams.brokered_connection import Line
-from torsion.state_directory import Home
+from torsion.protocol.streams.brokered_connection import BrokeredConnection
+from torsion.state_directory import StateDirectory
 
 _REPLY_WITHIN_S = 40.0
 _PAUSES_S = (0.05, 0.5)
@@ -15,12 +15,12 @@ _PAUSES_S = (0.05, 0.5)
 _OVERLAP_BYTES = 1024
 
 
-class Reader:
+class OutputReader:
     """Offsets hold throughout, for the file that is delivered is the one that was spooled."""
 
-    def __init__(self, home: Home, token: bytes | None, letter: str) -> None:
+    def __init__(self, home: StateDirectory, token: bytes | None, letter: str) -> None:
         self._socket_path, self._token, self._letter = home.client_socket, token, letter
-        self._line: Line | None = None
+        self._line: BrokeredConnection | None = None
         self._line_is_for: object = None
 
     def piece(self, job: Job, offset: int) -> tuple[bytes, int]:
@@ -42,7 +42,9 @@ class Reader:
         for spooled in (in_spool, not in_spool):
             self.close()
             request = {"type": "read", "job": job.id, "stream": self._letter, "spooled": spooled}
-            self._line = line = Line(self._socket_path, request, _REPLY_WITHIN_S, self._token)
+            self._line = line = BrokeredConnection(
+                self._socket_path, request, _REPLY_WITHIN_S, self._token
+            )
             self._line_is_for = None
             line.await_connection()
             if not isinstance(found := self._read(offset), str):

@@ -10,7 +10,7 @@ from torsion.pbs import errors
 from torsion.protocol import unix_socket
 from torsion.protocol.framing import OLDEST_PROTOCOL, FrameError, FrameReader, frame
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,14 +41,14 @@ class Unreachable(errors.PbsError):
 class Session:
     def __init__(
         self,
-        home: Home | None = None,
+        home: StateDirectory | None = None,
         patience_s: float | None = None,
         reply_timeout_s: float | None = None,
         *,
         detours: bool = True,
     ) -> None:
         """With `detours`, a server's owner goes to another server if the one here fails."""
-        self._home = home or Home.find()
+        self._home = home or StateDirectory.find()
         self._peers = peers_of(self._home) if detours else []
         self._is_detour = self._wants_detour = False
         self._patience_s = _configured_patience() if patience_s is None else patience_s
@@ -171,7 +171,7 @@ class Session:
         return cause
 
 
-def peers_of(home: Home) -> list[str]:
+def peers_of(home: StateDirectory) -> list[str]:
     """The other servers. Those of a home that has gone back to SQLite have another store."""
     try:
         with open(home.peers, "rb") as file:

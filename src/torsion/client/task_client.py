@@ -6,25 +6,25 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from torsion.protocol.streams.brokered_connection import Line, NotYet
-from torsion.protocol.streams.resumable_stream import Tether
+from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
+from torsion.protocol.streams.resumable_stream import ResumableStream
 from torsion.protocol.streams.tunnels import Tunnels
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _CONNECT_WITHIN_S = 5.0
 _REPLY_WITHIN_S = 60.0
 _PAUSES_S = (0.02, 1.0)
 
 
-class Remote:
+class TaskClient:
     """It connects, and connects again, for as long as the job runs. Refusals raise PbsError."""
 
     def __init__(self, job: str, **fields: object) -> None:
-        self.tether = Tether()
+        self.tether = ResumableStream()
         self.request = {"type": "reach", "job": job, "session": os.urandom(16), **fields}
         self.why_not = ""  # Why it is not through, the last time that it was told.
-        self._socket_path = Home.find().client_socket
-        self._calling: Line | None = None
+        self._socket_path = StateDirectory.find().client_socket
+        self._calling: BrokeredConnection | None = None
         self._act_at, self._pause_s = 0.0, _PAUSES_S[0]
 
     def watch(self, poll: "select.poll") -> float:
@@ -48,7 +48,9 @@ class Remote:
             except BlockingIOError:
                 pass
             except OSError as error:
-                self.why_not = str(error) if isinstance(error, NotYet) else "waiting for the server"
+                self.why_not = (
+                    str(error) if isinstance(error, RetryLater) else "waiting for the server"
+                )
                 self._hang_up()
 
     def close(self) -> None:
@@ -60,7 +62,9 @@ class Remote:
         now = time.monotonic()
         if self._calling is None:
             if now >= self._act_at:
-                self._calling = Line(self._socket_path, self.request, _CONNECT_WITHIN_S)
+                self._calling = BrokeredConnection(
+                    self._socket_path, self.request, _CONNECT_WITHIN_S
+                )
                 self._calling.socket.setblocking(False)
                 self._act_at = now + _REPLY_WITHIN_S
         elif now >= self._act_at:
@@ -78,7 +82,7 @@ class Remote:
 
 
 def wait(
-    remotes: Iterable[Remote],
+    remotes: Iterable[TaskClient],
     readers: Iterable[int],
     most_s: float = 60,
     tunnels: Tunnels | None = None,

@@ -13,7 +13,7 @@ from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.streams import tunnels, xauthority
-from torsion.protocol.streams.resumable_stream import Tether
+from torsion.protocol.streams.resumable_stream import ResumableStream
 from torsion.state_directory import host_name
 
 _DISPLAY = re.compile(r"(?:(?:tcp|unix|inet6?)/)?\[?([^/\[\]]*)\]?:([0-9]{1,4})(?:\.[0-9]+)?")
@@ -129,7 +129,7 @@ class Screen:
 
 
 class ScreenTunnels(tunnels.Tunnels):
-    def __init__(self, tether: Tether) -> None:
+    def __init__(self, tether: ResumableStream) -> None:
         super().__init__(tether)
         self._screen = Screen()
         self._made_up = b""

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from torsion.daemon.user_lookup import Directory, Person
+from torsion.daemon.user_lookup import UserInfo, UserLookup
 from torsion.pbs import errors
 from torsion.protocol import handshake
 from torsion.protocol.connection import Connection
@@ -14,7 +14,7 @@ from torsion.protocol.replies import Problem, Retry
 class _Command(Connection):
     faces_command = True
 
-    def __init__(self, relay: "Relay") -> None:
+    def __init__(self, relay: "ClientProxy") -> None:
         super().__init__()
         self._relay = relay
         self.early: list[bytes] = []
@@ -38,13 +38,13 @@ class _Command(Connection):
         self.close()
 
 
-class Relay:
+class ClientProxy:
     def __init__(self, host: str, dial: Callable[[], Awaitable[Connection]], most: int) -> None:
         """`dial` makes an `Unprompted` connection to the server, or raises ConnectionError."""
         self._dial = dial
         self._commands: set[_Command] = set()
         self._most = most
-        self._directory = Directory(host)
+        self._directory = UserLookup(host)
         self._per_user: Counter[int] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._obstacle: Problem | Retry | None = Retry(f"{host} has not reached the server yet")
@@ -95,10 +95,10 @@ class Relay:
             upstream.abort()
             command.abort()
             return
-        if isinstance(person, Person):
-            upstream.send(handshake.Relay(command.uid, person.user))
+        if isinstance(person, UserInfo):
+            upstream.send(handshake.ProxiedClient(command.uid, person.user))
         else:
-            upstream.send(handshake.Relay(command.uid, None, *person))
+            upstream.send(handshake.ProxiedClient(command.uid, None, *person))
         for payload in command.early:
             upstream.send_payload(payload)
         command.splice(upstream)

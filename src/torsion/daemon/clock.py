@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from torsion.model.clock import Jump
+from torsion.model.clock import ClockJump
 
 _COMPARE_EVERY_S = 1.0
 _LEAST_JUMP_S = 5.0
@@ -19,7 +19,7 @@ class _Reading(msgspec.Struct, frozen=True):
     wall: float
     boot: str = ""
     uptime_s: float = 0.0
-    jumps: tuple[Jump, ...] = ()
+    jumps: tuple[ClockJump, ...] = ()
 
 
 class ClockWatch:
@@ -27,13 +27,13 @@ class ClockWatch:
         """`last_seen` is the latest time that there is a sign of, in case the file is missing."""
         self._path, self._boot = path, boot_id()
         self._saved: _Reading | None = None
-        self._jumps: tuple[Jump, ...] = ()
+        self._jumps: tuple[ClockJump, ...] = ()
         self._compared_at = 0.0
         with suppress(OSError, ValueError, msgspec.DecodeError), open(path, "rb") as file:
             self._saved = msgspec.json.decode(file.read(), type=_Reading)
         self._last_seen = last_seen
 
-    def jumps(self, wall: float) -> tuple[Jump, ...]:
+    def jumps(self, wall: float) -> tuple[ClockJump, ...]:
         """Those that are not yet believed, as of this reading of the wall clock. It is cheap."""
         if abs(wall - self._compared_at) >= _COMPARE_EVERY_S:
             self._compared_at = wall
@@ -55,7 +55,7 @@ class ClockWatch:
             saved = _Reading(since, self._boot, uptime_s)
         same_boot = saved.boot == self._boot
         passed_s = max(0.0, uptime_s - saved.uptime_s) if same_boot else uptime_s
-        jumps = [Jump(size_s, lasted_s + passed_s) for size_s, lasted_s in saved.jumps]
+        jumps = [ClockJump(size_s, lasted_s + passed_s) for size_s, lasted_s in saved.jumps]
         jumps = [jump for jump in jumps if jump.lasted_s < jump.size_s]
         step_s = wall - saved.wall - passed_s
         has_stepped = abs(step_s) >= _LEAST_JUMP_S
@@ -77,14 +77,14 @@ def boot_id() -> str:
         return file.read().strip()
 
 
-def _after_step(jumps: list[Jump], step_s: float) -> tuple[Jump, ...]:
+def _after_step(jumps: list[ClockJump], step_s: float) -> tuple[ClockJump, ...]:
     """A step back takes back the latest jumps."""
     while jumps and (step_s < 0 or jumps[-1].lasted_s < _SAME_JUMP_WITHIN_S):
         latest = jumps.pop()
         if step_s < 0 < latest.size_s + step_s:
-            return (*jumps, Jump(latest.size_s + step_s, latest.lasted_s))
+            return (*jumps, ClockJump(latest.size_s + step_s, latest.lasted_s))
         step_s += latest.size_s
-    return (*jumps, Jump(step_s, 0.0)) if step_s > 0 else tuple(jumps)
+    return (*jumps, ClockJump(step_s, 0.0)) if step_s > 0 else tuple(jumps)
 
 
 def _uptime_s() -> float:

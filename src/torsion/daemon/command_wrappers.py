@@ -5,7 +5,7 @@ import shlex
 import sys
 
 import torsion
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 PACKAGES = os.path.dirname(os.path.dirname(torsion.__file__))
 FOR_JOBS = (
@@ -33,7 +33,7 @@ def helper_line(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-IS", "-c", program, *arguments]
 
 
-def install(home: Home) -> None:
+def install(home: StateDirectory) -> None:
     """Fills the folder that ends every job's PATH. It holds nothing else, such as a `python`."""
     os.makedirs(home.commands, exist_ok=True)
     os.chmod(home.commands, 0o755)

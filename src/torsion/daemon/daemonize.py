@@ -16,29 +16,29 @@ import uvloop
 from torsion import __version__
 from torsion.daemon import pid_lock, state_directory_setup, systemd
 from torsion.daemon.logs import DailyLog
-from torsion.daemon.restore_removed_files import Upkeep
+from torsion.daemon.restore_removed_files import FileRestorer
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 ALREADY_RUNNING = 3
 _MOST_OPEN_FILES = 1 << 20
 log = logging.getLogger(__name__)
 
 
-class Surroundings(NamedTuple):
-    home: Home
+class DaemonContext(NamedTuple):
+    home: StateDirectory
     log: DailyLog
     open_files: int
     inherited_open_files: int  # The soft limit before we raised it, which jobs get back.
-    upkeep: Upkeep
+    upkeep: FileRestorer
 
 
 def run_daemon(
     name: str,
-    home: Home,
+    home: StateDirectory,
     lock_path: str,
     log_folder: str,
-    serve: Callable[[Surroundings], Coroutine[Any, Any, None]],
+    serve: Callable[[DaemonContext], Coroutine[Any, Any, None]],
 ) -> int:
     """Runs `serve` until TERM or INT cancels it, or the daemon's folder is removed."""
     os.umask(0o077)
@@ -59,8 +59,10 @@ def run_daemon(
     gc.freeze()
     gc.enable()
     try:
-        upkeep = Upkeep(home, held)
-        uvloop.run(_until_signalled(serve(Surroundings(home, daily, raised, soft, upkeep)), upkeep))
+        upkeep = FileRestorer(home, held)
+        uvloop.run(
+            _until_signalled(serve(DaemonContext(home, daily, raised, soft, upkeep)), upkeep)
+        )
     except Exception as error:
         log.info("stopped by an error: %s", error, exc_info=not isinstance(error, PbsError))
         raise
@@ -84,7 +86,7 @@ def release_memory() -> None:
         trim(0)
 
 
-async def _until_signalled(serving: Coroutine[Any, Any, None], upkeep: Upkeep) -> None:
+async def _until_signalled(serving: Coroutine[Any, Any, None], upkeep: FileRestorer) -> None:
     loop = asyncio.get_running_loop()
     task = loop.create_task(serving)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

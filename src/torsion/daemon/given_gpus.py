@@ -8,21 +8,21 @@ import os
 from contextlib import suppress
 
 from torsion.daemon import state_directory_setup
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 # This value takes an earlier restriction back.
 ALL = "all"
 
 
-def from_environment(home: Home) -> str | None:
+def from_environment(home: StateDirectory) -> str | None:
     """None if the caller says nothing. A job of this very host has only its own share."""
     if os.environ.get("PBS_NODEFILE", "").startswith(f"{home.node_files}/"):
         return None
     return os.environ.get(VARIABLE)
 
 
-def stored(home: Home) -> str:
+def stored(home: StateDirectory) -> str:
     try:
         with open(_path(home), "rb") as file:
             return os.fsdecode(file.read()).removesuffix("\n")
@@ -30,7 +30,7 @@ def stored(home: Home) -> str:
         return ALL
 
 
-def remember(home: Home) -> str:
+def remember(home: StateDirectory) -> str:
     """Stores the caller's value, if it has one, and returns the value that holds from now on."""
     value, before = from_environment(home), stored(home)
     if value is None or value == before:
@@ -43,5 +43,5 @@ def remember(home: Home) -> str:
     return value
 
 
-def _path(home: Home) -> str:
+def _path(home: StateDirectory) -> str:
     return f"{home.mom_priv}/given_gpus"

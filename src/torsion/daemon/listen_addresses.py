@@ -10,13 +10,13 @@ import psutil
 
 from torsion.pbs.errors import PbsError
 from torsion.protocol.addresses import format_address, parse_address
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 # IP_FREEBIND, so that the server can start before its network does.
 _BIND_TO_ABSENT_ADDRESS = 15
 
 
-def stored_address(home: Home) -> str:
+def stored_address(home: StateDirectory) -> str:
     with open(home.listen_file) as file:
         return file.read().strip()
 

@@ -5,11 +5,11 @@ import os
 import pwd
 from itertools import islice
 
-from torsion.model.user import Account, job_shell
+from torsion.model.user import UserAccount, job_shell
 from torsion.pbs.escaping import is_number
 
 
-def own_account() -> Account:
+def own_account() -> UserAccount:
     """Works where the uid has no passwd entry, as in many containers."""
     uid, gid = os.geteuid(), os.getegid()
     try:
@@ -21,7 +21,7 @@ def own_account() -> Account:
     chosen = os.environ.get("HOME", "")
     if os.path.isabs(chosen) and os.path.isdir(chosen) and os.stat(chosen).st_uid == uid:
         home = chosen
-    return Account(user, uid, group_name(gid), os.fsencode(home), os.fsencode(job_shell(shell)))
+    return UserAccount(user, uid, group_name(gid), os.fsencode(home), os.fsencode(job_shell(shell)))
 
 
 def group_name(gid: int) -> str:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 _PATIENCE_S = 2.0
 
 
-class Lock:
+class PidLock:
     def __init__(self, path: str, file_descriptor: int, folder_descriptor: int) -> None:
         self.path, self.folder = path, os.path.dirname(path)
         self._file_descriptor = file_descriptor
@@ -40,7 +40,7 @@ class Lock:
         return True
 
 
-def acquire(path: str) -> Lock | None:
+def acquire(path: str) -> PidLock | None:
     """None if another daemon has it."""
     folder = _open_locked(os.path.dirname(path), os.O_RDONLY, _take_folder, _PATIENCE_S)
     if folder is None:
@@ -49,7 +49,7 @@ def acquire(path: str) -> Lock | None:
     if file is None:
         os.close(folder)
         return None
-    return Lock(os.fspath(path), file, folder)
+    return PidLock(os.fspath(path), file, folder)
 
 
 def holder(path: str) -> int | None:

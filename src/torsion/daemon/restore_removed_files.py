@@ -8,16 +8,16 @@ from contextlib import suppress
 from typing import NoReturn
 
 from torsion.daemon import state_directory_setup
-from torsion.daemon.pid_lock import Lock
+from torsion.daemon.pid_lock import PidLock
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.5
 
 
-class Upkeep:
-    def __init__(self, home: Home, lock: Lock) -> None:
+class FileRestorer:
+    def __init__(self, home: StateDirectory, lock: PidLock) -> None:
         self._home = home
         self._lock = lock
         self._roles = home.roles()  # As last seen.

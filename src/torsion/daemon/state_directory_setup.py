@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 
-def check_ownership(home: Home) -> None:
+def check_ownership(home: StateDirectory) -> None:
     """Pids, locks and sockets mean nothing on another host, even one that shares the folder."""
     owner = home.owning_host()
     if owner not in (None, host_name()):
@@ -24,7 +24,7 @@ def check_ownership(home: Home) -> None:
         raise PbsError(1, f"{home.path} holds another user's personal cluster", cause)
 
 
-def claim(home: Home) -> None:
+def claim(home: StateDirectory) -> None:
     os.makedirs(home.path, 0o700, exist_ok=True)
     if home.owning_host() is None:
         draft = f"{home.host_file}.{host_name()}.{os.getpid()}"
@@ -52,7 +52,7 @@ def claim(home: Home) -> None:
         sync(os.path.dirname(home.path))
 
 
-def node_name(home: Home) -> str:
+def node_name(home: StateDirectory) -> str:
     """The host's name when the node first ran. Its jobs stay its own if the host is renamed."""
     path = f"{home.mom_priv}/name"
     with suppress(FileExistsError):
@@ -60,7 +60,7 @@ def node_name(home: Home) -> str:
     return os.readlink(path)
 
 
-def add_role(home: Home, role: str) -> None:
+def add_role(home: StateDirectory, role: str) -> None:
     """Also opens the home to users, who must reach its socket, commands and their jobs' files."""
     for path, mode in ((home.path, 0o755), (home.host_file, 0o644), (home.mom_priv, 0o711)):
         os.chmod(path, mode)
@@ -99,7 +99,7 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-def why_cramped(home: Home) -> str:
+def why_cramped(home: StateDirectory) -> str:
     room = os.statvfs(home.path)
     free, size = room.f_bavail * room.f_frsize, room.f_blocks * room.f_frsize
     if free < min(1 << 30, size // 20):

@@ -5,8 +5,8 @@ import os
 import subprocess
 
 from torsion.daemon.command_wrappers import helper_line
-from torsion.protocol.node_messages import CallCourier
-from torsion.state_directory import Home
+from torsion.protocol.node_messages import StartTransferServer
+from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 
@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 _MOST, _MOST_FOR_A_USER = 128, 16
 
 
-class Couriers:
-    def __init__(self, home: Home) -> None:
+class TransferLauncher:
+    def __init__(self, home: StateDirectory) -> None:
         self._home = home
-        self._working: dict[bytes, tuple[CallCourier, subprocess.Popen[bytes]]] = {}
+        self._working: dict[bytes, tuple[StartTransferServer, subprocess.Popen[bytes]]] = {}
 
-    def call(self, call: CallCourier) -> None:
+    def call(self, call: StartTransferServer) -> None:
         """A call that finds no room is dropped. The server repeats it."""
         self.reap()
         # Readers are counted apart, or those who follow output would hold up its delivery.

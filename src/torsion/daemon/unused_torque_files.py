@@ -3,7 +3,7 @@
 import os
 
 from torsion.pbs.migration.torque_cfg import SUBMIT_FILTER, parse_site_config
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _FILES = {
     "server_priv/nodes": "`torsion import` reads it once; a node joins with `torsion join`,"
@@ -17,7 +17,7 @@ _FILES = {
 }
 
 
-def notices(home: Home) -> list[str]:
+def notices(home: StateDirectory) -> list[str]:
     found = [
         f"{home.path}/{name} is not read: {instead}"
         for name, instead in _FILES.items()

@@ -20,7 +20,7 @@ _MOST_AT_ONCE = 64
 _MOST_REMEMBERED = 10_000
 
 
-class Person(NamedTuple):
+class UserInfo(NamedTuple):
     user: str
     uid: int
     groups: tuple[str, ...]  # Their own first.
@@ -29,62 +29,66 @@ class Person(NamedTuple):
     expired: str = ""  # Says so, if their account has.
 
 
-class Unknown(NamedTuple):
+class UnknownUser(NamedTuple):
     cause: str
     temporary: bool = False
 
 
 class _Answer(NamedTuple):
-    found: Person | Unknown
+    found: UserInfo | UnknownUser
     asked_in: user_database.Version
     at: float
 
 
-class Directory:
+class UserLookup:
     def __init__(self, host: str) -> None:
         self._host = host
         own = own_account()
-        self._own = Person(own.user, own.uid, _group_names(os.getegid(), os.getgroups()))
+        self._own = UserInfo(own.user, own.uid, _group_names(os.getegid(), os.getgroups()))
         self._answers: dict[int, _Answer] = {}
         # Each with the time at which it began.
         self._lookups: dict[int, tuple[asyncio.Future[None], float]] = {}
 
-    def current(self, uid: int) -> Person | Unknown | None:
+    def current(self, uid: int) -> UserInfo | UnknownUser | None:
         """What is true just now, without waiting. If that is not known, a look-up begins."""
         if uid == self._own.uid:
             return self._own
         if answer := self._answers.get(uid):
             age_s = time.monotonic() - answer.at
-            lapsed = isinstance(answer.found, Unknown) and age_s > _ABSENT_FOR_S
+            lapsed = isinstance(answer.found, UnknownUser) and age_s > _ABSENT_FOR_S
             if not lapsed and user_database.still_holds(answer.asked_in, age_s):
                 return answer.found
         self._look_up(uid)
         return None
 
-    def latest(self, uid: int) -> Person | Unknown | None:
+    def latest(self, uid: int) -> UserInfo | UnknownUser | None:
         """The last answer, however old. A new one is fetched meanwhile."""
         answer = self._answers.get(uid)
         return self.current(uid) or (answer and answer.found)
 
-    def known(self, uid: int) -> Person | None:
+    def known(self, uid: int) -> UserInfo | None:
         """Without waiting. While the local files stay the same, an old answer serves."""
         if uid == self._own.uid:
             return self._own
         answer = self._answers.get(uid)
-        if not answer or isinstance(answer.found, Unknown) or answer.found.expired:
+        if not answer or isinstance(answer.found, UnknownUser) or answer.found.expired:
             return None
         if time.monotonic() - answer.at > _FRESH_FOR_S:
             self._look_up(uid)
         return answer.found if answer.asked_in == user_database.version() else None
 
-    async def find(self, uid: int) -> Person | Unknown:
+    async def find(self, uid: int) -> UserInfo | UnknownUser:
         """An old answer serves if the directory gives no new one."""
         found = self.known(uid) or await self.find_current(uid)
-        if isinstance(found, Unknown) and found.temporary and (answer := self._answers.get(uid)):
-            return answer.found if isinstance(answer.found, Person) else found
+        if (
+            isinstance(found, UnknownUser)
+            and found.temporary
+            and (answer := self._answers.get(uid))
+        ):
+            return answer.found if isinstance(answer.found, UserInfo) else found
         return found
 
-    async def find_current(self, uid: int, wait_s: float = _WAIT_S) -> Person | Unknown:
+    async def find_current(self, uid: int, wait_s: float = _WAIT_S) -> UserInfo | UnknownUser:
         """It does not wait again for a look-up that is overdue already."""
         asked_at = time.monotonic()
         while (found := self.current(uid)) is None:
@@ -92,7 +96,7 @@ class Directory:
             left_s = min(asked_at, began_at) + wait_s - time.monotonic()
             if not lookup or left_s <= 0:
                 cause = f"the user directory on {self._host} does not answer; this is temporary"
-                return Unknown(cause, temporary=True)
+                return UnknownUser(cause, temporary=True)
             await asyncio.wait([lookup], timeout=left_s)
         return found
 
@@ -106,18 +110,22 @@ class Directory:
     def _fetch(self, loop: asyncio.AbstractEventLoop, uid: int) -> None:
         asked_in = user_database.version()
         advice = "it was removed or, if its user directory is down, this is temporary"
-        found: Person | Unknown = Unknown(f"{self._host} knows no user with uid {uid}; {advice}")
+        found: UserInfo | UnknownUser = UnknownUser(
+            f"{self._host} knows no user with uid {uid}; {advice}"
+        )
         with suppress(KeyError, OSError):
             entry = pwd.getpwuid(uid)
             user, own_gid = entry.pw_name, entry.pw_gid
             gids = os.getgrouplist(user, own_gid)
             expired = user_database.why_expired(user, uid, self._host)
             site_groups = _site_groups([gid for gid in gids if gid != own_gid])
-            found = Person(user, uid, _group_names(own_gid, gids), site_groups, expired)
+            found = UserInfo(user, uid, _group_names(own_gid, gids), site_groups, expired)
         with suppress(RuntimeError):  # The daemon has stopped.
             loop.call_soon_threadsafe(self._remember, uid, found, asked_in)
 
-    def _remember(self, uid: int, found: Person | Unknown, asked_in: user_database.Version) -> None:
+    def _remember(
+        self, uid: int, found: UserInfo | UnknownUser, asked_in: user_database.Version
+    ) -> None:
         self._answers.pop(uid, None)
         if len(self._answers) >= _MOST_REMEMBERED:
             del self._answers[next(iter(self._answers))]

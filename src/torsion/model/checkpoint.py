@@ -5,7 +5,7 @@ from msgspec import Struct
 from torsion.model.run import Image
 
 
-class Progress(Struct, array_like=True):
+class CheckpointProgress(Struct, array_like=True):
     """Of a job, or of one element, from its first checkpoint to its end."""
 
     number: int
@@ -21,7 +21,7 @@ class Progress(Struct, array_like=True):
         return f"{self.number} {self.element}"
 
 
-class Litter(Struct, frozen=True, array_like=True):
+class PendingDeletion(Struct, frozen=True, array_like=True):
     """Files that a node must remove, as their owner. It is kept until the node says that it has."""
 
     node: str

@@ -7,14 +7,14 @@ from typing import NamedTuple
 LONGEST_DOUBT_S = 30 * 24 * 3600
 
 
-class Jump(NamedTuple):
+class ClockJump(NamedTuple):
     """The wall clock moved ahead of the host's uptime: it was set, or the host was off."""
 
     size_s: float
     lasted_s: float  # The host's uptime since.
 
 
-def doubted_s(jumps: Iterable[Jump], age_s: float = LONGEST_DOUBT_S) -> float:
+def doubted_s(jumps: Iterable[ClockJump], age_s: float = LONGEST_DOUBT_S) -> float:
     """How much of the clock's reading must not count toward this age.
 
     Whatever is from before a jump has really reached the age once the jump has lasted that long.

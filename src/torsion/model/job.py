@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 
 
 class JobState(StrEnum):
@@ -49,7 +49,7 @@ class SetAside(Struct, frozen=True, array_like=True):
 
 class Job(Struct, array_like=True, gc=False):
     number: int
-    shape: Shape
+    shape: RequestGroup
     created_at: float
     modified_at: float
     state: JobState = JobState.HELD
@@ -59,7 +59,7 @@ class Job(Struct, array_like=True, gc=False):
     awaits: tuple[Dependency, ...] = ()  # A long list may still have some that are met.
     attempts: int = 0  # Runs ordered, over all elements.
     starts: int = 0  # Of those, the ones that may have begun.
-    array: Array | None = None
+    array: JobArray | None = None
     outcome: Outcome | None = None
     unconfirmed_kills: int = 0
     setback: str = ""  # Why it was last requeued.
@@ -111,7 +111,7 @@ class Staging(Struct, frozen=True, array_like=True):
     remote: bytes
 
 
-class Spec(Struct, frozen=True, omit_defaults=True):
+class JobSpec(Struct, frozen=True, omit_defaults=True):
     """What was submitted. Paths are bytes, because file names need not be UTF-8."""
 
     name: str
@@ -164,9 +164,9 @@ class Spec(Struct, frozen=True, omit_defaults=True):
         return self.resources if last is None else self.earlier_resources[last]
 
 
-class Body(Struct, frozen=True, array_like=True):
+class JobBody(Struct, frozen=True, array_like=True):
     """All that a node needs to run a job."""
 
-    spec: Spec
+    spec: JobSpec
     script: bytes
     variables: bytes

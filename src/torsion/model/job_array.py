@@ -15,7 +15,7 @@ from msgspec import Struct
 from torsion.model.ranges import Ranges
 
 
-class Array(Struct, array_like=True):
+class JobArray(Struct, array_like=True):
     first: int
     step: int
     every: Ranges
@@ -42,7 +42,7 @@ class Array(Struct, array_like=True):
             self.unheld = self._without_held(self.waiting)
 
     @classmethod
-    def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> Array:
+    def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> JobArray:
         first = min(part.start for part in indices)
         steps = (part.step for part in indices if len(part) > 1)
         step = gcd(*steps, *(part.start - first for part in indices)) or 1

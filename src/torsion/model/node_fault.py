@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Fault(Struct):
+class NodeFault(Struct):
     source: str  # Which evidence it rests on.
     text: str
     remedy: str

@@ -22,7 +22,7 @@ class Chunk(Struct, frozen=True, array_like=True):
         return names.issuperset(self.names) and names.isdisjoint(self.without)
 
 
-class Ceilings(Struct, frozen=True, array_like=True):
+class ProcessLimits(Struct, frozen=True, array_like=True):
     """Limits that have no bearing on where a job runs. 0 is no limit."""
 
     cpu_s: int = 0
@@ -47,7 +47,7 @@ class Checkpointing(Struct, frozen=True, array_like=True):
     folder: bytes = b""  # Empty for the node's own.
 
 
-class StandIn(Struct, frozen=True, array_like=True):
+class ResumePlaceholder(Struct, frozen=True, array_like=True):
     """Whose place a shape holds in the scheduler: a job's or element's that was interrupted."""
 
     number: int
@@ -55,14 +55,14 @@ class StandIn(Struct, frozen=True, array_like=True):
     suspended: bool
 
 
-class Request(Struct, frozen=True, array_like=True):
+class ResourceRequest(Struct, frozen=True, array_like=True):
     """A limit of 0 is no limit. Memory is the job's total, divided among its nodes by slots."""
 
     chunks: tuple[Chunk, ...] = (Chunk(),)
     memory_bytes: int = 0
     walltime_s: int = 0
     exclusive: bool = False
-    ceilings: Ceilings = Ceilings()
+    ceilings: ProcessLimits = ProcessLimits()
     # Names and properties. A node must have one from each of `among`, and none of `avoided`.
     among: tuple[tuple[str, ...], ...] = ()
     avoided: tuple[str, ...] = ()
@@ -91,14 +91,14 @@ class Request(Struct, frozen=True, array_like=True):
         )
 
 
-class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
+class RequestGroup(Struct, frozen=True, array_like=True, cache_hash=True):
     """All that the scheduler knows of a waiting job. Jobs of one shape share one of these."""
 
     user: str
     group: str
     account: str
     queue: str
-    request: Request
+    request: ResourceRequest
     priority: int = 0  # Among its owner's jobs.
     kill_delay_s: int | None = None
     fault_tolerant: bool = False
@@ -107,4 +107,4 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
     system_priority: int = 0
     checkpointing: Checkpointing | None = None
     warning: tuple[int, int] | None = None  # A signal, and how long before the walltime it comes.
-    stand_in: StandIn | None = None
+    stand_in: ResumePlaceholder | None = None

@@ -26,7 +26,7 @@ class RunPhase(IntEnum):
     ENDED = 4
 
 
-class Allotment(Struct, frozen=True, array_like=True):
+class Allocation(Struct, frozen=True, array_like=True):
     node: str
     slots: tuple[int, ...]
     memory_bytes: int = 0
@@ -77,7 +77,7 @@ class Usage(Struct, frozen=True, array_like=True):
         )
 
 
-class Paths(NamedTuple):
+class RunPaths(NamedTuple):
     """Those of a run on its first node, which restored processes still hold."""
 
     script: bytes
@@ -87,7 +87,7 @@ class Paths(NamedTuple):
 
 
 class Image(Struct, frozen=True, array_like=True):
-    """A checkpoint that is whole and synced. Laid out as torsion.shepherd.messages.Image."""
+    """A checkpoint that is whole and synced. Laid out as torsion.shepherd.messages.ImageFields."""
 
     mechanism: Mechanism
     user: str
@@ -101,7 +101,7 @@ class Image(Struct, frozen=True, array_like=True):
     session: Int32
     start_count: Int32
     final: bool  # The run went no further.
-    paths: Paths
+    paths: RunPaths
     outputs: dict[str, tuple[bytes, int]]  # By key: the path, or empty if spooled, and the size.
     in_place: bool = False  # It could not be written, so TMPDIR and the spool stay on the node.
     exit_status: Int32 = 0  # With which an application that saves its own state exited.
@@ -112,7 +112,7 @@ class Image(Struct, frozen=True, array_like=True):
         return bool(self.digest) or self.in_place or self.mechanism is not Mechanism.SIGNAL
 
 
-class Demand(Struct, frozen=True, array_like=True):
+class CheckpointRequest(Struct, frozen=True, array_like=True):
     """For a checkpoint. A run's are numbered from 1."""
 
     number: int
@@ -183,7 +183,7 @@ class Run(Struct, array_like=True, gc=False):
     number: int
     attempt: int
     element: int | None
-    allotments: tuple[Allotment, ...]  # The first node runs the script. The rest are its sisters.
+    allotments: tuple[Allocation, ...]  # The first node runs the script. The rest are its sisters.
     boots: tuple[str, ...]  # Of those nodes, when the run was ordered.
     eligible_at: float
     started_at: float
@@ -207,7 +207,7 @@ class Run(Struct, array_like=True, gc=False):
     origin: Image | None = None  # What it restarts from.
     restart_status: str = ""  # What a site's restart script has said.
     image: Image | None = None  # The last that it took.
-    demand: Demand | None = None  # The last one.
+    demand: CheckpointRequest | None = None  # The last one.
     answered: int = 0
     checkpoint_failure: str = ""
     preempted: bool = False
@@ -238,7 +238,7 @@ class Run(Struct, array_like=True, gc=False):
         return "; ".join(filter(None, (self.output_loss, undelivered)))
 
     @property
-    def open_demand(self) -> Demand | None:
+    def open_demand(self) -> CheckpointRequest | None:
         return self.demand if self.demand and self.demand.number > self.answered else None
 
 

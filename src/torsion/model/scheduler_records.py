@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 
-class Kind(StrEnum):
+class CredentialKind(StrEnum):
     """Of credential. A class is a queue."""
 
     USER = "user"
@@ -16,30 +16,30 @@ class Kind(StrEnum):
     CLASS = "class"
 
 
-class Holder(NamedTuple):
+class Credential(NamedTuple):
     """Who can have a priority, a limit, a fairshare target or access to a reservation."""
 
-    kind: Kind
+    kind: CredentialKind
     name: str
 
 
-class Base(StrEnum):
+class PolicyDefaults(StrEnum):
     """Whose defaults stand where nothing is set."""
 
     DEFAULT = "default"
     MAUI = "maui"
 
 
-class Setting(Struct, frozen=True, array_like=True):
+class PolicySetting(Struct, frozen=True, array_like=True):
     value: str
     origin: str
 
 
-class Configuration(Struct, frozen=True):
+class SchedulerConfig(Struct, frozen=True):
     """Settings are kept as text, by keys such as `FSDEPTH` and `USERCFG[ada] MAXJOB`."""
 
-    base: Base = Base.DEFAULT
-    settings: dict[str, Setting] = {}
+    base: PolicyDefaults = PolicyDefaults.DEFAULT
+    settings: dict[str, PolicySetting] = {}
 
 
 # In place of a reservation's name: whichever ones the job has access to.
@@ -52,8 +52,8 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     end: float
     nodes: tuple[str, ...] | None = None  # None for all, even those that join later.
     slots: int = 0  # On each node. 0 for all of it.
-    access: tuple[Holder, ...] = ()
-    last_resort: tuple[Holder, ...] = ()  # Those of `access` that go elsewhere if they can.
+    access: tuple[Credential, ...] = ()
+    last_resort: tuple[Credential, ...] = ()  # Those of `access` that go elsewhere if they can.
     longest_walltime_s: int = 0  # Any job this short has access.
     by_name: bool = False
     made_by: str = ""
@@ -61,9 +61,9 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     # longest time between two.
     series: str = ""
     longest_gap_s: float = 0.0
-    neutral: tuple[Holder, ...] = ()  # Those of `access` that neither prefer nor avoid it.
-    required: tuple[Holder, ...] = ()  # A job must have all of these.
-    denied: tuple[Holder, ...] = ()  # A job must have none of these.
+    neutral: tuple[Credential, ...] = ()  # Those of `access` that neither prefer nor avoid it.
+    required: tuple[Credential, ...] = ()  # A job must have all of these.
+    denied: tuple[Credential, ...] = ()  # A job must have none of these.
     walltime_required: bool = False  # No longer job has access.
     most_slots: int = 0  # Any job this small has access.
     slots_required: bool = False  # No larger job has access.
@@ -82,7 +82,7 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
         return asked == ANY_RESERVATION or self.is_called(asked)
 
 
-class Ledger(Struct, array_like=True):
+class FairshareUsage(Struct, array_like=True):
     """One credential's processor-seconds, by the start of each fairshare window."""
 
     accrued_at: float

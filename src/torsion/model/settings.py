@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from torsion.model.bounds import Amount
-from torsion.model.node_fault import Fault
+from torsion.model.node_fault import NodeFault
 from torsion.model.node_maxima import MOST_GPUS, MOST_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
@@ -187,7 +187,7 @@ class Node(Struct):
     checkpoint_script: str | None = None
     restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
-    faults: dict[str, Fault] = {}  # By user: how their jobs have failed here in the last day.
+    faults: dict[str, NodeFault] = {}  # By user: how their jobs have failed here in the last day.
     must_rejoin: bool = False  # Its certificate is from an authority that was replaced.
     # While it is silent: for how much of the servers' uptime, and for how much its timer paused.
     silence_s: tuple[float, float] | None = None

@@ -5,7 +5,7 @@ from msgspec import Struct
 from torsion.model.run import Usage
 
 
-class Release(Struct, frozen=True, array_like=True):
+class SisterRelease(Struct, frozen=True, array_like=True):
     """Stands in for a change to `Run.released` and `Run.sisters_usage`.
 
     A run's record lists all its nodes, so storing it again for each of them would cost the square

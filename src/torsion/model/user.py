@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Account(NamedTuple):
+class UserAccount(NamedTuple):
     user: str
     uid: int
     group: str

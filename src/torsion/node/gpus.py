@@ -10,7 +10,7 @@ import msgspec
 
 from torsion.daemon import given_gpus, state_directory_setup
 from torsion.model.node_maxima import MOST_GPUS
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class _Choice(msgspec.Struct):
 
 
 class Gpus:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: StateDirectory) -> None:
         self._path = f"{home.mom_priv}/found_gpus.json"
         self.given = given_gpus.remember(home)
         # Until they have been counted, it reports those of its last count, so jobs wait for them.

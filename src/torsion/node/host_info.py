@@ -15,12 +15,12 @@ from torsion.daemon.own_user import own_account
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node.gpus import Gpus
 from torsion.node.health import criu_check
-from torsion.node.launch.cpu_pinning import Pinning
+from torsion.node.launch.cpu_pinning import CpuPinning
 from torsion.pbs import hydra
 from torsion.pbs.escaping import listed
 from torsion.protocol.node_messages import NodeSettings
 from torsion.shepherd.checkpoint import criu
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.system import cgroups, switch_user
 
 log = logging.getLogger(__name__)
@@ -29,23 +29,23 @@ _TRUST_PROBE_FOR_S = 60.0
 _MOST_SHARED_FOLDERS = 1000
 
 
-class Site:
-    def __init__(self, home: Home, *, runs_jobs: bool) -> None:
+class HostInfo:
+    def __init__(self, home: StateDirectory, *, runs_jobs: bool) -> None:
         self.home = home
         self.shared = bool(home.roles())
         self.own_account = own_account()
         self.settings = NodeSettings()
         self.address = ""  # The one from which it reaches the server.
-        self.pinning = Pinning(lambda: self.settings.slots, shared=self.shared)
+        self.pinning = CpuPinning(lambda: self.settings.slots, shared=self.shared)
         self._memory_bound = cgroups.memory_bound()
-        self.cgroups: cgroups.Layout | None = None
+        self.cgroups: cgroups.CgroupLayout | None = None
         self.containment = ""
         self._shared_until: dict[tuple[str, str, bytes], float] = {}
         self._runs_jobs = runs_jobs
         if runs_jobs:
             self._claim_cgroups()
         self.gpus = Gpus(home)
-        self.criu = criu_check.detect() if runs_jobs else criu_check.Support()
+        self.criu = criu_check.detect() if runs_jobs else criu_check.CriuSupport()
         if self.criu.lack not in ("", NO_CRIU):
             log.warning("%s", self.criu.lack)
         self._install()
@@ -148,7 +148,7 @@ class Site:
     def _claim_cgroups(self) -> None:
         try:
             self.cgroups = cgroups.claim_layout(cgroup_prefix(self.home, host_name()))
-        except cgroups.Unavailable as error:
+        except cgroups.CgroupsUnavailable as error:
             self.containment = f"polling, because there are no cgroups ({error})"
             log.info("limits are enforced by %s", self.containment)
         else:
@@ -161,7 +161,7 @@ def _write_program(path: str, content: bytes, mode: int) -> None:
         state_directory_setup.write_whole(path, content, mode)
 
 
-def cgroup_prefix(home: Home, host: str) -> str:
+def cgroup_prefix(home: StateDirectory, host: str) -> str:
     """Containers may share both a cgroup and a home's path, while their pids mean other things."""
     place = os.fsencode(f"{home.path} {host} {os.readlink('/proc/self/ns/pid')}")
     return f"torsion-{hashlib.sha256(place).hexdigest()[:8]}"

@@ -10,21 +10,21 @@ from collections import deque
 import msgspec
 
 from torsion.daemon import state_directory_setup, systemd
-from torsion.daemon.client_proxy import Relay
-from torsion.daemon.daemonize import Surroundings, file_view, release_memory
-from torsion.daemon.transfer_launcher import Couriers
+from torsion.daemon.client_proxy import ClientProxy
+from torsion.daemon.daemonize import DaemonContext, file_view, release_memory
+from torsion.daemon.transfer_launcher import TransferLauncher
 from torsion.model.run import Ending
 from torsion.node import state_machine
-from torsion.node.health.health_check import Health
-from torsion.node.host_info import Site
-from torsion.node.launch.shepherd_pool import SPARE_SHEPHERDS, Shepherd
+from torsion.node.health.health_check import HealthChecker
+from torsion.node.host_info import HostInfo
+from torsion.node.launch.shepherd_pool import SPARE_SHEPHERDS, ShepherdConnection
 from torsion.node.launch.unpack_start_order import StartUnpacker
-from torsion.node.momctl.handler import Inspection
+from torsion.node.momctl.handler import MomctlHandler
 from torsion.node.monitor import find_survivors
-from torsion.node.monitor.image_cleanup import Janitor
-from torsion.node.monitor.output_delivery import Deliveries
-from torsion.node.monitor.supervisor import Supervision
-from torsion.node.server_connection import Uplink
+from torsion.node.monitor.image_cleanup import ImageCleaner
+from torsion.node.monitor.output_delivery import OutputDeliverer
+from torsion.node.monitor.supervisor import Supervisor
+from torsion.node.server_connection import ServerDialer
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.protocol import node_messages
@@ -44,7 +44,7 @@ _OWN_DESCRIPTORS = 32 + SPARE_SHEPHERDS
 _decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
 
 
-async def serve(surroundings: Surroundings) -> None:
+async def serve(surroundings: DaemonContext) -> None:
     if surroundings.home.roles() == ["server"]:
         remedy = "to run jobs here too, `torsion join` this home"
         raise PbsError(1, f"{surroundings.home.path} holds only a server", remedy)
@@ -66,12 +66,12 @@ class _ServerLink(Connection):
         self._mom.link = self
         if isinstance(own := transport.get_extra_info("sockname"), tuple):
             self._mom.site.address = own[0]
-        self._mom.apply(state_machine.LinkOpened())
+        self._mom.apply(state_machine.ServerConnected())
 
     def connection_lost(self, error: Exception | None) -> None:
         self._mom.link = None
         self._mom.supervision.launching.drop_all_recipes()
-        self._mom.apply(state_machine.LinkClosed())
+        self._mom.apply(state_machine.ServerDisconnected())
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
@@ -102,33 +102,37 @@ class _ServerLink(Connection):
 
 
 class _Mom:
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: DaemonContext) -> None:
         self._home = home = surroundings.home
         self._log = surroundings.log
-        self._complaints: deque[node_messages.Complaint] = deque(maxlen=_MOST_COMPLAINTS)
+        self._complaints: deque[node_messages.NodeWarning] = deque(maxlen=_MOST_COMPLAINTS)
         self._log.on_warning = self._pass_on_warning
         self.link: _ServerLink | None = None
         roles = home.roles()
         self._runs_jobs = "login" not in roles
-        self.site = site = Site(home, runs_jobs=self._runs_jobs)
-        self._health = Health(site, self.look_around, self._announce_hardware)
-        self._couriers = Couriers(home)
-        self._janitor = Janitor(site, lambda litter: self.apply(state_machine.Removed(litter)))
-        self._uplink = Uplink(home) if roles else None
+        self.site = site = HostInfo(home, runs_jobs=self._runs_jobs)
+        self._health = HealthChecker(site, self.look_around, self._announce_hardware)
+        self._couriers = TransferLauncher(home)
+        self._janitor = ImageCleaner(
+            site, lambda litter: self.apply(state_machine.FilesDeleted(litter))
+        )
+        self._uplink = ServerDialer(home) if roles else None
         descriptors = max(2, surroundings.open_files - _OWN_DESCRIPTORS)
         self._relay = None
         if self._uplink and "server" not in roles:
             # Half of the descriptors, at two for each command.
-            self._relay = Relay(self._uplink.membership.name, self._uplink.dial, descriptors // 4)
+            self._relay = ClientProxy(
+                self._uplink.membership.name, self._uplink.dial, descriptors // 4
+            )
             descriptors //= 2
         self._events: deque[state_machine.Event] = deque()
         self._applying = False
         self._launches = 0
-        self.supervision = supervision = Supervision(surroundings, site, self.apply)
+        self.supervision = supervision = Supervisor(surroundings, site, self.apply)
         name = (
             self._uplink.membership.name if self._uplink else state_directory_setup.node_name(home)
         )
-        self._deliveries = Deliveries(site, name, self._send)
+        self._deliveries = OutputDeliverer(site, name, self._send)
         hardware, boot = site.hardware(descriptors), supervision.claims.boot
         self._hello = hello = node_messages.Hello(
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
@@ -139,17 +143,19 @@ class _Mom:
         if found:
             log.info("found %s in the journal", counted(len(found), "run"))
         membership = self._uplink.membership if self._uplink else None
-        self._rules = state_machine.NodeRules(
+        self._rules = state_machine.NodeStateMachine(
             hello, found, boot_clock(), membership.term if membership else ("", 0)
         )
         health = self._health if self._runs_jobs else None
-        self.inspection = Inspection(
+        self.inspection = MomctlHandler(
             site, hello, membership, health, supervision, self._rules, self.apply
         )
 
     async def serve(self) -> None:
         home, supervision = self._home, self.supervision
-        listeners = [await serve_unix(home.shepherd_socket, lambda: Shepherd(supervision))]
+        listeners = [
+            await serve_unix(home.shepherd_socket, lambda: ShepherdConnection(supervision))
+        ]
         listeners += [await serve_unix(home.control_socket, self.inspection.connection)]
         if self._relay:
             listeners += [await serve_unix(home.client_socket, self._relay.connection, public=True)]
@@ -190,11 +196,11 @@ class _Mom:
             self._relay.open()
 
     def take_aside(self, message: node_messages.Aside) -> None:
-        if isinstance(message, node_messages.CallRun):
+        if isinstance(message, node_messages.AttachRun):
             self.supervision.call(message)
-        elif isinstance(message, node_messages.CallCourier):
+        elif isinstance(message, node_messages.StartTransferServer):
             self._couriers.call(message)
-        elif isinstance(message, node_messages.Question):
+        elif isinstance(message, node_messages.MomctlQuestion):
             finding = self.inspection.answer(message)
             if self.link:
                 self.link.send(finding)
@@ -203,9 +209,9 @@ class _Mom:
 
     def apply(self, event: state_machine.Event) -> None:
         """An event that an effect causes waits its turn, so effects keep their order."""
-        if isinstance(event, state_machine.Ended) and event.end.ending is Ending.NEVER_BEGAN:
+        if isinstance(event, state_machine.RunEnded) and event.end.ending is Ending.NEVER_BEGAN:
             self._health.doubt()
-        elif isinstance(event, state_machine.Ended):
+        elif isinstance(event, state_machine.RunEnded):
             self._health.check_after_job()
         self._events.append(event)
         if self._applying:
@@ -226,30 +232,30 @@ class _Mom:
         elif isinstance(effect, node_messages.Start):
             self._launches += 1
             supervision.launching.launch(effect, self._health.check_before_job())
-        elif isinstance(effect, state_machine.Discard):
+        elif isinstance(effect, state_machine.DiscardRun):
             # After the starts that came with it, which are in more of a hurry.
             asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
-        elif isinstance(effect, node_messages.Go):
+        elif isinstance(effect, node_messages.Launch):
             supervision.go(effect)
-        elif isinstance(effect, node_messages.Amend):
+        elif isinstance(effect, node_messages.SetWalltime):
             supervision.amend(effect)
-        elif isinstance(effect, node_messages.Signal):
+        elif isinstance(effect, node_messages.SignalRun):
             supervision.signal(effect)
-        elif isinstance(effect, node_messages.Pause | node_messages.Checkpoint):
+        elif isinstance(effect, node_messages.SetSuspension | node_messages.TakeCheckpoint):
             supervision.insist(effect)
         elif isinstance(effect, node_messages.Purge):
             self._janitor.remove(effect.litter)
         elif isinstance(effect, node_messages.Deliver):
             self._deliveries.deliver(effect)
-        elif isinstance(effect, state_machine.Halt):
+        elif isinstance(effect, state_machine.StopRun):
             log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
             supervision.halt(effect)
-        elif isinstance(effect, state_machine.Sweep):
+        elif isinstance(effect, state_machine.KillRun):
             supervision.sweep(effect)
-        elif isinstance(effect, state_machine.Doubt):
+        elif isinstance(effect, state_machine.TryStandbys):
             if self._uplink and self.link:
                 self._uplink.look_for_a_successor(self.link)
-        elif self.link and isinstance(effect, state_machine.DropLink):
+        elif self.link and isinstance(effect, state_machine.DropConnection):
             self._complain(effect.why, refused=effect.refused)
             self.link.abort()
         elif self.link:
@@ -265,7 +271,7 @@ class _Mom:
         """Of the link, the server has its own account."""
         if not getattr(record, "about_link", False):
             self._complaints.append(
-                node_messages.Complaint(time.time(), text, getattr(record, "run", None))
+                node_messages.NodeWarning(time.time(), text, getattr(record, "run", None))
             )
             self._send_complaints()
 
@@ -283,7 +289,9 @@ class _Mom:
 
     def look_around(self) -> None:
         self.apply(
-            state_machine.Tick(self._health.load() if self._runs_jobs else node_messages.Load())
+            state_machine.NodeTick(
+                self._health.load() if self._runs_jobs else node_messages.NodeLoad()
+            )
         )
 
     async def _tick(self) -> None:

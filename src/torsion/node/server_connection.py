@@ -8,20 +8,20 @@ from copy import copy
 from torsion.daemon.cluster_membership import Membership, store_certificate
 from torsion.pbs.errors import PbsError
 from torsion.protocol.addresses import format_address
-from torsion.protocol.connection import Connection, Unprompted
-from torsion.protocol.handshake import Distrust
+from torsion.protocol.connection import Connection, IdleConnection
+from torsion.protocol.handshake import WrongAuthority
 from torsion.protocol.node_messages import Welcome
 from torsion.protocol.tls import tls_context
 from torsion.protocol.tls.server_certificates import ServerCertificate
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 _MOST_ADDRESSES = 32
 _LOOK_AGAIN_S = 1.0
 
 
-class Uplink:
-    def __init__(self, home: Home) -> None:
+class ServerDialer:
+    def __init__(self, home: StateDirectory) -> None:
         self._home = home
         self.membership = Membership.load(home)
         self._context = self.membership.context(home)
@@ -40,7 +40,7 @@ class Uplink:
                 addresses, self._context, failures.__setitem__, known.why_refused
             )
         for address, error in failures.items():
-            if isinstance(error, tls_context.Impostor) and not self._reload_authority():
+            if isinstance(error, tls_context.WrongServer) and not self._reload_authority():
                 await self._protest(address)
         if found is None or found[1].transport.is_closing():
             raise ConnectionError("; ".join(map(str, failures.values())) or "it hung up")
@@ -53,7 +53,7 @@ class Uplink:
     async def dial(self) -> Connection:
         """Another connection to where the server was found."""
         return await tls_context.dial(
-            self._address, self._context, Unprompted, check=self.membership.why_refused
+            self._address, self._context, IdleConnection, check=self.membership.why_refused
         )
 
     def learn(self, welcome: Welcome) -> bool:
@@ -115,8 +115,10 @@ class Uplink:
 
     async def _protest(self, address: str) -> None:
         with suppress(ConnectionError):
-            connection = await tls_context.dial(address, tls_context.host_context(None), Unprompted)
-            connection.send(Distrust(self.membership.name))
+            connection = await tls_context.dial(
+                address, tls_context.host_context(None), IdleConnection
+            )
+            connection.send(WrongAuthority(self.membership.name))
             connection.close()
 
     def _remember(self, address: str) -> None:

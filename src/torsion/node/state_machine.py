@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from torsion.model.checkpoint import Litter
+from torsion.model.checkpoint import PendingDeletion
 from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
-from torsion.node.monitor.job_limits import Limits, find_excess, limits_of
+from torsion.node.monitor.job_limits import RunLimits, find_excess, limits_of
 from torsion.pbs import exit_status
 from torsion.pbs.units import format_size
 from torsion.protocol import node_messages
-from torsion.protocol.node_messages import Hello, Load, Report, RunStatus, Start, Update
+from torsion.protocol.node_messages import Hello, NodeLoad, Report, RunStatus, Start, Update
 
 # The shepherd ends a run. These are how long the node lets it try before it takes over.
 _BEGIN_WITHIN_S = 330.0
@@ -20,42 +20,42 @@ _WELCOME_WITHIN_S = 30.0
 _ANSWER_WITHIN_S = 2.0
 
 
-class Found(Struct):
+class RunFound(Struct):
     """A run in the journal of a node that is starting."""
 
     run: RunId
     boot: str
-    limits: Limits
+    limits: RunLimits
     end: RunEnd | None
     image: Image | None = None
 
 
-class LinkOpened(Struct):
+class ServerConnected(Struct):
     pass
 
 
-class LinkClosed(Struct):
+class ServerDisconnected(Struct):
     pass
 
 
-class Prepared(Struct):
+class RunPrepared(Struct):
     run: RunId
 
 
-class Began(Struct):
+class RunBegan(Struct):
     run: RunId
     session: int
     at: float
 
 
-class Amended(Struct):
+class WalltimeChanged(Struct):
     """This walltime holds in the run's shepherd, or will be given to it with the run."""
 
     run: RunId
     walltime_s: int
 
 
-class Paused(Struct):
+class SuspensionChanged(Struct):
     """The run has been suspended or resumed."""
 
     run: RunId
@@ -63,7 +63,7 @@ class Paused(Struct):
     began_at: float  # As if it had never been suspended.
 
 
-class Answered(Struct):
+class CheckpointAnswered(Struct):
     """To a Checkpoint. Number 0 is the node's own."""
 
     run: RunId
@@ -72,22 +72,22 @@ class Answered(Struct):
     image: Image | None
 
 
-class Removed(Struct):
-    litter: list[Litter]
+class FilesDeleted(Struct):
+    litter: list[PendingDeletion]
 
 
 class ScriptEnded(Struct):
     run: RunId
 
 
-class Sampled(Struct):
+class UsageSampled(Struct):
     run: RunId
     usage: Usage
     vouched: bool = False  # It is from the shepherd, which is therefore still in charge.
     held_bytes: int | None = None  # The memory that it holds just now.
 
 
-class Ended(Struct):
+class RunEnded(Struct):
     """Nothing of the run is left."""
 
     run: RunId
@@ -99,36 +99,53 @@ class ShepherdFailed(Struct):
     how: str
 
 
-class Clear(Struct):
+class ClearRequested(Struct):
     """An admin wants the run gone, whatever the server thinks."""
 
     run: RunId
     note: str
 
 
-class Tick(Struct):
-    load: Load
+class NodeTick(Struct):
+    load: NodeLoad
 
 
 class ReportNow(Struct):
     pass
 
 
-Confirmation = Amended | Paused | Answered
-RunEvent = Prepared | Began | ScriptEnded | Sampled | Ended | ShepherdFailed | Confirmation | Clear
-Event = LinkOpened | LinkClosed | node_messages.ToNode | RunEvent | Tick | ReportNow | Removed
+Confirmation = WalltimeChanged | SuspensionChanged | CheckpointAnswered
+RunEvent = (
+    RunPrepared
+    | RunBegan
+    | ScriptEnded
+    | UsageSampled
+    | RunEnded
+    | ShepherdFailed
+    | Confirmation
+    | ClearRequested
+)
+Event = (
+    ServerConnected
+    | ServerDisconnected
+    | node_messages.ToNode
+    | RunEvent
+    | NodeTick
+    | ReportNow
+    | FilesDeleted
+)
 
 
-class DropLink(Struct):
+class DropConnection(Struct):
     why: str
     refused: bool = False
 
 
-class Doubt(Struct):
+class TryStandbys(Struct):
     """The server owes an answer, so another may have taken over."""
 
 
-class Halt(Struct):
+class StopRun(Struct):
     """Have the shepherd end the run."""
 
     run: RunId
@@ -138,14 +155,14 @@ class Halt(Struct):
     requeues: bool = False
 
 
-class Sweep(Struct):
+class KillRun(Struct):
     """Kill the shepherd and all of the run. It ends as its journal says, or else as `end`."""
 
     run: RunId
     end: RunEnd
 
 
-class Discard(Struct):
+class DiscardRun(Struct):
     run: RunId
 
 
@@ -156,17 +173,17 @@ Effect = (
     | node_messages.ForShepherd
     | node_messages.Purge
     | node_messages.Deliver
-    | DropLink
-    | Doubt
-    | Halt
-    | Sweep
-    | Discard
+    | DropConnection
+    | TryStandbys
+    | StopRun
+    | KillRun
+    | DiscardRun
 )
 
 
 class _LocalRun(Struct):
     status: RunStatus
-    limits: Limits
+    limits: RunLimits
     deadline: float | None  # When to sweep it, if it has not ended by then.
     overdue_end: RunEnd = RunEnd(Ending.LOST, "it did not begin; is a file system hung?")
     halted: bool = False
@@ -176,11 +193,11 @@ class _LocalRun(Struct):
     held_bytes: int = 0
 
 
-class NodeRules:
+class NodeStateMachine:
     """Times are on the boot clock."""
 
     def __init__(
-        self, hello: Hello, found: Iterable[Found], now: float, term: tuple[str, int] = ("", 0)
+        self, hello: Hello, found: Iterable[RunFound], now: float, term: tuple[str, int] = ("", 0)
     ) -> None:
         self._term = term
         self._asked_at: float | None = None  # Of the first report that is not answered.
@@ -190,7 +207,7 @@ class NodeRules:
         self._welcome: node_messages.Welcome | None = None
         self._serial = 0
         self._heard_at = self._report_at = self._checked_at = now
-        self._load = Load()
+        self._load = NodeLoad()
         for entry in found:
             end = entry.end
             if end is None and entry.boot != hello.boot:
@@ -202,45 +219,45 @@ class NodeRules:
     def apply(self, event: Event, now: float) -> list[Effect]:
         if isinstance(event, node_messages.Order):
             return self._obey(event, now)
-        if isinstance(event, Tick):
+        if isinstance(event, NodeTick):
             if event.load.trouble != self._load.trouble:
                 self._report_at = now
             self._load = event.load
             return self._check_runs(now) + self._check_link(now)
         if isinstance(event, ReportNow):
             return self._report(now) if self._welcome else []
-        if isinstance(event, LinkOpened | LinkClosed):
-            self._linked = isinstance(event, LinkOpened)
+        if isinstance(event, ServerConnected | ServerDisconnected):
+            self._linked = isinstance(event, ServerConnected)
             self._welcome, self._serial, self._heard_at = None, 0, now
             self._asked_at = now
             return [self._hello] if self._linked else []
-        if isinstance(event, Removed):
+        if isinstance(event, FilesDeleted):
             return [node_messages.Purged(event.litter)] if self._welcome else []
         run = self._runs.get(event.run)
         if run is None or run.status.end:
             return []
-        if isinstance(event, Ended):
+        if isinstance(event, RunEnded):
             return self._end(run, event.end)
-        if isinstance(event, Began):
+        if isinstance(event, RunBegan):
             run.status.session, run.began_at = event.session, event.at
             self._time(run, now)
             return self._update(run)
-        if isinstance(event, Prepared):
+        if isinstance(event, RunPrepared):
             run.status.prepared = True
             return self._update(run)
         if isinstance(event, ScriptEnded):
             news, run.status.script_ended = not run.status.script_ended, True
             return self._update(run) if news else []
-        if isinstance(event, Sampled):
+        if isinstance(event, UsageSampled):
             if event.vouched and run.deadline is not None:
                 run.deadline = max(run.deadline, now + _KILL_WITHIN_S)
             return self._sample(run, event, now)
         if isinstance(event, Confirmation):
             self._confirm(run, event, now)
             return self._update(run)
-        if isinstance(event, Clear):
+        if isinstance(event, ClearRequested):
             run.status.stopping = True
-            halt = Halt(event.run, exit_status.DELETED, event.note, run.limits.kill_delay_s)
+            halt = StopRun(event.run, exit_status.DELETED, event.note, run.limits.kill_delay_s)
             return self._halt(run, halt, now)
         return self._sweep(run, RunEnd(Ending.LOST, f"its shepherd was {event.how}"))
 
@@ -257,26 +274,26 @@ class NodeRules:
         if isinstance(order, node_messages.Welcome):
             if self.is_stale(order):
                 self._linked = False
-                return [DropLink("that server no longer leads")]
+                return [DropConnection("that server no longer leads")]
             self._term = order.term
         self._serial, self._heard_at, self._asked_at = order.serial, now, None
         if isinstance(order, Start):
             return self._start(order, now)
         if isinstance(order, node_messages.Forget):
             known = [run for run in order.runs if run in self._runs and self._runs[run].status.end]
-            return [Discard(self._runs.pop(run).status.run) for run in dict.fromkeys(known)]
+            return [DiscardRun(self._runs.pop(run).status.run) for run in dict.fromkeys(known)]
         if isinstance(order, node_messages.Stop):
             return self._stop(order, now)
-        if isinstance(order, node_messages.Go):
+        if isinstance(order, node_messages.Launch):
             run = self._runs.get(order.run)
             waiting = run and not (run.halted or run.status.session or run.status.end)
             return [order] if waiting and now <= order.expires_at else []
         if isinstance(
             order,
-            node_messages.Amend
-            | node_messages.Signal
-            | node_messages.Pause
-            | node_messages.Checkpoint,
+            node_messages.SetWalltime
+            | node_messages.SignalRun
+            | node_messages.SetSuspension
+            | node_messages.TakeCheckpoint,
         ):
             run = self._runs.get(order.run)
             return [order] if run and not run.status.end else []
@@ -290,7 +307,7 @@ class NodeRules:
             self._welcome = order
             return self._report(now)
         if isinstance(order, node_messages.Refuse):
-            return [DropLink(f"the server refused this host: {order.cause}", refused=True)]
+            return [DropConnection(f"the server refused this host: {order.cause}", refused=True)]
         return []
 
     def _start(self, order: Start, now: float) -> list[Effect]:
@@ -325,7 +342,7 @@ class NodeRules:
         available_bytes = self._load.available_bytes  # 0 if it is not known.
         return not available_bytes or wanted_bytes <= available_bytes + held_bytes - reserved_bytes
 
-    def _measured_load(self) -> Load:
+    def _measured_load(self) -> NodeLoad:
         if not (available_bytes := self._load.available_bytes):
             return self._load
         used_bytes = self._hello.hardware.memory_bytes - available_bytes
@@ -337,16 +354,16 @@ class NodeRules:
         if run is None:
             return []
         run.status.stopping = True
-        halt = Halt(order.run, exit_status.DELETED, "", order.kill_delay_s, order.requeues)
+        halt = StopRun(order.run, exit_status.DELETED, "", order.kill_delay_s, order.requeues)
         return self._update(run) + self._halt(run, halt, now)
 
     def _confirm(self, run: _LocalRun, event: Confirmation, now: float) -> None:
         status = run.status
-        if isinstance(event, Answered):
+        if isinstance(event, CheckpointAnswered):
             status.image = event.image
             status.answer = max(status.answer, (event.number, event.failure * bool(event.number)))
             return
-        if isinstance(event, Amended):
+        if isinstance(event, WalltimeChanged):
             status.walltime_s = event.walltime_s
             run.limits = structs.replace(run.limits, walltime_s=event.walltime_s)
         else:
@@ -365,7 +382,7 @@ class NodeRules:
             used_up_at = max(run.began_at + limits.walltime_s, now)
             run.deadline = used_up_at + limits.kill_delay_s + _KILL_WITHIN_S
 
-    def _sample(self, run: _LocalRun, event: Sampled, now: float) -> list[Effect]:
+    def _sample(self, run: _LocalRun, event: UsageSampled, now: float) -> list[Effect]:
         run.status.usage = event.usage.with_peaks_of(run.status.usage)
         if event.held_bytes is not None:
             run.held_bytes = event.held_bytes
@@ -373,11 +390,11 @@ class NodeRules:
         limits = structs.replace(run.limits, memory_bytes=0) if event.vouched else run.limits
         if excess := find_excess(event.usage, limits):
             status, what = excess
-            halt = Halt(run.status.run, status, f"job killed: {what}", run.limits.kill_delay_s)
+            halt = StopRun(run.status.run, status, f"job killed: {what}", run.limits.kill_delay_s)
             return self._halt(run, halt, now)
         return []
 
-    def _halt(self, run: _LocalRun, halt: Halt, now: float) -> list[Effect]:
+    def _halt(self, run: _LocalRun, halt: StopRun, now: float) -> list[Effect]:
         if run.halted or run.status.end:
             return []
         run.halted = True
@@ -389,7 +406,7 @@ class NodeRules:
         if run.sweeping:
             return []
         run.sweeping = True
-        return [Sweep(run.status.run, end)]
+        return [KillRun(run.status.run, end)]
 
     def _end(self, run: _LocalRun, end: RunEnd) -> list[Effect]:
         if sampled := run.status.usage:
@@ -423,8 +440,8 @@ class NodeRules:
             return []
         patience_s = self._welcome.settings.silent_after_s if self._welcome else _WELCOME_WITHIN_S
         if now - self._heard_at > patience_s:
-            return [DropLink(f"the server has been silent for {patience_s:.0f} s")]
-        doubts: list[Effect] = [Doubt()] * (
+            return [DropConnection(f"the server has been silent for {patience_s:.0f} s")]
+        doubts: list[Effect] = [TryStandbys()] * (
             self._asked_at is not None and now - self._asked_at > _ANSWER_WITHIN_S
         )
         return doubts + self._report(now) if self._welcome and now >= self._report_at else doubts

@@ -20,15 +20,15 @@ _INDICES_OR_MARK = re.compile(r"\[[0-9,:-]*\]|[,:]")
 _COUNTED = re.compile(r"([0-9]+\[\].*?)\[([0-9]{1,15})\](.*)")
 
 
-class Term(NamedTuple):
+class DependTerm(NamedTuple):
     condition: Condition
     job: JobRef
     needed: int = 0  # Of an array's elements; 0 for all.
 
 
 class Depend(NamedTuple):
-    after: tuple[Term, ...]
-    before: tuple[Term, ...]  # Each of these jobs is to await this one, on that condition.
+    after: tuple[DependTerm, ...]
+    before: tuple[DependTerm, ...]  # Each of these jobs is to await this one, on that condition.
     on: int  # How many jobs will name this one in a `before`.
 
 
@@ -36,8 +36,8 @@ class Depend(NamedTuple):
 @lru_cache(maxsize=1)
 def parse_depend(text: str, server: str) -> Depend:
     """Reads `afterok:1:2,afterokarray:3[][5],beforeany:4,on:2`. Any form suits any job."""
-    after: list[Term] = []
-    before: list[Term] = []
+    after: list[DependTerm] = []
+    before: list[DependTerm] = []
     on = 0
     for clause in _split(text, ","):
         name, *ids = (part.strip() for part in _split(clause, ":"))
@@ -70,7 +70,7 @@ def _split(text: str, mark: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterator[Term]:
+def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterator[DependTerm]:
     counted = _COUNTED.fullmatch(text)
     job_id, indices = split_range(counted[1] + counted[3] if counted else text)
     try:
@@ -81,9 +81,9 @@ def _terms(clause: str, condition: Condition, text: str, server: str) -> Iterato
             raise errors.refusal(errors.BAD_DEPENDENCY, f"{text}: {error}") from None
         raise _illegal(clause, f"{text!r} is not a job id") from None
     if indices is None:
-        yield Term(condition, job, int(counted[2]) if counted else 0)
+        yield DependTerm(condition, job, int(counted[2]) if counted else 0)
     for element in chain.from_iterable(elements):
-        yield Term(condition, job._replace(element=element))
+        yield DependTerm(condition, job._replace(element=element))
 
 
 def _illegal(clause: str, cause: str) -> errors.UsageError:

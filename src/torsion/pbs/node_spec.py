@@ -21,12 +21,12 @@ _SHARING = {"excl": True, "exclhost": True, "shared": False}
 _MOST_RANKS = 100_000
 
 
-class Place(NamedTuple):
+class PlaceSpec(NamedTuple):
     arrangement: str
     exclusive: bool
 
 
-class Choices(NamedTuple):
+class NodeChoices(NamedTuple):
     """A node must have one name or property from each of `among`, and none of `avoided`."""
 
     among: list[tuple[str, ...]]
@@ -87,7 +87,7 @@ def threads_of(select: str) -> int:
     return int(fields.get("ompthreads") or max(1, chunk.slots // (chunk.ranks or 1)))
 
 
-def parse_place(text: str) -> Place:
+def parse_place(text: str) -> PlaceSpec:
     arrangement, exclusive = "free", False
     for word in (part.strip() for part in text.split(":")):
         if word in _ARRANGEMENTS:
@@ -96,7 +96,7 @@ def parse_place(text: str) -> Place:
             exclusive = _SHARING[word]
         else:
             raise ValueError(f"{word!r} is not one of {', '.join((*_ARRANGEMENTS, *_SHARING))}")
-    return Place(arrangement, exclusive)
+    return PlaceSpec(arrangement, exclusive)
 
 
 def parse_gpus(text: str) -> tuple[int, tuple[str, ...]]:
@@ -106,9 +106,9 @@ def parse_gpus(text: str) -> tuple[int, tuple[str, ...]]:
     return parse_optional_count(count), names
 
 
-def parse_features(text: str) -> Choices:
+def parse_features(text: str) -> NodeChoices:
     """Reads `big:intel|amd:!old`."""
-    choices = Choices([], [])
+    choices = NodeChoices([], [])
     for part in map(str.strip, re.split("[:&,]", text)):
         if part.startswith("!"):
             choices.avoided.append(_name(part[1:]))
@@ -117,21 +117,21 @@ def parse_features(text: str) -> Choices:
     return choices
 
 
-def parse_needed_nodes(text: str) -> Choices:
+def parse_needed_nodes(text: str) -> NodeChoices:
     """Reads `neednodes`, which may be written as `nodes` is. Its counts then mean nothing."""
     if not re.search("[=+#]", text):
         count, _, rest = text.partition(":")
         if not is_number(count.strip()):
             return parse_features(text)
-        return parse_features(rest) if rest else Choices([], [])
+        return parse_features(rest) if rest else NodeChoices([], [])
     parts = [chunk.names for chunk in parse_nodes(text)]
     if len(parts) == 1:
-        return Choices([(name,) for name in parts[0]], [])
+        return NodeChoices([(name,) for name in parts[0]], [])
     if not all(parts):
-        return Choices([], [])
+        return NodeChoices([], [])
     if any(len(names) > 1 for names in parts):
         raise ValueError("with +, each part may name only one node or property")
-    return Choices([with_short_names(names[0] for names in parts)], [])
+    return NodeChoices([with_short_names(names[0] for names in parts)], [])
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:

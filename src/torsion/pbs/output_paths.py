@@ -7,7 +7,7 @@ from posixpath import normpath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torsion.model.job import Spec
+    from torsion.model.job import JobSpec
 
 # The keys of `remote_paths`. Those of staged files go on with a number.
 OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
@@ -42,7 +42,7 @@ def run_stem(server: str, number: int, element: int | None, attempt: int, apart:
 
 
 def remote_paths(
-    spec: "Spec", element: int | None, *variables: Mapping[bytes, bytes]
+    spec: "JobSpec", element: int | None, *variables: Mapping[bytes, bytes]
 ) -> dict[str, tuple[str, bytes]]:
     """The host and path of each of a run's files. Joined streams have only one."""
     found = {}

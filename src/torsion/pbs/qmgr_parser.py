@@ -21,17 +21,17 @@ _PASTED = re.compile(
 )
 
 
-class Assignment(NamedTuple):
+class QmgrAssignment(NamedTuple):
     attribute: str
     operator: str  # "=", "+=" or "-=", or "" where an attribute is only named.
     value: str
 
 
-class Command(NamedTuple):
+class QmgrCommand(NamedTuple):
     verb: str
     kind: str
     names: list[str]  # Each NAME, NAME@SERVER or, for all of its kind, @SERVER.
-    assignments: list[Assignment]
+    assignments: list[QmgrAssignment]
 
 
 def split_commands(text: str) -> list[tuple[int, str]]:
@@ -54,13 +54,13 @@ def _as_typed(match: re.Match[str]) -> str:
     return f"'{value}'" if '"' in value else f'"{value}"'
 
 
-def parse_command(text: str) -> Command:
+def parse_command(text: str) -> QmgrCommand:
     if re.search("[\udc80-\udcff]", text):
         raise UsageError("Syntax error - the text is not UTF-8")
     word, rest = _next_word(text)
     verb = "help" if word == "?" else _expand(word, _VERBS, "Illegal operation")
     if verb in ("quit", "exit", "help"):
-        return Command("quit" if verb == "exit" else verb, "", [], [])
+        return QmgrCommand("quit" if verb == "exit" else verb, "", [], [])
     word, rest = _next_word(rest)
     kind = _expand(word.lower().removesuffix("s") or word, _KINDS, "Illegal object type")
     names: list[str] = []
@@ -77,9 +77,9 @@ def parse_command(text: str) -> Command:
     if verb in ("delete", "active") and rest and kind != "server":
         raise UsageError(f"Syntax error - {verb} takes no attributes")
     if verb in ("set", "create"):
-        return Command(verb, kind, names, _parse_assignments(rest) if rest else [])
-    named = [Assignment(name, "", "") for name in rest.replace(",", " ").split()]
-    return Command(verb, kind, names, named)
+        return QmgrCommand(verb, kind, names, _parse_assignments(rest) if rest else [])
+    named = [QmgrAssignment(name, "", "") for name in rest.replace(",", " ").split()]
+    return QmgrCommand(verb, kind, names, named)
 
 
 def quote(value: str) -> str:
@@ -103,11 +103,11 @@ def _expand(word: str, choices: tuple[str, ...], complaint: str) -> str:
     raise UsageError(f"{complaint}: {word}", f"expected one of {', '.join(choices)}")
 
 
-def _parse_assignments(text: str) -> list[Assignment]:
-    assignments: list[Assignment] = []
+def _parse_assignments(text: str) -> list[QmgrAssignment]:
+    assignments: list[QmgrAssignment] = []
     for item in split_list(text, keep_quotes=True):
         if match := _ASSIGNMENT.fullmatch(item):
-            assignments.append(Assignment(match[1], match[2], _unquote(match[3])))
+            assignments.append(QmgrAssignment(match[1], match[2], _unquote(match[3])))
         elif assignments:
             last = assignments.pop()
             assignments.append(last._replace(value=f"{last.value},{_unquote(item.strip())}"))

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Collection
 
-from torsion.model.resource_request import Request
+from torsion.model.resource_request import ResourceRequest
 from torsion.pbs import errors, node_spec, resources, units
 
-_Measure = Callable[[Request, dict[str, str]], int]
+_Measure = Callable[[ResourceRequest, dict[str, str]], int]
 
 
-def _pieces(request: Request, listed: dict[str, str]) -> int:
+def _pieces(request: ResourceRequest, listed: dict[str, str]) -> int:
     """With `procs` the number of nodes is not the job's choice, so it counts as one."""
     return int(listed.get("nodect", 1))
 
 
-def _cores(request: Request, listed: dict[str, str]) -> int:
+def _cores(request: ResourceRequest, listed: dict[str, str]) -> int:
     """PBS Pro's ncpus is the job's total, and TORQUE's is for one node."""
     return request.slots if "select" in listed else max(chunk.slots for chunk in request.chunks)
 
 
-def _memory(request: Request, listed: dict[str, str]) -> int:
+def _memory(request: ResourceRequest, listed: dict[str, str]) -> int:
     return max(request.memory_bytes, sum(it.count * it.memory_bytes for it in request.chunks))
 
 
@@ -86,7 +86,9 @@ def applicable_minima(
     return {name: text for name, text in minima.items() if name in (*named, *_ALWAYS_COUNTED)}
 
 
-def check(request: Request, listed: dict[str, str], bounds: dict[str, str], side: str) -> None:
+def check(
+    request: ResourceRequest, listed: dict[str, str], bounds: dict[str, str], side: str
+) -> None:
     """`side` is "max" or "min". A limit of 0 is none, in a job and in a bound."""
     for name, text in bounds.items():
         for asked, bound, show in _comparisons(name, text, request, listed):
@@ -99,10 +101,10 @@ def check(request: Request, listed: dict[str, str], bounds: dict[str, str], side
 
 
 def _comparisons(
-    name: str, text: str, request: Request, listed: dict[str, str]
+    name: str, text: str, request: ResourceRequest, listed: dict[str, str]
 ) -> list[tuple[int, int, Callable[[int], str]]]:
     if name == "nodes":
-        bound = Request(node_spec.parse_nodes(text))
+        bound = ResourceRequest(node_spec.parse_nodes(text))
         nodes = (_pieces(request, listed), sum(chunk.count for chunk in bound.chunks), str)
         slots = (request.slots, bound.slots, lambda count: f"with {count} slots")
         return [nodes, slots] if "ppn=" in text else [nodes]

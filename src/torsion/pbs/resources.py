@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Ceilings, Chunk, Request
+from torsion.model.resource_request import Chunk, ProcessLimits, ResourceRequest
 from torsion.model.settings import LoginShell
 from torsion.pbs import (
     attribute_types,
@@ -204,9 +204,9 @@ def _outranked_sizes(defaults: dict[str, str]) -> set[str]:
     if len(given) < 2:
         return set()
     pieces = {name: _chunks({name: defaults[name]}) for name in given}
-    largest = max(given, key=lambda name: Request(pieces[name]).slots)
+    largest = max(given, key=lambda name: ResourceRequest(pieces[name]).slots)
     kept = {largest}
-    if largest == "ncpus" and "nodes" in given and Request(pieces["nodes"]).slots == 1:
+    if largest == "ncpus" and "nodes" in given and ResourceRequest(pieces["nodes"]).slots == 1:
         kept.add("nodes")  # It may name a property.
     return set(given) - kept
 
@@ -227,7 +227,7 @@ def completed(resources: dict[str, str], declared: Collection[str] = ()) -> dict
 
 def to_request(
     listed: dict[str, str], *, exclusive: bool = False, declared: Collection[str] = ()
-) -> Request:
+) -> ResourceRequest:
     """What normalized resources ask for. As in TORQUE, a limit of 0 is no limit."""
     resources = {name: text for name, text in listed.items() if not is_sites_own(name, declared)}
 
@@ -238,7 +238,7 @@ def to_request(
         return units.parse_duration(resources[name]) if name in resources else 0
 
     def for_all_slots(name: str) -> int:
-        if (total := size(name) * Request(pieces).slots) >= 2**63:
+        if (total := size(name) * ResourceRequest(pieces).slots) >= 2**63:
             detail = f"for Resource_List.{name}"
             raise errors.refusal(errors.BAD_VALUE, "it is too large", detail=detail)
         return total
@@ -260,12 +260,12 @@ def to_request(
     if len({chunk.without for chunk in pieces}) == 1 and pieces[0].without:
         avoided += pieces[0].without
         pieces = tuple(replace(chunk, without=()) for chunk in pieces)
-    return Request(
+    return ResourceRequest(
         pieces,
         memory_bytes=memory_bytes,
         walltime_s=seconds("walltime"),
         exclusive=exclusive or _SHARING[resources.get("naccesspolicy", "shared")],
-        ceilings=Ceilings(
+        ceilings=ProcessLimits(
             seconds("cput"), virtual_bytes, seconds("pcput"), size("pvmem"), size("file")
         ),
         among=tuple(among),
@@ -297,7 +297,7 @@ def _laid_out(resources: dict[str, str]) -> tuple[Chunk, ...]:
     per_node, exact = _tasks_per_node(resources["tpn"]), not resources["tpn"].endswith("+")
     if all(chunk.slots == per_node for chunk in pieces):
         return tuple(replace(chunk, scattered=exact) for chunk in pieces)
-    first, slots = pieces[0], Request(pieces).slots
+    first, slots = pieces[0], ResourceRequest(pieces).slots
     if len(pieces) > 1 or first.gpus or first.memory_bytes or "select" in resources:
         raise _mixed("nodes", "tpn", "they disagree; ask for nodes=N:ppn=N")
     if slots < per_node:
@@ -338,7 +338,7 @@ def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Ch
     gpus = gpus or max(_counted(resources).get(name, 0) for name in _GPU_NAMES)
     if not gpus:
         return pieces
-    if "procs" in resources and "tpn" not in resources and Request(pieces).slots > 1:
+    if "procs" in resources and "tpn" not in resources and ResourceRequest(pieces).slots > 1:
         raise _mixed("procs", "gpus", "ask for nodes=N:ppn=N:gpus=N")
     return tuple(
         replace(chunk, gpus=chunk.gpus or gpus, names=(*chunk.names, *names)) for chunk in pieces
@@ -348,7 +348,7 @@ def _with_gpus(pieces: tuple[Chunk, ...], resources: dict[str, str]) -> tuple[Ch
 def _arranged(pieces: tuple[Chunk, ...], arrangement: str) -> tuple[Chunk, ...]:
     if arrangement != "pack":
         return tuple(replace(chunk, scattered=arrangement == "scatter") for chunk in pieces)
-    whole = Request(pieces).as_one_chunk()
+    whole = ResourceRequest(pieces).as_one_chunk()
     if max(whole.slots, whole.gpus, whole.memory_bytes, whole.ranks or 0) >= 2**63:
         raise errors.refusal(errors.BAD_VALUE, "it is too large", detail="for Resource_List.place")
     return (whole,)

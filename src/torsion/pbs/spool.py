@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torsion.pbs.output_paths import ERROR, OUTPUT
 
 if TYPE_CHECKING:
-    from torsion.model.job import Spec
+    from torsion.model.job import JobSpec
 
 # Added to the name of what a job has written so far, when it stops at a checkpoint.
 PARTIAL_SUFFIX = b".partial"
@@ -23,7 +23,7 @@ def spool_folder(spool_dir: str, own_dir: str, user: str, *, shared: bool) -> st
     return own_dir
 
 
-def streams_in_place(spec: "Spec", *, everything: bool) -> list[str]:
+def streams_in_place(spec: "JobSpec", *, everything: bool) -> list[str]:
     """The streams that are written under their final names, if the node can reach those."""
     kept = set(spec.keep) & {OUTPUT, ERROR}
     # Joined streams are one file, and `-k d` alone names no stream.

@@ -111,7 +111,7 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
 
 
-class Unprompted(Connection):
+class IdleConnection(Connection):
     """One on which nothing is expected, unless it is spliced."""
 
     def received(self, payload: bytes) -> None:

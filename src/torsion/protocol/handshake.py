@@ -5,22 +5,22 @@ from typing import Annotated
 from msgspec import Meta
 
 from torsion.model.node_maxima import MOST_SLOTS
-from torsion.protocol.node_messages import Hello, Message
+from torsion.protocol.node_messages import Hello, NodeMessage
 
 _Short = Annotated[str, Meta(max_length=256)]
 
 
-class Introduce(Message, tag="introduce"):
+class GetAuthority(NodeMessage, tag="introduce"):
     """Asks for the CA's certificate, for the host to check against its token."""
 
 
-class Distrust(Message, tag="distrust"):
+class WrongAuthority(NodeMessage, tag="distrust"):
     """From a host that belongs to another CA, so that the admin here learns of it too."""
 
     name: _Short
 
 
-class Enrol(Message, tag="enrol"):
+class Join(NodeMessage, tag="enrol"):
     secret: Annotated[bytes, Meta(max_length=64)]
     name: _Short
     public_key: bytes
@@ -29,7 +29,7 @@ class Enrol(Message, tag="enrol"):
     standby: bool = False
 
 
-class Relay(Message, tag="relay"):
+class ProxiedClient(NodeMessage, tag="relay"):
     """What follows is from a command that this user runs on the host."""
 
     uid: Annotated[int, Meta(ge=0, lt=2**32)]
@@ -38,4 +38,4 @@ class Relay(Message, tag="relay"):
     temporary: bool = False
 
 
-Opening = Introduce | Distrust | Enrol | Relay | Hello
+Opening = GetAuthority | WrongAuthority | Join | ProxiedClient | Hello

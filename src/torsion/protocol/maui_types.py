@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Part(Struct, array_like=True):
+class PriorityPart(Struct, array_like=True):
     """One factor of a priority."""
 
     component: str
@@ -12,7 +12,7 @@ class Part(Struct, array_like=True):
     weighted: float
 
 
-class Diagnosis(Struct, array_like=True):
+class JobDiagnosis(Struct, array_like=True):
     reason: str
     holds: list[str]
     deferral: str
@@ -31,7 +31,7 @@ class Diagnosis(Struct, array_like=True):
     bypassed: int
     equivalents: float
     components: dict[str, float]
-    parts: list[Part]
+    parts: list[PriorityPart]
 
 
 class JobStatus(Struct, array_like=True):
@@ -58,7 +58,7 @@ class JobStatus(Struct, array_like=True):
     used_s: float = 0.0  # Of its walltime.
     cpu_s: float = 0.0
     host: str = ""
-    diagnosis: Diagnosis | None = None
+    diagnosis: JobDiagnosis | None = None
     title: str = ""  # Its name, from qsub -N.
     holds: list[str] = []  # In Maui's words.
     node_count: int = 0
@@ -66,7 +66,7 @@ class JobStatus(Struct, array_like=True):
     count: int = 1  # Above 1, the row has its array's id and stands for so many alike elements.
 
 
-class Hold(Struct, array_like=True):
+class NodeHold(Struct, array_like=True):
     """On one node: a job that runs or is booked, or a reservation. An end of None is never."""
 
     name: str
@@ -91,7 +91,7 @@ class NodeStatus(Struct, array_like=True):
     speed: float
     features: list[str]
     queues: list[str]
-    holds: list[Hold]
+    holds: list[NodeHold]
     # Since the server started.
     in_state_s: float
     known_s: float
@@ -144,7 +144,7 @@ class FairshareRow(Struct, array_like=True):
     mode: str
 
 
-class Window(Struct, array_like=True):
+class FreeWindow(Struct, array_like=True):
     """On one node: so much is free for so long. A duration of None has no end."""
 
     node: str

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from torsion.model.run import Allotment
+from torsion.model.run import Allocation
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,15})([^0-9]*)", re.DOTALL)
 
@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
 _decode = msgpack.Decoder(tuple[bool, list[tuple[_Entry, int]]]).decode
 
 
-def pack(allotments: tuple[Allotment, ...]) -> bytes:
+def pack(allotments: tuple[Allocation, ...]) -> bytes:
     split = [(*_split(allotment.node), allotment) for allotment in allotments]
     # Sorting by name puts n10 before n2. Such a list travels in the order of its numbers.
     is_by_name = all(first.node < second.node for first, second in pairwise(allotments))
@@ -47,7 +47,7 @@ def pack(allotments: tuple[Allotment, ...]) -> bytes:
 
 
 @lru_cache(maxsize=2)
-def unpack(packed: bytes) -> tuple[Allotment, ...]:
+def unpack(packed: bytes) -> tuple[Allocation, ...]:
     """Each node's name, ranks, GPUs and number of slots. Its slots are numbered from 0."""
     is_by_name, counted = _decode(zlib.decompress(packed))
     allotments, number = [], 0
@@ -57,7 +57,7 @@ def unpack(packed: bytes) -> tuple[Allotment, ...]:
             number += entry.step
             digits = str(number).zfill(entry.digits) if entry.digits else ""
             name = f"{entry.prefix}{digits}{entry.suffix}"
-            allotments.append(Allotment(name, slots, ranks=entry.ranks, gpus=entry.gpus))
+            allotments.append(Allocation(name, slots, ranks=entry.ranks, gpus=entry.gpus))
     if is_by_name:
         allotments.sort(key=lambda allotment: allotment.node)
     return tuple(allotments)

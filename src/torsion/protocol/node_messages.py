@@ -7,18 +7,18 @@ repeated, because each Report gives the node's whole state and the server answer
 from msgspec import Struct
 
 from torsion.model.bounds import Amount, Int32, Seconds
-from torsion.model.checkpoint import Litter
-from torsion.model.job import Body
-from torsion.model.resource_request import Ceilings, Checkpointing
-from torsion.model.run import Allotment, Image, OutputState, RunEnd, RunId, Usage
+from torsion.model.checkpoint import PendingDeletion
+from torsion.model.job import JobBody
+from torsion.model.resource_request import Checkpointing, ProcessLimits
+from torsion.model.run import Allocation, Image, OutputState, RunEnd, RunId, Usage
 from torsion.model.settings import Hardware, RetiredServer
 
 
-class Message(Struct, array_like=True):
+class NodeMessage(Struct, array_like=True):
     """Each subclass has a tag, which is sent and stored in place of its name. Never change one."""
 
 
-class Hello(Message, tag="hello"):
+class Hello(NodeMessage, tag="hello"):
     version: int  # The newest protocol that it speaks.
     name: str
     boot: str
@@ -47,7 +47,7 @@ class RunStatus(Struct, array_like=True):
         return all(it.is_plausible for it in usages if it)
 
 
-class Load(Struct, frozen=True, array_like=True):
+class NodeLoad(Struct, frozen=True, array_like=True):
     average: Seconds = 0.0  # No load comes near that bound either.
     available_bytes: Amount = 0
     trouble: str = ""  # Why the node will start nothing.
@@ -55,25 +55,25 @@ class Load(Struct, frozen=True, array_like=True):
     unreserved_bytes: Amount = 0
 
 
-class Report(Message, tag="report"):
+class Report(NodeMessage, tag="report"):
     """Every run that the node has. One that is absent, and was ordered by `serial`, never began."""
 
     serial: int
     boot_clock: Seconds
-    load: Load
+    load: NodeLoad
     runs: list[RunStatus]
     wall_clock: Seconds = 0.0
 
 
-class Update(Message, tag="update"):
+class Update(NodeMessage, tag="update"):
     status: RunStatus
 
 
-class Purged(Message, tag="purged"):
-    litter: list[Litter]
+class Purged(NodeMessage, tag="purged"):
+    litter: list[PendingDeletion]
 
 
-class Delivered(Message, tag="delivered"):
+class Delivered(NodeMessage, tag="delivered"):
     """The answer to Deliver. The state is UNKNOWN if nothing was in the spool."""
 
     run: RunId
@@ -82,7 +82,7 @@ class Delivered(Message, tag="delivered"):
     suffixes: dict[str, bytes] = {}  # By stream: what was added to its file's name.
 
 
-class Complaint(Message, tag="complaint"):
+class NodeWarning(NodeMessage, tag="complaint"):
     """A warning from the node's log. It is sent once."""
 
     at: Seconds
@@ -90,7 +90,7 @@ class Complaint(Message, tag="complaint"):
     run: RunId | None = None
 
 
-FromNode = Hello | Report | Update | Purged | Complaint
+FromNode = Hello | Report | Update | Purged | NodeWarning
 
 
 class NodeSettings(Struct, frozen=True):
@@ -115,7 +115,7 @@ class NodeSettings(Struct, frozen=True):
     retired_servers: tuple[RetiredServer, ...] = ()  # Their certificates no longer count.
 
 
-class Order(Message, tag="order"):
+class Order(NodeMessage, tag="order"):
     """Numbered on each connection. A node drops one that is not above all that it has seen."""
 
     serial: int
@@ -147,18 +147,18 @@ class Start(Order, tag="start"):
     server: str
     element: int | None
     queue: str
-    allotments: tuple[Allotment, ...]
+    allotments: tuple[Allocation, ...]
     rank: int  # Which of the allotments is this node's.
     walltime_s: int
     kill_delay_s: int
     login_shell: str  # Anything but "never" is a login.
     start_count: int
     account: str = ""
-    ceilings: Ceilings = Ceilings()
+    ceilings: ProcessLimits = ProcessLimits()
     enforce_memory: bool = True
     pin_cores: bool = True
     # None where the node holds it already, under `body_number`, as for most of an array.
-    body: Body | None = None
+    body: JobBody | None = None
     # Those of the hosts that the job's files go to whose files are this node's own.
     local_hosts: tuple[str, ...] = ()
     checkpointing: Checkpointing | None = None
@@ -173,11 +173,11 @@ class Start(Order, tag="start"):
     body_number: int = 0
     dropped_bodies: list[int] = []
     # From protocol 2, a parallel run's order travels with only the node's own allotment, and with
-    # this, from torsion.protocol.node_list. So a node never learns which slots the others were given.
+    # this, from torsion.protocol.node_list. A node never learns the other nodes' slots.
     node_list: bytes = b""
 
 
-class Go(Order, tag="go"):
+class Launch(Order, tag="go"):
     run: RunId
     expires_at: float
 
@@ -188,21 +188,21 @@ class Stop(Order, tag="stop"):
     requeues: bool = False
 
 
-class Amend(Order, tag="amend"):
+class SetWalltime(Order, tag="amend"):
     """A new walltime, from the run's beginning. Repeated until the node reports it."""
 
     run: RunId
     walltime_s: int
 
 
-class Signal(Order, tag="signal"):
+class SignalRun(Order, tag="signal"):
     """For the run's processes on this node. Never repeated."""
 
     run: RunId
     number: int
 
 
-class Pause(Order, tag="pause"):
+class SetSuspension(Order, tag="pause"):
     """Suspends a run if `turn` is odd, and resumes it on these slots if not. Repeated as Amend."""
 
     run: RunId
@@ -210,7 +210,7 @@ class Pause(Order, tag="pause"):
     slots: tuple[int, ...]
 
 
-class Checkpoint(Order, tag="checkpoint"):
+class TakeCheckpoint(Order, tag="checkpoint"):
     """Repeated until the node answers it."""
 
     run: RunId
@@ -221,7 +221,7 @@ class Checkpoint(Order, tag="checkpoint"):
 class Purge(Order, tag="purge"):
     """Repeated until the node says Purged."""
 
-    litter: list[Litter]
+    litter: list[PendingDeletion]
 
 
 class Deliver(Order, tag="deliver"):
@@ -244,11 +244,11 @@ class Forget(Order, tag="forget"):
     runs: list[RunId]
 
 
-ForShepherd = Go | Amend | Signal | Pause | Checkpoint
+ForShepherd = Launch | SetWalltime | SignalRun | SetSuspension | TakeCheckpoint
 ToNode = Welcome | Refuse | Ping | Start | Stop | Purge | Deliver | Forget | ForShepherd
 
 
-class CallRun(Message, tag="callrun"):
+class AttachRun(NodeMessage, tag="callrun"):
     """Asks a run to connect to the server with the ticket, where its owner is waiting."""
 
     ticket: bytes
@@ -260,7 +260,7 @@ class CallRun(Message, tag="callrun"):
     elapsed_s: float  # Of the run's walltime.
 
 
-class CallCourier(Message, tag="callcourier"):
+class StartTransferServer(NodeMessage, tag="callcourier"):
     """Asks a host to start a process as the user, which will connect with the ticket."""
 
     ticket: bytes
@@ -270,12 +270,12 @@ class CallCourier(Message, tag="callcourier"):
     reads: bool = False
 
 
-class Renewal(Message, tag="renewal"):
+class Renewal(NodeMessage, tag="renewal"):
     certificate: bytes
 
 
-class Question(Message, tag="question"):
-    """From momctl, as in torsion.protocol.requests.Inspect. It is asked once."""
+class MomctlQuestion(NodeMessage, tag="question"):
+    """From momctl, as in torsion.protocol.requests.Momctl. It is asked once."""
 
     ticket: bytes
     action: str
@@ -284,7 +284,7 @@ class Question(Message, tag="question"):
     asker: str
 
 
-class Finding(Message, tag="finding"):
+class MomctlAnswer(NodeMessage, tag="finding"):
     """The answer to a Question."""
 
     ticket: bytes
@@ -293,4 +293,4 @@ class Finding(Message, tag="finding"):
 
 
 # These pass the server's rules by. It repeats all but a Question for as long as it needs to.
-Aside = CallRun | CallCourier | Renewal | Question
+Aside = AttachRun | StartTransferServer | Renewal | MomctlQuestion

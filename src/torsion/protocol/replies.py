@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from torsion.protocol.requests import Await, Message
+from torsion.protocol.requests import RequestMessage, WaitForRunChange
 
 
-class Problem(Message, tag="problem"):
+class Problem(RequestMessage, tag="problem"):
     """A refusal. Among the `problems` of a reply, `subject` is the job that it concerns."""
 
     code: int
@@ -15,30 +15,30 @@ class Problem(Message, tag="problem"):
     given: str = ""  # The same, as the user spelled it.
 
 
-class Retry(Message, tag="retry"):
+class Retry(RequestMessage, tag="retry"):
     cause: str
     reached: bool = False  # The server itself is well, and waits for something else.
     queued: bool = False  # So is the other host, which has been told.
     working: bool = False  # The request is large, and the server is getting on with it.
 
 
-class Submitted(Message, tag="submitted"):
+class Submitted(RequestMessage, tag="submitted"):
     job_id: str
     warnings: list[str]
 
 
-class Unfiltered(Message, tag="unfiltered"):
+class Unfiltered(RequestMessage, tag="unfiltered"):
     """The script must go through this program, and be submitted again."""
 
     program: str
 
 
-class Verdicts(Message, tag="verdicts"):
+class SubmitResults(RequestMessage, tag="verdicts"):
     jobs: list[Submitted | Problem]
     fingerprint: bytes = b""  # That of the request.
 
 
-class Proposal(Struct):
+class UnfilteredChange(Struct):
     """A change that waits for the submit filter. Options are qsub's, each a letter and a value."""
 
     job: str  # As the request spelled it.
@@ -48,15 +48,15 @@ class Proposal(Struct):
     digest: bytes
 
 
-class Done(Message, tag="done"):
+class Done(RequestMessage, tag="done"):
     problems: list[Problem] = []
     warnings: list[str] = []
     results: list[str] = []  # What was changed or made, for the command to print.
-    pending: list[Await] = []  # What the nodes have yet to do.
-    proposals: list[Proposal] = []  # Each of these jobs is among the `problems` too.
+    pending: list[WaitForRunChange] = []  # What the nodes have yet to do.
+    proposals: list[UnfilteredChange] = []  # Each of these jobs is among the `problems` too.
 
 
-class JobPage(Message, tag="jobpage"):
+class JobPage(RequestMessage, tag="jobpage"):
     """A row is its fields joined by NUL, which a thin client splits far faster than it decodes.
 
     A brief row is id, name, user, CPU time, state and queue. An alternate one goes on with session,
@@ -71,25 +71,25 @@ class JobPage(Message, tag="jobpage"):
     server: str = ""
 
 
-class Description(Struct):
+class ObjectAttributes(Struct):
     name: str
     attributes: list[tuple[str, str]]
     settings: list[tuple[str, str, str]]  # The assignments that would recreate it.
 
 
-class Descriptions(Message, tag="descriptions"):
-    objects: list[Description]
+class AttributesPage(RequestMessage, tag="descriptions"):
+    objects: list[ObjectAttributes]
     warnings: list[str] = []
     resume: str | None = None
 
 
-class Waited(Message, tag="waited"):
+class WaitResult(RequestMessage, tag="waited"):
     complete: bool
     exit_status: int | None = None
     comment: str = ""
 
 
-class Connected(Message, tag="connected"):
+class Connected(RequestMessage, tag="connected"):
     """From here on, every frame passes to the other end. An empty one says that it hung up."""
 
     # For a courier: the only paths that it may touch, and how to write them.
@@ -98,7 +98,7 @@ class Connected(Message, tag="connected"):
     start_count: int = 1
 
 
-class Tokens(Message, tag="tokens"):
+class Tokens(RequestMessage, tag="tokens"):
     """What a token must tell a host about the cluster, and a row for each token."""
 
     addresses: list[str]
@@ -106,17 +106,17 @@ class Tokens(Message, tag="tokens"):
     rows: list[tuple[str, ...]]
 
 
-class Lines(Message, tag="lines"):
+class Lines(RequestMessage, tag="lines"):
     lines: list[str]
     resume: int | None = None
 
 
-class Enrolled(Message, tag="enrolled"):
+class Joined(RequestMessage, tag="enrolled"):
     certificate: bytes = b""
     authority: bytes = b""
     store: str = ""  # Its URL, for a standby.
 
 
 Reply = (
-    Problem | Retry | Submitted | Done | JobPage | Descriptions | Waited | Connected | Tokens
-) | (Lines | Enrolled | Unfiltered | Verdicts)
+    Problem | Retry | Submitted | Done | JobPage | AttributesPage | WaitResult | Connected | Tokens
+) | (Lines | Joined | Unfiltered | SubmitResults)

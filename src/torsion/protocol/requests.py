@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from torsion.model.bounds import Amount, Seconds, WholeSeconds
-from torsion.model.scheduler_records import Kind
+from torsion.model.scheduler_records import CredentialKind
 from torsion.model.settings import Role
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -21,11 +21,11 @@ class Envelope(Struct, array_like=True):
     token: Annotated[bytes, Meta(max_length=256)] | None = None
 
 
-class Message(Struct, forbid_unknown_fields=True):
+class RequestMessage(Struct, forbid_unknown_fields=True):
     """Each subclass has a tag, which is sent and stored in place of its name. Never change one."""
 
 
-class Options(Message, kw_only=True, tag="options"):
+class Options(RequestMessage, kw_only=True, tag="options"):
     """What both qsub and qalter can set, as the user wrote it. None leaves it as it is.
 
     Paths are absolute, and one that ends in `/` is a folder.
@@ -80,7 +80,7 @@ class Submit(Options, tag="submit"):
     filtered: bool = False  # The script has been through a submit filter.
 
 
-class SubmitMany(Message, tag="submitmany"):
+class SubmitMany(RequestMessage, tag="submitmany"):
     """Each is accepted or refused by itself."""
 
     jobs: Annotated[list[Submit], Meta(max_length=1000)]
@@ -100,14 +100,14 @@ class Alter(Options, tag="alter"):
     approved: frozenset[bytes] = frozenset()  # The digests of the proposals that have passed it.
 
 
-class Sweeping(Message, kw_only=True, tag="sweeping"):
+class BulkChange(RequestMessage, kw_only=True, tag="sweeping"):
     """A change that can be made to many jobs without naming them."""
 
     everything: bool = False  # Also to all of the caller's own jobs that it applies to.
     all_users: bool = False  # With `everything`, to other users' too. It is for operators.
 
 
-class Delete(Sweeping, tag="delete"):
+class Delete(BulkChange, tag="delete"):
     jobs: list[str]
     elements: str | None = None
     purge: bool = False
@@ -116,37 +116,37 @@ class Delete(Sweeping, tag="delete"):
     running_only: bool = False  # Jobs and elements that wait are kept.
 
 
-class Hold(Sweeping, tag="hold"):
+class Hold(BulkChange, tag="hold"):
     jobs: list[str]
     kinds: str = "u"
     elements: str | None = None
     release: bool = False
 
 
-class Signal(Sweeping, tag="signal"):
+class Signal(BulkChange, tag="signal"):
     jobs: list[str]
     signal: str = "TERM"
     elements: str | None = None
 
 
-class Checkpoint(Message, tag="checkpoint"):
+class Checkpoint(RequestMessage, tag="checkpoint"):
     jobs: list[str]
     elements: str | None = None
 
 
-class Rerun(Sweeping, tag="rerun"):
+class Rerun(BulkChange, tag="rerun"):
     jobs: list[str]
     force: bool = False  # Without waiting for its nodes to confirm the kill.
     elements: str | None = None
 
 
-class RunNow(Message, tag="runnow"):
+class RunNow(RequestMessage, tag="runnow"):
     jobs: list[str]
     hosts: str = ""
     elements: str | None = None
 
 
-class Move(Message, tag="move"):
+class Move(RequestMessage, tag="move"):
     jobs: list[str]
     destination: str
     elements: str | None = None
@@ -154,7 +154,7 @@ class Move(Message, tag="move"):
     approved: frozenset[bytes] = frozenset()
 
 
-class Prioritise(Message, tag="prioritise"):
+class SetPriority(RequestMessage, tag="prioritise"):
     """Puts jobs above all whose priority is worked out. 0 undoes that."""
 
     jobs: list[str]
@@ -162,7 +162,7 @@ class Prioritise(Message, tag="prioritise"):
     elements: str | None = None
 
 
-class Release(Sweeping, tag="release"):
+class ReleaseHolds(BulkChange, tag="release"):
     """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release.
 
     With `everything`, user holds stay unless they are named.
@@ -173,7 +173,7 @@ class Release(Sweeping, tag="release"):
     elements: str | None = None
 
 
-class Configure(Message, tag="configure"):
+class Configure(RequestMessage, tag="configure"):
     """The scheduler's policy. `text` is a whole maui.cfg, one of its lines, a name or a preset."""
 
     verb: Literal["load", "set", "unset", "reset"]
@@ -182,7 +182,7 @@ class Configure(Message, tag="configure"):
     trial: bool = False  # Only say what would happen.
 
 
-class Reserve(Message, tag="reserve"):
+class Reserve(RequestMessage, tag="reserve"):
     """`hosts` are patterns. With `tasks`, only so many of those that match are taken."""
 
     hosts: list[str]
@@ -193,31 +193,31 @@ class Reserve(Message, tag="reserve"):
     tasks: Count = 0
     features: list[str] = []
     slots: Count = 0
-    access: dict[Kind, list[str]] = {}
+    access: dict[CredentialKind, list[str]] = {}
     by_name: bool = False
 
 
-class Unreserve(Message, tag="unreserve"):
+class Unreserve(RequestMessage, tag="unreserve"):
     name: str
 
 
-class Swap(Message, tag="swap"):
+class Swap(RequestMessage, tag="swap"):
     """Two jobs' places in line."""
 
     jobs: Annotated[list[str], Meta(min_length=2, max_length=2)]
 
 
-class Backup(Message, tag="backup"):
+class Backup(RequestMessage, tag="backup"):
     """As Wait, for a copy of a store on SQLite, which only its server can read."""
 
     path: bytes
 
 
-class Terminate(Message, tag="terminate"):
+class Terminate(RequestMessage, tag="terminate"):
     pass
 
 
-class Manage(Message, tag="manage"):
+class Manage(RequestMessage, tag="manage"):
     """One of qmgr's changing commands. Each assignment is (attribute, operator, value)."""
 
     verb: Literal["create", "delete", "set", "unset"]
@@ -226,7 +226,7 @@ class Manage(Message, tag="manage"):
     assignments: list[tuple[str, str, str]] = []
 
 
-class Import(Message, tag="import"):
+class Import(RequestMessage, tag="import"):
     """A TORQUE site's settings. Each step comes with its place in the site's files."""
 
     steps: list[tuple[str, Manage]] = []
@@ -237,7 +237,7 @@ class Import(Message, tag="import"):
     trial: bool = False  # Only say what would happen.
 
 
-class MakeToken(Message, tag="maketoken"):
+class MakeToken(RequestMessage, tag="maketoken"):
     """The client makes the secret, so that the server never has it until it is used."""
 
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -248,29 +248,29 @@ class MakeToken(Message, tag="maketoken"):
     lifetime_s: WholeSeconds | None = 3600
 
 
-class RevokeToken(Message, tag="revoketoken"):
+class RevokeToken(RequestMessage, tag="revoketoken"):
     name: str
 
 
-class RetireStandby(Message, tag="retirestandby"):
+class RetireStandby(RequestMessage, tag="retirestandby"):
     name: Annotated[str, Meta(max_length=256)]  # Its host's name, one of its addresses, or its id.
 
 
-class ListTokens(Message, tag="listtokens"):
+class ListTokens(RequestMessage, tag="listtokens"):
     pass
 
 
-class MakeApiToken(Message, tag="makeapitoken"):
+class MakeApiToken(RequestMessage, tag="makeapitoken"):
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
     lifetime_s: Annotated[int, Meta(ge=1, le=10**9)]
     label: Annotated[str, Meta(max_length=200)] = ""
 
 
-class RevokeApiToken(Message, tag="revokeapitoken"):
+class RevokeApiToken(RequestMessage, tag="revokeapitoken"):
     name: str
 
 
-class Search(Message, tag="search"):
+class SearchJobs(RequestMessage, tag="search"):
     """One page of all remembered jobs, newest first. The fields are those of a store's Sieve."""
 
     text: Annotated[str, Meta(max_length=1024)] = ""
@@ -281,7 +281,7 @@ class Search(Message, tag="search"):
     resume: Count | None = None  # The highest number to look at.
 
 
-class ListJobs(Message, tag="listjobs"):
+class ListJobs(RequestMessage, tag="listjobs"):
     """One page of a listing. `target` is a job, a queue, or empty for all."""
 
     target: str = ""
@@ -305,25 +305,25 @@ class ListJobs(Message, tag="listjobs"):
     with_place: bool = False  # Each row starts with the job's place in line.
 
 
-class Trace(Message, tag="trace"):
+class GetJobHistory(RequestMessage, tag="trace"):
     """One page of a job's history."""
 
     job: str
     resume: Count = 0
 
 
-class Explain(Message, tag="explain"):
+class ExplainJob(RequestMessage, tag="explain"):
     job: str
 
 
-class Follow(Message, tag="follow"):
+class FollowEvents(RequestMessage, tag="follow"):
     """The events after that one. As Wait, it is answered when there are some, or in seconds."""
 
     after: Count | None = None  # None only asks where the history now ends.
     job: str = ""
 
 
-class Inquire(Message, tag="inquire"):
+class GetClusterInfo(RequestMessage, tag="inquire"):
     """One page of lines of torsion.protocol.api_types."""
 
     topic: Literal[
@@ -333,31 +333,31 @@ class Inquire(Message, tag="inquire"):
     name: str = ""  # With "nodes", only this one.
 
 
-class Describe(Message, tag="describe"):
+class GetAttributes(RequestMessage, tag="describe"):
     kind: Literal["server", "queue", "node", "login"]
     names: list[str] = []
     attributes: list[str] = []  # Empty for all.
     resume: str | None = None  # With no names, one page of the nodes from this name on.
 
 
-class Survey(Message, tag="survey"):
+class GetSchedulerStatus(RequestMessage, tag="survey"):
     """One page of what the scheduler knows. Its lines are those of torsion.protocol.maui_types."""
 
     topic: Literal["settings", "nodes", "totals", "reservations", "fairshare", "windows"]
     names: list[str] = []  # Of nodes. Empty for all.
     resume: Count = 0
     # Whom the backfill windows are for, if not for the caller.
-    asker: dict[Kind, str] = {}
+    asker: dict[CredentialKind, str] = {}
     with_queues: bool = True  # Without it, nodes do not name their queues.
 
 
-class Wait(Message, tag="wait"):
+class WaitForJob(RequestMessage, tag="wait"):
     """Answered when the job is complete, or after some seconds to show that the server lives."""
 
     job: str
 
 
-class Await(Message, tag="await"):
+class WaitForRunChange(RequestMessage, tag="await"):
     """As Wait, for a run's checkpoint of that number, or else for that turn of its suspension."""
 
     job: str
@@ -366,7 +366,7 @@ class Await(Message, tag="await"):
     turn: Count = 0
 
 
-class Reach(Message, tag="reach"):
+class AttachToJob(RequestMessage, tag="reach"):
     """Asks to be put through to a running job on one of its nodes, or to its terminal."""
 
     job: str
@@ -376,7 +376,7 @@ class Reach(Message, tag="reach"):
     terminal: tuple[Count, Count] | None = None
 
 
-class Send(Message, tag="send"):
+class TransferFiles(RequestMessage, tag="send"):
     """A run's first node asks to be put through to a courier on a host that has its files."""
 
     job: str
@@ -385,7 +385,7 @@ class Send(Message, tag="send"):
     host: str
 
 
-class Read(Message, tag="read"):
+class ReadOutput(RequestMessage, tag="read"):
     """Asks for a courier that can read a job's output: in its node's spool, or where it goes."""
 
     job: str
@@ -393,7 +393,7 @@ class Read(Message, tag="read"):
     spooled: bool
 
 
-class Inspect(Message, tag="inspect"):
+class Momctl(RequestMessage, tag="inspect"):
     """momctl's request to a host's pbs_mom. `subject` is the attribute or the job."""
 
     host: str
@@ -402,7 +402,7 @@ class Inspect(Message, tag="inspect"):
     subject: str = ""
 
 
-class PickUp(Message, tag="pickup"):
+class AcceptAttach(RequestMessage, tag="pickup"):
     """The other end's answer to a Reach or a Send."""
 
     ticket: bytes
@@ -410,7 +410,7 @@ class PickUp(Message, tag="pickup"):
 
 
 JobChange = (
-    Alter | Delete | Hold | Signal | Checkpoint | Rerun | RunNow | Move | Prioritise | Release
+    Alter | Delete | Hold | Signal | Checkpoint | Rerun | RunNow | Move | SetPriority | ReleaseHolds
 )
 Change = (
     Submit
@@ -431,17 +431,17 @@ Change = (
 Query = (
     ListJobs
     | ListTokens
-    | Describe
-    | Wait
-    | Await
-    | Trace
-    | Survey
+    | GetAttributes
+    | WaitForJob
+    | WaitForRunChange
+    | GetJobHistory
+    | GetSchedulerStatus
     | Terminate
     | Backup
-    | Explain
-    | Follow
-    | Inquire
-    | Search
+    | ExplainJob
+    | FollowEvents
+    | GetClusterInfo
+    | SearchJobs
 )
-Call = Reach | Send | Read | Inspect | PickUp
+Call = AttachToJob | TransferFiles | ReadOutput | Momctl | AcceptAttach
 Request = Change | Query | Call

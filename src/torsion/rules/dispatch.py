@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import msgpack
 
-from torsion.model.resource_request import StandIn
-from torsion.model.run import Allotment
+from torsion.model.resource_request import ResumePlaceholder
+from torsion.model.run import Allocation
 from torsion.pbs import errors
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.ids import JobRef, parse_id, split_range
@@ -25,20 +25,20 @@ from torsion.rules.admin import (
 )
 from torsion.rules.checkpoint import checkpoint_requests
 from torsion.rules.events import (
-    Answer,
-    Asked,
     Batch,
     Caller,
     DeliveryAnswered,
     DeliveryDue,
-    Enrolling,
     Event,
-    Heard,
-    LinkClosed,
+    FinishedJobs,
+    HostRefused,
+    JoinRequested,
+    NodeDisconnected,
+    NodeMessageReceived,
     Now,
-    Recalled,
-    Refused,
-    Routable,
+    RequestReceived,
+    RoutingDue,
+    SendReply,
 )
 from torsion.rules.jobs import (
     bulk_steps,
@@ -56,7 +56,7 @@ from torsion.rules.runs import output_delivery, preempt_run, reconcile, start_ru
 from torsion.rules.state import Cluster
 from torsion.scheduler import scheduling_pass
 
-_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], JobAction]] = {
+_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
     requests.Delete: delete_hold.delete,
     requests.Hold: delete_hold.hold,
     requests.Alter: modify_job.alter,
@@ -65,8 +65,8 @@ _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, Recalled], JobAction]] = {
     requests.Checkpoint: checkpoint_requests.checkpoint,
     requests.Rerun: signal_rerun_run.rerun,
     requests.RunNow: signal_rerun_run.run_now,
-    requests.Prioritise: signal_rerun_run.prioritise,
-    requests.Release: delete_hold.release,
+    requests.SetPriority: signal_rerun_run.prioritise,
+    requests.ReleaseHolds: delete_hold.release,
 }
 
 
@@ -86,21 +86,21 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
 
 def apply(cluster: Cluster, event: Event, now: Now) -> None:
     cluster.set_time(now)
-    if isinstance(event, Heard):
+    if isinstance(event, NodeMessageReceived):
         reconcile.hear(cluster, event)
-    elif isinstance(event, Asked):
+    elif isinstance(event, RequestReceived):
         _answer(cluster, event)
-    elif isinstance(event, Routable):
+    elif isinstance(event, RoutingDue):
         routing.try_route(cluster, event)
     elif isinstance(event, DeliveryDue):
         output_delivery.order(cluster, event)
     elif isinstance(event, DeliveryAnswered):
         output_delivery.take_answer(cluster, event)
-    elif isinstance(event, LinkClosed):
+    elif isinstance(event, NodeDisconnected):
         reconcile.link_closed(cluster, event)
-    elif isinstance(event, Enrolling):
+    elif isinstance(event, JoinRequested):
         join_cluster.enrol(cluster, event)
-    elif isinstance(event, Refused):
+    elif isinstance(event, HostRefused):
         join_cluster.note_refusal(cluster, event.name, event.address, event.cause)
     else:
         timeouts.tick(cluster)
@@ -120,7 +120,7 @@ def take_step(cluster: Cluster, bulk: BulkRequest) -> bool:
     else:
         return True
     cluster.bulk_requests.remove(bulk)
-    cluster.effects += (Answer(client, reply) for client in bulk.clients)
+    cluster.effects += (SendReply(client, reply) for client in bulk.clients)
     for dependency, met in bulk.postponed.items():
         cluster.dependants.decide(dependency, met=met)
     dependencies.settle(cluster)
@@ -192,7 +192,9 @@ def _schedule(cluster: Cluster) -> None:
             start_run.start(cluster, job, allotments)
 
 
-def _continue(cluster: Cluster, stand_in: StandIn, allotments: tuple[Allotment, ...]) -> None:
+def _continue(
+    cluster: Cluster, stand_in: ResumePlaceholder, allotments: tuple[Allocation, ...]
+) -> None:
     job, element = cluster.jobs[stand_in.number], stand_in.element
     if stand_in.suspended:
         live = cluster.runs_of[job.number][element]
@@ -210,21 +212,21 @@ def _steps_of(cluster: Cluster, bulk: BulkRequest) -> Steps:
     return bulk_steps.JobChanges(cluster, bulk, request, action).steps()
 
 
-def _answer(cluster: Cluster, event: Asked) -> None:
+def _answer(cluster: Cluster, event: RequestReceived) -> None:
     try:
         reply = _change(cluster, event)
     except errors.PbsError as error:
         reply = Problem(error.code, error.text, error.cause)
     else:
         _keep_answer(cluster, event.caller, event.request_id, reply)
-    cluster.effects.append(Answer(event.client, reply))
+    cluster.effects.append(SendReply(event.client, reply))
 
 
 def _keep_answer(cluster: Cluster, caller: Caller, request_id: bytes, reply: Reply) -> None:
     cluster.changes.answers[caller.user, request_id] = (cluster.now.wall, msgpack.encode(reply))
 
 
-def _change(cluster: Cluster, event: Asked) -> Reply:
+def _change(cluster: Cluster, event: RequestReceived) -> Reply:
     request, caller, recalled = event.request, event.caller, event.recalled
     if recalled.failure:
         raise errors.refusal(errors.SYSTEM, recalled.failure)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torsion.model.changes import Changes
-from torsion.model.clock import Jump, doubted_s
+from torsion.model.clock import ClockJump, doubted_s
 from torsion.model.delivery import Delivery
-from torsion.model.job import SERVER_HOST, Body, Job, Spec
+from torsion.model.job import SERVER_HOST, Job, JobBody, JobSpec
 from torsion.model.run import Run
-from torsion.protocol.handshake import Enrol
+from torsion.protocol.handshake import Join
 from torsion.protocol.node_messages import Delivered, FromNode, ToNode
 from torsion.protocol.replies import Reply
 from torsion.protocol.requests import Change
@@ -18,7 +18,7 @@ from torsion.protocol.requests import Change
 class Now(NamedTuple):
     wall: float  # For records.
     uptime: float  # For deadlines. It counts only the time that this server was running.
-    jumps: tuple[Jump, ...] = ()  # Of the wall clock, that are not yet believed.
+    jumps: tuple[ClockJump, ...] = ()  # Of the wall clock, that are not yet believed.
 
     @property
     def trusted(self) -> float:
@@ -47,7 +47,7 @@ class Caller(Struct, frozen=True):
         return f"{self.user}@{self.host}"
 
 
-class Credential(Struct, frozen=True):
+class CertificateIdentity(Struct, frozen=True):
     """What a certificate from the cluster's CA says."""
 
     name: str
@@ -55,13 +55,13 @@ class Credential(Struct, frozen=True):
     expires_at: float
 
 
-class Recalled(Struct):
+class FinishedJobs(Struct):
     """From the store: the finished jobs that a request names, and elements' last runs."""
 
     jobs: dict[int, Job] = {}
     runs: dict[tuple[int, int], Run] = {}
     # Of the jobs that are to be altered or moved.
-    specs: dict[int, Spec] = {}
+    specs: dict[int, JobSpec] = {}
     variables: dict[int, bytes] = {}
     # Why the request must be refused: the store has no room for it, or a record is damaged.
     failure: str = ""
@@ -70,24 +70,24 @@ class Recalled(Struct):
         self.jobs, self.runs, self.specs, self.variables, self.failure = {}, {}, {}, {}, ""
 
 
-class Asked(Struct):
+class RequestReceived(Struct):
     client: int
     caller: Caller
     request_id: bytes
     request: Change
-    recalled: Recalled
+    recalled: FinishedJobs
 
 
-class Routable(Struct):
+class RoutingDue(Struct):
     """A job in a routing queue may try its destinations again."""
 
     number: int
-    spec: Spec
+    spec: JobSpec
 
 
 class DeliveryDue(Struct):
     delivery: Delivery
-    found: tuple[Job, Run, Body] | None  # None if the job has been forgotten.
+    found: tuple[Job, Run, JobBody] | None  # None if the job has been forgotten.
 
 
 class DeliveryAnswered(Struct):
@@ -97,21 +97,21 @@ class DeliveryAnswered(Struct):
     run: Run
 
 
-class Heard(Struct):
+class NodeMessageReceived(Struct):
     link: int
     node: str
     message: FromNode
     key: bytes | None = None  # From its certificate.
 
 
-class Enrolling(Struct):
+class JoinRequested(Struct):
     client: int
-    request: Enrol
+    request: Join
     key: bytes
     address: str
 
 
-class Refused(Struct):
+class HostRefused(Struct):
     """A host was turned away at the door."""
 
     name: str
@@ -119,7 +119,7 @@ class Refused(Struct):
     cause: str
 
 
-class LinkClosed(Struct):
+class NodeDisconnected(Struct):
     link: int
     node: str
 
@@ -129,53 +129,53 @@ class Tick(Struct):
 
 
 Event = (
-    Asked
-    | Routable
+    RequestReceived
+    | RoutingDue
     | DeliveryDue
     | DeliveryAnswered
-    | Heard
-    | Enrolling
-    | Refused
-    | LinkClosed
+    | NodeMessageReceived
+    | JoinRequested
+    | HostRefused
+    | NodeDisconnected
     | Tick
 )
 
 
-class Answer(Struct):
+class SendReply(Struct):
     client: int
     reply: Reply
 
 
-class Tell(Struct):
+class SendOrder(Struct):
     link: int
     order: ToNode
 
 
-class CloseLink(Struct):
+class DisconnectNode(Struct):
     link: int
 
 
-class Finished(Struct):
+class JobFinished(Struct):
     """A job is complete or, if not `whole`, some of its elements are."""
 
     number: int
     whole: bool
 
 
-class Settled(Struct):
+class RunSettled(Struct):
     """A node has done, or failed to do, what someone may be waiting for about this job."""
 
     number: int
 
 
-class Notice(Struct):
+class LogNotice(Struct):
     """For the server's log."""
 
     text: str
     warning: bool = False
 
 
-Effect = Answer | Tell | CloseLink | Finished | Settled | Notice
+Effect = SendReply | SendOrder | DisconnectNode | JobFinished | RunSettled | LogNotice
 
 
 class Batch(Struct):

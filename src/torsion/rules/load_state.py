@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening, Snapshot
+from torsion.model.changes import HistoryKind, Snapshot
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobState, Outcome
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Request, Shape
+from torsion.model.resource_request import RequestGroup, ResourceRequest
 from torsion.model.run import Run, RunPhase
-from torsion.model.scheduler_records import Configuration
+from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Node, Queue
-from torsion.model.sister_release import Release
+from torsion.model.sister_release import SisterRelease
 from torsion.pbs import exit_status
 from torsion.rules.checkpoint import images
 from torsion.rules.events import Now
@@ -67,7 +67,7 @@ def _replace_object(cluster: Cluster, damage: Damage) -> None:
         case "configuration":
             cluster.server.scheduling = False
             cluster.changes.server = cluster.server
-            cluster.changes.configuration = Configuration()
+            cluster.changes.configuration = SchedulerConfig()
         case _:
             cluster.changes.dropped.append((damage.kind, damage.name))
 
@@ -85,7 +85,7 @@ def _add_offline_node(cluster: Cluster, name: str) -> None:
 def _enter_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) -> list[Job]:
     """Returns those that should have runs, or that may have to be stored again."""
     lost_images = {each.job_number for each in snapshot.unreadable if each.kind == "progress"}
-    faulty_shapes: set[Shape] = set()
+    faulty_shapes: set[RequestGroup] = set()
     to_check = []
     for job in snapshot.jobs:
         fault_count = faults.get(job.number, 0)
@@ -118,7 +118,7 @@ def _enter_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int])
     return to_check
 
 
-def _positions_with_images(cluster: Cluster, number: int, array: Array) -> Ranges:
+def _positions_with_images(cluster: Cluster, number: int, array: JobArray) -> Ranges:
     saved = (each.element for each in cluster.progress.get(number, {}).values() if each.images)
     positions = [array.position(element) for element in saved if element is not None]
     return Ranges.of((position, position + 1) for position in positions)
@@ -127,7 +127,7 @@ def _positions_with_images(cluster: Cluster, number: int, array: Array) -> Range
 def _strip(cluster: Cluster, job: Job) -> None:
     """Leaves as little as possible for the rules to fail on."""
     shape = job.shape
-    job.shape = Shape(shape.user, shape.group, shape.account, shape.queue, Request())
+    job.shape = RequestGroup(shape.user, shape.group, shape.account, shape.queue, ResourceRequest())
     job.awaits, job.expects, job.not_before = (), 0, None
     images.forget(cluster, job, cluster.progress.get(job.number, ()))
 
@@ -159,10 +159,10 @@ def _adopt_runs(
     return lost_runs
 
 
-def _unreadable_releases(snapshot: Snapshot) -> list[Release]:
+def _unreadable_releases(snapshot: Snapshot) -> list[SisterRelease]:
     """Their names say which parts they are, whose slots other runs may have by now."""
     names = (each.name.split(".") for each in snapshot.unreadable if each.kind == "release")
-    return [Release(int(number), int(attempt), int(rank)) for number, attempt, rank in names]
+    return [SisterRelease(int(number), int(attempt), int(rank)) for number, attempt, rank in names]
 
 
 def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run], snapshot: Snapshot) -> None:
@@ -204,9 +204,9 @@ def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
     if run:
         run.outcome = outcome
         cluster.save_run(run)
-        cluster.record(Happening.ENDED, run, comment)
+        cluster.record(HistoryKind.ENDED, run, comment)
         mail_events.note_abort(cluster, job, comment)
     else:
-        cluster.record(Happening.ABORTED, job, comment)
+        cluster.record(HistoryKind.ABORTED, job, comment)
     cluster.counts.lost += 1
     lifecycle.count_outcome(cluster, job, element, outcome)

@@ -7,33 +7,33 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torsion.model.changes import Changes, Entry, Happening
-from torsion.model.checkpoint import Litter, Progress
+from torsion.model.changes import Changes, HistoryEvent, HistoryKind
+from torsion.model.checkpoint import CheckpointProgress, PendingDeletion
 from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job
-from torsion.model.node_fault import Fault
+from torsion.model.node_fault import NodeFault
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Image, Run, RunId, Usage
-from torsion.model.scheduler_records import Configuration, Ledger
+from torsion.model.scheduler_records import FairshareUsage, SchedulerConfig
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.model.sister_release import Release
+from torsion.model.sister_release import SisterRelease
 from torsion.pbs.ids import format_id
 from torsion.protocol.api_types import ServerHost
-from torsion.protocol.node_messages import Load, NodeSettings, ToNode
-from torsion.rules.events import Batch, Effect, Now, Tell
+from torsion.protocol.node_messages import NodeLoad, NodeSettings, ToNode
+from torsion.rules.events import Batch, Effect, Now, SendOrder
 from torsion.rules.jobs.bulk_request import BulkRequests
-from torsion.rules.jobs.dependency_index import Dependants
-from torsion.rules.jobs.job_counts import Tally
+from torsion.rules.jobs.dependency_index import DependencyIndex
+from torsion.rules.jobs.job_counts import JobCounts
 from torsion.rules.nodes.failure_records import Series, StartFailures
 from torsion.rules.nodes.silence_records import Silences
 from torsion.scheduler.backfill.forecast import Forecast
-from torsion.scheduler.pending_queue import Waiting
-from torsion.scheduler.placement.node_exclusions import Access
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.pending_queue import PendingJobs
+from torsion.scheduler.placement.node_exclusions import NodeAccess
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.reservations.standing import Zone
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
 
 _MOST_INTERNED_SHAPES = 10_000
@@ -44,8 +44,8 @@ class LiveRun(Struct, eq=False, gc=False):
     """A run that holds slots. What is not in `record` is learnt again after a restart."""
 
     record: Run
-    claim: Claim
-    parts: dict[int, "Part"] = {}  # By rank: those that are not released.
+    claim: RunningJob
+    parts: dict[int, "RunPart"] = {}  # By rank: those that are not released.
     began_at: float | None = None  # Never before the script really began.
     phase_since: float = 0.0
     unprepared: int = 0
@@ -53,7 +53,7 @@ class LiveRun(Struct, eq=False, gc=False):
     checkpoint_tried_s: float = 0.0  # Of its walltime.
     spared_until: float = 0.0  # From preemption.
     judged: bool = False  # It has counted for or against its nodes.
-    releases: list[Release] = []  # Those that are stored apart from the record.
+    releases: list[SisterRelease] = []  # Those that are stored apart from the record.
 
     @property
     def began(self) -> bool:
@@ -67,7 +67,7 @@ class LiveRun(Struct, eq=False, gc=False):
         return usage.after(run.origin.usage) if run.origin else usage
 
 
-class Part(Struct, eq=False, gc=False):
+class RunPart(Struct, eq=False, gc=False):
     """A run on one of its nodes."""
 
     live: LiveRun
@@ -91,7 +91,7 @@ class LiveNode(Struct, eq=False):
     """A node or a login host."""
 
     record: Node
-    parts: dict[RunId, Part] = {}
+    parts: dict[RunId, RunPart] = {}
     link: int | None = None
     serial: int = 0
     ready: bool = False  # It has reported on this link.
@@ -106,7 +106,7 @@ class LiveNode(Struct, eq=False):
     asked_at: float = 0.0
     reported_wall: float = 0.0
     clock_offset: float = 0.0  # Its boot clock less our uptime, never overestimated.
-    load: Load = Load()
+    load: NodeLoad = NodeLoad()
     resting_until: float | None = None
     rest_s: float = 0.0
     trouble: str = ""
@@ -116,7 +116,7 @@ class LiveNode(Struct, eq=False):
     shunned: dict[str, tuple[float, str]] = {}  # By user: until when, and why.
     # Each by user.
     start_failures: dict[str, StartFailures] = {}
-    restrictions: dict[str, dict[Hashable, Access]] = {}
+    restrictions: dict[str, dict[Hashable, NodeAccess]] = {}
     # The start of its latest good run, or its last withdrawal. Older faults cannot withdraw it.
     faults_count_from: float = -inf
     withdrawal: tuple[float, str] | None = None  # For several users' failures: until when, and why.
@@ -140,7 +140,7 @@ class LiveNode(Struct, eq=False):
         self.incidents = (*others, incident)[-_MOST_INCIDENTS:]
 
     @property
-    def faults(self) -> dict[str, Fault]:
+    def faults(self) -> dict[str, NodeFault]:
         return self.record.faults
 
     @property
@@ -157,7 +157,7 @@ class LiveNode(Struct, eq=False):
         return self.well and not self.record.offline
 
 
-class Setback(Struct):
+class JobStartFailures(Struct):
     """A job's failed starts since its last good one."""
 
     # By node: how many of its owner's jobs that had started by then.
@@ -169,7 +169,7 @@ class Setback(Struct):
     cause: str = ""  # Why it is deferred. Empty if it only lets others try the node first.
 
 
-class LineUp(Struct):
+class PlaceholderInputs(Struct):
     """What an array's stand-ins were last made from, and what has changed since."""
 
     common_basis: tuple[object, ...]
@@ -177,13 +177,13 @@ class LineUp(Struct):
     changed_elements: set[int | None] = set()
 
 
-class Refusal(Struct, frozen=True):
+class HostRefusal(Struct, frozen=True):
     at: float
     address: str
     cause: str
 
 
-class Counts(Struct):
+class RunCounts(Struct):
     """Of runs, since this server started."""
 
     started: int = 0
@@ -199,8 +199,8 @@ class Cluster:
     def __init__(
         self,
         server: Server,
-        configuration: Configuration,
-        ledgers: dict[str, Ledger],
+        configuration: SchedulerConfig,
+        ledgers: dict[str, FairshareUsage],
         zone: Zone,
         now: Now,
     ) -> None:
@@ -211,10 +211,10 @@ class Cluster:
         self.hosts: dict[str, LiveNode] = {}  # The nodes, and the login hosts.
         self.tokens: dict[str, Token] = {}
         self.api_tokens: dict[str, ApiToken] = {}
-        self.counts = Counts()
+        self.counts = RunCounts()
         self.servers: list[ServerHost] = []  # Empty on SQLite.
         self.standby_addresses: tuple[str, ...] = ()
-        self.refusals: dict[str, Refusal] = {}  # The latest for each name that was turned away.
+        self.refusals: dict[str, HostRefusal] = {}  # The latest for each name that was turned away.
         self.jobs: dict[int, Job] = {}
         # By job, then element: the runs that a job is still waiting to hear about.
         self.runs_of: dict[int, dict[int | None, LiveRun]] = {}
@@ -222,18 +222,18 @@ class Cluster:
         self.checkpointable: dict[RunId, LiveRun] = {}  # The active ones.
         # Each by job, then element.
         self.suspended: dict[int, dict[int | None, LiveRun]] = {}
-        self.progress: dict[int, dict[int | None, Progress]] = {}
+        self.progress: dict[int, dict[int | None, CheckpointProgress]] = {}
         self.stand_ins: dict[int, dict[int | None, tuple[object, Job]]] = {}
-        self.last_line_ups: dict[int, LineUp] = {}  # By array.
-        self.litter: dict[str, dict[str, Litter]] = {}  # By node, then key.
+        self.last_line_ups: dict[int, PlaceholderInputs] = {}  # By array.
+        self.litter: dict[str, dict[str, PendingDeletion]] = {}  # By node, then key.
         # By node, then key: each with when its node is next told to try.
         self.deliveries: dict[str, dict[str, tuple[Delivery, float]]] = {}
-        self.dependants = Dependants()
+        self.dependants = DependencyIndex()
         self.dependency_work = 0  # Done for this batch. See `dependencies.settle`.
         self.bulk_requests = BulkRequests()
         self.set_aside: set[int] = set()  # The jobs that are, or have been until their release.
         self.damage: dict[str, Damage] = {}  # By key.
-        self.setbacks: dict[int, Setback] = {}
+        self.setbacks: dict[int, JobStartFailures] = {}
         self.series: dict[Hashable, Series] = {}
         self.failing_series: dict[Series, None] = {}
         self.series_swept_at = now.uptime
@@ -244,9 +244,9 @@ class Cluster:
         self.scheduler = Scheduler(configuration, server, self.queues, zone, ledgers)
         self.capacity = self.scheduler.capacity
         self.forecast: Forecast | None = None
-        self.routing = Waiting()  # The jobs in routing queues.
-        self.unrouted: dict[Shape, str] = {}  # Why, for each of those lines that is stuck.
-        self.queued = Tally()  # The unfinished jobs.
+        self.routing = PendingJobs()  # The jobs in routing queues.
+        self.unrouted: dict[RequestGroup, str] = {}  # Why, for each of those lines that is stuck.
+        self.queued = JobCounts()  # The unfinished jobs.
         self.has_sendmail = True
         self.needs_scheduling = True
         self.preparing: dict[RunId, LiveRun] = {}
@@ -261,7 +261,7 @@ class Cluster:
         self.unchecked_deliveries: deque[Delivery] = deque()  # The tick looks at a few at a time.
         self.changes = Changes()
         self.effects: list[Effect] = []
-        self._shapes: dict[Shape, Shape] = {}
+        self._shapes: dict[RequestGroup, RequestGroup] = {}
         self._longest_listed_s: int | None = None
         self.set_time(now)
 
@@ -281,7 +281,7 @@ class Cluster:
         self.unrouted.clear()
         self._longest_listed_s = None
 
-    def terms(self, shape: Shape) -> Terms:
+    def terms(self, shape: RequestGroup) -> EffectivePolicy:
         self.scheduler.catch_up(self.now.wall)
         return self.scheduler.treatment(shape).terms
 
@@ -295,7 +295,7 @@ class Cluster:
         setback = self.setbacks.get(job.number)
         return setback is not None and setback.until is not None
 
-    def intern(self, shape: Shape) -> Shape:
+    def intern(self, shape: RequestGroup) -> RequestGroup:
         if len(self._shapes) > _MOST_INTERNED_SHAPES:
             self._shapes.clear()
         return self._shapes.setdefault(shape, shape)
@@ -316,11 +316,11 @@ class Cluster:
         if last := self.last_line_ups.get(number):
             last.changed_elements.add(element)
 
-    def record(self, happening: Happening, subject: Job | Run, detail: str = "") -> None:
+    def record(self, happening: HistoryKind, subject: Job | Run, detail: str = "") -> None:
         element, attempt = None, None
         if isinstance(subject, Run):
             element, attempt = subject.element, subject.attempt
-        entry = Entry(self.now.wall, happening, subject.number, element, attempt, detail)
+        entry = HistoryEvent(self.now.wall, happening, subject.number, element, attempt, detail)
         self.changes.history.append(entry)
 
     def next_serial(self, node: LiveNode) -> int:
@@ -330,7 +330,7 @@ class Cluster:
     def tell(self, node: LiveNode, order: ToNode) -> None:
         """An order for a node with no link is dropped. Its next report brings it about again."""
         if node.link is not None:
-            self.effects.append(Tell(node.link, order))
+            self.effects.append(SendOrder(node.link, order))
 
     def run_id(self, run: Run) -> RunId:
         return RunId(run.incarnation or self.server.incarnation, run.number, run.attempt)
@@ -339,7 +339,7 @@ class Cluster:
         runs = self.runs_of.get(number)
         return runs.get(element) if runs else None
 
-    def progress_of(self, number: int, element: int | None) -> Progress | None:
+    def progress_of(self, number: int, element: int | None) -> CheckpointProgress | None:
         found = self.progress.get(number)
         return found.get(element) if found else None
 

@@ -6,12 +6,12 @@ from itertools import islice, repeat
 from operator import attrgetter
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 
 _PLACE = attrgetter("place_in_line")
 
 
-class Line:
+class PendingQueue:
     """An array stands in it once, and counts for each element that could start."""
 
     __slots__ = ("_arrays", "_first", "_jobs", "_last_found", "head", "place", "shape", "size")
@@ -19,7 +19,7 @@ class Line:
     head: Job
     place: int
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: RequestGroup) -> None:
         self.shape = shape
         self.size = 0
         self._jobs: list[Job] = []
@@ -27,7 +27,7 @@ class Line:
         self._last_found = 0
         self._arrays: dict[int, int] = {}  # Their sizes, by place.
 
-    def __lt__(self, other: "Line") -> bool:
+    def __lt__(self, other: "PendingQueue") -> bool:
         """Breaks the tie between an array's lines: those of elements that have begun go first."""
         return _seniority(self.shape) < _seniority(other.shape)
 
@@ -106,20 +106,22 @@ class Line:
             yield from repeat(job, self._arrays.get(job.place_in_line, 1))
 
 
-def _seniority(shape: Shape) -> tuple[bool, int]:
+def _seniority(shape: RequestGroup) -> tuple[bool, int]:
     stand_in = shape.stand_in
     return (False, stand_in.element or 0) if stand_in else (True, 0)
 
 
-class Waiting:
+class PendingJobs:
     """A job must be discarded before its shape or its place is changed."""
 
     def __init__(self) -> None:
-        self.lines: dict[Shape, Line] = {}
+        self.lines: dict[RequestGroup, PendingQueue] = {}
 
     def add(self, job: Job) -> int:
         """Returns by how much its line has grown."""
-        line = self.lines.get(job.shape) or self.lines.setdefault(job.shape, Line(job.shape))
+        line = self.lines.get(job.shape) or self.lines.setdefault(
+            job.shape, PendingQueue(job.shape)
+        )
         before = line.size
         line.add(job)
         return line.size - before

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from torsion.model.job import Job
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.policy.default_priority import OVERDUE
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.seniority import Seniority
 from torsion.scheduler.scheduler import Scheduler, Treatment
 
@@ -18,21 +18,21 @@ _KEPT_AHEAD = 10**10
 _DEADLINE_SHARE = 2 / 3
 # Minus the priority; the place that breaks a tie; minus `qsub -p`; the job's own place; its
 # position in its line, counting arrays' elements; its line; the job; and its treatment.
-_Entry = tuple[float, int, int, int, int, Line, Job, Treatment]
+_Entry = tuple[float, int, int, int, int, PendingQueue, Job, Treatment]
 
 
-class Entry(NamedTuple):
+class PriorityEntry(NamedTuple):
     lowness: float
     turn: int
     meekness: int
     place: int
     position: int
-    line: Line
+    line: PendingQueue
     job: Job
     treatment: Treatment
 
 
-class Ranking:
+class PriorityOrder:
     def __init__(self, scheduler: Scheduler, now: float, kept_ahead: Container[int] = ()) -> None:
         self._scheduler, self._now, self._kept_ahead = scheduler, now, kept_ahead
         # An order of only some of the lines would mislead.
@@ -47,28 +47,28 @@ class Ranking:
     def __bool__(self) -> bool:
         return bool(self._heap)
 
-    def copy(self) -> "Ranking":
+    def copy(self) -> "PriorityOrder":
         twin = copy(self)
         twin._heap = list(self._heap)
         return twin
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PriorityEntry]:
         self._catch_up()
-        return list(map(Entry._make, sorted(self._heap)))
+        return list(map(PriorityEntry._make, sorted(self._heap)))
 
-    def head_orders(self) -> dict[Line, _Entry]:
+    def head_orders(self) -> dict[PendingQueue, _Entry]:
         """Before any entry is taken: each line's, whose first two fields give its order."""
         return {entry[5]: entry for entry in self._heap}
 
-    def pop(self) -> Entry:
+    def pop(self) -> PriorityEntry:
         self._catch_up()
-        return Entry._make(heappop(self._heap))
+        return PriorityEntry._make(heappop(self._heap))
 
-    def put_back(self, entries: Iterable[Entry]) -> None:
+    def put_back(self, entries: Iterable[PriorityEntry]) -> None:
         for entry in entries:
             heappush(self._heap, entry)
 
-    def keep(self, test: Callable[[Terms], bool]) -> None:
+    def keep(self, test: Callable[[EffectivePolicy], bool]) -> None:
         heapify(heap := [entry for entry in self._heap if test(entry[7][0])])
         self._heap = heap
 
@@ -79,7 +79,7 @@ class Ranking:
         ]
         self._heap = sorted(heap)
 
-    def follow(self, entry: Entry) -> None:
+    def follow(self, entry: PriorityEntry) -> None:
         """Enters the job behind one that stays in its line."""
         position = entry.position + 1
         if position < entry.line.size and (job := entry.line.nth(position)):
@@ -95,7 +95,7 @@ class Ranking:
                 ),
             )
 
-    def renew(self, line: Line, *, anew: bool = False) -> None:
+    def renew(self, line: PendingQueue, *, anew: bool = False) -> None:
         """After the head of a line has started. `anew` if other priorities have changed too."""
         self._outdated |= anew or (line.shape.user, line.shape.queue) in self._personal
         if self._seniority:
@@ -110,9 +110,9 @@ class Ranking:
         if self._outdated:
             self._outdated, followers = False, [it for it in self._heap if it[4]]
             self._rank([it[5] for it in self._heap if not it[4]])
-            self.put_back(map(Entry._make, followers))
+            self.put_back(map(PriorityEntry._make, followers))
 
-    def deadlines(self, top: Entry) -> Iterator[tuple[float, Line]]:
+    def deadlines(self, top: PriorityEntry) -> Iterator[tuple[float, PendingQueue]]:
         """By when each line's head should start, soonest first.
 
         A line that the admin's priorities put out of reach of the top has no deadline.
@@ -139,7 +139,7 @@ class Ranking:
         for since, line in self._seniority.oldest_first(has_deadline):
             yield since + allowed_s, line
 
-    def _modesty(self) -> dict[Line, float]:
+    def _modesty(self) -> dict[PendingQueue, float]:
         """A job lets its owner's more urgent ones go first for a while longer: so much, by line."""
         highest: dict[tuple[str, str], int] = {}
         for line in self.lines:
@@ -151,7 +151,7 @@ class Ranking:
             if line.shape.priority < highest[line.shape.user, line.shape.queue]
         }
 
-    def _heads(self, lines: Iterable[Line]) -> list[_Entry]:
+    def _heads(self, lines: Iterable[PendingQueue]) -> list[_Entry]:
         now, treatments, entries = self._now, self.lines, []
         for line in lines:
             job, place, treatment = line.head, line.place, treatments[line]
@@ -162,7 +162,7 @@ class Ranking:
             entries.append((-priority, place, -line.shape.priority, place, 0, line, job, treatment))
         return entries
 
-    def _rank(self, lines: Iterable[Line]) -> None:
+    def _rank(self, lines: Iterable[PendingQueue]) -> None:
         entries = self._heads(lines)
         self.effort += len(entries)
         self._heap = _behind_own(entries) if self._personal else entries
@@ -175,11 +175,11 @@ def _behind_own(entries: list[_Entry]) -> list[_Entry]:
     Only ever moving back means that `-p` gains nothing on other users.
     """
 
-    def whose(entry: Entry) -> tuple[str, str]:
+    def whose(entry: PriorityEntry) -> tuple[str, str]:
         return entry.line.shape.user, entry.line.shape.queue
 
     ordered: list[_Entry] = []
-    by_owner = sorted(map(Entry._make, entries), key=lambda it: (whose(it), it.meekness))
+    by_owner = sorted(map(PriorityEntry._make, entries), key=lambda it: (whose(it), it.meekness))
     for _, own in groupby(by_owner, whose):
         last: tuple[float, int] | None = None
         for _, equals in groupby(own, lambda it: it.meekness):

@@ -2,13 +2,13 @@
 
 from math import inf
 
-from torsion.model.run import Allotment
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.model.run import Allocation
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 
 
-class Claim:
+class RunningJob:
     """One that is suspended, or whose job has moved on, has no terms and only holds things."""
 
     __slots__ = (
@@ -20,20 +20,24 @@ class Claim:
         self,
         number: int,
         element: int | None,
-        allotments: tuple[Allotment, ...],
+        allotments: tuple[Allocation, ...],
         start: float,
         walltime_s: int,
     ) -> None:
         self.number, self.element, self.allotments = number, element, allotments
         self.start, self.walltime_s = start, walltime_s
-        self.terms: Terms | None = None
+        self.terms: EffectivePolicy | None = None
         self.work: Work | None = None
-        self.spans: dict[Room, Span] = {}
+        self.spans: dict[NodeResources, Span] = {}
         self.evicted_at = inf
         self.kept: tuple[tuple[str, int], ...] | None = None  # Its licences, while suspended.
 
     def make_spans(
-        self, held: list[Allotment], end: float, rooms: dict[str, Room], pools: dict[str, Room]
+        self,
+        held: list[Allocation],
+        end: float,
+        rooms: dict[str, NodeResources],
+        pools: dict[str, NodeResources],
     ) -> None:
         start, whose = self.start, (self.terms, self.number, self.element)
         self.spans = {

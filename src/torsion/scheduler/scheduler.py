@@ -7,27 +7,27 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Shape
-from torsion.model.run import Allotment
-from torsion.model.scheduler_records import Configuration, Holder, Ledger, Reservation
+from torsion.model.resource_request import RequestGroup
+from torsion.model.run import Allocation
+from torsion.model.scheduler_records import Credential, FairshareUsage, Reservation, SchedulerConfig
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.config.policy import Policy
-from torsion.scheduler.pending_queue import Line, Waiting
+from torsion.scheduler.pending_queue import PendingJobs, PendingQueue
 from torsion.scheduler.placement.node_exclusions import Exclusions
-from torsion.scheduler.placement.node_resources import Capacity, Room, Span
-from torsion.scheduler.policy.default_priority import Urgency
+from torsion.scheduler.placement.node_resources import ClusterResources, NodeResources, Span
+from torsion.scheduler.policy.default_priority import DefaultPriority
 from torsion.scheduler.policy.fairshare import Fairshare
-from torsion.scheduler.policy.job_policy import FOREVER_S, Terms
+from torsion.scheduler.policy.job_policy import FOREVER_S, EffectivePolicy
 from torsion.scheduler.policy.node_policy import furnish, make_pools
-from torsion.scheduler.policy.policy_context import Site
+from torsion.scheduler.policy.policy_context import PolicyContext
 from torsion.scheduler.policy.priority import Formula, Weighting
-from torsion.scheduler.policy.usage_limits import Excess, Limit, Usage, Work
+from torsion.scheduler.policy.usage_limits import Excess, Limit, LimitUsage, Work
 from torsion.scheduler.preemption.candidates import Offers
 from torsion.scheduler.reservations.standing import Zone
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 
 if TYPE_CHECKING:
-    from torsion.scheduler.backfill.plan import Booking, Known
+    from torsion.scheduler.backfill.plan import BackfillReservation, Known
 
 _MOST_IDLE_TERMS = 2000
 _SEARCH_S_PER_NODE = 0.005
@@ -41,15 +41,15 @@ _LONGEST_REVIEW_S = 60
 
 
 class Treatment(NamedTuple):
-    terms: Terms
+    terms: EffectivePolicy
     formula: Formula
 
 
-class Promise(NamedTuple):
+class PreemptorReservation(NamedTuple):
     """What is kept for a preemptor while its victims leave. Any job of that shape may take it."""
 
-    shape: Shape
-    shares: dict[Room, tuple[int, int, int]]
+    shape: RequestGroup
+    shares: dict[NodeResources, tuple[int, int, int]]
 
 
 class Scheduler:
@@ -57,11 +57,11 @@ class Scheduler:
 
     def __init__(
         self,
-        configuration: Configuration,
+        configuration: SchedulerConfig,
         server: Server,
         queues: dict[str, Queue],
         zone: Zone,
-        ledgers: dict[str, Ledger] | None = None,
+        ledgers: dict[str, FairshareUsage] | None = None,
     ) -> None:
         """Without `ledgers`, usage is counted only while the policy needs it."""
         self.policy, self._keeps_usage = Policy(configuration), ledgers is not None
@@ -69,38 +69,42 @@ class Scheduler:
         self.reservations: dict[str, Reservation] = {}  # The administrative ones.
         self.stale = True
 
-        self.capacity = Capacity()
+        self.capacity = ClusterResources()
         self.exclusions = Exclusions(self.capacity)
-        self.pools: dict[str, Room] = {}
-        self.waiting = Waiting()
-        self.contenders: dict[Line, Treatment] = {}  # Those of its lines that are not barred.
-        self.outside = Waiting()  # The jobs that have yet to get past a limit on idle work.
+        self.pools: dict[str, NodeResources] = {}
+        self.waiting = PendingJobs()
+        self.contenders: dict[
+            PendingQueue, Treatment
+        ] = {}  # Those of its lines that are not barred.
+        self.outside = PendingJobs()  # The jobs that have yet to get past a limit on idle work.
         self.turned_away = set[int]()
-        self.running, self.idle = Usage(), Usage()
+        self.running, self.idle = LimitUsage(), LimitUsage()
         self.fairshare = Fairshare(self.policy, ledgers or {})
-        self.urgency = Urgency()
-        self.site = Site(self.policy, server, queues, self.capacity.rooms)
-        self.claims: dict[Claim, None] = {}
-        self.preemptible: dict[Claim, None] = {}
-        self.promises: list[Promise] = []
+        self.urgency = DefaultPriority()
+        self.site = PolicyContext(self.policy, server, queues, self.capacity.rooms)
+        self.claims: dict[RunningJob, None] = {}
+        self.preemptible: dict[RunningJob, None] = {}
+        self.promises: list[PreemptorReservation] = []
         self.offers: dict[tuple[float, float], Offers] = {}  # By the preemptors' rank.
         self.preemption_unfinished = False
         self.pass_unfinished = False  # The last slice of scheduling has left work for the next.
         self.changes = 0
         self.reviews = 0  # How many changes of settings have reached it.
         # What one pass leaves for the next.
-        self.bookings: list[Booking] = []
-        self.booked: dict[Room, tuple[Span, ...]] = {}
-        self.known: dict[Terms, Known] = {}
+        self.bookings: list[BackfillReservation] = []
+        self.booked: dict[NodeResources, tuple[Span, ...]] = {}
+        self.known: dict[EffectivePolicy, Known] = {}
         self.due_at = inf  # When a pass may start a job although nothing has happened.
-        self.ward: tuple[int, Booking] | None = None  # With the epoch in which it was booked.
+        self.ward: tuple[int, BackfillReservation] | None = (
+            None  # With the epoch in which it was booked.
+        )
 
-        self._treatments: dict[Shape, Treatment] = {}
-        self._weightings: dict[tuple[Holder, ...], Weighting] = {}
-        self._open_ended: dict[Claim, None] = {}  # Oldest first.
+        self._treatments: dict[RequestGroup, Treatment] = {}
+        self._weightings: dict[tuple[Credential, ...], Weighting] = {}
+        self._open_ended: dict[RunningJob, None] = {}  # Oldest first.
         self._good_from = inf  # The site holds from then on.
         # The lines that the last rebuild has yet to reach. They neither contend nor count as idle.
-        self._unreviewed: OrderedDict[Line, None] = OrderedDict()
+        self._unreviewed: OrderedDict[PendingQueue, None] = OrderedDict()
         self._reviewing_since = inf
         self._unrestricted, self._particular_runs = False, 0
         self._searched_at = -inf
@@ -120,7 +124,7 @@ class Scheduler:
         """Whether the last batch stopped short, so that the next should follow at once."""
         return self.pass_unfinished or self.preemption_unfinished
 
-    def treatment(self, shape: Shape) -> Treatment:
+    def treatment(self, shape: RequestGroup) -> Treatment:
         if found := self._treatments.get(shape):
             return found
         lines = len(self.waiting.lines) + len(self.outside.lines)
@@ -133,7 +137,7 @@ class Scheduler:
             self._weightings.clear()
             self.site.credentials.clear()
             self.urgency.configure(self.site.slots, self.policy.starvation_s)
-        terms = Terms(shape, self.site)
+        terms = EffectivePolicy(shape, self.site)
         if (weighting := self._weightings.get(terms.holders)) is None:
             weighting = Weighting(terms.holders, self.site, self.fairshare, self.urgency)
             self._weightings[terms.holders] = weighting
@@ -213,7 +217,7 @@ class Scheduler:
                 self.contenders.pop(line, None)
                 self._unreviewed.pop(line, None)
 
-    def idle_excess(self, terms: Terms) -> Excess | None:
+    def idle_excess(self, terms: EffectivePolicy) -> Excess | None:
         excess = self.idle.excess(terms.limits.idle, _idle_work(terms), 0)
         # One that is too large alone would otherwise never get in.
         return excess if excess and excess.used else None
@@ -227,10 +231,10 @@ class Scheduler:
         # Those that no job can pass, whatever it asks for. Most lines are turned away by these.
         reached = set[Limit]()
 
-        def entry(line: Line) -> tuple[float, int, Line]:
+        def entry(line: PendingQueue) -> tuple[float, int, PendingQueue]:
             return -self.priority(line.head, now), line.head.place_in_line, line
 
-        def has_room(line: Line) -> bool:
+        def has_room(line: PendingQueue) -> bool:
             terms = self.treatment(line.shape).terms
             if not line.size or not reached.isdisjoint(terms.limits.idle):
                 return False
@@ -261,7 +265,7 @@ class Scheduler:
     def priority(self, job: Job, now: float) -> float:
         return self.treatment(job.shape).formula.priority(self.wait_s(job, now))
 
-    def all_lines(self) -> list[Line]:
+    def all_lines(self) -> list[PendingQueue]:
         """Those that a limit on idle work keeps outside are included."""
         return [*self.waiting.lines.values(), *self.outside.lines.values()]
 
@@ -273,7 +277,11 @@ class Scheduler:
     # Runs.
 
     def begin(
-        self, claim: Claim, shape: Shape, now: float, ranks: Collection[int] | None = None
+        self,
+        claim: RunningJob,
+        shape: RequestGroup,
+        now: float,
+        ranks: Collection[int] | None = None,
     ) -> None:
         """Before its job leaves the line. On all its nodes, unless some are gone."""
         self.catch_up(now)
@@ -283,17 +291,19 @@ class Scheduler:
         self.fairshare.change_rate(terms.ledgers, self._rate(terms), now, now)
         self._hold(claim, terms, range(len(claim.allotments)) if ranks is None else ranks, now)
 
-    def keep(self, claim: Claim, ranks: Collection[int], now: float) -> None:
+    def keep(self, claim: RunningJob, ranks: Collection[int], now: float) -> None:
         """For a run that has just been suspended."""
         self._hold(claim, None, ranks, now)
         self.capacity.epoch += 1
 
-    def resume(self, claim: Claim, shape: Shape | None, ranks: Collection[int], now: float) -> None:
+    def resume(
+        self, claim: RunningJob, shape: RequestGroup | None, ranks: Collection[int], now: float
+    ) -> None:
         """For a run that an earlier server began, and that still holds these of its nodes."""
         self._hold(claim, self.treatment(shape).terms if shape else None, ranks, now)
         self._good_from = inf  # A rebuild counts it for fairshare.
 
-    def release(self, claim: Claim, rank: int) -> None:
+    def release(self, claim: RunningJob, rank: int) -> None:
         self.changes += 1
         room = self.capacity.rooms[claim.allotments[rank].node]
         room.remove_run(span := claim.spans.pop(room))
@@ -302,7 +312,7 @@ class Scheduler:
         self._drop_if_done(claim)
 
     def finish(
-        self, claim: Claim, now: float, ended_at: float, cpu_s: float, *, typical: bool
+        self, claim: RunningJob, now: float, ended_at: float, cpu_s: float, *, typical: bool
     ) -> None:
         """Its job is done with it. `typical`: its runtime says something of later jobs'."""
         self.catch_up(now)
@@ -325,20 +335,22 @@ class Scheduler:
             self._lay(claim, now)
         self._drop_if_done(claim)
 
-    def amend(self, claim: Claim, walltime_s: int, now: float) -> None:
+    def amend(self, claim: RunningJob, walltime_s: int, now: float) -> None:
         self._withdraw(claim)
         claim.walltime_s, claim.evicted_at = walltime_s, inf  # It may not be about to end now.
         self._lay(claim, now)
         self.capacity.epoch += 1
 
-    def set_evicted(self, claim: Claim, evicted: bool, now: float) -> None:
+    def set_evicted(self, claim: RunningJob, evicted: bool, now: float) -> None:
         """An evicted run is planned to have ended, like one that is over its time."""
         self._withdraw(claim)
         claim.evicted_at = now if evicted else inf
         self._lay(claim, now)
         self.capacity.epoch += 1
 
-    def _hold(self, claim: Claim, terms: Terms | None, ranks: Iterable[int], now: float) -> None:
+    def _hold(
+        self, claim: RunningJob, terms: EffectivePolicy | None, ranks: Iterable[int], now: float
+    ) -> None:
         held = [claim.allotments[rank] for rank in ranks]
         self.capacity.take(held)
         if terms:
@@ -347,7 +359,7 @@ class Scheduler:
         claim.terms, self.claims[claim] = terms, None
         self._lay(claim, now, held)
 
-    def _lay(self, claim: Claim, now: float, held: list[Allotment] | None = None) -> None:
+    def _lay(self, claim: RunningJob, now: float, held: list[Allocation] | None = None) -> None:
         """Enters it on its nodes' timelines: those of `held`, or else those that it was on."""
         self.changes += 1
         terms, start, rooms = claim.terms, claim.start, self.capacity.rooms
@@ -369,7 +381,7 @@ class Scheduler:
         for room, span in claim.spans.items():
             room.add_run(span)
 
-    def _withdraw(self, claim: Claim) -> None:
+    def _withdraw(self, claim: RunningJob) -> None:
         self._open_ended.pop(claim, None)
         self.preemptible.pop(claim, None)
         for room, span in claim.spans.items():
@@ -379,15 +391,15 @@ class Scheduler:
             self.running.add(claim.work, -1)
             claim.work = None
 
-    def _drop_if_done(self, claim: Claim) -> None:
+    def _drop_if_done(self, claim: RunningJob) -> None:
         if not claim.spans and not claim.terms:
             self.claims.pop(claim, None)
 
-    def _is_endless(self, claim: Claim, now: float) -> bool:
+    def _is_endless(self, claim: RunningJob, now: float) -> bool:
         """Keeping slots idle until a job ends that has no walltime is worth only so long a wait."""
         return 0 < self.policy.starvation_s < now - claim.start
 
-    def _rate(self, terms: Terms) -> float:
+    def _rate(self, terms: EffectivePolicy) -> float:
         kind = self.policy.fairshare.rstrip("%")
         return (
             0
@@ -422,7 +434,9 @@ class Scheduler:
             self._withdraw(claim)
         keeps_usage = self._keeps_usage or bool(policy.fairshare)
         series = self.site.series
-        self.site = Site(policy, self.server, self.queues, capacity.rooms, keeps_usage=keeps_usage)
+        self.site = PolicyContext(
+            policy, self.server, self.queues, capacity.rooms, keeps_usage=keeps_usage
+        )
         self.site.reserve(self._administrative(now), now, self.zone, series)
         self._good_from = now - _CLOCK_SLACK_S
         furnish(capacity, policy, self.site.reservations)
@@ -433,7 +447,7 @@ class Scheduler:
             and not policy.preempts
             and not any(room.reserved or room.restricts or room.rules.most_load for room in rooms)
         )
-        self._treatments, self.known, self.running, self.idle = {}, {}, Usage(), Usage()
+        self._treatments, self.known, self.running, self.idle = {}, {}, LimitUsage(), LimitUsage()
         self.offers, self._weightings = {}, {}
         self.fairshare.configure(policy, now)
         self.urgency.configure(self.site.slots, policy.starvation_s)
@@ -466,7 +480,7 @@ class Scheduler:
         self._open_ended = dict.fromkeys(sorted(self._open_ended, key=lambda claim: claim.start))
         self._begin_review(lines, now)
 
-    def _begin_review(self, lines: list[Line], now: float) -> None:
+    def _begin_review(self, lines: list[PendingQueue], now: float) -> None:
         if not self._unreviewed:
             self._reviewing_since = now
         self._unreviewed.update(dict.fromkeys(lines))
@@ -475,7 +489,7 @@ class Scheduler:
         self.capacity.epoch += 1
         self.changes += 1
 
-    def _review(self, line: Line) -> int:
+    def _review(self, line: PendingQueue) -> int:
         """Applies the present settings to a line, or to a part of it. Returns the work done."""
         work = 1 if line.shape in self._treatments else _WORK_PER_SHAPE
         terms = (treatment := self.treatment(line.shape)).terms
@@ -492,5 +506,5 @@ class Scheduler:
         return work
 
 
-def _idle_work(terms: Terms) -> Work:
+def _idle_work(terms: EffectivePolicy) -> Work:
     return Work(terms, terms.nodes, terms.duration_s)

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from torsion.model.job import Job
-from torsion.model.run import Allotment
-from torsion.scheduler.backfill.no_fit_cache import Memory
-from torsion.scheduler.backfill.plan import Booking, Plan
-from torsion.scheduler.pending_queue import Line
+from torsion.model.run import Allocation
+from torsion.scheduler.backfill.no_fit_cache import NoFitCache
+from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement.fit import place
 from torsion.scheduler.placement.headroom import Headroom
 from torsion.scheduler.policy.default_priority import FRESH_FOR_S
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Excess, Work
-from torsion.scheduler.priority_order import Entry, Ranking
-from torsion.scheduler.scheduler import Promise, Scheduler, Treatment
+from torsion.scheduler.priority_order import PriorityEntry, PriorityOrder
+from torsion.scheduler.scheduler import PreemptorReservation, Scheduler, Treatment
 
-Start = tuple[Job, tuple[Allotment, ...]]
+Start = tuple[Job, tuple[Allocation, ...]]
 # With no more open nodes than this, looking at all of them is cheaper than remembering.
 FEW_ROOMS = 4
 _ROOMS_COUNTED = 64
@@ -80,7 +80,7 @@ def _one_pass(scheduler: Scheduler, now: float, allotments_left: float) -> Itera
             yield line.head, allotments
             allotments_left -= len(allotments)
     elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler, now):
-        yield from Pass(scheduler, now).run(allotments_left)
+        yield from SchedulingPass(scheduler, now).run(allotments_left)
 
 
 def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: float) -> str:
@@ -91,7 +91,7 @@ def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: fl
     return terms.barred or (formula.why_capped() if formula.caps else "")
 
 
-def _unrivalled(scheduler: Scheduler) -> Terms | None:
+def _unrivalled(scheduler: Scheduler) -> EffectivePolicy | None:
     """Of the only line, if the policy has no say in it. Bursts of short jobs are mostly so."""
     ((terms, formula),) = scheduler.contenders.values()
     if not scheduler.is_permissive or terms.is_particular or terms.request.counted:
@@ -111,26 +111,30 @@ def _any_could_fit(scheduler: Scheduler, now: float) -> bool:
     return bool(rooms) and any(terms.slots <= free for terms, _ in scheduler.contenders.values())
 
 
-class Pass:
+class SchedulingPass:
     """A rehearsal starts nothing and leaves nothing behind. It makes the bookings alone."""
 
     def __init__(self, scheduler: Scheduler, now: float, *, rehearsal: bool = False) -> None:
         self._scheduler, self._now, self._rehearsal = scheduler, now, rehearsal
         self._policy, self._capacity = scheduler.policy, scheduler.capacity
-        self.plan = Plan(scheduler, now, scheduler.known)
+        self.plan = BackfillPlan(scheduler, now, scheduler.known)
         self._earlier = {booking.job.number: booking for booking in reversed(scheduler.bookings)}
         self._sticky = self._policy.reservation_policy == "HIGHEST"
-        self.ranking = Ranking(scheduler, now, self._earlier if self._sticky else ())
-        self._memory = Memory(scheduler, self.plan)
+        self.ranking = PriorityOrder(scheduler, now, self._earlier if self._sticky else ())
+        self._memory = NoFitCache(scheduler, self.plan)
         self._depths: Counter[str] = Counter()
         # The job that has waited the longest has its start secured by a deadline.
-        self.ward: Booking | None = None
+        self.ward: BackfillReservation | None = None
         self._ward_settled = self._top_is_ward = False
-        self._blocked: list[tuple[Terms, int]] = []  # Each, and how many had started by then.
+        self._blocked: list[
+            tuple[EffectivePolicy, int]
+        ] = []  # Each, and how many had started by then.
         self._started = self._tried = 0
         self._allotments_left = inf
-        self.promised: list[Booking] = []  # For the jobs that others have been preempted for.
-        self._promises_to: Counter[Line] = Counter()
+        self.promised: list[
+            BackfillReservation
+        ] = []  # For the jobs that others have been preempted for.
+        self._promises_to: Counter[PendingQueue] = Counter()
 
     def run(self, most_allotments: float = inf) -> Iterator[Start]:
         """Once its starts have so many allotments, it leaves the other jobs to the next pass."""
@@ -138,7 +142,7 @@ class Pass:
         self._book_promises(self._scheduler.promises)
         if self.promised and not self._rehearsal:
             yield from self._preemptors_first()
-        beyond_soft: list[Entry] = []
+        beyond_soft: list[PriorityEntry] = []
         yield from self._by_priority(beyond_soft)
         if self._rehearsal:
             return
@@ -147,7 +151,9 @@ class Pass:
         for terms, started in self._blocked if self._started else ():
             terms.memo.bypassed += self._started - started
         scheduler = self._scheduler
-        scheduler.promises = [Promise(it.terms.shape, it.shares) for it in self.promised]
+        scheduler.promises = [
+            PreemptorReservation(it.terms.shape, it.shares) for it in self.promised
+        ]
         scheduler.bookings = [it for it in self.plan.bookings if it is not self.ward]
         if self._allotments_left <= 0:
             scheduler.pass_unfinished = True
@@ -160,7 +166,9 @@ class Pass:
         if self._policy.weights["URGENCY"].weight and self._blocked:
             scheduler.due_at = min(scheduler.due_at, self._next_change())
 
-    def book(self, job: Job, terms: Terms, not_before: float) -> Booking | None:
+    def book(
+        self, job: Job, terms: EffectivePolicy, not_before: float
+    ) -> BackfillReservation | None:
         if terms.memo.hopeless_at == self._capacity.epoch:
             return None
         # Before or within a reservation, other bookings can be what leaves it no time.
@@ -170,7 +178,7 @@ class Pass:
             terms.memo.hopeless_at = self._capacity.epoch
         return booking
 
-    def _book_promises(self, promises: list[Promise]) -> None:
+    def _book_promises(self, promises: list[PreemptorReservation]) -> None:
         """Before all else, so that what victims free goes to no other job. Some have lapsed."""
         scheduler, plan, now = self._scheduler, self.plan, self._now
         for shape, shares in promises:
@@ -205,10 +213,10 @@ class Pass:
         if len(kept) < len(self.promised):
             plan.cancel(*kept)
             self.promised, self._promises_to = [], Counter()
-            self._book_promises([Promise(it.terms.shape, it.shares) for it in kept])
-            self.ranking = Ranking(scheduler, now, self._earlier if self._sticky else ())
+            self._book_promises([PreemptorReservation(it.terms.shape, it.shares) for it in kept])
+            self.ranking = PriorityOrder(scheduler, now, self._earlier if self._sticky else ())
 
-    def _by_priority(self, beyond_soft: list[Entry]) -> Iterator[Start]:
+    def _by_priority(self, beyond_soft: list[PriorityEntry]) -> Iterator[Start]:
         ranking = self.ranking
         while ranking and (self._capacity.open or self._rehearsal or self._sticky):
             if self._allotments_left <= 0:
@@ -246,11 +254,11 @@ class Pass:
             elif self._block(entry) and self._policy.backfill == "NONE":
                 return
 
-    def _can_be_passed_over(self, terms: Terms) -> bool:
+    def _can_be_passed_over(self, terms: EffectivePolicy) -> bool:
         many = len(self.plan.bookings) > _MANY_BOOKINGS
         return many and not any(room.is_open for room in terms.own_rooms)
 
-    def _start_elsewhere(self, entry: Entry) -> Iterator[Start]:
+    def _start_elsewhere(self, entry: PriorityEntry) -> Iterator[Start]:
         """A preemptor need not wait for its victims if its turn comes on other nodes."""
         line, terms = entry.line, entry.treatment.terms
         if not entry.position and not self._rehearsal and self._may_overtake(terms):
@@ -266,7 +274,7 @@ class Pass:
             self._blocked.append((terms, self._started))
         self.ranking.follow(entry)
 
-    def _beyond_soft_limits(self, entries: list[Entry]) -> Iterator[Start]:
+    def _beyond_soft_limits(self, entries: list[PriorityEntry]) -> Iterator[Start]:
         self.ranking.keep(lambda terms: False)
         self.ranking.put_back(entries)
         while self.ranking and self._capacity.open and self._allotments_left > 0:
@@ -280,7 +288,7 @@ class Pass:
                     yield from self._start(entry.line, allotments)
 
     def _start(
-        self, line: Line, allotments: tuple[Allotment, ...], *, anew: bool = False
+        self, line: PendingQueue, allotments: tuple[Allocation, ...], *, anew: bool = False
     ) -> Iterator[Start]:
         job, urgency = line.head, self._scheduler.urgency
         if self._drop_ward(job):
@@ -298,16 +306,16 @@ class Pass:
         self.ranking.effort = 0
         self.ranking.renew(line, anew=anew or gave_way != urgency.floods_give_way)
 
-    def _may_overtake(self, terms: Terms) -> bool:
+    def _may_overtake(self, terms: EffectivePolicy) -> bool:
         if not self._blocked or terms.own_rooms:
             return True
         self._tried += 1
         return terms.backfills and not 0 < self._policy.backfill_depth < self._tried
 
-    def _has_depth(self, terms: Terms) -> bool:
+    def _has_depth(self, terms: EffectivePolicy) -> bool:
         return terms.books and (terms.always_books or self._depths[terms.group] < terms.depth)
 
-    def _block(self, entry: Entry) -> bool:
+    def _block(self, entry: PriorityEntry) -> bool:
         """Books the job if it is due a booking. False if it holds no other job up."""
         job, terms = entry.job, entry.treatment.terms
         if terms.own_rooms:
@@ -346,14 +354,14 @@ class Pass:
         if policy.backfill == "BESTFIT":
             self.ranking.largest_first()
 
-    def _quick_test(self) -> Callable[[Terms], bool] | None:
+    def _quick_test(self) -> Callable[[EffectivePolicy], bool] | None:
         """For many lines. Under BACKFILLDEPTH, even a job that cannot start uses up a try."""
         if len(self.ranking.lines) <= _MANY_LINES or self._policy.backfill_depth or self.promised:
             return None
         bookings = (booking for booking in self.plan.bookings if booking is not self.ward)
         return Headroom(self._capacity.open, self._now, bookings).may_fit
 
-    def excess(self, job: Job, terms: Terms, nodes: int = 0) -> Excess | None:
+    def excess(self, job: Job, terms: EffectivePolicy, nodes: int = 0) -> Excess | None:
         """Booked jobs count too, or a later job could use up the limit that one of them needs."""
         if not terms.limits.running:
             return None
@@ -366,7 +374,9 @@ class Pass:
         work = Work(terms, nodes or terms.nodes, end)
         return self._scheduler.running.excess(terms.limits.running, work, self._now, planned)
 
-    def _secure_ward(self, top: Entry) -> tuple[Line, tuple[Allotment, ...]] | None:
+    def _secure_ward(
+        self, top: PriorityEntry
+    ) -> tuple[PendingQueue, tuple[Allocation, ...]] | None:
         """Returns the ward if it is overdue and can start. Nothing is booked while it is on top."""
         self._top_is_ward = len(self.ranking.lines) == 1
         for deadline, line in () if self._top_is_ward else self.ranking.deadlines(top):
@@ -395,7 +405,9 @@ class Pass:
         self._ward_settled = not self._top_is_ward
         return None
 
-    def _ward_as_before(self, job: Job, terms: Terms, deadline: float) -> Booking | None:
+    def _ward_as_before(
+        self, job: Job, terms: EffectivePolicy, deadline: float
+    ) -> BackfillReservation | None:
         """A booking at the deadline itself cannot be bettered, and starts since have kept it."""
         epoch, booking = self._scheduler.ward or (-1, None)
         if booking is None or epoch != self._capacity.epoch or self._started:
@@ -409,7 +421,7 @@ class Pass:
         self.plan.add(booking)
         return booking
 
-    def _drop_ward(self, job: Job) -> Booking | None:
+    def _drop_ward(self, job: Job) -> BackfillReservation | None:
         """If that is the job, which is about to get something better."""
         ward = self.ward
         if ward is None or ward.job is not job:
@@ -418,7 +430,9 @@ class Pass:
         self.ward = None
         return ward
 
-    def _allot(self, job: Job, terms: Terms) -> tuple[tuple[Allotment, ...] | None, Excess | None]:
+    def _allot(
+        self, job: Job, terms: EffectivePolicy
+    ) -> tuple[tuple[Allocation, ...] | None, Excess | None]:
         """Where it could start now, and a limit that it would pass there."""
         plan, rooms = self.plan, self._capacity.open
         if terms.own_rooms:

@@ -16,7 +16,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
 from torsion.daemon.state_directory_setup import sync
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
 from torsion.protocol.api_types import Finding
@@ -126,7 +126,7 @@ class Accounting:
             if entry_day != day:
                 break
             last = sequence
-            if entry.number not in arrays or entry.happening is Happening.MAIL_DUE:
+            if entry.number not in arrays or entry.happening is HistoryKind.MAIL_DUE:
                 continue
             job_id = format_id(entry.number, server, entry.element, arrays[entry.number])
             key = f"{stamp};{entry.happening};{job_id}".encode()

@@ -9,32 +9,40 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
 from torsion.daemon import systemd
-from torsion.daemon.daemonize import Surroundings, release_memory
-from torsion.daemon.transfer_launcher import Couriers
-from torsion.daemon.user_lookup import Directory
-from torsion.model.changes import Tidying
+from torsion.daemon.daemonize import DaemonContext, release_memory
+from torsion.daemon.transfer_launcher import TransferLauncher
+from torsion.daemon.user_lookup import UserLookup
+from torsion.model.changes import Pruning
 from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Finding, ServerHost
 from torsion.protocol.connection import serve_unix
-from torsion.rules.events import Answer, CloseLink, Effect, Finished, Settled, Tell, Tick
+from torsion.rules.events import (
+    DisconnectNode,
+    Effect,
+    JobFinished,
+    RunSettled,
+    SendOrder,
+    SendReply,
+    Tick,
+)
 from torsion.rules.nodes import node_state
 from torsion.server import store_fault
 from torsion.server.accounting import Accounting
 from torsion.server.backup import partial_files
-from torsion.server.backup.automatic import AutomaticBackups, Plan, copier_of
-from torsion.server.backup.revocation_record import Recorder
+from torsion.server.backup.automatic import AutomaticBackups, BackupSchedule, copier_of
+from torsion.server.backup.revocation_record import RevocationRecorder
 from torsion.server.commit.high_water import HighWater
 from torsion.server.commit.pipeline import Deposed, Pipeline
 from torsion.server.mailer import Mailer
-from torsion.server.net.client_connections import Clients
-from torsion.server.net.node_connections import Links
-from torsion.server.net.send_orders import Dispatch
-from torsion.server.net.stream_broker import Switchboard
-from torsion.server.utilisation_history import Trend
+from torsion.server.net.client_connections import ClientConnections
+from torsion.server.net.node_connections import NodeConnections
+from torsion.server.net.send_orders import OrderSender
+from torsion.server.net.stream_broker import StreamBroker
+from torsion.server.utilisation_history import UtilisationHistory
 from torsion.store import replaced_stores
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
-from torsion.store.location import Location
+from torsion.store.location import PostgresLocation
 from torsion.store.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
@@ -51,15 +59,17 @@ _NOTABLE_JUMP_S = _JUMP_IS_NEWS_FOR_S = 24 * 3600
 class Leader:
     def __init__(
         self,
-        surroundings: Surroundings,
+        surroundings: DaemonContext,
         store: Store,
-        location: Location | None,
+        location: PostgresLocation | None,
         servers: Callable[[], list[ServerHost]],
     ) -> None:
         self._servers, pipeline = servers, Pipeline(store, surroundings.log.clock.jumps)
         self._home, self._log = surroundings.home, surroundings.log
         self._pipeline = pipeline
-        pipeline.write_ahead = Recorder(self._home.revocations, pipeline.engine.cluster).write_ahead
+        pipeline.write_ahead = RevocationRecorder(
+            self._home.revocations, pipeline.engine.cluster
+        ).write_ahead
         pipeline.findings = self._findings
         self._backups = AutomaticBackups(self._home, copier_of(store, self._home, location))
         self._last_erasure = store.cursor(ERASURE_CURSOR)
@@ -69,16 +79,16 @@ class Leader:
         )
         self._mailer = Mailer(pipeline)
         self._history_grew = asyncio.Event()
-        self._trend = Trend(pipeline)
-        self._links = Links(pipeline)
-        directory = Directory(pipeline.engine.cluster.server.name)
-        self._dispatch = Dispatch(pipeline, directory)
-        self._couriers = Couriers(self._home)
-        self._switchboard = Switchboard(pipeline, self._links, self._couriers)
+        self._trend = UtilisationHistory(pipeline)
+        self._links = NodeConnections(pipeline)
+        directory = UserLookup(pipeline.engine.cluster.server.name)
+        self._dispatch = OrderSender(pipeline, directory)
+        self._couriers = TransferLauncher(self._home)
+        self._switchboard = StreamBroker(pipeline, self._links, self._couriers)
         shared = pipeline.engine.cluster.server.shared
         # On a shared cluster, the other half is for hosts.
         most_clients = (surroundings.open_files - _OWN_DESCRIPTORS) // (2 if shared else 1)
-        self._clients = Clients(
+        self._clients = ClientConnections(
             pipeline,
             directory,
             self._accounting,
@@ -90,9 +100,9 @@ class Leader:
         self._gate = None
         if shared:
             # Only here, to spare a personal cluster the memory that cryptography takes.
-            from torsion.server.net.tls_listener import Gate
+            from torsion.server.net.tls_listener import TlsListener
 
-            self._gate = Gate(
+            self._gate = TlsListener(
                 self._home, pipeline, self._clients, self._links, location.url if location else ""
             )
         server = pipeline.engine.cluster.server
@@ -173,17 +183,17 @@ class Leader:
         finished, told, fault = set(), set(), None
         for effect in effects:
             try:
-                if isinstance(effect, Tell):
+                if isinstance(effect, SendOrder):
                     if link := links.get(effect.link):
                         self._dispatch.send(link, effect.order)
                         told.add(link)
-                elif isinstance(effect, Answer):
+                elif isinstance(effect, SendReply):
                     self._clients.answer(effect.client, effect.reply)
-                elif isinstance(effect, Finished):
+                elif isinstance(effect, JobFinished):
                     finished.add((effect.number, effect.whole))
-                elif isinstance(effect, Settled):
+                elif isinstance(effect, RunSettled):
                     finished.add((effect.number, False))
-                elif isinstance(effect, CloseLink):
+                elif isinstance(effect, DisconnectNode):
                     if link := links.get(effect.link):
                         link.flush()
                         link.abort()
@@ -233,7 +243,7 @@ class Leader:
             if not self._pipeline.store.is_untidy(tidying):
                 return
 
-    def _tidy_a_little(self) -> Tidying | None:
+    def _tidy_a_little(self) -> Pruning | None:
         """No job is pruned that accounting or mail still needs."""
         unneeded_through = self._accounting.secured_through
         if (first_for_mail := self._mailer.first_needed()) is not None:
@@ -260,7 +270,9 @@ class Leader:
             release_memory()
             self._commits_at_release = commits
         self._commits_seen = commits
-        self._backups.tick(Plan.of(pipeline.engine.cluster, self._last_erasure), pipeline.now())
+        self._backups.tick(
+            BackupSchedule.of(pipeline.engine.cluster, self._last_erasure), pipeline.now()
+        )
 
 
 async def _repeat(

@@ -17,7 +17,7 @@ from torsion.server.backup import revoked_since
 from torsion.server.commit import high_water
 from torsion.server.commit.engine import found_cluster
 from torsion.server.commit.high_water import Mark
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.store.interface import Store, StoreDamaged
 from torsion.store.sqlite import SqliteStore
 
@@ -37,7 +37,7 @@ class StoreOutdated(StoreDamaged):
         )
 
 
-def open_sqlite(home: Home) -> SqliteStore:
+def open_sqlite(home: StateDirectory) -> SqliteStore:
     # SQLite would make a new file, and delete a log that it found beside it.
     if not has_content(home.store) and high_water.has_had_a_store(home):
         state = "empty" if os.path.exists(home.store) else "missing"
@@ -53,7 +53,7 @@ def has_content(path: str) -> bool:
     return False
 
 
-def make_ready(store: Store, home: Home) -> None:
+def make_ready(store: Store, home: StateDirectory) -> None:
     """Raises StoreDamaged if the server must not lead with it."""
     if isinstance(store, SqliteStore) and store_fault.read(home):
         # Damage in a page that is seldom read would stop the server again, only later.
@@ -77,7 +77,7 @@ def make_ready(store: Store, home: Home) -> None:
         log.info("new jobs are numbered from %d, because lower numbers may be in use", unused)
 
 
-def doubt_the_clock_if_new_here(store: Store, home: Home, clock: ClockWatch) -> None:
+def doubt_the_clock_if_new_here(store: Store, home: StateDirectory, clock: ClockWatch) -> None:
     """A store that was restored, or that another host has led, was dated by another clock."""
     mark, server = high_water.read(home), store.server()
     # Only a server puts its boot in the mark.
@@ -88,7 +88,7 @@ def doubt_the_clock_if_new_here(store: Store, home: Home, clock: ClockWatch) -> 
             clock.doubt_since(entry.at, time.time())
 
 
-def found(store: Store, home: Home) -> None:
+def found(store: Store, home: StateDirectory) -> None:
     incarnation, authority = os.urandom(6).hex(), None
     if home.roles():
         from torsion.protocol.tls.certificates import new_authority
@@ -105,7 +105,7 @@ def _what_it_lacks(store: Store, server: Server, mark: Mark) -> str:
     return ""
 
 
-def _go_on_after_loss(store: Store, home: Home, unused_number: int, cause: str) -> None:
+def _go_on_after_loss(store: Store, home: StateDirectory, unused_number: int, cause: str) -> None:
     """As after a restore. A failover of PostgreSQL can do this, so nothing waits for an admin."""
     snapshot = store.load()
     assert snapshot is not None

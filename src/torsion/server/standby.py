@@ -10,8 +10,8 @@ from typing import NoReturn
 import msgspec
 
 from torsion.daemon import listen_addresses, systemd
-from torsion.daemon.client_proxy import Relay
-from torsion.daemon.daemonize import Surroundings
+from torsion.daemon.client_proxy import ClientProxy
+from torsion.daemon.daemonize import DaemonContext
 from torsion.daemon.state_directory_setup import write_whole
 from torsion.model.revocations import Revocations
 from torsion.model.settings import RetiredServer
@@ -25,9 +25,9 @@ from torsion.server.net.identity_files import IdentityFile, PeersFile, certify_o
 from torsion.state_directory import host_name
 from torsion.store import postgres_schema
 from torsion.store.interface import Store, StoreAway, StoreError
-from torsion.store.leader_lease import Lease, ServerEntry
-from torsion.store.location import Location
-from torsion.store.postgres_connection import StoreStrained
+from torsion.store.leader_lease import LeaderLease, ServerEntry
+from torsion.store.location import PostgresLocation
+from torsion.store.postgres_connection import StoreRefused
 
 log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.5
@@ -41,7 +41,7 @@ class _Retirements(msgspec.Struct):
 
 
 class Standby:
-    def __init__(self, surroundings: Surroundings, location: Location) -> None:
+    def __init__(self, surroundings: DaemonContext, location: PostgresLocation) -> None:
         self._surroundings, self._home, self._location = surroundings, surroundings.home, location
         self._shared = bool(self._home.roles())
         addresses = (
@@ -49,7 +49,7 @@ class Standby:
             if self._shared
             else []
         )
-        self._lease = Lease(location.url, ServerEntry(location.id, host_name(), addresses))
+        self._lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), addresses))
         self._context: ssl.SSLContext | None = None
         self._leader: ServerEntry | None = None
         self._identity = IdentityFile(
@@ -60,10 +60,10 @@ class Standby:
         self._retired: frozenset[RetiredServer] = frozenset()
         self._complaint = ""  # Why the store cannot be used, while it cannot.
 
-    async def await_the_lease(self) -> Lease:
+    async def await_the_lease(self) -> LeaderLease:
         if self._location.id in revocation_record.retired_ids(self._home.revocations):
             self._retire()
-        relay = Relay(host_name(), self._dial, self._surroundings.open_files // 4)
+        relay = ClientProxy(host_name(), self._dial, self._surroundings.open_files // 4)
         self._leader, listener, self._complaint = None, None, ""
         peers_file = PeersFile(self._home)
         try:
@@ -79,7 +79,7 @@ class Standby:
                         return self._lease
                     self._follow_the_leader(relay, peers_file)
                     self._complaint = ""
-                except (StoreAway, StoreStrained) as error:
+                except (StoreAway, StoreRefused) as error:
                     if str(error) != self._complaint:
                         self._complaint = str(error)
                         log.warning("%s", error)
@@ -173,7 +173,7 @@ class Standby:
             with suppress(OSError):
                 self._context = tls_context.host_context(authority.certificate, self._identity.path)
 
-    def _follow_the_leader(self, relay: Relay, peers_file: PeersFile) -> None:
+    def _follow_the_leader(self, relay: ClientProxy, peers_file: PeersFile) -> None:
         others = [server for server in self.servers() if server.id != self._location.id]
         if self._context:
             peers_file.update(address for server in others for address in server.addresses)

@@ -7,7 +7,7 @@ from shlex import quote
 import msgspec
 
 from torsion.daemon.state_directory_setup import write_whole
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import backup_checks, backup_folder
 
 # The systemd unit does not restart a server that exits with this.
@@ -22,7 +22,7 @@ class StoreFault(msgspec.Struct, frozen=True):
         return f"{self.cause}; {self.remedy}"
 
 
-def way_to_restore(home: Home) -> str:
+def way_to_restore(home: StateDirectory) -> str:
     readable = (each for each in backup_folder.backups_in(home) if backup_checks.opens(each.path))
     if newest := next(readable, None):
         age = backup_folder.describe_age(newest)
@@ -34,24 +34,24 @@ def way_to_restore(home: Home) -> str:
     return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
 
 
-def way_to_mend(home: Home) -> str:
+def way_to_mend(home: StateDirectory) -> str:
     """For a store that is damaged. A repair loses the least, so it comes first."""
     if not os.path.exists(home.store) or not os.path.getsize(home.store):
         return way_to_restore(home)
     return f"`torsion repair` keeps all that can still be read; or {way_to_restore(home)}"
 
 
-def write(home: Home, fault: StoreFault) -> None:
+def write(home: StateDirectory, fault: StoreFault) -> None:
     with suppress(OSError):
         write_whole(home.store_fault, msgspec.json.encode(fault))
 
 
-def read(home: Home) -> StoreFault | None:
+def read(home: StateDirectory) -> StoreFault | None:
     with suppress(OSError, ValueError, msgspec.DecodeError), open(home.store_fault, "rb") as file:
         return msgspec.json.decode(file.read(), type=StoreFault)
     return None
 
 
-def clear(home: Home) -> None:
+def clear(home: StateDirectory) -> None:
     with suppress(OSError):
         os.unlink(home.store_fault)

@@ -15,7 +15,7 @@ _MOST_FINE, _MOST_COARSE = 3600 // _FINE_S, 7 * 24 * 3600 // _COARSE_S
 _CURSOR = "trend"
 
 
-class Trend:
+class UtilisationHistory:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._fine: deque[Sample] = deque(maxlen=_MOST_FINE)

@@ -120,7 +120,7 @@ class MomChannel(Channel):
         self._path = path
         self._reconnect_at = 0.0
         self.journal_path: bytes | None = None
-        self.journal_writer: journal.Writer | None = None  # Until the run has ended.
+        self.journal_writer: journal.JournalWriter | None = None  # Until the run has ended.
         self._connect(None)
 
     def wait(self, timeout_s: float) -> None:

@@ -14,21 +14,21 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torsion import user_database
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.pbs.escaping import describe_error
 from torsion.shepherd import messages
 from torsion.shepherd.channel import Channel, Waiter, close_all_but
 from torsion.shepherd.checkpoint import namespaces
 from torsion.shepherd.files.inode_cache import SpareFolder
 from torsion.shepherd.job import out_of_memory
-from torsion.shepherd.job.lifecycle import Tending
+from torsion.shepherd.job.lifecycle import JobLifecycle
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.launch_spec_cache import TemplateReceiver, TemplateSender
-from torsion.shepherd.messages import Remarks, Template
-from torsion.shepherd.progress import Board
-from torsion.state_directory import Home
+from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver, LaunchSpecSender
+from torsion.shepherd.messages import LaunchSpec, Remarks
+from torsion.shepherd.progress import SharedProgress
+from torsion.state_directory import StateDirectory
 from torsion.system import processes, switch_user
-from torsion.system.cgroups import Cgroup, Layout
+from torsion.system.cgroups import Cgroup, CgroupLayout
 
 _SEND_WITHIN_S = 5.0
 _EXIT_WITHIN_S = 0.5
@@ -36,17 +36,19 @@ _EXIT_WITHIN_S = 0.5
 _MOST_OWN_BYTES = 16 << 20
 
 
-class Deputy:
+class Executor:
     """The shepherd's handle on one."""
 
-    def __init__(self, waiter: Waiter, template: Template, *, contained: bool = True) -> None:
+    def __init__(self, waiter: Waiter, template: LaunchSpec, *, contained: bool = True) -> None:
         self._for = _needs(template)
         self._users = user_database.version()
         self._born_at = boot_clock()
-        self._templates = TemplateSender(with_scripts=False)
-        self.account: Account | None = None  # Once it has become the user.
-        self.board = Board()
-        self.cgroup = Cgroup(Layout(*template.cgroups)) if template.cgroups and contained else None
+        self._templates = LaunchSpecSender(with_scripts=False)
+        self.account: UserAccount | None = None  # Once it has become the user.
+        self.board = SharedProgress()
+        self.cgroup = (
+            Cgroup(CgroupLayout(*template.cgroups)) if template.cgroups and contained else None
+        )
         self.cpu_s = 0.0  # Of the cgroup, when its last run ended.
         ours, theirs = _socket.socketpair()
         self.enclosed = template.enclosed and contained
@@ -58,7 +60,7 @@ class Deputy:
         self.channel.open(ours, _SEND_WITHIN_S)
         self._reaped = False
 
-    def suits(self, template: Template) -> bool:
+    def suits(self, template: LaunchSpec) -> bool:
         if _needs(template) != self._for or template.enclosed or self.fault():
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
@@ -77,7 +79,7 @@ class Deputy:
         state = os.waitid(os.P_PID, self.pid, flags)
         return "" if state is None else "stopped" if state.si_code == os.CLD_STOPPED else "killed"
 
-    def order(self, kind: str, template: Template, *fields: Any) -> None:
+    def order(self, kind: str, template: LaunchSpec, *fields: Any) -> None:
         if message := self._templates.message_for(template):
             self.channel.send(*message)
         self.channel.send(kind, *fields)
@@ -103,13 +105,13 @@ class Deputy:
             self.cgroup.remove()
 
 
-def _needs(template: Template) -> tuple[object, ...]:
+def _needs(template: LaunchSpec) -> tuple[object, ...]:
     """What a deputy settles once, before it gives up being root."""
     who = (template.user, template.uid, template.group, template.groups)
     return (who, template.cgroups, template.oom_score, template.spool_folder)
 
 
-def _has_lost_spool(template: Template) -> bool:
+def _has_lost_spool(template: LaunchSpec) -> bool:
     """A spool outside the home is not looked at, because it could hang the shepherd."""
     folder = template.spool_folder
     return folder.startswith(os.fsencode(f"{template.home}/")) and not os.path.isdir(folder)
@@ -117,8 +119,8 @@ def _has_lost_spool(template: Template) -> bool:
 
 def _be_deputy(
     connection: _socket.socket,
-    template: Template,
-    board: Board,
+    template: LaunchSpec,
+    board: SharedProgress,
     cgroup: Cgroup | None,
     *,
     to_run_jobs: bool,
@@ -130,10 +132,12 @@ def _be_deputy(
         channel.open(connection, _SEND_WITHIN_S)
         try:
             account = _take_office(template, cgroup, to_run_jobs=to_run_jobs)
-        except switch_user.Unwelcome as error:
-            channel.send(messages.ENDED, messages.End(messages.UNWELCOME, str(error)))
+        except switch_user.UserNotValid as error:
+            channel.send(messages.ENDED, messages.EndFields(messages.UNWELCOME, str(error)))
         except OSError as error:
-            channel.send(messages.ENDED, messages.End(messages.NEVER_BEGAN, describe_error(error)))
+            channel.send(
+                messages.ENDED, messages.EndFields(messages.NEVER_BEGAN, describe_error(error))
+            )
         else:
             channel.send(messages.ENLISTED, account)
             _serve(channel, template, account, board, pinned=bool(cgroup and cgroup.layout.cpuset))
@@ -143,7 +147,7 @@ def _be_deputy(
         os._exit(0)
 
 
-def _take_office(template: Template, cgroup: Cgroup | None, *, to_run_jobs: bool) -> Account:
+def _take_office(template: LaunchSpec, cgroup: Cgroup | None, *, to_run_jobs: bool) -> UserAccount:
     """One that only salvages a run's files also acts for a user whose account has expired."""
     if os.getpid() == 1:
         namespaces.furnish()
@@ -158,7 +162,9 @@ def _take_office(template: Template, cgroup: Cgroup | None, *, to_run_jobs: bool
     if to_run_jobs:
         switch_user.require_open(account)
     _provide_spool_folder(template.spool_folder, account.uid, gid)
-    switch_user.take_limits(account.user, Home(template.home).pam_rules, to_run_job=to_run_jobs)
+    switch_user.take_limits(
+        account.user, StateDirectory(template.home).pam_rules, to_run_job=to_run_jobs
+    )
     switch_user.unlock_memory()
     return switch_user.become(account, gid, template.group, template.groups if to_run_jobs else ())
 
@@ -181,9 +187,14 @@ def _provide_spool_folder(folder: bytes, uid: int, gid: int) -> None:
 
 
 def _serve(
-    channel: Channel, template: Template, account: Account, board: Board, *, pinned: bool
+    channel: Channel,
+    template: LaunchSpec,
+    account: UserAccount,
+    board: SharedProgress,
+    *,
+    pinned: bool,
 ) -> None:
-    spare, templates = SpareFolder(os.getppid()), TemplateReceiver()
+    spare, templates = SpareFolder(os.getppid()), LaunchSpecReceiver()
     while channel.connected:
         channel.wait(math.inf)
         if not channel.inbox:
@@ -198,9 +209,9 @@ def _serve(
             evidence = None if template.cgroups else out_of_memory.OomEvidence()
             if evidence:
                 evidence.begin([])
-            tending = Tending(channel, template, task, account, board, spare, evidence)
+            tending = JobLifecycle(channel, template, task, account, board, spare, evidence)
             if kind == messages.RUN:
                 end = tending.run(remarks)
             else:
-                end = tending.salvage(remarks, messages.End(fields[2], ""))
+                end = tending.salvage(remarks, messages.EndFields(fields[2], ""))
             channel.send(messages.ENDED, end, tending.flock.empty)

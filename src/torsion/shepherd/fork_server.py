@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from torsion.shepherd.channel import MomChannel, close_all_but, signal_pipe
-from torsion.shepherd.main import Custody
+from torsion.shepherd.main import Shepherd
 from torsion.system import processes, switch_user
 
 _RETRY_AFTER_MS = 200
@@ -79,7 +79,7 @@ def _reap(shepherds: set[int]) -> bool:
 
 def _kill_strays(shepherds: set[int]) -> bool:
     """Whether there were any."""
-    family = processes.Family(processes.everyone())
+    family = processes.ProcessTable(processes.everyone())
     strays = [child for child in family.children(os.getpid()) if child.pid not in shepherds]
     for stray in strays:
         for process in (stray, *family.descendants(stray.pid)):
@@ -92,7 +92,7 @@ def _be_shepherd(socket_path: str) -> NoReturn:
     try:
         close_all_but()
         processes.become_subreaper(processes.SHEPHERD_NAME)
-        status = Custody(MomChannel(socket_path)).serve()
+        status = Shepherd(MomChannel(socket_path)).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

@@ -39,7 +39,7 @@ _RECORDS_START = len(_LENGTH_FRAME) + _NUMBER_BYTES
 _LARGEST_BYTES = 64 << 20
 
 
-class Contents(NamedTuple):
+class JournalRecords(NamedTuple):
     records: dict[str, Any]  # The last sound one of each kind.
     damage: str = ""  # Such as "empty". With any damage, a missing record proves nothing.
     is_checked: bool = True  # False for version 1, in which a cut may not show.
@@ -90,16 +90,16 @@ def rewrite(path: str, records: dict[str, Any]) -> None:
         os.close(descriptor)
 
 
-def read(path: str) -> Contents:
+def read(path: str) -> JournalRecords:
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST_BYTES)
     except FileNotFoundError:
-        return Contents({}, "missing")
+        return JournalRecords({}, "missing")
     except OSError as error:
-        return Contents({}, f"unreadable ({error.strerror})")
+        return JournalRecords({}, f"unreadable ({error.strerror})")
     if not data:
-        return Contents({}, "empty")
+        return JournalRecords({}, "empty")
     return _parse_version_1(data) or _parse(_name_of(path), data)
 
 
@@ -116,7 +116,7 @@ def sync_folder(path: bytes) -> None:
         os.close(descriptor)
 
 
-class Writer:
+class JournalWriter:
     """Keeps the whole journal in memory, so that it can undo damage to the file."""
 
     def __init__(self, path: bytes) -> None:
@@ -192,7 +192,7 @@ def _with_checksum(name: bytes, payload: bytes) -> bytes:
     return frame(payload) + _CHECKSUM_FRAME + checksum
 
 
-def _parse(name: bytes, data: bytes) -> Contents:
+def _parse(name: bytes, data: bytes) -> JournalRecords:
     records, sound_bytes = {}, _RECORDS_START
     for start, payload in _frames(data, _RECORDS_START):
         whole = _with_checksum(name, payload)
@@ -200,13 +200,13 @@ def _parse(name: bytes, data: bytes) -> Contents:
             records[record[0]] = record[1]
             sound_bytes += len(whole)
     if sound_bytes == len(data) and data.startswith(_length_frame(len(data))) and CLAIM in records:
-        return Contents(records)
+        return JournalRecords(records)
     stated_length = int.from_bytes(data[len(_LENGTH_FRAME) : _RECORDS_START], "big")
     is_cut = data.startswith(_LENGTH_FRAME) and len(data) < stated_length
-    return Contents(records, "cut short" if is_cut else "garbled")
+    return JournalRecords(records, "cut short" if is_cut else "garbled")
 
 
-def _parse_version_1(data: bytes) -> Contents | None:
+def _parse_version_1(data: bytes) -> JournalRecords | None:
     """None unless the data begins with a claim of that version."""
     records: dict[str, Any] = {}
     sound_bytes = 0
@@ -221,7 +221,7 @@ def _parse_version_1(data: bytes) -> Contents | None:
         sound_bytes += HEADER_BYTES + len(payload)
     if not records:
         return None
-    return Contents(records, "" if sound_bytes == len(data) else "garbled", is_checked=False)
+    return JournalRecords(records, "" if sound_bytes == len(data) else "garbled", is_checked=False)
 
 
 def _frames(data: bytes, start: int) -> Iterator[tuple[int, bytes]]:

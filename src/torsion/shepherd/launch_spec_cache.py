@@ -4,19 +4,19 @@ from typing import Any
 
 from torsion.protocol.peer_cache import ReceivedValues, SentValues
 from torsion.shepherd import messages
-from torsion.shepherd.messages import Template
+from torsion.shepherd.messages import LaunchSpec
 
 _MOST_TEMPLATES, _MOST_BYTES = 16, 16 << 20
 
 
-class TemplateSender:
+class LaunchSpecSender:
     def __init__(self, *, with_scripts: bool) -> None:
         self._with_scripts = with_scripts
-        self._current: Template | None = None
+        self._current: LaunchSpec | None = None
         # By its identity, its user and whether it is an array's.
         self._sent = SentValues[tuple[int, str, bool]](_MOST_TEMPLATES, _MOST_BYTES)
 
-    def message_for(self, template: Template) -> tuple[object, ...] | None:
+    def message_for(self, template: LaunchSpec) -> tuple[object, ...] | None:
         """What makes it the receiver's current template. None if it is that already."""
         if template is self._current:
             return None
@@ -35,10 +35,10 @@ class TemplateSender:
         return messages.TEMPLATE, number, tuple(sent), dropped
 
 
-class TemplateReceiver:
+class LaunchSpecReceiver:
     def __init__(self) -> None:
-        self._templates = ReceivedValues[Template]()
+        self._templates = ReceivedValues[LaunchSpec]()
 
-    def take(self, number: int, fields: list[Any] | None, dropped: list[int]) -> Template:
+    def take(self, number: int, fields: list[Any] | None, dropped: list[int]) -> LaunchSpec:
         template = None if fields is None else messages.read_template(fields)
         return self._templates.take(number, template, dropped)

@@ -11,25 +11,25 @@ from contextlib import ExitStack, closing, suppress
 from torsion.pbs.escaping import describe_error
 from torsion.shepherd import journal, messages
 from torsion.shepherd.channel import MomChannel
-from torsion.shepherd.executor import Deputy
+from torsion.shepherd.executor import Executor
 from torsion.shepherd.files.inode_cache import SpareFile, SpareFolder, make_folders, remove_file
 from torsion.shepherd.job import out_of_memory
-from torsion.shepherd.job.lifecycle import Tending
+from torsion.shepherd.job.lifecycle import JobLifecycle
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.launch_spec_cache import TemplateReceiver
-from torsion.shepherd.messages import End, Remarks, Task, Template
-from torsion.shepherd.monitor import Guard
-from torsion.shepherd.progress import JournalLedger
+from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver
+from torsion.shepherd.messages import EndFields, LaunchSpec, Remarks, RunOrder
+from torsion.shepherd.monitor import RunMonitor
+from torsion.shepherd.progress import JournalProgress
 from torsion.system import processes
 
 # So that a user has no process on a node for long after their last job there.
 _DISMISS_AFTER_S = 2.0
 
 
-class Custody:
+class Shepherd:
     def __init__(self, channel: MomChannel) -> None:
         self._channel = channel
-        self._deputy: Deputy | None = None
+        self._deputy: Executor | None = None
         self._spare_files: dict[bytes, SpareFile] = {}
         self._spare_folder = SpareFolder(os.getpid())
         self._parking_places: set[bytes] = set()
@@ -38,7 +38,7 @@ class Custody:
 
     def serve(self) -> int:
         """One run at a time, so every orphan is that run's. Returns 1 if any is left."""
-        channel, templates, template = self._channel, TemplateReceiver(), None
+        channel, templates, template = self._channel, LaunchSpecReceiver(), None
         dismiss_at, reusable = math.inf, True
         while channel.connected and reusable:
             channel.wait(dismiss_at - boot_clock())
@@ -60,20 +60,20 @@ class Custody:
         self._rest()
         return 0 if self._clean else 1
 
-    def _run(self, template: Template, task: Task, packed_task: bytes) -> End:
+    def _run(self, template: LaunchSpec, task: RunOrder, packed_task: bytes) -> EndFields:
         self._channel.journal_path, self._channel.amended_walltime_s = task.journal, None
         self._channel.standing.clear()
         try:
-            writer = journal.Writer(task.journal)
+            writer = journal.JournalWriter(task.journal)
         except OSError as error:
-            return End(messages.NEVER_BEGAN, describe_error(error))
+            return EndFields(messages.NEVER_BEGAN, describe_error(error))
         self._channel.journal_writer = writer
         with closing(writer):
             with ExitStack() as cleanup:
                 try:
                     self._lend_files(cleanup, template, task)
                 except OSError as error:
-                    end = End(messages.NEVER_BEGAN, describe_error(error))
+                    end = EndFields(messages.NEVER_BEGAN, describe_error(error))
                 else:
                     end = self._attempt(template, task, packed_task, writer)
             # If this fails pbs_mom is still told. Only if it misses that too is the run lost.
@@ -83,10 +83,14 @@ class Custody:
         return end
 
     def _attempt(
-        self, template: Template, task: Task, packed_task: bytes, writer: journal.Writer
-    ) -> End:
+        self,
+        template: LaunchSpec,
+        task: RunOrder,
+        packed_task: bytes,
+        writer: journal.JournalWriter,
+    ) -> EndFields:
         if boot_clock() > task.expires_at:
-            return End(messages.NEVER_BEGAN, "the order to start it came too late")
+            return EndFields(messages.NEVER_BEGAN, "the order to start it came too late")
         self._parking_places.add(self._spare_folder.path_beside(task.variables[b"TMPDIR"]))
         out_of_memory.set_oom_score(
             out_of_memory.RESERVED_SCORE if task.guarded else template.oom_score
@@ -94,22 +98,24 @@ class Custody:
         processes.pin([] if task.guarded else task.cpus)
         if task.guarded:
             self._oom_evidence.close()  # A deputy's cgroup has the same name.
-            guard = Guard(self._channel, template, task, writer, self._deputy)
+            guard = RunMonitor(self._channel, template, task, writer, self._deputy)
             try:
                 return guard.run(packed_task)
             finally:
                 self._deputy = guard.deputy
         assert template.account is not None
         self._dismiss_deputy()
-        ledger, spare = JournalLedger(writer), self._spare_folder
+        ledger, spare = JournalProgress(writer), self._spare_folder
         evidence = self._oom_evidence
         evidence.begin(template.counting_cgroups)
-        tending = Tending(self._channel, template, task, template.account, ledger, spare, evidence)
+        tending = JobLifecycle(
+            self._channel, template, task, template.account, ledger, spare, evidence
+        )
         end = tending.run(Remarks())
         self._clean = tending.flock.empty
         return end
 
-    def _lend_files(self, cleanup: ExitStack, template: Template, task: Task) -> None:
+    def _lend_files(self, cleanup: ExitStack, template: LaunchSpec, task: RunOrder) -> None:
         """The folders are not the user's, so a prologue can trust these paths."""
         node_file = task.variables[b"PBS_NODEFILE"]
         files = [
@@ -135,7 +141,7 @@ class Custody:
             with suppress(OSError):
                 os.rmdir(self._parking_places.pop())
 
-    def _has_strays(self, task: Task) -> bool:
+    def _has_strays(self, task: RunOrder) -> bool:
         if task.hooks:
             self._dismiss_deputy()
         return task.guarded and self._deputy is None and processes.has_children()

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.protocol.msgpack_lite import unpack
 from torsion.user_database import Group
 
@@ -45,7 +45,7 @@ OUTPUT_UNKNOWN, DELIVERED, UNDELIVERED, PENDING = range(4)
 CRIU, OWN_SIGNAL, SCRIPTS = "criu", "signal", "scripts"
 
 
-class Method(NamedTuple):
+class CheckpointMethod(NamedTuple):
     """How a job is checkpointed on this node."""
 
     mechanism: str
@@ -57,7 +57,7 @@ class Method(NamedTuple):
     programs: list[bytes]  # criu and its action script, or the site's two scripts.
 
 
-class Image(NamedTuple):
+class ImageFields(NamedTuple):
     """Laid out as torsion.model.run.Image."""
 
     mechanism: str
@@ -78,7 +78,7 @@ class Image(NamedTuple):
     exit_status: int = 0
 
 
-class Holdings(NamedTuple):
+class ExecutorState(NamedTuple):
     """What only a deputy knows of its run."""
 
     leader: int
@@ -86,12 +86,12 @@ class Holdings(NamedTuple):
     outputs: dict[str, bytes]  # Empty for one that is spooled.
 
 
-class Template(NamedTuple):
+class LaunchSpec(NamedTuple):
     """What all the runs of one job on this node have in common."""
 
     user: str
     uid: int
-    account: Account | None  # None if the user must be looked up, and become.
+    account: UserAccount | None  # None if the user must be looked up, and become.
     script: bytes
     interpreter: list[bytes]  # Empty for the user's shell.
     arguments: list[bytes]
@@ -121,7 +121,7 @@ class Template(NamedTuple):
     niceness: int
     forwards_x11: bool
     caveat: str  # What the job asked for and cannot have here.
-    method: Method | None
+    method: CheckpointMethod | None
     warning: tuple[int, int] | None  # A signal, and how long before the walltime it comes.
     warns_shell_only: bool
     logs_in: bool
@@ -133,7 +133,7 @@ class Template(NamedTuple):
         return self.method is not None and self.method.mechanism == CRIU
 
 
-class Task(NamedTuple):
+class RunOrder(NamedTuple):
     journal: bytes
     expires_at: float
     guarded: bool  # Whether a deputy must run it.
@@ -150,7 +150,7 @@ class Task(NamedTuple):
     walltime_s: int
     kill_delay_s: int
     start_count: int
-    origin: Image | None  # What it restarts from.
+    origin: ImageFields | None  # What it restarts from.
     scratch: bytes  # A folder to make for an image's parts.
     requeue_on_oom: bool
 
@@ -159,14 +159,14 @@ class Task(NamedTuple):
         return self.origin.usage[0] if self.origin else 0.0
 
 
-class Call(NamedTuple):
+class AttachRequest(NamedTuple):
     ticket: bytes
     session: bytes
     terminal: tuple[int, int] | None
     elapsed_s: float
 
 
-class Verdict(NamedTuple):
+class KillReason(NamedTuple):
     """Why a run is being ended from outside."""
 
     exit_status: int
@@ -182,7 +182,7 @@ class Remarks(NamedTuple):
     requeued: bool = False  # The job is to run again, so this is not its last output.
 
 
-class End(NamedTuple):
+class EndFields(NamedTuple):
     """Laid out as torsion.model.run.RunEnd."""
 
     ending: int
@@ -202,7 +202,7 @@ class End(NamedTuple):
     def never_began(self) -> bool:
         return self.ending in (NEVER_BEGAN, UNWELCOME, UNRESTORED, UNSEEN)
 
-    def with_output_of(self, other: "End") -> "End":
+    def with_output_of(self, other: "EndFields") -> "EndFields":
         return self._replace(
             output=other.output,
             output_note=other.output_note,
@@ -210,20 +210,20 @@ class End(NamedTuple):
             output_suffixes=other.output_suffixes,
         )
 
-    def noting(self, *notes: str) -> "End":
+    def noting(self, *notes: str) -> "EndFields":
         return (
             self._replace(note="; ".join(filter(None, (self.note, *notes)))) if any(notes) else self
         )
 
 
-def read_template(fields: list[Any]) -> Template:
-    template = Template(*fields)
+def read_template(fields: list[Any]) -> LaunchSpec:
+    template = LaunchSpec(*fields)
     account, method = template.account, template.method
     return template._replace(
-        account=account and Account(*account), method=method and Method(*method)
+        account=account and UserAccount(*account), method=method and CheckpointMethod(*method)
     )
 
 
-def read_task(packed: bytes) -> Task:
-    task = Task(*unpack(packed))
-    return task._replace(origin=Image(*task.origin)) if task.origin else task
+def read_task(packed: bytes) -> RunOrder:
+    task = RunOrder(*unpack(packed))
+    return task._replace(origin=ImageFields(*task.origin)) if task.origin else task

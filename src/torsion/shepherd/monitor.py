@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.pbs.output_paths import STAGE_OUT
@@ -13,13 +13,13 @@ from torsion.pbs.units import format_size
 from torsion.protocol.msgpack_lite import pack
 from torsion.shepherd import journal, messages, progress
 from torsion.shepherd.channel import Channel
-from torsion.shepherd.checkpoint.coordinator import Saver
-from torsion.shepherd.executor import Deputy
+from torsion.shepherd.checkpoint.coordinator import CheckpointCoordinator
+from torsion.shepherd.executor import Executor
 from torsion.shepherd.job import out_of_memory, prologue_epilogue
-from torsion.shepherd.job.process_tree import Flock
+from torsion.shepherd.job.process_tree import ProcessTree
 from torsion.shepherd.job.wait_loop import walltime_verdict
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End, Remarks, Task, Template, Verdict
+from torsion.shepherd.messages import EndFields, KillReason, LaunchSpec, Remarks, RunOrder
 from torsion.system.cgroups import Cgroup, OomCause
 
 # How long the deputy has to act by itself, before the shepherd takes over.
@@ -32,16 +32,16 @@ _REPORT_EVERY_LOOKS = 8
 _SETUP_MARGIN_S = 2.0
 
 
-class Guard:
+class RunMonitor:
     """`deputy` is the one to use if it suits, and afterwards the one that can be used again."""
 
     def __init__(
         self,
         mom: Channel,
-        template: Template,
-        task: Task,
-        writer: journal.Writer,
-        deputy: Deputy | None,
+        template: LaunchSpec,
+        task: RunOrder,
+        writer: journal.JournalWriter,
+        deputy: Executor | None,
     ) -> None:
         self._mom = mom
         self._template = template
@@ -49,9 +49,9 @@ class Guard:
         self._journal = writer
         self.deputy = deputy
         self._inbox: list[Any] = []
-        self._stop_order: Verdict | None = None
+        self._stop_order: KillReason | None = None
         self._requeues = False  # The job is to run again after that stop.
-        self._verdict: Verdict | None = None  # The one that the deputy was given.
+        self._verdict: KillReason | None = None  # The one that the deputy was given.
         self._act_by = math.inf
         self._amended_at = 0.0
         self._handed_over = False  # Until then, the board is an earlier run's.
@@ -59,26 +59,28 @@ class Guard:
         self._look_at, self._looks = boot_clock() + _LOOK_EVERY_S, 0
         self._peak_bytes, self._cpu_s = 0, 0.0
         self._oom_cause: OomCause | None = None
-        self._concluded: End | None = None
+        self._concluded: EndFields | None = None
         self._notes: list[str] = []
         self._precancel_remarks = Remarks()
         self._session = 0  # As the node sees it. An enclosed deputy has pids of its own.
         self._saver = None
         if template.method and not template.rank:
-            self._saver = Saver(mom, template, task, writer, self._pause, lambda: self._stop_order)
+            self._saver = CheckpointCoordinator(
+                mom, template, task, writer, self._pause, lambda: self._stop_order
+            )
 
-    def run(self, packed_task: bytes) -> End:
+    def run(self, packed_task: bytes) -> EndFields:
         try:
             refusal = self._hand_over(packed_task)
         except OSError as error:
             self._dismiss()
-            return End(messages.NEVER_BEGAN, describe_error(error))
+            return EndFields(messages.NEVER_BEGAN, describe_error(error))
         if refusal:
             return refusal._replace(output=messages.DELIVERED)  # There is none to look for.
         assert self.deputy is not None
         return self._follow(self.deputy)
 
-    def _hand_over(self, packed_task: bytes) -> End | None:
+    def _hand_over(self, packed_task: bytes) -> EndFields | None:
         """Returns how the run ends, if it gets no further."""
         template, task = self._template, self._task
         if self.deputy and not self.deputy.suits(template):
@@ -105,24 +107,24 @@ class Guard:
         self._handed_over = True
         return None
 
-    def _enlist(self, *, contained: bool) -> End | None:
+    def _enlist(self, *, contained: bool) -> EndFields | None:
         """Returns how the run ends, if there is to be no deputy."""
         limit_s = self._template.setup_limit_s
-        self.deputy = deputy = Deputy(self._mom.waiter, self._template, contained=contained)
+        self.deputy = deputy = Executor(self._mom.waiter, self._template, contained=contained)
         give_up_at = boot_clock() + limit_s
         while deputy.channel.connected and not deputy.channel.inbox and boot_clock() < give_up_at:
             if self._stop_order and contained:
                 break
             self._pause(give_up_at - boot_clock())
         late = f"looking up {self._template.user} did not finish within {limit_s} s"
-        kind, fields = (deputy.channel.inbox or [(messages.ENDED, End(messages.UNWELCOME, late))])[
-            0
-        ]
+        kind, fields = (
+            deputy.channel.inbox or [(messages.ENDED, EndFields(messages.UNWELCOME, late))]
+        )[0]
         if kind == messages.ENDED:
             self._dismiss()
-            return End(*fields)
+            return EndFields(*fields)
         deputy.channel.inbox.clear()
-        deputy.account = Account(*fields)
+        deputy.account = UserAccount(*fields)
         return None
 
     def _dismiss(self) -> None:
@@ -130,7 +132,7 @@ class Guard:
             deputy, self.deputy = self.deputy, None
             deputy.dismiss(self._pause)
 
-    def _follow(self, deputy: Deputy) -> End:
+    def _follow(self, deputy: Executor) -> EndFields:
         board, stopped_since = deputy.board, math.inf
         while True:
             self._pass_orders_on(deputy)
@@ -139,7 +141,7 @@ class Guard:
             while deputy.channel.inbox:
                 kind, *fields = deputy.channel.inbox.pop(0)
                 if kind == messages.ENDED:
-                    return self._finish(deputy, End(*fields[0]), reusable=fields[-1])
+                    return self._finish(deputy, EndFields(*fields[0]), reusable=fields[-1])
                 self._take_news(deputy, kind, fields)
             now, fault = boot_clock(), deputy.fault()
             stopped_since = min(stopped_since, now) if fault == "stopped" else math.inf
@@ -157,7 +159,7 @@ class Guard:
     def _has_amendment(self) -> bool:
         return any(message[0] == messages.AMEND for message in self._inbox)
 
-    def _deadline(self, board: progress.Board) -> float:
+    def _deadline(self, board: progress.SharedProgress) -> float:
         if board.stage == progress.ENDING or self._concluded:
             return board.lease
         used_up_at = board.began_at + (self._task.walltime_s or math.inf)
@@ -170,7 +172,7 @@ class Guard:
         while self._mom.inbox:
             kind, *fields = message = self._mom.inbox.pop(0)
             if kind == messages.STOP:
-                self._stop_order = self._stop_order or Verdict(*fields)
+                self._stop_order = self._stop_order or KillReason(*fields)
             elif kind == messages.REQUEUE:
                 self._requeues = True
             elif len(self._inbox) < 1024:
@@ -188,7 +190,7 @@ class Guard:
             used_s = deputy.board.used_s(now) if deputy and self._handed_over else 0.0
             self._mom.send(messages.USAGE, self._measured((used_s, 0.0, 0, 0)))
 
-    def _pass_orders_on(self, deputy: Deputy) -> None:
+    def _pass_orders_on(self, deputy: Executor) -> None:
         saver, later = self._saver, []
         while self._inbox:
             kind, *fields = message = self._inbox.pop(0)
@@ -215,31 +217,33 @@ class Guard:
             saver.prompt(deputy)
         if self._stop_order and not self._verdict and not self._concluded:
             if deputy.board.stage == progress.RUNNING and not self._stop_order.note:
-                end = End(messages.FINISHED, "", exit_status.DELETED, session=self._leader(deputy))
+                end = EndFields(
+                    messages.FINISHED, "", exit_status.DELETED, session=self._leader(deputy)
+                )
                 _, self._precancel_remarks = self._hooks.run_as_daemon(
                     prologue_epilogue.PRECANCEL, end
                 )
             self._give_verdict(deputy, self._stop_order)
 
-    def _go(self, deputy: Deputy) -> None:
+    def _go(self, deputy: Executor) -> None:
         """A script whose beginning cannot be journalled must not begin."""
         self._went = True
         try:
             self._journal.add(journal.BEGAN, boot_clock())
         except OSError as error:
             self._notes.append(f"cannot write its journal: {error.strerror}")
-            self._stop_order = self._stop_order or Verdict(exit_status.SETUP_FAILED, "", 0)
+            self._stop_order = self._stop_order or KillReason(exit_status.SETUP_FAILED, "", 0)
         else:
             deputy.channel.send(messages.GO)
 
-    def _give_verdict(self, deputy: Deputy, verdict: Verdict | None) -> None:
+    def _give_verdict(self, deputy: Executor, verdict: KillReason | None) -> None:
         if verdict:
             self._verdict, self._act_by = verdict, boot_clock() + _STOP_GRACE_S
             deputy.channel.send(messages.STOP, *verdict)
 
-    def _take_news(self, deputy: Deputy, kind: str, fields: list[Any]) -> None:
+    def _take_news(self, deputy: Executor, kind: str, fields: list[Any]) -> None:
         if kind == messages.CONCLUDED:
-            deputy.channel.send(messages.FINISH, *self._conclude(deputy, End(*fields[0])))
+            deputy.channel.send(messages.FINISH, *self._conclude(deputy, EndFields(*fields[0])))
             return
         if kind in (messages.POSE, messages.RESTORE, messages.LEAVE):
             if self._saver:
@@ -258,12 +262,12 @@ class Guard:
                 self._journal.add(journal.SPAWNED, (fields[0], boot_clock()))
         self._mom.send(kind, *fields)
 
-    def _leader(self, deputy: Deputy) -> int:
+    def _leader(self, deputy: Executor) -> int:
         if not deputy.enclosed:
             return deputy.board.leader
         return self._session or deputy.outer_pid(deputy.board.leader)
 
-    def _conclude(self, deputy: Deputy, end: End, *, last: bool = False) -> Remarks:
+    def _conclude(self, deputy: Executor, end: EndFields, *, last: bool = False) -> Remarks:
         """Settles the exit status, and runs the epilogue. `last`: nothing else is left to do."""
         told = b""
         killed = self._out_of_memory(deputy)
@@ -283,7 +287,7 @@ class Guard:
             outcome, after = self._hooks.run_as_daemon(prologue_epilogue.EPILOGUE, end)
         except OSError as error:
             outcome, after = (
-                prologue_epilogue.Outcome(None, f"the epilogue cannot be run: {error}"),
+                prologue_epilogue.HookResult(None, f"the epilogue cannot be run: {error}"),
                 Remarks(),
             )
         self._notes.append(outcome.failure)
@@ -292,7 +296,7 @@ class Guard:
         requeued = requeued or (end.node_out_of_memory and self._task.requeue_on_oom)
         return Remarks(before.output + after.output, told + before.error + after.error, requeued)
 
-    def _if_cut_short(self, end: End) -> End:
+    def _if_cut_short(self, end: EndFields) -> EndFields:
         """How the run ends if this shepherd gets no further. pbs_mom then keeps TMPDIR."""
         stages_out = any(key.startswith(STAGE_OUT) for key in self._task.staged)
         if not stages_out or not end.usage or end.ending == messages.CHECKPOINTED:
@@ -301,7 +305,7 @@ class Guard:
         kept = f"on {node}, its TMPDIR is kept as {one_line(self._task.variables[b'TMPDIR'])}"
         return end._replace(output_loss=f"stageout may not have finished; {kept}")
 
-    def _finish(self, deputy: Deputy, end: End, *, reusable: bool) -> End:
+    def _finish(self, deputy: Executor, end: EndFields, *, reusable: bool) -> EndFields:
         if not self._concluded:
             self._conclude(deputy, end, last=True)
         assert self._concluded is not None
@@ -313,18 +317,18 @@ class Guard:
             self._dismiss()
         return self._concluded._replace(note=end.note).with_output_of(end).noting(*self._notes)
 
-    def _take_over(self, deputy: Deputy, trouble: str) -> End:
+    def _take_over(self, deputy: Executor, trouble: str) -> EndFields:
         board, task, now = deputy.board, self._task, boot_clock()
         verdict = self._verdict or self._out_of_memory(deputy)
         if not verdict and task.walltime_s and board.used_s(now) >= task.walltime_s:
             verdict = walltime_verdict(task, board.used_s(now))
         deputy.kill()
-        flock = Flock(self._pause)
+        flock = ProcessTree(self._pause)
         flock.look_for_more()
         flock.clear(verdict.kill_delay_s if verdict else 0)
         self._notes.append("" if flock.empty else "some of its processes could not be killed")
         usage = (board.used_s(boot_clock()), flock.cpu_s, 0, 0)
-        end = End(messages.LOST, trouble, exit_status.LOST, time.time(), board.leader, usage)
+        end = EndFields(messages.LOST, trouble, exit_status.LOST, time.time(), board.leader, usage)
         restored = self._saver and self._saver.restored
         if self._concluded:
             end = self._concluded.noting(f"its files may be incomplete: {trouble}")
@@ -335,7 +339,7 @@ class Guard:
             note = verdict.note if verdict else ""
             end = end._replace(ending=messages.FINISHED, note=note, exit_status=board.status)
         elif board.stage == progress.SETTING_UP and not restored and not (verdict and verdict.note):
-            end = End(messages.NEVER_BEGAN, trouble)
+            end = EndFields(messages.NEVER_BEGAN, trouble)
         elif verdict:
             end = end._replace(ending=messages.FINISHED, note=verdict.note)
             end = end._replace(exit_status=verdict.exit_status)
@@ -350,9 +354,9 @@ class Guard:
         end = self._concluded._replace(note=end.note).with_output_of(salvaged)
         return end.noting(*self._notes, salvaged.note)
 
-    def _salvage(self, remarks: Remarks, ending: int, *, began: bool) -> End:
+    def _salvage(self, remarks: Remarks, ending: int, *, began: bool) -> EndFields:
         """Has another deputy deliver the output and remove TMPDIR. The note says what failed."""
-        failure = End(ending, "its TMPDIR may be left on the node")
+        failure = EndFields(ending, "its TMPDIR may be left on the node")
         task = self._task if began else self._task._replace(streams={}, staged={})
         if self._enlist(contained=False) or not (deputy := self.deputy):
             return failure
@@ -362,9 +366,9 @@ class Guard:
             self._pause(deputy.board.lease - boot_clock())
         news = deputy.channel.inbox
         self._dismiss()
-        return End(*news[0][1]) if news else failure
+        return EndFields(*news[0][1]) if news else failure
 
-    def _out_of_memory(self, deputy: Deputy) -> Verdict | None:
+    def _out_of_memory(self, deputy: Executor) -> KillReason | None:
         """The kernel kills only the largest process, and the script may well go on without it."""
         if deputy.cgroup and not self._oom_cause:
             self._oom_cause = deputy.cgroup.oom_cause()
@@ -373,7 +377,7 @@ class Guard:
         limit = self._template.memory_bytes
         self._peak_bytes = max(self._peak_bytes, limit)
         note = f"job killed: it ran out of memory: mem exceeded limit {format_size(limit)}"
-        return Verdict(exit_status.OVER_MEMORY, note, 0)
+        return KillReason(exit_status.OVER_MEMORY, note, 0)
 
     def _measured(self, usage: tuple[float, float, int, int]) -> tuple[float, float, int, int]:
         walltime_s, cpu_s, memory_kb, virtual_kb = usage

@@ -7,13 +7,13 @@ from typing import Protocol
 
 from torsion.shepherd import journal
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End
+from torsion.shepherd.messages import EndFields
 
 SETTING_UP, RUNNING, ENDING = range(3)
 _STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS, _USED = range(6)
 
 
-class Ledger(Protocol):
+class ProgressRecorder(Protocol):
     def begin(self, at: float) -> None:
         """Before anything of the user's can run. `at` is when the walltime starts."""
 
@@ -25,16 +25,16 @@ class Ledger(Protocol):
     def ending(self, status: int) -> None:
         """The exit status is settled, and the processes are about to be killed."""
 
-    def concluded(self, end: End) -> None:
+    def concluded(self, end: EndFields) -> None:
         """Only the delivery of its output is left, and that may take long."""
 
     def expect_word_within(self, seconds: float) -> None: ...
 
 
-class JournalLedger:
+class JournalProgress:
     """For a shepherd that tends a run itself."""
 
-    def __init__(self, writer: journal.Writer) -> None:
+    def __init__(self, writer: journal.JournalWriter) -> None:
         self._writer = writer
 
     def begin(self, at: float) -> None:
@@ -50,7 +50,7 @@ class JournalLedger:
     def ending(self, status: int) -> None:
         """The end itself is journalled within moments."""
 
-    def concluded(self, end: End) -> None:
+    def concluded(self, end: EndFields) -> None:
         with suppress(OSError):
             self._writer.add(journal.CONCLUDED, end)
 
@@ -58,7 +58,7 @@ class JournalLedger:
         """pbs_mom has its own deadlines for such a shepherd."""
 
 
-class Board:
+class SharedProgress:
     """Memory that a deputy shares with its shepherd. Writing to it costs no system call."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Board:
     def ending(self, status: int) -> None:
         self._cells[_STATUS], self._cells[_STAGE] = status, ENDING
 
-    def concluded(self, end: End) -> None:
+    def concluded(self, end: EndFields) -> None:
         """Its shepherd journals that."""
 
     def expect_word_within(self, seconds: float) -> None:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Chunk, Shape
-from torsion.model.scheduler_records import Configuration
+from torsion.model.resource_request import Chunk, RequestGroup
+from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Node, Server
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.config.maui_parser import split_key
 from torsion.scheduler.placement.fit import fits_when_idle
 from torsion.scheduler.reservations.standing import Zone
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
-from torsion.simulator.workload_logs import Logged
+from torsion.simulator.workload_logs import LoggedJob
 
 # Shorter jobs count as this long, or the mean slowdown would be theirs alone.
 _SHORTEST_S = 10
@@ -28,7 +28,7 @@ POOL = "pool"
 
 
 class Replayed(NamedTuple):
-    started: list[tuple[Logged, float]]  # Each job, and how long it waited.
+    started: list[tuple[LoggedJob, float]]  # Each job, and how long it waited.
     too_large: int
     never_started: int
     slots: int
@@ -53,7 +53,7 @@ class Replayed(NamedTuple):
         }
 
 
-def needs_nodes(configuration: Configuration) -> list[str]:
+def needs_nodes(configuration: SchedulerConfig) -> list[str]:
     """The settings that mean nothing on a machine that is one pool of processors."""
     return [
         text
@@ -66,9 +66,9 @@ def needs_nodes(configuration: Configuration) -> list[str]:
 
 
 def replay(
-    jobs: list[Logged],
+    jobs: list[LoggedJob],
     nodes: dict[str, int],
-    configuration: Configuration,
+    configuration: SchedulerConfig,
     zone: Zone,
     progress: Callable[[int], None] = lambda started: None,
 ) -> Replayed:
@@ -91,7 +91,7 @@ def replay(
     )
 
 
-def _runnable(scheduler: Scheduler, shape: Shape, pooled: bool) -> Shape | None:
+def _runnable(scheduler: Scheduler, shape: RequestGroup, pooled: bool) -> RequestGroup | None:
     if pooled:
         request = replace(
             shape.request, chunks=(Chunk(slots=shape.request.slots),), exclusive=False
@@ -103,12 +103,12 @@ def _runnable(scheduler: Scheduler, shape: Shape, pooled: bool) -> Shape | None:
 
 def _run(
     scheduler: Scheduler,
-    arrivals: list[Logged],
-    shapes: dict[Shape, Shape | None],
+    arrivals: list[LoggedJob],
+    shapes: dict[RequestGroup, RequestGroup | None],
     progress: Callable[[int], None],
-) -> list[tuple[Logged, float]]:
-    started: list[tuple[Logged, float]] = []
-    ends: list[tuple[float, int, Claim]] = []
+) -> list[tuple[LoggedJob, float]]:
+    started: list[tuple[LoggedJob, float]] = []
+    ends: list[tuple[float, int, RunningJob]] = []
     arrived, now, last_start = 0, 0.0, 0.0
     while len(started) < len(arrivals):
         arrival = arrivals[arrived].submitted_at if arrived < len(arrivals) else inf
@@ -131,7 +131,7 @@ def _run(
             arrived += 1
         for job, allotments in scheduling_pass.starts(scheduler, now):
             logged, last_start = arrivals[job.number], now
-            claim = Claim(job.number, None, allotments, now, job.shape.request.walltime_s)
+            claim = RunningJob(job.number, None, allotments, now, job.shape.request.walltime_s)
             scheduler.begin(claim, job.shape, now)
             scheduler.withdraw(job)
             heappush(ends, (now + logged.run_s, job.number, claim))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torsion.model.node_maxima import MOST_SLOTS
-from torsion.model.resource_request import Chunk, Request, Shape
+from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
 from torsion.pbs import errors, resources
 
 _SWF_FIELDS = 18
@@ -23,34 +23,34 @@ _CORES = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?(?:\*([0-9]{1,6}))?")
 _SIZING = ("nodes", "ncpus", "procs", "select", "place", "walltime", "naccesspolicy")
 
 
-class Logged(NamedTuple):
+class LoggedJob(NamedTuple):
     submitted_at: int
     run_s: int
-    shape: Shape
+    shape: RequestGroup
 
 
-class Trace:
+class WorkloadLog:
     def __init__(self) -> None:
-        self.jobs: list[Logged] = []
+        self.jobs: list[LoggedJob] = []
         self.slots = 0  # Of a machine that is one pool of processors, if the log says.
         self.nodes: dict[str, int] = {}  # Or else the slots of each node.
         self.began_at = 0
         self.exact_walltimes = False  # The log has no requested times.
         self.dropped: Counter[str] = Counter()  # How many records, by reason.
-        self._shapes: dict[Shape, Shape] = {}
+        self._shapes: dict[RequestGroup, RequestGroup] = {}
 
-    def add(self, submitted_at: int, run_s: int, shape: Shape) -> None:
+    def add(self, submitted_at: int, run_s: int, shape: RequestGroup) -> None:
         run_s = min(run_s, shape.request.walltime_s or run_s)
-        self.jobs.append(Logged(submitted_at, run_s, self._shapes.setdefault(shape, shape)))
+        self.jobs.append(LoggedJob(submitted_at, run_s, self._shapes.setdefault(shape, shape)))
 
 
 def is_accounting(line: str) -> bool:
     return bool(_RECORD.match(line))
 
 
-def read_swf(lines: Iterable[str]) -> Trace:
+def read_swf(lines: Iterable[str]) -> WorkloadLog:
     """If no job has a requested time, as in many older logs, each asks for its runtime."""
-    trace, header, unbounded = Trace(), dict[str, int](), list[Logged]()
+    trace, header, unbounded = WorkloadLog(), dict[str, int](), list[LoggedJob]()
     for number, line in enumerate(lines, 1):
         fields = line.split()
         if not fields or fields[0].startswith(";"):
@@ -74,12 +74,12 @@ def read_swf(lines: Iterable[str]) -> Trace:
             trace.dropped["with no submit time, runtime or size"] += 1
             continue
         asked_s = walltime_s if walltime_s > 0 else run_s
-        request = Request((Chunk(slots, scattered=False),), walltime_s=asked_s)
+        request = ResourceRequest((Chunk(slots, scattered=False),), walltime_s=asked_s)
         names = (str(user), str(group) * (group >= 0), "", str(queue) if queue >= 0 else "batch")
         if walltime_s > 0:
-            trace.add(submitted_at, run_s, Shape(*names, request))
+            trace.add(submitted_at, run_s, RequestGroup(*names, request))
         else:
-            unbounded.append(Logged(submitted_at, run_s, Shape(*names, request)))
+            unbounded.append(LoggedJob(submitted_at, run_s, RequestGroup(*names, request)))
     if unbounded and trace.jobs:
         trace.dropped["with no requested time"] = len(unbounded)
     elif unbounded:
@@ -99,12 +99,12 @@ def job_number(line: str) -> int:
     return int(match[1]) if (match := _NUMBER.match(line)) else -1
 
 
-def read_accounting(lines: Iterable[str], *, as_they_ran: bool = False) -> Trace:
+def read_accounting(lines: Iterable[str], *, as_they_ran: bool = False) -> WorkloadLog:
     """Its nodes are those that jobs ran on, each as large as the highest core that was used.
 
     With `as_they_ran`, each run counts, in full, and as submitted when it started.
     """
-    trace = Trace()
+    trace = WorkloadLog()
     for line in lines:
         if not (match := _RECORD.match(line)):
             trace.dropped["in no known form"] += bool(line.strip())
@@ -121,7 +121,7 @@ def read_accounting(lines: Iterable[str], *, as_they_ran: bool = False) -> Trace
     return trace
 
 
-def _take_end(trace: Trace, fields: dict[str, str]) -> None:
+def _take_end(trace: WorkloadLog, fields: dict[str, str]) -> None:
     started_at, ended_at = int(fields["start"]), int(fields["end"])
     submitted_at = int(fields.get("etime") or 0) or int(fields.get("qtime") or fields["ctime"])
     if not (0 < started_at <= ended_at < _LONGEST_S and 0 < submitted_at < _LONGEST_S):
@@ -143,10 +143,10 @@ def _take_end(trace: Trace, fields: dict[str, str]) -> None:
         fields.get("queue", "batch"),
     )
     request = _request(asked, used)
-    trace.add(submitted_at, max(1, ended_at - started_at), Shape(*names, request))
+    trace.add(submitted_at, max(1, ended_at - started_at), RequestGroup(*names, request))
 
 
-def _request(asked: dict[str, str], used: Counter[str]) -> Request:
+def _request(asked: dict[str, str], used: Counter[str]) -> ResourceRequest:
     """As it was asked for, if that agrees with what it got. The log has no features or memory."""
     got = tuple(Chunk(count, slots) for slots, count in sorted(Counter(used.values()).items()))
     try:
@@ -157,7 +157,7 @@ def _request(asked: dict[str, str], used: Counter[str]) -> Request:
     try:
         request = resources.to_request(resources.normalized(asked))
     except errors.PbsError:
-        request = Request(got)
+        request = ResourceRequest(got)
     pieces = sum(chunk.count for chunk in request.chunks if chunk.scattered)
     scattered = pieces <= len(used)
     plain = tuple(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torsion.model.changes import Changes
 from torsion.model.job import Job
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Bounds, Ranges
 
 KIND_PREFIX = "ranges of "
@@ -87,7 +87,7 @@ class ArrayBlocks:
         return changed | dict.fromkeys(stored.keys() - wanted.keys())
 
 
-def is_split(array: Array) -> bool:
+def is_split(array: JobArray) -> bool:
     return any(ranges.sizes and not ranges.later_blocks for ranges in _sets_of(array).values())
 
 
@@ -99,7 +99,7 @@ def by_set(rows: dict[str, Bounds]) -> LaterBlocks:
     return {name: tuple(sorted(blocks)) for name, blocks in found.items()}
 
 
-def joined(array: Array, later: LaterBlocks) -> Array:
+def joined(array: JobArray, later: LaterBlocks) -> JobArray:
     """Raises ValueError if the blocks do not fit the record."""
 
     def with_later_blocks(set_name: str, ranges: Ranges) -> Ranges:
@@ -113,18 +113,18 @@ def joined(array: Array, later: LaterBlocks) -> Array:
     return _mapped(array, with_later_blocks)
 
 
-def _later_blocks(array: Array) -> LaterBlocks:
+def _later_blocks(array: JobArray) -> LaterBlocks:
     return {name: each.later_blocks for name, each in _sets_of(array).items() if each.later_blocks}
 
 
-def _sets_of(array: Array) -> dict[str, Ranges]:
+def _sets_of(array: JobArray) -> dict[str, Ranges]:
     sets = {"every": array.every, "waiting": array.waiting, "saved": array.saved}
     if array.unheld is not None:
         sets["unheld"] = array.unheld
     return sets | array.holds
 
 
-def _mapped(array: Array, change: Callable[[str, Ranges], Ranges]) -> Array:
+def _mapped(array: JobArray, change: Callable[[str, Ranges], Ranges]) -> JobArray:
     sets = {name: change(name, ranges) for name, ranges in _sets_of(array).items()}
     holds = {kind: sets.pop(kind) for kind in array.holds}
     return replace(array, holds=holds, **sets)

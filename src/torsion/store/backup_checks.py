@@ -8,7 +8,7 @@ from hashlib import sha256
 
 import msgspec
 
-from torsion.model.job import Job, Spec
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.store import checksums
 from torsion.store.erasing import ERASURE_CURSOR
@@ -21,7 +21,7 @@ _PAGE_ROWS, _PAUSE_S = 100, 0.0002
 _ONLY_READ = "mode=ro&immutable=1"
 _RECORDS: dict[str, Callable[[bytes], object]] = {
     "SELECT 'job ' || number, record FROM jobs": checksums.decoder(Job),
-    "SELECT 'job ' || number, record FROM specs": checksums.decoder(Spec),
+    "SELECT 'job ' || number, record FROM specs": checksums.decoder(JobSpec),
     "SELECT 'job ' || number, record FROM runs": checksums.decoder(Run),
     "SELECT rtrim(kind || ' ' || name), record FROM objects"
     " WHERE kind NOT IN ('cursor', 'authority')": checksums.decoder(object),

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torsion.pbs.units import format_duration
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 DRAFT = ".draft.db"
 # The latest copy of a store that has unreadable records. It never takes a good backup's place.
@@ -27,7 +27,7 @@ class BackupFile(NamedTuple):
     size: int
 
 
-def backups_in(home: Home) -> list[BackupFile]:
+def backups_in(home: StateDirectory) -> list[BackupFile]:
     """Newest first."""
     found = []
     with suppress(OSError):
@@ -40,12 +40,12 @@ def backups_in(home: Home) -> list[BackupFile]:
     return sorted(found, reverse=True)
 
 
-def next_path(home: Home, taken_at: float) -> str:
+def next_path(home: StateDirectory, taken_at: float) -> str:
     serial = max((backup.serial for backup in backups_in(home)), default=0) + 1
     return f"{home.backups}/{serial:06}-{time.strftime(_TIME_FORMAT, time.gmtime(taken_at))}.db"
 
 
-def describe_newest(home: Home) -> str:
+def describe_newest(home: StateDirectory) -> str:
     """Its path and age, or nothing if there is none."""
     if not (backups := backups_in(home)):
         return ""

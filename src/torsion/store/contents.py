@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from torsion.model.settings import Server
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store.interface import StoreError
-from torsion.store.location import Location, opened
+from torsion.store.location import PostgresLocation, opened
 
 Record = TypeVar("Record")
 # A damaged row may be missing, or hold anything.
@@ -22,10 +22,10 @@ class StoreContents(NamedTuple):
     objects: dict[tuple[str, str], bytes]  # By kind and name.
 
     @classmethod
-    def of(cls, home: Home) -> "StoreContents | None":
+    def of(cls, home: StateDirectory) -> "StoreContents | None":
         """None if the home has no store, or it cannot be read."""
         with suppress(StoreError, *_UNREADABLE):
-            if (location := Location.of(home)) or os.path.exists(home.store):
+            if (location := PostgresLocation.of(home)) or os.path.exists(home.store):
                 with opened(home, location, to_change=False) as store:
                     rows = (row for page in store.dump("objects") for row in page)
                     objects = {(kind, name): record for kind, name, record in rows}

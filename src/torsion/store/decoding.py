@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import MsgspecError
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.damage import Damage
-from torsion.model.job import Job, JobState, Spec
+from torsion.model.job import Job, JobSpec, JobState
 from torsion.model.ranges import Bounds
 from torsion.model.run import Run
 from torsion.store import array_blocks, checksums, substitutes
@@ -20,7 +20,7 @@ _MOST_NOTED = 1000
 _RUNS_PER_QUERY = 10_000
 _decode_job = checksums.decoder(Job)
 _decode_run = checksums.decoder(Run)
-_decode_spec = checksums.decoder(Spec)
+_decode_spec = checksums.decoder(JobSpec)
 _decode_block = checksums.decoder(Bounds)
 
 
@@ -59,19 +59,19 @@ class Decoder:
         self.note("job", number, "it is missing")
         spec, queue = self.read_spec(number), substitutes.UNKNOWN
         query = "SELECT detail FROM history WHERE number = ? AND happening = ? ORDER BY sequence"
-        for (detail,) in self._rows(query, number, Happening.QUEUED.value):
+        for (detail,) in self._rows(query, number, HistoryKind.QUEUED.value):
             queue = detail.removeprefix("queue=")
         is_array, created_at = bool(spec.array_request), self._first_event_at(number)
         row = substitutes.JobRow(number, queue, False, is_array, created_at, None)
         return substitutes.job_for(row, spec, self._runs_of(number), "it is missing")
 
-    def spec(self, number: int, record: bytes) -> Spec:
+    def spec(self, number: int, record: bytes) -> JobSpec:
         try:
             return _decode_spec(record)
         except UNREADABLE as error:
             return self._substitute_spec(number, str(error))
 
-    def read_spec(self, number: int) -> Spec:
+    def read_spec(self, number: int) -> JobSpec:
         """Also if its row is missing, or is on a damaged page."""
         try:
             rows = self._rows("SELECT record FROM specs WHERE number = ?", number)
@@ -116,7 +116,7 @@ class Decoder:
         )
         return substitutes.job_for(row, self.read_spec(number), self._runs_of(number), cause)
 
-    def _substitute_spec(self, number: int, cause: str) -> Spec:
+    def _substitute_spec(self, number: int, cause: str) -> JobSpec:
         # The record is not kept, because it may hold secrets that a purge must erase.
         self.note("submission", number, cause)
         rows = self._rows("SELECT record FROM jobs WHERE number = ?", number)

@@ -9,8 +9,8 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Changes, Happening
-from torsion.model.job import Spec
+from torsion.model.changes import Changes, HistoryKind
+from torsion.model.job import JobSpec
 from torsion.pbs.environment import join_variables, split_variables
 from torsion.store.interface import Store, StoreDamaged
 
@@ -36,7 +36,7 @@ def erase_purged(store: Store, changes: Changes) -> None:
                 changes.contents.update(contents)
     if changes.contents:
         # qalter -v too gives a job that was there already new contents.
-        new = {entry.number for entry in changes.history if entry.happening is Happening.QUEUED}
+        new = {entry.number for entry in changes.history if entry.happening is HistoryKind.QUEUED}
         if any(number not in new or _is_purged(changes, number) for number in changes.specs):
             changes.cursors[ERASURE_CURSOR] = os.urandom(8)
 
@@ -45,7 +45,7 @@ def _is_purged(changes: Changes, number: int) -> bool:
     return number in changes.jobs and changes.jobs[number].purged
 
 
-def erased(spec: Spec, content: Callable[[bytes], bytes]) -> tuple[Spec, dict[bytes, bytes]]:
+def erased(spec: JobSpec, content: Callable[[bytes], bytes]) -> tuple[JobSpec, dict[bytes, bytes]]:
     """The new record, and the contents that it names."""
     staged = (file.remote for file in (*spec.stage_in, *spec.stage_out))
     paths = b"\0".join((spec.output_path, spec.error_path, *staged)).replace(b"${", b"$")

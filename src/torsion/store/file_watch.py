@@ -17,7 +17,7 @@ class _File(NamedTuple):
     modified_ns: int
 
 
-class Harm(Enum):
+class FileChange(Enum):
     LOG_IS_GONE = auto()
     FILE_IS_GONE = auto()
     # The open connections may lack pages, but those that they have are right.
@@ -26,8 +26,8 @@ class Harm(Enum):
     OVERWRITTEN = auto()
 
 
-class Disturbance(NamedTuple):
-    harm: Harm
+class FileProblem(NamedTuple):
+    harm: FileChange
     text: str
 
 
@@ -41,26 +41,26 @@ class FileWatch:
         self._page = self._read_page()
         self.was_written = False  # By the store itself, since the last look.
 
-    def look(self) -> Disturbance | None:
+    def look(self) -> FileProblem | None:
         """Never beside a commit. Once it has found something, it keeps finding it."""
         database, log = _examine(self._path), _examine(self._log_path)
         if not (database and self._database) or database.identity != self._database.identity:
             verb = "replaced" if database else "removed"
-            return Disturbance(Harm.FILE_IS_GONE, f"{self._path} was {verb}")
+            return FileProblem(FileChange.FILE_IS_GONE, f"{self._path} was {verb}")
         if not database.size:
-            return Disturbance(Harm.CUT, f"{self._path} was emptied")
+            return FileProblem(FileChange.CUT, f"{self._path} was emptied")
         if self.was_written and database != self._database:
             self._page_number = self._find_page()  # A VACUUM moves it.
         page = self._page if database == self._database else self._read_page()
         if not self.was_written and page != self._page:
             # Until the log is first copied into the database, it holds every page.
-            harm = Harm.OVERWRITTEN if self._database.size > PAGE_BYTES else Harm.CUT
-            return Disturbance(harm, f"{self._path} was overwritten")
+            harm = FileChange.OVERWRITTEN if self._database.size > PAGE_BYTES else FileChange.CUT
+            return FileProblem(harm, f"{self._path} was overwritten")
         if self._log and (not log or log.identity != self._log.identity):
             verb = "replaced" if log else "removed"
-            return Disturbance(Harm.LOG_IS_GONE, f"{self._log_path} was {verb}")
+            return FileProblem(FileChange.LOG_IS_GONE, f"{self._log_path} was {verb}")
         if not self.was_written and log and self._log and log.size < self._log.size:
-            return Disturbance(Harm.CUT, f"{self._log_path} was cut short")
+            return FileProblem(FileChange.CUT, f"{self._log_path} was cut short")
         self._database, self._log, self._page, self.was_written = database, log, page, False
         return None
 

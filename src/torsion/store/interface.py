@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from torsion.model.changes import Changes, Entry, Snapshot, Tidying
+from torsion.model.changes import Changes, HistoryEvent, Pruning, Snapshot
 from torsion.model.damage import Damage
-from torsion.model.job import Job, Spec
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.model.settings import Server
 from torsion.store.array_blocks import ArrayBlocks
@@ -24,13 +24,13 @@ class StoreDamaged(StoreError):
     """Something that was stored cannot be read back, and trying again will not help."""
 
 
-class Listed(NamedTuple):
+class ListedJob(NamedTuple):
     job: Job
     name: str
     last_run: Run | None  # None for an array.
 
 
-class Sieve(NamedTuple):
+class SearchFilter(NamedTuple):
     """What is empty lets all through. `text` is a part of a name, or a whole user or account."""
 
     text: str = ""
@@ -42,7 +42,7 @@ class Sieve(NamedTuple):
 # A job's number, queue, state and end, and whether it is an array.
 ListedState = tuple[int, str, str, float | None, bool]
 # An entry with its rising sequence number, and the run that it names.
-Told = tuple[int, Entry, Run | None]
+Told = tuple[int, HistoryEvent, Run | None]
 
 
 class Source(Protocol):
@@ -86,11 +86,11 @@ class Store(Source, Protocol):
 
     def job(self, number: int) -> Job | None: ...
 
-    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, Spec]]: ...
+    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, JobSpec]]: ...
 
     def are_arrays(self, numbers: Collection[int]) -> dict[int, bool]: ...
 
-    def spec(self, number: int) -> Spec: ...
+    def spec(self, number: int) -> JobSpec: ...
 
     def content(self, digest: bytes) -> bytes:
         """Raises StoreDamaged if it is not exactly what was stored."""
@@ -115,20 +115,20 @@ class Store(Source, Protocol):
     def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
         """Rising from `lowest`: the elements that have had a run, or with `live` have one now."""
 
-    def specs(self, numbers: list[int]) -> dict[int, Spec]: ...
+    def specs(self, numbers: list[int]) -> dict[int, JobSpec]: ...
 
-    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
         """By number from `lowest`: the jobs that are unfinished or finished lately."""
 
-    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
         """The same, with those that have left the listing."""
 
     def ended_jobs(
         self, lowest: int, highest: int, finished_after: float, limit: int
-    ) -> list[Listed]:
+    ) -> list[ListedJob]:
         """Of those, the complete ones and all arrays."""
 
-    def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
+    def search(self, sieve: SearchFilter, lowest: int, highest: int, limit: int) -> list[ListedJob]:
         """Downward from `highest`. It may find more than the sieve lets through."""
 
     def number_from(self, lowest: int) -> int | None:
@@ -147,7 +147,7 @@ class Store(Source, Protocol):
 
     def mail_due(self, after: int, limit: int) -> list[Told]: ...
 
-    def is_untidy(self, tidying: Tidying) -> bool:
+    def is_untidy(self, tidying: Pruning) -> bool:
         """Whether it has more to delete."""
 
     def answer(self, user: str, request_id: bytes) -> bytes | None: ...

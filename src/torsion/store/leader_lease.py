@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from torsion.store.interface import StoreError
-from torsion.store.postgres_connection import Link
+from torsion.store.postgres_connection import PostgresConnection
 
 LEASE_S = 6
 _RENEW_EVERY_S = 1.0
@@ -46,7 +46,7 @@ class ServerEntry(NamedTuple):
     silent_s: float = 0.0
 
 
-class Lease:
+class LeaderLease:
     """Only one process at a time may use an id, so one that finds its own id there takes over."""
 
     def __init__(self, url: str, own: ServerEntry) -> None:
@@ -121,14 +121,14 @@ class Lease:
     def look_around(self) -> None:
         self._look_around(self.link)
 
-    def _look_around(self, link: Link) -> None:
+    def _look_around(self, link: PostgresConnection) -> None:
         if self._own.addresses:
             link.rows(_ENTER, self._own[:3])
         self.servers = [ServerEntry(*it) for it in link.rows(_SERVERS)]
 
-    def _new_link(self) -> Link:
+    def _new_link(self) -> PostgresConnection:
         """A renewal that takes longer than this is of no use."""
-        return Link(self._url, longest_silence_s=LEASE_S - _MARGIN_S)
+        return PostgresConnection(self._url, longest_silence_s=LEASE_S - _MARGIN_S)
 
     def _renew(self, epoch: int, letting_go: threading.Event) -> None:
         with closing(self._new_link()) as link:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.sqlite import SqliteStore
 
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from torsion.store.postgres import PostgresStore
 
 
-class Location(msgspec.Struct, frozen=True):
+class PostgresLocation(msgspec.Struct, frozen=True):
     """Of a store on PostgreSQL. `id` tells this home from those of other servers."""
 
     url: str
     id: str = msgspec.field(default_factory=lambda: os.urandom(6).hex())
 
     @classmethod
-    def of(cls, home: Home) -> "Location | None":
+    def of(cls, home: StateDirectory) -> "PostgresLocation | None":
         try:
             with open(home.store_location, "rb") as file:
                 return msgspec.json.decode(file.read(), type=cls)
@@ -35,7 +35,7 @@ class Location(msgspec.Struct, frozen=True):
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
-class Outline(msgspec.Struct, frozen=True):
+class StoreSummary(msgspec.Struct, frozen=True):
     """What the server's record says alike in every format."""
 
     name: str
@@ -43,7 +43,7 @@ class Outline(msgspec.Struct, frozen=True):
     next_job_number: int = 0
 
     @classmethod
-    def of(cls, store: Store) -> "Outline | None":
+    def of(cls, store: Store) -> "StoreSummary | None":
         rows = (row for page in store.dump("objects") for row in page)
         records = [record for kind, _, record in rows if kind == "server"]
         try:
@@ -59,19 +59,19 @@ def require_driver() -> None:
         raise StoreError("PostgreSQL needs psycopg: pip install 'torsion[postgresql]'") from None
 
 
-def other_running_servers(location: Location) -> list[str]:
+def other_running_servers(location: PostgresLocation) -> list[str]:
     """The hosts of the other servers that are using the database."""
     require_driver()
-    from torsion.store.leader_lease import Lease, ServerEntry
+    from torsion.store.leader_lease import LeaderLease, ServerEntry
 
-    lease = Lease(location.url, ServerEntry(location.id, host_name(), []))
+    lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), []))
     with closing(lease.link):
         return [server.host for server in lease.running_others()]
 
 
 @contextmanager
 def opened(
-    home: Home, location: Location | None, *, to_change: bool
+    home: StateDirectory, location: PostgresLocation | None, *, to_change: bool
 ) -> "Iterator[SqliteStore | PostgresStore]":
     """For a tool. It can change a store only while no server leads.
 
@@ -84,10 +84,10 @@ def opened(
         return
     require_driver()
     from torsion.store import postgres_schema
-    from torsion.store.leader_lease import Lease, ServerEntry
+    from torsion.store.leader_lease import LeaderLease, ServerEntry
     from torsion.store.postgres import PostgresStore
 
-    lease = Lease(location.url, ServerEntry(location.id, host_name(), []))
+    lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), []))
     with closing(lease.link):
         try:
             postgres_schema.set_up(lease.link)

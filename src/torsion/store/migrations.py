@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import msgpack
 
-from torsion.model.job import Spec
-from torsion.model.scheduler_records import Configuration
+from torsion.model.job import JobSpec
+from torsion.model.scheduler_records import SchedulerConfig
 from torsion.scheduler.config.keys import parser_of, split_key
 from torsion.store.erasing import erased
 from torsion.store.interface import StoreError
@@ -54,7 +54,7 @@ def _end_cached_logins(query: Query) -> Iterator[Statement]:
 def _drop_meaningless_policy(query: Query) -> Iterator[Statement]:
     """Format 3 could hold a few values that had no effect, and that cannot be parsed now."""
     for (record,) in query("SELECT record FROM objects WHERE kind = 'configuration'", ()):
-        configuration = msgpack.decode(record, type=Configuration)
+        configuration = msgpack.decode(record, type=SchedulerConfig)
         for key, setting in list(configuration.settings.items()):
             try:
                 parser_of(split_key(key))(setting.value)
@@ -77,7 +77,7 @@ def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
         (msgpack.encode(True),),
     )
     for number, record in purged:
-        spec, contents = erased(msgpack.decode(record, type=Spec), content)
+        spec, contents = erased(msgpack.decode(record, type=JobSpec), content)
         for row in contents.items():
             yield "INSERT INTO contents VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row
         yield (

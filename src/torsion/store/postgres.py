@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from torsion.model.changes import Changes, Snapshot
 from torsion.store.interface import Source, StoreAway
-from torsion.store.leader_lease import Lease
-from torsion.store.postgres_connection import BULK_SILENCE_S, Link
+from torsion.store.leader_lease import LeaderLease
+from torsion.store.postgres_connection import BULK_SILENCE_S, PostgresConnection
 from torsion.store.postgres_schema import format_of, lease_column, make_empty_tables
 from torsion.store.prune import tidying_statements
-from torsion.store.queries import Reading
+from torsion.store.queries import StoreQueries
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED
 from torsion.store.unused_blobs import Replacements
@@ -36,12 +36,12 @@ _UNUSED = " AND ".join(
 )
 
 
-class PostgresStore(Reading):
-    def __init__(self, url: str, lease: Lease | None = None) -> None:
+class PostgresStore(StoreQueries):
+    def __init__(self, url: str, lease: LeaderLease | None = None) -> None:
         """The tables must be set up. Without a lease that is held, it can only be read."""
         self._url = url
-        self._reader = Link(url, idle_s=0, why_give_up=self._why_give_up)
-        self._writer = Link(url, why_give_up=self._why_give_up)
+        self._reader = PostgresConnection(url, idle_s=0, why_give_up=self._why_give_up)
+        self._writer = PostgresConnection(url, why_give_up=self._why_give_up)
         self._lease, self.title = lease, self._reader.title
         self.epoch = lease.epoch if lease else -1
         self._batch: int | None = None
@@ -87,7 +87,7 @@ class PostgresStore(Reading):
 
     def fill(self, source: Source) -> None:
         self._replacements = Replacements(self._rows)
-        writer = Link(self._url, 0, BULK_SILENCE_S, self._why_give_up)
+        writer = PostgresConnection(self._url, 0, BULK_SILENCE_S, self._why_give_up)
         # The lease's row is taken last, or it could not be renewed meanwhile.
         with closing(writer), writer.transaction():
             make_empty_tables(writer)

@@ -31,7 +31,7 @@ _STRAINED = ("53", "58")
 _DAMAGED = ("XX001", "XX002", "42P01", "58P01")
 
 
-class StoreStrained(StoreError):
+class StoreRefused(StoreError):
     """It is there and refuses, until its admin has mended something."""
 
 
@@ -48,7 +48,7 @@ def _primary_of(url: str) -> _Primary:
     return _Primary()
 
 
-class Link:
+class PostgresConnection:
     """For one thread at a time."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Link:
             return StoreDamaged(f"{self.title} is damaged: {cause}")
         if state.startswith(_PASSING):
             return StoreAway(message)
-        return StoreStrained(message) if state.startswith(_STRAINED) else StoreError(message)
+        return StoreRefused(message) if state.startswith(_STRAINED) else StoreError(message)
 
     def _connected(self) -> WatchedConnection:
         if self._connection is None:

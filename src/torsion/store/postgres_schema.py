@@ -7,7 +7,7 @@ from typing import Any
 
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.migrations import migration
-from torsion.store.postgres_connection import BULK_SILENCE_S, Link
+from torsion.store.postgres_connection import BULK_SILENCE_S, PostgresConnection
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
 
 _KEYS = {
@@ -42,7 +42,7 @@ _OWN_TABLES = frozenset((*COLUMNS, "lease", "servers"))
 _TAKE_TURNS = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'torsion')})"
 
 
-def set_up(link: Link) -> None:
+def set_up(link: PostgresConnection) -> None:
     """Makes the tables if there are none, and refuses what this version cannot use."""
     if not (tables := _tables_in(link)):
         with link.transaction():
@@ -56,14 +56,14 @@ def set_up(link: Link) -> None:
         raise StoreDamaged(f'{link.title} is damaged: the table "{missing[0]}" is gone')
 
 
-def replace_lost_lease(link: Link) -> None:
+def replace_lost_lease(link: PostgresConnection) -> None:
     """Lets a restore take the lease of a damaged store. Servers still refuse that store."""
     with link.transaction():
         link.rows(_TAKE_TURNS)
         link.rows(_LEASE.format(format=_LOST_FORMAT))
 
 
-def make_empty_tables(link: Link) -> None:
+def make_empty_tables(link: PostgresConnection) -> None:
     """In the caller's transaction. Tables that are there are emptied, and keep their grants."""
     for table, columns in COLUMNS.items():
         typed = ", ".join(
@@ -76,13 +76,13 @@ def make_empty_tables(link: Link) -> None:
     link.rows(_NO_SAMPLES)
 
 
-def format_of(link: Link) -> int:
+def format_of(link: PostgresConnection) -> int:
     if (version := lease_column(link, "format")) == _LOST_FORMAT:
         raise _lost_lease(link)
     return version
 
 
-def lease_column(link: Link, name: str) -> int:
+def lease_column(link: PostgresConnection, name: str) -> int:
     if not (rows := link.rows(f"SELECT {name} FROM lease")):
         raise _lost_lease(link)
     return int(rows[0][0])
@@ -97,7 +97,10 @@ def migrate(url: str, epoch: int) -> None:
     def query(statement: str, parameters: Sequence[object]) -> list[Any]:
         return link.rows(statement.replace("?", "%s"), parameters)
 
-    with closing(Link(url, longest_silence_s=BULK_SILENCE_S)) as link, link.transaction():
+    with (
+        closing(PostgresConnection(url, longest_silence_s=BULK_SILENCE_S)) as link,
+        link.transaction(),
+    ):
         if (version := format_of(link)) > FORMAT_VERSION:
             raise StoreError(too_new(link.title, version))
         if version == FORMAT_VERSION:
@@ -110,16 +113,16 @@ def migrate(url: str, epoch: int) -> None:
             raise StoreAway(f"another server has taken over {link.title}")
 
 
-def _lost_lease(link: Link) -> StoreDamaged:
+def _lost_lease(link: PostgresConnection) -> StoreDamaged:
     return StoreDamaged(f'{link.title} is damaged: the table "lease" has lost its row')
 
 
-def _tables_in(link: Link) -> frozenset[str]:
+def _tables_in(link: PostgresConnection) -> frozenset[str]:
     rows = link.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'torsion'")
     return _OWN_TABLES.intersection(name for (name,) in rows)
 
 
-def _create(link: Link) -> None:
+def _create(link: PostgresConnection) -> None:
     if (encoding := link.rows("SHOW server_encoding")[0][0]) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{link.title} has the encoding {encoding}, and Torsion needs UTF8")
     # Only then, for an admin may have made it for a role that could not.

@@ -26,7 +26,7 @@ _NO_ANSWER = "it does not answer"
 Result = TypeVar("Result")
 
 
-class Silent(psycopg.OperationalError):
+class DatabaseSilent(psycopg.OperationalError):
     """The connection was closed, because its answer did not come."""
 
 
@@ -41,7 +41,7 @@ class WatchedConnection(psycopg.Connection[Any]):
         try:
             connection = cls.connect(autocommit=True, **address.parameters)
         except psycopg.errors.ConnectionTimeout:
-            raise Silent(_NO_ANSWER) from None
+            raise DatabaseSilent(_NO_ANSWER) from None
         connection._address = address
         return connection
 
@@ -75,7 +75,7 @@ class WatchedConnection(psycopg.Connection[Any]):
             if verdict:
                 self.given_up = verdict
                 self.close()
-                raise Silent(verdict)
+                raise DatabaseSilent(verdict)
             silent_s = time.monotonic() - began_at
             if silent_s > self.longest_silence_s:
                 verdict = f"it has not answered for {self.longest_silence_s:.0f} s{detail}"
@@ -91,7 +91,7 @@ class WatchedConnection(psycopg.Connection[Any]):
         try:
             with closing(self.to(self._address)) as other:
                 activity = other.execute(_ACTIVITY, (self.info.backend_pid,)).fetchone()
-        except Silent:
+        except DatabaseSilent:
             return _NO_ANSWER, ""
         except psycopg.Error:
             return "", ""  # A refusal, as when it has too many connections, is a sign of life.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torsion.model.changes import Tidying
+from torsion.model.changes import Pruning
 from torsion.store.rows import Statement
 
 _TIDY_ROWS = 2000
@@ -19,7 +19,7 @@ EXPIRED = (
 )
 
 
-def tidying_statements(tidying: Tidying, old_answers: str) -> Iterator[Statement]:
+def tidying_statements(tidying: Pruning, old_answers: str) -> Iterator[Statement]:
     """`old_answers` deletes at most so many that are from before a time."""
     yield (
         "UPDATE jobs SET presence = 0 WHERE number IN"
@@ -30,7 +30,7 @@ def tidying_statements(tidying: Tidying, old_answers: str) -> Iterator[Statement
     yield from _pruning(tidying)
 
 
-def _pruning(tidying: Tidying) -> Iterator[Statement]:
+def _pruning(tidying: Pruning) -> Iterator[Statement]:
     """A little at a time, for one array may have millions of rows."""
     yield (
         f"UPDATE jobs SET presence = -1 WHERE number IN ({EXPIRED} LIMIT ?)"

@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
-from torsion.model.changes import Entry, Happening, Snapshot, Tidying
-from torsion.model.checkpoint import Litter, Progress
+from torsion.model.changes import HistoryEvent, HistoryKind, Pruning, Snapshot
+from torsion.model.checkpoint import CheckpointProgress, PendingDeletion
 from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
-from torsion.model.job import Job, Spec
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
-from torsion.model.scheduler_records import Configuration, Ledger, Reservation
+from torsion.model.scheduler_records import FairshareUsage, Reservation, SchedulerConfig
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
-from torsion.model.sister_release import Release
+from torsion.model.sister_release import SisterRelease
 from torsion.store import substitutes
 from torsion.store.array_blocks import KIND_PREFIX, ArrayBlocks
 from torsion.store.decoding import UNREADABLE, Decoder
-from torsion.store.interface import Listed, ListedState, Sieve, StoreDamaged, Told
+from torsion.store.interface import ListedJob, ListedState, SearchFilter, StoreDamaged, Told
 from torsion.store.prune import EXPIRED
 from torsion.store.rows import element_key
 from torsion.store.schema import NO_ELEMENT
@@ -32,10 +32,10 @@ _RUN = "number, element, attempt, record"
 _FROM = "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
 
 Record = TypeVar("Record")
-_HAPPENINGS = {happening.value: happening for happening in Happening}
+_HAPPENINGS = {happening.value: happening for happening in HistoryKind}
 
 
-class Reading:
+class StoreQueries:
     title: str  # For messages.
 
     @cached_property
@@ -77,14 +77,14 @@ class Reading:
             all_of("token", Token),
             self._live_jobs(),
             [self._decoder.run(*row) for row in runs],
-            next(iter(all_of("configuration", Configuration)), Configuration()),
+            next(iter(all_of("configuration", SchedulerConfig)), SchedulerConfig()),
             all_of("reservation", Reservation),
-            self._objects("ledger", Ledger, unreadable),
-            all_of("progress", Progress),
-            all_of("litter", Litter),
+            self._objects("ledger", FairshareUsage, unreadable),
+            all_of("progress", CheckpointProgress),
+            all_of("litter", PendingDeletion),
             all_of("api_token", ApiToken),
             all_of("delivery", Delivery),
-            all_of("release", Release),
+            all_of("release", SisterRelease),
             sorted(all_of("damage", Damage), key=lambda damage: damage.found_at),
             unreadable,
             self._missing_runs,
@@ -99,7 +99,7 @@ class Reading:
         rows = self._rows("SELECT record FROM jobs WHERE number = ? AND presence >= 0", number)
         return self._decoder.job(number, rows[0][0]) if rows else None
 
-    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, Spec]]:
+    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, JobSpec]]:
         if not numbers:
             return {}
         among = ",".join("?" * len(numbers))
@@ -113,7 +113,7 @@ class Reading:
         query = f"SELECT number, is_array FROM jobs WHERE presence >= 0 AND number IN ({among})"
         return dict(self._rows(query, *numbers)) if numbers else {}
 
-    def spec(self, number: int) -> Spec:
+    def spec(self, number: int) -> JobSpec:
         return self._decoder.read_spec(number)
 
     def content(self, digest: bytes) -> bytes:
@@ -149,7 +149,7 @@ class Reading:
         rows = self._rows(f"{query} ORDER BY element LIMIT ?", number, lowest, limit)
         return [element for (element,) in rows]
 
-    def specs(self, numbers: list[int]) -> dict[int, Spec]:
+    def specs(self, numbers: list[int]) -> dict[int, JobSpec]:
         if not numbers:
             return {}
         query = f"SELECT number, record FROM specs WHERE number IN ({','.join('?' * len(numbers))})"
@@ -165,21 +165,21 @@ class Reading:
             for number in numbers
         }
 
-    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+    def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
         return self._jobs(
             "INDEXED BY present_jobs", f"presence > 0 AND {_FROM}", finished_after, lowest, limit
         )
 
-    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[Listed]:
+    def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
         return self._jobs("", f"presence >= 0 AND {_FROM}", finished_after, lowest, limit)
 
     def ended_jobs(
         self, lowest: int, highest: int, finished_after: float, limit: int
-    ) -> list[Listed]:
+    ) -> list[ListedJob]:
         rest = f"presence >= 0 AND (is_array OR state = 'C') AND jobs.number <= ? AND {_FROM}"
         return self._jobs("", rest, highest, finished_after, lowest, limit)
 
-    def search(self, sieve: Sieve, lowest: int, highest: int, limit: int) -> list[Listed]:
+    def search(self, sieve: SearchFilter, lowest: int, highest: int, limit: int) -> list[ListedJob]:
         is_unfinished = bool(sieve.states) and "C" not in sieve.states
         tests = [
             "presence > 0" if is_unfinished else "presence >= 0",
@@ -236,9 +236,9 @@ class Reading:
         return self._history(condition, number, element, after, limit)
 
     def mail_due(self, after: int, limit: int) -> list[Told]:
-        return self._history(f"WHERE happening = '{Happening.MAIL_DUE}' AND", after, limit)
+        return self._history(f"WHERE happening = '{HistoryKind.MAIL_DUE}' AND", after, limit)
 
-    def is_untidy(self, tidying: Tidying) -> bool:
+    def is_untidy(self, tidying: Pruning) -> bool:
         query = (
             f"SELECT EXISTS ({EXPIRED}) OR EXISTS (SELECT 1 FROM jobs WHERE presence = -1)"
             " OR EXISTS (SELECT 1 FROM jobs WHERE presence = 1 AND finished_at < ?)"
@@ -264,7 +264,7 @@ class Reading:
         rows = self._rows(f"{query} ORDER BY element, attempt", number, *parameters)
         return {row[1]: self._decoder.run(*row) for row in rows}
 
-    def _jobs(self, index: str, rest: str, *parameters: object) -> list[Listed]:
+    def _jobs(self, index: str, rest: str, *parameters: object) -> list[ListedJob]:
         """The last of the parameters is the most jobs to return."""
         last_attempt = (
             "CASE WHEN state IN ('R', 'S', 'E', 'C') THEN (SELECT max(attempt) FROM runs"
@@ -282,7 +282,7 @@ class Reading:
             return self._jobs_one_by_one(index, rest, *parameters)
         decode_job, decode_run = self._decoder.job, self._decoder.run
         return [
-            Listed(
+            ListedJob(
                 decode_job(number, job),
                 substitutes.UNKNOWN if name is None else name,
                 None if attempt is None else decode_run(number, NO_ELEMENT, attempt, run),
@@ -290,7 +290,7 @@ class Reading:
             for number, job, name, attempt, run in rows
         ]
 
-    def _jobs_one_by_one(self, index: str, rest: str, *parameters: object) -> list[Listed]:
+    def _jobs_one_by_one(self, index: str, rest: str, *parameters: object) -> list[ListedJob]:
         """So that a damaged page of another table costs only the jobs that have rows on it."""
         query = (
             f"SELECT jobs.number, jobs.record FROM jobs {index},"
@@ -303,14 +303,14 @@ class Reading:
                 run = self.last_run(number, None) if job.state in "RSEC" else None
             except StoreDamaged as error:
                 self._decoder.note("run", number, error)
-            found.append(Listed(job, self.spec(number).name, run))
+            found.append(ListedJob(job, self.spec(number).name, run))
         return found
 
     def _history(self, condition: str, *parameters: int) -> list[Told]:
         query = (
             "SELECT sequence, at, happening, number, element, attempt, detail,"
             # A note needs no run, and a wide job's run is large and may have a note for each node.
-            f" CASE WHEN happening NOT IN ('{Happening.NOTED}', '{Happening.NODE_SAID}') THEN"
+            f" CASE WHEN happening NOT IN ('{HistoryKind.NOTED}', '{HistoryKind.NODE_SAID}') THEN"
             " (SELECT record FROM runs WHERE runs.number = history.number"
             " AND runs.element = history.element AND runs.attempt = history.attempt) END"
             f" FROM history {condition} sequence > ? ORDER BY sequence LIMIT ?"
@@ -319,8 +319,8 @@ class Reading:
         rows = self._rows(query, *parameters)
         for sequence, at, letter, number, key, attempt, detail, record in rows:
             element = None if key == NO_ELEMENT else key
-            entry = Entry(
-                at, _HAPPENINGS.get(letter, Happening.NOTED), number, element, attempt, detail
+            entry = HistoryEvent(
+                at, _HAPPENINGS.get(letter, HistoryKind.NOTED), number, element, attempt, detail
             )
             run = None if record is None else self._decoder.run(number, key, attempt, record)
             found.append((sequence, entry, run))
@@ -348,10 +348,10 @@ class Reading:
         )
         query = (
             "SELECT element, max(attempt), max(at) FROM history AS started"
-            f" WHERE number = ? AND happening = '{Happening.STARTED}'"
+            f" WHERE number = ? AND happening = '{HistoryKind.STARTED}'"
             f" AND NOT EXISTS (SELECT 1 FROM runs AS other WHERE {same_or_later})"
             " AND NOT EXISTS (SELECT 1 FROM history AS other INDEXED BY history_by_element"
-            f" WHERE {same_or_later} AND other.happening = '{Happening.ENDED}')"
+            f" WHERE {same_or_later} AND other.happening = '{HistoryKind.ENDED}')"
             " GROUP BY element ORDER BY 2"
         )
         try:

@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import suppress
 
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 MIGRATED, REPLACED = "migrated.db", "replaced-{}.db"
 
@@ -25,7 +25,7 @@ def set_aside(path: str, aside: str | None = None) -> str:
     return aside
 
 
-def remove_old(home: Home, before: float) -> list[str]:
+def remove_old(home: StateDirectory, before: float) -> list[str]:
     """They hold jobs' variables, so they go when those jobs' history does. Returns their paths."""
     removed = []
     for name in (MIGRATED, REPLACED.format("*")):

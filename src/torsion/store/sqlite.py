@@ -14,11 +14,11 @@ from typing import Any
 from torsion.model.changes import Changes
 from torsion.pbs.escaping import describe_error
 from torsion.store import replaced_stores, sqlite_copies
-from torsion.store.file_watch import Disturbance, FileWatch, Harm
+from torsion.store.file_watch import FileChange, FileProblem, FileWatch
 from torsion.store.interface import Source, StoreDamaged, StoreError
 from torsion.store.migrations import migration
 from torsion.store.prune import tidying_statements
-from torsion.store.queries import Reading
+from torsion.store.queries import StoreQueries
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
 from torsion.store.sqlite_copies import PAGE_BYTES, address_of
@@ -48,7 +48,7 @@ _REWRITE_UP_TO_BYTES = 32 * 1024 * 1024
 _REST_PER_REWRITE = 100
 
 
-class SqliteStore(Reading):
+class SqliteStore(StoreQueries):
     epoch = 0
 
     def __init__(self, path: str, *, migrates: bool = True) -> None:
@@ -220,15 +220,17 @@ class SqliteStore(Reading):
             self._watch.close()
             self._watch = None
 
-    def _put_files_back(self, disturbance: Disturbance) -> None:
+    def _put_files_back(self, disturbance: FileProblem) -> None:
         """The connections still hold the old files open, so all that was committed can be read."""
         aside, harm = None, disturbance.harm
         try:
-            if harm is Harm.OVERWRITTEN:
+            if harm is FileChange.OVERWRITTEN:
                 aside = replaced_stores.set_aside(self._path)
                 raise StoreDamaged(f"what is left of it is kept as {aside}")
-            if not (harm is Harm.LOG_IS_GONE and self._move_log_into_database()):
-                aside = sqlite_copies.write_back(self._writer, self._path, checks=harm is Harm.CUT)
+            if not (harm is FileChange.LOG_IS_GONE and self._move_log_into_database()):
+                aside = sqlite_copies.write_back(
+                    self._writer, self._path, checks=harm is FileChange.CUT
+                )
         except StoreDamaged as error:
             self._loss = StoreDamaged(f"{disturbance.text} under the running server: {error}")
             raise self._loss from None

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torsion.model.job import Job, JobState, Outcome, SetAside, Spec
-from torsion.model.job_array import Array
+from torsion.model.job import Job, JobSpec, JobState, Outcome, SetAside
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Request, Shape
-from torsion.model.run import Allotment, Run, RunPhase
+from torsion.model.resource_request import RequestGroup, ResourceRequest
+from torsion.model.run import Allocation, Run, RunPhase
 from torsion.pbs import errors, exit_status, input_limits
 from torsion.pbs.array_spec import parse_array
 
@@ -26,9 +26,9 @@ class JobRow(NamedTuple):
     finished_at: float | None
 
 
-def job_for(row: JobRow, spec: Spec, runs: Iterable[Run], cause: str) -> Job:
+def job_for(row: JobRow, spec: JobSpec, runs: Iterable[Run], cause: str) -> Job:
     """It never starts, for its holds, dependencies and limits are lost. `runs` go by attempt."""
-    shape = Shape(spec.user, spec.group or spec.user, "", row.queue, Request())
+    shape = RequestGroup(spec.user, spec.group or spec.user, "", row.queue, ResourceRequest())
     job = Job(row.number, shape, row.created_at, row.finished_at or row.created_at)
     job.set_aside = SetAside(f"its record in the store is damaged ({cause})", lasting=True)
     # By element: how its last run ended, and whether that is still under way.
@@ -50,8 +50,8 @@ def job_for(row: JobRow, spec: Spec, runs: Iterable[Run], cause: str) -> Job:
     return job
 
 
-def spec_for(user: str, cause: str) -> Spec:
-    return Spec(
+def spec_for(user: str, cause: str) -> JobSpec:
+    return JobSpec(
         name=UNKNOWN,
         user=user,
         uid=-1,
@@ -74,7 +74,7 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
         number,
         attempt,
         element,
-        allotments=(Allotment(UNKNOWN, ()),),
+        allotments=(Allocation(UNKNOWN, ()),),
         boots=("",),
         eligible_at=at,
         started_at=at,
@@ -85,14 +85,14 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
 
 
 def _array_for(
-    spec: Spec, last: dict[int | None, tuple[Outcome | None, bool]], *, is_complete: bool
-) -> Array:
+    spec: JobSpec, last: dict[int | None, tuple[Outcome | None, bool]], *, is_complete: bool
+) -> JobArray:
     """Elements that were deleted before they ran cannot be told from those that wait."""
     try:
-        array = Array.of(*parse_array(spec.array_request), input_limits.ARRAY_RANGES)
+        array = JobArray.of(*parse_array(spec.array_request), input_limits.ARRAY_RANGES)
     except (errors.PbsError, ValueError):
         indices = Ranges.of((index or 0, (index or 0) + 1) for index in last) or Ranges.single(0)
-        array = Array(0, 1, indices, indices)
+        array = JobArray(0, 1, indices, indices)
     started = []
     for element, (outcome, is_running) in sorted(last.items()):
         if element is not None and (outcome or is_running):
@@ -108,7 +108,7 @@ def _array_for(
     return array
 
 
-def _status_of(array: Array | None) -> int:
+def _status_of(array: JobArray | None) -> int:
     if array and array.succeeded == len(array.every):
         return 0
     return array.failure[1] if array and array.failure else exit_status.LOST

@@ -18,7 +18,7 @@ _NO_LIMIT = 1 << 62
 _EMPTY_WITHIN_S = 0.2
 
 
-class Unavailable(Exception):
+class CgroupsUnavailable(Exception):
     pass
 
 
@@ -27,7 +27,7 @@ class OomCause(Enum):
     NODE = 2  # Or a group around the daemon.
 
 
-class Layout(NamedTuple):
+class CgroupLayout(NamedTuple):
     """The folders in which groups are made. They are all the same in version 2."""
 
     prefix: str  # Of the names of this home's groups.
@@ -61,20 +61,20 @@ def own_groups() -> dict[str, str]:
     return found
 
 
-def claim_layout(prefix: str) -> Layout:
+def claim_layout(prefix: str) -> CgroupLayout:
     """Call it before starting any child, for in version 2 this process may have to move."""
     try:
         own = own_groups()
         if "memory" in own:
             cpu = own.get(_UNIFIED) or own.get("cpuacct", "")
-            layout = Layout(prefix, own["memory"], own.get("cpuset", ""), cpu)
+            layout = CgroupLayout(prefix, own["memory"], own.get("cpuset", ""), cpu)
         elif _UNIFIED in own:
             layout = _claim_unified(prefix, own[_UNIFIED])
         else:
-            raise Unavailable("no memory controller is mounted")
+            raise CgroupsUnavailable("no memory controller is mounted")
         Cgroup(layout).remove()
     except OSError as error:
-        raise Unavailable(f"{error.filename}: {error.strerror}") from None
+        raise CgroupsUnavailable(f"{error.filename}: {error.strerror}") from None
     return layout
 
 
@@ -104,11 +104,11 @@ def memory_held(folder: str) -> int:
     return sum(counts.get(name, 0) for name in names)
 
 
-def group_name(layout: Layout, shepherd_pid: int, start_ticks: int) -> str:
+def group_name(layout: CgroupLayout, shepherd_pid: int, start_ticks: int) -> str:
     return f"{layout.prefix}-{shepherd_pid}-{start_ticks}"
 
 
-def tidy(layout: Layout) -> None:
+def tidy(layout: CgroupLayout) -> None:
     """Empties and removes the groups of shepherds that were killed."""
     pattern = re.compile(rf"{layout.prefix}-([0-9]+)-([0-9]+)")
     for folder in layout.folders():
@@ -120,7 +120,7 @@ def tidy(layout: Layout) -> None:
 class Cgroup:
     """One shepherd's, used for one run after another."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: CgroupLayout) -> None:
         own = processes.read(os.getpid())
         assert own is not None
         name = group_name(layout, own.pid, own.start_ticks)
@@ -224,18 +224,20 @@ class Cgroup:
                 time.sleep(0.005)
 
 
-def _claim_unified(prefix: str, folder: str) -> Layout:
+def _claim_unified(prefix: str, folder: str) -> CgroupLayout:
     offered = _read(f"{folder}/cgroup.controllers").split()
     if "memory" not in offered:
-        raise Unavailable(f"{folder} was not given the memory controller")
+        raise CgroupsUnavailable(f"{folder} was not given the memory controller")
     wanted = [name for name in ("memory", "cpuset") if name in offered]
     if os.path.exists(f"{folder}/cgroup.type"):  # It is not the root, which is exempt.
         if set(_read(f"{folder}/cgroup.procs").split()) - {str(os.getpid())}:
-            raise Unavailable(f"{folder} has other processes; give pbs_mom a group of its own")
+            raise CgroupsUnavailable(
+                f"{folder} has other processes; give pbs_mom a group of its own"
+            )
         os.makedirs(f"{folder}/{_DAEMONS_LEAF}", 0o755, exist_ok=True)
         _write(f"{folder}/{_DAEMONS_LEAF}/cgroup.procs", "0")
     _write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
-    return Layout(prefix, folder, folder if "cpuset" in wanted else "", folder)
+    return CgroupLayout(prefix, folder, folder if "cpuset" in wanted else "", folder)
 
 
 def _remove(folder: str) -> bool:

@@ -18,7 +18,7 @@ Limit = tuple[int, int, int]
 _HARMLESS = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
 
 
-class Launch(NamedTuple):
+class ProcessSpec(NamedTuple):
     """The directory and umask are the shepherd's own."""
 
     program: bytes
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
 
 
 # Returns the pid once the program is running, and raises OSError if it could not be started.
-Launcher = Callable[[Launch], int]
+Launcher = Callable[[ProcessSpec], int]
 
 
 def tightened(limits: tuple[Limit, ...], ceilings: list[Limit]) -> tuple[Limit, ...]:
@@ -45,7 +45,7 @@ def tightened(limits: tuple[Limit, ...], ceilings: list[Limit]) -> tuple[Limit, 
     return tuple([(kind, soft, hard) for kind, (soft, hard) in merged.items()])
 
 
-def launcher_for(launch: Launch) -> Launcher:
+def launcher_for(launch: ProcessSpec) -> Launcher:
     for kind, _, hard in launch.limits:
         if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
             return one_shot
@@ -53,7 +53,7 @@ def launcher_for(launch: Launch) -> Launcher:
     return one_shot if changes_itself or not spawn.is_possible() else pooled
 
 
-def pooled(launch: Launch) -> int:
+def pooled(launch: ProcessSpec) -> int:
     """Three times as fast as a fork, but only for what the shepherd can do to itself and undo."""
     own_limits = [(kind, resource.getrlimit(kind)) for kind, _, _ in launch.limits]
     moves = [(old, new) for new, old in enumerate(launch.streams) if old != new]
@@ -65,7 +65,7 @@ def pooled(launch: Launch) -> int:
             resource.setrlimit(kind, limits)
 
 
-def one_shot(launch: Launch) -> int:
+def one_shot(launch: ProcessSpec) -> int:
     """Forks, so that the child can change itself for good before it becomes the program."""
     reading, writing = os.pipe()
     try:
@@ -84,7 +84,7 @@ def one_shot(launch: Launch) -> int:
     return pid
 
 
-def _become(launch: Launch, failures: int) -> NoReturn:
+def _become(launch: ProcessSpec, failures: int) -> NoReturn:
     try:
         os.setsid()
         for new, old in enumerate(launch.streams):
@@ -110,6 +110,6 @@ def _give_way(niceness: int) -> None:
         file.write(str(niceness))
 
 
-def _set_limits(launch: Launch) -> None:
+def _set_limits(launch: ProcessSpec) -> None:
     for kind, soft, hard in launch.limits:
         resource.setrlimit(kind, (soft, hard))

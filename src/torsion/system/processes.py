@@ -88,7 +88,7 @@ def everyone() -> Iterator[Process]:
             yield process
 
 
-class Family:
+class ProcessTable:
     def __init__(self, processes: Iterable[Process]) -> None:
         self._children: dict[int, list[Process]] = {}
         for process in processes:

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Sequence
 from contextlib import suppress
 
-from torsion.model.user import Account, job_shell
+from torsion.model.user import UserAccount, job_shell
 from torsion.system import cgroups
 from torsion.user_database import Group, why_expired
 
@@ -22,22 +22,22 @@ _PAM_ACCT_EXPIRED, _PAM_CONV_ERR, _PAM_SILENT = 13, 19, 0x8000
 _decline = _Conversation(lambda *_: _PAM_CONV_ERR)
 
 
-class Unwelcome(Exception):
+class UserNotValid(Exception):
     """This host cannot act for that user."""
 
 
-def look_up(user: str, uid: int) -> tuple[Account, int]:
+def look_up(user: str, uid: int) -> tuple[UserAccount, int]:
     """The account, and its group's id."""
     host = os.uname().nodename
     if os.geteuid() not in (0, uid):
-        raise Unwelcome(f"the daemon on {host} is not root, so it cannot act for {user}")
+        raise UserNotValid(f"the daemon on {host} is not root, so it cannot act for {user}")
     try:
         entry = pwd.getpwnam(user)
     except KeyError:
         advice = "if its user directory is down, this is temporary"
-        raise Unwelcome(f"{host} knows no user {user}; {advice}") from None
+        raise UserNotValid(f"{host} knows no user {user}; {advice}") from None
     if entry.pw_uid != uid:
-        raise Unwelcome(
+        raise UserNotValid(
             f"users' names and ids must agree across hosts: {user} has uid {entry.pw_uid}"
             f" on {host}, but {uid} on the server"
         )
@@ -46,7 +46,9 @@ def look_up(user: str, uid: int) -> tuple[Account, int]:
     except KeyError:
         group = str(entry.pw_gid)
     shell = job_shell(entry.pw_shell)
-    return Account(user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)), entry.pw_gid
+    return UserAccount(
+        user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)
+    ), entry.pw_gid
 
 
 def why_closed(user: str, uid: int) -> str:
@@ -54,12 +56,14 @@ def why_closed(user: str, uid: int) -> str:
     return why_expired(user, uid, os.uname().nodename)
 
 
-def require_open(account: Account) -> None:
+def require_open(account: UserAccount) -> None:
     if cause := why_closed(account.user, account.uid):
-        raise Unwelcome(cause)
+        raise UserNotValid(cause)
 
 
-def become(account: Account, gid: int, group: str = "", on_server: Sequence[Group] = ()) -> Account:
+def become(
+    account: UserAccount, gid: int, group: str = "", on_server: Sequence[Group] = ()
+) -> UserAccount:
     """With another `group`, the user's own stays among the supplementary ones."""
     if os.geteuid() == 0:
         os.initgroups(account.user, gid)
@@ -81,7 +85,9 @@ def _must_add(user: str, group: Group, held: list[int]) -> bool:
         entry = grp.getgrnam(name)
         return entry.gr_gid == gid and user in entry.gr_mem
     if required:
-        raise Unwelcome(f"{os.uname().nodename} knows no group {name}, of which {user} is a member")
+        raise UserNotValid(
+            f"{os.uname().nodename} knows no group {name}, of which {user} is a member"
+        )
     # The id is what opens files, unless this host has given it to another group.
     with suppress(KeyError):
         grp.getgrgid(gid)
@@ -98,7 +104,7 @@ def describe_missing(on_server: Sequence[Group]) -> str:
     return f"the groups on {os.uname().nodename} are not the server's, so the job lacks {missing}"
 
 
-def join(account: Account, group: str, own_gid: int) -> Account:
+def join(account: UserAccount, group: str, own_gid: int) -> UserAccount:
     """Makes it this process's primary group, which takes root."""
     if group == account.group:
         return account
@@ -106,9 +112,9 @@ def join(account: Account, group: str, own_gid: int) -> Account:
     try:
         gid = grp.getgrnam(group).gr_gid
     except KeyError:
-        raise Unwelcome(f"{host} knows no group {group}") from None
+        raise UserNotValid(f"{host} knows no group {group}") from None
     if account.uid and gid not in os.getgrouplist(account.user, own_gid):
-        raise Unwelcome(f"on {host}, {account.user} is not in the group {group}")
+        raise UserNotValid(f"on {host}, {account.user} is not in the group {group}")
     os.setresgid(gid, gid, gid)
     return account._replace(group=group)
 
@@ -136,7 +142,7 @@ def take_limits(user: str, rules_folder: str, *, to_run_job: bool = False) -> No
     # SSSD tells of an expired account only in this way. Any other refusal is about logins.
     asks_about_account = has_sites_rules and to_run_job and user != "root"
     if asks_about_account and pam.pam_acct_mgmt(handle, _PAM_SILENT) == _PAM_ACCT_EXPIRED:
-        raise Unwelcome(f"PAM says that {user}'s account on {os.uname().nodename} has expired")
+        raise UserNotValid(f"PAM says that {user}'s account on {os.uname().nodename} has expired")
     before = cgroups.own_groups() if to_run_job else {}
     pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
     _return_to(before)

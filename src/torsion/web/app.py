@@ -16,7 +16,7 @@ from litestar.static_files import create_static_files_router
 from torsion import __version__
 from torsion.pbs.errors import PbsError
 from torsion.pbs.input_limits import SCRIPT_BYTES
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.web import auth, metrics, rest
 from torsion.web.sessions import Sessions
 
@@ -33,7 +33,7 @@ _DESCRIPTION = "Each request acts as the user of its token, from `torsion api-to
 
 
 def serve(
-    home: Home,
+    home: StateDirectory,
     listener: socket.socket,
     chain: str | None,
     key: str | None,
@@ -65,7 +65,7 @@ def _begin_session(request: auth.AnyRequest) -> dict[str, str]:
     return {"token": request.app.state.sessions.begin(auth.token_of(request))}
 
 
-def _application(home: Home, sessions: Sessions, open_metrics: bool) -> Litestar:
+def _application(home: StateDirectory, sessions: Sessions, open_metrics: bool) -> Litestar:
     dashboard = create_static_files_router(
         "/", [Path(__file__).with_name("dashboard")], html_mode=True
     )

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.growth.cases import CASES, EXCUSED
 from torsion.commands.common import command_index
 from torsion.commands.torsion import main
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.web import app
 
 
@@ -22,7 +22,7 @@ def all_commands():
 
 def all_routes():
     """Without what Litestar adds of its own."""
-    application = app._application(Home("/nowhere"), None, open_metrics=True)
+    application = app._application(StateDirectory("/nowhere"), None, open_metrics=True)
     return {
         f"{method} {without_names(route.path)}"
         for route in application.routes

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.client.submit.qsub_options import OPTIONS, Submission
+from torsion.client.submit.qsub_options import OPTIONS, QsubOptions
 from torsion.commands.pbs.formats import qstat_xml_json
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server
@@ -158,7 +158,7 @@ ARGUMENTS = st.text(st.characters(exclude_characters="\0", exclude_categories=["
 
 @given(st.sampled_from(sorted(OPTIONS)), ARGUMENTS | NEAR_MISSES)
 def test_any_value_of_any_option_makes_a_request_or_a_message(letter, value):
-    submission = Submission("job", [], from_msub=False)
+    submission = QsubOptions("job", [], from_msub=False)
     try:
         submission.take(letter, value)
         assert submission.whole_request(b"true", [value])
@@ -170,7 +170,7 @@ def test_any_value_of_any_option_makes_a_request_or_a_message(letter, value):
 def test_quoted_variables_in_a_directive_are_read_back_the_same(wanted):
     text = ",".join(f'{name}="{value}"' for name, value in wanted.items())
     ((_, (_, value)),) = find_directives(f"#PBS -v {text}\n".encode(), ("#PBS",), [])
-    submission = Submission("job", [], from_msub=False)
+    submission = QsubOptions("job", [], from_msub=False)
     submission.take("v", value)
     assert submission.variables == wanted
 

@@ -6,7 +6,7 @@ import pytest
 
 from torsion.commands.torsion.service import autostart, systemd_units
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 
 def unit_for(refused, tmp_path, monkeypatch):
@@ -15,7 +15,7 @@ def unit_for(refused, tmp_path, monkeypatch):
     program.write_text(f"#!/bin/sh\nfor word; do case $word in {refused}) exit 1;; esac; done\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
-    home, accepted = Home(str(tmp_path)), autostart.scope_options
+    home, accepted = StateDirectory(str(tmp_path)), autostart.scope_options
     return systemd_units.text_of(home, "pbs_mom", "system", ["pbs_mom"], {}, accepted=accepted)
 
 

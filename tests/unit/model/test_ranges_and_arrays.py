@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.pbs.array_spec import parse_array
 from torsion.pbs.errors import PbsError
@@ -44,7 +44,7 @@ def test_ranges_find_and_drop_single_numbers(members, number):
 
 @given(index_ranges, index_ranges)
 def test_an_array_holds_and_selects_exactly_the_indices_named(parts, selection):
-    array, indices = Array.of(parts, None, 1000), set().union(*parts)
+    array, indices = JobArray.of(parts, None, 1000), set().union(*parts)
     assert list(array.indices()) == sorted(indices)
     assert {index for index in range(100) if array.has(index)} == indices
     selected = map(array.index, array.select(selection, 1000).numbers())
@@ -53,7 +53,7 @@ def test_an_array_holds_and_selects_exactly_the_indices_named(parts, selection):
 
 def test_a_huge_stepped_array_is_one_range():
     indices, limit = parse_array("1-2000000000:2%8")
-    assert list(Array.of(indices, limit, 1).every.spans()) == [(0, 10**9)]
+    assert list(JobArray.of(indices, limit, 1).every.spans()) == [(0, 10**9)]
 
 
 @pytest.mark.parametrize("text", ["", "a", "5-1", "1-", "1-5:0", "1-5%0", "1-5%", "1,,2", "-1"])

@@ -13,7 +13,7 @@ def clusters(monkeypatch):
     """Two personal clusters, on CPUs that no real one can be using."""
     base = os.getpid() * 10_000
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {base, base + 1})
-    made = [cpu_pinning.Pinning(lambda: 2, shared=False) for _ in range(2)]
+    made = [cpu_pinning.CpuPinning(lambda: 2, shared=False) for _ in range(2)]
     yield (*made, base)
     for cluster in made:
         for run in (FIRST, SECOND, THIRD):

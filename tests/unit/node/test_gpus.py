@@ -4,19 +4,19 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.gpus import MISMATCH, NO_DRIVER, listing
-from torsion.model.run import Allotment
+from torsion.model.run import Allocation
 from torsion.model.settings import Hardware, Node
 from torsion.node import gpus
 from torsion.node.launch import job_environment
 from torsion.pbs.inherited_variables import users_own
 from torsion.protocol.node_messages import NodeSettings
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts counting in one home, as a new pbs_mom with this CUDA_VISIBLE_DEVICES would."""
-    home = Home(str(tmp_path))
+    home = StateDirectory(str(tmp_path))
     os.mkdir(home.mom_priv)
     monkeypatch.setattr(gpus, "PCI_DEVICES", tmp_path / "pci")
 
@@ -156,7 +156,7 @@ def test_what_a_job_sees(start, shared, given, allotted, exclusive, submitted, v
     cards = start(given)
     cards.note_listing(0, listing(4))
     site = SimpleNamespace(shared=shared, gpus=cards, settings=NodeSettings(gpus=cards.count))
-    own = Allotment("n1", (0,), gpus=allotted, exclusive=exclusive)
+    own = Allocation("n1", (0,), gpus=allotted, exclusive=exclusive)
     exported = {} if submitted is None else {b"CUDA_VISIBLE_DEVICES": submitted}
     chosen = job_environment.for_gpus(SimpleNamespace(allotments=(own,), rank=0), exported, site)
     assert chosen.get(b"CUDA_VISIBLE_DEVICES") == visible

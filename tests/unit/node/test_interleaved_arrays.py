@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rig import Rig
-from torsion.model.run import Allotment, RunId
+from torsion.model.run import Allocation, RunId
 from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.protocol import node_messages, requests
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.protocol.peer_cache import ReceivedValues, SentValues
 from torsion.server.net.pack_start_order import NodeLists, StartPacker
-from torsion.shepherd.launch_spec_cache import TemplateReceiver, TemplateSender
-from torsion.shepherd.messages import Template
+from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver, LaunchSpecSender
+from torsion.shepherd.messages import LaunchSpec
 
 
 class Wire:
@@ -28,7 +28,7 @@ class Wire:
 
     def start(self, number):
         """Returns the body that the node ends up with."""
-        place = ((Allotment("n1", (0,)),), 0)
+        place = ((Allocation("n1", (0,)),), 0)
         order = node_messages.Start(
             1, RunId("0", number, 1), "", 0, "head", 1, "", *place, 0, 0, "", 1
         )
@@ -86,13 +86,13 @@ def test_both_ends_stay_in_step_and_within_bounds(uses):
 
 
 def template(user, script, *, is_array=True):
-    blank = Template(*[None] * len(Template._fields))
+    blank = LaunchSpec(*[None] * len(LaunchSpec._fields))
     return blank._replace(user=user, script=script, variables={}, is_array=is_array)
 
 
 @pytest.mark.parametrize(("other_user", "sent_whole"), [("ada", 2), ("bob", 10)])
 def test_a_shepherd_keeps_the_templates_of_one_users_arrays(other_user, sent_whole):
-    sender, receiver, messages = TemplateSender(with_scripts=True), TemplateReceiver(), []
+    sender, receiver, messages = LaunchSpecSender(with_scripts=True), LaunchSpecReceiver(), []
     for wanted in [template("ada", b"first"), template(other_user, b"second")] * 5:
         messages.append(unpack(pack(sender.message_for(wanted))))
         assert receiver.take(*messages[-1][1:]) == wanted

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from torsion.node.health import filesystem_probe
-from torsion.node.health.mounts import Mounts, Wanted
+from torsion.node.health.mounts import MountChecks, Mounts
 
 LOCAL = "/dev/sda1 / ext4 rw 0 0\nnfsd /proc/fs/nfsd nfsd rw 0 0\nf /sys/f fusectl rw 0 0\n"
 HOME = "head:/home /home nfs4 rw 0 0\n"
@@ -23,8 +23,8 @@ def test_what_one_user_can_spoil_does_not_withdraw_a_node():
     )
     watched = Mounts()
     answering = ["/home/.snapshot/1", "/opt/tools", "/users/olga"]
-    assert watched.choose(mounts, "") == Wanted(answering, ["/home"], [])
-    assert watched.choose(LOCAL + HOME, "") == Wanted([], ["/home"], [])
+    assert watched.choose(mounts, "") == MountChecks(answering, ["/home"], [])
+    assert watched.choose(LOCAL + HOME, "") == MountChecks([], ["/home"], [])
 
 
 def test_a_network_mount_of_fstab_must_be_there():

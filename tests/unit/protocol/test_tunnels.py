@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torsion.protocol.streams import tunnels, xauthority
 
 FIELD = st.binary(max_size=40)
-ENTRY = st.builds(xauthority.Entry, st.integers(0, 65535), FIELD, FIELD, FIELD, FIELD)
+ENTRY = st.builds(xauthority.XauthorityEntry, st.integers(0, 65535), FIELD, FIELD, FIELD, FIELD)
 
 
 class End(tunnels.Tunnels):

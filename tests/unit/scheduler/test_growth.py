@@ -9,18 +9,25 @@ import pytest
 from tests.support.bench import MIDNIGHT, Bench, node, shape
 from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
-from torsion.model.resource_request import Request
-from torsion.model.scheduler_records import Holder, Kind, Reservation
-from torsion.protocol.requests import Configure, Delete, Describe, Manage, SubmitMany, Survey
+from torsion.model.resource_request import ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind, Reservation
+from torsion.protocol.requests import (
+    Configure,
+    Delete,
+    GetAttributes,
+    GetSchedulerStatus,
+    Manage,
+    SubmitMany,
+)
 from torsion.rules.events import Caller
 from torsion.rules.explain import scheduler_reason
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.unknown_names import Inventory
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Capacity
+from torsion.scheduler.placement.node_resources import ClusterResources
 from torsion.scheduler.reservations.access import ReservationIndex, admits
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 from torsion.server.queries import cluster_summary, job_counts, scheduler_status, show_config
 
 ADA = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
@@ -219,7 +226,7 @@ def test_a_slice_has_few_starts_if_each_changes_every_priority():
     bench.scheduler.review_more_lines(bench.now)
     for job, allotments in scheduling_pass.starts(bench.scheduler, bench.now, one_slice=True):
         bench.scheduler.begin(
-            Claim(job.number, None, allotments, bench.now, 60), job.shape, bench.now
+            RunningJob(job.number, None, allotments, bench.now, 60), job.shape, bench.now
         )
         bench.scheduler.withdraw(job)
         started += 1
@@ -233,7 +240,7 @@ def test_ruling_shapes_out_early_changes_no_start(seed, monkeypatch):
         monkeypatch.setattr(scheduling_pass, "_MANY_LINES", many_lines)
         chance = random.Random(seed)
         bench = Bench([node(f"n{number}", gpus=number % 2) for number in range(1 + seed % 7)])
-        ada = (Holder(Kind.USER, "ada"),)
+        ada = (Credential(CredentialKind.USER, "ada"),)
         bench.reserve(Reservation("a.0", MIDNIGHT + 900, MIDNIGHT + 1500, ("n0", "n1"), access=ada))
         bench.reserve(Reservation("b.0", MIDNIGHT + 2000, MIDNIGHT + 2200))
         starts = []
@@ -293,7 +300,7 @@ def with_queues(count):
 
 
 def describe(rig, kind, **fields):
-    return finish(show_config.describe(rig.engine, Describe(kind, **fields), rig.now.wall))
+    return finish(show_config.describe(rig.engine, GetAttributes(kind, **fields), rig.now.wall))
 
 
 def test_describing_queues_is_linear_and_takes_steps():
@@ -330,7 +337,7 @@ def test_deleting_a_queue_does_not_look_at_other_queues_jobs():
 
 
 def rooms_of(count):
-    capacity = Capacity()
+    capacity = ClusterResources()
     for number in range(count):
         capacity.define(node(f"n{number}"))
     return capacity.rooms.values()
@@ -355,7 +362,7 @@ def test_a_long_list_of_hosts_is_read_once_for_all_nodes():
             Hosts.readings += 1
             return super().__iter__()
 
-    request = Request(among=(Hosts(f"n{number}" for number in range(50)),))
+    request = ResourceRequest(among=(Hosts(f"n{number}" for number in range(50)),))
     assert len(fit.allowed(request, rooms_of(100))) == 50
     assert Hosts.readings == 1
 
@@ -388,7 +395,7 @@ def with_standing(count):
 
 def test_listing_standing_reservations_is_linear():
     def survey(rig):
-        reply = scheduler_status.survey(rig.cluster, ADA, Survey("nodes"))
+        reply = scheduler_status.survey(rig.cluster, ADA, GetSchedulerStatus("nodes"))
         return reply if hasattr(reply, "lines") else finish(reply)
 
     assert growth(lambda size: partial(survey, with_standing(size)), 8) < 11
@@ -418,7 +425,7 @@ def test_a_new_shape_does_not_look_at_other_users_reservations():
 
 
 def test_the_index_finds_exactly_the_reservations_that_admit_a_job():
-    ada, bob, everyone = (Holder(Kind.USER, name) for name in ("ada", "bob", "ALL"))
+    ada, bob, everyone = (Credential(CredentialKind.USER, name) for name in ("ada", "bob", "ALL"))
     lists = [(), (ada,), (bob,), (everyone,), (ada, bob)]
     others = [{}, {"longest_walltime_s": 60}, {"most_slots": 1, "slots_required": True}]
     others += [{"for_preemptees": True}, {"by_name": True}, {"denied": (ada,)}]
@@ -433,8 +440,8 @@ def test_the_index_finds_exactly_the_reservations_that_admit_a_job():
         for number, fields in enumerate(rules * 2)
     ]
     index = ReservationIndex(reservations)
-    for holder in (ada, bob, Holder(Kind.USER, "eve")):
-        for request in (Request(), Request(walltime_s=30)):
+    for holder in (ada, bob, Credential(CredentialKind.USER, "eve")):
+        for request in (ResourceRequest(), ResourceRequest(walltime_s=30)):
             for asked, preemptee in (("", False), ("r3", True), ("r3.10", False)):
                 job = ([holder], request, asked)
                 assert index.open_to(*job, preemptee=preemptee) == {

@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 
 from torsion.commands.maui.showconfig import line_of
 from torsion.commands.torsion.policy import read_file
-from torsion.model.scheduler_records import Base, Configuration, Holder, Kind
+from torsion.model.scheduler_records import (
+    Credential,
+    CredentialKind,
+    PolicyDefaults,
+    SchedulerConfig,
+)
 from torsion.model.settings import Node
 from torsion.pbs.errors import PbsError
 from torsion.protocol.maui_types import SettingRow
@@ -16,11 +21,11 @@ from torsion.scheduler.config import maui_parser, validate
 from torsion.scheduler.config.parameters import GLOBALS, SECTIONS
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.scheduler.config.unknown_names import Inventory
-from torsion.scheduler.placement.node_resources import Capacity
+from torsion.scheduler.placement.node_resources import ClusterResources
 
 
 def load(text, present=None):
-    capacity = Capacity()
+    capacity = ClusterResources()
     for name in ("n1", "n2"):
         capacity.define(Node(name, np=4))
     return validate.load(text, "cfg", Inventory(["batch"], capacity.rooms.values()), present)
@@ -45,13 +50,13 @@ def test_lines_are_read_as_sites_write_them():
         "NODECFG[DEFAULT] PRIORITYF='APROCS - 2 * LOAD'\nNODECFG[GLOBAL] GRES=matlab:2,ansys:1"
     )
     assert (policy.windows, policy.window_s) == (28, 86400)
-    assert policy.of(Holder(Kind.USER, "ada")) == {
+    assert policy.of(Credential(CredentialKind.USER, "ada")) == {
         "MAXJOB": (8, 8),
         "MAXPS": (3600, 3600),
         "FSTARGET": (20.5, "+"),
         "QLIST": ("a", "b", "c"),
     }
-    assert policy.of(Holder(Kind.USER, "bo"))["MAXJOB"] == (2, 4)
+    assert policy.of(Credential(CredentialKind.USER, "bo"))["MAXJOB"] == (2, 4)
     assert policy.section("CLASSCFG", "batch") == {
         "MAXPROC:DEFAULT": (16, 16),
         "MAXMEM:ada": (2048, 2048),
@@ -61,7 +66,7 @@ def test_lines_are_read_as_sites_write_them():
 
 
 def test_a_file_brings_mauis_defaults():
-    ours, mauis = Policy(Configuration()), policy_of("SERVERHOST head")
+    ours, mauis = Policy(SchedulerConfig()), policy_of("SERVERHOST head")
     assert [name for name, it in mauis.weights.items() if it.weight] == [
         *("CRED", "FS", "SERVICE", "QUEUETIME", "TARGET", "RES")
     ]
@@ -186,7 +191,7 @@ def test_a_target_may_be_above_a_hundred():
 
 def test_qoses_inherit_only_the_limits_and_target_of_the_default_one():
     policy = policy_of("QOSCFG[DEFAULT] MAXJOB=2 FSTARGET=5 PRIORITY=9 QFLAGS=NOBF")
-    assert policy.of(Holder(Kind.QOS, "a")) == {"MAXJOB": (2, 2), "FSTARGET": (5, "")}
+    assert policy.of(Credential(CredentialKind.QOS, "a")) == {"MAXJOB": (2, 2), "FSTARGET": (5, "")}
 
 
 def test_a_comma_or_a_missing_space_does_not_swallow_an_attribute():
@@ -312,7 +317,7 @@ def test_a_built_in_policy_reads_back_too(name):
 
 def test_an_edit_to_what_showconfig_prints_changes_that_setting_alone():
     settings = maui_parser.read("USERCFG[DEFAULT] MAXJOB=4\nUSERCFG[ada] MAXJOB=0", "set").settings
-    present = Policy(Configuration(Base.DEFAULT, settings))
+    present = Policy(SchedulerConfig(PolicyDefaults.DEFAULT, settings))
     edited = re.sub(r"(RESERVATIONDEPTH +)1", r"\g<1>5", shown(present))
     configuration, remarks = load(edited, present)
     assert configuration.settings.pop("RESERVATIONDEPTH").value == "5"

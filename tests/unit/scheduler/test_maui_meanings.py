@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.bench import Bench, node, shape
 from tests.support.rig import Rig
-from torsion.model.scheduler_records import Base
+from torsion.model.scheduler_records import PolicyDefaults
 from torsion.model.settings import Queue
 from torsion.protocol.requests import Submit
 from torsion.scheduler.policy.job_policy import default_walltime_s
@@ -12,7 +12,7 @@ from torsion.scheduler.policy.job_policy import default_walltime_s
 
 def cluster(policy, slots=4):
     nodes = [node("n1", slots), node("n2", slots, properties=("fast",))]
-    return Bench(nodes, policy, Base.MAUI)
+    return Bench(nodes, policy, PolicyDefaults.MAUI)
 
 
 def terms_of(policy, resources="", **fields):
@@ -178,7 +178,7 @@ def test_a_flag_keeps_jobs_within_reservations(flags, nodes):
         SRCFG[bio] PERIOD=INFINITY HOSTLIST=n1 USERLIST=ada
         SRCFG[chem] PERIOD=INFINITY PARTITION=p TASKCOUNT=1 USERLIST=ada
         NODECFG[n2] PARTITION=p"""
-    bench = Bench([node(name, 1) for name in ("n1", "n2", "n3")], policy, Base.MAUI)
+    bench = Bench([node(name, 1) for name in ("n1", "n2", "n3")], policy, PolicyDefaults.MAUI)
     started(bench, 3)
     assert {name for number in bench.started for name in bench.nodes_of(number)} == nodes
 

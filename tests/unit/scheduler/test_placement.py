@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.model.resource_request import Ceilings, Chunk, Request
+from torsion.model.resource_request import Chunk, ProcessLimits, ResourceRequest
 from torsion.model.settings import Hardware, Node
 from torsion.pbs import resources
 from torsion.pbs.errors import PbsError
 from torsion.scheduler.placement.fit import place
-from torsion.scheduler.placement.node_resources import Capacity
+from torsion.scheduler.placement.node_resources import ClusterResources
 
 GB = 1 << 30
 properties = st.lists(st.sampled_from("abc"), unique=True, max_size=2).map(tuple)
@@ -25,7 +25,7 @@ def chunks(scattered):
 
 
 def capacity_of(nodes):
-    capacity = Capacity()
+    capacity = ClusterResources()
     for number, (slots, gpus, names) in enumerate(nodes):
         hardware = Hardware(slots, 8 * GB, 1000, gpus=gpus)
         capacity.define(Node(f"n{number}", properties=names, hardware=hardware))
@@ -50,13 +50,15 @@ def test_scattered_chunks_are_placed_whenever_there_is_any_way(nodes, wanted):
         )
         for rooms in permutations(capacity.open, len(pieces))
     )
-    assert (place(Request(wanted), capacity.open, "alice") is not None) == possible
+    assert (place(ResourceRequest(wanted), capacity.open, "alice") is not None) == possible
 
 
 @given(
     clusters,
     st.lists(
-        st.builds(Request, chunks(st.booleans()), st.integers(0, 9 * GB), exclusive=st.booleans())
+        st.builds(
+            ResourceRequest, chunks(st.booleans()), st.integers(0, 9 * GB), exclusive=st.booleans()
+        )
     ),
 )
 def test_nothing_is_ever_given_twice_and_all_comes_back(nodes, requests):
@@ -87,17 +89,20 @@ def test_a_host_may_be_named_twice():
 @pytest.mark.parametrize(
     ("text", "request_made"),
     [
-        ("nodes=2:fast:ppn=8:gpus=1:shared", Request((Chunk(2, 8, ("fast",), 1),))),
-        ("nodes=1:ppn=2:mem=4gb", Request((Chunk(1, 2, memory_bytes=4 * GB),))),
-        ("nodes=2,gpus=2", Request((Chunk(2, gpus=2),))),
-        ("procs=24,pmem=1gb", Request((Chunk(24, scattered=False),), 24 * GB)),
-        ("ncpus=4,pmem=1gb,mem=9gb", Request((Chunk(1, 4),), 9 * GB)),
-        ("select=4", Request((Chunk(4, ranks=1, scattered=False),))),
+        ("nodes=2:fast:ppn=8:gpus=1:shared", ResourceRequest((Chunk(2, 8, ("fast",), 1),))),
+        ("nodes=1:ppn=2:mem=4gb", ResourceRequest((Chunk(1, 2, memory_bytes=4 * GB),))),
+        ("nodes=2,gpus=2", ResourceRequest((Chunk(2, gpus=2),))),
+        ("procs=24,pmem=1gb", ResourceRequest((Chunk(24, scattered=False),), 24 * GB)),
+        ("ncpus=4,pmem=1gb,mem=9gb", ResourceRequest((Chunk(1, 4),), 9 * GB)),
+        ("select=4", ResourceRequest((Chunk(4, ranks=1, scattered=False),))),
         (
             "select=2:ncpus=8:mpiprocs=4:ompthreads=2:mem=1gb:host=n1,place=scatter:excl",
-            Request((Chunk(2, 8, ("n1",), 0, GB, 4),), exclusive=True, spread=True),
+            ResourceRequest((Chunk(2, 8, ("n1",), 0, GB, 4),), exclusive=True, spread=True),
         ),
-        ("cput=1:00,vmem=1gb,file=1kb", Request(ceilings=Ceilings(60, GB, file_bytes=1024))),
+        (
+            "cput=1:00,vmem=1gb,file=1kb",
+            ResourceRequest(ceilings=ProcessLimits(60, GB, file_bytes=1024)),
+        ),
     ],
 )
 def test_what_resources_ask_for(text, request_made):

@@ -1,7 +1,7 @@
 import pytest
 
-from torsion.model.resource_request import Chunk, Request, Shape
-from torsion.model.scheduler_records import Holder, Kind
+from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.model.settings import Hardware, Node, Server
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import Policy
@@ -10,7 +10,7 @@ from torsion.scheduler.config.value_types import target
 from torsion.scheduler.policy.fairshare import Fairshare, ledger_names
 from torsion.scheduler.scheduler import Scheduler
 
-ADA, BO = Holder(Kind.USER, "ada"), Holder(Kind.USER, "bo")
+ADA, BO = Credential(CredentialKind.USER, "ada"), Credential(CredentialKind.USER, "bo")
 GB = 1 << 30
 WINDOWS = "FSPOLICY DEDICATEDPS\nFSINTERVAL 100\nFSDEPTH 3\nFSDECAY 0.5"
 
@@ -81,8 +81,8 @@ def priority(text, **fields):
     scheduler.fairshare.charge(ledger_names([ADA]), 30, 0)
     scheduler.fairshare.charge(ledger_names([BO]), 70, 0)
     scheduler.catch_up(1)
-    request = Request((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)
-    shape = Shape("ada", "lab", "grant", "batch", request, **fields)
+    request = ResourceRequest((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)
+    shape = RequestGroup("ada", "lab", "grant", "batch", request, **fields)
     return scheduler.treatment(shape).formula.priority(1800)
 
 

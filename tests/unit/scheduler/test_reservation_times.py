@@ -10,8 +10,8 @@ from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.unknown_names import Inventory
 from torsion.scheduler.placement.node_names import NodeNames
-from torsion.scheduler.placement.node_resources import Capacity
-from torsion.scheduler.reservations.standing import Standing
+from torsion.scheduler.placement.node_resources import ClusterResources
+from torsion.scheduler.reservations.standing import StandingReservation
 
 HOUR_S = 3600
 
@@ -27,11 +27,11 @@ def central_europe(moment):
 
 def occurrences(attributes, now="2027-01-06T12:00", zone=lambda moment: 0):
     """The default is a Wednesday."""
-    capacity = Capacity()
+    capacity = ClusterResources()
     for name in ("n1", "n10", "n2"):
         capacity.define(Node(name, np=4, properties=("gpu",) * (name == "n10")))
     policy = Policy(validate.load(f"SRCFG[a] {attributes}", "cfg", Inventory())[0])
-    standing = Standing("a", policy.section("SRCFG", "a"))
+    standing = StandingReservation("a", policy.section("SRCFG", "a"))
     return list(standing.occurrences(utc(now), zone, NodeNames(capacity.rooms.values())))
 
 

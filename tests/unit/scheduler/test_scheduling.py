@@ -5,12 +5,12 @@ from math import inf
 import pytest
 
 from tests.support.bench import MIDNIGHT, Bench, node
-from torsion.model.scheduler_records import Base, Holder, Kind, Reservation
+from torsion.model.scheduler_records import Credential, CredentialKind, PolicyDefaults, Reservation
 
 HOUR, DAY = 3600, 24 * 3600
 
 
-def one_node(policy="", base=Base.DEFAULT, **size):
+def one_node(policy="", base=PolicyDefaults.DEFAULT, **size):
     return Bench([node("n1", **size)], policy, base)
 
 
@@ -42,7 +42,7 @@ def test_a_long_job_backfills_on_nodes_that_the_reserved_one_cannot_use():
 
 @pytest.mark.parametrize(("depth", "starts"), [(1, True), (2, False)])
 def test_the_depth_is_how_many_jobs_backfill_must_not_delay(depth, starts):
-    bench = one_node(f"RESERVATIONDEPTH {depth}", Base.MAUI)
+    bench = one_node(f"RESERVATIONDEPTH {depth}", PolicyDefaults.MAUI)
     bench.start("ncpus=3,walltime=100")
     bench.submit("ncpus=3,walltime=100")
     bench.submit("ncpus=4,walltime=100")
@@ -55,7 +55,7 @@ def test_the_depth_is_how_many_jobs_backfill_must_not_delay(depth, starts):
     [("FIRSTFIT", [3, 4]), ("BESTFIT", [5]), ("NONE", []), ("FIRSTFIT\nBACKFILLDEPTH 2", [3])],
 )
 def test_backfill_policies(policy, expected):
-    bench = one_node(f"BACKFILLPOLICY {policy}", Base.MAUI)
+    bench = one_node(f"BACKFILLPOLICY {policy}", PolicyDefaults.MAUI)
     bench.start("ncpus=2,walltime=100")
     for text in (
         "ncpus=4,walltime=9",
@@ -71,7 +71,7 @@ def test_backfill_policies(policy, expected):
 @pytest.mark.parametrize(("policy", "first"), [("CURRENTHIGHEST", 2), ("HIGHEST", 1)])
 def test_whether_an_outranked_job_keeps_its_reservation(policy, first):
     bench = one_node(
-        f"RESERVATIONPOLICY {policy}\nUSERWEIGHT 1\nUSERCFG[bob] PRIORITY=99", Base.MAUI
+        f"RESERVATIONPOLICY {policy}\nUSERWEIGHT 1\nUSERCFG[bob] PRIORITY=99", PolicyDefaults.MAUI
     )
     running = bench.start("ncpus=4,walltime=100")
     bench.submit("ncpus=4,walltime=100")
@@ -176,7 +176,7 @@ def test_backfill_does_not_use_up_the_limit_that_the_reserved_job_needs():
 
 
 def test_jobs_beyond_an_idle_limit_do_not_age():
-    bench = one_node("USERCFG[ada] MAXIJOB=1", Base.MAUI, slots=1)
+    bench = one_node("USERCFG[ada] MAXIJOB=1", PolicyDefaults.MAUI, slots=1)
     running = bench.start(user="eve")
     first, second = bench.submit(), bench.submit()
     bench.schedule()
@@ -208,7 +208,11 @@ def test_a_job_that_names_a_reservation_runs_within_it():
     bench = Bench([node("a"), node("b")])
     bench.reserve(
         Reservation(
-            "mine.0", MIDNIGHT + 100, MIDNIGHT + 200, ("b",), access=(Holder(Kind.USER, "ada"),)
+            "mine.0",
+            MIDNIGHT + 100,
+            MIDNIGHT + 200,
+            ("b",),
+            access=(Credential(CredentialKind.USER, "ada"),),
         )
     )
     inside, too_long = (bench.submit(f"walltime={it}", reservation="mine") for it in (100, 101))
@@ -237,9 +241,9 @@ def test_node_allocation_policies(policy, expected):
 @pytest.mark.parametrize(
     ("base", "text", "expected"),
     [
-        (Base.DEFAULT, "nodes=2:ppn=2", ["a", "b"]),
-        (Base.MAUI, "nodes=2:ppn=2", ["b"]),
-        (Base.MAUI, "select=2:ncpus=2,place=scatter", ["b", "a"]),
+        (PolicyDefaults.DEFAULT, "nodes=2:ppn=2", ["a", "b"]),
+        (PolicyDefaults.MAUI, "nodes=2:ppn=2", ["b"]),
+        (PolicyDefaults.MAUI, "select=2:ncpus=2,place=scatter", ["b", "a"]),
     ],
 )
 def test_mauis_defaults_let_pieces_share_a_node(base, text, expected):

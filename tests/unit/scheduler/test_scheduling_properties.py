@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import GB, MIDNIGHT, Bench, node
-from torsion.model.resource_request import Chunk, Request, Shape
-from torsion.model.scheduler_records import Base, Holder, Kind, Reservation
+from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind, PolicyDefaults, Reservation
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.placement.fit import fits_when_idle
 
@@ -69,7 +69,7 @@ class Scene:
             ]
             lines += ["USERCFG[eve] MAXIJOB=2"] * (random.random() < 0.3)
             lines += ["RESERVATIONPOLICY HIGHEST"] * (random.random() < 0.2)
-        base = Base.MAUI if steady else random.choice(list(Base))
+        base = PolicyDefaults.MAUI if steady else random.choice(list(PolicyDefaults))
         self.bench = Bench(self.nodes.values(), "\n".join(lines), base)
         self.reservations = [
             self._reservation(number) for number in range(random.choice((0, 0, 1, 2)))
@@ -134,20 +134,22 @@ class Scene:
             )
 
         chunks = (chunk(), chunk()) if random.random() < 0.15 else (chunk(),)
-        request = Request(
+        request = ResourceRequest(
             chunks,
-            Request(chunks).slots * random.choice((0, 0, 1, 3)) * GB,
+            ResourceRequest(chunks).slots * random.choice((0, 0, 1, 3)) * GB,
             random.choice((0, 30, 100, 100, 300, 1000)),
             exclusive=random.random() < 0.1,
             counted=(("matlab", random.randint(1, LICENCES)),) * (random.random() < 0.25),
             single_user=random.random() < 0.05,
         )
-        return Shape(random.choice(USERS), "lab", "", random.choice(("batch", "long")), request)
+        return RequestGroup(
+            random.choice(USERS), "lab", "", random.choice(("batch", "long")), request
+        )
 
     def _reservation(self, number):
         random, start = self.random, MIDNIGHT + self.random.randrange(1200)
         nodes = tuple(random.sample(sorted(self.nodes), random.randint(1, len(self.nodes))))
-        access = (Holder(Kind.USER, "ada"),) * (random.random() < 0.5)
+        access = (Credential(CredentialKind.USER, "ada"),) * (random.random() < 0.5)
         return Reservation(
             f"r.{number}",
             start,
@@ -224,7 +226,8 @@ def test_no_job_runs_into_a_reservation_that_it_may_not_use(seed):
                     it
                     for shape, claim in scene.runs()
                     for it in claim.allotments
-                    if it.node == name and (Kind.USER, shape.user) not in reservation.access
+                    if it.node == name
+                    and (CredentialKind.USER, shape.user) not in reservation.access
                 ]
                 left = scene.nodes[name].slots - reservation.slots if reservation.slots else 0
                 assert sum(len(it.slots) for it in barred) <= left

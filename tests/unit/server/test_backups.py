@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from tests.unit.store.test_erasing import commit, end, submit
-from torsion.model.changes import Changes, Entry, Happening
-from torsion.model.clock import Jump
+from torsion.model.changes import Changes, HistoryEvent, HistoryKind
+from torsion.model.clock import ClockJump
 from torsion.rules.events import Now
 from torsion.server import store_fault
 from torsion.server.backup import automatic, partial_files
-from torsion.server.backup.automatic import AutomaticBackups, Plan
+from torsion.server.backup.automatic import AutomaticBackups, BackupSchedule
 from torsion.server.commit.engine import found_cluster
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import backup_folder
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.interface import StoreDamaged, StoreError
@@ -30,7 +30,7 @@ MIDNIGHT = 20_000 * DAY
 
 class Server:
     def __init__(self, folder):
-        self.home, self.wall, self._next_number = Home(str(folder)), MIDNIGHT, 0
+        self.home, self.wall, self._next_number = StateDirectory(str(folder)), MIDNIGHT, 0
         os.mkdir(self.home.server_priv)
         self.store = SqliteStore(self.home.store)
         self.store.watch_files()
@@ -45,7 +45,9 @@ class Server:
     def look(self, after_s=HOUR, jumps=(), **changes):
         """Returns the backups that there are then, newest first."""
         self.wall += after_s
-        plan = Plan(HOUR, 7 * DAY, None, self.store.cursor(ERASURE_CURSOR))._replace(**changes)
+        plan = BackupSchedule(HOUR, 7 * DAY, None, self.store.cursor(ERASURE_CURSOR))._replace(
+            **changes
+        )
         self.backups.look(plan, Now(self.wall, 0, jumps))
         return backup_folder.backups_in(self.home)
 
@@ -80,7 +82,7 @@ def test_the_newest_three_and_each_days_first_are_kept_within_the_limits(server)
 
 def test_a_wrong_clock_removes_no_backup_and_stops_none(server):
     first, *_ = server.look()
-    assert first in server.look(100 * DAY, jumps=(Jump(100 * DAY, 0),))
+    assert first in server.look(100 * DAY, jumps=(ClockJump(100 * DAY, 0),))
     newest, *older = server.look(-100 * DAY + 60)
     assert newest.taken_at == server.wall and first in older
 
@@ -167,7 +169,7 @@ def test_a_file_that_is_emptied_in_place_is_damage_once_memory_lacks_it(server, 
 
 def test_an_old_copy_over_the_file_is_never_mixed_in_but_a_touch_is_harmless(server):
     (old,) = server.look()
-    server.store.prepare(Changes(history=[Entry(0, Happening.NOTED, 0)]))()
+    server.store.prepare(Changes(history=[HistoryEvent(0, HistoryKind.NOTED, 0)]))()
     grow_beyond_the_cache(server)
     server.store.keep_files_in_place()
     os.utime(server.home.store, (1, 1))
@@ -216,7 +218,7 @@ def test_an_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
 
 
 def test_a_backup_that_is_cut_short_is_not_advised(tmp_path):
-    home = Home(str(tmp_path))
+    home = StateDirectory(str(tmp_path))
     os.makedirs(home.backups)
     for _ in range(2):
         with closing(SqliteStore(backup_folder.next_path(home, 1e9))) as store:

@@ -8,12 +8,12 @@ import pytest
 from torsion.model.job import JobState
 from torsion.model.states import InvalidTransition, set_state
 from torsion.protocol.requests import Alter, Delete, Manage, Submit, SubmitMany
-from torsion.rules.events import Answer, Caller, Now
+from torsion.rules.events import Caller, Now, SendReply
 from torsion.server.commit.engine import Engine, found_cluster
 from torsion.server.commit.pipeline import Pipeline
-from torsion.state_directory import Home
-from torsion.store.interface import Sieve, StoreError
-from torsion.store.location import Location, opened
+from torsion.state_directory import StateDirectory
+from torsion.store.interface import SearchFilter, StoreError
+from torsion.store.location import PostgresLocation, opened
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 NOW = Now(1_800_000_000, 0)
@@ -26,8 +26,8 @@ def engine(request, tmp_path):
     (tmp_path / "server_priv").mkdir()
     location = None
     if request.param == "postgresql":
-        location = Location(request.getfixturevalue("postgres").new_database())
-    with opened(Home(str(tmp_path)), location, to_change=True) as store:
+        location = PostgresLocation(request.getfixturevalue("postgres").new_database())
+    with opened(StateDirectory(str(tmp_path)), location, to_change=True) as store:
         found_cluster(store, "head", "0")
         yield Engine(store, store.load(), NOW)
 
@@ -41,7 +41,7 @@ def commit(engine, *requests):
             write()
         effects += engine.committed()
         if not engine.has_work_left:
-            return [effect.reply for effect in effects if isinstance(effect, Answer)]
+            return [effect.reply for effect in effects if isinstance(effect, SendReply)]
 
 
 def submission(**fields):
@@ -160,7 +160,7 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
                     store.number_from(1),
                     store.number_up_to(1),
                 ),
-                store.search(Sieve("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
+                store.search(SearchFilter("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
             ]
 
     with closing(SqliteStore(str(tmp_path / "copy.db"))) as copy:

@@ -16,7 +16,14 @@ from torsion.protocol.framing import PROTOCOL_VERSION
 from torsion.protocol.replies import Problem, Retry
 from torsion.protocol.requests import Delete, Hold
 from torsion.rules import timeouts
-from torsion.rules.events import Answer, Caller, CloseLink, Heard, Tell, Tick
+from torsion.rules.events import (
+    Caller,
+    DisconnectNode,
+    NodeMessageReceived,
+    SendOrder,
+    SendReply,
+    Tick,
+)
 from torsion.rules.explain import damage_findings
 from torsion.rules.jobs import submit_job as submitting
 from torsion.rules.runs import reconcile, start_run
@@ -48,13 +55,15 @@ class Server:
     async def report(self, number):
         self.say(
             number,
-            node_messages.Report(0, 0, node_messages.Load(), list(self.runs[number].values())),
+            node_messages.Report(0, 0, node_messages.NodeLoad(), list(self.runs[number].values())),
         )
         await self.quiet()
 
     def say(self, number, message):
         self.pipeline.feed(
-            lambda engine, now: engine.apply(Heard(number, f"n{number}", message), now)
+            lambda engine, now: engine.apply(
+                NodeMessageReceived(number, f"n{number}", message), now
+            )
         )
 
     async def ask(self, request, user="ada"):
@@ -81,11 +90,11 @@ class Server:
 
     def _perform(self, effects):
         for effect in effects:
-            if isinstance(effect, Answer):
+            if isinstance(effect, SendReply):
                 self._replies.pop(effect.client).set_result(effect.reply)
-            elif isinstance(effect, CloseLink):
+            elif isinstance(effect, DisconnectNode):
                 self.closed_links.append(effect.link)
-            elif isinstance(effect, Tell) and isinstance(effect.order, node_messages.Start):
+            elif isinstance(effect, SendOrder) and isinstance(effect.order, node_messages.Start):
                 self.runs[effect.link][effect.order.run] = node_messages.RunStatus(
                     effect.order.run, session=1
                 )

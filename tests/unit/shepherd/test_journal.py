@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.rig import Rig
 from torsion.model.resource_request import Mechanism
-from torsion.model.run import Ending, Image, Paths, RunEnd, RunId, Usage
-from torsion.node.monitor.journal_reader import Claim, Claims
+from torsion.model.run import Ending, Image, RunEnd, RunId, RunPaths, Usage
+from torsion.node.monitor.journal_reader import JournalClaim, JournalReader
 from torsion.node.state_machine import end_after_sweep
 from torsion.pbs import exit_status
 from torsion.protocol.framing import frame
@@ -27,9 +27,9 @@ def plain(record):
 
 @pytest.fixture
 def claims(tmp_path):
-    made = Claims(str(tmp_path / "journal"))
+    made = JournalReader(str(tmp_path / "journal"))
     made.repair()
-    made.create(RUN, Claim(user="ada", cookie=b"secret"))
+    made.create(RUN, JournalClaim(user="ada", cookie=b"secret"))
     return made
 
 
@@ -40,7 +40,7 @@ def path(claims):
 
 @pytest.fixture
 def writer(path):
-    with closing(journal.Writer(bytes(path))) as opened:
+    with closing(journal.JournalWriter(bytes(path))) as opened:
         yield opened
 
 
@@ -69,7 +69,7 @@ def overwrite(path, data):
 
 def test_a_run_is_claimed_only_once(claims):
     with pytest.raises(FileExistsError):
-        claims.create(RUN, Claim(user="other"))
+        claims.create(RUN, JournalClaim(user="other"))
     assert claims.read(RUN).claim.user == "ada"
 
 
@@ -91,14 +91,14 @@ def test_no_damage_makes_a_wrong_end_or_claim_believed(claims, path, writer):
         overwrite(path, damaged)
         progress = claims.read(RUN)
         assert progress.damage and progress.end in (None, TRUE_END), damaged
-        assert progress.claim in (true_claim, Claim()), damaged
+        assert progress.claim in (true_claim, JournalClaim()), damaged
         endings.add(end_without_shepherd(claims).ending)
     assert endings == {Ending.FINISHED, Ending.LOST}
 
 
 def test_a_checkpointed_end_is_not_believed_without_its_image(claims, path, writer):
     where = (Mechanism.SIGNAL, "ada", b"", b"/images", "ckpt.1", b"")
-    image = Image(*where, 1.0, Usage(), "n1", 1, 1, True, Paths(b"", b"", b"", b""), {})
+    image = Image(*where, 1.0, Usage(), "n1", 1, 1, True, RunPaths(b"", b"", b"", b""), {})
     writer.add(journal.BEGAN, 2.5)
     writer.add(journal.IMAGE, plain(image))
     writer.add(journal.CONCLUDED, plain(RunEnd(Ending.CHECKPOINTED)))
@@ -136,7 +136,7 @@ def test_removing_one_name_or_folder_loses_nothing(claims, path, writer, removed
     else:
         shutil.rmtree(path.parent if removed == "folder" else f"{path.parent}.links")
     writer.add(journal.ENDED, plain(TRUE_END))
-    later = Claims(str(path.parent))
+    later = JournalReader(str(path.parent))
     assert [(run, progress.end) for run, _, progress in later.recover()] == [(RUN, TRUE_END)]
     later.repair()
     assert path.stat().st_nlink == 2
@@ -148,19 +148,19 @@ def test_a_live_node_that_loses_both_folders_still_knows_what_may_have_begun(cla
     shutil.rmtree(path.parent)
     shutil.rmtree(f"{path.parent}.links")
     claims.repair()
-    ((run, boot, progress),) = Claims(str(path.parent)).recover()
-    assert (run, boot, progress.damage) == (RUN, Claims(str(path.parent)).boot, "empty")
+    ((run, boot, progress),) = JournalReader(str(path.parent)).recover()
+    assert (run, boot, progress.damage) == (RUN, JournalReader(str(path.parent)).boot, "empty")
 
 
 def test_a_garbled_identity_counts_as_a_new_boot(claims, path):
     (identity := path.with_name("identity")).unlink()
     identity.write_text("garbled")
-    later = Claims(str(path.parent))
+    later = JournalReader(str(path.parent))
     assert later.boot != claims.boot and later.is_since_reboot(claims.boot)
 
 
 def test_a_journal_without_checksums_is_read_but_proves_no_run_unbegun(claims, path):
-    claim = frame(msgspec.msgpack.encode((journal.CLAIM, Claim(version=1, user="old"))))
+    claim = frame(msgspec.msgpack.encode((journal.CLAIM, JournalClaim(version=1, user="old"))))
     rest = frame(pack([journal.BEGAN, 2.5])) + frame(pack([journal.ENDED, plain(TRUE_END)]))
     overwrite(path, claim + rest)
     progress = claims.read(RUN)
@@ -177,12 +177,12 @@ def test_a_reused_file_never_tells_of_its_earlier_run(claims, path):
     earlier, inode = path.read_bytes(), path.stat().st_ino
     claims.note_closed(RUN)
     claims.discard(RUN)
-    claims.create(second, Claim(user="other"))
+    claims.create(second, JournalClaim(user="other"))
     assert os.stat(claims.path(second)).st_ino == inode
     assert (claims.read(second).claim.user, claims.read(second).end) == ("other", None)
     Path(claims.path(second)).write_bytes(earlier)  # As a power loss may leave it.
     progress = claims.read(second)
-    assert (progress.claim, progress.end, progress.damage) == (Claim(), None, "garbled")
+    assert (progress.claim, progress.end, progress.damage) == (JournalClaim(), None, "garbled")
 
 
 def test_a_restarted_server_remembers_that_a_run_began_when_its_node_does_not():

@@ -8,13 +8,13 @@ from hashlib import sha256
 
 import pytest
 
-from torsion.model.changes import Changes, Tidying
-from torsion.model.job import Job, JobState, Outcome, Spec
-from torsion.model.resource_request import Request, Shape
-from torsion.state_directory import Home
+from torsion.model.changes import Changes, Pruning
+from torsion.model.job import Job, JobSpec, JobState, Outcome
+from torsion.model.resource_request import RequestGroup, ResourceRequest
+from torsion.state_directory import StateDirectory
 from torsion.store import replaced_stores
 from torsion.store.erasing import erase_purged
-from torsion.store.location import Location, opened
+from torsion.store.location import PostgresLocation, opened
 from torsion.store.sqlite import SqliteStore
 
 
@@ -28,15 +28,17 @@ def submit(changes, number, variables, output=b"/out"):
     digests = [sha256(content).digest() for content in (script, variables)]
     changes.contents.update(zip(digests, (script, variables), strict=True))
     typed = f"-v TYPED=typed-{number}-"
-    changes.specs[number] = Spec(
+    changes.specs[number] = JobSpec(
         "job", "ann", 1, "head", b"/", output, b"/err", {}, *digests, 0o77, submit_args=typed
     )
-    changes.jobs[number] = Job(number, Shape("ann", "ann", "", "batch", Request()), 0, 0)
+    changes.jobs[number] = Job(
+        number, RequestGroup("ann", "ann", "", "batch", ResourceRequest()), 0, 0
+    )
     return changes
 
 
 def end(changes, number, *, purged, at=0.0):
-    shape, outcome = Shape("ann", "ann", "", "batch", Request()), Outcome(at, 0)
+    shape, outcome = RequestGroup("ann", "ann", "", "batch", ResourceRequest()), Outcome(at, 0)
     job = Job(number, shape, 0, at, JobState.COMPLETE, outcome=outcome, purged=purged)
     changes.jobs[number] = job
     return changes
@@ -55,8 +57,12 @@ def contents(store):
 def store(request, tmp_path):
     (tmp_path / "server_priv").mkdir()
     on_postgres = request.param == "postgresql"
-    location = Location(request.getfixturevalue("postgres").new_database()) if on_postgres else None
-    with opened(Home(str(tmp_path)), location, to_change=True) as made:
+    location = (
+        PostgresLocation(request.getfixturevalue("postgres").new_database())
+        if on_postgres
+        else None
+    )
+    with opened(StateDirectory(str(tmp_path)), location, to_change=True) as made:
         yield made
 
 
@@ -85,7 +91,9 @@ def test_a_purged_job_keeps_the_variables_that_name_its_output(store):
 
 
 def test_postgresql_keeps_no_samples_for_its_planner(postgres):
-    with opened(Home("/"), Location(url := postgres.new_database()), to_change=True) as store:
+    with opened(
+        StateDirectory("/"), PostgresLocation(url := postgres.new_database()), to_change=True
+    ) as store:
         for number in range(3):
             commit(store, submit(Changes(), number, b"KEY=%d\0" % number))
     postgres.sql("ANALYZE torsion.contents, torsion.specs", url)
@@ -110,7 +118,7 @@ def test_sqlites_files_hold_nothing_of_purged_and_pruned_jobs(tmp_path, seed):
                 submit(changes, number, b"KEY=" + b"secret-%d-" % number * repeats + b"\0")
                 kept.add(number)
             commit(store, changes)
-            changes = Changes(tidying=Tidying(1, 1, 1, 0))
+            changes = Changes(tidying=Pruning(1, 1, 1, 0))
             for gone in chance.sample(sorted(kept), 45):
                 purged = chance.random() < 0.5
                 end(changes, gone, purged=purged, at=9.0 if purged else 0.0)
@@ -135,6 +143,6 @@ def test_stores_that_were_set_aside_go_with_their_jobs_history(tmp_path):
     (folder := tmp_path / "server_priv").mkdir()
     for name in ("store.db", "mine.db", "migrated.db", "replaced-1.db", "replaced-1.db-wal"):
         (folder / name).touch()
-    assert replaced_stores.remove_old(Home(str(tmp_path)), time.time() - 3600) == []
-    assert len(replaced_stores.remove_old(Home(str(tmp_path)), time.time() + 3600)) == 2
+    assert replaced_stores.remove_old(StateDirectory(str(tmp_path)), time.time() - 3600) == []
+    assert len(replaced_stores.remove_old(StateDirectory(str(tmp_path)), time.time() + 3600)) == 2
     assert sorted(path.name for path in folder.iterdir()) == ["mine.db", "store.db"]

@@ -12,8 +12,8 @@ from tests.homes.stored import HOMES
 from torsion.commands.torsion import backup_restore
 from torsion.daemon import state_directory_setup
 from torsion.model.settings import LoginShell
-from torsion.state_directory import Home
-from torsion.store.location import Location, opened
+from torsion.state_directory import StateDirectory
+from torsion.store.location import PostgresLocation, opened
 from torsion.store.schema import FORMAT_VERSION
 from torsion.store.sqlite import SqliteStore
 
@@ -54,13 +54,13 @@ def old_store(tmp_path):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def home(request, old_store, tmp_path):
     """A server's, whose store is still in format 3."""
-    state_directory_setup.claim(home := Home(str(tmp_path / "home")))
+    state_directory_setup.claim(home := StateDirectory(str(tmp_path / "home")))
     state_directory_setup.add_role(home, "server")
     if request.param == "sqlite":
         state_directory_setup.write_whole(home.store, old_store.read_bytes())
         return home
     postgres = request.getfixturevalue("postgres")
-    location = Location(postgres.new_database())
+    location = PostgresLocation(postgres.new_database())
     state_directory_setup.write_whole(home.store_location, location.text())
     with (
         opened(home, location, to_change=True) as store,
@@ -72,7 +72,7 @@ def home(request, old_store, tmp_path):
 
 
 def assert_converted(home):
-    with opened(home, Location.of(home), to_change=True) as store:
+    with opened(home, PostgresLocation.of(home), to_change=True) as store:
         snapshot = store.load()
         assert store.format() == FORMAT_VERSION
         assert set(snapshot.configuration.settings) == {
@@ -103,7 +103,7 @@ def test_converting_leaves_nothing_deleted_in_sqlites_files(old_store):
 def test_a_backup_converts_nothing_and_is_converted_when_it_is_restored(home, tmp_path):
     backup = str(tmp_path / "backup.db")
     backup_restore.backup(home, backup)
-    with opened(home, Location.of(home), to_change=False) as store:
+    with opened(home, PostgresLocation.of(home), to_change=False) as store:
         assert store.format() == 3
     backup_restore.restore(home, backup, start=False)
     assert assert_converted(home).next_job_number == 2_000_000
@@ -118,7 +118,7 @@ def test_a_restore_reuses_no_number_of_the_unconverted_store_that_it_replaces(
     with closing(sqlite3.connect(old_store)) as database:
         server = msgpack.decode(database.execute(query).fetchone()[0])
     later = msgpack.encode(server | {"next_job_number": 5_000_000}).hex()
-    if location := Location.of(home):
+    if location := PostgresLocation.of(home):
         change = f"UPDATE torsion.objects SET record = '\\x{later}' WHERE kind = 'server'"
         request.getfixturevalue("postgres").sql(change, location.url)
     else:
@@ -130,8 +130,8 @@ def test_a_restore_reuses_no_number_of_the_unconverted_store_that_it_replaces(
 
 def test_a_server_can_be_given_the_url_of_an_unconverted_store(old_store, postgres, tmp_path):
     """Or one whose password has changed could never lead, and so never convert it."""
-    state_directory_setup.claim(home := Home(str(tmp_path / "home")))
-    location = Location(postgres.new_database())
+    state_directory_setup.claim(home := StateDirectory(str(tmp_path / "home")))
+    location = PostgresLocation(postgres.new_database())
     with (
         opened(home, location, to_change=True) as store,
         closing(SqliteStore(str(old_store), migrates=False)) as source,
@@ -139,4 +139,4 @@ def test_a_server_can_be_given_the_url_of_an_unconverted_store(old_store, postgr
         store.fill(source)
     postgres.sql("UPDATE torsion.lease SET format = 3", location.url)
     backup_restore.choose_store(home, location.url, may_be_empty=False)
-    assert Location.of(home).url == location.url
+    assert PostgresLocation.of(home).url == location.url

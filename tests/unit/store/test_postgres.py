@@ -6,19 +6,19 @@ from contextlib import closing, suppress
 
 import pytest
 
-from torsion.model.changes import Changes, Entry, Happening
+from torsion.model.changes import Changes, HistoryEvent, HistoryKind
 from torsion.server.commit.engine import found_cluster
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
-from torsion.store.leader_lease import Lease, ServerEntry
-from torsion.store.location import Location, opened
+from torsion.store.leader_lease import LeaderLease, ServerEntry
+from torsion.store.location import PostgresLocation, opened
 from torsion.store.postgres import PostgresStore
-from torsion.store.postgres_connection import Link, StoreStrained
+from torsion.store.postgres_connection import PostgresConnection, StoreRefused
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 
 def note(text):
-    return Changes(history=[Entry(0.0, Happening.NOTED, 0, detail=text)])
+    return Changes(history=[HistoryEvent(0.0, HistoryKind.NOTED, 0, detail=text)])
 
 
 def notes(store):
@@ -26,14 +26,14 @@ def notes(store):
 
 
 def leading(url):
-    return opened(Home("/"), Location(url), to_change=True)
+    return opened(StateDirectory("/"), PostgresLocation(url), to_change=True)
 
 
 def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
     url = postgres.new_database()
     with leading(url) as old:
         old.prepare(note("first\0"))()
-        rival = Lease(url, ServerEntry("rival", "other", []))
+        rival = LeaderLease(url, ServerEntry("rival", "other", []))
         assert not rival.try_to_take()
         while not rival.try_to_take():  # As if the database's clock had jumped.
             postgres.sql("UPDATE torsion.lease SET expires_at = '-infinity'", url)
@@ -98,13 +98,13 @@ def test_a_copy_can_be_given_up_midway(postgres):
 
 
 def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
-    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreStrained):
+    with closing(PostgresConnection(postgres.new_database())) as link, pytest.raises(StoreRefused):
         link.rows("DO $$ BEGIN RAISE disk_full; END $$")
 
 
 @pytest.mark.parametrize("condition", ["data_corrupted", "index_corrupted", "undefined_file"])
 def test_corruption_is_called_damage(postgres, condition):
-    with closing(Link(postgres.new_database())) as link, pytest.raises(StoreDamaged):
+    with closing(PostgresConnection(postgres.new_database())) as link, pytest.raises(StoreDamaged):
         link.rows(f"DO $$ BEGIN RAISE {condition}; END $$")
 
 
@@ -120,7 +120,7 @@ def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
             store.load()
 
     def read():
-        with opened(Home("/"), Location(url), to_change=False) as store:
+        with opened(StateDirectory("/"), PostgresLocation(url), to_change=False) as store:
             return store.server().name
 
     with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
@@ -138,8 +138,8 @@ def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
 def test_the_history_tells_which_runs_are_missing(postgres):
     with leading(postgres.new_database()) as store:
         found_cluster(store, "head", "0")
-        starts = [Entry(5.0, Happening.STARTED, 0, element, element) for element in (1, 2)]
-        store.prepare(Changes(history=[*starts, Entry(6.0, Happening.ENDED, 0, 1, 1)]))()
+        starts = [HistoryEvent(5.0, HistoryKind.STARTED, 0, element, element) for element in (1, 2)]
+        store.prepare(Changes(history=[*starts, HistoryEvent(6.0, HistoryKind.ENDED, 0, 1, 1)]))()
         (run,) = store.load().missing_runs(0)
         assert (run.element, run.attempt, run.started_at) == (2, 2, 5.0)
 

@@ -10,11 +10,11 @@ from tests.support.postgres import Postgres
 from tests.support.shell import wait_until
 from tests.unit.store.test_postgres import leading, note, notes
 from torsion.model.changes import Changes
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import leader_lease, postgres_watch
 from torsion.store.interface import StoreAway, StoreError
-from torsion.store.location import Location, opened
-from torsion.store.postgres_connection import Link
+from torsion.store.location import PostgresLocation, opened
+from torsion.store.postgres_connection import PostgresConnection
 
 OWN_PLACE = "SELECT current_setting('unix_socket_directories')"
 
@@ -46,7 +46,7 @@ def test_every_link_follows_the_writable_primary(pair):
     first, second = pair
     url = first.new_database(second)
     first.replicate_synchronously()
-    with leading(url) as store, closing(Link(url)) as link:
+    with leading(url) as store, closing(PostgresConnection(url)) as link:
         store.prepare(note("before"))()
         first.stop(cleanly=True)
         with pytest.raises(StoreAway, match=f"{second.folder}:5432: it is read-only"):
@@ -97,9 +97,9 @@ def test_a_frozen_database_ends_every_wait(postgres, asks_early):
     with leading(url) as store:
         store.prepare(Changes(history=note("long" * 250).history * 5000))()
     with (
-        opened(Home("/"), Location(url), to_change=False) as store,
-        closing(Link(url)) as reader,
-        closing(Link(url)) as sender,
+        opened(StateDirectory("/"), PostgresLocation(url), to_change=False) as store,
+        closing(PostgresConnection(url)) as reader,
+        closing(PostgresConnection(url)) as sender,
         ThreadPoolExecutor(4) as threads,
     ):
         next(pages := store.dump("history"))
@@ -108,7 +108,7 @@ def test_a_frozen_database_ends_every_wait(postgres, asks_early):
             waits = [
                 threads.submit(reader.rows, "SELECT 1"),
                 threads.submit(sender.rows, "SELECT length(%s)", [os.urandom(8 << 20)]),
-                threads.submit(Link(url).rows, "SELECT 1"),
+                threads.submit(PostgresConnection(url).rows, "SELECT 1"),
                 threads.submit(list, pages),
             ]
             for wait in waits:
@@ -119,7 +119,7 @@ def test_a_frozen_database_ends_every_wait(postgres, asks_early):
 
 
 def test_a_slow_statement_is_waited_for_up_to_a_limit(postgres, asks_early):
-    with closing(Link(postgres.new_database(), longest_silence_s=2.5)) as link:
+    with closing(PostgresConnection(postgres.new_database(), longest_silence_s=2.5)) as link:
         assert link.rows("SELECT 1 FROM pg_sleep(0.6)") == [(1,)]
         with pytest.raises(StoreAway, match=r"has not answered for .* waits for Timeout PgSleep"):
             link.rows("SELECT 1 FROM pg_sleep(60)")
@@ -155,7 +155,7 @@ def test_a_missing_synchronous_standby_is_named(asks_early):
         with leading(url := alone.new_database()):
             pass
         alone.configure("synchronous_standby_names", "*")
-        with closing(Link(url, longest_silence_s=2.1)) as link:
+        with closing(PostgresConnection(url, longest_silence_s=2.1)) as link:
 
             def complaint():
                 try:

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec.structs import astuple
 
 from torsion.client.submit.build_request import refusal
-from torsion.client.submit.job_request import Drafter, JobRequest
-from torsion.client.submit.qsub_options import Submission
+from torsion.client.submit.job_request import JobRequest, RequestBuilder
+from torsion.client.submit.qsub_options import QsubOptions
 from torsion.client.submit.submitter import Submitter
 from torsion.pbs.errors import PbsError
 
@@ -35,7 +35,7 @@ class SubmitError(PbsError):
         self.results = results
 
 
-class Verdict:
+class SubmitResult:
     def __init__(self, result: str | PbsError, notices: Iterable[str] = ()) -> None:
         self.result, self.warnings = result, list(notices)
 
@@ -44,14 +44,14 @@ class Verdict:
             warnings.warn(text, SubmitWarning, stacklevel=3)
 
 
-class Submitting:
+class BatchSubmission:
     def __init__(
         self, ask: Ask, submitter: Submitter, program: str | None, key: str | None
     ) -> None:
         """`program` is this host's submit filter. `key` makes a repeat get the first answers."""
         self._ask, self._submitter, self._key = ask, submitter, key
         self._use_filter(program)
-        self.verdicts: list[Verdict] = []
+        self.verdicts: list[SubmitResult] = []
 
     def send(self, jobs: Iterable[JobRequest]) -> None:
         remaining = iter(jobs)
@@ -60,14 +60,14 @@ class Submitting:
                 batch = batch[self._send_some(batch) :]
 
     def _use_filter(self, program: str | None) -> None:
-        self._drafter, self._barred = Drafter(self._submitter, program), None
+        self._drafter, self._barred = RequestBuilder(self._submitter, program), None
         if program and not self._submitter.sees_files:
             cause = "it must run as the job's owner, so submit with qsub or the Python API"
             self._barred = PbsError(1, "this site has a submit filter", cause)
 
     def _send_some(self, batch: list[JobRequest]) -> int:
         """Returns how many have had their verdict."""
-        drafts: list[tuple[Submission, dict[str, Any]] | PbsError] = []
+        drafts: list[tuple[QsubOptions, dict[str, Any]] | PbsError] = []
         size = 0
         for job in batch:
             try:
@@ -95,7 +95,7 @@ class Submitting:
         answers = iter(reply["jobs"])
         for it in drafts:
             self.verdicts.append(
-                Verdict(it) if isinstance(it, PbsError) else _verdict(it[0], next(answers))
+                SubmitResult(it) if isinstance(it, PbsError) else _verdict(it[0], next(answers))
             )
         return len(drafts)
 
@@ -126,9 +126,9 @@ def _weight(request: dict[str, Any]) -> int:
     return len(request["script"]) + sum([len(name) + len(value) for name, value in pairs])
 
 
-def _verdict(submission: Submission, answer: dict[str, Any]) -> Verdict:
+def _verdict(submission: QsubOptions, answer: dict[str, Any]) -> SubmitResult:
     if answer["type"] == "problem":
-        return Verdict(
+        return SubmitResult(
             refusal(submission, PbsError(answer["code"], answer["text"], answer["cause"]))
         )
-    return Verdict(answer["job_id"], (*submission.warnings, *answer["warnings"]))
+    return SubmitResult(answer["job_id"], (*submission.warnings, *answer["warnings"]))

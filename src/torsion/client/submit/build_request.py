@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 
 from torsion.client.submit.option_values import as_typed
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, Submission, submit_error
+from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions, submit_error
 from torsion.client.submit.submitter import Submitter
 from torsion.pbs import errors, input_limits
 from torsion.pbs.directives import find_directives
 from torsion.pbs.getopt import parse_options
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 
-class Draft:
+class SubmitDraft:
     def __init__(
         self,
         script: bytes,
@@ -32,14 +32,14 @@ class Draft:
 
     def request(
         self, program: str | None, *, needs_script: bool = True
-    ) -> tuple[Submission, dict[str, object]]:
+    ) -> tuple[QsubOptions, dict[str, object]]:
         """`program` is the submit filter, if there is one."""
         script = self._script
         text = _filtered(program, script, self._words, self._options) if program else script
         if not text.strip() and needs_script:
             cause = "after the submit filter" * bool(script)
             raise errors.PbsError(1, "the script is empty", cause)
-        submission = Submission(
+        submission = QsubOptions(
             self._name, [*self._notices], from_msub=self._from_msub, submitter=self._submitter
         )
         for line, directive in find_directives(text, self._prefixes, submission.warnings):
@@ -55,12 +55,12 @@ class Draft:
         return submission, request | {"filtered": bool(program)}
 
 
-def refusal(submission: Submission, error: errors.PbsError) -> errors.PbsError:
+def refusal(submission: QsubOptions, error: errors.PbsError) -> errors.PbsError:
     """In qsub's words, with the line of the script that it is about."""
     return _at_line(submit_error(error), submission.line_of(error))
 
 
-def filter_of_this_host(home: Home) -> str | None:
+def filter_of_this_host(home: StateDirectory) -> str | None:
     try:
         with open(f"{home.path}/torque.cfg", "rb") as file:
             content = file.read()
@@ -86,7 +86,7 @@ def _filtered(
     return filtered(program, script or as_directives(options), words)
 
 
-def _take_directive(submission: Submission, line: int, words: list[str]) -> None:
+def _take_directive(submission: QsubOptions, line: int, words: list[str]) -> None:
     warnings, submission.line = submission.warnings, line
     earlier = len(warnings)
     try:

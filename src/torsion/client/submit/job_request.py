@@ -7,8 +7,8 @@ from typing import TypedDict
 
 from msgspec import Struct
 
-from torsion.client.submit.build_request import Draft
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, Submission
+from torsion.client.submit.build_request import SubmitDraft
+from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions
 from torsion.client.submit.submitter import Submitter
 from torsion.pbs import errors, input_limits
 from torsion.pbs.directives import clean_script
@@ -62,15 +62,15 @@ class JobFields(TypedDict, total=False):
     options: list[str]
 
 
-class Drafter:
+class RequestBuilder:
     """Jobs that differ only in commands, name and variables share the work of reading options."""
 
     def __init__(self, submitter: Submitter, program: str | None) -> None:
         """`program` is the submit filter."""
         self._submitter, self._program = submitter, program
-        self._last: tuple[tuple[_Words, bytes], Submission, dict[str, object]] | None = None
+        self._last: tuple[tuple[_Words, bytes], QsubOptions, dict[str, object]] | None = None
 
-    def draft(self, job: JobRequest) -> tuple[Submission, dict[str, object]]:
+    def draft(self, job: JobRequest) -> tuple[QsubOptions, dict[str, object]]:
         notices: list[str] = []
         _check_types(job)
         script = clean_script(_encoded(job.script), notices)
@@ -99,7 +99,7 @@ class Drafter:
 
     def _read(
         self, script: bytes, parts: _Words, notices: list[str]
-    ) -> tuple[Submission, dict[str, object]]:
+    ) -> tuple[QsubOptions, dict[str, object]]:
         words = [*parts[0], *parts[1]]
         if any(b"\0" in _encoded(word) for word in words):
             raise errors.UsageError("an option holds a NUL")
@@ -109,7 +109,9 @@ class Drafter:
             raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
         if flag := next((letter for letter, _ in options if letter in _FOR_QSUB_ALONE), None):
             raise errors.UsageError(f"-{flag} works only with qsub")
-        draft = Draft(script, "STDIN", options, words, ("#PBS",), notices, False, self._submitter)
+        draft = SubmitDraft(
+            script, "STDIN", options, words, ("#PBS",), notices, False, self._submitter
+        )
         submission, request = draft.request(self._program)
         if request.get("interactive"):
             raise errors.UsageError("an interactive job needs qsub")

@@ -14,7 +14,7 @@ _GIVEN_TO_JOBS = (
 )
 
 
-class Paths:
+class PathResolver:
     def __init__(
         self, submitter: Submitter, variables: dict[str, str], warnings: list[str]
     ) -> None:

@@ -51,7 +51,7 @@ _BLAMED = {
 }
 
 
-class Submission(JobOptions):
+class QsubOptions(JobOptions):
     def __init__(
         self, name: str, warnings: list[str], *, from_msub: bool, submitter: Submitter | None = None
     ) -> None:

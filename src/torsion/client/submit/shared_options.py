@@ -3,7 +3,7 @@
 import os
 
 from torsion.client.submit import option_values as values
-from torsion.client.submit.paths import Paths
+from torsion.client.submit.paths import PathResolver
 from torsion.client.submit.submitter import Submitter
 from torsion.pbs import errors
 from torsion.pbs.errors import illegal
@@ -64,7 +64,7 @@ class JobOptions:
         self.fields: dict[str, object] = {}
         self.resources: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self.paths = Paths(self.submitter, self.variables, warnings)
+        self.paths = PathResolver(self.submitter, self.variables, warnings)
         self.warnings = warnings
         self._streams: dict[str, str] = {}
         self._lists: dict[str, list[str]] = {}

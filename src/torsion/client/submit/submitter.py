@@ -35,14 +35,14 @@ class Submitter:
         return mask
 
 
-class Program(Submitter):
+class ApiSubmitter(Submitter):
     """One that may have changed its environment since it began."""
 
     def environment(self) -> dict[bytes, bytes]:
         return dict(os.environb)
 
 
-class TokenHolder(Submitter):
+class TokenSubmitter(Submitter):
     """Nothing of this process may pass into their job, and no message may tell of its files."""
 
     sees_files = False

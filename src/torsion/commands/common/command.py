@@ -9,7 +9,7 @@ from torsion import __version__
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.escaping import one_line
 from torsion.pbs.getopt import Options, parse_options
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Command:
                 print(self.help() if "--help" in own else VERSION_TEXT)
                 return 0
             if "--about" in own:
-                print(f"HomeDir:   {Home.find().path}\n{VERSION_TEXT}", file=sys.stderr)
+                print(f"HomeDir:   {StateDirectory.find().path}\n{VERSION_TEXT}", file=sys.stderr)
                 return 0
             return main(words)
 

@@ -11,39 +11,39 @@ from torsion.daemon.command_wrappers import FOR_JOBS
 NAMES = tuple(sorted((*FOR_JOBS, "pbs_mom", "pbs_pam_check", "pbs_server")))
 
 
-class Option(NamedTuple):
+class OptionHelp(NamedTuple):
     flags: tuple[str, ...]  # Empty for an operand.
     value: str  # Its placeholder, if it takes one.
     text: str
     choices: tuple[str, ...] = ()
 
 
-class Entry(NamedTuple):
+class CommandHelp(NamedTuple):
     words: tuple[str, ...]  # Such as ("torsion", "policy", "load").
     operands: str
     summary: str
-    options: list[Option]
+    options: list[OptionHelp]
 
 
-def entries(name: str, torsion: argparse.ArgumentParser) -> list[Entry]:
+def entries(name: str, torsion: argparse.ArgumentParser) -> list[CommandHelp]:
     """The command's own first, and then those of its subcommands."""
     if name == "torsion":
         return list(_of_parser((name,), torsion, torsion.description or ""))
     command: Command = import_module(f"torsion.commands.{name}").COMMAND
-    options = [Option((flag,), value, text) for flag, value, text in command.rows()]
-    return [Entry((name,), command.operands, command.summary, options)]
+    options = [OptionHelp((flag,), value, text) for flag, value, text in command.rows()]
+    return [CommandHelp((name,), command.operands, command.summary, options)]
 
 
 def _of_parser(
     words: tuple[str, ...], parser: argparse.ArgumentParser, summary: str
-) -> Iterator[Entry]:
+) -> Iterator[CommandHelp]:
     """argparse has no public way to read a parser back."""
-    options, operands, below = [], [], list[Entry]()
+    options, operands, below = [], [], list[CommandHelp]()
     for action in parser._actions:
         choices = tuple(map(str, action.choices or ()))
         value = str(action.metavar or "|".join(choices) or action.dest.upper())
         if isinstance(action, argparse._SubParsersAction):
-            options.append(Option((), "COMMAND", "", choices))
+            options.append(OptionHelp((), "COMMAND", "", choices))
             operands.append("COMMAND ...")
             for it in action._choices_actions:
                 sentence = f"{it.help[0].upper()}{it.help[1:]}." if it.help else ""
@@ -57,6 +57,6 @@ def _of_parser(
             action.dest, action.help
         )
         flags = tuple(action.option_strings)
-        options.append(Option(flags, value * (action.nargs != 0), text or "", choices))
-    yield Entry(words, " ".join(operands), summary, options)
+        options.append(OptionHelp(flags, value * (action.nargs != 0), text or "", choices))
+    yield CommandHelp(words, " ".join(operands), summary, options)
     yield from below

@@ -10,7 +10,7 @@ from torsion.commands.common.sorted_lines import SortedLines
 from torsion.commands.maui import common, moab_xml
 from torsion.commands.maui.common import NONE, date, duration
 from torsion.commands.pbs.job_changes import parse_with_jobs
-from torsion.protocol.maui_types import Diagnosis, JobStatus
+from torsion.protocol.maui_types import JobDiagnosis, JobStatus
 
 COMMAND = Command(
     "checkjob",
@@ -61,7 +61,7 @@ def _show_xml(names: list[str]) -> int:
     return code
 
 
-def _lines(job: JobStatus, facts: Diagnosis, now: float, *, verbose: bool) -> Iterator[str]:
+def _lines(job: JobStatus, facts: JobDiagnosis, now: float, *, verbose: bool) -> Iterator[str]:
     started_at, until = job.started_at, job.ended_at or now
     account = f"  account:{job.account}" * bool(job.account)
     queued_s = (started_at or until) - job.created_at
@@ -99,7 +99,7 @@ def _lines(job: JobStatus, facts: Diagnosis, now: float, *, verbose: bool) -> It
     yield ""
 
 
-def _request(job: JobStatus, facts: Diagnosis, *, verbose: bool) -> Iterator[str]:
+def _request(job: JobStatus, facts: JobDiagnosis, *, verbose: bool) -> Iterator[str]:
     yield f"Req[0]  TaskCount: {job.slots}  Partition: {'DEFAULT' if job.started_at else 'ALL'}"
     yield f"Network: {NONE}  Memory >= 0  Disk >= 0  Swap >= 0"
     yield f"Opsys: {NONE}  Arch: {NONE}  Features: {common.bracketed(facts.features)}"
@@ -124,7 +124,7 @@ def _request(job: JobStatus, facts: Diagnosis, *, verbose: bool) -> Iterator[str
         )
 
 
-def _verdict(job: JobStatus, facts: Diagnosis) -> Iterator[str]:
+def _verdict(job: JobStatus, facts: JobDiagnosis) -> Iterator[str]:
     reason = facts.reason.removeprefix("Not Running: ")
     if job.started_at or job.ended_at or job.state == "Running":
         yield from [f"Messages:  {reason}"] * bool(reason)

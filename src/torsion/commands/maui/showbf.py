@@ -16,7 +16,7 @@ from torsion.commands.maui.common import duration
 from torsion.pbs.errors import illegal
 from torsion.pbs.escaping import counted
 from torsion.pbs.units import parse_duration
-from torsion.protocol.maui_types import Window
+from torsion.protocol.maui_types import FreeWindow
 
 COMMAND = Command(
     "showbf",
@@ -60,7 +60,7 @@ def main(words: list[str]) -> int:
     session = Session()
     windows = [
         window
-        for window in common.survey_rows(session, "windows", Window, asker=asker)
+        for window in common.survey_rows(session, "windows", FreeWindow, asker=asker)
         if _length_s(window) >= shortest_s and window.memory_bytes >> 20 >= least["m"]
     ]
     if least["M"]:
@@ -103,11 +103,11 @@ def _asker(flags: dict[str, str]) -> dict[str, str]:
     return own | named
 
 
-def _length_s(window: Window) -> float:
+def _length_s(window: FreeWindow) -> float:
     return inf if window.duration_s is None else int(window.duration_s)
 
 
-def _by_node(windows: list[Window]) -> None:
+def _by_node(windows: list[FreeWindow]) -> None:
     print("            HostName Procs Memory    Disk    Swap   Time Available")
     print("          ---------- ----- ------ ------- -------   --------------\n")
     for it in windows:

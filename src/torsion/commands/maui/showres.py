@@ -8,7 +8,7 @@ from torsion.commands.maui import common
 from torsion.commands.maui.common import date, duration
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
-from torsion.protocol.maui_types import Hold, ReservationStatus
+from torsion.protocol.maui_types import NodeHold, ReservationStatus
 
 COMMAND = Command(
     "showres",
@@ -48,7 +48,7 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _only_named(holds: list[tuple[str, Hold]], names: list[str]) -> list[tuple[str, Hold]]:
+def _only_named(holds: list[tuple[str, NodeHold]], names: list[str]) -> list[tuple[str, NodeHold]]:
     """A job's name may come with its server's. An array or a series stands for all its parts."""
     # Each with whether it is a job's.
     wanted = {name: {(True, name.partition(".")[0]), (False, name)} for name in names}
@@ -61,21 +61,21 @@ def _only_named(holds: list[tuple[str, Hold]], names: list[str]) -> list[tuple[s
     return chosen
 
 
-def _names_of(hold: Hold) -> list[tuple[bool, str]]:
+def _names_of(hold: NodeHold) -> list[tuple[bool, str]]:
     if hold.state:
         return [(True, hold.name), (True, f"{hold.name.partition('[')[0]}[]")]
     return [(False, hold.name), (False, hold.name.rpartition(".")[0])]
 
 
-def _order(hold: Hold) -> tuple[bool, int, str, float]:
+def _order(hold: NodeHold) -> tuple[bool, int, str, float]:
     number = hold.name.partition("[")[0]
     return not hold.state, int(number) if hold.state else 0, hold.name, hold.start
 
 
 def _by_reservation(
-    holds: list[tuple[str, Hold]], statuses: dict[str, ReservationStatus], now: float
+    holds: list[tuple[str, NodeHold]], statuses: dict[str, ReservationStatus], now: float
 ) -> None:
-    parts: dict[tuple[bool, int, str, float], list[Hold]] = {}
+    parts: dict[tuple[bool, int, str, float], list[NodeHold]] = {}
     for _, hold in holds:
         parts.setdefault(_order(hold), []).append(hold)
     print("Reservations\n")
@@ -95,7 +95,7 @@ def _by_reservation(
     print(f"\n{counted(len(parts), 'reservation')} located\n")
 
 
-def _by_node(holds: list[tuple[str, Hold]], now: float) -> None:
+def _by_node(holds: list[tuple[str, NodeHold]], now: float) -> None:
     print(f"reservations on {date(now)}\n")
     print(
         "            NodeName       Type      ReservationID   JobState Task       Start"
@@ -109,14 +109,14 @@ def _by_node(holds: list[tuple[str, Hold]], now: float) -> None:
     print(f"{counted(len(holds), 'node')} reserved")
 
 
-def _kind(hold: Hold) -> str:
+def _kind(hold: NodeHold) -> str:
     return "Job" if hold.state else "User"
 
 
-def _length(hold: Hold) -> str:
+def _length(hold: NodeHold) -> str:
     return duration(hold.end and hold.end - hold.start)
 
 
-def _date(hold: Hold, now: float) -> str:
+def _date(hold: NodeHold, now: float) -> str:
     """A job that is booked behind one without a walltime has no date."""
     return "-" if hold.state and hold.end is None and hold.start > now + 10**9 else date(hold.start)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torsion.client.session import Session, Unreachable
 from torsion.commands.common.command import Command
 from torsion.pbs import errors
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def change_jobs(
 def _ask_through_filter(session: Session, request: dict[str, object]) -> Reply:
     from torsion.client.submit.build_request import filter_of_this_host
 
-    if program := filter_of_this_host(Home.find()):
+    if program := filter_of_this_host(StateDirectory.find()):
         request = request | {"host_filter": program}
     reply = session.ask(request)
     if not reply["proposals"]:

@@ -17,7 +17,7 @@ from torsion.pbs.escaping import one_line
 from torsion.protocol import unix_socket
 from torsion.protocol.framing import FrameReader, frame
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 COMMAND = Command(
     "momctl",
@@ -60,7 +60,7 @@ def main(words: list[str]) -> int:
     options, operands = COMMAND.parse(words)
     if operands:
         raise COMMAND.usage_error(f"'{operands[0]}' belongs to no option; name hosts with -h")
-    errands, home, session = _errands(options), Home.find(), Session()
+    errands, home, session = _errands(options), StateDirectory.find(), Session()
     names = _named_hosts(options) or [_HERE]
     here = {_HERE, host_name()} if _is_privileged(home) else set()
     if _Errand("stop") in errands and set(names) - {_HERE, host_name()}:
@@ -134,7 +134,7 @@ def _with_properties_resolved(session: Session, names: list[str]) -> list[str]:
     return list(dict.fromkeys(hosts))
 
 
-def _is_privileged(home: Home) -> bool:
+def _is_privileged(home: StateDirectory) -> bool:
     try:
         return os.geteuid() in (0, os.stat(home.path).st_uid)
     except OSError as error:
@@ -146,7 +146,7 @@ def _ask(session: Session, host: str, errand: _Errand) -> list[str]:
     return lines
 
 
-def _do_here(home: Home, errand: _Errand) -> list[str]:
+def _do_here(home: StateDirectory, errand: _Errand) -> list[str]:
     owner = home.owning_host()
     if owner is None:
         raise PbsError(1, f"there is no cluster in {home.path}", "start one with `torsion up`")
@@ -173,7 +173,7 @@ def _do_here(home: Home, errand: _Errand) -> list[str]:
         raise PbsError(1, "pbs_mom is not running", advice) from None
 
 
-def ask_own_mom(home: Home, action: str, level: int = 0, subject: str = "") -> list[str]:
+def ask_own_mom(home: StateDirectory, action: str, level: int = 0, subject: str = "") -> list[str]:
     """The messages are torsion.protocol.node_messages's Question and Finding."""
     with closing(unix_socket.connect(home.control_socket, _ANSWER_WITHIN_S)) as connection:
         connection.sendall(

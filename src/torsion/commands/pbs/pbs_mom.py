@@ -3,7 +3,7 @@
 import gc
 
 from torsion.commands.common.command import Command
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 COMMAND = Command(
     "pbs_mom", "", "Runs the node daemon of the cluster in TORSION_HOME, in the foreground.", {}
@@ -21,5 +21,5 @@ def main(words: list[str]) -> int:
     from torsion.daemon.daemonize import run_daemon
     from torsion.node.main import serve
 
-    home = Home.find()
+    home = StateDirectory.find()
     return run_daemon(COMMAND.name, home, home.mom_lock, home.mom_logs, serve)

@@ -3,9 +3,9 @@
 import os
 
 from torsion.commands.common.command import Command
-from torsion.node.monitor.journal_reader import Claims
+from torsion.node.monitor.journal_reader import JournalReader
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import SYSTEM_HOME, Home, host_name
+from torsion.state_directory import SYSTEM_HOME, StateDirectory, host_name
 from torsion.system import processes
 
 COMMAND = Command(
@@ -32,10 +32,10 @@ def main(words: list[str]) -> int:
     if user == "root":
         return 0
     # Not from the environment, which whoever logs in may have a say in.
-    home = Home(operands[0] if operands else SYSTEM_HOME)
+    home = StateDirectory(operands[0] if operands else SYSTEM_HOME)
     if not os.path.isdir(home.journal):
         raise PbsError(1, f"{home.path} holds no node")
-    claims = Claims(home.journal)
+    claims = JournalReader(home.journal)
     for _, boot, (claim, _, _, end, *_) in claims.recover():
         running = claims.is_since_reboot(boot) and end is None and claim.user == user
         if running and processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):

@@ -3,7 +3,7 @@
 import gc
 
 from torsion.commands.common.command import Command
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 COMMAND = Command(
     "pbs_server", "", "Runs the server of the cluster in TORSION_HOME, in the foreground.", {}
@@ -23,5 +23,5 @@ def main(words: list[str]) -> int:
     from torsion.server.main import serve
 
     gc.callbacks.append(PauseLimiter())
-    home = Home.find()
+    home = StateDirectory.find()
     return run_daemon(COMMAND.name, home, home.server_lock, home.server_logs, serve)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torsion.client.task_client import write_out
 from torsion.commands.common.command import Command
-from torsion.commands.pbs.task_launch import LOST, Task, Tasks, job_nodes
+from torsion.commands.pbs.task_launch import LOST, Task, TaskLauncher, job_nodes
 from torsion.pbs import hydra, open_mpi
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import is_number
@@ -41,7 +41,7 @@ def main(words: list[str]) -> int:
     user, _, node = operands[0].rpartition("@")
     if (user := user or flags.get("l", "")) and user != pwd.getpwuid(os.geteuid()).pw_name:
         raise PbsError(LOST, f"tasks run as the job's owner, not as {user}")
-    tasks = Tasks(
+    tasks = TaskLauncher(
         COMMAND.name, lambda _, stream, data: write_out(stream, data), feeds_input="n" not in flags
     )
     launcher = _callers_words()

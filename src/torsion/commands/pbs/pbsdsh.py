@@ -5,7 +5,7 @@ import sys
 
 from torsion.client.task_client import write_out
 from torsion.commands.common.command import Command
-from torsion.commands.pbs.task_launch import Task, Tasks, job_nodes
+from torsion.commands.pbs.task_launch import Task, TaskLauncher, job_nodes
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import is_number
 from torsion.pbs.getopt import split_list
@@ -45,7 +45,7 @@ def main(words: list[str]) -> int:
     given = _listed_variables([value for letter, value in options if letter == "e"])
     nodes = job_nodes()
     output = _Output(whole="o" in flags)
-    tasks = Tasks(COMMAND.name, output.write, feeds_input=False)
+    tasks = TaskLauncher(COMMAND.name, output.write, feeds_input=False)
     lines = _chosen_lines(nodes, flags)
     statuses = {}
     for group in [[line] for line in lines] if "s" in flags else [lines]:

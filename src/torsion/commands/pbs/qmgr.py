@@ -133,7 +133,7 @@ class _Interpreter:
         if "z" not in self._flags:
             say(speaker, f"{text}{self._place}")
 
-    def _carry_out(self, command: qmgr_parser.Command) -> None:
+    def _carry_out(self, command: qmgr_parser.QmgrCommand) -> None:
         verb, kind, names, assignments = command
         if verb == "help":
             print(COMMAND.summary)
@@ -152,7 +152,7 @@ class _Interpreter:
         if verb in ("list", "print"):
             self._show(verb, kind, names, [each.attribute for each in assignments])
         else:
-            self._change(qmgr_parser.Command(verb, kind, names, assignments))
+            self._change(qmgr_parser.QmgrCommand(verb, kind, names, assignments))
 
     def _on_this_server(self, kind: str, names: list[str]) -> list[str]:
         parts = [name.partition("@") for name in names]
@@ -169,7 +169,7 @@ class _Interpreter:
         elif not servers:
             print(f"Active {kind}s:", *self._active.get(kind, ()), sep="\n")
 
-    def _change(self, command: qmgr_parser.Command) -> None:
+    def _change(self, command: qmgr_parser.QmgrCommand) -> None:
         verb, kind, names, assignments = command
         if (kind, names) == self._kept and verb == "set" and assignments == [_IN_SERVICE]:
             # TORQUE's `print node` has this line for every node that was then in service.

@@ -6,13 +6,18 @@ import os
 import sys
 
 from torsion.client.session import Session, Unreachable
-from torsion.client.submit.build_request import Draft, default_name, filter_of_this_host, refusal
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, Submission
+from torsion.client.submit.build_request import (
+    SubmitDraft,
+    default_name,
+    filter_of_this_host,
+    refusal,
+)
+from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions
 from torsion.commands.common.command import Command
 from torsion.pbs import errors, input_limits
 from torsion.pbs.bounded_input import read_all
 from torsion.pbs.directives import clean_script
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,16 +58,16 @@ def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
     if (prefix := dict(options).get("C", os.environ.get("PBS_DPREFIX"))) is not None:
         prefixes = (prefix,)
 
-    draft = Draft(
+    draft = SubmitDraft(
         script, default_name(path), options, words, prefixes, notices, command is not COMMAND
     )
 
-    def submit(program: str | None) -> tuple[Submission, Session, Reply]:
+    def submit(program: str | None) -> tuple[QsubOptions, Session, Reply]:
         submission, request = draft.request(program, needs_script=not at_terminal)
         session = Session(patience_s=submission.patience_s)
         return submission, session, _submit(session, submission, request)
 
-    submission, session, reply = submit(filter_of_this_host(Home.find()))
+    submission, session, reply = submit(filter_of_this_host(StateDirectory.find()))
     if reply["type"] == "unfiltered":
         submission, session, reply = submit(reply["program"])
     # Before the id, for the programs that read both streams as one and take the last word.
@@ -108,7 +113,7 @@ def _read_script(path: str | None) -> bytes:
         raise errors.PbsError(1, complaint) from None
 
 
-def _submit(session: Session, submission: Submission, request: dict[str, object]) -> Reply:
+def _submit(session: Session, submission: QsubOptions, request: dict[str, object]) -> Reply:
     try:
         if request.get("forwards_x11"):
             from torsion.commands.pbs.qsub_interactive import check_display
@@ -131,7 +136,7 @@ def _print_id(job_id: str) -> None:
         raise errors.PbsError(1, complaint, error.strerror or "") from None
 
 
-def _attend(command: Command, session: Session, job_id: str, submission: Submission) -> int:
+def _attend(command: Command, session: Session, job_id: str, submission: QsubOptions) -> int:
     from torsion.commands.pbs.qsub_interactive import attend
 
     session.close()

@@ -39,7 +39,7 @@ def attend(job_id: str, *, forwards_x11: bool = False) -> None:
     wakeups = signal_pipe()
     for number in (*_ENDING_SIGNALS, signal.SIGWINCH):
         signal.signal(number, lambda *_: None)
-    job = task_client.Remote(job_id, terminal=_size())
+    job = task_client.TaskClient(job_id, terminal=_size())
     try:
         print(f"qsub: waiting for job {job_id} to start", flush=True)
         _await_start(job, wakeups)
@@ -60,7 +60,7 @@ def attend(job_id: str, *, forwards_x11: bool = False) -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _await_start(job: task_client.Remote, wakeups: int) -> None:
+def _await_start(job: task_client.TaskClient, wakeups: int) -> None:
     said, said_at = "", 0.0
     while not job.tether.line:
         if wakeups in task_client.wait([job], [wakeups]):
@@ -72,7 +72,7 @@ def _await_start(job: task_client.Remote, wakeups: int) -> None:
             say("qsub", job.why_not)
 
 
-def _converse(job: task_client.Remote, wakeups: int, tunnels: x11.ScreenTunnels | None) -> None:
+def _converse(job: task_client.TaskClient, wakeups: int, tunnels: x11.ScreenTunnels | None) -> None:
     input_open, end_again_at = True, 0.0
     while not job.tether.peer_gone:
         for kind, *fields in job.exchange():
@@ -102,7 +102,7 @@ def _converse(job: task_client.Remote, wakeups: int, tunnels: x11.ScreenTunnels 
             job.tether.send(resumable_stream.INPUT, data or b"\n")
 
 
-def _take_signals(job: task_client.Remote, wakeups: int) -> None:
+def _take_signals(job: task_client.TaskClient, wakeups: int) -> None:
     for number in os.read(wakeups, 4096):
         if number != signal.SIGWINCH:
             raise _Left(number)

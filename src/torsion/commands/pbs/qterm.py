@@ -6,7 +6,7 @@ from torsion.client.session import Session
 from torsion.commands.common.command import Command
 from torsion.commands.torsion.service import process_control
 from torsion.pbs.errors import illegal
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 COMMAND = Command(
     "qterm",
@@ -27,7 +27,7 @@ def main(words: list[str]) -> int:
         raise illegal("t", f"{manner!r} is not quick, immediate or delay")
     if manner != "quick":
         COMMAND.say(f"warning: -t {manner} has no effect: running jobs go on without the server")
-    session, home = Session(), Home.find()
+    session, home = Session(), StateDirectory.find()
     names = [name.removeprefix("@") for name in servers]
     session.ask(
         {"type": "describe", "kind": "server", "names": names, "attributes": ["scheduling"]}

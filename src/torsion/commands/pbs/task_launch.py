@@ -35,7 +35,7 @@ def job_nodes() -> list[str]:
         return os.fsdecode(read_all(file, _LARGEST_NODE_FILE_BYTES, path)).split()
 
 
-class Tasks:
+class TaskLauncher:
     """They get this process's variables, directory and umask, and the signals sent to it."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Tasks:
             file.write(name)
         self._write = write
         self._feeds_input = self._input_open = feeds_input
-        self._remotes: dict[str, task_client.Remote] = {}
+        self._remotes: dict[str, task_client.TaskClient] = {}
         self._running: dict[int, str] = {}
         self._wakeups = signal_pipe()
         self.interrupted = False
@@ -61,7 +61,7 @@ class Tasks:
         if task.node not in self._remotes or self._remotes[task.node].tether.peer_gone:
             attempt = os.environ.get("TORSION_ATTEMPT", "")
             fields = {"node": task.node, "attempt": int(attempt) if attempt.isdigit() else None}
-            self._remotes[task.node] = task_client.Remote(self._job, **fields)
+            self._remotes[task.node] = task_client.TaskClient(self._job, **fields)
             self._remotes[task.node].tether.send(resumable_stream.SURROUNDINGS, *_surroundings())
         arguments = [os.fsencode(word) for word in task.arguments]
         message = (
@@ -88,7 +88,7 @@ class Tasks:
             for node, each in self._remotes.items():
                 yield from self._take_news(node, each)
 
-    def _take_news(self, node: str, each: task_client.Remote) -> Iterator[tuple[int, int]]:
+    def _take_news(self, node: str, each: task_client.TaskClient) -> Iterator[tuple[int, int]]:
         for kind, number, *fields in each.exchange():
             if kind == resumable_stream.OUTPUT:
                 self._write(number, *fields)

@@ -23,11 +23,11 @@ from torsion.server.accounting import cursor_name
 from torsion.server.backup import partial_files, revocation_record, revoked_since
 from torsion.server.backup.automatic import copy_postgres
 from torsion.server.commit import high_water
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import backup_checks, backup_folder, replaced_stores
 from torsion.store.contents import StoreContents
 from torsion.store.interface import Store, StoreDamaged, StoreError
-from torsion.store.location import Location, Outline, opened
+from torsion.store.location import PostgresLocation, StoreSummary, opened
 from torsion.store.sqlite import SqliteStore
 
 _POLL_S = 0.05
@@ -47,18 +47,18 @@ def store_errors() -> Iterator[None]:
 
 @store_errors()
 def choose_store(
-    home: Home, url: str, authority: bytes | None = None, *, may_be_empty: bool = True
+    home: StateDirectory, url: str, authority: bytes | None = None, *, may_be_empty: bool = True
 ) -> None:
     """A standby gives the CA of the cluster that it must find there."""
     if os.path.exists(home.store):
         raise PbsError(
             1, f"{home.path} has a store on SQLite", "move it with `torsion migrate-store`"
         )
-    earlier = Location.of(home)
-    location = Location(url, earlier.id) if earlier else Location(url)
+    earlier = PostgresLocation.of(home)
+    location = PostgresLocation(url, earlier.id) if earlier else PostgresLocation(url)
     try:
         with opened(home, location, to_change=False) as store:
-            if (server := Outline.of(store)) and not server.shared:
+            if (server := StoreSummary.of(store)) and not server.shared:
                 raise StoreError(f"{store.title} holds a personal cluster; give another database")
             if authority and (not server or only_certificate(store.authority()) != authority):
                 raise StoreError(f"{store.title} does not hold this cluster")
@@ -78,7 +78,7 @@ def choose_store(
 
 
 @store_errors()
-def backup(home: Home, path: str | None) -> int:
+def backup(home: StateDirectory, path: str | None) -> int:
     _check_server(home)
     path = os.path.abspath(path or time.strftime("torsion-%Y%m%d-%H%M%S.db"))
     if os.path.exists(path) and not _is_backup(home, path):
@@ -91,7 +91,9 @@ def backup(home: Home, path: str | None) -> int:
 
 
 @store_errors()
-def restore(home: Home, path: str | None, *, start: bool, records: Sequence[str] = ()) -> int:
+def restore(
+    home: StateDirectory, path: str | None, *, start: bool, records: Sequence[str] = ()
+) -> int:
     """With no path, a new cluster takes the place of the store.
 
     `records` are other homes' files of revocations.
@@ -114,7 +116,7 @@ def restore(home: Home, path: str | None, *, start: bool, records: Sequence[str]
             )
         if pid_lock.holder(home.server_lock):
             raise PbsError(1, "pbs_server is running", "stop it with `torsion down`; jobs go on")
-        location = Location.of(home)
+        location = PostgresLocation.of(home)
         aside = replaced_stores.new_name(home.server_priv)
         changes = restore_backup.renew(
             snapshot, os.urandom(6).hex(), _unused_number(home, location), time.time()
@@ -157,14 +159,14 @@ def restore(home: Home, path: str | None, *, start: bool, records: Sequence[str]
 
 
 @store_errors()
-def migrate(home: Home, url: str) -> int:
+def migrate(home: StateDirectory, url: str) -> int:
     _check_server(home)
     with pid_lock.in_turn(home.lifecycle_lock):
-        if Location.of(home):
+        if PostgresLocation.of(home):
             raise PbsError(
                 1, "the store is on PostgreSQL already", "to move it, back it up and restore it"
             )
-        location, server = Location(url), process_control.server_of(home)
+        location, server = PostgresLocation(url), process_control.server_of(home)
         was_running = pid_lock.holder(server.lock)
         try:
             with opened(home, location, to_change=True) as target:
@@ -191,7 +193,7 @@ def migrate(home: Home, url: str) -> int:
     return 0
 
 
-def _check_server(home: Home) -> None:
+def _check_server(home: StateDirectory) -> None:
     if home.owning_host() is not None:
         state_directory_setup.check_ownership(home)
     if not (open_store.has_content(home.store) or os.path.exists(home.store_location)):
@@ -201,7 +203,7 @@ def _check_server(home: Home) -> None:
         raise PbsError(1, f"{home.path} holds no store", remedy)
 
 
-def _is_backup(home: Home, path: str) -> bool:
+def _is_backup(home: StateDirectory, path: str) -> bool:
     if not os.path.isfile(path) or os.path.realpath(path) == os.path.realpath(home.store):
         return False
     with open(path, "rb") as file:
@@ -209,12 +211,12 @@ def _is_backup(home: Home, path: str) -> bool:
     return not start or (start.startswith(b"SQLite format 3") and b"CREATE TABLE specs" in start)
 
 
-def _copy_out(home: Home, path: str) -> None:
+def _copy_out(home: StateDirectory, path: str) -> None:
     """The file appears whole or not at all. It has the CA's key, so only its owner may read it."""
     folder, name = os.path.split(path)
     with partial_files.of_a_command(home, folder, f".{name}.") as draft:
         with partial_files.written_out_steadily(draft):
-            if location := Location.of(home):
+            if location := PostgresLocation.of(home):
                 copy_postgres(home, location, draft)
             elif pid_lock.holder(home.server_lock):
                 _ask_for_copy(home, draft)
@@ -232,13 +234,13 @@ def _copy_out(home: Home, path: str) -> None:
     state_directory_setup.sync(folder)
 
 
-def _ask_for_copy(home: Home, draft: str) -> None:
+def _ask_for_copy(home: StateDirectory, draft: str) -> None:
     with closing(Session(home)) as session:
         while not session.ask({"type": "backup", "path": os.fsencode(draft)})["complete"]:
             time.sleep(_POLL_S)
 
 
-def _set_aside_postgres(home: Home, store: Store, aside: str) -> None:
+def _set_aside_postgres(home: StateDirectory, store: Store, aside: str) -> None:
     try:
         if not store.is_empty():
             _copy_out(home, aside)
@@ -247,7 +249,7 @@ def _set_aside_postgres(home: Home, store: Store, aside: str) -> None:
 
 
 @contextmanager
-def _scratch_copy(home: Home, path: str | None) -> Iterator[SqliteStore]:
+def _scratch_copy(home: StateDirectory, path: str | None) -> Iterator[SqliteStore]:
     """Of a backup, which is left as it is even if it has an older format; or a new store."""
     if path and not stat.S_ISREG(os.stat(path).st_mode):
         raise PbsError(1, f"{path} is not a backup from `torsion backup`", "it is no regular file")
@@ -271,7 +273,7 @@ def _scratch_copy(home: Home, path: str | None) -> Iterator[SqliteStore]:
             yield store
 
 
-def _other_ways(home: Home, damaged_path: str) -> str:
+def _other_ways(home: StateDirectory, damaged_path: str) -> str:
     real_path = os.path.realpath(damaged_path)
     if real_path == os.path.realpath(home.store):
         return store_fault.way_to_mend(home)
@@ -280,22 +282,24 @@ def _other_ways(home: Home, damaged_path: str) -> str:
     return f"the next older backup is {older[0]}" if older else ""
 
 
-def _unused_number(home: Home, location: Location | None) -> int:
+def _unused_number(home: StateDirectory, location: PostgresLocation | None) -> int:
     """The highest that the mark and the store that is there tell of, as far as they can be read."""
     mark = high_water.read(home)
     number = mark.unused_number() if mark else high_water.number_in_files(home)
     if location or open_store.has_content(home.store):
         with suppress(StoreError), opened(home, location, to_change=False) as store:
-            if server := Outline.of(store):
+            if server := StoreSummary.of(store):
                 return max(number, server.next_job_number)
     return number
 
 
-def renew_retired_id(home: Home) -> None:
+def renew_retired_id(home: StateDirectory) -> None:
     """A retired server that was given a new token comes back as a new server."""
-    location, store = Location.of(home), StoreContents.of(home)
+    location, store = PostgresLocation.of(home), StoreContents.of(home)
     retired_ids = revocation_record.retired_ids(home.revocations)
     if store:
         retired_ids.update(server.id for server in store.server.retired_servers)
     if location and location.id in retired_ids:
-        state_directory_setup.write_whole(home.store_location, Location(location.url).text())
+        state_directory_setup.write_whole(
+            home.store_location, PostgresLocation(location.url).text()
+        )

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from torsion.commands.common.command_index import NAMES, Entry, Option, entries
+from torsion.commands.common.command_index import NAMES, CommandHelp, OptionHelp, entries
 
 # By the placeholder in --help. Anything else is left to the shell, which offers files.
 _KINDS = {"JOB": "@jobs", "QUEUE": "@queues", "NODE": "@nodes"}
@@ -61,7 +61,7 @@ def script(shell: str, torsion: argparse.ArgumentParser) -> str:
     return _ZSH * (shell == "zsh") + text
 
 
-def _case(entry: Entry) -> str:
+def _case(entry: CommandHelp) -> str:
     flags = " ".join(flag for option in entry.options for flag in option.flags)
     operands = [choice for it in entry.options if not it.flags for choice in it.choices]
     operands += (kind for name, kind in _KINDS.items() if name in entry.operands)
@@ -78,5 +78,5 @@ def _case(entry: Entry) -> str:
     )
 
 
-def _values(option: Option) -> str:
+def _values(option: OptionHelp) -> str:
     return " ".join(option.choices) or _KINDS.get(option.value.removesuffix("S"), "@files")

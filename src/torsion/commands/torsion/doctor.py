@@ -18,15 +18,17 @@ from torsion.pbs.escaping import counted, listed, one_line
 from torsion.protocol.api_types import Finding
 from torsion.server import store_fault
 from torsion.server.backup import revocation_record
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.store.interface import StoreError
-from torsion.store.location import Location
+from torsion.store.location import PostgresLocation
 
 _PATIENCE_S = 2.0
 
 
 def doctor(arguments: Namespace) -> int:
-    findings = sorted(dict.fromkeys(_findings(Home.find())), key=lambda it: not it.serious)
+    findings = sorted(
+        dict.fromkeys(_findings(StateDirectory.find())), key=lambda it: not it.serious
+    )
     problems = sum(it.serious for it in findings)
     if arguments.json:
         print(json.encode(findings).decode())
@@ -45,7 +47,7 @@ def doctor(arguments: Namespace) -> int:
     return int(problems > 0)
 
 
-def _findings(home: Home) -> Iterator[Finding]:
+def _findings(home: StateDirectory) -> Iterator[Finding]:
     if (owner := home.owning_host()) != host_name():
         cause = f"the cluster in {home.path} belongs to the host {owner}"
         remedy = "run this there, or set TORSION_HOME"
@@ -71,7 +73,7 @@ def _findings(home: Home) -> Iterator[Finding]:
             yield from doctor_local.without_the_server(home)
 
 
-def _with_lasting_cause(home: Home, stopped: Finding) -> Finding:
+def _with_lasting_cause(home: StateDirectory, stopped: Finding) -> Finding:
     """Starting a server again does not help if it stopped for its store, or was retired."""
     if not stopped.cause.startswith("pbs_server"):
         return stopped
@@ -79,7 +81,7 @@ def _with_lasting_cause(home: Home, stopped: Finding) -> Finding:
         cause = f"pbs_server is not running: {fault.cause}"
         return Finding(True, stopped.subject, cause, fault.remedy)
     with suppress(StoreError):
-        location = Location.of(home)
+        location = PostgresLocation.of(home)
         if location and location.id in revocation_record.retired_ids(home.revocations):
             cause = "pbs_server is not running: this server was retired"
             remedy = "to serve again, `torsion join` with a token from `torsion token --standby`"
@@ -87,7 +89,7 @@ def _with_lasting_cause(home: Home, stopped: Finding) -> Finding:
     return stopped
 
 
-def _from_the_server(home: Home, patience_s: float) -> Iterator[Finding]:
+def _from_the_server(home: StateDirectory, patience_s: float) -> Iterator[Finding]:
     with Client(home.path, patience_s=patience_s) as client:
         yield from (findings := client.findings())
         if (version := client.summary().version) != __version__:
@@ -108,7 +110,7 @@ def _from_the_server(home: Home, patience_s: float) -> Iterator[Finding]:
                 yield from doctor_local.of_checkup(host, session.ask(question)["lines"])
 
 
-def _unreachable(home: Home, error: PbsError, privileged: bool) -> Finding:
+def _unreachable(home: StateDirectory, error: PbsError, privileged: bool) -> Finding:
     cause = error.cause.partition("; ")[2] if error.cause.startswith("gave up") else error.cause
     if error.code == errors.UNAUTHORIZED[0]:
         remedy = "run `torsion doctor` on the server, which has the other side of it"

@@ -19,14 +19,14 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 from torsion.protocol.addresses import SERVER_NAME, parse_address
 from torsion.protocol.api_types import Finding
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 _CONNECT_WITHIN_S = 3.0
 _LOG_TAIL_BYTES = 8192
 _LAST_SYSTEM_UID = 999
 
 
-def may_look(home: Home) -> bool:
+def may_look(home: StateDirectory) -> bool:
     return os.geteuid() in (0, os.stat(home.path).st_uid)
 
 
@@ -44,7 +44,7 @@ def of_checkup(host: str, lines: list[str]) -> Iterator[Finding]:
         yield _loses_shared_memory(host)
 
 
-def of_logind(home: Home) -> Iterator[Finding]:
+def of_logind(home: StateDirectory) -> Iterator[Finding]:
     """For this host, if it runs jobs."""
     if not logind.removes_ipc():
         return
@@ -69,7 +69,7 @@ def _loses_shared_memory(host: str, first_remedy: str = "") -> Finding:
     return Finding(False, host, cause, first_remedy + remedy)
 
 
-def stopped_daemons(home: Home) -> Iterator[Finding]:
+def stopped_daemons(home: StateDirectory) -> Iterator[Finding]:
     for daemon in process_control.held_in(home):
         if not pid_lock.holder(daemon.lock):
             cause = f"{daemon.name} is not running{_last_words(home, daemon.logs)}"
@@ -78,7 +78,7 @@ def stopped_daemons(home: Home) -> Iterator[Finding]:
             )
 
 
-def without_the_server(home: Home) -> Iterator[Finding]:
+def without_the_server(home: StateDirectory) -> Iterator[Finding]:
     """What the server would have said of this host, and what stands between the two."""
     if home.front_daemon() == "pbs_mom":
         yield from _of_membership(home)
@@ -115,7 +115,7 @@ def differing_users(host: str, entries: list[str]) -> Iterator[Finding]:
             yield Finding(True, host, cause, f"give {name} the same name and uid on every host")
 
 
-def _of_membership(home: Home) -> Iterator[Finding]:
+def _of_membership(home: StateDirectory) -> Iterator[Finding]:
     from cryptography import x509
 
     rejoin = f"`torsion join` again, with a token from `torsion token --rejoin {own_name(home)}`"
@@ -160,7 +160,7 @@ def _has_another_authority(connection: socket.socket, context: ssl.SSLContext) -
     return False
 
 
-def _last_words(home: Home, folder: str) -> str:
+def _last_words(home: StateDirectory, folder: str) -> str:
     if os.path.exists(home.stopped_file):
         return ", because it was told to stop"
     with suppress(OSError, ValueError, IndexError):

@@ -11,10 +11,10 @@ from torsion.daemon import pid_lock, state_directory_setup
 from torsion.daemon.own_user import own_account
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 
-def down(home: Home, *, kill_jobs: bool) -> int:
+def down(home: StateDirectory, *, kill_jobs: bool) -> int:
     if home.owning_host() is None:
         _clear_after_removal(home, kill_jobs=kill_jobs)
         return 0
@@ -43,7 +43,7 @@ def down(home: Home, *, kill_jobs: bool) -> int:
     return 0
 
 
-def _clear_after_removal(home: Home, *, kill_jobs: bool) -> None:
+def _clear_after_removal(home: StateDirectory, *, kill_jobs: bool) -> None:
     """Daemons and jobs can outlast the files of their home."""
     from torsion.node.monitor import find_survivors
 
@@ -60,17 +60,19 @@ def _clear_after_removal(home: Home, *, kill_jobs: bool) -> None:
         print("Jobs of the cluster that was there go on. `torsion down --kill-jobs` ends them.")
 
 
-def _saved_at_shutdown(home: Home) -> int:
+def _saved_at_shutdown(home: StateDirectory) -> int:
     from torsion.model.run import Ending
-    from torsion.node.monitor.journal_reader import Claims
+    from torsion.node.monitor.journal_reader import JournalReader
 
     if not os.path.isdir(home.journal):
         return 0
-    ends = (it.end for _, _, it in Claims(home.journal).recover() if it.claim.saves_at_shutdown)
+    ends = (
+        it.end for _, _, it in JournalReader(home.journal).recover() if it.claim.saves_at_shutdown
+    )
     return sum(end is not None and end.ending is Ending.CHECKPOINTED for end in ends)
 
 
-def _kill_jobs(home: Home) -> None:
+def _kill_jobs(home: StateDirectory) -> None:
     """Only the daemons can do it, so any that is down is started for the purpose."""
     server, mom = process_control.server_of(home), process_control.mom_of(home)
     if server not in process_control.held_in(home):
@@ -101,7 +103,7 @@ def _kill_jobs(home: Home) -> None:
         time.sleep(5 * process_control.POLL_S)
 
 
-def _others_have_waiting_jobs(home: Home) -> bool:
+def _others_have_waiting_jobs(home: StateDirectory) -> bool:
     request: dict[str, object] = {"type": "listjobs", "elements": True, "states": "QHW"}
     own = own_account().user
     with closing(Session(home)) as session:
@@ -109,13 +111,13 @@ def _others_have_waiting_jobs(home: Home) -> bool:
         return any(row.split("\0")[2] != own for row in rows)
 
 
-def _jobs_that_can_end(home: Home) -> int:
+def _jobs_that_can_end(home: StateDirectory) -> int:
     """Those on a shared cluster's silent nodes are killed when the nodes return."""
     hosts = (hosts_now(home) or {}).values()
     return sum(it.get("jobs", "").count("/") for it in hosts if "status" in it or not home.roles())
 
 
-def _kill_jobs_here(home: Home) -> None:
+def _kill_jobs_here(home: StateDirectory) -> None:
     """This host has no right to delete others' jobs. It reports them lost when it is next up."""
     import asyncio
 

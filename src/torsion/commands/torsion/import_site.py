@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from torsion.client.session import Session
 from torsion.commands.common.command import say
 from torsion.commands.common.log_files import days_in, describe_others, lines_in, unpacked
-from torsion.commands.torsion.import_usage import Past
+from torsion.commands.torsion.import_usage import PastUsage
 from torsion.commands.torsion.policy import WIDE_MARKS, decoded, source_of, with_includes
 from torsion.pbs.bounded_input import MEGABYTE, InputTooLarge, read_all
 from torsion.pbs.errors import PbsError
@@ -51,7 +51,7 @@ def take_over(session: Session, paths: list[str], *, trial: bool) -> int:
 class _Site:
     def __init__(self) -> None:
         self.files: dict[str, list[tuple[str, str]]] = defaultdict(list)  # Texts and sources.
-        self.past = Past()
+        self.past = PastUsage()
         self._passed_over: list[str] = []
 
     def read(self, path: str, *, is_log: bool = False) -> None:

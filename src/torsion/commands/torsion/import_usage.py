@@ -10,7 +10,7 @@ _HOUR_S = 3600
 _LONGEST_MEMORY_S = 400 * 24 * _HOUR_S
 
 
-class Past:
+class PastUsage:
     def __init__(self) -> None:
         self.is_known = False
         self.next_job_number = 0

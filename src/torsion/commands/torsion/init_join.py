@@ -15,22 +15,22 @@ from torsion.daemon import cluster_membership, listen_addresses, pid_lock, state
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.protocol.addresses import JoinToken, format_address, parse_address, parse_token
 from torsion.protocol.connection import Connection
-from torsion.protocol.handshake import Enrol, Introduce
-from torsion.protocol.replies import Enrolled, Problem, Retry
+from torsion.protocol.handshake import GetAuthority, Join
+from torsion.protocol.replies import Joined, Problem, Retry
 from torsion.protocol.tls import certificates, tls_context
-from torsion.state_directory import SYSTEM_HOME, Home, host_name
+from torsion.state_directory import SYSTEM_HOME, StateDirectory, host_name
 
 _JOIN_WITHIN_S = 30.0
-_decode = msgspec.msgpack.Decoder(Enrolled | Problem | Retry).decode
+_decode = msgspec.msgpack.Decoder(Joined | Problem | Retry).decode
 
 
-def shared_home() -> Home:
+def shared_home() -> StateDirectory:
     if os.geteuid() == 0 and not os.environ.get("TORSION_HOME"):
-        return Home(SYSTEM_HOME)
-    return Home.find()
+        return StateDirectory(SYSTEM_HOME)
+    return StateDirectory.find()
 
 
-def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
+def init(home: StateDirectory, address: str, url: str | None, *, start: bool) -> int:
     _claim(home, "server")
     with pid_lock.in_turn(home.lifecycle_lock):
         if url is not None:
@@ -49,7 +49,7 @@ def init(home: Home, address: str, url: str | None, *, start: bool) -> int:
 
 
 def join_as_standby(
-    home: Home, text: str, name: str | None, address: str, url: str | None, *, start: bool
+    home: StateDirectory, text: str, name: str | None, address: str, url: str | None, *, start: bool
 ) -> int:
     from torsion.commands.torsion import backup_restore
     from torsion.store.location import require_driver
@@ -66,7 +66,7 @@ def join_as_standby(
             require_driver()
         address = _choose_address(home, address)
         key = certificates.public_key_of(certificates.new_key())
-        request = Enrol(token.secret, name or host_name(), key, standby=True)
+        request = Join(token.secret, name or host_name(), key, standby=True)
         authority, enrolled = asyncio.run(_enrol(token, request))
         backup_restore.choose_store(home, url or enrolled.store, authority)
         backup_restore.renew_retired_id(home)
@@ -76,7 +76,13 @@ def join_as_standby(
 
 
 def join(
-    home: Home, text: str, name: str | None, slots: int | None, *, submit_only: bool, start: bool
+    home: StateDirectory,
+    text: str,
+    name: str | None,
+    slots: int | None,
+    *,
+    submit_only: bool,
+    start: bool,
 ) -> int:
     token = _read_token(text)
     if submit_only and (slots or "server" in home.roles()):
@@ -90,7 +96,7 @@ def join(
             joined = os.path.exists(home.membership)
             name = cluster_membership.Membership.load(home).name if joined else host_name()
         public_key = certificates.public_key_of(cluster_membership.stored_key(home))
-        request = Enrol(token.secret, name, public_key, submit_only, slots)
+        request = Join(token.secret, name, public_key, submit_only, slots)
         authority, enrolled = asyncio.run(_enrol(token, request))
         process_control.stop(process_control.mom_of(home))
         cluster_membership.store_certificate(home, enrolled.certificate)
@@ -107,7 +113,7 @@ def _read_token(text: str) -> JoinToken:
         raise UsageError("bad token", str(error)) from None
 
 
-def _choose_address(home: Home, address: str) -> str:
+def _choose_address(home: StateDirectory, address: str) -> str:
     if "server" not in home.roles() or listen_addresses.stored_address(home) != address:
         process_control.stop(process_control.server_of(home))
         with closing(listen_addresses.listen(address, must_exist=True)) as listener:
@@ -116,7 +122,7 @@ def _choose_address(home: Home, address: str) -> str:
     return address
 
 
-def _claim(home: Home, role: str) -> None:
+def _claim(home: StateDirectory, role: str) -> None:
     roles = home.roles()
     if not roles and (os.path.exists(home.store) or os.path.exists(home.journal)):
         remedy = "set TORSION_HOME to an empty folder"
@@ -128,7 +134,7 @@ def _claim(home: Home, role: str) -> None:
     os.umask(umask)
 
 
-def _take_role(home: Home, role: str) -> None:
+def _take_role(home: StateDirectory, role: str) -> None:
     state_directory_setup.add_role(home, role)
     if os.geteuid() != 0:
         say("torsion", "warning: without root, this host can serve only your own jobs")
@@ -141,7 +147,7 @@ def _take_role(home: Home, role: str) -> None:
 class _Exchange(Connection):
     def __init__(self) -> None:
         super().__init__()
-        self.reply: asyncio.Future[Enrolled | Problem | Retry] = asyncio.Future()
+        self.reply: asyncio.Future[Joined | Problem | Retry] = asyncio.Future()
 
     def received(self, payload: bytes) -> None:
         if not self.reply.done():
@@ -152,7 +158,7 @@ class _Exchange(Connection):
             self.reply.set_result(Retry("the connection was lost"))
 
 
-async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, Enrolled]:
+async def _enrol(token: JoinToken, request: Join) -> tuple[bytes, Joined]:
     """The CA's certificate, and the server's answer."""
     give_up_at = time.monotonic() + _JOIN_WITHIN_S
     while True:
@@ -164,7 +170,7 @@ async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, Enrolled]:
             except ConnectionError as error:
                 failures.append(error)
         if time.monotonic() > give_up_at or all(
-            isinstance(it, tls_context.Impostor) for it in failures
+            isinstance(it, tls_context.WrongServer) for it in failures
         ):
             raise PbsError(1, "cannot join the cluster", "; ".join(map(str, failures)))
         await asyncio.sleep(0.5)
@@ -172,14 +178,14 @@ async def _enrol(token: JoinToken, request: Enrol) -> tuple[bytes, Enrolled]:
 
 async def _authority_at(address: str, fingerprint: bytes) -> bytes:
     """The secret goes only to a server that proves to have the CA which the token names."""
-    offered = (await _ask(address, None, Introduce())).authority
+    offered = (await _ask(address, None, GetAuthority())).authority
     with suppress(ValueError):
         if certificates.fingerprint(offered) == fingerprint:
             return certificates.only_certificate(offered)
-    raise tls_context.Impostor(f"{address}: its CA is not the one in the token")
+    raise tls_context.WrongServer(f"{address}: its CA is not the one in the token")
 
 
-async def _ask(address: str, authority: bytes | None, request: Introduce | Enrol) -> Enrolled:
+async def _ask(address: str, authority: bytes | None, request: GetAuthority | Join) -> Joined:
     exchange = await tls_context.dial(address, tls_context.host_context(authority), _Exchange)
     exchange.send(request)
     await asyncio.wait([exchange.reply], timeout=tls_context.HANDSHAKE_WITHIN_S)

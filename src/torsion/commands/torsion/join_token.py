@@ -7,12 +7,12 @@ from hashlib import sha256
 from torsion.commands.torsion.service.server_probe import ask
 from torsion.pbs.errors import UsageError
 from torsion.protocol.addresses import SECRET_BYTES, JoinToken, parse_token, token_name
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _HEADING = ("ID", "ROLE", "NAMES", "USES", "EXPIRES", "MADE BY")
 
 
-def make(home: Home, **limits: object) -> int:
+def make(home: StateDirectory, **limits: object) -> int:
     secret = os.urandom(SECRET_BYTES)
     directions = ask(home, "listtokens")
     ask(home, "maketoken", digest=sha256(secret).digest(), **limits)
@@ -20,7 +20,7 @@ def make(home: Home, **limits: object) -> int:
     return 0
 
 
-def show(home: Home) -> int:
+def show(home: StateDirectory) -> int:
     rows = [_HEADING]
     for *first, expiry, made_by in ask(home, "listtokens")["rows"]:
         if expiry.isdigit():
@@ -32,7 +32,7 @@ def show(home: Home) -> int:
     return 0
 
 
-def revoke(home: Home, text: str) -> int:
+def revoke(home: StateDirectory, text: str) -> int:
     """By its id, or by the token itself."""
     if "/" in text:
         try:

@@ -15,7 +15,7 @@ from torsion.pbs.errors import UsageError
 from torsion.pbs.escaping import is_number
 from torsion.pbs.units import parse_duration
 from torsion.protocol.addresses import DEFAULT_PORT, format_address, parse_address
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _TOKEN_LIMITS = ("role", "names", "rejoin", "uses", "lifetime_s")
 # The arguments for which `-` means a line of standard input, in the order of those lines.
@@ -51,7 +51,7 @@ def main(words: list[str]) -> int:
 
         print(completion.script(arguments.shell, parser()), end="")
         return 0
-    home = Home.find()
+    home = StateDirectory.find()
     if arguments.command == "policy":
         return policy_options.run_policy(home, arguments)
     if arguments.command == "import":
@@ -79,7 +79,7 @@ def main(words: list[str]) -> int:
     return _keep_store(home, arguments)
 
 
-def _keep_store(home: Home, arguments: argparse.Namespace) -> int:
+def _keep_store(home: StateDirectory, arguments: argparse.Namespace) -> int:
     # Only here, because the store and the server's rules are slow to import.
     from torsion.commands.torsion import backup_restore, repair
 
@@ -114,7 +114,7 @@ def _join(arguments: argparse.Namespace) -> int:
     return init_join.join(home, *fields, submit_only=arguments.submit_only, start=start)
 
 
-def _token(home: Home, arguments: argparse.Namespace) -> int:
+def _token(home: StateDirectory, arguments: argparse.Namespace) -> int:
     limits = {it: value for it, value in vars(arguments).items() if it in _TOKEN_LIMITS}
     if limits and (arguments.list or arguments.revoke is not None):
         raise UsageError("--list and --revoke go with no other option")
@@ -129,7 +129,7 @@ def _token(home: Home, arguments: argparse.Namespace) -> int:
     return join_token.make(home, **limits)
 
 
-def _withdraw_trust(home: Home, arguments: argparse.Namespace) -> int:
+def _withdraw_trust(home: StateDirectory, arguments: argparse.Namespace) -> int:
     from torsion.commands.torsion import trust
 
     if arguments.command == "retire-standby":

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torsion.client.session import Session
 from torsion.commands.torsion import policy
 from torsion.model.node_maxima import MOST_SLOTS
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _PRESETS = ("default", "easy", "fcfs")
 _MOST_NODES = 100_000
@@ -69,7 +69,7 @@ def add(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
 
 
-def run_policy(home: Home, arguments: argparse.Namespace) -> int:
+def run_policy(home: StateDirectory, arguments: argparse.Namespace) -> int:
     session, verb = Session(home), arguments.verb
     if verb == "show":
         from torsion.commands.maui import showconfig

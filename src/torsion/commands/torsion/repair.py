@@ -11,7 +11,7 @@ from torsion.pbs.escaping import listed
 from torsion.server import open_store, store_fault
 from torsion.server.backup import partial_files
 from torsion.server.commit import high_water
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import replaced_stores
 from torsion.store.interface import StoreDamaged
 from torsion.store.salvage import Losses, salvage
@@ -20,7 +20,7 @@ _MOST_JOBS_NAMED = 20
 
 
 @store_errors()
-def repair(home: Home, *, start: bool) -> int:
+def repair(home: StateDirectory, *, start: bool) -> int:
     if not open_store.has_content(home.store):
         remedy = "it works only on the server, and only on SQLite"
         if high_water.has_had_a_store(home):

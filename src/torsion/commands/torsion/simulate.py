@@ -11,14 +11,14 @@ from torsion.commands.common.command import say
 from torsion.commands.common.log_files import days_in, describe_others, lines_of
 from torsion.commands.torsion import simulate_report
 from torsion.commands.torsion.policy import read_file
-from torsion.model.scheduler_records import Configuration
+from torsion.model.scheduler_records import SchedulerConfig
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.escaping import counted, listed
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.scheduler.config.unknown_names import Inventory
 from torsion.simulator import replay, workload_logs
-from torsion.simulator.workload_logs import Trace
+from torsion.simulator.workload_logs import WorkloadLog
 
 # A log that was cut by size, or by hand, starts in the middle of a record.
 _LINES_SAMPLED = 10
@@ -83,7 +83,7 @@ def _zone(moment: float) -> int:
     return time.localtime(moment).tm_gmtoff
 
 
-def _configuration(name: str, queues: set[str]) -> Configuration:
+def _configuration(name: str, queues: set[str]) -> SchedulerConfig:
     if name in PRESETS:
         return PRESETS[name]
     if not os.path.exists(name):
@@ -94,7 +94,7 @@ def _configuration(name: str, queues: set[str]) -> Configuration:
     return configuration
 
 
-def read_trace(path: str) -> Trace:
+def read_trace(path: str) -> WorkloadLog:
     try:
         if os.path.isdir(path):
             days, others = days_in(path)
@@ -121,7 +121,7 @@ def read_trace(path: str) -> Trace:
 
 
 def _machine(
-    trace: Trace, path: str, slots: int | None, nodes: tuple[int, int] | None
+    trace: WorkloadLog, path: str, slots: int | None, nodes: tuple[int, int] | None
 ) -> dict[str, int]:
     if (nodes[0] * nodes[1] if nodes else slots or trace.slots) > _MOST_SLOTS:
         raise UsageError(f"a machine of more than {_MOST_SLOTS} processors cannot be simulated")

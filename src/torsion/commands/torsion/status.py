@@ -11,14 +11,14 @@ from torsion.commands.torsion.service.server_probe import ANSWER_WITHIN_S, Hosts
 from torsion.daemon import pid_lock, state_directory_setup, unused_torque_files
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import backup_folder
 
 NOT_ALL_UP = 3
 _MOST_NODES_SHOWN = 20
 
 
-def status(home: Home) -> int:
+def status(home: StateDirectory) -> int:
     if home.owning_host() is None:
         if os.path.exists(home.store):
             print(f"Of the cluster in {home.path}, only the store is left. `torsion up` uses it.")

@@ -15,9 +15,9 @@ from torsion.pbs.escaping import counted, listed
 from torsion.protocol.tls import certificates
 from torsion.rules.admin import revocations
 from torsion.server.backup import revocation_record
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store.interface import StoreError
-from torsion.store.location import Location, opened, other_running_servers
+from torsion.store.location import PostgresLocation, opened, other_running_servers
 
 _MOST_NAMES = 20
 _WHAT_IT_KNOWS = (
@@ -28,7 +28,7 @@ _WHAT_IT_KNOWS = (
 )
 
 
-def retire_standby(home: Home, name: str) -> int:
+def retire_standby(home: StateDirectory, name: str) -> int:
     reply = ask(home, "retirestandby", name=name)
     (standby,), absent = reply["results"], reply["warnings"]
     _tell(f"Retired {standby}. Its certificates no longer count, and hosts no longer try it.")
@@ -38,7 +38,7 @@ def retire_standby(home: Home, name: str) -> int:
     return 0
 
 
-def replace_authority(home: Home, *, start: bool) -> int:
+def replace_authority(home: StateDirectory, *, start: bool) -> int:
     if "server" not in home.roles():
         raise PbsError(1, f"{home.path} holds no server of a shared cluster", "run this on one")
     state_directory_setup.check_ownership(home)
@@ -46,7 +46,7 @@ def replace_authority(home: Home, *, start: bool) -> int:
     with pid_lock.in_turn(home.lifecycle_lock):
         was_running = pid_lock.holder(server.lock)
         try:
-            location = Location.of(home)
+            location = PostgresLocation.of(home)
             if location is None and not os.path.exists(home.store):
                 raise StoreError(f"{home.path} holds no store")
             # The store would refuse as well, but only after stopping here had caused a failover.
@@ -62,7 +62,7 @@ def replace_authority(home: Home, *, start: bool) -> int:
         return up.start(home) if start else 0
 
 
-def _replace_in_store(home: Home, location: Location | None) -> list[str]:
+def _replace_in_store(home: StateDirectory, location: PostgresLocation | None) -> list[str]:
     """Returns the hosts that must join again."""
     with opened(home, location, to_change=True) as store:
         if (snapshot := store.load()) is None:

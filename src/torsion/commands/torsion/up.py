@@ -20,13 +20,13 @@ from torsion.daemon import pid_lock, state_directory_setup, unused_torque_files
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 # A host may well be started before its server, and then goes on trying by itself.
 _SERVER_PATIENCE_S = 8.0
 
 
-def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
+def up(home: StateDirectory, slots: int | None, *, at_boot: bool | None = None) -> int:
     """`at_boot` is None to leave that as it is."""
     if slots and home.roles():
         remedy = "use `torsion join --slots`, or `qmgr -c 'set node NAME np = N'`"
@@ -44,7 +44,7 @@ def up(home: Home, slots: int | None, *, at_boot: bool | None = None) -> int:
         return start(home, slots)
 
 
-def start(home: Home, slots: int | None = None) -> int:
+def start(home: StateDirectory, slots: int | None = None) -> int:
     """The caller has its turn."""
     code = _start(home, slots)
     if shortage := state_directory_setup.why_cramped(home):
@@ -58,7 +58,7 @@ def start(home: Home, slots: int | None = None) -> int:
     return code
 
 
-def _hand_to_boot(home: Home) -> None:
+def _hand_to_boot(home: StateDirectory) -> None:
     held = process_control.held_in(home)
     print(f"Torsion will start at boot, {autostart.arrange(home, [it.name for it in held])}.")
     strays = [
@@ -76,7 +76,7 @@ def _hand_to_boot(home: Home) -> None:
         process_control.stop(daemon)
 
 
-def _start(home: Home, slots: int | None) -> int:
+def _start(home: StateDirectory, slots: int | None) -> int:
     roles, held = home.roles(), process_control.held_in(home)
     for notice in unused_torque_files.notices(home):
         say("torsion", f"warning: {notice}")
@@ -115,7 +115,7 @@ def _start(home: Home, slots: int | None) -> int:
     return 0
 
 
-def _start_server(home: Home, server: process_control.Daemon) -> str:
+def _start_server(home: StateDirectory, server: process_control.Daemon) -> str:
     """Returns why it does not answer, if it waits for PostgreSQL or for another server."""
     give_up_at, obstacle = time.monotonic() + _SERVER_PATIENCE_S, ""
 
@@ -137,7 +137,7 @@ def _start_server(home: Home, server: process_control.Daemon) -> str:
     return obstacle
 
 
-def _require_writable_store(home: Home) -> None:
+def _require_writable_store(home: StateDirectory) -> None:
     """A server that cannot write takes no nodes, so waiting for one would be in vain."""
     if os.path.exists(home.store_location):
         return  # PostgreSQL may be back in a moment.
@@ -150,7 +150,7 @@ def _require_writable_store(home: Home) -> None:
     )
 
 
-def _why_changes_are_refused(home: Home) -> str:
+def _why_changes_are_refused(home: StateDirectory) -> str:
     with (
         suppress(Unreachable),
         closing(Session(home, 0, ANSWER_WITHIN_S, detours=False)) as session,
@@ -163,7 +163,7 @@ def _why_changes_are_refused(home: Home) -> str:
     return ""
 
 
-def _start_mom(home: Home, name: str) -> dict[str, str] | None:
+def _start_mom(home: StateDirectory, name: str) -> dict[str, str] | None:
     """How the server describes this host, or None if the server is elsewhere and out of reach."""
     mom, host = process_control.mom_of(home), None
     remote, give_up_at = home.front_daemon() == mom.name, time.monotonic() + _SERVER_PATIENCE_S

@@ -17,7 +17,7 @@ from torsion.client.api import Client
 from torsion.commands.common.tables import Column, print_table
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.protocol.addresses import format_address
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.web.sessions import Sessions, api_token_id
 
 _DAY_S = 24 * 3600
@@ -56,7 +56,7 @@ def web(arguments: Namespace) -> int:
         raise UsageError("tokens would cross the network in the clear", cause)
     place = format_address(host_name() if bound.is_unspecified else arguments.host, port)
     link = f"{'https' if arguments.cert else 'http'}://{place}/"
-    home, sessions = Home.find(), Sessions()
+    home, sessions = StateDirectory.find(), Sessions()
     token = "" if arguments.no_link else _make_link_token(home, link)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -76,7 +76,7 @@ def web(arguments: Namespace) -> int:
     return 0
 
 
-def _make_link_token(home: Home, link: str) -> str:
+def _make_link_token(home: StateDirectory, link: str) -> str:
     """Also revokes those that killed processes left, which would use up the user's 100."""
     label = f"the link of {link} (pid {os.getpid()} on {host_name()})"
     with Client(home.path) as client:

@@ -14,24 +14,24 @@ _CHECK_WITHIN_S = 60
 _CAP_SYS_RESOURCE = 24
 
 
-class Support(NamedTuple):
+class CriuSupport(NamedTuple):
     program: str = ""  # Empty unless it works at least for root's jobs.
     lack: str = NO_CRIU  # Empty if it works for everyone's.
 
 
-def detect() -> Support:
+def detect() -> CriuSupport:
     if (program := shutil.which("criu")) is None:
-        return Support()
+        return CriuSupport()
     if os.geteuid() != 0:
-        return Support(lack="CRIU needs a pbs_mom that runs as root")
+        return CriuSupport(lack="CRIU needs a pbs_mom that runs as root")
     try:
         check = subprocess.run([program, "check"], capture_output=True, timeout=_CHECK_WITHIN_S)
     except subprocess.TimeoutExpired:
-        return Support(lack=f"`criu check` did not finish within {_CHECK_WITHIN_S} s")
+        return CriuSupport(lack=f"`criu check` did not finish within {_CHECK_WITHIN_S} s")
     except OSError as error:
-        return Support(lack=f"cannot run {describe_error(error)}")
+        return CriuSupport(lack=f"cannot run {describe_error(error)}")
     if check.returncode:
-        return Support(lack=f"`criu check` fails: {errors_in(check.stdout + check.stderr)}")
+        return CriuSupport(lack=f"`criu check` fails: {errors_in(check.stdout + check.stderr)}")
     capable = int(processes.status(os.getpid())[b"CapEff"][0], 16) >> _CAP_SYS_RESOURCE & 1
     lack = "pbs_mom lacks CAP_SYS_RESOURCE, which criu needs for other users' jobs"
-    return Support(os.path.abspath(program), "" if capable else lack)
+    return CriuSupport(os.path.abspath(program), "" if capable else lack)

@@ -14,11 +14,11 @@ from torsion.model.settings import JOB_END, JOB_START
 from torsion.node import gpus
 from torsion.node.health import filesystem_probe
 from torsion.node.health.mounts import Mounts
-from torsion.node.host_info import Site
+from torsion.node.host_info import HostInfo
 from torsion.node.launch.find_hooks import check_script
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.pbs.units import format_size
-from torsion.protocol.node_messages import Load
+from torsion.protocol.node_messages import NodeLoad
 
 _HUNG_AFTER_S = 10.0
 _WHILE_UNWELL_EVERY_S = 3.0
@@ -31,9 +31,9 @@ _MOST_OUTPUT_BYTES = 64 * 1024
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-class Health:
+class HealthChecker:
     def __init__(
-        self, site: Site, changed: Callable[[], None], counted_gpus: Callable[[], None]
+        self, site: HostInfo, changed: Callable[[], None], counted_gpus: Callable[[], None]
     ) -> None:
         self._site = site
         self._changed = changed
@@ -50,11 +50,13 @@ class Health:
         self._running_job_check: asyncio.Future[str] | None = None
         self._job_check_due = asyncio.Event()
 
-    def load(self) -> Load:
+    def load(self) -> NodeLoad:
         available, least = self._site.available_bytes(), self._site.settings.least_memory_bytes
         pressure = f"it is under memory pressure: less than {format_size(least)} is available"
         self._troubles["memory"] = pressure if available < least else ""
-        return Load(os.getloadavg()[0], available, "; ".join(filter(None, self._troubles.values())))
+        return NodeLoad(
+            os.getloadavg()[0], available, "; ".join(filter(None, self._troubles.values()))
+        )
 
     def reconfigure(self) -> None:
         if not self._configured and self._site.settings.check_script:

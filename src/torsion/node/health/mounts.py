@@ -33,7 +33,7 @@ class Mount(NamedTuple):
         return self.is_fuse and "user_id=0" not in self.options
 
 
-class Wanted(NamedTuple):
+class MountChecks(NamedTuple):
     """Mount points, by what the probe asks of them."""
 
     answering: list[str]  # These must not hang.
@@ -49,10 +49,10 @@ class Mounts:
         """Accepts that those which have gone are meant to be gone, unless fstab has them."""
         self._at_first = None
 
-    def wanted(self) -> Wanted:
+    def wanted(self) -> MountChecks:
         return self.choose(_read("/proc/self/mounts"), _read("/etc/fstab"))
 
-    def choose(self, mounts_text: str, fstab_text: str) -> Wanted:
+    def choose(self, mounts_text: str, fstab_text: str) -> MountChecks:
         mounted, fstab = _parse(mounts_text), _parse(fstab_text)
         # A user could make any of these hang or fail, also by mounting over one of the site's.
         of_users = {mount.point for mount in mounted if mount.is_a_users}
@@ -82,7 +82,7 @@ class Mounts:
         }
         working = lasting | (remote.keys() & {entry.point for entry in fstab})
         missing = (at_boot | self._at_first) - {mount.point for mount in mounted}
-        return Wanted(sorted(remote.keys() - working), sorted(working), sorted(missing))
+        return MountChecks(sorted(remote.keys() - working), sorted(working), sorted(missing))
 
 
 def _is_below(point: str, folders: set[str]) -> bool:

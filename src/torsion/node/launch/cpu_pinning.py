@@ -14,7 +14,7 @@ from itertools import chain
 from torsion.model.run import RunId
 
 
-class Pinning:
+class CpuPinning:
     def __init__(self, slot_count: Callable[[], int], *, shared: bool) -> None:
         self._slot_count = slot_count
         self._shared = shared

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from torsion.model.job import Spec
-from torsion.model.run import Allotment
-from torsion.node.host_info import Site
+from torsion.model.job import JobSpec
+from torsion.model.run import Allocation
+from torsion.node.host_info import HostInfo
 from torsion.pbs import hydra
 from torsion.pbs.inherited_variables import marked
 from torsion.pbs.node_spec import threads_of
@@ -18,7 +18,7 @@ _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _FROM_DAEMON = (b"LANG", b"TZ")
 
 
-def defaults(order: Start, spec: Spec, site: Site) -> dict[bytes, bytes]:
+def defaults(order: Start, spec: JobSpec, site: HostInfo) -> dict[bytes, bytes]:
     """Those that the user's own replace."""
     variables = {name: os.environb[name] for name in _FROM_DAEMON if name in os.environb}
     variables[b"PATH"] = _DEFAULT_PATH
@@ -32,7 +32,7 @@ def defaults(order: Start, spec: Spec, site: Site) -> dict[bytes, bytes]:
     return variables | marked(chosen)
 
 
-def of_job(order: Start, spec: Spec, site: Site) -> dict[bytes, bytes]:
+def of_job(order: Start, spec: JobSpec, site: HostInfo) -> dict[bytes, bytes]:
     allotments = order.allotments
     variables = {
         b"ENVIRONMENT": b"BATCH",
@@ -72,7 +72,7 @@ def of_msub_run(job_id: str, element: int | None) -> dict[bytes, bytes]:
     return variables if element is None else variables | {b"MOAB_JOBARRAYINDEX": b"%d" % element}
 
 
-def for_gpus(order: Start, submitted: dict[bytes, bytes], site: Site) -> dict[bytes, bytes]:
+def for_gpus(order: Start, submitted: dict[bytes, bytes], site: HostInfo) -> dict[bytes, bytes]:
     """They replace the job's own, from -V or a profile, wherever those could name wrong cards."""
     devices = _visible_gpus(order, submitted.get(b"CUDA_VISIBLE_DEVICES"), site)
     if devices is None:
@@ -81,7 +81,7 @@ def for_gpus(order: Start, submitted: dict[bytes, bytes], site: Site) -> dict[by
     return marked({b"CUDA_VISIBLE_DEVICES": devices, b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"})
 
 
-def node_files(allotments: tuple[Allotment, ...]) -> dict[bytes, bytes]:
+def node_files(allotments: tuple[Allocation, ...]) -> dict[bytes, bytes]:
     """Each one's content, by what its name adds to the node file's."""
     files = {b"": "".join([f"{it.node}\n" * it.ranks for it in allotments]).encode()}
     if gpus := [f"{it.node}-gpu{gpu}\n" for it in allotments for gpu in it.gpus]:
@@ -104,7 +104,7 @@ def naming_files(node_file: bytes, files: dict[bytes, bytes]) -> dict[bytes, byt
     return variables
 
 
-def _visible_gpus(order: Start, submitted: bytes | None, site: Site) -> bytes | None:
+def _visible_gpus(order: Start, submitted: bytes | None, site: HostInfo) -> bytes | None:
     """None leaves the choice to the job."""
     own, cards = order.allotments[order.rank], site.gpus
     given = cards.given_numbers
@@ -132,7 +132,7 @@ def _listed(numbers: Iterable[int]) -> bytes:
     return ",".join(map(str, numbers)).encode()
 
 
-def _for_binding(order: Start, site: Site) -> dict[bytes, bytes]:
+def _for_binding(order: Start, site: HostInfo) -> dict[bytes, bytes]:
     """Open MPI binds ranks to the first cores of its cpuset, whatever the job's affinity is."""
     own, pinning = order.allotments[order.rank], site.pinning
     has_cpuset = site.shared and order.pin_cores and site.cgroups and site.cgroups.cpuset
@@ -150,7 +150,7 @@ def _for_binding(order: Start, site: Site) -> dict[bytes, bytes]:
     return {b"PRTE_MCA_rmaps_default_mapping_policy": b"core:hwtcpus"}
 
 
-def _for_mpi(allotments: tuple[Allotment, ...], site: Site) -> dict[bytes, bytes]:
+def _for_mpi(allotments: tuple[Allocation, ...], site: HostInfo) -> dict[bytes, bytes]:
     """A site's build of Open MPI may have TORQUE's tm launcher, which would find no TORQUE."""
     variables = {
         b"OMPI_MCA_plm": b"^tm",

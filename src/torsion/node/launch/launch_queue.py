@@ -7,13 +7,13 @@ from msgspec import Struct, msgpack, structs
 
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, RunEnd, RunId
-from torsion.node.host_info import Site
-from torsion.node.launch.launch_spec import Recipe
-from torsion.node.launch.shepherd_pool import Pool, Shepherd
-from torsion.node.monitor.journal_reader import Claim, Claims
+from torsion.node.host_info import HostInfo
+from torsion.node.launch.launch_spec import LaunchSpecBuilder
+from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
+from torsion.node.monitor.journal_reader import JournalClaim, JournalReader
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
-from torsion.protocol.node_messages import Checkpoint, Pause, Start
+from torsion.protocol.node_messages import SetSuspension, Start, TakeCheckpoint
 from torsion.shepherd import messages
 from torsion.shepherd.journal import boot_clock
 
@@ -22,18 +22,21 @@ MOST_HELD_SIGNALS = 64
 
 class _Pending(Struct):
     order: Start
-    recipe: Recipe
+    recipe: LaunchSpecBuilder
     signals: tuple[int, ...] = ()
-    standing: dict[type, Pause | Checkpoint] = {}
+    standing: dict[type, SetSuspension | TakeCheckpoint] = {}
 
 
-class Launching:
+class LaunchQueue:
     def __init__(
         self,
-        site: Site,
-        claims: Claims,
-        pool: Pool,
-        handed_over: Callable[[RunId, Claim, Shepherd, Iterable[Pause | Checkpoint]], None],
+        site: HostInfo,
+        claims: JournalReader,
+        pool: ShepherdPool,
+        handed_over: Callable[
+            [RunId, JournalClaim, ShepherdConnection, Iterable[SetSuspension | TakeCheckpoint]],
+            None,
+        ],
         ended: Callable[[RunId, RunEnd], None],
         clearing_up: Callable[[], bool],
     ) -> None:
@@ -43,7 +46,9 @@ class Launching:
         self._handed_over = handed_over
         self._ended = ended
         self._clearing_up = clearing_up
-        self._recipes: dict[int, Recipe] = {}  # By the number of each body that the link holds.
+        self._recipes: dict[
+            int, LaunchSpecBuilder
+        ] = {}  # By the number of each body that the link holds.
         self._awaiting_check: dict[RunId, _Pending] = {}
         self._awaiting_cleanup: dict[RunId, _Pending] = {}
         self._awaiting_shepherd: dict[RunId, _Pending] = {}
@@ -60,7 +65,7 @@ class Launching:
             return
         recipe = self._recipes.get(order.body_number)
         if recipe is None or not recipe.suits(order):
-            recipe = self._recipes[order.body_number] = Recipe(order, self._site)
+            recipe = self._recipes[order.body_number] = LaunchSpecBuilder(order, self._site)
         pending, asked_at = _Pending(order, recipe), boot_clock()
         if check:
             self._awaiting_check[order.run] = pending
@@ -88,23 +93,23 @@ class Launching:
         """False if a shepherd already has it."""
         if pending := self._pending(run):
             pending.order = structs.replace(pending.order, walltime_s=walltime_s)
-            pending.recipe = Recipe(pending.order, self._site)
+            pending.recipe = LaunchSpecBuilder(pending.order, self._site)
         return pending is not None
 
     def signal(self, run: RunId, number: int) -> None:
         if (pending := self._pending(run)) and len(pending.signals) < MOST_HELD_SIGNALS:
             pending.signals += (number,)
 
-    def hold_back(self, order: Pause | Checkpoint) -> None:
+    def hold_back(self, order: SetSuspension | TakeCheckpoint) -> None:
         if pending := self._pending(order.run):
             pending.standing[type(order)] = order
 
-    def intended_claim(self, run: RunId) -> Claim | None:
+    def intended_claim(self, run: RunId) -> JournalClaim | None:
         """As much of it as is known before there is a shepherd."""
         if not (pending := self._pending(run)):
             return None
         order = pending.order
-        return Claim(
+        return JournalClaim(
             user=pending.recipe.template.user,
             job_id=format_id(run.number, order.server, order.element),
             rank=order.rank,
@@ -160,7 +165,7 @@ class Launching:
         else:
             self._awaiting_shepherd[order.run] = pending
 
-    def _hand_over(self, pending: _Pending, shepherd: Shepherd) -> None:
+    def _hand_over(self, pending: _Pending, shepherd: ShepherdConnection) -> None:
         order, template = pending.order, pending.recipe.template
         try:
             hooks = pending.recipe.hooks()
@@ -169,7 +174,7 @@ class Launching:
             self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
             return
         task = pending.recipe.task(order, self._claims.path(order.run), hooks)
-        claim = Claim(
+        claim = JournalClaim(
             shepherd_pid=shepherd.process.pid,
             shepherd_start_ticks=shepherd.process.start_ticks,
             cookie=task.variables[b"PBS_JOBCOOKIE"],

@@ -6,10 +6,10 @@ import resource
 
 from msgspec import to_builtins
 
-from torsion.model.resource_request import Ceilings, Mechanism
+from torsion.model.resource_request import Mechanism, ProcessLimits
 from torsion.model.run import Image
 from torsion.model.settings import LoginShell
-from torsion.node.host_info import Site
+from torsion.node.host_info import HostInfo
 from torsion.node.launch import job_environment
 from torsion.node.launch.find_hooks import find_hooks
 from torsion.node.monitor.job_limits import limits_of
@@ -21,7 +21,7 @@ from torsion.shepherd import messages
 from torsion.shepherd.checkpoint.quiesce import FINISHED_VARIABLE
 from torsion.shepherd.job import out_of_memory
 from torsion.shepherd.job.prologue_epilogue import OWN_EPILOGUE, OWN_PROLOGUE
-from torsion.shepherd.messages import Method, Task, Template
+from torsion.shepherd.messages import CheckpointMethod, LaunchSpec, RunOrder
 from torsion.system.launch_process import Limit
 
 # So that the node, which says why, usually ends a job for its CPU time before the kernel does.
@@ -29,10 +29,10 @@ _CPU_GRACE_S = 5
 _OF_EACH_RUN = (b"PBS_JOBID", b"PBS_JOBNAME", b"PBS_ARRAYID", b"PBS_ARRAY_INDEX", b"PBS_ARRAY_ID")
 
 
-class Recipe:
+class LaunchSpecBuilder:
     """Made once for a job, and used for each of its runs that is placed alike."""
 
-    def __init__(self, order: Start, site: Site) -> None:
+    def __init__(self, order: Start, site: HostInfo) -> None:
         assert order.body is not None
         self._site = site
         self._spec = spec = order.body.spec
@@ -51,7 +51,7 @@ class Recipe:
         if group and site.own_account.uid != 0:
             why = "a cluster that is not root's cannot change groups"
             group, caveat = "", f"it runs in the group {site.own_account.group}, not {group}: {why}"
-        self.template = Template(
+        self.template = LaunchSpec(
             user=spec.user,
             uid=spec.uid,
             account=site.own_account if own else None,
@@ -112,7 +112,7 @@ class Recipe:
             | self._own_hooks
         )
 
-    def task(self, order: Start, journal: str, hooks: dict[str, bytes]) -> Task:
+    def task(self, order: Start, journal: str, hooks: dict[str, bytes]) -> RunOrder:
         spec, site, element, run = self._spec, self._site, order.element, order.run
         own, first = order.allotments[order.rank], order.rank == 0
         label = f"{run.number}" if element is None else f"{run.number}-{element}"
@@ -140,7 +140,7 @@ class Recipe:
             script_path, node_file, tmpdir, spool_stem = origin.paths
         elif origin and origin.in_place and first:
             *_, tmpdir, spool_stem = origin.paths
-        return Task(
+        return RunOrder(
             journal=os.fsencode(journal),
             expires_at=order.expires_at,
             guarded=self._guarded or bool(hooks),
@@ -189,7 +189,7 @@ class Recipe:
         return path if self._site.is_shared(self._spec.user, host, os.path.dirname(path)) else b""
 
 
-def _basis(order: Start, site: Site) -> tuple[object, ...]:
+def _basis(order: Start, site: HostInfo) -> tuple[object, ...]:
     shares = [(it.node, len(it.slots), it.ranks, it.memory_bytes) for it in order.allotments]
     placing = (order.pin_cores, order.allotments[order.rank].exclusive)
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s)
@@ -207,7 +207,7 @@ def _oom_score(order: Start, limit_bytes: int) -> int:
     return out_of_memory.UNENFORCED_SCORE if reserved else out_of_memory.UNRESERVED_SCORE
 
 
-def _method(order: Start, user: str, site: Site) -> Method | None:
+def _method(order: Start, user: str, site: HostInfo) -> CheckpointMethod | None:
     if (wanted := order.checkpointing) is None or wanted.mechanism is None:
         return None
     settings = site.settings
@@ -216,7 +216,7 @@ def _method(order: Start, user: str, site: Site) -> Method | None:
         Mechanism.SCRIPTS: (settings.checkpoint_script, settings.restart_script),
         Mechanism.SIGNAL: (),
     }[wanted.mechanism]
-    return Method(
+    return CheckpointMethod(
         *(wanted.mechanism.value, wanted.signal, wanted.depth, wanted.folder),
         os.fsencode(site.images_of(user)),
         settings.checkpoint_limit_s,
@@ -224,8 +224,8 @@ def _method(order: Start, user: str, site: Site) -> Method | None:
     )
 
 
-def _plain(image: Image) -> messages.Image:
-    return messages.Image(*to_builtins(image, builtin_types=[bytes]))
+def _plain(image: Image) -> messages.ImageFields:
+    return messages.ImageFields(*to_builtins(image, builtin_types=[bytes]))
 
 
 def _listed(resources: dict[str, str]) -> bytes:
@@ -235,7 +235,9 @@ def _listed(resources: dict[str, str]) -> bytes:
     return ",".join(pairs).encode()
 
 
-def _process_limits(ceilings: Ceilings, virtual_bytes: int, enforce_memory: bool) -> list[Limit]:
+def _process_limits(
+    ceilings: ProcessLimits, virtual_bytes: int, enforce_memory: bool
+) -> list[Limit]:
     def least(*limits: int) -> int:
         return min(filter(None, limits), default=0)
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import msgspec
 
 from torsion.daemon.command_wrappers import helper_line
-from torsion.daemon.daemonize import Surroundings
+from torsion.daemon.daemonize import DaemonContext
 from torsion.model.run import RunId
 from torsion.protocol.connection import Connection
-from torsion.shepherd.launch_spec_cache import TemplateSender
+from torsion.shepherd.launch_spec_cache import LaunchSpecSender
 from torsion.system import processes
 
 log = logging.getLogger(__name__)
@@ -25,19 +25,21 @@ _ARRIVE_WITHIN_S = 5.0
 _decode = msgspec.msgpack.Decoder(list[Any]).decode
 
 
-class Listener(Protocol):
-    def shepherd_said(self, shepherd: "Shepherd", kind: str, fields: list[Any]) -> None: ...
+class ShepherdListener(Protocol):
+    def shepherd_said(
+        self, shepherd: "ShepherdConnection", kind: str, fields: list[Any]
+    ) -> None: ...
 
-    def shepherd_left(self, shepherd: "Shepherd") -> None: ...
+    def shepherd_left(self, shepherd: "ShepherdConnection") -> None: ...
 
 
-class Shepherd(Connection):
-    def __init__(self, listener: Listener) -> None:
+class ShepherdConnection(Connection):
+    def __init__(self, listener: ShepherdListener) -> None:
         super().__init__()
         self._listener = listener
         self.run: RunId | None = None
         self.idle_since = 0.0
-        self.templates = TemplateSender(with_scripts=True)
+        self.templates = LaunchSpecSender(with_scripts=True)
         # Of its last run. To change user or cores costs more than a short job.
         self.user = ""
         self.slots: tuple[int, ...] = ()
@@ -59,16 +61,16 @@ class Shepherd(Connection):
         self._listener.shepherd_said(self, kind, fields)
 
 
-class Pool:
-    def __init__(self, surroundings: Surroundings) -> None:
+class ShepherdPool:
+    def __init__(self, surroundings: DaemonContext) -> None:
         self._surroundings = surroundings
-        self._idle: list[Shepherd] = []
+        self._idle: list[ShepherdConnection] = []
         self._expected = 0
         self._expected_by = 0.0
         self._nursery: subprocess.Popen[bytes] | None = None
         self._requests = -1
 
-    def take(self, user: str, slots: tuple[int, ...]) -> Shepherd | None:
+    def take(self, user: str, slots: tuple[int, ...]) -> ShepherdConnection | None:
         """Of those that suit best, the one that worked last, which may have the job's template."""
         if not self._idle:
             return None
@@ -78,11 +80,11 @@ class Pool:
         shepherd.user, shepherd.slots = user, slots
         return shepherd
 
-    def put(self, shepherd: Shepherd) -> None:
+    def put(self, shepherd: ShepherdConnection) -> None:
         shepherd.run, shepherd.idle_since = None, time.monotonic()
         self._idle.append(shepherd)
 
-    def welcome(self, shepherd: Shepherd) -> None:
+    def welcome(self, shepherd: ShepherdConnection) -> None:
         """Takes in a new shepherd, unless an earlier pbs_mom asked for it."""
         if self._nursery and shepherd.process.parent == self._nursery.pid:
             self._expected = max(0, self._expected - 1)
@@ -91,7 +93,7 @@ class Pool:
         else:
             shepherd.close()
 
-    def remove(self, shepherd: Shepherd) -> None:
+    def remove(self, shepherd: ShepherdConnection) -> None:
         with suppress(ValueError):
             self._idle.remove(shepherd)
 

@@ -1,6 +1,6 @@
 """Restoring what the server has left out of a start order."""
 
-from torsion.model.job import Body
+from torsion.model.job import JobBody
 from torsion.protocol import node_list
 from torsion.protocol.node_messages import Start
 from torsion.protocol.peer_cache import ReceivedValues
@@ -10,7 +10,7 @@ class StartUnpacker:
     """One for each link. It must see every start order, even one that the rules then drop."""
 
     def __init__(self) -> None:
-        self.bodies = ReceivedValues[Body]()
+        self.bodies = ReceivedValues[JobBody]()
 
     def unpack(self, order: Start) -> None:
         order.body = self.bodies.take(order.body_number, order.body, order.dropped_bodies)

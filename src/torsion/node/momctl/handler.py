@@ -8,33 +8,33 @@ import msgspec
 from torsion.daemon import host_report
 from torsion.daemon.cluster_membership import Membership
 from torsion.node import state_machine
-from torsion.node.health.health_check import Health
-from torsion.node.host_info import Site
+from torsion.node.health.health_check import HealthChecker
+from torsion.node.host_info import HostInfo
 from torsion.node.momctl import report
-from torsion.node.momctl.report import LinkState, RunView
-from torsion.node.monitor.journal_reader import Claims
-from torsion.node.monitor.supervisor import Supervision
+from torsion.node.momctl.report import ConnectionState, RunView
+from torsion.node.monitor.journal_reader import JournalReader
+from torsion.node.monitor.supervisor import Supervisor
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import parse_id
 from torsion.protocol.connection import Connection
-from torsion.protocol.node_messages import Finding, Hello, Load, Question, RunStatus
+from torsion.protocol.node_messages import Hello, MomctlAnswer, MomctlQuestion, NodeLoad, RunStatus
 from torsion.shepherd.journal import boot_clock
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 from torsion.system import processes
 
-_decode = msgspec.msgpack.Decoder(Question).decode
+_decode = msgspec.msgpack.Decoder(MomctlQuestion).decode
 
 
-class Inspection:
+class MomctlHandler:
     def __init__(
         self,
-        site: Site,
+        site: HostInfo,
         hello: Hello,
         membership: Membership | None,
-        health: Health | None,
-        supervision: Supervision,
-        node_rules: state_machine.NodeRules,
+        health: HealthChecker | None,
+        supervision: Supervisor,
+        node_rules: state_machine.NodeStateMachine,
         tell: Callable[[state_machine.Event], None],
     ) -> None:
         """A login host has no `health`."""
@@ -46,13 +46,13 @@ class Inspection:
         self._rules = node_rules
         self._tell = tell
         self._started_at = boot_clock()
-        self.link = LinkState(self._started_at)
+        self.link = ConnectionState(self._started_at)
 
     def connection(self) -> Connection:
         """For a socket that only the home's owner and root can open."""
         return _Asker(self)
 
-    def answer(self, question: Question) -> Finding:
+    def answer(self, question: MomctlQuestion) -> MomctlAnswer:
         try:
             if question.action == "diagnose":
                 lines = self._diagnose(question.level)
@@ -70,8 +70,8 @@ class Inspection:
             else:
                 raise PbsError(1, f"this pbs_mom is too old to {question.action}")
         except (PbsError, OSError) as error:
-            return Finding(question.ticket, [], one_line(str(error)))
-        return Finding(question.ticket, [one_line(line) for line in lines])
+            return MomctlAnswer(question.ticket, [], one_line(str(error)))
+        return MomctlAnswer(question.ticket, [one_line(line) for line in lines])
 
     def _diagnose(self, level: int) -> list[str]:
         site, trouble = self._site, self._load().trouble
@@ -130,11 +130,11 @@ class Inspection:
             raise PbsError(1, f"no job {subject[:100]} is running there")
         note = f"job killed: {one_line(asker)} cleared it from {self._hello.name} with momctl"
         for view in chosen:
-            self._tell(state_machine.Clear(view.status.run, note))
+            self._tell(state_machine.ClearRequested(view.status.run, note))
         return [view.job_id for view in chosen]
 
-    def _load(self) -> Load:
-        return self._health.load() if self._health else Load()
+    def _load(self) -> NodeLoad:
+        return self._health.load() if self._health else NodeLoad()
 
     def _views(self) -> list[RunView]:
         supervision = self._supervision
@@ -145,7 +145,7 @@ class Inspection:
 
 
 class _Asker(Connection):
-    def __init__(self, inspection: Inspection) -> None:
+    def __init__(self, inspection: MomctlHandler) -> None:
         super().__init__()
         self._inspection = inspection
 
@@ -154,12 +154,12 @@ class _Asker(Connection):
         self.close()
 
 
-def diagnose_from_files(home: Home, level: int, pid: int | None) -> list[str]:
+def diagnose_from_files(home: StateDirectory, level: int, pid: int | None) -> list[str]:
     """As much as can be told without pbs_mom."""
     membership = Membership.load(home) if home.roles() else None
     views = []
     if os.path.isdir(home.journal):
-        claims = Claims(home.journal)
+        claims = JournalReader(home.journal)
         for run, boot, progress in claims.recover():
             claim, session = progress.claim, progress.leader[0] if progress.leader else 0
             status = RunStatus(run, session, end=progress.end, prepared=progress.prepared)

@@ -10,18 +10,18 @@ from torsion import __version__
 from torsion.daemon import given_gpus
 from torsion.daemon.cluster_membership import Membership
 from torsion.model.run import Ending, RunId, Usage
-from torsion.node.host_info import Site
+from torsion.node.host_info import HostInfo
 from torsion.node.launch.find_hooks import check_script
-from torsion.node.monitor.journal_reader import Claim
+from torsion.node.monitor.journal_reader import JournalClaim
 from torsion.pbs.units import format_duration
 from torsion.protocol.addresses import parse_address
 from torsion.protocol.node_messages import RunStatus
 from torsion.shepherd.job import prologue_epilogue
 from torsion.shepherd.journal import boot_clock
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 
-class LinkState(Struct):
+class ConnectionState(Struct):
     """Times are on the boot clock."""
 
     since: float
@@ -33,7 +33,7 @@ class LinkState(Struct):
 
 
 class RunView(Struct):
-    claim: Claim
+    claim: JournalClaim
     status: RunStatus
     attended: bool  # A shepherd has it, and is in touch.
 
@@ -56,7 +56,7 @@ def heading(name: str, address: str, pid: int | None) -> list[str]:
     return ["", f"Host: {name}/{host_name()}   {facts}"]
 
 
-def trust(home: Home, membership: Membership | None, server: str = "") -> list[str]:
+def trust(home: StateDirectory, membership: Membership | None, server: str = "") -> list[str]:
     if membership is None:
         return [f"Server[0]: {server or host_name()} ({home.node_socket})"]
     name = server or parse_address(membership.addresses[-1])[0]
@@ -67,7 +67,7 @@ def trust(home: Home, membership: Membership | None, server: str = "") -> list[s
     ]
 
 
-def link(state: LinkState) -> list[str]:
+def link(state: ConnectionState) -> list[str]:
     lasted = f"for {seconds_since(state.since)}"
     heard = "never"
     if state.heard_at is not None:
@@ -83,7 +83,7 @@ def link(state: LinkState) -> list[str]:
     ]
 
 
-def settings(site: Site, level: int) -> list[str]:
+def settings(site: HostInfo, level: int) -> list[str]:
     if level < 1:
         return []
     given, home = site.settings, site.home
@@ -151,7 +151,7 @@ def _run_name(run: RunId) -> str:
     return "-".join(map(str, run))
 
 
-def _spool(site: Site) -> str:
+def _spool(site: HostInfo) -> str:
     if folder := site.settings.spool_dir:
         # It may be on shared storage, which could hang this daemon. The health probe looks at it.
         remark = "set by spool_dir"
@@ -161,7 +161,7 @@ def _spool(site: Site) -> str:
     return f"stdout/stderr spool directory: '{folder.rstrip('/')}/' ({remark})"
 
 
-def _gpus(site: Site) -> str:
+def _gpus(site: HostInfo) -> str:
     if site.gpus.given_numbers is None:
         return str(site.settings.gpus)
     return f"{site.settings.gpus} (given {given_gpus.VARIABLE}={site.gpus.given})"

@@ -4,14 +4,14 @@ import os
 import subprocess
 from contextlib import suppress
 
-from torsion.node.monitor.journal_reader import Progress
+from torsion.node.monitor.journal_reader import JournalContents
 
 _NO_GROUP = 65534
 _REMOVE = 'chmod -R u+rwX -- "$0"*; rm -rf -- "$0"*'
 _REMOVE_OWN = '[ -O "$0" ] && rm -rf -- "$0"'
 
 
-class Leftovers:
+class RunCleaner:
     def __init__(self) -> None:
         self._removals: list[subprocess.Popen[bytes]] = []
 
@@ -20,7 +20,7 @@ class Leftovers:
         self.reap()
         return bool(self._removals)
 
-    def remove(self, progress: Progress) -> None:
+    def remove(self, progress: JournalContents) -> None:
         claim, image, concluded = progress.claim, progress.image, progress.concluded
         for path in claim.files:
             with suppress(OSError):

@@ -11,8 +11,8 @@ from functools import cached_property
 
 from torsion.model.run import RunId
 from torsion.node.monitor import process_usage
-from torsion.node.monitor.journal_reader import Claim, Claims, Progress
-from torsion.state_directory import Home
+from torsion.node.monitor.journal_reader import JournalClaim, JournalContents, JournalReader
+from torsion.state_directory import StateDirectory
 from torsion.system import processes
 from torsion.system.processes import SHEPHERD_NAME, Process
 
@@ -23,12 +23,12 @@ _POLL_S = 0.05
 _OWN_MOUNTS = "/proc/self/ns/mnt"
 
 
-async def await_journals(home: Home) -> None:
+async def await_journals(home: StateDirectory) -> None:
     """Returns when each shepherd of an earlier pbs_mom has a journal that names it, or is gone.
 
     A shepherd writes a damaged journal again. One that does not is killed, with its run.
     """
-    claims, give_up_at = Claims(home.journal), time.monotonic() + _REWRITE_WITHIN_S
+    claims, give_up_at = JournalReader(home.journal), time.monotonic() + _REWRITE_WITHIN_S
     unnamed = shepherds_of(home)
     while unnamed := _without_journal(unnamed, claims):
         all_stopped = all(shepherd.state == b"T" for shepherd in unnamed)
@@ -40,12 +40,12 @@ async def await_journals(home: Home) -> None:
     await _kill_shepherds(unnamed)
 
 
-async def kill_all_runs(home: Home) -> None:
+async def kill_all_runs(home: StateDirectory) -> None:
     """For when pbs_mom is down. The home itself may be gone."""
     await _kill_shepherds(shepherds_of(home))
     if not os.path.isdir(home.mom_priv):
         return
-    claims = Claims(home.journal)
+    claims = JournalReader(home.journal)
     for run, boot, progress in claims.recover():
         if claims.is_since_reboot(boot) and progress.end is None:
             claim = progress.claim
@@ -53,7 +53,7 @@ async def kill_all_runs(home: Home) -> None:
             await process_usage.kill_run(claim, progress.leader, recogniser(home, run, claim))
 
 
-def shepherds_of(home: Home) -> list[Process]:
+def shepherds_of(home: StateDirectory) -> list[Process]:
     named = {
         process.pid: process
         for process in processes.everyone()
@@ -67,7 +67,7 @@ def shepherds_of(home: Home) -> list[Process]:
     ]
 
 
-def recogniser(home: Home, run: RunId, claim: Claim) -> Callable[[Process], bool]:
+def recogniser(home: StateDirectory, run: RunId, claim: JournalClaim) -> Callable[[Process], bool]:
     """Tells a run's processes by their variables, if the claim with its cookie is lost."""
     return lambda process: not claim.cookie and _run_of(process, home) == (run.number, run.attempt)
 
@@ -75,10 +75,10 @@ def recogniser(home: Home, run: RunId, claim: Claim) -> Callable[[Process], bool
 class Survivors:
     """What is alive of a home's runs. It reads /proc once, and only if it is asked."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: StateDirectory) -> None:
         self._home = home
 
-    def has(self, run: RunId, claim: Claim) -> bool:
+    def has(self, run: RunId, claim: JournalClaim) -> bool:
         shepherd = (claim.shepherd_pid, claim.shepherd_start_ticks)
         return shepherd in self._shepherds or (run.number, run.attempt) in self._runs
 
@@ -91,7 +91,7 @@ class Survivors:
         return {_run_of(process, self._home) for process in processes.everyone()}
 
 
-def _without_journal(shepherds: list[Process], claims: Claims) -> list[Process]:
+def _without_journal(shepherds: list[Process], claims: JournalReader) -> list[Process]:
     """Those that are still alive, as they are now."""
     if not shepherds:
         return []
@@ -104,14 +104,14 @@ def _without_journal(shepherds: list[Process], claims: Claims) -> list[Process]:
     return [process for pid, ticks in unnamed if (process := processes.find(pid, ticks))]
 
 
-def _can_go_on(progress: Progress) -> bool:
+def _can_go_on(progress: JournalContents) -> bool:
     """A run that has ended does not count, because its shepherd may have had another since."""
     return progress.end is None and (not progress.damage or progress.leader is not None)
 
 
 async def _kill_shepherds(shepherds: list[Process]) -> None:
     claims = [
-        Claim(shepherd_pid=shepherd.pid, shepherd_start_ticks=shepherd.start_ticks)
+        JournalClaim(shepherd_pid=shepherd.pid, shepherd_start_ticks=shepherd.start_ticks)
         for shepherd in shepherds
     ]
     for claim in claims:
@@ -119,7 +119,7 @@ async def _kill_shepherds(shepherds: list[Process]) -> None:
     await asyncio.gather(*(process_usage.kill_run(claim, None) for claim in claims))
 
 
-def _is_shepherd_of(process: Process, home: Home) -> bool:
+def _is_shepherd_of(process: Process, home: StateDirectory) -> bool:
     """A shepherd has the command line of its nursery, which names pbs_mom's socket."""
     if processes.status(process.pid).get(b"Uid", [])[:1] != [b"%d" % os.geteuid()]:
         return False
@@ -130,7 +130,7 @@ def _is_shepherd_of(process: Process, home: Home) -> bool:
     )
 
 
-def _run_of(process: Process, home: Home) -> tuple[int, int] | None:
+def _run_of(process: Process, home: StateDirectory) -> tuple[int, int] | None:
     """The job's number and the attempt, if its variables say that it belongs to a run here."""
     variables = dict(word.partition("=")[::2] for word in _words_in(process, "environ"))
     # Any user can set these, so only the home's own path is ever looked up.
@@ -143,7 +143,7 @@ def _run_of(process: Process, home: Home) -> tuple[int, int] | None:
     return None
 
 
-def _is_home(process: Process, path: str, home: Home) -> bool:
+def _is_home(process: Process, path: str, home: StateDirectory) -> bool:
     """Whether the path names this home for that process, which may be in another container."""
     with suppress(OSError):
         if path == home.path and os.path.samefile(f"/proc/{process.pid}/ns/mnt", _OWN_MOUNTS):

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 
 from torsion.daemon.command_wrappers import helper_line
-from torsion.model.checkpoint import Litter
-from torsion.node.host_info import Site
+from torsion.model.checkpoint import PendingDeletion
+from torsion.node.host_info import HostInfo
 from torsion.pbs.escaping import one_line
 from torsion.protocol.msgpack_lite import pack
 from torsion.shepherd.checkpoint import image_paths
@@ -16,16 +16,16 @@ log = logging.getLogger(__name__)
 _MOST_USERS, _MOST_FOR_A_USER = 16, 1000
 
 
-class Janitor:
+class ImageCleaner:
     """What finds no room, or fails to finish, is dropped. The server repeats it."""
 
-    def __init__(self, site: Site, removed: Callable[[list[Litter]], None]) -> None:
+    def __init__(self, site: HostInfo, removed: Callable[[list[PendingDeletion]], None]) -> None:
         self._site = site
         self._removed = removed
-        self._wanted: dict[str, dict[Litter, None]] = {}
+        self._wanted: dict[str, dict[PendingDeletion, None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def remove(self, litter: list[Litter]) -> None:
+    def remove(self, litter: list[PendingDeletion]) -> None:
         for it in litter:
             if it.user not in self._wanted and len(self._wanted) < _MOST_USERS:
                 self._wanted[it.user] = {}
@@ -46,7 +46,7 @@ class Janitor:
         finally:
             del self._wanted[user]
 
-    async def _run(self, user: str, litter: list[Litter]) -> bool:
+    async def _run(self, user: str, litter: list[PendingDeletion]) -> bool:
         own = os.fsencode(self._site.images_of(user))
         errands = [
             (

@@ -8,7 +8,7 @@ from torsion.pbs.units import format_size
 from torsion.protocol.node_messages import Start
 
 
-class Limits(Struct, frozen=True, array_like=True):
+class RunLimits(Struct, frozen=True, array_like=True):
     walltime_s: int = 0
     kill_delay_s: int = 0
     memory_bytes: int = 0
@@ -17,10 +17,10 @@ class Limits(Struct, frozen=True, array_like=True):
     spent_cpu_s: float = 0.0  # By the job's earlier runs.
 
 
-def limits_of(order: Start) -> Limits:
+def limits_of(order: Start) -> RunLimits:
     """The job's totals are shared out by slots, except CPU time, which the server adds up."""
     own = order.allotments[order.rank]
-    limits = Limits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
+    limits = RunLimits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
     if order.origin:
         limits = structs.replace(limits, spent_cpu_s=order.origin.usage.cpu_s)
     if not order.enforce_memory or not (own.memory_bytes or order.ceilings.virtual_bytes):
@@ -30,7 +30,7 @@ def limits_of(order: Start) -> Limits:
     return structs.replace(limits, memory_bytes=own.memory_bytes, virtual_bytes=virtual_bytes)
 
 
-def find_excess(usage: Usage, limits: Limits) -> tuple[int, str] | None:
+def find_excess(usage: Usage, limits: RunLimits) -> tuple[int, str] | None:
     if 0 < limits.memory_bytes < usage.memory_kb * 1024:
         what = f"mem {usage.memory_kb}kb exceeded limit {format_size(limits.memory_bytes)}"
         return exit_status.OVER_MEMORY, f"it ran out of memory: {what}"

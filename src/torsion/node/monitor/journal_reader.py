@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from torsion.model.run import Ending, Image, RunEnd, RunId
-from torsion.node.monitor.job_limits import Limits
+from torsion.node.monitor.job_limits import RunLimits
 from torsion.shepherd import journal
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,12 @@ _IDENTITY = re.compile(r"[0-9a-f]{8}")
 Record = TypeVar("Record")
 
 
-class Claim(msgspec.Struct, frozen=True):
+class JournalClaim(msgspec.Struct, frozen=True):
     version: int = journal.VERSION
     shepherd_pid: int = 0
     shepherd_start_ticks: int = 0
     cookie: bytes = b""
-    limits: Limits = Limits()
+    limits: RunLimits = RunLimits()
     user: str = ""
     uid: int = -1
     contained: bool = False  # A cgroup holds it to its memory.
@@ -49,8 +49,8 @@ class Claim(msgspec.Struct, frozen=True):
     file_name: str = ""  # After a power loss, a reused file may have its earlier content.
 
 
-class Progress(NamedTuple):
-    claim: Claim
+class JournalContents(NamedTuple):
+    claim: JournalClaim
     began_at: float | None
     leader: tuple[int, float] | None  # Its pid, and a time by which it had started.
     end: RunEnd | None
@@ -61,7 +61,7 @@ class Progress(NamedTuple):
     was_rewritten: bool = False  # Its shepherd has undone some damage.
 
 
-class Claims:
+class JournalReader:
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
         self._folder, self._links = folder, f"{folder}.links"
@@ -86,7 +86,7 @@ class Claims:
         match = _FILE_NAME.fullmatch(file_name)
         return (RunId(match[1], int(match[2]), int(match[3])), match[4]) if match else None
 
-    def create(self, run: RunId, claim: Claim) -> None:
+    def create(self, run: RunId, claim: JournalClaim) -> None:
         name = self._name(run)
         path, claim = f"{self._folder}/{name}", msgspec.structs.replace(claim, file_name=name)
         encoded = msgspec.msgpack.encode((journal.CLAIM, claim))
@@ -109,7 +109,7 @@ class Claims:
                 if name.startswith(_SPARE):
                     os.unlink(f"{self._folder}/{name}")
 
-    def recover(self) -> Iterator[tuple[RunId, str, Progress]]:
+    def recover(self) -> Iterator[tuple[RunId, str, JournalContents]]:
         """Each journalled run, with the boot in which it was claimed."""
         for name in sorted(_names_in(self._folder) | _names_in(self._links)):
             if named := self.run_named(name):
@@ -120,14 +120,14 @@ class Claims:
                 self._names.add(name)
                 yield run, boot, self.read(run)
 
-    def read(self, run: RunId) -> Progress:
+    def read(self, run: RunId) -> JournalContents:
         name = self._name(run)
         records, damage, is_checked = self._read_either(name)
-        claim = _converted(records.get(journal.CLAIM), Claim)
+        claim = _converted(records.get(journal.CLAIM), JournalClaim)
         if claim and claim.file_name not in ("", name):
-            return Progress(Claim(), None, None, None, damage="another run's")
+            return JournalContents(JournalClaim(), None, None, None, damage="another run's")
         if claim is None:
-            claim, damage = Claim(), damage or "garbled"
+            claim, damage = JournalClaim(), damage or "garbled"
         began_at = _converted(records.get(journal.BEGAN), float)
         if began_at is None and not is_checked:
             began_at = 0.0  # That record may have been cut off.
@@ -139,7 +139,7 @@ class Claims:
             lacks_image = damage and not (image and image.final)
             return None if end and end.ending is Ending.CHECKPOINTED and lacks_image else end
 
-        return Progress(
+        return JournalContents(
             claim,
             began_at,
             _converted(records.get(journal.SPAWNED), tuple[int, float]),
@@ -200,7 +200,7 @@ class Claims:
         boot = self._earlier_boots.get(run, self.boot)
         return f"{run.incarnation}-{run.number}-{run.attempt}.{boot}"
 
-    def _read_either(self, name: str) -> journal.Contents:
+    def _read_either(self, name: str) -> journal.JournalRecords:
         """The link comes first, because a shepherd still writes there if the file was replaced."""
         linked = journal.read(f"{self._links}/{name}")
         if not linked.damage:

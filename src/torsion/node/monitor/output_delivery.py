@@ -6,22 +6,22 @@ from collections.abc import Callable
 
 from torsion.daemon.command_wrappers import helper_line
 from torsion.model.run import OutputState, RunId
-from torsion.node.host_info import Site
+from torsion.node.host_info import HostInfo
 from torsion.pbs.escaping import one_line
 from torsion.protocol.framing import FrameReader
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.protocol.node_messages import Deliver, Delivered
-from torsion.shepherd.files.late_delivery import Errand
+from torsion.shepherd.files.late_delivery import LateDelivery
 
 log = logging.getLogger(__name__)
 
 _MOST_USERS, _MOST_FOR_A_USER = 16, 1000
 
 
-class Deliveries:
+class OutputDeliverer:
     """An order that finds no room, or is not answered, is dropped. The server repeats it."""
 
-    def __init__(self, site: Site, node: str, answer: Callable[[Delivered], None]) -> None:
+    def __init__(self, site: HostInfo, node: str, answer: Callable[[Delivered], None]) -> None:
         self._site = site
         self._node = node
         self._answer = answer
@@ -67,8 +67,8 @@ class Deliveries:
         return len(results) == len(orders)
 
 
-def _errand(order: Deliver) -> Errand:
-    return Errand(
+def _errand(order: Deliver) -> LateDelivery:
+    return LateDelivery(
         order.job_id,
         order.run.attempt,
         order.start_count,

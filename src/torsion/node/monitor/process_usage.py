@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.model.run import Usage
-from torsion.node.monitor.journal_reader import Claim
+from torsion.node.monitor.journal_reader import JournalClaim
 from torsion.system import cgroups, processes
-from torsion.system.processes import DEPUTY_NAME, TICKS_PER_S, Family, Process
+from torsion.system.processes import DEPUTY_NAME, TICKS_PER_S, Process, ProcessTable
 
 _PROCESSES_PER_TURN = 40
 _UNKILLABLE_AFTER_S = 15.0
@@ -27,7 +27,7 @@ async def survey() -> dict[int, Process]:
     return found
 
 
-def members_beneath(family: Family, shepherd: int, claim: Claim) -> list[Process]:
+def members_beneath(family: ProcessTable, shepherd: int, claim: JournalClaim) -> list[Process]:
     """The work on an image is not the job's."""
     if not claim.scratch:
         return family.descendants(shepherd)
@@ -46,7 +46,9 @@ def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) 
     return Usage(walltime_s, cpu_s, memory_kb, virtual_kb)
 
 
-def held_bytes(members: list[Process], claim: Claim, layout: cgroups.Layout | None) -> int:
+def held_bytes(
+    members: list[Process], claim: JournalClaim, layout: cgroups.CgroupLayout | None
+) -> int:
     """The memory that a run holds just now, and that the kernel cannot take back."""
     if claim.contained and layout:
         name = cgroups.group_name(layout, claim.shepherd_pid, claim.shepherd_start_ticks)
@@ -59,7 +61,7 @@ def held_bytes(members: list[Process], claim: Claim, layout: cgroups.Layout | No
     )
 
 
-def stop_shepherd(claim: Claim) -> Process | None:
+def stop_shepherd(claim: JournalClaim) -> Process | None:
     """Before a kill from outside, which it would journal as the way that the job ended."""
     if shepherd := processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
         processes.send(shepherd, signal.SIGSTOP)
@@ -67,7 +69,7 @@ def stop_shepherd(claim: Claim) -> Process | None:
 
 
 async def kill_run(
-    claim: Claim,
+    claim: JournalClaim,
     leader: tuple[int, float] | None,
     belongs: Callable[[Process], bool] = lambda process: False,
 ) -> bool:
@@ -93,13 +95,13 @@ async def kill_run(
 
 
 async def _members(
-    claim: Claim,
+    claim: JournalClaim,
     shepherd: Process | None,
     leader: tuple[int, float] | None,
     belongs: Callable[[Process], bool],
 ) -> list[Process]:
     everyone = await survey()
-    family = Family(everyone.values())
+    family = ProcessTable(everyone.values())
     if shepherd:
         found = family.descendants(shepherd.pid)
     else:
@@ -119,7 +121,7 @@ def _is_leader(process: Process, leader: tuple[int, float] | None) -> bool:
     )
 
 
-def _has_cookie(process: Process, claim: Claim) -> bool:
+def _has_cookie(process: Process, claim: JournalClaim) -> bool:
     if not claim.cookie or process.start_ticks < claim.shepherd_start_ticks:
         return False
     with suppress(OSError), open(f"/proc/{process.pid}/environ", "rb") as file:

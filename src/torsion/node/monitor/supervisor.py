@@ -10,16 +10,23 @@ from typing import Any
 
 import msgspec
 
-from torsion.daemon.daemonize import Surroundings
+from torsion.daemon.daemonize import DaemonContext
 from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
 from torsion.node import state_machine
-from torsion.node.host_info import Site
-from torsion.node.launch.launch_queue import MOST_HELD_SIGNALS, Launching
-from torsion.node.launch.shepherd_pool import Pool, Shepherd
+from torsion.node.host_info import HostInfo
+from torsion.node.launch.launch_queue import MOST_HELD_SIGNALS, LaunchQueue
+from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
 from torsion.node.monitor import find_survivors, process_usage
-from torsion.node.monitor.cleanup import Leftovers
-from torsion.node.monitor.journal_reader import Claim, Claims, Progress
-from torsion.protocol.node_messages import Amend, CallRun, Checkpoint, Go, Pause, Signal
+from torsion.node.monitor.cleanup import RunCleaner
+from torsion.node.monitor.journal_reader import JournalClaim, JournalContents, JournalReader
+from torsion.protocol.node_messages import (
+    AttachRun,
+    Launch,
+    SetSuspension,
+    SetWalltime,
+    SignalRun,
+    TakeCheckpoint,
+)
 from torsion.shepherd import messages
 from torsion.shepherd.files import inode_cache
 from torsion.shepherd.journal import boot_clock
@@ -34,30 +41,33 @@ _SAMPLING_SHARE = 0.02
 
 
 class _Tended(msgspec.Struct):
-    claim: Claim
-    shepherd: Shepherd | None  # None while it is not connected.
+    claim: JournalClaim
+    shepherd: ShepherdConnection | None  # None while it is not connected.
     since: float
-    halt: state_machine.Halt | None = None
+    halt: state_machine.StopRun | None = None
     seen_stopped: bool = False
     began: bool = False
     held_signals: tuple[int, ...] = ()
     wanted_walltime_s: int | None = None
-    standing: dict[type, Pause | Checkpoint] = {}  # For each shepherd's connection.
+    standing: dict[type, SetSuspension | TakeCheckpoint] = {}  # For each shepherd's connection.
     suspended_after_s: float | None = None
     saving_for_shutdown: bool = False
 
 
-class Supervision:
+class Supervisor:
     def __init__(
-        self, surroundings: Surroundings, site: Site, tell: Callable[[state_machine.Event], None]
+        self,
+        surroundings: DaemonContext,
+        site: HostInfo,
+        tell: Callable[[state_machine.Event], None],
     ) -> None:
         self._site = site
-        self._leftovers = Leftovers()
+        self._leftovers = RunCleaner()
         self._tidy_at = 0.0
         self._tell = tell
-        self.claims = Claims(surroundings.home.journal)
-        self.pool = Pool(surroundings)
-        self.launching = Launching(
+        self.claims = JournalReader(surroundings.home.journal)
+        self.pool = ShepherdPool(surroundings)
+        self.launching = LaunchQueue(
             site,
             self.claims,
             self.pool,
@@ -68,7 +78,7 @@ class Supervision:
         self.tended: dict[RunId, _Tended] = {}
         self._sweeps: dict[RunId, asyncio.Task[None]] = {}
 
-    def recover(self) -> list[state_machine.Found]:
+    def recover(self) -> list[state_machine.RunFound]:
         """Call it after `recovery.await_journals`."""
         found = []
         survivors = find_survivors.Survivors(self._site.home)
@@ -84,29 +94,29 @@ class Supervision:
             elif end is None:
                 self._leftovers.remove(progress)
                 end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
-            found.append(state_machine.Found(run, boot, claim.limits, end, progress.image))
+            found.append(state_machine.RunFound(run, boot, claim.limits, end, progress.image))
         with suppress(OSError):
             self.claims.repair()
         return found
 
-    def halt(self, halt: state_machine.Halt) -> None:
+    def halt(self, halt: state_machine.StopRun) -> None:
         if tended := self.tended.get(halt.run):
             tended.halt = halt
             self._send_halt(tended)
         else:
             self.launching.cancel(halt.run, "it was stopped before it began")
 
-    def go(self, order: Go) -> None:
+    def go(self, order: Launch) -> None:
         self._pass_on(order.run, messages.GO, order.expires_at)
 
-    def amend(self, order: Amend) -> None:
+    def amend(self, order: SetWalltime) -> None:
         if tended := self.tended.get(order.run):
             tended.wanted_walltime_s = order.walltime_s
             self._pass_on(order.run, messages.AMEND, order.walltime_s)
         elif self.launching.amend(order.run, order.walltime_s):
-            self._tell(state_machine.Amended(order.run, order.walltime_s))
+            self._tell(state_machine.WalltimeChanged(order.run, order.walltime_s))
 
-    def signal(self, order: Signal) -> None:
+    def signal(self, order: SignalRun) -> None:
         """Nobody repeats it, so it waits for a shepherd."""
         tended = self.tended.get(order.run)
         if tended is None:
@@ -116,7 +126,7 @@ class Supervision:
         elif len(tended.held_signals) < MOST_HELD_SIGNALS:
             tended.held_signals += (order.number,)
 
-    def insist(self, order: Pause | Checkpoint) -> None:
+    def insist(self, order: SetSuspension | TakeCheckpoint) -> None:
         if tended := self.tended.get(order.run):
             tended.standing[type(order)] = order
             self._send_standing(tended, order)
@@ -128,7 +138,7 @@ class Supervision:
         saving = [it for it in self.tended.items() if it[1].claim.saves_at_shutdown]
         for run, tended in saving:
             tended.saving_for_shutdown = True
-            self.insist(Checkpoint(0, run, 0, stop=True))
+            self.insist(TakeCheckpoint(0, run, 0, stop=True))
         for patience_s, awaited in (
             (self._site.settings.checkpoint_limit_s, lambda it: it.saving_for_shutdown),
             (_CLEARED_WITHIN_S, lambda it: True),
@@ -139,22 +149,22 @@ class Supervision:
             ):
                 await asyncio.sleep(0.02)
 
-    def call(self, call: CallRun) -> None:
-        fields = messages.Call(call.ticket, call.session, call.terminal, call.elapsed_s)
+    def call(self, call: AttachRun) -> None:
+        fields = messages.AttachRequest(call.ticket, call.session, call.terminal, call.elapsed_s)
         self._pass_on(call.run, messages.CALL, *fields)
 
-    def sweep(self, sweep: state_machine.Sweep) -> None:
+    def sweep(self, sweep: state_machine.KillRun) -> None:
         if sweep.run in self.tended:
             self._sweeps[sweep.run] = asyncio.create_task(self._sweep(sweep.run, sweep.end))
         else:
             self.launching.cancel(sweep.run, sweep.end.note)
 
-    def claim_of(self, run: RunId) -> Claim:
+    def claim_of(self, run: RunId) -> JournalClaim:
         if tended := self.tended.get(run):
             return tended.claim
         if os.path.exists(self.claims.path(run)):
             return self.claims.read(run).claim
-        return self.launching.intended_claim(run) or Claim()
+        return self.launching.intended_claim(run) or JournalClaim()
 
     def attends(self, run: RunId) -> bool:
         return run in self.tended and self.tended[run].shepherd is not None
@@ -190,7 +200,7 @@ class Supervision:
                 self._sample(ripe, await process_usage.survey())
             pause_s = max(_SAMPLE_EVERY_S, min(10, (time.process_time() - began) / _SAMPLING_SHARE))
 
-    def shepherd_said(self, shepherd: Shepherd, kind: str, fields: list[Any]) -> None:
+    def shepherd_said(self, shepherd: ShepherdConnection, kind: str, fields: list[Any]) -> None:
         run = shepherd.run
         if kind == messages.ATTACH:
             self._attach(shepherd, *fields[1:3])
@@ -208,28 +218,28 @@ class Supervision:
         elif kind == messages.BEGAN:
             self._began(run, fields[0], fields[1])
         elif kind == messages.PREPARED:
-            self._tell(state_machine.Prepared(run))
+            self._tell(state_machine.RunPrepared(run))
         elif kind == messages.SCRIPT_ENDED:
             self._tell(state_machine.ScriptEnded(run))
         elif kind == messages.SHARED:
             self._site.note_shared(self.tended[run].claim.user, fields[0], fields[1])
         elif kind == messages.USAGE:
-            self._tell(state_machine.Sampled(run, Usage(*fields[0]), vouched=True))
+            self._tell(state_machine.UsageSampled(run, Usage(*fields[0]), vouched=True))
         elif kind == messages.AMEND:
-            self._tell(state_machine.Amended(run, fields[0]))
+            self._tell(state_machine.WalltimeChanged(run, fields[0]))
         elif kind == messages.PAUSE:
             self._paused(run, *fields)
         elif kind == messages.CHECKPOINT:
             self._answered(run, *fields)
 
-    def shepherd_left(self, shepherd: Shepherd) -> None:
+    def shepherd_left(self, shepherd: ShepherdConnection) -> None:
         self.pool.remove(shepherd)
         tended = self.tended.get(shepherd.run) if shepherd.run else None
         if tended and tended.shepherd is shepherd:
             tended.shepherd = None
 
     def _attach(
-        self, shepherd: Shepherd, journal_name: bytes | None, amended_s: int | None = None
+        self, shepherd: ShepherdConnection, journal_name: bytes | None, amended_s: int | None = None
     ) -> None:
         if journal_name is None:
             self.pool.welcome(shepherd)
@@ -243,7 +253,7 @@ class Supervision:
         shepherd.run, tended.shepherd = run, shepherd
         self._send_halt(tended)
         walltime_s = tended.claim.limits.walltime_s if amended_s is None else amended_s
-        self._tell(state_machine.Amended(run, walltime_s))
+        self._tell(state_machine.WalltimeChanged(run, walltime_s))
         if tended.wanted_walltime_s not in (None, walltime_s):
             shepherd.send((messages.AMEND, tended.wanted_walltime_s))
         for number in tended.held_signals:
@@ -253,18 +263,18 @@ class Supervision:
             self._send_standing(tended, order)
         progress = self.claims.read(run)
         if progress.prepared:
-            self._tell(state_machine.Prepared(run))
+            self._tell(state_machine.RunPrepared(run))
         if progress.leader:
             self._began(run, progress.leader[0], progress.leader[1])
 
     def _began(self, run: RunId, session: int, at: float) -> None:
         self.tended[run].since, self.tended[run].began = at, True
-        self._tell(state_machine.Began(run, session, at))
+        self._tell(state_machine.RunBegan(run, session, at))
 
     def _paused(self, run: RunId, turn: int, used_s: float, at: float) -> None:
         tended = self.tended[run]
         tended.since, tended.suspended_after_s = at - used_s, used_s if turn % 2 else None
-        self._tell(state_machine.Paused(run, turn, at - used_s))
+        self._tell(state_machine.SuspensionChanged(run, turn, at - used_s))
 
     def _answered(self, run: RunId, number: int, failure: str, image: Any) -> None:
         self.tended[run].saving_for_shutdown = False
@@ -273,11 +283,13 @@ class Supervision:
                 "job %s: its checkpoint failed: %s", run.number, failure, extra={"run": run}
             )
         self._tell(
-            state_machine.Answered(run, number, failure, image and msgspec.convert(image, Image))
+            state_machine.CheckpointAnswered(
+                run, number, failure, image and msgspec.convert(image, Image)
+            )
         )
 
-    def _send_standing(self, tended: _Tended, order: Pause | Checkpoint) -> None:
-        if isinstance(order, Checkpoint):
+    def _send_standing(self, tended: _Tended, order: SetSuspension | TakeCheckpoint) -> None:
+        if isinstance(order, TakeCheckpoint):
             self._pass_on(order.run, messages.CHECKPOINT, order.number, order.stop)
         else:
             pinning = self._site.pinning
@@ -290,7 +302,11 @@ class Supervision:
             tended.shepherd.send(message)
 
     def _handed_over(
-        self, run: RunId, claim: Claim, shepherd: Shepherd, held_back: Iterable[Pause | Checkpoint]
+        self,
+        run: RunId,
+        claim: JournalClaim,
+        shepherd: ShepherdConnection,
+        held_back: Iterable[SetSuspension | TakeCheckpoint],
     ) -> None:
         shepherd.run = run
         self.tended[run] = _Tended(claim, shepherd, boot_clock())
@@ -300,17 +316,17 @@ class Supervision:
     def _ended(self, run: RunId, end: RunEnd) -> None:
         self.tended.pop(run, None)
         self._site.pinning.release(run)
-        self._tell(state_machine.Ended(run, end))
+        self._tell(state_machine.RunEnded(run, end))
 
     def _send_halt(self, tended: _Tended) -> None:
         if tended.shepherd and (halt := tended.halt):
-            verdict = messages.Verdict(halt.exit_status, halt.note, halt.kill_delay_s)
+            verdict = messages.KillReason(halt.exit_status, halt.note, halt.kill_delay_s)
             if halt.requeues:
                 tended.shepherd.send((messages.REQUEUE,))
             tended.shepherd.send((messages.STOP, *verdict))
 
     def _sample(self, runs: list[RunId], everyone: dict[int, processes.Process]) -> None:
-        family, now = processes.Family(everyone.values()), boot_clock()
+        family, now = processes.ProcessTable(everyone.values()), boot_clock()
         for run in runs:
             tended = self.tended.get(run)
             shepherd = tended and everyone.get(tended.claim.shepherd_pid)
@@ -337,7 +353,7 @@ class Supervision:
                 usage = msgspec.structs.replace(usage, memory_kb=0)  # Its shepherd knows better.
             if claim.limits.memory_bytes:
                 held_bytes = process_usage.held_bytes(members, claim, self._site.cgroups)
-            self._tell(state_machine.Sampled(run, usage, held_bytes=held_bytes))
+            self._tell(state_machine.UsageSampled(run, usage, held_bytes=held_bytes))
 
     async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
         claim = self.tended[run].claim
@@ -362,12 +378,12 @@ class Supervision:
                 "job %s: took over from its shepherd: %s", run.number, end.note, extra={"run": run}
             )
         if progress.image:
-            self._tell(state_machine.Answered(run, 0, "", progress.image))
+            self._tell(state_machine.CheckpointAnswered(run, 0, "", progress.image))
         del self._sweeps[run]
         self._ended(run, end)
 
 
-def _warn_of_damage(run: RunId, progress: Progress) -> None:
+def _warn_of_damage(run: RunId, progress: JournalContents) -> None:
     """The warning does not name the run, so it reaches `torsion doctor` as the node's own."""
     if progress.damage:
         log.warning("the journal of job %s is damaged: it is %s", run.number, progress.damage)

@@ -5,25 +5,25 @@ from typing import NamedTuple
 
 from torsion.pbs.migration import site_files
 from torsion.pbs.migration.site_files import DUMP, MOM_CONFIG, NODES, on_server
-from torsion.pbs.qmgr_parser import Command
+from torsion.pbs.qmgr_parser import QmgrCommand
 
 # Where TORQUE's defaults differ from Torsion's.
 _TORQUES_DEFAULTS = {"query_other_jobs": "False"}
 _IN_EVERY_DUMP = ("default_queue", "mail_from", "next_job_number", "scheduling")
 
 
-class Plan(NamedTuple):
+class ImportPlan(NamedTuple):
     """Steps and remarks each come with their place in the files."""
 
-    steps: list[tuple[str, Command]]
+    steps: list[tuple[str, QmgrCommand]]
     remarks: list[tuple[str, str]]
     defaults: list[tuple[str, str]]  # Those of TORQUE's that are among the steps.
 
 
-def plan(files: Mapping[str, list[tuple[str, str]]]) -> Plan:
+def plan(files: Mapping[str, list[tuple[str, str]]]) -> ImportPlan:
     """`files` has each kind's texts with their sources."""
     slots = site_files.default_slots(text for text, _ in files.get(DUMP, ()))
-    found = Plan([], [], [])
+    found = ImportPlan([], [], [])
     of_moms: dict[str, tuple[str, str]] = {}
     for kind in (DUMP, NODES, MOM_CONFIG):
         for text, source in files.get(kind, ()):
@@ -42,8 +42,8 @@ def plan(files: Mapping[str, list[tuple[str, str]]]) -> Plan:
 
 
 def _beside_other_moms(
-    found: Plan, earlier: dict[str, tuple[str, str]], place: str, command: Command
-) -> Command:
+    found: ImportPlan, earlier: dict[str, tuple[str, str]], place: str, command: QmgrCommand
+) -> QmgrCommand:
     ((name, operator, value),) = command.assignments
     if operator == "+=" and name not in earlier:
         command = on_server(name, value)  # Or an earlier import's entries would stay ahead.
@@ -54,21 +54,21 @@ def _beside_other_moms(
     return command
 
 
-def _add_defaults(found: Plan) -> None:
+def _add_defaults(found: ImportPlan) -> None:
     given = {_attribute(it) for _, it in found.steps if it.kind == "server"}
     found.defaults.extend(it for it in _TORQUES_DEFAULTS.items() if it[0] not in given)
     found.steps.extend(("TORQUE's default", on_server(*it)) for it in found.defaults)
 
 
-def _is_of_whole_dump(command: Command) -> bool:
+def _is_of_whole_dump(command: QmgrCommand) -> bool:
     """A few lines, or the nodes alone, say nothing about what the site left at its default."""
     return command[:2] == ("create", "queue") or _attribute(command) in _IN_EVERY_DUMP
 
 
-def _declares(command: Command) -> bool:
+def _declares(command: QmgrCommand) -> bool:
     """Whether other lines may depend on it. TORQUE prints the queues before the server."""
     return command.verb == "create" or _attribute(command) == "extra_resc"
 
 
-def _attribute(command: Command) -> str:
+def _attribute(command: QmgrCommand) -> str:
     return "".join(it.attribute.lower() for it in command.assignments)

@@ -9,7 +9,7 @@ from torsion.model.settings import JOB_END, JOB_START
 from torsion.pbs import attribute_types, host_ranges, qmgr_parser, unsupported_settings
 from torsion.pbs.errors import UsageError
 from torsion.pbs.escaping import is_number
-from torsion.pbs.qmgr_parser import Assignment, Command
+from torsion.pbs.qmgr_parser import QmgrAssignment, QmgrCommand
 
 DUMP, NODES, MOM_CONFIG = "qmgr's output", "a nodes file", "mom_priv/config"
 _MOST_IN_A_RANGE = 100_000
@@ -73,9 +73,9 @@ _MOM_ABSENCES = {
 _WHY_ABSENT = {name: why for why, names in _MOM_ABSENCES.items() for name in names.split()}
 
 
-class Step(NamedTuple):
+class ImportStep(NamedTuple):
     line: int
-    command: Command | None
+    command: QmgrCommand | None
     remark: str = ""  # In place of a command.
 
 
@@ -121,10 +121,10 @@ def default_slots(dumps: Iterable[str]) -> str | None:
     return settings.get("np_default", "1")
 
 
-def steps(kind: str, text: str, slots: str | None = "1") -> Iterator[Step]:
+def steps(kind: str, text: str, slots: str | None = "1") -> Iterator[ImportStep]:
     """`slots` is for the nodes that have no `np`."""
     update_s = _update_interval_s(text) if kind == MOM_CONFIG else _MOM_INTERVAL_S
-    readers: dict[str, Callable[[str], Iterator[Command | str]]] = {
+    readers: dict[str, Callable[[str], Iterator[QmgrCommand | str]]] = {
         DUMP: _of_dump,
         NODES: lambda line: _of_node(line, slots),
         MOM_CONFIG: lambda line: _of_mom(line, update_s),
@@ -136,17 +136,17 @@ def steps(kind: str, text: str, slots: str | None = "1") -> Iterator[Step]:
             found = [f"{line[:80]}: {error}"]
         for it in found:
             if isinstance(it, str):
-                yield Step(number, None, f"left out {it}")
+                yield ImportStep(number, None, f"left out {it}")
             elif it.assignments and (
                 notice := unsupported_settings.notice(it.kind, it.assignments[0][0])
             ):
-                yield Step(number, None, notice)
+                yield ImportStep(number, None, notice)
             else:
-                yield Step(number, it)
+                yield ImportStep(number, it)
 
 
-def on_server(attribute: str, value: str, operator: str = "=") -> Command:
-    return Command("set", "server", [], [Assignment(attribute, operator, value)])
+def on_server(attribute: str, value: str, operator: str = "=") -> QmgrCommand:
+    return QmgrCommand("set", "server", [], [QmgrAssignment(attribute, operator, value)])
 
 
 def _split(text: str) -> list[str]:
@@ -172,12 +172,12 @@ def _quoted(dump: str) -> str:
     return "\n".join(lines)
 
 
-def _of_dump(line: str) -> Iterator[Command | str]:
+def _of_dump(line: str) -> Iterator[QmgrCommand | str]:
     verb, kind, names, assignments = qmgr_parser.parse_command(line)
     if verb not in ("create", "set"):
         raise ValueError("only create and set are imported")
     if verb == "create":
-        yield from (Command(verb, kind, [name], []) for name in names)
+        yield from (QmgrCommand(verb, kind, [name], []) for name in names)
     for each in assignments:
         attribute = each.attribute.lower()
         if attribute == "scheduling" and not attribute_types.flag(each.value):
@@ -186,15 +186,15 @@ def _of_dump(line: str) -> Iterator[Command | str]:
             if each.value != "free":
                 yield f"state = {each.value}: a node reports that itself"
         elif attribute == "state":
-            yield Command("set", kind, names, [Assignment("state", "=", "offline")])
+            yield QmgrCommand("set", kind, names, [QmgrAssignment("state", "=", "offline")])
         elif attribute == "extra_resc" and each.operator == "=":
             # At a second import, the rest of the list is in use and cannot be dropped.
             yield on_server(attribute, each.value, "+=")
         else:
-            yield Command("set", kind, names * (kind != "server"), [each])
+            yield QmgrCommand("set", kind, names * (kind != "server"), [each])
 
 
-def _of_node(line: str, slots: str | None) -> Iterator[Command | str]:
+def _of_node(line: str, slots: str | None) -> Iterator[QmgrCommand | str]:
     host, *words = re.sub(r"\s*=\s*", "=", line).split()
     if not (match := _NODE_LINE.fullmatch(host)):
         raise ValueError("it does not start with a host's name")
@@ -202,7 +202,7 @@ def _of_node(line: str, slots: str | None) -> Iterator[Command | str]:
     names = [attribute_types.name(name) for name in host_ranges.expand(hosts, _MOST_IN_A_RANGE)]
     if shared:
         yield f"{host}: no node is time-shared; it has as many slots as its np"
-    yield from (Command("create", "node", [name], []) for name in names)
+    yield from (QmgrCommand("create", "node", [name], []) for name in names)
     pairs = (word.partition("=") for word in words if "=" in word)
     settings = ({"np": slots} if slots else {}) | {name.lower(): text for name, _, text in pairs}
     properties = []
@@ -215,7 +215,7 @@ def _of_node(line: str, slots: str | None) -> Iterator[Command | str]:
     if properties:
         settings["properties"] = ",".join(properties)
     for attribute, value in settings.items():
-        yield Command("set", "node", names, [Assignment(attribute, "=", value)])
+        yield QmgrCommand("set", "node", names, [QmgrAssignment(attribute, "=", value)])
 
 
 def _update_interval_s(config: str) -> int:
@@ -224,7 +224,7 @@ def _update_interval_s(config: str) -> int:
     return found[-1] if found else _MOM_INTERVAL_S
 
 
-def _of_check_interval(value: str, update_s: int) -> Iterator[Command | str]:
+def _of_check_interval(value: str, update_s: int) -> Iterator[QmgrCommand | str]:
     """Reads `5,jobstart,jobend`, in which the number counts the node's updates."""
     for part in value.lower().replace(",", " ").split() or [""]:
         if part in (JOB_START, JOB_END):
@@ -237,7 +237,7 @@ def _of_check_interval(value: str, update_s: int) -> Iterator[Command | str]:
             yield "$node_check_interval 0: checks also run every node_check_interval seconds"
 
 
-def _of_mom(line: str, update_s: int) -> Iterator[Command | str]:
+def _of_mom(line: str, update_s: int) -> Iterator[QmgrCommand | str]:
     word, value, *_ = [*line.split(None, 1), ""]
     name = word.removeprefix("$").lower()
     if not word.startswith("$"):

@@ -10,7 +10,7 @@ from torsion.protocol.framing import OLDEST_PROTOCOL, FrameError, FrameReader, f
 from torsion.protocol.msgpack_lite import pack, unpack
 
 
-class NotYet(ConnectionError):
+class RetryLater(ConnectionError):
     """The fields are those of torsion.protocol.replies.Retry."""
 
     def __init__(self, cause: str, *, reached: bool, queued: bool) -> None:
@@ -18,7 +18,7 @@ class NotYet(ConnectionError):
         self.reached, self.queued = reached, queued
 
 
-class Line:
+class BrokeredConnection:
     """It starts at the host's own daemon. Any break in it raises OSError."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Line:
         if reply["type"] == "problem":
             raise PbsError(reply["code"], reply["text"], reply["cause"])
         if reply["type"] == "retry":
-            raise NotYet(reply["cause"], reached=reply["reached"], queued=reply["queued"])
+            raise RetryLater(reply["cause"], reached=reply["reached"], queued=reply["queued"])
         return reply
 
     def send(self, message: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.protocol.streams.brokered_connection import Line
+from torsion.protocol.streams.brokered_connection import BrokeredConnection
 
 # From a command to a keeper, and back.
 SURROUNDINGS, START, INPUT, SIGNAL, RESIZE = "surroundings", "start", "input", "signal", "resize"
@@ -22,9 +22,9 @@ _WINDOW_BYTES = 512 * 1024
 _HELLO, _MESSAGE, _TAKEN = range(3)
 
 
-class Tether:
+class ResumableStream:
     def __init__(self) -> None:
-        self.line: Line | None = None
+        self.line: BrokeredConnection | None = None
         self.peer_gone = False  # For good.
         self._identity = os.urandom(8)
         self._peer: bytes | None = None
@@ -44,7 +44,7 @@ class Tether:
     def drained(self) -> bool:
         return not self._untaken
 
-    def attach(self, line: Line) -> None:
+    def attach(self, line: BrokeredConnection) -> None:
         self.detach()
         self.line = line
         line.socket.setblocking(False)
@@ -89,7 +89,7 @@ class Tether:
             self._write(line)
         return messages
 
-    def _write(self, line: Line) -> None:
+    def _write(self, line: BrokeredConnection) -> None:
         try:
             del self._output[: line.socket.send(self._output)]
         except BlockingIOError:
@@ -98,7 +98,7 @@ class Tether:
             # The next read finds the break, after whatever the peer sent before it.
             self._output.clear()
 
-    def _take_frames(self, line: Line) -> list[list[Any]]:
+    def _take_frames(self, line: BrokeredConnection) -> list[list[Any]]:
         messages = []
         while line.frames and not self.peer_gone:
             payload = line.frames.popleft()

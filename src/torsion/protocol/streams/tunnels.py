@@ -5,7 +5,7 @@ import select
 from collections.abc import Container
 from typing import Any
 
-from torsion.protocol.streams.resumable_stream import TUNNEL, Tether
+from torsion.protocol.streams.resumable_stream import TUNNEL, ResumableStream
 
 OPEN, DATA, ROOM, CLOSE = range(4)
 MOST_TUNNELS = 256
@@ -26,7 +26,7 @@ class Tunnel:
 class Tunnels:
     """One end of them all. Subclasses say where the sockets come from."""
 
-    def __init__(self, tether: Tether) -> None:
+    def __init__(self, tether: ResumableStream) -> None:
         self._tether = tether
         self._open: dict[int, Tunnel] = {}
 

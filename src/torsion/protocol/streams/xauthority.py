@@ -10,7 +10,7 @@ INTERNET, INTERNET6, LOCAL, ANYWHERE = 0, 6, 256, 65535
 FIRST_PORT = 6000  # Display 0's.
 
 
-class Entry(NamedTuple):
+class XauthorityEntry(NamedTuple):
     family: int
     address: bytes  # For LOCAL, the host's name.
     display: bytes  # Its number, or empty for any.
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
         return struct.pack(">H", self.family) + b"".join(fields)
 
 
-def entries(data: bytes) -> Iterator[Entry]:
+def entries(data: bytes) -> Iterator[XauthorityEntry]:
     """Up to any damage."""
     at = 0
     with suppress(struct.error):
@@ -33,4 +33,4 @@ def entries(data: bytes) -> Iterator[Entry]:
                 (size,) = struct.unpack_from(">H", data, at)
                 fields += struct.unpack_from(f"{size}s", data, at + 2)
                 at += 2 + size
-            yield Entry(family, *fields)
+            yield XauthorityEntry(family, *fields)

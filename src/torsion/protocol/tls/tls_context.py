@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from torsion.protocol.addresses import SERVER_NAME, parse_address
-from torsion.protocol.connection import Connection, Unprompted
+from torsion.protocol.connection import Connection, IdleConnection
 from torsion.protocol.tls.server_certificates import NO_CHECK_TIME, ServerCertificate
 
 # In the certificate of a server that acts as a client. No host's name can have a space.
@@ -24,7 +24,7 @@ Dialled = TypeVar("Dialled", bound=Connection)
 Check = Callable[[ServerCertificate], str]
 
 
-class Impostor(ConnectionError):
+class WrongServer(ConnectionError):
     """Something answered, but it is not this cluster's server."""
 
 
@@ -59,7 +59,7 @@ async def dial_any(
         await asyncio.sleep(delay_s)
         while not found.done():
             try:
-                parked = await dial(address, context, Unprompted, _TURN_WITHIN_S, check)
+                parked = await dial(address, context, IdleConnection, _TURN_WITHIN_S, check)
             except ConnectionError as error:
                 on_failure(address, error)
                 unfailed.discard(address)
@@ -110,7 +110,7 @@ async def dial(
             ssl_handshake_timeout=patience_s,
         )
     except OSError as error:
-        kind = Impostor if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
+        kind = WrongServer if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
         raise kind(f"{address}: {describe(error)}") from None
     if check:
         certificate = transport.get_extra_info("peercert")

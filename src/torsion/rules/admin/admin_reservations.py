@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from itertools import count
 from math import inf
 
-from torsion.model.scheduler_records import Kind, Reservation
+from torsion.model.scheduler_records import CredentialKind, Reservation
 from torsion.pbs import errors, node_spec
 from torsion.pbs.escaping import counted, listed, one_line
 from torsion.pbs.ids import format_id
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import Reserve, Unreserve
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.state import Cluster
 from torsion.scheduler.config import value_types
 from torsion.scheduler.placement.node_names import NodeNames
-from torsion.scheduler.placement.node_resources import Room
+from torsion.scheduler.placement.node_resources import NodeResources
 from torsion.scheduler.reservations.access import access_lists, tasks_per_node
 
 _MOST_RESERVATIONS = 10_000
@@ -74,7 +74,7 @@ def _store(cluster: Cluster, name: str, reservation: Reservation | None, news: s
     else:
         del cluster.scheduler.reservations[name]
     cluster.reconsider()
-    cluster.effects.append(Notice(f"reservation {name} {news}"))
+    cluster.effects.append(LogNotice(f"reservation {name} {news}"))
 
 
 def _times(request: Reserve, now: float) -> tuple[float, float]:
@@ -91,7 +91,9 @@ def _times(request: Reserve, now: float) -> tuple[float, float]:
     return max(start, now), end
 
 
-def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tuple[list[Room], int]:
+def _share(
+    cluster: Cluster, request: Reserve, start: float, end: float
+) -> tuple[list[NodeResources], int]:
     """Its nodes, and the slots of each, or 0 for all."""
     everything = NodeNames(cluster.capacity.rooms.values())
     try:
@@ -112,7 +114,7 @@ def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tupl
     if not wanted:
         return rooms, slots
 
-    def trouble(room: Room) -> tuple[bool, bool, float]:
+    def trouble(room: NodeResources) -> tuple[bool, bool, float]:
         taken = any(span.start < end and start < span.end for span in room.reserved)
         return taken, not room.in_service, max([start, *(span.end for span in room.running)])
 
@@ -123,22 +125,24 @@ def _share(cluster: Cluster, request: Reserve, start: float, end: float) -> tupl
     return sorted(chosen, key=lambda room: room.name), slots
 
 
-def _with_queues(cluster: Cluster, access: dict[Kind, list[str]]) -> dict[Kind, list[str]]:
+def _with_queues(
+    cluster: Cluster, access: dict[CredentialKind, list[str]]
+) -> dict[CredentialKind, list[str]]:
     """Maui's `setres -q` names queues, so a name that is a queue's and no QOS's means the queue."""
     qoses = cluster.scheduler.policy.sections.get("QOSCFG", {})
-    lists: dict[Kind, list[str]] = {
-        kind: list(names) for kind, names in access.items() if kind is not Kind.QOS
+    lists: dict[CredentialKind, list[str]] = {
+        kind: list(names) for kind, names in access.items() if kind is not CredentialKind.QOS
     }
-    for entry in access.get(Kind.QOS, ()):
+    for entry in access.get(CredentialKind.QOS, ()):
         name = entry.lstrip("!^*").rstrip("+-=!^*")
         is_queue = name in cluster.queues and name not in qoses
-        lists.setdefault(Kind.CLASS if is_queue else Kind.QOS, []).append(entry)
+        lists.setdefault(CredentialKind.CLASS if is_queue else CredentialKind.QOS, []).append(entry)
     return lists
 
 
 def _new_name(cluster: Cluster, request: Reserve) -> str:
     scheduler = cluster.scheduler
-    users = (name.rstrip("+-=") for name in request.access.get(Kind.USER, ()))
+    users = (name.rstrip("+-=") for name in request.access.get(CredentialKind.USER, ()))
     stem = request.name or next(filter(node_spec.NAME.fullmatch, users), "SYSTEM")
     if not node_spec.NAME.fullmatch(stem):
         raise errors.PbsError(1, f"'{one_line(stem[:200])}' cannot be a reservation's name")
@@ -152,12 +156,12 @@ def _new_name(cluster: Cluster, request: Reserve) -> str:
 def _doubts(cluster: Cluster, request: Reserve) -> Iterator[str]:
     if request.start is not None and request.start < cluster.now.wall - _LATE_S:
         yield "its start has passed, so it begins now"
-    for entry in request.access.get(Kind.CLASS, ()):
+    for entry in request.access.get(CredentialKind.CLASS, ()):
         if (name := entry.lstrip("!^*").rstrip("+-=!^*")) not in ("ALL", *cluster.queues):
             yield f"there is no queue {one_line(name[:200])}"
 
 
-def _clashes(cluster: Cluster, reservation: Reservation, rooms: list[Room]) -> list[str]:
+def _clashes(cluster: Cluster, reservation: Reservation, rooms: list[NodeResources]) -> list[str]:
     late = {
         format_id(span.number, cluster.server.name, span.element): None
         for room in rooms

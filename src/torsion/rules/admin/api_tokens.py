@@ -9,7 +9,7 @@ from torsion.pbs.escaping import one_line
 from torsion.protocol.addresses import token_name
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import MakeApiToken, RevokeApiToken
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.state import Cluster
 
 _MOST_FOR_A_USER = 100
@@ -34,7 +34,7 @@ def make(cluster: Cluster, caller: Caller, request: MakeApiToken) -> Done:
         name, request.digest, *origin, one_line(request.label), now + request.lifetime_s
     )
     cluster.api_tokens[name] = cluster.changes.api_tokens[name] = token
-    cluster.effects.append(Notice(f"API token {name} was made by {caller.title}"))
+    cluster.effects.append(LogNotice(f"API token {name} was made by {caller.title}"))
     return Done()
 
 
@@ -42,7 +42,7 @@ def revoke(cluster: Cluster, caller: Caller, request: RevokeApiToken) -> Done:
     if not any(it.name == request.name for it in of(cluster, caller)):
         raise errors.refusal(errors.BAD_REQUEST, f"you have no token {request.name[:80]!r}")
     _forget(cluster, request.name)
-    cluster.effects.append(Notice(f"API token {request.name} was revoked by {caller.title}"))
+    cluster.effects.append(LogNotice(f"API token {request.name} was revoked by {caller.title}"))
     return Done()
 
 

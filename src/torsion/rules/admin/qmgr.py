@@ -11,7 +11,7 @@ from torsion.protocol.replies import Done
 from torsion.protocol.requests import Manage
 from torsion.rules import permissions
 from torsion.rules.admin.attributes import Settings, assigned
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.nodes import node_faults, node_state, silence
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster, LiveNode
@@ -38,7 +38,7 @@ def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
         cluster.reconsider()
     words = [request.verb, request.kind, *request.names, *map("".join, request.assignments)]
     text = f"{' '.join(words)}, at request of {caller.title}"
-    cluster.effects.append(Notice(one_line(text)))
+    cluster.effects.append(LogNotice(one_line(text)))
     return Done(warnings=warnings)
 
 

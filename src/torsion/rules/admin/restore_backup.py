@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Changes, Entry, Happening, Snapshot
+from torsion.model.changes import Changes, HistoryEvent, HistoryKind, Snapshot
 from torsion.model.job import JobState
 from torsion.model.states import set_state
 
@@ -36,5 +36,5 @@ def renew(snapshot: Snapshot, incarnation: str, least_number: int, now: float) -
         if job.state in "QW":
             set_state(job, JobState.HELD)
         changes.jobs[job.number] = job
-        changes.history.append(Entry(now, Happening.NOTED, job.number, detail=_DOUBT))
+        changes.history.append(HistoryEvent(now, HistoryKind.NOTED, job.number, detail=_DOUBT))
     return changes

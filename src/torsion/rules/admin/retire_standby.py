@@ -9,7 +9,7 @@ from torsion.protocol.api_types import ServerHost
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import RetireStandby
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.nodes import node_state
 from torsion.rules.state import Cluster
 
@@ -27,7 +27,9 @@ def retire(cluster: Cluster, caller: Caller, request: RetireStandby) -> Done:
     )
     for host in cluster.hosts.values():
         node_state.configure(cluster, host)
-    cluster.effects.append(Notice(f"the standby {_title(standby)} was retired by {caller.title}"))
+    cluster.effects.append(
+        LogNotice(f"the standby {_title(standby)} was retired by {caller.title}")
+    )
     absent = [name for name, host in cluster.hosts.items() if host.record.key and not host.ready]
     return Done(results=[_title(standby)], warnings=sorted(absent))
 

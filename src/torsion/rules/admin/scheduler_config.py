@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from torsion.model.scheduler_records import Configuration, Setting
+from torsion.model.scheduler_records import PolicySetting, SchedulerConfig
 from torsion.pbs import errors
 from torsion.pbs.escaping import counted, one_line
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import Configure
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.state import Cluster
 from torsion.scheduler.config import maui_parser, validate
 from torsion.scheduler.config.keys import split_key
@@ -33,7 +33,7 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
         cluster.scheduler.policy, cluster.changes.configuration = policy, policy.configuration
         cluster.reconsider()
         cluster.effects += (
-            Notice(f"policy: {it}, at request of {caller.title}") for it in done.results
+            LogNotice(f"policy: {it}, at request of {caller.title}") for it in done.results
         )
     return done
 
@@ -59,9 +59,10 @@ def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
     if not reading.settings and not reading.base:
         raise errors.PbsError(1, "name a setting")
     changed = {
-        key: Setting(it.value, f"set by {caller.title}") for key, it in reading.settings.items()
+        key: PolicySetting(it.value, f"set by {caller.title}")
+        for key, it in reading.settings.items()
     }
-    configuration = Configuration(reading.base or present.base, present.settings | changed)
+    configuration = SchedulerConfig(reading.base or present.base, present.settings | changed)
     policy = Policy(configuration)
     remarks = [it for _, it in reading.remarks]
     known = inventory(cluster)

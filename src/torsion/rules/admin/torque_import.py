@@ -5,14 +5,14 @@ from copy import copy
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Chunk, Request, Shape
+from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
 from torsion.pbs import errors
 from torsion.pbs.escaping import counted, listed, one_line
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import Import, Manage
 from torsion.rules import permissions
 from torsion.rules.admin import qmgr, scheduler_config
-from torsion.rules.events import Caller, Notice
+from torsion.rules.events import Caller, LogNotice
 from torsion.rules.nodes import node_state
 from torsion.rules.state import Cluster
 
@@ -31,10 +31,10 @@ def take_over(cluster: Cluster, caller: Caller, request: Import) -> Done:
         done = _apply(cluster, caller, request)
         # A line in the log for each step would be thousands.
         cluster.effects[earlier:] = [
-            it for it in cluster.effects[earlier:] if not isinstance(it, Notice)
+            it for it in cluster.effects[earlier:] if not isinstance(it, LogNotice)
         ]
         text = f"imported, at request of {caller.title}: {'; '.join(done.results)}"
-        cluster.effects.append(Notice(one_line(text)))
+        cluster.effects.append(LogNotice(one_line(text)))
     return done
 
 
@@ -101,7 +101,7 @@ def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
 def _seed_fairshare(cluster: Cluster, request: Import, done: Done) -> None:
     cluster.scheduler.catch_up(cluster.now.wall)
     spans = [
-        (cluster.terms(Shape(*names, Request((Chunk(1),)))).ledgers, *span)
+        (cluster.terms(RequestGroup(*names, ResourceRequest((Chunk(1),)))).ledgers, *span)
         for names, spans in request.usage
         for span in spans
     ]

@@ -2,31 +2,31 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.resource_request import Mechanism
-from torsion.model.run import Demand, Image, RunPhase, Usage
+from torsion.model.run import CheckpointRequest, Image, RunPhase, Usage
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.protocol import node_messages
-from torsion.protocol.requests import Await, Checkpoint
+from torsion.protocol.requests import Checkpoint, WaitForRunChange
 from torsion.rules.checkpoint import images, mechanisms
-from torsion.rules.events import Caller, Notice, Recalled, Settled
+from torsion.rules.events import Caller, FinishedJobs, LogNotice, RunSettled
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
-from torsion.rules.jobs.selection import Target
-from torsion.rules.state import Cluster, LiveRun, Part
+from torsion.rules.jobs.selection import SelectedJob
+from torsion.rules.state import Cluster, LiveRun, RunPart
 
 # After a failed checkpoint, other jobs are preempted instead for so long.
 _SPARED_S = 300
 
 
 def checkpoint(
-    cluster: Cluster, caller: Caller, request: Checkpoint, recalled: Recalled
+    cluster: Cluster, caller: Caller, request: Checkpoint, recalled: FinishedJobs
 ) -> JobAction:
     follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> None:
+    def act(target: SelectedJob) -> None:
         if not (active := selection.runs_in(cluster, target, RunPhase.ACTIVE)):
             raise errors.refusal(errors.BAD_STATE, "it is not running")
         for live in active:
@@ -52,7 +52,9 @@ def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
     return "it is suspended; resume it first" if run.suspension else ""
 
 
-def demand(cluster: Cluster, live: LiveRun, reason: str, *, stop: bool, holds: str = "") -> Await:
+def demand(
+    cluster: Cluster, live: LiveRun, reason: str, *, stop: bool, holds: str = ""
+) -> WaitForRunChange:
     """One that is open already will do, unless only this one stops the job."""
     run, earlier = live.record, live.record.open_demand
     if earlier and (earlier.stop or not stop):
@@ -60,16 +62,18 @@ def demand(cluster: Cluster, live: LiveRun, reason: str, *, stop: bool, holds: s
     elif run.demand and run.image and run.image.final:
         run.demand = replace(run.demand, stop=run.demand.stop or stop)
     else:
-        run.demand = Demand(run.demand.number + 1 if run.demand else 1, stop, reason, holds)
+        run.demand = CheckpointRequest(
+            run.demand.number + 1 if run.demand else 1, stop, reason, holds
+        )
         if part := live.parts.get(0):
             _order(cluster, part)
     images.expect(cluster, run)
     cluster.save_run(run)
     job_id = cluster.job_id(cluster.jobs[run.number], run.element)
-    return Await(job_id, run.attempt, checkpoint=run.demand.number)
+    return WaitForRunChange(job_id, run.attempt, checkpoint=run.demand.number)
 
 
-def take_news(cluster: Cluster, part: Part, status: node_messages.RunStatus) -> None:
+def take_news(cluster: Cluster, part: RunPart, status: node_messages.RunStatus) -> None:
     """From a run's first node, before any end that comes with it."""
     live, run = part.live, part.live.record
     if status.image and not (run.image and run.image.name == status.image.name):
@@ -97,11 +101,13 @@ def take_due(cluster: Cluster) -> None:
             demand(cluster, live, "as is due", stop=False)
 
 
-def _order(cluster: Cluster, part: Part) -> None:
+def _order(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
     assert run.demand is not None
     serial, run_id = cluster.next_serial(node), cluster.run_id(run)
-    cluster.tell(node, node_messages.Checkpoint(serial, run_id, run.demand.number, run.demand.stop))
+    cluster.tell(
+        node, node_messages.TakeCheckpoint(serial, run_id, run.demand.number, run.demand.stop)
+    )
 
 
 def _take_image(cluster: Cluster, live: LiveRun, image: Image) -> None:
@@ -118,7 +124,7 @@ def _take_image(cluster: Cluster, live: LiveRun, image: Image) -> None:
     else:
         images.reject(cluster, run, image)
     why = run.demand.reason if run.demand and run.open_demand else "as its pbs_mom stopped"
-    cluster.record(Happening.NOTED, run, f"Image {image.name} taken {why}")
+    cluster.record(HistoryKind.NOTED, run, f"Image {image.name} taken {why}")
 
 
 def _take_answer(cluster: Cluster, live: LiveRun, number: int, failure: str) -> None:
@@ -127,15 +133,15 @@ def _take_answer(cluster: Cluster, live: LiveRun, number: int, failure: str) -> 
     run.answered, run.checkpoint_failure = number, failure
     live.checkpoint_tried_s = run.used_s(cluster.now.wall)
     cluster.save_run(run)
-    cluster.effects.append(Settled(run.number))
+    cluster.effects.append(RunSettled(run.number))
     if not failure:
         return
     cluster.counts.failed_checkpoints += 1
-    cluster.record(Happening.NOTED, run, f"Checkpoint failed: {failure}")
+    cluster.record(HistoryKind.NOTED, run, f"Checkpoint failed: {failure}")
     text = f"job {cluster.job_id(job, run.element)} was not checkpointed: {failure}"
-    cluster.effects.append(Notice(text, warning=True))
+    cluster.effects.append(LogNotice(text, warning=True))
     if number == run.demand.number and run.phase is RunPhase.ACTIVE:
-        selection.set_holds(Target.of_run(job, run), run.demand.holds, held=False)
+        selection.set_holds(SelectedJob.of_run(job, run), run.demand.holds, held=False)
         run.demand = replace(run.demand, stop=False, holds="")
         if not run.suspension:
             run.preempted, live.spared_until = False, cluster.now.uptime + _SPARED_S

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from torsion.model.checkpoint import Litter, Progress
+from torsion.model.checkpoint import CheckpointProgress, PendingDeletion
 from torsion.model.job import Job
 from torsion.model.ranges import Ranges
 from torsion.model.run import Image, Run
@@ -20,13 +20,15 @@ from torsion.rules.state import Cluster, LiveNode
 _MOST_PER_ORDER = 100
 
 
-def enter(cluster: Cluster, progress: Progress) -> None:
+def enter(cluster: Cluster, progress: CheckpointProgress) -> None:
     cluster.progress.setdefault(progress.number, {})[progress.element] = progress
 
 
-def expect(cluster: Cluster, run: Run) -> Progress:
+def expect(cluster: Cluster, run: Run) -> CheckpointProgress:
     """Notes where the run may write, so that even a broken checkpoint is cleared away."""
-    progress = cluster.progress_of(run.number, run.element) or Progress(run.number, run.element)
+    progress = cluster.progress_of(run.number, run.element) or CheckpointProgress(
+        run.number, run.element
+    )
     place = (run.allotments[0].node, _base_of(run))
     progress.places = tuple(dict.fromkeys((*progress.places, place)))
     enter(cluster, progress)
@@ -34,7 +36,7 @@ def expect(cluster: Cluster, run: Run) -> Progress:
     return progress
 
 
-def save(cluster: Cluster, progress: Progress) -> None:
+def save(cluster: Cluster, progress: CheckpointProgress) -> None:
     cluster.changes.progress[progress.key] = progress
     cluster.review_stand_in(progress.number, progress.element)
 
@@ -67,7 +69,7 @@ def untie(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
             save(cluster, progress)
 
 
-def choose(cluster: Cluster, job: Job, progress: Progress | None, name: str) -> None:
+def choose(cluster: Cluster, job: Job, progress: CheckpointProgress | None, name: str) -> None:
     """Makes an older image the one to restart from."""
     images = progress.images if progress else ()
     if not progress or name not in (it.name for it in images):
@@ -88,7 +90,9 @@ def forget(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
         job_id = cluster.job_id(job, progress.element)
         for node, base in progress.places:
             others = [it for image in progress.images if image.node == node for it in _left(image)]
-            _discard(cluster, Litter(node, job.shape.user, job_id, base, "", tuple(others)))
+            _discard(
+                cluster, PendingDeletion(node, job.shape.user, job_id, base, "", tuple(others))
+            )
         if job.array and progress.element is not None:
             job.array.saved = job.array.saved.without(job.array.position(progress.element))
     if not of_job:
@@ -100,7 +104,9 @@ def reject(cluster: Cluster, run: Run, image: Image) -> None:
     job_id = format_id(run.number, cluster.server.name, run.element)
     whole = run.outcome is not None or run.number not in cluster.jobs
     name = "" if whole else image.name
-    _discard(cluster, Litter(image.node, image.user, job_id, _base_of(run), name, _left(image)))
+    _discard(
+        cluster, PendingDeletion(image.node, image.user, job_id, _base_of(run), name, _left(image))
+    )
 
 
 def remind(cluster: Cluster, node: LiveNode) -> None:
@@ -108,7 +114,7 @@ def remind(cluster: Cluster, node: LiveNode) -> None:
         cluster.tell(node, Purge(cluster.next_serial(node), litter))
 
 
-def note_purged(cluster: Cluster, node: str, litter: Iterable[Litter]) -> None:
+def note_purged(cluster: Cluster, node: str, litter: Iterable[PendingDeletion]) -> None:
     of_node = cluster.litter.get(node, {})
     for it in list(litter):
         if of_node.get(it.key) == it:
@@ -118,10 +124,12 @@ def note_purged(cluster: Cluster, node: str, litter: Iterable[Litter]) -> None:
         cluster.litter.pop(node, None)
 
 
-def _set_images(cluster: Cluster, job: Job, progress: Progress, kept: list[Image]) -> None:
+def _set_images(
+    cluster: Cluster, job: Job, progress: CheckpointProgress, kept: list[Image]
+) -> None:
     job_id, names = cluster.job_id(job, progress.element), {it.name for it in kept}
     for image in (it for it in progress.images if it.name not in names):
-        litter = Litter(image.node, job.shape.user, job_id, image.base, image.name)
+        litter = PendingDeletion(image.node, job.shape.user, job_id, image.base, image.name)
         _discard(cluster, litter if kept else replace(litter, others=_left(image)))
     progress.images = tuple(kept)
     save(cluster, progress)
@@ -140,7 +148,7 @@ def _base_of(run: Run) -> bytes:
     return run.checkpointing.folder if run.checkpointing else b""
 
 
-def _discard(cluster: Cluster, litter: Litter) -> None:
+def _discard(cluster: Cluster, litter: PendingDeletion) -> None:
     if node := cluster.nodes.get(litter.node):
         cluster.litter.setdefault(litter.node, {})[litter.key] = litter
         cluster.changes.litter[litter.key] = litter

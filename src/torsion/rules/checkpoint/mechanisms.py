@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Checkpointing, Mechanism, Request, Shape
-from torsion.model.run import Allotment
+from torsion.model.resource_request import Checkpointing, Mechanism, RequestGroup, ResourceRequest
+from torsion.model.run import Allocation
 from torsion.model.settings import Node, Server
 from torsion.pbs.escaping import one_line
 from torsion.rules.state import Cluster
@@ -37,7 +37,7 @@ def serving(mechanism: Mechanism | None, user: str) -> dict[str, Mechanism]:
     return {name: it for name, it in every.items() if mechanism in (None, it)}
 
 
-def confined(cluster: Cluster, shape: Shape) -> Request:
+def confined(cluster: Cluster, shape: RequestGroup) -> ResourceRequest:
     """Its request, kept to the nodes that can checkpoint it, if there are any."""
     wanted = shape.checkpointing
     if wanted is None or wanted.signal or why_none(cluster, shape):
@@ -45,12 +45,14 @@ def confined(cluster: Cluster, shape: Shape) -> Request:
     return on_one_able_node(shape.request, wanted.mechanism, shape.user)
 
 
-def on_one_able_node(request: Request, mechanism: Mechanism | None, user: str) -> Request:
+def on_one_able_node(
+    request: ResourceRequest, mechanism: Mechanism | None, user: str
+) -> ResourceRequest:
     able = tuple(serving(mechanism, user))
     return replace(request, chunks=(request.as_one_chunk(),), among=(*request.among, able))
 
 
-def why_none(cluster: Cluster, shape: Shape) -> str:
+def why_none(cluster: Cluster, shape: RequestGroup) -> str:
     """Empty if some node could checkpoint a job of this shape, which asks for that."""
     wanted, request = shape.checkpointing, shape.request
     assert wanted is not None
@@ -73,7 +75,10 @@ def why_none(cluster: Cluster, shape: Shape) -> str:
 
 
 def for_run(
-    cluster: Cluster, shape: Shape, allotments: tuple[Allotment, ...], bound: Mechanism | None
+    cluster: Cluster,
+    shape: RequestGroup,
+    allotments: tuple[Allocation, ...],
+    bound: Mechanism | None,
 ) -> Checkpointing | None:
     """A restart is `bound` to the mechanism of its image, and is refused there if it has gone."""
     wanted = shape.checkpointing

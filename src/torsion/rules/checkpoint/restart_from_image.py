@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
-from torsion.model.checkpoint import Progress
+from torsion.model.changes import HistoryKind
+from torsion.model.checkpoint import CheckpointProgress
 from torsion.model.job import Job, JobState
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Run, RunEnd, Usage
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
 from torsion.rules.checkpoint import images, resume_placeholders
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.jobs import selection
 from torsion.rules.runs import start_run
 from torsion.rules.state import Cluster, LiveRun
@@ -93,7 +93,9 @@ def go_on(cluster: Cluster, job: Job, run: Run) -> None:
         start_run.start(cluster, job, allotments, position)
 
 
-def _note_failure(cluster: Cluster, job: Job, run: Run, progress: Progress, end: RunEnd) -> None:
+def _note_failure(
+    cluster: Cluster, job: Job, run: Run, progress: CheckpointProgress, end: RunEnd
+) -> None:
     """Whatever is lacking on another node, the one that took the image may well have it."""
     node, home = run.allotments[0].node, cluster.nodes.get(progress.images[-1].node)
     why = one_line(f"its restart failed on {node}: {end.note}")
@@ -105,9 +107,9 @@ def _note_failure(cluster: Cluster, job: Job, run: Run, progress: Progress, end:
         _hold(cluster, job, run, progress, why)
 
 
-def _hold(cluster: Cluster, job: Job, run: Run, progress: Progress, why: str) -> None:
+def _hold(cluster: Cluster, job: Job, run: Run, progress: CheckpointProgress, why: str) -> None:
     progress.tied, progress.failure = False, why
-    selection.set_holds(selection.Target.of_run(job, run), "u", held=True)
-    cluster.record(Happening.NOTED, run, f"Job held, with its image, because {why}")
+    selection.set_holds(selection.SelectedJob.of_run(job, run), "u", held=True)
+    cluster.record(HistoryKind.NOTED, run, f"Job held, with its image, because {why}")
     text = f"job {cluster.job_id(job, run.element)} is held because {why}"
-    cluster.effects.append(Notice(text, warning=True))
+    cluster.effects.append(LogNotice(text, warning=True))

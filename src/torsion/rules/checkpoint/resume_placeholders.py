@@ -6,14 +6,20 @@ shape of its own, stands in line for it. Those copies are never stored.
 
 from msgspec.structs import replace
 
-from torsion.model.checkpoint import Progress
+from torsion.model.checkpoint import CheckpointProgress
 from torsion.model.job import Job, JobState
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Chunk, Mechanism, Request, Shape, StandIn
+from torsion.model.resource_request import (
+    Chunk,
+    Mechanism,
+    RequestGroup,
+    ResourceRequest,
+    ResumePlaceholder,
+)
 from torsion.model.run import Run, RunPhase, left_of
 from torsion.rules.checkpoint import mechanisms
-from torsion.rules.state import Cluster, LineUp
+from torsion.rules.state import Cluster, PlaceholderInputs
 from torsion.scheduler.placement.node_resources import exactly
 
 
@@ -31,18 +37,18 @@ def line_up(cluster: Cluster, job: Job, *, may_start: bool) -> int:
     return len(restarting)
 
 
-def shape_of(cluster: Cluster, job: Job, element: int | None) -> Shape:
+def shape_of(cluster: Cluster, job: Job, element: int | None) -> RequestGroup:
     """What its next start needs."""
     progress = cluster.progress_of(job.number, element)
     return restart(job, progress) if progress and progress.images else job.shape
 
 
-def is_tied(progress: Progress) -> bool:
+def is_tied(progress: CheckpointProgress) -> bool:
     image = progress.images[-1]
     return progress.tied or image.in_place or (image.is_local and not image.base)
 
 
-def restart(job: Job, progress: Progress) -> Shape:
+def restart(job: Job, progress: CheckpointProgress) -> RequestGroup:
     image, request = progress.images[-1], job.shape.request
     if image.mechanism is not Mechanism.SIGNAL:
         request = mechanisms.on_one_able_node(request, image.mechanism, job.shape.user)
@@ -55,14 +61,14 @@ def restart(job: Job, progress: Progress) -> Shape:
     return replace(
         job.shape,
         request=replace(request, walltime_s=walltime_s),
-        stand_in=StandIn(job.number, progress.element, suspended=False),
+        stand_in=ResumePlaceholder(job.number, progress.element, suspended=False),
     )
 
 
-def resuming(job: Job, run: Run) -> Shape:
+def resuming(job: Job, run: Run) -> RequestGroup:
     """It has kept all but its slots, and comes before every job that has yet to start."""
     held = [it for rank, it in enumerate(run.allotments) if rank not in run.released]
-    request = Request(
+    request = ResourceRequest(
         tuple([Chunk(1, len(it.slots), (exactly(it.node),)) for it in held]),
         walltime_s=left_of(run.walltime_s, run.used_before_s),
         exclusive=job.shape.request.exclusive,
@@ -75,11 +81,11 @@ def resuming(job: Job, run: Run) -> Shape:
         request=request,
         priority=0,
         system_priority=max(1, job.shape.system_priority),
-        stand_in=StandIn(job.number, run.element, suspended=True),
+        stand_in=ResumePlaceholder(job.number, run.element, suspended=True),
     )
 
 
-def _restarting(array: Array) -> Ranges:
+def _restarting(array: JobArray) -> Ranges:
     """The positions of the elements that have an image, and that nothing keeps from starting."""
     positions = array.saved & array.ready()
     if array.limit is None:
@@ -88,7 +94,9 @@ def _restarting(array: Array) -> Ranges:
     return positions if first_throttled is None else positions & Ranges.of([(0, first_throttled)])
 
 
-def _elements_to_review(cluster: Cluster, job: Job, array: Array, restarting: Ranges) -> list[int]:
+def _elements_to_review(
+    cluster: Cluster, job: Job, array: JobArray, restarting: Ranges
+) -> list[int]:
     """Those whose stand-in may have changed. To review all each time would be quadratic."""
     number, common_basis = job.number, (job.shape, job.rank, job.eligible_at)
     last = cluster.last_line_ups.pop(number, None)
@@ -100,12 +108,14 @@ def _elements_to_review(cluster: Cluster, job: Job, array: Array, restarting: Ra
         elements = {*cluster.stand_ins.get(number, ()), *cluster.suspended.get(number, ())}
         elements.update(array.indices(0, restarting))
     if job.outcome is None:
-        cluster.last_line_ups[number] = LineUp(common_basis, restarting)
+        cluster.last_line_ups[number] = PlaceholderInputs(common_basis, restarting)
     return sorted(element for element in elements if element is not None)
 
 
 def _line_up_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bool) -> None:
-    subject: Run | Progress | None = cluster.progress_of(job.number, element) if restarts else None
+    subject: Run | CheckpointProgress | None = (
+        cluster.progress_of(job.number, element) if restarts else None
+    )
     if live := cluster.suspended.get(job.number, {}).get(element):
         run = live.record
         if run.suspension and run.suspension.resumable and run.phase is RunPhase.ACTIVE:
@@ -122,7 +132,7 @@ def _line_up_one(cluster: Cluster, job: Job, element: int | None, *, restarts: b
         del cluster.stand_ins[job.number]
 
 
-def _basis(job: Job, subject: Run | Progress) -> tuple[object, ...]:
+def _basis(job: Job, subject: Run | CheckpointProgress) -> tuple[object, ...]:
     """All that a stand-in is made from."""
     if isinstance(subject, Run):
         return (

@@ -4,20 +4,20 @@ from collections import Counter
 
 from torsion.protocol.api_types import NodeState, QueueLoad
 from torsion.rules.state import Cluster, LiveNode
-from torsion.scheduler.pending_queue import Line
-from torsion.scheduler.placement.node_resources import Room
+from torsion.scheduler.pending_queue import PendingQueue
+from torsion.scheduler.placement.node_resources import NodeResources
 
 # Far beyond any kill_delay or epilogue.
 _OVERDUE_AFTER_S = 900
 
 
-def node_state(node: LiveNode, room: Room) -> NodeState:
+def node_state(node: LiveNode, room: NodeResources) -> NodeState:
     if not node.in_service:
         return "offline" if node.record.offline else "down"
     return "full" if room.full else "busy" if room.taken else "free"
 
 
-def counted_rooms(cluster: Cluster) -> list[Room]:
+def counted_rooms(cluster: Cluster) -> list[NodeResources]:
     return [it for it in cluster.capacity.rooms.values() if it.in_service or it.taken]
 
 
@@ -62,6 +62,6 @@ def faulty_nodes(cluster: Cluster) -> dict[str, int]:
     return {name: len(node.faults) for name, node in cluster.faulty_nodes.items() if node.faults}
 
 
-def _lines(cluster: Cluster) -> list[Line]:
+def _lines(cluster: Cluster) -> list[PendingQueue]:
     lines = cluster.scheduler.all_lines()
     return [it for it in lines if not (it.shape.stand_in and it.shape.stand_in.suspended)]

@@ -17,7 +17,7 @@ from torsion.rules.explain import damage_findings, resource_reason
 from torsion.rules.nodes import join_cluster, node_faults, silence
 from torsion.rules.runs import silent_runs
 from torsion.rules.state import Cluster, LiveNode
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.pending_queue import PendingQueue
 
 _FLAPS, _FLAPPING_WITHIN_S = 3, 600
 _RECENT_S, _REFUSED_LATELY_S = 3600, 600
@@ -43,7 +43,7 @@ def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             yield finding
 
 
-def of_lines(cluster: Cluster, caller: Caller, lines: list[Line]) -> Iterator[Finding]:
+def of_lines(cluster: Cluster, caller: Caller, lines: list[PendingQueue]) -> Iterator[Finding]:
     """Names the jobs that cannot start. A line may have emptied since it was listed."""
     if not cluster.nodes:
         return

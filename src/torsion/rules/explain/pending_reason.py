@@ -3,7 +3,7 @@
 from itertools import islice
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
 from torsion.pbs.escaping import counted, listed
 from torsion.pbs.units import format_duration
@@ -12,7 +12,7 @@ from torsion.rules.explain import scheduler_reason
 from torsion.rules.jobs import dependencies, lifecycle, set_aside
 from torsion.rules.nodes import silence
 from torsion.rules.runs import end_run, silent_runs
-from torsion.rules.state import Cluster, LiveRun, Part
+from torsion.rules.state import Cluster, LiveRun, RunPart
 
 _HOLD_NAMES = {"s": "system", "o": "operator", "u": "user"}
 _MOST_NAMED = 3
@@ -23,7 +23,7 @@ def why_waiting(
     job: Job,
     holds: str,
     throttled: bool,
-    known: dict[Shape, str] | None = None,
+    known: dict[RequestGroup, str] | None = None,
     element: int | None = None,
 ) -> str:
     """`known` spares a listing from working out the same reason again."""
@@ -43,7 +43,7 @@ def _why_waiting(
     job: Job,
     holds: str,
     throttled: bool,
-    known: dict[Shape, str],
+    known: dict[RequestGroup, str],
     element: int | None,
 ) -> str:
     if job.set_aside:
@@ -113,7 +113,7 @@ def about_elements(cluster: Cluster, job: Job) -> str:
     return f"no word of {counted(len(affected), 'element')}, {example}"
 
 
-def _about_silence(cluster: Cluster, silent: list[Part]) -> str:
+def _about_silence(cluster: Cluster, silent: list[RunPart]) -> str:
     silent_s = min(silence.silent_s(cluster, part.node) for part in silent)
     names = listed([part.node.record.name for part in silent])
     verb = "has" if len(silent) == 1 else "have"

@@ -4,23 +4,23 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Chunk, Request
+from torsion.model.resource_request import Chunk, ResourceRequest
 from torsion.pbs.escaping import counted, one_line
 from torsion.pbs.units import format_size
 from torsion.rules.nodes import join_cluster, node_faults
 from torsion.rules.state import Cluster, LiveNode
 from torsion.scheduler.placement.fit import allowed, amounts, fits_when_idle, memory_by_chunk, place
-from torsion.scheduler.placement.node_resources import Room, exactly
+from torsion.scheduler.placement.node_resources import NodeResources, exactly
 from torsion.scheduler.policy import usage_limits
-from torsion.scheduler.policy.job_policy import Terms
-from torsion.scheduler.policy.usage_limits import Usage, Work
+from torsion.scheduler.policy.job_policy import EffectivePolicy
+from torsion.scheduler.policy.usage_limits import LimitUsage, Work
 
 _MOST_NAMED = 3
 UNRESERVED_USE = "in use by jobs without mem= and by other programs"
 _PLUS_HINT = "; `+` asks for another node, and `:` for another property"
 
 
-def why_impossible(cluster: Cluster, request: Request) -> str:
+def why_impossible(cluster: Cluster, request: ResourceRequest) -> str:
     """Empty if the defined nodes, up or down, could satisfy the request."""
     everything = cluster.capacity.rooms.values()
     if fits_when_idle(request, everything):
@@ -99,12 +99,14 @@ def remarks(cluster: Cluster, node: LiveNode) -> str:
     return "; ".join(filter(None, (why_unwell(cluster, node), node_faults.summary(cluster, node))))
 
 
-def beyond_any_limit(terms: Terms) -> str:
-    excess = Usage().excess(terms.limits.running, Work(terms, terms.nodes, terms.duration_s), 0)
+def beyond_any_limit(terms: EffectivePolicy) -> str:
+    excess = LimitUsage().excess(
+        terms.limits.running, Work(terms, terms.nodes, terms.duration_s), 0
+    )
     return usage_limits.describe(excess) if excess and excess.hard else ""
 
 
-def why_none_counted(cluster: Cluster, terms: Terms) -> str:
+def why_none_counted(cluster: Cluster, terms: EffectivePolicy) -> str:
     for name, count in terms.request.counted:
         if (pool := cluster.scheduler.pools.get(name)) is None:
             return f"there is no counted resource {name}"
@@ -114,7 +116,7 @@ def why_none_counted(cluster: Cluster, terms: Terms) -> str:
     return ""
 
 
-def why_no_room(cluster: Cluster, terms: Terms) -> str:
+def why_no_room(cluster: Cluster, terms: EffectivePolicy) -> str:
     """Empty if the nodes have enough free, whatever is planned for them."""
     request, user = terms.request, terms.user
     if not cluster.nodes:
@@ -135,7 +137,7 @@ def why_no_room(cluster: Cluster, terms: Terms) -> str:
     return "; ".join(named) + (" and more are out" if len(out) > _MOST_NAMED else "")
 
 
-def _why_excluded(cluster: Cluster, terms: Terms) -> str:
+def _why_excluded(cluster: Cluster, terms: EffectivePolicy) -> str:
     """About a node that has room, but on which the user's jobs have failed."""
     user, closed = terms.user, cluster.scheduler.exclusions.closed_to(terms)
     restricted = cluster.scheduler.exclusions.by_user.get(user, ())
@@ -150,7 +152,7 @@ def _why_excluded(cluster: Cluster, terms: Terms) -> str:
     return ""
 
 
-def _what_is_taken(cluster: Cluster, terms: Terms) -> str:
+def _what_is_taken(cluster: Cluster, terms: EffectivePolicy) -> str:
     """Finds out by asking for less and less."""
     request, user = terms.request, terms.user
     rooms = cluster.scheduler.exclusions.offered(terms, cluster.capacity.open)
@@ -174,16 +176,16 @@ def _what_is_taken(cluster: Cluster, terms: Terms) -> str:
     return f"it waits for {counted(request.slots, 'slot')} to be free"
 
 
-def why_too_large_when_idle(cluster: Cluster, terms: Terms) -> str:
+def why_too_large_when_idle(cluster: Cluster, terms: EffectivePolicy) -> str:
     """Empty unless the job needs memory that even empty nodes are found to use for other things."""
     rooms = cluster.capacity.in_service()
 
-    def has_when_idle(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+    def has_when_idle(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
         return room.has_in_all(slots, memory_bytes and memory_bytes + room.base_bytes, gpus)
 
     if not terms.memory_bytes or amounts(terms.request, rooms, has_when_idle) is not None:
         return ""
-    if (shares := amounts(terms.request, rooms, Room.has_in_all)) is None:
+    if (shares := amounts(terms.request, rooms, NodeResources.has_in_all)) is None:
         return ""
     room = next(room for room in shares if not has_when_idle(room, *shares[room]))
     total_mb, used_mb = (room.memory_bytes or 0) >> 20, room.base_bytes >> 20
@@ -193,12 +195,14 @@ def why_too_large_when_idle(cluster: Cluster, terms: Terms) -> str:
     )
 
 
-def _what_uses_memory(cluster: Cluster, terms: Terms, rooms: Collection[Room]) -> str:
+def _what_uses_memory(
+    cluster: Cluster, terms: EffectivePolicy, rooms: Collection[NodeResources]
+) -> str:
     """Empty if the memory is lacking only because other jobs have reserved it."""
     if cause := why_too_large_when_idle(cluster, terms):
         return cause
 
-    def has_unless_used(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+    def has_unless_used(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
         usable = terms.user not in room.shunned and room.has_free(slots, 0, gpus)
         return usable and room.has_in_all(0, memory_bytes and memory_bytes + room.taken_bytes, 0)
 

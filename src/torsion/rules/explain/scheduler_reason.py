@@ -3,7 +3,7 @@
 from math import inf
 
 from torsion.model.job import Job
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.scheduler_records import ANY_RESERVATION
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
@@ -13,19 +13,19 @@ from torsion.rules.state import Cluster
 from torsion.scheduler import scheduling_pass
 from torsion.scheduler.backfill.availability import keeps_out
 from torsion.scheduler.backfill.forecast import Forecast
-from torsion.scheduler.backfill.plan import Booking, Plan
-from torsion.scheduler.backfill.start_estimates import Prospect, is_open_ended
+from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
+from torsion.scheduler.backfill.start_estimates import StartEstimate, is_open_ended
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Room, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy import usage_limits
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 
 ABOUT_TO_START = "it is about to start, unless earlier jobs take the free slots"
 _REVIEWING = "the scheduler is applying a change of settings or nodes to the waiting jobs"
 
 
-def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, str]) -> str:
+def explain(cluster: Cluster, job: Job, element: int | None, known: dict[RequestGroup, str]) -> str:
     """`known` has what was found for other jobs of the same listing."""
     forecast = cluster.foresee()
     if cluster.scheduler.is_reviewing:
@@ -43,7 +43,7 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Shape, 
     return "; ".join(filter(None, (known[job.shape], ahead, _when(prospect, cluster.now.wall))))
 
 
-def prospect_of(forecast: Forecast, job: Job, element: int | None) -> Prospect:
+def prospect_of(forecast: Forecast, job: Job, element: int | None) -> StartEstimate:
     earlier = 0
     if job.array and element is not None:
         earlier = job.array.ready().count_below(job.array.position(element))
@@ -63,16 +63,16 @@ def why_blocked(cluster: Cluster, job: Job) -> str:
     return usage_limits.describe(excess) if excess else ""
 
 
-def _with_preemption(cluster: Cluster, shape: Shape, reason: str) -> str:
+def _with_preemption(cluster: Cluster, shape: RequestGroup, reason: str) -> str:
     if reason == ABOUT_TO_START or not cluster.terms(shape).preempts:
         return reason
     return f"{reason}; it has found no jobs to preempt that would make room"
 
 
-def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
+def _why_not_now(cluster: Cluster, forecast: Forecast, shape: RequestGroup) -> str:
     """Finds out by adding one constraint after another."""
     scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
-    rooms, plan = cluster.capacity.open, Plan(scheduler, now)
+    rooms, plan = cluster.capacity.open, BackfillPlan(scheduler, now)
     lacks = [
         resource_reason.why_no_room(cluster, terms),
         resource_reason.why_none_counted(cluster, terms),
@@ -110,7 +110,7 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: Shape) -> str:
     return ABOUT_TO_START
 
 
-def _contested(plan: Plan, terms: Terms, booking: Booking) -> str:
+def _contested(plan: BackfillPlan, terms: EffectivePolicy, booking: BackfillReservation) -> str:
     """What the booking leaves too little of."""
     chunk, memory_bytes = terms.pieces[0]
     for room in booking.spans:
@@ -121,7 +121,7 @@ def _contested(plan: Plan, terms: Terms, booking: Booking) -> str:
     return "slots"
 
 
-def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:
+def _what_keeps_it_out(cluster: Cluster, plan: BackfillPlan, terms: EffectivePolicy) -> str:
     """From nodes that have enough free."""
     if terms.reservation:
         return _why_not_within(cluster, terms)
@@ -138,7 +138,7 @@ def _what_keeps_it_out(cluster: Cluster, plan: Plan, terms: Terms) -> str:
     return "it waits for runs that are over their time to be cleared away"
 
 
-def _reservation_ahead(cluster: Cluster, terms: Terms) -> str:
+def _reservation_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
     """One that will keep the job out of every node that could take it."""
     if terms.reservation:
         return _why_not_within(cluster, terms)
@@ -152,7 +152,7 @@ def _reservation_ahead(cluster: Cluster, terms: Terms) -> str:
     return _about(cluster, next(it for it in spans.values() if it and it.exclusive), terms, "")
 
 
-def _endless_ahead(cluster: Cluster, terms: Terms) -> str:
+def _endless_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
     if terms.memo.hopeless_at != cluster.capacity.epoch:
         return ""
     for room in fit.allowed(terms.request, cluster.capacity.in_service()):
@@ -165,14 +165,14 @@ def _endless_ahead(cluster: Cluster, terms: Terms) -> str:
     return ""
 
 
-def _first_in_the_way(room: Room, terms: Terms, now: float) -> Span | None:
+def _first_in_the_way(room: NodeResources, terms: EffectivePolicy, now: float) -> Span | None:
     spans = (
         it for it in room.reserved if keeps_out(it, terms) and it.start < now + terms.duration_s
     )
     return min(spans, key=lambda span: span.start, default=None)
 
 
-def _about(cluster: Cluster, span: Span, terms: Terms, where: str) -> str:
+def _about(cluster: Cluster, span: Span, terms: EffectivePolicy, where: str) -> str:
     assert span.reservation is not None
     name, now = span.reservation.name, cluster.now.wall
     if span.start > now:
@@ -182,7 +182,7 @@ def _about(cluster: Cluster, span: Span, terms: Terms, where: str) -> str:
     return f"it has no access to reservation {name}{where}, which {ends}"
 
 
-def _why_not_within(cluster: Cluster, terms: Terms) -> str:
+def _why_not_within(cluster: Cluster, terms: EffectivePolicy) -> str:
     reservations, now = cluster.scheduler.site.reservations, cluster.now.wall
     own = [
         each
@@ -197,7 +197,7 @@ def _why_not_within(cluster: Cluster, terms: Terms) -> str:
     return f"it waits for room in reservation {name}"
 
 
-def _node_rule(room: Room, terms: Terms) -> str:
+def _node_rule(room: NodeResources, terms: EffectivePolicy) -> str:
     rules, users = room.rules, [it.terms and it.terms.user for it in room.running if it.slots]
     if room.overloaded:
         return f"the load on {room.name} is {room.load:.1f}, and its MAXLOAD is {rules.most_load:g}"
@@ -213,7 +213,7 @@ def _node_rule(room: Room, terms: Terms) -> str:
     return ""
 
 
-def _hint(terms: Terms) -> str:
+def _hint(terms: EffectivePolicy) -> str:
     return (
         ""
         if terms.shape.request.walltime_s
@@ -226,7 +226,7 @@ def title(cluster: Cluster, job: Job) -> str:
     return f"job {cluster.job_id(cluster.jobs[job.number], element)}"
 
 
-def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: Prospect) -> str:
+def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: StartEstimate) -> str:
     if first is None or first is job or prospect.booking or prospect.start == inf:
         return ""
     scheduler, now = cluster.scheduler, cluster.now.wall
@@ -248,7 +248,7 @@ def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: Prosp
     )
 
 
-def _when(prospect: Prospect, now: float) -> str:
+def _when(prospect: StartEstimate, now: float) -> str:
     if prospect.start == inf:
         return ""
     if is_open_ended(prospect.start, now):

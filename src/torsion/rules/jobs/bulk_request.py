@@ -11,20 +11,20 @@ from collections.abc import Generator, Iterator
 from msgspec import Struct
 
 from torsion.model.job import Dependency
-from torsion.protocol.replies import Done, Reply, Verdicts
+from torsion.protocol.replies import Done, Reply, SubmitResults
 from torsion.protocol.requests import Change, JobChange, SubmitMany
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 
 # Before each step it yields the part of the request whose records that step needs from the store.
 Steps = Generator[Change | None, None, Reply]
 
 
-class Slice(Struct, array_like=True):
+class BulkProgress(Struct, array_like=True):
     """What one commit stores about a request that is not finished."""
 
     first_later_job: int
     fingerprint: bytes
-    results: dict[int, Done | Verdicts | None]
+    results: dict[int, Done | SubmitResults | None]
 
 
 class BulkRequest:
@@ -36,14 +36,14 @@ class BulkRequest:
         self.first_later_job = next_job  # `all` leaves out the jobs that came after the request.
         self.fingerprint = request.fingerprint if isinstance(request, SubmitMany) else b""
         # By item. None for one that is done, and of which there is nothing to say.
-        self.results: dict[int, Done | Verdicts | None] = {}
+        self.results: dict[int, Done | SubmitResults | None] = {}
         self.steps: Steps | None = None
         self.next_part: Change | None = None
-        self.recalled = Recalled()  # For the step that is being taken.
+        self.recalled = FinishedJobs()  # For the step that is being taken.
         self.job_in_hand: int | None = None
         # Dependencies that were decided meanwhile, for jobs that the request may yet change.
         self.postponed: dict[Dependency, bool] = {}
-        self._unstored: dict[int, Done | Verdicts | None] = {}
+        self._unstored: dict[int, Done | SubmitResults | None] = {}
         self._slices = 0
 
     @property
@@ -54,18 +54,18 @@ class BulkRequest:
     def next_slice_id(self) -> bytes:
         return slice_id(self.request_id, self._slices)
 
-    def note_done(self, item: int, result: Done | Verdicts | None) -> None:
+    def note_done(self, item: int, result: Done | SubmitResults | None) -> None:
         self.results[item] = self._unstored[item] = result
 
-    def take_slice(self) -> tuple[bytes, Slice] | None:
+    def take_slice(self) -> tuple[bytes, BulkProgress] | None:
         """What has been done since the last commit, and the id to store that under."""
         if not self._unstored and self._slices:
             return None
         stored_as, results = self.next_slice_id, self._unstored
         self._unstored, self._slices = {}, self._slices + 1
-        return stored_as, Slice(self.first_later_job, self.fingerprint, results)
+        return stored_as, BulkProgress(self.first_later_job, self.fingerprint, results)
 
-    def resume_after(self, stored: Slice) -> None:
+    def resume_after(self, stored: BulkProgress) -> None:
         self.first_later_job, self.fingerprint = stored.first_later_job, stored.fingerprint
         self.results |= stored.results
         self._slices += 1

@@ -9,14 +9,14 @@ from torsion.model.job import Job
 from torsion.pbs import errors
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import parse_id, split_range
-from torsion.protocol.replies import Done, Problem, Verdicts
-from torsion.protocol.requests import Change, Delete, JobChange, Submit, SubmitMany, Sweeping
+from torsion.protocol.replies import Done, Problem, SubmitResults
+from torsion.protocol.requests import BulkChange, Change, Delete, JobChange, Submit, SubmitMany
 from torsion.rules import permissions
 from torsion.rules.jobs import selection, submit_job
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.filtered_changes import NeedsFilter
 from torsion.rules.jobs.job_action import JobAction
-from torsion.rules.jobs.selection import Target
+from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
 _JOBS_SCANNED_PER_STEP = 500
@@ -26,17 +26,17 @@ _Substeps = Generator[Change | None, None, None]
 
 def submit_jobs(cluster: Cluster, bulk: BulkRequest, request: SubmitMany) -> Steps:
     """Its items are the positions at which each step's jobs begin."""
-    verdicts = Verdicts([], bulk.fingerprint)
+    verdicts = SubmitResults([], bulk.fingerprint)
     if bulk.fingerprint != request.fingerprint:
         raise errors.refusal(errors.BAD_REQUEST, "its key was used before, for other jobs")
     while (start := len(verdicts.jobs)) < len(request.jobs):
-        if not isinstance(result := bulk.results.get(start), Verdicts):
+        if not isinstance(result := bulk.results.get(start), SubmitResults):
             part = SubmitMany(_jobs_for_one_step(request.jobs, start))
             yield part
             if not (failure := bulk.recalled.failure):
                 result = submit_job.submit_many(cluster, bulk.caller, part, bulk.recalled)
             elif start or part.jobs[-1].depend:
-                result = Verdicts([Problem(*errors.SYSTEM, failure) for _ in part.jobs])
+                result = SubmitResults([Problem(*errors.SYSTEM, failure) for _ in part.jobs])
             else:
                 raise errors.refusal(errors.SYSTEM, failure)
             bulk.note_done(start, result)
@@ -67,8 +67,8 @@ class JobChanges:
     def steps(self) -> Steps:
         """Running jobs come last. Otherwise the jobs that follow would start in their slots."""
         request, running = self._request, []
-        sweeps = isinstance(request, Sweeping) and request.everything
-        if isinstance(request, Sweeping) and sweeps and request.all_users:
+        sweeps = isinstance(request, BulkChange) and request.everything
+        if isinstance(request, BulkChange) and sweeps and request.all_users:
             self._check_may_sweep_everyone()
         for position, text in enumerate(request.jobs):
             if (sweeps or len(request.jobs) > 1) and self._note_named(text):
@@ -160,7 +160,7 @@ class JobChanges:
         """An operator's `all` leaves other users' jobs alone, as anyone's does, and says so."""
         if job.outcome or job.number in self._named_whole or not self._action.applies(job):
             return False
-        assert isinstance(self._request, Sweeping)
+        assert isinstance(self._request, BulkChange)
         if self._request.all_users or job.shape.user == self._bulk.caller.user:
             return True
         self._others_jobs += 1
@@ -169,7 +169,7 @@ class JobChanges:
     def _change_swept(self, job: Job, done: Done) -> None:
         self._bulk.job_in_hand = job.number
         try:
-            if warning := self._action.act(Target.whole(job)):
+            if warning := self._action.act(SelectedJob.whole(job)):
                 done.warnings.append(warning)
         except errors.PbsError as error:
             done.problems.append(selection.problem(self._cluster, error, self._cluster.job_id(job)))

@@ -1,22 +1,22 @@
 """Deleting, holding and releasing jobs."""
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState
 from torsion.model.run import RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.escaping import one_line
 from torsion.protocol.node_messages import Stop
-from torsion.protocol.requests import Delete, Hold, Release
+from torsion.protocol.requests import Delete, Hold, ReleaseHolds
 from torsion.rules.checkpoint import checkpoint_requests, images
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.jobs import lifecycle, mail_events, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
-from torsion.rules.jobs.selection import HOLD_KINDS, Target, set_holds
+from torsion.rules.jobs.selection import HOLD_KINDS, SelectedJob, set_holds
 from torsion.rules.runs import end_run, start_failures
 from torsion.rules.state import Cluster, LiveRun
 
 
-def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled) -> JobAction:
+def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: FinishedJobs) -> JobAction:
     def check_rights() -> None:
         if request.purge and not (caller.operator or cluster.server.owner_purge):
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may purge a job")
@@ -24,7 +24,7 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
             detail = "MSG=must have operator or manager privilege to use -m parameter"
             raise errors.refusal(errors.UNAUTHORIZED, detail=detail)
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         check_rights()
         job = target.job
         if not job.outcome:
@@ -56,7 +56,7 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
         if latest := cluster.live_run(run.number, run.element):
             delete_run(latest)
         elif job := cluster.jobs.get(run.number):
-            _delete_waiting(cluster, request, Target.of_run(job, run), reason)
+            _delete_waiting(cluster, request, SelectedJob.of_run(job, run), reason)
 
     reason, follow_up = f"Job deleted at request of {caller.title}", FollowUp(cluster)
     if request.message:
@@ -68,13 +68,13 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Recalled
     return JobAction(act, follow_up=follow_up)
 
 
-def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) -> JobAction:
+def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: FinishedJobs) -> JobAction:
     if not request.kinds or request.kinds.strip(HOLD_KINDS):
         raise errors.illegal("h", "the holds are u, o and s")
 
     follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         check_may_hold(caller, request.kinds)
         if request.release:
             selection.check_may_release(target.job, request.kinds)
@@ -97,7 +97,7 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: Recalled) ->
             images.untie(cluster, target.job, selection.with_progress(cluster, target))
         verb = "released" if request.release else "set"
         detail = f"Holds {request.kinds} {verb} at request of {caller.title}"
-        selection.record(cluster, target, Happening.NOTED, detail)
+        selection.record(cluster, target, HistoryKind.NOTED, detail)
         lifecycle.refresh(cluster, job := target.job)
 
         job_id = cluster.job_id(job, target.element)
@@ -125,11 +125,13 @@ def _missing_holds(job: Job, live: LiveRun, kinds: str) -> str:
     return "".join(kind for kind in kinds if kind not in held)
 
 
-def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recalled) -> JobAction:
+def release(
+    cluster: Cluster, caller: Caller, request: ReleaseHolds, recalled: FinishedJobs
+) -> JobAction:
     permitted = "s" * caller.manager + "o" * caller.operator + "u" * (not request.everything) + "d"
     kinds = (request.kinds or permitted).replace("d", "")
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         job = target.job
         check_may_hold(caller, kinds)
         selection.check_may_release(job, kinds)
@@ -138,7 +140,7 @@ def release(cluster: Cluster, caller: Caller, request: Release, recalled: Recall
         if "d" in (request.kinds or permitted):
             start_failures.forgive(cluster, job)
         selection.record(
-            cluster, target, Happening.NOTED, f"Holds released at request of {caller.title}"
+            cluster, target, HistoryKind.NOTED, f"Holds released at request of {caller.title}"
         )
         lifecycle.refresh(cluster, job)
         if job.state is not JobState.HELD:
@@ -161,18 +163,18 @@ def check_may_hold(caller: Caller, kinds: str) -> None:
 
 
 def _record_deletion(
-    cluster: Cluster, caller: Caller, request: Delete, target: Target, reason: str
+    cluster: Cluster, caller: Caller, request: Delete, target: SelectedJob, reason: str
 ) -> None:
     """Unless all that the request would end is being deleted already."""
     undecided = selection.runs_in(cluster, target, RunPhase.STOPPING)
     ends_runs = any(not live.record.stop_reason for live in undecided)
     if ends_runs or _ends_waiting(cluster, request, target):
-        selection.record(cluster, target, Happening.DELETED, f"requestor={caller.title}")
+        selection.record(cluster, target, HistoryKind.DELETED, f"requestor={caller.title}")
         if caller.user != target.job.shape.user:
             mail_events.note_abort(cluster, target.job, reason)
 
 
-def _ends_waiting(cluster: Cluster, request: Delete, target: Target) -> bool:
+def _ends_waiting(cluster: Cluster, request: Delete, target: SelectedJob) -> bool:
     job = target.job
     if request.running_only or job.outcome:
         return False
@@ -181,7 +183,7 @@ def _ends_waiting(cluster: Cluster, request: Delete, target: Target) -> bool:
     return job.number not in cluster.runs_of
 
 
-def _delete_waiting(cluster: Cluster, request: Delete, target: Target, reason: str) -> None:
+def _delete_waiting(cluster: Cluster, request: Delete, target: SelectedJob, reason: str) -> None:
     job = target.job
     if not _ends_waiting(cluster, request, target):
         return

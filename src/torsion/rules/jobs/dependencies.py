@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torsion.model.job import Condition, Dependency, Job
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.run import Run
 from torsion.pbs import errors, input_limits
-from torsion.pbs.depend import Term, parse_depend
+from torsion.pbs.depend import DependTerm, parse_depend
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
 from torsion.protocol.requests import SubmitMany
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.jobs import lifecycle
 from torsion.rules.state import Cluster
 
@@ -32,7 +32,7 @@ _UNMET = {
 }
 
 
-class Plan(NamedTuple):
+class DependencyPlan(NamedTuple):
     """What `-W depend=` comes to for one job."""
 
     awaits: tuple[Dependency, ...] = ()
@@ -41,7 +41,9 @@ class Plan(NamedTuple):
     hopeless: str = ""  # Why it can never be met, if so.
 
 
-def plan(cluster: Cluster, caller: Caller, job: Job, text: str, recalled: Recalled) -> Plan:
+def plan(
+    cluster: Cluster, caller: Caller, job: Job, text: str, recalled: FinishedJobs
+) -> DependencyPlan:
     """Changes nothing."""
     depend = parse_depend(text, cluster.server.name)
     awaits, followers, hopeless = [], [], ""
@@ -64,10 +66,10 @@ def plan(cluster: Cluster, caller: Caller, job: Job, text: str, recalled: Recall
         else:
             followers.append((follower, dependency))
     _refuse_circles(cluster, job, awaits, [follower for follower, _ in followers])
-    return Plan(tuple(dict.fromkeys(awaits)), tuple(followers), depend.on, hopeless)
+    return DependencyPlan(tuple(dict.fromkeys(awaits)), tuple(followers), depend.on, hopeless)
 
 
-def carry_out(cluster: Cluster, job: Job, plan: Plan) -> None:
+def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
     """Replaces what the job awaited. The job is refreshed, or else ended."""
     dependants = cluster.dependants
     dependants.remove_child(job)
@@ -184,7 +186,7 @@ def _clauses(ids_by_type: dict[str, list[str]]) -> str:
     return ",".join(":".join((name, *ids)) for name, ids in ids_by_type.items())
 
 
-def _named(cluster: Cluster, term: Term, recalled: Recalled) -> Job:
+def _named(cluster: Cluster, term: DependTerm, recalled: FinishedJobs) -> Job:
     number, element, bracketed = term.job
     job = cluster.jobs.get(number) or recalled.jobs.get(number)
     array = job.array if job else None
@@ -197,7 +199,7 @@ def _named(cluster: Cluster, term: Term, recalled: Recalled) -> Job:
     return job
 
 
-def _follower(cluster: Cluster, caller: Caller, term: Term, recalled: Recalled) -> Job:
+def _follower(cluster: Cluster, caller: Caller, term: DependTerm, recalled: FinishedJobs) -> Job:
     follower = _named(cluster, term, recalled)
     job_id = cluster.job_id(follower)
     if not permissions.may_change(caller, follower):
@@ -254,7 +256,7 @@ def _verdict(cluster: Cluster, dependency: Dependency, parent: Job, run: Run | N
 
 
 def _counted_verdict(
-    cluster: Cluster, dependency: Dependency, parent: Job, array: Array
+    cluster: Cluster, dependency: Dependency, parent: Job, array: JobArray
 ) -> bool | None:
     undecided = parent.unfinished + parent.unconfirmed_kills
     ended = len(array.every) - undecided

@@ -10,7 +10,7 @@ from torsion.model.run import Run
 Children = dict[int, None]
 
 
-class Dependants:
+class DependencyIndex:
     """Jobs that have the same dependency are grouped, so that it is judged once for all of them."""
 
     def __init__(self) -> None:

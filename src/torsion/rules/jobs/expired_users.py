@@ -1,7 +1,7 @@
 """Users whose accounts have expired or are gone. Their jobs wait, in case the account returns."""
 
 from torsion.model.run import Ending, RunEnd, RunId
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.jobs import dependencies, lifecycle
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
@@ -22,14 +22,14 @@ def close(cluster: Cluster, user: str, uid: int, why: str) -> None:
     is_news = user not in cluster.closed_accounts
     cluster.closed_accounts[user] = (uid, why)
     if is_news:
-        cluster.effects.append(Notice(f"{user}'s jobs cannot start: {why}", warning=True))
+        cluster.effects.append(LogNotice(f"{user}'s jobs cannot start: {why}", warning=True))
         _line_up_jobs(cluster, user)
 
 
 def reopen(cluster: Cluster, user: str) -> None:
     del cluster.closed_accounts[user]
     if cluster.queued.of(user=user):
-        cluster.effects.append(Notice(f"{user}'s jobs may start again"))
+        cluster.effects.append(LogNotice(f"{user}'s jobs may start again"))
         _line_up_jobs(cluster, user)
 
 

@@ -8,16 +8,16 @@ from hashlib import sha256
 
 from msgspec import msgpack
 
-from torsion.model.job import Job, Spec
+from torsion.model.job import Job, JobSpec
 from torsion.model.settings import Server
 from torsion.pbs import checkpoint_spec, errors
-from torsion.protocol.replies import Proposal
+from torsion.protocol.replies import UnfilteredChange
 from torsion.protocol.requests import Alter, Move
 from torsion.rules.events import Caller
 
 
 class NeedsFilter(errors.PbsError):
-    def __init__(self, proposal: Proposal) -> None:
+    def __init__(self, proposal: UnfilteredChange) -> None:
         super().__init__(*errors.UNAUTHORIZED, "the change has not passed the submit filter")
         self.proposal = proposal
 
@@ -26,8 +26,8 @@ def check(
     server: Server,
     caller: Caller,
     request: Alter | Move,
-    old: tuple[Job, Spec],
-    new: tuple[Job, Spec],
+    old: tuple[Job, JobSpec],
+    new: tuple[Job, JobSpec],
 ) -> None:
     """An operator who changes another user's job overrules the filter, as they do the bounds."""
     program = request.host_filter or server.submit_filter
@@ -41,10 +41,10 @@ def check(
     # It covers the whole job, so two changes cannot each pass alone and add up to a refused one.
     digest = sha256(msgpack.encode((old[0].number, after))).digest()
     if digest not in request.approved:
-        raise NeedsFilter(Proposal("", program, _as_options(*old, {}), after, digest))
+        raise NeedsFilter(UnfilteredChange("", program, _as_options(*old, {}), after, digest))
 
 
-def _as_options(job: Job, spec: Spec, typed: dict[str, str]) -> list[tuple[str, bytes]]:
+def _as_options(job: Job, spec: JobSpec, typed: dict[str, str]) -> list[tuple[str, bytes]]:
     """The options with which qsub would make this job. `typed` has the user's own spellings."""
     shape = job.shape
     asked = {name: text for name, text in spec.resources.items() if name not in spec.defaulted}

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from torsion.model.job import Job
 from torsion.model.run import RunPhase
-from torsion.protocol.requests import Await
-from torsion.rules.jobs.selection import Target
+from torsion.protocol.requests import WaitForRunChange
+from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster, LiveRun
 
 RUNS_AT_ONCE = 32
 # It may return what the client can wait for.
-RunAction = Callable[[LiveRun], Await | None]
+RunAction = Callable[[LiveRun], WaitForRunChange | None]
 
 
 class FollowUp:
@@ -22,7 +22,7 @@ class FollowUp:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.steps: deque[Callable[[], None]] = deque()
-        self.pending: list[Await] = []
+        self.pending: list[WaitForRunChange] = []
         self.warnings: list[str] = []
 
     def for_runs(
@@ -55,7 +55,7 @@ class FollowUp:
 class JobAction(NamedTuple):
     """`act` may return a warning, or refuse the job by raising before it changes anything."""
 
-    act: Callable[[Target], str | None]
+    act: Callable[[SelectedJob], str | None]
     # A request for all jobs passes over those of which this is false.
     applies: Callable[[Job], bool] = lambda job: True
     follow_up: FollowUp | None = None

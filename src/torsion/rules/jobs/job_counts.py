@@ -1,13 +1,13 @@
 """How many jobs each queue and user has."""
 
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 
 
-class Tally:
+class JobCounts:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, str], int] = {}
 
-    def add(self, shape: Shape, count: int) -> None:
+    def add(self, shape: RequestGroup, count: int) -> None:
         counts = self._counts
         for key in ((shape.queue, ""), (shape.queue, shape.user), ("", ""), ("", shape.user)):
             if total := counts.get(key, 0) + count:

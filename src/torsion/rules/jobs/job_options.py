@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torsion.model.job import SERVER_HOST, Job, Spec, Staging
+from torsion.model.job import SERVER_HOST, Job, JobSpec, Staging
 from torsion.pbs import checkpoint_spec, errors, input_limits, moab_extensions, resources, units
 from torsion.pbs.environment import join_variables
 from torsion.pbs.escaping import one_line
@@ -24,8 +24,8 @@ _SET_BY_NODES = ("HOME", "TMPDIR")
 _OWN_STREAM = re.compile(rb"/dev/(stdout|stderr|fd/.*)|/proc/self/.*")
 
 
-class Draft:
-    def __init__(self, cluster: Cluster, caller: Caller, job: Job, spec: Spec) -> None:
+class JobDraft:
+    def __init__(self, cluster: Cluster, caller: Caller, job: Job, spec: JobSpec) -> None:
         self._cluster = cluster
         self._caller = caller
         self.job = replace(job)
@@ -63,9 +63,9 @@ class Draft:
         if options.rerunnable is not None:
             self.job.rerunnable = options.rerunnable and not self.spec.interactive
 
-    def twin(self, number: int, name: str, script: bytes, options: Options) -> "Draft":
+    def twin(self, number: int, name: str, script: bytes, options: Options) -> "JobDraft":
         """Of a job that is the same but for these. `options` are what both were given."""
-        twin = Draft(self._cluster, self._caller, self.job, self.spec)
+        twin = JobDraft(self._cluster, self._caller, self.job, self.spec)
         twin.job.number = number
         if name != self.spec.name:
             twin.rename(name)

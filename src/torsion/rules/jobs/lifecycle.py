@@ -2,19 +2,19 @@
 
 from heapq import heappush
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState, Outcome
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
 from torsion.model.states import set_state
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted
 from torsion.rules.checkpoint import images, resume_placeholders
-from torsion.rules.events import Finished
+from torsion.rules.events import JobFinished
 from torsion.rules.jobs import mail_events
-from torsion.rules.jobs.selection import Target
+from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
 
@@ -35,7 +35,7 @@ def is_early(cluster: Cluster, job: Job) -> bool:
     return job.not_before is not None and job.not_before > cluster.now.wall
 
 
-def reshape(cluster: Cluster, job: Job, shape: Shape) -> None:
+def reshape(cluster: Cluster, job: Job, shape: RequestGroup) -> None:
     """The caller refreshes the job."""
     leave_lines(cluster, job)
     cluster.queued.add(job.shape, -job.unfinished)
@@ -55,7 +55,7 @@ def refresh(cluster: Cluster, job: Job) -> None:
     if array and job.outcome is None and not array.waiting and not array.running:
         job.outcome = _array_outcome(cluster, array)
         mail_events.note_array_end(cluster, job)
-        cluster.effects.append(Finished(job.number, whole=True))
+        cluster.effects.append(JobFinished(job.number, whole=True))
     state = _state(cluster, job)
     if state is JobState.WAITING and job.state is not state:
         set_alarm(cluster, job)
@@ -128,22 +128,22 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
             array.succeeded += 1
         else:
             _note_failure(array, element, outcome.exit_status or exit_status.DELETED)
-    cluster.effects.append(Finished(job.number, whole=element is None))
+    cluster.effects.append(JobFinished(job.number, whole=element is None))
 
 
-def drop_waiting(cluster: Cluster, job: Job, array: Array, positions: Ranges) -> None:
+def drop_waiting(cluster: Cluster, job: Job, array: JobArray, positions: Ranges) -> None:
     """Ends those of these elements that are waiting, without running them."""
     dropped = array.waiting_among(positions)
     if not dropped:
         return
     array.drop(dropped)
-    target = Target(job, dropped)
+    target = SelectedJob(job, dropped)
     images.forget(cluster, job, target.among(cluster.progress.get(job.number, {})))
     _uncount(cluster, job, len(dropped))
     _note_failure(array, array.index(dropped.lowest), exit_status.DELETED)
     for element in target.among(cluster.dependants.awaited_elements(job.number)):
         announce(cluster, job, element, None)
-    cluster.effects.append(Finished(job.number, whole=False))
+    cluster.effects.append(JobFinished(job.number, whole=False))
 
 
 def end_unrun(cluster: Cluster, job: Job, status: int | None, comment: str) -> None:
@@ -156,7 +156,7 @@ def end_unrun(cluster: Cluster, job: Job, status: int | None, comment: str) -> N
 
 def abort(cluster: Cluster, job: Job, comment: str) -> None:
     """Ends a waiting job that can never start."""
-    cluster.record(Happening.ABORTED, job, comment)
+    cluster.record(HistoryKind.ABORTED, job, comment)
     end_unrun(cluster, job, exit_status.DELETED, comment)
     mail_events.note_abort(cluster, job, comment)
 
@@ -192,12 +192,12 @@ def _state(cluster: Cluster, job: Job) -> JobState:
     return JobState.WAITING if is_early(cluster, job) else JobState.QUEUED
 
 
-def _note_failure(array: Array, element: int, status: int) -> None:
+def _note_failure(array: JobArray, element: int, status: int) -> None:
     if array.failure is None or element < array.failure[0]:
         array.failure = (element, status)
 
 
-def _array_outcome(cluster: Cluster, array: Array) -> Outcome:
+def _array_outcome(cluster: Cluster, array: JobArray) -> Outcome:
     if array.failure is None:
         return Outcome(cluster.now.wall, 0)
     element, status = array.failure

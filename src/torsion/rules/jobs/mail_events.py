@@ -1,6 +1,6 @@
 """When mail is due. It is only noted in the history here, for the server to send from there."""
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.run import Run
 from torsion.rules.state import Cluster
@@ -28,7 +28,7 @@ def note_begun(cluster: Cluster, job: Job, run: Run) -> None:
         subject.greeted = True
         cluster.save_job(job)
         cluster.save_run(run)
-        cluster.record(Happening.MAIL_DUE, run if subject is run else job, BEGUN)
+        cluster.record(HistoryKind.MAIL_DUE, run if subject is run else job, BEGUN)
 
 
 def note_run_end(cluster: Cluster, job: Job, run: Run) -> None:
@@ -50,7 +50,7 @@ def note_array_end(cluster: Cluster, job: Job) -> None:
 
 def note_abort(cluster: Cluster, job: Job, why: str) -> None:
     if ABORTED in job.mail_points:
-        cluster.record(Happening.MAIL_DUE, job, ABORTED + why)
+        cluster.record(HistoryKind.MAIL_DUE, job, ABORTED + why)
 
 
 def _is_told_of_runs(job: Job) -> bool:
@@ -63,6 +63,6 @@ def _note_end(
 ) -> None:
     points, comment = job.mail_points, subject.outcome.comment if subject.outcome else ""
     if aborted and ABORTED in points:
-        cluster.record(Happening.MAIL_DUE, subject, ABORTED + comment)
+        cluster.record(HistoryKind.MAIL_DUE, subject, ABORTED + comment)
     elif ENDED in points or (status and _FAILED in points):
-        cluster.record(Happening.MAIL_DUE, subject, ENDED + comment)
+        cluster.record(HistoryKind.MAIL_DUE, subject, ENDED + comment)

@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from torsion.model.changes import Happening
-from torsion.model.job import Job, Spec
+from torsion.model.changes import HistoryKind
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.pbs.array_spec import parse_limit
@@ -12,7 +12,7 @@ from torsion.pbs.escaping import one_line
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import Alter, Swap
 from torsion.rules.checkpoint import images
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.jobs import (
     delete_hold,
     dependencies,
@@ -22,8 +22,8 @@ from torsion.rules.jobs import (
     selection,
 )
 from torsion.rules.jobs.job_action import FollowUp, JobAction
-from torsion.rules.jobs.job_options import Draft
-from torsion.rules.jobs.selection import Target
+from torsion.rules.jobs.job_options import JobDraft
+from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.jobs.submit_job import check_slot_limit
 from torsion.rules.runs import start_run
 from torsion.rules.state import Cluster, LiveRun
@@ -66,10 +66,10 @@ _WHILE_RUNNING = {
 _OF_ELEMENTS = {"Hold_Types", "checkpoint_name", "checkpoint_restart_status"}
 
 
-def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) -> JobAction:
+def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: FinishedJobs) -> JobAction:
     changed, follow_up = _changed_attributes(request), FollowUp(cluster)
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         job = target.job
         active = selection.runs_in(cluster, target, RunPhase.STOPPING)
         _check_alterable(cluster, target, changed)
@@ -77,7 +77,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
             cause = f"only its owner may change {min(powers)}, which can make a job run other code"
             raise errors.refusal(errors.UNAUTHORIZED, cause)
         spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
-        draft = Draft(cluster, caller, job, spec)
+        draft = JobDraft(cluster, caller, job, spec)
         if request.name is not None:
             draft.rename(request.name)
         draft.take(request)
@@ -99,7 +99,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         holds = _hold_changes(caller, target, request.holds)
         plan = None
         if request.depend is not None:
-            plan = dependencies.Plan()
+            plan = dependencies.DependencyPlan()
             if request.depend:
                 plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
             if plan.hopeless:
@@ -119,7 +119,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
         if request.restart_status is not None:
             follow_up.for_runs(active, set_restart_status)
         detail = f"Job modified at request of {caller.title}: {', '.join(sorted(changed))}"
-        selection.record(cluster, target, Happening.NOTED, detail)
+        selection.record(cluster, target, HistoryKind.NOTED, detail)
         if _WALLTIME in changed:
             walltime_s = draft.job.shape.request.walltime_s
             follow_up.for_runs(active, lambda live: start_run.amend(cluster, live, walltime_s))
@@ -141,7 +141,7 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: Recalled) 
     return JobAction(act, follow_up=follow_up)
 
 
-def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: Recalled) -> Done:
+def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: FinishedJobs) -> Done:
     done = Done()
 
     def waiting_job(text: str) -> Job | None:
@@ -164,7 +164,7 @@ def swap(cluster: Cluster, caller: Caller, request: Swap, recalled: Recalled) ->
         first.eligible_at, second.eligible_at = second.eligible_at, first.eligible_at
     for job, other in (pair, reversed(pair)):
         detail = f"Job changed places with {cluster.job_id(other)} at request of {caller.title}"
-        cluster.record(Happening.NOTED, job, detail)
+        cluster.record(HistoryKind.NOTED, job, detail)
         lifecycle.refresh(cluster, job)
     return done
 
@@ -176,7 +176,7 @@ def _changed_attributes(request: Alter) -> set[str]:
     return names | {f"Resource_List.{name}" for name in request.resources}
 
 
-def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> None:
+def _check_alterable(cluster: Cluster, target: SelectedJob, changed: set[str]) -> None:
     job = target.job
     if not target.is_whole:
         assert job.array is not None
@@ -195,7 +195,7 @@ def _check_alterable(cluster: Cluster, target: Target, changed: set[str]) -> Non
         raise errors.refusal(errors.RUNNING, detail=min(fixed))
 
 
-def _refit(cluster: Cluster, caller: Caller, draft: Draft, active: list[LiveRun]) -> None:
+def _refit(cluster: Cluster, caller: Caller, draft: JobDraft, active: list[LiveRun]) -> None:
     job = draft.job
     # What it was given by default stays, whatever the queue's defaults are now.
     settled = structs.replace(draft.spec, defaulted=("nodect",))
@@ -220,7 +220,7 @@ def _refit(cluster: Cluster, caller: Caller, draft: Draft, active: list[LiveRun]
 
 
 def _change_checkpointing(
-    cluster: Cluster, job: Job, draft: Draft, active: list[LiveRun]
+    cluster: Cluster, job: Job, draft: JobDraft, active: list[LiveRun]
 ) -> list[str]:
     """Returns warnings."""
     old, new = job.shape.checkpointing, draft.job.shape.checkpointing
@@ -242,14 +242,16 @@ def _slot_limit(cluster: Cluster, job: Job, text: str | None) -> int | None:
     return limit
 
 
-def _with_limit(spec: Spec, limit: int | None) -> Spec:
+def _with_limit(spec: JobSpec, limit: int | None) -> JobSpec:
     """As if the array had been submitted with this limit on running elements."""
     if limit is None:
         return spec
     return structs.replace(spec, array_request=f"{spec.array_request.partition('%')[0]}%{limit}")
 
 
-def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tuple[str, bool]]:
+def _hold_changes(
+    caller: Caller, target: SelectedJob, wanted: str | None
+) -> list[tuple[str, bool]]:
     """The holds to set and to release, so that just those that are wanted stand."""
     if wanted is None:
         return []
@@ -265,7 +267,7 @@ def _hold_changes(caller: Caller, target: Target, wanted: str | None) -> list[tu
     return [(kinds, True), (released, False)]
 
 
-def _adopt(cluster: Cluster, job: Job, draft: Draft) -> None:
+def _adopt(cluster: Cluster, job: Job, draft: JobDraft) -> None:
     lifecycle.reshape(cluster, job, draft.job.shape)
     job.rerunnable, job.mail_points = draft.job.rerunnable, draft.job.mail_points
     if job.not_before != draft.job.not_before:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torsion.model.job import Job, Spec
-from torsion.model.resource_request import Checkpointing, Request, Shape
+from torsion.model.job import Job, JobSpec
+from torsion.model.resource_request import Checkpointing, RequestGroup, ResourceRequest
 from torsion.model.settings import Queue
 from torsion.pbs import acl, checkpoint_spec, errors, node_spec, resource_limits, resources, signals
 from torsion.pbs.ids import parse_destination
@@ -27,8 +27,8 @@ _NO_FEASIBLE_NODES = (
 
 
 class Admitted(NamedTuple):
-    shape: Shape
-    spec: Spec
+    shape: RequestGroup
+    spec: JobSpec
 
 
 def find_destination(cluster: Cluster, destination: str) -> Queue:
@@ -42,7 +42,7 @@ def find_destination(cluster: Cluster, destination: str) -> Queue:
     return cluster.queues[name]
 
 
-def admit(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
+def admit(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> Admitted:
     """To the queue that a user named or, from a routing queue, as far on as the job can get now."""
     _check_enabled(spec, queue)
     if queue.from_route_only:
@@ -52,11 +52,11 @@ def admit(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> Admitted:
 
 
 def route(
-    cluster: Cluster, job: Job, spec: Spec, queue: Queue, visited: tuple[str, ...] = ()
+    cluster: Cluster, job: Job, spec: JobSpec, queue: Queue, visited: tuple[str, ...] = ()
 ) -> Admitted:
     """To the first destination that takes it. Raises NotNow if one may do so later."""
     if not queue.started:
-        raise queue_limits.NotNow(*errors.NO_ROUTE, f"queue {queue.name} is stopped")
+        raise queue_limits.TemporaryRefusal(*errors.NO_ROUTE, f"queue {queue.name} is stopped")
     visited += (queue.name,)
     refusals: dict[str, errors.PbsError] = {}
     for name in queue.route_destinations:
@@ -67,14 +67,16 @@ def route(
             return _enter(cluster, job, spec, destination, visited)
         except errors.PbsError as error:
             refusals[name] = error
-    passing = {name: it for name, it in refusals.items() if isinstance(it, queue_limits.NotNow)}
+    passing = {
+        name: it for name, it in refusals.items() if isinstance(it, queue_limits.TemporaryRefusal)
+    }
     causes = (f"{name}: {it.cause or it.text}" for name, it in (passing or refusals).items())
     cause = "; ".join(causes) or f"queue {queue.name} has no route_destinations"
-    raise (queue_limits.NotNow if passing else errors.PbsError)(*errors.NO_ROUTE, cause)
+    raise (queue_limits.TemporaryRefusal if passing else errors.PbsError)(*errors.NO_ROUTE, cause)
 
 
 def fitted(
-    cluster: Cluster, job: Job, spec: Spec, queue: Queue, *, routed: bool = False
+    cluster: Cluster, job: Job, spec: JobSpec, queue: Queue, *, routed: bool = False
 ) -> Admitted:
     """With this queue's defaults in place of any other's."""
     server = cluster.server
@@ -128,14 +130,14 @@ def fitted(
     return Admitted(shape, replace(spec, resources=listed, defaulted=defaulted))
 
 
-def doubt_about_checkpoints(cluster: Cluster, shape: Shape, spec: Spec) -> str:
+def doubt_about_checkpoints(cluster: Cluster, shape: RequestGroup, spec: JobSpec) -> str:
     if not checkpoint_spec.is_asked(spec.checkpoint):
         return ""
     cause = mechanisms.why_none(cluster, shape) if shape.checkpointing else "it is interactive"
     return cause and f"-c {spec.checkpoint}: the job cannot be checkpointed, because {cause}"
 
 
-def _checkpointing(cluster: Cluster, spec: Spec, queue: Queue) -> Checkpointing | None:
+def _checkpointing(cluster: Cluster, spec: JobSpec, queue: Queue) -> Checkpointing | None:
     server = cluster.server
     defaults = queue.checkpoint_defaults or server.checkpoint_defaults
     if spec.interactive or (spec.checkpoint == checkpoint_spec.UNSAID and not defaults):
@@ -170,7 +172,9 @@ def check_feasible(cluster: Cluster, admitted: Admitted) -> None:
         raise errors.refusal(errors.OVER_LIMITS, cause, detail=_NO_FEASIBLE_NODES)
 
 
-def _default_to_blame(cluster: Cluster, request: Request, spec: Spec, cause: str) -> str | None:
+def _default_to_blame(
+    cluster: Cluster, request: ResourceRequest, spec: JobSpec, cause: str
+) -> str | None:
     """A resource that the user did not ask for, and without which the answer would differ."""
     bare_chunks = tuple(replace(chunk, memory_bytes=0) for chunk in request.chunks)
     without = dict.fromkeys(("mem", "pmem"), replace(request, memory_bytes=0, chunks=bare_chunks))
@@ -182,7 +186,7 @@ def _default_to_blame(cluster: Cluster, request: Request, spec: Spec, cause: str
     return None
 
 
-def check_access(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
+def check_access(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> None:
     server, host, whose = cluster.server, spec.submit_host, _whose(spec, queue)
     if queue.acl_host_enable and not acl.admits_host(queue.acl_hosts, host):
         detail = f"MSG=host ACL rejected the submitting host: {whose}, host {host}"
@@ -211,12 +215,12 @@ def check_access(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
         raise errors.refusal(errors.QUEUE_DENIED, f"it takes no {barred[0]} job", detail=detail)
 
 
-def check_room(cluster: Cluster, job: Job, spec: Spec, queue: Queue) -> None:
+def check_room(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> None:
     queue_limits.check_room(cluster, queue, spec.user, job.unfinished, _whose(spec, queue))
 
 
 def _enter(
-    cluster: Cluster, job: Job, spec: Spec, queue: Queue, visited: tuple[str, ...]
+    cluster: Cluster, job: Job, spec: JobSpec, queue: Queue, visited: tuple[str, ...]
 ) -> Admitted:
     """What can never change is checked first, so that no job waits for a queue in vain."""
     check_access(cluster, job, spec, queue)
@@ -228,20 +232,22 @@ def _enter(
     check_room(cluster, job, spec, queue)
     if visited and job.dependent and (queue.max_queuable or queue.max_user_queuable):
         # It could take the room that a job which it waits for needs.
-        raise queue_limits.NotNow(*errors.NO_ROUTE, "it waits for other jobs")
+        raise queue_limits.TemporaryRefusal(*errors.NO_ROUTE, "it waits for other jobs")
     if not queue.routes:
         return admitted
     try:
         return route(cluster, job, admitted.spec, queue, visited)
-    except queue_limits.NotNow:
+    except queue_limits.TemporaryRefusal:
         return admitted
 
 
-def _check_enabled(spec: Spec, queue: Queue) -> None:
+def _check_enabled(spec: JobSpec, queue: Queue) -> None:
     if not queue.enabled:
         code, text = errors.QUEUE_DISABLED
-        raise queue_limits.NotNow(code, f"{text} MSG=queue is disabled: {_whose(spec, queue)}")
+        raise queue_limits.TemporaryRefusal(
+            code, f"{text} MSG=queue is disabled: {_whose(spec, queue)}"
+        )
 
 
-def _whose(spec: Spec, queue: Queue) -> str:
+def _whose(spec: JobSpec, queue: Queue) -> str:
     return f"user {spec.user}@{spec.submit_host}, queue {queue.name}"

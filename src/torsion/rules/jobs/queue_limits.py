@@ -5,7 +5,7 @@ from torsion.pbs import errors
 from torsion.rules.state import Cluster
 
 
-class NotNow(errors.PbsError):
+class TemporaryRefusal(errors.PbsError):
     """A refusal that time alone may lift."""
 
 
@@ -14,7 +14,7 @@ def check_room(cluster: Cluster, queue: Queue, user: str, count: int, whose: str
 
     def check(limit: int | None, present: int, kind: tuple[int, str], what: str, name: str) -> None:
         if limit and present + count > limit:
-            error = NotNow if count <= limit else errors.PbsError
+            error = TemporaryRefusal if count <= limit else errors.PbsError
             text = f"{kind[1]} MSG=total number of {what} exceeds the queue limit: {whose}"
             raise error(kind[0], text, f"{name} of queue {queue.name} is {limit}")
 

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.pbs import errors
 from torsion.protocol.requests import Move
-from torsion.rules.events import Caller, Recalled, Routable
+from torsion.rules.events import Caller, FinishedJobs, RoutingDue
 from torsion.rules.jobs import (
     filtered_changes,
     lifecycle,
@@ -27,7 +27,7 @@ def candidates(cluster: Cluster) -> list[int]:
     return [job.number for job in sorted(heads, key=lambda job: job.place_in_line)]
 
 
-def try_route(cluster: Cluster, event: Routable) -> None:
+def try_route(cluster: Cluster, event: RoutingDue) -> None:
     job = cluster.jobs[event.number]
     if event.spec.damage:
         set_aside.mark(cluster, job, event.spec.damage)
@@ -35,7 +35,7 @@ def try_route(cluster: Cluster, event: Routable) -> None:
         return
     try:
         admitted = queue_admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
-    except queue_limits.NotNow as error:
+    except queue_limits.TemporaryRefusal as error:
         cluster.unrouted[job.shape] = error.cause
     except errors.PbsError as error:
         lifecycle.abort(cluster, job, str(error))
@@ -43,8 +43,8 @@ def try_route(cluster: Cluster, event: Routable) -> None:
         _relocate(cluster, job, admitted)
 
 
-def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) -> JobAction:
-    def act(target: selection.Target) -> None:
+def move(cluster: Cluster, caller: Caller, request: Move, recalled: FinishedJobs) -> JobAction:
+    def act(target: selection.SelectedJob) -> None:
         job = selection.whole_and_unstarted(cluster, target)
         try:
             queue = queue_admission.find_destination(cluster, request.destination)
@@ -56,7 +56,7 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) ->
             moved = replace(job, shape=replace(job.shape, queue=queue.name))
             filtered_changes.check(cluster.server, caller, request, (job, spec), (moved, spec))
             _relocate(cluster, job, admitted)
-            cluster.record(Happening.NOTED, job, f"Job moved at request of {caller.title}")
+            cluster.record(HistoryKind.NOTED, job, f"Job moved at request of {caller.title}")
 
     return JobAction(act)
 
@@ -64,5 +64,5 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: Recalled) ->
 def _relocate(cluster: Cluster, job: Job, admitted: queue_admission.Admitted) -> None:
     lifecycle.reshape(cluster, job, admitted.shape)
     cluster.changes.specs[job.number] = admitted.spec
-    cluster.record(Happening.QUEUED, job, f"queue={admitted.shape.queue}")
+    cluster.record(HistoryKind.QUEUED, job, f"queue={admitted.shape.queue}")
     lifecycle.refresh(cluster, job)

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from torsion.model.changes import Entry, Happening
+from torsion.model.changes import HistoryEvent, HistoryKind
 from torsion.model.job import Job
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.run import Run, RunPhase
 from torsion.pbs import errors, input_limits
@@ -13,23 +13,23 @@ from torsion.pbs.array_spec import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
 from torsion.protocol.replies import Problem
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.state import Cluster, LiveRun
 
 HOLD_KINDS = "sou"
 
 
-class Target(NamedTuple):
+class SelectedJob(NamedTuple):
     job: Job
     positions: Ranges  # Of an array's elements.
     element: int | None = None  # If just one was named.
 
     @classmethod
-    def whole(cls, job: Job) -> "Target":
+    def whole(cls, job: Job) -> "SelectedJob":
         return cls(job, job.array.every if job.array else Ranges())
 
     @classmethod
-    def of_run(cls, job: Job, run: Run) -> "Target":
+    def of_run(cls, job: Job, run: Run) -> "SelectedJob":
         if job.array is None or run.element is None:
             return cls.whole(job)
         return cls(job, Ranges.single(job.array.position(run.element)), run.element)
@@ -61,7 +61,7 @@ def named_job(job: Job | None, ref: JobRef) -> Job:
 
 
 def is_running(cluster: Cluster, job: Job) -> bool:
-    return bool(runs_in(cluster, Target.whole(job), RunPhase.ACTIVE))
+    return bool(runs_in(cluster, SelectedJob.whole(job), RunPhase.ACTIVE))
 
 
 def problem(cluster: Cluster, error: errors.PbsError, job_id: str) -> Problem:
@@ -70,8 +70,8 @@ def problem(cluster: Cluster, error: errors.PbsError, job_id: str) -> Problem:
 
 
 def find(
-    cluster: Cluster, caller: Caller, text: str, elements: str | None, recalled: Recalled
-) -> Target:
+    cluster: Cluster, caller: Caller, text: str, elements: str | None, recalled: FinishedJobs
+) -> SelectedJob:
     job_id, indices = split_range(text)
     ref = parse_id(job_id, cluster.server.name)
     job = named_job(cluster.jobs.get(ref.number) or recalled.jobs.get(ref.number), ref)
@@ -81,21 +81,23 @@ def find(
     if elements is not None and (array is None or ref.element is not None or indices):
         raise errors.refusal(errors.BAD_ARRAY, "-t needs the id of a whole array")
     if array and ref.element is not None:
-        return Target(job, Ranges.single(array.position(ref.element)), ref.element)
+        return SelectedJob(job, Ranges.single(array.position(ref.element)), ref.element)
     indices = indices if elements is None else elements
     return (
-        Target(job, select(array, indices)) if array and indices is not None else Target.whole(job)
+        SelectedJob(job, select(array, indices))
+        if array and indices is not None
+        else SelectedJob.whole(job)
     )
 
 
-def select(array: Array, indices: str) -> Ranges:
+def select(array: JobArray, indices: str) -> Ranges:
     try:
         return array.select(parse_indices(indices), input_limits.ARRAY_RANGES)
     except ValueError as error:
         raise errors.refusal(errors.BAD_ARRAY, str(error)) from None
 
 
-def check_unfinished(cluster: Cluster, target: Target) -> None:
+def check_unfinished(cluster: Cluster, target: SelectedJob) -> None:
     job, element = target.job, target.element
     finished = job.outcome is not None
     if job.array and element is not None:
@@ -105,7 +107,7 @@ def check_unfinished(cluster: Cluster, target: Target) -> None:
         raise errors.refusal(errors.BAD_STATE, detail="MSG=invalid state for job - COMPLETE")
 
 
-def whole_and_unstarted(cluster: Cluster, target: Target) -> Job:
+def whole_and_unstarted(cluster: Cluster, target: SelectedJob) -> Job:
     if target.job.number in cluster.runs_of:
         raise errors.refusal(errors.BAD_STATE)
     if not target.is_whole:
@@ -113,7 +115,7 @@ def whole_and_unstarted(cluster: Cluster, target: Target) -> Job:
     return target.job
 
 
-def runs_in(cluster: Cluster, target: Target, latest: RunPhase) -> list[LiveRun]:
+def runs_in(cluster: Cluster, target: SelectedJob, latest: RunPhase) -> list[LiveRun]:
     """The target's runs that have not gone beyond that phase."""
     number, array = target.job.number, target.job.array
     if array is None or target.element is not None:
@@ -126,13 +128,15 @@ def runs_in(cluster: Cluster, target: Target, latest: RunPhase) -> list[LiveRun]
     return [live for live in found if live.record.phase <= latest]
 
 
-def with_progress(cluster: Cluster, target: Target) -> list[int | None]:
+def with_progress(cluster: Cluster, target: SelectedJob) -> list[int | None]:
     """Those of its elements, or the job itself, that have ever been checkpointed."""
     return target.among(cluster.progress.get(target.job.number, {}))
 
 
-def record(cluster: Cluster, target: Target, happening: Happening, detail: str) -> None:
-    entry = Entry(cluster.now.wall, happening, target.job.number, target.element, None, detail)
+def record(cluster: Cluster, target: SelectedJob, happening: HistoryKind, detail: str) -> None:
+    entry = HistoryEvent(
+        cluster.now.wall, happening, target.job.number, target.element, None, detail
+    )
     cluster.changes.history.append(entry)
 
 
@@ -142,7 +146,7 @@ def check_may_release(job: Job, kinds: str) -> None:
         raise errors.refusal(errors.BAD_STATE, cause)
 
 
-def set_holds(target: Target, kinds: str, *, held: bool) -> None:
+def set_holds(target: SelectedJob, kinds: str, *, held: bool) -> None:
     """Without its system hold, a job that is set aside has another try, if it may have one."""
     job, array = target.job, target.job.array
     if job.set_aside and "s" in kinds and not held:

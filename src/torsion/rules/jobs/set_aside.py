@@ -3,12 +3,12 @@
 Such a job has a system hold and says why. What is running of it goes on, and qdel works as usual.
 """
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.damage import Damage
 from torsion.model.job import Job, SetAside
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.pbs.escaping import one_line
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.jobs import dependencies, lifecycle
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
@@ -24,7 +24,7 @@ def mark(cluster: Cluster, job: Job, cause: str, *, lasting: bool = False) -> No
             job.array.hold("s", job.array.every)
         elif "s" not in job.holds:
             job.holds = f"s{job.holds}"
-        cluster.record(Happening.NOTED, job, f"Job set aside: {job.set_aside.cause}")
+        cluster.record(HistoryKind.NOTED, job, f"Job set aside: {job.set_aside.cause}")
     cluster.set_aside.add(job.number)
 
 
@@ -59,7 +59,7 @@ def note_damage(cluster: Cluster, found: list[Damage]) -> None:
         damage = Damage(damage.kind, damage.name, damage.cause, damage.original, cluster.now.wall)
         cluster.damage[damage.key] = cluster.changes.damage[damage.key] = damage
         text = f"ALERT: {describe(damage)}; `torsion doctor` says what to do"
-        cluster.effects.append(Notice(text, warning=True))
+        cluster.effects.append(LogNotice(text, warning=True))
         if len(cluster.damage) > _MOST_DAMAGE_KEPT:
             oldest = next(iter(cluster.damage))
             del cluster.damage[oldest]

@@ -4,32 +4,32 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.pbs.escaping import counted
 from torsion.pbs.signals import parse_signal
 from torsion.protocol import node_messages
-from torsion.protocol.requests import Await, Prioritise, Rerun, RunNow, Signal
+from torsion.protocol.requests import Rerun, RunNow, SetPriority, Signal, WaitForRunChange
 from torsion.rules.checkpoint import images, resume_placeholders
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import RUNS_AT_ONCE, FollowUp, JobAction
-from torsion.rules.jobs.selection import Target
+from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.runs import end_run, start_run, suspend_run
 from torsion.rules.state import Cluster, LiveRun
 from torsion.scheduler.placement.fit import place
-from torsion.scheduler.placement.node_resources import Room
+from torsion.scheduler.placement.node_resources import NodeResources
 
 
-def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled) -> JobAction:
+def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: FinishedJobs) -> JobAction:
     if request.signal.lower() in ("suspend", "resume"):
         return _suspend_or_resume(cluster, caller, request)
     follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> None:
+    def act(target: SelectedJob) -> None:
         number = parse_signal(request.signal)
         if not (active := selection.runs_in(cluster, target, RunPhase.ACTIVE)):
             raise errors.refusal(errors.BAD_STATE)
@@ -38,15 +38,15 @@ def signal(cluster: Cluster, caller: Caller, request: Signal, recalled: Recalled
             return
         follow_up.for_runs(active, lambda live: _send_signal(cluster, live, number))
         detail = f"Job sent signal {request.signal} at request of {caller.title}"
-        selection.record(cluster, target, Happening.NOTED, detail)
+        selection.record(cluster, target, HistoryKind.NOTED, detail)
 
     return JobAction(act, partial(selection.is_running, cluster), follow_up)
 
 
-def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) -> JobAction:
+def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: FinishedJobs) -> JobAction:
     reason, follow_up = f"Job rerun at request of {caller.title}", FollowUp(cluster)
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         job, job_id = target.job, cluster.job_id(target.job, target.element)
         if not caller.operator:
             detail = "MSG=additional permissions required (ATR_DFLAG_MGWR | ATR_DFLAG_OPWR)"
@@ -64,7 +64,9 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
         if not request.force:
             _check_answering(cluster, active, "-f requeues it though it may still be running")
         if images.drop(cluster, job, waiting):
-            selection.record(cluster, target, Happening.NOTED, f"{reason}: its images are removed")
+            selection.record(
+                cluster, target, HistoryKind.NOTED, f"{reason}: its images are removed"
+            )
         follow_up.for_runs(active, interrupt)
         lifecycle.refresh(cluster, job)
         return None
@@ -81,11 +83,11 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: Recalled) 
     return JobAction(act, partial(selection.is_running, cluster), follow_up)
 
 
-def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalled) -> JobAction:
+def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: FinishedJobs) -> JobAction:
     """Whatever the scheduler, a stopped queue, a limit on running jobs or `-a` would say."""
     follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> None:
+    def act(target: SelectedJob) -> None:
         if not caller.operator:
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may start a job")
         rooms = _rooms(cluster, request.hosts)
@@ -94,7 +96,7 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
             raise errors.refusal(errors.NO_ROOM, obstacle)
         start_more(target, 1)
 
-    def start_next(target: Target, rooms: list[Room]) -> str:
+    def start_next(target: SelectedJob, rooms: list[NodeResources]) -> str:
         """Returns why it could not."""
         job, position = target.job, _next_position(cluster, target)
         element = job.array.index(position or 0) if job.array else None
@@ -106,12 +108,14 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
             return f"it does not fit on {request.hosts} now"
         if allotments is None:
             return resource_reason.why_no_room(cluster, terms) or "it does not fit now"
-        selection.record(cluster, target, Happening.NOTED, f"Job Run at request of {caller.title}")
+        selection.record(
+            cluster, target, HistoryKind.NOTED, f"Job Run at request of {caller.title}"
+        )
         start_run.start(cluster, job, allotments, position if job.array else None)
         cluster.scheduler.ward = None  # Its nodes may just have been taken.
         return ""
 
-    def start_more(target: Target, started: int) -> None:
+    def start_more(target: SelectedJob, started: int) -> None:
         job, array = target.job, target.job.array
         if array is None:
             return
@@ -133,9 +137,9 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Recalle
 
 
 def prioritise(
-    cluster: Cluster, caller: Caller, request: Prioritise, recalled: Recalled
+    cluster: Cluster, caller: Caller, request: SetPriority, recalled: FinishedJobs
 ) -> JobAction:
-    def act(target: Target) -> None:
+    def act(target: SelectedJob) -> None:
         job = target.job
         if not caller.operator:
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may set a system priority")
@@ -143,7 +147,7 @@ def prioritise(
             raise errors.refusal(errors.BAD_ARRAY, "an array's elements share one priority")
         lifecycle.reshape(cluster, job, replace(job.shape, system_priority=request.priority))
         detail = f"System priority set to {request.priority} at request of {caller.title}"
-        cluster.record(Happening.NOTED, job, detail)
+        cluster.record(HistoryKind.NOTED, job, detail)
         lifecycle.refresh(cluster, job)
 
     return JobAction(act)
@@ -153,7 +157,7 @@ def _send_signal(cluster: Cluster, live: LiveRun, number: int) -> None:
     run_id = cluster.run_id(live.record)
     for part in live.parts.values():
         cluster.tell(
-            part.node, node_messages.Signal(cluster.next_serial(part.node), run_id, number)
+            part.node, node_messages.SignalRun(cluster.next_serial(part.node), run_id, number)
         )
 
 
@@ -161,7 +165,7 @@ def _suspend_or_resume(cluster: Cluster, caller: Caller, request: Signal) -> Job
     suspending, reason = request.signal.lower() == "suspend", f"at request of {caller.title}"
     follow_up = FollowUp(cluster)
 
-    def act(target: Target) -> str | None:
+    def act(target: SelectedJob) -> str | None:
         if not caller.operator:
             raise errors.refusal(errors.UNAUTHORIZED)
         active = selection.runs_in(cluster, target, RunPhase.ACTIVE)
@@ -177,17 +181,17 @@ def _suspend_or_resume(cluster: Cluster, caller: Caller, request: Signal) -> Job
         job_id = cluster.job_id(target.job, target.element)
         return f"{job_id} will resume as soon as its slots are free"
 
-    def suspend_or_resume(live: LiveRun) -> Await | None:
+    def suspend_or_resume(live: LiveRun) -> WaitForRunChange | None:
         run = live.record
         if suspending:
             suspend_run.suspend(cluster, live, reason, resumable=False)
         elif not run.suspension or not suspend_run.ask_to_resume(cluster, live, reason):
             return None
         job_id = cluster.job_id(cluster.jobs[run.number], run.element)
-        return Await(job_id, run.attempt, turn=run.turn)
+        return WaitForRunChange(job_id, run.attempt, turn=run.turn)
 
     def applies(job: Job) -> bool:
-        active = selection.runs_in(cluster, Target.whole(job), RunPhase.ACTIVE)
+        active = selection.runs_in(cluster, SelectedJob.whole(job), RunPhase.ACTIVE)
         return any(suspending or live.record.suspension for live in active)
 
     return JobAction(act, applies, follow_up)
@@ -204,7 +208,7 @@ def _check_answering(cluster: Cluster, active: list[LiveRun], advice: str) -> No
             raise errors.refusal(errors.BAD_STATE, cause)
 
 
-def _rooms(cluster: Cluster, hosts: str) -> list[Room]:
+def _rooms(cluster: Cluster, hosts: str) -> list[NodeResources]:
     """From `n1+n2`. What follows a name, as in `n1:ppn=2` or `n1/0`, is the job's own to say."""
     if not hosts:
         return list(cluster.capacity.open)
@@ -218,7 +222,7 @@ def _rooms(cluster: Cluster, hosts: str) -> list[Room]:
     return rooms
 
 
-def _rooms_that_exist(cluster: Cluster, hosts: str) -> list[Room]:
+def _rooms_that_exist(cluster: Cluster, hosts: str) -> list[NodeResources]:
     """A node may have been deleted between two steps of a request."""
     try:
         return _rooms(cluster, hosts)
@@ -226,7 +230,7 @@ def _rooms_that_exist(cluster: Cluster, hosts: str) -> list[Room]:
         return []
 
 
-def _check_startable(cluster: Cluster, target: Target) -> None:
+def _check_startable(cluster: Cluster, target: SelectedJob) -> None:
     job: Job = target.job
     array = job.array
     waiting = array.waiting_among(target.positions) if array else job.number not in cluster.runs_of
@@ -245,7 +249,7 @@ def _check_startable(cluster: Cluster, target: Target) -> None:
         raise errors.refusal(errors.BAD_REQUEST, detail=detail)
 
 
-def _next_position(cluster: Cluster, target: Target) -> int | None:
+def _next_position(cluster: Cluster, target: SelectedJob) -> int | None:
     """Of an array's next element to start; 0 for a plain job that has yet to."""
     array = target.job.array
     if array is None:

@@ -2,22 +2,22 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
-from torsion.model.job import Job, Spec
-from torsion.model.job_array import Array
-from torsion.model.resource_request import Request, Shape
+from torsion.model.changes import HistoryKind
+from torsion.model.job import Job, JobSpec
+from torsion.model.job_array import JobArray
+from torsion.model.resource_request import RequestGroup, ResourceRequest
 from torsion.model.settings import Queue, Server
 from torsion.pbs import acl, errors, input_limits, moab_extensions, units
 from torsion.pbs.array_spec import parse_array
 from torsion.pbs.environment import RUN_VARIABLES
 from torsion.pbs.escaping import counted, one_line
 from torsion.pbs.inherited_variables import users_own
-from torsion.protocol.replies import Problem, Submitted, Verdicts
+from torsion.protocol.replies import Problem, SubmitResults, Submitted
 from torsion.protocol.requests import Change, Submit, SubmitMany
-from torsion.rules.events import Caller, Recalled
+from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import dependencies, lifecycle, queue_admission, queue_limits
-from torsion.rules.jobs.job_options import Draft, check_path
+from torsion.rules.jobs.job_options import JobDraft, check_path
 from torsion.rules.state import Cluster
 from torsion.scheduler.policy.job_policy import has_qoses
 
@@ -25,13 +25,13 @@ _SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
 _NO_VARIABLES: dict[bytes, bytes] = {}
 
 
-def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled) -> Submitted:
+def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: FinishedJobs) -> Submitted:
     return _submit(cluster, caller, request, recalled)[0]
 
 
 def _submit(
-    cluster: Cluster, caller: Caller, request: Submit, recalled: Recalled
-) -> tuple[Submitted, Draft | None]:
+    cluster: Cluster, caller: Caller, request: Submit, recalled: FinishedJobs
+) -> tuple[Submitted, JobDraft | None]:
     """Also returns the job as admitted, if its like would be admitted in the same way."""
     server = cluster.server
     _check_caller(server, caller)
@@ -39,7 +39,7 @@ def _submit(
     queue = queue_admission.find_destination(cluster, request.destination)
     draft = _draft(cluster, caller, request, queue)
     job = draft.job
-    plan = dependencies.Plan()
+    plan = dependencies.DependencyPlan()
     if request.depend is not None:
         plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
     job.awaits, job.expects = plan.awaits, plan.expects
@@ -49,7 +49,7 @@ def _submit(
     draft.spec = spec
     _accept(cluster, draft)
     is_plain = request.depend is None and job.array is None and not queue.routes
-    model = Draft(cluster, caller, job, spec) if is_plain else None
+    model = JobDraft(cluster, caller, job, spec) if is_plain else None
     dependencies.carry_out(cluster, job, plan)
     warnings = [*draft.warnings, *_doubts(cluster, caller, request, job), plan.hopeless]
     warnings += (
@@ -63,11 +63,11 @@ def _submit(
 
 
 def submit_many(
-    cluster: Cluster, caller: Caller, request: SubmitMany, recalled: Recalled
-) -> Verdicts:
+    cluster: Cluster, caller: Caller, request: SubmitMany, recalled: FinishedJobs
+) -> SubmitResults:
     """Like jobs that follow each other share the work of being admitted."""
-    verdicts = Verdicts([], request.fingerprint)
-    last: tuple[Submit, Submit, Submitted, Draft] | None = None
+    verdicts = SubmitResults([], request.fingerprint)
+    last: tuple[Submit, Submit, Submitted, JobDraft] | None = None
     for job in request.jobs:
         likeness = replace(job, script=b"", name="", variables=_NO_VARIABLES)
         try:
@@ -96,7 +96,7 @@ def check_slot_limit(server: Server, limit: int | None) -> None:
 
 
 def _submit_twin(
-    cluster: Cluster, caller: Caller, request: Submit, models: Submit, model: Draft
+    cluster: Cluster, caller: Caller, request: Submit, models: Submit, model: JobDraft
 ) -> str:
     """`models` is the request of the model, which may differ in script, name and variables."""
     server, queue = cluster.server, cluster.queues[model.job.shape.queue]
@@ -116,13 +116,13 @@ def _submit_twin(
     return cluster.job_id(draft.job)
 
 
-def _accept(cluster: Cluster, draft: Draft) -> None:
+def _accept(cluster: Cluster, draft: JobDraft) -> None:
     job, changes = draft.job, cluster.changes
     cluster.server.next_job_number += 1
     changes.server, changes.specs[job.number] = cluster.server, draft.spec
     changes.contents.update(draft.contents)
     lifecycle.enter(cluster, job)
-    cluster.record(Happening.QUEUED, job, f"queue={job.shape.queue}")
+    cluster.record(HistoryKind.QUEUED, job, f"queue={job.shape.queue}")
 
 
 def _check_caller(server: Server, caller: Caller) -> None:
@@ -150,10 +150,10 @@ def _check_request(server: Server, request: Submit) -> None:
         )
 
 
-def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> Draft:
+def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> JobDraft:
     server, now = cluster.server, cluster.now.wall
     array = None if request.array is None else _array(server, request.array)
-    shape = Shape(caller.user, caller.group, "", queue.name, Request())
+    shape = RequestGroup(caller.user, caller.group, "", queue.name, ResourceRequest())
     job = Job(server.next_job_number, shape, created_at=now, modified_at=now, array=array)
     job.rerunnable = False if request.interactive else None
     if request.held and array:
@@ -161,7 +161,7 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> D
     elif request.held:
         job.holds = "u"
     sloppy = server.acl_group_sloppy or any(it.acl_group_sloppy for it in cluster.queues.values())
-    spec = Spec(
+    spec = JobSpec(
         name="",
         user=caller.user,
         uid=caller.uid,
@@ -183,7 +183,7 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> D
         submit_args=one_line(request.submit_args),
         other_groups=(caller.group, *caller.other_groups) if sloppy else (),
     )
-    draft = Draft(cluster, caller, job, spec)
+    draft = JobDraft(cluster, caller, job, spec)
     draft.rename(request.name)
     draft.take(request)
     draft.set_variables(_variables(server, caller, request, queue), request.variables)
@@ -191,11 +191,11 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> D
     return draft
 
 
-def _array(server: Server, text: str) -> Array:
+def _array(server: Server, text: str) -> JobArray:
     indices, limit = parse_array(text)
     check_slot_limit(server, limit)
     try:
-        array = Array.of(indices, limit or server.max_slot_limit, input_limits.ARRAY_RANGES)
+        array = JobArray.of(indices, limit or server.max_slot_limit, input_limits.ARRAY_RANGES)
     except ValueError as error:
         raise errors.refusal(errors.BAD_ARRAY, str(error)) from None
     if len(array.every) > server.max_job_array_size:

@@ -21,12 +21,12 @@ class StartFailures(Struct):
     repeaters: tuple[int, ...] = ()  # The jobs that have failed twice since the last good start.
 
 
-class Attempt(NamedTuple):
+class SeriesRun(NamedTuple):
     run: Run
     submitted_at: float
 
 
-class Phase(Enum):
+class NodeStanding(Enum):
     """Where a node stands with a series."""
 
     TRUSTED = auto()
@@ -37,22 +37,22 @@ class Phase(Enum):
     ON_TRIAL = auto()  # It has that run, and gets no more until the result is known.
 
 
-class Results(Struct, eq=False):
+class SeriesResults(Struct, eq=False):
     """How the runs of a series have fared on one node."""
 
     # By job and attempt, oldest first: the runs that have neither failed nor done well yet.
-    undecided: dict[tuple[int, int], Attempt] = {}
+    undecided: dict[tuple[int, int], SeriesRun] = {}
     trial: Run | None = None
-    latest_good: Attempt | None = None
+    latest_good: SeriesRun | None = None
     # The fast failures since the last good run: how many, the first, the last, and its cause.
     failures: int = 0
-    first_failed: Attempt | None = None
-    last_failed: Attempt | None = None
+    first_failed: SeriesRun | None = None
+    last_failed: SeriesRun | None = None
     failed_at: float = 0.0
     cause: str = ""
     # The nodes that could have caused the last failure, until this one is named for it.
     suspects: tuple[str, ...] = ()
-    phase: Phase = Phase.TRUSTED
+    phase: NodeStanding = NodeStanding.TRUSTED
     until: float = 0.0  # When an exclusion ends.
     failed_trials: int = 0
     confirmed: bool = False
@@ -65,8 +65,8 @@ class Series(Struct, eq=False):
     key: Hashable
     user: str
     # By node. Those that do not fail are in the order of their latest news.
-    working: dict[str, Results] = {}
-    failing: dict[str, Results] = {}
+    working: dict[str, SeriesResults] = {}
+    failing: dict[str, SeriesResults] = {}
     # By node: the one run that is to show whether it works without the suspected node.
     probes: dict[str, Run] = {}
     active_at: float = 0.0

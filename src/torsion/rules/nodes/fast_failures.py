@@ -12,15 +12,15 @@ from itertools import islice
 from math import inf
 
 from torsion.model.job import Job
-from torsion.model.node_fault import Fault
+from torsion.model.node_fault import NodeFault
 from torsion.model.run import Ending, Run, RunEnd, RunPhase
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted, one_line
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_faults
-from torsion.rules.nodes.failure_records import Attempt, Phase, Results, Series
-from torsion.rules.state import Cluster, LiveRun, Part
-from torsion.scheduler.placement.node_exclusions import Access
+from torsion.rules.nodes.failure_records import NodeStanding, Series, SeriesResults, SeriesRun
+from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 FAST_S = 10
 _FEWEST_FAILURES = 3
@@ -49,20 +49,20 @@ _KILLED = {
     exit_status.OVER_WALLTIME,
     exit_status.OVER_CPU_TIME,
 }
-_UNPROVEN = (Phase.AVOIDED, Phase.SET_ASIDE)
+_UNPROVEN = (NodeStanding.AVOIDED, NodeStanding.SET_ASIDE)
 _ACCESS = {
-    Phase.TRUSTED: Access.OPEN,
-    Phase.AVOIDED: Access.LAST_CHOICE,
-    Phase.SET_ASIDE: Access.IF_NEEDED,
-    Phase.EXCLUDED: Access.IF_NEEDED,
-    Phase.AWAITING_TRIAL: Access.OPEN,
-    Phase.ON_TRIAL: Access.IF_NEEDED,
+    NodeStanding.TRUSTED: NodeAccess.OPEN,
+    NodeStanding.AVOIDED: NodeAccess.LAST_CHOICE,
+    NodeStanding.SET_ASIDE: NodeAccess.IF_NEEDED,
+    NodeStanding.EXCLUDED: NodeAccess.IF_NEEDED,
+    NodeStanding.AWAITING_TRIAL: NodeAccess.OPEN,
+    NodeStanding.ON_TRIAL: NodeAccess.IF_NEEDED,
 }
 
 
 def note_start(cluster: Cluster, job: Job, live: LiveRun) -> None:
     series, run = _series(cluster, job), live.record
-    attempt = Attempt(run, job.created_at)
+    attempt = SeriesRun(run, job.created_at)
     for allotment in run.allotments:
         results = _results(series, allotment.node)
         # This drops the runs that ended with no verdict, such as those that never began.
@@ -70,9 +70,9 @@ def note_start(cluster: Cluster, job: Job, live: LiveRun) -> None:
         if node and len(results.undecided) > 2 * len(node.parts):
             results.undecided = {_run_key(each.run): each for each in _undecided(results)}
         results.undecided[_run_key(run)] = attempt
-        if results.phase is Phase.AWAITING_TRIAL:
+        if results.phase is NodeStanding.AWAITING_TRIAL:
             results.trial = run
-            _set_phase(cluster, series, allotment.node, Phase.ON_TRIAL)
+            _set_phase(cluster, series, allotment.node, NodeStanding.ON_TRIAL)
     if len(series.failing) <= _FEW_NODES:
         _start_probes(cluster, series, run)
 
@@ -85,7 +85,7 @@ def note_progress(cluster: Cluster, live: LiveRun) -> None:
         _note_good(cluster, cluster.jobs[live.record.number], live)
 
 
-def note_end(cluster: Cluster, part: Part, end: RunEnd) -> None:
+def note_end(cluster: Cluster, part: RunPart, end: RunEnd) -> None:
     """Call it before the run is ended."""
     live, run = part.live, part.live.record
     if end.ending is not Ending.FINISHED or end.node_out_of_memory or end.exit_status in _KILLED:
@@ -135,10 +135,10 @@ def _series(cluster: Cluster, job: Job) -> Series:
     return series
 
 
-def _results(series: Series, name: str) -> Results:
+def _results(series: Series, name: str) -> SeriesResults:
     if name in series.failing:
         return series.failing[name]
-    results = series.working.pop(name) if name in series.working else Results()
+    results = series.working.pop(name) if name in series.working else SeriesResults()
     series.working[name] = results
     return results
 
@@ -146,7 +146,7 @@ def _results(series: Series, name: str) -> Results:
 def _note_good(cluster: Cluster, job: Job, live: LiveRun) -> None:
     live.judged = True
     run, series = live.record, _series(cluster, job)
-    attempt = Attempt(run, job.created_at)
+    attempt = SeriesRun(run, job.created_at)
     series.good_runs += 1
     series.last_good_start = max(series.last_good_start, run.started_at)
     for name in [allotment.node for allotment in run.allotments]:
@@ -168,7 +168,7 @@ def _note_failure(
 ) -> None:
     """`suspects` are the nodes that could have caused it."""
     live.judged = True
-    series, attempt = _series(cluster, job), Attempt(live.record, job.created_at)
+    series, attempt = _series(cluster, job), SeriesRun(live.record, job.created_at)
     for allotment in attempt.run.allotments:
         _results(series, allotment.node).undecided.pop(_run_key(attempt.run), None)
     for name in suspects:
@@ -179,14 +179,19 @@ def _note_failure(
     name = max(suspects, key=lambda name: _suspicion(_results(series, name)))
     results = _results(series, name)
     assert results.first_failed
-    if results.phase is Phase.TRUSTED:
+    if results.phase is NodeStanding.TRUSTED:
         if not _is_beyond_chance(series, results.failures):
             return
         series.failing[name] = series.working.pop(name)
         cluster.failing_series[series] = None
         results.until = cluster.now.uptime + FAST_S
-        _set_phase(cluster, series, name, Phase.SET_ASIDE if len(suspects) > 1 else Phase.AVOIDED)
-    elif results.phase is Phase.ON_TRIAL and results.trial is attempt.run:
+        _set_phase(
+            cluster,
+            series,
+            name,
+            NodeStanding.SET_ASIDE if len(suspects) > 1 else NodeStanding.AVOIDED,
+        )
+    elif results.phase is NodeStanding.ON_TRIAL and results.trial is attempt.run:
         results.failed_trials += 1
         results.confirmed |= series.last_good_start >= results.first_failed.run.started_at
         _exclude(cluster, series, name)
@@ -198,8 +203,8 @@ def _note_failure(
         _exclude(cluster, series, name)
 
 
-def _count_failure(results: Results, attempt: Attempt, end: RunEnd, now: float) -> None:
-    if results.phase is Phase.TRUSTED and now - results.failed_at > _KEPT_S:
+def _count_failure(results: SeriesResults, attempt: SeriesRun, end: RunEnd, now: float) -> None:
+    if results.phase is NodeStanding.TRUSTED and now - results.failed_at > _KEPT_S:
         results.failures, results.first_failed = 0, None
     results.failures += 1
     results.first_failed, results.last_failed = results.first_failed or attempt, attempt
@@ -207,9 +212,9 @@ def _count_failure(results: Results, attempt: Attempt, end: RunEnd, now: float) 
     results.cause = one_line(end.note[:_LONGEST_CAUSE]) or f"exit status {end.exit_status}"
 
 
-def _suspicion(results: Results) -> tuple[int, bool, int, float]:
+def _suspicion(results: SeriesResults) -> tuple[int, bool, int, float]:
     """Among equals it is the one already suspected, or else the one with least in its favour."""
-    suspected = results.phase is not Phase.TRUSTED
+    suspected = results.phase is not NodeStanding.TRUSTED
     return results.failures, suspected, -len(results.undecided), -_last_good_start(results)
 
 
@@ -217,12 +222,12 @@ def _start_probes(cluster: Cluster, series: Series, run: Run) -> None:
     """A node that has only ever failed with the suspect may be the cause, so it gets one run."""
     nodes = {allotment.node for allotment in run.allotments}
     for suspect, results in series.failing.items():
-        if suspect in nodes or _ACCESS[results.phase] is not Access.IF_NEEDED:
+        if suspect in nodes or _ACCESS[results.phase] is not NodeAccess.IF_NEEDED:
             continue
         for name in nodes.intersection(results.suspects):
             if _results(series, name).failures == results.failures and name in cluster.nodes:
                 series.probes[name] = run
-                _restrict_for_probe(cluster, series, name, Access.PAUSED)
+                _restrict_for_probe(cluster, series, name, NodeAccess.PAUSED)
 
 
 def _end_probes(cluster: Cluster, series: Series) -> None:
@@ -230,19 +235,19 @@ def _end_probes(cluster: Cluster, series: Series) -> None:
         undecided = _run_key(run) in _results(series, name).undecided
         if not (undecided and run.phase is RunPhase.ACTIVE and series.failing):
             del series.probes[name]
-            _restrict_for_probe(cluster, series, name, Access.OPEN)
+            _restrict_for_probe(cluster, series, name, NodeAccess.OPEN)
 
 
-def _restrict_for_probe(cluster: Cluster, series: Series, name: str, access: Access) -> None:
+def _restrict_for_probe(cluster: Cluster, series: Series, name: str, access: NodeAccess) -> None:
     if node := cluster.nodes.get(name):
         node_faults.restrict(cluster, node, series.user, (series.key, "probe"), access)
 
 
-def _last_good_start(results: Results) -> float:
+def _last_good_start(results: SeriesResults) -> float:
     return results.latest_good.run.started_at if results.latest_good else -inf
 
 
-def _partners(series: Series, results: Results) -> Iterator[Results]:
+def _partners(series: Series, results: SeriesResults) -> Iterator[SeriesResults]:
     """The other nodes that could have caused its last failure."""
     # A good run acquits its nodes first to last, so those that still have failures are at the end.
     for name in reversed(results.suspects):
@@ -295,26 +300,26 @@ def _clear_excused(cluster: Cluster, series: Series) -> None:
 def _stop_blaming(cluster: Cluster, series: Series, name: str) -> None:
     """The only failing node stays out after a failed trial, or while runs are tried without it."""
     results = series.failing[name]
-    is_aside = results.phase is Phase.SET_ASIDE and cluster.now.uptime < results.until
+    is_aside = results.phase is NodeStanding.SET_ASIDE and cluster.now.uptime < results.until
     stays_out = len(series.failing) == 1 and (results.failed_trials or is_aside)
-    if stays_out or results.phase is Phase.AVOIDED:
+    if stays_out or results.phase is NodeStanding.AVOIDED:
         return
-    _set_phase(cluster, series, name, Phase.AVOIDED)
+    _set_phase(cluster, series, name, NodeStanding.AVOIDED)
     if not results.confirmed and (node := cluster.nodes.get(name)):
         node_faults.retract(cluster, node, series.user, str(series.key))
 
 
-def _has_survivor(results: Results) -> bool:
+def _has_survivor(results: SeriesResults) -> bool:
     assert results.first_failed
     oldest = next(_undecided(results), None)
     return oldest is not None and oldest.run.started_at <= results.first_failed.run.started_at
 
 
-def _undecided(results: Results) -> Iterator[Attempt]:
+def _undecided(results: SeriesResults) -> Iterator[SeriesRun]:
     return (each for each in results.undecided.values() if each.run.phase is RunPhase.ACTIVE)
 
 
-def _witnesses(series: Series) -> Iterator[tuple[Attempt, bool]]:
+def _witnesses(series: Series) -> Iterator[tuple[SeriesRun, bool]]:
     """For each other node, a like run that was alive during the failures, and if it is good."""
     firsts = [results.first_failed for results in series.failing.values() if results.first_failed]
     started_at = min(first.run.started_at for first in firsts)
@@ -344,18 +349,18 @@ def _blame(cluster: Cluster, series: Series, name: str, good_submitted_at: float
         _name(cluster, series, name)
     # The first exclusion may be a false alarm, so it ends as soon as a trial can tell.
     comparable = series.last_good_start >= results.first_failed.run.started_at
-    if results.phase is Phase.EXCLUDED and comparable and not results.failed_trials:
-        _set_phase(cluster, series, name, Phase.AWAITING_TRIAL)
+    if results.phase is NodeStanding.EXCLUDED and comparable and not results.failed_trials:
+        _set_phase(cluster, series, name, NodeStanding.AWAITING_TRIAL)
 
 
 def _exclude(cluster: Cluster, series: Series, name: str) -> None:
     results = series.failing[name]
     for_s = _EXCLUDED_FOR_S[min(results.failed_trials, len(_EXCLUDED_FOR_S) - 1)]
     results.until = cluster.now.uptime + for_s
-    _set_phase(cluster, series, name, Phase.EXCLUDED)
+    _set_phase(cluster, series, name, NodeStanding.EXCLUDED)
     if results.failed_trials:
         text = f"node {name} gets none of {series.user}'s jobs for {for_s} s"
-        cluster.effects.append(Notice(f"{text}: {_describe(series, results)}", warning=True))
+        cluster.effects.append(LogNotice(f"{text}: {_describe(series, results)}", warning=True))
 
 
 def _name(cluster: Cluster, series: Series, name: str) -> None:
@@ -373,27 +378,27 @@ def _name(cluster: Cluster, series: Series, name: str) -> None:
     )
     since, text = results.first_failed.run.started_at, _describe(series, results)
     failed_at = cluster.now.wall - (cluster.now.uptime - results.failed_at)
-    fault = Fault(str(series.key), text, remedy, failed_at, since, results.confirmed)
+    fault = NodeFault(str(series.key), text, remedy, failed_at, since, results.confirmed)
     node_faults.record(cluster, node, series.user, fault)
 
 
-def _describe(series: Series, results: Results) -> str:
+def _describe(series: Series, results: SeriesResults) -> str:
     what = f"{counted(results.failures, 'job')} of {series.user}'s"
     if isinstance(series.key, int):
         what = f"{counted(results.failures, 'element')} of {series.user}'s array {series.key}"
     return f"{what} in a row failed at once on it, while others ran elsewhere: {results.cause}"
 
 
-def _set_phase(cluster: Cluster, series: Series, name: str, phase: Phase) -> None:
+def _set_phase(cluster: Cluster, series: Series, name: str, phase: NodeStanding) -> None:
     results = series.failing[name]
     results.phase = phase
-    if phase is Phase.AVOIDED:
+    if phase is NodeStanding.AVOIDED:
         results.named = 0
     if node := cluster.nodes.get(name):
         node_faults.restrict(cluster, node, series.user, series.key, _ACCESS[phase])
 
 
-def _acquit(cluster: Cluster, series: Series, name: str, results: Results, good: Run) -> None:
+def _acquit(cluster: Cluster, series: Series, name: str, results: SeriesResults, good: Run) -> None:
     """The node has been repaired, or else its failures were chance."""
     assert results.last_failed
     repaired = results.confirmed and good.started_at > results.last_failed.run.started_at
@@ -408,7 +413,7 @@ def _acquit(cluster: Cluster, series: Series, name: str, results: Results, good:
 
 
 def _clear(cluster: Cluster, series: Series, name: str, *, retract: bool) -> None:
-    _set_phase(cluster, series, name, Phase.TRUSTED)
+    _set_phase(cluster, series, name, NodeStanding.TRUSTED)
     results = series.working[name] = series.failing.pop(name)
     results.failed_trials, results.named, results.confirmed = 0, 0, False
     if retract and (node := cluster.nodes.get(name)):
@@ -428,22 +433,22 @@ def _expire_failures(cluster: Cluster, series: Series) -> None:
     array_is_over = isinstance(series.key, int) and series.key not in cluster.jobs
     for name, results in list(series.failing.items()):
         kept_s = node_faults.REMEMBERED_S if results.failed_trials else _KEPT_S
-        excluded = results.phase is Phase.EXCLUDED
+        excluded = results.phase is NodeStanding.EXCLUDED
         stale = now - results.failed_at > kept_s or name not in cluster.nodes
         if stale or script_is_over or (array_is_over and not excluded):
             _clear(cluster, series, name, retract=False)
             results.failures, results.first_failed = 0, None
         elif (excluded and results.until <= now) or _trial_was_cut_short(results):
-            _set_phase(cluster, series, name, Phase.AWAITING_TRIAL)
+            _set_phase(cluster, series, name, NodeStanding.AWAITING_TRIAL)
 
 
-def _trial_was_cut_short(results: Results) -> bool:
+def _trial_was_cut_short(results: SeriesResults) -> bool:
     """It was deleted, say, or never began."""
     ended = results.trial is not None and results.trial.phase is not RunPhase.ACTIVE
-    return results.phase is Phase.ON_TRIAL and ended
+    return results.phase is NodeStanding.ON_TRIAL and ended
 
 
-def _has_live_run(results: Results) -> bool:
+def _has_live_run(results: SeriesResults) -> bool:
     good = results.latest_good
     return any(_undecided(results)) or (good is not None and good.run.phase is RunPhase.ACTIVE)
 

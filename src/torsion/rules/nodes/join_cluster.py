@@ -10,14 +10,14 @@ from torsion.pbs import acl, attribute_types, errors
 from torsion.pbs.escaping import one_line
 from torsion.protocol.addresses import token_name
 from torsion.protocol.api_types import Finding
-from torsion.protocol.handshake import Enrol
-from torsion.protocol.replies import Done, Enrolled, Problem, Reply, Retry
+from torsion.protocol.handshake import Join
+from torsion.protocol.replies import Done, Joined, Problem, Reply, Retry
 from torsion.protocol.requests import MakeToken, RevokeToken
 from torsion.rules import permissions
 from torsion.rules.admin import api_tokens
-from torsion.rules.events import Answer, Caller, Credential, Enrolling, Notice
+from torsion.rules.events import Caller, CertificateIdentity, JoinRequested, LogNotice, SendReply
 from torsion.rules.nodes import node_state
-from torsion.rules.state import Cluster, LiveNode, Refusal
+from torsion.rules.state import Cluster, HostRefusal, LiveNode
 
 _MOST_TOKENS = 10_000
 _MOST_REFUSALS = 200
@@ -42,7 +42,7 @@ def make_token(cluster: Cluster, caller: Caller, request: MakeToken) -> Done:
     expires_at = None if request.lifetime_s is None else cluster.now.wall + request.lifetime_s
     limits = (request.role, request.names, request.rejoin, request.uses, expires_at)
     _save_token(cluster, Token(name, request.digest, *limits, made_by))
-    cluster.effects.append(Notice(f"token {name} was made by {made_by}"))
+    cluster.effects.append(LogNotice(f"token {name} was made by {made_by}"))
     return Done()
 
 
@@ -51,7 +51,7 @@ def revoke_token(cluster: Cluster, caller: Caller, request: RevokeToken) -> Done
     if request.name not in cluster.tokens:
         raise errors.refusal(errors.BAD_REQUEST, f"there is no token {request.name[:80]!r}")
     _forget_token(cluster, request.name)
-    cluster.effects.append(Notice(f"token {request.name} was revoked by {caller.user}"))
+    cluster.effects.append(LogNotice(f"token {request.name} was revoked by {caller.user}"))
     return Done()
 
 
@@ -61,17 +61,17 @@ def why_spent(token: Token, now: float) -> str:
     return "has expired" if token.expires_at is not None and now > token.expires_at else ""
 
 
-def enrol(cluster: Cluster, event: Enrolling) -> None:
+def enrol(cluster: Cluster, event: JoinRequested) -> None:
     reply: Reply
     try:
         reply = _enrol(cluster, event)
     except ValueError as error:
         note_refusal(cluster, event.request.name, event.address, str(error))
         reply = Problem(1, "the server refused this host", str(error))
-    cluster.effects.append(Answer(event.client, reply))
+    cluster.effects.append(SendReply(event.client, reply))
 
 
-def why_refused(cluster: Cluster, credential: Credential) -> str:
+def why_refused(cluster: Cluster, credential: CertificateIdentity) -> str:
     """Empty if the certificate is good now."""
     if cause := why_unknown(cluster, credential.name, credential.key):
         return cause
@@ -104,9 +104,9 @@ def note_refusal(cluster: Cluster, name: str, address: str, cause: str) -> None:
     earlier = cluster.refusals.pop(name, None)
     if len(cluster.refusals) >= _MOST_REFUSALS:
         del cluster.refusals[next(iter(cluster.refusals))]
-    cluster.refusals[name] = Refusal(cluster.now.uptime, address, cause)
+    cluster.refusals[name] = HostRefusal(cluster.now.uptime, address, cause)
     if earlier is None or earlier.cause != cause:
-        cluster.effects.append(Notice(describe_refusal(cluster, name), warning=True))
+        cluster.effects.append(LogNotice(describe_refusal(cluster, name), warning=True))
 
 
 def describe_refusal(cluster: Cluster, name: str) -> str:
@@ -125,7 +125,7 @@ def expire(cluster: Cluster) -> None:
             _forget_token(cluster, name)
 
 
-def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
+def _enrol(cluster: Cluster, event: JoinRequested) -> Reply:
     request, digest = event.request, sha256(event.request.secret).digest()
     token = cluster.tokens.get(token_name(digest))
     if token is None or token.digest != digest:
@@ -136,7 +136,7 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     if request.standby:
         _check_token(cluster, token, request)
         _spend(cluster, token, f"the standby server {name} joined from {event.address}")
-        return Enrolled()
+        return Joined()
     host = cluster.hosts.get(name)
     record = host.record if host else Node(name, submit_only=request.submit_only)
     record = replace(record, np=request.slots or record.np)
@@ -145,7 +145,7 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
         # It did not hear the first answer, or has a good certificate anyway.
         if record.hardware is None or host.link is not None:
             node_state.save(cluster, record)
-            return Enrolled()
+            return Joined()
     _check_token(cluster, token, request)
     _check_role(request, record)
     if host and record.key != event.key:
@@ -163,7 +163,7 @@ def _enrol(cluster: Cluster, event: Enrolling) -> Reply:
     node_state.save(cluster, replace(record, hardware=hardware))
     cluster.refusals.pop(name, None)
     _spend(cluster, token, f"{name} joined from {event.address}")
-    return Enrolled()
+    return Joined()
 
 
 def _spend(cluster: Cluster, token: Token, news: str) -> None:
@@ -171,10 +171,10 @@ def _spend(cluster: Cluster, token: Token, news: str) -> None:
         spent = token.uses == 1 and token.expires_at is None
         expires_at = cluster.now.wall if spent else token.expires_at
         _save_token(cluster, replace(token, uses=token.uses - 1, expires_at=expires_at))
-    cluster.effects.append(Notice(f"{news} with token {token.name}"))
+    cluster.effects.append(LogNotice(f"{news} with token {token.name}"))
 
 
-def _check_token(cluster: Cluster, token: Token, request: Enrol) -> None:
+def _check_token(cluster: Cluster, token: Token, request: Join) -> None:
     name, server = request.name, cluster.server
     if spent := why_spent(token, cluster.now.wall):
         raise ValueError(f"token {token.name} {spent}; make another with `torsion token`")
@@ -192,7 +192,7 @@ def _check_token(cluster: Cluster, token: Token, request: Enrol) -> None:
         raise ValueError(f"{name} has special rights, so it needs a token made with --names {name}")
 
 
-def _check_takeover(token: Token, request: Enrol, host: LiveNode) -> None:
+def _check_takeover(token: Token, request: Join, host: LiveNode) -> None:
     name = request.name
     if host.link is not None:
         raise ValueError(f"a live host is called {name}; choose another name with --name")
@@ -201,7 +201,7 @@ def _check_takeover(token: Token, request: Enrol, host: LiveNode) -> None:
         raise ValueError(f"a host called {name} has joined before; {remedy}")
 
 
-def _check_role(request: Enrol, record: Node) -> None:
+def _check_role(request: Join, record: Node) -> None:
     if record.submit_only != request.submit_only:
         role = "a login host" if record.submit_only else "a node"
         raise ValueError(f"{record.name} is {role}; to change that, delete it with qmgr first")

@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable
 
-from torsion.model.node_fault import Fault
+from torsion.model.node_fault import NodeFault
 from torsion.pbs.escaping import counted, listed, one_line
 from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Finding
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_state
-from torsion.rules.nodes.failure_records import Phase
+from torsion.rules.nodes.failure_records import NodeStanding
 from torsion.rules.state import Cluster, LiveNode
-from torsion.scheduler.placement.node_exclusions import Access
+from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 REMEMBERED_S = 24 * 3600
 # So many users' jobs must fail on a node before it is taken from everyone.
@@ -20,23 +20,25 @@ _PROBLEM_FOR_S = 3600
 _MOST_SHOWN = 3
 
 
-def restrict(cluster: Cluster, node: LiveNode, user: str, source: Hashable, access: Access) -> None:
+def restrict(
+    cluster: Cluster, node: LiveNode, user: str, source: Hashable, access: NodeAccess
+) -> None:
     """Sets what one source of evidence asks for. The strictest of a user's counts."""
     sources = node.restrictions.setdefault(user, {})
-    before = max(sources.values(), default=Access.OPEN)
+    before = max(sources.values(), default=NodeAccess.OPEN)
     sources[source] = access
-    if access is Access.OPEN:
+    if access is NodeAccess.OPEN:
         del sources[source]
     if not sources:
         del node.restrictions[user]
-    after = max(sources.values(), default=Access.OPEN)
+    after = max(sources.values(), default=NodeAccess.OPEN)
     name = node.record.name
     if after is not before and cluster.nodes.get(name) is node:
         cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, after)
         cluster.needs_scheduling = True
 
 
-def record(cluster: Cluster, node: LiveNode, user: str, fault: Fault) -> None:
+def record(cluster: Cluster, node: LiveNode, user: str, fault: NodeFault) -> None:
     """A node has one entry for each user. A doubtful fault does not replace a certain one."""
     earlier = node.faults.get(user)
     if earlier and earlier.confirmed and not (earlier.mended or fault.confirmed):
@@ -70,9 +72,9 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
         _save(cluster, node)
     for series in cluster.failing_series:
         results = series.failing.get(node.record.name)
-        if results and results.phase is Phase.EXCLUDED:
-            results.phase = Phase.AWAITING_TRIAL
-            restrict(cluster, node, series.user, series.key, Access.OPEN)
+        if results and results.phase is NodeStanding.EXCLUDED:
+            results.phase = NodeStanding.AWAITING_TRIAL
+            restrict(cluster, node, series.user, series.key, NodeAccess.OPEN)
     for user in node.shunned:
         node.shunned[user] = (now, "")
     node.withdrawal = None
@@ -96,7 +98,7 @@ def expire(cluster: Cluster) -> None:
 
 
 def is_kept_off(node: LiveNode, user: str) -> bool:
-    return user in node.shunned or Access.IF_NEEDED in node.restrictions.get(user, {}).values()
+    return user in node.shunned or NodeAccess.IF_NEEDED in node.restrictions.get(user, {}).values()
 
 
 def describe(cluster: Cluster, node: LiveNode, user: str) -> str:
@@ -144,5 +146,5 @@ def _withdraw_if_several(cluster: Cluster, node: LiveNode) -> None:
     node.withdrawal = (cluster.now.uptime + _WITHDRAWN_S, why)
     node.faults_count_from = cluster.now.wall
     text = f"node {node.record.name} gets no work for {_WITHDRAWN_S} s: {why}"
-    cluster.effects.append(Notice(text, warning=True))
+    cluster.effects.append(LogNotice(text, warning=True))
     node_state.review(cluster, node)

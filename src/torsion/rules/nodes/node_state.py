@@ -5,10 +5,10 @@ from torsion.pbs.units import parse_size
 from torsion.protocol.api_types import ServerHost
 from torsion.protocol.node_messages import NodeSettings, Welcome
 from torsion.rules.checkpoint import images, mechanisms
-from torsion.rules.events import CloseLink, Notice
+from torsion.rules.events import DisconnectNode, LogNotice
 from torsion.rules.nodes import silence
 from torsion.rules.state import Cluster, Incident, LiveNode
-from torsion.scheduler.placement.node_exclusions import Access
+from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 _FIRST_REST_S = 1.0
 _LONGEST_REST_S = 30.0
@@ -41,7 +41,7 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
     drop_link(cluster, node, "it was deleted")
     if cluster.nodes.pop(name, None):
         for user in node.restrictions:
-            cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, Access.OPEN)
+            cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, NodeAccess.OPEN)
         cluster.capacity.remove(name)
         silence.forget(cluster, name)
     for index in (
@@ -155,7 +155,10 @@ def note_heard(cluster: Cluster, node: LiveNode) -> None:
 
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
-        cluster.effects += (CloseLink(node.link), Notice(f"host {node.record.name} is down: {why}"))
+        cluster.effects += (
+            DisconnectNode(node.link),
+            LogNotice(f"host {node.record.name} is down: {why}"),
+        )
         node.note(Incident(cluster.now.wall, "down", why))
         # Whoever was refused under its name while it was connected is not why it is down.
         cluster.refusals.pop(node.record.name, None)
@@ -182,7 +185,7 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         node.trouble = trouble
         cluster.resting_nodes[node.record.name] = node
         text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
-        cluster.effects.append(Notice(text, warning=True))
+        cluster.effects.append(LogNotice(text, warning=True))
         review(cluster, node)
 
 
@@ -190,7 +193,7 @@ def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float) ->
     """Keeps one user's jobs off a node for a while. Others' are none the worse."""
     if user not in node.shunned:
         text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
-        cluster.effects.append(Notice(text, warning=True))
+        cluster.effects.append(LogNotice(text, warning=True))
     node.shunned[user] = (cluster.now.uptime + for_s, why)
     cluster.resting_nodes[node.record.name] = node
     cluster.capacity.set_shunned(node.record.name, user, True)

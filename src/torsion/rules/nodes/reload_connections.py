@@ -1,7 +1,7 @@
 """Keeping hosts connected when the server reads its state again, after a fault in its rules."""
 
 from torsion.rules import timeouts
-from torsion.rules.events import CloseLink
+from torsion.rules.events import DisconnectNode
 from torsion.rules.nodes import node_state
 from torsion.rules.state import Cluster, LiveNode
 
@@ -38,7 +38,7 @@ def keep_connections(old: Cluster, new: Cluster) -> None:
             _keep_connection(new, earlier, host)
         else:
             # What it said as it connected was never committed, so it must say that again.
-            new.effects.append(CloseLink(earlier.link))
+            new.effects.append(DisconnectNode(earlier.link))
     timeouts.carry_over(old, new)
 
 

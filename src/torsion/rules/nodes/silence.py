@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torsion.model.run import RunPhase
 from torsion.model.settings import Node
 from torsion.pbs.units import format_duration
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.nodes.silence_records import Silence
 from torsion.rules.state import Cluster, LiveNode
 
@@ -177,9 +177,9 @@ def _announce(cluster: Cluster, paused_count: int) -> None:
     count = paused_count if paused_count >= _MANY_NODES else 0
     earlier_count, silences.paused_count = silences.paused_count, count
     if count and not earlier_count:
-        cluster.effects.append(Notice(f"ALERT: {alert(cluster)}", warning=True))
+        cluster.effects.append(LogNotice(f"ALERT: {alert(cluster)}", warning=True))
     elif earlier_count and not count:
-        cluster.effects.append(Notice("the pause for nodes that fell silent together is over"))
+        cluster.effects.append(LogNotice("the pause for nodes that fell silent together is over"))
 
 
 def _save(cluster: Cluster, node: LiveNode) -> None:

@@ -1,23 +1,23 @@
 """Who may be put through to a running job or a host, and which files a courier may touch."""
 
 from torsion.model.delivery import Delivery
-from torsion.model.job import SERVER_HOST, Body, Job, JobState, Spec
+from torsion.model.job import SERVER_HOST, Job, JobBody, JobSpec, JobState
 from torsion.model.run import Run, RunId, RunPhase
 from torsion.pbs import errors, output_paths
 from torsion.pbs.environment import split_variables
 from torsion.pbs.ids import JobRef
 from torsion.protocol.replies import Connected
-from torsion.protocol.requests import Reach, Read, Send
+from torsion.protocol.requests import AttachToJob, ReadOutput, TransferFiles
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.explain import pending_reason
 from torsion.rules.runs import output_location
-from torsion.rules.state import Cluster, LiveNode, LiveRun, Part
+from torsion.rules.state import Cluster, LiveNode, LiveRun, RunPart
 
 
 def part_to_reach(
-    cluster: Cluster, caller: Caller, request: Reach, job: Job, ref: JobRef, spec: Spec
-) -> Part | str:
+    cluster: Cluster, caller: Caller, request: AttachToJob, job: Job, ref: JobRef, spec: JobSpec
+) -> RunPart | str:
     """The part, or why it cannot be reached yet. Not even a manager may: it runs as its owner."""
     live = cluster.live_run(job.number, ref.element)
     inside = live and _part_named(cluster, live, caller.via)
@@ -45,7 +45,7 @@ def part_to_reach(
     raise errors.refusal(errors.BAD_REQUEST, f"{wanted[:100]} is not one of the job's nodes")
 
 
-def _part_named(cluster: Cluster, live: LiveRun, name: str) -> Part | None:
+def _part_named(cluster: Cluster, live: LiveRun, name: str) -> RunPart | None:
     """A wide job calls each of its nodes, so this must not search through them."""
     node = cluster.nodes.get(name)
     return node.parts.get(cluster.run_id(live.record)) if node else None
@@ -65,7 +65,12 @@ def delivery_of(cluster: Cluster, node: str, number: int, attempt: int) -> Deliv
 
 
 def errand(
-    cluster: Cluster, caller: Caller, request: Send, job: Job, body: Body, ended: Run | None
+    cluster: Cluster,
+    caller: Caller,
+    request: TransferFiles,
+    job: Job,
+    body: JobBody,
+    ended: Run | None,
 ) -> Connected:
     """The paths come from the job's record, never from its node. `ended` awaits delivery."""
     node, spec = cluster.nodes.get(request.node), body.spec
@@ -83,7 +88,7 @@ def errand(
     return Connected(paths, spec.umask, 1 if run.origin else run.start_count)
 
 
-def _part_on(cluster: Cluster, node: LiveNode, number: int, attempt: int) -> Part | None:
+def _part_on(cluster: Cluster, node: LiveNode, number: int, attempt: int) -> RunPart | None:
     found = node.parts.get(RunId(cluster.server.incarnation, number, attempt))
     restored = (
         it for run, it in node.parts.items() if (run.number, run.attempt) == (number, attempt)
@@ -92,7 +97,7 @@ def _part_on(cluster: Cluster, node: LiveNode, number: int, attempt: int) -> Par
 
 
 def reading(
-    cluster: Cluster, caller: Caller, request: Read, job: Job, run: Run | None, body: Body
+    cluster: Cluster, caller: Caller, request: ReadOutput, job: Job, run: Run | None, body: JobBody
 ) -> tuple[str, Connected]:
     """Which host to ask for a job's output, and the errand."""
     if not permissions.owns(caller, job):
@@ -112,7 +117,7 @@ def reading(
     return host, Connected({request.stream: path})
 
 
-def files_of(cluster: Cluster, job: Job, run: Run, body: Body) -> dict[str, tuple[str, bytes]]:
+def files_of(cluster: Cluster, job: Job, run: Run, body: JobBody) -> dict[str, tuple[str, bytes]]:
     spec, job_id, node = body.spec, cluster.job_id(job, run.element), run.allotments[0].node
     naming = output_paths.naming_variables(
         spec.user, spec.name, job_id, run.element, job.shape.queue, node

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
 from torsion.model.run import Ending, Run, RunEnd, RunPhase, Usage
@@ -11,17 +11,17 @@ from torsion.pbs import exit_status
 from torsion.pbs.escaping import listed
 from torsion.protocol.node_messages import Stop
 from torsion.rules.checkpoint import restart_from_image
-from torsion.rules.events import Settled
+from torsion.rules.events import RunSettled
 from torsion.rules.jobs import lifecycle, mail_events
 from torsion.rules.runs import output_delivery, output_location, sister_releases
-from torsion.rules.state import Cluster, LiveRun, Part
+from torsion.rules.state import Cluster, LiveRun, RunPart
 
 _NO_USAGE = Usage()
 # Each of a wide job's nodes may have something different to say.
 _LONGEST_NOTE = 1000
 
 
-def note_usage(part: Part, usage: Usage | None) -> None:
+def note_usage(part: RunPart, usage: Usage | None) -> None:
     """Keeps the peaks, which a restarted node has forgotten."""
     live, run = part.live, part.live.record
     if usage is None or (run.outcome and len(run.allotments) > 1):
@@ -61,14 +61,14 @@ def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
             lifecycle.refresh(cluster, cluster.jobs[run.number])
 
 
-def order_stop(cluster: Cluster, part: Part) -> None:
+def order_stop(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
     delay = cluster.kill_delay(cluster.jobs.get(run.number), run)
     requeues = will_rerun(cluster, run) if run.phase <= RunPhase.STOPPING else not run.outcome
     cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay, requeues))
 
 
-def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
+def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
     """The part's node has said that nothing of the run is left there."""
     live, run = part.live, part.live.record
     note_usage(part, report.usage)
@@ -84,7 +84,7 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
         return
     if report.ending is not Ending.FINISHED and is_dispensable(cluster, part) and 0 in live.parts:
         note = f"it goes on without {part.node.record.name}: {report.note}"
-        cluster.record(Happening.NOTED, run, note)
+        cluster.record(HistoryKind.NOTED, run, note)
         if not run.lost_sisters:
             run.lost_sisters = note.replace("goes on", "went on", 1)
             cluster.save_run(run)
@@ -105,7 +105,7 @@ def end_part(cluster: Cluster, part: Part, report: RunEnd) -> None:
         stop(cluster, live)
 
 
-def is_dispensable(cluster: Cluster, part: Part) -> bool:
+def is_dispensable(cluster: Cluster, part: RunPart) -> bool:
     """Whether the job can do without this node."""
     run = part.live.record
     if not part.rank or not run.launched or run.phase > RunPhase.STOPPING:
@@ -181,7 +181,7 @@ def _order_stops(cluster: Cluster, live: LiveRun) -> None:
         order_stop(cluster, part)
 
 
-def _release(cluster: Cluster, part: Part) -> None:
+def _release(cluster: Cluster, part: RunPart) -> None:
     live, run = part.live, part.live.record
     del live.parts[part.rank], part.node.parts[cluster.run_id(run)]
     cluster.scheduler.release(live.claim, part.rank)
@@ -194,7 +194,7 @@ def _release(cluster: Cluster, part: Part) -> None:
         run.sisters_usage = (run.sisters_usage or _NO_USAGE).plus(part.usage)
 
 
-def _result(run: Run, part: Part, report: RunEnd) -> RunEnd | None:
+def _result(run: Run, part: RunPart, report: RunEnd) -> RunEnd | None:
     """The first end decides, for the later ones mostly follow from it."""
     name, earlier = part.node.record.name, run.result
     finished = report.ending is Ending.FINISHED
@@ -263,7 +263,7 @@ def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
         cluster.checkpointable.pop(cluster.run_id(run), None)
         cluster.forget_suspension(run)
     if run.demand or run.turn:
-        cluster.effects.append(Settled(run.number))
+        cluster.effects.append(RunSettled(run.number))
     set_phase(run, phase)
     live.phase_since = cluster.now.uptime
     cluster.save_run(run)
@@ -286,7 +286,7 @@ def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> Non
         job.array.login_s += run.login_s
         job.array.ran_s += run.usage.walltime_s
     lifecycle.count_outcome(cluster, job, run.element, run.outcome)
-    cluster.record(Happening.ENDED, run, comment)
+    cluster.record(HistoryKind.ENDED, run, comment)
     cluster.counts.succeeded += status == 0
     cluster.counts.lost += status == exit_status.LOST
     cluster.counts.failed += status not in (0, exit_status.LOST)
@@ -311,10 +311,10 @@ def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
     if run.result and run.result.node_out_of_memory and not run.result.never_began:
         job.oom_requeued |= Ranges.single(run.element or 0)
     if run.output_trouble:
-        cluster.record(Happening.NOTED, run, run.output_trouble)
+        cluster.record(HistoryKind.NOTED, run, run.output_trouble)
     job.setback = "" if restart_from_image.note_requeue(cluster, job, live) else why
     saved = run.result and run.result.ending is Ending.CHECKPOINTED
-    cluster.record(Happening.CHECKPOINTED if saved else Happening.REQUEUED, run, why)
+    cluster.record(HistoryKind.CHECKPOINTED if saved else HistoryKind.REQUEUED, run, why)
 
 
 def _uncount_start(job: Job, run: Run) -> None:
@@ -324,7 +324,7 @@ def _uncount_start(job: Job, run: Run) -> None:
 
 def _confirm(cluster: Cluster, run: Run) -> None:
     """The exit status stands. Only the doubt about the clean-up is withdrawn."""
-    cluster.record(Happening.NOTED, run, "its nodes confirmed that the run is gone")
+    cluster.record(HistoryKind.NOTED, run, "its nodes confirmed that the run is gone")
     if run.outcome:
         run.outcome = replace(run.outcome, comment=_comment(run))
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.delivery import Delivery
 from torsion.model.job import SERVER_HOST, Job
 from torsion.model.run import Ending, OutputState, Run, RunEnd, RunPhase
@@ -47,7 +47,7 @@ def note_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
     elif run.element is None or not run.outcome:
         run.output, run.output_note, run.output_loss = state, note, report.output_loss
     elif report.output_loss:  # The array has left memory, and its count must stay true.
-        cluster.record(Happening.NOTED, run, report.output_loss)
+        cluster.record(HistoryKind.NOTED, run, report.output_loss)
 
 
 def enter(cluster: Cluster, delivery: Delivery, due_at: float = 0.0) -> None:
@@ -111,7 +111,7 @@ def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
     if state is not OutputState.PENDING:
         _drop(cluster, delivery)
     if state is OutputState.DELIVERED:
-        cluster.record(Happening.NOTED, run, f"its output was delivered from {delivery.node}")
+        cluster.record(HistoryKind.NOTED, run, f"its output was delivered from {delivery.node}")
     elif state is OutputState.UNKNOWN:
         state = OutputState.DELIVERED
         # A journal that kept the script's end shows that the node's own spool was not wiped.
@@ -129,7 +129,7 @@ def _record(cluster: Cluster, job: Job, run: Run, state: OutputState, note: str,
     said = (run.output_note, run.output_loss)
     output_location.set_state(job, run, state, note, loss)
     if news := "; ".join(text for text in (loss, note) if text and text not in said):
-        cluster.record(Happening.NOTED, run, news)
+        cluster.record(HistoryKind.NOTED, run, news)
     if run.outcome:
         rest = run.outcome.comment
         for text in reversed(said):

@@ -1,7 +1,7 @@
 """Where a run's output is, and what is said about output that is missing or undelivered."""
 
-from torsion.model.job import Job, Spec
-from torsion.model.job_array import Array
+from torsion.model.job import Job, JobSpec
+from torsion.model.job_array import JobArray
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, OutputState, Run, RunPhase
 from torsion.model.settings import Node
@@ -41,7 +41,7 @@ def spool_stem(cluster: Cluster, run: Run, user: str) -> bytes:
     return stem.encode()
 
 
-def spool_places(cluster: Cluster, run: Run | None, spec: Spec) -> tuple[str | None, str | None]:
+def spool_places(cluster: Cluster, run: Run | None, spec: JobSpec) -> tuple[str | None, str | None]:
     """Of its output and its error, as NODE:PATH, while they may be in the spool."""
     if run is None or spec.interactive:
         return None, None
@@ -92,7 +92,7 @@ def tally(job: Job, run: Run, step: int) -> None:
         array.troubled = None
 
 
-def describe_troubles(array: Array) -> str:
+def describe_troubles(array: JobArray) -> str:
     if not array.output_troubles:
         return ""
     text = f"the output of {counted(array.output_troubles, 'element')} is undelivered or incomplete"

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.run import RunPhase
 from torsion.rules.checkpoint import checkpoint_requests
@@ -10,8 +10,8 @@ from torsion.rules.explain import scheduler_reason
 from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run, suspend_run
 from torsion.rules.state import Cluster, LiveRun
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption import preempt
 from torsion.scheduler.preemption.candidates import Victim
 
@@ -29,7 +29,9 @@ def make_room(cluster: Cluster) -> None:
         _evict(cluster, victim, job)
 
 
-def _assess(cluster: Cluster, room: Room, span: Span, rank: tuple[float, float]) -> Victim | None:
+def _assess(
+    cluster: Cluster, room: NodeResources, span: Span, rank: tuple[float, float]
+) -> Victim | None:
     live = cluster.live_run(span.number, span.element)
     if live is None or live.claim.spans.get(room) is not span:
         return None
@@ -60,7 +62,7 @@ def _can_be_saved(job: Job, live: LiveRun) -> bool:
     return bool(job.shape.checkpointing and live.record.checkpointing)
 
 
-def _is_safe(cluster: Cluster, live: LiveRun, terms: Terms) -> bool:
+def _is_safe(cluster: Cluster, live: LiveRun, terms: EffectivePolicy) -> bool:
     run, safe_for_s = live.record, terms.safe_for_s
     if interruptions := run.start_count - 1 + run.turn // 2:
         respite_s = min(_FIRST_RESPITE_S << min(interruptions - 1, 10), _LONGEST_RESPITE_S)
@@ -82,7 +84,7 @@ def _evict(cluster: Cluster, victim: Victim, preemptor: Job) -> None:
     if not victim.manner:
         return
     run.preempted = True
-    cluster.record(Happening.NOTED, run, f"Job preempted by {whom}")
+    cluster.record(HistoryKind.NOTED, run, f"Job preempted by {whom}")
     if victim.manner == "CHECKPOINT":
         checkpoint_requests.demand(cluster, live, f"to make room for {whom}", stop=True)
     elif run.launched:

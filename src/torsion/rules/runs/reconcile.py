@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.run import Ending, RunEnd, RunId, RunPhase
 from torsion.model.settings import Node
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
 from torsion.protocol.framing import agreed_protocol, describe_mismatch
 from torsion.protocol.node_messages import (
-    Complaint,
     Forget,
     Hello,
+    NodeWarning,
     Ping,
     Purged,
     Refuse,
@@ -20,16 +20,22 @@ from torsion.protocol.node_messages import (
     Stop,
 )
 from torsion.rules.checkpoint import checkpoint_requests, images
-from torsion.rules.events import CloseLink, Heard, LinkClosed, Notice, Tell
+from torsion.rules.events import (
+    DisconnectNode,
+    LogNotice,
+    NodeDisconnected,
+    NodeMessageReceived,
+    SendOrder,
+)
 from torsion.rules.nodes import fast_failures, join_cluster, node_state
 from torsion.rules.runs import end_run, start_failures, start_run, suspend_run
-from torsion.rules.state import Cluster, Incident, LiveNode, Part
+from torsion.rules.state import Cluster, Incident, LiveNode, RunPart
 
 _LONGEST_COMPLAINT = 1000
 _SHORT_OF_MEMORY_S = 2
 
 
-def hear(cluster: Cluster, event: Heard) -> None:
+def hear(cluster: Cluster, event: NodeMessageReceived) -> None:
     message, node = event.message, cluster.hosts.get(event.node)
     if isinstance(message, Hello):
         if node is None or node.link != event.link:
@@ -39,7 +45,7 @@ def hear(cluster: Cluster, event: Heard) -> None:
         node_state.set_lagging(cluster, node, False)
         if isinstance(message, Report):
             _compare(cluster, node, message)
-        elif isinstance(message, Complaint):
+        elif isinstance(message, NodeWarning):
             _take_complaint(cluster, node, message)
         elif isinstance(message, Purged):
             images.note_purged(cluster, node.record.name, message.litter)
@@ -47,13 +53,13 @@ def hear(cluster: Cluster, event: Heard) -> None:
             _take_statuses(cluster, node, [message.status])
 
 
-def link_closed(cluster: Cluster, event: LinkClosed) -> None:
+def link_closed(cluster: Cluster, event: NodeDisconnected) -> None:
     node = cluster.hosts.get(event.node)
     if node and node.link == event.link:
         node_state.drop_link(cluster, node, "its pbs_mom disconnected")
 
 
-def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
+def _greet(cluster: Cluster, event: NodeMessageReceived, hello: Hello) -> None:
     name, link = event.node, event.link
     protocol = agreed_protocol(hello.oldest_version, hello.version) or 0
     if not protocol:
@@ -62,7 +68,7 @@ def _greet(cluster: Cluster, event: Heard, hello: Hello) -> None:
         cause = join_cluster.why_unknown(cluster, name, event.key) if cluster.server.shared else ""
     if cause:
         join_cluster.note_refusal(cluster, name, "", cause)
-        cluster.effects += (Tell(link, Refuse(1, cause)), CloseLink(link))
+        cluster.effects += (SendOrder(link, Refuse(1, cause)), DisconnectNode(link))
         return
     cluster.refusals.pop(name, None)
     if node := cluster.hosts.get(name):
@@ -84,11 +90,11 @@ def _compare(cluster: Cluster, node: LiveNode, report: Report) -> None:
     changed = trouble != node.load.trouble
     node.clock_offset = report.boot_clock - cluster.now.uptime
     if not node.ready:
-        cluster.effects.append(Notice(f"host {name} is up"))
+        cluster.effects.append(LogNotice(f"host {name} is up"))
         node.note(Incident(cluster.now.wall, "up", "it connected"))
     if changed:
         text = f"withdrew itself: {one_line(trouble)}" if trouble else "is healthy again"
-        cluster.effects.append(Notice(f"node {name} {text}", warning=bool(trouble)))
+        cluster.effects.append(LogNotice(f"node {name} {text}", warning=bool(trouble)))
         node.note(Incident(cluster.now.wall, "unwell" if trouble else "well", f"it {text}"))
     if report.wall_clock:
         node.clock_skew_s = report.wall_clock - cluster.now.wall
@@ -117,7 +123,7 @@ def _take_memory(cluster: Cluster, node: LiveNode, unreserved_bytes: int) -> Non
         cluster.capacity.set_unreserved(name, unreserved_bytes, now)
 
 
-def _note_memory_refusal(cluster: Cluster, part: Part) -> None:
+def _note_memory_refusal(cluster: Cluster, part: RunPart) -> None:
     """Even if the node's own report says otherwise, the job must not come straight back."""
     wanted_bytes = part.live.record.allotments[part.rank].memory_bytes
     cluster.capacity.note_refusal(part.node.record.name, wanted_bytes)
@@ -133,18 +139,18 @@ def _note_strays(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) ->
             text = (
                 f"{node.record.name} runs job {run.number}, which the restored store does not know"
             )
-            cluster.effects.append(Notice(f"{text} to be running; it is let be", warning=True))
+            cluster.effects.append(LogNotice(f"{text} to be running; it is let be", warning=True))
 
 
-def _take_complaint(cluster: Cluster, node: LiveNode, complaint: Complaint) -> None:
+def _take_complaint(cluster: Cluster, node: LiveNode, complaint: NodeWarning) -> None:
     name, text = node.record.name, one_line(complaint.text[:_LONGEST_COMPLAINT])
     if part := complaint.run and node.parts.get(complaint.run):
-        cluster.record(Happening.NODE_SAID, part.live.record, f"{name} {text}")
+        cluster.record(HistoryKind.NODE_SAID, part.live.record, f"{name} {text}")
     else:
         node.note(
             Incident(min(cluster.now.wall, complaint.at - node.clock_skew_s), "warning", text)
         )
-    cluster.effects.append(Notice(f"{name} says: {text}", warning=True))
+    cluster.effects.append(LogNotice(f"{name} says: {text}", warning=True))
 
 
 def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -> None:
@@ -165,7 +171,7 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
             elif status.run.incarnation != cluster.server.incarnation:
                 text = f"job {status.run.number}, from before the store was restored, has ended on"
                 how = one_line(status.end.note) or f"exit status {status.end.exit_status}"
-                cluster.effects.append(Notice(f"{text} {node.record.name}: {how}"))
+                cluster.effects.append(LogNotice(f"{text} {node.record.name}: {how}"))
         elif part:
             _take_progress(cluster, part, status)
         elif not status.stopping and status.run.incarnation == cluster.server.incarnation:
@@ -176,7 +182,7 @@ def _take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) 
         cluster.tell(node, Forget(cluster.next_serial(node), ended))
 
 
-def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> None:
+def _judge_node(cluster: Cluster, part: RunPart, end: RunEnd, *, stopped: bool) -> None:
     run, node = part.live.record, part.node
     if end.ending is Ending.FINISHED:
         unstarted = end.exit_status in (exit_status.DELETED, exit_status.SETUP_FAILED)
@@ -192,7 +198,7 @@ def _judge_node(cluster: Cluster, part: Part, end: RunEnd, *, stopped: bool) -> 
         start_failures.note_failed_start(cluster, node, cluster.jobs[run.number], end.note)
 
 
-def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
+def _take_progress(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
     live, run = part.live, part.live.record
     part.answered = True
     if status.session and part.rank == 0 and run.launched:
@@ -218,7 +224,7 @@ def _take_progress(cluster: Cluster, part: Part, status: RunStatus) -> None:
         _check_cpu_time(cluster, part)
 
 
-def _check_cpu_time(cluster: Cluster, part: Part) -> None:
+def _check_cpu_time(cluster: Cluster, part: RunPart) -> None:
     """Each node holds its own part to the limit. Only the server sees the sum."""
     limit_s = cluster.jobs[part.live.record.number].shape.request.ceilings.cpu_s
     if limit_s and (usage := part.live.usage()) and usage.cpu_s > limit_s:
@@ -226,7 +232,7 @@ def _check_cpu_time(cluster: Cluster, part: Part) -> None:
         end_run.stop(cluster, part.live, RunEnd(Ending.FINISHED, note, exit_status.OVER_CPU_TIME))
 
 
-def _absent(cluster: Cluster, part: Part) -> None:
+def _absent(cluster: Cluster, part: RunPart) -> None:
     """The node does not have this run, and no order that is on its way can start it."""
     run, node = part.live.record, part.node
     fresh = cluster.now.wall - run.started_at < cluster.server.job_start_timeout

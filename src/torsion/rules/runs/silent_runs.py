@@ -8,7 +8,7 @@ from torsion.rules.checkpoint import restart_from_image
 from torsion.rules.jobs import selection
 from torsion.rules.nodes import silence
 from torsion.rules.runs import end_run
-from torsion.rules.state import Cluster, LiveRun, Part
+from torsion.rules.state import Cluster, LiveRun, RunPart
 
 # A daemon that is only being restarted is back by then, with the job's true exit status.
 _RESTART_PATIENCE_S = 120.0
@@ -61,7 +61,7 @@ def check_rerun(cluster: Cluster, live: LiveRun) -> None:
         end_run.disown(cluster, live, why)
 
 
-def why_no_deadline(cluster: Cluster, part: Part) -> str:
+def why_no_deadline(cluster: Cluster, part: RunPart) -> str:
     """Why no length of silence makes the server give the run up. Empty if some length does."""
     run = part.live.record
     if not _is_needed(cluster, part):
@@ -78,7 +78,7 @@ def why_no_deadline(cluster: Cluster, part: Part) -> str:
     return ""
 
 
-def _check_part(cluster: Cluster, part: Part, timer_s: float) -> None:
+def _check_part(cluster: Cluster, part: RunPart, timer_s: float) -> None:
     live, run, node = part.live, part.live.record, part.node
     if timer_s <= _shortest_wait_s(cluster) or run.phase is RunPhase.DISOWNED:
         return
@@ -101,7 +101,7 @@ def _check_part(cluster: Cluster, part: Part, timer_s: float) -> None:
         end_run.disown(cluster, live, why, requeue=restart_from_image.can_restart(cluster, run))
 
 
-def _is_needed(cluster: Cluster, part: Part) -> bool:
+def _is_needed(cluster: Cluster, part: RunPart) -> bool:
     """Whether the part belongs to a run that is under way, and that cannot do without it."""
     run = part.live.record
     if run.phase is not RunPhase.ACTIVE or not run.launched:
@@ -130,7 +130,7 @@ def _give_up_suspended(cluster: Cluster, live: LiveRun, why: str) -> None:
 def _requeue_with_hold(cluster: Cluster, live: LiveRun, why: str) -> None:
     """An interruption must not cost the job, but its owner decides whether two runs may overlap."""
     run = live.record
-    selection.set_holds(selection.Target.of_run(cluster.jobs[run.number], run), "u", held=True)
+    selection.set_holds(selection.SelectedJob.of_run(cluster.jobs[run.number], run), "u", held=True)
     end_run.disown(cluster, live, why, requeue=True)
 
 

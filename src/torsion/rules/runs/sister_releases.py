@@ -2,29 +2,29 @@
 
 from torsion.model.ranges import Ranges
 from torsion.model.run import Run, Usage
-from torsion.model.sister_release import Release
-from torsion.rules.state import Cluster, Part
+from torsion.model.sister_release import SisterRelease
+from torsion.rules.state import Cluster, RunPart
 
 
-def save(cluster: Cluster, part: Part) -> None:
+def save(cluster: Cluster, part: RunPart) -> None:
     """Stores a part that was just released. Nothing else of its run may have changed."""
     run = part.live.record
     if (run.number, run.attempt) not in cluster.changes.runs:
-        release = Release(run.number, run.attempt, part.rank, part.usage)
+        release = SisterRelease(run.number, run.attempt, part.rank, part.usage)
         cluster.changes.releases[release.key] = release
         part.live.releases.append(release)
 
 
-def drop(cluster: Cluster, releases: list[Release]) -> None:
+def drop(cluster: Cluster, releases: list[SisterRelease]) -> None:
     """Deletes records whose run is stored whole in this batch, or is gone."""
     for release in releases:
         cluster.changes.releases[release.key] = None
     releases.clear()
 
 
-def recover(cluster: Cluster, runs: list[Run], releases: list[Release]) -> None:
+def recover(cluster: Cluster, runs: list[Run], releases: list[SisterRelease]) -> None:
     """Applies the stored releases to their runs. Call it before the runs are adopted."""
-    by_run: dict[tuple[int, int], list[Release]] = {}
+    by_run: dict[tuple[int, int], list[SisterRelease]] = {}
     for release in releases:
         by_run.setdefault((release.number, release.attempt), []).append(release)
     for run in runs:

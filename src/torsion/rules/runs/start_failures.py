@@ -1,16 +1,16 @@
 """Failed starts: whether the node or the job is to blame, and which of them then waits."""
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
-from torsion.model.node_fault import Fault
+from torsion.model.node_fault import NodeFault
 from torsion.model.run import Run, RunPhase
 from torsion.pbs.escaping import counted, listed, one_line
-from torsion.rules.events import Notice
+from torsion.rules.events import LogNotice
 from torsion.rules.jobs import lifecycle
 from torsion.rules.nodes import node_faults, node_state
 from torsion.rules.nodes.failure_records import StartFailures
-from torsion.rules.state import Cluster, LiveNode, Setback
-from torsion.scheduler.placement.node_exclusions import Access
+from torsion.rules.state import Cluster, JobStartFailures, LiveNode
+from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 _NODES_TRIED = 3
 _ASIDE_S, _MOST_REPEATERS = 3, 1000
@@ -36,7 +36,7 @@ def note_good_start(cluster: Cluster, node: LiveNode, run: Run) -> None:
             failures.good_starts += 1
             # The job that failed here must still be offered the other nodes first.
             if failures.last_job not in cluster.setbacks:
-                node_faults.restrict(cluster, node, user, _SOURCE, Access.OPEN)
+                node_faults.restrict(cluster, node, user, _SOURCE, NodeAccess.OPEN)
 
 
 def note_failed_start(
@@ -47,7 +47,7 @@ def note_failed_start(
     `unwelcome` means that the node lacks the user, or the user's home or group.
     """
     cluster.counts.failed_starts += 1
-    setback, name = cluster.setbacks.setdefault(job.number, Setback()), node.record.name
+    setback, name = cluster.setbacks.setdefault(job.number, JobStartFailures()), node.record.name
     if setback.until is not None and setback.cause:
         return  # More elements of an array that is deferred already.
     user = job.shape.user
@@ -61,7 +61,7 @@ def note_failed_start(
         node.failed_jobs = (*[it for it in node.failed_jobs if it != job.number][-1:], job.number)
     setback.nodes[name] = failures.good_starts
     setback.failures += 1
-    node_faults.restrict(cluster, node, user, _SOURCE, Access.LAST_CHOICE)
+    node_faults.restrict(cluster, node, user, _SOURCE, NodeAccess.LAST_CHOICE)
     # The nodes on which no other job has failed since.
     blameless = [
         it
@@ -114,7 +114,7 @@ def _record_fault(
     elif unwelcome:
         remedy = f"give {user} the same name and uid, the same groups and a home on every host"
     text = f"a job of {user}'s could not start on it: {one_line(why[:_LONGEST_CAUSE])}"
-    node_faults.record(cluster, node, user, Fault(_SOURCE, text, remedy, cluster.now.wall))
+    node_faults.record(cluster, node, user, NodeFault(_SOURCE, text, remedy, cluster.now.wall))
 
 
 def _keep_off(cluster: Cluster, node: LiveNode, user: str, why: str) -> None:
@@ -143,7 +143,7 @@ def _review_failures(cluster: Cluster, node: LiveNode) -> None:
             _step_aside(cluster, failures.repeaters)
         elif now - failures.at > _AVOIDED_S:
             del node.start_failures[user]
-            node_faults.restrict(cluster, node, user, _SOURCE, Access.OPEN)
+            node_faults.restrict(cluster, node, user, _SOURCE, NodeAccess.OPEN)
 
 
 def _step_aside(cluster: Cluster, repeaters: tuple[int, ...]) -> None:
@@ -155,15 +155,19 @@ def _step_aside(cluster: Cluster, repeaters: tuple[int, ...]) -> None:
             lifecycle.line_up(cluster, cluster.jobs[number])
 
 
-def _defer(cluster: Cluster, job: Job, setback: Setback, nodes: list[str], why: str) -> None:
+def _defer(
+    cluster: Cluster, job: Job, setback: JobStartFailures, nodes: list[str], why: str
+) -> None:
     for_s = min(_FIRST_DEFERRAL_S << min(setback.deferrals, 16), _LONGEST_DEFERRAL_S)
     setback.until, setback.deferrals = cluster.now.uptime + for_s, setback.deferrals + 1
     times = counted(setback.failures, "time")
     others = "other jobs start" if setback.at_fault else "no other job's has"
     where = f"on {listed(nodes)}, where {others}"
     setback.cause = f"its start has failed {times}, {where}: {one_line(why)}"
-    cluster.record(Happening.NOTED, job, f"Job deferred for {for_s} s: {setback.cause}")
-    cluster.effects.append(Notice(f"job {job.number} is deferred: {setback.cause}", warning=True))
+    cluster.record(HistoryKind.NOTED, job, f"Job deferred for {for_s} s: {setback.cause}")
+    cluster.effects.append(
+        LogNotice(f"job {job.number} is deferred: {setback.cause}", warning=True)
+    )
     # Its other runs, if it is an array, are no reason to start more.
     lifecycle.line_up(cluster, job)
     for name in nodes:

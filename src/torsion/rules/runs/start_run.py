@@ -2,20 +2,20 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
-from torsion.model.run import Allotment, Run, RunPhase, left_of
-from torsion.protocol.node_messages import Amend, Go, Start
+from torsion.model.run import Allocation, Run, RunPhase, left_of
+from torsion.protocol.node_messages import Launch, SetWalltime, Start
 from torsion.rules.checkpoint import mechanisms
 from torsion.rules.jobs import lifecycle, mail_events
 from torsion.rules.nodes import fast_failures
 from torsion.rules.runs import output_location
-from torsion.rules.state import Cluster, LiveNode, LiveRun, Part
-from torsion.scheduler.running_job import Claim
+from torsion.rules.state import Cluster, LiveNode, LiveRun, RunPart
+from torsion.scheduler.running_job import RunningJob
 
 
 def start(
-    cluster: Cluster, job: Job, allotments: tuple[Allotment, ...], position: int | None = None
+    cluster: Cluster, job: Job, allotments: tuple[Allocation, ...], position: int | None = None
 ) -> None:
     """`position` picks an array's element. Without it, the first that is ready starts."""
     element = None
@@ -53,11 +53,11 @@ def start(
     live = _enter(cluster, run)
     cluster.scheduler.begin(live.claim, job.shape, now)
     cluster.save_run(run)
-    cluster.record(Happening.STARTED, run)
+    cluster.record(HistoryKind.STARTED, run)
     cluster.counts.started += 1
     cluster.counts.waited_s += max(0, now - (job.eligible_at or now))
     if image:
-        cluster.record(Happening.RESTARTED, run, image.name)
+        cluster.record(HistoryKind.RESTARTED, run, image.name)
     lifecycle.refresh(cluster, job)
     for part in live.parts.values():
         order_start(cluster, part)
@@ -72,12 +72,12 @@ def adopt(cluster: Cluster, run: Run) -> LiveRun:
     return live
 
 
-def claim_of(run: Run, job: Job | None) -> Claim:
+def claim_of(run: Run, job: Job | None) -> RunningJob:
     allotments, walltime_s = run.allotments, left_of(run.walltime_s, run.used_before_s)
     if not run.suspension:
-        return Claim(run.number, run.element, allotments, run.running_since, walltime_s)
+        return RunningJob(run.number, run.element, allotments, run.running_since, walltime_s)
     held = tuple([replace(it, slots=(), exclusive=False) for it in allotments])
-    claim = Claim(run.number, run.element, held, run.running_since, 0)
+    claim = RunningJob(run.number, run.element, held, run.running_since, 0)
     claim.kept = job.shape.request.counted if job else ()
     return claim
 
@@ -89,7 +89,7 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
     for rank, allotment in enumerate(run.allotments):
         if rank not in run.released:
             node = cluster.nodes[allotment.node]
-            node.parts[run_id] = live.parts[rank] = Part(live, rank, node)
+            node.parts[run_id] = live.parts[rank] = RunPart(live, rank, node)
             cluster.changed_nodes[allotment.node] = node
     if run.phase is not RunPhase.DISOWNED:
         cluster.runs_of.setdefault(run.number, {})[run.element] = live
@@ -109,7 +109,7 @@ def _enter(cluster: Cluster, run: Run) -> LiveRun:
     return live
 
 
-def order_start(cluster: Cluster, part: Part) -> None:
+def order_start(cluster: Cluster, part: RunPart) -> None:
     run, node, server = part.live.record, part.node, cluster.server
     job = cluster.jobs[run.number]
     queue, request = cluster.queues[job.shape.queue], job.shape.request
@@ -151,12 +151,12 @@ def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
         order_amendment(cluster, part)
 
 
-def order_amendment(cluster: Cluster, part: Part) -> None:
+def order_amendment(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
-    cluster.tell(node, Amend(cluster.next_serial(node), cluster.run_id(run), run.walltime_s))
+    cluster.tell(node, SetWalltime(cluster.next_serial(node), cluster.run_id(run), run.walltime_s))
 
 
-def note_prepared(cluster: Cluster, part: Part) -> None:
+def note_prepared(cluster: Cluster, part: RunPart) -> None:
     """The part's run is active, and the part has not begun."""
     live, run = part.live, part.live.record
     news, part.prepared = not part.prepared, True
@@ -171,7 +171,7 @@ def note_prepared(cluster: Cluster, part: Part) -> None:
         return
     first = live.parts[0].node
     cluster.tell(
-        first, Go(cluster.next_serial(first), cluster.run_id(run), _expiry(cluster, first))
+        first, Launch(cluster.next_serial(first), cluster.run_id(run), _expiry(cluster, first))
     )
 
 

@@ -2,17 +2,17 @@
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Happening
-from torsion.model.resource_request import Request
-from torsion.model.run import Allotment, Run, Suspension
-from torsion.protocol.node_messages import Pause
+from torsion.model.changes import HistoryKind
+from torsion.model.resource_request import ResourceRequest
+from torsion.model.run import Allocation, Run, Suspension
+from torsion.protocol.node_messages import SetSuspension
 from torsion.rules.checkpoint import resume_placeholders
-from torsion.rules.events import Settled
+from torsion.rules.events import RunSettled
 from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import start_run
-from torsion.rules.state import Cluster, LiveRun, Part
+from torsion.rules.state import Cluster, LiveRun, RunPart
 from torsion.scheduler.placement.fit import place
-from torsion.scheduler.placement.node_resources import Room
+from torsion.scheduler.placement.node_resources import NodeResources
 
 
 def why_not(run: Run) -> str:
@@ -27,7 +27,7 @@ def suspend(cluster: Cluster, live: LiveRun, reason: str, *, resumable: bool) ->
     run.suspension = Suspension(reason, resumable)
     if running:
         cluster.suspended.setdefault(run.number, {})[run.element] = live
-        cluster.record(Happening.NOTED, run, f"Job suspended {reason}")
+        cluster.record(HistoryKind.NOTED, run, f"Job suspended {reason}")
         _turn(cluster, live)
     _save(cluster, run)
 
@@ -48,7 +48,7 @@ def ask_to_resume(cluster: Cluster, live: LiveRun, reason: str) -> bool:
     return False
 
 
-def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allotment, ...], reason: str) -> None:
+def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allocation, ...], reason: str) -> None:
     """On its old slots where those are free, for its memory lies near them."""
     run, rooms = live.record, cluster.capacity.rooms
     slots = {it.node: it.slots for it in offered}
@@ -61,20 +61,20 @@ def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allotment, ...], reas
     run.suspension, run.resumed_at = None, cluster.now.wall
     run.preempted = run.preempted and run.open_demand is not None
     cluster.forget_suspension(run)
-    cluster.record(Happening.NOTED, run, f"Job resumed {reason}")
+    cluster.record(HistoryKind.NOTED, run, f"Job resumed {reason}")
     _turn(cluster, live)
     _save(cluster, run)
 
 
-def take_news(cluster: Cluster, part: Part, turn: int) -> None:
+def take_news(cluster: Cluster, part: RunPart, turn: int) -> None:
     if turn != part.live.record.turn:
         _order(cluster, part)
     elif turn != part.turn:
         part.turn = turn
-        cluster.effects.append(Settled(part.live.record.number))
+        cluster.effects.append(RunSettled(part.live.record.number))
 
 
-def _is_contested(cluster: Cluster, room: Room, request: Request) -> bool:
+def _is_contested(cluster: Cluster, room: NodeResources, request: ResourceRequest) -> bool:
     """Whether it takes the scheduler to say that the free slots may be had."""
     promised = any(room in it.shares for it in cluster.scheduler.promises)
     ruled = room.taken and (room.restricts or request.single_user)
@@ -103,7 +103,9 @@ def _save(cluster: Cluster, run: Run) -> None:
     lifecycle.refresh(cluster, cluster.jobs[run.number])
 
 
-def _order(cluster: Cluster, part: Part) -> None:
+def _order(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
     slots = run.allotments[part.rank].slots
-    cluster.tell(node, Pause(cluster.next_serial(node), cluster.run_id(run), run.turn, slots))
+    cluster.tell(
+        node, SetSuspension(cluster.next_serial(node), cluster.run_id(run), run.turn, slots)
+    )

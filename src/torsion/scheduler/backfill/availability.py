@@ -7,8 +7,8 @@ from itertools import pairwise
 from math import inf
 from operator import itemgetter
 
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 Amounts = tuple[int, int, int]  # Slots, bytes and GPUs.
 # From each of some times on, how many pieces could start.
@@ -22,14 +22,14 @@ _INSTANT_S = 0.001
 _TIME_AND_SIGN = itemgetter(0, 1)
 
 
-def is_plain(room: Room, terms: Terms, booked: Sequence[Span]) -> bool:
+def is_plain(room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span]) -> bool:
     """Whether all that matters of other spans is how much they take, and not whose they are."""
     if room.restricts or terms.is_particular:
         return False
     return not booked or not any(span.terms and span.terms.is_particular for span in booked)
 
 
-def free_at_present(room: Room) -> Amounts:
+def free_at_present(room: NodeResources) -> Amounts:
     memory_bytes = room.memory_bytes
     return (
         room.slots - room.running_slots,
@@ -39,7 +39,7 @@ def free_at_present(room: Room) -> Amounts:
 
 
 def falls(
-    room: Room, terms: Terms, booked: Sequence[Span], now: float
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span], now: float
 ) -> list[tuple[float, Amounts]]:
     """For a plain node, latest first: the least that is free from now to just after each time."""
     last_fall = max([span.start for span in (*booked, *room.reserved)])
@@ -65,12 +65,14 @@ def falls(
     return found[::-1]
 
 
-def keeps_out(span: Span, terms: Terms) -> bool:
+def keeps_out(span: Span, terms: EffectivePolicy) -> bool:
     assert span.reservation is not None
     return span.reservation.name not in terms.reservations
 
 
-def free_during(room: Room, terms: Terms, booked: Sequence[Span], start: float) -> Amounts:
+def free_during(
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span], start: float
+) -> Amounts:
     """The least that is free at any time while the job would run."""
     end = start + terms.duration_s
     later = [span.start for span in (*booked, *room.reserved) if start < span.start < end]
@@ -89,7 +91,7 @@ def free_during(room: Room, terms: Terms, booked: Sequence[Span], start: float) 
 
 
 def profile(
-    room: Room, terms: Terms, booked: Sequence[Span], now: float
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span], now: float
 ) -> list[tuple[float, int, int]]:
     """The slots and bytes that are free now, and from each later time on."""
     steps = [
@@ -100,7 +102,7 @@ def profile(
 
 
 def openings(
-    room: Room, terms: Terms, booked: Sequence[Span], piece: Amounts, most: int
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span], piece: Amounts, most: int
 ) -> Openings:
     """Counts no more than `most` pieces."""
     wanted_slots, wanted_bytes, wanted_gpus = piece
@@ -138,7 +140,7 @@ def _lasting(times: list[float], counts: list[int], duration_s: float) -> Openin
     return starts, least
 
 
-def _steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
+def _steps(room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span]) -> Iterator[_Step]:
     """What is free from each time on. There are no slots while the node is closed to the job."""
     if not is_plain(room, terms, booked):
         steps = _contested_steps(room, terms, booked, free_at_present(room))
@@ -151,7 +153,7 @@ def _steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
     return steps
 
 
-def _fills(room: Room, terms: Terms) -> bool:
+def _fills(room: NodeResources, terms: EffectivePolicy) -> bool:
     """Whether the job would have the whole node."""
     if terms.request.exclusive or room.rules.single_job:
         return True
@@ -161,7 +163,7 @@ def _fills(room: Room, terms: Terms) -> bool:
     )
 
 
-def _with_memory_of_ended_runs(room: Room, steps: Iterator[_Step]) -> Iterator[_Step]:
+def _with_memory_of_ended_runs(room: NodeResources, steps: Iterator[_Step]) -> Iterator[_Step]:
     """Once a node is empty, what runs used without reserving it is free again.
 
     Only a booking of the whole node may count on that. Beside any other, new runs could start and
@@ -175,7 +177,9 @@ def _with_memory_of_ended_runs(room: Room, steps: Iterator[_Step]) -> Iterator[_
             yield time, 0, memory_bytes, gpus
 
 
-def _plain_steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_Step]:
+def _plain_steps(
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span]
+) -> Iterator[_Step]:
     """A span that has the node to itself takes more slots than there are."""
     slots, memory_bytes, gpus = free_at_present(room)
     slots -= _ALL_SLOTS * room.monopolised
@@ -205,7 +209,7 @@ def _plain_steps(room: Room, terms: Terms, booked: Sequence[Span]) -> Iterator[_
 
 
 def _contested_steps(
-    room: Room, terms: Terms, booked: Sequence[Span], free: Amounts
+    room: NodeResources, terms: EffectivePolicy, booked: Sequence[Span], free: Amounts
 ) -> Iterator[tuple[float, int, int, int]]:
     slots, memory_bytes, gpus = free
     rules, user, is_node = room.rules, terms.user, bool(room.names)

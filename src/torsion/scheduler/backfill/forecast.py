@@ -4,11 +4,11 @@ from collections import deque
 from math import inf
 
 from torsion.model.job import Job
-from torsion.scheduler.backfill.plan import Booking
-from torsion.scheduler.backfill.start_estimates import Estimates, Prospect, is_open_ended
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.backfill.plan import BackfillReservation
+from torsion.scheduler.backfill.start_estimates import StartEstimate, StartEstimates, is_open_ended
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.scheduler import Scheduler
-from torsion.scheduler.scheduling_pass import Pass
+from torsion.scheduler.scheduling_pass import SchedulingPass
 
 _KEPT_S = 1.0
 # From so many lines on, a forecast is too costly to make again for every page of a listing. It
@@ -22,13 +22,13 @@ class Forecast:
     def __init__(self, scheduler: Scheduler, now: float, earlier: "Forecast | None" = None) -> None:
         self._scheduler, self._now = scheduler, now
         self._changes = scheduler.changes, scheduler.capacity.epoch
-        rehearsal = Pass(scheduler, now, rehearsal=True)
+        rehearsal = SchedulingPass(scheduler, now, rehearsal=True)
         self._ranking = rehearsal.ranking.copy()
         self._reviews, self._heads = scheduler.reviews, self._ranking.head_orders()
         deque(rehearsal.run(), 0)
         self.reserved, self._ward = rehearsal.plan, rehearsal.ward
         self._promised = rehearsal.promised
-        self._bookings: dict[Line, list[Booking]] = {}
+        self._bookings: dict[PendingQueue, list[BackfillReservation]] = {}
         for booking in self.reserved.bookings:
             if booking is not self._ward:
                 self._bookings.setdefault(scheduler.waiting.lines[booking.job.shape], []).append(
@@ -36,7 +36,7 @@ class Forecast:
                 )
         self.first = next((bookings[0].job for bookings in self._bookings.values()), None)
         kept = earlier._estimates if earlier and earlier._reviews == self._reviews else None
-        self._estimates: Estimates | None = kept if kept and kept.will_do_at(now) else None
+        self._estimates: StartEstimates | None = kept if kept and kept.will_do_at(now) else None
 
     def is_current(self, now: float) -> bool:
         changes = self._scheduler.changes, self._scheduler.capacity.epoch
@@ -50,18 +50,18 @@ class Forecast:
             self._changes = changes
         return changes == self._changes
 
-    def prospect(self, job: Job, element: int = 0) -> Prospect:
+    def prospect(self, job: Job, element: int = 0) -> StartEstimate:
         """`element` counts among an array's ready ones."""
         line = self._scheduler.waiting.lines.get(job.shape)
         if line is None or (ahead := line.ahead_of(job)) is None:
-            return Prospect(inf)
+            return StartEstimate(inf)
         position, bookings, ward = (
             ahead + element,
             self._bookings.get(line, []),
             self._ward,
         )
         if position < len(bookings):
-            return Prospect(bookings[position].start, booking=bookings[position])
+            return StartEstimate(bookings[position].start, booking=bookings[position])
         estimate = self._estimated().prospect(line, position)
         if (
             ward
@@ -69,17 +69,17 @@ class Forecast:
             and not position
             and (estimate.rough or estimate.start >= ward.start)
         ):
-            return Prospect(ward.start, booking=ward)
+            return StartEstimate(ward.start, booking=ward)
         return estimate
 
-    def ahead(self) -> list[tuple[Booking, bool]]:
+    def ahead(self) -> list[tuple[BackfillReservation, bool]]:
         """The first jobs in line, by their start, each with whether passes keep its nodes."""
         self._estimates = None  # Older ones may be of jobs that have left the line.
         kept, planned = set(map(id, self.reserved.bookings)), self._estimated().bookings
         planned = [booking for booking in planned if self._still_waits(booking)]
         return sorted(((it, id(it) in kept) for it in planned), key=lambda it: it[0].start)
 
-    def is_promised(self, prospect: Prospect) -> bool:
+    def is_promised(self, prospect: StartEstimate) -> bool:
         return any(prospect.booking is it for it in self._promised)
 
     def order_of(self, job: Job, priority: float, element: int) -> tuple[float, int, int, int]:
@@ -102,12 +102,12 @@ class Forecast:
         )
         return all(map(self._still_waits, self.reserved.bookings)) and all(in_front)
 
-    def _still_waits(self, booking: Booking) -> bool:
+    def _still_waits(self, booking: BackfillReservation) -> bool:
         line = self._scheduler.waiting.lines.get(booking.terms.shape)
         return line is not None and line.holds(booking.job)
 
-    def _estimated(self) -> Estimates:
+    def _estimated(self) -> StartEstimates:
         if self._estimates is None:
             ranking = self._ranking.copy()
-            self._estimates = Estimates(self._scheduler, ranking, self.reserved, self._ward)
+            self._estimates = StartEstimates(self._scheduler, ranking, self.reserved, self._ward)
         return self._estimates

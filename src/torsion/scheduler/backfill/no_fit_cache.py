@@ -1,22 +1,24 @@
 """Trying a shape only on the nodes where something has changed since it last did not fit."""
 
-from torsion.model.run import Allotment
-from torsion.scheduler.backfill.plan import Plan
+from torsion.model.run import Allocation
+from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.scheduler import Scheduler
 
 
-class Memory:
+class NoFitCache:
     """For one pass. A shape that did not fit can do so only with a node that has gained."""
 
-    def __init__(self, scheduler: Scheduler, plan: Plan) -> None:
+    def __init__(self, scheduler: Scheduler, plan: BackfillPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
         self._bookings_seen = -1
-        self._gained: dict[int, list[Room]] = {}  # The open nodes that have, since so many gains.
+        self._gained: dict[
+            int, list[NodeResources]
+        ] = {}  # The open nodes that have, since so many gains.
 
-    def allot_now(self, terms: Terms) -> tuple[Allotment, ...] | None:
+    def allot_now(self, terms: EffectivePolicy) -> tuple[Allocation, ...] | None:
         capacity, memo, plan = self._scheduler.capacity, terms.memo, self._plan
         if self._bookings_seen != plan.changes:
             self._note_what_bookings_let_go()
@@ -50,7 +52,7 @@ class Memory:
         self._gained.clear()
 
 
-def _is_as_tight(room: Room, before: tuple[Span, ...], after: tuple[Span, ...]) -> bool:
+def _is_as_tight(room: NodeResources, before: tuple[Span, ...], after: tuple[Span, ...]) -> bool:
     """The usual change to a booking, that it has come forward, frees nothing for a start now."""
     if all(span in after for span in before):
         return True

@@ -10,30 +10,30 @@ from math import inf
 from typing import NamedTuple
 
 from torsion.model.job import Job
-from torsion.model.run import Allotment
+from torsion.model.run import Allocation
 from torsion.scheduler.backfill import availability
 from torsion.scheduler.backfill.availability import Amounts, Openings
 from torsion.scheduler.placement import fit, node_order
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 from torsion.scheduler.scheduler import Scheduler
 
 _NOTHING = (0, 0, 0)
-Shares = dict[Room, Amounts]
+Shares = dict[NodeResources, Amounts]
 # When its count of pieces next changes; its name; whether it is a node; the room; its openings.
-_Lane = tuple[float, str, bool, Room, list[float], list[int]]
+_Lane = tuple[float, str, bool, NodeResources, list[float], list[int]]
 # By room: its version and bookings, and the lane that followed from those.
-Known = dict[Room, tuple[int, tuple[Span, ...], _Lane]]
+Known = dict[NodeResources, tuple[int, tuple[Span, ...], _Lane]]
 _MOST_SHAPES_KNOWN = 16
 _MOST_TRIED = 4000  # Times by nodes, up to which a search tries every time.
 
 
-class Booking(NamedTuple):
+class BackfillReservation(NamedTuple):
     job: Job
-    terms: Terms
+    terms: EffectivePolicy
     start: float
-    spans: dict[Room, Span]
+    spans: dict[NodeResources, Span]
 
     @property
     def nodes(self) -> int:
@@ -48,20 +48,20 @@ class Booking(NamedTuple):
         return Work(self.terms, self.nodes, self.start + self.terms.duration_s)
 
 
-class Plan:
+class BackfillPlan:
     def __init__(
-        self, scheduler: Scheduler, now: float, known: dict[Terms, Known] | None = None
+        self, scheduler: Scheduler, now: float, known: dict[EffectivePolicy, Known] | None = None
     ) -> None:
         self._scheduler, self.now = scheduler, now
         self._exclusions = scheduler.exclusions
         self._known = {} if known is None else known
-        self.bookings: list[Booking] = []
-        self.booked: dict[Room, tuple[Span, ...]] = {}
+        self.bookings: list[BackfillReservation] = []
+        self.booked: dict[NodeResources, tuple[Span, ...]] = {}
         self.changes = 0
-        self._falls: dict[Room, tuple[object, list[tuple[float, Amounts]]]] = {}
+        self._falls: dict[NodeResources, tuple[object, list[tuple[float, Amounts]]]] = {}
         self.effort = 0  # Roughly, how many spans have been looked at.
 
-    def free_now(self, room: Room, terms: Terms) -> Amounts:
+    def free_now(self, room: NodeResources, terms: EffectivePolicy) -> Amounts:
         """What the job could start on at once, and keep until its walltime."""
         if room.monopolised or (room.shunned and terms.user in room.shunned):
             return _NOTHING
@@ -96,7 +96,7 @@ class Plan:
                 return _NOTHING if terms.request.exclusive and free[0] < room.slots else free
         return _NOTHING
 
-    def takes_a_piece(self, room: Room, terms: Terms) -> bool:
+    def takes_a_piece(self, room: NodeResources, terms: EffectivePolicy) -> bool:
         free = None
         for chunk, wanted_bytes in terms.pieces:
             if room.has_free(chunk.slots, wanted_bytes, chunk.gpus) and chunk.suits(room.names):
@@ -105,7 +105,7 @@ class Plan:
                     return True
         return False
 
-    def lacking_now(self, terms: Terms) -> str:
+    def lacking_now(self, terms: EffectivePolicy) -> str:
         """A counted resource of which the job cannot have enough."""
         for name, count in terms.request.counted:
             pool = self._scheduler.pools[name]
@@ -113,19 +113,23 @@ class Plan:
                 return name
         return ""
 
-    def allot_now(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
+    def allot_now(
+        self, terms: EffectivePolicy, rooms: list[NodeResources]
+    ) -> tuple[Allocation, ...] | None:
         policy = self._scheduler.policy.allocation
         ordered = node_order.ordered(rooms, policy, terms, self.booked, self.now)
         return self._allot(terms, self._exclusions.offered(terms, ordered))
 
-    def allot_as_booked(self, terms: Terms, before: Booking | None) -> tuple[Allotment, ...] | None:
+    def allot_as_booked(
+        self, terms: EffectivePolicy, before: BackfillReservation | None
+    ) -> tuple[Allocation, ...] | None:
         """Whether unlike chunks fit depends on the order of nodes, so this uses a booking's."""
         rooms = [room for room in self._scheduler.capacity.in_service() if room.is_open]
         own = [room for room in rooms if before and room in before.spans]
         return self._allot(terms, own) or self._allot(terms, rooms)
 
-    def allot_within(self, terms: Terms, shares: Shares) -> tuple[Allotment, ...] | None:
-        def has(room: Room, *wanted: int) -> bool:
+    def allot_within(self, terms: EffectivePolicy, shares: Shares) -> tuple[Allocation, ...] | None:
+        def has(room: NodeResources, *wanted: int) -> bool:
             return (
                 room.has_free(*wanted)
                 and _covers(shares[room], *wanted)
@@ -134,13 +138,17 @@ class Plan:
 
         return None if self.lacking_now(terms) else fit.allot(terms.request, shares, has)
 
-    def allot_on_fewest(self, terms: Terms, rooms: list[Room]) -> tuple[Allotment, ...] | None:
+    def allot_on_fewest(
+        self, terms: EffectivePolicy, rooms: list[NodeResources]
+    ) -> tuple[Allocation, ...] | None:
         return self._allot(terms, sorted(rooms, key=lambda room: -self.free_now(room, terms)[0]))
 
-    def _allot(self, terms: Terms, rooms: Collection[Room]) -> tuple[Allotment, ...] | None:
+    def _allot(
+        self, terms: EffectivePolicy, rooms: Collection[NodeResources]
+    ) -> tuple[Allocation, ...] | None:
         free: Shares = {}
 
-        def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+        def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
             if not room.has_free(slots, memory_bytes, gpus):
                 return False
             if room not in free:
@@ -150,11 +158,17 @@ class Plan:
         return fit.allot(terms.request, rooms, has)
 
     def book(
-        self, job: Job, terms: Terms, not_before: float, before: Booking | None = None
-    ) -> Booking | None:
+        self,
+        job: Job,
+        terms: EffectivePolicy,
+        not_before: float,
+        before: BackfillReservation | None = None,
+    ) -> BackfillReservation | None:
         """At the earliest time that the job fits, if there is one. `before` is its last booking."""
         if terms.own_rooms:
-            rooms: Collection[Room] = [it for it in terms.own_rooms if it.admits(terms.user)]
+            rooms: Collection[NodeResources] = [
+                it for it in terms.own_rooms if it.admits(terms.user)
+            ]
         else:
             rooms = fit.allowed(terms.request, self._exclusions.bookable(terms))
         if len(terms.pieces) == 1:
@@ -163,23 +177,25 @@ class Plan:
             found = self._search(terms, rooms, not_before, before)
         return found and self.enter(job, terms, *found)
 
-    def enter(self, job: Job, terms: Terms, start: float, shares: Shares) -> Booking:
+    def enter(
+        self, job: Job, terms: EffectivePolicy, start: float, shares: Shares
+    ) -> BackfillReservation:
         end, exclusive = start + terms.duration_s, terms.request.exclusive
         spans = {
             room: Span(end, start, *it, exclusive, terms, job.number) for room, it in shares.items()
         }
         for name, count in terms.request.counted:
             spans[self._scheduler.pools[name]] = Span(end, start, count, number=job.number)
-        self.add(booking := Booking(job, terms, start, spans))
+        self.add(booking := BackfillReservation(job, terms, start, spans))
         return booking
 
-    def add(self, booking: Booking) -> None:
+    def add(self, booking: BackfillReservation) -> None:
         self.changes += 1
         self.bookings.append(booking)
         for room, span in booking.spans.items():
             self.booked[room] = (*self.booked.get(room, ()), span)
 
-    def cancel(self, *bookings: Booking) -> None:
+    def cancel(self, *bookings: BackfillReservation) -> None:
         self.changes += 1
         cancelled = set(map(id, bookings))
         self.bookings = [other for other in self.bookings if id(other) not in cancelled]
@@ -187,10 +203,10 @@ class Plan:
             for room, span in booking.spans.items():
                 self.booked[room] = tuple([it for it in self.booked[room] if it is not span])
 
-    def pool_free(self, pool: Room, terms: Terms, start: float) -> int:
+    def pool_free(self, pool: NodeResources, terms: EffectivePolicy, start: float) -> int:
         return availability.free_during(pool, terms, self.booked.get(pool, ()), start)[0]
 
-    def _lanes(self, terms: Terms, rooms: Collection[Room]) -> list[_Lane]:
+    def _lanes(self, terms: EffectivePolicy, rooms: Collection[NodeResources]) -> list[_Lane]:
         """Of a job that has one chunk, for each node that it may use."""
         (chunk, memory_bytes), booked = terms.pieces[0], self.booked
         piece, most = (chunk.slots, memory_bytes, chunk.gpus), 1 if chunk.scattered else chunk.count
@@ -216,7 +232,7 @@ class Plan:
         return lanes
 
     def _sweep(
-        self, terms: Terms, rooms: Collection[Room], time: float
+        self, terms: EffectivePolicy, rooms: Collection[NodeResources], time: float
     ) -> tuple[float, Shares] | None:
         """Goes forward in time until there are enough pieces, and enough of each counted thing."""
         chunk, memory_bytes = terms.pieces[0]
@@ -230,7 +246,7 @@ class Plan:
                 )
             )
         heapify(coming)
-        pieces: dict[Room, tuple[float, str, int]] = {}  # Since when each has how many.
+        pieces: dict[NodeResources, tuple[float, str, int]] = {}  # Since when each has how many.
         total, lacking = 0, len(terms.request.counted)
         while True:
             while coming and coming[0][0] <= time:
@@ -258,7 +274,11 @@ class Plan:
         return time, shares
 
     def _search(
-        self, terms: Terms, rooms: Collection[Room], not_before: float, before: Booking | None
+        self,
+        terms: EffectivePolicy,
+        rooms: Collection[NodeResources],
+        not_before: float,
+        before: BackfillReservation | None,
     ) -> tuple[float, Shares] | None:
         """For unlike chunks. A large search bisects, and may miss a gap, so it keeps `before`."""
         pools = [self._scheduler.pools[name] for name, _ in terms.request.counted]
@@ -299,13 +319,15 @@ class Plan:
                 break
         return (min(finds), finds[min(finds)]) if finds else best
 
-    def fit_at(self, terms: Terms, rooms: Collection[Room], time: float) -> Shares | None:
+    def fit_at(
+        self, terms: EffectivePolicy, rooms: Collection[NodeResources], time: float
+    ) -> Shares | None:
         for name, count in terms.request.counted:
             if self.pool_free(self._scheduler.pools[name], terms, time) < count:
                 return None
         free: Shares = {}
 
-        def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+        def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
             if room not in free:
                 booked = self.booked.get(room, ())
                 free[room] = availability.free_during(room, terms, booked, time)
@@ -314,7 +336,9 @@ class Plan:
 
         return fit.amounts(terms.request, rooms, has)
 
-    def still_fits(self, terms: Terms, shares: Shares, changed: Iterable[Room]) -> bool:
+    def still_fits(
+        self, terms: EffectivePolicy, shares: Shares, changed: Iterable[NodeResources]
+    ) -> bool:
         """Whether what `fit_at` found for now holds, after a change to these rooms alone."""
         counted = dict(terms.request.counted)
         for room in changed:
@@ -326,7 +350,7 @@ class Plan:
         return True
 
 
-def _lane(room: Room, openings: Openings) -> _Lane:
+def _lane(room: NodeResources, openings: Openings) -> _Lane:
     times, counts = openings
     first = times[0] if counts[0] else times[1] if len(times) > 1 else inf
     return first, room.name, bool(room.names), room, times, counts

@@ -10,12 +10,12 @@ from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
-from torsion.scheduler.backfill.plan import Booking, Plan
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.policy import usage_limits
-from torsion.scheduler.policy.job_policy import FOREVER_S, Terms
+from torsion.scheduler.policy.job_policy import FOREVER_S, EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
-from torsion.scheduler.priority_order import Entry, Ranking
+from torsion.scheduler.priority_order import PriorityEntry, PriorityOrder
 from torsion.scheduler.scheduler import Scheduler
 from torsion.scheduler.scheduling_pass import why_ineligible
 
@@ -24,10 +24,10 @@ _EFFORT, _EFFORT_PER_NODE = 6000, 20
 _KEPT_S_PER_EFFORT = 2e-5
 
 
-class Prospect(NamedTuple):
+class StartEstimate(NamedTuple):
     start: float  # Infinite if nothing known would let it start.
     rough: bool = False
-    booking: Booking | None = None  # If passes keep its nodes for it.
+    booking: BackfillReservation | None = None  # If passes keep its nodes for it.
 
     @property
     def reserved(self) -> bool:
@@ -39,19 +39,23 @@ def is_open_ended(time: float, now: float) -> bool:
     return time - now > FOREVER_S / 2
 
 
-class Estimates:
+class StartEstimates:
     def __init__(
-        self, scheduler: Scheduler, ranking: Ranking, reserved: Plan, ward: Booking | None
+        self,
+        scheduler: Scheduler,
+        ranking: PriorityOrder,
+        reserved: BackfillPlan,
+        ward: BackfillReservation | None,
     ) -> None:
         self._scheduler, self._ranking, self._ward = scheduler, ranking, ward
-        self._now, self._plan = reserved.now, Plan(scheduler, reserved.now)
-        self._planned: dict[Line, list[Prospect]] = {}
-        self._never = set[Line]()
+        self._now, self._plan = reserved.now, BackfillPlan(scheduler, reserved.now)
+        self._planned: dict[PendingQueue, list[StartEstimate]] = {}
+        self._never = set[PendingQueue]()
         self._plan_first_jobs(reserved)
         self._measure_the_rest()
 
     @property
-    def bookings(self) -> list[Booking]:
+    def bookings(self) -> list[BackfillReservation]:
         return self._plan.bookings
 
     def will_do_at(self, now: float) -> bool:
@@ -59,12 +63,12 @@ class Estimates:
         effort = self._plan.effort
         return effort > _EFFORT / 2 and 0 <= now - self._now < min(1, effort * _KEPT_S_PER_EFFORT)
 
-    def prospect(self, line: Line, position: int) -> Prospect:
+    def prospect(self, line: PendingQueue, position: int) -> StartEstimate:
         planned = self._planned.get(line, [])
         if position < len(planned):
             return planned[position]
         if line in self._never or line not in self._ranking.lines:
-            return Prospect(inf)
+            return StartEstimate(inf)
         # As if the lines took turns, one job each.
         turns = position - len(planned) + 1
         shorter = bisect_right(self._lengths, turns)
@@ -73,18 +77,18 @@ class Estimates:
         )
         terms = self._scheduler.treatment(line.shape).terms
         start = self._frontier + (work - self._area(terms)) / max(1, self._scheduler.site.slots)
-        return Prospect(max(start, planned[-1].start) if planned else start, rough=True)
+        return StartEstimate(max(start, planned[-1].start) if planned else start, rough=True)
 
-    def _area(self, terms: Terms) -> int:
+    def _area(self, terms: EffectivePolicy) -> int:
         return terms.slots * (terms.shape.request.walltime_s or self._scheduler.urgency.horizon_s)
 
-    def _plan_first_jobs(self, reserved: Plan) -> None:
+    def _plan_first_jobs(self, reserved: BackfillPlan) -> None:
         scheduler, ranking, plan = self._scheduler, self._ranking, self._plan
         for booking in reserved.bookings:
             plan.add(booking)
             if booking is not self._ward:
                 line = scheduler.waiting.lines[booking.job.shape]
-                self._planned.setdefault(line, []).append(Prospect(booking.start))
+                self._planned.setdefault(line, []).append(StartEstimate(booking.start))
         most_effort = _EFFORT + _EFFORT_PER_NODE * len(scheduler.capacity.rooms)
         while ranking and plan.effort < most_effort:
             entry = ranking.pop()
@@ -93,10 +97,10 @@ class Estimates:
                 if (found := self._book(entry)) is None:
                     self._never.add(entry.line)
                     continue
-                self._planned[entry.line] = [*planned, Prospect(found.start)]
+                self._planned[entry.line] = [*planned, StartEstimate(found.start)]
             ranking.follow(entry)
 
-    def _book(self, entry: Entry) -> Booking | None:
+    def _book(self, entry: PriorityEntry) -> BackfillReservation | None:
         job, terms, scheduler = entry.job, entry.treatment.terms, self._scheduler
         hopeless = terms.memo.hopeless_at == scheduler.capacity.epoch
         if hopeless or why_ineligible(scheduler, job, entry.treatment, self._now):
@@ -108,7 +112,7 @@ class Estimates:
             not_before = max([not_before, *(booking.start for booking in self._plan.bookings)])
         return self._plan.book(job, terms, not_before) if not_before < inf else None
 
-    def _within_limits_at(self, terms: Terms) -> float:
+    def _within_limits_at(self, terms: EffectivePolicy) -> float:
         work, times = Work(terms, terms.nodes, self._now + terms.duration_s), [self._now]
         for limit in terms.limits.running:
             if work.amounts(self._now)[limit.measure] > limit.hard:

@@ -15,7 +15,7 @@ _KEY = re.compile(rf"(\w+)(?:\[(\S*)\])?(?: ([\w.]+)(?:\[({_KINDS})(?::(\S+))?\]
 _NESTED_LIMIT = re.compile(rf"(MAX\w+)\[({_KINDS}|ACCT)(:\S+)?\]", re.IGNORECASE)
 
 
-class Key(NamedTuple):
+class SettingKey(NamedTuple):
     """`CLASSCFG[long] MAXJOB[USER:ada]` has all four."""
 
     name: str
@@ -36,20 +36,20 @@ def member_of(kind: str, name: str) -> str:
 
 # Every change to a policy reads all of its settings again, several times.
 @lru_cache(maxsize=2**16)
-def split_key(key: str) -> Key:
+def split_key(key: str) -> SettingKey:
     match = _KEY.fullmatch(key)
     assert match, key
     name, index, attribute, kind, member = match.groups("")
-    return Key(name, index, attribute, kind and member_of(kind, member or DEFAULT))
+    return SettingKey(name, index, attribute, kind and member_of(kind, member or DEFAULT))
 
 
-def parser_of(key: Key) -> Parser:
+def parser_of(key: SettingKey) -> Parser:
     if key.attribute:
         return SECTIONS[key.name][key.attribute]
     return parameters.BY_QOS_GROUP[key.name] if key.label else GLOBALS[key.name].parse
 
 
-def value_of(key: Key, text: str) -> Any:
+def value_of(key: SettingKey, text: str) -> Any:
     """Raises ValueError. The settings of thousands of users mostly repeat a few values."""
     parser = parser_of(key)
     return _parsed(parser, text) if len(text) <= _LONGEST_KEPT_VALUE else parser(text)

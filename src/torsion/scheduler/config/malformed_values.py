@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 
 from torsion.scheduler.config import value_types
-from torsion.scheduler.config.keys import Key, parser_of
+from torsion.scheduler.config.keys import SettingKey, parser_of
 from torsion.scheduler.config.parameters import COMPONENTS, Parser
 
 _LEADING_NUMBER = re.compile(r"[+-]?[0-9.][0-9.,:]{0,40}[-+%^]?")
 _COMPONENT_WEIGHTS = [f"{component}WEIGHT" for component in COMPONENTS]
 
 
-def nearest_reading(key: Key, text: str) -> str:
+def nearest_reading(key: SettingKey, text: str) -> str:
     """Returns the valid value that Maui would take `text` for, or "" if there is none."""
     parse = parser_of(key)
     for candidate in _candidates(key, text, parse):
@@ -27,7 +27,7 @@ def nearest_reading(key: Key, text: str) -> str:
     return ""
 
 
-def _candidates(key: Key, text: str, parse: Parser) -> Iterator[str]:
+def _candidates(key: SettingKey, text: str, parse: Parser) -> Iterator[str]:
     yield text
     if key.attribute in ("HOSTLIST", "DAYS"):
         # Without the list, the reservation or queue would have every node or every day.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torsion.model.scheduler_records import Base, Setting
+from torsion.model.scheduler_records import PolicyDefaults, PolicySetting
 from torsion.scheduler.config import (
     malformed_values,
     maui_syntax,
@@ -12,9 +12,9 @@ from torsion.scheduler.config import (
     value_types,
 )
 from torsion.scheduler.config.keys import DEFAULT as DEFAULT
-from torsion.scheduler.config.keys import Key, canonical_index, canonical_key, value_of
+from torsion.scheduler.config.keys import SettingKey, canonical_index, canonical_key, value_of
 from torsion.scheduler.config.keys import split_key as split_key
-from torsion.scheduler.config.maui_syntax import Assignment, Place
+from torsion.scheduler.config.maui_syntax import Assignment, SourceLocation
 from torsion.scheduler.config.parameters import BASE_SETTING, BASES, GLOBALS, SECTIONS
 from torsion.scheduler.config.value_types import NoEffect
 
@@ -28,15 +28,15 @@ _QUOTED_LENGTH = 80
 _MOST_HINTS = 200
 
 
-class Reading:
+class ParsedConfig:
     def __init__(self, *, lenient: bool) -> None:
         self.lenient = lenient
-        self.base: Base | None = None  # Only if the text names one, as showconfig's does.
-        self.settings: dict[str, Setting] = {}
-        self.places: dict[str, list[Place]] = {}  # Where each setting comes from.
-        self.ignored: list[tuple[Place, str]] = []  # Well formed, but without effect.
-        self.errors: list[tuple[Place, str]] = []  # Malformed, and left out.
-        self.remarks: list[tuple[Place, str]] = []
+        self.base: PolicyDefaults | None = None  # Only if the text names one, as showconfig's does.
+        self.settings: dict[str, PolicySetting] = {}
+        self.places: dict[str, list[SourceLocation]] = {}  # Where each setting comes from.
+        self.ignored: list[tuple[SourceLocation, str]] = []  # Well formed, but without effect.
+        self.errors: list[tuple[SourceLocation, str]] = []  # Malformed, and left out.
+        self.remarks: list[tuple[SourceLocation, str]] = []
         self.recognised = 0  # Of so many `statements`, those with a name that Maui has.
         self.statements = 0
 
@@ -46,9 +46,9 @@ class Reading:
         return self.lenient and self.base is None
 
 
-def read(text: str, source: str, *, lenient: bool = False) -> Reading:
+def read(text: str, source: str, *, lenient: bool = False) -> ParsedConfig:
     """With `lenient`, a malformed value is read as Maui would read it, with a remark."""
-    reading = Reading(lenient=lenient)
+    reading = ParsedConfig(lenient=lenient)
     given = [
         assignment
         for place, line in maui_syntax.logical_lines(text, source)
@@ -68,12 +68,13 @@ def read(text: str, source: str, *, lenient: bool = False) -> Reading:
             reading.errors.append((each.place, f"{each.title}{outcome}: {error}"))
     reading.ignored += ((each.place, f"{each.title} has no effect: {why}") for each, why in dropped)
     reading.settings = {
-        key: Setting(",".join(texts), str(reading.places[key][0])) for key, texts in parts.items()
+        key: PolicySetting(",".join(texts), str(reading.places[key][0]))
+        for key, texts in parts.items()
     }
     return reading
 
 
-def keys_named(text: str, present: dict[str, Setting]) -> list[str]:
+def keys_named(text: str, present: dict[str, PolicySetting]) -> list[str]:
     """For `NAME`, `NAME[INDEX]` or `NAME[INDEX] ATTRIBUTE...`. A bare section is all of it."""
     if not (match := maui_syntax.SETTING.fullmatch(text.strip())):
         raise ValueError(f"{text[:_QUOTED_LENGTH]!r} is not a setting's name")
@@ -87,7 +88,7 @@ def keys_named(text: str, present: dict[str, Setting]) -> list[str]:
     return [canonical_key(name, index, attribute) for attribute in rest.split() or [""]]
 
 
-def _assignments(reading: Reading, place: Place, line: str) -> Iterator[Assignment]:
+def _assignments(reading: ParsedConfig, place: SourceLocation, line: str) -> Iterator[Assignment]:
     def malformed(text: str, expected: str) -> None:
         outcome = ", so it has no effect" if reading.lenient else ""
         reading.errors.append((place, f"{text[:_QUOTED_LENGTH]!r} is not {expected}{outcome}"))
@@ -127,7 +128,7 @@ def _is_known(name: str) -> bool:
     return is_live or bool(unsupported.why_inert(name))
 
 
-def _take(reading: Reading, given: Assignment, text: str, parts: dict[str, list[str]]) -> None:
+def _take(reading: ParsedConfig, given: Assignment, text: str, parts: dict[str, list[str]]) -> None:
     """Files the value in `parts` under the key `text`. A list has a part for each of its lines."""
     key, place = split_key(text), given.place
     value = _valid_value(reading, given, key)
@@ -158,7 +159,7 @@ def _take(reading: Reading, given: Assignment, text: str, parts: dict[str, list[
     parts[text], reading.places[text] = [value], [place]
 
 
-def _valid_value(reading: Reading, given: Assignment, key: Key) -> str:
+def _valid_value(reading: ParsedConfig, given: Assignment, key: SettingKey) -> str:
     value = given.value
     if not value and key.attribute == "PLIST":
         return value_types.NONE  # `SYSCFG PLIST=` is how a site closes its partitions.
@@ -178,7 +179,7 @@ def _valid_value(reading: Reading, given: Assignment, key: Key) -> str:
     return value
 
 
-def _with_three_fields(reading: Reading, given: Assignment, key: Key) -> str:
+def _with_three_fields(reading: ParsedConfig, given: Assignment, key: SettingKey) -> str:
     """Maui's manual says that `2:30` is minutes and seconds, but Maui read hours and minutes."""
     value, name = given.value, key.attribute or key.name
     if name not in parameters.TIMES or not value_types.has_two_fields(value):
@@ -191,7 +192,7 @@ def _with_three_fields(reading: Reading, given: Assignment, key: Key) -> str:
     return value
 
 
-def _parts_without_effect(key: Key, value: str) -> Iterator[str]:
+def _parts_without_effect(key: SettingKey, value: str) -> Iterator[str]:
     """Each is to follow the setting's name."""
     if known := _KNOWN_FLAGS.get(key.attribute):
         for flag in value_of(key, value):

@@ -27,7 +27,7 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     """Places sort in the order in which they are read."""
 
     file_number: int
@@ -37,14 +37,14 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{self.source}, line {self.line}"
 
-    def seen_from(self, other: "Place") -> str:
+    def seen_from(self, other: "SourceLocation") -> str:
         return f"line {self.line}" if self.source == other.source else str(self)
 
 
 class Assignment(NamedTuple):
     """`USERCFG[ada] MAXJOB=4` has all of these, and `FSDEPTH 7` only a name and a value."""
 
-    place: Place
+    place: SourceLocation
     name: str
     label: str  # The index.
     attribute: str
@@ -56,14 +56,14 @@ class Assignment(NamedTuple):
         return f"{indexed} {self.attribute}".rstrip()
 
 
-def logical_lines(text: str, source: str) -> Iterator[tuple[Place, str]]:
+def logical_lines(text: str, source: str) -> Iterator[tuple[SourceLocation, str]]:
     """Yields each line that says something, without its comment and with its continuations."""
     parts: list[str] = []
-    start = place = Place(0, source, 0)
+    start = place = SourceLocation(0, source, 0)
     for line in _physical_lines(text):
         place = place._replace(line=place.line + 1)
         if line.startswith(INCLUDED):
-            place = Place(place.file_number + 1, line.removeprefix(INCLUDED), 0)
+            place = SourceLocation(place.file_number + 1, line.removeprefix(INCLUDED), 0)
         if not parts:
             start = place
         content = line.partition("#")[0].strip()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torsion.model.scheduler_records import Base, Kind
+from torsion.model.scheduler_records import CredentialKind, PolicyDefaults
 from torsion.pbs.resources import parse_counted
 from torsion.scheduler.config import value_types
 from torsion.scheduler.config.value_types import (
@@ -25,8 +25,8 @@ class Parameter(NamedTuple):
     mauis: str
     ours: str | None = None  # Where Torsion's own default differs.
 
-    def default(self, base: Base) -> str:
-        return self.mauis if base is Base.MAUI or self.ours is None else self.ours
+    def default(self, base: PolicyDefaults) -> str:
+        return self.mauis if base is PolicyDefaults.MAUI or self.ours is None else self.ours
 
 
 # Each component of the priority, and its factors.
@@ -73,7 +73,7 @@ def _backfill_policy(text: str) -> str:
 
 # The setting that says whose defaults stand where nothing is set, and its values.
 BASE_SETTING = "POLICYDEFAULTS"
-BASES = {"TORSION": Base.DEFAULT, "MAUI": Base.MAUI}
+BASES = {"TORSION": PolicyDefaults.DEFAULT, "MAUI": PolicyDefaults.MAUI}
 # Limits on one job. 0 is none.
 JOB_MAXIMA: dict[str, Parser] = {
     "SYSTEMMAXJOBWALLTIME": value_types.or_unlimited(duration),
@@ -128,9 +128,13 @@ PREEMPTION_FLAGS = ("PREEMPTOR", "PREEMPTEE")
 JOB_FLAGS = (*PREEMPTION_FLAGS, "DEDICATEDNODE", "NASINGLETASK", "ADVRES")
 # Each QOS flag that lifts limits on running or idle work: whose (None for every credential's),
 # and which (None for all).
-EXEMPTIONS: dict[str, tuple[Kind | None, tuple[str, ...] | None]] = {
+EXEMPTIONS: dict[str, tuple[CredentialKind | None, tuple[str, ...] | None]] = {
     "IGNALL": (None, None),
-    **{f"IGN{kind.upper()}": (kind, None) for kind in Kind if kind is not Kind.QOS},
+    **{
+        f"IGN{kind.upper()}": (kind, None)
+        for kind in CredentialKind
+        if kind is not CredentialKind.QOS
+    },
     **{
         f"IGN{prefix}{measure}": (None, (f"MAX{measure}", f"MAXI{measure}"))
         for measure in MEASURES
@@ -139,7 +143,7 @@ EXEMPTIONS: dict[str, tuple[Kind | None, tuple[str, ...] | None]] = {
     **{
         f"IGN{word}PER{kind.upper()}": (kind, ("MAXIJOB" if word == "JOBQUEUED" else f"MAX{word}",))
         for word in ("JOB", "PROC", "NODE", "PS", "JOBQUEUED")
-        for kind in (Kind.USER, Kind.GROUP, Kind.ACCOUNT)
+        for kind in (CredentialKind.USER, CredentialKind.GROUP, CredentialKind.ACCOUNT)
     },
 }
 QOS_FLAGS = (
@@ -148,7 +152,7 @@ QOS_FLAGS = (
     *("IGNSYSTEM", "IGNSYSMAXPROC", "IGNSYSMAXTIME", "IGNSYSMAXPS", *EXEMPTIONS),
 )
 RESERVATION_FLAGS = ("BYNAME",)
-ACCESS_LISTS = tuple(f"{kind.upper()}LIST" for kind in Kind)
+ACCESS_LISTS = tuple(f"{kind.upper()}LIST" for kind in CredentialKind)
 LIMITS = {
     f"MAX{idle}{measure}": bound(parse) for measure, parse in MEASURES.items() for idle in ("", "I")
 }
@@ -165,7 +169,7 @@ _CREDENTIAL: dict[str, Parser] = {
     **dict.fromkeys(("MAXPROCPERJOB", "MAXNODEPERJOB"), value_types.or_unlimited(count)),
     "JOBFLAGS": value_types.job_flags(*JOB_FLAGS),
 }
-KINDS = {f"{kind.upper()}CFG": kind for kind in Kind}
+KINDS = {f"{kind.upper()}CFG": kind for kind in CredentialKind}
 
 # By the setting that takes them: the attributes.
 SECTIONS: dict[str, dict[str, Parser]] = {

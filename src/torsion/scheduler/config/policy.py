@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torsion.model.scheduler_records import Base, Configuration, Holder, Kind, Setting
+from torsion.model.scheduler_records import (
+    Credential,
+    CredentialKind,
+    PolicyDefaults,
+    PolicySetting,
+    SchedulerConfig,
+)
 from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, split_key, value_of
 from torsion.scheduler.config.parameters import (
     BASE_SETTING,
@@ -20,10 +26,11 @@ from torsion.scheduler.config.value_types import unmarked
 Attributes = dict[str, Any]
 _EASY = {"NODEALLOCATIONPOLICY": "FIRSTAVAILABLE", "JOBNODEMATCHPOLICY": "EXACTNODE"}
 PRESETS = {
-    "default": Configuration(),
+    "default": SchedulerConfig(),
     **{
-        name: Configuration(
-            Base.MAUI, {key: Setting(it, f"policy {name}") for key, it in settings.items()}
+        name: SchedulerConfig(
+            PolicyDefaults.MAUI,
+            {key: PolicySetting(it, f"policy {name}") for key, it in settings.items()},
         )
         for name, settings in (("easy", _EASY), ("fcfs", _EASY | {"BACKFILLPOLICY": "NONE"}))
     },
@@ -36,7 +43,7 @@ class Weight(NamedTuple):
 
 
 class Policy:
-    def __init__(self, configuration: Configuration) -> None:
+    def __init__(self, configuration: SchedulerConfig) -> None:
         self.configuration = configuration
         plain = {name: it.parse(it.default(configuration.base)) for name, it in GLOBALS.items()}
         self.sections: dict[str, dict[str, Attributes]] = {}
@@ -101,19 +108,19 @@ class Policy:
     def section(self, name: str, index: str = "") -> Attributes:
         return self.sections.get(name, {}).get(index, {})
 
-    def of(self, holder: Holder) -> Attributes:
+    def of(self, holder: Credential) -> Attributes:
         """What is set for it, over what is set for DEFAULT."""
         name = f"{holder.kind.upper()}CFG"
         own, default = self.section(name, holder.name), self.section(name, DEFAULT)
-        if holder.kind is not Kind.QOS:
+        if holder.kind is not CredentialKind.QOS:
             return default | own
-        if self.configuration.base is not Base.MAUI:
+        if self.configuration.base is not PolicyDefaults.MAUI:
             return own
         # The QOS that is called DEFAULT is one among others, but in Maui they inherit these.
         inherited = (name for name in default if name in LIMITS or name == "FSTARGET")
         return {name: default[name] for name in inherited} | own
 
-    def flags_of(self, holder: Holder) -> tuple[str, ...]:
+    def flags_of(self, holder: Credential) -> tuple[str, ...]:
         attributes = self.of(holder)
         return (*attributes.get("QFLAGS", ()), *attributes.get("JOBFLAGS", ()))
 
@@ -137,14 +144,14 @@ class Policy:
                 return group, self.section("RESERVATIONDEPTH", group).get("", own)
         return "0", 0 if "0" in lists else self._depth
 
-    def effective(self) -> Iterator[tuple[str, Setting]]:
+    def effective(self) -> Iterator[tuple[str, PolicySetting]]:
         """Every value, and where it comes from."""
         base, settings = self.configuration.base, self.configuration.settings
-        origin = "Maui's default" if base is Base.MAUI else "default"
+        origin = "Maui's default" if base is PolicyDefaults.MAUI else "default"
         (word,) = (word for word, each in BASES.items() if each is base)
-        yield BASE_SETTING, Setting(word, "whose defaults stand where nothing is set")
+        yield BASE_SETTING, PolicySetting(word, "whose defaults stand where nothing is set")
         for name, parameter in GLOBALS.items():
-            yield name, settings.get(name) or Setting(parameter.default(base), origin)
+            yield name, settings.get(name) or PolicySetting(parameter.default(base), origin)
         yield from sorted((key, it) for key, it in settings.items() if key not in GLOBALS)
 
 

@@ -3,25 +3,25 @@
 from collections.abc import Collection
 
 from torsion.pbs.escaping import counted
-from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, Key
+from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, SettingKey
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.value_types import unmarked
 from torsion.scheduler.placement.node_names import NodeNames
-from torsion.scheduler.placement.node_resources import Room
-from torsion.scheduler.reservations.standing import Standing
+from torsion.scheduler.placement.node_resources import NodeResources
+from torsion.scheduler.reservations.standing import StandingReservation
 
 
 class Inventory:
     """Each is None where it is not known."""
 
     def __init__(
-        self, queues: Collection[str] | None = None, rooms: Collection[Room] | None = None
+        self, queues: Collection[str] | None = None, rooms: Collection[NodeResources] | None = None
     ) -> None:
         self.queues = queues
         self.rooms = None if rooms is None else NodeNames(rooms)
 
 
-def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
+def remark_on(policy: Policy, key: SettingKey, inventory: Inventory) -> str:
     """To follow the setting's name."""
     queues, rooms = inventory.queues, inventory.rooms
     if key.label != DEFAULT and key.label.upper() == DEFAULT and key.name != "SRCFG":
@@ -36,7 +36,7 @@ def remark_on(policy: Policy, key: Key, inventory: Inventory) -> str:
     )
 
 
-def _about_qoses(policy: Policy, key: Key) -> str:
+def _about_qoses(policy: Policy, key: SettingKey) -> str:
     if (
         key.name == "QOSCFG"
         and key.label != DEFAULT
@@ -51,7 +51,7 @@ def _about_qoses(policy: Policy, key: Key) -> str:
     return ""
 
 
-def _about_nodes(policy: Policy, key: Key, rooms: NodeNames) -> str:
+def _about_nodes(policy: Policy, key: SettingKey, rooms: NodeNames) -> str:
     attributes = policy.section(key.name, key.label)
     if key.name == "NODECFG" and key.label not in (DEFAULT, GLOBAL_NODE):
         return "" if rooms.has(key.label) else f"has no effect until there is a node {key.label}"
@@ -61,7 +61,7 @@ def _about_nodes(policy: Policy, key: Key, rooms: NodeNames) -> str:
     if "FEATURES" in key.attribute and not rooms.matching(["ALL"], attributes[key.attribute]):
         return "has no effect until a node has them all" if key.name == "SRCFG" else "fits no node"
     if key.attribute == "TASKCOUNT":
-        standing = Standing(key.label, attributes, policy.partition_of)
+        standing = StandingReservation(key.label, attributes, policy.partition_of)
         if (tasks := standing.tasks_on(rooms)) < attributes["TASKCOUNT"]:
             return f"is more than the {counted(tasks, 'task')} that its nodes have room for"
     return ""

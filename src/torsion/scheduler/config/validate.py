@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
-from torsion.model.scheduler_records import Base, Configuration, Kind, Setting
+from torsion.model.scheduler_records import (
+    CredentialKind,
+    PolicyDefaults,
+    PolicySetting,
+    SchedulerConfig,
+)
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 from torsion.scheduler.config import maui_meanings, maui_parser, maui_syntax, unknown_names
-from torsion.scheduler.config.keys import DEFAULT, Key, split_key
+from torsion.scheduler.config.keys import DEFAULT, SettingKey, split_key
 from torsion.scheduler.config.parameters import COMPONENTS, GLOBALS, KINDS, PREEMPTION_FLAGS
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.unknown_names import Inventory
 from torsion.scheduler.config.value_types import Bound
-from torsion.scheduler.reservations.standing import Standing
+from torsion.scheduler.reservations.standing import StandingReservation
 
 _COMPONENT_OF = {factor: name for name, factors in COMPONENTS.items() for factor in factors}
 _ALLOCATION_OF = {
@@ -24,7 +29,7 @@ _MOST_REMARKS = 1000
 
 def load(
     text: str, source: str, inventory: Inventory, present: Policy | None = None
-) -> tuple[Configuration, list[str]]:
+) -> tuple[SchedulerConfig, list[str]]:
     """As `load_policy`, for a caller that needs only the settings."""
     policy, remarks = load_policy(text, source, inventory, present)
     return policy.configuration, remarks
@@ -46,7 +51,10 @@ def load_policy(
         raise PbsError(1, f"{source} is not a maui.cfg, so nothing was changed", cause)
     if reading.base is None:
         maui_meanings.apply(reading)
-        configuration, unchanged = Configuration(Base.MAUI, reading.settings), set[str]()
+        configuration, unchanged = (
+            SchedulerConfig(PolicyDefaults.MAUI, reading.settings),
+            set[str](),
+        )
     else:
         configuration, unchanged = _read_back(reading.base, reading.settings, present)
     policy = Policy(configuration)
@@ -78,8 +86,8 @@ def load_policy(
 
 
 def _read_back(
-    base: Base, settings: dict[str, Setting], present: Policy | None
-) -> tuple[Configuration, set[str]]:
+    base: PolicyDefaults, settings: dict[str, PolicySetting], present: Policy | None
+) -> tuple[SchedulerConfig, set[str]]:
     """For showconfig's output, which lists defaults too. Also returns the unchanged keys."""
     before = present.configuration.settings if present else {}
     kept, unchanged = {}, set[str]()
@@ -89,7 +97,7 @@ def _read_back(
             unchanged.add(key)
         elif key not in GLOBALS or setting.value != GLOBALS[key].default(base):
             kept[key] = setting
-    return Configuration(base, kept), unchanged
+    return SchedulerConfig(base, kept), unchanged
 
 
 def remark_on(policy: Policy, text: str, inventory: Inventory) -> str:
@@ -98,11 +106,13 @@ def remark_on(policy: Policy, text: str, inventory: Inventory) -> str:
         return f"{text} has no effect: {cause}"
     remark = unknown_names.remark_on(policy, key, inventory) or _about_limit(policy, key)
     if key.name == "SRCFG" and not remark:
-        remark = Standing(key.label, policy.section(key.name, key.label)).remark_on(key.attribute)
+        remark = StandingReservation(key.label, policy.section(key.name, key.label)).remark_on(
+            key.attribute
+        )
     return remark and f"{text} {remark}"
 
 
-def _about_limit(policy: Policy, key: Key) -> str:
+def _about_limit(policy: Policy, key: SettingKey) -> str:
     attribute = key.entry
     if not isinstance(bound := policy.section(key.name, key.label).get(attribute), Bound):
         return ""
@@ -115,7 +125,7 @@ def _about_limit(policy: Policy, key: Key) -> str:
     return ""
 
 
-def _why_idle(policy: Policy, key: Key) -> str:
+def _why_idle(policy: Policy, key: SettingKey) -> str:
     name, attribute = key.name, key.attribute
     if cause := _why_none_preempted(policy, key):
         return cause
@@ -128,7 +138,7 @@ def _why_idle(policy: Policy, key: Key) -> str:
     ):
         return f"NODEALLOCATIONPOLICY is {policy.allocation}"
     if name == "SRCFG":
-        return Standing(key.label, policy.section(name, key.label)).why_unused(attribute)
+        return StandingReservation(key.label, policy.section(name, key.label)).why_unused(attribute)
     if name == "FSDECAY" and policy.windows == 1:
         return "with FSDEPTH 1 there is no earlier window"
     if name == "FSPOLICY" and policy.fairshare and not any(_targets(policy)):
@@ -151,7 +161,7 @@ def _why_idle(policy: Policy, key: Key) -> str:
     return why_unweighted(policy, part)
 
 
-def _why_none_preempted(policy: Policy, key: Key) -> str:
+def _why_none_preempted(policy: Policy, key: SettingKey) -> str:
     flags = (
         policy.section(key.name, key.label).get(key.attribute) if "FLAGS" in key.attribute else ()
     )
@@ -162,9 +172,11 @@ def _why_none_preempted(policy: Policy, key: Key) -> str:
     return f"no QOS, queue or other credential is a {lacking[0]}" if lacking else ""
 
 
-def _why_attribute_idle(policy: Policy, kind: Kind, key: Key) -> str:
+def _why_attribute_idle(policy: Policy, kind: CredentialKind, key: SettingKey) -> str:
     value = policy.section(key.name, key.label).get(key.attribute)
-    ranks = kind in (Kind.QOS, Kind.CLASS) or "JOBFLAGS" in policy.section(key.name, key.label)
+    ranks = kind in (CredentialKind.QOS, CredentialKind.CLASS) or "JOBFLAGS" in policy.section(
+        key.name, key.label
+    )
     if key.attribute == "PRIORITY" and policy.preempts and ranks:
         return ""
     if key.attribute == "NODEACCESSPOLICY" and value == "SHARED" != policy.node_access:

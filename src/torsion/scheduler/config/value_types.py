@@ -53,7 +53,7 @@ class Bound(NamedTuple):
     hard: float
 
 
-class Target(NamedTuple):
+class FairshareTarget(NamedTuple):
     """`mode` is + or - for a floor or ceiling, and % or ^ for a relative or absolute cap."""
 
     amount: float
@@ -209,9 +209,9 @@ def megabytes(text: str) -> float:
     return count(text) if text.isdigit() else units.parse_size(text) / 2**20
 
 
-def target(text: str) -> Target:
+def target(text: str) -> FairshareTarget:
     mode = text[-1] if text.endswith(tuple("+-%^")) else ""
-    return Target(within(number, 0, 1e15)(text.removesuffix(mode)), mode)
+    return FairshareTarget(within(number, 0, 1e15)(text.removesuffix(mode)), mode)
 
 
 def days(text: str) -> tuple[int, ...]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable
 
-from torsion.model.resource_request import Chunk, Request
-from torsion.model.run import Allotment
-from torsion.scheduler.placement.node_resources import Room
+from torsion.model.resource_request import Chunk, ResourceRequest
+from torsion.model.run import Allocation
+from torsion.scheduler.placement.node_resources import NodeResources
 
 # Whether a room has so many slots, bytes and GPUs.
-Has = Callable[[Room, int, int, int], bool]
+Has = Callable[[NodeResources, int, int, int], bool]
 
 
 class _Share:
@@ -23,10 +23,12 @@ class _Share:
 _NOTHING = _Share(0)
 
 
-def place(request: Request, rooms: Collection[Room], user: str) -> tuple[Allotment, ...] | None:
+def place(
+    request: ResourceRequest, rooms: Collection[NodeResources], user: str
+) -> tuple[Allocation, ...] | None:
     """The first nodes that have room now, whatever is planned for them. Nothing is taken."""
 
-    def has(room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+    def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
         if user in room.shunned or (request.exclusive and room.taken):
             return False
         return room.has_free(slots, memory_bytes, gpus)
@@ -35,8 +37,8 @@ def place(request: Request, rooms: Collection[Room], user: str) -> tuple[Allotme
 
 
 def amounts(
-    request: Request, rooms: Collection[Room], has: Has
-) -> dict[Room, tuple[int, int, int]] | None:
+    request: ResourceRequest, rooms: Collection[NodeResources], has: Has
+) -> dict[NodeResources, tuple[int, int, int]] | None:
     """The slots, bytes and GPUs that it would take on each node."""
     shares = _Fitting(request, rooms, has).shares()
     if shares is None:
@@ -44,13 +46,15 @@ def amounts(
     return {room: (share.slots, share.memory_bytes, share.gpus) for room, share in shares}
 
 
-def allot(request: Request, rooms: Collection[Room], has: Has) -> tuple[Allotment, ...] | None:
+def allot(
+    request: ResourceRequest, rooms: Collection[NodeResources], has: Has
+) -> tuple[Allocation, ...] | None:
     shares = _Fitting(request, rooms, has).shares()
     if shares is None:
         return None
     return tuple(
         [
-            Allotment(
+            Allocation(
                 room.name,
                 tuple(room.free_slots[: share.slots]),
                 share.memory_bytes,
@@ -63,11 +67,13 @@ def allot(request: Request, rooms: Collection[Room], has: Has) -> tuple[Allotmen
     )
 
 
-def fits_when_idle(request: Request, rooms: Collection[Room]) -> bool:
-    return _Fitting(request, rooms, Room.has_in_all).shares() is not None
+def fits_when_idle(request: ResourceRequest, rooms: Collection[NodeResources]) -> bool:
+    return _Fitting(request, rooms, NodeResources.has_in_all).shares() is not None
 
 
-def allowed(request: Request, rooms: Collection[Room]) -> Collection[Room]:
+def allowed(
+    request: ResourceRequest, rooms: Collection[NodeResources]
+) -> Collection[NodeResources]:
     if not request.among and not request.avoided:
         return rooms
     # As sets, because a partition or a queue's list of hosts may name thousands of nodes.
@@ -79,21 +85,23 @@ def allowed(request: Request, rooms: Collection[Room]) -> Collection[Room]:
     ]
 
 
-def memory_by_chunk(request: Request) -> list[int]:
+def memory_by_chunk(request: ResourceRequest) -> list[int]:
     """For one piece of each."""
     slots = request.slots if request.memory_bytes else 1
     return [it.memory_bytes or request.memory_bytes * it.slots // slots for it in request.chunks]
 
 
 class _Fitting:
-    def __init__(self, request: Request, rooms: Collection[Room], has: Has) -> None:
+    def __init__(
+        self, request: ResourceRequest, rooms: Collection[NodeResources], has: Has
+    ) -> None:
         self._chunks = request.chunks
         self._rooms = allowed(request, rooms)
         self._has = has
         self._memory = memory_by_chunk(request)
-        self._shares: dict[Room, _Share] = {}
+        self._shares: dict[NodeResources, _Share] = {}
 
-    def shares(self) -> list[tuple[Room, _Share]] | None:
+    def shares(self) -> list[tuple[NodeResources, _Share]] | None:
         chunks = self._chunks
         if len(chunks) == 1:
             fitted = self._scatter([0]) if chunks[0].scattered else self._pack(0, self._rooms)
@@ -105,7 +113,7 @@ class _Fitting:
             shares = self._mixed(packing=False)
         return shares
 
-    def _mixed(self, *, packing: bool) -> list[tuple[Room, _Share]] | None:
+    def _mixed(self, *, packing: bool) -> list[tuple[NodeResources, _Share]] | None:
         chunks = self._chunks
         by_name = {room.name: room for room in self._rooms}
         scattered: list[int] = []
@@ -127,7 +135,7 @@ class _Fitting:
     def _only_one_suits(self, chunk: Chunk) -> bool:
         return sum(chunk.suits(room.names) for room in self._rooms) == 1
 
-    def _fits(self, position: int, room: Room) -> bool:
+    def _fits(self, position: int, room: NodeResources) -> bool:
         chunk, share = self._chunks[position], self._shares.get(room, _NOTHING)
         return chunk.suits(room.names) and self._has(
             room,
@@ -136,7 +144,7 @@ class _Fitting:
             share.gpus + chunk.gpus,
         )
 
-    def _give(self, position: int, room: Room) -> None:
+    def _give(self, position: int, room: NodeResources) -> None:
         chunk = self._chunks[position]
         share = self._shares.get(room) or self._shares.setdefault(room, _Share(position))
         share.position = min(share.position, position)
@@ -145,7 +153,7 @@ class _Fitting:
         share.gpus += chunk.gpus
         share.ranks += chunk.slots if chunk.ranks is None else chunk.ranks
 
-    def _pack(self, position: int, rooms: Iterable[Room]) -> bool:
+    def _pack(self, position: int, rooms: Iterable[NodeResources]) -> bool:
         wanted = self._chunks[position].count
         for room in rooms:
             while self._fits(position, room):
@@ -155,7 +163,7 @@ class _Fitting:
         return False
 
     def _scatter(self, positions: list[int]) -> bool:
-        holders: dict[Room, int] = {}
+        holders: dict[NodeResources, int] = {}
         for position in positions:
             wanted = self._chunks[position].count
             for room in self._rooms:
@@ -171,13 +179,13 @@ class _Fitting:
             self._give(position, room)
         return True
 
-    def _vacant_for(self, position: int, room: Room) -> bool:
+    def _vacant_for(self, position: int, room: NodeResources) -> bool:
         return room not in self._shares and self._fits(position, room)
 
-    def _make_room(self, needy: int, holders: dict[Room, int]) -> bool:
+    def _make_room(self, needy: int, holders: dict[NodeResources, int]) -> bool:
         """Finds one more node for a chunk, by moving earlier chunks that can go elsewhere."""
         # For each chunk that would give up a node: that node, and the chunk that would get it.
-        giving: dict[int, tuple[Room, int]] = {}
+        giving: dict[int, tuple[NodeResources, int]] = {}
         searching = [needy]
         for position in searching:
             for room in self._rooms:

@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from math import inf
 
-from torsion.scheduler.backfill.plan import Booking
-from torsion.scheduler.placement.node_resources import Room
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.backfill.plan import BackfillReservation
+from torsion.scheduler.placement.node_resources import NodeResources
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 
 class Headroom:
-    def __init__(self, rooms: list[Room], now: float, bookings: Iterable[Booking] = ()) -> None:
+    def __init__(
+        self, rooms: list[NodeResources], now: float, bookings: Iterable[BackfillReservation] = ()
+    ) -> None:
         """The bookings are those that no job may delay."""
-        booked_from: dict[Room, float] = {}
+        booked_from: dict[NodeResources, float] = {}
         for booking in bookings:
             for room, span in booking.spans.items():
                 if span.exclusive or span.slots >= room.slots:
@@ -32,7 +34,7 @@ class Headroom:
                     until = span.start
             self._longest_s = max(self._longest_s, until - now)
 
-    def may_fit(self, terms: Terms) -> bool:
+    def may_fit(self, terms: EffectivePolicy) -> bool:
         """False only if the job certainly cannot start now."""
         longest_s = self._longest_with_access_s if terms.reservations else self._longest_s
         return (

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from torsion.model.run import Allotment
+from torsion.model.run import Allocation
 from torsion.model.scheduler_records import Reservation
 from torsion.model.settings import Node
 
 if TYPE_CHECKING:
-    from torsion.scheduler.policy.job_policy import Terms
+    from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 _NAME, _END = attrgetter("name"), attrgetter("end")
 # A fall in a node's unreserved memory of less than this share of its total is taken late.
@@ -35,13 +35,13 @@ class Span(NamedTuple):
     memory_bytes: int = 0
     gpus: int = 0
     exclusive: bool = False
-    terms: "Terms | None" = None
+    terms: "EffectivePolicy | None" = None
     number: int = -1
     element: int | None = None
     reservation: Reservation | None = None
 
 
-class NodeRules(NamedTuple):
+class NodePolicy(NamedTuple):
     """What the policy says of one node. A limit of 0 is no limit."""
 
     single_job: bool = False
@@ -54,7 +54,7 @@ class NodeRules(NamedTuple):
     formula: tuple[tuple[str, float], ...] = (("PRIORITY", 1.0),)
 
 
-class Room:
+class NodeResources:
     """One node's slots, memory and GPUs. It may be overfull after an admin shrinks it.
 
     A counted resource is a room too, with no `names` and a slot for each licence.
@@ -86,7 +86,7 @@ class Room:
         self.shunned: set[str] = set()  # Users whose jobs it cannot run for now.
         self.in_service = False
         self.load = 0.0
-        self.rules = NodeRules()
+        self.rules = NodePolicy()
         self.restricts = 0  # How many of its rules and jobs make it matter who shares it.
         self.running: list[Span] = []  # By their ends.
         self.running_slots = 0
@@ -152,15 +152,15 @@ class Room:
         return self.memory_bytes is None or memory_bytes <= self.memory_bytes
 
 
-class Capacity:
+class ClusterResources:
     def __init__(self) -> None:
-        self.rooms: dict[str, Room] = {}
+        self.rooms: dict[str, NodeResources] = {}
         self.names: list[str] = []  # Of the rooms, in order.
         # In service and not full, by name. Placement looks at no others.
-        self.open: list[Room] = []
+        self.open: list[NodeResources] = []
         self.allotments = 0  # How many are taken.
         self.has_load_limits = False
-        self._in_service: list[Room] | None = None
+        self._in_service: list[NodeResources] | None = None
         self._shunnings = 0
         self.gains = 0
         self.memory_changed = False  # Until the scheduler has taken note.
@@ -169,14 +169,14 @@ class Capacity:
 
     def define(self, node: Node, abilities: tuple[str, ...] = ()) -> None:
         if (room := self.rooms.get(node.name)) is None:
-            room = self.rooms[node.name] = Room(node.name)
+            room = self.rooms[node.name] = NodeResources(node.name)
             insort(self.names, node.name)
         before = room.size()
         room.resize(node, abilities)
         self.resized |= room.size() != before
         self._review(room)
 
-    def note_gain(self, room: Room, *, lasting: bool = False) -> None:
+    def note_gain(self, room: NodeResources, *, lasting: bool = False) -> None:
         room.gained_at = self.gains = self.gains + 1
         self.epoch += lasting
 
@@ -237,17 +237,17 @@ class Capacity:
             self.epoch += 1
         self._review(room)
 
-    def in_service(self) -> list[Room]:
+    def in_service(self) -> list[NodeResources]:
         if self._in_service is None:
             self._in_service = [room for room in self.rooms.values() if room.in_service]
         return self._in_service
 
-    def bookable(self, user: str) -> list[Room]:
+    def bookable(self, user: str) -> list[NodeResources]:
         if not self._shunnings and not self.has_load_limits:
             return self.in_service()
         return [it for it in self.in_service() if it.admits(user)]
 
-    def take(self, allotments: Iterable[Allotment]) -> None:
+    def take(self, allotments: Iterable[Allocation]) -> None:
         for allotment in allotments:
             room = self.rooms[allotment.node]
             self.allotments += 1
@@ -260,7 +260,7 @@ class Capacity:
                     room.free_slots.remove(slot)
             self._review(room)
 
-    def release(self, allotment: Allotment) -> None:
+    def release(self, allotment: Allocation) -> None:
         room = self.rooms[allotment.node]
         self.allotments -= 1
         room.taken.difference_update(allotment.slots)
@@ -273,7 +273,7 @@ class Capacity:
         self.note_gain(room)
         self._review(room)
 
-    def _review(self, room: Room) -> None:
+    def _review(self, room: NodeResources) -> None:
         is_open = room.in_service and not room.full
         if is_open != room.is_open:
             room.is_open, position = is_open, bisect_left(self.open, room.name, key=_NAME)

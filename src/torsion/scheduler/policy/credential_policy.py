@@ -2,24 +2,24 @@
 
 from typing import TYPE_CHECKING
 
-from torsion.model.resource_request import Shape
-from torsion.model.scheduler_records import Holder, Kind
+from torsion.model.resource_request import RequestGroup
+from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.policy import fairshare, qos_and_partitions, usage_limits
 
 if TYPE_CHECKING:
-    from torsion.scheduler.policy.policy_context import Site
+    from torsion.scheduler.policy.policy_context import PolicyContext
 
 
-class Credentials:
+class CredentialPolicy:
     """The shapes that have the same ones share it, so that many shapes cost little."""
 
-    def __init__(self, shape: Shape, site: "Site") -> None:
+    def __init__(self, shape: RequestGroup, site: "PolicyContext") -> None:
         policy, holders = site.policy, holders_of(shape)
         self.open_qoses = qos_and_partitions.open_qoses(policy, holders)
         self.qos = shape.qos or self.open_qoses[0]
-        self.holders = (*holders, Holder(Kind.QOS, self.qos))
+        self.holders = (*holders, Credential(CredentialKind.QOS, self.qos))
         self.ledgers = fairshare.ledger_names(self.holders) if site.keeps_usage else ()
         self.flags = [flag for holder in self.holders for flag in policy.flags_of(holder)]
         self.queue = site.queue(shape.queue)
@@ -46,8 +46,13 @@ class Credentials:
         self.rank = (of_qos.get("PRIORITY", 0), standing)
 
 
-def holders_of(shape: Shape) -> list[Holder]:
+def holders_of(shape: RequestGroup) -> list[Credential]:
     """All but its QOS. The queue is last."""
-    kinds = (Kind.USER, Kind.GROUP, Kind.ACCOUNT, Kind.CLASS)
+    kinds = (
+        CredentialKind.USER,
+        CredentialKind.GROUP,
+        CredentialKind.ACCOUNT,
+        CredentialKind.CLASS,
+    )
     names = (shape.user, shape.group, shape.account, shape.queue)
-    return [Holder(kind, name) for kind, name in zip(kinds, names, strict=True) if name]
+    return [Credential(kind, name) for kind, name in zip(kinds, names, strict=True) if name]

@@ -7,8 +7,8 @@ queue: plans use walltimes, so a wrong guess delays no reservation.
 
 from math import log2
 
-from torsion.model.resource_request import Request
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.model.resource_request import ResourceRequest
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 # Urgency comes in bands. Below the first are the jobs of a flood that is giving way.
 _FRESH, _SCORED, _TYPICAL, OVERDUE = 1, 100, 700, 1000
@@ -46,11 +46,11 @@ class Owner:
     def __init__(self) -> None:
         self.waiting_jobs = self.waiting_slots = self.running_slots = 0
         self.runtimes: _Runtimes | None = None
-        self.by_request: dict[Request, _Runtimes] = {}
-        self.worth: dict[Terms, float] = {}
+        self.by_request: dict[ResourceRequest, _Runtimes] = {}
+        self.worth: dict[EffectivePolicy, float] = {}
 
 
-class Urgency:
+class DefaultPriority:
     def __init__(self) -> None:
         self.owners: dict[str, Owner] = {}
         self.slots = 0
@@ -76,7 +76,7 @@ class Urgency:
     def floods(self, owner: Owner) -> bool:
         return owner.waiting_slots > _FLOOD_FILLS * self.slots and owner.waiting_jobs >= _FLOOD_JOBS
 
-    def gives_way(self, terms: Terms) -> bool:
+    def gives_way(self, terms: EffectivePolicy) -> bool:
         return self._lead > 0 and self.floods(self.owner(terms.user))
 
     def users_giving_way(self) -> set[str]:
@@ -84,19 +84,19 @@ class Urgency:
             return set()
         return {user for user, owner in self.owners.items() if self.floods(owner)}
 
-    def note_start(self, terms: Terms) -> None:
+    def note_start(self, terms: EffectivePolicy) -> None:
         """While the job still counts as waiting."""
         lead = self._lead + (terms.slots if self.floods(self.owner(terms.user)) else -terms.slots)
         self._lead = max(-self.slots, min(self.slots, lead)) if self._flooding else 0
 
-    def note_waiting(self, terms: Terms, more: int) -> None:
+    def note_waiting(self, terms: EffectivePolicy, more: int) -> None:
         owner = self.owner(terms.user)
         self._flooding -= self.floods(owner)
         owner.waiting_jobs += more
         owner.waiting_slots += more * terms.slots
         self._flooding += self.floods(owner)
 
-    def note_runtime(self, terms: Terms, seconds: float) -> None:
+    def note_runtime(self, terms: EffectivePolicy, seconds: float) -> None:
         if self._remembered > _MOST_REMEMBERED:
             self._remembered = 0
             for each in self.owners.values():
@@ -110,7 +110,7 @@ class Urgency:
         alike.add(seconds)
         owner.worth.clear()
 
-    def value(self, terms: Terms, wait_s: float) -> float:
+    def value(self, terms: EffectivePolicy, wait_s: float) -> float:
         owner = self.owners.get(terms.user) or self.owner(terms.user)
         if wait_s < FRESH_FOR_S:
             urgency = _FRESH + (_SCORED - _FRESH) * wait_s / FRESH_FOR_S
@@ -126,7 +126,7 @@ class Urgency:
             return (1 - owner.running_slots / (self.slots + 1)) / 2 + urgency * 1e-10
         return urgency
 
-    def _worth(self, terms: Terms, owner: Owner) -> float:
+    def _worth(self, terms: EffectivePolicy, owner: Owner) -> float:
         """The logarithm of Smith's ratio, with the walltime and the guess sharing its weight."""
         asked_s = max(terms.shape.request.walltime_s or self.horizon_s, _SHORTEST_S)
         anyhow = owner.runtimes or _Runtimes(asked_s / 2)

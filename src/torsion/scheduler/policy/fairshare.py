@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torsion.model.scheduler_records import Holder, Kind, Ledger
+from torsion.model.scheduler_records import Credential, CredentialKind, FairshareUsage
 from torsion.scheduler.config.policy import Policy
-from torsion.scheduler.config.value_types import Target
+from torsion.scheduler.config.value_types import FairshareTarget
 
 EVERYONE = "all"
 _FRESH_FOR_S = (0.1, 60.0)
 
 
-class Standing(NamedTuple):
-    holder: Holder | None  # None for everyone together.
+class FairshareStanding(NamedTuple):
+    holder: Credential | None  # None for everyone together.
     usage: float  # With its decay.
     windows: list[float]  # Newest first.
 
@@ -21,7 +21,7 @@ class Standing(NamedTuple):
 class Fairshare:
     """Usage accrues at a rate, so that a ledger changes only when a run begins or ends."""
 
-    def __init__(self, policy: Policy, ledgers: dict[str, Ledger]) -> None:
+    def __init__(self, policy: Policy, ledgers: dict[str, FairshareUsage]) -> None:
         self.ledgers = ledgers
         self._changed = set[str]()
         # Changes of rate within one window, added up until someone needs the ledgers: by their
@@ -101,12 +101,12 @@ class Fairshare:
         self._fresh_until = 0.0
         return sum(total for (name, _), total in totals.items() if name == EVERYONE)
 
-    def share(self, holder: Holder) -> float:
+    def share(self, holder: Credential) -> float:
         """In per cent."""
         total = self._usage(EVERYONE)
         return 100 * self._usage(_name(holder)) / total if total > 0 else 0
 
-    def distance(self, holder: Holder, target: Target) -> float:
+    def distance(self, holder: Credential, target: FairshareTarget) -> float:
         """How far it is below its target."""
         below = target.amount - self.share(holder)
         if self._policy.fairshare.endswith("%"):
@@ -115,20 +115,22 @@ class Fairshare:
             max(0, below) if target.mode == "+" else min(0, below) if target.mode == "-" else below
         )
 
-    def passes_cap(self, holder: Holder, target: Target) -> bool:
+    def passes_cap(self, holder: Credential, target: FairshareTarget) -> bool:
         used = self.share(holder) if target.mode == "%" else self._usage(_name(holder))
         return used > target.amount
 
-    def standings(self, now: float) -> Iterator[Standing]:
+    def standings(self, now: float) -> Iterator[FairshareStanding]:
         self._settle()
         for name in sorted({*self.ledgers, *self._rates}):
             kind, _, rest = name.partition(":")
             windows = self._windows(name, now)
-            yield Standing(
-                Holder(Kind(kind), rest) if rest else None, self._decayed(windows), windows
+            yield FairshareStanding(
+                Credential(CredentialKind(kind), rest) if rest else None,
+                self._decayed(windows),
+                windows,
             )
 
-    def take_changes(self) -> dict[str, Ledger | None]:
+    def take_changes(self) -> dict[str, FairshareUsage | None]:
         self._settle()
         changed, self._changed = self._changed, set()
         return {name: self.ledgers.get(name) for name in changed}
@@ -168,8 +170,8 @@ class Fairshare:
 
     def _windows(self, name: str, now: float) -> list[float]:
         """Changes nothing, so that looking needs no commit."""
-        policy, stored = self._policy, self.ledgers.get(name) or Ledger(now)
-        ledger = Ledger(now, dict(stored.windows))
+        policy, stored = self._policy, self.ledgers.get(name) or FairshareUsage(now)
+        ledger = FairshareUsage(now, dict(stored.windows))
         self._spread(ledger, self._rates.get(name, 0), stored.accrued_at, now)
         windows = [0.0] * policy.windows
         for start, usage in ledger.windows.items():
@@ -182,8 +184,8 @@ class Fairshare:
                 windows[age] += max(0, usage)
         return windows
 
-    def _accrue(self, name: str, now: float) -> Ledger:
-        ledger = self.ledgers.get(name) or self.ledgers.setdefault(name, Ledger(now))
+    def _accrue(self, name: str, now: float) -> FairshareUsage:
+        ledger = self.ledgers.get(name) or self.ledgers.setdefault(name, FairshareUsage(now))
         if now > ledger.accrued_at:
             self._spread(ledger, self._rates.get(name, 0), ledger.accrued_at, now)
             ledger.accrued_at = now
@@ -192,7 +194,7 @@ class Fairshare:
         self._changed.add(name)
         return ledger
 
-    def _spread(self, ledger: Ledger, rate: float, since: float, until: float) -> None:
+    def _spread(self, ledger: FairshareUsage, rate: float, since: float, until: float) -> None:
         windows, length_s = ledger.windows, self._policy.window_s
         if since < until and rate:
             start = int(since // length_s) * length_s
@@ -205,7 +207,7 @@ class Fairshare:
                 windows[each] = windows.get(each, 0) + rate * overlap_s
             self._drop_expired(ledger, until)
 
-    def _drop_expired(self, ledger: Ledger, now: float) -> None:
+    def _drop_expired(self, ledger: FairshareUsage, now: float) -> None:
         oldest = self._oldest(now - self.doubted_s)
         for expired in [start for start in ledger.windows if start < oldest]:
             del ledger.windows[expired]
@@ -217,9 +219,9 @@ class Fairshare:
         return self._window_of(now) - (self._policy.windows - 1) * self._policy.window_s
 
 
-def _name(holder: Holder) -> str:
+def _name(holder: Credential) -> str:
     return f"{holder.kind._value_}:{holder.name}"
 
 
-def ledger_names(holders: Iterable[Holder]) -> tuple[str, ...]:
+def ledger_names(holders: Iterable[Credential]) -> tuple[str, ...]:
     return EVERYONE, *map(_name, holders)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from math import inf
 
-from torsion.model.resource_request import Request
-from torsion.model.scheduler_records import Holder, Kind
+from torsion.model.resource_request import ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.pbs.units import format_duration
 from torsion.scheduler.config.policy import Policy
 
@@ -18,7 +18,7 @@ _OF_SYSTEM = {
 }
 
 
-def why_too_large(policy: Policy, holders: Sequence[Holder], request: Request) -> str:
+def why_too_large(policy: Policy, holders: Sequence[Credential], request: ResourceRequest) -> str:
     """The QOS is the last of `holders`."""
     walltime_s = request.walltime_s or inf
     amounts = {
@@ -35,13 +35,13 @@ def why_too_large(policy: Policy, holders: Sequence[Holder], request: Request) -
     return ""
 
 
-def default_walltime_s(policy: Policy, holders: Sequence[Holder]) -> int:
+def default_walltime_s(policy: Policy, holders: Sequence[Credential]) -> int:
     """The QOS's, or else the queue's, the account's, the group's, the user's or the system's."""
     own = (policy.of(holder).get("DEFAULT.WCLIMIT", 0) for holder in reversed(holders))
     return next(filter(None, own), policy.default_walltime_s)
 
 
-def _limits(policy: Policy, holders: Sequence[Holder]) -> Iterator[tuple[str, str, float]]:
+def _limits(policy: Policy, holders: Sequence[Credential]) -> Iterator[tuple[str, str, float]]:
     qos = policy.of(holders[-1])
     flags: Collection[str] = qos.get("QFLAGS", ())
     for setting, (measure, override, exemption) in _OF_SYSTEM.items():
@@ -53,5 +53,5 @@ def _limits(policy: Policy, holders: Sequence[Holder]) -> Iterator[tuple[str, st
         attributes = policy.of(holder)
         for attribute, measure in _OF_CREDENTIALS.items():
             if attribute in attributes:
-                whose = "queue" if holder.kind is Kind.CLASS else holder.kind
+                whose = "queue" if holder.kind is CredentialKind.CLASS else holder.kind
                 yield f"{attribute} of {whose} {holder.name}", measure, attributes[attribute]

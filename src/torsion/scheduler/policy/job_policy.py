@@ -4,21 +4,21 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Request, Shape
-from torsion.model.scheduler_records import ANY_RESERVATION, Holder, Kind, Reservation
+from torsion.model.resource_request import RequestGroup, ResourceRequest
+from torsion.model.scheduler_records import ANY_RESERVATION, Credential, CredentialKind, Reservation
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement.fit import memory_by_chunk
-from torsion.scheduler.placement.node_resources import Room, name_in
+from torsion.scheduler.placement.node_resources import NodeResources, name_in
 from torsion.scheduler.policy import job_limits, qos_and_partitions
 from torsion.scheduler.policy.credential_policy import holders_of
-from torsion.scheduler.policy.policy_context import Site
+from torsion.scheduler.policy.policy_context import PolicyContext
 from torsion.scheduler.reservations.access import admits
 
 # How long a job without a walltime is planned to take: longer than any that has one.
 FOREVER_S = 100 * 365 * 24 * 3600
 
 
-class Memo:
+class PassFindings:
     """What earlier passes found out about a shape."""
 
     __slots__ = (
@@ -33,7 +33,7 @@ class Memo:
 
     def __init__(self) -> None:
         # The rooms that could take a piece of it, as of so many gains, and whether they fell short.
-        self.candidates: list[Room] = []
+        self.candidates: list[NodeResources] = []
         self.checked_at = -1
         self.stuck = False
         self.hopeless_at = -1  # The epoch in which it was found to fit at no time.
@@ -42,8 +42,8 @@ class Memo:
         self.vain_until = 0.0  # No victims are looked for before then.
 
 
-class Terms:
-    def __init__(self, shape: Shape, site: Site) -> None:
+class EffectivePolicy:
+    def __init__(self, shape: RequestGroup, site: PolicyContext) -> None:
         policy, asked = site.policy, shape.request
         self.shape, self.user = shape, shape.user
         credentials = site.credentials_of(shape)
@@ -57,7 +57,9 @@ class Terms:
         self.backfills = "NOBF" not in flags
         self.books = "NORESERVATION" not in flags and policy.reservation_policy != "NEVER"
         self.always_books = "RESERVEALWAYS" in flags
-        self.own_rooms: list[Room] = []  # Those of a suspended job, which can use no others.
+        self.own_rooms: list[
+            NodeResources
+        ] = []  # Those of a suspended job, which can use no others.
         if shape.stand_in and shape.stand_in.suspended:
             self.books = self.always_books = True
             names = (name_in(chunk.names[0]) for chunk in asked.chunks)
@@ -96,13 +98,13 @@ class Terms:
         )
         # Whether it matters which reservations or users a node has.
         self.is_particular = bool(self.reservation or self.request.single_user)
-        self.memo = Memo()
+        self.memo = PassFindings()
 
     def may_use(self, reservation: Reservation) -> bool:
         request, preemptee = self.shape.request, bool(self.preemption)
         return admits(reservation, self.holders, request, self.reservation, preemptee=preemptee)
 
-    def _refusal(self, site: Site) -> str:
+    def _refusal(self, site: PolicyContext) -> str:
         """What it asks for and may not have."""
         policy, asked = site.policy, self.reservation
         if self.qos not in self.open_qoses and has_qoses(policy):
@@ -134,11 +136,11 @@ def has_qoses(policy: Policy) -> bool:
     return "QOSCFG" in policy.sections
 
 
-def default_walltime_s(policy: Policy, shape: Shape) -> int:
+def default_walltime_s(policy: Policy, shape: RequestGroup) -> int:
     """For a job that has no walltime from its owner, its queue or the server. 0 for none."""
     holders = holders_of(shape)
     qos = shape.qos or qos_and_partitions.open_qoses(policy, holders)[0]
-    return job_limits.default_walltime_s(policy, [*holders, Holder(Kind.QOS, qos)])
+    return job_limits.default_walltime_s(policy, [*holders, Credential(CredentialKind.QOS, qos)])
 
 
 def _required_reservation(flags: Collection[str], asked: str) -> str:
@@ -149,7 +151,9 @@ def _required_reservation(flags: Collection[str], asked: str) -> str:
     return asked
 
 
-def _as_planned(request: Request, site: Site, queue: str, flags: Collection[str]) -> Request:
+def _as_planned(
+    request: ResourceRequest, site: PolicyContext, queue: str, flags: Collection[str]
+) -> ResourceRequest:
     policy = site.policy
     if not policy.exact_nodes and not request.spread and not request.exclusive:
         chunks = tuple(replace(it, scattered=False) for it in request.chunks)
@@ -158,7 +162,7 @@ def _as_planned(request: Request, site: Site, queue: str, flags: Collection[str]
         )
     if policy.partitions and request.among:
         request = replace(request, among=tuple(map(site.partitions.with_nodes, request.among)))
-    of_queue = policy.of(Holder(Kind.CLASS, queue))
+    of_queue = policy.of(Credential(CredentialKind.CLASS, queue))
     if features := of_queue.get("DEFAULT.FEATURES"):
         request = replace(request, among=(*request.among, *((name,) for name in features)))
     if hosts := of_queue.get("HOSTLIST"):

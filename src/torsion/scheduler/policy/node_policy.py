@@ -4,10 +4,15 @@ from torsion.model.scheduler_records import Reservation
 from torsion.scheduler.config.maui_parser import DEFAULT
 from torsion.scheduler.config.parameters import NEAREST
 from torsion.scheduler.config.policy import Policy
-from torsion.scheduler.placement.node_resources import Capacity, NodeRules, Room, Span
+from torsion.scheduler.placement.node_resources import (
+    ClusterResources,
+    NodePolicy,
+    NodeResources,
+    Span,
+)
 
 
-def furnish(capacity: Capacity, policy: Policy, reservations: list[Reservation]) -> None:
+def furnish(capacity: ClusterResources, policy: Policy, reservations: list[Reservation]) -> None:
     rooms = capacity.rooms
     reserved: dict[str, list[Span]] = {name: [] for name in rooms}
     for it in reservations:
@@ -29,18 +34,18 @@ def furnish(capacity: Capacity, policy: Policy, reservations: list[Reservation])
     capacity.has_load_limits = any(room.rules.most_load for room in rooms.values())
 
 
-def make_pools(policy: Policy) -> dict[str, Room]:
-    pools = {name: Room(name) for name in policy.counted}
+def make_pools(policy: Policy) -> dict[str, NodeResources]:
+    pools = {name: NodeResources(name) for name in policy.counted}
     for name, pool in pools.items():
         pool.slots = policy.counted[name]
     return pools
 
 
-def _node_rules(policy: Policy, name: str) -> NodeRules:
+def _node_rules(policy: Policy, name: str) -> NodePolicy:
     own = policy.section("NODECFG", name) or policy.section("NODECFG", name.partition(".")[0])
     attributes = policy.section("NODECFG", DEFAULT) | own
     access = attributes.get("ACCESS", policy.node_access)
-    return NodeRules(
+    return NodePolicy(
         NEAREST.get(access, access) == "SINGLEJOB",
         access == "SINGLEUSER",
         attributes.get("MAXJOB", 0),
@@ -48,5 +53,5 @@ def _node_rules(policy: Policy, name: str) -> NodeRules:
         attributes.get("MAXLOAD", policy.most_load),
         attributes.get("PRIORITY", 0.0),
         attributes.get("SPEED", 1.0),
-        attributes.get("PRIORITYF", NodeRules().formula),
+        attributes.get("PRIORITYF", NodePolicy().formula),
     )

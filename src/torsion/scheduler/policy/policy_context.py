@@ -4,32 +4,32 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.scheduler_records import Reservation
 from torsion.model.settings import Queue, Server
 from torsion.scheduler.config.policy import Attributes, Policy
 from torsion.scheduler.placement.node_names import NodeNames
-from torsion.scheduler.placement.node_resources import Room
-from torsion.scheduler.policy.credential_policy import Credentials
+from torsion.scheduler.placement.node_resources import NodeResources
+from torsion.scheduler.policy.credential_policy import CredentialPolicy
 from torsion.scheduler.policy.qos_and_partitions import Partitions
 from torsion.scheduler.policy.usage_limits import QMGR_LIMITS
 from torsion.scheduler.reservations.access import ReservationIndex
-from torsion.scheduler.reservations.standing import Standing, Zone
+from torsion.scheduler.reservations.standing import StandingReservation, Zone
 
 _RENEW_STANDING_S = 24 * 3600
 
 
-class Series(NamedTuple):
+class StandingOccurrences(NamedTuple):
     """A standing reservation's coming occurrences, and what they were worked out from."""
 
     attributes: Attributes
-    share: tuple[list[Room], int]
+    share: tuple[list[NodeResources], int]
     made_at: float
     good_until: float
     occurrences: list[Reservation]
 
 
-class Site:
+class PolicyContext:
     """The scheduler makes a new one when the policy, a reservation or a node's size changes."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Site:
         policy: Policy,
         server: Server,
         queues: dict[str, Queue],
-        rooms: dict[str, Room],
+        rooms: dict[str, NodeResources],
         *,
         keeps_usage: bool = True,
     ) -> None:
@@ -52,8 +52,8 @@ class Site:
         self.reservations: list[Reservation] = []
         self.index = ReservationIndex([])
         self.shown = set[str]()  # Plans look further ahead than a standing reservation's DEPTH.
-        self.credentials: dict[tuple[str, ...], Credentials] = {}
-        self.series: dict[str, Series] = {}
+        self.credentials: dict[tuple[str, ...], CredentialPolicy] = {}
+        self.series: dict[str, StandingOccurrences] = {}
         self.good_until = inf  # When a reservation ends, or more occurrences are due.
         self._administrative: Sequence[Reservation] = []
         self._queues_used: dict[str, Queue | None] = {}
@@ -64,14 +64,14 @@ class Site:
         administrative: Sequence[Reservation],
         now: float,
         zone: Zone,
-        earlier: dict[str, Series],
+        earlier: dict[str, StandingOccurrences],
     ) -> None:
         """Takes these reservations, and the coming occurrences of the policy's standing ones."""
         self._administrative, self.reservations = administrative, list(administrative)
         self.shown = {reservation.name for reservation in administrative}
         self.good_until = min((reservation.end for reservation in administrative), default=inf)
         for name, attributes in self.policy.sections.get("SRCFG", {}).items():
-            standing = Standing(name, attributes, self.policy.partition_of)
+            standing = StandingReservation(name, attributes, self.policy.partition_of)
             share, series = standing.share(self.node_names), earlier.get(name)
             if not (
                 series
@@ -80,17 +80,17 @@ class Site:
             ):
                 occurrences = list(standing.occurrences(now, zone, self.node_names))
                 until = min([now + _RENEW_STANDING_S, *(each.end for each in occurrences)])
-                series = Series(attributes, share, now, until, occurrences)
+                series = StandingOccurrences(attributes, share, now, until, occurrences)
             self.series[name] = series
             self.reservations += series.occurrences
             self.shown.update(each.name for each in series.occurrences[: standing.depth])
             self.good_until = min(self.good_until, series.good_until)
         self.index = ReservationIndex(self.reservations)
 
-    def credentials_of(self, shape: Shape) -> Credentials:
+    def credentials_of(self, shape: RequestGroup) -> CredentialPolicy:
         key = (shape.user, shape.group, shape.account, shape.queue, shape.qos)
         if key not in self.credentials:
-            self.credentials[key] = Credentials(shape, self)
+            self.credentials[key] = CredentialPolicy(shape, self)
         return self.credentials[key]
 
     def queue(self, name: str) -> Queue | None:

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
-from torsion.model.scheduler_records import Holder, Kind
+from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.scheduler.config.parameters import COMPONENTS
 from torsion.scheduler.config.policy import Weight
-from torsion.scheduler.config.value_types import Target
-from torsion.scheduler.policy.default_priority import Urgency
+from torsion.scheduler.config.value_types import FairshareTarget
+from torsion.scheduler.policy.default_priority import DefaultPriority
 from torsion.scheduler.policy.fairshare import Fairshare
-from torsion.scheduler.policy.job_policy import Terms
-from torsion.scheduler.policy.policy_context import Site
+from torsion.scheduler.policy.job_policy import EffectivePolicy
+from torsion.scheduler.policy.policy_context import PolicyContext
 
 # Above every priority that is worked out.
 SYSTEM_PRIORITY = 10**9
 _FIXED, _SMALLEST_GAP = ("CRED", "RES"), 0.0001
 # Maui's walltime for a job that has none.
 _LONGEST_WALLTIME_S = 100 * 24 * 3600 - 1
-_Value = Callable[[Terms, float], float]
+_Value = Callable[[EffectivePolicy, float], float]
 
 
 class Factor(NamedTuple):
@@ -34,7 +34,7 @@ class Component(NamedTuple):
     cap: float
     factors: list[Factor]
 
-    def of(self, terms: Terms, wait_s: float) -> float:
+    def of(self, terms: EffectivePolicy, wait_s: float) -> float:
         total = 0.0
         for _, weight, cap, value in self.factors:
             amount = value(terms, wait_s)
@@ -46,7 +46,11 @@ class Weighting:
     """The factors that count for one set of credentials. All their shapes share it."""
 
     def __init__(
-        self, holders: tuple[Holder, ...], site: Site, fairshare: Fairshare, urgency: Urgency
+        self,
+        holders: tuple[Credential, ...],
+        site: PolicyContext,
+        fairshare: Fairshare,
+        urgency: DefaultPriority,
     ) -> None:
         policy = site.policy
         self.fairshare = fairshare
@@ -94,7 +98,7 @@ class Formula:
 
     __slots__ = ("_edition", "_fixed", "_standing", "_system", "_terms", "_weighting", "caps")
 
-    def __init__(self, terms: Terms, weighting: Weighting) -> None:
+    def __init__(self, terms: EffectivePolicy, weighting: Weighting) -> None:
         self._terms, self._weighting, self.caps = terms, weighting, weighting.caps
         self._fixed = sum(it.of(terms, 0) for it in weighting.components if it.name in _FIXED)
         self._standing, self._edition = self._fixed, -1
@@ -142,12 +146,12 @@ class Formula:
         return ""
 
 
-def expansion_factor(terms: Terms, wait_s: float, least_walltime_s: int) -> float:
+def expansion_factor(terms: EffectivePolicy, wait_s: float, least_walltime_s: int) -> float:
     walltime_s = _walltime_s(terms)
     return (wait_s + walltime_s) / max(walltime_s, least_walltime_s)
 
 
-def _walltime_s(terms: Terms) -> int:
+def _walltime_s(terms: EffectivePolicy) -> int:
     return min(terms.duration_s, _LONGEST_WALLTIME_S)
 
 
@@ -162,10 +166,10 @@ _OF_THE_REQUEST: dict[str, _Value] = {
 }
 
 
-def _of_credentials(holders: tuple[Holder, ...], site: Site) -> dict[str, _Value]:
+def _of_credentials(holders: tuple[Credential, ...], site: PolicyContext) -> dict[str, _Value]:
     values = {}
     for holder in holders:
-        if holder.kind is Kind.CLASS:
+        if holder.kind is CredentialKind.CLASS:
             queue = site.queue(holder.name)
             amount = site.policy.queue_priority(holder.name, queue.priority if queue else 0)
         else:
@@ -175,10 +179,10 @@ def _of_credentials(holders: tuple[Holder, ...], site: Site) -> dict[str, _Value
     return values
 
 
-def _moving(holders: tuple[Holder, ...], site: Site) -> dict[str, _Value]:
+def _moving(holders: tuple[Credential, ...], site: PolicyContext) -> dict[str, _Value]:
     least_s, qos = site.policy.least_xfactor_walltime_s, site.policy.of(holders[-1])
 
-    def xfactor(terms: Terms, wait_s: float) -> float:
+    def xfactor(terms: EffectivePolicy, wait_s: float) -> float:
         return expansion_factor(terms, wait_s, least_s)
 
     values: dict[str, _Value] = {
@@ -201,5 +205,5 @@ def _constant(amount: float) -> _Value:
     return lambda terms, wait_s: amount
 
 
-def _distance(fairshare: Fairshare, holder: Holder, target: Target) -> _Value:
+def _distance(fairshare: Fairshare, holder: Credential, target: FairshareTarget) -> _Value:
     return lambda terms, wait_s: fairshare.distance(holder, target)

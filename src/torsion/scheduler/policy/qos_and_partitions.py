@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from torsion.model.scheduler_records import Holder
+from torsion.model.scheduler_records import Credential
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.policy import Attributes, Policy
 from torsion.scheduler.config.value_types import unmarked
@@ -11,7 +11,7 @@ from torsion.scheduler.config.value_types import unmarked
 _INTERSECTS, _OVERRIDES = "&", "^"
 
 
-def open_qoses(policy: Policy, holders: Iterable[Holder]) -> list[str]:
+def open_qoses(policy: Policy, holders: Iterable[Credential]) -> list[str]:
     """The default comes first."""
     sources = [*map(policy.of, holders), policy.section("SYSCFG")]
     known = policy.sections.get("QOSCFG", {})
@@ -28,7 +28,7 @@ class Partitions:
         self._policy, self._nodes = policy, nodes
         self._found: dict[frozenset[str], tuple[str, ...]] = {}
 
-    def open_nodes(self, holders: Iterable[Holder]) -> tuple[str, ...] | None:
+    def open_nodes(self, holders: Iterable[Credential]) -> tuple[str, ...] | None:
         """Returns the nodes of the partitions that the job may use, or None if it may use all."""
         policy = self._policy
         if not policy.partitions:

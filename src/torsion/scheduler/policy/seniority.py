@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush
 
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.scheduler import Treatment
 
 # Since when its first job counts as waiting, that job's place, and the line.
-_Age = tuple[float, int, Line]
+_Age = tuple[float, int, PendingQueue]
 
 
 class Seniority:
@@ -15,14 +15,14 @@ class Seniority:
 
     def __init__(
         self,
-        lines: dict[Line, Treatment],
+        lines: dict[PendingQueue, Treatment],
         now: float,
         giving_way: set[str],
-        delays: dict[Line, float],
+        delays: dict[PendingQueue, float],
     ) -> None:
         """`delays` makes some lines count as younger than they are."""
         self._lines, self._now, self._giving_way, self._delays = lines, now, giving_way, delays
-        self._ages: dict[Line, _Age] = {}
+        self._ages: dict[PendingQueue, _Age] = {}
         # Heaps, which keep a line's outdated ages until those come to the top.
         self._floods: list[_Age] = []
         self._others: list[_Age] = []
@@ -35,12 +35,14 @@ class Seniority:
     def holds(self, giving_way: set[str]) -> bool:
         return giving_way == self._giving_way and len(self._ages) == len(self._lines)
 
-    def note_start(self, line: Line) -> None:
+    def note_start(self, line: PendingQueue) -> None:
         self._ages.pop(line, None)
         if line in self._lines:
             heappush(self._heap_for(line), self._note_age(line))
 
-    def oldest_first(self, counts: Callable[[Treatment], bool]) -> Iterator[tuple[float, Line]]:
+    def oldest_first(
+        self, counts: Callable[[Treatment], bool]
+    ) -> Iterator[tuple[float, PendingQueue]]:
         """Floods come only if no other line counts."""
         while self._taken:
             heappush(*self._taken.pop())
@@ -57,10 +59,10 @@ class Seniority:
             if found:
                 return
 
-    def _heap_for(self, line: Line) -> list[_Age]:
+    def _heap_for(self, line: PendingQueue) -> list[_Age]:
         return self._floods if line.shape.user in self._giving_way else self._others
 
-    def _note_age(self, line: Line) -> _Age:
+    def _note_age(self, line: PendingQueue) -> _Age:
         since = self._now if line.head.eligible_at is None else line.head.eligible_at
         if self._delays:
             since += self._delays.get(line, 0)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
-from torsion.model.scheduler_records import Holder, Kind
+from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.model.settings import Queue, Server
 from torsion.pbs.escaping import counted
 from torsion.scheduler.config.keys import DEFAULT, member_of
@@ -13,10 +13,10 @@ from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.value_types import Bound
 
 if TYPE_CHECKING:
-    from torsion.scheduler.policy.job_policy import Terms
+    from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 # Whose work is added up: a credential's or, with a second, that one's share of it.
-Scope = tuple[Holder | None, Holder | None]
+Scope = tuple[Credential | None, Credential | None]
 _JOB, _PROC, _NODE, _MEM, _PE, _PS, _WC = range(len(MEASURES))
 _UNITS = (
     *("job", "slot", "node", "megabyte", "processor equivalent"),
@@ -39,7 +39,7 @@ class Limit(NamedTuple):
         return self.measure == _JOB
 
 
-class Limits(NamedTuple):
+class UsageLimits(NamedTuple):
     running: tuple[Limit, ...]
     idle: tuple[Limit, ...]
     scopes: tuple[Scope, ...]  # A job counts even toward the limits that it is exempt from.
@@ -48,7 +48,7 @@ class Limits(NamedTuple):
 class Work(NamedTuple):
     """A job's, until `end`."""
 
-    terms: "Terms"
+    terms: "EffectivePolicy"
     nodes: int
     end: float
 
@@ -80,7 +80,7 @@ class Excess(NamedTuple):
         return self.wanted > self.limit.hard + _ROUNDING
 
 
-class Usage:
+class LimitUsage:
     def __init__(self) -> None:
         # As of time 0, from which the time still to run follows for any other.
         self._totals: dict[Scope, list[float]] = {}
@@ -134,12 +134,12 @@ def first_time_within(limit: Limit, work: Work, others: Iterable[Work], now: flo
 
 
 def applying(
-    holders: Sequence[Holder],
+    holders: Sequence[Credential],
     flags: Collection[str],
     policy: Policy,
     server: Server,
     queue: Queue | None,
-) -> Limits:
+) -> UsageLimits:
     """The QOS is the last of `holders`."""
     qos = holders[-1]
     found: dict[str, list[Limit]] = {"MAX": [*_from_qmgr(holders, server, queue)], "MAXI": []}
@@ -162,19 +162,23 @@ def applying(
                 own += (_limit(scope, measure, bound, setting) for scope in whose)
                 scopes += whose
             limits += (it for it in own if not _is_exempt(it, prefix + name, flags))
-    return Limits(tuple(found["MAX"]), tuple(found["MAXI"]), tuple(dict.fromkeys(scopes)))
+    return UsageLimits(tuple(found["MAX"]), tuple(found["MAXI"]), tuple(dict.fromkeys(scopes)))
 
 
 def describe(excess: Excess, *, idle: bool = False) -> str:
     limit, (holder, inner) = excess.limit, excess.limit.scope
     place = (
-        f"{'queue' if holder.kind is Kind.CLASS else holder.kind} {holder.name}"
+        f"{'queue' if holder.kind is CredentialKind.CLASS else holder.kind} {holder.name}"
         if holder
         else "the server"
     )
     whose = ""
     if inner:
-        whose = f" in queue {inner.name}" if inner.kind is Kind.CLASS else f" for {inner.name}"
+        whose = (
+            f" in queue {inner.name}"
+            if inner.kind is CredentialKind.CLASS
+            else f" for {inner.name}"
+        )
     most = counted(round(limit.hard if excess.hard else limit.soft), _UNITS[limit.measure])
     if idle:
         return f"{place} has at most {most} in line{whose} ({limit.setting}), and it waits outside"
@@ -194,7 +198,7 @@ def _limit(scope: Scope, measure: int, bound: Bound, setting: str) -> Limit:
 
 
 def _set_for(
-    policy: Policy, holder: Holder, holders: Sequence[Holder], attribute: str, measure: int
+    policy: Policy, holder: Credential, holders: Sequence[Credential], attribute: str, measure: int
 ) -> Iterator[Limit]:
     """Yields the credential's own limit, and those on the job's other credentials within it."""
     attributes, section = policy.of(holder), f"{holder.kind.upper()}CFG"
@@ -210,10 +214,12 @@ def _set_for(
             yield _limit((holder, inner), measure, attributes[name], setting)
 
 
-def _from_qmgr(holders: Sequence[Holder], server: Server, queue: Queue | None) -> Iterator[Limit]:
-    group = next((holder for holder in holders if holder.kind is Kind.GROUP), None)
+def _from_qmgr(
+    holders: Sequence[Credential], server: Server, queue: Queue | None
+) -> Iterator[Limit]:
+    group = next((holder for holder in holders if holder.kind is CredentialKind.GROUP), None)
     for settings in filter(None, (queue, server)):
-        place = Holder(Kind.CLASS, settings.name) if settings is queue else None
+        place = Credential(CredentialKind.CLASS, settings.name) if settings is queue else None
         for name, inner in zip(QMGR_LIMITS, (None, holders[0], group), strict=True):
             if most := getattr(settings, name):
                 yield Limit((place, inner), _JOB, most, most, name)
@@ -223,7 +229,7 @@ def _is_exempt(limit: Limit, attribute: str, flags: Collection[str]) -> bool:
     """A QOS's flags never lift its own limits."""
     holder = limit.scope[0]
     assert holder is not None
-    return holder.kind is not Kind.QOS and any(
+    return holder.kind is not CredentialKind.QOS and any(
         kind in (None, holder.kind) and (attributes is None or attribute in attributes)
         for kind, attributes in filter(None, map(EXEMPTIONS.get, flags))
     )

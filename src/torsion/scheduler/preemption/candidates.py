@@ -7,8 +7,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from torsion.scheduler.backfill.availability import Amounts, free_at_present
-from torsion.scheduler.placement.node_resources import Room
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.placement.node_resources import NodeResources
+from torsion.scheduler.running_job import RunningJob
 
 _RENEW_AFTER_S = 0.5
 # Of a node that has changed since, an older offer says nothing.
@@ -18,7 +18,7 @@ _SLOTS = itemgetter(0)
 
 
 class Victim(NamedTuple):
-    claim: Claim
+    claim: RunningJob
     manner: str  # As PREEMPTPOLICY. Empty for a run that is leaving anyway.
     slots: int
     loss: float  # In slot-seconds.
@@ -29,7 +29,7 @@ class Victim(NamedTuple):
 
 
 # The runs on a node, or with a licence, that may give way now.
-VictimsOn = Callable[[Room], list[Victim]]
+VictimsOn = Callable[[NodeResources], list[Victim]]
 
 
 class Offer(NamedTuple):
@@ -52,12 +52,12 @@ class Offers:
     """To the jobs of one rank. A large cluster is gone through over several batches."""
 
     def __init__(self) -> None:
-        self.by_room: dict[Room, Offer] = {}
+        self.by_room: dict[NodeResources, Offer] = {}
         self.complete = False
 
-    def renew(self, rooms: Collection[Room], now: float, victims_on: VictimsOn) -> int:
+    def renew(self, rooms: Collection[NodeResources], now: float, victims_on: VictimsOn) -> int:
         """Returns the effort."""
-        due: list[tuple[bool, float, Room]] = []
+        due: list[tuple[bool, float, NodeResources]] = []
         for room in rooms:
             offer = self.by_room.get(room)
             age_s = abs(now - offer.at) if offer else inf
@@ -74,7 +74,7 @@ class Offers:
         return effort + len(rooms) // 8
 
 
-def _offer(room: Room, victims: list[Victim], now: float) -> Offer:
+def _offer(room: NodeResources, victims: list[Victim], now: float) -> Offer:
     slots, memory_bytes, gpus = free_at_present(room)
     monopolised = room.monopolised and not any(it.claim.spans[room].exclusive for it in victims)
     for span in room.running:

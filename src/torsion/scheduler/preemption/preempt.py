@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from torsion.model.job import Job
-from torsion.scheduler.backfill.plan import Booking
-from torsion.scheduler.pending_queue import Line
+from torsion.scheduler.backfill.plan import BackfillReservation
+from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offers, Victim
-from torsion.scheduler.preemption.victim_selection import Choice, Search
-from torsion.scheduler.scheduler import Promise, Scheduler
-from torsion.scheduler.scheduling_pass import Pass, why_ineligible
+from torsion.scheduler.preemption.victim_selection import VictimChoice, VictimSearch
+from torsion.scheduler.scheduler import PreemptorReservation, Scheduler
+from torsion.scheduler.scheduling_pass import SchedulingPass, why_ineligible
 
 _MOST_PROMISED = 128
 # A unit of effort is a look at one run or node. What a round leaves undone, the next takes up.
@@ -22,7 +22,7 @@ _EFFORT = 3000
 _COSTLY, _LEAST_PAUSE_S, _PAUSE_S_PER_EFFORT, _LONGEST_PAUSE_S = _EFFORT // 4, 0.5, 1e-4, 60
 
 # None for a run that will not give way now to a job of that rank.
-Assess = Callable[[Room, Span, tuple[float, float]], Victim | None]
+Assess = Callable[[NodeResources, Span, tuple[float, float]], Victim | None]
 
 
 def evictions(scheduler: Scheduler, now: float, assess: Assess) -> Iterator[tuple[Victim, Job]]:
@@ -41,15 +41,15 @@ def evictions(scheduler: Scheduler, now: float, assess: Assess) -> Iterator[tupl
 class _Round:
     def __init__(self, scheduler: Scheduler, now: float, assess: Assess) -> None:
         self._scheduler, self._now, self._assess = scheduler, now, assess
-        self._rehearsal = rehearsal = Pass(scheduler, now, rehearsal=True)
+        self._rehearsal = rehearsal = SchedulingPass(scheduler, now, rehearsal=True)
         deque(rehearsal.run(), 0)
         self._plan, self._promised = rehearsal.plan, rehearsal.promised
         self._counts = Counter(booking.terms for booking in self._promised)
         self._others = self._plan.bookings[len(self._promised) :]
         self._effort = 0
-        self._in_vain: dict[Terms, int] = {}  # And at what effort.
+        self._in_vain: dict[EffectivePolicy, int] = {}  # And at what effort.
 
-    def run(self, lines: list[Line]) -> Iterator[tuple[Victim, Job]]:
+    def run(self, lines: list[PendingQueue]) -> Iterator[tuple[Victim, Job]]:
         scheduler, now = self._scheduler, self._now
         treatments = {line: scheduler.contenders[line] for line in lines}
         lines.sort(key=lambda it: it.place)
@@ -60,17 +60,19 @@ class _Round:
         for line in lines:
             if line.size and not why_ineligible(scheduler, line.head, treatments[line], now):
                 yield from self._serve(line, treatments[line].terms)
-        scheduler.promises = [Promise(it.terms.shape, it.shares) for it in self._promised]
+        scheduler.promises = [
+            PreemptorReservation(it.terms.shape, it.shares) for it in self._promised
+        ]
         scheduler.changes += 1
         for terms, effort in self._in_vain.items() if self._effort > _COSTLY else ():
             pause_s = max(_LEAST_PAUSE_S, effort * len(lines) * _PAUSE_S_PER_EFFORT)
             terms.memo.vain_until = now + min(pause_s, _LONGEST_PAUSE_S)
 
-    def _serve(self, line: Line, terms: Terms) -> Iterator[tuple[Victim, Job]]:
+    def _serve(self, line: PendingQueue, terms: EffectivePolicy) -> Iterator[tuple[Victim, Job]]:
         counts, plan = self._counts, self._plan
         if counts[terms] >= line.size or not (self._scheduler.capacity.open or self._seeks(terms)):
             return
-        overruled, taken = self._overrule_bookings(line.head, terms), set[Room]()
+        overruled, taken = self._overrule_bookings(line.head, terms), set[NodeResources]()
         while len(self._promised) < _MOST_PROMISED and (job := line.nth(counts[terms])):
             if self._rehearsal.excess(job, terms):
                 break
@@ -92,11 +94,11 @@ class _Round:
                 plan.add(booking)
                 self._others.append(booking)
 
-    def _overrule_bookings(self, job: Job, terms: Terms) -> list[Booking]:
+    def _overrule_bookings(self, job: Job, terms: EffectivePolicy) -> list[BackfillReservation]:
         """Those of jobs that it outranks. The others, it must not delay."""
         priority = self._scheduler.priority(job, self._now)
-        kept: list[Booking] = []
-        overruled: list[Booking] = []
+        kept: list[BackfillReservation] = []
+        overruled: list[BackfillReservation] = []
         for it in self._others:
             outranked = it.terms is terms or (it.terms.preemption and it.terms.rank < terms.rank)
             behind = self._scheduler.priority(it.job, self._now) < priority
@@ -106,7 +108,7 @@ class _Round:
         self._others = kept
         return overruled
 
-    def _without_victims(self, terms: Terms) -> Choice | None:
+    def _without_victims(self, terms: EffectivePolicy) -> VictimChoice | None:
         """It too is promised its place, or a job would take it only to be preempted."""
         capacity = self._scheduler.capacity
         if not capacity.open or self._plan.lacking_now(terms):
@@ -117,16 +119,16 @@ class _Round:
             capacity.rooms[it.node]: (len(it.slots), it.memory_bytes, len(it.gpus))
             for it in allotments
         }
-        return Choice([], shares)
+        return VictimChoice([], shares)
 
-    def _seeks(self, terms: Terms) -> bool:
+    def _seeks(self, terms: EffectivePolicy) -> bool:
         """Whether victims are looked for in this round."""
         if self._now < terms.memo.vain_until <= self._now + _LONGEST_PAUSE_S:
             return False
         self._scheduler.preemption_unfinished |= self._effort > _EFFORT
         return not self._scheduler.preemption_unfinished
 
-    def _with_victims(self, terms: Terms) -> Choice | None:
+    def _with_victims(self, terms: EffectivePolicy) -> VictimChoice | None:
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         if not scheduler.preemptible or not self._seeks(terms):
             return None
@@ -136,7 +138,7 @@ class _Round:
         if not offers.complete:
             scheduler.preemption_unfinished = True
             return None
-        search = Search(self._plan, terms, offers.by_room, victims_on)
+        search = VictimSearch(self._plan, terms, offers.by_room, victims_on)
         choice = search.cheapest(
             fit.allowed(terms.request, scheduler.exclusions.bookable(terms)),
             {scheduler.pools[name]: count for name, count in terms.request.counted},
@@ -144,6 +146,6 @@ class _Round:
         self._effort += 1 + search.effort
         return choice
 
-    def _victims_on(self, rank: tuple[float, float], room: Room) -> list[Victim]:
+    def _victims_on(self, rank: tuple[float, float], room: NodeResources) -> list[Victim]:
         assess, now = self._assess, self._now
         return [it for span in room.running if span.end > now and (it := assess(room, span, rank))]

@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from torsion.scheduler.backfill.availability import keeps_out
-from torsion.scheduler.backfill.plan import Plan, Shares
+from torsion.scheduler.backfill.plan import BackfillPlan, Shares
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offer, Victim, VictimsOn
-from torsion.scheduler.running_job import Claim
+from torsion.scheduler.running_job import RunningJob
 
 # More nodes than a job needs are compared, up to so many nodes or runs.
 _FEW_ROOMS, _FEW_RUNS = 16, 48
@@ -19,26 +19,32 @@ _LOSS, _LOSS_PER_SLOT = attrgetter("loss"), attrgetter("loss_per_slot")
 _EFFORT_PER_TRIAL = 3
 
 
-class Choice(NamedTuple):
+class VictimChoice(NamedTuple):
     victims: list[Victim]
     shares: Shares  # What the job can have once they are gone.
 
 
-class Search:
+class VictimSearch:
     """It tries victims out on the nodes' own timelines, and leaves those as it found them."""
 
     def __init__(
-        self, plan: Plan, terms: Terms, offers: dict[Room, Offer], victims_on: VictimsOn
+        self,
+        plan: BackfillPlan,
+        terms: EffectivePolicy,
+        offers: dict[NodeResources, Offer],
+        victims_on: VictimsOn,
     ) -> None:
         self._plan, self._terms, self._offers = plan, terms, offers
         self._assess = victims_on
-        self._on: dict[Room, list[Victim]] = {}
-        self._ended: dict[Claim, dict[Room, Span]] = {}
-        self._versions: dict[Room, int] = {}
+        self._on: dict[NodeResources, list[Victim]] = {}
+        self._ended: dict[RunningJob, dict[NodeResources, Span]] = {}
+        self._versions: dict[NodeResources, int] = {}
         self._licensed: list[Victim] = []
         self.effort = 0
 
-    def cheapest(self, rooms: Collection[Room], pools: dict[Room, int]) -> Choice | None:
+    def cheapest(
+        self, rooms: Collection[NodeResources], pools: dict[NodeResources, int]
+    ) -> VictimChoice | None:
         """`pools` has how many licences it needs of each. None if no victims would make room."""
         if not all(self._frees_licences(pool, count) for pool, count in pools.items()):
             return None
@@ -58,7 +64,7 @@ class Search:
             for room, version in self._versions.items():
                 room.version = version  # So that all that is remembered of it still holds.
 
-    def _frees_licences(self, pool: Room, count: int) -> bool:
+    def _frees_licences(self, pool: NodeResources, count: int) -> bool:
         """Notes the holders that are worth trying."""
         lacking = count - self._plan.pool_free(pool, self._terms, self._plan.now)
         if lacking <= 0:
@@ -68,7 +74,7 @@ class Search:
         self._licensed += holders[: lacking + _FEW_RUNS]
         return sum(it.claim.spans[pool].slots for it in holders) >= lacking
 
-    def _estimate(self, room: Room) -> float:
+    def _estimate(self, room: NodeResources) -> float:
         """What it would cost to make room for one piece there."""
         least = inf
         for chunk, memory_bytes in self._terms.pieces:
@@ -76,10 +82,10 @@ class Search:
                 least = min(least, self._loss(room, chunk.slots, memory_bytes, chunk.gpus))
         return least
 
-    def _could_have(self, room: Room, slots: int, memory_bytes: int, gpus: int) -> bool:
+    def _could_have(self, room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
         return self._loss(room, slots, memory_bytes, gpus) < inf
 
-    def _loss(self, room: Room, slots: int, memory_bytes: int, gpus: int) -> float:
+    def _loss(self, room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> float:
         """Quick, and errs on the side of hope."""
         terms, now, booked = self._terms, self._plan.now, self._plan.booked.get(room, ())
         if terms.request.exclusive or room.rules.single_job:
@@ -100,7 +106,7 @@ class Search:
             return inf
         return self._offers[room].loss((slots, memory_bytes, gpus), now)
 
-    def _choices(self, promising: list[Room], count: int) -> list[Choice]:
+    def _choices(self, promising: list[NodeResources], count: int) -> list[VictimChoice]:
         """The first `count` nodes should do, but their order is only a guess."""
         self._end_only([])
         rooms, runs = promising[:count], 0
@@ -126,8 +132,8 @@ class Search:
         return choices
 
     def _pruned(
-        self, rooms: list[Room], victims: list[Victim], order: Callable[[Victim], float]
-    ) -> Choice | None:
+        self, rooms: list[NodeResources], victims: list[Victim], order: Callable[[Victim], float]
+    ) -> VictimChoice | None:
         """Spares each victim that can be spared, from the dearest down."""
         self._end_only(victims)
         plan, terms, needed = self._plan, self._terms, []
@@ -146,7 +152,7 @@ class Search:
             self._end(victim)
             needed.append(victim)
         # Unlike chunks fit again only on nodes in the same order.
-        return Choice(needed, {room: shares[room] for room in rooms if room in shares})
+        return VictimChoice(needed, {room: shares[room] for room in rooms if room in shares})
 
     def _end_only(self, victims: list[Victim]) -> None:
         wanted = {victim.claim for victim in victims}
@@ -169,14 +175,14 @@ class Search:
             room.add_run(freed)
             room.running_slots += span.slots - freed.slots
 
-    def _spare(self, claim: Claim) -> None:
+    def _spare(self, claim: RunningJob) -> None:
         for room, span in self._ended.pop(claim).items():
             room.running_slots -= claim.spans[room].slots - span.slots
             room.remove_run(span)
             room.add_run(claim.spans[room])
 
 
-def _cost(choice: Choice) -> tuple[float, int, list[tuple[float, float]]]:
+def _cost(choice: VictimChoice) -> tuple[float, int, list[tuple[float, float]]]:
     victims = [it for it in choice.victims if it.manner]
     return sum(map(_LOSS, victims)), len(victims), sorted(map(_rank, victims), reverse=True)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypedDict
 
 from msgspec.structs import replace
 
-from torsion.model.resource_request import Request
-from torsion.model.scheduler_records import Holder, Kind, Reservation
+from torsion.model.resource_request import ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind, Reservation
 
 _EVERYONE = "ALL"
 
@@ -16,28 +16,28 @@ def tasks_per_node(tasks: int, nodes: int) -> int:
     return -(-tasks // max(1, nodes))
 
 
-class Access(TypedDict):
+class ReservationAccess(TypedDict):
     """The fields of a reservation that its access lists fill."""
 
-    access: tuple[Holder, ...]
-    last_resort: tuple[Holder, ...]
-    neutral: tuple[Holder, ...]
-    required: tuple[Holder, ...]
-    denied: tuple[Holder, ...]
+    access: tuple[Credential, ...]
+    last_resort: tuple[Credential, ...]
+    neutral: tuple[Credential, ...]
+    required: tuple[Credential, ...]
+    denied: tuple[Credential, ...]
 
 
-def access_lists(lists: Mapping[Kind, Iterable[str]]) -> Access:
+def access_lists(lists: Mapping[CredentialKind, Iterable[str]]) -> ReservationAccess:
     """Sorts names by Maui's marks: `!` or `^` denies, `*` requires, `-` and `=` set affinity."""
     entries = []
     for kind, names in lists.items():
         for entry in names:
             name = entry.lstrip("!^*=").rstrip("+-=!^*")
-            entries.append((Holder(kind, name), set(entry.replace(name, "", 1))))
+            entries.append((Credential(kind, name), set(entry.replace(name, "", 1))))
 
-    def marked(wanted: str) -> tuple[Holder, ...]:
+    def marked(wanted: str) -> tuple[Credential, ...]:
         return tuple(holder for holder, marks in entries if marks.intersection(wanted))
 
-    return Access(
+    return ReservationAccess(
         access=tuple(holder for holder, marks in entries if marks.isdisjoint("!^*")),
         last_resort=marked("-"),
         neutral=marked("="),
@@ -48,8 +48,8 @@ def access_lists(lists: Mapping[Kind, Iterable[str]]) -> Access:
 
 def admits(
     reservation: Reservation,
-    holders: Sequence[Holder],
-    request: Request,
+    holders: Sequence[Credential],
+    request: ResourceRequest,
     asked: str,
     *,
     preemptee: bool,
@@ -58,7 +58,7 @@ def admits(
     if reservation.by_name and not reservation.is_called(asked):
         return False
 
-    def has(entry: Holder) -> bool:
+    def has(entry: Credential) -> bool:
         return entry in holders or entry.name == _EVERYONE
 
     required = [*map(has, reservation.required), *(not has(each) for each in reservation.denied)]
@@ -101,7 +101,7 @@ class ReservationIndex:
             alike.names.append(reservation.name)
         self._groups = list(by_rules.values())
         # Positions in that list. None stands for those that a job may use whoever owns it.
-        self._by_holder: dict[Holder | None, list[int]] = {}
+        self._by_holder: dict[Credential | None, list[int]] = {}
         for position, alike in enumerate(self._groups):
             for holder in _only_for(alike.sample) or (None,):
                 self._by_holder.setdefault(holder, []).append(position)
@@ -112,7 +112,12 @@ class ReservationIndex:
         return self._by_name.get(name, [])
 
     def open_to(
-        self, holders: Sequence[Holder], request: Request, asked: str, *, preemptee: bool
+        self,
+        holders: Sequence[Credential],
+        request: ResourceRequest,
+        asked: str,
+        *,
+        preemptee: bool,
     ) -> frozenset[str]:
         """The names of those that admit such a job."""
         if not self._by_name:
@@ -131,7 +136,7 @@ class ReservationIndex:
         return names.union(named) if named else names
 
 
-def _only_for(reservation: Reservation) -> tuple[Holder, ...]:
+def _only_for(reservation: Reservation) -> tuple[Credential, ...]:
     """Credentials of which a job must have one to use it. Empty if it needs none."""
     for holder in reservation.required:
         if holder.name != _EVERYONE:

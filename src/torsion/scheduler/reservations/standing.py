@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from math import inf
 
-from torsion.model.scheduler_records import Kind, Reservation
+from torsion.model.scheduler_records import CredentialKind, Reservation
 from torsion.scheduler.config.policy import Attributes
 from torsion.scheduler.config.value_types import DAY_S, NO_SLOTS, AccessLimit
 from torsion.scheduler.placement.node_names import NodeNames
-from torsion.scheduler.placement.node_resources import Room
+from torsion.scheduler.placement.node_resources import NodeResources
 from torsion.scheduler.reservations.access import access_lists, tasks_per_node
 
 # Seconds east of UTC, at a given time.
@@ -19,7 +19,7 @@ _SUNDAY = 6
 _NO_LIMIT = AccessLimit(0, required=False)
 
 
-class Standing:
+class StandingReservation:
     def __init__(
         self, name: str, attributes: Attributes, partition_of: Callable[[str], str] | None = None
     ) -> None:
@@ -71,7 +71,9 @@ class Standing:
         attributes = self._attributes
         chosen, slots = self.share(rooms)
         nodes = tuple(room.name for room in chosen) if self._names_nodes else ()
-        access = access_lists({kind: attributes.get(f"{kind.upper()}LIST", ()) for kind in Kind})
+        access = access_lists(
+            {kind: attributes.get(f"{kind.upper()}LIST", ()) for kind in CredentialKind}
+        )
         walltime = attributes.get("MAXTIME", _NO_LIMIT)
         size = attributes.get("PROCLIMIT", _NO_LIMIT)
         spans = [(0.0, inf)] if self._period == "INFINITY" else list(self._spans(now, zone))
@@ -94,7 +96,7 @@ class Standing:
                 longest_gap_s=gap_s,
             )
 
-    def share(self, rooms: NodeNames) -> tuple[list[Room], int]:
+    def share(self, rooms: NodeNames) -> tuple[list[NodeResources], int]:
         """Its nodes, and the slots of each, or 0 for all."""
         attributes, per_node = self._attributes, self._attributes.get("TPN")
         if attributes.get("RESOURCES") == NO_SLOTS:

@@ -17,11 +17,11 @@ from torsion.rules.events import Now
 from torsion.rules.state import Cluster
 from torsion.server import store_fault
 from torsion.server.backup import partial_files
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store import backup_checks, backup_folder
 from torsion.store.backup_folder import BackupFile
 from torsion.store.interface import Store, StoreDamaged, StoreError
-from torsion.store.location import Location, opened
+from torsion.store.location import PostgresLocation, opened
 from torsion.store.sqlite import SqliteStore, reserve_bytes
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _RecordDamaged(StoreDamaged):
     """The rest of the store is whole."""
 
 
-class Plan(NamedTuple):
+class BackupSchedule(NamedTuple):
     interval_s: int  # 0 if backups are turned off.
     keep_s: int
     most_bytes: int | None
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     damage_times: frozenset[float] = frozenset()
 
     @classmethod
-    def of(cls, cluster: Cluster, last_erasure: bytes | None) -> "Plan":
+    def of(cls, cluster: Cluster, last_erasure: bytes | None) -> "BackupSchedule":
         """A pruned job stays in backups for no longer than it stayed in the history."""
         server, history_s = cluster.server, max(cluster.remembered_for_s(), _LEAST_HISTORY_S)
         return cls(
@@ -60,7 +60,9 @@ class Plan(NamedTuple):
         )
 
 
-def copier_of(store: Store, home: Home, location: Location | None) -> Callable[[str, int], None]:
+def copier_of(
+    store: Store, home: StateDirectory, location: PostgresLocation | None
+) -> Callable[[str, int], None]:
     """The call that copies the store into an empty file, of at most so many bytes."""
     if isinstance(store, SqliteStore):
         return store.copy_to
@@ -68,7 +70,9 @@ def copier_of(store: Store, home: Home, location: Location | None) -> Callable[[
     return partial(copy_postgres, home, location)
 
 
-def copy_postgres(home: Home, location: Location, path: str, most_bytes: int | None = None) -> None:
+def copy_postgres(
+    home: StateDirectory, location: PostgresLocation, path: str, most_bytes: int | None = None
+) -> None:
     """Over a connection of its own."""
     with opened(home, location, to_change=False) as store, store.one_moment():
         if store.is_empty():  # Or it could take the place of a good backup.
@@ -84,19 +88,19 @@ def copy_postgres(home: Home, location: Location, path: str, most_bytes: int | N
 
 
 class AutomaticBackups:
-    def __init__(self, home: Home, copy: Callable[[str, int], None]) -> None:
+    def __init__(self, home: StateDirectory, copy: Callable[[str, int], None]) -> None:
         self._home, self._copy = home, copy
         self._draft = f"{home.backups}/{backup_folder.DRAFT}"
         self._with_damage = f"{home.backups}/{backup_folder.WITH_DAMAGE}"
         self._thread: Thread | None = None
-        self._plan: Plan | None = None
+        self._plan: BackupSchedule | None = None
         self._look_at, self._rest_until = 0.0, time.monotonic() + _FIRST_AFTER_S
         # By path: the erasure up to which that backup is known to hold nothing that was erased.
         self._clean_through: dict[str, bytes | None] = {}
         self._failure: OSError | StoreError | None = None
         self._is_closed = False
 
-    def tick(self, plan: Plan, now: Now) -> None:
+    def tick(self, plan: BackupSchedule, now: Now) -> None:
         moment = time.monotonic()
         if moment < self._rest_until or (self._thread and self._thread.is_alive()):
             return
@@ -106,7 +110,7 @@ class AutomaticBackups:
             self._thread = Thread(target=self.look, args=(plan, now), name="backup", daemon=True)
             self._thread.start()
 
-    def look(self, plan: Plan, now: Now) -> None:
+    def look(self, plan: BackupSchedule, now: Now) -> None:
         """Takes a backup if one is due, and removes those that are not to be kept."""
         began_at = time.monotonic()
         try:
@@ -150,7 +154,7 @@ class AutomaticBackups:
         """Closing the store interrupts a copy, which is no failure."""
         self._is_closed = True
 
-    def _is_due(self, plan: Plan, now: Now) -> bool:
+    def _is_due(self, plan: BackupSchedule, now: Now) -> bool:
         backups = backup_folder.backups_in(self._home)
         if not backups or not 0 <= now.wall - backups[0].taken_at < plan.interval_s:
             return True
@@ -159,7 +163,7 @@ class AutomaticBackups:
         except StoreError:
             return True
 
-    def _take(self, plan: Plan, now: Now) -> None:
+    def _take(self, plan: BackupSchedule, now: Now) -> None:
         with suppress(FileExistsError):
             os.mkdir(self._home.backups, 0o700)
             sync(self._home.server_priv)
@@ -185,7 +189,7 @@ class AutomaticBackups:
         sync(self._home.backups)
         partial_files.remove(self._with_damage)
 
-    def _room(self, plan: Plan) -> tuple[int, int]:
+    def _room(self, plan: BackupSchedule) -> tuple[int, int]:
         """The bytes that a new backup may take from the disk, and that all may take together."""
         disk = os.statvfs(self._home.backups)
         # Twice the reserve, so that a backup is never the reason why jobs are refused.
@@ -194,7 +198,7 @@ class AutomaticBackups:
             return room_bytes, plan.most_bytes
         return room_bytes, disk.f_blocks * disk.f_frsize // _DEFAULT_SHARE_OF_DISK
 
-    def _remove_unwanted(self, plan: Plan, now: Now) -> None:
+    def _remove_unwanted(self, plan: BackupSchedule, now: Now) -> None:
         if not plan.interval_s:
             partial_files.remove(self._with_damage)
         if not (backups := backup_folder.backups_in(self._home)):

@@ -6,19 +6,19 @@ from threading import Thread
 
 from torsion.model.job import SERVER_HOST
 from torsion.pbs import errors
-from torsion.protocol.replies import Waited
+from torsion.protocol.replies import WaitResult
 from torsion.protocol.requests import Backup
 from torsion.rules.events import Caller
 from torsion.store.interface import Store
 from torsion.store.sqlite import SqliteStore
 
 
-class Backups:
+class RequestedBackups:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._last: tuple[bytes, Future[None]] | None = None
 
-    def check(self, caller: Caller, request: Backup) -> Waited:
+    def check(self, caller: Caller, request: Backup) -> WaitResult:
         """The first request for a path begins the copy, and later ones ask how far it is."""
         store, path = self._store, request.path
         if caller.uid != os.geteuid() or caller.via != SERVER_HOST or caller.token:
@@ -31,10 +31,10 @@ class Backups:
             self._last = (path, Future())
             Thread(target=_copy, args=(store, *self._last), daemon=True).start()
         if self._last[0] != path or not self._last[1].done():
-            return Waited(False)
+            return WaitResult(False)
         if failure := self._last[1].exception():
             raise errors.PbsError(1, str(failure))
-        return Waited(True)
+        return WaitResult(True)
 
 
 def _copy(store: SqliteStore, path: bytes, done: Future[None]) -> None:

@@ -9,7 +9,7 @@ from threading import Event, Thread
 
 from torsion.daemon.state_directory_setup import sync
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 _POINTER = "draft."
 _SYNC_EVERY_S = 0.02
@@ -23,7 +23,7 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def of_a_command(home: Home, folder: str, prefix: str) -> Iterator[str]:
+def of_a_command(home: StateDirectory, folder: str, prefix: str) -> Iterator[str]:
     """An empty file. The caller holds the lifecycle lock.
 
     A link in the home points to it, so that it can be removed even if the command is killed.
@@ -45,7 +45,7 @@ def of_a_command(home: Home, folder: str, prefix: str) -> Iterator[str]:
         remove(pointer)
 
 
-def remove_abandoned(home: Home) -> None:
+def remove_abandoned(home: StateDirectory) -> None:
     """Unless a command holds the lifecycle lock, and so may be writing one."""
     if not (pointers := _pointers(home)):
         return
@@ -54,7 +54,7 @@ def remove_abandoned(home: Home) -> None:
         _remove_targets(pointers)
 
 
-def remove_all(home: Home) -> None:
+def remove_all(home: StateDirectory) -> None:
     """For a command that has just taken the lifecycle lock."""
     _remove_targets(_pointers(home))
 
@@ -82,7 +82,7 @@ def written_out_steadily(path: str) -> Iterator[None]:
         os.fsync(file.fileno())
 
 
-def _pointers(home: Home) -> list[str]:
+def _pointers(home: StateDirectory) -> list[str]:
     return glob.glob(f"{glob.escape(home.server_priv)}/{_POINTER}*")
 
 

@@ -56,7 +56,7 @@ def retired_ids(path: str) -> set[str]:
         return set()
 
 
-class Recorder:
+class RevocationRecorder:
     """Writes what each batch revokes, before that batch is committed.
 
     A failure to write must not stop a revocation, so it is logged, and made up for later.

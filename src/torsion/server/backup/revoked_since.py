@@ -12,13 +12,13 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted, describe_error
 from torsion.rules.admin import revocations
 from torsion.server.backup import revocation_record
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store.contents import StoreContents
 from torsion.store.interface import Store
 
 
 def revoke_again(
-    home: Home,
+    home: StateDirectory,
     backup: Store,
     snapshot: Snapshot,
     changes: Changes,

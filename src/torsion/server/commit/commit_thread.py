@@ -8,7 +8,7 @@ from queue import SimpleQueue
 _Work = tuple[Callable[[], None], asyncio.Future[None]]
 
 
-class Committer:
+class CommitThread:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._work: SimpleQueue[_Work | None] = SimpleQueue()

@@ -4,30 +4,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from torsion.model.changes import Changes, Snapshot, Tidying
+from torsion.model.changes import Changes, Pruning, Snapshot
 from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
-from torsion.model.job import Body, Job
+from torsion.model.job import Job, JobBody
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
 from torsion.protocol.node_messages import Delivered
 from torsion.protocol.requests import Change
 from torsion.rules import dispatch, load_state
 from torsion.rules.events import (
-    Answer,
     Batch,
     Caller,
-    CloseLink,
     DeliveryAnswered,
     DeliveryDue,
+    DisconnectNode,
     Effect,
-    Enrolling,
     Event,
-    Heard,
-    LinkClosed,
+    HostRefused,
+    JoinRequested,
+    NodeDisconnected,
+    NodeMessageReceived,
     Now,
-    Refused,
-    Routable,
+    RoutingDue,
+    SendReply,
     Tick,
 )
 from torsion.rules.jobs import dependencies, routing, set_aside
@@ -35,8 +35,8 @@ from torsion.rules.nodes import join_cluster
 from torsion.rules.runs import attach_permissions, output_delivery
 from torsion.scheduler.reservations.standing import Zone
 from torsion.server.commit import rule_faults
-from torsion.server.commit.latest_records import Latest
-from torsion.server.commit.request_intake import Intake
+from torsion.server.commit.latest_records import LatestRecords
+from torsion.server.commit.request_intake import RequestIntake
 from torsion.server.queries.array_cache import ArrayCache
 from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreDamaged
@@ -73,18 +73,18 @@ class Engine:
         snapshot: Snapshot,
         now: Now,
         zone: Zone = lambda at: 0,
-        past_faults: rule_faults.Faults | None = None,
+        past_faults: rule_faults.RuleFaults | None = None,
     ) -> None:
         self.store = store
-        self._faults = past_faults or rule_faults.Faults()
+        self._faults = past_faults or rule_faults.RuleFaults()
         self.cluster = load_state.recover(snapshot, now, zone, self._faults.to_act_on())
-        self._latest = Latest(store, self.cluster)
-        self._intake = Intake(store, self.cluster, self._latest)
+        self._latest = LatestRecords(store, self.cluster)
+        self._intake = RequestIntake(store, self.cluster, self._latest)
         self.spec, self.content = self._latest.stored_spec, self._latest.stored_content
         self.remembered = self._latest.remembered
         self.array_cache = ArrayCache(store)
         self._committing: Batch | None = None
-        self._in_hand: Event | rule_faults.Scheduling | None = None
+        self._in_hand: Event | rule_faults.SchedulerSource | None = None
         # Jobs below these were there before the batch that is committing, and the one that fills.
         self._first_new_number = self._next_new_number = snapshot.server.next_job_number
         self.committed_next_number = snapshot.server.next_job_number
@@ -96,9 +96,11 @@ class Engine:
         return dispatch.has_work_left(self.cluster)
 
     def apply(self, event: Event, now: Now) -> None:
-        if isinstance(event, Heard) and self._faults.is_refused(event.node, now.uptime):
+        if isinstance(event, NodeMessageReceived) and self._faults.is_refused(
+            event.node, now.uptime
+        ):
             join_cluster.note_refusal(self.cluster, event.node, "", _KEEPS_FAILING)
-            self.cluster.effects.append(CloseLink(event.link))
+            self.cluster.effects.append(DisconnectNode(event.link))
             return
         self._in_hand = event
         dispatch.apply(self.cluster, event, now)
@@ -131,7 +133,7 @@ class Engine:
         cluster = self.cluster
         # After a crash, dependants that had yet to hear of a job's end need its record.
         may_forget = not (cluster.dependants.has_news or cluster.bulk_requests)
-        cluster.changes.tidying = Tidying(
+        cluster.changes.tidying = Pruning(
             unlist_before=now.ago(cluster.longest_listed_s()),
             forget_answers_before=now.ago(_KEEP_ANSWERS_S),
             forget_jobs_before=now.ago(cluster.remembered_for_s()) if may_forget else 0.0,
@@ -150,7 +152,7 @@ class Engine:
         self._intake.work(now, has_time or for_steps(_STEPS_PER_BATCH))
         self._route(now)
         erase_purged(self.store, self.cluster.changes)
-        self._in_hand = rule_faults.Scheduling()
+        self._in_hand = rule_faults.SchedulerSource()
         # A job that makes scheduling fail can be set aside only if it is committed first.
         schedules = not (is_wary and self.cluster.changes.specs)
         self._committing = batch = dispatch.close_batch(self.cluster, now, schedules=schedules)
@@ -174,13 +176,15 @@ class Engine:
             self.spec.cache_clear()
         return batch.effects
 
-    def body(self, number: int) -> Body:
+    def body(self, number: int) -> JobBody:
         """Raises StoreDamaged if any part of it cannot be read."""
         spec = self.spec(number)
         if spec.damage:
             raise StoreDamaged(spec.damage)
         try:
-            return Body(spec, self.content(spec.script_digest), self.content(spec.variables_digest))
+            return JobBody(
+                spec, self.content(spec.script_digest), self.content(spec.variables_digest)
+            )
         except StoreDamaged as error:
             set_aside.note_damage(self.cluster, [Damage("script", str(number), str(error))])
             raise StoreDamaged(f"its stored script or variables cannot be read ({error})") from None
@@ -190,14 +194,18 @@ class Engine:
         if request := self._intake.request_in_hand():
             return request
         match self._in_hand:
-            case Heard(node=name) | LinkClosed(node=name) | Refused(name=name):
-                return rule_faults.Host(name)
-            case Enrolling(address=address):
-                return rule_faults.Host(address)
+            case (
+                NodeMessageReceived(node=name)
+                | NodeDisconnected(node=name)
+                | HostRefused(name=name)
+            ):
+                return rule_faults.HostSource(name)
+            case JoinRequested(address=address):
+                return rule_faults.HostSource(address)
             case DeliveryAnswered(delivery=delivery):
-                return rule_faults.Host(delivery.node)
-            case rule_faults.Scheduling() | Routable():
-                return rule_faults.Scheduling()
+                return rule_faults.HostSource(delivery.node)
+            case rule_faults.SchedulerSource() | RoutingDue():
+                return rule_faults.SchedulerSource()
         return None
 
     def unperformed_effects(self) -> list[Effect]:
@@ -208,7 +216,7 @@ class Engine:
     def clients_of_closed_batch(self) -> list[int]:
         """After a failed commit: those whose requests may have been in it."""
         closed = self._committing.effects if self._committing else self.cluster.effects
-        clients = [effect.client for effect in closed if isinstance(effect, Answer)]
+        clients = [effect.client for effect in closed if isinstance(effect, SendReply)]
         return clients + [client for bulk in self.cluster.bulk_requests for client in bulk.clients]
 
     def _judge_dependencies(self) -> None:
@@ -225,7 +233,7 @@ class Engine:
         if found := self.store.take_damage():
             set_aside.take_damage(self.cluster, found)
 
-    def _records_of(self, delivery: Delivery) -> tuple[Job, Run, Body] | None:
+    def _records_of(self, delivery: Delivery) -> tuple[Job, Run, JobBody] | None:
         """Without them, the output stays in its node's spool."""
         with suppress(StoreDamaged):
             if found := self._latest.job_and_run(delivery):
@@ -239,5 +247,5 @@ class Engine:
             for number in numbers[:left]:
                 # One may have ended because another that it depends on found no route.
                 if number in self.cluster.jobs:
-                    self.apply(Routable(number, self._latest.spec(number)), now)
+                    self.apply(RoutingDue(number, self._latest.spec(number)), now)
             left -= len(numbers)

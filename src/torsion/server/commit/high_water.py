@@ -15,7 +15,7 @@ import msgspec
 from torsion.daemon.clock import boot_id
 from torsion.daemon.state_directory_setup import sync, write_whole
 from torsion.pbs.escaping import describe_error
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 _BLOCK_NUMBERS = 10_000
@@ -41,23 +41,23 @@ class Mark(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self).ljust(_FILE_BYTES - 1) + b"\n"
 
 
-def read(home: Home) -> Mark | None:
+def read(home: StateDirectory) -> Mark | None:
     with suppress(OSError, ValueError, msgspec.DecodeError), open(home.high_water, "rb") as file:
         return msgspec.json.decode(file.read(_FILE_BYTES), type=Mark)
     return None
 
 
-def write(home: Home, mark: Mark) -> None:
+def write(home: StateDirectory, mark: Mark) -> None:
     write_whole(home.high_water, mark.text())
 
 
-def has_had_a_store(home: Home) -> bool:
+def has_had_a_store(home: StateDirectory) -> bool:
     """Release 0.1.0 kept no mark. Its server made the other files once it had a store."""
     signs = (home.high_water, home.accounting, home.backups, home.server_identity)
     return any(map(os.path.exists, (*signs, home.peer_identity))) or number_in_files(home) > 0
 
 
-def number_in_files(home: Home, most_days: int | None = None) -> int:
+def number_in_files(home: StateDirectory, most_days: int | None = None) -> int:
     """The number after the highest that the accounting files and logs name, for want of a mark."""
     highest = -1
     for folder in (home.accounting, home.server_logs):
@@ -74,7 +74,9 @@ def number_in_files(home: Home, most_days: int | None = None) -> int:
 class HighWater:
     """Keeps the mark for a server that leads. Jobs go on even if it cannot be written."""
 
-    def __init__(self, home: Home, incarnation: str, next_number: int, sequence: int) -> None:
+    def __init__(
+        self, home: StateDirectory, incarnation: str, next_number: int, sequence: int
+    ) -> None:
         self._home, self._incarnation, self._boot = home, incarnation, boot_id()
         self._next_number, self._sequence = next_number, sequence
         self._reserved_number = self._synced_number = next_number + _BLOCK_NUMBERS

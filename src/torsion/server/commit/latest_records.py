@@ -6,16 +6,16 @@ from functools import lru_cache
 from torsion.model.changes import Changes
 from torsion.model.clock import doubted_s
 from torsion.model.delivery import Delivery
-from torsion.model.job import Job, Spec
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.protocol.requests import Alter, Change, Move
 from torsion.rules import dispatch
-from torsion.rules.events import Recalled
+from torsion.rules.events import FinishedJobs
 from torsion.rules.state import Cluster
 from torsion.store.interface import Store, StoreDamaged
 
 
-class Latest:
+class LatestRecords:
     def __init__(self, store: Store, cluster: Cluster) -> None:
         self._store, self._cluster = store, cluster
         self.committing: Changes | None = None
@@ -28,7 +28,7 @@ class Latest:
         self.committing = None
         self._finished_arrays.clear()
 
-    def recall(self, request: Change, recalled: Recalled) -> None:
+    def recall(self, request: Change, recalled: FinishedJobs) -> None:
         """Fills in what the rules need from the store for this request."""
         jobs = self._cluster.jobs
         try:
@@ -53,7 +53,7 @@ class Latest:
                 return found[1]
         return self._store.answer(user, request_id)
 
-    def spec(self, number: int) -> Spec:
+    def spec(self, number: int) -> JobSpec:
         for changes in self._uncommitted():
             if number in changes.specs:
                 return changes.specs[number]
@@ -106,7 +106,7 @@ class Latest:
                 return job, part.live.record
         return job, run
 
-    def _recall_job(self, number: int, recalled: Recalled) -> None:
+    def _recall_job(self, number: int, recalled: FinishedJobs) -> None:
         if number not in self._cluster.jobs and (job := self.job(number)):
             recalled.jobs[number] = job
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from torsion.model.changes import Changes
-from torsion.model.clock import Jump
+from torsion.model.clock import ClockJump
 from torsion.model.damage import Damage
 from torsion.pbs import errors
 from torsion.protocol.api_types import Finding
 from torsion.protocol.replies import Problem, Retry
-from torsion.rules.events import Answer, CloseLink, Effect, Now
+from torsion.rules.events import DisconnectNode, Effect, Now, SendReply
 from torsion.rules.jobs import set_aside
 from torsion.rules.nodes import reload_connections
 from torsion.server.commit import rule_faults
-from torsion.server.commit.commit_thread import Committer
+from torsion.server.commit.commit_thread import CommitThread
 from torsion.server.commit.engine import Engine
 from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 
@@ -30,7 +30,7 @@ _MANY_ALLOTMENTS, _BUSY_COMMIT_EVERY_S = 32, 0.008
 # For how long large requests are worked on before each commit.
 _SLICE_S, _BETWEEN_SLICES_S = 0.02, 0.001
 RELOADING = Retry("the server is reloading its state")
-FindJumps = Callable[[float], tuple[Jump, ...]]
+FindJumps = Callable[[float], tuple[ClockJump, ...]]
 Step = Callable[[Engine, Now], None]
 Perform = Callable[[list[Effect]], None]
 
@@ -68,7 +68,7 @@ class Pipeline:
     def __init__(self, store: Store, find_jumps: FindJumps = lambda wall: ()) -> None:
         self.store = store
         self.now = Clock(find_jumps)
-        self.faults = rule_faults.Faults()
+        self.faults = rule_faults.RuleFaults()
         self._fault_records: list[Damage] = []  # For doctor, until the state is read again.
         self.engine = self._load()
         # Why changes are refused, or empty while they are accepted.
@@ -83,7 +83,7 @@ class Pipeline:
         # Given each batch's changes. The call that it returns runs off the loop, before the commit.
         self.write_ahead: Callable[[Changes], Callable[[], None] | None] = lambda changes: None
         self._work = asyncio.Event()
-        self._committer = Committer()
+        self._committer = CommitThread()
         self._between_commits = asyncio.Event()
         self._between_commits.set()
 
@@ -208,7 +208,7 @@ class Pipeline:
         """Reads the state again after a fault in the rules. Nobody else loses a connection."""
         old, began_at = self.engine, time.monotonic()
         activity, lost = old.activity(), old.unperformed_effects()
-        waiting = [effect.client for effect in lost if isinstance(effect, Answer)]
+        waiting = [effect.client for effect in lost if isinstance(effect, SendReply)]
         waiting += (client for bulk in old.cluster.bulk_requests for client in bulk.clients)
         replies: dict[int, Problem | Retry] = dict.fromkeys(waiting, RELOADING)
         users_to_pause: set[str] = set()
@@ -219,7 +219,7 @@ class Pipeline:
                 users_to_pause = error.users
         else:
             self._note_fault(error, activity, has_requests=bool(waiting))
-            if isinstance(activity, rule_faults.Request):
+            if isinstance(activity, rule_faults.RequestSource):
                 replies |= dict.fromkeys(activity.clients, _refusal_of(activity))
                 users_to_pause = {activity.user}
         try:
@@ -227,8 +227,10 @@ class Pipeline:
             reload_connections.keep_connections(old.cluster, self.engine.cluster)
             for user in users_to_pause:
                 self.faults.pause_user(user, self.now().uptime, time.monotonic() - began_at)
-            closings: list[Effect] = [effect for effect in lost if isinstance(effect, CloseLink)]
-            perform(closings + [Answer(client, reply) for client, reply in replies.items()])
+            closings: list[Effect] = [
+                effect for effect in lost if isinstance(effect, DisconnectNode)
+            ]
+            perform(closings + [SendReply(client, reply) for client, reply in replies.items()])
         except StoreDamaged:
             raise
         except Exception as further:
@@ -303,7 +305,7 @@ class Pipeline:
         raise StoreDamaged(f"{self.store.title} has lost the server's own record")
 
 
-def _refusal_of(request: rule_faults.Request) -> Problem:
+def _refusal_of(request: rule_faults.RequestSource) -> Problem:
     done = (
         "some of it was done, as qstat shows" if request.is_partly_done else "nothing was changed"
     )

@@ -9,11 +9,11 @@ from torsion.pbs import errors
 from torsion.protocol.replies import Problem, Reply, Retry
 from torsion.protocol.requests import Change, Delete, JobChange, Submit, SubmitMany
 from torsion.rules import dispatch
-from torsion.rules.events import Answer, Asked, Caller, Now, Recalled
-from torsion.rules.jobs.bulk_request import BulkRequest, Slice
+from torsion.rules.events import Caller, FinishedJobs, Now, RequestReceived, SendReply
+from torsion.rules.jobs.bulk_request import BulkProgress, BulkRequest
 from torsion.rules.state import Cluster
 from torsion.server.commit import rule_faults
-from torsion.server.commit.latest_records import Latest
+from torsion.server.commit.latest_records import LatestRecords
 from torsion.store.decoding import UNREADABLE
 from torsion.store.interface import Store
 from torsion.store.rows import rows_of
@@ -28,12 +28,12 @@ _ANSWER_LOST = Problem(
 )
 
 
-class Intake:
-    def __init__(self, store: Store, cluster: Cluster, latest: Latest) -> None:
+class RequestIntake:
+    def __init__(self, store: Store, cluster: Cluster, latest: LatestRecords) -> None:
         self._store, self._cluster, self._latest = store, cluster, latest
         # After a fault that any request in its batch may have caused, each is checked by itself.
         self.checks_each = False
-        self._in_hand: Asked | BulkRequest | None = None
+        self._in_hand: RequestReceived | BulkRequest | None = None
 
     def ask(
         self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
@@ -46,7 +46,9 @@ class Intake:
         elif isinstance(request, JobChange | SubmitMany):
             self._begin(client, caller, request_id, request)
         else:
-            self._in_hand = event = Asked(client, caller, request_id, request, Recalled())
+            self._in_hand = event = RequestReceived(
+                client, caller, request_id, request, FinishedJobs()
+            )
             self._recall(request, event.recalled)
             dispatch.apply(self._cluster, event, now)
             self._finish_step()
@@ -63,14 +65,14 @@ class Intake:
                 key = (bulk.caller.user, stored_as)
                 cluster.changes.answers[key] = (now.wall, msgpack.encode(done))
 
-    def request_in_hand(self) -> rule_faults.Request | None:
+    def request_in_hand(self) -> rule_faults.RequestSource | None:
         """The one that raised, if any did."""
         match self._in_hand:
-            case Asked(client=client, caller=caller):
-                return rule_faults.Request(caller.user, [client])
+            case RequestReceived(client=client, caller=caller):
+                return rule_faults.RequestSource(caller.user, [client])
             case BulkRequest() as bulk:
                 deleting = bulk.job_in_hand if isinstance(bulk.request, Delete) else None
-                return rule_faults.Request(
+                return rule_faults.RequestSource(
                     bulk.caller.user, bulk.clients, bulk.is_partly_stored, deleting
                 )
         return None
@@ -85,7 +87,7 @@ class Intake:
 
     def _reply(self, client: int, reply: Reply) -> None:
         """It waits for the commit like any other, for the first answer may not be committed yet."""
-        self._cluster.effects.append(Answer(client, reply))
+        self._cluster.effects.append(SendReply(client, reply))
 
     def _begin(
         self, client: int, caller: Caller, request_id: bytes, request: JobChange | SubmitMany
@@ -101,7 +103,7 @@ class Intake:
         bulk = BulkRequest(caller, request_id, request, self._cluster.server.next_job_number)
         try:
             while (stored := self._latest.answer(caller.user, bulk.next_slice_id)) is not None:
-                bulk.resume_after(msgpack.decode(stored, type=Slice))
+                bulk.resume_after(msgpack.decode(stored, type=BulkProgress))
         except UNREADABLE:
             self._reply(client, _ANSWER_LOST)
             return
@@ -121,7 +123,7 @@ class Intake:
         self._finish_step()
         return has_more
 
-    def _recall(self, request: Change, recalled: Recalled) -> None:
+    def _recall(self, request: Change, recalled: FinishedJobs) -> None:
         if isinstance(request, Submit | SubmitMany):
             recalled.failure = self._store.shortage()
         self._latest.recall(request, recalled)

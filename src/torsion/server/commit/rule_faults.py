@@ -18,7 +18,7 @@ from torsion.model.damage import Damage
 from torsion.model.job import Job
 from torsion.model.run import Run
 from torsion.rules.load_state import FAULTS_TO_END
-from torsion.rules.state import LiveRun, Part
+from torsion.rules.state import LiveRun, RunPart
 
 _REPEATS, _WITHIN_S = 3, 600.0
 # A user who repeats a failing request gets at most a tenth of the server's time for its reloads.
@@ -28,26 +28,26 @@ _SUSPECT_REQUESTS_FOR_S = 10.0
 _MOST_ENDED = 3
 
 
-class Request(NamedTuple):
+class RequestSource(NamedTuple):
     user: str
     clients: list[int]
     is_partly_done: bool = False
     deleting: int | None = None  # The number of the job that it was deleting just then.
 
 
-class Host(NamedTuple):
+class HostSource(NamedTuple):
     name: str
 
 
-class Scheduling:
+class SchedulerSource:
     pass
 
 
 # What the rules are working on. None is the passing of time, or the server's own work.
-Activity = Request | Host | Scheduling | None
+Activity = RequestSource | HostSource | SchedulerSource | None
 
 
-class Faults:
+class RuleFaults:
     """The faults since the server started. Times are on its uptime."""
 
     def __init__(self) -> None:
@@ -67,18 +67,22 @@ class Faults:
     ) -> Damage:
         """`has_requests`: the batch that is lost had requests, and any may be the cause."""
         number = job_at_fault(error)
-        if isinstance(activity, Request):
+        if isinstance(activity, RequestSource):
             # Nothing but its deletion may cost a job anything, or users could harm others' jobs.
             if number is not None and number == activity.deleting:
                 self._blame_job(number)
-        elif has_requests and not isinstance(activity, Host) and not self.suspects_requests(now):
+        elif (
+            has_requests
+            and not isinstance(activity, HostSource)
+            and not self.suspects_requests(now)
+        ):
             self._suspects_requests_until = now + _SUSPECT_REQUESTS_FOR_S
         elif number is not None and self._may_blame(number):
             self._blame_job(number)
         elif self._keeps_failing(activity, now):
-            if isinstance(activity, Host):
+            if isinstance(activity, HostSource):
                 self._hosts_refused_until[activity.name] = now + _WITHIN_S
-            elif isinstance(activity, Scheduling):
+            elif isinstance(activity, SchedulerSource):
                 self.stops_scheduling = True
             else:
                 self.is_hopeless = True
@@ -133,7 +137,7 @@ def job_at_fault(error: Exception) -> int | None:
 def _jobs_in(frame: FrameType) -> list[int]:
     numbers = []
     for value in frame.f_locals.values():
-        if isinstance(value, Part):
+        if isinstance(value, RunPart):
             value = value.live
         if isinstance(value, LiveRun):
             value = value.record
@@ -144,11 +148,11 @@ def _jobs_in(frame: FrameType) -> list[int]:
 
 def _where(activity: Activity) -> str:
     match activity:
-        case Request():
+        case RequestSource():
             return f"in a request of {activity.user}"
-        case Host():
+        case HostSource():
             return f"in a message from {activity.name}"
-        case Scheduling():
+        case SchedulerSource():
             return "while scheduling"
         case None:
             return "in its own work"

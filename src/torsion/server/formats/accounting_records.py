@@ -1,7 +1,7 @@
 """A history entry in the words of an accounting record, and of the server's log."""
 
-from torsion.model.changes import Entry, Happening
-from torsion.model.job import Job, Spec
+from torsion.model.changes import HistoryEvent, HistoryKind
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run, Usage
 from torsion.pbs.units import format_duration
 from torsion.server.formats.qstat_attributes import exec_host
@@ -9,34 +9,36 @@ from torsion.server.queries.job_view import job_name
 
 _SPACE = "\\x20"
 _LOG_WORDS = {
-    Happening.QUEUED: "Job queued",
-    Happening.STARTED: "Job run",
-    Happening.ENDED: "Job ended",
-    Happening.REQUEUED: "Job requeued",
-    Happening.CHECKPOINTED: "Job stopped",
-    Happening.RESTARTED: "Job restarts from",
-    Happening.DELETED: "Job deleted",
-    Happening.ABORTED: "Job aborted",
-    Happening.NOTED: "Note",
-    Happening.MAIL_DUE: "Mail due",
-    Happening.NODE_SAID: "Warning from",
+    HistoryKind.QUEUED: "Job queued",
+    HistoryKind.STARTED: "Job run",
+    HistoryKind.ENDED: "Job ended",
+    HistoryKind.REQUEUED: "Job requeued",
+    HistoryKind.CHECKPOINTED: "Job stopped",
+    HistoryKind.RESTARTED: "Job restarts from",
+    HistoryKind.DELETED: "Job deleted",
+    HistoryKind.ABORTED: "Job aborted",
+    HistoryKind.NOTED: "Note",
+    HistoryKind.MAIL_DUE: "Mail due",
+    HistoryKind.NODE_SAID: "Warning from",
 }
 
 
-def accounting_text(entry: Entry, run: Run | None, stored: tuple[Job, Spec] | None) -> str:
+def accounting_text(
+    entry: HistoryEvent, run: Run | None, stored: tuple[Job, JobSpec] | None
+) -> str:
     """`stored` is needed only with a run."""
     # Readers split a record at every `;`, and a job's name may hold one.
     return _fields(entry, run, stored).replace(";", "\\x3b")
 
 
-def _fields(entry: Entry, run: Run | None, stored: tuple[Job, Spec] | None) -> str:
-    if entry.happening in (Happening.QUEUED, Happening.DELETED):
+def _fields(entry: HistoryEvent, run: Run | None, stored: tuple[Job, JobSpec] | None) -> str:
+    if entry.happening in (HistoryKind.QUEUED, HistoryKind.DELETED):
         return entry.detail
-    if run and run.image and entry.happening is Happening.CHECKPOINTED:
+    if run and run.image and entry.happening is HistoryKind.CHECKPOINTED:
         # The job may be deleted before it runs again, and then has no end record.
         usage = run.usage or run.image.usage
         return _usage_text(usage.after(run.origin.usage) if run.origin else usage)
-    if not (run and stored) or entry.happening not in (Happening.STARTED, Happening.ENDED):
+    if not (run and stored) or entry.happening not in (HistoryKind.STARTED, HistoryKind.ENDED):
         return ""
     job, spec = stored
     shape = job.shape
@@ -59,7 +61,7 @@ def _fields(entry: Entry, run: Run | None, stored: tuple[Job, Spec] | None) -> s
         f" start={int(run.started_at)} owner={user}@{spec.submit_host}"
         f" exec_host={exec_host(run.allotments)} {listed}"
     )
-    if entry.happening is Happening.STARTED or run.outcome is None:
+    if entry.happening is HistoryKind.STARTED or run.outcome is None:
         return start
     slots = sum(len(allotment.slots) for allotment in run.allotments)
     usage = run.usage or Usage(run.outcome.at - run.started_at)
@@ -78,10 +80,10 @@ def _usage_text(usage: Usage) -> str:
     )
 
 
-def log_text(entry: Entry, run: Run | None) -> str:
+def log_text(entry: HistoryEvent, run: Run | None) -> str:
     text = _LOG_WORDS[entry.happening]
-    if run and entry.happening is Happening.STARTED:
+    if run and entry.happening is HistoryKind.STARTED:
         text += f" on {exec_host(run.allotments)}"
-    elif run and run.outcome and entry.happening is Happening.ENDED:
+    elif run and run.outcome and entry.happening is HistoryKind.ENDED:
         text += f" with Exit_status={run.outcome.exit_status}"
     return f"{text}: {entry.detail}" if entry.detail else text

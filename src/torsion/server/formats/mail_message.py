@@ -6,8 +6,8 @@ from email.header import Header
 from email.message import EmailMessage
 from typing import NamedTuple
 
-from torsion.model.changes import Entry
-from torsion.model.job import Job, Spec
+from torsion.model.changes import HistoryEvent
+from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.pbs.escaping import one_line
 from torsion.rules.jobs import mail_events
@@ -25,12 +25,14 @@ _POLICY = policy.default.clone(max_line_length=998, refold_source="none", utf8=T
 _LONGEST_PLAIN_SUBJECT = 900
 
 
-class Letter(NamedTuple):
+class Mail(NamedTuple):
     recipients: list[str]
     message: bytes
 
 
-def compose(cluster: Cluster, entry: Entry, job: Job, spec: Spec, run: Run | None) -> Letter:
+def compose(
+    cluster: Cluster, entry: HistoryEvent, job: Job, spec: JobSpec, run: Run | None
+) -> Mail:
     server, point = cluster.server, entry.detail[0]
     job_id, name = cluster.job_id(job, entry.element), job_name(spec.name, entry.element)
     outcome = None if point == mail_events.BEGUN else run.outcome if run else job.outcome
@@ -78,7 +80,7 @@ def compose(cluster: Cluster, entry: Entry, job: Job, spec: Spec, run: Run | Non
     ]
     body = filled(server.mail_body_fmt) if server.mail_body_fmt else "\n".join(lines)
     subject = filled(server.mail_subject_fmt or "PBS JOB %i")
-    return Letter(recipients, as_message(recipients, subject, body))
+    return Mail(recipients, as_message(recipients, subject, body))
 
 
 def as_message(recipients: list[str], subject: str, body: str) -> bytes:

@@ -5,17 +5,17 @@ from math import inf
 from msgspec import json
 
 from torsion.model.job import JobState
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.pbs.escaping import one_line
-from torsion.protocol.maui_types import Diagnosis, JobStatus, Part
+from torsion.protocol.maui_types import JobDiagnosis, JobStatus, PriorityPart
 from torsion.rules.explain import scheduler_reason
 from torsion.rules.state import Cluster
-from torsion.scheduler.backfill.start_estimates import Prospect
+from torsion.scheduler.backfill.start_estimates import StartEstimate
 from torsion.scheduler.policy.priority import expansion_factor
 from torsion.scheduler.scheduler import Treatment
 from torsion.server.formats.qstat_attributes import elapsed_s
 from torsion.server.queries import job_view
-from torsion.server.queries.job_view import View
+from torsion.server.queries.job_view import JobView
 
 _HOLDS = {"s": "System", "o": "Batch", "u": "User"}
 _STATES = {
@@ -30,15 +30,15 @@ _STATES = {
 _encode = json.Encoder().encode
 
 
-class StatusRows:
+class MauiRows:
     def __init__(self, cluster: Cluster, *, diagnosing: bool) -> None:
         self._cluster, self._diagnosing = cluster, diagnosing
         self._forecast = cluster.foresee()
-        self._reasons: dict[Shape, str] = {}
-        self._blocks: dict[Shape, str] = {}
+        self._reasons: dict[RequestGroup, str] = {}
+        self._blocks: dict[RequestGroup, str] = {}
         self._reserved = {it.job.number for it in self._forecast.reserved.bookings}
 
-    def row(self, view: View, count: int = 1) -> str:
+    def row(self, view: JobView, count: int = 1) -> str:
         """With a `count` above 1, the row stands for so many elements like this one."""
         cluster, job, shape = self._cluster, view.job, view.job.shape
         scheduler, now = cluster.scheduler, cluster.now.wall
@@ -56,7 +56,10 @@ class StatusRows:
             if waits and cluster.is_set_back(job) and (setback := cluster.setbacks[job.number])
             else ""
         )
-        job_id, prospect = cluster.job_id(job, view.element if count == 1 else None), Prospect(inf)
+        job_id, prospect = (
+            cluster.job_id(job, view.element if count == 1 else None),
+            StartEstimate(inf),
+        )
         contender = cluster.contender(job, view.element)
         resumes = view.state is JobState.SUSPENDED and contender is not job
         if (waits or resumes) and (self._diagnosing or job.number in self._reserved):
@@ -98,7 +101,7 @@ class StatusRows:
             status.diagnosis = self._diagnosis(view, treatment, waited_s, prospect, deferral)
         return _encode(status).decode()
 
-    def _why_blocked(self, view: View) -> str:
+    def _why_blocked(self, view: JobView) -> str:
         cluster, job = self._cluster, view.job
         queue = cluster.queues.get(job.shape.queue)
         if view.state is JobState.HELD:
@@ -116,8 +119,13 @@ class StatusRows:
         return self._blocks[job.shape]
 
     def _diagnosis(
-        self, view: View, treatment: Treatment, waited_s: float, prospect: Prospect, deferral: str
-    ) -> Diagnosis:
+        self,
+        view: JobView,
+        treatment: Treatment,
+        waited_s: float,
+        prospect: StartEstimate,
+        deferral: str,
+    ) -> JobDiagnosis:
         job, (terms, formula) = view.job, treatment
         request, known = terms.request, prospect.start < inf and self._cluster.server.scheduling
         nodes = [(it.node, len(it.slots)) for it in view.run.allotments] if view.run else []
@@ -126,7 +134,7 @@ class StatusRows:
                 (room.name, it.slots) for room, it in prospect.booking.spans.items() if room.names
             ]
         open_ended = known and self._forecast.is_open_ended(prospect.start)
-        return Diagnosis(
+        return JobDiagnosis(
             reason=one_line(job_view.comment(self._cluster, view, self._reasons)),
             holds=[_HOLDS[kind] for kind in job_view.holds_of(view)] + ["Defer"] * bool(deferral),
             deferral=deferral,
@@ -147,7 +155,7 @@ class StatusRows:
             equivalents=terms.equivalents,
             components={it.name: it.of(terms, waited_s) for it in formula.components},
             parts=[
-                Part(
+                PriorityPart(
                     component.name,
                     name,
                     amount := min(cap, value(terms, waited_s)),

@@ -1,8 +1,8 @@
 """A job as TORQUE's attributes, in its order. Times are epoch seconds, for the client to format."""
 
-from torsion.model.job import JobState, Spec, Staging
+from torsion.model.job import JobSpec, JobState, Staging
 from torsion.model.ranges import Ranges
-from torsion.model.run import Allotment, Run, Usage
+from torsion.model.run import Allocation, Run, Usage
 from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import element_path
 from torsion.pbs.units import format_duration
@@ -10,11 +10,16 @@ from torsion.rules.checkpoint import restart_from_image
 from torsion.rules.jobs import dependencies
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
-from torsion.server.queries.job_view import View, hold_types, latest, start_count
+from torsion.server.queries.job_view import JobView, hold_types, latest, start_count
 
 
 def full_row(
-    cluster: Cluster, view: View, spec: Spec, variables: tuple[str, str], comment: str, pro: bool
+    cluster: Cluster,
+    view: JobView,
+    spec: JobSpec,
+    variables: tuple[str, str],
+    comment: str,
+    pro: bool,
 ) -> str:
     """`variables` is a name and a value, which may go on with more of those after a NUL."""
     job, element, outcome = view.job, view.element, view.outcome
@@ -93,11 +98,11 @@ def full_row(
     return cluster.job_id(job, element) + "".join(fields)
 
 
-def state_letter(view: View, *, pro: bool) -> str:
+def state_letter(view: JobView, *, pro: bool) -> str:
     return "F" if pro and view.state is JobState.COMPLETE else view.state.value
 
 
-def stream_paths(cluster: Cluster, spec: Spec, element: int | None) -> tuple[str, str]:
+def stream_paths(cluster: Cluster, spec: JobSpec, element: int | None) -> tuple[str, str]:
     if spec.interactive:
         return "/dev/tty", "/dev/tty"
     server = cluster.server.name
@@ -107,7 +112,7 @@ def stream_paths(cluster: Cluster, spec: Spec, element: int | None) -> tuple[str
     )
 
 
-def exec_host(allotments: tuple[Allotment, ...]) -> str:
+def exec_host(allotments: tuple[Allocation, ...]) -> str:
     return "+".join([f"{allotment.node}/{slot_list(allotment.slots)}" for allotment in allotments])
 
 
@@ -127,14 +132,14 @@ def elapsed_s(cluster: Cluster, run: Run) -> float:
     return run.used_s(run.outcome.at if run.outcome else cluster.now.wall)
 
 
-def _resources_used(cluster: Cluster, view: View, run: Run | None) -> list[tuple[str, object]]:
+def _resources_used(cluster: Cluster, view: JobView, run: Run | None) -> list[tuple[str, object]]:
     if run:
         return resources_used(cluster, run)
     image = cluster.image_of(view.job.number, view.element)
     return _usage_rows(image.usage, image.usage.walltime_s) if image else []
 
 
-def _checkpoint(cluster: Cluster, view: View, run: Run | None) -> list[tuple[str, object]]:
+def _checkpoint(cluster: Cluster, view: JobView, run: Run | None) -> list[tuple[str, object]]:
     progress = cluster.progress_of(view.job.number, view.element)
     image = cluster.image_of(view.job.number, view.element)
     if run and run.outcome:
@@ -168,7 +173,7 @@ def _usage_rows(usage: Usage, walltime_s: float) -> list[tuple[str, object]]:
     ]
 
 
-def _resource_list(view: View, spec: Spec, *, pro: bool) -> list[tuple[str, object]]:
+def _resource_list(view: JobView, spec: JobSpec, *, pro: bool) -> list[tuple[str, object]]:
     run, request = view.run, view.job.shape.request
     listed: dict[str, object] = {**(spec.resources_of(run.attempt) if run else spec.resources)}
     if run and view.element is not None and (run.walltime_s or "walltime" in listed):
@@ -178,7 +183,7 @@ def _resource_list(view: View, spec: Spec, *, pro: bool) -> list[tuple[str, obje
     return [(f"Resource_List.{name}", value) for name, value in listed.items()]
 
 
-def _depend(cluster: Cluster, view: View) -> str | None:
+def _depend(cluster: Cluster, view: JobView) -> str | None:
     job = view.job
     if not job.dependent and job.number not in cluster.dependants:
         return None
@@ -193,7 +198,7 @@ def _staged(server: str, files: tuple[Staging, ...]) -> str:
     )
 
 
-def _gpu_names(allotments: tuple[Allotment, ...]) -> list[str]:
+def _gpu_names(allotments: tuple[Allocation, ...]) -> list[str]:
     return [f"{allotment.node}-gpu/{gpu}" for allotment in allotments for gpu in allotment.gpus]
 
 

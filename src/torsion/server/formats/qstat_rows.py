@@ -6,8 +6,8 @@ from functools import lru_cache
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.model.job import Spec
-from torsion.model.resource_request import Shape
+from torsion.model.job import JobSpec
+from torsion.model.resource_request import RequestGroup
 from torsion.pbs import errors
 from torsion.pbs.environment import format_variables, split_variables
 from torsion.pbs.escaping import one_line
@@ -17,25 +17,25 @@ from torsion.protocol.requests import ListJobs
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.server.commit.engine import Engine
-from torsion.server.formats.maui_rows import StatusRows
+from torsion.server.formats.maui_rows import MauiRows
 from torsion.server.formats.qstat_attributes import elapsed_s, exec_host, full_row, state_letter
 from torsion.server.queries import job_view
 from torsion.server.queries.job_info import facts_of
-from torsion.server.queries.job_view import View, latest
+from torsion.server.queries.job_view import JobView, latest
 from torsion.store.interface import StoreDamaged
 
 _LONGEST_REPEATED_INDICES = 200
 
 
-class Rows:
+class QstatRows:
     def __init__(self, engine: Engine, caller: Caller, request: ListJobs) -> None:
         self._engine = engine
         self._cluster = engine.cluster
         self._caller = caller
         self._request = request
-        self._specs: dict[int, Spec] = {}
-        self._reasons: dict[Shape, str] = {}
-        self._status_rows: StatusRows | None = None
+        self._specs: dict[int, JobSpec] = {}
+        self._reasons: dict[RequestGroup, str] = {}
+        self._status_rows: MauiRows | None = None
         if request.fold and request.layout not in ("schedule", "diagnosis", "facts"):
             raise errors.refusal(errors.BAD_REQUEST, f"{request.layout} rows cannot be folded")
 
@@ -44,7 +44,7 @@ class Rows:
         if self._request.layout not in ("brief", "schedule", "diagnosis"):
             self._specs = self._engine.store.specs(numbers)
 
-    def row(self, view: View, count: int) -> str:
+    def row(self, view: JobView, count: int) -> str:
         """With a `count` above 1, the view is the first of so many alike elements."""
         match self._request.layout:
             case "brief":
@@ -61,19 +61,19 @@ class Rows:
                 row = self._script(view)
         return f"{view.job.place_in_line}\0{row}" if self._request.with_place else row
 
-    def _spec(self, view: View) -> Spec:
+    def _spec(self, view: JobView) -> JobSpec:
         number = view.job.number
         if number not in self._specs:
             self._specs[number] = self._engine.store.spec(number)
         return self._specs[number]
 
-    def _status(self, view: View, count: int) -> str:
+    def _status(self, view: JobView, count: int) -> str:
         if self._status_rows is None:
             diagnosing = self._request.layout == "diagnosis"
-            self._status_rows = StatusRows(self._cluster, diagnosing=diagnosing)
+            self._status_rows = MauiRows(self._cluster, diagnosing=diagnosing)
         return self._status_rows.row(view, count)
 
-    def _script(self, view: View) -> str:
+    def _script(self, view: JobView) -> str:
         if not permissions.owns(self._caller, view.job):
             raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may read its script")
         try:
@@ -82,7 +82,7 @@ class Rows:
             raise errors.refusal(errors.SYSTEM, f"its script is damaged: {error}") from None
         return b64encode(script).decode()
 
-    def _facts(self, view: View, count: int) -> str:
+    def _facts(self, view: JobView, count: int) -> str:
         spec = self._spec(view)
         job = facts_of(self._cluster, view, spec, self._comment(view))
         if count > 1:
@@ -91,7 +91,7 @@ class Rows:
             job = replace(job, id=self._cluster.job_id(view.job), name=spec.name, elements=elements)
         return json.encode(job).decode()
 
-    def _brief(self, view: View) -> str:
+    def _brief(self, view: JobView) -> str:
         cluster, shape = self._cluster, view.job.shape
         usage = view.run and latest(cluster, view.run).usage
         used = format_duration(usage.cpu_s) if usage else "0"
@@ -99,7 +99,7 @@ class Rows:
         job_id = cluster.job_id(view.job, view.element)
         return f"{job_id}\0{view.name}\0{shape.user}\0{used}\0{state}\0{shape.queue}"
 
-    def _alternate(self, view: View) -> str:
+    def _alternate(self, view: JobView) -> str:
         cluster, request = self._cluster, view.job.shape.request
         run, listed = view.run and latest(cluster, view.run), self._spec(view).resources
         walltime_s = run.walltime_s if run else request.walltime_s
@@ -118,7 +118,7 @@ class Rows:
         )
         return "\0".join(map(str, fields))
 
-    def _full(self, view: View) -> str:
+    def _full(self, view: JobView) -> str:
         spec, private = self._spec(view), permissions.may_change(self._caller, view.job)
         comment, block, damage = self._comment(view), b"", ""
         try:
@@ -145,7 +145,7 @@ class Rows:
             spec = replace(spec, submit_args=shortened)
         return full_row(self._cluster, view, spec, variables, comment, self._request.pro)
 
-    def _comment(self, view: View) -> str:
+    def _comment(self, view: JobView) -> str:
         return one_line(job_view.comment(self._cluster, view, self._reasons))
 
 

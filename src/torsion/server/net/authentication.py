@@ -7,15 +7,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torsion.daemon.own_user import own_account
-from torsion.daemon.user_lookup import Directory, Person, Unknown
+from torsion.daemon.user_lookup import UnknownUser, UserInfo, UserLookup
 from torsion.model.job import SERVER_HOST
 from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
-from torsion.protocol.handshake import Relay
+from torsion.protocol.handshake import ProxiedClient
 from torsion.protocol.replies import Problem
 from torsion.rules import permissions
-from torsion.rules.events import Caller, Credential
+from torsion.rules.events import Caller, CertificateIdentity
 from torsion.rules.nodes import join_cluster
 from torsion.rules.state import Incident
 from torsion.server.commit.pipeline import Pipeline
@@ -25,8 +25,8 @@ class Origin(NamedTuple):
     """On the kernel's word here, or on that of the enrolled host that relays."""
 
     uid: int
-    credential: Credential | None = None
-    relay: Relay | None = None
+    credential: CertificateIdentity | None = None
+    relay: ProxiedClient | None = None
     token: ApiToken | None = None
 
     @property
@@ -37,11 +37,11 @@ class Origin(NamedTuple):
 
     @classmethod
     def of_token(cls, token: ApiToken) -> "Origin":
-        return cls(token.uid, None, Relay(token.uid, token.user), token)
+        return cls(token.uid, None, ProxiedClient(token.uid, token.user), token)
 
 
-class Callers:
-    def __init__(self, pipeline: Pipeline, directory: Directory) -> None:
+class Authenticator:
+    def __init__(self, pipeline: Pipeline, directory: UserLookup) -> None:
         self._pipeline = pipeline
         self._own_uid, self._own_name = os.geteuid(), own_account().user
         self._directory = directory
@@ -56,11 +56,11 @@ class Callers:
             return Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
         return None
 
-    def known(self, origin: Origin) -> Person | None:
+    def known(self, origin: Origin) -> UserInfo | None:
         """A token outlives its user's logins, so it is never judged by an old answer."""
         directory = self._directory
         person = directory.current(origin.uid) if origin.token else directory.known(origin.uid)
-        if isinstance(person, Person) and (not origin.relay or origin.relay.user == person.user):
+        if isinstance(person, UserInfo) and (not origin.relay or origin.relay.user == person.user):
             return person
         return None
 
@@ -70,36 +70,38 @@ class Callers:
         if token.name not in tokens or token.expires_at < time.time():
             return True
         person = self._directory.latest(token.uid)
-        if isinstance(person, Person):
+        if isinstance(person, UserInfo):
             return bool(person.expired) or person.user != token.user
         return person is not None
 
-    async def find(self, origin: Origin) -> Person | Unknown:
+    async def find(self, origin: Origin) -> UserInfo | UnknownUser:
         relay = origin.relay
         if relay and relay.user is None:
-            return Unknown(one_line(relay.why_not), relay.temporary)
+            return UnknownUser(one_line(relay.why_not), relay.temporary)
         find = self._directory.find_current if origin.token else self._directory.find
         found = await find(origin.uid)
-        if relay is None or (isinstance(found, Unknown) and found.temporary):
+        if relay is None or (isinstance(found, UnknownUser) and found.temporary):
             return found
-        if isinstance(found, Person) and found.user == relay.user:
+        if isinstance(found, UserInfo) and found.user == relay.user:
             return found
         server = self._pipeline.engine.cluster.server.name
-        here = found.cause if isinstance(found, Unknown) else f"on {server} that is {found.user}"
+        here = (
+            found.cause if isinstance(found, UnknownUser) else f"on {server} that is {found.user}"
+        )
         if origin.token:
-            return Unknown(f"{origin.token.user}'s account cannot be found: {here}")
+            return UnknownUser(f"{origin.token.user}'s account cannot be found: {here}")
         there = f"{one_line(relay.user or '')} has uid {origin.uid} on {origin.via}"
-        return Unknown(f"users' names and ids must agree across hosts: {there}, but {here}")
+        return UnknownUser(f"users' names and ids must agree across hosts: {there}, but {here}")
 
-    def note_stranger(self, origin: Origin, person: Unknown) -> None:
+    def note_stranger(self, origin: Origin, person: UnknownUser) -> None:
         """For `torsion doctor`."""
         host = self._pipeline.engine.cluster.hosts.get(origin.via)
         if host and origin.relay and origin.relay.user:
             host.note(Incident(time.time(), "user", person.cause, one_line(origin.relay.user)))
 
-    def caller(self, origin: Origin, person: Person | Unknown) -> Caller:
+    def caller(self, origin: Origin, person: UserInfo | UnknownUser) -> Caller:
         """Someone unknown may see what everyone may."""
-        if isinstance(person, Unknown):
+        if isinstance(person, UnknownUser):
             return Caller("", origin.uid, "", origin.via, False, barred=person.cause)
         server = self._pipeline.engine.cluster.server
         user, uid, groups = person.user, person.uid, person.groups

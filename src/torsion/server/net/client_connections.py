@@ -10,42 +10,42 @@ from itertools import count
 
 import msgspec
 
-from torsion.daemon.user_lookup import Directory, Person, Unknown
+from torsion.daemon.user_lookup import UnknownUser, UserInfo, UserLookup
 from torsion.model.settings import ApiToken
 from torsion.pbs import errors
 from torsion.protocol.framing import agreed_protocol, describe_mismatch
-from torsion.protocol.replies import Lines, Problem, Reply, Retry, Waited
+from torsion.protocol.replies import Lines, Problem, Reply, Retry, WaitResult
 from torsion.protocol.requests import (
-    Await,
+    AcceptAttach,
+    AttachToJob,
     Change,
-    Describe,
     Envelope,
-    Follow,
-    Inquire,
-    Inspect,
+    FollowEvents,
+    GetAttributes,
+    GetClusterInfo,
+    GetSchedulerStatus,
     ListJobs,
-    PickUp,
+    Momctl,
     Query,
-    Reach,
-    Read,
+    ReadOutput,
     Request,
-    Search,
-    Send,
-    Survey,
-    Wait,
+    SearchJobs,
+    TransferFiles,
+    WaitForJob,
+    WaitForRunChange,
 )
 from torsion.rules.admin import api_tokens
 from torsion.rules.events import Caller
 from torsion.rules.jobs.bulk_request import slice_id
 from torsion.server.accounting import Accounting
 from torsion.server.commit.pipeline import RELOADING, Pipeline
-from torsion.server.net.authentication import Callers, Origin
-from torsion.server.net.fair_queue import Turns
-from torsion.server.net.stream_broker import End, Switchboard
+from torsion.server.net.authentication import Authenticator, Origin
+from torsion.server.net.fair_queue import FairQueue
+from torsion.server.net.stream_broker import StreamBroker, WaitingConnection
 from torsion.server.queries import list_jobs
-from torsion.server.queries.cluster_summary import Inquiries
-from torsion.server.queries.router import HISTORY, NotYet, Queries, QuerySteps
-from torsion.server.utilisation_history import Trend
+from torsion.server.queries.cluster_summary import ClusterInfo
+from torsion.server.queries.router import HISTORY, AnswerNotReady, QueryRouter, QuerySteps
+from torsion.server.utilisation_history import UtilisationHistory
 from torsion.store.interface import StoreAway, StoreError
 
 log = logging.getLogger(__name__)
@@ -55,14 +55,14 @@ _WAIT_REPLY_S = 5.0
 _FEW_CONNECTIONS = 16
 _TOO_MANY = Retry("the server has too many of your requests to answer", reached=True)
 _STILL_WORKING = Retry("the server is still working on it", reached=True, working=True)
-_NOBODY = Unknown("the request came with no token")
-_OfAUser = Change | Query | Reach | Send | Read | Inspect
+_NOBODY = UnknownUser("the request came with no token")
+_OfAUser = Change | Query | AttachToJob | TransferFiles | ReadOutput | Momctl
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 
 
-class Client(End):
-    def __init__(self, clients: "Clients", number: int, origin: Origin | None) -> None:
+class ClientConnection(WaitingConnection):
+    def __init__(self, clients: "ClientConnections", number: int, origin: Origin | None) -> None:
         super().__init__()
         self.number = number
         self.active_at = time.monotonic()
@@ -101,44 +101,47 @@ class Client(End):
         self.send(reply)
 
 
-class Clients:
+class ClientConnections:
     def __init__(
         self,
         pipeline: Pipeline,
-        directory: Directory,
+        directory: UserLookup,
         accounting: Accounting,
-        switchboard: Switchboard,
-        trend: Trend,
+        switchboard: StreamBroker,
+        trend: UtilisationHistory,
         most: int,
         terminate: Callable[[], None],
     ) -> None:
         self._pipeline = pipeline
         self._accounting = accounting
         self._switchboard = switchboard
-        self._callers = Callers(pipeline, directory)
-        inquiries = Inquiries(pipeline, trend, lambda: (len(self._connected), most))
-        self._queries = Queries(pipeline, inquiries, terminate)
+        self._callers = Authenticator(pipeline, directory)
+        inquiries = ClusterInfo(pipeline, trend, lambda: (len(self._connected), most))
+        self._queries = QueryRouter(pipeline, inquiries, terminate)
         self._most = most
         self._numbers = count()
-        self._connected: dict[int, Client] = {}
+        self._connected: dict[int, ClientConnection] = {}
         self._per_user: Counter[int] = Counter()
-        self._waiting: dict[Client, tuple[list_jobs.Awaited, Caller, Wait | Await | Follow]] = {}
-        self._waiters: dict[list_jobs.Awaited, set[Client]] = {}
-        self._turns = Turns()
+        self._waiting: dict[
+            ClientConnection,
+            tuple[list_jobs.Awaited, Caller, WaitForJob | WaitForRunChange | FollowEvents],
+        ] = {}
+        self._waiters: dict[list_jobs.Awaited, set[ClientConnection]] = {}
+        self._turns = FairQueue()
         self._lookups: set[asyncio.Task[None]] = set()
         # For requests that come without a Client.
         self._others: dict[int, Callable[[Reply], None]] = {}
         # What a token tells a host: the server's addresses, and its CA's fingerprint.
         self.directions: tuple[list[str], bytes] = ([], b"")
 
-    def connection(self, origin: Origin | None = None) -> Client:
-        return Client(self, next(self._numbers), origin)
+    def connection(self, origin: Origin | None = None) -> ClientConnection:
+        return ClientConnection(self, next(self._numbers), origin)
 
     def expect_answer(self, take: Callable[[Reply], None]) -> int:
         self._others[number := next(self._numbers)] = take
         return number
 
-    def admit(self, client: Client) -> None:
+    def admit(self, client: ClientConnection) -> None:
         shared = self._pipeline.engine.cluster.server.shared
         users_share = self._most // 2 if shared else self._most
         if problem := self._callers.why_refused(client.origin):
@@ -151,7 +154,7 @@ class Clients:
             self._connected[client.number] = client
             self._per_user[client.origin.uid] += 1
 
-    def forget(self, client: Client) -> None:
+    def forget(self, client: ClientConnection) -> None:
         if self._connected.pop(client.number, None):
             self._per_user[client.origin.uid] -= 1
             if not self._per_user[client.origin.uid]:
@@ -186,7 +189,9 @@ class Clients:
                 request = self._waiting[client][2]
                 self._stop_waiting(client)
                 client.reply(
-                    Lines([], request.after) if isinstance(request, Follow) else Waited(False)
+                    Lines([], request.after)
+                    if isinstance(request, FollowEvents)
+                    else WaitResult(False)
                 )
         self._reassure(now)
         for client in list(self._connected.values()):
@@ -204,7 +209,7 @@ class Clients:
         while self._others:
             self._others.popitem()[1](RELOADING)
 
-    def handle(self, client: Client, envelope: Envelope) -> None:
+    def handle(self, client: ClientConnection, envelope: Envelope) -> None:
         if not self._pipeline.store.leads():
             client.reply(Retry("this server no longer leads"))
             return
@@ -213,7 +218,7 @@ class Clients:
             client.reply(Problem(*errors.BAD_REQUEST, cause))
             return
         request, origin = _decode_request(envelope.request), client.origin
-        if isinstance(request, PickUp):
+        if isinstance(request, AcceptAttach):
             self._switchboard.pick_up(client, origin, request)
             return
         if envelope.token == b"":
@@ -235,7 +240,7 @@ class Clients:
             task.add_done_callback(self._lookups.discard)
 
     async def _look_up(
-        self, client: Client, origin: Origin, request_id: bytes, request: _OfAUser
+        self, client: ClientConnection, origin: Origin, request_id: bytes, request: _OfAUser
     ) -> None:
         person = await self._callers.find(origin)
         if client.number in self._connected:
@@ -243,9 +248,9 @@ class Clients:
 
     def _dispatch(
         self,
-        client: Client,
+        client: ClientConnection,
         origin: Origin,
-        person: Person | Unknown,
+        person: UserInfo | UnknownUser,
         request_id: bytes,
         request: _OfAUser,
     ) -> None:
@@ -262,9 +267,9 @@ class Clients:
 
     def _act(
         self,
-        client: Client,
+        client: ClientConnection,
         origin: Origin,
-        person: Person | Unknown,
+        person: UserInfo | UnknownUser,
         request_id: bytes,
         request: _OfAUser,
     ) -> None:
@@ -275,14 +280,14 @@ class Clients:
             client.reply(refusal)
         elif isinstance(request, Query):
             self._query(client, caller, request)
-        elif isinstance(person, Unknown):
+        elif isinstance(person, UnknownUser):
             # A running job outwaits a directory that is down.
-            waits = person.temporary or isinstance(request, Send)
+            waits = person.temporary or isinstance(request, TransferFiles)
             retry = Retry(person.cause, reached=True)
             if not person.temporary and person is not _NOBODY:
                 self._callers.note_stranger(origin, person)
             client.reply(retry if waits else Problem(*errors.BAD_USER, person.cause))
-        elif person.expired and not isinstance(request, Reach | Send):
+        elif person.expired and not isinstance(request, AttachToJob | TransferFiles):
             # A job that is running already may still start its tasks and deliver its files.
             client.reply(Problem(*errors.BAD_USER, person.expired))
         elif isinstance(request, Change):
@@ -290,7 +295,9 @@ class Clients:
         else:
             self._switchboard.place(client, caller, request)
 
-    def _change(self, client: Client, caller: Caller, request_id: bytes, request: Change) -> None:
+    def _change(
+        self, client: ClientConnection, caller: Caller, request_id: bytes, request: Change
+    ) -> None:
         pipeline = self._pipeline
         if pipeline.refusing:
             client.reply(self._while_refusing(caller, request_id))
@@ -317,15 +324,15 @@ class Clients:
 
     def _wait(
         self,
-        client: Client,
+        client: ClientConnection,
         awaited: list_jobs.Awaited,
         caller: Caller,
-        request: Wait | Await | Follow,
+        request: WaitForJob | WaitForRunChange | FollowEvents,
     ) -> None:
         self._waiting[client] = (awaited, caller, request)
         self._waiters.setdefault(awaited, set()).add(client)
 
-    def _stop_waiting(self, client: Client) -> None:
+    def _stop_waiting(self, client: ClientConnection) -> None:
         if waiting := self._waiting.pop(client, None):
             self._waiters[waiting[0]].discard(client)
             if not self._waiters[waiting[0]]:
@@ -345,7 +352,11 @@ class Clients:
         return Retry(self._pipeline.refusing)
 
     def _query(
-        self, client: Client, caller: Caller, request: Query, steps: QuerySteps | None = None
+        self,
+        client: ClientConnection,
+        caller: Caller,
+        request: Query,
+        steps: QuerySteps | None = None,
     ) -> None:
         """With `steps`, it goes on with a query that it began earlier."""
         engine = self._pipeline.engine
@@ -357,7 +368,7 @@ class Clients:
             if caller.token and caller.token not in engine.cluster.api_tokens:
                 raise errors.refusal(errors.BAD_TOKEN, "it has just been revoked")
             found = steps or self._queries.answer(caller, request, self.directions)
-            if isinstance(found, NotYet):
+            if isinstance(found, AnswerNotReady):
                 self._wait(client, found.awaited, caller, found.request)
                 return
             if isinstance(found, Generator):
@@ -380,20 +391,20 @@ class Clients:
         client.reply(reply)
 
 
-def _refusal_of_token(person: Person | Unknown, request: _OfAUser) -> Reply | None:
-    if isinstance(person, Unknown):
+def _refusal_of_token(person: UserInfo | UnknownUser, request: _OfAUser) -> Reply | None:
+    if isinstance(person, UnknownUser):
         if person.temporary:
             return Retry(person.cause, reached=True)
         return Problem(*errors.BAD_TOKEN, person.cause)
     if person.expired:
         return Problem(*errors.BAD_TOKEN, person.expired)
-    if isinstance(request, Reach | Send):
+    if isinstance(request, AttachToJob | TransferFiles):
         # These would run code on a node without that node's check of the account.
         return Problem(*errors.UNAUTHORIZED, "a token cannot start tasks or terminals in a job")
     return None
 
 
 def _is_bulky(request: object) -> bool:
-    if isinstance(request, Survey | Search | Inquire | Describe):
+    if isinstance(request, GetSchedulerStatus | SearchJobs | GetClusterInfo | GetAttributes):
         return bool(request.resume)
     return isinstance(request, ListJobs) and request.resume != (0, 0)

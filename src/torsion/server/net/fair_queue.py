@@ -12,7 +12,7 @@ _CROWD = 16
 Work = Callable[[], None]
 
 
-class Turns:
+class FairQueue:
     """Users take turns, a millisecond at a time, and all else comes between."""
 
     def __init__(self) -> None:

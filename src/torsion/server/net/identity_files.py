@@ -12,7 +12,7 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error
 from torsion.protocol.tls.certificates import Authority, public_key_of
 from torsion.protocol.tls.server_certificates import LIFETIME_S
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class IdentityFile:
             self._renew_at = authority.renewal_time(Path(self.path).read_bytes(), self._server_id)
 
 
-def certify_own_node(home: Home, authority: Authority) -> None:
+def certify_own_node(home: StateDirectory, authority: Authority) -> None:
     """After the authority was replaced, a node in a server's home needs no token to join again.
 
     Like any host's, its new certificate counts only while the store has its key.
@@ -72,7 +72,7 @@ def certify_own_node(home: Home, authority: Authority) -> None:
 class PeersFile:
     """The other servers' addresses, for the commands of the home's owner while this one is down."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: StateDirectory) -> None:
         self._path = home.peers
         self._written: bytes | None = None
 

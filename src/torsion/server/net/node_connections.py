@@ -8,32 +8,34 @@ from itertools import count
 import msgspec
 
 from torsion.daemon.daemonize import file_view
-from torsion.model.job import SERVER_HOST, Spec
+from torsion.model.job import SERVER_HOST, JobSpec
 from torsion.protocol.connection import Connection
 from torsion.protocol.node_messages import (
     Delivered,
-    Finding,
     FromNode,
     Hello,
-    Question,
+    MomctlAnswer,
+    MomctlQuestion,
     Report,
     Start,
     ToNode,
     Update,
     Welcome,
 )
-from torsion.rules.events import Credential, Heard, LinkClosed
+from torsion.rules.events import CertificateIdentity, NodeDisconnected, NodeMessageReceived
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.pack_start_order import NodeLists, StartPacker
 
 _HELLO_WITHIN_S = 30.0
 # Less than a command waits for the server.
 _ANSWER_WITHIN_S = 8.0
-_decode = msgspec.msgpack.Decoder(FromNode | Finding | Delivered).decode
+_decode = msgspec.msgpack.Decoder(FromNode | MomctlAnswer | Delivered).decode
 
 
-class Link(Connection):
-    def __init__(self, links: "Links", number: int, credential: Credential | None) -> None:
+class NodeConnection(Connection):
+    def __init__(
+        self, links: "NodeConnections", number: int, credential: CertificateIdentity | None
+    ) -> None:
         super().__init__()
         self._pipeline = links.pipeline
         self._links = links
@@ -41,7 +43,7 @@ class Link(Connection):
         self.credential = credential  # None on a personal cluster.
         self.node: str | None = None  # Its name, once it has said Hello.
         self._starts: StartPacker | None = None  # Once the protocol is agreed.
-        self._askers: dict[bytes, Callable[[Finding], None]] = {}
+        self._askers: dict[bytes, Callable[[MomctlAnswer], None]] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -54,7 +56,7 @@ class Link(Connection):
         self._hello_timer.cancel()
         del self._links.connected[self._number]
         if self.node is not None:
-            event = LinkClosed(self._number, self.node)
+            event = NodeDisconnected(self._number, self.node)
             self._pipeline.feed(lambda engine, now: engine.apply(event, now))
 
     def received(self, payload: bytes) -> None:
@@ -65,7 +67,7 @@ class Link(Connection):
                 return
             self._hello_timer.cancel()
             self.node = credential.name if credential else message.name
-        if isinstance(message, Finding):
+        if isinstance(message, MomctlAnswer):
             self._pass_back(message)
             return
         if isinstance(message, Delivered):
@@ -75,7 +77,9 @@ class Link(Connection):
         if not _is_plausible(message):
             self.garbled(f"{self.node} reports usage that cannot be true")
             return
-        event = Heard(self._number, self.node, message, credential.key if credential else None)
+        event = NodeMessageReceived(
+            self._number, self.node, message, credential.key if credential else None
+        )
         if not self._pipeline.feed(lambda engine, now: engine.apply(event, now)):
             self.abort()
 
@@ -91,18 +95,18 @@ class Link(Connection):
             order.server, order.term = server.name, (server.incarnation, self._pipeline.store.epoch)
         self.send(order)
 
-    def ask(self, question: Question, take: Callable[[Finding], None]) -> None:
+    def ask(self, question: MomctlQuestion, take: Callable[[MomctlAnswer], None]) -> None:
         """`take` is called exactly once."""
         self._askers[question.ticket] = take
-        silence = Finding(question.ticket, [], "its pbs_mom does not answer")
+        silence = MomctlAnswer(question.ticket, [], "its pbs_mom does not answer")
         asyncio.get_running_loop().call_later(_ANSWER_WITHIN_S, self._pass_back, silence)
         self.send(question)
 
-    def _pass_back(self, finding: Finding) -> None:
+    def _pass_back(self, finding: MomctlAnswer) -> None:
         if take := self._askers.pop(finding.ticket, None):
             take(finding)
 
-    def _local_hosts(self, spec: Spec) -> tuple[str, ...]:
+    def _local_hosts(self, spec: JobSpec) -> tuple[str, ...]:
         cluster = self._pipeline.engine.cluster
         node = cluster.hosts.get(self.node or "")
         names = {spec.output_host, spec.error_host}
@@ -123,16 +127,16 @@ def _is_plausible(message: FromNode) -> bool:
     return not isinstance(message, Update) or message.status.is_plausible()
 
 
-class Links:
+class NodeConnections:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.own_view = file_view()
         self.node_lists = NodeLists()
         self._numbers = count()
-        self.connected: dict[int, Link] = {}
+        self.connected: dict[int, NodeConnection] = {}
 
-    def connection(self, credential: Credential | None = None) -> Link:
-        return Link(self, next(self._numbers), credential)
+    def connection(self, credential: CertificateIdentity | None = None) -> NodeConnection:
+        return NodeConnection(self, next(self._numbers), credential)
 
     def drop_all(self) -> None:
         for link in list(self.connected.values()):

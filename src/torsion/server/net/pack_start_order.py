@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from torsion.model.job import Body
-from torsion.model.run import Allotment
+from torsion.model.job import JobBody
+from torsion.model.run import Allocation
 from torsion.protocol import node_list
 from torsion.protocol.node_messages import Start
 from torsion.protocol.peer_cache import SentValues
@@ -20,9 +20,9 @@ class NodeLists:
     def __init__(self) -> None:
         # By identity, since to hash a list would cost as much as its length. Holding the list
         # keeps its identity from being reused.
-        self._packed: dict[int, tuple[tuple[Allotment, ...], bytes]] = {}
+        self._packed: dict[int, tuple[tuple[Allocation, ...], bytes]] = {}
 
-    def packed(self, allotments: tuple[Allotment, ...]) -> bytes:
+    def packed(self, allotments: tuple[Allocation, ...]) -> bytes:
         found = self._packed.pop(id(allotments), None) or (allotments, node_list.pack(allotments))
         self._packed[id(allotments)] = found
         if len(self._packed) > _MOST_NODE_LISTS:
@@ -60,7 +60,7 @@ class StartPacker:
             return
         if order.rank:
             # A sister needs no script, and gets no secrets.
-            order.body = Body(replace(spec, submit_args=""), b"", b"")
+            order.body = JobBody(replace(spec, submit_args=""), b"", b"")
         else:
             order.body = engine.body(order.run.number)
         size_bytes = len(order.body.script) + len(order.body.variables)

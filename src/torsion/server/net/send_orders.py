@@ -8,15 +8,15 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from torsion.daemon.user_lookup import Directory, Person, Unknown
-from torsion.model.job import Spec
+from torsion.daemon.user_lookup import UnknownUser, UserInfo, UserLookup
+from torsion.model.job import JobSpec
 from torsion.model.run import RunId
 from torsion.protocol.node_messages import Start, ToNode
 from torsion.rules.events import Now
 from torsion.rules.jobs import expired_users, set_aside
 from torsion.server.commit.engine import Engine
 from torsion.server.commit.pipeline import Pipeline
-from torsion.server.net.node_connections import Link
+from torsion.server.net.node_connections import NodeConnection
 from torsion.store.interface import StoreDamaged, StoreError
 
 # Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
@@ -24,15 +24,15 @@ _LOOK_UP_WITHIN_S = 3.0
 _Groups = tuple[tuple[str, int, bool], ...]
 
 
-class Dispatch:
-    def __init__(self, pipeline: Pipeline, directory: Directory) -> None:
+class OrderSender:
+    def __init__(self, pipeline: Pipeline, directory: UserLookup) -> None:
         self._pipeline = pipeline
         self._directory = directory
-        self._held: dict[Link, deque[ToNode]] = {}
+        self._held: dict[NodeConnection, deque[ToNode]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_groups: tuple[tuple[RunId, object], _Groups] | None = None
 
-    def send(self, link: Link, order: ToNode) -> None:
+    def send(self, link: NodeConnection, order: ToNode) -> None:
         """The caller flushes the link."""
         engine = self._pipeline.engine
         if isinstance(order, Start) and (spec := engine.spec(order.run.number)).damage:
@@ -60,7 +60,7 @@ class Dispatch:
                 elif cause != why:
                     self._feed(expired_users.close, user, uid, cause)
 
-    def _hold(self, link: Link, order: ToNode) -> None:
+    def _hold(self, link: NodeConnection, order: ToNode) -> None:
         if link not in self._held:
             self._held[link] = deque()
             task = asyncio.create_task(self._release(link))
@@ -68,7 +68,7 @@ class Dispatch:
             task.add_done_callback(self._tasks.discard)
         self._held[link].append(order)
 
-    async def _release(self, link: Link) -> None:
+    async def _release(self, link: NodeConnection) -> None:
         """Orders that are lost with their link are made up for when the node connects again."""
         held = self._held[link]
         try:
@@ -87,25 +87,27 @@ class Dispatch:
         if not self._pipeline.store.leads():
             link.abort()
 
-    def _may_use(self, link: Link) -> bool:
+    def _may_use(self, link: NodeConnection) -> bool:
         return not link.transport.is_closing() and self._pipeline.store.leads()
 
-    def _start(self, link: Link, order: Start, spec: Spec, found: Person | Unknown) -> None:
+    def _start(
+        self, link: NodeConnection, order: Start, spec: JobSpec, found: UserInfo | UnknownUser
+    ) -> None:
         if cause := _why_closed(spec.user, found):
             self._feed(expired_users.refuse_start, link.node, order.run, spec.user, spec.uid, cause)
             return
-        assert isinstance(found, Person)
+        assert isinstance(found, UserInfo)
         order.groups = self._groups(order.run, found)
         self._order(link, order)
 
-    def _order(self, link: Link, order: ToNode) -> None:
+    def _order(self, link: NodeConnection, order: ToNode) -> None:
         try:
             link.order(order)
         except StoreDamaged as error:
             assert isinstance(order, Start), "only a start order reads the store"
             self._feed(set_aside.refuse_start, link.node, order.run, str(error))
 
-    def _groups(self, run: RunId, owner: Person) -> _Groups:
+    def _groups(self, run: RunId, owner: UserInfo) -> _Groups:
         """Looking for a group may visit every node, so a wide run's orders share the answer."""
         key, cluster = (run, owner.site_groups), self._pipeline.engine.cluster
         if self._last_groups is None or self._last_groups[0] != key:
@@ -124,8 +126,8 @@ class Dispatch:
         self._pipeline.feed(step)
 
 
-def _why_closed(user: str, found: Person | Unknown) -> str:
-    if isinstance(found, Unknown):
+def _why_closed(user: str, found: UserInfo | UnknownUser) -> str:
+    if isinstance(found, UnknownUser):
         return f"{user}'s account cannot be found: {found.cause}"
     if found.user != user:
         return f"{user}'s account is gone, for uid {found.uid} is now {found.user}"

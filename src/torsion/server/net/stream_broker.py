@@ -9,15 +9,20 @@ import time
 
 from msgspec import Struct
 
-from torsion.daemon.transfer_launcher import Couriers
+from torsion.daemon.transfer_launcher import TransferLauncher
 from torsion.model.job import SERVER_HOST
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import parse_id
 from torsion.protocol.connection import Connection
-from torsion.protocol.node_messages import CallCourier, CallRun, Finding, Question
+from torsion.protocol.node_messages import (
+    AttachRun,
+    MomctlAnswer,
+    MomctlQuestion,
+    StartTransferServer,
+)
 from torsion.protocol.replies import Connected, Lines, Problem, Reply, Retry
-from torsion.protocol.requests import Inspect, PickUp, Reach, Read, Send
+from torsion.protocol.requests import AcceptAttach, AttachToJob, Momctl, ReadOutput, TransferFiles
 from torsion.rules.events import Caller
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs.selection import named_job
@@ -25,7 +30,7 @@ from torsion.rules.nodes import node_state
 from torsion.rules.runs import attach_permissions
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.authentication import Origin
-from torsion.server.net.node_connections import Links
+from torsion.server.net.node_connections import NodeConnections
 from torsion.server.queries.list_jobs import look_up
 from torsion.store.interface import StoreError
 
@@ -36,7 +41,7 @@ _RING_AGAIN_S = 0.15
 _READ_WITHIN_S = 30
 
 
-class End(Connection):
+class WaitingConnection(Connection):
     """A connection that has a request to answer."""
 
     def reply(self, reply: Reply) -> None:
@@ -44,9 +49,9 @@ class End(Connection):
 
 
 class _Call(Struct):
-    client: End
+    client: WaitingConnection
     caller: Caller
-    request: Reach | Send | Read
+    request: AttachToJob | TransferFiles | ReadOutput
     placed_at: float
     ring_at: float = 0.0
     host: str | None = None  # The one that was rung.
@@ -57,22 +62,29 @@ class _Call(Struct):
     awaits_rejoin: bool = False
 
 
-class Switchboard:
-    def __init__(self, pipeline: Pipeline, links: Links, couriers: Couriers) -> None:
+class StreamBroker:
+    def __init__(
+        self, pipeline: Pipeline, links: NodeConnections, couriers: TransferLauncher
+    ) -> None:
         self._pipeline = pipeline
         self._links = links
         self._couriers = couriers
         self._calls: dict[bytes, _Call] = {}
 
-    def place(self, client: End, caller: Caller, request: Reach | Send | Read | Inspect) -> None:
+    def place(
+        self,
+        client: WaitingConnection,
+        caller: Caller,
+        request: AttachToJob | TransferFiles | ReadOutput | Momctl,
+    ) -> None:
         ticket = os.urandom(16)
-        if isinstance(request, Inspect):
+        if isinstance(request, Momctl):
             self._inspect(ticket, client, caller, request)
             return
         self._calls[ticket] = _Call(client, caller, request, time.monotonic())
         self._ring(ticket)
 
-    def pick_up(self, client: End, origin: Origin, request: PickUp) -> None:
+    def pick_up(self, client: WaitingConnection, origin: Origin, request: AcceptAttach) -> None:
         call = self._calls.get(request.ticket)
         # A server's home may also be a node, whose processes then come straight here.
         if not call or origin.via not in (call.host, SERVER_HOST):
@@ -100,7 +112,9 @@ class Switchboard:
             elif now >= call.ring_at:
                 self._ring(ticket)
 
-    def _inspect(self, ticket: bytes, client: End, caller: Caller, request: Inspect) -> None:
+    def _inspect(
+        self, ticket: bytes, client: WaitingConnection, caller: Caller, request: Momctl
+    ) -> None:
         """The answer is short, so it comes back on the control link."""
         cluster = self._pipeline.engine.cluster
         try:
@@ -109,12 +123,12 @@ class Switchboard:
             client.reply(Problem(error.code, error.text, error.cause))
             return
 
-        def answer(found: Finding) -> None:
+        def answer(found: MomctlAnswer) -> None:
             client.reply(Problem(1, found.failure) if found.failure else Lines(found.lines))
 
         if link := None if host.link is None else self._links.connected.get(host.link):
             asker, subject = f"{caller.user}@{caller.host}", request.subject[:256]
-            link.ask(Question(ticket, request.action, request.level, subject, asker), answer)
+            link.ask(MomctlQuestion(ticket, request.action, request.level, subject, asker), answer)
         else:
             state = resource_reason.why_unwell(cluster, host) or "not connected"
             client.reply(Problem(1, f"it is {state}", "run momctl on the host itself"))
@@ -127,9 +141,9 @@ class Switchboard:
         call.rung = False
         call.ring_at = now + max(_RING_AGAIN_S, (now - call.placed_at) / 4)
         try:
-            if isinstance(call.request, Reach):
+            if isinstance(call.request, AttachToJob):
                 self._ring_run(ticket, call, call.request)
-            elif isinstance(call.request, Read):
+            elif isinstance(call.request, ReadOutput):
                 self._ring_reader(ticket, call, call.request)
             else:
                 self._ring_carrier(ticket, call, call.request)
@@ -138,7 +152,7 @@ class Switchboard:
         except StoreError as error:
             self._end(ticket, Retry(str(error)))
 
-    def _ring_run(self, ticket: bytes, call: _Call, request: Reach) -> None:
+    def _ring_run(self, ticket: bytes, call: _Call, request: AttachToJob) -> None:
         engine = self._pipeline.engine
         cluster = engine.cluster
         ref = parse_id(request.job, cluster.server.name)
@@ -154,10 +168,10 @@ class Switchboard:
         if live.record.used_before_s:
             elapsed_s = live.record.used_s(cluster.now.wall)
         run_id = cluster.run_id(live.record)
-        message = CallRun(ticket, run_id, request.session, request.terminal, elapsed_s)
+        message = AttachRun(ticket, run_id, request.session, request.terminal, elapsed_s)
         self._ring_host(call, part.node.record.name, message)
 
-    def _ring_carrier(self, ticket: bytes, call: _Call, request: Send) -> None:
+    def _ring_carrier(self, ticket: bytes, call: _Call, request: TransferFiles) -> None:
         engine = self._pipeline.engine
         cluster, caller = engine.cluster, call.caller
         ref = parse_id(request.job, cluster.server.name)
@@ -174,7 +188,7 @@ class Switchboard:
         limit_s = node_state.setup_limit_s(cluster, cluster.nodes[request.node])
         self._ring_courier(ticket, call, request.host, limit_s)
 
-    def _ring_reader(self, ticket: bytes, call: _Call, request: Read) -> None:
+    def _ring_reader(self, ticket: bytes, call: _Call, request: ReadOutput) -> None:
         engine = self._pipeline.engine
         (job, _, run), _ = look_up(engine, call.caller, request.job, time.time())
         body = engine.body(job.number)
@@ -185,8 +199,8 @@ class Switchboard:
 
     def _ring_courier(self, ticket: bytes, call: _Call, host: str, limit_s: int) -> None:
         cluster = self._pipeline.engine.cluster
-        message = CallCourier(
-            ticket, call.caller.user, call.caller.uid, limit_s, isinstance(call.request, Read)
+        message = StartTransferServer(
+            ticket, call.caller.user, call.caller.uid, limit_s, isinstance(call.request, ReadOutput)
         )
         if host == SERVER_HOST:
             call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} is too busy"
@@ -197,7 +211,7 @@ class Switchboard:
         else:
             raise errors.PbsError(1, f"{host} is no longer in the cluster")
 
-    def _ring_host(self, call: _Call, name: str, message: CallRun | CallCourier) -> None:
+    def _ring_host(self, call: _Call, name: str, message: AttachRun | StartTransferServer) -> None:
         cluster = self._pipeline.engine.cluster
         host = cluster.hosts[name]
         call.awaits_rejoin = host.record.must_rejoin

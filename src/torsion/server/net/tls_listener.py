@@ -15,20 +15,20 @@ from torsion.daemon import listen_addresses
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.protocol.connection import Connection
-from torsion.protocol.handshake import Distrust, Enrol, Introduce, Opening, Relay
+from torsion.protocol.handshake import GetAuthority, Join, Opening, ProxiedClient, WrongAuthority
 from torsion.protocol.node_messages import Hello, Refuse, Renewal
-from torsion.protocol.replies import Enrolled, Problem, Reply, Retry
+from torsion.protocol.replies import Joined, Problem, Reply, Retry
 from torsion.protocol.tls import certificates, tls_context
 from torsion.protocol.tls.server_certificates import ServerCertificate
-from torsion.rules.events import Credential, Enrolling, Event, Refused
+from torsion.rules.events import CertificateIdentity, Event, HostRefused, JoinRequested
 from torsion.rules.nodes import join_cluster
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.authentication import Origin
-from torsion.server.net.client_connections import Client, Clients
+from torsion.server.net.client_connections import ClientConnection, ClientConnections
 from torsion.server.net.identity_files import IdentityFile, PeersFile, certify_own_node
-from torsion.server.net.node_connections import Link, Links
-from torsion.state_directory import Home
-from torsion.store.location import Location
+from torsion.server.net.node_connections import NodeConnection, NodeConnections
+from torsion.state_directory import StateDirectory
+from torsion.store.location import PostgresLocation
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _decode = msgspec.msgpack.Decoder(Opening).decode
 class _Stranger(Connection):
     """Until its first message says what it is for."""
 
-    def __init__(self, gate: "Gate", address: str) -> None:
+    def __init__(self, gate: "TlsListener", address: str) -> None:
         super().__init__()
         self._gate = gate
         self.address = address
@@ -78,16 +78,21 @@ class _Stranger(Connection):
         self.close()
 
 
-class Gate:
+class TlsListener:
     def __init__(
-        self, home: Home, pipeline: Pipeline, clients: Clients, links: Links, store_url: str
+        self,
+        home: StateDirectory,
+        pipeline: Pipeline,
+        clients: ClientConnections,
+        links: NodeConnections,
+        store_url: str,
     ) -> None:
         self._store_url = store_url
         self._pipeline = pipeline
         self._clients = clients
         self._links = links
         self._authority = certificates.Authority(pipeline.store.authority())
-        location = Location.of(home)
+        location = PostgresLocation.of(home)
         self._identity = IdentityFile(
             home.server_identity,
             location.id if location else _ID_ON_SQLITE,
@@ -96,13 +101,13 @@ class Gate:
         self._identity.renew_if_due(self._authority)
         certify_own_node(home, self._authority)
         self._peers_file = PeersFile(home) if location else None
-        self._peers: WeakKeyDictionary[Client, ServerCertificate] = WeakKeyDictionary()
+        self._peers: WeakKeyDictionary[ClientConnection, ServerCertificate] = WeakKeyDictionary()
         self._context = tls_context.server_context(
             self._authority.certificate, home.server_identity
         )
         address = listen_addresses.stored_address(home)
         self._listener = listen_addresses.listen(address)
-        self._public_keys: WeakKeyDictionary[Link, bytes] = WeakKeyDictionary()
+        self._public_keys: WeakKeyDictionary[NodeConnection, bytes] = WeakKeyDictionary()
         clients.directions = (listen_addresses.advertised(address), self._authority.fingerprint)
 
     def close(self) -> None:
@@ -146,18 +151,18 @@ class Gate:
                 link.credential = replace(credential, expires_at=now + lifetime_s)
 
     def open(self, stranger: _Stranger, opening: Opening, payload: bytes) -> None:
-        if isinstance(opening, Introduce):
-            stranger.dismiss(Enrolled(authority=self._authority.certificate))
-        elif isinstance(opening, Distrust):
+        if isinstance(opening, GetAuthority):
+            stranger.dismiss(Joined(authority=self._authority.certificate))
+        elif isinstance(opening, WrongAuthority):
             self._note_distrust(stranger.address, opening.name)
             stranger.close()
-        elif isinstance(opening, Enrol):
+        elif isinstance(opening, Join):
             self._enrol(stranger, opening)
         else:
             self._admit(stranger, opening, payload)
 
     def note_refusal(self, name: str, address: str, cause: str) -> None:
-        self._feed(Refused(name, address, cause))
+        self._feed(HostRefused(name, address, cause))
 
     def _note_distrust(self, address: str, name: str) -> None:
         """A host that is known to have the replaced authority is reported under its own name."""
@@ -204,20 +209,20 @@ class Gate:
                 if not stranger.settled.is_set():
                     stranger.abort()
 
-    def _admit(self, stranger: _Stranger, opening: Hello | Relay, payload: bytes) -> None:
+    def _admit(self, stranger: _Stranger, opening: Hello | ProxiedClient, payload: bytes) -> None:
         name, cause = stranger.address, "it has no certificate; it must join with `torsion join`"
         if stranger.certificate:
             name, public_key, expires_at = certificates.read_certificate(stranger.certificate)
-            if name == tls_context.PEER_NAME and isinstance(opening, Relay):
+            if name == tls_context.PEER_NAME and isinstance(opening, ProxiedClient):
                 self._admit_peer(stranger, opening)
                 return
-            credential = Credential(name, certificates.key_digest(public_key), expires_at)
+            credential = CertificateIdentity(name, certificates.key_digest(public_key), expires_at)
             cause = join_cluster.why_refused(self._pipeline.engine.cluster, credential)
         if cause:
             self.note_refusal(name, stranger.address, cause)
             problem = Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
             stranger.dismiss(Refuse(1, cause) if isinstance(opening, Hello) else problem)
-        elif isinstance(opening, Relay):
+        elif isinstance(opening, ProxiedClient):
             stranger.hand_over(self._clients.connection(Origin(opening.uid, credential, opening)))
         else:
             link = self._links.connection(credential)
@@ -225,7 +230,7 @@ class Gate:
             stranger.hand_over(link)
             link.received(payload)
 
-    def _admit_peer(self, stranger: _Stranger, opening: Relay) -> None:
+    def _admit_peer(self, stranger: _Stranger, opening: ProxiedClient) -> None:
         certificate = ServerCertificate.of(stranger.transport.get_extra_info("peercert"))
         if cause := self._why_peer_refused(certificate):
             self.note_refusal(stranger.address, stranger.address, cause)
@@ -237,12 +242,12 @@ class Gate:
             self._peers[client] = certificate
             stranger.hand_over(client)
 
-    def _enrol(self, stranger: _Stranger, request: Enrol) -> None:
+    def _enrol(self, stranger: _Stranger, request: Join) -> None:
         def answered(reply: Reply) -> None:
-            if isinstance(reply, Enrolled) and request.standby:
-                reply = Enrolled(store=self._store_url)
-            elif isinstance(reply, Enrolled):
-                reply = Enrolled(self._certify(request.name, request.public_key))
+            if isinstance(reply, Joined) and request.standby:
+                reply = Joined(store=self._store_url)
+            elif isinstance(reply, Joined):
+                reply = Joined(self._certify(request.name, request.public_key))
             stranger.dismiss(reply)
 
         try:
@@ -251,7 +256,7 @@ class Gate:
             stranger.garbled("its key cannot be read")
             return
         number = self._clients.expect_answer(answered)
-        if not self._feed(Enrolling(number, request, key, stranger.address)):
+        if not self._feed(JoinRequested(number, request, key, stranger.address)):
             self._clients.answer(number, Retry(self._pipeline.refusing))
 
     def _certify(self, name: str, public_key: bytes) -> bytes:

@@ -12,7 +12,7 @@ from torsion.rules.explain import health_findings
 from torsion.rules.jobs import lifecycle
 from torsion.rules.state import Cluster
 from torsion.server.queries import node_advice
-from torsion.server.queries.job_view import View, holds_of
+from torsion.server.queries.job_view import JobView, holds_of
 
 _MOST_HOSTS = 3
 # By exit status: what happened, and what to do.
@@ -101,7 +101,7 @@ def on_login(login_s: float, walltime_s: float) -> Iterator[str]:
         )
 
 
-def while_waiting(cluster: Cluster, view: View, job: api_types.Job) -> Iterator[str]:
+def while_waiting(cluster: Cluster, view: JobView, job: api_types.Job) -> Iterator[str]:
     record, progress = view.job, cluster.progress_of(view.job.number, view.element)
     job_id = quote(job.id)  # A shell would take an array's brackets for a pattern.
     if record.set_aside:
@@ -141,7 +141,7 @@ def while_waiting(cluster: Cluster, view: View, job: api_types.Job) -> Iterator[
         yield "Nothing is wrong. `showbf` shows how small or short a job would start at once."
 
 
-def while_running(cluster: Cluster, view: View, job: api_types.Job) -> Iterator[str]:
+def while_running(cluster: Cluster, view: JobView, job: api_types.Job) -> Iterator[str]:
     if view.state is JobState.SUSPENDED and "qsig" in job.reason:
         yield f"An operator can resume it: `qsig -s resume {quote(job.id)}`."
     for node in filter(None, map(cluster.nodes.get, job.nodes)):

@@ -11,7 +11,7 @@ from torsion import __version__
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Finding
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Inquire
+from torsion.protocol.requests import GetClusterInfo
 from torsion.rules.admin import api_tokens
 from torsion.rules.events import Caller
 from torsion.rules.explain import (
@@ -24,7 +24,7 @@ from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster, LiveNode
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.queries.await_scheduler import when_reviewed
-from torsion.server.utilisation_history import Trend
+from torsion.server.utilisation_history import UtilisationHistory
 
 _PAGE_ROWS = 500
 _LINES_PER_STEP = 200
@@ -33,14 +33,19 @@ _MOST_FINDINGS = 2000
 _EVERYONE = Caller("", 0, "", "", manager=False, operator=True)
 
 
-class Inquiries:
+class ClusterInfo:
     def __init__(
-        self, pipeline: Pipeline, trend: Trend, connections: Callable[[], tuple[int, int]]
+        self,
+        pipeline: Pipeline,
+        trend: UtilisationHistory,
+        connections: Callable[[], tuple[int, int]],
     ) -> None:
         """`connections` tells how many commands are connected, and how many may be."""
         self._pipeline, self._trend, self._connections = pipeline, trend, connections
 
-    def answer(self, caller: Caller, request: Inquire) -> Lines | Generator[None, None, Lines]:
+    def answer(
+        self, caller: Caller, request: GetClusterInfo
+    ) -> Lines | Generator[None, None, Lines]:
         if request.topic == "schedule":
             cluster = self._pipeline.engine.cluster
             return when_reviewed(cluster, lambda: self._lines(caller, request))
@@ -62,7 +67,7 @@ class Inquiries:
         of_jobs = yield from check_waiting_jobs(self._pipeline.engine.cluster, caller)
         return [*self._general_findings(caller), *of_jobs]
 
-    def _lines(self, caller: Caller, request: Inquire) -> Lines:
+    def _lines(self, caller: Caller, request: GetClusterInfo) -> Lines:
         cluster, topic = self._pipeline.engine.cluster, request.topic
         rows: Iterable[Struct]
         resume = None

@@ -4,12 +4,12 @@ from typing import cast
 
 from msgspec import json
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.pbs.escaping import one_line
 from torsion.protocol.api_types import Event, EventKind
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Follow
+from torsion.protocol.requests import FollowEvents
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
@@ -22,7 +22,7 @@ from torsion.store.interface import Told
 _PAGE_ENTRIES = 500
 
 
-def follow(engine: Engine, caller: Caller, request: Follow, now: float) -> Lines:
+def follow(engine: Engine, caller: Caller, request: FollowEvents, now: float) -> Lines:
     """`resume` is how far it has looked, which may be beyond the last event that it may show."""
     cluster, store, resume = engine.cluster, engine.store, request.after
     with store.one_moment():
@@ -45,7 +45,7 @@ def follow(engine: Engine, caller: Caller, request: Follow, now: float) -> Lines
                 live = cluster.jobs.get(entry.number)
                 jobs[entry.number] = live or engine.array_cache.job(entry.number)
             job = jobs[entry.number]
-            is_event = entry.happening is not Happening.MAIL_DUE
+            is_event = entry.happening is not HistoryKind.MAIL_DUE
             if job and is_event and permissions.may_see(cluster.server, caller, job):
                 lines.append(json.encode(_event(cluster, job, told)).decode())
             budget.spend()
@@ -56,6 +56,6 @@ def _event(cluster: Cluster, job: Job, told: Told) -> Event:
     sequence, entry, run = told
     happening = entry.happening
     kind = cast(EventKind, happening.name.lower() if happening.accounted else "noted")
-    outcome = run.outcome if run and happening is Happening.ENDED else None
+    outcome = run.outcome if run and happening is HistoryKind.ENDED else None
     job_id, status = cluster.job_id(job, entry.element), outcome.exit_status if outcome else None
     return Event(sequence, entry.at, kind, job_id, one_line(entry.detail), status)

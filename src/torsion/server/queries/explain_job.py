@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec import json
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.job import JobState
 from torsion.model.run import Ending, Run
 from torsion.pbs.escaping import counted, listed, one_line
@@ -14,24 +14,24 @@ from torsion.pbs.units import format_duration
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Explanation, Moment
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Explain
+from torsion.protocol.requests import ExplainJob
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.accounting_records import log_text
 from torsion.server.queries import advice, job_view, node_advice
 from torsion.server.queries.job_info import facts_of
-from torsion.server.queries.job_view import View
+from torsion.server.queries.job_view import JobView
 from torsion.server.queries.list_jobs import look_up, view_of
 from torsion.store.interface import Told
 from torsion.store.schema import NO_ELEMENT
 
 _MOST_READ, _FIRST_SHOWN, _LAST_SHOWN = 5000, 10, 40
 _WAITING = (JobState.QUEUED, JobState.HELD, JobState.WAITING)
-_RUN_ENDS = (Happening.ENDED, Happening.REQUEUED, Happening.CHECKPOINTED)
+_RUN_ENDS = (HistoryKind.ENDED, HistoryKind.REQUEUED, HistoryKind.CHECKPOINTED)
 
 
-def explain(engine: Engine, caller: Caller, request: Explain, now: float) -> Lines:
+def explain(engine: Engine, caller: Caller, request: ExplainJob, now: float) -> Lines:
     cluster = engine.cluster
     with engine.store.one_moment():
         found, element = look_up(engine, caller, request.job, now, purged_too=True)
@@ -54,7 +54,7 @@ def explain(engine: Engine, caller: Caller, request: Explain, now: float) -> Lin
     )
 
 
-def _verdict(cluster: Cluster, view: View, job: api_types.Job) -> tuple[str, list[str]]:
+def _verdict(cluster: Cluster, view: JobView, job: api_types.Job) -> tuple[str, list[str]]:
     array = view.job.array
     if view.state in _WAITING:
         return f"is {job.state}", list(advice.while_waiting(cluster, view, job))
@@ -89,11 +89,11 @@ def _verdict(cluster: Cluster, view: View, job: api_types.Job) -> tuple[str, lis
 def _moments(cluster: Cluster, history: list[Told]) -> Iterator[Moment]:
     runs: dict[int, tuple[Run, float]] = {}  # With when the server let go of each.
     for _, entry, run in history:
-        if entry.happening is Happening.NODE_SAID:
+        if entry.happening is HistoryKind.NODE_SAID:
             yield Moment(entry.at, *one_line(entry.detail).split(" ", 1))
-        elif entry.happening is not Happening.MAIL_DUE:
+        elif entry.happening is not HistoryKind.MAIL_DUE:
             yield Moment(entry.at, "server", one_line(log_text(entry, run)))
-        if run and entry.happening is Happening.STARTED:
+        if run and entry.happening is HistoryKind.STARTED:
             runs[run.attempt] = (job_view.latest(cluster, run), inf)
         elif run and entry.happening in _RUN_ENDS:
             runs[run.attempt] = (run, entry.at)

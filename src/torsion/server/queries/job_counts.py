@@ -11,7 +11,7 @@ _ARRAYS_PER_STEP = 100
 _RUNS_PER_STEP = 2000
 
 
-class Load:
+class QueueCounts:
     """Of a queue, or of the whole server."""
 
     def __init__(self) -> None:
@@ -19,12 +19,12 @@ class Load:
         self.nodes = self.memory_bytes = 0
 
 
-def count(engine: Engine, now: float) -> Generator[None, None, defaultdict[str, Load]]:
+def count(engine: Engine, now: float) -> Generator[None, None, defaultdict[str, QueueCounts]]:
     """Returns the loads by queue. The empty name stands for the server."""
-    loads: defaultdict[str, Load] = defaultdict(Load)
+    loads: defaultdict[str, QueueCounts] = defaultdict(QueueCounts)
     yield from _count_states(engine, now, loads)
     yield from _count_resources(engine, loads)
-    server = Load()
+    server = QueueCounts()
     for load in loads.values():
         server.states.update(load.states)
         server.nodes += load.nodes
@@ -33,7 +33,9 @@ def count(engine: Engine, now: float) -> Generator[None, None, defaultdict[str, 
     return loads
 
 
-def _count_states(engine: Engine, now: float, loads: defaultdict[str, Load]) -> Iterator[None]:
+def _count_states(
+    engine: Engine, now: float, loads: defaultdict[str, QueueCounts]
+) -> Iterator[None]:
     """It goes by job number, so each job counts once, however it changes between the steps."""
     listed_for_s, lowest, arrays = engine.cluster.listed_for_s, 0, 0
     while True:
@@ -68,7 +70,7 @@ def _states_of_elements(job: Job) -> dict[str, int]:
     }
 
 
-def _count_resources(engine: Engine, loads: defaultdict[str, Load]) -> Iterator[None]:
+def _count_resources(engine: Engine, loads: defaultdict[str, QueueCounts]) -> Iterator[None]:
     cluster, counted = engine.cluster, 0
     for number in list(cluster.runs_of):
         if (job := cluster.jobs.get(number)) is None:

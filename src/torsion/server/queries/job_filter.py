@@ -8,7 +8,7 @@ from torsion.protocol.requests import ListJobs
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
-from torsion.server.queries.job_view import View
+from torsion.server.queries.job_view import JobView
 
 
 class JobFilter:
@@ -36,7 +36,7 @@ class JobFilter:
             return False
         return permissions.may_see(self._cluster.server, self._caller, job)
 
-    def admits_view(self, view: View) -> bool:
+    def admits_view(self, view: JobView) -> bool:
         """By all but its name."""
         request = self._request
         if request.states and view.state not in request.states:
@@ -48,7 +48,7 @@ class JobFilter:
         at = view.outcome.at if view.outcome else None
         return at is not None and request.ended_after <= at < (request.ended_before or inf)
 
-    def admits_name(self, view: View) -> bool:
+    def admits_name(self, view: JobView) -> bool:
         """An element goes by its own name, which ends in its index, and by its array's."""
         pattern = self._request.name
         if not pattern or fnmatchcase(view.name, pattern):
@@ -69,7 +69,7 @@ class JobFilter:
         return None if starts_alike and may_match_index else False
 
 
-def _ran_on(view: View, names: list[str]) -> bool:
+def _ran_on(view: JobView, names: list[str]) -> bool:
     """A node may be named without its domain."""
     nodes = [allotment.node for allotment in view.run.allotments] if view.run else []
     return any(node in names or node.partition(".")[0] in names for node in nodes)

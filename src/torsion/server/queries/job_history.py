@@ -1,9 +1,9 @@
 """A job's history, for tracejob."""
 
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.pbs.escaping import one_line
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Trace
+from torsion.protocol.requests import GetJobHistory
 from torsion.rules.events import Caller
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.accounting_records import accounting_text, log_text
@@ -14,7 +14,7 @@ from torsion.server.queries.page_budget import PageBudget
 _PAGE_ENTRIES = 200
 
 
-def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
+def trace(engine: Engine, caller: Caller, request: GetJobHistory, now: float) -> Lines:
     """Each line is the job's id, the time, the source and the text, joined by NUL."""
     budget, lines, resume = PageBudget(_PAGE_ENTRIES), list[str](), request.resume
     with engine.store.one_moment():
@@ -27,7 +27,7 @@ def trace(engine: Engine, caller: Caller, request: Trace, now: float) -> Lines:
             resume, earlier_lines = sequence, len(lines)
             own = entry.element in (None, element)
             start, which = f"{job_id}\0{entry.at:.3f}", "" if own else f"[{entry.element}] "
-            if entry.happening is not Happening.MAIL_DUE:
+            if entry.happening is not HistoryKind.MAIL_DUE:
                 lines.append(f"{start}\0S\0{which}{one_line(log_text(entry, run))}")
             if entry.happening.accounted and (text := accounting_text(entry, run, (job, spec))):
                 lines.append(f"{start}\0A\0{which}{text}")

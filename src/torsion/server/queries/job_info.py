@@ -1,17 +1,17 @@
 """A job as programs see it. It is made from the same view as qstat's rows."""
 
-from torsion.model.job import Spec
-from torsion.model.job_array import Array
+from torsion.model.job import JobSpec
+from torsion.model.job_array import JobArray
 from torsion.model.run import Usage
 from torsion.pbs.escaping import one_line
 from torsion.protocol import api_types
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
 from torsion.server.formats.qstat_attributes import elapsed_s, stream_paths
-from torsion.server.queries.job_view import View, latest, output_troubles, start_count
+from torsion.server.queries.job_view import JobView, latest, output_troubles, start_count
 
 
-def facts_of(cluster: Cluster, view: View, spec: Spec, reason: str) -> api_types.Job:
+def facts_of(cluster: Cluster, view: JobView, spec: JobSpec, reason: str) -> api_types.Job:
     job, shape, outcome = view.job, view.job.shape, view.outcome
     run, request = view.run and latest(cluster, view.run), shape.request
     image = None if run else cluster.image_of(job.number, view.element)
@@ -52,7 +52,7 @@ def facts_of(cluster: Cluster, view: View, spec: Spec, reason: str) -> api_types
     )
 
 
-def _counts(array: Array) -> api_types.Elements:
+def _counts(array: JobArray) -> api_types.Elements:
     total, waiting = len(array.every), len(array.waiting)
     failed = total - waiting - array.running - array.succeeded
     return api_types.Elements(total, waiting, array.running, array.succeeded, failed)

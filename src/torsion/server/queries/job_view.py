@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
 from torsion.rules.explain import pending_reason
 from torsion.rules.jobs import lifecycle
@@ -13,7 +13,7 @@ from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
 
 
-class View(Struct, gc=False):
+class JobView(Struct, gc=False):
     """Committed facts only, so that nothing shown can be undone by a crash."""
 
     job: Job
@@ -25,14 +25,14 @@ class View(Struct, gc=False):
     throttled: bool = False
 
 
-def view_job(job: Job, name: str, last_run: Run | None) -> View:
+def view_job(job: Job, name: str, last_run: Run | None) -> JobView:
     run = last_run and _if_current(last_run)
-    return View(job, name, None, job.state, run, (run and run.outcome) or job.outcome)
+    return JobView(job, name, None, job.state, run, (run and run.outcome) or job.outcome)
 
 
 def view_element(
     job: Job, name: str, element: int, last_run: Run | None, first_throttled: int | None
-) -> View:
+) -> JobView:
     assert job.array is not None
     name = job_name(name, element)
     if job.array.is_waiting(element):
@@ -40,16 +40,16 @@ def view_element(
         state = JobState.WAITING if job.state is JobState.WAITING else JobState.QUEUED
         if throttled or job.dependent or job.array.holds_on(element):
             state = JobState.HELD
-        return View(job, name, element, state, throttled=throttled)
+        return JobView(job, name, element, state, throttled=throttled)
     run = last_run and _if_current(last_run)
     if run is None:
         whole = job.outcome and not job.starts and job.outcome.comment.startswith("Job ")
         comment = job.outcome.comment if job.outcome and whole else "deleted while it waited"
         outcome = Outcome(job.modified_at, None, comment)
-        return View(job, name, element, JobState.COMPLETE, None, outcome)
+        return JobView(job, name, element, JobState.COMPLETE, None, outcome)
     if run.outcome:
-        return View(job, name, element, JobState.COMPLETE, run, run.outcome)
-    return View(job, name, element, lifecycle.state_in(run), run)
+        return JobView(job, name, element, JobState.COMPLETE, run, run.outcome)
+    return JobView(job, name, element, lifecycle.state_in(run), run)
 
 
 def job_name(name: str, element: int | None) -> str:
@@ -64,7 +64,7 @@ def latest(cluster: Cluster, run: Run) -> Run:
     return replace(live.record, usage=live.usage())
 
 
-def start_count(view: View) -> int:
+def start_count(view: JobView) -> int:
     if view.run:
         return view.run.start_count
     if view.job.array is None:
@@ -72,7 +72,7 @@ def start_count(view: View) -> int:
     return 0 if view.element is None else view.job.array.earlier_starts.get(view.element, 0)
 
 
-def hold_types(view: View) -> str:
+def hold_types(view: JobView) -> str:
     """TORQUE shows a dependency as a system hold, and an array's limit as `l`."""
     holds = holds_of(view)
     if view.job.dependent and "s" not in holds:
@@ -80,7 +80,7 @@ def hold_types(view: View) -> str:
     return holds or ("l" if view.throttled else "n")
 
 
-def comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> str:
+def comment(cluster: Cluster, view: JobView, known: dict[RequestGroup, str]) -> str:
     """An array has one setback for all its elements, so only those that wait show it."""
     setback = view.job.setback if view.element is None or not (view.run or view.outcome) else ""
     present = _present_comment(cluster, view, known)
@@ -88,7 +88,7 @@ def comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> str:
     return "; ".join(filter(None, (present, requeued, output_troubles(view))))
 
 
-def output_troubles(view: View) -> str:
+def output_troubles(view: JobView) -> str:
     """Of an array as a whole. A job or an element has its own in its comment."""
     array = view.job.array
     return output_location.describe_troubles(array) if array and view.element is None else ""
@@ -99,7 +99,7 @@ def _if_current(run: Run) -> Run | None:
     return run if run.outcome or run.phase <= RunPhase.STOPPING else None
 
 
-def holds_of(view: View) -> str:
+def holds_of(view: JobView) -> str:
     array = view.job.array
     if array is None:
         return view.job.holds
@@ -112,7 +112,7 @@ def holds_of(view: View) -> str:
     )
 
 
-def _present_comment(cluster: Cluster, view: View, known: dict[Shape, str]) -> str:
+def _present_comment(cluster: Cluster, view: JobView, known: dict[RequestGroup, str]) -> str:
     job = view.job
     if view.outcome:
         return view.outcome.comment

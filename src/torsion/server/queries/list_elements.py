@@ -9,11 +9,11 @@ from heapq import merge
 
 from msgspec import Struct
 
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.pbs.input_limits import ARRAY_INDEX
-from torsion.server.queries.job_view import View, view_element
-from torsion.store.interface import Listed, Store
+from torsion.server.queries.job_view import JobView, view_element
+from torsion.store.interface import ListedJob, Store
 
 # Arrays up to this size are never folded. In larger ones, groups up to the second size are not.
 _LARGEST_UNFOLDED_ARRAY = 1000
@@ -24,31 +24,36 @@ _WINDOW_RANGES = 200
 _BEYOND_ALL = ARRAY_INDEX + 1
 
 
-class Step(Struct, gc=False):
+class ListingStep(Struct, gc=False):
     """Views that go on one page together, each with how many elements it stands for."""
 
     resume: tuple[int, int]  # From where a listing would get these.
-    views: list[tuple[View, int]]
+    views: list[tuple[JobView, int]]
 
 
 class ElementListing:
     def __init__(
-        self, store: Store, listed: Listed, admits: Callable[[View], bool], *, complete_too: bool
+        self,
+        store: Store,
+        listed: ListedJob,
+        admits: Callable[[JobView], bool],
+        *,
+        complete_too: bool,
     ) -> None:
         """`admits` is asked about one element of each group, and must not go by its index."""
         assert listed.job.array is not None
         self._store, self._listed, self._admits = store, listed, admits
-        self._array: Array = listed.job.array
+        self._array: JobArray = listed.job.array
         self._complete_too = complete_too
         self._first_throttled = self._array.first_throttled()
 
-    def steps(self, chosen: Ranges, lowest: int, *, fold: bool) -> Iterator[Step]:
+    def steps(self, chosen: Ranges, lowest: int, *, fold: bool) -> Iterator[ListingStep]:
         """Of the chosen positions, from the index `lowest` on."""
         array, number = self._array, self._listed.job.number
         size = len(array.every)
         if size <= _WINDOW_RUNS:  # Grouping would cost more than it saves.
             for view in self._views(chosen & array.every, [], lowest):
-                yield Step((number, view.element or 0), [(view, 1)])
+                yield ListingStep((number, view.element or 0), [(view, 1)])
             return
         fold = fold and size > _LARGEST_UNFOLDED_ARRAY
         while (first := self._first_from(lowest, chosen)) is not None:
@@ -60,12 +65,12 @@ class ElementListing:
             ]
             if fold:
                 # One step, or a page that ended inside the window would count elements twice.
-                yield Step((number, first), self._folded(started, groups))
+                yield ListingStep((number, first), self._folded(started, groups))
             elif started or groups:
                 for view in self._views(started, groups):
-                    yield Step((number, view.element or 0), [(view, 1)])
+                    yield ListingStep((number, view.element or 0), [(view, 1)])
             else:
-                yield Step((number, first), [])
+                yield ListingStep((number, first), [])
             lowest = array.index(stop)
 
     def _first_from(self, lowest: int, chosen: Ranges) -> int | None:
@@ -98,13 +103,13 @@ class ElementListing:
             groups = [part for group in groups for part in (group & divider, group - divider)]
         return [group for group in (*groups, positions - waiting) if group]
 
-    def _folded(self, started: Ranges, groups: list[Ranges]) -> list[tuple[View, int]]:
+    def _folded(self, started: Ranges, groups: list[Ranges]) -> list[tuple[JobView, int]]:
         small = [group for group in groups if len(group) <= _LARGEST_UNFOLDED_GROUP]
         large = [group for group in groups if len(group) > _LARGEST_UNFOLDED_GROUP]
         views = [(view, 1) for view in self._views(started, small)]
         return views + [(self._view(group.lowest), len(group)) for group in large]
 
-    def _views(self, started: Ranges, groups: list[Ranges], lowest: int = 0) -> Iterator[View]:
+    def _views(self, started: Ranges, groups: list[Ranges], lowest: int = 0) -> Iterator[JobView]:
         """By index. Runs are looked up only for the positions in `started`."""
         job, name, array = self._listed.job, self._listed.name, self._array
         indices = list(array.indices(lowest, started))
@@ -112,7 +117,7 @@ class ElementListing:
         for index in merge(indices, *(array.indices(lowest, group) for group in groups)):
             yield view_element(job, name, index, runs.get(index), self._first_throttled)
 
-    def _view(self, position: int) -> View:
+    def _view(self, position: int) -> JobView:
         job, name, index = self._listed.job, self._listed.name, self._array.index(position)
         return view_element(job, name, index, None, self._first_throttled)
 

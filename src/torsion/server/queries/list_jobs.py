@@ -6,25 +6,25 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from torsion.model.job import Job
-from torsion.model.job_array import Array
+from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.pbs import errors
 from torsion.pbs.ids import parse_destination, parse_id, split_range, with_server
 from torsion.pbs.input_limits import ARRAY_INDEX
-from torsion.protocol.replies import JobPage, Waited
+from torsion.protocol.replies import JobPage, WaitResult
 from torsion.protocol.requests import ListJobs
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.jobs import selection
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
-from torsion.server.formats.qstat_rows import Rows
+from torsion.server.formats.qstat_rows import QstatRows
 from torsion.server.queries.await_scheduler import when_reviewed
 from torsion.server.queries.job_filter import JobFilter
-from torsion.server.queries.job_view import View, view_element, view_job
-from torsion.server.queries.list_elements import ElementListing, Step
+from torsion.server.queries.job_view import JobView, view_element, view_job
+from torsion.server.queries.list_elements import ElementListing, ListingStep
 from torsion.server.queries.page_budget import PageBudget
-from torsion.store.interface import Listed
+from torsion.store.interface import ListedJob
 
 _PAGE_STEPS = {
     "brief": 500,
@@ -55,7 +55,7 @@ def list_jobs(
 
 def look_up(
     engine: Engine, caller: Caller, text: str, now: float, *, purged_too: bool = False
-) -> tuple[Listed, int | None]:
+) -> tuple[ListedJob, int | None]:
     """The job that an id names, listed or not, and the element if it names one."""
     server = engine.cluster.server
     try:
@@ -71,7 +71,7 @@ def look_up(
         named = f"{error.text}{separator}{with_server(text, server.name)}"
         raise errors.PbsError(error.code, named, error.cause) from None
     last_run = engine.store.last_run(job.number, ref.element)
-    return Listed(job, engine.spec(job.number).name, last_run), ref.element
+    return ListedJob(job, engine.spec(job.number).name, last_run), ref.element
 
 
 def remembered_since(cluster: Cluster, now: float) -> float:
@@ -79,15 +79,17 @@ def remembered_since(cluster: Cluster, now: float) -> float:
     return cluster.now._replace(wall=now).ago(cluster.remembered_for_s())
 
 
-def check_wait(engine: Engine, caller: Caller, text: str, now: float) -> tuple[Awaited, Waited]:
+def check_wait(engine: Engine, caller: Caller, text: str, now: float) -> tuple[Awaited, WaitResult]:
     with engine.store.one_moment():
         listed, element = look_up(engine, caller, text, now, purged_too=True)
     outcome = view_of(listed, element).outcome
-    waited = Waited(True, outcome.exit_status, outcome.comment) if outcome else Waited(False)
+    waited = (
+        WaitResult(True, outcome.exit_status, outcome.comment) if outcome else WaitResult(False)
+    )
     return (listed.job.number, element is None), waited
 
 
-def view_of(listed: Listed, element: int | None) -> View:
+def view_of(listed: ListedJob, element: int | None) -> JobView:
     job = listed.job
     if element is None or job.array is None:
         return view_job(*listed)
@@ -103,7 +105,7 @@ class _Page:
         if queue and queue not in cluster.queues:
             raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {queue}")
         self._filter = JobFilter(cluster, caller, request, queue or "")
-        self._rows = Rows(engine, caller, request)
+        self._rows = QstatRows(engine, caller, request)
         self._budget = PageBudget(_PAGE_STEPS[request.layout])
 
     def fill(self) -> JobPage:
@@ -122,26 +124,26 @@ class _Page:
             budget.spend(characters)
         return JobPage(rows, None, server)
 
-    def _steps_of_target(self) -> Iterator[Step]:
+    def _steps_of_target(self) -> Iterator[ListingStep]:
         target, lowest = self._request.target, self._request.resume[1]
         listed, element = look_up(self._engine, self._caller, target, self._now)
         job, indices = listed.job, split_range(target)[1]
         if not self._filter.admits_job(job):
             return
         if element is not None:
-            yield Step((job.number, element), [(view_of(listed, element), 1)])
+            yield ListingStep((job.number, element), [(view_of(listed, element), 1)])
         elif job.array and indices:
             chosen = _positions_named(job.array.first, job.array.step, indices)
             yield from self._element_steps(listed, chosen, lowest)
         else:
             yield from self._steps_of_jobs([listed], lowest)
 
-    def _steps_of_all(self) -> Iterator[Step]:
+    def _steps_of_all(self) -> Iterator[ListingStep]:
         engine, (number, index) = self._engine, self._request.resume
         ended_after = self._earliest_end()
         job = engine.array_cache.job(number) if index and self._request.elements else None
         if job and job.array:
-            listed = Listed(job, engine.spec(number).name, None)
+            listed = ListedJob(job, engine.spec(number).name, None)
             yield from self._steps_of_jobs(self._wanted_among([listed], ended_after), index)
             number += 1
         lowest: int | None = number
@@ -152,7 +154,7 @@ class _Page:
             self._rows.expect([listed.job.number for listed in wanted])
             yield from self._steps_of_jobs(wanted, 0)
             if following is not None and not wanted:
-                yield Step((following, 0), [])
+                yield ListingStep((following, 0), [])
             # One job more than fits tells where the next page starts.
             room = max(0, self._budget.steps_left) + 1
             lowest, size = following, min(2 * size, LARGEST_BATCH_JOBS, room)
@@ -162,7 +164,9 @@ class _Page:
             return max(remembered_since(self._cluster, self._now), self._request.ended_after - 1)
         return self._now - self._cluster.longest_listed_s()
 
-    def _batch(self, lowest: int, size: int, ended_after: float) -> tuple[list[Listed], int | None]:
+    def _batch(
+        self, lowest: int, size: int, ended_after: float
+    ) -> tuple[list[ListedJob], int | None]:
         """Returns some jobs, and the number to go on from, or None after the last."""
         store, request = self._engine.store, self._request
         if not request.history:
@@ -175,7 +179,7 @@ class _Page:
                 return found, store.number_from(lowest + BATCH_NUMBERS)
         return found, found[-1].job.number + 1 if len(found) == size else None
 
-    def _wanted_among(self, found: list[Listed], ended_after: float) -> list[Listed]:
+    def _wanted_among(self, found: list[ListedJob], ended_after: float) -> list[ListedJob]:
         if not self._filter.admits_all_jobs:
             found = [listed for listed in found if self._filter.admits_job(listed.job)]
         if self._request.history:
@@ -189,18 +193,20 @@ class _Page:
             ended_after = self._now - self._cluster.listed_for_s(finished.shape.queue)
         return finished.modified_at > ended_after and not finished.purged
 
-    def _steps_of_jobs(self, found: list[Listed], lowest_index: int) -> Iterator[Step]:
+    def _steps_of_jobs(self, found: list[ListedJob], lowest_index: int) -> Iterator[ListingStep]:
         for listed in found:
             job = listed.job
             if self._request.elements and job.array:
                 yield from self._element_steps(listed, job.array.every, lowest_index)
             else:
-                yield Step((job.number, 0), [(view_job(*listed), 1)])
+                yield ListingStep((job.number, 0), [(view_job(*listed), 1)])
 
-    def _element_steps(self, listed: Listed, chosen: Ranges, lowest: int) -> Iterator[Step]:
+    def _element_steps(
+        self, listed: ListedJob, chosen: Ranges, lowest: int
+    ) -> Iterator[ListingStep]:
         request, named = self._request, self._filter.admits_element_names(listed.name)
         if named is False:
-            yield Step((listed.job.number, lowest), [])
+            yield ListingStep((listed.job.number, lowest), [])
             return
         complete_too = not request.states or "C" in request.states
         elements = ElementListing(
@@ -213,4 +219,4 @@ class _Page:
 def _positions_named(first: int, step: int, indices: str) -> Ranges:
     """As if the array had no gaps, so that the result holds for every page."""
     every = Ranges.of([(0, ARRAY_INDEX + 1)])
-    return selection.select(Array(first, step, every, every), indices)
+    return selection.select(JobArray(first, step, every, every), indices)

@@ -8,10 +8,10 @@ from typing import NamedTuple, assert_never
 
 from torsion.protocol import requests
 from torsion.protocol.replies import Done, Reply
-from torsion.protocol.requests import Await, Follow, Query, Wait
+from torsion.protocol.requests import FollowEvents, Query, WaitForJob, WaitForRunChange
 from torsion.rules import permissions
 from torsion.rules.events import Caller
-from torsion.server.backup.on_request import Backups
+from torsion.server.backup.on_request import RequestedBackups
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.queries import (
     event_stream,
@@ -23,7 +23,7 @@ from torsion.server.queries import (
     show_config,
     wait,
 )
-from torsion.server.queries.cluster_summary import Inquiries
+from torsion.server.queries.cluster_summary import ClusterInfo
 
 log = logging.getLogger(__name__)
 HISTORY = (-1, False)  # What those wait for who follow the events.
@@ -31,41 +31,41 @@ HISTORY = (-1, False)  # What those wait for who follow the events.
 QuerySteps = Generator[None, None, Reply]
 
 
-class NotYet(NamedTuple):
+class AnswerNotReady(NamedTuple):
     """The request is to be asked again when there is news of this."""
 
     awaited: list_jobs.Awaited
-    request: Wait | Await | Follow
+    request: WaitForJob | WaitForRunChange | FollowEvents
 
 
-class Queries:
+class QueryRouter:
     def __init__(
-        self, pipeline: Pipeline, inquiries: Inquiries, terminate: Callable[[], None]
+        self, pipeline: Pipeline, inquiries: ClusterInfo, terminate: Callable[[], None]
     ) -> None:
         self._pipeline, self._inquiries, self._terminate = pipeline, inquiries, terminate
-        self._backups = Backups(pipeline.store)
+        self._backups = RequestedBackups(pipeline.store)
 
     def answer(
         self, caller: Caller, request: Query, directions: tuple[list[str], bytes]
-    ) -> Reply | QuerySteps | NotYet:
+    ) -> Reply | QuerySteps | AnswerNotReady:
         """`directions` are the server's addresses and its authority's fingerprint."""
         engine, now = self._pipeline.engine, time.time()
         match request:
             case requests.ListJobs():
                 return list_jobs.list_jobs(engine, caller, request, now)
-            case requests.Describe():
+            case requests.GetAttributes():
                 return show_config.describe(engine, request, now)
-            case requests.Survey():
+            case requests.GetSchedulerStatus():
                 return scheduler_status.survey(engine.cluster, caller, request)
             case requests.ListTokens():
                 return show_config.tokens(engine.cluster, caller, *directions)
-            case requests.Trace():
+            case requests.GetJobHistory():
                 return job_history.trace(engine, caller, request, now)
-            case requests.Explain():
+            case requests.ExplainJob():
                 return explain_job.explain(engine, caller, request, now)
-            case requests.Inquire():
+            case requests.GetClusterInfo():
                 return self._inquiries.answer(caller, request)
-            case requests.Search():
+            case requests.SearchJobs():
                 return search_jobs.search(engine, caller, request, now)
             case requests.Backup():
                 return self._backups.check(caller, request)
@@ -74,14 +74,16 @@ class Queries:
                 log.info("stopping at request of %s", caller.title)
                 asyncio.get_running_loop().call_soon(self._terminate)
                 return Done()
-            case requests.Follow():
+            case requests.FollowEvents():
                 events = event_stream.follow(engine, caller, request, now)
-                return NotYet(HISTORY, request) if events.resume == request.after else events
-            case requests.Await():
+                return (
+                    AnswerNotReady(HISTORY, request) if events.resume == request.after else events
+                )
+            case requests.WaitForRunChange():
                 awaited, reply = wait.check(engine, caller, request, now)
-                return reply if reply.complete else NotYet(awaited, request)
-            case requests.Wait():
+                return reply if reply.complete else AnswerNotReady(awaited, request)
+            case requests.WaitForJob():
                 awaited, reply = list_jobs.check_wait(engine, caller, request.job, now)
-                return reply if reply.complete else NotYet(awaited, request)
+                return reply if reply.complete else AnswerNotReady(awaited, request)
             case _:
                 assert_never(request)

@@ -5,13 +5,13 @@ from collections.abc import Generator, Iterable, Iterator
 
 from msgspec import Struct, json
 
-from torsion.model.resource_request import Request, Shape
-from torsion.model.scheduler_records import Holder, Kind, Reservation
+from torsion.model.resource_request import RequestGroup, ResourceRequest
+from torsion.model.scheduler_records import Credential, CredentialKind, Reservation
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.protocol import maui_types
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Survey
+from torsion.protocol.requests import GetSchedulerStatus
 from torsion.rules import permissions
 from torsion.rules.admin import scheduler_config
 from torsion.rules.events import Caller
@@ -20,13 +20,13 @@ from torsion.rules.nodes import node_faults, node_state
 from torsion.rules.state import Cluster
 from torsion.scheduler.backfill import availability
 from torsion.scheduler.backfill.forecast import Forecast
-from torsion.scheduler.backfill.plan import Plan
+from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import Room, Span
-from torsion.scheduler.policy.job_policy import Terms
+from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.server.queries.await_scheduler import when_reviewed
 from torsion.server.queries.page_budget import PageBudget
 
@@ -35,7 +35,7 @@ _STEP_ROWS = 50
 
 
 def survey(
-    cluster: Cluster, caller: Caller, request: Survey
+    cluster: Cluster, caller: Caller, request: GetSchedulerStatus
 ) -> Lines | Generator[None, None, Lines]:
     cluster.scheduler.catch_up(cluster.now.wall)
     if request.topic == "fairshare" and not cluster.server.query_other_jobs:
@@ -59,7 +59,7 @@ def _in_steps(rows: Iterator[Struct | None]) -> Generator[None, None, Lines]:
     return Lines(lines)
 
 
-def _page_of_nodes(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
+def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> Lines:
     names, first = request.names or cluster.capacity.names, request.resume
     if request.names and not first:
         _rooms(cluster, names)  # So that an unknown name is refused before anything is printed.
@@ -67,7 +67,7 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
     queues = []
     if request.with_queues and not terms:
         queues = [name for name, queue in cluster.queues.items() if not queue.routes]
-    forecast, plan = cluster.foresee(), Plan(cluster.scheduler, cluster.now.wall)
+    forecast, plan = cluster.foresee(), BackfillPlan(cluster.scheduler, cluster.now.wall)
     budget, lines, after = PageBudget(_PAGE_NODES), list[str](), first
     for room in _rooms(cluster, names[first : first + _PAGE_NODES]):
         if budget.is_spent:
@@ -84,7 +84,7 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: Survey) -> Lines:
     return Lines(lines, after if after < len(names) else None)
 
 
-def _rooms(cluster: Cluster, names: list[str]) -> list[Room]:
+def _rooms(cluster: Cluster, names: list[str]) -> list[NodeResources]:
     """A node may be named without its domain, or with another."""
     rooms, all_names = cluster.capacity.rooms, cluster.capacity.names
     found = []
@@ -101,18 +101,18 @@ def _rooms(cluster: Cluster, names: list[str]) -> list[Room]:
 
 
 def _node(
-    cluster: Cluster, forecast: Forecast, room: Room, queues: list[str]
+    cluster: Cluster, forecast: Forecast, room: NodeResources, queues: list[str]
 ) -> maui_types.NodeStatus:
     node = cluster.nodes[room.name]
     node_state.count_time(cluster, node)
     state = node_state.mauis_state(cluster, node)
 
-    def hold(span: Span, state: str) -> maui_types.Hold:
+    def hold(span: Span, state: str) -> maui_types.NodeHold:
         name = str(span.number) if span.element is None else f"{span.number}[{span.element}]"
         if state == "Idle" and (job := cluster.jobs.get(span.number)) and job.array:
             name += "[]"
         end = None if forecast.is_open_ended(span.end) else span.end
-        return maui_types.Hold(
+        return maui_types.NodeHold(
             span.reservation.name if span.reservation else name, state, span.slots, span.start, end
         )
 
@@ -143,24 +143,29 @@ def _node(
     )
 
 
-def _asker(cluster: Cluster, caller: Caller, request: Survey) -> Terms:
+def _asker(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> EffectivePolicy:
     """Of a job that takes no time, whose windows are then measured."""
     names = {
-        Kind.USER: caller.user,
-        Kind.GROUP: caller.group,
-        Kind.CLASS: cluster.server.default_queue or "",
+        CredentialKind.USER: caller.user,
+        CredentialKind.GROUP: caller.group,
+        CredentialKind.CLASS: cluster.server.default_queue or "",
     }
-    user, group, account, qos, queue = ((names | request.asker).get(kind, "") for kind in Kind)
-    if Kind.CLASS in request.asker and queue not in cluster.queues:
+    user, group, account, qos, queue = (
+        (names | request.asker).get(kind, "") for kind in CredentialKind
+    )
+    if CredentialKind.CLASS in request.asker and queue not in cluster.queues:
         raise errors.PbsError(1, f"cannot locate queue '{one_line(queue[:200])}'")
-    terms = Terms(Shape(user, group, account, queue, Request(), qos=qos), cluster.scheduler.site)
+    terms = EffectivePolicy(
+        RequestGroup(user, group, account, queue, ResourceRequest(), qos=qos),
+        cluster.scheduler.site,
+    )
     terms.duration_s = 1
     return terms
 
 
 def _windows(
-    forecast: Forecast, plan: Plan, terms: Terms, room: Room
-) -> Iterator[maui_types.Window]:
+    forecast: Forecast, plan: BackfillPlan, terms: EffectivePolicy, room: NodeResources
+) -> Iterator[maui_types.FreeWindow]:
     if not fit.allowed(terms.request, [room]):
         return
     now = plan.now
@@ -170,10 +175,10 @@ def _windows(
     ):
         if later_slots < slots and not forecast.is_open_ended(time):
             if time > now:
-                yield maui_types.Window(room.name, slots, max(0, memory_bytes), time - now)
+                yield maui_types.FreeWindow(room.name, slots, max(0, memory_bytes), time - now)
             slots, memory_bytes = later_slots, min(memory_bytes, later_bytes)
     if slots > 0:
-        yield maui_types.Window(room.name, slots, max(0, memory_bytes), None)
+        yield maui_types.FreeWindow(room.name, slots, max(0, memory_bytes), None)
 
 
 def _settings(cluster: Cluster) -> Iterator[Struct | None]:
@@ -250,7 +255,7 @@ def _fairshare(cluster: Cluster) -> Iterator[Struct | None]:
         policy.fairshare, policy.window_s, policy.decay, usage, windows
     )
     named = (
-        Holder(kind, name)
+        Credential(kind, name)
         for section, kind in KINDS.items()
         for name, it in policy.sections.get(section, {}).items()
         if "FSTARGET" in it and name != DEFAULT
@@ -258,6 +263,6 @@ def _fairshare(cluster: Cluster) -> Iterator[Struct | None]:
     by_holder = {it.holder: it for it in standings if it.holder and any(it.windows)}
     for holder in sorted({*by_holder, *named}):
         target, standing = policy.of(holder).get("FSTARGET"), by_holder.get(holder)
-        if target or holder != (Kind.QOS, DEFAULT):
+        if target or holder != (CredentialKind.QOS, DEFAULT):
             usage, windows = (standing.usage, standing.windows) if standing else (0.0, [])
             yield maui_types.FairshareRow(*holder, usage, windows, *(target or (None, "")))

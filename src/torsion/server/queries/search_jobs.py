@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import json
 
-from torsion.model.resource_request import Shape
+from torsion.model.resource_request import RequestGroup
 from torsion.pbs.escaping import is_number
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import Search
+from torsion.protocol.requests import SearchJobs
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.server.commit.engine import Engine
@@ -20,16 +20,16 @@ from torsion.server.queries.list_jobs import (
     remembered_since,
 )
 from torsion.server.queries.page_budget import PageBudget
-from torsion.store.interface import Listed, Sieve
+from torsion.store.interface import ListedJob, SearchFilter
 
 _PAGE_STEPS = 250  # Each job that is found is a step, and so is each batch.
 
 
-def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines:
+def search(engine: Engine, caller: Caller, request: SearchJobs, now: float) -> Lines:
     cluster, store = engine.cluster, engine.store
     oldest_at = remembered_since(cluster, now)
     budget, lines = PageBudget(_PAGE_STEPS), list[str]()
-    known: dict[Shape, str] = {}
+    known: dict[RequestGroup, str] = {}
     with store.one_moment():
         for found, resume in _batches(engine, caller, request):
             shown = [
@@ -57,12 +57,12 @@ def search(engine: Engine, caller: Caller, request: Search, now: float) -> Lines
 
 
 def _batches(
-    engine: Engine, caller: Caller, request: Search
-) -> Iterator[tuple[list[Listed], int | None]]:
+    engine: Engine, caller: Caller, request: SearchJobs
+) -> Iterator[tuple[list[ListedJob], int | None]]:
     """Each batch of jobs comes with the highest number that is still to be looked at."""
     cluster, store, text = engine.cluster, engine.store, request.text
     sees_all = cluster.server.query_other_jobs or caller.operator
-    sieve = Sieve(
+    sieve = SearchFilter(
         text, request.states, request.user or ("" if sees_all else caller.user), request.queue
     )
     unfinished = bool(request.states) and "C" not in request.states
@@ -86,7 +86,7 @@ def _batches(
         size = min(2 * size, LARGEST_BATCH_JOBS)
 
 
-def _passes(listed: Listed, sieve: Sieve) -> bool:
+def _passes(listed: ListedJob, sieve: SearchFilter) -> bool:
     shape, text = listed.job.shape, sieve.text
     named = text.lower() in listed.name.lower() or text in (shape.user, shape.account)
     return named and sieve.user in ("", shape.user)

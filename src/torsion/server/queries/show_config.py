@@ -10,8 +10,8 @@ from torsion.model.settings import NO_CRIU, Node, Queue, Server
 from torsion.pbs import errors, unsupported_settings
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import format_id, names_server
-from torsion.protocol.replies import Description, Descriptions, Tokens
-from torsion.protocol.requests import Describe
+from torsion.protocol.replies import AttributesPage, ObjectAttributes, Tokens
+from torsion.protocol.requests import GetAttributes
 from torsion.rules import permissions
 from torsion.rules.admin import attributes
 from torsion.rules.admin.qmgr import find_node, find_queue
@@ -23,7 +23,7 @@ from torsion.rules.state import Cluster, LiveNode
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.qstat_attributes import slot_list
 from torsion.server.queries import job_counts
-from torsion.server.queries.job_counts import Load
+from torsion.server.queries.job_counts import QueueCounts
 
 _STATE_NAMES = {
     "T": "Transit",
@@ -41,7 +41,9 @@ _OBJECTS_PER_STEP = 50
 _PAGE_NODES, _PAGE_RUNS = 200, 2000
 
 
-def describe(engine: Engine, request: Describe, now: float) -> Generator[None, None, Descriptions]:
+def describe(
+    engine: Engine, request: GetAttributes, now: float
+) -> Generator[None, None, AttributesPage]:
     """Yields between steps, so that the server can answer others meanwhile."""
     cluster, wanted = engine.cluster, {name.lower() for name in request.attributes}
     kind = "node" if request.kind == "login" else request.kind
@@ -55,20 +57,20 @@ def describe(engine: Engine, request: Describe, now: float) -> Generator[None, N
         found = (_node(cluster, node) for node in nodes)
     else:
         records = _queues_or_server(cluster, request)
-        loads: defaultdict[str, Load] = defaultdict(Load)
+        loads: defaultdict[str, QueueCounts] = defaultdict(QueueCounts)
         if not wanted or any(name.partition(".")[0] in _COUNTED for name in wanted):
             loads = yield from job_counts.count(engine, now)
         found = (_with_load(record, loads) for record in records)
     objects = yield from _in_steps(found, wanted)
     notices = [unsupported_settings.notice(kind, name) for name in sorted(wanted) if kind != "node"]
     alerts = [] if request.resume else _alerts(cluster)
-    return Descriptions(objects, list(filter(None, notices)) or alerts, resume)
+    return AttributesPage(objects, list(filter(None, notices)) or alerts, resume)
 
 
 def _in_steps(
-    found: Iterator[Description], wanted: set[str]
-) -> Generator[None, None, list[Description]]:
-    objects: list[Description] = []
+    found: Iterator[ObjectAttributes], wanted: set[str]
+) -> Generator[None, None, list[ObjectAttributes]]:
+    objects: list[ObjectAttributes] = []
     for each in found:
         if wanted:
             each.attributes = [it for it in each.attributes if _is_among(it[0], wanted)]
@@ -112,7 +114,7 @@ def _alerts(cluster: Cluster) -> list[str]:
     return alerts
 
 
-def _queues_or_server(cluster: Cluster, request: Describe) -> list[Server | Queue]:
+def _queues_or_server(cluster: Cluster, request: GetAttributes) -> list[Server | Queue]:
     if request.kind == "queue":
         return [find_queue(cluster, name) for name in request.names or sorted(cluster.queues)]
     if not all(names_server(name, cluster.server.name) for name in request.names):
@@ -120,7 +122,7 @@ def _queues_or_server(cluster: Cluster, request: Describe) -> list[Server | Queu
     return [cluster.server]
 
 
-def _with_load(record: Server | Queue, loads: defaultdict[str, Load]) -> Description:
+def _with_load(record: Server | Queue, loads: defaultdict[str, QueueCounts]) -> ObjectAttributes:
     load = loads["" if isinstance(record, Server) else record.name]
     state_count = "".join(f"{name}:{load.states[state]} " for state, name in _STATE_NAMES.items())
     values, settings = _settings(record)
@@ -136,7 +138,7 @@ def _with_load(record: Server | Queue, loads: defaultdict[str, Load]) -> Descrip
     if isinstance(record, Server):
         state = "Active" if record.scheduling else "Idle"
         values = [("server_state", state), *values, ("pbs_version", __version__)]
-    return Description(record.name, values, settings)
+    return ObjectAttributes(record.name, values, settings)
 
 
 def _settings(
@@ -152,7 +154,7 @@ def _settings(
     return [(name, ",".join(items)) for name, items in shown], assignments
 
 
-def _nodes(cluster: Cluster, request: Describe) -> tuple[list[LiveNode], str | None]:
+def _nodes(cluster: Cluster, request: GetAttributes) -> tuple[list[LiveNode], str | None]:
     """Also returns the name at which the next page begins, if there is one."""
     if request.names:
         return [node for name in request.names for node in _nodes_called(cluster, name)], None
@@ -178,7 +180,7 @@ def _nodes_called(cluster: Cluster, name: str) -> list[LiveNode]:
     return [find_node(cluster, name)]
 
 
-def _node(cluster: Cluster, node: LiveNode) -> Description:
+def _node(cluster: Cluster, node: LiveNode) -> ObjectAttributes:
     record = node.record
     values, settings = _settings(record)
     server = cluster.server.name
@@ -202,7 +204,9 @@ def _node(cluster: Cluster, node: LiveNode) -> Description:
         "comment": resource_reason.remarks(cluster, node),
     }
     shown = dict(shown, **{name: text for name, text in values if name not in shown})
-    return Description(record.name, [(key, text) for key, text in shown.items() if text], settings)
+    return ObjectAttributes(
+        record.name, [(key, text) for key, text in shown.items() if text], settings
+    )
 
 
 def _checkpointing(cluster: Cluster, record: Node) -> str:

@@ -2,8 +2,8 @@
 
 from torsion.model.run import Ending, Run, RunPhase
 from torsion.pbs import errors
-from torsion.protocol.replies import Waited
-from torsion.protocol.requests import Await
+from torsion.protocol.replies import WaitResult
+from torsion.protocol.requests import WaitForRunChange
 from torsion.rules.events import Caller
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
@@ -11,7 +11,9 @@ from torsion.server.commit.engine import Engine
 from torsion.server.queries.list_jobs import Awaited, look_up
 
 
-def check(engine: Engine, caller: Caller, request: Await, now: float) -> tuple[Awaited, Waited]:
+def check(
+    engine: Engine, caller: Caller, request: WaitForRunChange, now: float
+) -> tuple[Awaited, WaitResult]:
     """Raises PbsError if they have failed."""
     listed, element = look_up(engine, caller, request.job, now, purged_too=True)
     run = engine.store.run(listed.job.number, element, request.attempt)
@@ -24,7 +26,7 @@ def check(engine: Engine, caller: Caller, request: Await, now: float) -> tuple[A
     )
     if not done:
         _check_answering(engine.cluster, run)
-    return (run.number, False), Waited(done)
+    return (run.number, False), WaitResult(done)
 
 
 def _checkpointed(run: Run, number: int) -> bool:

@@ -10,23 +10,23 @@ from torsion.pbs.escaping import describe_error
 from torsion.shepherd import journal, messages, progress
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import worker
-from torsion.shepherd.checkpoint.dump_restore import Paperwork
-from torsion.shepherd.checkpoint.worker import Failure, Unseen
-from torsion.shepherd.executor import Deputy
+from torsion.shepherd.checkpoint.dump_restore import DumpRestore
+from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing
+from torsion.shepherd.executor import Executor
 from torsion.shepherd.job.process_tree import UNKILLABLE_AFTER_S
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End, Holdings, Image, Task, Template
+from torsion.shepherd.messages import EndFields, ExecutorState, ImageFields, LaunchSpec, RunOrder
 
 _CLEAR_UP_WITHIN_S = 10.0
 
 
-class Saver:
+class CheckpointCoordinator:
     def __init__(
         self,
         mom: Channel,
-        template: Template,
-        task: Task,
-        writer: journal.Writer,
+        template: LaunchSpec,
+        task: RunOrder,
+        writer: journal.JournalWriter,
         pause: Callable[[float], None],
         cancelled: Callable[[], object],
     ) -> None:
@@ -38,7 +38,7 @@ class Saver:
         self._posing_for: tuple[int, bool] | None = None
         self._highest, self._answer = 0, (0, "")
         self._taken = 0
-        self._image: Image | None = None
+        self._image: ImageFields | None = None
         self.restored = False
 
     @property
@@ -46,7 +46,7 @@ class Saver:
         return bool(self._wanted or self._posing_for)
 
     @property
-    def final_image(self) -> Image | None:
+    def final_image(self) -> ImageFields | None:
         return self._image if self._image and self._image.final else None
 
     def want(self, number: int, stop: bool) -> None:
@@ -57,20 +57,20 @@ class Saver:
             earlier_number, earlier_stop = self._wanted or (0, False)
             self._wanted = (max(number, earlier_number), stop or earlier_stop)
 
-    def prompt(self, deputy: Deputy) -> None:
+    def prompt(self, deputy: Executor) -> None:
         """The deputy answers once the script is running."""
         starting = self._task.origin and not self.restored
         if self._wanted and not (self._posing_for or self.final_image or starting):
             self._posing_for, self._wanted = self._wanted, None
             deputy.channel.send(messages.POSE)
 
-    def take_cue(self, deputy: Deputy, kind: str, fields: list[Any]) -> None:
+    def take_cue(self, deputy: Executor, kind: str, fields: list[Any]) -> None:
         if kind == messages.RESTORE:
             deputy.channel.send(messages.RESTORE, *self._restore(deputy, fields[0]))
         elif kind == messages.POSE and self._posing_for:
             (number, stop), failure = self._posing_for, fields[0]
             if not failure:
-                failure = self._checkpoint(deputy, Holdings(*fields[1]), stop)
+                failure = self._checkpoint(deputy, ExecutorState(*fields[1]), stop)
                 deputy.channel.send(messages.SAVED, self.final_image)
             self._posing_for = None
             if failure and (self._cancelled() or deputy.board.stage == progress.ENDING):
@@ -79,31 +79,31 @@ class Saver:
                 self._answer = (number, failure)
             self._mom.stand(messages.CHECKPOINT, number, failure, self._image)
 
-    def _restore(self, deputy: Deputy, tmpdir: bytes) -> tuple[int, End | None]:
+    def _restore(self, deputy: Executor, tmpdir: bytes) -> tuple[int, EndFields | None]:
         assert self._task.origin is not None
         paperwork = None
         try:
-            paperwork = Paperwork(self._template, self._task, self._method, deputy)
+            paperwork = DumpRestore(self._template, self._task, self._method, deputy)
             pid = self._employ(partial(paperwork.bring_back, self._task.origin, tmpdir))
-        except (Failure, OSError) as error:
+        except (CheckpointFailure, OSError) as error:
             if paperwork:
                 self._clear_up(partial(paperwork.abandon_restore, tmpdir))
             if self._cancelled():
-                return 0, End(messages.NEVER_BEGAN, "it was stopped before it began")
-            ending = messages.UNSEEN if isinstance(error, Unseen) else messages.UNRESTORED
-            return 0, End(ending, _describe(error))
+                return 0, EndFields(messages.NEVER_BEGAN, "it was stopped before it began")
+            ending = messages.UNSEEN if isinstance(error, ImageMissing) else messages.UNRESTORED
+            return 0, EndFields(ending, _describe(error))
         self.restored = True
         return pid, None
 
-    def _checkpoint(self, deputy: Deputy, holdings: Holdings, stop: bool) -> str:
+    def _checkpoint(self, deputy: Executor, holdings: ExecutorState, stop: bool) -> str:
         """Returns why it failed."""
         task, paperwork = self._task, None
         self._taken += 1
         name = f"ckpt.{task.variables[b'PBS_JOBID'].decode()}.{task.attempt}-{self._taken}"
         try:
-            paperwork = Paperwork(self._template, task, self._method, deputy)
+            paperwork = DumpRestore(self._template, task, self._method, deputy)
             self._image = image = self._take_image(paperwork, deputy, holdings, name, stop)
-        except (Failure, OSError) as error:
+        except (CheckpointFailure, OSError) as error:
             if paperwork:
                 self._clear_up(partial(paperwork.clear_up, name))
             return _describe(error)
@@ -111,17 +111,22 @@ class Saver:
             self._journal.add(journal.IMAGE, image)
             if image.final:
                 # The server may be down, and the node about to be.
-                end = End(messages.CHECKPOINTED, "", 0, time.time(), 0, image.usage)
+                end = EndFields(messages.CHECKPOINTED, "", 0, time.time(), 0, image.usage)
                 self._journal.add(journal.CONCLUDED, end)
                 self._journal.sync()
         return ""
 
     def _take_image(
-        self, paperwork: Paperwork, deputy: Deputy, holdings: Holdings, name: str, stop: bool
-    ) -> Image:
+        self,
+        paperwork: DumpRestore,
+        deputy: Executor,
+        holdings: ExecutorState,
+        name: str,
+        stop: bool,
+    ) -> ImageFields:
         mechanism = self._method.mechanism
         if mechanism == messages.CRIU:
-            return Image(*self._employ(partial(paperwork.dump, holdings, name, stop)))
+            return ImageFields(*self._employ(partial(paperwork.dump, holdings, name, stop)))
         if mechanism == messages.SCRIPTS:
             self._employ(lambda _: paperwork.run_script(holdings, name, stop))
         else:
@@ -131,15 +136,15 @@ class Saver:
             outputs, status = self._have_it_leave(deputy)
             holdings = holdings._replace(outputs=outputs)
         try:
-            image = Image(*self._employ(partial(paperwork.pack_files, holdings, name, stop)))
-        except (Failure, OSError):
+            image = ImageFields(*self._employ(partial(paperwork.pack_files, holdings, name, stop)))
+        except (CheckpointFailure, OSError):
             if not stop:
                 raise
             self._clear_up(paperwork.clear_up_draft)
             image = paperwork.in_place(holdings, name)
         return image._replace(exit_status=status)
 
-    def _have_it_leave(self, deputy: Deputy) -> tuple[dict[str, bytes], int]:
+    def _have_it_leave(self, deputy: Executor) -> tuple[dict[str, bytes], int]:
         """Returns where its output now is, and its exit status."""
         deputy.channel.send(messages.LEAVE)
         inbox, give_up_at = (
@@ -149,19 +154,19 @@ class Saver:
         while not (answers := [it for it in inbox if it[0] == messages.LEAVE]):
             ending = any(it[0] in (messages.ENDED, messages.CONCLUDED) for it in inbox)
             if ending or self._cancelled() or deputy.fault() or boot_clock() > give_up_at:
-                raise Failure("it was cut short")
+                raise CheckpointFailure("it was cut short")
             self._pause(give_up_at - boot_clock())
         inbox.remove(answers[0])
         _, failure, outputs, status = answers[0]
         if failure:
-            raise Failure(failure)
+            raise CheckpointFailure(failure)
         return outputs, status
 
     def _employ(self, work: worker.Work) -> Any:
         return worker.employ(work, self._pause, self._method.limit_s, self._cancelled)
 
     def _clear_up(self, work: Callable[[], None]) -> None:
-        with suppress(Failure, OSError):
+        with suppress(CheckpointFailure, OSError):
             worker.employ(lambda _: work(), self._pause, _CLEAR_UP_WITHIN_S, bool)
 
 

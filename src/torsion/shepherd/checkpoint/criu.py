@@ -10,8 +10,8 @@ from typing import Any
 from torsion.pbs.escaping import one_line
 from torsion.shepherd.channel import signal_pipe
 from torsion.shepherd.checkpoint import namespaces, worker
-from torsion.shepherd.checkpoint.worker import Failure
-from torsion.shepherd.messages import Method
+from torsion.shepherd.checkpoint.worker import CheckpointFailure
+from torsion.shepherd.messages import CheckpointMethod
 
 # criu runs this at each stage, and gives up if it fails. It fails if the clerk has gone.
 GATE = b"""#!/bin/sh
@@ -29,7 +29,7 @@ _MOST_ERRORS = 2
 class Criu:
     """For a clerk."""
 
-    def __init__(self, method: Method, scratch: bytes, deputy: int) -> None:
+    def __init__(self, method: CheckpointMethod, scratch: bytes, deputy: int) -> None:
         self._programs = method.programs
         self._limit_s = method.limit_s
         self._scratch = scratch
@@ -46,7 +46,7 @@ class Criu:
             report = results.read()
         os.waitpid(pid, 0)
         if not report:
-            raise Failure("the job has ended")
+            raise CheckpointFailure("the job has ended")
         return worker.result_in(report)
 
     @contextmanager
@@ -85,7 +85,7 @@ class Criu:
                 worker.run_program(arguments, variables, log, before)
             while not select.select([reached], [], [], 0)[0]:
                 if os.waitpid(pid, os.WNOHANG)[0]:
-                    raise Failure(f"criu {words[0].decode()} failed: {_errors_in(log)}")
+                    raise CheckpointFailure(f"criu {words[0].decode()} failed: {_errors_in(log)}")
                 if wakeups in select.select([reached, wakeups], [], [])[0]:
                     os.read(wakeups, 4096)
             try:
@@ -97,7 +97,7 @@ class Criu:
             finally:
                 status = os.waitpid(pid, 0)[1]
         if status:
-            raise Failure(f"criu {words[0].decode()} failed: {_errors_in(log)}")
+            raise CheckpointFailure(f"criu {words[0].decode()} failed: {_errors_in(log)}")
 
     def _pipe(self, cleanup: ExitStack, name: bytes) -> int:
         os.mkfifo(path := os.path.join(self._scratch, name), 0o600)

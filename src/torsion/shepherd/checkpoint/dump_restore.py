@@ -18,13 +18,19 @@ from torsion.shepherd.checkpoint import (
     worker,
 )
 from torsion.shepherd.checkpoint.criu import Criu, errors_in
-from torsion.shepherd.checkpoint.open_files import Recorded
-from torsion.shepherd.checkpoint.worker import Failure, Owner, Unseen
-from torsion.shepherd.executor import Deputy
+from torsion.shepherd.checkpoint.open_files import RecordedFile
+from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing, JobOwner
+from torsion.shepherd.executor import Executor
 from torsion.shepherd.job import prologue_epilogue
 from torsion.shepherd.job.start_script import site_arguments
 from torsion.shepherd.journal import boot_clock, sync_folder
-from torsion.shepherd.messages import Holdings, Image, Method, Task, Template
+from torsion.shepherd.messages import (
+    CheckpointMethod,
+    ExecutorState,
+    ImageFields,
+    LaunchSpec,
+    RunOrder,
+)
 from torsion.system import processes
 from torsion.system.files import remove_tree
 
@@ -32,10 +38,12 @@ Deliver = Callable[[object], None]
 _MANIFEST, _PINNED = b"manifest", b"pinned"
 
 
-class Paperwork:
-    def __init__(self, template: Template, task: Task, method: Method, deputy: Deputy) -> None:
+class DumpRestore:
+    def __init__(
+        self, template: LaunchSpec, task: RunOrder, method: CheckpointMethod, deputy: Executor
+    ) -> None:
         self._template, self._task, self._method, self._deputy = template, task, method, deputy
-        self._owner = Owner.of(deputy.pid)
+        self._owner = JobOwner.of(deputy.pid)
         self._node = template.final_variables[b"PBS_MSHOST"].decode()
         base = method.base or method.default_base
         self._folder = image_paths.folder_of(base, task.variables[b"PBS_JOBID"])
@@ -53,11 +61,13 @@ class Paperwork:
                     with suppress(PermissionError):
                         sync_folder(base)
                 if os.stat(self._folder).st_uid != owner.uid and owner.uid:
-                    raise Failure(f"{one_line(self._folder)} belongs to another user")
+                    raise CheckpointFailure(f"{one_line(self._folder)} belongs to another user")
         except OSError as error:
-            raise Failure(f"cannot make a folder for its image: {describe_error(error)}") from None
+            raise CheckpointFailure(
+                f"cannot make a folder for its image: {describe_error(error)}"
+            ) from None
 
-    def dump(self, holdings: Holdings, name: str, stop: bool, deliver: Deliver) -> None:
+    def dump(self, holdings: ExecutorState, name: str, stop: bool, deliver: Deliver) -> None:
         self.make_folder()
         scratch, owner = self._task.scratch, self._owner
         criu = Criu(self._method, scratch, self._deputy.pid)
@@ -79,7 +89,7 @@ class Paperwork:
             if not stop:
                 deliver(self._stored(image))
 
-    def run_script(self, holdings: Holdings, name: str, stop: bool) -> None:
+    def run_script(self, holdings: ExecutorState, name: str, stop: bool) -> None:
         """As the owner, in the image's folder."""
         self.make_folder()
         task, method, account = self._task, self._method, self._deputy.account
@@ -105,7 +115,7 @@ class Paperwork:
             if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
                 with open(log, "rb") as file:
                     said = errors_in(file.read(1 << 20))
-                raise Failure(f"the checkpoint_script exited with {code}: {said}")
+                raise CheckpointFailure(f"the checkpoint_script exited with {code}: {said}")
         with self._owner.acting():
             for folder, _, names in os.walk(self._folder):
                 for entry in names:
@@ -113,7 +123,7 @@ class Paperwork:
                         job_files.sync(os.path.join(folder, entry))
                 sync_folder(folder)
 
-    def pack_files(self, holdings: Holdings, name: str, stop: bool, deliver: Deliver) -> None:
+    def pack_files(self, holdings: ExecutorState, name: str, stop: bool, deliver: Deliver) -> None:
         """For a job whose own state is saved by other means."""
         image = self._describe(holdings, name, stop)
         with self._scratch():
@@ -121,7 +131,7 @@ class Paperwork:
             image = self._stored(image)
         deliver(image if needed else image._replace(digest=b""))
 
-    def in_place(self, holdings: Holdings, name: str) -> Image:
+    def in_place(self, holdings: ExecutorState, name: str) -> ImageFields:
         """For a job that has exited, and whose files cannot be stored."""
         outputs = {key: (path, job_files.UNKNOWN) for key, path in holdings.outputs.items()}
         return self._image(holdings, name, True, outputs)._replace(in_place=True)
@@ -148,12 +158,12 @@ class Paperwork:
                 os.fchown(descriptor, self._owner.uid, -1)
         remove_tree(scratch)
 
-    def bring_back(self, image: Image, tmpdir: bytes, deliver: Deliver) -> None:
+    def bring_back(self, image: ImageFields, tmpdir: bytes, deliver: Deliver) -> None:
         """Delivers the pid of the job's script, if it has been restored too."""
         task, owner = self._task, self._owner
         if len(self._method.programs) < 2 and image.mechanism != messages.OWN_SIGNAL:
             lacking = "working CRIU" if image.mechanism == messages.CRIU else "restart_script"
-            raise Failure(f"the node has no {lacking} any more")
+            raise CheckpointFailure(f"the node has no {lacking} any more")
         if image.mechanism == messages.SCRIPTS:
             with owner.acting():
                 os.stat(self._method.programs[1])
@@ -163,20 +173,20 @@ class Paperwork:
             elif image.mechanism == messages.SCRIPTS:
                 with owner.acting():
                     if not os.path.isdir(image.folder):
-                        raise Unseen(f"there is no folder {one_line(image.folder)}")
+                        raise ImageMissing(f"there is no folder {one_line(image.folder)}")
             if image.mechanism != messages.CRIU:
                 job_files.put_back(image, task, tmpdir, self._node, owner, self._template.umask)
                 deliver(0)
             else:
                 deliver(self._restore(image, tmpdir))
 
-    def _restore(self, image: Image, tmpdir: bytes) -> int:
+    def _restore(self, image: ImageFields, tmpdir: bytes) -> int:
         task, owner, cgroup = self._task, self._owner, self._deputy.cgroup
         with open(os.path.join(task.scratch, _MANIFEST), "rb") as file:
             leader, last_pid, groups, files = unpack(file.read())
         if owner.uid and (left := set(groups) - {owner.gid, *owner.groups}):
-            raise Failure(f"its owner is no longer in the group with id {min(left)}")
-        open_files.rewind([Recorded(*it) for it in files], owner)
+            raise CheckpointFailure(f"its owner is no longer in the group with id {min(left)}")
+        open_files.rewind([RecordedFile(*it) for it in files], owner)
         job_files.put_back(image, task, tmpdir, self._node, owner, self._template.umask)
 
         def join_the_job() -> None:
@@ -194,15 +204,15 @@ class Paperwork:
             criu.inside(check)
         return int(leader)
 
-    def _describe(self, holdings: Holdings, name: str, final: bool) -> Image:
+    def _describe(self, holdings: ExecutorState, name: str, final: bool) -> ImageFields:
         outputs = job_files.measure(holdings, self._task, self._owner)
         return self._image(holdings, name, final, outputs)
 
     def _image(
-        self, holdings: Holdings, name: str, final: bool, outputs: dict[str, tuple[bytes, int]]
-    ) -> Image:
+        self, holdings: ExecutorState, name: str, final: bool, outputs: dict[str, tuple[bytes, int]]
+    ) -> ImageFields:
         task, method = self._task, self._method
-        return Image(
+        return ImageFields(
             *(method.mechanism, self._template.user, method.base, self._folder, name),
             digest=b"",
             at=time.time(),
@@ -220,7 +230,7 @@ class Paperwork:
             outputs=outputs,
         )
 
-    def _stored(self, image: Image) -> Image:
+    def _stored(self, image: ImageFields) -> ImageFields:
         return image._replace(
             digest=image_file.store(self._task.scratch, _path(image), self._owner)
         )
@@ -234,13 +244,13 @@ class Paperwork:
             remove_tree(self._task.scratch)
 
 
-def _path(image: Image) -> bytes:
+def _path(image: ImageFields) -> bytes:
     suffix = image_paths.BESIDE_SCRIPTS * (image.mechanism == messages.SCRIPTS)
     return os.path.join(image.folder, image.name.encode() + suffix)
 
 
 @contextmanager
-def _pinned(tmpdir: bytes, scratch: bytes, owner: Owner) -> Iterator[Callable[[], None]]:
+def _pinned(tmpdir: bytes, scratch: bytes, owner: JobOwner) -> Iterator[Callable[[], None]]:
     """While TMPDIR is root's, its owner cannot put a link in its place."""
     descriptor = _open_folder(tmpdir)
 
@@ -248,13 +258,13 @@ def _pinned(tmpdir: bytes, scratch: bytes, owner: Owner) -> Iterator[Callable[[]
         os.fchown(descriptor, owner.uid, -1)
 
     if os.fstat(descriptor).st_uid != owner.uid:
-        raise Failure("its TMPDIR has been replaced")
+        raise CheckpointFailure("its TMPDIR has been replaced")
     with open(os.path.join(scratch, _PINNED), "wb") as file:
         file.write(_identity(descriptor))
     os.fchown(descriptor, 0, -1)
     try:
         if not os.path.samestat(os.fstat(descriptor), os.lstat(tmpdir)):
-            raise Failure("its TMPDIR has been replaced")
+            raise CheckpointFailure("its TMPDIR has been replaced")
         yield release
     finally:
         release()

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from torsion.pbs.escaping import one_line
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.shepherd.checkpoint.image_paths import UNFINISHED
-from torsion.shepherd.checkpoint.worker import Failure, Owner, Unseen
+from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing, JobOwner
 from torsion.shepherd.files.inode_cache import remove_file
 from torsion.shepherd.journal import sync_folder, write_all
 
@@ -21,7 +21,7 @@ _LENGTH_BYTES, _MOST_HEADER_BYTES = 4, 1 << 26
 _PIECE_BYTES = 1 << 20
 
 
-def store(scratch: bytes, path: bytes, owner: Owner) -> bytes:
+def store(scratch: bytes, path: bytes, owner: JobOwner) -> bytes:
     """Returns the digest, once the file is whole and synced under its name."""
     names = sorted(it.name for it in os.scandir(scratch) if it.is_file(follow_symlinks=False))
     header = pack((VERSION, [(it, os.path.getsize(os.path.join(scratch, it))) for it in names]))
@@ -45,13 +45,15 @@ def store(scratch: bytes, path: bytes, owner: Owner) -> bytes:
     except OSError as error:
         with owner.acting():
             remove_file(draft)
-        raise Failure(f"cannot write its image in {one_line(folder)}: {error.strerror}") from None
+        raise CheckpointFailure(
+            f"cannot write its image in {one_line(folder)}: {error.strerror}"
+        ) from None
     return sha256(header).digest() + rest.digest()
 
 
-def fetch(path: bytes, digest: bytes, scratch: bytes, owner: Owner) -> None:
+def fetch(path: bytes, digest: bytes, scratch: bytes, owner: JobOwner) -> None:
     """Copies the files into `scratch`. They must not be used unless this returns."""
-    altered = Failure(f"its image {one_line(path)} is damaged or has been changed")
+    altered = CheckpointFailure(f"its image {one_line(path)} is damaged or has been changed")
     with _open(path, owner) as source:
         length = int.from_bytes(source.read(_LENGTH_BYTES))
         header, rest = source.read(min(length, _MOST_HEADER_BYTES)), sha256()
@@ -59,7 +61,7 @@ def fetch(path: bytes, digest: bytes, scratch: bytes, owner: Owner) -> None:
             raise altered
         version, members = unpack(header)
         if version > VERSION:
-            raise Failure("its image was taken by a newer version of Torsion")
+            raise CheckpointFailure("its image was taken by a newer version of Torsion")
         for name, size in members:
             with open(os.path.join(scratch, os.path.basename(name)), "xb") as target:
                 while size and (piece := source.read(min(size, _PIECE_BYTES))):
@@ -69,13 +71,13 @@ def fetch(path: bytes, digest: bytes, scratch: bytes, owner: Owner) -> None:
             raise altered
 
 
-def _open(path: bytes, owner: Owner) -> BinaryIO:
+def _open(path: bytes, owner: JobOwner) -> BinaryIO:
     try:
         with owner.acting():
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
-        kind = Unseen if isinstance(error, FileNotFoundError) else Failure
+        kind = ImageMissing if isinstance(error, FileNotFoundError) else CheckpointFailure
         raise kind(f"cannot read its image {one_line(path)}: {error.strerror}") from None
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        raise Failure(f"its image {one_line(path)} is not a file any more")
+        raise CheckpointFailure(f"its image {one_line(path)} is not a file any more")
     return open(descriptor, "rb")

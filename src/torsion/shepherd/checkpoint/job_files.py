@@ -9,15 +9,17 @@ from typing import BinaryIO
 from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import SPOOL_SUFFIXES
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
-from torsion.shepherd.checkpoint.worker import Failure, Owner
-from torsion.shepherd.messages import Holdings, Image, Task
+from torsion.shepherd.checkpoint.worker import CheckpointFailure, JobOwner
+from torsion.shepherd.messages import ExecutorState, ImageFields, RunOrder
 
 _TMPDIR = b"tmpdir.tar"
 _PIECE_BYTES = 1 << 20
 UNKNOWN = -1  # The size of what is not a file, or could not be measured.
 
 
-def measure(holdings: Holdings, task: Task, owner: Owner) -> dict[str, tuple[bytes, int]]:
+def measure(
+    holdings: ExecutorState, task: RunOrder, owner: JobOwner
+) -> dict[str, tuple[bytes, int]]:
     """Of the output. What is written in place is synced, or a power loss could leave a gap."""
     sizes = {}
     with owner.acting():
@@ -32,7 +34,7 @@ def measure(holdings: Holdings, task: Task, owner: Owner) -> dict[str, tuple[byt
     return sizes
 
 
-def gather(holdings: Holdings, task: Task, owner: Owner) -> bool:
+def gather(holdings: ExecutorState, task: RunOrder, owner: JobOwner) -> bool:
     """Into the scratch folder. Returns whether there was anything."""
     with owner.acting():
         names = sorted(os.listdir(holdings.tmpdir)) if os.path.isdir(holdings.tmpdir) else []
@@ -49,7 +51,9 @@ def gather(holdings: Holdings, task: Task, owner: Owner) -> bool:
     return bool(names or spooled)
 
 
-def put_back(image: Image, task: Task, tmpdir: bytes, node: str, owner: Owner, umask: int) -> None:
+def put_back(
+    image: ImageFields, task: RunOrder, tmpdir: bytes, node: str, owner: JobOwner, umask: int
+) -> None:
     if image.in_place:
         with owner.acting():
             os.stat(tmpdir)
@@ -92,7 +96,7 @@ def _rewind(path: bytes, size: int, start_count: int, *, ran_on: bool, at_home: 
     """A run that went beyond the image keeps its whole file, to which it may be writing still."""
     if not os.path.exists(path):
         if not at_home:
-            raise Failure(f"its output {one_line(path)} is not to be seen here")
+            raise CheckpointFailure(f"its output {one_line(path)} is not to be seen here")
         open(path, "ab").close()
         return
     earlier = path + run_suffix(start_count - 1)
@@ -116,9 +120,9 @@ def _copy(source: BinaryIO, target: BinaryIO, size: int) -> None:
     target.flush()
 
 
-def _spool(task: Task, key: str) -> bytes:
+def _spool(task: RunOrder, key: str) -> bytes:
     return task.spool_stem + SPOOL_SUFFIXES[key]
 
 
-def _member(task: Task, key: str) -> bytes:
+def _member(task: RunOrder, key: str) -> bytes:
     return os.path.join(task.scratch, b"spool" + SPOOL_SUFFIXES[key])

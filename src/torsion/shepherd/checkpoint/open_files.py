@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torsion.pbs.escaping import one_line
 from torsion.shepherd.checkpoint import job_files
-from torsion.shepherd.checkpoint.worker import Failure, Owner
+from torsion.shepherd.checkpoint.worker import CheckpointFailure, JobOwner
 from torsion.system import processes
 
 _NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
@@ -22,14 +22,14 @@ _DELETED = b" (deleted)"
 _ENDS_BYTES = 1 << 16
 
 
-class Held(NamedTuple):
+class OpenFile(NamedTuple):
     path: bytes
     status: os.stat_result
     rights: int  # As for os.access.
     appends: bool = False
 
 
-class Recorded(NamedTuple):
+class RecordedFile(NamedTuple):
     path: bytes
     size: int
     written: bool
@@ -37,13 +37,13 @@ class Recorded(NamedTuple):
 
 
 def family(leader: int) -> list[int]:
-    found = processes.Family(processes.everyone()).descendants(leader)
+    found = processes.ProcessTable(processes.everyone()).descendants(leader)
     return [leader, *(process.pid for process in found if not process.dead)]
 
 
-def record(pids: list[int], skipped: tuple[bytes, ...], owner: Owner) -> list[Recorded]:
+def record(pids: list[int], skipped: tuple[bytes, ...], owner: JobOwner) -> list[RecordedFile]:
     """The open files whose size CRIU insists on. It ignores that of one opened to append."""
-    found: dict[bytes, Held] = {}
+    found: dict[bytes, OpenFile] = {}
     for held in (it for pid in pids for it in _opened_by(pid)):
         plain = stat.S_ISREG(held.status.st_mode) and held.status.st_nlink and not held.appends
         if plain and not held.path.startswith((*skipped, b"/proc/", b"/sys/")):
@@ -53,7 +53,7 @@ def record(pids: list[int], skipped: tuple[bytes, ...], owner: Owner) -> list[Re
         return [_record(held) for held in found.values()]
 
 
-def rewind(files: list[Recorded], owner: Owner) -> None:
+def rewind(files: list[RecordedFile], owner: JobOwner) -> None:
     """Cuts back what the job has added since. Nothing is cut unless all can be put right."""
     with owner.acting():
         grown = [file for file in files if _has_grown(file)]
@@ -61,7 +61,7 @@ def rewind(files: list[Recorded], owner: Owner) -> None:
             os.truncate(file.path, file.size)
 
 
-def check_harmless(pids: list[int], tmpdir: bytes, owner: Owner) -> None:
+def check_harmless(pids: list[int], tmpdir: bytes, owner: JobOwner) -> None:
     """Refuses what root must not give the owner a copy of, or make again on their behalf."""
     if not owner.uid:
         return
@@ -70,18 +70,22 @@ def check_harmless(pids: list[int], tmpdir: bytes, owner: Owner) -> None:
         name = one_line(b" ".join(status[b"Name"]))
         own = set(map(int, status[b"Uid"])) == {owner.uid} and not int(status[b"CapPrm"][0], 16)
         if not own or os.stat(f"/proc/{pid}/fd").st_uid != owner.uid:
-            raise Failure(f"its process {name} has privileges, or keeps its memory private")
+            raise CheckpointFailure(
+                f"its process {name} has privileges, or keeps its memory private"
+            )
         for kind in _NAMESPACES:
             with suppress(FileNotFoundError):
                 if os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/1/ns/{kind}"):
-                    raise Failure(f"its process {name} has a {kind} namespace of its own")
+                    raise CheckpointFailure(f"its process {name} has a {kind} namespace of its own")
         for path in _made_again(pid):
             if not _is_fixed(os.path.dirname(path), tmpdir):
                 what = f"its process {name} holds the socket or deleted file {one_line(path)}"
-                raise Failure(f"{what}, and such files must be in $TMPDIR, /tmp or /dev/shm")
+                raise CheckpointFailure(
+                    f"{what}, and such files must be in $TMPDIR, /tmp or /dev/shm"
+                )
 
 
-def check_rights(pids: list[int], log: bytes, owner: Owner) -> None:
+def check_rights(pids: list[int], log: bytes, owner: JobOwner) -> None:
     """A name may have come to mean another file, or its owner may have lost the right to it."""
     every = [held for pid in pids for held in _held_by(pid)]
     with owner.acting():
@@ -89,10 +93,12 @@ def check_rights(pids: list[int], log: bytes, owner: Owner) -> None:
             # criu has yet to close its log, and its handle on a /proc of its own.
             crius = held.path == log or (held.path, held.rights) == (b"/", os.F_OK)
             if not (crius or _may_open(held, owner)):
-                raise Failure(f"its owner may not open {one_line(held.path)} as the job had it")
+                raise CheckpointFailure(
+                    f"its owner may not open {one_line(held.path)} as the job had it"
+                )
 
 
-def _opened_by(pid: int) -> Iterator[Held]:
+def _opened_by(pid: int) -> Iterator[OpenFile]:
     for number in os.listdir(f"/proc/{pid}/fd"):
         with open(f"/proc/{pid}/fdinfo/{number}", "rb") as file:
             flags = next(int(line.split()[1], 8) for line in file if line.startswith(b"flags:"))
@@ -101,7 +107,7 @@ def _opened_by(pid: int) -> Iterator[Held]:
         yield from _at(f"/proc/{pid}/fd/{number}", rights, bool(flags & os.O_APPEND))
 
 
-def _held_by(pid: int) -> Iterator[Held]:
+def _held_by(pid: int) -> Iterator[OpenFile]:
     yield from _opened_by(pid)
     mapped = set(os.listdir(f"/proc/{pid}/map_files"))
     with open(f"/proc/{pid}/smaps", "rb") as file:
@@ -116,11 +122,11 @@ def _held_by(pid: int) -> Iterator[Held]:
         yield from _at(f"/proc/{pid}/{link}", os.X_OK)
 
 
-def _at(link: str, rights: int, appends: bool = False) -> Iterator[Held]:
+def _at(link: str, rights: int, appends: bool = False) -> Iterator[OpenFile]:
     if (path := os.readlink(os.fsencode(link))).startswith(b"/"):
         status = os.stat(link)
         if status.st_dev != _device_of_shared_memory():
-            yield Held(path, status, rights, appends)
+            yield OpenFile(path, status, rights, appends)
 
 
 @cache
@@ -131,7 +137,7 @@ def _device_of_shared_memory() -> int:
     return os.makedev(*(int(it, 16) for it in device.split(b":")))
 
 
-def _may_open(held: Held, owner: Owner) -> bool:
+def _may_open(held: OpenFile, owner: JobOwner) -> bool:
     # criu keeps a link to a deleted file until the restore is over.
     if held.path.endswith(_DELETED) and owner.uid in (0, held.status.st_uid):
         return True
@@ -172,12 +178,12 @@ def _is_fixed(folder: bytes, tmpdir: bytes) -> bool:
             return True
 
 
-def _record(held: Held) -> Recorded:
+def _record(held: OpenFile) -> RecordedFile:
     size, written = held.status.st_size, bool(held.rights & os.W_OK)
     if written:
         with suppress(OSError):
             job_files.sync(held.path)
-    return Recorded(held.path, size, written, _fingerprint(held.path, size) if written else b"")
+    return RecordedFile(held.path, size, written, _fingerprint(held.path, size) if written else b"")
 
 
 def _fingerprint(path: bytes, size: int) -> bytes:
@@ -189,20 +195,20 @@ def _fingerprint(path: bytes, size: int) -> bytes:
     return b""
 
 
-def _has_grown(file: Recorded) -> bool:
+def _has_grown(file: RecordedFile) -> bool:
     """Raises Failure for any other change of its size."""
     name = one_line(file.path)
     try:
         status = os.lstat(file.path)
     except OSError as error:
-        raise Failure(f"it had {name} open: {error.strerror}") from None
+        raise CheckpointFailure(f"it had {name} open: {error.strerror}") from None
     if not stat.S_ISREG(status.st_mode):
-        raise Failure(f"it had {name} open, which is not a plain file any more")
+        raise CheckpointFailure(f"it had {name} open, which is not a plain file any more")
     if status.st_size == file.size:
         return False
     change = f"it had {name} open, which had {file.size} bytes and now has {status.st_size}"
     if status.st_size < file.size or not file.written:
-        raise Failure(change)
+        raise CheckpointFailure(change)
     if _fingerprint(file.path, file.size) != file.fingerprint:
-        raise Failure(f"{change}, and has been rewritten")
+        raise CheckpointFailure(f"{change}, and has been rewritten")
     return True

@@ -8,9 +8,9 @@ from torsion.pbs import exit_status
 from torsion.shepherd import messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.job import process_tree
-from torsion.shepherd.job.wait_loop import Watch
+from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import Holdings, Image, Method, Task
+from torsion.shepherd.messages import CheckpointMethod, ExecutorState, ImageFields, RunOrder
 from torsion.system import processes
 from torsion.system.processes import Process
 
@@ -21,14 +21,14 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.
 FINISHED_VARIABLE = b"TORSION_FINISHED_FILE"
 
 
-class Posing:
+class Quiescer:
     def __init__(
         self,
         channel: Channel,
-        watch: Watch,
-        method: Method,
-        task: Task,
-        holdings: Holdings,
+        watch: WaitLoop,
+        method: CheckpointMethod,
+        task: RunOrder,
+        holdings: ExecutorState,
         save_output: Callable[[], dict[str, bytes]],
     ) -> None:
         self._channel = channel
@@ -40,7 +40,7 @@ class Posing:
         self._saving: list[Process] = []  # Those that were signalled to save their state.
         self.note = ""  # Why an exit after the signal was not taken for a checkpoint.
 
-    def run(self) -> Image | None:
+    def run(self) -> ImageFields | None:
         """Until the script ends or there is a verdict, or returns the image at which it stops."""
         watch, method, began_at = self._watch, self._method, boot_clock()
         while True:
@@ -68,7 +68,7 @@ class Posing:
                 obstacle = "it has yet to exit after the last signal"
                 self._channel.send(messages.POSE, obstacle, self._holdings)
 
-    def _pose(self) -> Image | None:
+    def _pose(self) -> ImageFields | None:
         watch = self._watch
         while True:
             watch.until(lambda: watch.cues)
@@ -76,7 +76,7 @@ class Posing:
                 return None
             kind, *fields = watch.cues.pop(0)
             if kind == messages.SAVED:
-                return fields[0] and Image(*fields[0])
+                return fields[0] and ImageFields(*fields[0])
             own = self._method.mechanism == messages.OWN_SIGNAL
             failure = self._have_it_save() if own else ""
             if not failure and not watch.verdict:
@@ -113,7 +113,7 @@ def _any_left(saving: list[Process]) -> bool:
     return bool(saving)
 
 
-def _await_handler(watch: Watch, number: int, give_up_at: float) -> str:
+def _await_handler(watch: WaitLoop, number: int, give_up_at: float) -> str:
     """Without one, the signal would only kill the job. Returns that objection."""
     watch.until_leader_exits(watch.signals_from)
     while watch.flock.leader_status is None and not watch.verdict:
@@ -127,7 +127,7 @@ def _await_handler(watch: Watch, number: int, give_up_at: float) -> str:
     return ""
 
 
-def _have_it_exit(watch: Watch, method: Method, saving: list[Process]) -> str:
+def _have_it_exit(watch: WaitLoop, method: CheckpointMethod, saving: list[Process]) -> str:
     """The script may die of the signal at once, while its program is still saving."""
     saving[:], keepers = _handling(method.signal), watch.keeper_pids()
     for process in process_tree.members():

@@ -22,24 +22,24 @@ _GONE_WITHIN_S = 5.0
 Work = Callable[[Callable[[object], None]], None]
 
 
-class Failure(Exception):
+class CheckpointFailure(Exception):
     pass
 
 
-class Unseen(Failure):
+class ImageMissing(CheckpointFailure):
     """The image is not there, at least for this node."""
 
 
-class Owner(NamedTuple):
+class JobOwner(NamedTuple):
     uid: int
     gid: int
     groups: list[int]
 
     @classmethod
-    def of(cls, pid: int) -> "Owner":
+    def of(cls, pid: int) -> "JobOwner":
         """From a process that has become the user, which spares a look-up."""
         if not (status := processes.status(pid)):
-            raise Failure("the job has ended")
+            raise CheckpointFailure("the job has ended")
         uid, gid = int(status[b"Uid"][0]), int(status[b"Gid"][0])
         return cls(uid, gid, [int(group) for group in status[b"Groups"]])
 
@@ -87,7 +87,7 @@ def employ(
     if report:
         return result_in(report)
     late = f"it did not finish within {limit_s:.0f} s (checkpoint_timeout)"
-    raise Failure("it was cut short" if done or cancelled() else late)
+    raise CheckpointFailure("it was cut short" if done or cancelled() else late)
 
 
 def perform(work: Work, results: int) -> NoReturn:
@@ -103,8 +103,8 @@ def perform(work: Work, results: int) -> NoReturn:
     try:
         work(deliver)
         deliver(None)
-    except Failure as failure:
-        deliver(None, str(failure), isinstance(failure, Unseen))
+    except CheckpointFailure as failure:
+        deliver(None, str(failure), isinstance(failure, ImageMissing))
     except OSError as error:
         deliver(None, describe_error(error))
     except BaseException as error:
@@ -117,7 +117,7 @@ def perform(work: Work, results: int) -> NoReturn:
 def result_in(report: bytes) -> Any:
     result, failure, unseen = unpack(report)
     if failure:
-        raise Unseen(failure) if unseen else Failure(failure)
+        raise ImageMissing(failure) if unseen else CheckpointFailure(failure)
     return result
 
 

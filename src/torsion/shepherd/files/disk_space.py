@@ -11,7 +11,7 @@ import os
 from contextlib import suppress
 
 from torsion.pbs.units import format_size
-from torsion.shepherd.files.output_stream import SMALLEST_BLOCK_BYTES, Stream
+from torsion.shepherd.files.output_stream import SMALLEST_BLOCK_BYTES, OutputStream
 
 # Looks are so frequent that a job which writes at this rate cannot fill the disk between two.
 _FASTEST_BYTES_PER_S = 2 << 30
@@ -33,7 +33,7 @@ class SpoolFilling(Exception):
         self.size = size
 
 
-def look_at(stream: Stream) -> float:
+def look_at(stream: OutputStream) -> float:
     """Returns how soon to look again. Raises SpoolFilling."""
     earlier_size = stream.largest_bytes
     if (status := stream.measure()) is None:
@@ -52,7 +52,7 @@ def look_at(stream: Stream) -> float:
     return max(soonest_s, min(latest_s, (free - _reserve_of(total)) / _FASTEST_BYTES_PER_S))
 
 
-def size_if_it_filled(stream: Stream) -> int:
+def size_if_it_filled(stream: OutputStream) -> int:
     """0 unless the spool is full to the last block, and this stream is a cause of that."""
     if not stream.spooled or not (size := os.fstat(stream.descriptor).st_size):
         return 0
@@ -96,7 +96,7 @@ def _reserve_of(total: int) -> int:
     return min(_SHORT_BYTES, total // 4)
 
 
-def _reserve(stream: Stream, size: int, ahead: int) -> None:
+def _reserve(stream: OutputStream, size: int, ahead: int) -> None:
     """A file system that cannot allocate ahead gives no such protection."""
     needed = stream.reserved_bytes - size < ahead // 2
     if needed and _fallocate(stream.descriptor, _KEEP_SIZE, size, ahead) == 0:

@@ -15,29 +15,33 @@ from torsion.pbs.units import format_size
 from torsion.shepherd import messages
 from torsion.shepherd.files import disk_space, output_delivery
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.shepherd.files.output_delivery import Destination, Draft
-from torsion.shepherd.files.output_stream import Stream
-from torsion.shepherd.files.transfer_client import Parcel, Shipping
+from torsion.shepherd.files.output_delivery import Destination, PartialFile
+from torsion.shepherd.files.output_stream import OutputStream
+from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End, Task, Template, Verdict
+from torsion.shepherd.messages import EndFields, KillReason, LaunchSpec, RunOrder
 
 _RECOVERED_SUFFIX = b".recovered"
 _QUICK_BYTES = 1 << 20
 _FILE_LOOKS_S = (0.25, 5.0)
 
 
-class Outputs:
+class JobOutput:
     """Until something is opened, as on a sister, both go nowhere."""
 
     def __init__(
-        self, template: Template, task: Task, shipping: Shipping, progress: Callable[[], object]
+        self,
+        template: LaunchSpec,
+        task: RunOrder,
+        shipping: TransferClient,
+        progress: Callable[[], object],
     ) -> None:
         self._node = one_line(template.final_variables[b"PBS_MSHOST"])
         self._template = template
         self._task = task
         self._shipping = shipping
         self._progress = progress
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, OutputStream] = {}
         self._destinations: dict[str, Destination] = {}  # Those that this node can reach.
         self._state = messages.DELIVERED
         self._suffixes: dict[str, bytes] = {}  # What was added to the streams' names.
@@ -49,13 +53,13 @@ class Outputs:
         self.keeps_spool = False  # Even when it has been delivered.
 
     @property
-    def output(self) -> Stream:
+    def output(self) -> OutputStream:
         return self._streams.get(OUTPUT) or self.error
 
     @property
-    def error(self) -> Stream:
+    def error(self) -> OutputStream:
         if not self._streams:
-            self._streams[""] = Stream.nowhere()
+            self._streams[""] = OutputStream.nowhere()
         return self._streams.get(ERROR) or next(iter(self._streams.values()))
 
     @property
@@ -87,7 +91,7 @@ class Outputs:
                 destination.make_way(self._task.start_count)
                 if destination.is_special or key in self._template.in_place:
                     path = destination.path
-            self._streams[key] = stream = Stream.create(path, self._spool_path(key))
+            self._streams[key] = stream = OutputStream.create(path, self._spool_path(key))
             again_s = min(again_s, disk_space.look_at(stream))
             if stream.spooled and stream.loss:
                 raise OSError(errno.ENOSPC, stream.loss, stream.path)
@@ -101,10 +105,10 @@ class Outputs:
         for key, (path, size) in saved.items():
             spool_path = self._spool_path(key)
             if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
-                self._streams[key] = Stream.create(b"", spool_path)
+                self._streams[key] = OutputStream.create(b"", spool_path)
                 self._streams[key].go_on_from(path, size)
             else:
-                self._streams[key] = Stream.append_to(path or spool_path, spooled=not path)
+                self._streams[key] = OutputStream.append_to(path or spool_path, spooled=not path)
 
     def reopen(self) -> None:
         """Whichever files a process that was killed had opened."""
@@ -112,13 +116,13 @@ class Outputs:
             if here:
                 self._destinations[key] = Destination(here, self._task.start_count, self._progress)
             with suppress(OSError):
-                self._streams[key] = Stream.append_to(self._spool_path(key), spooled=True)
+                self._streams[key] = OutputStream.append_to(self._spool_path(key), spooled=True)
             if key not in self._streams and (here or key in self._template.in_place):
                 with suppress(OSError):
-                    self._streams[key] = Stream.append_to(here or path, spooled=False)
+                    self._streams[key] = OutputStream.append_to(here or path, spooled=False)
 
     def use_terminal(self, descriptor: int) -> None:
-        self._streams[""] = Stream(descriptor)
+        self._streams[""] = OutputStream(descriptor)
 
     def paths(self) -> dict[str, bytes]:
         """For an image. A path is empty if the stream is spooled."""
@@ -146,7 +150,7 @@ class Outputs:
         again_s = max(soonest_s, min(latest_s, (now - (self._began_at or now)) / 10))
         return min(again_s, max(0.0, self._disk_check_at - now))
 
-    def check(self) -> tuple[float, Verdict | None]:
+    def check(self) -> tuple[float, KillReason | None]:
         """Returns how soon to check again, and why the run must be ended, if it must."""
         try:
             for stream in self._streams.values():
@@ -160,7 +164,7 @@ class Outputs:
             return 1.0, None  # A file system that fails now is reported when the run ends.
         return self.next_check_s(), None
 
-    def has_filled_spool(self) -> Verdict | None:
+    def has_filled_spool(self) -> KillReason | None:
         """For a script that ended before the next look, perhaps because its writes failed."""
         for stream in self._streams.values():
             with suppress(OSError):
@@ -203,7 +207,9 @@ class Outputs:
                 self._deliver_here(key, own_suffix, drops_partial=drops_partial)
             else:
                 host = self._task.streams[key][0]
-                parcels[key] = Parcel(host, stream.path, own_suffix, drops_partial, self._began_at)
+                parcels[key] = OutputTransfer(
+                    host, stream.path, own_suffix, drops_partial, self._began_at
+                )
         for key, result in self._shipping.deliver(parcels).items():
             if not result.failure and not self.keeps_spool:
                 remove_file(parcels[key].path)
@@ -213,7 +219,7 @@ class Outputs:
             if result.failure:
                 self._make_room(key)
 
-    def added_to(self, end: End) -> End:
+    def added_to(self, end: EndFields) -> EndFields:
         """The run's end, with what became of its output."""
         note = "; ".join(self._notes)
         return end._replace(
@@ -223,13 +229,13 @@ class Outputs:
             output_suffixes=self._suffixes,
         )
 
-    def _verdict_for(self, size: int) -> Verdict:
+    def _verdict_for(self, size: int) -> KillReason:
         self._filled_spool = True
         amount = format_size(size >> 10 << 10)
         note = f"job killed: its output, of {amount}, was filling the spool on {self._node}"
-        return Verdict(exit_status.OVER_SPOOL, note, 0)
+        return KillReason(exit_status.OVER_SPOOL, note, 0)
 
-    def _close(self, key: str, stream: Stream) -> None:
+    def _close(self, key: str, stream: OutputStream) -> None:
         try:
             try:
                 if key:
@@ -241,7 +247,7 @@ class Outputs:
         if stream.loss:
             self.losses.append(f"{self._name(key)} may be incomplete: {stream.loss}")
 
-    def _finish_writing(self, key: str, stream: Stream) -> None:
+    def _finish_writing(self, key: str, stream: OutputStream) -> None:
         if (status := stream.measure()) is None:
             return
         if stream.reserved_bytes:
@@ -253,14 +259,14 @@ class Outputs:
             # The time of the run's end tells a late delivery which files are newer.
             os.utime(stream.descriptor)
 
-    def _recover(self, key: str, stream: Stream, *, is_taken: bool) -> None:
+    def _recover(self, key: str, stream: OutputStream, *, is_taken: bool) -> None:
         """The file has lost its name, but it is still open."""
         destination = self._destinations.get(key)
         if destination and not stream.spooled and destination.has_successor():
             return
         path = stream.path + _RECOVERED_SUFFIX if is_taken and not stream.spooled else stream.path
         os.makedirs(os.path.dirname(path), 0o700 if stream.spooled else 0o777, exist_ok=True)
-        output_delivery.copy_through(stream.handle, Draft(path), self._progress)
+        output_delivery.copy_through(stream.handle, PartialFile(path), self._progress)
         if not stream.spooled:
             where = "has been written again" if path == stream.path else f"is in {one_line(path)}"
             self._suffixes[key] = path.removeprefix(stream.path)

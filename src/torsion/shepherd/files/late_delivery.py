@@ -16,7 +16,7 @@ from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.shepherd import messages
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.shepherd.files.transfer_client import Parcel, Sender, Shipping
+from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient, TransferSource
 from torsion.shepherd.journal import write_all
 from torsion.system import switch_user
 
@@ -24,7 +24,7 @@ from torsion.system import switch_user
 _REACH_MARGIN_S = 45
 
 
-class Errand(NamedTuple):
+class LateDelivery(NamedTuple):
     job_id: str
     attempt: int
     start_count: int
@@ -39,22 +39,24 @@ def main(home: str, node: str, user: str, uid: str, limit_s: str) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     progress = partial(signal.alarm, int(limit_s) + _REACH_MARGIN_S)
     progress()
-    errands = [Errand(*fields) for fields in unpack(sys.stdin.buffer.read())]
+    errands = [LateDelivery(*fields) for fields in unpack(sys.stdin.buffer.read())]
     try:
         if int(uid) != os.geteuid():
             switch_user.become(*switch_user.look_up(user, int(uid)))
-    except (switch_user.Unwelcome, OSError) as error:
+    except (switch_user.UserNotValid, OSError) as error:
         sys.exit(str(error))
     for errand in errands:
-        sender = Sender(home, node, errand.job_id, errand.attempt, int(limit_s))
-        shipping = Shipping(sender, time.sleep, progress, patient=False)
+        sender = TransferSource(home, node, errand.job_id, errand.attempt, int(limit_s))
+        shipping = TransferClient(sender, time.sleep, progress, patient=False)
         state, note, suffixes = _deliver(errand, node, shipping)
         write_all(sys.stdout.fileno(), frame(pack((state, note, suffixes))))
         if state == messages.PENDING:
             break  # The server knows better than this process when a host is back.
 
 
-def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str, dict[str, bytes]]:
+def _deliver(
+    errand: LateDelivery, node: str, shipping: TransferClient
+) -> tuple[int, str, dict[str, bytes]]:
     """Returns the fields of torsion.protocol.node_messages.Delivered."""
     parcels = {}
     for key, (host, _) in errand.streams.items():
@@ -62,7 +64,7 @@ def _deliver(errand: Errand, node: str, shipping: Shipping) -> tuple[int, str, d
         # A restart from an image takes the same name in the spool, and sets this run's file aside.
         for candidate in (path + run_suffix(errand.start_count), path):
             if os.path.isfile(candidate):
-                parcels[key] = Parcel(host, candidate, errand.suffix, errand.drops_partial)
+                parcels[key] = OutputTransfer(host, candidate, errand.suffix, errand.drops_partial)
                 break
     state, notes, suffixes = messages.OUTPUT_UNKNOWN, [], {}
     for key, result in shipping.deliver(parcels).items():

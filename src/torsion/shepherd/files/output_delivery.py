@@ -50,7 +50,7 @@ def keep_copy(path: bytes, job_number: int, progress: Callable[[], object]) -> b
     except OSError:
         pass  # Not every file system has links.
     try:
-        copy_through(path, Draft(path + suffix, like=status_of(path)), progress)
+        copy_through(path, PartialFile(path + suffix, like=status_of(path)), progress)
     except OSError:
         return b""
     return suffix
@@ -68,7 +68,7 @@ def remove_if_same(spare: bytes, other: bytes) -> bool:
     return False
 
 
-class Draft:
+class PartialFile:
     """A file that takes its name when it is complete. What a rename would harm is written to."""
 
     def __init__(self, path: bytes, like: os.stat_result | None = None) -> None:
@@ -170,7 +170,10 @@ class Destination:
         present = status_of(self.path)
         if self._had_folder and present is None:
             self.make_folder()
-        draft, displaced = Draft(self.path if is_special(present) else self.path + suffix), b""
+        draft, displaced = (
+            PartialFile(self.path if is_special(present) else self.path + suffix),
+            b"",
+        )
         if not suffix and self._would_lose(present):
             displaced = keep_copy(self.path, job_number, self._progress)
         if keep_spool or not draft.adopt(spool_path):
@@ -191,7 +194,7 @@ class Destination:
         return _has_changed(self._old, present)
 
 
-def copy_through(source: bytes, draft: Draft, progress: Callable[[], object]) -> None:
+def copy_through(source: bytes, draft: PartialFile, progress: Callable[[], object]) -> None:
     try:
         descriptor = draft.open()
         try:

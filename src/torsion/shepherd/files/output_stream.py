@@ -21,7 +21,7 @@ _TRUNCATED = "it was truncated while the job ran"
 _PLENTY_BYTES = 16 << 20
 
 
-class Stream:
+class OutputStream:
     def __init__(self, descriptor: int, path: bytes = b"", *, spooled: bool = False) -> None:
         """`path` is empty for a terminal, or for output that goes nowhere."""
         self.descriptor = descriptor
@@ -33,7 +33,7 @@ class Stream:
         self.loss = ""  # Why some of what the job wrote may be missing.
 
     @classmethod
-    def create(cls, path: bytes, spool_path: bytes) -> "Stream":
+    def create(cls, path: bytes, spool_path: bytes) -> "OutputStream":
         """Spools if `path` is empty or cannot be opened. Raises OSError if that fails too."""
         if path:
             with suppress(OSError):
@@ -42,11 +42,11 @@ class Stream:
         return cls(open_afresh(spool_path), spool_path, spooled=True)
 
     @classmethod
-    def append_to(cls, path: bytes, *, spooled: bool) -> "Stream":
+    def append_to(cls, path: bytes, *, spooled: bool) -> "OutputStream":
         return cls(_open(path, _APPEND), path, spooled=spooled)
 
     @classmethod
-    def nowhere(cls) -> "Stream":
+    def nowhere(cls) -> "OutputStream":
         return cls(os.open(os.devnull, os.O_WRONLY))
 
     @property

@@ -9,15 +9,15 @@ from torsion.pbs import output_paths
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.shepherd.files import transfer_protocol
 from torsion.shepherd.files.inode_cache import SpareFolder
-from torsion.shepherd.files.transfer_client import Shipping
-from torsion.shepherd.messages import Task
+from torsion.shepherd.files.transfer_client import TransferClient
+from torsion.shepherd.messages import RunOrder
 from torsion.system.files import remove_tree
 
 
 class Workspace:
     def __init__(
         self,
-        task: Task,
+        task: RunOrder,
         variables: dict[bytes, bytes],
         named: dict[bytes, bytes],
         start_dir: bytes,
@@ -77,7 +77,7 @@ class Workspace:
             return f"cannot remove its TMPDIR: {cause}"
         return ""
 
-    def stage_in(self, shipping: Shipping) -> str:
+    def stage_in(self, shipping: TransferClient) -> str:
         """Returns why it failed."""
         files = self._files(output_paths.STAGE_IN)
         for key, (host, path) in files.items():
@@ -86,7 +86,7 @@ class Workspace:
         failures = shipping.stage(files, self.tmpdir)
         return next((f"stagein failed: {cause}" for cause in failures.values()), "")
 
-    def stage_out(self, shipping: Shipping) -> list[str]:
+    def stage_out(self, shipping: TransferClient) -> list[str]:
         files = self._files(output_paths.STAGE_OUT)
         return [
             f"stageout of {one_line(files[key][1])} failed: {cause}{self._keep(files[key][1])}"

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
-from torsion.protocol.streams.brokered_connection import Line, NotYet
+from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
 from torsion.shepherd import messages
 from torsion.shepherd.files import output_delivery, transfer_protocol, transfer_server
 from torsion.shepherd.journal import boot_clock
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 # While the server is away, the run's end could not be recorded anyway. A missing host must not
 # hold the run's slots for long.
@@ -31,7 +31,7 @@ _PAUSES_S = (0.05, 2.0)
 _unshared_folders: set[tuple[str, bytes]] = set()
 
 
-class Sender(NamedTuple):
+class TransferSource(NamedTuple):
     """The run whose files are moved, as the server knows it."""
 
     home: str
@@ -45,7 +45,7 @@ class Sender(NamedTuple):
         return int(self.job_id.partition(".")[0].partition("[")[0])
 
 
-class Parcel(NamedTuple):
+class OutputTransfer(NamedTuple):
     """Spooled output that is to go to another host."""
 
     host: str
@@ -55,7 +55,7 @@ class Parcel(NamedTuple):
     began_at: float | None = None  # Of its run, on the boot clock, if that is known.
 
 
-class Result(NamedTuple):
+class TransferResult(NamedTuple):
     """Of moving one file."""
 
     failure: str = ""
@@ -64,7 +64,7 @@ class Result(NamedTuple):
     suffix: bytes = b""
     displaced: bytes = b""  # What was added to the name of a file that had to make room.
 
-    def describe(self, path: bytes, node: str, parcel: Parcel) -> tuple[int, str]:
+    def describe(self, path: bytes, node: str, parcel: OutputTransfer) -> tuple[int, str]:
         """The state of the output that was meant for `path`, and what its owner must be told."""
         name = one_line(path)
         if self.displaced:
@@ -81,13 +81,13 @@ class Result(NamedTuple):
         return messages.UNDELIVERED, f"{failure}; {kept}"
 
 
-Move = Callable[[Line], Result]
+Move = Callable[[BrokeredConnection], TransferResult]
 
 
-class Shipping:
+class TransferClient:
     def __init__(
         self,
-        sender: Sender,
+        sender: TransferSource,
         pause: Callable[[float], None],
         progress: transfer_protocol.Progress,
         *,
@@ -126,7 +126,7 @@ class Shipping:
         }
         return {key: result.failure for key, result in self._move(moves).items() if result.failure}
 
-    def deliver(self, parcels: dict[str, Parcel]) -> dict[str, Result]:
+    def deliver(self, parcels: dict[str, OutputTransfer]) -> dict[str, TransferResult]:
         return self._move(
             {
                 key: (parcel.host, partial(self._deliver, key, parcel))
@@ -134,8 +134,8 @@ class Shipping:
             }
         )
 
-    def _move(self, moves: Mapping[str, tuple[str, Move]]) -> dict[str, Result]:
-        results: dict[str, Result] = {}
+    def _move(self, moves: Mapping[str, tuple[str, Move]]) -> dict[str, TransferResult]:
+        results: dict[str, TransferResult] = {}
         for host in dict.fromkeys(host for host, _ in moves.values()):
             remaining = {key: move for key, (other, move) in moves.items() if other == host}
             result = self._move_with(host, remaining, results)
@@ -143,8 +143,8 @@ class Shipping:
         return results
 
     def _move_with(
-        self, host: str, remaining: dict[str, Move], results: dict[str, Result]
-    ) -> Result:
+        self, host: str, remaining: dict[str, Move], results: dict[str, TransferResult]
+    ) -> TransferResult:
         """Returns why it gave up on what remains."""
         began = reached_since = boot_clock()
         pause_s, breaks, limit_s = _PAUSES_S[0], 0, self.sender.limit_s
@@ -159,32 +159,38 @@ class Shipping:
                     for key, move in list(remaining.items()):
                         results[key] = move(line)
                         del remaining[key]
-                return Result()
+                return TransferResult()
             except PbsError as error:
-                return Result(str(error))
+                return TransferResult(str(error))
             except OSError as error:
                 now, breaks = boot_clock(), breaks + connected
-                if not (isinstance(error, NotYet) and error.reached) or (
+                if not (isinstance(error, RetryLater) and error.reached) or (
                     error.queued and now - began < _QUEUED_FOR_LIMITS * limit_s
                 ):
                     reached_since = now
                 if breaks >= _MOST_BREAKS:
-                    return Result("the copy was broken off again and again", is_temporary=True)
+                    return TransferResult(
+                        "the copy was broken off again and again", is_temporary=True
+                    )
                 overdue = now - reached_since > min(_HOST_PATIENCE_S, limit_s)
                 if overdue or now - began > _SERVER_PATIENCE_S or not self._patient:
-                    return Result(describe_error(error), is_temporary=True)
+                    return TransferResult(describe_error(error), is_temporary=True)
             self._progress()
             self._pause(pause_s)
             pause_s = min(pause_s * 2, _PAUSES_S[1])
 
-    def _stage(self, key: str, path: bytes, tmpdir: bytes, line: Line) -> Result:
+    def _stage(
+        self, key: str, path: bytes, tmpdir: bytes, line: BrokeredConnection
+    ) -> TransferResult:
         line.send((transfer_server.MOVE, key, False))
         if key.startswith(output_paths.STAGE_IN):
-            return Result(transfer_protocol.receive(line, path, self._progress))
+            return TransferResult(transfer_protocol.receive(line, path, self._progress))
         transfer_protocol.send(line, transfer_protocol.matching(path), self._progress, tmpdir)
-        return Result(str(line.receive()))
+        return TransferResult(str(line.receive()))
 
-    def _deliver(self, key: str, parcel: Parcel, line: Line) -> Result:
+    def _deliver(
+        self, key: str, parcel: OutputTransfer, line: BrokeredConnection
+    ) -> TransferResult:
         age_s = 0.0  # Not a time, because the two hosts' clocks may differ.
         with suppress(OSError):
             age_s = time.time() - os.path.getmtime(parcel.path)
@@ -195,9 +201,11 @@ class Shipping:
         self._begun.add(key)
         transfer_protocol.send(line, [parcel.path], self._progress)
         reply = line.receive()
-        return Result(reply) if isinstance(reply, str) else Result("", False, *reply)
+        return (
+            TransferResult(reply) if isinstance(reply, str) else TransferResult("", False, *reply)
+        )
 
-    def _open(self, host: str, timeout_s: float) -> Line:
+    def _open(self, host: str, timeout_s: float) -> BrokeredConnection:
         sender = self.sender
         request: dict[str, object] = {
             "type": "send",
@@ -206,4 +214,4 @@ class Shipping:
             "node": sender.node,
             "host": host,
         }
-        return Line(Home(sender.home).client_socket, request, timeout_s)
+        return BrokeredConnection(StateDirectory(sender.home).client_socket, request, timeout_s)

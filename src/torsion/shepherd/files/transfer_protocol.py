@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from torsion.pbs.escaping import describe_error
-from torsion.protocol.streams.brokered_connection import Line
+from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.files.output_delivery import is_special, status_of
 from torsion.shepherd.files.output_stream import open_afresh
 from torsion.shepherd.journal import write_all
@@ -27,7 +27,9 @@ def matching(pattern: bytes) -> list[bytes]:
     return [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern)) or [pattern]
 
 
-def send(line: Line, sources: list[bytes], progress: Progress, tmpdir: bytes = b"") -> str:
+def send(
+    line: BrokeredConnection, sources: list[bytes], progress: Progress, tmpdir: bytes = b""
+) -> str:
     """Returns why not all could be read, which the receiver is told too.
 
     `tmpdir` is about to be removed, so a link that leads into it is sent as what it leads to.
@@ -46,7 +48,7 @@ def send(line: Line, sources: list[bytes], progress: Progress, tmpdir: bytes = b
 
 
 def receive(
-    line: Line,
+    line: BrokeredConnection,
     target: bytes,
     progress: Progress,
     open_target: Callable[[], int] | None = None,

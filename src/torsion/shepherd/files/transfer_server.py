@@ -13,10 +13,10 @@ from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.spool import PARTIAL_SUFFIX
-from torsion.protocol.streams.brokered_connection import Line
+from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.files import output_delivery, transfer_protocol
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.system import switch_user
 
 MOVE, PROBE, READ = "move", "probe", "read"
@@ -49,10 +49,10 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
             if os.environ.get("TORSION_READS"):  # An expired account's output is still delivered.
                 switch_user.require_open(account)
             switch_user.become(account, gid)
-    except (switch_user.Unwelcome, OSError) as error:
+    except (switch_user.UserNotValid, OSError) as error:
         request["failure"] = str(error)
     with suppress(OSError, PbsError):
-        line = Line(socket_path, request, int(limit_s))
+        line = BrokeredConnection(socket_path, request, int(limit_s))
         errand = line.await_connection()
         os.umask(errand["umask"])
         while True:
@@ -75,7 +75,11 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
 
 
 def _receive(
-    line: Line, path: bytes, naming: Naming, start_count: int, progress: transfer_protocol.Progress
+    line: BrokeredConnection,
+    path: bytes,
+    naming: Naming,
+    start_count: int,
+    progress: transfer_protocol.Progress,
 ) -> str | tuple[bytes, bytes]:
     """Returns why it failed, or what was added to its name and to that of a file it displaced."""
     if not _SUFFIX.fullmatch(naming.suffix):
@@ -92,7 +96,7 @@ def _receive(
     target = b"%s.job%d" % (wanted, naming.job_number) if is_late else wanted
     if target == path:
         output_delivery.set_aside(path, start_count)
-    draft, displaced = output_delivery.Draft(target), b""
+    draft, displaced = output_delivery.PartialFile(target), b""
     if target == path and _is_written_since(path, began_at, even_if_empty=False):
         displaced = output_delivery.keep_copy(path, naming.job_number, progress)
     try:
@@ -123,7 +127,7 @@ def _is_written_since(path: bytes, moment: float | None, *, even_if_empty: bool)
 
 def _read(path: bytes, home_path: str, user: str, offset: int) -> tuple[bytes, int] | str:
     """A piece and the file's size, or why not. A path that is not absolute is in the spool."""
-    home = Home(home_path)
+    home = StateDirectory(home_path)
     spool = f"{home.undelivered}/{user}" if home.roles() else home.undelivered
     try:
         descriptor = os.open(os.path.join(os.fsencode(spool), path), os.O_RDONLY | os.O_NONBLOCK)

@@ -9,7 +9,7 @@ import json
 import re
 from contextlib import suppress
 
-from torsion.shepherd.job.login_shell import Changes
+from torsion.shepherd.job.login_shell import LoginChanges
 
 # Each holds the folder of the active environment.
 _FOLDER_VARIABLES = (b"VIRTUAL_ENV", b"CONDA_PREFIX")
@@ -43,7 +43,7 @@ class ActiveEnvironment:
             if not name.startswith(_ACTIVATION_VARIABLES)
         }
 
-    def kept_in(self, changes: Changes) -> Changes:
+    def kept_in(self, changes: LoginChanges) -> LoginChanges:
         """The login's changes, less those that would spoil the environment."""
         others = [
             folder for folder in _folders_in(changes.variables) if folder not in self._folders

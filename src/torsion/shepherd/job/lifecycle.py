@@ -7,7 +7,7 @@ import resource
 import signal
 import time
 
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted, describe_error, one_line
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
@@ -15,19 +15,27 @@ from torsion.shepherd import messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import quiesce
 from torsion.shepherd.files.inode_cache import SpareFolder
-from torsion.shepherd.files.job_output import Outputs
+from torsion.shepherd.files.job_output import JobOutput
 from torsion.shepherd.files.tmpdir_and_staging import Workspace
-from torsion.shepherd.files.transfer_client import Sender, Shipping
+from torsion.shepherd.files.transfer_client import TransferClient, TransferSource
 from torsion.shepherd.job import out_of_memory, output_readers, prologue_epilogue
 from torsion.shepherd.job.process_tree import UNKILLABLE_AFTER_S
-from torsion.shepherd.job.start_script import Failed, Script, starting_variables
-from torsion.shepherd.job.wait_loop import Watch
+from torsion.shepherd.job.start_script import Script, ScriptNotStarted, starting_variables
+from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End, Holdings, Image, Method, Remarks, Task, Template
-from torsion.shepherd.progress import Ledger
+from torsion.shepherd.messages import (
+    CheckpointMethod,
+    EndFields,
+    ExecutorState,
+    ImageFields,
+    LaunchSpec,
+    Remarks,
+    RunOrder,
+)
+from torsion.shepherd.progress import ProgressRecorder
 from torsion.shepherd.tasks import x11
-from torsion.shepherd.tasks.task_server import Setting
-from torsion.state_directory import Home
+from torsion.shepherd.tasks.task_server import TaskDefaults
+from torsion.state_directory import StateDirectory
 from torsion.system import switch_user
 from torsion.system.launch_process import tightened
 
@@ -37,24 +45,24 @@ _LEASE_MARGIN_S = 5.0
 # The longest that one attempt to reach a courier can take.
 _REACH_MARGIN_S = 45.0
 _NOT_SET_UP = (exit_status.SETUP_FAILED, exit_status.NO_SHELL)
-_STOPPED = End(messages.NEVER_BEGAN, "it was stopped before it began")
+_STOPPED = EndFields(messages.NEVER_BEGAN, "it was stopped before it began")
 
 
 class _Abandoned(Exception):
     """The run ends before its script, as `end` says."""
 
-    def __init__(self, end: End) -> None:
+    def __init__(self, end: EndFields) -> None:
         self.end = end
 
 
-class Tending:
+class JobLifecycle:
     def __init__(
         self,
         channel: Channel,
-        template: Template,
-        task: Task,
-        account: Account,
-        ledger: Ledger,
+        template: LaunchSpec,
+        task: RunOrder,
+        account: UserAccount,
+        ledger: ProgressRecorder,
         spare: SpareFolder,
         oom_evidence: out_of_memory.OomEvidence | None,
     ) -> None:
@@ -65,14 +73,14 @@ class Tending:
         self._task = task
         self._account = account
         self._ledger = ledger
-        self._watch = watch = Watch(channel, task, ledger, template)
+        self._watch = watch = WaitLoop(channel, task, ledger, template)
         self.flock = watch.flock
         self._notes: list[str] = []
         node = template.final_variables[b"PBS_MSHOST"].decode()
         job_id = task.variables[b"PBS_JOBID"].decode()
-        sender = Sender(template.home, node, job_id, task.attempt, template.setup_limit_s)
-        self._shipping = Shipping(sender, watch.pause, self._make_progress)
-        self._outputs = Outputs(template, task, self._shipping, self._make_progress)
+        sender = TransferSource(template.home, node, job_id, task.attempt, template.setup_limit_s)
+        self._shipping = TransferClient(sender, watch.pause, self._make_progress)
+        self._outputs = JobOutput(template, task, self._shipping, self._make_progress)
         self._hooks = prologue_epilogue.Hooks(template, task, account, watch.pause)
         self._script = Script(template, task, account, watch, self._outputs)
         variables = starting_variables(template, account) if task.staged else {}
@@ -88,7 +96,7 @@ class Tending:
         self._restored_pid = 0
         self._keeps_files = bool(self._origin and self._origin.in_place)
 
-    def run(self, remarks: Remarks) -> End:
+    def run(self, remarks: Remarks) -> EndFields:
         try:
             self._set_up(remarks)
             end = self._serve_tasks() if self._template.rank else self._run_job()
@@ -98,7 +106,7 @@ class Tending:
             if self._script.began:
                 raise
             users_own = error.errno in (errno.EACCES, errno.EDQUOT)
-            end = End(
+            end = EndFields(
                 messages.UNWELCOME if users_own else messages.NEVER_BEGAN, describe_error(error)
             )
         self._watch.setting = None
@@ -106,7 +114,7 @@ class Tending:
         self._watch.close()
         return self._wrap_up(end)
 
-    def salvage(self, remarks: Remarks, end: End) -> End:
+    def salvage(self, remarks: Remarks, end: EndFields) -> EndFields:
         """Finishes for a deputy that was killed."""
         os.umask(self._template.umask)
         self._outputs.keeps_spool = self._keeps_files
@@ -173,7 +181,7 @@ class Tending:
             os.chdir(home)
         except OSError as error:
             note = f"cannot enter the home of {template.user}, {one_line(home)}: {error.strerror}"
-            raise _Abandoned(End(messages.UNWELCOME, note)) from None
+            raise _Abandoned(EndFields(messages.UNWELCOME, note)) from None
 
     def _make_workspace(self) -> None:
         origin = self._origin
@@ -184,9 +192,9 @@ class Tending:
                 self._workspace.recreate()
             except OSError as error:
                 note = f"cannot make its TMPDIR again: {describe_error(error)}"
-                raise _Abandoned(End(messages.UNRESTORED, note)) from None
+                raise _Abandoned(EndFields(messages.UNRESTORED, note)) from None
 
-    def _restore(self, origin: Image) -> None:
+    def _restore(self, origin: ImageFields) -> None:
         watch = self._watch
         if self._template.enclosed:
             self.flock.clear(0)  # What a prologue left could have a pid that the job needs.
@@ -201,13 +209,13 @@ class Tending:
             if not refusal:
                 self._outputs.resume(origin.outputs)
         except OSError as error:
-            refusal = End(messages.UNRESTORED, describe_error(error))
+            refusal = EndFields(messages.UNRESTORED, describe_error(error))
         if refusal:
             self.flock.look_for_more()
             self.flock.kill()
             if not origin.in_place:
                 self._outputs.remove_spool()
-            raise _Abandoned(End(*refusal))
+            raise _Abandoned(EndFields(*refusal))
         self._keeps_files = False
 
     def _open_display(self) -> None:
@@ -221,7 +229,7 @@ class Tending:
     def _stage_in(self) -> None:
         self._stage_in_by = boot_clock() + self._template.setup_limit_s
         if failure := self._workspace.stage_in(self._shipping):
-            raise _Abandoned(End(messages.FINISHED, failure, exit_status.SETUP_FAILED))
+            raise _Abandoned(EndFields(messages.FINISHED, failure, exit_status.SETUP_FAILED))
         self._stage_in_by = math.inf
         self._expect_step()
 
@@ -232,7 +240,7 @@ class Tending:
             raise _Abandoned(_STOPPED)
         if boot_clock() > self._stage_in_by:
             note = f"stagein did not finish within {limit_s} s"
-            raise _Abandoned(End(messages.FINISHED, note, exit_status.SETUP_FAILED))
+            raise _Abandoned(EndFields(messages.FINISHED, note, exit_status.SETUP_FAILED))
 
     def _run_user_prologue(self) -> None:
         if end := self._run_user_hook(prologue_epilogue.USER_PROLOGUE, None).as_prologue():
@@ -244,11 +252,11 @@ class Tending:
         if failure := self._run_user_hook(prologue_epilogue.OWN_PROLOGUE, None).failure:
             status, note, _ = self._watch.stop_order or (exit_status.SETUP_FAILED, "", 0)
             self._tell_user(failure)
-            raise _Abandoned(End(messages.FINISHED, note, status))
+            raise _Abandoned(EndFields(messages.FINISHED, note, status))
 
-    def _run_user_hook(self, role: str, end: End | None) -> prologue_epilogue.Outcome:
+    def _run_user_hook(self, role: str, end: EndFields | None) -> prologue_epilogue.HookResult:
         if role not in self._task.hooks:
-            return prologue_epilogue.Outcome()
+            return prologue_epilogue.HookResult()
         self._expect_step()
         os.chdir(self._account.home if os.access(self._account.home, os.X_OK) else "/")
         streams = (self._outputs.output.descriptor, self._outputs.error.descriptor)
@@ -256,7 +264,7 @@ class Tending:
         self.flock.look_for_more()
         return outcome
 
-    def _serve_tasks(self) -> End:
+    def _serve_tasks(self) -> EndFields:
         """A sister runs nothing but what the script starts on it."""
         self._watch.setting = self._task_setting
         self._watch.admit_signals()
@@ -264,7 +272,7 @@ class Tending:
         assert self._watch.verdict is not None
         return self._clear_away(self._watch.verdict.exit_status)
 
-    def _run_job(self) -> End:
+    def _run_job(self) -> EndFields:
         watch = self._watch
         watch.begin(boot_clock() - self._task.used_before_s)
         self._ledger.expect_word_within(math.inf)
@@ -281,7 +289,7 @@ class Tending:
                 watch.until_leader_exits()
             elif end := self._run_between_checkpoints(self._template.method):
                 return end
-        except Failed as failure:
+        except ScriptNotStarted as failure:
             self._tell_user(failure.note)
             return self._clear_away(failure.status)
         if not (watch.verdict or self.flock.empty or self._template.interactive):
@@ -305,10 +313,10 @@ class Tending:
         self._notes.append(doubt)
         return killed
 
-    def _run_between_checkpoints(self, method: Method) -> End | None:
+    def _run_between_checkpoints(self, method: CheckpointMethod) -> EndFields | None:
         """Returns the run's end if it stops at one."""
-        holdings = Holdings(self.flock.leader, self._workspace.tmpdir, self._outputs.paths())
-        own_checkpoints = quiesce.Posing(
+        holdings = ExecutorState(self.flock.leader, self._workspace.tmpdir, self._outputs.paths())
+        own_checkpoints = quiesce.Quiescer(
             self._channel, self._watch, method, self._task, holdings, self._save_output
         )
         image = own_checkpoints.run()
@@ -331,18 +339,18 @@ class Tending:
         watch.until(lambda: watch.terminal_keeper, boot_clock() + _TERMINAL_WITHIN_S)
         if not watch.terminal_keeper and not watch.verdict:
             note = f"its qsub -I did not connect within {_TERMINAL_WITHIN_S:.0f} s"
-            raise Failed(exit_status.SETUP_FAILED, note)
+            raise ScriptNotStarted(exit_status.SETUP_FAILED, note)
 
-    def _task_setting(self) -> Setting:
-        template, home = self._template, Home(self._template.home)
+    def _task_setting(self) -> TaskDefaults:
+        template, home = self._template, StateDirectory(self._template.home)
         variables = template.final_variables | self._task.variables | template.named_variables
         limits = tightened((), template.limits)
         commands = os.fsencode(home.commands)
-        return Setting(
+        return TaskDefaults(
             home.client_socket, variables, commands, self._account.home, limits, template.niceness
         )
 
-    def _clear_away(self, status: int) -> End:
+    def _clear_away(self, status: int) -> EndFields:
         watch, flock, verdict = self._watch, self.flock, self._watch.verdict
         watch.setting = None
         ended_at, walltime_s = time.time(), watch.used_s(boot_clock())
@@ -364,9 +372,11 @@ class Tending:
             self._notes.append(f"killed {left} that the script left running")
         usage = (walltime_s, flock.cpu_s, self._largest_process_kb(), 0)
         login_s = self._script.login_s
-        return End(messages.FINISHED, "", status, ended_at, flock.leader, usage, login_s=login_s)
+        return EndFields(
+            messages.FINISHED, "", status, ended_at, flock.leader, usage, login_s=login_s
+        )
 
-    def _wrap_up(self, end: End) -> End:
+    def _wrap_up(self, end: EndFields) -> EndFields:
         task, watch = self._task, self._watch
         ran = end.usage is not None
         goes_on = end.ending == messages.CHECKPOINTED or (self._origin and not ran)
@@ -394,7 +404,7 @@ class Tending:
             self._ledger.concluded(end)
         return self._deliver(end, ran=ran and not goes_on, requeued=requeued)
 
-    def _run_user_epilogues(self, end: End) -> None:
+    def _run_user_epilogues(self, end: EndFields) -> None:
         if end.ending == messages.CHECKPOINTED:
             self._outputs.deliver(PARTIAL_SUFFIX)  # So that nothing is added to it.
         elif failure := self._run_user_hook(prologue_epilogue.OWN_EPILOGUE, end).failure:
@@ -402,7 +412,7 @@ class Tending:
         self._notes.append(self._run_user_hook(prologue_epilogue.USER_EPILOGUE, end).failure)
         self.flock.clear(0)
 
-    def _deliver(self, end: End, *, ran: bool, requeued: bool) -> End:
+    def _deliver(self, end: EndFields, *, ran: bool, requeued: bool) -> EndFields:
         self._expect_step()
         if ran and self._task.staged:
             for failure in self._workspace.stage_out(self._shipping):

@@ -22,7 +22,7 @@ _UNINTERESTING = {DUMP_VARIABLE, b"_", b"OLDPWD"}
 SHELLS = b"sh ash dash ksh ksh93 mksh csh tcsh bash zsh fish".split()
 
 
-class Changes(NamedTuple):
+class LoginChanges(NamedTuple):
     variables: dict[bytes, bytes]
     unset: list[bytes]
     umask: int | None
@@ -30,7 +30,7 @@ class Changes(NamedTuple):
     path_start: bytes = b""  # Folders that go ahead of the submitted PATH.
 
 
-NO_CHANGES = Changes({}, [], None, ())
+NO_CHANGES = LoginChanges({}, [], None, ())
 
 
 def shell_arguments(shell: bytes) -> list[bytes]:
@@ -39,7 +39,7 @@ def shell_arguments(shell: bytes) -> list[bytes]:
     return [b"-" + name, *([b"--login"] if name == b"bash" else []), b"-c", DUMP_COMMAND]
 
 
-def parse_dump(dump: bytes, given: dict[bytes, bytes], umask: int) -> Changes | None:
+def parse_dump(dump: bytes, given: dict[bytes, bytes], umask: int) -> LoginChanges | None:
     """None if the shell did not get as far as writing it all."""
     umask_line, _, rest = dump.partition(b"\n")
     block, _, limit_table = rest.rpartition(b"\0")
@@ -51,7 +51,7 @@ def parse_dump(dump: bytes, given: dict[bytes, bytes], umask: int) -> Changes | 
     if not limit_table.startswith(b"Limit"):
         return None
     found = split_variables(block)
-    return Changes(
+    return LoginChanges(
         {
             name: value
             for name, value in found.items()

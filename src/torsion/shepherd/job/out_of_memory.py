@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from torsion.pbs import exit_status
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import Verdict
-from torsion.system.cgroups import Cgroup, Layout
+from torsion.shepherd.messages import KillReason
+from torsion.system.cgroups import Cgroup, CgroupLayout
 
 # The kernel adds a thousandth of the node's memory to a process's size for each point. So any job
 # that reserved nothing is killed before any that is held to what it reserved.
 RESERVED_SCORE, UNENFORCED_SCORE, UNRESERVED_SCORE = 0, 500, 1000
-NODE_RAN_OUT = Verdict(exit_status.OVER_MEMORY, "job killed: its node ran out of memory", 0)
+NODE_RAN_OUT = KillReason(exit_status.OVER_MEMORY, "job killed: its node ran out of memory", 0)
 _SCORE_FILE = "/proc/self/oom_score_adj"
 _COUNT_IS_RECENT_S = 1.0
 _TOO_SHORT_S = 0.1  # To use up a node's memory.
@@ -52,7 +52,7 @@ class OomEvidence:
             self.close()  # A fresh group starts from a clean count.
         if layout and not self._cgroup:
             with suppress(OSError):
-                self._cgroup = Cgroup(Layout(*layout))
+                self._cgroup = Cgroup(CgroupLayout(*layout))
                 try:
                     self._cgroup.enter()
                 except OSError:

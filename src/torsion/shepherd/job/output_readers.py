@@ -8,7 +8,7 @@ import stat
 from contextlib import suppress
 
 from torsion.shepherd.job import process_tree
-from torsion.shepherd.job.wait_loop import Watch
+from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.journal import boot_clock
 from torsion.system.processes import Process
 
@@ -18,7 +18,7 @@ _IDLE_AFTER_S = 2.0
 _STARTS_WITHIN_S = 1.0
 
 
-def let_finish(watch: Watch, limit_s: float) -> None:
+def let_finish(watch: WaitLoop, limit_s: float) -> None:
     """The walltime and orders to stop hold meanwhile."""
     busy_at = began_at = boot_clock()
     cpu_ticks = 0

@@ -17,10 +17,10 @@ UNKILLABLE_AFTER_S = 30.0
 
 def members() -> list[processes.Process]:
     """Parents first."""
-    return processes.Family(processes.everyone()).descendants(os.getpid())
+    return processes.ProcessTable(processes.everyone()).descendants(os.getpid())
 
 
-class Flock:
+class ProcessTree:
     def __init__(self, pause: Callable[[float], None]) -> None:
         self._pause = pause
         self.leader = 0

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
 from torsion.pbs.units import format_duration
 from torsion.shepherd import messages
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import End, Remarks, Task, Template
-from torsion.system.launch_process import Launch, pooled
+from torsion.shepherd.messages import EndFields, LaunchSpec, Remarks, RunOrder
+from torsion.system.launch_process import ProcessSpec, pooled
 
 PROLOGUE, USER_PROLOGUE = "prologue", "prologue.user"
 EPILOGUE, USER_EPILOGUE, PRECANCEL = "epilogue", "epilogue.user", "epilogue.precancel"
@@ -31,22 +31,26 @@ _PASSED_ON = (
 _PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-class Outcome(NamedTuple):
+class HookResult(NamedTuple):
     code: int | None = 0  # None if it did not exit.
     failure: str = ""
 
-    def as_prologue(self) -> End | None:
+    def as_prologue(self) -> EndFields | None:
         """How the run ends, unless it may go on."""
         if not self.failure:
             return None
         if self.code == _ABORT:
-            return End(messages.FINISHED, self.failure, exit_status.SETUP_FAILED)
-        return End(messages.NEVER_BEGAN, self.failure)
+            return EndFields(messages.FINISHED, self.failure, exit_status.SETUP_FAILED)
+        return EndFields(messages.NEVER_BEGAN, self.failure)
 
 
 class Hooks:
     def __init__(
-        self, template: Template, task: Task, account: Account, pause: Callable[[float], None]
+        self,
+        template: LaunchSpec,
+        task: RunOrder,
+        account: UserAccount,
+        pause: Callable[[float], None],
     ) -> None:
         self._template = template
         self._task = task
@@ -57,19 +61,19 @@ class Hooks:
         self,
         role: str,
         streams: tuple[int, int],
-        end: End | None = None,
+        end: EndFields | None = None,
         cancelled: Callable[[], object] = bool,
-    ) -> Outcome:
+    ) -> HookResult:
         """In the present directory. An epilogue is given the run's `end`."""
         path = self._task.hooks.get(role)
         if path is None:
-            return Outcome()
+            return HookResult()
         name, limit_s = one_line(os.path.basename(path)), self._template.setup_limit_s
         if role in (OWN_PROLOGUE, OWN_EPILOGUE):
             name = f"job's {role} {one_line(path)}"
         try:
             pid = pooled(
-                Launch(
+                ProcessSpec(
                     path,
                     [path, *self._arguments(end)],
                     variables(self._template, self._task),
@@ -77,7 +81,7 @@ class Hooks:
                 )
             )
         except OSError as error:
-            return Outcome(None, f"the {name} cannot be run: {error.strerror}")
+            return HookResult(None, f"the {name} cannot be run: {error.strerror}")
         give_up_at = boot_clock() + limit_s
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             if (late := boot_clock() >= give_up_at) or cancelled():
@@ -85,18 +89,18 @@ class Hooks:
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
                 why = f"did not finish within {limit_s} s" if late else "was cut short"
-                return Outcome(None, f"the {name} {why}")
+                return HookResult(None, f"the {name} {why}")
             self._pause(give_up_at - boot_clock())
         code = os.waitstatus_to_exitcode(ended[1])
         how = f"exited with {code}" if code >= 0 else f"was ended by signal {-code}"
-        return Outcome(code, f"the {name} {how}" if code else "")
+        return HookResult(code, f"the {name} {how}" if code else "")
 
     def run_as_daemon(
-        self, role: str, end: End | None = None, cancelled: Callable[[], object] = bool
-    ) -> tuple[Outcome, Remarks]:
+        self, role: str, end: EndFields | None = None, cancelled: Callable[[], object] = bool
+    ) -> tuple[HookResult, Remarks]:
         """Its output is collected, because only the user may open the job's files."""
         if role not in self._task.hooks:
-            return Outcome(), Remarks()
+            return HookResult(), Remarks()
         os.chdir(os.path.dirname(self._task.hooks[role]))
         os.umask(0o022)
         scratch = self._task.journal + b"~"
@@ -105,10 +109,10 @@ class Hooks:
             texts = [os.pread(file.fileno(), _MOST_OUTPUT_BYTES, 0) for file in (output, error)]
         os.chdir("/")
         if outcome.failure and (lines := (texts[1].strip() or texts[0].strip()).splitlines()):
-            outcome = Outcome(outcome.code, f"{outcome.failure} ({one_line(lines[-1][:200])})")
+            outcome = HookResult(outcome.code, f"{outcome.failure} ({one_line(lines[-1][:200])})")
         return outcome, Remarks(texts[0], texts[1])
 
-    def _arguments(self, end: End | None) -> list[bytes]:
+    def _arguments(self, end: EndFields | None) -> list[bytes]:
         own, account = self._task.variables, self._account
         resources, queue, charged = self._template.hook_facts
         names = (os.fsencode(account.user), os.fsencode(account.group))
@@ -124,7 +128,7 @@ class Hooks:
         return [*first, b"%d" % end.session, resources, used.encode(), *last]
 
 
-def variables(template: Template, task: Task) -> dict[bytes, bytes]:
+def variables(template: LaunchSpec, task: RunOrder) -> dict[bytes, bytes]:
     """Of what the user submitted, only the working directory reaches a script that is root."""
     known = dict(os.environb) | template.final_variables | task.variables
     known[b"PBS_O_WORKDIR"] = template.variables.get(b"PBS_O_WORKDIR", b"")

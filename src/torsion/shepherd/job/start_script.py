@@ -5,23 +5,23 @@ import os
 from contextlib import ExitStack, suppress
 from functools import cache
 
-from torsion.model.user import Account
+from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
 from torsion.shepherd import messages
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.shepherd.files.job_output import Outputs
+from torsion.shepherd.files.job_output import JobOutput
 from torsion.shepherd.job import active_environment, login_shell
-from torsion.shepherd.job.wait_loop import Watch
+from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import Task, Template
-from torsion.state_directory import Home
-from torsion.system.launch_process import Launch, launcher_for, tightened
+from torsion.shepherd.messages import LaunchSpec, RunOrder
+from torsion.state_directory import StateDirectory
+from torsion.system.launch_process import ProcessSpec, launcher_for, tightened
 
 _NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
-class Failed(Exception):
+class ScriptNotStarted(Exception):
     """The script cannot be started, through the job's own fault."""
 
     def __init__(self, status: int, note: str) -> None:
@@ -30,17 +30,17 @@ class Failed(Exception):
 
 @cache
 def _commands_in(home: str) -> bytes:
-    return os.fsencode(Home(home).commands)
+    return os.fsencode(StateDirectory(home).commands)
 
 
-def starting_variables(template: Template, account: Account) -> dict[bytes, bytes]:
+def starting_variables(template: LaunchSpec, account: UserAccount) -> dict[bytes, bytes]:
     user, shell = os.fsencode(account.user), template.named_shell or account.shell
     own = {b"HOME": account.home, b"LOGNAME": user, b"USER": user, b"SHELL": shell}
     return template.variables | own
 
 
 def site_arguments(
-    session: int, task: Task, account: Account, folder: bytes, name: str
+    session: int, task: RunOrder, account: UserAccount, folder: bytes, name: str
 ) -> list[bytes]:
     """Those that TORQUE gives both its checkpoint script and its restart script."""
     names = map(os.fsencode, (account.user, account.group))
@@ -50,11 +50,11 @@ def site_arguments(
 class Script:
     def __init__(
         self,
-        template: Template,
-        task: Task,
-        account: Account,
-        watch: Watch,
-        outputs: Outputs,
+        template: LaunchSpec,
+        task: RunOrder,
+        account: UserAccount,
+        watch: WaitLoop,
+        outputs: JobOutput,
     ) -> None:
         self._template = template
         self._task = task
@@ -74,7 +74,9 @@ class Script:
         """Unless the run is stopped during its login."""
         shell = self._template.named_shell
         if shell and not (os.path.isfile(shell) and os.access(shell, os.X_OK)):
-            raise Failed(exit_status.NO_SHELL, f"exec of shell '{one_line(shell)}' failed")
+            raise ScriptNotStarted(
+                exit_status.NO_SHELL, f"exec of shell '{one_line(shell)}' failed"
+            )
         self._variables[b"PWD"] = self._enter_start_dir()
         changes = self._log_in() if self._template.logs_in else login_shell.NO_CHANGES
         self._watch.verdict = self._watch.verdict or self._watch.stop_order
@@ -92,10 +94,10 @@ class Script:
             os.chdir(folder)
         except OSError as error:
             problem = f"cannot enter {one_line(folder)}: {error.strerror}"
-            raise Failed(exit_status.SETUP_FAILED, problem) from None
+            raise ScriptNotStarted(exit_status.SETUP_FAILED, problem) from None
         return folder
 
-    def _log_in(self) -> login_shell.Changes:
+    def _log_in(self) -> login_shell.LoginChanges:
         given = self._variables | self._template.final_variables | self._task.variables
         active = active_environment.ActiveEnvironment(given)
         began_at = boot_clock()
@@ -109,7 +111,7 @@ class Script:
             f"the login shell {one_line(self._login_shell)} ended before the script could start;"
             " mend your profile, or submit with -l login_shell=never"
         )
-        raise Failed(exit_status.SETUP_FAILED, note)
+        raise ScriptNotStarted(exit_status.SETUP_FAILED, note)
 
     def _run_login(self, variables: dict[bytes, bytes]) -> bytes:
         shell, limit_s = self._login_shell, self._template.setup_limit_s
@@ -125,15 +127,15 @@ class Script:
             variables = variables | {login_shell.DUMP_VARIABLE: dump_path}
             streams = (reading, self._outputs.output.descriptor, self._outputs.error.descriptor)
             arguments, niceness = login_shell.shell_arguments(shell), self._template.niceness
-            launch = Launch(shell, arguments, variables, streams, niceness=niceness)
+            launch = ProcessSpec(shell, arguments, variables, streams, niceness=niceness)
             self._launch(launch, is_login=True)
             self._watch.until_leader_exits(boot_clock() + limit_s)
             if self._watch.flock.leader_status is None and not self._watch.verdict:
                 note = f"the login shell did not finish within {limit_s} s"
-                raise Failed(exit_status.SETUP_FAILED, note)
+                raise ScriptNotStarted(exit_status.SETUP_FAILED, note)
             return dump.read()
 
-    def _start(self, changes: login_shell.Changes) -> None:
+    def _start(self, changes: login_shell.LoginChanges) -> None:
         template, task, variables = self._template, self._task, self._variables
         start_dir, shell = variables[b"PWD"], variables[b"SHELL"]
         variables.update(changes.variables)
@@ -159,7 +161,9 @@ class Script:
             os.umask(changes.umask)
         limits = tightened(changes.limits, template.limits)
         terminal, niceness = template.interactive, template.niceness
-        launch = Launch(arguments[0], arguments, variables, streams, limits, terminal, niceness)
+        launch = ProcessSpec(
+            arguments[0], arguments, variables, streams, limits, terminal, niceness
+        )
         self._launch(launch._replace(adopts=True) if template.enclosed else launch)
         os.umask(template.umask)
 
@@ -171,7 +175,7 @@ class Script:
                 return after_login
         return start_dir
 
-    def _launch(self, launch: Launch, *, is_login: bool = False) -> None:
+    def _launch(self, launch: ProcessSpec, *, is_login: bool = False) -> None:
         try:
             pid = launcher_for(launch)(launch)
         except OSError as error:
@@ -179,10 +183,12 @@ class Script:
                 raise
             program = one_line(launch.program)
             if is_login:
-                raise Failed(exit_status.NO_SHELL, f"exec of shell '{program}' failed") from None
+                raise ScriptNotStarted(
+                    exit_status.NO_SHELL, f"exec of shell '{program}' failed"
+                ) from None
             missing = error.errno == errno.ENOENT
             status = exit_status.NO_INTERPRETER if missing else exit_status.CANNOT_EXECUTE
             note = f"cannot run the script with '{program}': {error.strerror}"
-            raise Failed(status, note) from None
+            raise ScriptNotStarted(status, note) from None
         self.began = not is_login
         self._watch.follow(pid, is_script=self.began)

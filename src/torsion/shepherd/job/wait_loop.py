@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 from torsion.pbs import exit_status
 from torsion.shepherd import messages
 from torsion.shepherd.channel import Channel, close_all_but
-from torsion.shepherd.job.process_tree import Flock
+from torsion.shepherd.job.process_tree import ProcessTree
 from torsion.shepherd.job.suspend import Freezer
 from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import Call, Remarks, Task, Template, Verdict
-from torsion.shepherd.progress import Ledger
-from torsion.shepherd.tasks.task_server import Keeper, Setting, set_size
+from torsion.shepherd.messages import AttachRequest, KillReason, LaunchSpec, Remarks, RunOrder
+from torsion.shepherd.progress import ProgressRecorder
+from torsion.shepherd.tasks.task_server import TaskDefaults, TaskServer, set_size
 from torsion.shepherd.tasks.x11 import Display
 from torsion.system import processes
 
@@ -28,27 +28,29 @@ _ENFORCE_EVERY_S = 2.0
 _OF_CHECKPOINTS = (messages.POSE, messages.LEAVE, messages.SAVED, messages.RESTORE)
 
 
-def walltime_verdict(task: Task, used_s: float) -> Verdict:
+def walltime_verdict(task: RunOrder, used_s: float) -> KillReason:
     note = f"job killed: walltime {int(used_s)} exceeded limit {task.walltime_s}"
-    return Verdict(exit_status.OVER_WALLTIME, note, task.kill_delay_s)
+    return KillReason(exit_status.OVER_WALLTIME, note, task.kill_delay_s)
 
 
-class Watch:
-    def __init__(self, channel: Channel, task: Task, ledger: Ledger, template: Template) -> None:
+class WaitLoop:
+    def __init__(
+        self, channel: Channel, task: RunOrder, ledger: ProgressRecorder, template: LaunchSpec
+    ) -> None:
         self._channel = channel
         self._task = task
         self._ledger = ledger
-        self.flock = Flock(self.pause)
-        self.verdict: Verdict | None = None
-        self.stop_order: Verdict | None = None
+        self.flock = ProcessTree(self.pause)
+        self.verdict: KillReason | None = None
+        self.stop_order: KillReason | None = None
         self.requeues = False  # The job is to run again after that stop.
         self.may_go = False
-        self._check: Callable[[], tuple[float, Verdict | None]] | None = None
+        self._check: Callable[[], tuple[float, KillReason | None]] | None = None
         self._check_at = math.inf
         self.remarks: Remarks | None = None
         self.began_at = self._announce_at = math.inf
         # Calls are answered once there is a setting for tasks. The server repeats the others.
-        self.setting: Callable[[], Setting] | None = None
+        self.setting: Callable[[], TaskDefaults] | None = None
         self.terminal: int | None = None  # The master, until a keeper has it.
         self.display: Display | None = None  # Likewise.
         self.terminal_keeper: int | None = None
@@ -77,7 +79,7 @@ class Watch:
         self._ledger.spawned(pid)
 
     def check_regularly(
-        self, check: Callable[[], tuple[float, Verdict | None]], first_s: float
+        self, check: Callable[[], tuple[float, KillReason | None]], first_s: float
     ) -> None:
         """`check` returns how soon to call it again, and why the run must be ended, if it must."""
         self._check, self._check_at = check, boot_clock() + first_s
@@ -123,7 +125,7 @@ class Watch:
                 self.verdict = walltime_verdict(task, used_s)
             if self.terminal_keeper in self.flock.ended and not self.verdict:
                 note = "job killed: its terminal was hung up"
-                self.verdict = Verdict(exit_status.HUNG_UP, note, task.kill_delay_s)
+                self.verdict = KillReason(exit_status.HUNG_UP, note, task.kill_delay_s)
 
     @property
     def suspended(self) -> bool:
@@ -140,11 +142,11 @@ class Watch:
         channel.wait(seconds)
         if self._task.guarded and not channel.connected:
             # Without its shepherd, nothing would record this run or hold it to its limits.
-            self.stop_order, self.remarks = Verdict(exit_status.LOST, "", 0), Remarks()
+            self.stop_order, self.remarks = KillReason(exit_status.LOST, "", 0), Remarks()
         while channel.inbox:
             kind, *fields = channel.inbox.pop(0)
             if kind == messages.STOP:
-                self.stop_order = self.stop_order or Verdict(*fields)
+                self.stop_order = self.stop_order or KillReason(*fields)
             elif kind == messages.REQUEUE:
                 self.requeues = True
             elif kind == messages.GO:
@@ -164,7 +166,7 @@ class Watch:
                 self.remarks = Remarks(*fields)
             elif kind == messages.CALL and self.setting and (fields[2] or not self._freezer):
                 with suppress(OSError):
-                    self._answer(Call(*fields), self.setting)
+                    self._answer(AttachRequest(*fields), self.setting)
 
     def close(self) -> None:
         while self._keepers:
@@ -212,7 +214,7 @@ class Watch:
             self._ledger.set_clock(self.began_at, used_s)
         self._channel.stand(messages.PAUSE, turn, used_s, now)
 
-    def _answer(self, call: Call, setting: Callable[[], Setting]) -> None:
+    def _answer(self, call: AttachRequest, setting: Callable[[], TaskDefaults]) -> None:
         if self.began_at == math.inf:
             self.begin(boot_clock() - call.elapsed_s)  # A sister's walltime is the first node's.
             self._warned_through_s = call.elapsed_s  # Too late for an earlier warning.
@@ -229,7 +231,7 @@ class Watch:
             self._start_keeper(call, setting())
         os.write(self._keepers[call.session][1], call.ticket)
 
-    def _start_keeper(self, call: Call, setting: Setting) -> None:
+    def _start_keeper(self, call: AttachRequest, setting: TaskDefaults) -> None:
         terminal, display = (self.terminal, self.display) if call.terminal else (None, None)
         if call.terminal and terminal is not None:
             set_size(terminal, *call.terminal)
@@ -254,14 +256,14 @@ class Watch:
 
 
 def _be_keeper(
-    setting: Setting, tickets: int, terminal: int | None, display: Display | None
+    setting: TaskDefaults, tickets: int, terminal: int | None, display: Display | None
 ) -> NoReturn:
     try:
         close_all_but(
             tickets, -1 if terminal is None else terminal, display.listener if display else -1
         )
         processes.rename(processes.KEEPER_NAME)
-        Keeper(setting, tickets, terminal, display).serve()
+        TaskServer(setting, tickets, terminal, display).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

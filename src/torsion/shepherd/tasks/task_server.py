@@ -18,11 +18,11 @@ from torsion.pbs import exit_status
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 from torsion.protocol.streams import resumable_stream
-from torsion.protocol.streams.brokered_connection import Line
+from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.channel import signal_pipe
 from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.tasks.x11 import Display, DisplayTunnels
-from torsion.system.launch_process import Launch, Limit, launcher_for
+from torsion.system.launch_process import Limit, ProcessSpec, launcher_for
 
 TICKET_BYTES = 16
 _PIECE_BYTES = 64 * 1024
@@ -33,7 +33,7 @@ _ABANDONED_AFTER_S = 900.0
 _LAST_WORDS_WITHIN_S = 1.5
 
 
-class Setting(NamedTuple):
+class TaskDefaults(NamedTuple):
     """What this node gives each task, whatever the client sends."""
 
     socket_path: str
@@ -49,14 +49,14 @@ def set_size(terminal: int, rows: int, columns: int) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
 
 
-class Keeper:
+class TaskServer:
     def __init__(
-        self, setting: Setting, tickets: int, terminal: int | None, display: Display | None
+        self, setting: TaskDefaults, tickets: int, terminal: int | None, display: Display | None
     ) -> None:
         self._setting = setting
         self._tickets = tickets
         self._terminal = self._input = terminal
-        self._tether = resumable_stream.Tether()
+        self._tether = resumable_stream.ResumableStream()
         self._tunnels = DisplayTunnels(self._tether, display) if display else None
         self._wakeups = signal_pipe()
         self._variables: dict[bytes, bytes] = {}
@@ -138,7 +138,7 @@ class Keeper:
             return
         with suppress(OSError, PbsError):
             request: dict[str, object] = {"type": "pickup", "ticket": ticket}
-            line = Line(self._setting.socket_path, request, _PICK_UP_WITHIN_S)
+            line = BrokeredConnection(self._setting.socket_path, request, _PICK_UP_WITHIN_S)
             line.await_connection()
             self._tether.attach(line)
             self._last_ticket = ticket
@@ -233,7 +233,7 @@ class Keeper:
             streams = (pipes[2][0] if fed else 0, pipes[0][1], pipes[1][1])
             program, variables = self._find(arguments[0]), self._variables | variables
             limits, niceness = self._setting.limits, self._setting.niceness
-            launch = Launch(program, arguments, variables, streams, limits, niceness=niceness)
+            launch = ProcessSpec(program, arguments, variables, streams, limits, niceness=niceness)
             self._tasks[launcher_for(launch)(launch)] = task
         except OSError as error:
             for pair in pipes:

@@ -9,7 +9,7 @@ from itertools import count
 from typing import NamedTuple
 
 from torsion.protocol.streams import tunnels, xauthority
-from torsion.protocol.streams.resumable_stream import Tether
+from torsion.protocol.streams.resumable_stream import ResumableStream
 
 # By number, because someone else could listen at another of localhost's addresses. And by TCP,
 # because a client that finds a Unix socket expects to share memory with the X server.
@@ -31,7 +31,9 @@ def open_display(private_folder: bytes) -> tuple[Display, dict[bytes, bytes]]:
         number, cookie = b"%d" % _bind(listener), os.urandom(_COOKIE_BYTES)
         listener.listen(128)
         host, path = os.fsencode(os.uname().nodename), private_folder + b"/.Xauthority"
-        entry = xauthority.Entry(xauthority.LOCAL, host, number, xauthority.COOKIE_SCHEME, cookie)
+        entry = xauthority.XauthorityEntry(
+            xauthority.LOCAL, host, number, xauthority.COOKIE_SCHEME, cookie
+        )
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(entry.encode())
         variables = {b"DISPLAY": b"%s:%s.0" % (_ADDRESS.encode(), number), b"XAUTHORITY": path}
@@ -53,7 +55,7 @@ def _bind(listener: _socket.socket) -> int:
 
 
 class DisplayTunnels(tunnels.Tunnels):
-    def __init__(self, tether: Tether, display: Display) -> None:
+    def __init__(self, tether: ResumableStream, display: Display) -> None:
         super().__init__(tether)
         self._listener = _socket.socket(fileno=display.listener)
         self._listener.setblocking(False)

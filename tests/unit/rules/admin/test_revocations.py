@@ -15,15 +15,15 @@ from torsion.pbs.errors import PbsError
 from torsion.protocol import requests
 from torsion.protocol.addresses import token_name
 from torsion.protocol.api_types import ServerHost
-from torsion.protocol.handshake import Enrol
-from torsion.protocol.replies import Enrolled, Problem
+from torsion.protocol.handshake import Join
+from torsion.protocol.replies import Joined, Problem
 from torsion.protocol.tls.certificates import Authority, new_authority
 from torsion.rules.admin import restore_backup, revocations
-from torsion.rules.events import Answer, Caller, Enrolling, Now
+from torsion.rules.events import Caller, JoinRequested, Now, SendReply
 from torsion.rules.nodes import join_cluster, node_state
 from torsion.server.backup import revocation_record, revoked_since
 from torsion.server.commit.engine import Engine, found_cluster
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.store.contents import StoreContents
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
@@ -44,7 +44,7 @@ class Site:
     """A shared cluster's rules and store, and its record of revocations."""
 
     def __init__(self, folder):
-        self.home, self._ids = Home(str(folder)), count()
+        self.home, self._ids = StateDirectory(str(folder)), count()
         os.makedirs(self.home.server_priv)
         self.store = SqliteStore(IN_MEMORY)
         found_cluster(self.store, "head", "0", new_authority(str(folder)[-20:]))
@@ -54,7 +54,7 @@ class Site:
         self.engine = Engine(self.store, self.store.load(), Now(NOW.wall, 0))
         self.cluster = self.engine.cluster
         node_state.note_servers(self.cluster, SERVERS)
-        self._recorder = revocation_record.Recorder(self.home.revocations, self.cluster)
+        self._recorder = revocation_record.RevocationRecorder(self.home.revocations, self.cluster)
 
     def ask(self, request, *, manager=True, **origin):
         caller = Caller("ada", 1000, "lab", "head", manager, manager, **origin)
@@ -68,8 +68,8 @@ class Site:
         self.ask(requests.MakeApiToken(sha256(secret).digest(), 3600), **origin)
 
     def join(self, name, key, secret=b"for all"):
-        self.engine.apply(Enrolling(0, Enrol(secret, name, key), key, "10.0.0.9"), NOW)
-        assert self._commit() == Enrolled()
+        self.engine.apply(JoinRequested(0, Join(secret, name, key), key, "10.0.0.9"), NOW)
+        assert self._commit() == Joined()
 
     def delete(self, name):
         self.ask(requests.Manage("delete", "node", [name]))
@@ -106,7 +106,7 @@ class Site:
         for write in (self._recorder.write_ahead(changes), commit):
             if write:
                 write()
-        (reply,) = (effect.reply for effect in self.engine.committed() if type(effect) is Answer)
+        (reply,) = (effect.reply for effect in self.engine.committed() if type(effect) is SendReply)
         return reply
 
 

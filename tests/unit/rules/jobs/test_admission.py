@@ -5,11 +5,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.rig import Rig
-from torsion.client.submit.batch import Submitting
+from torsion.client.submit.batch import BatchSubmission
 from torsion.client.submit.job_request import JobRequest
-from torsion.client.submit.submitter import TokenHolder
+from torsion.client.submit.submitter import TokenSubmitter
 from torsion.daemon.own_user import own_account
-from torsion.model.resource_request import Ceilings
+from torsion.model.resource_request import ProcessLimits
 from torsion.pbs import errors, output_paths, qmgr_parser
 from torsion.protocol import requests
 from torsion.protocol.msgpack_lite import pack, unpack
@@ -113,7 +113,7 @@ def test_ncpus_bounds_the_largest_chunk_and_procct_all_slots():
 
 def test_pvmem_limits_each_process_beside_a_larger_vmem():
     ceilings = submit(site(), "vmem=2gb,pvmem=100mb").shape.request.ceilings
-    assert ceilings == Ceilings(0, 2 << 30, 0, 100 << 20, 0)
+    assert ceilings == ProcessLimits(0, 2 << 30, 0, 100 << 20, 0)
 
 
 @pytest.mark.parametrize("value", ["big", "1:big", "1:ppn=2:big", "1:big|huge"])
@@ -252,7 +252,7 @@ def test_a_key_that_is_used_again_for_another_job_is_refused():
         return unpack(msgpack.encode(rig.commit()[0]))
 
     def send(job):
-        submitting = Submitting(ask, TokenHolder(user), None, "run-17")
+        submitting = BatchSubmission(ask, TokenSubmitter(user), None, "run-17")
         submitting.send([job])
         return submitting.verdicts[0].result
 

@@ -48,7 +48,7 @@ def test_an_operators_all_is_their_own_jobs_alone(rig, kind, fields, after_all, 
     "release",
     [
         lambda scope: requests.Hold([], "o", release=True, **scope),
-        lambda scope: requests.Release([], **scope),
+        lambda scope: requests.ReleaseHolds([], **scope),
     ],
 )
 def test_releasing_all_keeps_the_holds_on_other_users_jobs(rig, release):

@@ -5,11 +5,11 @@ from msgspec import msgpack
 
 from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
-from torsion.model.changes import Happening
+from torsion.model.changes import HistoryKind
 from torsion.model.run import Ending, RunEnd
 from torsion.protocol import node_messages
 from torsion.protocol.requests import Alter, Configure, Delete, Hold, Rerun, Signal, SubmitMany
-from torsion.rules.events import Answer, Caller
+from torsion.rules.events import Caller, SendReply
 from torsion.rules.jobs import dependencies
 from torsion.server.commit.engine import for_steps
 
@@ -27,7 +27,7 @@ def one_batch(rig, steps):
     """Returns its replies."""
     if write := rig.engine.close_batch(rig.now, for_steps(steps)):
         write()
-    return [effect.reply for effect in rig.engine.committed() if isinstance(effect, Answer)]
+    return [effect.reply for effect in rig.engine.committed() if isinstance(effect, SendReply)]
 
 
 def events(rig, happening):
@@ -193,7 +193,7 @@ def test_dependants_that_had_yet_to_hear_at_a_crash_hear_afterwards():
     one_batch(rig, 10)
     assert 0 < len(rig.cluster.jobs) < 3000
     rig.restart()
-    assert not rig.cluster.jobs and len(events(rig, Happening.ABORTED)) == 3000
+    assert not rig.cluster.jobs and len(events(rig, HistoryKind.ABORTED)) == 3000
 
 
 def test_another_users_request_is_answered_in_the_middle_of_a_large_one():
@@ -216,8 +216,8 @@ def test_no_job_starts_because_the_deletion_had_yet_to_reach_it(sweeps):
     while not one_batch(rig, 3):
         for run_id in list(rig.cluster.stopping):
             rig._end(run_id, RunEnd(Ending.FINISHED))
-    assert events(rig, Happening.STARTED) == [0, 1]
-    assert sorted(events(rig, Happening.DELETED)) == list(range(60))
+    assert events(rig, HistoryKind.STARTED) == [0, 1]
+    assert sorted(events(rig, HistoryKind.DELETED)) == list(range(60))
 
 
 def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
@@ -231,7 +231,7 @@ def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
     rig.engine.ask(1, ADA, b"id", request, rig.now)
     (reply,) = rig.commit()
     assert [problem.given for problem in reply.problems] == ["999", "998"]
-    assert events(rig, Happening.DELETED) == list(range(100))
+    assert events(rig, HistoryKind.DELETED) == list(range(100))
 
 
 def test_many_jobs_are_submitted_once_each_across_a_crash():
@@ -252,8 +252,8 @@ def test_many_jobs_are_submitted_once_each_across_a_crash():
     ("request_", "order_type"),
     [
         (Delete(["0[]"]), node_messages.Stop),
-        (Signal(["0[]"], "USR1"), node_messages.Signal),
-        (Alter(["0[]"], resources={"walltime": "10:00"}), node_messages.Amend),
+        (Signal(["0[]"], "USR1"), node_messages.SignalRun),
+        (Alter(["0[]"], resources={"walltime": "10:00"}), node_messages.SetWalltime),
     ],
 )
 def test_an_arrays_many_running_elements_are_reached_a_few_at_a_time(request_, order_type):

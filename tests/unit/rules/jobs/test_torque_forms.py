@@ -3,7 +3,7 @@
 import pytest
 
 from torsion.client.submit import host_names
-from torsion.client.submit.build_request import Draft
+from torsion.client.submit.build_request import SubmitDraft
 from torsion.model.resource_request import Chunk
 from torsion.pbs import acl, moab_extensions, resources
 from torsion.pbs.errors import PbsError
@@ -15,7 +15,7 @@ MB, GB = 2**20, 2**30
 
 def submitted(directive):
     script = f"#PBS {directive}\ntrue\n".encode()
-    submission, request = Draft(script, "job", [], [], ("#PBS",), []).request(None)
+    submission, request = SubmitDraft(script, "job", [], [], ("#PBS",), []).request(None)
     return request | {"warnings": submission.warnings}
 
 

@@ -5,13 +5,13 @@ from msgspec.structs import replace
 
 from tests.support.operations import count_operations
 from tests.support.rig import Rig
-from torsion.model.clock import Jump
+from torsion.model.clock import ClockJump
 from torsion.model.run import OutputState
 from torsion.model.settings import Hardware
 from torsion.pbs import exit_status
 from torsion.protocol import node_messages, requests
 from torsion.protocol.framing import PROTOCOL_VERSION
-from torsion.rules.events import Caller, LinkClosed, Now, Tick
+from torsion.rules.events import Caller, NodeDisconnected, Now, Tick
 from torsion.rules.explain import health_findings, pending_reason
 from torsion.rules.nodes import node_state, silence
 
@@ -39,7 +39,7 @@ class Site(Rig):
     def greet(self, name):
         """Says hello on a new link, even if the node is cut off."""
         number, node = self._names.index(name), self.cluster.nodes[name]
-        self.engine.apply(LinkClosed(number, name), self.now)
+        self.engine.apply(NodeDisconnected(number, name), self.now)
         super()._say(
             name, node_messages.Hello(PROTOCOL_VERSION, name, "boot", 1, node.record.hardware)
         )
@@ -303,7 +303,7 @@ def test_a_clock_that_is_far_ahead_does_not_end_a_job_on_a_silent_node():
     job = site.start_on("n1", "1:00:00")
     site.cut_off("n1")
     site.restart()
-    jumps = (Jump(100 * 86400, 0),)
+    jumps = (ClockJump(100 * 86400, 0),)
     site.now = Now(site.now.wall + jumps[0].size_s, site.now.uptime, jumps)
     for _ in range(400):
         site.now = Now(site.now.wall + STEP_S, site.now.uptime + STEP_S, jumps)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.rig import Rig
 from tests.unit.node.test_state_machine import connected
-from torsion.model.run import Allotment, Ending, RunEnd, RunId, Usage
+from torsion.model.run import Allocation, Ending, RunEnd, RunId, Usage
 from torsion.node import state_machine
 from torsion.protocol import node_messages
 from torsion.shepherd.files.disk_space import is_filling
@@ -14,7 +14,7 @@ KILLED = RunEnd(Ending.FINISHED, "the node ran out", -10, node_out_of_memory=Tru
 
 
 def start(node, number, memory_bytes):
-    where = (Allotment("n1", (0,), memory_bytes),)
+    where = (Allocation("n1", (0,), memory_bytes),)
     run = RunId("a1", number, 1)
     order = node_messages.Start(
         number + 2, run, "boot", 9, "head", None, "q", where, 0, 0, 2, "never", 1
@@ -25,15 +25,15 @@ def start(node, number, memory_bytes):
 def test_a_node_hands_back_a_run_whose_memory_is_no_longer_free():
     """It has 1024 MB, of which 224 are in use."""
     node = connected()
-    node.apply(state_machine.Tick(node_messages.Load(available_bytes=800 * MB)), 0)
+    node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=800 * MB)), 0)
     first, (order,) = start(node, 0, 500 * MB)
     assert isinstance(order, node_messages.Start)
     _, (report, update) = start(node, 1, 301 * MB)
     assert report.load.unreserved_bytes == 224 * MB
     assert update.status.end.never_began and update.status.end.node_out_of_memory
     # What the first run holds comes out of its own reservation.
-    node.apply(state_machine.Tick(node_messages.Load(available_bytes=400 * MB)), 0)
-    node.apply(state_machine.Sampled(first, Usage(), held_bytes=400 * MB), 0)
+    node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=400 * MB)), 0)
+    node.apply(state_machine.UsageSampled(first, Usage(), held_bytes=400 * MB), 0)
     for number, wanted in ((2, 300 * MB), (3, 0)):
         assert isinstance(start(node, number, wanted)[1][0], node_messages.Start)
 

@@ -172,7 +172,7 @@ def test_a_preemptor_leaves_a_higher_priority_its_booking():
     rig = rig_of([2, 2])
     rig.submit("mid", "nodes=n1,walltime=100")
     rig.submit("low", "nodes=n2:ppn=2")
-    rig.ask(requests.Prioritise([str(rig.submit("mid", "nodes=n1:ppn=2"))], 5))
+    rig.ask(requests.SetPriority([str(rig.submit("mid", "nodes=n1:ppn=2"))], 5))
     rig.submit("high")
     rig.settle()
     assert rig.nodes_of(3) == ["n2"]

@@ -15,7 +15,7 @@ from torsion.model.run import RunPhase
 from torsion.protocol import requests
 from torsion.rules.runs import preempt_run
 from torsion.scheduler.placement import fit
-from torsion.scheduler.preemption.victim_selection import Search
+from torsion.scheduler.preemption.victim_selection import VictimSearch
 
 LICENCES = 2
 MANNERS = ("REQUEUE", "SUSPEND", "CHECKPOINT")
@@ -156,7 +156,7 @@ class Scene:
 @given(st.integers(0, 2**32))
 def test_nothing_is_overallocated_every_victim_is_needed_and_all_jobs_finish(seed):
     scene = Scene(seed)
-    with patch.object(Search, "cheapest", scene.watching(Search.cheapest)):
+    with patch.object(VictimSearch, "cheapest", scene.watching(VictimSearch.cheapest)):
         for _ in range(40):
             scene.step()
             scene.check()

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
-from torsion.model.run import Allotment, Ending, RunEnd, Usage
+from torsion.model.run import Allocation, Ending, RunEnd, Usage
 from torsion.node.launch import job_environment
 from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.pbs import exit_status
 from torsion.pbs.ids import parse_id
 from torsion.protocol import node_list, node_messages, requests
-from torsion.rules.events import Caller, Heard, Tell
+from torsion.rules.events import Caller, NodeMessageReceived, SendOrder
 from torsion.rules.runs import attach_permissions
 from torsion.server.net.pack_start_order import NodeLists, StartPacker
 from torsion.store.rows import rows_of
@@ -46,7 +46,9 @@ class WideJob:
     def say(self, name, **fields):
         status = node_messages.RunStatus(self.run_id, **fields)
         node, clock = self.rig.cluster.nodes[name], self.rig.now
-        self.rig.engine.apply(Heard(node.link, name, node_messages.Update(status)), clock)
+        self.rig.engine.apply(
+            NodeMessageReceived(node.link, name, node_messages.Update(status)), clock
+        )
         self.commit()
 
     def commit(self):
@@ -56,7 +58,7 @@ class WideJob:
             self.stored_bytes += len(msgspec.msgpack.encode(rows_of(changes)))
             write()
         for effect in engine.committed():
-            if isinstance(effect, Tell):
+            if isinstance(effect, SendOrder):
                 order = effect.order
                 if isinstance(order, node_messages.Start):
                     self.orders.append(order)
@@ -70,7 +72,7 @@ def ends_by_itself(job):
         job.rig.engine,
     )
     for name in job.sisters:
-        request, ref = requests.Reach("0", b"", node=name), parse_id("0", "head")
+        request, ref = requests.AttachToJob("0", b"", node=name), parse_id("0", "head")
         found = (engine.cluster.jobs[0], ref, engine.spec(0))
         assert (
             attach_permissions.part_to_reach(
@@ -149,7 +151,7 @@ def test_a_restarted_server_knows_which_nodes_are_done_and_what_they_used():
 NAMES = st.text("n-.019", min_size=1, max_size=24)
 GPUS = st.lists(st.integers(0, 7), max_size=2).map(tuple)
 SLOTS = st.lists(st.integers(0, 99), min_size=1, max_size=3).map(tuple)
-ALLOTMENTS = st.builds(Allotment, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
+ALLOTMENTS = st.builds(Allocation, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
 
 
 @given(st.lists(ALLOTMENTS), st.booleans())
@@ -163,7 +165,9 @@ def test_a_packed_list_gives_the_same_node_files(allotments, by_name):
 
 @pytest.mark.parametrize("pattern", ["node{:04}.lab", "n{}"])
 def test_nodes_numbered_in_a_row_take_a_few_bytes(pattern):
-    allotments = tuple(Allotment(name, (0, 1)) for name in sorted(map(pattern.format, range(5000))))
+    allotments = tuple(
+        Allocation(name, (0, 1)) for name in sorted(map(pattern.format, range(5000)))
+    )
     assert len(node_list.pack(allotments)) < 100
 
 

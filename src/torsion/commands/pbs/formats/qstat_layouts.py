@@ -13,7 +13,7 @@ _ALTERNATE_FLAGS = "airunsGMR"
 _CONDENSED = ("Job_Name", "Job_Owner", "resources_used", "job_state", "queue")
 
 
-class Layout:
+class QstatLayout:
     def __init__(
         self,
         rows: str,
@@ -29,23 +29,25 @@ class Layout:
         self.end = end
 
 
-def choose_layout(flags: dict[str, str], *, pro: bool) -> Layout:
+def choose_layout(flags: dict[str, str], *, pro: bool) -> QstatLayout:
     if "F" in flags or ("x" in flags and not pro):
         layout = _document(json="F" in flags)
     elif "f" in flags:
-        layout = Layout("full", FullTexts(wrap=not flags.keys() & {"1", "w"}).text)
+        layout = QstatLayout("full", FullTexts(wrap=not flags.keys() & {"1", "w"}).text)
     elif "C" in flags:
         raise UsageError("-C goes with -f or -x")
     elif flags.keys() & set(_ALTERNATE_FLAGS):
         from torsion.commands.pbs.formats.qstat_alternate import alternate_text, heading
 
-        return Layout(
+        return QstatLayout(
             "alternate", lambda row: alternate_text(row, flags), lambda it: heading(it, flags)
         )
     elif flags.keys() & {"l", "w"}:
-        return Layout("brief", lambda row: table_line(row, whole=True), lambda _: TABLE_HEADING)
+        return QstatLayout(
+            "brief", lambda row: table_line(row, whole=True), lambda _: TABLE_HEADING
+        )
     else:
-        return Layout("brief", table_line, lambda _: TABLE_HEADING)
+        return QstatLayout("brief", table_line, lambda _: TABLE_HEADING)
     if unshown := flags.keys() & set("GMR"):
         raise UsageError(f"-{min(unshown)} is for the table, not for -f, -x or -F")
     if "C" in flags:
@@ -54,18 +56,18 @@ def choose_layout(flags: dict[str, str], *, pro: bool) -> Layout:
     return layout
 
 
-def _document(*, json: bool) -> Layout:
+def _document(*, json: bool) -> QstatLayout:
     from torsion.commands.pbs.formats import qstat_xml_json
 
     if not json:
-        return Layout(
+        return QstatLayout(
             "document",
             qstat_xml_json.job_xml,
             lambda _: qstat_xml_json.XML_START,
             "",
             qstat_xml_json.XML_END,
         )
-    return Layout(
+    return QstatLayout(
         "document",
         lambda row: qstat_xml_json.json_member(*qstat_xml_json.row_pairs(row)),
         lambda server: qstat_xml_json.json_start(server, "Jobs"),

@@ -12,7 +12,7 @@ from torsion.commands.common.command import say
 from torsion.commands.torsion.service import systemd_units
 from torsion.daemon import command_wrappers, state_directory_setup
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home, host_name
+from torsion.state_directory import StateDirectory, host_name
 
 _DAEMONS = ("pbs_server", "pbs_mom")
 _ANSWER_WITHIN_S = 30
@@ -20,7 +20,7 @@ _LONGEST_CRON_LINE = 990
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
-def arrangement_of(home: Home) -> str:
+def arrangement_of(home: StateDirectory) -> str:
     """Which systemd, "system" or "user"; or "cron"; or empty."""
     if _has_systemd() and os.path.exists(_unit_path(home, home.front_daemon(), "system")):
         return "system"
@@ -31,18 +31,18 @@ def arrangement_of(home: Home) -> str:
         return ""
 
 
-def start_command(home: Home, daemon: str) -> list[str] | None:
+def start_command(home: StateDirectory, daemon: str) -> list[str] | None:
     """None unless the daemon is systemd's to start."""
     return _unit_command(home, daemon, "restart")
 
 
-def stop_unit(home: Home, daemon: str) -> None:
+def stop_unit(home: StateDirectory, daemon: str) -> None:
     """If it has one. It does not wait."""
     if command := _unit_command(home, daemon, "stop", "--no-block"):
         _answer(*command)
 
 
-def arrange(home: Home, daemons: list[str]) -> str:
+def arrange(home: StateDirectory, daemons: list[str]) -> str:
     """Returns how, in words."""
     manager: systemd_units.Manager = "system" if os.geteuid() == 0 else "user"
     if not _has_systemd():
@@ -69,7 +69,7 @@ def arrange(home: Home, daemons: list[str]) -> str:
     return f"under {'your own ' * (manager == 'user')}systemd, as {names}"
 
 
-def cancel(home: Home) -> None:
+def cancel(home: StateDirectory) -> None:
     """Daemons that run go on."""
     manager = arrangement_of(home)
     if manager == "cron":
@@ -105,7 +105,7 @@ def accepted_by_systemd_run(options: list[str]) -> list[str]:
     return [option for option in options if option in needed or works([*needed, option])]
 
 
-def is_supervised(home: Home, daemon: str, pid: int) -> bool:
+def is_supervised(home: StateDirectory, daemon: str, pid: int) -> bool:
     asking = ("show", "--property=MainPID", systemd_units.name_of(home, daemon))
     return _answer(*_systemctl(arrangement_of(home), *asking)) == f"MainPID={pid}"
 
@@ -134,7 +134,7 @@ def why_logout_kills(pid: int) -> str:
     return ""
 
 
-def _unit_command(home: Home, daemon: str, *words: str) -> list[str] | None:
+def _unit_command(home: StateDirectory, daemon: str, *words: str) -> list[str] | None:
     manager = arrangement_of(home)
     if manager in ("system", "user") and os.path.exists(_unit_path(home, daemon, manager)):
         return _systemctl(manager, *words, systemd_units.name_of(home, daemon))
@@ -165,7 +165,9 @@ def _linger() -> str:
     return ""
 
 
-def _install_units(home: Home, daemons: list[str], manager: systemd_units.Manager) -> None:
+def _install_units(
+    home: StateDirectory, daemons: list[str], manager: systemd_units.Manager
+) -> None:
     # PATH, for the daemons to find the same criu, nvidia-smi and sendmail as from this shell.
     variables = {"TORSION_HOME": home.path, "PATH": os.environ.get("PATH", os.defpath)}
     systemd_run = shutil.which("systemd-run") or "systemd-run"
@@ -196,7 +198,7 @@ def scope_options(wanted: list[str]) -> list[str]:
     return accepted
 
 
-def _unit_path(home: Home, daemon: str, manager: str) -> str:
+def _unit_path(home: StateDirectory, daemon: str, manager: str) -> str:
     folder = "/etc" if manager == "system" else os.path.expanduser("~/.config")
     return f"{folder}/systemd/{manager}/{systemd_units.name_of(home, daemon)}"
 
@@ -212,11 +214,11 @@ def _as_own_user() -> list[str]:
     return ["env", f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
 
 
-def _cron_mark(home: Home) -> str:
+def _cron_mark(home: StateDirectory) -> str:
     return f" # {systemd_units.name_of(home, 'home').removesuffix('.service')}"
 
 
-def _cron_line(home: Home) -> str:
+def _cron_line(home: StateDirectory) -> str:
     def line(*variables: str) -> str:
         words = [
             "env",
@@ -239,7 +241,7 @@ def _cron_line(home: Home) -> str:
     return f"{line()}\n"
 
 
-def _edit_crontab(home: Home, line: str) -> None:
+def _edit_crontab(home: StateDirectory, line: str) -> None:
     listing = _run("crontab", "-l")
     if listing.returncode and "no crontab" not in listing.stderr:
         raise PbsError(1, "cannot read your crontab", listing.stderr.strip())

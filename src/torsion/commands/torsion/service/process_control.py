@@ -13,7 +13,7 @@ from torsion.commands.common.command import say
 from torsion.commands.torsion.service import autostart, systemd_units
 from torsion.daemon import command_wrappers, given_gpus, pid_lock, state_directory_setup
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 from torsion.system import processes
 
 START_WITHIN_S = 120.0
@@ -25,24 +25,24 @@ class Daemon(NamedTuple):
     name: str
     lock: str
     logs: str
-    home: Home
+    home: StateDirectory
 
 
-def server_of(home: Home) -> Daemon:
+def server_of(home: StateDirectory) -> Daemon:
     return Daemon("pbs_server", home.server_lock, home.server_logs, home)
 
 
-def mom_of(home: Home) -> Daemon:
+def mom_of(home: StateDirectory) -> Daemon:
     return Daemon("pbs_mom", home.mom_lock, home.mom_logs, home)
 
 
-def held_in(home: Home) -> list[Daemon]:
+def held_in(home: StateDirectory) -> list[Daemon]:
     roles = home.roles()
     servers = [server_of(home)] if not roles or "server" in roles else []
     return servers + ([] if roles == ["server"] else [mom_of(home)])
 
 
-def ensure(home: Home, daemon: Daemon, ready: Callable[[], bool]) -> None:
+def ensure(home: StateDirectory, daemon: Daemon, ready: Callable[[], bool]) -> None:
     """Starts the daemon unless it runs. One that holds its lock now may be dying, so look again."""
     started: subprocess.Popen[bytes] | None = None
     give_up_at = time.monotonic() + START_WITHIN_S
@@ -119,7 +119,7 @@ def await_exit(process: processes.Process) -> bool:
     return True
 
 
-def _warn_of_other_gpus(home: Home) -> None:
+def _warn_of_other_gpus(home: StateDirectory) -> None:
     wanted = given_gpus.from_environment(home)
     if wanted is not None and wanted != (kept := given_gpus.stored(home)):
         fact = f"pbs_mom is already running, and keeps {given_gpus.VARIABLE}={kept}"
@@ -127,18 +127,18 @@ def _warn_of_other_gpus(home: Home) -> None:
 
 
 def _is_saving(daemon: Daemon) -> bool:
-    from torsion.node.monitor.journal_reader import Claims
+    from torsion.node.monitor.journal_reader import JournalReader
 
     if daemon.name != "pbs_mom" or not os.path.isdir(daemon.home.journal):
         return False
-    claims = Claims(daemon.home.journal)
+    claims = JournalReader(daemon.home.journal)
     return any(
         claims.is_since_reboot(boot) and it.claim.saves_at_shutdown and it.end is None
         for _, boot, it in claims.recover()
     )
 
 
-def _wrapper(home: Home, daemon: Daemon) -> tuple[str, ...]:
+def _wrapper(home: StateDirectory, daemon: Daemon) -> tuple[str, ...]:
     """Only for a node that root starts from a login, whose cgroup has other processes."""
     if daemon.name != "pbs_mom" or "node" not in home.roles() or os.geteuid() != 0:
         return ()

@@ -7,19 +7,19 @@ from torsion.client.session import Session, Unreachable
 from torsion.daemon import state_directory_setup
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import Home
+from torsion.state_directory import StateDirectory
 
 ANSWER_WITHIN_S = 3.0
 
 Hosts = dict[str, dict[str, str]]
 
 
-def ask(home: Home, request_type: str, **fields: object) -> dict[str, Any]:
+def ask(home: StateDirectory, request_type: str, **fields: object) -> dict[str, Any]:
     with closing(Session(home)) as session:
         return session.ask({"type": request_type, **fields})
 
 
-def own_name(home: Home) -> str:
+def own_name(home: StateDirectory) -> str:
     if not home.roles():
         return state_directory_setup.node_name(home)
     from torsion.daemon.cluster_membership import Membership
@@ -27,7 +27,7 @@ def own_name(home: Home) -> str:
     return Membership.load(home).name
 
 
-def describe_hosts(home: Home, name: str | None = None) -> Hosts:
+def describe_hosts(home: StateDirectory, name: str | None = None) -> Hosts:
     requests = (
         [{"kind": "node", "names": [name]}] if name else [{"kind": "node"}, {"kind": "login"}]
     )
@@ -36,7 +36,7 @@ def describe_hosts(home: Home, name: str | None = None) -> Hosts:
     return {it["name"]: dict(it["attributes"]) for reply in replies for it in reply["objects"]}
 
 
-def hosts_now(home: Home, name: str | None = None) -> Hosts | None:
+def hosts_now(home: StateDirectory, name: str | None = None) -> Hosts | None:
     """None if the server does not answer at once."""
     try:
         return describe_hosts(home, name)
@@ -48,7 +48,7 @@ def hosts_now(home: Home, name: str | None = None) -> Hosts | None:
         return {}
 
 
-def running_jobs(home: Home) -> set[str]:
+def running_jobs(home: StateDirectory) -> set[str]:
     """On any node, if the server is here, and otherwise on this one."""
     try:
         hosts = hosts_now(home, None if home.front_daemon() == "pbs_server" else own_name(home))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Literal
 
-from torsion.state_directory import SYSTEM_HOME, Home
+from torsion.state_directory import SYSTEM_HOME, StateDirectory
 
 Manager = Literal["system", "user"]
 # A scope of its own lets pbs_mom share out memory to jobs, and keeps them out of its service,
@@ -45,7 +45,7 @@ WantedBy={target}
 """
 
 
-def name_of(home: Home, daemon: str) -> str:
+def name_of(home: StateDirectory, daemon: str) -> str:
     """Not TORQUE's names, for its units may still be installed."""
     digest = hashlib.sha256(os.fsencode(home.path)).hexdigest()[:8]
     suffix = "" if home.path == SYSTEM_HOME else f"-{digest}"
@@ -53,7 +53,7 @@ def name_of(home: Home, daemon: str) -> str:
 
 
 def text_of(
-    home: Home,
+    home: StateDirectory,
     daemon: str,
     manager: Manager,
     command: list[str],
