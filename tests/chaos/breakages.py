@@ -16,10 +16,10 @@ BREAKAGES = {
             (
                 "server/commit/pipeline.py",
                 "                await self._commit(changes)\n",
-                "                from torsion.rules.events import Answer\n"
+                "                from torsion.rules.events import SendReply\n"
                 "                effects = self.engine.cluster.effects\n"
-                "                answers = [it for it in effects if isinstance(it, Answer)]\n"
-                "                others = [it for it in effects if not isinstance(it, Answer)]\n"
+                "                answers = [it for it in effects if isinstance(it, SendReply)]\n"
+                "                others = [it for it in effects if type(it) is not SendReply]\n"
                 "                effects[:] = others\n"
                 "                perform(answers)\n"
                 "                await asyncio.sleep(0.05)\n"

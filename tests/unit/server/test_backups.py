@@ -193,9 +193,12 @@ def test_a_young_store_that_is_overwritten_is_written_back_from_its_log(server):
 
 def test_the_draft_of_a_killed_command_is_removed_once_no_command_runs(server, tmp_path):
     program = (
-        "import sys; from torsion.daemon import lock; from torsion.state_directory import Home\n"
-        "from torsion.server import drafts; home = Home(sys.argv[1])\n"
-        "with lock.in_turn(home.lifecycle_lock), drafts.of_a_command(home, home.path, '.b.'):\n"
+        "import sys; from torsion.daemon import pid_lock\n"
+        "from torsion.state_directory import StateDirectory\n"
+        "from torsion.server.backup import partial_files\n"
+        "home = StateDirectory(sys.argv[1])\n"
+        "with pid_lock.in_turn(home.lifecycle_lock),"
+        " partial_files.of_a_command(home, home.path, '.b.'):\n"
         "    print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
