@@ -10,7 +10,7 @@ import pytest
 from tests.docs.examples import PAGES, PROMPT, ROOT, examples, replaced
 from tests.support.hosts import Network
 from tests.support.shell import HOST, wait_until
-from tests.system.test_import import DUMP, MAUI, MOM_CONFIG, NODES, ended
+from tests.system.commands.test_import import DUMP, MAUI, MOM_CONFIG, NODES, ended
 
 # Lines that install or test Torsion. CI itself runs their like.
 BUILDING = re.compile(r"^(make|pip|python3 -m venv) .*\n", re.MULTILINE)
@@ -21,9 +21,9 @@ ELSEWHERE = {
     "tar -xzf": "scripts/check-install",
     "snakemake": "tests/clients/test_snakemake.py",
     "#!/bin/sh\ncase $(qstat -x": "tests/clients/test_snakemake.py",
-    "#PBS -l nodes=4:ppn=8": "tests/shared/test_parallel_jobs.py",
-    "torsion retire-standby": "tests/shared/test_withdrawn_trust.py",
-    "head#   torsion replace-authority": "tests/shared/test_withdrawn_trust.py",
+    "#PBS -l nodes=4:ppn=8": "tests/shared/shepherd/test_parallel_jobs.py",
+    "torsion retire-standby": "tests/shared/server/test_revocations.py",
+    "head#   torsion replace-authority": "tests/shared/server/test_revocations.py",
 }
 FILES = {
     **dict.fromkeys(

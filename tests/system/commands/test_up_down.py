@@ -9,7 +9,7 @@ import pytest
 from tests.support.shell import HOST, is_alive, wait_until
 
 COMMANDS = ("qsub", "qstat", "qdel", "qhold", "qrls", "qmgr", "pbsnodes", "pbs_server", "pbs_mom")
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def test_up_status_and_down(make_cluster):

@@ -13,7 +13,7 @@ from tests.support.shell import HOST
 from tests.support.terminal import Terminal
 from torsion.commands.common.command_index import NAMES
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_every_installed_command_is_in_the_catalogue():

@@ -66,7 +66,7 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
 @pytest.mark.alone
 def test_each_of_a_crowd_of_clients_is_answered_or_told_to_retry(cluster):
     cluster.qsub("true", "-h")
-    script = Path(__file__).parents[1] / "support/crowd.py"
+    script = Path(__file__).parents[2] / "support/crowd.py"
     crowd = cluster.spawn(sys.executable, script, "500", stdin=subprocess.PIPE)
     assert crowd.stdout.readline() == "begun\n"
     assert cluster.output_of("echo through") == "through\n"

@@ -23,7 +23,7 @@ def old(make_cluster):
     if platform.machine() != "x86_64":
         pytest.skip("needs x86-64's numbers for system calls")
     cluster = make_cluster()
-    cluster.prefix = (sys.executable, Path(__file__).parents[1] / "support/old_kernel.py")
+    cluster.prefix = (sys.executable, Path(__file__).parents[2] / "support/old_kernel.py")
     cluster.up("--slots", "4")
     return cluster
 

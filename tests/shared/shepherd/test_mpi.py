@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-INSTALLED = (Path(__file__).parents[2] / ".mpi").resolve()
+INSTALLED = (Path(__file__).parents[3] / ".mpi").resolve()
 FLAVOURS = ("openmpi4", "openmpi5", "mpich", "intel")
 RANK = r"""
 #include <mpi.h>

@@ -19,7 +19,7 @@ def client(cluster, monkeypatch):
 
 
 def test_the_manuals_example_runs(cluster):
-    manual = (Path(__file__).parents[2] / "docs/reference/python-api.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/python-api.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     assert cluster.ok(sys.executable, "-c", example).splitlines() == [
         "hello, world",
