@@ -1,10 +1,9 @@
 """The `#PBS` lines at the top of a job script."""
 
 from torsion.pbs.errors import PbsError
+from torsion.pbs.text_encoding import is_utf16, to_utf8
 
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NO_BREAK_SPACE = "\u00a0".encode()
-_WIDE_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 # The surrogates are the bytes that Windows-1252 has for the same dashes and quotes.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
 _LIST_OPTIONS = ("-l", "-v", "-W")
@@ -18,13 +17,13 @@ CLOSING_QUOTES = dict(zip(_OPENERS, _CLOSERS, strict=True))
 
 def clean_script(script: bytes, warnings: list[str]) -> bytes:
     """Undoes what editors on other systems do to a file. Anything else is left byte for byte."""
-    if encoding := _WIDE_MARKS.get(script[:2]):
-        try:
-            script = script.decode(encoding).encode()
-        except UnicodeError:
-            raise PbsError(1, "the script looks like UTF-16 but is damaged") from None
+    was_utf16 = is_utf16(script)
+    try:
+        script = to_utf8(script, strict=True)
+    except UnicodeError:
+        raise PbsError(1, "the script looks like UTF-16 but is damaged") from None
+    if was_utf16:
         warnings.append("converted the script from UTF-16 to UTF-8")
-    script = script.removeprefix(_BYTE_ORDER_MARK)
     first_line = script.partition(b"\n")[0]
     if b"\0" in first_line:
         raise PbsError(1, "file must be an ascii script", "this is a binary file")

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from torsion.pbs.bounded_input import MEGABYTE, read_lines
 from torsion.pbs.escaping import listed
+from torsion.pbs.text_encoding import STREAM_ENCODING
 
 # A private Python may lack any of these modules, so each is imported only for a file of its kind.
 _MODULE_BY_MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
@@ -67,7 +68,7 @@ def unpacked(raw: io.BufferedReader) -> Iterator[BinaryIO]:
 
 
 def lines_in(stream: BinaryIO, source: str) -> Iterator[str]:
-    text = io.TextIOWrapper(stream, "utf-8-sig", "replace")
+    text = io.TextIOWrapper(stream, STREAM_ENCODING, "replace")
     return read_lines(text, _LONGEST_LINE, _MOST_LINES, source)
 
 

@@ -14,6 +14,7 @@ from torsion.pbs import errors
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
+from torsion.pbs.text_encoding import to_utf8
 from torsion.protocol import unix_socket
 from torsion.protocol.framing import FrameReader, frame
 from torsion.protocol.msgpack_lite import pack, unpack
@@ -110,7 +111,7 @@ def _named_hosts(options: list[tuple[str, str]]) -> list[str]:
         if letter == "f":
             with open(text, "rb") as file:
                 content = read_all(file, _LARGEST_HOST_FILE_BYTES, text)
-            lines = content.decode("utf-8-sig", "replace").splitlines()
+            lines = to_utf8(content).decode(errors="replace").splitlines()
             listing = " ".join(line.partition("#")[0] for line in lines)
         if not (found := listing.replace(",", " ").split()):
             raise COMMAND.usage_error(f"-{letter} '{text}' names no host")

@@ -15,6 +15,7 @@ from torsion.commands.pbs.node_listing import described_nodes
 from torsion.pbs import qmgr_parser
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError
+from torsion.pbs.text_encoding import to_utf8
 
 COMMAND = Command(
     "qmgr",
@@ -80,8 +81,7 @@ def main(words: list[str]) -> int:
 def _input() -> Iterator[str]:
     if not sys.stdin.isatty():
         data = read_all(sys.stdin.buffer, _LARGEST_INPUT_BYTES, "standard input")
-        wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        yield data.decode("utf-16", "replace") if wide else data.decode("utf-8", "surrogateescape")
+        yield to_utf8(data).decode(errors="surrogateescape")
         return
     with suppress(ImportError):
         import_module("readline")  # Which gives `input` its line editing and history.

@@ -11,11 +11,12 @@ from torsion.client.session import Session
 from torsion.commands.common.command import say
 from torsion.commands.common.log_files import days_in, describe_others, lines_in, unpacked
 from torsion.commands.torsion.import_usage import PastUsage
-from torsion.commands.torsion.policy import WIDE_MARKS, decoded, source_of, with_includes
+from torsion.commands.torsion.policy import source_of, with_includes
 from torsion.pbs.bounded_input import MEGABYTE, InputTooLarge, read_all
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.pbs.migration import import_plan, site_files
+from torsion.pbs.text_encoding import is_utf16, to_utf8
 from torsion.scheduler.config import maui_parser
 from torsion.simulator import workload_logs
 
@@ -84,11 +85,11 @@ class _Site:
         first, name = list(lines_in(io.BytesIO(start), "it")), os.path.basename(path)
         # A day without jobs leaves an empty file.
         is_log = is_log or (not first and name.partition(".")[0].isdigit())
-        if (is_log and not start.startswith(WIDE_MARKS)) or _are_records(first):
+        if (is_log and not is_utf16(start)) or _are_records(first):
             self.past.take(chain(first, lines_in(stream, "it")))
             return
         rest = read_all(stream, _LARGEST_BYTES, "it is not accounting records, and")
-        text = decoded(start + rest)
+        text = to_utf8(start + rest).decode(errors="replace")
         if _are_records(lines := text.splitlines()):
             self.past.take(lines)
         else:

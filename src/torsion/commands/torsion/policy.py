@@ -1,6 +1,5 @@
 """torsion policy: the scheduler's settings."""
 
-import codecs
 import os
 from contextlib import suppress
 
@@ -9,9 +8,9 @@ from torsion.client.submit.option_values import as_typed
 from torsion.commands.common.command import say
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import PbsError
+from torsion.pbs.text_encoding import to_utf8
 from torsion.scheduler.config.maui_syntax import INCLUDE, INCLUDED
 
-WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LARGEST_BYTES = MEGABYTE
 
 
@@ -38,15 +37,12 @@ def with_includes(text: str, path: str) -> str:
 
 def _text_of(path: str) -> str:
     with open(0 if path == "-" else path, "rb") as file:
-        return decoded(read_all(file, _LARGEST_BYTES, source_of(path)))
+        content = read_all(file, _LARGEST_BYTES, source_of(path))
+    return to_utf8(content).decode(errors="replace")
 
 
 def source_of(path: str) -> str:
     return "standard input" if path == "-" else as_typed(os.path.abspath(path))
-
-
-def decoded(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith(WIDE_MARKS) else "utf-8", "replace")
 
 
 def as_line(words: list[str]) -> str:

@@ -92,7 +92,7 @@ def is_empty(text: str) -> bool:
 
 def is_listing(text: str) -> bool:
     """What `pbsnodes` or qmgr's `list` prints."""
-    return bool(_LISTING.match(text.removeprefix("\ufeff")))
+    return bool(_LISTING.match(text))
 
 
 def lists_hosts(text: str, file_name: str) -> bool:
@@ -150,7 +150,7 @@ def on_server(attribute: str, value: str, operator: str = "=") -> QmgrCommand:
 
 
 def _split(text: str) -> list[str]:
-    return re.split("\r\n?|\n", text.removeprefix("\ufeff"))
+    return re.split("\r\n?|\n", text)
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
