@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from hashlib import sha256
 from itertools import chain, groupby, islice
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
 from msgspec import json
 from msgspec.structs import replace
@@ -27,6 +27,9 @@ from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
 from torsion.protocol.api_types import Event, Job, State
 from torsion.state_directory import StateDirectory
+
+if TYPE_CHECKING:
+    from torsion.protocol import request_dicts
 
 Row = TypeVar("Row")
 Stream = Literal["output", "error"]
@@ -109,7 +112,7 @@ class Client:
     ) -> Iterator[Job]:
         """Those that `qstat` lists, oldest first."""
         return self._listed(
-            target=_as_queue(queue), users=[user] * bool(user), states=_letters(states)
+            target=_as_queue(queue), users=[user] if user else [], states=_letters(states)
         )
 
     def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
@@ -132,7 +135,7 @@ class Client:
 
         `text` is a part of a name, or a whole job number, user or account.
         """
-        request = {
+        request: request_dicts.SearchJobsDict = {
             "type": "search",
             "text": text,
             "user": user,
@@ -141,7 +144,9 @@ class Client:
         }
         found: list[Job] = []
         while len(found) < limit:
-            reply = self._ask(request | {"limit": min(200, limit - len(found)), "resume": cursor})
+            request["limit"] = min(200, limit - len(found))
+            request["resume"] = cursor
+            reply = self._ask(request)
             found += (json.decode(line, type=Job) for line in reply["lines"])
             if (cursor := reply["resume"]) is None:
                 break
@@ -168,9 +173,11 @@ class Client:
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
-        whose = {"users": users, "groups": groups, "accounts": accounts, "nodes": nodes}
         jobs = self._listed(
-            **{kind: [it] if isinstance(it, str) else list(it) for kind, it in whose.items()},
+            users=_as_list(users),
+            groups=_as_list(groups),
+            accounts=_as_list(accounts),
+            nodes=_as_list(nodes),
             target=_as_queue(queue),
             name=name,
             resume=first,
@@ -275,8 +282,10 @@ class Client:
     def make_token(self, lifetime_s: int, label: str = "") -> str:
         """An API token with your rights. The server keeps only its hash."""
         token = f"torsion_{secrets.token_hex(24)}"
-        fields = {"digest": sha256(token.encode()).digest(), "lifetime_s": lifetime_s}
-        self._ask({"type": "makeapitoken", "label": label, **fields})
+        digest = sha256(token.encode()).digest()
+        self._ask(
+            {"type": "makeapitoken", "label": label, "digest": digest, "lifetime_s": lifetime_s}
+        )
         return token
 
     def tokens(self) -> list[api_types.ApiToken]:
@@ -289,7 +298,7 @@ class Client:
             token = token_name(sha256(token.encode()).digest())
         self._ask({"type": "revokeapitoken", "name": token})
 
-    def _ask(self, request: dict[str, Any], request_id: bytes = b"") -> dict[str, Any]:
+    def _ask(self, request: "request_dicts.RequestDict", request_id: bytes = b"") -> Any:
         session = self._sessions.get(thread := threading.current_thread())
         if session is None or session.pid != os.getpid():
             for gone in [it for it in list(self._sessions) if not it.is_alive()]:
@@ -305,23 +314,29 @@ class Client:
     def _submitter(self) -> Submitter:
         return ApiSubmitter() if self._token is None else TokenSubmitter(self.identity().user)
 
-    def _listed(self, **fields: object) -> Iterator[Job]:
-        request = {"type": "listjobs", "layout": "facts", "resume": (0, 0), **fields}
-        while request["resume"] is not None:
+    def _listed(self, **fields: "Unpack[request_dicts.ListJobsFields]") -> Iterator[Job]:
+        request: request_dicts.ListJobsDict = {"type": "listjobs", "layout": "facts", **fields}
+        while True:
             page = self._ask(request)
             yield from (json.decode(row, type=Job) for row in page["rows"])
+            if page["resume"] is None:
+                return
             request["resume"] = page["resume"]
 
-    def _inquire(self, topic: str, row: type[Row], resume: int = 0) -> list[Row]:
+    def _inquire(
+        self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int = 0
+    ) -> list[Row]:
         return list(self._inquired(topic, row, resume))
 
-    def _inquired(self, topic: str, row: type[Row], resume: int | None) -> Iterator[Row]:
+    def _inquired(
+        self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int | None
+    ) -> Iterator[Row]:
         while resume is not None:
             reply = self._ask({"type": "inquire", "topic": topic, "resume": resume})
             yield from (json.decode(line, type=row) for line in reply["lines"])
             resume = reply["resume"]
 
-    def _change(self, request: dict[str, object]) -> None:
+    def _change(self, request: "request_dicts.JobChangeDict | request_dicts.ManageDict") -> None:
         """All the jobs are tried, and the first refusal is raised."""
         reply = self._ask(request)
         for pending in reply["pending"]:
@@ -334,8 +349,15 @@ class Client:
         # For qmgr, some names mean many.
         if not (name and self._ask({"type": "inquire", "topic": "nodes", "name": name})["lines"]):
             raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
-        fields = {"verb": "set", "kind": "node", "names": [name], "assignments": assignments}
-        self._change({"type": "manage", **fields})
+        self._change(
+            {
+                "type": "manage",
+                "verb": "set",
+                "kind": "node",
+                "names": [name],
+                "assignments": assignments,
+            }
+        )
 
     def _one_job(self, job_id: str) -> Job:
         if (job := self.job(job_id)).elements:
@@ -360,6 +382,11 @@ def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:
                 yield job
         if folded:
             yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, failed=count))
+
+
+def _as_list(names: Sequence[str]) -> list[str]:
+    """A string is one name, and not a sequence of letters."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _checked(job_id: str) -> str:

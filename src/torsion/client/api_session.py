@@ -1,7 +1,8 @@
 """A program's connection to the server: as a command's, but quick with long messages."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
@@ -10,6 +11,9 @@ from torsion.pbs.errors import PbsError
 from torsion.protocol.framing import OLDEST_PROTOCOL, frame
 from torsion.state_directory import StateDirectory
 
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import RequestDict
+
 
 class ApiSession(Session):
     def __init__(self, home: StateDirectory, patience_s: float | None, token: bytes | None) -> None:
@@ -17,7 +21,7 @@ class ApiSession(Session):
         self._token = token
         self.pid = os.getpid()
 
-    def ask(self, request: dict[str, object], request_id: bytes = b"") -> dict[str, Any]:
+    def ask(self, request: "RequestDict", request_id: bytes = b"") -> Any:
         try:
             return self._complete(self._enveloped(request, request_id), sent=False)
         except PbsError:
@@ -26,7 +30,7 @@ class ApiSession(Session):
             self.close()  # Or the next request would get this one's reply.
             raise
 
-    def _enveloped(self, request: dict[str, object], request_id: bytes = b"") -> bytes:
+    def _enveloped(self, request: Mapping[str, object], request_id: bytes = b"") -> bytes:
         envelope = (OLDEST_PROTOCOL, request_id or os.urandom(16), request, self._token)
         return frame(msgpack.encode(envelope))
 

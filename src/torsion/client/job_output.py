@@ -41,9 +41,11 @@ class OutputReader:
         in_spool = not ended or bool(job.output_spool if self._letter == "o" else job.error_spool)
         for spooled in (in_spool, not in_spool):
             self.close()
-            request = {"type": "read", "job": job.id, "stream": self._letter, "spooled": spooled}
             self._line = line = BrokeredConnection(
-                self._socket_path, request, _REPLY_WITHIN_S, self._token
+                self._socket_path,
+                {"type": "read", "job": job.id, "stream": self._letter, "spooled": spooled},
+                _REPLY_WITHIN_S,
+                self._token,
             )
             self._line_is_for = None
             line.await_connection()

@@ -15,10 +15,13 @@ from torsion.state_directory import StateDirectory, host_name
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Mapping
     from typing import Any
 
-    Reply = dict[str, Any]
+    from torsion.protocol.request_dicts import PagedRequestDict, RequestDict
+
+    # A dictionary. Its type depends on the request; torsion.protocol.reply_dicts has some of them.
+    Reply = Any
 
 PATIENCE_VARIABLE = "TORSION_RETRY_SECONDS"
 _DEFAULT_PATIENCE_S = 30.0
@@ -57,15 +60,19 @@ class Session:
             self._reply_timeout_s = min(self._reply_timeout_s, _FROZEN_AFTER_S)
         self._socket: _socket.socket | None = None
 
-    def ask(self, request: dict[str, object]) -> Reply:
-        """The fields are those of torsion.protocol.requests. A refusal raises PbsError."""
+    def ask(self, request: RequestDict) -> Reply:
+        """Sends a request and returns the server's reply. A refusal raises PbsError."""
         return self._complete(self._enveloped(request), sent=False)
 
-    def pages(self, request: dict[str, object]) -> Iterator[Reply]:
+    def ask_unchecked(self, request: Mapping[str, object]) -> Reply:
+        """Like `ask`, for a request whose fields are only known at run time, such as qsub's."""
+        return self._complete(self._enveloped(request), sent=False)
+
+    def pages(self, request: PagedRequestDict) -> Iterator[Reply]:
         """The pages of a listing. The server makes the next page while the caller uses this one."""
         page = self.ask(request)
         while page["resume"] is not None:
-            message = self._enveloped(request | {"resume": page["resume"]})
+            message = self._enveloped({**request, "resume": page["resume"]})
             try:
                 self._send(message)
             except OSError:
@@ -79,7 +86,7 @@ class Session:
             self._socket.close()
             self._socket = None
 
-    def _enveloped(self, request: dict[str, object]) -> bytes:
+    def _enveloped(self, request: Mapping[str, object]) -> bytes:
         return frame(pack((OLDEST_PROTOCOL, os.urandom(16), request)))
 
     def _unpacked(self, payload: bytes) -> Reply:

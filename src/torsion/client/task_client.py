@@ -4,12 +4,15 @@ import os
 import select
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
 from torsion.protocol.streams.resumable_stream import ResumableStream
 from torsion.protocol.streams.tunnels import Tunnels
 from torsion.state_directory import StateDirectory
+
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import AttachTarget, AttachToJobDict
 
 _CONNECT_WITHIN_S = 5.0
 _REPLY_WITHIN_S = 60.0
@@ -19,9 +22,14 @@ _PAUSES_S = (0.02, 1.0)
 class TaskClient:
     """It connects, and connects again, for as long as the job runs. Refusals raise PbsError."""
 
-    def __init__(self, job: str, **fields: object) -> None:
+    def __init__(self, job: str, **fields: "Unpack[AttachTarget]") -> None:
         self.tether = ResumableStream()
-        self.request = {"type": "reach", "job": job, "session": os.urandom(16), **fields}
+        self.request: AttachToJobDict = {
+            "type": "reach",
+            "job": job,
+            "session": os.urandom(16),
+            **fields,
+        }
         self.why_not = ""  # Why it is not through, the last time that it was told.
         self._socket_path = StateDirectory.find().client_socket
         self._calling: BrokeredConnection | None = None

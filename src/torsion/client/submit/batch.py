@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import astuple
 
@@ -14,7 +14,10 @@ from torsion.client.submit.qsub_options import QsubOptions
 from torsion.client.submit.submitter import Submitter
 from torsion.pbs.errors import PbsError
 
-Ask = Callable[[dict[str, object], bytes], dict[str, Any]]
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import SubmitManyDict
+
+Ask = Callable[["SubmitManyDict", bytes], dict[str, Any]]
 # The server takes a request whole, and does nothing else meanwhile.
 _MOST_JOBS = 250
 _MOST_BYTES = 4 << 20
@@ -82,7 +85,7 @@ class BatchSubmission:
         tried = zip(batch, drafts, strict=False)
         fingerprint = self._fingerprint(job for job, draft in tried if isinstance(draft, tuple))
         if requests:
-            request: dict[str, object] = {"type": "submitmany", "jobs": requests}
+            request: SubmitManyDict = {"type": "submitmany", "jobs": requests}
             if fingerprint:
                 request["fingerprint"] = fingerprint
             reply = self._ask(request, self._request_id())

@@ -14,7 +14,7 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.getopt import parse_options, split_list
 from torsion.pbs.ids import split_range
 
-Reply = dict[str, Any]
+Reply = Any
 _PREFIXES = ("#PBS", "#MSUB")
 _DIRECTIVE = re.compile(rb"^[ \t]*#(?:PBS|MSUB)(?!\w)(?:.*\\\n)*.*\n?", re.MULTILINE)
 # The options that say what a job gets, and who pays for it.
@@ -36,7 +36,9 @@ def settle(session: Session, request: dict[str, object], reply: Reply) -> Reply:
             problems.append(refusals[proposal["job"]] | verdict)
     if not approved:
         return reply | {"problems": problems}
-    second = session.ask(request | {"jobs": list(approved), "approved": list(approved.values())})
+    second = session.ask_unchecked(
+        request | {"jobs": list(approved), "approved": list(approved.values())}
+    )
     warnings = reply["warnings"] + second["warnings"]
     return second | {"problems": problems + second["problems"], "warnings": warnings}
 

@@ -119,7 +119,7 @@ def _submit(session: Session, submission: QsubOptions, request: dict[str, object
             from torsion.commands.pbs.qsub_interactive import check_display
 
             check_display()
-        return session.ask(request)
+        return session.ask_unchecked(request)
     except Unreachable as error:
         doubt = "; the job may have been accepted, so check qstat before you submit it again"
         cause = error.cause + doubt * error.in_doubt

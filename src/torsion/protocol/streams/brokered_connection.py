@@ -2,12 +2,15 @@
 
 import os
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torsion.pbs.errors import PbsError
 from torsion.protocol import unix_socket
 from torsion.protocol.framing import OLDEST_PROTOCOL, FrameError, FrameReader, frame
 from torsion.protocol.msgpack_lite import pack, unpack
+
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import StreamRequestDict
 
 
 class RetryLater(ConnectionError):
@@ -24,7 +27,7 @@ class BrokeredConnection:
     def __init__(
         self,
         socket_path: str,
-        request: dict[str, object],
+        request: "StreamRequestDict",
         timeout_s: float,
         token: bytes | None = None,
     ) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
@@ -15,6 +15,9 @@ from torsion.shepherd import messages
 from torsion.shepherd.files import output_delivery, transfer_protocol, transfer_server
 from torsion.shepherd.journal import boot_clock
 from torsion.state_directory import StateDirectory
+
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import TransferFilesDict
 
 # While the server is away, the run's end could not be recorded anyway. A missing host must not
 # hold the run's slots for long.
@@ -207,7 +210,7 @@ class TransferClient:
 
     def _open(self, host: str, timeout_s: float) -> BrokeredConnection:
         sender = self.sender
-        request: dict[str, object] = {
+        request: TransferFilesDict = {
             "type": "send",
             "job": sender.job_id,
             "attempt": sender.attempt,

@@ -7,7 +7,7 @@ import stat
 import time
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
@@ -18,6 +18,9 @@ from torsion.shepherd.files import output_delivery, transfer_protocol
 from torsion.shepherd.files.inode_cache import remove_file
 from torsion.state_directory import StateDirectory
 from torsion.system import switch_user
+
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import AcceptAttachDict
 
 MOVE, PROBE, READ = "move", "probe", "read"
 _PIECE_BYTES = 1 << 18
@@ -41,8 +44,8 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     progress = partial(signal.alarm, int(limit_s))
     progress()
-    request: dict[str, object] = {"type": "pickup"}
-    request["ticket"] = bytes.fromhex(os.environ["TORSION_TICKET"])
+    ticket = bytes.fromhex(os.environ["TORSION_TICKET"])
+    request: AcceptAttachDict = {"type": "pickup", "ticket": ticket}
     try:
         if int(uid) != os.geteuid():
             account, gid = switch_user.look_up(user, int(uid))

@@ -137,8 +137,9 @@ class TaskServer:
         if ticket == self._last_ticket or self._tether.peer_gone:
             return
         with suppress(OSError, PbsError):
-            request: dict[str, object] = {"type": "pickup", "ticket": ticket}
-            line = BrokeredConnection(self._setting.socket_path, request, _PICK_UP_WITHIN_S)
+            line = BrokeredConnection(
+                self._setting.socket_path, {"type": "pickup", "ticket": ticket}, _PICK_UP_WITHIN_S
+            )
             line.await_connection()
             self._tether.attach(line)
             self._last_ticket = ticket
