@@ -13,7 +13,6 @@ from torsion.model.job import Job
 from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
 from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Hardware, Node, Server
-from torsion.scheduler import scheduling_pass
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import PRESETS
 from torsion.scheduler.running_job import RunningJob
@@ -93,7 +92,7 @@ def _ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
 
     def schedule() -> int:
         before = len(ends)
-        for job, allotments in scheduling_pass.starts(scheduler, now):
+        for job, allotments in scheduler.starts(now):
             walltime_s = job.shape.request.walltime_s
             scheduler.begin(
                 claim := RunningJob(job.number, None, allotments, now, walltime_s), job.shape, now
@@ -116,6 +115,8 @@ def _ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
         started = schedule()
         delays.append((time.perf_counter() - began) * 1000)
         busy.append(
-            1 - sum(len(it.free_slots) for it in scheduler.capacity.open) / scheduler.site.slots
+            1
+            - sum(len(it.free_slots) for it in scheduler.capacity.open)
+            / scheduler.context(now).slots
         )
     return delays[_WARM_UP_ENDS:], median(busy[_WARM_UP_ENDS:])

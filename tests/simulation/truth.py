@@ -10,7 +10,6 @@ from torsion.pbs import exit_status
 from torsion.protocol.replies import Done, SubmitResults, Submitted
 from torsion.protocol.requests import Delete
 from torsion.rules.explain import pending_reason
-from torsion.scheduler import scheduling_pass
 
 SHORTEST_SILENCE_S = 40  # The simulation's node_lost_timeout.
 START_TIMEOUT_S = 30
@@ -237,8 +236,8 @@ class Truth:
                 due = job.state is JobState.WAITING  # The next tick wakes it.
                 if "about to start" in reason and not due and not cluster.needs_scheduling:
                     # Backfill can move a booking. The next tick's pass makes use of that.
-                    several = len(cluster.scheduler.contenders) > 1
-                    could = next(scheduling_pass.starts(cluster.scheduler, cluster.now.wall), None)
+                    several = len(cluster.scheduler.state.contenders) > 1
+                    could = next(cluster.scheduler.starts(cluster.now.wall), None)
                     assert several and could, "5: a job that could start was passed over"
             if job.array and job.array.limit:
                 assert job.array.running <= job.array.limit, "an array's limit was passed"

@@ -502,9 +502,9 @@ class World:
             or cluster.stopping
             or cluster.preparing
             or cluster.dependants
-            or cluster.scheduler.waiting.lines
-            or cluster.scheduler.outside.lines
-            or cluster.scheduler.claims
+            or cluster.scheduler.state.waiting.lines
+            or cluster.scheduler.state.outside.lines
+            or cluster.scheduler.state.claims
             or cluster.setbacks
             or cluster.progress
             or cluster.litter
@@ -512,7 +512,7 @@ class World:
             or cluster.stand_ins
             or cluster.suspended
             or cluster.checkpointable
-            or cluster.scheduler.preemptible
+            or cluster.scheduler.state.preemptible
             or cluster.routing.lines
             or cluster.queued.of()
             or any(node.parts for node in cluster.nodes.values())

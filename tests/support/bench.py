@@ -5,8 +5,6 @@ from torsion.model.resource_request import RequestGroup
 from torsion.model.scheduler_records import PolicyDefaults, SchedulerConfig
 from torsion.model.settings import Hardware, Node, Server
 from torsion.pbs import resources
-from torsion.scheduler import scheduling_pass
-from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.config import maui_parser
 from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
@@ -40,8 +38,7 @@ class Bench:
             self.scheduler.capacity.set_in_service(each.name, True)
 
     def reserve(self, reservation):
-        self.scheduler.reservations[reservation.name] = reservation
-        self.scheduler.stale = True
+        self.scheduler.settings.add_reservation(reservation)
 
     def submit(self, what="", **fields):
         wanted = shape(what, **fields) if isinstance(what, str) else what
@@ -60,7 +57,7 @@ class Bench:
         """The jobs that start."""
         numbers = []
         while True:
-            for job, allotments in scheduling_pass.starts(self.scheduler, self.now):
+            for job, allotments in self.scheduler.starts(self.now):
                 claim = RunningJob(
                     job.number, None, allotments, self.now, job.shape.request.walltime_s
                 )
@@ -86,8 +83,7 @@ class Bench:
         return [allotment.node for allotment in self.started[number].allotments]
 
     def forecast(self):
-        self.scheduler.catch_up(self.now)
-        return Forecast(self.scheduler, self.now)
+        return self.scheduler.forecast(self.now)
 
     def starts_in(self, number):
         return self.forecast().prospect(self.jobs[number]).start - self.now

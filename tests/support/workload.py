@@ -45,7 +45,9 @@ class Workload(Rig):
         """What doctor says, but for its note that the rig's nodes have no cgroups."""
         found = [
             *health_findings.general_findings(self.cluster, _OPERATOR),
-            *health_findings.of_lines(self.cluster, _OPERATOR, self.cluster.scheduler.all_lines()),
+            *health_findings.of_lines(
+                self.cluster, _OPERATOR, self.cluster.scheduler.pending_queues()
+            ),
         ]
         return [finding for finding in found if "best effort" not in finding.cause]
 

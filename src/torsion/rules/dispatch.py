@@ -54,7 +54,6 @@ from torsion.rules.jobs.job_action import JobAction
 from torsion.rules.nodes import join_cluster
 from torsion.rules.runs import output_delivery, preempt_run, reconcile, start_run, suspend_run
 from torsion.rules.state import Cluster
-from torsion.scheduler import scheduling_pass
 
 _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
     requests.Delete: delete_hold.delete,
@@ -132,14 +131,14 @@ def close_batch(cluster: Cluster, now: Now, *, schedules: bool = True) -> Batch:
     cluster.set_time(now)
     scheduler = cluster.scheduler
     dependencies.settle(cluster)
-    scheduler.review_more_lines(now.wall)
+    scheduler.continue_review(now.wall)
     if schedules:
         if cluster.needs_scheduling and cluster.server.scheduling:
             _schedule(cluster)
         cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
-        scheduler.fairshare.forget_idle(now.wall)
+        scheduler.purge_fairshare(now.wall)
     if scheduler.policy.fairshare or cluster.changes.tidying:
         cluster.changes.ledgers = scheduler.fairshare.take_changes()
     return cluster.take_batch()
@@ -183,9 +182,9 @@ def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
 
 def _schedule(cluster: Cluster) -> None:
     scheduler, now = cluster.scheduler, cluster.now.wall
-    if scheduler.policy.preempts or scheduler.promises or scheduler.preemption_unfinished:
+    if scheduler.may_preempt:
         preempt_run.make_room(cluster)
-    for job, allotments in scheduling_pass.starts(scheduler, now, cluster.save_job, one_slice=True):
+    for job, allotments in scheduler.starts(now, cluster.save_job, one_slice=True):
         if stand_in := job.shape.stand_in:
             _continue(cluster, stand_in, allotments)
         else:

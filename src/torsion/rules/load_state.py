@@ -34,7 +34,8 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int])
     cluster = Cluster(snapshot.server, snapshot.configuration, snapshot.ledgers, zone, now)
     cluster.damage = {damage.key: damage for damage in snapshot.damage}
     cluster.queues.update({queue.name: queue for queue in snapshot.queues})
-    cluster.scheduler.reservations = {each.name: each for each in snapshot.reservations}
+    for reservation in snapshot.reservations:
+        cluster.scheduler.settings.add_reservation(reservation)
     cluster.tokens = {token.name: token for token in snapshot.tokens}
     cluster.api_tokens = {token.name: token for token in snapshot.api_tokens}
     for node in snapshot.nodes:
@@ -53,7 +54,7 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int])
         lifecycle.line_up(cluster, cluster.jobs[number])
     for job in to_check:
         _make_consistent(cluster, job, lost_runs.get(job.number, []), snapshot)
-    cluster.scheduler.catch_up(now.wall)
+    cluster.scheduler.context(now.wall)  # This is slow, so it is done before any request waits.
     return cluster
 
 

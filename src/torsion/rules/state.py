@@ -243,7 +243,6 @@ class Cluster:
         self.alarms: list[tuple[float, int]] = []  # A heap of the times that jobs wait for.
         self.scheduler = Scheduler(configuration, server, self.queues, zone, ledgers)
         self.capacity = self.scheduler.capacity
-        self.forecast: Forecast | None = None
         self.routing = PendingJobs()  # The jobs in routing queues.
         self.unrouted: dict[RequestGroup, str] = {}  # Why, for each of those lines that is stuck.
         self.queued = JobCounts()  # The unfinished jobs.
@@ -276,20 +275,16 @@ class Cluster:
 
     def reconsider(self) -> None:
         """After any change of settings."""
-        self.scheduler.server, self.scheduler.stale = self.server, True
+        self.scheduler.settings.set_server_and_queues(self.server, self.queues)
         self.needs_scheduling = True
         self.unrouted.clear()
         self._longest_listed_s = None
 
     def terms(self, shape: RequestGroup) -> EffectivePolicy:
-        self.scheduler.catch_up(self.now.wall)
-        return self.scheduler.treatment(shape).terms
+        return self.scheduler.effective_policy(shape, self.now.wall)
 
     def foresee(self) -> Forecast:
-        self.scheduler.catch_up(self.now.wall)
-        if self.forecast is None or not self.forecast.is_current(self.now.wall):
-            self.forecast = Forecast(self.scheduler, self.now.wall, self.forecast)
-        return self.forecast
+        return self.scheduler.forecast(self.now.wall)
 
     def is_set_back(self, job: Job) -> bool:
         setback = self.setbacks.get(job.number)

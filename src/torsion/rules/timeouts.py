@@ -60,10 +60,8 @@ def _check_each_second(cluster: Cluster, elapsed_s: float) -> None:
     node_faults.expire(cluster)
     admin_reservations.expire(cluster)
     # Priorities, limits on time and reservations all move with the clock.
-    scheduler = cluster.scheduler
-    scheduler.note_memory_changes()
-    has_room = cluster.capacity.open or scheduler.preemptible
-    cluster.needs_scheduling |= bool(scheduler.waiting.lines and has_room)
+    cluster.scheduler.tick()
+    cluster.needs_scheduling |= cluster.scheduler.may_start_later
     checkpoint_requests.take_due(cluster)
     for node in list(cluster.resting_nodes.values()):
         node_state.wake_if_rested(cluster, node)

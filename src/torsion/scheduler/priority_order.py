@@ -11,7 +11,7 @@ from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.policy.default_priority import OVERDUE
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.seniority import Seniority
-from torsion.scheduler.scheduler import Scheduler, Treatment
+from torsion.scheduler.state import SchedulerState, Treatment
 
 _KEPT_AHEAD = 10**10
 # Of STARVATIONTIME. The rest is for the job behind the oldest to get its turn in time.
@@ -33,7 +33,9 @@ class PriorityEntry(NamedTuple):
 
 
 class PriorityOrder:
-    def __init__(self, scheduler: Scheduler, now: float, kept_ahead: Container[int] = ()) -> None:
+    def __init__(
+        self, scheduler: SchedulerState, now: float, kept_ahead: Container[int] = ()
+    ) -> None:
         self._scheduler, self._now, self._kept_ahead = scheduler, now, kept_ahead
         # An order of only some of the lines would mislead.
         self.lines = {} if scheduler.is_reviewing else scheduler.contenders

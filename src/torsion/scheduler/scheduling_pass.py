@@ -15,7 +15,7 @@ from torsion.scheduler.policy.default_priority import FRESH_FOR_S
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Excess, Work
 from torsion.scheduler.priority_order import PriorityEntry, PriorityOrder
-from torsion.scheduler.scheduler import PreemptorReservation, Scheduler, Treatment
+from torsion.scheduler.state import PreemptorReservation, SchedulerState, Treatment
 
 Start = tuple[Job, tuple[Allocation, ...]]
 # With no more open nodes than this, looking at all of them is cheaper than remembering.
@@ -32,7 +32,7 @@ _LINES_PER_START = 40
 
 
 def starts(
-    scheduler: Scheduler,
+    scheduler: SchedulerState,
     now: float,
     admitted: Callable[[Job], None] = lambda job: None,
     *,
@@ -70,7 +70,7 @@ def starts(
         scheduler.due_at = now
 
 
-def _one_pass(scheduler: Scheduler, now: float, allotments_left: float) -> Iterator[Start]:
+def _one_pass(scheduler: SchedulerState, now: float, allotments_left: float) -> Iterator[Start]:
     if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
         (line,), rooms = scheduler.contenders, scheduler.capacity.open
         while line.size and rooms and allotments_left > 0:
@@ -83,7 +83,7 @@ def _one_pass(scheduler: Scheduler, now: float, allotments_left: float) -> Itera
         yield from SchedulingPass(scheduler, now).run(allotments_left)
 
 
-def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: float) -> str:
+def why_ineligible(scheduler: SchedulerState, job: Job, treatment: Treatment, now: float) -> str:
     """Limits aside."""
     terms, formula = treatment
     if scheduler.policy.rejects_negative and formula.priority(scheduler.wait_s(job, now)) < 0:
@@ -91,7 +91,7 @@ def why_ineligible(scheduler: Scheduler, job: Job, treatment: Treatment, now: fl
     return terms.barred or (formula.why_capped() if formula.caps else "")
 
 
-def _unrivalled(scheduler: Scheduler) -> EffectivePolicy | None:
+def _unrivalled(scheduler: SchedulerState) -> EffectivePolicy | None:
     """Of the only line, if the policy has no say in it. Bursts of short jobs are mostly so."""
     ((terms, formula),) = scheduler.contenders.values()
     if not scheduler.is_permissive or terms.is_particular or terms.request.counted:
@@ -102,7 +102,7 @@ def _unrivalled(scheduler: Scheduler) -> EffectivePolicy | None:
     return terms
 
 
-def _any_could_fit(scheduler: Scheduler, now: float) -> bool:
+def _any_could_fit(scheduler: SchedulerState, now: float) -> bool:
     rooms = scheduler.capacity.open
     if rooms and len(scheduler.contenders) > _MANY_LINES:
         may_fit = Headroom(rooms, now).may_fit
@@ -114,7 +114,7 @@ def _any_could_fit(scheduler: Scheduler, now: float) -> bool:
 class SchedulingPass:
     """A rehearsal starts nothing and leaves nothing behind. It makes the bookings alone."""
 
-    def __init__(self, scheduler: Scheduler, now: float, *, rehearsal: bool = False) -> None:
+    def __init__(self, scheduler: SchedulerState, now: float, *, rehearsal: bool = False) -> None:
         self._scheduler, self._now, self._rehearsal = scheduler, now, rehearsal
         self._policy, self._capacity = scheduler.policy, scheduler.capacity
         self.plan = BackfillPlan(scheduler, now, scheduler.known)

@@ -11,7 +11,6 @@ from torsion.model.job import Job
 from torsion.model.resource_request import Chunk, RequestGroup
 from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Node, Server
-from torsion.scheduler import scheduling_pass
 from torsion.scheduler.config.maui_parser import split_key
 from torsion.scheduler.placement.fit import fits_when_idle
 from torsion.scheduler.reservations.standing import Zone
@@ -82,8 +81,8 @@ def replay(
     for name, slots in nodes.items():
         scheduler.capacity.define(Node(name, np=slots))
         scheduler.capacity.set_in_service(name, True)
-    scheduler.catch_up(min((job.submitted_at for job in jobs), default=0))
-    shapes = {it: _runnable(scheduler, it, pooled) for it in {job.shape for job in jobs}}
+    began_at = min((job.submitted_at for job in jobs), default=0)
+    shapes = {it: _runnable(scheduler, it, pooled, began_at) for it in {job.shape for job in jobs}}
     arrivals = sorted((job for job in jobs if shapes[job.shape]), key=lambda job: job.submitted_at)
     started = _run(scheduler, arrivals, shapes, progress)
     return Replayed(
@@ -91,14 +90,20 @@ def replay(
     )
 
 
-def _runnable(scheduler: Scheduler, shape: RequestGroup, pooled: bool) -> RequestGroup | None:
+def _runnable(
+    scheduler: Scheduler, shape: RequestGroup, pooled: bool, now: float
+) -> RequestGroup | None:
     if pooled:
         request = replace(
             shape.request, chunks=(Chunk(slots=shape.request.slots),), exclusive=False
         )
-        return replace(shape, request=request) if request.slots <= scheduler.site.slots else None
+        return (
+            replace(shape, request=request)
+            if request.slots <= scheduler.context(now).slots
+            else None
+        )
     rooms = scheduler.capacity.rooms.values()
-    return shape if fits_when_idle(scheduler.treatment(shape).terms.request, rooms) else None
+    return shape if fits_when_idle(scheduler.effective_policy(shape, now).request, rooms) else None
 
 
 def _run(
@@ -112,7 +117,11 @@ def _run(
     arrived, now, last_start = 0, 0.0, 0.0
     while len(started) < len(arrivals):
         arrival = arrivals[arrived].submitted_at if arrived < len(arrivals) else inf
-        due = min(scheduler.due_at, scheduler.next_edge(now)) if arrived > len(started) else inf
+        due = (
+            min(scheduler.due_at, scheduler.next_reservation_change(now))
+            if arrived > len(started)
+            else inf
+        )
         if arrival == inf and not ends:
             if now - max(last_start, arrivals[-1].submitted_at) > _IDLE_PATIENCE_S:
                 break
@@ -129,7 +138,7 @@ def _run(
             assert shape is not None
             scheduler.enqueue(Job(arrived, shape, now, now, eligible_at=now))
             arrived += 1
-        for job, allotments in scheduling_pass.starts(scheduler, now):
+        for job, allotments in scheduler.starts(now):
             logged, last_start = arrivals[job.number], now
             claim = RunningJob(job.number, None, allotments, now, job.shape.request.walltime_s)
             scheduler.begin(claim, job.shape, now)

@@ -196,7 +196,7 @@ def test_lost_settings_let_nothing_through():
     for _ in range(2):
         rig.restart()
         cluster = rig.cluster
-        assert len(findings(rig)) == 4 and not cluster.scheduler.reservations
+        assert len(findings(rig)) == 4 and not cluster.scheduler.settings.reservations
         assert cluster.nodes["n1"].record.offline and not cluster.server.scheduling
         assert not cluster.queues["mid"].enabled and not cluster.queues["mid"].started
     assert not rig.store.load().unreadable

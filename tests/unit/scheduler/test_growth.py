@@ -101,7 +101,7 @@ def test_a_change_to_one_queue_leaves_the_other_queues_terms_alone():
     scheduler, of_mid = rig.cluster.scheduler, rig.cluster.terms(rig.cluster.jobs[1].shape)
     rig.ask(set_queue("low", "max_running", "1"))
     assert rig.cluster.terms(of_mid.shape) is of_mid
-    assert [sum(works.values()) for works in scheduler.idle.works.values()].count(2) == 1
+    assert [sum(works.values()) for works in scheduler.state.idle.works.values()].count(2) == 1
     rig.end(1)
     rig.end(3)
     assert rig.states(*numbers) == "RCQCQ"
@@ -141,9 +141,9 @@ def test_jobs_that_come_and_go_during_a_review_count_rightly_toward_an_idle_limi
     rig.send(submission("low", f"walltime={60 + MANY_SHAPES - 2}"))
     rig.commit()
     scheduler = rig.cluster.scheduler
-    assert sum(line.size for line in scheduler.waiting.lines.values()) == 3
-    assert len(scheduler.turned_away) == MANY_SHAPES - 1 - 3
-    assert [sum(works.values()) for works in scheduler.idle.works.values()] == [3]
+    assert sum(line.size for line in scheduler.state.waiting.lines.values()) == 3
+    assert len(scheduler.state.turned_away) == MANY_SHAPES - 1 - 3
+    assert [sum(works.values()) for works in scheduler.state.idle.works.values()] == [3]
 
 
 def test_settings_that_keep_changing_stop_starts_for_only_a_minute():
@@ -163,10 +163,10 @@ def test_shapes_behind_an_idle_limit_keep_their_terms():
     first = bench.jobs[bench.submit("walltime=1:00:00,nodes=2")].shape
     bench.schedule()
     waiting = [bench.submit(f"walltime={60 + more}") for more in range(2100)]
-    terms = bench.scheduler.treatment(bench.jobs[waiting[0]].shape).terms
-    assert first in bench.scheduler.waiting.lines
+    terms = bench.scheduler.effective_policy(bench.jobs[waiting[0]].shape, bench.now)
+    assert first in bench.scheduler.state.waiting.lines
     bench.schedule()
-    assert bench.scheduler.treatment(terms.shape).terms is terms
+    assert bench.scheduler.effective_policy(terms.shape, bench.now) is terms
 
 
 def test_a_pass_is_linear_in_shapes_that_have_priorities_of_their_own():
@@ -222,9 +222,9 @@ def test_a_slice_has_few_starts_if_each_changes_every_priority():
     for number in range(400):
         bench.submit(f"walltime={60 + number}", priority=1)
     started = 0
-    bench.scheduler.catch_up(bench.now)
-    bench.scheduler.review_more_lines(bench.now)
-    for job, allotments in scheduling_pass.starts(bench.scheduler, bench.now, one_slice=True):
+    while not bench.scheduler.has_applied_settings(bench.now):
+        bench.scheduler.continue_review(bench.now)
+    for job, allotments in bench.scheduler.starts(bench.now, one_slice=True):
         bench.scheduler.begin(
             RunningJob(job.number, None, allotments, bench.now, 60), job.shape, bench.now
         )
@@ -266,8 +266,10 @@ def test_lifting_an_idle_limit_lets_the_jobs_in_by_slices():
         bench.submit(shape())
     sizes = []
     for _ in range(2):
-        assert not list(scheduling_pass.starts(bench.scheduler, bench.now, one_slice=True))
-        sizes.append((bench.scheduler.waiting.lines[shape()].size, bench.scheduler.has_work_left))
+        assert not list(bench.scheduler.starts(bench.now, one_slice=True))
+        sizes.append(
+            (bench.scheduler.state.waiting.lines[shape()].size, bench.scheduler.has_work_left)
+        )
     assert sizes == [(1000, True), (1500, False)]
 
 
@@ -389,7 +391,7 @@ def with_standing(count):
     )
     rig.ask(Configure("load", "".join(lines), "cfg"))
     rig.submit("low", "walltime=2:00:00:00")
-    rig.cluster.scheduler.catch_up(rig.now.wall)
+    rig.cluster.scheduler.context(rig.now.wall)
     return rig
 
 
@@ -405,8 +407,8 @@ def test_standing_reservations_are_worked_out_again_only_when_they_change():
     rig = with_standing(3)
 
     def occurrences():
-        rig.cluster.scheduler.catch_up(rig.now.wall)
-        return [rig.cluster.scheduler.site.index.called(f"s{number}")[0] for number in range(3)]
+        index = rig.cluster.scheduler.context(rig.now.wall).index
+        return [index.called(f"s{number}")[0] for number in range(3)]
 
     before = occurrences()
     rig.set("SRCFG[s2] HOSTLIST=n1")

@@ -17,8 +17,7 @@ def cluster(policy, slots=4):
 
 def terms_of(policy, resources="", **fields):
     bench = cluster(policy)
-    bench.scheduler.catch_up(bench.now)
-    return bench.scheduler.treatment(shape(resources, **fields)).terms
+    return bench.scheduler.effective_policy(shape(resources, **fields), bench.now)
 
 
 def started(bench, count, resources="walltime=60", **fields):
@@ -159,9 +158,12 @@ def test_a_users_flags_and_priority_let_it_preempt():
 
 def test_a_queues_priority_in_qmgr_comes_before_the_default():
     bench = cluster("CLASSWEIGHT 1\nCLASSCFG[DEFAULT] PRIORITY=5")
-    bench.scheduler.queues["high"] = Queue("high", priority=70)
-    bench.scheduler.catch_up(bench.now)
-    formulas = (bench.scheduler.treatment(shape(queue=name)).formula for name in ("high", "batch"))
+    bench.scheduler.settings.set_server_and_queues(
+        bench.scheduler.settings.server, {"high": Queue("high", priority=70)}
+    )
+    formulas = (
+        bench.scheduler.priority_formula(shape(queue=name), bench.now) for name in ("high", "batch")
+    )
     assert [formula.priority(0) for formula in formulas] == [70, 5]
 
 

@@ -77,13 +77,11 @@ def priority(text, **fields):
     scheduler = Scheduler(configured(text), Server("", ""), {}, lambda moment: 0)
     for name in ("n1", "n2"):
         scheduler.capacity.define(Node(name, np=8, hardware=Hardware(8, 8 * GB, 1000)))
-    scheduler.catch_up(0)
     scheduler.fairshare.charge(ledger_names([ADA]), 30, 0)
     scheduler.fairshare.charge(ledger_names([BO]), 70, 0)
-    scheduler.catch_up(1)
     request = ResourceRequest((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)
     shape = RequestGroup("ada", "lab", "grant", "batch", request, **fields)
-    return scheduler.treatment(shape).formula.priority(1800)
+    return scheduler.priority_formula(shape, 1).priority(1800)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,6 @@ class Scene:
         ]
         for reservation in self.reservations:
             self.bench.reserve(reservation)
-        self.bench.scheduler.catch_up(MIDNIGHT)
         self.shapes = [it for it in (self._shape() for _ in range(12)) if self._can_run(it)]
         self.ends = {}
 
@@ -90,7 +89,7 @@ class Scene:
                 *arrivals[:1],
                 *self.ends.values(),
                 scheduler.due_at,
-                scheduler.next_edge(bench.now),
+                scheduler.next_reservation_change(bench.now),
             ]
             bench.now = min(times)
             assert bench.now < inf, "a job never started"
@@ -190,10 +189,14 @@ def test_nothing_is_over_allocated_and_every_job_runs(seed):
     scene.play(after=check)
     scheduler = scene.bench.scheduler
     assert not (
-        scheduler.claims or scheduler.contenders or scheduler.running.works or scheduler.idle.works
+        scheduler.state.claims
+        or scheduler.state.contenders
+        or scheduler.state.running.works
+        or scheduler.state.idle.works
     )
     assert not any(
-        room.running for room in (*scheduler.capacity.rooms.values(), *scheduler.pools.values())
+        room.running
+        for room in (*scheduler.capacity.rooms.values(), *scheduler.state.pools.values())
     )
 
 
@@ -259,7 +262,9 @@ def test_backfill_leaves_every_booking_of_a_pass_its_room(seed):
     def check(started):
         bench = scene.bench
         bookings = [
-            it for it in bench.scheduler.bookings if started and it.job.number not in bench.started
+            it
+            for it in bench.scheduler.state.bookings
+            if started and it.job.number not in bench.started
         ]
         for booking in (it for it in bookings if it.start > bench.now):
             for room, span in booking.spans.items():

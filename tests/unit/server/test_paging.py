@@ -194,8 +194,7 @@ def test_plans_are_shown_while_a_change_of_settings_is_reviewed():
         seconds = range(first, first + 1000)
         rig.ask(requests.SubmitMany([submission("low", f"walltime={each}") for each in seconds]))
     rig.send(requests.Configure("set", "RESERVATIONDEPTH 2"))
-    rig.cluster.scheduler.catch_up(rig.now.wall)
-    assert rig.cluster.scheduler.is_reviewing
+    assert not rig.cluster.scheduler.has_applied_settings(rig.now.wall)
     assert sum(job.reserved for job in common.jobs(RigSession(rig))) >= 2
 
 

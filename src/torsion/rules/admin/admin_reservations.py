@@ -14,7 +14,6 @@ from torsion.rules import permissions
 from torsion.rules.events import Caller, LogNotice
 from torsion.rules.state import Cluster
 from torsion.scheduler.config import value_types
-from torsion.scheduler.placement.node_names import NodeNames
 from torsion.scheduler.placement.node_resources import NodeResources
 from torsion.scheduler.reservations.access import access_lists, tasks_per_node
 
@@ -50,10 +49,12 @@ def reserve(cluster: Cluster, caller: Caller, request: Reserve) -> Done:
 def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
     permissions.require(caller, manager=False)
     scheduler, asked = cluster.scheduler, one_line(request.name[:200])
-    names = [name for name, it in scheduler.reservations.items() if it.is_called(request.name)]
+    names = [
+        name for name, it in scheduler.settings.reservations.items() if it.is_called(request.name)
+    ]
     if not names:
-        scheduler.catch_up(cluster.now.wall)
-        series = next((each.series for each in scheduler.site.index.called(asked)), "")
+        index = scheduler.context(cluster.now.wall).index
+        series = next((each.series for each in index.called(asked)), "")
         remedy = f"it is a standing one; `torsion policy unset 'SRCFG[{series}]'` ends it"
         raise errors.PbsError(1, f"cannot locate reservation '{asked}'", remedy if series else "")
     for name in names:
@@ -62,7 +63,7 @@ def release(cluster: Cluster, caller: Caller, request: Unreserve) -> Done:
 
 
 def expire(cluster: Cluster) -> None:
-    for reservation in list(cluster.scheduler.reservations.values()):
+    for reservation in list(cluster.scheduler.settings.reservations.values()):
         if reservation.end <= cluster.now.trusted:
             _store(cluster, reservation.name, None, "is over")
 
@@ -70,9 +71,9 @@ def expire(cluster: Cluster) -> None:
 def _store(cluster: Cluster, name: str, reservation: Reservation | None, news: str) -> None:
     cluster.changes.reservations[name] = reservation
     if reservation:
-        cluster.scheduler.reservations[name] = reservation
+        cluster.scheduler.settings.add_reservation(reservation)
     else:
-        del cluster.scheduler.reservations[name]
+        cluster.scheduler.settings.remove_reservation(name)
     cluster.reconsider()
     cluster.effects.append(LogNotice(f"reservation {name} {news}"))
 
@@ -95,7 +96,7 @@ def _share(
     cluster: Cluster, request: Reserve, start: float, end: float
 ) -> tuple[list[NodeResources], int]:
     """Its nodes, and the slots of each, or 0 for all."""
-    everything = NodeNames(cluster.capacity.rooms.values())
+    everything = cluster.scheduler.context(cluster.now.wall).node_names
     try:
         patterns = value_types.patterns(" ".join(request.hosts))
     except ValueError as error:
@@ -118,7 +119,6 @@ def _share(
         taken = any(span.start < end and start < span.end for span in room.reserved)
         return taken, not room.in_service, max([start, *(span.end for span in room.running)])
 
-    cluster.scheduler.catch_up(cluster.now.wall)
     # Of equals, those that jobs are the least likely to be given.
     suitable.reverse()
     chosen = sorted(suitable, key=trouble)[:wanted]
@@ -148,9 +148,11 @@ def _new_name(cluster: Cluster, request: Reserve) -> str:
         raise errors.PbsError(1, f"'{one_line(stem[:200])}' cannot be a reservation's name")
     if stem in scheduler.policy.sections.get("SRCFG", ()):
         raise errors.PbsError(1, f"a standing reservation is called {stem}")
-    if len(scheduler.reservations) >= _MOST_RESERVATIONS:
+    if len(scheduler.settings.reservations) >= _MOST_RESERVATIONS:
         raise errors.PbsError(1, f"there are {_MOST_RESERVATIONS} reservations already")
-    return next(name for it in count() if (name := f"{stem}.{it}") not in scheduler.reservations)
+    return next(
+        name for it in count() if (name := f"{stem}.{it}") not in scheduler.settings.reservations
+    )
 
 
 def _doubts(cluster: Cluster, request: Reserve) -> Iterator[str]:

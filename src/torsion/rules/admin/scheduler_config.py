@@ -30,7 +30,8 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
     policy, done = verbs[request.verb](cluster, caller, request)
     if not request.trial:
-        cluster.scheduler.policy, cluster.changes.configuration = policy, policy.configuration
+        cluster.scheduler.settings.set_policy(policy)
+        cluster.changes.configuration = policy.configuration
         cluster.reconsider()
         cluster.effects += (
             LogNotice(f"policy: {it}, at request of {caller.title}") for it in done.results

@@ -42,7 +42,9 @@ def _likeness(cluster: Cluster) -> Cluster:
     """With its settings, but no jobs and no links."""
     scheduler = cluster.scheduler
     configuration = scheduler.policy.configuration
-    likeness = Cluster(copy(cluster.server), configuration, {}, scheduler.zone, cluster.now)
+    likeness = Cluster(
+        copy(cluster.server), configuration, {}, scheduler.settings.zone, cluster.now
+    )
     likeness.queues.update(cluster.queues)
     for host in cluster.hosts.values():
         node_state.define(likeness, host.record)
@@ -99,13 +101,12 @@ def _apply(cluster: Cluster, caller: Caller, request: Import) -> Done:
 
 
 def _seed_fairshare(cluster: Cluster, request: Import, done: Done) -> None:
-    cluster.scheduler.catch_up(cluster.now.wall)
     spans = [
         (cluster.terms(RequestGroup(*names, ResourceRequest((Chunk(1),)))).ledgers, *span)
         for names, spans in request.usage
         for span in spans
     ]
-    if slot_s := cluster.scheduler.fairshare.seed(spans, cluster.now.wall):
+    if slot_s := cluster.scheduler.seed_fairshare(spans, cluster.now.wall):
         done.results.append(f"{slot_s / 3600:.0f} core-hours of fairshare usage")
     else:
         done.warnings.append("no job in the accounting records ran within FSDEPTH windows of now")

@@ -63,5 +63,5 @@ def faulty_nodes(cluster: Cluster) -> dict[str, int]:
 
 
 def _lines(cluster: Cluster) -> list[PendingQueue]:
-    lines = cluster.scheduler.all_lines()
+    lines = cluster.scheduler.pending_queues()
     return [it for it in lines if not (it.shape.stand_in and it.shape.stand_in.suspended)]

@@ -108,7 +108,7 @@ def beyond_any_limit(terms: EffectivePolicy) -> str:
 
 def why_none_counted(cluster: Cluster, terms: EffectivePolicy) -> str:
     for name, count in terms.request.counted:
-        if (pool := cluster.scheduler.pools.get(name)) is None:
+        if (pool := cluster.scheduler.context(cluster.now.wall).pools.get(name)) is None:
             return f"there is no counted resource {name}"
         if pool.running_slots + count > pool.slots:
             taken = f"{pool.running_slots} of {pool.slots} are in use"

@@ -23,7 +23,7 @@ def planned(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
     def until(time: float) -> float | None:
         return None if time == inf or forecast.is_open_ended(time) else time
 
-    claims = ((it, it.terms) for it in cluster.scheduler.claims if it.terms)
+    claims = ((it, it.terms) for it in cluster.scheduler.running_jobs(now) if it.terms)
     for claim, terms in nlargest(_MOST_OF_A_KIND, claims, key=lambda it: it[1].slots):
         if job := cluster.jobs.get(claim.number):
             end = claim.start + claim.walltime_s if claim.walltime_s else None
@@ -37,7 +37,8 @@ def planned(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
                 "booked" if reserved else "expected", name, user, terms.slots, booking.start, end
             )
     ahead = sorted(
-        (it for it in cluster.scheduler.site.reservations if it.end > now), key=lambda it: it.start
+        (it for it in cluster.scheduler.context(now).reservations if it.end > now),
+        key=lambda it: it.start,
     )
     for it in ahead[:_MOST_OF_A_KIND]:
         names = rooms if it.nodes is None else it.nodes

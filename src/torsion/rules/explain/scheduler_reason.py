@@ -10,7 +10,6 @@ from torsion.pbs.ids import format_id
 from torsion.pbs.units import format_duration
 from torsion.rules.explain import resource_reason
 from torsion.rules.state import Cluster
-from torsion.scheduler import scheduling_pass
 from torsion.scheduler.backfill.availability import keeps_out
 from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
@@ -30,7 +29,7 @@ def explain(cluster: Cluster, job: Job, element: int | None, known: dict[Request
     forecast = cluster.foresee()
     if cluster.scheduler.is_reviewing:
         return why_blocked(cluster, job) or _REVIEWING
-    if job.number in cluster.scheduler.turned_away:
+    if cluster.scheduler.is_over_idle_limit(job):
         return why_blocked(cluster, job)
     prospect = prospect_of(forecast, job, element)
     if prospect.booking and forecast.is_promised(prospect):
@@ -53,13 +52,11 @@ def prospect_of(forecast: Forecast, job: Job, element: int | None) -> StartEstim
 def why_blocked(cluster: Cluster, job: Job) -> str:
     """Empty if the policy lets it compete for nodes."""
     scheduler, now, terms = cluster.scheduler, cluster.now.wall, cluster.terms(job.shape)
-    if job.number in scheduler.turned_away and (excess := scheduler.idle_excess(terms)):
+    if scheduler.is_over_idle_limit(job) and (excess := scheduler.idle_excess(terms)):
         return usage_limits.describe(excess, idle=True)
-    if cause := scheduling_pass.why_ineligible(scheduler, job, scheduler.treatment(job.shape), now):
+    if cause := scheduler.why_ineligible(job, now):
         return cause
-    excess = scheduler.running.excess(
-        terms.limits.running, Work(terms, terms.nodes, now + terms.duration_s), now
-    )
+    excess = scheduler.running_excess(Work(terms, terms.nodes, now + terms.duration_s), now)
     return usage_limits.describe(excess) if excess else ""
 
 
@@ -72,7 +69,7 @@ def _with_preemption(cluster: Cluster, shape: RequestGroup, reason: str) -> str:
 def _why_not_now(cluster: Cluster, forecast: Forecast, shape: RequestGroup) -> str:
     """Finds out by adding one constraint after another."""
     scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
-    rooms, plan = cluster.capacity.open, BackfillPlan(scheduler, now)
+    rooms, plan = cluster.capacity.open, scheduler.empty_plan(now)
     lacks = [
         resource_reason.why_no_room(cluster, terms),
         resource_reason.why_none_counted(cluster, terms),
@@ -83,7 +80,7 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: RequestGroup) -> s
     if (allotments := plan.allot_now(terms, rooms)) is None:
         return _what_keeps_it_out(cluster, plan, terms)
     work = Work(terms, len(allotments), now + terms.duration_s)
-    if excess := scheduler.running.excess(terms.limits.running, work, now):
+    if excess := scheduler.running_excess(work, now):
         return usage_limits.describe(excess)
     planned = []
     for booking in forecast.reserved.bookings:
@@ -98,7 +95,7 @@ def _why_not_now(cluster: Cluster, forecast: Forecast, shape: RequestGroup) -> s
             return f"it would hold the free {what} into the time reserved for {whose}{_hint(terms)}"
         if booking.start < work.end:
             planned.append(Work(booking.terms, booking.nodes, now + booking.terms.duration_s))
-            if excess := scheduler.running.excess(terms.limits.running, work, now, planned):
+            if excess := scheduler.running_excess(work, now, planned):
                 return f"{usage_limits.describe(excess)}, counting {title(cluster, booking.job)}"
     if forecast.first and forecast.first.shape != shape:
         if scheduler.policy.backfill == "NONE":
@@ -142,7 +139,7 @@ def _reservation_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
     """One that will keep the job out of every node that could take it."""
     if terms.reservation:
         return _why_not_within(cluster, terms)
-    if not cluster.scheduler.site.reservations:
+    if not cluster.scheduler.context(cluster.now.wall).reservations:
         return ""
     rooms = fit.allowed(terms.request, cluster.capacity.in_service())
     spans = {room: _first_in_the_way(room, terms, cluster.now.wall) for room in rooms}
@@ -183,7 +180,7 @@ def _about(cluster: Cluster, span: Span, terms: EffectivePolicy, where: str) -> 
 
 
 def _why_not_within(cluster: Cluster, terms: EffectivePolicy) -> str:
-    reservations, now = cluster.scheduler.site.reservations, cluster.now.wall
+    reservations, now = cluster.scheduler.context(cluster.now.wall).reservations, cluster.now.wall
     own = [
         each
         for each in reservations
@@ -236,10 +233,7 @@ def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: Start
     if prospect.rough and first.shape == job.shape:
         return ahead
     theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)
-    if (
-        scheduler.urgency.gives_way(scheduler.treatment(job.shape).terms)
-        and first.shape.user != job.shape.user
-    ):
+    if scheduler.is_giving_way(job, now) and first.shape.user != job.shape.user:
         return f"{ahead}, because {job.shape.user}'s flood of jobs takes turns with others"
     return (
         f"{ahead}, with priority {theirs:.0f} against {own:.0f}"

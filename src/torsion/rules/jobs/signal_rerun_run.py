@@ -112,7 +112,6 @@ def run_now(cluster: Cluster, caller: Caller, request: RunNow, recalled: Finishe
             cluster, target, HistoryKind.NOTED, f"Job Run at request of {caller.title}"
         )
         start_run.start(cluster, job, allotments, position if job.array else None)
-        cluster.scheduler.ward = None  # Its nodes may just have been taken.
         return ""
 
     def start_more(target: SelectedJob, started: int) -> None:

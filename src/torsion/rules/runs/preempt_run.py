@@ -12,7 +12,6 @@ from torsion.rules.runs import end_run, suspend_run
 from torsion.rules.state import Cluster, LiveRun
 from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
-from torsion.scheduler.preemption import preempt
 from torsion.scheduler.preemption.candidates import Victim
 
 # A run whose walltime ends within this is waited for.
@@ -24,7 +23,7 @@ _NUISANCE_S = {"SUSPEND": 0.01, "CHECKPOINT": 0.02}
 
 
 def make_room(cluster: Cluster) -> None:
-    rounds = preempt.evictions(cluster.scheduler, cluster.now.wall, partial(_assess, cluster))
+    rounds = cluster.scheduler.evictions(cluster.now.wall, partial(_assess, cluster))
     for victim, job in rounds:
         _evict(cluster, victim, job)
 

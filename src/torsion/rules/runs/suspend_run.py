@@ -41,7 +41,6 @@ def ask_to_resume(cluster: Cluster, live: LiveRun, reason: str) -> bool:
     contested = any(_is_contested(cluster, room, shape.request) for room in rooms)
     if not contested and (allotments := place(shape.request, rooms, "")):
         resume(cluster, live, allotments, reason)
-        cluster.scheduler.ward = None  # Its nodes may just have been taken.
         return True
     run.suspension = replace(run.suspension, resumable=True)
     _save(cluster, run)
@@ -76,7 +75,7 @@ def take_news(cluster: Cluster, part: RunPart, turn: int) -> None:
 
 def _is_contested(cluster: Cluster, room: NodeResources, request: ResourceRequest) -> bool:
     """Whether it takes the scheduler to say that the free slots may be had."""
-    promised = any(room in it.shares for it in cluster.scheduler.promises)
+    promised = cluster.scheduler.is_reserved_for_preemptor(room)
     ruled = room.taken and (room.restricts or request.single_user)
     return room.full or bool(ruled) or (promised and cluster.server.scheduling)
 

@@ -7,8 +7,8 @@ from torsion.model.job import Job
 from torsion.scheduler.backfill.plan import BackfillReservation
 from torsion.scheduler.backfill.start_estimates import StartEstimate, StartEstimates, is_open_ended
 from torsion.scheduler.pending_queue import PendingQueue
-from torsion.scheduler.scheduler import Scheduler
 from torsion.scheduler.scheduling_pass import SchedulingPass
+from torsion.scheduler.state import SchedulerState
 
 _KEPT_S = 1.0
 # From so many lines on, a forecast is too costly to make again for every page of a listing. It
@@ -19,7 +19,9 @@ _MANY_LINES, _KEPT_S_PER_LINE = 1000, 5e-5
 class Forecast:
     """Its bookings come from a pass's own code, so that reasons cannot disagree with passes."""
 
-    def __init__(self, scheduler: Scheduler, now: float, earlier: "Forecast | None" = None) -> None:
+    def __init__(
+        self, scheduler: SchedulerState, now: float, earlier: "Forecast | None" = None
+    ) -> None:
         self._scheduler, self._now = scheduler, now
         self._changes = scheduler.changes, scheduler.capacity.epoch
         rehearsal = SchedulingPass(scheduler, now, rehearsal=True)

@@ -5,13 +5,13 @@ from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.placement import fit
 from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
-from torsion.scheduler.scheduler import Scheduler
+from torsion.scheduler.state import SchedulerState
 
 
 class NoFitCache:
     """For one pass. A shape that did not fit can do so only with a node that has gained."""
 
-    def __init__(self, scheduler: Scheduler, plan: BackfillPlan) -> None:
+    def __init__(self, scheduler: SchedulerState, plan: BackfillPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
         self._bookings_seen = -1
         self._gained: dict[

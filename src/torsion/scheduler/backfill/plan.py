@@ -17,7 +17,7 @@ from torsion.scheduler.placement import fit, node_order
 from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
-from torsion.scheduler.scheduler import Scheduler
+from torsion.scheduler.state import SchedulerState
 
 _NOTHING = (0, 0, 0)
 Shares = dict[NodeResources, Amounts]
@@ -50,7 +50,10 @@ class BackfillReservation(NamedTuple):
 
 class BackfillPlan:
     def __init__(
-        self, scheduler: Scheduler, now: float, known: dict[EffectivePolicy, Known] | None = None
+        self,
+        scheduler: SchedulerState,
+        now: float,
+        known: dict[EffectivePolicy, Known] | None = None,
     ) -> None:
         self._scheduler, self.now = scheduler, now
         self._exclusions = scheduler.exclusions

@@ -16,8 +16,8 @@ from torsion.scheduler.policy import usage_limits
 from torsion.scheduler.policy.job_policy import FOREVER_S, EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 from torsion.scheduler.priority_order import PriorityEntry, PriorityOrder
-from torsion.scheduler.scheduler import Scheduler
 from torsion.scheduler.scheduling_pass import why_ineligible
+from torsion.scheduler.state import SchedulerState
 
 # About ten milliseconds on a small cluster, and a few bookings on a large one.
 _EFFORT, _EFFORT_PER_NODE = 6000, 20
@@ -42,7 +42,7 @@ def is_open_ended(time: float, now: float) -> bool:
 class StartEstimates:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerState,
         ranking: PriorityOrder,
         reserved: BackfillPlan,
         ward: BackfillReservation | None,

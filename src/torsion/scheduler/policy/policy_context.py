@@ -1,6 +1,6 @@
 """All that a shape's terms depend on, besides the shape."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class PolicyContext:
         self,
         policy: Policy,
         server: Server,
-        queues: dict[str, Queue],
+        queues: Mapping[str, Queue],
         rooms: dict[str, NodeResources],
         *,
         keeps_usage: bool = True,
@@ -51,6 +51,7 @@ class PolicyContext:
         self.partitions = Partitions(policy, rooms)
         self.reservations: list[Reservation] = []
         self.index = ReservationIndex([])
+        self.pools: dict[str, NodeResources] = {}
         self.shown = set[str]()  # Plans look further ahead than a standing reservation's DEPTH.
         self.credentials: dict[tuple[str, ...], CredentialPolicy] = {}
         self.series: dict[str, StandingOccurrences] = {}
@@ -113,8 +114,9 @@ class PolicyContext:
             and _what_terms_use(server) == _what_terms_use(self.server)
         )
 
-    def take_changed_queues(self) -> set[str]:
+    def take_changed_queues(self, queues: Mapping[str, Queue]) -> set[str]:
         """Returns those for which terms would now come out otherwise, and forgets them."""
+        self.queues = queues
         changed = {
             name
             for name, used in self._queues_used.items()

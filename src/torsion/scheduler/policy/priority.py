@@ -96,10 +96,10 @@ class Weighting:
 class Formula:
     """For one shape, with all that is fixed added up."""
 
-    __slots__ = ("_edition", "_fixed", "_standing", "_system", "_terms", "_weighting", "caps")
+    __slots__ = ("_edition", "_fixed", "_standing", "_system", "_weighting", "caps", "job_policy")
 
     def __init__(self, terms: EffectivePolicy, weighting: Weighting) -> None:
-        self._terms, self._weighting, self.caps = terms, weighting, weighting.caps
+        self.job_policy, self._weighting, self.caps = terms, weighting, weighting.caps
         self._fixed = sum(it.of(terms, 0) for it in weighting.components if it.name in _FIXED)
         self._standing, self._edition = self._fixed, -1
         self._system = terms.shape.system_priority and SYSTEM_PRIORITY + terms.shape.system_priority
@@ -111,7 +111,7 @@ class Formula:
         for component in self._weighting.components:
             factors = component.factors
             if component.name in _FIXED:
-                factors = [factor for factor in factors if factor.value(self._terms, 0)]
+                factors = [factor for factor in factors if factor.value(self.job_policy, 0)]
             if factors:
                 shown.append(component._replace(factors=factors))
         return shown
@@ -120,7 +120,7 @@ class Formula:
         """By the seconds waited. It is called for every line in every pass."""
         if self._system:
             return self._system
-        terms, weighting = self._terms, self._weighting
+        terms, weighting = self.job_policy, self._weighting
         total = self.standing() if weighting.shares else self._fixed
         for weight, value in weighting.plain:
             total += weight * value(terms, wait_s)
@@ -135,7 +135,7 @@ class Formula:
         weighting = self._weighting
         if weighting.shares and self._edition != weighting.fairshare.edition:
             self._edition = weighting.fairshare.edition
-            self._standing = self._fixed + weighting.shares.of(self._terms, 0)
+            self._standing = self._fixed + weighting.shares.of(self.job_policy, 0)
         return self._system or self._standing
 
     def why_capped(self) -> str:

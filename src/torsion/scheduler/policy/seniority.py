@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush
 
 from torsion.scheduler.pending_queue import PendingQueue
-from torsion.scheduler.scheduler import Treatment
+from torsion.scheduler.state import Treatment
 
 # Since when its first job counts as waiting, that job's place, and the line.
 _Age = tuple[float, int, PendingQueue]

@@ -12,8 +12,8 @@ from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offers, Victim
 from torsion.scheduler.preemption.victim_selection import VictimChoice, VictimSearch
-from torsion.scheduler.scheduler import PreemptorReservation, Scheduler
 from torsion.scheduler.scheduling_pass import SchedulingPass, why_ineligible
+from torsion.scheduler.state import PreemptorReservation, SchedulerState
 
 _MOST_PROMISED = 128
 # A unit of effort is a look at one run or node. What a round leaves undone, the next takes up.
@@ -25,7 +25,9 @@ _COSTLY, _LEAST_PAUSE_S, _PAUSE_S_PER_EFFORT, _LONGEST_PAUSE_S = _EFFORT // 4, 0
 Assess = Callable[[NodeResources, Span, tuple[float, float]], Victim | None]
 
 
-def evictions(scheduler: Scheduler, now: float, assess: Assess) -> Iterator[tuple[Victim, Job]]:
+def evictions(
+    scheduler: SchedulerState, now: float, assess: Assess
+) -> Iterator[tuple[Victim, Job]]:
     """Each victim, and whom it gives way to. The caller evicts it before it asks for more."""
     scheduler.catch_up(now)
     scheduler.preemption_unfinished = False
@@ -39,7 +41,7 @@ def evictions(scheduler: Scheduler, now: float, assess: Assess) -> Iterator[tupl
 
 
 class _Round:
-    def __init__(self, scheduler: Scheduler, now: float, assess: Assess) -> None:
+    def __init__(self, scheduler: SchedulerState, now: float, assess: Assess) -> None:
         self._scheduler, self._now, self._assess = scheduler, now, assess
         self._rehearsal = rehearsal = SchedulingPass(scheduler, now, rehearsal=True)
         deque(rehearsal.run(), 0)

@@ -11,8 +11,7 @@ from torsion.protocol.maui_types import JobDiagnosis, JobStatus, PriorityPart
 from torsion.rules.explain import scheduler_reason
 from torsion.rules.state import Cluster
 from torsion.scheduler.backfill.start_estimates import StartEstimate
-from torsion.scheduler.policy.priority import expansion_factor
-from torsion.scheduler.scheduler import Treatment
+from torsion.scheduler.policy.priority import Formula, expansion_factor
 from torsion.server.formats.qstat_attributes import elapsed_s
 from torsion.server.queries import job_view
 from torsion.server.queries.job_view import JobView
@@ -42,15 +41,13 @@ class MauiRows:
         """With a `count` above 1, the row stands for so many elements like this one."""
         cluster, job, shape = self._cluster, view.job, view.job.shape
         scheduler, now = cluster.scheduler, cluster.now.wall
-        treatment, run = (
-            scheduler.treatment(shape),
-            view.run and job_view.latest(cluster, view.run),
-        )
+        formula = scheduler.priority_formula(shape, now)
+        run = view.run and job_view.latest(cluster, view.run)
         waits = not (run or view.outcome)
         waited_s = run.started_at - run.eligible_at if run else 0.0
         if view.state is JobState.QUEUED or (waits and view.state is JobState.RUNNING):
             waited_s = scheduler.wait_s(job, now)
-        priority = treatment.formula.priority(waited_s)
+        priority = formula.priority(waited_s)
         deferral = (
             setback.cause
             if waits and cluster.is_set_back(job) and (setback := cluster.setbacks[job.number])
@@ -75,20 +72,22 @@ class MauiRows:
             if run and not (run.launched or run.outcome)
             else _STATES[view.state],
             self._why_blocked(view) if waits else "",
-            *(shape.user, shape.group, shape.account, shape.queue, treatment.terms.qos),
-            given_slots or treatment.terms.slots,
+            *(shape.user, shape.group, shape.account, shape.queue, formula.job_policy.qos),
+            given_slots or formula.job_policy.slots,
             run.walltime_s if run else shape.request.walltime_s,
             job.created_at,
             waited_s,
             priority,
             bool(shape.system_priority),
             self._forecast.order_of(job, priority, view.element or 0),
-            expansion_factor(treatment.terms, waited_s, scheduler.policy.least_xfactor_walltime_s),
+            expansion_factor(
+                formula.job_policy, waited_s, scheduler.policy.least_xfactor_walltime_s
+            ),
             prospect.reserved,
             ended_at=view.outcome.at if view.outcome else None,
             title=view.name if count == 1 else view.name.rpartition("-")[0],
             count=count,
-            node_count=len(run.allotments) if run else treatment.terms.nodes,
+            node_count=len(run.allotments) if run else formula.job_policy.nodes,
             exit_status=view.outcome.exit_status if view.outcome else None,
         )
         if view.state is JobState.HELD:
@@ -98,7 +97,7 @@ class MauiRows:
             status.started_at, status.used_s = run.started_at, elapsed_s(cluster, run)
             status.cpu_s = run.usage.cpu_s if run.usage else 0
         if self._diagnosing:
-            status.diagnosis = self._diagnosis(view, treatment, waited_s, prospect, deferral)
+            status.diagnosis = self._diagnosis(view, formula, waited_s, prospect, deferral)
         return _encode(status).decode()
 
     def _why_blocked(self, view: JobView) -> str:
@@ -112,7 +111,7 @@ class MauiRows:
             return "its start has failed"
         if queue is None or queue.routes:
             return "it waits to be routed"
-        if job.number in cluster.scheduler.turned_away:
+        if cluster.scheduler.is_over_idle_limit(job):
             return scheduler_reason.why_blocked(cluster, job)
         if job.shape not in self._blocks:
             self._blocks[job.shape] = scheduler_reason.why_blocked(cluster, job)
@@ -121,12 +120,12 @@ class MauiRows:
     def _diagnosis(
         self,
         view: JobView,
-        treatment: Treatment,
+        formula: Formula,
         waited_s: float,
         prospect: StartEstimate,
         deferral: str,
     ) -> JobDiagnosis:
-        job, (terms, formula) = view.job, treatment
+        job, terms = view.job, formula.job_policy
         request, known = terms.request, prospect.start < inf and self._cluster.server.scheduling
         nodes = [(it.node, len(it.slots)) for it in view.run.allotments] if view.run else []
         if prospect.reserved and prospect.booking:

@@ -12,14 +12,14 @@ def when_reviewed(
     cluster: Cluster, answer: Callable[[], Answer]
 ) -> Answer | Generator[None, None, Answer]:
     """Answers at once, or in steps that first finish the review after a change of settings."""
-    cluster.scheduler.catch_up(cluster.now.wall)
-    return _review_first(cluster, answer) if cluster.scheduler.is_reviewing else answer()
+    if cluster.scheduler.has_applied_settings(cluster.now.wall):
+        return answer()
+    return _review_first(cluster, answer)
 
 
 def _review_first(cluster: Cluster, answer: Callable[[], Answer]) -> Generator[None, None, Answer]:
     scheduler = cluster.scheduler
-    while scheduler.is_reviewing:
-        scheduler.review_more_lines(cluster.now.wall)
+    while not scheduler.has_applied_settings(cluster.now.wall):
+        scheduler.continue_review(cluster.now.wall)
         yield
-        scheduler.catch_up(cluster.now.wall)
     return answer()

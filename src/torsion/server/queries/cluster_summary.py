@@ -153,7 +153,7 @@ class ClusterInfo:
 
 def check_waiting_jobs(cluster: Cluster, caller: Caller) -> Generator[None, None, list[Finding]]:
     """Pauses between groups of lines, so that other requests can come between."""
-    lines = cluster.scheduler.all_lines()
+    lines = cluster.scheduler.pending_queues()
     found: list[Finding] = []
     for first in range(0, len(lines), _LINES_PER_STEP):
         if first:

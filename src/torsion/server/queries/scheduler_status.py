@@ -37,7 +37,6 @@ _STEP_ROWS = 50
 def survey(
     cluster: Cluster, caller: Caller, request: GetSchedulerStatus
 ) -> Lines | Generator[None, None, Lines]:
-    cluster.scheduler.catch_up(cluster.now.wall)
     if request.topic == "fairshare" and not cluster.server.query_other_jobs:
         permissions.require(caller, manager=False)
     if request.topic in ("nodes", "windows"):
@@ -67,7 +66,7 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus
     queues = []
     if request.with_queues and not terms:
         queues = [name for name, queue in cluster.queues.items() if not queue.routes]
-    forecast, plan = cluster.foresee(), BackfillPlan(cluster.scheduler, cluster.now.wall)
+    forecast, plan = cluster.foresee(), cluster.scheduler.empty_plan(cluster.now.wall)
     budget, lines, after = PageBudget(_PAGE_NODES), list[str](), first
     for room in _rooms(cluster, names[first : first + _PAGE_NODES]):
         if budget.is_spent:
@@ -118,7 +117,8 @@ def _node(
 
     holds = [hold(span, "Running") for span in room.running if span.slots]
     holds += (hold(span, "Idle") for span in forecast.reserved.booked.get(room, ()))
-    shown = cluster.scheduler.site.shown  # Plans look beyond a standing reservation's DEPTH.
+    # Plans look beyond a standing reservation's DEPTH.
+    shown = cluster.scheduler.context(cluster.now.wall).shown
     for span in room.reserved:
         if span.reservation and span.reservation.name in shown:
             holds.append(hold(span, ""))
@@ -157,7 +157,7 @@ def _asker(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> Eff
         raise errors.PbsError(1, f"cannot locate queue '{one_line(queue[:200])}'")
     terms = EffectivePolicy(
         RequestGroup(user, group, account, queue, ResourceRequest(), qos=qos),
-        cluster.scheduler.site,
+        cluster.scheduler.context(cluster.now.wall),
     )
     terms.duration_s = 1
     return terms
@@ -205,20 +205,21 @@ def _settings(cluster: Cluster) -> Iterator[Struct | None]:
 
 def _totals(cluster: Cluster) -> maui_types.Totals:
     scheduler = cluster.scheduler
+    pools = scheduler.context(cluster.now.wall).pools
     rooms = [room for room in cluster.capacity.rooms.values() if room.in_service or room.taken]
     return maui_types.Totals(
         sum(room.slots for room in rooms),
         len(rooms),
         sum(bool(room.taken) for room in rooms),
         {name: it.weight for name, it in scheduler.policy.weights.items()},
-        [(name, pool.running_slots, pool.slots) for name, pool in scheduler.pools.items()],
+        [(name, pool.running_slots, pool.slots) for name, pool in pools.items()],
         sum(room.slots if room.monopolised else len(room.taken) for room in rooms),
         len(cluster.capacity.rooms),
     )
 
 
 def _reservations(cluster: Cluster) -> Iterator[Struct]:
-    for it in list(cluster.scheduler.site.reservations):
+    for it in list(cluster.scheduler.context(cluster.now.wall).reservations):
         yield maui_types.ReservationStatus(
             it.name, list(_access_entries(it)), it.by_name, it.made_by or f"SRCFG[{it.series}]"
         )
@@ -247,7 +248,7 @@ def _fairshare(cluster: Cluster) -> Iterator[Struct | None]:
     """The policy first."""
     policy = cluster.scheduler.policy
     standings = []
-    for each in cluster.scheduler.fairshare.standings(cluster.now.wall):
+    for each in cluster.scheduler.fairshare_standings(cluster.now.wall):
         standings.append(each)
         yield None
     usage, windows = next((it[1:] for it in standings if it.holder is None), (0.0, [0.0]))

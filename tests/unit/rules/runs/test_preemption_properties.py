@@ -177,6 +177,6 @@ def test_a_job_that_others_gave_way_to_starts_once_they_have_left(seed):
         for _ in range(30):
             scene.submit()
             rig.settle()
-            assert not rig.cluster.scheduler.promises
+            assert not rig.cluster.scheduler.state.promises
             assert all(rig.store.job(number).attempts > before for number, before in helped)
             rig.wait(scene.random.choice((1, 20)))
