@@ -13,7 +13,7 @@ from benchmarks.cluster import COMMANDS, Cluster
 from benchmarks.many_hosts import await_nodes, fleet
 from tests.support.shell import number_of, wait_until
 from torsion import JobRequest
-from torsion.client.submit.job_request import JobFields
+from torsion.client.submit.api_request import JobFields
 
 # An emulated node takes the first word for the job's seconds. A real shell goes on past it.
 LONG_SCRIPT = "7000 2>/dev/null\ntrap 'exit 85' USR1\nsleep 7000 &\nwait\n"

@@ -5,8 +5,8 @@ __version__ = "0.2.0"
 # By module. They are imported on first use, because qsub must start without them.
 _EXPORTS = {
     "torsion.client.api": ("Client",),
-    "torsion.client.submit.job_request": ("JobRequest",),
-    "torsion.client.submit.batch": ("SubmitError", "SubmitWarning"),
+    "torsion.client.submit.api_request": ("JobRequest",),
+    "torsion.client.submit.api_batches": ("SubmitError", "SubmitWarning"),
     "torsion.client.session": ("Unreachable",),
     "torsion.pbs.errors": ("PbsError",),
     "torsion.protocol.api_types": ("Event", "Job"),
@@ -26,8 +26,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torsion.client.api import Client
     from torsion.client.session import Unreachable
-    from torsion.client.submit.batch import SubmitError, SubmitWarning
-    from torsion.client.submit.job_request import JobRequest
+    from torsion.client.submit.api_batches import SubmitError, SubmitWarning
+    from torsion.client.submit.api_request import JobRequest
     from torsion.pbs.errors import PbsError
     from torsion.protocol.api_types import Event, Job
 else:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, random_for, swollen
-from torsion.client.submit.build_request import SubmitDraft
+from torsion.client.submit.submit_message import SubmitDraft
 from torsion.pbs import (
     array_spec,
     checkpoint_spec,

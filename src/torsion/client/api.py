@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from torsion.client.api_session import ApiSession
 from torsion.client.job_output import OutputReader, unreadable
-from torsion.client.submit.batch import BatchSubmission, SubmitError, SubmitResult
-from torsion.client.submit.build_request import filter_of_this_host
-from torsion.client.submit.job_request import JobFields, JobRequest
-from torsion.client.submit.submitter import ApiSubmitter, Submitter, TokenSubmitter
+from torsion.client.submit.api_batches import BatchSubmission, SubmitError, SubmitResult
+from torsion.client.submit.api_request import JobFields, JobRequest
+from torsion.client.submit.submit_message import filter_of_this_host
+from torsion.client.submit.user_context import ApiSubmitter, Submitter, TokenSubmitter
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line

@@ -10,7 +10,7 @@ from litestar.params import Dependency, Parameter
 from msgspec import Struct
 
 from torsion.client import api
-from torsion.client.submit.job_request import JobRequest
+from torsion.client.submit.api_request import JobRequest
 from torsion.pbs.errors import PbsError
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Job

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.client.submit.qsub_options import OPTIONS, QsubOptions
+from torsion.client.submit.submit_options import OPTIONS, QsubOptions
 from torsion.commands.pbs.formats import qstat_xml_json
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from torsion.client.session import Session
-from torsion.client.submit.qsub_options import OPTIONS
 from torsion.client.submit.submit_filter import as_directives, filtered
+from torsion.client.submit.submit_options import OPTIONS
 from torsion.pbs.directives import find_directives
 from torsion.pbs.errors import PbsError
 from torsion.pbs.getopt import parse_options, split_list

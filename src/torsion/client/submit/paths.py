@@ -3,7 +3,7 @@
 import os
 
 from torsion.client.submit.host_names import known_as
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs import errors
 from torsion.state_directory import host_name
 

@@ -1,6 +1,6 @@
 """msub: Moab's qsub."""
 
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED
+from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED
 from torsion.commands.common.command import Command
 from torsion.commands.pbs import qsub
 

@@ -72,7 +72,7 @@ def change_jobs(
 
 
 def _ask_through_filter(session: Session, request: dict[str, object]) -> Reply:
-    from torsion.client.submit.build_request import filter_of_this_host
+    from torsion.client.submit.submit_message import filter_of_this_host
 
     if program := filter_of_this_host(StateDirectory.find()):
         request = request | {"host_filter": program}

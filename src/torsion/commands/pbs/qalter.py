@@ -1,7 +1,7 @@
 """qalter: change jobs' attributes."""
 
+from torsion.client.submit.option_reader import OPTIONS, JobOptions
 from torsion.client.submit.option_values import plain_text
-from torsion.client.submit.shared_options import OPTIONS, JobOptions
 from torsion.commands.common.command import Command
 from torsion.commands.pbs.job_changes import change_jobs
 

@@ -6,13 +6,13 @@ import os
 import sys
 
 from torsion.client.session import Session, Unreachable
-from torsion.client.submit.build_request import (
+from torsion.client.submit.submit_message import (
     SubmitDraft,
     default_name,
     filter_of_this_host,
     refusal,
 )
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions
+from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions
 from torsion.commands.common.command import Command
 from torsion.pbs import errors, input_limits
 from torsion.pbs.bounded_input import read_all

@@ -22,7 +22,7 @@ from torsion.rules.jobs import (
     selection,
 )
 from torsion.rules.jobs.job_action import FollowUp, JobAction
-from torsion.rules.jobs.job_options import JobDraft
+from torsion.rules.jobs.job_draft import JobDraft
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.jobs.submit_job import check_slot_limit
 from torsion.rules.runs import start_run

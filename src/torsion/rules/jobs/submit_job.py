@@ -17,7 +17,7 @@ from torsion.protocol.requests import Change, Submit, SubmitMany
 from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import dependencies, lifecycle, queue_admission, queue_limits
-from torsion.rules.jobs.job_options import JobDraft, check_path
+from torsion.rules.jobs.job_draft import JobDraft, check_path
 from torsion.rules.state import Cluster
 from torsion.scheduler.policy.job_policy import has_qoses
 

@@ -5,9 +5,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.rig import Rig
-from torsion.client.submit.batch import BatchSubmission
-from torsion.client.submit.job_request import JobRequest
-from torsion.client.submit.submitter import TokenSubmitter
+from torsion.client.submit.api_batches import BatchSubmission
+from torsion.client.submit.api_request import JobRequest
+from torsion.client.submit.user_context import TokenSubmitter
 from torsion.daemon.own_user import own_account
 from torsion.model.resource_request import ProcessLimits
 from torsion.pbs import errors, output_paths, qmgr_parser

@@ -3,7 +3,7 @@
 import pytest
 
 from torsion.client.submit import host_names
-from torsion.client.submit.build_request import SubmitDraft
+from torsion.client.submit.submit_message import SubmitDraft
 from torsion.model.resource_request import Chunk
 from torsion.pbs import acl, moab_extensions, resources
 from torsion.pbs.errors import PbsError

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
+from torsion.client.submit import option_reader
 from torsion.client.submit import option_values as values
-from torsion.client.submit import shared_options
-from torsion.client.submit.shared_options import JobOptions
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.option_reader import JobOptions
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs import errors
 from torsion.pbs.directives import DASHES, split_words
 from torsion.pbs.getopt import Options
@@ -33,7 +33,7 @@ _OWN_OPTIONS: Options = {
     "X": ("", "with -I, forward X11 to your display"),
     "z": ("", "do not print the id"),
 }
-OPTIONS = shared_options.OPTIONS | _OWN_OPTIONS
+OPTIONS = option_reader.OPTIONS | _OWN_OPTIONS
 OPTIONS = {it: OPTIONS[it] for it in sorted(OPTIONS, key=lambda it: (it.lower(), it.isupper()))}
 UNSUPPORTED = {"D": "a root directory of a user's choosing is unsafe; use a container in the job"}
 
@@ -71,7 +71,7 @@ class QsubOptions(JobOptions):
         self._lines[letter] = self.line
         if letter in ("p", "t"):
             value = values.as_typed(value).translate(_HYPHENS)
-        if letter in shared_options.OPTIONS:
+        if letter in option_reader.OPTIONS:
             super().take(letter, value)
         elif letter in _SWITCHES:
             self.fields[_SWITCHES[letter]] = True

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import astuple
 
-from torsion.client.submit.build_request import refusal
-from torsion.client.submit.job_request import JobRequest, RequestBuilder
-from torsion.client.submit.qsub_options import QsubOptions
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.api_request import JobRequest, RequestBuilder
+from torsion.client.submit.submit_message import refusal
+from torsion.client.submit.submit_options import QsubOptions
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs.errors import PbsError
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TypedDict
 
 from msgspec import Struct
 
-from torsion.client.submit.build_request import SubmitDraft
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.submit_message import SubmitDraft
+from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs import errors, input_limits
 from torsion.pbs.directives import clean_script
 from torsion.pbs.getopt import parse_options

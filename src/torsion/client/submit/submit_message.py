@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from torsion.client.submit.option_values import as_typed
-from torsion.client.submit.qsub_options import OPTIONS, UNSUPPORTED, QsubOptions, submit_error
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions, submit_error
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs import errors, input_limits
 from torsion.pbs.directives import find_directives
 from torsion.pbs.getopt import parse_options

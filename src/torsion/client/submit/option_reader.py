@@ -4,7 +4,7 @@ import os
 
 from torsion.client.submit import option_values as values
 from torsion.client.submit.paths import PathResolver
-from torsion.client.submit.submitter import Submitter
+from torsion.client.submit.user_context import Submitter
 from torsion.pbs import errors
 from torsion.pbs.errors import illegal
 from torsion.pbs.getopt import Options, split_list
