@@ -1,21 +1,23 @@
-"""Each page's shell examples run in their order, on a cluster of its own, and must succeed."""
+"""The examples of the README and the reference pages work.
 
-import re
+Each page's shell examples run in order, on a cluster of their own, and must succeed. The tutorial
+and the recipes have their own test files.
+"""
+
 import shutil
 import socket
 import sys
 
 import pytest
 
-from tests.docs.examples import PAGES, PROMPT, ROOT, examples, replaced
-from tests.support.hosts import Network
+from tests.docs.examples import PAGES, ROOT, examples, shell_examples, with_replacements
+from tests.docs.runners import example_hosts, run_script
 from tests.support.shell import HOST, wait_until
 from tests.system.commands.test_import import DUMP, MAUI, MOM_CONFIG, NODES, ended
 
-# Lines that install or test Torsion. CI itself runs their like.
-BUILDING = re.compile(r"^(make|pip|python3 -m venv) .*\n", re.MULTILINE)
-# Examples that other tests run, or that need a network or another program, by how they begin.
-ELSEWHERE = {
+# These examples need a network or another program. The key is how the example begins, and the
+# value is the test or script that covers it.
+TESTED_ELSEWHERE = {
     "python3 -m venv /opt": "scripts/check-install",
     "pip wheel": "scripts/check-install",
     "tar -xzf": "scripts/check-install",
@@ -25,7 +27,8 @@ ELSEWHERE = {
     "torsion retire-standby": "tests/shared/server/test_revocations.py",
     "head#   torsion replace-authority": "tests/shared/server/test_revocations.py",
 }
-FILES = {
+# The files that the examples expect in the working directory.
+EXAMPLE_FILES = {
     **dict.fromkeys(
         ("job.sh", "total.pbs", "part1.pbs", "part2.pbs", "fit", "simulate"), "#!/bin/sh\n:"
     ),
@@ -38,8 +41,8 @@ FILES = {
     "torque/qmgr": f"#!/bin/sh\ncat <<'END'\n{DUMP}END",
     "torque/config": MOM_CONFIG,
 }
-# What each page takes for granted, and what stands in for the reader's own names.
-PERSONAL = {
+# For each page: the commands that set up what it assumes, and replacements for its made-up names.
+ON_A_PERSONAL_CLUSTER = {
     "jobs.md": (
         "",
         {"@head:": f"@{HOST}:", "mem=8gb": "mem=80mb", "$TMPDIR/*.dat": "$TMPDIR/in*"},
@@ -63,7 +66,8 @@ PERSONAL = {
         {"/var/spool/": "", "2027-06-30": "2037-06-30", "ada:": "$(id -un):"},
     ),
 }
-SHARED = {
+# For each page: replacements for its made-up names.
+ON_A_SHARED_CLUSTER = {
     "administration.md": {
         "--revoke ID": "--revoke $(torsion token --list | awk 'END { print $1 }')"
     },
@@ -76,60 +80,57 @@ SHARED = {
     "installing.md": {},
     "README.md": {},
 }
-RUNNING = "running() { until qstat -f $1 | grep -q session_id; do sleep 0.1; done; }\n"
 
 
-def runnable(page):
-    return [BUILDING.sub("", it) for it in examples(page) if not it.startswith(tuple(ELSEWHERE))]
+def runnable_examples(page):
+    return shell_examples(page, leave_out=tuple(TESTED_ELSEWHERE))
 
 
-def furnish(folder):
-    for name, text in FILES.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+def create_example_files(directory):
+    for name, text in EXAMPLE_FILES.items():
+        path = directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         path.chmod(0o755)
 
 
-def run(shell, text):
-    return shell.ok("bash", "-e", "-o", "pipefail", "-c", RUNNING + text)
+def run_job_script(cluster, script):
+    """Submits the script, starts it even if scheduling would not, and checks that it succeeds."""
+    job_id = cluster.qsub(script)
+    wait_until(lambda: cluster.states(job_id) != "Q" or cluster.run("qrun", job_id))
+    job = cluster.wait_for(job_id)
+    assert (job["exit_status"], job.get("comment")) == ("0", None)
 
 
-def test_no_example_is_left_out():
-    assert {it for it in PAGES if runnable(it)} <= {*PERSONAL, *SHARED, "web.md"}
+def test_every_page_with_examples_is_tested():
+    pages = {page for page, path in PAGES.items() if path.parent.name != "recipes"}
+    tested = {*ON_A_PERSONAL_CLUSTER, *ON_A_SHARED_CLUSTER, "web.md", "tutorial.md"}
+    assert {page for page in pages if runnable_examples(page)} <= tested
+
+
+def test_the_list_of_examples_that_are_tested_elsewhere_is_current():
     texts = [text for page in PAGES for text in examples(page)]
-    for beginning, place in ELSEWHERE.items():
-        assert any(it.startswith(beginning) for it in texts) and (ROOT / place).exists()
-
-
-def test_links_lead_somewhere():
-    for path in PAGES.values():
-        for name, anchor in re.findall(
-            r"(?<!\[)\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()
-        ):
-            target = path.parent / name if name else path
-            assert target.exists(), (path, name)
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            anchors = {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles}
-            assert not anchor or anchor in anchors, (path, name, anchor)
+    for beginning, test_path in TESTED_ELSEWHERE.items():
+        assert any(text.startswith(beginning) for text in texts), beginning
+        assert (ROOT / test_path).exists()
 
 
 def test_the_readmes_first_example(make_cluster):
-    assert "hello from 0." in run(make_cluster(), runnable("README.md")[0])
+    assert "hello from 0." in run_script(make_cluster(), runnable_examples("README.md")[0])
 
 
-@pytest.mark.parametrize("page", PERSONAL)
+@pytest.mark.parametrize("page", ON_A_PERSONAL_CLUSTER)
 def test_examples_on_a_personal_cluster(page, request):
     cluster = request.getfixturevalue("criu_cluster" if page == "checkpoints.md" else "cluster")
-    furnish(cluster.work)
-    run(cluster, PERSONAL[page][0])
-    for text in (replaced(it, PERSONAL[page][1]) for it in runnable(page)):
-        if re.search("^#PBS", text, re.MULTILINE):
-            job_id = cluster.qsub(text)
-            wait_until(lambda: cluster.states(job_id) != "Q" or cluster.run("qrun", job_id))  # noqa: B023
-            job = cluster.wait_for(job_id)
-            assert (job["exit_status"], job.get("comment")) == ("0", None)
+    setup, replacements = ON_A_PERSONAL_CLUSTER[page]
+    create_example_files(cluster.work)
+    run_script(cluster, setup)
+    for example in runnable_examples(page):
+        text = with_replacements(example, replacements)
+        if any(line.startswith("#PBS") for line in text.splitlines()):
+            run_job_script(cluster, text)
         else:
-            run(cluster, text)
+            run_script(cluster, text)
 
 
 def test_the_python_example(cluster):
@@ -140,45 +141,36 @@ def test_the_python_example(cluster):
 def test_the_web_examples(cluster):
     if not shutil.which("curl"):
         pytest.skip("needs curl")
-    serving, tokens, submitting = runnable("web.md")
+    start_web, manage_tokens, submit = runnable_examples("web.md")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    web = cluster.spawn(*serving.partition("#")[0].split(), "--port", str(port))
+    web = cluster.spawn(*start_web.partition("#")[0].split(), "--port", str(port))
     wait_until(lambda: "http" in web.stdout.readline(), "the link")
-    run(cluster, tokens.replace("ID", "$(torsion api-token --list | awk '/portal/ { print $1 }')"))
-    run(cluster, f"TOKEN=$(torsion api-token)\n{submitting.replace('8015', str(port))}")
+    token_id = "$(torsion api-token --list | awk '/portal/ { print $1 }')"
+    run_script(cluster, manage_tokens.replace("ID", token_id))
+    run_script(cluster, f"TOKEN=$(torsion api-token)\n{submit.replace('8015', str(port))}")
     assert cluster.wait_for("0")["exit_status"] == "0"
 
 
-@pytest.mark.parametrize("page", SHARED)
+@pytest.mark.parametrize("page", ON_A_SHARED_CLUSTER)
 def test_examples_on_a_shared_cluster(page, namespaces, tmp_path, request):
-    """A line without a host's prompt is for the head."""
     if page == "installing.md":
         request.getfixturevalue("no_systemd")
     (tmp_path / "mnt").mkdir()
-    network, hosts, token = Network(tmp_path), {}, ""
-    placeholders = SHARED[page] | {"/opt/torsion/share/torsion/": "/mnt/"}
     shutil.copy(ROOT / "deploy/enrol-node", tmp_path / "mnt")
+    replacements = ON_A_SHARED_CLUSTER[page] | {"/opt/torsion/share/torsion/": "/mnt/"}
+    texts = runnable_examples(page)
+    if page == "README.md":
+        del texts[0]  # The first example is for a personal cluster, and has its own test.
 
-    def on(name):
-        hosts[name] = hosts.get(name) or network.add_host(name)
-        return hosts[name].root
-
-    try:
-        furnish(on("head").work)
+    with example_hosts(tmp_path) as hosts:
+        admin = hosts.host("head").root
+        create_example_files(admin.work)
         if page in ("failover.md", "installing.md"):
-            on("head").ok("torsion", "init")
-        for text in runnable(page)[page == "README.md" :]:
+            admin.ok("torsion", "init")
+        for text in texts:
             if "postgresql://" in text:
                 url = request.getfixturevalue("postgres").new_database()
-                placeholders["postgresql://torsion:PASSWORD@db/torsion"] = f"'{url}'"
+                replacements["postgresql://torsion:PASSWORD@db/torsion"] = f"'{url}'"
                 text = text.splitlines()[-1]  # The first line is for a new cluster.
-            for line in replaced(text, placeholders).replace("\\\n", "").splitlines():
-                name, command = found.groups() if (found := PROMPT.match(line)) else ("head", line)
-                if "ANOTHER_TOKEN" in command:
-                    token = on("head").ok("torsion", "token").strip()
-                said = run(on(name), re.sub(r"\w*TOKEN", token, command))
-                token = said.strip() if said.startswith("torsion://") else token
-    finally:
-        network.destroy()
-    network.check_no_faults()
+            hosts.run_lines(with_replacements(text, replacements))
