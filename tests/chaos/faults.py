@@ -88,7 +88,7 @@ class Faults:
             frozen.resume()
 
     def kill_nursery(self, host):
-        self._signal_one(host, ("pbs_nursery",), signal.SIGKILL)
+        self._signal_one(host, ("pbs_forkserver",), signal.SIGKILL)
 
     def lose_power(self, host):
         host.lose_power()

@@ -96,7 +96,7 @@ class Cluster(Shell):
         """No process of a job's, and no image, TMPDIR or journal."""
 
         def leftovers():
-            ours = ("pbs_server", "pbs_mom", "pbs_nursery", "pbs_shepherd")
+            ours = ("pbs_server", "pbs_mom", "pbs_forkserver", "pbs_nursery", "pbs_shepherd")
             with suppress(psutil.Error):
                 return [
                     *(it for it in self.processes() if it.name() not in ours),

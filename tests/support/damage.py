@@ -46,7 +46,7 @@ def processes_of(jobs):
 
 def kill_shepherds(find_processes):
     """The nursery dies first, because it would kill their jobs."""
-    for name in ("pbs_nursery", "pbs_shepherd"):
+    for name in ("pbs_forkserver", "pbs_shepherd"):
         kill_all(lambda name=name: find_processes(name))
 
 

@@ -28,8 +28,8 @@ from torsion.protocol.connection import Connection
 from torsion.protocol.framing import PROTOCOL_VERSION
 from torsion.protocol.handshake import Join
 from torsion.protocol.tls import certificates
-from torsion.shepherd.journal import boot_clock
 from torsion.state_directory import StateDirectory
+from torsion.system.clock import boot_clock
 
 decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
 LOAD = node_messages.NodeLoad(0.0, 64 << 30)

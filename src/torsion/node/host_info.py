@@ -37,7 +37,7 @@ class HostInfo:
         self.settings = NodeSettings()
         self.address = ""  # The one from which it reaches the server.
         self.pinning = CpuPinning(lambda: self.settings.slots, shared=self.shared)
-        self._memory_bound = cgroups.memory_bound()
+        self._memory_bound = cgroups.nearest_limited_group()
         self.cgroups: cgroups.CgroupLayout | None = None
         self.containment = ""
         self._shared_until: dict[tuple[str, str, bytes], float] = {}
@@ -123,7 +123,7 @@ class HostInfo:
             self._make_folders()
             self._install_rank_wrapper()
         if self.criu.program:
-            _write_program(self.home.criu_gate, criu.GATE, 0o700)
+            _write_program(self.home.criu_gate, criu.ACTION_SCRIPT, 0o700)
 
     def _make_folders(self) -> None:
         home = self.home

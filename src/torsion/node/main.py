@@ -30,7 +30,7 @@ from torsion.pbs.escaping import counted
 from torsion.protocol import node_messages
 from torsion.protocol.connection import Connection, connect_unix, serve_unix
 from torsion.protocol.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
-from torsion.shepherd.journal import boot_clock
+from torsion.system.clock import boot_clock
 
 log = logging.getLogger(__name__)
 

@@ -53,6 +53,8 @@ def _pack(value: object, out: bytearray) -> None:
         out.append(0xC0)
     elif isinstance(value, bool):
         out.append(0xC3 if value else 0xC2)
+    elif isinstance(value, int) and 0 <= value < 0x80:  # A member of an IntEnum.
+        out.append(value)
     elif isinstance(value, int):
         out.append(0xD3 if value < 0 else 0xCF)
         out += value.to_bytes(8, "big", signed=value < 0)

@@ -3,35 +3,21 @@
 import _socket
 import os
 import select
-import signal
 from contextlib import suppress
 from typing import Any
 
 from torsion.protocol import unix_socket
 from torsion.protocol.framing import FrameReader, frame
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.shepherd import journal, messages
+from torsion.shepherd import journal
+from torsion.shepherd import untyped_messages as messages
+from torsion.system.clock import boot_clock
+from torsion.system.descriptors import signal_pipe
 
 _RECONNECT_EVERY_S = 0.5
 # A frozen pbs_mom must not keep a shepherd from its job's walltime.
 _SEND_WITHIN_S = 0.25
 _LONGEST_POLL_S = 60.0
-
-
-def signal_pipe() -> int:
-    """A descriptor that becomes readable at each signal, such as a child's changing state."""
-    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    return reading
-
-
-def close_all_but(*kept: int) -> None:
-    """After a fork. Whatever owned the closed descriptors must never be used or freed."""
-    signal.set_wakeup_fd(-1)
-    for name in os.listdir("/proc/self/fd"):
-        if int(name) > 2 and int(name) not in kept:
-            with suppress(OSError):
-                os.close(int(name))
 
 
 class Waiter:
@@ -124,7 +110,7 @@ class MomChannel(Channel):
         self._connect(None)
 
     def wait(self, timeout_s: float) -> None:
-        if not self.connected and (now := journal.boot_clock()) >= self._reconnect_at:
+        if not self.connected and (now := boot_clock()) >= self._reconnect_at:
             self._reconnect_at = now + _RECONNECT_EVERY_S
             if self.journal_writer:
                 # The next pbs_mom will know of the run only from its journal.

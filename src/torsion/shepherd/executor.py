@@ -16,19 +16,22 @@ from typing import Any, NoReturn
 from torsion import user_database
 from torsion.model.user import UserAccount
 from torsion.pbs.escaping import describe_error
-from torsion.shepherd import messages
-from torsion.shepherd.channel import Channel, Waiter, close_all_but
-from torsion.shepherd.checkpoint import namespaces
+from torsion.shepherd import message_codec
+from torsion.shepherd import untyped_messages as messages
+from torsion.shepherd.channel import Channel, Waiter
 from torsion.shepherd.files.inode_cache import SpareFolder
 from torsion.shepherd.job import out_of_memory
 from torsion.shepherd.job.lifecycle import JobLifecycle
-from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver, LaunchSpecSender
-from torsion.shepherd.messages import LaunchSpec, Remarks
+from torsion.shepherd.messages import LaunchSpecUpdate
 from torsion.shepherd.progress import SharedProgress
+from torsion.shepherd.run_order import LaunchSpec, read_launch_spec, unpack_run_order
+from torsion.shepherd.untyped_messages import Remarks
 from torsion.state_directory import StateDirectory
-from torsion.system import processes, switch_user
+from torsion.system import namespaces, processes, switch_user
 from torsion.system.cgroups import Cgroup, CgroupLayout
+from torsion.system.clock import boot_clock
+from torsion.system.descriptors import close_all_but
 
 _SEND_WITHIN_S = 5.0
 _EXIT_WITHIN_S = 0.5
@@ -47,11 +50,13 @@ class Executor:
         self.account: UserAccount | None = None  # Once it has become the user.
         self.board = SharedProgress()
         self.cgroup = (
-            Cgroup(CgroupLayout(*template.cgroups)) if template.cgroups and contained else None
+            Cgroup(CgroupLayout(*template.cgroup_layout))
+            if template.cgroup_layout and contained
+            else None
         )
         self.cpu_s = 0.0  # Of the cgroup, when its last run ended.
         ours, theirs = _socket.socketpair()
-        self.enclosed = template.enclosed and contained
+        self.enclosed = template.needs_namespaces and contained
         self.pid = namespaces.fork() if self.enclosed else os.fork()
         if self.pid == 0:
             _be_deputy(theirs, template, self.board, self.cgroup, to_run_jobs=contained)
@@ -61,7 +66,7 @@ class Executor:
         self._reaped = False
 
     def suits(self, template: LaunchSpec) -> bool:
-        if _needs(template) != self._for or template.enclosed or self.fault():
+        if _needs(template) != self._for or template.needs_namespaces or self.fault():
             return False
         if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
             return False
@@ -81,7 +86,7 @@ class Executor:
 
     def order(self, kind: str, template: LaunchSpec, *fields: Any) -> None:
         if message := self._templates.message_for(template):
-            self.channel.send(*message)
+            self.channel.send(*message_codec.encode(message))
         self.channel.send(kind, *fields)
 
     def outer_pid(self, pid: int) -> int:
@@ -107,14 +112,16 @@ class Executor:
 
 def _needs(template: LaunchSpec) -> tuple[object, ...]:
     """What a deputy settles once, before it gives up being root."""
-    who = (template.user, template.uid, template.group, template.groups)
-    return (who, template.cgroups, template.oom_score, template.spool_folder)
+    who = (template.user, template.uid, template.group, template.server_groups)
+    return (who, template.cgroup_layout, template.oom_score, template.spool_directory)
 
 
 def _has_lost_spool(template: LaunchSpec) -> bool:
     """A spool outside the home is not looked at, because it could hang the shepherd."""
-    folder = template.spool_folder
-    return folder.startswith(os.fsencode(f"{template.home}/")) and not os.path.isdir(folder)
+    folder = template.spool_directory
+    return folder.startswith(os.fsencode(f"{template.state_directory}/")) and not os.path.isdir(
+        folder
+    )
 
 
 def _be_deputy(
@@ -127,7 +134,7 @@ def _be_deputy(
 ) -> NoReturn:
     try:
         close_all_but(connection.fileno())
-        processes.become_subreaper(processes.DEPUTY_NAME)
+        processes.become_subreaper(processes.EXECUTOR_NAME)
         channel = Channel(Waiter())
         channel.open(connection, _SEND_WITHIN_S)
         try:
@@ -150,7 +157,7 @@ def _be_deputy(
 def _take_office(template: LaunchSpec, cgroup: Cgroup | None, *, to_run_jobs: bool) -> UserAccount:
     """One that only salvages a run's files also acts for a user whose account has expired."""
     if os.getpid() == 1:
-        namespaces.furnish()
+        namespaces.set_up()
     out_of_memory.set_oom_score(template.oom_score)
     if cgroup:
         cgroup.enter()
@@ -161,12 +168,14 @@ def _take_office(template: LaunchSpec, cgroup: Cgroup | None, *, to_run_jobs: bo
     account, gid = switch_user.look_up(template.user, template.uid)
     if to_run_jobs:
         switch_user.require_open(account)
-    _provide_spool_folder(template.spool_folder, account.uid, gid)
+    _provide_spool_folder(template.spool_directory, account.uid, gid)
     switch_user.take_limits(
-        account.user, StateDirectory(template.home).pam_rules, to_run_job=to_run_jobs
+        account.user, StateDirectory(template.state_directory).pam_rules, to_run_job=to_run_jobs
     )
     switch_user.unlock_memory()
-    return switch_user.become(account, gid, template.group, template.groups if to_run_jobs else ())
+    return switch_user.become(
+        account, gid, template.group, template.server_groups if to_run_jobs else ()
+    )
 
 
 def _provide_spool_folder(folder: bytes, uid: int, gid: int) -> None:
@@ -201,12 +210,14 @@ def _serve(
             continue
         kind, *fields = channel.inbox.pop(0)
         if kind == messages.TEMPLATE:
-            template = templates.take(*fields)
+            template = templates.take(
+                LaunchSpecUpdate(fields[0], fields[1] and read_launch_spec(fields[1]), fields[2])
+            )
         elif kind in (messages.RUN, messages.SALVAGE):
-            task, remarks = messages.read_task(fields[0]), Remarks(*fields[1])
+            task, remarks = unpack_run_order(fields[0]), Remarks(*fields[1])
             if not pinned:
                 processes.pin(task.cpus)
-            evidence = None if template.cgroups else out_of_memory.OomEvidence()
+            evidence = None if template.cgroup_layout else out_of_memory.OomEvidence()
             if evidence:
                 evidence.begin([])
             tending = JobLifecycle(channel, template, task, account, board, spare, evidence)

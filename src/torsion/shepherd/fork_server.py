@@ -14,9 +14,10 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from torsion.shepherd.channel import MomChannel, close_all_but, signal_pipe
+from torsion.shepherd.channel import MomChannel
 from torsion.shepherd.main import Shepherd
 from torsion.system import processes, switch_user
+from torsion.system.descriptors import close_all_but, signal_pipe
 
 _RETRY_AFTER_MS = 200
 # Caught rather than ignored, because a program inherits what is ignored.
@@ -27,7 +28,7 @@ def main(socket_path: str, requests_descriptor: str, open_files: str) -> None:
     """Forks one shepherd for each byte read from the descriptor."""
     requests = int(requests_descriptor)
     _take_over_signals()
-    processes.become_subreaper(b"pbs_nursery")
+    processes.become_subreaper(b"pbs_forkserver")
     switch_user.unlock_memory()
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (int(open_files), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
@@ -79,7 +80,7 @@ def _reap(shepherds: set[int]) -> bool:
 
 def _kill_strays(shepherds: set[int]) -> bool:
     """Whether there were any."""
-    family = processes.ProcessTable(processes.everyone())
+    family = processes.ProcessTable(processes.all_processes())
     strays = [child for child in family.children(os.getpid()) if child.pid not in shepherds]
     for stray in strays:
         for process in (stray, *family.descendants(stray.pid)):

@@ -12,7 +12,6 @@ different versions. Version 1 has neither a length nor checksums.
 
 import errno
 import os
-import time
 from binascii import crc32
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +19,8 @@ from typing import Any, NamedTuple
 
 from torsion.protocol.framing import HEADER_BYTES, frame
 from torsion.protocol.msgpack_lite import pack, unpack
+from torsion.system.descriptors import write_all
+from torsion.system.files import sync_directory
 
 VERSION = 2
 CLAIM = "claim"  # By pbs_mom, before the shepherd hears of the run.
@@ -45,10 +46,6 @@ class JournalRecords(NamedTuple):
     is_checked: bool = True  # False for version 1, in which a cut may not show.
 
 
-def boot_clock() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
 def create(path: str, encoded_claim: bytes) -> None:
     """Raises FileExistsError if the run was claimed before."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -61,7 +58,7 @@ def create(path: str, encoded_claim: bytes) -> None:
         os.close(descriptor)
 
 
-def create_from(spare: str, path: str, encoded_claim: bytes) -> None:
+def create_from_spare(spare: str, path: str, encoded_claim: bytes) -> None:
     """As `create`, with an old journal's inode. The spare's name is gone afterwards."""
     try:
         descriptor = os.open(spare, os.O_WRONLY)
@@ -101,19 +98,6 @@ def read(path: str) -> JournalRecords:
     if not data:
         return JournalRecords({}, "empty")
     return _parse_version_1(data) or _parse(_name_of(path), data)
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
-def sync_folder(path: bytes) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class JournalWriter:
@@ -157,7 +141,7 @@ class JournalWriter:
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
-        sync_folder(os.path.dirname(self._path))
+        sync_directory(os.path.dirname(self._path))
 
     def close(self) -> None:
         os.close(self._descriptor)

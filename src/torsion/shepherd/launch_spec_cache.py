@@ -1,44 +1,52 @@
-"""Passing templates down to a shepherd or a deputy, once for each array that it takes turns at."""
+"""Sending launch specs to a shepherd or an executor, which keeps those that it may need again.
 
-from typing import Any
+When the elements of several arrays take turns on a slot, each array's spec is sent only once.
+"""
 
 from torsion.protocol.peer_cache import ReceivedValues, SentValues
-from torsion.shepherd import messages
-from torsion.shepherd.messages import LaunchSpec
+from torsion.shepherd.messages import LaunchSpecUpdate
+from torsion.shepherd.run_order import LaunchSpec
 
-_MOST_TEMPLATES, _MOST_BYTES = 16, 16 << 20
+_MAX_SPECS = 16
+_MAX_BYTES = 16 << 20
 
 
 class LaunchSpecSender:
+    """The sender's record of which launch specs one receiver holds."""
+
     def __init__(self, *, with_scripts: bool) -> None:
         self._with_scripts = with_scripts
         self._current: LaunchSpec | None = None
-        # By its identity, its user and whether it is an array's.
-        self._sent = SentValues[tuple[int, str, bool]](_MOST_TEMPLATES, _MOST_BYTES)
+        # A key is the spec's identity, its user, and whether it belongs to an array.
+        self._sent = SentValues[tuple[int, str, bool]](_MAX_SPECS, _MAX_BYTES)
 
-    def message_for(self, template: LaunchSpec) -> tuple[object, ...] | None:
-        """What makes it the receiver's current template. None if it is that already."""
-        if template is self._current:
+    def message_for(self, spec: LaunchSpec) -> LaunchSpecUpdate | None:
+        """Returns the message that makes `spec` current, or None if it is current already."""
+        if spec is self._current:
             return None
-        self._current, key = template, (id(template), template.user, template.is_array)
-        if (number := self._sent.find(key, template)) is not None:
-            return messages.TEMPLATE, number, None, ()
+        self._current = spec
+        key = (id(spec), spec.user, spec.is_array)
+        if (number := self._sent.find(key, spec)) is not None:
+            return LaunchSpecUpdate(number, None, [])
 
-        def is_needed(old: tuple[int, str, bool]) -> bool:
-            """A deputy is a copy of its shepherd, so that must hold no other user's variables."""
-            _, user, is_array = old
-            return is_array and user == template.user
+        def is_needed(old_key: tuple[int, str, bool]) -> bool:
+            # An executor is a fork of its shepherd, so a shepherd must not keep the variables of
+            # another user.
+            _, user, is_array = old_key
+            return is_array and user == spec.user
 
-        sent = template if self._with_scripts else template._replace(script=b"")
+        sent = spec if self._with_scripts else spec._replace(script=b"")
         size_bytes = len(sent.script) + sum(map(len, sent.variables.values()))
-        number, dropped = self._sent.add(key, template, size_bytes, is_needed)
-        return messages.TEMPLATE, number, tuple(sent), dropped
+        number, dropped = self._sent.add(key, spec, size_bytes, is_needed)
+        return LaunchSpecUpdate(number, sent, dropped)
 
 
 class LaunchSpecReceiver:
-    def __init__(self) -> None:
-        self._templates = ReceivedValues[LaunchSpec]()
+    """The launch specs that a shepherd or an executor holds."""
 
-    def take(self, number: int, fields: list[Any] | None, dropped: list[int]) -> LaunchSpec:
-        template = None if fields is None else messages.read_template(fields)
-        return self._templates.take(number, template, dropped)
+    def __init__(self) -> None:
+        self._specs = ReceivedValues[LaunchSpec]()
+
+    def take(self, update: LaunchSpecUpdate) -> LaunchSpec:
+        """Applies the update, and returns the spec that is now current."""
+        return self._specs.take(update.number, update.spec, update.dropped)

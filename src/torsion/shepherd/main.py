@@ -9,18 +9,26 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from torsion.pbs.escaping import describe_error
-from torsion.shepherd import journal, messages
+from torsion.shepherd import journal
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.channel import MomChannel
 from torsion.shepherd.executor import Executor
 from torsion.shepherd.files.inode_cache import SpareFile, SpareFolder, make_folders, remove_file
 from torsion.shepherd.job import out_of_memory
 from torsion.shepherd.job.lifecycle import JobLifecycle
-from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver
-from torsion.shepherd.messages import EndFields, LaunchSpec, Remarks, RunOrder
+from torsion.shepherd.messages import LaunchSpecUpdate
 from torsion.shepherd.monitor import RunMonitor
 from torsion.shepherd.progress import JournalProgress
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+    read_launch_spec,
+    unpack_run_order,
+)
+from torsion.shepherd.untyped_messages import EndFields, Remarks
 from torsion.system import processes
+from torsion.system.clock import boot_clock
 
 # So that a user has no process on a node for long after their last job there.
 _DISMISS_AFTER_S = 2.0
@@ -49,9 +57,13 @@ class Shepherd:
                 continue
             kind, *fields = channel.inbox.pop(0)
             if kind == messages.TEMPLATE:
-                template = templates.take(*fields)
+                template = templates.take(
+                    LaunchSpecUpdate(
+                        fields[0], fields[1] and read_launch_spec(fields[1]), fields[2]
+                    )
+                )
             elif kind == messages.RUN and template:
-                task = messages.read_task(fields[0])
+                task = unpack_run_order(fields[0])
                 end = self._run(template, task, fields[0])
                 # What a prologue leaves behind must not be taken for the next job's.
                 reusable = self._clean and not channel.was_orphaned and not self._has_strays(task)
@@ -61,10 +73,10 @@ class Shepherd:
         return 0 if self._clean else 1
 
     def _run(self, template: LaunchSpec, task: RunOrder, packed_task: bytes) -> EndFields:
-        self._channel.journal_path, self._channel.amended_walltime_s = task.journal, None
+        self._channel.journal_path, self._channel.amended_walltime_s = task.journal_path, None
         self._channel.standing.clear()
         try:
-            writer = journal.JournalWriter(task.journal)
+            writer = journal.JournalWriter(task.journal_path)
         except OSError as error:
             return EndFields(messages.NEVER_BEGAN, describe_error(error))
         self._channel.journal_writer = writer
@@ -93,10 +105,10 @@ class Shepherd:
             return EndFields(messages.NEVER_BEGAN, "the order to start it came too late")
         self._parking_places.add(self._spare_folder.path_beside(task.variables[b"TMPDIR"]))
         out_of_memory.set_oom_score(
-            out_of_memory.RESERVED_SCORE if task.guarded else template.oom_score
+            out_of_memory.RESERVED_SCORE if task.needs_executor else template.oom_score
         )
-        processes.pin([] if task.guarded else task.cpus)
-        if task.guarded:
+        processes.pin([] if task.needs_executor else task.cpus)
+        if task.needs_executor:
             self._oom_evidence.close()  # A deputy's cgroup has the same name.
             guard = RunMonitor(self._channel, template, task, writer, self._deputy)
             try:
@@ -107,7 +119,7 @@ class Shepherd:
         self._dismiss_deputy()
         ledger, spare = JournalProgress(writer), self._spare_folder
         evidence = self._oom_evidence
-        evidence.begin(template.counting_cgroups)
+        evidence.begin(template.oom_cgroup_layout)
         tending = JobLifecycle(
             self._channel, template, task, template.account, ledger, spare, evidence
         )
@@ -117,15 +129,15 @@ class Shepherd:
 
     def _lend_files(self, cleanup: ExitStack, template: LaunchSpec, task: RunOrder) -> None:
         """The folders are not the user's, so a prologue can trust these paths."""
-        node_file = task.variables[b"PBS_NODEFILE"]
+        node_file = task.node_file
         files = [
-            (b"nodes" + it, node_file + it, text, 0o644, -1) for it, text in task.files.items()
+            (b"nodes" + it, node_file + it, text, 0o644, -1) for it, text in task.node_files.items()
         ]
         if task.script_path:
             owner = template.uid if template.account is None and os.geteuid() == 0 else -1
             files.append((b"script", task.script_path, template.script, 0o700, owner))
         for label, path, content, mode, owner in files:
-            if task.origin:  # The node that took its image may have its home elsewhere.
+            if task.restart_image:  # The node that took its image may have its home elsewhere.
                 make_folders(os.path.dirname(path))
             cleanup.callback(remove_file, path)
             if label not in self._spare_files:
@@ -144,7 +156,7 @@ class Shepherd:
     def _has_strays(self, task: RunOrder) -> bool:
         if task.hooks:
             self._dismiss_deputy()
-        return task.guarded and self._deputy is None and processes.has_children()
+        return task.needs_executor and self._deputy is None and processes.has_children()
 
     def _dismiss_deputy(self) -> None:
         if self._deputy:

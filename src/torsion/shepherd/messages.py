@@ -1,229 +1,306 @@
-"""What pbs_mom, a shepherd and its deputy say to each other. A message is a list, kind first."""
+"""The messages between pbs_mom, a shepherd and the shepherd's executor.
 
-from typing import Any, NamedTuple
+A message travels as a MessagePack list: its kind, and then its fields in order. `message_codec`
+has each message's kind. The unions at the end of this module say who may send what.
+
+A running shepherd outlives an upgrade of pbs_mom, so the two may be of different releases. A reader
+therefore ignores a kind that it does not know and any fields beyond those that it knows, and a new
+field must come last and have a default. An executor is a fork of its shepherd, so those two always
+have the same code.
+
+Messages are tuples, and a message without fields is false. Test for a message with `is not None`.
+"""
+
+from typing import NamedTuple
 
 from torsion.model.user import UserAccount
-from torsion.protocol.msgpack_lite import unpack
-from torsion.user_database import Group
+from torsion.shepherd.records import Ending, Image, RunEnd, Usage
+from torsion.shepherd.run_order import LaunchSpec
 
-# Downwards. A template holds until the next one, as in torsion.shepherd.launch_spec_cache.
-TEMPLATE = "template"
-RUN = "run"  # Its task is packed apart, so that it can be passed on as it is.
-GO = "go"
-CALL = "call"
-STOP = "stop"
-REQUEUE = "requeue"  # Before a stop after which the job runs again.
-SIGNAL = "signal"
-AMEND = "amend"  # A new walltime. Also upwards, once it holds.
-PAUSE = "pause"  # Suspend or resume. Also upwards, once it holds.
-CHECKPOINT = "checkpoint"  # Also upwards, as the answer.
-# To a deputy alone.
-FINISH = "finish"
-SALVAGE = "salvage"
-# Between a shepherd and its deputy. Each is answered with the same kind, except the last.
-POSE = "pose"  # A checkpoint begins. If the script ends now, that is not the end of the job.
-LEAVE = "leave"  # Have the job's processes exit.
-RESTORE = "restore"  # This one begins with the deputy.
-SAVED = "saved"
-# Upwards.
-ATTACH = "attach"
-PREPARED = "prepared"
-BEGAN = "began"
-SHARED = "shared"  # A probe has shown that a stream's folder is shared.
-SCRIPT_ENDED = "script ended"
-USAGE = "usage"
-ENDED = "ended"
-# From a deputy alone.
-ENLISTED = "enlisted"
-CONCLUDED = "concluded"
-
-# As in torsion.model.run.Ending.
-FINISHED, NEVER_BEGAN, LOST, _REBOOTED, UNWELCOME, CHECKPOINTED, UNRESTORED, UNSEEN = range(8)
-# As in torsion.model.run.OutputState.
-OUTPUT_UNKNOWN, DELIVERED, UNDELIVERED, PENDING = range(4)
-# As in torsion.model.resource_request.Mechanism.
-CRIU, OWN_SIGNAL, SCRIPTS = "criu", "signal", "scripts"
-
-
-class CheckpointMethod(NamedTuple):
-    """How a job is checkpointed on this node."""
-
-    mechanism: str
-    signal: int
-    depth: int
-    base: bytes  # The job's `dir=`, or empty.
-    default_base: bytes
-    limit_s: int
-    programs: list[bytes]  # criu and its action script, or the site's two scripts.
-
-
-class ImageFields(NamedTuple):
-    """Laid out as torsion.model.run.Image."""
-
-    mechanism: str
-    user: str
-    base: bytes
-    folder: bytes
-    name: str
-    digest: bytes
-    at: float
-    usage: tuple[float, float, int, int]
-    node: str
-    session: int
-    start_count: int
-    final: bool
-    paths: tuple[bytes, bytes, bytes, bytes]
-    outputs: dict[str, tuple[bytes, int]]
-    in_place: bool = False
-    exit_status: int = 0
-
-
-class ExecutorState(NamedTuple):
-    """What only a deputy knows of its run."""
-
-    leader: int
-    tmpdir: bytes
-    outputs: dict[str, bytes]  # Empty for one that is spooled.
-
-
-class LaunchSpec(NamedTuple):
-    """What all the runs of one job on this node have in common."""
-
-    user: str
-    uid: int
-    account: UserAccount | None  # None if the user must be looked up, and become.
-    script: bytes
-    interpreter: list[bytes]  # Empty for the user's shell.
-    arguments: list[bytes]
-    named_shell: bytes  # From -S.
-    interactive: bool
-    variables: dict[bytes, bytes]  # What the login starts with.
-    final_variables: dict[bytes, bytes]  # What the login cannot change.
-    named_variables: dict[bytes, bytes]  # HOME and TMPDIR, if the job gave its own.
-    submitted_path: bytes
-    start_dir: bytes  # From -d.
-    umask: int
-    rank: int
-    parallel: bool
-    limits: list[tuple[int, int, int]]  # For each process: resource, soft and hard limit.
-    memory_bytes: int  # For a cgroup to enforce.
-    # For prologues and epilogues: the job's resources, queue and account.
-    hook_facts: list[bytes]
-    setup_limit_s: int
-    home: str
-    spool_folder: bytes
-    in_place: list[str]  # The streams that are written under their final names.
-    oom_score: int
-    cgroups: list[str]  # A cgroups.Layout, or empty.
-    # Without those, the start of a Layout in which a shepherd can count kills for memory.
-    counting_cgroups: list[str]
-    group: str  # Empty for the user's own.
-    niceness: int
-    forwards_x11: bool
-    caveat: str  # What the job asked for and cannot have here.
-    method: CheckpointMethod | None
-    warning: tuple[int, int] | None  # A signal, and how long before the walltime it comes.
-    warns_shell_only: bool
-    logs_in: bool
-    groups: list[Group]  # The user's, on the server.
-    is_array: bool  # Then it is worth keeping for later elements.
-
-    @property
-    def enclosed(self) -> bool:
-        return self.method is not None and self.method.mechanism == CRIU
-
-
-class RunOrder(NamedTuple):
-    journal: bytes
-    expires_at: float
-    guarded: bool  # Whether a deputy must run it.
-    attempt: int
-    variables: dict[bytes, bytes]
-    script_path: bytes
-    files: dict[bytes, bytes]  # The node file and the like, by what their names add to its.
-    cpus: list[int]  # Empty for all.
-    # By key: the host, the path there, and the path here if that is known to be the same file.
-    streams: dict[str, tuple[str, bytes, bytes]]
-    staged: dict[str, tuple[str, bytes]]  # By key: the host, and the path here.
-    spool_stem: bytes
-    hooks: dict[str, bytes]
-    walltime_s: int
-    kill_delay_s: int
-    start_count: int
-    origin: ImageFields | None  # What it restarts from.
-    scratch: bytes  # A folder to make for an image's parts.
-    requeue_on_oom: bool
-
-    @property
-    def used_before_s(self) -> float:
-        return self.origin.usage[0] if self.origin else 0.0
-
-
-class AttachRequest(NamedTuple):
-    ticket: bytes
-    session: bytes
-    terminal: tuple[int, int] | None
-    elapsed_s: float
+# Records that several messages carry.
 
 
 class KillReason(NamedTuple):
     """Why a run is being ended from outside."""
 
     exit_status: int
-    note: str
+    note: str  # Empty if the job was deleted.
     kill_delay_s: int
 
 
-class Remarks(NamedTuple):
-    """What a shepherd has its deputy add to the job's output."""
+class ExtraOutput(NamedTuple):
+    """Text that a shepherd has its executor add to the job's output, such as a prologue's."""
 
     output: bytes = b""
     error: bytes = b""
-    requeued: bool = False  # The job is to run again, so this is not its last output.
+    requeued: bool = False  # The job will run again, so this is not its last output.
 
 
-class EndFields(NamedTuple):
-    """Laid out as torsion.model.run.RunEnd."""
+class ExecutorState(NamedTuple):
+    """What only the executor knows about its run, and a checkpoint needs."""
 
-    ending: int
-    note: str
-    exit_status: int = 0
-    at: float = 0.0
-    session: int = 0
-    usage: tuple[float, float, int, int] | None = None
-    node_out_of_memory: bool = False
-    login_s: float = 0.0
-    output: int = OUTPUT_UNKNOWN
-    output_note: str = ""
-    output_loss: str = ""
-    output_suffixes: dict[str, bytes] = {}
+    leader: int  # The pid of the script.
+    tmpdir: bytes
+    outputs: dict[str, bytes]  # Each stream's path, which is empty if the stream is spooled.
+
+
+# From pbs_mom to a shepherd. A shepherd that has an executor passes most of them on.
+
+
+class LaunchSpecUpdate(NamedTuple):
+    """Selects the launch spec for the runs that follow. See `launch_spec_cache`."""
+
+    number: int
+    spec: LaunchSpec | None  # None if the receiver already holds the spec with this number.
+    dropped: list[int]  # The numbers of the specs that the receiver must forget.
+
+
+class RunRequest(NamedTuple):
+    """Hands a run to an idle shepherd."""
+
+    packed_order: bytes  # A RunOrder, packed separately so that it can be passed on unchanged.
+
+
+class LaunchPermit(NamedTuple):
+    """Lets the script of a parallel run start, because all of the run's nodes are prepared."""
+
+    expires_at: float  # On the boot clock.
+
+
+class AttachRequest(NamedTuple):
+    """Asks the run to serve a `pbsdsh`, `pbs_tmrsh` or `qsub -I` that waits at the server."""
+
+    ticket: bytes
+    session: bytes  # Stays the same when the client connects again.
+    terminal: tuple[int, int] | None  # The rows and columns, for `qsub -I`.
+    elapsed_s: float  # Of the run's walltime.
+
+
+class StopRequest(NamedTuple):
+    """Ends the run."""
+
+    reason: KillReason
+
+
+class RequeueNotice(NamedTuple):
+    """Comes before a StopRequest after which the job will run again."""
+
+
+class SignalRequest(NamedTuple):
+    """Sends a signal to the run's processes."""
+
+    number: int
+
+
+class WalltimeRequest(NamedTuple):
+    """Changes the run's walltime limit."""
+
+    walltime_s: int
+
+
+class SuspensionRequest(NamedTuple):
+    """Suspends or resumes the run."""
+
+    turn: int  # Counts the run's suspensions and resumptions, so an odd turn suspends.
+    cpus: list[int]  # On which the run resumes. Empty if the run is not pinned.
 
     @property
-    def never_began(self) -> bool:
-        return self.ending in (NEVER_BEGAN, UNWELCOME, UNRESTORED, UNSEEN)
-
-    def with_output_of(self, other: "EndFields") -> "EndFields":
-        return self._replace(
-            output=other.output,
-            output_note=other.output_note,
-            output_loss=other.output_loss,
-            output_suffixes=other.output_suffixes,
-        )
-
-    def noting(self, *notes: str) -> "EndFields":
-        return (
-            self._replace(note="; ".join(filter(None, (self.note, *notes)))) if any(notes) else self
-        )
+    def suspends(self) -> bool:
+        return self.turn % 2 == 1
 
 
-def read_template(fields: list[Any]) -> LaunchSpec:
-    template = LaunchSpec(*fields)
-    account, method = template.account, template.method
-    return template._replace(
-        account=account and UserAccount(*account), method=method and CheckpointMethod(*method)
-    )
+class ImageRequest(NamedTuple):
+    """Asks for a checkpoint."""
+
+    number: int  # The server's number for the request, or 0 if pbs_mom itself asks.
+    stop: bool
 
 
-def read_task(packed: bytes) -> RunOrder:
-    task = RunOrder(*unpack(packed))
-    return task._replace(origin=ImageFields(*task.origin)) if task.origin else task
+# From a shepherd to its executor.
+
+
+class ExecuteRequest(NamedTuple):
+    """Hands a run to the executor."""
+
+    packed_order: bytes
+    extra_output: ExtraOutput
+
+
+class SalvageRequest(NamedTuple):
+    """Has a new executor deliver the output and remove the TMPDIR that a failed executor left."""
+
+    packed_order: bytes
+    extra_output: ExtraOutput
+    ending: Ending
+
+
+class LaunchRequest(NamedTuple):
+    """Starts the script of a parallel run, after the shepherd has accepted a LaunchPermit."""
+
+
+class FinishRequest(NamedTuple):
+    """Answers a ConcludedReport. The executor adds the text, and then delivers the output."""
+
+    extra_output: ExtraOutput
+
+
+class QuiesceRequest(NamedTuple):
+    """Begins a checkpoint. Until the DumpResult, the end of the script does not end the job."""
+
+
+class ExitRequest(NamedTuple):
+    """Has the job's processes exit, as a step of a checkpoint."""
+
+
+class DumpResult(NamedTuple):
+    """Ends a checkpoint."""
+
+    final_image: Image | None  # None if the job goes on.
+
+
+class RestoreResult(NamedTuple):
+    """Answers a RestoreRequest."""
+
+    pid: int  # Of the restored script, or 0 if the script must be started again.
+    failure: RunEnd | None
+
+
+# From a shepherd to pbs_mom. An executor sends some of them too, and its shepherd passes those on.
+
+
+class ShepherdHello(NamedTuple):
+    """The first message on each connection to pbs_mom."""
+
+    journal_version: int
+    journal_name: bytes | None  # Of the shepherd's run. None for a new shepherd.
+    changed_walltime_s: int | None = None  # None unless a WalltimeRequest has changed the limit.
+
+
+class PreparedReport(NamedTuple):
+    """This node's part of a parallel run is set up."""
+
+
+class BeganReport(NamedTuple):
+    """The script, or the login before it, is running."""
+
+    session: int  # The pid of the script or the login shell.
+    at: float  # When the walltime started, on the boot clock.
+
+
+class SharedDirectoryReport(NamedTuple):
+    """A probe has shown that this node and another host see the same output directory."""
+
+    host: str
+    directory: bytes
+
+
+class ScriptEndedReport(NamedTuple):
+    """The script of a parallel run is over, so the run no longer needs its sister nodes."""
+
+
+class UsageReport(NamedTuple):
+    """What the run has used so far. It also shows that the shepherd is watching the run."""
+
+    usage: Usage
+
+
+class WalltimeReport(NamedTuple):
+    """A WalltimeRequest has taken effect."""
+
+    walltime_s: int
+
+
+class SuspensionReport(NamedTuple):
+    """A SuspensionRequest has taken effect."""
+
+    turn: int
+    used_s: float  # Of the walltime.
+    at: float  # On the boot clock.
+
+
+class CheckpointReport(NamedTuple):
+    """Answers an ImageRequest."""
+
+    number: int
+    failure: str  # Empty if the checkpoint succeeded.
+    image: Image | None  # The run's latest image.
+
+
+class EndReport(NamedTuple):
+    """The run is over, and its files have been dealt with."""
+
+    end: RunEnd
+    reusable: bool  # Whether the sender can take another run.
+
+
+# From an executor to its shepherd only.
+
+
+class ExecutorReady(NamedTuple):
+    """The executor has become the user."""
+
+    account: UserAccount
+
+
+class ExecutorFailed(NamedTuple):
+    """The executor could not become the user, and exits."""
+
+    end: RunEnd
+
+
+class ConcludedReport(NamedTuple):
+    """The job's processes are gone. The executor waits for a FinishRequest."""
+
+    end: RunEnd
+
+
+class QuiesceReport(NamedTuple):
+    """Answers a QuiesceRequest."""
+
+    obstacle: str  # Why no checkpoint can be taken. Empty if one can.
+    state: ExecutorState
+
+
+class ExitReport(NamedTuple):
+    """Answers an ExitRequest."""
+
+    failure: str  # Empty if the job has exited as a checkpoint requires.
+    outputs: dict[str, bytes]  # As in ExecutorState.
+    exit_status: int
+
+
+class RestoreRequest(NamedTuple):
+    """Asks the shepherd to restore the run's image, because the run's TMPDIR is ready."""
+
+    tmpdir: bytes
+
+
+_PassedDown = (
+    LaunchSpecUpdate
+    | AttachRequest
+    | StopRequest
+    | SignalRequest
+    | WalltimeRequest
+    | SuspensionRequest
+)
+CheckpointStep = QuiesceRequest | ExitRequest | DumpResult | RestoreResult
+ToShepherd = _PassedDown | RunRequest | LaunchPermit | RequeueNotice | ImageRequest
+ToExecutor = (
+    _PassedDown | ExecuteRequest | SalvageRequest | LaunchRequest | FinishRequest | CheckpointStep
+)
+Downward = ToShepherd | ToExecutor
+
+_PassedUp = PreparedReport | BeganReport | SharedDirectoryReport | SuspensionReport | EndReport
+FromShepherd = (
+    _PassedUp | ShepherdHello | ScriptEndedReport | UsageReport | WalltimeReport | CheckpointReport
+)
+FromExecutor = (
+    _PassedUp
+    | ExecutorReady
+    | ExecutorFailed
+    | ConcludedReport
+    | QuiesceReport
+    | ExitReport
+    | RestoreRequest
+)
+Upward = FromShepherd | FromExecutor

@@ -11,16 +11,21 @@ from torsion.pbs.escaping import describe_error, one_line
 from torsion.pbs.output_paths import STAGE_OUT
 from torsion.pbs.units import format_size
 from torsion.protocol.msgpack_lite import pack
-from torsion.shepherd import journal, messages, progress
+from torsion.shepherd import journal, progress
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint.coordinator import CheckpointCoordinator
 from torsion.shepherd.executor import Executor
 from torsion.shepherd.job import out_of_memory, prologue_epilogue
 from torsion.shepherd.job.process_tree import ProcessTree
 from torsion.shepherd.job.wait_loop import walltime_verdict
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import EndFields, KillReason, LaunchSpec, Remarks, RunOrder
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+)
+from torsion.shepherd.untyped_messages import EndFields, KillReason, Remarks
 from torsion.system.cgroups import Cgroup, OomCause
+from torsion.system.clock import boot_clock
 
 # How long the deputy has to act by itself, before the shepherd takes over.
 _WALLTIME_GRACE_S = 0.5
@@ -64,7 +69,7 @@ class RunMonitor:
         self._precancel_remarks = Remarks()
         self._session = 0  # As the node sees it. An enclosed deputy has pids of its own.
         self._saver = None
-        if template.method and not template.rank:
+        if template.checkpoint_method and not template.rank:
             self._saver = CheckpointCoordinator(
                 mom, template, task, writer, self._pause, lambda: self._stop_order
             )
@@ -298,10 +303,10 @@ class RunMonitor:
 
     def _if_cut_short(self, end: EndFields) -> EndFields:
         """How the run ends if this shepherd gets no further. pbs_mom then keeps TMPDIR."""
-        stages_out = any(key.startswith(STAGE_OUT) for key in self._task.staged)
+        stages_out = any(key.startswith(STAGE_OUT) for key in self._task.staged_files)
         if not stages_out or not end.usage or end.ending == messages.CHECKPOINTED:
             return end
-        node = one_line(self._template.final_variables[b"PBS_MSHOST"])
+        node = one_line(self._template.first_node.encode())
         kept = f"on {node}, its TMPDIR is kept as {one_line(self._task.variables[b'TMPDIR'])}"
         return end._replace(output_loss=f"stageout may not have finished; {kept}")
 
@@ -334,7 +339,7 @@ class RunMonitor:
             end = self._concluded.noting(f"its files may be incomplete: {trouble}")
         elif image := self._saver and self._saver.final_image:
             end = end._replace(ending=messages.CHECKPOINTED, note="", exit_status=0)
-            self._task = task._replace(origin=image, staged={})
+            self._task = task._replace(restart_image=image, staged_files={})
         elif board.stage == progress.ENDING:
             note = verdict.note if verdict else ""
             end = end._replace(ending=messages.FINISHED, note=note, exit_status=board.status)
@@ -357,7 +362,7 @@ class RunMonitor:
     def _salvage(self, remarks: Remarks, ending: int, *, began: bool) -> EndFields:
         """Has another deputy deliver the output and remove TMPDIR. The note says what failed."""
         failure = EndFields(ending, "its TMPDIR may be left on the node")
-        task = self._task if began else self._task._replace(streams={}, staged={})
+        task = self._task if began else self._task._replace(streams={}, staged_files={})
         if self._enlist(contained=False) or not (deputy := self.deputy):
             return failure
         deputy.board.reset(self._template.setup_limit_s)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from torsion.shepherd import journal
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import EndFields
+from torsion.shepherd.untyped_messages import EndFields
+from torsion.system.clock import boot_clock
 
 SETTING_UP, RUNNING, ENDING = range(3)
 _STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS, _USED = range(6)

@@ -78,7 +78,7 @@ def claim_layout(prefix: str) -> CgroupLayout:
     return layout
 
 
-def memory_bound() -> str | None:
+def nearest_limited_group() -> str | None:
     """The nearest group around this process that has a memory limit, if any has."""
     with suppress(OSError):
         own = own_groups()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 SHEPHERD_NAME = b"pbs_shepherd"
-DEPUTY_NAME, KEEPER_NAME, CLERK_NAME = b"pbs_deputy", b"pbs_keeper", b"pbs_clerk"
+EXECUTOR_NAME, TASK_SERVER_NAME, CHECKPOINT_WORKER_NAME = b"pbs_deputy", b"pbs_keeper", b"pbs_clerk"
 # They pass their own signals on to their tasks.
 TASK_COMMANDS = (b"pbsdsh", b"pbs_tmrsh")
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -33,9 +33,9 @@ class Process(NamedTuple):
     virtual_kb: int
 
     @property
-    def is_ours(self) -> bool:
+    def is_helper(self) -> bool:
         """Whether it is a helper of Torsion's, and not the job's own. Only for counting."""
-        return self.name in (DEPUTY_NAME, KEEPER_NAME)
+        return self.name in (EXECUTOR_NAME, TASK_SERVER_NAME)
 
     @property
     def dead(self) -> bool:
@@ -82,7 +82,7 @@ def status(pid: int) -> dict[bytes, list[bytes]]:
     return {}
 
 
-def everyone() -> Iterator[Process]:
+def all_processes() -> Iterator[Process]:
     for name in os.listdir("/proc"):
         if name.isdigit() and (process := read(int(name))):
             yield process

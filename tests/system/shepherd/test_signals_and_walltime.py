@@ -132,7 +132,7 @@ def test_orders_wait_for_a_run_that_has_no_shepherd_yet(cluster):
         return cluster.processes(lambda it: it.name() == name)
 
     wait_until(lambda: len(named("pbs_shepherd")) == 2)
-    (nursery,) = named("pbs_nursery")
+    (nursery,) = named("pbs_forkserver")
     nursery.suspend()
     for shepherd in named("pbs_shepherd"):
         shepherd.kill()

@@ -12,8 +12,9 @@ from torsion.protocol import node_messages, requests
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.protocol.peer_cache import ReceivedValues, SentValues
 from torsion.server.net.pack_start_order import NodeLists, StartPacker
+from torsion.shepherd import message_codec
 from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver, LaunchSpecSender
-from torsion.shepherd.messages import LaunchSpec
+from torsion.shepherd.run_order import HookArguments, LaunchSpec
 
 
 class Wire:
@@ -87,6 +88,7 @@ def test_both_ends_stay_in_step_and_within_bounds(uses):
 
 def template(user, script, *, is_array=True):
     blank = LaunchSpec(*[None] * len(LaunchSpec._fields))
+    blank = blank._replace(hook_arguments=HookArguments(b"", b"", b""))
     return blank._replace(user=user, script=script, variables={}, is_array=is_array)
 
 
@@ -94,7 +96,7 @@ def template(user, script, *, is_array=True):
 def test_a_shepherd_keeps_the_templates_of_one_users_arrays(other_user, sent_whole):
     sender, receiver, messages = LaunchSpecSender(with_scripts=True), LaunchSpecReceiver(), []
     for wanted in [template("ada", b"first"), template(other_user, b"second")] * 5:
-        messages.append(unpack(pack(sender.message_for(wanted))))
-        assert receiver.take(*messages[-1][1:]) == wanted
+        messages.append(unpack(pack(message_codec.encode(sender.message_for(wanted)))))
+        assert receiver.take(message_codec.decode_to_shepherd(messages[-1])) == wanted
         assert sender.message_for(wanted) is None
     assert sum(fields is not None for _, _, fields, _ in messages) == sent_whole

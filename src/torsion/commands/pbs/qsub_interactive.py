@@ -14,7 +14,7 @@ from torsion.client.session import Session
 from torsion.commands.common.command import say
 from torsion.pbs import errors
 from torsion.protocol.streams import resumable_stream
-from torsion.shepherd.channel import signal_pipe
+from torsion.system.descriptors import signal_pipe
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _END_OF_INPUT, _INTERRUPT = b"\x04", b"\x03"

@@ -12,7 +12,7 @@ from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.environment import split_variables
 from torsion.pbs.errors import PbsError
 from torsion.protocol.streams import resumable_stream
-from torsion.shepherd.channel import signal_pipe
+from torsion.system.descriptors import signal_pipe
 
 # As ssh exits when it loses its connection.
 LOST = 255

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torsion.model.settings import NO_CRIU
 from torsion.pbs.escaping import describe_error
-from torsion.shepherd.checkpoint.criu import errors_in
+from torsion.shepherd.checkpoint.criu import summarize_errors
 from torsion.system import processes
 
 _CHECK_WITHIN_S = 60
@@ -31,7 +31,9 @@ def detect() -> CriuSupport:
     except OSError as error:
         return CriuSupport(lack=f"cannot run {describe_error(error)}")
     if check.returncode:
-        return CriuSupport(lack=f"`criu check` fails: {errors_in(check.stdout + check.stderr)}")
+        return CriuSupport(
+            lack=f"`criu check` fails: {summarize_errors(check.stdout + check.stderr)}"
+        )
     capable = int(processes.status(os.getpid())[b"CapEff"][0], 16) >> _CAP_SYS_RESOURCE & 1
     lack = "pbs_mom lacks CAP_SYS_RESOURCE, which criu needs for other users' jobs"
     return CriuSupport(os.path.abspath(program), "" if capable else lack)

@@ -7,10 +7,10 @@ from torsion.shepherd.job import prologue_epilogue
 
 _ON_SISTERS = {
     f"{role}{prologue_epilogue.SISTER_SUFFIX}": role
-    for role in prologue_epilogue.ALL
+    for role in prologue_epilogue.SITE_HOOKS
     if role != prologue_epilogue.PRECANCEL
 }
-_ON_FIRST = {role: role for role in prologue_epilogue.ALL}
+_ON_FIRST = {role: role for role in prologue_epilogue.SITE_HOOKS}
 
 
 def find_hooks(folder: str, job_type: str, *, sister: bool) -> dict[str, bytes]:

@@ -1,4 +1,7 @@
-"""The variables and files that tell a job, and its MPI library, what it has been given."""
+"""The variables and files that tell a job, its MPI library and CUDA what the job has been given.
+
+TORQUE's own variables are in `torsion.pbs.job_variables`.
+"""
 
 import os
 from collections.abc import Iterable
@@ -6,167 +9,172 @@ from collections.abc import Iterable
 from torsion.model.job import JobSpec
 from torsion.model.run import Allocation
 from torsion.node.host_info import HostInfo
-from torsion.pbs import hydra
+from torsion.pbs import hydra, job_variables
 from torsion.pbs.inherited_variables import marked
 from torsion.pbs.node_spec import threads_of
 from torsion.protocol.node_messages import Start
 from torsion.state_directory import host_name
 
-# Scripts look at this to tell TORQUE from PBS Pro. It is the release that Torsion matches.
-_PBS_VERSION = b"TORQUE-6.1.3"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
-_FROM_DAEMON = (b"LANG", b"TZ")
+_INHERITED_FROM_DAEMON = (b"LANG", b"TZ")
+_MPI_HOSTFILE_SUFFIX = b"mpi"
 
 
-def defaults(order: Start, spec: JobSpec, site: HostInfo) -> dict[bytes, bytes]:
-    """Those that the user's own replace."""
-    variables = {name: os.environb[name] for name in _FROM_DAEMON if name in os.environb}
+def default_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes, bytes]:
+    """Returns the variables that the submitted variables and the user's login may replace."""
+    variables = {name: os.environb[name] for name in _INHERITED_FROM_DAEMON if name in os.environb}
     variables[b"PATH"] = _DEFAULT_PATH
-    chosen = _for_binding(order, site)
+    chosen = _binding_variables(order, host)
     if "select" in spec.resources:
         chosen[b"OMP_NUM_THREADS"] = b"%d" % threads_of(spec.resources["select"])
     if len(order.allotments) > 1:
-        chosen[b"I_MPI_GTOOL"] = os.fsencode(hydra.gtool_setting(site.home.commands))
-        # Intel MPI would ignore -ppn. Without that flag, it still follows the node file.
+        chosen[b"I_MPI_GTOOL"] = os.fsencode(hydra.gtool_setting(host.home.commands))
+        # Otherwise Intel MPI ignores -ppn. Without that flag, it still follows the node file.
         chosen[b"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = b"0"
     return variables | marked(chosen)
 
 
-def of_job(order: Start, spec: JobSpec, site: HostInfo) -> dict[bytes, bytes]:
-    allotments = order.allotments
-    variables = {
-        b"ENVIRONMENT": b"BATCH",
-        b"HOSTNAME": os.fsencode(host_name()),
-        b"PBS_ENVIRONMENT": b"PBS_INTERACTIVE" if spec.interactive else b"PBS_BATCH",
-        b"PBS_MOMPORT": b"0",
-        b"PBS_MSHOST": allotments[0].node.encode(),
-        b"PBS_NODENUM": b"%d" % order.rank,
-        b"PBS_NP": b"%d" % sum(len(allotment.slots) for allotment in allotments),
-        b"PBS_NUM_NODES": b"%d" % len(allotments),
-        b"PBS_NUM_PPN": b"%d" % len(allotments[0].slots),
-        b"PBS_QUEUE": order.queue.encode(),
-        b"PBS_TASKNUM": b"1",
-        b"PBS_VERSION": _PBS_VERSION,
-        b"PBS_VNODENUM": b"%d" % sum(allotment.ranks for allotment in allotments[: order.rank]),
-        b"TORSION_HOME": os.fsencode(site.home.path),
-    }
-    if order.walltime_s:
-        variables[b"PBS_WALLTIME"] = b"%d" % order.walltime_s
-    if ":ompthreads=" in f":{spec.resources.get('select', '').partition('+')[0]}":
+def final_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes, bytes]:
+    """Returns the variables that all of a job's runs share, and that a login cannot replace."""
+    allocations = order.allotments
+    variables = job_variables.for_job(spec, order.queue, order.walltime_s, allocations, order.rank)
+    variables[b"HOSTNAME"] = os.fsencode(host_name())
+    variables[b"TORSION_HOME"] = os.fsencode(host.home.path)
+    first_chunk = spec.resources.get("select", "").partition("+")[0]
+    if ":ompthreads=" in f":{first_chunk}":
         # The job asked for this number, so a profile or -V must not replace it.
         variables[b"OMP_NUM_THREADS"] = b"%d" % threads_of(spec.resources["select"])
-    if spec.from_msub:
-        variables |= {
-            b"MOAB_CLASS": order.queue.encode(),
-            b"MOAB_JOBNAME": spec.name.encode(),
-            b"MOAB_NODECOUNT": variables[b"PBS_NUM_NODES"],
-            b"MOAB_PROCCOUNT": variables[b"PBS_NP"],
-            b"MOAB_SUBMITDIR": spec.work_dir,
-        }
-    return variables | _for_mpi(allotments, site)
+    return variables | _mpi_launcher_variables(allocations, host)
 
 
-def of_msub_run(job_id: str, element: int | None) -> dict[bytes, bytes]:
-    """Moab's ids name no server."""
-    variables = {b"MOAB_JOBID": job_id.partition(".")[0].encode()}
-    return variables if element is None else variables | {b"MOAB_JOBARRAYINDEX": b"%d" % element}
+def for_gpus(order: Start, submitted: dict[bytes, bytes], host: HostInfo) -> dict[bytes, bytes]:
+    """Returns the variables that limit a run to its GPUs.
 
-
-def for_gpus(order: Start, submitted: dict[bytes, bytes], site: HostInfo) -> dict[bytes, bytes]:
-    """They replace the job's own, from -V or a profile, wherever those could name wrong cards."""
-    devices = _visible_gpus(order, submitted.get(b"CUDA_VISIBLE_DEVICES"), site)
+    They replace the job's own values, from -V or a profile, wherever those could name wrong GPUs.
+    """
+    devices = _visible_gpus(order, submitted.get(b"CUDA_VISIBLE_DEVICES"), host)
     if devices is None:
         return {}
-    # Without this order, CUDA would number them by speed, and nvidia-smi by bus.
+    # Without this order, CUDA would number the GPUs by speed, and nvidia-smi by bus.
     return marked({b"CUDA_VISIBLE_DEVICES": devices, b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"})
 
 
-def node_files(allotments: tuple[Allocation, ...]) -> dict[bytes, bytes]:
-    """Each one's content, by what its name adds to the node file's."""
-    files = {b"": "".join([f"{it.node}\n" * it.ranks for it in allotments]).encode()}
-    if gpus := [f"{it.node}-gpu{gpu}\n" for it in allotments for gpu in it.gpus]:
-        files[b"gpu"] = "".join(gpus).encode()
-    if len(allotments) > 1:
-        lines = [f"{it.node} slots={it.ranks}\n" for it in allotments if it.ranks]
-        files[b"mpi"] = "".join(lines).encode()
+def node_files(allocations: tuple[Allocation, ...]) -> dict[bytes, bytes]:
+    """Returns the contents of the node file, the GPU file and Open MPI's host file.
+
+    A file's key is what its name adds to the name of the node file.
+    """
+    node_lines = [f"{share.node}\n" * share.ranks for share in allocations]
+    files = {b"": "".join(node_lines).encode()}
+    gpu_lines = [f"{share.node}-gpu{gpu}\n" for share in allocations for gpu in share.gpus]
+    if gpu_lines:
+        files[job_variables.GPU_FILE_SUFFIX] = "".join(gpu_lines).encode()
+    if len(allocations) > 1:
+        mpi_lines = [f"{share.node} slots={share.ranks}\n" for share in allocations if share.ranks]
+        files[_MPI_HOSTFILE_SUFFIX] = "".join(mpi_lines).encode()
     return files
 
 
-def naming_files(node_file: bytes, files: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    variables = {
-        b"PBS_NODEFILE": node_file,
-        b"PBS_GPUFILE": node_file + b"gpu",
-        b"PBS_MICFILE": node_file + b"mic",
-    }
-    if b"mpi" in files:
-        variables[b"OMPI_MCA_orte_default_hostfile"] = node_file + b"mpi"
-        variables[b"PRTE_MCA_prte_default_hostfile"] = node_file + b"mpi"
-    return variables
+def hostfile_variables(node_file: bytes, files: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Returns the variables that lead Open MPI to its host file, if that is among the files."""
+    if _MPI_HOSTFILE_SUFFIX not in files:
+        return {}
+    path = node_file + _MPI_HOSTFILE_SUFFIX
+    return {b"OMPI_MCA_orte_default_hostfile": path, b"PRTE_MCA_prte_default_hostfile": path}
 
 
-def _visible_gpus(order: Start, submitted: bytes | None, site: HostInfo) -> bytes | None:
-    """None leaves the choice to the job."""
-    own, cards = order.allotments[order.rank], site.gpus
-    given = cards.given_numbers
-    # A node on which the job has no card must say so, or its tasks would inherit the first node's.
-    if any(allotment.gpus for allotment in order.allotments) and (own.gpus or not own.exclusive):
-        return _listed(own.gpus)
-    if site.shared:
-        if given is None and not site.settings.gpus and not cards.lacks_driver:
-            return None
-        offered = range(site.settings.gpus) if given is None else sorted(given)
-        return _listed(offered[: site.settings.gpus]) if own.exclusive else b""
-    # All jobs of a personal cluster are its owner's, so each may use any card that it was given.
+def _visible_gpus(order: Start, submitted: bytes | None, host: HostInfo) -> bytes | None:
+    """Returns the value of CUDA_VISIBLE_DEVICES, or None to leave the choice to the job."""
+    own = order.allotments[order.rank]
+    job_has_gpus = any(allocation.gpus for allocation in order.allotments)
+    # On a node where the job has no GPU the value must be empty, or the job's tasks there would
+    # inherit the first node's value.
+    if job_has_gpus and (own.gpus or not own.exclusive):
+        return _comma_separated(own.gpus)
+    if host.shared:
+        return _unrequested_gpus_on_shared_cluster(own, host)
+    return _unrequested_gpus_on_personal_cluster(submitted, host)
+
+
+def _unrequested_gpus_on_shared_cluster(own: Allocation, host: HostInfo) -> bytes | None:
+    """A job that has the node to itself sees all its GPUs, and any other job sees none."""
+    given = host.gpus.given_numbers
+    if given is None and not host.settings.gpus and not host.gpus.lacks_driver:
+        return None
+    if not own.exclusive:
+        return b""
+    offered = range(host.settings.gpus) if given is None else sorted(given)
+    return _comma_separated(offered[: host.settings.gpus])
+
+
+def _unrequested_gpus_on_personal_cluster(submitted: bytes | None, host: HostInfo) -> bytes | None:
+    """All the jobs are one user's, so each may use any GPU that the cluster was given."""
+    gpus = host.gpus
+    given = gpus.given_numbers
     if given is None:
         return None
-    if cards.given.startswith("MIG-"):
-        return os.fsencode(cards.given)
+    if gpus.given.startswith("MIG-"):
+        return os.fsencode(gpus.given)
     if submitted is not None:
-        chosen = cards.numbers_in(os.fsdecode(submitted))
-        if set(chosen) <= set(given) and (chosen or submitted in (b"", b"-1")):
-            return _listed(chosen)
-    return _listed(given)
+        chosen = gpus.numbers_in(os.fsdecode(submitted))
+        wants_none = submitted in (b"", b"-1")
+        if set(chosen) <= set(given) and (chosen or wants_none):
+            return _comma_separated(chosen)
+    return _comma_separated(given)
 
 
-def _listed(numbers: Iterable[int]) -> bytes:
+def _comma_separated(numbers: Iterable[int]) -> bytes:
     return ",".join(map(str, numbers)).encode()
 
 
-def _for_binding(order: Start, site: HostInfo) -> dict[bytes, bytes]:
-    """Open MPI binds ranks to the first cores of its cpuset, whatever the job's affinity is."""
-    own, pinning = order.allotments[order.rank], site.pinning
-    has_cpuset = site.shared and order.pin_cores and site.cgroups and site.cgroups.cpuset
-    has_node = len(own.slots) >= pinning.cores or (site.shared and own.exclusive)
-    # A daemon under taskset has only part of the machine.
+def _binding_variables(order: Start, host: HostInfo) -> dict[bytes, bytes]:
+    """Returns the variables that tell Open MPI whether and how to bind its ranks to cores.
+
+    Open MPI binds ranks to the first cores of its cpuset, whatever the job's affinity is. It may
+    therefore bind only if the job has a cpuset of its own or the whole machine.
+    """
+    own = order.allotments[order.rank]
+    pinning = host.pinning
+    has_cpuset = host.shared and order.pin_cores and host.cgroups and host.cgroups.cpuset
+    has_node = len(own.slots) >= pinning.cores or (host.shared and own.exclusive)
+    # A daemon that runs under taskset has only a part of the machine.
     has_machine = has_node and len(pinning.cpus) == os.cpu_count()
     if not pinning.is_possible or not (has_cpuset or has_machine):
         return {
             b"OMPI_MCA_hwloc_base_binding_policy": b"none",
             b"PRTE_MCA_hwloc_default_binding_policy": b"none",
         }
-    if own.exclusive and site.settings.slots <= pinning.cores < len(pinning.cpus):
+    if own.exclusive and host.settings.slots <= pinning.cores < len(pinning.cpus):
         return {}  # Here a slot is a core, and the job has all of that core's threads.
     # A slot may be one thread of a core, and Open MPI 5 would refuse more ranks than cores.
     return {b"PRTE_MCA_rmaps_default_mapping_policy": b"core:hwtcpus"}
 
 
-def _for_mpi(allotments: tuple[Allocation, ...], site: HostInfo) -> dict[bytes, bytes]:
-    """A site's build of Open MPI may have TORQUE's tm launcher, which would find no TORQUE."""
+def _mpi_launcher_variables(
+    allocations: tuple[Allocation, ...], host: HostInfo
+) -> dict[bytes, bytes]:
+    """Returns the variables that make MPI libraries start their remote ranks with pbs_tmrsh."""
+    agent = os.fsencode(f"{host.home.commands}/pbs_tmrsh")
     variables = {
+        # A site's build of Open MPI may include the tm launcher, which would find no TORQUE.
         b"OMPI_MCA_plm": b"^tm",
         b"OMPI_MCA_ras": b"^tm",
         b"PRTE_MCA_plm": b"^tm",
         b"PRTE_MCA_ras": b"^pbs",
+        b"HYDRA_LAUNCHER": b"rsh",
+        b"HYDRA_LAUNCHER_EXEC": agent,
+        b"I_MPI_HYDRA_BOOTSTRAP": b"rsh",
+        b"I_MPI_HYDRA_BOOTSTRAP_EXEC": agent,
     }
-    agent = os.fsencode(f"{site.home.commands}/pbs_tmrsh")
-    variables |= {b"HYDRA_LAUNCHER": b"rsh", b"HYDRA_LAUNCHER_EXEC": agent}
-    variables |= {b"I_MPI_HYDRA_BOOTSTRAP": b"rsh", b"I_MPI_HYDRA_BOOTSTRAP_EXEC": agent}
-    if len(allotments) > 1:
-        # MPICH would lay this node's variables over each other node's. Its ranks get the user's
-        # from pbs_tmrsh instead.
+    if len(allocations) > 1:
+        # MPICH would replace each other node's variables with this node's. Its ranks get the
+        # user's variables from pbs_tmrsh instead.
         variables[b"HYDRA_ENV"] = b"none"
-        variables[b"TORSION_NODE_ADDRESS"] = site.address.encode()
-        return variables | {b"OMPI_MCA_plm_rsh_agent": agent, b"PRTE_MCA_plm_ssh_agent": agent}
-    slots = b"%d" % max(1, allotments[0].ranks)
-    variables[b"OMPI_MCA_orte_set_default_slots"] = slots
-    return variables | {b"PRTE_MCA_prte_set_default_slots": slots}
+        variables[b"TORSION_NODE_ADDRESS"] = host.address.encode()
+        variables[b"OMPI_MCA_plm_rsh_agent"] = agent
+        variables[b"PRTE_MCA_plm_ssh_agent"] = agent
+    else:
+        slots = b"%d" % max(1, allocations[0].ranks)
+        variables[b"OMPI_MCA_orte_set_default_slots"] = slots
+        variables[b"PRTE_MCA_prte_set_default_slots"] = slots
+    return variables

@@ -11,11 +11,12 @@ from torsion.node.host_info import HostInfo
 from torsion.node.launch.launch_spec import LaunchSpecBuilder
 from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
 from torsion.node.monitor.journal_reader import JournalClaim, JournalReader
+from torsion.pbs import job_variables
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
 from torsion.protocol.node_messages import SetSuspension, Start, TakeCheckpoint
 from torsion.shepherd import messages
-from torsion.shepherd.journal import boot_clock
+from torsion.system.clock import boot_clock
 
 MOST_HELD_SIGNALS = 64
 
@@ -110,7 +111,7 @@ class LaunchQueue:
             return None
         order = pending.order
         return JournalClaim(
-            user=pending.recipe.template.user,
+            user=pending.recipe.spec.user,
             job_id=format_id(run.number, order.server, order.element),
             rank=order.rank,
             slots=len(order.allotments[order.rank].slots),
@@ -121,7 +122,7 @@ class LaunchQueue:
         while waiting:
             pending = next(iter(waiting.values()))
             own = pending.order.allotments[pending.order.rank]
-            if not (shepherd := self._pool.take(pending.recipe.template.user, own.slots)):
+            if not (shepherd := self._pool.take(pending.recipe.spec.user, own.slots)):
                 break
             self._hand_over(waiting.pop(pending.order.run), shepherd)
         if waiting:
@@ -166,32 +167,34 @@ class LaunchQueue:
             self._awaiting_shepherd[order.run] = pending
 
     def _hand_over(self, pending: _Pending, shepherd: ShepherdConnection) -> None:
-        order, template = pending.order, pending.recipe.template
+        order, template = pending.order, pending.recipe.spec
         try:
             hooks = pending.recipe.hooks()
         except OSError as error:
             self._pool.put(shepherd)
             self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
             return
-        task = pending.recipe.task(order, self._claims.path(order.run), hooks)
+        task = pending.recipe.run_order(order, self._claims.path(order.run), hooks)
         claim = JournalClaim(
             shepherd_pid=shepherd.process.pid,
             shepherd_start_ticks=shepherd.process.start_ticks,
-            cookie=task.variables[b"PBS_JOBCOOKIE"],
+            cookie=task.variables[job_variables.COOKIE],
             limits=pending.recipe.limits,
             user=template.user,
             uid=template.uid,
-            contained=bool(template.cgroups),
-            files=(task.script_path, *[task.variables[b"PBS_NODEFILE"] + it for it in task.files]),
-            tmpdir=task.variables[b"TMPDIR"],
-            job_id=task.variables[b"PBS_JOBID"].decode(),
+            contained=bool(template.cgroup_layout),
+            files=(task.script_path, *[task.node_file + it for it in task.node_files]),
+            tmpdir=task.tmpdir,
+            job_id=task.job_id,
             rank=order.rank,
             slots=len(shepherd.slots),
             pinned=bool(task.cpus),
             cpus=tuple(task.cpus),
-            scratch=task.scratch,
+            scratch=task.scratch_directory,
             saves_at_shutdown=bool(
-                template.method and order.checkpointing and order.checkpointing.at_shutdown
+                template.checkpoint_method
+                and order.checkpointing
+                and order.checkpointing.at_shutdown
             ),
         )
         try:
@@ -202,9 +205,9 @@ class LaunchQueue:
             self._ended(order.run, RunEnd(ending, f"cannot write its journal: {error.strerror}"))
             return
         if message := shepherd.templates.message_for(template):
-            shepherd.send(message)
-        shepherd.send((messages.RUN, msgpack.encode(task)))
+            shepherd.send_request(message)
+        shepherd.send_request(messages.RunRequest(msgpack.encode(task)))
         for number in pending.signals:
-            shepherd.send((messages.SIGNAL, number))
+            shepherd.send_request(messages.SignalRequest(number))
         shepherd.flush()
         self._handed_over(order.run, claim, shepherd, pending.standing.values())

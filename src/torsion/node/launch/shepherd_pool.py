@@ -14,7 +14,9 @@ from torsion.daemon.command_wrappers import helper_line
 from torsion.daemon.daemonize import DaemonContext
 from torsion.model.run import RunId
 from torsion.protocol.connection import Connection
+from torsion.shepherd import message_codec
 from torsion.shepherd.launch_spec_cache import LaunchSpecSender
+from torsion.shepherd.messages import FromShepherd, ToShepherd
 from torsion.system import processes
 
 log = logging.getLogger(__name__)
@@ -26,9 +28,7 @@ _decode = msgspec.msgpack.Decoder(list[Any]).decode
 
 
 class ShepherdListener(Protocol):
-    def shepherd_said(
-        self, shepherd: "ShepherdConnection", kind: str, fields: list[Any]
-    ) -> None: ...
+    def shepherd_said(self, shepherd: "ShepherdConnection", report: FromShepherd) -> None: ...
 
     def shepherd_left(self, shepherd: "ShepherdConnection") -> None: ...
 
@@ -57,8 +57,12 @@ class ShepherdConnection(Connection):
         self._listener.shepherd_left(self)
 
     def received(self, payload: bytes) -> None:
-        kind, *fields = _decode(payload)
-        self._listener.shepherd_said(self, kind, fields)
+        report = message_codec.decode_from_shepherd(_decode(payload))
+        if report is not None:
+            self._listener.shepherd_said(self, report)
+
+    def send_request(self, request: ToShepherd) -> None:
+        self.send(message_codec.encode(request))
 
 
 class ShepherdPool:

@@ -19,9 +19,9 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import parse_id
 from torsion.protocol.connection import Connection
 from torsion.protocol.node_messages import Hello, MomctlAnswer, MomctlQuestion, NodeLoad, RunStatus
-from torsion.shepherd.journal import boot_clock
 from torsion.state_directory import StateDirectory, host_name
 from torsion.system import processes
+from torsion.system.clock import boot_clock
 
 _decode = msgspec.msgpack.Decoder(MomctlQuestion).decode
 

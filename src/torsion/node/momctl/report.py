@@ -17,8 +17,8 @@ from torsion.pbs.units import format_duration
 from torsion.protocol.addresses import parse_address
 from torsion.protocol.node_messages import RunStatus
 from torsion.shepherd.job import prologue_epilogue
-from torsion.shepherd.journal import boot_clock
 from torsion.state_directory import StateDirectory, host_name
+from torsion.system.clock import boot_clock
 
 
 class ConnectionState(Struct):

@@ -12,6 +12,7 @@ from functools import cached_property
 from torsion.model.run import RunId
 from torsion.node.monitor import process_usage
 from torsion.node.monitor.journal_reader import JournalClaim, JournalContents, JournalReader
+from torsion.pbs import job_variables
 from torsion.state_directory import StateDirectory
 from torsion.system import processes
 from torsion.system.processes import SHEPHERD_NAME, Process
@@ -56,7 +57,7 @@ async def kill_all_runs(home: StateDirectory) -> None:
 def shepherds_of(home: StateDirectory) -> list[Process]:
     named = {
         process.pid: process
-        for process in processes.everyone()
+        for process in processes.all_processes()
         if process.name == SHEPHERD_NAME and not process.dead
     }
     # A shepherd's child has its name too, for a moment after the fork.
@@ -88,7 +89,7 @@ class Survivors:
 
     @cached_property
     def _runs(self) -> set[tuple[int, int] | None]:
-        return {_run_of(process, self._home) for process in processes.everyone()}
+        return {_run_of(process, self._home) for process in processes.all_processes()}
 
 
 def _without_journal(shepherds: list[Process], claims: JournalReader) -> list[Process]:
@@ -136,7 +137,7 @@ def _run_of(process: Process, home: StateDirectory) -> tuple[int, int] | None:
     # Any user can set these, so only the home's own path is ever looked up.
     if variables.get("TORSION_HOME") != home.path:
         return None
-    number = re.match(r"[0-9]{1,20}", variables.get("PBS_JOBID", ""))
+    number = re.match(r"[0-9]{1,20}", variables.get(job_variables.JOB_ID.decode(), ""))
     attempt = re.fullmatch(r"[0-9]{1,20}", variables.get("TORSION_ATTEMPT", ""))
     if number and attempt and _is_home(process, home.path, home):
         return int(number[0]), int(attempt[0])

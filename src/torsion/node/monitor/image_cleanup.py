@@ -50,7 +50,7 @@ class ImageCleaner:
         own = os.fsencode(self._site.images_of(user))
         errands = [
             (
-                image_paths.folder_of(it.folder or own, it.job_id.encode()),
+                image_paths.image_directory(it.folder or own, it.job_id),
                 it.name.encode(),
                 it.others,
             )

@@ -91,7 +91,7 @@ class JournalReader:
         path, claim = f"{self._folder}/{name}", msgspec.structs.replace(claim, file_name=name)
         encoded = msgspec.msgpack.encode((journal.CLAIM, claim))
         if self._spares:
-            journal.create_from(self._spares.pop(), path, encoded)
+            journal.create_from_spare(self._spares.pop(), path, encoded)
         else:
             journal.create(path, encoded)
         self._names.add(name)

@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from torsion.model.run import Usage
 from torsion.node.monitor.journal_reader import JournalClaim
+from torsion.pbs import job_variables
 from torsion.system import cgroups, processes
-from torsion.system.processes import DEPUTY_NAME, TICKS_PER_S, Process, ProcessTable
+from torsion.system.processes import EXECUTOR_NAME, TICKS_PER_S, Process, ProcessTable
 
 _PROCESSES_PER_TURN = 40
 _UNKILLABLE_AFTER_S = 15.0
@@ -20,7 +21,7 @@ _SHARES, _SIZES = (b"Pss_Anon:", b"Pss_Shmem:"), (b"RssAnon:", b"RssShmem:")
 async def survey() -> dict[int, Process]:
     """One reading of /proc serves every run. It gives way to other work as it goes."""
     found = {}
-    for process in processes.everyone():
+    for process in processes.all_processes():
         found[process.pid] = process
         if len(found) % _PROCESSES_PER_TURN == 0:
             await asyncio.sleep(0)
@@ -31,18 +32,20 @@ def members_beneath(family: ProcessTable, shepherd: int, claim: JournalClaim) ->
     """The work on an image is not the job's."""
     if not claim.scratch:
         return family.descendants(shepherd)
-    children = [it for it in family.children(shepherd) if it.name != processes.CLERK_NAME]
+    children = [
+        it for it in family.children(shepherd) if it.name != processes.CHECKPOINT_WORKER_NAME
+    ]
     return children + [it for child in children for it in family.descendants(child.pid)]
 
 
 def measure(members: list[Process], walltime_s: float, memory_limit_bytes: int) -> Usage:
-    memory_kb = sum(process.resident_kb for process in members if not process.is_ours)
+    memory_kb = sum(process.resident_kb for process in members if not process.is_helper)
     if 0 < memory_limit_bytes < memory_kb * 1024:
         # Resident sizes count mapped files, and a shared page once for each process.
-        memory_kb = sum(_held_kb(process) for process in members if not process.is_ours)
+        memory_kb = sum(_held_kb(process) for process in members if not process.is_helper)
     # A deputy's figure includes earlier runs.
-    cpu_s = sum(it.cpu_ticks for it in members if it.name != DEPUTY_NAME) / TICKS_PER_S
-    virtual_kb = sum(process.virtual_kb for process in members if not process.is_ours)
+    cpu_s = sum(it.cpu_ticks for it in members if it.name != EXECUTOR_NAME) / TICKS_PER_S
+    virtual_kb = sum(process.virtual_kb for process in members if not process.is_helper)
     return Usage(walltime_s, cpu_s, memory_kb, virtual_kb)
 
 
@@ -125,7 +128,7 @@ def _has_cookie(process: Process, claim: JournalClaim) -> bool:
     if not claim.cookie or process.start_ticks < claim.shepherd_start_ticks:
         return False
     with suppress(OSError), open(f"/proc/{process.pid}/environ", "rb") as file:
-        return b"PBS_JOBCOOKIE=%s\0" % claim.cookie in file.read()
+        return b"%s=%s\0" % (job_variables.COOKIE, claim.cookie) in file.read()
     return False
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import assert_never
 
 import msgspec
 
@@ -29,8 +29,8 @@ from torsion.protocol.node_messages import (
 )
 from torsion.shepherd import messages
 from torsion.shepherd.files import inode_cache
-from torsion.shepherd.journal import boot_clock
 from torsion.system import cgroups, processes
+from torsion.system.clock import boot_clock
 
 log = logging.getLogger(__name__)
 _SAMPLE_EVERY_S = 1.0
@@ -107,12 +107,12 @@ class Supervisor:
             self.launching.cancel(halt.run, "it was stopped before it began")
 
     def go(self, order: Launch) -> None:
-        self._pass_on(order.run, messages.GO, order.expires_at)
+        self._pass_on(order.run, messages.LaunchPermit(order.expires_at))
 
     def amend(self, order: SetWalltime) -> None:
         if tended := self.tended.get(order.run):
             tended.wanted_walltime_s = order.walltime_s
-            self._pass_on(order.run, messages.AMEND, order.walltime_s)
+            self._pass_on(order.run, messages.WalltimeRequest(order.walltime_s))
         elif self.launching.amend(order.run, order.walltime_s):
             self._tell(state_machine.WalltimeChanged(order.run, order.walltime_s))
 
@@ -122,7 +122,7 @@ class Supervisor:
         if tended is None:
             self.launching.signal(order.run, order.number)
         elif tended.shepherd:
-            tended.shepherd.send((messages.SIGNAL, order.number))
+            tended.shepherd.send_request(messages.SignalRequest(order.number))
         elif len(tended.held_signals) < MOST_HELD_SIGNALS:
             tended.held_signals += (order.number,)
 
@@ -150,8 +150,8 @@ class Supervisor:
                 await asyncio.sleep(0.02)
 
     def call(self, call: AttachRun) -> None:
-        fields = messages.AttachRequest(call.ticket, call.session, call.terminal, call.elapsed_s)
-        self._pass_on(call.run, messages.CALL, *fields)
+        request = messages.AttachRequest(call.ticket, call.session, call.terminal, call.elapsed_s)
+        self._pass_on(call.run, request)
 
     def sweep(self, sweep: state_machine.KillRun) -> None:
         if sweep.run in self.tended:
@@ -186,8 +186,8 @@ class Supervisor:
             with suppress(OSError):
                 if self._site.cgroups:
                     cgroups.tidy(self._site.cgroups)
-                inode_cache.tidy(self._site.home.scripts)
-                inode_cache.tidy(self._site.home.node_files)
+                inode_cache.remove_abandoned_spares(self._site.home.scripts)
+                inode_cache.remove_abandoned_spares(self._site.home.node_files)
 
     async def sample_forever(self) -> None:
         pause_s = _SAMPLE_EVERY_S
@@ -200,37 +200,42 @@ class Supervisor:
                 self._sample(ripe, await process_usage.survey())
             pause_s = max(_SAMPLE_EVERY_S, min(10, (time.process_time() - began) / _SAMPLING_SHARE))
 
-    def shepherd_said(self, shepherd: ShepherdConnection, kind: str, fields: list[Any]) -> None:
-        run = shepherd.run
-        if kind == messages.ATTACH:
-            self._attach(shepherd, *fields[1:3])
-        elif run is None or run in self._sweeps or run not in self.tended:
+    def shepherd_said(self, shepherd: ShepherdConnection, report: messages.FromShepherd) -> None:
+        if isinstance(report, messages.ShepherdHello):
+            self._attach(shepherd, report.journal_name, report.changed_walltime_s)
             return
-        elif kind == messages.ENDED:
-            end, reusable = msgspec.convert(fields[0], RunEnd), fields[1]
-            if reusable:
-                self.claims.note_closed(run)
-                self.pool.put(shepherd)
-            else:
-                shepherd.close()
-            self._ended(run, end)
-            self.launching.dispatch()
-        elif kind == messages.BEGAN:
-            self._began(run, fields[0], fields[1])
-        elif kind == messages.PREPARED:
-            self._tell(state_machine.RunPrepared(run))
-        elif kind == messages.SCRIPT_ENDED:
-            self._tell(state_machine.ScriptEnded(run))
-        elif kind == messages.SHARED:
-            self._site.note_shared(self.tended[run].claim.user, fields[0], fields[1])
-        elif kind == messages.USAGE:
-            self._tell(state_machine.UsageSampled(run, Usage(*fields[0]), vouched=True))
-        elif kind == messages.AMEND:
-            self._tell(state_machine.WalltimeChanged(run, fields[0]))
-        elif kind == messages.PAUSE:
-            self._paused(run, *fields)
-        elif kind == messages.CHECKPOINT:
-            self._answered(run, *fields)
+        run = shepherd.run
+        if run is None or run in self._sweeps or run not in self.tended:
+            return
+        match report:
+            case messages.EndReport():
+                end = msgspec.convert(report.end, RunEnd)
+                if report.reusable:
+                    self.claims.note_closed(run)
+                    self.pool.put(shepherd)
+                else:
+                    shepherd.close()
+                self._ended(run, end)
+                self.launching.dispatch()
+            case messages.BeganReport():
+                self._began(run, report.session, report.at)
+            case messages.PreparedReport():
+                self._tell(state_machine.RunPrepared(run))
+            case messages.ScriptEndedReport():
+                self._tell(state_machine.ScriptEnded(run))
+            case messages.SharedDirectoryReport():
+                self._site.note_shared(self.tended[run].claim.user, report.host, report.directory)
+            case messages.UsageReport():
+                self._tell(state_machine.UsageSampled(run, Usage(*report.usage), vouched=True))
+            case messages.WalltimeReport():
+                self._tell(state_machine.WalltimeChanged(run, report.walltime_s))
+            case messages.SuspensionReport():
+                self._paused(run, report.turn, report.used_s, report.at)
+            case messages.CheckpointReport():
+                image = msgspec.convert(report.image, Image) if report.image else None
+                self._answered(run, report.number, report.failure, image)
+            case _:
+                assert_never(report)
 
     def shepherd_left(self, shepherd: ShepherdConnection) -> None:
         self.pool.remove(shepherd)
@@ -239,7 +244,7 @@ class Supervisor:
             tended.shepherd = None
 
     def _attach(
-        self, shepherd: ShepherdConnection, journal_name: bytes | None, amended_s: int | None = None
+        self, shepherd: ShepherdConnection, journal_name: bytes | None, amended_s: int | None
     ) -> None:
         if journal_name is None:
             self.pool.welcome(shepherd)
@@ -254,10 +259,10 @@ class Supervisor:
         self._send_halt(tended)
         walltime_s = tended.claim.limits.walltime_s if amended_s is None else amended_s
         self._tell(state_machine.WalltimeChanged(run, walltime_s))
-        if tended.wanted_walltime_s not in (None, walltime_s):
-            shepherd.send((messages.AMEND, tended.wanted_walltime_s))
+        if tended.wanted_walltime_s is not None and tended.wanted_walltime_s != walltime_s:
+            shepherd.send_request(messages.WalltimeRequest(tended.wanted_walltime_s))
         for number in tended.held_signals:
-            shepherd.send((messages.SIGNAL, number))
+            shepherd.send_request(messages.SignalRequest(number))
         tended.held_signals = ()
         for order in tended.standing.values():
             self._send_standing(tended, order)
@@ -276,30 +281,26 @@ class Supervisor:
         tended.since, tended.suspended_after_s = at - used_s, used_s if turn % 2 else None
         self._tell(state_machine.SuspensionChanged(run, turn, at - used_s))
 
-    def _answered(self, run: RunId, number: int, failure: str, image: Any) -> None:
+    def _answered(self, run: RunId, number: int, failure: str, image: Image | None) -> None:
         self.tended[run].saving_for_shutdown = False
         if failure:
             log.warning(
                 "job %s: its checkpoint failed: %s", run.number, failure, extra={"run": run}
             )
-        self._tell(
-            state_machine.CheckpointAnswered(
-                run, number, failure, image and msgspec.convert(image, Image)
-            )
-        )
+        self._tell(state_machine.CheckpointAnswered(run, number, failure, image))
 
     def _send_standing(self, tended: _Tended, order: SetSuspension | TakeCheckpoint) -> None:
         if isinstance(order, TakeCheckpoint):
-            self._pass_on(order.run, messages.CHECKPOINT, order.number, order.stop)
+            self._pass_on(order.run, messages.ImageRequest(order.number, order.stop))
         else:
             pinning = self._site.pinning
             cpus = pinning.move(order.run, order.turn, order.slots) if tended.claim.pinned else []
-            self._pass_on(order.run, messages.PAUSE, order.turn, cpus)
+            self._pass_on(order.run, messages.SuspensionRequest(order.turn, cpus))
 
-    def _pass_on(self, run: RunId, *message: object) -> None:
+    def _pass_on(self, run: RunId, request: messages.ToShepherd) -> None:
         """What finds no shepherd is dropped. The server repeats it."""
         if (tended := self.tended.get(run)) and tended.shepherd:
-            tended.shepherd.send(message)
+            tended.shepherd.send_request(request)
 
     def _handed_over(
         self,
@@ -322,8 +323,8 @@ class Supervisor:
         if tended.shepherd and (halt := tended.halt):
             verdict = messages.KillReason(halt.exit_status, halt.note, halt.kill_delay_s)
             if halt.requeues:
-                tended.shepherd.send((messages.REQUEUE,))
-            tended.shepherd.send((messages.STOP, *verdict))
+                tended.shepherd.send_request(messages.RequeueNotice())
+            tended.shepherd.send_request(messages.StopRequest(verdict))
 
     def _sample(self, runs: list[RunId], everyone: dict[int, processes.Process]) -> None:
         family, now = processes.ProcessTable(everyone.values()), boot_clock()

@@ -7,15 +7,22 @@ from functools import partial
 from typing import Any
 
 from torsion.pbs.escaping import describe_error
-from torsion.shepherd import journal, messages, progress
+from torsion.shepherd import journal, progress
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import worker
 from torsion.shepherd.checkpoint.dump_restore import DumpRestore
 from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing
 from torsion.shepherd.executor import Executor
 from torsion.shepherd.job.process_tree import UNKILLABLE_AFTER_S
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import EndFields, ExecutorState, ImageFields, LaunchSpec, RunOrder
+from torsion.shepherd.records import Image
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+    read_image,
+)
+from torsion.shepherd.untyped_messages import EndFields, ExecutorState
+from torsion.system.clock import boot_clock
 
 _CLEAR_UP_WITHIN_S = 10.0
 
@@ -30,15 +37,20 @@ class CheckpointCoordinator:
         pause: Callable[[float], None],
         cancelled: Callable[[], object],
     ) -> None:
-        assert template.method is not None
-        self._mom, self._template, self._task, self._method = mom, template, task, template.method
+        assert template.checkpoint_method is not None
+        self._mom, self._template, self._task, self._method = (
+            mom,
+            template,
+            task,
+            template.checkpoint_method,
+        )
         self._journal, self._pause, self._cancelled = writer, pause, cancelled
         # Each is a demand's number, or 0 for pbs_mom's own, and whether it stops the job.
         self._wanted: tuple[int, bool] | None = None
         self._posing_for: tuple[int, bool] | None = None
         self._highest, self._answer = 0, (0, "")
         self._taken = 0
-        self._image: ImageFields | None = None
+        self._image: Image | None = None
         self.restored = False
 
     @property
@@ -46,7 +58,7 @@ class CheckpointCoordinator:
         return bool(self._wanted or self._posing_for)
 
     @property
-    def final_image(self) -> ImageFields | None:
+    def final_image(self) -> Image | None:
         return self._image if self._image and self._image.final else None
 
     def want(self, number: int, stop: bool) -> None:
@@ -59,7 +71,7 @@ class CheckpointCoordinator:
 
     def prompt(self, deputy: Executor) -> None:
         """The deputy answers once the script is running."""
-        starting = self._task.origin and not self.restored
+        starting = self._task.restart_image and not self.restored
         if self._wanted and not (self._posing_for or self.final_image or starting):
             self._posing_for, self._wanted = self._wanted, None
             deputy.channel.send(messages.POSE)
@@ -80,11 +92,11 @@ class CheckpointCoordinator:
             self._mom.stand(messages.CHECKPOINT, number, failure, self._image)
 
     def _restore(self, deputy: Executor, tmpdir: bytes) -> tuple[int, EndFields | None]:
-        assert self._task.origin is not None
+        assert self._task.restart_image is not None
         paperwork = None
         try:
             paperwork = DumpRestore(self._template, self._task, self._method, deputy)
-            pid = self._employ(partial(paperwork.bring_back, self._task.origin, tmpdir))
+            pid = self._employ(partial(paperwork.bring_back, self._task.restart_image, tmpdir))
         except (CheckpointFailure, OSError) as error:
             if paperwork:
                 self._clear_up(partial(paperwork.abandon_restore, tmpdir))
@@ -123,10 +135,10 @@ class CheckpointCoordinator:
         holdings: ExecutorState,
         name: str,
         stop: bool,
-    ) -> ImageFields:
+    ) -> Image:
         mechanism = self._method.mechanism
         if mechanism == messages.CRIU:
-            return ImageFields(*self._employ(partial(paperwork.dump, holdings, name, stop)))
+            return read_image(self._employ(partial(paperwork.dump, holdings, name, stop)))
         if mechanism == messages.SCRIPTS:
             self._employ(lambda _: paperwork.run_script(holdings, name, stop))
         else:
@@ -136,7 +148,7 @@ class CheckpointCoordinator:
             outputs, status = self._have_it_leave(deputy)
             holdings = holdings._replace(outputs=outputs)
         try:
-            image = ImageFields(*self._employ(partial(paperwork.pack_files, holdings, name, stop)))
+            image = read_image(self._employ(partial(paperwork.pack_files, holdings, name, stop)))
         except (CheckpointFailure, OSError):
             if not stop:
                 raise

@@ -8,13 +8,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torsion.pbs.escaping import one_line
-from torsion.shepherd.channel import signal_pipe
-from torsion.shepherd.checkpoint import namespaces, worker
+from torsion.shepherd.checkpoint import worker
 from torsion.shepherd.checkpoint.worker import CheckpointFailure
-from torsion.shepherd.messages import CheckpointMethod
+from torsion.shepherd.run_order import (
+    CheckpointMethod,
+)
+from torsion.system import namespaces
+from torsion.system.descriptors import signal_pipe
 
 # criu runs this at each stage, and gives up if it fails. It fails if the clerk has gone.
-GATE = b"""#!/bin/sh
+ACTION_SCRIPT = b"""#!/bin/sh
 [ "$CRTOOLS_SCRIPT_ACTION" = "$TORSION_STAGE" ] || exit 0
 { echo >"$TORSION_SCRATCH/reached" && read -r go; } <"$TORSION_SCRATCH/gate"
 """
@@ -106,7 +109,7 @@ class Criu:
         return descriptor
 
 
-def errors_in(text: bytes) -> str:
+def summarize_errors(text: bytes) -> str:
     """The first ones give the cause, and the others follow from those."""
     found = [match[1].strip() for match in _ERROR.finditer(text) if _HARMLESS not in match[1]]
     found = found or text.strip().splitlines()[-1:]
@@ -115,4 +118,4 @@ def errors_in(text: bytes) -> str:
 
 def _errors_in(log: bytes) -> str:
     with open(log, "rb") as file:
-        return errors_in(file.read(1 << 20))
+        return summarize_errors(file.read(1 << 20))

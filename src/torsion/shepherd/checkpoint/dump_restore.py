@@ -8,31 +8,30 @@ from contextlib import contextmanager, suppress
 
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.checkpoint import (
     image_file,
     image_paths,
     job_files,
-    namespaces,
     open_files,
     worker,
 )
-from torsion.shepherd.checkpoint.criu import Criu, errors_in
+from torsion.shepherd.checkpoint.criu import Criu, summarize_errors
 from torsion.shepherd.checkpoint.open_files import RecordedFile
 from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing, JobOwner
 from torsion.shepherd.executor import Executor
 from torsion.shepherd.job import prologue_epilogue
 from torsion.shepherd.job.start_script import site_arguments
-from torsion.shepherd.journal import boot_clock, sync_folder
-from torsion.shepherd.messages import (
+from torsion.shepherd.records import Image, RunPaths, Usage
+from torsion.shepherd.run_order import (
     CheckpointMethod,
-    ExecutorState,
-    ImageFields,
     LaunchSpec,
     RunOrder,
 )
-from torsion.system import processes
-from torsion.system.files import remove_tree
+from torsion.shepherd.untyped_messages import ExecutorState
+from torsion.system import namespaces, processes
+from torsion.system.clock import boot_clock
+from torsion.system.files import remove_tree, sync_directory
 
 Deliver = Callable[[object], None]
 _MANIFEST, _PINNED = b"manifest", b"pinned"
@@ -44,9 +43,9 @@ class DumpRestore:
     ) -> None:
         self._template, self._task, self._method, self._deputy = template, task, method, deputy
         self._owner = JobOwner.of(deputy.pid)
-        self._node = template.final_variables[b"PBS_MSHOST"].decode()
+        self._node = template.first_node
         base = method.base or method.default_base
-        self._folder = image_paths.folder_of(base, task.variables[b"PBS_JOBID"])
+        self._folder = image_paths.image_directory(base, task.job_id)
 
     def make_folder(self) -> None:
         """Before the job is disturbed, in case it cannot be written."""
@@ -59,7 +58,7 @@ class DumpRestore:
                 if not os.path.isdir(self._folder):
                     os.makedirs(self._folder, 0o700, exist_ok=True)
                     with suppress(PermissionError):
-                        sync_folder(base)
+                        sync_directory(base)
                 if os.stat(self._folder).st_uid != owner.uid and owner.uid:
                     raise CheckpointFailure(f"{one_line(self._folder)} belongs to another user")
         except OSError as error:
@@ -69,7 +68,7 @@ class DumpRestore:
 
     def dump(self, holdings: ExecutorState, name: str, stop: bool, deliver: Deliver) -> None:
         self.make_folder()
-        scratch, owner = self._task.scratch, self._owner
+        scratch, owner = self._task.scratch_directory, self._owner
         criu = Criu(self._method, scratch, self._deputy.pid)
 
         def survey() -> object:
@@ -107,21 +106,21 @@ class DumpRestore:
             os.chdir(self._folder)
 
         with self._scratch():
-            log = os.path.join(task.scratch, b"log")
+            log = os.path.join(task.scratch_directory, b"log")
             if (pid := os.fork()) == 0:
                 worker.run_program(
                     arguments, prologue_epilogue.variables(self._template, task), log, enter
                 )
             if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
                 with open(log, "rb") as file:
-                    said = errors_in(file.read(1 << 20))
+                    said = summarize_errors(file.read(1 << 20))
                 raise CheckpointFailure(f"the checkpoint_script exited with {code}: {said}")
         with self._owner.acting():
             for folder, _, names in os.walk(self._folder):
                 for entry in names:
                     with suppress(PermissionError, FileNotFoundError):
                         job_files.sync(os.path.join(folder, entry))
-                sync_folder(folder)
+                sync_directory(folder)
 
     def pack_files(self, holdings: ExecutorState, name: str, stop: bool, deliver: Deliver) -> None:
         """For a job whose own state is saved by other means."""
@@ -131,7 +130,7 @@ class DumpRestore:
             image = self._stored(image)
         deliver(image if needed else image._replace(digest=b""))
 
-    def in_place(self, holdings: ExecutorState, name: str) -> ImageFields:
+    def in_place(self, holdings: ExecutorState, name: str) -> Image:
         """For a job that has exited, and whose files cannot be stored."""
         outputs = {key: (path, job_files.UNKNOWN) for key, path in holdings.outputs.items()}
         return self._image(holdings, name, True, outputs)._replace(in_place=True)
@@ -145,20 +144,20 @@ class DumpRestore:
                 os.rmdir(self._folder)
 
     def clear_up_draft(self) -> None:
-        remove_tree(self._task.scratch)
+        remove_tree(self._task.scratch_directory)
         with self._owner.acting():
             image_paths.remove_image(self._folder, image_paths.UNFINISHED)
 
     def abandon_restore(self, tmpdir: bytes) -> None:
         """The clerk that tried it may have been killed while TMPDIR was root's."""
-        scratch = self._task.scratch
+        scratch = self._task.scratch_directory
         with suppress(OSError), open(os.path.join(scratch, _PINNED), "rb") as file:
             descriptor = _open_folder(tmpdir)
             if _identity(descriptor) == file.read():
                 os.fchown(descriptor, self._owner.uid, -1)
         remove_tree(scratch)
 
-    def bring_back(self, image: ImageFields, tmpdir: bytes, deliver: Deliver) -> None:
+    def bring_back(self, image: Image, tmpdir: bytes, deliver: Deliver) -> None:
         """Delivers the pid of the job's script, if it has been restored too."""
         task, owner = self._task, self._owner
         if len(self._method.programs) < 2 and image.mechanism != messages.OWN_SIGNAL:
@@ -169,7 +168,7 @@ class DumpRestore:
                 os.stat(self._method.programs[1])
         with self._scratch():
             if image.digest:
-                image_file.fetch(_path(image), image.digest, task.scratch, owner)
+                image_file.fetch(_path(image), image.digest, task.scratch_directory, owner)
             elif image.mechanism == messages.SCRIPTS:
                 with owner.acting():
                     if not os.path.isdir(image.folder):
@@ -180,9 +179,9 @@ class DumpRestore:
             else:
                 deliver(self._restore(image, tmpdir))
 
-    def _restore(self, image: ImageFields, tmpdir: bytes) -> int:
+    def _restore(self, image: Image, tmpdir: bytes) -> int:
         task, owner, cgroup = self._task, self._owner, self._deputy.cgroup
-        with open(os.path.join(task.scratch, _MANIFEST), "rb") as file:
+        with open(os.path.join(task.scratch_directory, _MANIFEST), "rb") as file:
             leader, last_pid, groups, files = unpack(file.read())
         if owner.uid and (left := set(groups) - {owner.gid, *owner.groups}):
             raise CheckpointFailure(f"its owner is no longer in the group with id {min(left)}")
@@ -198,53 +197,53 @@ class DumpRestore:
             open_files.check_rights(open_files.family(leader), criu.log, owner)
             namespaces.set_last_pid(last_pid)
 
-        criu = Criu(self._method, task.scratch, self._deputy.pid)
-        with _pinned(tmpdir, task.scratch, owner) as release, criu.restored(join_the_job):
+        criu = Criu(self._method, task.scratch_directory, self._deputy.pid)
+        with _pinned(tmpdir, task.scratch_directory, owner) as release, criu.restored(join_the_job):
             release()
             criu.inside(check)
         return int(leader)
 
-    def _describe(self, holdings: ExecutorState, name: str, final: bool) -> ImageFields:
+    def _describe(self, holdings: ExecutorState, name: str, final: bool) -> Image:
         outputs = job_files.measure(holdings, self._task, self._owner)
         return self._image(holdings, name, final, outputs)
 
     def _image(
         self, holdings: ExecutorState, name: str, final: bool, outputs: dict[str, tuple[bytes, int]]
-    ) -> ImageFields:
+    ) -> Image:
         task, method = self._task, self._method
-        return ImageFields(
+        return Image(
             *(method.mechanism, self._template.user, method.base, self._folder, name),
             digest=b"",
             at=time.time(),
-            usage=(self._deputy.board.used_s(boot_clock()), 0.0, 0, 0),
+            usage=Usage(self._deputy.board.used_s(boot_clock()), 0.0, 0, 0),
             node=self._node,
             session=holdings.leader,
             start_count=task.start_count,
             final=final,
-            paths=(
+            paths=RunPaths(
                 task.script_path,
-                task.variables[b"PBS_NODEFILE"],
+                task.node_file,
                 holdings.tmpdir,
                 task.spool_stem,
             ),
             outputs=outputs,
         )
 
-    def _stored(self, image: ImageFields) -> ImageFields:
+    def _stored(self, image: Image) -> Image:
         return image._replace(
-            digest=image_file.store(self._task.scratch, _path(image), self._owner)
+            digest=image_file.store(self._task.scratch_directory, _path(image), self._owner)
         )
 
     @contextmanager
     def _scratch(self) -> Iterator[None]:
-        os.mkdir(self._task.scratch, 0o700)
+        os.mkdir(self._task.scratch_directory, 0o700)
         try:
             yield
         finally:
-            remove_tree(self._task.scratch)
+            remove_tree(self._task.scratch_directory)
 
 
-def _path(image: ImageFields) -> bytes:
+def _path(image: Image) -> bytes:
     suffix = image_paths.BESIDE_SCRIPTS * (image.mechanism == messages.SCRIPTS)
     return os.path.join(image.folder, image.name.encode() + suffix)
 

@@ -14,7 +14,8 @@ from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.shepherd.checkpoint.image_paths import UNFINISHED
 from torsion.shepherd.checkpoint.worker import CheckpointFailure, ImageMissing, JobOwner
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.shepherd.journal import sync_folder, write_all
+from torsion.system.descriptors import write_all
+from torsion.system.files import sync_directory
 
 VERSION = 1
 _LENGTH_BYTES, _MOST_HEADER_BYTES = 4, 1 << 26
@@ -41,7 +42,7 @@ def store(scratch: bytes, path: bytes, owner: JobOwner) -> bytes:
             os.fsync(target)
             os.close(target)
             os.rename(draft, path)
-            sync_folder(folder)
+            sync_directory(folder)
     except OSError as error:
         with owner.acting():
             remove_file(draft)

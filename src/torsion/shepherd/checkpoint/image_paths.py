@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 
+from torsion.pbs import job_variables
 from torsion.pbs.escaping import describe_error
 from torsion.protocol.msgpack_lite import unpack
 from torsion.system.files import remove_tree
@@ -15,8 +16,8 @@ BESIDE_SCRIPTS = b".torsion"
 UNFINISHED = b".unfinished"
 
 
-def folder_of(base: bytes, job_id: bytes) -> bytes:
-    return os.path.join(base, job_id + b".CK")
+def image_directory(base: bytes, job_id: str) -> bytes:
+    return os.path.join(base, job_variables.image_directory_name(job_id))
 
 
 def remove_image(folder: bytes, name: bytes) -> None:

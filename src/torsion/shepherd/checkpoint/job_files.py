@@ -10,7 +10,9 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import SPOOL_SUFFIXES
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.shepherd.checkpoint.worker import CheckpointFailure, JobOwner
-from torsion.shepherd.messages import ExecutorState, ImageFields, RunOrder
+from torsion.shepherd.records import Image
+from torsion.shepherd.run_order import RunOrder
+from torsion.shepherd.untyped_messages import ExecutorState
 
 _TMPDIR = b"tmpdir.tar"
 _PIECE_BYTES = 1 << 20
@@ -39,7 +41,7 @@ def gather(holdings: ExecutorState, task: RunOrder, owner: JobOwner) -> bool:
     with owner.acting():
         names = sorted(os.listdir(holdings.tmpdir)) if os.path.isdir(holdings.tmpdir) else []
     if names:
-        with open(os.path.join(task.scratch, _TMPDIR), "wb") as file, owner.acting():  # noqa: SIM117
+        with open(os.path.join(task.scratch_directory, _TMPDIR), "wb") as file, owner.acting():  # noqa: SIM117
             with tarfile.open(fileobj=file, mode="w", copybufsize=_PIECE_BYTES) as tar:  # type: ignore[call-overload]
                 for name in map(os.fsdecode, names):
                     tar.add(os.path.join(os.fsdecode(holdings.tmpdir), name), name)
@@ -52,12 +54,12 @@ def gather(holdings: ExecutorState, task: RunOrder, owner: JobOwner) -> bool:
 
 
 def put_back(
-    image: ImageFields, task: RunOrder, tmpdir: bytes, node: str, owner: JobOwner, umask: int
+    image: Image, task: RunOrder, tmpdir: bytes, node: str, owner: JobOwner, umask: int
 ) -> None:
     if image.in_place:
         with owner.acting():
             os.stat(tmpdir)
-    elif os.path.exists(path := os.path.join(task.scratch, _TMPDIR)):
+    elif os.path.exists(path := os.path.join(task.scratch_directory, _TMPDIR)):
         with open(path, "rb") as file, owner.acting(), tarfile.open(fileobj=file) as tar:
             tar.extraction_filter = lambda member, _: member  # It is the user's own.
             tar.extractall(os.fsdecode(tmpdir), numeric_owner=True)
@@ -125,4 +127,4 @@ def _spool(task: RunOrder, key: str) -> bytes:
 
 
 def _member(task: RunOrder, key: str) -> bytes:
-    return os.path.join(task.scratch, b"spool" + SPOOL_SUFFIXES[key])
+    return os.path.join(task.scratch_directory, b"spool" + SPOOL_SUFFIXES[key])

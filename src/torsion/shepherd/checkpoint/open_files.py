@@ -37,7 +37,7 @@ class RecordedFile(NamedTuple):
 
 
 def family(leader: int) -> list[int]:
-    found = processes.ProcessTable(processes.everyone()).descendants(leader)
+    found = processes.ProcessTable(processes.all_processes()).descendants(leader)
     return [leader, *(process.pid for process in found if not process.dead)]
 
 

@@ -5,13 +5,19 @@ import signal
 from collections.abc import Callable
 
 from torsion.pbs import exit_status
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.job import process_tree
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import CheckpointMethod, ExecutorState, ImageFields, RunOrder
+from torsion.shepherd.records import Image
+from torsion.shepherd.run_order import (
+    CheckpointMethod,
+    RunOrder,
+    read_image,
+)
+from torsion.shepherd.untyped_messages import ExecutorState
 from torsion.system import processes
+from torsion.system.clock import boot_clock
 from torsion.system.processes import Process
 
 # A job that has only just started gets this long to install its handler.
@@ -40,7 +46,7 @@ class Quiescer:
         self._saving: list[Process] = []  # Those that were signalled to save their state.
         self.note = ""  # Why an exit after the signal was not taken for a checkpoint.
 
-    def run(self) -> ImageFields | None:
+    def run(self) -> Image | None:
         """Until the script ends or there is a verdict, or returns the image at which it stops."""
         watch, method, began_at = self._watch, self._method, boot_clock()
         while True:
@@ -68,7 +74,7 @@ class Quiescer:
                 obstacle = "it has yet to exit after the last signal"
                 self._channel.send(messages.POSE, obstacle, self._holdings)
 
-    def _pose(self) -> ImageFields | None:
+    def _pose(self) -> Image | None:
         watch = self._watch
         while True:
             watch.until(lambda: watch.cues)
@@ -76,7 +82,7 @@ class Quiescer:
                 return None
             kind, *fields = watch.cues.pop(0)
             if kind == messages.SAVED:
-                return fields[0] and ImageFields(*fields[0])
+                return fields[0] and read_image(fields[0])
             own = self._method.mechanism == messages.OWN_SIGNAL
             failure = self._have_it_save() if own else ""
             if not failure and not watch.verdict:
@@ -93,7 +99,7 @@ class Quiescer:
             return "it had finished"
         if failure := _have_it_exit(watch, self._method, self._saving):
             return failure
-        status, origin = self._status(), self._task.origin
+        status, origin = self._status(), self._task.restart_image
         if os.path.lexists(self._task.variables[FINISHED_VARIABLE]):
             return "it has finished"
         if status - exit_status.SIGNAL_BASE in _CRASHES:
@@ -150,7 +156,7 @@ def _handling(number: int) -> list[Process]:
         masks = (int(status[name][0], 16) for name in (b"SigCgt", b"SigBlk") if name in status)
         return any(mask >> (number - 1) & 1 for mask in masks)
 
-    return [it for it in process_tree.members() if not it.is_ours and not it.dead and handles(it)]
+    return [it for it in process_tree.members() if not it.is_helper and not it.dead and handles(it)]
 
 
 def _name(number: int) -> str:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.shepherd.channel import close_all_but
-from torsion.shepherd.journal import boot_clock, write_all
 from torsion.system import processes
+from torsion.system.clock import boot_clock
+from torsion.system.descriptors import close_all_but, write_all
 
 # For criu to notice that the clerk has gone, and let the job go in good order.
 _ORDERLY_WITHIN_S = 1.0
@@ -143,7 +143,7 @@ def _be_clerk(work: Work, results: int) -> NoReturn:
         os.setpgid(0, 0)
         os.umask(0o077)
         os.chdir("/")
-        processes.rename(processes.CLERK_NAME)
+        processes.rename(processes.CHECKPOINT_WORKER_NAME)
         work(deliver)
 
     perform(in_office, results)
@@ -158,7 +158,7 @@ def _dismiss(pid: int, pause: Callable[[float], None], grace_s: float) -> None:
     os.kill(pid, signal.SIGKILL)
     kill_at = boot_clock() + grace_s
     while boot_clock() < kill_at and any(
-        it.group == pid and not it.dead for it in processes.everyone()
+        it.group == pid and not it.dead for it in processes.all_processes()
     ):
         pause(0.02)
     with suppress(ProcessLookupError, PermissionError):

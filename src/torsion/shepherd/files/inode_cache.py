@@ -8,7 +8,7 @@ import os
 import re
 from contextlib import suppress
 
-from torsion.shepherd.journal import write_all
+from torsion.system.descriptors import write_all
 
 _PREFIX = b".torsion-spare-"
 _NAME = re.compile(re.escape(_PREFIX) + rb"([0-9]+)-.*")
@@ -82,7 +82,7 @@ def spare_path(folder: bytes, shepherd: int, label: bytes) -> bytes:
     return b"%s/%s%d-%s" % (folder, _PREFIX, shepherd, label)
 
 
-def tidy(folder: str) -> None:
+def remove_abandoned_spares(folder: str) -> None:
     """Removes the spare files of shepherds that were killed."""
     for match in filter(None, map(_NAME.fullmatch, os.listdir(os.fsencode(folder)))):
         if not os.path.exists(b"/proc/%s" % match[1]):

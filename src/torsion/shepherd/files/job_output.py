@@ -12,14 +12,18 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import ERROR, OUTPUT, SPOOL_SUFFIXES
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.pbs.units import format_size
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.files import disk_space, output_delivery
 from torsion.shepherd.files.inode_cache import remove_file
 from torsion.shepherd.files.output_delivery import Destination, PartialFile
 from torsion.shepherd.files.output_stream import OutputStream
 from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import EndFields, KillReason, LaunchSpec, RunOrder
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+)
+from torsion.shepherd.untyped_messages import EndFields, KillReason
+from torsion.system.clock import boot_clock
 
 _RECOVERED_SUFFIX = b".recovered"
 _QUICK_BYTES = 1 << 20
@@ -36,7 +40,7 @@ class JobOutput:
         shipping: TransferClient,
         progress: Callable[[], object],
     ) -> None:
-        self._node = one_line(template.final_variables[b"PBS_MSHOST"])
+        self._node = one_line(template.first_node.encode())
         self._template = template
         self._task = task
         self._shipping = shipping
@@ -89,7 +93,7 @@ class JobOutput:
             path = b""
             if destination := self._destinations.get(key):
                 destination.make_way(self._task.start_count)
-                if destination.is_special or key in self._template.in_place:
+                if destination.is_special or key in self._template.in_place_streams:
                     path = destination.path
             self._streams[key] = stream = OutputStream.create(path, self._spool_path(key))
             again_s = min(again_s, disk_space.look_at(stream))
@@ -97,14 +101,14 @@ class JobOutput:
                 raise OSError(errno.ENOSPC, stream.loss, stream.path)
         self._disk_check_at = boot_clock() + again_s
         if self.spooled:
-            disk_space.require_room_for_more(self._template.spool_folder)
+            disk_space.require_room_for_more(self._template.spool_directory)
 
     def resume(self, saved: dict[str, tuple[bytes, int]]) -> None:
         """After a restart, which has put the files back as they were."""
         self._close_all()
         for key, (path, size) in saved.items():
             spool_path = self._spool_path(key)
-            if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place:
+            if path.endswith(PARTIAL_SUFFIX) and key not in self._template.in_place_streams:
                 self._streams[key] = OutputStream.create(b"", spool_path)
                 self._streams[key].go_on_from(path, size)
             else:
@@ -117,7 +121,7 @@ class JobOutput:
                 self._destinations[key] = Destination(here, self._task.start_count, self._progress)
             with suppress(OSError):
                 self._streams[key] = OutputStream.append_to(self._spool_path(key), spooled=True)
-            if key not in self._streams and (here or key in self._template.in_place):
+            if key not in self._streams and (here or key in self._template.in_place_streams):
                 with suppress(OSError):
                     self._streams[key] = OutputStream.append_to(here or path, spooled=False)
 
@@ -193,7 +197,7 @@ class JobOutput:
     def deliver(self, suffix: bytes = b"", *, may_restart: bool = False) -> None:
         """Closes the streams. `suffix` is added to the names of those that are spooled."""
         # The copy from the last checkpoint stays for as long as a restart could need it.
-        drops_partial = bool(self._task.origin) and not may_restart
+        drops_partial = bool(self._task.restart_image) and not may_restart
         if any(destination.has_successor() for destination in self._destinations.values()):
             suffix = run_suffix(self._task.start_count)
         parcels = {}
@@ -202,7 +206,7 @@ class JobOutput:
             self._close(key, stream)
             if not stream.spooled:
                 continue
-            own_suffix = b"" if key in self._template.in_place else suffix
+            own_suffix = b"" if key in self._template.in_place_streams else suffix
             if key in self._destinations:
                 self._deliver_here(key, own_suffix, drops_partial=drops_partial)
             else:

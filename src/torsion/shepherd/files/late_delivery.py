@@ -14,11 +14,11 @@ from torsion.pbs.output_paths import SPOOL_SUFFIXES
 from torsion.pbs.spool import run_suffix
 from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack, unpack
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.files.inode_cache import remove_file
 from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient, TransferSource
-from torsion.shepherd.journal import write_all
 from torsion.system import switch_user
+from torsion.system.descriptors import write_all
 
 # Longer than one attempt to reach a courier can take.
 _REACH_MARGIN_S = 45

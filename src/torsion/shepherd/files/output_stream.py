@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from torsion.pbs.escaping import one_line
 from torsion.shepherd.files.inode_cache import remove_file
-from torsion.shepherd.journal import write_all
+from torsion.system.descriptors import write_all
 
 # Without O_NONBLOCK, opening a pipe that nobody reads would hang the shepherd.
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY

@@ -10,7 +10,7 @@ from torsion.pbs.escaping import describe_error, one_line
 from torsion.shepherd.files import transfer_protocol
 from torsion.shepherd.files.inode_cache import SpareFolder
 from torsion.shepherd.files.transfer_client import TransferClient
-from torsion.shepherd.messages import RunOrder
+from torsion.shepherd.run_order import RunOrder
 from torsion.system.files import remove_tree
 
 
@@ -100,7 +100,7 @@ class Workspace:
                 host,
                 os.path.join(self._start_dir, output_paths.expand_path(path, b"\0", *known)),
             )
-            for key, (host, path) in self._task.staged.items()
+            for key, (host, path) in self._task.staged_files.items()
             if key.startswith(kind)
         }
 

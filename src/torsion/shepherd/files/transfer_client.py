@@ -11,10 +11,10 @@ from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.files import output_delivery, transfer_protocol, transfer_server
-from torsion.shepherd.journal import boot_clock
 from torsion.state_directory import StateDirectory
+from torsion.system.clock import boot_clock
 
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import TransferFilesDict

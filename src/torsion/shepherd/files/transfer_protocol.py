@@ -15,7 +15,7 @@ from torsion.pbs.escaping import describe_error
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.files.output_delivery import is_special, status_of
 from torsion.shepherd.files.output_stream import open_afresh
-from torsion.shepherd.journal import write_all
+from torsion.system.descriptors import write_all
 
 _FOLDER, _LINK, _FILE, _DATA, _END = range(5)
 _PIECE_BYTES = 256 * 1024

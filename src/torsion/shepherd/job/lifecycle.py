@@ -11,7 +11,7 @@ from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted, describe_error, one_line
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.channel import Channel
 from torsion.shepherd.checkpoint import quiesce
 from torsion.shepherd.files.inode_cache import SpareFolder
@@ -22,21 +22,19 @@ from torsion.shepherd.job import out_of_memory, output_readers, prologue_epilogu
 from torsion.shepherd.job.process_tree import UNKILLABLE_AFTER_S
 from torsion.shepherd.job.start_script import Script, ScriptNotStarted, starting_variables
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import (
+from torsion.shepherd.progress import ProgressRecorder
+from torsion.shepherd.records import Image
+from torsion.shepherd.run_order import (
     CheckpointMethod,
-    EndFields,
-    ExecutorState,
-    ImageFields,
     LaunchSpec,
-    Remarks,
     RunOrder,
 )
-from torsion.shepherd.progress import ProgressRecorder
 from torsion.shepherd.tasks import x11
 from torsion.shepherd.tasks.task_server import TaskDefaults
+from torsion.shepherd.untyped_messages import EndFields, ExecutorState, Remarks
 from torsion.state_directory import StateDirectory
 from torsion.system import switch_user
+from torsion.system.clock import boot_clock
 from torsion.system.launch_process import tightened
 
 _TERMINAL_WITHIN_S = 60.0
@@ -76,23 +74,25 @@ class JobLifecycle:
         self._watch = watch = WaitLoop(channel, task, ledger, template)
         self.flock = watch.flock
         self._notes: list[str] = []
-        node = template.final_variables[b"PBS_MSHOST"].decode()
-        job_id = task.variables[b"PBS_JOBID"].decode()
-        sender = TransferSource(template.home, node, job_id, task.attempt, template.setup_limit_s)
+        node = template.first_node
+        job_id = task.job_id
+        sender = TransferSource(
+            template.state_directory, node, job_id, task.attempt, template.setup_limit_s
+        )
         self._shipping = TransferClient(sender, watch.pause, self._make_progress)
         self._outputs = JobOutput(template, task, self._shipping, self._make_progress)
         self._hooks = prologue_epilogue.Hooks(template, task, account, watch.pause)
         self._script = Script(template, task, account, watch, self._outputs)
-        variables = starting_variables(template, account) if task.staged else {}
+        variables = starting_variables(template, account) if task.staged_files else {}
         self._workspace = Workspace(
             task,
             variables,
             template.named_variables,
             template.start_dir or account.home,
-            None if template.parallel or template.method else spare,
+            None if template.parallel or template.checkpoint_method else spare,
         )
         self._stage_in_by = math.inf
-        self._origin = None if template.rank else task.origin
+        self._origin = None if template.rank else task.restart_image
         self._restored_pid = 0
         self._keeps_files = bool(self._origin and self._origin.in_place)
 
@@ -130,11 +130,8 @@ class JobLifecycle:
         self._workspace.lock()
         os.umask(template.umask)
         self._check_home()
-        moved = (
-            not self._origin
-            or self._origin.node != template.final_variables[b"PBS_MSHOST"].decode()
-        )
-        if self._task.staged and moved:
+        moved = not self._origin or self._origin.node != template.first_node
+        if self._task.staged_files and moved:
             self._stage_in()
         if template.rank:
             self._run_user_prologue()
@@ -164,7 +161,7 @@ class JobLifecycle:
         self._add(remarks)
         if template.caveat:
             self._tell_user(template.caveat)
-        if missing := switch_user.describe_missing(template.groups):
+        if missing := switch_user.describe_missing(template.server_groups):
             self._tell_user(missing)
         if template.forwards_x11:
             self._open_display()
@@ -194,9 +191,9 @@ class JobLifecycle:
                 note = f"cannot make its TMPDIR again: {describe_error(error)}"
                 raise _Abandoned(EndFields(messages.UNRESTORED, note)) from None
 
-    def _restore(self, origin: ImageFields) -> None:
+    def _restore(self, origin: Image) -> None:
         watch = self._watch
-        if self._template.enclosed:
+        if self._template.needs_namespaces:
             self.flock.clear(0)  # What a prologue left could have a pid that the job needs.
         self._ledger.expect_word_within(math.inf)
         self._channel.send(messages.RESTORE, self._workspace.tmpdir)
@@ -285,9 +282,9 @@ class JobLifecycle:
                 self._script.adopt(self._restored_pid)
             else:
                 self._script.start()
-            if not self._template.method:
+            if not self._template.checkpoint_method:
                 watch.until_leader_exits()
-            elif end := self._run_between_checkpoints(self._template.method):
+            elif end := self._run_between_checkpoints(self._template.checkpoint_method):
                 return end
         except ScriptNotStarted as failure:
             self._tell_user(failure.note)
@@ -342,7 +339,7 @@ class JobLifecycle:
             raise ScriptNotStarted(exit_status.SETUP_FAILED, note)
 
     def _task_setting(self) -> TaskDefaults:
-        template, home = self._template, StateDirectory(self._template.home)
+        template, home = self._template, StateDirectory(self._template.state_directory)
         variables = template.final_variables | self._task.variables | template.named_variables
         limits = tightened((), template.limits)
         commands = os.fsencode(home.commands)
@@ -390,10 +387,12 @@ class JobLifecycle:
             self._notes.append("some of its processes could not be killed")
         os.chdir("/")
         end, self._notes = end.noting(*self._notes), []
-        confers = task.hooks or task.staged or self._template.memory_bytes or self._outputs.spooled
+        confers = (
+            task.hooks or task.staged_files or self._template.memory_bytes or self._outputs.spooled
+        )
         requeued = watch.requeues and end.exit_status == exit_status.DELETED
         requeued = requeued or (end.node_out_of_memory and task.requeue_on_oom)
-        if task.guarded and confers:
+        if task.needs_executor and confers:
             self._ledger.expect_word_within(math.inf)
             self._channel.send(messages.CONCLUDED, end)
             while watch.remarks is None:
@@ -414,7 +413,7 @@ class JobLifecycle:
 
     def _deliver(self, end: EndFields, *, ran: bool, requeued: bool) -> EndFields:
         self._expect_step()
-        if ran and self._task.staged:
+        if ran and self._task.staged_files:
             for failure in self._workspace.stage_out(self._shipping):
                 self._outputs.losses.append(failure)
                 self._outputs.error.add(f"PBS: {failure}\n".encode())

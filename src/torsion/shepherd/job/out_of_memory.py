@@ -5,9 +5,9 @@ import signal
 from contextlib import suppress
 
 from torsion.pbs import exit_status
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import KillReason
+from torsion.shepherd.untyped_messages import KillReason
 from torsion.system.cgroups import Cgroup, CgroupLayout
+from torsion.system.clock import boot_clock
 
 # The kernel adds a thousandth of the node's memory to a process's size for each point. So any job
 # that reserved nothing is killed before any that is held to what it reserved.

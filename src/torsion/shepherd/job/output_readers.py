@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from torsion.shepherd.job import process_tree
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.journal import boot_clock
+from torsion.system.clock import boot_clock
 from torsion.system.processes import Process
 
 _LOOK_EVERY_S = 0.2
@@ -24,7 +24,7 @@ def let_finish(watch: WaitLoop, limit_s: float) -> None:
     cpu_ticks = 0
     while not (watch.flock.empty or watch.verdict):
         members = [
-            member for member in process_tree.members() if not (member.dead or member.is_ours)
+            member for member in process_tree.members() if not (member.dead or member.is_helper)
         ]
         earlier_ticks, cpu_ticks = cpu_ticks, sum(member.cpu_ticks for member in members)
         now = boot_clock()

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from torsion.shepherd.journal import boot_clock
 from torsion.system import processes
+from torsion.system.clock import boot_clock
 
 # Most jobs are one process group, and are gone by now. Only the rest cost a search of /proc.
 _GROUP_DIES_WITHIN_S = 0.05
@@ -17,7 +17,7 @@ UNKILLABLE_AFTER_S = 30.0
 
 def members() -> list[processes.Process]:
     """Parents first."""
-    return processes.ProcessTable(processes.everyone()).descendants(os.getpid())
+    return processes.ProcessTable(processes.all_processes()).descendants(os.getpid())
 
 
 class ProcessTree:
@@ -103,7 +103,7 @@ class ProcessTree:
             if process.group != group:
                 for number in numbers:
                     processes.send(process, number)
-        return sum(not (process.is_ours or process.dead) for process in found)
+        return sum(not (process.is_helper or process.dead) for process in found)
 
     def _wait_until(self, moment: float) -> None:
         while not self.empty and (left_s := moment - boot_clock()) > 0:

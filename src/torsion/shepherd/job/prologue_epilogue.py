@@ -10,14 +10,18 @@ from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
 from torsion.pbs.units import format_duration
-from torsion.shepherd import messages
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import EndFields, LaunchSpec, Remarks, RunOrder
+from torsion.shepherd import untyped_messages as messages
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+)
+from torsion.shepherd.untyped_messages import EndFields, Remarks
+from torsion.system.clock import boot_clock
 from torsion.system.launch_process import ProcessSpec, pooled
 
 PROLOGUE, USER_PROLOGUE = "prologue", "prologue.user"
 EPILOGUE, USER_EPILOGUE, PRECANCEL = "epilogue", "epilogue.user", "epilogue.precancel"
-ALL = (PROLOGUE, USER_PROLOGUE, EPILOGUE, USER_EPILOGUE, PRECANCEL)
+SITE_HOOKS = (PROLOGUE, USER_PROLOGUE, EPILOGUE, USER_EPILOGUE, PRECANCEL)
 SISTER_SUFFIX = ".parallel"
 # From -l prologue= and -l epilogue=.
 OWN_PROLOGUE, OWN_EPILOGUE = "own prologue", "own epilogue"
@@ -103,7 +107,7 @@ class Hooks:
             return HookResult(), Remarks()
         os.chdir(os.path.dirname(self._task.hooks[role]))
         os.umask(0o022)
-        scratch = self._task.journal + b"~"
+        scratch = self._task.journal_path + b"~"
         with _unnamed_file(scratch) as output, _unnamed_file(scratch) as error:
             outcome = self.run(role, (output.fileno(), error.fileno()), end, cancelled)
             texts = [os.pread(file.fileno(), _MOST_OUTPUT_BYTES, 0) for file in (output, error)]
@@ -114,7 +118,7 @@ class Hooks:
 
     def _arguments(self, end: EndFields | None) -> list[bytes]:
         own, account = self._task.variables, self._account
-        resources, queue, charged = self._template.hook_facts
+        resources, queue, charged = self._template.hook_arguments
         names = (os.fsencode(account.user), os.fsencode(account.group))
         first = [own[b"PBS_JOBID"], *names, own[b"PBS_JOBNAME"]]
         if end is None:
@@ -133,7 +137,7 @@ def variables(template: LaunchSpec, task: RunOrder) -> dict[bytes, bytes]:
     known = dict(os.environb) | template.final_variables | task.variables
     known[b"PBS_O_WORKDIR"] = template.variables.get(b"PBS_O_WORKDIR", b"")
     passed = {name: known[name] for name in _PASSED_ON if name in known}
-    resources = dict(pair.partition(b"=")[::2] for pair in template.hook_facts[0].split(b","))
+    resources = dict(pair.partition(b"=")[::2] for pair in template.hook_arguments[0].split(b","))
     return passed | {b"PATH": _PATH, b"PBS_RESOURCE_NODES": resources.get(b"nodes", b"")}
 
 

@@ -8,14 +8,17 @@ from functools import cache
 from torsion.model.user import UserAccount
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import one_line
-from torsion.shepherd import messages
+from torsion.shepherd import untyped_messages as messages
 from torsion.shepherd.files.inode_cache import remove_file
 from torsion.shepherd.files.job_output import JobOutput
 from torsion.shepherd.job import active_environment, login_shell
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import LaunchSpec, RunOrder
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+)
 from torsion.state_directory import StateDirectory
+from torsion.system.clock import boot_clock
 from torsion.system.launch_process import ProcessSpec, launcher_for, tightened
 
 _NODE_TROUBLE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
@@ -142,7 +145,7 @@ class Script:
         for name in changes.unset:
             variables.pop(name, None)
         variables[b"PWD"] = self._follow_cd(start_dir, variables.get(b"PWD", start_dir))
-        commands = _commands_in(template.home)
+        commands = _commands_in(template.state_directory)
         parts = (changes.path_start, template.submitted_path, variables.get(b"PATH"), commands)
         path = b":".join(filter(None, parts))
         variables[b"PATH"] = b":".join(dict.fromkeys(path.split(b":")))
@@ -154,9 +157,13 @@ class Script:
         streams = (output if template.interactive else 0, output, error)
         if not task.script_path:
             arguments = [shell]
-        if (image := task.origin) and template.method and image.mechanism == messages.SCRIPTS:
+        if (
+            (image := task.restart_image)
+            and template.checkpoint_method
+            and image.mechanism == messages.SCRIPTS
+        ):
             facts = site_arguments(image.session, task, self._account, image.folder, image.name)
-            arguments = [template.method.programs[1], *facts]
+            arguments = [template.checkpoint_method.programs[1], *facts]
         if changes.umask is not None:
             os.umask(changes.umask)
         limits = tightened(changes.limits, template.limits)
@@ -164,7 +171,7 @@ class Script:
         launch = ProcessSpec(
             arguments[0], arguments, variables, streams, limits, terminal, niceness
         )
-        self._launch(launch._replace(adopts=True) if template.enclosed else launch)
+        self._launch(launch._replace(adopts=True) if template.needs_namespaces else launch)
         os.umask(template.umask)
 
     def _follow_cd(self, start_dir: bytes, after_login: bytes) -> bytes:

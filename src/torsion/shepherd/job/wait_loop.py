@@ -9,16 +9,21 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torsion.pbs import exit_status
-from torsion.shepherd import messages
-from torsion.shepherd.channel import Channel, close_all_but
+from torsion.shepherd import untyped_messages as messages
+from torsion.shepherd.channel import Channel
 from torsion.shepherd.job.process_tree import ProcessTree
 from torsion.shepherd.job.suspend import Freezer
-from torsion.shepherd.journal import boot_clock
-from torsion.shepherd.messages import AttachRequest, KillReason, LaunchSpec, Remarks, RunOrder
 from torsion.shepherd.progress import ProgressRecorder
+from torsion.shepherd.run_order import (
+    LaunchSpec,
+    RunOrder,
+)
 from torsion.shepherd.tasks.task_server import TaskDefaults, TaskServer, set_size
 from torsion.shepherd.tasks.x11 import Display
+from torsion.shepherd.untyped_messages import AttachRequest, KillReason, Remarks
 from torsion.system import processes
+from torsion.system.clock import boot_clock
+from torsion.system.descriptors import close_all_but
 
 # A run that is over sooner costs pbs_mom and the server one message, not two.
 _ANNOUNCE_AFTER_S = 0.05
@@ -57,7 +62,7 @@ class WaitLoop:
         self._signals: list[tuple[int, bool]] = []  # And whether each is for the shell alone.
         self.signals_from = math.inf
         self.cues: list[Any] = []  # What its shepherd has said about a checkpoint.
-        self._warning = template.warning
+        self._warning = template.walltime_warning
         self._warns_shell_only = template.warns_shell_only
         self._warned_through_s = task.used_before_s
         self._turn = 0
@@ -140,7 +145,7 @@ class WaitLoop:
     def pause(self, seconds: float) -> None:
         channel = self._channel
         channel.wait(seconds)
-        if self._task.guarded and not channel.connected:
+        if self._task.needs_executor and not channel.connected:
             # Without its shepherd, nothing would record this run or hold it to its limits.
             self.stop_order, self.remarks = KillReason(exit_status.LOST, "", 0), Remarks()
         while channel.inbox:
@@ -160,7 +165,7 @@ class WaitLoop:
                 self.cues.append((kind, *fields))
             elif kind == messages.AMEND:
                 self._task = self._task._replace(walltime_s=fields[0])
-                if not self._task.guarded:
+                if not self._task.needs_executor:
                     channel.confirm_walltime(fields[0])
             elif kind == messages.FINISH:
                 self.remarks = Remarks(*fields)
@@ -262,7 +267,7 @@ def _be_keeper(
         close_all_but(
             tickets, -1 if terminal is None else terminal, display.listener if display else -1
         )
-        processes.rename(processes.KEEPER_NAME)
+        processes.rename(processes.TASK_SERVER_NAME)
         TaskServer(setting, tickets, terminal, display).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())

@@ -19,9 +19,9 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 from torsion.protocol.streams import resumable_stream
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
-from torsion.shepherd.channel import signal_pipe
-from torsion.shepherd.journal import boot_clock
 from torsion.shepherd.tasks.x11 import Display, DisplayTunnels
+from torsion.system.clock import boot_clock
+from torsion.system.descriptors import signal_pipe
 from torsion.system.launch_process import Limit, ProcessSpec, launcher_for
 
 TICKET_BYTES = 16
