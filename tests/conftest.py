@@ -11,7 +11,8 @@ from tests.support.checkpoints import Criu
 from tests.support.cluster import Cluster
 from tests.support.hosts import PATH
 from tests.support.postgres import FOR_ALL_TESTS, Postgres
-from tests.support.shell import check_no_faults
+from tests.support.forked_commands import ForkedCommands
+from tests.support.shell import PATIENCE_S, Shell, check_no_faults
 
 # The same examples each time, so that a failure is the change's. TORSION_EXPLORE=1 tries others.
 settings.register_profile(
@@ -34,6 +35,20 @@ def share_of_the_machine(request, tmp_path_factory):
             alone = request.node.get_closest_marker("alone")
             fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
+
+
+FORKS = ForkedCommands(timeout_s=4 * PATIENCE_S)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Chooses how the test's commands start, before any of its fixtures runs one."""
+    is_cold = item.get_closest_marker("cold_start") or os.environ.get("TORSION_TEST_COLD_START")
+    Shell.forks = None if is_cold else FORKS
+
+
+def pytest_sessionfinish():
+    FORKS.close()
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,7 @@ from tests.support.shell import (
     HOST,
     STAND_INS,
     Shell,
+    find_processes,
     is_alive,
     kill_all,
     remove_cgroups,
@@ -85,11 +86,17 @@ class Cluster(Shell):
 
     def processes(self, wanted=lambda _: True):
         """Its processes inherit its TORSION_HOME. One that ends meanwhile is left out."""
+        variable = b"TORSION_HOME=" + bytes(self.home)
+
+        def has_variable(directory):
+            with open(f"{directory}/environ", "rb", buffering=0) as file:
+                return b"\0%b\0" % variable in b"\0" + file.read()
+
         found = []
-        for process in psutil.process_iter():
+        for process in find_processes(has_variable):
             with suppress(psutil.Error, OSError):
-                if process.environ().get("TORSION_HOME") == str(self.home) and is_alive(process):
-                    found += [process] * wanted(process)
+                if wanted(process):
+                    found.append(process)
         return found
 
     def await_nothing_left(self):

@@ -14,7 +14,7 @@ from tests.support.shell import (
     STAND_INS,
     Shell,
     check_no_faults,
-    is_alive,
+    find_processes,
     kill_all,
     remove_cgroups,
     wait_until,
@@ -49,6 +49,13 @@ class Login(Shell):
         super().__init__(host.path(inside), variables | {"TORSION_SYSLOG": ""})
         become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
         self.prefix = (*host.enter, *(become if user != "root" else ()), "env", "-C", inside)
+        self._usual_prefix = self.prefix
+        self._place = {"directory": inside, "host_pid": host.pid, "user": user}
+        if user == "root":
+            del self._place["user"]
+
+    def _place_for_fork(self):
+        return self._place if self.prefix == self._usual_prefix else None
 
 
 class Host:
@@ -59,6 +66,7 @@ class Host:
         self._make_files(users)
         boot = (sys.executable, Path(__file__).with_name("boot.py"), name, self.folder, self.homes)
         self._holder = hold_namespaces("--net", "--uts", "--mount", *boot)
+        self.pid = self._holder.pid
         self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
         self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/net")
         self.home = self.path(SYSTEM_HOME)
@@ -145,12 +153,14 @@ class Host:
         (self.home / "mom_priv/journal/identity").unlink(missing_ok=True)
 
     def processes(self, name=None):
+        def is_here(directory):
+            return os.readlink(f"{directory}/ns/net") == self._namespace
+
         found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                here = os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace
-                if here and process.pid != self._holder.pid and name in (None, process.name()):
-                    found += [process] if is_alive(process) else []
+        for process in find_processes(is_here):
+            with suppress(psutil.Error):
+                if process.pid != self.pid and name in (None, process.name()):
+                    found.append(process)
         return found
 
     def log(self, kind="mom"):

@@ -28,7 +28,17 @@ def wait_until(condition, what="the condition"):
         now = time.monotonic()
         assert now < began + PATIENCE_S, f"timed out waiting for {what}"
         # Asking often runs a command, which takes the processor from what is waited for.
-        time.sleep(max(0.02, min(0.4, (now - began) / 2, 4 * (now - asked_at))))
+        time.sleep(max(0.02, min(0.4, (now - began) / 2, 40 * (now - asked_at))))
+
+
+def find_processes(is_ours):
+    """Returns the live processes for whose directory in /proc `is_ours` is true."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(psutil.Error, OSError):
+            if is_ours(f"/proc/{pid}") and is_alive(process := psutil.Process(int(pid))):
+                found.append(process)
+    return found
 
 
 def is_alive(process):
@@ -53,7 +63,11 @@ def number_of(job_id):
 class Shell:
     """A user at the installed commands. `work` is their directory, as the test sees it."""
 
+    # The words before each command, which take it to another host or user.
     prefix = ()
+    # A `ForkedCommands`, which conftest.py sets for each test. Without one, every program starts
+    # from its file, as the benchmarks need.
+    forks = None
 
     def __init__(self, work, variables):
         self.work, self.variables = work, variables
@@ -73,11 +87,23 @@ class Shell:
         return process
 
     def run(self, *words, stdin="", **options):
+        result = self._execute(words, stdin, options)
+        assert "Traceback" not in result.stderr and "internal error" not in result.stderr, result
+        return result
+
+    def _execute(self, words, stdin, options):
+        if self.forks and options.keys() <= {"env"} and (place := self._place_for_fork()):
+            variables = self.variables | (options.get("env") or {})
+            if result := self.forks.run(words, stdin, variables, **place):
+                return result
         process = self.spawn(*words, stdin=subprocess.PIPE, **options)
         output, errors = process.communicate(stdin, timeout=4 * PATIENCE_S)
         self._spawned.remove(process)
-        assert "Traceback" not in errors and "internal error" not in errors, (words, errors)
         return subprocess.CompletedProcess(words, process.returncode, output, errors)
+
+    def _place_for_fork(self):
+        """Returns where a forked command must go to match `prefix`, or None if it cannot."""
+        return None if self.prefix else {"directory": self.work}
 
     def ok(self, *words, **options):
         result = self.run(*words, **options)
