@@ -9,9 +9,9 @@ from hypothesis import settings
 
 from tests.support.checkpoints import Criu
 from tests.support.cluster import Cluster
+from tests.support.forked_commands import ForkedCommands
 from tests.support.hosts import PATH
 from tests.support.postgres import FOR_ALL_TESTS, Postgres
-from tests.support.forked_commands import ForkedCommands
 from tests.support.shell import PATIENCE_S, Shell, check_no_faults
 
 # The same examples each time, so that a failure is the change's. TORSION_EXPLORE=1 tries others.

@@ -7,13 +7,14 @@ and the recipes have their own test files.
 import shutil
 import socket
 import sys
+import time
 
 import pytest
 
 from tests.docs.examples import PAGES, ROOT, examples, shell_examples, with_replacements
 from tests.docs.runners import example_hosts, run_script
 from tests.support.shell import HOST, wait_until
-from tests.system.commands.test_import import DUMP, MAUI, MOM_CONFIG, NODES, ended
+from tests.support.torque_site import DUMP, MAUI, MOM_CONFIG, NODES, end_record
 
 # These examples need a network or another program. The key is how the example begins, and the
 # value is the test or script that covers it.
@@ -36,7 +37,7 @@ EXAMPLE_FILES = {
     "data/run7": "",
     "maui.cfg": MAUI,
     "KTH-SP2.swf.gz": "; MaxProcs: 4\n1 0 5 60 2 -1 -1 2 100 -1 1 3 1 1 1 -1 -1 -1\n",
-    "torque/server_priv/accounting/20260102": ended(5000, "ann", 3, 2),
+    "torque/server_priv/accounting/20260102": end_record(5000, "ann", 3, 2, now=time.time()),
     "torque/server_priv/nodes": NODES,
     "torque/qmgr": f"#!/bin/sh\ncat <<'END'\n{DUMP}END",
     "torque/config": MOM_CONFIG,

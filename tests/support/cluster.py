@@ -22,11 +22,10 @@ from torsion.state_directory import StateDirectory
 from torsion.store.location import PostgresLocation
 
 
-class Cluster(Shell):
-    logins = False
+class ClusterOwner(Shell):
+    """A user with a state directory, a home directory and a working directory of their own."""
 
-    def __init__(self, folder, home=None, new_store=lambda: None):
-        self._new_store = new_store
+    def __init__(self, folder, home=None):
         self.user_home = folder / "user"
         self.home = Path(home or folder / "state")
         self.paths = StateDirectory(str(self.home))
@@ -41,6 +40,28 @@ class Cluster(Shell):
         super().__init__(folder / "work", variables)
         self.work.mkdir(parents=True)
         self.user_home.mkdir()
+
+    def accounting(self, kind=None):
+        """Each record's type, job id and fields."""
+        records = []
+        for path in sorted(Path(self.paths.accounting).iterdir()):
+            for line in path.read_text().splitlines():
+                _, letter, job_id, message = line.split(";", 3)
+                if kind in (None, letter):
+                    fields = dict(word.split("=", 1) for word in message.split())
+                    records.append((letter, job_id, fields))
+        return records
+
+    def server_log(self):
+        return "".join(path.read_text() for path in sorted(self.home.glob("server_logs/*")))
+
+
+class Cluster(ClusterOwner):
+    logins = False
+
+    def __init__(self, folder, home=None, new_store=lambda: None):
+        super().__init__(folder, home)
+        self._new_store = new_store
 
     def up(self, *words, **options):
         """A new cluster skips logins, which are slow, unless the test has set `logins`."""
@@ -66,20 +87,6 @@ class Cluster(Shell):
         daemon = self.daemon(name)
         daemon.kill()
         wait_until(lambda: not is_alive(daemon) and not self.daemon(name), f"{name} to die")
-
-    def accounting(self, kind=None):
-        """Each record's type, job id and fields."""
-        records = []
-        for path in sorted(Path(self.paths.accounting).iterdir()):
-            for line in path.read_text().splitlines():
-                _, letter, job_id, message = line.split(";", 3)
-                if kind in (None, letter):
-                    fields = dict(word.split("=", 1) for word in message.split())
-                    records.append((letter, job_id, fields))
-        return records
-
-    def server_log(self):
-        return "".join(path.read_text() for path in sorted(self.home.glob("server_logs/*")))
 
     def mails(self):
         return [path.read_text() for path in sorted(self.home.glob("mail/[0-9]*"))]

@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 import torsion
-from torsion.daemon.command_wrappers import command_line
+from torsion.daemon.command_wrappers import FOR_JOBS, command_line
 
 MAX_REQUEST_BYTES = 1 << 16
 # These are slow to import, and few tests need them. A fork imports them itself.
@@ -58,6 +58,8 @@ def preload():
         name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         if not name.startswith(NOT_PRELOADED):
             importlib.import_module(name)
+    for command in (*FOR_JOBS, *DAEMONS):
+        importlib.import_module(f"torsion.commands.{command}")
 
 
 def fork(streams, function, *arguments):
@@ -121,14 +123,7 @@ def become(user):
 def run_command(words, variables):
     set_environment(variables)
     sys.argv = list(words)
-    importlib.import_module(module_of(words[0])).run()
-
-
-def module_of(command):
-    for family in ("pbs", "maui"):
-        if f"torsion.commands.{family}.{command}" in sys.modules:
-            return f"torsion.commands.{family}.{command}"
-    return f"torsion.commands.{command}.main"
+    importlib.import_module(f"torsion.commands.{words[0]}").run()
 
 
 def set_environment(variables):

@@ -22,14 +22,18 @@ QUEUES = {"low": 1, "mid": 2, "high": 3}
 class Rig:
     """Runs that are told to stop or to save themselves linger until `settle` or `leave`."""
 
-    def __init__(self, nodes, *policy):
-        """`nodes` has each one's slots, or its slots, gigabytes and GPUs."""
+    def __init__(self, nodes, *policy, server_name="head", queues=QUEUES):
+        """`nodes` has each one's slots, or its slots, gigabytes and GPUs.
+
+        The nodes are called n1, n2 and so on, unless `nodes` is a dictionary by name.
+        """
+        if not isinstance(nodes, dict):
+            nodes = {f"n{number}": size for number, size in enumerate(nodes, 1)}
         self.store = SqliteStore(IN_MEMORY)
-        found_cluster(self.store, "head", "0")
+        found_cluster(self.store, server_name, "0")
         self.now, self._ids = Now(MIDNIGHT, 0), count()
         self.sizes = {
-            f"n{number}": (size, 8, 0) if isinstance(size, int) else size
-            for number, size in enumerate(nodes, 1)
+            name: (size, 8, 0) if isinstance(size, int) else size for name, size in nodes.items()
         }
         self._names = list(self.sizes)
         self.held = {name: {} for name in self.sizes}  # Each node's runs, by id.
@@ -38,7 +42,7 @@ class Rig:
         self.sudden_end = lambda name, order: None
         self.leaving = {}  # By run id: the order to stop, or to checkpoint.
         self.restart()
-        for name, priority in QUEUES.items():
+        for name, priority in queues.items():
             settings = {"queue_type": "execution", "Priority": str(priority)}
             settings |= {"enabled": "true", "started": "true"}
             assignments = [(key, "=", value) for key, value in settings.items()]

@@ -58,6 +58,7 @@ def test_hosts_whose_certificates_are_revoked_or_have_expired(network, node):
     await_finding(brief.root, "brief", "its certificate expired at", "--rejoin brief")
 
 
+@pytest.mark.cold_start
 def test_a_node_with_another_clock_version_and_users(network, alice):
     if not (libraries := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
         pytest.skip("needs Debian's faketime")

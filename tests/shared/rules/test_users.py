@@ -257,48 +257,6 @@ def test_pam_admits_only_users_with_a_job_on_the_node(network, nodes, alice):
     assert not admits(nodes[0], "alice") and not admits(nodes[1], "alice")
 
 
-def test_what_is_for_operators_is_refused_to_a_jobs_owner(network, node, alice):
-    running, _ = alice.start_gated("-l", "walltime=1:00:00")
-    held = alice.qsub("true", "-h")
-    for words in (
-        ("qalter", "-l", "walltime=5:00:00", running),
-        ("qalter", "-l", "walltime=0", running),
-        ("qalter", "-h", "s", held),
-        ("qrerun", running),
-        ("qdel", "-p", held),
-        ("qdel", "-m", "why", held),
-        ("qstop", "batch"),
-        ("qterm",),
-    ):
-        assert alice.run(*words).returncode == 159, words
-    assert "Unauthorized Request" in alice.run("qrun", held).stderr
-    for words in (("qalter", "-N", "x"), ("qsig",), ("qmove", "batch"), ("qorder", running)):
-        assert network.bob.run(*words, held).returncode == 159, words
-    assert network.bob.run("qsub", "-W", f"depend=beforeok:{held}", stdin="true").returncode == 159
-    assert network.bob.run("qsub", "-u", "alice", stdin="true").returncode == 177
-    alice.ok("qalter", "-l", "walltime=30:00", running)
-    network.admin.ok("qalter", "-l", "walltime=5:00:00", running)
-    assert alice.job(running)["Resource_List.walltime"] == "05:00:00"
-
-
-def test_query_other_jobs_hides_them(network, alice):
-    job = alice.qsub("true", "-h")
-    network.set("query_other_jobs = false")
-    assert network.bob.ok("qstat") == network.bob.ok("qselect") == ""
-    assert network.bob.run("qstat", job).stderr == f"qstat: Unauthorized Request  {job}\n"
-    assert network.bob.run("tracejob", job).returncode == 159
-    assert alice.states() == network.admin.states() == "H"
-
-
-def test_a_group_list_looks_at_the_jobs_group_unless_it_is_sloppy(network, alice):
-    network.admin.qmgr("set queue batch acl_group_enable = true, acl_groups = lab")
-    assert alice.run("qsub", stdin="true").returncode == 159
-    alice.qsub("true", "-W", "group_list=lab")
-    network.set("acl_group_sloppy = true")
-    alice.qsub("true")
-    assert network.bob.run("qsub", stdin="true").returncode == 159
-
-
 def test_an_operator_cannot_send_a_users_output_to_their_own_home(network, alice):
     job = alice.qsub("true", "-h")
     assert "use -o and -e" in network.admin.run("qalter", "-k", "oe", job).stderr

@@ -1,10 +1,6 @@
 from tests.support.scheduling import (
-    ENDLESS,
     idle_order,
-    reason,
-    set_policy,
     submit,
-    wait_for_states,
 )
 from tests.support.shell import wait_until
 
@@ -54,25 +50,6 @@ def test_a_job_that_fails_wherever_it_goes_is_deferred_and_comes_back(network, n
     wait_until(lambda: idle_order(alice) == ["0", "2"])
     network.admin.ok("releaseres", "SYSTEM")
     wait_until(lambda: all(host.processes("sleep") for host in nodes))
-
-
-def test_one_users_flood_does_not_starve_anothers_job(network, alice):
-    network.add_node("n1", slots=1)
-    alice.qsub(ENDLESS, "-t", "1-500", "-l", "nodes=1:ppn=1,walltime=10:00")
-    single = submit(network.bob)
-    assert "alice's flood of jobs takes turns with others" in reason(alice, "0[2]")
-    alice.ok("qdel", "0[1]")
-    alice.wait_for(single, "R")
-
-
-def test_a_node_can_be_kept_to_one_user_at_a_time(network, node, alice):
-    set_policy(network.admin, "NODEACCESSPOLICY SINGLEUSER")
-    own = [submit(alice), submit(alice)]
-    other = submit(network.bob)
-    wait_for_states(alice, "RRQ")
-    assert "n1 has another user's job" in reason(alice, other)
-    alice.ok("qdel", *own)
-    wait_for_states(alice, "CCR")
 
 
 def test_nodes_are_chosen_as_the_policy_says(network, alice):

@@ -14,6 +14,8 @@ from tests.support.shell import wait_until
 from torsion import __version__
 from torsion.protocol.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
+pytestmark = pytest.mark.cold_start
+
 NEXT = PROTOCOL_VERSION + 1
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.shell import COMMANDS, PATIENCE_S, is_stopped, wait_until
 
+pytestmark = pytest.mark.cold_start
+
 
 def test_without_systemd_cron_brings_a_cluster_back(no_systemd, make_cluster, tmp_path):
     cluster = make_cluster(tmp_path / "it's a home")

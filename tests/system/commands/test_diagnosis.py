@@ -37,32 +37,6 @@ def test_why_tells_how_each_job_ended_and_what_to_do(cluster):
     assert unknown.returncode == 153 and "Unknown Job Id" in unknown.stderr and unknown.stdout
 
 
-def test_why_tells_what_would_start_each_waiting_job(cluster):
-    hog = submit(cluster, 4)
-    cases = {
-        ("-h",): ("it has a user hold", "`qrls 1."),
-        ("-W", f"depend=afterok:{hog}"): (hog, "-W depend="),
-        ("-a", "209901010000"): ("is waiting", "qalter -a"),
-        ("-l", "walltime=5:00"): ("its start is reserved", "Nothing is wrong"),
-        (): ("is queued", "qalter -l walltime="),
-    }
-    for words, wanted in cases.items():
-        told = why(cluster, cluster.qsub("true", *words))
-        assert all(it in told for it in wanted), told
-    assert f"is running on {HOST}, and has used" in why(cluster, hog)
-    for undone, change, advice in (
-        (("qstart", "batch"), ("qstop", "batch"), "`qstart batch`"),
-        (("pbsnodes", "-c", HOST), ("pbsnodes", "-o", HOST), f"`pbsnodes -c {HOST}`"),
-    ):
-        cluster.ok(*change)
-        assert advice in why(cluster, "4")
-        cluster.ok(*undone)
-    cluster.ok("qdel", "1", hog)
-    assert "was ended before it could run" in why(cluster, "1")
-    cluster.wait_for(hog)
-    assert "was ended while it ran" in why(cluster, hog) and "root@" not in why(cluster, "3")
-
-
 def test_doctor_finds_what_keeps_jobs_from_starting(cluster):
     assert cluster.ok("torsion", "doctor") == "Found no problem.\n"
     cluster.ok("qstop", "batch")

@@ -1,28 +1,10 @@
 import re
 import subprocess
 
-import pytest
-
 from tests.support.shell import HOST, wait_until
 from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
-
-
-def test_the_table_has_torques_columns(cluster):
-    assert cluster.ok("qstat") == cluster.ok("qstat", "-f") == ""
-    cluster.qsub("exit 0", "-N", "done", "-W", "block=true")
-    cluster.qsub("true", "-h", "-N", "a_very_long_job_name_that_is_cut")
-    cluster.qsub("true", "-h", "-N", "arr", "-t", "1-3")
-    done, cut, array = (f"{name}.{HOST}"[:25] for name in ("0", "1", "2[]"))
-    assert cluster.ok("qstat") == (
-        "Job ID                    Name             User            Time Use S Queue\n"
-        "------------------------- ---------------- --------------- -------- - -----\n"
-        f"{done:26} done             {USER:15.15} 00:00:00 C batch          \n"
-        f"{cut:26} ...e_that_is_cut {USER:15.15}        0 H batch          \n"
-        f"{array:26} arr              {USER:15.15}        0 H batch          \n"
-    )
-    assert cluster.ok("qstat", "batch") == cluster.ok("qstat", f"@{HOST}") == cluster.ok("qstat")
 
 
 def test_full_listings_have_torques_attributes_in_its_order(cluster):
@@ -43,33 +25,6 @@ def test_full_listings_have_torques_attributes_in_its_order(cluster):
     assert wrapped.replace("\n\t", "") == cluster.ok("qstat", "-f", "-1", job)
 
 
-def test_unknown_jobs_get_torques_errors_and_the_rest_are_served(cluster):
-    cluster.qsub("true", "-h")
-    result = cluster.run("qstat", "9999", "0")
-    assert (result.returncode, len(result.stdout.splitlines())) == (153, 3)
-    assert result.stderr == f"qstat: Unknown Job Id Error 9999.{HOST}\n"
-    complete = f"Request invalid for state of job MSG=invalid state for job - COMPLETE 0.{HOST}"
-    for words, code, text in (
-        (["qstat", "nosuch"], 172, "qstat: Unknown queue destination nosuch\n"),
-        (["qstat", "0[]"], 153, f"qstat: Unknown Job Id Error 0[].{HOST}\n"),
-        (["qdel", "abc"], 1, "qdel: illegally formed job identifier: abc\n"),
-        (["qhold", "9999"], 153, "qhold: nonexistent job id: 9999\n"),
-        (["qdel"], 2, "qdel: name a job, or all: see qdel --help\n"),
-        (["qdel", "9999", "0"], 153, "qdel: nonexistent job id: 9999\n"),
-        (["qdel", "0"], 170, f"qdel: {complete}\n"),
-        (["qrls", "0"], 170, f"qrls: {complete}\n"),
-    ):
-        result = cluster.run(*words)
-        assert (result.returncode, result.stderr) == (code, text)
-
-
-def test_finished_jobs_leave_the_listing_but_answer_by_id(cluster):
-    job = cluster.qsub("true", "-W", "block=true")
-    cluster.qmgr("set server keep_completed = 0")
-    assert cluster.ok("qstat") == ""
-    assert cluster.job(job)["exit_status"] == "0"
-
-
 def test_a_listing_into_a_closed_pipe_ends_quietly(cluster):
     cluster.qsub("true", "-h", "-t", "1-100000")
     result = cluster.run("sh", "-c", "qstat -t | head -1")
@@ -84,31 +39,6 @@ def test_a_listing_that_spans_a_restart_is_whole(cluster):
     cluster.up()
     rows = [first, *listing.stdout][2:]
     assert [row.partition("]")[0] for row in rows] == [f"0[{n}" for n in range(1, 20001)]
-
-
-def test_holds(cluster):
-    job = cluster.qsub("true", "-h")
-    cluster.ok("qhold", "-h", "os", job)
-    assert cluster.job(job)["Hold_Types"] == "sou"
-    cluster.ok("qrls", job)
-    assert "release it with qrls -h so" in cluster.job(job)["comment"]
-    assert cluster.run("qhold", "-h", "x", job).returncode == 2
-    cluster.ok("qrls", "-h", "os", job)
-    assert cluster.wait_for(job)["exit_status"] == "0"
-
-
-def test_holding_a_running_job_says_that_it_goes_on(cluster):
-    job, _ = cluster.start_gated()
-    assert "already running" in cluster.run("qhold", job).stderr
-    assert (cluster.job(job)["job_state"], cluster.job(job)["Hold_Types"]) == ("R", "u")
-
-
-def test_qdel_all(cluster):
-    running, _ = cluster.start_gated()
-    waiting = cluster.qsub("true", "-h")
-    cluster.ok("qdel", "all")
-    assert cluster.wait_for(running)["exit_status"] == "271"
-    assert "exit_status" not in cluster.wait_for(waiting)
 
 
 def test_a_small_job_passes_one_that_does_not_fit_and_each_wait_has_its_reason(cluster):
@@ -158,58 +88,6 @@ def test_pbsnodes(cluster):
     assert result.stderr == "pbsnodes: Unknown node  MSG=cannot locate specified node\n"
 
 
-def test_settings_survive_a_crash_and_print_reads_back(cluster, make_cluster):
-    cluster.qmgr("set server kill_delay = 7, default_queue = long, max_slot_limit=3")
-    cluster.qmgr("s s kill_delay += 2; c q long queue_type=e, enabled=t; d q batch")
-    cluster.kill("pbs_server")
-    cluster.up()
-    assert cluster.qmgr("list server kill_delay") == f"Server {HOST}\n\tkill_delay = 9\n\n"
-    assert cluster.job(cluster.qsub("true"))["queue"] == "long"
-    printed = cluster.qmgr("print server")
-    other = make_cluster()
-    other.up()
-    other.ok("qmgr", stdin=f"delete queue batch\n{printed}")
-    assert other.qmgr("print server") == printed
-
-
-def test_bad_qmgr_commands_say_why_and_change_nothing(cluster):
-    cluster.qsub("true", "-h")
-    before = cluster.qmgr("print server")
-    for command, text in (
-        ("set server kill_delay=9, nosuch=1", "Syntax error - cannot locate attribute: nosuch"),
-        ("set server scheduling=maybe", "obj= svr=default: Illegal attribute or resource value"),
-        ("set server keep_completed=abc", "'abc' is not a time"),
-        ("set server login_shell=sometimes", "not always or never"),
-        ("set server total_jobs=1", "Cannot set attribute, read only"),
-        ("set server next_job_number=0", "never given out twice"),
-        ("set server resources_default.nosuch=1", "Unknown resource type  resources_default."),
-        ("set server", "attribute required for operation"),
-        ("list server nosuch", "cannot locate attribute"),
-        ("frobnicate server", "qmgr: Illegal operation: frobnicate"),
-        ("delete queue batch", "qmgr obj=batch svr=default: Cannot delete busy queue"),
-        ("create queue batch", "Queue already exists"),
-        ("set queue nosuch enabled=t", "Unknown queue"),
-    ):  # fmt: skip
-        result = cluster.run("qmgr", "-c", command)
-        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
-        assert text in result.stderr
-    assert cluster.qmgr("print server") == before
-
-
-@pytest.mark.parametrize(
-    ("setting", "words", "code"),
-    [
-        ("set queue batch enabled=false", [], 175),
-        ("unset server default_queue", [], 191),
-        ("set server max_job_array_size=5", ["-t", "1-10"], 235),
-        ("set server max_slot_limit=2", ["-t", "1-4%3"], 235),
-    ],
-)
-def test_settings_that_refuse_jobs(cluster, setting, words, code):
-    cluster.qmgr(setting)
-    assert cluster.run("qsub", *words, stdin="true").returncode == code
-
-
 def test_accounting_records_are_torques(cluster):
     cluster.qmgr("set server next_job_number = 40")
     cluster.wait_for(cluster.qsub("exit 3", "-N", "three", "-l", "walltime=3600,nodes=1"))
@@ -234,7 +112,3 @@ def test_accounting_records_are_torques(cluster):
         f"Q;41.{HOST};queue=batch",
         f"D;41.{HOST};requestor={USER}@{HOST}",
     ]
-
-
-def test_a_personal_clusters_connected_node_cannot_be_deleted(cluster):
-    assert "would come straight back" in cluster.run("qmgr", "-c", f"delete node {HOST}").stderr

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.shell import wait_until
 
+pytestmark = pytest.mark.cold_start
+
 SECRET = "hunter22" * 4
 
 

@@ -1,7 +1,5 @@
 """Uses of the commands that TORQUE's and PBS Pro's users rely on."""
 
-from tests.support.shell import HOST
-
 
 def test_qsub_runs_a_program_with_its_arguments(cluster):
     (program := cluster.work / "show").write_text('#!/bin/sh\nprintf "[%s]" "$@"\n')
@@ -24,21 +22,3 @@ def test_a_job_script_with_arguments_keeps_its_directives(cluster):
     cluster.ok(*blocking, "--", "echo", "found")
     outputs = [(cluster.work / name).read_text() for name in ("kept.o0", "echo.o1")]
     assert outputs == ["[it's “a” b][][$HOME\\][-l][last]", "found\n"]
-
-
-def test_qselect_finds_an_array_by_its_name(cluster):
-    cluster.qsub("true", "-h", "-N", "fit", "-t", "1-2")
-    cluster.qsub("true", "-h", "-N", "fit-1")
-    assert cluster.ok("qselect", "-N", "fit").split() == [f"0[1].{HOST}", f"0[2].{HOST}"]
-    assert cluster.ok("qselect", "-N", "fit-1").split() == [f"0[1].{HOST}", f"1.{HOST}"]
-
-
-def test_a_dump_that_is_read_back_leaves_a_drained_node_drained(cluster):
-    dump = cluster.ok("qmgr", "-c", f"print node {HOST}")
-    cluster.ok("pbsnodes", "-o", HOST)
-    cluster.ok("qmgr", stdin=dump)
-    from_torque = f"create node {HOST}\nset node {HOST} state = free\nset node {HOST} np = 2\n"
-    assert "stays offline" in cluster.run("qmgr", stdin=from_torque).stderr
-    assert "state = offline" in cluster.ok("pbsnodes", HOST)
-    cluster.ok("qmgr", stdin=f"set node {HOST} state = free\n")
-    assert "state = free" in cluster.ok("pbsnodes", HOST)

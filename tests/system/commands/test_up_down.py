@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.shell import HOST, is_alive, wait_until
 
+pytestmark = pytest.mark.cold_start
+
 COMMANDS = ("qsub", "qstat", "qdel", "qhold", "qrls", "qmgr", "pbsnodes", "pbs_server", "pbs_mom")
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

@@ -38,11 +38,3 @@ def test_victims_of_each_kind_give_way_and_come_back(cluster):
     outcomes = [(it["exit_status"], it["start_count"]) for it in cluster.jobs().values()]
     assert outcomes[:4] == [("0", "1"), ("0", "2"), ("0", "1"), ("0", "2")]
     assert_counts_up(counts)
-
-
-def test_a_replay_warns_that_it_does_not_preempt(make_cluster):
-    admin = make_cluster()
-    (admin.work / "log.swf").write_text("1 0 0 100 3 -1 -1 3 200 -1 1 1 1 -1 1 -1 -1 -1\n")
-    (admin.work / "maui.cfg").write_text("QOSCFG[a] QFLAGS=PREEMPTOR\nQOSCFG[b] QFLAGS=PREEMPTEE\n")
-    result = admin.run("torsion", "simulate", "log.swf", "--procs", "4", "--policy", "maui.cfg")
-    assert result.returncode == 0 and "would preempt jobs, but a replay does not" in result.stderr

@@ -1,8 +1,10 @@
+"""Maui's commands: their layouts, flags and errors."""
+
 import re
 from xml.etree import ElementTree
 
-from tests.support.scheduling import reason, submit, wait_for_states
-from tests.support.shell import HOST, wait_until
+from tests.support.scheduling import reason, submit
+from tests.support.shell import HOST
 from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
@@ -90,19 +92,19 @@ def timeless(text):
     return re.sub(r":\d\d:\d\d(?![:\d])", ":mm:ss", text)
 
 
-def test_the_layouts_are_mauis_and_agree_with_qstat(cluster):
-    submit(cluster, 3, "4:30:00")
-    wide = submit(cluster, 4, "48:00:00")
-    submit(cluster, 1, "10:00", "-h")
-    cluster.ok("setspri", "7", wide)
-    wait_for_states(cluster, "RQH")
+def test_the_layouts_are_mauis_and_agree_with_qstat(site):
+    submit(site, 3, "4:30:00")
+    wide = submit(site, 4, "48:00:00")
+    submit(site, 1, "10:00", "-h")
+    site.ok("setspri", "7", wide)
+    assert site.states("-t") == "RQH"
 
     def shown(command):
-        return timeless(cluster.ok(*command.split()))
+        return timeless(site.ok(*command.split()))
 
-    wait_until(lambda: "Starting" not in shown("showq"))
+    assert "Starting" not in shown("showq")
     assert shown("showq") == SHOWQ
-    why = timeless(reason(cluster, wide)).removeprefix("Not Running: ")
+    why = timeless(reason(site, wide)).removeprefix("Not Running: ")
     assert why == "it waits for 4 slots to be free; its start is reserved, within 04:mm:ss"
     assert shown("checkjob 1") == CHECKJOB.format(why)
     assert (shown("showstart 1"), shown("showres 1"), shown("showbf")) == (
@@ -129,20 +131,20 @@ def test_the_layouts_are_mauis_and_agree_with_qstat(cluster):
     assert len(shown("showbf -S").splitlines()) == len(shown("showbf -S -r 2").splitlines()) + 1
 
 
-def test_holds_are_set_and_released_and_jobs_cancelled(cluster):
-    own, other = submit(cluster, 1, "10:00", "-h"), submit(cluster, 1, "10:00", "-h")
-    assert cluster.ok("sethold", "-b", own, other) == "\njob holds adjusted\n"
-    cluster.ok("releasehold", "-u", other)
-    assert "it has an operator hold" in reason(cluster, other)
-    cluster.ok("releasehold", "-a", "ALL")
-    wait_for_states(cluster, "HR")
-    cluster.ok("releasehold", own)
-    assert cluster.ok("canceljob", "1") == "\n\njob '1' cancelled\n\n"
-    wait_for_states(cluster, "RC")
+def test_holds_are_set_and_released_and_jobs_cancelled(site):
+    own, other = submit(site, 1, "10:00", "-h"), submit(site, 1, "10:00", "-h")
+    assert site.ok("sethold", "-b", own, other) == "\njob holds adjusted\n"
+    site.ok("releasehold", "-u", other)
+    assert "it has an operator hold" in reason(site, other)
+    site.ok("releasehold", "-a", "ALL")
+    assert site.states("-t") == "HR"
+    site.ok("releasehold", own)
+    assert site.ok("canceljob", "1") == "\n\njob '1' cancelled\n\n"
+    assert site.states("-t") == "RC"
 
 
-def test_mistakes_are_named(cluster):
-    unknown = cluster.run("checkjob", "99")
+def test_mistakes_are_named(site):
+    unknown = site.run("checkjob", "99")
     assert unknown.stderr == "ERROR:    'checkjob' failed\nERROR:  cannot locate job '99'\n\n"
     for command, code, cause in (
         ("showstart 99", 1, "ERROR:    cannot locate job '99'"),
@@ -160,38 +162,38 @@ def test_mistakes_are_named(cluster):
         ("setres -s 2020-01-01 -d INFINITY ALL", 0, "its start has passed"),
         ("showres SYSTEM far", 1, "cannot locate reservation 'far'"),
     ):
-        result = cluster.run(*command.split())
+        result = site.run(*command.split())
         assert (result.returncode, cause in result.stderr) == (code, True), result
 
 
-def test_xml_has_what_moabs_clients_read(cluster):
+def test_xml_has_what_moabs_clients_read(site):
     def sections(*words):
-        root = ElementTree.fromstring(cluster.ok("showq", *words))
+        root = ElementTree.fromstring(site.ok("showq", *words))
         assert all(int(queue.get("count")) == len(queue) for queue in root.iter("queue"))
         return {
             queue.get("option"): [(job.get("JobID"), job.get("State")) for job in queue]
             for queue in root.iter("queue")
         }
 
-    cluster.wait_for(cluster.qsub("exit 3"))
-    running = submit(cluster, 3, "10:00", "-N", "a&b", "-A", "lab")
-    submit(cluster, 4)
-    submit(cluster, 1, "10:00", "-h")
-    cluster.ok("qdel", submit(cluster, 1, "10:00", "-h"))
-    wait_for_states(cluster, "CRQHC")
+    site.finished(site.qsub("exit 3"))
+    running = submit(site, 3, "10:00", "-N", "a&b", "-A", "lab")
+    submit(site, 4)
+    submit(site, 1, "10:00", "-h")
+    site.ok("qdel", submit(site, 1, "10:00", "-h"))
+    assert site.states("-t") == "CRQHC"
     # Nextflow's and TARDIS's command lines.
     everything = {
         "active": [("1", "Running")],
         "eligible": [("2", "Idle")],
         "blocked": [("3", "UserHold")],
     }
-    wait_until(lambda: sections("--xml", "-w", f"user={USER}") == everything)
+    assert sections("--xml", "-w", f"user={USER}") == everything
     assert sections("-c", "--xml") == {"completed": [("0", "Completed"), ("4", "Removed")]}
     assert sections("--format=xml", "--blocking", "-i") == {"eligible": [("2", "Idle")]}
     assert sections("--xml", "-w", "acct=lab,class=batch")["eligible"] == []
     assert not any(sections("--xml", "-u", "nobody").values())
 
-    text = cluster.ok("showq", "--xml")
+    text = site.ok("showq", "--xml")
     assert len(re.findall(r"<job\s.*?</job>", text)) == 3  # As CBRAIN splits it.
     root = ElementTree.fromstring(text)
     counts = {"LocalAllocProcs": "3", "LocalIdleProcs": "1", "LocalUpProcs": "4"}
@@ -199,29 +201,29 @@ def test_xml_has_what_moabs_clients_read(cluster):
     facts = {"DRMJID": running, "JobName": "a&b", "MasterHost": HOST, "ReqAWDuration": "600"}
     assert root.find("queue/job").attrib.items() >= (facts | {"ReqProcs": "3"}).items()
 
-    checked = cluster.run("checkjob", "--xml", "0", "1", "99")
+    checked = site.run("checkjob", "--xml", "0", "1", "99")
     ended, active = ElementTree.fromstring(checked.stdout)
     assert (checked.returncode, ended.get("CompletionCode")) == (1, "3")
     assert active.find("req").get("AllocNodeList") == f"{HOST}:3"
-    assert re.search(r"\n0 +\S+ +Completed +3 +1 ", cluster.ok("showq", "-c"))
+    assert re.search(r"\n0 +\S+ +Completed +3 +1 ", site.ok("showq", "-c"))
 
 
-def test_mauis_other_flags_mean_what_they_did(cluster):
-    cluster.ok("changeparam", f"NODECFG[{HOST}]", "PARTITION=fast")
-    assert "4 procs available" in cluster.ok("showbf", "-p", "fast", "-c", "ALL", "-M", "1")
-    assert "no procs available" in cluster.ok("showbf", "-p", "DEFAULT")
-    assert "no procs available" in cluster.ok("showbf", "-M", "99999999")
-    assert "cannot locate partition 'slow'" in cluster.run("showq", "-p", "slow").stderr
+def test_mauis_other_flags_mean_what_they_did(site):
+    site.ok("changeparam", f"NODECFG[{HOST}]", "PARTITION=fast")
+    assert "4 procs available" in site.ok("showbf", "-p", "fast", "-c", "ALL", "-M", "1")
+    assert "no procs available" in site.ok("showbf", "-p", "DEFAULT")
+    assert "no procs available" in site.ok("showbf", "-M", "99999999")
+    assert "cannot locate partition 'slow'" in site.run("showq", "-p", "slow").stderr
 
-    made = cluster.run("setres", "-q", "batch", "-Q", "hi", "-t", "1", "-p", "fast", "-d", "20:00")
+    made = site.run("setres", "-q", "batch", "-Q", "hi", "-t", "1", "-p", "fast", "-d", "20:00")
     assert "for hours and minutes write 20:00:00" in made.stderr
-    assert "ACL: CLASS==batch QOS==hi\n" in cluster.ok("showres", "-v", "-r")
-    submit(cluster)
-    held = submit(cluster, 4)
-    wait_for_states(cluster, "RQ")
-    assert "Active Jobs: 1" in cluster.ok("showq", "-p", "fast")
-    assert "Active Jobs: 0" in cluster.ok("showq", "-p", "DEFAULT")
-    cluster.ok("sethold", "-a", held)
-    assert set(re.search(r"Holds:(.*)", cluster.ok("checkjob", held))[1].split()) == {
+    assert "ACL: CLASS==batch QOS==hi\n" in site.ok("showres", "-v", "-r")
+    submit(site)
+    held = submit(site, 4)
+    assert site.states("-t") == "RQ"
+    assert "Active Jobs: 1" in site.ok("showq", "-p", "fast")
+    assert "Active Jobs: 0" in site.ok("showq", "-p", "DEFAULT")
+    site.ok("sethold", "-a", held)
+    assert set(re.search(r"Holds:(.*)", site.ok("checkjob", held))[1].split()) == {
         *("User", "System", "Batch")
     }

@@ -1,84 +1,49 @@
+"""`torsion import`, which takes over a TORQUE site's settings and usage."""
+
 import bz2
 import gzip
 import lzma
 import tarfile
-import time
+from functools import partial
 
 import pytest
 
+from tests.support.bench import MIDNIGHT
 from tests.support.shell import number_of
+from tests.support.torque_site import DUMP, MAUI, MOM_CONFIG, NODES, end_record
 
-DUMP = """#
-# Create queues and set their attributes.
-#
-create queue long
-set queue long queue_type = Execution
-set queue long max_user_queuable = 50
-set queue long resources_max.walltime = 72:00:00
-set queue long resources_max.colour = blue
-set queue long acl_users = ann
-set queue long acl_users += ben
-set queue long enabled = True
-set queue long started = True
-set server scheduling = False
-set server default_queue = long
-set server mom_job_sync = True
-set server next_job_number = 4711
-"""
-NODES = "# rack one\nc[08-10] np=16 ib big\ng1 np = 8 gpus=2 mom_service_port=30001\nold1:ts\n"
-MOM_CONFIG = """$pbsserver head
-$usecp *:/home /home
-$usecp *:/data /mnt/data
-$node_check_interval 2,jobstart
-$prologalarm 600
-arch x86
-"""
-MAUI = """SERVERHOST head
-FSPOLICY DEDICATEDPS
-FSWEIGHT 1
-FSUSERWEIGHT 1
-USERCFG[DEFAULT] FSTARGET=10
-CLASSCFG[long] MAXJOB=4
-NODECFG[g1] MAXJOB=2
-"""
-
-
-def ended(number, user, hours, cores, days_ago=0):
-    end = int(time.time()) - 60 - days_ago * 86400
-    return (
-        f"01/02/2026 03:04:05;E;{number}.head;user={user} group=lab queue=long ctime=1 qtime=1"
-        f" start={end - hours * 3600} exec_host=c08/0-{cores - 1} end={end} Exit_status=0\n"
-    )
+ended = partial(end_record, now=MIDNIGHT)
 
 
 @pytest.fixture
-def site(cluster):
+def files(site):
     """The names give nothing away."""
     for name, text in zip("abcd", (MAUI, MOM_CONFIG, NODES, DUMP), strict=True):
-        (cluster.work / name).write_text(text)
-    (folder := cluster.work / "e").mkdir()
+        (site.work / name).write_text(text)
+    (folder := site.work / "e").mkdir()
     (folder / "20260101.gz").write_bytes(gzip.compress(ended(7, "ann", 9, 9, 300).encode()))
     (folder / "20260102").write_text(ended(5000, "ann", 3, 10) + ended("4990[2]", "ben", 5, 2))
     return list("abcde")
 
 
-def everything(cluster):
+def everything(site):
     commands = ("print server", "list server next_job_number", "list node @active np,properties")
-    return [cluster.ok("qmgr", "-c", it) for it in commands], cluster.ok("showconfig")
+    return [site.ok("qmgr", "-c", it) for it in commands], site.ok("showconfig")
 
 
-def shares(cluster):
-    rows = map(str.split, cluster.ok("diagnose", "-f").splitlines())
+def shares(site):
+    rows = map(str.split, site.ok("diagnose", "-f").splitlines())
     return {it[0].rstrip("*"): it[1] for it in rows if it and it[0].rstrip("*") in ("ann", "ben")}
 
 
-def test_a_site_moves_in_and_is_told_what_was_left_out(cluster, site):
-    before = everything(cluster)
-    trial = cluster.run("torsion", "import", "--dry-run", *site)
-    assert everything(cluster) == before
-    assert not shares(cluster)
+def test_a_site_moves_in_and_is_told_what_was_left_out(site, files):
+    site.qmgr("set server login_shell = never")
+    before = everything(site)
+    trial = site.run("torsion", "import", "--dry-run", *files)
+    assert everything(site) == before
+    assert not shares(site)
 
-    done = cluster.run("torsion", "import", *site)
+    done = site.run("torsion", "import", *files)
     assert (done.returncode, done.stderr) == (0, trial.stderr)
     assert done.stdout == trial.stdout.replace("would import", "imported")
     for result in ("1 queue", "5 nodes", "job numbers from 5001", "40 core-hours"):
@@ -93,9 +58,8 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(cluster, site):
     assert len(done.stderr.splitlines()) == len(remarks)
     assert [it for it in remarks if it not in done.stderr] == []
 
-    cluster.kill("pbs_server")
-    cluster.up()
-    printed = cluster.ok("qmgr", "-c", "print server; print node c09,g1,old1").splitlines()
+    site.restart()
+    printed = site.ok("qmgr", "-c", "print server; print node c09,g1,old1").splitlines()
     assert set(printed) >= {
         *("set queue long resources_max.walltime = 72:00:00", "set queue long acl_users += ben"),
         *("set server login_shell = never", "set server query_other_jobs = False"),
@@ -104,23 +68,23 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(cluster, site):
         *("set node c09 np = 16", "set node c09 properties += big", "set node g1 gpus = 2"),
         *("set node old1 np = 1", "set server node_check_at = jobstart"),
     }
-    assert shares(cluster) == {"ann": "75.00", "ben": "25.00"}
-    assert int(number_of(cluster.qsub("true", "-h"))) == 5001
+    assert shares(site) == {"ann": "75.00", "ben": "25.00"}
+    assert int(number_of(site.qsub("true", "-h"))) == 5001
 
 
-def test_importing_again_changes_nothing(cluster, site):
-    cluster.ok("torsion", "import", *site)
-    once = everything(cluster), cluster.ok("diagnose", "-f")
-    cluster.ok("torsion", "import", *site, "e/20260102")
-    assert (everything(cluster), cluster.ok("diagnose", "-f")) == once
+def test_importing_again_changes_nothing(site, files):
+    site.ok("torsion", "import", *files)
+    once = everything(site), site.ok("diagnose", "-f")
+    site.ok("torsion", "import", *files, "e/20260102")
+    assert (everything(site), site.ok("diagnose", "-f")) == once
 
 
-def test_the_sites_own_settings_beat_torques_defaults(cluster):
-    (cluster.work / "dump").write_bytes(
+def test_the_sites_own_settings_beat_torques_defaults(site):
+    (site.work / "dump").write_bytes(
         "create queue q\r\nset server query_other_jobs = True\r\n".encode("utf-16")
     )
-    cluster.ok("torsion", "import", "-", "dump", stdin="$source_login_batch false")
-    printed = cluster.ok("qmgr", "-c", "print server")
+    site.ok("torsion", "import", "-", "dump", stdin="$source_login_batch false")
+    printed = site.ok("qmgr", "-c", "print server")
     assert "query_other_jobs = True" in printed
     assert "login_shell = never" in printed
 
@@ -139,55 +103,55 @@ WRONG_FILES = [
 ]
 
 
-def test_one_wrong_file_changes_nothing(cluster, site):
-    before = everything(cluster)
+def test_one_wrong_file_changes_nothing(site, files):
+    before = everything(site)
     for content, cause in WRONG_FILES:
-        (cluster.work / "a").write_bytes(content)
-        refused = cluster.run("torsion", "import", *site)
+        (site.work / "a").write_bytes(content)
+        refused = site.run("torsion", "import", *files)
         assert (refused.returncode, refused.stdout) == (1, ""), cause
         assert cause in refused.stderr
         assert "nothing was changed" in refused.stderr
-    assert everything(cluster) == before
+    assert everything(site) == before
 
 
 @pytest.mark.parametrize(("setting", "remedy"), [("enabled", "qenable"), ("started", "qstart")])
-def test_a_queue_that_comes_closed_is_pointed_out(cluster, setting, remedy):
+def test_a_queue_that_comes_closed_is_pointed_out(site, setting, remedy):
     dump = DUMP.replace(f"{setting} = True", f"{setting} = False")
-    result = cluster.run("torsion", "import", "-", stdin=dump)
+    result = site.run("torsion", "import", "-", stdin=dump)
     assert result.returncode == 0 and f"`{remedy} long`" in result.stderr
 
 
-def imported(cluster, *texts):
+def imported(site, *texts):
     """Its output and warnings, and then the lines of `print server`."""
     for index, text in enumerate(texts):
-        (cluster.work / str(index)).write_text(text)
-    result = cluster.run("torsion", "import", *map(str, range(len(texts))))
+        (site.work / str(index)).write_text(text)
+    result = site.run("torsion", "import", *map(str, range(len(texts))))
     assert result.returncode == 0, result
-    return result.stdout + result.stderr, cluster.ok("qmgr", "-c", "print server").splitlines()
+    return result.stdout + result.stderr, site.ok("qmgr", "-c", "print server").splitlines()
 
 
-def test_files_that_come_one_by_one_do_not_undo_each_other(cluster):
-    imported(cluster, "$source_login_batch false\n$usecp *:/home /home")
-    said, _ = imported(cluster, "set server default_queue = batch")
+def test_files_that_come_one_by_one_do_not_undo_each_other(site):
+    imported(site, "$source_login_batch false\n$usecp *:/home /home")
+    said, _ = imported(site, "set server default_queue = batch")
     assert "imported query_other_jobs = False, as TORQUE has by default" in said
-    imported(cluster, "set server query_other_jobs = True")
-    imported(cluster, "create node n1\nset node n1 np = 2\nset server kill_delay = 3")
-    _, printed = imported(cluster, "$usecp *:/home /nfs/home")
+    imported(site, "set server query_other_jobs = True")
+    imported(site, "create node n1\nset node n1 np = 2\nset server kill_delay = 3")
+    _, printed = imported(site, "$usecp *:/home /nfs/home")
     assert {"set server login_shell = never", "set server query_other_jobs = True"} <= set(printed)
     assert [it for it in printed if "usecp" in it] == ['set server usecp = "*:/home /nfs/home"']
 
 
-def test_nodes_configs_that_disagree_are_pointed_out(cluster):
-    said, printed = imported(cluster, "$tmpdir /tmp\n$prologalarm 9", "$tmpdir /x\n$prologalarm 9")
+def test_nodes_configs_that_disagree_are_pointed_out(site):
+    said, printed = imported(site, "$tmpdir /tmp\n$prologalarm 9", "$tmpdir /x\n$prologalarm 9")
     assert "0, line 1: left out tmpdir = /tmp" in said and said.count("warning") == 1
     assert "set server tmpdir = /x" in printed
 
 
-def test_a_dump_is_read_as_torque_prints_it(cluster):
+def test_a_dump_is_read_as_torque_prints_it(site):
     nodes = "".join(
         f"create node n{it}\nset node n{it} status += uname=Linux #1 SMP\n" for it in range(20_000)
     )
-    said = cluster.run("torsion", "import", "--dry-run", "-", stdin=nodes)
+    said = site.run("torsion", "import", "--dry-run", "-", stdin=nodes)
     assert "20000 nodes: n0, n1, n10," in said.stdout
     assert "line 2 and 19999 more: status has no effect" in said.stderr
 
@@ -199,7 +163,7 @@ set server extra_resc += scratch
 set server mail_subject_fmt = Job #%i, it's done; s is  here, x=1
 """
     for _ in range(2):
-        said, printed = imported(cluster, dump)
+        said, printed = imported(site, dump)
         assert "warning" not in said
         assert set(printed) >= {
             "set queue batch resources_default.scratch = 10",
@@ -208,10 +172,10 @@ set server mail_subject_fmt = Job #%i, it's done; s is  here, x=1
         }
 
 
-def test_a_nodes_file_loses_only_what_is_wrong_in_it(cluster):
-    said, _ = imported(cluster, "n20 np=4 \\\n  fast rack:1 ib\n")
+def test_a_nodes_file_loses_only_what_is_wrong_in_it(site):
+    said, _ = imported(site, "n20 np=4 \\\n  fast rack:1 ib\n")
     assert "imported 1 node: n20\n" in said and "line 1: left out a property: 'rack:1'" in said
-    assert "properties = fast,ib" in cluster.ok("pbsnodes", "n20")
+    assert "properties = fast,ib" in site.ok("pbsnodes", "n20")
 
 
 @pytest.mark.parametrize(
@@ -224,38 +188,38 @@ def test_a_nodes_file_loses_only_what_is_wrong_in_it(cluster):
         ("hosts", "127.0.0.1 localhost\n10.0.0.1 n1\n", None),
     ],
 )
-def test_bare_names_are_nodes_only_with_a_further_sign(cluster, name, text, nodes):
-    (cluster.work / name).write_text(text)
-    result = cluster.run("torsion", "import", "--dry-run", name)
+def test_bare_names_are_nodes_only_with_a_further_sign(site, name, text, nodes):
+    (site.work / name).write_text(text)
+    result = site.run("torsion", "import", "--dry-run", name)
     assert result.stdout == (f"would import 2 nodes: {nodes}\n" if nodes else "")
     assert nodes or "call it `nodes`" in result.stderr
 
 
-def test_each_past_run_counts_once_and_in_full(cluster):
+def test_each_past_run_counts_once_and_in_full(site):
     overran = ended(1, "ann", 1, 1).replace("Exit_", "Resource_List.walltime=00:10:00 Exit_")
     rerun = ended(2, "ann", 1, 2).replace(";E;", ";R;") + "01/02/2026 03:04:05;R;3.head;\n"
-    (old := cluster.work / "logs/old").mkdir(parents=True)
+    (old := site.work / "logs/old").mkdir(parents=True)
     (old / "20260101.bz2").write_bytes(bz2.compress(overran.encode()))
     (old / "20260102.xz").write_bytes(lzma.compress(rerun.encode()))
     (old.parent / "20260103").write_text(twice := ended(4, "ann", 1, 4))
     (old.parent / "20260103.gz").write_bytes(gzip.compress(twice.encode()))
     (old.parent / "20260104.zst").touch()
     piped = twice + "".join(ended(it, "ben", 1, 1) for it in range(5, 1005))
-    result = cluster.run("torsion", "import", "logs", "-", stdin=piped)
+    result = site.run("torsion", "import", "logs", "-", stdin=piped)
     assert "1007 core-hours" in result.stdout and "job numbers from 1005" in result.stdout
     assert "left out logs/20260103.gz, logs/20260104.zst:" in result.stderr
     assert "left out 1 record already read" in result.stderr
 
 
-def test_the_whole_of_server_priv_can_be_named(cluster):
+def test_the_whole_of_server_priv_can_be_named(site):
     for folder in ("priv/accounting", "elsewhere"):
-        (cluster.work / folder).mkdir(parents=True)
-    (cluster.work / "priv/nodes").write_text("n1 np=2\n")
-    (cluster.work / "priv/accounting/2026").symlink_to("../../elsewhere")
-    (cluster.work / "elsewhere/loop").symlink_to("../priv")
-    (cluster.work / "elsewhere/20260101").touch()
+        (site.work / folder).mkdir(parents=True)
+    (site.work / "priv/nodes").write_text("n1 np=2\n")
+    (site.work / "priv/accounting/2026").symlink_to("../../elsewhere")
+    (site.work / "elsewhere/loop").symlink_to("../priv")
+    (site.work / "elsewhere/20260101").touch()
     record = ended(700, "ann", 1, 1).encode("utf-16")
-    (cluster.work / "elsewhere/20260101.gz").write_bytes(gzip.compress(record))
-    result = cluster.run("torsion", "import", "priv", "./priv")
+    (site.work / "elsewhere/20260101.gz").write_bytes(gzip.compress(record))
+    result = site.run("torsion", "import", "priv", "./priv")
     assert result.stderr == ""
     assert "1 node: n1" in result.stdout and "job numbers from 701" in result.stdout
