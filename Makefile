@@ -2,16 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS := .venv-clients
+WORKERS ?= 6
 PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test clients criu mpi guest chaos lint bench clean
 
 demo: $(VENV)/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
 
-# More workers than a small machine has cores: system tests spend most of their time waiting.
+# There are more workers than a small machine has cores, because tests with daemons mostly wait.
+# The workers take the tests one by one, in the order that tests/conftest.py gives them.
+# The source is compiled first, because the users on the tests' hosts may not write its bytecode.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1 $(ARGS)
 
 # Real programs that drive TORQUE. Until they are installed, `make test` skips tests/clients.
 clients: $(CLIENTS)/installed
@@ -65,8 +71,9 @@ $(VENV)/installed: pyproject.toml
 	$(PIP) install --editable .
 	touch $@
 
+# Most modules of these tools are never imported, so none is compiled ahead.
 $(VENV)/installed-%: $(VENV)/installed
-	$(PIP) install --editable '.[$*]'
+	$(PIP) install --no-compile --editable '.[$*]'
 	touch $@
 
 # Apart from Torsion: they would hold back its psutil, and could hide a dependency that it forgot

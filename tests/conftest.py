@@ -1,3 +1,5 @@
+"""The fixtures that all tests share, and the order in which the tests run."""
+
 import fcntl
 import os
 import shutil
@@ -14,7 +16,8 @@ from tests.support.hosts import PATH
 from tests.support.postgres import FOR_ALL_TESTS, Postgres
 from tests.support.shell import PATIENCE_S, Shell, check_no_faults
 
-# The same examples each time, so that a failure is the change's. TORSION_EXPLORE=1 tries others.
+# Each run tries the same examples, so that a failure is due to the change under test.
+# TORSION_EXPLORE=1 tries others.
 settings.register_profile(
     "untimed",
     deadline=None,
@@ -23,21 +26,48 @@ settings.register_profile(
 )
 settings.load_profile("untimed")
 
+FORKS = ForkedCommands(timeout_s=4 * PATIENCE_S)
+IN_MEMORY = ("tests/unit/", "tests/simulation/", "tests/fuzz/test_parsers.py")
+# These have the longest tests, so they start before the other tests that need daemons.
+LONGEST = ("tests/chaos/", "tests/shared/server/", "tests/system/web/", "tests/clients/")
+
+
+def is_in_memory(test):
+    """Such a test has no time limits, so a busy machine cannot make it fail."""
+    return test.nodeid.startswith(IN_MEMORY) and "postgres" not in test.nodeid
+
+
+def pytest_collection_modifyitems(items):
+    """Orders the tests so that no worker is idle for long.
+
+    The tests marked `alone` go first, while the other workers run the in-memory tests.
+    """
+
+    def turn(test):
+        if test.get_closest_marker("alone"):
+            return 0
+        if is_in_memory(test):
+            return 1
+        return 2 if test.nodeid.startswith(LONGEST) else 3
+
+    items.sort(key=turn)
+
 
 @pytest.fixture(autouse=True)
 def share_of_the_machine(request, tmp_path_factory):
-    """A test marked `alone` would starve the daemons of those that set short time limits."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
-    with open(folder / "machine.lock", "w") as machine:
-        with open(folder / "turnstile.lock", "w") as turnstile:
+    """Keeps a test marked `alone` from starving the daemons of tests that set short time limits."""
+    if is_in_memory(request.node):
+        yield
+        return
+    directory = tmp_path_factory.getbasetemp()
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        directory = directory.parent
+    with open(directory / "machine.lock", "w") as machine:
+        with open(directory / "turnstile.lock", "w") as turnstile:
             fcntl.flock(turnstile, fcntl.LOCK_EX)
             alone = request.node.get_closest_marker("alone")
             fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
-
-
-FORKS = ForkedCommands(timeout_s=4 * PATIENCE_S)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,11 +79,6 @@ def pytest_runtest_setup(item):
 
 def pytest_sessionfinish():
     FORKS.close()
-
-
-def pytest_collection_modifyitems(items):
-    """Those that run alone go first, when they have no other test to wait for."""
-    items.sort(key=lambda it: not it.get_closest_marker("alone"))
 
 
 @pytest.fixture(scope="session")

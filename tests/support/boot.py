@@ -1,15 +1,13 @@
-"""Runs in a test host's new namespaces: gives it its name and its own files, then waits.
+"""Runs in a test host's new namespaces: gives the host its name and its own files, then waits.
 
-Arguments: the name, the host's folder, and the folder to be its /home.
+The arguments are the name, the host's directory, the directory to be its /home, and then the
+directories that every user must be able to reach. It runs for every host of every test, so it
+imports very little.
 """
 
 import ctypes
 import os
-import socket
 import sys
-
-import torsion
-from torsion.daemon.state_directory_setup import closed_ancestor
 
 _BIND, _RECURSIVE = 4096, 16384
 libc = ctypes.CDLL(None, use_errno=True)
@@ -20,32 +18,44 @@ def mount(source, target, kind=None, flags=0, options=None):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
 
 
-def held(path):
-    """A name for the file that lasts when its own is hidden."""
+def lasting_name(path):
+    """Returns a name for the file that still works when a mount hides its own."""
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-name, folder, homes = sys.argv[1:]
-socket.sethostname(name)
-installation = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(torsion.__file__))}
-for tools in ("programs", "../../.criu", "../../.mpi"):
-    if os.path.isdir(path := os.path.join(os.path.dirname(__file__), tools)):
-        installation.add(path)
-installation = {path: held(path) for path in sorted(map(os.path.realpath, installation))}
-own = {f"/{it}": held(f"{folder}/{it}") for it in ("tmp", "var/spool")} | {"/home": held(homes)}
-if os.path.exists(f"{folder}/mnt"):
-    own["/mnt"] = held(f"{folder}/mnt")
-for root, _, names in os.walk(f"{folder}/etc"):
-    own |= {f"{root}/{it}".removeprefix(folder): held(f"{root}/{it}") for it in names}
-for target, source in own.items():
-    mount(source, target, flags=_BIND)
-mount("shm", "/dev/shm", b"tmpfs")
-# Python may be where ordinary users cannot go, such as under /root.
-for path, source in installation.items():
-    os.makedirs(path, exist_ok=True)
-    while closed := closed_ancestor(f"{path}/any"):
-        mount("open", closed, b"tmpfs", options=b"mode=755")
+def closed_directory(path):
+    """Returns the nearest directory, from this one upwards, that other users may not enter."""
+    while path != "/":
+        if not os.stat(path).st_mode & 0o001:
+            return path
+        path = os.path.dirname(path)
+    return None
+
+
+def main(name, directory, homes, *installed):
+    if libc.sethostname(name.encode(), len(name)):
+        raise OSError(ctypes.get_errno(), "cannot set the host name")
+    paths = sorted({os.path.realpath(path) for path in installed if os.path.isdir(path)})
+    installation = {path: lasting_name(path) for path in paths}
+    own_files = {path: lasting_name(directory + path) for path in ("/tmp", "/var/spool")}
+    own_files["/home"] = lasting_name(homes)
+    if os.path.exists(f"{directory}/mnt"):
+        own_files["/mnt"] = lasting_name(f"{directory}/mnt")
+    for parent, _, names in os.walk(f"{directory}/etc"):
+        for path in (f"{parent}/{name}" for name in names):
+            own_files[path.removeprefix(directory)] = lasting_name(path)
+    for target, source in own_files.items():
+        mount(source, target, flags=_BIND)
+    mount("shm", "/dev/shm", b"tmpfs")
+    # Python may be where ordinary users cannot go, such as under /root.
+    for path, source in installation.items():
         os.makedirs(path, exist_ok=True)
-    mount(source, path, flags=_BIND | _RECURSIVE)
-print("ready", flush=True)
-sys.stdin.read()
+        while closed := closed_directory(path):
+            mount("open", closed, b"tmpfs", options=b"mode=755")
+            os.makedirs(path, exist_ok=True)
+        mount(source, path, flags=_BIND | _RECURSIVE)
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
+main(*sys.argv[1:])

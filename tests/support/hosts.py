@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+import torsion
 from tests.support.shell import (
     COMMANDS,
     STAND_INS,
@@ -27,6 +28,16 @@ PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
 LAB_GROUP = 2100
 PATH = f"{COMMANDS}:{STAND_INS}:/usr/sbin:/usr/bin:/sbin:/bin"
+SUPPORT = Path(__file__).resolve().parent
+# Every user of a test host must be able to reach these, if they exist.
+INSTALLED = (
+    sys.prefix,
+    sys.base_prefix,
+    Path(torsion.__file__).parents[1],
+    STAND_INS,
+    SUPPORT.parents[1] / ".criu",
+    SUPPORT.parents[1] / ".mpi",
+)
 
 
 def run(*words, **options):
@@ -64,7 +75,15 @@ class Host:
         self.address = f"10.77.0.{len(network.hosts) + 1}"
         self.homes = network.folder / "home" if shared_homes else self.folder / "home"
         self._make_files(users)
-        boot = (sys.executable, Path(__file__).with_name("boot.py"), name, self.folder, self.homes)
+        boot = (
+            sys.executable,
+            "-IS",
+            SUPPORT / "boot.py",
+            name,
+            self.folder,
+            self.homes,
+            *INSTALLED,
+        )
         self._holder = hold_namespaces("--net", "--uts", "--mount", *boot)
         self.pid = self._holder.pid
         self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
