@@ -1,4 +1,7 @@
-"""Where one host keeps its state. Commands import this, so it uses the standard library alone."""
+"""The state directory (TORSION_HOME), and the path of each file that a host keeps in it.
+
+Every command imports this module, so it imports nothing but `os`.
+"""
 
 import os
 
@@ -10,18 +13,22 @@ def host_name() -> str:
 
 
 class StateDirectory:
+    """The paths within one host's state directory. Creating an instance touches no file."""
+
     def __init__(self, path: str) -> None:
-        self.path = path = os.path.abspath(path)
-        self.host_file = f"{path}/host"
+        path = os.path.abspath(path)
+        self.path = path
+        self.host_file = f"{path}/host"  # Names the host that owns this directory.
         self.roles_file = f"{path}/roles"
-        self.stopped_file = f"{path}/stopped"
-        self.boot_file = f"{path}/at-boot"
-        self.lifecycle_lock = f"{path}/lifecycle.lock"
-        # Outside server_priv, so that it outlasts the loss of that folder.
+        self.stopped_file = f"{path}/stopped"  # Exists after the daemons were stopped on purpose.
+        self.boot_file = f"{path}/at-boot"  # Says how the daemons are started at boot.
+        self.lifecycle_lock = f"{path}/lifecycle.lock"  # Held by `torsion up`, `down` and the like.
+        # The next job number is kept outside server_priv, so that it survives that directory.
         self.high_water = f"{path}/high-water.json"
-        self.commands = f"{path}/bin"
+        self.commands = f"{path}/bin"  # Torsion's commands, for jobs to use.
         self.client_socket = f"{path}/server.sock"
 
+        # The files of pbs_server.
         self.server_priv = f"{path}/server_priv"
         self.server_lock = f"{self.server_priv}/server.lock"
         self.node_socket = f"{self.server_priv}/nodes.sock"
@@ -37,6 +44,7 @@ class StateDirectory:
         self.accounting = f"{self.server_priv}/accounting"
         self.server_logs = f"{path}/server_logs"
 
+        # The files of pbs_mom and its jobs.
         self.mom_priv = f"{path}/mom_priv"
         self.mom_lock = f"{self.mom_priv}/mom.lock"
         self.shepherd_socket = f"{self.mom_priv}/shepherds.sock"
@@ -45,24 +53,29 @@ class StateDirectory:
         self.membership = f"{self.mom_priv}/membership.json"
         self.host_identity = f"{self.mom_priv}/identity.pem"
         self.pam_rules = f"{self.mom_priv}/pam.d"
-        self.scripts = f"{self.mom_priv}/jobs"
-        self.node_files = f"{path}/aux"
-        self.undelivered = f"{path}/undelivered"
+        self.scripts = f"{self.mom_priv}/jobs"  # The scripts of running jobs.
+        self.node_files = f"{path}/aux"  # The files that PBS_NODEFILE names.
+        self.undelivered = f"{path}/undelivered"  # The default spool.
         self.images = f"{path}/checkpoint"
-        self.criu_gate = f"{self.mom_priv}/criu-gate"
+        self.criu_gate = f"{self.mom_priv}/criu-gate"  # The script that CRIU runs at each stage.
         self.mom_logs = f"{path}/mom_logs"
 
     @classmethod
     def find(cls) -> "StateDirectory":
-        if chosen := os.environ.get("TORSION_HOME"):
-            return cls(chosen)
+        """Returns TORSION_HOME if it is set, else the system's cluster, else the user's own."""
+        if configured := os.environ.get("TORSION_HOME"):
+            return cls(configured)
         if os.path.exists(f"{SYSTEM_HOME}/host"):
             return cls(SYSTEM_HOME)
-        # Not XDG_STATE_HOME: cron and ssh commands rarely have it, and must find the same cluster.
+        # XDG_STATE_HOME is ignored, because commands that cron or ssh runs rarely have it, and they
+        # must find the same cluster.
         return cls(os.path.expanduser(f"~/.local/state/torsion/{host_name()}"))
 
     def roles(self) -> list[str]:
-        """Of "server", "node" and "login", in a shared cluster. A personal cluster has none."""
+        """Returns which of "server", "node" and "login" this host is in a shared cluster.
+
+        The list is empty for a personal cluster.
+        """
         try:
             with open(self.roles_file) as file:
                 return file.read().split()
@@ -70,12 +83,12 @@ class StateDirectory:
             return []
 
     def front_daemon(self) -> str:
-        """The one that commands on this host talk to."""
+        """Returns the name of the daemon that commands on this host connect to."""
         roles = self.roles()
         return "pbs_mom" if roles and "server" not in roles else "pbs_server"
 
     def owning_host(self) -> str | None:
-        """None if no cluster was ever started here."""
+        """Returns the host that owns this directory, or None if it has never held a cluster."""
         try:
             with open(self.host_file, "rb") as file:
                 return os.fsdecode(file.read()).strip() or None

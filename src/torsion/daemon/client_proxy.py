@@ -1,4 +1,8 @@
-"""Commands on this host. Each gets a connection to the server, which is told whose it is."""
+"""Forwarding commands such as qsub to the server, from a host where no server leads.
+
+A command connects to this host's Unix socket as if the server were there. The proxy opens a
+connection to the server for each command, and tells the server which user runs that command.
+"""
 
 import asyncio
 from collections import Counter
@@ -11,94 +15,111 @@ from torsion.protocol.connection import Connection
 from torsion.protocol.replies import Problem, Retry
 
 
-class _Command(Connection):
+class _CommandConnection(Connection):
+    """A connection from a command on this host."""
+
     faces_command = True
 
-    def __init__(self, relay: "ClientProxy") -> None:
+    def __init__(self, proxy: "ClientProxy") -> None:
         super().__init__()
-        self._relay = relay
-        self.early: list[bytes] = []
+        self._proxy = proxy
+        # The request that arrived before there was a connection to the server.
+        self.early_requests: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.uid = self.peer()[1]
-        self._relay.admit(self)
+        _, self.uid = self.peer()
+        self._proxy.admit(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self._relay.forget(self)
+        self._proxy.forget(self)
 
     def received(self, payload: bytes) -> None:
-        if self.early:
+        if self.early_requests:
             self.garbled("a request came before the last one's reply")
-        self.early.append(payload)
+        self.early_requests.append(payload)
 
-    def dismiss(self, reply: Problem | Retry) -> None:
+    def reject(self, reply: Problem | Retry) -> None:
         self.send(reply)
         self.close()
 
 
 class ClientProxy:
-    def __init__(self, host: str, dial: Callable[[], Awaitable[Connection]], most: int) -> None:
-        """`dial` makes an `Unprompted` connection to the server, or raises ConnectionError."""
+    """Connects each command on this host to the server."""
+
+    def __init__(
+        self, host: str, dial: Callable[[], Awaitable[Connection]], max_connections: int
+    ) -> None:
+        """`dial` returns an IdleConnection to the server, or raises ConnectionError."""
         self._dial = dial
-        self._commands: set[_Command] = set()
-        self._most = most
-        self._directory = UserLookup(host)
-        self._per_user: Counter[int] = Counter()
+        self._max_connections = max_connections
+        self._users = UserLookup(host)
+        self._commands: set[_CommandConnection] = set()
+        self._count_by_uid: Counter[int] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._obstacle: Problem | Retry | None = Retry(f"{host} has not reached the server yet")
+        # The reply that new commands get while the server cannot be reached.
+        self._rejection: Problem | Retry | None = Retry(f"{host} has not reached the server yet")
 
     def connection(self) -> Connection:
-        return _Command(self)
+        """Makes the connection object for a command that has just connected."""
+        return _CommandConnection(self)
 
     def open(self) -> None:
-        self._obstacle = None
+        """Starts forwarding new commands."""
+        self._rejection = None
 
     def close(self, why: str, *, refused: bool) -> None:
-        """Connections that are through already stay."""
-        self._obstacle = Problem(*errors.UNAUTHORIZED, why) if refused else Retry(why)
+        """Rejects new commands: with an error if the server `refused` this host, else with Retry.
+
+        Commands that are already connected to the server stay connected.
+        """
+        self._rejection = Problem(*errors.UNAUTHORIZED, why) if refused else Retry(why)
 
     def drop_all(self) -> None:
-        """When another server leads. They would wait for the old one, and now ask again."""
+        """Disconnects all commands, so that they ask a new leader and stop waiting for the old."""
         for command in list(self._commands):
             if command.partner:
                 command.partner.abort()
             command.abort()
 
-    def admit(self, command: _Command) -> None:
+    def admit(self, command: _CommandConnection) -> None:
+        """Forwards or rejects a new command. One user may have half of the connections."""
         self._commands.add(command)
-        self._per_user[command.uid] += 1
-        if self._per_user.total() > self._most or self._per_user[command.uid] > self._most // 2:
-            command.dismiss(Retry("this host relays too many connections"))
-        elif self._obstacle:
-            command.dismiss(self._obstacle)
+        self._count_by_uid[command.uid] += 1
+        if (
+            self._count_by_uid.total() > self._max_connections
+            or self._count_by_uid[command.uid] > self._max_connections // 2
+        ):
+            command.reject(Retry("this host relays too many connections"))
+        elif self._rejection:
+            command.reject(self._rejection)
         else:
-            task = asyncio.create_task(self._put_through(command))
+            task = asyncio.create_task(self._forward(command))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    def forget(self, command: _Command) -> None:
+    def forget(self, command: _CommandConnection) -> None:
         self._commands.discard(command)
-        self._per_user[command.uid] -= 1
-        if not self._per_user[command.uid]:
-            del self._per_user[command.uid]
+        self._count_by_uid[command.uid] -= 1
+        if not self._count_by_uid[command.uid]:
+            del self._count_by_uid[command.uid]
 
-    async def _put_through(self, command: _Command) -> None:
-        person = await self._directory.find(command.uid)
+    async def _forward(self, command: _CommandConnection) -> None:
+        user = await self._users.find(command.uid)
         try:
-            upstream = await self._dial()
+            server = await self._dial()
         except ConnectionError as error:
-            command.dismiss(Retry(f"cannot reach the server at {error}"))
+            command.reject(Retry(f"cannot reach the server at {error}"))
             return
-        if command.transport.is_closing() or upstream.transport.is_closing():
-            upstream.abort()
+        if command.transport.is_closing() or server.transport.is_closing():
+            server.abort()
             command.abort()
             return
-        if isinstance(person, UserInfo):
-            upstream.send(handshake.ProxiedClient(command.uid, person.user))
+        if isinstance(user, UserInfo):
+            server.send(handshake.ProxiedClient(command.uid, user.user))
         else:
-            upstream.send(handshake.ProxiedClient(command.uid, None, *person))
-        for payload in command.early:
-            upstream.send_payload(payload)
-        command.splice(upstream)
+            server.send(handshake.ProxiedClient(command.uid, None, user.cause, user.temporary))
+        for payload in command.early_requests:
+            server.send_payload(payload)
+        command.splice(server)

@@ -1,4 +1,4 @@
-"""What a host keeps about the shared cluster that it has joined."""
+"""What a host stores about the shared cluster that it has joined, and its own certificate."""
 
 import ssl
 import time
@@ -15,44 +15,56 @@ _CERTIFICATE_START = b"-----BEGIN CERTIFICATE-----"
 
 
 class Membership(msgspec.Struct):
+    """This host's name in its cluster, and how it finds and trusts the server.
+
+    The fields are stored by name, in mom_priv/membership.json.
+    """
+
     name: str
-    addresses: list[str]  # The server's, in the order in which they are tried.
-    authority: str
-    standbys: tuple[str, ...] = ()  # Those of the addresses that are not the leader's.
-    term: tuple[str, int] = ("", 0)  # Of the last server that it obeyed.
-    retired_ids: frozenset[str] = frozenset()  # Of the servers that it must not obey.
-    server_issued_at: float = 0.0  # When the certificate of the last one was made.
+    addresses: list[str]  # The servers' addresses, in the order in which they are tried.
+    authority: str  # The certificate of the cluster's CA, as PEM.
+    standbys: tuple[str, ...] = ()  # The addresses that are not the leader's.
+    # The store's incarnation and the leader's epoch, from the last server that this host obeyed.
+    term: tuple[str, int] = ("", 0)
+    retired_ids: frozenset[str] = frozenset()  # The servers that this host must not obey.
+    server_issued_at: float = 0.0  # When the last server's certificate was issued.
 
     @classmethod
-    def load(cls, home: StateDirectory) -> "Membership":
+    def load(cls, state_dir: StateDirectory) -> "Membership":
         try:
-            with open(home.membership, "rb") as file:
+            with open(state_dir.membership, "rb") as file:
                 return msgspec.json.decode(file.read(), type=cls)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise _damaged(home.membership, error) from None
+            raise _unusable_file(state_dir.membership, error) from None
 
-    def save(self, home: StateDirectory) -> None:
-        write_whole(home.membership, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+    def save(self, state_dir: StateDirectory) -> None:
+        write_whole(state_dir.membership, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
     def why_refused(self, certificate: ServerCertificate) -> str:
-        """This host's clock may be wrong, so the last server's certificate must agree with it."""
-        return certificate.why_refused(self.retired_ids, min(time.time(), self.server_issued_at))
+        """Returns why this host must not trust a server with this certificate, or else ""."""
+        # This host's clock may be ahead, so only as much time counts as the last server's
+        # certificate confirms.
+        confirmed_time = min(time.time(), self.server_issued_at)
+        return certificate.why_refused(self.retired_ids, confirmed_time)
 
-    def context(self, home: StateDirectory) -> ssl.SSLContext:
+    def context(self, state_dir: StateDirectory) -> ssl.SSLContext:
+        """Returns a TLS context that presents this host's certificate and trusts only the CA."""
         try:
-            return tls_context.host_context(self.authority.encode(), home.host_identity)
+            return tls_context.host_context(self.authority.encode(), state_dir.host_identity)
         except (OSError, ValueError) as error:
-            raise _damaged(home.host_identity, error) from None
+            raise _unusable_file(state_dir.host_identity, error) from None
 
 
-def stored_key(home: StateDirectory) -> bytes:
-    with open(home.host_identity, "rb") as file:
+def stored_key(state_dir: StateDirectory) -> bytes:
+    """Returns this host's private key, as PEM."""
+    with open(state_dir.host_identity, "rb") as file:
         return file.read().partition(_CERTIFICATE_START)[0]
 
 
-def store_certificate(home: StateDirectory, certificate: bytes) -> None:
-    write_whole(home.host_identity, stored_key(home) + certificate)
+def store_certificate(state_dir: StateDirectory, certificate: bytes) -> None:
+    """Replaces this host's certificate, and keeps its private key."""
+    write_whole(state_dir.host_identity, stored_key(state_dir) + certificate)
 
 
-def _damaged(path: str, error: Exception) -> PbsError:
+def _unusable_file(path: str, error: Exception) -> PbsError:
     return PbsError(1, f"cannot use {path} ({error})", "run `torsion join` again")

@@ -1,4 +1,4 @@
-"""A daemon's life as a process."""
+"""Running a daemon as a process: its lock, limits, log, event loop and signals."""
 
 import asyncio
 import ctypes
@@ -15,88 +15,98 @@ import uvloop
 
 from torsion import __version__
 from torsion.daemon import pid_lock, state_directory_setup, systemd
+from torsion.daemon.clock import boot_id
 from torsion.daemon.logs import DailyLog
 from torsion.daemon.restore_removed_files import FileRestorer
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory
 
-ALREADY_RUNNING = 3
-_MOST_OPEN_FILES = 1 << 20
 log = logging.getLogger(__name__)
+
+_EXIT_ALREADY_RUNNING = 3
+_MAX_OPEN_FILES = 1 << 20
 
 
 class DaemonContext(NamedTuple):
+    """What `run_daemon` has set up for a daemon's main coroutine."""
+
     home: StateDirectory
     log: DailyLog
-    open_files: int
-    inherited_open_files: int  # The soft limit before we raised it, which jobs get back.
-    upkeep: FileRestorer
+    open_files: int  # The daemon's limit on open files.
+    inherited_open_files: int  # The soft limit before the daemon raised it. Jobs get this one.
+    file_restorer: FileRestorer
 
 
 def run_daemon(
     name: str,
-    home: StateDirectory,
+    state_dir: StateDirectory,
     lock_path: str,
-    log_folder: str,
+    log_directory: str,
     serve: Callable[[DaemonContext], Coroutine[Any, Any, None]],
 ) -> int:
-    """Runs `serve` until TERM or INT cancels it, or the daemon's folder is removed."""
+    """Runs `serve` until SIGTERM or SIGINT arrives, or the daemon's directory is removed."""
     os.umask(0o077)
-    systemd.take_over()
-    state_directory_setup.claim(home)
-    if not (held := pid_lock.acquire(lock_path)):
+    systemd.consume_environment()
+    state_directory_setup.claim(state_dir)
+    lock = pid_lock.acquire(lock_path)
+    if lock is None:
         cause = f"its pid is {pid_lock.holder(lock_path)}"
-        raise PbsError(ALREADY_RUNNING, f"already running in {home.path}", cause)
+        raise PbsError(_EXIT_ALREADY_RUNNING, f"already running in {state_dir.path}", cause)
     os.chdir("/")
     with suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(name)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    raised = max(soft, min(hard, _MOST_OPEN_FILES))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-    daily = DailyLog(log_folder, name)
-    logging.basicConfig(level=logging.INFO, handlers=[daily], format="%(message)s")
+    inherited_open_files, open_files = _raise_open_file_limit()
+    daily_log = DailyLog(log_directory, name)
+    logging.basicConfig(level=logging.INFO, handlers=[daily_log], format="%(message)s")
     log.info("Torsion %s started", __version__)
+    # What has been imported lives as long as the process, so collections need not visit it.
     gc.freeze()
     gc.enable()
     try:
-        upkeep = FileRestorer(home, held)
-        uvloop.run(
-            _until_signalled(serve(DaemonContext(home, daily, raised, soft, upkeep)), upkeep)
-        )
+        restorer = FileRestorer(state_dir, lock)
+        context = DaemonContext(state_dir, daily_log, open_files, inherited_open_files, restorer)
+        uvloop.run(_serve_until_stopped(serve(context), restorer))
     except Exception as error:
         log.info("stopped by an error: %s", error, exc_info=not isinstance(error, PbsError))
         raise
     finally:
-        daily.on_warning = None
-        daily.unfold()
+        daily_log.on_warning = None
+        daily_log.report_repeats()
     log.info("stopped")
     return 0
 
 
 def file_view() -> str:
-    """The same for two processes only if every path names the same file for both."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        boot, root = file.read().strip(), os.stat("/")
-    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {root.st_dev} {root.st_ino}"
+    """Returns a text that two processes share only if every path names the same file for both."""
+    root = os.stat("/")
+    return f"{boot_id()} {os.readlink('/proc/self/ns/mnt')} {root.st_dev} {root.st_ino}"
 
 
 def release_memory() -> None:
-    """Hands back to the system what a burst of work left free in the heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Returns to the system the heap memory that a burst of work has left free."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
-async def _until_signalled(serving: Coroutine[Any, Any, None], upkeep: FileRestorer) -> None:
+def _raise_open_file_limit() -> tuple[int, int]:
+    """Raises the soft limit on open files, and returns its old and new values."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    raised = max(soft, min(hard, _MAX_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return soft, raised
+
+
+async def _serve_until_stopped(main: Coroutine[Any, Any, None], restorer: FileRestorer) -> None:
     loop = asyncio.get_running_loop()
-    task = loop.create_task(serving)
+    serving = loop.create_task(main)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, task.cancel)
+        loop.add_signal_handler(number, serving.cancel)
     systemd.feed_watchdog()
-    watching = loop.create_task(upkeep.run())
-    watching.add_done_callback(lambda _: task.cancel())
+    restoring = loop.create_task(restorer.run())
+    restoring.add_done_callback(lambda _: serving.cancel())
     with suppress(asyncio.CancelledError):
-        await task
-    if watching.done():
-        watching.result()
+        await serving
+    if restoring.done():
+        restoring.result()  # This raises the error that stopped the daemon.

@@ -1,7 +1,7 @@
-"""The cards that this host's pbs_mom was given through CUDA_VISIBLE_DEVICES.
+"""The GPUs that this host's pbs_mom was given through CUDA_VISIBLE_DEVICES.
 
-The value is kept in the home, because a restart from systemd, cron or another shell lacks the
-variable, and must not take cards that belong to someone else.
+The value is kept in the state directory. A restart from systemd, cron or another shell lacks the
+variable, and must not take GPUs that belong to someone else.
 """
 
 import os
@@ -11,37 +11,41 @@ from torsion.daemon import state_directory_setup
 from torsion.state_directory import StateDirectory
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
-# This value takes an earlier restriction back.
+# This value lifts an earlier restriction.
 ALL = "all"
 
 
-def from_environment(home: StateDirectory) -> str | None:
-    """None if the caller says nothing. A job of this very host has only its own share."""
-    if os.environ.get("PBS_NODEFILE", "").startswith(f"{home.node_files}/"):
+def from_environment(state_dir: StateDirectory) -> str | None:
+    """Returns this process's value of the variable, or None if it has no value that counts.
+
+    The value is ignored within a job of this same host, because it names only that job's GPUs.
+    """
+    if os.environ.get("PBS_NODEFILE", "").startswith(f"{state_dir.node_files}/"):
         return None
     return os.environ.get(VARIABLE)
 
 
-def stored(home: StateDirectory) -> str:
+def stored(state_dir: StateDirectory) -> str:
     try:
-        with open(_path(home), "rb") as file:
+        with open(_path(state_dir), "rb") as file:
             return os.fsdecode(file.read()).removesuffix("\n")
     except FileNotFoundError:
         return ALL
 
 
-def remember(home: StateDirectory) -> str:
-    """Stores the caller's value, if it has one, and returns the value that holds from now on."""
-    value, before = from_environment(home), stored(home)
-    if value is None or value == before:
-        return before
+def remember(state_dir: StateDirectory) -> str:
+    """Stores this process's value, if it has one, and returns the value that is then in force."""
+    value = from_environment(state_dir)
+    previous = stored(state_dir)
+    if value is None or value == previous:
+        return previous
     if value == ALL:
         with suppress(FileNotFoundError):
-            os.unlink(_path(home))
+            os.unlink(_path(state_dir))
     else:
-        state_directory_setup.write_whole(_path(home), os.fsencode(f"{value}\n"))
+        state_directory_setup.write_whole(_path(state_dir), os.fsencode(f"{value}\n"))
     return value
 
 
-def _path(home: StateDirectory) -> str:
-    return f"{home.mom_priv}/given_gpus"
+def _path(state_dir: StateDirectory) -> str:
+    return f"{state_dir.mom_priv}/given_gpus"

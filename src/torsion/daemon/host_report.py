@@ -1,4 +1,4 @@
-"""What a host tells `torsion doctor` about itself, when that asks through the server."""
+"""What a host reports about itself when `torsion doctor` asks through the server."""
 
 from torsion.daemon import logind, own_user, state_directory_setup
 from torsion.state_directory import StateDirectory
@@ -6,10 +6,13 @@ from torsion.state_directory import StateDirectory
 REMOVES_IPC = "RemoveIPC=yes"
 
 
-def lines(home: StateDirectory, level: int) -> list[str]:
-    """Why its disk is cramped, then its users. Only a doctor that asks for level 1 gets more."""
-    found = [state_directory_setup.why_cramped(home)]
-    found += (f"{name}:{uid}" for name, uid in own_user.local_users().items())
-    if level and "node" in home.roles() and logind.removes_ipc():
-        found.append(REMOVES_IPC)
-    return found
+def lines(state_dir: StateDirectory, level: int) -> list[str]:
+    """Returns a disk space warning, which may be empty, and then NAME:UID for each local user.
+
+    REMOVES_IPC follows if it applies, but only for a doctor that asks for level 1.
+    """
+    report = [state_directory_setup.why_cramped(state_dir)]
+    report += [f"{name}:{uid}" for name, uid in own_user.local_users().items()]
+    if level and "node" in state_dir.roles() and logind.removes_ipc():
+        report.append(REMOVES_IPC)
+    return report

@@ -1,6 +1,6 @@
-"""The lock that a daemon holds for life. Its file holds the pid, as in TORQUE.
+"""The lock that a daemon holds while it runs. The lock file contains the pid, as in TORQUE.
 
-The daemon also locks the file's folder, so removing the file does not let a second daemon start.
+The daemon also locks the file's directory, so removing the file does not let a second daemon start.
 """
 
 import fcntl
@@ -9,30 +9,37 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-# `holder` takes the lock for an instant, and a killed daemon needs a moment to let go.
-_PATIENCE_S = 2.0
+# `running_pid` takes the lock for an instant, and a killed daemon needs a moment to release it.
+_ACQUIRE_WITHIN_S = 2.0
+_MAX_PID_BYTES = 32
 
 
 class PidLock:
-    def __init__(self, path: str, file_descriptor: int, folder_descriptor: int) -> None:
-        self.path, self.folder = path, os.path.dirname(path)
-        self._file_descriptor = file_descriptor
-        self._folder_descriptor = folder_descriptor
+    """The locks that this process holds on a pid file and on the file's directory."""
 
-    def has_lost_folder(self) -> bool:
-        """Any other error, such as a network file system's, is no proof of that."""
+    def __init__(self, path: str, file_descriptor: int, directory_descriptor: int) -> None:
+        self.path = path
+        self.directory = os.path.dirname(path)
+        self._file_descriptor = file_descriptor
+        self._directory_descriptor = directory_descriptor
+
+    def has_lost_directory(self) -> bool:
+        """Returns whether the locked directory was removed or replaced.
+
+        Other errors, such as those of a network file system, do not prove that it was.
+        """
         with suppress(OSError):
-            return not _is_open_as(self.folder, self._folder_descriptor)
+            return not _is_open_as(self.directory, self._directory_descriptor)
         return False
 
     def repair(self) -> bool:
-        """Returns whether the file had to be put back."""
+        """Restores the pid file if it was removed or changed, and returns whether it did."""
         if _is_open_as(self.path, self._file_descriptor):
-            if os.pread(self._file_descriptor, 32, 0) == _own_pid():
+            if os.pread(self._file_descriptor, _MAX_PID_BYTES, 0) == _own_pid_line():
                 return False
             _write_pid(self._file_descriptor)
             return True
-        descriptor = _open_locked(self.path, os.O_RDWR | os.O_CREAT, _take_file, patience_s=0)
+        descriptor = _open_locked(self.path, os.O_RDWR | os.O_CREAT, _try_lock_file, timeout_s=0)
         if descriptor is None:
             return False
         os.close(self._file_descriptor)
@@ -41,25 +48,28 @@ class PidLock:
 
 
 def acquire(path: str) -> PidLock | None:
-    """None if another daemon has it."""
-    folder = _open_locked(os.path.dirname(path), os.O_RDONLY, _take_folder, _PATIENCE_S)
-    if folder is None:
+    """Takes the lock for this process. Returns None if another daemon holds it."""
+    directory = os.path.dirname(path)
+    directory_descriptor = _open_locked(
+        directory, os.O_RDONLY, _try_lock_directory, _ACQUIRE_WITHIN_S
+    )
+    if directory_descriptor is None:
         return None
-    file = _open_locked(path, os.O_RDWR | os.O_CREAT, _take_file, _PATIENCE_S)
-    if file is None:
-        os.close(folder)
+    file_descriptor = _open_locked(path, os.O_RDWR | os.O_CREAT, _try_lock_file, _ACQUIRE_WITHIN_S)
+    if file_descriptor is None:
+        os.close(directory_descriptor)
         return None
-    return PidLock(os.fspath(path), file, folder)
+    return PidLock(os.fspath(path), file_descriptor, directory_descriptor)
 
 
 def holder(path: str) -> int | None:
-    """The pid of the daemon that holds the lock now. A leftover file fools nobody."""
-    return _holder_of_file(path) or _holder_of_folder(os.path.dirname(path))
+    """Returns the pid of the daemon that holds the lock. A leftover pid file does not count."""
+    return _pid_in_locked_file(path) or _pid_locking_directory(os.path.dirname(path))
 
 
 @contextmanager
 def in_turn(path: str) -> Iterator[None]:
-    """Waits until nobody else is within this block for the same path."""
+    """Holds an exclusive lock on the file during the block, and waits for that lock if need be."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -68,7 +78,7 @@ def in_turn(path: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _holder_of_file(path: str) -> int | None:
+def _pid_in_locked_file(path: str) -> int | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
@@ -76,16 +86,16 @@ def _holder_of_file(path: str) -> int | None:
     try:
         if _try_lock(descriptor, fcntl.LOCK_SH):
             return None
-        text = os.read(descriptor, 32).partition(b"\n")[0]
-        return int(text) if text.isdigit() else None
+        first_line = os.read(descriptor, _MAX_PID_BYTES).partition(b"\n")[0]
+        return int(first_line) if first_line.isdigit() else None
     finally:
         os.close(descriptor)
 
 
-def _holder_of_folder(folder: str) -> int | None:
-    """For a daemon that has yet to put its file back, as when it is stopped."""
+def _pid_locking_directory(directory: str) -> int | None:
+    """Finds a daemon that has not restored its pid file yet, perhaps because it is stopped."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(directory, os.O_RDONLY)
         try:
             if _try_lock(descriptor, fcntl.LOCK_SH):
                 return None
@@ -97,7 +107,10 @@ def _holder_of_folder(folder: str) -> int | None:
 
 
 def _exclusive_lockers(inode: int) -> list[int]:
-    """Of that inode on any device, since btrfs and overlayfs report other devices than stat."""
+    """Returns the pids that hold an exclusive lock on an inode with this number.
+
+    The device is ignored, because on btrfs and overlayfs /proc/locks and stat disagree about it.
+    """
     with open("/proc/locks") as file:
         rows = [line.split() for line in file]
     return [
@@ -108,6 +121,7 @@ def _exclusive_lockers(inode: int) -> list[int]:
 
 
 def _has_open(pid: int, descriptor: int) -> bool:
+    """Returns whether that process has the same file open as our descriptor."""
     with suppress(OSError):
         paths = (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
         return any(_is_open_as(path, descriptor) for path in paths)
@@ -122,11 +136,13 @@ def _is_open_as(path: str, descriptor: int) -> bool:
 
 
 def _open_locked(
-    path: str, flags: int, take: Callable[[int], bool], patience_s: float
+    path: str, flags: int, try_lock: Callable[[int], bool], timeout_s: float
 ) -> int | None:
-    descriptor, give_up_at = os.open(path, flags, 0o644), time.monotonic() + patience_s
+    """Opens and locks the path. Returns its descriptor, or None if the lock stays taken."""
+    descriptor = os.open(path, flags, 0o644)
+    give_up_at = time.monotonic() + timeout_s
     try:
-        while not take(descriptor):
+        while not try_lock(descriptor):
             if time.monotonic() >= give_up_at:
                 os.close(descriptor)
                 return None
@@ -137,15 +153,19 @@ def _open_locked(
     return descriptor
 
 
-def _take_folder(descriptor: int) -> bool:
-    """Where a folder cannot be locked, the file's lock must do."""
+def _try_lock_directory(descriptor: int) -> bool:
     with suppress(OSError):
         return _try_lock(descriptor, fcntl.LOCK_EX)
+    # This file system cannot lock directories, so the lock on the file has to be enough.
     return True
 
 
-def _take_file(descriptor: int) -> bool:
-    """The pid goes in first too, or `holder` could name an earlier daemon's, now another's."""
+def _try_lock_file(descriptor: int) -> bool:
+    """Locks the pid file and writes this process's pid into it.
+
+    The pid is first written under a shared lock. Otherwise `running_pid` could see the exclusive
+    lock together with an earlier daemon's pid, which may belong to another process by now.
+    """
     for kind in (fcntl.LOCK_SH, fcntl.LOCK_EX):
         if not _try_lock(descriptor, kind):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -155,11 +175,12 @@ def _take_file(descriptor: int) -> bool:
 
 
 def _write_pid(descriptor: int) -> None:
-    # Written over the old pid before the cut, which needs no free space.
-    os.ftruncate(descriptor, os.pwrite(descriptor, _own_pid(), 0))
+    # Overwriting the old pid before truncating needs no free disk space.
+    size_bytes = os.pwrite(descriptor, _own_pid_line(), 0)
+    os.ftruncate(descriptor, size_bytes)
 
 
-def _own_pid() -> bytes:
+def _own_pid_line() -> bytes:
     return b"%d\n" % os.getpid()
 
 

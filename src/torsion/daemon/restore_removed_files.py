@@ -1,4 +1,4 @@
-"""Putting back what is removed from a running daemon's home, and stopping where that cannot be."""
+"""Restoring files that are removed from the state directory while a daemon runs."""
 
 import asyncio
 import logging
@@ -13,14 +13,17 @@ from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory, host_name
 
 log = logging.getLogger(__name__)
-_LOOK_EVERY_S = 0.5
+
+_CHECK_EVERY_S = 0.5
 
 
 class FileRestorer:
-    def __init__(self, home: StateDirectory, lock: PidLock) -> None:
-        self._home = home
+    """Calls a list of repair functions twice a second, while the daemon's directory exists."""
+
+    def __init__(self, state_dir: StateDirectory, lock: PidLock) -> None:
+        self._state_dir = state_dir
         self._lock = lock
-        self._roles = home.roles()  # As last seen.
+        self._last_roles = state_dir.roles()
         self._repairs: list[Callable[[], None]] = [
             self._repair_lock,
             self._repair_host_file,
@@ -28,25 +31,28 @@ class FileRestorer:
         ]
 
     def add(self, repair: Callable[[], None]) -> None:
-        """It is called twice a second while the daemon's folder exists, and may raise OSError."""
+        """Adds a repair function, which may raise OSError."""
         self._repairs.append(repair)
 
     async def run(self) -> NoReturn:
-        """Raises PbsError once the daemon's folder is gone, for no command could find it then."""
+        """Repairs files until the daemon's directory is gone, and then raises PbsError.
+
+        The daemon must stop at that point, because no command could find it.
+        """
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_CHECK_EVERY_S)
             for repair in self._repairs:
-                self._require_folder()
-                # The next look tries again, and the node's health check says what is wrong.
+                self._require_directory()
+                # The next round tries again, and the node's health check reports what is wrong.
                 with suppress(OSError):
                     repair()
 
-    def _require_folder(self) -> None:
-        if self._lock.has_lost_folder():
-            gone = self._lock.folder if self._home.owning_host() else self._home.path
+    def _require_directory(self) -> None:
+        if self._lock.has_lost_directory():
+            lost = self._lock.directory if self._state_dir.owning_host() else self._state_dir.path
             raise PbsError(
                 os.EX_CONFIG,
-                f"{gone} was removed or replaced",
+                f"{lost} was removed or replaced",
                 "running jobs go on, and `torsion down --kill-jobs` ends them",
             )
 
@@ -55,18 +61,21 @@ class FileRestorer:
             log.warning("%s was removed or changed, and has been put back", self._lock.path)
 
     def _repair_host_file(self) -> None:
-        """Without it, commands say that there is no cluster. The host may have been renamed."""
-        if self._home.owning_host() is None:
-            _put_back(self._home.host_file, host_name())
+        """Restores the file without which commands say that there is no cluster.
+
+        The current name is written, because the host may have been renamed.
+        """
+        if self._state_dir.owning_host() is None:
+            _restore(self._state_dir.host_file, host_name())
 
     def _repair_roles_file(self) -> None:
-        """Without it, commands take a shared cluster for a personal one."""
-        if roles := self._home.roles():
-            self._roles = roles
-        elif self._roles:
-            _put_back(self._home.roles_file, " ".join(self._roles))
+        """Restores the file without which commands take a shared cluster for a personal one."""
+        if roles := self._state_dir.roles():
+            self._last_roles = roles
+        elif self._last_roles:
+            _restore(self._state_dir.roles_file, " ".join(self._last_roles))
 
 
-def _put_back(path: str, line: str) -> None:
+def _restore(path: str, line: str) -> None:
     state_directory_setup.write_whole(path, os.fsencode(f"{line}\n"), 0o644)
     log.warning("%s was removed or emptied, and has been put back", path)

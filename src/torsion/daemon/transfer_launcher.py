@@ -1,8 +1,9 @@
-"""Starting couriers: the child processes that read and write users' files on this host."""
+"""Starting transfer servers: the child processes that read and write users' files on this host."""
 
 import logging
 import os
 import subprocess
+from typing import NamedTuple
 
 from torsion.daemon.command_wrappers import helper_line
 from torsion.protocol.node_messages import StartTransferServer
@@ -10,45 +11,66 @@ from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
 
-# So that one user's hung file system leaves room for the others.
-_MOST, _MOST_FOR_A_USER = 128, 16
+_MAX_SERVERS = 128
+# One user's hung file system must not use up the transfer servers of all the others.
+_MAX_SERVERS_PER_USER = 16
+
+
+class _TransferServer(NamedTuple):
+    request: StartTransferServer
+    process: subprocess.Popen[bytes]
 
 
 class TransferLauncher:
-    def __init__(self, home: StateDirectory) -> None:
-        self._home = home
-        self._working: dict[bytes, tuple[StartTransferServer, subprocess.Popen[bytes]]] = {}
+    """Starts a transfer server for each request from pbs_server, up to a limit."""
 
-    def call(self, call: StartTransferServer) -> None:
-        """A call that finds no room is dropped. The server repeats it."""
+    def __init__(self, state_dir: StateDirectory) -> None:
+        self._state_dir = state_dir
+        self._running: dict[bytes, _TransferServer] = {}  # By ticket.
+
+    def call(self, request: StartTransferServer) -> None:
+        """Starts a transfer server. A request over the limit is dropped; pbs_server repeats it."""
         self.reap()
-        # Readers are counted apart, or those who follow output would hold up its delivery.
-        alike = [it.uid for it, _ in self._working.values() if it.reads == call.reads]
-        if (
-            call.ticket in self._working
-            or alike.count(call.uid) >= _MOST_FOR_A_USER
-            or len(alike) >= _MOST
-        ):
+        if request.ticket in self._running or self._is_at_limit(request):
             return
-        arguments = (self._home.client_socket, call.user, str(call.uid), str(call.limit_s))
-        errand = {"TORSION_TICKET": call.ticket.hex(), "TORSION_READS": "1" if call.reads else ""}
+        command = helper_line(
+            "shepherd.files.transfer_server",
+            self._state_dir.client_socket,
+            request.user,
+            str(request.uid),
+            str(request.limit_s),
+        )
+        variables = {
+            "TORSION_TICKET": request.ticket.hex(),
+            "TORSION_READS": "1" if request.reads else "",
+        }
         try:
-            courier = subprocess.Popen(
-                helper_line("shepherd.files.transfer_server", *arguments),
-                env=os.environ | errand,
+            process = subprocess.Popen(
+                command,
+                env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
         except OSError as error:
-            log.warning("cannot start a courier: %s", error)
+            log.warning("cannot start a transfer server: %s", error)
         else:
-            self._working[call.ticket] = (call, courier)
+            self._running[request.ticket] = _TransferServer(request, process)
 
     def reap(self) -> None:
-        for ticket, (_, courier) in list(self._working.items()):
-            if courier.poll() is not None:
-                del self._working[ticket]
+        """Forgets the transfer servers that have exited."""
+        for ticket, server in list(self._running.items()):
+            if server.process.poll() is not None:
+                del self._running[ticket]
 
     def close(self) -> None:
-        for _, courier in self._working.values():
-            courier.kill()
+        for server in self._running.values():
+            server.process.kill()
+
+    def _is_at_limit(self, request: StartTransferServer) -> bool:
+        # Readers and writers are counted apart, or users who follow output would delay deliveries.
+        uids = [
+            server.request.uid
+            for server in self._running.values()
+            if server.request.reads == request.reads
+        ]
+        return len(uids) >= _MAX_SERVERS or uids.count(request.uid) >= _MAX_SERVERS_PER_USER

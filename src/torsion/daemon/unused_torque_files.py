@@ -1,11 +1,12 @@
-"""TORQUE's configuration files, left in a home where nothing reads them."""
+"""Notices about TORQUE configuration files in the state directory that Torsion does not read."""
 
 import os
 
 from torsion.pbs.migration.torque_cfg import SUBMIT_FILTER, parse_site_config
 from torsion.state_directory import StateDirectory
 
-_FILES = {
+# What to use instead of each file.
+_ADVICE = {
     "server_priv/nodes": "`torsion import` reads it once; a node joins with `torsion join`,"
     " and is set up with `qmgr -c 'set node NAME np = N, properties = ...'`",
     "mom_priv/config": "`torsion import` reads it once; `torsion join` names the server, and qmgr"
@@ -17,17 +18,21 @@ _FILES = {
 }
 
 
-def notices(home: StateDirectory) -> list[str]:
-    found = [
-        f"{home.path}/{name} is not read: {instead}"
-        for name, instead in _FILES.items()
-        if os.path.exists(f"{home.path}/{name}")
+def notices(state_dir: StateDirectory) -> list[str]:
+    """Returns a line for each unread file, and for each unread setting in torque.cfg."""
+    file_notices = [
+        f"{state_dir.path}/{name} is not read: {advice}"
+        for name, advice in _ADVICE.items()
+        if os.path.exists(f"{state_dir.path}/{name}")
     ]
-    path = f"{home.path}/torque.cfg"
+    return file_notices + _setting_notices(f"{state_dir.path}/torque.cfg")
+
+
+def _setting_notices(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
             unread = parse_site_config(file.read()).keys() - {SUBMIT_FILTER}
     except OSError:
-        return found
-    instead = f"only {SUBMIT_FILTER} is read there; qmgr has the settings"
-    return found + [f"{name} in {path} has no effect: {instead}" for name in sorted(unread)]
+        return []
+    advice = f"only {SUBMIT_FILTER} is read there; qmgr has the settings"
+    return [f"{name} in {path} has no effect: {advice}" for name in sorted(unread)]

@@ -138,8 +138,8 @@ class _Mom:
             PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
         )
         found = supervision.recover()
-        surroundings.upkeep.add(supervision.claims.repair)
-        surroundings.upkeep.add(self._repair_site)
+        surroundings.file_restorer.add(supervision.claims.repair)
+        surroundings.file_restorer.add(self._repair_site)
         if found:
             log.info("found %s in the journal", counted(len(found), "run"))
         membership = self._uplink.membership if self._uplink else None
