@@ -28,7 +28,7 @@ def main():
     stores = [arguments.store] if arguments.store else _STORES
     if breakage:
         stores = stores[:1]
-    tools = all(shutil.which(it, path=PATH) for it in ("ip", "nft", "unshare", "gcc"))
+    tools = all(shutil.which(tool, path=PATH) for tool in ("ip", "nft", "unshare", "gcc"))
     if os.geteuid() != 0 or not tools or not faketime_library():
         sys.exit("chaos needs root, and Debian's iproute2, nftables, gcc and faketime")
     if "postgresql" in stores and not postgres_programs():
@@ -53,7 +53,7 @@ def main():
         with started_site(folder / store, on_postgres=store == "postgresql") as site:
             campaign = Campaign(site, arguments.seed, jobs, faults, only)
             violations += campaign.run()
-        (folder / store / "faults").write_text("".join(f"{it}\n" for it in campaign.faults()))
+        (folder / store / "faults").write_text("".join(f"{fault}\n" for fault in campaign.faults()))
     for path in (*folder.glob("*/*/var/spool/torsion/*_logs/*"), *folder.glob("**/*.err")):
         if "Traceback" in path.read_text(errors="replace"):
             violations.append(f"4: {path} has a traceback")

@@ -11,9 +11,13 @@ for line in sys.stdin:
     try:
         if verb == "submit":
             results = [
-                it.result for it in client.try_to_submit([JobRequest(**it) for it in argument])
+                attempt.result
+                for attempt in client.try_to_submit([JobRequest(**fields) for fields in argument])
             ]
-            answer = [it if isinstance(it, str) else {"refused": str(it)} for it in results]
+            answer = [
+                result if isinstance(result, str) else {"refused": str(result)}
+                for result in results
+            ]
         else:
             answer = getattr(client, verb)(argument)
     except Unreachable:

@@ -52,7 +52,7 @@ BREAKAGES = {
                 ", lambda: None):\n            yield\n        select.select([], [], [], 0.5)\n",
             )
         ],
-        "kill_nursery",
+        "kill_fork_server",
         ("n1",),
     ),
     # Its orders never expire.

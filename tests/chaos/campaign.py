@@ -1,4 +1,4 @@
-"""One run of chaos: the users, the witness and the faults side by side, and then the verdict."""
+"""One run of chaos: the users, the witness and the faults side by side, and then the checks."""
 
 import re
 import threading
@@ -45,12 +45,12 @@ class Campaign:
             try:
                 self._tasks = [threads.submit(witness.watch, self._stop)]
                 working = [
-                    threads.submit(it.work, self._wants_jobs, self._has_room, self._stop)
-                    for it in self._users
+                    threads.submit(user.work, self._wants_jobs, self._has_room, self._stop)
+                    for user in self._users
                 ]
                 self._tasks += working
                 self._attack(threads)
-                self._await(lambda: all(it.done() for it in working))
+                self._await(lambda: all(task.done() for task in working))
                 self._await(self._release_all)
             except AssertionError as error:
                 witness.violations.append(str(error))
@@ -65,7 +65,7 @@ class Campaign:
         return [*checker.violations(), *checker.leftovers()]
 
     def faults(self):
-        return sorted(self._faults.done, key=lambda it: it.began_at)
+        return sorted(self._faults.done, key=lambda fault: fault.began_at)
 
     def _attack(self, threads):
         """Faults keep pace with the jobs, and a host has one at a time."""
@@ -128,7 +128,7 @@ class Campaign:
                 status = host.process.poll()
                 assert status is None or status <= 0, f"4: {host.role} on {host.name} failed"
             if now() - self._witness.progressed_at > PATIENCE_S:
-                jobs = [it for it in self._witness.client.jobs() if it.state != "complete"]
+                jobs = [job for job in self._witness.client.jobs() if job.state != "complete"]
                 raise AssertionError(f"5: nothing ends, of {len(jobs)} jobs such as {jobs[:3]}")
             time.sleep(0.02)
         return value
@@ -136,8 +136,8 @@ class Campaign:
     def _release_all(self):
         """A release can be refused, and a failed restart holds its job. True if all are over."""
         client = self._witness.client
-        jobs = [it for it in client.jobs() if it.state != "complete"]
-        for job in (it for it in jobs if it.state == "held"):
+        jobs = [job for job in client.jobs() if job.state != "complete"]
+        for job in (job for job in jobs if job.state == "held"):
             submission = self._told.submissions[job.name]
             submission.released_at = submission.released_at or now()
             with suppress(PbsError):
@@ -147,21 +147,23 @@ class Campaign:
 
     def _report(self, checker, taken_s):
         submissions, faults = self._told.submissions.values(), self._faults.done
-        kinds = Counter(it.kind for it in submissions if it.job_id)
+        kinds = Counter(submission.kind for submission in submissions if submission.job_id)
         statuses = Counter(
-            "its own" if it.exit_status in range(256) else it.exit_status
-            for it in checker.jobs.values()
+            "its own" if job.exit_status in range(256) else job.exit_status
+            for job in checker.jobs.values()
         )
-        restarts = sum(it.is_restart for runs in self._witness.runs.values() for it in runs)
+        restarts = sum(run.is_restart for runs in self._witness.runs.values() for run in runs)
         refusals = Counter(
-            re.sub(r"\d+", "N", it.refusal.strip()) for it in submissions if it.refusal
+            re.sub(r"\d+", "N", submission.refusal.strip())
+            for submission in submissions
+            if submission.refusal
         )
         store = "PostgreSQL" if self._network.database else "SQLite"
         print(f"{self._told.jobs} jobs and {len(faults)} faults in {taken_s:.0f} s, on {store}")
         print(f"  submissions: {dict(kinds)}")
         for refusal, times in refusals.most_common():
             print(f"  refused {times} times: {refusal}")
-        print(f"  faults: {dict(Counter(it.kind for it in faults))}")
+        print(f"  faults: {dict(Counter(fault.kind for fault in faults))}")
         print(f"  exit statuses: {dict(statuses)}")
         by_criu = sum(
             self._witness.restarts[submission.job_id]
@@ -170,9 +172,9 @@ class Campaign:
         )
         print(f"  restarts from checkpoints: {restarts} by jobs' own means, {by_criu} by CRIU")
         spoilt = Counter(
-            re.sub(r"\d+", "N", it.reason)
-            for it in checker.jobs.values()
-            if admits_bad_output(it.reason)
+            re.sub(r"\d+", "N", job.reason)
+            for job in checker.jobs.values()
+            if admits_bad_output(job.reason)
         )
         for reason, times in spoilt.most_common():
             print(f"  {times} jobs said: {reason}")

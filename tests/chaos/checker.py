@@ -23,8 +23,8 @@ _LEAST_SILENCE_S = 4  # node_lost_timeout, less the time between a node's report
 class Checker:
     def __init__(self, network, told, witness, faults):
         self._network, self._told, self._witness, self._faults = network, told, witness, faults
-        self.jobs = {it.id: it for it in witness.client.history()}
-        self._by_id = {it.job_id: it for it in told.submissions.values()}
+        self.jobs = {job.id: job for job in witness.client.history()}
+        self._by_id = {submission.job_id: submission for submission in told.submissions.values()}
         self._victims = defaultdict(set)  # By the faults, of shepherds alone, that excuse them.
         leader = network.leader()
         # A server that has just taken over may still be catching up.
@@ -35,11 +35,17 @@ class Checker:
 
     def violations(self):
         yield from self._witness.violations
-        yield from (f"7: {it}" for it in self._told.trespasses)
-        accepted = [it for it in self._told.submissions.values() if it.job_id]
-        given = Counter(it.job_id.partition(".")[0].removesuffix("[]") for it in accepted)
-        yield from (f"1: {it} was given out twice" for it, times in given.items() if times > 1)
-        known = {job_id for it in accepted for job_id in it.ids()}
+        yield from (f"7: {trespass}" for trespass in self._told.trespasses)
+        accepted = [
+            submission for submission in self._told.submissions.values() if submission.job_id
+        ]
+        given = Counter(
+            submission.job_id.partition(".")[0].removesuffix("[]") for submission in accepted
+        )
+        yield from (
+            f"1: {number} was given out twice" for number, times in given.items() if times > 1
+        )
+        known = {job_id for submission in accepted for job_id in submission.ids()}
         for job_id in (self.jobs.keys() | self._witness.runs.keys()) - known:
             yield f"1: nobody was told of {job_id}: {self.jobs.get(job_id)}"
         for submission in accepted:
@@ -58,7 +64,7 @@ class Checker:
     def leftovers(self):
         for host in self._network.daemon_hosts:
             names = ("checkpoint/*/*", "mom_priv/journal/*-*")
-            yield from (f"6: {it} is left" for name in names for it in host.home.glob(name))
+            yield from (f"6: {path} is left" for name in names for path in host.home.glob(name))
             for process in host.processes():
                 if b"PBS_JOBID=" in _variables(process):
                     yield f"6: {process} is left on {host.name}"
@@ -74,7 +80,7 @@ class Checker:
         yield from self._of_outcome(submission, job, runs)
         yield from self._of_runs(submission, job, runs)
         yield from self._of_output(submission, job, runs)
-        if any(not it.is_owner or it.host not in it.nodes for it in runs):
+        if any(not run.is_owner or run.host not in run.nodes for run in runs):
             yield f"7: {job_id} ran as another user, or on another host"
 
     def _of_outcome(self, submission, job, runs):
@@ -101,14 +107,14 @@ class Checker:
             if submission.kind != "overrun" or job.walltime_s > _LATE_S:
                 yield f"2: {job.id} was killed at the wrong walltime"
         elif not any(
-            it.notes.get("ended") == str(status) for it in self._finalists(submission, runs)
+            run.notes.get("ended") == str(status) for run in self._finalists(submission, runs)
         ):
             yield f"2: {job.id} did not exit with {status}"
 
     def _of_runs(self, submission, job, runs):
         if len(runs) > len(self._witness.starts[job.id]):
             yield f"3: {job.id} began more often than it was started"
-        if submission.rerunnable == "n" and sum(not it.is_restart for it in runs) > 1:
+        if submission.rerunnable == "n" and sum(not run.is_restart for run in runs) > 1:
             yield f"3: {job.id} has -r n, and ran twice"
         for run, following in pairwise([*runs, None]):
             beside = following and (
@@ -129,10 +135,10 @@ class Checker:
             yield f"3: {job.id} began before its dependency was met"
 
     def _of_output(self, submission, job, runs):
-        finalists = [it for it in self._finalists(submission, runs) if "ended" in it.notes]
+        finalists = [run for run in self._finalists(submission, runs) if "ended" in run.notes]
         if job.exit_status not in range(256) or not finalists:
             return
-        if admits_bad_output(job.reason) or any("unwritten" in it.notes for it in runs):
+        if admits_bad_output(job.reason) or any("unwritten" in run.notes for run in runs):
             if not self._could_spoil_output(job, runs):
                 yield f"6: the output of {job.id} is not whole, and no fault explains that"
             return
@@ -140,12 +146,12 @@ class Checker:
             self._witness.look_at_output(job.id)  # It now says that it was delivered later.
         owner, text = self._witness.output_at_end.get(job.id, (None, ""))
         lines = text.splitlines()
-        if owner is None or lines[-1:] not in [[f"{job.id} {it.pid}"] for it in finalists]:
+        if owner is None or lines[-1:] not in [[f"{job.id} {run.pid}"] for run in finalists]:
             yield f"6: the output of {job.id} was not in place at its end: {text[-200:]!r}"
         elif owner != OWNERS[submission.user]:
             yield f"7: the output of {job.id} is not its owner's"
         elif submission.kind in ("saving", "criu"):
-            counted = [int(it) for it in lines if it.isdigit()]
+            counted = [int(line) for line in lines if line.isdigit()]
             if counted != list(range(1, COUNT_TO + 1)):
                 yield f"6: the output of {job.id} has a gap or a repeat: {counted}"
 
@@ -153,7 +159,7 @@ class Checker:
         ends = self._witness.ends[job.id]
         # A fault can strike while a run is prepared, and a host takes time to dial in again.
         span = (runs[0].began_at - _LATE_S, ends[0][0] if ends else now())
-        nodes = {node for it in runs for node in it.nodes}
+        nodes = {node for run in runs for node in run.nodes}
         if self._hits((*DEADLY, "fill_disk"), nodes, *span):
             return True
         # Spooled output also depends on the server and on the host that receives it.
@@ -181,10 +187,12 @@ class Checker:
         """Whether a fault can have cost it a run. `given_up` if a long silence is enough."""
         # A run may begin late, on a node that has been silent since before.
         silences = self._hits(SILENCING, [*nodes, *SERVERS], since - _LATE_S, max(since, until))
-        if given_up and any(it.began_at < max(since, until) - _LEAST_SILENCE_S for it in silences):
+        if given_up and any(
+            fault.began_at < max(since, until) - _LEAST_SILENCE_S for fault in silences
+        ):
             return True
         deadly = self._hits(DEADLY, nodes, since, until)
-        if deadly and all(it.kind != "lose_power" for it in deadly):
+        if deadly and all(fault.kind != "lose_power" for fault in deadly):
             self._victims[tuple(deadly)].add(job.id)
         return bool(deadly)
 
@@ -206,27 +214,31 @@ class Checker:
             return True
         condition, parent_id = awaits
         parent = self._by_id[parent_id]
-        for job_id in parent.ids() if by and parent.deleted_at is None else ():
+        awaited_ids = parent.ids() if by and parent.deleted_at is None else ()
+        for job_id in awaited_ids:
             job = self.jobs.get(job_id)
-            ends = [it.ended_at for it in self._witness.runs[job_id] if it.ended_at]
+            ends = [run.ended_at for run in self._witness.runs[job_id] if run.ended_at]
             if job and job.exit_status in range(256) and min(ends, default=0) > by:
                 return False
             if parent.rerunnable != "y" and any(
-                it.began_at > by for it in self._witness.runs[job_id]
+                run.began_at > by for run in self._witness.runs[job_id]
             ):
                 return False
-        succeeded = all(it in self.jobs and self.jobs[it].succeeded for it in parent.ids())
+        succeeded = all(
+            element_id in self.jobs and self.jobs[element_id].succeeded
+            for element_id in parent.ids()
+        )
         return condition == "afterany" or succeeded == (condition == "afterok")
 
     def _hits(self, kinds, hosts, since, until):
         """None is any kind, or any host."""
         return [
-            it
-            for it in self._faults
-            if it.kind in (kinds or [it.kind])
-            and it.host in (hosts or [it.host])
-            and since - _AFTERMATH_S < it.ended_at
-            and it.began_at < until
+            fault
+            for fault in self._faults
+            if fault.kind in (kinds or [fault.kind])
+            and fault.host in (hosts or [fault.host])
+            and since - _AFTERMATH_S < fault.ended_at
+            and fault.began_at < until
         ]
 
 

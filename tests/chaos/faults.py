@@ -40,7 +40,7 @@ class Faults:
             kinds = ["kill_daemon", "kill_daemon", "stop_daemon", "freeze_daemon", "cut_link"]
             kinds += ["step_clock", "fill_disk"]
             if host.name.startswith("n"):
-                kinds += [*DEADLY, "kill_shepherd", "kill_nursery", "oversleep"]
+                kinds += [*DEADLY, "kill_shepherd", "kill_fork_server", "oversleep"]
             yield from ((kind, (host,)) for kind in kinds)
         if site.database:
             yield from ((kind, tuple(site.servers)) for kind in FAILOVERS * 2)
@@ -87,7 +87,7 @@ class Faults:
         with suppress(psutil.Error):
             frozen.resume()
 
-    def kill_nursery(self, host):
+    def kill_fork_server(self, host):
         self._signal_one(host, ("pbs_forkserver",), signal.SIGKILL)
 
     def lose_power(self, host):
@@ -166,7 +166,9 @@ class Faults:
     def _signal_one(self, host, names, number):
         def signalled():
             with suppress(psutil.Error, IndexError):
-                chosen = self._random.choice([it for it in host.processes() if it.name() in names])
+                chosen = self._random.choice(
+                    [process for process in host.processes() if process.name() in names]
+                )
                 chosen.send_signal(number)
                 return chosen
             return None

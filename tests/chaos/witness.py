@@ -49,7 +49,7 @@ class Witness:
             self.follow()
             if now() - counted_at > _COUNT_EVERY_S:
                 counted_at, queues = now(), self.client.summary().queues
-                self.unfinished = sum(it.running + it.queued for it in queues)
+                self.unfinished = sum(queue.running + queue.queued for queue in queues)
             if now() - self._looked_at > _LOOK_EVERY_S:
                 self._look_at_those_waiting()
 
@@ -73,7 +73,7 @@ class Witness:
         return self._cursor != before
 
     def read_ledgers(self):
-        for path in (self._network.folder / "mnt" / it for it in OWNERS):
+        for path in (self._network.folder / "mnt" / user for user in OWNERS):
             with open(path) as file:
                 file.seek(self._offsets[path])
                 text = file.read()
@@ -85,12 +85,12 @@ class Witness:
         runs, pid = self.runs[job_id], int(pid)
         if what.endswith("began"):
             nodes = set(more.split(",")[1:])
-            beside = any(not it.ended_at and _works_for(it.pid, job_id) for it in runs)
+            beside = any(not run.ended_at and _works_for(run.pid, job_id) for run in runs)
             runs.append(
                 Run(float(at), pid, host, is_owner == "yes", nodes, what == "rebegan", beside)
             )
             return
-        run = next(it for it in reversed(runs) if it.pid == pid)
+        run = next(run for run in reversed(runs) if run.pid == pid)
         if what == "step":
             run = _run_that_took(int(more), runs, run, float(at))
         run.notes[what] = more
@@ -98,23 +98,24 @@ class Witness:
             run.ended_at = float(at)
 
     def _check_gone(self, job_id):
-        pids = [pid for it in self.runs[job_id][-1:] for pid in (it.pid, it.notes.get("left"))]
+        pids = [pid for run in self.runs[job_id][-1:] for pid in (run.pid, run.notes.get("left"))]
         if any("step" in run.notes for run in self.runs[job_id]):
             # Under CRIU, a job does not know its own.
             node = self.runs[job_id][-1].host
             (host,) = (host for host in self._network.hosts if host.name == node)
             pids = [process.pid for process in host.processes()]
         # The order matters: it may be confirmed, and gone, between two looks.
-        if any(_works_for(it, job_id) for it in pids):
+        if any(_works_for(pid, job_id) for pid in pids):
             job = self.client.job(job_id)
             admitted = "unconfirmed" in job.reason or "silent" in job.reason
-            if not admitted and any(_works_for(it, job_id) for it in pids):
+            if not admitted and any(_works_for(pid, job_id) for pid in pids):
                 self.violations.append(f"6: {job_id} is complete, and its processes live: {job}")
 
     def look_at_output(self, job_id):
         index = job_id.partition("[")[2].partition("]")[0]
         for user in OWNERS:
-            path = self._network.head.path(f"/home/{user}/{job_id}" + f"-{index}" * bool(index))
+            suffix = f"-{index}" if index else ""
+            path = self._network.head.path(f"/home/{user}/{job_id}{suffix}")
             with suppress(FileNotFoundError):
                 self.output_at_end[job_id] = (path.stat().st_uid, path.read_text())
 

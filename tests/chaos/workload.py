@@ -76,7 +76,7 @@ class Submission:
 
     def ids(self):
         indices = range(1, self.elements + 1)
-        return [self.job_id.replace("[]", f"[{it}]") for it in indices] or [self.job_id]
+        return [self.job_id.replace("[]", f"[{number}]") for number in indices] or [self.job_id]
 
 
 class Told:
@@ -186,7 +186,9 @@ class User:
             self._call("delete", submission.job_id)
         elif verb == "trespass":
             others = [*self._told.submissions.values()][-200:]
-            if victim := next((it for it in others if it.user != self.name and it.job_id), None):
+            if victim := next(
+                (other for other in others if other.user != self.name and other.job_id), None
+            ):
                 act = self._random.choice(("delete", "hold"))
                 if self._call(act, victim.job_id) is None:
                     self._told.trespasses.append(f"{self.name} could {act} {victim.job_id}")
@@ -208,7 +210,9 @@ class User:
         words += [f"-l{name}={value}" for name, value in fields.get("resources", {}).items()]
         for name, flag in (("array", "-t"), ("depend", "-Wdepend=")):
             words += [f"{flag}{fields[name]}"] if name in fields else []
-        result = self._login.run("qsub", *words, *["-h"] * fields["hold"], stdin=fields["script"])
+        if fields["hold"]:
+            words.append("-h")
+        result = self._login.run("qsub", *words, stdin=fields["script"])
         return {"refused": result.stderr} if result.returncode else result.stdout.strip()
 
 

@@ -37,7 +37,7 @@ def test_a_workflow_runs_one_job_for_each_step(user, cluster):
     assert (code, len(jobs)) == (0, 3), log
     assert (cluster.work / "total").read_text() == f"{12 + 22}\n"
     assert user.final_statuses() == dict.fromkeys(jobs, 0)
-    assert [it["Job_Name"] for it in cluster.jobs().values()] == ["part", "part", "total"]
+    assert [job["Job_Name"] for job in cluster.jobs().values()] == ["part", "part", "total"]
 
 
 def test_a_failing_step_fails_the_workflow(user, cluster):

@@ -38,8 +38,8 @@ class User:
         wait_until(lambda: set(self.cluster.states()) == {"C"}, "every job to end")
         wait_until(lambda: not self._processes(), "the client's and the jobs' processes to end")
         return {
-            job: int(it["exit_status"]) if "exit_status" in it else NEVER_RAN
-            for job, it in self.cluster.jobs().items()
+            job_id: int(job["exit_status"]) if "exit_status" in job else NEVER_RAN
+            for job_id, job in self.cluster.jobs().items()
         }
 
     def _processes(self):

@@ -26,7 +26,9 @@ _BY_FIELD = {
     "destination": ["", "batch", "batch", "long"],
 }
 # Not the one that names a program for the server to run.
-_SETTINGS = sorted({it for kind in attributes._PARSERS.values() for it in kind} - {"sendmail_path"})
+_SETTINGS = sorted(
+    {name for kind in attributes._PARSERS.values() for name in kind} - {"sendmail_path"}
+)
 
 
 class Inventor:
@@ -43,7 +45,7 @@ class Inventor:
                 return random.choice(self.runs)
             case _ if field == "resources":
                 names = random.sample(sorted(samples.RESOURCES), random.randint(0, 2))
-                return {it: self._text(samples.RESOURCES[it]) for it in names}
+                return {name: self._text(samples.RESOURCES[name]) for name in names}
             case _ if field == "assignments":
                 return [self._assignment()]
             case inspect.UnionType():
@@ -51,9 +53,9 @@ class Inventor:
             case inspect.StructType():
                 return self._struct(kind)
             case inspect.NamedTupleType():
-                return [self.make(it.type, it.name) for it in kind.fields]
+                return [self.make(member.type, member.name) for member in kind.fields]
             case inspect.TupleType():
-                return [self.make(it, field) for it in kind.item_types]
+                return [self.make(item_type, field) for item_type in kind.item_types]
             case inspect.ListType() | inspect.VarTupleType() | inspect.FrozenSetType():
                 count = kind.min_length or random.choice((0, 1, 1, 1, 3))
                 return [self.make(kind.item_type, field) for _ in range(count)]
@@ -87,11 +89,14 @@ class Inventor:
 
     def _struct(self, kind):
         if kind.array_like:
-            return [kind.tag] * bool(kind.tag) + [self.make(it.type, it.name) for it in kind.fields]
+            tag = [kind.tag] if kind.tag else []
+            return tag + [self.make(member.type, member.name) for member in kind.fields]
         share = min(0.5, 3 / (len(kind.fields) + 1))
-        chosen = (it for it in kind.fields if it.required or self.random.random() < share)
+        chosen = (
+            member for member in kind.fields if member.required or self.random.random() < share
+        )
         tag = {kind.tag_field: kind.tag} if kind.tag else {}
-        return tag | {it.name: self.make(it.type, it.name) for it in chosen}
+        return tag | {member.name: self.make(member.type, member.name) for member in chosen}
 
     def _text(self, texts):
         spoil = self.random.random() < 0.3

@@ -40,25 +40,35 @@ NODES_FILES = ["# rack\nc[08-10]a np=16 ib big\ng1 np = 8 gpus=2 mom_service_por
 DUMPS = ["create node n1\nset node n1 note = it's #4, bad; see  this\nset server extra_resc = a\n"]
 MOM_CONFIGS = ["$pbsserver h\n$usecp *:/home /home\n$node_check_interval 2,jobstart\n$tmpdir /s\n"]
 POLICY_LINES = [
-    *("FSPOLICY DEDICATEDPS", "FSDEPTH 7", "FSDECAY 0.8", "FSINTERVAL 24:00:00", "FSWEIGHT 10"),
-    *(
-        "FSUSERWEIGHT 2",
-        "QUEUETIMEWEIGHT 1",
-        "XFACTORWEIGHT 1.5",
-        "XFMINWCLIMIT 1:00",
-        "PROCWEIGHT 3",
-    ),
-    *("SRNAME[1] old", "SRHOSTLIST[1] n[[:digit:]] n2", "SRDAYS[1] MON TUE"),
-    *("BACKFILLPOLICY BESTFIT", "RESERVATIONDEPTH 3", "DEFERTIME 1:00:00", "DEFERCOUNT 2"),
-    *("NODEALLOCATIONPOLICY PRIORITY", "NODECFG[DEFAULT] PRIORITYF='-2 * LOAD + CPROCS'"),
+    "FSPOLICY DEDICATEDPS",
+    "FSDEPTH 7",
+    "FSDECAY 0.8",
+    "FSINTERVAL 24:00:00",
+    "FSWEIGHT 10",
+    "FSUSERWEIGHT 2",
+    "QUEUETIMEWEIGHT 1",
+    "XFACTORWEIGHT 1.5",
+    "XFMINWCLIMIT 1:00",
+    "PROCWEIGHT 3",
+    "SRNAME[1] old",
+    "SRHOSTLIST[1] n[[:digit:]] n2",
+    "SRDAYS[1] MON TUE",
+    "BACKFILLPOLICY BESTFIT",
+    "RESERVATIONDEPTH 3",
+    "DEFERTIME 1:00:00",
+    "DEFERCOUNT 2",
+    "NODEALLOCATIONPOLICY PRIORITY",
+    "NODECFG[DEFAULT] PRIORITYF='-2 * LOAD + CPROCS'",
     "USERCFG[DEFAULT] FSTARGET=10+ MAXJOB=2,4 MAXPROC=8 MAXPS=1000 MAXMEM=4096 PRIORITY=5",
     "CLASSCFG[batch] QDEF=high MAXIJOB=9 JOBFLAGS=PREEMPTEE",
     "QOSCFG[high] QFLAGS=PREEMPTOR:IGNMAXJOB QTTARGET=1:00:00 XFTARGET=2",
-    *("NODECFG[GLOBAL] GRES=matlab:4", "NODECFG[n1] MAXJOB=2 MAXLOAD=3.5", "PREEMPTPOLICY SUSPEND"),
+    "NODECFG[GLOBAL] GRES=matlab:4",
+    "NODECFG[n1] MAXJOB=2 MAXLOAD=3.5",
+    "PREEMPTPOLICY SUSPEND",
     "SRCFG[day] PERIOD=DAY DAYS=MON,TUE STARTTIME=8:00:00 ENDTIME=17:00:00 TASKCOUNT=1 DEPTH=2",
     "SRCFG[own] PERIOD=INFINITY HOSTLIST=n[12] USERLIST=ann,ben RESOURCES=PROCS:1 MAXTIME=30:00",
 ]
-POLICIES = ["\n".join(POLICY_LINES[it::4]) for it in range(4)]
+POLICIES = ["\n".join(POLICY_LINES[first::4]) for first in range(4)]
 SWF = ["; MaxProcs: 8\n1 0 5 60 2 -1 -1 2 100 -1 1 3 1 1 1 -1 -1 -1\n2 9 0 9 1 -1 -1 1 -1 -1 1 4 1"]
 ACCOUNTING = [
     "01/02/2026 03:04:05;E;7[2].head;user=a group=b queue=q ctime=1 qtime=1 start=50 end=90"

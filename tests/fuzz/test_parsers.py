@@ -52,23 +52,26 @@ def read_site_file(text):
 
 PARSERS = {
     "script": (read_script, samples.SCRIPTS),
-    "id": (lambda it: ids.parse_id(ids.split_range(it)[0], "head"), samples.JOB_IDS[:5]),
+    "id": (lambda text: ids.parse_id(ids.split_range(text)[0], "head"), samples.JOB_IDS[:5]),
     "array": (array_spec.parse_array, samples.ARRAYS[:3]),
-    "depend": (lambda it: depend.parse_depend(it, "head"), samples.DEPENDS),
+    "depend": (lambda text: depend.parse_depend(text, "head"), samples.DEPENDS),
     "checkpoint": (checkpoint_spec.parse_options, samples.CHECKPOINTS),
     "extension": (moab_extensions.extension_resources, samples.EXTENSIONS),
-    **{it: (partial(read_resource, it), texts) for it, texts in samples.RESOURCES.items()},
+    **{name: (partial(read_resource, name), texts) for name, texts in samples.RESOURCES.items()},
     "qmgr": (
-        lambda it: [qmgr_parser.parse_command(x) for _, x in qmgr_parser.split_commands(it)],
+        lambda text: [qmgr_parser.parse_command(x) for _, x in qmgr_parser.split_commands(text)],
         samples.QMGR,
     ),
     "dump": (read_site_file, samples.DUMPS),
     "nodes file": (read_site_file, samples.NODES_FILES),
     "mom's config": (read_site_file, samples.MOM_CONFIGS),
-    "torque.cfg": (lambda it: parse_site_config(it.encode()), ["SUBMITFILTER /bin/f\n# x\n"]),
-    "maui.cfg": (lambda it: validate.load(it, "maui.cfg", Inventory()), samples.POLICIES),
-    "swf": (lambda it: workload_logs.read_swf(it.splitlines()), samples.SWF),
-    "accounting": (lambda it: workload_logs.read_accounting(it.splitlines()), samples.ACCOUNTING),
+    "torque.cfg": (lambda text: parse_site_config(text.encode()), ["SUBMITFILTER /bin/f\n# x\n"]),
+    "maui.cfg": (lambda text: validate.load(text, "maui.cfg", Inventory()), samples.POLICIES),
+    "swf": (lambda text: workload_logs.read_swf(text.splitlines()), samples.SWF),
+    "accounting": (
+        lambda text: workload_logs.read_accounting(text.splitlines()),
+        samples.ACCOUNTING,
+    ),
     "address": (addresses.parse_address, ["head:15001", "[::1]:9", ":0"]),
     "token": (addresses.parse_token, [addresses.JoinToken(["a:1"], bytes(32), bytes(20)).text()]),
 }
@@ -93,7 +96,7 @@ def test_garbled_text_is_read_or_refused(name):
         check(parse, garbled_text(random, texts))
 
 
-@pytest.mark.parametrize("name", [it for it in PARSERS if it not in ("swf", "accounting")])
+@pytest.mark.parametrize("name", [name for name in PARSERS if name not in ("swf", "accounting")])
 def test_oversized_text_is_read_or_refused(name):
     """At this size, a parser whose work grows with the square would run into the tests' timeout."""
     (parse, texts), random = PARSERS[name], random_for(name)
@@ -104,7 +107,9 @@ def test_oversized_text_is_read_or_refused(name):
 
 def test_garbled_binary_formats_are_read_or_refused(tmp_path):
     random, record = random_for("binary"), ["ended", [0, "note", -4, {b"k": 1.5}, None, True]]
-    cookie = b"\1\0" + b"".join(len(it).to_bytes(2) + it for it in (b"h", b"0", b"MIT", bytes(16)))
+    cookie = b"\1\0" + b"".join(
+        len(field).to_bytes(2) + field for field in (b"h", b"0", b"MIT", bytes(16))
+    )
     for _ in range(int(1000 * SCALE)):
         check(unpack, garbled_bytes(random, pack(record)))
         assert len(list(xauthority.entries(garbled_bytes(random, cookie * 2)))) < 2000

@@ -24,12 +24,12 @@ LEFT_OUT = (
     requests.WaitForRunChange,
     requests.FollowEvents,
 )
-KINDS = [it for it in get_args(requests.Change | requests.Query) if it not in LEFT_OUT]
+KINDS = [kind for kind in get_args(requests.Change | requests.Query) if kind not in LEFT_OUT]
 KINDS += [requests.Submit] * 8 + [requests.Manage, requests.Configure, requests.ListJobs] * 3
-REQUESTS = [inspect.type_info(it) for it in KINDS]
+REQUESTS = [inspect.type_info(kind) for kind in KINDS]
 NEWS = [
-    inspect.type_info(it)
-    for it in (
+    inspect.type_info(kind)
+    for kind in (
         *get_args(node_messages.FromNode),
         node_messages.Delivered,
         *[node_messages.Update] * 4,
@@ -49,7 +49,7 @@ class Peer:
         """None if the server has hung up."""
         with suppress(ConnectionError):
             if data := self.socket.recv(1 << 20, flags):
-                return [msgpack.decode(it) for it in self._reader.feed(data)]
+                return [msgpack.decode(payload) for payload in self._reader.feed(data)]
         return None
 
     def ask(self, request):
@@ -121,7 +121,10 @@ def test_any_request_is_answered_and_any_news_is_borne(server, round_):
         if (orders := node.orders()) is None:
             nodes.pop(name).close()
             continue
-        inventor.runs = [*inventor.runs[-5:], *(it[2] for it in orders if it[0] == "start")]
+        inventor.runs = [
+            *inventor.runs[-5:],
+            *(order[2] for order in orders if order[0] == "start"),
+        ]
         if round_ % 2:
             with suppress(ConnectionError):
                 node.send(inventor.make(random.choice(NEWS)))

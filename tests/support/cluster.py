@@ -113,7 +113,7 @@ class Cluster(ClusterOwner):
             ours = ("pbs_server", "pbs_mom", "pbs_forkserver", "pbs_nursery", "pbs_shepherd")
             with suppress(psutil.Error):
                 return [
-                    *(it for it in self.processes() if it.name() not in ours),
+                    *(process for process in self.processes() if process.name() not in ours),
                     *self.home.glob("checkpoint/*"),
                     *self.home.glob("mom_priv/journal/*-*"),
                     *self.home.glob("undelivered/*"),

@@ -1,4 +1,4 @@
-"""One user's flood: `python crowd.py COUNT` keeps so many connections asking until its input ends.
+"""Many clients of one user: `python crowd.py COUNT` keeps that many asking until its input ends.
 
 They submit, list and wait, and a tenth never read. It says when all have begun, and at last how
 many answers came and the longest wait. It fails if one is neither answered nor told to retry.

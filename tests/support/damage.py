@@ -29,12 +29,12 @@ def start_jobs(user):
     return [user.start_gated("-r", "n", before=before, then="exit 7") for _ in DAMAGES]
 
 
-def damage_journals(home, jobs, *, remove_folder):
+def damage_journals(home, jobs, *, remove_directory):
     folder = home / "mom_priv/journal"
     for (job_id, _), damage in zip(jobs, DAMAGES.values(), strict=True):
         (path,) = folder.glob(f"*-{number_of(job_id)}-1.*")
         damage(path)
-    if remove_folder:
+    if remove_directory:
         shutil.rmtree(folder)
 
 
@@ -45,7 +45,7 @@ def processes_of(jobs):
 
 
 def kill_shepherds(find_processes):
-    """The nursery dies first, because it would kill their jobs."""
+    """The fork server dies first, because it would kill their jobs."""
     for name in ("pbs_forkserver", "pbs_shepherd"):
         kill_all(lambda name=name: find_processes(name))
 

@@ -8,8 +8,8 @@ from tests.support.shell import wait_until
 def findings(shell):
     result = shell.run("torsion", "doctor", "--json")
     found = json.loads(result.stdout)
-    assert result.returncode == any(it["serious"] for it in found)
-    assert all(it["cause"] and it["remedy"] for it in found)
+    assert result.returncode == any(finding["serious"] for finding in found)
+    assert all(finding["cause"] and finding["remedy"] for finding in found)
     return found
 
 
@@ -18,7 +18,11 @@ def await_finding(shell, subject, cause, remedy="", *, serious=True):
 
     def matching():
         seen[:] = findings(shell)
-        return [it for it in seen if subject in it["subject"] and cause in it["cause"]]
+        return [
+            finding
+            for finding in seen
+            if subject in finding["subject"] and cause in finding["cause"]
+        ]
 
     try:
         first, *_ = wait_until(matching)
@@ -28,4 +32,6 @@ def await_finding(shell, subject, cause, remedy="", *, serious=True):
 
 
 def await_health(shell):
-    wait_until(lambda: not any(it["serious"] for it in findings(shell)), "the problems to go")
+    wait_until(
+        lambda: not any(finding["serious"] for finding in findings(shell)), "the problems to go"
+    )

@@ -1,7 +1,7 @@
-"""Emulated nodes: `python fleet.py TOKEN FOLDER COUNT SLOTS`. It says when all have joined.
+"""Emulated nodes: `python fleet.py TOKEN DIRECTORY COUNT SLOTS`. It says when all have joined.
 
 Each has pbs_mom's own rules, certificate and way to the server, but starts no process. A job runs
-for the seconds that its script's first line gives. Each beginning is a line in FOLDER/begun.
+for the seconds that its script's first line gives. Each beginning is a line in DIRECTORY/begun.
 """
 
 import asyncio
@@ -111,7 +111,7 @@ class Node:
         )
 
 
-async def enrol(token, folder, name, slots, turns):
+async def join(token, folder, name, slots, turns):
     home, key = StateDirectory(f"{folder}/{name}"), certificates.new_key()
     os.makedirs(home.mom_priv)
     async with turns:
@@ -125,8 +125,8 @@ async def enrol(token, folder, name, slots, turns):
 
 
 async def main(token, folder, count, slots):
-    turns, names = asyncio.Semaphore(50), (f"e{it:04}" for it in range(count))
-    homes = await asyncio.gather(*(enrol(token, folder, it, slots, turns) for it in names))
+    turns, names = asyncio.Semaphore(50), (f"e{number:04}" for number in range(count))
+    homes = await asyncio.gather(*(join(token, folder, name, slots, turns) for name in names))
     begun = os.open(f"{folder}/begun", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     nodes = [Node(home, name, slots, begun) for home, name in homes]
     async with asyncio.TaskGroup() as tasks:

@@ -89,16 +89,18 @@ class Host:
         self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
         self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/net")
         self.home = self.path(SYSTEM_HOME)
-        self.root, self.alice, self.bob, self.olga = (Login(self, it) for it in ("root", *USERS))
+        self.root, self.alice, self.bob, self.olga = (
+            Login(self, user) for user in ("root", *USERS)
+        )
         network.plug_in(f"port{len(network.hosts)}", self._holder.pid)
         self.ip(f"link set lo up\nlink set eth0 up\naddress add {self.address}/24 dev eth0")
 
     def _make_files(self, users):
         files = {
             "passwd": ["root:x:0:0::/root:/bin/bash"]
-            + [f"{it}:x:{uid}:{uid}::/home/{it}:/bin/bash" for it, uid in users.items()],
+            + [f"{user}:x:{uid}:{uid}::/home/{user}:/bin/bash" for user, uid in users.items()],
             "group": ["root:x:0:", f"lab:x:{LAB_GROUP}:alice"]
-            + [f"{it}:x:{uid}:" for it, uid in users.items()],
+            + [f"{user}:x:{uid}:" for user, uid in users.items()],
             "hosts": ["127.0.0.1 localhost", f"{self.address} {self.name}"],
             "nsswitch.conf": ["passwd: files", "group: files", "hosts: files"],
             "profile": ["PATH=/usr/bin:/bin"],
@@ -131,7 +133,9 @@ class Host:
     def cut_off(self, ports=PORT):
         """From the server's port, silently and in both directions."""
         drop = f"tcp dport {ports} drop; tcp sport {ports} drop"
-        chains = (f"chain {it} {{ type filter hook {it} priority 0; {drop}; }}" for it in _HOOKS)
+        chains = (
+            f"chain {hook} {{ type filter hook {hook} priority 0; {drop}; }}" for hook in _HOOKS
+        )
         rules = "\n".join(("table inet cut {", *chains, "}"))
         run(*self.enter, "nft", "-f", "-", input=rules.encode())
 

@@ -17,7 +17,7 @@ steps = [
     (RETURN, 0, 0, FAIL),
     (RETURN, 0, 0, ALLOW),
 ]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *it) for it in steps))
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
 prctl, program = ctypes.CDLL(None).prctl, struct.pack("HP", len(steps), ctypes.addressof(code))
 if prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or prctl(SET_SECCOMP, FILTER, program, 0, 0):
     sys.exit("no seccomp")

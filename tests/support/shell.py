@@ -52,7 +52,7 @@ def is_stopped(process):
     """A shell in vfork sleeps, and cannot stop, while its child is stopped short of its exec."""
     if (status := process.status()) == psutil.STATUS_DISK_SLEEP:
         with suppress(psutil.NoSuchProcess):
-            return {it.status() for it in process.children()} == {psutil.STATUS_STOPPED}
+            return {child.status() for child in process.children()} == {psutil.STATUS_STOPPED}
     return status == psutil.STATUS_STOPPED
 
 
@@ -193,7 +193,9 @@ def remove_cgroups(prefix):
     def all_gone():
         """Hosts of other tests may have the same name, and live shepherds."""
         cgroups.tidy(layout)
-        names = [it.name for folder in layout.folders() for it in Path(folder).glob(f"{prefix}-*")]
+        names = [
+            group.name for folder in layout.folders() for group in Path(folder).glob(f"{prefix}-*")
+        ]
         return all(processes.find(*map(int, name.split("-")[2:])) for name in names)
 
     wait_until(all_gone, "the cgroups to go")

@@ -18,4 +18,4 @@ def wait_until(condition):
 def play(*scenarios):
     """Calls the one that the command line names, and prints its result as JSON."""
     name, *arguments = sys.argv[1:]
-    print(json.dumps({it.__name__: it for it in scenarios}[name](*arguments)))
+    print(json.dumps({scenario.__name__: scenario for scenario in scenarios}[name](*arguments)))

@@ -73,8 +73,12 @@ def cancel():
         cluster.scale(jobs=3)
         client.wait_for_workers(2, PATIENCE_S)
         running = job_ids(client)
-        markers = {it: Path(f"busy-{n}").absolute() for n, it in enumerate(client.nthreads())}
-        futures = [client.submit(stay_busy, path, workers=[it]) for it, path in markers.items()]
+        markers = {
+            worker: Path(f"busy-{n}").absolute() for n, worker in enumerate(client.nthreads())
+        }
+        futures = [
+            client.submit(stay_busy, path, workers=[worker]) for worker, path in markers.items()
+        ]
         wait_until(lambda: all(path.exists() for path in markers.values()))
         cluster.scale(jobs=0)
         wait_until(lambda: not client.nthreads() and not cluster.workers)

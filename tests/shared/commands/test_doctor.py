@@ -16,7 +16,7 @@ from tests.support.shell import wait_until
 
 def test_a_node_that_cannot_reach_the_server_says_why_on_both_sides(network, node, alice):
     admin = network.admin
-    assert not [it for it in findings(admin) + findings(node.alice) if it["serious"]]
+    assert not [finding for finding in findings(admin) + findings(node.alice) if finding["serious"]]
     network.set("node_check_rate = 3")
     running, _ = alice.start_gated()
     node.cut_off()
@@ -98,8 +98,8 @@ def test_a_node_without_room_cgroups_or_a_working_criu(network, alice):
     await_finding(admin, "n1", "is full", "returns by itself")
     assert "is full" in alice.ok("torsion", "why", job_id)
     network.head.kill("pbs_server")
-    causes = " ".join(it["cause"] for it in findings(node.root))
-    assert all(it in causes for it in ("has only 0 MB free", "withdrawn", "polling", "too old"))
+    causes = " ".join(finding["cause"] for finding in findings(node.root))
+    assert all(text in causes for text in ("has only 0 MB free", "withdrawn", "polling", "too old"))
 
 
 def test_a_deferred_job_is_traced_to_the_prologue_on_its_nodes(network, nodes, alice):
@@ -117,4 +117,4 @@ def test_a_node_that_was_defined_with_its_domain_and_joined_without(network, nod
     await_finding(admin, "n1.example.org", "not joined", "torsion join TOKEN --name n1.example.org")
     await_finding(admin, "n1", "defined as n1.example.org", "delete node n1'", serious=False)
     admin.qmgr("delete node n1.example.org")
-    assert not [it for it in findings(admin) if "example.org" in it["cause"]]
+    assert not [finding for finding in findings(admin) if "example.org" in finding["cause"]]

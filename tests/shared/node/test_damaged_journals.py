@@ -18,22 +18,22 @@ def test_jobs_go_on_or_are_lost_but_never_run_twice(network, alice, has_cgroups)
     processes = damage.processes_of(jobs)
 
     node.kill()
-    damage.damage_journals(node.home, jobs, remove_folder=True)
+    damage.damage_journals(node.home, jobs, remove_directory=True)
     node.root.up()
     assert alice.states() == "RRRR"
 
     node.kill()
-    for deputy in node.processes("pbs_deputy"):
-        deputy.suspend()  # It would end its job as soon as its shepherd is gone.
+    for executor in node.processes("pbs_deputy"):
+        executor.suspend()  # It would end its job as soon as its shepherd is gone.
     damage.kill_shepherds(node.processes)
-    damage.damage_journals(node.home, jobs, remove_folder=False)
+    damage.damage_journals(node.home, jobs, remove_directory=False)
     node.root.up()
     damage.check_ended_once(alice, network.admin, jobs, processes, "-4")
 
 
-def test_a_node_puts_back_its_folders_for_its_users(node, alice):
+def test_a_node_puts_back_its_directories_for_its_users(node, alice):
     job, _ = alice.start_gated("-o", "kept", before="echo before", then="echo after")
-    alice.output_of("true")  # Its deputy stays for a moment.
+    alice.output_of("true")  # Its executor stays for a moment.
     names = ("aux", "undelivered", "bin", "mom_priv/jobs", "mom_priv/pam.d")
     for name in names:
         shutil.rmtree(node.home / name)

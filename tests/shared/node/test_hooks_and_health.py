@@ -148,7 +148,9 @@ def memory_pressure(network, node):
 @pytest.mark.parametrize(
     "fault", [failing_check, full_disk, read_only_disk, hung_mount, memory_pressure]
 )
-def test_an_unwell_node_withdraws_with_a_reason_and_returns_unaided(network, nodes, alice, fault):
+def test_an_unhealthy_node_withdraws_with_a_reason_and_returns_unaided(
+    network, nodes, alice, fault
+):
     network.set("node_check_interval = 1")
     running, shell = alice.start_gated("-l", "nodes=n1", then="exit 7")
     with fault(network, nodes[0]) as reason:

@@ -65,7 +65,7 @@ def test_signals_niceness_and_walltime_reach_every_node(nodes, alice):
     for node in nodes:
         assert "walltime_limit=00:10:00" in node.root.ok("momctl", "-d3")
     alice.ok("qalter", "-l", "walltime=300", job)
-    wait_until(lambda: all("limit=00:05:00" in it.root.ok("momctl", "-d3") for it in nodes))
+    wait_until(lambda: all("limit=00:05:00" in host.root.ok("momctl", "-d3") for host in nodes))
     alice.ok("qalter", "-l", "walltime=1", job)
     assert alice.wait_for(job)["exit_status"] == "-11"
     assert sorted(told.read_text().splitlines()) == ["0 19", "1 19"]
@@ -77,8 +77,8 @@ def test_a_run_whose_go_cannot_be_journalled_never_began(nodes, alice):
     job = alice.qsub("echo ran >> count", "-l", "nodes=n1+n2", "-r", "n")
     (journal,) = wait_until(lambda: list(first.home.glob("mom_priv/journal/*-0-1.*")))
     wait_until(lambda: b"prepared" in journal.read_bytes())
-    (deputy,) = first.processes("pbs_deputy")
-    shepherd = deputy.parent()
+    (executor,) = first.processes("pbs_deputy")
+    shepherd = executor.parent()
     shepherd.rlimit(psutil.RLIMIT_FSIZE, (journal.stat().st_size, psutil.RLIM_INFINITY))
     sister.path("/tmp/gate").touch()
     wait_until(lambda: "cannot write its journal" in alice.ok("tracejob", job))

@@ -116,7 +116,7 @@ def test_an_account_that_is_closed_on_the_server_alone_runs_nothing(network, nod
 
 @pytest.mark.parametrize("how", ["expired", "removed"])
 def test_an_account_that_is_closed_on_the_node_alone_runs_nothing_there(network, alice, how):
-    """The next job would have had the deputy of the one that runs while the account closes."""
+    """The next job would have had the executor of the one that runs while the account closes."""
     node = network.add_node("n1", slots=1, shared_homes=False)
     network.set("login_shell = never")
     token = alice.ok("torsion", "api-token").strip()

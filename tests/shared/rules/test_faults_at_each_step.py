@@ -22,9 +22,10 @@ class Scene:
         self.victim, (strike, self._mend) = nodes[rank], FAULTS[fault]
         held = {"while it prepares": (rank, "prologue"), "once it is ready": (1 - rank, "prologue")}
         held_rank, role = (held | {"as it ends": (rank, "epilogue")}).get(step, (0, "nothing"))
-        holder, hook = nodes[held_rank], role + ".parallel" * held_rank
-        holder.script(hook, HOOK)
-        holder.path(f"/tmp/hold-{hook}").touch()
+        held_host = nodes[held_rank]
+        hook = f"{role}.parallel" if held_rank else role
+        held_host.script(hook, HOOK)
+        held_host.path(f"/tmp/hold-{hook}").touch()
         if step == "before the order":
             # A daemon that is killed is missed at once, so the order must already be on its way.
             self.victim.freeze()
@@ -34,13 +35,13 @@ class Scene:
         if step == "while it runs":
             wait_until((self.alice.work / "running").exists)
         elif step != "before the order":
-            wait_until(holder.path(f"/tmp/in-{hook}").exists)
+            wait_until(held_host.path(f"/tmp/in-{hook}").exists)
         if step == "once it is ready":
-            wait_until(lambda: f"waits for {holder.name} to be" in self.comment())
+            wait_until(lambda: f"waits for {held_host.name} to be" in self.comment())
         strike(self.victim)
         if (step, fault) == ("before the order", "cut off"):
             self.victim.thaw()
-        holder.path(f"/tmp/hold-{hook}").unlink()
+        held_host.path(f"/tmp/hold-{hook}").unlink()
 
     def comment(self):
         return self.alice.job(self.job).get("comment", "")

@@ -57,7 +57,7 @@ def test_silence_requeues_only_jobs_that_said_r_y_until_the_node_is_declared_dea
 ):
     network.set("node_check_rate = 3, node_lost_timeout = 4")
     (eager, old), (default, _), (once, _) = (
-        alice.start_gated(*it) for it in (["-ry"], [], ["-rn"])
+        alice.start_gated(*words) for words in (["-ry"], [], ["-rn"])
     )
     assert "still answering" in network.admin.run("qmgr", "-c", "set node n1 state = dead").stderr
     node.cut_off()
@@ -80,7 +80,8 @@ def test_silence_requeues_only_jobs_that_said_r_y_until_the_node_is_declared_dea
 def test_an_outage_of_the_whole_network_restarts_no_job(network, nodes, alice):
     network.set("node_check_rate = 3, node_lost_timeout = 4")
     jobs = [
-        alice.start_gated("-ry", "-l", f"nodes={it}", then="exit 7")[0] for it in ("n1", "n2+n1")
+        alice.start_gated("-ry", "-l", f"nodes={name}", then="exit 7")[0]
+        for name in ("n1", "n2+n1")
     ]
     network.head.cut_off()
 

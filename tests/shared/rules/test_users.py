@@ -44,7 +44,13 @@ def test_a_job_has_its_owners_ids_groups_home_and_limits(network, node, alice):
     script = """id -u; id -G; pwd; echo $HOME $USER; ulimit -n; ulimit -Hu; umask
         grep CapEff /proc/self/status"""
     assert alice.output_of(script).splitlines() == [
-        *("2001", f"2001 {LAB_GROUP}", "/home/alice", "/home/alice alice", "777", "555", "0077"),
+        "2001",
+        f"2001 {LAB_GROUP}",
+        "/home/alice",
+        "/home/alice alice",
+        "777",
+        "555",
+        "0077",
         "CapEff:\t0000000000000000",
     ]
     assert network.bob.output_of("id -G; ulimit -n").split() != ["2002", "777"]
@@ -57,7 +63,7 @@ def test_users_take_turns_on_one_slot_and_each_stays_themselves(network):
     logins = [network.alice, network.bob] * 3
     jobs = [login.qsub("id -un", "-j", "oe") for login in logins]
     network.alice.wait_for(jobs[-1])
-    outputs = [(it.work / f"STDIN.o{number}").read_text() for number, it in enumerate(logins)]
+    outputs = [(login.work / f"STDIN.o{number}").read_text() for number, login in enumerate(logins)]
     assert outputs == ["alice\n", "bob\n"] * 3
 
 
@@ -125,8 +131,8 @@ def test_other_users_see_a_job_but_not_its_script_or_variables(network, node, al
 
 
 def test_an_owner_cannot_be_forged(network, node):
-    posing = {"USER": "alice", "LOGNAME": "alice"}
-    job = node.bob.qsub("id -un", "-v", "USER=alice,PBS_O_HOST=head", env=posing)
+    forged = {"USER": "alice", "LOGNAME": "alice"}
+    job = node.bob.qsub("id -un", "-v", "USER=alice,PBS_O_HOST=head", env=forged)
     assert node.bob.wait_for(job)["Job_Owner"] == "bob@n1"
     assert (node.bob.work / "STDIN.o0").read_text() == "bob\n"
     request = {"type": "submit", "script": b"id", "name": "x", "work_dir": b"/", "user": "alice"}

@@ -26,8 +26,8 @@ def test_no_job_is_lost_or_run_twice_however_the_leader_fails(pair):
                 client.wait(ids[-1])
     with pair.client(pair.standby) as client:
         wait_until(lambda: not next(client.jobs(states=["queued", "running"]), None))
-        assert {(it.id, it.exit_status, it.starts) for it in client.history()} == {
-            (it, 0, 1) for it in ids
+        assert {(job.id, job.exit_status, job.starts) for job in client.history()} == {
+            (job_id, 0, 1) for job_id in ids
         }
     assert (
         sorted(number for number, _ in pair.begun())
@@ -37,8 +37,8 @@ def test_no_job_is_lost_or_run_twice_however_the_leader_fails(pair):
 
     def accounted_ends():
         files = (pair.leader.home / "server_priv/accounting").iterdir()
-        records = (line.split(";") for it in files for line in it.read_text().splitlines())
-        return sorted(it[2] for it in records if it[1] == "E")
+        records = (line.split(";") for path in files for line in path.read_text().splitlines())
+        return sorted(record[2] for record in records if record[1] == "E")
 
     wait_until(lambda: len(accounted_ends()) >= len(ids))
     assert accounted_ends() == sorted(ids)
@@ -48,7 +48,7 @@ def test_real_jobs_and_commands_outlast_the_leader_and_the_database(pair):
     network = pair.network
     node, login = network.add_node("n1"), network.add_login_host("login")
     alice, admin = login.alice, network.admin
-    assert pair.roles() == {"head": "leads", "spare": "stands by"}
+    wait_until(lambda: pair.roles() == {"head": "leads", "spare": "stands by"}, "both roles")
     assert pair.standby.alice.output_of("id -un") == "alice\n"
     assert pair.standby.bob.run("qstop", "batch").returncode == 159
     job_id, _ = alice.start_gated("-r", "n", then="echo over; exit 7")
@@ -74,7 +74,7 @@ def test_real_jobs_and_commands_outlast_the_leader_and_the_database(pair):
     assert (submitting.communicate()[0], waiting.wait()) == ("4.head\n", 7)
     assert alice.job(job_id)["start_count"] == "1"
     assert (alice.work / "STDIN.o1").read_text() == "over\n"
-    assert not any("hush" in it.log("server") for it in (pair.leader, pair.standby))
+    assert not any("hush" in host.log("server") for host in (pair.leader, pair.standby))
 
     other = network.add_host("other")
     for token, words in (

@@ -49,7 +49,9 @@ def restart(host, daemon, *, later):
 
 def await_protocol(node, version):
     def connections():
-        return [it for it in node.log().splitlines() if "the server" in it or "started" in it]
+        return [
+            line for line in node.log().splitlines() if "the server" in line or "started" in line
+        ]
 
     wait_until(lambda: connections()[-1].endswith(f"in protocol {version}"), f"protocol {version}")
 
@@ -100,7 +102,7 @@ def test_a_node_with_no_protocol_in_common_is_told_so_and_keeps_its_jobs(network
     assert alice.wait_for(job_id)["exit_status"] == "0"
 
 
-@pytest.fixture(params=HOMES, ids=lambda it: it.name)
+@pytest.fixture(params=HOMES, ids=lambda archive: archive.name)
 def stored(request, namespaces, tmp_path):
     network = Network(tmp_path)
     try:
@@ -127,7 +129,7 @@ def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
     alice.ok("qrls", "2", "3", "5")
     await_growth(Logs(alice, "5"))
     alice.open_gate()
-    assert [alice.wait_for(it)["exit_status"] for it in "2345"] == ["0"] * 4
+    assert [alice.wait_for(job_id)["exit_status"] for job_id in "2345"] == ["0"] * 4
     assert (alice.work / "held.o2").read_text() == "grüß dich\n"
     assert len(list(alice.work.glob("array.o3-*"))) == 5
     assert_counts_up(alice.work / "counted")

@@ -16,9 +16,9 @@ from tests.support.checkpoints import (
 )
 from tests.support.shell import wait_until
 
-FOLDER = "/home/alice"
-IN_SHARED_FOLDER = ("-o", f"{FOLDER}/out", "-j", "oe", "-d", FOLDER)
-SHARED_COUNTER = COUNTER.replace('"$PBS_O_WORKDIR"', FOLDER)
+DIRECTORY = "/home/alice"
+IN_SHARED_DIRECTORY = ("-o", f"{DIRECTORY}/out", "-j", "oe", "-d", DIRECTORY)
+SHARED_COUNTER = COUNTER.replace('"$PBS_O_WORKDIR"', DIRECTORY)
 SAVING_RANKS = r"""
 #include <mpi.h>
 #include <signal.h>
@@ -51,11 +51,11 @@ def node_of(shell, job_id):
     return shell.job(job_id)["exec_host"].split("/")[0]
 
 
-def test_an_image_moves_only_if_its_folder_is_shared_and_outlives_its_node(network):
+def test_an_image_moves_only_if_its_directory_is_shared_and_outlives_its_node(network):
     nodes = {name: add_criu_node(network, name) for name in ("n1", "n2")}
     admin, output = network.admin, network.alice.work / "out"
-    for options, moves in (("enabled", False), ("dir=/tmp", False), (f"dir={FOLDER}", True)):
-        job_id = admin.qsub(SHARED_COUNTER, "-c", options, "-r", "y", *IN_SHARED_FOLDER)
+    for options, moves in (("enabled", False), ("dir=/tmp", False), (f"dir={DIRECTORY}", True)):
+        job_id = admin.qsub(SHARED_COUNTER, "-c", options, "-r", "y", *IN_SHARED_DIRECTORY)
         await_growth(Logs(admin, job_id))
         first = node_of(admin, job_id)
         admin.ok("qhold", job_id)
@@ -101,7 +101,7 @@ def test_a_full_disk_keeps_the_job_running_and_its_last_image(network, small):
     node.root.ok("mkdir", "/tmp/images", "/tmp/scratch")
     node.root.ok("mount", "-t", "tmpfs", "-o", "size=64m", "small", small)
     admin.qmgr("set node n1 tmpdir = /tmp/scratch")
-    job_id = admin.qsub(SHARED_COUNTER, "-c", "dir=/tmp/images", *IN_SHARED_FOLDER)
+    job_id = admin.qsub(SHARED_COUNTER, "-c", "dir=/tmp/images", *IN_SHARED_DIRECTORY)
     await_growth(Logs(admin, job_id))
     admin.ok("qchkpt", job_id)
     kept = admin.job(job_id)["checkpoint_name"]

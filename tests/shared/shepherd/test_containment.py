@@ -96,7 +96,8 @@ def test_jobs_die_before_daemons(node, alice):
     _, shell = alice.start_gated()
     shepherd = shell.parent().parent()
     scores = [
-        Path(f"/proc/{it.pid}/oom_score_adj").read_text() for it in (shell, shepherd, node.daemon())
+        Path(f"/proc/{process.pid}/oom_score_adj").read_text()
+        for process in (shell, shepherd, node.daemon())
     ]
     assert int(scores[0]) > max(map(int, scores[1:]))
 
@@ -105,7 +106,7 @@ def test_the_shepherd_is_outside_the_jobs_uid_and_cgroup(node, alice):
     _, shell = alice.start_gated()
     shepherd = shell.parent().parent()
     assert (shepherd.name(), tuple(shepherd.uids())) == ("pbs_shepherd", (0, 0, 0))
-    groups = [Path(f"/proc/{it.pid}/cgroup").read_text() for it in (shell, shepherd)]
+    groups = [Path(f"/proc/{process.pid}/cgroup").read_text() for process in (shell, shepherd)]
     assert groups[0] != groups[1]
 
 
@@ -130,13 +131,15 @@ def test_a_killed_shepherd_leaves_no_process_cgroup_or_tmpdir(node, alice):
     wait_until(lambda: not list(node.path("/tmp").glob("torsion.*")), "TMPDIR to go")
     own = [Path(folder) for folder in cgroups.own_groups().values()]
     pattern = f"torsion-*-{shepherd.pid}-*"
-    wait_until(lambda: not any(list(it.glob(pattern)) for it in own), "the cgroup to go")
+    wait_until(
+        lambda: not any(list(directory.glob(pattern)) for directory in own), "the cgroup to go"
+    )
 
 
 def test_a_user_has_no_process_left_soon_after_their_last_job(node, alice):
     def only_roots_are_left():
         with suppress(psutil.NoSuchProcess):
-            return all(it.uids().real == 0 for it in node.processes())
+            return all(process.uids().real == 0 for process in node.processes())
 
     alice.output_of("setsid sleep 999 &")
     wait_until(only_roots_are_left)

@@ -28,12 +28,12 @@ def test_a_whole_array_is_delivered_and_output_can_go_to_another_host(network, a
     login = network.add_login_host("login1", shared_homes=False)
     words = ("-t", "1-40", "-j", "oe", "-o", "login1:/home/alice/out", "-W", "block=true")
     alice.qsub("echo $PBS_ARRAYID", *words)
-    assert {it.name: it.read_text() for it in login.alice.work.iterdir()} == {
+    assert {path.name: path.read_text() for path in login.alice.work.iterdir()} == {
         f"out-{index}": f"{index}\n" for index in range(1, 41)
     }
 
 
-def test_kept_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_folder(
+def test_kept_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_directory(
     network, node, alice
 ):
     alice.start_gated("-k", "o", "-o", "live", before="echo so far")
@@ -67,7 +67,7 @@ def test_output_waits_for_its_host_and_never_replaces_a_newer_file(network, apar
     network.head.kill("pbs_server")
     network.admin.up()
     login.root.up()
-    wait_until(lambda: not any("comment" in network.alice.job(it) for it in (job, array)))
+    wait_until(lambda: not any("comment" in network.alice.job(job_id) for job_id in (job, array)))
     assert {path.name: path.read_text() for path in login.alice.work.iterdir()} == {
         "STDIN.o0": "precious\n",
         "out-1": "1\n",
@@ -102,7 +102,7 @@ def test_what_was_written_before_a_node_died_is_delivered_when_it_returns(networ
         journal.unlink()
     alice.open_gate()
     node.root.up()
-    assert [alice.wait_for(it)["exit_status"] for it in (lost, again)] == ["-4", "0"]
+    assert [alice.wait_for(job_id)["exit_status"] for job_id in (lost, again)] == ["-4", "0"]
     wait_until(lambda: not os.listdir(node.path("/home/spool/alice")))
     texts = [(alice.work / name).read_text() for name in ("lost", "again.run1", "again")]
     assert texts == ["run 1\n", "run 1\n", "run 2\n"]
@@ -173,13 +173,12 @@ def test_files_and_directories_are_staged_in_and_out(network, apart, alice):
     script = """cd $TMPDIR; cat data/sub/a data/l; stat -c %a ~/tool
         mkdir out; echo 3 > out/c; echo 4 > x.dat; echo 5 > y.dat"""
     words = (
-        *("-W", "stagein=$TMPDIR/data@head:in,tool@head:/home/alice/b c"),
-        *(
-            "-W",
-            "stageout=$TMPDIR/out@head:result.$PBS_JOBID",
-            "-W",
-            "stageout=$TMPDIR/*.dat@head:dats",
-        ),
+        "-W",
+        "stagein=$TMPDIR/data@head:in,tool@head:/home/alice/b c",
+        "-W",
+        "stageout=$TMPDIR/out@head:result.$PBS_JOBID",
+        "-W",
+        "stageout=$TMPDIR/*.dat@head:dats",
     )
     assert alice.output_of(script, *words).split() == ["1", "1", "755"]
     names = ("result.0.head/c", "dats/x.dat", "dats/y.dat")
@@ -224,8 +223,8 @@ def test_staging_a_directory_again_replaces_what_the_last_time_left(apart, alice
         assert [path.read_text() for path in copies] == [f"{text}\n"] * 2
 
 
-def test_a_delivery_that_waits_for_a_free_courier_is_not_given_up(network, alice):
-    """Pipes that nobody reads hold up every courier, for longer than a host may be missing."""
+def test_a_delivery_that_waits_for_a_transfer_server_is_not_given_up(network, alice):
+    """Unread pipes hold up every transfer server, for longer than a host may be missing."""
     network.add_node("n1", slots=18, shared_homes=False)
     alice.ok("mkfifo", *(f"out-{index}" for index in range(18)))
     pipes = [os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in alice.work.iterdir()]

@@ -53,10 +53,15 @@ def test_pbsdsh_reports_failures_in_torques_words(network, nodes, alice):
     commands = ("-n 1 sh -c 'exit 7'", "-n 1 /nosuch", "-n 99 true", "-h n9 true")
     script = "".join(f"pbsdsh {words} 2>&1; echo rc=$?\n" for words in commands)
     assert alice.output_of(script, "-l", "nodes=2").splitlines() == [
-        *("pbsdsh(): task 1 exit status 7", "rc=7"),
-        *("PBS: /nosuch: No such file or directory", "pbsdsh(): task 1 exit status 254", "rc=254"),
-        *("pbsdsh(): only 2 nodes available", "rc=1"),
-        *("pbsdsh(): n9 is not one of the job's nodes", "rc=1"),
+        "pbsdsh(): task 1 exit status 7",
+        "rc=7",
+        "PBS: /nosuch: No such file or directory",
+        "pbsdsh(): task 1 exit status 254",
+        "rc=254",
+        "pbsdsh(): only 2 nodes available",
+        "rc=1",
+        "pbsdsh(): n9 is not one of the job's nodes",
+        "rc=1",
     ]
     assert alice.run("pbsdsh", "true").stderr == "pbsdsh(): not executing under PBS\n"
 
@@ -125,7 +130,7 @@ def test_a_task_loses_no_byte_when_every_daemon_is_killed_or_cut_off(network, no
         wait_until(lambda: (alice.work / "out").stat().st_size > size + 100, "more output")
 
     wait_until((alice.work / "out").exists)
-    for host, daemon in ((network.head, "pbs_server"), *((it, "pbs_mom") for it in nodes)):
+    for host, daemon in ((network.head, "pbs_server"), *((host, "pbs_mom") for host in nodes)):
         await_more_output()
         host.kill(daemon)
         host.root.up()
@@ -138,7 +143,9 @@ def test_a_task_loses_no_byte_when_every_daemon_is_killed_or_cut_off(network, no
     attributes = alice.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("5", "1")
     last = int((alice.work / "last").read_text())
-    assert (alice.work / "out").read_text().split() == [str(it) for it in range(1, last + 1)]
+    assert (alice.work / "out").read_text().split() == [
+        str(number) for number in range(1, last + 1)
+    ]
 
 
 def test_jobs_turn_off_the_tm_launcher_and_may_lock_all_the_memory_allowed(network, node, alice):

@@ -11,14 +11,17 @@ def test_an_operator_suspends_a_job_on_all_its_nodes_and_all_are_warned(network,
     (alice.work / "task").write_text(TASK)
     job = alice.qsub(
         "trap : USR1; pbsdsh -u sh $PWD/task; exit $?",
-        *("-l", "nodes=2:ppn=2,walltime=1:00:00,signal=USR1@30:00", "-o", "out"),
+        "-l",
+        "nodes=2:ppn=2,walltime=1:00:00,signal=USR1@30:00",
+        "-o",
+        "out",
     )
     tasks = [alice.process_in(f"{name}.pid") for name in ("n1", "n2")]
     refused = alice.run("qsig", "-s", "suspend", job)
     assert (refused.returncode, refused.stderr) == (159, f"qsig: Unauthorized Request  {job}\n")
 
     network.admin.ok("qsig", "-s", "suspend", job)
-    assert [it.status() for it in tasks] == ["stopped"] * 2 and alice.states() == "S"
+    assert [task.status() for task in tasks] == ["stopped"] * 2 and alice.states() == "S"
     assert alice.run("qsig", "-s", "resume", job).returncode == 159
     assert alice.output_of("hostname", "-l", "nodes=n2:ppn=4") == "n2\n"
     tasks[1].resume()
@@ -32,7 +35,7 @@ def test_an_operator_suspends_a_job_on_all_its_nodes_and_all_are_warned(network,
     # So that it resumes on other slots of one node.
     alice.qsub("exec sleep 999", "-l", "nodes=n2")
     network.admin.ok("qsig", "-s", "resume", job)
-    assert "stopped" not in [it.status() for it in tasks]
+    assert "stopped" not in [task.status() for task in tasks]
     assert alice.job(job)["exec_host"] == "n1/0-1+n2/1-2"
     alice.ok("qalter", "-l", "walltime=30:01", job)
     warned = alice.work / "warned"

@@ -38,11 +38,11 @@ def test_the_web_process_has_only_the_rights_of_each_token(network, node, alice)
         return int(status), json.loads(text) if text[:1] in ("{", "[") else text
 
     users = {"alice": alice, "bob": network.bob, "admin": network.admin, "node's root": node.root}
-    tokens = {name: it.ok("torsion", "api-token").strip() for name, it in users.items()}
+    tokens = {name: login.ok("torsion", "api-token").strip() for name, login in users.items()}
     serving = node.olga.spawn("torsion", "web", "--no-link")
     assert serving.stdout.readline() == "Serving http://127.0.0.1:8015/\n"
     job = {"script": "id -un; sleep 999"}
-    ids = [ask(it, "POST", "jobs", job) for it in ("alice", "admin")]
+    ids = [ask(user, "POST", "jobs", job) for user in ("alice", "admin")]
     assert ids[0] == (201, {"id": "0.head", "warnings": []}) and ids[1][0] == 403
     wait_until(lambda: ask("alice", "GET", "jobs/0/output") == (200, "alice\n"))
     assert ask("alice", "GET", "jobs/0")[1]["output_spool"].endswith("/alice/0.head.OU")
@@ -56,9 +56,9 @@ def test_the_web_process_has_only_the_rights_of_each_token(network, node, alice)
             assert ask(who, *words.split())[0] == 403, (who, words)
     assert ask("bob", "GET", "jobs/0")[1]["user"] == "alice"
     network.set("query_other_jobs = false")
-    assert [ask("bob", "GET", it)[0] for it in ("jobs/0", "jobs/0/why")] == [403, 403]
+    assert [ask("bob", "GET", route)[0] for route in ("jobs/0", "jobs/0/why")] == [403, 403]
     assert ask("bob", "GET", "jobs?user=alice")[1]["items"] == []
-    assert [it["name"] for it in ask("bob", "GET", "schedule")[1]] == [""]
+    assert [job["name"] for job in ask("bob", "GET", "schedule")[1]] == [""]
     assert (
         "you have no token"
         in network.bob.run("torsion", "api-token", "--revoke", tokens["alice"]).stderr

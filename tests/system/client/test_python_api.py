@@ -50,12 +50,12 @@ def test_a_job_is_submitted_held_released_followed_and_deleted(cluster, client, 
     cluster.up()
     later = client.submit("true", options=["-a", "209901010000"])
     client.hold(later)
-    assert [it.id for it in client.jobs(states=["held"])] == [later]
+    assert [job.id for job in client.jobs(states=["held"])] == [later]
     with pytest.raises(torsion.PbsError, match="Unknown Job Id") as refused:
         client.delete("99", later)
     assert refused.value.code == 153 and client.job(later).state == "complete"
-    seen = list(islice((it for it in events if it.kind != "noted"), 5))
-    assert [it.kind for it in seen] == ["queued", "started", "ended", "queued", "deleted"]
+    seen = list(islice((event for event in events if event.kind != "noted"), 5))
+    assert [event.kind for event in seen] == ["queued", "started", "ended", "queued", "deleted"]
     assert seen[2].exit_status == 3
     assert next(client.events(after=seen[1].sequence, job_id=job_id)) == seen[2]
 
@@ -67,27 +67,32 @@ def test_searches_and_history_step_over_gaps_in_the_numbering(cluster, client):
         ids.append(client.wait(client.submit("true")).id)
     cluster.ok("qmgr", "-c", f"set server next_job_number = {10**12}")
     found, cursor = client.search()
-    assert ([it.id for it in reversed(found)], cursor) == (ids, None)
-    assert [it.id for it in client.history()] == ids
+    assert ([job.id for job in reversed(found)], cursor) == (ids, None)
+    assert [job.id for job in client.history()] == ids
 
 
 def test_thousands_are_submitted_in_one_call_and_found_again(cluster, client):
     def requests():
-        return (JobRequest(f"echo {it}", name=f"Part-{it // 100}", hold=True) for it in range(3000))
+        return (
+            JobRequest(f"echo {number}", name=f"Part-{number // 100}", hold=True)
+            for number in range(3000)
+        )
 
     ids = client.submit_many(requests(), key="sweep")
-    assert ids == [f"{it}.{HOST}" for it in range(3000)] == [it.id for it in client.jobs()]
+    assert (
+        ids == [f"{number}.{HOST}" for number in range(3000)] == [job.id for job in client.jobs()]
+    )
     cluster.kill("pbs_server")
     cluster.up()
     assert client.submit_many(requests(), key="sweep") == ids
     page, cursor = client.search("part-17", limit=60)
     rest, end = client.search("part-17", cursor=cursor)
-    assert ([it.id for it in page + rest], end) == (ids[1799:1699:-1], None)
-    assert [it.id for it in client.search("12", limit=2)[0]] == [ids[12], ids[1299]]
+    assert ([job.id for job in page + rest], end) == (ids[1799:1699:-1], None)
+    assert [job.id for job in client.search("12", limit=2)[0]] == [ids[12], ids[1299]]
     assert client.search(user="batch")[0] == client.search(states=["running"])[0] == []
     assert client.summary().queues[0].held == 3000
     with ThreadPoolExecutor(4) as threads:
-        assert [it.id for it in threads.map(client.job, ids[:200])] == ids[:200]
+        assert [job.id for job in threads.map(client.job, ids[:200])] == ids[:200]
     client.release(ids[1234])
     assert b"".join(client.output(ids[1234], follow=True)) == b"1234\n"
 
@@ -99,10 +104,10 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     ) as refused:
         client.submit_many([JobRequest("true"), *bad, JobRequest("true", array="1-3")])
     first, *errors, array = refused.value.results
-    assert [it.code for it in errors] == [172, 1, 2]
-    assert [it.succeeded for it in client.wait_all([first, array])] == [True, True]
-    assert [it.name for it in client.elements(array, first=2)] == ["STDIN-2", "STDIN-3"]
-    assert [it.id for it in client.search(array.replace("[]", "[2]"))[0]] == [array]
+    assert [error.code for error in errors] == [172, 1, 2]
+    assert [job.succeeded for job in client.wait_all([first, array])] == [True, True]
+    assert [element.name for element in client.elements(array, first=2)] == ["STDIN-2", "STDIN-3"]
+    assert [job.id for job in client.search(array.replace("[]", "[2]"))[0]] == [array]
     with pytest.raises(torsion.PbsError, match="line 2 of the script"):
         client.submit("#!/bin/sh\n#PBS -l walltime=soon")
     odd = (
@@ -112,11 +117,11 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
         "true",
         JobRequest("exit $N", variables={"N": 3}, options=["-p", 5]),
     )
-    *refused, taken = (it.result for it in client.try_to_submit(odd))
-    assert [it.code for it in refused] == [2] * 4 and client.wait(taken).exit_status == 3
+    *refused, taken = (attempt.result for attempt in client.try_to_submit(odd))
+    assert [error.code for error in refused] == [2] * 4 and client.wait(taken).exit_status == 3
     with pytest.warns(torsion.SubmitWarning, match="DOS"):
         client.submit("true\r\n")
-    assert [it.id for it in client.wait_all(first)] == [first]
+    assert [job.id for job in client.wait_all(first)] == [first]
     with pytest.raises(torsion.PbsError, match=r"such as \d+\[7\]"):
         client.read(client.submit("true", array="7-8", hold=True))
     for call in (
@@ -131,7 +136,7 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     program.chmod(0o755)
     cluster.qmgr(f"set server submit_filter = {program}")
     ids = client.submit_many([JobRequest("true")] * 2)
-    assert [client.job(it).account for it in ids] == ["site"] * 2
+    assert [client.job(job_id).account for job_id in ids] == ["site"] * 2
     cluster.ok("torsion", "down")
     with pytest.raises(torsion.Unreachable, match="torsion up"):
         torsion.Client(cluster.home, patience_s=0).nodes()

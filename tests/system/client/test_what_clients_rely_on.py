@@ -48,7 +48,7 @@ def site(common_cluster, tmp_path):
 
 
 def submit_file(cluster, *directives, body="true", name="job.sh", words=(), start=None, **options):
-    lines = [start or "#!/bin/bash", *(f"#PBS {it}" for it in directives), body, ""]
+    lines = [start or "#!/bin/bash", *(f"#PBS {directive}" for directive in directives), body, ""]
     (cluster.work / name).write_text("\n".join(lines))
     return cluster.ok("qsub", *words, name, **options).strip()
 
@@ -76,7 +76,9 @@ def as_json(cluster, *jobs):
 
 
 def core_count(exec_host):
-    spans = [it.split("-") for host in exec_host.split("+") for it in host.split("/")[1].split(",")]
+    spans = [
+        span.split("-") for host in exec_host.split("+") for span in host.split("/")[1].split(",")
+    ]
     return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
 
 
@@ -167,20 +169,20 @@ def test_a_finished_job_leaves_the_listing_but_answers_to_its_id(cluster):
     assert list(as_json(cluster)) == [job]
 
 
-def test_full_listings_keep_their_order_and_no_value_poses_as_a_verdict(site):
-    verdicts = "Job Id: 1.fake", "exit_status = 0", "failed"
-    # At some width, each verdict falls just after the point where a line wraps.
+def test_full_listings_keep_their_order_and_no_value_looks_like_a_result(site):
+    outcomes = "Job Id: 1.fake", "exit_status = 0", "failed"
+    # At some width, each outcome falls just after the point where a line wraps.
     variables = {
-        f"V{kind}_{width:02}": "x" * width + verdict
-        for kind, verdict in enumerate(verdicts)
+        f"V{kind}_{width:02}": "x" * width + outcome
+        for kind, outcome in enumerate(outcomes)
         for width in range(80)
     }
-    variables["LINES"] = "\n".join(("", *verdicts))
+    variables["LINES"] = "\n".join(("", *outcomes))
     job = site.qsub("true", "-h", "-v", ",".join(variables), env=variables)
     wrapped, unwrapped = site.ok("qstat", "-f", job), site.ok("qstat", "-f", "-1", job)
     assert "\n\t" in wrapped and "\n\t" not in unwrapped
     assert stanzas(wrapped) == stanzas(unwrapped)
-    assert not [it for it in wrapped.splitlines()[1:] if it.strip().startswith(verdicts)]
+    assert not [line for line in wrapped.splitlines()[1:] if line.strip().startswith(outcomes)]
     attributes = stanzas(wrapped)[job]
     names = list(attributes)
     assert names[:2] == ["Job_Name", "Job_Owner"]
@@ -323,7 +325,7 @@ def test_an_accounting_record_is_one_line_of_words(site):
 
 
 def test_toil(site):
-    def verdict(number):
+    def outcome(number):
         for line in map(str.strip, site.ok("qstat", "-f", number).splitlines()):
             assert not line.startswith("failed")
             if line.startswith("exit_status"):
@@ -332,16 +334,16 @@ def test_toil(site):
 
     words = "-S", "/bin/sh", "-V", "-N", "toil_job_1", "-v", "OMP_NUM_THREADS=2,STEP=a"
     words += "-l", "mem=195312K,nodes=1:ppn=2"
-    streams = (f"-{it} {site.work}/toil.${{PBS_JOBID}}.{it}.log" for it in "oe")
+    streams = (f"-{stream} {site.work}/toil.${{PBS_JOBID}}.{stream}.log" for stream in "oe")
     body = f"echo $STEP $INHERITED; {gate(site)}; exit 5"
     job = submit_file(site, *streams, body=body, words=words, env={"INHERITED": "b"})
     site.wait_for(job, "R")
     number = job.split(".")[0]
     ((listed, _, _, used, state, _),) = rows(site.ok("qstat", number))
     assert (listed.split(".")[0], state) == (number, "R") and re.fullmatch(r"0|\d+:\d+:\d+", used)
-    assert verdict(number) is None
+    assert outcome(number) is None
     site.open_gate()
-    assert wait_until(lambda: verdict(number)) == 5
+    assert wait_until(lambda: outcome(number)) == 5
     assert (site.work / f"toil.{job}.o.log").read_text() == "a b\n"
 
 
@@ -431,13 +433,15 @@ def test_ipyparallel(site):
         if status == "0":
             assert (site.work / "engines.log-2").read_text().endswith("2 interrupted\n")
         else:
-            assert [it["exit_status"] for it in site.jobs("-t", array).values()] == [status] * 2
+            assert [element["exit_status"] for element in site.jobs("-t", array).values()] == [
+                status
+            ] * 2
         for path in site.work.glob("pid*"):
             path.unlink()
 
 
 def test_snakemakes_torque_profile(site):
-    def verdict(job):
+    def outcome(job):
         result = site.run("qstat", "-f", "-x", job)
         document = ElementTree.fromstring(result.stdout + result.stderr)
         if document.findtext(".//job_state") != "C":
@@ -448,15 +452,17 @@ def test_snakemakes_torque_profile(site):
     parents = [submit_file(site, words=words) for _ in range(2)]
     words += "-W", f"depend=afterok:{':'.join(parents)}"
     child = submit_file(site, words=words, body="exit 1")
-    assert wait_until(lambda: verdict(child)) == "failed"
-    assert list(map(verdict, parents)) == ["success"] * 2
+    assert wait_until(lambda: outcome(child)) == "failed"
+    assert list(map(outcome, parents)) == ["success"] * 2
 
 
 def test_nextflow(site):
     def states(*queue):
         text = site.ok("qstat", "-f", "-1", *queue)
         lines = [
-            it.split()[-1] for it in text.splitlines() if re.match(" *(Job Id:|job_state =)", it)
+            line.split()[-1]
+            for line in text.splitlines()
+            if re.match(" *(Job Id:|job_state =)", line)
         ]
         return dict(zip(lines[::2], lines[1::2], strict=True))
 
@@ -475,9 +481,11 @@ def test_nextflow(site):
 
 def test_galaxy(site):
     def states():
-        (line,) = (it for it in site.ok("qstat", "-x").splitlines() if it.startswith("<Data>"))
+        (line,) = (
+            line for line in site.ok("qstat", "-x").splitlines() if line.startswith("<Data>")
+        )
         jobs = ElementTree.fromstring(line).findall("Job")
-        return {it.findtext("Job_Id"): it.findtext("job_state") for it in jobs}
+        return {job.findtext("Job_Id"): job.findtext("job_state") for job in jobs}
 
     directives = f"-o {site.work}/1.o", f"-e {site.work}/1.e", "-N g1_cat_ada_example_org"
     job = submit_file(site, *directives, body="sleep 600")
@@ -516,7 +524,7 @@ def test_batchtools(site):
     site.ok("qdel", queued)
     site.open_gate()
     wait_until(lambda: not selected("EHRT"))
-    assert [(site.work / f"chunk.log-{it}").read_text() for it in (1, 2)] == ["1\n", "2\n"]
+    assert [(site.work / f"chunk.log-{index}").read_text() for index in (1, 2)] == ["1\n", "2\n"]
 
 
 def test_clustermq(cluster):
@@ -532,7 +540,9 @@ def test_clustermq(cluster):
         wait_until(lambda: cluster.states("-t", job) == "R" * count)  # noqa: B023
         cluster.ok("qdel", job)
         cluster.wait_for(job)
-        assert [it["exit_status"] for it in cluster.jobs("-t", job).values()] == ["271"] * count
+        assert [element["exit_status"] for element in cluster.jobs("-t", job).values()] == [
+            "271"
+        ] * count
     assert not any(cluster.work.iterdir())
 
 
@@ -563,7 +573,10 @@ def test_qtoolkit(site):
             attributes = stanzas(site.ok("qstat", "-f", "-w", *words))[job]
             assert (attributes["job_state"], attributes["queue"]) == (state, "batch")
             assert attributes["Job_Owner"].split("@")[0] == USER
-            assert [attributes[f"Resource_List.{it}"] for it in ("ncpus", "nodect")] == ["2", "1"]
+            assert [attributes[f"Resource_List.{name}"] for name in ("ncpus", "nodect")] == [
+                "2",
+                "1",
+            ]
             assert attributes["Resource_List.walltime"] == "01:00:00"
         site.open_gate()
 
@@ -571,7 +584,7 @@ def test_qtoolkit(site):
 def test_psijs_listing(site):
     job = site.qsub("true", "-h")
     listed = [row[0] for row in rows(site.ok("qstat", "-u", USER))]
-    assert any("." in it and job.startswith(it) for it in listed)
+    assert any("." in shown and job.startswith(shown) for shown in listed)
 
 
 def test_xdmod(site):
@@ -582,9 +595,11 @@ def test_xdmod(site):
         assert re.fullmatch(r"\d{8}", path.name)
         for line in path.read_text().splitlines():
             assert re.fullmatch(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d;[A-Z];[^;.]+\.[^;]+;.*", line)
-    texts = [fields[it] for it in ("user", "group", "account", "queue", "jobname", "Exit_status")]
+    texts = [
+        fields[name] for name in ("user", "group", "account", "queue", "jobname", "Exit_status")
+    ]
     assert texts == [USER, GROUP, "lab", "batch", "model", "4"]
-    times = [int(fields[it]) for it in ("ctime", "qtime", "etime", "start", "end")]
+    times = [int(fields[name]) for name in ("ctime", "qtime", "etime", "start", "end")]
     assert times == sorted(times)
     assert core_count(fields["exec_host"]) == 2
     assert fields["Resource_List.walltime"] == "00:01:00"

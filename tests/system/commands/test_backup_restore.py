@@ -13,7 +13,7 @@ def test_a_restored_backup_reuses_no_id_kills_no_job_and_runs_none_twice(request
     cluster.output_of("true")
     lasting, _ = cluster.start_gated("-r", "n", then="exit 7")
     ended, _ = cluster.start_gated("-r", "n")
-    once, again = (cluster.qsub("true", "-a", "209901010000", *it) for it in (["-rn"], []))
+    once, again = (cluster.qsub("true", "-a", "209901010000", *words) for words in (["-rn"], []))
     backup = cluster.work / cluster.ok("torsion", "backup").strip()
     assert backup.stat().st_mode & 0o777 == 0o600
     cluster.ok("qdel", ended, again)
@@ -37,7 +37,7 @@ def test_a_restored_backup_reuses_no_id_kills_no_job_and_runs_none_twice(request
     assert (fresh := cluster.qsub("true")) == f"2000000.{HOST}" and cluster.states(fresh) == "Q"
     cluster.qmgr("set server scheduling = true")
     cluster.open_gate()
-    assert [cluster.wait_for(it)["exit_status"] for it in (lasting, fresh)] == ["7", "0"]
+    assert [cluster.wait_for(job_id)["exit_status"] for job_id in (lasting, fresh)] == ["7", "0"]
     await_health(cluster)
     assert f"job {number_of(later)}, from before the store was restored" in cluster.server_log()
     assert len(cluster.ok("torsion", "history").splitlines()) == 5

@@ -28,10 +28,10 @@ def test_why_tells_how_each_job_ended_and_what_to_do(cluster):
     for job_id, wanted in jobs.items():
         cluster.wait_for(job_id)
         told = why(cluster, job_id)
-        assert all(it in told for it in wanted), told
+        assert all(text in told for text in wanted), told
     assert f"`torsion logs -e '5[1].{HOST}'`" in why(cluster, "5[1]")
     timeline = json.loads(cluster.ok("torsion", "why", "--json", "4"))["timeline"]
-    assert [it["source"] for it in timeline] == ["server", "server", HOST, HOST, "server"]
+    assert [event["source"] for event in timeline] == ["server", "server", HOST, HOST, "server"]
     assert "The script began" in timeline[2]["text"]
     unknown = cluster.run("torsion", "why", "99", "0")
     assert unknown.returncode == 153 and "Unknown Job Id" in unknown.stderr and unknown.stdout
@@ -77,7 +77,7 @@ def test_doctor_works_without_the_daemons(make_cluster):
     cluster.kill("pbs_mom")
     await_finding(cluster, HOST, "pbs_mom is not running", "torsion up")
     cluster.ok("torsion", "down")
-    assert ["told to stop" in it["cause"] for it in findings(cluster)] == [True, True]
+    assert ["told to stop" in finding["cause"] for finding in findings(cluster)] == [True, True]
 
 
 def test_logs_reach_syslog_and_the_server_fold_repeats_and_are_pruned(make_cluster):
@@ -89,14 +89,21 @@ def test_logs_reach_syslog_and_the_server_fold_repeats_and_are_pruned(make_clust
         first = syslog.recv(4096).decode()
     assert first.startswith(f"<30>pbs_server[{cluster.daemon('pbs_server').pid}]: Torsion")
 
-    days = [time.strftime("%Y%m%d", time.localtime(time.time() - it * 86400)) for it in (2, 9)]
+    days = [
+        time.strftime("%Y%m%d", time.localtime(time.time() - days_ago * 86400))
+        for days_ago in (2, 9)
+    ]
     files = [
-        cluster.home / it / name for it in ("server_logs", "mom_logs") for name in (*days, "notes")
+        cluster.home / directory / name
+        for directory in ("server_logs", "mom_logs")
+        for name in (*days, "notes")
     ]
     for path in files:
         path.touch()
     cluster.qmgr("set server log_keep_days = 5")
-    wait_until(lambda: [it.exists() for it in files] == [True, False, True] * 2, "old logs to go")
+    wait_until(
+        lambda: [path.exists() for path in files] == [True, False, True] * 2, "old logs to go"
+    )
 
     saver = cluster.work / "save"
     saver.write_text("#!/bin/sh\necho no tape; exit 1\n")
@@ -111,5 +118,5 @@ def test_logs_reach_syslog_and_the_server_fold_repeats_and_are_pruned(make_clust
         line.split()[2:] for line in why(cluster, job_id).splitlines() if f"0: {said}" in line
     )
     cluster.ok("torsion", "down", "--kill-jobs")
-    lines = [it for it in cluster.server_log().splitlines() if "was not checkpointed" in it]
+    lines = [line for line in cluster.server_log().splitlines() if "was not checkpointed" in line]
     assert len(lines) == 2 and lines[1].endswith("no tape (and 2 more times)")

@@ -113,8 +113,12 @@ def test_xml_is_one_line_with_torques_elements(busy):
     assert going.findtext("ctime").isdigit()
     assert busy.ok("qstat", "-x", "-u", "no-such-user") == f"{declaration}\n<Data></Data>\n"
     assert busy.run("qstat", "-x", "99").stdout == ""
-    assert [it.tag for it in ElementTree.fromstring(busy.ok("qstat", "-xC", "3"))[0]] == [
-        *("Job_Id", "Job_Name", "Job_Owner", "job_state", "queue")
+    assert [element.tag for element in ElementTree.fromstring(busy.ok("qstat", "-xC", "3"))[0]] == [
+        "Job_Id",
+        "Job_Name",
+        "Job_Owner",
+        "job_state",
+        "queue",
     ]
     node = ElementTree.fromstring(busy.ok("pbsnodes", "-x")).find("Node")
     assert (node.findtext("name"), node.findtext("jobs")) == (HOST, f"0-1/1.{HOST}")
@@ -143,7 +147,9 @@ def test_json_and_wide_listings_speak_pbs_pro(busy):
     ],
 )
 def test_qselect(busy, words, numbers):
-    assert busy.ok("qselect", *words.split()).split() == [f"{it}.{HOST}" for it in numbers.split()]
+    assert busy.ok("qselect", *words.split()).split() == [
+        f"{number}.{HOST}" for number in numbers.split()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +188,7 @@ def test_users_text_stays_text_in_every_layout(cluster):
     assert element.findtext("Job_Name") == "<a&b>\"'"
     assert "\nJob Id: 7\n" in element.findtext("Variable_List")
     starts = [line.strip() for line in cluster.ok("qstat", "-f").splitlines()[1:]]
-    assert not [it for it in starts if it.startswith(("Job Id:", "exit_status", "failed"))]
+    assert not [line for line in starts if line.startswith(("Job Id:", "exit_status", "failed"))]
 
 
 def test_history_ends_after_its_duration_and_takes_its_rows_along(cluster):
@@ -221,5 +227,8 @@ def test_accounting_and_json_hold_odd_words_and_an_elements_own_walltime(cluster
     assert job["Resource_List"]["session_id"] == "x"
     cluster.ok("qdel", "0", "1[2]")
     wait_until(lambda: len(cluster.accounting("E")) == 2)
-    ends = {it["jobname"]: it["Resource_List.walltime"] for *_, it in cluster.accounting("E")}
+    ends = {
+        fields["jobname"]: fields["Resource_List.walltime"]
+        for *_, fields in cluster.accounting("E")
+    }
     assert ends == {"a\\x3bb-1": "00:15:00", "STDIN-2": "00:10:00"}

@@ -24,7 +24,7 @@ def test_every_installed_command_is_in_the_catalogue():
 def test_the_shipped_pages_and_units_are_up_to_date(tmp_path):
     def files(folder):
         found = (*folder.glob("man/*"), *folder.glob("systemd/*"))
-        return {it.name: it.read_text() for it in found}
+        return {path.name: path.read_text() for path in found}
 
     subprocess.run([sys.executable, ROOT / "scripts/generate", tmp_path], check=True)
     assert files(ROOT / "deploy") == files(tmp_path), "run scripts/generate"
@@ -36,7 +36,7 @@ def test_pages_render_cleanly_and_say_all_that_help_does(make_cluster):
     shell = make_cluster()
 
     def render(*names):
-        pages = (ROOT / f"deploy/man/{it}.1" for it in names)
+        pages = (ROOT / f"deploy/man/{name}.1" for name in names)
         result = shell.run("groff", "-man", "-Tascii", "-P-cbou", "-ww", *pages)
         assert (result.returncode, result.stderr) == (0, "")
         return result.stdout
@@ -46,7 +46,7 @@ def test_pages_render_cleanly_and_say_all_that_help_does(make_cluster):
         page = " ".join(render(words[0]).split())
         rows = re.findall(r"^  (-\S+).*?  (\S.*)$", shell.ok(*words, "--help"), re.MULTILINE)
         assert len(rows) > 1
-        for flag, text in (it for it in rows if it[0] != "-h,"):
+        for flag, text in (row for row in rows if row[0] != "-h,"):
             assert flag in page and text.replace("`", "") in page
 
 

@@ -53,7 +53,7 @@ def test_a_clusters_own_accounting_is_replayed(cluster):
     cluster.output_of("true", "-l", "walltime=60")
     cluster.ok("torsion", "down")
     assert figures(cluster, cluster.paths.accounting)["jobs"] == 2
-    records = "".join(it.read_text() for it in cluster.home.glob("server_priv/accounting/*"))
+    records = "".join(path.read_text() for path in cluster.home.glob("server_priv/accounting/*"))
     (cluster.work / "cut").write_text(records[25:])
     assert figures(cluster, "cut")["jobs"] == 2
 

@@ -44,7 +44,7 @@ def test_down_leaves_jobs_running_and_up_finds_them(cluster):
     assert "1 job still running" in cluster.ok("torsion", "down")
     assert is_alive(shell)
     cluster.open_gate()
-    wait_until(lambda: not cluster.processes(), "the shepherd and the nursery to leave")
+    wait_until(lambda: not cluster.processes(), "the shepherd and the fork server to leave")
     cluster.up()
     assert cluster.wait_for(job)["exit_status"] == "5"
 

@@ -28,7 +28,9 @@ def test_wait_shows_an_arrays_progress_and_exits_with_the_result(cluster):
     assert terminal.process.wait() == 6
     assert cluster.ok("torsion", "wait", good, "1[2]") == ""
     cluster.ok("qdel", deleted := cluster.qsub("true", "-h"))
-    assert [cluster.run("torsion", "wait", it).returncode for it in (deleted, "9", "x")] == [
+    assert [
+        cluster.run("torsion", "wait", job_id).returncode for job_id in (deleted, "9", "x")
+    ] == [
         1,
         153,
         1,
@@ -76,7 +78,7 @@ def test_history_and_usage_filter_and_add_up(cluster):
     cluster.run("torsion", "wait", "0", "1[]")
 
     first, *elements = jobs = report("history")
-    assert [it["id"].split(".")[0] for it in jobs] == ["0", "1[0]", "1[1]"]
+    assert [job["id"].split(".")[0] for job in jobs] == ["0", "1[0]", "1[1]"]
     assert first["cpu_s"] >= 0.5 and 0 < first["cpu_efficiency"] <= 0.6
     assert abs(first["core_hours"] - 2 * first["walltime_s"] / 3600) < 1e-5
     assert 0.2 < first["memory_efficiency"] < 0.5 and elements[0]["memory_efficiency"] is None
@@ -96,7 +98,7 @@ def test_history_and_usage_filter_and_add_up(cluster):
     batch, long = report("usage", "--by", "queue")
     assert (batch["queue"], batch["jobs"], long["jobs"], long["failed"]) == ("batch", 1, 2, 1)
     assert all(
-        batch[it] == first[it] for it in ("core_hours", "cpu_efficiency", "memory_efficiency")
+        batch[name] == first[name] for name in ("core_hours", "cpu_efficiency", "memory_efficiency")
     )
     assert report("usage")[0]["user"] == first["user"]
     assert cluster.ok("torsion", "usage", "--by", "account").splitlines()[-1].split()[:2] == [

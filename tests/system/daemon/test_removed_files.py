@@ -29,7 +29,7 @@ def test_without_its_lock_file_a_daemon_is_still_found_and_stays_the_only_one(cl
     assert cluster.wait_for(job)["exit_status"] == "7"
 
 
-def test_folders_sockets_and_small_files_are_put_back(cluster):
+def test_directories_sockets_and_small_files_are_put_back(cluster):
     job, _ = cluster.start_gated("-r", "n", before="echo before", then="echo after; exit 7")
     paths, daemons = cluster.paths, [cluster.daemon(name) for name in DAEMONS]
     folders = [paths.node_files, paths.scripts, paths.undelivered, paths.images, paths.commands]
@@ -52,7 +52,7 @@ def test_folders_sockets_and_small_files_are_put_back(cluster):
     assert (cluster.work / f"STDIN.o{number_of(job)}").read_text() == "before\nafter\n"
 
 
-def test_a_node_whose_folder_is_removed_stops_and_the_next_takes_up_its_jobs(cluster):
+def test_a_node_whose_directory_is_removed_stops_and_the_next_takes_up_its_jobs(cluster):
     job, _ = cluster.start_gated("-r", "n", then="exit 7")
     mom = cluster.daemon("pbs_mom")
     os.rename(cluster.paths.mom_priv, removed := cluster.home / "removed")

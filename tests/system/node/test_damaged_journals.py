@@ -6,12 +6,12 @@ from tests.support import damage
 from tests.support.shell import is_alive, wait_until
 
 
-@pytest.mark.parametrize("remove_folder", [False, True])
-def test_a_job_goes_on_while_its_shepherd_lives(cluster, remove_folder):
+@pytest.mark.parametrize("remove_directory", [False, True])
+def test_a_job_goes_on_while_its_shepherd_lives(cluster, remove_directory):
     jobs = damage.start_jobs(cluster)
     processes = damage.processes_of(jobs)
     cluster.ok("torsion", "down")
-    damage.damage_journals(cluster.home, jobs, remove_folder=remove_folder)
+    damage.damage_journals(cluster.home, jobs, remove_directory=remove_directory)
     cluster.up()
     assert cluster.states() == "RRRR"
     cluster.open_gate()
@@ -19,14 +19,14 @@ def test_a_job_goes_on_while_its_shepherd_lives(cluster, remove_folder):
     cluster.await_nothing_left()
 
 
-@pytest.mark.parametrize("remove_folder", [False, True])
-def test_without_its_shepherd_a_job_is_lost_and_its_processes_end(cluster, remove_folder):
+@pytest.mark.parametrize("remove_directory", [False, True])
+def test_without_its_shepherd_a_job_is_lost_and_its_processes_end(cluster, remove_directory):
     jobs = damage.start_jobs(cluster)
     processes = damage.processes_of(jobs)
     cluster.ok("torsion", "down")
     damage.kill_shepherds(lambda name: cluster.processes(lambda process: process.name() == name))
     assert all(is_alive(shell) for _, shell in jobs)
-    damage.damage_journals(cluster.home, jobs, remove_folder=remove_folder)
+    damage.damage_journals(cluster.home, jobs, remove_directory=remove_directory)
     cluster.up()
     ends = damage.check_ended_once(cluster, cluster, jobs, processes, "-4")
     causes = [end["comment"].partition("its journal there was ")[2].split(",")[0] for end in ends]

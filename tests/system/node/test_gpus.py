@@ -13,7 +13,7 @@ def workstation(make_cluster, tmp_path):
     return made
 
 
-def test_a_daemon_hands_out_only_its_own_cards_also_after_a_restart(workstation, tmp_path):
+def test_a_daemon_hands_out_only_its_own_gpus_also_after_a_restart(workstation, tmp_path):
     install_nvidia_smi(tmp_path / "bin", listing(4))
     workstation.up("--slots", "4", env={"CUDA_VISIBLE_DEVICES": "2,3"})
     assert "gpus = 2" in workstation.ok("pbsnodes")
@@ -28,7 +28,7 @@ def test_a_daemon_hands_out_only_its_own_cards_also_after_a_restart(workstation,
     assert workstation.output_of(SHOW, "-V", env=elsewhere) == "[2,3]\n"
     output = workstation.output_of(f"{SHOW}; cat $PBS_GPUFILE", "-V", "-lgpus=1", env=elsewhere)
     assert output.startswith("[3]\n") and output.endswith("-gpu3\n")
-    # The running job keeps its card when the daemon is given others.
+    # The running job keeps its GPU when the daemon is given others.
     workstation.ok("torsion", "down")
     workstation.up(env={"CUDA_VISIBLE_DEVICES": "GPU-2b,GPU-3b,GPU-1b"})
     assert workstation.output_of(SHOW, "-l", "gpus=2") == "[1,3]\n"

@@ -145,7 +145,7 @@ def test_output_that_cannot_be_written_is_kept_and_the_job_says_where(cluster):
     assert Path(kept).read_text() == "out\n"
 
 
-def test_a_job_may_make_its_own_output_folder(cluster):
+def test_a_job_may_make_its_own_output_directory(cluster):
     script = 'echo before; mkdir "$PBS_O_WORKDIR/logs"; echo after'
     job = cluster.qsub(script, "-W", "block=true", "-o", "logs/out")
     assert (cluster.work / "logs/out").read_text() == "before\nafter\n"

@@ -29,7 +29,7 @@ def test_niceness_reaches_the_script_and_its_tasks_but_not_the_next_job(cluster)
     both = f"{NICENESS}; pbsdsh {NICENESS}"
     assert cluster.output_of(both, "-l", "nice=19").split() == ["19", "19"]
     assert cluster.output_of(both).split() == [str(own)] * 2
-    assert not cluster.processes(lambda it: it.nice() != own)
+    assert not cluster.processes(lambda process: process.nice() != own)
 
 
 def test_a_jobs_own_scripts_run_inside_the_sites_with_torques_arguments(cluster):
@@ -40,8 +40,11 @@ def test_a_jobs_own_scripts_run_inside_the_sites_with_torques_arguments(cluster)
     job = cluster.qsub("echo BODY; exit 5", "-l", f"prologue={before},epilogue={after}", "-o", "o")
     assert cluster.wait_for(job)["exit_status"] == "5"
     assert (cluster.work / "o").read_text().splitlines() == [
-        *(f"prologue.user 8 {job} ", f"before 8 {job} ", "BODY"),
-        *(f"after 11 {job} 5", f"epilogue.user 11 {job} 5"),
+        f"prologue.user 8 {job} ",
+        f"before 8 {job} ",
+        "BODY",
+        f"after 11 {job} 5",
+        f"epilogue.user 11 {job} 5",
     ]
 
 
@@ -99,7 +102,14 @@ def test_elements_have_pbs_pros_variables_and_paths(cluster):
     stage = f"stagein=$TMPDIR/copy^array_index^@{HOST}:{cluster.work}/in^array_index^"
     job = cluster.qsub(
         "echo $PBS_ARRAY_ID $PBS_ARRAY_INDEX; cat $TMPDIR/copy$PBS_ARRAY_INDEX",
-        *("-t", "3-4", "-o", "log_^array_index^.out", "-e", "e$PBS_ARRAY_INDEX", "-W", stage),
+        "-t",
+        "3-4",
+        "-o",
+        "log_^array_index^.out",
+        "-e",
+        "e$PBS_ARRAY_INDEX",
+        "-W",
+        stage,
     )
     cluster.wait_for(job)
     for index in (3, 4):

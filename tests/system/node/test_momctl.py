@@ -32,7 +32,9 @@ def test_diagnosis_has_torques_layout_and_grows_with_its_level(cluster):
         "Health:                 good",
         f"job[{job}]  state=RUNNING sidlist={shell.pid}",
         "Assigned CPU Count:     2",
-        *("", "diagnostics complete", ""),
+        "",
+        "diagnostics complete",
+        "",
     ]
     assert re.sub(r"\d+ seconds.*", "N seconds", shown).splitlines() == expected
     assert "Server Update Interval: " in diagnosis(cluster, 1)

@@ -35,6 +35,6 @@ def test_victims_of_each_kind_give_way_and_come_back(cluster):
     await_growth(Logs(cluster, saved))
     cluster.open_gate()
     wait_for_states(cluster, "CCCCC")
-    outcomes = [(it["exit_status"], it["start_count"]) for it in cluster.jobs().values()]
+    outcomes = [(job["exit_status"], job["start_count"]) for job in cluster.jobs().values()]
     assert outcomes[:4] == [("0", "1"), ("0", "2"), ("0", "1"), ("0", "2")]
     assert_counts_up(counts)

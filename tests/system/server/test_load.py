@@ -34,7 +34,7 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
     daemons = [cluster.daemon("pbs_server"), cluster.daemon("pbs_mom")]
 
     def footprint():
-        """The daemons' descriptors, once only the nursery and its two spare shepherds are left."""
+        """The daemons' descriptors, once only the fork server and two spare shepherds are left."""
         try:
             return len(cluster.processes()) == 5 and [daemon.num_fds() for daemon in daemons]
         except psutil.NoSuchProcess:

@@ -37,10 +37,17 @@ def test_each_mail_point_brings_its_mail_and_no_other(cluster):
         ("each", "true", "-m", "ej", "-t", "1-2%1"),
     ):
         cluster.wait_for(cluster.qsub(script, "-N", name, *words))
-    subjects = [message_from_string(it.partition("\n")[2])["Subject"] for it in mails(cluster, 7)]
+    subjects = [
+        message_from_string(mail.partition("\n")[2])["Subject"] for mail in mails(cluster, 7)
+    ]
     assert subjects == [
-        *("failed ended", "late aborted", "orphan aborted", "whole begun", "whole ended"),
-        *("each-1 ended", "each-2 ended"),
+        "failed ended",
+        "late aborted",
+        "orphan aborted",
+        "whole begun",
+        "whole ended",
+        "each-1 ended",
+        "each-2 ended",
     ]
 
 
@@ -68,7 +75,8 @@ def test_a_hung_sendmail_holds_up_nothing_and_its_mail_outlives_the_server(clust
     cluster.kill("pbs_server")
     cluster.up()
     assert [
-        f"PBS JOB {job}" in it for job, it in zip((first, second), mails(cluster, 2), strict=True)
+        f"PBS JOB {job}" in mail
+        for job, mail in zip((first, second), mails(cluster, 2), strict=True)
     ] == [True, True]
 
 

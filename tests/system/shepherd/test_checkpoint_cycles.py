@@ -41,7 +41,7 @@ def test_a_job_never_vanishes_however_often_it_is_held_and_released(criu_cluster
     assert job["checkpoint_restart_status"].startswith("Successfully restarted")
     assert numbers_in(output) == primes(len(numbers_in(output)))
     assert [path.name for path in cluster.work.glob("primes*")] == ["primes"]
-    assert [it[1] for it in cluster.accounting("E")].count(job_id) == 1
+    assert [record[1] for record in cluster.accounting("E")].count(job_id) == 1
     assert len(cluster.accounting("C")) == len(cluster.accounting("T")) == CYCLES
     cluster.await_nothing_left()
     wait_until(lambda: descriptors(cluster) <= at_first + 1, "descriptors to be closed")
@@ -52,7 +52,7 @@ def test_a_bare_sleep_survives_the_cycles_too(criu_cluster):
     job_id = cluster.qsub("sleep 100000; echo woken by $?", "-c", "enabled", "-o", "out")
 
     def sleepers():
-        return cluster.processes(lambda it: it.cmdline() == ["sleep", "100000"])
+        return cluster.processes(lambda process: process.cmdline() == ["sleep", "100000"])
 
     wait_until(sleepers)
     cycle(cluster, job_id, CYCLES)
@@ -108,8 +108,8 @@ def test_a_job_can_be_deleted_midway(criu_cluster, criu, stage):
 def test_a_job_whose_shepherd_is_killed_midway_is_not_left_running(criu_cluster, criu, stage):
     cluster = criu_cluster
     job_id, _ = stall(cluster, criu, stage)
-    (clerk,) = cluster.processes(lambda it: it.name() == "pbs_clerk")
-    clerk.parent().kill()
+    (worker,) = cluster.processes(lambda process: process.name() == "pbs_clerk")
+    worker.parent().kill()
     criu.go_on()
     if stage == "post-dump":
         assert cluster.wait_for(job_id)["exit_status"] == "-4"

@@ -58,7 +58,7 @@ def test_orphans_threads_pipes_and_tmpdir_carry_over(criu_cluster, in_place):
         await_growth(Logs(cluster, job_id))
         cluster.ok("qchkpt", job_id)
         cluster.ok("qhold", job_id)
-        assert not cluster.processes(lambda it: "PBS_JOBID" in it.environ())
+        assert not cluster.processes(lambda process: "PBS_JOBID" in process.environ())
         assert not list(cluster.work.parent.glob("torsion.*"))
         cluster.ok("qrls", job_id)
     await_growth(Logs(cluster, job_id))
@@ -235,7 +235,7 @@ def test_shutdown_saves_the_jobs_that_asked_for_it(criu_cluster):
     await_growth(output)
     said = cluster.ok("torsion", "down")
     assert "1 job checkpointed" in said and "1 job still running" in said
-    assert not cluster.processes(lambda it: it.name() == "bash")
+    assert not cluster.processes(lambda process: process.name() == "bash")
     cluster.up()
     await_growth(output)
     cluster.open_gate()

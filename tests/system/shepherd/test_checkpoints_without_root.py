@@ -59,9 +59,11 @@ def test_a_job_that_does_not_answer_its_signal_runs_on(cluster):
     deaf, stubborn, slow = refusal_of(cluster, "qhold", *jobs).splitlines()
     assert "none of its processes handles SIGUSR1" in deaf
     assert "did not exit within 1 s of SIGUSR1" in stubborn and "did not exit" in slow
-    assert {(it["job_state"], it["Hold_Types"]) for it in cluster.jobs().values()} == {("R", "n")}
+    assert {(job["job_state"], job["Hold_Types"]) for job in cluster.jobs().values()} == {
+        ("R", "n")
+    }
     cluster.open_gate()
-    assert [cluster.wait_for(it)["exit_status"] for it in jobs] == ["0", "0", "138"]
+    assert [cluster.wait_for(job_id)["exit_status"] for job_id in jobs] == ["0", "0", "138"]
     assert (cluster.work / "slow").read_text() == "restart None\nsaved\n"
     cluster.await_nothing_left()
 

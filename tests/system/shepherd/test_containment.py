@@ -107,7 +107,7 @@ def test_polite_signals_do_not_disturb_a_shepherd(cluster):
     )
 
 
-def test_jobs_still_start_after_the_nursery_is_killed(cluster):
+def test_jobs_still_start_after_the_fork_server_is_killed(cluster):
     job, shell = cluster.start_gated()
     shell.parent().parent().kill()
     others = [cluster.start_gated()[0] for _ in range(3)]

@@ -55,7 +55,8 @@ def test_jobs_are_run_signalled_and_killed_without_pidfd(old):
 @pytest.mark.parametrize("old_libc", [False, True])
 def test_jobs_and_mail_work_with_a_portable_python(make_cluster, tmp_path, old_libc):
     edits = [("__init__.py", "__version__ =", PORTABLE_PYTHON)]
-    edits += [("system/spawn.py", "= 0x80", "= 0x4000")] * old_libc
+    if old_libc:
+        edits.append(("system/spawn.py", "= 0x80", "= 0x4000"))
     copy_package(tmp_path, edits)
     cluster = make_cluster()
     cluster.ok(*command_from(tmp_path, "torsion"), "up")

@@ -16,10 +16,10 @@ print(sys.argv[1], count, flush=True)
 """
 
 
-@pytest.fixture(params=["shepherd", "deputy"])
+@pytest.fixture(params=["shepherd", "executor"])
 def tended(request, cluster):
-    """Any prologue makes the shepherd hand its runs to a deputy."""
-    if request.param == "deputy":
+    """Any prologue makes the shepherd hand its runs to an executor."""
+    if request.param == "executor":
         hook(cluster, "true")
     return cluster
 
@@ -129,11 +129,11 @@ def test_orders_wait_for_a_shepherd_that_is_out_of_touch(cluster):
 
 def test_orders_wait_for_a_run_that_has_no_shepherd_yet(cluster):
     def named(name):
-        return cluster.processes(lambda it: it.name() == name)
+        return cluster.processes(lambda process: process.name() == name)
 
     wait_until(lambda: len(named("pbs_shepherd")) == 2)
-    (nursery,) = named("pbs_forkserver")
-    nursery.suspend()
+    (fork_server,) = named("pbs_forkserver")
+    fork_server.suspend()
     for shepherd in named("pbs_shepherd"):
         shepherd.kill()
     wait_until(lambda: not named("pbs_shepherd"))
@@ -142,7 +142,7 @@ def test_orders_wait_for_a_run_that_has_no_shepherd_yet(cluster):
     cluster.ok("qalter", "-l", "walltime=120", job)
     cluster.ok("qsig", "-s", "USR1", job)
     wait_for_limit(cluster, "00:02:00")
-    nursery.resume()
+    fork_server.resume()
     assert cluster.wait_for(job)["exit_status"] == "138"
     assert (cluster.work / "o").read_text() == "120\n"
 

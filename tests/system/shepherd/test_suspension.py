@@ -13,7 +13,8 @@ def used_s(cluster, job):
 
 def test_a_suspended_job_frees_its_slots_and_outlasts_restarts(cluster):
     job, shell = cluster.start_gated(
-        *("-l", "nodes=1:ppn=4,walltime=10:00"),
+        "-l",
+        "nodes=1:ppn=4,walltime=10:00",
         before="setsid sleep 999 & echo $! >stray; sleep 999 & kill -STOP $!; echo $! >resting",
         then="exit 6",
     )

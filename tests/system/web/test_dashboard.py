@@ -81,7 +81,7 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     page.goto(web.link)
     see(page, "No problems.")
     assert "token" not in page.url and page.locator(".slots .used").count() == 4
-    assert [page.locator(f".track .{it}").count() for it in ("running", "booked")] == [1, 1]
+    assert [page.locator(f".track .{kind}").count() for kind in ("running", "booked")] == [1, 1]
     backgrounds = set()
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
@@ -119,7 +119,7 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Delete")
     see(page, "was ended before it could run")
-    assert all(it.startswith(web.url) for it in fetched)
+    assert all(url.startswith(web.url) for url in fetched)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as elsewhere:
         threading.Thread(target=elsewhere.serve_forever, daemon=True).start()

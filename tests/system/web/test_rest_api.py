@@ -35,7 +35,11 @@ def next_event(stream):
 
 def metrics(web, **options):
     families = text_string_to_metric_families(web.ask("/metrics", **options)[1])
-    return {(it.name, *it.labels.values()): it.value for each in families for it in each.samples}
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for each in families
+        for sample in each.samples
+    }
 
 
 def test_jobs_are_submitted_once_paged_changed_and_streamed(cluster, web):
@@ -51,7 +55,7 @@ def test_jobs_are_submitted_once_paged_changed_and_streamed(cluster, web):
     assert "user hold" in web.ask("jobs/0/why")[1]["summary"]
     assert web.ask("jobs/0/release", "POST")[0] == 204
     (first, queued), *later = [next_event(stream) for _ in range(4)]
-    assert [queued["kind"], *(it["kind"] for _, it in later)] == [
+    assert [queued["kind"], *(event["kind"] for _, event in later)] == [
         "queued",
         "noted",
         "started",
@@ -70,12 +74,13 @@ def test_jobs_are_submitted_once_paged_changed_and_streamed(cluster, web):
     ):
         page, names = web.ask(path)[1], []
         while (
-            names.extend(it["id"].split(".")[0] for it in page["items"]) or page["next"] is not None
+            names.extend(item["id"].split(".")[0] for item in page["items"])
+            or page["next"] is not None
         ):
             page = web.ask(f"{path}&cursor={page['next']}")[1]
         assert names == wanted.split()
     assert web.ask("jobs/1%5B3%5D", "DELETE")[0] == 204 and cluster.states("-t", "1[]") == "HCHHH"
-    assert [it["id"] for it in web.ask("jobs?state=complete")[1]["items"]] == [accepted["id"]]
+    assert [job["id"] for job in web.ask("jobs?state=complete")[1]["items"]] == [accepted["id"]]
     for status, words in (
         (404, ("jobs/99",)), (404, ("jobs/all", "DELETE")), (404, ("nodes/all/drain", "POST")),
         (400, ("jobs?limit=0",)), (400, ("jobs", "POST", {"script": "true", "nmae": "x"})),
@@ -118,7 +123,7 @@ def test_tokens_expire_can_be_revoked_and_are_not_stored(cluster, web):
     brief, lasting = make("--expires", "1"), make("--label", "for the portal")
     stream = web.open("events", token=lasting)
     assert web.ask("me", token=lasting)[1]["manager"]
-    assert [web.ask("jobs", token=it)[0] for it in ("", "wrong")] == [401, 401]
+    assert [web.ask("jobs", token=token)[0] for token in ("", "wrong")] == [401, 401]
     wait_until(lambda: "it has expired" in web.ask("me", token=brief)[1].get("cause", ""))
     for headers in (
         {"Origin": "http://127.0.0.1:1"},
@@ -127,13 +132,13 @@ def test_tokens_expire_can_be_revoked_and_are_not_stored(cluster, web):
     ):
         assert web.ask("jobs", "POST", {"script": "true"}, **headers)[0] == 403
     assert web.ask("jobs", Origin=web.url) == (200, {"items": [], "next": None})
-    (row,) = [it for it in make("--list").splitlines() if it.endswith("for the portal")]
+    (row,) = [line for line in make("--list").splitlines() if line.endswith("for the portal")]
     make("--revoke", row.split()[0])
     assert "revoked" in web.ask("me", token=lasting)[1]["cause"]
     cluster.qsub("true", "-h")
     assert b"data" not in stream.read()
-    stored = b"".join(it.read_bytes() for it in cluster.home.rglob("*") if it.is_file())
-    assert not any(it.encode()[8:] in stored for it in (brief, lasting, web.token))
+    stored = b"".join(path.read_bytes() for path in cluster.home.rglob("*") if path.is_file())
+    assert not any(token.encode()[8:] in stored for token in (brief, lasting, web.token))
 
     cluster.qmgr("set server submit_filter = /bin/cat")
     assert "submit filter" in web.ask("jobs", "POST", {"script": "true"})[1]["text"]
@@ -153,7 +158,7 @@ def test_tls_and_guarded_metrics(cluster):
     context = ssl.create_default_context(cafile=cluster.work / "cert")
     web = Web(cluster, "--cert", "cert", "--key", "key", "--metrics", "token", context=context)
     assert web.url.startswith("https://127.0.0.1:") and metrics(web)["torsion_slots",] == 4
-    assert [web.ask("/metrics", token=it)[0] for it in ("", "wrong")] == [401, 401]
+    assert [web.ask("/metrics", token=token)[0] for token in ("", "wrong")] == [401, 401]
     web.stop()
     assert len(cluster.ok("torsion", "api-token", "--list").splitlines()) == 1
 
@@ -169,18 +174,27 @@ def test_the_api_keeps_to_its_openapi_document(cluster, web):
     # Whatever script it makes up must never run.
     cluster.qmgr("set server scheduling = false")
     words = [
-        *(sys.executable, "-m", "schemathesis.cli", "run", f"{web.url}/openapi.json"),
-        *("--header", f"Authorization: Bearer {web.token}", "--max-examples", "10"),
-        *(
-            "--generation-deterministic",
-            "--suppress-health-check",
-            "all",
-            "--request-timeout",
-            "60",
-        ),
+        sys.executable,
+        "-m",
+        "schemathesis.cli",
+        "run",
+        f"{web.url}/openapi.json",
+        "--header",
+        f"Authorization: Bearer {web.token}",
+        "--max-examples",
+        "10",
+        "--generation-deterministic",
+        "--suppress-health-check",
+        "all",
+        "--request-timeout",
+        "60",
         # A stream never ends, a deleted job stays answerable, and no schema says what qsub takes.
-        *("--exclude-path", "/api/v1/events", "--checks", "all"),
-        *("--exclude-checks", "use_after_free,positive_data_acceptance"),
+        "--exclude-path",
+        "/api/v1/events",
+        "--checks",
+        "all",
+        "--exclude-checks",
+        "use_after_free,positive_data_acceptance",
     ]
     variables = {"PATH": os.defpath, "HOME": str(cluster.work), "NO_COLOR": "1"}
     result = subprocess.run(words, cwd=cluster.work, env=variables, capture_output=True, text=True)

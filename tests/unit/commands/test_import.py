@@ -28,12 +28,14 @@ def files(site):
 
 def everything(site):
     commands = ("print server", "list server next_job_number", "list node @active np,properties")
-    return [site.ok("qmgr", "-c", it) for it in commands], site.ok("showconfig")
+    return [site.ok("qmgr", "-c", command) for command in commands], site.ok("showconfig")
 
 
 def shares(site):
     rows = map(str.split, site.ok("diagnose", "-f").splitlines())
-    return {it[0].rstrip("*"): it[1] for it in rows if it and it[0].rstrip("*") in ("ann", "ben")}
+    return {
+        row[0].rstrip("*"): row[1] for row in rows if row and row[0].rstrip("*") in ("ann", "ben")
+    }
 
 
 def test_a_site_moves_in_and_is_told_what_was_left_out(site, files):
@@ -49,24 +51,35 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(site, files):
     for result in ("1 queue", "5 nodes", "job numbers from 5001", "40 core-hours"):
         assert f"imported {result}" in done.stdout
     remarks = (
-        *("d, line 13: left out scheduling", "c, line 4: left out old1:ts"),
-        *("b, line 1: left out $pbsserver",),
-        *("b, line 6: left out arch", "d, line 8: set queue long resources_max.colour = blue is"),
-        *("d, line 15: mom_job_sync has no", "c, line 3: mom_service_port has no"),
-        *("queue batch is not among the site's", "a, line 1: SERVERHOST has no effect"),
+        "d, line 13: left out scheduling",
+        "c, line 4: left out old1:ts",
+        "b, line 1: left out $pbsserver",
+        "b, line 6: left out arch",
+        "d, line 8: set queue long resources_max.colour = blue is",
+        "d, line 15: mom_job_sync has no",
+        "c, line 3: mom_service_port has no",
+        "queue batch is not among the site's",
+        "a, line 1: SERVERHOST has no effect",
     )
     assert len(done.stderr.splitlines()) == len(remarks)
-    assert [it for it in remarks if it not in done.stderr] == []
+    assert [remark for remark in remarks if remark not in done.stderr] == []
 
     site.restart()
     printed = site.ok("qmgr", "-c", "print server; print node c09,g1,old1").splitlines()
     assert set(printed) >= {
-        *("set queue long resources_max.walltime = 72:00:00", "set queue long acl_users += ben"),
-        *("set server login_shell = never", "set server query_other_jobs = False"),
-        *("set server scheduling = True", "set server node_check_interval = 90"),
-        *('set server usecp += "*:/data /mnt/data"', "set server prologalarm = 600"),
-        *("set node c09 np = 16", "set node c09 properties += big", "set node g1 gpus = 2"),
-        *("set node old1 np = 1", "set server node_check_at = jobstart"),
+        "set queue long resources_max.walltime = 72:00:00",
+        "set queue long acl_users += ben",
+        "set server login_shell = never",
+        "set server query_other_jobs = False",
+        "set server scheduling = True",
+        "set server node_check_interval = 90",
+        'set server usecp += "*:/data /mnt/data"',
+        "set server prologalarm = 600",
+        "set node c09 np = 16",
+        "set node c09 properties += big",
+        "set node g1 gpus = 2",
+        "set node old1 np = 1",
+        "set server node_check_at = jobstart",
     }
     assert shares(site) == {"ann": "75.00", "ben": "25.00"}
     assert int(number_of(site.qsub("true", "-h"))) == 5001
@@ -138,7 +151,9 @@ def test_files_that_come_one_by_one_do_not_undo_each_other(site):
     imported(site, "create node n1\nset node n1 np = 2\nset server kill_delay = 3")
     _, printed = imported(site, "$usecp *:/home /nfs/home")
     assert {"set server login_shell = never", "set server query_other_jobs = True"} <= set(printed)
-    assert [it for it in printed if "usecp" in it] == ['set server usecp = "*:/home /nfs/home"']
+    assert [line for line in printed if "usecp" in line] == [
+        'set server usecp = "*:/home /nfs/home"'
+    ]
 
 
 def test_nodes_configs_that_disagree_are_pointed_out(site):
@@ -149,7 +164,8 @@ def test_nodes_configs_that_disagree_are_pointed_out(site):
 
 def test_a_dump_is_read_as_torque_prints_it(site):
     nodes = "".join(
-        f"create node n{it}\nset node n{it} status += uname=Linux #1 SMP\n" for it in range(20_000)
+        f"create node n{number}\nset node n{number} status += uname=Linux #1 SMP\n"
+        for number in range(20_000)
     )
     said = site.run("torsion", "import", "--dry-run", "-", stdin=nodes)
     assert "20000 nodes: n0, n1, n10," in said.stdout
@@ -204,7 +220,7 @@ def test_each_past_run_counts_once_and_in_full(site):
     (old.parent / "20260103").write_text(twice := ended(4, "ann", 1, 4))
     (old.parent / "20260103.gz").write_bytes(gzip.compress(twice.encode()))
     (old.parent / "20260104.zst").touch()
-    piped = twice + "".join(ended(it, "ben", 1, 1) for it in range(5, 1005))
+    piped = twice + "".join(ended(number, "ben", 1, 1) for number in range(5, 1005))
     result = site.run("torsion", "import", "logs", "-", stdin=piped)
     assert "1007 core-hours" in result.stdout and "job numbers from 1005" in result.stdout
     assert "left out logs/20260103.gz, logs/20260104.zst:" in result.stderr

@@ -225,5 +225,7 @@ def test_mauis_other_flags_mean_what_they_did(site):
     assert "Active Jobs: 0" in site.ok("showq", "-p", "DEFAULT")
     site.ok("sethold", "-a", held)
     assert set(re.search(r"Holds:(.*)", site.ok("checkjob", held))[1].split()) == {
-        *("User", "System", "Batch")
+        "User",
+        "System",
+        "Batch",
     }

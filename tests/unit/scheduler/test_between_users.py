@@ -4,7 +4,7 @@ from tests.support.scheduling import ENDLESS, reason, set_policy, submit
 from tests.support.shell import HOST
 
 
-def test_one_users_flood_does_not_starve_anothers_job(site, alice, bob):
+def test_a_bulk_submitter_does_not_starve_anothers_job(site, alice, bob):
     site.qmgr(f"set node {HOST} np = 1")
     alice.qsub(ENDLESS, "-t", "1-500", "-l", "nodes=1:ppn=1,walltime=10:00")
     single = submit(bob)

@@ -127,7 +127,7 @@ def test_fairshare_and_system_priorities_order_jobs_and_survive_a_crash(site):
     site.wait(1)
     site.end(heavy)
     site.ok("setres", "ALL")
-    jobs = [submit(site, 4, "10:00", "-A", it) for it in ("heavy", "light", "heavy")]
+    jobs = [submit(site, 4, "10:00", "-A", account) for account in ("heavy", "light", "heavy")]
     assert idle_order(site) == ["2", "1", "3"]
     assert site.ok("setspri", "1", jobs[2]) == "\njob system priority adjusted\n"
     site.restart()

@@ -102,7 +102,7 @@ def test_a_servers_name_is_understood_and_another_servers_is_refused(site):
     site.qmgr(f"unset server {HOST} comment")
     for command in ("delete queue a@elsewhere", "set queue @elsewhere comment = z"):
         assert f"this server is {HOST}" in site.run("qmgr", "-c", command).stderr
-    comments = [it for it in site.qmgr("print server").splitlines() if "comment" in it]
+    comments = [line for line in site.qmgr("print server").splitlines() if "comment" in line]
     assert sorted(comments) == ["set queue a comment = x", "set queue batch comment = x"]
 
 

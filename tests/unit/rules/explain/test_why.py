@@ -19,7 +19,7 @@ def test_why_tells_what_would_start_each_waiting_job(site):
     }
     for words, wanted in cases.items():
         told = why(site, site.qsub("true", *words))
-        assert all(it in told for it in wanted), told
+        assert all(text in told for text in wanted), told
     assert f"is running on {HOST}, and has used" in why(site, hog)
     for undone, change, advice in (
         (("qstart", "batch"), ("qstop", "batch"), "`qstart batch`"),

@@ -62,8 +62,11 @@ def test_elements_that_have_started_keep_the_resources_that_they_got(site):
     site.finished(first)
     site.ok("qalter", "-l", "ncpus=2", array)
     site.ok("qrls", second)
-    assert [site.finished(it)["Resource_List.ncpus"] for it in (second, first)] == ["2", "1"]
-    assert [it["Resource_List.ncpus"] for _, _, it in site.accounting("E")] == ["1", "2"]
+    assert [site.finished(job_id)["Resource_List.ncpus"] for job_id in (second, first)] == [
+        "2",
+        "1",
+    ]
+    assert [fields["Resource_List.ncpus"] for _, _, fields in site.accounting("E")] == ["1", "2"]
 
 
 def test_an_array_is_addressed_whole_by_element_by_range_or_by_number(site):

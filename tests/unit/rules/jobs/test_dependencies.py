@@ -119,7 +119,8 @@ def test_a_count_of_an_arrays_elements_can_be_awaited(site):
 def test_a_failure_handler_of_an_array_that_succeeds_ends_with_the_reason(site):
     array = site.qsub("true", "-h", "-t", "1-3")
     ok, handler = (
-        site.qsub("true", "-W", f"depend=after{it}array:{array}") for it in ("ok", "notok")
+        site.qsub("true", "-W", f"depend=after{outcome}array:{array}")
+        for outcome in ("ok", "notok")
     )
     site.ok("qrls", array)
     assert site.finished(ok)["exit_status"] == "0"

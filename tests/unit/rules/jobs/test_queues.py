@@ -62,10 +62,10 @@ def test_limits_on_queued_jobs_count_elements_and_survive_a_restart(site, settin
     site.qsub("true")
 
 
-@pytest.mark.parametrize("holder", ["queue batch", "server"])
+@pytest.mark.parametrize("scope", ["queue batch", "server"])
 @pytest.mark.parametrize("limit", ["max_running", "max_user_run", "max_group_run"])
-def test_limits_on_running_jobs_hold_and_say_so(site, holder, limit):
-    site.qmgr(f"set {holder} {limit} = 2")
+def test_limits_on_running_jobs_hold_and_say_so(site, scope, limit):
+    site.qmgr(f"set {scope} {limit} = 2")
     array = site.qsub(ENDLESS, "-t", "1-3")
     last = site.qsub("true")
     assert site.states("-t") == "RRQQ"

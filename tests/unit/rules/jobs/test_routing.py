@@ -19,7 +19,10 @@ def routed(site):
 
 
 def test_a_routing_queue_sends_each_job_to_the_first_that_takes_it(routed):
-    jobs = [routed.job(routed.qsub("true", "-h", "-l", it)) for it in ("ncpus=1", "walltime=61")]
+    jobs = [
+        routed.job(routed.qsub("true", "-h", "-l", request))
+        for request in ("ncpus=1", "walltime=61")
+    ]
     assert [(job["queue"], job["Resource_List.walltime"]) for job in jobs] == [
         ("short", "00:01:00"),
         ("long", "00:01:01"),
