@@ -8,7 +8,7 @@ import psutil
 from tests.support.shell import (
     COMMANDS,
     HOST,
-    STAND_INS,
+    PROGRAMS,
     Shell,
     find_processes,
     is_alive,
@@ -32,7 +32,7 @@ class ClusterOwner(Shell):
         variables = {
             "HOME": str(self.user_home),
             "LANG": "C.UTF-8",
-            "PATH": f"{COMMANDS}:{STAND_INS}:/usr/bin:/bin",
+            "PATH": f"{COMMANDS}:{PROGRAMS}:/usr/bin:/bin",
             "TMPDIR": str(folder),
             "TORSION_HOME": str(self.home),
             "TORSION_SYSLOG": "",

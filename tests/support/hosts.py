@@ -12,7 +12,7 @@ import psutil
 import torsion
 from tests.support.shell import (
     COMMANDS,
-    STAND_INS,
+    PROGRAMS,
     Shell,
     check_no_faults,
     find_processes,
@@ -27,14 +27,14 @@ from torsion.state_directory import SYSTEM_HOME, StateDirectory
 PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
 LAB_GROUP = 2100
-PATH = f"{COMMANDS}:{STAND_INS}:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{COMMANDS}:{PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin"
 SUPPORT = Path(__file__).resolve().parent
 # Every user of a test host must be able to reach these, if they exist.
 INSTALLED = (
     sys.prefix,
     sys.base_prefix,
     Path(torsion.__file__).parents[1],
-    STAND_INS,
+    PROGRAMS,
     SUPPORT.parents[1] / ".criu",
     SUPPORT.parents[1] / ".mpi",
 )

@@ -13,9 +13,14 @@ import psutil
 from torsion.system import cgroups, processes
 
 COMMANDS = Path(sys.executable).parent
-STAND_INS = Path(__file__).with_name("programs")
+PROGRAMS = Path(__file__).with_name("programs")
 HOST = os.uname().nodename
 PATIENCE_S = int(os.environ.get("TORSION_TEST_PATIENCE", 120))
+
+
+def python_program(name):
+    """Returns the words that run a program of tests/support/programs, on any test host."""
+    return sys.executable, PROGRAMS / name
 
 
 def wait_until(condition, what="the condition"):

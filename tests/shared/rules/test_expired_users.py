@@ -7,38 +7,14 @@ import pytest
 
 from tests.support.findings import await_finding
 from tests.support.hosts import LAB_GROUP
-from tests.support.shell import wait_until
+from tests.support.shell import python_program, wait_until
 
-WITH_TOKEN = """
-import sys
-from torsion.client.api_session import ProgramSession
-from torsion.state_directory import Home
-try:
-    print(ProgramSession(Home.find(), 0, sys.argv[1].encode()).ask(eval(sys.argv[2])))
-except Exception as error:
-    print(error)
-"""
 READ = """
 import sys, torsion
 try:
     print(*torsion.Client(token=sys.argv[1]).output(sys.argv[2]))
 except torsion.PbsError as error:
     print(error)
-"""
-KEEP_READING = """
-import sys, time
-from torsion.state_directory import Home
-from torsion.protocol.streams.brokered_connection import Line
-line = Line(Home.find().client_socket, eval(sys.argv[2]), 100, sys.argv[1].encode())
-line.await_connection()
-print("connected", flush=True)
-try:
-    while True:
-        line.send(("read", "o", 0))
-        line.receive()
-        time.sleep(0.1)
-except OSError:
-    print("cut off")
 """
 SUBMIT = {"type": "submit", "script": b"touch ran", "name": "x", "work_dir": b"/home/alice"}
 
@@ -64,7 +40,7 @@ def await_comment(network, job_id, text):
 
 def test_an_account_that_is_closed_on_the_server_alone_runs_nothing(network, node, alice):
     def with_token(request):
-        return network.bob.ok(sys.executable, "-c", WITH_TOKEN, token, repr(request))
+        return network.bob.ok(*python_program("send_request.py"), repr(request), token)
 
     head, admin = network.head, network.admin
     token = alice.ok("torsion", "api-token").strip()
@@ -74,7 +50,7 @@ def test_an_account_that_is_closed_on_the_server_alone_runs_nothing(network, nod
     reach = {"type": "reach", "job": running, "session": bytes(16)}
     assert "a token cannot start tasks" in with_token(reach)
     read = {"type": "read", "job": running, "stream": "o", "spooled": True}
-    reading = network.bob.spawn(sys.executable, "-c", KEEP_READING, token, repr(read))
+    reading = network.bob.spawn(*python_program("keep_reading.py"), repr(read), token)
     assert reading.stdout.readline() == "connected\n"
 
     set_shadow(head, expires_on=1)
@@ -192,18 +168,8 @@ def test_the_sites_pam_rules_can_expire_an_account_but_not_move_its_job(network,
 
 
 def test_limits_are_set_where_pam_is_too_old_to_read_torsions_own_rules(network):
-    program = """
-import ctypes, resource
-from torsion.shepherd import identity
-class Old(ctypes.CDLL):
-    def __getattr__(self, name):
-        return super().__getattr__(name.replace("pam_start_confdir", "missing"))
-ctypes.CDLL = Old
-identity.take_limits("alice", "/nowhere", to_run_job=True)
-print(resource.getrlimit(resource.RLIMIT_NOFILE))
-"""
     network.head.path("/etc/security/limits.conf").write_text("alice - nofile 777\n")
-    assert network.admin.ok(sys.executable, "-c", program) == "(777, 777)\n"
+    assert network.admin.ok(*python_program("limits_with_old_pam.py")) == "(777, 777)\n"
 
 
 def test_doctor_names_a_node_whose_logind_removes_shared_memory(network, node):

@@ -1,13 +1,12 @@
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tests.docs.examples import examples
 from tests.support.hosts import LAB_GROUP, USERS
-from tests.support.shell import COMMANDS, wait_until
+from tests.support.shell import COMMANDS, python_program, wait_until
 
 SLOW_DIRECTORY = """
 #include <nss.h>
@@ -24,19 +23,11 @@ static enum nss_status stall(int concerned) {
 enum nss_status _nss_slow_getpwnam_r(const char *name) { return stall(!strcmp(name, "bob")); }
 enum nss_status _nss_slow_getpwuid_r(uid_t uid) { return stall(uid == 2002); }
 """
-ASK = """
-import sys
-from torsion.client.session import Session
-try:
-    print(Session(patience_s=0).ask(eval(sys.argv[1])))
-except Exception as error:
-    print(error)
-"""
 
 
 def ask(login, request):
     """As a program of the user's own would."""
-    return login.ok(sys.executable, "-c", ASK, repr(request))
+    return login.ok(*python_program("send_request.py"), repr(request))
 
 
 def test_a_job_has_its_owners_ids_groups_home_and_limits(network, node, alice):

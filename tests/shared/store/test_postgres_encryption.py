@@ -1,30 +1,14 @@
 """The link to a PostgreSQL on another host is encrypted, unless the URL allows a plain one."""
 
 import json
-import sys
 from contextlib import closing
 
 import pytest
 
 from tests.support.hosts import PORT, Network
 from tests.support.postgres import Postgres
+from tests.support.shell import python_program
 
-# Prints what became of each URL, with the variables that come with it.
-TRY_ALL = """
-import json, os, sys
-from unittest.mock import patch
-from torsion.store.interface import StoreAway
-from torsion.store.postgres_connection import Link
-
-for number, (url, variables) in enumerate(json.load(sys.stdin)):
-    with patch.dict(os.environ, variables, PGUSER="torsion", PGSERVICEFILE="/tmp/services"):
-        link = Link(f"{url}{'&' if '?' in url else '?'}application_name={number}")
-        try:
-            [(ssl,)] = link.rows("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()")
-            print("encrypted" if ssl else "plain")
-        except StoreAway as error:
-            print(error)
-"""
 ADVICE = "set up SSL in PostgreSQL, or add sslmode=disable to the URL"
 
 
@@ -40,7 +24,7 @@ def site(namespaces, tmp_path):
 
 def outcomes(host, cases):
     cases = [(f"postgresql://{rest}", variables) for rest, variables in cases]
-    printed = host.root.ok(sys.executable, "-c", TRY_ALL, stdin=json.dumps(cases))
+    printed = host.root.ok(*python_program("try_postgres_urls.py"), stdin=json.dumps(cases))
     return printed.splitlines()
 
 
