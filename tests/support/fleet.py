@@ -21,7 +21,7 @@ from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
 from torsion.node import state_machine
 from torsion.node.launch.unpack_start_order import StartUnpacker
-from torsion.node.server_connection import ServerDialer
+from torsion.node.server_dialer import ServerDialer
 from torsion.protocol import node_messages
 from torsion.protocol.addresses import parse_token
 from torsion.protocol.connection import Connection

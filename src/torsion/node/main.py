@@ -24,7 +24,7 @@ from torsion.node.monitor import find_survivors
 from torsion.node.monitor.image_cleanup import ImageCleaner
 from torsion.node.monitor.output_delivery import OutputDeliverer
 from torsion.node.monitor.supervisor import Supervisor
-from torsion.node.server_connection import ServerDialer
+from torsion.node.server_dialer import ServerDialer
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.protocol import node_messages

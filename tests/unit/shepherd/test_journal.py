@@ -9,7 +9,7 @@ import pytest
 from tests.support.rig import Rig
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, RunEnd, RunId, RunPaths, Usage
-from torsion.node.monitor.journal_reader import JournalClaim, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalReader
 from torsion.node.state_machine import end_after_sweep
 from torsion.pbs import exit_status
 from torsion.protocol.framing import frame

@@ -3,7 +3,7 @@
 import os
 
 from torsion.commands.common.command import Command
-from torsion.node.monitor.journal_reader import JournalReader
+from torsion.node.monitor.journals import JournalReader
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import SYSTEM_HOME, StateDirectory, host_name
 from torsion.system import processes

@@ -62,7 +62,7 @@ def _clear_after_removal(home: StateDirectory, *, kill_jobs: bool) -> None:
 
 def _saved_at_shutdown(home: StateDirectory) -> int:
     from torsion.model.run import Ending
-    from torsion.node.monitor.journal_reader import JournalReader
+    from torsion.node.monitor.journals import JournalReader
 
     if not os.path.isdir(home.journal):
         return 0

@@ -12,7 +12,7 @@ from torsion.node.health.health_check import HealthChecker
 from torsion.node.host_info import HostInfo
 from torsion.node.momctl import report
 from torsion.node.momctl.report import ConnectionState, RunView
-from torsion.node.monitor.journal_reader import JournalReader
+from torsion.node.monitor.journals import JournalReader
 from torsion.node.monitor.supervisor import Supervisor
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line

@@ -12,7 +12,7 @@ from torsion.daemon.cluster_membership import Membership
 from torsion.model.run import Ending, RunId, Usage
 from torsion.node.host_info import HostInfo
 from torsion.node.launch.find_hooks import check_script
-from torsion.node.monitor.journal_reader import JournalClaim
+from torsion.node.monitor.journals import JournalClaim
 from torsion.pbs.units import format_duration
 from torsion.protocol.addresses import parse_address
 from torsion.protocol.node_messages import RunStatus

@@ -4,7 +4,7 @@ import os
 import subprocess
 from contextlib import suppress
 
-from torsion.node.monitor.journal_reader import JournalContents
+from torsion.node.monitor.journals import JournalContents
 
 _NO_GROUP = 65534
 _REMOVE = 'chmod -R u+rwX -- "$0"*; rm -rf -- "$0"*'

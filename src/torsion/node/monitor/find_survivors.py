@@ -11,7 +11,7 @@ from functools import cached_property
 
 from torsion.model.run import RunId
 from torsion.node.monitor import process_usage
-from torsion.node.monitor.journal_reader import JournalClaim, JournalContents, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalContents, JournalReader
 from torsion.pbs import job_variables
 from torsion.state_directory import StateDirectory
 from torsion.system import processes

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torsion.model.run import Usage
-from torsion.node.monitor.journal_reader import JournalClaim
+from torsion.node.monitor.journals import JournalClaim
 from torsion.pbs import job_variables
 from torsion.system import cgroups, processes
 from torsion.system.processes import EXECUTOR_NAME, TICKS_PER_S, Process, ProcessTable

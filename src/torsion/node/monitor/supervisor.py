@@ -18,7 +18,7 @@ from torsion.node.launch.launch_queue import MOST_HELD_SIGNALS, LaunchQueue
 from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
 from torsion.node.monitor import find_survivors, process_usage
 from torsion.node.monitor.cleanup import RunCleaner
-from torsion.node.monitor.journal_reader import JournalClaim, JournalContents, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalContents, JournalReader
 from torsion.protocol.node_messages import (
     AttachRun,
     Launch,

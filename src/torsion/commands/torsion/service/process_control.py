@@ -127,7 +127,7 @@ def _warn_of_other_gpus(home: StateDirectory) -> None:
 
 
 def _is_saving(daemon: Daemon) -> bool:
-    from torsion.node.monitor.journal_reader import JournalReader
+    from torsion.node.monitor.journals import JournalReader
 
     if daemon.name != "pbs_mom" or not os.path.isdir(daemon.home.journal):
         return False
