@@ -34,10 +34,10 @@ BREAKAGES = {
         [
             (
                 "rules/runs/reconcile.py",
-                "        if status.end:\n",
-                "        if status.end and status.end.ending is Ending.REBOOTED:\n"
-                "            status.end = RunEnd(Ending.NEVER_BEGAN)\n"
-                "        if status.end:\n",
+                "    end = status.end\n",
+                "    end = status.end\n"
+                "    if end and end.ending is Ending.REBOOTED:\n"
+                "        end = RunEnd(Ending.NEVER_BEGAN)\n",
             )
         ],
         "lose_power",

@@ -22,7 +22,6 @@ from torsion.model.job import JobState
 from torsion.model.run import RunPhase
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.explain import health_findings, pending_reason
-from torsion.rules.jobs import dependencies
 from torsion.scheduler.placement.fit import fits_when_idle
 
 TIMEOUT_S = 100
@@ -89,16 +88,16 @@ class Bounds:
                 for state, bound_s in of_part(cluster, part):
                     yield state, f"run {run_id.number}.{run_id.attempt} on {name}", bound_s
             if name not in self.died_at:
-                for key, (delivery, _) in cluster.deliveries.get(name, {}).items():
+                for key, (delivery, _) in cluster.deliveries.of(name).items():
                     job = (delivery.number, delivery.element)
                     if not (cluster.image_of(*job) or cluster.live_run(*job)):
                         yield "undelivered", key, _PROMPTLY_S
-                for key in cluster.litter.get(name, ()):
+                for key in cluster.pending_deletions.of(name):
                     yield "due for removal", key, _PROMPTLY_S
         for job in cluster.jobs.values():
             if any(
                 dependency.number not in cluster.jobs
-                for dependency in dependencies.unmet(cluster, job)
+                for dependency in cluster.dependencies.unmet(job)
             ):
                 yield "waiting for a job that is over", f"job {job.number}", 0
         yield from self._waiting_beside_idle_nodes(cluster)
@@ -110,7 +109,7 @@ class Bounds:
         job = cluster.jobs[run.number]
         if run.phase is RunPhase.UNCONFIRMED:
             yield "unconfirmed", allowance_s
-        elif run.phase is RunPhase.STOPPING and run.stop_reason:
+        elif run.phase is RunPhase.STOPPING and run.deletion:
             yield "stopping", _KILL_DELAY_S + _PROMPTLY_S
         elif run.phase is RunPhase.STOPPING:
             yield "stopping, perhaps to run again", allowance_s
@@ -118,7 +117,7 @@ class Bounds:
             yield "starting on a dead node", START_TIMEOUT_S
         elif not (part.rank and run.script_ended):  # Its first node needs that sister no more.
             state = "suspended" if run.suspension else "running"
-            if run.open_demand:
+            if run.open_checkpoint_request:
                 state = "checkpointing"
             first = run.allotments[0].node
             if not job.rerunnable and first in self.died_at:
@@ -132,8 +131,8 @@ class Bounds:
             yield "holding slots", _PROMPTLY_S
         elif not run.launched:
             yield "starting", START_TIMEOUT_S + _PROMPTLY_S
-        elif run.open_demand and part.rank == 0:
-            yield f"taking checkpoint {run.demand.number}", _PROMPTLY_S
+        elif run.open_checkpoint_request and part.rank == 0:
+            yield f"taking checkpoint {run.open_checkpoint_request.number}", _PROMPTLY_S
         elif part.turn != run.turn:
             yield "being suspended or resumed", _PROMPTLY_S
 
@@ -145,15 +144,15 @@ class Bounds:
         rooms = [cluster.capacity.rooms[name] for name in steady]
         rooms = [room for room in rooms if not cluster.nodes[room.name].parts]
         for job in cluster.jobs.values():
-            for live in cluster.suspended.get(job.number, {}).values():
+            for live in cluster.runs.suspended.of(job.number).values():
                 nodes = {part.node.record.name for part in live.parts.values()}
                 if live.record.suspension.resumable and nodes <= steady:
                     yield "waiting to resume", f"job {job.number}", _PROMPTLY_S
             # The queue "narrow" limits running jobs, and those on dead nodes count.
             unlimited = job.shape.queue in ("batch", "urgent")
-            if job.state is not JobState.QUEUED or not unlimited or cluster.is_set_back(job):
+            if job.state is not JobState.QUEUED or not unlimited or cluster.jobs.is_deferred(job):
                 continue
-            if job.array and job.number in cluster.progress:
+            if job.array and job.number in cluster.checkpoints:
                 continue
             if fits_when_idle(resume_placeholders.shape_of(cluster, job, None).request, rooms):
                 yield "waiting beside idle nodes", f"job {job.number}", _PROMPTLY_S

@@ -58,7 +58,7 @@ class Damages:
             assert job.number in world.truth.damaged, "9: a job with sound records was set aside"
             assert f"job {cluster.job_id(job)}" in named, "9: doctor omits a job that is set aside"
             # What runs of it is left to end by itself, with its true status.
-            if job.number not in cluster.runs_of:
+            if job.number not in cluster.runs:
                 world.truth.deletions_asked.add(job.number)
                 world.request(Delete([str(job.number)]))
         for kind, name in sorted(self.lost_settings):

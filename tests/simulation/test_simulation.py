@@ -87,8 +87,8 @@ def overlook_reboots(monkeypatch):
         run.boots, part.live.began_at = (part.node.boot,) * len(run.boots), None
         real(cluster, part)
 
-    real = reconcile._absent
-    monkeypatch.setattr(reconcile, "_absent", absent)
+    real = reconcile._handle_absent_part
+    monkeypatch.setattr(reconcile, "_handle_absent_part", absent)
 
 
 def ignore_which_run(monkeypatch):
@@ -99,12 +99,12 @@ def ignore_which_run(monkeypatch):
                 status.run = next(alike, status.run)
         real(cluster, node, statuses)
 
-    real = reconcile._take_statuses
-    monkeypatch.setattr(reconcile, "_take_statuses", take_statuses)
+    real = reconcile.take_statuses
+    monkeypatch.setattr(reconcile, "take_statuses", take_statuses)
 
 
 def let_orders_last_for_ever(monkeypatch):
-    monkeypatch.setattr(start_run, "_expiry", lambda cluster, node: 1e18)
+    monkeypatch.setattr(start_run, "_order_expiry", lambda cluster, node: 1e18)
 
 
 def launch_unprepared(monkeypatch):
@@ -121,7 +121,7 @@ def start_afresh(monkeypatch):
 
 
 def keep_images_for_ever(monkeypatch):
-    monkeypatch.setattr(images, "_discard", lambda cluster, litter: None)
+    monkeypatch.setattr(images, "_delete", lambda cluster, deletion: None)
 
 
 def let_the_pause_sustain_itself(monkeypatch):
@@ -166,7 +166,8 @@ def trust_damaged_journals(monkeypatch):
 def invent_success_for_damaged_records(monkeypatch):
     def run_for(*arguments):
         run = real(*arguments)
-        return replace(run, outcome=replace(run.outcome, exit_status=0))
+        run.set_outcome(replace(run.outcome, exit_status=0))
+        return run
 
     real = substitutes.run_for
     monkeypatch.setattr(substitutes, "run_for", run_for)

@@ -216,9 +216,9 @@ class Truth:
         for name, queue in cluster.queues.items():
             jobs = [job for job in cluster.jobs.values() if job.shape.queue == name]
             queued = sum(job.unfinished for job in jobs)
-            runs = (it for job in jobs for it in cluster.runs_of.get(job.number, {}).values())
+            runs = (it for job in jobs for it in cluster.runs.of(job.number).values())
             running = sum(not live.record.suspension for live in runs)
-            assert queued == cluster.queued.of(name), f"queue {name} miscounts its jobs"
+            assert queued == cluster.jobs.unfinished.of(name), f"queue {name} miscounts its jobs"
             # In an array that is rebuilt, the elements that were deleted seem to wait.
             sound = sum(job.unfinished for job in jobs if job.number not in self.damaged)
             assert sound <= (queue.max_queuable or sound), f"queue {name} is too full"
@@ -229,7 +229,7 @@ class Truth:
         asks_why = self._checks % (64 if self.world.healing else 16) == 0
         for job in cluster.jobs.values():
             if job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING):
-                assert job.number in cluster.runs_of, "5: a job shows R with no run"
+                assert job.number in cluster.runs, "5: a job shows R with no run"
             elif job.state is not JobState.COMPLETE and not job.array and asks_why:
                 reason = pending_reason.why_waiting(cluster, job, job.holds, throttled=False)
                 assert reason.removeprefix("Not Running: "), "5: a job waits with no reason"
@@ -244,12 +244,12 @@ class Truth:
 
     def check_deadlines(self, cluster):
         """After every tick of the server."""
-        for live in cluster.stopping.values():
+        for live in cluster.runs.stopping.values():
             # One that is to run again waits for its nodes, and their timers may be paused.
             # A silence that begins in a stall is noticed only after it.
-            bound_s = 70 if live.record.stop_reason else 70 + 7 * self.timeout_s + LONGEST_STALL_S
+            bound_s = 70 if live.record.deletion else 70 + 7 * self.timeout_s + LONGEST_STALL_S
             assert cluster.now.uptime - live.phase_since < bound_s, "5: a job is stuck in E"
-        for live in cluster.preparing.values():
+        for live in cluster.runs.preparing.values():
             assert cluster.now.uptime - live.phase_since < 1000, "5: a job is stuck in starting"
 
     def check_all_done(self):
@@ -268,7 +268,7 @@ class Truth:
                 continue
             if job.array:
                 runs = store.element_runs(job.number, 0, 99).values()
-                troubles = sum(bool(run.outcome and run.output_trouble) for run in runs)
+                troubles = sum(bool(run.outcome and run.output.trouble) for run in runs)
                 assert job.array.output_troubles == troubles, "6: an array miscounts its output"
             elements = list(job.array.indices()) if job.array else [None]
             statuses = [self.recorded.get((job.number, element)) for element in elements]

@@ -37,11 +37,11 @@ from torsion.rules.events import (
     NodeDisconnected,
     NodeMessageReceived,
     Now,
+    ScriptUnreadable,
     SendOrder,
     SendReply,
     Tick,
 )
-from torsion.rules.jobs import set_aside
 from torsion.rules.nodes import reload_connections
 from torsion.server.commit.engine import Engine, for_steps, found_cluster
 from torsion.store.interface import StoreDamaged
@@ -155,7 +155,7 @@ class World:
             self.retry_all()
             if self.engine.cluster.jobs and not self.unanswered and round_ % 8 == 0:
                 self.request(Hold(list(map(str, self.engine.cluster.jobs)), release=True))
-                if suspended := self.engine.cluster.suspended:
+                if suspended := self.engine.cluster.runs.suspended:
                     self.request(Signal(list(map(str, suspended)), "resume"))
             self.damages.repair()
             self._undo_deadlock()
@@ -231,7 +231,7 @@ class World:
     def interrupt(self):
         """A running job, or one that has an image."""
         cluster, random = self.engine and self.engine.cluster, self.random
-        if not cluster or not (numbers := sorted({*cluster.runs_of, *cluster.progress})):
+        if not cluster or not (numbers := sorted({*cluster.runs, *cluster.checkpoints})):
             return
         able = [it for it in numbers if cluster.jobs[it].shape.checkpointing]
         target = [f"{random.choice(numbers + 3 * able)}"]
@@ -335,7 +335,7 @@ class World:
             self.engine.body(run.number)
         except StoreDamaged as error:
             self.engine.cluster.set_time(self.now())
-            set_aside.refuse_start(self.engine.cluster, node, run, str(error))
+            self.engine.apply(ScriptUnreadable(node, run, str(error)), self.engine.cluster.now)
             return False
         return True
 
@@ -498,23 +498,23 @@ class World:
         return not (
             self.unanswered
             or cluster.jobs
-            or cluster.runs_of
-            or cluster.stopping
-            or cluster.preparing
-            or cluster.dependants
+            or cluster.runs
+            or cluster.runs.stopping
+            or cluster.runs.preparing
+            or cluster.dependencies
             or cluster.scheduler.state.waiting.lines
             or cluster.scheduler.state.outside.lines
             or cluster.scheduler.state.claims
-            or cluster.setbacks
-            or cluster.progress
-            or cluster.litter
+            or cluster.jobs.start_failures
+            or cluster.checkpoints
+            or cluster.pending_deletions
             or cluster.deliveries
-            or cluster.stand_ins
-            or cluster.suspended
-            or cluster.checkpointable
+            or cluster.placeholders
+            or cluster.runs.suspended
+            or cluster.runs.checkpointable
             or cluster.scheduler.state.preemptible
-            or cluster.routing.lines
-            or cluster.queued.of()
+            or cluster.routing.group_count
+            or cluster.jobs.unfinished.of()
             or any(node.parts for node in cluster.nodes.values())
             or any(machine.journal for machine in self.machines.values())
         )

@@ -154,8 +154,10 @@ class Rig:
     def _state(self, number):
         if (job := self.cluster.jobs.get(number)) is None:
             return "C"
-        runs = [it.record for _, it in sorted(self.cluster.runs_of.get(number, {}).items())]
-        letters = "".join("E" if it.open_demand else lifecycle.state_in(it).value for it in runs)
+        runs = [it.record for _, it in sorted(self.cluster.runs.of(number).items())]
+        letters = "".join(
+            "E" if it.open_checkpoint_request else lifecycle.state_in(it).value for it in runs
+        )
         return letters + "Q" * len(job.array.waiting) if job.array else letters or job.state.value
 
     def _say(self, name, message):
@@ -197,7 +199,14 @@ class Rig:
     def _image(self, run_id):
         run = self._parts(run_id)[0].live.record
         usage, paths = Usage(run.used_s(self.now.wall)), RunPaths(b"", b"", b"", b"")
-        where = (run.checkpointing.mechanism, "ada", b"", b"/images", f"ckpt.{run.attempt}", b"")
+        where = (
+            run.checkpoints.settings.mechanism,
+            "ada",
+            b"",
+            b"/images",
+            f"ckpt.{run.attempt}",
+            b"",
+        )
         return Image(*where, self.now.wall, usage, "", 1, run.start_count, True, paths, {})
 
     def _end(self, run_id, end):

@@ -35,7 +35,7 @@ class Workload(Rig):
 
     def advance(self, seconds):
         self.wait(seconds)
-        runs = [live.record for runs in self.cluster.runs_of.values() for live in runs.values()]
+        runs = [live.record for runs in self.cluster.runs.values() for live in runs.values()]
         for run in runs:
             if self.now.wall - run.started_at >= self.seconds:
                 self.succeeded[run.allotments[0].node] += 1

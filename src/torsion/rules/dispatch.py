@@ -1,11 +1,20 @@
-"""The ways into the server's rules. What they decide collects in the cluster's batch."""
+"""The only way in which the server changes the cluster. What the rules decide goes into its batch.
+
+- `apply` takes an event, such as a small request, a node's message or a tick of the clock.
+- `take_notice` takes a fact from the server's own bookkeeping.
+- `begin_bulk_request` and `take_step` carry out a request that may name many jobs.
+- `close_batch` runs the scheduler, and returns the batch for the server to commit.
+
+To add a request, give it a rule in `_JOB_RULES` or `_ADMIN_RULES`.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, assert_never
 
 from msgspec import msgpack
 
+from torsion.model.delivery import Delivery
 from torsion.model.resource_request import ResumePlaceholder
 from torsion.model.run import Allocation
 from torsion.pbs import errors
@@ -14,7 +23,7 @@ from torsion.pbs.ids import JobRef, parse_id, split_range
 from torsion.protocol import requests
 from torsion.protocol.replies import Problem, Reply, Unfiltered
 from torsion.protocol.requests import Change
-from torsion.rules import timeouts
+from torsion.rules import events, timeouts
 from torsion.rules.admin import (
     admin_reservations,
     api_tokens,
@@ -24,38 +33,26 @@ from torsion.rules.admin import (
     torque_import,
 )
 from torsion.rules.checkpoint import checkpoint_requests
-from torsion.rules.events import (
-    Batch,
-    Caller,
-    DeliveryAnswered,
-    DeliveryDue,
-    Event,
-    FinishedJobs,
-    HostRefused,
-    JoinRequested,
-    NodeDisconnected,
-    NodeMessageReceived,
-    Now,
-    RequestReceived,
-    RoutingDue,
-    SendReply,
-)
+from torsion.rules.events import Batch, Caller, Event, FinishedJobs, Notice, Now
 from torsion.rules.jobs import (
     bulk_steps,
     delete_hold,
     dependencies,
+    expired_users,
     modify_job,
     routing,
+    set_aside,
     signal_rerun_run,
     submit_job,
 )
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.job_action import JobAction
-from torsion.rules.nodes import join_cluster
-from torsion.rules.runs import output_delivery, preempt_run, reconcile, start_run, suspend_run
+from torsion.rules.nodes import join_cluster, node_state, receive_messages, reload_connections
+from torsion.rules.runs import output_delivery, preempt_run, start_run, suspend_run
 from torsion.rules.state import Cluster
 
-_ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
+# The requests that name jobs. Each rule returns the action to take on each of those jobs.
+_JOB_RULES: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
     requests.Delete: delete_hold.delete,
     requests.Hold: delete_hold.hold,
     requests.Alter: modify_job.alter,
@@ -68,8 +65,8 @@ _ON_JOBS: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] 
     requests.ReleaseHolds: delete_hold.release,
 }
 
-
-_OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
+# The requests that change the cluster's settings. Each rule returns the reply.
+_ADMIN_RULES: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
     requests.Manage: qmgr.manage,
     requests.MakeToken: join_cluster.make_token,
     requests.RevokeToken: join_cluster.revoke_token,
@@ -82,52 +79,141 @@ _OF_THE_CLUSTER: dict[type, Callable[[Cluster, Caller, Any], Reply]] = {
     requests.Unreserve: admin_reservations.release,
 }
 
+_HOST_KEEPS_FAILING = "the server keeps hitting an internal fault on its messages; see its log"
+
 
 def apply(cluster: Cluster, event: Event, now: Now) -> None:
+    """Applies one event, and then passes on any news to the jobs that depend on others."""
     cluster.set_time(now)
-    if isinstance(event, NodeMessageReceived):
-        reconcile.hear(cluster, event)
-    elif isinstance(event, RequestReceived):
-        _answer(cluster, event)
-    elif isinstance(event, RoutingDue):
-        routing.try_route(cluster, event)
-    elif isinstance(event, DeliveryDue):
-        output_delivery.order(cluster, event)
-    elif isinstance(event, DeliveryAnswered):
-        output_delivery.take_answer(cluster, event)
-    elif isinstance(event, NodeDisconnected):
-        reconcile.link_closed(cluster, event)
-    elif isinstance(event, JoinRequested):
-        join_cluster.enrol(cluster, event)
-    elif isinstance(event, HostRefused):
-        join_cluster.note_refusal(cluster, event.name, event.address, event.cause)
-    else:
-        timeouts.tick(cluster)
+    # The two events that every job causes come first.
+    match event:
+        case events.NodeMessageReceived():
+            receive_messages.receive(cluster, event)
+        case events.RequestReceived():
+            _answer(cluster, event)
+        case events.Tick():
+            timeouts.tick(cluster)
+        case events.NodeDisconnected():
+            receive_messages.note_disconnected(cluster, event)
+        case events.JoinRequested():
+            join_cluster.enrol(cluster, event)
+        case events.HostRefused():
+            join_cluster.note_refusal(cluster, event.name, event.address, event.cause)
+        case events.RoutingDue():
+            routing.try_route(cluster, event)
+        case events.DeliveryDue():
+            output_delivery.order(cluster, event)
+        case events.DeliveryAnswered():
+            output_delivery.take_answer(cluster, event)
+        case events.ScriptUnreadable():
+            set_aside.refuse_start(cluster, event.node, event.run, event.cause)
+        case events.OwnerAccountClosed():
+            expired_users.refuse_start(cluster, event)
+        case events.AccountClosed():
+            expired_users.close(cluster, event.user, event.uid, event.cause)
+        case events.AccountReopened():
+            expired_users.reopen(cluster, event.user)
+        case _:
+            assert_never(event)
     dependencies.settle(cluster)
 
 
+def take_notice(cluster: Cluster, notice: Notice) -> None:
+    match notice:
+        case events.ServersListed():
+            node_state.note_servers(cluster, notice.servers)
+        case events.SendmailSearched():
+            cluster.has_sendmail = notice.found
+        case events.CursorMoved():
+            cluster.changes.cursors[notice.name] = notice.cursor
+        case events.PruningDue():
+            cluster.changes.tidying = notice.pruning
+        case events.DamageFound():
+            set_aside.take_damage(cluster, notice.damage)
+        case events.SchedulingKeepsFailing():
+            cluster.server.scheduling = False
+            cluster.changes.server = cluster.server
+        case events.HostKeepsFailing():
+            join_cluster.note_refusal(cluster, notice.node, "", _HOST_KEEPS_FAILING)
+            cluster.effects.append(events.DisconnectNode(notice.link))
+        case events.ParentLoaded():
+            dependencies.judge_afresh(cluster, notice.number, notice.job, notice.last_runs)
+        case events.NodeInspected():
+            node_state.count_time(cluster, cluster.nodes[notice.node])
+        case _:
+            assert_never(notice)
+
+
+def set_time(cluster: Cluster, now: Now) -> None:
+    """Sets the time for the calls that take none, such as `take_step`."""
+    cluster.set_time(now)
+
+
+def send_reply(cluster: Cluster, client: int, reply: Reply) -> None:
+    """Answers a client after the batch is committed, without running any rule."""
+    cluster.effects.append(events.SendReply(client, reply))
+
+
+def take_due_deliveries(cluster: Cluster) -> list[Delivery]:
+    """Returns the next few deliveries for which the server should apply `DeliveryDue`."""
+    return list(output_delivery.take_due(cluster))
+
+
+def keep_connections(old: Cluster, new: Cluster) -> None:
+    """Moves hosts' connections and the timers to a cluster that was just read from the store."""
+    reload_connections.keep_connections(old, new)
+
+
+# Requests that take several steps.
+
+
+def begin_bulk_request(cluster: Cluster, bulk: BulkRequest) -> None:
+    cluster.bulk_requests.add(bulk)
+
+
+def next_bulk_request(cluster: Cluster) -> BulkRequest:
+    """Returns the unfinished request whose turn it is to take a step."""
+    return cluster.bulk_requests.next_in_turn()
+
+
 def take_step(cluster: Cluster, bulk: BulkRequest) -> bool:
-    """Returns whether the request has more steps. After the last one it is answered."""
+    """Takes one step of a request, and returns whether it has more. The last step answers it."""
     try:
-        bulk.steps = bulk.steps or _steps_of(cluster, bulk)
+        if bulk.steps is None:
+            bulk.steps = _steps_of(cluster, bulk)
         bulk.next_part = next(bulk.steps)
     except StopIteration as finished:
         reply: Reply = finished.value
-        _keep_answer(cluster, bulk.caller, bulk.request_id, reply)
+        _store_answer(cluster, bulk.caller, bulk.request_id, reply)
     except errors.PbsError as error:
         reply = Problem(error.code, error.text, error.cause)
     else:
         return True
     cluster.bulk_requests.remove(bulk)
-    cluster.effects += (SendReply(client, reply) for client in bulk.clients)
+    for client in bulk.clients:
+        send_reply(cluster, client, reply)
     for dependency, met in bulk.postponed.items():
-        cluster.dependants.decide(dependency, met=met)
+        cluster.dependencies.decide(dependency, met=met)
     dependencies.settle(cluster)
     return False
 
 
+def store_bulk_progress(cluster: Cluster) -> None:
+    """Adds to the batch how far each unfinished request has got, for a retry after a crash."""
+    for bulk in cluster.bulk_requests:
+        if taken := bulk.take_slice():
+            slice_id, progress = taken
+            _store_answer(cluster, bulk.caller, slice_id, progress)
+
+
+# Closing a batch.
+
+
 def close_batch(cluster: Cluster, now: Now, *, schedules: bool = True) -> Batch:
-    """Schedules once for all the batch's events, so a job starts in the commit that allows it."""
+    """Runs the scheduler once for all the batch's events, and returns the batch.
+
+    So a job starts in the same commit as the event that allows it to start.
+    """
     cluster.set_time(now)
     scheduler = cluster.scheduler
     dependencies.settle(cluster)
@@ -136,31 +222,35 @@ def close_batch(cluster: Cluster, now: Now, *, schedules: bool = True) -> Batch:
         if cluster.needs_scheduling and cluster.server.scheduling:
             _schedule(cluster)
         cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
-    # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if cluster.changes.tidying:
         scheduler.purge_fairshare(now.wall)
+    # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
     if scheduler.policy.fairshare or cluster.changes.tidying:
         cluster.changes.ledgers = scheduler.fairshare.take_changes()
     return cluster.take_batch()
 
 
 def has_work_left(cluster: Cluster) -> bool:
-    """Whether another batch should follow at once, even if nothing else happens."""
+    """Whether another batch should follow at once, even if no event comes."""
     scheduler = cluster.scheduler
     if scheduler.is_reviewing or (cluster.needs_scheduling and scheduler.has_work_left):
         return True
-    return bool(cluster.bulk_requests) or cluster.dependants.has_news
+    return bool(cluster.bulk_requests) or cluster.dependencies.has_news
+
+
+# What the server needs to know about a request before it applies the request.
 
 
 def demand_for_filter(cluster: Cluster, request: Change) -> Unfiltered | None:
+    """Returns the reply that sends a submission back to pass the site's filter, if it must."""
     program = cluster.server.submit_filter
-    if program and not all(each.filtered for each in submit_job.submissions_in(request)):
+    if program and not all(job.filtered for job in submit_job.submissions_in(request)):
         return Unfiltered(program)
     return None
 
 
 def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
-    """The jobs that a request changes. Bad ids are left for the rules to refuse."""
+    """Returns the jobs that a request changes. A bad id is left out, for the rules to refuse."""
     named: list[JobRef] = []
     if isinstance(request, requests.JobChange | requests.Swap):
         for text in request.jobs:
@@ -170,7 +260,7 @@ def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
 
 
 def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
-    """The jobs in a request's dependencies. Bad ones are left for the rules to refuse."""
+    """Returns the jobs in a request's dependencies. A bad list is left for the rules to refuse."""
     if isinstance(request, requests.SubmitMany):
         return [ref for job in request.jobs if job.depend for ref in parents_named(cluster, job)]
     if isinstance(request, requests.Options) and request.depend:
@@ -181,51 +271,52 @@ def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
 
 
 def _schedule(cluster: Cluster) -> None:
-    scheduler, now = cluster.scheduler, cluster.now.wall
+    scheduler = cluster.scheduler
     if scheduler.may_preempt:
-        preempt_run.make_room(cluster)
-    for job, allotments in scheduler.starts(now, cluster.save_job, one_slice=True):
-        if stand_in := job.shape.stand_in:
-            _continue(cluster, stand_in, allotments)
+        preempt_run.preempt(cluster)
+    for job, allocations in scheduler.starts(cluster.now.wall, cluster.save_job, one_slice=True):
+        if placeholder := job.shape.stand_in:
+            _resume_or_restart(cluster, placeholder, allocations)
         else:
-            start_run.start(cluster, job, allotments)
+            start_run.start(cluster, job, allocations)
 
 
-def _continue(
-    cluster: Cluster, stand_in: ResumePlaceholder, allotments: tuple[Allocation, ...]
+def _resume_or_restart(
+    cluster: Cluster, placeholder: ResumePlaceholder, allocations: tuple[Allocation, ...]
 ) -> None:
-    job, element = cluster.jobs[stand_in.number], stand_in.element
-    if stand_in.suspended:
-        live = cluster.runs_of[job.number][element]
-        suspend_run.resume(cluster, live, allotments, "now that its slots are free")
+    job, element = cluster.jobs[placeholder.number], placeholder.element
+    if placeholder.suspended:
+        live = cluster.runs[job.number][element]
+        suspend_run.resume(cluster, live, allocations, "now that its slots are free")
     else:
         position = job.array.position(element) if job.array and element is not None else None
-        start_run.start(cluster, job, allotments, position)
+        start_run.start(cluster, job, allocations, position)
 
 
 def _steps_of(cluster: Cluster, bulk: BulkRequest) -> Steps:
     request = bulk.request
     if isinstance(request, requests.SubmitMany):
         return bulk_steps.submit_jobs(cluster, bulk, request)
-    action = _ON_JOBS[type(request)](cluster, bulk.caller, request, bulk.recalled)
+    action = _JOB_RULES[type(request)](cluster, bulk.caller, request, bulk.recalled)
     return bulk_steps.JobChanges(cluster, bulk, request, action).steps()
 
 
-def _answer(cluster: Cluster, event: RequestReceived) -> None:
+def _answer(cluster: Cluster, event: events.RequestReceived) -> None:
     try:
-        reply = _change(cluster, event)
+        reply = _carry_out(cluster, event)
     except errors.PbsError as error:
         reply = Problem(error.code, error.text, error.cause)
     else:
-        _keep_answer(cluster, event.caller, event.request_id, reply)
-    cluster.effects.append(SendReply(event.client, reply))
+        _store_answer(cluster, event.caller, event.request_id, reply)
+    send_reply(cluster, event.client, reply)
 
 
-def _keep_answer(cluster: Cluster, caller: Caller, request_id: bytes, reply: Reply) -> None:
-    cluster.changes.answers[caller.user, request_id] = (cluster.now.wall, msgpack.encode(reply))
+def _store_answer(cluster: Cluster, caller: Caller, request_id: bytes, answer: object) -> None:
+    """Stores an answer, so that a retry of the request gets that answer and changes nothing."""
+    cluster.changes.answers[caller.user, request_id] = (cluster.now.wall, msgpack.encode(answer))
 
 
-def _change(cluster: Cluster, event: RequestReceived) -> Reply:
+def _carry_out(cluster: Cluster, event: events.RequestReceived) -> Reply:
     request, caller, recalled = event.request, event.caller, event.recalled
     if recalled.failure:
         raise errors.refusal(errors.SYSTEM, recalled.failure)
@@ -233,4 +324,4 @@ def _change(cluster: Cluster, event: RequestReceived) -> Reply:
         return submit_job.submit(cluster, caller, request, recalled)
     if isinstance(request, requests.Swap):
         return modify_job.swap(cluster, caller, request, recalled)
-    return _OF_THE_CLUSTER[type(request)](cluster, caller, request)
+    return _ADMIN_RULES[type(request)](cluster, caller, request)

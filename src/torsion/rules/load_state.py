@@ -1,4 +1,4 @@
-"""Building the server's memory from the store. Records may be missing, or contradict each other."""
+"""Building the server's memory from the store, whose records may be missing or inconsistent."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from torsion.model.job import Job, JobState, Outcome
 from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup, ResourceRequest
-from torsion.model.run import Run, RunPhase
+from torsion.model.run import Ended, Run, RunPhase
 from torsion.model.scheduler_records import SchedulerConfig
 from torsion.model.settings import Node, Queue
 from torsion.model.sister_release import SisterRelease
@@ -19,19 +19,42 @@ from torsion.rules.checkpoint import images
 from torsion.rules.events import Now
 from torsion.rules.jobs import dependencies, lifecycle, mail_events, set_aside
 from torsion.rules.nodes import node_state
-from torsion.rules.runs import output_delivery, sister_releases, start_run
+from torsion.rules.runs import sister_releases, start_run
 from torsion.rules.state import Cluster
 from torsion.scheduler.reservations.standing import Zone
 
-# How often the server's rules must have failed on a job, for each of these to be done to it.
-FAULTS_TO_SET_ASIDE, FAULTS_TO_END = 2, 3
+# How often the rules must have raised an exception on a job for it to be set aside, and for its
+# runs to be given up.
+FAULTS_TO_SET_ASIDE = 2
+FAULTS_TO_END = 3
 _FAULT = "the server hit an internal fault on it, which its log shows"
-_WITH_RUNS = (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING)
+_STATES_WITH_RUNS = (JobState.RUNNING, JobState.SUSPENDED, JobState.EXITING)
 
 
 def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int]) -> Cluster:
-    """`faults` has, by job, how often the rules have failed on it."""
+    """Builds a cluster from the store's records. Any repairs go into the cluster's first batch.
+
+    `faults` says, by job number, how often the rules have raised an exception on that job.
+    """
     cluster = Cluster(snapshot.server, snapshot.configuration, snapshot.ledgers, zone, now)
+    _load_settings(cluster, snapshot)
+    for progress in snapshot.progress:
+        cluster.checkpoints.add(progress)
+    for deletion in snapshot.litter:
+        cluster.pending_deletions.add(deletion)
+    for delivery in snapshot.deliveries:
+        cluster.deliveries.put(delivery)
+    jobs_to_check = _load_jobs(cluster, snapshot, faults)
+    lost_runs = _load_runs(cluster, snapshot, faults)
+    for number in list(cluster.runs.suspended):
+        lifecycle.line_up(cluster, cluster.jobs[number])
+    for job in jobs_to_check:
+        _make_consistent(cluster, job, lost_runs.get(job.number, []), snapshot)
+    cluster.scheduler.context(now.wall)  # This is slow, so it is done before any request waits.
+    return cluster
+
+
+def _load_settings(cluster: Cluster, snapshot: Snapshot) -> None:
     cluster.damage = {damage.key: damage for damage in snapshot.damage}
     cluster.queues.update({queue.name: queue for queue in snapshot.queues})
     for reservation in snapshot.reservations:
@@ -41,25 +64,11 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int])
     for node in snapshot.nodes:
         node_state.define(cluster, node)
     for damage in snapshot.unreadable:
-        _replace_object(cluster, damage)
-    for progress in snapshot.progress:
-        images.enter(cluster, progress)
-    for litter in snapshot.litter:
-        cluster.litter.setdefault(litter.node, {})[litter.key] = litter
-    for delivery in snapshot.deliveries:
-        output_delivery.enter(cluster, delivery)
-    to_check = _enter_jobs(cluster, snapshot, faults)
-    lost_runs = _adopt_runs(cluster, snapshot, faults)
-    for number in list(cluster.suspended):
-        lifecycle.line_up(cluster, cluster.jobs[number])
-    for job in to_check:
-        _make_consistent(cluster, job, lost_runs.get(job.number, []), snapshot)
-    cluster.scheduler.context(now.wall)  # This is slow, so it is done before any request waits.
-    return cluster
+        _replace_unreadable(cluster, damage)
 
 
-def _replace_object(cluster: Cluster, damage: Damage) -> None:
-    """What takes its place lets nothing through that its lost settings might have kept out."""
+def _replace_unreadable(cluster: Cluster, damage: Damage) -> None:
+    """Replaces lost settings by closed ones, which let nothing through that might be unwanted."""
     match damage.kind:
         case "queue":
             _add_closed_queue(cluster, damage.name)
@@ -83,101 +92,124 @@ def _add_offline_node(cluster: Cluster, name: str) -> None:
     node_state.save(cluster, Node(name, offline=True, note=note))
 
 
-def _enter_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) -> list[Job]:
-    """Returns those that should have runs, or that may have to be stored again."""
-    lost_images = {each.job_number for each in snapshot.unreadable if each.kind == "progress"}
-    faulty_shapes: set[RequestGroup] = set()
-    to_check = []
+def _load_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) -> list[Job]:
+    """Adds the jobs. Returns those that should have runs, or that may have to be stored again."""
+    unreadable_progress = [damage for damage in snapshot.unreadable if damage.kind == "progress"]
+    jobs_with_lost_images = {damage.job_number for damage in unreadable_progress}
+    faulty_groups: set[RequestGroup] = set()
+    jobs_to_check = []
     for job in snapshot.jobs:
         fault_count = faults.get(job.number, 0)
         if job.shape.queue not in cluster.queues:
             set_aside.note_damage(cluster, [Damage("queue", job.shape.queue, "it is missing")])
             _add_closed_queue(cluster, job.shape.queue)
-        if job.array and job.number in lost_images:
+        if job.array and job.number in jobs_with_lost_images:
             job.array.saved = _positions_with_images(cluster, job.number, job.array)
         if fault_count >= FAULTS_TO_END:
             _strip(cluster, job)
             set_aside.mark(cluster, job, _FAULT, lasting=True)
         elif job.set_aside:
-            cluster.set_aside.add(job.number)
-        elif job.number in lost_images:
+            cluster.jobs.set_aside.add(job.number)
+        elif job.number in jobs_with_lost_images:
             cause = "the record of its checkpoints is damaged, so it could only start over"
             set_aside.mark(cluster, job, cause)
         elif fault_count >= FAULTS_TO_SET_ASIDE:
             set_aside.mark(cluster, job, _FAULT)
             if job.state is JobState.QUEUED:
-                faulty_shapes.add(job.shape)
-        elif faulty_shapes and job.state is JobState.QUEUED and job.shape in faulty_shapes:
-            # It is next in the same line, so it would only fail in the same way.
+                faulty_groups.add(job.shape)
+        elif faulty_groups and job.state is JobState.QUEUED and job.shape in faulty_groups:
+            # This job is next in the same pending queue, so it would only fail in the same way.
             set_aside.mark(cluster, job, f"{_FAULT}, or on a job just like it")
-        lifecycle.enter(cluster, job)
+        cluster.jobs.add(job)
         dependencies.start_awaiting(cluster, job)
         if not job.set_aside:
             lifecycle.line_up(cluster, job)
-        if job.set_aside or job.state in _WITH_RUNS or not job.unfinished:
-            to_check.append(job)
-    return to_check
+        if job.set_aside or job.state in _STATES_WITH_RUNS or not job.unfinished:
+            jobs_to_check.append(job)
+    return jobs_to_check
 
 
 def _positions_with_images(cluster: Cluster, number: int, array: JobArray) -> Ranges:
-    saved = (each.element for each in cluster.progress.get(number, {}).values() if each.images)
-    positions = [array.position(element) for element in saved if element is not None]
+    positions = [
+        array.position(element)
+        for element, progress in cluster.checkpoints.of(number).items()
+        if element is not None and progress.images
+    ]
     return Ranges.of((position, position + 1) for position in positions)
 
 
 def _strip(cluster: Cluster, job: Job) -> None:
-    """Leaves as little as possible for the rules to fail on."""
-    shape = job.shape
-    job.shape = RequestGroup(shape.user, shape.group, shape.account, shape.queue, ResourceRequest())
-    job.awaits, job.expects, job.not_before = (), 0, None
-    images.forget(cluster, job, cluster.progress.get(job.number, ()))
+    """Removes a job's request, dependencies and images, on which the rules may be failing."""
+    group = job.shape
+    job.shape = RequestGroup(group.user, group.group, group.account, group.queue, ResourceRequest())
+    job.awaits = ()
+    job.expects = 0
+    job.not_before = None
+    images.forget(cluster, job, cluster.checkpoints.of(job.number))
 
 
-def _adopt_runs(
+def _load_runs(
     cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]
 ) -> dict[int, list[Run]]:
-    """Returns, by job, the runs that are given up. A node that reports one is told to kill it."""
-    sister_releases.recover(
-        cluster, snapshot.runs, snapshot.releases + _unreadable_releases(snapshot)
-    )
+    """Adopts the runs, and returns those that are given up instead, by job number.
+
+    A node that reports a run that was given up is told to kill it.
+    """
+    releases = snapshot.releases + _unreadable_releases(snapshot)
+    sister_releases.recover(cluster, snapshot.runs, releases)
     lost_runs: dict[int, list[Run]] = {}
     for run in snapshot.runs:
-        is_orphan = run.phase < RunPhase.DISOWNED and run.number not in cluster.jobs
-        if is_orphan or faults.get(run.number, 0) >= FAULTS_TO_END:
-            cause = "the record of its job is missing" if is_orphan else _FAULT
-            lost = Outcome(cluster.now.wall, exit_status.LOST, f"lost: {cause}")
-            outcome = run.outcome if run.phase >= RunPhase.UNCONFIRMED else lost
-            run = replace(run, phase=RunPhase.ENDED, outcome=outcome)
+        if run.phase < RunPhase.DISOWNED and run.number not in cluster.jobs:
+            run = _given_up(cluster, run, "the record of its job is missing")
+        elif faults.get(run.number, 0) >= FAULTS_TO_END:
+            run = _given_up(cluster, run, _FAULT)
+        # The store also puts an ended run in the place of a record that it cannot read.
         if run.phase is RunPhase.ENDED:
             cluster.save_run(run)
             lost_runs.setdefault(run.number, []).append(run)
-            continue
-        for rank, allotment in enumerate(run.allotments):
-            if allotment.node not in cluster.nodes and rank not in run.released:
-                set_aside.note_damage(cluster, [Damage("node", allotment.node, "it is missing")])
-                _add_offline_node(cluster, allotment.node)
-        start_run.adopt(cluster, run)
+        else:
+            _add_missing_nodes(cluster, run)
+            start_run.adopt(cluster, run)
     return lost_runs
 
 
+def _given_up(cluster: Cluster, run: Run, cause: str) -> Run:
+    """Returns an ended copy of a run. It is lost, unless its job's fate was decided already."""
+    outcome = run.outcome
+    if run.phase < RunPhase.UNCONFIRMED:
+        outcome = Outcome(cluster.now.wall, exit_status.LOST, f"lost: {cause}")
+    return replace(run, state=Ended(run.termination_or_blank(), outcome))
+
+
+def _add_missing_nodes(cluster: Cluster, run: Run) -> None:
+    for rank, allocation in enumerate(run.allotments):
+        if allocation.node not in cluster.nodes and rank not in run.released.ranks:
+            set_aside.note_damage(cluster, [Damage("node", allocation.node, "it is missing")])
+            _add_offline_node(cluster, allocation.node)
+
+
 def _unreadable_releases(snapshot: Snapshot) -> list[SisterRelease]:
-    """Their names say which parts they are, whose slots other runs may have by now."""
-    names = (each.name.split(".") for each in snapshot.unreadable if each.kind == "release")
-    return [SisterRelease(int(number), int(attempt), int(rank)) for number, attempt, rank in names]
+    """Rebuilds unreadable releases from their names, as other runs may have those slots by now."""
+    releases = []
+    for damage in snapshot.unreadable:
+        if damage.kind == "release":
+            number, attempt, rank = damage.name.split(".")
+            releases.append(SisterRelease(int(number), int(attempt), int(rank)))
+    return releases
 
 
 def _make_consistent(cluster: Cluster, job: Job, lost_runs: list[Run], snapshot: Snapshot) -> None:
-    """Ends as lost whatever the job takes to be running, but for which there is no run."""
-    live_runs = [live.record for live in cluster.runs_of.get(job.number, {}).values()]
+    """Ends as lost whatever the job's record shows as running, but for which there is no run."""
+    live_runs = [live.record for live in cluster.runs.of(job.number).values()]
     running = sum(run.outcome is None for run in live_runs)
-    expected = job.array.running if job.array else job.state in _WITH_RUNS
     unconfirmed_kills = len(live_runs) - running
-    agrees = (running, unconfirmed_kills) == (expected, job.unconfirmed_kills)
-    if agrees and job.live and not job.set_aside:
+    expected = job.array.running if job.array else int(job.state in _STATES_WITH_RUNS)
+    is_consistent = running == expected and unconfirmed_kills == job.unconfirmed_kills
+    if is_consistent and job.live and not job.set_aside:
         return
     job.unconfirmed_kills = unconfirmed_kills
     candidates = [run for run in lost_runs if _is_latest_start(cluster, job, run)]
-    # Only for runs that are still unaccounted for, because it reads the array's whole history.
+    # This reads the array's whole history, so it is done only if runs are still unaccounted for.
     if job.array and expected - running > len(candidates):
         missing = snapshot.missing_runs(job.number)
         candidates = [run for run in missing if _is_latest_start(cluster, job, run)] + candidates
@@ -193,17 +225,14 @@ def _is_latest_start(cluster: Cluster, job: Job, run: Run) -> bool:
 
 
 def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
+    """Ends a job, or one of its running elements. `run` is None if even that record is missing."""
     comment = run.outcome.comment if run and run.outcome else "lost: its run's record is missing"
     outcome = Outcome(cluster.now.wall, exit_status.LOST, comment)
     element = run.element if run else None
     if job.array and element is None:
-        # Which one it was is not known, so only the counts are right. One that still waits or
-        # runs must not be taken for it, because that would cost it its checkpoint images.
-        begun = job.array.indices(0, job.array.every - job.array.waiting)
-        over = (index for index in begun if not cluster.live_run(job.number, index))
-        element = next(over, job.array.first)
+        element = _some_finished_element(cluster, job.number, job.array)
     if run:
-        run.outcome = outcome
+        run.set_outcome(outcome)
         cluster.save_run(run)
         cluster.record(HistoryKind.ENDED, run, comment)
         mail_events.note_abort(cluster, job, comment)
@@ -211,3 +240,14 @@ def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
         cluster.record(HistoryKind.ABORTED, job, comment)
     cluster.counts.lost += 1
     lifecycle.count_outcome(cluster, job, element, outcome)
+
+
+def _some_finished_element(cluster: Cluster, number: int, array: JobArray) -> int:
+    """Picks an element to stand for one that is lost and unknown, so only the counts are right.
+
+    An element that still waits or runs must not be picked, because it would lose its images.
+    """
+    for element in array.indices(0, array.every - array.waiting):
+        if not cluster.live_run(number, element):
+            return element
+    return array.first

@@ -23,9 +23,9 @@ from torsion.rules.events import (
     RunSettled,
     SendOrder,
     SendReply,
+    ServersListed,
     Tick,
 )
-from torsion.rules.nodes import node_state
 from torsion.server import store_fault
 from torsion.server.accounting import Accounting
 from torsion.server.backup import partial_files
@@ -172,7 +172,7 @@ class Leader:
 
     def _note_servers(self) -> None:
         if servers := self._servers():
-            self._pipeline.feed(lambda engine, _: node_state.note_servers(engine.cluster, servers))
+            self._pipeline.feed(lambda engine, _: engine.take_notice(ServersListed(servers)))
 
     def _perform(self, effects: list[Effect]) -> None:
         """No reply leaves until the store's files are in place, and its ids are marked as used."""

@@ -18,6 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from torsion.pbs.escaping import counted, describe_error, one_line
 from torsion.protocol.api_types import Finding
+from torsion.rules.events import SendmailSearched
 from torsion.rules.jobs import mail_events
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.formats.mail_message import compose
@@ -50,7 +51,7 @@ class Mailer:
         self._pipeline = pipeline
         self._found = _search()
         self._search_at = 0.0
-        pipeline.engine.cluster.has_sendmail = bool(self._found)
+        pipeline.engine.take_notice(SendmailSearched(bool(self._found)))
         self._tried, deferred = self._stored_cursor()
         # By sequence number, oldest first.
         self._deferred = dict.fromkeys(deferred, _Retry(0.0, _FIRST_RETRY_AFTER_S))
@@ -75,7 +76,7 @@ class Mailer:
         if time.monotonic() >= self._search_at:
             self._search_at = time.monotonic() + _SEARCH_EVERY_S
             self._found = await asyncio.to_thread(_search)
-            self._pipeline.engine.cluster.has_sendmail = bool(self._found)
+            self._pipeline.engine.take_notice(SendmailSearched(bool(self._found)))
         for told in self._pipeline.store.mail_due(self._tried, _PAGE_ENTRIES):
             is_deferred = await self._deliver(told, _FIRST_TRY_WITHIN_DAYS)
             self._tried, self._is_saved = told[0], False

@@ -10,7 +10,7 @@ import msgspec
 
 from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
-from torsion.store import checksums
+from torsion.store import checksums, format_3_runs
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.interface import StoreError
 from torsion.store.sqlite_copies import address_of, check_integrity
@@ -22,7 +22,7 @@ _ONLY_READ = "mode=ro&immutable=1"
 _RECORDS: dict[str, Callable[[bytes], object]] = {
     "SELECT 'job ' || number, record FROM jobs": checksums.decoder(Job),
     "SELECT 'job ' || number, record FROM specs": checksums.decoder(JobSpec),
-    "SELECT 'job ' || number, record FROM runs": checksums.decoder(Run),
+    "SELECT 'job ' || number, record FROM runs": checksums.decoder(Run, format_3_runs.decode),
     "SELECT rtrim(kind || ' ' || name), record FROM objects"
     " WHERE kind NOT IN ('cursor', 'authority')": checksums.decoder(object),
 }

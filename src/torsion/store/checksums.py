@@ -21,13 +21,19 @@ def encode(record: object) -> bytes:
     return _MARKER + crc32(body).to_bytes(4) + body
 
 
-def decoder(record_type: type[Record]) -> Callable[[bytes], Record]:
-    """The function that it returns raises ValueError if the checksum is wrong."""
+def decoder(
+    record_type: type[Record], decode_format_3: Callable[[bytes], Record] | None = None
+) -> Callable[[bytes], Record]:
+    """Returns a function that decodes a record, and raises ValueError if its checksum is wrong.
+
+    `decode_format_3` is for a type of record that had another layout in format 3.
+    """
     decode_body = msgpack.Decoder(record_type).decode
+    decode_unmarked = decode_format_3 or decode_body
 
     def decode(stored: bytes) -> Record:
         if stored[:1] != _MARKER:
-            return decode_body(stored)
+            return decode_unmarked(stored)
         body = stored[_HEADER_BYTES:]
         if crc32(body).to_bytes(4) != stored[1:_HEADER_BYTES]:
             raise ValueError("it does not match its checksum")

@@ -10,7 +10,7 @@ from torsion.model.damage import Damage
 from torsion.model.job import Job, JobSpec, JobState
 from torsion.model.ranges import Bounds
 from torsion.model.run import Run
-from torsion.store import array_blocks, checksums, substitutes
+from torsion.store import array_blocks, checksums, format_3_runs, substitutes
 from torsion.store.interface import StoreDamaged
 from torsion.store.schema import NO_ELEMENT
 
@@ -19,7 +19,7 @@ UNREADABLE = (MsgspecError, ValueError, TypeError, RecursionError)
 _MOST_NOTED = 1000
 _RUNS_PER_QUERY = 10_000
 _decode_job = checksums.decoder(Job)
-_decode_run = checksums.decoder(Run)
+_decode_run = checksums.decoder(Run, format_3_runs.decode)
 _decode_spec = checksums.decoder(JobSpec)
 _decode_block = checksums.decoder(Bounds)
 

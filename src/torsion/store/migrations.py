@@ -1,4 +1,7 @@
-"""Bringing an older store up to this format, in one transaction."""
+"""Bringing an older store up to this format, in one transaction.
+
+The records of runs are not rewritten. `format_3_runs` converts each one when it is read.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence

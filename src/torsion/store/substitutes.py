@@ -7,7 +7,7 @@ from torsion.model.job import Job, JobSpec, JobState, Outcome, SetAside
 from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup, ResourceRequest
-from torsion.model.run import Allocation, Run, RunPhase
+from torsion.model.run import Allocation, Ended, Run, Running, RunPhase, Termination
 from torsion.pbs import errors, exit_status, input_limits
 from torsion.pbs.array_spec import parse_array
 
@@ -79,8 +79,7 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
         eligible_at=at,
         started_at=at,
         start_count=1,
-        phase=RunPhase.ENDED,
-        outcome=Outcome(at, exit_status.LOST, comment),
+        state=Ended(Termination(Running()), Outcome(at, exit_status.LOST, comment)),
     )
 
 

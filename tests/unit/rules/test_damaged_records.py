@@ -226,7 +226,7 @@ def test_whatever_garbles_one_jobs_record_the_next_job_runs(table, number, noise
     rig.restart()
     assert len(rig.store.listed_jobs(0, 0, 9)) == 4
     rig.ask(Delete([], everything=True, all_users=True))
-    for run_id in rig.leaving.keys() - rig.cluster.stopping.keys():
+    for run_id in rig.leaving.keys() - rig.cluster.runs.stopping.keys():
         del rig.leaving[run_id], rig.held["n1"][run_id]
     rig.settle()
     assert rig.states(rig.submit("low")) == "R" and len(rig.cluster.jobs) == 1

@@ -129,7 +129,7 @@ def test_no_job_starts_by_the_old_settings_while_the_new_ones_are_applied():
     assert rig.reason(MANY_SHAPES) == "Not Running: queue low is stopped"
     assert "is applying a change of settings" in rig.reason(last)
     rig.end(0)
-    assert list(rig.cluster.runs_of) == [last]
+    assert list(rig.cluster.runs) == [last]
 
 
 def test_jobs_that_come_and_go_during_a_review_count_rightly_toward_an_idle_limit():

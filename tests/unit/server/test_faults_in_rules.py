@@ -218,10 +218,12 @@ async def test_a_run_whose_every_report_fails_is_given_up(server, monkeypatch):
 
 @with_server
 async def test_a_node_whose_every_report_fails_is_turned_away(server, monkeypatch):
-    break_rule(monkeypatch, reconcile, "_compare", lambda node, _: node.record.name == "n1")
+    break_rule(monkeypatch, reconcile, "compare_report", lambda node, _: node.record.name == "n1")
     for _ in range(4):
         await server.report(1)
-    assert server.closed_links == [1] and "internal fault" in server.cluster.refusals["n1"].cause
+    assert (
+        server.closed_links == [1] and "internal fault" in server.cluster.hosts.refusals["n1"].cause
+    )
     assert server.cluster.nodes["n0"].ready
 
 

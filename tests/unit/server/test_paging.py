@@ -57,7 +57,7 @@ def act_on(rig, indices, verb, first, count):
     chosen = [
         index for index in indices[first : first + count] if array and array.is_waiting(index)
     ]
-    running = sorted(rig.cluster.runs_of.get(0, ()))
+    running = sorted(rig.cluster.runs.of(0))
     if verb == "end":
         for index in running[:count]:
             rig.end(0, index)

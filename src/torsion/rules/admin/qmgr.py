@@ -14,7 +14,8 @@ from torsion.rules.admin.attributes import Settings, assigned
 from torsion.rules.events import Caller, LogNotice
 from torsion.rules.nodes import node_faults, node_state, silence
 from torsion.rules.runs import end_run
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 
 _OPEN_TO_OPERATORS = {"enabled", "started", "state", "note", "scheduling"}
 _DECLARED_DEAD = [("state", "=", "dead")]
@@ -134,8 +135,8 @@ def _queues(cluster: Cluster, request: Manage) -> list[str]:
 
 def _is_busy(cluster: Cluster, queue: str) -> bool:
     """A complete job still counts until its nodes have confirmed that it is gone."""
-    lingering = (cluster.jobs.get(live.record.number) for live in cluster.unconfirmed.values())
-    return bool(cluster.queued.of(queue)) or any(
+    lingering = (cluster.jobs.get(live.record.number) for live in cluster.runs.unconfirmed.values())
+    return bool(cluster.jobs.unfinished.of(queue)) or any(
         job and job.shape.queue == queue for job in lingering
     )
 

@@ -1,33 +1,44 @@
-"""Asking a run for a checkpoint, and what comes of its node's answer."""
+"""Asking a run's first node for a checkpoint, and taking that node's answer."""
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.resource_request import Mechanism
-from torsion.model.run import CheckpointRequest, Image, RunPhase, Usage
+from torsion.model.run import (
+    AnsweredCheckpointRequest,
+    CheckpointAnswer,
+    Image,
+    OpenCheckpointRequest,
+    RunCheckpoints,
+    RunPhase,
+    Usage,
+)
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
-from torsion.protocol import node_messages
+from torsion.protocol.node_messages import RunStatus, TakeCheckpoint
 from torsion.protocol.requests import Checkpoint, WaitForRunChange
 from torsion.rules.checkpoint import images, mechanisms
 from torsion.rules.events import Caller, FinishedJobs, LogNotice, RunSettled
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
-from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun, RunPart
 
-# After a failed checkpoint, other jobs are preempted instead for so long.
+# For this long after a run's checkpoint has failed, other runs are preempted in its place.
 _SPARED_S = 300
 
 
 def checkpoint(
     cluster: Cluster, caller: Caller, request: Checkpoint, recalled: FinishedJobs
 ) -> JobAction:
+    """Returns the action for `qchkpt`, which checkpoints a job and lets it run on."""
     follow_up = FollowUp(cluster)
 
     def act(target: SelectedJob) -> None:
-        if not (active := selection.runs_in(cluster, target, RunPhase.ACTIVE)):
+        active = selection.runs_in(cluster, target, RunPhase.ACTIVE)
+        if not active:
             raise errors.refusal(errors.BAD_STATE, "it is not running")
         for live in active:
             if cause := why_not(cluster, target.job, live):
@@ -40,14 +51,18 @@ def checkpoint(
 
 
 def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
-    run, wanted = live.record, job.shape.checkpointing
-    if wanted is None:
+    """Says why an active run cannot be checkpointed. It is empty if the run can be."""
+    run = live.record
+    if job.shape.checkpointing is None:
         return "it was not submitted with -c enabled or -c signal="
-    if run.checkpointing is None:
-        spans = "it runs on several nodes" * (len(run.allotments) > 1)
-        otherwise = f"it was not started ready for that on {run.allotments[0].node}"
-        return mechanisms.why_none(cluster, job.shape) or spans or otherwise
-    if run.checkpointing.mechanism is Mechanism.SIGNAL and not run.checkpointing.signal:
+    if run.checkpoints is None:
+        if cause := mechanisms.why_none(cluster, job.shape):
+            return cause
+        if len(run.allotments) > 1:
+            return "it runs on several nodes"
+        return f"it was not started ready for that on {run.allotments[0].node}"
+    settings = run.checkpoints.settings
+    if settings.mechanism is Mechanism.SIGNAL and not settings.signal:
         return "it saves its own state, and was started with no -c signal="
     return "it is suspended; resume it first" if run.suspension else ""
 
@@ -55,65 +70,79 @@ def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
 def demand(
     cluster: Cluster, live: LiveRun, reason: str, *, stop: bool, holds: str = ""
 ) -> WaitForRunChange:
-    """One that is open already will do, unless only this one stops the job."""
-    run, earlier = live.record, live.record.open_demand
-    if earlier and (earlier.stop or not stop):
-        run.demand = replace(earlier, holds=earlier.holds + holds)
-    elif run.demand and run.image and run.image.final:
-        run.demand = replace(run.demand, stop=run.demand.stop or stop)
+    """Asks a run for a checkpoint, and returns what a command must wait for.
+
+    An open request serves this one too, unless only this one stops the run. `holds` are taken back
+    if the checkpoint fails. The caller has made sure, with `why_not`, that the run can take one.
+    """
+    run = live.record
+    checkpoints = run.checkpoints
+    assert checkpoints is not None
+    last, image = checkpoints.last_request, checkpoints.last_image
+    if isinstance(last, OpenCheckpointRequest) and (last.stop or not stop):
+        checkpoints.last_request = replace(last, holds=last.holds + holds)
+    elif last and image and image.final:
+        # The run has stopped at its last image, so it cannot take another.
+        checkpoints.last_request = replace(last, stop=last.stop or stop)
     else:
-        run.demand = CheckpointRequest(
-            run.demand.number + 1 if run.demand else 1, stop, reason, holds
-        )
-        if part := live.parts.get(0):
-            _order(cluster, part)
-    images.expect(cluster, run)
+        number = last.number + 1 if last else 1
+        request = OpenCheckpointRequest(number, stop, reason, holds, checkpoints.last_answer)
+        checkpoints.last_request = request
+        if first_part := live.parts.get(0):
+            _order(cluster, first_part, request)
+    images.expect_image(cluster, run)
     cluster.save_run(run)
     job_id = cluster.job_id(cluster.jobs[run.number], run.element)
-    return WaitForRunChange(job_id, run.attempt, checkpoint=run.demand.number)
+    return WaitForRunChange(job_id, run.attempt, checkpoint=checkpoints.last_request.number)
 
 
-def take_news(cluster: Cluster, part: RunPart, status: node_messages.RunStatus) -> None:
-    """From a run's first node, before any end that comes with it."""
-    live, run = part.live, part.live.record
-    if status.image and not (run.image and run.image.name == status.image.name):
-        _take_image(cluster, live, replace(status.image, node=part.node.record.name))
-    if run.phase > RunPhase.STOPPING:
+def take_status(
+    cluster: Cluster, first_part: RunPart, checkpoints: RunCheckpoints, status: RunStatus
+) -> None:
+    """Takes any new image or answer from a status. Call it before taking an end in that status."""
+    live = first_part.live
+    known_image = checkpoints.last_image
+    if status.image and (known_image is None or known_image.name != status.image.name):
+        image = replace(status.image, node=first_part.node.record.name)
+        _take_image(cluster, live, checkpoints, image)
+    request = checkpoints.open_request
+    if request is None or live.record.phase > RunPhase.STOPPING:
         return
     number, failure = status.answer
-    if run.demand and run.answered < number <= run.demand.number:
-        _take_answer(cluster, live, number, one_line(failure))
-    if run.open_demand and run.phase is RunPhase.ACTIVE and not status.end:
-        _order(cluster, part)
+    last_answered = request.last_answer.number if request.last_answer else 0
+    if last_answered < number <= request.number:
+        answer = CheckpointAnswer(number, one_line(failure) or None)
+        _take_answer(cluster, live, checkpoints, request, answer)
+    if checkpoints.open_request and live.record.phase is RunPhase.ACTIVE and not status.end:
+        _order(cluster, first_part, request)
 
 
-def take_due(cluster: Cluster) -> None:
-    """Periodic checkpoints. They count by the time that a job runs."""
-    for live in cluster.checkpointable.values():
-        run, job = live.record, cluster.jobs[live.record.number]
+def request_periodic(cluster: Cluster) -> None:
+    """Asks for the periodic checkpoints that are due. Their interval counts only running time."""
+    for live in cluster.runs.checkpointable.values():
+        run = live.record
+        job = cluster.jobs[run.number]
         wanted = job.shape.checkpointing
-        if not (wanted and wanted.interval_s and live.began) or run.open_demand:
+        if not (wanted and wanted.interval_s and live.began) or run.open_checkpoint_request:
             continue
-        last = run.image or run.origin
-        since_s = max(live.checkpoint_tried_s, last.usage.walltime_s if last else 0)
-        due = run.used_s(cluster.now.wall) - since_s >= wanted.interval_s
-        if due and not why_not(cluster, job, live):
+        image = run.last_image or run.origin
+        last_s = max(live.checkpoint_tried_s, image.usage.walltime_s if image else 0)
+        is_due = run.used_s(cluster.now.wall) - last_s >= wanted.interval_s
+        if is_due and not why_not(cluster, job, live):
             demand(cluster, live, "as is due", stop=False)
 
 
-def _order(cluster: Cluster, part: RunPart) -> None:
-    run, node = part.live.record, part.node
-    assert run.demand is not None
-    serial, run_id = cluster.next_serial(node), cluster.run_id(run)
-    cluster.tell(
-        node, node_messages.TakeCheckpoint(serial, run_id, run.demand.number, run.demand.stop)
-    )
+def _order(cluster: Cluster, first_part: RunPart, request: OpenCheckpointRequest) -> None:
+    node = first_part.node
+    serial = cluster.next_serial(node)
+    cluster.tell(node, TakeCheckpoint(serial, first_part.live.id, request.number, request.stop))
 
 
-def _take_image(cluster: Cluster, live: LiveRun, image: Image) -> None:
+def _take_image(cluster: Cluster, live: LiveRun, checkpoints: RunCheckpoints, image: Image) -> None:
     run = live.record
     usage = replace(live.usage() or Usage(), walltime_s=image.usage.walltime_s)
-    run.image = image = replace(image, usage=usage)
+    image = replace(image, usage=usage)
+    checkpoints.last_image = image
     cluster.save_run(run)
     if run.phase > RunPhase.STOPPING:
         images.reject(cluster, run, image)
@@ -123,27 +152,48 @@ def _take_image(cluster: Cluster, live: LiveRun, image: Image) -> None:
         images.keep(cluster, job, run, image)
     else:
         images.reject(cluster, run, image)
-    why = run.demand.reason if run.demand and run.open_demand else "as its pbs_mom stopped"
+    request = checkpoints.open_request
+    why = request.reason if request else "as its pbs_mom stopped"
     cluster.record(HistoryKind.NOTED, run, f"Image {image.name} taken {why}")
 
 
-def _take_answer(cluster: Cluster, live: LiveRun, number: int, failure: str) -> None:
-    run, job = live.record, cluster.jobs[live.record.number]
-    assert run.demand is not None
-    run.answered, run.checkpoint_failure = number, failure
+def _take_answer(
+    cluster: Cluster,
+    live: LiveRun,
+    checkpoints: RunCheckpoints,
+    request: OpenCheckpointRequest,
+    answer: CheckpointAnswer,
+) -> None:
+    """Takes the answer to the open request, or to an earlier request that the open one replaced."""
+    run = live.record
+    job = cluster.jobs[run.number]
+    closes_request = answer.number == request.number
+    runs_on = closes_request and answer.failure is not None and run.phase is RunPhase.ACTIVE
+    if closes_request:
+        stops = request.stop and not runs_on
+        checkpoints.last_request = AnsweredCheckpointRequest(
+            request.number, stops, request.reason, answer.failure
+        )
+    else:
+        checkpoints.last_request = replace(request, last_answer=answer)
     live.checkpoint_tried_s = run.used_s(cluster.now.wall)
     cluster.save_run(run)
     cluster.effects.append(RunSettled(run.number))
-    if not failure:
-        return
-    cluster.counts.failed_checkpoints += 1
-    cluster.record(HistoryKind.NOTED, run, f"Checkpoint failed: {failure}")
-    text = f"job {cluster.job_id(job, run.element)} was not checkpointed: {failure}"
-    cluster.effects.append(LogNotice(text, warning=True))
-    if number == run.demand.number and run.phase is RunPhase.ACTIVE:
-        selection.set_holds(SelectedJob.of_run(job, run), run.demand.holds, held=False)
-        run.demand = replace(run.demand, stop=False, holds="")
-        if not run.suspension:
-            run.preempted, live.spared_until = False, cluster.now.uptime + _SPARED_S
-            cluster.scheduler.set_evicted(live.claim, False, cluster.now.wall)
-        lifecycle.refresh(cluster, job)
+    if answer.failure:
+        cluster.counts.failed_checkpoints += 1
+        cluster.record(HistoryKind.NOTED, run, f"Checkpoint failed: {answer.failure}")
+        text = f"job {cluster.job_id(job, run.element)} was not checkpointed: {answer.failure}"
+        cluster.effects.append(LogNotice(text, warning=True))
+    if runs_on:
+        _cancel_stop(cluster, job, live, request.holds)
+
+
+def _cancel_stop(cluster: Cluster, job: Job, live: LiveRun, holds: str) -> None:
+    """Takes back the holds or the preemption that a failed checkpoint was meant to carry out."""
+    run = live.record
+    selection.set_holds(SelectedJob.of_run(job, run), holds, held=False)
+    if not run.suspension:
+        run.preempted = False
+        live.spared_until = cluster.now.uptime + _SPARED_S
+        cluster.scheduler.set_evicted(live.claim, False, cluster.now.wall)
+    lifecycle.refresh(cluster, job)

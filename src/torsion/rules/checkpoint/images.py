@@ -1,11 +1,10 @@
-"""Which images each job has, and the removal of those that it needs no more.
+"""Which checkpoint images each job has, and the deletion of those that it no longer needs.
 
-An image is removed only after the commit that records its successor, or its job's end.
+An image is deleted only after the commit that records its successor, or the end of its job.
 """
 
 from collections.abc import Iterable
-
-from msgspec.structs import replace
+from itertools import islice
 
 from torsion.model.checkpoint import CheckpointProgress, PendingDeletion
 from torsion.model.job import Job
@@ -15,141 +14,165 @@ from torsion.pbs import errors
 from torsion.pbs.ids import format_id
 from torsion.pbs.output_paths import SPOOL_SUFFIXES
 from torsion.protocol.node_messages import Purge
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 
-_MOST_PER_ORDER = 100
-
-
-def enter(cluster: Cluster, progress: CheckpointProgress) -> None:
-    cluster.progress.setdefault(progress.number, {})[progress.element] = progress
+_MAX_DELETIONS_PER_ORDER = 100
 
 
-def expect(cluster: Cluster, run: Run) -> CheckpointProgress:
-    """Notes where the run may write, so that even a broken checkpoint is cleared away."""
-    progress = cluster.progress_of(run.number, run.element) or CheckpointProgress(
-        run.number, run.element
-    )
-    place = (run.allotments[0].node, _base_of(run))
-    progress.places = tuple(dict.fromkeys((*progress.places, place)))
-    enter(cluster, progress)
+def expect_image(cluster: Cluster, run: Run) -> CheckpointProgress:
+    """Notes where a run may write an image, so that even a broken one is deleted in the end."""
+    progress = cluster.progress_of(run.number, run.element)
+    if progress is None:
+        progress = CheckpointProgress(run.number, run.element)
+        cluster.checkpoints.add(progress)
+    place = (run.allotments[0].node, _image_directory(run))
+    if place not in progress.places:
+        progress.places = (*progress.places, place)
     save(cluster, progress)
     return progress
 
 
 def save(cluster: Cluster, progress: CheckpointProgress) -> None:
     cluster.changes.progress[progress.key] = progress
-    cluster.review_stand_in(progress.number, progress.element)
+    cluster.placeholders.note_changed(progress.number, progress.element)
 
 
 def keep(cluster: Cluster, job: Job, run: Run, image: Image) -> None:
-    progress, wanted = expect(cluster, run), job.shape.checkpointing
-    older = [it for it in progress.images if it.name != image.name]
-    depth = wanted.depth if wanted else 1
-    # This run has taken over whatever an older one left in place.
-    kept = [it for it in (*older, image)[-depth:] if it is image or not it.in_place]
-    _set_images(cluster, job, progress, kept)
-    progress.tied, progress.failure = False, ""
+    """Makes a new image the one to restart from, and deletes those beyond the job's `depth=`."""
+    progress = expect_image(cluster, run)
+    depth = job.shape.checkpointing.depth if job.shape.checkpointing else 1
+    older_images = [older for older in progress.images if older.name != image.name]
+    *older_within_depth, _ = [*older_images, image][-depth:]
+    # This run has taken over whatever an older image left in place, which makes that one useless.
+    usable = [older for older in older_within_depth if not older.in_place]
+    _set_images(cluster, job, progress, [*usable, image])
+    progress.tied = False
+    progress.failure = ""
+
+
+def reject(cluster: Cluster, run: Run, image: Image) -> None:
+    """Deletes an image that its job has no use for. If the job is over, all its images go."""
+    job_id = format_id(run.number, cluster.server.name, run.element)
+    is_job_over = run.outcome is not None or run.number not in cluster.jobs
+    name = "" if is_job_over else image.name
+    deletion = PendingDeletion(
+        image.node, image.user, job_id, _image_directory(run), name, _files_left_in_place(image)
+    )
+    _delete(cluster, deletion)
 
 
 def drop(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> int:
-    """So that they start from their beginning. Returns how many had an image."""
-    found = [it for element in elements if (it := cluster.progress_of(job.number, element))]
-    count = sum(bool(it.images) for it in found)
-    for progress in found:
+    """Deletes the images of some elements, so that they start over. Returns how many had one."""
+    count = 0
+    for progress in _progress_of_each(cluster, job, elements):
+        if progress.images:
+            count += 1
         _set_images(cluster, job, progress, [])
-        progress.tied, progress.failure, progress.restart_status = False, "", ""
+        progress.tied = False
+        progress.failure = ""
+        progress.restart_status = ""
     return count
 
 
 def untie(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
-    """What kept them from restarting may have been mended."""
-    for progress in filter(None, (cluster.progress_of(job.number, it) for it in elements)):
+    """Forgets the failed restarts of some elements, because the cause may have been repaired."""
+    for progress in _progress_of_each(cluster, job, elements):
         if progress.tied or progress.failure:
-            progress.tied, progress.failure = False, ""
+            progress.tied = False
+            progress.failure = ""
             save(cluster, progress)
 
 
 def choose(cluster: Cluster, job: Job, progress: CheckpointProgress | None, name: str) -> None:
     """Makes an older image the one to restart from."""
-    images = progress.images if progress else ()
-    if not progress or name not in (it.name for it in images):
-        known = ", ".join(it.name for it in images) or "none"
+    names = [image.name for image in progress.images] if progress else []
+    if progress is None or name not in names:
+        known = ", ".join(names) or "none"
         raise errors.refusal(errors.BAD_VALUE, f"its images are: {known}", detail="checkpoint_name")
-    if job.rerunnable is False and name != images[-1].name:
+    if job.rerunnable is False and name != names[-1]:
         raise errors.refusal(errors.NOT_RERUNNABLE, "an older image would repeat some of its work")
-    progress.images = tuple(sorted(images, key=lambda it: it.name == name))
+    progress.images = tuple(sorted(progress.images, key=lambda image: image.name == name))
     progress.tied = False
     save(cluster, progress)
 
 
 def forget(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
-    """They have ended."""
-    of_job = cluster.progress.get(job.number, {})
-    for progress in [of_job.pop(it) for it in list(elements) if it in of_job]:
+    """Deletes all that some elements have saved, and their records, because they have ended."""
+    for progress in _progress_of_each(cluster, job, elements):
+        cluster.checkpoints.remove(progress)
         cluster.changes.progress[progress.key] = None
         job_id = cluster.job_id(job, progress.element)
-        for node, base in progress.places:
-            others = [it for image in progress.images if image.node == node for it in _left(image)]
-            _discard(
-                cluster, PendingDeletion(node, job.shape.user, job_id, base, "", tuple(others))
-            )
+        for node_name, directory in progress.places:
+            others: tuple[bytes, ...] = ()
+            for image in progress.images:
+                if image.node == node_name:
+                    others += _files_left_in_place(image)
+            deletion = PendingDeletion(node_name, job.shape.user, job_id, directory, "", others)
+            _delete(cluster, deletion)
         if job.array and progress.element is not None:
             job.array.saved = job.array.saved.without(job.array.position(progress.element))
-    if not of_job:
-        cluster.progress.pop(job.number, None)
 
 
-def reject(cluster: Cluster, run: Run, image: Image) -> None:
-    """One from a run whose job has moved on."""
-    job_id = format_id(run.number, cluster.server.name, run.element)
-    whole = run.outcome is not None or run.number not in cluster.jobs
-    name = "" if whole else image.name
-    _discard(
-        cluster, PendingDeletion(image.node, image.user, job_id, _base_of(run), name, _left(image))
-    )
+def order_deletions(cluster: Cluster, node: LiveNode) -> None:
+    """Repeats the order for some of the deletions that a node has not confirmed."""
+    pending = cluster.pending_deletions.of(node.record.name)
+    if pending:
+        deletions = list(islice(pending.values(), _MAX_DELETIONS_PER_ORDER))
+        cluster.tell(node, Purge(cluster.next_serial(node), deletions))
 
 
-def remind(cluster: Cluster, node: LiveNode) -> None:
-    if litter := list(cluster.litter.get(node.record.name, {}).values())[:_MOST_PER_ORDER]:
-        cluster.tell(node, Purge(cluster.next_serial(node), litter))
+def note_purged(cluster: Cluster, node_name: str, deletions: Iterable[PendingDeletion]) -> None:
+    """Forgets deletions that a node has carried out, or that it never can."""
+    for deletion in list(deletions):
+        if cluster.pending_deletions.of(node_name).get(deletion.key) == deletion:
+            cluster.pending_deletions.remove(deletion)
+            cluster.changes.litter[deletion.key] = None
 
 
-def note_purged(cluster: Cluster, node: str, litter: Iterable[PendingDeletion]) -> None:
-    of_node = cluster.litter.get(node, {})
-    for it in list(litter):
-        if of_node.get(it.key) == it:
-            del of_node[it.key]
-            cluster.changes.litter[it.key] = None
-    if not of_node:
-        cluster.litter.pop(node, None)
+def _progress_of_each(
+    cluster: Cluster, job: Job, elements: Iterable[int | None]
+) -> list[CheckpointProgress]:
+    by_element = cluster.checkpoints.of(job.number)
+    return [by_element[element] for element in elements if element in by_element]
 
 
 def _set_images(
     cluster: Cluster, job: Job, progress: CheckpointProgress, kept: list[Image]
 ) -> None:
-    job_id, names = cluster.job_id(job, progress.element), {it.name for it in kept}
-    for image in (it for it in progress.images if it.name not in names):
-        litter = PendingDeletion(image.node, job.shape.user, job_id, image.base, image.name)
-        _discard(cluster, litter if kept else replace(litter, others=_left(image)))
+    """Replaces the list of images, and has those deleted that are not kept."""
+    job_id = cluster.job_id(job, progress.element)
+    kept_names = {image.name for image in kept}
+    for image in progress.images:
+        if image.name not in kept_names:
+            others = () if kept else _files_left_in_place(image)
+            user = job.shape.user
+            deletion = PendingDeletion(image.node, user, job_id, image.base, image.name, others)
+            _delete(cluster, deletion)
     progress.images = tuple(kept)
     save(cluster, progress)
-    if (array := job.array) and progress.element is not None:
+    array = job.array
+    if array and progress.element is not None:
         position = Ranges.single(array.position(progress.element))
         array.saved = array.saved | position if kept else array.saved - position
         cluster.save_job(job)
 
 
-def _left(image: Image) -> tuple[bytes, ...]:
-    spools = (image.paths.spool_stem + suffix for suffix in SPOOL_SUFFIXES.values())
-    return (image.paths.tmpdir, *spools) if image.in_place else ()
+def _files_left_in_place(image: Image) -> tuple[bytes, ...]:
+    """Returns the TMPDIR and the spool files that stay on the node as part of an image."""
+    if not image.in_place:
+        return ()
+    spool_files = [image.paths.spool_stem + suffix for suffix in SPOOL_SUFFIXES.values()]
+    return (image.paths.tmpdir, *spool_files)
 
 
-def _base_of(run: Run) -> bytes:
-    return run.checkpointing.folder if run.checkpointing else b""
+def _image_directory(run: Run) -> bytes:
+    """Returns the job's `-c dir=`. It is empty for the node's own directory."""
+    return run.checkpoints.settings.folder if run.checkpoints else b""
 
 
-def _discard(cluster: Cluster, litter: PendingDeletion) -> None:
-    if node := cluster.nodes.get(litter.node):
-        cluster.litter.setdefault(litter.node, {})[litter.key] = litter
-        cluster.changes.litter[litter.key] = litter
-        cluster.tell(node, Purge(cluster.next_serial(node), [litter]))
+def _delete(cluster: Cluster, deletion: PendingDeletion) -> None:
+    if node := cluster.nodes.get(deletion.node):
+        cluster.pending_deletions.add(deletion)
+        cluster.changes.litter[deletion.key] = deletion
+        cluster.tell(node, Purge(cluster.next_serial(node), [deletion]))

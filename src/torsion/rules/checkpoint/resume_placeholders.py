@@ -1,7 +1,8 @@
-"""What waits in the scheduler for a job or element that is suspended, or has an image.
+"""Resume placeholders: what waits in the scheduler for a job that is suspended or has an image.
 
-It needs only the rest of its walltime, and perhaps certain nodes. So a copy of its job, with a
-shape of its own, stands in line for it. Those copies are never stored.
+Such a job or element needs only the rest of its walltime, and perhaps certain nodes. So a copy of
+the job, with a request group of its own, waits in the pending queue in its place. These copies are
+never stored.
 """
 
 from msgspec.structs import replace
@@ -17,62 +18,56 @@ from torsion.model.resource_request import (
     ResourceRequest,
     ResumePlaceholder,
 )
-from torsion.model.run import Run, RunPhase, left_of
+from torsion.model.run import Run, left_of
 from torsion.rules.checkpoint import mechanisms
-from torsion.rules.state import Cluster, PlaceholderInputs
+from torsion.rules.state import Cluster
+from torsion.rules.tables.placeholders import Placeholder, PlaceholderInputs
 from torsion.scheduler.placement.node_resources import exactly
 
 
 def line_up(cluster: Cluster, job: Job, *, may_start: bool) -> int:
-    """Returns how many of its elements now wait to restart."""
+    """Brings a job's placeholders up to date. Returns how many of its elements wait to restart."""
     array = job.array
     if array is None:
         has_image = cluster.image_of(job.number, None) is not None
         restarts = may_start and has_image and job.state is JobState.QUEUED
-        _line_up_one(cluster, job, None, restarts=restarts)
+        _update_one(cluster, job, None, restarts=restarts)
         return int(restarts)
-    restarting = _restarting(array) if may_start else Ranges()
-    for element in _elements_to_review(cluster, job, array, restarting):
-        _line_up_one(cluster, job, element, restarts=array.position(element) in restarting)
+    restarting = _restarting_positions(array) if may_start else Ranges()
+    for element in _elements_to_update(cluster, job, array, restarting):
+        _update_one(cluster, job, element, restarts=array.position(element) in restarting)
     return len(restarting)
 
 
 def shape_of(cluster: Cluster, job: Job, element: int | None) -> RequestGroup:
-    """What its next start needs."""
+    """Returns the request group for the next start of a job or element."""
     progress = cluster.progress_of(job.number, element)
-    return restart(job, progress) if progress and progress.images else job.shape
+    return _group_for_restart(job, progress) if progress and progress.images else job.shape
 
 
 def is_tied(progress: CheckpointProgress) -> bool:
+    """Whether a restart must be on the node that took the image."""
     image = progress.images[-1]
     return progress.tied or image.in_place or (image.is_local and not image.base)
 
 
-def restart(job: Job, progress: CheckpointProgress) -> RequestGroup:
-    image, request = progress.images[-1], job.shape.request
-    if image.mechanism is not Mechanism.SIGNAL:
-        request = mechanisms.on_one_able_node(request, image.mechanism, job.shape.user)
-    if is_tied(progress):
-        first, *others = request.chunks
-        own = replace(first, count=1, names=(*first.names, exactly(image.node)))
-        rest = [replace(first, count=first.count - 1)] * (first.count > 1)
-        request = replace(request, chunks=(own, *rest, *others))
-    walltime_s = left_of(request.walltime_s, image.usage.walltime_s)
-    return replace(
-        job.shape,
-        request=replace(request, walltime_s=walltime_s),
-        stand_in=ResumePlaceholder(job.number, progress.element, suspended=False),
-    )
+def group_for_resuming(job: Job, run: Run) -> RequestGroup:
+    """Returns the request group of a suspended run, which asks only for slots on its own nodes.
 
-
-def resuming(job: Job, run: Run) -> RequestGroup:
-    """It has kept all but its slots, and comes before every job that has yet to start."""
-    held = [it for rank, it in enumerate(run.allotments) if rank not in run.released]
+    The run has kept everything else, and it comes before every job that has yet to start.
+    """
+    held = [
+        allocation
+        for rank, allocation in enumerate(run.allotments)
+        if rank not in run.released.ranks
+    ]
+    chunks = [Chunk(1, len(allocation.slots), (exactly(allocation.node),)) for allocation in held]
+    any_held_node = tuple([exactly(allocation.node) for allocation in held])
     request = ResourceRequest(
-        tuple([Chunk(1, len(it.slots), (exactly(it.node),)) for it in held]),
+        tuple(chunks),
         walltime_s=left_of(run.walltime_s, run.used_before_s),
         exclusive=job.shape.request.exclusive,
-        among=(tuple([exactly(it.node) for it in held]),),
+        among=(any_held_node,),
         spread=True,
         single_user=job.shape.request.single_user,
     )
@@ -85,8 +80,32 @@ def resuming(job: Job, run: Run) -> RequestGroup:
     )
 
 
-def _restarting(array: JobArray) -> Ranges:
-    """The positions of the elements that have an image, and that nothing keeps from starting."""
+def _group_for_restart(job: Job, progress: CheckpointProgress) -> RequestGroup:
+    image = progress.images[-1]
+    request = job.shape.request
+    if image.mechanism is not Mechanism.SIGNAL:
+        request = mechanisms.on_one_able_node(request, image.mechanism, job.shape.user)
+    if is_tied(progress):
+        request = _with_first_node(request, image.node)
+    walltime_s = left_of(request.walltime_s, image.usage.walltime_s)
+    return replace(
+        job.shape,
+        request=replace(request, walltime_s=walltime_s),
+        stand_in=ResumePlaceholder(job.number, progress.element, suspended=False),
+    )
+
+
+def _with_first_node(request: ResourceRequest, node_name: str) -> ResourceRequest:
+    """Changes a request so that the script runs on the named node."""
+    first, *others = request.chunks
+    chunks = [replace(first, count=1, names=(*first.names, exactly(node_name)))]
+    if first.count > 1:
+        chunks.append(replace(first, count=first.count - 1))
+    return replace(request, chunks=(*chunks, *others))
+
+
+def _restarting_positions(array: JobArray) -> Ranges:
+    """Returns the positions of the elements that have an image, and that are free to start."""
     positions = array.saved & array.ready()
     if array.limit is None:
         return positions
@@ -94,53 +113,66 @@ def _restarting(array: JobArray) -> Ranges:
     return positions if first_throttled is None else positions & Ranges.of([(0, first_throttled)])
 
 
-def _elements_to_review(
+def _elements_to_update(
     cluster: Cluster, job: Job, array: JobArray, restarting: Ranges
 ) -> list[int]:
-    """Those whose stand-in may have changed. To review all each time would be quadratic."""
-    number, common_basis = job.number, (job.shape, job.rank, job.eligible_at)
-    last = cluster.last_line_ups.pop(number, None)
+    """Returns the elements whose placeholder may have changed since the last call.
+
+    Updating all of an array's placeholders at each change would take quadratic time.
+    """
+    number = job.number
+    common_inputs = (job.shape, job.rank, job.eligible_at)
+    last = cluster.placeholders.pop_array_inputs(number)
     elements: set[int | None]
-    if last and last.common_basis == common_basis:
-        moved = (restarting - last.restarting) | (last.restarting - restarting)
-        elements = {*last.changed_elements, *array.indices(0, moved)}
+    if last and last.common_inputs == common_inputs:
+        changed_positions = (restarting - last.restarting) | (last.restarting - restarting)
+        elements = {*last.changed_elements, *array.indices(0, changed_positions)}
     else:
-        elements = {*cluster.stand_ins.get(number, ()), *cluster.suspended.get(number, ())}
+        elements = {*cluster.placeholders.of(number), *cluster.runs.suspended.of(number)}
         elements.update(array.indices(0, restarting))
     if job.outcome is None:
-        cluster.last_line_ups[number] = PlaceholderInputs(common_basis, restarting)
+        cluster.placeholders.set_array_inputs(number, PlaceholderInputs(common_inputs, restarting))
     return sorted(element for element in elements if element is not None)
 
 
-def _line_up_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bool) -> None:
-    subject: Run | CheckpointProgress | None = (
-        cluster.progress_of(job.number, element) if restarts else None
-    )
-    if live := cluster.suspended.get(job.number, {}).get(element):
-        run = live.record
-        if run.suspension and run.suspension.resumable and run.phase is RunPhase.ACTIVE:
-            subject = run
-    present = cluster.stand_ins.setdefault(job.number, {})
-    basis = subject and _basis(job, subject)
-    if element in present and present[element][0] != basis:
-        cluster.scheduler.withdraw(present.pop(element)[1])
-    if subject and element not in present:
-        shape = resuming(job, subject) if isinstance(subject, Run) else restart(job, subject)
-        present[element] = (basis, replace(job, shape=shape, array=None))
-        cluster.scheduler.enqueue(present[element][1])
-    if not present:
-        del cluster.stand_ins[job.number]
+def _update_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bool) -> None:
+    """Adds, replaces or removes the placeholder of a job or of one element."""
+    run = _resumable_run(cluster, job, element)
+    progress = cluster.progress_of(job.number, element) if restarts else None
+    inputs: tuple[object, ...] | None = None
+    if run:
+        inputs = _inputs_for_resuming(job, run)
+    elif progress:
+        inputs = _inputs_for_restart(job, progress)
+    if existing := cluster.placeholders.of(job.number).get(element):
+        if existing.inputs == inputs:
+            return
+        cluster.placeholders.remove(job.number, element)
+        cluster.scheduler.withdraw(existing.job)
+    if run:
+        _add(cluster, job, element, group_for_resuming(job, run), inputs)
+    elif progress:
+        _add(cluster, job, element, _group_for_restart(job, progress), inputs)
 
 
-def _basis(job: Job, subject: Run | CheckpointProgress) -> tuple[object, ...]:
-    """All that a stand-in is made from."""
-    if isinstance(subject, Run):
-        return (
-            job.shape,
-            job.rank,
-            subject.attempt,
-            subject.turn,
-            subject.walltime_s,
-            subject.released,
-        )
-    return job.shape, job.rank, job.eligible_at, subject.images[-1].name, subject.tied
+def _add(
+    cluster: Cluster, job: Job, element: int | None, group: RequestGroup, inputs: object
+) -> None:
+    copy = replace(job, shape=group, array=None)
+    cluster.placeholders.add(element, Placeholder(copy, inputs))
+    cluster.scheduler.enqueue(copy)
+
+
+def _resumable_run(cluster: Cluster, job: Job, element: int | None) -> Run | None:
+    """Returns the element's run if that is suspended and waits for its slots."""
+    live = cluster.runs.suspended.of(job.number).get(element)
+    suspension = live.record.suspension if live else None
+    return live.record if live and suspension and suspension.resumable else None
+
+
+def _inputs_for_resuming(job: Job, run: Run) -> tuple[object, ...]:
+    return job.shape, job.rank, run.attempt, run.turn, run.walltime_s, run.released.ranks
+
+
+def _inputs_for_restart(job: Job, progress: CheckpointProgress) -> tuple[object, ...]:
+    return job.shape, job.rank, job.eligible_at, progress.images[-1].name, progress.tied

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from torsion.protocol.api_types import NodeState, QueueLoad
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement.node_resources import NodeResources
 
@@ -36,13 +37,16 @@ def queued(cluster: Cluster) -> Counter[str]:
 
 def queue_loads(cluster: Cluster) -> list[QueueLoad]:
     running: Counter[str] = Counter()
-    for number, runs in cluster.runs_of.items():
+    for number, runs in cluster.runs.items():
         if job := cluster.jobs.get(number):
             running[job.shape.queue] += sum(not it.record.outcome for it in runs.values())
     waiting = queued(cluster)
     return [
         QueueLoad(
-            it, running[it], waiting[it], max(0, cluster.queued.of(it) - running[it] - waiting[it])
+            it,
+            running[it],
+            waiting[it],
+            max(0, cluster.jobs.unfinished.of(it) - running[it] - waiting[it]),
         )
         for it in sorted(cluster.queues)
     ]
@@ -54,12 +58,12 @@ def longest_wait_s(cluster: Cluster) -> float:
 
 
 def overdue_runs(cluster: Cluster) -> int:
-    runs = (live.record for runs in cluster.runs_of.values() for live in runs.values())
+    runs = (live.record for runs in cluster.runs.values() for live in runs.values())
     return sum(0 < it.walltime_s < it.used_s(cluster.now.wall) - _OVERDUE_AFTER_S for it in runs)
 
 
 def faulty_nodes(cluster: Cluster) -> dict[str, int]:
-    return {name: len(node.faults) for name, node in cluster.faulty_nodes.items() if node.faults}
+    return {name: len(node.faults) for name, node in cluster.hosts.faulty.items() if node.faults}
 
 
 def _lines(cluster: Cluster) -> list[PendingQueue]:

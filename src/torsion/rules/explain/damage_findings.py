@@ -27,7 +27,7 @@ _REMEDIES = {
 
 def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     told = set()
-    for number in sorted(cluster.set_aside):
+    for number in sorted(cluster.jobs.set_aside):
         job = cluster.jobs.get(number)
         if job and job.set_aside and job.outcome is None:
             told.add(number)
@@ -44,7 +44,7 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
 
 def _of_job(cluster: Cluster, job: Job, why: SetAside) -> Finding:
     subject, cause = f"job {cluster.job_id(job)}", f"it is set aside because {why.cause}"
-    if job.number not in cluster.runs_of:
+    if job.number not in cluster.runs:
         return Finding(True, subject, cause, set_aside.way_out(why))
     if job.array and job.array.waiting:
         remedy = f"let its running elements finish; then {set_aside.way_out(why)}"

@@ -16,7 +16,8 @@ from torsion.rules.events import Caller
 from torsion.rules.explain import damage_findings, resource_reason
 from torsion.rules.nodes import join_cluster, node_faults, silence
 from torsion.rules.runs import silent_runs
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.pending_queue import PendingQueue
 
 _FLAPS, _FLAPPING_WITHIN_S = 3, 600
@@ -33,7 +34,7 @@ def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     yield from damage_findings.findings(cluster, caller)
     for name in refused_hosts(cluster):
         if name not in cluster.hosts or cluster.hosts[name].ready:
-            yield _refused(cluster, name, cluster.refusals[name].cause)
+            yield _refused(cluster, name, cluster.hosts.refusals[name].cause)
     for name in sorted(cluster.hosts):
         yield from of_host(cluster, cluster.hosts[name])
     yield from _of_twins(cluster)
@@ -64,7 +65,7 @@ def of_lines(cluster: Cluster, caller: Caller, lines: list[PendingQueue]) -> Ite
 def refused_hosts(cluster: Cluster) -> list[str]:
     """One that is still trying is refused again every few seconds."""
     since = cluster.now.uptime - _REFUSED_LATELY_S
-    return [name for name, refusal in cluster.refusals.items() if refusal.at > since]
+    return [name for name, refusal in cluster.hosts.refusals.items() if refusal.at > since]
 
 
 def of_host(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
@@ -150,8 +151,8 @@ def _silent(cluster: Cluster, node: LiveNode) -> Finding:
     name = node.record.name
     if node.record.must_rejoin:
         return join_cluster.rejoin_finding(node)
-    if not node.ready and name in cluster.refusals:
-        return _refused(cluster, name, cluster.refusals[name].cause)
+    if not node.ready and name in cluster.hosts.refusals:
+        return _refused(cluster, name, cluster.hosts.refusals[name].cause)
     cause = f"it is {resource_reason.why_unwell(cluster, node)}"
     remedy = f"run `torsion doctor` on {name}" if cluster.server.shared else "run `torsion up`"
     if cluster.server.shared and node.record.key is None:
@@ -220,8 +221,8 @@ def _of_abilities(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
 
 def _of_queues(cluster: Cluster) -> Iterator[Finding]:
     for name, queue in sorted(cluster.queues.items()):
-        if not queue.started and (queue.enabled or cluster.queued.of(name)):
-            count = cluster.queued.of(name)
+        if not queue.started and (queue.enabled or cluster.jobs.unfinished.of(name)):
+            count = cluster.jobs.unfinished.of(name)
             cause = f"it is stopped, with {counted(count, 'unfinished job')}"
             yield Finding(bool(count), f"queue {name}", cause, f"`qstart {name}`")
         if not queue.enabled:
@@ -231,13 +232,13 @@ def _of_queues(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
-    for number, setback in cluster.setbacks.items():
+    for number, setback in cluster.jobs.start_failures.items():
         if setback.until is not None and setback.cause:
             job_id = cluster.job_id(job := cluster.jobs[number])
             cause, remedy = f"it is deferred: {setback.cause}", f"see `torsion why {job_id}`"
             yield job, Finding(True, f"job {job_id}", cause, remedy)
     yield from _of_images_on_silent_nodes(cluster)
-    for number, of_job in cluster.progress.items():
+    for number, of_job in cluster.checkpoints.items():
         if failure := next(
             (it.failure for it in of_job.values() if it.failure and not it.tied), ""
         ):
@@ -254,7 +255,7 @@ def _of_jobs(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
 
 
 def _of_images_on_silent_nodes(cluster: Cluster) -> Iterator[tuple[Job, Finding]]:
-    for number, of_job in cluster.progress.items():
+    for number, of_job in cluster.checkpoints.items():
         for element, progress in of_job.items():
             if not progress.images or cluster.live_run(number, element):
                 continue

@@ -11,8 +11,9 @@ from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.explain import scheduler_reason
 from torsion.rules.jobs import dependencies, lifecycle, set_aside
 from torsion.rules.nodes import silence
-from torsion.rules.runs import end_run, silent_runs
-from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.rules.runs import run_result, silent_runs
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun, RunPart
 
 _HOLD_NAMES = {"s": "system", "o": "operator", "u": "user"}
 _MOST_NAMED = 3
@@ -53,7 +54,7 @@ def _why_waiting(
         flag = "" if holds == "u" else f" -h {holds}"
         article = "an" if holds[0] == "o" else "a"
         return f"Not Running: it has {article} {names} hold; release it with qrls{flag}"
-    if unmet := list(islice(dependencies.unmet(cluster, job), _MOST_NAMED + 1)):
+    if unmet := list(islice(cluster.dependencies.unmet(job), _MOST_NAMED + 1)):
         more = " and more" if len(unmet) > _MOST_NAMED else ""
         awaited = dependencies.describe(cluster, unmet[:_MOST_NAMED])
         return f"Not Running: it waits for {awaited}{more}"
@@ -65,7 +66,7 @@ def _why_waiting(
         return f"Not Running: its Execution_Time comes in {left}"
     if closed := cluster.closed_accounts.get(job.shape.user):
         return f"Not Running: {closed[1]}"
-    if (setback := cluster.setbacks.get(job.number)) and setback.until is not None:
+    if (setback := cluster.jobs.start_failures.get(job.number)) and setback.until is not None:
         if not setback.cause:
             return "Not Running: its start has failed again, so other jobs go first for a moment"
         left = format_duration(max(0, setback.until - cluster.now.uptime))
@@ -73,12 +74,14 @@ def _why_waiting(
     if throttled and job.array and job.array.limit:
         return f"Not Running: its array may run {counted(job.array.limit, 'element')} at a time"
     if cluster.queues[job.shape.queue].routes:
-        cause = cluster.unrouted.get(job.shape, "its turn is about to come")
+        cause = cluster.routing.why_blocked(job.shape)
+        if cause is None:
+            cause = "its turn is about to come"
         return f"Not Running: it waits to be routed: {cause}"
     if not cluster.server.scheduling:
         return "Not Running: scheduling is turned off on the server"
     if job.array and element is None and not job.array.fresh():
-        element = next(iter(cluster.stand_ins.get(job.number, ())), None)
+        element = next(iter(cluster.placeholders.of(job.number)), None)
     contender = cluster.contender(job, element)
     return f"Not Running: {scheduler_reason.explain(cluster, contender, element, known)}"
 
@@ -88,7 +91,7 @@ def about_run(cluster: Cluster, live: LiveRun) -> str:
     run, parts = live.record, live.parts.values()
     if run.phase is RunPhase.STOPPING:
         nodes = listed([part.node.record.name for part in parts])
-        return f"{end_run.why_stopping(run)}; its processes are being killed on {nodes}"
+        return f"{run_result.why_stopping(run)}; its processes are being killed on {nodes}"
     if not run.launched:
         awaited = listed([part.node.record.name for part in parts if not part.prepared])
         return f"Starting: it waits for {awaited} to be ready"
@@ -102,7 +105,7 @@ def about_elements(cluster: Cluster, job: Job) -> str:
         return ""
     affected = [
         live
-        for live in cluster.runs_of.get(job.number, {}).values()
+        for live in cluster.runs.of(job.number).values()
         if live.record.phase is RunPhase.ACTIVE
         and live.record.launched
         and not all(part.node.answering for part in live.parts.values())
@@ -133,6 +136,7 @@ def _about_interruptions(cluster: Cluster, run: Run) -> str:
             outlook = scheduler_reason.explain(cluster, contender, None, {})
             outlook = outlook if cluster.server.scheduling else "scheduling is turned off"
         return f"Suspended {suspension.reason}; {outlook}"
-    if demand := run.open_demand:
+    if demand := run.open_checkpoint_request:
         return f"it is being checkpointed {demand.reason}"
-    return run.checkpoint_failure and f"its last checkpoint failed: {run.checkpoint_failure}"
+    failure = run.checkpoints.last_failure if run.checkpoints else None
+    return f"its last checkpoint failed: {failure}" if failure else ""

@@ -8,7 +8,8 @@ from torsion.model.resource_request import Chunk, ResourceRequest
 from torsion.pbs.escaping import counted, one_line
 from torsion.pbs.units import format_size
 from torsion.rules.nodes import join_cluster, node_faults
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.placement.fit import allowed, amounts, fits_when_idle, memory_by_chunk, place
 from torsion.scheduler.placement.node_resources import NodeResources, exactly
 from torsion.scheduler.policy import usage_limits
@@ -70,7 +71,7 @@ def why_unwell(cluster: Cluster, node: LiveNode) -> str:
     name, silent_s = node.record.name, cluster.now.uptime - node.heard_at
     if node.record.must_rejoin and not node.ready:
         return "down (it must join again, because the certificate authority was replaced)"
-    if not node.ready and name in cluster.refusals:
+    if not node.ready and name in cluster.hosts.refusals:
         return f"down ({join_cluster.describe_refusal(cluster, name)})"
     if not node.answering:
         failure = f"; {one_line(node.trouble)}" if node.rest_s else ""

@@ -79,7 +79,7 @@ class JobChanges:
         for items in self._swept_items() if sweeps else ():
             yield None
             for item in items:
-                if item - len(request.jobs) in self._cluster.runs_of:
+                if item - len(request.jobs) in self._cluster.runs:
                     running.append(item)
                 else:
                     yield from self._change(item)
@@ -104,7 +104,7 @@ class JobChanges:
             return cluster.live_run(ref.number, ref.element) is not None
         if indices is None and self._request.elements is None:
             self._named_whole.add(ref.number)
-        return ref.number in cluster.runs_of
+        return ref.number in cluster.runs
 
     def _swept_items(self) -> Iterator[list[int]]:
         """Those that the caller may change, of a few hundred jobs at a time."""

@@ -2,7 +2,7 @@
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState
-from torsion.model.run import RunPhase
+from torsion.model.run import Deletion, RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.escaping import one_line
 from torsion.protocol.node_messages import Stop
@@ -13,7 +13,8 @@ from torsion.rules.jobs import lifecycle, mail_events, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import HOLD_KINDS, SelectedJob, set_holds
 from torsion.rules.runs import end_run, start_failures
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 
 
 def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: FinishedJobs) -> JobAction:
@@ -40,9 +41,8 @@ def delete(cluster: Cluster, caller: Caller, request: Delete, recalled: Finished
 
     def delete_run(live: LiveRun) -> None:
         run = live.record
-        if run.phase <= RunPhase.STOPPING and not run.stop_reason:
-            run.kill_delay_s = request.kill_delay
-            end_run.delete(cluster, live, reason)
+        if run.phase <= RunPhase.STOPPING and not run.deletion:
+            end_run.delete(cluster, live, Deletion(reason, request.kill_delay))
             lifecycle.refresh(cluster, cluster.jobs[run.number])
         if request.purge:
             # Nothing waits for its nodes any more, but they are still told to kill it.
@@ -114,7 +114,7 @@ def hold(cluster: Cluster, caller: Caller, request: Hold, recalled: FinishedJobs
         if request.release:
             return not set(request.kinds).isdisjoint(job.array.holds if job.array else job.holds)
         # Running jobs are left alone, because a hold can checkpoint and stop them.
-        return bool(job.array.waiting) if job.array else job.number not in cluster.runs_of
+        return bool(job.array.waiting) if job.array else job.number not in cluster.runs
 
     return JobAction(act, applies, follow_up)
 
@@ -150,7 +150,7 @@ def release(
 
     def applies(job: Job) -> bool:
         held = job.state is JobState.HELD or bool(job.array and job.array.holds)
-        return held or bool(cluster.is_set_back(job))
+        return held or bool(cluster.jobs.is_deferred(job))
 
     return JobAction(act, applies)
 
@@ -167,7 +167,7 @@ def _record_deletion(
 ) -> None:
     """Unless all that the request would end is being deleted already."""
     undecided = selection.runs_in(cluster, target, RunPhase.STOPPING)
-    ends_runs = any(not live.record.stop_reason for live in undecided)
+    ends_runs = any(not live.record.deletion for live in undecided)
     if ends_runs or _ends_waiting(cluster, request, target):
         selection.record(cluster, target, HistoryKind.DELETED, f"requestor={caller.title}")
         if caller.user != target.job.shape.user:
@@ -180,7 +180,7 @@ def _ends_waiting(cluster: Cluster, request: Delete, target: SelectedJob) -> boo
         return False
     if job.array:
         return bool(job.array.waiting_among(target.positions))
-    return job.number not in cluster.runs_of
+    return job.number not in cluster.runs
 
 
 def _delete_waiting(cluster: Cluster, request: Delete, target: SelectedJob, reason: str) -> None:

@@ -1,11 +1,11 @@
 """Jobs that wait for other jobs.
 
 A job's record lists what it awaits. Storing a long list again as each parent ends would cost the
-square of its length, so it is shortened only when half of it is met. `cluster.dependants` always
+square of its length, so it is shortened only when half of it is met. `cluster.dependencies` always
 has the truth, and a starting server judges the listed dependencies afresh.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torsion.model.job import Condition, Dependency, Job
@@ -71,7 +71,7 @@ def plan(
 
 def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
     """Replaces what the job awaited. The job is refreshed, or else ended."""
-    dependants = cluster.dependants
+    dependants = cluster.dependencies
     dependants.remove_child(job)
     job.awaits, job.expects = plan.awaits, plan.expects
     start_awaiting(cluster, job)
@@ -80,7 +80,7 @@ def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
         if not any(follower.number in children for children in groups):
             follower.expects = max(0, follower.expects - 1)
         if not dependants.waits(follower.number, dependency):
-            _unlist_met(cluster, follower)
+            cluster.dependencies.unlist_met(follower)
             follower.awaits = (*follower.awaits, dependency)
             dependants.add(dependency, follower.number)
         lifecycle.refresh(cluster, follower)
@@ -92,48 +92,38 @@ def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
 
 def start_awaiting(cluster: Cluster, job: Job) -> None:
     for dependency in job.awaits:
-        cluster.dependants.add(dependency, job.number)
+        cluster.dependencies.add(dependency, job.number)
 
 
 def judge_afresh(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
     """For a starting server. `runs` are the last ones of the awaited elements that have had any."""
-    for element in cluster.dependants.awaited_elements(number):
+    for element in cluster.dependencies.awaited_elements(number):
         if parent:
-            lifecycle.announce(
-                cluster, parent, element, None if element is None else runs.get(element)
+            cluster.dependencies.announce(
+                parent, element, None if element is None else runs.get(element)
             )
             continue
         # No job is forgotten while news of it is on its way, and bad news ends those that wait.
-        for dependency in cluster.dependants.of(number, element):
-            cluster.dependants.decide(dependency, met=True)
+        for dependency in cluster.dependencies.of(number, element):
+            cluster.dependencies.decide(dependency, met=True)
 
 
 def settle(cluster: Cluster) -> None:
     """Passes news on to dependants. What is too much for this batch is left for the next."""
-    dependants = cluster.dependants
-    while dependants.has_news and cluster.dependency_work < _WORK_PER_BATCH:
-        if dependants.changed:
-            (number, element), (parent, run) = dependants.changed.popitem(last=False)
-            for dependency in dependants.of(number, element):
-                cluster.dependency_work += 4
+    dependants = cluster.dependencies
+    while dependants.has_news and dependants.work_in_batch < _WORK_PER_BATCH:
+        if changed := dependants.pop_changed_parent():
+            parent, element, run = changed
+            for dependency in dependants.of(parent.number, element):
+                dependants.work_in_batch += 4
                 verdict = _verdict(cluster, dependency, parent, run)
-                if verdict is not None and dependency not in dependants.decided:
+                if verdict is not None and not dependants.is_decided(dependency):
                     dependants.decide(dependency, met=verdict)
         else:
-            dependency, (met, children) = next(iter(dependants.decided.items()))
-            child = children.popleft()
-            if not children:
-                del dependants.decided[dependency]
-            cluster.dependency_work += 2
+            dependency, met, child = dependants.pop_decision()
+            dependants.work_in_batch += 2
             if dependants.waits(child, dependency):
                 _tell_child(cluster, cluster.jobs[child], dependency, met=met)
-
-
-def unmet(cluster: Cluster, job: Job) -> Iterator[Dependency]:
-    """What the job still awaits. Its record may be one from the store."""
-    if job.number not in cluster.dependants.met_but_listed:
-        return iter(job.awaits)
-    return (each for each in job.awaits if cluster.dependants.waits(job.number, each))
 
 
 def describe(cluster: Cluster, awaits: Iterable[Dependency], expects: int = 0) -> str:
@@ -150,36 +140,29 @@ def describe(cluster: Cluster, awaits: Iterable[Dependency], expects: int = 0) -
 
 def describe_followers(cluster: Cluster, number: int, element: int | None) -> str:
     followers: dict[str, list[str]] = {}
-    for dependency, children in cluster.dependants.of(number, element).items():
+    for dependency, children in cluster.dependencies.of(number, element).items():
         ids = followers.setdefault(dependency.condition.replace("after", "before"), [])
         ids += (cluster.job_id(cluster.jobs[child]) for child in children)
     return _clauses(followers)
 
 
 def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bool) -> None:
-    dependants = cluster.dependants
+    dependants = cluster.dependencies
     for bulk in cluster.bulk_requests:
         # `qdel A B` must not let B start, or end it, just because it came to A first.
         if not isinstance(bulk.request, SubmitMany) and permissions.may_change(bulk.caller, child):
             bulk.postponed[dependency] = met
             return
     if met:
-        dependants.remove(dependency, child.number)
-        met_count = dependants.met_but_listed.get(child.number, 0) + 1
-        dependants.met_but_listed[child.number] = met_count
+        met_count = dependants.mark_met(dependency, child.number)
         if len(child.awaits) > _SHORT_LIST and 2 * met_count < len(child.awaits):
             return
-    cluster.dependency_work += len(child.awaits) + _WORK_OF_A_REFRESH
+    cluster.dependencies.work_in_batch += len(child.awaits) + _WORK_OF_A_REFRESH
     if met:
-        _unlist_met(cluster, child)
+        cluster.dependencies.unlist_met(child)
         lifecycle.refresh(cluster, child)
     else:
         lifecycle.abort(cluster, child, _why_broken(cluster, dependency))
-
-
-def _unlist_met(cluster: Cluster, job: Job) -> None:
-    job.awaits = tuple(unmet(cluster, job))
-    cluster.dependants.met_but_listed.pop(job.number, None)
 
 
 def _clauses(ids_by_type: dict[str, list[str]]) -> str:
@@ -219,7 +202,7 @@ def _refuse_circles(
     seen = {follower.number for follower in followers}
     unvisited = [job.number, *seen]
     while unvisited:
-        for children in cluster.dependants.all_children(unvisited.pop()):
+        for children in cluster.dependencies.all_children(unvisited.pop()):
             new = set(children).difference(seen)
             seen |= new
             unvisited += new
@@ -275,7 +258,7 @@ def _counted_verdict(
 
 
 def _begun(cluster: Cluster, job: Job) -> int:
-    runs = cluster.runs_of.get(job.number, {}).values()
+    runs = cluster.runs.of(job.number).values()
     # A start that is concluded without having begun is taken off the count already.
     return job.starts - sum(not (it.began or it.record.outcome) for it in runs)
 

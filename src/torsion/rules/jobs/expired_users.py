@@ -1,21 +1,18 @@
 """Users whose accounts have expired or are gone. Their jobs wait, in case the account returns."""
 
-from torsion.model.run import Ending, RunEnd, RunId
-from torsion.rules.events import LogNotice
-from torsion.rules.jobs import dependencies, lifecycle
+from torsion.model.run import Ending, RunEnd
+from torsion.rules.events import LogNotice, OwnerAccountClosed
+from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
 
 
-def refuse_start(
-    cluster: Cluster, node_name: str, run_id: RunId, user: str, uid: int, why: str
-) -> None:
+def refuse_start(cluster: Cluster, event: OwnerAccountClosed) -> None:
     """The order was never sent, so its run has not begun."""
-    close(cluster, user, uid, why)
-    node = cluster.nodes.get(node_name)
-    if part := node and node.parts.get(run_id):
-        end_run.end_part(cluster, part, RunEnd(Ending.UNWELCOME, why))
-        dependencies.settle(cluster)
+    close(cluster, event.user, event.uid, event.cause)
+    node = cluster.nodes.get(event.node)
+    if part := node and node.parts.get(event.run):
+        end_run.end_part(cluster, part, RunEnd(Ending.UNWELCOME, event.cause))
 
 
 def close(cluster: Cluster, user: str, uid: int, why: str) -> None:
@@ -28,7 +25,7 @@ def close(cluster: Cluster, user: str, uid: int, why: str) -> None:
 
 def reopen(cluster: Cluster, user: str) -> None:
     del cluster.closed_accounts[user]
-    if cluster.queued.of(user=user):
+    if cluster.jobs.unfinished.of(user=user):
         cluster.effects.append(LogNotice(f"{user}'s jobs may start again"))
         _line_up_jobs(cluster, user)
 

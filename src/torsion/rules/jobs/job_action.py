@@ -9,7 +9,8 @@ from torsion.model.job import Job
 from torsion.model.run import RunPhase
 from torsion.protocol.requests import WaitForRunChange
 from torsion.rules.jobs.selection import SelectedJob
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 
 RUNS_AT_ONCE = 32
 # It may return what the client can wait for.

@@ -1,7 +1,5 @@
 """A job's state follows from its facts. Whatever changes those calls `refresh`."""
 
-from heapq import heappush
-
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.job_array import JobArray
@@ -18,19 +16,6 @@ from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
 
-def enter(cluster: Cluster, job: Job) -> None:
-    """Takes a new or recovered job into memory."""
-    job.shape = cluster.intern(job.shape)
-    cluster.jobs[job.number] = job
-    cluster.queued.add(job.shape, job.unfinished)
-    set_alarm(cluster, job)
-
-
-def set_alarm(cluster: Cluster, job: Job) -> None:
-    if job.not_before is not None:
-        heappush(cluster.alarms, (job.not_before, job.number))
-
-
 def is_early(cluster: Cluster, job: Job) -> bool:
     return job.not_before is not None and job.not_before > cluster.now.wall
 
@@ -38,10 +23,8 @@ def is_early(cluster: Cluster, job: Job) -> bool:
 def reshape(cluster: Cluster, job: Job, shape: RequestGroup) -> None:
     """The caller refreshes the job."""
     leave_lines(cluster, job)
-    cluster.queued.add(job.shape, -job.unfinished)
-    cluster.queued.add(shape, job.unfinished)
     _note_room(cluster, job.shape.queue)
-    job.shape = cluster.intern(shape)
+    cluster.jobs.set_request_group(job, shape)
 
 
 def leave_lines(cluster: Cluster, job: Job) -> None:
@@ -58,7 +41,7 @@ def refresh(cluster: Cluster, job: Job) -> None:
         cluster.effects.append(JobFinished(job.number, whole=True))
     state = _state(cluster, job)
     if state is JobState.WAITING and job.state is not state:
-        set_alarm(cluster, job)
+        cluster.jobs.set_alarm(job)
     # Time on hold earns no priority.
     freed = job.state in (JobState.HELD, JobState.WAITING) or job.eligible_at is None
     if state is JobState.QUEUED and freed:
@@ -67,22 +50,24 @@ def refresh(cluster: Cluster, job: Job) -> None:
     line_up(cluster, job)
     cluster.save_job(job)
     if not job.live and job.number in cluster.jobs:
-        if job.number in cluster.progress:
-            images.forget(cluster, job, cluster.progress[job.number])
-        del cluster.jobs[job.number]
-        cluster.setbacks.pop(job.number, None)
-        cluster.set_aside.discard(job.number)
-        cluster.last_line_ups.pop(job.number, None)
+        if job.number in cluster.checkpoints:
+            images.forget(cluster, job, cluster.checkpoints[job.number])
+        cluster.jobs.remove(job)
+        cluster.placeholders.pop_array_inputs(job.number)
         if job.awaits:
-            cluster.dependants.remove_child(job)
-        announce(cluster, job, None, None)
+            cluster.dependencies.remove_child(job)
+        cluster.dependencies.announce(job, None, None)
 
 
 def line_up(cluster: Cluster, job: Job) -> None:
     array, routes = job.array, cluster.queues[job.shape.queue].routes
     restarting, number = 0, job.number
-    kept_back = cluster.is_set_back(job) or job.shape.user in cluster.closed_accounts
-    if number in cluster.progress or number in cluster.suspended or number in cluster.stand_ins:
+    kept_back = cluster.jobs.is_deferred(job) or job.shape.user in cluster.closed_accounts
+    if (
+        number in cluster.checkpoints
+        or number in cluster.runs.suspended
+        or number in cluster.placeholders
+    ):
         barred = routes or job.dependent or is_early(cluster, job) or kept_back
         restarting = resume_placeholders.line_up(cluster, job, may_start=not barred)
     if routes:
@@ -90,7 +75,7 @@ def line_up(cluster: Cluster, job: Job) -> None:
             cluster.routing.add(job)
         else:
             cluster.routing.discard(job)
-            cluster.unrouted.pop(job.shape, None)
+            cluster.routing.unblock(job.shape)
         return
     if array:
         # Those that restart have first call on its limit.
@@ -108,17 +93,14 @@ def line_up(cluster: Cluster, job: Job) -> None:
     cluster.needs_scheduling = True
 
 
-def announce(cluster: Cluster, job: Job, element: int | None, run: Run | None) -> None:
-    """Has the dependants of this job or element look again, once the present event is handled."""
-    cluster.dependants.announce(job, element, run)
-
-
 def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outcome) -> None:
     """Gives a job, or an element that was running, its one outcome."""
     array = job.array
     _uncount(cluster, job, 1 if element is not None else job.unfinished)
-    if job.number in cluster.progress:
-        images.forget(cluster, job, cluster.progress[job.number] if element is None else [element])
+    if job.number in cluster.checkpoints:
+        images.forget(
+            cluster, job, cluster.checkpoints[job.number] if element is None else [element]
+        )
     if array is None or element is None:
         job.outcome = outcome
     else:
@@ -138,11 +120,11 @@ def drop_waiting(cluster: Cluster, job: Job, array: JobArray, positions: Ranges)
         return
     array.drop(dropped)
     target = SelectedJob(job, dropped)
-    images.forget(cluster, job, target.among(cluster.progress.get(job.number, {})))
+    images.forget(cluster, job, target.among(cluster.checkpoints.of(job.number)))
     _uncount(cluster, job, len(dropped))
     _note_failure(array, array.index(dropped.lowest), exit_status.DELETED)
-    for element in target.among(cluster.dependants.awaited_elements(job.number)):
-        announce(cluster, job, element, None)
+    for element in target.among(cluster.dependencies.awaited_elements(job.number)):
+        cluster.dependencies.announce(job, element, None)
     cluster.effects.append(JobFinished(job.number, whole=False))
 
 
@@ -169,14 +151,14 @@ def state_in(run: Run) -> JobState:
 
 
 def _uncount(cluster: Cluster, job: Job, count: int) -> None:
-    cluster.queued.add(job.shape, -count)
+    cluster.jobs.count_finished(job, count)
     _note_room(cluster, job.shape.queue)
 
 
 def _note_room(cluster: Cluster, queue_name: str) -> None:
     queue = cluster.queues[queue_name]
     if queue.max_queuable or queue.max_user_queuable:
-        cluster.unrouted.clear()
+        cluster.routing.unblock_all()
 
 
 def _state(cluster: Cluster, job: Job) -> JobState:

@@ -26,7 +26,8 @@ from torsion.rules.jobs.job_draft import JobDraft
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.jobs.submit_job import check_slot_limit
 from torsion.rules.runs import start_run
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 
 _WALLTIME = "Resource_List.walltime"
 # By field of the request.
@@ -135,8 +136,9 @@ def alter(cluster: Cluster, caller: Caller, request: Alter, recalled: FinishedJo
         return "; ".join(filter(None, draft.warnings)) or None
 
     def set_restart_status(live: LiveRun) -> None:
-        live.record.restart_status = one_line(request.restart_status or "")
-        cluster.save_run(live.record)
+        if checkpoints := live.record.checkpoints:
+            checkpoints.restart_status = one_line(request.restart_status or "")
+            cluster.save_run(live.record)
 
     return JobAction(act, follow_up=follow_up)
 
@@ -191,7 +193,7 @@ def _check_alterable(cluster: Cluster, target: SelectedJob, changed: set[str]) -
     later = {it for it in changed if it.startswith("Resource_List")} if job.array else set()
     if not selection.runs_in(cluster, target, RunPhase.STOPPING):
         later.add("checkpoint_name")
-    if job.number in cluster.runs_of and (fixed := changed - _WHILE_RUNNING - later):
+    if job.number in cluster.runs and (fixed := changed - _WHILE_RUNNING - later):
         raise errors.refusal(errors.RUNNING, detail=min(fixed))
 
 
@@ -224,7 +226,7 @@ def _change_checkpointing(
 ) -> list[str]:
     """Returns warnings."""
     old, new = job.shape.checkpointing, draft.job.shape.checkpointing
-    if new is None and images.drop(cluster, job, cluster.progress.get(job.number, ())):
+    if new is None and images.drop(cluster, job, cluster.checkpoints.of(job.number)):
         return ["its images are removed, so its next start is from the beginning"]
     timing = {"interval_s": 0.0, "depth": 1}
     alike = old and new and structs.replace(old, **timing) == structs.replace(new, **timing)
@@ -272,6 +274,6 @@ def _adopt(cluster: Cluster, job: Job, draft: JobDraft) -> None:
     job.rerunnable, job.mail_points = draft.job.rerunnable, draft.job.mail_points
     if job.not_before != draft.job.not_before:
         job.not_before = draft.job.not_before
-        lifecycle.set_alarm(cluster, job)
+        cluster.jobs.set_alarm(job)
     cluster.changes.specs[job.number] = draft.spec
     cluster.changes.contents.update(draft.contents)

@@ -18,7 +18,10 @@ def check_room(cluster: Cluster, queue: Queue, user: str, count: int, whose: str
             text = f"{kind[1]} MSG=total number of {what} exceeds the queue limit: {whose}"
             raise error(kind[0], text, f"{name} of queue {queue.name} is {limit}")
 
-    in_all, own = cluster.queued.of(queue.name), cluster.queued.of(queue.name, user)
+    in_all, own = (
+        cluster.jobs.unfinished.of(queue.name),
+        cluster.jobs.unfinished.of(queue.name, user),
+    )
     check(queue.max_queuable, in_all, errors.QUEUE_FULL, "jobs in queue", "max_queuable")
     limit = queue.max_user_queuable
     check(limit, own, errors.USERS_QUEUE_FULL, "current user's jobs", "max_user_queuable")
@@ -26,7 +29,7 @@ def check_room(cluster: Cluster, queue: Queue, user: str, count: int, whose: str
 
 def check_room_on_server(cluster: Cluster, user: str, count: int) -> None:
     limit = cluster.server.max_user_queuable
-    if limit and cluster.queued.of(user=user) + count > limit:
+    if limit and cluster.jobs.unfinished.of(user=user) + count > limit:
         detail = f"MSG=total number of current user's jobs exceeds the server limit: user {user}"
         cause = f"the server's max_user_queuable is {limit}"
         raise errors.refusal(errors.USERS_QUEUE_FULL, cause, detail=detail)

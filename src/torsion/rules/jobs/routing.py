@@ -19,14 +19,6 @@ from torsion.rules.jobs.job_action import JobAction
 from torsion.rules.state import Cluster
 
 
-def candidates(cluster: Cluster) -> list[int]:
-    """Oldest first, the head of each line that is not known to be stuck."""
-    heads = (
-        it.head for shape, it in cluster.routing.lines.items() if shape not in cluster.unrouted
-    )
-    return [job.number for job in sorted(heads, key=lambda job: job.place_in_line)]
-
-
 def try_route(cluster: Cluster, event: RoutingDue) -> None:
     job = cluster.jobs[event.number]
     if event.spec.damage:
@@ -36,7 +28,7 @@ def try_route(cluster: Cluster, event: RoutingDue) -> None:
     try:
         admitted = queue_admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
     except queue_limits.TemporaryRefusal as error:
-        cluster.unrouted[job.shape] = error.cause
+        cluster.routing.block(job.shape, error.cause)
     except errors.PbsError as error:
         lifecycle.abort(cluster, job, str(error))
     else:

@@ -14,7 +14,8 @@ from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
 from torsion.protocol.replies import Problem
 from torsion.rules import permissions
 from torsion.rules.events import Caller, FinishedJobs
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 
 HOLD_KINDS = "sou"
 
@@ -108,7 +109,7 @@ def check_unfinished(cluster: Cluster, target: SelectedJob) -> None:
 
 
 def whole_and_unstarted(cluster: Cluster, target: SelectedJob) -> Job:
-    if target.job.number in cluster.runs_of:
+    if target.job.number in cluster.runs:
         raise errors.refusal(errors.BAD_STATE)
     if not target.is_whole:
         raise errors.refusal(errors.BAD_ARRAY, "this can be done only to the array as a whole")
@@ -121,16 +122,16 @@ def runs_in(cluster: Cluster, target: SelectedJob, latest: RunPhase) -> list[Liv
     if array is None or target.element is not None:
         found = [live] if (live := cluster.live_run(number, target.element)) else []
     elif target.positions is array.every:
-        found = list(cluster.runs_of.get(number, {}).values())
+        found = list(cluster.runs.of(number).values())
     else:
-        by_element = cluster.runs_of.get(number, {})
+        by_element = cluster.runs.of(number)
         found = [by_element[element] for element in target.among(by_element)]
     return [live for live in found if live.record.phase <= latest]
 
 
 def with_progress(cluster: Cluster, target: SelectedJob) -> list[int | None]:
     """Those of its elements, or the job itself, that have ever been checkpointed."""
-    return target.among(cluster.progress.get(target.job.number, {}))
+    return target.among(cluster.checkpoints.of(target.job.number))
 
 
 def record(cluster: Cluster, target: SelectedJob, happening: HistoryKind, detail: str) -> None:

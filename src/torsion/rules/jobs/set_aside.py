@@ -9,7 +9,7 @@ from torsion.model.job import Job, SetAside
 from torsion.model.run import Ending, RunEnd, RunId
 from torsion.pbs.escaping import one_line
 from torsion.rules.events import LogNotice
-from torsion.rules.jobs import dependencies, lifecycle
+from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
 
@@ -25,7 +25,7 @@ def mark(cluster: Cluster, job: Job, cause: str, *, lasting: bool = False) -> No
         elif "s" not in job.holds:
             job.holds = f"s{job.holds}"
         cluster.record(HistoryKind.NOTED, job, f"Job set aside: {job.set_aside.cause}")
-    cluster.set_aside.add(job.number)
+    cluster.jobs.set_aside.add(job.number)
 
 
 def refuse_start(cluster: Cluster, node_name: str, run_id: RunId, cause: str) -> None:
@@ -37,7 +37,6 @@ def refuse_start(cluster: Cluster, node_name: str, run_id: RunId, cause: str) ->
     node = cluster.nodes.get(node_name)
     if part := node and node.parts.get(run_id):
         end_run.end_part(cluster, part, RunEnd(Ending.NEVER_BEGAN, cause))
-    dependencies.settle(cluster)
 
 
 def take_damage(cluster: Cluster, found: list[Damage]) -> None:

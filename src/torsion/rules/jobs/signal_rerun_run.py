@@ -18,8 +18,9 @@ from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import RUNS_AT_ONCE, FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
-from torsion.rules.runs import end_run, start_run, suspend_run
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.runs import end_run, run_result, start_run, suspend_run
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 from torsion.scheduler.placement.fit import place
 from torsion.scheduler.placement.node_resources import NodeResources
 
@@ -72,13 +73,8 @@ def rerun(cluster: Cluster, caller: Caller, request: Rerun, recalled: FinishedJo
         return None
 
     def interrupt(live: LiveRun) -> None:
-        live.record.rerun_reason, live.record.preempted = reason, False
-        if not live.record.launched:
-            end_run.undo(cluster, live, reason)
-        elif request.force:
-            end_run.disown(cluster, live, reason, requeue=True)
-        else:
-            end_run.stop(cluster, live)
+        live.record.preempted = False
+        end_run.stop_for_rerun(cluster, live, reason, force=request.force)
 
     return JobAction(act, partial(selection.is_running, cluster), follow_up)
 
@@ -197,7 +193,7 @@ def _suspend_or_resume(cluster: Cluster, caller: Caller, request: Signal) -> Job
 
 
 def _reruns(cluster: Cluster, live: LiveRun) -> bool:
-    return end_run.will_rerun(cluster, live.record)
+    return run_result.will_rerun(cluster, live.record)
 
 
 def _check_answering(cluster: Cluster, active: list[LiveRun], advice: str) -> None:
@@ -232,7 +228,7 @@ def _rooms_that_exist(cluster: Cluster, hosts: str) -> list[NodeResources]:
 def _check_startable(cluster: Cluster, target: SelectedJob) -> None:
     job: Job = target.job
     array = job.array
-    waiting = array.waiting_among(target.positions) if array else job.number not in cluster.runs_of
+    waiting = array.waiting_among(target.positions) if array else job.number not in cluster.runs
     if not waiting:
         raise errors.refusal(errors.BAD_STATE, detail="MSG=job already running")
     if cluster.queues[job.shape.queue].routes:
@@ -252,6 +248,6 @@ def _next_position(cluster: Cluster, target: SelectedJob) -> int | None:
     """Of an array's next element to start; 0 for a plain job that has yet to."""
     array = target.job.array
     if array is None:
-        return None if target.job.number in cluster.runs_of else 0
+        return None if target.job.number in cluster.runs else 0
     ready = array.ready() if target.is_whole else array.ready() & target.positions
     return None if array.at_limit() else ready.nth(0)

@@ -121,7 +121,7 @@ def _accept(cluster: Cluster, draft: JobDraft) -> None:
     cluster.server.next_job_number += 1
     changes.server, changes.specs[job.number] = cluster.server, draft.spec
     changes.contents.update(draft.contents)
-    lifecycle.enter(cluster, job)
+    cluster.jobs.add(job)
     cluster.record(HistoryKind.QUEUED, job, f"queue={job.shape.queue}")
 
 

@@ -74,3 +74,11 @@ class Series(Struct, eq=False):
     chance_failures: int = 0  # Those that a good run followed on the same node.
     last_good_start: float = -inf
     nodes_at_fault: bool = False  # Otherwise the script is, or nobody knows.
+
+
+class SeriesTable(Struct):
+    """All the series that the server is watching."""
+
+    by_key: dict[Hashable, Series] = {}
+    failing: dict[Series, None] = {}  # Those that fail on some node, as a set that keeps its order.
+    swept_at: float = 0.0  # The uptime at which the series that are not needed were last removed.

@@ -19,7 +19,8 @@ from torsion.pbs.escaping import counted, one_line
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_faults
 from torsion.rules.nodes.failure_records import NodeStanding, Series, SeriesResults, SeriesRun
-from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun, RunPart
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 FAST_S = 10
@@ -106,14 +107,14 @@ def note_end(cluster: Cluster, part: RunPart, end: RunEnd) -> None:
 
 def tick(cluster: Cluster) -> None:
     now = cluster.now.uptime
-    for series in list(cluster.failing_series):
+    for series in list(cluster.series.failing):
         _end_probes(cluster, series)
         _expire_failures(cluster, series)
         _judge_all(cluster, series)
-    if now - cluster.series_swept_at >= _SWEEP_EVERY_S:
-        cluster.series_swept_at = now
-        cluster.series = {
-            key: series for key, series in cluster.series.items() if _is_needed(series, now)
+    if now - cluster.series.swept_at >= _SWEEP_EVERY_S:
+        cluster.series.swept_at = now
+        cluster.series.by_key = {
+            key: series for key, series in cluster.series.by_key.items() if _is_needed(series, now)
         }
 
 
@@ -129,8 +130,8 @@ def _run_key(run: Run) -> tuple[int, int]:
 
 def _series(cluster: Cluster, job: Job) -> Series:
     key = _key(job)
-    if (series := cluster.series.get(key)) is None:
-        series = cluster.series[key] = Series(key, job.shape.user)
+    if (series := cluster.series.by_key.get(key)) is None:
+        series = cluster.series.by_key[key] = Series(key, job.shape.user)
     series.active_at = cluster.now.uptime
     return series
 
@@ -183,7 +184,7 @@ def _note_failure(
         if not _is_beyond_chance(series, results.failures):
             return
         series.failing[name] = series.working.pop(name)
-        cluster.failing_series[series] = None
+        cluster.series.failing[series] = None
         results.until = cluster.now.uptime + FAST_S
         _set_phase(
             cluster,
@@ -419,7 +420,7 @@ def _clear(cluster: Cluster, series: Series, name: str, *, retract: bool) -> Non
     if retract and (node := cluster.nodes.get(name)):
         node_faults.retract(cluster, node, series.user, str(series.key))
     if not series.failing:
-        del cluster.failing_series[series]
+        del cluster.series.failing[series]
         series.nodes_at_fault = False
         _end_probes(cluster, series)
 

@@ -17,10 +17,10 @@ from torsion.rules import permissions
 from torsion.rules.admin import api_tokens
 from torsion.rules.events import Caller, CertificateIdentity, JoinRequested, LogNotice, SendReply
 from torsion.rules.nodes import node_state
-from torsion.rules.state import Cluster, HostRefusal, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import HostRefusal, LiveNode
 
 _MOST_TOKENS = 10_000
-_MOST_REFUSALS = 200
 _KEEP_REFUSALS_S = 3600.0
 # So that whoever tries a spent token is told that, and not that it is unknown.
 _KEEP_SPENT_TOKENS_S = 7 * 24 * 3600.0
@@ -101,24 +101,22 @@ def rejoin_finding(host: LiveNode) -> Finding:
 
 def note_refusal(cluster: Cluster, name: str, address: str, cause: str) -> None:
     name = one_line(name)
-    earlier = cluster.refusals.pop(name, None)
-    if len(cluster.refusals) >= _MOST_REFUSALS:
-        del cluster.refusals[next(iter(cluster.refusals))]
-    cluster.refusals[name] = HostRefusal(cluster.now.uptime, address, cause)
+    earlier = cluster.hosts.refusals.get(name)
+    cluster.hosts.refusals.put(name, HostRefusal(cluster.now.uptime, address, cause))
     if earlier is None or earlier.cause != cause:
         cluster.effects.append(LogNotice(describe_refusal(cluster, name), warning=True))
 
 
 def describe_refusal(cluster: Cluster, name: str) -> str:
-    refusal = cluster.refusals[name]
+    refusal = cluster.hosts.refusals[name]
     origin = f" from {refusal.address}" if refusal.address not in ("", name) else ""
     return f"refused {name}{origin}: {refusal.cause}"
 
 
 def expire(cluster: Cluster) -> None:
-    for name, refusal in list(cluster.refusals.items()):
+    for name, refusal in list(cluster.hosts.refusals.items()):
         if cluster.now.uptime - refusal.at > _KEEP_REFUSALS_S:
-            del cluster.refusals[name]
+            cluster.hosts.refusals.discard(name)
     now = cluster.now.trusted
     for name, token in list(cluster.tokens.items()):
         if token.expires_at and now > token.expires_at + _KEEP_SPENT_TOKENS_S:
@@ -161,7 +159,7 @@ def _enrol(cluster: Cluster, event: JoinRequested) -> Reply:
     hardware = record.hardware if host and host.link is not None else None
     record = replace(record, key=event.key, joined_with=token.name, must_rejoin=False)
     node_state.save(cluster, replace(record, hardware=hardware))
-    cluster.refusals.pop(name, None)
+    cluster.hosts.refusals.discard(name)
     _spend(cluster, token, f"{name} joined from {event.address}")
     return Joined()
 

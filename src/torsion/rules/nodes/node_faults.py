@@ -9,7 +9,8 @@ from torsion.protocol.api_types import Finding
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_state
 from torsion.rules.nodes.failure_records import NodeStanding
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 REMEMBERED_S = 24 * 3600
@@ -44,7 +45,7 @@ def record(cluster: Cluster, node: LiveNode, user: str, fault: NodeFault) -> Non
     if earlier and earlier.confirmed and not (earlier.mended or fault.confirmed):
         return
     node.faults[user] = fault
-    cluster.faulty_nodes[node.record.name] = node
+    cluster.hosts.faulty.add(node)
     _save(cluster, node)
     if fault.confirmed:
         _withdraw_if_several(cluster, node)
@@ -70,7 +71,7 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
     for fault in node.faults.values():
         fault.mended = True
         _save(cluster, node)
-    for series in cluster.failing_series:
+    for series in cluster.series.failing:
         results = series.failing.get(node.record.name)
         if results and results.phase is NodeStanding.EXCLUDED:
             results.phase = NodeStanding.AWAITING_TRIAL
@@ -86,7 +87,7 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
 
 def expire(cluster: Cluster) -> None:
     now, oldest_at = cluster.now.uptime, cluster.now.ago(REMEMBERED_S)
-    for name, node in list(cluster.faulty_nodes.items()):
+    for node in list(cluster.hosts.faulty.values()):
         if node.withdrawal and node.withdrawal[0] <= now:
             node.withdrawal = None
             node_state.review(cluster, node)
@@ -94,7 +95,7 @@ def expire(cluster: Cluster) -> None:
             del node.faults[user]
             _save(cluster, node)
         if not (node.faults or node.withdrawal):
-            del cluster.faulty_nodes[name]
+            cluster.hosts.faulty.discard(node)
 
 
 def is_kept_off(node: LiveNode, user: str) -> bool:

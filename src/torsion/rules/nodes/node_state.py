@@ -7,7 +7,8 @@ from torsion.protocol.node_messages import NodeSettings, Welcome
 from torsion.rules.checkpoint import images, mechanisms
 from torsion.rules.events import DisconnectNode, LogNotice
 from torsion.rules.nodes import silence
-from torsion.rules.state import Cluster, Incident, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import Incident, LiveNode
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 _FIRST_REST_S = 1.0
@@ -17,15 +18,10 @@ _LONGEST_BETWEEN_REPORTS_S = 5.0
 
 def define(cluster: Cluster, record: Node) -> LiveNode:
     """Adds a host, or applies its changed record."""
-    now = cluster.now.uptime
-    node = cluster.hosts.setdefault(record.name, LiveNode(record, heard_at=now, counted_at=now))
-    node.record = record
+    node = cluster.hosts.define(record, cluster.now.uptime)
     if not record.submit_only:
-        cluster.nodes[record.name] = node
         cluster.capacity.define(record, mechanisms.abilities(cluster.server, record))
-        cluster.unrouted.clear()
-    if record.faults:
-        cluster.faulty_nodes[record.name] = node
+        cluster.routing.unblock_all()
     review(cluster, node)
     configure(cluster, node)
     return node
@@ -39,20 +35,13 @@ def save(cluster: Cluster, record: Node) -> LiveNode:
 def remove(cluster: Cluster, node: LiveNode) -> None:
     name = node.record.name
     drop_link(cluster, node, "it was deleted")
-    if cluster.nodes.pop(name, None):
+    if name in cluster.nodes:
         for user in node.restrictions:
             cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, NodeAccess.OPEN)
         cluster.capacity.remove(name)
         silence.forget(cluster, name)
-    for index in (
-        cluster.faulty_nodes,
-        cluster.resting_nodes,
-        cluster.nodes_with_failed_starts,
-        cluster.changed_nodes,
-    ):
-        index.pop(name, None)
-    images.note_purged(cluster, name, cluster.litter.get(name, {}).values())
-    del cluster.hosts[name]
+    images.note_purged(cluster, name, cluster.pending_deletions.of(name).values())
+    cluster.hosts.remove(node)
     cluster.changes.nodes[name] = None
 
 
@@ -100,10 +89,9 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
 
 def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
     retired = {server.id for server in cluster.server.retired_servers}
-    cluster.servers = servers = [server for server in servers if server.id not in retired]
-    addresses = tuple([address for it in servers if not it.leads for address in it.addresses])
-    if addresses != cluster.standby_addresses:
-        cluster.standby_addresses = addresses
+    earlier_addresses = cluster.standby_addresses
+    cluster.servers = [server for server in servers if server.id not in retired]
+    if cluster.standby_addresses != earlier_addresses:
         for host in cluster.hosts.values():
             configure(cluster, host)
 
@@ -112,7 +100,7 @@ def review(cluster: Cluster, node: LiveNode) -> None:
     if not node.record.submit_only:
         cluster.capacity.set_in_service(node.record.name, node.in_service)
         cluster.needs_scheduling = True
-        cluster.changed_nodes[node.record.name] = node
+        cluster.hosts.changed.add(node)
         silence.note_state(cluster, node)
 
 
@@ -129,9 +117,9 @@ def mauis_state(cluster: Cluster, node: LiveNode) -> str:
 
 
 def count_changed_nodes(cluster: Cluster) -> None:
-    for node in cluster.changed_nodes.values():
+    for node in cluster.hosts.changed.values():
         count_time(cluster, node)
-    cluster.changed_nodes.clear()
+    cluster.hosts.changed.clear()
 
 
 def count_time(cluster: Cluster, node: LiveNode) -> None:
@@ -146,13 +134,6 @@ def count_time(cluster: Cluster, node: LiveNode) -> None:
     node.counted_at, node.last_state, node.was_busy = cluster.now.uptime, state, bool(node.parts)
 
 
-def note_heard(cluster: Cluster, node: LiveNode) -> None:
-    """Notes any message on the host's present link."""
-    node.heard_at = cluster.now.uptime
-    cluster.linked_hosts[node.record.name] = node
-    cluster.linked_hosts.move_to_end(node.record.name)
-
-
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
     if node.link is not None:
         cluster.effects += (
@@ -161,9 +142,8 @@ def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
         )
         node.note(Incident(cluster.now.wall, "down", why))
         # Whoever was refused under its name while it was connected is not why it is down.
-        cluster.refusals.pop(node.record.name, None)
-    node.link, node.ready, node.settings = None, False, None
-    cluster.linked_hosts.pop(node.record.name, None)
+        cluster.hosts.refusals.discard(node.record.name)
+    cluster.hosts.disconnect(node)
     review(cluster, node)
 
 
@@ -183,7 +163,7 @@ def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
         node.rest_s = longer_pause_s(node.rest_s)
         node.resting_until = cluster.now.uptime + node.rest_s
         node.trouble = trouble
-        cluster.resting_nodes[node.record.name] = node
+        cluster.hosts.backing_off.add(node)
         text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
         cluster.effects.append(LogNotice(text, warning=True))
         review(cluster, node)
@@ -195,7 +175,7 @@ def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float) ->
         text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
         cluster.effects.append(LogNotice(text, warning=True))
     node.shunned[user] = (cluster.now.uptime + for_s, why)
-    cluster.resting_nodes[node.record.name] = node
+    cluster.hosts.backing_off.add(node)
     cluster.capacity.set_shunned(node.record.name, user, True)
 
 
@@ -216,4 +196,4 @@ def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
         cluster.capacity.set_shunned(node.record.name, user, False)
         cluster.needs_scheduling = True
     if node.resting_until is None and not node.shunned:
-        cluster.resting_nodes.pop(node.record.name, None)
+        cluster.hosts.backing_off.discard(node)

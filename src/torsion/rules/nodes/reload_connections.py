@@ -3,7 +3,8 @@
 from torsion.rules import timeouts
 from torsion.rules.events import DisconnectNode
 from torsion.rules.nodes import node_state
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 
 # All that only a host's connection can tell the server.
 _OF_THE_CONNECTION = (
@@ -26,7 +27,7 @@ _OF_THE_CONNECTION = (
 def keep_connections(old: Cluster, new: Cluster) -> None:
     """The orders that were lost with the old state are made up for by each host's next report."""
     new.counts, new.started_at, new.has_sendmail = old.counts, old.started_at, old.has_sendmail
-    new.servers, new.standby_addresses = old.servers, old.standby_addresses
+    new.servers = old.servers
     for name, earlier in old.hosts.items():
         if earlier.link is None:
             continue
@@ -48,7 +49,7 @@ def _keep_connection(cluster: Cluster, earlier: LiveNode, host: LiveNode) -> Non
     for part in host.parts.values():
         # Its start order may still be on its way, so only a later report can show it absent.
         part.serial = host.serial
-    node_state.note_heard(cluster, host)
+    cluster.hosts.note_heard(host, cluster.now.uptime)
     if not host.record.submit_only:
         name, unreserved_bytes = host.record.name, host.load.unreserved_bytes
         cluster.capacity.set_load(name, host.load.average)

@@ -12,7 +12,8 @@ from torsion.model.settings import Node
 from torsion.pbs.units import format_duration
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes.silence_records import Silence
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 
 # So many nodes that fall silent together point to the network, not to the nodes.
 _MANY_NODES, _MANY_SHARE = 2, 0.3

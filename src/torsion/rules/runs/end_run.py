@@ -1,179 +1,268 @@
-"""Ending a run. Its job's fate and the clean-up on each of its nodes are separate facts."""
+"""Stopping and ending a run.
+
+What becomes of the job and the clean-up on each node are separate facts. Normally a run stops, and
+ends when the last of its nodes reports that nothing is left there. If some node does not answer,
+the job can complete or be requeued without it. The run is then unconfirmed or disowned, and keeps
+its slots on that node.
+"""
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
-from torsion.model.run import Ending, Run, RunEnd, RunPhase, Usage
-from torsion.model.states import set_phase
+from torsion.model.run import (
+    Deletion,
+    Disowned,
+    Ended,
+    Ending,
+    Run,
+    RunEnd,
+    RunPhase,
+    RunState,
+    Stopping,
+    Termination,
+    Unconfirmed,
+    Usage,
+)
 from torsion.pbs import exit_status
 from torsion.pbs.escaping import listed
 from torsion.protocol.node_messages import Stop
 from torsion.rules.checkpoint import restart_from_image
 from torsion.rules.events import RunSettled
 from torsion.rules.jobs import lifecycle, mail_events
-from torsion.rules.runs import output_delivery, output_location, sister_releases
-from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.rules.runs import output_delivery, output_location, run_result, sister_releases
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun, RunPart
 
 _NO_USAGE = Usage()
-# Each of a wide job's nodes may have something different to say.
-_LONGEST_NOTE = 1000
 
 
 def note_usage(part: RunPart, usage: Usage | None) -> None:
-    """Keeps the peaks, which a restarted node has forgotten."""
-    live, run = part.live, part.live.record
-    if usage is None or (run.outcome and len(run.allotments) > 1):
+    """Takes a node's figures for its part. It keeps the peaks, which a restarted node forgets."""
+    live = part.live
+    run = live.record
+    if usage is None or (len(run.allotments) > 1 and run.outcome):
         return
     if part.rank == 0:
         run.usage = usage.with_peaks_of(run.usage)
     else:
-        earlier, part.usage = part.usage, usage.with_peaks_of(part.usage)
+        earlier = part.usage
+        part.usage = usage.with_peaks_of(earlier)
         total = live.running_sisters_usage or _NO_USAGE
         live.running_sisters_usage = total.plus(part.usage).plus(earlier, -1)
 
 
 def note_script_ended(cluster: Cluster, live: LiveRun) -> None:
-    """Its epilogue and its files may take long, and what befalls a sister then changes nothing."""
-    if not live.record.script_ended:
-        live.record.script_ended = True
-        cluster.save_run(live.record)
-        for part in live.parts.values():
-            if part.rank:
-                order_stop(cluster, part)
+    """Stops the sister nodes while the first node runs the epilogue and copies the files.
+
+    That may take long, and the loss of a sister node meanwhile must not change the outcome.
+    """
+    if live.record.script_ended:
+        return
+    live.record.script_ended = True
+    cluster.save_run(live.record)
+    for part in live.parts.values():
+        if part.rank:
+            order_stop(cluster, part)
 
 
-def delete(cluster: Cluster, live: LiveRun, reason: str) -> None:
-    live.record.stop_reason, live.phase_since = reason, cluster.now.uptime
-    stop(cluster, live)
+def stop(cluster: Cluster, live: LiveRun, result: RunEnd) -> None:
+    """Stops a run for a reason that the server has found itself, such as a limit."""
+    termination = live.record.termination_or_blank()
+    termination.result = termination.result or result
+    _stop(cluster, live, termination)
 
 
-def stop(cluster: Cluster, live: LiveRun, result: RunEnd | None = None) -> None:
+def delete(cluster: Cluster, live: LiveRun, deletion: Deletion) -> None:
+    """Stops a run because its job is deleted. The run may be stopping already."""
+    termination = live.record.termination_or_blank()
+    termination.deletion = deletion
+    live.phase_since = cluster.now.uptime
+    _stop(cluster, live, termination)
+
+
+def stop_for_rerun(cluster: Cluster, live: LiveRun, reason: str, *, force: bool = False) -> None:
+    """Stops a run so that its job runs again. With `force` the job does not wait for the nodes."""
+    termination = live.record.termination_or_blank()
+    termination.rerun_reason = reason
+    if not live.record.launched:
+        _undo(cluster, live, termination, reason)
+    elif force:
+        _disown(cluster, live, termination, reason, requeue=True)
+    else:
+        _stop(cluster, live, termination)
+
+
+def undo(cluster: Cluster, live: LiveRun, why: str) -> None:
+    """Requeues the job at once, because its script has not begun and never can begin."""
+    _undo(cluster, live, live.record.termination_or_blank(), why)
+
+
+def disown(cluster: Cluster, live: LiveRun, why: str, *, requeue: bool = False) -> None:
+    """Stops waiting for a run's silent nodes. They are told to kill the run if they return.
+
+    Unless the job is requeued or already has its outcome, it ends as lost.
+    """
+    _disown(cluster, live, live.record.termination_or_blank(), why, requeue=requeue)
+
+
+def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
+    """Completes the job of a stopping run although some nodes have not confirmed the kill."""
     run = live.record
-    run.result = run.result or result
+    job = cluster.jobs[run.number]
+    nodes = [part.node for part in live.parts.values()]
+    awaited = [node for node in nodes if not node.answering] or nodes
+    names = listed([node.record.name for node in awaited])
+    outcome = _make_outcome(cluster, job, live, f"kill unconfirmed: no word from {names}")
+    _change_state(cluster, live, Unconfirmed(run.termination_or_blank(), outcome))
+    job.unconfirmed_kills += 1
+    _give_outcome_to_job(cluster, job, run, outcome)
+    lifecycle.refresh(cluster, job)
+
+
+def order_stop(cluster: Cluster, part: RunPart) -> None:
+    run, node = part.live.record, part.node
+    delay_s = cluster.kill_delay(cluster.jobs.get(run.number), run)
+    if run.phase <= RunPhase.STOPPING:
+        requeues = run_result.will_rerun(cluster, run)
+    else:
+        requeues = run.outcome is None
+    cluster.tell(node, Stop(cluster.next_serial(node), part.live.id, delay_s, requeues))
+
+
+def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
+    """Takes a node's report that nothing of the run is left on that node."""
+    live = part.live
+    run = live.record
+    note_usage(part, report.usage)
+    cluster.runs.release_part(part)
+    cluster.scheduler.release(live.claim, part.rank)
+    cluster.needs_scheduling = True
+    if part.rank == 0:
+        run.session = report.session or run.session
+        output_delivery.note_run_end(cluster, run, report)
+        # These notes are kept in `run.output` alone, because a later delivery changes them.
+        report = replace(report, output_note="", output_loss="")
+        report = restart_from_image.recognise_failed_restart(run, report)
+    elif 0 in live.parts:
+        # A sister's processes may be killed for memory before their node can say so, and then
+        # the script ends first. So that report still counts after the script has ended.
+        if run.script_ended and not run_result.is_over_memory(report):
+            sister_releases.save(cluster, part)
+            return
+        if report.ending is not Ending.FINISHED and is_dispensable(cluster, part):
+            _continue_without(cluster, part, report)
+            return
+    _apply_report(cluster, part, report)
+
+
+def is_dispensable(cluster: Cluster, part: RunPart) -> bool:
+    """Whether the job can go on without this part's node."""
+    run = part.live.record
+    if part.rank == 0 or not run.launched or run.phase > RunPhase.STOPPING:
+        return False
+    return run.script_ended or cluster.jobs[run.number].shape.fault_tolerant
+
+
+def _continue_without(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
+    """Notes that a run has lost a sister node that it can do without."""
+    run = part.live.record
+    loss = f"{part.node.record.name}: {report.note}"
+    cluster.record(HistoryKind.NOTED, run, f"it goes on without {loss}")
+    if run.released.loss_note is None:
+        run.released = replace(run.released, loss_note=f"it went on without {loss}")
+        cluster.save_run(run)
+    sister_releases.save(cluster, part)
+    if run.suspension:
+        # The job must stop waiting for that node's slots.
+        lifecycle.refresh(cluster, cluster.jobs[run.number])
+
+
+def _apply_report(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
+    """Ends the run if this was its last part, and otherwise stops the other parts."""
+    live = part.live
+    run = live.record
+    phase = run.phase
+    termination = run.termination_or_blank()
+    earlier_result = termination.result
+    if phase <= RunPhase.STOPPING:
+        termination.result = run_result.after_report(part, report)
+    result = termination.result
+    if not live.parts:
+        _end(cluster, live, termination)
+    elif phase is RunPhase.ACTIVE and result and result.never_began:
+        _undo(cluster, live, termination, result.note)
+    elif part.rank and phase is not RunPhase.ACTIVE and result == earlier_result:
+        sister_releases.save(cluster, part)
+    else:
+        _stop(cluster, live, termination)
+
+
+def _stop(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
+    run = live.record
     cluster.save_run(run)
     if run.phase is RunPhase.ACTIVE:
-        _enter(cluster, live, RunPhase.STOPPING)
-        cluster.stopping[cluster.run_id(run)] = live
+        _change_state(cluster, live, Stopping(termination))
         _order_stops(cluster, live)
         if run.suspension:
             lifecycle.refresh(cluster, cluster.jobs[run.number])
 
 
-def order_stop(cluster: Cluster, part: RunPart) -> None:
-    run, node = part.live.record, part.node
-    delay = cluster.kill_delay(cluster.jobs.get(run.number), run)
-    requeues = will_rerun(cluster, run) if run.phase <= RunPhase.STOPPING else not run.outcome
-    cluster.tell(node, Stop(cluster.next_serial(node), cluster.run_id(run), delay, requeues))
-
-
-def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
-    """The part's node has said that nothing of the run is left there."""
-    live, run = part.live, part.live.record
-    note_usage(part, report.usage)
-    _release(cluster, part)
-    if part.rank == 0:
-        run.session = report.session or run.session
-        output_delivery.note_end(cluster, run, report)
-        # The run's own fields hold that from here on, and a later delivery changes them.
-        report = restart_from_image.as_meant(run, replace(report, output_note="", output_loss=""))
-    # A sister's processes may be killed for memory before their node can say so.
-    if part.rank and run.script_ended and not _ran_out(report) and 0 in live.parts:
-        sister_releases.save(cluster, part)
-        return
-    if report.ending is not Ending.FINISHED and is_dispensable(cluster, part) and 0 in live.parts:
-        note = f"it goes on without {part.node.record.name}: {report.note}"
-        cluster.record(HistoryKind.NOTED, run, note)
-        if not run.lost_sisters:
-            run.lost_sisters = note.replace("goes on", "went on", 1)
-            cluster.save_run(run)
-        sister_releases.save(cluster, part)
-        if run.suspension:  # It no longer waits for that node's slots.
-            lifecycle.refresh(cluster, cluster.jobs[run.number])
-        return
-    earlier_result = run.result
-    if run.phase <= RunPhase.STOPPING:
-        run.result = _result(run, part, report)
-    if not live.parts:
-        _end(cluster, live)
-    elif run.phase is RunPhase.ACTIVE and run.result and run.result.never_began:
-        undo(cluster, live, run.result.note)
-    elif part.rank and run.phase is not RunPhase.ACTIVE and run.result == earlier_result:
-        sister_releases.save(cluster, part)
-    else:
-        stop(cluster, live)
-
-
-def is_dispensable(cluster: Cluster, part: RunPart) -> bool:
-    """Whether the job can do without this node."""
-    run = part.live.record
-    if not part.rank or not run.launched or run.phase > RunPhase.STOPPING:
-        return False
-    return run.script_ended or cluster.jobs[run.number].shape.fault_tolerant
-
-
-def undo(cluster: Cluster, live: LiveRun, why: str) -> None:
-    """Requeues the job at once: its script has not begun, and now never can."""
+def _undo(cluster: Cluster, live: LiveRun, termination: Termination, why: str) -> None:
     _uncount_start(cluster.jobs[live.record.number], live.record)
-    disown(cluster, live, why, requeue=True)
+    _disown(cluster, live, termination, why, requeue=True)
 
 
-def will_rerun(cluster: Cluster, run: Run) -> bool:
-    """Whether the job is to be requeued once this run is gone from every node."""
-    result = run.result
-    if run.stop_reason or not (result or run.rerun_reason):
-        return False
-    ending = result.ending if result else None
-    if result and (result.never_began or ending is Ending.CHECKPOINTED):
-        return True
-    if result and result.node_out_of_memory and not run.rerun_reason:
-        return cluster.jobs[run.number].may_requeue_on_oom(run.element)
-    if result and ending is Ending.FINISHED and run.preempted and not result.node_out_of_memory:
-        if result.exit_status != exit_status.DELETED:
-            return False  # It ended by itself first.
-    elif ending is Ending.LOST and restart_from_image.can_restart(cluster, run):
-        return True
-    cut_short = bool(run.rerun_reason) or ending is Ending.REBOOTED
-    return cut_short and cluster.jobs[run.number].rerunnable is not False
-
-
-def why_stopping(run: Run) -> str:
-    note = run.result.note if run.result else ""
-    if run.result and run.result.ending is Ending.CHECKPOINTED:
-        why = run.demand.reason if run.demand and not run.checkpoint_failure else ""
-        note = "; ".join(filter(None, (f"checkpointed {why or 'as its pbs_mom stopped'}", note)))
-    return run.stop_reason or run.rerun_reason or note or "the script has ended"
-
-
-def complete_unconfirmed(cluster: Cluster, live: LiveRun) -> None:
-    """Completes a job although some of its nodes do not answer. Its slots there stay taken."""
+def _disown(
+    cluster: Cluster, live: LiveRun, termination: Termination, why: str, *, requeue: bool
+) -> None:
     run = live.record
     job = cluster.jobs[run.number]
-    _enter(cluster, live, RunPhase.UNCONFIRMED)
-    cluster.unconfirmed[cluster.run_id(run)] = live
-    job.unconfirmed_kills += 1
-    parts = live.parts.values()
-    silent = [part for part in parts if not part.node.answering] or parts
-    names = listed([part.node.record.name for part in silent])
-    _conclude(cluster, job, live, f"kill unconfirmed: no word from {names}")
-    lifecycle.refresh(cluster, job)
-
-
-def disown(cluster: Cluster, live: LiveRun, why: str, *, requeue: bool = False) -> None:
-    """Stops waiting for silent nodes' word. The run is killed there if they return."""
-    run, phase = live.record, live.record.phase
-    job = cluster.jobs[run.number]
-    _enter(cluster, live, RunPhase.DISOWNED)
+    was_unconfirmed = run.phase is RunPhase.UNCONFIRMED
+    _change_state(cluster, live, Disowned(termination, run.outcome))
     _order_stops(cluster, live)
-    if phase is RunPhase.UNCONFIRMED:
+    if was_unconfirmed:
         job.unconfirmed_kills -= 1
     elif requeue:
         _requeue(cluster, job, live, why)
     else:
-        run.result = RunEnd(Ending.LOST, f"lost: {why}")
-        _conclude(cluster, job, live)
-    _let_go(cluster, job, run)
+        termination.result = RunEnd(Ending.LOST, f"lost: {why}")
+        _complete(cluster, job, live)
+    _detach_from_job(cluster, job, live)
+
+
+def _end(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
+    """Ends a run of which nothing is left on any node."""
+    run = live.record
+    earlier_phase = run.phase
+    _change_state(cluster, live, Ended(termination, run.outcome))
+    sister_releases.drop(cluster, live.releases)
+    if earlier_phase is RunPhase.DISOWNED:
+        _note_confirmed(cluster, run)
+        return
+    job = cluster.jobs[run.number]
+    if earlier_phase is RunPhase.UNCONFIRMED:
+        job.unconfirmed_kills -= 1
+        _note_confirmed(cluster, run)
+    elif run_result.will_rerun(cluster, run):
+        if termination.result and termination.result.never_began:
+            _uncount_start(job, run)
+        _requeue(cluster, job, live, run_result.why_stopping(run))
+    else:
+        _complete(cluster, job, live)
+    _detach_from_job(cluster, job, live)
+    if run.last_image and not run.outcome:
+        restart_from_image.restart_at_once(cluster, job, run)
+
+
+def _change_state(cluster: Cluster, live: LiveRun, state: RunState) -> None:
+    run = live.record
+    cluster.runs.set_state(live, state, cluster.now.uptime)
+    # A command may be waiting for a checkpoint, suspension or resumption that will never come.
+    if (run.checkpoints and run.checkpoints.last_request) or run.was_ever_suspended:
+        cluster.effects.append(RunSettled(run.number))
+    cluster.save_run(run)
 
 
 def _order_stops(cluster: Cluster, live: LiveRun) -> None:
@@ -181,167 +270,92 @@ def _order_stops(cluster: Cluster, live: LiveRun) -> None:
         order_stop(cluster, part)
 
 
-def _release(cluster: Cluster, part: RunPart) -> None:
-    live, run = part.live, part.live.record
-    del live.parts[part.rank], part.node.parts[cluster.run_id(run)]
-    cluster.scheduler.release(live.claim, part.rank)
-    cluster.changed_nodes[part.node.record.name] = part.node
-    cluster.needs_scheduling = True
-    if live.parts:
-        run.released |= Ranges.single(part.rank)
-    if part.usage and live.running_sisters_usage:
-        live.running_sisters_usage = live.running_sisters_usage.plus(part.usage, -1)
-        run.sisters_usage = (run.sisters_usage or _NO_USAGE).plus(part.usage)
+def _complete(cluster: Cluster, job: Job, live: LiveRun) -> None:
+    """Gives the job or element its outcome from a run that has just ended or been disowned."""
+    outcome = _make_outcome(cluster, job, live)
+    live.record.set_outcome(outcome)
+    _give_outcome_to_job(cluster, job, live.record, outcome)
 
 
-def _result(run: Run, part: RunPart, report: RunEnd) -> RunEnd | None:
-    """The first end decides, for the later ones mostly follow from it."""
-    name, earlier = part.node.record.name, run.result
-    finished = report.ending is Ending.FINISHED
-    if not part.rank and (report.ending is Ending.CHECKPOINTED or report.failed_to_restore):
-        return report
-    as_ordered = report.exit_status == exit_status.DELETED and run.phase is RunPhase.STOPPING
-    if finished and as_ordered and (part.rank or earlier):
-        return _with_note(earlier, report.note)
-    if earlier:
-        first_to_run_out = part.rank and _ran_out(report) and not _ran_out(earlier)
-        cause = first_to_run_out and earlier.ending is not Ending.CHECKPOINTED
-        scripts_own = finished and not part.rank and run.launched
-        # The first node keeps the walltime. A script's success says nothing of a lost node's work.
-        stands = earlier.exit_status == exit_status.OVER_WALLTIME
-        if not (cause or (scripts_own and stands)):
-            return earlier
-    if finished:
-        return replace(report, note=f"on {name}: {report.note}") if part.rank else report
-    if not run.launched or (report.never_began and part.rank == 0):
-        return RunEnd(Ending.NEVER_BEGAN, f"did not start on {name}: {report.note}")
-    ending = Ending.REBOOTED if report.ending is Ending.REBOOTED else Ending.LOST
-    return RunEnd(ending, f"lost on {name}: {report.note}")
-
-
-def _ran_out(report: RunEnd) -> bool:
-    return report.ending is Ending.FINISHED and report.exit_status == exit_status.OVER_MEMORY
-
-
-def _with_note(result: RunEnd | None, note: str) -> RunEnd | None:
-    if result is None or note in result.note or len(result.note) > _LONGEST_NOTE:
-        return result
-    return replace(result, note="; ".join(filter(None, (result.note, note))))
-
-
-def _end(cluster: Cluster, live: LiveRun) -> None:
-    run, phase = live.record, live.record.phase
-    _enter(cluster, live, RunPhase.ENDED)
-    sister_releases.drop(cluster, live.releases)
-    if phase is RunPhase.DISOWNED:
-        _confirm(cluster, run)
-        return
-    job = cluster.jobs[run.number]
-    if phase is RunPhase.UNCONFIRMED:
-        job.unconfirmed_kills -= 1
-        _confirm(cluster, run)
-    elif will_rerun(cluster, run):
-        if run.result and run.result.never_began:
-            _uncount_start(job, run)
-        _requeue(cluster, job, live, why_stopping(run))
-    else:
-        _conclude(cluster, job, live)
-    _let_go(cluster, job, run)
-    if run.image and not run.outcome:
-        restart_from_image.go_on(cluster, job, run)
-
-
-def _enter(cluster: Cluster, live: LiveRun, phase: RunPhase) -> None:
-    run = live.record
-    if run.phase is RunPhase.STOPPING:
-        del cluster.stopping[cluster.run_id(run)]
-    elif run.phase is RunPhase.UNCONFIRMED:
-        cluster.unconfirmed.pop(cluster.run_id(run), None)
-    elif run.phase is RunPhase.ACTIVE and not run.launched:
-        del cluster.preparing[cluster.run_id(run)]
-    if run.phase is RunPhase.ACTIVE and (run.checkpointing or run.suspension):
-        cluster.checkpointable.pop(cluster.run_id(run), None)
-        cluster.forget_suspension(run)
-    if run.demand or run.turn:
-        cluster.effects.append(RunSettled(run.number))
-    set_phase(run, phase)
-    live.phase_since = cluster.now.uptime
-    cluster.save_run(run)
-
-
-def _conclude(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> None:
-    run, result, now = live.record, live.record.result, cluster.now.wall
+def _make_outcome(cluster: Cluster, job: Job, live: LiveRun, doubt: str = "") -> Outcome:
+    """Makes the run's usage and start count final, and returns the outcome that it should get."""
+    run, now = live.record, cluster.now.wall
+    result = run.result
     if not run.launched or (result and result.never_began):
         _uncount_start(job, run)
-    if result and result.ending is Ending.FINISHED:
-        status, ended_at = result.exit_status, result.at or now
-    else:
-        status, ended_at = exit_status.DELETED if run.stop_reason else exit_status.LOST, now
     run.usage = live.usage()
-    comment = _comment(run, doubt)
-    # A node's clock is believed only as far as it is possible.
-    run.outcome = Outcome(min(now, max(ended_at, run.started_at)), status, comment)
-    output_location.tally(job, run, 1)
+    if result and result.ending is Ending.FINISHED:
+        status = result.exit_status
+        ended_at = result.at or now
+    else:
+        status = exit_status.DELETED if run.deletion else exit_status.LOST
+        ended_at = now
+    # A node's clock may be wrong, so the end is kept between the run's start and the present.
+    ended_at = min(now, max(ended_at, run.started_at))
+    return Outcome(ended_at, status, run_result.outcome_comment(run, doubt))
+
+
+def _give_outcome_to_job(cluster: Cluster, job: Job, run: Run, outcome: Outcome) -> None:
+    output_location.count_trouble(job, run, 1)
     if job.array and run.usage:
         job.array.login_s += run.login_s
         job.array.ran_s += run.usage.walltime_s
-    lifecycle.count_outcome(cluster, job, run.element, run.outcome)
-    cluster.record(HistoryKind.ENDED, run, comment)
-    cluster.counts.succeeded += status == 0
-    cluster.counts.lost += status == exit_status.LOST
-    cluster.counts.failed += status not in (0, exit_status.LOST)
+    lifecycle.count_outcome(cluster, job, run.element, outcome)
+    cluster.record(HistoryKind.ENDED, run, outcome.comment)
+    if outcome.exit_status == 0:
+        cluster.counts.succeeded += 1
+    elif outcome.exit_status == exit_status.LOST:
+        cluster.counts.lost += 1
+    else:
+        cluster.counts.failed += 1
     mail_events.note_run_end(cluster, job, run)
-
-
-def _comment(run: Run, doubt: str = "") -> str:
-    result = run.result
-    told = (
-        result.note if result and (result.ending is Ending.FINISHED or not run.stop_reason) else ""
-    )
-    output = (run.output_loss, run.output_note)
-    return "; ".join(filter(None, (run.stop_reason, told, run.lost_sisters, doubt, *output)))
 
 
 def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
     run = live.record
+    result = run.result
     if job.array and run.element is not None:
         job.array.requeue(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
-    if run.result and run.result.node_out_of_memory and not run.result.never_began:
+    if result and result.node_out_of_memory and not result.never_began:
         job.oom_requeued |= Ranges.single(run.element or 0)
-    if run.output_trouble:
-        cluster.record(HistoryKind.NOTED, run, run.output_trouble)
-    job.setback = "" if restart_from_image.note_requeue(cluster, job, live) else why
-    saved = run.result and run.result.ending is Ending.CHECKPOINTED
-    cluster.record(HistoryKind.CHECKPOINTED if saved else HistoryKind.REQUEUED, run, why)
+    if run.output.trouble:
+        cluster.record(HistoryKind.NOTED, run, run.output.trouble)
+    is_explained_by_checkpoint = restart_from_image.note_requeue(cluster, job, live)
+    job.setback = "" if is_explained_by_checkpoint else why
+    is_checkpointed = result and result.ending is Ending.CHECKPOINTED
+    cluster.record(HistoryKind.CHECKPOINTED if is_checkpointed else HistoryKind.REQUEUED, run, why)
 
 
 def _uncount_start(job: Job, run: Run) -> None:
+    """A run whose script never began does not count as a start."""
     job.starts -= 1
     run.start_count -= 1
 
 
-def _confirm(cluster: Cluster, run: Run) -> None:
-    """The exit status stands. Only the doubt about the clean-up is withdrawn."""
+def _note_confirmed(cluster: Cluster, run: Run) -> None:
+    """Removes the doubt about the clean-up from the run's comment. The exit status stands."""
     cluster.record(HistoryKind.NOTED, run, "its nodes confirmed that the run is gone")
     if run.outcome:
-        run.outcome = replace(run.outcome, comment=_comment(run))
+        run.set_outcome(replace(run.outcome, comment=run_result.outcome_comment(run)))
 
 
-def _let_go(cluster: Cluster, job: Job, run: Run) -> None:
-    """The job no longer waits for word of this run."""
-    runs = cluster.runs_of[job.number]
-    claim, now = runs.pop(run.element).claim, cluster.now.wall
-    ended_at, cpu_s = run.outcome.at if run.outcome else now, (run.usage or _NO_USAGE).cpu_s
-    if run.origin and run.outcome:
-        cpu_s -= run.origin.usage.cpu_s
-    finished = bool(run.outcome and run.result and run.result.ending is Ending.FINISHED)
-    finished = finished and not run.used_before_s
-    cluster.scheduler.finish(claim, now, ended_at, cpu_s, typical=finished)
+def _detach_from_job(cluster: Cluster, job: Job, live: LiveRun) -> None:
+    """Lets the job, its dependants and the scheduler stop waiting for this run."""
+    run, now = live.record, cluster.now.wall
+    cluster.runs.detach_from_job(live)
+    ended_at = now
+    cpu_s = (run.usage or _NO_USAGE).cpu_s
+    ran_from_start_to_finish = False
+    if outcome := run.outcome:
+        ended_at = outcome.at
+        if origin := run.origin:
+            cpu_s -= origin.usage.cpu_s
+        result = run.result
+        finished = result is not None and result.ending is Ending.FINISHED
+        ran_from_start_to_finish = finished and not run.used_before_s
+    cluster.scheduler.finish(live.claim, now, ended_at, cpu_s, typical=ran_from_start_to_finish)
     cluster.needs_scheduling = True
-    if not runs:
-        del cluster.runs_of[job.number]
-    for element in dict.fromkeys((run.element, None)):
-        lifecycle.announce(cluster, job, element, run)
+    cluster.dependencies.announce_run(job, run)
     lifecycle.refresh(cluster, job)

@@ -1,10 +1,10 @@
-"""Output that a run has left in the spool, because its node or the receiving host went down.
+"""Delivering output that a run has left in the spool because its node or the destination was down.
 
 A delivery is stored until the node has answered it. It is ordered whenever both hosts are up.
 """
 
 from collections.abc import Iterator
-from operator import itemgetter
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,79 +16,72 @@ from torsion.pbs import output_paths
 from torsion.pbs.escaping import one_line
 from torsion.protocol.node_messages import Deliver
 from torsion.rules.events import DeliveryAnswered, DeliveryDue
-from torsion.rules.runs import attach_permissions, output_location
+from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
 
-_AGAIN_AFTER_S = 10.0
-_MOST_CHECKED_PER_TICK = 200
-_LONGEST_NOTE = 20_000
+_RETRY_AFTER_S = 10.0
+_MAX_CHECKED_PER_TICK = 200
+_MAX_NOTE_LENGTH = 20_000
 
 
-def note_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
-    """Takes what the run's first node says of its output."""
-    job, node = cluster.jobs.get(run.number), cluster.nodes[run.allotments[0].node].record
+def note_run_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
+    """Takes what a run's first node says about the output, and plans a delivery if need be."""
     if report.never_began or not run.launched:
         return
+    node = cluster.nodes[run.allotments[0].node].record
     state, note = report.output, report.output_note
-    run.output_suffixes, run.login_s = report.output_suffixes, report.login_s
-    # The server refuses the output of a run that it has given up, until it knows what to call it.
-    refused = state is OutputState.UNDELIVERED and run.phase is RunPhase.DISOWNED
-    if output_location.can_spool(node) and (
-        refused or state in (OutputState.UNKNOWN, OutputState.PENDING)
-    ):
-        enter(cluster, delivery := Delivery(node.name, run.number, run.element, run.attempt))
+    run.output.suffixes = report.output_suffixes
+    run.login_s = report.login_s
+    if _needs_delivery(run, state) and output_location.can_spool(node):
+        delivery = Delivery(node.name, run.number, run.element, run.attempt)
+        cluster.deliveries.put(delivery)
         cluster.changes.deliveries[delivery.key] = delivery
-        if state is OutputState.UNKNOWN and not run.in_place:
-            state, note = OutputState.PENDING, f"its output has yet to be fetched from {node.name}"
-    if job:
+        if state is OutputState.UNKNOWN and not run.output.in_place:
+            state = OutputState.PENDING
+            note = f"its output has yet to be fetched from {node.name}"
+    if job := cluster.jobs.get(run.number):
         output_location.set_state(job, run, state, note, report.output_loss)
-        if run.outcome:  # Nothing else saves the job of a run that was given up.
+        if run.outcome:
+            # Nothing else saves the job of a run that was given up.
             cluster.changes.jobs[job.number] = job
     elif run.element is None or not run.outcome:
-        run.output, run.output_note, run.output_loss = state, note, report.output_loss
-    elif report.output_loss:  # The array has left memory, and its count must stay true.
+        run.output = replace(run.output, state=state, note=note, loss=report.output_loss)
+    elif report.output_loss:
+        # The array has left memory, so its count of troubles cannot change. To keep that count
+        # true, the loss goes only into the history.
         cluster.record(HistoryKind.NOTED, run, report.output_loss)
 
 
-def enter(cluster: Cluster, delivery: Delivery, due_at: float = 0.0) -> None:
-    cluster.deliveries.setdefault(delivery.node, {})[delivery.key] = (delivery, due_at)
-
-
-def due(cluster: Cluster) -> Iterator[Delivery]:
-    """Those that can be tried now, and those of nodes that have been deleted.
+def take_due(cluster: Cluster) -> Iterator[Delivery]:
+    """Yields some of the deliveries that can be tried now, or whose node has been deleted.
 
     Each call goes on where the last one stopped, so a long backlog does not stall the server.
     """
-    unchecked = cluster.unchecked_deliveries
-    if not unchecked:
-        for name, waiting in cluster.deliveries.items():
-            if _can_send(cluster, name):
-                unchecked.extend(map(itemgetter(0), waiting.values()))
-    for _ in range(min(len(unchecked), _MOST_CHECKED_PER_TICK)):
-        queued = unchecked.popleft()
-        found = cluster.deliveries.get(queued.node, {}).get(queued.key)
-        if found is None or not _can_send(cluster, queued.node):
-            continue
-        delivery, due_at = found
-        is_deleted = delivery.node not in cluster.nodes
-        if due_at <= cluster.now.uptime and (is_deleted or _may_try(cluster, delivery)):
+    can_order = partial(_can_order, cluster)
+    for delivery, due_at in cluster.deliveries.next_in_round(_MAX_CHECKED_PER_TICK, can_order):
+        is_node_deleted = delivery.node not in cluster.nodes
+        if due_at <= cluster.now.uptime and (is_node_deleted or _may_try(cluster, delivery)):
             yield delivery
 
 
 def order(cluster: Cluster, event: DeliveryDue) -> None:
-    delivery, node = event.delivery, cluster.nodes.get(event.delivery.node)
-    if node is None or event.found is None:
+    """Tells a node to deliver a run's output, or gives up if the node or the job is gone."""
+    delivery = event.delivery
+    if event.found is None:
         _drop(cluster, delivery)
-        if event.found and event.found[1].output is OutputState.PENDING:
-            job, run, _ = event.found
-            note = f"its output was left in the spool on {delivery.node}, which has been deleted"
-            _record(cluster, job, run, OutputState.UNDELIVERED, note, run.output_loss)
         return
     job, run, body = event.found
-    files = attach_permissions.files_of(cluster, job, run, body)
-    files = {key: place for key, place in files.items() if key in output_paths.SPOOL_SUFFIXES}
+    node = cluster.nodes.get(delivery.node)
+    if node is None:
+        _drop(cluster, delivery)
+        if run.output.state is OutputState.PENDING:
+            note = f"its output was left in the spool on {delivery.node}, which has been deleted"
+            _update(cluster, job, run, OutputState.UNDELIVERED, note, run.output.loss)
+        return
+    all_files = output_location.destinations(cluster, job, run, body)
+    files = {key: place for key, place in all_files.items() if key in output_paths.SPOOL_SUFFIXES}
     hosts = tuple(host for host, _ in files.values())
-    enter(cluster, replace(delivery, hosts=hosts), cluster.now.uptime + _AGAIN_AFTER_S)
+    cluster.deliveries.put(replace(delivery, hosts=hosts), cluster.now.uptime + _RETRY_AFTER_S)
     message = Deliver(
         cluster.next_serial(node),
         cluster.run_id(run),
@@ -98,59 +91,78 @@ def order(cluster: Cluster, event: DeliveryDue) -> None:
         run.start_count,
         output_location.spool_stem(cluster, run, body.spec.user),
         files,
-        output_location.suffix_due(run),
+        output_location.name_suffix(run),
         drops_partial=run.origin is not None,
     )
     cluster.tell(node, message)
 
 
 def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:
-    delivery, job, run = event.delivery, event.job, event.run
-    state, note = event.answer.state, one_line(event.answer.note[:_LONGEST_NOTE])
-    loss, said = run.output_loss, (run.output, run.output_note, run.output_loss)
+    """Takes a node's answer to a Deliver order."""
+    delivery, run, answer = event.delivery, event.run, event.answer
+    output = run.output
+    state, loss = answer.state, output.loss
+    note = one_line(answer.note[:_MAX_NOTE_LENGTH])
     if state is not OutputState.PENDING:
         _drop(cluster, delivery)
     if state is OutputState.DELIVERED:
         cluster.record(HistoryKind.NOTED, run, f"its output was delivered from {delivery.node}")
     elif state is OutputState.UNKNOWN:
+        # The node found nothing in the spool.
         state = OutputState.DELIVERED
-        # A journal that kept the script's end shows that the node's own spool was not wiped.
-        finished = run.result and run.result.ending is Ending.FINISHED
-        if not run.in_place and (run.spool_dir or not finished):
+        if _may_have_lost_spool(run):
             gone = f"nothing was left in the spool on {delivery.node}, so its output may be missing"
             loss = "; ".join(filter(None, (loss, gone)))
-    run.output_suffixes = run.output_suffixes | event.answer.suffixes
-    if (state, note, loss) == said and not event.answer.suffixes:
-        return
-    _record(cluster, job, run, state, note, loss)
+    output.suffixes = output.suffixes | answer.suffixes
+    if answer.suffixes or (state, note, loss) != (output.state, output.note, output.loss):
+        _update(cluster, event.job, run, state, note, loss)
 
 
-def _record(cluster: Cluster, job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
-    said = (run.output_note, run.output_loss)
+def _needs_delivery(run: Run, state: OutputState) -> bool:
+    if state is OutputState.UNDELIVERED:
+        # The server refuses the output of a disowned run until it knows what to name the files.
+        return run.phase is RunPhase.DISOWNED
+    return state is not OutputState.DELIVERED
+
+
+def _may_have_lost_spool(run: Run) -> bool:
+    """Whether an empty spool may mean that the output is lost, and not that it was delivered."""
+    if run.output.in_place:
+        return False
+    # A journal that has kept the script's end shows that the node's own spool was not wiped.
+    finished = run.result is not None and run.result.ending is Ending.FINISHED
+    return bool(run.output.spool_dir) or not finished
+
+
+def _update(cluster: Cluster, job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
+    """Stores what has become of a run's output, in the run's history and its comment too."""
+    old_texts = (run.output.loss, run.output.note)
     output_location.set_state(job, run, state, note, loss)
-    if news := "; ".join(text for text in (loss, note) if text and text not in said):
-        cluster.record(HistoryKind.NOTED, run, news)
+    if news := [text for text in (loss, note) if text and text not in old_texts]:
+        cluster.record(HistoryKind.NOTED, run, "; ".join(news))
     if run.outcome:
-        rest = run.outcome.comment
-        for text in reversed(said):
-            rest = rest.replace(text, "").strip("; ")
-        run.outcome = replace(run.outcome, comment="; ".join(filter(None, (rest, loss, note))))
+        comment = run.outcome.comment
+        for text in old_texts:
+            comment = comment.replace(text, "").strip("; ")
+        comment = "; ".join(filter(None, (comment, loss, note)))
+        run.set_outcome(replace(run.outcome, comment=comment))
     cluster.save_run(run)
-    # Not `save_job`, which would change the time at which a finished job ended.
+    # `save_job` would change the time at which a finished job ended.
     cluster.changes.jobs[job.number] = job
 
 
-def _can_send(cluster: Cluster, name: str) -> bool:
-    """A deleted node counts too, so that its deliveries are closed."""
-    node = cluster.nodes.get(name)
+def _can_order(cluster: Cluster, node_name: str) -> bool:
+    """Whether a node can take a Deliver order. A deleted node counts, to close its deliveries."""
+    node = cluster.nodes.get(node_name)
     return node is None or (node.answering and output_location.can_spool(node.record))
 
 
 def _may_try(cluster: Cluster, delivery: Delivery) -> bool:
-    live = cluster.live_run(delivery.number, delivery.element)
-    # A restart from an image may use the same file in the spool, and a run's fate names its output.
+    # A restart from an image may use the same file in the spool.
     if cluster.image_of(delivery.number, delivery.element):
         return False
+    # The names of the files depend on whether the job is requeued, which is not decided yet.
+    live = cluster.live_run(delivery.number, delivery.element)
     if live and live.record.attempt == delivery.attempt:
         return False
     hosts = (cluster.hosts.get(name) for name in delivery.hosts if name != SERVER_HOST)
@@ -158,8 +170,5 @@ def _may_try(cluster: Cluster, delivery: Delivery) -> bool:
 
 
 def _drop(cluster: Cluster, delivery: Delivery) -> None:
-    waiting = cluster.deliveries[delivery.node]
-    del waiting[delivery.key]
-    if not waiting:
-        del cluster.deliveries[delivery.node]
+    cluster.deliveries.remove(delivery)
     cluster.changes.deliveries[delivery.key] = None

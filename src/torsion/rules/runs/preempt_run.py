@@ -1,94 +1,110 @@
-"""Preempting the runs that the scheduler picks, and what each would lose by it."""
+"""Preempting the runs that the scheduler picks, and telling it what each run would lose."""
 
 from functools import partial
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
-from torsion.model.run import RunPhase
+from torsion.model.run import Run, RunPhase
 from torsion.rules.checkpoint import checkpoint_requests
 from torsion.rules.explain import scheduler_reason
 from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run, suspend_run
-from torsion.rules.state import Cluster, LiveRun
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun
 from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Victim
 
-# A run whose walltime ends within this is waited for.
+# A run whose walltime ends within this time is waited for, and not preempted.
 _IMMINENT_S = 3
 # A job that has been interrupted before is left alone for a while, and each time for longer.
-_FIRST_RESPITE_S, _LONGEST_RESPITE_S = 5, 600
-# What it is taken to lose, for each slot, if it loses no work.
-_NUISANCE_S = {"SUSPEND": 0.01, "CHECKPOINT": 0.02}
+_FIRST_GRACE_S = 5
+_MAX_GRACE_S = 600
+# The cost for each slot of a preemption that loses no work. It makes small victims preferable.
+_NOMINAL_COST_S = {"SUSPEND": 0.01, "CHECKPOINT": 0.02}
 
 
-def make_room(cluster: Cluster) -> None:
-    rounds = cluster.scheduler.evictions(cluster.now.wall, partial(_assess, cluster))
-    for victim, job in rounds:
-        _evict(cluster, victim, job)
+def preempt(cluster: Cluster) -> None:
+    """Preempts whichever runs the scheduler picks to make room for waiting jobs."""
+    evictions = cluster.scheduler.evictions(cluster.now.wall, partial(_assess, cluster))
+    for victim, preemptor in evictions:
+        _evict(cluster, victim, preemptor)
 
 
 def _assess(
-    cluster: Cluster, room: NodeResources, span: Span, rank: tuple[float, float]
+    cluster: Cluster, resources: NodeResources, span: Span, preemptor_rank: tuple[float, float]
 ) -> Victim | None:
+    """Says how the run in a span would be preempted, and at what cost. None means that it cannot.
+
+    A run that is about to leave anyway is a victim with no manner and no cost.
+    """
     live = cluster.live_run(span.number, span.element)
-    if live is None or live.claim.spans.get(room) is not span:
+    if live is None or live.claim.spans.get(resources) is not span:
         return None
-    run, claim, terms = live.record, live.claim, live.claim.terms
     for part in live.parts.values():
         if not part.node.answering:
             return None
-    leaving = (
-        run.phase is not RunPhase.ACTIVE or run.script_ended or (run.demand and run.demand.stop)
-    )
-    if leaving or span.end <= cluster.now.wall + _IMMINENT_S:
-        return Victim(claim, "", span.slots, 0)
-    if not (terms and terms.preemption and terms.rank < rank) or _is_safe(cluster, live, terms):
+    if _is_leaving(live.record) or span.end <= cluster.now.wall + _IMMINENT_S:
+        return Victim(live.claim, "", span.slots, 0)
+    policy = live.claim.terms
+    if not (policy and policy.preemption and policy.rank < preemptor_rank):
         return None
+    if _is_protected(cluster, live, policy):
+        return None
+    return _as_victim(cluster, live, policy)
+
+
+def _as_victim(cluster: Cluster, live: LiveRun, policy: EffectivePolicy) -> Victim | None:
+    run, manner, slots = live.record, policy.preemption, policy.slots
     if not run.launched:
-        return Victim(claim, "REQUEUE", terms.slots, 0)
-    job, manner = cluster.jobs[run.number], terms.preemption
-    if manner == "REQUEUE" or (manner == "CHECKPOINT" and not _can_be_saved(job, live)):
+        return Victim(live.claim, "REQUEUE", slots, 0)
+    job = cluster.jobs[run.number]
+    can_checkpoint = job.shape.checkpointing and run.checkpoints
+    if manner == "REQUEUE" or (manner == "CHECKPOINT" and not can_checkpoint):
         if job.rerunnable is False:
             return None
         image = cluster.image_of(run.number, run.element)
         lost_s = run.used_s(cluster.now.wall) - (image.usage.walltime_s if image else 0)
-        return Victim(claim, "REQUEUE", terms.slots, terms.slots * max(0, lost_s))
-    return Victim(claim, manner, terms.slots, terms.slots * _NUISANCE_S[manner])
+        return Victim(live.claim, "REQUEUE", slots, slots * max(0, lost_s))
+    return Victim(live.claim, manner, slots, slots * _NOMINAL_COST_S[manner])
 
 
-def _can_be_saved(job: Job, live: LiveRun) -> bool:
-    return bool(job.shape.checkpointing and live.record.checkpointing)
+def _is_leaving(run: Run) -> bool:
+    if run.phase is not RunPhase.ACTIVE or run.script_ended:
+        return True
+    request = run.checkpoints.last_request if run.checkpoints else None
+    return request is not None and request.stop
 
 
-def _is_safe(cluster: Cluster, live: LiveRun, terms: EffectivePolicy) -> bool:
-    run, safe_for_s = live.record, terms.safe_for_s
-    if interruptions := run.start_count - 1 + run.turn // 2:
-        respite_s = min(_FIRST_RESPITE_S << min(interruptions - 1, 10), _LONGEST_RESPITE_S)
-        safe_for_s = max(safe_for_s, respite_s)
+def _is_protected(cluster: Cluster, live: LiveRun, policy: EffectivePolicy) -> bool:
+    """Whether the run has not yet had its minimum time, or has just failed a checkpoint."""
+    run = live.record
+    protected_s = policy.safe_for_s
+    if interruptions := run.start_count - 1 + run.times_resumed:
+        grace_s = min(_FIRST_GRACE_S << min(interruptions - 1, 10), _MAX_GRACE_S)
+        protected_s = max(protected_s, grace_s)
     ran_s = max(0, cluster.now.wall - run.running_since)
-    return ran_s < safe_for_s or cluster.now.uptime < live.spared_until
+    return ran_s < protected_s or cluster.now.uptime < live.spared_until
 
 
 def _evict(cluster: Cluster, victim: Victim, preemptor: Job) -> None:
-    claim = victim.claim
-    live = cluster.live_run(claim.number, claim.element)
+    live = cluster.live_run(victim.claim.number, victim.claim.element)
     assert live is not None
-    run, job = live.record, cluster.jobs[claim.number]
-    whom = scheduler_reason.title(cluster, preemptor)
+    run = live.record
+    job = cluster.jobs[run.number]
+    title = scheduler_reason.title(cluster, preemptor)
     if victim.manner == "SUSPEND":
-        suspend_run.suspend(cluster, live, f"to make room for {whom}", resumable=True)
+        suspend_run.suspend(cluster, live, f"to make room for {title}", resumable=True)
         return
-    cluster.scheduler.set_evicted(claim, True, cluster.now.wall)
+    cluster.scheduler.set_evicted(victim.claim, True, cluster.now.wall)
     if not victim.manner:
         return
     run.preempted = True
-    cluster.record(HistoryKind.NOTED, run, f"Job preempted by {whom}")
+    cluster.record(HistoryKind.NOTED, run, f"Job preempted by {title}")
     if victim.manner == "CHECKPOINT":
-        checkpoint_requests.demand(cluster, live, f"to make room for {whom}", stop=True)
+        checkpoint_requests.demand(cluster, live, f"to make room for {title}", stop=True)
     elif run.launched:
-        run.rerun_reason = f"preempted by {whom}"
-        end_run.stop(cluster, live)
+        end_run.stop_for_rerun(cluster, live, f"preempted by {title}")
     else:
-        end_run.undo(cluster, live, f"preempted by {whom}")
+        end_run.undo(cluster, live, f"preempted by {title}")
     lifecycle.refresh(cluster, job)

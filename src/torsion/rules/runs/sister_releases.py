@@ -1,13 +1,17 @@
 """Storing that a sister node is done with a run, without storing the whole run again."""
 
 from torsion.model.ranges import Ranges
-from torsion.model.run import Run, Usage
+from torsion.model.run import Run
 from torsion.model.sister_release import SisterRelease
-from torsion.rules.state import Cluster, RunPart
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import RunPart
 
 
 def save(cluster: Cluster, part: RunPart) -> None:
-    """Stores a part that was just released. Nothing else of its run may have changed."""
+    """Stores the release of a part, unless the whole run is in the batch anyway.
+
+    Nothing else in the run's record may have changed since it was last saved.
+    """
     run = part.live.record
     if (run.number, run.attempt) not in cluster.changes.runs:
         release = SisterRelease(run.number, run.attempt, part.rank, part.usage)
@@ -16,7 +20,7 @@ def save(cluster: Cluster, part: RunPart) -> None:
 
 
 def drop(cluster: Cluster, releases: list[SisterRelease]) -> None:
-    """Deletes records whose run is stored whole in this batch, or is gone."""
+    """Deletes releases whose run is stored whole in this batch, or is gone."""
     for release in releases:
         cluster.changes.releases[release.key] = None
     releases.clear()
@@ -28,13 +32,18 @@ def recover(cluster: Cluster, runs: list[Run], releases: list[SisterRelease]) ->
     for release in releases:
         by_run.setdefault((release.number, release.attempt), []).append(release)
     for run in runs:
-        own = by_run.get((run.number, run.attempt), [])
-        # The run may have been stored whole since, and then it has counted some already.
-        uncounted = [release for release in own if release.rank not in run.released]
-        if uncounted:
-            run.released |= Ranges.of((release.rank, release.rank + 1) for release in uncounted)
-            cluster.save_run(run)
-        for release in uncounted:
-            if release.usage:
-                run.sisters_usage = (run.sisters_usage or Usage()).plus(release.usage)
+        _apply(cluster, run, by_run.get((run.number, run.attempt), []))
     drop(cluster, releases)
+
+
+def _apply(cluster: Cluster, run: Run, releases: list[SisterRelease]) -> None:
+    # If the run was stored whole after some of these releases, it includes those already.
+    uncounted = [release for release in releases if release.rank not in run.released.ranks]
+    if not uncounted:
+        return
+    ranks = Ranges.of((release.rank, release.rank + 1) for release in uncounted)
+    run.released = run.released.with_ranks(ranks)
+    for release in uncounted:
+        if release.usage:
+            run.released = run.released.with_usage(release.usage)
+    cluster.save_run(run)

@@ -1,124 +1,82 @@
-"""Starting a run. On several nodes, all prepare first, and only then may the script begin."""
+"""Starting a run. The script of a parallel run begins only when all its nodes are prepared."""
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
-from torsion.model.run import Allocation, Run, RunPhase, left_of
+from torsion.model.run import (
+    Allocation,
+    Image,
+    Preparing,
+    Run,
+    RunCheckpoints,
+    Running,
+    RunOutput,
+    RunPhase,
+    left_of,
+)
 from torsion.protocol.node_messages import Launch, SetWalltime, Start
 from torsion.rules.checkpoint import mechanisms
 from torsion.rules.jobs import lifecycle, mail_events
 from torsion.rules.nodes import fast_failures
 from torsion.rules.runs import output_location
-from torsion.rules.state import Cluster, LiveNode, LiveRun, RunPart
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
+from torsion.rules.tables.runs import LiveRun, RunPart
 from torsion.scheduler.running_job import RunningJob
 
 
 def start(
-    cluster: Cluster, job: Job, allotments: tuple[Allocation, ...], position: int | None = None
+    cluster: Cluster, job: Job, allocations: tuple[Allocation, ...], position: int | None = None
 ) -> None:
-    """`position` picks an array's element. Without it, the first that is ready starts."""
-    element = None
-    job.attempts += 1
-    job.starts += 1
-    start_count = job.starts
-    if array := job.array:
-        position = array.fresh().lowest if position is None else position
-        element = array.index(position)
-        array.take(position)
-        start_count = array.earlier_starts.get(element, 0) + 1
-    now = cluster.now.wall
-    run = Run(
-        job.number,
-        job.attempts,
-        element,
-        allotments,
-        boots=tuple([cluster.nodes[allotment.node].boot for allotment in allotments]),
-        eligible_at=job.eligible_at or now,
-        started_at=now,
-        start_count=start_count,
-        launched=len(allotments) == 1,
-        walltime_s=job.shape.request.walltime_s,
-    )
-    first = cluster.nodes[allotments[0].node].record
-    if output_location.can_spool(first):
-        run.in_place = _chosen(first.spool_as_final_name, bool(cluster.server.spool_as_final_name))
-        run.spool_dir = first.spool_dir or cluster.server.spool_dir or ""
-    if image := cluster.image_of(job.number, element):
-        run.origin, run.used_before_s, run.greeted = image, image.usage.walltime_s, True
-        run.in_place = run.in_place or output_location.was_all_in_place(image)
-    if image or job.shape.checkpointing:
-        bound = image.mechanism if image else None
-        run.checkpointing = mechanisms.for_run(cluster, job.shape, allotments, bound)
-    live = _enter(cluster, run)
-    cluster.scheduler.begin(live.claim, job.shape, now)
+    """Starts a job, or one element of an array, on the given nodes.
+
+    `position` picks the element. Without it, the first element that is ready starts.
+    """
+    run = _new_run(cluster, job, allocations, position)
+    live = _add(cluster, run)
+    cluster.scheduler.begin(live.claim, job.shape, run.started_at)
     cluster.save_run(run)
     cluster.record(HistoryKind.STARTED, run)
     cluster.counts.started += 1
-    cluster.counts.waited_s += max(0, now - (job.eligible_at or now))
-    if image:
-        cluster.record(HistoryKind.RESTARTED, run, image.name)
+    cluster.counts.waited_s += max(0, run.started_at - run.eligible_at)
+    if origin := run.origin:
+        cluster.record(HistoryKind.RESTARTED, run, origin.name)
     lifecycle.refresh(cluster, job)
     for part in live.parts.values():
         order_start(cluster, part)
 
 
-def adopt(cluster: Cluster, run: Run) -> LiveRun:
-    """Takes up a run that an earlier server began."""
-    live = _enter(cluster, run)
-    idle = run.phase is RunPhase.DISOWNED or run.suspension
-    shape = None if idle else cluster.jobs[run.number].shape
-    cluster.scheduler.resume(live.claim, shape, list(live.parts), cluster.now.wall)
-    return live
+def adopt(cluster: Cluster, run: Run) -> None:
+    """Takes over a stored run that an earlier server started."""
+    live = _add(cluster, run)
+    is_idle = run.phase is RunPhase.DISOWNED or run.suspension
+    group = None if is_idle else cluster.jobs[run.number].shape
+    cluster.scheduler.resume(live.claim, group, list(live.parts), cluster.now.wall)
 
 
-def claim_of(run: Run, job: Job | None) -> RunningJob:
-    allotments, walltime_s = run.allotments, left_of(run.walltime_s, run.used_before_s)
+def scheduler_view(run: Run, job: Job | None) -> RunningJob:
+    """Describes what a run holds, for the scheduler. A suspended run keeps all but its slots."""
     if not run.suspension:
-        return RunningJob(run.number, run.element, allotments, run.running_since, walltime_s)
-    held = tuple([replace(it, slots=(), exclusive=False) for it in allotments])
-    claim = RunningJob(run.number, run.element, held, run.running_since, 0)
-    claim.kept = job.shape.request.counted if job else ()
-    return claim
-
-
-def _enter(cluster: Cluster, run: Run) -> LiveRun:
-    """Enters the run wherever its phase belongs."""
-    claim = claim_of(run, None if run.phase is RunPhase.DISOWNED else cluster.jobs[run.number])
-    live, run_id = LiveRun(run, claim, phase_since=cluster.now.uptime), cluster.run_id(run)
-    for rank, allotment in enumerate(run.allotments):
-        if rank not in run.released:
-            node = cluster.nodes[allotment.node]
-            node.parts[run_id] = live.parts[rank] = RunPart(live, rank, node)
-            cluster.changed_nodes[allotment.node] = node
-    if run.phase is not RunPhase.DISOWNED:
-        cluster.runs_of.setdefault(run.number, {})[run.element] = live
-    if run.phase is RunPhase.ACTIVE:
-        fast_failures.note_start(cluster, cluster.jobs[run.number], live)
-    if run.phase is RunPhase.ACTIVE and run.checkpointing:
-        cluster.checkpointable[run_id] = live
-    if run.phase is RunPhase.ACTIVE and run.suspension:
-        cluster.suspended.setdefault(run.number, {})[run.element] = live
-    if run.phase is RunPhase.STOPPING:
-        cluster.stopping[run_id] = live
-    elif run.phase is RunPhase.ACTIVE and not run.launched:
-        cluster.preparing[run_id] = live
-        live.unprepared = len(live.parts)
-    elif run.phase is RunPhase.UNCONFIRMED:
-        cluster.unconfirmed[run_id] = live
-    return live
+        left_s = left_of(run.walltime_s, run.used_before_s)
+        return RunningJob(run.number, run.element, run.allotments, run.running_since, left_s)
+    held = tuple(replace(allocation, slots=(), exclusive=False) for allocation in run.allotments)
+    running_job = RunningJob(run.number, run.element, held, run.running_since, 0)
+    running_job.kept = job.shape.request.counted if job else ()
+    return running_job
 
 
 def order_start(cluster: Cluster, part: RunPart) -> None:
     run, node, server = part.live.record, part.node, cluster.server
     job = cluster.jobs[run.number]
-    queue, request = cluster.queues[job.shape.queue], job.shape.request
+    queue = cluster.queues[job.shape.queue]
+    checkpoints = run.checkpoints
     part.serial = cluster.next_serial(node)
     order = Start(
         part.serial,
-        cluster.run_id(run),
+        part.live.id,
         run.boots[part.rank],
-        _expiry(cluster, node),
+        _order_expiry(cluster, node),
         server=server.name,
         element=run.element,
         queue=queue.name,
@@ -129,69 +87,134 @@ def order_start(cluster: Cluster, part: RunPart) -> None:
         login_shell=queue.login_shell or server.login_shell,
         start_count=run.start_count,
         account=job.shape.account,
-        ceilings=request.ceilings,
-        enforce_memory=_chosen(queue.enforce_memory, server.enforce_memory),
-        pin_cores=_chosen(queue.pin_cores, server.pin_cores),
-        checkpointing=run.checkpointing,
-        origin=run.origin,
+        ceilings=job.shape.request.ceilings,
+        enforce_memory=_own_or_default(queue.enforce_memory, server.enforce_memory),
+        pin_cores=_own_or_default(queue.pin_cores, server.pin_cores),
+        checkpointing=checkpoints.settings if checkpoints else None,
+        origin=checkpoints.origin if checkpoints else None,
         warning=job.shape.warning,
-        spool_dir=run.spool_dir,
-        in_place=run.in_place,
+        spool_dir=run.output.spool_dir,
+        in_place=run.output.in_place,
         requeue_on_oom=job.may_requeue_on_oom(run.element),
     )
     cluster.tell(node, order)
 
 
-def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
-    live.record.walltime_s = walltime_s
-    left_s = left_of(walltime_s, live.record.used_before_s)
-    cluster.scheduler.amend(live.claim, left_s, cluster.now.wall)
-    cluster.save_run(live.record)
-    for part in live.parts.values():
-        order_amendment(cluster, part)
-
-
-def order_amendment(cluster: Cluster, part: RunPart) -> None:
-    run, node = part.live.record, part.node
-    cluster.tell(node, SetWalltime(cluster.next_serial(node), cluster.run_id(run), run.walltime_s))
-
-
 def note_prepared(cluster: Cluster, part: RunPart) -> None:
-    """The part's run is active, and the part has not begun."""
-    live, run = part.live, part.live.record
-    news, part.prepared = not part.prepared, True
-    if not run.launched:
-        live.unprepared -= news
+    """Notes that a part of an active run is ready, and launches the script once all parts are.
+
+    If the script was launched before, the first node has missed that order, and gets it again.
+    """
+    live = part.live
+    is_news = not part.prepared
+    part.prepared = True
+    if not live.record.launched:
+        if is_news:
+            live.unprepared -= 1
         if live.unprepared:
             return
-        run.launched = True
-        del cluster.preparing[cluster.run_id(run)]
-        cluster.save_run(run)
+        cluster.runs.set_state(live, Running(), cluster.now.uptime)
+        cluster.save_run(live.record)
     elif part.rank:
         return
-    first = live.parts[0].node
-    cluster.tell(
-        first, Launch(cluster.next_serial(first), cluster.run_id(run), _expiry(cluster, first))
-    )
+    first_node = live.parts[0].node
+    serial = cluster.next_serial(first_node)
+    cluster.tell(first_node, Launch(serial, live.id, _order_expiry(cluster, first_node)))
 
 
 def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float) -> None:
+    """Takes a report that the script is running, and has been for `walltime_s`."""
     run = live.record
     run.session = session
     if live.began_at is None and run.phase is not RunPhase.DISOWNED:
         job = cluster.jobs[run.number]
         if job.rerunnable is False:
-            cluster.save_run(run)  # Its session shows that it began, even if its node forgets.
+            # The stored session proves that the run began, even if its node forgets the run.
+            cluster.save_run(run)
         mail_events.note_begun(cluster, job, run)
-        for element in dict.fromkeys((run.element, None)):
-            lifecycle.announce(cluster, job, element, run)
+        cluster.dependencies.announce_run(job, run)
     began_by = cluster.now.uptime - walltime_s
     live.began_at = began_by if live.began_at is None else min(began_by, live.began_at)
 
 
-def _expiry(cluster: Cluster, node: LiveNode) -> float:
+def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
+    """Changes the walltime limit of a run that has started."""
+    run = live.record
+    run.walltime_s = walltime_s
+    cluster.scheduler.amend(live.claim, left_of(walltime_s, run.used_before_s), cluster.now.wall)
+    cluster.save_run(run)
+    for part in live.parts.values():
+        order_walltime(cluster, part)
+
+
+def order_walltime(cluster: Cluster, part: RunPart) -> None:
+    live, node = part.live, part.node
+    cluster.tell(node, SetWalltime(cluster.next_serial(node), live.id, live.record.walltime_s))
+
+
+def _new_run(
+    cluster: Cluster, job: Job, allocations: tuple[Allocation, ...], position: int | None
+) -> Run:
+    """Counts a start of the job, and returns the record of the new run."""
+    job.attempts += 1
+    job.starts += 1
+    element = None
+    start_count = job.starts
+    if array := job.array:
+        if position is None:
+            position = array.fresh().lowest
+        element = array.index(position)
+        array.take(position)
+        start_count = array.earlier_starts.get(element, 0) + 1
+    now = cluster.now.wall
+    image = cluster.image_of(job.number, element)
+    run = Run(
+        job.number,
+        job.attempts,
+        element,
+        allocations,
+        boots=tuple([cluster.nodes[allocation.node].boot for allocation in allocations]),
+        eligible_at=job.eligible_at or now,
+        started_at=now,
+        start_count=start_count,
+        state=Running() if len(allocations) == 1 else Preparing(),
+        walltime_s=job.shape.request.walltime_s,
+        output=_planned_output(cluster, allocations[0].node, image),
+    )
+    if image:
+        run.used_before_s = image.usage.walltime_s
+        run.greeted = True
+        run.checkpoints = RunCheckpoints(mechanisms.for_restart(job.shape, image.mechanism), image)
+    elif settings := mechanisms.for_first_run(cluster, job.shape, allocations):
+        run.checkpoints = RunCheckpoints(settings)
+    return run
+
+
+def _planned_output(cluster: Cluster, first_node: str, image: Image | None) -> RunOutput:
+    """Decides whether a new run spools its output, and where."""
+    node, server = cluster.nodes[first_node].record, cluster.server
+    if not output_location.can_spool(node):
+        return RunOutput(in_place=True)
+    in_place = _own_or_default(node.spool_as_final_name, bool(server.spool_as_final_name))
+    # A restart goes on writing where the image's run did, whatever the settings are by then.
+    if image and output_location.was_all_in_place(image):
+        in_place = True
+    return RunOutput(in_place, spool_dir=node.spool_dir or server.spool_dir or "")
+
+
+def _add(cluster: Cluster, run: Run) -> LiveRun:
+    phase = run.phase
+    job = None if phase is RunPhase.DISOWNED else cluster.jobs[run.number]
+    live = cluster.runs.add(cluster.run_id(run), run, scheduler_view(run, job), cluster.now.uptime)
+    if job and phase is RunPhase.ACTIVE:
+        fast_failures.note_start(cluster, job, live)
+    return live
+
+
+def _order_expiry(cluster: Cluster, node: LiveNode) -> float:
+    """Returns the time on the node's boot clock after which it must not obey a new order."""
     return cluster.now.uptime + node.clock_offset + cluster.server.job_start_timeout
 
 
-def _chosen(own: bool | None, of_server: bool) -> bool:
-    return of_server if own is None else own
+def _own_or_default(own: bool | None, server_default: bool) -> bool:
+    return server_default if own is None else own

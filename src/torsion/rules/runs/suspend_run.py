@@ -1,99 +1,116 @@
-"""Freezing a run on all its nodes. It gives up its slots, but not memory, GPUs or licences."""
+"""Suspending and resuming a run on all its nodes.
+
+A suspended run gives up its slots, but keeps its memory, its GPUs and its generic resources.
+"""
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.resource_request import ResourceRequest
-from torsion.model.run import Allocation, Run, Suspension
+from torsion.model.run import Allocation, Resumptions, Run, Running, Suspended
 from torsion.protocol.node_messages import SetSuspension
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.events import RunSettled
 from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import start_run
-from torsion.rules.state import Cluster, LiveRun, RunPart
+from torsion.rules.state import Cluster
+from torsion.rules.tables.runs import LiveRun, RunPart
 from torsion.scheduler.placement.fit import place
 from torsion.scheduler.placement.node_resources import NodeResources
 
 
 def why_not(run: Run) -> str:
+    """Says why an active run cannot be suspended. It is empty if the run can be."""
     if not run.launched:
         return "it is still starting"
     return "it is ending" if run.script_ended else ""
 
 
 def suspend(cluster: Cluster, live: LiveRun, reason: str, *, resumable: bool) -> None:
+    """Suspends a run. A run that is suspended already only takes the new reason and `resumable`."""
     run = live.record
-    running, run.used_before_s = run.suspension is None, run.used_s(cluster.now.wall)
-    run.suspension = Suspension(reason, resumable)
-    if running:
-        cluster.suspended.setdefault(run.number, {})[run.element] = live
+    was_running = run.suspension is None
+    run.used_before_s = run.used_s(cluster.now.wall)
+    cluster.runs.set_state(live, Suspended(reason, resumable), cluster.now.uptime)
+    if was_running:
         cluster.record(HistoryKind.NOTED, run, f"Job suspended {reason}")
-        _turn(cluster, live)
+        _tell_scheduler_and_nodes(cluster, live)
     _save(cluster, run)
 
 
 def ask_to_resume(cluster: Cluster, live: LiveRun, reason: str) -> bool:
-    """False if it must wait for its slots."""
+    """Resumes a suspended run if its slots are free, and returns whether it did.
+
+    Otherwise the run waits in the pending queue for its slots.
+    """
     run = live.record
-    assert run.suspension is not None
-    shape = resume_placeholders.resuming(cluster.jobs[run.number], run)
-    rooms = [cluster.capacity.rooms[part.node.record.name] for part in live.parts.values()]
-    contested = any(_is_contested(cluster, room, shape.request) for room in rooms)
-    if not contested and (allotments := place(shape.request, rooms, "")):
-        resume(cluster, live, allotments, reason)
+    suspension = run.suspension
+    assert suspension is not None
+    request = resume_placeholders.group_for_resuming(cluster.jobs[run.number], run).request
+    nodes = [cluster.capacity.rooms[part.node.record.name] for part in live.parts.values()]
+    is_contested = any(_is_contested(cluster, resources, request) for resources in nodes)
+    if not is_contested and (allocations := place(request, nodes, "")):
+        resume(cluster, live, allocations, reason)
         return True
-    run.suspension = replace(run.suspension, resumable=True)
+    cluster.runs.set_state(live, replace(suspension, resumable=True), cluster.now.uptime)
     _save(cluster, run)
     return False
 
 
 def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allocation, ...], reason: str) -> None:
-    """On its old slots where those are free, for its memory lies near them."""
-    run, rooms = live.record, cluster.capacity.rooms
-    slots = {it.node: it.slots for it in offered}
-    run.allotments = tuple(
-        replace(it, slots=slots[it.node])
-        if it.node in slots and not set(it.slots) <= set(rooms[it.node].free_slots)
-        else it
-        for it in run.allotments
-    )
-    run.suspension, run.resumed_at = None, cluster.now.wall
-    run.preempted = run.preempted and run.open_demand is not None
-    cluster.forget_suspension(run)
+    """Resumes a run. It keeps its old slots where they are free, as its memory is near them."""
+    run = live.record
+    offered_slots = {allocation.node: allocation.slots for allocation in offered}
+    allocations = []
+    for allocation in run.allotments:
+        if allocation.node in offered_slots:
+            free_slots = cluster.capacity.rooms[allocation.node].free_slots
+            if not set(allocation.slots) <= set(free_slots):
+                allocation = replace(allocation, slots=offered_slots[allocation.node])
+        allocations.append(allocation)
+    run.allotments = tuple(allocations)
+    cluster.runs.set_state(live, Running(), cluster.now.uptime)
+    run.resumptions = Resumptions(run.times_resumed + 1, cluster.now.wall)
+    if run.open_checkpoint_request is None:
+        run.preempted = False
     cluster.record(HistoryKind.NOTED, run, f"Job resumed {reason}")
-    _turn(cluster, live)
+    _tell_scheduler_and_nodes(cluster, live)
     _save(cluster, run)
 
 
-def take_news(cluster: Cluster, part: RunPart, turn: int) -> None:
-    if turn != part.live.record.turn:
+def take_turn(cluster: Cluster, part: RunPart, reported_turn: int) -> None:
+    """Takes a node's count of suspensions and resumptions, and repeats an order that it missed."""
+    run = part.live.record
+    if reported_turn != run.turn:
         _order(cluster, part)
-    elif turn != part.turn:
-        part.turn = turn
-        cluster.effects.append(RunSettled(part.live.record.number))
+    elif reported_turn != part.turn:
+        part.turn = reported_turn
+        cluster.effects.append(RunSettled(run.number))
 
 
-def _is_contested(cluster: Cluster, room: NodeResources, request: ResourceRequest) -> bool:
-    """Whether it takes the scheduler to say that the free slots may be had."""
-    promised = cluster.scheduler.is_reserved_for_preemptor(room)
-    ruled = room.taken and (room.restricts or request.single_user)
-    return room.full or bool(ruled) or (promised and cluster.server.scheduling)
+def _is_contested(cluster: Cluster, resources: NodeResources, request: ResourceRequest) -> bool:
+    """Whether only the scheduler can say if the run may have a node's free slots."""
+    if resources.full:
+        return True
+    if resources.taken and (resources.restricts or request.single_user):
+        return True
+    return cluster.server.scheduling and cluster.scheduler.is_reserved_for_preemptor(resources)
 
 
-def _turn(cluster: Cluster, live: LiveRun) -> None:
+def _tell_scheduler_and_nodes(cluster: Cluster, live: LiveRun) -> None:
+    """Passes on that the run has just been suspended or resumed."""
     run, scheduler, now = live.record, cluster.scheduler, cluster.now.wall
-    run.turn += 1
+    job = cluster.jobs[run.number]
     for rank in live.parts:
         scheduler.release(live.claim, rank)
     scheduler.finish(live.claim, now, now, 0, typical=False)
-    job = cluster.jobs[run.number]
-    live.claim = start_run.claim_of(run, job)
+    live.claim = start_run.scheduler_view(run, job)
     if run.suspension:
         scheduler.keep(live.claim, list(live.parts), now)
     else:
         scheduler.begin(live.claim, job.shape, now, list(live.parts))
     for part in live.parts.values():
-        cluster.changed_nodes[part.node.record.name] = part.node
+        cluster.hosts.changed.add(part.node)
         _order(cluster, part)
 
 
@@ -105,6 +122,4 @@ def _save(cluster: Cluster, run: Run) -> None:
 def _order(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
     slots = run.allotments[part.rank].slots
-    cluster.tell(
-        node, SetSuspension(cluster.next_serial(node), cluster.run_id(run), run.turn, slots)
-    )
+    cluster.tell(node, SetSuspension(cluster.next_serial(node), part.live.id, run.turn, slots))

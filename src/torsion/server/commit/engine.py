@@ -16,23 +16,25 @@ from torsion.rules import dispatch, load_state
 from torsion.rules.events import (
     Batch,
     Caller,
+    CursorMoved,
+    DamageFound,
     DeliveryAnswered,
     DeliveryDue,
-    DisconnectNode,
     Effect,
     Event,
+    HostKeepsFailing,
     HostRefused,
     JoinRequested,
     NodeDisconnected,
     NodeMessageReceived,
+    Notice,
     Now,
+    ParentLoaded,
+    PruningDue,
     RoutingDue,
     SendReply,
     Tick,
 )
-from torsion.rules.jobs import dependencies, routing, set_aside
-from torsion.rules.nodes import join_cluster
-from torsion.rules.runs import attach_permissions, output_delivery
 from torsion.scheduler.reservations.standing import Zone
 from torsion.server.commit import rule_faults
 from torsion.server.commit.latest_records import LatestRecords
@@ -46,7 +48,6 @@ _DEFAULT_QUEUE = "batch"
 _KEEP_ANSWERS_S = 24 * 3600
 _ROUTINGS_PER_BATCH, _LINES_PER_ROUTING = 100, 50
 _STEPS_PER_BATCH = 1000
-_KEEPS_FAILING = "the server keeps hitting an internal fault on its messages; see its log"
 
 
 def found_cluster(
@@ -99,22 +100,22 @@ class Engine:
         if isinstance(event, NodeMessageReceived) and self._faults.is_refused(
             event.node, now.uptime
         ):
-            join_cluster.note_refusal(self.cluster, event.node, "", _KEEPS_FAILING)
-            self.cluster.effects.append(DisconnectNode(event.link))
+            self.take_notice(HostKeepsFailing(event.link, event.node))
             return
         self._in_hand = event
         dispatch.apply(self.cluster, event, now)
         if isinstance(event, Tick):
-            for delivery in list(output_delivery.due(self.cluster)):
+            for delivery in dispatch.take_due_deliveries(self.cluster):
                 self.apply(DeliveryDue(delivery, self._records_of(delivery)), now)
             self._note_damage()
         self._in_hand = None
 
+    def take_notice(self, notice: Notice) -> None:
+        dispatch.take_notice(self.cluster, notice)
+
     def take_delivered(self, node: str, answer: Delivered, now: Now) -> None:
         """A node is believed only about the deliveries that are its own."""
-        delivery = attach_permissions.delivery_of(
-            self.cluster, node, answer.run.number, answer.run.attempt
-        )
+        delivery = self.cluster.deliveries.find(node, answer.run.number, answer.run.attempt)
         if delivery and (found := self._latest.job_and_run(delivery)):
             self.apply(DeliveryAnswered(delivery, answer, *found), now)
 
@@ -125,20 +126,21 @@ class Engine:
         self._intake.ask(client, caller, request_id, request, now)
 
     def save_cursor(self, name: str, cursor: bytes) -> None:
-        self.cluster.changes.cursors[name] = cursor
+        self.take_notice(CursorMoved(name, cursor))
 
     def tidy(self, now: Now, accounted_through: int) -> None:
         if self._faults.stops_pruning:
             return
         cluster = self.cluster
         # After a crash, dependants that had yet to hear of a job's end need its record.
-        may_forget = not (cluster.dependants.has_news or cluster.bulk_requests)
-        cluster.changes.tidying = Pruning(
+        may_forget = not (cluster.dependencies.has_news or cluster.bulk_requests)
+        pruning = Pruning(
             unlist_before=now.ago(cluster.longest_listed_s()),
             forget_answers_before=now.ago(_KEEP_ANSWERS_S),
             forget_jobs_before=now.ago(cluster.remembered_for_s()) if may_forget else 0.0,
             accounted_through=accounted_through,
         )
+        self.take_notice(PruningDue(pruning))
 
     def close_batch(
         self, now: Now, has_time: Callable[[], bool] | None = None
@@ -186,7 +188,7 @@ class Engine:
                 spec, self.content(spec.script_digest), self.content(spec.variables_digest)
             )
         except StoreDamaged as error:
-            set_aside.note_damage(self.cluster, [Damage("script", str(number), str(error))])
+            self.take_notice(DamageFound([Damage("script", str(number), str(error))]))
             raise StoreDamaged(f"its stored script or variables cannot be read ({error})") from None
 
     def activity(self) -> rule_faults.Activity:
@@ -220,18 +222,18 @@ class Engine:
         return clients + [client for bulk in self.cluster.bulk_requests for client in bulk.clients]
 
     def _judge_dependencies(self) -> None:
-        dependants = self.cluster.dependants
+        dependants = self.cluster.dependencies
         for number in dependants.parents():
             parent = self.cluster.changes.jobs.get(number) or self.cluster.jobs.get(number)
             parent, runs = parent or self.store.job(number), {}
             for element in dependants.awaited_elements(number):
                 if element is not None and (run := self._latest.last_run(number, element)):
                     runs[element] = run
-            dependencies.judge_afresh(self.cluster, number, parent, runs)
+            self.take_notice(ParentLoaded(number, parent, runs))
 
     def _note_damage(self) -> None:
         if found := self.store.take_damage():
-            set_aside.take_damage(self.cluster, found)
+            self.take_notice(DamageFound(found))
 
     def _records_of(self, delivery: Delivery) -> tuple[Job, Run, JobBody] | None:
         """Without them, the output stays in its node's spool."""
@@ -242,8 +244,9 @@ class Engine:
 
     def _route(self, now: Now) -> None:
         # Finding the candidates costs by the lines, so with many lines a batch does more.
-        left = _ROUTINGS_PER_BATCH + len(self.cluster.routing.lines) // _LINES_PER_ROUTING
-        while left > 0 and (numbers := routing.candidates(self.cluster)):
+        left = _ROUTINGS_PER_BATCH + self.cluster.routing.group_count // _LINES_PER_ROUTING
+        while left > 0 and (candidates := self.cluster.routing.candidates()):
+            numbers = [job.number for job in candidates]
             for number in numbers[:left]:
                 # One may have ended because another that it depends on found no route.
                 if number in self.cluster.jobs:

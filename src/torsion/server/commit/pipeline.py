@@ -12,9 +12,15 @@ from torsion.model.damage import Damage
 from torsion.pbs import errors
 from torsion.protocol.api_types import Finding
 from torsion.protocol.replies import Problem, Retry
-from torsion.rules.events import DisconnectNode, Effect, Now, SendReply
-from torsion.rules.jobs import set_aside
-from torsion.rules.nodes import reload_connections
+from torsion.rules import dispatch
+from torsion.rules.events import (
+    DamageFound,
+    DisconnectNode,
+    Effect,
+    Now,
+    SchedulingKeepsFailing,
+    SendReply,
+)
 from torsion.server.commit import rule_faults
 from torsion.server.commit.commit_thread import CommitThread
 from torsion.server.commit.engine import Engine
@@ -224,7 +230,7 @@ class Pipeline:
                 users_to_pause = {activity.user}
         try:
             self.engine = self._load()
-            reload_connections.keep_connections(old.cluster, self.engine.cluster)
+            dispatch.keep_connections(old.cluster, self.engine.cluster)
             for user in users_to_pause:
                 self.faults.pause_user(user, self.now().uptime, time.monotonic() - began_at)
             closings: list[Effect] = [
@@ -295,12 +301,11 @@ class Pipeline:
                 log.exception("a fault in the server's rules, as it read its state")
                 self._note_fault(error, None, has_requests=False)
                 continue
-            cluster = engine.cluster
-            set_aside.note_damage(cluster, self._fault_records)
+            engine.take_notice(DamageFound(self._fault_records))
             self._fault_records = []
             if self.faults.stops_scheduling:
                 log.error("scheduling is turned off, because it keeps hitting an internal fault")
-                cluster.server.scheduling, cluster.changes.server = False, cluster.server
+                engine.take_notice(SchedulingKeepsFailing())
             return engine
         raise StoreDamaged(f"{self.store.title} has lost the server's own record")
 

@@ -9,7 +9,7 @@ from torsion.pbs import errors
 from torsion.protocol.replies import Problem, Reply, Retry
 from torsion.protocol.requests import Change, Delete, JobChange, Submit, SubmitMany
 from torsion.rules import dispatch
-from torsion.rules.events import Caller, FinishedJobs, Now, RequestReceived, SendReply
+from torsion.rules.events import Caller, FinishedJobs, Now, RequestReceived
 from torsion.rules.jobs.bulk_request import BulkProgress, BulkRequest
 from torsion.rules.state import Cluster
 from torsion.server.commit import rule_faults
@@ -38,7 +38,7 @@ class RequestIntake:
     def ask(
         self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
     ) -> None:
-        self._cluster.set_time(now)
+        dispatch.set_time(self._cluster, now)
         if (earlier := self._earlier_reply(caller, request_id)) is not None:
             self._reply(client, earlier)
         elif refusal := dispatch.demand_for_filter(self._cluster, request):
@@ -56,14 +56,10 @@ class RequestIntake:
     def work(self, now: Now, has_time: Callable[[], bool]) -> None:
         """Gets on with the large requests, and notes in the batch how far they have got."""
         cluster = self._cluster
-        cluster.set_time(now)
+        dispatch.set_time(cluster, now)
         while cluster.bulk_requests and has_time():
-            self._step(cluster.bulk_requests.next_in_turn())
-        for bulk in cluster.bulk_requests:
-            if taken := bulk.take_slice():
-                stored_as, done = taken
-                key = (bulk.caller.user, stored_as)
-                cluster.changes.answers[key] = (now.wall, msgpack.encode(done))
+            self._step(dispatch.next_bulk_request(cluster))
+        dispatch.store_bulk_progress(cluster)
 
     def request_in_hand(self) -> rule_faults.RequestSource | None:
         """The one that raised, if any did."""
@@ -87,7 +83,7 @@ class RequestIntake:
 
     def _reply(self, client: int, reply: Reply) -> None:
         """It waits for the commit like any other, for the first answer may not be committed yet."""
-        self._cluster.effects.append(SendReply(client, reply))
+        dispatch.send_reply(self._cluster, client, reply)
 
     def _begin(
         self, client: int, caller: Caller, request_id: bytes, request: JobChange | SubmitMany
@@ -108,7 +104,7 @@ class RequestIntake:
             self._reply(client, _ANSWER_LOST)
             return
         bulk.clients.append(client)
-        self._cluster.bulk_requests.add(bulk)
+        dispatch.begin_bulk_request(self._cluster, bulk)
         for _ in range(_STEPS_AT_ONCE):
             if not self._step(bulk):
                 break

@@ -18,7 +18,7 @@ from torsion.model.damage import Damage
 from torsion.model.job import Job
 from torsion.model.run import Run
 from torsion.rules.load_state import FAULTS_TO_END
-from torsion.rules.state import LiveRun, RunPart
+from torsion.rules.tables.runs import LiveRun, RunPart
 
 _REPEATS, _WITHIN_S = 3, 600.0
 # A user who repeats a failing request gets at most a tenth of the server's time for its reloads.

@@ -34,9 +34,9 @@ def accounting_text(
 def _fields(entry: HistoryEvent, run: Run | None, stored: tuple[Job, JobSpec] | None) -> str:
     if entry.happening in (HistoryKind.QUEUED, HistoryKind.DELETED):
         return entry.detail
-    if run and run.image and entry.happening is HistoryKind.CHECKPOINTED:
+    if run and run.last_image and entry.happening is HistoryKind.CHECKPOINTED:
         # The job may be deleted before it runs again, and then has no end record.
-        usage = run.usage or run.image.usage
+        usage = run.usage or run.last_image.usage
         return _usage_text(usage.after(run.origin.usage) if run.origin else usage)
     if not (run and stored) or entry.happening not in (HistoryKind.STARTED, HistoryKind.ENDED):
         return ""

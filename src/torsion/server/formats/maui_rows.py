@@ -50,7 +50,9 @@ class MauiRows:
         priority = formula.priority(waited_s)
         deferral = (
             setback.cause
-            if waits and cluster.is_set_back(job) and (setback := cluster.setbacks[job.number])
+            if waits
+            and cluster.jobs.is_deferred(job)
+            and (setback := cluster.jobs.start_failures[job.number])
             else ""
         )
         job_id, prospect = (
@@ -107,7 +109,7 @@ class MauiRows:
             return "Hold"
         if view.state is JobState.WAITING:
             return "its start time has not come"
-        if cluster.is_set_back(job):
+        if cluster.jobs.is_deferred(job):
             return "its start has failed"
         if queue is None or queue.routes:
             return "it waits to be routed"

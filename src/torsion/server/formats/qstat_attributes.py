@@ -32,7 +32,7 @@ def full_row(
     attributes: tuple[tuple[str, object], ...] = (
         ("Job_Name", view.name),
         ("Job_Owner", f"{spec.user}@{spec.submit_host}"),
-        *(_resources_used(cluster, view, run) if run or cluster.progress else ()),
+        *(_resources_used(cluster, view, run) if run or cluster.checkpoints else ()),
         ("job_state", state_letter(view, pro=pro)),
         ("queue", shape.queue),
         ("server", server),
@@ -143,10 +143,10 @@ def _checkpoint(cluster: Cluster, view: JobView, run: Run | None) -> list[tuple[
     progress = cluster.progress_of(view.job.number, view.element)
     image = cluster.image_of(view.job.number, view.element)
     if run and run.outcome:
-        image = run.image or run.origin
+        image = run.last_image or run.origin
     status = progress.restart_status if progress else ""
-    if run and run.origin and run.session:
-        status = run.restart_status or restart_from_image.RESTARTED
+    if run and run.checkpoints and run.origin and run.session:
+        status = run.checkpoints.restart_status or restart_from_image.RESTARTED
     wanted = view.job.shape.checkpointing
     return [
         (
@@ -185,9 +185,9 @@ def _resource_list(view: JobView, spec: JobSpec, *, pro: bool) -> list[tuple[str
 
 def _depend(cluster: Cluster, view: JobView) -> str | None:
     job = view.job
-    if not job.dependent and job.number not in cluster.dependants:
+    if not job.dependent and job.number not in cluster.dependencies:
         return None
-    awaited = dependencies.describe(cluster, dependencies.unmet(cluster, job), job.expects)
+    awaited = dependencies.describe(cluster, cluster.dependencies.unmet(job), job.expects)
     followers = dependencies.describe_followers(cluster, job.number, view.element)
     return ",".join(filter(None, (awaited, followers))) or None
 

@@ -17,7 +17,7 @@ from torsion.protocol.replies import Problem
 from torsion.rules import permissions
 from torsion.rules.events import Caller, CertificateIdentity
 from torsion.rules.nodes import join_cluster
-from torsion.rules.state import Incident
+from torsion.rules.tables.hosts import Incident
 from torsion.server.commit.pipeline import Pipeline
 
 

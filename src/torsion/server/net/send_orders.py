@@ -6,15 +6,19 @@ them, because a node drops an order that comes after a later one.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 
 from torsion.daemon.user_lookup import UnknownUser, UserInfo, UserLookup
 from torsion.model.job import JobSpec
 from torsion.model.run import RunId
 from torsion.protocol.node_messages import Start, ToNode
-from torsion.rules.events import Now
-from torsion.rules.jobs import expired_users, set_aside
-from torsion.server.commit.engine import Engine
+from torsion.rules.events import (
+    AccountClosed,
+    AccountReopened,
+    Event,
+    OwnerAccountClosed,
+    ScriptUnreadable,
+)
+from torsion.rules.jobs import expired_users
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.node_connections import NodeConnection
 from torsion.store.interface import StoreDamaged, StoreError
@@ -36,7 +40,7 @@ class OrderSender:
         """The caller flushes the link."""
         engine = self._pipeline.engine
         if isinstance(order, Start) and (spec := engine.spec(order.run.number)).damage:
-            self._feed(set_aside.refuse_start, link.node, order.run, spec.damage)
+            self._apply(ScriptUnreadable(link.node or "", order.run, spec.damage))
         elif isinstance(order, Start) and engine.cluster.server.shared:
             found = self._directory.current(spec.uid)
             if found and link not in self._held:
@@ -52,13 +56,13 @@ class OrderSender:
         """Lets jobs start again once their owner's account is back."""
         cluster = self._pipeline.engine.cluster
         for user, (uid, why) in list(cluster.closed_accounts.items()):
-            if not cluster.queued.of(user=user):
-                self._feed(expired_users.reopen, user)
+            if not cluster.jobs.unfinished.of(user=user):
+                self._apply(AccountReopened(user))
             elif found := self._directory.current(uid):
                 if not (cause := _why_closed(user, found)):
-                    self._feed(expired_users.reopen, user)
+                    self._apply(AccountReopened(user))
                 elif cause != why:
-                    self._feed(expired_users.close, user, uid, cause)
+                    self._apply(AccountClosed(user, uid, cause))
 
     def _hold(self, link: NodeConnection, order: ToNode) -> None:
         if link not in self._held:
@@ -94,7 +98,7 @@ class OrderSender:
         self, link: NodeConnection, order: Start, spec: JobSpec, found: UserInfo | UnknownUser
     ) -> None:
         if cause := _why_closed(spec.user, found):
-            self._feed(expired_users.refuse_start, link.node, order.run, spec.user, spec.uid, cause)
+            self._apply(OwnerAccountClosed(link.node or "", order.run, spec.user, spec.uid, cause))
             return
         assert isinstance(found, UserInfo)
         order.groups = self._groups(order.run, found)
@@ -105,7 +109,7 @@ class OrderSender:
             link.order(order)
         except StoreDamaged as error:
             assert isinstance(order, Start), "only a start order reads the store"
-            self._feed(set_aside.refuse_start, link.node, order.run, str(error))
+            self._apply(ScriptUnreadable(link.node or "", order.run, str(error)))
 
     def _groups(self, run: RunId, owner: UserInfo) -> _Groups:
         """Looking for a group may visit every node, so a wide run's orders share the answer."""
@@ -118,12 +122,8 @@ class OrderSender:
             self._last_groups = (key, tuple(groups))
         return self._last_groups[1]
 
-    def _feed(self, rule: Callable[..., None], *arguments: object) -> None:
-        def step(engine: Engine, now: Now) -> None:
-            engine.cluster.set_time(now)
-            rule(engine.cluster, *arguments)
-
-        self._pipeline.feed(step)
+    def _apply(self, event: Event) -> None:
+        self._pipeline.feed(lambda engine, now: engine.apply(event, now))
 
 
 def _why_closed(user: str, found: UserInfo | UnknownUser) -> str:

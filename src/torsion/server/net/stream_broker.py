@@ -157,18 +157,17 @@ class StreamBroker:
         cluster = engine.cluster
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(cluster.jobs.get(ref.number) or engine.store.job(ref.number), ref)
-        part = attach_permissions.part_to_reach(
+        part = attach_permissions.part_to_attach_to(
             cluster, call.caller, request, job, ref, engine.spec(job.number)
         )
-        if isinstance(part, str):
-            call.why_not = part
+        if isinstance(part, attach_permissions.NotYetRunning):
+            call.why_not = part.reason
             return
         live = part.live
         elapsed_s = 0.0 if live.began_at is None else cluster.now.uptime - live.began_at
         if live.record.used_before_s:
             elapsed_s = live.record.used_s(cluster.now.wall)
-        run_id = cluster.run_id(live.record)
-        message = AttachRun(ticket, run_id, request.session, request.terminal, elapsed_s)
+        message = AttachRun(ticket, live.id, request.session, request.terminal, elapsed_s)
         self._ring_host(call, part.node.record.name, message)
 
     def _ring_carrier(self, ticket: bytes, call: _Call, request: TransferFiles) -> None:
@@ -176,13 +175,11 @@ class StreamBroker:
         cluster, caller = engine.cluster, call.caller
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(engine.store.job(ref.number), ref)
-        delivery = attach_permissions.delivery_of(
-            cluster, request.node, job.number, request.attempt
-        )
+        delivery = cluster.deliveries.find(request.node, job.number, request.attempt)
         ended = (
             engine.store.run(job.number, delivery.element, delivery.attempt) if delivery else None
         )
-        call.errand = attach_permissions.errand(
+        call.errand = attach_permissions.allow_transfer(
             cluster, caller, request, job, engine.body(job.number), ended
         )
         limit_s = node_state.setup_limit_s(cluster, cluster.nodes[request.node])
@@ -192,7 +189,7 @@ class StreamBroker:
         engine = self._pipeline.engine
         (job, _, run), _ = look_up(engine, call.caller, request.job, time.time())
         body = engine.body(job.number)
-        host, call.errand = attach_permissions.reading(
+        host, call.errand = attach_permissions.allow_reading_output(
             engine.cluster, call.caller, request, job, run, body
         )
         self._ring_courier(ticket, call, host, _READ_WITHIN_S)

@@ -119,7 +119,7 @@ def while_waiting(cluster: Cluster, view: JobView, job: api_types.Job) -> Iterat
         yield f"To have it start sooner, give it another time with `qalter -a TIME {job_id}`."
     elif record.shape.user in cluster.closed_accounts:
         yield "It starts by itself once the account is back. Or an operator can delete it."
-    elif cluster.is_set_back(record):
+    elif cluster.jobs.is_deferred(record):
         yield f"Mend the cause. It is tried again soon, or at once after `releasehold {job_id}`."
     elif view.throttled:
         yield f"To run more at a time: `qalter -t %COUNT {quote(cluster.job_id(record))}`."

@@ -21,7 +21,8 @@ from torsion.rules.explain import (
     schedule_preview,
 )
 from torsion.rules.nodes import node_faults
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.queries.await_scheduler import when_reviewed
 from torsion.server.utilisation_history import UtilisationHistory
@@ -115,7 +116,7 @@ class ClusterInfo:
             self._connections(),
         )
         counted = cluster_statistics.counted_rooms(cluster)
-        progress = (it for of_job in cluster.progress.values() for it in of_job.values())
+        progress = (it for of_job in cluster.checkpoints.values() for it in of_job.values())
 
         def longest_s(moments: Iterable[float]) -> float:
             return uptime - min([uptime, *moments])
@@ -136,11 +137,13 @@ class ClusterInfo:
             used_gpus=sum(len(it.taken_gpus) for it in counted),
             longest_wait_s=cluster_statistics.longest_wait_s(cluster),
             **asdict(cluster.counts),
-            deferred_jobs=sum(bool(it.cause and it.until) for it in cluster.setbacks.values()),
+            deferred_jobs=sum(
+                bool(it.cause and it.until) for it in cluster.jobs.start_failures.values()
+            ),
             unrestored_jobs=sum(bool(it.failure and not it.tied) for it in progress),
             overdue_runs=cluster_statistics.overdue_runs(cluster),
-            longest_start_s=longest_s(it.phase_since for it in cluster.preparing.values()),
-            longest_stop_s=longest_s(it.phase_since for it in cluster.stopping.values()),
+            longest_start_s=longest_s(it.phase_since for it in cluster.runs.preparing.values()),
+            longest_stop_s=longest_s(it.phase_since for it in cluster.runs.stopping.values()),
             longest_silence_s=longest_s(it.heard_at for it in nodes.values() if it.parts),
             refused_hosts=len(health_findings.refused_hosts(cluster)),
             serious_findings=sum(finding.serious for finding in findings),

@@ -76,7 +76,7 @@ def _verdict(cluster: Cluster, view: JobView, job: api_types.Job) -> tuple[str, 
         return what, [*steps, *advice.on_login(array.login_s, array.ran_s)]
     if view.state is JobState.COMPLETE:
         run = view.run
-        ran_out = run and run.result and run.result.node_out_of_memory and not run.stop_reason
+        ran_out = run and run.result and run.result.node_out_of_memory and not run.deletion
         what, steps = advice.after_node_ran_out() if ran_out else advice.ending(job)
         login_s = run.login_s if run else 0.0
         return what, [*steps, *advice.on_output(job), *advice.on_login(login_s, job.walltime_s)]

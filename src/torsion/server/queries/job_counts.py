@@ -72,11 +72,11 @@ def _states_of_elements(job: Job) -> dict[str, int]:
 
 def _count_resources(engine: Engine, loads: defaultdict[str, QueueCounts]) -> Iterator[None]:
     cluster, counted = engine.cluster, 0
-    for number in list(cluster.runs_of):
+    for number in list(cluster.runs):
         if (job := cluster.jobs.get(number)) is None:
             continue
         load = loads[job.shape.queue]
-        for live in list(cluster.runs_of.get(number, {}).values()):
+        for live in list(cluster.runs.of(number).values()):
             allotments = live.record.allotments
             load.nodes += len(allotments)
             load.memory_bytes += sum(allotment.memory_bytes for allotment in allotments)

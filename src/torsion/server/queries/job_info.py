@@ -47,7 +47,7 @@ def facts_of(cluster: Cluster, view: JobView, spec: JobSpec, reason: str) -> api
         error_path=error_path,
         output_spool=output_spool,
         error_spool=error_spool,
-        output_trouble=bool(output_troubles(view) or (run and run.output_trouble)),
+        output_trouble=bool(output_troubles(view) or (run and run.output.trouble)),
         elements=_counts(job.array) if job.array and view.element is None else None,
     )
 

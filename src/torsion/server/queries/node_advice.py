@@ -4,7 +4,8 @@ from torsion.model.job import Job
 from torsion.protocol import api_types
 from torsion.rules.explain import health_findings, resource_reason
 from torsion.rules.nodes import node_faults
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 
 _MOST_NODES = 3
 
@@ -13,7 +14,7 @@ def about_faults(cluster: Cluster, record: Job, job: api_types.Job) -> list[str]
     """Names the nodes on which its owner's jobs have failed, if they bear on this job."""
     nodes = [
         node
-        for _, node in sorted(cluster.faulty_nodes.items())
+        for _, node in sorted(cluster.hosts.faulty.items())
         if job.user in node.faults and _bears_on(cluster, node, record, job)
     ]
     return [

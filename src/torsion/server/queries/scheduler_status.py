@@ -12,9 +12,9 @@ from torsion.pbs.escaping import one_line
 from torsion.protocol import maui_types
 from torsion.protocol.replies import Lines
 from torsion.protocol.requests import GetSchedulerStatus
-from torsion.rules import permissions
+from torsion.rules import dispatch, permissions
 from torsion.rules.admin import scheduler_config
-from torsion.rules.events import Caller
+from torsion.rules.events import Caller, NodeInspected
 from torsion.rules.explain import resource_reason
 from torsion.rules.nodes import node_faults, node_state
 from torsion.rules.state import Cluster
@@ -103,7 +103,7 @@ def _node(
     cluster: Cluster, forecast: Forecast, room: NodeResources, queues: list[str]
 ) -> maui_types.NodeStatus:
     node = cluster.nodes[room.name]
-    node_state.count_time(cluster, node)
+    dispatch.take_notice(cluster, NodeInspected(room.name))
     state = node_state.mauis_state(cluster, node)
 
     def hold(span: Span, state: str) -> maui_types.NodeHold:

@@ -19,7 +19,8 @@ from torsion.rules.checkpoint import mechanisms
 from torsion.rules.events import Caller
 from torsion.rules.explain import resource_reason
 from torsion.rules.nodes import join_cluster, silence
-from torsion.rules.state import Cluster, LiveNode
+from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import LiveNode
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.qstat_attributes import slot_list
 from torsion.server.queries import job_counts
@@ -106,7 +107,7 @@ def _alerts(cluster: Cluster) -> list[str]:
     """What an admin should know that no node's own entry says."""
     alerts = [
         join_cluster.describe_refusal(cluster, name)
-        for name in cluster.refusals
+        for name in cluster.hosts.refusals
         if name not in cluster.nodes or cluster.nodes[name].ready
     ]
     if paused := silence.alert(cluster):

@@ -5,7 +5,7 @@ from torsion.pbs import errors
 from torsion.protocol.replies import WaitResult
 from torsion.protocol.requests import WaitForRunChange
 from torsion.rules.events import Caller
-from torsion.rules.runs import end_run
+from torsion.rules.runs import run_result
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
 from torsion.server.queries.list_jobs import Awaited, look_up
@@ -31,21 +31,24 @@ def check(
 
 def _checkpointed(run: Run, number: int) -> bool:
     over, result = run.phase > RunPhase.STOPPING, run.result
-    stops = bool(run.demand and run.demand.stop)
+    request = run.checkpoints.last_request if run.checkpoints else None
+    stops = request is not None and request.stop
     if over and result and result.failed_to_restore:
         raise errors.refusal(errors.SYSTEM, f"its restart had failed: {result.note}")
     # A run that never began has lost nothing.
     saved = result and (result.ending is Ending.CHECKPOINTED or (stops and result.never_began))
     if over and saved and not run.outcome:
         return True
-    if run.answered >= number and run.checkpoint_failure and run.phase is RunPhase.ACTIVE:
-        cause = f"the checkpoint failed, and the job runs on: {run.checkpoint_failure}"
-        raise errors.refusal(errors.SYSTEM, cause)
-    if run.answered >= number and not run.checkpoint_failure and run.image and not run.image.final:
-        return True
+    answer = request.last_answer if request else None
+    if answer and answer.number >= number:
+        if answer.failure and run.phase is RunPhase.ACTIVE:
+            cause = f"the checkpoint failed, and the job runs on: {answer.failure}"
+            raise errors.refusal(errors.SYSTEM, cause)
+        if not answer.failure and run.last_image and not run.last_image.final:
+            return True
     if over:
         what = "ended" if run.outcome else "was requeued"
-        cause = f"the job {what} before a checkpoint was complete: {end_run.why_stopping(run)}"
+        cause = f"the job {what} before a checkpoint was complete: {run_result.why_stopping(run)}"
         raise errors.refusal(errors.BAD_STATE, cause)
     return False
 

@@ -10,7 +10,6 @@ from torsion.model.run import Ending, RunEnd
 from torsion.protocol import node_messages
 from torsion.protocol.requests import Alter, Configure, Delete, Hold, Rerun, Signal, SubmitMany
 from torsion.rules.events import Caller, SendReply
-from torsion.rules.jobs import dependencies
 from torsion.server.commit.engine import for_steps
 
 ADA = Caller("ada", 1000, "lab", "head", manager=False)
@@ -175,7 +174,7 @@ def test_a_long_list_of_dependencies_stays_true_across_a_restart():
     child = rig.submit("low", depend=":".join(["afterany", *parents]))
     rig.ask(Delete(parents[:30]))
     for _ in range(2):
-        unmet = dependencies.unmet(rig.cluster, rig.store.job(child))
+        unmet = rig.cluster.dependencies.unmet(rig.store.job(child))
         assert [dependency.number for dependency in unmet] == list(range(30, 100))
         rig.restart()
     rig.ask(Delete(parents[30:-1]))
@@ -214,7 +213,7 @@ def test_no_job_starts_because_the_deletion_had_yet_to_reach_it(sweeps):
     ids = submit_many(rig, 50) + submit_many(rig, 10, depend="afterany:3")
     rig.send(Delete([] if sweeps else ids, everything=sweeps))
     while not one_batch(rig, 3):
-        for run_id in list(rig.cluster.stopping):
+        for run_id in list(rig.cluster.runs.stopping):
             rig._end(run_id, RunEnd(Ending.FINISHED))
     assert events(rig, HistoryKind.STARTED) == [0, 1]
     assert sorted(events(rig, HistoryKind.DELETED)) == list(range(60))

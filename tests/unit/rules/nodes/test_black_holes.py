@@ -75,7 +75,7 @@ def run_parallel_array(sizes, request, seconds, broken, breaks_after=0):
         rig.advance(seconds / 4)
         named.update(rig.named())
     assert len(rig.in_service()) == len(sizes)
-    assert not any(series.probes for series in rig.cluster.series.values())
+    assert not any(series.probes for series in rig.cluster.series.by_key.values())
     return lost, named
 
 
@@ -110,7 +110,7 @@ def test_parallel_elements_that_fail_at_random_leave_no_node_blamed(seed):
     rig = Workload([4] * 3, 1)
     array = rig.submit("low", "nodes=2:ppn=2", array="0-199")
     while rig.cluster.jobs:
-        while running := bad.intersection(rig.cluster.runs_of.get(array, ())):
+        while running := bad.intersection(rig.cluster.runs.of(array)):
             rig.end(array, min(running), 255)
         rig.advance(1)
     assert rig.now.uptime <= 1.3 * 140 / 2 and not rig.findings()
@@ -168,8 +168,8 @@ def test_the_node_is_named_for_a_day_and_the_waiting_job_says_why():
     rig.wait(1000)
     rig.wait(100)
     cluster = rig.cluster
-    assert not (rig.findings() or cluster.faulty_nodes or cluster.series)
-    assert not (cluster.scheduler.exclusions.by_user or cluster.failing_series)
+    assert not (rig.findings() or cluster.hosts.faulty or cluster.series.by_key)
+    assert not (cluster.scheduler.exclusions.by_user or cluster.series.failing)
 
 
 @pytest.mark.parametrize("form", ["array", "array with a limit", "small arrays", "jobs"])
@@ -352,4 +352,4 @@ def test_a_deleted_node_leaves_no_exclusion_behind():
     del rig.held["n1"]
     rig.wait(1)
     cluster = rig.cluster
-    assert not (cluster.scheduler.exclusions.by_user or cluster.failing_series or rig.findings())
+    assert not (cluster.scheduler.exclusions.by_user or cluster.series.failing or rig.findings())

@@ -325,7 +325,10 @@ def test_output_on_a_dead_node_is_named_by_doctor_and_given_up_with_the_node():
     site.manage("delete", "n1")
     site.wait(1)
     run = site.store.last_run(job, None)
-    assert (run.outcome.exit_status, run.output) == (exit_status.LOST, OutputState.UNDELIVERED)
+    assert (run.outcome.exit_status, run.output.state) == (
+        exit_status.LOST,
+        OutputState.UNDELIVERED,
+    )
     assert run.outcome.comment.endswith("left in the spool on n1, which has been deleted")
     assert "yet to be fetched" not in run.outcome.comment
 

@@ -115,7 +115,7 @@ def test_a_start_that_the_node_refuses_goes_elsewhere_with_no_blame():
     assert rig.nodes_of(rig.submit("low", "mem=4gb", rerunnable=False)) == ["n2"]
     assert rig.nodes_of(rig.submit("low")) == ["n1"]
     assert rig.refused == {"n1": 1} and not rig.cluster.counts.failed_starts
-    assert not (rig.cluster.setbacks or rig.findings())
+    assert not (rig.cluster.jobs.start_failures or rig.findings())
 
 
 def test_there_is_no_hot_loop_even_if_the_nodes_reports_deny_the_shortage():
@@ -124,7 +124,7 @@ def test_there_is_no_hot_loop_even_if_the_nodes_reports_deny_the_shortage():
     array = rig.submit("low", "mem=2gb", array="1-4")
     for _ in range(100):
         rig.wait(0.1)
-    assert rig.refused["n1"] <= 4 * 6 and not rig.cluster.setbacks
+    assert rig.refused["n1"] <= 4 * 6 and not rig.cluster.jobs.start_failures
     rig.fault = lambda node, job, element: None
     rig.wait(3)
     assert rig.states(array) == "RRRR"

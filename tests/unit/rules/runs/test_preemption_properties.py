@@ -79,7 +79,7 @@ class Scene:
         )
 
     def live_runs(self):
-        return [it for runs in self.rig.cluster.runs_of.values() for it in runs.values()]
+        return [it for runs in self.rig.cluster.runs.values() for it in runs.values()]
 
     def check(self):
         cluster, held, memory, licences = self.rig.cluster, Counter(), Counter(), 0
@@ -96,7 +96,7 @@ class Scene:
         assert set(held.values()) <= {1} and licences <= LICENCES
         assert max(memory.values(), default=0) <= 8 * GB
         for job in cluster.jobs.values():
-            if job.number not in cluster.runs_of:
+            if job.number not in cluster.runs:
                 assert "about to start" not in self.rig.reason(job.number)
 
     def drain(self):

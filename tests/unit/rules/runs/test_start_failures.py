@@ -13,7 +13,7 @@ def pass_time(rig, seconds):
 
 
 def deferrals(rig):
-    return sum(setback.deferrals for setback in rig.cluster.setbacks.values())
+    return sum(setback.deferrals for setback in rig.cluster.jobs.start_failures.values())
 
 
 @pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
@@ -67,7 +67,9 @@ def test_several_jobs_that_cannot_start_do_not_keep_a_good_one_from_the_node():
         rig.submit("low")
     pass_time(rig, 500)
     assert rig.states() == "QQQQC"
-    assert all("where other jobs start" in rig.cluster.setbacks[job].cause for job in range(4))
+    assert all(
+        "where other jobs start" in rig.cluster.jobs.start_failures[job].cause for job in range(4)
+    )
 
 
 def test_a_broken_node_defers_nobody():

@@ -75,7 +75,7 @@ def ends_by_itself(job):
         request, ref = requests.AttachToJob("0", b"", node=name), parse_id("0", "head")
         found = (engine.cluster.jobs[0], ref, engine.spec(0))
         assert (
-            attach_permissions.part_to_reach(
+            attach_permissions.part_to_attach_to(
                 engine.cluster, caller, request, *found
             ).node.record.name
             == name
