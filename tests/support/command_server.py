@@ -4,7 +4,9 @@ Importing Torsion takes most of the processor time of a command, and of a daemon
 of this process runs the same code in a process of its own, as the same user and on the same test
 host, without that cost. `tests.support.forked_commands` starts this program and talks to it.
 
-The only argument is the descriptor of the socket on which the requests come.
+The arguments are the descriptor of the socket on which the requests come, and which commands to
+serve: `torsion` with the daemons, or `others`. The others have a server of their own, because
+they need few modules and a small process is quicker to fork.
 """
 
 import ctypes
@@ -38,8 +40,11 @@ real_popen = subprocess.Popen
 
 def main():
     connection = socket.socket(fileno=int(sys.argv[1]))
-    preload()
-    subprocess.Popen = ForkingPopen
+    if sys.argv[2] == "torsion":
+        preload_everything()
+        subprocess.Popen = ForkingPopen
+    else:
+        preload_small_commands()
     gc.freeze()
     while True:
         message, streams, _, _ = socket.recv_fds(connection, MAX_REQUEST_BYTES, 3)
@@ -52,14 +57,25 @@ def main():
         connection.send(b"%d" % os.waitstatus_to_exitcode(status))
 
 
-def preload():
+def preload_small_commands():
+    for command in FOR_JOBS:
+        if command != "torsion":
+            importlib.import_module(f"torsion.commands.{command}")
+
+
+def preload_everything():
     package = Path(torsion.__file__).parent
     for path in sorted(package.rglob("[a-z]*.py")):
         name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         if not name.startswith(NOT_PRELOADED):
             importlib.import_module(name)
-    for command in (*FOR_JOBS, *DAEMONS):
-        importlib.import_module(f"torsion.commands.{command}")
+    for daemon in DAEMONS:
+        importlib.import_module(f"torsion.commands.{daemon}")
+    # Building the parser would be half the work of most of the subcommands.
+    from torsion.commands.torsion import main
+
+    parser = main.parser()
+    main.parser = lambda: parser
 
 
 def fork(streams, function, *arguments):

@@ -25,9 +25,7 @@ READ_AT_START = ("PYTHON", "LC_", "LD_")
 
 class ForkedCommands:
     def __init__(self, timeout_s):
-        self._timeout_s = timeout_s
-        self._in_use = threading.Lock()
-        self._server = self._connection = None
+        self._servers = {kind: CommandServer(kind, timeout_s) for kind in ("torsion", "others")}
 
     def run(self, words, stdin, variables, directory, host_pid=None, user=None):
         """Returns the command's result, or None if only the installed program would behave right.
@@ -46,11 +44,32 @@ class ForkedCommands:
             "user": user,
         }
         message = marshal.dumps(request)
+        if len(message) > MAX_REQUEST_BYTES:
+            return None
+        server = self._servers["torsion" if words[0] == "torsion" else "others"]
+        result = server.run(message, stdin)
+        return subprocess.CompletedProcess(words, *result) if result else None
+
+    def close(self):
+        for server in self._servers.values():
+            server.close()
+
+
+class CommandServer:
+    """A running `command_server.py`, which is started when it is first needed."""
+
+    def __init__(self, kind, timeout_s):
+        self._kind, self._timeout_s = kind, timeout_s
+        self._in_use = threading.Lock()
+        self._process = self._connection = None
+
+    def run(self, message, stdin):
+        """Returns the exit code, the output and the errors, or None if the server is busy."""
         # The server runs one command at a time, and a test's other threads must not wait for it.
-        if len(message) > MAX_REQUEST_BYTES or not self._in_use.acquire(blocking=False):
+        if not self._in_use.acquire(blocking=False):
             return None
         try:
-            return subprocess.CompletedProcess(words, *self._exchange(message, stdin))
+            return self._exchange(message, stdin)
         except BaseException:
             self.close()  # The server may still be waiting for that command.
             raise
@@ -58,16 +77,15 @@ class ForkedCommands:
             self._in_use.release()
 
     def close(self):
-        if self._server:
+        if self._process:
             self._connection.close()
-            self._server.kill()
-            self._server.wait()
-            self._server = None
+            self._process.kill()
+            self._process.wait()
+            self._process = None
 
     def _exchange(self, message, stdin):
-        """Returns the exit code, the output and the errors."""
-        if not self._server:
-            self._start_server()
+        if not self._process:
+            self._start()
         with ExitStack() as files:
             streams = [files.enter_context(memory_file(text)) for text in (stdin, "", "")]
             socket.send_fds(self._connection, [message], [file.fileno() for file in streams])
@@ -75,13 +93,13 @@ class ForkedCommands:
             assert reply, "the command server has ended; see its traceback"
             return int(reply), read_from_start(streams[1]), read_from_start(streams[2])
 
-    def _start_server(self):
+    def _start(self):
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._connection.settimeout(self._timeout_s)
         program = Path(__file__).with_name("command_server.py")
         with theirs:
-            self._server = subprocess.Popen(
-                [sys.executable, "-P", program, str(theirs.fileno())],
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", program, str(theirs.fileno()), self._kind],
                 env={"LANG": LOCALE, "ROOM": " " * MAX_REQUEST_BYTES},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
