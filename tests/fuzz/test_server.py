@@ -14,7 +14,7 @@ from tests.support.shell import PATIENCE_S, check_no_faults
 from torsion.model.settings import Hardware
 from torsion.pbs import errors
 from torsion.protocol import node_messages, requests, unix_socket
-from torsion.protocol.framing import LARGEST_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
+from torsion.protocol.framing import MAX_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
 
 # These wait for something, or act outside the server.
 LEFT_OUT = (
@@ -159,7 +159,7 @@ def test_broken_frames_are_refused_and_harm_no_other_client(server):
                 while peer.read() is not None:
                     pass
     with closing(Peer(server.paths.client_socket)) as peer:
-        peer.socket.sendall((LARGEST_FRAME_BYTES + 1).to_bytes(4))
+        peer.socket.sendall((MAX_FRAME_BYTES + 1).to_bytes(4))
         assert "exceeds" in peer.read()[0]["cause"]
     check_no_harm(server, bystander)
     bystander.close()

@@ -1,6 +1,7 @@
-"""Jobs, events and findings as programs get them. Each travels as a line of JSON.
+"""The records that the Python API and the REST API return, such as jobs, nodes and events.
 
-Times are seconds since the epoch.
+The names in this module are public. The server sends each record as a line of JSON. Times are
+seconds since the epoch.
 """
 
 from typing import Literal
@@ -8,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 State = Literal["queued", "held", "waiting", "running", "suspended", "exiting", "complete"]
+# The states by the letters that qstat shows.
 STATES: dict[str, State] = {
     "Q": "queued",
     "H": "held",
@@ -32,17 +34,17 @@ EventKind = Literal[
 
 
 class Elements(Struct, frozen=True):
-    """How far an array has got."""
+    """How many of an array's elements are in each state."""
 
     total: int
     waiting: int
     running: int
     succeeded: int
-    failed: int  # Or deleted.
+    failed: int  # This includes the elements that were deleted.
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """A job, an array as a whole, or one element, as it was when it was asked for."""
+    """A snapshot of a job, of a whole array, or of one element."""
 
     id: str
     name: str
@@ -51,28 +53,28 @@ class Job(Struct, frozen=True, kw_only=True):
     account: str
     queue: str
     state: State
-    reason: str  # Why it waits, or what went wrong.
+    reason: str  # Why the job waits, or what went wrong.
     submitted_at: float
     started_at: float | None
     ended_at: float | None
-    exit_status: int | None  # Also None for one that was deleted before it ran.
-    starts: int
-    session: int | None  # Its script's pid on the first node, once that has been reported.
+    exit_status: int | None  # None until the job ends, and if it was deleted before it ran.
+    starts: int  # How many times the job has started.
+    session: int | None  # The script's pid on the first node, once the node has reported it.
     slots: int
     gpus: int
     nodes: list[str]
     walltime_limit_s: int | None
     memory_limit_bytes: int | None
-    walltime_s: float
+    walltime_s: float  # The walltime that the job has used.
     cpu_s: float
     peak_memory_bytes: int
     output_path: str  # As HOST:PATH.
     error_path: str
-    # Where each is until it has been delivered, as NODE:PATH.
+    # Where each file is kept until it has been delivered, as NODE:PATH.
     output_spool: str | None = None
     error_spool: str | None = None
     output_trouble: bool = False  # Some output is missing or undelivered, and `reason` says which.
-    elements: Elements | None = None
+    elements: Elements | None = None  # Set only for an array.
 
     @property
     def succeeded(self) -> bool:
@@ -84,18 +86,20 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def cpu_efficiency(self) -> float | None:
-        """The share of its slots' time that it computed."""
+        """The job's CPU time, as a share of the time for which it had its slots."""
         return self.cpu_s / (self.slots * self.walltime_s) if self.walltime_s else None
 
     @property
     def memory_efficiency(self) -> float | None:
-        """Its peak, as a share of what it asked for."""
+        """The job's peak memory, as a share of the memory that it requested."""
         limit = self.memory_limit_bytes
         return self.peak_memory_bytes / limit if limit and self.peak_memory_bytes else None
 
 
 class Event(Struct, frozen=True):
-    sequence: int  # It only rises. To go on from an event, ask for those after it.
+    """Something that happened to a job, from the server's history."""
+
+    sequence: int  # Later events have higher numbers. To resume, ask for the events after this one.
     at: float
     kind: EventKind
     job_id: str
@@ -104,88 +108,97 @@ class Event(Struct, frozen=True):
 
 
 class Moment(Struct, frozen=True):
+    """One entry in the timeline of an `Explanation`."""
+
     at: float
     source: str  # "server", or a node's name.
     text: str
 
 
 class Explanation(Struct, frozen=True):
+    """Why a job is in its present state and what to do about it, as `torsion why` shows."""
+
     job_id: str
     summary: str
     advice: list[str]
     timeline: list[Moment]
-    omitted: int = 0  # How many moments of a long timeline are left out of its middle,
-    omitted_at: int = 0  # and before which one.
+    omitted: int = 0  # How many moments are left out of the middle of a long timeline.
+    omitted_at: int = 0  # The index in `timeline` of the first moment after that gap.
 
 
 class Finding(Struct, frozen=True):
-    serious: bool  # Otherwise it is only worth knowing.
+    """A problem in the cluster, as `torsion doctor` reports it."""
+
+    serious: bool  # A finding that is not serious is only for information.
     subject: str
     cause: str
     remedy: str
 
 
 class Node(Struct, frozen=True, kw_only=True):
+    """A snapshot of a node."""
+
     name: str
     state: NodeState
-    reason: str  # Why it gets no work.
+    reason: str  # Why the node gets no work. Empty if it is in service.
     slots: int
     used_slots: int
     gpus: int
     used_gpus: int
     memory_bytes: int | None
-    allotted_memory_bytes: int
+    allotted_memory_bytes: int  # The memory that is allocated to jobs.
     load: float
     properties: list[str]
     unreserved_memory_bytes: int = 0  # In use by the system, other programs and jobs without mem=.
-    faults: str = ""  # Whose jobs have failed on it in the last day, and how.
+    faults: str = ""  # Whose jobs have failed on the node in the last day, and how.
 
 
 class QueueLoad(Struct, frozen=True):
-    """Each element of an array counts."""
+    """How many jobs a queue has in each state. Each element of an array counts as a job."""
 
     name: str
     running: int
     queued: int
-    held: int  # Or waiting for a time, a dependency or an array's limit.
+    held: int  # This includes jobs that wait for a time, a dependency or an array's limit.
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """It names no user and no job. Totals are since the server started."""
+    """Figures for the whole cluster, for monitoring. They name no user and no job."""
 
     server: str
     version: str
     uptime_s: float
     queues: list[QueueLoad]
-    nodes: dict[str, int]  # By state.
-    slots: int  # Of the nodes that are in service or still have jobs.
+    nodes: dict[str, int]  # The number of nodes in each state.
+    slots: int  # On the nodes that are in service or still have jobs.
     used_slots: int
     gpus: int
     used_gpus: int
-    longest_wait_s: float
+    longest_wait_s: float  # Among the jobs that are eligible to start.
+    # The fields from `started` to `failed_checkpoints` count runs since the server started.
     started: int
-    waited_s: float
+    waited_s: float  # The total time for which the runs that started had been eligible.
     succeeded: int
     failed: int
     lost: int
     failed_starts: int
     failed_checkpoints: int
-    deferred_jobs: int
-    unrestored_jobs: int
-    overdue_runs: int  # Long past their walltime.
-    longest_start_s: float
-    longest_stop_s: float
-    longest_silence_s: float  # Of a node that has jobs.
-    refused_hosts: int
+    deferred_jobs: int  # Jobs that are put off because they failed to start.
+    unrestored_jobs: int  # Jobs that are held because they could not restart from a checkpoint.
+    overdue_runs: int  # Runs that are long past their walltime.
+    longest_start_s: float  # The longest time for which a run's nodes have been preparing it.
+    longest_stop_s: float  # The longest time for which a run has been stopping.
+    longest_silence_s: float  # Among the nodes that have jobs.
+    refused_hosts: int  # Hosts whose connections the server has lately refused.
     serious_findings: int
-    accepts_changes: bool
-    connections: int
-    most_connections: int
+    accepts_changes: bool  # False while the server cannot write to its store.
+    connections: int  # The number of connected clients.
+    most_connections: int  # The limit on that number.
     faulty_nodes: dict[str, int] = {}  # By node: how many users' jobs failed there in the last day.
 
 
 class Sample(Struct, frozen=True):
-    """The mean over the time since the one before."""
+    """One point of the cluster's utilisation history, averaged since the previous sample."""
 
     at: float
     slots: float
@@ -193,19 +206,24 @@ class Sample(Struct, frozen=True):
     queued: float
     longest_wait_s: float
     started: int
-    waited_s: float  # By those that started, together.
+    waited_s: float  # The total wait of the runs that started.
 
 
 class Planned(Struct, frozen=True):
+    """A job or a reservation in the scheduler's plan."""
+
+    # Nodes are reserved for a "booked" job. The start of an "expected" job is only an estimate.
     kind: Literal["running", "booked", "expected", "reservation"]
-    name: str  # A job's id. Empty for a job that the caller may not see.
+    name: str  # A job's id or a reservation's name. Empty for a job that the caller may not see.
     user: str
     slots: int
     start: float
-    end: float | None  # None if it has no walltime.
+    end: float | None  # None for a job that has no walltime.
 
 
 class Identity(Struct, frozen=True):
+    """Who the server takes the caller to be, and which rights the caller has."""
+
     user: str
     operator: bool
     manager: bool
@@ -213,9 +231,11 @@ class Identity(Struct, frozen=True):
 
 
 class ApiToken(Struct, frozen=True):
+    """An API token, without its secret."""
+
     id: str
     user: str
-    host: str
+    host: str  # The host on which the token was made.
     label: str
     expires_at: float
 
@@ -225,6 +245,6 @@ class ServerHost(Struct, frozen=True):
 
     host: str
     addresses: list[str]
-    leads: bool
-    silent_s: float  # Since the database last heard from it.
-    id: str = ""  # Of its home. Its certificates name it.
+    leads: bool  # False for a standby.
+    silent_s: float  # The time since the database last heard from this server.
+    id: str = ""  # The id in the server's state directory and in its certificates.

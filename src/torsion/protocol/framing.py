@@ -1,34 +1,40 @@
-"""Frames: four bytes of length, then that much MessagePack. Standard library only."""
+"""The protocol's version, and how messages are delimited on a connection.
 
-# This release speaks these and all between. A field with a default, added at a message's end,
-# needs no new version. A new kind of message does, and goes only to peers that agreed to it.
-# A command has no turn in which to agree, so it names the oldest that can carry its request.
+A frame is a four-byte length followed by that many bytes of MessagePack. This module uses only the
+standard library.
+"""
+
+# This release speaks these two versions and all between them.
+#
+# A field that has a default and is added at the end of a message needs no new version. A new kind
+# of message does, and is sent only to peers that have agreed on that version. A command sends its
+# request without negotiating first, so it names the oldest version that can carry the request.
 OLDEST_PROTOCOL, PROTOCOL_VERSION = 1, 2
 HEADER_BYTES = 4
-LARGEST_FRAME_BYTES = 32 * 1024 * 1024
+MAX_FRAME_BYTES = 32 * 1024 * 1024
 
 
 class FrameError(Exception):
-    """The peer does not speak this protocol."""
+    """The peer sent something that is not a frame of this protocol."""
 
 
 def agreed_protocol(oldest: int, newest: int) -> int | None:
-    """The newest that both this release and a peer speak."""
+    """Returns the newest version that this release shares with a peer, or None if there is none."""
     version = min(newest, PROTOCOL_VERSION)
     return version if version >= max(oldest, OLDEST_PROTOCOL) else None
 
 
 def describe_mismatch(oldest: int, newest: int) -> str:
-    """In the server's words."""
-
-    def span(first: int, last: int) -> str:
-        return f"{first} to {last}" if first < last else str(last)
-
-    behind = "the server" if oldest > PROTOCOL_VERSION else "that host"
+    """Returns the server's reason for refusing a peer that speaks only these versions."""
+    outdated_side = "the server" if oldest > PROTOCOL_VERSION else "that host"
     return (
-        f"it speaks protocol {span(oldest, newest)} and the server speaks"
-        f" {span(OLDEST_PROTOCOL, PROTOCOL_VERSION)}, so {behind} needs an upgrade"
+        f"it speaks protocol {_format_range(oldest, newest)} and the server speaks"
+        f" {_format_range(OLDEST_PROTOCOL, PROTOCOL_VERSION)}, so {outdated_side} needs an upgrade"
     )
+
+
+def _format_range(first: int, last: int) -> str:
+    return f"{first} to {last}" if first < last else str(last)
 
 
 def frame(payload: bytes) -> bytes:
@@ -36,24 +42,27 @@ def frame(payload: bytes) -> bytes:
 
 
 class FrameReader:
-    def __init__(self, largest_bytes: int = LARGEST_FRAME_BYTES) -> None:
+    """Splits the bytes that arrive on a connection into the payloads of frames."""
+
+    def __init__(self, largest_bytes: int = MAX_FRAME_BYTES) -> None:
         self.largest_bytes = largest_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The payloads that this data completes."""
+        """Adds newly received bytes, and returns the payloads of the frames that they complete."""
         buffer = self._buffer
         buffer += data
         payloads = []
-        start = 0
-        while len(buffer) - start >= HEADER_BYTES:
-            body = start + HEADER_BYTES
-            size = int.from_bytes(buffer[start:body], "big")
+        frame_start = 0
+        while len(buffer) - frame_start >= HEADER_BYTES:
+            payload_start = frame_start + HEADER_BYTES
+            size = int.from_bytes(buffer[frame_start:payload_start], "big")
             if size > self.largest_bytes:
                 raise FrameError(f"a message of {size} bytes exceeds {self.largest_bytes}")
-            if len(buffer) < body + size:
+            payload_end = payload_start + size
+            if len(buffer) < payload_end:
                 break
-            start = body + size
-            payloads.append(bytes(buffer[body:start]))
-        del buffer[:start]
+            payloads.append(bytes(buffer[payload_start:payload_end]))
+            frame_start = payload_end
+        del buffer[:frame_start]
         return payloads

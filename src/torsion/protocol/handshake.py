@@ -1,4 +1,7 @@
-"""The first message on a TLS connection to the server, which says what the connection is for."""
+"""The messages with which a host opens a TLS connection to the server.
+
+The first message on a connection tells the server what the connection is for.
+"""
 
 from typing import Annotated
 
@@ -7,35 +10,37 @@ from msgspec import Meta
 from torsion.model.node_maxima import MOST_SLOTS
 from torsion.protocol.node_messages import Hello, NodeMessage
 
-_Short = Annotated[str, Meta(max_length=256)]
+_Name = Annotated[str, Meta(max_length=256)]
 
 
 class GetAuthority(NodeMessage, tag="introduce"):
-    """Asks for the CA's certificate, for the host to check against its token."""
+    """A joining host asks for the CA's certificate, which it checks against its join token."""
 
 
 class WrongAuthority(NodeMessage, tag="distrust"):
-    """From a host that belongs to another CA, so that the admin here learns of it too."""
+    """A host reports that it belongs to another CA, so that this server's admin learns of it."""
 
-    name: _Short
+    name: _Name  # The host's own name.
 
 
 class Join(NodeMessage, tag="enrol"):
-    secret: Annotated[bytes, Meta(max_length=64)]
-    name: _Short
-    public_key: bytes
-    submit_only: bool = False
+    """`torsion join` asks the server to admit this host to the cluster. The reply is `Joined`."""
+
+    secret: Annotated[bytes, Meta(max_length=64)]  # From the join token.
+    name: _Name
+    public_key: bytes  # The key for the server to certify, as PEM.
+    submit_only: bool = False  # The host is a login host, and runs no jobs.
     slots: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] | None = None
-    standby: bool = False
+    standby: bool = False  # The host is to be a standby server.
 
 
 class ProxiedClient(NodeMessage, tag="relay"):
-    """What follows is from a command that this user runs on the host."""
+    """A host's daemon says that the rest of the connection comes from a local user's command."""
 
     uid: Annotated[int, Meta(ge=0, lt=2**32)]
-    user: _Short | None  # None if the host cannot tell.
-    why_not: Annotated[str, Meta(max_length=1024)] = ""
-    temporary: bool = False
+    user: _Name | None  # None if the host could not find the user's name.
+    why_not: Annotated[str, Meta(max_length=1024)] = ""  # Why the host could not find the name.
+    temporary: bool = False  # A later look-up of the name may succeed.
 
 
 Opening = GetAuthority | WrongAuthority | Join | ProxiedClient | Hello

@@ -1,44 +1,51 @@
-"""The rows from which Maui's commands make their reports. Each travels as a line of JSON."""
+"""The records that the server sends to Maui's commands, which format their reports from them.
+
+Each record travels as a line of JSON, with its fields in order and without their names.
+"""
 
 from msgspec import Struct
 
 
 class PriorityPart(Struct, array_like=True):
-    """One factor of a priority."""
+    """One factor's contribution to a job's priority."""
 
-    component: str
+    component: str  # The group of factors to which this factor belongs.
     factor: str
-    value: float
-    weighted: float
+    value: float  # After the factor's cap has been applied.
+    weighted: float  # The value multiplied by the factor's weight.
 
 
 class JobDiagnosis(Struct, array_like=True):
-    reason: str
-    holds: list[str]
-    deferral: str
-    start: float | None  # None if it is not known.
-    rough: bool
-    open_ended: bool  # It depends on a job that has no walltime.
-    nodes: list[tuple[str, int]]  # Those that it runs on or is booked on, with slots.
+    """The details of a job that `checkjob`, `showstart` and `diagnose` show."""
+
+    reason: str  # Why the job waits, or what went wrong.
+    holds: list[str]  # In Maui's words.
+    deferral: str  # Why the job's last start failed, if the job is deferred.
+    start: float | None  # The estimated start time, or None if there is no estimate.
+    rough: bool  # The estimate comes from the amount of work ahead, and not from a plan.
+    open_ended: bool  # The start depends on the end of a job that has no walltime.
+    nodes: list[tuple[str, int]]  # The nodes that the job runs on or has reserved, with slots.
     node_count: int
     features: list[str]
     memory_bytes: int
     gpus: int
-    counted: list[tuple[str, int]]
+    counted: list[tuple[str, int]]  # Each generic resource, and the amount that is requested.
     exclusive: bool
     rerunnable: bool
-    starts: int
-    bypassed: int
-    equivalents: float
-    components: dict[str, float]
+    starts: int  # How many times the job has started.
+    bypassed: int  # How many jobs have overtaken the first job in this job's pending queue.
+    equivalents: float  # The request's size in Maui's processor equivalents.
+    components: dict[str, float]  # Each component's contribution to the priority.
     parts: list[PriorityPart]
 
 
 class JobStatus(Struct, array_like=True):
-    name: str  # Its id without the server.
+    """A job as `showq` and Maui's other commands list it."""
+
+    name: str  # The job's id without the server's name.
     job_id: str
     state: str  # In Maui's words.
-    blocked: str  # Why it does not count as idle. Empty if it does, or if it runs.
+    blocked: str  # Why a waiting job does not count as idle. Empty for an idle or running job.
     user: str
     group: str
     account: str
@@ -47,44 +54,47 @@ class JobStatus(Struct, array_like=True):
     slots: int
     walltime_s: int
     created_at: float
-    waited_s: float  # The part that counts toward its priority.
+    waited_s: float  # The part of the job's wait that counts toward its priority.
     priority: float
-    system_priority: bool
-    order: tuple[float, int, int, int]
-    xfactor: float
-    reserved: bool = False
+    system_priority: bool  # An operator has set the priority with `setspri`.
+    order: tuple[float, int, int, int]  # A key that sorts jobs as the scheduler takes them.
+    xfactor: float  # Maui's expansion factor, which grows as the job waits.
+    reserved: bool = False  # The scheduler has reserved nodes for the job.
     started_at: float | None = None
     ended_at: float | None = None
-    used_s: float = 0.0  # Of its walltime.
+    used_s: float = 0.0  # How much of its walltime the job has used.
     cpu_s: float = 0.0
-    host: str = ""
+    host: str = ""  # The job's first node.
     diagnosis: JobDiagnosis | None = None
-    title: str = ""  # Its name, from qsub -N.
+    title: str = ""  # The job's name, from `qsub -N`.
     holds: list[str] = []  # In Maui's words.
     node_count: int = 0
     exit_status: int | None = None
-    count: int = 1  # Above 1, the row has its array's id and stands for so many alike elements.
+    # If this is above 1, the row has an array's id and stands for that many similar elements.
+    count: int = 1
 
 
 class NodeHold(Struct, array_like=True):
-    """On one node: a job that runs or is booked, or a reservation. An end of None is never."""
+    """A period for which a job or a reservation occupies some of one node's slots."""
 
     name: str
-    state: str  # A job's. Empty for a reservation.
+    state: str  # "Running", "Idle" for a job that is yet to start, or empty for a reservation.
     slots: int
     start: float
-    end: float | None
+    end: float | None  # None if no end is known.
 
 
 class NodeStatus(Struct, array_like=True):
+    """A node as `checknode` and Maui's other commands show it."""
+
     name: str
-    state: str
-    why: str
+    state: str  # In Maui's words.
+    why: str  # Why the node is out of service. Empty if it is in service.
     slots: int
     free_slots: int
     memory_bytes: int
-    taken_bytes: int
-    available_bytes: int
+    taken_bytes: int  # The memory that is allocated to jobs.
+    available_bytes: int  # The memory that the node reports as available.
     gpus: int
     taken_gpus: int
     load: float
@@ -92,62 +102,70 @@ class NodeStatus(Struct, array_like=True):
     features: list[str]
     queues: list[str]
     holds: list[NodeHold]
-    # Since the server started.
-    in_state_s: float
-    known_s: float
-    up_s: float
-    active_s: float
+    # These four durations count only the time since the server started.
+    in_state_s: float  # In the present state.
+    known_s: float  # In any state.
+    up_s: float  # In service.
+    active_s: float  # Running jobs.
     partition: str = "DEFAULT"
-    faults: str = ""  # Whose jobs have failed on it in the last day.
+    faults: str = ""  # Whose jobs have failed on the node in the last day.
 
 
 class Totals(Struct, array_like=True):
-    """Of the nodes that are in service, or still have jobs."""
+    """Totals over the nodes that are in service or still have jobs."""
 
     slots: int
     nodes: int
-    active_nodes: int
-    weights: dict[str, float]
-    counted: list[tuple[str, int, int]]  # Each resource, how much is taken, and how much there is.
+    active_nodes: int  # The nodes that have jobs.
+    weights: dict[str, float]  # The weights in the priority formula, by name.
+    counted: list[tuple[str, int, int]]  # Each generic resource, the amount in use, and the total.
     taken_slots: int = 0
-    configured_nodes: int = 0  # Also those that are out of service.
+    configured_nodes: int = 0  # This includes the nodes that are out of service.
 
 
 class ReservationStatus(Struct, array_like=True):
+    """A reservation as `showres` shows it. Its times and nodes come from the nodes' records."""
+
     name: str
-    access: list[str]
-    by_name: bool
-    origin: str
+    access: list[str]  # Which jobs may use the reservation, in the notation of maui.cfg.
+    by_name: bool  # Only jobs that ask for the reservation by name may use it.
+    origin: str  # The user who made the reservation, or the SRCFG setting that defines it.
 
 
 class SettingRow(Struct, array_like=True):
+    """One of the scheduler's settings, as `showconfig` shows it."""
+
     key: str
     value: str
-    origin: str
-    remark: str
+    origin: str  # Where the value was set.
+    remark: str  # A warning about the setting, for example that it has no effect.
 
 
 class FairsharePolicy(Struct, array_like=True):
-    name: str
+    """The fairshare settings and the whole cluster's usage, which `diagnose -f` shows first."""
+
+    name: str  # The value of FSPOLICY.
     window_s: int
-    decay: float
-    usage: float
-    windows: list[float]
+    decay: float  # The factor by which each window counts less than the next newer one.
+    usage: float  # Over all the windows, after decay.
+    windows: list[float]  # The usage in each window.
 
 
 class FairshareRow(Struct, array_like=True):
+    """The fairshare usage and target of one credential, such as a user or a group."""
+
     kind: str
     name: str
-    usage: float
-    windows: list[float]
+    usage: float  # Over all the windows, after decay.
+    windows: list[float]  # The usage in each window.
     target: float | None
-    mode: str
+    mode: str  # The target's suffix in maui.cfg: + for a floor, - for a ceiling, % or ^ for a cap.
 
 
 class FreeWindow(Struct, array_like=True):
-    """On one node: so much is free for so long. A duration of None has no end."""
+    """Resources that are free on one node from now on, as `showbf` shows them."""
 
     node: str
     slots: int
     memory_bytes: int
-    duration_s: float | None
+    duration_s: float | None  # None if they stay free indefinitely.

@@ -1,4 +1,7 @@
-"""MessagePack for commands and shepherds. Importing msgspec would triple their start-up time."""
+"""A small MessagePack encoder and decoder, for commands and shepherds.
+
+Importing msgspec would triple their start-up time.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,9 @@ if TYPE_CHECKING:
 
 _DOUBLE = Struct(">Bd")
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
-# For each marker: what follows it, and the width in bytes of its length or value.
-_SIZED = {
+# A value starts with a marker byte. For each marker here, the table gives the kind of value, and
+# the width in bytes of the length or integer that follows the marker.
+_SIZED_MARKERS = {
     **{0xC4 + power: ("bytes", 1 << power) for power in range(3)},
     **{0xCC + power: ("unsigned", 1 << power) for power in range(4)},
     **{0xD0 + power: ("signed", 1 << power) for power in range(4)},
@@ -28,7 +32,7 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    """Raises ValueError for anything but one whole value."""
+    """Decodes one value. Raises ValueError if `data` is anything but exactly one value."""
     try:
         value, end = _unpack(data, 0)
     except (LookupError, TypeError, RecursionError, UnicodeDecodeError):
@@ -46,7 +50,7 @@ def _pack(value: object, out: bytearray) -> None:
     elif isinstance(value, bytes):
         out += b"\xc6" + len(value).to_bytes(4, "big") + value
     elif isinstance(value, str):
-        # Text that came from bytes which are not UTF-8 is spelled out. Paths travel as bytes.
+        # Bytes that were not valid UTF-8 become escapes. Paths avoid that by travelling as bytes.
         text = value.encode("utf-8", "backslashreplace")
         out += b"\xdb" + len(text).to_bytes(4, "big") + text
     elif value is None:
@@ -71,11 +75,12 @@ def _pack(value: object, out: bytearray) -> None:
         raise TypeError(f"cannot pack {type(value).__name__}")
 
 
-def _unpack(data: bytes, at: int) -> tuple[Any, int]:
-    marker = data[at]
-    at += 1
+def _unpack(data: bytes, offset: int) -> tuple[Any, int]:
+    """Returns the value that starts offset `offset`, and the offset after it."""
+    marker = data[offset]
+    offset += 1
     if marker < 0x80:
-        return marker, at
+        return marker, offset
     if marker < 0x90:
         kind, size = "map", marker - 0x80
     elif marker < 0xA0:
@@ -83,39 +88,45 @@ def _unpack(data: bytes, at: int) -> tuple[Any, int]:
     elif marker < 0xC0:
         kind, size = "text", marker - 0xA0
     elif marker >= 0xE0:
-        return marker - 0x100, at
+        return marker - 0x100, offset
     elif marker in _CONSTANTS:
-        return _CONSTANTS[marker], at
-    elif marker == 0xCB and at + 8 <= len(data):
-        return _DOUBLE.unpack_from(data, at - 1)[1], at + 8
+        return _CONSTANTS[marker], offset
+    elif marker == 0xCB and offset + 8 <= len(data):
+        return _DOUBLE.unpack_from(data, offset - 1)[1], offset + 8
     else:
-        kind, width = _SIZED[marker]
-        size = int.from_bytes(data[at : at + width], "big", signed=kind == "signed")
-        at += width
+        kind, width = _SIZED_MARKERS[marker]
+        size = int.from_bytes(data[offset : offset + width], "big", signed=kind == "signed")
+        offset += width
 
     if kind == "bytes":
-        return data[at : at + size], at + size
+        return data[offset : offset + size], offset + size
     if kind == "text":
-        return data[at : at + size].decode(), at + size
+        return data[offset : offset + size].decode(), offset + size
     if kind == "list":
-        return _items(data, at, size)
+        return _unpack_items(data, offset, size)
     if kind == "map":
-        items, at = _items(data, at, 2 * size)
-        return dict(zip(items[::2], items[1::2], strict=True)), at
-    return size, at
+        items, offset = _unpack_items(data, offset, 2 * size)
+        return dict(zip(items[::2], items[1::2], strict=True)), offset
+    return size, offset
 
 
-def _items(data: bytes, at: int, count: int) -> tuple[list[Any], int]:
-    """The commonest kinds cost no call: a shepherd reads sixty values for each job."""
+def _unpack_items(data: bytes, offset: int, count: int) -> tuple[list[Any], int]:
+    """Returns `count` consecutive values, and the offset after them.
+
+    Short byte strings and small integers are decoded here, without a call, because they are the
+    commonest kinds and a shepherd reads sixty values for each job.
+    """
     items: list[Any] = []
     for _ in range(count):
-        if (marker := data[at]) == 0xC4:
-            start = at + 2
-            items.append(data[start : (at := start + data[at + 1])])
+        marker = data[offset]
+        if marker == 0xC4:
+            start = offset + 2
+            offset = start + data[offset + 1]
+            items.append(data[start:offset])
         elif marker < 0x80:
             items.append(marker)
-            at += 1
+            offset += 1
         else:
-            item, at = _unpack(data, at)
+            item, offset = _unpack(data, offset)
             items.append(item)
-    return items, at
+    return items, offset

@@ -1,7 +1,8 @@
-"""Sending a large value once on a connection, and only its number after that.
+"""A cache with which a large value is sent once on a connection, and after that only its number.
 
-The sender decides what the receiver keeps, and says so in the message that brings a new value. So
-the two stay in step, and both start empty with each connection. Standard library only.
+The sender decides what the receiver keeps, and names the values to drop in the message that brings
+a new value. Both sides start empty on each connection, so they always agree. This module uses only
+the standard library.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -19,39 +20,48 @@ class _Entry(NamedTuple):
 
 
 class SentValues(Generic[Key]):
-    """The sender's record of what the receiver holds. The least recently used goes first."""
+    """The sender's record of the values that the receiver holds.
 
-    def __init__(self, most_values: int, most_bytes: int) -> None:
-        self._most_values = most_values
-        self._most_bytes = most_bytes
-        self._entries: dict[Key, _Entry] = {}
+    When the cache is full, the least recently used value is dropped first.
+    """
+
+    def __init__(self, max_values: int, max_bytes: int) -> None:
+        self._max_values = max_values
+        self._max_bytes = max_bytes
+        self._entries: dict[Key, _Entry] = {}  # The least recently used entry is first.
         self._numbers = count()
 
     def find(self, key: Key, version: object) -> int | None:
-        """The value's number, if the receiver holds this version of it."""
+        """Returns the value's number if the receiver holds this version of it, or else None."""
         entry = self._entries.get(key)
         if entry is None or not (entry.version is version or entry.version == version):
             return None
-        self._entries[key] = self._entries.pop(key)
+        self._entries[key] = self._entries.pop(key)  # This moves the entry to the end.
         return entry.number
 
     def add(
         self, key: Key, version: object, size_bytes: int, is_needed: Callable[[Key], bool]
     ) -> tuple[int, list[int]]:
-        """Returns the new value's number, and the numbers of those that the receiver must drop."""
+        """Records a value that is about to be sent.
+
+        Returns the value's number, and the numbers of the values that the receiver must drop.
+        """
         entries = self._entries
-        unneeded = [old for old in entries if old == key or not is_needed(old)]
-        dropped = [entries.pop(old).number for old in unneeded]
-        room_bytes = self._most_bytes - sum(entry.size_bytes for entry in entries.values())
-        while entries and (len(entries) >= self._most_values or room_bytes < size_bytes):
+        obsolete_keys = [old_key for old_key in entries if old_key == key or not is_needed(old_key)]
+        dropped = [entries.pop(old_key).number for old_key in obsolete_keys]
+        free_bytes = self._max_bytes - sum(entry.size_bytes for entry in entries.values())
+        while entries and (len(entries) >= self._max_values or free_bytes < size_bytes):
             oldest = entries.pop(next(iter(entries)))
-            room_bytes += oldest.size_bytes
+            free_bytes += oldest.size_bytes
             dropped.append(oldest.number)
-        entries[key] = _Entry(number := next(self._numbers), version, size_bytes)
+        number = next(self._numbers)
+        entries[key] = _Entry(number, version, size_bytes)
         return number, dropped
 
 
 class ReceivedValues(Generic[Value]):
+    """The receiver's copies of the values that it has been sent, by number."""
+
     def __init__(self) -> None:
         self._values: dict[int, Value] = {}
 
@@ -59,9 +69,9 @@ class ReceivedValues(Generic[Value]):
         return len(self._values)
 
     def take(self, number: int, value: Value | None, dropped: Iterable[int]) -> Value:
-        """Follows one message, and returns the value that it brings or names."""
-        for old in dropped:
-            self._values.pop(old, None)
+        """Updates the cache from one message, and returns the value that it brings or refers to."""
+        for old_number in dropped:
+            self._values.pop(old_number, None)
         if value is not None:
             self._values[number] = value
         return self._values[number]

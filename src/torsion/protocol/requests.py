@@ -1,4 +1,15 @@
-"""What clients ask of the server."""
+"""The requests that clients send to the server. Each gets one reply from `replies`.
+
+A client is a command, a program that uses the Python API, the web process or a shepherd. Most
+clients send a dictionary, with the message's tag under "type", because msgspec is slow to import.
+The names of the fields are therefore part of the protocol.
+
+Several fields mean the same wherever they appear:
+
+- `jobs` and `job` are job ids as the user typed them.
+- `elements` limits a change to some of an array's elements, written as for `qsub -t`.
+- `resume` says where a page starts. The client copies it from the reply with the previous page.
+"""
 
 from typing import Annotated, Literal
 
@@ -13,16 +24,22 @@ Umask = Annotated[int, Meta(ge=0, le=0o777)]
 
 
 class Envelope(Struct, array_like=True):
-    version: int
-    # Made by the client and kept over retries, so that a change is made once.
+    """The wrapper in which a client sends every request."""
+
+    version: int  # The oldest protocol version that can carry the request.
+    # The client makes this id and repeats it in every retry, so that a change is made only once.
     request_id: Annotated[bytes, Meta(max_length=64)]
-    request: Raw
-    # An API token's secret, whose user then asks in place of the process. Empty for nobody at all.
+    request: Raw  # A `Request`. It is decoded only after the version has been checked.
+    # An API token's secret. The request is then made as the token's user, not as the user of the
+    # sending process. With an empty token, the request is made as no user at all.
     token: Annotated[bytes, Meta(max_length=256)] | None = None
 
 
 class RequestMessage(Struct, forbid_unknown_fields=True):
-    """Each subclass has a tag, which is sent and stored in place of its name. Never change one."""
+    """The base class of requests and replies, which are encoded by field name.
+
+    Each subclass has a tag, which is sent and stored in place of its name. Never change a tag.
+    """
 
 
 class Options(RequestMessage, kw_only=True, tag="options"):
@@ -101,317 +118,377 @@ class Alter(Options, tag="alter"):
 
 
 class BulkChange(RequestMessage, kw_only=True, tag="sweeping"):
-    """A change that can be made to many jobs without naming them."""
+    """The base class of changes that can apply to many jobs without naming them."""
 
-    everything: bool = False  # Also to all of the caller's own jobs that it applies to.
-    all_users: bool = False  # With `everything`, to other users' too. It is for operators.
+    everything: bool = False  # Also change each of the caller's jobs to which the change applies.
+    all_users: bool = False  # With `everything`, change other users' jobs too. For operators only.
 
 
 class Delete(BulkChange, tag="delete"):
+    """`qdel` or `canceljob` asks the server to delete jobs."""
+
     jobs: list[str]
     elements: str | None = None
-    purge: bool = False
-    kill_delay: WholeSeconds | None = None
-    message: Annotated[str, Meta(max_length=1024)] = ""
-    running_only: bool = False  # Jobs and elements that wait are kept.
+    purge: bool = False  # Remove the jobs without waiting for their nodes, as `qdel -p` does.
+    kill_delay: WholeSeconds | None = None  # The time between SIGTERM and SIGKILL.
+    message: Annotated[str, Meta(max_length=1024)] = ""  # The caller's reason for the deletion.
+    running_only: bool = False  # Keep the jobs and elements that are waiting.
 
 
 class Hold(BulkChange, tag="hold"):
+    """`qhold` or `sethold` asks the server to hold jobs, or `qrls` asks it to release them."""
+
     jobs: list[str]
-    kinds: str = "u"
+    kinds: str = "u"  # The holds' letters: `u` for user, `o` for operator and `s` for system.
     elements: str | None = None
-    release: bool = False
+    release: bool = False  # Remove the holds instead of setting them.
 
 
 class Signal(BulkChange, tag="signal"):
+    """`qsig` asks the server to signal running jobs, or to suspend or resume them."""
+
     jobs: list[str]
     signal: str = "TERM"
     elements: str | None = None
 
 
 class Checkpoint(RequestMessage, tag="checkpoint"):
+    """`qchkpt` asks the server to checkpoint running jobs."""
+
     jobs: list[str]
     elements: str | None = None
 
 
 class Rerun(BulkChange, tag="rerun"):
+    """`qrerun` asks the server to stop running jobs and queue them again."""
+
     jobs: list[str]
-    force: bool = False  # Without waiting for its nodes to confirm the kill.
+    force: bool = False  # Requeue a job without waiting for its nodes to confirm the kill.
     elements: str | None = None
 
 
 class RunNow(RequestMessage, tag="runnow"):
+    """`qrun` asks the server to start waiting jobs at once."""
+
     jobs: list[str]
-    hosts: str = ""
+    hosts: str = ""  # The nodes to run on. If this is empty, the server chooses them.
     elements: str | None = None
 
 
 class Move(RequestMessage, tag="move"):
+    """`qmove` asks the server to move jobs to another queue."""
+
     jobs: list[str]
     destination: str
     elements: str | None = None
-    host_filter: str = ""  # These two are as in Alter.
-    approved: frozenset[bytes] = frozenset()
+    host_filter: str = ""  # The submit filter of the caller's host, if that host has its own.
+    approved: frozenset[bytes] = frozenset()  # The digests of the changes that passed the filter.
 
 
 class SetPriority(RequestMessage, tag="prioritise"):
-    """Puts jobs above all whose priority is worked out. 0 undoes that."""
+    """`setspri` asks the server to rank jobs above all jobs whose priority is calculated."""
 
     jobs: list[str]
-    priority: Annotated[int, Meta(ge=0, le=10**6)]
+    priority: Annotated[int, Meta(ge=0, le=10**6)]  # 0 restores the calculated priority.
     elements: str | None = None
 
 
 class ReleaseHolds(BulkChange, tag="release"):
-    """Holds by their letters, and `d` for a deferral. Empty for all that the caller may release.
+    """`releasehold` asks the server to release jobs' holds and deferrals.
 
-    With `everything`, user holds stay unless they are named.
+    With `everything`, user holds stay unless `kinds` names them.
     """
 
     jobs: list[str]
+    # The holds' letters, and `d` for a deferral. Empty means all that the caller may release.
     kinds: Annotated[str, Meta(pattern=r"^[soud]*\Z")] = ""
     elements: str | None = None
 
 
 class Configure(RequestMessage, tag="configure"):
-    """The scheduler's policy. `text` is a whole maui.cfg, one of its lines, a name or a preset."""
+    """`torsion policy` or `changeparam` asks the server to change the scheduler's policy."""
 
     verb: Literal["load", "set", "unset", "reset"]
+    # A whole maui.cfg to load, one line to set, a name to unset, or the preset to reset to.
     text: Annotated[str, Meta(max_length=2**22)]
-    source: Annotated[str, Meta(max_length=4096)] = ""
-    trial: bool = False  # Only say what would happen.
+    source: Annotated[str, Meta(max_length=4096)] = ""  # The name of the file that is loaded.
+    trial: bool = False  # Report what would happen, and change nothing.
 
 
 class Reserve(RequestMessage, tag="reserve"):
-    """`hosts` are patterns. With `tasks`, only so many of those that match are taken."""
+    """`setres` asks the server to reserve nodes for a period."""
 
-    hosts: list[str]
+    hosts: list[str]  # Patterns that match the nodes' names.
     name: str = ""
     start: WholeSeconds | None = None
     end: WholeSeconds | None = None
     duration_s: WholeSeconds | None = None
-    tasks: Count = 0
-    features: list[str] = []
-    slots: Count = 0
-    access: dict[CredentialKind, list[str]] = {}
-    by_name: bool = False
+    tasks: Count = 0  # Reserve only this many tasks on the matching nodes. 0 takes every node.
+    features: list[str] = []  # Take only nodes that have all of these features.
+    slots: Count = 0  # The slots in each task. 0 means a whole node.
+    access: dict[CredentialKind, list[str]] = {}  # Whose jobs may use the reservation.
+    by_name: bool = False  # Only jobs that ask for the reservation by name may use it.
 
 
 class Unreserve(RequestMessage, tag="unreserve"):
+    """`releaseres` asks the server to end a reservation."""
+
     name: str
 
 
 class Swap(RequestMessage, tag="swap"):
-    """Two jobs' places in line."""
+    """`qorder` asks the server to exchange two jobs' places in the queue."""
 
     jobs: Annotated[list[str], Meta(min_length=2, max_length=2)]
 
 
 class Backup(RequestMessage, tag="backup"):
-    """As Wait, for a copy of a store on SQLite, which only its server can read."""
+    """`torsion backup` asks the server to copy its SQLite store, which no other process can read.
 
-    path: bytes
+    The client repeats the request until the `WaitResult` says that the copy is complete.
+    """
+
+    path: bytes  # Where the server writes the copy.
 
 
 class Terminate(RequestMessage, tag="terminate"):
-    pass
+    """`qterm` asks the server to shut down."""
 
 
 class Manage(RequestMessage, tag="manage"):
-    """One of qmgr's changing commands. Each assignment is (attribute, operator, value)."""
+    """`qmgr`, or a command such as `pbsnodes`, asks to change the server, queues or nodes."""
 
     verb: Literal["create", "delete", "set", "unset"]
     kind: Literal["server", "queue", "node"]
     names: list[str] = []
-    assignments: list[tuple[str, str, str]] = []
+    assignments: list[tuple[str, str, str]] = []  # Each is (attribute, operator, value).
 
 
 class Import(RequestMessage, tag="import"):
-    """A TORQUE site's settings. Each step comes with its place in the site's files."""
+    """`torsion import` asks the server to take over a TORQUE site's settings and past usage."""
 
+    # Each change comes with its place in the site's files, for use in messages.
     steps: list[tuple[str, Manage]] = []
     policy: Configure | None = None
     next_job_number: Annotated[int, Meta(ge=0, le=10**17)] = 0
-    # By user, group, account and queue: each hour's start, and the slot-seconds used in it.
+    # Each entry has a (user, group, account, queue), and a list of the hours in which those ran
+    # jobs. An hour is its start time and the slot-seconds that were used in it.
     usage: list[tuple[tuple[str, str, str, str], list[tuple[WholeSeconds, Amount]]]] = []
-    trial: bool = False  # Only say what would happen.
+    trial: bool = False  # Report what would happen, and change nothing.
 
 
 class MakeToken(RequestMessage, tag="maketoken"):
-    """The client makes the secret, so that the server never has it until it is used."""
+    """`torsion token` asks the server to accept a new join token.
 
-    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
-    role: Role = Role.ANY
-    names: Annotated[str, Meta(max_length=1024)] = "*"
-    rejoin: bool = False
-    uses: Count | None = 1
-    lifetime_s: WholeSeconds | None = 3600
+    The client makes the secret, so that the server does not see it until a host uses it.
+    """
+
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # The SHA-256 of the secret.
+    role: Role = Role.ANY  # The kind of host that may join with the token.
+    names: Annotated[str, Meta(max_length=1024)] = "*"  # A pattern that a host's name must match.
+    rejoin: bool = False  # A host may take the name of a host that has joined before.
+    uses: Count | None = 1  # None means no limit.
+    lifetime_s: WholeSeconds | None = 3600  # None means no limit.
 
 
 class RevokeToken(RequestMessage, tag="revoketoken"):
+    """`torsion token` asks the server to revoke a join token."""
+
     name: str
 
 
 class RetireStandby(RequestMessage, tag="retirestandby"):
-    name: Annotated[str, Meta(max_length=256)]  # Its host's name, one of its addresses, or its id.
+    """An admin asks the server to stop trusting a standby server."""
+
+    name: Annotated[str, Meta(max_length=256)]  # The standby's host name, address or id.
 
 
 class ListTokens(RequestMessage, tag="listtokens"):
-    pass
+    """`torsion token` asks for the usable join tokens, and for what a new token must contain."""
 
 
 class MakeApiToken(RequestMessage, tag="makeapitoken"):
-    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    """A user asks the server to accept a new API token, whose secret the client has made."""
+
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # The SHA-256 of the secret.
     lifetime_s: Annotated[int, Meta(ge=1, le=10**9)]
     label: Annotated[str, Meta(max_length=200)] = ""
 
 
 class RevokeApiToken(RequestMessage, tag="revokeapitoken"):
+    """A user asks the server to revoke an API token."""
+
     name: str
 
 
 class SearchJobs(RequestMessage, tag="search"):
-    """One page of all remembered jobs, newest first. The fields are those of a store's Sieve."""
+    """The Python API asks for one page of the jobs that the server remembers, newest first.
 
+    An empty filter matches every job.
+    """
+
+    # Part of a job's name, or a whole user name, account or job number.
     text: Annotated[str, Meta(max_length=1024)] = ""
-    states: str = ""
+    states: str = ""  # The letters of the states to include.
     user: str = ""
     queue: str = ""
     limit: Annotated[int, Meta(ge=1, le=200)] = 200
-    resume: Count | None = None  # The highest number to look at.
+    resume: Count | None = None  # The highest job number to look at.
 
 
 class ListJobs(RequestMessage, tag="listjobs"):
-    """One page of a listing. `target` is a job, a queue, or empty for all."""
+    """`qstat`, `showq` or another client asks for one page of a job listing.
 
-    target: str = ""
+    An empty filter matches every job.
+    """
+
+    target: str = ""  # A job's id or a queue's name.
+    # Which fields each row has. `replies.JobPage` describes the layouts.
     layout: Literal[
         "brief", "alternate", "full", "document", "schedule", "diagnosis", "facts", "script"
     ] = "brief"
-    elements: bool = False
+    elements: bool = False  # List each element of an array.
     resume: tuple[Count, Count] = (0, 0)
-    users: list[str] = []  # Each is USER or USER@HOST. Empty for all.
-    states: str = ""  # Empty for all.
-    executing: bool = False  # Only those in execution queues.
-    history: bool = False  # Also those that are no longer listed.
-    pro: bool = False  # In PBS Pro's words.
-    groups: list[str] = []  # Each of these is empty for all.
+    users: list[str] = []  # Each is USER or USER@HOST.
+    states: str = ""  # The letters of the states to include.
+    executing: bool = False  # List only jobs in execution queues.
+    history: bool = False  # Also list jobs that ended too long ago for the ordinary listing.
+    pro: bool = False  # Use PBS Pro's words instead of TORQUE's.
+    groups: list[str] = []
     accounts: list[str] = []
-    name: str = ""  # A pattern, as the shell's.
-    ended_after: Seconds = 0  # With either, only those that have ended.
+    name: str = ""  # A shell-style pattern for the job's name.
+    # If either of these two is set, only jobs that have ended are listed.
+    ended_after: Seconds = 0
     ended_before: Seconds = 0
-    nodes: list[str] = []  # Only those that ran on one of these.
-    fold: bool = False  # With `elements`, one row for many alike elements of a huge array.
-    with_place: bool = False  # Each row starts with the job's place in line.
+    nodes: list[str] = []  # List only jobs that ran on one of these nodes.
+    fold: bool = False  # With `elements`, give one row for many similar elements of a huge array.
+    with_place: bool = False  # Start each row with the job's place in the queue.
 
 
 class GetJobHistory(RequestMessage, tag="trace"):
-    """One page of a job's history."""
+    """`tracejob` asks for one page of a job's history."""
 
     job: str
     resume: Count = 0
 
 
 class ExplainJob(RequestMessage, tag="explain"):
+    """`torsion why` asks why a job is in its present state, and what its owner can do."""
+
     job: str
 
 
 class FollowEvents(RequestMessage, tag="follow"):
-    """The events after that one. As Wait, it is answered when there are some, or in seconds."""
+    """The Python API asks for the history events that follow a given event.
 
-    after: Count | None = None  # None only asks where the history now ends.
-    job: str = ""
+    The server replies as soon as there are any, or after a few seconds to show that it is alive.
+    """
+
+    after: Count | None = None  # An event's sequence number. None asks only where the history ends.
+    job: str = ""  # If this is set, only that job's events are sent.
 
 
 class GetClusterInfo(RequestMessage, tag="inquire"):
-    """One page of lines of torsion.protocol.api_types."""
+    """The Python API or a `torsion` command asks for one page of records from `api_types`."""
 
     topic: Literal[
         "findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens", "servers"
     ]
     resume: Count = 0
-    name: str = ""  # With "nodes", only this one.
+    name: str = ""  # With the topic "nodes", describe only this node.
 
 
 class GetAttributes(RequestMessage, tag="describe"):
-    kind: Literal["server", "queue", "node", "login"]
-    names: list[str] = []
-    attributes: list[str] = []  # Empty for all.
-    resume: str | None = None  # With no names, one page of the nodes from this name on.
+    """`qmgr`, `pbsnodes` or `qstat` asks for the attributes of the server, queues or hosts."""
+
+    kind: Literal["server", "queue", "node", "login"]  # A "login" host only submits jobs.
+    names: list[str] = []  # Empty means every object of that kind.
+    attributes: list[str] = []  # Empty means every attribute.
+    resume: str | None = None  # With no `names`, send one page of the nodes from this name on.
 
 
 class GetSchedulerStatus(RequestMessage, tag="survey"):
-    """One page of what the scheduler knows. Its lines are those of torsion.protocol.maui_types."""
+    """One of Maui's commands asks for one page of records from `maui_types`."""
 
     topic: Literal["settings", "nodes", "totals", "reservations", "fairshare", "windows"]
-    names: list[str] = []  # Of nodes. Empty for all.
+    names: list[str] = []  # The nodes to describe. Empty means every node.
     resume: Count = 0
-    # Whom the backfill windows are for, if not for the caller.
+    # The credentials to find backfill windows for, where they are not the caller's own.
     asker: dict[CredentialKind, str] = {}
-    with_queues: bool = True  # Without it, nodes do not name their queues.
+    with_queues: bool = True  # Whether each node's record lists its queues.
 
 
 class WaitForJob(RequestMessage, tag="wait"):
-    """Answered when the job is complete, or after some seconds to show that the server lives."""
+    """A client asks to be told when a job is complete.
+
+    If the job goes on, the server replies after a few seconds to show that it is alive, and the
+    client asks again.
+    """
 
     job: str
 
 
 class WaitForRunChange(RequestMessage, tag="await"):
-    """As Wait, for a run's checkpoint of that number, or else for that turn of its suspension."""
+    """`qhold`, `qchkpt` or `qsig` asks to be told when the nodes have carried out its request.
+
+    The client takes this request from `Done.pending`, and repeats it as it would `WaitForJob`.
+    """
 
     job: str
-    attempt: Count
-    checkpoint: Count = 0
-    turn: Count = 0
+    attempt: Count  # Which run of the job is meant.
+    checkpoint: Count = 0  # The number of the checkpoint to wait for, or 0 to wait for `turn`.
+    turn: Count = 0  # Which suspension or resumption to wait for. They are numbered together.
 
 
 class AttachToJob(RequestMessage, tag="reach"):
-    """Asks to be put through to a running job on one of its nodes, or to its terminal."""
+    """`pbsdsh`, `pbs_tmrsh` or `qsub -I` asks for a stream to a running job's task server."""
 
     job: str
+    # The client makes this id, and repeats it to reach the same task server after a break.
     session: Annotated[bytes, Meta(max_length=64)]
-    attempt: int | None = None
-    node: str = ""  # Empty for the first.
-    terminal: tuple[Count, Count] | None = None
+    attempt: int | None = None  # Which run of the job is meant. None means the current run.
+    node: str = ""  # Empty means the job's first node.
+    terminal: tuple[Count, Count] | None = None  # Rows and columns, to get the job's terminal.
 
 
 class TransferFiles(RequestMessage, tag="send"):
-    """A run's first node asks to be put through to a courier on a host that has its files."""
+    """A shepherd asks for a stream to a transfer server on a host that has its job's files."""
 
     job: str
-    attempt: int
-    node: str
-    host: str
+    attempt: int  # Which run of the job is meant.
+    node: str  # The shepherd's own node, which is the run's first.
+    host: str  # The host that has the files or is to receive them.
 
 
 class ReadOutput(RequestMessage, tag="read"):
-    """Asks for a courier that can read a job's output: in its node's spool, or where it goes."""
+    """`torsion logs` or the Python API asks for a transfer server that reads a job's output."""
 
     job: str
-    stream: Literal["o", "e"]
-    spooled: bool
+    stream: Literal["o", "e"]  # Standard output or standard error.
+    spooled: bool  # Read the file in the node's spool, and not the file at its destination.
 
 
 class Momctl(RequestMessage, tag="inspect"):
-    """momctl's request to a host's pbs_mom. `subject` is the attribute or the job."""
+    """`momctl` or `torsion doctor` asks the server to pass a request to a host's pbs_mom."""
 
     host: str
     action: Literal["diagnose", "query", "cycle", "clear", "checkup"] = "diagnose"
-    level: Count = 0
-    subject: str = ""
+    level: Count = 0  # How much detail to give.
+    subject: str = ""  # The attribute to query, or the job to clear.
 
 
 class AcceptAttach(RequestMessage, tag="pickup"):
-    """The other end's answer to a Reach or a Send."""
+    """A task server or transfer server asks to be connected to the client that waits for it."""
 
-    ticket: bytes
-    failure: str = ""
+    ticket: bytes  # From the server's `AttachRun` or `StartTransferServer`.
+    failure: str = ""  # If this is set, it says why the client cannot be served.
 
 
+# The changes that apply to a list of existing jobs, one job at a time.
 JobChange = (
     Alter | Delete | Hold | Signal | Checkpoint | Rerun | RunNow | Move | SetPriority | ReleaseHolds
 )
+# The requests that go through the rules, and are committed before they are answered.
 Change = (
     Submit
     | SubmitMany
@@ -428,6 +505,7 @@ Change = (
     | Reserve
     | Unreserve
 )
+# The requests that change nothing in the store.
 Query = (
     ListJobs
     | ListTokens
@@ -443,5 +521,6 @@ Query = (
     | GetClusterInfo
     | SearchJobs
 )
-Call = AttachToJob | TransferFiles | ReadOutput | Momctl | AcceptAttach
-Request = Change | Query | Call
+# The requests that need a process on another host, which the stream broker handles.
+BrokeredRequest = AttachToJob | TransferFiles | ReadOutput | Momctl | AcceptAttach
+Request = Change | Query | BrokeredRequest

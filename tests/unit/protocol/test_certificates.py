@@ -1,3 +1,5 @@
+"""Join tokens, the CA, and the checks that hosts and servers make of certificates."""
+
 import ssl
 import time
 from contextlib import suppress
@@ -21,7 +23,9 @@ def test_tokens_round_trip(fingerprint, secret):
 
 
 def shake_hands(server_context, host_context):
-    to_server, to_host = ssl.MemoryBIO(), ssl.MemoryBIO()
+    """Does a handshake in memory, and returns the host's name as the server sees it."""
+    to_server = ssl.MemoryBIO()
+    to_host = ssl.MemoryBIO()
     server = server_context.wrap_bio(to_server, to_host, server_side=True)
     host = host_context.wrap_bio(to_host, to_server, server_hostname=tls_context.SERVER_NAME)
     for end in (host, server) * 3:
@@ -31,33 +35,38 @@ def shake_hands(server_context, host_context):
 
 
 def test_only_the_clusters_own_certificates_pass_and_each_only_in_its_own_role(tmp_path):
-    ours, theirs = (certificates.Authority(certificates.new_authority("0")) for _ in range(2))
+    ours = certificates.Authority(certificates.new_authority("0"))
+    theirs = certificates.Authority(certificates.new_authority("0"))
 
-    def stored(name, pem):
+    def write_pem(name, pem):
         (tmp_path / name).write_bytes(pem)
         return str(tmp_path / name)
 
     def host_identity(authority, name):
         key = certificates.new_key()
-        return stored(name, key + authority.certify_host(name, certificates.public_key_of(key), 9))
+        return write_pem(
+            name, key + authority.certify_host(name, certificates.public_key_of(key), 9)
+        )
 
     server = tls_context.server_context(
-        ours.certificate, stored("server", ours.server_identity("a"))
+        ours.certificate, write_pem("server", ours.server_identity("a"))
     )
     host = tls_context.host_context(ours.certificate, host_identity(ours, "n1"))
     assert shake_hands(server, host) == "n1"
+
+    foreign_host = tls_context.host_context(ours.certificate, host_identity(theirs, "n1"))
     with pytest.raises(ssl.SSLError):
-        shake_hands(server, tls_context.host_context(ours.certificate, host_identity(theirs, "n1")))
+        shake_hands(server, foreign_host)
+
+    host_posing_as_server = tls_context.server_context(
+        ours.certificate, host_identity(ours, tls_context.SERVER_NAME)
+    )
     with pytest.raises(ssl.SSLCertVerificationError):
-        shake_hands(
-            tls_context.server_context(
-                ours.certificate, host_identity(ours, tls_context.SERVER_NAME)
-            ),
-            host,
-        )
+        shake_hands(host_posing_as_server, host)
 
 
 def test_a_host_refuses_a_server_that_is_retired_or_has_expired_by_two_clocks(monkeypatch):
+    """The two clocks are the host's own, and that of the last server that the host accepted."""
     day = 24 * 3600
     host = Membership("n1", [], "", server_issued_at=1000 * day)
 
@@ -75,10 +84,11 @@ def test_a_host_refuses_a_server_that_is_retired_or_has_expired_by_two_clocks(mo
     assert refusal("a", 1000) == ""
 
 
-def test_a_server_renews_its_certificate_at_half_its_life_or_when_it_is_no_good(
+def test_a_server_renews_its_certificate_at_half_its_life_or_when_it_is_invalid(
     tmp_path, monkeypatch
 ):
-    authority, path = certificates.Authority(certificates.new_authority("0")), tmp_path / "identity"
+    authority = certificates.Authority(certificates.new_authority("0"))
+    path = tmp_path / "identity"
 
     def renews(server_id="a", issuer=authority):
         identity = IdentityFile(str(path), server_id, certificates.Authority.server_identity)

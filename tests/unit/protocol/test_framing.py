@@ -1,3 +1,5 @@
+"""Framing, and the small MessagePack codec that commands and shepherds use."""
+
 from contextlib import suppress
 
 import pytest
@@ -21,7 +23,7 @@ values = st.recursive(
 
 
 @given(values)
-def test_the_thin_packer_agrees_with_msgspec(value):
+def test_msgpack_lite_agrees_with_msgspec(value):
     assert msgpack.decode(pack(value)) == value
     assert unpack(msgpack.encode(value)) == value
 
@@ -40,10 +42,13 @@ def test_garbage_is_refused_or_read_as_a_value(data):
 
 
 @given(st.lists(st.binary()), st.integers(1, 9))
-def test_frames_survive_any_cutting(payloads, size):
-    data, reader = b"".join(map(frame, payloads)), FrameReader()
-    pieces = (data[at : at + size] for at in range(0, len(data), size))
-    assert [payload for piece in pieces for payload in reader.feed(piece)] == payloads
+def test_frames_are_read_whole_however_the_bytes_are_split(payloads, size):
+    data = b"".join(map(frame, payloads))
+    reader = FrameReader()
+    received = []
+    for offset in range(0, len(data), size):
+        received += reader.feed(data[offset : offset + size])
+    assert received == payloads
 
 
 def test_an_oversized_frame_is_refused_from_its_header():

@@ -1,3 +1,5 @@
+"""A resumable stream over connections that break."""
+
 import socket
 from collections import deque
 
@@ -9,25 +11,31 @@ from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.protocol.streams.resumable_stream import ResumableStream
 
 
-def join(*tethers):
-    for tether, end in zip(tethers, socket.socketpair(), strict=True):
-        line = BrokeredConnection.__new__(BrokeredConnection)
-        line.socket, line.frames, line._reader = end, deque(), FrameReader()
-        tether.attach(line)
+def connect(*streams):
+    """Gives the two ends of a stream a new connection, with no server between them."""
+    for stream, end in zip(streams, socket.socketpair(), strict=True):
+        connection = BrokeredConnection.__new__(BrokeredConnection)
+        connection.socket = end
+        connection.frames = deque()
+        connection._reader = FrameReader()
+        stream.attach(connection)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["send", "exchange", "break"]), st.integers(0, 1))))
-def test_each_message_arrives_once_and_in_order_however_the_line_breaks(steps):
-    ends, sent, received = (ResumableStream(), ResumableStream()), ([], []), ([], [])
-    join(*ends)
-    for action, side in [*steps, *[("exchange", 0), ("exchange", 1)] * 4]:
+def test_each_message_arrives_once_and_in_order_however_the_connection_breaks(steps):
+    ends = (ResumableStream(), ResumableStream())
+    sent = ([], [])
+    received = ([], [])
+    final_exchanges = [("exchange", 0), ("exchange", 1)] * 4
+    connect(*ends)
+    for action, side in steps + final_exchanges:
         if action == "send":
             sent[side].append([len(sent[side])])
             ends[side].send(*sent[side][-1])
         elif action == "exchange":
             received[side].extend(ends[side].exchange())
         else:
-            join(*ends)
+            connect(*ends)
     assert received == sent[::-1]
     assert all(end.drained for end in ends)
     for end in ends:
@@ -35,14 +43,16 @@ def test_each_message_arrives_once_and_in_order_however_the_line_breaks(steps):
 
 
 def test_a_peer_that_was_replaced_or_has_hung_up_is_gone():
-    for parting in ("replaced", "hung up"):
-        ours, theirs = ResumableStream(), ResumableStream()
-        join(ours, theirs)
+    for departure in ("replaced", "hung up"):
+        ours = ResumableStream()
+        theirs = ResumableStream()
+        connect(ours, theirs)
         for end in (theirs, ours):
             end.exchange()
-        if parting == "replaced":
+        if departure == "replaced":
             theirs.detach()
-            join(ours, theirs := ResumableStream())
+            theirs = ResumableStream()
+            connect(ours, theirs)
             theirs.exchange()
         else:
             theirs.line.socket.send(frame(b""))

@@ -1,3 +1,5 @@
+"""The parts of X11 forwarding: tunnels and Xauthority files."""
+
 import os
 import select
 import socket
@@ -13,7 +15,7 @@ ENTRY = st.builds(xauthority.XauthorityEntry, st.integers(0, 65535), FIELD, FIEL
 
 
 class End(tunnels.Tunnels):
-    """It is its own tether, which delivers at once."""
+    """One end of the tunnels. It also acts as the stream, and delivers each message at once."""
 
     congested = False
 
@@ -32,19 +34,24 @@ class End(tunnels.Tunnels):
 
 
 def settle(*ends):
+    """Moves data until no socket is ready."""
     moved = True
     while moved:
         moved = False
         for end in ends:
-            end.watch(poll := select.poll())
-            if ready := [descriptor for descriptor, _ in poll.poll(0)]:
+            poll = select.poll()
+            end.watch(poll)
+            ready = [descriptor for descriptor, _ in poll.poll(0)]
+            if ready:
                 end.move(ready)
                 moved = True
 
 
 def test_a_stalled_tunnel_holds_back_only_its_writer_and_loses_nothing():
-    near, far = End(), End()
-    near.other, far.other = far, near
+    near = End()
+    far = End()
+    near.other = far
+    far.other = near
     with near.add(0) as writer, far.add(0) as reader, near.add(1) as ping, far.add(1) as pong:
         sent = b""
         with suppress(BlockingIOError):
@@ -66,6 +73,6 @@ def test_a_stalled_tunnel_holds_back_only_its_writer_and_loses_nothing():
 
 
 @given(st.lists(ENTRY), ENTRY, st.integers(0, 9))
-def test_cookies_are_read_back_up_to_any_damage(entries, last, kept):
-    data = b"".join(entry.encode() for entry in entries) + last.encode()[:kept]
+def test_cookies_are_read_back_up_to_a_truncated_entry(entries, last, kept_bytes):
+    data = b"".join(entry.encode() for entry in entries) + last.encode()[:kept_bytes]
     assert list(xauthority.entries(data)) == entries

@@ -1,4 +1,7 @@
-"""A connection that the server puts through to a process on another host. Standard library only."""
+"""A blocking connection that the server's stream broker relays to a process on another host.
+
+This module uses only the standard library.
+"""
 
 import os
 from collections import deque
@@ -12,17 +15,23 @@ from torsion.protocol.msgpack_lite import pack, unpack
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import StreamRequestDict
 
+_READ_BYTES = 256 * 1024
+
 
 class RetryLater(ConnectionError):
-    """The fields are those of torsion.protocol.replies.Retry."""
+    """The stream cannot be connected yet. The attributes are those of `replies.Retry`."""
 
     def __init__(self, cause: str, *, reached: bool, queued: bool) -> None:
         super().__init__(cause)
-        self.reached, self.queued = reached, queued
+        self.reached = reached
+        self.queued = queued
 
 
 class BrokeredConnection:
-    """It starts at the host's own daemon. Any break in it raises OSError."""
+    """One end of a stream. It connects to this host's daemon, and sends the request for the stream.
+
+    A break anywhere between the two ends raises OSError.
+    """
 
     def __init__(
         self,
@@ -32,15 +41,18 @@ class BrokeredConnection:
         token: bytes | None = None,
     ) -> None:
         self.socket = unix_socket.connect(socket_path, timeout_s)
-        self.frames: deque[bytes] = deque()
+        self.frames: deque[bytes] = deque()  # Payloads that have arrived and not been taken.
         self._reader = FrameReader()
         try:
             self.send((OLDEST_PROTOCOL, os.urandom(16), request, token))
         except (BrokenPipeError, ConnectionResetError):
-            return  # The daemon may have said why before it hung up.
+            return  # The daemon may have sent a reason before it hung up, which can still be read.
 
     def await_connection(self) -> dict[str, Any]:
-        """Takes the server's reply. Raises PbsError if asking again cannot help."""
+        """Waits for the server's `Connected` reply, and returns it.
+
+        Raises RetryLater if asking again may help, and PbsError if it cannot.
+        """
         reply: dict[str, Any] = self.receive()
         if reply["type"] == "problem":
             raise PbsError(reply["code"], reply["text"], reply["cause"])
@@ -52,8 +64,8 @@ class BrokeredConnection:
         self.socket.sendall(frame(pack(message)))
 
     def read(self) -> None:
-        """Adds to `frames` what one read brings."""
-        data = self.socket.recv(1 << 18)
+        """Reads from the socket once, and appends the completed frames to `frames`."""
+        data = self.socket.recv(_READ_BYTES)
         if not data:
             raise ConnectionResetError("the connection was lost")
         try:
@@ -62,6 +74,7 @@ class BrokeredConnection:
             raise ConnectionError(str(error)) from None
 
     def receive(self) -> Any:
+        """Waits for the next message, and returns it decoded."""
         while not self.frames:
             self.read()
         try:

@@ -1,7 +1,10 @@
-"""Messages between two processes, each delivered once and in order, over one line after another.
+"""A stream of messages between two processes that survives the loss of its connection.
 
-A task's or a terminal's bytes pass through three daemons. Only the two ends keep any state, so all
-of those may be restarted, and the network may be down for any time.
+The data of a task or a terminal passes through three daemons. Only the two ends of the stream keep
+any state, so all those daemons may restart, and the network may be down for any length of time.
+
+Each end keeps the messages that it has sent until the other end acknowledges them. On each new
+connection, both ends first say how many messages they have received, and then send the rest again.
 """
 
 import os
@@ -13,114 +16,155 @@ from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
 
-# From a command to a keeper, and back.
-SURROUNDINGS, START, INPUT, SIGNAL, RESIZE = "surroundings", "start", "input", "signal", "resize"
-OUTPUT, EXIT = "output", "exit"
-TUNNEL = "tunnel"  # Either way.
+# The kinds of message that a command sends to a task server.
+SURROUNDINGS = "surroundings"
+START = "start"
+INPUT = "input"
+SIGNAL = "signal"
+RESIZE = "resize"
+# The kinds that a task server sends to a command.
+OUTPUT = "output"
+EXIT = "exit"
+# Both send this kind. See `tunnels`.
+TUNNEL = "tunnel"
 
 _WINDOW_BYTES = 512 * 1024
-_HELLO, _MESSAGE, _TAKEN = range(3)
+
+# The kinds of frame.
+_HELLO = 0  # The sender's identity, and how many messages the sender has received.
+_MESSAGE = 1  # One message.
+_ACKNOWLEDGEMENT = 2  # How many messages the sender has received.
 
 
 class ResumableStream:
+    """One end of a stream that delivers each message exactly once and in order.
+
+    The stream never blocks. Its owner polls with `watch`, calls `exchange`, and supplies a new
+    connection with `attach` whenever the stream has none.
+    """
+
     def __init__(self) -> None:
         self.line: BrokeredConnection | None = None
-        self.peer_gone = False  # For good.
+        self.peer_gone = False  # The other end has left, and will not come back.
         self._identity = os.urandom(8)
-        self._peer: bytes | None = None
-        self._greeted = False
-        self._output = bytearray()
-        self._untaken: deque[bytes] = deque()
-        self._untaken_bytes = 0
-        self._taken = 0  # Of our messages.
-        self._received = self._acknowledged = 0
+        self._peer_identity: bytes | None = None
+        self._has_peer_hello = False  # The peer's hello has arrived on the present connection.
+        self._write_buffer = bytearray()
+        # The frames that this end has sent, and that the peer has yet to acknowledge.
+        self._unacknowledged: deque[bytes] = deque()
+        self._unacknowledged_bytes = 0
+        self._delivered_count = 0  # This end's messages that the peer has acknowledged.
+        self._received_count = 0  # The peer's messages that have arrived.
+        self._acknowledged_count = 0  # The peer's messages that this end has acknowledged.
 
     @property
     def congested(self) -> bool:
-        """Bulk data should wait. Small messages may always be sent."""
-        return self._untaken_bytes >= _WINDOW_BYTES
+        """Whether bulk data should wait. Small messages may always be sent."""
+        return self._unacknowledged_bytes >= _WINDOW_BYTES
 
     @property
     def drained(self) -> bool:
-        return not self._untaken
+        """Whether the peer has acknowledged every message."""
+        return not self._unacknowledged
 
-    def attach(self, line: BrokeredConnection) -> None:
+    def attach(self, connection: BrokeredConnection) -> None:
+        """Resumes the stream on a new connection, and closes the previous connection."""
         self.detach()
-        self.line = line
-        line.socket.setblocking(False)
-        self._output += frame(pack((_HELLO, self._identity, self._received)))
+        self.line = connection
+        connection.socket.setblocking(False)
+        self._write_buffer += frame(pack((_HELLO, self._identity, self._received_count)))
 
     def detach(self) -> None:
+        """Closes the connection, and keeps the unacknowledged messages for the next one."""
         if self.line:
             self.line.close()
-        self.line, self._greeted = None, False
-        self._output.clear()
+        self.line = None
+        self._has_peer_hello = False
+        self._write_buffer.clear()
 
     def send(self, *message: object) -> None:
+        """Queues a message, which a later `exchange` writes."""
         data = frame(pack((_MESSAGE, *message)))
-        self._untaken.append(data)
-        self._untaken_bytes += len(data)
-        if self._greeted:
-            self._output += data
+        self._unacknowledged.append(data)
+        self._unacknowledged_bytes += len(data)
+        if self._has_peer_hello:
+            self._write_buffer += data
 
     def watch(self, poll: "select.poll") -> None:
+        """Registers the connection with `poll`, for the events that `exchange` can act on."""
         if self.line:
-            poll.register(self.line.socket, select.POLLIN | (select.POLLOUT * bool(self._output)))
+            events = select.POLLIN
+            if self._write_buffer:
+                events |= select.POLLOUT
+            poll.register(self.line.socket, events)
 
     def exchange(self, *, acknowledge: bool = True) -> list[list[Any]]:
-        """Does what can be done without waiting. Not to acknowledge holds the peer back."""
-        line = self.line
-        if line is None:
+        """Reads and writes what it can without blocking, and returns the messages that arrived.
+
+        A caller that cannot keep up passes `acknowledge=False`, which makes the peer slow down.
+        """
+        connection = self.line
+        if connection is None:
             return []
-        broken = False
+        is_broken = False
         try:
-            line.read()
+            connection.read()
         except BlockingIOError:
             pass
         except OSError:
-            broken = True
-        messages = self._take_frames(line)
-        if acknowledge and self._greeted and self._acknowledged != self._received:
-            self._acknowledged = self._received
-            self._output += frame(pack((_TAKEN, self._received)))
-        if broken or self.peer_gone:
+            is_broken = True
+        messages = self._handle_frames(connection)
+        owes_acknowledgement = self._acknowledged_count != self._received_count
+        if acknowledge and self._has_peer_hello and owes_acknowledgement:
+            self._acknowledged_count = self._received_count
+            self._write_buffer += frame(pack((_ACKNOWLEDGEMENT, self._received_count)))
+        if is_broken or self.peer_gone:
             self.detach()
-        elif self._output:
-            self._write(line)
+        elif self._write_buffer:
+            self._write(connection)
         return messages
 
-    def _write(self, line: BrokeredConnection) -> None:
+    def _write(self, connection: BrokeredConnection) -> None:
         try:
-            del self._output[: line.socket.send(self._output)]
+            written_bytes = connection.socket.send(self._write_buffer)
         except BlockingIOError:
             pass
         except OSError:
-            # The next read finds the break, after whatever the peer sent before it.
-            self._output.clear()
+            # A later read detects the break, after it has returned what the peer sent before.
+            self._write_buffer.clear()
+        else:
+            del self._write_buffer[:written_bytes]
 
-    def _take_frames(self, line: BrokeredConnection) -> list[list[Any]]:
+    def _handle_frames(self, connection: BrokeredConnection) -> list[list[Any]]:
+        """Handles the frames that have arrived, and returns the messages among them."""
         messages = []
-        while line.frames and not self.peer_gone:
-            payload = line.frames.popleft()
+        while connection.frames and not self.peer_gone:
+            payload = connection.frames.popleft()
             if not payload:
-                # A peer that never spoke on this line has only given up on the line.
-                self.peer_gone = self._greeted
+                # The peer has hung up. If it never said hello here, it has given up on only this
+                # connection, and may come back on another.
+                self.peer_gone = self._has_peer_hello
                 continue
             kind, *fields = unpack(payload)
             if kind == _MESSAGE:
-                self._received += 1
+                self._received_count += 1
                 messages.append(fields)
-            elif kind == _TAKEN:
-                self._forget_up_to(fields[0])
-            elif self._peer in (None, fields[0]):
-                self._peer, self._greeted = fields[0], True
-                self._forget_up_to(fields[1])
-                self._output += b"".join(self._untaken)
+            elif kind == _ACKNOWLEDGEMENT:
+                self._discard_delivered(fields[0])
             else:
-                self.peer_gone = True
+                self._handle_hello(identity=fields[0], delivered_count=fields[1])
         return messages
 
-    def _forget_up_to(self, count: int) -> None:
-        while self._taken < count and self._untaken:
-            self._untaken_bytes -= len(self._untaken.popleft())
-            self._taken += 1
+    def _handle_hello(self, identity: bytes, delivered_count: int) -> None:
+        if self._peer_identity not in (None, identity):
+            self.peer_gone = True  # Another process has taken the peer's place.
+            return
+        self._peer_identity = identity
+        self._has_peer_hello = True
+        self._discard_delivered(delivered_count)
+        self._write_buffer += b"".join(self._unacknowledged)
+
+    def _discard_delivered(self, delivered_count: int) -> None:
+        while self._delivered_count < delivered_count and self._unacknowledged:
+            self._unacknowledged_bytes -= len(self._unacknowledged.popleft())
+            self._delivered_count += 1

@@ -1,4 +1,7 @@
-"""Sockets carried over a tether. Each has its own window, so one that stalls holds up no other."""
+"""Forwarding several sockets over one resumable stream, as X11 forwarding needs.
+
+Each tunnel has its own flow control, so a tunnel that stalls does not hold up the others.
+"""
 
 import _socket
 import select
@@ -7,36 +10,49 @@ from typing import Any
 
 from torsion.protocol.streams.resumable_stream import TUNNEL, ResumableStream
 
-OPEN, DATA, ROOM, CLOSE = range(4)
+# The kinds of message about a tunnel.
+OPEN = 0
+DATA = 1
+CREDIT = 2  # The other end may send this many more bytes.
+CLOSE = 3
+
 MOST_TUNNELS = 256
 _WINDOW_BYTES = 512 * 1024
-_PIECE_BYTES = 64 * 1024
+_CHUNK_BYTES = 64 * 1024
 
 
 class Tunnel:
+    """One end of one forwarded socket."""
+
     def __init__(self, socket: _socket.socket | None) -> None:
-        self.socket = socket  # None while it leads nowhere yet.
-        self.unwritten = bytearray()
-        self.room = _WINDOW_BYTES  # At the other end.
-        self.written = 0  # Since the other end was last given room.
-        self.answered = False
-        self.closing = False
+        self.socket = socket  # None until this end has been connected to anything.
+        self.unwritten = bytearray()  # Data from the other end that the socket has yet to take.
+        self.credit_bytes = _WINDOW_BYTES  # How much more the other end is willing to receive.
+        self.uncredited_bytes = 0  # Written to the socket since the other end last got credit.
+        self.answered = False  # The other end has sent some data.
+        self.closing = False  # The other end has closed the tunnel.
 
 
 class Tunnels:
-    """One end of them all. Subclasses say where the sockets come from."""
+    """One end of all the tunnels on a stream. A subclass opens the tunnels and their sockets."""
 
-    def __init__(self, tether: ResumableStream) -> None:
-        self._tether = tether
-        self._open: dict[int, Tunnel] = {}
+    def __init__(self, stream: ResumableStream) -> None:
+        self._tether = stream
+        self._open: dict[int, Tunnel] = {}  # By number.
 
     def watch(self, poll: "select.poll") -> None:
+        """Registers each socket with `poll`, for the events that `transfer` can act on."""
         for tunnel in self._open.values():
-            mask = select.POLLIN * self._may_read(tunnel) | select.POLLOUT * bool(tunnel.unwritten)
-            if tunnel.socket and mask:
-                poll.register(tunnel.socket, mask)
+            events = 0
+            if self._may_read(tunnel):
+                events |= select.POLLIN
+            if tunnel.unwritten:
+                events |= select.POLLOUT
+            if tunnel.socket and events:
+                poll.register(tunnel.socket, events)
 
     def move(self, ready: Container[int]) -> None:
+        """Writes to and reads from each socket whose descriptor is in `ready`."""
         for number, tunnel in list(self._open.items()):
             if tunnel.socket and tunnel.socket.fileno() in ready:
                 self._write(number, tunnel, tunnel.socket)
@@ -44,17 +60,17 @@ class Tunnels:
                     self._read(number, tunnel, tunnel.socket)
 
     def obey(self, number: int, kind: int, value: Any = None) -> None:
-        """What comes for a closed tunnel was sent before the other end heard of that."""
+        """Handles a message that the other end has sent about a tunnel."""
         tunnel = self._open.get(number)
         if tunnel is None:
-            return
+            return  # The other end sent this before it learned that the tunnel was closed.
         if kind == DATA:
             tunnel.unwritten += value
             tunnel.answered = True
             if len(tunnel.unwritten) > 2 * _WINDOW_BYTES:
-                self._close(number)
-        elif kind == ROOM:
-            tunnel.room += value
+                self._close(number)  # The other end ignores the flow control.
+        elif kind == CREDIT:
+            tunnel.credit_bytes += value
         elif kind == CLOSE:
             tunnel.closing = True
             if not (tunnel.socket and tunnel.unwritten):
@@ -64,36 +80,37 @@ class Tunnels:
         self._tether.send(TUNNEL, number, *message)
 
     def _may_read(self, tunnel: Tunnel) -> bool:
-        return tunnel.room > 0 and not (tunnel.closing or self._tether.congested)
+        return tunnel.credit_bytes > 0 and not (tunnel.closing or self._tether.congested)
 
     def _read(self, number: int, tunnel: Tunnel, socket: _socket.socket) -> None:
         try:
-            data = socket.recv(min(tunnel.room, _PIECE_BYTES))
+            data = socket.recv(min(tunnel.credit_bytes, _CHUNK_BYTES))
         except BlockingIOError:
             return
         except OSError:
             data = b""
         if data:
-            tunnel.room -= len(data)
+            tunnel.credit_bytes -= len(data)
             self._send(number, DATA, data)
         else:
             self._close(number)
 
     def _write(self, number: int, tunnel: Tunnel, socket: _socket.socket) -> None:
         try:
-            count = socket.send(tunnel.unwritten) if tunnel.unwritten else 0
+            written_bytes = socket.send(tunnel.unwritten) if tunnel.unwritten else 0
         except BlockingIOError:
             return
         except OSError:
-            # A read finds the break, after whatever was sent before it.
-            count = len(tunnel.unwritten)
-        del tunnel.unwritten[:count]
-        tunnel.written += count
+            # The data is dropped. A later read detects the break, after it has returned what the
+            # socket's peer sent before.
+            written_bytes = len(tunnel.unwritten)
+        del tunnel.unwritten[:written_bytes]
+        tunnel.uncredited_bytes += written_bytes
         if tunnel.closing and not tunnel.unwritten:
             self._close(number)
-        elif tunnel.written >= _PIECE_BYTES:
-            self._send(number, ROOM, tunnel.written)
-            tunnel.written = 0
+        elif tunnel.uncredited_bytes >= _CHUNK_BYTES:
+            self._send(number, CREDIT, tunnel.uncredited_bytes)
+            tunnel.uncredited_bytes = 0
 
     def _close(self, number: int) -> None:
         tunnel = self._open.pop(number)

@@ -1,4 +1,8 @@
-"""The cluster's certificate authority, and hosts' keys. Everything stored or sent is PEM."""
+"""The cluster's certificate authority (CA), and the keys and certificates of hosts and servers.
+
+Keys and certificates are stored and sent as PEM. An identity is a private key followed by its
+certificate.
+"""
 
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -14,7 +18,7 @@ from torsion.protocol.addresses import SERVER_NAME
 from torsion.protocol.tls.server_certificates import LIFETIME_S
 from torsion.protocol.tls.tls_context import PEER_NAME
 
-_FOR_EVER_S = 100 * 365 * 24 * 3600
+_CA_LIFETIME_S = 100 * 365 * 24 * 3600
 
 
 def new_key() -> bytes:
@@ -23,12 +27,12 @@ def new_key() -> bytes:
 
 
 def public_key_of(key: bytes) -> bytes:
-    return _public_pem(_private_key(key).public_key())
+    return _public_pem(_load_private_key(key).public_key())
 
 
 def key_digest(public_key: bytes) -> bytes:
-    """Raises ValueError for anything but a key of our kind."""
-    return sha256(_public_pem(_public_key(public_key))).digest()
+    """Returns a public key's SHA-256. Raises ValueError unless it is an elliptic-curve key."""
+    return sha256(_public_pem(_load_public_key(public_key))).digest()
 
 
 def fingerprint(certificate: bytes) -> bytes:
@@ -36,12 +40,12 @@ def fingerprint(certificate: bytes) -> bytes:
 
 
 def only_certificate(pem: bytes) -> bytes:
-    """The first in the text, which is the one that `fingerprint` vouches for."""
+    """Returns the first certificate in the text, which is the one that `fingerprint` covers."""
     return x509.load_pem_x509_certificate(pem).public_bytes(Encoding.PEM)
 
 
 def read_certificate(der: bytes) -> tuple[str, bytes, float]:
-    """The host's name, its public key, and when the certificate expires."""
+    """Returns the host's name, the host's public key, and the certificate's expiry time."""
     certificate = x509.load_der_x509_certificate(der)
     (name,) = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     key = certificate.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
@@ -49,87 +53,103 @@ def read_certificate(der: bytes) -> tuple[str, bytes, float]:
 
 
 def new_authority(incarnation: str) -> bytes:
-    return _self_signed(_name(f"Torsion CA {incarnation}"))
+    """Returns the key and certificate of the CA for a new cluster."""
+    return _new_self_signed(_subject_name(f"Torsion CA {incarnation}"))
 
 
 class Authority:
+    """The cluster's CA, which signs the certificates of servers and hosts."""
+
     def __init__(self, key_and_certificate: bytes) -> None:
-        self._key = _private_key(key_and_certificate)
-        self._own = x509.load_pem_x509_certificate(key_and_certificate)
-        self._subject = self._own.subject
+        self._key = _load_private_key(key_and_certificate)
+        self._parsed_certificate = x509.load_pem_x509_certificate(key_and_certificate)
+        self._subject = self._parsed_certificate.subject
         self.certificate = only_certificate(key_and_certificate)
         self.fingerprint = fingerprint(self.certificate)
-        # A successor keeps the name, and counts the replacements.
+        # A CA that replaces this one has the same common name, and the next generation number.
         self.cluster = _attribute(self._subject, NameOID.COMMON_NAME)
         self.generation = int(_attribute(self._subject, NameOID.SERIAL_NUMBER) or 0)
 
     def successor(self) -> bytes:
-        """The key and certificate of a new authority for the same cluster."""
-        return _self_signed(_name(self.cluster, str(self.generation + 1)))
+        """Returns the key and certificate of a new CA for the same cluster."""
+        return _new_self_signed(_subject_name(self.cluster, str(self.generation + 1)))
 
     def succeeds(self, certificate: bytes) -> bool:
-        """Whether that is the certificate of another authority of the same cluster."""
+        """Returns whether the certificate belongs to a different CA of the same cluster."""
         other = x509.load_pem_x509_certificate(certificate)
-        return other != self._own and _attribute(other.subject, NameOID.COMMON_NAME) == self.cluster
+        is_same_cluster = _attribute(other.subject, NameOID.COMMON_NAME) == self.cluster
+        return is_same_cluster and other != self._parsed_certificate
 
     def server_identity(self, server_id: str) -> bytes:
-        """A new key, and its certificate."""
+        """Returns a new key and certificate, with which a server accepts connections."""
         key = new_key()
-        draft = self._draft_for_server(SERVER_NAME, server_id, key)
-        draft = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), False)
-        return key + self._sign(draft, ExtendedKeyUsageOID.SERVER_AUTH)
+        builder = self._builder_for_server(SERVER_NAME, server_id, key)
+        dns_names = x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)])
+        builder = builder.add_extension(dns_names, critical=False)
+        return key + self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH)
 
     def certify_host(self, name: str, public_key: bytes, lifetime_s: int) -> bytes:
-        """Good for a client alone, so that no host can pose as the server."""
-        draft = _draft(_name(name), self._subject, _public_key(public_key), lifetime_s)
-        return self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH)
+        """Returns a certificate for a host's key.
+
+        It is valid only for a TLS client, so that no host can impersonate the server.
+        """
+        builder = _certificate_builder(
+            _subject_name(name), self._subject, _load_public_key(public_key), lifetime_s
+        )
+        return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def peer_identity(self, server_id: str) -> bytes:
-        """A new key and certificate, with which one server's host relays commands to another."""
+        """Returns a new key and certificate, with which a standby relays commands to the leader."""
         key = new_key()
-        draft = self._draft_for_server(PEER_NAME, server_id, key)
-        return key + self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH) + self.certificate
+        builder = self._builder_for_server(PEER_NAME, server_id, key)
+        return key + self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH) + self.certificate
 
     def renewal_time(self, identity: bytes, server_id: str) -> float:
-        """Raises ValueError unless it is whole, and this authority made it for that server."""
+        """Returns the time at which a server's identity is due for renewal.
+
+        Raises ValueError unless the identity is intact and this CA issued it to that server.
+        """
         certificate = x509.load_pem_x509_certificate(identity)
         try:
-            certificate.verify_directly_issued_by(self._own)
+            certificate.verify_directly_issued_by(self._parsed_certificate)
         except InvalidSignature:
-            raise ValueError("it is from another authority") from None
+            raise ValueError("the certificate is from another CA") from None
         if _attribute(certificate.subject, NameOID.SERIAL_NUMBER) != server_id:
-            raise ValueError("it is another server's")
-        if certificate.public_key() != _private_key(identity).public_key():
-            raise ValueError("it is for another key")
+            raise ValueError("the certificate belongs to another server")
+        if certificate.public_key() != _load_private_key(identity).public_key():
+            raise ValueError("the certificate is for another key")
         return certificate.not_valid_before_utc.timestamp() + LIFETIME_S / 2
 
-    def _draft_for_server(self, name: str, server_id: str, key: bytes) -> x509.CertificateBuilder:
-        public_key = _private_key(key).public_key()
-        return _draft(_name(name, server_id), self._subject, public_key, LIFETIME_S)
+    def _builder_for_server(self, name: str, server_id: str, key: bytes) -> x509.CertificateBuilder:
+        public_key = _load_private_key(key).public_key()
+        return _certificate_builder(
+            _subject_name(name, server_id), self._subject, public_key, LIFETIME_S
+        )
 
-    def _sign(self, draft: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
-        draft = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
-        draft = draft.add_extension(x509.ExtendedKeyUsage([purpose]), critical=True)
-        return draft.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    def _sign(self, builder: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
+        not_a_ca = x509.BasicConstraints(ca=False, path_length=None)
+        builder = builder.add_extension(not_a_ca, critical=True)
+        builder = builder.add_extension(x509.ExtendedKeyUsage([purpose]), critical=True)
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
 
 
-def _self_signed(name: x509.Name) -> bytes:
+def _new_self_signed(name: x509.Name) -> bytes:
     pem = new_key()
-    key = _private_key(pem)
-    draft = _draft(name, name, key.public_key(), _FOR_EVER_S)
-    draft = draft.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-    return pem + draft.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    key = _load_private_key(pem)
+    builder = _certificate_builder(name, name, key.public_key(), _CA_LIFETIME_S)
+    builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+    return pem + builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, lifetime_s: int
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    draft = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
-    return draft.not_valid_before(now).not_valid_after(now + timedelta(seconds=lifetime_s))
+    builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
+    return builder.not_valid_before(now).not_valid_after(now + timedelta(seconds=lifetime_s))
 
 
-def _name(name: str, serial_number: str = "") -> x509.Name:
+def _subject_name(name: str, serial_number: str = "") -> x509.Name:
     attributes = [x509.NameAttribute(NameOID.COMMON_NAME, name)]
     if serial_number:
         attributes.append(x509.NameAttribute(NameOID.SERIAL_NUMBER, serial_number))
@@ -137,21 +157,22 @@ def _name(name: str, serial_number: str = "") -> x509.Name:
 
 
 def _attribute(name: x509.Name, kind: x509.ObjectIdentifier) -> str:
-    return next((str(found.value) for found in name.get_attributes_for_oid(kind)), "")
+    attributes = name.get_attributes_for_oid(kind)
+    return str(attributes[0].value) if attributes else ""
 
 
 def _public_pem(key: ec.EllipticCurvePublicKey) -> bytes:
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 
-def _private_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
-    key = serialization.load_pem_private_key(pem, None)
+def _load_private_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem, password=None)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ValueError("the key is not an elliptic-curve key")
     return key
 
 
-def _public_key(pem: bytes) -> ec.EllipticCurvePublicKey:
+def _load_public_key(pem: bytes) -> ec.EllipticCurvePublicKey:
     try:
         key = serialization.load_pem_public_key(pem)
     except UnsupportedAlgorithm:

@@ -1,45 +1,58 @@
-"""TLS between hosts and the server. Certificates say who is who; names and addresses do not."""
+"""Making TLS contexts, and connecting to the server with them.
+
+A certificate alone says who a peer is. DNS names and addresses decide nothing.
+"""
 
 import asyncio
 import socket
 import ssl
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torsion.protocol.addresses import SERVER_NAME, parse_address
 from torsion.protocol.connection import Connection, IdleConnection
 from torsion.protocol.tls.server_certificates import NO_CHECK_TIME, ServerCertificate
 
-# In the certificate of a server that acts as a client. No host's name can have a space.
+# The name in the certificate that a server uses as a client. No host can have this name, because
+# a host's name cannot contain a space.
 PEER_NAME = "another server"
 HANDSHAKE_WITHIN_S = 10.0
-# A restarted server has thousands of handshakes to do, and one that is given up is wasted.
-_TURN_WITHIN_S = 40.0
-_CONNECT_WITHIN_S = 3.0
-_DEAD_AFTER_S = 60
-_STAGGER_S, _AGAIN_S = 0.25, 1.0
+# `dial_any` waits longer. A restarted server has thousands of handshakes to do, and its work on a
+# handshake is wasted if the host gives up.
+_BUSY_HANDSHAKE_TIMEOUT_S = 40.0
+_CONNECT_TIMEOUT_S = 3.0
+_DEAD_PEER_TIMEOUT_S = 60
+# `dial_any` starts on each address a little later than on the one before.
+_STAGGER_S = 0.25
+_MAX_STAGGER_S = 1.0
+_REDIAL_AFTER_S = 1.0
 
-Dialled = TypeVar("Dialled", bound=Connection)
-# It returns why a certificate from the cluster's CA does not count, or nothing if it does.
-Check = Callable[[ServerCertificate], str]
+ConnectionType = TypeVar("ConnectionType", bound=Connection)
+# Returns why a certificate from the cluster's CA is refused, or an empty string to accept it.
+CertificateCheck = Callable[[ServerCertificate], str]
 
 
 class WrongServer(ConnectionError):
-    """Something answered, but it is not this cluster's server."""
+    """Something answered at the address, but it is not this cluster's server."""
 
 
 def server_context(authority: bytes, identity_path: str) -> ssl.SSLContext:
-    context = _context(ssl.PROTOCOL_TLS_SERVER, authority, identity_path)
-    context.verify_mode = ssl.CERT_OPTIONAL  # A host that is joining has none yet.
+    """Returns the context with which the server accepts connections from hosts."""
+    context = _new_context(ssl.PROTOCOL_TLS_SERVER, authority, identity_path)
+    context.verify_mode = ssl.CERT_OPTIONAL  # A host that is joining has no certificate yet.
     context.num_tickets = 0
     return context
 
 
 def host_context(authority: bytes | None, identity_path: str | None = None) -> ssl.SSLContext:
-    """Without the CA's certificate it trusts anyone, which is good only for fetching that."""
-    context = _context(ssl.PROTOCOL_TLS_CLIENT, authority, identity_path)
+    """Returns the context with which a host connects to the server.
+
+    Without `authority` the context trusts any server, so use it only to fetch the CA's certificate.
+    """
+    context = _new_context(ssl.PROTOCOL_TLS_CLIENT, authority, identity_path)
     if authority is None:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     return context
 
 
@@ -47,110 +60,120 @@ async def dial_any(
     addresses: Sequence[str],
     context: ssl.SSLContext,
     on_failure: Callable[[str, ConnectionError], None],
-    check: Check | None = None,
+    check: CertificateCheck | None = None,
 ) -> tuple[str, Connection] | None:
-    """The first that completes a handshake. None once each has failed.
+    """Dials all the addresses, and returns the first that answers, with its connection.
 
-    A frozen server never answers, so meanwhile the others are tried, again and again.
+    Returns None once every address has failed. A frozen server neither answers nor fails for a
+    long time, so an address that has failed is tried again while any other is still undecided.
     """
-    unfailed, found = set(addresses), asyncio.get_running_loop().create_future()
+    undecided = set(addresses)
+    result: asyncio.Future[tuple[str, Connection] | None]
+    result = asyncio.get_running_loop().create_future()
 
-    async def keep_trying(address: str, delay_s: float) -> None:
+    async def keep_dialling(address: str, delay_s: float) -> None:
         await asyncio.sleep(delay_s)
-        while not found.done():
+        while not result.done():
             try:
-                parked = await dial(address, context, IdleConnection, _TURN_WITHIN_S, check)
+                connection = await dial(
+                    address, context, IdleConnection, _BUSY_HANDSHAKE_TIMEOUT_S, check
+                )
             except ConnectionError as error:
                 on_failure(address, error)
-                unfailed.discard(address)
-                if not unfailed and not found.done():
-                    found.set_result(None)
-                await asyncio.sleep(_AGAIN_S)
+                undecided.discard(address)
+                if not undecided and not result.done():
+                    result.set_result(None)
+                await asyncio.sleep(_REDIAL_AFTER_S)
             else:
-                if found.done():
-                    parked.abort()
+                if result.done():
+                    connection.abort()
                 else:
-                    found.set_result((address, parked))
+                    result.set_result((address, connection))
 
-    tries = [
-        asyncio.create_task(keep_trying(it, min(1, place * _STAGGER_S)))
-        for place, it in enumerate(addresses)
-    ]
+    tasks = []
+    for index, address in enumerate(addresses):
+        delay_s = min(_MAX_STAGGER_S, index * _STAGGER_S)
+        tasks.append(asyncio.create_task(keep_dialling(address, delay_s)))
     try:
-        return cast(tuple[str, Connection] | None, await found)
+        return await result
     finally:
-        for task in tries:
+        for task in tasks:
             task.cancel()
 
 
 def tune(connected: Any) -> None:
-    """A connection whose other end has vanished must not stay open for ever."""
+    """Makes a TCP socket send without delay, and close by itself if its peer vanishes."""
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_AFTER_S // 3)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_AFTER_S // 12)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_S * 1000)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_TIMEOUT_S // 3)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _DEAD_PEER_TIMEOUT_S // 12)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_TIMEOUT_S * 1000)
 
 
 async def dial(
     address: str,
     context: ssl.SSLContext,
-    factory: Callable[[], Dialled],
-    patience_s: float = HANDSHAKE_WITHIN_S,
-    check: Check | None = None,
-) -> Dialled:
-    """Raises ConnectionError, whose text says why."""
+    factory: Callable[[], ConnectionType],
+    handshake_timeout_s: float = HANDSHAKE_WITHIN_S,
+    check: CertificateCheck | None = None,
+) -> ConnectionType:
+    """Connects to the server at one address. Raises ConnectionError, whose text gives the cause."""
     try:
-        connected = await _connect(*parse_address(address))
+        connected = await _connect_tcp(*parse_address(address))
         transport, connection = await asyncio.get_running_loop().create_connection(
             factory,
             sock=connected,
             ssl=context,
             server_hostname=SERVER_NAME,
-            ssl_handshake_timeout=patience_s,
+            ssl_handshake_timeout=handshake_timeout_s,
         )
+    except ssl.SSLCertVerificationError as error:
+        raise WrongServer(f"{address}: {describe(error)}") from None
     except OSError as error:
-        kind = WrongServer if isinstance(error, ssl.SSLCertVerificationError) else ConnectionError
-        raise kind(f"{address}: {describe(error)}") from None
+        raise ConnectionError(f"{address}: {describe(error)}") from None
     if check:
         certificate = transport.get_extra_info("peercert")
-        if cause := check(ServerCertificate.of(certificate)) if certificate else "it hung up":
+        cause = check(ServerCertificate.of(certificate)) if certificate else "it hung up"
+        if cause:
             connection.abort()
             raise ConnectionError(f"{address}: {cause}")
     return connection
 
 
 def describe(error: OSError) -> str:
+    """Returns a short explanation of why a connection or a handshake failed."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not from this cluster's CA ({error.verify_message})"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({(error.reason or str(error)).replace('_', ' ').lower()})"
+        reason = error.reason or str(error)
+        return f"TLS failed ({reason.replace('_', ' ').lower()})"
     if isinstance(error, TimeoutError):
         return "no answer"
     return error.strerror or str(error) or "the connection was closed"
 
 
-async def _connect(host: str, port: int) -> socket.socket:
+async def _connect_tcp(host: str, port: int) -> socket.socket:
+    """Tries each of the host's IP addresses in turn, and raises the last error if all fail."""
     loop = asyncio.get_running_loop()
-    async with asyncio.timeout(_CONNECT_WITHIN_S):
-        found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    for tried, (family, _, _, _, target) in enumerate(found, 1):
+    async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        resolved = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for attempt, (family, _, _, _, target) in enumerate(resolved, 1):
         candidate = socket.socket(family)
         try:
             candidate.setblocking(False)
-            async with asyncio.timeout(_CONNECT_WITHIN_S):
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await loop.sock_connect(candidate, target)
             tune(candidate)
         except BaseException as error:
             candidate.close()
-            if tried == len(found) or not isinstance(error, OSError):
+            if attempt == len(resolved) or not isinstance(error, OSError):
                 raise
         else:
             return candidate
     raise ConnectionError("the name has no address")
 
 
-def _context(side: int, authority: bytes | None, identity_path: str | None) -> ssl.SSLContext:
+def _new_context(side: int, authority: bytes | None, identity_path: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(side)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_flags |= NO_CHECK_TIME
