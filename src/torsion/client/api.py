@@ -18,7 +18,7 @@ from torsion.client.job_output import OutputReader, unreadable
 from torsion.client.submit.api_batches import BatchSubmission, SubmitError, SubmitResult
 from torsion.client.submit.api_request import JobFields, JobRequest
 from torsion.client.submit.submit_message import filter_of_this_host
-from torsion.client.submit.user_context import ApiSubmitter, Submitter, TokenSubmitter
+from torsion.client.submit.user_context import ProgramContext, TokenContext, UserContext
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
@@ -98,10 +98,10 @@ class Client:
         try:
             submitting.send(jobs)
         except PbsError as error:
-            if submitting.verdicts:
-                raise SubmitError([*(it.result for it in submitting.verdicts), error]) from error
+            if submitting.results:
+                raise SubmitError([*(it.result for it in submitting.results), error]) from error
             raise
-        return submitting.verdicts
+        return submitting.results
 
     def job(self, job_id: str) -> Job:
         """A job, an array as a whole (`7[]`) or an element (`7[3]`), even long after its end."""
@@ -311,8 +311,8 @@ class Client:
         except UnicodeEncodeError as error:
             raise errors.UsageError(f"{error.object[:80]!a} is not valid text") from None
 
-    def _submitter(self) -> Submitter:
-        return ApiSubmitter() if self._token is None else TokenSubmitter(self.identity().user)
+    def _submitter(self) -> UserContext:
+        return ProgramContext() if self._token is None else TokenContext(self.identity().user)
 
     def _listed(self, **fields: "Unpack[request_dicts.ListJobsFields]") -> Iterator[Job]:
         request: request_dicts.ListJobsDict = {"type": "listjobs", "layout": "facts", **fields}

@@ -108,7 +108,9 @@ class Session:
                 cause = self._diagnose(error, in_doubt=in_doubt)
             else:
                 if reply["type"] == "problem":
-                    raise errors.PbsError(reply["code"], reply["text"], reply["cause"])
+                    raise errors.PbsError(
+                        reply["code"], reply["text"], reply["cause"], reply.get("field", "")
+                    )
                 if reply["type"] != "retry":
                     return reply
                 cause = reply["cause"]

@@ -1,9 +1,11 @@
 """A job: the slim record that the server keeps in memory, and the body that stays in the store."""
 
 from enum import StrEnum
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
+from torsion.model.bounds import WholeSeconds
 from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup
@@ -111,6 +113,37 @@ class Staging(Struct, frozen=True, array_like=True):
     remote: bytes
 
 
+Umask = Annotated[int, Meta(ge=0, le=0o777)]
+
+
+class PlainOptions(Struct, kw_only=True):
+    """The job options that are stored as they are given. None leaves a value as it is.
+
+    The PBS messages and the typed requests both inherit these fields. Each goes into the field of
+    the same name in `JobSpec`, `RequestGroup` or `Job`. A `str` must be one word, and `bytes` must
+    be an absolute path. Each also needs a row in `torsion.pbs.job_options`.
+    """
+
+    shell: bytes | None = None
+    account: str | None = None
+    project: str | None = None
+    rerunnable: bool | None = None
+    exclusive: bool | None = None
+    fault_tolerant: bool | None = None
+    not_before: WholeSeconds | None = None
+    priority: Annotated[int, Meta(ge=-1024, le=1023)] | None = None
+    kill_delay_s: WholeSeconds | None = field(name="kill_delay", default=None)
+    umask: Umask | None = None
+
+    def plain_values(self) -> dict[str, Any]:
+        """Returns those of these options that are given, by field."""
+        values = {}
+        for name in PlainOptions.__struct_fields__:
+            if (value := getattr(self, name)) is not None:
+                values[name] = value
+        return values
+
+
 class JobSpec(Struct, frozen=True, omit_defaults=True):
     """What was submitted. Paths are bytes, because file names need not be UTF-8."""
 
@@ -139,7 +172,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     forwards_x11: bool = False
     group: str = ""  # Empty for the user's own.
     job_type: str = ""  # Picks the site's prologue.TYPE and epilogue.TYPE.
-    from_msub: bool = False
+    moab_variables: bool = field(name="from_msub", default=False)  # It gets MOAB_JOBID and others.
     defaulted: tuple[str, ...] = ()  # The resources that its queue or the server filled in.
     exclusive: bool = False
     other_groups: tuple[str, ...] = ()  # Kept only where access lists look at them.

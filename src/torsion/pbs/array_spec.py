@@ -1,19 +1,31 @@
 """Array requests: `1-100`, `1,3,7-9`, `1-50:2`, `1-100%10` and Moab's `[1-100]`."""
 
 import re
+from typing import TYPE_CHECKING
 
 from torsion.pbs import errors, input_limits
 from torsion.pbs.escaping import is_number
+
+if TYPE_CHECKING:
+    from torsion.model.job_request import ArrayRequest
 
 _RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?")
 
 
 def parse_array(text: str) -> tuple[list[range], int | None]:
-    """The indices, and how many elements may run at once."""
+    """Returns the indices, and how many elements may run at once."""
     indices, percent, limit = text.partition("%")
     if indices.startswith("[") and indices.endswith("]"):
         indices = indices[1:-1]
     return parse_indices(indices), parse_limit(limit) if percent else None
+
+
+def format_array(array: "ArrayRequest") -> str:
+    """Returns the text that a job's record keeps."""
+    if array.spelling:
+        return array.spelling
+    indices = ",".join(map(_format_range, array.indices))
+    return f"{indices}%{array.limit}" if array.limit else indices
 
 
 def parse_limit(text: str) -> int:
@@ -24,6 +36,13 @@ def parse_limit(text: str) -> int:
 
 def parse_indices(text: str) -> list[range]:
     return [_parse_range(part.strip()) for part in text.split(",")]
+
+
+def _format_range(indices: range) -> str:
+    if len(indices) == 1:
+        return str(indices.start)
+    text = f"{indices.start}-{indices[-1]}"
+    return text if indices.step == 1 else f"{text}:{indices.step}"
 
 
 def _parse_range(text: str) -> range:

@@ -1,93 +1,109 @@
-"""The options of `-c`. Bad text raises ValueError, which says why."""
+"""The value of `-c` and of the setting `checkpoint_defaults`. Bad text raises ValueError."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from torsion.model.resource_request import Checkpointing, Mechanism
+from torsion.model.job_request import CheckpointOptions
+from torsion.model.resource_request import Mechanism
 from torsion.pbs import attribute_types, signals, units
 
-_NONE, UNSAID = ("n", "none"), "u"
-_DEFAULT_INTERVAL_S = 3600
-_MOST_IMAGES = 100
+UNSPECIFIED = "u"
+_NONE = ("n", "none")
+_MAX_IMAGES = 100
 _MINUTES = re.compile(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}")
-# The letters are those of PBS before TORQUE, and of PBS Pro.
-_FLAGS = {"enabled": "enabled", "shutdown": "shutdown", "periodic": "periodic"}
-_FLAGS |= {"s": "shutdown", "c": "periodic", "w": "periodic"}
-_SYNONYMS = dict.fromkeys("cw", "interval")
 _KNOWN = "none, enabled, shutdown, periodic, interval=, depth=, dir=, signal= or mechanism="
+# The field that each word sets. The single letters are those of older PBS and of PBS Pro.
+_SWITCHES = {
+    "enabled": "enabled",
+    "shutdown": "at_shutdown",
+    "s": "at_shutdown",
+    "periodic": "periodic",
+    "c": "periodic",
+    "w": "periodic",
+}
+_SYNONYMS = {"c": "interval", "w": "interval"}
 
 
-def _interval_s(text: str) -> float:
-    if not (_MINUTES.fullmatch(text) or re.search("[:dhms]", text)):
+def _parse_interval_s(text: str) -> float:
+    if _MINUTES.fullmatch(text):
+        seconds = 60 * float(text)
+    elif re.search("[:dhms]", text):
+        seconds = units.parse_duration(text)
+    else:
         raise ValueError(f"{text!r} is not a number of minutes")
-    seconds = 60 * float(text) if _MINUTES.fullmatch(text) else units.parse_duration(text)
     if not seconds:
         raise ValueError("it must be more than 0")
     return seconds
 
 
-_VALUES: dict[str, Callable[[str], Any]] = {
-    "interval": _interval_s,
-    "depth": attribute_types.count(1, _MOST_IMAGES),
-    "dir": attribute_types.path,
-    "signal": signals.parse_catchable,
-    "mechanism": attribute_types.one_of((Mechanism.CRIU, Mechanism.SCRIPTS)),
+# For each `NAME=VALUE`: the field that it sets, and how its value is read.
+_VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "interval": ("interval_s", _parse_interval_s),
+    "depth": ("depth", attribute_types.count(1, _MAX_IMAGES)),
+    "dir": ("directory", attribute_types.path),
+    "signal": ("signal", signals.parse_catchable),
+    "mechanism": ("mechanism", attribute_types.one_of((Mechanism.CRIU, Mechanism.SCRIPTS))),
 }
 
 
-def parse_options(text: str) -> dict[str, Any] | None:
-    """None for `none`, and nothing for `u`."""
+def parse_options(text: str) -> CheckpointOptions:
+    """Reads `none`, `u`, or a list such as `periodic,depth=2,dir=/images`."""
     items = [item.strip() for item in text.split(",") if item.strip()]
     if not items:
         raise ValueError(f"it is empty; give {_KNOWN}")
-    if len(items) == 1 and items[0].lower() in (*_NONE, UNSAID):
-        return {} if items[0].lower() == UNSAID else None
-    options: dict[str, Any] = {}
-    for item in items:
-        name, equals, value = (part.strip() for part in item.partition("="))
-        name = name.lower()
-        if not equals and name in _NONE:
-            raise ValueError("none goes with no other option")
-        if not equals and name in _FLAGS:
-            options[_FLAGS[name]] = True
-        elif equals and (name := _SYNONYMS.get(name, name)) in _VALUES:
-            try:
-                options[name] = _VALUES[name](value)
-            except ValueError as error:
-                raise ValueError(f"in {name}=, {error}") from None
-        else:
-            raise ValueError(f"{item[:200]!r} is not {_KNOWN}")
-    if "signal" in options and "mechanism" in options:
+    if len(items) == 1 and items[0].lower() == UNSPECIFIED:
+        return CheckpointOptions(enabled=None, spelling=text)
+    if len(items) == 1 and items[0].lower() in _NONE:
+        return CheckpointOptions(enabled=False, spelling=text)
+    fields = dict(map(_parse_item, items))
+    if "signal" in fields and "mechanism" in fields:
         raise ValueError("signal= is a mechanism of its own, so it does not go with mechanism=")
-    return options
+    return CheckpointOptions(**fields, spelling=text)
 
 
 def checked(text: str) -> str:
+    """Returns the text, once it is known to be valid and fit to store."""
     parse_options(text)
-    return attribute_types.line(text) or ""
+    attribute_types.line(text)
+    return text
 
 
-def is_asked(text: str) -> bool:
-    return bool(parse_options(text))
+def format_options(options: CheckpointOptions) -> str:
+    """Returns the text that a job's record keeps. Raises ValueError if an option is invalid."""
+    if options.spelling:
+        return options.spelling
+    if not options.enabled:
+        return UNSPECIFIED if options.enabled is None else "none"
+    if "," in options.directory:
+        raise ValueError("the directory's name has a comma")
+    items = ["enabled"]
+    if options.periodic:
+        items.append("periodic")
+    if options.at_shutdown:
+        items.append("shutdown")
+    if options.interval_s:
+        minutes = f"{options.interval_s / 60:.9f}".rstrip("0").rstrip(".")
+        items.append(f"interval={minutes}")
+    for name, (field, _) in _VALUES.items():
+        if name != "interval" and getattr(options, field):
+            items.append(f"{name}={getattr(options, field)}")
+    return checked(",".join(items))
 
 
-def settled(text: str, defaults: str | None, folder: str, least_s: int) -> Checkpointing | None:
-    """A job's own options, over its queue's."""
-    own, inherited = parse_options(text), parse_options(defaults or UNSAID) or {}
-    if own is None or not (own or inherited):
-        return None
-    if "mechanism" in own:
-        inherited.pop("signal", None)
-    options = inherited | own
-    interval_s = options.get("interval", 0)
-    if not interval_s and "periodic" in options:
-        interval_s = least_s or _DEFAULT_INTERVAL_S
-    return Checkpointing(
-        Mechanism.SIGNAL if "signal" in options else options.get("mechanism"),
-        options.get("signal", 0),
-        interval_s and max(interval_s, least_s),
-        options.get("depth", 1),
-        "shutdown" in options,
-        options.get("dir", folder).encode(),
-    )
+def _parse_item(item: str) -> tuple[str, Any]:
+    """Returns a field of `CheckpointOptions` and its value."""
+    name, equals, value = (part.strip() for part in item.partition("="))
+    name = name.lower()
+    if not equals and name in _NONE:
+        raise ValueError("none goes with no other option")
+    if not equals and name in _SWITCHES:
+        return _SWITCHES[name], True
+    name = _SYNONYMS.get(name, name)
+    if not equals or name not in _VALUES:
+        raise ValueError(f"{item[:200]!r} is not {_KNOWN}")
+    field, parse = _VALUES[name]
+    try:
+        return field, parse(value)
+    except ValueError as error:
+        raise ValueError(f"in {name}=, {error}") from None

@@ -1,5 +1,7 @@
 """TORQUE's error texts and exit codes, which programs parse."""
 
+USAGE = 2  # The exit code for a command that is used wrongly.
+
 # Each is (exit code, text). The server's codes are PBS error numbers modulo 256.
 BAD_SYNTAX = (27, "Command syntax invalid MSG=Invalid Syntax")
 UNREACHABLE = (111, "cannot connect to server")
@@ -39,29 +41,36 @@ BAD_JOB_ID = (1, "illegally formed job identifier")
 
 
 class PbsError(Exception):
-    """A refusal: TORQUE's `text` and exit `code`, and the `cause` in plain words."""
+    """A refusal: TORQUE's `text` and exit `code`, and the `cause` in plain words.
 
-    def __init__(self, code: int, text: str, cause: str = "") -> None:
+    When a job is refused for one of its options, `field` names that option.
+    """
+
+    def __init__(self, code: int, text: str, cause: str = "", field: str = "") -> None:
         super().__init__(f"{text}: {cause}" if cause else text)
         self.code = code
         self.text = text
         self.cause = cause
+        self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
-        """So that it can come back from a pool's worker, whatever a subclass's arguments."""
+        """Lets the error come back from a pool's worker, whatever a subclass's arguments are."""
         return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 class UsageError(PbsError):
-    def __init__(self, text: str, cause: str = "") -> None:
-        super().__init__(2, text, cause)
+    """A command or a call was used wrongly."""
+
+    def __init__(self, text: str, cause: str = "", field: str = "") -> None:
+        super().__init__(USAGE, text, cause, field)
 
 
 def refusal(kind: tuple[int, str], cause: str = "", *, detail: str = "") -> PbsError:
-    """`detail` is what TORQUE itself appends to the text."""
+    """Returns an error of one of the kinds above. `detail` is what TORQUE appends to its text."""
     code, text = kind
     return PbsError(code, f"{text} {detail}" if detail else text, cause)
 
 
-def illegal(flag: str, cause: str) -> UsageError:
-    return UsageError(f"illegal -{flag} value", cause)
+def illegal(flag: str, cause: str, field: str = "") -> UsageError:
+    """Returns the error for a flag's bad value."""
+    return UsageError(f"illegal -{flag} value", cause, field)

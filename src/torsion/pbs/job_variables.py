@@ -57,7 +57,7 @@ def for_job(
     }
     if walltime_s:
         variables[b"PBS_WALLTIME"] = b"%d" % walltime_s
-    if spec.from_msub:
+    if spec.moab_variables:
         variables |= {
             b"MOAB_CLASS": queue.encode(),
             b"MOAB_JOBNAME": spec.name.encode(),
@@ -77,7 +77,7 @@ def for_run(
     variables[b"PBS_NODEFILE"] = node_file
     variables[b"PBS_GPUFILE"] = node_file + GPU_FILE_SUFFIX
     variables[b"PBS_MICFILE"] = node_file + b"mic"
-    if spec.from_msub:
+    if spec.moab_variables:
         variables[b"MOAB_JOBID"] = naming[JOB_ID].partition(b".")[0]  # Moab's ids name no server.
         if element is not None:
             variables[b"MOAB_JOBARRAYINDEX"] = b"%d" % element

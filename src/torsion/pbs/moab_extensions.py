@@ -70,10 +70,10 @@ def task_resources(requests: list[str], warnings: list[str]) -> dict[str, str]:
     for text in requests:
         fields = dict(field.partition("=")[::2] for field in text.split(":"))
         if "tasks" not in fields:
-            raise errors.illegal("L", f"{text!r} does not start with tasks=COUNT")
+            raise _illegal_tasks(f"{text!r} does not start with tasks=COUNT")
         cores = fields.pop("lprocs", "1")
         if cores == "all":
-            raise errors.illegal("L", "give lprocs a number, and place=node for whole nodes")
+            raise _illegal_tasks("give lprocs a number, and place=node for whole nodes")
         chunk = [fields.pop("tasks"), f"ncpus={cores}", f"mpiprocs={cores}"]
         for key, value in fields.items():
             if key in _SELECT_KEYS:
@@ -83,8 +83,12 @@ def task_resources(requests: list[str], warnings: list[str]) -> dict[str, str]:
             elif (key, value) == ("place", "node"):
                 resources["place"] = "scatter:excl"
             elif key in ("gres", "mics"):
-                raise errors.illegal("L", f"{key} is not supported")
+                raise _illegal_tasks(f"{key} is not supported")
             else:
                 warnings.append(f"-L: {key} has no effect; each lproc is one slot")
         chunks.append(":".join(chunk))
     return {"select": "+".join(chunks), **resources}
+
+
+def _illegal_tasks(cause: str) -> errors.UsageError:
+    return errors.illegal("L", cause, field="tasks")

@@ -9,50 +9,46 @@ _EVERY_PARTITION = {"ALL", "DEFAULT"}
 _SET_RULES = ("ANYOF", "ONEOF", "FIRSTOF")
 
 
-def _hosts(text: str) -> NodeChoices:
-    hosts = node_spec.parse_hosts(text)
-    return NodeChoices([], list(hosts)) if text.startswith("^") else NodeChoices([hosts], [])
+def needs_common_property(node_set: str) -> bool:
+    """Whether a `nodeset` needs all of a job's nodes to have the same one of several properties."""
+    return not node_set.upper().startswith("ANYOF") and len(_parse_node_set(node_set).among[0]) > 1
 
 
-def _partitions(text: str) -> NodeChoices:
-    names = node_spec.parse_names(text)
+def _parse_host_list(text: str) -> NodeChoices:
+    if text.startswith("^"):
+        return _parse_excluded_hosts(text)
+    return NodeChoices([node_spec.parse_hosts(text)], [])
+
+
+def _parse_excluded_hosts(text: str) -> NodeChoices:
+    return NodeChoices([], list(node_spec.parse_hosts(text)))
+
+
+def _parse_partitions(text: str) -> NodeChoices:
+    names = node_spec.parse_alternatives(text)
     return NodeChoices([names] if _EVERY_PARTITION.isdisjoint(names) else [], [])
 
 
-def _system(text: str) -> NodeChoices:
-    """Every node runs Linux. Any other kind of system must be a property."""
-    return NodeChoices([] if text.lower() == "linux" else [node_spec.parse_names(text)], [])
+def _parse_system(text: str) -> NodeChoices:
+    """Every node runs Linux. Any other kind of system must be a property of the node."""
+    return NodeChoices([] if text.lower() == "linux" else [node_spec.parse_alternatives(text)], [])
 
 
-def _node_set(text: str) -> NodeChoices:
-    rule, kind, names, *_ = [*text.split(":", 2), "", ""]
+def _parse_node_set(text: str) -> NodeChoices:
+    rule, _, rest = text.partition(":")
+    kind, _, names = rest.partition(":")
     if rule.upper() not in _SET_RULES or kind.upper() != "FEATURE" or not names:
         raise ValueError(f"{text[:200]!r} is not such as ANYOF:FEATURE:intel:amd")
-    return NodeChoices([node_spec.parse_names(names)], [])
+    return NodeChoices([node_spec.parse_alternatives(names)], [])
 
 
 PARSERS: dict[str, Callable[[str], NodeChoices]] = {
     "feature": node_spec.parse_features,
     "neednodes": node_spec.parse_needed_nodes,
-    **dict.fromkeys(("host", "hostlist"), _hosts),
-    "excludenodes": lambda text: NodeChoices([], list(node_spec.parse_hosts(text))),
-    "partition": _partitions,
-    **dict.fromkeys(("arch", "opsys", "os"), _system),
-    "nodeset": _node_set,
+    "host": _parse_host_list,
+    "hostlist": _parse_host_list,
+    "excludenodes": _parse_excluded_hosts,
+    "partition": _parse_partitions,
+    **dict.fromkeys(("arch", "opsys", "os"), _parse_system),
+    "nodeset": _parse_node_set,
 }
-
-
-def choices_in(resources: dict[str, str]) -> NodeChoices:
-    found = NodeChoices([], [])
-    for name, text in resources.items():
-        if name in PARSERS:
-            among, avoided = PARSERS[name](text)
-            found.among.extend(among)
-            found.avoided.extend(avoided)
-    return found
-
-
-def wants_like_nodes(resources: dict[str, str]) -> bool:
-    """Whether all of the job's nodes must have the same one of several properties."""
-    text = resources.get("nodeset", "ANYOF")
-    return not text.upper().startswith("ANYOF") and len(_node_set(text).among[0]) > 1

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
 SPOOL_SUFFIXES = {OUTPUT: b".OU", ERROR: b".ER"}
 
+# With this, the longest name of a job is still a legal file name after its suffixes are added.
+_MAX_STEM_BYTES = 224
 _INDEX = b"^array_index^"  # As in PBS Pro.
 _VARIABLE = re.compile(rb"\$(?:(\w+)|\{(\w+)\})")
 
@@ -33,6 +35,16 @@ def naming_variables(
         variables[b"PBS_ARRAYID"] = variables[b"PBS_ARRAY_INDEX"] = index = b"%d" % element
         variables[b"PBS_ARRAY_ID"] = variables[b"PBS_JOBID"].replace(index + b"]", b"]", 1)
     return variables
+
+
+def default_name(job_name: str, stream: str, number: int) -> bytes:
+    """Returns the name of a stream's file, such as `fit.o12`, if the user gives none."""
+    stem = job_name.replace("/", "_").encode()[:_MAX_STEM_BYTES]
+    return stem.decode(errors="ignore").encode() + default_suffix(stream, number)
+
+
+def default_suffix(stream: str, number: int) -> bytes:
+    return f".{stream}{number}".encode()
 
 
 def run_stem(server: str, number: int, element: int | None, attempt: int, apart: bool) -> str:

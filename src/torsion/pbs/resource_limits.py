@@ -1,39 +1,50 @@
-"""A queue's `resources_max` and `resources_min`, and how a job measures up to them."""
+"""A queue's `resources_max` and `resources_min`, and whether a job is within them."""
 
 from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
 
+from torsion.model.job_refusal import JobRefused, Reason, resource_field
 from torsion.model.resource_request import ResourceRequest
-from torsion.pbs import errors, node_spec, resources, units
+from torsion.pbs import errors, node_spec, resource_defaults, resources, units
 
-_Measure = Callable[[ResourceRequest, dict[str, str]], int]
+Side = Literal["max", "min"]
 
 
-def _pieces(request: ResourceRequest, listed: dict[str, str]) -> int:
+class _Comparison(NamedTuple):
+    asked: int
+    bound: int
+    describe: Callable[[int], str]
+
+
+def _count_nodes(request: ResourceRequest, listed: dict[str, str]) -> int:
     """With `procs` the number of nodes is not the job's choice, so it counts as one."""
     return int(listed.get("nodect", 1))
 
 
-def _cores(request: ResourceRequest, listed: dict[str, str]) -> int:
+def _count_cores(request: ResourceRequest, listed: dict[str, str]) -> int:
     """PBS Pro's ncpus is the job's total, and TORQUE's is for one node."""
     return request.slots if "select" in listed else max(chunk.slots for chunk in request.chunks)
 
 
-def _memory(request: ResourceRequest, listed: dict[str, str]) -> int:
-    return max(request.memory_bytes, sum(it.count * it.memory_bytes for it in request.chunks))
+def _total_memory_bytes(request: ResourceRequest) -> int:
+    of_chunks = sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
+    return max(request.memory_bytes, of_chunks)
 
 
-_COUNTS: dict[str, _Measure] = {
-    **dict.fromkeys(("nodect", "nodes"), _pieces),
-    "ncpus": _cores,
+# The bounds that are plain numbers, each with the function that measures a job.
+_COUNTS: dict[str, Callable[[ResourceRequest, dict[str, str]], int]] = {
+    **dict.fromkeys(("nodect", "nodes"), _count_nodes),
+    "ncpus": _count_cores,
     **dict.fromkeys(("procs", "procct"), lambda request, _: request.slots),
     **dict.fromkeys(("gpus", "ngpus"), lambda request, _: request.gpus),
     "nice": lambda _, listed: int(listed.get("nice", 0)),
 }
-_ALWAYS_COUNTED = ("procct", "gpus", "ngpus")
-_MEMORY = ("mem", "pmem")
+_MINIMA_FOR_EVERY_JOB = ("procct", "gpus", "ngpus")
+_NEVER_DEFAULTS = {*_COUNTS, "mem", "pmem"}
 
 
 def normalize(name: str, text: str, attribute: str) -> str:
+    """Checks a bound that an admin sets, and returns it as listings show it. Raises PbsError."""
     if name in (*resources.SIZES, *resources.TIMES, "nodes"):
         return resources.normalize(name, text, attribute)
     if name not in _COUNTS:
@@ -48,74 +59,87 @@ def normalize(name: str, text: str, attribute: str) -> str:
 
 
 def as_defaults(maxima: dict[str, str]) -> dict[str, str]:
-    """A job that names no limit would have none, so it gets the most that it may.
+    """Returns the maxima that serve as defaults, so that a job that names no limit still has one.
 
-    Memory is reserved as well as limited, so that would give each small job a whole node.
+    Memory is left out. It is reserved as well as limited, so each small job would get a whole node.
     """
-    return {name: text for name, text in maxima.items() if name not in (*_COUNTS, *_MEMORY)}
+    return {name: text for name, text in maxima.items() if name not in _NEVER_DEFAULTS}
 
 
 def within(defaults: dict[str, str], maxima: dict[str, str]) -> dict[str, str]:
-    """These defaults, with each time and size cut down to its maximum."""
-    cut = {}
+    """Returns the defaults, with each time and size cut down to its maximum."""
+    lowered = {}
     for name in defaults.keys() & maxima.keys() - _COUNTS.keys():
         parse = units.parse_size if name in resources.SIZES else units.parse_duration
-        if (most := parse(maxima[name])) and not 0 < parse(defaults[name]) <= most:
-            cut[name] = maxima[name]
-    return defaults | cut
+        maximum = parse(maxima[name])
+        if maximum and not 0 < parse(defaults[name]) <= maximum:
+            lowered[name] = maxima[name]
+    return defaults | lowered
 
 
 def applicable_minima(
     minima: dict[str, str], listed: dict[str, str], defaulted: Collection[str], *, routed: bool
 ) -> dict[str, str]:
-    """As in TORQUE, a minimum holds only for a resource that the job names.
+    """Returns the minima that hold for a job: as in TORQUE, those of the resources that it names.
 
-    A job that is being routed is also measured by its defaults, or one that names nothing would
-    end in the queue for the largest jobs.
+    A job that is being routed is also measured by its defaults. Otherwise a job that names nothing
+    would end in the queue for the largest jobs.
     """
+    if not minima:
+        return {}
     named = {name for name in listed if name not in defaulted}
-    sized = named.intersection((*resources.SIZING, "tpn"))
-    if "select" in sized or (routed and not sized):
+    sizes = named.intersection((*resources.SIZING, "tpn"))
+    if "select" in sizes or (routed and not sizes):
         named.update(("ncpus", "procs", "nodes", "nodect"))
-    elif sized & {"nodes", "tpn"}:
+    elif sizes & {"nodes", "tpn"}:
         named.update(("nodes", "nodect"))
-    if resources.names_chunk_memory(listed):
+    if resource_defaults.names_chunk_memory(listed):
         named.add("mem")
     if routed:
         named.update(listed.keys() - _COUNTS.keys())
-    return {name: text for name, text in minima.items() if name in (*named, *_ALWAYS_COUNTED)}
+    named.update(_MINIMA_FOR_EVERY_JOB)
+    return {name: text for name, text in minima.items() if name in named}
 
 
 def check(
-    request: ResourceRequest, listed: dict[str, str], bounds: dict[str, str], side: str
+    request: ResourceRequest, listed: dict[str, str], bounds: dict[str, str], side: Side
 ) -> None:
-    """`side` is "max" or "min". A limit of 0 is none, in a job and in a bound."""
+    """Raises JobRefused if the job is outside a bound. A size or time of 0 means no limit."""
     for name, text in bounds.items():
-        for asked, bound, show in _comparisons(name, text, request, listed):
+        for asked, bound, describe in _comparisons(name, text, request, listed):
             unlimited = name not in _COUNTS and not asked
-            if (unlimited or asked > bound) if side == "max" else (asked < bound and not unlimited):
-                wish = f"no limit on {name}" if unlimited else f"{name} {show(asked)}"
-                cause = f"it asks for {wish}, and resources_{side}.{name} is {text}"
-                detail = f"MSG=cannot satisfy queue {side} {name} requirement"
-                raise errors.refusal(errors.OVER_LIMITS, cause, detail=detail)
+            if side == "max":
+                is_outside = unlimited or asked > bound
+            else:
+                is_outside = not unlimited and asked < bound
+            if is_outside:
+                wanted = f"no limit on {name}" if unlimited else f"{name} {describe(asked)}"
+                cause = f"it asks for {wanted}, and resources_{side}.{name} is {text}"
+                field = resource_field(name)
+                raise JobRefused(Reason.OUTSIDE_BOUNDS, field, cause, resource=name, side=side)
 
 
 def _comparisons(
     name: str, text: str, request: ResourceRequest, listed: dict[str, str]
-) -> list[tuple[int, int, Callable[[int], str]]]:
+) -> list[_Comparison]:
+    """Returns what must be compared for the bound `name=text`."""
     if name == "nodes":
-        bound = ResourceRequest(node_spec.parse_nodes(text))
-        nodes = (_pieces(request, listed), sum(chunk.count for chunk in bound.chunks), str)
-        slots = (request.slots, bound.slots, lambda count: f"with {count} slots")
+        bounding = ResourceRequest(node_spec.parse_nodes(text))
+        node_count = sum(chunk.count for chunk in bounding.chunks)
+        nodes = _Comparison(_count_nodes(request, listed), node_count, str)
+        slots = _Comparison(request.slots, bounding.slots, lambda count: f"with {count} slots")
         return [nodes, slots] if "ppn=" in text else [nodes]
     if name in _COUNTS:
-        return [(_COUNTS[name](request, listed), int(text), str)]
+        return [_Comparison(_COUNTS[name](request, listed), int(text), str)]
     parse = units.parse_size if name in resources.SIZES else units.parse_duration
-    show = units.format_size if name in resources.SIZES else units.format_duration
+    describe = units.format_size if name in resources.SIZES else units.format_duration
     if name == "mem":
-        asked = _memory(request, listed)
+        asked = _total_memory_bytes(request)
     elif name == "pmem":
-        asked = _memory(request, listed) // request.slots
+        asked = _total_memory_bytes(request) // request.slots
     else:
         asked = parse(listed.get(name, "0"))
-    return [(asked, parse(text), show)] if parse(text) and (asked or name in listed) else []
+    bound = parse(text)
+    if bound and (asked or name in listed):
+        return [_Comparison(asked, bound, describe)]
+    return []

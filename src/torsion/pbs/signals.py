@@ -34,6 +34,10 @@ def parse_warning(text: str) -> tuple[int, int]:
     return parse_catchable(name), seconds
 
 
+def format_warning(number: int, before_end_s: int, shell_only: bool) -> str:
+    return f"{_SHELL_ONLY if shell_only else ''}{number}@{before_end_s}"
+
+
 def warns_shell_only(text: str) -> bool:
     """`B:USR1@300` signals the script's shell, and none of its children."""
     return text.upper().startswith(_SHELL_ONLY)

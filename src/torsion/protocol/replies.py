@@ -5,8 +5,9 @@ a reply that holds one page of a longer answer, `resume` is the value with which
 next page, or None on the last page.
 """
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from torsion.pbs.errors import PbsError
 from torsion.protocol.requests import RequestMessage, WaitForRunChange
 
 
@@ -18,6 +19,13 @@ class Problem(RequestMessage, tag="problem"):
     cause: str = ""  # What went wrong in this case.
     subject: str = ""  # In `Done.problems`, the job that the refusal concerns.
     given: str = ""  # That job's id as the user typed it.
+    # The job option that is at fault. Otherwise it is left out, because 0.1.0's `torsion join`
+    # refuses a reply that has a field which it does not know.
+    field: str | UnsetType = UNSET
+
+    @classmethod
+    def from_error(cls, error: PbsError) -> "Problem":
+        return cls(error.code, error.text, error.cause, field=error.field or UNSET)
 
 
 class Retry(RequestMessage, tag="retry"):

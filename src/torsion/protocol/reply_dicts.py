@@ -4,7 +4,7 @@ Each class mirrors the Struct in `torsion.protocol.replies` whose name it has wi
 `torsion.protocol.request_dicts`, this module is imported only under `TYPE_CHECKING`.
 """
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from torsion.protocol.request_dicts import WaitForRunChangeDict
 
@@ -16,6 +16,7 @@ class ProblemDict(TypedDict):
     cause: str
     subject: str
     given: str
+    field: NotRequired[str]
 
 
 class DoneDict(TypedDict):

@@ -13,14 +13,14 @@ Several fields mean the same wherever they appear:
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from torsion.model.bounds import Amount, Seconds, WholeSeconds
+from torsion.model.job import PlainOptions, Umask
 from torsion.model.scheduler_records import CredentialKind
 from torsion.model.settings import Role
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Umask = Annotated[int, Meta(ge=0, le=0o777)]
 
 
 class Envelope(Struct, array_like=True):
@@ -42,14 +42,13 @@ class RequestMessage(Struct, forbid_unknown_fields=True):
     """
 
 
-class Options(RequestMessage, kw_only=True, tag="options"):
-    """What both qsub and qalter can set, as the user wrote it. None leaves it as it is.
+class Options(PlainOptions, RequestMessage, kw_only=True, tag="options"):
+    """What both qsub and qalter can set, as the user wrote it. None leaves a value as it is.
 
-    Paths are absolute, and one that ends in `/` is a folder.
+    Paths are absolute, and one that ends in `/` is a directory. `torsion.pbs.job_messages` turns
+    these messages into typed requests.
     """
 
-    account: str | None = None
-    project: str | None = None
     resources: dict[str, str] = {}
     extensions: str | None = None
     variables: dict[bytes, bytes] = {}
@@ -59,26 +58,20 @@ class Options(RequestMessage, kw_only=True, tag="options"):
     error_host: str = ""
     join: Literal["n", "oe", "eo"] | None = None
     keep: Annotated[str, Meta(pattern=r"^[oedn]{1,3}\Z")] | None = None
-    shell: bytes | None = None
-    rerunnable: bool | None = None
-    exclusive: bool | None = None
-    fault_tolerant: bool | None = None
     depend: str | None = None
-    not_before: WholeSeconds | None = None
-    priority: Annotated[int, Meta(ge=-1024, le=1023)] | None = None
-    kill_delay: WholeSeconds | None = None
     mail_points: Annotated[str, Meta(pattern=r"^[abefjnp]{1,7}\Z")] | None = None
     mail_users: list[str] | None = None
     checkpoint: str | None = None
     group_list: str | None = None
     user_list: str | None = None
-    umask: Umask | None = None
-    # Each is (path on the node, host, path there).
+    # Each is the path on the node, another host, and the path on that host.
     stage_in: list[tuple[bytes, str, bytes]] | None = None
     stage_out: list[tuple[bytes, str, bytes]] | None = None
 
 
 class Submit(Options, tag="submit"):
+    """Submits one job or array."""
+
     script: bytes
     name: str
     work_dir: bytes
@@ -93,19 +86,21 @@ class Submit(Options, tag="submit"):
     interactive: bool = False
     forwards_x11: bool = False
     job_type: str = ""
-    from_msub: bool = False
+    moab_variables: bool = field(name="from_msub", default=False)
     filtered: bool = False  # The script has been through a submit filter.
 
 
 class SubmitMany(RequestMessage, tag="submitmany"):
-    """Each is accepted or refused by itself."""
+    """Submits several jobs, each of which is accepted or refused by itself."""
 
     jobs: Annotated[list[Submit], Meta(max_length=1000)]
-    # It comes back in the reply, which shows whether a stored answer was for these same jobs.
+    # The reply repeats it, which shows whether a stored answer was for these same jobs.
     fingerprint: Annotated[bytes, Meta(max_length=64)] = b""
 
 
 class Alter(Options, tag="alter"):
+    """Changes the options of existing jobs."""
+
     jobs: list[str]
     name: str | None = None
     holds: str | None = None
@@ -113,8 +108,8 @@ class Alter(Options, tag="alter"):
     checkpoint_name: str | None = None
     restart_status: Annotated[str, Meta(max_length=1024)] | None = None
     elements: str | None = None
-    host_filter: str = ""  # The submit filter of the caller's host, if that has one of its own.
-    approved: frozenset[bytes] = frozenset()  # The digests of the proposals that have passed it.
+    host_filter: str = ""  # The submit filter of the caller's host, if that host has its own.
+    approved: frozenset[bytes] = frozenset()  # The digests of the changes that the filter accepts.
 
 
 class BulkChange(RequestMessage, kw_only=True, tag="sweeping"):

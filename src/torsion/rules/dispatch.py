@@ -39,11 +39,11 @@ from torsion.rules.jobs import (
     delete_hold,
     dependencies,
     expired_users,
-    modify_job,
+    pbs_requests,
+    reorder_jobs,
     routing,
     set_aside,
     signal_rerun_run,
-    submit_job,
 )
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.job_action import JobAction
@@ -55,7 +55,7 @@ from torsion.rules.state import Cluster
 _JOB_RULES: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
     requests.Delete: delete_hold.delete,
     requests.Hold: delete_hold.hold,
-    requests.Alter: modify_job.alter,
+    requests.Alter: pbs_requests.alter,
     requests.Move: routing.move,
     requests.Signal: signal_rerun_run.signal,
     requests.Checkpoint: checkpoint_requests.checkpoint,
@@ -186,7 +186,7 @@ def take_step(cluster: Cluster, bulk: BulkRequest) -> bool:
         reply: Reply = finished.value
         _store_answer(cluster, bulk.caller, bulk.request_id, reply)
     except errors.PbsError as error:
-        reply = Problem(error.code, error.text, error.cause)
+        reply = Problem.from_error(error)
     else:
         return True
     cluster.bulk_requests.remove(bulk)
@@ -244,7 +244,7 @@ def has_work_left(cluster: Cluster) -> bool:
 def demand_for_filter(cluster: Cluster, request: Change) -> Unfiltered | None:
     """Returns the reply that sends a submission back to pass the site's filter, if it must."""
     program = cluster.server.submit_filter
-    if program and not all(job.filtered for job in submit_job.submissions_in(request)):
+    if program and not all(job.filtered for job in pbs_requests.submissions_in(request)):
         return Unfiltered(program)
     return None
 
@@ -266,7 +266,8 @@ def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
     if isinstance(request, requests.Options) and request.depend:
         with suppress(errors.PbsError):
             depend = parse_depend(request.depend, cluster.server.name)
-            return [term.job for term in (*depend.after, *depend.before)]
+            terms = (*depend.after, *depend.before)
+            return [JobRef(term.number, term.element) for term in terms]
     return []
 
 
@@ -305,7 +306,7 @@ def _answer(cluster: Cluster, event: events.RequestReceived) -> None:
     try:
         reply = _carry_out(cluster, event)
     except errors.PbsError as error:
-        reply = Problem(error.code, error.text, error.cause)
+        reply = Problem.from_error(error)
     else:
         _store_answer(cluster, event.caller, event.request_id, reply)
     send_reply(cluster, event.client, reply)
@@ -321,7 +322,7 @@ def _carry_out(cluster: Cluster, event: events.RequestReceived) -> Reply:
     if recalled.failure:
         raise errors.refusal(errors.SYSTEM, recalled.failure)
     if isinstance(request, requests.Submit):
-        return submit_job.submit(cluster, caller, request, recalled)
+        return pbs_requests.submit(cluster, caller, request, recalled)
     if isinstance(request, requests.Swap):
-        return modify_job.swap(cluster, caller, request, recalled)
+        return reorder_jobs.swap(cluster, caller, request, recalled)
     return _ADMIN_RULES[type(request)](cluster, caller, request)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.client.submit.submit_options import OPTIONS, QsubOptions
+from torsion.client.submit.qsub_options import QSUB, QsubOptions
 from torsion.commands.pbs.formats import qstat_xml_json
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server
@@ -51,7 +51,7 @@ def test_dependencies_are_read_back_the_same(wanted):
     expected = {(kind, number) for kind, ids in wanted.items() for number in ids}
     for side, spelled in (("after", text), ("before", text.replace("after", "before"))):
         terms = getattr(parse_depend(spelled, "head"), side)
-        assert {(term.condition, term.job.number) for term in terms} == expected
+        assert {(term.condition, term.number) for term in terms} == expected
 
 
 @pytest.mark.parametrize(
@@ -156,12 +156,12 @@ def test_any_text_is_understood_or_is_a_value_error_that_says_why(parse, text):
 ARGUMENTS = st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]))
 
 
-@given(st.sampled_from(sorted(OPTIONS)), ARGUMENTS | NEAR_MISSES)
+@given(st.sampled_from(sorted(QSUB.flags)), ARGUMENTS | NEAR_MISSES)
 def test_any_value_of_any_option_makes_a_request_or_a_message(letter, value):
-    submission = QsubOptions("job", [], from_msub=False)
+    submission = QsubOptions("job", [])
     try:
         submission.take(letter, value)
-        assert submission.whole_request(b"true", [value])
+        assert submission.message(b"true", [value])
     except PbsError as error:
         assert error.text
 
@@ -170,7 +170,7 @@ def test_any_value_of_any_option_makes_a_request_or_a_message(letter, value):
 def test_quoted_variables_in_a_directive_are_read_back_the_same(wanted):
     text = ",".join(f'{name}="{value}"' for name, value in wanted.items())
     ((_, (_, value)),) = find_directives(f"#PBS -v {text}\n".encode(), ("#PBS",), [])
-    submission = QsubOptions("job", [], from_msub=False)
+    submission = QsubOptions("job", [])
     submission.take("v", value)
     assert submission.variables == wanted
 

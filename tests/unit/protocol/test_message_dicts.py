@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 import pytest
-from msgspec import Struct, structs
+from msgspec import Struct, UnsetType, structs
 
 from torsion.protocol import replies, reply_dicts, request_dicts, requests
 
@@ -36,6 +36,8 @@ def wire_types(hint):
     origin = get_origin(hint) or hint
     if origin in (Union, UnionType):
         return {kind for member in get_args(hint) for kind in wire_types(member)}
+    if origin is UnsetType:
+        return set()
     if origin is Literal or issubclass(origin, Enum | str):
         return {str}
     if issubclass(origin, Struct | Mapping):

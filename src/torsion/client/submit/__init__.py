@@ -1,1 +1,1 @@
-"""Turning a script and its options into a request to submit a job."""
+"""Turning a script and its options into the message that submits or alters a job."""

@@ -1,4 +1,4 @@
-"""Sending many jobs, in as few requests as they fit."""
+"""Submitting many jobs from the Python API, in as few messages as they fit into."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import astuple
 
-from torsion.client.submit.api_request import JobRequest, RequestBuilder
-from torsion.client.submit.submit_message import refusal
-from torsion.client.submit.submit_options import QsubOptions
-from torsion.client.submit.user_context import Submitter
+from torsion.client.submit.api_request import JobRequest, MessageBuilder, PreparedJob
+from torsion.client.submit.submit_message import explain_refusal
+from torsion.client.submit.user_context import UserContext
 from torsion.pbs.errors import PbsError
 
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import SubmitManyDict
 
+# Sends a message with a request id, which may be empty, and returns the reply.
 Ask = Callable[["SubmitManyDict", bytes], dict[str, Any]]
-# The server takes a request whole, and does nothing else meanwhile.
-_MOST_JOBS = 250
-_MOST_BYTES = 4 << 20
+# The server decodes a message whole, and does nothing else meanwhile.
+_MAX_JOBS = 250
+_MAX_BYTES = 4 << 20
 
 
 class SubmitWarning(UserWarning):
@@ -31,79 +31,102 @@ class SubmitError(PbsError):
     """Some jobs of a call were refused. `results` has an id or an error for each that was tried."""
 
     def __init__(self, results: list[str | PbsError]) -> None:
-        refused = [(at, it) for at, it in enumerate(results) if isinstance(it, PbsError)]
-        position, first = refused[0]
-        text = f"{len(refused)} of {len(results)} jobs were refused; at index {position}"
-        super().__init__(first.code, f"{text}: {first.text}", first.cause)
+        refused = [result for result in results if isinstance(result, PbsError)]
+        first = refused[0]
+        text = f"{len(refused)} of {len(results)} jobs were refused"
+        text += f"; at index {results.index(first)}: {first.text}"
+        super().__init__(first.code, text, first.cause, first.field)
         self.results = results
 
 
 class SubmitResult:
-    def __init__(self, result: str | PbsError, notices: Iterable[str] = ()) -> None:
-        self.result, self.warnings = result, list(notices)
+    """One job's id or refusal, and its warnings."""
+
+    def __init__(self, result: str | PbsError, warnings: Iterable[str] = ()) -> None:
+        self.result = result
+        self.warnings = list(warnings)
 
     def warn(self) -> None:
+        """Issues the warnings, attributed to the code that called the client."""
         for text in self.warnings:
             warnings.warn(text, SubmitWarning, stacklevel=3)
 
 
 class BatchSubmission:
+    """The jobs of one API call. `results` has those so far, even after `send` has raised."""
+
     def __init__(
-        self, ask: Ask, submitter: Submitter, program: str | None, key: str | None
+        self, ask: Ask, user: UserContext, submit_filter: str | None, key: str | None
     ) -> None:
-        """`program` is this host's submit filter. `key` makes a repeat get the first answers."""
-        self._ask, self._submitter, self._key = ask, submitter, key
-        self._use_filter(program)
-        self.verdicts: list[SubmitResult] = []
+        """With a `key`, a repeated call gets the first call's answers, and makes no jobs."""
+        self._ask = ask
+        self._user = user
+        self._key = key
+        self._use_filter(submit_filter)
+        self.results: list[SubmitResult] = []
 
     def send(self, jobs: Iterable[JobRequest]) -> None:
         remaining = iter(jobs)
-        while batch := list(islice(remaining, _MOST_JOBS)):
+        while batch := list(islice(remaining, _MAX_JOBS)):
             while batch:
-                batch = batch[self._send_some(batch) :]
+                answered = self._send_message(batch)
+                batch = batch[answered:]
 
     def _use_filter(self, program: str | None) -> None:
-        self._drafter, self._barred = RequestBuilder(self._submitter, program), None
-        if program and not self._submitter.sees_files:
-            cause = "it must run as the job's owner, so submit with qsub or the Python API"
-            self._barred = PbsError(1, "this site has a submit filter", cause)
+        self._builder = MessageBuilder(self._user, program)
+        self._cannot_run_filter = bool(program) and not self._user.may_check_files
 
-    def _send_some(self, batch: list[JobRequest]) -> int:
-        """Returns how many have had their verdict."""
-        drafts: list[tuple[QsubOptions, dict[str, Any]] | PbsError] = []
-        size = 0
-        for job in batch:
-            try:
-                drafts.append(draft := self._barred or self._drafter.draft(job))
-                size += 0 if isinstance(draft, PbsError) else _weight(draft[1])
-            except PbsError as error:
-                drafts.append(error)
-            if size > _MOST_BYTES:
-                break
-        requests = [it[1] for it in drafts if not isinstance(it, PbsError)]
-        reply: dict[str, Any] = {"type": "verdicts", "jobs": []}
-        tried = zip(batch, drafts, strict=False)
-        fingerprint = self._fingerprint(job for job, draft in tried if isinstance(draft, tuple))
-        if requests:
-            request: SubmitManyDict = {"type": "submitmany", "jobs": requests}
-            if fingerprint:
+    def _send_message(self, batch: list[JobRequest]) -> int:
+        """Sends as many of the jobs as fit into one message. Returns how many now have a result."""
+        prepared = self._prepare(batch)
+        sendable = [
+            (job, outcome.message)
+            for job, outcome in zip(batch, prepared, strict=False)
+            if isinstance(outcome, PreparedJob)
+        ]
+        answers = []
+        if sendable:
+            request: SubmitManyDict = {"type": "submitmany", "jobs": [pair[1] for pair in sendable]}
+            if fingerprint := self._fingerprint(job for job, _ in sendable):
                 request["fingerprint"] = fingerprint
             reply = self._ask(request, self._request_id())
-        if reply["type"] == "unfiltered":
-            self._use_filter(reply["program"])
-            return 0
-        answered_for = reply.get("fingerprint") or fingerprint
-        if len(reply["jobs"]) != len(requests) or answered_for != fingerprint:
-            raise PbsError(1, "that key has been used for other jobs", "these were not submitted")
-        answers = iter(reply["jobs"])
-        for it in drafts:
-            self.verdicts.append(
-                SubmitResult(it) if isinstance(it, PbsError) else _verdict(it[0], next(answers))
-            )
-        return len(drafts)
+            if reply["type"] == "unfiltered":
+                self._use_filter(reply["program"])
+                return 0
+            answers = reply["jobs"]
+            answered_for = reply.get("fingerprint") or fingerprint
+            if len(answers) != len(sendable) or answered_for != fingerprint:
+                complaint = "that key has been used for other jobs"
+                raise PbsError(1, complaint, "these were not submitted")
+        remaining_answers = iter(answers)
+        for outcome in prepared:
+            if isinstance(outcome, PbsError):
+                self.results.append(SubmitResult(outcome))
+            else:
+                self.results.append(_read_answer(outcome, next(remaining_answers)))
+        return len(prepared)
+
+    def _prepare(self, batch: list[JobRequest]) -> list[PreparedJob | PbsError]:
+        """Prepares jobs until they fill a message."""
+        if self._cannot_run_filter:
+            cause = "it must run as the job's owner, so submit with qsub or the Python API"
+            return [PbsError(1, "this site has a submit filter", cause) for _ in batch]
+        prepared: list[PreparedJob | PbsError] = []
+        size_bytes = 0
+        for job in batch:
+            try:
+                outcome = self._builder.prepare(job)
+            except PbsError as error:
+                prepared.append(error)
+                continue
+            prepared.append(outcome)
+            size_bytes += _approximate_bytes(outcome.message)
+            if size_bytes > _MAX_BYTES:
+                break
+        return prepared
 
     def _fingerprint(self, jobs: Iterable[JobRequest]) -> bytes:
-        """Of the jobs as they were described, so a repeat from another process has the same."""
+        """Returns a digest of the jobs as they were described, which any process would get too."""
         if self._key is None:
             return b""
         digest = sha256(ascii(self._key).encode())
@@ -114,7 +137,7 @@ class BatchSubmission:
     def _request_id(self) -> bytes:
         if self._key is None:
             return b""
-        return sha256(f"{len(self.verdicts)} {self._key}".encode(errors="replace")).digest()
+        return sha256(f"{len(self.results)} {self._key}".encode(errors="replace")).digest()
 
 
 def _comparable(value: object) -> object:
@@ -123,15 +146,13 @@ def _comparable(value: object) -> object:
     return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _weight(request: dict[str, Any]) -> int:
-    """Roughly, in bytes."""
-    pairs = (*request["variables"].items(), *request.get("exported", {}).items())
-    return len(request["script"]) + sum([len(name) + len(value) for name, value in pairs])
+def _approximate_bytes(message: dict[str, Any]) -> int:
+    variables = (*message["variables"].items(), *message.get("exported", {}).items())
+    return len(message["script"]) + sum([len(name) + len(value) for name, value in variables])
 
 
-def _verdict(submission: QsubOptions, answer: dict[str, Any]) -> SubmitResult:
+def _read_answer(job: PreparedJob, answer: dict[str, Any]) -> SubmitResult:
     if answer["type"] == "problem":
-        return SubmitResult(
-            refusal(submission, PbsError(answer["code"], answer["text"], answer["cause"]))
-        )
-    return SubmitResult(answer["job_id"], (*submission.warnings, *answer["warnings"]))
+        error = PbsError(answer["code"], answer["text"], answer["cause"], answer.get("field", ""))
+        return SubmitResult(explain_refusal(job.options, error))
+    return SubmitResult(answer["job_id"], (*job.options.warnings, *answer["warnings"]))

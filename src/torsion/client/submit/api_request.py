@@ -1,30 +1,18 @@
-"""A job as a program describes it, and the request that qsub would make of that."""
+"""A job as the Python and REST APIs take it, and the `submit` message that is made from it."""
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
+from torsion.client.submit.qsub_options import QSUB, UNSUPPORTED, QsubOptions
 from torsion.client.submit.submit_message import SubmitDraft
-from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions
-from torsion.client.submit.user_context import Submitter
-from torsion.pbs import errors, input_limits
+from torsion.client.submit.user_context import UserContext
+from torsion.pbs import errors, input_limits, job_options
 from torsion.pbs.directives import clean_script
 from torsion.pbs.getopt import parse_options
-
-_FLAGS = {
-    "queue": "q",
-    "account": "A",
-    "array": "t",
-    "work_dir": "d",
-    "output": "o",
-    "error": "e",
-}
-_FOR_QSUB_ALONE = "bIXxzC"
-# Those of `options` and of the other fields, apart so that a flag cannot take a field as its value.
-_Words = tuple[list[str], list[str]]
 
 
 class JobRequest(Struct, forbid_unknown_fields=True):
@@ -38,7 +26,7 @@ class JobRequest(Struct, forbid_unknown_fields=True):
     variables: dict[str, str] = {}
     array: str | None = None  # As for -t.
     depend: str | None = None  # As for -W depend=.
-    work_dir: str | None = None  # Where it starts, and where its output goes. As -d.
+    work_dir: str | None = None  # As for -d: where the job starts, and where its output goes.
     output: str | None = None
     error: str | None = None
     hold: bool = False
@@ -46,7 +34,7 @@ class JobRequest(Struct, forbid_unknown_fields=True):
 
 
 class JobFields(TypedDict, total=False):
-    """The same, as keyword arguments."""
+    """The fields of `JobRequest`, as keyword arguments."""
 
     name: str
     queue: str
@@ -62,87 +50,129 @@ class JobFields(TypedDict, total=False):
     options: list[str]
 
 
-class RequestBuilder:
-    """Jobs that differ only in commands, name and variables share the work of reading options."""
+_LETTER_BY_FIELD = {row.api_field: row.letter for row in job_options.OPTIONS if row.api_field}
+_FIELDS_WITH_FLAGS = [field for field in JobRequest.__struct_fields__ if field in _LETTER_BY_FIELD]
+_FIELD_TYPES = (
+    ("script", str, "the script's text"),
+    ("options", (list, tuple), "a list of words"),
+    ("resources", Mapping, "a dictionary"),
+    ("variables", Mapping, "a dictionary"),
+)
 
-    def __init__(self, submitter: Submitter, program: str | None) -> None:
-        """`program` is the submit filter."""
-        self._submitter, self._program = submitter, program
-        self._last: tuple[tuple[_Words, bytes], QsubOptions, dict[str, object]] | None = None
 
-    def draft(self, job: JobRequest) -> tuple[QsubOptions, dict[str, object]]:
-        notices: list[str] = []
+class PreparedJob(NamedTuple):
+    """A job's `submit` message, and the options that explain the server's answer to it."""
+
+    options: QsubOptions
+    message: dict[str, Any]
+
+
+class _CommandLine(NamedTuple):
+    """A job as qsub's arguments, in two parts, so that no flag takes a field as its value."""
+
+    of_options: list[str]
+    of_fields: list[str]
+
+
+class MessageBuilder:
+    """Makes `submit` messages.
+
+    Jobs in a row that differ only in their commands, name and variables are read only once.
+    """
+
+    def __init__(self, user: UserContext, submit_filter: str | None) -> None:
+        self._user = user
+        self._submit_filter = submit_filter
+        self._last_key: tuple[_CommandLine, bytes] | None = None
+        self._last_job: PreparedJob | None = None
+
+    def prepare(self, job: JobRequest) -> PreparedJob:
+        """Raises PbsError if the job is faulty."""
         _check_types(job)
-        script = clean_script(_encoded(job.script), notices)
+        warnings: list[str] = []
+        script = clean_script(_encode(job.script), warnings)
         if len(script) > input_limits.SCRIPT_BYTES:
-            raise errors.PbsError(
-                1, f"the script is larger than {input_limits.SCRIPT_BYTES >> 20}mb"
-            )
-        # A filter must see the name. Otherwise it is left out, for it often differs.
-        named = ["-N", _word(job.name)] if self._program and job.name is not None else []
-        words = ([*map(_word, job.options)], [*named, *_words(job)])
-        likeness = (
-            None if self._program or notices or not script.strip() else (words, _header(script))
-        )
-        if likeness and self._last and self._last[0] == likeness:
-            submission, request = self._last[1], self._last[2] | {"script": script}
-        else:
-            submission, request = self._read(script, words, notices)
-            self._last = likeness and (likeness, submission, request)
+            megabytes = input_limits.SCRIPT_BYTES >> 20
+            raise errors.PbsError(1, f"the script is larger than {megabytes}mb")
+        options, message = self._read_or_reuse(script, self._command_line(job), warnings)
+        message = dict(message)
         if job.name is not None:
-            request = request | {"name": _encoded(_word(job.name)).decode(errors="replace")}
+            message["name"] = _encode(_as_word(job.name)).decode(errors="replace")
         if job.variables:
-            own = {_encoded(_word(name)): _encoded(_word(it)) for name, it in job.variables.items()}
-            assert isinstance(request["variables"], dict)
-            request = request | {"variables": request["variables"] | own}
-        return submission, request
+            message["variables"] = message["variables"] | {
+                _encode(_as_word(name)): _encode(_as_word(value))
+                for name, value in job.variables.items()
+            }
+        return PreparedJob(options, message)
 
-    def _read(
-        self, script: bytes, parts: _Words, notices: list[str]
-    ) -> tuple[QsubOptions, dict[str, object]]:
-        words = [*parts[0], *parts[1]]
-        if any(b"\0" in _encoded(word) for word in words):
+    def _command_line(self, job: JobRequest) -> _CommandLine:
+        words: list[str] = []
+        # A filter must see the name. Otherwise it is left out, because it often differs.
+        if self._submit_filter and job.name is not None:
+            words += ("-N", _as_word(job.name))
+        of_options = [_as_word(word) for word in job.options]
+        for field in _FIELDS_WITH_FLAGS:
+            if (value := getattr(job, field)) is not None:
+                words += (f"-{_LETTER_BY_FIELD[field]}", _as_word(value))
+        for name, value in job.resources.items():
+            words += ("-l", f"{name}={value}")
+        if job.depend is not None:
+            words += ("-W", f"depend={job.depend}")
+        if job.hold:
+            words.append("-h")
+        return _CommandLine(of_options, words)
+
+    def _read_or_reuse(self, script: bytes, line: _CommandLine, warnings: list[str]) -> PreparedJob:
+        if self._submit_filter or warnings or not script.strip():
+            return self._read(script, line, warnings)
+        key = (line, _header(script))
+        if self._last_job and key == self._last_key:
+            options, message = self._last_job
+            return PreparedJob(options, message | {"script": script})
+        self._last_job = self._read(script, line, warnings)
+        self._last_key = key
+        return self._last_job
+
+    def _read(self, script: bytes, line: _CommandLine, warnings: list[str]) -> PreparedJob:
+        words = line.of_options + line.of_fields
+        if any(b"\0" in _encode(word) for word in words):
             raise errors.UsageError("an option holds a NUL")
-        options, stray = parse_options(parts[0], OPTIONS, UNSUPPORTED, False)
-        options += parse_options(parts[1], OPTIONS, UNSUPPORTED, False)[0]
+        flags, stray = parse_options(line.of_options, QSUB.getopt, UNSUPPORTED)
+        flags += parse_options(line.of_fields, QSUB.getopt, UNSUPPORTED)[0]
         if stray:
             raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
-        if flag := next((letter for letter, _ in options if letter in _FOR_QSUB_ALONE), None):
-            raise errors.UsageError(f"-{flag} works only with qsub")
-        draft = SubmitDraft(
-            script, "STDIN", options, words, ("#PBS",), notices, False, self._submitter
-        )
-        submission, request = draft.request(self._program)
-        if request.get("interactive"):
+        for letter, _ in flags:
+            if job_options.API not in QSUB.flags[letter].commands:
+                raise errors.UsageError(f"-{letter} works only with qsub")
+        draft = SubmitDraft(script, "STDIN", flags, words, QSUB.prefixes, warnings, user=self._user)
+        options, message = draft.request(self._submit_filter)
+        if options.interactive:
             raise errors.UsageError("an interactive job needs qsub")
-        if submission.blocks:
-            submission.warnings.append("-W block has no effect here; wait for the job instead")
-        return submission, request
+        if options.blocks:
+            options.warnings.append("-W block has no effect here; wait for the job instead")
+        return PreparedJob(options, message)
 
 
 def _header(script: bytes) -> bytes:
-    """All that could bear on its directives."""
-    if (last := script.rfind(b"#PBS")) < 0:
+    """Returns as much of the script's start as could affect its directives."""
+    last_directive = script.rfind(b"#PBS")
+    if last_directive < 0:
         return b""
-    header = script[: script.find(b"\n", last) + 1] or script
+    header = script[: script.find(b"\n", last_directive) + 1] or script
     return script if header.rstrip().endswith(b"\\") else header
 
 
 def _check_types(job: object) -> None:
-    """A TypeError in the middle of many jobs would lose the ids of those before it."""
+    """Raises PbsError, because a TypeError amid many jobs would lose the ids of earlier ones."""
     if not isinstance(job, JobRequest):
         raise errors.UsageError(f"a job must be a JobRequest, not {type(job).__name__}")
-    for field, kinds, wanted in (
-        ("script", str, "the script's text"),
-        ("options", (list, tuple), "a list of words"),
-        ("resources", Mapping, "a dictionary"),
-        ("variables", Mapping, "a dictionary"),
-    ):
-        if not isinstance(value := getattr(job, field), kinds):
-            raise errors.UsageError(f"{field} must be {wanted}, not {type(value).__name__}")
+    for field, types, description in _FIELD_TYPES:
+        value = getattr(job, field)
+        if not isinstance(value, types):
+            raise errors.UsageError(f"{field} must be {description}, not {type(value).__name__}")
 
 
-def _word(value: object) -> str:
+def _as_word(value: object) -> str:
     if isinstance(value, str | int | float):
         return str(value)
     if isinstance(value, os.PathLike):
@@ -150,19 +180,7 @@ def _word(value: object) -> str:
     raise errors.UsageError(f"{repr(value)[:80]} is not text, a number or a path")
 
 
-def _words(job: JobRequest) -> Iterator[str]:
-    for field, letter in _FLAGS.items():
-        if (value := getattr(job, field)) is not None:
-            yield from (f"-{letter}", _word(value))
-    for name, value in job.resources.items():
-        yield from ("-l", f"{name}={value}")
-    if job.depend is not None:
-        yield from ("-W", f"depend={job.depend}")
-    if job.hold:
-        yield "-h"
-
-
-def _encoded(text: str) -> bytes:
+def _encode(text: str) -> bytes:
     try:
         return text.encode("utf-8", "surrogateescape")
     except UnicodeError:

@@ -1,253 +1,287 @@
-"""The options that qsub and qalter share. The server checks the values that it has rules for."""
+"""Reading the job options that qsub and qalter share, as the table of options describes them.
+
+The client checks only what it must to build a message. The server checks the rest.
+"""
+
+from __future__ import annotations
 
 import os
 
 from torsion.client.submit import option_values as values
 from torsion.client.submit.paths import PathResolver
-from torsion.client.submit.user_context import Submitter
-from torsion.pbs import errors
+from torsion.client.submit.user_context import UserContext
+from torsion.pbs import errors, job_options
 from torsion.pbs.errors import illegal
-from torsion.pbs.getopt import Options, split_list
+from torsion.pbs.getopt import split_list
+from torsion.pbs.job_options import BY_FIELD, Option
 
-OPTIONS: Options = {
-    "a": ("TIME", "start no sooner than [[[[CC]YY]MM]DD]hhmm[.SS]"),
-    "A": ("ACCOUNT", "the account to record the job under"),
-    "c": ("CHECKPOINT", "none, enabled, shutdown, periodic, interval=MIN, depth=N, dir=, signal="),
-    "e": ("PATH", "the file or directory for standard error"),
-    "j": ("oe|eo|n", "join the streams in the output (oe) or the error (eo) file"),
-    "k": ("STREAMS", "write output (o) or error (e) in your home, unless -o or -e names a file"),
-    "K": ("SECONDS", "the time from TERM to KILL, instead of kill_delay"),
-    "l": ("RESOURCES", "such as nodes=2:ppn=8:gpus=1, procs=N, walltime=HH:MM:SS and mem=SIZE"),
-    "m": ("EVENTS", "mail on abort (a), begin (b), end (e) or failure (f); j: each element; n"),
-    "M": ("ADDRESSES", "who gets the mail, instead of you"),
-    "n": ("", "share the job's nodes with no other job"),
-    "N": ("NAME", "the job's name"),
-    "o": ("PATH", "the file or directory for standard output"),
-    "p": ("PRIORITY", "from -1024 to 1023: its turn among your own jobs"),
-    "P": ("PROJECT", "the project to record the job under"),
-    "r": ("y|n", "whether the job may be run again if its node is lost"),
-    "S": ("SHELL", "the login shell, which also runs a script that has no #! line"),
-    "u": ("USER", "the user to run as, who must be the owner"),
-    "v": ("VARIABLES", "pass NAME=VALUE, or NAME from your environment"),
-    "W": ("ATTRIBUTES", "depend=, group_list=, umask=, stagein=, stageout=, x= and block=true"),
-}
-_TEXTS = {"A": "account", "c": "checkpoint", "N": "name", "P": "project", "u": "user_list"}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _SIZING = ("nodes", "ncpus", "procs", "select")
 _JOINS = ("oe", "eo", "n")
-# The attributes of -W whose values may hold commas.
-_LISTS = ("depend", "stagein", "stageout", "x", "group_list", "Checkpoint", "Mail_Users")
-# TORQUE's qsub also takes an attribute by its name in `qstat -f`.
-_FLAGS_BY_ATTRIBUTE = {
-    "Account_Name": "A",
-    "Checkpoint": "c",
-    "Error_Path": "e",
-    "Job_Name": "N",
-    "Join_Path": "j",
-    "Keep_Files": "k",
-    "Mail_Points": "m",
-    "Mail_Users": "M",
-    "Output_Path": "o",
-    "Priority": "p",
-    "Rerunable": "r",
-    "Shell_Path_List": "S",
-    "User_List": "u",
-    "user_kill_delay": "K",
-}
-_ATTRIBUTES = "block, depend, fault_tolerant, group_list, stagein, stageout, umask or x"
 
 
-class JobOptions:
-    """A later option replaces an earlier one. Resources, variables and dependencies add up."""
+class OptionReader:
+    """Gathers options into the fields of a message.
 
-    def __init__(self, warnings: list[str], submitter: Submitter | None = None) -> None:
-        self.submitter = submitter or Submitter()
-        self.fields: dict[str, object] = {}
+    A later option replaces an earlier one, but resources, variables, dependencies and staged files
+    add up. Each method `read_PARSER` reads the options whose row names that parser. It returns the
+    value, or None if it has stored the value itself.
+    """
+
+    def __init__(
+        self,
+        flags: dict[str, Option],
+        w_names: dict[str, Option],
+        warnings: list[str],
+        user: UserContext | None = None,
+    ) -> None:
+        self._flags = flags
+        self._w_names = w_names
+        self.user = user or UserContext()
+        self.warnings = warnings
+        self.sent: dict[str, Any] = {}  # By key of the message. Paths are still as they were typed.
+        self.local: dict[str, Any] = {}  # By field, for the options that the command acts on.
         self.resources: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self.paths = PathResolver(self.submitter, self.variables, warnings)
-        self.warnings = warnings
-        self._streams: dict[str, str] = {}
-        self._lists: dict[str, list[str]] = {}
-        self._size_is_inherited = False
+        self.paths = PathResolver(self.user, self.variables, warnings)
+        self._lists: dict[str, list[str]] = {}  # By field, for the other options that add up.
+        self._size_is_replaceable = False
 
-    def let_size_be_replaced(self) -> None:
-        """The ways of giving a size exclude each other, so the next one replaces all so far."""
-        self._size_is_inherited = True
-
-    def take(self, letter: str, value: str) -> None:
-        fields = self.fields
-        if letter in _TEXTS:
-            fields[_TEXTS[letter]] = self._literal(letter, value)
-        elif letter in "oe":
-            if not value:
-                raise illegal(letter, "the path is empty")
-            self._streams[letter] = value
-        elif letter == "l":
-            self._take_resources(value)
-        elif letter == "v":
-            self._take_variables(value)
-        elif letter == "W":
-            self._take_attributes(value)
-        elif letter == "j":
-            if value not in _JOINS:
-                raise illegal("j", f"{value!r} is not oe, eo or n")
-            fields["join"] = value
-        elif letter == "M":
-            addresses = self._literal("M", value).replace(";", ",").split(",")
-            fields["mail_users"] = [each.strip() for each in addresses if each.strip()]
-        elif letter == "m":
-            fields["mail_points"] = values.letters("m", value, "abefjpn")
-        elif letter == "k":
-            fields["keep"] = values.letters("k", value, "oedn")
-        elif letter == "a":
-            fields["not_before"] = values.moment("a", value)
-        elif letter == "p":
-            fields["priority"] = values.priority(value)
-        elif letter == "K":
-            fields["kill_delay"] = values.whole_number("K", value)
-        elif letter == "r":
-            fields["rerunnable"] = values.yes_or_no("r", value)
-        elif letter == "S":
-            fields["shell"] = os.fsencode(self.paths.shell(value))
+    def take(self, letter: str, text: str) -> None:
+        """Reads one flag, whose `text` is empty if it is a switch."""
+        option = self._flags[letter]
+        if option.parser == "switch":
+            self._store(option, True)
         else:
-            assert letter == "n"
-            fields["exclusive"] = True
+            self.take_option(option, text)
 
-    def request(self) -> dict[str, object]:
-        request, lists, keep = dict(self.fields), self._lists, str(self.fields.get("keep", ""))
-        for letter, stream in (("o", "output"), ("e", "error")):
-            kept_at_home = "~/" if letter in keep and "d" not in keep else None
-            if given := self._streams.get(letter, kept_at_home):
-                request[f"{stream}_host"], path = self.paths.stream(letter, given)
-                request[f"{stream}_path"] = os.fsencode(path)
-                self.paths.warn_of_unknown_variables(letter, path, exported="exported" in request)
-        for field, name in (("stage_in", "stagein"), ("stage_out", "stageout")):
-            if name in lists:
-                request[field] = [self.paths.staging(item) for item in lists[name]]
-        for field, name, separator in (("depend", "depend", ","), ("extensions", "x", ";")):
-            if name in lists:
-                request[field] = separator.join(lists[name])
-        for name in self.resources.keys() & {"prologue", "epilogue"}:
-            self.resources[name] = self.paths.absolute(self.resources[name])
-        if "checkpoint" in request:
-            items = str(request["checkpoint"]).split(",")
-            request["checkpoint"] = ",".join(map(self._with_absolute_folder, items))
-        pairs = self.variables.items()
-        request["variables"] = {os.fsencode(name): os.fsencode(value) for name, value in pairs}
-        return request | {"resources": self.resources}
+    def take_option(self, option: Option, text: str) -> None:
+        value = getattr(self, f"read_{option.parser}")(option, text)
+        if value is not None:
+            self._store(option, value)
 
-    def take_resource(self, name: str, value: str | None) -> None:
-        if value is None:
+    def take_resource(self, name: str, text: str | None) -> None:
+        """`text` is None if the name has no `=` after it."""
+        if text is None:
             complaint = f"Cannot find an attr=value pair in comma separated value '{name}'"
             raise errors.PbsError(1, complaint)
-        if name in _SIZING and self._size_is_inherited:
-            self._size_is_inherited = False
-            self.resources = {it: old for it, old in self.resources.items() if it not in _SIZING}
+        if name in _SIZING and self._size_is_replaceable:
+            self._size_is_replaceable = False
+            for size in _SIZING:
+                self.resources.pop(size, None)
         if name == "depend":
-            self.take_attribute(name, value)
+            self.take_option(BY_FIELD["dependencies"], text)
         else:
-            self.resources[name] = value
+            self.resources[name] = text
 
-    def take_attribute(self, name: str, value: str) -> None:
-        if name == "group_list":
-            self.fields[name] = values.plain_text("W", value)
-        elif name in _FLAGS_BY_ATTRIBUTE:
-            self.take(_FLAGS_BY_ATTRIBUTE[name], value)
-        elif name in ("stagein", "stageout"):
-            self._lists.setdefault(name, []).extend(_staged_items(value))
-        elif name == "x":
-            self._take_extensions(value)
-        elif name in _LISTS:
-            self._lists.setdefault(name, []).append(value)
-        elif name == "node_exclusive":
-            self.fields["exclusive"] = values.yes_or_no(f"W {name}", value)
-        elif name == "umask":
-            self.fields[name] = values.umask(value)
-        elif name == "fault_tolerant":
-            self.fields[name] = values.yes_or_no(f"W {name}", value)
-        elif name in ("block", "interactive"):
-            raise illegal("W", f"{name} can be given only to qsub")
-        elif name == "job_radix":
-            self.warnings.append("-W job_radix has no effect: the server reaches each node itself")
-        else:
-            raise errors.refusal(errors.UNKNOWN_ATTRIBUTE, f"-W {name} is not {_ATTRIBUTES}")
+    def let_size_be_replaced(self) -> None:
+        """Makes the next size replace all so far, since the ways to give one exclude each other."""
+        self._size_is_replaceable = True
 
-    def _take_extensions(self, text: str) -> None:
+    def shared_fields(self) -> dict[str, Any]:
+        """Returns the message's fields, with their paths made absolute."""
+        fields = dict(self.sent)
+        self._resolve_streams(fields)
+        for field in ("stage_in", "stage_out"):
+            if field in self._lists:
+                fields[field] = [self.paths.staged_file(field, item) for item in self._lists[field]]
+        if "dependencies" in self._lists:
+            fields["depend"] = ",".join(self._lists["dependencies"])
+        if "extensions" in self._lists:
+            fields["extensions"] = ";".join(self._lists["extensions"])
+        for name in self.resources.keys() & {"prologue", "epilogue"}:
+            self.resources[name] = self.paths.absolute(self.resources[name])
+        if "checkpoint" in fields:
+            items = fields["checkpoint"].split(",")
+            fields["checkpoint"] = ",".join(map(self._with_absolute_directory, items))
+        fields["variables"] = encode_variables(self.variables)
+        fields["resources"] = self.resources
+        return fields
+
+    def unknown_attribute(self, name: str) -> errors.PbsError:
+        cause = f"-W {name} is not {job_options.SUGGESTED_W_NAMES}"
+        return errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause)
+
+    def read_switch(self, option: Option, text: str) -> bool:
+        """Reads a switch in its `-W` form, which says yes or no."""
+        return values.yes_or_no(f"W {option.w_name}", text)
+
+    def read_text(self, option: Option, text: str) -> str:
+        return text
+
+    def read_plain_text(self, option: Option, text: str) -> str:
+        return values.plain_text(option.flag, text)
+
+    def read_literal(self, option: Option, text: str) -> str:
+        """Reads plain text, and warns if it seems to expect a variable to be expanded."""
+        if "$" in text:
+            self.warnings.append(
+                f"-{option.flag} {text} is taken as it stands: nothing is expanded"
+            )
+        return values.plain_text(option.flag, text)
+
+    def read_yes_or_no(self, option: Option, text: str) -> bool:
+        return values.yes_or_no(option.flag, text)
+
+    def read_whole_number(self, option: Option, text: str) -> int:
+        return values.whole_number(option.flag, text)
+
+    def read_priority(self, option: Option, text: str) -> int:
+        return values.priority(text)
+
+    def read_umask(self, option: Option, text: str) -> int:
+        return values.umask(text)
+
+    def read_moment(self, option: Option, text: str) -> int:
+        return values.moment(option.flag, text)
+
+    def read_keep(self, option: Option, text: str) -> str:
+        return values.letters(option.flag, text, "oedn")
+
+    def read_mail_points(self, option: Option, text: str) -> str:
+        return values.letters(option.flag, text, "abefjpn")
+
+    def read_addresses(self, option: Option, text: str) -> list[str]:
+        addresses = self.read_literal(option, text).replace(";", ",").split(",")
+        return [address.strip() for address in addresses if address.strip()]
+
+    def read_join(self, option: Option, text: str) -> str:
+        if text not in _JOINS:
+            raise illegal(option.flag, f"{text!r} is not oe, eo or n")
+        return text
+
+    def read_path(self, option: Option, text: str) -> str:
+        """The path is made absolute later, because it may depend on other options."""
+        if not text:
+            raise illegal(option.flag, "the path is empty")
+        return text
+
+    def read_shell(self, option: Option, text: str) -> bytes:
+        return os.fsencode(self.paths.shell(text))
+
+    def read_job_radix(self, option: Option, text: str) -> None:
+        self.warnings.append("-W job_radix has no effect: the server reaches each node itself")
+
+    def read_dependencies(self, option: Option, text: str) -> None:
+        self._lists.setdefault(option.field, []).append(text)
+
+    def read_staged_files(self, option: Option, text: str) -> None:
+        self._lists.setdefault(option.field, []).extend(_split_staged_files(text))
+
+    def read_extensions(self, option: Option, text: str) -> None:
         for item in text.split(";"):
             if item.lower().startswith(("depend:", "depend=")):
-                self.take_attribute("depend", item[len("depend:") :])
+                self.take_option(BY_FIELD["dependencies"], item[len("depend:") :])
             else:
-                self._lists.setdefault("x", []).append(item)
+                self._lists.setdefault(option.field, []).append(item)
 
-    def _with_absolute_folder(self, option: str) -> str:
-        name, _, folder = option.partition("=")
-        is_folder = name.strip().lower() == "dir" and folder.strip()
-        return f"dir={self.paths.absolute(folder.strip())}" if is_folder else option
-
-    def _literal(self, letter: str, value: str) -> str:
-        if "$" in value:
-            self.warnings.append(f"-{letter} {value} is taken as it stands: nothing is expanded")
-        return values.plain_text(letter, value)
-
-    def _take_resources(self, text: str) -> None:
+    def read_resources(self, option: Option, text: str) -> None:
         if not text.strip(", "):
-            raise illegal("l", "it is empty")
-        for item in filter(str.strip, split_list(values.plain_text("l", text))):
-            name, equals, value = item.partition("=")
-            self.take_resource(name.strip(), value.strip() if equals else None)
+            raise illegal(option.flag, "it is empty")
+        for item in split_list(values.plain_text(option.flag, text)):
+            if item.strip():
+                name, equals, value = item.partition("=")
+                self.take_resource(name.strip(), value.strip() if equals else None)
 
-    def _take_variables(self, text: str) -> None:
-        last = None
-        for item, raw in zip(split_list(text), split_list(text, keep_quotes=True), strict=False):
+    def read_variables(self, option: Option, text: str) -> None:
+        """Reads `A=1,B`, where `B` comes from the user's environment.
+
+        An item that cannot be a name is taken as more of the value before it, as in `A=1,2`.
+        """
+        last_assigned = None
+        items, quoted_items = split_list(text), split_list(text, keep_quotes=True)
+        for item, quoted in zip(items, quoted_items, strict=False):
             if not item:
                 continue
             name, equals, value = item.partition("=")
             name = name.strip()
             if equals and name:
-                self.variables[last := name] = value
-            elif (own := self.submitter.variable(name)) is not None:
-                self.variables[name], last = own, None
-            elif name.isidentifier() and last:
+                self.variables[name] = value
+                last_assigned = name
+            elif (own_value := self.user.variable(name)) is not None:
+                self.variables[name] = own_value
+                last_assigned = None
+            elif name.isidentifier() and last_assigned:
                 raise illegal(
-                    "v",
-                    f"{name} is not set here, so it may be part of {last}'s value; put a value"
-                    f" that has commas in quotes, as in \"{last}='a,b'\", or give {name}=",
+                    option.flag,
+                    f"{name} is not set here, so it may be part of {last_assigned}'s value; put a"
+                    f" value that has commas in quotes, as in \"{last_assigned}='a,b'\", or give"
+                    f" {name}=",
                 )
             elif name.isidentifier():
                 self.warnings.append(f"-v {name}: it is not set here, so the job will not have it")
-            elif last:
-                self.variables[last] += f",{raw}"
+            elif last_assigned:
+                self.variables[last_assigned] += f",{quoted}"
             else:
-                raise illegal("v", f"{item!r} is not NAME or NAME=VALUE")
+                raise illegal(option.flag, f"{item!r} is not NAME or NAME=VALUE")
 
-    def _take_attributes(self, text: str) -> None:
-        pairs: list[list[str]] = []
+    def read_attributes(self, option: Option, text: str) -> None:
+        """Reads the value of `-W`, in which each `NAME=VALUE` is an option of its own."""
+        for name, value in self._split_attributes(text):
+            if name not in self._w_names:
+                raise self.unknown_attribute(name)
+            self.take_option(self._w_names[name], value)
+
+    def _split_attributes(self, text: str) -> list[tuple[str, str]]:
+        attributes: list[tuple[str, str]] = []
         for item in split_list(text):
-            name, equals, _ = item.partition("=")
-            if equals and not (pairs and "@" in name):  # A staged path may have an `=` too.
-                pairs.append([part.strip() for part in item.split("=", 1)])
-            elif not pairs or pairs[-1][0] not in _LISTS:
+            name, equals, value = item.partition("=")
+            # A staged file's path may hold an `=` too.
+            if equals and not (attributes and "@" in name):
+                attributes.append((name.strip(), value.strip()))
+                continue
+            last = self._w_names.get(attributes[-1][0]) if attributes else None
+            if last is None or not last.has_commas:
                 raise illegal("W", f"{item!r} is not NAME=VALUE")
-            elif pairs[-1][0].startswith("stage"):
-                pairs.append([pairs[-1][0], item])
+            if last.parser == "staged_files":
+                attributes.append((last.w_name, item))
             else:
-                pairs[-1][1] += f",{item}"
-        for name, value in pairs:
-            self.take_attribute(name, value)
+                attributes[-1] = (last.w_name, f"{attributes[-1][1]},{item}")
+        return attributes
+
+    def _store(self, option: Option, value: object) -> None:
+        if option.local:
+            self.local[option.field] = value
+        else:
+            self.sent[option.sent_as] = value
+
+    def _resolve_streams(self, fields: dict[str, Any]) -> None:
+        keep = fields.get("keep", "")
+        for letter, stream in (("o", "output"), ("e", "error")):
+            is_kept_at_home = letter in keep and "d" not in keep
+            given = fields.get(f"{stream}_path", "~/" if is_kept_at_home else None)
+            if given:
+                host, path = self.paths.stream(letter, given)
+                fields[f"{stream}_host"] = host
+                fields[f"{stream}_path"] = os.fsencode(path)
+                self.paths.warn_of_unknown_variables(letter, path, exported="exported" in fields)
+
+    def _with_absolute_directory(self, checkpoint_option: str) -> str:
+        name, _, directory = checkpoint_option.partition("=")
+        if name.strip().lower() == "dir" and directory.strip():
+            return f"dir={self.paths.absolute(directory.strip())}"
+        return checkpoint_option
 
 
-def _staged_items(text: str) -> list[str]:
-    """A list that was in quotes comes whole. A comma that starts no new item is in a path."""
+def encode_variables(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+
+
+def _split_staged_files(text: str) -> list[str]:
+    """Splits a list that was in quotes. A comma that starts no new item is part of a path."""
     while len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
     items: list[str] = []
     for part in text.split(","):
-        if items and not (_is_staged_item(items[-1]) and _is_staged_item(part)):
+        if items and not (_is_staged_file(items[-1]) and _is_staged_file(part)):
             items[-1] += f",{part}"
         else:
             items.append(part.strip())
     return items
 
 
-def _is_staged_item(text: str) -> bool:
+def _is_staged_file(text: str) -> bool:
     return ":" in text.partition("@")[2]

@@ -1,4 +1,4 @@
-"""The script of a job that is given as a program and its arguments."""
+"""The script of a job that is given as `qsub -- PROGRAM ARGUMENT...`."""
 
 import os
 import shlex
@@ -8,25 +8,29 @@ from torsion.pbs import errors, input_limits
 
 
 def script_for(words: list[str]) -> bytes:
-    """The job starts in another folder, so a program that is here gets its absolute path."""
+    """Returns a script that runs the program with its arguments."""
     program, *arguments = words
     if not program:
         raise errors.UsageError("the program's name after -- is empty")
+    # The job starts in another directory, so a program in this one needs its absolute path.
     if "/" in program or (os.path.isfile(program) and not shutil.which(program)):
         program = os.path.join(os.getcwd(), program.removeprefix("./"))
     return os.fsencode(f'#!/bin/sh\nexec {shlex.join([program, *arguments])} "$@"\n')
 
 
 def as_arguments(words: list[str], from_option: str) -> str:
-    """The value of -F that gives a script these words, and then those of the user's own -F."""
+    """Returns a value for -F that has these words, and then those of the user's own -F."""
     return f"{shlex.join(words)} {from_option}".rstrip()
 
 
 def is_script_to_read(program: str) -> bool:
-    """A file in this folder that merely has a command's name does not replace that command."""
+    """Whether the program is to be submitted as the job's script.
+
+    A file in this directory that merely has a command's name does not replace that command.
+    """
     if not is_job_script(program):
         return False
-    return "/" in program or not shutil.which(program) or _has_directives(_text_of(program))
+    return "/" in program or not shutil.which(program) or _has_directives(_read_text(program))
 
 
 def is_job_script(path: str) -> bool:
@@ -35,12 +39,12 @@ def is_job_script(path: str) -> bool:
         return False
     if not os.access(path, os.X_OK):
         return True
-    text = _text_of(path)
+    text = _read_text(path)
     return bool(text) and ("/" not in path or _has_directives(text))
 
 
-def _text_of(path: str) -> bytes:
-    """Empty for a binary file, and for one that cannot be read."""
+def _read_text(path: str) -> bytes:
+    """Returns the file's content, or nothing if it is binary or cannot be read."""
     try:
         with open(path, "rb") as file:
             text = file.read(input_limits.SCRIPT_BYTES)

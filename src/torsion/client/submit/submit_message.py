@@ -1,66 +1,108 @@
-"""From a script and qsub's options to a request. qsub and the Python API share it."""
+"""From a script and a command line to a `submit` message, for qsub, msub and the Python API."""
 
 from __future__ import annotations
 
 import os
 
 from torsion.client.submit.option_values import as_typed
-from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions, submit_error
-from torsion.client.submit.user_context import Submitter
+from torsion.client.submit.qsub_options import (
+    QSUB,
+    UNSUPPORTED,
+    QsubOptions,
+    QsubVariant,
+    as_submit_error,
+)
+from torsion.client.submit.user_context import UserContext
 from torsion.pbs import errors, input_limits
 from torsion.pbs.directives import find_directives
 from torsion.pbs.getopt import parse_options
 from torsion.state_directory import StateDirectory
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 class SubmitDraft:
+    """A job as the user gave it, before a submit filter has seen it or its directives are read."""
+
     def __init__(
         self,
         script: bytes,
         name: str,
-        options: list[tuple[str, str]],
+        flags: list[tuple[str, str]],
         words: list[str],
         prefixes: tuple[str, ...],
-        notices: list[str],
-        from_msub: bool = False,
-        submitter: Submitter | None = None,
+        warnings: list[str],
+        variant: QsubVariant = QSUB,
+        user: UserContext | None = None,
     ) -> None:
-        """`words` are the options as they would be typed, for the record and the submit filter."""
-        self._script, self._name, self._options, self._words = script, name, options, words
-        self._prefixes, self._notices, self._from_msub = prefixes, notices, from_msub
-        self._submitter = submitter
+        """`flags` are the command line's letters and values, and `words` are its arguments.
+
+        `name` is the job's default name, and `prefixes` mark the script's directives.
+        """
+        self._script = script
+        self._name = name
+        self._flags = flags
+        self._words = words
+        self._prefixes = prefixes
+        self._warnings = warnings
+        self._variant = variant
+        self._user = user
 
     def request(
-        self, program: str | None, *, needs_script: bool = True
-    ) -> tuple[QsubOptions, dict[str, object]]:
-        """`program` is the submit filter, if there is one."""
-        script = self._script
-        text = _filtered(program, script, self._words, self._options) if program else script
-        if not text.strip() and needs_script:
-            cause = "after the submit filter" * bool(script)
+        self, submit_filter: str | None, *, needs_script: bool = True
+    ) -> tuple[QsubOptions, dict[str, Any]]:
+        """Returns the job's options and its message, after running the filter if there is one."""
+        text = self._run_filter(submit_filter) if submit_filter else self._script
+        if needs_script and not text.strip():
+            cause = "after the submit filter" if self._script else ""
             raise errors.PbsError(1, "the script is empty", cause)
-        submission = QsubOptions(
-            self._name, [*self._notices], from_msub=self._from_msub, submitter=self._submitter
-        )
-        for line, directive in find_directives(text, self._prefixes, submission.warnings):
-            _take_directive(submission, line, directive)
-        submission.line = None
-        submission.let_size_be_replaced()
-        for letter, value in self._options:
-            submission.take(letter, value)
+        options = QsubOptions(self._name, list(self._warnings), self._variant, self._user)
+        for line, words in find_directives(text, self._prefixes, options.warnings):
+            self._take_directive(options, line, words)
+        options.line = None
+        options.let_size_be_replaced()
+        for letter, value in self._flags:
+            options.take(letter, value)
         try:
-            request = submission.whole_request(text if script else b"", self._words)
+            message = options.message(text if self._script else b"", self._words)
         except errors.PbsError as error:
-            raise refusal(submission, error) from None
-        return submission, request | {"filtered": bool(program)}
+            raise explain_refusal(options, error) from None
+        message["filtered"] = bool(submit_filter)
+        return options, message
+
+    def _run_filter(self, program: str) -> bytes:
+        from torsion.client.submit.submit_filter import as_directives, run_filter
+
+        return run_filter(program, self._script or as_directives(self._flags), self._words)
+
+    def _take_directive(self, options: QsubOptions, line: int, words: list[str]) -> None:
+        options.line = line
+        warnings = options.warnings
+        first_new = len(warnings)
+        # Decoded as the command line is, so paths and variables keep their bytes in any locale.
+        words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
+        try:
+            flags, stray = parse_options(words, self._variant.getopt, UNSUPPORTED)
+            for letter, value in flags:
+                if letter == "C":
+                    raise errors.UsageError("-C works only on the command line")
+                options.take(letter, value)
+        except errors.PbsError as error:
+            raise _with_line(error, line) from None
+        if stray:
+            warnings.append(f"ignored '{' '.join(stray)}', which belongs to no option")
+        warnings[first_new:] = [f"line {line}: {warning}" for warning in warnings[first_new:]]
 
 
-def refusal(submission: QsubOptions, error: errors.PbsError) -> errors.PbsError:
-    """In qsub's words, with the line of the script that it is about."""
-    return _at_line(submit_error(error), submission.line_of(error))
+def explain_refusal(options: QsubOptions, error: errors.PbsError) -> errors.PbsError:
+    """Returns the error in qsub's words, with the line of the directive that is at fault."""
+    return _with_line(as_submit_error(error), options.lines.get(error.field))
 
 
 def filter_of_this_host(home: StateDirectory) -> str | None:
+    """Returns the submit filter that this host's `torque.cfg` names."""
     try:
         with open(f"{home.path}/torque.cfg", "rb") as file:
             content = file.read()
@@ -72,42 +114,16 @@ def filter_of_this_host(home: StateDirectory) -> str | None:
 
 
 def default_name(path: str | None) -> str:
+    """Returns the name of a job whose script is this file, or standard input."""
     if not path:
         return "STDIN"
     name = as_typed(os.path.basename(path))[: input_limits.NAME_CHARACTERS]
-    return "".join([each if each.isprintable() and each != " " else "_" for each in name])
+    return "".join([char if char.isprintable() and char != " " else "_" for char in name])
 
 
-def _filtered(
-    program: str, script: bytes, words: list[str], options: list[tuple[str, str]]
-) -> bytes:
-    from torsion.client.submit.submit_filter import as_directives, filtered
-
-    return filtered(program, script or as_directives(options), words)
-
-
-def _take_directive(submission: QsubOptions, line: int, words: list[str]) -> None:
-    warnings, submission.line = submission.warnings, line
-    earlier = len(warnings)
-    try:
-        # As if on the command line, so that paths and variables keep their bytes in any locale.
-        given = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
-        options, stray = parse_options(given, OPTIONS, UNSUPPORTED, False)
-        for letter, value in options:
-            if letter == "C":
-                raise errors.UsageError("-C works only on the command line")
-            submission.take(letter, value)
-    except errors.PbsError as error:
-        raise _at_line(error, line) from None
-    if stray:
-        warnings.append(f"ignored '{' '.join(stray)}', which belongs to no option")
-    warnings[earlier:] = [f"line {line}: {warning}" for warning in warnings[earlier:]]
-
-
-def _at_line(error: errors.PbsError, line: int | None) -> errors.PbsError:
+def _with_line(error: errors.PbsError, line: int | None) -> errors.PbsError:
     if line is None:
         return error
     place = f"line {line} of the script"
-    return errors.PbsError(
-        error.code, error.text, f"{error.cause} ({place})" if error.cause else place
-    )
+    cause = f"{error.cause} ({place})" if error.cause else place
+    return errors.PbsError(error.code, error.text, cause, error.field)

@@ -1,23 +1,26 @@
-"""Whose options these are: what relative paths, `~` and bare variables in them mean."""
+"""What relative paths, `~` and bare variable names in a job's options refer to."""
 
 import os
 
 from torsion.pbs import errors
 
 
-class Submitter:
-    """The user of this process."""
+class UserContext:
+    """The current directory, environment and umask of the user who runs this command."""
 
-    sees_files = True
+    may_check_files = True
 
     def __init__(self) -> None:
-        self.folder = _current_folder()
+        self.directory = _current_directory()
 
     def variable(self, name: str) -> str | None:
         return os.environ.get(name)
 
     def environment(self) -> dict[bytes, bytes]:
-        """As this process was given it: Python adds LC_CTYPE to its own copy in the C locale."""
+        """Returns the environment that this process started with.
+
+        In the C locale, Python adds LC_CTYPE to `os.environ`, which the job must not get.
+        """
         from torsion.pbs.environment import split_variables
 
         with open("/proc/self/environ", "rb") as file:
@@ -27,34 +30,38 @@ class Submitter:
         return os.path.expanduser(path)
 
     def umask(self) -> int:
-        """Setting it, to learn it, would race with a program's other threads."""
+        # `os.umask` reads the mask only by setting it, which would race with other threads.
         with open("/proc/self/status", "rb") as file:
-            if found := file.read(1024).partition(b"\nUmask:")[2].split():
-                return int(found[0], 8)
-        os.umask(mask := os.umask(0o077))  # Before Linux 4.7.
+            if words := file.read(1024).partition(b"\nUmask:")[2].split():
+                return int(words[0], 8)
+        mask = os.umask(0o077)  # Before Linux 4.7 there is no other way.
+        os.umask(mask)
         return mask
 
 
-class ApiSubmitter(Submitter):
-    """One that may have changed its environment since it began."""
+class ProgramContext(UserContext):
+    """The context of a program that uses the Python API, and may have changed its environment."""
 
     def environment(self) -> dict[bytes, bytes]:
         return dict(os.environb)
 
 
-class TokenSubmitter(Submitter):
-    """Nothing of this process may pass into their job, and no message may tell of its files."""
+class TokenContext(UserContext):
+    """The context of an API token's user, for whom another user's process submits a job.
 
-    sees_files = False
+    Nothing of this process may pass into the job, and no message may reveal which files exist.
+    """
+
+    may_check_files = False
 
     def __init__(self, user: str) -> None:
         import pwd
 
         try:
-            self.folder = pwd.getpwnam(user).pw_dir
+            self.directory = pwd.getpwnam(user).pw_dir
         except KeyError:
             raise errors.refusal(errors.BAD_USER, f"this host knows no user {user!r}") from None
-        self._variables = {"HOME": self.folder, "LOGNAME": user}
+        self._variables = {"HOME": self.directory, "LOGNAME": user}
 
     def variable(self, name: str) -> str | None:
         return self._variables.get(name)
@@ -63,14 +70,14 @@ class TokenSubmitter(Submitter):
         return {}
 
     def expand_home(self, path: str) -> str:
-        return self.folder + path[1:] if path.partition("/")[0] == "~" else path
+        return self.directory + path[1:] if path.partition("/")[0] == "~" else path
 
     def umask(self) -> int:
         return 0o077
 
 
-def _current_folder() -> str:
-    """As the user's shell spells it, through symbolic links."""
+def _current_directory() -> str:
+    """Returns the path as the user's shell spells it, with its symbolic links unresolved."""
     spelled = os.environ.get("PWD", "")
     if spelled.startswith("/") and os.path.isdir(spelled) and os.path.samefile(spelled, "."):
         return spelled

@@ -6,13 +6,13 @@ import os
 import sys
 
 from torsion.client.session import Session, Unreachable
+from torsion.client.submit.qsub_options import QSUB, UNSUPPORTED, QsubOptions, QsubVariant
 from torsion.client.submit.submit_message import (
     SubmitDraft,
     default_name,
+    explain_refusal,
     filter_of_this_host,
-    refusal,
 )
-from torsion.client.submit.submit_options import OPTIONS, UNSUPPORTED, QsubOptions
 from torsion.commands.common.command import Command
 from torsion.pbs import errors, input_limits
 from torsion.pbs.bounded_input import read_all
@@ -28,69 +28,64 @@ COMMAND = Command(
     "[SCRIPT | -- PROGRAM [ARGUMENT...]]",
     "Submits a job script, or standard input, and prints the job's id.\n"
     "Options may also stand in the script as #PBS lines. The command line wins.",
-    OPTIONS,
+    QSUB.getopt,
     UNSUPPORTED,
 )
 
 
 def run() -> None:
-    COMMAND.run(lambda words: main(COMMAND, words, ("#PBS",)))
+    COMMAND.run(lambda words: main(COMMAND, QSUB, words))
 
 
-def main(command: Command, words: list[str], prefixes: tuple[str, ...]) -> int:
-    options, operands = command.parse(words)
-    notices: list[str] = []
-    at_terminal = ("I", "") in options and not _path_in(operands[:1])
+def main(command: Command, variant: QsubVariant, words: list[str]) -> int:
+    flags, operands = command.parse(words)
+    warnings: list[str] = []
+    is_interactive = ("I", "") in flags
+    needs_script = not is_interactive or bool(_script_path(operands[:1]))
     if _is_program(command, words, operands):
-        from torsion.client.submit.program_script import as_arguments, is_script_to_read, script_for
-
         path = operands[0]
-        if is_script_to_read(path):
-            script = clean_script(_read_script(path), notices)
-            options.append(("F", as_arguments(operands[1:], dict(options).get("F", ""))))
-        else:
-            script = script_for(operands)
-        if ("I", "") in options:
-            options.append(("x", ""))
+        script = _script_for_program(operands, flags, warnings)
+        if is_interactive:
+            flags.append(("x", ""))
     else:
-        path = _path_in(operands) or ""
-        script = b"" if at_terminal else clean_script(_read_script(path), notices)
-    if (prefix := dict(options).get("C", os.environ.get("PBS_DPREFIX"))) is not None:
-        prefixes = (prefix,)
+        path = _script_path(operands)
+        script = clean_script(_read_script(path), warnings) if needs_script else b""
+    prefix = dict(flags).get("C", os.environ.get("PBS_DPREFIX"))
+    prefixes = variant.prefixes if prefix is None else (prefix,)
+    draft = SubmitDraft(script, default_name(path), flags, words, prefixes, warnings, variant)
 
-    draft = SubmitDraft(
-        script, default_name(path), options, words, prefixes, notices, command is not COMMAND
+    options, session, reply = _submit(
+        draft, filter_of_this_host(StateDirectory.find()), needs_script
     )
-
-    def submit(program: str | None) -> tuple[QsubOptions, Session, Reply]:
-        submission, request = draft.request(program, needs_script=not at_terminal)
-        session = Session(patience_s=submission.patience_s)
-        return submission, session, _submit(session, submission, request)
-
-    submission, session, reply = submit(filter_of_this_host(StateDirectory.find()))
     if reply["type"] == "unfiltered":
-        submission, session, reply = submit(reply["program"])
-    # Before the id, for the programs that read both streams as one and take the last word.
-    for warning in submission.warnings + reply["warnings"]:
+        options, session, reply = _submit(draft, reply["program"], needs_script)
+    # Warnings come before the id, for programs that read both streams and take the last word.
+    for warning in options.warnings + reply["warnings"]:
         command.say(f"warning: {warning}")
     job_id = reply["job_id"]
-    if submission.fields.get("interactive"):
-        return _attend(command, session, job_id, submission)
-    if not submission.quiet:
+    if options.interactive:
+        return _run_interactively(command, session, job_id, options)
+    if not options.local.get("quiet"):
         _print_id(job_id)
-    return _wait(command, session, job_id) if submission.blocks else 0
+    return _wait(command, session, job_id) if options.blocks else 0
 
 
-def _path_in(operands: list[str]) -> str | None:
+def _script_path(operands: list[str]) -> str:
+    """Returns the script's path, which is empty for standard input."""
     if len(operands) > 1:
-        spaced = any(word.startswith(("=", ":", ",")) or "=" in word for word in operands)
-        advice = "a list such as -l's takes no spaces" if spaced else "pass arguments with -F"
+        is_split_list = any(word.startswith((":", ",")) or "=" in word for word in operands)
+        advice = (
+            "a list such as -l's takes no spaces" if is_split_list else "pass arguments with -F"
+        )
         raise errors.UsageError(f"unexpected word '{operands[1]}'", advice)
-    return operands[0] if operands and operands[0] != "-" else None
+    return operands[0] if operands and operands[0] != "-" else ""
 
 
 def _is_program(command: Command, words: list[str], operands: list[str]) -> bool:
-    """PBS Pro's `-- PROGRAM ARGUMENT...`. A job script alone after `--` is a plain operand."""
+    """Whether the words end in PBS Pro's `-- PROGRAM ARGUMENT...`.
+
+    A job script that stands alone after `--` is a plain operand.
+    """
     if operands in ([], ["-"]) or words[-len(operands) - 1 :] != ["--", *operands]:
         return False
     try:
@@ -102,7 +97,21 @@ def _is_program(command: Command, words: list[str], operands: list[str]) -> bool
     return len(operands) > 1 or not is_job_script(operands[0])
 
 
-def _read_script(path: str | None) -> bytes:
+def _script_for_program(
+    operands: list[str], flags: list[tuple[str, str]], warnings: list[str]
+) -> bytes:
+    """If the program is itself a job script, its arguments are added to `flags` as -F."""
+    from torsion.client.submit.program_script import as_arguments, is_script_to_read, script_for
+
+    program, *arguments = operands
+    if not is_script_to_read(program):
+        return script_for(operands)
+    script = clean_script(_read_script(program), warnings)
+    flags.append(("F", as_arguments(arguments, dict(flags).get("F", ""))))
+    return script
+
+
+def _read_script(path: str) -> bytes:
     if path and os.path.isdir(path):
         raise errors.PbsError(1, "script not a file", f"{path} is a directory")
     try:
@@ -113,19 +122,24 @@ def _read_script(path: str | None) -> bytes:
         raise errors.PbsError(1, complaint) from None
 
 
-def _submit(session: Session, submission: QsubOptions, request: dict[str, object]) -> Reply:
+def _submit(
+    draft: SubmitDraft, submit_filter: str | None, needs_script: bool
+) -> tuple[QsubOptions, Session, Reply]:
+    options, message = draft.request(submit_filter, needs_script=needs_script)
+    session = Session(patience_s=options.local.get("patience_s"))
     try:
-        if request.get("forwards_x11"):
+        if options.forwards_x11:
             from torsion.commands.pbs.qsub_interactive import check_display
 
             check_display()
-        return session.ask_unchecked(request)
+        return options, session, session.ask_unchecked(message)
     except Unreachable as error:
-        doubt = "; the job may have been accepted, so check qstat before you submit it again"
-        cause = error.cause + doubt * error.in_doubt
+        cause = error.cause
+        if error.in_doubt:
+            cause += "; the job may have been accepted, so check qstat before you submit it again"
         raise errors.PbsError(error.code, error.text, cause) from None
     except errors.PbsError as error:
-        raise refusal(submission, error) from None
+        raise explain_refusal(options, error) from None
 
 
 def _print_id(job_id: str) -> None:
@@ -136,17 +150,20 @@ def _print_id(job_id: str) -> None:
         raise errors.PbsError(1, complaint, error.strerror or "") from None
 
 
-def _attend(command: Command, session: Session, job_id: str, submission: QsubOptions) -> int:
-    from torsion.commands.pbs.qsub_interactive import attend
+def _run_interactively(
+    command: Command, session: Session, job_id: str, options: QsubOptions
+) -> int:
+    from torsion.commands.pbs.qsub_interactive import attach_terminal
 
     session.close()
-    attend(job_id, forwards_x11="forwards_x11" in submission.fields)
+    attach_terminal(job_id, forwards_x11=options.forwards_x11)
     code = _wait(command, session, job_id)
     print(f"\nqsub: job {job_id} completed")
-    return code if submission.blocks else 0
+    return code if options.blocks else 0
 
 
 def _wait(command: Command, session: Session, job_id: str) -> int:
+    """Waits until the job is complete, and returns its status as an exit code."""
     from torsion.pbs.exit_status import as_exit_code
 
     try:

@@ -34,7 +34,7 @@ def check_display() -> None:
     x11.Screen().check()
 
 
-def attend(job_id: str, *, forwards_x11: bool = False) -> None:
+def attach_terminal(job_id: str, *, forwards_x11: bool = False) -> None:
     """Returns when the job's terminal closes. If this process is ended first, so is the job."""
     wakeups = signal_pipe()
     for number in (*_ENDING_SIGNALS, signal.SIGWINCH):

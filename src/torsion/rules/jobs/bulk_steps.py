@@ -12,7 +12,7 @@ from torsion.pbs.ids import parse_id, split_range
 from torsion.protocol.replies import Done, Problem, SubmitResults
 from torsion.protocol.requests import BulkChange, Change, Delete, JobChange, Submit, SubmitMany
 from torsion.rules import permissions
-from torsion.rules.jobs import selection, submit_job
+from torsion.rules.jobs import pbs_requests, selection
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.filtered_changes import NeedsFilter
 from torsion.rules.jobs.job_action import JobAction
@@ -34,7 +34,7 @@ def submit_jobs(cluster: Cluster, bulk: BulkRequest, request: SubmitMany) -> Ste
             part = SubmitMany(_jobs_for_one_step(request.jobs, start))
             yield part
             if not (failure := bulk.recalled.failure):
-                result = submit_job.submit_many(cluster, bulk.caller, part, bulk.recalled)
+                result = pbs_requests.submit_many(cluster, bulk.caller, part, bulk.recalled)
             elif start or part.jobs[-1].depend:
                 result = SubmitResults([Problem(*errors.SYSTEM, failure) for _ in part.jobs])
             else:

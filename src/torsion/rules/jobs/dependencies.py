@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from torsion.model.job import Condition, Dependency, Job
 from torsion.model.job_array import JobArray
+from torsion.model.job_refusal import JobRefused, Reason
+from torsion.model.job_request import Dependencies, DependencyTerm
 from torsion.model.run import Run
-from torsion.pbs import errors, input_limits
-from torsion.pbs.depend import DependTerm, parse_depend
+from torsion.pbs import input_limits
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
 from torsion.protocol.requests import SubmitMany
@@ -42,13 +43,14 @@ class DependencyPlan(NamedTuple):
 
 
 def plan(
-    cluster: Cluster, caller: Caller, job: Job, text: str, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, job: Job, depend: Dependencies, recalled: FinishedJobs
 ) -> DependencyPlan:
     """Changes nothing."""
-    depend = parse_depend(text, cluster.server.name)
+    if max(depend.expected, len(depend.after) + len(depend.before)) > input_limits.DEPENDENCIES:
+        raise _invalid(f"a job can depend on at most {input_limits.DEPENDENCIES} others")
     awaits, followers, hopeless = [], [], ""
     for term in depend.after:
-        parent, element = _named(cluster, term, recalled), term.job.element
+        parent, element = _named(cluster, term, recalled), term.element
         on_array = parent.array is not None
         dependency = Dependency(term.condition, parent.number, element, on_array, term.needed)
         last_run = None if element is None else recalled.runs.get((parent.number, element))
@@ -66,7 +68,7 @@ def plan(
         else:
             followers.append((follower, dependency))
     _refuse_circles(cluster, job, awaits, [follower for follower, _ in followers])
-    return DependencyPlan(tuple(dict.fromkeys(awaits)), tuple(followers), depend.on, hopeless)
+    return DependencyPlan(tuple(dict.fromkeys(awaits)), tuple(followers), depend.expected, hopeless)
 
 
 def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
@@ -169,31 +171,36 @@ def _clauses(ids_by_type: dict[str, list[str]]) -> str:
     return ",".join(":".join((name, *ids)) for name, ids in ids_by_type.items())
 
 
-def _named(cluster: Cluster, term: DependTerm, recalled: FinishedJobs) -> Job:
-    number, element, bracketed = term.job
+def _named(cluster: Cluster, term: DependencyTerm, recalled: FinishedJobs) -> Job:
+    number, element, bracketed = term.number, term.element, term.is_array
+    bracketed = bracketed or element is not None
     job = cluster.jobs.get(number) or recalled.jobs.get(number)
     array = job.array if job else None
     job_id = format_id(number, cluster.server.name, element, bracketed)
     if not job or (bracketed and not (array and (element is None or array.has(element)))):
-        raise errors.refusal(errors.BAD_DEPENDENCY, f"there is no job {job_id}")
+        raise _invalid(f"there is no job {job_id}")
     if array and term.needed > len(array.every):
         cause = f"{job_id} has only {counted(len(array.every), 'element')}"
-        raise errors.refusal(errors.BAD_DEPENDENCY, cause)
+        raise _invalid(cause)
     return job
 
 
-def _follower(cluster: Cluster, caller: Caller, term: DependTerm, recalled: FinishedJobs) -> Job:
+def _follower(
+    cluster: Cluster, caller: Caller, term: DependencyTerm, recalled: FinishedJobs
+) -> Job:
     follower = _named(cluster, term, recalled)
     job_id = cluster.job_id(follower)
     if not permissions.may_change(caller, follower):
-        raise errors.refusal(errors.UNAUTHORIZED, f"{job_id} is not yours to hold back")
-    if term.job.element is not None or term.needed:
-        raise errors.refusal(
-            errors.BAD_DEPENDENCY, f"a job can come before all of {job_id} or none"
-        )
+        raise JobRefused(Reason.NOT_PERMITTED, "", f"{job_id} is not yours to hold back")
+    if term.element is not None or term.needed:
+        raise _invalid(f"a job can come before all of {job_id} or none")
     if len(follower.awaits) >= input_limits.DEPENDENCIES:
-        raise errors.refusal(errors.BAD_DEPENDENCY, f"{job_id} depends on too many jobs already")
+        raise _invalid(f"{job_id} depends on too many jobs already")
     return follower
+
+
+def _invalid(cause: str) -> JobRefused:
+    return JobRefused(Reason.INVALID_DEPENDENCY, "dependencies", cause)
 
 
 def _refuse_circles(
@@ -209,7 +216,7 @@ def _refuse_circles(
     parents = {dependency.number for dependency in awaits}
     if circle := (seen & parents) or ((seen | parents) & {job.number}):
         cause = f"it would wait for itself, by way of job {min(circle)}"
-        raise errors.refusal(errors.BAD_DEPENDENCY, cause)
+        raise _invalid(cause)
 
 
 def _verdict(cluster: Cluster, dependency: Dependency, parent: Job, run: Run | None) -> bool | None:

@@ -7,16 +7,21 @@ proposal, and the command asks again with the proposal's digest once the filter 
 from hashlib import sha256
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from torsion.model.job import Job, JobSpec
 from torsion.model.settings import Server
-from torsion.pbs import checkpoint_spec, errors
+from torsion.pbs import errors
+from torsion.pbs.array_spec import parse_limit
+from torsion.pbs.stored_options import as_qsub_options
 from torsion.protocol.replies import UnfilteredChange
 from torsion.protocol.requests import Alter, Move
 from torsion.rules.events import Caller
 
 
 class NeedsFilter(errors.PbsError):
+    """Refuses a change until the submit filter has accepted the proposal."""
+
     def __init__(self, proposal: UnfilteredChange) -> None:
         super().__init__(*errors.UNAUTHORIZED, "the change has not passed the submit filter")
         self.proposal = proposal
@@ -29,59 +34,31 @@ def check(
     old: tuple[Job, JobSpec],
     new: tuple[Job, JobSpec],
 ) -> None:
-    """An operator who changes another user's job overrules the filter, as they do the bounds."""
+    """Raises NeedsFilter if there is a submit filter, and it has not accepted this change.
+
+    An operator who changes another user's job overrules the filter, as they do the queue's bounds.
+    """
+    old_job, old_spec = old
     program = request.host_filter or server.submit_filter
-    if not program or caller.user != old[1].user:
+    if not program or caller.user != old_spec.user:
         return
-    typed = request.resources if isinstance(request, Alter) else {}
-    after = _as_options(*new, typed)
-    if isinstance(request, Alter):
-        after += [("v", b"%s=%s" % pair) for pair in request.variables.items()]
-        after += [("W", f"depend={request.depend}".encode())] if request.depend else []
-    # It covers the whole job, so two changes cannot each pass alone and add up to a refused one.
-    digest = sha256(msgpack.encode((old[0].number, after))).digest()
+    after = _after_alter(request, *new) if isinstance(request, Alter) else as_qsub_options(*new)
+    # The digest covers the whole job, so two changes that pass alone cannot add up to one that the
+    # filter would refuse.
+    digest = sha256(msgpack.encode((old_job.number, after))).digest()
     if digest not in request.approved:
-        raise NeedsFilter(UnfilteredChange("", program, _as_options(*old, {}), after, digest))
+        raise NeedsFilter(UnfilteredChange("", program, as_qsub_options(*old), after, digest))
 
 
-def _as_options(job: Job, spec: JobSpec, typed: dict[str, str]) -> list[tuple[str, bytes]]:
-    """The options with which qsub would make this job. `typed` has the user's own spellings."""
-    shape = job.shape
-    asked = {name: text for name, text in spec.resources.items() if name not in spec.defaulted}
-    valued: list[tuple[str, object]] = [
-        ("N", spec.name),
-        ("q", shape.queue),
-        *(("l", f"{name}={typed.get(name, text)}") for name, text in asked.items()),
-        ("A", shape.account),
-        ("P", spec.project),
-        ("t", spec.array_request),
-        ("T", spec.job_type),
-        ("p", shape.priority),
-        ("K", None if shape.kill_delay_s is None else str(shape.kill_delay_s)),
-        ("r", {None: "", True: "y", False: "n"}[job.rerunnable]),
-        ("c", "" if spec.checkpoint == checkpoint_spec.UNSAID else spec.checkpoint),
-        ("j", "" if spec.join == "n" else spec.join),
-        ("k", "" if spec.keep == "n" else spec.keep),
-        ("m", "" if job.mail_points == "a" else job.mail_points),
-        ("M", ",".join(spec.mail_users)),
-        ("o", spec.output_path),
-        ("e", spec.error_path),
-        ("d", spec.start_dir),
-        ("S", spec.shell),
-        ("W", spec.group_list and f"group_list={spec.group_list}"),
-        ("W", spec.extensions and f"x={spec.extensions}"),
-        ("W", spec.umask_given and f"umask=0{spec.umask:o}"),
-    ]
-    for name, files in (("stagein", spec.stage_in), ("stageout", spec.stage_out)):
-        for file in files:
-            host = (file.host or spec.submit_host).encode()
-            valued.append(("W", b"%s=%s@%s:%s" % (name.encode(), file.local, host, file.remote)))
-    switches = {"n": spec.exclusive, "f": shape.fault_tolerant, "I": spec.interactive}
-    return [
-        *((letter, _encoded(value)) for letter, value in valued if value),
-        *((letter, b"") for letter, given in switches.items() if given),
-    ]
-
-
-def _encoded(value: object) -> bytes:
-    return value if isinstance(value, bytes) else str(value).encode()
+def _after_alter(request: Alter, job: Job, spec: JobSpec) -> list[tuple[str, bytes]]:
+    """Returns qsub's options for the changed job, with the changes as the user spelled them."""
+    as_typed = {name: request.resources.get(name, text) for name, text in spec.resources.items()}
+    spec = replace(spec, resources=as_typed)
+    if request.slot_limit is not None:
+        indices = spec.array_request.partition("%")[0]
+        spec = replace(spec, array_request=f"{indices}%{parse_limit(request.slot_limit)}")
+    options = as_qsub_options(job, spec)
+    options += [("v", b"%s=%s" % pair) for pair in request.variables.items()]
+    if request.depend:
+        options.append(("W", f"depend={request.depend}".encode()))
+    return options

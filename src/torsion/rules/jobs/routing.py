@@ -4,18 +4,19 @@ from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
-from torsion.pbs import errors
+from torsion.model.job_refusal import JobRefused
+from torsion.pbs import errors, refusals
 from torsion.protocol.requests import Move
 from torsion.rules.events import Caller, FinishedJobs, RoutingDue
 from torsion.rules.jobs import (
     filtered_changes,
     lifecycle,
     queue_admission,
-    queue_limits,
     selection,
     set_aside,
 )
 from torsion.rules.jobs.job_action import JobAction
+from torsion.rules.jobs.queue_defaults import FittedJob
 from torsion.rules.state import Cluster
 
 
@@ -27,10 +28,12 @@ def try_route(cluster: Cluster, event: RoutingDue) -> None:
         return
     try:
         admitted = queue_admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
-    except queue_limits.TemporaryRefusal as error:
-        cluster.routing.block(job.shape, error.cause)
-    except errors.PbsError as error:
-        lifecycle.abort(cluster, job, str(error))
+    except JobRefused as refusal:
+        error = refusals.as_error(refusal)
+        if refusal.temporary:
+            cluster.routing.block(job.shape, error.cause)
+        else:
+            lifecycle.abort(cluster, job, str(error))
     else:
         _relocate(cluster, job, admitted)
 
@@ -40,11 +43,12 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: FinishedJobs
         job = selection.whole_and_unstarted(cluster, target)
         try:
             queue = queue_admission.find_destination(cluster, request.destination)
-        except errors.PbsError as error:
-            raise errors.refusal(errors.UNKNOWN_QUEUE, error.cause) from None
+        except JobRefused as refusal:
+            raise errors.refusal(errors.UNKNOWN_QUEUE, refusals.as_error(refusal).cause) from None
         if queue.name != job.shape.queue:
             spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
-            admitted = queue_admission.admit(cluster, job, spec, queue)
+            with refusals.in_torque_words():
+                admitted = queue_admission.admit(cluster, job, spec, queue)
             moved = replace(job, shape=replace(job.shape, queue=queue.name))
             filtered_changes.check(cluster.server, caller, request, (job, spec), (moved, spec))
             _relocate(cluster, job, admitted)
@@ -53,7 +57,7 @@ def move(cluster: Cluster, caller: Caller, request: Move, recalled: FinishedJobs
     return JobAction(act)
 
 
-def _relocate(cluster: Cluster, job: Job, admitted: queue_admission.Admitted) -> None:
+def _relocate(cluster: Cluster, job: Job, admitted: FittedJob) -> None:
     lifecycle.reshape(cluster, job, admitted.shape)
     cluster.changes.specs[job.number] = admitted.spec
     cluster.record(HistoryKind.QUEUED, job, f"queue={admitted.shape.queue}")

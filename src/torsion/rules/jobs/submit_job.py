@@ -1,166 +1,157 @@
-"""Accepting a job. Everything is checked before anything is changed."""
+"""Accepting a new job. Everything is checked before anything is changed."""
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobSpec
 from torsion.model.job_array import JobArray
+from torsion.model.job_refusal import JobRefused, JobWarning, Reason, invalid_value, resource_field
+from torsion.model.job_request import ArrayRequest, HoldKind, SubmitRequest
 from torsion.model.resource_request import RequestGroup, ResourceRequest
 from torsion.model.settings import Queue, Server
-from torsion.pbs import acl, errors, input_limits, moab_extensions, units
-from torsion.pbs.array_spec import parse_array
-from torsion.pbs.environment import RUN_VARIABLES
+from torsion.pbs import acl, environment, input_limits, moab_extensions, units
+from torsion.pbs.array_spec import format_array
 from torsion.pbs.escaping import counted, one_line
-from torsion.pbs.inherited_variables import users_own
-from torsion.protocol.replies import Problem, SubmitResults, Submitted
-from torsion.protocol.requests import Change, Submit, SubmitMany
 from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.explain import resource_reason
-from torsion.rules.jobs import dependencies, lifecycle, queue_admission, queue_limits
+from torsion.rules.jobs import (
+    dependencies,
+    lifecycle,
+    queue_admission,
+    queue_defaults,
+    queue_limits,
+)
 from torsion.rules.jobs.job_draft import JobDraft, check_path
 from torsion.rules.state import Cluster
 from torsion.scheduler.policy.job_policy import has_qoses
 
-_SUSPICIOUSLY_LITTLE_MEMORY = 1024 * 1024
-_NO_VARIABLES: dict[bytes, bytes] = {}
+_SUSPICIOUSLY_FEW_BYTES = 1024 * 1024
 
 
-def submit(cluster: Cluster, caller: Caller, request: Submit, recalled: FinishedJobs) -> Submitted:
-    return _submit(cluster, caller, request, recalled)[0]
+class JobTemplate(NamedTuple):
+    """A job as it was admitted, from which `submit_similar` makes more jobs at little cost."""
+
+    request: SubmitRequest
+    draft: JobDraft
 
 
-def _submit(
-    cluster: Cluster, caller: Caller, request: Submit, recalled: FinishedJobs
-) -> tuple[Submitted, JobDraft | None]:
-    """Also returns the job as admitted, if its like would be admitted in the same way."""
-    server = cluster.server
-    _check_caller(server, caller)
-    _check_request(server, request)
-    queue = queue_admission.find_destination(cluster, request.destination)
-    draft = _draft(cluster, caller, request, queue)
+class AcceptedJob(NamedTuple):
+    job_id: str
+    warnings: list[JobWarning]
+    template: JobTemplate | None  # None if a similar job might be admitted in another way.
+
+
+def submit(
+    cluster: Cluster, caller: Caller, request: SubmitRequest, recalled: FinishedJobs
+) -> AcceptedJob:
+    """Adds a job to the cluster, or raises JobRefused."""
+    check_caller(cluster.server, caller)
+    _check_request(cluster.server, request)
+    queue = queue_admission.find_destination(cluster, request.queue)
+    draft = _make_draft(cluster, caller, request, queue)
     job = draft.job
     plan = dependencies.DependencyPlan()
-    if request.depend is not None:
-        plan = dependencies.plan(cluster, caller, job, request.depend, recalled)
+    if request.dependencies is not None:
+        plan = dependencies.plan(cluster, caller, job, request.dependencies, recalled)
     job.awaits, job.expects = plan.awaits, plan.expects
-    job.shape, spec = queue_admission.admit(cluster, job, draft.spec, queue)
+    job.shape, draft.spec = queue_admission.admit(cluster, job, draft.spec, queue)
     queue_limits.check_room_on_server(cluster, caller.user, job.unfinished)
 
-    draft.spec = spec
-    _accept(cluster, draft)
-    is_plain = request.depend is None and job.array is None and not queue.routes
-    model = JobDraft(cluster, caller, job, spec) if is_plain else None
+    _add_to_cluster(cluster, draft)
+    template = None
+    if request.dependencies is None and job.array is None and not queue.routes:
+        template = JobTemplate(request, JobDraft(cluster, caller, job, draft.spec))
     dependencies.carry_out(cluster, job, plan)
-    warnings = [*draft.warnings, *_doubts(cluster, caller, request, job), plan.hopeless]
-    warnings += (
-        f"{name} is recorded, but has no effect on where or when the job runs"
-        for name in moab_extensions.HINTS
-        if name in spec.resources and name not in (*spec.defaulted, *server.extra_resc)
-    )
-    if request.checkpoint:
-        warnings.append(queue_admission.doubt_about_checkpoints(cluster, job.shape, spec))
-    return Submitted(cluster.job_id(job), list(filter(None, warnings))), model
+    warnings = draft.warnings + _submission_warnings(cluster, caller, request, job)
+    if plan.hopeless:
+        warnings.append(JobWarning(plan.hopeless))
+    warnings += _ignored_resource_warnings(cluster.server, draft.spec)
+    if request.checkpoint is not None:
+        warnings += queue_defaults.checkpoint_warnings(cluster, job.shape, draft.spec)
+    return AcceptedJob(cluster.job_id(job), warnings, template)
 
 
-def submit_many(
-    cluster: Cluster, caller: Caller, request: SubmitMany, recalled: FinishedJobs
-) -> SubmitResults:
-    """Like jobs that follow each other share the work of being admitted."""
-    verdicts = SubmitResults([], request.fingerprint)
-    last: tuple[Submit, Submit, Submitted, JobDraft] | None = None
-    for job in request.jobs:
-        likeness = replace(job, script=b"", name="", variables=_NO_VARIABLES)
-        try:
-            if last and last[0] == likeness:
-                job_id = _submit_twin(cluster, caller, job, last[1], last[3])
-                verdicts.jobs.append(Submitted(job_id, last[2].warnings))
-            else:
-                submitted, model = _submit(cluster, caller, job, recalled)
-                verdicts.jobs.append(submitted)
-                last = (likeness, job, submitted, model) if model else None
-        except errors.PbsError as error:
-            verdicts.jobs.append(Problem(error.code, error.text, error.cause))
-    return verdicts
-
-
-def submissions_in(request: Change) -> list[Submit]:
-    if isinstance(request, Submit):
-        return [request]
-    return request.jobs if isinstance(request, SubmitMany) else []
-
-
-def check_slot_limit(server: Server, limit: int | None) -> None:
-    if limit and server.max_slot_limit and limit > server.max_slot_limit:
-        detail = f"MSG=Requested slot limit invalid, limit is {server.max_slot_limit}"
-        raise errors.refusal(errors.BAD_ARRAY, detail=detail)
-
-
-def _submit_twin(
-    cluster: Cluster, caller: Caller, request: Submit, models: Submit, model: JobDraft
+def submit_similar(
+    cluster: Cluster,
+    caller: Caller,
+    template: JobTemplate,
+    name: str,
+    script: bytes,
+    variables: dict[bytes, bytes],
 ) -> str:
-    """`models` is the request of the model, which may differ in script, name and variables."""
-    server, queue = cluster.server, cluster.queues[model.job.shape.queue]
-    if (
-        len(request.script) > input_limits.SCRIPT_BYTES
-        or queue.max_queuable
-        or queue.max_user_queuable
-    ):
-        _check_request(server, request)
-        queue_admission.check_room(cluster, model.job, model.spec, queue)
+    """Adds a job that differs from the template only in these three values, and returns its id.
+
+    The cluster's settings must be as they were when the template was admitted.
+    """
+    request, admitted = template
+    server, queue = cluster.server, cluster.queues[admitted.job.shape.queue]
+    _check_script(script)
+    queue_limits.check_room(cluster, admitted.job, admitted.spec, queue)
     queue_limits.check_room_on_server(cluster, caller.user, 1)
-    draft = model.twin(server.next_job_number, request.name, request.script, request)
-    if request.variables != models.variables:
-        draft.set_variables(_variables(server, caller, request, queue), request.variables)
-    _accept(cluster, draft)
+    draft = admitted.similar_job(server.next_job_number, name, script, request)
+    if variables != request.variables:
+        _set_variables(draft, server, caller, replace(request, variables=variables), queue)
+    _add_to_cluster(cluster, draft)
     lifecycle.refresh(cluster, draft.job)
     return cluster.job_id(draft.job)
 
 
-def _accept(cluster: Cluster, draft: JobDraft) -> None:
-    job, changes = draft.job, cluster.changes
-    cluster.server.next_job_number += 1
-    changes.server, changes.specs[job.number] = cluster.server, draft.spec
-    changes.contents.update(draft.contents)
-    cluster.jobs.add(job)
-    cluster.record(HistoryKind.QUEUED, job, f"queue={job.shape.queue}")
-
-
-def _check_caller(server: Server, caller: Caller) -> None:
+def check_caller(server: Server, caller: Caller) -> None:
+    """Refuses a user who may submit no job at all."""
     if caller.barred:
-        raise errors.refusal(errors.BAD_USER, caller.barred)
+        raise JobRefused(Reason.USER_BARRED, "", caller.barred)
     if server.acl_user_enable and not acl.admits(server.acl_users, caller.user, caller.host):
-        raise errors.refusal(errors.UNAUTHORIZED, f"the server's acl_users lacks {caller.title}")
+        raise JobRefused(Reason.NOT_PERMITTED, "", f"the server's acl_users lacks {caller.title}")
 
 
-def _check_request(server: Server, request: Submit) -> None:
-    check_path("w", request.work_dir)
+def check_slot_limit(server: Server, field: str, limit: int | None) -> None:
+    """Checks a limit on how many of an array's elements run at once."""
+    if limit is None:
+        return
+    if limit < 1:
+        raise JobRefused(Reason.INVALID_ARRAY, field, f"the limit {limit} is not above 0")
+    if server.max_slot_limit and limit > server.max_slot_limit:
+        cause = f"the server's max_slot_limit is {server.max_slot_limit}"
+        raise JobRefused(Reason.SLOT_LIMIT_TOO_HIGH, field, cause, limit=server.max_slot_limit)
+
+
+def _check_request(server: Server, request: SubmitRequest) -> None:
+    """Checks the fields that only a new job has."""
+    check_path("work_dir", request.work_dir)
     if request.start_dir:
-        check_path("d", request.start_dir)
+        check_path("start_dir", request.start_dir)
     if request.interactive and request.array is not None:
-        raise errors.UsageError("-I and -t do not go together")
-    if any(b"\0" in word or len(word) > input_limits.VARIABLE_BYTES for word in request.arguments):
-        raise errors.illegal("F", "an argument is too long or holds a NUL")
-    if len(request.script) > input_limits.SCRIPT_BYTES:
-        cause = f"the script is larger than {units.format_size(input_limits.SCRIPT_BYTES)}"
-        raise errors.refusal(errors.BAD_REQUEST, cause)
+        raise JobRefused(Reason.INTERACTIVE_ARRAY, "", "an array cannot be interactive")
+    for argument in request.arguments:
+        if b"\0" in argument or len(argument) > input_limits.VARIABLE_BYTES:
+            raise invalid_value("arguments", "an argument is too long or holds a NUL")
+    _check_script(request.script)
     if request.job_type and request.job_type not in server.job_types:
         known = ", ".join(server.job_types) or "empty"
-        raise errors.illegal(
-            "T", f"{request.job_type!r} is not in the server's job_types ({known})"
-        )
+        cause = f"{request.job_type!r} is not in the server's job_types ({known})"
+        raise invalid_value("job_type", cause)
 
 
-def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> JobDraft:
+def _check_script(script: bytes) -> None:
+    if len(script) > input_limits.SCRIPT_BYTES:
+        cause = f"the script is larger than {units.format_size(input_limits.SCRIPT_BYTES)}"
+        raise JobRefused(Reason.TOO_LARGE, "script", cause)
+
+
+def _make_draft(cluster: Cluster, caller: Caller, request: SubmitRequest, queue: Queue) -> JobDraft:
     server, now = cluster.server, cluster.now.wall
-    array = None if request.array is None else _array(server, request.array)
+    array = None if request.array is None else _make_array(server, request.array)
     shape = RequestGroup(caller.user, caller.group, "", queue.name, ResourceRequest())
     job = Job(server.next_job_number, shape, created_at=now, modified_at=now, array=array)
-    job.rerunnable = False if request.interactive else None
     if request.held and array:
-        array.hold("u", array.every)
+        array.hold(HoldKind.USER.value, array.every)
     elif request.held:
-        job.holds = "u"
-    sloppy = server.acl_group_sloppy or any(it.acl_group_sloppy for it in cluster.queues.values())
+        job.holds = HoldKind.USER.value
+    acls_use_other_groups = server.acl_group_sloppy or any(
+        other.acl_group_sloppy for other in cluster.queues.values()
+    )
     spec = JobSpec(
         name="",
         user=caller.user,
@@ -176,60 +167,88 @@ def _draft(cluster: Cluster, caller: Caller, request: Submit, queue: Queue) -> J
         interactive=request.interactive,
         forwards_x11=request.forwards_x11,
         job_type=request.job_type,
-        from_msub=request.from_msub,
+        moab_variables=request.moab_variables,
         start_dir=request.start_dir,
         arguments=request.arguments,
-        array_request=one_line(request.array or ""),
-        submit_args=one_line(request.submit_args),
-        other_groups=(caller.group, *caller.other_groups) if sloppy else (),
+        array_request=one_line(format_array(request.array)) if request.array else "",
+        submit_args=one_line(request.command_line),
+        other_groups=(caller.group, *caller.other_groups) if acls_use_other_groups else (),
     )
     draft = JobDraft(cluster, caller, job, spec)
     draft.rename(request.name)
-    draft.take(request)
-    draft.set_variables(_variables(server, caller, request, queue), request.variables)
-    draft.spec = replace(draft.spec, script_digest=draft.stored(request.script))
+    draft.apply_options(request)
+    _set_variables(draft, server, caller, request, queue)
+    draft.spec = replace(draft.spec, script_digest=draft.add_content(request.script))
     return draft
 
 
-def _array(server: Server, text: str) -> JobArray:
-    indices, limit = parse_array(text)
-    check_slot_limit(server, limit)
+def _make_array(server: Server, request: ArrayRequest) -> JobArray:
+    if not request.indices or not all(map(_is_valid_range, request.indices)):
+        cause = f"the indices must be rising ranges from 0 to {input_limits.ARRAY_INDEX}"
+        raise JobRefused(Reason.INVALID_ARRAY, "array", cause)
+    check_slot_limit(server, "array", request.limit)
+    limit = request.limit or server.max_slot_limit
     try:
-        array = JobArray.of(indices, limit or server.max_slot_limit, input_limits.ARRAY_RANGES)
+        array = JobArray.of(list(request.indices), limit, input_limits.ARRAY_RANGES)
     except ValueError as error:
-        raise errors.refusal(errors.BAD_ARRAY, str(error)) from None
+        raise JobRefused(Reason.INVALID_ARRAY, "array", str(error)) from None
     if len(array.every) > server.max_job_array_size:
-        detail = f"MSG=Requested array size too large, limit is {server.max_job_array_size}"
-        raise errors.refusal(errors.BAD_ARRAY, detail=detail)
+        cause = f"the server's max_job_array_size is {server.max_job_array_size}"
+        raise JobRefused(Reason.ARRAY_TOO_LARGE, "array", cause, limit=server.max_job_array_size)
     return array
 
 
-def _variables(server: Server, caller: Caller, request: Submit, queue: Queue) -> dict[bytes, bytes]:
-    """In TORQUE's order, which some clients depend on."""
-    origin = {b"PBS_O_INITDIR": request.start_dir} if request.start_dir else {}
-    origin[b"PBS_O_WORKDIR"] = request.work_dir
-    origin[b"PBS_O_HOST"] = caller.host.encode()
-    origin[b"PBS_O_SERVER"] = server.name.encode()
-    variables = {b"PBS_O_QUEUE": queue.name.encode(), **request.variables, **origin}
-    for name, value in users_own(request.exported).items():
-        if name not in RUN_VARIABLES:
-            variables.setdefault(name, value)
-    return variables
+def _is_valid_range(indices: range) -> bool:
+    return bool(indices) and 0 <= indices.start < indices.stop <= input_limits.ARRAY_INDEX + 1
 
 
-def _doubts(cluster: Cluster, caller: Caller, request: Submit, job: Job) -> list[str]:
-    doubts = []
+def _set_variables(
+    draft: JobDraft, server: Server, caller: Caller, request: SubmitRequest, queue: Queue
+) -> None:
+    variables = environment.submitted_variables(request, caller.host, server.name, queue.name)
+    draft.set_variables(variables, named=request.variables)
+
+
+def _add_to_cluster(cluster: Cluster, draft: JobDraft) -> None:
+    job, changes = draft.job, cluster.changes
+    cluster.server.next_job_number += 1
+    changes.server = cluster.server
+    changes.specs[job.number] = draft.spec
+    changes.contents.update(draft.contents)
+    cluster.jobs.add(job)
+    cluster.record(HistoryKind.QUEUED, job, f"queue={job.shape.queue}")
+
+
+def _submission_warnings(
+    cluster: Cluster, caller: Caller, request: SubmitRequest, job: Job
+) -> list[JobWarning]:
+    """Returns the signs that the job will not do what its user meant."""
+    warnings, shape = [], job.shape
     if not cluster.nodes:
-        doubts.append("no node is defined yet, so the job will wait for one")
-    if 0 < (memory := job.shape.request.memory_bytes) < _SUSPICIOUSLY_LITTLE_MEMORY:
-        doubts.append(f"mem is only {memory} bytes; is a unit such as mb missing?")
+        warnings.append(JobWarning("no node is defined yet, so the job will wait for one"))
+    if 0 < shape.request.memory_bytes < _SUSPICIOUSLY_FEW_BYTES:
+        text = f"mem is only {shape.request.memory_bytes} bytes; is a unit such as mb missing?"
+        warnings.append(JobWarning(text))
     if request.project and caller.manager and cluster.server.shared:
-        doubts.append(f"-P names a project, not a proxy user; the job runs as {caller.user}")
-    if job.shape.qos and not has_qoses(cluster.scheduler.policy):
-        doubts.append(f"qos={job.shape.qos} has no effect, because the policy has no QOSCFG")
-    if (warning := job.shape.warning) and not warning[1] < job.shape.request.walltime_s:
-        seconds = counted(warning[1], "second")
-        doubts.append(f"-l signal sends nothing unless the walltime is longer than {seconds}")
-    if excess := resource_reason.beyond_any_limit(cluster.terms(job.shape)):
-        doubts.append(f"the job cannot start under the present policy: {excess}")
-    return doubts
+        text = f"{{field}} names a project, not a proxy user; the job runs as {caller.user}"
+        warnings.append(JobWarning(text, "project"))
+    if shape.qos and not has_qoses(cluster.scheduler.policy):
+        text = f"qos={shape.qos} has no effect, because the policy has no QOSCFG"
+        warnings.append(JobWarning(text))
+    if shape.warning:
+        _, before_end_s = shape.warning
+        if before_end_s >= shape.request.walltime_s:
+            seconds = counted(before_end_s, "second")
+            text = f"{{field}} sends nothing unless the walltime is longer than {seconds}"
+            warnings.append(JobWarning(text, resource_field("signal")))
+    if excess := resource_reason.beyond_any_limit(cluster.terms(shape)):
+        warnings.append(JobWarning(f"the job cannot start under the present policy: {excess}"))
+    return warnings
+
+
+def _ignored_resource_warnings(server: Server, spec: JobSpec) -> list[JobWarning]:
+    return [
+        JobWarning(f"{name} is recorded, but has no effect on where or when the job runs")
+        for name in moab_extensions.HINTS
+        if name in spec.resources and name not in (*spec.defaulted, *server.extra_resc)
+    ]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tests.support.rig import Rig
 from torsion.client.submit.api_batches import BatchSubmission
 from torsion.client.submit.api_request import JobRequest
-from torsion.client.submit.user_context import TokenSubmitter
+from torsion.client.submit.user_context import TokenContext
 from torsion.daemon.own_user import own_account
 from torsion.model.resource_request import ProcessLimits
 from torsion.pbs import errors, output_paths, qmgr_parser
@@ -252,9 +252,9 @@ def test_a_key_that_is_used_again_for_another_job_is_refused():
         return unpack(msgpack.encode(rig.commit()[0]))
 
     def send(job):
-        submitting = BatchSubmission(ask, TokenSubmitter(user), None, "run-17")
+        submitting = BatchSubmission(ask, TokenContext(user), None, "run-17")
         submitting.send([job])
-        return submitting.verdicts[0].result
+        return submitting.results[0].result
 
     assert send(JobRequest("true")) == send(JobRequest("true")) == "0.head"
     for other in (JobRequest("false"), JobRequest("true", variables={"A": "1"})):

@@ -5,7 +5,7 @@ import pytest
 from torsion.client.submit import host_names
 from torsion.client.submit.submit_message import SubmitDraft
 from torsion.model.resource_request import Chunk
-from torsion.pbs import acl, moab_extensions, resources
+from torsion.pbs import acl, moab_extensions, refusals, resources
 from torsion.pbs.errors import PbsError
 from torsion.pbs.migration import import_plan
 from torsion.pbs.migration.site_files import DUMP, MOM_CONFIG, NODES
@@ -23,7 +23,8 @@ def request_of(directive):
     given = submitted(directive)
     asked = moab_extensions.extension_resources(given.get("extensions", ""))
     asked |= moab_extensions.plain_resources(given["resources"])
-    return resources.to_request(resources.completed(resources.normalized(asked)))
+    with refusals.in_torque_words():
+        return resources.to_request(resources.completed(resources.normalized(asked)))
 
 
 REQUESTS = [
@@ -172,7 +173,7 @@ def test_a_domain_is_dropped_only_if_it_is_the_same_host(monkeypatch, name, know
     addresses |= {"n1.example.org": "192.0.2.1", "n1.archive.example": "198.51.100.1"}
     addresses["head.archive.example"] = "198.51.100.2"
     monkeypatch.setattr(host_names, "host_name", lambda: "head")
-    monkeypatch.setattr(host_names, "_is_here", lambda address: address.startswith("127."))
+    monkeypatch.setattr(host_names, "_is_own_address", lambda address: address.startswith("127."))
     monkeypatch.setattr(
         host_names, "_look_up", lambda host: (set(), {addresses.get(host)} - {None})
     )

@@ -1,0 +1,107 @@
+"""Answering the `submit`, `submitmany` and `alter` messages, which are in the PBS dialect.
+
+Each message becomes a typed request for the rules, and the rules' answer is put into TORQUE's
+words.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torsion.model.job_refusal import JobRefused
+from torsion.pbs import job_messages, refusals
+from torsion.pbs.errors import PbsError
+from torsion.protocol.replies import Problem, SubmitResults, Submitted
+from torsion.protocol.requests import Alter, Change, Submit, SubmitMany
+from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.jobs import filtered_changes, modify_job, queue_admission, submit_job
+from torsion.rules.jobs.job_action import FollowUp, JobAction
+from torsion.rules.jobs.selection import SelectedJob
+from torsion.rules.state import Cluster
+
+_NO_VARIABLES: dict[bytes, bytes] = {}
+
+
+class _EarlierJob(NamedTuple):
+    """An accepted job that the next ones in the same message may resemble."""
+
+    options: Submit  # Its message, without the script, name and variables.
+    template: submit_job.JobTemplate
+    warnings: list[str]
+
+
+def submit(cluster: Cluster, caller: Caller, message: Submit, recalled: FinishedJobs) -> Submitted:
+    try:
+        return _as_reply(_submit(cluster, caller, message, recalled))
+    except JobRefused as refusal:
+        raise refusals.as_error(refusal) from None
+
+
+def submit_many(
+    cluster: Cluster, caller: Caller, message: SubmitMany, recalled: FinishedJobs
+) -> SubmitResults:
+    """Accepts or refuses each job. Similar jobs in a row are read and admitted only once."""
+    results: list[Submitted | Problem] = []
+    earlier: _EarlierJob | None = None
+    for job in message.jobs:
+        options = replace(job, script=b"", name="", variables=_NO_VARIABLES)
+        try:
+            if earlier and earlier.options == options:
+                job_id = submit_job.submit_similar(
+                    cluster, caller, earlier.template, job.name, job.script, job.variables
+                )
+                results.append(Submitted(job_id, earlier.warnings))
+                continue
+            accepted = _submit(cluster, caller, job, recalled)
+            reply = _as_reply(accepted)
+            results.append(reply)
+            earlier = None
+            if accepted.template:
+                earlier = _EarlierJob(options, accepted.template, reply.warnings)
+        except JobRefused as refusal:
+            results.append(Problem.from_error(refusals.as_error(refusal)))
+        except PbsError as error:
+            results.append(Problem.from_error(error))
+    return SubmitResults(results, message.fingerprint)
+
+
+def alter(cluster: Cluster, caller: Caller, message: Alter, recalled: FinishedJobs) -> JobAction:
+    fields, follow_up = job_messages.altered_fields(message), FollowUp(cluster)
+
+    def alter_job(target: SelectedJob) -> str | None:
+        server, job = cluster.server, target.job
+        with refusals.in_torque_words():
+            # A change that the job's state forbids is refused as such, even if its value is bad.
+            modify_job.check_modifiable(cluster, caller, target, fields)
+            request = job_messages.modify_request(message, server, job.shape.user, caller.host)
+            change = modify_job.JobModification(cluster, caller, target, request, recalled, fields)
+            if change.changes_options:
+                old, new = (job, change.old_spec), (change.draft.job, change.draft.spec)
+                filtered_changes.check(server, caller, message, old, new)
+            warnings = change.apply(follow_up)
+        return "; ".join(map(refusals.as_warning, warnings)) or None
+
+    return JobAction(alter_job, follow_up=follow_up)
+
+
+def submissions_in(message: Change) -> list[Submit]:
+    if isinstance(message, Submit):
+        return [message]
+    return message.jobs if isinstance(message, SubmitMany) else []
+
+
+def _submit(
+    cluster: Cluster, caller: Caller, message: Submit, recalled: FinishedJobs
+) -> submit_job.AcceptedJob:
+    try:
+        request = job_messages.submit_request(message, cluster.server, caller.user, caller.host)
+    except PbsError:
+        # A user who may not submit, or an unknown queue, matters more than a bad value.
+        submit_job.check_caller(cluster.server, caller)
+        queue_admission.find_destination(cluster, message.destination)
+        raise
+    return submit_job.submit(cluster, caller, request, recalled)
+
+
+def _as_reply(accepted: submit_job.AcceptedJob) -> Submitted:
+    return Submitted(accepted.job_id, list(map(refusals.as_warning, accepted.warnings)))
