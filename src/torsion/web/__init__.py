@@ -1,1 +1,4 @@
-"""The dashboard, the REST API and metrics: a process of its own, and only a client."""
+"""`torsion web`: the dashboard, the REST API and metrics.
+
+It runs as a separate process, which is only a client of the server and has no rights of its own.
+"""

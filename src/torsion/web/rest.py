@@ -1,4 +1,8 @@
-"""The REST API. Each docstring is that operation's description in the OpenAPI document."""
+"""The routes of the REST API. Each passes its request to the Python API.
+
+The handlers are public in three ways. In the OpenAPI document, a handler's name is the operation's
+id and its docstring is the description. Its parameters' names are those in the URL.
+"""
 
 from itertools import islice
 from typing import Annotated, Any
@@ -14,65 +18,83 @@ from torsion.client.submit.api_request import JobRequest
 from torsion.pbs.errors import PbsError
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Job
-from torsion.web import auth, events
+from torsion.web import auth, error_responses, events
 
+_CURSOR_HELP = "The `next` of the previous page"
+
+# The types of the handlers' parameters, with the limits that Litestar enforces.
 Client = Annotated[api.Client, Dependency(skip_validation=True)]
 Limit = Annotated[int, Parameter(ge=1, le=1000)]
-Cursor = Annotated[int | None, Parameter(ge=0, le=2**53, description="The last page's `next`")]
-Word = Annotated[str, Parameter(max_length=256)]
-Time = Annotated[int, Parameter(ge=0, le=2**35, description="Seconds since the epoch")]
+Cursor = Annotated[int | None, Parameter(ge=0, le=2**53, description=_CURSOR_HELP)]
+ShortText = Annotated[str, Parameter(max_length=256)]
+Timestamp = Annotated[int, Parameter(ge=0, le=2**35, description="Seconds since the epoch")]
 HistoryCursor = Annotated[
-    str, Parameter(pattern="^[0-9]{1,15}-[0-9]{1,15}$", description="The last page's `next`")
+    str, Parameter(pattern="^[0-9]{1,15}-[0-9]{1,15}$", description=_CURSOR_HELP)
 ]
-JobId = Annotated[str, Parameter(description="Such as 7, 7.head, 7[] or 7[3]")]
-_BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": auth.REFUSALS}
+JobId = Annotated[str, Parameter(description="A job's id, such as 7, 7.head, 7[] or 7[3]")]
+
+# The options of a handler that waits for the server, and so must run in a thread.
+_BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": error_responses.OPENAPI_SPECS}
 
 
 class JobPage(Struct):
+    """One page of jobs. `next` is the cursor of the next page, or None on the last page."""
+
     items: list[Job]
     next: int | None
 
 
 class HistoryPage(Struct):
+    """One page of ended jobs. Its cursor has the form NUMBER-INDEX."""
+
     items: list[Job]
     next: str | None
 
 
 class NodePage(Struct):
+    """One page of nodes. Its cursor is a position in the list of all nodes."""
+
     items: list[api_types.Node]
     next: int | None
 
 
 class Accepted(Struct):
+    """The answer to a successful submission."""
+
     id: str
     warnings: list[str]
 
 
-def _refuse_deep_body(request: auth.AnyRequest, _: Exception) -> Response[auth.Problem]:
-    """The JSON decoder raises RecursionError, which Litestar would answer with 500."""
-    return auth.as_response(request, ClientException("The body's JSON is nested too deeply"))
+def _refuse_deep_body(request: auth.AnyRequest, _: Exception) -> Response[error_responses.Problem]:
+    """Answers the JSON decoder's RecursionError with status 400, where Litestar would give 500."""
+    error = ClientException("The body's JSON is nested too deeply")
+    return error_responses.for_http_error(request, error)
 
 
 class Jobs(Controller):
+    """The routes under /jobs."""
+
     path = "/jobs"
 
     @get(**_BLOCKING)
     def search_jobs(
         self,
         client: Client,
-        text: Word = "",
-        user: Word = "",
-        queue: Word = "",
+        text: ShortText = "",
+        user: ShortText = "",
+        queue: ShortText = "",
         states: Annotated[list[api_types.State] | None, Parameter(query="state")] = None,
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> JobPage:
-        """Newest first. `text` is a part of a name, or a whole job number, user or account."""
-        return JobPage(
-            *client.search(
-                text, user=user, queue=queue, states=states or (), limit=limit, cursor=cursor
-            )
+        """Searches the jobs that the server remembers, newest first.
+
+        `text` is part of a job's name, or a whole job number, user name or account.
+        """
+        jobs, next_cursor = client.search(
+            text, user=user, queue=queue, states=states or (), limit=limit, cursor=cursor
         )
+        return JobPage(jobs, next_cursor)
 
     @post(exception_handlers={RecursionError: _refuse_deep_body}, **_BLOCKING)
     def submit_job(
@@ -81,47 +103,50 @@ class Jobs(Controller):
         data: JobRequest,
         key: Annotated[str | None, Parameter(header="Idempotency-Key", max_length=256)] = None,
     ) -> Accepted:
-        """For a day, a repeat with the same Idempotency-Key gets the first id, and makes no job."""
-        (verdict,) = client.try_to_submit([data], key=key or None)
-        if isinstance(verdict.result, PbsError):
-            raise verdict.result
-        return Accepted(verdict.result, verdict.warnings)
+        """Submits a job.
+
+        For a day, a repeat with the same Idempotency-Key returns the first id and makes no new job.
+        """
+        (submitted,) = client.try_to_submit([data], key=key or None)
+        if isinstance(submitted.result, PbsError):
+            raise submitted.result
+        return Accepted(submitted.result, submitted.warnings)
 
     @get("/{job_id:str}", **_BLOCKING)
     def get_job(self, client: Client, job_id: JobId) -> Job:
-        """A job, an array as a whole, or one element."""
+        """Returns a job, a whole array, or one element."""
         return client.job(job_id)
 
     @delete("/{job_id:str}", **_BLOCKING)
     def delete_job(self, client: Client, job_id: JobId) -> None:
-        """As qdel. The job can still be asked for, as complete."""
+        """Deletes a job, as qdel does. The job can still be fetched, and shows as complete."""
         client.delete(client.job(job_id).id)
 
     @post("/{job_id:str}/hold", status_code=204, **_BLOCKING)
     def hold_job(self, client: Client, job_id: JobId) -> None:
-        """As qhold."""
+        """Holds a job, as qhold does."""
         client.hold(client.job(job_id).id)
 
     @post("/{job_id:str}/release", status_code=204, **_BLOCKING)
     def release_job(self, client: Client, job_id: JobId) -> None:
-        """As qrls."""
+        """Releases a job's hold, as qrls does."""
         client.release(client.job(job_id).id)
 
     @get("/{job_id:str}/why", **_BLOCKING)
     def explain_job(self, client: Client, job_id: JobId) -> api_types.Explanation:
-        """As `torsion why`."""
+        """Explains why a job is in its present state, as `torsion why` does."""
         return client.why(job_id)
 
     @get("/{job_id:str}/elements", **_BLOCKING)
     def list_elements(
         self, client: Client, job_id: JobId, limit: Limit = 100, cursor: Cursor = None
     ) -> JobPage:
-        """An array's, by index."""
-        found = list(islice(client.elements(job_id, first=cursor or 0), limit + 1))
-        following = (
-            int(found[limit].id.partition("[")[2].partition("]")[0]) if found[limit:] else None
-        )
-        return JobPage(found[:limit], following)
+        """Lists an array's elements in order of index."""
+        elements = list(islice(client.elements(job_id, first=cursor or 0), limit + 1))
+        if len(elements) <= limit:
+            return JobPage(elements, None)
+        _, next_index = _number_and_index(elements[limit])
+        return JobPage(elements[:limit], int(next_index))
 
     @get("/{job_id:str}/output", media_type="application/octet-stream", **_BLOCKING)
     def read_output(
@@ -131,7 +156,10 @@ class Jobs(Controller):
         stream: api.Stream = "output",
         offset: Annotated[int, Parameter(ge=0, le=2**53)] = 0,
     ) -> Response[bytes]:
-        """Up to 256 kB from `offset`, for its owner. The header Output-Size has its size."""
+        """Returns up to 256 kB of a job's output, from `offset` on. Only its owner may read it.
+
+        The header Output-Size gives the size of the whole file.
+        """
         data, size = client.read(job_id, stream, offset)
         return Response(data, headers={"Output-Size": str(size)})
 
@@ -139,15 +167,15 @@ class Jobs(Controller):
 @get("/history", **_BLOCKING)
 def list_history(
     client: Client,
-    since: Time = 0,
-    until: Time = 0,
-    user: Word = "",
-    name: Word = "",
-    node: Word = "",
+    since: Timestamp = 0,
+    until: Timestamp = 0,
+    user: ShortText = "",
+    name: ShortText = "",
+    node: ShortText = "",
     limit: Limit = 100,
     cursor: HistoryCursor = "0-0",
 ) -> HistoryPage:
-    """The jobs and elements that have ended, oldest first. `name` is a shell's pattern."""
+    """Lists the jobs and elements that have ended, oldest first. `name` is a shell pattern."""
     number, index = map(int, cursor.split("-"))
     jobs = client.history(
         since=since,
@@ -160,47 +188,54 @@ def list_history(
     found = list(islice(jobs, limit + 1))
     if len(found) <= limit:
         return HistoryPage(found, None)
-    next_number, _, next_index = found[limit].id.partition(".")[0].rstrip("]").partition("[")
+    next_number, next_index = _number_and_index(found[limit])
     return HistoryPage(found[:limit], f"{next_number}-{next_index or 0}")
+
+
+def _number_and_index(job: Job) -> tuple[str, str]:
+    """Splits an id such as 7[3].head into "7" and "3". The index is empty for a plain job."""
+    short_id = job.id.partition(".")[0]
+    number, _, index = short_id.rstrip("]").partition("[")
+    return number, index
 
 
 @get("/nodes", **_BLOCKING)
 def list_nodes(
     client: Client, limit: Annotated[int, Parameter(ge=1, le=10_000)] = 1000, cursor: Cursor = None
 ) -> NodePage:
-    """By name."""
+    """Lists the nodes in order of name."""
     first = cursor or 0
     nodes = client.nodes(first=first, limit=limit + 1)
     return NodePage(nodes[:limit], first + limit if len(nodes) > limit else None)
 
 
 @post("/nodes/{name:str}/drain", status_code=204, **_BLOCKING)
-def drain_node(client: Client, name: str, note: Word = "") -> None:
-    """Its jobs go on, and no others start. For operators."""
+def drain_node(client: Client, name: str, note: ShortText = "") -> None:
+    """Keeps new jobs off a node, and lets its running jobs go on. Only operators may do this."""
     client.drain(name, note)
 
 
 @post("/nodes/{name:str}/undrain", status_code=204, **_BLOCKING)
 def undrain_node(client: Client, name: str) -> None:
-    """For operators."""
+    """Returns a drained node to service. Only operators may do this."""
     client.undrain(name)
 
 
 @get("/me", **_BLOCKING)
 def get_identity(client: Client) -> api_types.Identity:
-    """Whose token it is."""
+    """Returns the token's user, and that user's rights."""
     return client.identity()
 
 
 @get("/summary", **_BLOCKING)
 def get_summary(client: Client) -> api_types.Summary:
-    """The figures behind /metrics."""
+    """Returns the figures for the whole cluster, from which /metrics is made."""
     return client.summary()
 
 
 @get("/findings", **_BLOCKING)
 def list_findings(client: Client) -> list[api_types.Finding]:
-    """What `torsion doctor` learns from the server."""
+    """Lists the problems that `torsion doctor` gets from the server."""
     return client.findings()
 
 
@@ -208,33 +243,44 @@ def list_findings(client: Client) -> list[api_types.Finding]:
 def list_samples(
     client: Client, since: Annotated[int, Parameter(ge=0, le=2**53)] = 0
 ) -> list[api_types.Sample]:
-    """How busy the cluster has been, for up to a week."""
+    """Lists samples of how busy the cluster has been, going back up to a week."""
     return client.trend(since)
 
 
 @get("/schedule", **_BLOCKING)
 def get_schedule(client: Client) -> list[api_types.Planned]:
-    """The hundred largest runs, the first jobs in line, and the reservations."""
+    """Lists the hundred largest runs, the next jobs to start, and the reservations."""
     return client.schedule()
 
 
 async def _answer_options(request: auth.AnyRequest) -> Response[None] | None:
-    """Litestar's own answer names only one method of a path that has two."""
+    """Answers an OPTIONS request with all the methods of its path.
+
+    Litestar's own answer names only one method, even if the path has two.
+    """
     if request.method != "OPTIONS":
         return None
-    route = next(
-        it for it in request.app.routes if it.path_format == request.scope["path_template"]
-    )
+    path_template = request.scope["path_template"]
+    route = next(route for route in request.app.routes if route.path_format == path_template)
     return Response(None, status_code=204, headers={"Allow": ", ".join(sorted(route.methods))})
 
 
 ROUTER = Router(
     "/api/v1",
     route_handlers=[
-        *(Jobs, list_history, list_nodes, drain_node, undrain_node, get_identity),
-        *(get_summary, list_findings, list_samples, get_schedule, events.stream_events),
+        Jobs,
+        list_history,
+        list_nodes,
+        drain_node,
+        undrain_node,
+        get_identity,
+        get_summary,
+        list_findings,
+        list_samples,
+        get_schedule,
+        events.stream_events,
     ],
     before_request=_answer_options,
-    guards=[auth.guard],
-    dependencies={"client": Provide(auth.client_of)},
+    guards=[auth.check_request],
+    dependencies={"client": Provide(auth.provide_client)},
 )

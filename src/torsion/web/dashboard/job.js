@@ -1,97 +1,139 @@
-// One job: why it is as it is, its timeline, its usage and its output.
+// The page of one job: why it is in its state, its timeline, its usage, and its output or elements.
 
-import { get, send } from "./api.js";
-import { card, choice, facts, h, prose, table } from "./dom.js";
-import { bytes, count, duration, moment, percent } from "./format.js";
-import { badge, pagedJobs, progress } from "./jobs.js";
+import { getJson, send } from "./api.js";
+import { buttonGroup, card, definitionList, h, table, withInlineCode } from "./dom.js";
+import { formatBytes, formatCount, formatDuration, formatPercent, formatTime } from "./format.js";
+import { describeProgress, pagedJobTable, stateBadge } from "./jobs.js";
 
+// How much of the end of a job's output the page shows.
 const TAIL_BYTES = 200_000;
 
-export function jobPage(shell, encodedId) {
-  const path = `jobs/${encodedId}`;
-  const elements = pagedJobs(shell, `${path}/elements`);
-  let job, why;
-  let output = tail("Output");
-
-  function tail(stream) {
-    return { stream, text: "", offset: 0, cut: false, trouble: "", decoder: new TextDecoder() };
-  }
-
-  async function readOn(isCurrent) {
-    const query = { stream: output.stream.toLowerCase(), offset: output.offset };
-    const response = await send("GET", `${path}/output`, query);
-    const piece = await response.arrayBuffer();
-    const size = Number(response.headers.get("Output-Size"));
-    if (!isCurrent()) return;
-    if (size - output.offset > TAIL_BYTES + piece.byteLength || (size && size < output.offset)) {
-      const offset = Math.max(0, size - TAIL_BYTES);
-      output = { ...tail(output.stream), offset, cut: offset > 0 };
-      return readOn(isCurrent);
-    }
-    const text = output.text + output.decoder.decode(piece, { stream: true });
-    output.cut ||= text.length > TAIL_BYTES;
-    Object.assign(output, { text: text.slice(-TAIL_BYTES), trouble: "" });
-    output.offset += piece.byteLength;
-    output.whole = job.state === "complete" && output.offset >= size;
-  }
+export function jobPage(app, encodedJobId) {
+  const path = `jobs/${encodedJobId}`;
+  const elementTable = pagedJobTable(app, `${path}/elements`);
+  let job;
+  let explanation;
+  let output = newOutputTail("Output");
 
   async function load(isCurrent) {
-    const fresh = await Promise.all([get(path), get(`${path}/why`)]);
+    const [newJob, newExplanation] = await Promise.all([getJson(path), getJson(`${path}/why`)]);
     if (!isCurrent()) return;
-    // A rerun writes a new file.
-    if (fresh[0].starts !== job?.starts) output = tail(output.stream);
-    [job, why] = fresh;
-    if (job.elements) await elements.load(isCurrent);
-    else if (job.user !== shell.me.user) output.trouble = "Only its owner may read its output.";
-    else if (!output.whole) await readOn(isCurrent).catch((error) => (output.trouble = error.message));
+    // A job that has started again writes a new file.
+    if (newJob.starts !== job?.starts) output = newOutputTail(output.stream);
+    job = newJob;
+    explanation = newExplanation;
+    if (job.elements) {
+      await elementTable.load(isCurrent);
+    } else if (job.user !== app.identity.user) {
+      output.error = "Only the job's owner may read its output.";
+    } else if (!output.isComplete) {
+      try {
+        await readMoreOutput(isCurrent);
+      } catch (error) {
+        output.error = error.message;
+      }
+    }
   }
 
-  function actions() {
-    if (job.state === "complete" || !(shell.me.operator || job.user === shell.me.user)) return null;
-    const button = (text, verb) =>
-      h("button", { onclick: () => shell.act(() => send("POST", `${path}/${verb}`)) }, text);
-    const remove = () => confirm(`Delete job ${job.id}?`) && shell.act(() => send("DELETE", path));
+  async function readMoreOutput(isCurrent) {
+    const query = { stream: output.stream.toLowerCase(), offset: output.offset };
+    const response = await send("GET", `${path}/output`, query);
+    const chunk = await response.arrayBuffer();
+    const fileSize = Number(response.headers.get("Output-Size"));
+    if (!isCurrent()) return;
+    const isFarBehind = fileSize - output.offset > TAIL_BYTES + chunk.byteLength;
+    const fileHasShrunk = fileSize > 0 && fileSize < output.offset;
+    if (isFarBehind || fileHasShrunk) {
+      output = newOutputTail(output.stream, Math.max(0, fileSize - TAIL_BYTES));
+      await readMoreOutput(isCurrent);
+      return;
+    }
+    const text = output.text + output.decoder.decode(chunk, { stream: true });
+    if (text.length > TAIL_BYTES) output.isTruncated = true;
+    output.text = text.slice(-TAIL_BYTES);
+    output.error = "";
+    output.offset += chunk.byteLength;
+    output.isComplete = job.state === "complete" && output.offset >= fileSize;
+  }
+
+  function actionButtons() {
+    const mayChange = app.identity.operator || job.user === app.identity.user;
+    if (job.state === "complete" || !mayChange) return null;
+    const post = (action) => app.runAction(() => send("POST", `${path}/${action}`));
+    const deleteJob = () => {
+      if (confirm(`Delete job ${job.id}?`)) app.runAction(() => send("DELETE", path));
+    };
     return h(
       ".tools",
       {},
-      button("Hold", "hold"),
-      button("Release", "release"),
-      h("button.danger", { onclick: remove }, "Delete"),
+      h("button", { onclick: () => post("hold") }, "Hold"),
+      h("button", { onclick: () => post("release") }, "Release"),
+      h("button.danger", { onclick: deleteJob }, "Delete"),
     );
   }
 
+  function chooseStream(stream) {
+    output = newOutputTail(stream);
+    app.refresh();
+  }
+
   function outputCard() {
-    const choose = (it) => ((output = tail(it)), shell.refresh());
-    const remark = output.trouble || (output.cut ? "This is its end; `torsion logs` prints it all." : "");
     return card(
       "Live output",
-      choice(["Output", "Error"], output.stream, choose),
-      h("p.faint", {}, prose(remark || (output.text ? "" : "Nothing so far."))),
+      buttonGroup(["Output", "Error"], output.stream, chooseStream),
+      h("p.faint", {}, withInlineCode(outputRemark(output))),
       output.text && h(".output", { tabindex: 0 }, h("pre", {}, output.text)),
     );
   }
 
-  const view = () => [
-    card(
-      [`${job.id} `, h("span.name", {}, job.name), " ", badge(job)],
-      actions(),
-      h("p.summary", {}, prose(why.summary)),
-      job.output_trouble && h("ul.findings", {}, h("li.minor", {}, prose(job.reason))),
-      why.advice.map((it) => h("p.faint", {}, prose(it))),
-      description(job),
-    ),
-    h(".pair", {}, card("Timeline", null, timeline(why)), card("Usage", null, usage(job))),
-    job.elements ? card("Elements", null, elements.view()) : outputCard(),
-  ];
+  function view() {
+    return [
+      card(
+        [`${job.id} `, h("span.name", {}, job.name), " ", stateBadge(job)],
+        actionButtons(),
+        h("p.summary", {}, withInlineCode(explanation.summary)),
+        job.output_trouble && h("ul.findings", {}, h("li.minor", {}, withInlineCode(job.reason))),
+        explanation.advice.map((advice) => h("p.faint", {}, withInlineCode(advice))),
+        jobDetails(job),
+      ),
+      h(
+        ".pair",
+        {},
+        card("Timeline", null, timelineTable(explanation)),
+        card("Usage", null, usageGauges(job)),
+      ),
+      job.elements ? card("Elements", null, elementTable.view()) : outputCard(),
+    ];
+  }
+
   return { load, view };
 }
 
-function description(job) {
-  return facts([
+// Returns the state of reading a job's "Output" or "Error" stream, from the given offset on.
+function newOutputTail(stream, offset = 0) {
+  return {
+    stream,
+    offset, // Where in the file the next read starts.
+    text: "",
+    decoder: new TextDecoder(),
+    isTruncated: offset > 0, // The start of the file is not in `text`.
+    isComplete: false, // The job has ended, and its file has been read to the end.
+    error: "",
+  };
+}
+
+function outputRemark(output) {
+  if (output.error) return output.error;
+  if (output.isTruncated) return "This is the end of the output; `torsion logs` prints all of it.";
+  return output.text ? "" : "The job has written nothing so far.";
+}
+
+function jobDetails(job) {
+  return definitionList([
     ["User", `${job.user} (${job.group})`],
     ["Account", job.account],
     ["Queue", job.queue],
-    ["Slots", count(job.slots)],
+    ["Slots", formatCount(job.slots)],
     ["GPUs", job.gpus],
     ["Nodes", job.nodes.join(", ")],
     ["Starts", job.starts > 1 && job.starts],
@@ -101,30 +143,45 @@ function description(job) {
   ]);
 }
 
-function timeline(why) {
-  const rows = why.timeline.map((it) => [moment(it.at), it.source, h(".wraps", {}, it.text)]);
-  if (why.omitted) rows.splice(why.omitted_at, 0, ["", "", `… ${count(why.omitted)} more`]);
+function timelineTable(explanation) {
+  const rows = explanation.timeline.map((moment) => [
+    formatTime(moment.at),
+    moment.source,
+    h(".wraps", {}, moment.text),
+  ]);
+  if (explanation.omitted) {
+    const gap = ["", "", `… ${formatCount(explanation.omitted)} more`];
+    rows.splice(explanation.omitted_at, 0, gap);
+  }
   return table(["When", "Where", "What"], rows);
 }
 
-function usage(job) {
-  const meter = (name, text, share) =>
-    h(
-      ".gauge",
-      {},
-      h(".label", {}, h("span", {}, name), h("span.faint", {}, text)),
-      h(".meter", { style: `--used: ${percent(Math.min(1, share || 0))}` }),
-    );
-  const within = (name, used, limit, format) =>
-    meter(name, `${format(used)}${limit ? ` of ${format(limit)}` : ", with no limit"}`, limit && used / limit);
+function usageGauges(job) {
   if (job.elements) {
     const { succeeded, failed, total } = job.elements;
-    return meter("Elements", progress(job.elements), (succeeded + failed) / total);
+    return gauge("Elements", describeProgress(job.elements), (succeeded + failed) / total);
   }
-  const efficiency = job.walltime_s && job.cpu_s / (job.slots * job.walltime_s);
+  const efficiency = job.walltime_s ? job.cpu_s / (job.slots * job.walltime_s) : 0;
+  const cpuText = `${formatDuration(job.cpu_s)}, ${formatPercent(efficiency)} of its slots' time`;
   return [
-    within("Walltime", job.walltime_s, job.walltime_limit_s, duration),
-    meter("CPU", `${duration(job.cpu_s)}, ${percent(efficiency)} of its slots' time`, efficiency),
-    within("Peak memory", job.peak_memory_bytes, job.memory_limit_bytes, bytes),
+    limitGauge("Walltime", job.walltime_s, job.walltime_limit_s, formatDuration),
+    gauge("CPU", cpuText, efficiency),
+    limitGauge("Peak memory", job.peak_memory_bytes, job.memory_limit_bytes, formatBytes),
   ];
+}
+
+// Builds a gauge that compares an amount with its limit, which may be null.
+function limitGauge(name, used, limit, format) {
+  if (!limit) return gauge(name, `${format(used)}, with no limit`, 0);
+  return gauge(name, `${format(used)} of ${format(limit)}`, used / limit);
+}
+
+// Builds a labelled bar, which is filled to the given share.
+function gauge(name, text, share) {
+  return h(
+    ".gauge",
+    {},
+    h(".label", {}, h("span", {}, name), h("span.faint", {}, text)),
+    h(".meter", { style: `--used: ${formatPercent(Math.min(1, share || 0))}` }),
+  );
 }

@@ -1,12 +1,17 @@
-// The list of jobs. The server searches and pages, so its length does not matter here.
+// The page that lists jobs. The server does the searching and paging, so any number of jobs works.
 
-import { get } from "./api.js";
-import { card, choice, h, table } from "./dom.js";
-import { count, duration, jobLink, moment, shortId } from "./format.js";
+import { getJson } from "./api.js";
+import { buttonGroup, card, h, table } from "./dom.js";
+import { formatCount, formatDuration, formatTime, jobUrl, shortJobId } from "./format.js";
 
-const PAGE_JOBS = 50;
-const TYPING_MS = 150;
-const STATES = {
+const JOBS_PER_PAGE = 50;
+// A search is sent once the user has stopped typing for this long.
+const TYPING_PAUSE_MS = 150;
+// The exit status of a job that was deleted while it ran.
+const DELETED_EXIT_STATUS = 271;
+const HEADINGS = ["Job", "Name", "User", "Queue", "State", "Slots", "Submitted", "Ran", ""];
+// The states that each of the filter's buttons selects.
+const STATES_BY_FILTER = {
   All: [],
   Running: ["running", "suspended", "exiting"],
   Queued: ["queued"],
@@ -14,79 +19,34 @@ const STATES = {
   Complete: ["complete"],
 };
 
-export function badge(job) {
-  const outcome = job.exit_status === 0 ? "succeeded" : "failed";
-  const deleted = job.exit_status === null || job.exit_status === 271;
-  const word = job.state !== "complete" ? job.state : deleted ? "deleted" : outcome;
-  if (word === "succeeded" && job.output_trouble) return h("span.badge.minor", {}, "output missing");
-  return h(`span.badge.${word}`, {}, word);
-}
+// `filters` is the query in the page's URL, which has `text`, `state` and `whose`.
+export function jobsPage(app, filters) {
+  const jobTable = pagedJobTable(app, "jobs", searchQuery);
+  let refreshTimer;
 
-export function progress({ total, succeeded, failed, running }) {
-  const failures = failed ? `, ${count(failed)} failed` : "";
-  return `${count(succeeded + failed)} of ${count(total)} ended, ${count(running)} running${failures}`;
-}
-
-// A table of what `path` lists, with buttons to move through its pages.
-export function pagedJobs(shell, path, query = () => []) {
-  let cursors = [];
-  let found;
-  const turn = (to) => () => ((cursors = to), shell.refresh());
-  const row = (job) => {
-    const ending = job.exit_status ? `exit status ${job.exit_status}` : job.nodes.join(", ");
-    const remark = job.elements && !job.output_trouble ? progress(job.elements) : job.reason || ending;
-    return [
-      h("a", { href: jobLink(job.id) }, shortId(job.id)),
-      h(".cut.name", { title: job.name }, job.name),
-      job.user,
-      job.queue,
-      badge(job),
-      count(job.slots),
-      moment(job.submitted_at, "short"),
-      job.started_at && duration(job.walltime_s),
-      h(".cut.faint", { title: remark }, remark),
-    ];
-  };
-  return {
-    rewind: () => (cursors = []),
-    async load(isCurrent) {
-      const cursor = cursors.slice(-1).map((it) => ["cursor", it]);
-      const fresh = await get(path, [...query(), ["limit", PAGE_JOBS], ...cursor]);
-      if (isCurrent()) found = fresh;
-    },
-    view: () => [
-      found.items.length
-        ? table(["Job", "Name", "User", "Queue", "State", "Slots", "Submitted", "Ran", ""], found.items.map(row))
-        : h("p.faint", {}, "No job matches."),
-      h(
-        ".tools",
-        {},
-        h("button", { disabled: !cursors.length && "", onclick: turn(cursors.slice(0, -1)) }, "Previous"),
-        h("button", { disabled: found.next === null && "", onclick: turn([...cursors, found.next]) }, "Next"),
-      ),
-    ],
-  };
-}
-
-export function jobsPage(shell, filters) {
-  const state = () => (Object.hasOwn(STATES, filters.get("state")) ? filters.get("state") : "All");
-  const list = pagedJobs(shell, "jobs", () => [
-    ["text", filters.get("text")?.trim() ?? ""],
-    ["user", filters.get("whose") === "Mine" ? shell.me.user : ""],
-    ...STATES[state()].map((it) => ["state", it]),
-  ]);
-  let typing;
-
-  function set(name, value, delay = 0) {
-    filters.set(name, value);
-    history.replaceState(null, "", `#/jobs?${filters}`);
-    list.rewind();
-    clearTimeout(typing);
-    typing = setTimeout(shell.refresh, delay);
+  function stateFilter() {
+    const state = filters.get("state");
+    return Object.hasOwn(STATES_BY_FILTER, state) ? state : "All";
   }
 
-  const tools = () =>
-    h(
+  function searchQuery() {
+    return [
+      ["text", filters.get("text")?.trim() ?? ""],
+      ["user", filters.get("whose") === "Mine" ? app.identity.user : ""],
+      ...STATES_BY_FILTER[stateFilter()].map((state) => ["state", state]),
+    ];
+  }
+
+  function setFilter(name, value, delayMs = 0) {
+    filters.set(name, value);
+    history.replaceState(null, "", `#/jobs?${filters}`);
+    jobTable.goToFirstPage();
+    clearTimeout(refreshTimer);
+    refreshTimer = setTimeout(app.refresh, delayMs);
+  }
+
+  function filterControls() {
+    return h(
       ".tools",
       {},
       h("input", {
@@ -95,10 +55,105 @@ export function jobsPage(shell, filters) {
         "aria-label": "Search",
         maxlength: 256,
         value: filters.get("text"),
-        oninput: (event) => set("text", event.target.value, TYPING_MS),
+        oninput: (event) => setFilter("text", event.target.value, TYPING_PAUSE_MS),
       }),
-      choice(Object.keys(STATES), state(), (it) => set("state", it)),
-      choice(["Everyone", "Mine"], filters.get("whose") ?? "Everyone", (it) => set("whose", it)),
+      buttonGroup(Object.keys(STATES_BY_FILTER), stateFilter(), (state) =>
+        setFilter("state", state),
+      ),
+      buttonGroup(["Everyone", "Mine"], filters.get("whose") ?? "Everyone", (whose) =>
+        setFilter("whose", whose),
+      ),
     );
-  return { load: list.load, view: () => card("Jobs", tools(), list.view()) };
+  }
+
+  return { load: jobTable.load, view: () => card("Jobs", filterControls(), jobTable.view()) };
+}
+
+// Makes a table of the jobs that the route `path` lists, with buttons that move between its pages.
+// `getQuery` returns the route's other parameters, as pairs of a name and a value.
+export function pagedJobTable(app, path, getQuery = () => []) {
+  let cursors = []; // The cursor of each page after the first, up to the page that is shown.
+  let page;
+
+  async function load(isCurrent) {
+    const query = [...getQuery(), ["limit", JOBS_PER_PAGE]];
+    if (cursors.length) query.push(["cursor", cursors.at(-1)]);
+    const newPage = await getJson(path, query);
+    if (isCurrent()) page = newPage;
+  }
+
+  function goToFirstPage() {
+    cursors = [];
+  }
+
+  function pageButton(label, isEnabled, newCursors) {
+    const onclick = () => {
+      cursors = newCursors;
+      app.refresh();
+    };
+    return h("button", { disabled: isEnabled ? null : "", onclick }, label);
+  }
+
+  function view() {
+    return [
+      page.items.length
+        ? table(HEADINGS, page.items.map(jobRow))
+        : h("p.faint", {}, "No job matches."),
+      h(
+        ".tools",
+        {},
+        pageButton("Previous", cursors.length > 0, cursors.slice(0, -1)),
+        pageButton("Next", page.next !== null, [...cursors, page.next]),
+      ),
+    ];
+  }
+
+  return { load, view, goToFirstPage };
+}
+
+function jobRow(job) {
+  const remark = jobRemark(job);
+  return [
+    h("a", { href: jobUrl(job.id) }, shortJobId(job.id)),
+    h(".cut.name", { title: job.name }, job.name),
+    job.user,
+    job.queue,
+    stateBadge(job),
+    formatCount(job.slots),
+    formatTime(job.submitted_at, "short"),
+    job.started_at && formatDuration(job.walltime_s),
+    h(".cut.faint", { title: remark }, remark),
+  ];
+}
+
+// Returns the most useful single fact about a job, for the table's last column.
+function jobRemark(job) {
+  if (job.elements && !job.output_trouble) return describeProgress(job.elements);
+  if (job.reason) return job.reason;
+  if (job.exit_status) return `exit status ${job.exit_status}`;
+  return job.nodes.join(", ");
+}
+
+// Builds a coloured label with the job's state, or with its outcome if it is complete.
+export function stateBadge(job) {
+  const label = stateOrOutcome(job);
+  if (label === "succeeded" && job.output_trouble)
+    return h("span.badge.minor", {}, "output missing");
+  return h(`span.badge.${label}`, {}, label);
+}
+
+function stateOrOutcome(job) {
+  if (job.state !== "complete") return job.state;
+  if (job.exit_status === null || job.exit_status === DELETED_EXIT_STATUS) return "deleted";
+  return job.exit_status === 0 ? "succeeded" : "failed";
+}
+
+// Describes how many of an array's elements have ended, are running and have failed.
+export function describeProgress({ total, succeeded, failed, running }) {
+  const parts = [
+    `${formatCount(succeeded + failed)} of ${formatCount(total)} ended`,
+    `${formatCount(running)} running`,
+  ];
+  if (failed) parts.push(`${formatCount(failed)} failed`);
+  return parts.join(", ");
 }

@@ -1,77 +1,102 @@
-// The map of nodes and their slots.
+// The overview's map of the nodes and their slots. Clicking a node shows its details.
 
 import { send } from "./api.js";
-import { facts, h } from "./dom.js";
-import { bytes } from "./format.js";
+import { definitionList, h, legendEntry } from "./dom.js";
+import { formatBytes } from "./format.js";
 
-// With more nodes than this, each is one square; with more slots, a node has a bar.
-const MOST_NAMED = 96;
-const MOST_SLOTS_DRAWN = 64;
+// In a cluster with more nodes than this, each node is a small square without its name.
+const MAX_NAMED_NODES = 96;
+// A node with more slots than this shows one bar, and not a mark for each slot.
+const MAX_DRAWN_SLOTS = 64;
 
-export function nodeMap(shell) {
-  let chosen;
+export function nodeMap(app) {
+  let selectedName;
 
-  function cell(node, named) {
-    const load = node.reason ? node.state : `${node.used_slots}/${node.slots}`;
-    const properties = {
-      title: `${node.name}: ${node.reason || node.faults || `${load} slots`}`,
-      "aria-pressed": String(node.name === chosen),
-      style: `--used: ${(100 * node.used_slots) / (node.slots || 1)}%`,
-      onclick: () => ((chosen = node.name === chosen ? null : node.name), shell.draw()),
-    };
-    const kind = node.faults && !node.reason ? `${node.state}.faulty` : node.state;
-    if (!named) return h(`button.dot.${kind}`, properties);
-    const slot = (_, position) => h(position < node.used_slots ? "i.used" : "i");
-    return h(
-      `button.node.${kind}`,
-      properties,
-      h("span.label", {}, h("strong", {}, node.name), h("span.faint", {}, load)),
-      node.slots > MOST_SLOTS_DRAWN
-        ? h("span.meter")
-        : h("span.slots", {}, Array.from({ length: node.slots }, slot)),
-    );
+  function toggleSelection(node) {
+    selectedName = node.name === selectedName ? null : node.name;
+    app.redraw();
   }
 
-  function details(node) {
-    const verb = node.state === "offline" ? "undrain" : "drain";
+  function nodeButton(node, showsName) {
+    // A node has a reason only while it is out of service.
+    const status = node.reason ? node.state : `${node.used_slots}/${node.slots}`;
+    const remark = node.reason || node.faults || `${status} slots`;
+    const attributes = {
+      title: `${node.name}: ${remark}`,
+      "aria-pressed": String(node.name === selectedName),
+      style: `--used: ${(100 * node.used_slots) / (node.slots || 1)}%`,
+      onclick: () => toggleSelection(node),
+    };
+    const classes = node.faults && !node.reason ? `${node.state}.faulty` : node.state;
+    if (!showsName) return h(`button.dot.${classes}`, attributes);
+    const label = h("span.label", {}, h("strong", {}, node.name), h("span.faint", {}, status));
+    return h(`button.node.${classes}`, attributes, label, slotMarks(node));
+  }
+
+  // Builds the form with which an operator drains a node, or returns a drained node to service.
+  function drainForm(node) {
+    const isDrained = node.state === "offline";
+    const path = `nodes/${encodeURIComponent(node.name)}/${isDrained ? "undrain" : "drain"}`;
     const onsubmit = (event) => {
       event.preventDefault();
       const note = event.target.elements.note?.value;
-      shell.act(() => send("POST", `nodes/${encodeURIComponent(node.name)}/${verb}`, note && { note }));
+      app.runAction(() => send("POST", path, note ? { note } : {}));
     };
-    const allotted = node.memory_bytes && `${bytes(node.allotted_memory_bytes)} of ${bytes(node.memory_bytes)}`;
     return h(
-      ".details",
-      {},
-      facts([
-        ["Node", node.name],
-        ["State", node.reason || node.state],
-        ["Failures", node.faults],
-        ["Slots", `${node.used_slots} of ${node.slots}`],
-        ["GPUs", node.gpus && `${node.used_gpus} of ${node.gpus}`],
-        ["Memory allotted", allotted],
-        ["Other memory in use", node.unreserved_memory_bytes && bytes(node.unreserved_memory_bytes)],
-        ["Load", node.load.toFixed(2)],
-        ["Properties", node.properties.join(", ")],
-      ]),
-      shell.me.operator &&
-        h(
-          "form.tools",
-          { onsubmit },
-          verb === "drain" && h("input", { name: "note", placeholder: "Why", "aria-label": "Why" }),
-          h("button", {}, verb === "drain" ? "Drain" : "Return to service"),
-        ),
+      "form.tools",
+      { onsubmit },
+      !isDrained && h("input", { name: "note", placeholder: "Why", "aria-label": "Why" }),
+      h("button", {}, isDrained ? "Return to service" : "Drain"),
     );
   }
 
   function view(nodes) {
-    const named = nodes.length <= MOST_NAMED;
-    const node = nodes.find((it) => it.name === chosen);
-    return [h(named ? ".nodes" : ".dots", {}, nodes.map((it) => cell(it, named))), node && details(node)];
+    const showsNames = nodes.length <= MAX_NAMED_NODES;
+    const buttons = nodes.map((node) => nodeButton(node, showsNames));
+    const selected = nodes.find((node) => node.name === selectedName);
+    return [
+      h(showsNames ? ".nodes" : ".dots", {}, buttons),
+      selected &&
+        h(".details", {}, nodeDetails(selected), app.identity.operator && drainForm(selected)),
+    ];
   }
 
-  const key = (kind, text) => h("span", {}, h(`i.${kind}`), text);
-  const legend = () =>
-    h(".legend", {}, key("used", "in use"), key("free", "free"), key("offline", "drained"), key("down", "down"));
-  return { view, legend };
+  return { view };
+}
+
+export function nodeLegend() {
+  return h(
+    ".legend",
+    {},
+    legendEntry("used", "in use"),
+    legendEntry("free", "free"),
+    legendEntry("offline", "drained"),
+    legendEntry("down", "down"),
+  );
+}
+
+function slotMarks(node) {
+  if (node.slots > MAX_DRAWN_SLOTS) return h("span.meter");
+  const marks = Array.from({ length: node.slots }, (_, slot) =>
+    h(slot < node.used_slots ? "i.used" : "i"),
+  );
+  return h("span.slots", {}, marks);
+}
+
+function nodeDetails(node) {
+  const allocatedMemory =
+    node.memory_bytes &&
+    `${formatBytes(node.allotted_memory_bytes)} of ${formatBytes(node.memory_bytes)}`;
+  const otherMemory = node.unreserved_memory_bytes && formatBytes(node.unreserved_memory_bytes);
+  return definitionList([
+    ["Node", node.name],
+    ["State", node.reason || node.state],
+    ["Failures", node.faults],
+    ["Slots", `${node.used_slots} of ${node.slots}`],
+    ["GPUs", node.gpus && `${node.used_gpus} of ${node.gpus}`],
+    ["Memory allocated", allocatedMemory],
+    ["Other memory in use", otherMemory],
+    ["Load", node.load.toFixed(2)],
+    ["Properties", node.properties.join(", ")],
+  ]);
 }

@@ -1,101 +1,144 @@
-// The cluster at a glance, with its problems first.
+// The overview page: the cluster's problems, its main figures, its nodes and its charts.
 
-import { get } from "./api.js";
-import { chart, gantt } from "./charts.js";
-import { card, choice, h, prose } from "./dom.js";
-import { count, duration, now, percent } from "./format.js";
-import { nodeMap } from "./nodes.js";
+import { getJson } from "./api.js";
+import { lineChart, scheduleChart } from "./charts.js";
+import { buttonGroup, card, h, withInlineCode } from "./dom.js";
+import { formatCount, formatDuration, formatPercent, now } from "./format.js";
+import { nodeLegend, nodeMap } from "./nodes.js";
 
-const SPANS = { Hour: 3600, Day: 86400, Week: 7 * 86400 };
-const MOST_FINDINGS = 8;
+// The periods that the line charts can show, in seconds.
+const PERIODS = { Hour: 3600, Day: 86400, Week: 7 * 86400 };
+const MAX_FINDINGS = 8;
 
-export function overviewPage(shell) {
-  const map = nodeMap(shell);
-  const pointer = { at: null, redraw: shell.draw };
-  let summary, findings, nodes, schedule;
+const UTILISATION_SERIES = [
+  { name: "Slots in use", value: (sample) => sample.used_slots / (sample.slots || 1) },
+];
+const WAIT_SERIES = [
+  { name: "Longest wait", value: (sample) => sample.longest_wait_s },
+  {
+    name: "Mean wait at start",
+    value: (sample) => (sample.started ? sample.waited_s / sample.started : null),
+    weight: (sample) => sample.started,
+  },
+];
+
+export function overviewPage(app) {
+  const map = nodeMap(app);
+  const chartPointer = { x: null, redraw: app.redraw };
+  let summary, findings, nodePage, schedule;
   let samples = [];
-  let span = "Hour";
+  let period = "Hour";
 
   async function load(isCurrent) {
-    const fresh = await Promise.all([
-      get("summary"),
-      get("findings"),
-      get("nodes", { limit: 10000 }),
-      get("schedule"),
-      get("trend", { since: Math.ceil(samples.at(-1)?.at ?? 0) }),
+    const lastSampleTime = samples.at(-1)?.at ?? 0;
+    const [newSamples, ...others] = await Promise.all([
+      getJson("trend", { since: Math.ceil(lastSampleTime) }),
+      getJson("summary"),
+      getJson("findings"),
+      getJson("nodes", { limit: 10000 }),
+      getJson("schedule"),
     ]);
     if (!isCurrent()) return;
-    [summary, findings, nodes, schedule] = fresh;
-    samples = [...samples, ...fresh[4]].filter((it) => it.at > now() - SPANS.Week);
+    [summary, findings, nodePage, schedule] = others;
+    samples = samplesWithin([...samples, ...newSamples], PERIODS.Week);
+  }
+
+  function periodButtons() {
+    return buttonGroup(Object.keys(PERIODS), period, (chosen) => {
+      period = chosen;
+      app.redraw();
+    });
   }
 
   function view() {
-    const shown = samples.filter((it) => it.at > now() - SPANS[span]);
-    const spans = () => choice(Object.keys(SPANS), span, (it) => ((span = it), shell.draw()));
-    const used = { name: "Slots in use", of: (it) => it.used_slots / (it.slots || 1) };
-    const longest = { name: "Longest wait", of: (it) => it.longest_wait_s };
-    const mean = {
-      name: "Mean wait at start",
-      of: (it) => (it.started ? it.waited_s / it.started : null),
-      weight: (it) => it.started,
-    };
+    const shownSamples = samplesWithin(samples, PERIODS[period]);
+    const utilisation = lineChart(shownSamples, UTILISATION_SERIES, formatPercent, chartPointer, 1);
+    const waits = lineChart(shownSamples, WAIT_SERIES, formatDuration, chartPointer);
     return [
-      problems(findings),
-      tiles(summary),
-      card("Nodes", map.legend(), map.view(nodes.items)),
+      findingList(findings),
+      summaryTiles(summary),
+      card("Nodes", nodeLegend(), map.view(nodePage.items)),
       h(
         ".pair",
         {},
-        card("Utilisation", spans(), chart(shown, [used], percent, pointer, 1)),
-        card("Waiting time", spans(), chart(shown, [longest, mean], duration, pointer)),
+        card("Utilisation", periodButtons(), utilisation),
+        card("Waiting time", periodButtons(), waits),
       ),
-      card("Schedule ahead", null, gantt(schedule)),
+      card("Schedule ahead", null, scheduleChart(schedule)),
     ];
   }
 
-  const title = () => (summary?.serious_findings ? `(${summary.serious_findings}) ` : "");
-  return { load, view, title };
+  // The number of problems goes in the window's title, where it shows even in a background tab.
+  function titlePrefix() {
+    return summary?.serious_findings ? `(${summary.serious_findings}) ` : "";
+  }
+
+  return { load, view, titlePrefix };
 }
 
-function problems(findings) {
-  const item = (it) =>
-    h(
-      `li.${it.serious ? "serious" : "minor"}`,
-      {},
-      h("", {}, h("strong", {}, it.subject), ": ", prose(it.cause)),
-      h(".faint", {}, "To do: ", prose(it.remedy)),
-    );
-  const more = findings.length - MOST_FINDINGS;
+function samplesWithin(samples, seconds) {
+  const earliest = now() - seconds;
+  return samples.filter((sample) => sample.at > earliest);
+}
+
+function findingList(findings) {
+  const items = findings.slice(0, MAX_FINDINGS).map(findingItem);
+  if (!findings.some((finding) => finding.serious))
+    items.unshift(h("li.healthy", {}, "No problems."));
+  const omitted = findings.length - MAX_FINDINGS;
+  if (omitted > 0) {
+    const text = `And ${formatCount(omitted)} more; see \`torsion doctor\`.`;
+    items.push(h("li.minor", {}, withInlineCode(text)));
+  }
+  return h("ul.findings", { "aria-label": "Problems" }, items);
+}
+
+function findingItem(finding) {
   return h(
-    "ul.findings",
-    { "aria-label": "Problems" },
-    !findings.some((it) => it.serious) && h("li.well", {}, "No problems."),
-    findings.slice(0, MOST_FINDINGS).map(item),
-    more > 0 && h("li.minor", {}, prose(`And ${count(more)} more; see \`torsion doctor\`.`)),
+    finding.serious ? "li.serious" : "li.minor",
+    {},
+    h("div", {}, h("strong", {}, finding.subject), ": ", withInlineCode(finding.cause)),
+    h(".faint", {}, "To do: ", withInlineCode(finding.remedy)),
   );
 }
 
-function tiles(summary) {
-  const total = (state) => count(summary.queues.reduce((sum, it) => sum + it[state], 0));
-  const tile = (name, value, detail, state) =>
-    h(
-      state ? "a.card.tile" : ".card.tile",
-      { href: state && `#/jobs?state=${state}` },
-      h(".faint", {}, name),
-      h(".figure", {}, value),
-      h(".faint", {}, detail),
-    );
-  const share = (name, used, all) =>
-    tile(name, percent(used / (all || 1)), `${count(used)} of ${count(all)}`);
-  const { succeeded, failed, lost } = summary;
+function summaryTiles(summary) {
+  const jobCount = (state) =>
+    formatCount(summary.queues.reduce((sum, queue) => sum + queue[state], 0));
+  const failed = summary.failed + summary.lost;
   return h(
     ".tiles",
     {},
-    share("Slots in use", summary.used_slots, summary.slots),
-    summary.gpus > 0 && share("GPUs in use", summary.used_gpus, summary.gpus),
-    tile("Running", total("running"), `${count(summary.started)} started`, "Running"),
-    tile("Queued", total("queued"), `for up to ${duration(summary.longest_wait_s)}`, "Queued"),
-    tile("Held", total("held"), "or waiting for a time", "Held"),
-    tile("Ended", count(succeeded + failed + lost), `${count(failed + lost)} failed`, "Complete"),
+    usageTile("Slots in use", summary.used_slots, summary.slots),
+    summary.gpus > 0 && usageTile("GPUs in use", summary.used_gpus, summary.gpus),
+    tile("Running", jobCount("running"), `${formatCount(summary.started)} started`, "Running"),
+    tile(
+      "Queued",
+      jobCount("queued"),
+      `for up to ${formatDuration(summary.longest_wait_s)}`,
+      "Queued",
+    ),
+    tile("Held", jobCount("held"), "or waiting for a time", "Held"),
+    tile(
+      "Ended",
+      formatCount(summary.succeeded + failed),
+      `${formatCount(failed)} failed`,
+      "Complete",
+    ),
   );
+}
+
+function usageTile(name, used, total) {
+  return tile(
+    name,
+    formatPercent(used / (total || 1)),
+    `${formatCount(used)} of ${formatCount(total)}`,
+  );
+}
+
+// Builds a box with one large figure. With a `stateFilter`, it links to the jobs in that state.
+function tile(name, figure, detail, stateFilter) {
+  const contents = [h(".faint", {}, name), h(".figure", {}, figure), h(".faint", {}, detail)];
+  if (!stateFilter) return h(".card.tile", {}, contents);
+  return h("a.card.tile", { href: `#/jobs?state=${stateFilter}` }, contents);
 }
