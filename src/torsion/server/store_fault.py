@@ -8,7 +8,7 @@ import msgspec
 
 from torsion.daemon.state_directory_setup import write_whole
 from torsion.state_directory import StateDirectory
-from torsion.store import backup_checks, backup_folder
+from torsion.store import backup_checks, backup_directory
 
 # The systemd unit does not restart a server that exits with this.
 EXIT_STATUS = os.EX_CONFIG
@@ -23,13 +23,15 @@ class StoreFault(msgspec.Struct, frozen=True):
 
 
 def way_to_restore(home: StateDirectory) -> str:
-    readable = (each for each in backup_folder.backups_in(home) if backup_checks.opens(each.path))
+    readable = (
+        each for each in backup_directory.backups_in(home) if backup_checks.opens(each.path)
+    )
     if newest := next(readable, None):
-        age = backup_folder.describe_age(newest)
+        age = backup_directory.describe_age(newest)
         restore = f"`torsion restore {quote(newest.path)}` restores the newest backup, {age}"
     else:
         restore = f"`torsion restore FILE` restores a backup, but {home.backups} has none"
-    if os.path.exists(later := f"{home.backups}/{backup_folder.WITH_DAMAGE}"):
+    if os.path.exists(later := f"{home.backups}/{backup_directory.WITH_DAMAGE}"):
         restore += f"; {later} is a later copy, with some damaged records"
     return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
 

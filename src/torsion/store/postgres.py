@@ -15,9 +15,9 @@ from torsion.store.postgres_connection import BULK_SILENCE_S, PostgresConnection
 from torsion.store.postgres_schema import format_of, lease_column, make_empty_tables
 from torsion.store.prune import tidying_statements
 from torsion.store.queries import StoreQueries
+from torsion.store.replaced_contents import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED
-from torsion.store.unused_blobs import Replacements
 
 _DUMP_PAGE_ROWS = 256
 _RETRY_EVERY_S = 0.1

@@ -14,16 +14,16 @@ from typing import Any
 from torsion.model.changes import Changes
 from torsion.pbs.escaping import describe_error
 from torsion.store import replaced_stores, sqlite_copies
-from torsion.store.file_watch import FileChange, FileProblem, FileWatch
 from torsion.store.interface import Source, StoreDamaged, StoreError
 from torsion.store.migrations import migration
 from torsion.store.prune import tidying_statements
 from torsion.store.queries import StoreQueries
+from torsion.store.replaced_contents import Replacements
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
 from torsion.store.schema import COLUMNS, FORMAT_VERSION, REPLACED, TABLES, too_new
 from torsion.store.sqlite_copies import PAGE_BYTES, address_of
 from torsion.store.sqlite_errors import require_version, store_error
-from torsion.store.unused_blobs import Replacements
+from torsion.store.sqlite_file_watch import FileChange, FileProblem, FileWatch
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from torsion.server.backup import automatic, partial_files
 from torsion.server.backup.automatic import AutomaticBackups, BackupSchedule
 from torsion.server.commit.engine import found_cluster
 from torsion.state_directory import StateDirectory
-from torsion.store import backup_folder
+from torsion.store import backup_directory
 from torsion.store.erasing import ERASURE_CURSOR
 from torsion.store.interface import StoreDamaged, StoreError
 from torsion.store.sqlite import SqliteStore
@@ -49,7 +49,7 @@ class Server:
             **changes
         )
         self.backups.look(plan, Now(self.wall, 0, jumps))
-        return backup_folder.backups_in(self.home)
+        return backup_directory.backups_in(self.home)
 
     def complaint(self):
         return "".join(finding.cause for finding in self.backups.findings())
@@ -112,7 +112,7 @@ def test_a_copy_with_a_damaged_record_replaces_no_good_backup(server):
     good = server.look()
     server.store._commit([("UPDATE jobs SET record = substr(record, 1, length(record) - 3)", ())])
     assert server.look(30 * DAY) == good and f"job {number} is damaged" in server.complaint()
-    assert Path(server.home.backups, backup_folder.WITH_DAMAGE).exists()
+    assert Path(server.home.backups, backup_directory.WITH_DAMAGE).exists()
 
 
 def test_the_last_backup_before_a_record_was_set_aside_outlasts_the_rotation(server):
@@ -224,9 +224,9 @@ def test_a_backup_that_is_cut_short_is_not_advised(tmp_path):
     home = StateDirectory(str(tmp_path))
     os.makedirs(home.backups)
     for _ in range(2):
-        with closing(SqliteStore(backup_folder.next_path(home, 1e9))) as store:
+        with closing(SqliteStore(backup_directory.next_path(home, 1e9))) as store:
             found_cluster(store, "head", "0")
-    newest, older = backup_folder.backups_in(home)
+    newest, older = backup_directory.backups_in(home)
     assert newest.path in store_fault.way_to_restore(home)
     os.truncate(newest.path, 30_000)
     assert older.path in store_fault.way_to_restore(home)

@@ -24,11 +24,11 @@ from torsion.server.backup import partial_files, revocation_record, revoked_sinc
 from torsion.server.backup.automatic import copy_postgres
 from torsion.server.commit import high_water
 from torsion.state_directory import StateDirectory
-from torsion.store import backup_checks, backup_folder, replaced_stores
-from torsion.store.contents import StoreContents
+from torsion.store import backup_checks, backup_directory, replaced_stores
 from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.location import PostgresLocation, StoreSummary, opened
 from torsion.store.sqlite import SqliteStore
+from torsion.store.stored_objects import StoreContents
 
 _POLL_S = 0.05
 _SCHEDULING_IS_OFF = (
@@ -277,7 +277,7 @@ def _other_ways(home: StateDirectory, damaged_path: str) -> str:
     real_path = os.path.realpath(damaged_path)
     if real_path == os.path.realpath(home.store):
         return store_fault.way_to_mend(home)
-    paths = [os.path.realpath(backup.path) for backup in backup_folder.backups_in(home)]
+    paths = [os.path.realpath(backup.path) for backup in backup_directory.backups_in(home)]
     older = paths[paths.index(real_path) + 1 :] if real_path in paths else []
     return f"the next older backup is {older[0]}" if older else ""
 

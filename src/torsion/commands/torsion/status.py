@@ -12,7 +12,7 @@ from torsion.daemon import pid_lock, state_directory_setup, unused_torque_files
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.state_directory import StateDirectory
-from torsion.store import backup_folder
+from torsion.store import backup_directory
 
 NOT_ALL_UP = 3
 _MOST_NODES_SHOWN = 20
@@ -38,7 +38,7 @@ def status(home: StateDirectory) -> int:
     if "pbs_server" in pids:
         if fault := process_control.store_fault_of(process_control.server_of(home)):
             print(f"{'store':12}{fault}")
-        if newest := backup_folder.describe_newest(home):
+        if newest := backup_directory.describe_newest(home):
             print(f"{'backup':12}{newest}")
     if arrangement := autostart.arrangement_of(home):
         print(f"{'at boot':12}started by {'cron' if arrangement == 'cron' else 'systemd'}")

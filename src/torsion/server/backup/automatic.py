@@ -18,8 +18,8 @@ from torsion.rules.state import Cluster
 from torsion.server import store_fault
 from torsion.server.backup import partial_files
 from torsion.state_directory import StateDirectory
-from torsion.store import backup_checks, backup_folder
-from torsion.store.backup_folder import BackupFile
+from torsion.store import backup_checks, backup_directory
+from torsion.store.backup_directory import BackupFile
 from torsion.store.interface import Store, StoreDamaged, StoreError
 from torsion.store.location import PostgresLocation, opened
 from torsion.store.sqlite import SqliteStore, reserve_bytes
@@ -90,8 +90,8 @@ def copy_postgres(
 class AutomaticBackups:
     def __init__(self, home: StateDirectory, copy: Callable[[str, int], None]) -> None:
         self._home, self._copy = home, copy
-        self._draft = f"{home.backups}/{backup_folder.DRAFT}"
-        self._with_damage = f"{home.backups}/{backup_folder.WITH_DAMAGE}"
+        self._draft = f"{home.backups}/{backup_directory.DRAFT}"
+        self._with_damage = f"{home.backups}/{backup_directory.WITH_DAMAGE}"
         self._thread: Thread | None = None
         self._plan: BackupSchedule | None = None
         self._look_at, self._rest_until = 0.0, time.monotonic() + _FIRST_AFTER_S
@@ -138,7 +138,7 @@ class AutomaticBackups:
         if not (failure := self._failure):
             return
         why = describe_error(failure) if isinstance(failure, OSError) else failure
-        newest = backup_folder.describe_newest(self._home)
+        newest = backup_directory.describe_newest(self._home)
         state = f"the last good one is {newest}" if newest else "it has none"
         remedy = f"mend that, or make {self._home.backups} a link to a folder on another disk"
         if isinstance(failure, _RecordDamaged):
@@ -155,7 +155,7 @@ class AutomaticBackups:
         self._is_closed = True
 
     def _is_due(self, plan: BackupSchedule, now: Now) -> bool:
-        backups = backup_folder.backups_in(self._home)
+        backups = backup_directory.backups_in(self._home)
         if not backups or not 0 <= now.wall - backups[0].taken_at < plan.interval_s:
             return True
         try:
@@ -185,7 +185,7 @@ class AutomaticBackups:
             raise _RecordDamaged(
                 f"the record of {damaged} is damaged, so the copy is kept as {self._with_damage}"
             )
-        os.replace(self._draft, backup_folder.next_path(self._home, now.wall))
+        os.replace(self._draft, backup_directory.next_path(self._home, now.wall))
         sync(self._home.backups)
         partial_files.remove(self._with_damage)
 
@@ -201,12 +201,12 @@ class AutomaticBackups:
     def _remove_unwanted(self, plan: BackupSchedule, now: Now) -> None:
         if not plan.interval_s:
             partial_files.remove(self._with_damage)
-        if not (backups := backup_folder.backups_in(self._home)):
+        if not (backups := backup_directory.backups_in(self._home)):
             return
         keep_from, (room_bytes, most_bytes) = now.ago(plan.keep_s), self._room(plan)
         # The older ones give way to jobs, and to the next backup.
         most_bytes = min(most_bytes, sum(backup.size for backup in backups[1:]) + room_bytes)
-        unwanted = backup_folder.surplus(
+        unwanted = backup_directory.surplus(
             backups, keep_from, plan.keep_s // _DAY_S, most_bytes, plan.damage_times
         )
         kept = [backup for backup in backups if backup not in unwanted]

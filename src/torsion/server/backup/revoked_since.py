@@ -13,8 +13,8 @@ from torsion.pbs.escaping import counted, describe_error
 from torsion.rules.admin import revocations
 from torsion.server.backup import revocation_record
 from torsion.state_directory import StateDirectory
-from torsion.store.contents import StoreContents
 from torsion.store.interface import Store
+from torsion.store.stored_objects import StoreContents
 
 
 def revoke_again(

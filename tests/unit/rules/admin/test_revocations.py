@@ -24,8 +24,8 @@ from torsion.rules.nodes import join_cluster, node_state
 from torsion.server.backup import revocation_record, revoked_since
 from torsion.server.commit.engine import Engine, found_cluster
 from torsion.state_directory import StateDirectory
-from torsion.store.contents import StoreContents
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
+from torsion.store.stored_objects import StoreContents
 
 NOW = Now(1_800_000_000.0, 100.0)
 SERVERS = [
