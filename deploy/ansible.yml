@@ -1,7 +1,7 @@
-# Installs Torsion on the group `nodes`, and enrols them with the one host of the group `head`,
-# where `torsion init` has been run. The wheels are in the folder `wheels` beside this file.
-# It upgrades nothing.
-- name: Enrol Torsion's nodes
+# Installs Torsion on the group `nodes`, and joins them to the server. The server is the one host
+# of the group `head`, where `torsion init` must have been run. Put the wheels in the directory
+# `wheels` beside this file. The playbook does not upgrade an existing installation.
+- name: Join Torsion's nodes to the cluster
   hosts: nodes
   become: true
   vars:
@@ -15,7 +15,7 @@
         dest: "{{ prefix }}/wheels/"
         mode: "0644"
         directory_mode: "0755"
-    - name: Install them
+    - name: Install the wheels
       ansible.builtin.shell:
         cmd: >-
           umask 022 && python3 -m venv {{ prefix }} &&
@@ -30,7 +30,7 @@
       ansible.builtin.stat:
         path: /var/spool/torsion/mom_priv/membership.json
       register: membership
-    - name: Make a token that is good for this node alone
+    - name: Make a token that is valid for this node alone
       ansible.builtin.command: torsion token --role node --rejoin {{ inventory_hostname_short }}
       delegate_to: "{{ groups.head[0] }}"
       when: not membership.stat.exists

@@ -117,7 +117,7 @@ def restarting(node, alice):
 
 
 def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, alice):
-    unit = systemd_units.name_of(StateDirectory(str(node.home)), "pbs_mom")
+    unit = systemd_units.unit_name(StateDirectory(str(node.home)), "pbs_mom")
     (overrides := Path(f"/etc/systemd/system/{unit}.d")).mkdir()
     (overrides / "sooner.conf").write_text("[Service]\nWatchdogSec=20\n")
     node.join(within=IN_SESSION)

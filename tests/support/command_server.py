@@ -72,10 +72,10 @@ def preload_everything():
     for daemon in DAEMONS:
         importlib.import_module(f"torsion.commands.{daemon}")
     # Building the parser would be half the work of most of the subcommands.
-    from torsion.commands.torsion import main
+    from torsion.commands.torsion import subcommands
 
-    parser = main.parser()
-    main.parser = lambda: parser
+    parser = subcommands.build_parser()
+    subcommands.build_parser = lambda: parser
 
 
 def fork(streams, function, *arguments):

@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 
 from torsion import __version__
-from torsion.commands.torsion import init_join
+from torsion.commands.torsion.support.join_exchange import request_to_join
 from torsion.daemon.cluster_membership import Membership
 from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
@@ -116,7 +116,7 @@ async def join(token, folder, name, slots, turns):
     os.makedirs(home.mom_priv)
     async with turns:
         request = Join(token.secret, name, certificates.public_key_of(key), False, slots)
-        authority, enrolled = await init_join._enrol(token, request)
+        authority, enrolled = await request_to_join(token, request)
     with open(home.host_identity, "wb") as file:
         file.write(key + enrolled.certificate)
     with open(home.membership, "wb") as file:

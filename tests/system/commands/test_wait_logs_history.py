@@ -106,7 +106,7 @@ def test_history_and_usage_filter_and_add_up(cluster):
         "3",
     ]
     assert "Unknown queue" in cluster.run("torsion", "usage", "-q", "nope").stderr
-    assert "is not such as" in cluster.run("torsion", "usage", "--since", "soon").stderr
+    assert "is not a time such as" in cluster.run("torsion", "usage", "--since", "soon").stderr
 
 
 def test_top_shows_changes_until_q(cluster):

@@ -7,13 +7,13 @@ import pytest
 
 from benchmarks.growth.cases import CASES, EXCUSED
 from torsion.commands.common import command_index
-from torsion.commands.torsion import main
+from torsion.commands.torsion import subcommands
 from torsion.state_directory import StateDirectory
 from torsion.web import app
 
 
 def all_commands():
-    parser = main.parser()
+    parser = subcommands.build_parser()
     entries = (
         entry for name in command_index.NAMES for entry in command_index.entries(name, parser)
     )

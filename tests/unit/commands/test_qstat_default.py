@@ -1,17 +1,17 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.commands.pbs.formats.qstat_default import FullTexts, table_line
+from torsion.commands.pbs.formats.qstat_default import FullFormatter, table_line
 
 
 def full_text(row, *, wrap):
-    return FullTexts(wrap=wrap).text(row)
+    return FullFormatter(wrap=wrap).format_row(row)
 
 
 def test_long_values_wrap_where_torque_wraps_them():
-    folders = "/usr/local/batch/bin:/usr/local/batch/sbin:/usr/local/batch/maui/bin"
+    directories = "/usr/local/batch/bin:/usr/local/batch/sbin:/usr/local/batch/maui/bin"
     value = (
-        f"PBS_O_QUEUE=batch,PBS_O_HOME=/home/alice,PBS_O_LOGNAME=alice,PBS_O_PATH={folders}"
+        f"PBS_O_QUEUE=batch,PBS_O_HOME=/home/alice,PBS_O_LOGNAME=alice,PBS_O_PATH={directories}"
         ":/usr/local/batch/maui/sbin:/usr/sbin:/usr/bin:/sbin:/bin,PBS_O_SHELL=/bin/bash,"
         "PBS_O_LANG=C,PBS_O_WORKDIR=/home/alice,PBS_O_HOST=head.example.org"
     )

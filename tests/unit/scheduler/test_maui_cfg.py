@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from torsion.commands.maui.showconfig import line_of
-from torsion.commands.torsion.policy import read_file
+from torsion.commands.common.policy_files import read_file
+from torsion.commands.maui.showconfig import config_line
 from torsion.model.scheduler_records import (
     Credential,
     CredentialKind,
@@ -37,7 +37,7 @@ def policy_of(text):
 
 def shown(policy):
     return "\n".join(
-        line_of(SettingRow(key, it.value, it.origin, "")) for key, it in policy.effective()
+        config_line(SettingRow(key, it.value, it.origin, "")) for key, it in policy.effective()
     )
 
 

@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from torsion.commands.maui.setres import parse_moment
+from torsion.commands.maui.reservation_times import parse_moment
 from torsion.model.settings import Node
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import Policy

@@ -13,7 +13,7 @@ from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
 from tests.support.rig_session import CALLER, RigSession
 from torsion.client.api import Client
-from torsion.commands.maui import checknode, common, diagnose, showq
+from torsion.commands.maui import checknode, diagnose, queries, showq
 from torsion.commands.pbs import pbsnodes, qselect, qstat
 from torsion.commands.torsion import main
 from torsion.protocol import requests
@@ -104,7 +104,7 @@ def test_elements_are_listed_once_and_folded_with_true_counts(
 
         def counts(*, fold):
             found = Counter()
-            for job in common.jobs(session, states=states, fold=fold):
+            for job in queries.jobs(session, states=states, fold=fold):
                 found[job.name[0], job.state, job.blocked, *job.holds] += job.count
             return found
 
@@ -195,7 +195,7 @@ def test_plans_are_shown_while_a_change_of_settings_is_reviewed():
         rig.ask(requests.SubmitMany([submission("low", f"walltime={each}") for each in seconds]))
     rig.send(requests.Configure("set", "RESERVATIONDEPTH 2"))
     assert not rig.cluster.scheduler.has_applied_settings(rig.now.wall)
-    assert sum(job.reserved for job in common.jobs(RigSession(rig))) >= 2
+    assert sum(job.reserved for job in queries.jobs(RigSession(rig))) >= 2
 
 
 def test_a_page_reads_few_more_jobs_than_it_shows(monkeypatch):
@@ -237,7 +237,7 @@ def test_a_page_of_nodes_does_not_cost_by_the_cluster():
     def cost(count):
         rig = Rig([1] * count)
         session = RigSession(rig)
-        names = [node.name for node in common.nodes_without_queues(session)]
+        names = [node.name for node in queries.nodes_without_queues(session)]
         assert names == sorted(rig.sizes)
         survey = {"type": "survey", "topic": "nodes", "resume": 10}
         describe = {"type": "describe", "kind": "node", "resume": "n10"}
@@ -280,7 +280,7 @@ def test_a_command_keeps_no_object_for_each_row(
     session = RigSession(crowded_rig)
     monkeypatch.setattr(module, "Session", lambda: session, raising=False)
     monkeypatch.setattr(Client, "_ask", lambda _, request: session.ask(request))
-    monkeypatch.setattr("torsion.commands.common.tables._PART_LINES", 100)
+    monkeypatch.setattr("torsion.commands.common.tables._BATCH_LINES", 100)
     with open(tmp_path / "output", "w") as output, redirect_stdout(output):
         assert module.main(words.split()) == 0
     assert len((tmp_path / "output").read_text().splitlines()) >= least_lines

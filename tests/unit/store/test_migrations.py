@@ -9,7 +9,9 @@ import pytest
 from msgspec import msgpack
 
 from tests.homes.stored import HOMES
-from torsion.commands.torsion import backup_restore
+from torsion.commands.torsion.backup import back_up
+from torsion.commands.torsion.restore import restore
+from torsion.commands.torsion.support.store_admin import choose_store
 from torsion.daemon import state_directory_setup
 from torsion.model.settings import LoginShell
 from torsion.state_directory import StateDirectory
@@ -102,10 +104,10 @@ def test_converting_leaves_nothing_deleted_in_sqlites_files(old_store):
 
 def test_a_backup_converts_nothing_and_is_converted_when_it_is_restored(home, tmp_path):
     backup = str(tmp_path / "backup.db")
-    backup_restore.backup(home, backup)
+    back_up(home, backup)
     with opened(home, PostgresLocation.of(home), to_change=False) as store:
         assert store.format() == 3
-    backup_restore.restore(home, backup, start=False)
+    restore(home, backup, start=False)
     assert assert_converted(home).next_job_number == 2_000_000
     with closing(SqliteStore(backup, migrates=False)) as kept:
         assert kept.format() == 3
@@ -124,7 +126,7 @@ def test_a_restore_reuses_no_number_of_the_unconverted_store_that_it_replaces(
     else:
         with closing(sqlite3.connect(home.store, isolation_level=None)) as database:
             database.execute(f"UPDATE objects SET record = x'{later}' WHERE kind = 'server'")
-    backup_restore.restore(home, str(old_store), start=False)
+    restore(home, str(old_store), start=False)
     assert assert_converted(home).next_job_number == 6_000_000
 
 
@@ -138,5 +140,5 @@ def test_a_server_can_be_given_the_url_of_an_unconverted_store(old_store, postgr
     ):
         store.fill(source)
     postgres.sql("UPDATE torsion.lease SET format = 3", location.url)
-    backup_restore.choose_store(home, location.url, may_be_empty=False)
+    choose_store(home, location.url, may_be_empty=False)
     assert PostgresLocation.of(home).url == location.url

@@ -1,4 +1,4 @@
-"""Lines that must be printed in another order than they come in, however many they are."""
+"""Sorts the lines of a listing in bounded memory, however many there are."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ _BATCH_CHARACTERS = 256 * 1024
 
 
 class SortedLines:
-    """Lines with equal keys keep their order.
+    """Collects lines, and yields them sorted by their keys. Equal keys keep the lines' order.
 
-    They are in a temporary SQLite database, which takes a few megabytes of memory. The rest goes to
-    a file that has no name, and that only this process can read.
+    The lines are kept in a temporary SQLite database. It takes a few megabytes of memory, and
+    spills the rest into an unnamed file that only this process can read.
     """
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class SortedLines:
         self._batch_characters = 0
 
     def add(self, line: str, *key: float) -> None:
-        """The key is up to four numbers."""
+        """Adds a line with its sort key, which is up to four numbers."""
         padding = (0,) * (_KEY_LENGTH - len(key))
         self._batch.append((*key, *padding, line))
         self._batch_characters += len(line)
@@ -42,7 +42,8 @@ class SortedLines:
     def _store_batch(self) -> None:
         with _temporary_file_errors():
             self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", self._batch)
-        self._batch, self._batch_characters = [], 0
+        self._batch = []
+        self._batch_characters = 0
 
 
 @contextmanager
@@ -50,5 +51,5 @@ def _temporary_file_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        cause = f"{error}; set TMPDIR to a folder that has room"
+        cause = f"{error}; set TMPDIR to a directory that has free space"
         raise PbsError(1, "cannot sort this long listing in a temporary file", cause) from None

@@ -1,4 +1,4 @@
-"""Rows of named values, as a table, as JSON, or as CSV that a spreadsheet will not run."""
+"""Prints rows of named values as a table, as JSON or as CSV."""
 
 import csv
 import sys
@@ -11,65 +11,73 @@ from rich.cells import cell_len
 
 from torsion.pbs.escaping import one_line
 
-# A cell that starts so is a formula. Spreadsheets also take their full-width forms.
+# A spreadsheet runs a cell that starts with one of these, or its full-width form, as a formula.
 _FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
-_PART_LINES = 2000
+_BATCH_LINES = 2000
+
 Row = Mapping[str, object]
 
 
 class Column(NamedTuple):
-    key: str
+    """One column of a table."""
+
+    key: str  # The name of the column's value in a row.
     heading: str
-    show: Callable[[Any], str] = str
-    numeric: bool = False
+    format_value: Callable[[Any], str] = str
+    numeric: bool = False  # Numbers are aligned to the right.
 
 
 def print_table(columns: Sequence[Column], rows: Iterable[Row]) -> None:
-    """A long table is printed in parts, and its columns widen when a part needs that."""
-    lines = chain([[column.heading for column in columns]], (_cells(columns, row) for row in rows))
+    """Prints an aligned table.
+
+    A long table is printed in batches, to bound memory. Its columns widen when a batch needs that.
+    """
+    headings = [column.heading for column in columns]
+    lines = chain([headings], (_cells(columns, row) for row in rows))
     widths = [0] * len(columns)
-    while part := list(islice(lines, _PART_LINES)):
-        needed = [max(map(_width, cells)) for cells in zip(*part, strict=True)]
-        widths = list(map(max, widths, needed))
-        for cells in part:
-            placed = zip(columns, cells, widths, strict=True)
-            print("  ".join(_padded(*it) for it in placed).rstrip())
+    while batch := list(islice(lines, _BATCH_LINES)):
+        batch_widths = [max(map(_display_width, cells)) for cells in zip(*batch, strict=True)]
+        widths = list(map(max, widths, batch_widths))
+        for cells in batch:
+            print("  ".join(map(_padded, columns, cells, widths)).rstrip())
 
 
 def print_json(rows: Iterable[Row]) -> None:
-    """One array, with a row on each line."""
-    lead = "["
+    """Prints one JSON array, with a row on each line."""
+    before_row = "["
     for row in rows:
-        sys.stdout.write(f"{lead}\n{json.encode(row).decode()}")
-        lead = ","
-    print("[]" if lead == "[" else "\n]")
+        sys.stdout.write(f"{before_row}\n{json.encode(row).decode()}")
+        before_row = ","
+    print("[]" if before_row == "[" else "\n]")
 
 
 def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
-    # Text is always quoted, for spreadsheets that also split at semicolons.
+    """Prints CSV in which a spreadsheet finds no formula to run."""
+    # Text is always quoted, because some spreadsheets also split at semicolons.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     print(",".join(keys))
-    writer.writerows([_harmless(row[key]) for key in keys] for row in rows)
+    writer.writerows([_csv_value(row[key]) for key in keys] for row in rows)
 
 
 def _cells(columns: Sequence[Column], row: Row) -> list[str]:
     return [
-        "-" if row[column.key] in (None, "") else one_line(column.show(row[column.key]))
+        "-" if row[column.key] in (None, "") else one_line(column.format_value(row[column.key]))
         for column in columns
     ]
 
 
-def _width(cell: str) -> int:
+def _display_width(cell: str) -> int:
     return len(cell) if cell.isascii() else cell_len(cell)
 
 
 def _padded(column: Column, cell: str, width: int) -> str:
-    gap = " " * (width - _width(cell))
+    gap = " " * (width - _display_width(cell))
     return gap + cell if column.numeric else cell + gap
 
 
-def _harmless(value: object) -> object:
+def _csv_value(value: object) -> object:
     if isinstance(value, list):
         value = "+".join(value)
-    formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if formula else value
+    if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value

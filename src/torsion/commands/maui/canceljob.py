@@ -1,13 +1,19 @@
 """canceljob: delete jobs."""
 
+from typing import TYPE_CHECKING
+
 from torsion.client.session import Session
 from torsion.commands.common.command import Command
 from torsion.commands.maui import common
-from torsion.commands.pbs.job_changes import ALL_MEANS, JOBS_OR_ALL, parse_with_jobs, selection
+from torsion.commands.pbs.job_changes import ALL_HELP, JOBS_OR_ALL, job_selection, parse_with_jobs
 from torsion.daemon.own_user import own_account
 from torsion.pbs import errors
 
-COMMAND = Command("canceljob", JOBS_OR_ALL, f"Deletes jobs, as qdel does.\n{ALL_MEANS}", {})
+if TYPE_CHECKING:
+    from torsion.protocol.reply_dicts import DoneDict
+    from torsion.protocol.request_dicts import DeleteDict
+
+COMMAND = Command("canceljob", JOBS_OR_ALL, f"Deletes jobs, as qdel does.\n{ALL_HELP}", {})
 
 
 def run() -> None:
@@ -15,16 +21,25 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    jobs = parse_with_jobs(COMMAND, words)[1]
-    reply = Session().ask({"type": "delete", **selection(COMMAND, jobs, None)})
-    problems = {problem["given"]: problem for problem in reply["problems"]}
+    _, jobs = parse_with_jobs(COMMAND, words)
+    request: DeleteDict = {
+        "type": "delete",
+        **job_selection(COMMAND, jobs, None),
+        "purge": False,
+        "kill_delay": None,
+        "message": "",
+        "running_only": False,
+    }
+    reply: DoneDict = Session().ask(request)
+    problem_by_job = {problem["given"]: problem for problem in reply["problems"]}
     for job in jobs:
-        if job not in problems:
+        problem = problem_by_job.get(job)
+        if problem is None:
             print(f"\n\njob '{job}' cancelled\n")
-        elif problems[job]["code"] == errors.UNAUTHORIZED[0]:
+        elif problem["code"] == errors.UNAUTHORIZED[0]:
             print(f"\n\nuser {own_account().user} is not authorized to cancel job '{job}'\n")
         else:
-            common.fail(COMMAND, common.describe(problems[job]))
+            common.report_failure(COMMAND, common.problem_text(problem))
     for warning in reply["warnings"]:
-        COMMAND.say(f"warning: {warning}")
-    return int(bool(problems))
+        COMMAND.warn(warning)
+    return 1 if problem_by_job else 0

@@ -8,7 +8,8 @@ from torsion.commands.torsion import policy
 COMMAND = Command(
     "changeparam",
     "NAME VALUE...",
-    "Sets what one line of a maui.cfg would, as `torsion policy set` does. It is kept.",
+    "Changes one of the scheduler's settings, as `torsion policy set` does.\n"
+    "Write the setting as one line of a maui.cfg. The change outlasts restarts.",
     {},
     options_first=True,
 )
@@ -19,7 +20,9 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    line = policy.as_line(COMMAND.parse(words)[1])
+    _, operands = COMMAND.parse(words)
+    line = policy.as_config_line(operands)
     if len(line.split()) < 2:
         raise COMMAND.usage_error("give a name and a value")
-    return policy.change(Session(), COMMAND.name, "set", line)
+    policy.configure(Session(), COMMAND.name, {"type": "configure", "verb": "set", "text": line})
+    return 0

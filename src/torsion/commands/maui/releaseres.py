@@ -9,7 +9,7 @@ from torsion.pbs.errors import PbsError
 COMMAND = Command(
     "releaseres",
     "RESERVATION...",
-    "Ends reservations that setres made. A name without its number is all of that name.",
+    "Ends reservations that setres made. A name without its number ends all that have that name.",
     {},
 )
 
@@ -19,15 +19,19 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    if not (names := COMMAND.parse(words)[1]):
+    _, names = COMMAND.parse(words)
+    if not names:
         raise COMMAND.usage_error("name a reservation")
-    session, code = Session(), 0
+    session = Session()
+    code = 0
     for name in names:
         try:
-            for released in session.ask({"type": "unreserve", "name": as_typed(name)})["results"]:
-                print(f"\n\nreleased User reservation '{released}'\n\n")
+            reply = session.ask({"type": "unreserve", "name": as_typed(name)})
         except Unreachable:
             raise
         except PbsError as error:
-            code = common.fail(COMMAND, error)
+            code = common.report_failure(COMMAND, error)
+        else:
+            for released in reply["results"]:
+                print(f"\n\nreleased User reservation '{released}'\n\n")
     return code

@@ -1,4 +1,4 @@
-"""setspri: put jobs at the front of the line."""
+"""setspri: put jobs at the front of the pending queue."""
 
 from torsion.commands.common.command import Command
 from torsion.commands.maui import common
@@ -7,12 +7,12 @@ from torsion.pbs.escaping import is_number
 COMMAND = Command(
     "setspri",
     "PRIORITY JOB...",
-    "Puts jobs ahead of all whose priority is worked out. PRIORITY, from 1 to 1000, orders such\n"
-    "jobs among themselves, and 0 undoes it. It is for operators.",
+    "Puts jobs ahead of all the jobs whose priority the scheduler computes. A PRIORITY from 1 to\n"
+    "1000 orders such jobs among themselves, and 0 undoes the command. It is for operators.",
     {},
     {"r": "give the user, account or QOS a PRIORITY with `torsion policy set`"},
 )
-_HIGHEST = 1000
+_MAX_PRIORITY = 1000
 
 
 def run() -> None:
@@ -20,8 +20,12 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    priority, *jobs = COMMAND.parse(words)[1] or [""]
-    if not jobs or not is_number(priority) or int(priority) > _HIGHEST:
-        raise COMMAND.usage_error(f"give a priority from 0 to {_HIGHEST}, and then a job")
-    request = {"type": "prioritise", "jobs": jobs, "priority": int(priority)}
-    return common.change_jobs(COMMAND, request, "job system priority adjusted")
+    _, operands = COMMAND.parse(words)
+    if len(operands) < 2 or not is_number(operands[0]) or int(operands[0]) > _MAX_PRIORITY:
+        raise COMMAND.usage_error(f"give a priority from 0 to {_MAX_PRIORITY}, and then a job")
+    priority, *jobs = operands
+    return common.change_jobs(
+        COMMAND,
+        {"type": "prioritise", "jobs": jobs, "priority": int(priority)},
+        "job system priority adjusted",
+    )

@@ -1,20 +1,21 @@
-"""showconfig: the scheduler's settings."""
+"""showconfig: show the scheduler's settings."""
 
 import re
 
 from torsion import __version__
 from torsion.client.session import Session
 from torsion.commands.common.command import Command
-from torsion.commands.maui import common
+from torsion.commands.maui import common, queries
 from torsion.protocol.maui_types import SettingRow
 
 COMMAND = Command(
     "showconfig",
     "",
-    "Shows every value that the scheduler goes by, and where it comes from.\n"
-    "`torsion policy load` reads the output back.",
-    {"v": ("", "show defaults too, as showconfig always does")},
+    "Shows every setting that the scheduler uses, and where its value comes from.\n"
+    "`torsion policy load` can read the output back.",
+    {"v": ("", "has no effect, because showconfig always shows the defaults too")},
 )
+_NEEDS_QUOTES = re.compile(r"[\s']|\\$")
 
 
 def run() -> None:
@@ -22,22 +23,32 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    common.parse_flags(COMMAND, words)
-    return show(Session())
-
-
-def show(session: Session) -> int:
-    print(f"# Torsion version {__version__}\n")
-    for row in common.survey(session, "settings", SettingRow):
-        print(line_of(row))
+    common.parse_without_operands(COMMAND, words)
+    print_settings(Session())
     return 0
 
 
-def line_of(row: SettingRow) -> str:
-    (name, _, attribute), value = row.key.partition(" "), row.value
+def print_settings(session: Session) -> None:
+    print(f"# Torsion version {__version__}\n")
+    rows = list(queries.status_rows(session, "settings", SettingRow))
+    for row in rows:
+        print(config_line(row))
+
+
+def config_line(row: SettingRow) -> str:
+    """Formats a setting as a line of a maui.cfg, with its origin as a comment."""
+    # A key is a name, or a name and an attribute such as `USERCFG[ada] MAXJOB`, or a comment.
+    name, _, attribute = row.key.partition(" ")
+    value = row.value
     if name == "#":
         name = row.key
     elif attribute:
-        quote = "'" if '"' in value else '"' * bool(re.search(r"[\s']|\\$", value))
-        value = f"{attribute}={quote}{value}{quote}"
-    return f"{name:33} {value:24} # {row.origin}{f'; {row.remark}' * bool(row.remark)}"
+        value = f"{attribute}={_quoted(value)}"
+    comment = f"{row.origin}; {row.remark}" if row.remark else row.origin
+    return f"{name:33} {value:24} # {comment}"
+
+
+def _quoted(value: str) -> str:
+    if '"' in value:
+        return f"'{value}'"
+    return f'"{value}"' if _NEEDS_QUOTES.search(value) else value

@@ -1,11 +1,12 @@
-"""showres: the reservations of jobs and of admins."""
+"""showres: show the reservations that jobs hold, and those that admins have made."""
 
 import time
+from typing import NamedTuple
 
 from torsion.client.session import Session
 from torsion.commands.common.command import Command
-from torsion.commands.maui import common
-from torsion.commands.maui.common import date, duration
+from torsion.commands.maui import common, queries
+from torsion.commands.maui.formatting import NONE, date, duration, hold_length, time_until
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.protocol.maui_types import NodeHold, ReservationStatus
@@ -13,15 +14,28 @@ from torsion.protocol.maui_types import NodeHold, ReservationStatus
 COMMAND = Command(
     "showres",
     "[RESERVATION...]",
-    "Shows what is reserved: for running jobs, for the first waiting ones, and by admins.",
+    "Shows what is reserved: for running jobs, for the first waiting jobs, and by admins.",
     {
-        "n": ("", "node by node"),
-        "g": ("", "with -n, name the node on every line, as showres always does"),
-        "r": ("", "show times from now, as the Start and End columns always do"),
-        "v": ("", "with who may use each admin's reservation"),
+        "n": ("", "show each node separately"),
+        "g": ("", "has no effect, because -n always names the node on every line"),
+        "r": ("", "has no effect, because the Start and End columns always count from now"),
+        "v": ("", "also show who may use each reservation that an admin made"),
     },
     dict.fromkeys("osp", "there is one layout for reservations, and one for nodes"),
 )
+# The scheduler puts a start further off than this if it waits for a job that has no walltime.
+_FAR_FUTURE_S = 10**9
+
+# Each hold, with the name of the node that it is on.
+_Holds = list[tuple[str, NodeHold]]
+_SortKey = tuple[bool, int, str, float]
+
+
+class _Name(NamedTuple):
+    """A name by which a user can ask for a hold. A job and a reservation may be spelled alike."""
+
+    text: str
+    is_job: bool
 
 
 def run() -> None:
@@ -29,73 +43,86 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    options, names = COMMAND.parse(words)
-    flags = dict(options)
-    common.check_one_of(COMMAND, flags, "nv")
+    flags, names = COMMAND.parse_flags(words)
+    common.exclusive_flag(COMMAND, flags, "nv")
     session = Session()
     holds = [
         (node.name, hold)
-        for node in common.nodes_without_queues(session)
-        for hold in sorted(node.holds, key=_order)
+        for node in queries.nodes_without_queues(session)
+        for hold in sorted(node.holds, key=_sort_key)
     ]
     if names:
         holds = _only_named(holds, names)
     if "n" in flags:
-        _by_node(holds, time.time())
-    else:
-        statuses = common.survey(session, "reservations", ReservationStatus) if "v" in flags else []
-        _by_reservation(holds, {it.name: it for it in statuses}, time.time())
+        _print_by_node(holds, time.time())
+        return 0
+    details = {}
+    if "v" in flags:
+        statuses = queries.status_rows(session, "reservations", ReservationStatus)
+        details = {status.name: status for status in statuses}
+    _print_by_reservation(holds, details, time.time())
     return 0
 
 
-def _only_named(holds: list[tuple[str, NodeHold]], names: list[str]) -> list[tuple[str, NodeHold]]:
-    """A job's name may come with its server's. An array or a series stands for all its parts."""
-    # Each with whether it is a job's.
-    wanted = {name: {(True, name.partition(".")[0]), (False, name)} for name in names}
-    all_wanted = set[tuple[bool, str]]().union(*wanted.values())
-    chosen = [(node, hold) for node, hold in holds if not all_wanted.isdisjoint(_names_of(hold))]
+def _only_named(holds: _Holds, words: list[str]) -> _Holds:
+    """Keeps the holds that the words name. A word that names none is an error."""
+    wanted = {name for word in words for name in _meanings_of(word)}
+    chosen = [(node, hold) for node, hold in holds if not wanted.isdisjoint(_names_of(hold))]
     found = {name for _, hold in chosen for name in _names_of(hold)}
-    for name, meanings in wanted.items():
-        if found.isdisjoint(meanings):
-            raise PbsError(1, f"cannot locate reservation '{name}'")
+    for word in words:
+        if found.isdisjoint(_meanings_of(word)):
+            raise PbsError(1, f"cannot locate reservation '{word}'")
     return chosen
 
 
-def _names_of(hold: NodeHold) -> list[tuple[bool, str]]:
-    if hold.state:
-        return [(True, hold.name), (True, f"{hold.name.partition('[')[0]}[]")]
-    return [(False, hold.name), (False, hold.name.rpartition(".")[0])]
+def _meanings_of(word: str) -> list[_Name]:
+    """A word is a job's id, perhaps with the server's name, or else a reservation's name."""
+    return [_Name(word.partition(".")[0], is_job=True), _Name(word, is_job=False)]
 
 
-def _order(hold: NodeHold) -> tuple[bool, int, str, float]:
-    number = hold.name.partition("[")[0]
-    return not hold.state, int(number) if hold.state else 0, hold.name, hold.start
+def _names_of(hold: NodeHold) -> list[_Name]:
+    """An element also goes by its array's id, and a reservation by its name without the number."""
+    if _is_job(hold):
+        array_id = f"{hold.name.partition('[')[0]}[]"
+        return [_Name(hold.name, is_job=True), _Name(array_id, is_job=True)]
+    return [_Name(hold.name, is_job=False), _Name(hold.name.rpartition(".")[0], is_job=False)]
 
 
-def _by_reservation(
-    holds: list[tuple[str, NodeHold]], statuses: dict[str, ReservationStatus], now: float
-) -> None:
-    parts: dict[tuple[bool, int, str, float], list[NodeHold]] = {}
+def _is_job(hold: NodeHold) -> bool:
+    return bool(hold.state)
+
+
+def _sort_key(hold: NodeHold) -> _SortKey:
+    """Jobs come first, by number, and then reservations, by name."""
+    if _is_job(hold):
+        return False, int(hold.name.partition("[")[0]), hold.name, hold.start
+    return True, 0, hold.name, hold.start
+
+
+def _print_by_reservation(holds: _Holds, details: dict[str, ReservationStatus], now: float) -> None:
+    # A reservation has one hold on each of its nodes, and those holds all have the same key.
+    reservations: dict[_SortKey, list[NodeHold]] = {}
     for _, hold in holds:
-        parts.setdefault(_order(hold), []).append(hold)
+        reservations.setdefault(_sort_key(hold), []).append(hold)
     print("Reservations\n")
     print("ReservationID       Type S       Start         End    Duration    N/P    StartTime\n")
-    for _, (hold, *others) in sorted(parts.items()):
-        slots = hold.slots + sum(other.slots for other in others)
+    for _, node_holds in sorted(reservations.items()):
+        first = node_holds[0]
+        slots = sum(hold.slots for hold in node_holds)
         print(
-            f"{hold.name:18} {_kind(hold):>5} {hold.state[:1] or '-'}"
-            f" {duration(hold.start - now):>11}"
-            f" {duration(hold.end and hold.end - now):>11} {_length(hold):>11}"
-            f" {1 + len(others):4}/{slots:<4} {_date(hold, now)}"
+            f"{first.name:18} {_kind(first):>5} {first.state[:1] or '-'}"
+            f" {duration(first.start - now):>11}"
+            f" {time_until(first.end, now):>11} {hold_length(first):>11}"
+            f" {len(node_holds):4}/{slots:<4} {_start_date(first, now)}"
         )
-        if status := statuses.get(hold.name):
-            flags = "  Flags: BYNAME" * status.by_name
-            print(f"    ACL: {' '.join(status.access) or common.NONE}{flags}")
+        if status := details.get(first.name):
+            by_name = "  Flags: BYNAME" if status.by_name else ""
+            print(f"    ACL: {' '.join(status.access) or NONE}{by_name}")
             print(f"    From: {status.origin}")
-    print(f"\n{counted(len(parts), 'reservation')} located\n")
+    print(f"\n{counted(len(reservations), 'reservation')} located\n")
 
 
-def _by_node(holds: list[tuple[str, NodeHold]], now: float) -> None:
+def _print_by_node(holds: _Holds, now: float) -> None:
     print(f"reservations on {date(now)}\n")
     print(
         "            NodeName       Type      ReservationID   JobState Task       Start"
@@ -104,19 +131,18 @@ def _by_node(holds: list[tuple[str, NodeHold]], now: float) -> None:
     for node, hold in holds:
         print(
             f"{node:>20} {_kind(hold):>10} {hold.name:>18} {hold.state or 'N/A':>10} {hold.slots:4}"
-            f" {duration(hold.start - now):>11} {_length(hold):>11} {_date(hold, now):>20}"
+            f" {duration(hold.start - now):>11} {hold_length(hold):>11}"
+            f" {_start_date(hold, now):>20}"
         )
     print(f"{counted(len(holds), 'node')} reserved")
 
 
 def _kind(hold: NodeHold) -> str:
-    return "Job" if hold.state else "User"
+    return "Job" if _is_job(hold) else "User"
 
 
-def _length(hold: NodeHold) -> str:
-    return duration(hold.end and hold.end - hold.start)
-
-
-def _date(hold: NodeHold, now: float) -> str:
-    """A job that is booked behind one without a walltime has no date."""
-    return "-" if hold.state and hold.end is None and hold.start > now + 10**9 else date(hold.start)
+def _start_date(hold: NodeHold, now: float) -> str:
+    """A job whose backfill reservation waits for a job without a walltime has no start date."""
+    if _is_job(hold) and hold.end is None and hold.start > now + _FAR_FUTURE_S:
+        return "-"
+    return date(hold.start)

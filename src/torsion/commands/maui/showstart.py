@@ -1,18 +1,25 @@
-"""showstart: when a job should start."""
+"""showstart: show when a job should start."""
 
 import time
 
 from torsion.commands.common.command import Command
 from torsion.commands.maui import common
-from torsion.commands.maui.common import date, duration
+from torsion.commands.maui.formatting import (
+    bare_reason,
+    date,
+    duration,
+    remaining_s,
+    time_until,
+    walltime,
+)
 from torsion.commands.pbs.job_changes import parse_with_jobs
 from torsion.pbs.escaping import counted
-from torsion.protocol.maui_types import JobStatus
+from torsion.protocol.maui_types import JobDiagnosis, JobStatus
 
 COMMAND = Command(
     "showstart",
     "JOB...",
-    "Shows when a job should start, if all jobs run for their walltimes and none overtakes it.",
+    "Shows when a job should start, if every job uses its whole walltime and none overtakes it.",
     {},
 )
 
@@ -22,25 +29,35 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    return common.for_each_job(COMMAND, parse_with_jobs(COMMAND, words)[1], _show)
+    _, jobs = parse_with_jobs(COMMAND, words)
+    return common.for_each_job(COMMAND, jobs, _show_estimate)
 
 
-def _show(job: JobStatus) -> int:
-    assert job.diagnosis is not None
-    facts, now = job.diagnosis, time.time()
-    started_at = None if job.state == "Suspended" else job.started_at
-    start = started_at or (facts.start and max(now, facts.start))
-    if not start:
-        reason = facts.reason.removeprefix("Not Running: ") or "name one of its elements"
-        return common.fail(COMMAND, f"cannot determine start time for job {job.name}: {reason}")
-    left_s = common.remaining_s(job)
-    end = job.ended_at or (None if left_s is None else max(now, start) + left_s)
-    print(f"job {job.name} requires {counted(job.slots, 'proc')} for {common.walltime(job)}")
+def _show_estimate(job: JobStatus, diagnosis: JobDiagnosis) -> int:
+    now = time.time()
+    if job.started_at and job.state != "Suspended":
+        start = job.started_at
+    elif diagnosis.start:
+        start = max(now, diagnosis.start)
+    else:
+        reason = bare_reason(diagnosis) or "name one of its elements"
+        cause = f"cannot determine start time for job {job.name}: {reason}"
+        return common.report_failure(COMMAND, cause)
+    end = _expected_end(job, max(now, start))
+    end_date = f" on {date(end)}" if end else ""
+    print(f"job {job.name} requires {counted(job.slots, 'proc')} for {walltime(job)}")
     print(f"Earliest start in      {duration(start - now):>11} on {date(start)}")
-    print(
-        f"Earliest completion in {duration(end and end - now):>11}"
-        + (f" on {date(end)}" if end else "")
-    )
+    print(f"Earliest completion in {time_until(end, now):>11}{end_date}")
     print("Best Partition: DEFAULT")
-    print("NOTE:  it is far back in line, so this is worked out from the backlog\n" * facts.rough)
+    if diagnosis.rough:
+        print("NOTE:  the job is far back in the queue, so this is estimated from the backlog")
+    print()
     return 0
+
+
+def _expected_end(job: JobStatus, running_from: float) -> float | None:
+    """When the job ended or will run out of walltime. None if it has no walltime."""
+    if job.ended_at:
+        return job.ended_at
+    left_s = remaining_s(job)
+    return None if left_s is None else running_from + left_s

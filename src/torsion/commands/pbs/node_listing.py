@@ -1,22 +1,34 @@
-"""The nodes as pbsnodes and qmgr show them, a page at a time."""
+"""Fetches the nodes' attributes for pbsnodes and qmgr, one page at a time."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torsion.client.session import Session
 
+if TYPE_CHECKING:
+    from torsion.protocol.reply_dicts import AttributesPageDict, ObjectAttributesDict
+    from torsion.protocol.request_dicts import GetAttributesDict
 
-def described_nodes(
+
+def fetch_nodes(
     session: Session, names: list[str], attributes: list[str]
-) -> tuple[Iterator[dict[str, Any]], list[str]]:
-    """Returns the nodes and the server's warnings. With no names, it is all the nodes."""
-    request = {"type": "describe", "kind": "node", "names": names, "attributes": attributes}
-    first_page = session.ask({**request, "resume": None if names else ""})
+) -> tuple[Iterator[ObjectAttributesDict], list[str]]:
+    """Returns the nodes and the server's warnings. An empty list of names means all the nodes."""
+    request: GetAttributesDict = {
+        "type": "describe",
+        "kind": "node",
+        "names": names,
+        "attributes": attributes,
+        "resume": None if names else "",
+    }
+    first_page: AttributesPageDict = session.ask(request)
 
-    def nodes() -> Iterator[dict[str, Any]]:
+    def nodes() -> Iterator[ObjectAttributesDict]:
         yield from first_page["objects"]
         if first_page["resume"] is not None:
-            for page in session.pages({**request, "resume": first_page["resume"]}):
+            for page in session.pages(request | {"resume": first_page["resume"]}):
                 yield from page["objects"]
 
     return nodes(), first_page["warnings"]

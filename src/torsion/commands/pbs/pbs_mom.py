@@ -1,8 +1,7 @@
-"""pbs_mom: the node daemon."""
-
-import gc
+"""pbs_mom: run the node daemon."""
 
 from torsion.commands.common.command import Command
+from torsion.commands.pbs.daemon_command import LoadedDaemon, run_in_foreground
 from torsion.state_directory import StateDirectory
 
 COMMAND = Command(
@@ -11,15 +10,10 @@ COMMAND = Command(
 
 
 def run() -> None:
-    COMMAND.run(main)
+    COMMAND.run(lambda words: run_in_foreground(COMMAND, _load, words))
 
 
-def main(words: list[str]) -> int:
-    if COMMAND.parse(words)[1]:
-        raise COMMAND.usage_error("it takes no arguments")
-    gc.disable()  # Until it runs. Imports leave no garbage, and looking for it slows them.
-    from torsion.daemon.daemonize import run_daemon
+def _load(state_dir: StateDirectory) -> LoadedDaemon:
     from torsion.node.main import serve
 
-    home = StateDirectory.find()
-    return run_daemon(COMMAND.name, home, home.mom_lock, home.mom_logs, serve)
+    return LoadedDaemon(serve, state_dir.mom_lock, state_dir.mom_logs)

@@ -1,8 +1,9 @@
-"""pbs_server: the server daemon."""
+"""pbs_server: run the server daemon."""
 
 import gc
 
 from torsion.commands.common.command import Command
+from torsion.commands.pbs.daemon_command import LoadedDaemon, run_in_foreground
 from torsion.state_directory import StateDirectory
 
 COMMAND = Command(
@@ -11,17 +12,12 @@ COMMAND = Command(
 
 
 def run() -> None:
-    COMMAND.run(main)
+    COMMAND.run(lambda words: run_in_foreground(COMMAND, _load, words))
 
 
-def main(words: list[str]) -> int:
-    if COMMAND.parse(words)[1]:
-        raise COMMAND.usage_error("it takes no arguments")
-    gc.disable()  # Until it runs. Imports leave no garbage, and looking for it slows them.
-    from torsion.daemon.daemonize import run_daemon
+def _load(state_dir: StateDirectory) -> LoadedDaemon:
     from torsion.daemon.gc_pauses import PauseLimiter
     from torsion.server.main import serve
 
     gc.callbacks.append(PauseLimiter())
-    home = StateDirectory.find()
-    return run_daemon(COMMAND.name, home, home.server_lock, home.server_logs, serve)
+    return LoadedDaemon(serve, state_dir.server_lock, state_dir.server_logs)

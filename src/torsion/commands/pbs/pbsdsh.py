@@ -13,24 +13,25 @@ from torsion.pbs.getopt import split_list
 COMMAND = Command(
     "pbsdsh",
     "PROGRAM [ARGUMENT...]",
-    "Within a job, runs a program once for each line of PBS_NODEFILE, and waits for all.\n"
-    "It exits with the status of the first task that failed.",
+    "Runs a program once for each line of the current job's PBS_NODEFILE.\n"
+    "It waits for all these tasks, and exits with the status of the first one that failed.",
     {
-        "c": ("COPIES", "only on the first so many lines"),
-        "n": ("LINE", "only on this line, counting from 0"),
-        "h": ("NODE", "once, on this node"),
-        "u": ("", "once on each node"),
-        "s": ("", "one task after another"),
-        "o": ("", "show each task's output in one piece, when it ends"),
+        "c": ("COPIES", "run only on this many lines, from the first"),
+        "n": ("LINE", "run only on this line, counting from 0"),
+        "h": ("NODE", "run once, on this node"),
+        "u": ("", "run once on each node"),
+        "s": ("", "run the tasks one after another"),
+        "o": ("", "show each task's output in one piece, when the task ends"),
         "v": ("", "say when each task starts and ends"),
-        "e": ("LIST", "give tasks these variables: NAME=VALUE or NAME, with commas between"),
-        "E": ("", "give tasks all of this command's variables, which they get by default"),
+        "e": ("LIST", "give the tasks these variables: NAME=VALUE or NAME, separated by commas"),
+        "E": ("", "give the tasks all of this command's variables, which they get by default"),
     },
     options_first=True,
-    speaker="pbsdsh()",
+    message_prefix="pbsdsh()",
 )
-# With -o, a task that writes more is shown in pieces after all.
-_MOST_HELD_BYTES = 1 << 20
+# When a task has written more than this, its output is shown even if that splits a line or, with
+# -o, the whole.
+_MAX_BUFFERED_BYTES = 1 << 20
 
 
 def run() -> None:
@@ -42,81 +43,109 @@ def main(words: list[str]) -> int:
     flags = dict(options)
     if not arguments:
         raise COMMAND.usage_error("name a program")
-    given = _listed_variables([value for letter, value in options if letter == "e"])
+    given_variables = _parse_variables([value for letter, value in options if letter == "e"])
     nodes = job_nodes()
-    output = _Output(whole="o" in flags)
-    tasks = TaskLauncher(COMMAND.name, output.write, feeds_input=False)
+    output = _OutputBuffers(until_task_ends="o" in flags)
+    launcher = TaskLauncher(COMMAND.name, output.write, forward_input=False)
+    # Each task is numbered after its line of the node file.
     lines = _chosen_lines(nodes, flags)
-    statuses = {}
-    for group in [[line] for line in lines] if "s" in flags else [lines]:
-        for line in group:
+    batches = [[line] for line in lines] if "s" in flags else [lines]
+    status_by_line = {}
+    for batch in batches:
+        for line in batch:
             variables = {b"PBS_VNODENUM": b"%d" % line, b"PBS_TASKNUM": b"%d" % (line + 2)}
-            tasks.start(Task(line, nodes[line], arguments, given | variables))
+            launcher.start(Task(line, nodes[line], arguments, given_variables | variables))
             if "v" in flags:
-                _say(f"spawned task {line}")
-        for line, status in tasks.exits():
+                _report(f"spawned task {line}")
+        for line, status in launcher.wait_for_exits():
             output.flush(line)
-            statuses[line] = status
+            status_by_line[line] = status
             if status or "v" in flags:
-                _say(f"task {line} exit status {status}")
-        if tasks.interrupted:
+                _report(f"task {line} exit status {status}")
+        if launcher.interrupted:
             break
-    return next((statuses[line] for line in lines if statuses.get(line)), 0)
+    failures = (status_by_line[line] for line in lines if status_by_line.get(line))
+    return next(failures, 0)
 
 
-class _Output:
-    """Tasks' lines are never mixed."""
+class _OutputBuffers:
+    """Holds back each task's output, so that the lines of different tasks are never mixed."""
 
-    def __init__(self, *, whole: bool) -> None:
-        self._whole = whole
-        self._held: dict[tuple[int, int], bytes] = {}
+    def __init__(self, *, until_task_ends: bool) -> None:
+        self._until_task_ends = until_task_ends
+        self._buffers: dict[tuple[int, int], bytes] = {}
 
-    def write(self, task: int, stream: int, data: bytes) -> None:
-        data = self._held.pop((task, stream), b"") + data
-        cut = 0 if self._whole else data.rfind(b"\n") + 1
-        cut = len(data) if len(data) - cut > _MOST_HELD_BYTES else cut
-        write_out(stream, data[:cut])
-        self._held[task, stream] = data[cut:]
+    def write(self, task_number: int, stream: int, data: bytes) -> None:
+        data = self._buffers.pop((task_number, stream), b"") + data
+        ready_bytes = 0 if self._until_task_ends else data.rfind(b"\n") + 1
+        if len(data) - ready_bytes > _MAX_BUFFERED_BYTES:
+            ready_bytes = len(data)
+        write_out(stream, data[:ready_bytes])
+        self._buffers[task_number, stream] = data[ready_bytes:]
 
-    def flush(self, task: int) -> None:
+    def flush(self, task_number: int) -> None:
         for stream in (1, 2):
-            write_out(stream, self._held.pop((task, stream), b""))
+            write_out(stream, self._buffers.pop((task_number, stream), b""))
 
 
-def _listed_variables(lists: list[str]) -> dict[bytes, bytes]:
-    """They replace even those that each node sets, such as TMPDIR."""
+def _parse_variables(lists: list[str]) -> dict[bytes, bytes]:
+    """Reads the values of -e. They replace even the variables that a node sets, such as TMPDIR."""
     variables = {}
-    for item in [item for text in lists for item in split_list(text)]:
-        name, equals, value = item.lstrip().partition("=")
-        if not name:
-            raise COMMAND.usage_error(f"-e needs NAME or NAME=VALUE, not {item!r}")
-        if equals or name in os.environ:
-            variables[os.fsencode(name)] = os.fsencode(value if equals else os.environ[name])
-        else:
-            COMMAND.say(f"warning: -e: {name} is not set")
+    for text in lists:
+        for item in split_list(text):
+            name, equals, value = item.lstrip().partition("=")
+            if not name:
+                raise COMMAND.usage_error(f"-e needs NAME or NAME=VALUE, not {item!r}")
+            if equals or name in os.environ:
+                variables[os.fsencode(name)] = os.fsencode(value if equals else os.environ[name])
+            else:
+                COMMAND.warn(f"-e: {name} is not set")
     return variables
 
 
 def _chosen_lines(nodes: list[str], flags: dict[str, str]) -> list[int]:
-    if len(flags.keys() & set("nh")) + bool(flags.keys() & set("cu")) > 1:
+    """The numbers of the node file's lines on which the flags ask for a task."""
+    choosers = flags.keys() & set("chnu")
+    if len(choosers) > 1 and choosers != {"c", "u"}:
         raise COMMAND.usage_error("-n and -h each go with none of -c, -n, -h and -u")
     if "h" in flags:
-        for line, node in enumerate(nodes):
-            if flags["h"] in (node, node.partition(".")[0]):
-                return [line]
-        raise PbsError(1, f"{flags['h']} is not one of the job's nodes")
-    lines = list(range(len(nodes)))
-    if "u" in flags:
-        lines = sorted({node: line for line, node in reversed(list(enumerate(nodes)))}.values())
-    for letter in flags.keys() & set("cn"):
-        if not is_number(flags[letter]):
-            raise COMMAND.usage_error(f"-{letter} needs a whole number, not {flags[letter]!r}")
-        wanted = int(flags[letter]) + (letter == "n")
-        if wanted > len(lines):
-            raise PbsError(1, f"only {len(lines)} nodes available")
-        lines = lines[wanted - 1 : wanted] if letter == "n" else lines[:wanted]
+        return [_first_line_of(flags["h"], nodes)]
+    lines = _first_line_of_each(nodes) if "u" in flags else list(range(len(nodes)))
+    if "n" in flags:
+        line = _number_value(flags, "n")
+        _require_lines(lines, line + 1)
+        return [line]
+    if "c" in flags:
+        copies = _number_value(flags, "c")
+        _require_lines(lines, copies)
+        return lines[:copies]
     return lines
 
 
-def _say(text: str) -> None:
-    print(f"{COMMAND.speaker}: {text}", file=sys.stderr, flush=True)
+def _first_line_of(name: str, nodes: list[str]) -> int:
+    for line, node in enumerate(nodes):
+        if name in (node, node.partition(".")[0]):
+            return line
+    raise PbsError(1, f"{name} is not one of the job's nodes")
+
+
+def _first_line_of_each(nodes: list[str]) -> list[int]:
+    first_lines: dict[str, int] = {}
+    for line, node in enumerate(nodes):
+        first_lines.setdefault(node, line)
+    return list(first_lines.values())
+
+
+def _number_value(flags: dict[str, str], letter: str) -> int:
+    if not is_number(flags[letter]):
+        raise COMMAND.usage_error(f"-{letter} needs a whole number, not {flags[letter]!r}")
+    return int(flags[letter])
+
+
+def _require_lines(lines: list[int], count: int) -> None:
+    if count > len(lines):
+        raise PbsError(1, f"only {len(lines)} nodes available")
+
+
+def _report(text: str) -> None:
+    print(f"{COMMAND.message_prefix}: {text}", file=sys.stderr, flush=True)

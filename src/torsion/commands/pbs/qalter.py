@@ -2,7 +2,7 @@
 
 from torsion.client.submit.qalter_options import FLAGS, QalterOptions
 from torsion.commands.common.command import Command
-from torsion.commands.pbs.job_changes import change_jobs
+from torsion.commands.pbs.job_changes import change_jobs_through_filter
 from torsion.pbs import job_options
 
 COMMAND = Command(
@@ -32,4 +32,4 @@ def main(words: list[str]) -> int:
     message = options.message(jobs)
     for warning in options.warnings:
         COMMAND.say(f"warning: {warning}")
-    return change_jobs(COMMAND, message)
+    return change_jobs_through_filter(COMMAND, message)

@@ -1,4 +1,4 @@
-"""qchkpt: checkpoint jobs, and let them run on."""
+"""qchkpt: checkpoint jobs, and let them keep running."""
 
 from torsion.commands.common.command import Command
 from torsion.commands.pbs.job_changes import ELEMENTS_OPTION, change_jobs, parse_with_jobs
@@ -6,8 +6,8 @@ from torsion.commands.pbs.job_changes import ELEMENTS_OPTION, change_jobs, parse
 COMMAND = Command(
     "qchkpt",
     "JOB...",
-    "Takes an image of running jobs that were submitted with -c, and lets them run on.\n"
-    "It returns when the image is safe on disk, or says why there is none.",
+    "Checkpoints running jobs that were submitted with -c, and lets them keep running.\n"
+    "It returns when each job's image is safe on disk, or says why there is no image.",
     ELEMENTS_OPTION,
 )
 

@@ -1,10 +1,17 @@
 """qmove: move jobs to another queue."""
 
 from torsion.commands.common.command import Command
-from torsion.commands.pbs.job_changes import change_jobs
+from torsion.commands.pbs.job_changes import change_jobs_through_filter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import MoveDict
 
 COMMAND = Command(
-    "qmove", "QUEUE JOB...", "Moves waiting jobs to a queue that would accept them.", {}
+    "qmove",
+    "QUEUE JOB...",
+    "Moves waiting jobs to another queue, if that queue would accept them.",
+    {},
 )
 
 
@@ -16,4 +23,6 @@ def main(words: list[str]) -> int:
     _, operands = COMMAND.parse(words)
     if len(operands) < 2:
         raise COMMAND.usage_error("name a queue and a job")
-    return change_jobs(COMMAND, {"type": "move", "destination": operands[0], "jobs": operands[1:]})
+    queue, *jobs = operands
+    request: MoveDict = {"type": "move", "destination": queue, "jobs": jobs}
+    return change_jobs_through_filter(COMMAND, request)

@@ -1,4 +1,4 @@
-"""qorder: swap two jobs' places in line."""
+"""qorder: swap two jobs' places in the pending queue."""
 
 from torsion.commands.common.command import Command
 from torsion.commands.pbs.job_changes import change_jobs
@@ -6,7 +6,7 @@ from torsion.commands.pbs.job_changes import change_jobs
 COMMAND = Command(
     "qorder",
     "JOB JOB",
-    "Swaps the places in line of two waiting jobs. Each stays in its queue.",
+    "Swaps the order in which two waiting jobs are considered. Each job stays in its own queue.",
     {},
 )
 

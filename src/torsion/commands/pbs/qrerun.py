@@ -2,21 +2,25 @@
 
 from torsion.commands.common.command import Command
 from torsion.commands.pbs.job_changes import (
-    ALL_MEANS,
+    ALL_HELP,
     ELEMENTS_OPTION,
     JOBS_OR_ALL,
     change_jobs,
+    job_selection,
     parse_with_jobs,
-    selection,
 )
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import RerunDict
 
 COMMAND = Command(
     "qrerun",
     JOBS_OR_ALL,
-    "Kills running jobs and puts them back in their old places in line. It is for operators.\n"
-    + ALL_MEANS,
+    "Kills running jobs and requeues each one in its old position. It is for operators.\n"
+    + ALL_HELP,
     {
-        "f": ("", "requeue at once, though a silent node may still be running the job"),
+        "f": ("", "requeue at once, even though a silent node may still be running the job"),
         **ELEMENTS_OPTION,
     },
 )
@@ -28,5 +32,6 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
-    chosen = selection(COMMAND, jobs, flags.get("t"))
-    return change_jobs(COMMAND, {"type": "rerun", "force": "f" in flags, **chosen})
+    selection = job_selection(COMMAND, jobs, flags.get("t"))
+    request: RerunDict = {"type": "rerun", "force": "f" in flags, **selection}
+    return change_jobs(COMMAND, request)

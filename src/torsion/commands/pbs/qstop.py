@@ -2,7 +2,9 @@
 
 from torsion.commands.pbs.queue_switches import run_switch, switch_command
 
-COMMAND = switch_command("qstop", "Keeps queues from starting or routing jobs. Running jobs go on.")
+COMMAND = switch_command(
+    "qstop", "Keeps queues from starting or routing jobs. Running jobs continue."
+)
 
 
 def run() -> None:

@@ -11,8 +11,9 @@ from torsion.state_directory import StateDirectory
 COMMAND = Command(
     "qterm",
     "[SERVER]",
-    "Stops the server. Running jobs go on, and `torsion up` brings it back. It is for operators.",
-    {"t": ("quick", "the only way to stop; immediate and delay draw a warning")},
+    "Stops the server. Running jobs continue, and `torsion up` starts the server again.\n"
+    "It is for operators.",
+    {"t": ("quick", "the only way to stop; immediate and delay are accepted with a warning")},
 )
 
 
@@ -21,21 +22,24 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
-    options, servers = COMMAND.parse(words)
-    manner = dict(options).get("t", "quick")
+    flags, servers = COMMAND.parse_flags(words)
+    manner = flags.get("t", "quick")
     if manner not in ("quick", "immediate", "delay"):
         raise illegal("t", f"{manner!r} is not quick, immediate or delay")
     if manner != "quick":
-        COMMAND.say(f"warning: -t {manner} has no effect: running jobs go on without the server")
-    session, home = Session(), StateDirectory.find()
+        COMMAND.warn(f"-t {manner} has no effect: running jobs go on without the server")
+    session = Session()
+    state_dir = StateDirectory.find()
+    # This request only checks the names: the server refuses one that is not its own.
     names = [name.removeprefix("@") for name in servers]
     session.ask(
         {"type": "describe", "kind": "server", "names": names, "attributes": ["scheduling"]}
     )
-    # Only the home's owner, on the server's host, can see the server go.
-    owned = os.access(home.server_lock, os.R_OK)
-    process = process_control.process_of(process_control.server_of(home)) if owned else None
+    # Only the state directory's owner, on the server's host, can wait for the process to exit.
+    process = None
+    if os.access(state_dir.server_lock, os.R_OK):
+        process = process_control.process_of(process_control.server_of(state_dir))
     session.ask({"type": "terminate"})
     if process:
-        process_control.await_exit(process)
+        process_control.wait_for_exit(process)
     return 0

@@ -1,4 +1,4 @@
-"""What qstart, qstop, qenable and qdisable share."""
+"""What qstart, qstop, qenable and qdisable share: each turns one setting of queues on or off."""
 
 from torsion.client.session import Session, Unreachable
 from torsion.commands.common.command import Command
@@ -12,42 +12,55 @@ def switch_command(name: str, summary: str) -> Command:
 
 
 def run_switch(command: Command, setting: str, value: bool) -> None:
-    command.run(lambda words: _switch(command, words, (setting, "=", str(value))))
+    """Runs a command that gives the setting this value in each queue that the user names."""
+    command.run(lambda words: _set_in_queues(command, words, (setting, "=", str(value))))
 
 
-def _switch(command: Command, words: list[str], assignment: tuple[str, str, str]) -> int:
+def _set_in_queues(command: Command, words: list[str], assignment: tuple[str, str, str]) -> int:
     _, destinations = command.parse(words)
     if not destinations:
         raise command.usage_error("name a queue")
     session = Session()
-    (server,), queues = _names(session, "server"), dict.fromkeys(_names(session, "queue"))
-    # One request for all, because the scheduler looks at the waiting jobs again after each.
-    names: list[str] = []
-    accepted, refused = [], []
+    (server,) = _object_names(session, "server")
+    all_queues = dict.fromkeys(_object_names(session, "queue"))
+    chosen_queues: list[str] = []
+    accepted = []
+    refused = []
     for destination in destinations:
         try:
-            name = parse_destination(destination, server)
-            if name and name not in queues:
+            queue = parse_destination(destination, server)
+            if queue and queue not in all_queues:
                 raise errors.refusal(errors.UNKNOWN_QUEUE)
         except PbsError as error:
             refused.append((destination, error))
         else:
-            names += [name] if name else queues
+            chosen_queues += [queue] if queue else all_queues  # @SERVER means all its queues.
             accepted.append(destination)
+    # One request changes all the queues, because the scheduler looks at the waiting jobs again
+    # after each request.
     try:
         if accepted:
-            request = {"type": "manage", "verb": "set", "kind": "queue", "names": names}
-            session.ask({**request, "assignments": [assignment]})
+            session.ask(
+                {
+                    "type": "manage",
+                    "verb": "set",
+                    "kind": "queue",
+                    "names": chosen_queues,
+                    "assignments": [assignment],
+                }
+            )
     except Unreachable:
         raise
     except PbsError as error:
         refused += [(destination, error) for destination in accepted]
-    for destination, problem in refused:
-        command.say(PbsError(problem.code, f"{problem.text} {destination}", problem.cause))
-    return refused[-1][1].code if refused else 0
+    code = 0
+    for destination, refusal in refused:
+        code = refusal.code
+        command.say(PbsError(code, f"{refusal.text} {destination}", refusal.cause))
+    return code
 
 
-def _names(session: Session, kind: str) -> list[str]:
-    """Asking for one setting spares the server from counting the jobs."""
+def _object_names(session: Session, kind: str) -> list[str]:
+    # Asking for one attribute spares the server from counting the jobs.
     reply = session.ask({"type": "describe", "kind": kind, "attributes": ["max_running"]})
-    return [each["name"] for each in reply["objects"]]
+    return [described["name"] for described in reply["objects"]]

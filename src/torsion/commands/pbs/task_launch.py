@@ -1,4 +1,4 @@
-"""What pbsdsh and pbs_tmrsh share: running tasks on the nodes of the job that they are in."""
+"""What pbsdsh and pbs_tmrsh share: running tasks on the nodes of the current job."""
 
 import os
 import resource
@@ -8,131 +8,165 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torsion.client import task_client
+from torsion.client.task_client import TaskClient
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.environment import split_variables
 from torsion.pbs.errors import PbsError
 from torsion.protocol.streams import resumable_stream
 from torsion.system.descriptors import signal_pipe
 
-# As ssh exits when it loses its connection.
-LOST = 255
-_LARGEST_NODE_FILE_BYTES = 256 * MEGABYTE  # It has a line for each slot.
-_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# ssh exits with this status when it loses its connection.
+EXIT_LOST = 255
+_MAX_NODE_FILE_BYTES = 256 * MEGABYTE  # The file has a line for each slot.
+_FORWARDED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_STDIN = 0
+_STDERR = 2
 
 
 class Task(NamedTuple):
+    """One program to run on one of the job's nodes."""
+
     number: int
     node: str
     arguments: list[str]
-    variables: dict[bytes, bytes]
+    variables: dict[bytes, bytes]  # They are added to this process's environment.
 
 
 def job_nodes() -> list[str]:
-    """One for each line of the node file."""
-    _job_id()
+    """Returns the node on each line of the current job's node file."""
+    _current_job_id()  # This raises if there is no current job.
     path = os.environ.get("PBS_NODEFILE", os.devnull)
     with open(path, "rb") as file:
-        return os.fsdecode(read_all(file, _LARGEST_NODE_FILE_BYTES, path)).split()
+        return os.fsdecode(read_all(file, _MAX_NODE_FILE_BYTES, path)).split()
 
 
 class TaskLauncher:
-    """They get this process's variables, directory and umask, and the signals sent to it."""
+    """Starts tasks on the current job's nodes, and relays their input, output and exit statuses.
+
+    The tasks get this process's environment, directory and umask, and the signals sent to it.
+    """
 
     def __init__(
-        self, name: str, write: Callable[[int, int, bytes], None], *, feeds_input: bool
+        self,
+        process_name: str,
+        write_output: Callable[[int, int, bytes], None],
+        *,
+        forward_input: bool,
     ) -> None:
-        self._job = _job_id()
-        # qsig passes over processes of these names, or their tasks would get its signal twice.
+        """`write_output` is called with a task's number, the stream (1 or 2) and the data."""
+        self._job_id = _current_job_id()
+        # qsig skips processes that are named pbsdsh or pbs_tmrsh. Otherwise their tasks would get
+        # the signal twice.
         with suppress(OSError), open("/proc/self/comm", "w") as file:
-            file.write(name)
-        self._write = write
-        self._feeds_input = self._input_open = feeds_input
-        self._remotes: dict[str, task_client.TaskClient] = {}
-        self._running: dict[int, str] = {}
-        self._wakeups = signal_pipe()
-        self.interrupted = False
-        for number in _FORWARDED:
+            file.write(process_name)
+        self._write_output = write_output
+        self._forward_input = forward_input
+        self._input_is_open = forward_input
+        self._client_by_node: dict[str, TaskClient] = {}
+        self._node_by_running_task: dict[int, str] = {}
+        self._signal_pipe = signal_pipe()
+        self.interrupted = False  # Whether a signal has asked the tasks to end.
+        for number in _FORWARDED_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        # Each node takes one connection.
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
     def start(self, task: Task) -> None:
-        if task.node not in self._remotes or self._remotes[task.node].tether.peer_gone:
-            attempt = os.environ.get("TORSION_ATTEMPT", "")
-            fields = {"node": task.node, "attempt": int(attempt) if attempt.isdigit() else None}
-            self._remotes[task.node] = task_client.TaskClient(self._job, **fields)
-            self._remotes[task.node].tether.send(resumable_stream.SURROUNDINGS, *_surroundings())
+        client = self._client_for(task.node)
         arguments = [os.fsencode(word) for word in task.arguments]
-        message = (
-            resumable_stream.START,
-            task.number,
-            arguments,
-            task.variables,
-            self._feeds_input,
+        client.tether.send(
+            resumable_stream.START, task.number, arguments, task.variables, self._forward_input
         )
-        self._remotes[task.node].tether.send(*message)
-        self._running[task.number] = task.node
+        self._node_by_running_task[task.number] = task.node
 
-    def exits(self) -> Iterator[tuple[int, int]]:
-        """Each task's number and exit status, as it ends."""
-        while self._running:
-            remotes = self._remotes.values()
-            reading = self._input_open and not any(it.tether.congested for it in remotes)
-            ready = task_client.wait(remotes, [self._wakeups, *[0] * reading])
-            if self._wakeups in ready:
+    def wait_for_exits(self) -> Iterator[tuple[int, int]]:
+        """Yields each running task's number and exit status when the task ends."""
+        while self._node_by_running_task:
+            clients = self._client_by_node.values()
+            descriptors = [self._signal_pipe]
+            reading = self._input_is_open and not any(client.tether.congested for client in clients)
+            if reading:
+                descriptors.append(_STDIN)
+            ready = task_client.wait(clients, descriptors)
+            if self._signal_pipe in ready:
                 self._forward_signals()
-            if reading and 0 in ready and (data := task_client.read_in(0)) is not None:
-                self._input_open = bool(data)
-                self._send_to_all(resumable_stream.INPUT, data)
-            for node, each in self._remotes.items():
-                yield from self._take_news(node, each)
+            if reading and _STDIN in ready:
+                self._forward_some_input()
+            for node, client in self._client_by_node.items():
+                yield from self._handle_messages(node, client)
 
-    def _take_news(self, node: str, each: task_client.TaskClient) -> Iterator[tuple[int, int]]:
-        for kind, number, *fields in each.exchange():
+    def _client_for(self, node: str) -> TaskClient:
+        """Returns the connection to a node's task server, and makes one if there is none."""
+        client = self._client_by_node.get(node)
+        if client is None or client.tether.peer_gone:
+            attempt_text = os.environ.get("TORSION_ATTEMPT", "")
+            attempt = int(attempt_text) if attempt_text.isdigit() else None
+            client = TaskClient(self._job_id, node=node, attempt=attempt)
+            client.tether.send(resumable_stream.SURROUNDINGS, *_process_context())
+            self._client_by_node[node] = client
+        return client
+
+    def _handle_messages(self, node: str, client: TaskClient) -> Iterator[tuple[int, int]]:
+        """Writes out one node's output, and yields the number and status of each ended task."""
+        running = self._node_by_running_task
+        for kind, task_number, *fields in client.exchange():
             if kind == resumable_stream.OUTPUT:
-                self._write(number, *fields)
-            elif self._running.pop(number, None) is not None:
-                yield number, fields[0]
-        if each.tether.peer_gone:
-            for number in [number for number, where in self._running.items() if where == node]:
-                del self._running[number]
-                self._write(number, 2, f"PBS: the task on {node} was lost\n".encode())
-                yield number, LOST
+                self._write_output(task_number, *fields)
+            elif task_number in running:
+                del running[task_number]
+                yield task_number, fields[0]
+        if client.tether.peer_gone:
+            lost_tasks = [number for number, task_node in running.items() if task_node == node]
+            for task_number in lost_tasks:
+                del running[task_number]
+                message = f"PBS: the task on {node} was lost\n"
+                self._write_output(task_number, _STDERR, message.encode())
+                yield task_number, EXIT_LOST
+
+    def _forward_some_input(self) -> None:
+        data = task_client.read_in(_STDIN)
+        if data is not None:
+            self._input_is_open = bool(data)
+            self._send_to_all(resumable_stream.INPUT, data)
 
     def _forward_signals(self) -> None:
-        for number in os.read(self._wakeups, 4096):
-            ending = number not in (signal.SIGUSR1, signal.SIGUSR2)
-            # With no way to the tasks, nothing else would ever end this process.
-            if ending and not all(it.tether.line for it in self._remotes.values()):
-                self._send_to_all(resumable_stream.SIGNAL, number)
-                for each in self._remotes.values():
-                    each.tether.exchange()
-                raise PbsError(128 + number, f"ended by {signal.Signals(number).name}")
-            self.interrupted = self.interrupted or ending
+        clients = self._client_by_node.values()
+        for number in os.read(self._signal_pipe, 4096):
+            ends_tasks = number not in (signal.SIGUSR1, signal.SIGUSR2)
+            all_connected = all(client.tether.line for client in clients)
             self._send_to_all(resumable_stream.SIGNAL, number)
+            if not ends_tasks:
+                continue
+            if not all_connected:
+                # Some tasks are out of reach, so waiting for their exits would never end.
+                for client in clients:
+                    client.tether.exchange()
+                raise PbsError(128 + number, f"ended by {signal.Signals(number).name}")
+            self.interrupted = True
 
     def _send_to_all(self, *message: object) -> None:
-        for each in self._remotes.values():
-            each.tether.send(*message)
+        for client in self._client_by_node.values():
+            client.tether.send(*message)
 
 
-def _job_id() -> str:
-    if not (job := os.environ.get("PBS_JOBID")):
+def _current_job_id() -> str:
+    job_id = os.environ.get("PBS_JOBID")
+    if not job_id:
         raise PbsError(1, "not executing under PBS")
-    return job
+    return job_id
 
 
-def _surroundings() -> tuple[dict[bytes, bytes], bytes, int]:
+def _process_context() -> tuple[dict[bytes, bytes], bytes, int]:
+    """The environment that this process started with, its working directory and its umask."""
     with open("/proc/self/environ", "rb") as file:
         variables = split_variables(file.read())
     try:
-        folder = os.getcwdb()
+        directory = os.getcwdb()
     except OSError:
-        folder = b""
-    return variables, folder, _umask()
-
-
-def _umask() -> int:
-    os.umask(umask := os.umask(0o077))
-    return umask
+        directory = b""
+    # The only way to read the umask is to set it.
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return variables, directory, umask

@@ -12,14 +12,14 @@ from torsion.pbs.errors import UNKNOWN_JOB, PbsError
 COMMAND = Command(
     "tracejob",
     "JOB...",
-    "Shows what befell jobs: the server's events (S) and the accounting records (A).\n"
-    "It works on any host, for as long as job_history_duration.",
+    "Shows the history of jobs: the server's events (S) and the accounting records (A).\n"
+    "It works on any host. The server keeps a job's history for job_history_duration.",
     {
-        "a": ("", "leave out accounting records"),
-        "l": ("", "leave out the scheduler's log, of which there is none"),
-        "m": ("", "leave out the nodes' logs, which are never read"),
-        "n": ("DAYS", "only the last so many days"),
-        "q": ("", "say nothing of a job that is unknown"),
+        "a": ("", "leave out the accounting records"),
+        "l": ("", "has no effect, because the scheduler has no log of its own to leave out"),
+        "m": ("", "has no effect, because the nodes' logs are never read"),
+        "n": ("DAYS", "show only this many days, back from now"),
+        "q": ("", "print no error for an unknown job"),
         "s": ("", "leave out the server's events"),
         "v": ("", "say why a job has no lines (the default)"),
         "w": ("COLUMNS", "wrap lines at this width"),
@@ -27,6 +27,8 @@ COMMAND = Command(
     },
     {**dict.fromkeys("cf", "pipe the output through grep"), "p": "set TORSION_HOME"},
 )
+_DAY_S = 24 * 3600
+_MIN_TEXT_COLUMNS = 20
 
 
 def run() -> None:
@@ -35,34 +37,46 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, jobs = parse_with_jobs(COMMAND, words)
-    numbers = {letter: whole_number(letter, flags[letter]) for letter in flags.keys() & set("nw")}
-    since = time.time() - numbers["n"] * 24 * 3600 if "n" in numbers else 0
-    session, code = Session(), 0
+    since = time.time() - whole_number("n", flags["n"]) * _DAY_S if "n" in flags else 0
+    width = whole_number("w", flags["w"]) if "w" in flags else 0
+    session = Session()
+    code = 0
     for job in jobs:
         try:
-            _trace(session, job, flags, since, numbers.get("w", 0))
+            _print_history(session, job, flags, since, width)
         except Unreachable:
             raise
         except PbsError as error:
-            # As in TORQUE, to find nothing is no failure.
-            unknown = error.code == UNKNOWN_JOB[0]
-            code = code if unknown else error.code
-            if not (unknown and "q" in flags):
+            # As in TORQUE, an unknown job is reported, but it does not change the exit code.
+            is_unknown = error.code == UNKNOWN_JOB[0]
+            if not is_unknown:
+                code = error.code
+            if not (is_unknown and "q" in flags):
                 COMMAND.say(error)
     return code
 
 
-def _trace(session: Session, job: str, flags: dict[str, str], since: float, width: int) -> None:
-    headed = False
+def _print_history(
+    session: Session, job: str, flags: dict[str, str], since: float, width: int
+) -> None:
+    printed_heading = False
     for page in session.pages({"type": "trace", "job": job}):
         for line in page["lines"]:
-            job_id, at, source, text = line.split("\0")
-            if source.lower() in flags or float(at) < since:
+            job_id, timestamp, source, text = line.split("\0")
+            # The source is S or A, and the flags -s and -a leave those out.
+            if source.lower() in flags or float(timestamp) < since:
                 continue
-            if not headed:
+            if not printed_heading:
                 print(f"\nJob: {job_id}\n")
-                headed = True
-            stamp = time.strftime("%m/%d/%Y %H:%M:%S", time.localtime(float(at)))
-            start = f"{stamp}{' ' if source == 'A' else at[-4:]} {source}    "
-            parts = wrap(text, max(20, width - len(start))) if width else [text]
-            print(start + f"\n{'':{len(start)}}".join(parts))
+                printed_heading = True
+            print(_format_event(timestamp, source, text, width))
+
+
+def _format_event(timestamp: str, source: str, text: str, width: int) -> str:
+    """Lays out one event as TORQUE does. A width of 0 means no wrapping."""
+    date = time.strftime("%m/%d/%Y %H:%M:%S", time.localtime(float(timestamp)))
+    milliseconds = " " if source == "A" else timestamp[-4:]
+    prefix = f"{date}{milliseconds} {source}    "
+    lines = wrap(text, max(_MIN_TEXT_COLUMNS, width - len(prefix))) if width else [text]
+    line_break = "\n" + " " * len(prefix)
+    return prefix + line_break.join(lines)

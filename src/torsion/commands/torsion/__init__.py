@@ -1,4 +1,8 @@
-"""The `torsion` command. `main` defines its options, and each subcommand has a module."""
+"""The `torsion` command.
+
+`subcommands` lists every subcommand with its options, and says how to add one. Each subcommand's
+code is in the module of its name. `service` and `support` hold what several subcommands share.
+"""
 
 
 def run() -> None:

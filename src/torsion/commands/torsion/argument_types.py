@@ -1,13 +1,92 @@
-"""Values that several of `torsion`'s commands take."""
+"""Functions that check and convert the values of `torsion`'s options, for argparse's `type`."""
 
-import argparse
+import re
+import time
+from argparse import ArgumentTypeError
 from contextlib import suppress
+from datetime import datetime
 
+from torsion.model.node_maxima import MOST_SLOTS
+from torsion.pbs.escaping import is_number
 from torsion.pbs.units import parse_duration
+from torsion.protocol.addresses import format_address, parse_address
+
+_MAX_SIMULATED_NODES = 100_000
 
 
 def duration_s(text: str) -> int:
     with suppress(ValueError):
-        if 0 < (seconds := parse_duration(text)) < 10**9:
+        seconds = parse_duration(text)
+        if 0 < seconds < 10**9:
             return seconds
-    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 30m or 7d")
+    raise ArgumentTypeError(f"{text!r} is not a time such as 90, 30m or 7d")
+
+
+def past_moment(text: str) -> float:
+    """Turns a date, or a time ago, into seconds since the epoch. `all` is 0, for no limit."""
+    if text == "all":
+        return 0
+    with suppress(ValueError, OverflowError):
+        return max(1.0, datetime.fromisoformat(text).timestamp())
+    with suppress(ArgumentTypeError):
+        return time.time() - duration_s(text)
+    raise ArgumentTypeError(f"{text!r} is not a time such as 2027-01-31, '2027-01-31 14:00' or 7d")
+
+
+def comma_separated(text: str) -> list[str]:
+    return text.split(",")
+
+
+def address(text: str) -> str:
+    try:
+        return format_address(*parse_address(text))
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def port(text: str) -> int:
+    if not is_number(text) or int(text) > 65535:
+        raise ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def slot_count(text: str) -> int:
+    if not is_number(text) or not 1 <= int(text) <= MOST_SLOTS:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST_SLOTS}")
+    return int(text)
+
+
+def token_uses(text: str) -> int | None:
+    """Returns None for `unlimited`."""
+    if text == "unlimited":
+        return None
+    if not is_number(text) or int(text) == 0:
+        raise ArgumentTypeError(f"{text!r} is not a number above 0, or unlimited")
+    return int(text)
+
+
+def token_lifetime_s(text: str) -> int | None:
+    """Returns None for `never`."""
+    if text == "never":
+        return None
+    with suppress(ValueError):
+        seconds = parse_duration(text)
+        if 0 < seconds < 10**10:
+            return seconds
+    raise ArgumentTypeError(f"{text!r} is not a time such as 30m or 7d, or never")
+
+
+def processor_count(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,6}", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 9999999")
+    return int(text)
+
+
+def nodes_and_slots(text: str) -> tuple[int, int]:
+    """Reads `100:ppn=32`, `100x32` or `100` as a number of nodes, and the slots of each."""
+    if match := re.fullmatch("([1-9][0-9]{0,5})(?:(?::ppn=|x)([1-9][0-9]{0,5}))?", text):
+        nodes = int(match[1])
+        slots = int(match[2] or 1)
+        if nodes <= _MAX_SIMULATED_NODES and slots <= MOST_SLOTS:
+            return nodes, slots
+    raise ArgumentTypeError(f"{text!r} is not a size such as 100:ppn=32")

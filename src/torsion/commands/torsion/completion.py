@@ -1,15 +1,20 @@
-"""Shell completion: flags and subcommands, and the cluster's jobs, queues and nodes."""
+"""`torsion completion`: print a shell script that completes flags, jobs, queues and nodes."""
 
-import argparse
 import shlex
+from argparse import Namespace
 
 from torsion.commands.common.command_index import NAMES, CommandHelp, OptionHelp, entries
+from torsion.commands.torsion.subcommands import build_parser
 
-# By the placeholder in --help. Anything else is left to the shell, which offers files.
-_KINDS = {"JOB": "@jobs", "QUEUE": "@queues", "NODE": "@nodes"}
-_ZSH = (
+# Which names the script asks the cluster for, by the placeholder in --help. For any other
+# placeholder it offers nothing, and the shell then offers file names.
+_SOURCE_BY_PLACEHOLDER = {"JOB": "@jobs", "QUEUE": "@queues", "NODE": "@nodes"}
+# zsh runs bash's completion functions through bashcompinit.
+_ZSH_PRELUDE = (
     "autoload -Uz compinit bashcompinit; (( $+functions[compdef] )) || compinit -u; bashcompinit\n"
 )
+# `_torsion_words COMMAND PREVIOUS_WORD TYPED_WORD` prints what may come next, and fails for an
+# unknown command. `_torsion_list` expands @jobs, @queues and @nodes. `_torsion` is the entry point.
 _SCRIPT = r"""_torsion_words() {
     local flags= operands= values=
     case $1 in
@@ -55,28 +60,42 @@ complete -o default -F _torsion @NAMES@
 """
 
 
-def script(shell: str, torsion: argparse.ArgumentParser) -> str:
-    cases = "\n".join(_case(entry) for name in NAMES for entry in entries(name, torsion))
-    text = _SCRIPT.replace("@CASES@", cases).replace("@NAMES@", " ".join(NAMES))
-    return _ZSH * (shell == "zsh") + text
+def main(arguments: Namespace) -> int:
+    parser = build_parser()
+    cases = [_case_branch(entry) for name in NAMES for entry in entries(name, parser)]
+    script = _SCRIPT.replace("@CASES@", "\n".join(cases)).replace("@NAMES@", " ".join(NAMES))
+    if arguments.shell == "zsh":
+        script = _ZSH_PRELUDE + script
+    print(script, end="")
+    return 0
 
 
-def _case(entry: CommandHelp) -> str:
-    flags = " ".join(flag for option in entry.options for flag in option.flags)
-    operands = [choice for it in entry.options if not it.flags for choice in it.choices]
-    operands += (kind for name, kind in _KINDS.items() if name in entry.operands)
-    values = "".join(
-        f" {'|'.join(it.flags)}) values={shlex.quote(_values(it))} ;;"
-        for it in entry.options
-        if it.flags and it.value
-    )
-    return (
+def _case_branch(entry: CommandHelp) -> str:
+    """The branch of `_torsion_words` for one command or subcommand."""
+    flags: list[str] = []
+    operands: list[str] = []
+    value_branches = ""
+    for option in entry.options:
+        flags += option.flags
+        if not option.flags:
+            operands += option.choices
+        elif option.value:
+            values = shlex.quote(_values_of(option))
+            value_branches += f" {'|'.join(option.flags)}) values={values} ;;"
+    for placeholder, source in _SOURCE_BY_PLACEHOLDER.items():
+        if placeholder in entry.operands:
+            operands.append(source)
+    branch = (
         f"        {shlex.quote(' '.join(entry.words))})"
-        f" flags={shlex.quote(flags)} operands={shlex.quote(' '.join(operands))}"
-        + (f"\n            case $2 in{values} esac" if values else "")
-        + " ;;"
+        f" flags={shlex.quote(' '.join(flags))} operands={shlex.quote(' '.join(operands))}"
     )
+    if value_branches:
+        branch += f"\n            case $2 in{value_branches} esac"
+    return f"{branch} ;;"
 
 
-def _values(option: OptionHelp) -> str:
-    return " ".join(option.choices) or _KINDS.get(option.value.removesuffix("S"), "@files")
+def _values_of(option: OptionHelp) -> str:
+    """What to offer as the value of an option."""
+    if option.choices:
+        return " ".join(option.choices)
+    return _SOURCE_BY_PLACEHOLDER.get(option.value.removesuffix("S"), "@files")

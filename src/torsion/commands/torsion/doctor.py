@@ -1,4 +1,7 @@
-"""`torsion doctor`."""
+"""`torsion doctor`: check the whole cluster, and say what to do about each problem.
+
+Most findings come from the server. `doctor_local` has the checks that this host makes itself.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,7 +13,8 @@ from torsion import __version__
 from torsion.client.api import Client
 from torsion.client.session import Session
 from torsion.commands.torsion import doctor_local
-from torsion.commands.torsion.why import paragraph
+from torsion.commands.torsion.doctor_local import note, problem
+from torsion.commands.torsion.support.messages import paragraph
 from torsion.daemon import state_directory_setup, unused_torque_files
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
@@ -23,105 +27,130 @@ from torsion.store.interface import StoreError
 from torsion.store.location import PostgresLocation
 
 _PATIENCE_S = 2.0
+_MAX_NAMED_SUBJECTS = 8
+_INDENT = " " * len("PROBLEM  ")
+# The server's finding about a host starts with one of these if the host may never answer.
+_UNREACHABLE_HOST_CAUSES = ("it is down", "it is silent")
 
 
-def doctor(arguments: Namespace) -> int:
-    findings = sorted(
-        dict.fromkeys(_findings(StateDirectory.find())), key=lambda it: not it.serious
-    )
-    problems = sum(it.serious for it in findings)
+def main(arguments: Namespace) -> int:
+    distinct_findings = dict.fromkeys(_all_findings(StateDirectory.find()))
+    findings = sorted(distinct_findings, key=lambda finding: not finding.serious)
+    problems = sum(finding.serious for finding in findings)
     if arguments.json:
         print(json.encode(findings).decode())
-        return int(problems > 0)
-    # The same trouble on a thousand nodes is one trouble.
-    alike: dict[Finding, list[Finding]] = {}
-    for it in findings:
-        general = Finding(it.serious, "", it.cause, it.remedy.replace(it.subject, ""))
-        alike.setdefault(general, []).append(it)
-    for first, *others in alike.values():
-        subjects = listed([it.subject for it in (first, *others)], 8)
-        lead = "PROBLEM  " if first.serious else "note     "
-        print(paragraph(one_line(f"{subjects}: {first.cause}"), lead, " " * 9))
-        print(paragraph(one_line(first.remedy), "  to do  ", " " * 9), end="\n\n")
-    print(f"Found {counted(problems, 'problem')}." if problems else "Found no problem.")
-    return int(problems > 0)
+    else:
+        _print_findings(findings)
+        print(f"Found {counted(problems, 'problem')}." if problems else "Found no problem.")
+    return 1 if problems else 0
 
 
-def _findings(home: StateDirectory) -> Iterator[Finding]:
-    if (owner := home.owning_host()) != host_name():
-        cause = f"the cluster in {home.path} belongs to the host {owner}"
-        remedy = "run this there, or set TORSION_HOME"
-        if owner is None:
-            cause, remedy = f"there is no cluster in {home.path}", "start one with `torsion up`"
-        yield Finding(True, host_name(), cause, remedy)
+def _print_findings(findings: list[Finding]) -> None:
+    """Prints findings that differ only in their subject as one, such as on a thousand nodes."""
+    groups: dict[tuple[bool, str, str], list[Finding]] = {}
+    for finding in findings:
+        key = (finding.serious, finding.cause, finding.remedy.replace(finding.subject, ""))
+        groups.setdefault(key, []).append(finding)
+    for group in groups.values():
+        first = group[0]
+        subjects = listed([finding.subject for finding in group], _MAX_NAMED_SUBJECTS)
+        label = "PROBLEM  " if first.serious else "note     "
+        print(paragraph(one_line(f"{subjects}: {first.cause}"), label, _INDENT))
+        print(paragraph(one_line(first.remedy), "  to do  ", _INDENT), end="\n\n")
+
+
+def _all_findings(state_dir: StateDirectory) -> Iterator[Finding]:
+    owner = state_dir.owning_host()
+    if owner is None:
+        yield problem(f"there is no cluster in {state_dir.path}", "start one with `torsion up`")
         return
-    privileged, stopped = doctor_local.may_look(home), []
-    yield from doctor_local.cramped(host_name(), [state_directory_setup.why_cramped(home)])
-    yield from doctor_local.of_logind(home)
-    if privileged:
-        stopped = list(doctor_local.stopped_daemons(home))
-        yield from (_with_lasting_cause(home, finding) for finding in stopped)
-        for notice in unused_torque_files.notices(home):
-            yield Finding(False, host_name(), notice, "remove that, once its settings have moved")
-    front_is_down = any(it.cause.startswith(home.front_daemon()) for it in stopped)
+    if owner != host_name():
+        cause = f"the cluster in {state_dir.path} belongs to the host {owner}"
+        yield problem(cause, "run this there, or set TORSION_HOME")
+        return
+
+    is_privileged = doctor_local.is_privileged(state_dir)
+    yield from doctor_local.disk_findings(host_name(), state_directory_setup.why_cramped(state_dir))
+    yield from doctor_local.logind_findings(state_dir)
+    stopped = []
+    if is_privileged:
+        stopped = list(doctor_local.stopped_daemons(state_dir))
+        for finding in stopped:
+            yield _with_lasting_cause(state_dir, finding)
+        for notice in unused_torque_files.notices(state_dir):
+            yield note(notice, "remove that, once its settings have moved")
+
+    # The front daemon is the one that commands on this host talk to.
+    front_is_down = any(finding.cause.startswith(state_dir.front_daemon()) for finding in stopped)
     try:
-        yield from _from_the_server(home, 0 if front_is_down else _PATIENCE_S)
+        yield from _cluster_findings(state_dir, 0 if front_is_down else _PATIENCE_S)
     except PbsError as error:
         if not front_is_down:
-            yield _unreachable(home, error, privileged)
-        if privileged:
-            yield from doctor_local.without_the_server(home)
+            yield _no_contact_finding(state_dir, error, is_privileged=is_privileged)
+        if is_privileged:
+            yield from doctor_local.findings_without_server(state_dir)
 
 
-def _with_lasting_cause(home: StateDirectory, stopped: Finding) -> Finding:
-    """Starting a server again does not help if it stopped for its store, or was retired."""
+def _with_lasting_cause(state_dir: StateDirectory, stopped: Finding) -> Finding:
+    """Corrects the advice for a stopped server that starting again would not help.
+
+    That is so if the server stopped because of its store, or was retired.
+    """
     if not stopped.cause.startswith("pbs_server"):
         return stopped
-    if fault := store_fault.read(home):
-        cause = f"pbs_server is not running: {fault.cause}"
-        return Finding(True, stopped.subject, cause, fault.remedy)
+    if fault := store_fault.read(state_dir):
+        return problem(f"pbs_server is not running: {fault.cause}", fault.remedy)
     with suppress(StoreError):
-        location = PostgresLocation.of(home)
-        if location and location.id in revocation_record.retired_ids(home.revocations):
-            cause = "pbs_server is not running: this server was retired"
+        location = PostgresLocation.of(state_dir)
+        if location and location.id in revocation_record.retired_ids(state_dir.revocations):
             remedy = "to serve again, `torsion join` with a token from `torsion token --standby`"
-            return Finding(True, stopped.subject, cause, remedy)
+            return problem("pbs_server is not running: this server was retired", remedy)
     return stopped
 
 
-def _from_the_server(home: StateDirectory, patience_s: float) -> Iterator[Finding]:
-    with Client(home.path, patience_s=patience_s) as client:
-        yield from (findings := client.findings())
-        if (version := client.summary().version) != __version__:
+def _cluster_findings(state_dir: StateDirectory, patience_s: float) -> Iterator[Finding]:
+    """Yields the server's findings and, for an operator of a shared cluster, those of each host."""
+    with Client(state_dir.path, patience_s=patience_s) as client:
+        findings = client.findings()
+        yield from findings
+        version = client.summary().version
+        if version != __version__:
             cause = f"it runs Torsion {version}, and this command is {__version__}"
-            yield Finding(True, "server", cause, "install one version, and restart the daemons")
-        if not (home.roles() and client.identity().operator):
+            yield problem(cause, "install one version, and restart the daemons", subject="server")
+        if not (state_dir.roles() and client.identity().operator):
             return
-    silent = ("it is down", "it is silent")
-    troubled = {it.subject for it in findings if it.cause.startswith(silent)}
-    session = Session(home, 0, _PATIENCE_S)
+    unreachable_hosts = {
+        finding.subject
+        for finding in findings
+        if finding.cause.startswith(_UNREACHABLE_HOST_CAUSES)
+    }
+    session = Session(state_dir, 0, _PATIENCE_S)
     for kind in ("node", "login"):
-        request: dict[str, object] = {"type": "describe", "kind": kind, "attributes": ["state"]}
-        for host in (it["name"] for it in session.ask(request)["objects"]):
-            if host in troubled:
-                continue  # It may never answer.
-            with suppress(PbsError):
-                question = {"type": "inspect", "host": host, "action": "checkup", "level": 1}
-                yield from doctor_local.of_checkup(host, session.ask(question)["lines"])
+        reply = session.ask({"type": "describe", "kind": kind, "attributes": ["state"]})
+        for host in reply["objects"]:
+            if host["name"] not in unreachable_hosts:
+                yield from _host_findings(session, host["name"])
 
 
-def _unreachable(home: StateDirectory, error: PbsError, privileged: bool) -> Finding:
+def _host_findings(session: Session, host: str) -> Iterator[Finding]:
+    """Asks a host's pbs_mom to check its host. One that does not answer gives no findings."""
+    with suppress(PbsError):
+        reply = session.ask({"type": "inspect", "host": host, "action": "checkup", "level": 1})
+        yield from doctor_local.checkup_findings(host, reply["lines"])
+
+
+def _no_contact_finding(
+    state_dir: StateDirectory, error: PbsError, *, is_privileged: bool
+) -> Finding:
     cause = error.cause.partition("; ")[2] if error.cause.startswith("gave up") else error.cause
     if error.code == errors.UNAUTHORIZED[0]:
-        remedy = "run `torsion doctor` on the server, which has the other side of it"
-    elif not privileged:
+        remedy = "run `torsion doctor` on the server, which knows why it refuses this host"
+    elif not is_privileged:
         remedy = f"ask an admin to run `torsion doctor` on {host_name()}"
     elif "cannot use postgresql://" in cause:
         remedy = "mend PostgreSQL, or give `torsion init` its new URL; jobs go on meanwhile"
-    elif home.front_daemon() == "pbs_server":
-        remedy = f"see {home.server_logs}; `torsion down` and `torsion up` harm no job"
+    elif state_dir.front_daemon() == "pbs_server":
+        remedy = f"see {state_dir.server_logs}; `torsion down` and `torsion up` harm no job"
     else:
         remedy = "run `torsion doctor` on the server; jobs here go on meanwhile"
-    return Finding(
-        True, host_name(), f"it has no contact with the server: {cause or error}", remedy
-    )
+    return problem(f"it has no contact with the server: {cause or error}", remedy)

@@ -1,4 +1,4 @@
-"""What a TORQUE site's accounting records give to `torsion import`."""
+"""Takes past usage and the next job number from accounting records, for `torsion import`."""
 
 import time
 from collections import Counter, defaultdict
@@ -7,39 +7,56 @@ from collections.abc import Iterable, Iterator
 from torsion.simulator import workload_logs
 
 _HOUR_S = 3600
-_LONGEST_MEMORY_S = 400 * 24 * _HOUR_S
+_MAX_USAGE_AGE_S = 400 * 24 * _HOUR_S
+
+_Credentials = tuple[str, str, str, str]  # User, group, account and queue.
 
 
 class PastUsage:
+    """Adds up the slot-seconds of a TORQUE site's finished jobs, by credentials and by hour."""
+
     def __init__(self) -> None:
-        self.is_known = False
+        self.has_records = False
         self.next_job_number = 0
-        self.dropped: Counter[str] = Counter()  # How many records, by reason.
-        self._hours: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
-        self._seen: set[int] = set()
+        self.dropped: Counter[str] = Counter()  # How many records were left out, by reason.
+        self._slot_s_by_hour: dict[_Credentials, Counter[int]] = defaultdict(Counter)
+        self._seen_hashes: set[int] = set()
 
-    def take(self, lines: Iterable[str]) -> None:
-        self.is_known = True
-        trace = workload_logs.read_accounting(self._fresh(lines), as_they_ran=True)
-        self.dropped += trace.dropped
+    def add_records(self, lines: Iterable[str]) -> None:
+        self.has_records = True
+        log = workload_logs.read_accounting(self._without_duplicates(lines), as_they_ran=True)
+        self.dropped += log.dropped
         now = int(time.time())
-        for began_at, run_s, shape in trace.jobs:
-            since, until = max(began_at, now - _LONGEST_MEMORY_S), min(began_at + run_s, now)
-            used = self._hours[shape.user, shape.group, shape.account, shape.queue]
-            for hour in range(since - since % _HOUR_S, until if since < until else 0, _HOUR_S):
-                used[hour] += shape.request.slots * (min(until, hour + _HOUR_S) - max(since, hour))
+        for began_at, run_s, shape in log.jobs:
+            slot_s_by_hour = self._slot_s_by_hour[
+                shape.user, shape.group, shape.account, shape.queue
+            ]
+            start = max(began_at, now - _MAX_USAGE_AGE_S)
+            end = min(began_at + run_s, now)
+            if start >= end:
+                continue
+            for hour in range(start - start % _HOUR_S, end, _HOUR_S):
+                overlap_s = min(end, hour + _HOUR_S) - max(start, hour)
+                slot_s_by_hour[hour] += shape.request.slots * overlap_s
 
-    def usage(self) -> list[tuple[tuple[str, ...], list[tuple[int, int]]]]:
-        """Slot-seconds by credentials, then by the hour in which they were used."""
-        return [(names, list(used.items())) for names, used in self._hours.items()]
+    def hourly_usage(self) -> list[tuple[_Credentials, list[tuple[int, int]]]]:
+        """For each set of credentials, the start of each hour and the slot-seconds used in it."""
+        return [
+            (credentials, list(slot_s_by_hour.items()))
+            for credentials, slot_s_by_hour in self._slot_s_by_hour.items()
+        ]
 
-    def _fresh(self, lines: Iterable[str]) -> Iterator[str]:
-        """A site may have a day twice, as in a folder and its archive."""
+    def _without_duplicates(self, lines: Iterable[str]) -> Iterator[str]:
+        """Drops end records that were read before, and notes the highest job number.
+
+        A site may have the same day twice, such as in a directory and in its archive.
+        """
         for line in lines:
             self.next_job_number = max(self.next_job_number, workload_logs.job_number(line) + 1)
             if " end=" in line:
-                if (mark := hash(line.rstrip())) in self._seen:
+                line_hash = hash(line.rstrip())
+                if line_hash in self._seen_hashes:
                     self.dropped["already read from another place"] += 1
                     continue
-                self._seen.add(mark)
+                self._seen_hashes.add(line_hash)
             yield line

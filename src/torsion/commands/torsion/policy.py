@@ -1,63 +1,62 @@
-"""torsion policy: the scheduler's settings."""
+"""`torsion policy`: change and show the scheduler's settings."""
 
-import os
-from contextlib import suppress
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from torsion.client.session import Session
 from torsion.client.submit.option_values import as_typed
+from torsion.commands.common import policy_files
 from torsion.commands.common.command import say
-from torsion.pbs.bounded_input import MEGABYTE, read_all
-from torsion.pbs.errors import PbsError
-from torsion.pbs.text_encoding import to_utf8
-from torsion.scheduler.config.maui_syntax import INCLUDE, INCLUDED
 
-_LARGEST_BYTES = MEGABYTE
+if TYPE_CHECKING:
+    from torsion.protocol.reply_dicts import DoneDict
+    from torsion.protocol.request_dicts import ConfigureDict
 
 
-def read_file(path: str) -> tuple[str, str]:
-    """Its text with that of the files that it includes, and what to call it."""
-    return with_includes(_text_of(path), path), source_of(path)
+def main(arguments: Namespace) -> int:
+    session = Session()
+    if arguments.verb == "show":
+        # This import is late because the other verbs have no need of msgspec, which is slow.
+        from torsion.commands.maui import showconfig
 
-
-def with_includes(text: str, path: str) -> str:
-    """Appends each file that `#INCLUDE` names, as Maui does. The server names those left out."""
-    folder = "" if path == "-" else os.path.dirname(path)
-    names = list(dict.fromkeys(INCLUDE.findall(text)))
-    for name in names:  # The list grows while it is read.
-        included = os.path.join(folder, name)
-        with suppress(OSError):
-            if os.path.isfile(included):
-                more = _text_of(included)
-                text += f"\n\n{INCLUDED}{name}\n{more}"
-                names += (each for each in INCLUDE.findall(more) if each not in names)
-        if len(text) > _LARGEST_BYTES:
-            raise PbsError(1, f"with {name}, {source_of(path)} is larger than 1 MB")
-    return text
-
-
-def _text_of(path: str) -> str:
-    with open(0 if path == "-" else path, "rb") as file:
-        content = read_all(file, _LARGEST_BYTES, source_of(path))
-    return to_utf8(content).decode(errors="replace")
-
-
-def source_of(path: str) -> str:
-    return "standard input" if path == "-" else as_typed(os.path.abspath(path))
-
-
-def as_line(words: list[str]) -> str:
-    """With the quotes back that the shell took from `PRIORITYF='APROCS - LOAD'`."""
-    quoted: list[str] = []
-    for word in map(as_typed, words):
-        attribute, equals, value = word.partition("=")
-        spaced = quoted and equals and " " in value and not set(value) & set("=\"'")
-        quoted.append(f'{attribute}="{value}"' if spaced else word)
-    return " ".join(quoted)
-
-
-def change(session: Session, speaker: str, verb: str, text: str, **fields: object) -> int:
-    reply = session.ask({"type": "configure", "verb": verb, "text": text, **fields})
-    for warning in reply["warnings"]:
-        say(speaker, f"warning: {warning}")
-    print("\n".join(reply["results"]))
+        showconfig.print_settings(session)
+    else:
+        configure(session, "torsion", _request(arguments))
     return 0
+
+
+def configure(session: Session, command_name: str, request: ConfigureDict) -> None:
+    """Sends a change of the policy, and prints the server's warnings and results."""
+    reply: DoneDict = session.ask(request)
+    for warning in reply["warnings"]:
+        say(command_name, f"warning: {warning}")
+    print("\n".join(reply["results"]))
+
+
+def as_config_line(words: list[str]) -> str:
+    """Joins a command's words into a line of a maui.cfg.
+
+    It puts back the quotes that the shell removed from a word such as `PRIORITYF='APROCS - LOAD'`.
+    """
+    line_words = []
+    for position, word in enumerate(map(as_typed, words)):
+        attribute, _, value = word.partition("=")
+        lost_its_quotes = position > 0 and " " in value and set(value).isdisjoint("=\"'")
+        line_words.append(f'{attribute}="{value}"' if lost_its_quotes else word)
+    return " ".join(line_words)
+
+
+def _request(arguments: Namespace) -> ConfigureDict:
+    if arguments.verb == "load":
+        text, source = policy_files.read_file(arguments.file)
+        return {
+            "type": "configure",
+            "verb": "load",
+            "text": text,
+            "source": source,
+            "trial": arguments.dry_run,
+        }
+    text = arguments.preset if arguments.verb == "reset" else as_config_line(arguments.line)
+    return {"type": "configure", "verb": arguments.verb, "text": text}

@@ -1,10 +1,14 @@
-"""`torsion repair`: a new store with all that can be read of one whose pages are damaged."""
+"""`torsion repair`: rebuild a store that has damaged pages from all that can still be read."""
 
 import os
-import sys
+from argparse import Namespace
 
 from torsion.commands.torsion import up
-from torsion.commands.torsion.backup_restore import store_errors
+from torsion.commands.torsion.support.store_admin import (
+    RETENTION_TEXT,
+    require_stopped_server,
+    store_errors,
+)
 from torsion.daemon import pid_lock, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import listed
@@ -16,43 +20,50 @@ from torsion.store import replaced_stores
 from torsion.store.interface import StoreDamaged
 from torsion.store.salvage import Losses, salvage
 
-_MOST_JOBS_NAMED = 20
+_MAX_NAMED_JOBS = 20
 
 
 @store_errors()
-def repair(home: StateDirectory, *, start: bool) -> int:
-    if not open_store.has_content(home.store):
+def main(arguments: Namespace) -> int:
+    state_dir = StateDirectory.find()
+    if not open_store.has_content(state_dir.store):
         remedy = "it works only on the server, and only on SQLite"
-        if high_water.has_had_a_store(home):
-            remedy += f"; {store_fault.way_to_restore(home)}"
-        raise PbsError(1, f"{home.path} holds no store.db to repair", remedy)
-    state_directory_setup.check_ownership(home)
-    with pid_lock.in_turn(home.lifecycle_lock):
-        if pid_lock.holder(home.server_lock):
-            raise PbsError(1, "pbs_server is running", "stop it with `torsion down`; jobs go on")
-        partial_files.remove_all(home)
-        mark = high_water.read(home)
-        with partial_files.of_a_command(home, home.server_priv, "repairing.") as draft:
-            try:
-                losses = salvage(home.store, draft, mark.sequence if mark else 0)
-            except StoreDamaged as error:
-                raise PbsError(1, str(error), store_fault.way_to_restore(home)) from None
-            aside = replaced_stores.set_aside(home.store)
-            os.replace(draft, home.store)
-            state_directory_setup.sync(home.server_priv)
-        store_fault.clear(home)
-        print(*_report(losses), sep="\n")
-        print(f"The old store is kept as {aside}, for as long as job_history_duration.")
-        sys.stdout.flush()
-        return up.start(home) if start else 0
+        if high_water.has_had_a_store(state_dir):
+            remedy += f"; {store_fault.way_to_restore(state_dir)}"
+        raise PbsError(1, f"{state_dir.path} holds no store.db to repair", remedy)
+    state_directory_setup.check_ownership(state_dir)
+    with pid_lock.in_turn(state_dir.lifecycle_lock):
+        require_stopped_server(state_dir)
+        losses, old_store_path = _rebuild_store(state_dir)
+        store_fault.clear(state_dir)
+        _print_losses(losses)
+        print(f"The old store is kept as {old_store_path}, {RETENTION_TEXT}.", flush=True)
+        if not arguments.no_start:
+            up.start_daemons(state_dir)
+    return 0
 
 
-def _report(losses: Losses) -> list[str]:
+def _rebuild_store(state_dir: StateDirectory) -> tuple[Losses, str]:
+    """Returns what could not be read, and the path at which the old store is kept."""
+    partial_files.remove_all(state_dir)
+    mark = high_water.read(state_dir)
+    with partial_files.of_a_command(state_dir, state_dir.server_priv, "repairing.") as new_path:
+        try:
+            losses = salvage(state_dir.store, new_path, mark.sequence if mark else 0)
+        except StoreDamaged as error:
+            raise PbsError(1, str(error), store_fault.way_to_restore(state_dir)) from None
+        old_store_path = replaced_stores.set_aside(state_dir.store)
+        os.replace(new_path, state_dir.store)
+        state_directory_setup.sync(state_dir.server_priv)
+    return losses, old_store_path
+
+
+def _print_losses(losses: Losses) -> None:
     if not losses.tables:
-        return ["Every row was read, and the indexes are made anew."]
-    lines = [f"Some rows of {listed(losses.tables)} could not be read. All others are kept."]
+        print("Every row was read, and the indexes have been rebuilt.")
+        return
+    print(f"Some rows of {listed(losses.tables)} could not be read. All others are kept.")
     if losses.jobs:
-        numbers = listed([str(number) for number in losses.jobs], _MOST_JOBS_NAMED)
-        lines.append(f"These jobs have lost a record: {numbers}.")
-        lines.append("`torsion doctor` says what to do about those that are unfinished.")
-    return lines
+        numbers = listed([str(number) for number in losses.jobs], _MAX_NAMED_JOBS)
+        print(f"These jobs have lost a record: {numbers}.")
+        print("`torsion doctor` says what to do about those that are unfinished.")

@@ -1,5 +1,9 @@
-"""`torsion top`. Users' words are always `Text`, so that rich finds no markup in them."""
+"""`torsion top`: watch the cluster's nodes, jobs and problems.
 
+Whatever users wrote is always wrapped in `Text`, so that rich finds no markup in it.
+"""
+
+import math
 import os
 import select
 import sys
@@ -21,116 +25,150 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Job, Node, Summary
 
-_MOST_PROBLEMS, _MOST_NAMED_NODES, _MAP_LINES, _BAR_CELLS = 3, 24, 6, 10
-_LEVELS = "▁▂▃▄▅▆▇█"
-_STYLES = {"down": "red", "offline": "yellow", "held": "yellow", "running": "green"}
+_MAX_PROBLEMS = 3
+# With more nodes than this, the map shows each node as one character, in a few lines at most.
+_MAX_NAMED_NODES = 24
+_MAX_MAP_LINES = 6
+_BAR_CELLS = 10
+# The size of a view that is printed once. On a terminal, the terminal's width is used.
+_PRINTED_WIDTH = 160
+_PRINTED_HEIGHT = 200
+_LOAD_LEVELS = "▁▂▃▄▅▆▇█"
+_STYLE_BY_STATE = {"down": "red", "offline": "yellow", "held": "yellow", "running": "green"}
 
 
-def top(arguments: Namespace) -> int:
+def main(arguments: Namespace) -> int:
     console = Console()
     if arguments.once or not console.is_terminal:
-        console = Console(width=None if console.is_terminal else 160)
-        console.print(_view(Client(), arguments.user, console.width, 200))
+        console = Console(width=None if console.is_terminal else _PRINTED_WIDTH)
+        console.print(_view(Client(), arguments.user, console.width, _PRINTED_HEIGHT))
         return 0
     client = Client(patience_s=0)
-    with _keys_at_once(), Live(console=console, screen=True, auto_refresh=False) as live:
+    with _unbuffered_keys(), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             try:
                 view = _view(client, arguments.user, *console.size)
             except Unreachable as error:
                 view = Text(f"The server does not answer: {error.cause}", style="red")
             live.update(view, refresh=True)
-            keyboard = [sys.stdin] * sys.stdin.isatty()
-            if select.select(keyboard, [], [], arguments.interval)[0] and os.read(0, 64) in (
-                b"",
-                b"q",
-                b"Q",
-            ):
+            if _user_quits_within(arguments.interval):
                 return 0
 
 
 @contextmanager
-def _keys_at_once() -> Iterator[None]:
+def _unbuffered_keys() -> Iterator[None]:
+    """Makes the terminal pass on each key at once, without waiting for Enter."""
     if not sys.stdin.isatty():
         yield
         return
-    earlier = termios.tcgetattr(0)
+    saved_settings = termios.tcgetattr(0)
     tty.setcbreak(0)
     try:
         yield
     finally:
-        termios.tcsetattr(0, termios.TCSADRAIN, earlier)
+        termios.tcsetattr(0, termios.TCSADRAIN, saved_settings)
+
+
+def _user_quits_within(timeout_s: float) -> bool:
+    """Waits for a key, and returns whether it was q or the end of the input."""
+    inputs = [sys.stdin] if sys.stdin.isatty() else []
+    readable, _, _ = select.select(inputs, [], [], timeout_s)
+    return bool(readable) and os.read(0, 64) in (b"", b"q", b"Q")
 
 
 def _view(client: Client, user: str, width: int, height: int) -> RenderableType:
-    problems = [it for it in client.findings() if it.serious]
-    lines = [_heading(client.summary())]
-    lines += (Text(f"! {it.subject}: {it.cause}", "red") for it in problems[:_MOST_PROBLEMS])
-    if len(problems) > _MOST_PROBLEMS:
-        lines.append(Text(f"! {len(problems) - _MOST_PROBLEMS} more; see `torsion doctor`", "red"))
-    lines += (Text(), *_map(client.nodes(), width), Text())
+    problem_lines = _problem_lines(client)
+    lines = [_heading(client.summary()), *problem_lines, Text()]
+    lines += _node_map(client.nodes(), width)
+    lines.append(Text())
     for line in lines:
-        line.no_wrap, line.overflow = True, "ellipsis"
-    room = max(2, height - len(lines) - 1)
-    active = client.search(user=user, states=("running", "suspended", "exiting"), limit=room)[0]
-    waiting = client.search(user=user, states=("queued", "held", "waiting"), limit=room)[0]
-    active = active[: max(room // 2, room - len(waiting))]
-    return Group(*lines, _jobs([*active, *waiting][:room]))
+        line.no_wrap = True
+        line.overflow = "ellipsis"
+    max_jobs = max(2, height - len(lines) - 1)
+    return Group(*lines, _job_table(_jobs_to_show(client, user, max_jobs)))
 
 
 def _heading(summary: Summary) -> Text:
-    counts = (
-        f"{sum(getattr(it, state) for it in summary.queues)} {state}"
-        for state in ("running", "queued", "held")
-    )
-    gpus = f", {summary.used_gpus}/{summary.gpus} GPUs" * bool(summary.gpus)
-    busy = f"{summary.used_slots}/{summary.slots} slots{gpus}"
-    return Text(
-        f"{summary.server} {time.strftime('%H:%M:%S')}  {busy}  {', '.join(counts)}", "bold"
-    )
+    busy = f"{summary.used_slots}/{summary.slots} slots"
+    if summary.gpus:
+        busy += f", {summary.used_gpus}/{summary.gpus} GPUs"
+    running = sum(queue.running for queue in summary.queues)
+    queued = sum(queue.queued for queue in summary.queues)
+    held = sum(queue.held for queue in summary.queues)
+    counts = f"{running} running, {queued} queued, {held} held"
+    return Text(f"{summary.server} {time.strftime('%H:%M:%S')}  {busy}  {counts}", "bold")
 
 
-def _map(nodes: list[Node], width: int) -> Iterator[Text]:
-    """Each node with its name if they are few, and else as one character, the troubled first."""
-    named = len(nodes) <= _MOST_NAMED_NODES
-    longest = max((len(it.name) for it in nodes), default=0)
-    if named:
-        cells = [_named(it, longest) for it in nodes]
-    else:
-        cells = [_mark(it) for it in sorted(nodes, key=lambda it: not it.reason)]
-    across = max(1, width // max((len(it) for it in cells), default=1))
-    for first in range(0, len(cells), across)[: None if named else _MAP_LINES]:
-        yield Text().join(cells[first : first + across])
+def _problem_lines(client: Client) -> list[Text]:
+    problems = [finding for finding in client.findings() if finding.serious]
+    texts = [f"! {problem.subject}: {problem.cause}" for problem in problems[:_MAX_PROBLEMS]]
+    if len(problems) > _MAX_PROBLEMS:
+        texts.append(f"! {len(problems) - _MAX_PROBLEMS} more; see `torsion doctor`")
+    return [Text(text, "red") for text in texts]
 
 
-def _named(node: Node, longest: int) -> Text:
-    filled = -(-_BAR_CELLS * node.used_slots // max(1, node.slots))
+def _node_map(nodes: list[Node], width: int) -> list[Text]:
+    """Shows a few nodes by name, or many as one character each, with the troubled ones first."""
+    if len(nodes) <= _MAX_NAMED_NODES:
+        name_width = max((len(node.name) for node in nodes), default=0)
+        return list(_arranged_in_lines([_node_bar(node, name_width) for node in nodes], width))
+    troubled_first = sorted(nodes, key=lambda node: not node.reason)
+    shown = troubled_first[: _MAX_MAP_LINES * max(1, width)]
+    return list(_arranged_in_lines([_node_character(node) for node in shown], width))
+
+
+def _arranged_in_lines(cells: list[Text], width: int) -> Iterator[Text]:
+    cell_width = max(map(len, cells), default=1)
+    cells_per_line = max(1, width // cell_width)
+    for first in range(0, len(cells), cells_per_line):
+        yield Text().join(cells[first : first + cells_per_line])
+
+
+def _node_bar(node: Node, name_width: int) -> Text:
+    filled_cells = math.ceil(_BAR_CELLS * node.used_slots / max(1, node.slots))
+    bar = ("█" * filled_cells).ljust(_BAR_CELLS, "·")
     state = node.state if node.reason else f"{node.used_slots}/{node.slots}"
-    bar = ("█" * filled).ljust(_BAR_CELLS, "·")
-    return Text(f"{node.name:{longest}} {bar} {state:9} ", _STYLES.get(node.state, "cyan"))
+    return Text(f"{node.name:{name_width}} {bar} {state:9} ", _node_style(node))
 
 
-def _mark(node: Node) -> Text:
-    level = _LEVELS[min(node.used_slots, node.slots) * (len(_LEVELS) - 1) // max(1, node.slots)]
-    return Text("x" if node.reason else level, _STYLES.get(node.state, "cyan"))
+def _node_character(node: Node) -> Text:
+    if node.reason:
+        return Text("x", _node_style(node))
+    level = min(node.used_slots, node.slots) * (len(_LOAD_LEVELS) - 1) // max(1, node.slots)
+    return Text(_LOAD_LEVELS[level], _node_style(node))
 
 
-def _jobs(jobs: list[Job]) -> Table:
+def _node_style(node: Node) -> str:
+    return _STYLE_BY_STATE.get(node.state, "cyan")
+
+
+def _jobs_to_show(client: Client, user: str, max_jobs: int) -> list[Job]:
+    """Active jobs come first. If both kinds are many, active and waiting jobs get half each."""
+    active, _ = client.search(user=user, states=("running", "suspended", "exiting"), limit=max_jobs)
+    waiting, _ = client.search(user=user, states=("queued", "held", "waiting"), limit=max_jobs)
+    max_active = max(max_jobs // 2, max_jobs - len(waiting))
+    return (active[:max_active] + waiting)[:max_jobs]
+
+
+def _job_table(jobs: list[Job]) -> Table:
     table = Table(box=None, pad_edge=False, expand=True, header_style="reverse")
     for heading in ("JOB", "NAME", "USER", "STATE", "SLOTS", "TIME", "CPU"):
         table.add_column(heading, no_wrap=True, max_width=20)
     table.add_column("WHERE, OR WHY NOT", no_wrap=True, ratio=1)
     for job in jobs:
-        where = job.reason or ",".join(job.nodes)
-        if counts := job.elements:
-            where = f"{counts.running} running, {counts.waiting} waiting of {counts.total}"
-        cells = (
-            *(job.id.partition(".")[0], job.name, job.user, job.state, str(job.slots)),
-            format_duration(
-                job.walltime_s if job.started_at else max(0, time.time() - job.submitted_at)
-            ),
-            "" if job.cpu_efficiency is None else f"{job.cpu_efficiency:.0%}",
-            where,
-        )
-        table.add_row(*(Text(one_line(it)) for it in cells), style=_STYLES.get(job.state))
+        cells = [Text(one_line(text)) for text in _job_cells(job)]
+        table.add_row(*cells, style=_STYLE_BY_STATE.get(job.state))
     return table
+
+
+def _job_cells(job: Job) -> list[str]:
+    short_id = job.id.partition(".")[0]
+    # TIME is how long the job has run or, if it has not started, how long it has waited.
+    elapsed_s = job.walltime_s if job.started_at else max(0, time.time() - job.submitted_at)
+    cpu = "" if job.cpu_efficiency is None else f"{job.cpu_efficiency:.0%}"
+    if elements := job.elements:
+        where = f"{elements.running} running, {elements.waiting} waiting of {elements.total}"
+    else:
+        where = job.reason or ",".join(job.nodes)
+    slots = str(job.slots)
+    return [short_id, job.name, job.user, job.state, slots, format_duration(elapsed_s), cpu, where]

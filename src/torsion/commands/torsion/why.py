@@ -1,7 +1,5 @@
-"""`torsion why`."""
+"""`torsion why`: say why a job waits or has failed, and what to do."""
 
-import shutil
-import textwrap
 import time
 from argparse import Namespace
 
@@ -9,55 +7,43 @@ from msgspec import json
 
 from torsion.client.api import Client
 from torsion.client.session import Unreachable
-from torsion.commands.common.command import say
+from torsion.commands.torsion.support.messages import paragraph, say
 from torsion.pbs.errors import PbsError
 from torsion.protocol.api_types import Explanation
 
 
-def why(arguments: Namespace) -> int:
-    client, code = Client(), 0
+def main(arguments: Namespace) -> int:
+    client = Client()
+    code = 0
     for position, job_id in enumerate(arguments.jobs):
         try:
-            told = client.why(job_id)
+            explanation = client.why(job_id)
         except Unreachable as error:
             raise PbsError(error.code, error.text, f"{error.cause}; see `torsion doctor`") from None
         except PbsError as error:
-            say("torsion", error)
+            say(error)
             code = error.code
+            continue
+        if arguments.json:
+            print(json.encode(explanation).decode())
         else:
-            print(
-                json.encode(told).decode()
-                if arguments.json
-                else "\n" * bool(position) + _text(told)
-            )
+            if position > 0:
+                print()
+            print(_as_text(explanation))
     return code
 
 
-def paragraph(text: str, first: str = "", later: str = "") -> str:
-    """Wrapped only for a terminal, so that programs can search it."""
-    if not (width := shutil.get_terminal_size((0, 0)).columns):
-        return first + text
-    return textwrap.fill(
-        text,
-        max(40, min(width, 120)),
-        initial_indent=first,
-        subsequent_indent=later,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _text(told: Explanation) -> str:
-    lines = [paragraph(told.summary)]
-    if told.advice:
-        lines += ["", "What to do:", *(paragraph(it, "  ", "  ") for it in told.advice)]
+def _as_text(explanation: Explanation) -> str:
+    lines = [paragraph(explanation.summary)]
+    if explanation.advice:
+        lines += ["", "What to do:"]
+        lines += [paragraph(advice, "  ", "  ") for advice in explanation.advice]
     lines += ["", "Timeline:"]
-    width = max((len(it.source) for it in told.timeline), default=0)
-    for position, it in enumerate(told.timeline):
-        if told.omitted and position == told.omitted_at:
-            lines.append(f"  ... {told.omitted} more; tracejob shows them all")
-        lead = (
-            f"  {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(it.at))}  {it.source:{width}}  "
-        )
-        lines.append(paragraph(it.text, lead, " " * len(lead)))
+    source_width = max((len(moment.source) for moment in explanation.timeline), default=0)
+    for position, moment in enumerate(explanation.timeline):
+        if explanation.omitted and position == explanation.omitted_at:
+            lines.append(f"  ... {explanation.omitted} more; tracejob shows them all")
+        date = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.at))
+        prefix = f"  {date}  {moment.source:{source_width}}  "
+        lines.append(paragraph(moment.text, prefix, " " * len(prefix)))
     return "\n".join(lines)

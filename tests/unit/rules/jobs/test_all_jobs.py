@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.rig import Rig
 from torsion.commands.pbs import qdel
-from torsion.commands.pbs.job_changes import selection
+from torsion.commands.pbs.job_changes import job_selection
 from torsion.pbs.errors import UNAUTHORIZED, UsageError
 from torsion.protocol import requests
 from torsion.rules.events import Caller
@@ -84,7 +84,7 @@ def test_holding_all_leaves_an_arrays_running_elements_alone():
 
 def test_the_words_are_read_in_any_case_and_beside_ids():
     chosen = {"jobs": ["7"], "everything": True, "all_users": False}
-    assert selection(qdel.COMMAND, ["ALL", "7"], None) == chosen
-    assert selection(qdel.COMMAND, ["Everyone"], None)["all_users"] is True
+    assert job_selection(qdel.COMMAND, ["ALL", "7"], None) == chosen
+    assert job_selection(qdel.COMMAND, ["Everyone"], None)["all_users"] is True
     with pytest.raises(UsageError, match="-t needs the id of an array"):
-        selection(qdel.COMMAND, ["all"], "1-3")
+        job_selection(qdel.COMMAND, ["all"], "1-3")

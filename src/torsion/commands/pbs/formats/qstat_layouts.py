@@ -1,83 +1,103 @@
-"""Which of the layouts for jobs qstat's flags ask for. Each imports only what it needs."""
+"""Chooses the layout for jobs from qstat's flags, and imports only what that layout needs."""
 
 from __future__ import annotations
 
-from torsion.commands.pbs.formats.qstat_default import TABLE_HEADING, FullTexts, table_line
+from torsion.commands.pbs.formats.qstat_default import TABLE_HEADING, FullFormatter, table_line
 from torsion.pbs.errors import UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from torsion.protocol.request_dicts import JobLayout
+
 _ALTERNATE_FLAGS = "airunsGMR"
-_CONDENSED = ("Job_Name", "Job_Owner", "resources_used", "job_state", "queue")
+# -C keeps only these attributes.
+_CONDENSED_ATTRIBUTES = ("Job_Name", "Job_Owner", "resources_used", "job_state", "queue")
 
 
 class QstatLayout:
+    """How to print a listing: a header, the rows with a separator between them, and a footer."""
+
     def __init__(
         self,
-        rows: str,
-        text: Callable[[str], str],
-        start: Callable[[str], str] = lambda server: "",
+        row_kind: JobLayout,
+        format_row: Callable[[str], str],
+        header: Callable[[str], str] = lambda server: "",
         separator: str = "",
-        end: str = "",
+        footer: str = "",
     ) -> None:
-        self.rows = rows  # The kind to ask the server for.
-        self.text = text
-        self.start = start
+        self.row_kind = row_kind  # Which rows to ask the server for.
+        self.format_row = format_row
+        self.header = header  # It takes the server's name.
         self.separator = separator
-        self.end = end
+        self.footer = footer
 
 
 def choose_layout(flags: dict[str, str], *, pro: bool) -> QstatLayout:
-    if "F" in flags or ("x" in flags and not pro):
-        layout = _document(json="F" in flags)
+    """`pro` is for PBS Pro's dialect, in which -x lists finished jobs and does not mean XML."""
+    if "F" in flags:
+        layout = _json_layout()
+    elif "x" in flags and not pro:
+        layout = _xml_layout()
     elif "f" in flags:
-        layout = QstatLayout("full", FullTexts(wrap=not flags.keys() & {"1", "w"}).text)
-    elif "C" in flags:
-        raise UsageError("-C goes with -f or -x")
-    elif flags.keys() & set(_ALTERNATE_FLAGS):
-        from torsion.commands.pbs.formats.qstat_alternate import alternate_text, heading
-
-        return QstatLayout(
-            "alternate", lambda row: alternate_text(row, flags), lambda it: heading(it, flags)
-        )
-    elif flags.keys() & {"l", "w"}:
-        return QstatLayout(
-            "brief", lambda row: table_line(row, whole=True), lambda _: TABLE_HEADING
-        )
+        layout = QstatLayout("full", FullFormatter(wrap=not flags.keys() & {"1", "w"}).format_row)
     else:
-        return QstatLayout("brief", table_line, lambda _: TABLE_HEADING)
-    if unshown := flags.keys() & set("GMR"):
-        raise UsageError(f"-{min(unshown)} is for the table, not for -f, -x or -F")
+        return _table_layout(flags)
+    if table_flags := flags.keys() & set("GMR"):
+        raise UsageError(f"-{min(table_flags)} is for the table, not for -f, -x or -F")
     if "C" in flags:
-        whole_text = layout.text
-        layout.text = lambda row: whole_text(_condensed(row))
+        format_row = layout.format_row
+        layout.format_row = lambda row: format_row(_condensed(row))
     return layout
 
 
-def _document(*, json: bool) -> QstatLayout:
+def _table_layout(flags: dict[str, str]) -> QstatLayout:
+    if "C" in flags:
+        raise UsageError("-C goes with -f or -x")
+    if flags.keys() & set(_ALTERNATE_FLAGS):
+        from torsion.commands.pbs.formats.qstat_alternate import alternate_heading, alternate_text
+
+        return QstatLayout(
+            "alternate",
+            lambda row: alternate_text(row, flags),
+            header=lambda server: alternate_heading(server, flags),
+        )
+    if flags.keys() & {"l", "w"}:
+        return QstatLayout(
+            "brief", lambda row: table_line(row, shorten=False), header=lambda _: TABLE_HEADING
+        )
+    return QstatLayout("brief", table_line, header=lambda _: TABLE_HEADING)
+
+
+def _xml_layout() -> QstatLayout:
     from torsion.commands.pbs.formats import qstat_xml_json
 
-    if not json:
-        return QstatLayout(
-            "document",
-            qstat_xml_json.job_xml,
-            lambda _: qstat_xml_json.XML_START,
-            "",
-            qstat_xml_json.XML_END,
-        )
+    return QstatLayout(
+        "document",
+        qstat_xml_json.job_xml,
+        header=lambda _: qstat_xml_json.XML_START,
+        footer=qstat_xml_json.XML_END,
+    )
+
+
+def _json_layout() -> QstatLayout:
+    from torsion.commands.pbs.formats import qstat_xml_json
+
     return QstatLayout(
         "document",
         lambda row: qstat_xml_json.json_member(*qstat_xml_json.row_pairs(row)),
-        lambda server: qstat_xml_json.json_start(server, "Jobs"),
-        ",",
-        qstat_xml_json.JSON_END,
+        header=lambda server: qstat_xml_json.json_start(server, "Jobs"),
+        separator=",",
+        footer=qstat_xml_json.JSON_END,
     )
 
 
 def _condensed(row: str) -> str:
+    """Returns the row with only the attributes that -C keeps."""
     job_id, *fields = row.split("\0")
-    pairs = zip(fields[::2], fields[1::2], strict=True)
-    kept = (f"\0{name}\0{value}" for name, value in pairs if name.partition(".")[0] in _CONDENSED)
-    return job_id + "".join(kept)
+    kept = [job_id]
+    for name, value in zip(fields[::2], fields[1::2], strict=True):
+        if name.partition(".")[0] in _CONDENSED_ATTRIBUTES:
+            kept += (name, value)
+    return "\0".join(kept)

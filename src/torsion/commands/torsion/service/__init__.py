@@ -1,1 +1,1 @@
-"""Starting, stopping and probing this host's daemons, by hand or at boot."""
+"""Starts, stops and probes this host's daemons, on request or at boot."""

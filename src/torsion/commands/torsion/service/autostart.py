@@ -1,276 +1,195 @@
-"""Keeping a home's daemons alive across logout and reboot: by systemd, or else by cron."""
+"""Makes the daemons start at boot and survive a logout, through systemd or else through cron."""
 
 import os
-import pwd
-import re
-import shlex
 import shutil
-import subprocess
 from contextlib import suppress
 
-from torsion.commands.common.command import say
-from torsion.commands.torsion.service import systemd_units
+from torsion.commands.torsion.service import crontab, logout, programs, systemd_units
+from torsion.commands.torsion.service.systemd_units import Manager, unit_name
+from torsion.commands.torsion.support.messages import warn
 from torsion.daemon import command_wrappers, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory, host_name
 
 _DAEMONS = ("pbs_server", "pbs_mom")
-_ANSWER_WITHIN_S = 30
-_LONGEST_CRON_LINE = 990
-_LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
-def arrangement_of(home: StateDirectory) -> str:
-    """Which systemd, "system" or "user"; or "cron"; or empty."""
-    if _has_systemd() and os.path.exists(_unit_path(home, home.front_daemon(), "system")):
+def boot_method(state_dir: StateDirectory) -> str:
+    """What starts the daemons at boot: "system" or "user" for a systemd, "cron", or nothing."""
+    system_unit = _unit_path(state_dir, state_dir.front_daemon(), "system")
+    if _has_systemd() and os.path.exists(system_unit):
         return "system"
     try:
-        with open(home.boot_file) as file:
+        with open(state_dir.boot_file) as file:
             return file.read().strip()
     except FileNotFoundError:
         return ""
 
 
-def start_command(home: StateDirectory, daemon: str) -> list[str] | None:
-    """None unless the daemon is systemd's to start."""
-    return _unit_command(home, daemon, "restart")
-
-
-def stop_unit(home: StateDirectory, daemon: str) -> None:
-    """If it has one. It does not wait."""
-    if command := _unit_command(home, daemon, "stop", "--no-block"):
-        _answer(*command)
-
-
-def arrange(home: StateDirectory, daemons: list[str]) -> str:
-    """Returns how, in words."""
-    manager: systemd_units.Manager = "system" if os.geteuid() == 0 else "user"
-    if not _has_systemd():
-        obstacle = "this host does not run systemd"
-    elif manager == "user":
-        obstacle = _linger()
-    else:
-        obstacle = ""
-    if not obstacle:
-        _install_units(home, daemons, manager)
-    elif shutil.which("crontab"):
-        _edit_crontab(home, _cron_line(home))
-    else:
-        remedy = "have your boot scripts run `torsion up`"
-        raise PbsError(1, f"cannot start at boot: {obstacle}, and there is no crontab", remedy)
-    if not obstacle and arrangement_of(home) == "cron":
-        _edit_crontab(home, "")
-    state_directory_setup.write_whole(
-        home.boot_file, f"{'cron' if obstacle else manager}\n".encode(), 0o644
-    )
-    if obstacle:
+def enable(state_dir: StateDirectory, daemons: list[str]) -> str:
+    """Arranges for the daemons to start at boot, and returns a phrase that says how."""
+    manager: Manager = "system" if os.geteuid() == 0 else "user"
+    try:
+        _prepare_systemd(manager)
+    except _SystemdUnusable as obstacle:
+        if not shutil.which("crontab"):
+            text = f"cannot start at boot: {obstacle}, and there is no crontab"
+            raise PbsError(1, text, "have your boot scripts run `torsion up`") from None
+        crontab.add_boot_line(state_dir)
+        _record_boot_method(state_dir, "cron")
         return f"from your crontab, because {obstacle}"
-    names = " and ".join(systemd_units.name_of(home, it) for it in daemons)
-    return f"under {'your own ' * (manager == 'user')}systemd, as {names}"
+    _install_units(state_dir, daemons, manager)
+    if boot_method(state_dir) == "cron":
+        crontab.remove_boot_line(state_dir)
+    _record_boot_method(state_dir, manager)
+    systemd = "your own systemd" if manager == "user" else "systemd"
+    units = " and ".join(unit_name(state_dir, daemon) for daemon in daemons)
+    return f"under {systemd}, as {units}"
 
 
-def cancel(home: StateDirectory) -> None:
-    """Daemons that run go on."""
-    manager = arrangement_of(home)
-    if manager == "cron":
-        _edit_crontab(home, "")
-    elif manager:
+def disable(state_dir: StateDirectory) -> None:
+    """Undoes `enable`. Daemons that are running keep running."""
+    method = boot_method(state_dir)
+    if method == "cron":
+        crontab.remove_boot_line(state_dir)
+    elif method:
         for daemon in _DAEMONS:
-            if os.path.exists(path := _unit_path(home, daemon, manager)):
-                _insist(*_systemctl(manager, "disable", os.path.basename(path)))
+            path = _unit_path(state_dir, daemon, method)
+            if os.path.exists(path):
+                programs.run_checked(*_systemctl(method, "disable", unit_name(state_dir, daemon)))
                 os.unlink(path)
-        _insist(*_systemctl(manager, "daemon-reload"))
+        programs.run_checked(*_systemctl(method, "daemon-reload"))
     with suppress(FileNotFoundError):
-        os.unlink(home.boot_file)
+        os.unlink(state_dir.boot_file)
+
+
+def start_command(state_dir: StateDirectory, daemon: str) -> list[str] | None:
+    """The command that makes systemd start the daemon, or None if the daemon has no unit."""
+    return _unit_command(state_dir, daemon, "restart")
+
+
+def stop_unit(state_dir: StateDirectory, daemon: str) -> None:
+    """Tells systemd to stop the daemon, if the daemon has a unit. It does not wait."""
+    if command := _unit_command(state_dir, daemon, "stop", "--no-block"):
+        programs.output_of(*command)
+
+
+def is_supervised(state_dir: StateDirectory, daemon: str, pid: int) -> bool:
+    """Whether the process is the one that systemd started for the daemon's unit."""
+    words = ("show", "--property=MainPID", unit_name(state_dir, daemon))
+    return programs.output_of(*_systemctl(boot_method(state_dir), *words)) == f"MainPID={pid}"
 
 
 def accepted_by_systemd_run(options: list[str]) -> list[str]:
-    """Those of a scope's options that work on this host. Empty if it can make no scope at all.
+    """Returns those of a scope's options that work here, or none if no scope can be made at all.
 
-    Each is tried, because a version says little: CentOS 7 has 219, but its last updates take
-    --collect, which came in 236.
+    Each option is tried, because systemd's version says little. CentOS 7 has version 219, but its
+    last updates accept --collect, which came in 236.
     """
-
-    def works(words: list[str]) -> bool:
-        prefix = _as_own_user() if "--user" in words else []
-        with suppress(PbsError):
-            return _run(*prefix, "systemd-run", *words, "/bin/true").returncode == 0
-        return False
-
-    if works(options):
+    if _systemd_run_accepts(options):
         return options
-    needed = [option for option in options if option in ("--scope", "--user")]
-    if not works(needed):
+    essential = [option for option in options if option in ("--scope", "--user")]
+    if not _systemd_run_accepts(essential):
         return []
-    return [option for option in options if option in needed or works([*needed, option])]
+    return [
+        option
+        for option in options
+        if option in essential or _systemd_run_accepts([*essential, option])
+    ]
 
 
-def is_supervised(home: StateDirectory, daemon: str, pid: int) -> bool:
-    asking = ("show", "--property=MainPID", systemd_units.name_of(home, daemon))
-    return _answer(*_systemctl(arrangement_of(home), *asking)) == f"MainPID={pid}"
+def scope_options(wanted: list[str]) -> list[str]:
+    """Like `accepted_by_systemd_run`, but it fails or warns if what is left is not enough."""
+    accepted = accepted_by_systemd_run(wanted)
+    if not accepted:
+        remedy = "have cron or your boot scripts run `torsion up`"
+        raise PbsError(1, "cannot start at boot: `systemd-run --scope` does not work here", remedy)
+    if not any(option.startswith("--property=Before=") for option in accepted):
+        warn(
+            "this systemd is too old to stop pbs_mom before its jobs at shutdown;"
+            " to save jobs with -c shutdown, run `torsion down` first"
+        )
+    return accepted
 
 
-def why_logout_kills(pid: int) -> str:
-    """Empty if that process will outlast its user's logout."""
-    try:
-        with open(f"/proc/{pid}/cgroup") as file:
-            groups = file.read()
-    except OSError:
-        return ""
-    if found := re.search(r"/user@(\d+)\.service/", groups):
-        lingers = _answer("loginctl", "show-user", found[1], "--property=Linger") != "Linger=no"
-        return "" if lingers else "systemd ends your services when you log out"
-    if found := re.search(r"/user-(\d+)\.slice/session-[^/]*\.scope", groups):
-        settings = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
-        lines = _answer("busctl", "get-property", *_LOGIND, *settings).splitlines()
-        if len(lines) == len(settings):
-            user = _user_name(int(found[1]))
-            only, spared = (shlex.split(it)[2:] for it in lines[1:])
-            # As logind decides: a list overrules the switch, and root is spared by default.
-            if user not in (spared or ["root"]) and (
-                user in only if only else lines[0] == "b true"
-            ):
-                return "systemd-logind kills a session's processes when you log out"
-    return ""
+class _SystemdUnusable(Exception):
+    """systemd cannot start this user's daemons at boot. The message says why."""
 
 
-def _unit_command(home: StateDirectory, daemon: str, *words: str) -> list[str] | None:
-    manager = arrangement_of(home)
-    if manager in ("system", "user") and os.path.exists(_unit_path(home, daemon, manager)):
-        return _systemctl(manager, *words, systemd_units.name_of(home, daemon))
-    return None
+def _prepare_systemd(manager: Manager) -> None:
+    """Makes sure that this systemd manager runs from boot on."""
+    if not _has_systemd():
+        raise _SystemdUnusable("this host does not run systemd")
+    if manager == "system":
+        return
+    user = logout.user_name(os.geteuid())
+    if not logout.try_to_enable_linger(user):
+        raise _SystemdUnusable(f"root has yet to run `loginctl enable-linger {user}`")
+    # --wait waits for a manager that has only just been started. Old versions lack that option.
+    question = _systemctl("user", "is-system-running")
+    if not programs.output_of(*question, "--wait") and not programs.output_of(*question):
+        raise _SystemdUnusable("your own systemd does not answer")
+
+
+def _install_units(state_dir: StateDirectory, daemons: list[str], manager: Manager) -> None:
+    # With this shell's PATH, the daemons find the same criu, nvidia-smi and sendmail as it does.
+    variables = {"TORSION_HOME": state_dir.path, "PATH": os.environ.get("PATH", os.defpath)}
+    systemd_run = shutil.which("systemd-run") or "systemd-run"
+    for daemon in daemons:
+        path = _unit_path(state_dir, daemon, manager)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        text = systemd_units.unit_text(
+            state_dir,
+            daemon,
+            manager,
+            command_wrappers.command_line(daemon),
+            variables,
+            systemd_run=systemd_run,
+            host=host_name(),
+            filter_scope_options=scope_options,
+        )
+        state_directory_setup.write_whole(path, os.fsencode(text), 0o644)
+    units = [unit_name(state_dir, daemon) for daemon in daemons]
+    programs.run_checked(*_systemctl(manager, "enable", *units))
+
+
+def _record_boot_method(state_dir: StateDirectory, method: str) -> None:
+    state_directory_setup.write_whole(state_dir.boot_file, f"{method}\n".encode(), 0o644)
+
+
+def _systemd_run_accepts(options: list[str]) -> bool:
+    prefix = _user_manager_prefix() if "--user" in options else []
+    with suppress(PbsError):
+        return programs.run(*prefix, "systemd-run", *options, "/bin/true").returncode == 0
+    return False
 
 
 def _has_systemd() -> bool:
     return os.path.isdir("/run/systemd/system")
 
 
-def _user_name(uid: int) -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return str(uid)
+def _unit_path(state_dir: StateDirectory, daemon: str, manager: str) -> str:
+    configuration = "/etc" if manager == "system" else os.path.expanduser("~/.config")
+    return f"{configuration}/systemd/{manager}/{unit_name(state_dir, daemon)}"
 
 
-def _linger() -> str:
-    """Has systemd keep this user's own manager from boot on. Returns why it will not."""
-    user = _user_name(os.geteuid())
-    if _answer("loginctl", "show-user", user, "--property=Linger") != "Linger=yes":
-        _answer("loginctl", "--no-ask-password", "enable-linger", user)
-        if _answer("loginctl", "show-user", user, "--property=Linger") != "Linger=yes":
-            return f"root has yet to run `loginctl enable-linger {user}`"
-    # It waits for a manager that has only just been started. Old ones lack that option.
-    asking = _systemctl("user", "is-system-running")
-    if not (_answer(*asking, "--wait") or _answer(*asking)):
-        return "your own systemd does not answer"
-    return ""
-
-
-def _install_units(
-    home: StateDirectory, daemons: list[str], manager: systemd_units.Manager
-) -> None:
-    # PATH, for the daemons to find the same criu, nvidia-smi and sendmail as from this shell.
-    variables = {"TORSION_HOME": home.path, "PATH": os.environ.get("PATH", os.defpath)}
-    systemd_run = shutil.which("systemd-run") or "systemd-run"
-    for daemon in daemons:
-        path, command = _unit_path(home, daemon, manager), command_wrappers.command_line(daemon)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        text = systemd_units.text_of(
-            home,
-            daemon,
-            manager,
-            command,
-            variables,
-            systemd_run=systemd_run,
-            host=host_name(),
-            accepted=scope_options,
-        )
-        state_directory_setup.write_whole(path, os.fsencode(text), 0o644)
-    _insist(*_systemctl(manager, "enable", *(systemd_units.name_of(home, it) for it in daemons)))
-
-
-def scope_options(wanted: list[str]) -> list[str]:
-    if not (accepted := accepted_by_systemd_run(wanted)):
-        remedy = "have cron or your boot scripts run `torsion up`"
-        raise PbsError(1, "cannot start at boot: `systemd-run --scope` does not work here", remedy)
-    if not any(option.startswith("--property=Before=") for option in accepted):
-        fact = "this systemd is too old to stop pbs_mom before its jobs at shutdown"
-        say("torsion", f"warning: {fact}; to save jobs with -c shutdown, run `torsion down` first")
-    return accepted
-
-
-def _unit_path(home: StateDirectory, daemon: str, manager: str) -> str:
-    folder = "/etc" if manager == "system" else os.path.expanduser("~/.config")
-    return f"{folder}/systemd/{manager}/{systemd_units.name_of(home, daemon)}"
+def _unit_command(state_dir: StateDirectory, daemon: str, *words: str) -> list[str] | None:
+    """A systemctl command for the daemon's unit, or None if the daemon has no unit."""
+    method = boot_method(state_dir)
+    if method in ("system", "user") and os.path.exists(_unit_path(state_dir, daemon, method)):
+        return _systemctl(method, *words, unit_name(state_dir, daemon))
+    return None
 
 
 def _systemctl(manager: str, *words: str) -> list[str]:
     if manager == "system":
         return ["systemctl", *words]
-    return [*_as_own_user(), "systemctl", "--user", *words]
+    return [*_user_manager_prefix(), "systemctl", "--user", *words]
 
 
-def _as_own_user() -> list[str]:
-    # After su, or from cron, the variable is missing or is another user's.
+def _user_manager_prefix() -> list[str]:
+    """The words that make a command find this user's own systemd.
+
+    After su, or under cron, XDG_RUNTIME_DIR is missing or is another user's.
+    """
     return ["env", f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
-
-
-def _cron_mark(home: StateDirectory) -> str:
-    return f" # {systemd_units.name_of(home, 'home').removesuffix('.service')}"
-
-
-def _cron_line(home: StateDirectory) -> str:
-    def line(*variables: str) -> str:
-        words = [
-            "env",
-            f"TORSION_HOME={home.path}",
-            *variables,
-            *command_wrappers.command_line("torsion"),
-        ]
-        return f"@reboot {shlex.join(words)} up >/dev/null{_cron_mark(home)}"
-
-    def fits(text: str) -> bool:
-        return len(os.fsencode(text)) < _LONGEST_CRON_LINE and not {"%", "\n"} & set(text)
-
-    if fits(whole := line(f"PATH={os.environ.get('PATH', os.defpath)}")):
-        return f"{whole}\n"
-    if not fits(line()):
-        raise PbsError(1, "this is too long for cron, or has a % or a line break", line())
-    say(
-        "torsion", "warning: your PATH is too long for cron, or has a %; the daemons get cron's own"
-    )
-    return f"{line()}\n"
-
-
-def _edit_crontab(home: StateDirectory, line: str) -> None:
-    listing = _run("crontab", "-l")
-    if listing.returncode and "no crontab" not in listing.stderr:
-        raise PbsError(1, "cannot read your crontab", listing.stderr.strip())
-    kept = (it for it in listing.stdout.splitlines() if not it.endswith(_cron_mark(home)))
-    _insist("crontab", "-", text="".join(f"{it}\n" for it in kept) + line)
-
-
-def _answer(*words: str) -> str:
-    """Empty if the program is missing, or has none."""
-    try:
-        return _run(*words).stdout.strip()
-    except PbsError:
-        return ""
-
-
-def _insist(*words: str, text: str = "") -> None:
-    if (result := _run(*words, text=text)).returncode:
-        raise PbsError(1, f"`{shlex.join(words)}` failed", result.stderr.strip())
-
-
-def _run(*words: str, text: str = "") -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            words,
-            input=text,
-            capture_output=True,
-            errors="surrogateescape",
-            env=os.environ | {"LC_ALL": "C"},
-            timeout=_ANSWER_WITHIN_S,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise PbsError(1, f"cannot run {words[0]}", str(error)) from None

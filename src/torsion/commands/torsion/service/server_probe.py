@@ -1,7 +1,9 @@
-"""What `torsion up`, `down` and `status` ask of the server, which may not be there."""
+"""The questions that `torsion up`, `down` and `status` ask of a server that may not be running."""
+
+from __future__ import annotations
 
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torsion.client.session import Session, Unreachable
 from torsion.daemon import state_directory_setup
@@ -9,52 +11,74 @@ from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory
 
-ANSWER_WITHIN_S = 3.0
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import GetAttributesDict, RequestDict
 
+_REPLY_TIMEOUT_S = 3.0
+
+# The attributes of nodes and login hosts, by the host's name.
 Hosts = dict[str, dict[str, str]]
 
 
-def ask(home: StateDirectory, request_type: str, **fields: object) -> dict[str, Any]:
-    with closing(Session(home)) as session:
-        return session.ask({"type": request_type, **fields})
+def ask(state_dir: StateDirectory, request: RequestDict) -> Any:
+    """Sends one request on a new connection. It waits for a server that is restarting."""
+    with closing(Session(state_dir)) as session:
+        return session.ask(request)
 
 
-def own_name(home: StateDirectory) -> str:
-    if not home.roles():
-        return state_directory_setup.node_name(home)
+def impatient_session(state_dir: StateDirectory) -> Session:
+    """A session that tries each request only once, and only on this host's own daemon."""
+    return Session(state_dir, 0, _REPLY_TIMEOUT_S, detours=False)
+
+
+def own_name(state_dir: StateDirectory) -> str:
+    """This host's name in the cluster."""
+    if not state_dir.roles():
+        return state_directory_setup.node_name(state_dir)
     from torsion.daemon.cluster_membership import Membership
 
-    return Membership.load(home).name
+    return Membership.load(state_dir).name
 
 
-def describe_hosts(home: StateDirectory, name: str | None = None) -> Hosts:
-    requests = (
-        [{"kind": "node", "names": [name]}] if name else [{"kind": "node"}, {"kind": "login"}]
-    )
-    with closing(Session(home, 0, ANSWER_WITHIN_S, detours=False)) as session:
-        replies = [session.ask({"type": "describe", **request}) for request in requests]
-    return {it["name"]: dict(it["attributes"]) for reply in replies for it in reply["objects"]}
+def fetch_hosts(state_dir: StateDirectory, name: str | None = None) -> Hosts:
+    """Returns the named host or all hosts, and raises Unreachable if there is no prompt answer."""
+    requests: list[GetAttributesDict]
+    if name:
+        requests = [{"type": "describe", "kind": "node", "names": [name]}]
+    else:
+        requests = [{"type": "describe", "kind": "node"}, {"type": "describe", "kind": "login"}]
+    hosts = {}
+    with closing(impatient_session(state_dir)) as session:
+        for request in requests:
+            for host in session.ask(request)["objects"]:
+                hosts[host["name"]] = dict(host["attributes"])
+    return hosts
 
 
-def hosts_now(home: StateDirectory, name: str | None = None) -> Hosts | None:
-    """None if the server does not answer at once."""
+def try_fetch_hosts(state_dir: StateDirectory, name: str | None = None) -> Hosts | None:
+    """Like `fetch_hosts`, but returns None if the server does not answer at once."""
     try:
-        return describe_hosts(home, name)
+        return fetch_hosts(state_dir, name)
     except Unreachable:
         return None
     except PbsError as error:
-        if error.code != errors.UNKNOWN_NODE[0] or home.roles():
-            raise
-        return {}
+        # A personal cluster's node is unknown until its pbs_mom first connects.
+        if error.code == errors.UNKNOWN_NODE[0] and not state_dir.roles():
+            return {}
+        raise
 
 
-def running_jobs(home: StateDirectory) -> set[str]:
-    """On any node, if the server is here, and otherwise on this one."""
+def running_jobs(state_dir: StateDirectory) -> set[str]:
+    """The ids of the jobs that run on this node or, if this host has the server, on any node."""
     try:
-        hosts = hosts_now(home, None if home.front_daemon() == "pbs_server" else own_name(home))
+        name = None if state_dir.front_daemon() == "pbs_server" else own_name(state_dir)
+        hosts = try_fetch_hosts(state_dir, name) or {}
     except PbsError:
         return set()
-    entries = (
-        entry for host in (hosts or {}).values() for entry in host.get("jobs", "").split(",")
-    )
-    return {entry.partition("/")[2] for entry in entries if "/" in entry}
+    job_ids = set()
+    for attributes in hosts.values():
+        for entry in attributes.get("jobs", "").split(","):
+            _slots, slash, job_id = entry.partition("/")
+            if slash:
+                job_ids.add(job_id)
+    return job_ids

@@ -1,0 +1,1 @@
+"""What several of `torsion`'s subcommands share, apart from controlling the daemons."""
