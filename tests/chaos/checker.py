@@ -13,6 +13,8 @@ from tests.chaos.workload import COUNT_TO
 from tests.support.shell import wait_until
 from torsion.pbs.exit_status import DELETED, LOST, OVER_WALLTIME
 
+# A shepherd adds this to the spooled output if a fault struck after the script had ended.
+_INTERRUPTED_DELIVERY = "=>> PBS: its files may be incomplete"
 _TICK_S = 0.02  # Jobs' clock counts hundredths.
 # A script can still begin in the moment after its shepherd's death.
 _AFTERMATH_S = 2
@@ -142,10 +144,13 @@ class Checker:
             if not self._could_spoil_output(job, runs):
                 yield f"6: the output of {job.id} is not whole, and no fault explains that"
             return
-        if admits_bad_output(self._witness.comment_at_end.get(job.id, "")):
-            self._witness.look_at_output(job.id)  # It now says that it was delivered later.
+        delivered_later = admits_bad_output(self._witness.comment_at_end.get(job.id, ""))
+        if delivered_later:
+            self._witness.look_at_output(job.id)
         owner, text = self._witness.output_at_end.get(job.id, (None, ""))
         lines = text.splitlines()
+        if delivered_later and lines and lines[-1].startswith(_INTERRUPTED_DELIVERY):
+            del lines[-1]
         if owner is None or lines[-1:] not in [[f"{job.id} {run.pid}"] for run in finalists]:
             yield f"6: the output of {job.id} was not in place at its end: {text[-200:]!r}"
         elif owner != OWNERS[submission.user]:
