@@ -1,14 +1,15 @@
-"""Bounds on the numbers that come from outside, far beyond any true one.
+"""Bounds on the numbers that come from outside the server. They are far beyond any true value.
 
-A number that cannot be added up, stored or shown as a date must be refused where it comes in, for
-once it is in the store it would break every listing. Decoding checks these, and refuses NaN.
+A number that cannot be added up, stored or shown as a date must be refused where it comes in,
+because once it is in the store it would break every listing. Decoding a field of one of these types
+checks its bounds, and refuses NaN.
 """
 
 from typing import Annotated
 
 from msgspec import Meta
 
-MOST_SECONDS = 250 * 10**9  # Since the epoch, that is before the year 10000.
+MOST_SECONDS = 250 * 10**9  # Counted from the epoch, this is still before the year 10000.
 MOST_AMOUNT = 2**50
 
 Seconds = Annotated[float, Meta(ge=-MOST_SECONDS, le=MOST_SECONDS)]

@@ -1,4 +1,4 @@
-"""What passes between the server's rules and its store."""
+"""What passes between the server's rules and its store: changes to commit, and a snapshot."""
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum
@@ -18,7 +18,7 @@ from torsion.model.sister_release import SisterRelease
 
 
 class HistoryKind(StrEnum):
-    """The capitals are TORQUE's accounting record types."""
+    """The kinds of history event. The capital letters are TORQUE's accounting record types."""
 
     QUEUED = "Q"
     STARTED = "S"
@@ -30,10 +30,11 @@ class HistoryKind(StrEnum):
     ABORTED = "A"
     NOTED = "n"
     MAIL_DUE = "m"
-    NODE_SAID = "w"  # The detail is the node's name, a space and its words.
+    NODE_SAID = "w"  # The detail is the node's name, a space, and the node's warning.
 
     @property
     def accounted(self) -> bool:
+        """Whether an event of this kind is written to the accounting files."""
         return self.isupper()
 
 
@@ -49,21 +50,23 @@ class HistoryEvent(NamedTuple):
 
 
 class Pruning(NamedTuple):
-    unlist_before: float
+    """Which old records a commit should remove from listings or delete."""
+
+    unlist_before: float  # qstat stops listing the jobs that finished before this time.
     forget_answers_before: float
     forget_jobs_before: float
-    accounted_through: int  # No job is forgotten that has history after this sequence number.
+    accounted_through: int  # A job is kept if it has history after this sequence number.
 
 
 class Changes(Struct):
-    """Records to commit together. A named record that is None has been deleted."""
+    """The records to commit in one transaction. In a dict, a value of None deletes the record."""
 
     jobs: dict[int, Job] = {}
     specs: dict[int, JobSpec] = {}
-    contents: dict[bytes, bytes] = {}
-    runs: dict[tuple[int, int], Run] = {}
+    contents: dict[bytes, bytes] = {}  # Scripts and environments, by digest.
+    runs: dict[tuple[int, int], Run] = {}  # By job number and attempt.
     history: list[HistoryEvent] = []
-    # By user and request id: when it was answered, and the encoded answer.
+    # By user and request id: when the request was answered, and the encoded answer.
     answers: dict[tuple[str, bytes], tuple[float, bytes]] = {}
     server: Server | None = None
     queues: dict[str, Queue | None] = {}
@@ -79,10 +82,10 @@ class Changes(Struct):
     releases: dict[str, SisterRelease | None] = {}
     damage: dict[str, Damage | None] = {}
     dropped: list[tuple[str, str]] = []  # The kinds and names of unreadable records, to delete.
-    # By kind and name. The rules leave these to `store.array_blocks`.
+    # The blocks of large arrays, by kind and name. `store.array_blocks` fills this, not the rules.
     array_blocks: dict[tuple[str, str], Bounds | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
-    cursors: dict[str, bytes] = {}
+    cursors: dict[str, bytes] = {}  # By name: how far accounting, mail and the like have got.
     tidying: Pruning | None = None
 
     def __bool__(self) -> bool:
@@ -93,7 +96,7 @@ _NOTHING = Changes()
 
 
 class Snapshot(NamedTuple):
-    """What a starting server must hold in memory: nothing that has finished."""
+    """All that a starting server must hold in memory. That includes nothing that has finished."""
 
     server: Server
     queues: list[Queue]
@@ -109,7 +112,7 @@ class Snapshot(NamedTuple):
     api_tokens: list[ApiToken]
     deliveries: list[Delivery]
     releases: list[SisterRelease]
-    damage: list[Damage]  # All that has ever been found.
-    unreadable: list[Damage]  # The named records that are missing from the lists above.
-    # By job number: substitutes for the unfinished runs that only the history still knows of.
+    damage: list[Damage]  # All the damage that has ever been found.
+    unreadable: list[Damage]  # The records that are too damaged to be in the lists above.
+    # Given a job number, returns substitutes for its unfinished runs that only the history lists.
     missing_runs: Callable[[int], list[Run]]

@@ -1,4 +1,4 @@
-"""What a job has saved between its runs, and what is left to remove afterwards."""
+"""What a job has saved between its runs, and the files that are left to delete afterwards."""
 
 from msgspec import Struct
 
@@ -6,15 +6,16 @@ from torsion.model.run import Image
 
 
 class CheckpointProgress(Struct, array_like=True):
-    """Of a job, or of one element, from its first checkpoint to its end."""
+    """The images of a job or of one element. It exists from the first checkpoint to the end."""
 
     number: int
     element: int | None
-    images: tuple[Image, ...] = ()  # It restarts from the last.
-    places: tuple[tuple[str, bytes], ...] = ()  # Each node and `dir=` that may have been written.
-    restart_status: str = ""
-    failure: str = ""  # Why it is held, or is tied to the node of its image.
-    tied: bool = False
+    images: tuple[Image, ...] = ()  # The job restarts from the last one.
+    # Each node and `-c dir=` directory in which a run may have written an image.
+    places: tuple[tuple[str, bytes], ...] = ()
+    restart_status: str = ""  # How the last restart went, for qstat.
+    failure: str = ""  # Why the job is held, or why it is tied.
+    tied: bool = False  # Whether a failed restart has tied the job to the node of its image.
 
     @property
     def key(self) -> str:
@@ -22,14 +23,14 @@ class CheckpointProgress(Struct, array_like=True):
 
 
 class PendingDeletion(Struct, frozen=True, array_like=True):
-    """Files that a node must remove, as their owner. It is kept until the node says that it has."""
+    """Files that a node must delete, as their owner. It is kept until the node confirms that."""
 
     node: str
     user: str
     job_id: str
-    folder: bytes  # The job's `dir=`.
-    name: str = ""  # Of one image. Empty for all that the job has there.
-    others: tuple[bytes, ...] = ()
+    folder: bytes  # The job's `-c dir=`, or empty for the node's own directory.
+    name: str = ""  # The name of one image, or empty for all that the job has in that directory.
+    others: tuple[bytes, ...] = ()  # The paths of a TMPDIR and spool files that were left in place.
 
     @property
     def key(self) -> str:

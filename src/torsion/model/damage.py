@@ -1,11 +1,15 @@
-"""What is known of a record that could not be read, or of a fault in the server's own code."""
+"""What is known about a record that could not be read, or about a fault in the server's code."""
 
 from msgspec import Struct
 
+_KINDS_OF_A_JOB = ("job", "submission", "script", "run", "progress")
+
 
 class Damage(Struct, frozen=True):
-    kind: str  # Of the record, such as "job", "run", "script" or "queue".
-    name: str  # For a job and all that belongs to it, the job's number comes first.
+    """One damaged record or one fault. It is stored so that `torsion doctor` can report it."""
+
+    kind: str  # The kind of record, such as "job", "run", "script" or "queue".
+    name: str  # For a job and for all that belongs to a job, it starts with the job's number.
     cause: str
     original: bytes = b""  # The unreadable record, if a substitute takes its place in the store.
     found_at: float = 0.0
@@ -16,6 +20,8 @@ class Damage(Struct, frozen=True):
 
     @property
     def job_number(self) -> int | None:
+        """The number of the job that the record belongs to, if it belongs to one."""
         first_word = self.name.partition(" ")[0]
-        is_of_job = self.kind in ("job", "submission", "script", "run", "progress")
-        return int(first_word) if is_of_job and first_word.isdecimal() else None
+        if self.kind in _KINDS_OF_A_JOB and first_word.isdecimal():
+            return int(first_word)
+        return None

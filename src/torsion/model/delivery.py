@@ -1,16 +1,16 @@
-"""Output that waits in a node's spool."""
+"""The record of output that waits in a node's spool."""
 
 from msgspec import Struct
 
 
 class Delivery(Struct, frozen=True, array_like=True):
-    """A run whose output is still to be delivered. It is kept until its node reports on that."""
+    """A run whose output has yet to be delivered. It is kept until the node reports the result."""
 
     node: str
     number: int
     element: int | None
     attempt: int
-    hosts: tuple[str, ...] = ()  # Those that it goes to, once they are known.
+    hosts: tuple[str, ...] = ()  # The hosts that the output goes to, once they are known.
 
     @property
     def key(self) -> str:

@@ -12,9 +12,11 @@ from torsion.model.resource_request import RequestGroup
 
 
 class JobState(StrEnum):
+    """A job's state, by the letter that qstat shows. `model.states` has the legal transitions."""
+
     QUEUED = "Q"
     HELD = "H"
-    WAITING = "W"  # For the time that it was given.
+    WAITING = "W"  # It waits for the execution time that it was given with `qsub -a`.
     RUNNING = "R"
     SUSPENDED = "S"
     EXITING = "E"
@@ -22,6 +24,8 @@ class JobState(StrEnum):
 
 
 class Condition(StrEnum):
+    """What a dependency waits for, by its name in `-W depend=`."""
+
     STARTED = "after"
     SUCCEEDED = "afterok"
     FAILED = "afternotok"
@@ -29,48 +33,58 @@ class Condition(StrEnum):
 
 
 class Dependency(Struct, frozen=True, array_like=True, gc=False):
+    """A condition that another job, or one of its elements, must meet before a job may start."""
+
     condition: Condition
     number: int
     element: int | None
-    on_array: bool
-    count: int = 0  # How many of an array's elements must meet it. 0 for the array as a whole.
+    on_array: bool  # Whether the other job is an array.
+    count: int = 0  # How many elements must meet the condition. 0 means the array as a whole.
 
 
 class Outcome(Struct, frozen=True, array_like=True):
+    """When and how a job or an element ended. Each gets exactly one outcome."""
+
     at: float
     exit_status: int | None  # None for a job that was deleted before it ran.
     comment: str = ""
 
 
 class SetAside(Struct, frozen=True, array_like=True):
-    """Why a job may not start: something of it is damaged, or the server's rules failed on it."""
+    """Why a job may not start: one of its records is damaged, or the rules have failed on it."""
 
     cause: str
-    lasting: bool = False  # Otherwise releasing its system hold gives it another try.
+    lasting: bool = False  # If it is not lasting, releasing the system hold gives another try.
 
 
 class Job(Struct, array_like=True, gc=False):
+    """A job or a whole array, as the server keeps it in memory. `JobSpec` has the rest.
+
+    A million of these may be waiting, so the record holds only what the rules need all the time.
+    """
+
     number: int
     shape: RequestGroup
     created_at: float
     modified_at: float
     state: JobState = JobState.HELD
-    eligible_at: float | None = None
-    holds: str = ""  # Of "sou". An array keeps its holds by element.
-    rerunnable: bool | None = None  # None: the user did not say, which allows a safe rerun.
-    awaits: tuple[Dependency, ...] = ()  # A long list may still have some that are met.
-    attempts: int = 0  # Runs ordered, over all elements.
-    starts: int = 0  # Of those, the ones that may have begun.
+    eligible_at: float | None = None  # When it last became free to start, after any hold.
+    holds: str = ""  # Letters from "sou": system, operator, user. An array has `array.holds`.
+    # None if the user did not say. The job is then rerun only once its old run is surely gone.
+    rerunnable: bool | None = None
+    awaits: tuple[Dependency, ...] = ()  # A long list may still include some that are met.
+    attempts: int = 0  # How many runs have been ordered, over all its elements.
+    starts: int = 0  # How many of those runs may have begun.
     array: JobArray | None = None
     outcome: Outcome | None = None
-    unconfirmed_kills: int = 0
+    unconfirmed_kills: int = 0  # How many of its runs are in the state `Unconfirmed`.
     setback: str = ""  # Why it was last requeued.
-    expects: int = 0  # How many jobs have yet to say that they come before it.
-    not_before: float | None = None
-    rank: int | None = None  # Its place in line, if that is not its number.
-    mail_points: str = "a"
-    purged: bool = False
-    # The elements that were requeued because a node ran out of memory. A plain job is 0.
+    expects: int = 0  # How many jobs have yet to name it in a `before` dependency.
+    not_before: float | None = None  # The execution time from `qsub -a`.
+    rank: int | None = None  # Its place in the queue, if that is not its number.
+    mail_points: str = "a"  # The letters from `qsub -m`.
+    purged: bool = False  # Whether `qdel -p` has removed it from listings.
+    # The elements that were requeued because a node ran out of memory. A plain job counts as 0.
     oom_requeued: Ranges = Ranges()
     set_aside: SetAside | None = None
 
@@ -79,36 +93,46 @@ class Job(Struct, array_like=True, gc=False):
         return self.number if self.rank is None else self.rank
 
     def __lt__(self, other: "Job") -> bool:
-        """Between an array and its elements' stand-ins, which share its place. Those go first."""
+        """Breaks the tie between an array and its resume placeholders, which share its place.
+
+        The placeholders come first, in the order of their elements.
+        """
         own, theirs = self.shape.stand_in, other.shape.stand_in
-        return own is not None and (theirs is None or (own.element or 0) < (theirs.element or 0))
+        if own is None:
+            return False
+        return theirs is None or (own.element or 0) < (theirs.element or 0)
 
     def may_requeue_on_oom(self, element: int | None) -> bool:
+        """Whether it gets another run if its node runs out of memory. It gets one only once."""
         return self.rerunnable is not False and (element or 0) not in self.oom_requeued
 
     @property
     def dependent(self) -> bool:
+        """Whether the job still waits for other jobs."""
         return bool(self.awaits or self.expects)
 
     @property
     def unfinished(self) -> int:
-        """How many jobs it counts as."""
+        """How many unfinished jobs it counts as. An array counts once for each such element."""
         if self.array:
             return len(self.array.waiting) + self.array.running
         return int(self.outcome is None)
 
     @property
     def live(self) -> bool:
-        """Whether the server still has work to do for it."""
+        """Whether the server still has work to do for the job, and so keeps it in memory."""
         return self.outcome is None or self.unconfirmed_kills > 0
 
 
-# Among the names of hosts, the server's own. An enrolled host may have the same name as the server.
+# Stands for the server's own host wherever a host is named. The server's real name would not do,
+# because a host that has joined the cluster may have that name too.
 SERVER_HOST = ""
 
 
 class Staging(Struct, frozen=True, array_like=True):
-    local: bytes  # On the job's first node.
+    """A file to copy to the job before it runs, or from the job afterwards."""
+
+    local: bytes  # The path on the job's first node.
     host: str
     remote: bytes
 
@@ -145,7 +169,10 @@ class PlainOptions(Struct, kw_only=True):
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):
-    """What was submitted. Paths are bytes, because file names need not be UTF-8."""
+    """The details of a submission, which stay in the store until they are needed.
+
+    Paths are bytes, because file names need not be UTF-8.
+    """
 
     name: str
     user: str
@@ -158,43 +185,45 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     script_digest: bytes
     variables_digest: bytes
     umask: int
-    start_dir: bytes = b""  # Empty for the user's home.
-    join: str = "n"
+    start_dir: bytes = b""  # Empty for the user's home directory.
+    join: str = "n"  # From `qsub -j`.
     shell: bytes = b""
     arguments: tuple[bytes, ...] = ()
-    array_request: str = ""
+    array_request: str = ""  # From `qsub -t`.
     submit_args: str = ""
     output_host: str = SERVER_HOST
     error_host: str = SERVER_HOST
     stage_in: tuple[Staging, ...] = ()
     stage_out: tuple[Staging, ...] = ()
-    interactive: bool = False  # With an empty script it runs a login shell.
+    interactive: bool = False  # An interactive job with an empty script runs a login shell.
     forwards_x11: bool = False
-    group: str = ""  # Empty for the user's own.
+    group: str = ""  # Empty for the user's primary group.
     job_type: str = ""  # Picks the site's prologue.TYPE and epilogue.TYPE.
     moab_variables: bool = field(name="from_msub", default=False)  # It gets MOAB_JOBID and others.
     defaulted: tuple[str, ...] = ()  # The resources that its queue or the server filled in.
     exclusive: bool = False
     other_groups: tuple[str, ...] = ()  # Kept only where access lists look at them.
-    keep: str = "n"
+    keep: str = "n"  # From `qsub -k`.
     mail_users: tuple[str, ...] = ()
-    checkpoint: str = "u"
+    checkpoint: str = "u"  # From `qsub -c`.
     project: str = ""
     user_list: str = ""
     group_list: str = ""
     umask_given: bool = False
-    extensions: str = ""  # From -W x=.
-    # What an array asked for before each qalter, by the last attempt that ran with it.
+    extensions: str = ""  # From `-W x=`.
+    # The resources that an array had before each qalter, by the last attempt that ran with them.
     earlier_resources: dict[int, dict[str, str]] = {}
-    # Of "o" and "e", the files that are named after the job. Nothing in such a name is expanded.
+    # Which of the streams "o" and "e" have a file that is named after the job. Variables in such a
+    # name are not expanded.
     named_after_job: str = ""
-    # Of HOME and TMPDIR, those that were given by name, and not just swept up by -V.
+    # Which of HOME and TMPDIR the user passed by name, and not merely with all others through -V.
     named_variables: tuple[str, ...] = ()
-    damage: str = ""  # If this only stands for a record that cannot be read, why.
+    damage: str = ""  # Why the real record cannot be read, if this is only a substitute for it.
 
     def resources_of(self, attempt: int) -> dict[str, str]:
-        last = min((it for it in self.earlier_resources if it >= attempt), default=None)
-        return self.resources if last is None else self.earlier_resources[last]
+        """Returns the resources that were in force for one of the job's runs."""
+        candidates = [last for last in self.earlier_resources if last >= attempt]
+        return self.earlier_resources[min(candidates)] if candidates else self.resources
 
 
 class JobBody(Struct, frozen=True, array_like=True):

@@ -1,8 +1,8 @@
 """An array job's elements, as ranges and counts.
 
-Ranges hold positions, not indices: position p is index `first + p * step`, so `1-1000000:2`
-is one range. How each element ended is in its run's record, so that this one stays small even
-when every other element fails.
+An element's index is the number that the user sees. The ranges hold positions instead: position p
+is index `first + p * step`, so `1-1000000:2` is one range. How each element ended is only in its
+run's record, so the array's record stays small even when every second element fails.
 """
 
 from __future__ import annotations
@@ -16,25 +16,28 @@ from torsion.model.ranges import Ranges
 
 
 class JobArray(Struct, array_like=True):
+    """The part of a job's record that only an array has."""
+
     first: int
     step: int
-    every: Ranges
-    waiting: Ranges  # Neither running nor finished.
-    limit: int | None = None
-    holds: dict[str, Ranges] = {}
+    every: Ranges  # All its elements.
+    waiting: Ranges  # The elements that are neither running nor finished.
+    limit: int | None = None  # How many elements may run at once.
+    holds: dict[str, Ranges] = {}  # By the letter of the hold.
     running: int = 0
     succeeded: int = 0
     failure: tuple[int, int] | None = None  # The lowest index that failed, and its exit status.
-    earlier_starts: dict[int, int] = {}  # By index, for elements that were requeued.
-    aborted: bool = False  # An element was ended by the system, not by its script or a user.
-    greeted: bool = False  # Mail has said that it began.
+    earlier_starts: dict[int, int] = {}  # By index: how often a requeued element has started.
+    aborted: bool = False  # Whether the system, and not its script or a user, ended an element.
+    greeted: bool = False  # Whether mail has said that the array began.
     saved: Ranges = Ranges()  # The elements that have an image to restart from.
     output_troubles: int = 0  # How many elements' output is incomplete or undelivered.
-    troubled: tuple[int, str] | None = None  # One of those, and what became of its output.
-    login_s: float = 0.0  # Of the finished elements, in all.
+    troubled: tuple[int, str] | None = None  # The index of one of those, and its trouble.
+    # The finished elements' total time in login scripts, and their total walltime.
+    login_s: float = 0.0
     ran_s: float = 0.0
-    # The waiting elements that have no hold, while any element has one. It is kept up to date
-    # because working it out costs by the gaps.
+    # The waiting elements that have no hold, or None if no element has a hold. It is kept up to
+    # date because the time to work it out grows with the number of gaps in the ranges.
     unheld: Ranges | None = None
 
     def __post_init__(self) -> None:
@@ -42,19 +45,20 @@ class JobArray(Struct, array_like=True):
             self.unheld = self._without_held(self.waiting)
 
     @classmethod
-    def of(cls, indices: list[range], limit: int | None, most_ranges: int) -> JobArray:
+    def of(cls, indices: list[range], limit: int | None, max_ranges: int) -> JobArray:
+        """Makes an array. Raises ValueError if it needs more than `max_ranges` separate ranges."""
         first = min(part.start for part in indices)
         steps = (part.step for part in indices if len(part) > 1)
         step = gcd(*steps, *(part.start - first for part in indices)) or 1
         array = cls(first, step, Ranges(), Ranges(), limit)
-        array.every = array.waiting = array._positions(indices, most_ranges)
+        array.every = array.waiting = array._positions(indices, max_ranges)
         return array
 
     def index(self, position: int) -> int:
         return self.first + position * self.step
 
     def position(self, index: int) -> int:
-        """-1, which no range holds, for an index off the array's grid."""
+        """Returns an index's position. That is -1, which no range holds, if the step skips it."""
         position, remainder = divmod(index - self.first, self.step)
         return -1 if remainder else position
 
@@ -65,14 +69,16 @@ class JobArray(Struct, array_like=True):
         return self.position(index) in self.waiting
 
     def indices(self, lowest: int = 0, positions: Ranges | None = None) -> Iterator[int]:
+        """Yields the indices from `lowest` up, of the given positions or else of all elements."""
         chosen = self.every if positions is None else positions
         return map(self.index, chosen.numbers(self._position_from(lowest)))
 
-    def select(self, indices: list[range], most_ranges: int) -> Ranges:
-        return self._positions(indices, most_ranges) & self.every
+    def select(self, indices: list[range], max_ranges: int) -> Ranges:
+        """Returns the positions of those of these indices that the array has."""
+        return self._positions(indices, max_ranges) & self.every
 
     def ready(self) -> Ranges:
-        """The waiting elements that have no hold."""
+        """Returns the waiting elements that have no hold."""
         return self.waiting if self.unheld is None else self.unheld
 
     def waiting_among(self, positions: Ranges) -> Ranges:
@@ -93,7 +99,7 @@ class JobArray(Struct, array_like=True):
             self.unheld |= self._without_held(Ranges.single(position))
 
     def drop(self, positions: Ranges) -> None:
-        """Notes that these elements wait no more, and will not run."""
+        """Notes that these waiting elements will never run."""
         self.waiting -= positions
         if self.unheld is not None:
             self.unheld = self.unheld - positions if self.waiting else Ranges()
@@ -105,7 +111,8 @@ class JobArray(Struct, array_like=True):
 
     def release(self, kind: str, positions: Ranges) -> None:
         held = self.holds.pop(kind, Ranges())
-        if positions is not self.every and (still_held := held - positions):
+        still_held = Ranges() if positions is self.every else held - positions
+        if still_held:
             self.holds[kind] = still_held
         if not self.holds:
             self.unheld = None
@@ -113,10 +120,11 @@ class JobArray(Struct, array_like=True):
             self.unheld = self.ready() | self._without_held(self.waiting_among(positions))
 
     def fresh(self) -> Ranges:
-        """The ready elements that start from their beginning."""
+        """Returns the ready elements that have no image, and so start from their beginning."""
         return self.ready() - self.saved if self.saved else self.ready()
 
     def holds_on(self, index: int) -> str:
+        """Returns the letters of an element's holds."""
         position = self.position(index)
         return "".join(kind for kind in "sou" if position in self.holds.get(kind, ()))
 
@@ -124,7 +132,7 @@ class JobArray(Struct, array_like=True):
         return self.limit is not None and self.running >= self.limit
 
     def first_throttled(self) -> int | None:
-        """The lowest index that the limit keeps from starting."""
+        """Returns the lowest index that the limit keeps from starting."""
         if self.limit is None:
             return None
         position = self.ready().nth(max(0, self.limit - self.running))
@@ -136,17 +144,19 @@ class JobArray(Struct, array_like=True):
         return positions
 
     def _position_from(self, index: int) -> int:
+        """Returns the lowest position whose index is at least this one."""
         return -((self.first - index) // self.step)
 
-    def _positions(self, indices: list[range], most_ranges: int) -> Ranges:
+    def _positions(self, indices: list[range], max_ranges: int) -> Ranges:
         spans: list[tuple[int, int]] = []
         for part in indices:
-            unbroken = part.step == 1 or len(part) == 1
-            unbroken = unbroken or (part.step == self.step and self.position(part.start) >= 0)
-            if len(spans) + (1 if unbroken else len(part)) > most_ranges:
-                raise ValueError(f"the indices make more than {most_ranges} separate ranges")
-            if unbroken:
+            follows_step = part.step == self.step and self.position(part.start) >= 0
+            is_one_range = part.step == 1 or len(part) == 1 or follows_step
+            if len(spans) + (1 if is_one_range else len(part)) > max_ranges:
+                raise ValueError(f"the indices make more than {max_ranges} separate ranges")
+            if is_one_range:
                 spans.append((self._position_from(part.start), self._position_from(part[-1] + 1)))
             else:
-                spans += ((at, at + 1) for at in map(self.position, part) if at >= 0)
+                positions = map(self.position, part)
+                spans += ((position, position + 1) for position in positions if position >= 0)
         return Ranges.of(spans)

@@ -1,13 +1,16 @@
-"""The record that one user's jobs have failed on a node."""
+"""The stored record that one user's jobs have failed on a node."""
 
 from msgspec import Struct
 
 
 class NodeFault(Struct):
-    source: str  # Which evidence it rests on.
+    """How one user's jobs have failed on a node. `Node.faults` keeps it for a day."""
+
+    source: str  # Which evidence it rests on: failed starts, or one series of similar runs.
     text: str
     remedy: str
     at: float  # When the last job failed.
     since: float = 0.0  # When the first of the failed runs started.
-    confirmed: bool = False  # A job failed again after a later one had done well elsewhere.
-    mended: bool = False
+    # Whether a job failed here again after a later job had done well on another node.
+    confirmed: bool = False
+    mended: bool = False  # Whether the node seems to have been repaired since.

@@ -1,3 +1,7 @@
-"""The most that one node can have. Commands check these without importing the records."""
+"""The most slots and GPUs that one node can have.
 
-MOST_SLOTS, MOST_GPUS = 100_000, 1024
+These are in a module of their own so that commands can check them without importing msgspec.
+"""
+
+MOST_SLOTS = 100_000
+MOST_GPUS = 1024

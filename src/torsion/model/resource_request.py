@@ -6,14 +6,14 @@ from msgspec import Struct
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """`count` pieces, each on one node. That node must have, or be called, all `names`."""
+    """One term of a request such as `nodes=2:ppn=8`: `count` equal pieces, each on one node."""
 
     count: int = 1
     slots: int = 1
-    names: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # Each must be the name of a piece's node, or a property of it.
     gpus: int = 0
-    memory_bytes: int = 0  # 0: its share of the job's.
-    ranks: int | None = None  # Lines in the node file. None: one for each slot.
+    memory_bytes: int = 0  # For each piece. 0 means the piece's share of the job's memory.
+    ranks: int | None = None  # A piece's lines in the node file. None means one for each slot.
     scattered: bool = True  # No two pieces of scattered chunks share a node.
     without: tuple[str, ...] = ()  # Names and properties that its nodes must not have.
 
@@ -23,7 +23,7 @@ class Chunk(Struct, frozen=True, array_like=True):
 
 
 class ProcessLimits(Struct, frozen=True, array_like=True):
-    """Limits that have no bearing on where a job runs. 0 is no limit."""
+    """The limits that have no bearing on where a job runs. A value of 0 means no limit."""
 
     cpu_s: int = 0
     virtual_bytes: int = 0
@@ -33,42 +33,47 @@ class ProcessLimits(Struct, frozen=True, array_like=True):
 
 
 class Mechanism(StrEnum):
+    """A way of taking checkpoints."""
+
     CRIU = "criu"
     SIGNAL = "signal"  # The application saves its own state.
-    SCRIPTS = "scripts"
+    SCRIPTS = "scripts"  # The site's checkpoint_script and restart_script.
 
 
 class Checkpointing(Struct, frozen=True, array_like=True):
-    mechanism: Mechanism | None = None  # None: whichever its node has.
-    signal: int = 0
-    interval_s: float = 0.0
-    depth: int = 1
+    """How a job is checkpointed, from `qsub -c`."""
+
+    mechanism: Mechanism | None = None  # None means whichever mechanism the node has.
+    signal: int = 0  # The signal that makes the application save its state, or 0.
+    interval_s: float = 0.0  # The time between periodic checkpoints, or 0 for none.
+    depth: int = 1  # How many images are kept.
     at_shutdown: bool = False
-    folder: bytes = b""  # Empty for the node's own.
+    folder: bytes = b""  # Where images are written. It is empty for the node's own directory.
 
 
 class ResumePlaceholder(Struct, frozen=True, array_like=True):
-    """Whose place a shape holds in the scheduler: a job's or element's that was interrupted."""
+    """Marks a request group as the resume placeholder of one interrupted job or element."""
 
     number: int
     element: int | None
-    suspended: bool
+    suspended: bool  # Whether it resumes a suspended run. Otherwise it restarts from an image.
 
 
 class ResourceRequest(Struct, frozen=True, array_like=True):
-    """A limit of 0 is no limit. Memory is the job's total, divided among its nodes by slots."""
+    """The resources that a job asks for, and the nodes that it accepts. 0 means no limit."""
 
     chunks: tuple[Chunk, ...] = (Chunk(),)
-    memory_bytes: int = 0
+    memory_bytes: int = 0  # The job's total, which is divided among its nodes by their slots.
     walltime_s: int = 0
     exclusive: bool = False
     ceilings: ProcessLimits = ProcessLimits()
-    # Names and properties. A node must have one from each of `among`, and none of `avoided`.
+    # Node names and properties. A node must have one from each tuple in `among`, and none of those
+    # in `avoided`.
     among: tuple[tuple[str, ...], ...] = ()
     avoided: tuple[str, ...] = ()
-    counted: tuple[tuple[str, int], ...] = ()  # Of cluster-wide resources, such as licences.
-    spread: bool = False  # It asked in so many words for a node to each piece.
-    single_user: bool = False  # It shares nodes with its owner's jobs alone.
+    counted: tuple[tuple[str, int], ...] = ()  # Amounts of generic resources, such as licences.
+    spread: bool = False  # Whether the job explicitly asked for a separate node for each piece.
+    single_user: bool = False  # Whether the job shares nodes only with its owner's other jobs.
 
     @property
     def slots(self) -> int:
@@ -79,32 +84,45 @@ class ResourceRequest(Struct, frozen=True, array_like=True):
         return sum(chunk.count * chunk.gpus for chunk in self.chunks)
 
     def as_one_chunk(self) -> Chunk:
-        chunks = self.chunks
+        """Returns a chunk that asks for all the request's pieces together on one node."""
+        names: list[str] = []
+        without: list[str] = []
+        memory_bytes = ranks = 0
+        for chunk in self.chunks:
+            names += chunk.names
+            without += chunk.without
+            memory_bytes += chunk.count * chunk.memory_bytes
+            ranks += chunk.count * (chunk.slots if chunk.ranks is None else chunk.ranks)
         return Chunk(
-            1,
-            self.slots,
-            tuple(dict.fromkeys(name for it in chunks for name in it.names)),
-            self.gpus,
-            sum(it.count * it.memory_bytes for it in chunks),
-            sum(it.count * (it.slots if it.ranks is None else it.ranks) for it in chunks),
-            without=tuple(dict.fromkeys(name for chunk in chunks for name in chunk.without)),
+            count=1,
+            slots=self.slots,
+            names=tuple(dict.fromkeys(names)),
+            gpus=self.gpus,
+            memory_bytes=memory_bytes,
+            ranks=ranks,
+            without=tuple(dict.fromkeys(without)),
         )
 
 
 class RequestGroup(Struct, frozen=True, array_like=True, cache_hash=True):
-    """All that the scheduler knows of a waiting job. Jobs of one shape share one of these."""
+    """All that the scheduler knows about a waiting job, apart from its place in the queue.
+
+    Jobs that are equal in all these fields share one object, and the scheduler treats them alike.
+    So a scheduling pass takes time for each group, and not for each job.
+    """
 
     user: str
     group: str
     account: str
     queue: str
     request: ResourceRequest
-    priority: int = 0  # Among its owner's jobs.
+    priority: int = 0  # From `qsub -p`. It orders the job among its owner's jobs.
     kill_delay_s: int | None = None
-    fault_tolerant: bool = False
-    qos: str = ""  # Empty for its credentials' default.
-    reservation: str = ""  # The only place where it may run.
-    system_priority: int = 0
+    fault_tolerant: bool = False  # Whether the job goes on if it loses a sister node.
+    qos: str = ""  # Empty for the default QOS of the job's credentials.
+    reservation: str = ""  # The reservation outside which the job may not run, if there is one.
+    system_priority: int = 0  # From setspri. A job that has one goes before all that have none.
     checkpointing: Checkpointing | None = None
-    warning: tuple[int, int] | None = None  # A signal, and how long before the walltime it comes.
+    # A signal to send to the job, and how many seconds before the end of its walltime.
+    warning: tuple[int, int] | None = None
     stand_in: ResumePlaceholder | None = None

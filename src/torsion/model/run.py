@@ -401,27 +401,24 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     # The incarnation of the store that ordered the run, if a backup has been restored since.
     incarnation: str | None = None
 
-    # What the state says.
+    # What the state says. Every job passes through these many times, so none calls another.
 
     @property
     def phase(self) -> RunPhase:
         return self.state.phase
 
     @property
-    def last_active_state(self) -> ActiveState:
-        """The state of an active run, or the state in which any other run was last active."""
-        state = self.state
-        return state if isinstance(state, _Active) else state.termination.last_active_state
-
-    @property
     def launched(self) -> bool:
         """Whether the first node was ever told to run the script."""
-        return not isinstance(self.last_active_state, Preparing)
+        termination = self.state.termination
+        state = termination.last_active_state if termination else self.state
+        return not isinstance(state, Preparing)
 
     @property
     def suspension(self) -> Suspended | None:
         """The suspension that the run is in, or that it was in when it was told to stop."""
-        state = self.last_active_state
+        termination = self.state.termination
+        state = termination.last_active_state if termination else self.state
         return state if isinstance(state, Suspended) else None
 
     @property
@@ -473,7 +470,7 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def was_ever_suspended(self) -> bool:
-        return self.resumptions is not None or isinstance(self.last_active_state, Suspended)
+        return self.resumptions is not None or self.suspension is not None
 
     @property
     def times_resumed(self) -> int:

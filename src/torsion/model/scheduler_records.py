@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class CredentialKind(StrEnum):
-    """Of credential. A class is a queue."""
+    """The kinds of credential. A class is Maui's word for a queue."""
 
     USER = "user"
     GROUP = "group"
@@ -17,61 +17,67 @@ class CredentialKind(StrEnum):
 
 
 class Credential(NamedTuple):
-    """Who can have a priority, a limit, a fairshare target or access to a reservation."""
+    """A user, group, account, QOS or class, to which policy and reservations can refer."""
 
     kind: CredentialKind
     name: str
 
 
 class PolicyDefaults(StrEnum):
-    """Whose defaults stand where nothing is set."""
+    """Whether Torsion's or Maui's defaults apply to the settings that are not given."""
 
     DEFAULT = "default"
     MAUI = "maui"
 
 
 class PolicySetting(Struct, frozen=True, array_like=True):
+    """The text of one setting, and where it came from, such as a line of maui.cfg."""
+
     value: str
     origin: str
 
 
 class SchedulerConfig(Struct, frozen=True):
-    """Settings are kept as text, by keys such as `FSDEPTH` and `USERCFG[ada] MAXJOB`."""
+    """The scheduler's settings as text, by keys such as `FSDEPTH` and `USERCFG[ada] MAXJOB`."""
 
     base: PolicyDefaults = PolicyDefaults.DEFAULT
     settings: dict[str, PolicySetting] = {}
 
 
-# In place of a reservation's name: whichever ones the job has access to.
+# A job gives this in place of a reservation's name to mean any that it has access to.
 ANY_RESERVATION = "*"
 
 
 class Reservation(Struct, frozen=True, omit_defaults=True):
+    """Nodes or slots that are kept, for a span of time, for the jobs that have access."""
+
     name: str
     start: float
     end: float
-    nodes: tuple[str, ...] | None = None  # None for all, even those that join later.
-    slots: int = 0  # On each node. 0 for all of it.
-    access: tuple[Credential, ...] = ()
-    last_resort: tuple[Credential, ...] = ()  # Those of `access` that go elsewhere if they can.
-    longest_walltime_s: int = 0  # Any job this short has access.
-    by_name: bool = False
+    nodes: tuple[str, ...] | None = None  # None means all nodes, even those that join later.
+    slots: int = 0  # How many slots it takes on each node. 0 means the whole node.
+    access: tuple[Credential, ...] = ()  # A job that has one of these has access.
+    # The credentials in `access` whose jobs run elsewhere if they can.
+    last_resort: tuple[Credential, ...] = ()
+    longest_walltime_s: int = 0  # Any job with at most this walltime has access.
+    by_name: bool = False  # Whether only the jobs that ask for it by name may use it.
     made_by: str = ""
-    # Only for a standing reservation's occurrences, which are not stored: its name, and the
-    # longest time between two.
+    # These two are only for an occurrence of a standing reservation, which is not stored. They are
+    # the standing reservation's name, and the longest time between two of its occurrences.
     series: str = ""
     longest_gap_s: float = 0.0
-    neutral: tuple[Credential, ...] = ()  # Those of `access` that neither prefer nor avoid it.
+    # The credentials in `access` whose jobs neither prefer nor avoid the reservation.
+    neutral: tuple[Credential, ...] = ()
     required: tuple[Credential, ...] = ()  # A job must have all of these.
     denied: tuple[Credential, ...] = ()  # A job must have none of these.
-    walltime_required: bool = False  # No longer job has access.
-    most_slots: int = 0  # Any job this small has access.
-    slots_required: bool = False  # No larger job has access.
-    for_preemptees: bool = False
+    walltime_required: bool = False  # Whether every job above `longest_walltime_s` is kept out.
+    most_slots: int = 0  # Any job with at most this many slots has access.
+    slots_required: bool = False  # Whether every job above that number of slots is kept out.
+    for_preemptees: bool = False  # Whether any job that can be preempted has access.
 
     @property
     def stem(self) -> str:
-        """Its name without its number."""
+        """The name without its final number, such as `maintenance` for `maintenance.0`."""
         return self.series or self.name.rpartition(".")[0]
 
     def is_called(self, name: str) -> bool:

@@ -1,4 +1,7 @@
-"""The server, its queues and its hosts, as stored. Settings are named as in qmgr."""
+"""The stored records of the server, its queues, its hosts and its tokens.
+
+A setting has the same name here as in qmgr. docs/reference/settings.md describes each one.
+"""
 
 from enum import StrEnum
 from typing import Annotated
@@ -11,21 +14,26 @@ from torsion.model.node_maxima import MOST_GPUS, MOST_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
 # The values of `node_check_at`.
-JOB_START, JOB_END = "jobstart", "jobend"
+JOB_START = "jobstart"
+JOB_END = "jobend"
 
 
 class LoginShell(StrEnum):
+    """Whether a job's script runs in a login shell."""
+
     ALWAYS = "always"
     NEVER = "never"
 
 
 class QueueType(StrEnum):
+    """Whether a queue runs its jobs, or passes them on to other queues."""
+
     EXECUTION = "Execution"
     ROUTE = "Route"
 
 
 class RetiredServer(Struct, frozen=True):
-    """A standby server whose certificates no longer count."""
+    """A standby server that was removed, and whose certificates hosts must refuse."""
 
     id: str
     host: str
@@ -33,9 +41,11 @@ class RetiredServer(Struct, frozen=True):
 
 
 class Server(Struct):
+    """The server's identity and its settings."""
+
     name: str
-    incarnation: str
-    shared: bool = False
+    incarnation: str  # The store's id, which changes when a backup is restored.
+    shared: bool = False  # Whether other users and hosts may use it. If not, it is personal.
     next_job_number: int = 0
     scheduling: bool = True
     default_queue: str | None = None
@@ -84,7 +94,7 @@ class Server(Struct):
     backup_keep_days: int = 7
     backup_max_size: str | None = None
     retired_servers: tuple[RetiredServer, ...] = ()
-    # For the nodes that have none of their own.
+    # The rest are defaults for the nodes that have no such setting of their own.
     checkpoint_script: str | None = None
     restart_script: str | None = None
     tmpdir: str | None = None
@@ -100,7 +110,7 @@ class Server(Struct):
 
 
 class Queue(Struct):
-    """A setting that is None follows the server's, or else is off."""
+    """A queue. A setting that is None follows the server's, or is off if the server has none."""
 
     name: str
     queue_type: QueueType = QueueType.EXECUTION
@@ -144,21 +154,21 @@ class Queue(Struct):
 
 
 class Hardware(Struct, frozen=True):
-    """What a node says of itself."""
+    """What a node reports about itself when it connects."""
 
     cores: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
     memory_bytes: Amount
-    most_runs: Amount  # What its limit on open files allows.
+    most_runs: Amount  # How many runs its limit on open files allows.
     uname: str = ""
     version: str = ""
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0
-    containment: str = ""  # How it holds jobs to their limits, in words.
-    no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs.
+    containment: str = ""  # A description of how it holds jobs to their limits.
+    no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs. Empty if it can.
     criu_for_root: bool = False
-    spool_dir: str = ""  # Where it spools output unless that setting says otherwise.
-    # nvidia-smi's numbers of the only cards that it may hand out. None if it may hand out any.
+    spool_dir: str = ""  # Where it spools output unless the setting `spool_dir` says otherwise.
+    # nvidia-smi's numbers of the only GPUs that jobs may have, or None if they may have any.
     given_gpus: Annotated[tuple[Amount, ...], Meta(max_length=MOST_GPUS)] | None = None
-    # The groups in its own /etc/group that have members, apart from the system's.
+    # The groups in its own /etc/group that have members, apart from system groups.
     groups: frozenset[str] = frozenset()
 
 
@@ -166,9 +176,9 @@ class Node(Struct):
     """A node or a login host. A setting that is None follows the hardware, or the server's."""
 
     name: str
-    key: bytes | None = None  # The digest of its public key, once it has enrolled.
-    joined_with: str = ""  # The name of its token.
-    submit_only: bool = False
+    key: bytes | None = None  # The digest of its public key, once it has joined.
+    joined_with: str = ""  # The name of the token with which it joined.
+    submit_only: bool = False  # Whether it is a login host, which runs no jobs.
     np: int | None = None
     gpus: int | None = None
     properties: tuple[str, ...] = ()
@@ -188,8 +198,9 @@ class Node(Struct):
     restart_script: str | None = None
     hardware: Hardware | None = None  # None until it first connects.
     faults: dict[str, NodeFault] = {}  # By user: how their jobs have failed here in the last day.
-    must_rejoin: bool = False  # Its certificate is from an authority that was replaced.
-    # While it is silent: for how much of the servers' uptime, and for how much its timer paused.
+    must_rejoin: bool = False  # Whether its certificate is from a CA that has been replaced.
+    # While the node is silent: for how many seconds of the servers' uptime it has been so, and for
+    # how many of those its timer was paused.
     silence_s: tuple[float, float] | None = None
 
     @property
@@ -200,7 +211,7 @@ class Node(Struct):
 
     @property
     def gpu_numbers(self) -> tuple[int, ...]:
-        """The cards that jobs may have. The setting `gpus` cannot add to those that were given."""
+        """The GPUs that jobs may have. The setting `gpus` cannot add to `hardware.given_gpus`."""
         found = self.hardware.gpus if self.hardware else 0
         count = found if self.gpus is None else self.gpus
         if self.hardware and self.hardware.given_gpus is not None:
@@ -213,27 +224,32 @@ class Node(Struct):
 
 
 class Role(StrEnum):
-    ANY = "any"
+    """What a host may become by joining with a token."""
+
+    ANY = "any"  # A node or a login host, but not a standby server.
     NODE = "node"
     LOGIN = "login"
-    STANDBY = "standby"  # Which ANY does not include.
+    STANDBY = "standby"
 
 
 class Token(Struct, frozen=True):
-    """Leave to enrol. Its secret is never stored."""
+    """A token that lets hosts join the cluster. Only the digest of its secret is stored."""
 
     name: str
     digest: bytes
     role: Role = Role.ANY
-    names: str = "*"
-    rejoin: bool = False
-    uses: int | None = 1  # How many are left.
+    names: str = "*"  # A pattern for the names that those hosts may take.
+    rejoin: bool = False  # Whether a host may take the name of one that has joined before.
+    uses: int | None = 1  # How many uses are left, or None for no limit.
     expires_at: float | None = None
     made_by: str = ""
 
 
 class ApiToken(Struct, frozen=True):
-    """Its holder acts as that user on the host where it was made. Its secret is not stored."""
+    """A token that lets its bearer act as a user on the host `via`, where the token was made.
+
+    Only the digest of its secret is stored.
+    """
 
     name: str
     digest: bytes

@@ -6,10 +6,10 @@ from torsion.model.run import Usage
 
 
 class SisterRelease(Struct, frozen=True, array_like=True):
-    """Stands in for a change to `Run.released` and `Run.sisters_usage`.
+    """A change to `Run.released` that is stored apart from the run.
 
-    A run's record lists all its nodes, so storing it again for each of them would cost the square
-    of their number.
+    A run's record lists all its nodes. Storing the record again as each node finishes would cost
+    the square of their number.
     """
 
     number: int

@@ -125,7 +125,7 @@ class Cluster:
 
     def save_run(self, run: Run) -> None:
         self.changes.runs[run.number, run.attempt] = run
-        if run.was_ever_suspended:
+        if run.number in self.placeholders.array_inputs and run.was_ever_suspended:
             self.placeholders.note_changed(run.number, run.element)
 
     def record(self, kind: HistoryKind, subject: Job | Run, detail: str = "") -> None:

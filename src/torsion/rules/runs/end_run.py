@@ -235,9 +235,10 @@ def _disown(
 def _end(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
     """Ends a run of which nothing is left on any node."""
     run = live.record
-    earlier_phase = run.phase
-    _change_state(cluster, live, Ended(termination, run.outcome))
-    sister_releases.drop(cluster, live.releases)
+    earlier_phase = run.state.phase
+    _change_state(cluster, live, Ended(termination, run.state.outcome))
+    if live.releases:
+        sister_releases.drop(cluster, live.releases)
     if earlier_phase is RunPhase.DISOWNED:
         _note_confirmed(cluster, run)
         return
@@ -252,7 +253,7 @@ def _end(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
     else:
         _complete(cluster, job, live)
     _detach_from_job(cluster, job, live)
-    if run.last_image and not run.outcome:
+    if run.checkpoints and run.checkpoints.last_image and not run.outcome:
         restart_from_image.restart_at_once(cluster, job, run)
 
 

@@ -79,7 +79,8 @@ def why_stopping(run: Run) -> str:
 
 def outcome_comment(run: Run, doubt: str = "") -> str:
     """Returns the comment for a run's outcome. `doubt` says what is unconfirmed about its end."""
-    result, deletion = run.result, run.deletion
+    termination = run.termination_or_blank()
+    result, deletion = termination.result, termination.deletion
     shows_note = result is not None and (result.ending is Ending.FINISHED or not deletion)
     return _joined(
         deletion.reason if deletion else None,

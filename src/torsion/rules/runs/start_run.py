@@ -40,8 +40,8 @@ def start(
     cluster.record(HistoryKind.STARTED, run)
     cluster.counts.started += 1
     cluster.counts.waited_s += max(0, run.started_at - run.eligible_at)
-    if origin := run.origin:
-        cluster.record(HistoryKind.RESTARTED, run, origin.name)
+    if run.checkpoints and run.checkpoints.origin:
+        cluster.record(HistoryKind.RESTARTED, run, run.checkpoints.origin.name)
     lifecycle.refresh(cluster, job)
     for part in live.parts.values():
         order_start(cluster, part)
@@ -185,8 +185,9 @@ def _new_run(
         run.used_before_s = image.usage.walltime_s
         run.greeted = True
         run.checkpoints = RunCheckpoints(mechanisms.for_restart(job.shape, image.mechanism), image)
-    elif settings := mechanisms.for_first_run(cluster, job.shape, allocations):
-        run.checkpoints = RunCheckpoints(settings)
+    elif job.shape.checkpointing:
+        settings = mechanisms.for_first_run(cluster, job.shape, allocations)
+        run.checkpoints = RunCheckpoints(settings) if settings else None
     return run
 
 

@@ -1,5 +1,6 @@
 """The table of resume placeholders. `rules.checkpoint.resume_placeholders` says what they are."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -30,6 +31,7 @@ class PlaceholderTable(GroupedTable[int, int | None, Placeholder]):
     def __init__(self) -> None:
         super().__init__()
         self._array_inputs: dict[int, PlaceholderInputs] = {}
+        self.array_inputs: Mapping[int, PlaceholderInputs] = self._array_inputs
 
     def add(self, element: int | None, placeholder: Placeholder) -> None:
         self._put(placeholder.job.number, element, placeholder)

@@ -7,7 +7,6 @@ from msgspec import Struct
 from torsion.model.ranges import Ranges
 from torsion.model.run import (
     Disowned,
-    Ended,
     Preparing,
     Run,
     RunId,
@@ -71,10 +70,6 @@ class RunPart(Struct, eq=False, gc=False):
     usage: Usage | None = None  # Only for a sister. The first node's usage is in the record.
 
 
-class _SuspendedRuns(GroupedTable[int, int | None, LiveRun]):
-    """The suspended runs, by job and then by element."""
-
-
 class RunTable(GroupedTable[int, int | None, LiveRun]):
     """The runs whose end a job is waiting to hear of, by job number and then by element.
 
@@ -94,7 +89,7 @@ class RunTable(GroupedTable[int, int | None, LiveRun]):
             Stopping: self._stopping,
             Unconfirmed: self._unconfirmed,
         }
-        self.suspended = _SuspendedRuns()
+        self.suspended: GroupedTable[int, int | None, LiveRun] = GroupedTable()
 
     @property
     def preparing(self) -> Mapping[RunId, LiveRun]:
@@ -117,8 +112,9 @@ class RunTable(GroupedTable[int, int | None, LiveRun]):
     def add(self, run_id: RunId, run: Run, claim: RunningJob, uptime: float) -> LiveRun:
         """Adds a new or recovered run, with a part on each node that has not released it."""
         live = LiveRun(run_id, run, claim, phase_since=uptime)
+        released_ranks = run.released.ranks
         for rank, allocation in enumerate(run.allotments):
-            if rank not in run.released.ranks:
+            if rank not in released_ranks:
                 node = self._hosts.nodes[allocation.node]
                 node.parts[run_id] = live.parts[rank] = RunPart(live, rank, node)
                 self._hosts.changed.add(node)
@@ -162,9 +158,7 @@ class RunTable(GroupedTable[int, int | None, LiveRun]):
 
     def detach_from_job(self, live: LiveRun) -> None:
         """Notes that the job no longer waits for this run, which has ended or is disowned."""
-        run = live.record
-        assert isinstance(run.state, (Ended, Disowned))
-        self._discard(run.number, run.element)
+        self._discard(live.record.number, live.record.element)
 
     def copy_timers_from(self, old: "RunTable") -> None:
         """Keeps the deadlines running when the server reads its state again."""
