@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Condition, JobState
-from torsion.model.run import Ending, RunId, RunPhase
+from torsion.model.run import Ending, Preparing, RunId, RunPhase, Stopping, Suspended, Unconfirmed
 from torsion.pbs import exit_status
 from torsion.protocol.replies import Done, SubmitResults, Submitted
 from torsion.protocol.requests import Delete
@@ -204,6 +204,7 @@ class Truth:
 
     def check_memory(self, cluster):
         """After every step of the server."""
+        _check_run_indexes(cluster)
         for name, node in cluster.nodes.items():
             runs = [(part.live.record, part.rank) for part in node.parts.values()]
             held = [run.allotments[rank] for run, rank in runs if not run.suspension]
@@ -360,3 +361,22 @@ class Truth:
 
     def _id(self, record):
         return RunId(self.world.incarnation, record.number, record.attempt)
+
+
+def _check_run_indexes(cluster):
+    """Checks that each index of the run table holds just the runs that are in its state."""
+    table = cluster.runs
+    runs = [live for by_element in table.values() for live in by_element.values()]
+
+    def in_state(state):
+        return {live for live in runs if isinstance(live.record.state, state)}
+
+    assert set(table.preparing.values()) == in_state(Preparing)
+    assert set(table.stopping.values()) == in_state(Stopping)
+    assert set(table.unconfirmed.values()) == in_state(Unconfirmed)
+    suspended = {live for by_element in table.suspended.values() for live in by_element.values()}
+    assert suspended == in_state(Suspended)
+    active = [live for live in runs if live.record.phase is RunPhase.ACTIVE]
+    assert set(table.checkpointable.values()) == {
+        live for live in active if live.record.checkpoints
+    }

@@ -1,6 +1,6 @@
 """The stored record that one user's jobs have failed on a node."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class NodeFault(Struct):
@@ -13,4 +13,5 @@ class NodeFault(Struct):
     since: float = 0.0  # When the first of the failed runs started.
     # Whether a job failed here again after a later job had done well on another node.
     confirmed: bool = False
-    mended: bool = False  # Whether the node seems to have been repaired since.
+    # Whether the node seems to have been repaired since.
+    mended: bool = field(name="mended", default=False)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class CredentialKind(StrEnum):
@@ -59,7 +59,8 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     access: tuple[Credential, ...] = ()  # A job that has one of these has access.
     # The credentials in `access` whose jobs run elsewhere if they can.
     last_resort: tuple[Credential, ...] = ()
-    longest_walltime_s: int = 0  # Any job with at most this walltime has access.
+    # Any job with at most this walltime has access.
+    longest_walltime_s: int = field(name="longest_walltime_s", default=0)
     by_name: bool = False  # Whether only the jobs that ask for it by name may use it.
     made_by: str = ""
     # These two are only for an occurrence of a standing reservation, which is not stored. They are
@@ -70,9 +71,10 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     neutral: tuple[Credential, ...] = ()
     required: tuple[Credential, ...] = ()  # A job must have all of these.
     denied: tuple[Credential, ...] = ()  # A job must have none of these.
-    walltime_required: bool = False  # Whether every job above `longest_walltime_s` is kept out.
-    most_slots: int = 0  # Any job with at most this many slots has access.
-    slots_required: bool = False  # Whether every job above that number of slots is kept out.
+    walltime_required: bool = False  # Whether every job above the walltime limit is kept out.
+    # Any job with at most this many slots has access.
+    most_slots: int = field(name="most_slots", default=0)
+    slots_required: bool = False  # Whether every job above the limit on slots is kept out.
     for_preemptees: bool = False  # Whether any job that can be preempted has access.
 
     @property

@@ -6,7 +6,7 @@ A setting has the same name here as in qmgr. docs/reference/settings.md describe
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from torsion.model.bounds import Amount
 from torsion.model.node_fault import NodeFault
@@ -158,7 +158,7 @@ class Hardware(Struct, frozen=True):
 
     cores: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
     memory_bytes: Amount
-    most_runs: Amount  # How many runs its limit on open files allows.
+    most_runs: Amount = field(name="most_runs")  # How many runs its limit on open files allows.
     uname: str = ""
     version: str = ""
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0

@@ -1,3 +1,5 @@
+"""Ranges and arrays behave like plain sets of numbers."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,7 +46,8 @@ def test_ranges_find_and_drop_single_numbers(members, number):
 
 @given(index_ranges, index_ranges)
 def test_an_array_holds_and_selects_exactly_the_indices_named(parts, selection):
-    array, indices = JobArray.of(parts, None, 1000), set().union(*parts)
+    array = JobArray.of(parts, None, 1000)
+    indices = set().union(*parts)
     assert list(array.indices()) == sorted(indices)
     assert {index for index in range(100) if array.has(index)} == indices
     selected = map(array.index, array.select(selection, 1000).numbers())
@@ -72,13 +75,17 @@ def test_ranges_of_many_blocks_behave_as_sets(step, changes, probe):
     members = set(range(0, 3000, step))
     ranges = ranges_of(members)
     for operator, parts, stride in changes:
-        other = {n for start, length in parts for n in range(start, start + length, stride)}
+        other = set()
+        for start, length in parts:
+            other.update(range(start, start + length, stride))
         assert ranges.overlaps(ranges_of(other)) == bool(members & other)
         if operator == "|":
-            ranges, members = ranges | ranges_of(other), members | other
+            ranges |= ranges_of(other)
+            members |= other
         elif operator == "-":
             assert set((ranges_of(other) - ranges).numbers()) == other - members
-            ranges, members = ranges - ranges_of(other), members - other
+            ranges -= ranges_of(other)
+            members -= other
         else:
             assert set((ranges & ranges_of(other)).numbers()) == members & other
         assert ranges == ranges_of(members) and len(ranges) == len(members)

@@ -1,4 +1,4 @@
-"""A record that cannot be read costs at most its own job, and says so."""
+"""A record that cannot be read harms at most its own job, and doctor reports it."""
 
 import pytest
 from hypothesis import given, settings
@@ -7,22 +7,22 @@ from hypothesis import strategies as st
 from tests.support.rig import Rig, submission
 from torsion.pbs import exit_status
 from torsion.protocol.requests import Alter, Delete, Hold, Reserve
-from torsion.rules.events import Caller
+from torsion.rules.events import Caller, ScriptUnreadable, SendOrder
 from torsion.rules.explain import damage_findings
-from torsion.rules.jobs import set_aside
 from torsion.store.interface import StoreDamaged
 
 ROOT = Caller("root", 0, "root", "head", manager=True, operator=True)
 
 
 def cut_short(rig, table, where, column="record"):
-    """As if the last three bytes were lost."""
+    """Removes the last three bytes of the records in some rows."""
     shorter = f"substr({column}, 1, length({column}) - 3)"
     rig.store._commit([(f"UPDATE {table} SET {column} = {shorter} WHERE {where}", ())])
 
 
 def findings(rig):
-    return [f"{it.subject}: {it.cause}" for it in damage_findings.findings(rig.cluster, ROOT)]
+    found = damage_findings.findings(rig.cluster, ROOT)
+    return [f"{finding.subject}: {finding.cause}" for finding in found]
 
 
 def refusal_of(rig, request):
@@ -73,7 +73,8 @@ def test_no_changed_bit_in_a_jobs_records_goes_unnoticed(table):
     for bit in range(8 * len(record)):
         changed = (int.from_bytes(record) ^ 1 << bit).to_bytes(len(record))
         rig.store._commit([(f"UPDATE {table} SET record = ?", (changed,))])
-        rig.store.jobs([0]), rig.store.last_run(0, None)
+        rig.store.jobs([0])
+        rig.store.last_run(0, None)
         assert rig.store.take_damage(), bit
 
 
@@ -141,7 +142,7 @@ def test_a_missing_run_costs_its_own_element_and_no_other(tables):
     assert rig.cluster.live_run(0, 1)
 
 
-def test_an_element_whose_run_is_missing_is_told_from_those_that_have_finished():
+def test_an_element_whose_run_is_missing_is_not_confused_with_a_finished_one():
     rig = Rig([2])
     rig.submit("low", array="1-4")
     rig.end(0, 1)
@@ -172,15 +173,15 @@ def test_a_job_whose_submission_is_lost_is_held_and_cannot_be_altered():
     assert rig.states() == "H" and "submission is damaged" in findings(rig)[0]
 
 
-def test_a_script_with_changed_bytes_is_never_run_and_submitting_it_again_mends_it():
+def test_a_script_with_changed_bytes_is_never_run_and_submitting_it_again_repairs_it():
     rig = Rig([1])
     rig.send(submission("low"))
     rig.engine.close_batch(rig.now)()
-    (start,) = (it.order for it in rig.engine.committed() if hasattr(it, "order"))
+    (start,) = (effect.order for effect in rig.engine.committed() if isinstance(effect, SendOrder))
     rig.store._commit([("UPDATE contents SET content = ? WHERE content = ?", (b"tru\0", b"true"))])
     with pytest.raises(StoreDamaged, match="does not match its checksum") as damage:
         rig.engine.body(0)
-    set_aside.refuse_start(rig.cluster, "n1", start.run, str(damage.value))
+    rig.engine.apply(ScriptUnreadable("n1", start.run, str(damage.value)), rig.now)
     rig.submit("low")
     assert rig.states() == "HR" and rig.cluster.jobs[0].starts == 0
     rig.ask(Hold(["0"], "s", release=True))
@@ -204,7 +205,7 @@ def test_lost_settings_let_nothing_through():
     assert rig.store.job(0).outcome.exit_status == 0
 
 
-def test_the_servers_own_record_cannot_be_done_without():
+def test_the_server_does_not_start_without_its_own_record():
     rig = Rig([])
     cut_short(rig, "objects", "kind = 'server'")
     with pytest.raises(StoreDamaged, match="the server's own record cannot be read"):
@@ -227,6 +228,7 @@ def test_whatever_garbles_one_jobs_record_the_next_job_runs(table, number, noise
     assert len(rig.store.listed_jobs(0, 0, 9)) == 4
     rig.ask(Delete([], everything=True, all_users=True))
     for run_id in rig.leaving.keys() - rig.cluster.runs.stopping.keys():
-        del rig.leaving[run_id], rig.held["n1"][run_id]
+        del rig.leaving[run_id]
+        del rig.held["n1"][run_id]
     rig.settle()
     assert rig.states(rig.submit("low")) == "R" and len(rig.cluster.jobs) == 1

@@ -60,7 +60,7 @@ def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
             return cause
         if len(run.allotments) > 1:
             return "it runs on several nodes"
-        return f"it was not started ready for that on {run.allotments[0].node}"
+        return f"it was started on {run.allotments[0].node} without support for checkpoints"
     settings = run.checkpoints.settings
     if settings.mechanism is Mechanism.SIGNAL and not settings.signal:
         return "it saves its own state, and was started with no -c signal="
@@ -129,7 +129,7 @@ def request_periodic(cluster: Cluster) -> None:
         last_s = max(live.checkpoint_tried_s, image.usage.walltime_s if image else 0)
         is_due = run.used_s(cluster.now.wall) - last_s >= wanted.interval_s
         if is_due and not why_not(cluster, job, live):
-            demand(cluster, live, "as is due", stop=False)
+            demand(cluster, live, "on schedule", stop=False)
 
 
 def _order(cluster: Cluster, first_part: RunPart, request: OpenCheckpointRequest) -> None:

@@ -77,7 +77,7 @@ def why_none(cluster: Cluster, group: RequestGroup) -> str:
     if not able:
         return f"no node has {_what_nodes_lack(cluster, wanted.mechanism)}; {_SIGNAL_ADVICE}"
     if not fits_when_idle(on_one_able_node(request, wanted.mechanism, group.user), able):
-        return f"it fits on no one node that can take checkpoints; {_SIGNAL_ADVICE}"
+        return f"it does not fit on any single node that can take checkpoints; {_SIGNAL_ADVICE}"
     return ""
 
 

@@ -89,7 +89,7 @@ def _note_strays(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) ->
         if run_id not in earlier_strays:
             text = (
                 f"{node.record.name} runs job {run_id.number}, which the restored store does not"
-                " know to be running; it is let be"
+                " know to be running; it is left alone"
             )
             cluster.effects.append(LogNotice(text, warning=True))
 

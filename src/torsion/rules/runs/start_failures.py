@@ -149,13 +149,18 @@ def _record_fault(
     cluster: Cluster, node: LiveNode, user: str, why: str, *, is_invalid_user: bool
 ) -> None:
     if not is_invalid_user:
-        remedy = f"see mom_logs on {node.record.name}, and repair that; it is tried again by itself"
+        remedy = (
+            f"see mom_logs on {node.record.name}, and repair the cause;"
+            " the server tries the node again by itself"
+        )
     elif "expired" in why:
         remedy = f"renew {user}'s account there"
     elif "spool" in why:
         remedy = f"{user} or root can move that output out of the spool"
     else:
-        remedy = f"give {user} the same name and uid, the same groups and a home on every host"
+        remedy = (
+            f"give {user} the same name and uid, the same groups and a home directory on every host"
+        )
     text = f"a job of {user}'s could not start on it: {one_line(why[:_MAX_CAUSE_LENGTH])}"
     node_faults.record(cluster, node, user, NodeFault(_SOURCE, text, remedy, cluster.now.wall))
 
@@ -214,7 +219,7 @@ def _defer(
     failures.until = cluster.now.uptime + deferred_s
     failures.deferrals += 1
     times = counted(failures.failures, "time")
-    others = "other jobs start" if failures.at_fault else "no other job's has"
+    others = "other jobs start" if failures.at_fault else "no other job has failed to start"
     where = f"on {listed(node_names)}, where {others}"
     failures.cause = f"its start has failed {times}, {where}: {one_line(why)}"
     cluster.record(HistoryKind.NOTED, job, f"Job deferred for {deferred_s} s: {failures.cause}")

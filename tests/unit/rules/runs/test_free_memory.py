@@ -12,16 +12,17 @@ NO_MEMORY = RunEnd(Ending.NEVER_BEGAN, "too little memory is free", node_out_of_
 
 
 def cluster_of(nodes):
-    """Each node has 4 slots and 8 GB."""
+    """Returns a cluster in which each node has 4 slots and 8 GB."""
     return Workload([4] * nodes, 10**6)
 
 
 def report(rig, **gigabytes):
+    """Has the named nodes report that so much memory is in use that no job has reserved."""
     rig.unreserved |= {name: int(amount * GB) for name, amount in gigabytes.items()}
     rig.wait(1)
 
 
-def test_it_goes_to_the_node_that_has_the_memory():
+def test_a_job_goes_to_the_node_that_has_the_memory():
     rig = cluster_of(2)
     report(rig, n1=5, n2=1)
     assert rig.nodes_of(rig.submit("low", "mem=4gb")) == ["n2"]
@@ -31,7 +32,7 @@ def test_it_goes_to_the_node_that_has_the_memory():
 
 @pytest.mark.parametrize("nodes", [1, 6])
 @pytest.mark.parametrize("policy", ["BACKFILLPOLICY FIRSTFIT", "BACKFILLPOLICY NONE"])
-def test_it_waits_says_why_blocks_nobody_and_starts_when_the_memory_is_free(nodes, policy):
+def test_a_job_waits_says_why_blocks_nobody_and_starts_when_the_memory_is_free(nodes, policy):
     rig = cluster_of(nodes)
     rig.set(policy)
     rig.submit("low", f"nodes={nodes}")
@@ -47,7 +48,7 @@ def test_it_waits_says_why_blocks_nobody_and_starts_when_the_memory_is_free(node
     assert rig.states(large) == "R"
 
 
-def test_memory_that_jobs_have_reserved_is_not_put_down_to_others():
+def test_memory_that_jobs_have_reserved_is_not_blamed_on_other_programs():
     rig = cluster_of(1)
     report(rig, n1=1)
     rig.submit("low", "mem=5gb")
@@ -81,7 +82,7 @@ def test_a_whole_node_job_is_not_starved_by_jobs_that_reserve_nothing():
     assert rig.states(whole, later) == "RQ"
 
 
-def test_its_booking_lapses_if_the_empty_node_turns_out_to_lack_the_memory():
+def test_a_backfill_reservation_lapses_if_the_empty_node_turns_out_to_lack_the_memory():
     rig = cluster_of(1)
     first = rig.submit("low")
     report(rig, n1=5)

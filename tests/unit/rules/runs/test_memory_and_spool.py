@@ -14,16 +14,16 @@ KILLED = RunEnd(Ending.FINISHED, "the node ran out", -10, node_out_of_memory=Tru
 
 
 def start(node, number, memory_bytes):
-    where = (Allocation("n1", (0,), memory_bytes),)
+    allocations = (Allocation("n1", (0,), memory_bytes),)
     run = RunId("a1", number, 1)
     order = node_messages.Start(
-        number + 2, run, "boot", 9, "head", None, "q", where, 0, 0, 2, "never", 1
+        number + 2, run, "boot", 9, "head", None, "q", allocations, 0, 0, 2, "never", 1
     )
     return run, node.apply(order, 0)
 
 
 def test_a_node_hands_back_a_run_whose_memory_is_no_longer_free():
-    """It has 1024 MB, of which 224 are in use."""
+    """The node has 1024 MB, of which 224 are in use."""
     node = connected()
     node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=800 * MB)), 0)
     first, (order,) = start(node, 0, 500 * MB)
@@ -31,7 +31,7 @@ def test_a_node_hands_back_a_run_whose_memory_is_no_longer_free():
     _, (report, update) = start(node, 1, 301 * MB)
     assert report.load.unreserved_bytes == 224 * MB
     assert update.status.end.never_began and update.status.end.node_out_of_memory
-    # What the first run holds comes out of its own reservation.
+    # The memory that the first run uses counts against its own reservation.
     node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=400 * MB)), 0)
     node.apply(state_machine.UsageSampled(first, Usage(), held_bytes=400 * MB), 0)
     for number, wanted in ((2, 300 * MB), (3, 0)):
@@ -39,9 +39,14 @@ def test_a_node_hands_back_a_run_whose_memory_is_no_longer_free():
 
 
 @pytest.mark.parametrize(("rerunnable", "starts"), [(None, 2), (True, 2), (False, 1)])
-def test_what_the_node_kills_for_memory_is_requeued_once_if_it_may_be(rerunnable, starts):
-    rig, orders = Rig([2]), []
-    rig.sudden_end = lambda name, order: orders.append(order) or KILLED
+def test_a_rerunnable_job_is_requeued_once_if_its_node_runs_out_of_memory(rerunnable, starts):
+    def kill_at_once(name, order):
+        orders.append(order)
+        return KILLED
+
+    orders = []
+    rig = Rig([2])
+    rig.sudden_end = kill_at_once
     plain = rig.submit("low", rerunnable=rerunnable)
     assert [order.requeue_on_oom for order in orders] == [True, False][-starts:]
     array = rig.submit("low", rerunnable=rerunnable, array="0-2")
@@ -60,7 +65,8 @@ def test_a_script_that_succeeds_after_losing_a_node_is_no_success():
 def test_a_fault_tolerant_job_says_which_node_it_lost():
     rig = Rig([1, 1])
     number = rig.submit("low", "nodes=2", fault_tolerant=True)
-    rig.lose_part(number, sister := rig.nodes_of(number)[1])
+    sister = rig.nodes_of(number)[1]
+    rig.lose_part(number, sister)
     rig.end(number, status=0)
     outcome = rig.store.job(number).outcome
     assert (outcome.exit_status, outcome.comment) == (0, f"it went on without {sister}: gone")

@@ -1,4 +1,4 @@
-"""Who gives way to whom, by the server's own rules."""
+"""Which jobs are preempted, how, and when they come back."""
 
 import pytest
 
@@ -6,10 +6,11 @@ from tests.support.rig import Rig, submission
 from torsion.protocol import requests
 
 PREEMPTOR = "CLASSCFG[high] JOBFLAGS=PREEMPTOR"
-SAVES = {"checkpoint": "signal=USR1"}
+CAN_CHECKPOINT = {"checkpoint": "signal=USR1"}
 
 
 def rig_of(nodes, manner="REQUEUE", *policy):
+    """Returns a rig in which the jobs of the queue `high` preempt those of `low`."""
     return Rig(
         nodes, PREEMPTOR, f"CLASSCFG[low] JOBFLAGS=PREEMPTEE PREEMPTPOLICY={manner}", *policy
     )
@@ -27,7 +28,8 @@ def reserve(rig, hosts, in_s):
 @pytest.mark.parametrize("by", ["queue", "qos"])
 def test_a_victim_gives_way_and_comes_back(manner, by):
     if by == "queue":
-        rig, low, high = rig_of([2], manner), ("low", ppn(2)), ("high", ppn(2))
+        rig = rig_of([2], manner)
+        low, high = ("low", ppn(2)), ("high", ppn(2))
     else:
         rig = Rig(
             [2],
@@ -37,7 +39,7 @@ def test_a_victim_gives_way_and_comes_back(manner, by):
             f"PREEMPTPOLICY {manner}",
         )
         low, high = ("high", ppn(2, "qos=small")), ("low", ppn(2, "qos=big"))
-    rig.submit(*low, **SAVES)
+    rig.submit(*low, **CAN_CHECKPOINT)
     rig.wait(100)
     rig.submit(*high)
     if manner != "SUSPEND":
@@ -79,7 +81,7 @@ def test_one_wide_victim_may_lose_less_than_several_narrow_ones():
 
 def test_a_job_that_loses_nothing_goes_first_and_one_that_cannot_rerun_never():
     rig = rig_of([3], "CHECKPOINT")
-    rig.submit("low", **SAVES, rerunnable=False)
+    rig.submit("low", **CAN_CHECKPOINT, rerunnable=False)
     rig.wait(50)
     rig.submit("low")
     rig.wait(50)
@@ -168,7 +170,7 @@ def test_a_narrow_preemptor_does_not_take_a_wide_ones_place():
     assert sorted(rig.states(0, 1, 2)) == ["Q", "Q", "R"] and rig.states(3, 4) == "RR"
 
 
-def test_a_preemptor_leaves_a_higher_priority_its_booking():
+def test_a_preemptor_leaves_a_higher_priority_its_backfill_reservation():
     rig = rig_of([2, 2])
     rig.submit("mid", "nodes=n1,walltime=100")
     rig.submit("low", "nodes=n2:ppn=2")
@@ -183,7 +185,7 @@ def test_a_preemptor_need_not_wait_for_a_slow_victim_or_a_failed_checkpoint():
     rig.submit("mid")
     for _ in range(2):
         rig.wait(1)
-        rig.submit("low", **SAVES)
+        rig.submit("low", **CAN_CHECKPOINT)
     rig.submit("high")
     first, second = (1, 2) if rig.states(1) == "E" else (2, 1)
     rig.fail_checkpoint(first)
@@ -217,7 +219,7 @@ def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(manner
     if manner == "REQUEUE":
         assert "give way" in rig.reason(1, 3) and "give way" not in rig.reason(1, 4)
     rig.settle()
-    victims = sorted("R" + 3 * {"REQUEUE": "Q", "SUSPEND": "S"}[manner])
+    victims = sorted("RQQQ" if manner == "REQUEUE" else "RSSS")
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRRQ")
     rig.end(1, 1)
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRR")
@@ -227,10 +229,12 @@ def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(manner
 
 
 def test_a_victim_is_left_alone_for_longer_each_time():
-    rig, waits = rig_of([1], "SUSPEND"), []
+    rig = rig_of([1], "SUSPEND")
+    waits = []
     rig.submit("low")
     for _ in range(4):
-        preemptor, began = rig.submit("high"), rig.now.uptime
+        preemptor = rig.submit("high")
+        began = rig.now.uptime
         while rig.states(preemptor) == "Q":
             rig.wait(1)
         waits.append(rig.now.uptime - began)

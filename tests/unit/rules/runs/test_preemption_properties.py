@@ -1,4 +1,4 @@
-"""Random preemptors and victims under the server's own rules. The checks count from runs alone."""
+"""Random preemptors and victims. The checks recount from the runs, not from the scheduler."""
 
 from collections import Counter
 from math import inf
@@ -22,6 +22,8 @@ MANNERS = ("REQUEUE", "SUSPEND", "CHECKPOINT")
 
 
 class Scene:
+    """A random cluster, on which random things happen."""
+
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.rig = Rig(
@@ -38,12 +40,13 @@ class Scene:
 
     def step(self):
         rig, random = self.rig, self.random
-        runs, action = [it.record for it in self.live_runs()], random.random()
+        runs = [live.record for live in self.live_runs()]
+        action = random.random()
         run = random.choice(runs) if runs else None
         if action < 0.5 or run is None:
             self.submit()
         elif action < 0.65:
-            rig.leave(*(it.number for it in rig.leaving if random.random() < 0.7))
+            rig.leave(*(run_id.number for run_id in rig.leaving if random.random() < 0.7))
         elif action < 0.8:
             rig.wait(random.choice((1, 7, 40)))
         elif action < 0.82:
@@ -79,20 +82,25 @@ class Scene:
         )
 
     def live_runs(self):
-        return [it for runs in self.rig.cluster.runs.values() for it in runs.values()]
+        return [live for runs in self.rig.cluster.runs.values() for live in runs.values()]
 
     def check(self):
-        cluster, held, memory, licences = self.rig.cluster, Counter(), Counter(), 0
-        for run in (it.record for it in self.live_runs()):
+        cluster = self.rig.cluster
+        held = Counter()
+        memory = Counter()
+        licences = 0
+        for live in self.live_runs():
+            run = live.record
             licences += len(cluster.jobs[run.number].shape.request.counted)
-            for it in run.allotments:
-                slots = range(self.rig.sizes[it.node][0]) if it.exclusive else it.slots
-                held.update((it.node, "slot", slot) for slot in slots if not run.suspension)
-                held.update((it.node, "GPU", gpu) for gpu in it.gpus)
-                memory[it.node] += it.memory_bytes
-            assert (
-                not run.suspension or run.phase or "; " in self.rig.reason(run.number, run.element)
-            )
+            for allocation in run.allotments:
+                node = allocation.node
+                slots = range(self.rig.sizes[node][0]) if allocation.exclusive else allocation.slots
+                if not run.suspension:
+                    held.update((node, "slot", slot) for slot in slots)
+                held.update((node, "GPU", gpu) for gpu in allocation.gpus)
+                memory[node] += allocation.memory_bytes
+            if run.suspension and run.phase is RunPhase.ACTIVE:
+                assert "; " in self.rig.reason(run.number, run.element)
         assert set(held.values()) <= {1} and licences <= LICENCES
         assert max(memory.values(), default=0) <= 8 * GB
         for job in cluster.jobs.values():
@@ -106,47 +114,58 @@ class Scene:
             self.check()
             if not self.rig.cluster.jobs:
                 return
-            run = next(it.record for it in self.live_runs() if not it.record.suspension)
+            run = next(live.record for live in self.live_runs() if not live.record.suspension)
             self.rig.end(run.number, run.element)
         raise AssertionError(f"still there: {self.rig.states()}")
 
-    def fits(self, request, gone):
-        """On the nodes as they are, but for those victims."""
-        cluster, licences = self.rig.cluster, LICENCES
-        free = {name: [it[0], it[1] * GB, it[2]] for name, it in self.rig.sizes.items()}
-        manners = {it.claim: it.manner for it in gone}
+    def fits(self, request, victims):
+        """Whether a request would fit on the nodes once these victims have been preempted."""
+        cluster = self.rig.cluster
+        licences = LICENCES
+        free = {
+            name: [slots, gigabytes * GB, gpus]
+            for name, (slots, gigabytes, gpus) in self.rig.sizes.items()
+        }
+        manners = {victim.claim: victim.manner for victim in victims}
         for live in self.live_runs():
             manner = manners.get(live.claim)
             if live.claim.evicted_at < inf or manner not in (None, "SUSPEND"):
                 continue
             licences -= len(cluster.jobs[live.record.number].shape.request.counted)
-            for it in live.record.allotments:
-                slots = self.rig.sizes[it.node][0] if it.exclusive else len(it.slots)
-                free[it.node][0] -= 0 if manner or live.record.suspension else slots
-                free[it.node][1] -= it.memory_bytes
-                free[it.node][2] -= len(it.gpus)
+            for allocation in live.record.allotments:
+                node = allocation.node
+                slots = self.rig.sizes[node][0] if allocation.exclusive else len(allocation.slots)
+                if not manner and not live.record.suspension:
+                    free[node][0] -= slots
+                free[node][1] -= allocation.memory_bytes
+                free[node][2] -= len(allocation.gpus)
 
-        def has(room, *wanted):
-            whole = free[room.name][0] == room.slots or not request.exclusive
-            return whole and all(map(le, wanted, free[room.name]))
+        def has(node, *wanted):
+            whole = free[node.name][0] == node.slots or not request.exclusive
+            return whole and all(map(le, wanted, free[node.name]))
 
-        rooms = list(cluster.capacity.rooms.values())
-        return len(request.counted) <= licences and bool(fit.amounts(request, rooms, has))
+        nodes = list(cluster.capacity.rooms.values())
+        return len(request.counted) <= licences and bool(fit.amounts(request, nodes, has))
 
     def watching(self, cheapest):
-        """Checks each choice of victims as it is made."""
+        """Wraps the search for victims, to check each choice as it is made."""
 
         def watched(search, *arguments):
-            choice, terms = cheapest(search, *arguments), search._terms
-            assert choice is None or self.fits(terms.request, choice.victims)
-            for victim in (it for it in choice.victims if it.manner) if choice else ():
+            choice = cheapest(search, *arguments)
+            if choice is None:
+                return None
+            policy = search._terms
+            assert self.fits(policy.request, choice.victims)
+            for victim in choice.victims:
+                if not victim.manner:
+                    continue
                 job = self.rig.cluster.jobs[victim.claim.number]
-                assert QUEUES[job.shape.queue] < QUEUES[terms.shape.queue]
+                assert QUEUES[job.shape.queue] < QUEUES[policy.shape.queue]
                 assert job.rerunnable or victim.manner != "REQUEUE"
-                # What is booked for others can make a victim needed that these counts would spare.
+                # Others' backfill reservations can require a victim that these counts would spare.
                 if not search._plan.bookings:
-                    others = [it for it in choice.victims if it is not victim]
-                    assert not self.fits(terms.request, others)
+                    others = [other for other in choice.victims if other is not victim]
+                    assert not self.fits(policy.request, others)
             return choice
 
         return watched
@@ -166,8 +185,10 @@ def test_nothing_is_overallocated_every_victim_is_needed_and_all_jobs_finish(see
 @settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_a_job_that_others_gave_way_to_starts_once_they_have_left(seed):
-    scene, helped = Scene(seed), set()
-    rig, evict = scene.rig, preempt_run._evict
+    scene = Scene(seed)
+    rig = scene.rig
+    evict = preempt_run._evict
+    helped = set()
 
     def note(cluster, victim, job):
         helped.add((job.number, job.attempts if not job.shape.stand_in else -1))

@@ -1,4 +1,4 @@
-"""Starts that fail: the job loses nothing, and only those whom the fault concerns wait."""
+"""A failed start costs the job nothing, and delays only the jobs that the fault concerns."""
 
 import pytest
 
@@ -13,7 +13,7 @@ def pass_time(rig, seconds):
 
 
 def deferrals(rig):
-    return sum(setback.deferrals for setback in rig.cluster.jobs.start_failures.values())
+    return sum(failures.deferrals for failures in rig.cluster.jobs.start_failures.values())
 
 
 @pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
@@ -40,7 +40,7 @@ def test_one_users_failed_starts_keep_nobody_else_from_the_node(end):
     assert end.note in rig.reason(stuck[0]) and not deferrals(rig)
 
 
-def test_a_node_on_which_several_users_cannot_start_rests():
+def test_a_node_on_which_several_users_cannot_start_backs_off():
     rig = Workload([4] * 3, 100, on("n1", NO_HOME))
     for user in ("ada", "bob"):
         rig.submit("low", user=user)
@@ -49,7 +49,7 @@ def test_a_node_on_which_several_users_cannot_start_rests():
     assert rig.in_service() == ["n2", "n3"] and rig.states() == "RRR"
 
 
-def test_but_not_once_it_has_started_someone_elses_job():
+def test_a_node_that_has_started_another_users_job_does_not_back_off():
     barred = ("ada", "bob", "cyd")
     rig = Workload([4], 1, on("n1", NO_HOME, users=barred))
     for user in (*barred, "dan"):
@@ -67,9 +67,8 @@ def test_several_jobs_that_cannot_start_do_not_keep_a_good_one_from_the_node():
         rig.submit("low")
     pass_time(rig, 500)
     assert rig.states() == "QQQQC"
-    assert all(
-        "where other jobs start" in rig.cluster.jobs.start_failures[job].cause for job in range(4)
-    )
+    for number in range(4):
+        assert "where other jobs start" in rig.cluster.jobs.start_failures[number].cause
 
 
 def test_a_broken_node_defers_nobody():
@@ -80,13 +79,13 @@ def test_a_broken_node_defers_nobody():
     assert not deferrals(rig) and rig.refused["n1"] < 30
 
 
-def test_a_job_that_no_node_will_have_says_why_and_holds_up_no_other():
+def test_a_job_that_no_node_can_start_says_why_and_holds_up_no_other():
     rig = Workload([4] * 3, 1, lambda node, job, element: None if job.number else NO_HOME)
-    odd = rig.submit("low")
+    failing = rig.submit("low")
     for _ in range(100):
         assert rig.states(rig.submit("low")) == "R"
         rig.advance(1)
-    assert "deferred" in rig.reason(odd) and NO_HOME.note in rig.reason(odd)
+    assert "deferred" in rig.reason(failing) and NO_HOME.note in rig.reason(failing)
     assert not rig.named()
 
 
@@ -102,8 +101,8 @@ def test_a_job_that_one_node_refuses_goes_elsewhere_although_its_owners_others_s
 
     rig = Workload([4, 1], 30, fault)
     rig.submit("low", "nodes=n2")
-    odd = rig.submit("low")
+    failing = rig.submit("low")
     for _ in range(8):
         rig.submit("low", "nodes=n1")
         pass_time(rig, 10)
-    assert rig.states(odd) in "RC" and rig.refused.keys() == {"n1"}
+    assert rig.states(failing) in "RC" and rig.refused.keys() == {"n1"}

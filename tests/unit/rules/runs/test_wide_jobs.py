@@ -1,4 +1,4 @@
-"""A job on many nodes costs in proportion to their number."""
+"""The work, storage and traffic for a parallel job grow in proportion to its number of nodes."""
 
 import random
 
@@ -28,7 +28,9 @@ class WideJob:
     """One job on all the nodes, which answer in a random order, each in a commit of its own."""
 
     def __init__(self, width, **fields):
-        self.rig, self.width, self.fields = Rig([8] * width), width, fields
+        self.rig = Rig([8] * width)
+        self.width = width
+        self.fields = fields
         self.stored_bytes = self.sent_bytes = 0
         self.orders = []
         self._node_lists = NodeLists()
@@ -37,7 +39,7 @@ class WideJob:
         self.rig.send(submission("low", f"nodes={self.width}:ppn=8", **self.fields))
         self.commit()
         self.run_id = self.orders[0].run
-        self.first, *self.sisters = [allotment.node for allotment in self.orders[0].allotments]
+        self.first, *self.sisters = [allocation.node for allocation in self.orders[0].allotments]
         random.Random(0).shuffle(self.sisters)
         for name in (self.first, *self.sisters):
             self.say(name, prepared=True)
@@ -45,10 +47,9 @@ class WideJob:
 
     def say(self, name, **fields):
         status = node_messages.RunStatus(self.run_id, **fields)
-        node, clock = self.rig.cluster.nodes[name], self.rig.now
-        self.rig.engine.apply(
-            NodeMessageReceived(node.link, name, node_messages.Update(status)), clock
-        )
+        node = self.rig.cluster.nodes[name]
+        event = NodeMessageReceived(node.link, name, node_messages.Update(status))
+        self.rig.engine.apply(event, self.rig.now)
         self.commit()
 
     def commit(self):
@@ -67,19 +68,16 @@ class WideJob:
 
 
 def ends_by_itself(job):
-    caller, engine = (
-        Caller("ada", 1000, "lab", job.first, False, False, via=job.sisters[0]),
-        job.rig.engine,
-    )
+    caller = Caller("ada", 1000, "lab", job.first, False, False, via=job.sisters[0])
+    cluster = job.rig.cluster
+    ref = parse_id("0", "head")
+    spec = job.rig.engine.spec(0)
     for name in job.sisters:
-        request, ref = requests.AttachToJob("0", b"", node=name), parse_id("0", "head")
-        found = (engine.cluster.jobs[0], ref, engine.spec(0))
-        assert (
-            attach_permissions.part_to_attach_to(
-                engine.cluster, caller, request, *found
-            ).node.record.name
-            == name
+        request = requests.AttachToJob("0", b"", node=name)
+        part = attach_permissions.part_to_attach_to(
+            cluster, caller, request, cluster.jobs[0], ref, spec
         )
+        assert part.node.record.name == name
     job.say(job.first, session=1, script_ended=True)
     for name in job.sisters:
         job.say(name, end=STOPPED)
@@ -151,28 +149,32 @@ def test_a_restarted_server_knows_which_nodes_are_done_and_what_they_used():
 NAMES = st.text("n-.019", min_size=1, max_size=24)
 GPUS = st.lists(st.integers(0, 7), max_size=2).map(tuple)
 SLOTS = st.lists(st.integers(0, 99), min_size=1, max_size=3).map(tuple)
-ALLOTMENTS = st.builds(Allocation, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
+ALLOCATIONS = st.builds(Allocation, NAMES, SLOTS, ranks=st.integers(0, 3), gpus=GPUS)
 
 
-@given(st.lists(ALLOTMENTS), st.booleans())
-def test_a_packed_list_gives_the_same_node_files(allotments, by_name):
+def slot_counts(allocations):
+    return [len(allocation.slots) for allocation in allocations]
+
+
+@given(st.lists(ALLOCATIONS), st.booleans())
+def test_a_packed_list_gives_the_same_node_files(allocations, by_name):
     if by_name:
-        allotments.sort(key=lambda allotment: allotment.node)
-    unpacked = node_list.unpack(node_list.pack(tuple(allotments)))
-    assert job_environment.node_files(unpacked) == job_environment.node_files(allotments)
-    assert [len(each.slots) for each in unpacked] == [len(each.slots) for each in allotments]
+        allocations.sort(key=lambda allocation: allocation.node)
+    unpacked = node_list.unpack(node_list.pack(tuple(allocations)))
+    assert job_environment.node_files(unpacked) == job_environment.node_files(allocations)
+    assert slot_counts(unpacked) == slot_counts(allocations)
 
 
 @pytest.mark.parametrize("pattern", ["node{:04}.lab", "n{}"])
 def test_nodes_numbered_in_a_row_take_a_few_bytes(pattern):
-    allotments = tuple(
+    allocations = tuple(
         Allocation(name, (0, 1)) for name in sorted(map(pattern.format, range(5000)))
     )
-    assert len(node_list.pack(allotments)) < 100
+    assert len(node_list.pack(allocations)) < 100
 
 
 @pytest.mark.parametrize("protocol", [1, 2])
-def test_each_node_gets_its_own_allotment_whole(protocol):
+def test_each_node_gets_its_own_allocation_whole(protocol):
     job = WideJob(4)
     job.start()
     for order in job.orders:
@@ -181,7 +183,6 @@ def test_each_node_gets_its_own_allotment_whole(protocol):
         received = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=node_messages.Start)
         StartUnpacker().unpack(received)
         assert received.allotments[order.rank] == order.allotments[order.rank]
-        assert job_environment.node_files(received.allotments) == job_environment.node_files(
-            order.allotments
-        )
+        node_files = job_environment.node_files(order.allotments)
+        assert job_environment.node_files(received.allotments) == node_files
         assert received.body.script == (b"" if order.rank else b"true")
