@@ -140,7 +140,7 @@ def criu(tmp_path):
 @pytest.fixture
 def criu_cluster(make_cluster, criu):
     started = make_cluster()
-    started.variables["PATH"] = f"{criu.folder}:{started.variables['PATH']}"
+    started.variables["PATH"] = f"{criu.directory}:{started.variables['PATH']}"
     started.up("--slots", "2")
     return started
 

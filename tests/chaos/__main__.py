@@ -42,26 +42,28 @@ def main():
         print("No job is saved by CRIU, because none works here; see `make criu`.")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
-    folder, only = Path(tempfile.mkdtemp(prefix="torsion-chaos-")), None
+    directory, only = Path(tempfile.mkdtemp(prefix="torsion-chaos-")), None
     if breakage:
-        run("mount", "--bind", copy_package(folder, breakage.edits), PACKAGE)
+        run("mount", "--bind", copy_package(directory, breakage.edits), PACKAGE)
         only = (breakage.fault, breakage.hosts)
     violations = []
     for place, store in enumerate(stores):
         jobs = (arguments.jobs + place) // len(stores)
         faults = (arguments.faults + place) // len(stores)
-        with started_site(folder / store, on_postgres=store == "postgresql") as site:
+        with started_site(directory / store, on_postgres=store == "postgresql") as site:
             campaign = Campaign(site, arguments.seed, jobs, faults, only)
             violations += campaign.run()
-        (folder / store / "faults").write_text("".join(f"{fault}\n" for fault in campaign.faults()))
-    for path in (*folder.glob("*/*/var/spool/torsion/*_logs/*"), *folder.glob("**/*.err")):
+        (directory / store / "faults").write_text(
+            "".join(f"{fault}\n" for fault in campaign.faults())
+        )
+    for path in (*directory.glob("*/*/var/spool/torsion/*_logs/*"), *directory.glob("**/*.err")):
         if "Traceback" in path.read_text(errors="replace"):
             violations.append(f"4: {path} has a traceback")
     print(*violations[:_MOST_SHOWN], f"{len(violations)} violations", sep="\n")
     if violations and not breakage:
-        print(f"The hosts' files and the list of faults are in {folder}.")
+        print(f"The hosts' files and the list of faults are in {directory}.")
     else:
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
     sys.exit(bool(violations))
 
 

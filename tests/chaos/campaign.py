@@ -68,7 +68,7 @@ class Campaign:
         return sorted(self._faults.done, key=lambda fault: fault.began_at)
 
     def _attack(self, threads):
-        """Faults keep pace with the jobs, and a host has one at a time."""
+        """Inflicts the faults in step with the jobs, and at most one at a time on each host."""
         active, deck = {}, []
         while self._begun_faults < self._wanted_faults:
             due_at = self._wanted_jobs * (self._begun_faults + 0.5) / self._wanted_faults
@@ -91,7 +91,7 @@ class Campaign:
             task.result()
 
     def _shuffled_deck(self):
-        """Every kind comes once before any comes again, and those that need PostgreSQL first.
+        """Returns the next faults. Each kind comes once before any repeats, PostgreSQL's first.
 
         It holds no more than are still wanted, so that none of those is passed over.
         """
@@ -134,7 +134,10 @@ class Campaign:
         return value
 
     def _release_all(self):
-        """A release can be refused, and a failed restart holds its job. True if all are over."""
+        """Releases held jobs, and returns whether every job is complete.
+
+        An earlier release may have been refused, and a failed restart holds its job.
+        """
         client = self._witness.client
         jobs = [job for job in client.jobs() if job.state != "complete"]
         for job in (job for job in jobs if job.state == "held"):

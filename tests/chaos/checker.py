@@ -173,7 +173,10 @@ class Checker:
         )
 
     def _finalists(self, submission, runs):
-        """A run that was given up may begin after the one that took its place."""
+        """Returns the runs that may have given the job its outcome.
+
+        A run that was given up may begin after the run that replaced it.
+        """
         return runs if submission.rerunnable == "y" else runs[-1:]
 
     def _went_well(self, submission, job, run, following):
@@ -189,7 +192,10 @@ class Checker:
         return self._had_cause(job, run.nodes, run.began_at, until, given_up=given_up)
 
     def _had_cause(self, job, nodes, since, until, *, given_up):
-        """Whether a fault can have cost it a run. `given_up` if a long silence is enough."""
+        """Returns whether a fault can have cost the job a run.
+
+        With `given_up`, a long silence is cause enough.
+        """
         # A run may begin late, on a node that has been silent since before.
         silences = self._hits(SILENCING, [*nodes, *SERVERS], since - _LATE_S, max(since, until))
         if given_up and any(
@@ -202,7 +208,7 @@ class Checker:
         return bool(deadly)
 
     def _is_stale(self, submission, job, run):
-        """It was ordered while its node slept, and every order was old when the node woke."""
+        """Returns whether the run began on an order that had expired while its node slept."""
         for fault in self._faults:
             if (fault.kind, fault.host) == ("oversleep", run.host):
                 during = (
@@ -236,7 +242,7 @@ class Checker:
         return condition == "afterany" or succeeded == (condition == "afterok")
 
     def _hits(self, kinds, hosts, since, until):
-        """None is any kind, or any host."""
+        """Returns the faults that match. None matches any kind, or any host."""
         return [
             fault
             for fault in self._faults

@@ -34,7 +34,7 @@ class Faults:
         self.done = []
 
     def possible(self):
-        """Each kind, with the hosts that must have no other fault meanwhile."""
+        """Yields each kind of fault, with the hosts that must have no other fault meanwhile."""
         site = self._site
         for host in site.daemon_hosts:
             kinds = ["kill_daemon", "kill_daemon", "stop_daemon", "freeze_daemon", "cut_link"]
@@ -67,7 +67,7 @@ class Faults:
         host.process.send_signal(signal.SIGCONT)
 
     def oversleep(self, host):
-        """The node wakes to orders that have expired."""
+        """Stops the node's daemon for so long that it wakes to orders that have expired."""
         host.process.send_signal(signal.SIGSTOP)
         os.waitpid(host.process.pid, os.WUNTRACED)
         began_at = now()
@@ -113,7 +113,7 @@ class Faults:
             os.unlink(filler.name)
 
     def step_clock(self, host):
-        """To another offset from the true time, which stays until the next step."""
+        """Sets the host's clock to another offset from the true time, until the next step."""
         host.set_clock(self._random.choice((0, 5, 90, 3600, 36_000)) * self._random.choice((1, -1)))
         time.sleep(1)  # libfaketime reads the offset once a second.
 
@@ -129,7 +129,7 @@ class Faults:
         host.process.send_signal(signal.SIGCONT)
 
     def cut_leader(self, host):
-        """From the database, and from every other host."""
+        """Cuts the leader off from the database and from every other host."""
         host.cut_off(_ALL_PORTS)
         self._await_successor(host)
         host.reconnect()

@@ -34,7 +34,7 @@ TRUE(clock_nanosleep) TRUE(pthread_cond_timedwait) TRUE(sem_clockwait)
 
 
 def now():
-    """As /proc/uptime, which jobs read, and which no fault changes."""
+    """Returns the time as in /proc/uptime, which jobs read and which no fault changes."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -43,12 +43,12 @@ def faketime_library():
 
 
 class FrailHost(Host):
-    """It mounts file systems, so it is only for a process with a mount namespace of its own."""
+    """A host with a small disk and its own clock. The caller needs its own mount namespace."""
 
     def _make_files(self, users):
         super()._make_files(users)
         self.role = "pbs_server" if self.name in SERVERS else "pbs_mom"
-        self.disk = self.folder / "var/spool"
+        self.disk = self.directory / "var/spool"
         size = "768m" if self.name in SERVERS else "64m"
         run("mount", "-t", "tmpfs", "-o", f"size={size},mode=755", "disk", self.disk)
         self.set_clock(0)
@@ -68,7 +68,7 @@ class FrailHost(Host):
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "NO_FAKE_STAT": "1",
         }
-        with open(self.folder / "daemon.err", "a") as errors:
+        with open(self.directory / "daemon.err", "a") as errors:
             streams = {"stdout": subprocess.DEVNULL, "stderr": errors}
             self.process = self.root.spawn(
                 self.role, env=variables, start_new_session=True, **streams
@@ -82,10 +82,10 @@ class FrailHost(Host):
 
     def destroy(self):
         super().destroy()
-        run("cp", "-a", self.disk, self.folder / "kept")
+        run("cp", "-a", self.disk, self.directory / "kept")
         run("umount", "--lazy", self.disk)
         os.rmdir(self.disk)
-        (self.folder / "kept").rename(self.disk)
+        (self.directory / "kept").rename(self.disk)
 
 
 class Database:
@@ -103,8 +103,8 @@ class Database:
 
 
 class Site(Network):
-    def __init__(self, folder):
-        super().__init__(folder, FrailHost)
+    def __init__(self, directory):
+        super().__init__(directory, FrailHost)
         self.database = None
         self.servers = []
         self.daemon_hosts = []  # Those that run one of Torsion's daemons. The login host is last.
@@ -118,10 +118,10 @@ class Site(Network):
 
 
 @contextmanager
-def started_site(folder, *, on_postgres):
-    """On PostgreSQL it has a standby server too."""
-    _make_common_files(folder / "mnt")
-    site = Site(folder)
+def started_site(directory, *, on_postgres):
+    """Yields a running cluster. On PostgreSQL, the cluster has a standby server too."""
+    _make_common_files(directory / "mnt")
+    site = Site(directory)
     with ExitStack() as cleanup:
         cleanup.callback(site.destroy)
         if on_postgres:
@@ -156,17 +156,17 @@ def _add_standby_server(site):
     run("ip", "link", "set", "eth0", "up")
 
 
-def _make_common_files(folder):
-    """Every host has them as /mnt: the ledgers, and what the daemons need."""
-    folder.mkdir(0o755, parents=True)
+def _make_common_files(directory):
+    """Makes what every host sees in /mnt: the ledgers, and the files that the daemons need."""
+    directory.mkdir(0o755, parents=True)
     for user, uid in OWNERS.items():
-        (folder / user).touch()
-        (folder / user).chmod(0o666)
-        os.chown(folder / user, uid, uid)
-    compiler = ("gcc", "-shared", "-fPIC", "-xc", "-o", folder / "waits.so", "-")
+        (directory / user).touch()
+        (directory / user).chmod(0o666)
+        os.chown(directory / user, uid, uid)
+    compiler = ("gcc", "-shared", "-fPIC", "-xc", "-o", directory / "waits.so", "-")
     run(*compiler, input=_TRUE_WAITS, umask=0o022)
     if criu := working_criu():
         # It may come with a C library of its own, which libfaketime does not fit.
-        (folder / "bin").mkdir(0o755)
-        (folder / "bin/criu").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec {criu} "$@"\n')
-        (folder / "bin/criu").chmod(0o755)
+        (directory / "bin").mkdir(0o755)
+        (directory / "bin/criu").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec {criu} "$@"\n')
+        (directory / "bin/criu").chmod(0o755)

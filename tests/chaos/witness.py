@@ -15,7 +15,7 @@ _LONGEST_PASSING_S = 120
 
 @dataclass
 class Run:
-    """As its script told it."""
+    """A run, as its script reported it in the ledger."""
 
     began_at: float
     pid: int
@@ -73,7 +73,7 @@ class Witness:
         return self._cursor != before
 
     def read_ledgers(self):
-        for path in (self._network.folder / "mnt" / user for user in OWNERS):
+        for path in (self._network.directory / "mnt" / user for user in OWNERS):
             with open(path) as file:
                 file.seek(self._offsets[path])
                 text = file.read()

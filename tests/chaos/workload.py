@@ -96,7 +96,7 @@ class User:
         self._recent, self._errands, self._order = [], [], count()
 
     def work(self, wanted, has_room, stop):
-        """Until no more jobs are wanted, and every errand is done."""
+        """Submits jobs and runs errands until no more jobs are wanted and every errand is done."""
         while not stop.is_set() and (wanted() or self._errands):
             if self._errands and self._errands[0][0] <= now():
                 self._run_errand(*heappop(self._errands)[2:])

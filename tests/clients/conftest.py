@@ -1,3 +1,5 @@
+"""The fixtures for tests of other programs that drive Torsion."""
+
 import pytest
 
 from tests.clients.user import VENV, User

@@ -1,3 +1,5 @@
+"""dask-jobqueue on a personal cluster."""
+
 from tests.clients.user import DELETED, NEVER_RAN
 from tests.support.shell import number_of
 

@@ -1,3 +1,5 @@
+"""Parsl on a personal cluster."""
+
 import pytest
 
 from tests.clients.user import DELETED, NEVER_RAN
@@ -6,7 +8,7 @@ pytestmark = pytest.mark.parametrize("provider", ["torque", "pro"])
 
 
 def test_apps_run_in_a_block_that_is_deleted_at_the_end(user, cluster, provider):
-    # The workers make a socket in TMPDIR, and pytest's folder is too deep for that.
+    # The workers make a socket in TMPDIR, and pytest's directory is too deep for that.
     cluster.qmgr("set server tmpdir = /tmp")
     seen = user.run("with_parsl.py", "compute", provider)
     assert seen["sum"] == sum(number**2 for number in range(20))

@@ -1,3 +1,5 @@
+"""PSI/J on a personal cluster."""
+
 import pytest
 
 from tests.clients.user import DELETED, NEVER_RAN

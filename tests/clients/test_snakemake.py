@@ -1,3 +1,5 @@
+"""Snakemake on a personal cluster."""
+
 import re
 import shlex
 import signal
@@ -27,7 +29,7 @@ def start(user, target, *words, interval_s=1, **options):
 
 
 def finish(process):
-    """Its exit code, its log, and the ids that it got from qsub."""
+    """Returns Snakemake's exit code, its log, and the ids that it got from qsub."""
     log, _ = process.communicate(timeout=4 * PATIENCE_S)
     return process.returncode, log, re.findall(r"with external jobid '(.+)'", log)
 

@@ -27,14 +27,14 @@ class User:
         return self.cluster.spawn(VENV / "bin" / program, *words, env=self.variables, **options)
 
     def run(self, script, *words):
-        """What one of the programs reports that its client saw."""
+        """Runs one of the programs, and returns its report of what the client saw."""
         process = self.start("python", PROGRAMS / script, *words)
         output, errors = process.communicate(timeout=4 * PATIENCE_S)
         assert process.returncode == 0, output + errors
         return json.loads(output.splitlines()[-1])
 
     def final_statuses(self):
-        """Every job's exit status by its id, once neither the jobs nor the client has a process."""
+        """Waits until the jobs and the client have ended, and returns each job's exit status."""
         wait_until(lambda: set(self.cluster.states()) == {"C"}, "every job to end")
         wait_until(lambda: not self._processes(), "the client's and the jobs' processes to end")
         return {

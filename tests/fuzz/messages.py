@@ -32,7 +32,7 @@ _SETTINGS = sorted(
 
 
 class Inventor:
-    """It makes what msgspec would encode for a type, as plain values."""
+    """Makes random plain values of the form that msgspec would encode for a type."""
 
     def __init__(self, random):
         self.random = random

@@ -69,7 +69,7 @@ def garbled_bytes(random, sample):
 
 
 def swollen(sample, characters):
-    """With each of its parts in turn repeated to that length."""
+    """Gives versions of the text with each of its parts in turn repeated to that length."""
     tokens = _TOKEN.findall(sample)
     parts = {}
     for start in range(len(tokens)):

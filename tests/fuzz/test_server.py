@@ -46,7 +46,7 @@ class Peer:
         self.socket.sendall(frame(msgpack.encode(message)))
 
     def read(self, flags=0):
-        """None if the server has hung up."""
+        """Returns the messages that have come, or None if the server has hung up."""
         with suppress(ConnectionError):
             if data := self.socket.recv(1 << 20, flags):
                 return [msgpack.decode(payload) for payload in self._reader.feed(data)]

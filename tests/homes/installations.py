@@ -23,7 +23,7 @@ _COMMANDS = ("torsion", "pbsnodes", "qmgr", "qrls", "qstat", "qsub")
 
 def unpack_release(archive, network):
     """Before any host is added. Returns where the hosts see its package."""
-    (shared := network.folder / "mnt").mkdir()
+    (shared := network.directory / "mnt").mkdir()
     with tarfile.open(archive) as packed:
         packed.extraction_filter = lambda member, _: member
         packed.extractall(shared)
@@ -41,8 +41,8 @@ def install(host, package):
             f"#!{_PREFIX}/bin/python\nfrom torsion.commands.{name} import run\nrun()\n"
         )
         program.chmod(0o755)
-    for folder, _, _ in os.walk(host.path(_PREFIX)):
-        os.chmod(folder, 0o755)
+    for directory, _, _ in os.walk(host.path(_PREFIX)):
+        os.chmod(directory, 0o755)
     for login in (host.root, host.alice):
         login.variables["PATH"] = f"{_PREFIX}/bin:{login.variables['PATH']}"
 

@@ -38,7 +38,7 @@ def unpack(path, head):
         archive.extraction_filter = lambda member, _: member
         for member in archive:
             if member.name != "said.json":
-                folder = head.homes.parent if member.name.startswith("home/") else head.folder
+                folder = head.homes.parent if member.name.startswith("home/") else head.directory
                 archive.extract(member, folder, numeric_owner=True)
         return json.load(archive.extractfile("said.json"))
 

@@ -1,3 +1,5 @@
+"""The fixtures for shared clusters, whose hosts are made of namespaces. They need root."""
+
 import pytest
 
 from tests.support.hosts import started_network

@@ -56,7 +56,10 @@ def need_criu():
 
 
 def add_criu_node(network, name, **options):
-    """Root may lack what criu needs for other users' jobs, so root is allowed to submit."""
+    """Adds a node that has CRIU, and lets root submit.
+
+    Root may lack a capability that CRIU needs for other users' jobs.
+    """
     programs, host = Path(need_criu()).parent, network.add_host(name, **options)
     host.root.variables["PATH"] += f":{programs}"
     network.join(host, "--slots", "4")
@@ -65,32 +68,32 @@ def add_criu_node(network, name, **options):
 
 
 class Criu:
-    """The real one, behind a wrapper in `folder` that can stall it while the job stands still."""
+    """The real CRIU, behind a wrapper in `directory` that can stall it at a given stage."""
 
-    def __init__(self, folder):
-        program, self.folder = need_criu(), folder
-        folder.mkdir()
+    def __init__(self, directory):
+        program, self.directory = need_criu(), directory
+        directory.mkdir()
         scripts = {
-            "criu": f'exec {program} "$@" $(cat {folder}/options 2>/dev/null)',
-            "stall": f'[ ! -p "{folder}/$CRTOOLS_SCRIPT_ACTION" ] || '
-            f'{{ : >{folder}/stalled; read -r _ <"{folder}/$CRTOOLS_SCRIPT_ACTION"; }}; true',
+            "criu": f'exec {program} "$@" $(cat {directory}/options 2>/dev/null)',
+            "stall": f'[ ! -p "{directory}/$CRTOOLS_SCRIPT_ACTION" ] || '
+            f'{{ : >{directory}/stalled; read -r _ <"{directory}/$CRTOOLS_SCRIPT_ACTION"; }}; true',
         }
         for name, text in scripts.items():
-            (folder / name).write_text(f"#!/bin/sh\n{text}\n")
-            (folder / name).chmod(0o755)
+            (directory / name).write_text(f"#!/bin/sh\n{text}\n")
+            (directory / name).chmod(0o755)
 
     def stall_at(self, stage):
-        self._pipe = self.folder / stage
+        self._pipe = self.directory / stage
         os.mkfifo(self._pipe)
         self._writer = os.open(self._pipe, os.O_RDWR)
-        (self.folder / "options").write_text(f"--action-script {self.folder}/stall")
+        (self.directory / "options").write_text(f"--action-script {self.directory}/stall")
 
     def await_stall(self):
-        wait_until((self.folder / "stalled").exists, "criu to stall")
+        wait_until((self.directory / "stalled").exists, "criu to stall")
 
     def go_on(self):
         for name in ("options", "stalled"):
-            (self.folder / name).unlink(missing_ok=True)
+            (self.directory / name).unlink(missing_ok=True)
         os.write(self._writer, b"\n")
         self._pipe.unlink()
 
@@ -122,7 +125,7 @@ class Logs:
 
 
 def await_growth(output):
-    """`output` is a path or Logs."""
+    """Waits until the output, which is a path or a `Logs`, has grown."""
 
     def size():
         return len(output.read_text()) if output.exists() else 0
@@ -155,7 +158,7 @@ def failed_restart(shell, job_id):
 
 
 def restart(shell, job_id, output):
-    """Releases a job, and returns once it is at work."""
+    """Releases a job, and returns once the job is writing output again."""
     shell.ok("qrls", job_id)
     wait_until(lambda: "session_id" in shell.job(job_id), "the restart")
     await_growth(output)

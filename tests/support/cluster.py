@@ -25,24 +25,24 @@ from torsion.store.location import PostgresLocation
 class ClusterOwner(Shell):
     """A user with a state directory, a home directory and a working directory of their own."""
 
-    def __init__(self, folder, home=None):
-        self.user_home = folder / "user"
-        self.home = Path(home or folder / "state")
+    def __init__(self, directory, home=None):
+        self.user_home = directory / "user"
+        self.home = Path(home or directory / "state")
         self.paths = StateDirectory(str(self.home))
         variables = {
             "HOME": str(self.user_home),
             "LANG": "C.UTF-8",
             "PATH": f"{COMMANDS}:{PROGRAMS}:/usr/bin:/bin",
-            "TMPDIR": str(folder),
+            "TMPDIR": str(directory),
             "TORSION_HOME": str(self.home),
             "TORSION_SYSLOG": "",
         }
-        super().__init__(folder / "work", variables)
+        super().__init__(directory / "work", variables)
         self.work.mkdir(parents=True)
         self.user_home.mkdir()
 
     def accounting(self, kind=None):
-        """Each record's type, job id and fields."""
+        """Returns each accounting record's type, job id and fields."""
         records = []
         for path in sorted(Path(self.paths.accounting).iterdir()):
             for line in path.read_text().splitlines():
@@ -59,12 +59,12 @@ class ClusterOwner(Shell):
 class Cluster(ClusterOwner):
     logins = False
 
-    def __init__(self, folder, home=None, new_store=lambda: None):
-        super().__init__(folder, home)
+    def __init__(self, directory, home=None, new_store=lambda: None):
+        super().__init__(directory, home)
         self._new_store = new_store
 
     def up(self, *words, **options):
-        """A new cluster skips logins, which are slow, unless the test has set `logins`."""
+        """Runs `torsion up`. A new cluster skips the slow logins, unless `logins` is set."""
         is_new = not Path(self.paths.server_priv).exists()
         if not self.home.exists() and (url := self._new_store()):
             self.home.mkdir(0o700, parents=True)
@@ -92,7 +92,7 @@ class Cluster(ClusterOwner):
         return [path.read_text() for path in sorted(self.home.glob("mail/[0-9]*"))]
 
     def processes(self, wanted=lambda _: True):
-        """Its processes inherit its TORSION_HOME. One that ends meanwhile is left out."""
+        """Returns the cluster's live processes, which all inherit its TORSION_HOME."""
         variable = b"TORSION_HOME=" + bytes(self.home)
 
         def has_variable(directory):
@@ -107,7 +107,7 @@ class Cluster(ClusterOwner):
         return found
 
     def await_nothing_left(self):
-        """No process of a job's, and no image, TMPDIR or journal."""
+        """Waits until no job has a process, image, TMPDIR or journal left."""
 
         def leftovers():
             ours = ("pbs_server", "pbs_mom", "pbs_forkserver", "pbs_nursery", "pbs_shepherd")

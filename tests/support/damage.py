@@ -9,7 +9,7 @@ from tests.support.shell import is_alive, kill_all, number_of, wait_until
 
 
 def cut_before_began(path):
-    """Between two records, which leaves what a run that never began would have written."""
+    """Cuts the journal between two records, so that the run seems never to have begun."""
     data = path.read_bytes()
     start_of_record = len(b"size") + len(b"\xddsize") + len(b"\xdbsize")
     path.write_bytes(data[: data.index(b"began") - start_of_record])
@@ -24,18 +24,18 @@ DAMAGES = {
 
 
 def start_jobs(user):
-    """One for each kind of damage. Each notes its start, and leaves a child in a new session."""
+    """Starts a job for each kind of damage. Each notes its start and leaves a detached child."""
     before = "echo $PBS_JOBID >> starts; setsid sleep 600 &"
     return [user.start_gated("-r", "n", before=before, then="exit 7") for _ in DAMAGES]
 
 
 def damage_journals(home, jobs, *, remove_directory):
-    folder = home / "mom_priv/journal"
+    directory = home / "mom_priv/journal"
     for (job_id, _), damage in zip(jobs, DAMAGES.values(), strict=True):
-        (path,) = folder.glob(f"*-{number_of(job_id)}-1.*")
+        (path,) = directory.glob(f"*-{number_of(job_id)}-1.*")
         damage(path)
     if remove_directory:
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
 
 
 def processes_of(jobs):
@@ -45,7 +45,7 @@ def processes_of(jobs):
 
 
 def kill_shepherds(find_processes):
-    """The fork server dies first, because it would kill their jobs."""
+    """Kills the shepherds, but first the fork server, which would kill their jobs."""
     for name in ("pbs_forkserver", "pbs_shepherd"):
         kill_all(lambda name=name: find_processes(name))
 

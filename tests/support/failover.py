@@ -33,13 +33,13 @@ class Pair:
         self._begun = host.path("/tmp/begun")
 
     def begun(self):
-        """Each beginning's job number and time."""
+        """Returns the job number and time of each run that has begun."""
         lines = map(str.split, self._begun.read_text().splitlines())
         return [(int(number), float(at)) for number, _, at in lines]
 
     @contextmanager
     def client(self, host):
-        """As if this process were on that host. It is not, so it must dial no other server."""
+        """Yields a client that acts as if it were on that host, and dials no other server."""
         with (
             patch("torsion.client.session.peers_of", lambda home: []),
             patch("torsion.client.session.host_name", lambda: host.name),
@@ -49,7 +49,7 @@ class Pair:
 
     @contextmanager
     def leader_fails(self, fault):
-        """Afterwards it is back, as the standby."""
+        """Has the leader fail within the block. Afterwards that server is back as the standby."""
         failed, self.leader, self.standby = self.leader, self.standby, self.leader
         server = failed.daemon("pbs_server")
         if fault == "kill":
@@ -74,8 +74,8 @@ class Pair:
 
 
 @contextmanager
-def server_pair(folder):
-    network = Network(folder)
+def server_pair(directory):
+    network = Network(directory)
     try:
         with closing(Postgres(network.add_host("db"))) as postgres:
             yield Pair(network, postgres)

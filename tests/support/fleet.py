@@ -111,8 +111,8 @@ class Node:
         )
 
 
-async def join(token, folder, name, slots, turns):
-    home, key = StateDirectory(f"{folder}/{name}"), certificates.new_key()
+async def join(token, directory, name, slots, turns):
+    home, key = StateDirectory(f"{directory}/{name}"), certificates.new_key()
     os.makedirs(home.mom_priv)
     async with turns:
         request = Join(token.secret, name, certificates.public_key_of(key), False, slots)
@@ -124,10 +124,10 @@ async def join(token, folder, name, slots, turns):
     return home, name
 
 
-async def main(token, folder, count, slots):
+async def main(token, directory, count, slots):
     turns, names = asyncio.Semaphore(50), (f"e{number:04}" for number in range(count))
-    homes = await asyncio.gather(*(join(token, folder, name, slots, turns) for name in names))
-    begun = os.open(f"{folder}/begun", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    homes = await asyncio.gather(*(join(token, directory, name, slots, turns) for name in names))
+    begun = os.open(f"{directory}/begun", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     nodes = [Node(home, name, slots, begun) for home, name in homes]
     async with asyncio.TaskGroup() as tasks:
         for node in nodes:

@@ -8,9 +8,9 @@ def listing(count):
     return [f"{number}, GPU-{number}bcdef01-2345" for number in range(count)]
 
 
-def install_nvidia_smi(folder, lines, code=0):
-    folder.mkdir(exist_ok=True)
+def install_nvidia_smi(directory, lines, code=0):
+    directory.mkdir(exist_ok=True)
     text = "".join(f"{line}\n" for line in lines)
-    (draft := folder / "draft").write_text(f"#!/bin/sh\ncat <<'END'\n{text}END\nexit {code}\n")
+    (draft := directory / "draft").write_text(f"#!/bin/sh\ncat <<'END'\n{text}END\nexit {code}\n")
     draft.chmod(0o755)
-    draft.rename(folder / "nvidia-smi")
+    draft.rename(directory / "nvidia-smi")

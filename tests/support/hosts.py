@@ -45,7 +45,10 @@ def run(*words, **options):
 
 
 def hold_namespaces(*words):
-    """They last until this process's input closes, so a killed test run leaves none."""
+    """Starts a process that holds new namespaces until its input closes.
+
+    A test run that is killed therefore leaves none behind.
+    """
     holder = subprocess.Popen(
         ["unshare", *map(str, words)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, umask=0o022
     )
@@ -71,16 +74,16 @@ class Login(Shell):
 
 class Host:
     def __init__(self, network, name, *, shared_homes, users=USERS):
-        self.name, self.folder = name, network.folder / f"{name}-{len(network.hosts)}"
+        self.name, self.directory = name, network.directory / f"{name}-{len(network.hosts)}"
         self.address = f"10.77.0.{len(network.hosts) + 1}"
-        self.homes = network.folder / "home" if shared_homes else self.folder / "home"
+        self.homes = network.directory / "home" if shared_homes else self.directory / "home"
         self._make_files(users)
         boot = (
             sys.executable,
             "-IS",
             SUPPORT / "boot.py",
             name,
-            self.folder,
+            self.directory,
             self.homes,
             *INSTALLED,
         )
@@ -107,31 +110,31 @@ class Host:
             "security/limits.conf": [],
         }
         for name, lines in files.items():
-            (path := self.folder / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
+            (path := self.directory / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text("".join(f"{line}\n" for line in lines))
             path.chmod(0o644)
-        for path, mode in ((self.folder / "tmp", 0o1777), (self.folder / "var/spool", 0o755)):
+        for path, mode in ((self.directory / "tmp", 0o1777), (self.directory / "var/spool", 0o755)):
             path.mkdir(parents=True)
             path.chmod(mode)
         for user, uid in users.items():
             (self.homes / user).mkdir(0o700, parents=True, exist_ok=True)
             os.chown(self.homes / user, uid, uid)
         self.homes.chmod(0o755)
-        if (common := self.folder.parent / "mnt").exists():
-            (self.folder / "mnt").symlink_to(common)
+        if (common := self.directory.parent / "mnt").exists():
+            (self.directory / "mnt").symlink_to(common)
 
     def path(self, inside):
-        """Where the test finds one of the host's own files."""
+        """Returns the path at which the test finds one of the host's own files."""
         inside = str(inside)
         if inside.startswith("/home/"):
             return self.homes / inside.removeprefix("/home/")
-        return self.folder / inside.lstrip("/")
+        return self.directory / inside.lstrip("/")
 
     def ip(self, commands):
         run(*self.enter, "ip", "-batch", "-", input=commands.encode())
 
     def cut_off(self, ports=PORT):
-        """From the server's port, silently and in both directions."""
+        """Silently drops the packets to and from the server's port, or the given ports."""
         drop = f"tcp dport {ports} drop; tcp sport {ports} drop"
         chains = (
             f"chain {hook} {{ type filter hook {hook} priority 0; {drop}; }}" for hook in _HOOKS
@@ -143,7 +146,7 @@ class Host:
         run(*self.enter, "nft", "delete table inet cut")
 
     def script(self, name, text, mode=0o755):
-        """In mom_priv. Returns its path on the host."""
+        """Writes a script into mom_priv, and returns its path on the host."""
         path = self.home / "mom_priv" / name
         path.with_name("draft").write_text(f"#!/bin/bash\n{text}\n")
         path.with_name("draft").chmod(mode)
@@ -168,7 +171,10 @@ class Host:
         wait_until(lambda: not self.daemon(name), f"{name} to die")
 
     def lose_power(self):
-        """The kernel's boot id cannot change, but a journal with a new identity means the same."""
+        """Kills every process, and makes the node believe that it has rebooted.
+
+        The kernel's boot id cannot change, but a journal with a new identity means the same.
+        """
         for process in self.processes():
             with suppress(psutil.Error):
                 process.suspend()
@@ -202,8 +208,8 @@ _HOOKS = ("input", "output")
 class Network:
     """A shared cluster: its server is on `head`, and other hosts join as a test needs them."""
 
-    def __init__(self, folder, kind=Host):
-        self.folder, self.hosts, self._kind = folder, [], kind
+    def __init__(self, directory, kind=Host):
+        self.directory, self.hosts, self._kind = directory, [], kind
         self._switch = hold_namespaces("--net", "sh", "-c", "echo ready; exec cat")
         self._ip("link add switch type bridge\nlink set switch up")
 
@@ -232,7 +238,7 @@ class Network:
         return self.join(self.add_host(name, **options), "--submit-only")
 
     def join(self, host, *words):
-        """On a very slow machine, `torsion join` returns before the host has connected."""
+        """Joins the host, and waits until it connects, which may outlast `torsion join`."""
         if "will join the server" in host.root.ok("torsion", "join", self.token(), *words):
             wait_until(lambda: "Torsion is up" in host.root.up(), f"{host.name} to connect")
         return host
@@ -268,8 +274,8 @@ class Network:
 
 
 @contextmanager
-def started_network(folder, store=None):
-    made = Network(folder)
+def started_network(directory, store=None):
+    made = Network(directory)
     try:
         made.start(store)
         yield made

@@ -4,7 +4,7 @@ import sys
 
 
 def count_operations(work):
-    """How many lines of Python run, and how many functions are called, during `work()`.
+    """Counts the lines of Python that run, and the functions that are called, during `work()`.
 
     A built-in counts once, however much it does, so this cannot see a copy of a long list.
     """

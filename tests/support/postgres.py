@@ -23,14 +23,14 @@ FOR_ALL_TESTS = os.environ.get("TORSION_TEST_STORE") == "postgresql"
 
 
 def postgres_programs():
-    """Their folder, or None."""
+    """Returns the directory of PostgreSQL's programs, or None."""
     found = [*sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")), shutil.which("initdb")]
     initdb = next(filter(None, found), None)
     return Path(initdb).resolve().parent if initdb else None
 
 
 class Postgres:
-    """On a socket that every test host can see and, given a host, on that host's addresses."""
+    """A PostgreSQL on a socket that all test hosts see and, given a host, on its addresses."""
 
     def __init__(self, host=None, *, standby_of=None):
         self._programs = postgres_programs() or pytest.skip("needs PostgreSQL")
@@ -64,7 +64,7 @@ class Postgres:
         wait_until(lambda: not subprocess.run(ready).returncode, "PostgreSQL to start")
 
     def stop(self, *, cleanly=False):
-        """Otherwise as in a crash."""
+        """Stops the server, as in a crash unless `cleanly` is set."""
         self._process.send_signal(signal.SIGINT if cleanly else signal.SIGQUIT)
         self._process.wait()
 
@@ -93,7 +93,7 @@ class Postgres:
         assert self.sql("SELECT pg_promote()") == [(True,)]
 
     def follow(self, primary):
-        """Turns one that is stopped into a streaming standby."""
+        """Turns this stopped server into a streaming standby of the primary."""
         shutil.rmtree(self.folder / "data")
         self._copy(primary)
         self.start()
@@ -104,7 +104,7 @@ class Postgres:
         wait_until(lambda: self.sql(f"SHOW {name}") == [(value,)], f"{name} to be {value}")
 
     def offer_ssl(self):
-        """With a certificate that no client trusts."""
+        """Turns SSL on, with a certificate that no client trusts."""
         path = self.folder / "data/server.pem"
         path.write_bytes(Authority(new_authority("database")).peer_identity("database"))
         path.chmod(0o600)
@@ -121,7 +121,7 @@ class Postgres:
         wait_until(lambda: self.sql(in_step), "the standby to catch up")
 
     def new_database(self, *standbys):
-        """Returns its URL, which names the standbys too."""
+        """Creates a database and returns its URL, which names the standbys too."""
         self.sql(f"CREATE DATABASE {(name := f'cluster{next(self._names)}')}")
         if self.host:
             addresses = ",".join(server.host.address for server in (self, *standbys))

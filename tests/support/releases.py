@@ -15,17 +15,16 @@ def edited(name, old, new, package=PACKAGE):
     return text.replace(old, new)
 
 
-def copy_package(folder, edits=()):
-    """Each edit is a file's name, its old text and the new."""
-    package = folder / "torsion"
+def copy_package(directory, edits=()):
+    """Copies the package with edits. Each edit is a file's name, its old text and the new."""
+    package = directory / "torsion"
     shutil.copytree(PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
     for name, old, new in edits:
         (package / name).write_text(edited(name, old, new, package))
     return package
 
 
-def command_from(folder, name):
-    program = (
-        f"import sys; sys.path.insert(0, {str(folder)!r}); import torsion.commands.{name} as it"
-    )
-    return sys.executable, "-c", f"{program}; it.run()"
+def command_from(directory, name):
+    """Returns the words that run a command from the copy of the package in that directory."""
+    use_copy = f"import sys; sys.path.insert(0, {str(directory)!r})"
+    return sys.executable, "-c", f"{use_copy}; from torsion.commands.{name} import run; run()"

@@ -42,9 +42,9 @@ decode_request = msgspec.msgpack.Decoder(requests.Request).decode
 
 
 class RigCluster(ClusterOwner):
-    def __init__(self, folder, nodes=None):
+    def __init__(self, directory, nodes=None):
         """`nodes` maps each node's name to its size, as for `Rig`. The default is this host."""
-        super().__init__(folder)
+        super().__init__(directory)
         self.rig = Rig(nodes or {HOST: 4}, server_name=HOST, queues={})
         self.rig.sudden_end = self._end_of_trivial_script
         self._server = RigServer(self.rig, self.paths)

@@ -21,7 +21,7 @@ CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 
 
 class RigSession:
-    """In place of a command's Session. It notes how many objects are alive at each request."""
+    """Replaces a command's Session, and notes how many objects are alive at each request."""
 
     def __init__(self, rig):
         self._rig = rig

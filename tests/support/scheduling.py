@@ -6,7 +6,7 @@ ENDLESS = "exec sleep 999"
 
 
 def submit(shell, slots=1, walltime="10:00", *words):
-    """A job that runs until it is deleted."""
+    """Submits a job that runs until it is deleted."""
     return shell.qsub(ENDLESS, "-l", f"nodes=1:ppn={slots},walltime={walltime}", *words)
 
 
@@ -28,5 +28,5 @@ def idle_order(shell):
 
 
 def estimated_start(shell, job):
-    """As the clock's time."""
+    """Returns the date and time at which showstart expects the job to start."""
     return shell.ok("showstart", job).splitlines()[1].partition(" on ")[2]

@@ -24,7 +24,7 @@ def python_program(name):
 
 
 def wait_until(condition, what="the condition"):
-    """Returns the condition's first true value."""
+    """Waits until the condition returns a true value, and returns that value."""
     began = time.monotonic()
     while True:
         asked_at = time.monotonic()
@@ -54,7 +54,7 @@ def is_alive(process):
 
 
 def is_stopped(process):
-    """A shell in vfork sleeps, and cannot stop, while its child is stopped short of its exec."""
+    """Returns whether the process is stopped, or is a shell in vfork whose child is stopped."""
     if (status := process.status()) == psutil.STATUS_DISK_SLEEP:
         with suppress(psutil.NoSuchProcess):
             return {child.status() for child in process.children()} == {psutil.STATUS_STOPPED}
@@ -66,7 +66,7 @@ def number_of(job_id):
 
 
 class Shell:
-    """A user at the installed commands. `work` is their directory, as the test sees it."""
+    """A user who runs Torsion's commands. `work` is their directory, as the test sees it."""
 
     # The words before each command, which take it to another host or user.
     prefix = ()
@@ -125,7 +125,7 @@ class Shell:
         return self.ok("qsub", *words, stdin=script, **options).strip()
 
     def output_of(self, script, *words, **options):
-        """Runs a job that must succeed."""
+        """Runs a job that must succeed, and returns its output."""
         path = self.work / f"output-{time.monotonic_ns()}"
         target = path.name if self.prefix else path
         result = self.run("qsub", "-W", "block=true", "-o", target, *words, stdin=script, **options)
@@ -134,7 +134,7 @@ class Shell:
         return output
 
     def jobs(self, *words):
-        """Attributes by job id."""
+        """Returns each listed job's attributes, by job id."""
         found = {}
         for line in self.ok("qstat", "-f", "-1", *words).splitlines():
             if line.startswith("Job Id: "):
@@ -149,7 +149,7 @@ class Shell:
         return attributes
 
     def states(self, *words):
-        """One letter for each row of the table."""
+        """Returns the state letter of each row of qstat's table."""
         return "".join(line.split()[4] for line in self.ok("qstat", *words).splitlines()[2:])
 
     def wait_for(self, job_id, state="C"):
@@ -157,13 +157,13 @@ class Shell:
         return self.job(job_id)
 
     def process_in(self, name):
-        """The process whose pid a job writes to this file."""
+        """Returns the process whose pid a job writes to this file."""
         path = self.work / name
         wait_until(lambda: path.exists() and path.read_text().endswith("\n"), name)
         return psutil.Process(int(path.read_text()))
 
     def start_gated(self, *words, then="", before=""):
-        """A job that runs until `open_gate`. Returns its id and its shell."""
+        """Starts a job that runs until `open_gate`, and returns its id and its shell's process."""
         name = f"pid-{time.monotonic_ns()}"
         script = (
             f'#!/bin/sh\ncd "$PBS_O_WORKDIR"\n{before}\necho $$ > {name}\n'
@@ -199,7 +199,9 @@ def remove_cgroups(prefix):
         """Hosts of other tests may have the same name, and live shepherds."""
         cgroups.tidy(layout)
         names = [
-            group.name for folder in layout.folders() for group in Path(folder).glob(f"{prefix}-*")
+            group.name
+            for directory in layout.folders()
+            for group in Path(directory).glob(f"{prefix}-*")
         ]
         return all(processes.find(*map(int, name.split("-")[2:])) for name in names)
 

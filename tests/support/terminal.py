@@ -10,7 +10,7 @@ from tests.support.shell import wait_until
 
 
 class Terminal:
-    """With a command running on it."""
+    """A pseudo-terminal with a command running on it."""
 
     def __init__(self, login, *words, command=("qsub", "-I"), **options):
         self.master, slave = os.openpty()

@@ -18,7 +18,7 @@ class Web:
         self._opener = build_opener(ProxyHandler({}), HTTPSHandler(context=context))
 
     def open(self, path, method="GET", body=None, token=None, **headers):
-        """A path that does not start with / is the API's. An empty token sends none."""
+        """Sends a request. A relative path is below /api/v1, and an empty token sends none."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         if token := self.token if token is None else token:
             headers["Authorization"] = f"Bearer {token}"

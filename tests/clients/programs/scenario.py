@@ -16,6 +16,6 @@ def wait_until(condition):
 
 
 def play(*scenarios):
-    """Calls the one that the command line names, and prints its result as JSON."""
+    """Calls the scenario that the command line names, and prints its result as JSON."""
     name, *arguments = sys.argv[1:]
     print(json.dumps({scenario.__name__: scenario for scenario in scenarios}[name](*arguments)))

@@ -1,3 +1,5 @@
+"""Scenarios that use dask-jobqueue's PBSCluster."""
+
 import os
 import threading
 from pathlib import Path

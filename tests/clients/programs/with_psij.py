@@ -1,3 +1,5 @@
+"""Scenarios that use PSI/J."""
+
 from datetime import timedelta
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Interactive jobs: `qsub -I` at a terminal."""
+
 import os
 import signal
 import termios

@@ -1,3 +1,5 @@
+"""Prologues, epilogues, and nodes that withdraw when they are unhealthy."""
+
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -218,6 +220,6 @@ def test_a_node_within_a_memory_limit_reports_it_and_withdraws_when_it_is_nearly
         assert alice.output_of("echo again") == "again\n"
     finally:
         kill_all(node.processes)
-        for folder in (*box.glob("torsion-*"), box):
-            wait_until(lambda folder=folder: not (folder / "tasks").read_text())
-            folder.rmdir()
+        for directory in (*box.glob("torsion-*"), box):
+            wait_until(lambda directory=directory: not (directory / "tasks").read_text())
+            directory.rmdir()

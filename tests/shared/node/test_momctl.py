@@ -1,3 +1,5 @@
+"""momctl across the hosts of a shared cluster."""
+
 import hashlib
 import json
 import ssl

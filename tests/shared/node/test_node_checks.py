@@ -66,7 +66,7 @@ def test_a_job_outlasts_a_slow_check_and_can_be_deleted_during_it(network, node,
 
 
 def mount_without_a_daemon(node, point, kind, uid):
-    """Every use of it fails at once, as that of a stale NFS mount does."""
+    """Mounts a file system on which every call fails at once, as on a stale NFS mount."""
     options = f"fd=3,rootmode=40000,user_id={uid},group_id={uid},allow_other"
     node.root.ok(
         "sh", "-ec", f"mkdir {point}; mount -i -t {kind} -o {options} x {point} 3<>/dev/fuse"

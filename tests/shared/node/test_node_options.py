@@ -1,3 +1,5 @@
+"""Job options and node settings that take effect on the nodes of a shared cluster."""
+
 from contextlib import suppress
 
 import psutil

@@ -20,7 +20,7 @@ SUBMIT = {"type": "submit", "script": b"touch ran", "name": "x", "work_dir": b"/
 
 
 def set_shadow(host, password="x", changed_on=19000, expires_on=""):
-    """Alice's entry, in a file that only this test host sees."""
+    """Sets alice's entry in a shadow file that only this test host sees."""
     is_new = not (path := host.path("/tmp/shadow")).exists()
     path.write_text(f"alice:{password}:{changed_on}:0:1:7:1:{expires_on}:\n")
     if is_new:
@@ -138,21 +138,21 @@ def test_a_job_has_all_its_owners_groups_or_runs_elsewhere(network, alice):
 
 
 def use_pam_rules(host, service, text):
-    """In place of all this test host's rules."""
-    if not (folder := host.path("/tmp/pam.d")).exists():
-        folder.mkdir()
+    """Gives the service these PAM rules, and hides the test host's other rules."""
+    if not (directory := host.path("/tmp/pam.d")).exists():
+        directory.mkdir()
         host.root.ok("mount", "--bind", "/tmp/pam.d", "/etc/pam.d")
-    (folder / service).write_text(text)
+    (directory / service).write_text(text)
 
 
 def test_the_sites_pam_rules_can_expire_an_account_but_not_move_its_job(network, node, alice):
     """As pam_systemd does, the session's program puts its caller in another cgroup."""
     mover = node.script(
         "mover",
-        """folder=/sys/fs/cgroup/memory$(sed -n 's/^[0-9]*:memory://p' /proc/$PPID/cgroup)
-        [ -d $folder ] || folder=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/$PPID/cgroup)
-        daemons=${folder%/*}; [ -d $daemons/torsion-daemons ] && daemons+=/torsion-daemons
-        case $folder in */torsion-*) echo $PPID > $daemons/cgroup.procs && touch /tmp/moved;; esac
+        """group=/sys/fs/cgroup/memory$(sed -n 's/^[0-9]*:memory://p' /proc/$PPID/cgroup)
+        [ -d $group ] || group=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/$PPID/cgroup)
+        daemons=${group%/*}; [ -d $daemons/torsion-daemons ] && daemons+=/torsion-daemons
+        case $group in */torsion-*) echo $PPID > $daemons/cgroup.procs && touch /tmp/moved;; esac
         """,
     )
     if "cgroup" not in node.root.ok("momctl", "-d", "1").replace("no cgroups", ""):
@@ -175,8 +175,8 @@ def test_limits_are_set_where_pam_is_too_old_to_read_torsions_own_rules(network)
 def test_doctor_names_a_node_whose_logind_removes_shared_memory(network, node):
     if not os.path.isdir("/etc/systemd"):
         pytest.skip("needs /etc/systemd")
-    (folder := node.path("/tmp/systemd")).mkdir()
-    (folder / "logind.conf").write_text("[Login]\nRemoveIPC=yes\n")
+    (directory := node.path("/tmp/systemd")).mkdir()
+    (directory / "logind.conf").write_text("[Login]\nRemoveIPC=yes\n")
     node.root.ok("mount", "--bind", "/tmp/systemd", "/etc/systemd")
     for login in (network.admin, node.alice):
         await_finding(login, "n1", "/dev/shm", "RemoveIPC=no", serious=False)

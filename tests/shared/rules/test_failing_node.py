@@ -43,7 +43,7 @@ def test_a_node_that_fails_an_array_is_left_out_and_named(network, alice):
 
 
 def metrics(user):
-    """From within the test's network."""
+    """Fetches the metrics from within the test's network."""
     web = user.spawn("torsion", "web", "--port", "0")
     url = re.search(r"http://[^/]+", web.stdout.readline())[0]
     fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"

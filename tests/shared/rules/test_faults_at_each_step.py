@@ -63,7 +63,7 @@ class Scene:
 
 @pytest.fixture(scope="module")
 def stage(namespaces, tmp_path_factory):
-    """One cluster serves many scenes, for each ends by showing that it is well again."""
+    """One cluster serves many tests, because each test ends by checking its health."""
     with started_network(tmp_path_factory.mktemp("stage")) as network:
         network.set("job_start_timeout = 3, node_check_rate = 5")
         yield network, [network.add_node("n1"), network.add_node("n2")]

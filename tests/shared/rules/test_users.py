@@ -1,3 +1,5 @@
+"""Jobs run as their owners, and nobody can act as another user or host."""
+
 import re
 import shutil
 import subprocess
@@ -26,7 +28,7 @@ enum nss_status _nss_slow_getpwuid_r(uid_t uid) { return stall(uid == 2002); }
 
 
 def ask(login, request):
-    """As a program of the user's own would."""
+    """Sends a raw request, as a program of the user's own could."""
     return login.ok(*python_program("send_request.py"), repr(request))
 
 
@@ -212,7 +214,7 @@ def admits(host, user):
 
 
 def follow_pam_recipe(host, installation, before="", after=""):
-    """The manual's lines, for the manual's installation at another path."""
+    """Installs the manual's PAM rules, adapted to an installation at another path."""
     if not shutil.which("pamtester"):
         pytest.skip("needs pamtester")
     (recipe,) = [text for text in examples("administration.md", "") if "pbs_pam_check" in text]

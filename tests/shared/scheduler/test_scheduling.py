@@ -1,3 +1,5 @@
+"""Scheduling on real nodes: start failures, the choice of nodes, and who may change the policy."""
+
 from tests.support.scheduling import (
     idle_order,
     submit,

@@ -1,3 +1,5 @@
+"""A standby server takes over when the leader fails."""
+
 import pytest
 
 from tests.support.failover import FAULTS, server_pair

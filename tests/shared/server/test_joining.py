@@ -1,3 +1,5 @@
+"""Hosts join a shared cluster with tokens, and keep their certificates current."""
+
 import json
 import re
 import shutil

@@ -20,7 +20,7 @@ NEXT = PROTOCOL_VERSION + 1
 
 
 def install_later_release(host, oldest=OLDEST_PROTOCOL):
-    """It has a newer protocol, and more fields in what the server and a node say first."""
+    """Installs a release with a newer protocol, and more fields in the opening messages."""
     versions = "OLDEST_PROTOCOL, PROTOCOL_VERSION = {}, {}"
     last_fields = ("    oldest_version: int = 1\n", "    protocol: int = 1  # As agreed")
     edits = [

@@ -1,3 +1,5 @@
+"""Limits on a job's memory, CPUs and GPUs, and what is left when the job has ended."""
+
 import os
 import signal
 import sys
@@ -129,7 +131,7 @@ def test_a_killed_shepherd_leaves_no_process_cgroup_or_tmpdir(node, alice):
     assert alice.wait_for(job)["exit_status"] == "-4"
     assert not is_alive(shell)
     wait_until(lambda: not list(node.path("/tmp").glob("torsion.*")), "TMPDIR to go")
-    own = [Path(folder) for folder in cgroups.own_groups().values()]
+    own = [Path(directory) for directory in cgroups.own_groups().values()]
     pattern = f"torsion-*-{shepherd.pid}-*"
     wait_until(
         lambda: not any(list(directory.glob(pattern)) for directory in own), "the cgroup to go"

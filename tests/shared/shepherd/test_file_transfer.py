@@ -1,3 +1,5 @@
+"""Output and staged files between hosts that share no file system."""
+
 import os
 from contextlib import suppress
 

@@ -70,7 +70,7 @@ def build(library, user):
 
 
 def ranks_of(user, script, resources):
-    """The lines that begin with `rank`. Launchers also print harmless warnings."""
+    """Returns the lines that begin with `rank`. Launchers also print harmless warnings."""
     output = user.output_of(f"exec 2>&1\n{script}", "-l", f"{resources},walltime=100")
     return sorted(line for line in output.splitlines() if line.startswith("rank"))
 
@@ -97,7 +97,7 @@ def test_each_rank_has_its_own_nodes_gpus_and_variables(network, alice, flavour)
         "rank 3 of 4 on n2: sum 6 [1] [1] [n2] [a  b] [/tmp/on-n2",
         *["rank has function"] * 4,
     ]
-    # Only Open MPI looks for the program in the current folder.
+    # Only Open MPI looks for the program in the current directory.
     flag, program = ("-x", "a.out") if "openmpi" in flavour else ("-genvlist", "./a.out")
     script = f"""exec 2>&1; {library.setup}
         {library.mpirun} {flag} CUDA_VISIBLE_DEVICES {program} CUDA_VISIBLE_DEVICES"""

@@ -1,3 +1,5 @@
+"""Jobs that span nodes, and the tasks that they start there."""
+
 import hashlib
 import os
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Suspending a job that spans nodes."""
+
 from tests.support.shell import wait_until
 
 TASK = """trap 'echo $(hostname) >>warned' USR1

@@ -1,3 +1,5 @@
+"""X11 forwarding for interactive jobs."""
+
 import os
 import shutil
 

@@ -1,3 +1,5 @@
+"""The Python API against real daemons."""
+
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -40,7 +40,7 @@ def common_cluster(tmp_path_factory):
 
 @pytest.fixture
 def site(common_cluster, tmp_path):
-    """For tests that change no setting, and do not mind the finished jobs of other tests."""
+    """One cluster for the tests that change no setting and ignore others' finished jobs."""
     common_cluster.work = tmp_path
     yield common_cluster
     common_cluster.ok("qdel", "all")
@@ -62,7 +62,7 @@ def rows(table):
 
 
 def stanzas(text):
-    """`qstat -f`, read strictly: attributes are indented by spaces, and continued after a tab."""
+    """Parses `qstat -f` strictly: attributes are indented by spaces, and continue after a tab."""
     before, *parts = re.split(r"(?m)^Job Id: ", text.replace("\n\t", ""))
     assert before == ""
     found = {}

@@ -1,3 +1,5 @@
+"""The layouts of qstat, qselect, pbsnodes and tracejob, for jobs that really ran."""
+
 import json
 import re
 from xml.etree import ElementTree
@@ -15,7 +17,7 @@ COMMANDS = """momctl msub pbsnodes qalter qdel qdisable qenable qhold qmgr qmove
 
 @pytest.fixture(scope="module")
 def busy(tmp_path_factory):
-    """A job in each state."""
+    """A cluster with a job in each state."""
     cluster = Cluster(tmp_path_factory.mktemp("listings"))
     try:
         cluster.up("--slots", "2")

@@ -22,8 +22,8 @@ def test_every_installed_command_is_in_the_catalogue():
 
 
 def test_the_shipped_pages_and_units_are_up_to_date(tmp_path):
-    def files(folder):
-        found = (*folder.glob("man/*"), *folder.glob("systemd/*"))
+    def files(directory):
+        found = (*directory.glob("man/*"), *directory.glob("systemd/*"))
         return {path.name: path.read_text() for path in found}
 
     subprocess.run([sys.executable, ROOT / "scripts/generate", tmp_path], check=True)

@@ -1,3 +1,5 @@
+"""TORQUE's commands, where their output depends on a real node, pipe or restart."""
+
 import re
 import subprocess
 

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.cold_start
 SECRET = "hunter22" * 4
 
 
-def files_with(secret, *folders):
+def files_with(secret, *directories):
     found = []
-    for path in (path for folder in folders for path in folder.rglob("*")):
+    for path in (path for directory in directories for path in directory.rglob("*")):
         try:
             if path.is_file() and secret.encode() in path.read_bytes():
                 found.append(path)

@@ -1,3 +1,5 @@
+"""`torsion simulate`, which replays a workload log under a policy."""
+
 import gzip
 import json
 
@@ -21,7 +23,7 @@ EASY = {
 
 @pytest.fixture
 def admin(make_cluster):
-    """With no daemons."""
+    """A user with a workload log and no daemons."""
     shell = make_cluster()
     (shell.work / "log.swf").write_text(LOG)
     return shell

@@ -1,3 +1,5 @@
+"""Starting and stopping a personal cluster."""
+
 import os
 import shutil
 import signal
@@ -8,12 +10,11 @@ import pytest
 
 from tests.support.shell import HOST, is_alive, wait_until
 
-pytestmark = pytest.mark.cold_start
-
 COMMANDS = ("qsub", "qstat", "qdel", "qhold", "qrls", "qmgr", "pbsnodes", "pbs_server", "pbs_mom")
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.mark.cold_start
 def test_up_status_and_down(make_cluster):
     cluster = make_cluster()
     assert cluster.run("torsion", "status").returncode == 3
@@ -100,6 +101,7 @@ def test_with_no_node_a_job_is_accepted_with_a_warning_and_runs_later(make_clust
 
 
 @pytest.mark.parametrize("words", [["qsub"], ["qstat"], ["qdel", "1"], ["qmgr", "-c", "l s"]])
+@pytest.mark.cold_start
 def test_with_no_cluster_commands_fail_at_once(make_cluster, words):
     # If it waited at all, this patience would outlast the test.
     result = make_cluster().run(*words, stdin="true", env={"TORSION_RETRY_SECONDS": "99999"})
@@ -116,6 +118,7 @@ def test_long_after_down_commands_fail_at_once(cluster):
     assert "stopped by `torsion down`" in result.stderr
 
 
+@pytest.mark.cold_start
 def test_a_home_may_have_a_long_and_awkward_path(make_cluster, tmp_path):
     cluster = make_cluster(tmp_path / ("deep " * 30) / "é?#%'\"$x")
     cluster.up()
@@ -129,6 +132,7 @@ def test_the_default_home_is_named_for_the_host(make_cluster):
         assert f"{cluster.user_home}/.local/state/torsion/{HOST}" in result.stdout
 
 
+@pytest.mark.cold_start
 def test_a_second_host_on_the_same_home_is_refused(cluster):
     cluster.ok("torsion", "down")
     (cluster.home / "host").write_text("elsewhere\n")
@@ -139,6 +143,7 @@ def test_a_second_host_on_the_same_home_is_refused(cluster):
     assert cluster.processes() == []
 
 
+@pytest.mark.cold_start
 def test_a_damaged_store_is_named(cluster):
     cluster.ok("torsion", "down")
     Path(cluster.paths.store).write_bytes(b"rubbish" * 1000)
@@ -162,6 +167,7 @@ def test_a_low_hard_limit_on_open_files_caps_the_slots(make_cluster):
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "torsion"])
+@pytest.mark.cold_start
 def test_help_and_version(make_cluster, command):
     cluster = make_cluster()
     assert cluster.ok(command, "--help").startswith(f"usage: {command}")

@@ -32,15 +32,15 @@ def test_without_its_lock_file_a_daemon_is_still_found_and_stays_the_only_one(cl
 def test_directories_sockets_and_small_files_are_put_back(cluster):
     job, _ = cluster.start_gated("-r", "n", before="echo before", then="echo after; exit 7")
     paths, daemons = cluster.paths, [cluster.daemon(name) for name in DAEMONS]
-    folders = [paths.node_files, paths.scripts, paths.undelivered, paths.images, paths.commands]
-    folders += [paths.journal, f"{paths.journal}.links"]
+    directories = [paths.node_files, paths.scripts, paths.undelivered, paths.images, paths.commands]
+    directories += [paths.journal, f"{paths.journal}.links"]
     files = [paths.client_socket, paths.node_socket, paths.shepherd_socket, paths.control_socket]
     files += [paths.host_file]
-    for folder in folders:
-        shutil.rmtree(folder)
+    for directory in directories:
+        shutil.rmtree(directory)
     for path in files:
         os.unlink(path)
-    wait_until(lambda: all(map(os.path.exists, folders + files)))
+    wait_until(lambda: all(map(os.path.exists, directories + files)))
     assert [cluster.daemon(name) for name in DAEMONS] == daemons
     assert cluster.output_of("pbsdsh echo task") == "task\n"
     cluster.ok("momctl", "-d", "0")
@@ -70,8 +70,8 @@ def test_when_the_home_is_removed_its_daemons_stop_and_its_jobs_can_be_killed(cl
     os.rename(cluster.home, removed := cluster.home.with_name("removed"))
     shutil.rmtree(removed)
     wait_until(lambda: not any(map(is_alive, daemons)))
-    for folder in ("server_logs", "mom_logs"):
-        assert any("was removed" in log.read_text() for log in (cluster.home / folder).iterdir())
+    for directory in ("server_logs", "mom_logs"):
+        assert any("was removed" in log.read_text() for log in (cluster.home / directory).iterdir())
     assert "--kill-jobs" in cluster.ok("torsion", "down") and is_alive(shell)
     assert "have been killed" in cluster.ok("torsion", "down", "--kill-jobs")
     assert not is_alive(shell)

@@ -1,3 +1,5 @@
+"""The GPUs that a personal cluster's node hands out."""
+
 import pytest
 
 from tests.support.gpus import MISMATCH, install_nvidia_smi, listing

@@ -1,3 +1,5 @@
+"""The variables, files and exit status of a running job."""
+
 import os
 import re
 import signal
@@ -18,9 +20,9 @@ def variables_of(cluster, *words, **options):
     return dict(entry.split("=", 1) for entry in block.split("\0") if entry)
 
 
-def files_in(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+def files_in(directory):
+    paths = (path for path in directory.rglob("*") if path.is_file())
+    return {str(path.relative_to(directory)): path.read_text() for path in paths}
 
 
 def test_a_job_gets_torques_variables(cluster):
@@ -80,13 +82,13 @@ def test_capital_v_passes_everything_unharmed(cluster):
 
 
 def test_directories_and_arguments(cluster):
-    folder = cluster.work / "wd"
-    folder.mkdir()
+    directory = cluster.work / "wd"
+    directory.mkdir()
     script = 'pwd; echo "$PBS_O_WORKDIR [$1] [$2]"'
     output = cluster.output_of(script, "-d", "wd", "-F", 'one "two three"')
-    assert output == f"{folder}\n{folder} [one] [two three]\n"
-    assert cluster.output_of(script, "-w", "wd") == f"{cluster.user_home}\n{folder} [] []\n"
-    assert (folder / "STDIN.e0").exists()
+    assert output == f"{directory}\n{directory} [one] [two three]\n"
+    assert cluster.output_of(script, "-w", "wd") == f"{cluster.user_home}\n{directory} [] []\n"
+    assert (directory / "STDIN.e0").exists()
 
 
 def test_the_first_line_chooses_the_interpreter_and_otherwise_the_shell_does(cluster):
@@ -130,10 +132,10 @@ def test_output_files_are_named_as_torque_names_them(cluster):
 
 
 def test_paths_need_not_be_utf8(cluster):
-    folder = cluster.work / os.fsdecode(b"caf\xe9 $HOME")
-    folder.mkdir()
-    job = cluster.qsub("echo hi", "-W", "block=true", cwd=folder)
-    assert (folder / "STDIN.o0").read_text() == "hi\n"
+    directory = cluster.work / os.fsdecode(b"caf\xe9 $HOME")
+    directory.mkdir()
+    job = cluster.qsub("echo hi", "-W", "block=true", cwd=directory)
+    assert (directory / "STDIN.o0").read_text() == "hi\n"
     assert "caf\\xe9" in cluster.job(job)["Output_Path"]
 
 

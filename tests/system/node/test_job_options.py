@@ -1,3 +1,5 @@
+"""Job options that take effect on the node."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""momctl on a personal cluster."""
+
 import re
 
 import pytest

@@ -34,9 +34,9 @@ def small_memory():
     yield ("sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh")
 
     def removed():
-        for folder in (*filter(Path.is_dir, group.iterdir()), group):
+        for directory in (*filter(Path.is_dir, group.iterdir()), group):
             with suppress(OSError):
-                folder.rmdir()
+                directory.rmdir()
         return not group.exists()
 
     wait_until(removed, "the cgroup to go")

@@ -1,3 +1,5 @@
+"""Real jobs give way to a preemptor, and come back."""
+
 from tests.support.checkpoints import SAVING_COUNTER, Logs, assert_counts_up, await_growth
 from tests.support.scheduling import reason, submit, wait_for_states
 from tests.support.shell import is_alive, wait_until

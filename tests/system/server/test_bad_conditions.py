@@ -27,7 +27,7 @@ def needs_root(reason):
 
 
 def exchange(cluster, data):
-    """The server's first reply, or None if it hangs up."""
+    """Returns the server's first reply, or None if the server hangs up."""
     with closing(unix_socket.connect(cluster.paths.client_socket, 60)) as connection:
         with suppress(ConnectionError):  # A refusal can come before anything is sent.
             connection.sendall(data)
@@ -117,13 +117,13 @@ def test_a_node_that_cannot_start_jobs_rests_with_a_reason_and_returns(cluster):
 @pytest.fixture
 def small_disk(tmp_path):
     needs_root("mount a small file system")
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=16m,noexec", "tmpfs", folder]
+    directory = tmp_path / "disk"
+    directory.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=16m,noexec", "tmpfs", directory]
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    yield directory
+    subprocess.run(["umount", "--lazy", directory], check=True)
 
 
 @pytest.mark.parametrize("left_bytes", [1 << 20, 0])
@@ -171,11 +171,11 @@ def test_starting_on_a_full_disk_says_so_and_goes_on_when_there_is_room(small_di
 
 def test_a_personal_cluster_serves_its_owner_alone(make_cluster):
     needs_root("act as another user")
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = make_cluster(folder)
+    with tempfile.TemporaryDirectory() as directory:
+        cluster = make_cluster(directory)
         cluster.up()
         # With the files wide open, only the server's own check is left.
-        os.chmod(folder, 0o755)
+        os.chmod(directory, 0o755)
         os.chmod(cluster.paths.client_socket, 0o777)
         connection = socket.socket(socket.AF_UNIX)
         os.seteuid(NOBODY)

@@ -119,7 +119,7 @@ def test_qdel_completes_a_job_whose_node_is_silent(cluster, number):
 
 
 def reboot_node(cluster):
-    """As a power cut leaves it: no process, and nothing of the unsynced journal."""
+    """Restarts the cluster as after a power cut, which loses the unsynced journal."""
     cluster.destroy()
     for path in Path(cluster.paths.journal).iterdir():
         path.unlink()
@@ -157,16 +157,16 @@ def test_only_a_job_that_asked_for_it_is_requeued_from_a_silent_node(cluster):
 
 def test_accounting_catches_up_after_its_files_could_not_be_written(cluster):
     cluster.qsub("true", "-W", "block=true")
-    folder, aside = Path(cluster.paths.accounting), cluster.work / "aside"
+    directory, aside = Path(cluster.paths.accounting), cluster.work / "aside"
     cluster.kill("pbs_server")
-    folder.rename(aside)
-    folder.touch()
+    directory.rename(aside)
+    directory.touch()
     cluster.up()
     cluster.qsub("true", "-W", "block=true")
     cluster.kill("pbs_server")
-    folder.unlink()
-    aside.rename(folder)
-    with max(folder.iterdir()).open("a") as torn:
+    directory.unlink()
+    aside.rename(directory)
+    with max(directory.iterdir()).open("a") as torn:
         torn.write("12/25/2026 05:3")
     cluster.up()
     assert [letter for letter, _, _ in cluster.accounting()] == list("QSEQSE")

@@ -1,3 +1,5 @@
+"""Thousands of jobs, and hundreds of clients, at once."""
+
 import resource
 import subprocess
 import sys
@@ -54,10 +56,11 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
         assert (cluster.work / f"STDIN.o0-{index}").read_text() == f"{job_id}\n"
     wait_until(lambda: (now := footprint()) and all(map(int.__le__, now, before)))
     paths = cluster.paths
-    folders = (paths.journal, paths.scripts, paths.node_files)
+    directories = (paths.journal, paths.scripts, paths.node_files)
     wait_until(
         lambda: (
-            [path.name for folder in folders for path in Path(folder).iterdir()] == ["identity"]
+            [path.name for directory in directories for path in Path(directory).iterdir()]
+            == ["identity"]
         ),
         "the spare files to go",
     )

@@ -1,3 +1,5 @@
+"""The mail that the server sends about jobs."""
+
 from email import message_from_string, policy
 
 from tests.support.shell import HOST, wait_until
@@ -53,9 +55,9 @@ def test_each_mail_point_brings_its_mail_and_no_other(cluster):
 
 def test_users_text_stays_text_in_headers(cluster):
     cluster.qmgr("set server mail_subject_fmt = '%j\\nBcc: %w', mail_domain = example.org")
-    folder = cluster.work / "a\nBcc: b@example.org"
-    folder.mkdir()
-    cluster.qsub("true", "-N", "caf\u00e9", "-m", "e", "-M", "ann,bob@example.com", "-w", folder)
+    directory = cluster.work / "a\nBcc: b@example.org"
+    directory.mkdir()
+    cluster.qsub("true", "-N", "caf\u00e9", "-m", "e", "-M", "ann,bob@example.com", "-w", directory)
     command, _, text = mails(cluster, 1)[0].partition("\n")
     message = message_from_string(text, policy=policy.default)
     assert command == "=== sendmail -f adm ann@example.org bob@example.com"

@@ -1,3 +1,5 @@
+"""Submissions go on while other clients list a long queue."""
+
 from contextlib import closing
 
 import pytest

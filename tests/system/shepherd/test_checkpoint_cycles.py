@@ -1,4 +1,4 @@
-"""TORSION_CYCLES=1000 runs the whole proof."""
+"""Jobs that CRIU saves and restores many times. TORSION_CYCLES=1000 runs the whole proof."""
 
 import random
 import time
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(600 + 5 * CYCLES)
 
 
 def cycle(cluster, job_id, count):
-    """The delays vary where the next command finds the job. Nothing relies on their length."""
+    """Holds and releases the job. Random delays vary the state in which a command finds it."""
     delays = random.Random(count)
     for _ in range(count):
         time.sleep(delays.choice((0, 0, 0, 0.01, 0.05, 0.2)))
@@ -23,7 +23,7 @@ def cycle(cluster, job_id, count):
 
 
 def descriptors(cluster):
-    """Of the daemons, once their idle shepherds and clients have gone."""
+    """Counts the daemons' open descriptors."""
     daemons = [cluster.daemon(name) for name in ("pbs_server", "pbs_mom")]
     return sum(daemon.num_fds() for daemon in daemons)
 

@@ -71,17 +71,17 @@ def test_orphans_threads_pipes_and_tmpdir_carry_over(criu_cluster, in_place):
 
 
 def test_periodic_images_are_kept_to_their_depth(criu_cluster):
-    cluster, folder = criu_cluster, criu_cluster.work / "images"
-    job_id = cluster.qsub(COUNTER, "-c", f"interval=0.005,depth=2,dir={folder}", "-o", "out")
+    cluster, directory = criu_cluster, criu_cluster.work / "images"
+    job_id = cluster.qsub(COUNTER, "-c", f"interval=0.005,depth=2,dir={directory}", "-o", "out")
     wait_until(lambda: cluster.job(job_id).get("checkpoint_name", "-0").split("-")[-1] > "2")
     cluster.ok("qhold", job_id)
     job = cluster.job(job_id)
-    assert (job["start_count"], job["checkpoint_dir"]) == ("1", f"{folder}/{job_id}.CK")
+    assert (job["start_count"], job["checkpoint_dir"]) == ("1", f"{directory}/{job_id}.CK")
     wait_until(lambda: len(list(image_of(job).parent.iterdir())) == 2, "old images to go")
     assert image_of(job).exists() and "checkpoint_time" in job
     assert_counts_up(cluster.work / "out")
     cluster.ok("qdel", job_id)
-    wait_until(lambda: not list(folder.iterdir()), "the images to go")
+    wait_until(lambda: not list(directory.iterdir()), "the images to go")
 
 
 def test_a_dump_that_fails_or_is_late_leaves_the_job_running(criu_cluster, criu):

@@ -69,19 +69,19 @@ def test_a_job_that_does_not_answer_its_signal_runs_on(cluster):
 
 
 def test_a_program_outlives_its_shell_to_save_and_a_failed_start_holds_the_job(cluster):
-    output, folder = cluster.work / "out", cluster.work / "start"
-    folder.mkdir()
+    output, directory = cluster.work / "out", cluster.work / "start"
+    directory.mkdir()
     script = SLOW_TO_SAVE.replace('"$PBS_O_WORKDIR"', str(cluster.work))
     job_id = cluster.qsub(
-        script, "-c", "signal=USR1", "-o", output, "-e", "/dev/null", "-d", folder
+        script, "-c", "signal=USR1", "-o", output, "-e", "/dev/null", "-d", directory
     )
     holding = cluster.spawn("qhold", job_id)
     wait_until((cluster.work / "signalled").exists)
     cluster.open_gate()
     assert holding.wait() == 0
-    folder.rmdir()
-    assert f"cannot enter {folder}" in failed_restart(cluster, job_id)
-    folder.mkdir()
+    directory.rmdir()
+    assert f"cannot enter {directory}" in failed_restart(cluster, job_id)
+    directory.mkdir()
     cluster.ok("qrls", job_id)
     assert cluster.wait_for(job_id)["exit_status"] == "0"
     assert output.read_text() == "restart None\nsaved\nrestart 1\nsaved\nnot reached\n"

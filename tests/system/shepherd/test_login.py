@@ -1,3 +1,5 @@
+"""The login shell that a job gets."""
+
 import shutil
 
 import pytest

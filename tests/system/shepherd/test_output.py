@@ -14,7 +14,7 @@ IN_PLACE = ("-k", "oed")
 
 
 def finish(cluster, script, *words):
-    """Returns the attributes of a job that has run in the work folder."""
+    """Returns the attributes of a job that has run in the work directory."""
     words = ("-d", ".", "-j", "oe", "-W", "block=true", *words)
     return cluster.job(cluster.run("qsub", *words, stdin=script).stdout.strip())
 
@@ -24,16 +24,16 @@ def small_disk(tmp_path):
     mounted = []
 
     def mount(size):
-        (folder := tmp_path / f"disk{len(mounted)}").mkdir()
-        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+        (directory := tmp_path / f"disk{len(mounted)}").mkdir()
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", directory]
         if subprocess.run(command, capture_output=True).returncode:
             pytest.skip("needs the right to mount")
-        mounted.append(folder)
-        return folder
+        mounted.append(directory)
+        return directory
 
     yield mount
-    for folder in mounted:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+    for directory in mounted:
+        subprocess.run(["umount", "--lazy", directory], check=True)
 
 
 def test_output_appears_when_it_is_whole_and_can_be_followed_meanwhile(cluster):
@@ -63,7 +63,7 @@ def test_nothing_that_the_script_does_to_the_name_harms_the_output(cluster):
     harms = {
         "copied": 'cp -r . "$TMPDIR/all"; echo one; cp -r "$TMPDIR/all/." .',
         "removed": "echo one; rm -f logs/run.*",
-        "folder removed": "echo one; rm -r logs",
+        "directory removed": "echo one; rm -r logs",
         "spool removed": 'echo one; rm "$TORSION_HOME"/undelivered/*',
         "written": "echo one; echo result > logs/run.out",
     }

@@ -1,3 +1,5 @@
+"""Signals that reach a job, and the enforcement of its walltime."""
+
 import time
 
 import pytest
@@ -35,7 +37,7 @@ def wait_for_limit(cluster, limit):
 
 
 def outlives(process, seconds):
-    """Waits for it to reach that age."""
+    """Waits until the process has reached that age."""
     wait_until(lambda: not is_alive(process) or time.time() - process.create_time() > seconds)
     return is_alive(process)
 

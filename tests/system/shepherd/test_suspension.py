@@ -1,3 +1,5 @@
+"""Suspending and resuming real jobs."""
+
 import os
 import signal
 

@@ -15,7 +15,7 @@ from torsion.store.location import PostgresLocation
 
 @pytest.fixture
 def cluster(make_cluster):
-    """On SQLite, whichever store the other tests use."""
+    """A cluster on SQLite, whichever store the other tests use."""
     made = make_cluster()
     made.home.mkdir()
     made.up("--slots", "2")
@@ -147,11 +147,11 @@ def test_postgresql_that_has_gone_back_or_is_emptied_gives_out_no_id_twice(make_
 
 
 def test_doctor_names_accounting_files_that_cannot_be_written(cluster):
-    folder = Path(cluster.paths.accounting)
-    shutil.rmtree(folder)
-    folder.touch()
+    directory = Path(cluster.paths.accounting)
+    shutil.rmtree(directory)
+    directory.touch()
     job = cluster.qsub("true", "-h")
     await_finding(cluster, "server", "cannot write the accounting files")
-    folder.unlink()
+    directory.unlink()
     await_health(cluster)
     assert [job_id for _, job_id, _ in cluster.accounting("Q")] == [job]

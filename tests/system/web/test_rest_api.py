@@ -1,3 +1,5 @@
+"""The REST API and the metrics of `torsion web`."""
+
 import json
 import os
 import re

@@ -17,12 +17,12 @@ ended = partial(end_record, now=MIDNIGHT)
 
 @pytest.fixture
 def files(site):
-    """The names give nothing away."""
+    """Writes a site's files under names that do not reveal their kinds."""
     for name, text in zip("abcd", (MAUI, MOM_CONFIG, NODES, DUMP), strict=True):
         (site.work / name).write_text(text)
-    (folder := site.work / "e").mkdir()
-    (folder / "20260101.gz").write_bytes(gzip.compress(ended(7, "ann", 9, 9, 300).encode()))
-    (folder / "20260102").write_text(ended(5000, "ann", 3, 10) + ended("4990[2]", "ben", 5, 2))
+    (directory := site.work / "e").mkdir()
+    (directory / "20260101.gz").write_bytes(gzip.compress(ended(7, "ann", 9, 9, 300).encode()))
+    (directory / "20260102").write_text(ended(5000, "ann", 3, 10) + ended("4990[2]", "ben", 5, 2))
     return list("abcde")
 
 
@@ -135,7 +135,7 @@ def test_a_queue_that_comes_closed_is_pointed_out(site, setting, remedy):
 
 
 def imported(site, *texts):
-    """Its output and warnings, and then the lines of `print server`."""
+    """Imports the texts, and returns all that was printed and the lines of `print server`."""
     for index, text in enumerate(texts):
         (site.work / str(index)).write_text(text)
     result = site.run("torsion", "import", *map(str, range(len(texts))))
@@ -228,8 +228,8 @@ def test_each_past_run_counts_once_and_in_full(site):
 
 
 def test_the_whole_of_server_priv_can_be_named(site):
-    for folder in ("priv/accounting", "elsewhere"):
-        (site.work / folder).mkdir(parents=True)
+    for directory in ("priv/accounting", "elsewhere"):
+        (site.work / directory).mkdir(parents=True)
     (site.work / "priv/nodes").write_text("n1 np=2\n")
     (site.work / "priv/accounting/2026").symlink_to("../../elsewhere")
     (site.work / "elsewhere/loop").symlink_to("../priv")

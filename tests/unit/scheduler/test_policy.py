@@ -21,7 +21,7 @@ NODECFG[DEFAULT] PRIORITYF='APROCS - LOAD'
 
 
 def settings(site):
-    """Each origin, by its line."""
+    """Returns where each setting comes from, by the setting's line."""
     parts = (line.partition(" # ") for line in site.ok("showconfig").splitlines())
     return {" ".join(line.split()): origin for line, _, origin in parts if origin}
 
