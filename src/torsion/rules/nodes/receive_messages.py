@@ -119,7 +119,7 @@ def _take_report(cluster: Cluster, host: LiveNode, report: Report) -> None:
 def _log_health(cluster: Cluster, node: LiveNode, trouble: str) -> None:
     text = f"withdrew itself: {one_line(trouble)}" if trouble else "is healthy again"
     cluster.effects.append(LogNotice(f"node {node.record.name} {text}", warning=bool(trouble)))
-    node.note(Incident(cluster.now.wall, "unwell" if trouble else "well", f"it {text}"))
+    node.note(Incident(cluster.now.wall, "unhealthy" if trouble else "healthy", f"it {text}"))
 
 
 def _take_free_memory(cluster: Cluster, node: LiveNode, unreserved_bytes: int) -> None:

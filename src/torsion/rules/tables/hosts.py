@@ -26,7 +26,7 @@ class Incident(Struct, frozen=True):
     """Something notable that happened to a host, which the diagnostic commands show."""
 
     at: float
-    kind: Literal["down", "up", "unwell", "well", "warning", "user"]
+    kind: Literal["down", "up", "unhealthy", "healthy", "warning", "user"]
     text: str
     user: str = ""  # The user for whom the host could not act.
 
