@@ -1,1 +1,4 @@
-"""The PBS language: ids, sizes, times, directives, qmgr's grammar and errors. It does no I/O."""
+"""The PBS dialect: job options, resources, ids, directives, qmgr's grammar and error texts.
+
+Nothing here does any I/O.
+"""

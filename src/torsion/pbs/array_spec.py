@@ -1,4 +1,4 @@
-"""Array requests: `1-100`, `1,3,7-9`, `1-50:2`, `1-100%10` and Moab's `[1-100]`."""
+"""The indices of an array: `1-100`, `1,3,7-9`, `1-50:2`, `1-100%10` and Moab's `[1-100]`."""
 
 import re
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The kinds of value that settings have. Bad text raises ValueError, which says why."""
+"""Parsers for the kinds of value that settings have. Bad text raises ValueError, which says why."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -7,8 +7,8 @@ from torsion.pbs import node_spec, output_paths, units
 from torsion.pbs.escaping import is_number
 
 Choice = TypeVar("Choice", bound=str)
-_LARGEST = 10**12
-_LONGEST_TEXT = 1024
+_MAX_COUNT = 10**12
+_MAX_TEXT_LENGTH = 1024
 
 
 def flag(text: str) -> bool:
@@ -19,7 +19,9 @@ def flag(text: str) -> bool:
     raise ValueError(f"{text!r} is not true or false")
 
 
-def count(lowest: int, highest: int = _LARGEST) -> Callable[[str], int]:
+def count(lowest: int, highest: int = _MAX_COUNT) -> Callable[[str], int]:
+    """Returns a parser for whole numbers within these bounds."""
+
     def parse(text: str) -> int:
         if not is_number(text.removeprefix("-")) or not lowest <= int(text) <= highest:
             raise ValueError(f"{text!r} is not a whole number from {lowest} to {highest}")
@@ -28,8 +30,10 @@ def count(lowest: int, highest: int = _LARGEST) -> Callable[[str], int]:
     return parse
 
 
-def seconds(lowest: int, highest: int = _LARGEST) -> Callable[[str], int]:
-    return lambda text: count(lowest, highest)(str(units.parse_duration(text)))
+def seconds(lowest: int, highest: int = _MAX_COUNT) -> Callable[[str], int]:
+    """Returns a parser for lengths of time within these bounds."""
+    check_bounds = count(lowest, highest)
+    return lambda text: check_bounds(str(units.parse_duration(text)))
 
 
 def name(text: str) -> str:
@@ -39,31 +43,35 @@ def name(text: str) -> str:
 
 
 def one_of(choices: Iterable[Choice], *, shortened: bool = False) -> Callable[[str], Choice]:
-    *others, last = known = list(choices)
+    """Returns a parser that ignores case. With `shortened`, the start of a choice is enough."""
+    known = list(choices)
 
     def parse(text: str) -> Choice:
         for choice in known:
-            if text and text.lower() == choice.lower()[: len(text) if shortened else None]:
+            candidate = choice[: len(text)] if shortened else choice
+            if text and text.lower() == candidate.lower():
                 return choice
-        raise ValueError(f"{text!r} is not {', '.join(others)} or {last}")
+        raise ValueError(f"{text!r} is not {', '.join(known[:-1])} or {known[-1]}")
 
     return parse
 
 
 def line(text: str) -> str | None:
-    if not text.isprintable() or len(text) > _LONGEST_TEXT:
-        raise ValueError(f"it is not one line of at most {_LONGEST_TEXT} characters")
+    """Reads one line of free text. An empty one unsets the setting."""
+    if not text.isprintable() or len(text) > _MAX_TEXT_LENGTH:
+        raise ValueError(f"it is not one line of at most {_MAX_TEXT_LENGTH} characters")
     return text or None
 
 
 def word(text: str) -> str:
+    """Reads one word, which no program would take for an option."""
     if not line(text) or " " in text or text.startswith("-"):
         raise ValueError(f"{text!r} is not one word")
     return text
 
 
 def path(text: str) -> str:
-    if not text.startswith("/") or not text.isprintable() or len(text) > _LONGEST_TEXT:
+    if not text.startswith("/") or not text.isprintable() or len(text) > _MAX_TEXT_LENGTH:
         raise ValueError(f"{text!r} is not an absolute path")
     return text
 
@@ -74,4 +82,5 @@ def usecp(text: str) -> str:
 
 
 def list_of(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    """Returns a parser for a list with commas, from which it drops repeats."""
     return lambda text: tuple(dict.fromkeys(parse(part.strip()) for part in text.split(",")))

@@ -2,7 +2,7 @@
 
 USAGE = 2  # The exit code for a command that is used wrongly.
 
-# Each is (exit code, text). The server's codes are PBS error numbers modulo 256.
+# Each kind of error is an exit code and a text. The server's codes are PBS's modulo 256.
 BAD_SYNTAX = (27, "Command syntax invalid MSG=Invalid Syntax")
 UNREACHABLE = (111, "cannot connect to server")
 UNKNOWN_JOB = (153, "Unknown Job Id Error")

@@ -1,11 +1,13 @@
-"""Users' text, made safe for reports that programs read line by line."""
+"""Small helpers for text, above all for making users' text safe in line-based reports."""
 
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
+_CONTROL_CODES = (*range(32), *range(127, 160))
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROL_CODES}
 _ESCAPES.update({9: "\\t", 10: "\\n", 13: "\\r", 0x2028: "\\u2028", 0x2029: "\\u2029"})
+_MAX_DIGITS = 15
 
 
 def one_line(text: str | bytes) -> str:
-    """Spells out control characters, and bytes that are not UTF-8."""
+    """Returns the text with escapes for control characters, and for bytes that are not UTF-8."""
     if isinstance(text, str):
         if text.isprintable():
             return text
@@ -15,21 +17,24 @@ def one_line(text: str | bytes) -> str:
 
 
 def is_number(text: str) -> bool:
-    """Whether this is a plain whole number, small enough to store."""
-    return text.isascii() and text.isdigit() and len(text) <= 15
+    """Whether this is a plain whole number that is small enough to store."""
+    return text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a phrase such as `1 job` or `2 jobs`."""
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{count} {noun if count == 1 else plural}"
 
 
-def listed(names: list[str], most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def listed(names: list[str], max_shown: int = 3) -> str:
+    """Returns a phrase such as `a, b, c and 2 more`."""
+    more = f" and {len(names) - max_shown} more" if len(names) > max_shown else ""
+    return ", ".join(names[:max_shown]) + more
 
 
 def describe_error(error: OSError) -> str:
+    """Returns the error's cause, after the name of its file if it has one."""
     cause = error.strerror or str(error) or "timed out"
-    named = isinstance(error.filename, (str, bytes))
-    return f"{one_line(error.filename)}: {cause}" if named else cause
+    has_file = isinstance(error.filename, (str, bytes))
+    return f"{one_line(error.filename)}: {cause}" if has_file else cause

@@ -5,7 +5,7 @@ LOST = -4
 OVER_MEMORY = -10
 OVER_WALLTIME = -11
 OVER_CPU_TIME = -12
-OVER_SPOOL = -20  # Torsion's own: its output was filling the node's spool.
+OVER_SPOOL = -20  # Torsion's own status: the job's output was filling the node's spool.
 CANNOT_EXECUTE = 126
 NO_INTERPRETER = 127
 SIGNAL_BASE = 128
@@ -15,12 +15,12 @@ DELETED = 271
 
 
 def from_exit_code(code: int) -> int:
-    """Python gives the number of a fatal signal negated. A shell adds it to 128."""
+    """Converts Python's exit code, which is negative for a signal, to what a shell would report."""
     return code if code >= 0 else SIGNAL_BASE - code
 
 
 def as_exit_code(status: int | None) -> int:
-    """A job's status as a process can return it. Only success becomes 0."""
+    """Converts a job's status to a code that a process can exit with. Only success becomes 0."""
     if status == 0:
         return 0
     return (status or 1) % 256 or 1

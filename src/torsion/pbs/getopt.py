@@ -1,8 +1,8 @@
-"""Command options, read as getopt reads them. argparse would double a command's start-up."""
+"""Reading a command's options as getopt does, because argparse would double its start-up time."""
 
 from torsion.pbs.errors import UsageError
 
-# Each letter's (name of its value, or "" if it takes none; help text).
+# For each letter: the placeholder for its value, which is empty for a switch, and its help text.
 Options = dict[str, tuple[str, str]]
 
 
@@ -12,9 +12,10 @@ def parse_options(
     unsupported: dict[str, str] | str = "",
     options_first: bool = False,
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """Returns the (letter, value) pairs and the operands. They may be mixed, unless told.
+    """Returns each option's letter and value, and the operands.
 
-    `unsupported` holds the letters that TORQUE has and Torsion lacks.
+    Options and operands may be mixed, unless `options_first` is set. `unsupported` holds the
+    letters that TORQUE has and Torsion lacks, perhaps each with the reason.
     """
     found: list[tuple[str, str]] = []
     operands: list[str] = []
@@ -25,18 +26,17 @@ def parse_options(
         elif word.startswith("--"):
             raise UsageError(f"unrecognized option '{word}'")
         elif word == "-" or not word.startswith("-"):
-            operands += [word, *remaining] if options_first else [word]
+            operands.append(word)
+            if options_first:
+                operands.extend(remaining)
         else:
-            for position, letter in enumerate(word[1:], 2):
-                if letter in unsupported:
-                    why = unsupported[letter] if isinstance(unsupported, dict) else ""
-                    raise UsageError(f"option -{letter} is not supported", why)
-                if letter not in options:
-                    raise UsageError(f"invalid option -- '{letter}'")
-                if not options[letter][0]:
+            for rest_start, letter in enumerate(word[1:], 2):
+                _check_letter(letter, options, unsupported)
+                placeholder, _ = options[letter]
+                if not placeholder:
                     found.append((letter, ""))
                     continue
-                value = word[position:] or next(remaining, None)
+                value = word[rest_start:] or next(remaining, None)
                 if value is None:
                     raise UsageError(f"option requires an argument -- '{letter}'")
                 found.append((letter, value))
@@ -45,16 +45,16 @@ def parse_options(
 
 
 def split_list(text: str, separator: str = ",", *, keep_quotes: bool = False) -> list[str]:
-    """Splits at separators that are neither quoted nor escaped.
+    """Splits at the separators that are neither quoted nor escaped.
 
-    A quote counts only at the start of an item or of its value, so `A=it's` needs no care.
+    A quote counts only at the start of an item or of its value, so `A=it's` needs no escaping.
     """
     items = [""]
     position = 0
     while position < len(text):
         character = text[position]
-        opens = character in "'\"" and items[-1].rstrip()[-1:] in ("", "=")
-        closing = text.find(character, position + 1) if opens else -1
+        opens_quote = character in "'\"" and items[-1].rstrip()[-1:] in ("", "=")
+        closing = text.find(character, position + 1) if opens_quote else -1
         if closing > 0:
             quoted = text[position : closing + 1]
             items[-1] += quoted if keep_quotes else quoted[1:-1]
@@ -68,3 +68,11 @@ def split_list(text: str, separator: str = ",", *, keep_quotes: bool = False) ->
             items[-1] += character
         position += 1
     return items
+
+
+def _check_letter(letter: str, options: Options, unsupported: dict[str, str] | str) -> None:
+    if letter in unsupported:
+        reason = unsupported[letter] if isinstance(unsupported, dict) else ""
+        raise UsageError(f"option -{letter} is not supported", reason)
+    if letter not in options:
+        raise UsageError(f"invalid option -- '{letter}'")

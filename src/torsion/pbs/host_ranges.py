@@ -3,19 +3,20 @@
 import re
 
 _SPAN = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
-_RANGED = re.compile(rf"([^\[\]]*)\[({_SPAN}(?:,{_SPAN})*)\]([^\[\]]*)")
+_WORD_WITH_RANGE = re.compile(rf"([^\[\]]*)\[({_SPAN}(?:,{_SPAN})*)\]([^\[\]]*)")
 
 
-def expand(word: str, most: int) -> list[str]:
-    """A word without a range stands for itself. Raises ValueError."""
-    if not (match := _RANGED.fullmatch(word)):
+def expand(word: str, max_hosts: int) -> list[str]:
+    """Returns the hosts' names. A word without a range stands for itself. Raises ValueError."""
+    match = _WORD_WITH_RANGE.fullmatch(word)
+    if not match:
         return [word]
-    stem, spans, tail = match.groups()
+    prefix, spans, suffix = match.groups()
     names: list[str] = []
     for span in spans.split(","):
         first, _, last = span.partition("-")
         numbers = range(int(first), int(last or first) + 1)
-        if not 0 < len(numbers) <= most - len(names):
-            raise ValueError(f"a range goes upwards, over at most {most} nodes")
-        names += (f"{stem}{number:0{len(first)}}{tail}" for number in numbers)
+        if not 0 < len(numbers) <= max_hosts - len(names):
+            raise ValueError(f"a range goes upwards, over at most {max_hosts} nodes")
+        names += (f"{prefix}{number:0{len(first)}}{suffix}" for number in numbers)
     return names

@@ -1,4 +1,4 @@
-"""Maui's regular expressions for hosts. They are POSIX's, whose brackets Python reads otherwise."""
+"""Compiling Maui's host patterns: POSIX regular expressions, whose brackets Python misreads."""
 
 import re
 
@@ -16,11 +16,14 @@ _CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9A-Fa-f",
 }
+# A bracket expression. An escaped character is matched too, so that `\[` opens none.
 _BRACKETS = re.compile(r"\\.|\[(\^?\]?(?:\[:[a-z]+:\]|\\.|[^\]])*+\]?)", re.DOTALL)
+# In brackets: a named class, an escape, or a character that is special there only to Python.
 _SPECIAL = re.compile(r"\[:([a-z]+):\]|\\.|([\[&|~]|(?<=-)-)", re.DOTALL)
 
 
 def compile_host_pattern(pattern: str) -> re.Pattern[str]:
+    """Raises ValueError."""
     try:
         return re.compile(_BRACKETS.sub(_translate_brackets, pattern))
     except (re.error, OverflowError, RecursionError) as error:
@@ -28,14 +31,14 @@ def compile_host_pattern(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"{pattern!r} is not a regular expression: {cause}") from None
 
 
-def _translate_brackets(found: re.Match[str]) -> str:
-    return found[0] if found[1] is None else "[" + _SPECIAL.sub(_translate_member, found[1])
+def _translate_brackets(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None else "[" + _SPECIAL.sub(_translate_member, match[1])
 
 
-def _translate_member(found: re.Match[str]) -> str:
-    name, literal = found.groups()
+def _translate_member(match: re.Match[str]) -> str:
+    name, literal = match.groups()
     if name is None:
-        return f"\\{literal}" if literal else found[0]
+        return f"\\{literal}" if literal else match[0]
     if name not in _CLASSES:
-        raise re.error(f"there is no class {found[0]}")
+        raise re.error(f"there is no class {match[0]}")
     return _CLASSES[name]

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from torsion.pbs import errors
 
 _ID = re.compile(r"([0-9]{1,15})(\[([0-9]{0,15})\])?(?:\.([^@\s]*))?(?:@(\S+))?")
-_RANGED = re.compile(r"([0-9]+)\[([0-9]+[-,][-0-9,:]*)\](.*)")
+_ID_WITH_RANGE = re.compile(r"([0-9]+)\[([0-9]+[-,][-0-9,:]*)\](.*)")
 
 
 class JobRef(NamedTuple):
+    """A parsed job id. It is `bracketed` if it has `[]` or an index, and so must name an array."""
+
     number: int
     element: int | None = None
     bracketed: bool = False
@@ -22,7 +24,7 @@ def format_id(number: int, server: str, element: int | None = None, array: bool 
 
 
 def names_server(text: str, server: str) -> bool:
-    """Accepts the long name, and any prefix: listings shorten ids."""
+    """Whether the text is the server's name, with a domain, or cut short as listings cut it."""
     text, server = text.partition(":")[0].lower(), server.lower()
     return server.startswith(text) or text.startswith(server + ".") or text == "localhost"
 
@@ -38,18 +40,18 @@ def parse_id(text: str, server: str) -> JobRef:
 
 
 def split_range(text: str) -> tuple[str, str | None]:
-    """`12[3-5]` as the array's id and the indices. Any other id comes back as it is."""
-    match = _RANGED.fullmatch(text)
+    """Splits `12[3-5]` into the array's id and the indices. Any other id has no indices."""
+    match = _ID_WITH_RANGE.fullmatch(text)
     return (f"{match[1]}[]{match[3]}", match[2]) if match else (text, None)
 
 
 def with_server(text: str, server: str) -> str:
-    """The id as TORQUE's error messages spell it."""
+    """Returns the id as TORQUE's error messages spell it."""
     return f"{text}.{server}" if "." not in text and _ID.fullmatch(text) else text
 
 
 def parse_destination(text: str, server: str) -> str:
-    """The queue in `queue`, `queue@server` or `@server`; empty for the default."""
+    """Returns the queue in `queue`, `queue@server` or `@server`. The default queue is empty."""
     queue, _, host = text.partition("@")
     if not names_server(host, server):
         raise errors.refusal(errors.UNKNOWN_QUEUE, f"this server is {server}, not {host}")

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torsion.model.job import JobSpec
 
-# The keys of `remote_paths`. Those of staged files go on with a number.
-OUTPUT, ERROR, STAGE_IN, STAGE_OUT = "o", "e", "in", "out"
+# The keys of `remote_paths`. The key of a staged file also has a number at its end.
+OUTPUT = "o"
+ERROR = "e"
+STAGE_IN = "in"
+STAGE_OUT = "out"
 SPOOL_SUFFIXES = {OUTPUT: b".OU", ERROR: b".ER"}
 
 # With this, the longest name of a job is still a legal file name after its suffixes are added.
@@ -22,7 +25,7 @@ _VARIABLE = re.compile(rb"\$(?:(\w+)|\{(\w+)\})")
 def naming_variables(
     user: str, name: str, job_id: str, element: int | None, queue: str, node: str
 ) -> dict[bytes, bytes]:
-    """What a path may use besides the submitted variables."""
+    """Returns the variables that a path may use besides the submitted ones."""
     variables = {
         b"PBS_JOBID": job_id.encode(),
         b"PBS_JOBNAME": (name if element is None else f"{name}-{element}").encode(),
@@ -32,7 +35,8 @@ def naming_variables(
         b"USER": user.encode(),
     }
     if element is not None:
-        variables[b"PBS_ARRAYID"] = variables[b"PBS_ARRAY_INDEX"] = index = b"%d" % element
+        index = b"%d" % element
+        variables[b"PBS_ARRAYID"] = variables[b"PBS_ARRAY_INDEX"] = index
         variables[b"PBS_ARRAY_ID"] = variables[b"PBS_JOBID"].replace(index + b"]", b"]", 1)
     return variables
 
@@ -48,7 +52,10 @@ def default_suffix(stream: str, number: int) -> bytes:
 
 
 def run_stem(server: str, number: int, element: int | None, attempt: int, apart: bool) -> str:
-    """Of a run's files on a node. It is kept `apart` where an old run may still be dying there."""
+    """Returns the start of the names of a run's files on a node.
+
+    `apart` adds the attempt, for a node on which an earlier run may still be dying.
+    """
     label = f"{number}" if element is None else f"{number}-{element}"
     return f"{label}.{server}.{attempt}" if apart else f"{label}.{server}"
 
@@ -56,23 +63,22 @@ def run_stem(server: str, number: int, element: int | None, attempt: int, apart:
 def remote_paths(
     spec: "JobSpec", element: int | None, *variables: Mapping[bytes, bytes]
 ) -> dict[str, tuple[str, bytes]]:
-    """The host and path of each of a run's files. Joined streams have only one."""
+    """Returns the host and path of each of a run's files. Joined streams have only one file."""
     found = {}
-    for key, host, path, absent_if in (
+    for key, host, path, join_that_removes_it in (
         (OUTPUT, spec.output_host, spec.output_path, "eo"),
         (ERROR, spec.error_host, spec.error_path, "oe"),
     ):
-        if spec.join != absent_if and not spec.interactive:
+        if spec.join != join_that_removes_it and not spec.interactive:
             literal_name = key in spec.named_after_job
             found[key] = (host, _stream_path(path, spec.work_dir, element, literal_name, variables))
-    if len(found) == 2 and len({(host, normpath(path)) for host, path in found.values()}) == 1:
+    distinct_files = {(host, normpath(path)) for host, path in found.values()}
+    if len(found) == 2 and len(distinct_files) == 1:
         del found[ERROR]
     for kind, files in ((STAGE_IN, spec.stage_in), (STAGE_OUT, spec.stage_out)):
         for number, file in enumerate(files):
-            found[f"{kind}{number}"] = (
-                file.host,
-                with_index(expand_path(file.remote, spec.work_dir, *variables), element),
-            )
+            path = expand_path(file.remote, spec.work_dir, *variables)
+            found[f"{kind}{number}"] = (file.host, with_index(path, element))
     return found
 
 
@@ -83,26 +89,27 @@ def _stream_path(
     literal_name: bool,
     variables: Iterable[Mapping[bytes, bytes]],
 ) -> bytes:
+    """With `literal_name`, the file is named after the job, and only its directory is expanded."""
     if not literal_name:
         return element_path(expand_path(path, work_dir, *variables), element)
-    folder, slash, name = path.rpartition(b"/")
-    folder = expand_path(folder + slash, work_dir, *variables)
-    indexed = with_index(folder, element)
-    if element is None or indexed != folder:
+    directory, slash, name = path.rpartition(b"/")
+    directory = expand_path(directory + slash, work_dir, *variables)
+    indexed = with_index(directory, element)
+    if element is None or indexed != directory:
         return indexed + name
-    return b"%s%s-%d" % (folder, name, element)
+    return b"%s%s-%d" % (directory, name, element)
 
 
 def parse_usecp(text: str) -> tuple[str, str, str]:
-    """Reads `HOST:FOLDER LOCAL_FOLDER`."""
+    """Reads `HOST:DIRECTORY LOCAL_DIRECTORY`."""
     match = re.fullmatch(r"([^\s:/]+):(/\S*)\s+(/\S*)", text)
     if not match:
-        raise ValueError(f"{text!r} is not HOST:FOLDER LOCAL_FOLDER, such as *:/home /home")
+        raise ValueError(f"{text!r} is not HOST:DIRECTORY LOCAL_DIRECTORY, such as *:/home /home")
     return match[1], match[2].rstrip("/"), match[3].rstrip("/")
 
 
 def mapped_by_usecp(rules: Iterable[str], host: str, path: bytes) -> bytes | None:
-    """Where that host's file is on this node, if the admin has said that it is shared."""
+    """Returns where that host's file is on this node, if the admin has said that it is shared."""
     for pattern, remote, local in map(parse_usecp, rules):
         if fnmatchcase(host, pattern) and path.startswith(remote.encode() + b"/"):
             return local.encode() + path[len(remote.encode()) :]
@@ -110,6 +117,7 @@ def mapped_by_usecp(rules: Iterable[str], host: str, path: bytes) -> bytes | Non
 
 
 def element_path(path: bytes, element: int | None) -> bytes:
+    """Returns an element's own file: with its index filled in, or else added at the end."""
     if element is None or path == b"/dev/null":
         return path
     indexed = with_index(path, element)
@@ -117,6 +125,7 @@ def element_path(path: bytes, element: int | None) -> bytes:
 
 
 def with_index(path: bytes, element: int | None) -> bytes:
+    """Fills in `^array_index^`."""
     return path if element is None else path.replace(_INDEX, b"%d" % element)
 
 
@@ -128,10 +137,14 @@ def expand_path(path: bytes, work_dir: bytes, *variables: Mapping[bytes, bytes])
     if b"$" not in path:
         return path
 
-    def value(match: re.Match[bytes]) -> bytes:
+    def value_of(match: re.Match[bytes]) -> bytes:
         name = match[1] or match[2]
         names = (name, b"PBS_O_HOME") if name == b"HOME" else (name,)
-        return next((known[it] for it in names for known in variables if it in known), match[0])
+        for candidate in names:
+            for mapping in variables:
+                if candidate in mapping:
+                    return mapping[candidate]
+        return match[0]
 
     fixed = work_dir if path.startswith(work_dir + b"/") else b""
-    return fixed + _VARIABLE.sub(value, path[len(fixed) :])
+    return fixed + _VARIABLE.sub(value_of, path[len(fixed) :])

@@ -10,93 +10,124 @@ from torsion.pbs.getopt import split_list
 _VERBS = ("active", "create", "delete", "list", "print", "set", "unset", "quit", "exit", "help")
 _KINDS = ("server", "queue", "node")
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.-]*?)\s*([+-]?=)\s*(.*?)\s*", re.DOTALL)
-# For the cases that quotes cannot hold, such as a value with both kinds.
+# Escapes for `"` and `\`, which a value needs if it has both kinds of quote.
 _ESCAPE = re.compile(r"\\x(22|5c)")
-_COMMAND_TEXT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;#])+|#.*""")
-# What a word processor makes of the quotes around a value, and of the hyphen in `-=`.
-_PASTED = re.compile(
-    r"""("[^"]*"|'[^']*')|(?<=[=,\s])"""
-    + f"(?:{'|'.join(f'{a}([^{b}]*){b}' for a, b in CLOSING_QUOTES.items() if not a.isascii())})"
-    + f"|([{DASHES}])(?=[=0-9])"
+_COMMAND_OR_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;#])+|#.*""")
+_NAMES_WITH_SPACES = re.compile(r"^(\S+,\s+)+")
+_IN_CURLY_QUOTES = "|".join(
+    f"{opener}([^{closer}]*){closer}"
+    for opener, closer in CLOSING_QUOTES.items()
+    if not opener.isascii()
+)
+# What a word processor makes of the quotes around a value, and of the hyphen in `-=` or `-1`.
+# Text in straight quotes is matched first, so that it stays as it is.
+_TYPOGRAPHY = re.compile(
+    rf"""("[^"]*"|'[^']*')|(?<=[=,\s])(?:{_IN_CURLY_QUOTES})|([{DASHES}])(?=[=0-9])"""
 )
 
 
 class QmgrAssignment(NamedTuple):
+    """One attribute of a command, with its value if it has one."""
+
     attribute: str
     operator: str  # "=", "+=" or "-=", or "" where an attribute is only named.
     value: str
 
 
 class QmgrCommand(NamedTuple):
+    """One parsed command, whose verb and kind of object are spelled out in full."""
+
     verb: str
     kind: str
-    names: list[str]  # Each NAME, NAME@SERVER or, for all of its kind, @SERVER.
+    names: list[str]  # Each is NAME, NAME@SERVER or, for all objects of the kind, @SERVER.
     assignments: list[QmgrAssignment]
 
 
 def split_commands(text: str) -> list[tuple[int, str]]:
-    """Each with its line's number. They end at a line end or `;`, and `#` starts a comment."""
+    """Returns each command with the number of its line.
+
+    A command ends at a line end or a `;`, and `#` starts a comment.
+    """
     commands = []
+    # The text of `qmgr -c "$(cat FILE)"` is not read as a file, and may have a byte-order mark.
     lines = enumerate(re.split("\r\n?|\n", text.removeprefix("\ufeff")), 1)
     for number, line in lines:
         while line.endswith("\\") and not line.lstrip().startswith("#"):
-            line = line[:-1] + next(lines, (0, ""))[1]
-        parts = (part.strip() for part in _COMMAND_TEXT.findall(_PASTED.sub(_as_typed, line)))
-        commands += [(number, part) for part in parts if part and not part.startswith("#")]
+            _, next_line = next(lines, (0, ""))
+            line = line[:-1] + next_line
+        line = _TYPOGRAPHY.sub(_without_typography, line)
+        for part in map(str.strip, _COMMAND_OR_COMMENT.findall(line)):
+            if part and not part.startswith("#"):
+                commands.append((number, part))
     return commands
 
 
-def _as_typed(match: re.Match[str]) -> str:
-    straight, *quoted, dash = match.groups()
-    if straight or dash:
-        return straight or "-"
-    value = next(text for text in quoted if text is not None)
-    return f"'{value}'" if '"' in value else f'"{value}"'
-
-
 def parse_command(text: str) -> QmgrCommand:
+    """Raises UsageError."""
     if re.search("[\udc80-\udcff]", text):
         raise UsageError("Syntax error - the text is not UTF-8")
-    word, rest = _next_word(text)
+    word, rest = _split_first_word(text)
     verb = "help" if word == "?" else _expand(word, _VERBS, "Illegal operation")
     if verb in ("quit", "exit", "help"):
         return QmgrCommand("quit" if verb == "exit" else verb, "", [], [])
-    word, rest = _next_word(rest)
+    word, rest = _split_first_word(rest)
     kind = _expand(word.lower().removesuffix("s") or word, _KINDS, "Illegal object type")
-    names: list[str] = []
-    starts_with_name = bool(rest) and not _ASSIGNMENT.fullmatch(split_list(rest)[0])
-    if starts_with_name and kind != "server":
-        word, rest = _next_word(re.sub(r"^(\S+,\s+)+", lambda it: "".join(it[0].split()), rest))
-        if not (names := [name for name in word.split(",") if name]):
-            raise UsageError(f"Syntax error - name the {kind}")
-    elif starts_with_name and verb == "set" and _ASSIGNMENT.fullmatch(_next_word(rest)[1]):
-        word, rest = _next_word(rest)
-        names = [word]
+    names, rest = _split_names(verb, kind, rest)
     if verb in ("set", "unset") and not rest:
         raise UsageError("Syntax error - attribute required for operation")
     if verb in ("delete", "active") and rest and kind != "server":
         raise UsageError(f"Syntax error - {verb} takes no attributes")
     if verb in ("set", "create"):
         return QmgrCommand(verb, kind, names, _parse_assignments(rest) if rest else [])
-    named = [QmgrAssignment(name, "", "") for name in rest.replace(",", " ").split()]
-    return QmgrCommand(verb, kind, names, named)
+    attributes = [QmgrAssignment(name, "", "") for name in rest.replace(",", " ").split()]
+    return QmgrCommand(verb, kind, names, attributes)
 
 
 def quote(value: str) -> str:
-    """The value as `print` must write it, to be read back the same."""
+    """Returns the value as `print` must write it, so that it is read back the same."""
     if re.fullmatch(r"[\w.:@/=+*-]+", value):
         return value
     if ('"' in value and "'" in value) or _ESCAPE.search(value):
         value = value.replace("\\", "\\x5c").replace('"', "\\x22")
+    return _in_quotes(value)
+
+
+def _in_quotes(value: str) -> str:
     return f"'{value}'" if '"' in value else f'"{value}"'
 
 
-def _next_word(text: str) -> tuple[str, str]:
+def _without_typography(match: re.Match[str]) -> str:
+    in_straight_quotes, *in_curly_quotes, dash = match.groups()
+    if in_straight_quotes:
+        return in_straight_quotes
+    if dash:
+        return "-"
+    return _in_quotes(next(text for text in in_curly_quotes if text is not None))
+
+
+def _split_first_word(text: str) -> tuple[str, str]:
     word, rest, *_ = [*text.split(None, 1), "", ""]
     return word, rest
 
 
+def _split_names(verb: str, kind: str, text: str) -> tuple[list[str], str]:
+    """Returns the names of the objects at the start of the text, if any, and the rest."""
+    if not text or _ASSIGNMENT.fullmatch(split_list(text)[0]):
+        return [], text
+    if kind == "server":
+        # The server's name is optional, so a word counts as one only before an assignment.
+        name, rest = _split_first_word(text)
+        return ([name], rest) if verb == "set" and _ASSIGNMENT.fullmatch(rest) else ([], text)
+    text = _NAMES_WITH_SPACES.sub(lambda match: "".join(match[0].split()), text)
+    word, rest = _split_first_word(text)
+    names = [name for name in word.split(",") if name]
+    if not names:
+        raise UsageError(f"Syntax error - name the {kind}")
+    return names, rest
+
+
 def _expand(word: str, choices: tuple[str, ...], complaint: str) -> str:
+    """Returns the first choice that the word abbreviates."""
     for choice in choices:
         if word and choice.startswith(word.lower()):
             return choice
@@ -104,6 +135,7 @@ def _expand(word: str, choices: tuple[str, ...], complaint: str) -> str:
 
 
 def _parse_assignments(text: str) -> list[QmgrAssignment]:
+    """An item that is no assignment continues the value before it, as in `acl_users = a,b`."""
     assignments: list[QmgrAssignment] = []
     for item in split_list(text, keep_quotes=True):
         if match := _ASSIGNMENT.fullmatch(item):

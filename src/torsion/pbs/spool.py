@@ -7,24 +7,27 @@ from torsion.pbs.output_paths import ERROR, OUTPUT
 if TYPE_CHECKING:
     from torsion.model.job import JobSpec
 
-# Added to the name of what a job has written so far, when it stops at a checkpoint.
+# This is added to the name of what a job has written so far, when it stops at a checkpoint.
 PARTIAL_SUFFIX = b".partial"
 
 
 def run_suffix(start_count: int) -> bytes:
-    """Added to the name of a run's output if its job runs again."""
+    """Returns what is added to the name of a run's output if its job runs again."""
     return b".run%d" % start_count
 
 
 def spool_folder(spool_dir: str, own_dir: str, user: str, *, shared: bool) -> str:
-    """`spool_dir` is the setting, and `own_dir` is the folder in the node's home."""
+    """Returns the directory for a user's unfinished output.
+
+    `spool_dir` is the setting, and `own_dir` is the spool in the node's state directory.
+    """
     if spool_dir or shared:
         return f"{(spool_dir or own_dir).rstrip('/')}/{user}"
     return own_dir
 
 
 def streams_in_place(spec: "JobSpec", *, everything: bool) -> list[str]:
-    """The streams that are written under their final names, if the node can reach those."""
+    """Returns the streams that are written under their final names, if the node can reach those."""
     kept = set(spec.keep) & {OUTPUT, ERROR}
     # Joined streams are one file, and `-k d` alone names no stream.
     if everything or spec.keep == "d" or (kept and spec.join != "n"):

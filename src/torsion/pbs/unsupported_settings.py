@@ -12,6 +12,7 @@ _HISTORY = "finished jobs stay in the store; see job_history_duration and tracej
 _ROUTING = "a job is routed as soon as a destination takes it, held or not, and waits until then"
 _NO_CRAY = "Cray systems and NUMA boards are not supported"
 
+# Each table has an explanation, and then the names of the settings that it is for.
 _DERIVED = {
     "what is available follows from the nodes": "resources_available",
     "it follows from nodes, procs or select": "resources_default.nodect resources_default.procct",
@@ -52,7 +53,7 @@ _SERVER = {
     "use resources_default.naccesspolicy = singlejob": "job_exclusive_on_use",
     **_DERIVED,
     "minimums hold for what a job names and, in routing, for its defaults": "queue_centric_limits",
-    "counted resources are in the policy; see GRES in showconfig": "tokens",
+    "generic resources are in the policy; see GRES in showconfig": "tokens",
     "the scheduler is part of the server": "sched_version",
     "the scheduler has no costs": "resources_cost system_cost",
 }
@@ -76,14 +77,17 @@ _NODE = {
     _NO_CRAY: "numa_board_str num_node_boards numa_gpu_node_str mics",
     "take the node out of service with state = offline": "ttl acl requestid",
 }
-_REPLACEMENTS = {
-    kind: {name: instead for instead, names in table.items() for name in names.split()}
-    for kind, table in (("server", _SERVER), ("queue", _QUEUE), ("node", _NODE))
-}
+
+
+def _by_name(table: dict[str, str]) -> dict[str, str]:
+    return {name: explanation for explanation, names in table.items() for name in names.split()}
+
+
+_EXPLANATIONS = {"server": _by_name(_SERVER), "queue": _by_name(_QUEUE), "node": _by_name(_NODE)}
 
 
 def notice(kind: str, attribute: str) -> str:
-    """Empty for an attribute that is not obsolete."""
-    table, name = _REPLACEMENTS[kind], attribute.lower()
-    instead = table.get(name) or table.get(name.partition(".")[0])
-    return f"{attribute} has no effect and is not kept: {instead}" if instead else ""
+    """Returns the warning about an unsupported attribute, or nothing for any other."""
+    table, name = _EXPLANATIONS[kind], attribute.lower()
+    explanation = table.get(name) or table.get(name.partition(".")[0])
+    return f"{attribute} has no effect and is not kept: {explanation}" if explanation else ""

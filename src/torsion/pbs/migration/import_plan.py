@@ -1,74 +1,85 @@
-"""All of a TORQUE site's files together, as one series of qmgr commands."""
+"""Combining all of a TORQUE site's files into one series of qmgr commands."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from torsion.pbs.migration import site_files
-from torsion.pbs.migration.site_files import DUMP, MOM_CONFIG, NODES, on_server
+from torsion.pbs.migration.site_files import DUMP, MOM_CONFIG, NODES, set_on_server
 from torsion.pbs.qmgr_parser import QmgrCommand
 
-# Where TORQUE's defaults differ from Torsion's.
-_TORQUES_DEFAULTS = {"query_other_jobs": "False"}
+# The settings whose default in TORQUE differs from Torsion's.
+_TORQUE_DEFAULTS = {"query_other_jobs": "False"}
 _IN_EVERY_DUMP = ("default_queue", "mail_from", "next_job_number", "scheduling")
 
 
 class ImportPlan(NamedTuple):
-    """Steps and remarks each come with their place in the files."""
+    """What an import will do. Each step and remark comes after its place in the site's files."""
 
     steps: list[tuple[str, QmgrCommand]]
     remarks: list[tuple[str, str]]
-    defaults: list[tuple[str, str]]  # Those of TORQUE's that are among the steps.
+    defaults: list[tuple[str, str]]  # TORQUE's defaults that are among the steps, with values.
 
 
 def plan(files: Mapping[str, list[tuple[str, str]]]) -> ImportPlan:
-    """`files` has each kind's texts with their sources."""
+    """`files` has the text and the source of each file, by kind."""
     slots = site_files.default_slots(text for text, _ in files.get(DUMP, ()))
-    found = ImportPlan([], [], [])
-    of_moms: dict[str, tuple[str, str]] = {}
+    result = ImportPlan([], [], [])
+    mom_settings: dict[str, tuple[str, str]] = {}
     for kind in (DUMP, NODES, MOM_CONFIG):
         for text, source in files.get(kind, ()):
             for line, command, remark in site_files.steps(kind, text, slots):
                 place = f"{source}, line {line}"
                 if command is None:
-                    found.remarks.append((place, remark))
+                    result.remarks.append((place, remark))
                     continue
                 if kind == MOM_CONFIG:
-                    command = _beside_other_moms(found, of_moms, place, command)
-                found.steps.append((place, command))
-    if any(map(_is_of_whole_dump, (command for _, command in found.steps))):
-        _add_defaults(found)
-    found.steps.sort(key=lambda step: not _declares(step[1]))
-    return found
+                    command = _merge_mom_setting(result, mom_settings, place, command)
+                result.steps.append((place, command))
+    if any(_shows_a_whole_dump(command) for _, command in result.steps):
+        _add_torque_defaults(result)
+    result.steps.sort(key=lambda step: not _must_come_first(step[1]))
+    return result
 
 
-def _beside_other_moms(
-    found: ImportPlan, earlier: dict[str, tuple[str, str]], place: str, command: QmgrCommand
+def _merge_mom_setting(
+    result: ImportPlan, earlier: dict[str, tuple[str, str]], place: str, command: QmgrCommand
 ) -> QmgrCommand:
+    """Returns the command for one node's setting, which becomes a setting of the whole cluster.
+
+    `earlier` has the place and value of each such setting so far, and this one is added to it.
+    """
     ((name, operator, value),) = command.assignments
     if operator == "+=" and name not in earlier:
-        command = on_server(name, value)  # Or an earlier import's entries would stay ahead.
-    elif operator == "=" and name in earlier and earlier[name][1] != value:
-        remark = f"left out {name} = {earlier[name][1]}: {place} sets it too, for all nodes"
-        found.remarks.append((earlier[name][0], remark))
+        # The list starts afresh, or an earlier import's entries would stay ahead of these.
+        command = set_on_server(name, value)
+    elif operator == "=" and name in earlier:
+        earlier_place, earlier_value = earlier[name]
+        if earlier_value != value:
+            remark = f"left out {name} = {earlier_value}: {place} sets it too, for all nodes"
+            result.remarks.append((earlier_place, remark))
     earlier[name] = (place, value)
     return command
 
 
-def _add_defaults(found: ImportPlan) -> None:
-    given = {_attribute(it) for _, it in found.steps if it.kind == "server"}
-    found.defaults.extend(it for it in _TORQUES_DEFAULTS.items() if it[0] not in given)
-    found.steps.extend(("TORQUE's default", on_server(*it)) for it in found.defaults)
+def _add_torque_defaults(result: ImportPlan) -> None:
+    given = {_attribute_of(command) for _, command in result.steps if command.kind == "server"}
+    for name, value in _TORQUE_DEFAULTS.items():
+        if name not in given:
+            result.defaults.append((name, value))
+            result.steps.append(("TORQUE's default", set_on_server(name, value)))
 
 
-def _is_of_whole_dump(command: QmgrCommand) -> bool:
-    """A few lines, or the nodes alone, say nothing about what the site left at its default."""
-    return command[:2] == ("create", "queue") or _attribute(command) in _IN_EVERY_DUMP
+def _shows_a_whole_dump(command: QmgrCommand) -> bool:
+    """Only a whole `print server` tells which settings the site left at their defaults."""
+    is_new_queue = (command.verb, command.kind) == ("create", "queue")
+    return is_new_queue or _attribute_of(command) in _IN_EVERY_DUMP
 
 
-def _declares(command: QmgrCommand) -> bool:
-    """Whether other lines may depend on it. TORQUE prints the queues before the server."""
-    return command.verb == "create" or _attribute(command) == "extra_resc"
+def _must_come_first(command: QmgrCommand) -> bool:
+    """Whether other commands may depend on this one. TORQUE prints the queues before the server."""
+    return command.verb == "create" or _attribute_of(command) == "extra_resc"
 
 
-def _attribute(command: QmgrCommand) -> str:
-    return "".join(it.attribute.lower() for it in command.assignments)
+def _attribute_of(command: QmgrCommand) -> str:
+    """An imported command has one assignment at most."""
+    return command.assignments[0].attribute.lower() if command.assignments else ""

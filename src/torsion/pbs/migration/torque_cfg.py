@@ -1,4 +1,4 @@
-"""`torque.cfg`: a keyword and its value on each line."""
+"""Reading `torque.cfg`, which has a keyword and its value on each line."""
 
 from torsion.pbs.text_encoding import to_utf8
 
@@ -6,6 +6,8 @@ SUBMIT_FILTER = "SUBMITFILTER"
 
 
 def parse_site_config(content: bytes) -> dict[str, str]:
-    lines = to_utf8(content).decode(errors="surrogateescape").splitlines()
-    pairs = (line.partition("#")[0].split(None, 1) for line in lines)
-    return {pair[0].upper(): "".join(pair[1:]).strip() for pair in pairs if pair}
+    settings = {}
+    for line in to_utf8(content).decode(errors="surrogateescape").splitlines():
+        if words := line.partition("#")[0].split(None, 1):
+            settings[words[0].upper()] = words[1].strip() if len(words) > 1 else ""
+    return settings

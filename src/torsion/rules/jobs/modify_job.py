@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from torsion.model.changes import HistoryKind
+from torsion.model.job import Job, PlainOptions
 from torsion.model.job_refusal import (
     RESOURCE_PREFIX,
     JobRefused,
@@ -40,6 +41,9 @@ _PER_ELEMENT = {row.field for row in job_options.OPTIONS if row.per_element}
 _OWNER_ONLY = {resource_field("prologue"), resource_field("epilogue")} | {
     row.field for row in job_options.OPTIONS if row.owner_only
 }
+
+# The options that `Job` itself holds, and not its request group or its spec.
+_OPTIONS_IN_JOB = {"mail_points", *PlainOptions.__struct_fields__} & set(Job.__struct_fields__)
 
 
 class JobModification:
@@ -205,10 +209,10 @@ class JobModification:
     def _adopt_draft(self) -> None:
         cluster, job, draft = self._cluster, self._job, self.draft
         lifecycle.reshape(cluster, job, draft.job.shape)
-        job.rerunnable = draft.job.rerunnable
-        job.mail_points = draft.job.mail_points
-        if job.not_before != draft.job.not_before:
-            job.not_before = draft.job.not_before
+        old_not_before = job.not_before
+        for field in _OPTIONS_IN_JOB:
+            setattr(job, field, getattr(draft.job, field))
+        if job.not_before != old_not_before:
             cluster.jobs.set_alarm(job)
         cluster.changes.specs[job.number] = draft.spec
         cluster.changes.contents.update(draft.contents)
