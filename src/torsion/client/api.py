@@ -14,7 +14,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from torsion.client.api_session import ApiSession
-from torsion.client.job_output import OutputReader, unreadable
+from torsion.client.job_output import OutputReader, unreachable_error
 from torsion.client.submit.api_batches import BatchSubmission, SubmitError, SubmitResult
 from torsion.client.submit.api_request import JobFields, JobRequest
 from torsion.client.submit.submit_message import filter_of_this_host
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
 
 Row = TypeVar("Row")
 Stream = Literal["output", "error"]
-_LETTERS: dict[str, str] = {state: letter for letter, state in api_types.STATES.items()}
+_LETTER_BY_STATE: dict[str, str] = {state: letter for letter, state in api_types.STATES.items()}
 # The server may take this long to say that a job has not ended yet.
-_LONGEST_WAIT_S = 7.0
+_MAX_SERVER_WAIT_S = 7.0
 
 
 class Client:
-    """Your way to a cluster, with the rights that the commands have. Threads may share one.
+    """A connection to a cluster, with the rights that your commands have. Threads may share one.
 
     A refusal raises `PbsError`. A call waits up to `patience_s` for a server that is restarting,
     and then raises `Unreachable`. With an API `token` it acts as that token's user.
@@ -64,60 +64,65 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Another call would connect again."""
+        """Closes the connections. A later call connects again."""
         while self._sessions:
             self._sessions.popitem()[1].close()
 
     def submit(self, script: str, *, key: str | None = None, **fields: Unpack[JobFields]) -> str:
-        """Returns the job's id, once it is safe on disk. The fields are those of `JobRequest`.
+        """Submits a job, and returns its id once the job is safe on disk.
 
+        The fields are those of `JobRequest`.
         For a day, a second call with the same `key` gets the first one's id, and makes no job.
         """
-        (verdict,) = self.try_to_submit([JobRequest(script, **fields)], key=key)
-        if isinstance(verdict.result, PbsError):
-            raise verdict.result
-        verdict.warn()
-        return verdict.result
+        (outcome,) = self.try_to_submit([JobRequest(script, **fields)], key=key)
+        if isinstance(outcome.result, PbsError):
+            raise outcome.result
+        outcome.warn()
+        return outcome.result
 
     def submit_many(self, jobs: Iterable[JobRequest], *, key: str | None = None) -> list[str]:
-        """Their ids, in order. If any is refused, the others stand, and `SubmitError` has them."""
-        verdicts = self.try_to_submit(jobs, key=key)
-        for verdict in verdicts:
-            verdict.warn()
-        ids = [it.result for it in verdicts if isinstance(it.result, str)]
-        if len(ids) < len(verdicts):
-            raise SubmitError([it.result for it in verdicts])
+        """Submits the jobs, and returns their ids in order.
+
+        If any is refused, the others are still submitted, and `SubmitError` has their ids.
+        """
+        outcomes = self.try_to_submit(jobs, key=key)
+        for outcome in outcomes:
+            outcome.warn()
+        ids = [outcome.result for outcome in outcomes if isinstance(outcome.result, str)]
+        if len(ids) < len(outcomes):
+            raise SubmitError([outcome.result for outcome in outcomes])
         return ids
 
     def try_to_submit(
         self, jobs: Iterable[JobRequest], *, key: str | None = None
     ) -> list[SubmitResult]:
-        """As `submit_many`, but each job's id or refusal, and its warnings, are returned."""
-        program = filter_of_this_host(self._home)
-        submitting = BatchSubmission(self._ask, self._submitter(), program, key)
+        """Like `submit_many`, but returns each job's id or refusal, and its warnings."""
+        submit_filter = filter_of_this_host(self._home)
+        batches = BatchSubmission(self._ask, self._user_context(), submit_filter, key)
         try:
-            submitting.send(jobs)
+            batches.send(jobs)
         except PbsError as error:
-            if submitting.results:
-                raise SubmitError([*(it.result for it in submitting.results), error]) from error
+            if batches.results:
+                earlier = [outcome.result for outcome in batches.results]
+                raise SubmitError([*earlier, error]) from error
             raise
-        return submitting.results
+        return batches.results
 
     def job(self, job_id: str) -> Job:
-        """A job, an array as a whole (`7[]`) or an element (`7[3]`), even long after its end."""
-        return next(self._listed(target=_checked(job_id)))
+        """Returns a job, a whole array (`7[]`) or an element (`7[3]`), even long after its end."""
+        return next(self._list_jobs(target=_checked_id(job_id)))
 
     def jobs(
         self, *, user: str | None = None, queue: str = "", states: Iterable[State] = ()
     ) -> Iterator[Job]:
-        """Those that `qstat` lists, oldest first."""
-        return self._listed(
-            target=_as_queue(queue), users=[user] if user else [], states=_letters(states)
+        """Yields the jobs that `qstat` lists, oldest first."""
+        return self._list_jobs(
+            target=_as_queue(queue), users=[user] if user else [], states=_state_letters(states)
         )
 
     def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
-        """By index, from `first`."""
-        found = self._listed(target=_checked(array_id), elements=True, resume=(0, first))
+        """Yields an array's elements in order, from the index `first`."""
+        found = self._list_jobs(target=_checked_id(array_id), elements=True, resume=(0, first))
         # The first page is fetched now, so that an unknown id is refused at once.
         return chain(list(islice(found, 1)), found)
 
@@ -131,7 +136,7 @@ class Client:
         limit: int = 100,
         cursor: int | None = None,
     ) -> tuple[list[Job], int | None]:
-        """A page of all remembered jobs, newest first, and the next page's cursor or None.
+        """Returns a page of all remembered jobs, newest first, and the next cursor or None.
 
         `text` is a part of a name, or a whole job number, user or account.
         """
@@ -140,7 +145,7 @@ class Client:
             "text": text,
             "user": user,
             "queue": queue,
-            "states": _letters(states),
+            "states": _state_letters(states),
         }
         found: list[Job] = []
         while len(found) < limit:
@@ -166,14 +171,15 @@ class Client:
         first: tuple[int, int] = (0, 0),
         fold: bool = False,
     ) -> Iterator[Job]:
-        """The jobs and elements that ended between those times, by number and index from `first`.
+        """Yields the jobs and elements that ended between `since` and `until`.
 
-        `name` is a shell's pattern. With `nodes`, only those that ran on one of these.
+        They are sorted by number and index, and start at the pair `first`. `name` is a shell
+        pattern. `nodes` selects the jobs that ran on at least one of those nodes.
 
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
-        jobs = self._listed(
+        jobs = self._list_jobs(
             users=_as_list(users),
             groups=_as_list(groups),
             accounts=_as_list(accounts),
@@ -187,13 +193,13 @@ class Client:
             ended_before=float(until),
             fold=fold,
         )
-        return _with_folded_joined(jobs) if fold else jobs
+        return _join_folded_rows(jobs) if fold else jobs
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
-        give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-        while give_up_at - time.monotonic() > _LONGEST_WAIT_S:
-            if self._ask({"type": "wait", "job": _checked(job_id)})["complete"]:
+        give_up_at = _deadline(timeout_s)
+        while give_up_at - time.monotonic() > _MAX_SERVER_WAIT_S:
+            if self._ask({"type": "wait", "job": _checked_id(job_id)})["complete"]:
                 break
         while (job := self.job(job_id)).state != "complete":
             if (left_s := give_up_at - time.monotonic()) <= 0:
@@ -202,12 +208,16 @@ class Client:
         return job
 
     def wait_all(self, job_ids: Iterable[str], timeout_s: float | None = None) -> list[Job]:
-        give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        """Like `wait`, for several jobs. The timeout is for all of them together."""
+        give_up_at = _deadline(timeout_s)
         job_ids = [job_ids] if isinstance(job_ids, str) else job_ids
-        return [self.wait(it, give_up_at - time.monotonic()) for it in job_ids]
+        return [self.wait(job_id, give_up_at - time.monotonic()) for job_id in job_ids]
 
     def events(self, *, after: int | None = None, job_id: str = "") -> Iterator[Event]:
-        """Without end: from this call on, or after the event with that `sequence`; 0 for all."""
+        """Yields events for ever, starting with those that happen after this call.
+
+        With `after`, it starts after the event that has this `sequence`, so 0 gives all of them.
+        """
 
         def follow(cursor: int) -> Iterator[Event]:
             while True:
@@ -217,12 +227,12 @@ class Client:
         return follow(self.next_events(None, job_id)[1] if after is None else after)
 
     def next_events(self, after: int | None, job_id: str = "") -> tuple[list[Event], int]:
-        """Waits a few seconds at most. The number is the next call's `after`."""
+        """Returns the next events, and the next call's `after`. It waits a few seconds at most."""
         reply = self._ask({"type": "follow", "after": after, "job": job_id})
         return [json.decode(line, type=Event) for line in reply["lines"]], reply["resume"]
 
     def hold(self, *job_ids: str) -> None:
-        """As `qhold`, so it waits for the checkpoint of a running job that can take one."""
+        """Holds jobs. Like `qhold`, it waits for the checkpoint of a running job that takes one."""
         self._change({"type": "hold", "jobs": job_ids})
 
     def release(self, *job_ids: str) -> None:
@@ -232,55 +242,63 @@ class Client:
         self._change({"type": "delete", "jobs": job_ids})
 
     def why(self, job_id: str) -> api_types.Explanation:
+        """Explains the job's state, as `torsion why` does."""
         (line,) = self._ask({"type": "explain", "job": job_id})["lines"]
         return json.decode(line, type=api_types.Explanation)
 
     def output(
         self, job_id: str, stream: Stream = "output", *, follow: bool = False
     ) -> Iterator[bytes]:
-        """Your job's output so far, from whichever host has it; with `follow`, until it ends."""
-        return self._reader(stream).pieces(lambda: self._one_job(job_id), follow=follow)
+        """Yields your job's output from whichever host has it. `follow` goes on until it ends."""
+        return self._reader(stream).read_all(lambda: self._job_with_output(job_id), follow=follow)
 
     def read(self, job_id: str, stream: Stream = "output", offset: int = 0) -> tuple[bytes, int]:
-        """Up to 256 kB of the output, and its whole size."""
-        job = self._one_job(job_id)
+        """Returns up to 256 kB of the output, and its whole size."""
+        job = self._job_with_output(job_id)
         with closing(self._reader(stream)) as reader:
             try:
-                return reader.piece(job, offset)
+                return reader.read(job, offset)
             except OSError as error:
-                raise unreadable(job, error) from None
+                raise unreachable_error(job, error) from None
 
     def nodes(self, *, first: int = 0, limit: int | None = None) -> list[api_types.Node]:
-        """By name, leaving out the `first` so many."""
-        return list(islice(self._inquired("nodes", api_types.Node, first), limit))
+        """Returns the nodes, sorted by name. `first` is how many to skip."""
+        return list(islice(self._iterate_info("nodes", api_types.Node, first), limit))
 
     def drain(self, node: str, note: str = "") -> None:
-        """As `pbsnodes -o`: its jobs go on, and no others start. For operators."""
-        self._set_node(node, [("state", "=", "offline"), *[("note", "=", note)] * bool(note)])
+        """Takes a node offline, as `pbsnodes -o` does: its jobs go on, but no others start there.
+
+        Only operators may do so.
+        """
+        assignments = [("state", "=", "offline")]
+        if note:
+            assignments.append(("note", "=", note))
+        self._set_node(node, assignments)
 
     def undrain(self, node: str) -> None:
         self._set_node(node, [("state", "=", "free")])
 
     def findings(self) -> list[api_types.Finding]:
-        """What `torsion doctor` learns from the server, the serious ones first."""
-        return self._inquire("findings", api_types.Finding)
+        """Returns what `torsion doctor` learns from the server, with serious findings first."""
+        return self._fetch_info("findings", api_types.Finding)
 
     def summary(self) -> api_types.Summary:
-        return self._inquire("summary", api_types.Summary)[0]
+        return self._fetch_info("summary", api_types.Summary)[0]
 
     def trend(self, since: float = 0) -> list[api_types.Sample]:
-        """How busy the cluster has been, for up to a week."""
-        return self._inquire("trend", api_types.Sample, max(0, int(since)))
+        """Returns how busy the cluster has been, for up to a week."""
+        return self._fetch_info("trend", api_types.Sample, max(0, int(since)))
 
     def schedule(self) -> list[api_types.Planned]:
-        """The hundred largest runs, the first jobs in line, and the reservations."""
-        return self._inquire("schedule", api_types.Planned)
+        """Returns the hundred largest runs, the first pending jobs, and the reservations."""
+        return self._fetch_info("schedule", api_types.Planned)
 
     def identity(self) -> api_types.Identity:
-        return self._inquire("self", api_types.Identity)[0]
+        """Returns the user that the server takes you for."""
+        return self._fetch_info("self", api_types.Identity)[0]
 
     def make_token(self, lifetime_s: int, label: str = "") -> str:
-        """An API token with your rights. The server keeps only its hash."""
+        """Returns a new API token with your rights. The server keeps only its hash."""
         token = f"torsion_{secrets.token_hex(24)}"
         digest = sha256(token.encode()).digest()
         self._ask(
@@ -289,21 +307,20 @@ class Client:
         return token
 
     def tokens(self) -> list[api_types.ApiToken]:
-        """Yours, or everyone's for a manager."""
-        return self._inquire("api_tokens", api_types.ApiToken)
+        """Returns your API tokens. A manager gets everyone's."""
+        return self._fetch_info("api_tokens", api_types.ApiToken)
 
     def revoke_token(self, token: str) -> None:
-        """By its id, or by the token itself."""
+        """Revokes an API token, given its id or the token itself."""
         if token.startswith("torsion_"):
             token = token_name(sha256(token.encode()).digest())
         self._ask({"type": "revokeapitoken", "name": token})
 
     def _ask(self, request: "request_dicts.RequestDict", request_id: bytes = b"") -> Any:
-        session = self._sessions.get(thread := threading.current_thread())
+        thread = threading.current_thread()
+        session = self._sessions.get(thread)
         if session is None or session.pid != os.getpid():
-            for gone in [it for it in list(self._sessions) if not it.is_alive()]:
-                if left := self._sessions.pop(gone, None):
-                    left.close()
+            self._close_sessions_of_ended_threads()
             session = ApiSession(self._home, self._patience_s, self._token)
             self._sessions[thread] = session
         try:
@@ -311,10 +328,16 @@ class Client:
         except UnicodeEncodeError as error:
             raise errors.UsageError(f"{error.object[:80]!a} is not valid text") from None
 
-    def _submitter(self) -> UserContext:
+    def _close_sessions_of_ended_threads(self) -> None:
+        for thread in list(self._sessions):
+            # Another thread may be closing them too.
+            if not thread.is_alive() and (session := self._sessions.pop(thread, None)):
+                session.close()
+
+    def _user_context(self) -> UserContext:
         return ProgramContext() if self._token is None else TokenContext(self.identity().user)
 
-    def _listed(self, **fields: "Unpack[request_dicts.ListJobsFields]") -> Iterator[Job]:
+    def _list_jobs(self, **fields: "Unpack[request_dicts.ListJobsFields]") -> Iterator[Job]:
         request: request_dicts.ListJobsDict = {"type": "listjobs", "layout": "facts", **fields}
         while True:
             page = self._ask(request)
@@ -323,12 +346,12 @@ class Client:
                 return
             request["resume"] = page["resume"]
 
-    def _inquire(
+    def _fetch_info(
         self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int = 0
     ) -> list[Row]:
-        return list(self._inquired(topic, row, resume))
+        return list(self._iterate_info(topic, row, resume))
 
-    def _inquired(
+    def _iterate_info(
         self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int | None
     ) -> Iterator[Row]:
         while resume is not None:
@@ -337,16 +360,18 @@ class Client:
             resume = reply["resume"]
 
     def _change(self, request: "request_dicts.JobChangeDict | request_dicts.ManageDict") -> None:
-        """All the jobs are tried, and the first refusal is raised."""
+        """Asks for a change to each job in the request, and then raises the first refusal."""
         reply = self._ask(request)
         for pending in reply["pending"]:
             while not self._ask(pending)["complete"]:
                 pass
-        for it in reply["problems"]:
-            raise PbsError(it["code"], f"{it['text']} {it['subject'] or it['given']}", it["cause"])
+        if reply["problems"]:
+            problem = reply["problems"][0]
+            subject = problem["subject"] or problem["given"]
+            raise PbsError(problem["code"], f"{problem['text']} {subject}", problem["cause"])
 
     def _set_node(self, name: str, assignments: list[tuple[str, str, str]]) -> None:
-        # For qmgr, some names mean many.
+        # The node must exist, because in a qmgr request some names stand for all nodes.
         if not (name and self._ask({"type": "inquire", "topic": "nodes", "name": name})["lines"]):
             raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
         self._change(
@@ -359,7 +384,7 @@ class Client:
             }
         )
 
-    def _one_job(self, job_id: str) -> Job:
+    def _job_with_output(self, job_id: str) -> Job:
         if (job := self.job(job_id)).elements:
             cause = f"name one of its elements, such as {next(self.elements(job.id), job).id}"
             raise errors.UsageError(f"{job.id} is an array", cause)
@@ -371,8 +396,8 @@ class Client:
         return OutputReader(self._home, self._token, stream[0])
 
 
-def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:
-    """The server folds an array in parts."""
+def _join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:
+    """Joins the rows for an array's deleted elements, which the server sends in several parts."""
     for _, of_one_job in groupby(jobs, key=lambda job: job.id.partition("[")[0]):
         folded, count = None, 0
         for job in of_one_job:
@@ -384,13 +409,17 @@ def _with_folded_joined(jobs: Iterable[Job]) -> Iterator[Job]:
             yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, failed=count))
 
 
-def _as_list(names: Sequence[str]) -> list[str]:
+def _as_list(names: Iterable[str]) -> list[str]:
     """A string is one name, and not a sequence of letters."""
     return [names] if isinstance(names, str) else list(names)
 
 
-def _checked(job_id: str) -> str:
-    """Anything else would be taken for a queue."""
+def _deadline(timeout_s: float | None) -> float:
+    return time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+
+
+def _checked_id(job_id: str) -> str:
+    """Returns the id if it names one job, since a listing would take other text for a queue."""
     if not job_id[:1].isdigit():
         raise errors.refusal(errors.BAD_JOB_ID, one_line(job_id[:200]))
     if split_range(job_id)[1]:
@@ -399,14 +428,14 @@ def _checked(job_id: str) -> str:
 
 
 def _as_queue(name: str) -> str:
-    """The listing would take a number for a job."""
+    """Returns the name if it can be a queue's, since a listing would take a number for a job."""
     if name[:1].isdigit():
         raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {one_line(name[:200])}")
     return name
 
 
-def _letters(states: Iterable[State]) -> str:
+def _state_letters(states: Iterable[State]) -> str:
     try:
-        return "".join([_LETTERS[it] for it in ([states] if isinstance(states, str) else states)])
+        return "".join([_LETTER_BY_STATE[state] for state in _as_list(states)])
     except KeyError as error:
-        raise errors.UsageError(f"{error} is not one of {', '.join(_LETTERS)}") from None
+        raise errors.UsageError(f"{error} is not one of {', '.join(_LETTER_BY_STATE)}") from None

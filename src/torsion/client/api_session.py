@@ -1,4 +1,4 @@
-"""A program's connection to the server: as a command's, but quick with long messages."""
+"""The Python API's connection to the server."""
 
 import os
 from collections.abc import Mapping
@@ -16,23 +16,26 @@ if TYPE_CHECKING:
 
 
 class ApiSession(Session):
+    """A session that can carry an API token, and uses msgspec, which is fast for long messages."""
+
     def __init__(self, home: StateDirectory, patience_s: float | None, token: bytes | None) -> None:
         super().__init__(home, patience_s)
         self._token = token
-        self.pid = os.getpid()
+        self.pid = os.getpid()  # A forked child must not share the connection.
 
     def ask(self, request: "RequestDict", request_id: bytes = b"") -> Any:
+        """A `request_id` that the server has seen before gets the answer that it got then."""
         try:
-            return self._complete(self._enveloped(request, request_id), sent=False)
+            return self._await_reply(self._encode(request, request_id), sent=False)
         except PbsError:
             raise
         except BaseException:
-            self.close()  # Or the next request would get this one's reply.
+            self.close()  # Otherwise the next request would get this one's reply.
             raise
 
-    def _enveloped(self, request: Mapping[str, object], request_id: bytes = b"") -> bytes:
+    def _encode(self, request: Mapping[str, object], request_id: bytes = b"") -> bytes:
         envelope = (OLDEST_PROTOCOL, request_id or os.urandom(16), request, self._token)
         return frame(msgpack.encode(envelope))
 
-    def _unpacked(self, payload: bytes) -> dict[str, Any]:
+    def _decode(self, payload: bytes) -> dict[str, Any]:
         return msgpack.decode(payload, type=dict[str, Any])

@@ -1,4 +1,4 @@
-"""The path that commands take to the server. It imports almost nothing, and waits out restarts."""
+"""A command's connection to the server. It imports almost nothing, and waits out restarts."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ if TYPE_CHECKING:
 PATIENCE_VARIABLE = "TORSION_RETRY_SECONDS"
 _DEFAULT_PATIENCE_S = 30.0
 # The server answers even a wait within this, so a longer silence means that it is stuck.
-_SHORTEST_REPLY_TIMEOUT_S = 10.0
-_FROZEN_AFTER_S = 7.0  # Where there is another server to ask.
+_MIN_REPLY_TIMEOUT_S = 10.0
+# Where there is another server to ask, one that is silent for this long counts as frozen.
+_FROZEN_AFTER_S = 7.0
 _MENTION_WAIT_AFTER_S = 1.0
-_PAUSES_S = (0.01, 0.25)
+_MIN_PAUSE_S = 0.01
+_MAX_PAUSE_S = 0.25
 
 
 class Unreachable(errors.PbsError):
-    """`in_doubt`: the request was sent, so the server may have acted on it."""
+    """The server did not answer in time. If `in_doubt`, it may still have acted on the request."""
 
     def __init__(self, cause: str, *, in_doubt: bool = False) -> None:
         code, text = errors.UNREACHABLE
@@ -42,6 +44,8 @@ class Unreachable(errors.PbsError):
 
 
 class Session:
+    """Sends requests to the server, and retries each for `patience_s` if the server is away."""
+
     def __init__(
         self,
         home: StateDirectory | None = None,
@@ -50,35 +54,36 @@ class Session:
         *,
         detours: bool = True,
     ) -> None:
-        """With `detours`, a server's owner goes to another server if the one here fails."""
+        """With `use_peers`, a server's owner tries the other servers if this host's one fails."""
         self._home = home or StateDirectory.find()
         self._peers = peers_of(self._home) if detours else []
-        self._is_detour = self._wants_detour = False
+        self._is_using_peer = False
+        self._should_try_peers = False
         self._patience_s = _configured_patience() if patience_s is None else patience_s
-        self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _SHORTEST_REPLY_TIMEOUT_S)
+        self._reply_timeout_s = reply_timeout_s or max(self._patience_s, _MIN_REPLY_TIMEOUT_S)
         if self._peers:
             self._reply_timeout_s = min(self._reply_timeout_s, _FROZEN_AFTER_S)
         self._socket: _socket.socket | None = None
 
     def ask(self, request: RequestDict) -> Reply:
         """Sends a request and returns the server's reply. A refusal raises PbsError."""
-        return self._complete(self._enveloped(request), sent=False)
+        return self._await_reply(self._encode(request), sent=False)
 
     def ask_unchecked(self, request: Mapping[str, object]) -> Reply:
         """Like `ask`, for a request whose fields are only known at run time, such as qsub's."""
-        return self._complete(self._enveloped(request), sent=False)
+        return self._await_reply(self._encode(request), sent=False)
 
     def pages(self, request: PagedRequestDict) -> Iterator[Reply]:
-        """The pages of a listing. The server makes the next page while the caller uses this one."""
+        """Yields pages. The server makes the next one while the caller uses this one."""
         page = self.ask(request)
         while page["resume"] is not None:
-            message = self._enveloped({**request, "resume": page["resume"]})
+            message = self._encode({**request, "resume": page["resume"]})
             try:
                 self._send(message)
             except OSError:
                 self.close()
             yield page
-            page = self._complete(message, sent=self._socket is not None)
+            page = self._await_reply(message, sent=self._socket is not None)
         yield page
 
     def close(self) -> None:
@@ -86,17 +91,22 @@ class Session:
             self._socket.close()
             self._socket = None
 
-    def _enveloped(self, request: Mapping[str, object]) -> bytes:
+    def _encode(self, request: Mapping[str, object]) -> bytes:
         return frame(pack((OLDEST_PROTOCOL, os.urandom(16), request)))
 
-    def _unpacked(self, payload: bytes) -> Reply:
+    def _decode(self, payload: bytes) -> Reply:
         reply: Reply = unpack(payload)
         return reply
 
-    def _complete(self, message: bytes, *, sent: bool) -> Reply:
-        """Sends the same bytes until they are answered. The id in them makes that safe."""
+    def _await_reply(self, message: bytes, *, sent: bool) -> Reply:
+        """Sends the message, unless it is `sent`, and repeats it until it is answered.
+
+        Repeating is safe, because the server recognizes the request id in the message.
+        """
         began = time.monotonic()
-        pause_s, in_doubt, mentioned = _PAUSES_S[0], False, False
+        pause_s = _MIN_PAUSE_S
+        in_doubt = False
+        has_told_user = False
         while True:
             try:
                 if not sent:
@@ -104,39 +114,42 @@ class Session:
                 in_doubt = True
                 reply = self._receive()
             except (OSError, FrameError, ValueError) as error:
-                self._wants_detour = bool(self._peers) and not self._is_detour
-                cause = self._diagnose(error, in_doubt=in_doubt)
+                # Attempts alternate between this host's server and the others.
+                self._should_try_peers = bool(self._peers) and not self._is_using_peer
+                cause = self._explain_failure(error, in_doubt=in_doubt)
             else:
                 if reply["type"] == "problem":
-                    raise errors.PbsError(
-                        reply["code"], reply["text"], reply["cause"], reply.get("field", "")
-                    )
+                    field = reply.get("field", "")
+                    raise errors.PbsError(reply["code"], reply["text"], reply["cause"], field)
                 if reply["type"] != "retry":
                     return reply
                 cause = reply["cause"]
                 if reply.get("working"):
+                    # The server is busy with a large request, so the time does not count.
                     self.close()
-                    time.sleep(_PAUSES_S[1])
-                    sent, began = False, time.monotonic()
+                    time.sleep(_MAX_PAUSE_S)
+                    sent = False
+                    began = time.monotonic()
                     continue
             self.close()
-            sent, waited_s = False, time.monotonic() - began
+            sent = False
+            waited_s = time.monotonic() - began
             if waited_s >= self._patience_s:
                 raise Unreachable(f"gave up after {waited_s:.0f} s; {cause}", in_doubt=in_doubt)
-            if waited_s > _MENTION_WAIT_AFTER_S and not mentioned and sys.stderr.isatty():
+            if waited_s > _MENTION_WAIT_AFTER_S and not has_told_user and sys.stderr.isatty():
                 print(f"waiting for the server, in case it is restarting: {cause}", file=sys.stderr)
-                mentioned = True
+                has_told_user = True
             time.sleep(pause_s)
-            pause_s = min(pause_s * 2, _PAUSES_S[1])
+            pause_s = min(pause_s * 2, _MAX_PAUSE_S)
 
     def _send(self, message: bytes) -> None:
-        if self._socket is None and self._wants_detour:
+        if self._socket is None and self._should_try_peers:
             from torsion.client import failover
 
             self._socket = failover.connect(self._home, self._peers, self._reply_timeout_s)
-            self._is_detour = True
+            self._is_using_peer = True
         if self._socket is None:
-            self._is_detour = False
+            self._is_using_peer = False
             self._socket = unix_socket.connect(self._home.client_socket, self._reply_timeout_s)
         try:
             self._socket.sendall(message)
@@ -148,11 +161,11 @@ class Session:
         reader = FrameReader()
         while data := self._socket.recv(1 << 18):
             if payloads := reader.feed(data):
-                return self._unpacked(payloads[0])
+                return self._decode(payloads[0])
         raise ConnectionResetError
 
-    def _diagnose(self, error: Exception, *, in_doubt: bool) -> str:
-        """Raises if waiting cannot help."""
+    def _explain_failure(self, error: Exception, *, in_doubt: bool) -> str:
+        """Returns why the server was not reached, or raises PbsError if waiting cannot help."""
         home = self._home
         if isinstance(error, PermissionError):
             cause = f"{home.path} holds another user's personal cluster, or is closed to you"
@@ -166,13 +179,13 @@ class Session:
             return "the server does not answer; see `torsion status`"
         if isinstance(error, ConnectionResetError):
             return "the connection to the server was lost; see `torsion status`"
-        note = home.stopped_file
+        marker_file = home.stopped_file
         cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
         if os.path.exists(home.store_fault):
-            note = home.store_fault
+            marker_file = home.store_fault
             cause = "pbs_server has stopped for a lost or damaged store; see `torsion doctor`"
         try:
-            stopped_for_s = time.time() - os.stat(note).st_mtime
+            stopped_for_s = time.time() - os.stat(marker_file).st_mtime
         except OSError:
             return f"{home.front_daemon()} is not running; start it with `torsion up`"
         if stopped_for_s > self._patience_s and not self._peers:
@@ -181,7 +194,10 @@ class Session:
 
 
 def peers_of(home: StateDirectory) -> list[str]:
-    """The other servers. Those of a home that has gone back to SQLite have another store."""
+    """Returns the addresses of the cluster's other servers.
+
+    A state directory that has gone back to SQLite has none, since they would use another store.
+    """
     try:
         with open(home.peers, "rb") as file:
             return os.fsdecode(file.read()).split() if os.path.exists(home.store_location) else []

@@ -1,4 +1,4 @@
-"""A command's end of the way into a running job: to tasks on one node, or to its terminal."""
+"""A command's connection into a running job: to its tasks on one node, or to its terminal."""
 
 import os
 import select
@@ -14,13 +14,17 @@ from torsion.state_directory import StateDirectory
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import AttachTarget, AttachToJobDict
 
-_CONNECT_WITHIN_S = 5.0
-_REPLY_WITHIN_S = 60.0
-_PAUSES_S = (0.02, 1.0)
+_CONNECT_TIMEOUT_S = 5.0
+_REPLY_TIMEOUT_S = 60.0
+_MIN_PAUSE_S = 0.02
+_MAX_PAUSE_S = 1.0
 
 
 class TaskClient:
-    """It connects, and connects again, for as long as the job runs. Refusals raise PbsError."""
+    """Keeps a resumable stream attached to a job's task server, for as long as the job runs.
+
+    It reconnects whenever the connection is lost. A refusal by the server raises PbsError.
+    """
 
     def __init__(self, job: str, **fields: "Unpack[AttachTarget]") -> None:
         self.tether = ResumableStream()
@@ -30,74 +34,79 @@ class TaskClient:
             "session": os.urandom(16),
             **fields,
         }
-        self.why_not = ""  # Why it is not through, the last time that it was told.
+        self.wait_reason = ""  # Why the last attempt to attach failed.
         self._socket_path = StateDirectory.find().client_socket
-        self._calling: BrokeredConnection | None = None
-        self._act_at, self._pause_s = 0.0, _PAUSES_S[0]
+        self._attempt: BrokeredConnection | None = None  # A request that awaits its answer.
+        self._deadline = 0.0  # When that attempt times out or, without one, the next begins.
+        self._pause_s = _MIN_PAUSE_S
 
     def watch(self, poll: "select.poll") -> float:
-        """Returns how long may pass before the next `exchange`."""
+        """Registers its sockets, and returns the seconds until `exchange` must be called anyway."""
         self.tether.watch(poll)
-        if self._calling:
-            poll.register(self._calling.socket, select.POLLIN)
+        if self._attempt:
+            poll.register(self._attempt.socket, select.POLLIN)
         if self.tether.line or self.tether.peer_gone:
-            return _REPLY_WITHIN_S
-        return max(0.0, self._act_at - time.monotonic())
+            return _REPLY_TIMEOUT_S
+        return max(0.0, self._deadline - time.monotonic())
 
     def exchange(self) -> list[list[Any]]:
+        """Sends what it can without blocking, and returns the messages that have arrived."""
         self.connect()
         return self.tether.exchange()
 
     def connect(self) -> None:
-        """Takes the next step, if one is due."""
-        if not self.tether.line and not self.tether.peer_gone:
-            try:
-                self._call()
-            except BlockingIOError:
-                pass
-            except OSError as error:
-                self.why_not = (
-                    str(error) if isinstance(error, RetryLater) else "waiting for the server"
-                )
-                self._hang_up()
+        """Takes the next step toward a connection, if one is needed and due."""
+        if self.tether.line or self.tether.peer_gone:
+            return
+        try:
+            self._advance_attempt()
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            is_explained = isinstance(error, RetryLater)
+            self.wait_reason = str(error) if is_explained else "waiting for the server"
+            self._abandon_attempt()
 
     def close(self) -> None:
         """Tells the other end that nothing more will come."""
         self.tether.detach()
-        self._hang_up()
+        self._abandon_attempt()
 
-    def _call(self) -> None:
+    def _advance_attempt(self) -> None:
         now = time.monotonic()
-        if self._calling is None:
-            if now >= self._act_at:
-                self._calling = BrokeredConnection(
-                    self._socket_path, self.request, _CONNECT_WITHIN_S
+        if self._attempt is None:
+            if now >= self._deadline:
+                self._attempt = BrokeredConnection(
+                    self._socket_path, self.request, _CONNECT_TIMEOUT_S
                 )
-                self._calling.socket.setblocking(False)
-                self._act_at = now + _REPLY_WITHIN_S
-        elif now >= self._act_at:
+                self._attempt.socket.setblocking(False)
+                self._deadline = now + _REPLY_TIMEOUT_S
+            return
+        if now >= self._deadline:
             raise TimeoutError
-        else:
-            self._calling.await_connection()
-            self.tether.attach(self._calling)
-            self._calling, self._act_at, self._pause_s = None, 0.0, _PAUSES_S[0]
+        self._attempt.await_connection()
+        self.tether.attach(self._attempt)
+        self._attempt = None
+        self._deadline = 0.0
+        self._pause_s = _MIN_PAUSE_S
 
-    def _hang_up(self) -> None:
-        if self._calling:
-            self._calling.close()
-        self._calling, self._act_at = None, time.monotonic() + self._pause_s
-        self._pause_s = min(self._pause_s * 2, _PAUSES_S[1])
+    def _abandon_attempt(self) -> None:
+        if self._attempt:
+            self._attempt.close()
+        self._attempt = None
+        self._deadline = time.monotonic() + self._pause_s
+        self._pause_s = min(self._pause_s * 2, _MAX_PAUSE_S)
 
 
 def wait(
-    remotes: Iterable[TaskClient],
+    clients: Iterable[TaskClient],
     readers: Iterable[int],
-    most_s: float = 60,
+    timeout_s: float = 60,
     tunnels: Tunnels | None = None,
 ) -> set[int]:
-    """Until there is something to do. Returns the descriptors that are ready."""
+    """Waits until there is something to do, and returns the descriptors that are ready."""
     poll = select.poll()
-    timeout_s = min(most_s, *(remote.watch(poll) for remote in remotes))
+    timeout_s = min(timeout_s, *(client.watch(poll) for client in clients))
     if tunnels:
         tunnels.watch(poll)
     for descriptor in readers:
@@ -106,7 +115,7 @@ def wait(
 
 
 def write_out(descriptor: int, data: bytes) -> None:
-    """Waits for room even if whoever shares the descriptor has made it non-blocking."""
+    """Writes all the data, even if a process that shares the descriptor made it non-blocking."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]
@@ -115,7 +124,7 @@ def write_out(descriptor: int, data: bytes) -> None:
 
 
 def read_in(descriptor: int) -> bytes | None:
-    """None if there is nothing after all, and empty at the end."""
+    """Returns some input. It is empty at the end, and None if nothing is ready after all."""
     try:
         return os.read(descriptor, 64 * 1024)
     except BlockingIOError:

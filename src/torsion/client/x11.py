@@ -1,4 +1,8 @@
-"""qsub's end of `qsub -I -X`: it checks each client's made-up cookie, and shows the real one."""
+"""qsub's end of X11 forwarding, for `qsub -I -X`.
+
+The job's programs get a fake cookie. qsub checks that cookie on each connection, and sends the real
+one to the user's X server in its place.
+"""
 
 import hmac
 import ipaddress
@@ -17,147 +21,171 @@ from torsion.protocol.streams.resumable_stream import ResumableStream
 from torsion.state_directory import host_name
 
 _DISPLAY = re.compile(r"(?:(?:tcp|unix|inet6?)/)?\[?([^/\[\]]*)\]?:([0-9]{1,4})(?:\.[0-9]+)?")
-_CONNECT_WITHIN_S = 5.0
-_GREETING_BYTES = 12
+_CONNECT_TIMEOUT_S = 5.0
+_SETUP_HEADER_BYTES = 12
+_REPLY_HEADER_BYTES = 8
 _REFUSED = 0
 
 
-class _Greeting(NamedTuple):
-    """What an X client sends first."""
+class _ClientRefused(Exception):
+    """An X client may not, or cannot, be connected to the display. The text says why."""
 
-    order: str = "<"  # Of bytes, as `struct` spells it.
+
+class _SetupRequest(NamedTuple):
+    """The first message that an X client sends."""
+
+    byte_order: str = "<"  # As `struct` spells it.
     version: tuple[int, int] = (11, 0)
     scheme: bytes = b""
     secret: bytes = b""
 
     @classmethod
-    def take(cls, data: bytearray) -> "_Greeting | None":
-        """Removes it from the data, once it is all there."""
-        if len(data) < _GREETING_BYTES:
+    def pop_from(cls, data: bytearray) -> "_SetupRequest | None":
+        """Removes the request from the start of the data, once all of it is there."""
+        if len(data) < _SETUP_HEADER_BYTES:
             return None
-        order = ">" if data.startswith(b"B") else "<"
-        major, minor, *sizes = struct.unpack_from(f"{order}2x4H", data)
-        layout = f"{_GREETING_BYTES}x" + "".join(f"{size}s{-size % 4}x" for size in sizes)
+        byte_order = ">" if data.startswith(b"B") else "<"
+        major, minor, *sizes = struct.unpack_from(f"{byte_order}2x4H", data)
+        layout = f"{_SETUP_HEADER_BYTES}x" + "".join(f"{size}s{-size % 4}x" for size in sizes)
         if len(data) < struct.calcsize(layout):
             return None
         scheme, secret = struct.unpack_from(layout, data)
         del data[: struct.calcsize(layout)]
-        return cls(order, (major, minor), scheme, secret)
+        return cls(byte_order, (major, minor), scheme, secret)
 
     def encode(self) -> bytes:
-        mark, sizes = b"B" if self.order == ">" else b"l", (len(self.scheme), len(self.secret))
-        head = struct.pack(f"{self.order}cx4H2x", mark, *self.version, *sizes)
-        return head + _padded(self.scheme) + _padded(self.secret)
+        mark = b"B" if self.byte_order == ">" else b"l"
+        sizes = (len(self.scheme), len(self.secret))
+        header = struct.pack(f"{self.byte_order}cx4H2x", mark, *self.version, *sizes)
+        return header + _padded(self.scheme) + _padded(self.secret)
 
-    def refusal(self, why: str) -> bytes:
-        """As an X server would answer it. The client prints the reason."""
-        reason = f"{why}\n".encode()[:255]
-        words = len(_padded(reason)) // 4
-        head = struct.pack(f"{self.order}2B3H", _REFUSED, len(reason), *self.version, words)
-        return head + _padded(reason)
+    def encode_refusal(self, cause: str) -> bytes:
+        """Returns the answer with which an X server would refuse. The client prints the cause."""
+        text = f"{cause}\n".encode()[:255]
+        words = len(_padded(text)) // 4
+        header = struct.pack(f"{self.byte_order}2B3H", _REFUSED, len(text), *self.version, words)
+        return header + _padded(text)
 
 
-class Screen:
+class Display:
     """The user's own X server, which DISPLAY names."""
 
     def __init__(self) -> None:
         self._name = os.environ.get("DISPLAY", "")
         if not self._name:
             raise PbsError(1, "DISPLAY not set", "-X needs an X server; log in with ssh -X")
-        if not (match := _DISPLAY.fullmatch(self._name)):
-            raise self._unusable("it is not HOST:NUMBER")
-        self._host, self._number = "" if match[1] == "unix" else match[1], int(match[2])
+        match = _DISPLAY.fullmatch(self._name)
+        if not match:
+            raise self._error("it is not HOST:NUMBER")
+        self._host = "" if match[1] == "unix" else match[1]
+        self._number = int(match[2])
 
     def check(self) -> None:
+        """Raises PbsError unless the X server accepts a connection."""
         try:
-            with self.connect(_Greeting()) as server, server.makefile("rb") as reading:
-                head = reading.read(8)
-                if len(head) < 8:
-                    raise self._unusable("the X server hung up")
-                if head[0] == _REFUSED:
-                    raise self._unusable(one_line(reading.read(head[1]).strip()))
+            with self.connect(_SetupRequest()) as server, server.makefile("rb") as reply:
+                header = reply.read(_REPLY_HEADER_BYTES)
+                if len(header) < _REPLY_HEADER_BYTES:
+                    raise self._error("the X server hung up")
+                if header[0] == _REFUSED:
+                    raise self._error(one_line(reply.read(header[1]).strip()))
         except OSError as error:
-            raise self._unusable(describe_error(error)) from None
+            raise self._error(describe_error(error)) from None
 
-    def connect(self, greeting: _Greeting) -> socket.socket:
-        """Greets it in the client's manner, but with the real cookie."""
-        server = self._dial()
+    def connect(self, setup: _SetupRequest) -> socket.socket:
+        """Connects, and sends the client's setup request with the real cookie in it."""
+        server = self._open_tcp_socket() if self._host else self._open_unix_socket()
         try:
-            secret = self._cookie(server)
+            secret = self._find_cookie(server)
             scheme = xauthority.COOKIE_SCHEME if secret else b""
-            server.sendall(greeting._replace(scheme=scheme, secret=secret).encode())
+            server.sendall(setup._replace(scheme=scheme, secret=secret).encode())
         except OSError:
             server.close()
             raise
         return server
 
-    def _dial(self) -> socket.socket:
-        if self._host:
-            address = (self._host, xauthority.FIRST_PORT + self._number)
-            try:
-                server = socket.create_connection(address, _CONNECT_WITHIN_S)
-            except UnicodeError:
-                raise OSError(0, "that is no host's name") from None
-            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return server
-        path, server = f"/tmp/.X11-unix/X{self._number}", socket.socket(socket.AF_UNIX)
-        server.settimeout(_CONNECT_WITHIN_S)
-        # The file first: anyone may take an abstract name.
-        if server.connect_ex(path) and (code := server.connect_ex(f"\0{path}")):
+    def _open_tcp_socket(self) -> socket.socket:
+        address = (self._host, xauthority.FIRST_PORT + self._number)
+        try:
+            server = socket.create_connection(address, _CONNECT_TIMEOUT_S)
+        except UnicodeError:
+            raise OSError(0, "that is no host's name") from None
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return server
+
+    def _open_unix_socket(self) -> socket.socket:
+        path = f"/tmp/.X11-unix/X{self._number}"
+        server = socket.socket(socket.AF_UNIX)
+        server.settimeout(_CONNECT_TIMEOUT_S)
+        # The file is tried first, because any user can take an abstract name.
+        code = server.connect_ex(path)
+        if code:
+            code = server.connect_ex(f"\0{path}")
+        if code:
             server.close()
             raise OSError(code, os.strerror(code))
         return server
 
-    def _cookie(self, server: socket.socket) -> bytes:
-        """Empty if there is none, as for a server that admits its user anyway."""
-        place = (xauthority.LOCAL, os.fsencode(host_name()))
+    def _find_cookie(self, server: socket.socket) -> bytes:
+        """Returns nothing if there is no cookie. The X server may admit its own user anyway."""
+        address = (xauthority.LOCAL, os.fsencode(host_name()))
         if self._host:
             peer = ipaddress.ip_address(server.getpeername()[0])
-            family = xauthority.INTERNET if peer.version == 4 else xauthority.INTERNET6
-            place = place if peer.is_loopback else (family, peer.packed)
+            if not peer.is_loopback:
+                family = xauthority.INTERNET if peer.version == 4 else xauthority.INTERNET6
+                address = (family, peer.packed)
         path = os.environ.get("XAUTHORITY") or os.path.expanduser("~/.Xauthority")
         with suppress(OSError), open(path, "rb") as file:
             for entry in xauthority.entries(read_all(file, 16 * MEGABYTE, path)):
-                here = entry.family == xauthority.ANYWHERE or entry[:2] == place
-                ours = entry.display in (b"", b"%d" % self._number)
-                if here and ours and entry.scheme == xauthority.COOKIE_SCHEME:
+                is_for_host = entry.family == xauthority.ANYWHERE or entry[:2] == address
+                is_for_display = entry.display in (b"", b"%d" % self._number)
+                if is_for_host and is_for_display and entry.scheme == xauthority.COOKIE_SCHEME:
                     return entry.secret
         return b""
 
-    def _unusable(self, cause: str) -> PbsError:
+    def _error(self, cause: str) -> PbsError:
         return PbsError(1, f"cannot open the display {one_line(self._name)}", cause)
 
 
-class ScreenTunnels(tunnels.Tunnels):
-    def __init__(self, tether: ResumableStream) -> None:
-        super().__init__(tether)
-        self._screen = Screen()
-        self._made_up = b""
+class DisplayTunnels(tunnels.Tunnels):
+    """Connects each tunnel that the job opens to the display, if its client has the cookie."""
+
+    def __init__(self, stream: ResumableStream) -> None:
+        super().__init__(stream)
+        self._display = Display()
+        self._fake_cookie = b""
 
     def obey(self, number: int, kind: int, value: Any = None) -> None:
         if kind == tunnels.OPEN:
-            self._open[number], self._made_up = tunnels.Tunnel(None), value
+            self._open[number] = tunnels.Tunnel(None)
+            self._fake_cookie = value
             if len(self._open) > 2 * tunnels.MOST_TUNNELS:
                 self._close(number)
             return
         super().obey(number, kind, value)
         tunnel = self._open.get(number)
-        greeting = _Greeting.take(tunnel.unwritten) if tunnel and not tunnel.socket else None
-        if tunnel and greeting and (why_not := self._admit(tunnel, greeting)):
-            self._send(number, tunnels.DATA, greeting.refusal(why_not))
+        if tunnel is None or tunnel.socket:
+            return
+        setup = _SetupRequest.pop_from(tunnel.unwritten)
+        if setup is None:
+            return
+        try:
+            tunnel.socket = self._connect_client(setup)
+        except _ClientRefused as refusal:
+            self._send(number, tunnels.DATA, setup.encode_refusal(str(refusal)))
             self._close(number)
 
-    def _admit(self, tunnel: tunnels.Tunnel, greeting: _Greeting) -> str:
-        """Returns why not."""
-        knows_it = hmac.compare_digest(greeting.secret, self._made_up)
-        if greeting.scheme != xauthority.COOKIE_SCHEME or not knows_it:
-            return "qsub refused the connection: it lacks the job's cookie"
+    def _connect_client(self, setup: _SetupRequest) -> socket.socket:
+        has_cookie = hmac.compare_digest(setup.secret, self._fake_cookie)
+        if setup.scheme != xauthority.COOKIE_SCHEME or not has_cookie:
+            raise _ClientRefused("qsub refused the connection: it lacks the job's cookie")
         try:
-            tunnel.socket = self._screen.connect(greeting)
+            server = self._display.connect(setup)
         except OSError as error:
-            return f"qsub cannot reach its display: {describe_error(error)}"
-        tunnel.socket.setblocking(False)
-        return ""
+            cause = f"qsub cannot reach its display: {describe_error(error)}"
+            raise _ClientRefused(cause) from None
+        server.setblocking(False)
+        return server
 
 
 def _padded(data: bytes) -> bytes:

@@ -65,7 +65,7 @@ def split_variables(block: bytes) -> dict[bytes, bytes]:
 def format_variables(block: bytes, private: bool) -> str:
     """Returns the value of `Variable_List`.
 
-    Without `private`, it has only the variables that say where the job came from.
+    Without `show_all`, it has only the variables that say where the job came from.
     """
     if not private:
         block = b"\0".join(entry for entry in block.split(b"\0") if entry.startswith(b"PBS_O_"))

@@ -20,7 +20,7 @@ NAMES = ("n1", "n12", "nA", "n-", "n]", "n[", "n&", "nd]")
     ],
 )
 def test_brackets_mean_what_posix_says(pattern, matched):
-    assert [it for it in NAMES if compile_host_pattern(pattern).search(it)] == matched
+    assert [name for name in NAMES if compile_host_pattern(pattern).search(name)] == matched
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""qsub -I: this terminal, joined to the job's."""
+"""qsub -I: connecting this terminal to the job's."""
 
 import os
 import signal
@@ -11,106 +11,127 @@ from contextlib import contextmanager, suppress
 
 from torsion.client import task_client, x11
 from torsion.client.session import Session
+from torsion.client.task_client import TaskClient
 from torsion.commands.common.command import say
 from torsion.pbs import errors
 from torsion.protocol.streams import resumable_stream
 from torsion.system.descriptors import signal_pipe
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_END_OF_INPUT, _INTERRUPT = b"\x04", b"\x03"
-_END_AGAIN_S = 1.0
-_DELETE_WITHIN_S = 5.0
+_STDIN = 0
+_STDOUT = 1
+_CTRL_C = b"\x03"
+_CTRL_D = b"\x04"
+_REPEAT_CTRL_D_S = 1.0
+_IDLE_TIMEOUT_S = 60
+_MIN_TIME_BETWEEN_REASONS_S = 5
+_DELETE_PATIENCE_S = 5.0
 
 
-class _Left(Exception):
-    """The user has gone, or has given up."""
+class _UserLeft(Exception):
+    """The user has hung up or given up, with this signal."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
 
 
 def check_display() -> None:
-    """Raises PbsError unless this process can open a window, before a job waits for its turn."""
-    x11.Screen().check()
+    """Raises PbsError unless this process can open a window, so that no job waits in vain."""
+    x11.Display().check()
 
 
 def attach_terminal(job_id: str, *, forwards_x11: bool = False) -> None:
-    """Returns when the job's terminal closes. If this process is ended first, so is the job."""
-    wakeups = signal_pipe()
+    """Relays the job's terminal until it closes. If the user leaves first, the job is deleted."""
+    signals = signal_pipe()
     for number in (*_ENDING_SIGNALS, signal.SIGWINCH):
         signal.signal(number, lambda *_: None)
-    job = task_client.TaskClient(job_id, terminal=_size())
+    client = TaskClient(job_id, terminal=_terminal_size())
     try:
         print(f"qsub: waiting for job {job_id} to start", flush=True)
-        _await_start(job, wakeups)
+        _await_start(client, signals)
         print(f"qsub: job {job_id} ready\n", flush=True)
         with _raw_terminal():
-            _converse(job, wakeups, x11.ScreenTunnels(job.tether) if forwards_x11 else None)
+            _relay(client, signals, x11.DisplayTunnels(client.tether) if forwards_x11 else None)
     except errors.PbsError as error:
+        # This code means that the job has ended, which the caller reports.
         if error.code != errors.BAD_STATE[0]:
             raise
-    except (_Left, OSError) as reason:
+    except (_UserLeft, OSError) as error:
         with suppress(errors.PbsError):
-            Session(patience_s=_DELETE_WITHIN_S).ask({"type": "delete", "jobs": [job_id]})
-        cause = reason.number if isinstance(reason, _Left) else signal.SIGHUP
-        raise errors.PbsError(128 + cause, f"job {job_id} is being deleted") from None
+            Session(patience_s=_DELETE_PATIENCE_S).ask({"type": "delete", "jobs": [job_id]})
+        signal_number = error.signal_number if isinstance(error, _UserLeft) else signal.SIGHUP
+        raise errors.PbsError(128 + signal_number, f"job {job_id} is being deleted") from None
     finally:
-        job.close()
+        client.close()
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _await_start(job: task_client.TaskClient, wakeups: int) -> None:
-    said, said_at = "", 0.0
-    while not job.tether.line:
-        if wakeups in task_client.wait([job], [wakeups]):
-            _take_signals(job, wakeups)
-        job.connect()
-        # A reason that only counts seconds would fill the screen.
-        if job.why_not.rstrip("0123456789 s)") != said and time.monotonic() - said_at > 5:
-            said, said_at = job.why_not.rstrip("0123456789 s)"), time.monotonic()
-            say("qsub", job.why_not)
+def _await_start(client: TaskClient, signals: int) -> None:
+    """Waits until the job's terminal is connected, and says meanwhile why the job waits."""
+    last_reason, last_said_at = "", 0.0
+    while not client.tether.line:
+        if signals in task_client.wait([client], [signals]):
+            _handle_signals(client, signals)
+        client.connect()
+        # A reason that changes only in its count of seconds would fill the screen.
+        reason = client.wait_reason.rstrip("0123456789 s)")
+        if reason != last_reason and time.monotonic() - last_said_at > _MIN_TIME_BETWEEN_REASONS_S:
+            last_reason, last_said_at = reason, time.monotonic()
+            say("qsub", client.wait_reason)
 
 
-def _converse(job: task_client.TaskClient, wakeups: int, tunnels: x11.ScreenTunnels | None) -> None:
-    input_open, end_again_at = True, 0.0
-    while not job.tether.peer_gone:
-        for kind, *fields in job.exchange():
+def _relay(client: TaskClient, signals: int, tunnels: x11.DisplayTunnels | None) -> None:
+    """Passes input, output and X11 traffic along until the job's terminal closes."""
+    stream = client.tether
+    input_is_open, next_ctrl_d_at = True, 0.0
+    while not stream.peer_gone:
+        for kind, *fields in client.exchange():
             if kind == resumable_stream.EXIT:
                 return
             if kind == resumable_stream.OUTPUT:
-                task_client.write_out(1, fields[2])
+                task_client.write_out(_STDOUT, fields[2])
             elif kind == resumable_stream.TUNNEL and tunnels:
                 tunnels.obey(*fields)
-        if job.tether.peer_gone:
+        if stream.peer_gone:
             return
-        reading = input_open and not job.tether.congested
+        wants_input = input_is_open and not stream.congested
         # A terminal has no lasting end of input, and a shell that is starting may swallow one.
-        if not input_open and job.tether.drained and time.monotonic() >= end_again_at:
-            job.tether.send(resumable_stream.INPUT, _END_OF_INPUT)
-            end_again_at = time.monotonic() + _END_AGAIN_S
-        most_s = 60 if input_open else _END_AGAIN_S
-        ready = task_client.wait([job], [wakeups, *[0] * reading], most_s, tunnels)
+        if not input_is_open and stream.drained and time.monotonic() >= next_ctrl_d_at:
+            stream.send(resumable_stream.INPUT, _CTRL_D)
+            next_ctrl_d_at = time.monotonic() + _REPEAT_CTRL_D_S
+        readers = [signals, _STDIN] if wants_input else [signals]
+        timeout_s = _IDLE_TIMEOUT_S if input_is_open else _REPEAT_CTRL_D_S
+        ready = task_client.wait([client], readers, timeout_s, tunnels)
         if tunnels:
             tunnels.move(ready)
-        if wakeups in ready:
-            _take_signals(job, wakeups)
-        if reading and 0 in ready and (data := task_client.read_in(0)) is not None:
-            if not job.tether.line and _INTERRUPT in data:
-                raise _Left(signal.SIGINT)  # The only way out while the job cannot be reached.
-            input_open = bool(data)
-            job.tether.send(resumable_stream.INPUT, data or b"\n")
+        if signals in ready:
+            _handle_signals(client, signals)
+        if wants_input and _STDIN in ready:
+            input_is_open = _forward_input(client)
 
 
-def _take_signals(job: task_client.TaskClient, wakeups: int) -> None:
-    for number in os.read(wakeups, 4096):
+def _forward_input(client: TaskClient) -> bool:
+    """Sends what the user has typed, and returns whether more may come."""
+    data = task_client.read_in(_STDIN)
+    if data is None:
+        return True
+    if not client.tether.line and _CTRL_C in data:
+        raise _UserLeft(signal.SIGINT)  # It is the only way out while the job cannot be reached.
+    client.tether.send(resumable_stream.INPUT, data or b"\n")
+    return bool(data)
+
+
+def _handle_signals(client: TaskClient, signals: int) -> None:
+    for number in os.read(signals, 4096):
         if number != signal.SIGWINCH:
-            raise _Left(number)
-        job.request["terminal"] = _size()
-        job.tether.send(resumable_stream.RESIZE, *_size())
+            raise _UserLeft(number)
+        client.request["terminal"] = _terminal_size()
+        client.tether.send(resumable_stream.RESIZE, *_terminal_size())
 
 
-def _size() -> tuple[int, int]:
+def _terminal_size() -> tuple[int, int]:
+    """Returns the rows and columns of the first standard stream that is a terminal."""
     for descriptor in range(3):
         with suppress(termios.error):
             return termios.tcgetwinsize(descriptor)
@@ -119,14 +140,14 @@ def _size() -> tuple[int, int]:
 
 @contextmanager
 def _raw_terminal() -> Iterator[None]:
-    """Every key, Ctrl-C among them, goes to the job."""
+    """Within the block every key goes to the job, even Ctrl-C."""
     if not sys.stdin.isatty():
         yield
         return
-    modes = termios.tcgetattr(0)
-    tty.setraw(0, termios.TCSADRAIN)
+    modes = termios.tcgetattr(_STDIN)
+    tty.setraw(_STDIN, termios.TCSADRAIN)
     try:
         yield
     finally:
         with suppress(termios.error):
-            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+            termios.tcsetattr(_STDIN, termios.TCSADRAIN, modes)

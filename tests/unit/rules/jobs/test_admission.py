@@ -17,6 +17,7 @@ from torsion.rules.events import Caller
 
 
 def site(*commands, nodes=6):
+    """Returns a rig that these qmgr commands have set up."""
     rig = Rig([(4, 8, 0)] * nodes)
     for command in commands:
         rig.ask(requests.Manage(*qmgr_parser.parse_command(command)))
@@ -29,17 +30,18 @@ def routing(*commands):
     return site(entry, *commands)
 
 
-def job_of(resources="", queue="low", name="job", **fields):
+def submit_message(resources="", queue="low", name="job", **fields):
     asked = dict(item.split("=", 1) for item in resources.split(",") if item)
     return requests.Submit(b"true", name, b"/work", destination=queue, resources=asked, **fields)
 
 
 def submit(rig, *words, **fields):
-    rig.ask(job_of(*words, **fields))
+    rig.ask(submit_message(*words, **fields))
     return rig.cluster.jobs[rig.cluster.server.next_job_number - 1]
 
 
 def answer(rig, request, user="ada"):
+    """Returns the reply, which may be a refusal."""
     rig.send(request, user)
     return rig.commit()[0]
 
@@ -80,7 +82,7 @@ def test_torques_recipe_for_routing_by_size(resources, queue):
 def test_a_minimum_holds_for_what_the_job_names(bound, passes, fails):
     rig = site(f"s q low resources_min.{bound}", "s s resources_default.walltime=1:00:00")
     assert submit(rig, passes).shape.queue == "low"
-    assert "cannot satisfy queue min" in answer(rig, job_of(fails)).text
+    assert "cannot satisfy queue min" in answer(rig, submit_message(fails)).text
 
 
 @pytest.mark.parametrize("where", ["server", "queue low"])
@@ -100,15 +102,15 @@ def test_a_count_in_neednodes_is_no_property(where, value):
     ],
 )
 def test_a_refusal_names_a_default_only_if_that_is_the_cause(setting, asked, source):
-    cause = answer(site(setting), job_of(asked)).cause
+    cause = answer(site(setting), submit_message(asked)).cause
     assert cause and cause.partition(" is from the settings of ")[2] == source
 
 
 def test_ncpus_bounds_the_largest_chunk_and_procct_all_slots():
     rig = site("s q low resources_max.ncpus=2, resources_max.procct=4")
     assert submit(rig, "procs=4").shape.request.slots == 4
-    assert "max ncpus" in answer(rig, job_of("nodes=1:ppn=3")).text
-    assert "max procct" in answer(rig, job_of("procs=5")).text
+    assert "max ncpus" in answer(rig, submit_message("nodes=1:ppn=3")).text
+    assert "max procct" in answer(rig, submit_message("procs=5")).text
 
 
 def test_pvmem_limits_each_process_beside_a_larger_vmem():
@@ -120,7 +122,7 @@ def test_pvmem_limits_each_process_beside_a_larger_vmem():
 def test_no_job_escapes_its_queues_neednodes(value):
     rig = site("s n n3 properties=big", f"s q low resources_default.neednodes = {value}")
     assert rig.nodes_of(submit(rig).number) == ["n3"]
-    assert answer(rig, job_of("neednodes=n1")).code == errors.OVER_LIMITS[0]
+    assert answer(rig, submit_message("neednodes=n1")).code == errors.OVER_LIMITS[0]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_several_default_sizes_neither_clash_nor_add_up(defaults, slots):
 def test_a_maximum_of_memory_reserves_none():
     rig = site("s q low resources_max.mem=1tb, resources_max.pmem=8gb")
     assert submit(rig).shape.request.memory_bytes == 0
-    assert "max pmem" in answer(rig, job_of("pmem=9gb")).text
+    assert "max pmem" in answer(rig, submit_message("pmem=9gb")).text
 
 
 def test_the_servers_default_gives_way_to_a_chosen_queues_maximum():
@@ -163,7 +165,7 @@ def test_a_false_property_picks_the_nodes_without_it():
 @pytest.mark.parametrize("name", ["run_$USER", "$HOME", "a^array_index^"])
 def test_a_jobs_name_is_in_its_files_names_as_it_stands(name):
     rig = site()
-    rig.ask(requests.SubmitMany([job_of(name=each) for each in ("plain", name)]))
+    rig.ask(requests.SubmitMany([submit_message(name=job_name) for job_name in ("plain", name)]))
     submit(rig, name=name, array="7", output_path=b"/logs/$USER/", error_path=b"/logs/$USER.e2")
     known = {b"USER": b"ada", b"HOME": b"/home/ada"}
     paths = output_paths.remote_paths(rig.engine.spec(1), None, known)
@@ -173,10 +175,10 @@ def test_a_jobs_name_is_in_its_files_names_as_it_stands(name):
     assert paths["e"][1] == b"/logs/ada.e2-7"
 
 
-def test_files_are_not_staged_to_a_cluster_host_in_place_of_its_namesake():
+def test_a_host_in_another_domain_is_not_taken_for_the_clusters_own():
     rig = site()
     for host in ("head.archive.example", "n1.archive.example"):
-        assert "is not one" in answer(rig, job_of(stage_out=[(b"a", host, b"/a")])).cause
+        assert "is not one" in answer(rig, submit_message(stage_out=[(b"a", host, b"/a")])).cause
 
 
 def test_only_variables_that_are_given_by_name_replace_the_nodes():
@@ -205,6 +207,7 @@ def test_deleting_only_what_runs_keeps_what_waits():
 
 @pytest.fixture
 def filtering():
+    """Returns a rig with a submit filter and one held job."""
     rig = site()
     submit(rig, "walltime=60", held=True)
     rig.ask(requests.Manage("set", "server", [], [("submit_filter", "=", "/filter")]))
@@ -231,7 +234,7 @@ def test_a_change_waits_until_the_filter_has_seen_it(filtering, change, option):
 
 
 def test_two_changes_cannot_each_pass_the_filter_alone(filtering):
-    changes = [requests.Alter(["0"], resources=each) for each in ({"ncpus": "4"}, {"mem": "1gb"})]
+    changes = [requests.Alter(["0"], resources=asked) for asked in ({"ncpus": "4"}, {"mem": "1gb"})]
     digests = frozenset(answer(filtering, change).proposals[0].digest for change in changes)
     filtering.ask(replace(changes[0], approved=digests))
     assert answer(filtering, replace(changes[1], approved=digests)).problems
@@ -252,9 +255,9 @@ def test_a_key_that_is_used_again_for_another_job_is_refused():
         return unpack(msgpack.encode(rig.commit()[0]))
 
     def send(job):
-        submitting = BatchSubmission(ask, TokenContext(user), None, "run-17")
-        submitting.send([job])
-        return submitting.results[0].result
+        batches = BatchSubmission(ask, TokenContext(user), None, "run-17")
+        batches.send([job])
+        return batches.results[0].result
 
     assert send(JobRequest("true")) == send(JobRequest("true")) == "0.head"
     for other in (JobRequest("false"), JobRequest("true", variables={"A": "1"})):

@@ -2,24 +2,23 @@
 
 import pytest
 
-from torsion.client.submit import host_names
 from torsion.client.submit.submit_message import SubmitDraft
 from torsion.model.resource_request import Chunk
-from torsion.pbs import acl, moab_extensions, refusals, resources
+from torsion.pbs import moab_extensions, refusals, resources
 from torsion.pbs.errors import PbsError
-from torsion.pbs.migration import import_plan
-from torsion.pbs.migration.site_files import DUMP, MOM_CONFIG, NODES
 
 MB, GB = 2**20, 2**30
 
 
 def submitted(directive):
+    """Returns the message for a script with this directive, and qsub's warnings."""
     script = f"#PBS {directive}\ntrue\n".encode()
-    submission, request = SubmitDraft(script, "job", [], [], ("#PBS",), []).request(None)
-    return request | {"warnings": submission.warnings}
+    options, request = SubmitDraft(script, "job", [], [], ("#PBS",), []).request(None)
+    return request | {"warnings": options.warnings}
 
 
 def request_of(directive):
+    """Returns what a script with this directive asks of the scheduler."""
     given = submitted(directive)
     asked = moab_extensions.extension_resources(given.get("extensions", ""))
     asked |= moab_extensions.plain_resources(given["resources"])
@@ -140,86 +139,3 @@ def test_no_part_of_a_value_is_lost(directive, field, value):
 def test_what_could_be_misread_is_refused(directive, cause):
     with pytest.raises(PbsError, match=cause):
         request_of(directive)
-
-
-@pytest.mark.parametrize(
-    ("rule", "host", "admitted"),
-    [
-        ("node[1-20]", "node15", True),
-        ("node[1-20]", "node015.example.org", True),
-        ("node[1-20]", "node21", False),
-        ("node[1-20]", "node0", False),
-        ("r1n[5-12].example.org", "r1n10", True),
-        ("Login1", "login1.example.org", True),
-    ],
-)
-def test_host_lists_have_ranges_and_ignore_case(rule, host, admitted):
-    assert acl.admits_host([acl.parse_rule(rule)], host) is admitted
-
-
-@pytest.mark.parametrize(
-    ("name", "known_as"),
-    [
-        ("head", ""),
-        ("head.example.org", ""),
-        ("head.archive.example", "head.archive.example"),
-        ("head.unknown.example", "head.unknown.example"),
-        ("n1.example.org", "n1"),
-        ("n1.archive.example", "n1.archive.example"),
-    ],
-)
-def test_a_domain_is_dropped_only_if_it_is_the_same_host(monkeypatch, name, known_as):
-    addresses = {"head": "127.0.1.1", "head.example.org": "127.0.0.1", "n1": "192.0.2.1"}
-    addresses |= {"n1.example.org": "192.0.2.1", "n1.archive.example": "198.51.100.1"}
-    addresses["head.archive.example"] = "198.51.100.2"
-    monkeypatch.setattr(host_names, "host_name", lambda: "head")
-    monkeypatch.setattr(host_names, "_is_own_address", lambda address: address.startswith("127."))
-    monkeypatch.setattr(
-        host_names, "_look_up", lambda host: (set(), {addresses.get(host)} - {None})
-    )
-    assert host_names.known_as(name) == known_as
-
-
-def imported(**texts):
-    kinds = {"dump": DUMP, "nodes": NODES, "mom": MOM_CONFIG}
-    plan = import_plan.plan({kinds[name]: [(text, name)] for name, text in texts.items()})
-    settings = [" ".join(each) for _, command in plan.steps for each in command.assignments]
-    return settings, [remark for _, remark in plan.remarks]
-
-
-@pytest.mark.parametrize(
-    ("config", "interval_s"),
-    [
-        ("$node_check_interval 5 jobstart jobend", 225),
-        ("$node_check_interval 5,jobstart,jobend", 225),
-        ("$node_check_interval 5, jobstart\n$node_check_on_job_end 1\n$status_update_time 10", 50),
-    ],
-)
-def test_a_nodes_checks_keep_their_interval_and_their_moments(config, interval_s):
-    settings = [f"node_check_interval = {interval_s}"]
-    settings += ["node_check_at = jobstart", "node_check_at += jobend"]
-    assert imported(mom=config)[0] == settings
-
-
-def test_output_is_written_in_place_only_if_it_was_at_the_site():
-    assert imported(mom="$spool_as_final_name true") == (["spool_as_final_name = true"], [])
-    settings, (remark,) = imported(mom="$nospool_dir_list /home,/scratch")
-    assert settings == [] and "set spool_dir" in remark
-
-
-def test_an_import_leaves_login_shell_alone_unless_the_site_set_it():
-    assert imported(dump="create queue batch")[0] == ["query_other_jobs = False"]
-    assert imported(mom="$source_login_batch false")[0] == ["login_shell = never"]
-
-
-@pytest.mark.parametrize(
-    ("setting", "slots"),
-    [
-        ("auto_node_np = False", ["np = 1"]),
-        ("auto_node_np = True", []),
-        ("np_default = 8", ["np = 8"]),
-    ],
-)
-def test_a_node_without_np_has_the_slots_that_it_had(setting, slots):
-    settings, _ = imported(dump=f"set server {setting}", nodes="n1 properties=a,b c")
-    assert settings == [*slots, "properties = a,b,c"]
