@@ -29,7 +29,13 @@ settings.load_profile("untimed")
 FORKS = ForkedCommands(timeout_s=4 * PATIENCE_S)
 IN_MEMORY = ("tests/unit/", "tests/simulation/", "tests/fuzz/test_parsers.py")
 # These have the longest tests, so they start before the other tests that need daemons.
-LONGEST = ("tests/chaos/", "tests/shared/server/", "tests/system/web/", "tests/clients/")
+LONGEST = (
+    "tests/unit/store/",
+    "tests/chaos/",
+    "tests/shared/server/",
+    "tests/system/web/",
+    "tests/clients/",
+)
 
 
 def is_in_memory(test):

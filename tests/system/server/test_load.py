@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.shell import wait_until
@@ -33,16 +32,17 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
     cluster.ok(
         "sh", "-c", f"ulimit -Sn 1024; mkfifo gate; touch began; torsion up --slots {AT_ONCE}"
     )
+    cluster.qmgr("set server login_shell = never")
     daemons = [cluster.daemon("pbs_server"), cluster.daemon("pbs_mom")]
 
-    def footprint():
-        """The daemons' descriptors, once only the fork server and two spare shepherds are left."""
-        try:
-            return len(cluster.processes()) == 5 and [daemon.num_fds() for daemon in daemons]
-        except psutil.NoSuchProcess:
-            return None
+    def descriptors():
+        return [daemon.num_fds() for daemon in daemons]
 
-    before = wait_until(footprint)
+    def is_at_rest():
+        """Only the daemons, the fork server and its two spare shepherds are left."""
+        return len(cluster.processes()) == 5
+
+    before = wait_until(lambda: is_at_rest() and descriptors())
     job = cluster.qsub(SCRIPT, "-d", ".", "-t", f"1-{JOBS}")
     wait_until(lambda: (cluster.work / "began").stat().st_size == AT_ONCE)
     assert cluster.states("-t") == "R" * AT_ONCE + "Q" * (JOBS - AT_ONCE)
@@ -54,7 +54,8 @@ def test_thousands_of_short_jobs_each_end_as_themselves_and_leave_nothing(make_c
     for index, (job_id, element) in enumerate(elements.items(), 1):
         assert (element["job_state"], element["exit_status"]) == ("C", str(index % 251))
         assert (cluster.work / f"STDIN.o0-{index}").read_text() == f"{job_id}\n"
-    wait_until(lambda: (now := footprint()) and all(map(int.__le__, now, before)))
+    # Counting descriptors comes first, because it is cheap while many shepherds are left.
+    wait_until(lambda: all(map(int.__le__, descriptors(), before)) and is_at_rest())
     paths = cluster.paths
     directories = (paths.journal, paths.scripts, paths.node_files)
     wait_until(

@@ -14,8 +14,8 @@ def test_submissions_go_on_beside_full_listings_and_every_printed_id_exists(clus
     cluster.qmgr("set server scheduling = false")
     request = {"type": "submit", "script": b"true", "name": "filler", "work_dir": b"/"}
     with closing(Session(cluster.paths)) as session:
-        for _ in range(JOBS):
-            session.ask(request)
+        for _ in range(JOBS // 1000):
+            session.ask({"type": "submitmany", "jobs": [request] * 1000})
     loop = "until [ -e gate ]; do qstat -f -1 | grep -c '^Job Id'; done"
     pollers = [cluster.spawn("sh", "-c", loop) for _ in range(3)]
     counts = [int(poller.stdout.readline()) for poller in pollers]
