@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, OutputState, RunEnd, Usage
 from torsion.model.settings import NO_CRIU, Hardware
-from torsion.node import state_machine
+from torsion.node import effects, events, state_machine
 from torsion.node.monitor.job_limits import RunLimits, limits_of
 from torsion.pbs import exit_status
 from torsion.protocol.framing import PROTOCOL_VERSION
@@ -105,7 +105,7 @@ class Machine:
             return
         hardware = Hardware(self.cores, 8 << 30, 1000, no_criu=self.no_criu, spool_dir="/spool")
         found = [
-            state_machine.RunFound(run, claimed.boot, claimed.limits, claimed.end, claimed.image)
+            events.RunFound(run, claimed.boot, claimed.limits, claimed.end, claimed.image)
             for run, claimed in self.journal.items()
         ]
         hello = Hello(PROTOCOL_VERSION, self.name, self.boot, 1, hardware)
@@ -113,15 +113,15 @@ class Machine:
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive or claimed.end:
                 continue
-            self.tell(state_machine.WalltimeChanged(run, claimed.order.walltime_s))
+            self.tell(events.WalltimeChanged(run, claimed.order.walltime_s))
             if claimed.prepared:
-                self.tell(state_machine.RunPrepared(run))
+                self.tell(events.RunPrepared(run))
             if claimed.began_at is not None and claimed.order.rank == 0:
-                self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
+                self.tell(events.RunBegan(run, 1000 + run.attempt, claimed.began_at))
             if claimed.turn:
-                self.tell(state_machine.SuspensionChanged(run, claimed.turn, claimed.began_at))
+                self.tell(events.SuspensionChanged(run, claimed.turn, claimed.began_at))
             if claimed.image or claimed.answer[0]:
-                self.tell(state_machine.CheckpointAnswered(run, *claimed.answer, claimed.image))
+                self.tell(events.CheckpointAnswered(run, *claimed.answer, claimed.image))
 
     def stop_mom(self):
         for claimed in self.journal.values() if self.mom else ():
@@ -202,15 +202,15 @@ class Machine:
     def hang_up(self):
         if self.link:
             self.link = None
-            self.tell(state_machine.ServerDisconnected())
+            self.tell(events.ServerDisconnected())
 
     def tick(self):
         for run, claimed in list(self.journal.items()):
             if not claimed.shepherd_alive and claimed.boot == self.boot and not claimed.end:
-                self.tell(state_machine.ShepherdFailed(run, "killed"))
+                self.tell(events.ShepherdFailed(run, "killed"))
             elif claimed.prepared and claimed.shepherd_alive and not claimed.end:
-                self.tell(state_machine.UsageSampled(run, Usage(), vouched=True))
-        self.tell(state_machine.NodeTick(NodeLoad(trouble=self.trouble)))
+                self.tell(events.UsageSampled(run, Usage(), from_shepherd=True))
+        self.tell(events.NodeTick(NodeLoad(trouble=self.trouble)))
 
     def work(self, *, faults):
         """Moves some runs on by a step. Shepherds do so with or without pbs_mom."""
@@ -219,7 +219,7 @@ class Machine:
             order = self._unclaimed.pop(run)
             if faults and chance() < 0.03:
                 ending = self.world.random.choice((Ending.NEVER_BEGAN, Ending.UNWELCOME))
-                self.tell(state_machine.RunEnded(run, RunEnd(ending, "something is wrong here")))
+                self.tell(events.RunEnded(run, RunEnd(ending, "something is wrong here")))
             else:
                 assert run not in self.journal, f"{run} was claimed twice"
                 self.journal[run] = Claimed(order, self.boot)
@@ -241,7 +241,7 @@ class Machine:
                 continue
             elif self.clock >= claimed.finishes_at and claimed.leads and chance() < 0.5:
                 self.world.truth.script_ended(run)
-                self.tell(state_machine.ScriptEnded(run))
+                self.tell(events.ScriptEnded(run))
             elif self.clock >= claimed.finishes_at:
                 self._end(run, RunEnd(Ending.FINISHED, "", claimed.status))
 
@@ -266,7 +266,7 @@ class Machine:
         self.world.truth.prepared(run, claimed.order.rank)
         if claimed.order.rank:
             claimed.began_at, claimed.finishes_at = self.clock, math.inf
-        self.tell(state_machine.RunPrepared(run))
+        self.tell(events.RunPrepared(run))
 
     def _begin(self, run, claimed, *, faults=False):
         order, random = claimed.order, self.world.random
@@ -288,7 +288,7 @@ class Machine:
         claimed.began_at, claimed.own_status = self.clock - used_s, random.choice((0, 0, 0, 1, 7))
         claimed.plan_end()
         if claimed.duration:
-            self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
+            self.tell(events.RunBegan(run, 1000 + run.attempt, claimed.began_at))
 
     def _checkpoint(self, run, claimed, *, faults):
         (number, stop), claimed.demand, order = claimed.demand, None, claimed.order
@@ -301,17 +301,17 @@ class Machine:
             self.world.truth.saved(run, claimed.image)
         answer = (number, "the disk is full" * failed)
         claimed.answer = answer if number else claimed.answer
-        self.tell(state_machine.CheckpointAnswered(run, *answer, claimed.image))
+        self.tell(events.CheckpointAnswered(run, *answer, claimed.image))
 
     def _turn(self, run, claimed):
         claimed.turn = claimed.wanted_turn
         if not claimed.order.rank:
-            self.tell(state_machine.RunBegan(run, 1000 + run.attempt, claimed.began_at))
+            self.tell(events.RunBegan(run, 1000 + run.attempt, claimed.began_at))
         if not claimed.turn % 2:
             self._thaw(claimed)
         elif claimed.suspended_at is None:
             claimed.suspended_at = self.clock
-        self.tell(state_machine.SuspensionChanged(run, claimed.turn, claimed.began_at))
+        self.tell(events.SuspensionChanged(run, claimed.turn, claimed.began_at))
 
     def _thaw(self, claimed):
         if claimed.suspended_at is not None:
@@ -326,7 +326,7 @@ class Machine:
         if isinstance(order, SetSuspension):
             claimed.wanted_turn = max(claimed.wanted_turn, order.turn)
         elif order.number == claimed.answer[0]:
-            self.tell(state_machine.CheckpointAnswered(order.run, *claimed.answer, claimed.image))
+            self.tell(events.CheckpointAnswered(order.run, *claimed.answer, claimed.image))
         elif order.number > claimed.answer[0]:
             claimed.demand = (
                 order.number,
@@ -344,7 +344,7 @@ class Machine:
                 claimed.plan_end()
         else:
             return
-        self.tell(state_machine.WalltimeChanged(run, order.walltime_s))
+        self.tell(events.WalltimeChanged(run, order.walltime_s))
 
     def _deliver(self, run):
         """Returns what became of its output."""
@@ -360,7 +360,7 @@ class Machine:
         end = replace(end, output=state, output_note=note)
         self.journal[run].end = end
         self.world.truth.ended(run, self.journal[run].order.rank, end)
-        self.tell(state_machine.RunEnded(run, end))
+        self.tell(events.RunEnded(run, end))
 
     def _perform(self, effect):
         if isinstance(effect, Start):
@@ -375,26 +375,26 @@ class Machine:
         elif isinstance(effect, Purge):
             for litter in effect.litter:
                 self.world.disks.purge(litter)
-            self.tell(state_machine.FilesDeleted(effect.litter))
+            self.tell(events.FilesDeleted(effect.litter))
         elif isinstance(effect, Deliver):
             answer = Delivered(effect.run, *self._deliver(effect.run))
             if self.link:
                 self.link.send_to_server(answer)
         elif isinstance(effect, SignalRun):
             pass  # These jobs ignore every signal.
-        elif isinstance(effect, state_machine.DiscardRun):
+        elif isinstance(effect, effects.DiscardRun):
             self.journal.pop(effect.run, None)
-        elif isinstance(effect, state_machine.DropConnection):
+        elif isinstance(effect, effects.DropConnection):
             self.hang_up()
-        elif isinstance(effect, state_machine.StopRun | state_machine.KillRun):
+        elif isinstance(effect, effects.StopRun | effects.KillRun):
             if self._unclaimed.pop(effect.run, None):
-                self.tell(state_machine.RunEnded(effect.run, RunEnd(Ending.NEVER_BEGAN, "stopped")))
-            elif isinstance(effect, state_machine.StopRun):
+                self.tell(events.RunEnded(effect.run, RunEnd(Ending.NEVER_BEGAN, "stopped")))
+            elif isinstance(effect, effects.StopRun):
                 self._halt(effect)
             else:
                 self._sweep(effect)
         # There is one server here, so a doubt finds no successor.
-        elif self.link and not isinstance(effect, state_machine.TryStandbys):
+        elif self.link and not isinstance(effect, effects.TryStandbys):
             self.link.send_to_server(effect)
 
     def _halt(self, halt):
@@ -415,11 +415,11 @@ class Machine:
         claimed = self.journal[sweep.run]
         concluded = RunEnd(Ending.CHECKPOINTED) if claimed.stopped_at_image else None
         if claimed.image:
-            self.tell(state_machine.CheckpointAnswered(sweep.run, 0, "", claimed.image))
-        end = state_machine.end_after_sweep(
+            self.tell(events.CheckpointAnswered(sweep.run, 0, "", claimed.image))
+        end = state_machine.end_after_kill(
             claimed.end or concluded, claimed.began_at is not None, sweep.end, claimed.damage
         )
         if claimed.shepherd_alive:
             self.world.truth.swept(sweep.run, claimed.order.rank, end)
         claimed.shepherd_alive, claimed.end = False, end
-        self.tell(state_machine.RunEnded(sweep.run, end))
+        self.tell(events.RunEnded(sweep.run, end))

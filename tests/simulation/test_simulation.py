@@ -156,11 +156,11 @@ def leave_jobs_suspended_on_dead_nodes(monkeypatch):
 
 
 def trust_damaged_journals(monkeypatch):
-    def end_after_sweep(journalled, began, presumed, damage):
+    def end_after_kill(journalled, began, presumed, damage):
         return real(journalled, began, presumed)
 
-    real = node_rules.end_after_sweep
-    monkeypatch.setattr(node_rules, "end_after_sweep", end_after_sweep)
+    real = node_rules.end_after_kill
+    monkeypatch.setattr(node_rules, "end_after_kill", end_after_kill)
 
 
 def invent_success_for_damaged_records(monkeypatch):

@@ -14,7 +14,7 @@ from tests.simulation.machine import Machine
 from tests.simulation.outage import Outage
 from tests.simulation.truth import LONGEST_STALL_S, SHORTEST_SILENCE_S, Truth
 from torsion.model.job import Condition
-from torsion.node.state_machine import ServerConnected
+from torsion.node.events import ServerConnected
 from torsion.protocol.node_messages import Delivered, FromNode, Launch, Start, ToNode
 from torsion.protocol.replies import Retry
 from torsion.protocol.requests import (

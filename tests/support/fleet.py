@@ -19,7 +19,7 @@ from torsion.commands.torsion.support.join_exchange import request_to_join
 from torsion.daemon.cluster_membership import Membership
 from torsion.model.run import Ending, RunEnd, Usage
 from torsion.model.settings import Hardware
-from torsion.node import state_machine
+from torsion.node import effects, events, state_machine
 from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.node.server_dialer import ServerDialer
 from torsion.protocol import node_messages
@@ -43,11 +43,11 @@ class Line(Connection):
     def connection_made(self, transport):
         super().connection_made(transport)
         self.node.line = self
-        self.node.apply(state_machine.ServerConnected())
+        self.node.apply(events.ServerConnected())
 
     def connection_lost(self, error):
         self.node.line = None
-        self.node.apply(state_machine.ServerDisconnected())
+        self.node.apply(events.ServerDisconnected())
         self.closed.set()
 
     def received(self, payload):
@@ -55,7 +55,7 @@ class Line(Connection):
         if isinstance(message, node_messages.Start):
             self.starts.unpack(message)
         elif isinstance(message, node_messages.Welcome) and not node.rules.is_stale(message):
-            node.uplink.learn(message)
+            node.uplink.update_membership(message)
         if isinstance(message, node_messages.MomctlQuestion):
             self.send(node_messages.MomctlAnswer(message.ticket, [], "it is emulated"))
         elif isinstance(message, node_messages.Order):
@@ -73,7 +73,7 @@ class Node:
     async def stay_connected(self):
         while True:
             try:
-                await self.uplink.find_server(line := Line(self))
+                await self.uplink.connect(line := Line(self))
                 await line.closed.wait()
             except ConnectionError:
                 await asyncio.sleep(3 * random.uniform(0.5, 1))
@@ -82,17 +82,17 @@ class Node:
         for effect in self.rules.apply(event, boot_clock()):
             if isinstance(effect, node_messages.Start) and len(effect.allotments) > 1:
                 self.prepared[effect.run] = effect
-                self.apply(state_machine.RunPrepared(effect.run))
+                self.apply(events.RunPrepared(effect.run))
             elif isinstance(effect, node_messages.Start):
                 self.begin(effect)
             elif isinstance(effect, node_messages.Launch) and effect.run in self.prepared:
                 self.begin(self.prepared.pop(effect.run))
-            elif isinstance(effect, state_machine.StopRun):
+            elif isinstance(effect, effects.StopRun):
                 self.prepared.pop(effect.run, None)
                 self.end(effect.run, effect.exit_status)
-            elif isinstance(effect, state_machine.TryStandbys) and self.line:
-                self.uplink.look_for_a_successor(self.line)
-            elif isinstance(effect, state_machine.DropConnection) and self.line:
+            elif isinstance(effect, effects.TryStandbys) and self.line:
+                self.uplink.look_for_new_leader(self.line)
+            elif isinstance(effect, effects.DropConnection) and self.line:
                 self.line.abort()
             elif isinstance(effect, node_messages.FromNode) and self.line:
                 self.line.send(effect)
@@ -100,14 +100,12 @@ class Node:
     def begin(self, order):
         os.write(self.begun, f"{order.run.number} {order.element} {time.time()}\n".encode())
         if (seconds := float(order.body.script.split()[0])) > 0.05:
-            self.apply(state_machine.RunBegan(order.run, 1, boot_clock()))
+            self.apply(events.RunBegan(order.run, 1, boot_clock()))
         asyncio.get_running_loop().call_later(seconds, self.end, order.run, 0)
 
     def end(self, run, status):
         self.apply(
-            state_machine.RunEnded(
-                run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage())
-            )
+            events.RunEnded(run, RunEnd(Ending.FINISHED, "", status, time.time(), 1, Usage()))
         )
 
 
@@ -136,7 +134,7 @@ async def main(token, directory, count, slots):
         while True:
             for part in range(10):
                 for node in nodes[part::10]:
-                    node.apply(state_machine.NodeTick(LOAD))
+                    node.apply(events.NodeTick(LOAD))
                 await asyncio.sleep(0.05)
 
 

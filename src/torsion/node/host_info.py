@@ -1,4 +1,4 @@
-"""What is true of this node, and the same for every run."""
+"""What is the same for every run on this node: its hardware, settings, cgroups and directories."""
 
 import hashlib
 import logging
@@ -26,124 +26,98 @@ from torsion.system import cgroups, switch_user
 log = logging.getLogger(__name__)
 
 _TRUST_PROBE_FOR_S = 60.0
-_MOST_SHARED_FOLDERS = 1000
+_MAX_SHARED_DIRECTORIES = 1000
 
 
 class HostInfo:
-    def __init__(self, home: StateDirectory, *, runs_jobs: bool) -> None:
-        self.home = home
-        self.shared = bool(home.roles())
+    """The facts about this node that starting and watching runs depends on.
+
+    Creating it also claims the node's cgroups, and installs the files that jobs need.
+    """
+
+    def __init__(self, state_dir: StateDirectory, *, runs_jobs: bool) -> None:
+        self.home = state_dir
+        self.shared = bool(state_dir.roles())  # The cluster is shared, and not personal.
         self.own_account = own_account()
-        self.settings = NodeSettings()
-        self.address = ""  # The one from which it reaches the server.
+        self.settings = NodeSettings()  # Each Welcome from the server replaces these.
+        self.address = ""  # The IP address from which this host reaches the server.
         self.pinning = CpuPinning(lambda: self.settings.slots, shared=self.shared)
-        self._memory_bound = cgroups.nearest_limited_group()
         self.cgroups: cgroups.CgroupLayout | None = None
-        self.containment = ""
-        self._shared_until: dict[tuple[str, str, bytes], float] = {}
+        self.containment = ""  # How limits are enforced, in words.
         self._runs_jobs = runs_jobs
+        # The cgroup, such as a container's, that limits the memory of pbs_mom and all its jobs.
+        self._limiting_cgroup = cgroups.nearest_limited_group()
+        # Until when a probe's result holds, by user, other host and directory.
+        self._shared_until: dict[tuple[str, str, bytes], float] = {}
         if runs_jobs:
             self._claim_cgroups()
-        self.gpus = Gpus(home)
+        self.gpus = Gpus(state_dir)
         self.criu = criu_check.detect() if runs_jobs else criu_check.CriuSupport()
-        if self.criu.lack not in ("", NO_CRIU):
-            log.warning("%s", self.criu.lack)
-        self._install()
-
-    def repair(self) -> bool:
-        """Puts back the folders and programs that jobs need. Returns whether any was missing."""
-        home = self.home
-        programs = set(command_wrappers.FOR_JOBS)
-        paths = [home.commands]
-        if self._runs_jobs:
-            paths += [home.scripts, home.node_files, home.undelivered, home.images]
-        if self._runs_jobs and self.shared:
-            programs.add(hydra.RANK_WRAPPER)
-            paths.append(f"{home.pam_rules}/{switch_user.PAM_SERVICE}")
-        if self.criu.program:
-            paths.append(home.criu_gate)
-        missing = [path for path in paths if not os.path.exists(path)]
-        if home.commands not in missing:
-            missing += [
-                f"{home.commands}/{name}" for name in programs - set(os.listdir(home.commands))
-            ]
-        if missing:
-            self._install()
-            log.warning("put back what was removed: %s", listed(missing))
-        return bool(missing)
+        if self.criu.limitation not in ("", NO_CRIU):
+            log.warning("%s", self.criu.limitation)
+        self._install_job_files()
 
     @property
     def tmpdir(self) -> str:
-        inherited = os.environ.get("TMPDIR", "") if not self.shared else ""
-        return self.settings.tmpdir or (inherited if os.path.isabs(inherited) else "/tmp")
+        """The directory in which each run's TMPDIR is made."""
+        if self.settings.tmpdir:
+            return self.settings.tmpdir
+        inherited = "" if self.shared else os.environ.get("TMPDIR", "")
+        return inherited if os.path.isabs(inherited) else "/tmp"
 
     def images_of(self, user: str) -> str:
+        """Returns the directory for this user's checkpoint images, unless a job names another."""
         return f"{self.home.images}/{user}" if self.shared else self.home.images
 
-    def hardware(self, most_runs: int) -> Hardware:
+    def hardware(self, max_runs: int) -> Hardware:
+        """Describes this node for its Hello to the server."""
         memory_bytes = psutil.virtual_memory().total
-        if self._memory_bound:
-            memory_bytes = min(memory_bytes, cgroups.memory_limit(self._memory_bound))
-        uname = " ".join(os.uname())
+        if self._limiting_cgroup:
+            memory_bytes = min(memory_bytes, cgroups.memory_limit(self._limiting_cgroup))
         return Hardware(
-            len(self.pinning.cpus),
-            memory_bytes,
-            most_runs,
-            uname,
-            __version__,
-            self.gpus.count if self._runs_jobs else 0,
-            self.containment,
-            self.criu.lack,
-            bool(self.criu.program),
+            cores=len(self.pinning.cpus),
+            memory_bytes=memory_bytes,
+            most_runs=max_runs,
+            uname=" ".join(os.uname()),
+            version=__version__,
+            gpus=self.gpus.count if self._runs_jobs else 0,
+            containment=self.containment,
+            no_criu=self.criu.limitation,
+            criu_for_root=bool(self.criu.program),
             spool_dir=self.home.undelivered,
             groups=user_database.site_groups() if self.shared else frozenset(),
             given_gpus=self.gpus.given_numbers,
         )
 
     def available_bytes(self) -> int:
-        available: int = psutil.virtual_memory().available
-        if bound := self._memory_bound:
+        """Returns how much more memory jobs could use at this moment."""
+        available_bytes: int = psutil.virtual_memory().available
+        if cgroup := self._limiting_cgroup:
             with suppress(OSError):
-                left = cgroups.memory_limit(bound) - cgroups.memory_held(bound)
-                available = min(available, max(0, left))
-        return available
+                unused_bytes = cgroups.memory_limit(cgroup) - cgroups.memory_held(cgroup)
+                available_bytes = min(available_bytes, max(0, unused_bytes))
+        return available_bytes
 
-    def note_shared(self, user: str, host: str, folder: bytes) -> None:
-        """A probe costs as much as twenty short jobs, so its finding holds for a while."""
-        if len(self._shared_until) > _MOST_SHARED_FOLDERS:
+    def note_shared_directory(self, user: str, other_host: str, directory: bytes) -> None:
+        """Records that a probe found the directory to be the same here and on another host.
+
+        A probe costs as much as twenty short jobs, so its result is trusted for a while.
+        """
+        if len(self._shared_until) > _MAX_SHARED_DIRECTORIES:
             self._shared_until.clear()
-        self._shared_until[user, host, folder] = time.monotonic() + _TRUST_PROBE_FOR_S
+        self._shared_until[user, other_host, directory] = time.monotonic() + _TRUST_PROBE_FOR_S
 
-    def is_shared(self, user: str, host: str, folder: bytes) -> bool:
-        return time.monotonic() < self._shared_until.get((user, host, folder), 0)
+    def is_shared(self, user: str, other_host: str, directory: bytes) -> bool:
+        """Returns whether a recent probe found the directory to be shared with the other host."""
+        return time.monotonic() < self._shared_until.get((user, other_host, directory), 0)
 
-    def _install(self) -> None:
-        command_wrappers.install(self.home)
-        if self._runs_jobs:
-            self._make_folders()
-            self._install_rank_wrapper()
-        if self.criu.program:
-            _write_program(self.home.criu_gate, criu.ACTION_SCRIPT, 0o700)
-
-    def _make_folders(self) -> None:
-        home = self.home
-        for folder in (home.scripts, home.node_files, home.undelivered, home.images):
-            os.makedirs(folder, exist_ok=True)
-            if self.shared:
-                os.chmod(folder, 0o711)
-        rules = f"{home.pam_rules}/{switch_user.PAM_SERVICE}"
-        if self.shared and not os.path.exists(rules):
-            os.makedirs(home.pam_rules, exist_ok=True)
-            # PAM complains to the system's log if it finds no fallback.
-            state_directory_setup.write_whole(
-                f"{home.pam_rules}/other", b"session required pam_deny.so\n"
-            )
-            state_directory_setup.write_whole(rules, switch_user.PAM_RULES)
-
-    def _install_rank_wrapper(self) -> None:
-        if self.shared:
-            content = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
-            _write_program(f"{self.home.commands}/{hydra.RANK_WRAPPER}", content, 0o755)
+    def repair(self) -> bool:
+        """Restores the directories and programs that jobs need. Returns whether any was missing."""
+        missing = self._missing_job_files()
+        if missing:
+            self._install_job_files()
+            log.warning("put back what was removed: %s", listed(missing))
+        return bool(missing)
 
     def _claim_cgroups(self) -> None:
         try:
@@ -154,14 +128,67 @@ class HostInfo:
         else:
             self.containment = f"cgroup v{self.cgroups.version}"
 
+    def _job_directories(self) -> list[str]:
+        state_dir = self.home
+        return [state_dir.scripts, state_dir.node_files, state_dir.undelivered, state_dir.images]
+
+    def _pam_rules_file(self) -> str:
+        return f"{self.home.pam_rules}/{switch_user.PAM_SERVICE}"
+
+    def _missing_job_files(self) -> list[str]:
+        bin_dir = self.home.commands
+        programs = set(command_wrappers.FOR_JOBS)
+        paths = [bin_dir]
+        if self._runs_jobs:
+            paths += self._job_directories()
+        if self._runs_jobs and self.shared:
+            programs.add(hydra.RANK_WRAPPER)
+            paths.append(self._pam_rules_file())
+        if self.criu.program:
+            paths.append(self.home.criu_gate)
+        missing = [path for path in paths if not os.path.exists(path)]
+        if bin_dir not in missing:
+            missing += [f"{bin_dir}/{name}" for name in programs - set(os.listdir(bin_dir))]
+        return missing
+
+    def _install_job_files(self) -> None:
+        command_wrappers.install(self.home)
+        if self._runs_jobs:
+            self._make_job_directories()
+        if self._runs_jobs and self.shared:
+            self._install_pam_rules()
+            wrapper = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
+            _write_program(f"{self.home.commands}/{hydra.RANK_WRAPPER}", wrapper, 0o755)
+        if self.criu.program:
+            _write_program(self.home.criu_gate, criu.ACTION_SCRIPT, 0o700)
+
+    def _make_job_directories(self) -> None:
+        for directory in self._job_directories():
+            os.makedirs(directory, exist_ok=True)
+            if self.shared:
+                os.chmod(directory, 0o711)
+
+    def _install_pam_rules(self) -> None:
+        if os.path.exists(self._pam_rules_file()):
+            return
+        os.makedirs(self.home.pam_rules, exist_ok=True)
+        # PAM complains to the system log if it finds no fallback rules.
+        fallback = b"session required pam_deny.so\n"
+        state_directory_setup.write_whole(f"{self.home.pam_rules}/other", fallback)
+        state_directory_setup.write_whole(self._pam_rules_file(), switch_user.PAM_RULES)
+
 
 def _write_program(path: str, content: bytes, mode: int) -> None:
-    """Only if it differs: a node whose disk is full must still start, to look after its jobs."""
+    """Writes the file only if it differs, since a node with a full disk must still start."""
     if not os.path.exists(path) or Path(path).read_bytes() != content:
         state_directory_setup.write_whole(path, content, mode)
 
 
-def cgroup_prefix(home: StateDirectory, host: str) -> str:
-    """Containers may share both a cgroup and a home's path, while their pids mean other things."""
-    place = os.fsencode(f"{home.path} {host} {os.readlink('/proc/self/ns/pid')}")
-    return f"torsion-{hashlib.sha256(place).hexdigest()[:8]}"
+def cgroup_prefix(state_dir: StateDirectory, host: str) -> str:
+    """Returns the prefix that tells this node's cgroups from those of other nodes on the machine.
+
+    It depends on the pid namespace too, because containers may share both a cgroup and the path of
+    a state directory while their pids mean different processes.
+    """
+    identity = os.fsencode(f"{state_dir.path} {host} {os.readlink('/proc/self/ns/pid')}")
+    return f"torsion-{hashlib.sha256(identity).hexdigest()[:8]}"

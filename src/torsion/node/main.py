@@ -1,4 +1,7 @@
-"""pbs_mom, put together. On a login host it runs no jobs, and only relays and receives files."""
+"""pbs_mom's main loop, which feeds events to the state machine and performs its effects.
+
+On a login host, pbs_mom runs no jobs. It only forwards commands to the server and receives files.
+"""
 
 import asyncio
 import logging
@@ -6,6 +9,7 @@ import os
 import random
 import time
 from collections import deque
+from typing import assert_never
 
 import msgspec
 
@@ -14,17 +18,20 @@ from torsion.daemon.client_proxy import ClientProxy
 from torsion.daemon.daemonize import DaemonContext, file_view, release_memory
 from torsion.daemon.transfer_launcher import TransferLauncher
 from torsion.model.run import Ending
-from torsion.node import state_machine
+from torsion.node import effects, events
 from torsion.node.health.health_check import HealthChecker
 from torsion.node.host_info import HostInfo
 from torsion.node.launch.shepherd_pool import SPARE_SHEPHERDS, ShepherdConnection
 from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.node.momctl.handler import MomctlHandler
+from torsion.node.momctl.report import ConnectionState
 from torsion.node.monitor import find_survivors
 from torsion.node.monitor.image_cleanup import ImageCleaner
 from torsion.node.monitor.output_delivery import OutputDeliverer
+from torsion.node.monitor.process_usage import UsageSampler
 from torsion.node.monitor.supervisor import Supervisor
 from torsion.node.server_dialer import ServerDialer
+from torsion.node.state_machine import NodeStateMachine
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.protocol import node_messages
@@ -35,319 +42,395 @@ from torsion.system.clock import boot_clock
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_MOST_COMPLAINTS = 50  # That wait for the server.
-_RELEASE_EVERY_TICKS = 8
-_RECONNECT_S = (0.02, 0.5)
-# Longer over a network, where thousands of nodes may be trying together.
-_LONGEST_REMOTE_PAUSE_S = 3.0
-_OWN_DESCRIPTORS = 32 + SPARE_SHEPHERDS
-_decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
+_HOUSEKEEPING_EVERY_TICKS = 8
+_MAX_UNSENT_WARNINGS = 50
+_MIN_RECONNECT_PAUSE_S = 0.02
+_MAX_LOCAL_RECONNECT_PAUSE_S = 0.5
+# The pause is longer over a network, where thousands of nodes may be reconnecting together.
+_MAX_REMOTE_RECONNECT_PAUSE_S = 3.0
+# The file descriptors that are not available to runs and forwarded commands.
+_RESERVED_DESCRIPTORS = 32 + SPARE_SHEPHERDS
+
+_FromServer = node_messages.ToNode | node_messages.Aside
+_decode = msgspec.msgpack.Decoder(_FromServer).decode
 
 
-async def serve(surroundings: DaemonContext) -> None:
-    if surroundings.home.roles() == ["server"]:
-        remedy = "to run jobs here too, `torsion join` this home"
-        raise PbsError(1, f"{surroundings.home.path} holds only a server", remedy)
-    await find_survivors.await_journals(surroundings.home)
-    await _Mom(surroundings).serve()
+async def serve(context: DaemonContext) -> None:
+    """Runs pbs_mom until this coroutine is cancelled."""
+    state_dir = context.home
+    if state_dir.roles() == ["server"]:
+        remedy = "to run jobs here too, run `torsion join` with this state directory"
+        raise PbsError(1, f"{state_dir.path} holds only a server", remedy)
+    await find_survivors.wait_for_journals(state_dir)
+    await _Mom(context).serve()
 
 
-class _ServerLink(Connection):
-    def __init__(self, mom: "_Mom") -> None:
+class _ServerConnection(Connection):
+    """One connection to the server, which passes everything that happens on to the mom."""
+
+    def __init__(self, mom: "_Mom", state: ConnectionState) -> None:
         super().__init__()
         self._mom = mom
-        self._state = mom.inspection.link
-        self._starts = StartUnpacker()
+        self._state = state
+        self._unpacker = StartUnpacker()
         self.welcomed = False
         self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._mom.link = self
-        if isinstance(own := transport.get_extra_info("sockname"), tuple):
-            self._mom.site.address = own[0]
-        self._mom.apply(state_machine.ServerConnected())
+        self._mom.on_connected(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._mom.link = None
-        self._mom.supervision.launching.drop_all_recipes()
-        self._mom.apply(state_machine.ServerDisconnected())
+        self._mom.on_disconnected()
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
-        self._state.heard_at = boot_clock()
+        self._state.received_at = boot_clock()
         super().data_received(data)
-        self._mom.supervision.launching.dispatch()
+        self._mom.on_messages_read()
+
+    def received(self, payload: bytes) -> None:
+        message: _FromServer = _decode(payload)
+        self._state.received_type = type(message)
+        if isinstance(message, node_messages.Start):
+            self._unpacker.unpack(message)
+        self._mom.on_message(self, message)
 
     def flush(self) -> None:
         self._state.sent_at = boot_clock()
         super().flush()
 
-    def received(self, payload: bytes) -> None:
-        message: node_messages.ToNode | node_messages.Aside = _decode(payload)
-        self._state.heard = type(message)
-        if not isinstance(message, node_messages.Order):
-            self._mom.take_aside(message)
-            return
-        if isinstance(message, node_messages.Start):
-            self._starts.unpack(message)
-            self._mom.supervision.launching.drop_recipes(message.dropped_bodies)
-            if message.allotments[message.rank].memory_bytes:
-                self._mom.look_around()  # To know how much memory is free just now.
-        elif isinstance(message, node_messages.Welcome) and not self._mom.is_stale(message):
-            self._state.server = message.server
-            self._mom.configure(message, news=not self.welcomed)
-            self.welcomed = True
-        self._mom.apply(message)
-
 
 class _Mom:
-    def __init__(self, surroundings: DaemonContext) -> None:
-        self._home = home = surroundings.home
-        self._log = surroundings.log
-        self._complaints: deque[node_messages.NodeWarning] = deque(maxlen=_MOST_COMPLAINTS)
-        self._log.on_warning = self._pass_on_warning
-        self.link: _ServerLink | None = None
-        roles = home.roles()
+    """Owns the parts of pbs_mom, and connects them to the state machine."""
+
+    def __init__(self, context: DaemonContext) -> None:
+        state_dir = context.home
+        roles = state_dir.roles()
+        self._state_dir = state_dir
         self._runs_jobs = "login" not in roles
-        self.site = site = HostInfo(home, runs_jobs=self._runs_jobs)
-        self._health = HealthChecker(site, self.look_around, self._announce_hardware)
-        self._couriers = TransferLauncher(home)
-        self._janitor = ImageCleaner(
-            site, lambda litter: self.apply(state_machine.FilesDeleted(litter))
+        self._server: _ServerConnection | None = None
+        self._events: deque[events.Event] = deque()
+        self._is_applying = False
+        self._start_count = 0
+
+        # This comes first, so that the server also gets the warnings from the rest of the set-up.
+        self._unsent_warnings: deque[node_messages.NodeWarning] = deque(maxlen=_MAX_UNSENT_WARNINGS)
+        self._log = context.log
+        self._log.on_warning = self._forward_warning
+
+        host = HostInfo(state_dir, runs_jobs=self._runs_jobs)
+        self._host = host
+        self._health = HealthChecker(host, self._update_load, self._announce_hardware)
+        self._transfers = TransferLauncher(state_dir)
+        self._image_cleaner = ImageCleaner(host, self._apply)
+
+        # A personal cluster needs no dialer, because its server is on a Unix socket.
+        self._dialer = ServerDialer(state_dir) if roles else None
+        membership = self._dialer.membership if self._dialer else None
+        name = membership.name if membership else state_directory_setup.node_name(state_dir)
+        max_runs = max(2, context.open_files - _RESERVED_DESCRIPTORS)
+        self._proxy = None
+        if self._dialer and "server" not in roles:
+            # The proxy gets half of the descriptors, and needs two for each command.
+            self._proxy = ClientProxy(name, self._dialer.dial, max_runs // 4)
+            max_runs //= 2
+
+        self._supervisor = Supervisor(context, host, self._apply)
+        self._launch_queue = self._supervisor.launch_queue
+        self._deliverer = OutputDeliverer(host, name, self._send_if_welcomed)
+        self._hello = node_messages.Hello(
+            PROTOCOL_VERSION,
+            name,
+            self._supervisor.journals.boot,
+            os.getpid(),
+            host.hardware(max_runs),
+            file_view(),
+            OLDEST_PROTOCOL,
         )
-        self._uplink = ServerDialer(home) if roles else None
-        descriptors = max(2, surroundings.open_files - _OWN_DESCRIPTORS)
-        self._relay = None
-        if self._uplink and "server" not in roles:
-            # Half of the descriptors, at two for each command.
-            self._relay = ClientProxy(
-                self._uplink.membership.name, self._uplink.dial, descriptors // 4
-            )
-            descriptors //= 2
-        self._events: deque[state_machine.Event] = deque()
-        self._applying = False
-        self._launches = 0
-        self.supervision = supervision = Supervisor(surroundings, site, self.apply)
-        name = (
-            self._uplink.membership.name if self._uplink else state_directory_setup.node_name(home)
-        )
-        self._deliveries = OutputDeliverer(site, name, self._send)
-        hardware, boot = site.hardware(descriptors), supervision.claims.boot
-        self._hello = hello = node_messages.Hello(
-            PROTOCOL_VERSION, name, boot, os.getpid(), hardware, file_view(), OLDEST_PROTOCOL
-        )
-        found = supervision.recover()
-        surroundings.file_restorer.add(supervision.claims.repair)
-        surroundings.file_restorer.add(self._repair_site)
+
+        found = self._supervisor.recover()
+        context.file_restorer.add(self._supervisor.journals.repair)
+        context.file_restorer.add(self._repair_job_files)
         if found:
             log.info("found %s in the journal", counted(len(found), "run"))
-        membership = self._uplink.membership if self._uplink else None
-        self._rules = state_machine.NodeStateMachine(
-            hello, found, boot_clock(), membership.term if membership else ("", 0)
-        )
-        health = self._health if self._runs_jobs else None
-        self.inspection = MomctlHandler(
-            site, hello, membership, health, supervision, self._rules, self.apply
+        term = membership.term if membership else ("", 0)
+        self._state_machine = NodeStateMachine(self._hello, found, boot_clock(), term)
+        self._connection_state = ConnectionState(since=boot_clock())
+        self._momctl = MomctlHandler(
+            host=host,
+            hello=self._hello,
+            membership=membership,
+            connection_state=self._connection_state,
+            health=self._health if self._runs_jobs else None,
+            supervisor=self._supervisor,
+            state_machine=self._state_machine,
+            emit=self._apply,
         )
 
     async def serve(self) -> None:
-        home, supervision = self._home, self.supervision
+        state_dir, supervisor = self._state_dir, self._supervisor
         listeners = [
-            await serve_unix(home.shepherd_socket, lambda: ShepherdConnection(supervision))
+            await serve_unix(state_dir.shepherd_socket, lambda: ShepherdConnection(supervisor)),
+            await serve_unix(state_dir.control_socket, self._momctl.new_connection),
         ]
-        listeners += [await serve_unix(home.control_socket, self.inspection.connection)]
-        if self._relay:
-            listeners += [await serve_unix(home.client_socket, self._relay.connection, public=True)]
+        if self._proxy:
+            listeners.append(
+                await serve_unix(state_dir.client_socket, self._proxy.connection, public=True)
+            )
         systemd.notify("READY=1")
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._tick())
+                tasks.create_task(self._tick_forever())
                 tasks.create_task(self._stay_connected())
                 if self._runs_jobs:
-                    tasks.create_task(supervision.sample_forever())
+                    sampler = UsageSampler(self._host, supervisor.runs, self._apply)
+                    tasks.create_task(sampler.sample_forever())
                     tasks.create_task(self._health.watch_files())
                     tasks.create_task(self._health.watch_script())
                     tasks.create_task(self._health.watch_gpus())
         finally:
-            if self.link:
-                self.link.close()
-            await supervision.save_for_shutdown()
+            if self._server:
+                self._server.close()
+            await supervisor.checkpoint_for_shutdown()
             for listener in listeners:
                 listener.close()
-            self._couriers.close()
-            await supervision.pool.close(wait=not supervision.tended)
+            self._transfers.close()
+            await supervisor.pool.close(wait=not supervisor.runs)
 
-    def is_stale(self, welcome: node_messages.Welcome) -> bool:
-        return self._rules.is_stale(welcome)
+    # What arrives from the server.
 
-    def configure(self, welcome: node_messages.Welcome, *, news: bool) -> None:
-        self.site.settings = welcome.settings
-        if self._uplink and self._uplink.learn(welcome) and self._relay:
-            self._relay.drop_all()
+    def on_connected(self, server: _ServerConnection) -> None:
+        self._server = server
+        local_address = server.transport.get_extra_info("sockname")
+        if isinstance(local_address, tuple):  # A Unix socket has a path instead.
+            self._host.address = local_address[0]
+        self._apply(events.ServerConnected())
+
+    def on_disconnected(self) -> None:
+        self._server = None
+        self._launch_queue.drop_all_builders()
+        self._apply(events.ServerDisconnected())
+
+    def on_message(self, server: _ServerConnection, message: _FromServer) -> None:
+        """Gives an order to the state machine. The other messages bypass the state machine."""
+        match message:
+            case node_messages.Start():
+                self._launch_queue.drop_builders(message.dropped_bodies)
+                if message.allotments[message.rank].memory_bytes:
+                    self._update_load()  # The state machine must know how much memory is free.
+                self._apply(message)
+            case node_messages.Welcome():
+                if not self._state_machine.is_stale(message):
+                    self._accept_welcome(server, message)
+                self._apply(message)
+            case node_messages.Order():
+                self._apply(message)
+            case node_messages.AttachRun():
+                self._supervisor.attach_client(message)
+            case node_messages.StartTransferServer():
+                self._transfers.call(message)
+            case node_messages.MomctlQuestion():
+                self._send(self._momctl.answer(message))
+            case node_messages.Renewal():
+                if self._dialer:
+                    self._dialer.renew_certificate(message.certificate)
+            case _:
+                assert_never(message)
+
+    def on_messages_read(self) -> None:
+        """Hands new runs to shepherds, once all the orders that came together have been applied."""
+        self._launch_queue.dispatch()
+
+    def _accept_welcome(self, server: _ServerConnection, welcome: node_messages.Welcome) -> None:
+        """Takes on the settings in a Welcome, which the server repeats whenever they change."""
+        state = self._connection_state
+        state.server_name = welcome.server
+        self._host.settings = welcome.settings
+        if self._dialer:
+            has_new_leader = self._dialer.update_membership(welcome)
+            if has_new_leader and self._proxy:
+                self._proxy.drop_all()
         if self._runs_jobs:
             self._health.reconfigure()
-        self.look_around()
-        if news:
-            self.inspection.link.why_down, self.inspection.link.since = "", boot_clock()
+        self._update_load()
+        if not server.welcomed:
+            state.why_down = ""
+            state.since = boot_clock()
             log.info("connected to the server, in protocol %d", welcome.protocol)
-            asyncio.get_running_loop().call_soon(self._send_complaints)
-        if self._relay:
-            self._relay.open()
+            asyncio.get_running_loop().call_soon(self._send_warnings)
+        if self._proxy:
+            self._proxy.open()
+        server.welcomed = True
 
-    def take_aside(self, message: node_messages.Aside) -> None:
-        if isinstance(message, node_messages.AttachRun):
-            self.supervision.call(message)
-        elif isinstance(message, node_messages.StartTransferServer):
-            self._couriers.call(message)
-        elif isinstance(message, node_messages.MomctlQuestion):
-            finding = self.inspection.answer(message)
-            if self.link:
-                self.link.send(finding)
-        elif self._uplink:
-            self._uplink.renew(message.certificate)
+    # Events and effects.
 
-    def apply(self, event: state_machine.Event) -> None:
-        """An event that an effect causes waits its turn, so effects keep their order."""
-        if isinstance(event, state_machine.RunEnded) and event.end.ending is Ending.NEVER_BEGAN:
-            self._health.doubt()
-        elif isinstance(event, state_machine.RunEnded):
-            self._health.check_after_job()
+    def _apply(self, event: events.Event) -> None:
+        """Gives an event to the state machine, and performs the effects.
+
+        An event that an effect causes waits in a queue, so that effects keep their order.
+        """
+        if isinstance(event, events.RunEnded):
+            if event.end.ending is Ending.NEVER_BEGAN:
+                self._health.check_after_start_failure()
+            else:
+                self._health.check_after_job()
         self._events.append(event)
-        if self._applying:
+        if self._is_applying:
             return
-        self._applying = True
+        self._is_applying = True
         try:
             while self._events:
-                for effect in self._rules.apply(self._events.popleft(), boot_clock()):
+                for effect in self._state_machine.apply(self._events.popleft(), boot_clock()):
                     self._perform(effect)
         finally:
-            self._applying = False
+            self._is_applying = False
 
-    def _perform(self, effect: state_machine.Effect) -> None:
-        supervision = self.supervision
-        if isinstance(effect, node_messages.Update):
-            if self.link:
-                self.link.send(effect)
-        elif isinstance(effect, node_messages.Start):
-            self._launches += 1
-            supervision.launching.launch(effect, self._health.check_before_job())
-        elif isinstance(effect, state_machine.DiscardRun):
-            # After the starts that came with it, which are in more of a hurry.
-            asyncio.get_running_loop().call_soon(supervision.claims.discard, effect.run)
-        elif isinstance(effect, node_messages.Launch):
-            supervision.go(effect)
-        elif isinstance(effect, node_messages.SetWalltime):
-            supervision.amend(effect)
-        elif isinstance(effect, node_messages.SignalRun):
-            supervision.signal(effect)
-        elif isinstance(effect, node_messages.SetSuspension | node_messages.TakeCheckpoint):
-            supervision.insist(effect)
-        elif isinstance(effect, node_messages.Purge):
-            self._janitor.remove(effect.litter)
-        elif isinstance(effect, node_messages.Deliver):
-            self._deliveries.deliver(effect)
-        elif isinstance(effect, state_machine.StopRun):
-            log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
-            supervision.halt(effect)
-        elif isinstance(effect, state_machine.KillRun):
-            supervision.sweep(effect)
-        elif isinstance(effect, state_machine.TryStandbys):
-            if self._uplink and self.link:
-                self._uplink.look_for_a_successor(self.link)
-        elif self.link and isinstance(effect, state_machine.DropConnection):
-            self._complain(effect.why, refused=effect.refused)
-            self.link.abort()
-        elif self.link:
-            if isinstance(effect, node_messages.Report):
+    def _perform(self, effect: effects.Effect) -> None:
+        supervisor = self._supervisor
+        # The first three cases occur for every job.
+        match effect:
+            case node_messages.Update():
+                self._send(effect)
+            case node_messages.Start():
+                self._start_count += 1
+                self._launch_queue.add(effect, self._health.check_before_job())
+            case effects.DiscardRun():
+                # This waits for the start orders that came with it, which are more urgent.
+                asyncio.get_running_loop().call_soon(supervisor.journals.discard, effect.run)
+            case node_messages.Launch():
+                supervisor.permit_launch(effect)
+            case node_messages.SetWalltime():
+                supervisor.set_walltime(effect)
+            case node_messages.SignalRun():
+                supervisor.signal(effect)
+            case node_messages.SetSuspension() | node_messages.TakeCheckpoint():
+                supervisor.add_standing_order(effect)
+            case effects.StopRun():
+                log.info("job %s: %s", effect.run.number, effect.note or "stopping it, as ordered")
+                supervisor.stop(effect)
+            case effects.KillRun():
+                supervisor.kill(effect)
+            case node_messages.Purge():
+                self._image_cleaner.remove(effect.litter)
+            case node_messages.Deliver():
+                self._deliverer.deliver(effect)
+            case node_messages.Report():
                 effect.wall_clock = time.time()
-            self.link.send(effect)
+                self._send(effect)
+            case node_messages.Hello() | node_messages.Purged() | node_messages.NodeWarning():
+                self._send(effect)
+            case effects.TryStandbys():
+                if self._dialer and self._server:
+                    self._dialer.look_for_new_leader(self._server)
+            case effects.DropConnection():
+                if self._server:
+                    self._note_disconnected(effect.why, refused=effect.refused)
+                    self._server.abort()
+            case _:
+                assert_never(effect)
 
-    def _send(self, message: node_messages.Delivered) -> None:
-        if self.link and self.link.welcomed:
-            self.link.send(message)
+    # What is sent to the server.
 
-    def _pass_on_warning(self, record: logging.LogRecord, text: str) -> None:
-        """Of the link, the server has its own account."""
-        if not getattr(record, "about_link", False):
-            self._complaints.append(
-                node_messages.NodeWarning(time.time(), text, getattr(record, "run", None))
-            )
-            self._send_complaints()
+    def _send(self, message: node_messages.NodeMessage) -> None:
+        if self._server:
+            self._server.send(message)
 
-    def _send_complaints(self) -> None:
-        while self._complaints and self.link and self.link.welcomed:
-            self.link.send(self._complaints.popleft())
+    def _send_if_welcomed(self, message: node_messages.Delivered) -> None:
+        if self._server and self._server.welcomed:
+            self._server.send(message)
+
+    def _forward_warning(self, record: logging.LogRecord, text: str) -> None:
+        """Sends a logged warning to the server, now or at the next connection."""
+        # The server keeps its own record of what happens to the connection.
+        if getattr(record, "about_connection", False):
+            return
+        run = getattr(record, "run", None)
+        self._unsent_warnings.append(node_messages.NodeWarning(time.time(), text, run))
+        self._send_warnings()
+
+    def _send_warnings(self) -> None:
+        while self._unsent_warnings and self._server and self._server.welcomed:
+            self._server.send(self._unsent_warnings.popleft())
 
     def _announce_hardware(self) -> None:
-        """Only a Hello describes the hardware, so a change needs a new connection."""
-        hardware = self.site.hardware(self._hello.hardware.most_runs)
+        """Reconnects if the hardware has changed, because only a Hello describes the hardware."""
+        hardware = self._host.hardware(self._hello.hardware.most_runs)
         if hardware != self._hello.hardware:
             self._hello.hardware = hardware
-            if self.link:
-                self.link.abort()
+            if self._server:
+                self._server.abort()
 
-    def look_around(self) -> None:
-        self.apply(
-            state_machine.NodeTick(
-                self._health.load() if self._runs_jobs else node_messages.NodeLoad()
-            )
-        )
+    # Periodic work.
 
-    async def _tick(self) -> None:
-        launches = released_at = 0
+    async def _tick_forever(self) -> None:
+        count_at_last_release = 0
+        count_at_last_housekeeping = 0
         while True:
-            for _ in range(_RELEASE_EVERY_TICKS):
+            for _ in range(_HOUSEKEEPING_EVERY_TICKS):
                 if self._runs_jobs:
-                    self.supervision.tick()
-                self.look_around()
-                self._couriers.reap()
+                    self._supervisor.tick()
+                self._update_load()
+                self._transfers.reap()
                 await asyncio.sleep(_TICK_S)
-            self._log.tidy(self.site.settings.keep_logs_days)
-            if self._uplink:
-                self._uplink.store_renewal()
-            if released_at != launches == self._launches and self.supervision.at_rest():
+            self._log.tidy(self._host.settings.keep_logs_days)
+            if self._dialer:
+                self._dialer.store_renewed_certificate()
+            # Memory is released once after each burst of jobs, when the node is idle again.
+            count = self._start_count
+            burst_is_over = count != count_at_last_release and count == count_at_last_housekeeping
+            if burst_is_over and self._supervisor.is_idle():
                 release_memory()
-                released_at = launches
-            launches = self._launches
+                count_at_last_release = count
+            count_at_last_housekeeping = count
 
-    def _repair_site(self) -> None:
-        if self.site.repair():
+    def _update_load(self) -> None:
+        """Gives the state machine a tick, with the node's present load and health."""
+        load = self._health.load() if self._runs_jobs else node_messages.NodeLoad()
+        self._apply(events.NodeTick(load))
+
+    def _repair_job_files(self) -> None:
+        if self._host.repair():
             self._health.check_now()
 
+    # Staying connected.
+
     async def _stay_connected(self) -> None:
-        shortest_s, longest_s = _RECONNECT_S
-        longest_s = _LONGEST_REMOTE_PAUSE_S if self._uplink else longest_s
-        pause_s = shortest_s
+        """Connects to the server, and reconnects with a growing pause whenever that fails."""
+        pause_s = _MIN_RECONNECT_PAUSE_S
+        max_pause_s = (
+            _MAX_REMOTE_RECONNECT_PAUSE_S if self._dialer else _MAX_LOCAL_RECONNECT_PAUSE_S
+        )
         if self._runs_jobs:
-            await self._health.await_first_gpu_count()
+            await self._health.wait_for_first_gpu_count()
         while True:
             try:
                 connection = await self._connect()
             except OSError as error:
-                self._complain(f"cannot reach the server: {error.strerror or error}")
+                self._note_disconnected(f"cannot reach the server: {error.strerror or error}")
             else:
                 await connection.closed.wait()
                 if connection.welcomed:
-                    self._complain("lost the server; jobs keep running")
-                    pause_s = shortest_s
+                    self._note_disconnected("lost the server; jobs keep running")
+                    pause_s = _MIN_RECONNECT_PAUSE_S
             await asyncio.sleep(pause_s * random.uniform(0.5, 1))
-            pause_s = min(pause_s * 2, longest_s)
+            pause_s = min(pause_s * 2, max_pause_s)
 
-    async def _connect(self) -> _ServerLink:
-        connection = _ServerLink(self)
-        if self._uplink:
-            await self._uplink.find_server(connection)
+    async def _connect(self) -> _ServerConnection:
+        connection = _ServerConnection(self, self._connection_state)
+        if self._dialer:
+            await self._dialer.connect(connection)
         else:
-            await connect_unix(self._home.node_socket, connection)
+            await connect_unix(self._state_dir.node_socket, connection)
         return connection
 
-    def _complain(self, text: str, *, refused: bool = False) -> None:
-        state = self.inspection.link
-        if text != state.why_down:
-            log.warning("%s", text, extra={"about_link": True})
+    def _note_disconnected(self, why: str, *, refused: bool = False) -> None:
+        """Records why there is no connection, for the log, momctl and forwarded commands."""
+        state = self._connection_state
+        if why != state.why_down:
+            log.warning("%s", why, extra={"about_connection": True})
         if not state.why_down:
             state.since = boot_clock()
-        state.why_down = text
-        if self._relay:
-            self._relay.close(text, refused=refused)
+        state.why_down = why
+        if self._proxy:
+            self._proxy.close(why, refused=refused)

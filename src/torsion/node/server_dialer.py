@@ -1,4 +1,4 @@
-"""A host's way to the server: which address answers, and the certificate that it shows there."""
+"""Connecting to the server of a shared cluster, and keeping up with its addresses and leaders."""
 
 import asyncio
 import logging
@@ -16,104 +16,129 @@ from torsion.protocol.tls.server_certificates import ServerCertificate
 from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
-_MOST_ADDRESSES = 32
-_LOOK_AGAIN_S = 1.0
+
+_MAX_ADDRESSES = 32
+_PAUSE_BETWEEN_LEADER_SEARCHES_S = 1.0
 
 
 class ServerDialer:
-    def __init__(self, home: StateDirectory) -> None:
-        self._home = home
-        self.membership = Membership.load(home)
-        self._context = self.membership.context(home)
-        self._unstored: bytes | None = None
-        self._address = self.membership.addresses[0]
-        self._server_issued_at = self.membership.server_issued_at
-        self._looking: asyncio.Task[None] | None = None
+    """Opens TLS connections to the leading server, and keeps this host's Membership up to date."""
 
-    async def find_server(self, link: Connection) -> None:
-        """Connects it to whichever address answers. Raises ConnectionError."""
+    def __init__(self, state_dir: StateDirectory) -> None:
+        self._state_dir = state_dir
+        self.membership = Membership.load(state_dir)
+        self._ssl_context = self.membership.context(state_dir)
+        self._address = self.membership.addresses[0]  # Where the server last answered.
+        self._server_issued_at = self.membership.server_issued_at
+        self._unstored_certificate: bytes | None = None
+        self._leader_search: asyncio.Task[None] | None = None
+
+    async def connect(self, connection: Connection) -> None:
+        """Opens the control connection at whichever address answers, or raises ConnectionError."""
         failures: dict[str, ConnectionError] = {}
-        known, found = self.membership, None
-        # At once only if there are several servers, for a crowd of handshakes is slow.
-        for addresses in [known.addresses] if known.standbys else [[it] for it in known.addresses]:
-            found = found or await tls_context.dial_any(
-                addresses, self._context, failures.__setitem__, known.why_refused
-            )
+        opened = await self._dial_known_addresses(failures)
         for address, error in failures.items():
-            if isinstance(error, tls_context.WrongServer) and not self._reload_authority():
-                await self._protest(address)
-        if found is None or found[1].transport.is_closing():
+            if isinstance(error, tls_context.WrongServer) and not self._reload_ca():
+                await self._report_wrong_ca(address)
+        if opened is None or opened.transport.is_closing():
             raise ConnectionError("; ".join(map(str, failures.values())) or "it hung up")
-        if peer := found[1].transport.get_extra_info("peername"):
-            self._remember(format_address(*peer[:2]))
-        certificate = ServerCertificate.of(found[1].transport.get_extra_info("peercert"))
+        if peer := opened.transport.get_extra_info("peername"):
+            self._prefer_address(format_address(*peer[:2]))
+        certificate = ServerCertificate.of(opened.transport.get_extra_info("peercert"))
         self._server_issued_at = certificate.issued_at
-        found[1].hand_over(link)
+        opened.hand_over(connection)
 
     async def dial(self) -> Connection:
-        """Another connection to where the server was found."""
+        """Opens another connection to the address at which the server last answered."""
         return await tls_context.dial(
-            self._address, self._context, IdleConnection, check=self.membership.why_refused
+            self._address, self._ssl_context, IdleConnection, check=self.membership.why_refused
         )
 
-    def learn(self, welcome: Welcome) -> bool:
-        """Returns whether another server leads than before."""
-        known, before = self.membership, copy(self.membership)
-        known.standbys, retired = welcome.settings.standbys, welcome.settings.retired_servers
-        gone = {address for server in retired for address in server.addresses}
-        # Those that the leader does not name are its own.
-        others = [address for address in known.addresses if address not in gone]
-        addresses = dict.fromkeys([self._address, *known.standbys, *others])
-        known.addresses = list(addresses)[:_MOST_ADDRESSES]
-        # It forgets none, because a restored store may have.
-        known.retired_ids |= {server.id for server in retired}
-        known.term, known.server_issued_at = welcome.term, self._server_issued_at
-        if known != before:
+    def update_membership(self, welcome: Welcome) -> bool:
+        """Stores what a Welcome says about the servers. Returns whether the leader has changed."""
+        membership = self.membership
+        before = copy(membership)
+        retired = welcome.settings.retired_servers
+        retired_addresses = {address for server in retired for address in server.addresses}
+        membership.standbys = welcome.settings.standbys
+        # A known address that the leader does not list as a standby's is the leader's own.
+        known = [address for address in membership.addresses if address not in retired_addresses]
+        addresses = dict.fromkeys([self._address, *membership.standbys, *known])
+        membership.addresses = list(addresses)[:_MAX_ADDRESSES]
+        # No retired server is ever forgotten here, because a restored store may have forgotten it.
+        membership.retired_ids |= {server.id for server in retired}
+        membership.term = welcome.term
+        membership.server_issued_at = self._server_issued_at
+        if membership != before:
             with suppress(OSError):
-                known.save(self._home)
-        return known.term != before.term
+                membership.save(self._state_dir)
+        return membership.term != before.term
 
-    def look_for_a_successor(self, link: Connection) -> None:
-        """Only a leader listens. If a standby has begun to, the link is to one that has failed."""
+    def look_for_new_leader(self, connection: Connection) -> None:
+        """Tries the standbys in the background, and aborts the connection if one of them answers.
 
-        async def look() -> None:
-            if found := await tls_context.dial_any(
-                self.membership.standbys,
-                self._context,
-                lambda *_: None,
-                self.membership.why_refused,
-            ):
-                found[1].abort()
-                self._remember(found[0])
-                link.abort()
-            await asyncio.sleep(_LOOK_AGAIN_S)
+        Only a leader listens, so an answer means that the connection is to a server that failed.
+        """
+        is_searching = self._leader_search is not None and not self._leader_search.done()
+        if self.membership.standbys and not is_searching:
+            self._leader_search = asyncio.create_task(self._try_standbys(connection))
 
-        if self.membership.standbys and (self._looking is None or self._looking.done()):
-            self._looking = asyncio.create_task(look())
+    def renew_certificate(self, certificate: bytes) -> None:
+        self._unstored_certificate = certificate
+        self.store_renewed_certificate()
 
-    def renew(self, certificate: bytes) -> None:
-        self._unstored = certificate
-        self.store_renewal()
-
-    def store_renewal(self) -> None:
-        """Called again and again, in case the disk was full."""
-        if self._unstored:
+    def store_renewed_certificate(self) -> None:
+        """Stores a renewed certificate. This is called periodically, in case the disk was full."""
+        if self._unstored_certificate:
             with suppress(OSError):
-                store_certificate(self._home, self._unstored)
-                self._context, self._unstored = self.membership.context(self._home), None
+                store_certificate(self._state_dir, self._unstored_certificate)
+                self._ssl_context = self.membership.context(self._state_dir)
+                self._unstored_certificate = None
                 log.info("renewed this host's certificate")
 
-    def _reload_authority(self) -> bool:
-        """A server in this home may have written a new one. Returns whether it has."""
+    async def _dial_known_addresses(
+        self, failures: dict[str, ConnectionError]
+    ) -> Connection | None:
+        """Returns the first connection that opens, and adds each failed address to `failures`."""
+        membership = self.membership
+        # Addresses are tried together only if there are several servers, as handshakes are costly.
+        if membership.standbys:
+            batches = [membership.addresses]
+        else:
+            batches = [[address] for address in membership.addresses]
+        for batch in batches:
+            found = await tls_context.dial_any(
+                batch, self._ssl_context, failures.__setitem__, membership.why_refused
+            )
+            if found:
+                _, opened = found
+                return opened
+        return None
+
+    async def _try_standbys(self, connection: Connection) -> None:
+        membership = self.membership
+        found = await tls_context.dial_any(
+            membership.standbys, self._ssl_context, lambda *_: None, membership.why_refused
+        )
+        if found:
+            address, probe = found
+            probe.abort()
+            self._prefer_address(address)
+            connection.abort()
+        await asyncio.sleep(_PAUSE_BETWEEN_LEADER_SEARCHES_S)
+
+    def _reload_ca(self) -> bool:
+        """Loads a new CA, if a server in this state directory wrote one. Returns whether it did."""
         with suppress(OSError, PbsError):
-            stored = Membership.load(self._home)
+            stored = Membership.load(self._state_dir)
             if stored.authority != self.membership.authority:
-                self._context = stored.context(self._home)
+                self._ssl_context = stored.context(self._state_dir)
                 self.membership.authority = stored.authority
                 return True
         return False
 
-    async def _protest(self, address: str) -> None:
+    async def _report_wrong_ca(self, address: str) -> None:
+        """Tells the server at this address that this host does not trust its certificate."""
         with suppress(ConnectionError):
             connection = await tls_context.dial(
                 address, tls_context.host_context(None), IdleConnection
@@ -121,10 +146,11 @@ class ServerDialer:
             connection.send(WrongAuthority(self.membership.name))
             connection.close()
 
-    def _remember(self, address: str) -> None:
-        """The number that worked is tried first from now on, so no name need be looked up."""
-        self._address, known = address, self.membership.addresses
+    def _prefer_address(self, address: str) -> None:
+        """Puts the address that worked first, so that the next attempt needs no name look-up."""
+        self._address = address
+        known = self.membership.addresses
         if known[0] != address:
-            self.membership.addresses = [address, *(it for it in known if it != address)]
+            self.membership.addresses = [address, *(other for other in known if other != address)]
             with suppress(OSError):
-                self.membership.save(self._home)
+                self.membership.save(self._state_dir)

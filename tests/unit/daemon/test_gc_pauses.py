@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-# In a process of its own, because freezing would change how the other tests are collected.
+# This runs in a separate process, because freezing would affect the other tests' garbage.
 PROGRAM = """
 import gc, sys, weakref
 from torsion.daemon.gc_pauses import PauseLimiter

@@ -1,8 +1,11 @@
+"""Reading RemoveIPC from logind's configuration files."""
+
 import pytest
 
 from torsion.daemon.logind import removes_ipc
 
-MAIN, DROP_INS = "etc/systemd/logind.conf", "systemd/logind.conf.d"
+MAIN = "etc/systemd/logind.conf"
+DROP_INS = "systemd/logind.conf.d"
 BOOTED = {"run/systemd/system/any": ""}
 
 
@@ -25,6 +28,7 @@ BOOTED = {"run/systemd/system/any": ""}
 )
 def test_remove_ipc_is_read_as_logind_reads_it(tmp_path, files, expected):
     for name, text in files.items():
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"[Login]\n{text}\n")
     assert removes_ipc(str(tmp_path)) is expected

@@ -1,3 +1,5 @@
+"""Personal clusters on one machine pin their jobs to different CPUs."""
+
 import os
 
 import pytest
@@ -10,14 +12,14 @@ FIRST, SECOND, THIRD = (RunId("a1", number, 1) for number in range(3))
 
 @pytest.fixture
 def clusters(monkeypatch):
-    """Two personal clusters, on CPUs that no real one can be using."""
+    """Two personal clusters, on CPUs that no real cluster can be using."""
     base = os.getpid() * 10_000
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {base, base + 1})
-    made = [cpu_pinning.CpuPinning(lambda: 2, shared=False) for _ in range(2)]
-    yield (*made, base)
-    for cluster in made:
+    pinnings = [cpu_pinning.CpuPinning(lambda: 2, shared=False) for _ in range(2)]
+    yield (*pinnings, base)
+    for pinning in pinnings:
         for run in (FIRST, SECOND, THIRD):
-            cluster.release(run)
+            pinning.release(run)
 
 
 def test_a_job_gets_all_of_its_cpus_or_is_not_pinned(clusters):
@@ -30,9 +32,13 @@ def test_a_job_gets_all_of_its_cpus_or_is_not_pinned(clusters):
 def test_a_suspended_job_frees_its_cpu_and_resumes_on_a_free_one(clusters):
     mine, yours, base = clusters
     assert mine.take(FIRST, (0,)) == [base]
-    mine.move(FIRST, 1, (0,))
+    mine.suspend_or_resume(FIRST, 1, (0,))
     assert yours.take(SECOND, (0,)) == [base]
-    assert mine.move(FIRST, 2, (0,)) == mine.move(FIRST, 2, (0,)) == [base + 1]
-    mine.move(FIRST, 3, (0,))
+    assert (
+        mine.suspend_or_resume(FIRST, 2, (0,))
+        == mine.suspend_or_resume(FIRST, 2, (0,))
+        == [base + 1]
+    )
+    mine.suspend_or_resume(FIRST, 3, (0,))
     assert yours.take(THIRD, (1,)) == [base + 1]
-    assert mine.move(FIRST, 4, (0,)) == [base, base + 1]
+    assert mine.suspend_or_resume(FIRST, 4, (0,)) == [base, base + 1]

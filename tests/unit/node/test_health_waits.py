@@ -1,10 +1,12 @@
+"""The waits between health checks must not keep pbs_mom from stopping."""
+
 import asyncio
 
 from torsion.node.health import health_check
 
 
-def test_a_signal_to_stop_is_not_lost_when_it_comes_with_what_was_awaited():
-    async def cancel_as_it_ends():
+def test_a_cancellation_is_not_lost_when_it_comes_together_with_the_awaited_event():
+    async def cancel_just_as_the_wait_ends():
         event = asyncio.Event()
         waiting = asyncio.create_task(health_check._wait(event, 60))
         for _ in range(3):
@@ -15,4 +17,4 @@ def test_a_signal_to_stop_is_not_lost_when_it_comes_with_what_was_awaited():
         await asyncio.wait([waiting])
         return waiting.cancelled() == was_waiting
 
-    assert asyncio.run(cancel_as_it_ends())
+    assert asyncio.run(cancel_just_as_the_wait_ends())

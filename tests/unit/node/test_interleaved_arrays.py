@@ -18,9 +18,12 @@ from torsion.shepherd.run_order import HookArguments, LaunchSpec
 
 
 class Wire:
+    """Passes start orders through the server's packer and a node's unpacker."""
+
     def __init__(self, protocol=2):
         self.rig = Rig([1])
-        self.packer, self.unpacker = StartPacker(protocol, NodeLists()), StartUnpacker()
+        self.packer = StartPacker(protocol, NodeLists())
+        self.unpacker = StartUnpacker()
         self.bodies_sent = 0
 
     def submit(self, script, **fields):
@@ -28,13 +31,14 @@ class Wire:
         return self.rig.cluster.server.next_job_number - 1
 
     def start(self, number):
-        """Returns the body that the node ends up with."""
-        place = ((Allocation("n1", (0,)),), 0)
+        """Sends a start order for the job, and returns the body that the node ends up with."""
+        allocations = (Allocation("n1", (0,)),)
         order = node_messages.Start(
-            1, RunId("0", number, 1), "", 0, "head", 1, "", *place, 0, 0, "", 1
+            1, RunId("0", number, 1), "", 0, "head", 1, "", allocations, 0, 0, 0, "", 1
         )
         packed = self.packer.pack(order, self.rig.engine)
-        self.bodies_sent += packed.body is not None
+        if packed.body is not None:
+            self.bodies_sent += 1
         received = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=node_messages.Start)
         self.unpacker.unpack(received)
         return received.body
@@ -74,10 +78,13 @@ def test_a_node_of_protocol_1_is_only_expected_to_hold_the_last_body():
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 1), st.integers(0, 6))))
 def test_both_ends_stay_in_step_and_within_bounds(uses):
-    sent, received = SentValues(4, 10), ReceivedValues()
+    sent = SentValues(4, 10)
+    received = ReceivedValues()
     sizes = {}
     for key, version, unneeded in uses:
-        number, value, dropped = sent.find(key, version), None, []
+        number = sent.find(key, version)
+        value = None
+        dropped = []
         if number is None:
             value = (key, version)
             number, dropped = sent.add(key, version, key, lambda old, gone=unneeded: old != gone)
@@ -86,16 +93,18 @@ def test_both_ends_stay_in_step_and_within_bounds(uses):
         assert len(received) == len(sizes) <= 4 and sum(sizes.values()) <= 10
 
 
-def template(user, script, *, is_array=True):
+def launch_spec(user, script, *, is_array=True):
     blank = LaunchSpec(*[None] * len(LaunchSpec._fields))
     blank = blank._replace(hook_arguments=HookArguments(b"", b"", b""))
     return blank._replace(user=user, script=script, variables={}, is_array=is_array)
 
 
 @pytest.mark.parametrize(("other_user", "sent_whole"), [("ada", 2), ("bob", 10)])
-def test_a_shepherd_keeps_the_templates_of_one_users_arrays(other_user, sent_whole):
-    sender, receiver, messages = LaunchSpecSender(with_scripts=True), LaunchSpecReceiver(), []
-    for wanted in [template("ada", b"first"), template(other_user, b"second")] * 5:
+def test_a_shepherd_keeps_the_launch_specs_of_one_users_arrays(other_user, sent_whole):
+    sender = LaunchSpecSender(with_scripts=True)
+    receiver = LaunchSpecReceiver()
+    messages = []
+    for wanted in [launch_spec("ada", b"first"), launch_spec(other_user, b"second")] * 5:
         messages.append(unpack(pack(message_codec.encode(sender.message_for(wanted)))))
         assert receiver.take(message_codec.decode_to_shepherd(messages[-1])) == wanted
         assert sender.message_for(wanted) is None

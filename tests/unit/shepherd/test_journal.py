@@ -10,7 +10,7 @@ from tests.support.rig import Rig
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, RunEnd, RunId, RunPaths, Usage
 from torsion.node.monitor.journals import JournalClaim, JournalReader
-from torsion.node.state_machine import end_after_sweep
+from torsion.node.state_machine import end_after_kill
 from torsion.pbs import exit_status
 from torsion.protocol.framing import frame
 from torsion.protocol.msgpack_lite import pack
@@ -47,7 +47,7 @@ def writer(path):
 def end_without_shepherd(claims):
     progress = claims.read(RUN)
     journalled = progress.end or progress.concluded
-    return end_after_sweep(journalled, progress.began_at is not None, KILLED, progress.damage)
+    return end_after_kill(journalled, progress.began_at is not None, KILLED, progress.damage)
 
 
 def each_damage(data):

@@ -1,1 +1,1 @@
-"""Checking whether this node is fit to start jobs."""
+"""Checking whether this node is healthy enough to start jobs."""

@@ -1,258 +1,280 @@
-"""Whether the node is fit to start jobs. Its running jobs go on either way."""
+"""Checking the node's file systems, memory and GPUs, and running the admin's health script.
+
+Each check yields a *trouble*: a sentence that says what is wrong, or "" if nothing is. A node with
+any trouble starts no jobs, but its running jobs go on.
+"""
 
 import asyncio
 import os
 import shutil
-import signal
-import subprocess
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Literal
 
 from torsion.daemon.command_wrappers import helper_line
 from torsion.model.settings import JOB_END, JOB_START
 from torsion.node import gpus
-from torsion.node.health import filesystem_probe
+from torsion.node.health import filesystem_probe, timed_command
 from torsion.node.health.mounts import Mounts
 from torsion.node.host_info import HostInfo
-from torsion.node.launch.find_hooks import check_script
-from torsion.pbs.escaping import describe_error, one_line
+from torsion.node.launch.find_hooks import require_safe_script
+from torsion.pbs.escaping import describe_error
 from torsion.pbs.units import format_size
 from torsion.protocol.node_messages import NodeLoad
 
-_HUNG_AFTER_S = 10.0
-_WHILE_UNWELL_EVERY_S = 3.0
-_LEAST_PAUSE_S = 0.5
-_POLL_S = (0.002, 0.05)
+_Check = Literal["files", "script", "memory", "gpus"]
+
+# The file system probe counts as hung after two check intervals, within these bounds.
+_MIN_PROBE_LIMIT_S = 3
+_MAX_PROBE_LIMIT_S = 10.0
+_UNHEALTHY_CHECK_EVERY_S = 3.0
+_MIN_PAUSE_S = 0.5
 _COUNT_GPUS_WITHIN_S = 60
-_AWAIT_FIRST_COUNT_S = 5.0
-_LONGEST_WAIT_FOR_DRIVER_S = 3600.0
-_MOST_OUTPUT_BYTES = 64 * 1024
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_WAIT_FOR_FIRST_COUNT_S = 5.0
+_MAX_PAUSE_WITHOUT_DRIVER_S = 3600.0
 
 
 class HealthChecker:
+    """Runs the health checks in the background, and keeps the latest trouble from each."""
+
     def __init__(
-        self, site: HostInfo, changed: Callable[[], None], counted_gpus: Callable[[], None]
+        self, host: HostInfo, on_change: Callable[[], None], on_gpus_counted: Callable[[], None]
     ) -> None:
-        self._site = site
-        self._changed = changed
-        self._counted_gpus = counted_gpus
-        self._troubles = {"files": "", "script": "", "memory": ""}
-        self._troubles["gpus"] = "its first health check is counting its GPUs"
-        self._due = {"files": asyncio.Event(), "script": asyncio.Event()}
-        self._configured = False
+        self._host = host
+        self._on_change = on_change
+        self._on_gpus_counted = on_gpus_counted
         self._mounts = Mounts()
-        self._first_count = asyncio.Event()
-        self._recount = asyncio.Event()
-        # The outcomes of the script's next run and of its present one, if a job is the occasion.
+        self._is_configured = False
+        self._troubles: dict[_Check, str] = {
+            "files": "",
+            "script": "",
+            "memory": "",
+            "gpus": "its first health check is counting its GPUs",
+        }
+        # Setting one of these events makes that check run before its interval is over.
+        self._files_due = asyncio.Event()
+        self._script_due = asyncio.Event()
+        self._gpus_due = asyncio.Event()
+        self._gpus_counted = asyncio.Event()
+        # When a job's start or end calls for the script, this event also skips the minimum pause,
+        # and the futures get the troubles from the script's next run and from its present run.
+        self._script_due_for_job = asyncio.Event()
         self._next_job_check: asyncio.Future[str] | None = None
         self._running_job_check: asyncio.Future[str] | None = None
-        self._job_check_due = asyncio.Event()
 
     def load(self) -> NodeLoad:
-        available, least = self._site.available_bytes(), self._site.settings.least_memory_bytes
-        pressure = f"it is under memory pressure: less than {format_size(least)} is available"
-        self._troubles["memory"] = pressure if available < least else ""
-        return NodeLoad(
-            os.getloadavg()[0], available, "; ".join(filter(None, self._troubles.values()))
-        )
+        """Checks the free memory, and returns the node's load together with all its troubles."""
+        available_bytes = self._host.available_bytes()
+        min_bytes = self._host.settings.least_memory_bytes
+        self._troubles["memory"] = ""
+        if available_bytes < min_bytes:
+            self._troubles["memory"] = (
+                f"it is under memory pressure: less than {format_size(min_bytes)} is available"
+            )
+        trouble = "; ".join(filter(None, self._troubles.values()))
+        return NodeLoad(os.getloadavg()[0], available_bytes, trouble)
+
+    # Reasons to check ahead of time.
 
     def reconfigure(self) -> None:
-        if not self._configured and self._site.settings.check_script:
+        """Checks the node with the settings that the server has just sent."""
+        if not self._is_configured and self._host.settings.check_script:
             self._troubles["script"] = "its first health check is running"
-        self._configured = True
+        self._is_configured = True
         self.check_now()
 
     def check_now(self) -> None:
-        for due in self._due.values():
-            due.set()
+        self._files_due.set()
+        self._script_due.set()
 
-    def check_afresh(self) -> None:
-        """An admin asks, who may have mended the node or taken a mount away on purpose."""
-        self._mounts.forget()
-        self._recount.set()
+    def reset_and_check(self) -> None:
+        """Checks everything for an admin, who may have fixed the node or removed a mount."""
+        self._mounts.reset_baseline()
+        self._gpus_due.set()
         self.check_now()
 
     def check_before_job(self) -> asyncio.Future[str] | None:
-        """The run of the script that a new job must await. Its result is the trouble, if any."""
-        self._check_at(JOB_START)
+        """Returns the future trouble from the script, if a new job must wait for the script."""
+        self._run_script_for_job(JOB_START)
         return self._next_job_check or self._running_job_check
 
     def check_after_job(self) -> None:
-        self._check_at(JOB_END)
+        self._run_script_for_job(JOB_END)
 
-    def doubt(self) -> None:
-        """A job could not be started."""
-        self._due["files"].set()
+    def check_after_start_failure(self) -> None:
+        self._files_due.set()
+
+    # File systems.
 
     async def watch_files(self) -> None:
-        await self._due["files"].wait()
+        """Checks the file systems periodically, once the server has sent the settings."""
+        await self._files_due.wait()
         while True:
-            trouble = await self._check("files", self._check_files)
-            await asyncio.sleep(_LEAST_PAUSE_S)
-            await _wait(self._due["files"], self._interval_s(trouble) - _LEAST_PAUSE_S)
+            self._files_due.clear()
+            trouble = await self._run_check("files", self._check_files)
+            await asyncio.sleep(_MIN_PAUSE_S)
+            await _wait(self._files_due, self._interval_s(trouble) - _MIN_PAUSE_S)
+
+    async def _check_files(self) -> str:
+        settings = self._host.settings
+        min_free_bytes = "" if settings.least_disk_bytes is None else str(settings.least_disk_bytes)
+        command = helper_line("node.health.filesystem_probe", min_free_bytes, *self._file_checks())
+        limit_s = min(_MAX_PROBE_LIMIT_S, max(_MIN_PROBE_LIMIT_S, 2 * settings.check_every_s))
+        exit_code, lines = await timed_command.run(
+            command, limit_s, lambda lines: self._set_trouble("files", _describe_hang(lines))
+        )
+        if exit_code is None:
+            return _describe_hang(lines)
+        return lines[-1] if lines else "its disks cannot be checked"
+
+    def _file_checks(self) -> list[str]:
+        """Returns the arguments that tell `filesystem_probe` what to check."""
+        host = self._host
+        state_dir = host.home
+        directories = [
+            state_dir.journal,
+            state_dir.scripts,
+            state_dir.node_files,
+            state_dir.undelivered,
+            host.tmpdir,
+        ]
+        if host.settings.spool_dir:
+            directories.append(host.settings.spool_dir)
+        checks = [f"{filesystem_probe.WRITABLE}:{directory}" for directory in directories]
+        # On a personal cluster, a workstation's hung sshfs is no reason to stop its owner's jobs.
+        if host.shared:
+            mounts = self._mounts.current_checks()
+            checks += [f"{filesystem_probe.MOUNTED}:{point}" for point in mounts.missing]
+            checks += [f"{filesystem_probe.WORKING}:{point}" for point in mounts.working]
+            checks += [f"{filesystem_probe.ANSWERING}:{point}" for point in mounts.answering]
+        return checks
+
+    # The admin's health script.
 
     async def watch_script(self) -> None:
-        """One run of the script serves all the jobs that started or ended before it began."""
-        await self._due["script"].wait()
+        """Runs the health script periodically, and when jobs start or end if that is configured.
+
+        One run of the script serves all the jobs that started or ended before that run began.
+        """
+        await self._script_due.wait()
         while True:
-            self._running_job_check, self._next_job_check = self._next_job_check, None
-            self._job_check_due.clear()
-            trouble = await self._check("script", self._check_script)
+            self._running_job_check = self._next_job_check
+            self._next_job_check = None
+            self._script_due_for_job.clear()
+            self._script_due.clear()
+            trouble = await self._run_check("script", self._check_script)
             if self._running_job_check:
                 self._running_job_check.set_result(trouble)
                 self._running_job_check = None
-            await _wait(self._job_check_due, _LEAST_PAUSE_S)
-            await _wait(self._due["script"], self._interval_s(trouble) - _LEAST_PAUSE_S)
+            await _wait(self._script_due_for_job, _MIN_PAUSE_S)
+            await _wait(self._script_due, self._interval_s(trouble) - _MIN_PAUSE_S)
+
+    def _run_script_for_job(self, moment: str) -> None:
+        settings = self._host.settings
+        if settings.check_script and moment in settings.check_at and not self._next_job_check:
+            self._next_job_check = asyncio.get_running_loop().create_future()
+            self._script_due_for_job.set()
+            self._script_due.set()
+
+    async def _check_script(self) -> str:
+        """Runs the script, which fails by its exit code or, as in TORQUE, by printing ERROR."""
+        settings = self._host.settings
+        if not settings.check_script:
+            return ""
+        require_safe_script(settings.check_script)
+        too_slow = f"its health check did not finish within {settings.setup_limit_s} s"
+        exit_code, lines = await timed_command.run(
+            [settings.check_script],
+            settings.setup_limit_s,
+            lambda _: self._set_trouble("script", too_slow),
+        )
+        for line in lines:
+            if line.startswith("ERROR"):
+                return f"its health check says {line[:500]}"
+        if exit_code is None:
+            return too_slow
+        if exit_code == 0:
+            return ""
+        last_line = f" ({lines[-1][:500]})" if lines else ""
+        return f"its health check exited with {exit_code}{last_line}"
+
+    # GPUs.
 
     async def watch_gpus(self) -> None:
-        """Counts them until that succeeds."""
-        pause_s = _WHILE_UNWELL_EVERY_S
+        """Counts the GPUs until that succeeds. Without a driver, it tries ever more seldom."""
+        pause_without_driver_s = _UNHEALTHY_CHECK_EVERY_S
         while True:
-            self._recount.clear()
+            self._gpus_due.clear()
             try:
                 trouble = await self._count_gpus()
             except OSError as error:
                 trouble = gpus.cannot_count(describe_error(error))
-            # The server must learn of the cards before it learns that the node is well.
-            self._counted_gpus()
-            self._note("gpus", trouble)
-            self._first_count.set()
+            # The server must learn of the GPUs before it learns that the node is healthy.
+            self._on_gpus_counted()
+            self._set_trouble("gpus", trouble)
+            self._gpus_counted.set()
             if trouble:
-                await _wait(self._recount, _WHILE_UNWELL_EVERY_S)
-            elif self._site.gpus.lacks_driver:
-                await _wait(self._recount, pause_s)
-                pause_s = min(2 * pause_s, _LONGEST_WAIT_FOR_DRIVER_S)
+                await _wait(self._gpus_due, _UNHEALTHY_CHECK_EVERY_S)
+            elif self._host.gpus.lacks_driver:
+                await _wait(self._gpus_due, pause_without_driver_s)
+                pause_without_driver_s = min(
+                    2 * pause_without_driver_s, _MAX_PAUSE_WITHOUT_DRIVER_S
+                )
             else:
                 return
 
-    async def await_first_gpu_count(self) -> None:
-        """A node that waits briefly can name its cards when it first greets the server."""
-        await _wait(self._first_count, _AWAIT_FIRST_COUNT_S)
-
-    def _check_at(self, moment: str) -> None:
-        settings = self._site.settings
-        if settings.check_script and moment in settings.check_at and not self._next_job_check:
-            self._next_job_check = asyncio.get_running_loop().create_future()
-            self._job_check_due.set()
-            self._due["script"].set()
-
-    async def _check(self, kind: str, check: Callable[[], Awaitable[str]]) -> str:
-        self._due[kind].clear()
-        try:
-            trouble = await check()
-        except OSError as error:
-            trouble = f"its health cannot be checked: {describe_error(error)}"
-        self._note(kind, trouble)
-        return trouble
-
-    def _interval_s(self, trouble: str) -> float:
-        every_s = self._site.settings.check_every_s
-        return min(every_s, _WHILE_UNWELL_EVERY_S) if trouble else every_s
-
-    def _note(self, kind: str, trouble: str) -> None:
-        if trouble != self._troubles[kind]:
-            self._troubles[kind] = trouble
-            self._changed()
+    async def wait_for_first_gpu_count(self) -> None:
+        """Waits briefly, so that the node's first Hello to the server can include its GPUs."""
+        await _wait(self._gpus_counted, _WAIT_FOR_FIRST_COUNT_S)
 
     async def _count_gpus(self) -> str:
-        """It asks the driver's own command, so that a hung driver cannot hang this process."""
-        cards = self._site.gpus
-        if cards.wants_none:
-            cards.note_unneeded()
+        """Asks nvidia-smi rather than a library, so that a hung driver cannot hang pbs_mom."""
+        node_gpus = self._host.gpus
+        if node_gpus.is_given_none:
+            node_gpus.record_given_none()
             return ""
-        if not (program := shutil.which(gpus.PROGRAM) or shutil.which(gpus.PROGRAM, path=_PATH)):
-            return cards.note_no_program()
-        late = gpus.cannot_count(f"{gpus.PROGRAM} did not finish within {_COUNT_GPUS_WITHIN_S} s")
-        command = [program, *gpus.QUERY]
-        code, lines = await self._run("gpus", command, _COUNT_GPUS_WITHIN_S, lambda _: late)
-        return late if code is None else cards.note_listing(code, lines)
-
-    async def _check_files(self) -> str:
-        site, home = self._site, self._site.home
-        folders = [home.journal, home.scripts, home.node_files, home.undelivered, site.tmpdir]
-        if site.settings.spool_dir:
-            folders.append(site.settings.spool_dir)
-        demands = [f"{filesystem_probe.WRITABLE}:{folder}" for folder in folders]
-        # A workstation's hung sshfs is no reason to stop its owner's jobs.
-        if site.shared:
-            wanted = self._mounts.wanted()
-            demands += [f"{filesystem_probe.MOUNTED}:{point}" for point in wanted.missing]
-            demands += [f"{filesystem_probe.WORKING}:{point}" for point in wanted.working]
-            demands += [f"{filesystem_probe.ANSWERING}:{point}" for point in wanted.answering]
-        least = site.settings.least_disk_bytes
-        command = helper_line(
-            "node.health.filesystem_probe", "" if least is None else str(least), *demands
+        name = gpus.PROGRAM
+        program = shutil.which(name) or shutil.which(name, path=timed_command.SYSTEM_PATH)
+        if not program:
+            return node_gpus.record_no_program()
+        too_slow = gpus.cannot_count(f"{name} did not finish within {_COUNT_GPUS_WITHIN_S} s")
+        exit_code, lines = await timed_command.run(
+            [program, *gpus.QUERY],
+            _COUNT_GPUS_WITHIN_S,
+            lambda _: self._set_trouble("gpus", too_slow),
         )
+        return too_slow if exit_code is None else node_gpus.record_listing(exit_code, lines)
 
-        def hung(lines: list[str]) -> str:
-            return f"the file system at {lines[-1]} is hung" if lines else "it is too busy to check"
+    # What the checks have in common.
 
-        limit_s = min(_HUNG_AFTER_S, max(3, 2 * site.settings.check_every_s))
-        code, lines = await self._run("files", command, limit_s, hung)
-        return (
-            hung(lines) if code is None else lines[-1] if lines else "its disks cannot be checked"
-        )
-
-    async def _check_script(self) -> str:
-        """It fails by printing a line that starts with ERROR, as in TORQUE, or by its exit code."""
-        settings = self._site.settings
-        if not (path := settings.check_script):
-            return ""
-        check_script(path)
-        late = f"its health check did not finish within {settings.setup_limit_s} s"
-        code, lines = await self._run("script", [path], settings.setup_limit_s, lambda _: late)
-        if complaint := next((line for line in lines if line.startswith("ERROR")), None):
-            return f"its health check says {complaint[:500]}"
-        if code is None:
-            return late
-        last_words = f" ({lines[-1][:500]})" if lines else ""
-        return f"its health check exited with {code}{last_words}" if code else ""
-
-    async def _run(
-        self, kind: str, command: list[str], limit_s: float, if_late: Callable[[list[str]], str]
-    ) -> tuple[int | None, list[str]]:
-        """The exit code, or None if it was too slow, and the output's lines.
-
-        It returns only when the process is gone, so that those which cannot die do not pile up.
-        """
-        output, give_up_at, late = b"", time.monotonic() + limit_s, False
-        process = subprocess.Popen(
-            command,
-            env=os.environ | {"PATH": _PATH},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        assert process.stdout is not None
-        os.set_blocking(process.stdout.fileno(), False)
-        pause_s, longest_pause_s = _POLL_S
+    async def _run_check(self, check: _Check, find_trouble: Callable[[], Awaitable[str]]) -> str:
         try:
-            while True:
-                code = process.poll()
-                output += process.stdout.read() or b""
-                if len(output) > 2 * _MOST_OUTPUT_BYTES:
-                    # A script's complaint comes first, and the probe's finding last.
-                    output = output[:_MOST_OUTPUT_BYTES] + output[-_MOST_OUTPUT_BYTES:]
-                lines = [one_line(line) for line in output.splitlines()]
-                if code is not None:
-                    return None if late else code, lines
-                if not late and time.monotonic() > give_up_at:
-                    late = True
-                    self._note(kind, if_late(lines))
-                    os.killpg(process.pid, signal.SIGKILL)
-                await asyncio.sleep(pause_s)
-                pause_s = min(2 * pause_s, longest_pause_s)
-        finally:
-            process.stdout.close()
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+            trouble = await find_trouble()
+        except OSError as error:
+            trouble = f"its health cannot be checked: {describe_error(error)}"
+        self._set_trouble(check, trouble)
+        return trouble
+
+    def _set_trouble(self, check: _Check, trouble: str) -> None:
+        if trouble != self._troubles[check]:
+            self._troubles[check] = trouble
+            self._on_change()
+
+    def _interval_s(self, trouble: str) -> float:
+        every_s = self._host.settings.check_every_s
+        return min(every_s, _UNHEALTHY_CHECK_EVERY_S) if trouble else every_s
 
 
-async def _wait(event: asyncio.Event, most_s: float) -> None:
+def _describe_hang(probe_output: list[str]) -> str:
+    """Returns the trouble for a probe that hung. Its last line is the path that it was checking."""
+    if not probe_output:
+        return "it is too busy to check"
+    return f"the file system at {probe_output[-1]} is hung"
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    """Waits until the event is set or the time is up."""
     # Before Python 3.12, wait_for can swallow a cancellation, and the daemon then never stops.
     with suppress(TimeoutError):
-        async with asyncio.timeout(most_s):
+        async with asyncio.timeout(timeout_s):
             await event.wait()

@@ -1,92 +1,126 @@
-"""Which mounts a shared node's health depends on. Nothing here touches them, so nothing hangs."""
+"""Choosing the mounts on which the health of a shared cluster's node depends.
+
+This module only reads the lists of mounts. It never touches a mount, so it cannot hang.
+"""
 
 import os
 import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-_NETWORK_KINDS = (
-    *("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "panfs", "afs", "wekafs"),
-    *("glusterfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "fuse.mfs"),
+# A file system type that starts with one of these is a network file system.
+_NETWORK_TYPES = (
+    "afs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "fuse.ceph",
+    "fuse.glusterfs",
+    "fuse.juicefs",
+    "fuse.mfs",
+    "glusterfs",
+    "gpfs",
+    "lustre",
+    "nfs",
+    "panfs",
+    "smb",
+    "wekafs",
 )
-# Desktops and container runtimes mount and unmount things here as they go.
-_PASSING_FOLDERS = ("/media/", "/run/", "/var/lib/")
+# Desktops and container runtimes mount and unmount things in these directories all the time.
+_TRANSIENT_DIRECTORIES = ("/media/", "/run/", "/var/lib/")
+_NOT_AT_BOOT_OPTIONS = {"noauto", "x-systemd.automount"}
 
 
 class Mount(NamedTuple):
+    """One line of /proc/self/mounts or /etc/fstab."""
+
     point: str
-    kind: str
+    file_system_type: str
     options: list[str]
 
     @property
     def is_network(self) -> bool:
-        is_known = self.kind.startswith(_NETWORK_KINDS) and self.kind != "nfsd"
-        return is_known or "_netdev" in self.options
+        kind = self.file_system_type
+        return (kind.startswith(_NETWORK_TYPES) and kind != "nfsd") or "_netdev" in self.options
 
     @property
     def is_fuse(self) -> bool:
-        return self.kind.partition(".")[0] in ("fuse", "fuseblk")
+        return self.file_system_type.partition(".")[0] in ("fuse", "fuseblk")
 
     @property
-    def is_a_users(self) -> bool:
-        """The kernel lists who made a FUSE mount."""
+    def is_made_by_user(self) -> bool:
+        # The kernel lists the maker of a FUSE mount among its options.
         return self.is_fuse and "user_id=0" not in self.options
 
 
 class MountChecks(NamedTuple):
-    """Mount points, by what the probe asks of them."""
+    """Mount points, grouped by what the file system probe checks about them."""
 
     answering: list[str]  # These must not hang.
-    working: list[str]  # These must not fail either.
-    missing: list[str]  # These should be mounted, and are not listed under this name.
+    working: list[str]  # These must neither hang nor fail.
+    missing: list[str]  # These should be mounted, but are not listed under this name.
 
 
 class Mounts:
+    """Chooses the mounts to check, and remembers which were there at first."""
+
     def __init__(self) -> None:
-        self._at_first: set[str] | None = None
+        self._baseline: set[str] | None = None  # The network mounts that must stay mounted.
 
-    def forget(self) -> None:
-        """Accepts that those which have gone are meant to be gone, unless fstab has them."""
-        self._at_first = None
+    def reset_baseline(self) -> None:
+        """Accepts that missing mounts were removed on purpose, unless fstab still lists them."""
+        self._baseline = None
 
-    def wanted(self) -> MountChecks:
-        return self.choose(_read("/proc/self/mounts"), _read("/etc/fstab"))
+    def current_checks(self) -> MountChecks:
+        return self.choose(_read_text("/proc/self/mounts"), _read_text("/etc/fstab"))
 
     def choose(self, mounts_text: str, fstab_text: str) -> MountChecks:
-        mounted, fstab = _parse(mounts_text), _parse(fstab_text)
-        # A user could make any of these hang or fail, also by mounting over one of the site's.
-        of_users = {mount.point for mount in mounted if mount.is_a_users}
-        remote = {
-            mount.point: mount
-            for mount in mounted
-            if (mount.is_network or mount.is_fuse)
-            and mount.point not in of_users
-            and not _is_below(mount.point, of_users)
-        }
-        automounts = {mount.point for mount in mounted if mount.kind == "autofs"}
+        """Returns the checks that follow from the text of /proc/self/mounts and of /etc/fstab."""
+        mounted = _parse(mounts_text)
+        fstab = _parse(fstab_text)
+        remote = _site_remote_mounts(mounted)
+        automounts = {mount.point for mount in mounted if mount.file_system_type == "autofs"}
+        # What is mounted below these, such as one user's home directory or a snapshot, may go stale
+        # while the node is healthy.
         parents = (automounts | remote.keys()) - {"/"}
-        # One user's automounted home, or a snapshot, may go stale while the node is well.
-        lasting = {
+        permanent = {
             point
             for point, mount in remote.items()
             if mount.is_network
             and not _is_below(point, parents)
-            and not point.startswith(_PASSING_FOLDERS)
+            and not point.startswith(_TRANSIENT_DIRECTORIES)
         }
-        if self._at_first is None:
-            self._at_first = lasting - automounts
-        at_boot = {
+        if self._baseline is None:
+            self._baseline = permanent - automounts
+        mounted_at_boot = {
             entry.point
             for entry in fstab
-            if entry.is_network and {"noauto", "x-systemd.automount"}.isdisjoint(entry.options)
+            if entry.is_network and _NOT_AT_BOOT_OPTIONS.isdisjoint(entry.options)
         }
-        working = lasting | (remote.keys() & {entry.point for entry in fstab})
-        missing = (at_boot | self._at_first) - {mount.point for mount in mounted}
+        working = permanent | (remote.keys() & {entry.point for entry in fstab})
+        missing = (mounted_at_boot | self._baseline) - {mount.point for mount in mounted}
         return MountChecks(sorted(remote.keys() - working), sorted(working), sorted(missing))
 
 
-def _is_below(point: str, folders: set[str]) -> bool:
-    return bool(folders) and any(str(parent) in folders for parent in PurePosixPath(point).parents)
+def _site_remote_mounts(mounted: list[Mount]) -> dict[str, Mount]:
+    """Returns the network and FUSE mounts that no user controls, by mount point.
+
+    A user could make their own mount hang or fail, and also any mount that they have mounted over.
+    """
+    user_points = {mount.point for mount in mounted if mount.is_made_by_user}
+    return {
+        mount.point: mount
+        for mount in mounted
+        if (mount.is_network or mount.is_fuse)
+        and mount.point not in user_points
+        and not _is_below(mount.point, user_points)
+    }
+
+
+def _is_below(point: str, directories: set[str]) -> bool:
+    if not directories:
+        return False
+    return any(str(parent) in directories for parent in PurePosixPath(point).parents)
 
 
 def _parse(text: str) -> list[Mount]:
@@ -101,7 +135,7 @@ def _parse(text: str) -> list[Mount]:
     return mounts
 
 
-def _read(path: str) -> str:
+def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())

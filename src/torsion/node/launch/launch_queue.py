@@ -1,4 +1,8 @@
-"""Runs that have been ordered, until a shepherd has them."""
+"""Holding the runs that the server has ordered until a shepherd takes them.
+
+A run waits for up to three things, in this order: the node's health script, the clean-up after an
+earlier run, and an idle shepherd. Most runs wait for none of them.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -16,198 +20,234 @@ from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
 from torsion.protocol.node_messages import SetSuspension, Start, TakeCheckpoint
 from torsion.shepherd import messages
+from torsion.shepherd.run_order import RunOrder
 from torsion.system.clock import boot_clock
 
-MOST_HELD_SIGNALS = 64
+MAX_HELD_SIGNALS = 64
+
+# The latest order of each of these types is kept, and is sent to a shepherd whenever it connects.
+StandingOrder = SetSuspension | TakeCheckpoint
 
 
-class _Pending(Struct):
+class _PendingRun(Struct):
     order: Start
-    recipe: LaunchSpecBuilder
-    signals: tuple[int, ...] = ()
-    standing: dict[type, SetSuspension | TakeCheckpoint] = {}
+    builder: LaunchSpecBuilder
+    # These have arrived while the run was waiting, and go to its shepherd with the run.
+    held_signals: tuple[int, ...] = ()
+    standing_orders: dict[type, StandingOrder] = {}
 
 
 class LaunchQueue:
+    """The runs that have no shepherd yet. Each leaves through `on_handed_over` or `on_ended`."""
+
     def __init__(
         self,
-        site: HostInfo,
-        claims: JournalReader,
+        host: HostInfo,
+        journals: JournalReader,
         pool: ShepherdPool,
-        handed_over: Callable[
-            [RunId, JournalClaim, ShepherdConnection, Iterable[SetSuspension | TakeCheckpoint]],
-            None,
+        *,
+        on_handed_over: Callable[
+            [RunId, JournalClaim, ShepherdConnection, Iterable[StandingOrder]], None
         ],
-        ended: Callable[[RunId, RunEnd], None],
-        clearing_up: Callable[[], bool],
+        on_ended: Callable[[RunId, RunEnd], None],
+        is_cleaning_up: Callable[[], bool],
     ) -> None:
-        self._site = site
-        self._claims = claims
+        self._host = host
+        self._journals = journals
         self._pool = pool
-        self._handed_over = handed_over
-        self._ended = ended
-        self._clearing_up = clearing_up
-        self._recipes: dict[
-            int, LaunchSpecBuilder
-        ] = {}  # By the number of each body that the link holds.
-        self._awaiting_check: dict[RunId, _Pending] = {}
-        self._awaiting_cleanup: dict[RunId, _Pending] = {}
-        self._awaiting_shepherd: dict[RunId, _Pending] = {}
+        self._on_handed_over = on_handed_over
+        self._on_ended = on_ended
+        self._is_cleaning_up = is_cleaning_up
+        # An array's elements share a builder. The key is the number of the job's body on the
+        # present connection to the server.
+        self._builders: dict[int, LaunchSpecBuilder] = {}
+        self._awaiting_health_check: dict[RunId, _PendingRun] = {}
+        self._awaiting_cleanup: dict[RunId, _PendingRun] = {}
+        self._awaiting_shepherd: dict[RunId, _PendingRun] = {}
 
-    def launch(self, order: Start, check: asyncio.Future[str] | None) -> None:
-        """It goes to a shepherd at the next `dispatch`, so a Stop that came with it is in time.
+    # A run's way through the queue.
 
-        With a health check, it first waits for that to find no trouble.
+    def add(self, order: Start, health_check: asyncio.Future[str] | None) -> None:
+        """Queues a run. With a `health_check`, the run waits for that to find no trouble.
+
+        No shepherd gets the run before the next `dispatch`, so a Stop that arrived together with
+        the start order is still in time.
         """
-        given, wanted = self._site.gpus.given_numbers, order.allotments[order.rank].gpus
-        if given is not None and not set(wanted) <= set(given):
-            note = "it was allotted a GPU that this pbs_mom was not given"
-            self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
+        given_gpus = self._host.gpus.given_numbers
+        wanted_gpus = order.allotments[order.rank].gpus
+        if given_gpus is not None and not set(wanted_gpus) <= set(given_gpus):
+            note = "it was allocated a GPU that this pbs_mom was not given"
+            self._on_ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
             return
-        recipe = self._recipes.get(order.body_number)
-        if recipe is None or not recipe.suits(order):
-            recipe = self._recipes[order.body_number] = LaunchSpecBuilder(order, self._site)
-        pending, asked_at = _Pending(order, recipe), boot_clock()
-        if check:
-            self._awaiting_check[order.run] = pending
-            check.add_done_callback(lambda done: self._checked(order.run, done.result(), asked_at))
+        builder = self._builders.get(order.body_number)
+        if builder is None or not builder.suits(order):
+            builder = LaunchSpecBuilder(order, self._host)
+            self._builders[order.body_number] = builder
+        pending = _PendingRun(order, builder)
+        if health_check:
+            self._awaiting_health_check[order.run] = pending
+            queued_at = boot_clock()
+            health_check.add_done_callback(
+                lambda check: self._on_health_checked(order.run, check.result(), queued_at)
+            )
         else:
-            self._route(pending)
+            self._await_cleanup_or_shepherd(pending)
 
-    def drop_recipes(self, body_numbers: list[int]) -> None:
-        for number in body_numbers:
-            self._recipes.pop(number, None)
+    def _on_health_checked(self, run: RunId, trouble: str, queued_at: float) -> None:
+        if trouble:
+            self.cancel(run, trouble)
+        elif pending := self._awaiting_health_check.pop(run, None):
+            # Like a prologue, the check has its own time limit, so the order expires later.
+            waited_s = min(boot_clock() - queued_at, self._host.settings.setup_limit_s)
+            expires_at = pending.order.expires_at + waited_s
+            pending.order = structs.replace(pending.order, expires_at=expires_at)
+            self._await_cleanup_or_shepherd(pending)
+            self.dispatch()
 
-    def drop_all_recipes(self) -> None:
-        self._recipes.clear()
+    def _await_cleanup_or_shepherd(self, pending: _PendingRun) -> None:
+        order = pending.order
+        restores_image = order.origin and order.origin.mechanism is not Mechanism.SIGNAL
+        if restores_image and self._is_cleaning_up():
+            # The restored run reuses its TMPDIR, which may be being removed after a reboot.
+            self._awaiting_cleanup[order.run] = pending
+        else:
+            self._awaiting_shepherd[order.run] = pending
 
-    def cancel(self, run: RunId, note: str) -> bool:
-        """False if a shepherd already has it."""
-        if not self._pending(run):
+    def dispatch(self) -> None:
+        """Hands waiting runs to idle shepherds, and asks for more shepherds if some still wait."""
+        waiting = self._awaiting_shepherd
+        while waiting:
+            pending = next(iter(waiting.values()))
+            order = pending.order
+            slots = order.allotments[order.rank].slots
+            shepherd = self._pool.take(pending.builder.spec.user, slots)
+            if shepherd is None:
+                self._pool.ensure_available(len(waiting))
+                return
+            del waiting[order.run]
+            self._hand_over(pending, shepherd)
+
+    def _hand_over(self, pending: _PendingRun, shepherd: ShepherdConnection) -> None:
+        """Claims the run in a journal, and only then sends it to the shepherd."""
+        run, builder = pending.order.run, pending.builder
+        try:
+            hooks = builder.hooks()
+        except OSError as error:
+            self._pool.put(shepherd)
+            self._on_ended(run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
+            return
+        run_order = builder.run_order(pending.order, self._journals.path(run), hooks)
+        claim = _make_claim(pending, run_order, shepherd)
+        try:
+            self._journals.create(run, claim)
+        except OSError as error:
+            self._pool.put(shepherd)
+            # A run that already has a journal may have begun.
+            ending = Ending.LOST if isinstance(error, FileExistsError) else Ending.NEVER_BEGAN
+            self._on_ended(run, RunEnd(ending, f"cannot write its journal: {error.strerror}"))
+            return
+        if spec_update := shepherd.launch_specs.message_for(builder.spec):
+            shepherd.send_request(spec_update)
+        shepherd.send_request(messages.RunRequest(msgpack.encode(run_order)))
+        for number in pending.held_signals:
+            shepherd.send_request(messages.SignalRequest(number))
+        shepherd.flush()
+        self._on_handed_over(run, claim, shepherd, pending.standing_orders.values())
+
+    def tick(self) -> None:
+        """Cancels the runs whose orders have expired, and moves the others along."""
+        now = boot_clock()
+        for run, pending in list(self._awaiting_shepherd.items()):
+            if now > pending.order.expires_at:
+                self.cancel(run, "no shepherd could be started in time")
+        awaited_cleanup = list(self._awaiting_cleanup.values())
+        self._awaiting_cleanup.clear()
+        for pending in awaited_cleanup:
+            self._await_cleanup_or_shepherd(pending)
+        self.dispatch()
+        self._pool.tick(len(self._awaiting_shepherd))
+
+    # Orders for a waiting run. They do nothing if the run is not in the queue.
+
+    def cancel(self, run: RunId, note: str) -> None:
+        """Ends the run as never begun."""
+        if self._find(run):
+            self._awaiting_health_check.pop(run, None)
+            self._awaiting_cleanup.pop(run, None)
+            self._awaiting_shepherd.pop(run, None)
+            self._on_ended(run, RunEnd(Ending.NEVER_BEGAN, note))
+
+    def set_walltime(self, run: RunId, walltime_s: int) -> bool:
+        """Changes the run's walltime, and returns whether the run is in the queue."""
+        pending = self._find(run)
+        if pending is None:
             return False
-        for waiting in (self._awaiting_check, self._awaiting_cleanup, self._awaiting_shepherd):
-            waiting.pop(run, None)
-        self._ended(run, RunEnd(Ending.NEVER_BEGAN, note))
+        pending.order = structs.replace(pending.order, walltime_s=walltime_s)
+        pending.builder = LaunchSpecBuilder(pending.order, self._host)
         return True
 
-    def amend(self, run: RunId, walltime_s: int) -> bool:
-        """False if a shepherd already has it."""
-        if pending := self._pending(run):
-            pending.order = structs.replace(pending.order, walltime_s=walltime_s)
-            pending.recipe = LaunchSpecBuilder(pending.order, self._site)
-        return pending is not None
+    def hold_signal(self, run: RunId, number: int) -> None:
+        pending = self._find(run)
+        if pending and len(pending.held_signals) < MAX_HELD_SIGNALS:
+            pending.held_signals += (number,)
 
-    def signal(self, run: RunId, number: int) -> None:
-        if (pending := self._pending(run)) and len(pending.signals) < MOST_HELD_SIGNALS:
-            pending.signals += (number,)
-
-    def hold_back(self, order: SetSuspension | TakeCheckpoint) -> None:
-        if pending := self._pending(order.run):
-            pending.standing[type(order)] = order
+    def hold_standing_order(self, order: StandingOrder) -> None:
+        if pending := self._find(order.run):
+            pending.standing_orders[type(order)] = order
 
     def intended_claim(self, run: RunId) -> JournalClaim | None:
-        """As much of it as is known before there is a shepherd."""
-        if not (pending := self._pending(run)):
+        """Returns as much of a waiting run's claim as is known before it has a shepherd."""
+        pending = self._find(run)
+        if pending is None:
             return None
         order = pending.order
         return JournalClaim(
-            user=pending.recipe.spec.user,
+            user=pending.builder.spec.user,
             job_id=format_id(run.number, order.server, order.element),
             rank=order.rank,
             slots=len(order.allotments[order.rank].slots),
         )
 
-    def dispatch(self) -> None:
-        waiting = self._awaiting_shepherd
-        while waiting:
-            pending = next(iter(waiting.values()))
-            own = pending.order.allotments[pending.order.rank]
-            if not (shepherd := self._pool.take(pending.recipe.spec.user, own.slots)):
-                break
-            self._hand_over(waiting.pop(pending.order.run), shepherd)
-        if waiting:
-            self._pool.want(len(waiting))
-
-    def tick(self) -> None:
-        now = boot_clock()
-        for run, pending in list(self._awaiting_shepherd.items()):
-            if now > pending.order.expires_at:
-                self.cancel(run, "no shepherd could be started in time")
-        waiting, self._awaiting_cleanup = self._awaiting_cleanup, {}
-        for pending in waiting.values():
-            self._route(pending)
-        self.dispatch()
-        self._pool.tick(len(self._awaiting_shepherd))
-
-    def _pending(self, run: RunId) -> _Pending | None:
+    def _find(self, run: RunId) -> _PendingRun | None:
         return (
-            self._awaiting_check.get(run)
+            self._awaiting_health_check.get(run)
             or self._awaiting_cleanup.get(run)
             or self._awaiting_shepherd.get(run)
         )
 
-    def _checked(self, run: RunId, trouble: str, asked_at: float) -> None:
-        if trouble:
-            self.cancel(run, trouble)
-        elif pending := self._awaiting_check.pop(run, None):
-            # Like a prologue, the check has a time limit of its own.
-            waited_s = min(boot_clock() - asked_at, self._site.settings.setup_limit_s)
-            expires_at = pending.order.expires_at + waited_s
-            pending.order = structs.replace(pending.order, expires_at=expires_at)
-            self._route(pending)
-            self.dispatch()
+    # A builder is kept for as long as the connection to the server keeps the job's body.
 
-    def _route(self, pending: _Pending) -> None:
-        order = pending.order
-        restored = order.origin and order.origin.mechanism is not Mechanism.SIGNAL
-        if restored and self._clearing_up():
-            # What is being removed may be the TMPDIR of its run before a reboot.
-            self._awaiting_cleanup[order.run] = pending
-        else:
-            self._awaiting_shepherd[order.run] = pending
+    def drop_builders(self, body_numbers: list[int]) -> None:
+        for number in body_numbers:
+            self._builders.pop(number, None)
 
-    def _hand_over(self, pending: _Pending, shepherd: ShepherdConnection) -> None:
-        order, template = pending.order, pending.recipe.spec
-        try:
-            hooks = pending.recipe.hooks()
-        except OSError as error:
-            self._pool.put(shepherd)
-            self._ended(order.run, RunEnd(Ending.NEVER_BEGAN, describe_error(error)))
-            return
-        task = pending.recipe.run_order(order, self._claims.path(order.run), hooks)
-        claim = JournalClaim(
-            shepherd_pid=shepherd.process.pid,
-            shepherd_start_ticks=shepherd.process.start_ticks,
-            cookie=task.variables[job_variables.COOKIE],
-            limits=pending.recipe.limits,
-            user=template.user,
-            uid=template.uid,
-            contained=bool(template.cgroup_layout),
-            files=(task.script_path, *[task.node_file + it for it in task.node_files]),
-            tmpdir=task.tmpdir,
-            job_id=task.job_id,
-            rank=order.rank,
-            slots=len(shepherd.slots),
-            pinned=bool(task.cpus),
-            cpus=tuple(task.cpus),
-            scratch=task.scratch_directory,
-            saves_at_shutdown=bool(
-                template.checkpoint_method
-                and order.checkpointing
-                and order.checkpointing.at_shutdown
-            ),
-        )
-        try:
-            self._claims.create(order.run, claim)
-        except OSError as error:
-            self._pool.put(shepherd)
-            ending = Ending.LOST if isinstance(error, FileExistsError) else Ending.NEVER_BEGAN
-            self._ended(order.run, RunEnd(ending, f"cannot write its journal: {error.strerror}"))
-            return
-        if message := shepherd.templates.message_for(template):
-            shepherd.send_request(message)
-        shepherd.send_request(messages.RunRequest(msgpack.encode(task)))
-        for number in pending.signals:
-            shepherd.send_request(messages.SignalRequest(number))
-        shepherd.flush()
-        self._handed_over(order.run, claim, shepherd, pending.standing.values())
+    def drop_all_builders(self) -> None:
+        self._builders.clear()
+
+
+def _make_claim(
+    pending: _PendingRun, run_order: RunOrder, shepherd: ShepherdConnection
+) -> JournalClaim:
+    spec = pending.builder.spec
+    checkpointing = pending.order.checkpointing
+    node_files = [run_order.node_file + suffix for suffix in run_order.node_files]
+    return JournalClaim(
+        shepherd_pid=shepherd.process.pid,
+        shepherd_start_ticks=shepherd.process.start_ticks,
+        cookie=run_order.variables[job_variables.COOKIE],
+        limits=pending.builder.limits,
+        user=spec.user,
+        uid=spec.uid,
+        contained=bool(spec.cgroup_layout),
+        files=(run_order.script_path, *node_files),
+        tmpdir=run_order.tmpdir,
+        job_id=run_order.job_id,
+        rank=pending.order.rank,
+        slots=len(shepherd.slots),
+        pinned=bool(run_order.cpus),
+        cpus=tuple(run_order.cpus),
+        scratch=run_order.scratch_directory,
+        saves_at_shutdown=bool(
+            spec.checkpoint_method and checkpointing and checkpointing.at_shutdown
+        ),
+    )

@@ -1,4 +1,8 @@
-"""Shepherds' connections, and the pool of idle ones."""
+"""The connections to shepherds, and the pool of shepherds that are waiting for a run.
+
+pbs_mom does not fork shepherds itself. It starts a fork server, and writes one byte to that
+process's pipe for each shepherd that it wants. Each new shepherd then connects to pbs_mom's socket.
+"""
 
 import asyncio
 import logging
@@ -20,27 +24,34 @@ from torsion.shepherd.messages import FromShepherd, ToShepherd
 from torsion.system import processes
 
 log = logging.getLogger(__name__)
-SPARE_SHEPHERDS = 2
-_RETIRE_AFTER_S = 2.0
-_MOST_CONSIDERED = 32
-_ARRIVE_WITHIN_S = 5.0
+
+SPARE_SHEPHERDS = 2  # This many are kept idle at all times.
+_RETIRE_IDLE_AFTER_S = 2.0
+_MAX_CANDIDATES = 32
+_CONNECT_WITHIN_S = 5.0
+_FORK_SERVER_EXIT_WITHIN_S = 5.0
+
 _decode = msgspec.msgpack.Decoder(list[Any]).decode
 
 
 class ShepherdListener(Protocol):
-    def shepherd_said(self, shepherd: "ShepherdConnection", report: FromShepherd) -> None: ...
+    """What a ShepherdConnection reports to. In pbs_mom, that is the Supervisor."""
 
-    def shepherd_left(self, shepherd: "ShepherdConnection") -> None: ...
+    def on_shepherd_report(self, shepherd: "ShepherdConnection", report: FromShepherd) -> None: ...
+
+    def on_shepherd_disconnected(self, shepherd: "ShepherdConnection") -> None: ...
 
 
 class ShepherdConnection(Connection):
+    """pbs_mom's end of the connection from one shepherd."""
+
     def __init__(self, listener: ShepherdListener) -> None:
         super().__init__()
         self._listener = listener
         self.run: RunId | None = None
         self.idle_since = 0.0
-        self.templates = LaunchSpecSender(with_scripts=True)
-        # Of its last run. To change user or cores costs more than a short job.
+        self.launch_specs = LaunchSpecSender(with_scripts=True)
+        # The user and slots of the shepherd's latest run.
         self.user = ""
         self.slots: tuple[int, ...] = ()
 
@@ -54,45 +65,57 @@ class ShepherdConnection(Connection):
             self.process = process
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._listener.shepherd_left(self)
+        self._listener.on_shepherd_disconnected(self)
 
     def received(self, payload: bytes) -> None:
         report = message_codec.decode_from_shepherd(_decode(payload))
         if report is not None:
-            self._listener.shepherd_said(self, report)
+            self._listener.on_shepherd_report(self, report)
 
     def send_request(self, request: ToShepherd) -> None:
         self.send(message_codec.encode(request))
 
 
 class ShepherdPool:
-    def __init__(self, surroundings: DaemonContext) -> None:
-        self._surroundings = surroundings
-        self._idle: list[ShepherdConnection] = []
-        self._expected = 0
+    """The idle shepherds. The pool grows while runs are waiting, and shrinks again afterwards."""
+
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
+        self._idle: list[ShepherdConnection] = []  # The one that has been idle longest is first.
+        self._expected_count = 0  # These have been asked for, but have not connected yet.
         self._expected_by = 0.0
-        self._nursery: subprocess.Popen[bytes] | None = None
-        self._requests = -1
+        self._fork_server: subprocess.Popen[bytes] | None = None
+        self._fork_server_pipe = -1
 
     def take(self, user: str, slots: tuple[int, ...]) -> ShepherdConnection | None:
-        """Of those that suit best, the one that worked last, which may have the job's template."""
+        """Removes and returns the idle shepherd that best suits a run, if any is idle.
+
+        Changing a shepherd's user or CPUs costs more than a short job. So the first choice is one
+        that last had this user and these slots. The second is the one that most recently had this
+        user, since it may still hold the job's launch spec. The last is the one idle for longest.
+        """
         if not self._idle:
             return None
-        users = [it for it in self._idle[-_MOST_CONSIDERED:] if it.user == user] or self._idle[:1]
-        shepherd = next((it for it in users if it.slots == slots), users[-1])
+        same_user = [idle for idle in self._idle[-_MAX_CANDIDATES:] if idle.user == user]
+        if same_user:
+            shepherd = next((idle for idle in same_user if idle.slots == slots), same_user[-1])
+        else:
+            shepherd = self._idle[0]
         self._idle.remove(shepherd)
-        shepherd.user, shepherd.slots = user, slots
+        shepherd.user = user
+        shepherd.slots = slots
         return shepherd
 
     def put(self, shepherd: ShepherdConnection) -> None:
-        shepherd.run, shepherd.idle_since = None, time.monotonic()
+        shepherd.run = None
+        shepherd.idle_since = time.monotonic()
         self._idle.append(shepherd)
 
-    def welcome(self, shepherd: ShepherdConnection) -> None:
-        """Takes in a new shepherd, unless an earlier pbs_mom asked for it."""
-        if self._nursery and shepherd.process.parent == self._nursery.pid:
-            self._expected = max(0, self._expected - 1)
-            self._expected_by = time.monotonic() + _ARRIVE_WITHIN_S
+    def add_new(self, shepherd: ShepherdConnection) -> None:
+        """Adds a shepherd that has just connected, unless an earlier pbs_mom asked for it."""
+        if self._fork_server and shepherd.process.parent == self._fork_server.pid:
+            self._expected_count = max(0, self._expected_count - 1)
+            self._expected_by = time.monotonic() + _CONNECT_WITHIN_S
             self.put(shepherd)
         else:
             shepherd.close()
@@ -104,62 +127,66 @@ class ShepherdPool:
     def has_surplus(self) -> bool:
         return len(self._idle) > SPARE_SHEPHERDS
 
-    def want(self, count: int) -> None:
-        """Sees to it that so many are idle or on their way."""
-        missing = count - len(self._idle) - self._expected
+    def ensure_available(self, count: int) -> None:
+        """Asks the fork server for shepherds until this many are idle or about to connect."""
+        missing = count - len(self._idle) - self._expected_count
         if missing <= 0:
             return
         try:
-            if self._nursery is None:
-                self._start_nursery()
-            self._expected += os.write(self._requests, bytes(missing))
-            self._expected_by = time.monotonic() + _ARRIVE_WITHIN_S
+            if self._fork_server is None:
+                self._start_fork_server()
+            self._expected_count += os.write(self._fork_server_pipe, bytes(missing))
+            self._expected_by = time.monotonic() + _CONNECT_WITHIN_S
         except OSError as error:
             log.warning("cannot start a shepherd: %s", error)
 
-    def tick(self, waiting_launches: int) -> None:
+    def tick(self, waiting_runs: int) -> None:
+        """Replaces a fork server that has died, and brings the pool to the size that is needed."""
         now = time.monotonic()
-        if self._nursery and self._nursery.poll() is not None:
-            log.warning("the nursery ended with status %s", self._nursery.returncode)
-            os.close(self._requests)
-            self._nursery, self._expected = None, 0
+        if self._fork_server and self._fork_server.poll() is not None:
+            log.warning("the fork server ended with status %s", self._fork_server.returncode)
+            os.close(self._fork_server_pipe)
+            self._fork_server = None
+            self._expected_count = 0
         if now > self._expected_by:
-            self._expected = 0
-        while self.has_surplus() and now - self._idle[0].idle_since > _RETIRE_AFTER_S:
+            self._expected_count = 0
+        while self.has_surplus() and now - self._idle[0].idle_since > _RETIRE_IDLE_AFTER_S:
             self._idle.pop(0).close()
-        self.want(max(waiting_launches, SPARE_SHEPHERDS))
+        self.ensure_available(max(waiting_runs, SPARE_SHEPHERDS))
 
     async def close(self, *, wait: bool) -> None:
-        """The nursery ends when its last shepherd has."""
+        """Dismisses the idle shepherds and the fork server, which exits after its last shepherd."""
         while self._idle:
             self._idle.pop().abort()
-        if self._nursery:
-            os.close(self._requests)
+        if self._fork_server:
+            os.close(self._fork_server_pipe)
             if wait:
                 with suppress(subprocess.TimeoutExpired):
-                    await asyncio.to_thread(self._nursery.wait, _ARRIVE_WITHIN_S)
+                    await asyncio.to_thread(self._fork_server.wait, _FORK_SERVER_EXIT_WITHIN_S)
 
-    def _start_nursery(self) -> None:
-        home, inherited_open_files = (
-            self._surroundings.home,
-            self._surroundings.inherited_open_files,
+    def _start_fork_server(self) -> None:
+        state_dir = self._context.home
+        read_end, write_end = os.pipe()
+        command = helper_line(
+            "shepherd.fork_server",
+            state_dir.shepherd_socket,
+            str(read_end),
+            str(self._context.inherited_open_files),
         )
-        reading, writing = os.pipe()
-        arguments = [home.shepherd_socket, str(reading), str(inherited_open_files)]
         try:
-            with open(f"{home.mom_priv}/shepherds.err", "ab") as faults:
-                self._nursery = subprocess.Popen(
-                    helper_line("shepherd.fork_server", *arguments),
+            with open(f"{state_dir.mom_priv}/shepherds.err", "ab") as error_log:
+                self._fork_server = subprocess.Popen(
+                    command,
                     stdin=subprocess.DEVNULL,
-                    stdout=faults,
-                    stderr=faults,
-                    pass_fds=[reading],
+                    stdout=error_log,
+                    stderr=error_log,
+                    pass_fds=[read_end],
                     start_new_session=True,
                 )
         except OSError:
-            os.close(writing)
+            os.close(write_end)
             raise
         finally:
-            os.close(reading)
-        os.set_blocking(writing, False)
-        self._requests = writing
+            os.close(read_end)
+        os.set_blocking(write_end, False)
+        self._fork_server_pipe = write_end

@@ -1,1 +1,1 @@
-"""Following the runs that shepherds have, and cleaning up after them."""
+"""Following the runs that shepherds have taken, and cleaning up after those runs."""

@@ -1,7 +1,10 @@
-"""pbs_mom's side of the journal: claiming runs, and reading back what became of them.
+"""pbs_mom's side of the runs' journals: creating them, reading them back and removing them.
 
-Each journal has a second name, a hard link in another folder. So removing one file, or one folder,
-loses nothing, and a run that is in neither folder was never claimed.
+pbs_mom *claims* a run by creating its journal, and the run's shepherd then appends to that file.
+`torsion.shepherd.journal` defines the format.
+
+Each journal has a second name, which is a hard link in another directory. So removing one file or
+one directory loses nothing, and a run that is in neither directory was never claimed.
 """
 
 import errno
@@ -14,241 +17,283 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from torsion.daemon.clock import boot_id
 from torsion.model.run import Ending, Image, RunEnd, RunId
 from torsion.node.monitor.job_limits import RunLimits
 from torsion.shepherd import journal
+from torsion.system import processes
 
 log = logging.getLogger(__name__)
-_SPARE, _MOST_SPARES = "spare.", 256
+
+# A journal is named INCARNATION-JOB-ATTEMPT.BOOT.
 _FILE_NAME = re.compile(r"([0-9a-f]+)-([0-9]+)-([0-9]+)\.([0-9a-f]+)")
+_SPARE_PREFIX = "spare."
+_MAX_SPARES = 256
 _IDENTITY_FILE = "identity"
 _IDENTITY = re.compile(r"[0-9a-f]{8}")
-Record = TypeVar("Record")
+
+_Record = TypeVar("_Record")
 
 
 class JournalClaim(msgspec.Struct, frozen=True):
+    """The first record of a journal, which pbs_mom writes. The fields are stored by name."""
+
     version: int = journal.VERSION
     shepherd_pid: int = 0
     shepherd_start_ticks: int = 0
-    cookie: bytes = b""
+    cookie: bytes = b""  # A secret in the environment of the run's processes.
     limits: RunLimits = RunLimits()
     user: str = ""
     uid: int = -1
-    contained: bool = False  # A cgroup holds it to its memory.
-    # For when the shepherd cannot clean up.
+    contained: bool = False  # A cgroup enforces the run's memory limit.
+    # pbs_mom removes these two if the shepherd cannot.
     files: tuple[bytes, ...] = ()
     tmpdir: bytes = b""
-    # For momctl.
+    # momctl shows these three.
     job_id: str = ""
     rank: int = 0
     slots: int = 0
     pinned: bool = False
     cpus: tuple[int, ...] = ()
-    scratch: bytes = b""
-    saves_at_shutdown: bool = False
-    file_name: str = ""  # After a power loss, a reused file may have its earlier content.
+    scratch: bytes = b""  # The working directory for checkpoints, if the job can take any.
+    saves_at_shutdown: bool = False  # The job is checkpointed when pbs_mom stops.
+    # The journal's own name. After a power loss, a reused file may have an earlier run's content.
+    file_name: str = ""
+
+    def find_shepherd(self) -> processes.Process | None:
+        """Returns the run's shepherd, if it is still alive."""
+        return processes.find(self.shepherd_pid, self.shepherd_start_ticks)
 
 
 class JournalContents(NamedTuple):
+    """What a journal says about its run."""
+
     claim: JournalClaim
     began_at: float | None
-    leader: tuple[int, float] | None  # Its pid, and a time by which it had started.
+    # The pid of the job's first process, and a time by which that process had started.
+    leader: tuple[int, float] | None
     end: RunEnd | None
     prepared: bool = False
     concluded: RunEnd | None = None  # How the script ended, before its files were delivered.
     image: Image | None = None
-    damage: str = ""  # Such as "empty". The run may then have begun, whatever else this says.
-    was_rewritten: bool = False  # Its shepherd has undone some damage.
+    damage: str = ""  # Such as "empty". The run may then have begun, whatever the rest says.
+    was_rewritten: bool = False  # The shepherd has repaired some damage.
+
+
+def parse_journal_name(file_name: str) -> tuple[RunId, str] | None:
+    """Returns the run and the boot in a journal's file name, or None for any other file."""
+    match = _FILE_NAME.fullmatch(file_name)
+    if match is None:
+        return None
+    incarnation, number, attempt, boot = match.groups()
+    return RunId(incarnation, int(number), int(attempt)), boot
 
 
 class JournalReader:
-    def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
-        self._folder, self._links = folder, f"{folder}.links"
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            self._machine_boot = file.read().strip()[-12:]
-        self._identity = self._read_identity() or self._make_identity()
-        # Within one boot, a run that is not in the journal is known never to have begun.
+    """The directory that holds this node's journals.
+
+    Within one `boot`, a run that has no journal is known never to have begun. So `boot` changes
+    both when the machine reboots and when the directory's random identity file is lost, since
+    journals may have been lost with that file.
+    """
+
+    def __init__(self, directory: str) -> None:
+        os.makedirs(directory, exist_ok=True)
+        self._directory = directory
+        self._links_directory = f"{directory}.links"
+        self._machine_boot = boot_id()[-12:]
+        self._identity = self._read_identity() or self._create_identity()
         self.boot = f"{self._machine_boot}{self._identity}"
-        self._earlier_boots: dict[RunId, str] = {}
-        self._names: set[str] = set()  # Of the journals that should exist.
+        self._earlier_boots: dict[RunId, str] = {}  # For the runs that were claimed in those.
+        self._expected_names: set[str] = set()  # Of the journals that should exist.
         self._closed: set[RunId] = set()
-        self._spares: list[str] = []
+        self._spares: list[str] = []  # The paths of old journal files that new runs may reuse.
 
     def is_since_reboot(self, boot: str) -> bool:
-        """Whether its processes may be alive. Removing the identity changes the boot too."""
+        """Returns whether the machine has stayed up since `boot`, so its processes may be alive."""
         return boot.startswith(self._machine_boot)
 
     def path(self, run: RunId) -> str:
-        return f"{self._folder}/{self._name(run)}"
-
-    def run_named(self, file_name: str) -> tuple[RunId, str] | None:
-        match = _FILE_NAME.fullmatch(file_name)
-        return (RunId(match[1], int(match[2]), int(match[3])), match[4]) if match else None
+        return f"{self._directory}/{self._file_name(run)}"
 
     def create(self, run: RunId, claim: JournalClaim) -> None:
-        name = self._name(run)
-        path, claim = f"{self._folder}/{name}", msgspec.structs.replace(claim, file_name=name)
+        """Claims the run. Raises FileExistsError if it has been claimed before."""
+        name = self._file_name(run)
+        path = f"{self._directory}/{name}"
+        claim = msgspec.structs.replace(claim, file_name=name)
         encoded = msgspec.msgpack.encode((journal.CLAIM, claim))
         if self._spares:
             journal.create_from_spare(self._spares.pop(), path, encoded)
         else:
             journal.create(path, encoded)
-        self._names.add(name)
+        self._expected_names.add(name)
         with suppress(OSError):  # `repair` tries again.
-            _link(path, f"{self._links}/{name}")
-
-    def note_closed(self, run: RunId) -> None:
-        """Nothing will write to its journal again, so another run may have the inode."""
-        self._closed.add(run)
-
-    def drop_spares(self) -> None:
-        self._spares.clear()
-        with suppress(OSError):
-            for name in os.listdir(self._folder):
-                if name.startswith(_SPARE):
-                    os.unlink(f"{self._folder}/{name}")
-
-    def recover(self) -> Iterator[tuple[RunId, str, JournalContents]]:
-        """Each journalled run, with the boot in which it was claimed."""
-        for name in sorted(_names_in(self._folder) | _names_in(self._links)):
-            if named := self.run_named(name):
-                run, boot = named
-                self._earlier_boots.pop(run, None)
-                if boot != self.boot:
-                    self._earlier_boots[run] = boot
-                self._names.add(name)
-                yield run, boot, self.read(run)
+            _link(path, f"{self._links_directory}/{name}")
 
     def read(self, run: RunId) -> JournalContents:
-        name = self._name(run)
-        records, damage, is_checked = self._read_either(name)
-        claim = _converted(records.get(journal.CLAIM), JournalClaim)
-        if claim and claim.file_name not in ("", name):
-            return JournalContents(JournalClaim(), None, None, None, damage="another run's")
+        """Returns as much of the run's journal as can be trusted."""
+        name = self._file_name(run)
+        records, damage, has_checksums = self._read_better_copy(name)
+        claim = _convert(records.get(journal.CLAIM), JournalClaim)
         if claim is None:
-            claim, damage = JournalClaim(), damage or "garbled"
-        began_at = _converted(records.get(journal.BEGAN), float)
-        if began_at is None and not is_checked:
-            began_at = 0.0  # That record may have been cut off.
-        image = _converted(records.get(journal.IMAGE), Image)
+            claim = JournalClaim()
+            damage = damage or "garbled"
+        elif claim.file_name not in ("", name):
+            return JournalContents(JournalClaim(), None, None, None, damage="another run's")
+        began_at = _convert(records.get(journal.BEGAN), float)
+        if began_at is None and not has_checksums:
+            began_at = 0.0  # That record may have been cut off without a trace.
+        image = _convert(records.get(journal.IMAGE), Image)
+        has_lost_image = bool(damage) and not (image and image.final)
 
-        def end_in(kind: str) -> RunEnd | None:
-            end = _converted(records.get(kind), RunEnd)
+        def read_end(kind: str) -> RunEnd | None:
+            end = _convert(records.get(kind), RunEnd)
             # Without its last image, a job that stopped at a checkpoint would repeat its work.
-            lacks_image = damage and not (image and image.final)
-            return None if end and end.ending is Ending.CHECKPOINTED and lacks_image else end
+            if end and end.ending is Ending.CHECKPOINTED and has_lost_image:
+                return None
+            return end
 
         return JournalContents(
-            claim,
-            began_at,
-            _converted(records.get(journal.SPAWNED), tuple[int, float]),
-            end_in(journal.ENDED),
-            journal.PREPARED in records,
-            end_in(journal.CONCLUDED),
-            image,
-            damage,
-            journal.REWRITTEN in records,
+            claim=claim,
+            began_at=began_at,
+            leader=_convert(records.get(journal.SPAWNED), tuple[int, float]),
+            end=read_end(journal.ENDED),
+            prepared=journal.PREPARED in records,
+            concluded=read_end(journal.CONCLUDED),
+            image=image,
+            damage=damage,
+            was_rewritten=journal.REWRITTEN in records,
         )
 
+    def recover(self) -> Iterator[tuple[RunId, str, JournalContents]]:
+        """Yields each journalled run, the boot in which it was claimed, and its journal."""
+        for name in sorted(_names_in(self._directory) | _names_in(self._links_directory)):
+            if parsed := parse_journal_name(name):
+                run, boot = parsed
+                if boot == self.boot:
+                    self._earlier_boots.pop(run, None)
+                else:
+                    self._earlier_boots[run] = boot
+                self._expected_names.add(name)
+                yield run, boot, self.read(run)
+
     def record_end(self, run: RunId, end: RunEnd) -> None:
-        """For a run whose shepherd is gone, so that the next pbs_mom tells the same story."""
-        name = self._name(run)
-        records = self._read_either(name).records
+        """Writes the end of a run whose shepherd is gone, for a later pbs_mom to find."""
+        name = self._file_name(run)
+        records = self._read_better_copy(name).records
         records[journal.ENDED] = msgspec.to_builtins(end, builtin_types=[bytes])
-        # The two names may no longer be the same file.
-        for folder in (self._folder, self._links):
+        # The two names may have ceased to be the same file.
+        for directory in (self._directory, self._links_directory):
             with suppress(OSError):
-                journal.rewrite(f"{folder}/{name}", records)
+                journal.rewrite(f"{directory}/{name}", records)
+
+    def note_closed(self, run: RunId) -> None:
+        """Records that nothing will write to this journal again, so its file may be reused."""
+        self._closed.add(run)
 
     def discard(self, run: RunId) -> None:
-        """To free and allocate inodes by the hundred slows every new file on that disk."""
-        name = self._name(run)
-        path = f"{self._folder}/{name}"
+        """Removes the run's journal, or keeps the file as a spare for a later run.
+
+        Freeing and allocating inodes by the hundred would slow every new file on that disk.
+        """
+        name = self._file_name(run)
+        path = f"{self._directory}/{name}"
         with suppress(OSError):
-            os.unlink(f"{self._links}/{name}")
+            os.unlink(f"{self._links_directory}/{name}")
         with suppress(OSError):
-            if run in self._closed and len(self._spares) < _MOST_SPARES:
-                os.rename(path, spare := f"{self._folder}/{_SPARE}{run.number}.{run.attempt}")
+            if run in self._closed and len(self._spares) < _MAX_SPARES:
+                spare = f"{self._directory}/{_SPARE_PREFIX}{run.number}.{run.attempt}"
+                os.rename(path, spare)
                 self._spares.append(spare)
             else:
                 os.unlink(path)
-        self._names.discard(name)
+        self._expected_names.discard(name)
         self._closed.discard(run)
         self._earlier_boots.pop(run, None)
 
+    def remove_spares(self) -> None:
+        self._spares.clear()
+        with suppress(OSError):
+            for name in os.listdir(self._directory):
+                if name.startswith(_SPARE_PREFIX):
+                    os.unlink(f"{self._directory}/{name}")
+
     def repair(self) -> None:
-        """Puts back the folders, and each journal's two names. Only pbs_mom may call it."""
-        for folder in (self._folder, self._links):
+        """Restores both directories, and both names of each journal. Only pbs_mom may call it."""
+        for directory in (self._directory, self._links_directory):
             with suppress(FileExistsError):
-                os.mkdir(folder)
-        for name in self._names - _names_in(self._folder):
-            path, link = f"{self._folder}/{name}", f"{self._links}/{name}"
-            number = name.split("-")[1]
+                os.mkdir(directory)
+        for name in self._expected_names - _names_in(self._directory):
+            path = f"{self._directory}/{name}"
+            link = f"{self._links_directory}/{name}"
             if os.path.exists(link):
                 _link(link, path)
             else:
                 _touch(path)  # An empty journal means that its run may have begun.
-            log.warning("the journal of job %s was removed, and has been put back", number)
-        for name in self._names - _names_in(self._links):
-            _link(f"{self._folder}/{name}", f"{self._links}/{name}")
-        # This comes last, because it says that no journal of this boot is missing.
+            job_number = name.split("-")[1]
+            log.warning("the journal of job %s was removed, and has been put back", job_number)
+        for name in self._expected_names - _names_in(self._links_directory):
+            _link(f"{self._directory}/{name}", f"{self._links_directory}/{name}")
+        # The identity comes last, because it asserts that no journal of this boot is missing.
         if self._read_identity() != self._identity:
             self._write_identity(self._identity)
 
-    def _name(self, run: RunId) -> str:
+    def _file_name(self, run: RunId) -> str:
         boot = self._earlier_boots.get(run, self.boot)
         return f"{run.incarnation}-{run.number}-{run.attempt}.{boot}"
 
-    def _read_either(self, name: str) -> journal.JournalRecords:
-        """The link comes first, because a shepherd still writes there if the file was replaced."""
-        linked = journal.read(f"{self._links}/{name}")
+    def _read_better_copy(self, name: str) -> journal.JournalRecords:
+        """Reads a journal through whichever of its two names gives the less damaged result."""
+        # The link is tried first, because a shepherd still writes there if the file was replaced.
+        linked = journal.read(f"{self._links_directory}/{name}")
         if not linked.damage:
             return linked
-        named = journal.read(f"{self._folder}/{name}")
-        is_worse = named.damage == "missing" or len(named.records) < len(linked.records)
-        return linked if named.damage and is_worse else named
+        primary = journal.read(f"{self._directory}/{name}")
+        if not primary.damage:
+            return primary
+        primary_is_worse = primary.damage == "missing" or len(primary.records) < len(linked.records)
+        return linked if primary_is_worse else primary
 
     def _read_identity(self) -> str:
-        """Empty if it is missing or damaged."""
+        """Returns "" if the identity is missing or damaged."""
         try:
-            identity = os.readlink(f"{self._folder}/{_IDENTITY_FILE}")
+            identity = os.readlink(f"{self._directory}/{_IDENTITY_FILE}")
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EINVAL):
                 raise
             return ""
         return identity if _IDENTITY.fullmatch(identity) else ""
 
-    def _make_identity(self) -> str:
+    def _create_identity(self) -> str:
         identity = os.urandom(4).hex()
         try:
-            # A link is made in one step, and usually takes no disk space.
-            os.symlink(identity, f"{self._folder}/{_IDENTITY_FILE}")
+            # A symbolic link is made in one step, and usually takes no disk space.
+            os.symlink(identity, f"{self._directory}/{_IDENTITY_FILE}")
         except FileExistsError:
-            if made_meanwhile := self._read_identity():
-                return made_meanwhile
+            if created_meanwhile := self._read_identity():
+                return created_meanwhile
             self._write_identity(identity)
         return identity
 
     def _write_identity(self, identity: str) -> None:
-        path = f"{self._folder}/{_IDENTITY_FILE}"
+        path = f"{self._directory}/{_IDENTITY_FILE}"
         with suppress(FileNotFoundError):
             os.unlink(path)
         os.symlink(identity, path)
 
 
-def _names_in(folder: str) -> set[str]:
+def _names_in(directory: str) -> set[str]:
     try:
-        return set(os.listdir(folder))
+        return set(os.listdir(directory))
     except FileNotFoundError:
         return set()
 
 
 def _link(path: str, link: str) -> None:
-    """Where there are no hard links, an empty file still shows that the run was claimed."""
     try:
         os.link(path, link)
     except OSError:
+        # Where there are no hard links, an empty file still shows that the run was claimed.
         _touch(link)
 
 
@@ -256,7 +301,8 @@ def _touch(path: str) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
 
-def _converted(fields: Any, record_type: type[Record]) -> Record | None:
+def _convert(fields: Any, record_type: type[_Record]) -> _Record | None:
+    """Returns None if the record is absent or does not have the expected form."""
     try:
         return msgspec.convert(fields, record_type)
     except msgspec.ValidationError:

@@ -1,4 +1,7 @@
-"""Having output that runs have left in the spool delivered, as its owner."""
+"""Carrying out Deliver orders: delivering output that finished runs have left in the spool.
+
+Normally a run's shepherd delivers its output, and this module has nothing to do.
+"""
 
 import asyncio
 import logging
@@ -15,59 +18,75 @@ from torsion.shepherd.files.late_delivery import LateDelivery
 
 log = logging.getLogger(__name__)
 
-_MOST_USERS, _MOST_FOR_A_USER = 16, 1000
+_MAX_USERS = 16
+_MAX_ORDERS_PER_USER = 1000
 
 
 class OutputDeliverer:
-    """An order that finds no room, or is not answered, is dropped. The server repeats it."""
+    """Delivers output in helper processes that run as its owners, one at a time for each user.
 
-    def __init__(self, site: HostInfo, node: str, answer: Callable[[Delivered], None]) -> None:
-        self._site = site
-        self._node = node
+    An order that exceeds the limits or gets no result is dropped. The server repeats it.
+    """
+
+    def __init__(self, host: HostInfo, node_name: str, answer: Callable[[Delivered], None]) -> None:
+        self._host = host
+        self._node_name = node_name
         self._answer = answer
-        self._wanted: dict[str, dict[RunId, Deliver]] = {}  # By user.
+        self._pending: dict[str, dict[RunId, Deliver]] = {}  # By user.
         self._tasks: set[asyncio.Task[None]] = set()
 
     def deliver(self, order: Deliver) -> None:
-        if order.user not in self._wanted and len(self._wanted) < _MOST_USERS:
-            self._wanted[order.user] = {}
-            self._tasks.add(task := asyncio.create_task(self._serve(order.user)))
+        if order.user not in self._pending and len(self._pending) < _MAX_USERS:
+            self._pending[order.user] = {}
+            task = asyncio.create_task(self._deliver_for_user(order.user))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        wanted = self._wanted.get(order.user)
-        if wanted is not None and len(wanted) < _MOST_FOR_A_USER:
-            wanted[order.run] = order
+        pending = self._pending.get(order.user)
+        if pending is not None and len(pending) < _MAX_ORDERS_PER_USER:
+            pending[order.run] = order
 
-    async def _serve(self, user: str) -> None:
+    async def _deliver_for_user(self, user: str) -> None:
+        pending = self._pending[user]
         try:
-            while self._wanted[user] and await self._run_helper(self._wanted[user]):
-                pass
+            while pending:
+                if not await self._run_helper(pending):
+                    break
         except OSError as error:
             log.warning("cannot deliver %s's output: %s", user, error)
         finally:
-            del self._wanted[user]
+            del self._pending[user]
 
-    async def _run_helper(self, wanted: dict[RunId, Deliver]) -> bool:
-        """Returns whether it answered all the orders."""
-        orders = list(wanted.values())
-        user, uid, site = orders[0].user, orders[0].uid, self._site
-        arguments = (site.home.path, self._node, user, str(uid), str(site.settings.setup_limit_s))
+    async def _run_helper(self, pending: dict[RunId, Deliver]) -> bool:
+        """Answers and removes each order that has a result. Returns whether all of them had one."""
+        orders = list(pending.values())
+        user, uid = orders[0].user, orders[0].uid
+        command = helper_line(
+            "shepherd.files.late_delivery",
+            self._host.home.path,
+            self._node_name,
+            user,
+            str(uid),
+            str(self._host.settings.setup_limit_s),
+        )
         helper = await asyncio.create_subprocess_exec(
-            *helper_line("shepherd.files.late_delivery", *arguments),
+            *command,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
         )
-        output, complaint = await helper.communicate(pack([_errand(order) for order in orders]))
+        requests = [_helper_request(order) for order in orders]
+        output, errors = await helper.communicate(pack(requests))
         results = FrameReader().feed(output)
-        for order, (state, note, suffixes) in zip(orders, map(unpack, results), strict=False):
-            del wanted[order.run]
+        for order, result in zip(orders, results, strict=False):
+            state, note, suffixes = unpack(result)
+            del pending[order.run]
             self._answer(Delivered(order.run, OutputState(state), note, suffixes))
-        if complaint:
-            log.warning("cannot deliver %s's output: %s", user, one_line(complaint.strip()))
+        if errors:
+            log.warning("cannot deliver %s's output: %s", user, one_line(errors.strip()))
         return len(results) == len(orders)
 
 
-def _errand(order: Deliver) -> LateDelivery:
+def _helper_request(order: Deliver) -> LateDelivery:
     return LateDelivery(
         order.job_id,
         order.run.attempt,

@@ -1,9 +1,12 @@
-"""Runs that shepherds have: following them, re-attaching after a restart, and taking over."""
+"""Following the runs that shepherds have, on behalf of the state machine.
+
+The supervisor passes orders on to shepherds and turns their reports into events. It reattaches to
+the shepherds after a restart of pbs_mom, and ends a run itself if the run's shepherd fails.
+"""
 
 import asyncio
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import assert_never
@@ -12,381 +15,382 @@ import msgspec
 
 from torsion.daemon.daemonize import DaemonContext
 from torsion.model.run import Ending, Image, RunEnd, RunId, Usage
-from torsion.node import state_machine
+from torsion.node import events
+from torsion.node.effects import KillRun, StopRun
 from torsion.node.host_info import HostInfo
-from torsion.node.launch.launch_queue import MOST_HELD_SIGNALS, LaunchQueue
+from torsion.node.launch.launch_queue import MAX_HELD_SIGNALS, LaunchQueue, StandingOrder
 from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
-from torsion.node.monitor import find_survivors, process_usage
+from torsion.node.monitor import find_survivors, run_processes
 from torsion.node.monitor.cleanup import RunCleaner
-from torsion.node.monitor.journals import JournalClaim, JournalContents, JournalReader
-from torsion.protocol.node_messages import (
-    AttachRun,
-    Launch,
-    SetSuspension,
-    SetWalltime,
-    SignalRun,
-    TakeCheckpoint,
+from torsion.node.monitor.journals import (
+    JournalClaim,
+    JournalContents,
+    JournalReader,
+    parse_journal_name,
 )
+from torsion.node.monitor.supervised_run import SupervisedRun
+from torsion.node.state_machine import end_after_kill
+from torsion.protocol.node_messages import AttachRun, Launch, SetWalltime, SignalRun, TakeCheckpoint
 from torsion.shepherd import messages
 from torsion.shepherd.files import inode_cache
-from torsion.system import cgroups, processes
+from torsion.system import cgroups
 from torsion.system.clock import boot_clock
 
 log = logging.getLogger(__name__)
-_SAMPLE_EVERY_S = 1.0
-_TIDY_EVERY_S = 5.0
-_CLEARED_WITHIN_S = 1.0
-# However many processes there are, measuring them takes no more than this share of the time.
-_SAMPLING_SHARE = 0.02
 
-
-class _Tended(msgspec.Struct):
-    claim: JournalClaim
-    shepherd: ShepherdConnection | None  # None while it is not connected.
-    since: float
-    halt: state_machine.StopRun | None = None
-    seen_stopped: bool = False
-    began: bool = False
-    held_signals: tuple[int, ...] = ()
-    wanted_walltime_s: int | None = None
-    standing: dict[type, SetSuspension | TakeCheckpoint] = {}  # For each shepherd's connection.
-    suspended_after_s: float | None = None
-    saving_for_shutdown: bool = False
+_REMOVE_SPARES_EVERY_S = 5.0
+_END_AFTER_CHECKPOINT_WITHIN_S = 1.0
+_SHUTDOWN_POLL_S = 0.02
 
 
 class Supervisor:
+    """Follows each run from the launch queue, through its shepherd, to its RunEnded event."""
+
     def __init__(
-        self,
-        surroundings: DaemonContext,
-        site: HostInfo,
-        tell: Callable[[state_machine.Event], None],
+        self, context: DaemonContext, host: HostInfo, emit: Callable[[events.Event], None]
     ) -> None:
-        self._site = site
-        self._leftovers = RunCleaner()
-        self._tidy_at = 0.0
-        self._tell = tell
-        self.claims = JournalReader(surroundings.home.journal)
-        self.pool = ShepherdPool(surroundings)
-        self.launching = LaunchQueue(
-            site,
-            self.claims,
+        """`emit` gives an event to the state machine."""
+        self._host = host
+        self._emit = emit
+        self._cleaner = RunCleaner()
+        self._takeovers: dict[RunId, asyncio.Task[None]] = {}
+        self._remove_spares_at = 0.0
+        self.runs: dict[RunId, SupervisedRun] = {}
+        self.journals = JournalReader(context.home.journal)
+        self.pool = ShepherdPool(context)
+        self.launch_queue = LaunchQueue(
+            host,
+            self.journals,
             self.pool,
-            self._handed_over,
-            self._ended,
-            lambda: self._leftovers.busy,
+            on_handed_over=self._on_handed_over,
+            on_ended=self._on_ended,
+            is_cleaning_up=self._cleaner.is_busy,
         )
-        self.tended: dict[RunId, _Tended] = {}
-        self._sweeps: dict[RunId, asyncio.Task[None]] = {}
 
-    def recover(self) -> list[state_machine.RunFound]:
-        """Call it after `recovery.await_journals`."""
-        found = []
-        survivors = find_survivors.Survivors(self._site.home)
-        for run, boot, progress in self.claims.recover():
-            claim, end = progress.claim, progress.end
-            if self.claims.is_since_reboot(boot):
-                _warn_of_damage(run, progress)
-                if boot != self.claims.boot and end is None and survivors.has(run, claim):
-                    boot = self.claims.boot  # Only the journal's identity was lost.
-            if end is None and boot == self.claims.boot:
-                self.tended[run] = _Tended(claim, None, progress.began_at or boot_clock())
-                self._site.pinning.restore(run, claim.cpus)
-            elif end is None:
-                self._leftovers.remove(progress)
-                end = progress.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
-            found.append(state_machine.RunFound(run, boot, claim.limits, end, progress.image))
-        with suppress(OSError):
-            self.claims.repair()
-        return found
+    def claim_of(self, run_id: RunId) -> JournalClaim:
+        """Returns what is known about a run, whether it is waiting, running or over."""
+        if run := self.runs.get(run_id):
+            return run.claim
+        if os.path.exists(self.journals.path(run_id)):
+            return self.journals.read(run_id).claim
+        return self.launch_queue.intended_claim(run_id) or JournalClaim()
 
-    def halt(self, halt: state_machine.StopRun) -> None:
-        if tended := self.tended.get(halt.run):
-            tended.halt = halt
-            self._send_halt(tended)
+    def has_connected_shepherd(self, run_id: RunId) -> bool:
+        return run_id in self.runs and self.runs[run_id].shepherd is not None
+
+    def is_idle(self) -> bool:
+        return not self.runs and not self.pool.has_surplus()
+
+    # Orders for a run. A run that is not in `runs` may still be in the launch queue.
+
+    def stop(self, stop: StopRun) -> None:
+        if run := self.runs.get(stop.run):
+            run.stop = stop
+            _send_stop(run)
         else:
-            self.launching.cancel(halt.run, "it was stopped before it began")
+            self.launch_queue.cancel(stop.run, "it was stopped before it began")
 
-    def go(self, order: Launch) -> None:
-        self._pass_on(order.run, messages.LaunchPermit(order.expires_at))
+    def kill(self, kill: KillRun) -> None:
+        if kill.run in self.runs:
+            self._takeovers[kill.run] = asyncio.create_task(self._take_over(kill.run, kill.end))
+        else:
+            self.launch_queue.cancel(kill.run, kill.end.note)
 
-    def amend(self, order: SetWalltime) -> None:
-        if tended := self.tended.get(order.run):
-            tended.wanted_walltime_s = order.walltime_s
-            self._pass_on(order.run, messages.WalltimeRequest(order.walltime_s))
-        elif self.launching.amend(order.run, order.walltime_s):
-            self._tell(state_machine.WalltimeChanged(order.run, order.walltime_s))
+    def permit_launch(self, order: Launch) -> None:
+        """Lets the script of a parallel run start."""
+        self._send(order.run, messages.LaunchPermit(order.expires_at))
+
+    def set_walltime(self, order: SetWalltime) -> None:
+        if run := self.runs.get(order.run):
+            run.wanted_walltime_s = order.walltime_s
+            self._send(order.run, messages.WalltimeRequest(order.walltime_s))
+        elif self.launch_queue.set_walltime(order.run, order.walltime_s):
+            self._emit(events.WalltimeChanged(order.run, order.walltime_s))
 
     def signal(self, order: SignalRun) -> None:
-        """Nobody repeats it, so it waits for a shepherd."""
-        tended = self.tended.get(order.run)
-        if tended is None:
-            self.launching.signal(order.run, order.number)
-        elif tended.shepherd:
-            tended.shepherd.send_request(messages.SignalRequest(order.number))
-        elif len(tended.held_signals) < MOST_HELD_SIGNALS:
-            tended.held_signals += (order.number,)
+        """Signals a run. The server never repeats a signal, so it is kept until it can be sent."""
+        run = self.runs.get(order.run)
+        if run is None:
+            self.launch_queue.hold_signal(order.run, order.number)
+        elif run.shepherd:
+            run.shepherd.send_request(messages.SignalRequest(order.number))
+        elif len(run.held_signals) < MAX_HELD_SIGNALS:
+            run.held_signals += (order.number,)
 
-    def insist(self, order: SetSuspension | TakeCheckpoint) -> None:
-        if tended := self.tended.get(order.run):
-            tended.standing[type(order)] = order
-            self._send_standing(tended, order)
+    def add_standing_order(self, order: StandingOrder) -> None:
+        """Suspends, resumes or checkpoints a run, and repeats that if the shepherd reconnects."""
+        if run := self.runs.get(order.run):
+            run.standing_orders[type(order)] = order
+            self._send_standing_order(run, order)
         else:
-            self.launching.hold_back(order)
+            self.launch_queue.hold_standing_order(order)
 
-    async def save_for_shutdown(self) -> None:
-        """The shepherds go on with it, however soon this daemon is killed."""
-        saving = [it for it in self.tended.items() if it[1].claim.saves_at_shutdown]
-        for run, tended in saving:
-            tended.saving_for_shutdown = True
-            self.insist(TakeCheckpoint(0, run, 0, stop=True))
-        for patience_s, awaited in (
-            (self._site.settings.checkpoint_limit_s, lambda it: it.saving_for_shutdown),
-            (_CLEARED_WITHIN_S, lambda it: True),
-        ):
-            give_up_at = boot_clock() + patience_s
-            while boot_clock() < give_up_at and any(
-                run in self.tended and awaited(it) for run, it in saving
-            ):
-                await asyncio.sleep(0.02)
+    def attach_client(self, request: AttachRun) -> None:
+        """Asks a run to serve a client, such as `pbsdsh` or `qsub -I`, that waits at the server."""
+        attach = messages.AttachRequest(
+            request.ticket, request.session, request.terminal, request.elapsed_s
+        )
+        self._send(request.run, attach)
 
-    def call(self, call: AttachRun) -> None:
-        request = messages.AttachRequest(call.ticket, call.session, call.terminal, call.elapsed_s)
-        self._pass_on(call.run, request)
+    def _send(self, run_id: RunId, request: messages.ToShepherd) -> None:
+        """Sends a request if the shepherd is connected. Otherwise the server will repeat it."""
+        run = self.runs.get(run_id)
+        if run and run.shepherd:
+            run.shepherd.send_request(request)
 
-    def sweep(self, sweep: state_machine.KillRun) -> None:
-        if sweep.run in self.tended:
-            self._sweeps[sweep.run] = asyncio.create_task(self._sweep(sweep.run, sweep.end))
-        else:
-            self.launching.cancel(sweep.run, sweep.end.note)
-
-    def claim_of(self, run: RunId) -> JournalClaim:
-        if tended := self.tended.get(run):
-            return tended.claim
-        if os.path.exists(self.claims.path(run)):
-            return self.claims.read(run).claim
-        return self.launching.intended_claim(run) or JournalClaim()
-
-    def attends(self, run: RunId) -> bool:
-        return run in self.tended and self.tended[run].shepherd is not None
-
-    def at_rest(self) -> bool:
-        return not self.tended and not self.pool.has_surplus()
-
-    def tick(self) -> None:
-        for run, tended in list(self.tended.items()):
-            claim = tended.claim
-            if tended.shepherd or processes.find(claim.shepherd_pid, claim.shepherd_start_ticks):
-                continue
-            self._tell(state_machine.ShepherdFailed(run, "killed"))
-        self.launching.tick()
-        self._leftovers.reap()
-        if boot_clock() >= self._tidy_at:
-            self._tidy_at = boot_clock() + _TIDY_EVERY_S
-            self.claims.drop_spares()
-            with suppress(OSError):
-                if self._site.cgroups:
-                    cgroups.tidy(self._site.cgroups)
-                inode_cache.remove_abandoned_spares(self._site.home.scripts)
-                inode_cache.remove_abandoned_spares(self._site.home.node_files)
-
-    async def sample_forever(self) -> None:
-        pause_s = _SAMPLE_EVERY_S
-        while True:
-            await asyncio.sleep(pause_s)
-            ripe_before = boot_clock() - _SAMPLE_EVERY_S / 2
-            ripe = [run for run, tended in self.tended.items() if tended.since < ripe_before]
-            began = time.process_time()
-            if ripe:
-                self._sample(ripe, await process_usage.survey())
-            pause_s = max(_SAMPLE_EVERY_S, min(10, (time.process_time() - began) / _SAMPLING_SHARE))
-
-    def shepherd_said(self, shepherd: ShepherdConnection, report: messages.FromShepherd) -> None:
-        if isinstance(report, messages.ShepherdHello):
-            self._attach(shepherd, report.journal_name, report.changed_walltime_s)
+    def _send_standing_order(self, run: SupervisedRun, order: StandingOrder) -> None:
+        if isinstance(order, TakeCheckpoint):
+            self._send(order.run, messages.ImageRequest(order.number, order.stop))
             return
-        run = shepherd.run
-        if run is None or run in self._sweeps or run not in self.tended:
+        cpus = []
+        if run.claim.pinned:
+            cpus = self._host.pinning.suspend_or_resume(order.run, order.turn, order.slots)
+        self._send(order.run, messages.SuspensionRequest(order.turn, cpus))
+
+    # Reports from shepherds and from the launch queue.
+
+    def on_shepherd_report(
+        self, shepherd: ShepherdConnection, report: messages.FromShepherd
+    ) -> None:
+        if isinstance(report, messages.ShepherdHello):
+            self._on_hello(shepherd, report)
+            return
+        run_id = shepherd.run
+        if run_id is None or run_id in self._takeovers or run_id not in self.runs:
             return
         match report:
             case messages.EndReport():
-                end = msgspec.convert(report.end, RunEnd)
-                if report.reusable:
-                    self.claims.note_closed(run)
-                    self.pool.put(shepherd)
-                else:
-                    shepherd.close()
-                self._ended(run, end)
-                self.launching.dispatch()
+                self._on_end_report(run_id, shepherd, report)
             case messages.BeganReport():
-                self._began(run, report.session, report.at)
+                self._on_began(run_id, report.session, report.at)
             case messages.PreparedReport():
-                self._tell(state_machine.RunPrepared(run))
+                self._emit(events.RunPrepared(run_id))
             case messages.ScriptEndedReport():
-                self._tell(state_machine.ScriptEnded(run))
+                self._emit(events.ScriptEnded(run_id))
             case messages.SharedDirectoryReport():
-                self._site.note_shared(self.tended[run].claim.user, report.host, report.directory)
+                user = self.runs[run_id].claim.user
+                self._host.note_shared_directory(user, report.host, report.directory)
             case messages.UsageReport():
-                self._tell(state_machine.UsageSampled(run, Usage(*report.usage), vouched=True))
+                self._emit(events.UsageSampled(run_id, Usage(*report.usage), from_shepherd=True))
             case messages.WalltimeReport():
-                self._tell(state_machine.WalltimeChanged(run, report.walltime_s))
+                self._emit(events.WalltimeChanged(run_id, report.walltime_s))
             case messages.SuspensionReport():
-                self._paused(run, report.turn, report.used_s, report.at)
+                self._on_suspension_report(run_id, report)
             case messages.CheckpointReport():
-                image = msgspec.convert(report.image, Image) if report.image else None
-                self._answered(run, report.number, report.failure, image)
+                self._on_checkpoint_report(run_id, report)
             case _:
                 assert_never(report)
 
-    def shepherd_left(self, shepherd: ShepherdConnection) -> None:
+    def on_shepherd_disconnected(self, shepherd: ShepherdConnection) -> None:
         self.pool.remove(shepherd)
-        tended = self.tended.get(shepherd.run) if shepherd.run else None
-        if tended and tended.shepherd is shepherd:
-            tended.shepherd = None
+        run = self.runs.get(shepherd.run) if shepherd.run else None
+        if run and run.shepherd is shepherd:
+            run.shepherd = None
 
-    def _attach(
-        self, shepherd: ShepherdConnection, journal_name: bytes | None, amended_s: int | None
-    ) -> None:
-        if journal_name is None:
-            self.pool.welcome(shepherd)
-            self.launching.dispatch()
+    def _on_hello(self, shepherd: ShepherdConnection, hello: messages.ShepherdHello) -> None:
+        """Puts a new shepherd into the pool, or reattaches to one that already has a run."""
+        if hello.journal_name is None:
+            self.pool.add_new(shepherd)
+            self.launch_queue.dispatch()
             return
-        run, _ = self.claims.run_named(os.fsdecode(journal_name)) or (None, None)
-        tended = self.tended.get(run) if run else None
-        if not run or not tended or tended.claim.shepherd_pid != shepherd.process.pid:
-            shepherd.close()
-            return
-        shepherd.run, tended.shepherd = run, shepherd
-        self._send_halt(tended)
-        walltime_s = tended.claim.limits.walltime_s if amended_s is None else amended_s
-        self._tell(state_machine.WalltimeChanged(run, walltime_s))
-        if tended.wanted_walltime_s is not None and tended.wanted_walltime_s != walltime_s:
-            shepherd.send_request(messages.WalltimeRequest(tended.wanted_walltime_s))
-        for number in tended.held_signals:
-            shepherd.send_request(messages.SignalRequest(number))
-        tended.held_signals = ()
-        for order in tended.standing.values():
-            self._send_standing(tended, order)
-        progress = self.claims.read(run)
-        if progress.prepared:
-            self._tell(state_machine.RunPrepared(run))
-        if progress.leader:
-            self._began(run, progress.leader[0], progress.leader[1])
-
-    def _began(self, run: RunId, session: int, at: float) -> None:
-        self.tended[run].since, self.tended[run].began = at, True
-        self._tell(state_machine.RunBegan(run, session, at))
-
-    def _paused(self, run: RunId, turn: int, used_s: float, at: float) -> None:
-        tended = self.tended[run]
-        tended.since, tended.suspended_after_s = at - used_s, used_s if turn % 2 else None
-        self._tell(state_machine.SuspensionChanged(run, turn, at - used_s))
-
-    def _answered(self, run: RunId, number: int, failure: str, image: Image | None) -> None:
-        self.tended[run].saving_for_shutdown = False
-        if failure:
-            log.warning(
-                "job %s: its checkpoint failed: %s", run.number, failure, extra={"run": run}
-            )
-        self._tell(state_machine.CheckpointAnswered(run, number, failure, image))
-
-    def _send_standing(self, tended: _Tended, order: SetSuspension | TakeCheckpoint) -> None:
-        if isinstance(order, TakeCheckpoint):
-            self._pass_on(order.run, messages.ImageRequest(order.number, order.stop))
+        run_id, _ = parse_journal_name(os.fsdecode(hello.journal_name)) or (None, None)
+        if run_id in self.runs and self.runs[run_id].claim.shepherd_pid == shepherd.process.pid:
+            self._reattach(run_id, shepherd, hello.changed_walltime_s)
         else:
-            pinning = self._site.pinning
-            cpus = pinning.move(order.run, order.turn, order.slots) if tended.claim.pinned else []
-            self._pass_on(order.run, messages.SuspensionRequest(order.turn, cpus))
+            shepherd.close()
 
-    def _pass_on(self, run: RunId, request: messages.ToShepherd) -> None:
-        """What finds no shepherd is dropped. The server repeats it."""
-        if (tended := self.tended.get(run)) and tended.shepherd:
-            tended.shepherd.send_request(request)
-
-    def _handed_over(
+    def _on_handed_over(
         self,
-        run: RunId,
+        run_id: RunId,
         claim: JournalClaim,
         shepherd: ShepherdConnection,
-        held_back: Iterable[SetSuspension | TakeCheckpoint],
+        held_orders: Iterable[StandingOrder],
     ) -> None:
-        shepherd.run = run
-        self.tended[run] = _Tended(claim, shepherd, boot_clock())
-        for order in held_back:
-            self.insist(order)
+        shepherd.run = run_id
+        self.runs[run_id] = SupervisedRun(claim, shepherd, since=boot_clock())
+        for order in held_orders:
+            self.add_standing_order(order)
 
-    def _ended(self, run: RunId, end: RunEnd) -> None:
-        self.tended.pop(run, None)
-        self._site.pinning.release(run)
-        self._tell(state_machine.RunEnded(run, end))
+    def _on_began(self, run_id: RunId, session: int, at: float) -> None:
+        run = self.runs[run_id]
+        run.since = at
+        run.has_begun = True
+        self._emit(events.RunBegan(run_id, session, at))
 
-    def _send_halt(self, tended: _Tended) -> None:
-        if tended.shepherd and (halt := tended.halt):
-            verdict = messages.KillReason(halt.exit_status, halt.note, halt.kill_delay_s)
-            if halt.requeues:
-                tended.shepherd.send_request(messages.RequeueNotice())
-            tended.shepherd.send_request(messages.StopRequest(verdict))
+    def _on_suspension_report(self, run_id: RunId, report: messages.SuspensionReport) -> None:
+        run = self.runs[run_id]
+        run.since = report.at - report.used_s
+        is_suspended = report.turn % 2 == 1
+        run.walltime_at_suspension_s = report.used_s if is_suspended else None
+        self._emit(events.SuspensionChanged(run_id, report.turn, run.since))
 
-    def _sample(self, runs: list[RunId], everyone: dict[int, processes.Process]) -> None:
-        family, now = processes.ProcessTable(everyone.values()), boot_clock()
-        for run in runs:
-            tended = self.tended.get(run)
-            shepherd = tended and everyone.get(tended.claim.shepherd_pid)
-            if (
-                not tended
-                or not shepherd
-                or shepherd.start_ticks != tended.claim.shepherd_start_ticks
-            ):
-                continue
-            # Twice in a row, so that a stop and continue of the whole system harms nothing.
-            if shepherd.state == b"T" and tended.seen_stopped:
-                self._tell(state_machine.ShepherdFailed(run, "stopped"))
-            tended.seen_stopped = shepherd.state == b"T"
-            claim, members = (
-                tended.claim,
-                process_usage.members_beneath(family, shepherd.pid, tended.claim),
-            )
-            limit = 0 if claim.contained else claim.limits.memory_bytes
-            # Before it is known to have begun, it may only be waiting.
-            used_s = tended.suspended_after_s or (now - tended.since if tended.began else 0.0)
-            usage = process_usage.measure(members, used_s, limit)
-            held_bytes = usage.memory_kb << 10
-            if claim.contained:
-                usage = msgspec.structs.replace(usage, memory_kb=0)  # Its shepherd knows better.
-            if claim.limits.memory_bytes:
-                held_bytes = process_usage.held_bytes(members, claim, self._site.cgroups)
-            self._tell(state_machine.UsageSampled(run, usage, held_bytes=held_bytes))
+    def _on_checkpoint_report(self, run_id: RunId, report: messages.CheckpointReport) -> None:
+        image = msgspec.convert(report.image, Image) if report.image else None
+        self.runs[run_id].awaits_shutdown_checkpoint = False
+        if report.failure:
+            _warn_about(run_id, f"its checkpoint failed: {report.failure}")
+        self._emit(events.CheckpointAnswered(run_id, report.number, report.failure, image))
 
-    async def _sweep(self, run: RunId, presumed: RunEnd) -> None:
-        claim = self.tended[run].claim
-        shepherd = process_usage.stop_shepherd(claim)
-        progress = self.claims.read(run)
-        cleared = True
-        if shepherd or not progress.end:
-            belongs = find_survivors.recogniser(self._site.home, run, claim)
-            cleared = await process_usage.kill_run(claim, progress.leader, belongs)
-            progress = self.claims.read(run)
-            self._leftovers.remove(progress)
-        journalled = progress.end or progress.concluded
-        began = progress.began_at is not None or self.tended[run].began
-        end = state_machine.end_after_sweep(journalled, began, presumed, progress.damage)
-        if not cleared:
-            end = msgspec.structs.replace(
-                end, note=f"{end.note}; some processes could not be killed"
-            )
-        if not progress.end:
-            self.claims.record_end(run, end)
-            log.warning(
-                "job %s: took over from its shepherd: %s", run.number, end.note, extra={"run": run}
-            )
-        if progress.image:
-            self._tell(state_machine.CheckpointAnswered(run, 0, "", progress.image))
-        del self._sweeps[run]
-        self._ended(run, end)
+    def _on_end_report(
+        self, run_id: RunId, shepherd: ShepherdConnection, report: messages.EndReport
+    ) -> None:
+        end = msgspec.convert(report.end, RunEnd)
+        if report.reusable:
+            self.journals.note_closed(run_id)
+            self.pool.put(shepherd)
+        else:
+            shepherd.close()
+        self._on_ended(run_id, end)
+        self.launch_queue.dispatch()
+
+    def _on_ended(self, run_id: RunId, end: RunEnd) -> None:
+        self.runs.pop(run_id, None)
+        self._host.pinning.release(run_id)
+        self._emit(events.RunEnded(run_id, end))
+
+    # Shepherds that fail.
+
+    def tick(self) -> None:
+        """Notices shepherds that have died, and does the periodic work of the launch queue."""
+        for run_id, run in list(self.runs.items()):
+            if run.shepherd is None and not run.claim.find_shepherd():
+                self._emit(events.ShepherdFailed(run_id, "killed"))
+        self.launch_queue.tick()
+        self._cleaner.reap()
+        if boot_clock() >= self._remove_spares_at:
+            self._remove_spares_at = boot_clock() + _REMOVE_SPARES_EVERY_S
+            self._remove_spares()
+
+    def _remove_spares(self) -> None:
+        """Removes the files and cgroups that were kept for reuse and are not needed any more."""
+        self.journals.remove_spares()
+        with suppress(OSError):
+            if self._host.cgroups:
+                cgroups.tidy(self._host.cgroups)
+            inode_cache.remove_abandoned_spares(self._host.home.scripts)
+            inode_cache.remove_abandoned_spares(self._host.home.node_files)
+
+    async def _take_over(self, run_id: RunId, presumed_end: RunEnd) -> None:
+        """Kills a run and its shepherd, cleans up, and works out from the journal how it ended."""
+        run = self.runs[run_id]
+        shepherd = run_processes.stop_shepherd(run.claim)
+        journal = self.journals.read(run_id)
+        all_killed = True
+        if shepherd or not journal.end:
+            belongs = find_survivors.membership_test(self._host.home, run_id, run.claim)
+            all_killed = await run_processes.kill_all(run.claim, journal.leader, belongs)
+            journal = self.journals.read(run_id)
+            self._cleaner.clean_up(journal)
+        began = journal.began_at is not None or run.has_begun
+        end = end_after_kill(journal.end or journal.concluded, began, presumed_end, journal.damage)
+        if not all_killed:
+            note = f"{end.note}; some processes could not be killed"
+            end = msgspec.structs.replace(end, note=note)
+        if not journal.end:
+            self.journals.record_end(run_id, end)
+            _warn_about(run_id, f"took over from its shepherd: {end.note}")
+        if journal.image:
+            self._emit(events.CheckpointAnswered(run_id, 0, "", journal.image))
+        del self._takeovers[run_id]
+        self._on_ended(run_id, end)
+
+    # Stopping and restarting pbs_mom.
+
+    async def checkpoint_for_shutdown(self) -> None:
+        """Checkpoints and stops the runs that asked for that at shutdown, and waits for them.
+
+        The shepherds finish the checkpoints however soon pbs_mom is killed.
+        """
+        run_ids = [run_id for run_id, run in self.runs.items() if run.claim.saves_at_shutdown]
+        for run_id in run_ids:
+            self.runs[run_id].awaits_shutdown_checkpoint = True
+            self.add_standing_order(TakeCheckpoint(serial=0, run=run_id, number=0, stop=True))
+
+        def unfinished() -> list[SupervisedRun]:
+            return [self.runs[run_id] for run_id in run_ids if run_id in self.runs]
+
+        def any_checkpointing() -> bool:
+            return any(run.awaits_shutdown_checkpoint for run in unfinished())
+
+        await _wait_while(any_checkpointing, self._host.settings.checkpoint_limit_s)
+        await _wait_while(unfinished, _END_AFTER_CHECKPOINT_WITHIN_S)
+
+    def recover(self) -> list[events.RunFound]:
+        """Reads the journals that an earlier pbs_mom left, and supervises their live runs again.
+
+        Call `find_survivors.wait_for_journals` first.
+        """
+        found = []
+        survivors = find_survivors.Survivors(self._host.home)
+        for run_id, boot, journal in self.journals.recover():
+            claim, end = journal.claim, journal.end
+            if self.journals.is_since_reboot(boot):
+                _warn_of_damage(run_id, journal)
+                if boot != self.journals.boot and end is None and survivors.has(run_id, claim):
+                    boot = self.journals.boot  # Only the journal directory's identity was lost.
+            if end is None and boot == self.journals.boot:
+                self.runs[run_id] = SupervisedRun(claim, None, journal.began_at or boot_clock())
+                self._host.pinning.restore(run_id, claim.cpus)
+            elif end is None:
+                self._cleaner.clean_up(journal)
+                end = journal.concluded or RunEnd(Ending.REBOOTED, "the node was rebooted")
+            found.append(events.RunFound(run_id, boot, claim.limits, end, journal.image))
+        with suppress(OSError):
+            self.journals.repair()
+        return found
+
+    def _reattach(
+        self, run_id: RunId, shepherd: ShepherdConnection, changed_walltime_s: int | None
+    ) -> None:
+        """Sends a shepherd the orders that it has missed, and catches up on its run's progress."""
+        run = self.runs[run_id]
+        run.shepherd = shepherd
+        shepherd.run = run_id
+        _send_stop(run)
+        walltime_s = run.claim.limits.walltime_s
+        if changed_walltime_s is not None:
+            walltime_s = changed_walltime_s
+        self._emit(events.WalltimeChanged(run_id, walltime_s))
+        if run.wanted_walltime_s is not None and run.wanted_walltime_s != walltime_s:
+            shepherd.send_request(messages.WalltimeRequest(run.wanted_walltime_s))
+        for number in run.held_signals:
+            shepherd.send_request(messages.SignalRequest(number))
+        run.held_signals = ()
+        for order in run.standing_orders.values():
+            self._send_standing_order(run, order)
+        journal = self.journals.read(run_id)
+        if journal.prepared:
+            self._emit(events.RunPrepared(run_id))
+        if journal.leader:
+            session, began_at = journal.leader
+            self._on_began(run_id, session, began_at)
 
 
-def _warn_of_damage(run: RunId, progress: JournalContents) -> None:
-    """The warning does not name the run, so it reaches `torsion doctor` as the node's own."""
-    if progress.damage:
-        log.warning("the journal of job %s is damaged: it is %s", run.number, progress.damage)
-    elif progress.was_rewritten:
-        log.warning("the journal of job %s was damaged, and its shepherd rewrote it", run.number)
+def _send_stop(run: SupervisedRun) -> None:
+    """Tells the shepherd to end the run, if that has been ordered and the shepherd is connected."""
+    stop = run.stop
+    if stop and run.shepherd:
+        if stop.requeues:
+            run.shepherd.send_request(messages.RequeueNotice())
+        reason = messages.KillReason(stop.exit_status, stop.note, stop.kill_delay_s)
+        run.shepherd.send_request(messages.StopRequest(reason))
+
+
+async def _wait_while(condition: Callable[[], object], timeout_s: float) -> None:
+    give_up_at = boot_clock() + timeout_s
+    while boot_clock() < give_up_at and condition():
+        await asyncio.sleep(_SHUTDOWN_POLL_S)
+
+
+def _warn_about(run_id: RunId, text: str) -> None:
+    """Logs a warning that the server will attribute to this run."""
+    log.warning("job %s: %s", run_id.number, text, extra={"run": run_id})
+
+
+def _warn_of_damage(run_id: RunId, journal: JournalContents) -> None:
+    # These are not attributed to the run, so that `torsion doctor` shows them as the node's own.
+    number = run_id.number
+    if journal.damage:
+        log.warning("the journal of job %s is damaged: it is %s", number, journal.damage)
+    elif journal.was_rewritten:
+        log.warning("the journal of job %s was damaged, and its shepherd rewrote it", number)

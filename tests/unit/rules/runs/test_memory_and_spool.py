@@ -5,7 +5,7 @@ import pytest
 from tests.support.rig import Rig
 from tests.unit.node.test_state_machine import connected
 from torsion.model.run import Allocation, Ending, RunEnd, RunId, Usage
-from torsion.node import state_machine
+from torsion.node import events
 from torsion.protocol import node_messages
 from torsion.shepherd.files.disk_space import is_filling
 
@@ -25,15 +25,15 @@ def start(node, number, memory_bytes):
 def test_a_node_hands_back_a_run_whose_memory_is_no_longer_free():
     """The node has 1024 MB, of which 224 are in use."""
     node = connected()
-    node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=800 * MB)), 0)
+    node.apply(events.NodeTick(node_messages.NodeLoad(available_bytes=800 * MB)), 0)
     first, (order,) = start(node, 0, 500 * MB)
     assert isinstance(order, node_messages.Start)
     _, (report, update) = start(node, 1, 301 * MB)
     assert report.load.unreserved_bytes == 224 * MB
     assert update.status.end.never_began and update.status.end.node_out_of_memory
     # The memory that the first run uses counts against its own reservation.
-    node.apply(state_machine.NodeTick(node_messages.NodeLoad(available_bytes=400 * MB)), 0)
-    node.apply(state_machine.UsageSampled(first, Usage(), held_bytes=400 * MB), 0)
+    node.apply(events.NodeTick(node_messages.NodeLoad(available_bytes=400 * MB)), 0)
+    node.apply(events.UsageSampled(first, Usage(), held_bytes=400 * MB), 0)
     for number, wanted in ((2, 300 * MB), (3, 0)):
         assert isinstance(start(node, number, wanted)[1][0], node_messages.Start)
 
