@@ -237,7 +237,7 @@ class Truth:
                 due = job.state is JobState.WAITING  # The next tick wakes it.
                 if "about to start" in reason and not due and not cluster.needs_scheduling:
                     # Backfill can move a booking. The next tick's pass makes use of that.
-                    several = len(cluster.scheduler.state.contenders) > 1
+                    several = len(cluster.scheduler.state.waiting.eligible) > 1
                     could = next(cluster.scheduler.starts(cluster.now.wall), None)
                     assert several and could, "5: a job that could start was passed over"
             if job.array and job.array.limit:

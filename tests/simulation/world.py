@@ -502,9 +502,8 @@ class World:
             or cluster.runs.stopping
             or cluster.runs.preparing
             or cluster.dependencies
-            or cluster.scheduler.state.waiting.lines
-            or cluster.scheduler.state.outside.lines
-            or cluster.scheduler.state.claims
+            or cluster.scheduler.pending_queues()
+            or cluster.scheduler.state.runs.all
             or cluster.jobs.start_failures
             or cluster.checkpoints
             or cluster.pending_deletions
@@ -512,7 +511,7 @@ class World:
             or cluster.placeholders
             or cluster.runs.suspended
             or cluster.runs.checkpointable
-            or cluster.scheduler.state.preemptible
+            or cluster.scheduler.state.runs.preemptible
             or cluster.routing.group_count
             or cluster.jobs.unfinished.of()
             or any(node.parts for node in cluster.nodes.values())

@@ -1,4 +1,4 @@
-"""What the tests of the scheduler share."""
+"""Helpers for the tests that drive the scheduler through the commands."""
 
 from tests.support.shell import wait_until
 
@@ -24,6 +24,7 @@ def reason(shell, job):
 
 
 def idle_order(shell):
+    """Returns the ids of the eligible jobs, as `showq -i` orders them."""
     return [line.split()[0].rstrip("*") for line in shell.ok("showq", "-i").splitlines()[2:-2]]
 
 

@@ -20,13 +20,16 @@ class Workload(Rig):
 
     def __init__(self, nodes, seconds, fault=lambda node, job, element: None):
         super().__init__(nodes)
-        self.seconds, self.fault = seconds, fault
-        # Each by node.
-        self.failed, self.succeeded, self.refused = Counter(), Counter(), Counter()
+        self.seconds = seconds
+        self.fault = fault
+        # Each of these counts runs by node.
+        self.failed = Counter()
+        self.succeeded = Counter()
+        self.refused = Counter()
         self.sudden_end = self._end_at_once
 
     def run(self, step_s=1, most_s=10**6):
-        """Until no job is left. Returns how long that took."""
+        """Advances until no job is left, and returns how long that took."""
         began_at = self.now.uptime
         while self.cluster.jobs:
             assert self.now.uptime - began_at < most_s, "the jobs did not end in time"
@@ -42,7 +45,7 @@ class Workload(Rig):
                 self.end(run.number, run.element)
 
     def findings(self):
-        """What doctor says, but for its note that the rig's nodes have no cgroups."""
+        """Returns doctor's findings, without its note that the rig's nodes have no cgroups."""
         found = [
             *health_findings.general_findings(self.cluster, _OPERATOR),
             *health_findings.of_lines(
@@ -52,6 +55,7 @@ class Workload(Rig):
         return [finding for finding in found if "best effort" not in finding.cause]
 
     def named(self):
+        """Returns the nodes that the server names as faulty."""
         return sorted(name for name, node in self.cluster.nodes.items() if node.faults)
 
     def in_service(self):
@@ -62,13 +66,17 @@ class Workload(Rig):
         if end is None and not self.seconds:
             end = SUCCESS
         if end is not None:
-            tally = self.failed if end.exit_status else self.succeeded
-            (self.refused if end.never_began else tally)[name] += 1
+            if end.never_began:
+                self.refused[name] += 1
+            elif end.exit_status:
+                self.failed[name] += 1
+            else:
+                self.succeeded[name] += 1
         return end
 
 
 def on(broken, end, users=None):
-    """A fault of one node, for everyone or for some users."""
+    """Returns a `fault` function that ends runs on one node, for everyone or for some users."""
 
     def fault(node, job, element):
         return end if node == broken and (users is None or job.shape.user in users) else None

@@ -1,4 +1,8 @@
-"""Jobs in one line for each shape. A job's place is its number, unless it has swapped."""
+"""Waiting jobs, in one queue for each request group.
+
+A queue is sorted by its jobs' places. A job's place is its number, unless `qorder` has swapped it
+with another job's.
+"""
 
 from bisect import bisect_left
 from collections.abc import Container, Iterator
@@ -12,126 +16,154 @@ _PLACE = attrgetter("place_in_line")
 
 
 class PendingQueue:
-    """An array stands in it once, and counts for each element that could start."""
+    """The waiting jobs of one request group, in the order in which they start.
 
-    __slots__ = ("_arrays", "_first", "_jobs", "_last_found", "head", "place", "shape", "size")
-    # While it is not empty: its first job, and that one's place.
+    An array is in the queue once. In `size` and in positions, it counts once for each element
+    that could start.
+    """
+
+    __slots__ = (
+        "_array_sizes",
+        "_first",
+        "_jobs",
+        "_last_found",
+        "head",
+        "head_place",
+        "shape",
+        "size",
+    )
+    # The first job and its place. They are valid only while the queue is not empty.
     head: Job
-    place: int
+    head_place: int
 
-    def __init__(self, shape: RequestGroup) -> None:
-        self.shape = shape
+    def __init__(self, request_group: RequestGroup) -> None:
+        self.shape = request_group
         self.size = 0
         self._jobs: list[Job] = []
-        self._first = 0  # Those before it have left. Cutting them off each time would be slow.
+        # The jobs before this index have left. Cutting each one off the list would be slow.
+        self._first = 0
         self._last_found = 0
-        self._arrays: dict[int, int] = {}  # Their sizes, by place.
+        self._array_sizes: dict[int, int] = {}  # By the array's place.
 
     def __lt__(self, other: "PendingQueue") -> bool:
-        """Breaks the tie between an array's lines: those of elements that have begun go first."""
-        return _seniority(self.shape) < _seniority(other.shape)
+        """Breaks the tie between the queues of one array: interrupted elements go first."""
+        return _interrupted_first(self.shape) < _interrupted_first(other.shape)
 
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
 
     def job_count(self) -> int:
-        """An array counts once."""
+        """Returns the number of jobs, with an array counted once."""
         return len(self._jobs) - self._first
 
     def newest(self, known: Container[int]) -> Iterator[Job]:
-        """From the back, up to the first whose number is known."""
-        for position in range(len(self._jobs) - 1, self._first - 1, -1):
-            if self._jobs[position].number in known:
+        """Yields jobs from the back of the queue, and stops at the first whose number is known."""
+        for index in range(len(self._jobs) - 1, self._first - 1, -1):
+            if self._jobs[index].number in known:
                 return
-            yield self._jobs[position]
+            yield self._jobs[index]
 
-    def nth(self, position: int) -> Job | None:
+    def job_at(self, position: int) -> Job | None:
         return next(islice(self._elements(), position, None), None)
 
-    def ahead_of(self, job: Job) -> int | None:
-        """None if it is not in the line."""
-        position, present = self._find(place := job.place_in_line)
-        if self._arrays:
-            position += sum(size - 1 for other, size in self._arrays.items() if other < place)
-        return position - self._first if present else None
+    def position_of(self, job: Job) -> int | None:
+        """Returns how many jobs and elements are ahead of the job, or None if it is not here."""
+        place = job.place_in_line
+        index, present = self._find(place)
+        if not present:
+            return None
+        position = index - self._first
+        if self._array_sizes:
+            position += sum(size - 1 for other, size in self._array_sizes.items() if other < place)
+        return position
 
-    def holds(self, job: Job) -> bool:
+    def contains(self, job: Job) -> bool:
         return self._find(job.place_in_line)[1]
 
     def add(self, job: Job) -> None:
-        position, present = self._find(place := job.place_in_line)
+        """Adds the job. For an array that is already here, counts its ready elements again."""
+        place = job.place_in_line
+        index, present = self._find(place)
         if not present:
-            self._jobs.insert(position, job)
+            self._jobs.insert(index, job)
             self.size += 1
-            if position == self._first:
-                self.head, self.place = job, place
+            if index == self._first:
+                self.head = job
+                self.head_place = place
         if array := job.array:
             size = len(array.fresh())
-            size = max(1, size if array.limit is None else min(size, array.limit - array.running))
-            self.size += size - self._arrays.get(place, 1)
-            self._arrays[place] = size
+            if array.limit is not None:
+                size = min(size, array.limit - array.running)
+            size = max(1, size)
+            self.size += size - self._array_sizes.get(place, 1)
+            self._array_sizes[place] = size
 
     def discard(self, job: Job) -> None:
-        position, present = self._find(job.place_in_line)
+        index, present = self._find(job.place_in_line)
         if not present:
             return
-        self.size -= self._arrays.pop(job.place_in_line, 1)
-        if position > self._first:
-            del self._jobs[position]
+        self.size -= self._array_sizes.pop(job.place_in_line, 1)
+        if index > self._first:
+            del self._jobs[index]
             return
         self._first += 1
         if self.size:
             self.head = self._jobs[self._first]
-            self.place = self.head.place_in_line
+            self.head_place = self.head.place_in_line
         if 8 * self._first > len(self._jobs):
             del self._jobs[: self._first]
             self._first = 0
 
     def _find(self, place: int) -> tuple[int, bool]:
+        """Returns the index at which a job with this place belongs, and whether it is there."""
         jobs = self._jobs
         if self._first == len(jobs) or jobs[-1].place_in_line < place:
             return len(jobs), False
-        if place == self.place:
+        if place == self.head_place:
             return self._first, True
-        # Listings go through a line in order, so the job after the last that was found is likely.
-        position = self._last_found + 1
-        if not (self._first <= position < len(jobs) and jobs[position].place_in_line == place):
-            position = bisect_left(jobs, place, self._first, key=_PLACE)
-        self._last_found = position
-        return position, jobs[position].place_in_line == place
+        # Listings go through a queue in order, so the job after the last one found is likely.
+        index = self._last_found + 1
+        if not (self._first <= index < len(jobs) and jobs[index].place_in_line == place):
+            index = bisect_left(jobs, place, self._first, key=_PLACE)
+        self._last_found = index
+        return index, jobs[index].place_in_line == place
 
     def _elements(self) -> Iterator[Job]:
-        for position in range(self._first, len(self._jobs)):
-            job = self._jobs[position]
-            yield from repeat(job, self._arrays.get(job.place_in_line, 1))
+        for index in range(self._first, len(self._jobs)):
+            job = self._jobs[index]
+            yield from repeat(job, self._array_sizes.get(job.place_in_line, 1))
 
 
-def _seniority(shape: RequestGroup) -> tuple[bool, int]:
-    stand_in = shape.stand_in
-    return (False, stand_in.element or 0) if stand_in else (True, 0)
+def _interrupted_first(request_group: RequestGroup) -> tuple[bool, int]:
+    placeholder = request_group.stand_in
+    return (False, placeholder.element or 0) if placeholder else (True, 0)
 
 
 class PendingJobs:
-    """A job must be discarded before its shape or its place is changed."""
+    """A set of pending queues, none of which is empty.
+
+    A job must be discarded before its request group or its place is changed.
+    """
 
     def __init__(self) -> None:
         self.lines: dict[RequestGroup, PendingQueue] = {}
 
     def add(self, job: Job) -> int:
-        """Returns by how much its line has grown."""
-        line = self.lines.get(job.shape) or self.lines.setdefault(
-            job.shape, PendingQueue(job.shape)
-        )
-        before = line.size
-        line.add(job)
-        return line.size - before
+        """Adds the job to its queue, and returns the change in that queue's size."""
+        pending = self.lines.get(job.shape)
+        if pending is None:
+            pending = self.lines[job.shape] = PendingQueue(job.shape)
+        old_size = pending.size
+        pending.add(job)
+        return pending.size - old_size
 
     def discard(self, job: Job) -> int:
-        """Likewise."""
-        if (line := self.lines.get(job.shape)) is None:
+        """Removes the job from its queue, and returns the change in that queue's size."""
+        pending = self.lines.get(job.shape)
+        if pending is None:
             return 0
-        before = line.size
-        line.discard(job)
-        if not line.size:
+        old_size = pending.size
+        pending.discard(job)
+        if not pending.size:
             del self.lines[job.shape]
-        return line.size - before
+        return pending.size - old_size

@@ -1,51 +1,268 @@
-"""A run, as the scheduler sees it."""
+"""Tracks the runs, and keeps the nodes' timelines, the usage limits and fairshare in step."""
 
+from collections.abc import Collection, Iterable
 from math import inf
+from operator import attrgetter
 
+from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Allocation
-from torsion.scheduler.placement.node_resources import NodeResources, Span
-from torsion.scheduler.policy.job_policy import EffectivePolicy
-from torsion.scheduler.policy.usage_limits import Work
+from torsion.scheduler.placement.node_resources import ClusterResources, NodeResources, Span
+from torsion.scheduler.policy.default_priority import DefaultPriority
+from torsion.scheduler.policy.fairshare import Fairshare
+from torsion.scheduler.policy.job_policy import FOREVER_S, EffectivePolicy
+from torsion.scheduler.policy.policy_cache import PolicyCache
+from torsion.scheduler.policy.usage_limits import LimitUsage, Work
+
+_START = attrgetter("start")
 
 
 class RunningJob:
-    """One that is suspended, or whose job has moved on, has no terms and only holds things."""
+    """A run, as the scheduler sees it.
+
+    A run that is suspended, or whose job has moved on, has no `job_policy`. It only holds
+    resources, and counts toward no limit and no fairshare.
+    """
 
     __slots__ = (
-        *("allotments", "element", "evicted_at", "kept", "number", "spans", "start", "terms"),
-        *("walltime_s", "work"),
+        "allocations",
+        "element",
+        "evicted_at",
+        "kept",
+        "number",
+        "spans",
+        "start",
+        "terms",
+        "walltime_s",
+        "work",
     )
 
     def __init__(
         self,
         number: int,
         element: int | None,
-        allotments: tuple[Allocation, ...],
+        allocations: tuple[Allocation, ...],
         start: float,
         walltime_s: int,
     ) -> None:
-        self.number, self.element, self.allotments = number, element, allotments
-        self.start, self.walltime_s = start, walltime_s
+        self.number = number
+        self.element = element
+        self.allocations = allocations
+        self.start = start
+        self.walltime_s = walltime_s
         self.terms: EffectivePolicy | None = None
-        self.work: Work | None = None
-        self.spans: dict[NodeResources, Span] = {}
+        self.work: Work | None = None  # What it counts toward the usage limits.
+        self.spans: dict[NodeResources, Span] = {}  # On the nodes and pools it holds.
         self.evicted_at = inf
-        self.kept: tuple[tuple[str, int], ...] | None = None  # Its licences, while suspended.
+        # The generic resources that it keeps while it is suspended. None if it is not suspended.
+        self.kept: tuple[tuple[str, int], ...] | None = None
 
-    def make_spans(
+    def make_occupancies(
         self,
         held: list[Allocation],
         end: float,
-        rooms: dict[str, NodeResources],
+        nodes: dict[str, NodeResources],
         pools: dict[str, NodeResources],
     ) -> None:
-        start, whose = self.start, (self.terms, self.number, self.element)
-        self.spans = {
-            rooms[it.node]: Span(
-                end, start, len(it.slots), it.memory_bytes, len(it.gpus), it.exclusive, *whose
+        self.spans = {}
+        for allocation in held:
+            self.spans[nodes[allocation.node]] = Span(
+                end,
+                self.start,
+                len(allocation.slots),
+                allocation.memory_bytes,
+                len(allocation.gpus),
+                allocation.exclusive,
+                self.terms,
+                self.number,
+                self.element,
             )
-            for it in held
-        }
-        for name, count in self.terms.request.counted if self.terms else self.kept or ():
+        generic_resources = self.kept or ()
+        if self.terms:
+            generic_resources = self.terms.request.counted
+        for name, count in generic_resources:
             if pool := pools.get(name):
-                self.spans[pool] = Span(end, start, count, number=self.number, element=self.element)
+                self.spans[pool] = Span(
+                    end, self.start, count, number=self.number, element=self.element
+                )
+
+
+class RunningJobs:
+    """All runs that hold resources. A run's parts are identified by their indices in `allocations`.
+
+    The dictionaries whose values are None are ordered sets.
+    """
+
+    def __init__(
+        self,
+        resources: ClusterResources,
+        policies: PolicyCache,
+        fairshare: Fairshare,
+        default_priority: DefaultPriority,
+    ) -> None:
+        self.all: dict[RunningJob, None] = {}
+        self.preemptible: dict[RunningJob, None] = {}
+        # The runs that have no walltime but are still expected to end, oldest first.
+        self.open_ended: dict[RunningJob, None] = {}
+        self.constrained_count = 0  # How many runs have sharing constraints.
+        self.usage = LimitUsage()  # What the runs use of the limits on running work.
+        self.version = 0  # Raised by every change.
+
+        self._resources = resources
+        self._policies = policies
+        self._fairshare = fairshare
+        self._default_priority = default_priority
+
+    def begin(
+        self, run: RunningJob, request_group: RequestGroup, parts: Iterable[int], now: float
+    ) -> None:
+        job_policy = self._policies.formula(request_group).job_policy
+        self._default_priority.note_start(job_policy)
+        job_policy.memo.bypassed = 0
+        job_policy.memo.last_start_at = now
+        self._fairshare.change_rate(job_policy.ledgers, self._usage_rate(job_policy), now, now)
+        self.add(run, job_policy, parts, now)
+
+    def add(
+        self, run: RunningJob, job_policy: EffectivePolicy | None, parts: Iterable[int], now: float
+    ) -> None:
+        """Takes the resources of these parts of the run. It does not charge fairshare."""
+        held = [run.allocations[index] for index in parts]
+        self._resources.take(held)
+        if job_policy:
+            self._default_priority.owner(job_policy.user).running_slots += job_policy.slots
+            if job_policy.has_sharing_constraints:
+                self.constrained_count += 1
+        run.terms = job_policy
+        self.all[run] = None
+        self._attach(run, now, held)
+
+    def release_part(self, run: RunningJob, part: int) -> None:
+        self.version += 1
+        allocation = run.allocations[part]
+        node = self._resources.rooms[allocation.node]
+        occupancy = run.spans.pop(node)
+        node.remove_run(occupancy)
+        if occupancy.end == inf:
+            self._resources.advance_epoch()
+        self._resources.release(allocation)
+        self._drop_if_done(run)
+
+    def finish(
+        self, run: RunningJob, now: float, ended_at: float, cpu_s: float, *, typical: bool
+    ) -> None:
+        self.version += 1
+        job_policy = run.terms
+        if job_policy is None:
+            self._detach(run)
+            run.kept = ()
+            self._attach(run, now)
+            self._drop_if_done(run)
+            return
+        ledgers = job_policy.ledgers
+        self._fairshare.change_rate(ledgers, -self._usage_rate(job_policy), ended_at, now)
+        if self._policies.context.policy.fairshare.startswith("UTILIZED"):
+            self._fairshare.charge(ledgers, cpu_s, now)
+        if typical:
+            self._default_priority.note_runtime(job_policy, ended_at - run.start)
+        self._default_priority.owner(job_policy.user).running_slots -= job_policy.slots
+        if job_policy.has_sharing_constraints:
+            self.constrained_count -= 1
+        self._detach(run)
+        run.terms = None
+        if run.spans:
+            self._attach(run, now)
+        self._drop_if_done(run)
+
+    def replan(self, run: RunningJob, walltime_s: int, evicted_at: float, now: float) -> None:
+        """Moves the run's end on the timelines."""
+        self._detach(run)
+        run.walltime_s = walltime_s
+        run.evicted_at = evicted_at
+        self._attach(run, now)
+        self._resources.advance_epoch()
+
+    def mark_endless_runs(self, now: float) -> None:
+        """Stops expecting an end of the runs that have gone on for too long without a walltime."""
+        while self.open_ended:
+            oldest = next(iter(self.open_ended))
+            if not self._is_endless(oldest, now):
+                return
+            self._detach(oldest)
+            self._attach(oldest, now)
+
+    # Changes of settings.
+
+    def detach_all(self) -> None:
+        """Takes every run off the timelines, before the settings change."""
+        for run in self.all:
+            self._detach(run)
+        self.usage = LimitUsage()
+
+    def attach_all(self, now: float) -> None:
+        """Puts every run back under the new settings, and starts its fairshare usage again."""
+        for run in sorted(self.all, key=_START):
+            if run.terms:
+                run.terms = self._policies.formula(run.terms.shape).job_policy
+                self._fairshare.resume(run.terms.ledgers, self._usage_rate(run.terms))
+            self._attach(run, now)
+
+    def renew_policies(self, queue_names: Collection[str], now: float) -> None:
+        """Applies the new settings of these PBS queues to their runs."""
+        for run in self.all:
+            if run.terms and run.terms.shape.queue in queue_names:
+                self._detach(run)
+                run.terms = self._policies.formula(run.terms.shape).job_policy
+                self._attach(run, now)
+        self.open_ended = dict.fromkeys(sorted(self.open_ended, key=_START))
+
+    def _attach(self, run: RunningJob, now: float, held: list[Allocation] | None = None) -> None:
+        """Enters the run on the timelines of the nodes in `held`, or else of those it was on."""
+        self.version += 1
+        job_policy = run.terms
+        nodes = self._resources.rooms
+        if held is None:
+            held = [each for each in run.allocations if nodes.get(each.node) in run.spans]
+        end = walltime_end = run.start + (run.walltime_s or FOREVER_S)
+        is_suspended = run.kept is not None
+        if run.evicted_at < inf:
+            end = run.evicted_at
+        elif is_suspended or (not run.walltime_s and self._is_endless(run, now)):
+            end = inf
+        elif not run.walltime_s and job_policy:
+            self.open_ended[run] = None
+        run.make_occupancies(held, end, nodes, self._policies.context.pools)
+        if job_policy and job_policy.preemption:
+            self.preemptible[run] = None
+        if job_policy and job_policy.limits.scopes:
+            run.work = Work(job_policy, len(run.allocations), walltime_end)
+            self.usage.add(run.work, 1)
+        for node, occupancy in run.spans.items():
+            node.add_run(occupancy)
+
+    def _detach(self, run: RunningJob) -> None:
+        """Undoes `_attach`. The run keeps its slots."""
+        self.open_ended.pop(run, None)
+        self.preemptible.pop(run, None)
+        for node, occupancy in run.spans.items():
+            node.remove_run(occupancy)
+            self._resources.note_gain(node, lasting=occupancy.end == inf)
+        if run.work:
+            self.usage.add(run.work, -1)
+            run.work = None
+
+    def _drop_if_done(self, run: RunningJob) -> None:
+        if not run.spans and not run.terms:
+            self.all.pop(run, None)
+
+    def _is_endless(self, run: RunningJob, now: float) -> bool:
+        """Whether a run without a walltime has lasted too long to keep slots idle for its end."""
+        return 0 < self._policies.context.policy.starvation_s < now - run.start
+
+    def _usage_rate(self, job_policy: EffectivePolicy) -> float:
+        """Returns the fairshare usage of one second of the run."""
+        measure = self._policies.context.policy.fairshare.rstrip("%")
+        if measure == "UTILIZEDPS":
+            return 0  # The CPU time is charged when the run ends.
+        if measure == "DEDICATEDPES":
+            return job_policy.equivalents
+        return job_policy.slots

@@ -1,473 +1,628 @@
-"""One scheduling pass: start by priority, book for those that must wait, and backfill."""
+"""One scheduling pass: start jobs by priority, reserve nodes for those that must wait, backfill.
 
-from collections import Counter
+A pass works on a `BackfillPlan`, which it fills afresh, in this order:
+
+1. The preemptors' reservations are entered, and preemptors whose victims have left start.
+2. The job that has waited longest gets the starvation reservation, for its deadline.
+3. Jobs are taken in order of priority. A job starts if it fits now without delaying anything in
+   the plan. If not, it is *blocked*, and gets a backfill reservation at the earliest time that it
+   fits, until RESERVATIONDEPTH jobs have one. Jobs that start behind a blocked one are backfill.
+4. Jobs that are over a soft limit, but within the hard one, take what is left.
+
+A *dry run* makes the same reservations, but starts nothing and leaves the last pass's results as
+they are. Forecasts and preemption begin with one, so they cannot disagree with real passes.
+"""
+
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from math import inf
 
 from torsion.model.job import Job
 from torsion.model.run import Allocation
-from torsion.scheduler.backfill.no_fit_cache import NoFitCache
-from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
+from torsion.scheduler.backfill.job_reservations import BackfillReservation, PreemptorReservation
+from torsion.scheduler.backfill.plan import BackfillPlan
+from torsion.scheduler.backfill.shortcuts import Headroom, NoFitCache
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement.fit import place
-from torsion.scheduler.placement.headroom import Headroom
+from torsion.scheduler.placement.node_resources import NodeResources
 from torsion.scheduler.policy.default_priority import FRESH_FOR_S
 from torsion.scheduler.policy.job_policy import EffectivePolicy
+from torsion.scheduler.policy.priority import Formula
 from torsion.scheduler.policy.usage_limits import Excess, Work
 from torsion.scheduler.priority_order import PriorityEntry, PriorityOrder
-from torsion.scheduler.state import PreemptorReservation, SchedulerState, Treatment
+from torsion.scheduler.state import SchedulerState
 
-Start = tuple[Job, tuple[Allocation, ...]]
-# With no more open nodes than this, looking at all of them is cheaper than remembering.
-FEW_ROOMS = 4
-_ROOMS_COUNTED = 64
-# With more lines than this, it pays to rule out those that cannot start before they are tried.
-_MANY_LINES = 100
-# Beyond so many bookings, a suspended job gets one only if another job could take its slots now.
-_MANY_BOOKINGS = 64
-# One slice of scheduling starts jobs with so many allotments in all, and admits so many jobs.
-_ALLOTMENTS_PER_SLICE, _ADMISSIONS_PER_SLICE = 200, 1000
-# Ranking so many lines costs as much as a start. Every slice ranks all, and may do as much again.
-_LINES_PER_START = 40
+Allocations = tuple[Allocation, ...]
+Start = tuple[Job, Allocations]
+
+# With no more open nodes than this, looking at all of them is cheaper than `NoFitCache`.
+_FEW_NODES = 4
+# With this many open nodes, adding up their free slots costs more than it is likely to save.
+_MAX_NODES_COUNTED = 64
+# With more pending queues than this, it pays to rule out those that cannot start beforehand.
+_MANY_QUEUES = 100
+# With more reservations than this, a suspended job gets one only if another job could take its
+# slots now.
+_MANY_RESERVATIONS = 64
+# One slice of scheduling starts jobs with so many allocations in all, and admits so many jobs.
+_ALLOCATIONS_PER_SLICE = 200
+_ADMISSIONS_PER_SLICE = 1000
+# Ordering this many pending queues costs as much as one start. Every slice has to order them all,
+# so it may spend as much again on starts.
+_QUEUES_PER_START = 40
 
 
 def starts(
-    scheduler: SchedulerState,
-    now: float,
-    admitted: Callable[[Job], None] = lambda job: None,
-    *,
-    one_slice: bool = False,
+    state: SchedulerState, now: float, on_admitted: Callable[[Job], None], *, one_slice: bool
 ) -> Iterator[Start]:
-    """Yields each job to start, and where. The caller begins its run before it asks for more.
-
-    `admitted` is told of each job that got past a limit on idle work, and only now starts to age.
-    With `one_slice`, the caller comes back for as long as the scheduler `has_work_left`.
-    """
-    scheduler.catch_up(now)
-    allotments_left = most_admitted = inf
+    """Runs passes until no more jobs can start, or the slice is used up. See `Scheduler.starts`."""
+    waiting = state.waiting
+    last_pass = state.last_pass
+    allocations_left = max_admissions = inf
     if one_slice:
-        extra = (len(scheduler.waiting.lines) + len(scheduler.outside.lines)) // _LINES_PER_START
-        allotments_left, most_admitted = (
-            _ALLOTMENTS_PER_SLICE + extra,
-            _ADMISSIONS_PER_SLICE + extra,
-        )
-    else:
-        scheduler.review_more_lines(now, slices=inf)
-    scheduler.pass_unfinished, scheduler.due_at = scheduler.is_reviewing, inf
-    again = True
-    while again and not scheduler.pass_unfinished:
-        if scheduler.outside.lines:
-            for job in scheduler.admit(now, most_admitted):
-                admitted(job)
-        again = False
-        if not scheduler.pass_unfinished:
-            for job, allotments in _one_pass(scheduler, now, allotments_left):
-                yield job, allotments
-                allotments_left -= len(allotments)
-                again = bool(scheduler.outside.lines)
-            scheduler.pass_unfinished |= allotments_left <= 0
-    if scheduler.has_work_left:
-        scheduler.due_at = now
-
-
-def _one_pass(scheduler: SchedulerState, now: float, allotments_left: float) -> Iterator[Start]:
-    if len(scheduler.contenders) == 1 and (terms := _unrivalled(scheduler)):
-        (line,), rooms = scheduler.contenders, scheduler.capacity.open
-        while line.size and rooms and allotments_left > 0:
-            offered = scheduler.exclusions.offered(terms, rooms)
-            if (allotments := place(terms.request, offered, terms.user)) is None:
+        queue_count = len(waiting.admitted.lines) + len(waiting.unadmitted.lines)
+        extra = queue_count // _QUEUES_PER_START
+        allocations_left = _ALLOCATIONS_PER_SLICE + extra
+        max_admissions = _ADMISSIONS_PER_SLICE + extra
+    elif waiting.is_reviewing:
+        waiting.continue_review(now, slices=inf)
+    last_pass.unfinished = waiting.is_reviewing
+    last_pass.due_at = inf
+    needs_pass = True
+    while needs_pass and not last_pass.unfinished:
+        if waiting.unadmitted.lines:
+            admissions = waiting.admit(now, max_admissions)
+            for job in admissions.clock_restarted:
+                on_admitted(job)
+            if not admissions.complete:
+                last_pass.unfinished = True
                 break
-            yield line.head, allotments
-            allotments_left -= len(allotments)
-    elif scheduler.policy.reservation_policy == "HIGHEST" or _any_could_fit(scheduler, now):
-        yield from SchedulingPass(scheduler, now).run(allotments_left)
+        needs_pass = False
+        for job, allocations in _one_pass(state, now, allocations_left):
+            yield job, allocations
+            allocations_left -= len(allocations)
+            # A start may let more jobs past a limit on idle work.
+            needs_pass = bool(waiting.unadmitted.lines)
+        if allocations_left <= 0:
+            last_pass.unfinished = True
+    if state.has_work_left:
+        last_pass.due_at = now
 
 
-def why_ineligible(scheduler: SchedulerState, job: Job, treatment: Treatment, now: float) -> str:
-    """Limits aside."""
-    terms, formula = treatment
-    if scheduler.policy.rejects_negative and formula.priority(scheduler.wait_s(job, now)) < 0:
+def why_ineligible(state: SchedulerState, job: Job, formula: Formula, now: float) -> str:
+    """Says why the policy keeps the job from competing for nodes, usage limits aside."""
+    rejects_negative = state.context.policy.rejects_negative
+    if rejects_negative and formula.priority(state.waiting.wait_s(job, now)) < 0:
         return "its priority is below 0 (REJECTNEGPRIOJOBS)"
-    return terms.barred or (formula.why_capped() if formula.caps else "")
+    if formula.job_policy.block_reason:
+        return formula.job_policy.block_reason
+    return formula.why_over_fairshare_cap() if formula.fairshare_caps else ""
 
 
-def _unrivalled(scheduler: SchedulerState) -> EffectivePolicy | None:
-    """Of the only line, if the policy has no say in it. Bursts of short jobs are mostly so."""
-    ((terms, formula),) = scheduler.contenders.values()
-    if not scheduler.is_permissive or terms.is_particular or terms.request.counted:
-        return None
-    if terms.limits.scopes or formula.caps or len(terms.pieces) > 1 or scheduler.outside.lines:
-        return None
-    scheduler.ward, scheduler.bookings = None, []
-    return terms
+def _one_pass(state: SchedulerState, now: float, allocations_left: float) -> Iterator[Start]:
+    if len(state.waiting.eligible) == 1 and _needs_no_plan(state):
+        return _first_fit(state, allocations_left)
+    if state.context.policy.reservation_policy == "HIGHEST" or _any_could_fit(state, now):
+        return SchedulingPass(state, now).run(allocations_left)
+    return iter(())
 
 
-def _any_could_fit(scheduler: SchedulerState, now: float) -> bool:
-    rooms = scheduler.capacity.open
-    if rooms and len(scheduler.contenders) > _MANY_LINES:
-        may_fit = Headroom(rooms, now).may_fit
-        return any(may_fit(terms) for terms, _ in scheduler.contenders.values())
-    free = sum([len(room.free_slots) for room in rooms]) if len(rooms) < _ROOMS_COUNTED else inf
-    return bool(rooms) and any(terms.slots <= free for terms, _ in scheduler.contenders.values())
+def _needs_no_plan(state: SchedulerState) -> bool:
+    """Whether the policy has no say in where and when the only eligible queue's jobs start."""
+    (formula,) = state.waiting.eligible.values()
+    job_policy = formula.job_policy
+    return state.allows_first_fit and not (
+        job_policy.has_sharing_constraints
+        or job_policy.request.counted
+        or job_policy.limits.scopes
+        or formula.fairshare_caps
+        or len(job_policy.pieces) > 1
+        or state.waiting.unadmitted.lines
+    )
+
+
+def _first_fit(state: SchedulerState, allocations_left: float) -> Iterator[Start]:
+    """Starts the jobs of the only eligible queue. Most bursts of short jobs take this path."""
+    state.last_pass.starvation_reservation = None
+    state.last_pass.reservations = []
+    ((pending, formula),) = state.waiting.eligible.items()
+    job_policy = formula.job_policy
+    nodes = state.resources.open
+    while pending.size and nodes and allocations_left > 0:
+        offered = state.exclusions.offered(job_policy, nodes)
+        allocations = place(job_policy.request, offered, job_policy.user)
+        if allocations is None:
+            return
+        yield pending.head, allocations
+        allocations_left -= len(allocations)
+
+
+def _any_could_fit(state: SchedulerState, now: float) -> bool:
+    """False only if no eligible job can start now, in which case a pass is not worth making."""
+    nodes = state.resources.open
+    if not nodes:
+        return False
+    formulas = state.waiting.eligible.values()
+    if len(formulas) > _MANY_QUEUES:
+        may_fit = Headroom(nodes, now).may_fit
+        return any(may_fit(formula.job_policy) for formula in formulas)
+    free_slots = _count_free_slots(nodes) if len(nodes) < _MAX_NODES_COUNTED else inf
+    return any(formula.job_policy.slots <= free_slots for formula in formulas)
+
+
+def _count_free_slots(nodes: list[NodeResources]) -> int:
+    return sum([len(node.free_slots) for node in nodes])
 
 
 class SchedulingPass:
-    """A rehearsal starts nothing and leaves nothing behind. It makes the bookings alone."""
+    """One pass over the eligible jobs, or one dry run."""
 
-    def __init__(self, scheduler: SchedulerState, now: float, *, rehearsal: bool = False) -> None:
-        self._scheduler, self._now, self._rehearsal = scheduler, now, rehearsal
-        self._policy, self._capacity = scheduler.policy, scheduler.capacity
-        self.plan = BackfillPlan(scheduler, now, scheduler.known)
-        self._earlier = {booking.job.number: booking for booking in reversed(scheduler.bookings)}
-        self._sticky = self._policy.reservation_policy == "HIGHEST"
-        self.ranking = PriorityOrder(scheduler, now, self._earlier if self._sticky else ())
-        self._memory = NoFitCache(scheduler, self.plan)
-        self._depths: Counter[str] = Counter()
-        # The job that has waited the longest has its start secured by a deadline.
-        self.ward: BackfillReservation | None = None
-        self._ward_settled = self._top_is_ward = False
-        self._blocked: list[
-            tuple[EffectivePolicy, int]
-        ] = []  # Each, and how many had started by then.
-        self._started = self._tried = 0
-        self._allotments_left = inf
-        self.promised: list[
-            BackfillReservation
-        ] = []  # For the jobs that others have been preempted for.
-        self._promises_to: Counter[PendingQueue] = Counter()
+    def __init__(self, state: SchedulerState, now: float, *, dry_run: bool = False) -> None:
+        self._state = state
+        self._now = now
+        self._dry_run = dry_run
+        self._policy = state.context.policy
+        self._resources = state.resources
+        # The last pass's reservations, by job number. For an array, the first one counts.
+        self._previous = {each.job.number: each for each in reversed(state.last_pass.reservations)}
+        # Under this policy, a job keeps its reservation even when other jobs come to outrank it.
+        self._keeps_reservations = self._policy.reservation_policy == "HIGHEST"
 
-    def run(self, most_allotments: float = inf) -> Iterator[Start]:
-        """Once its starts have so many allotments, it leaves the other jobs to the next pass."""
-        self._allotments_left = most_allotments
-        self._book_promises(self._scheduler.promises)
-        if self.promised and not self._rehearsal:
-            yield from self._preemptors_first()
-        beyond_soft: list[PriorityEntry] = []
-        yield from self._by_priority(beyond_soft)
-        if self._rehearsal:
+        self.plan = BackfillPlan(state, now, state.last_pass.openings)
+        self.order = self._new_order()
+        self._no_fit_cache = NoFitCache(state, self.plan)
+        self._depth_used: Counter[str] = Counter()  # The reservations made, by depth group.
+        # Each blocked head of a queue, with the number of jobs that had started before it.
+        self._blocked: list[tuple[EffectivePolicy, int]] = []
+        self._over_soft_limit: list[PriorityEntry] = []
+        self._started = 0
+        self._backfill_tries = 0
+        self._allocations_left = inf
+
+        self.starvation_reservation: BackfillReservation | None = None
+        self._starvation_settled = False  # The oldest job needs no more attention in this pass.
+        self._oldest_is_on_top = False  # The oldest job is the one that is being looked at.
+
+        self.preemptor_reservations: list[BackfillReservation] = []
+        # How many jobs at the front of each queue have a preemptor's reservation.
+        self._preemptor_counts: Counter[PendingQueue] = Counter()
+
+    def run(self, max_allocations: float = inf) -> Iterator[Start]:
+        """Yields the starts. After `max_allocations`, it leaves the other jobs to the next pass."""
+        self._allocations_left = max_allocations
+        self._enter_preemptor_reservations(self._state.preemption.reservations)
+        if self.preemptor_reservations and not self._dry_run:
+            yield from self._start_preemptors()
+        yield from self._schedule_by_priority()
+        if self._dry_run:
             return
-        if beyond_soft and not (self._blocked and self._policy.backfill == "NONE"):
-            yield from self._beyond_soft_limits(beyond_soft)
-        for terms, started in self._blocked if self._started else ():
-            terms.memo.bypassed += self._started - started
-        scheduler = self._scheduler
-        scheduler.promises = [
-            PreemptorReservation(it.terms.shape, it.shares) for it in self.promised
-        ]
-        scheduler.bookings = [it for it in self.plan.bookings if it is not self.ward]
-        if self._allotments_left <= 0:
-            scheduler.pass_unfinished = True
-            # The jobs that it did not reach must not lose their bookings.
-            reached = {booking.job.number for booking in self.plan.bookings}
-            scheduler.bookings += (
-                booking for number, booking in self._earlier.items() if number not in reached
-            )
-        scheduler.ward = self.ward and (self._capacity.epoch, self.ward)
-        if self._policy.weights["URGENCY"].weight and self._blocked:
-            scheduler.due_at = min(scheduler.due_at, self._next_change())
+        if self._over_soft_limit and not (self._blocked and self._policy.backfill == "NONE"):
+            yield from self._start_over_soft_limits()
+        self._save_results()
 
-    def book(
-        self, job: Job, terms: EffectivePolicy, not_before: float
-    ) -> BackfillReservation | None:
-        if terms.memo.hopeless_at == self._capacity.epoch:
+    def make_reservations(self) -> None:
+        """Carries out a dry run."""
+        deque(self.run(), 0)
+
+    def excess(self, job: Job, job_policy: EffectivePolicy, node_count: int = 0) -> Excess | None:
+        """Returns a limit on running work that the job would exceed if it started now.
+
+        Jobs that have reservations count too, or a later job could use up a limit that they need.
+        """
+        if not job_policy.limits.running:
             return None
-        # Before or within a reservation, other bookings can be what leaves it no time.
-        unhindered = not_before == self._now and not self.plan.bookings
-        booking = self.plan.book(job, terms, not_before, self._earlier.get(job.number))
-        if booking is None and (unhindered or not self._scheduler.site.reservations):
-            terms.memo.hopeless_at = self._capacity.epoch
-        return booking
+        now = self._now
+        end = now + job_policy.duration_s
+        planned = [
+            Work(each.terms, each.nodes, now + each.terms.duration_s)
+            for each in self.plan.bookings
+            if each.start < end and not (each is self.starvation_reservation and each.job is job)
+        ]
+        work = Work(job_policy, node_count or job_policy.nodes, end)
+        return self._state.runs.usage.excess(job_policy.limits.running, work, now, planned)
 
-    def _book_promises(self, promises: list[PreemptorReservation]) -> None:
-        """Before all else, so that what victims free goes to no other job. Some have lapsed."""
-        scheduler, plan, now = self._scheduler, self.plan, self._now
-        for shape, shares in promises:
-            line = scheduler.waiting.lines.get(shape)
-            if line is None or (treatment := scheduler.contenders.get(line)) is None:
+    def _new_order(self) -> PriorityOrder:
+        kept_ahead = self._previous if self._keeps_reservations else ()
+        return PriorityOrder(self._state, self._now, kept_ahead)
+
+    # Preemptors.
+
+    def _enter_preemptor_reservations(self, reservations: list[PreemptorReservation]) -> None:
+        """Enters those that still hold. They come first, so no other job gets what is freed."""
+        state = self._state
+        for request_group, shares in reservations:
+            pending = state.waiting.admitted.lines.get(request_group)
+            if pending is None or pending not in state.waiting.eligible:
                 continue
-            job, terms = line.nth(self._promises_to[line]), treatment.terms
-            if job is None or not terms.preempts or why_ineligible(scheduler, job, treatment, now):
+            formula = state.waiting.eligible[pending]
+            job_policy = formula.job_policy
+            job = pending.job_at(self._preemptor_counts[pending])
+            if job is None or not job_policy.preempts:
                 continue
-            pools = [scheduler.pools[name] for name, _ in terms.request.counted]
+            if why_ineligible(state, job, formula, self._now):
+                continue
+            pools = [state.context.pools[name] for name, _ in job_policy.request.counted]
             if (
-                all(room.admits(terms.user) for room in shares)
-                and scheduler.exclusions.closed_to(terms).isdisjoint(shares)
-                and plan.still_fits(terms, shares, (*shares, *pools))
-                and not self.excess(job, terms, len(shares))
+                all(node.admits(job_policy.user) for node in shares)
+                and state.exclusions.closed_to(job_policy).isdisjoint(shares)
+                and self.plan.still_fits(job_policy, shares, (*shares, *pools))
+                and not self.excess(job, job_policy, len(shares))
             ):
-                self.promised.append(plan.enter(job, terms, now, shares))
-                self._promises_to[line] += 1
+                reservation = self.plan.reserve_at(job, job_policy, self._now, shares)
+                self.preemptor_reservations.append(reservation)
+                self._preemptor_counts[pending] += 1
 
-    def _preemptors_first(self) -> Iterator[Start]:
-        scheduler, plan, now, kept = self._scheduler, self.plan, self._now, []
-        for booking in self.promised:
-            plan.cancel(booking)
-            if (line := scheduler.waiting.lines.get(booking.terms.shape)) is None:
-                continue  # Another's start has taken its array to the slot limit.
-            if allotments := plan.allot_within(booking.terms, booking.shares):
-                yield line.head, allotments
+    def _start_preemptors(self) -> Iterator[Start]:
+        """Starts the preemptors whose victims have left."""
+        plan = self.plan
+        still_waiting = []
+        for reservation in self.preemptor_reservations:
+            plan.cancel(reservation)
+            job_policy = reservation.terms
+            pending = self._state.waiting.admitted.lines.get(job_policy.shape)
+            if pending is None:
+                continue  # The start of another element has taken the array to its slot limit.
+            if allocations := plan.allocate_within(job_policy, reservation.shares):
+                yield pending.head, allocations
                 self._started += 1
-            elif any(room.running and room.running[0].end <= now for room in booking.spans):
-                plan.add(booking)
-                kept.append(booking)
-        if len(kept) < len(self.promised):
-            plan.cancel(*kept)
-            self.promised, self._promises_to = [], Counter()
-            self._book_promises([PreemptorReservation(it.terms.shape, it.shares) for it in kept])
-            self.ranking = PriorityOrder(scheduler, now, self._earlier if self._sticky else ())
+            elif any(node.has_overdue_run(self._now) for node in reservation.spans):
+                plan.add(reservation)
+                still_waiting.append(reservation)
+        if len(still_waiting) < len(self.preemptor_reservations):
+            # The queues have moved up, so the remaining reservations belong to other jobs.
+            plan.cancel(*still_waiting)
+            self.preemptor_reservations = []
+            self._preemptor_counts = Counter()
+            self._enter_preemptor_reservations([each.for_preemptor() for each in still_waiting])
+            self.order = self._new_order()
 
-    def _by_priority(self, beyond_soft: list[PriorityEntry]) -> Iterator[Start]:
-        ranking = self.ranking
-        while ranking and (self._capacity.open or self._rehearsal or self._sticky):
-            if self._allotments_left <= 0:
+    def _start_preemptor_elsewhere(self, entry: PriorityEntry) -> Iterator[Start]:
+        """Starts a preemptor on other nodes, if its turn comes before its victims have left."""
+        job_policy = entry.formula.job_policy
+        if not entry.position and not self._dry_run and self._may_overtake(job_policy):
+            latest_first = reversed(self.preemptor_reservations)
+            reservation = next(each for each in latest_first if each.terms is job_policy)
+            self.plan.cancel(reservation)
+            allocations, excess = self._try_to_allocate(entry.job, job_policy)
+            if allocations and not excess:
+                self.preemptor_reservations = [
+                    each for each in self.preemptor_reservations if each is not reservation
+                ]
+                self._preemptor_counts[entry.pending] -= 1
+                yield from self._start(entry.pending, allocations)
                 return
-            entry = ranking.pop()
-            job, treatment = entry.job, entry.treatment
-            terms = treatment.terms
-            if why_ineligible(self._scheduler, job, treatment, self._now):
+            self.plan.add(reservation)
+        if not entry.position:
+            self._blocked.append((job_policy, self._started))
+        self.order.push_successor(entry)
+
+    # Starting jobs by priority, and by backfill.
+
+    def _schedule_by_priority(self) -> Iterator[Start]:
+        order = self.order
+        is_strict = self._policy.backfill == "NONE"  # No job may overtake a blocked one.
+        reserves_when_full = self._dry_run or self._keeps_reservations
+        while order and (self._resources.open or reserves_when_full):
+            if self._allocations_left <= 0:
+                return
+            entry = order.pop()
+            job = entry.job
+            job_policy = entry.formula.job_policy
+            is_head = not entry.position
+            if why_ineligible(self._state, job, entry.formula, self._now):
                 continue
-            promised = self.promised and entry.position < self._promises_to[entry.line]
-            if terms.own_rooms and self._can_be_passed_over(terms):
+            if job_policy.own_rooms and self._can_skip_suspended(job_policy):
                 continue
-            if not promised and (excess := self.excess(job, terms)):
-                beyond_soft += [entry] * (not excess.hard and not entry.position)
+            awaits_victims = (
+                bool(self.preemptor_reservations)
+                and entry.position < self._preemptor_counts[entry.pending]
+            )
+            excess = None if awaits_victims else self.excess(job, job_policy)
+            if excess:
+                if is_head and not excess.hard:
+                    self._over_soft_limit.append(entry)
                 continue
-            # Beside a suspended job's priority, every other would seem out of reach.
-            secures_ward = not self._ward_settled and not terms.own_rooms
-            if secures_ward and (overdue := self._secure_ward(entry)):
-                ranking.put_back([entry])
-                yield from self._start(*overdue, anew=True)
-                continue
-            if promised:
-                yield from self._start_elsewhere(entry)
-                if self._blocked and self._policy.backfill == "NONE":
+
+            # Beside a suspended job's priority, every other job would seem out of reach.
+            if not self._starvation_settled and not job_policy.own_rooms:
+                overdue = self._protect_oldest_job(entry)
+                if overdue:
+                    order.put_back([entry])
+                    yield from self._start(*overdue, reorder=True)
+                    continue
+            if awaits_victims:
+                yield from self._start_preemptor_elsewhere(entry)
+                if is_strict and self._blocked:
                     return
                 continue
-            allotments = excess = None
-            if not entry.position and self._may_overtake(terms):
-                # Only the placement says how many nodes it takes.
-                allotments, excess = self._allot(job, terms)
+
+            allocations = None
+            if is_head and self._may_overtake(job_policy):
+                # Limits are checked again, because only the placement says how many nodes it takes.
+                allocations, excess = self._try_to_allocate(job, job_policy)
             if excess:
-                beyond_soft += [entry] * (not excess.hard)
-            elif allotments and not self._rehearsal:
-                yield from self._start(entry.line, allotments)
-            elif self._block(entry) and self._policy.backfill == "NONE":
-                return
+                if not excess.hard:
+                    self._over_soft_limit.append(entry)
+            elif allocations and not self._dry_run:
+                yield from self._start(entry.pending, allocations)
+            else:
+                holds_others_up = self._note_blocked(entry)
+                if holds_others_up and is_strict:
+                    return
 
-    def _can_be_passed_over(self, terms: EffectivePolicy) -> bool:
-        many = len(self.plan.bookings) > _MANY_BOOKINGS
-        return many and not any(room.is_open for room in terms.own_rooms)
-
-    def _start_elsewhere(self, entry: PriorityEntry) -> Iterator[Start]:
-        """A preemptor need not wait for its victims if its turn comes on other nodes."""
-        line, terms = entry.line, entry.treatment.terms
-        if not entry.position and not self._rehearsal and self._may_overtake(terms):
-            self.plan.cancel(booking := next(it for it in self.promised[::-1] if it.terms is terms))
-            allotments, excess = self._allot(entry.job, terms)
-            if allotments and not excess:
-                self.promised = [it for it in self.promised if it is not booking]
-                self._promises_to[line] -= 1
-                yield from self._start(line, allotments)
-                return
-            self.plan.add(booking)
-        if not entry.position:
-            self._blocked.append((terms, self._started))
-        self.ranking.follow(entry)
-
-    def _beyond_soft_limits(self, entries: list[PriorityEntry]) -> Iterator[Start]:
-        self.ranking.keep(lambda terms: False)
-        self.ranking.put_back(entries)
-        while self.ranking and self._capacity.open and self._allotments_left > 0:
-            entry = self.ranking.pop()
-            terms = entry.treatment.terms
-            if not entry.line.size or entry.line.head is not entry.job:
+    def _start_over_soft_limits(self) -> Iterator[Start]:
+        self.order.clear()
+        self.order.put_back(self._over_soft_limit)
+        while self.order and self._resources.open and self._allocations_left > 0:
+            entry = self.order.pop()
+            job_policy = entry.formula.job_policy
+            if not entry.pending.size or entry.pending.head is not entry.job:
                 continue
-            if terms.backfills or not self._blocked:
-                allotments, excess = self._allot(entry.job, terms)
-                if allotments and not (excess and excess.hard):
-                    yield from self._start(entry.line, allotments)
+            if job_policy.backfills or not self._blocked:
+                allocations, excess = self._try_to_allocate(entry.job, job_policy)
+                if allocations and not (excess and excess.hard):
+                    yield from self._start(entry.pending, allocations)
+
+    def _can_skip_suspended(self, job_policy: EffectivePolicy) -> bool:
+        has_many = len(self.plan.bookings) > _MANY_RESERVATIONS
+        return has_many and not any(node.is_open for node in job_policy.own_rooms)
+
+    def _may_overtake(self, job_policy: EffectivePolicy) -> bool:
+        """Whether the job may start before the blocked ones. Asking uses up one backfill try."""
+        if not self._blocked or job_policy.own_rooms:
+            return True
+        self._backfill_tries += 1
+        is_out_of_tries = 0 < self._policy.backfill_depth < self._backfill_tries
+        return job_policy.backfills and not is_out_of_tries
+
+    def _try_to_allocate(
+        self, job: Job, job_policy: EffectivePolicy
+    ) -> tuple[Allocations | None, Excess | None]:
+        """Returns where the job could start now, and a limit that it would exceed there."""
+        plan = self.plan
+        nodes = self._resources.open
+        if job_policy.own_rooms:
+            nodes = [node for node in job_policy.own_rooms if node.is_open]
+        # A job's own starvation reservation must not stand in its way.
+        own_reservation = self.starvation_reservation
+        if own_reservation and own_reservation.job is job:
+            plan.cancel(own_reservation)
+        else:
+            own_reservation = None
+
+        allocations = excess = None
+        if not (job_policy.request.counted and plan.lacking_now(job_policy)):
+            if len(nodes) <= _FEW_NODES:
+                if not self._blocked or any(plan.takes_a_piece(node, job_policy) for node in nodes):
+                    allocations = plan.allot_now(job_policy, nodes)
+            elif own_reservation or self._dry_run or job_policy.own_rooms or not self._blocked:
+                allocations = plan.allot_now(job_policy, nodes)
+            else:
+                allocations = self._no_fit_cache.allocate_now(job_policy)
+            if not allocations and len(job_policy.pieces) > 1 and self._may_reserve(job_policy):
+                allocations = plan.allocate_as_reserved(job_policy, self._previous.get(job.number))
+        if allocations and self.excess(job, job_policy, len(allocations)):
+            allocations = plan.allocate_on_fewest_nodes(job_policy, nodes) or allocations
+            excess = self.excess(job, job_policy, len(allocations))
+
+        if own_reservation:
+            plan.add(own_reservation)
+        return allocations, excess
 
     def _start(
-        self, line: PendingQueue, allotments: tuple[Allocation, ...], *, anew: bool = False
+        self, pending: PendingQueue, allocations: Allocations, *, reorder: bool = False
     ) -> Iterator[Start]:
-        job, urgency = line.head, self._scheduler.urgency
-        if self._drop_ward(job):
-            self._ward_settled = bool(self._blocked)
+        job = pending.head
+        if self._cancel_starvation_reservation(job):
+            self._starvation_settled = bool(self._blocked)
             if self._blocked:
-                # Others were booked around it, and the next ward comes before them.
-                self._scheduler.due_at = self._now
-        gave_way = urgency.floods_give_way
-        yield job, allotments
+                # The next oldest job must be planned before the blocked ones, which takes a pass.
+                self._state.last_pass.due_at = self._now
+        default_priority = self._state.default_priority
+        gave_way = default_priority.bulk_submitters_give_way
+        yield job, allocations
         self._started += 1
         if self._started > 1:
-            # Some starts change every line's priority, and then a slice has room for fewer.
-            self._allotments_left -= self.ranking.effort / _LINES_PER_START
-        self._allotments_left -= len(allotments)
-        self.ranking.effort = 0
-        self.ranking.renew(line, anew=anew or gave_way != urgency.floods_give_way)
+            # Some starts change every queue's priority, and a slice has time for fewer of those.
+            self._allocations_left -= self.order.effort / _QUEUES_PER_START
+        self._allocations_left -= len(allocations)
+        self.order.effort = 0
+        turns_changed = gave_way != default_priority.bulk_submitters_give_way
+        self.order.note_start(pending, reorder=reorder or turns_changed)
 
-    def _may_overtake(self, terms: EffectivePolicy) -> bool:
-        if not self._blocked or terms.own_rooms:
-            return True
-        self._tried += 1
-        return terms.backfills and not 0 < self._policy.backfill_depth < self._tried
+    # Backfill reservations.
 
-    def _has_depth(self, terms: EffectivePolicy) -> bool:
-        return terms.books and (terms.always_books or self._depths[terms.group] < terms.depth)
+    def _may_reserve(self, job_policy: EffectivePolicy) -> bool:
+        return job_policy.may_reserve and (
+            job_policy.always_reserves
+            or self._depth_used[job_policy.depth_group] < job_policy.reservation_depth
+        )
 
-    def _block(self, entry: PriorityEntry) -> bool:
-        """Books the job if it is due a booking. False if it holds no other job up."""
-        job, terms = entry.job, entry.treatment.terms
-        if terms.own_rooms:
-            self.book(job, terms, self._now)
-            return False  # It is suspended, and waits for its own nodes alone.
-        if self._has_depth(terms) or self._policy.backfill == "NONE":
-            ward = None if entry.position else self._drop_ward(job)
-            if self.book(job, terms, self._now) is None:  # It fits at no time.
-                if ward:
-                    self.plan.add(ward)
-                    self.ward = ward
-                return False
-            self._ward_settled |= self._top_is_ward
-            self._depths[terms.group] += not terms.always_books
-            if self._has_depth(terms) and not terms.always_books:
-                self.ranking.follow(entry)
+    def _note_blocked(self, entry: PriorityEntry) -> bool:
+        """Gives a job that cannot start a reservation, if it is due one.
+
+        Returns False if the job holds no other job up.
+        """
+        job = entry.job
+        job_policy = entry.formula.job_policy
+        if job_policy.own_rooms:
+            self._reserve(job, job_policy, self._now)
+            return False  # The job is suspended, and waits for its own nodes alone.
+        if self._may_reserve(job_policy) or self._policy.backfill == "NONE":
+            replaced = None if entry.position else self._cancel_starvation_reservation(job)
+            if self._reserve(job, job_policy, self._now) is None:
+                if replaced:
+                    self.plan.add(replaced)
+                    self.starvation_reservation = replaced
+                return False  # The job fits at no time.
+            if self._oldest_is_on_top:
+                self._starvation_settled = True
+            if not job_policy.always_reserves:
+                self._depth_used[job_policy.depth_group] += 1
+            if not job_policy.always_reserves and self._may_reserve(job_policy):
+                self.order.push_successor(entry)
             else:
-                self._narrow()
+                self._narrow_to_backfill_candidates()
         if not entry.position:
-            self._blocked.append((terms, self._started))
+            self._blocked.append((job_policy, self._started))
         return True
 
-    def _narrow(self) -> None:
-        """Once the bookings are made, only jobs that could start are worth a look."""
-        policy = self._policy
-        if self._rehearsal:
-            self.ranking.keep(self._has_depth)
+    def _reserve(
+        self, job: Job, job_policy: EffectivePolicy, not_before: float
+    ) -> BackfillReservation | None:
+        """Reserves the earliest time at which the job fits, and remembers if there is none."""
+        epoch = self._resources.epoch
+        if job_policy.memo.hopeless_at == epoch:
+            return None
+        is_unhindered = not_before == self._now and not self.plan.bookings
+        previous = self._previous.get(job.number)
+        reservation = self.plan.reserve_earliest(job, job_policy, not_before, previous)
+        # Before or within an administrative or standing reservation, it may be other jobs'
+        # backfill reservations that leave no time, and those change from pass to pass.
+        if reservation is None and (is_unhindered or not self._state.context.reservations):
+            job_policy.memo.hopeless_at = epoch
+        return reservation
+
+    def _narrow_to_backfill_candidates(self) -> None:
+        """Drops the jobs that can neither start nor get a reservation in this pass."""
+        if self._dry_run:
+            self.order.keep_only(self._may_reserve)
             return
-        if not policy.weights["BYPASS"].weight:
-            free = sum([len(room.free_slots) for room in self._capacity.open])
-            made = self._depths.get
-            may_fit = self._quick_test() or (lambda terms: terms.slots <= free)
-            self.ranking.keep(
-                lambda it: may_fit(it) or made(it.group, 0) < it.depth or it.always_books
-            )
-        if policy.backfill == "BESTFIT":
-            self.ranking.largest_first()
+        # With a BYPASSWEIGHT, every job that is overtaken has to be seen, in order to be counted.
+        if not self._policy.weights["BYPASS"].weight:
+            may_fit = self._quick_fit_test()
+            depth_used = self._depth_used.get
 
-    def _quick_test(self) -> Callable[[EffectivePolicy], bool] | None:
-        """For many lines. Under BACKFILLDEPTH, even a job that cannot start uses up a try."""
-        if len(self.ranking.lines) <= _MANY_LINES or self._policy.backfill_depth or self.promised:
+            def is_candidate(job_policy: EffectivePolicy) -> bool:
+                return (
+                    may_fit(job_policy)
+                    or depth_used(job_policy.depth_group, 0) < job_policy.reservation_depth
+                    or job_policy.always_reserves
+                )
+
+            self.order.keep_only(is_candidate)
+        if self._policy.backfill == "BESTFIT":
+            self.order.sort_largest_first()
+
+    def _quick_fit_test(self) -> Callable[[EffectivePolicy], bool]:
+        """Returns a test that fails only for jobs that cannot start now."""
+        nodes = self._resources.open
+        # Under BACKFILLDEPTH, even a job that cannot start uses up a try, so the stricter test
+        # would change which jobs start.
+        if (
+            len(self.order.eligible) <= _MANY_QUEUES
+            or self._policy.backfill_depth
+            or self.preemptor_reservations
+        ):
+            free_slots = _count_free_slots(nodes)
+            return lambda job_policy: job_policy.slots <= free_slots
+        return Headroom(nodes, self._now, self._ordinary_reservations()).may_fit
+
+    def _ordinary_reservations(self) -> list[BackfillReservation]:
+        return [each for each in self.plan.bookings if each is not self.starvation_reservation]
+
+    # The starvation reservation.
+
+    def _protect_oldest_job(self, top: PriorityEntry) -> tuple[PendingQueue, Allocations] | None:
+        """Reserves nodes for the job that has waited longest, for its deadline.
+
+        If that job is overdue and can start now, it is returned instead. If it is `top`, it is
+        about to get its turn anyway, and needs no reservation yet.
+        """
+        self._oldest_is_on_top = len(self.order.eligible) == 1
+        if self._oldest_is_on_top:
             return None
-        bookings = (booking for booking in self.plan.bookings if booking is not self.ward)
-        return Headroom(self._capacity.open, self._now, bookings).may_fit
-
-    def excess(self, job: Job, terms: EffectivePolicy, nodes: int = 0) -> Excess | None:
-        """Booked jobs count too, or a later job could use up the limit that one of them needs."""
-        if not terms.limits.running:
-            return None
-        end = self._now + terms.duration_s
-        planned = [
-            Work(it.terms, it.nodes, self._now + it.terms.duration_s)
-            for it in self.plan.bookings
-            if it.start < end and not (it is self.ward and it.job is job)
-        ]
-        work = Work(terms, nodes or terms.nodes, end)
-        return self._scheduler.running.excess(terms.limits.running, work, self._now, planned)
-
-    def _secure_ward(
-        self, top: PriorityEntry
-    ) -> tuple[PendingQueue, tuple[Allocation, ...]] | None:
-        """Returns the ward if it is overdue and can start. Nothing is booked while it is on top."""
-        self._top_is_ward = len(self.ranking.lines) == 1
-        for deadline, line in () if self._top_is_ward else self.ranking.deadlines(top):
-            job, treatment = line.head, self.ranking.lines[line]
-            terms, deadline = treatment.terms, max(self._now, deadline)
-            if terms.own_rooms or self._promises_to[line]:
-                continue  # It has a booking anyway.
-            if terms.memo.hopeless_at == self._capacity.epoch or self.excess(job, terms):
+        for deadline, pending in self.order.deadlines(top):
+            job = pending.head
+            formula = self.order.eligible[pending]
+            job_policy = formula.job_policy
+            if job_policy.own_rooms or self._preemptor_counts[pending]:
+                continue  # The job has a reservation anyway.
+            if job_policy.memo.hopeless_at == self._resources.epoch:
                 continue
-            if why_ineligible(self._scheduler, job, treatment, self._now):
+            if self.excess(job, job_policy) or why_ineligible(self._state, job, formula, self._now):
                 continue
-            if line is top.line:
-                self._top_is_ward = True
-                break
-            if deadline == self._now:
-                allotments, excess = self._allot(job, terms)
+            if pending is top.pending:
+                self._oldest_is_on_top = True
+                return None
+            if deadline <= self._now:
+                deadline = self._now
+                allocations, excess = self._try_to_allocate(job, job_policy)
                 if excess:
                     continue
-                if allotments and not self._rehearsal:
-                    return line, allotments
-            self.ward = self._ward_as_before(job, terms, deadline) or self.book(
-                job, terms, deadline
-            )
-            if self.ward:
+                if allocations and not self._dry_run:
+                    return pending, allocations
+            reservation = self._reuse_starvation_reservation(job, job_policy, deadline)
+            self.starvation_reservation = reservation or self._reserve(job, job_policy, deadline)
+            if self.starvation_reservation:
                 break
-        self._ward_settled = not self._top_is_ward
+        self._starvation_settled = True
         return None
 
-    def _ward_as_before(
-        self, job: Job, terms: EffectivePolicy, deadline: float
+    def _reuse_starvation_reservation(
+        self, job: Job, job_policy: EffectivePolicy, deadline: float
     ) -> BackfillReservation | None:
-        """A booking at the deadline itself cannot be bettered, and starts since have kept it."""
-        epoch, booking = self._scheduler.ward or (-1, None)
-        if booking is None or epoch != self._capacity.epoch or self._started:
-            return None
-        if booking.job is not job or booking.terms is not terms or booking.start != deadline:
-            return None
-        if not all(
-            not room.names or (room.in_service and not room.shunned) for room in booking.spans
-        ):
-            return None
-        self.plan.add(booking)
-        return booking
+        """Enters the last pass's reservation again, if it was for the deadline itself.
 
-    def _drop_ward(self, job: Job) -> BackfillReservation | None:
-        """If that is the job, which is about to get something better."""
-        ward = self.ward
-        if ward is None or ward.job is not job:
+        Such a reservation cannot be improved on, and the starts since then have respected it.
+        """
+        last_pass = self._state.last_pass
+        reservation = last_pass.starvation_reservation
+        if reservation is None or self._started:
             return None
-        self.plan.cancel(ward)
-        self.ward = None
-        return ward
+        if last_pass.starvation_epoch != self._resources.epoch or reservation.start != deadline:
+            return None
+        if reservation.job is not job or reservation.terms is not job_policy:
+            return None
+        for node in reservation.spans:
+            if node.names and (not node.in_service or node.shunned):
+                return None
+        self.plan.add(reservation)
+        return reservation
 
-    def _allot(
-        self, job: Job, terms: EffectivePolicy
-    ) -> tuple[tuple[Allocation, ...] | None, Excess | None]:
-        """Where it could start now, and a limit that it would pass there."""
-        plan, rooms = self.plan, self._capacity.open
-        if terms.own_rooms:
-            rooms = [room for room in terms.own_rooms if room.is_open]
-        if ward := self.ward if self.ward and self.ward.job is job else None:
-            plan.cancel(ward)
-        allotments = excess = None
-        if not (terms.request.counted and plan.lacking_now(terms)):
-            if len(rooms) <= FEW_ROOMS:
-                fits = (
-                    any(plan.takes_a_piece(room, terms) for room in rooms)
-                    if self._blocked
-                    else True
-                )
-                allotments = plan.allot_now(terms, rooms) if fits else None
-            elif ward or self._rehearsal or terms.own_rooms or not self._blocked:
-                allotments = plan.allot_now(terms, rooms)
-            else:
-                allotments = self._memory.allot_now(terms)
-            if not allotments and len(terms.pieces) > 1 and self._has_depth(terms):
-                allotments = plan.allot_as_booked(terms, self._earlier.get(job.number))
-        if allotments and self.excess(job, terms, len(allotments)):
-            allotments = plan.allot_on_fewest(terms, rooms) or allotments
-            excess = self.excess(job, terms, len(allotments))
-        if ward:
-            plan.add(ward)
-        return allotments, excess
+    def _cancel_starvation_reservation(self, job: Job) -> BackfillReservation | None:
+        """Cancels and returns the reservation, if it is for this job."""
+        reservation = self.starvation_reservation
+        if reservation is None or reservation.job is not job:
+            return None
+        self.plan.cancel(reservation)
+        self.starvation_reservation = None
+        return reservation
 
-    def _next_change(self) -> float:
-        """When a job stops being fresh, or the ward's booking comes due."""
-        now, fresh_since = self._now, self._now - FRESH_FOR_S
-        ages = [
-            since
-            for line in self.ranking.lines
-            if (since := line.head.eligible_at or 0) > fresh_since
+    # The end of the pass.
+
+    def _save_results(self) -> None:
+        if self._started:
+            for job_policy, started_before in self._blocked:
+                job_policy.memo.bypassed += self._started - started_before
+        self._state.preemption.reservations = [
+            reservation.for_preemptor() for reservation in self.preemptor_reservations
         ]
-        times = [min(ages, default=inf) + FRESH_FOR_S, self.ward.start if self.ward else inf]
-        return min([time for time in times if time > now], default=inf)
+        last_pass = self._state.last_pass
+        last_pass.reservations = self._ordinary_reservations()
+        if self._allocations_left <= 0:
+            last_pass.unfinished = True
+            # The jobs that this pass did not reach must not lose their reservations.
+            reached = {reservation.job.number for reservation in self.plan.bookings}
+            last_pass.reservations += (
+                reservation
+                for number, reservation in self._previous.items()
+                if number not in reached
+            )
+        last_pass.starvation_reservation = self.starvation_reservation
+        last_pass.starvation_epoch = self._resources.epoch
+        if self._blocked and self._policy.weights["URGENCY"].weight:
+            last_pass.due_at = min(last_pass.due_at, self._next_change_of_order())
+
+    def _next_change_of_order(self) -> float:
+        """Returns when a job stops being fresh, or the starvation reservation comes due."""
+        fresh_since = self._now - FRESH_FOR_S
+        oldest_fresh = inf
+        for pending in self.order.eligible:
+            since = pending.head.eligible_at or 0
+            if fresh_since < since < oldest_fresh:
+                oldest_fresh = since
+        times = [oldest_fresh + FRESH_FOR_S]
+        if self.starvation_reservation:
+            times.append(self.starvation_reservation.start)
+        return min([time for time in times if time > self._now], default=inf)

@@ -23,7 +23,7 @@ REFUSALS = [
     (["-l", "ncpus=0"], 168, "Resource_List.ncpus"),
     (["-l", "nosuch=1"], 189, "submit error (Unknown resource type  Resource_List.nosuch)"),
     (["-l", "advres=r1"], 190, "there is no reservation r1"),
-    (["-l", "gres=a%b"], 190, "there is no counted resource a"),
+    (["-l", "gres=a%b"], 190, "there is no generic resource a"),
     (["-l", "walltime"], 1, "Cannot find an attr=value pair in comma separated value 'walltime'"),
     (["-l", "nodes=2"], 190, "it needs 2 different nodes"),
     (["-l", "nodes=1:ppn=99"], 190, "it needs 99 slots on one node, and the most is 4"),

@@ -1,4 +1,4 @@
-"""Queues, shapes, nodes and reservations cost in proportion to their number, and work is sliced."""
+"""Costs grow at most linearly with queues, request groups, nodes and reservations, in slices."""
 
 import random
 import re
@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.bench import MIDNIGHT, Bench, node, shape
+from tests.support.bench import MIDNIGHT, Bench, node, request_group
 from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
 from torsion.model.resource_request import ResourceRequest
@@ -22,21 +22,23 @@ from torsion.protocol.requests import (
 from torsion.rules.events import Caller
 from torsion.rules.explain import scheduler_reason
 from torsion.scheduler import scheduling_pass
+from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.unknown_names import Inventory
 from torsion.scheduler.placement import fit
 from torsion.scheduler.placement.node_resources import ClusterResources
 from torsion.scheduler.reservations.access import ReservationIndex, admits
 from torsion.scheduler.running_job import RunningJob
+from torsion.scheduler.scheduler import Scheduler
 from torsion.server.queries import cluster_summary, job_counts, scheduler_status, show_config
 
 ADA = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
-# More than a change of settings reaches at once.
-MANY_SHAPES = 700
+# More request groups than a change of settings reaches at once.
+MANY_GROUPS = 700
 
 
 def growth(work_at, size):
-    """By how much the operations grow when the size is ten times as large."""
+    """Returns by how much the operations grow when the size is ten times as large."""
     counts = []
     for each in (size, 10 * size):
         work = work_at(each)
@@ -55,8 +57,8 @@ def finish(steps):
     raise AssertionError("it never ends")
 
 
-def with_shapes(count, *policy):
-    """Job 0 has the only slot, and each of the others waits with a walltime of its own."""
+def with_request_groups(count, *policy):
+    """Returns a rig where job 0 has the only slot, and each other job has its own walltime."""
     rig = Rig([1], *policy)
     rig.submit("high")
     for first in range(0, count, 1000):
@@ -70,13 +72,13 @@ def set_queue(name, attribute, value):
 
 
 def one_batch(rig):
-    """Leaves the orders undelivered, which a node's next report makes up for."""
+    """Commits one batch. Its orders stay undelivered until a node's next report."""
     if write := rig.engine.close_batch(rig.now):
         write()
     rig.engine.committed()
 
 
-# Shapes.
+# Request groups.
 
 
 @pytest.mark.parametrize(
@@ -88,20 +90,23 @@ def one_batch(rig):
         Manage("create", "queue", ["new"]),
     ],
 )
-def test_a_setting_that_no_waiting_job_depends_on_costs_nothing_by_shapes(change):
+def test_a_setting_that_no_waiting_job_depends_on_costs_nothing_per_request_group(change):
     def work_at(size):
-        return partial(with_shapes(size).ask, change)
+        return partial(with_request_groups(size).ask, change)
 
     assert growth(work_at, 20) < 1.1
 
 
-def test_a_change_to_one_queue_leaves_the_other_queues_terms_alone():
+def test_a_change_to_one_queue_leaves_the_other_queues_policies_alone():
     rig = Rig([2], "USERCFG[ada] MAXIJOB=2")
     numbers = [rig.submit(queue) for queue in ("low", "mid", "low", "mid", "low")]
-    scheduler, of_mid = rig.cluster.scheduler, rig.cluster.terms(rig.cluster.jobs[1].shape)
+    scheduler: Scheduler = rig.cluster.scheduler
+    of_mid = scheduler.effective_policy(rig.cluster.jobs[1].shape, rig.now.wall)
     rig.ask(set_queue("low", "max_running", "1"))
-    assert rig.cluster.terms(of_mid.shape) is of_mid
-    assert [sum(works.values()) for works in scheduler.state.idle.works.values()].count(2) == 1
+    assert scheduler.effective_policy(of_mid.shape, rig.now.wall) is of_mid
+    assert [sum(works.values()) for works in scheduler.state.waiting.usage.works.values()].count(
+        2
+    ) == 1
     rig.end(1)
     rig.end(3)
     assert rig.states(*numbers) == "RCQCQ"
@@ -110,46 +115,46 @@ def test_a_change_to_one_queue_leaves_the_other_queues_terms_alone():
     assert rig.states(*numbers) == "CCRCQ"
 
 
-def test_one_batch_applies_a_setting_to_a_bounded_number_of_shapes():
+def test_one_batch_applies_a_setting_to_a_bounded_number_of_request_groups():
     def operations(size):
-        rig = with_shapes(size)
+        rig = with_request_groups(size)
         rig.send(set_queue("low", "max_running", "5"))
         return count_operations(partial(one_batch, rig))
 
-    # Making a shape's terms takes hundreds of operations.
-    assert operations(2 * MANY_SHAPES) - operations(MANY_SHAPES) < 50 * MANY_SHAPES
+    # Working out an effective policy takes hundreds of operations.
+    assert operations(2 * MANY_GROUPS) - operations(MANY_GROUPS) < 50 * MANY_GROUPS
 
 
 def test_no_job_starts_by_the_old_settings_while_the_new_ones_are_applied():
-    rig = with_shapes(MANY_SHAPES)
+    rig = with_request_groups(MANY_GROUPS)
     last = rig.submit("mid")
     rig.send(set_queue("low", "started", "false"))
     one_batch(rig)
     assert rig.cluster.scheduler.is_reviewing
-    assert rig.reason(MANY_SHAPES) == "Not Running: queue low is stopped"
+    assert rig.reason(MANY_GROUPS) == "Not Running: queue low is stopped"
     assert "is applying a change of settings" in rig.reason(last)
     rig.end(0)
     assert list(rig.cluster.runs) == [last]
 
 
 def test_jobs_that_come_and_go_during_a_review_count_rightly_toward_an_idle_limit():
-    rig = with_shapes(MANY_SHAPES)
+    rig = with_request_groups(MANY_GROUPS)
     rig.send(Configure("set", "USERCFG[ada] MAXIJOB=3"))
     one_batch(rig)
     assert rig.cluster.scheduler.is_reviewing
-    rig.send(Delete(["1", str(MANY_SHAPES)]))
-    rig.send(submission("low", f"walltime={60 + MANY_SHAPES - 2}"))
+    rig.send(Delete(["1", str(MANY_GROUPS)]))
+    rig.send(submission("low", f"walltime={60 + MANY_GROUPS - 2}"))
     rig.commit()
-    scheduler = rig.cluster.scheduler
-    assert sum(line.size for line in scheduler.state.waiting.lines.values()) == 3
-    assert len(scheduler.state.turned_away) == MANY_SHAPES - 1 - 3
-    assert [sum(works.values()) for works in scheduler.state.idle.works.values()] == [3]
+    scheduler: Scheduler = rig.cluster.scheduler
+    assert sum(pending.size for pending in scheduler.state.waiting.admitted.lines.values()) == 3
+    assert len(scheduler.state.waiting.over_idle_limit) == MANY_GROUPS - 1 - 3
+    assert [sum(works.values()) for works in scheduler.state.waiting.usage.works.values()] == [3]
 
 
 def test_settings_that_keep_changing_stop_starts_for_only_a_minute():
-    rig = with_shapes(1000)
-    for most in range(2, 5):
-        rig.send(Configure("set", f"USERCFG[ada] MAXJOB={most}"))
+    rig = with_request_groups(1000)
+    for limit in range(2, 5):
+        rig.send(Configure("set", f"USERCFG[ada] MAXJOB={limit}"))
         one_batch(rig)
         assert rig.cluster.scheduler.is_reviewing
         rig.now = type(rig.now)(rig.now.wall + 25, rig.now.uptime + 25)
@@ -158,18 +163,18 @@ def test_settings_that_keep_changing_stop_starts_for_only_a_minute():
     assert not rig.cluster.scheduler.is_reviewing
 
 
-def test_shapes_behind_an_idle_limit_keep_their_terms():
+def test_jobs_behind_an_idle_limit_keep_their_effective_policies():
     bench = Bench([node("n1", 1)], "USERCFG[ada] MAXIJOB=1")
     first = bench.jobs[bench.submit("walltime=1:00:00,nodes=2")].shape
     bench.schedule()
     waiting = [bench.submit(f"walltime={60 + more}") for more in range(2100)]
-    terms = bench.scheduler.effective_policy(bench.jobs[waiting[0]].shape, bench.now)
-    assert first in bench.scheduler.state.waiting.lines
+    job_policy = bench.scheduler.effective_policy(bench.jobs[waiting[0]].shape, bench.now)
+    assert first in bench.scheduler.state.waiting.admitted.lines
     bench.schedule()
-    assert bench.scheduler.effective_policy(terms.shape, bench.now) is terms
+    assert bench.scheduler.effective_policy(job_policy.shape, bench.now) is job_policy
 
 
-def test_a_pass_is_linear_in_shapes_that_have_priorities_of_their_own():
+def test_a_pass_is_linear_in_request_groups_that_have_priorities_of_their_own():
     def work_at(size):
         bench = Bench([node("n1", 2)])
         bench.start("walltime=60")
@@ -180,15 +185,16 @@ def test_a_pass_is_linear_in_shapes_that_have_priorities_of_their_own():
     assert growth(work_at, 30) < 12
 
 
-def test_a_costly_forecast_outlasts_other_changes_but_not_its_own_bookings():
-    rig = with_shapes(1000)
-    forecast = rig.cluster.foresee()
-    booked = {booking.job.number for booking in forecast.reserved.bookings}
-    rig.ask(Delete([str(max(set(range(1000)) - booked))]))
-    assert rig.cluster.foresee() is forecast
-    assert all(booking.job.number in rig.cluster.jobs for booking, _ in forecast.ahead())
-    rig.ask(Delete([str(min(booked))]))
-    assert rig.cluster.foresee() is not forecast
+def test_a_costly_forecast_outlasts_other_changes_but_not_its_own_reservations():
+    rig = with_request_groups(1000)
+    scheduler: Scheduler = rig.cluster.scheduler
+    forecast = scheduler.forecast(rig.now.wall)
+    reserved = {reservation.job.number for reservation in forecast.reserved.bookings}
+    rig.ask(Delete([str(max(set(range(1000)) - reserved))]))
+    assert scheduler.forecast(rig.now.wall) is forecast
+    assert all(reservation.job.number in rig.cluster.jobs for reservation, _ in forecast.ahead())
+    rig.ask(Delete([str(min(reserved))]))
+    assert scheduler.forecast(rig.now.wall) is not forecast
 
 
 # Starts.
@@ -200,14 +206,15 @@ def test_a_large_idle_cluster_fills_in_slices(users):
     for user in users:
         rig.send(submission("low", array="1-600"), user)
     one_batch(rig)
-    assert rig.cluster.capacity.allotments == 200
+    scheduler: Scheduler = rig.cluster.scheduler
+    assert scheduler.capacity.allotments == 200
     assert rig.cluster.scheduler.has_work_left
     rig.commit()
-    assert rig.cluster.capacity.allotments == 500
+    assert scheduler.capacity.allotments == 500
     assert not rig.cluster.scheduler.has_work_left
 
 
-def test_starting_jobs_that_each_have_a_shape_of_their_own_is_linear():
+def test_starting_jobs_that_each_have_a_request_group_of_their_own_is_linear():
     def work_at(size):
         bench = Bench([node("n1", size)])
         for number in range(size):
@@ -224,9 +231,9 @@ def test_a_slice_has_few_starts_if_each_changes_every_priority():
     started = 0
     while not bench.scheduler.has_applied_settings(bench.now):
         bench.scheduler.continue_review(bench.now)
-    for job, allotments in bench.scheduler.starts(bench.now, one_slice=True):
+    for job, allocations in bench.scheduler.starts(bench.now, one_slice=True):
         bench.scheduler.begin(
-            RunningJob(job.number, None, allotments, bench.now, 60), job.shape, bench.now
+            RunningJob(job.number, None, allocations, bench.now, 60), job.shape, bench.now
         )
         bench.scheduler.withdraw(job)
         started += 1
@@ -235,9 +242,9 @@ def test_a_slice_has_few_starts_if_each_changes_every_priority():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_ruling_shapes_out_early_changes_no_start(seed, monkeypatch):
-    def history(many_lines):
-        monkeypatch.setattr(scheduling_pass, "_MANY_LINES", many_lines)
+def test_ruling_jobs_out_early_changes_no_start(seed, monkeypatch):
+    def history(many_queues):
+        monkeypatch.setattr(scheduling_pass, "_MANY_QUEUES", many_queues)
         chance = random.Random(seed)
         bench = Bench([node(f"n{number}", gpus=number % 2) for number in range(1 + seed % 7)])
         ada = (Credential(CredentialKind.USER, "ada"),)
@@ -251,8 +258,8 @@ def test_ruling_shapes_out_early_changes_no_start(seed, monkeypatch):
             bench.submit(request, user=chance.choice(["ada", "bob"]))
             due = [
                 number
-                for number, claim in bench.running.items()
-                if claim.start + claim.walltime_s <= bench.now + 40
+                for number, run in bench.running.items()
+                if run.start + run.walltime_s <= bench.now + 40
             ]
             starts.append([(number, bench.nodes_of(number)) for number in bench.after(40, *due)])
         return starts
@@ -263,12 +270,15 @@ def test_ruling_shapes_out_early_changes_no_start(seed, monkeypatch):
 def test_lifting_an_idle_limit_lets_the_jobs_in_by_slices():
     bench = Bench([], "USERCFG[ada] MAXIJOB=5000")
     for _ in range(1500):
-        bench.submit(shape())
+        bench.submit(request_group())
     sizes = []
     for _ in range(2):
         assert not list(bench.scheduler.starts(bench.now, one_slice=True))
         sizes.append(
-            (bench.scheduler.state.waiting.lines[shape()].size, bench.scheduler.has_work_left)
+            (
+                bench.scheduler.state.waiting.admitted.lines[request_group()].size,
+                bench.scheduler.has_work_left,
+            )
         )
     assert sizes == [(1000, True), (1500, False)]
 
@@ -276,13 +286,13 @@ def test_lifting_an_idle_limit_lets_the_jobs_in_by_slices():
 # Arrays.
 
 
-def test_an_elements_prospect_does_not_cost_by_the_gaps_in_its_array():
+def test_an_elements_start_estimate_does_not_cost_by_the_gaps_in_its_array():
     def work_at(size):
         rig = Rig([1])
         rig.submit("high")
         indices = [3 * position + position % 2 for position in range(size)]
         job = rig.cluster.jobs[rig.submit("low", array=",".join(map(str, indices)))]
-        forecast = rig.cluster.foresee()
+        forecast: Forecast = rig.cluster.scheduler.forecast(rig.now.wall)
         forecast.ahead()
         return partial(scheduler_reason.prospect_of, forecast, job, indices[-1])
 
@@ -293,8 +303,9 @@ def test_an_elements_prospect_does_not_cost_by_the_gaps_in_its_array():
 
 
 def with_queues(count):
-    """Each has a running job."""
-    rig, names = Rig([count]), [f"q{number}" for number in range(count)]
+    """Returns a rig with so many queues, each of which has a running job."""
+    rig = Rig([count])
+    names = [f"q{number}" for number in range(count)]
     settings = [("queue_type", "=", "e"), ("enabled", "=", "true"), ("started", "=", "true")]
     rig.ask(Manage("create", "queue", names, settings))
     rig.ask(SubmitMany([submission(name) for name in names]))
@@ -314,7 +325,7 @@ def test_describing_queues_is_linear_and_takes_steps():
 
 def test_jobs_are_counted_in_steps_and_only_when_counts_are_asked_for(monkeypatch):
     monkeypatch.setattr(job_counts, "_ROWS_PER_STEP", 4)
-    rig = with_shapes(10)
+    rig = with_request_groups(10)
     rig.submit("mid", array="1-5", held=True)
     rig.ask(Delete(["3"]))
     reply, steps = describe(rig, "server")
@@ -330,7 +341,7 @@ def test_jobs_are_counted_in_steps_and_only_when_counts_are_asked_for(monkeypatc
 
 def test_deleting_a_queue_does_not_look_at_other_queues_jobs():
     def work_at(size):
-        return partial(with_shapes(size).ask, Manage("delete", "queue", ["mid"]))
+        return partial(with_request_groups(size).ask, Manage("delete", "queue", ["mid"]))
 
     assert growth(work_at, 20) < 1.1
 
@@ -338,11 +349,11 @@ def test_deleting_a_queue_does_not_look_at_other_queues_jobs():
 # Nodes.
 
 
-def rooms_of(count):
-    capacity = ClusterResources()
+def nodes_of_cluster(count):
+    resources = ClusterResources()
     for number in range(count):
-        capacity.define(node(f"n{number}"))
-    return capacity.rooms.values()
+        resources.define(node(f"n{number}"))
+    return resources.rooms.values()
 
 
 def test_loading_a_policy_that_names_every_node_is_linear():
@@ -351,7 +362,7 @@ def test_loading_a_policy_that_names_every_node_is_linear():
             f"NODECFG[n{number}] MAXJOB=2\nSRCFG[s{number}] HOSTLIST=n{number}\n"
             for number in range(size)
         )
-        return partial(validate.load, "".join(lines), "cfg", Inventory([], rooms_of(size)))
+        return partial(validate.load, "".join(lines), "cfg", Inventory([], nodes_of_cluster(size)))
 
     assert growth(work_at, 15) < 11
 
@@ -365,11 +376,11 @@ def test_a_long_list_of_hosts_is_read_once_for_all_nodes():
             return super().__iter__()
 
     request = ResourceRequest(among=(Hosts(f"n{number}" for number in range(50)),))
-    assert len(fit.allowed(request, rooms_of(100))) == 50
+    assert len(fit.allowed(request, nodes_of_cluster(100))) == 50
     assert Hosts.readings == 1
 
 
-def test_shapes_share_the_nodes_of_their_partitions_and_queue():
+def test_request_groups_share_the_nodes_of_their_partitions_and_queue():
     def work_at(size):
         policy = "NODECFG[n1] PARTITION=a\nCLASSCFG[batch] HOSTLIST=n.*"
         bench = Bench([node(f"n{number}") for number in range(size)], policy)
@@ -407,7 +418,8 @@ def test_standing_reservations_are_worked_out_again_only_when_they_change():
     rig = with_standing(3)
 
     def occurrences():
-        index = rig.cluster.scheduler.context(rig.now.wall).index
+        scheduler: Scheduler = rig.cluster.scheduler
+        index = scheduler.context(rig.now.wall).index
         return [index.called(f"s{number}")[0] for number in range(3)]
 
     before = occurrences()
@@ -419,9 +431,12 @@ def test_standing_reservations_are_worked_out_again_only_when_they_change():
     assert moved.nodes == ("n1",)
 
 
-def test_a_new_shape_does_not_look_at_other_users_reservations():
+def test_a_new_request_group_does_not_look_at_other_users_reservations():
     def work_at(size):
-        return partial(with_standing(size).cluster.terms, shape("walltime=60", "user1", "low"))
+        rig = with_standing(size)
+        scheduler: Scheduler = rig.cluster.scheduler
+        new_group = request_group("walltime=60", "user1", "low")
+        return partial(scheduler.effective_policy, new_group, rig.now.wall)
 
     assert growth(work_at, 8) < 1.1
 
@@ -442,10 +457,10 @@ def test_the_index_finds_exactly_the_reservations_that_admit_a_job():
         for number, fields in enumerate(rules * 2)
     ]
     index = ReservationIndex(reservations)
-    for holder in (ada, bob, Credential(CredentialKind.USER, "eve")):
+    for credential in (ada, bob, Credential(CredentialKind.USER, "eve")):
         for request in (ResourceRequest(), ResourceRequest(walltime_s=30)):
             for asked, preemptee in (("", False), ("r3", True), ("r3.10", False)):
-                job = ([holder], request, asked)
+                job = ([credential], request, asked)
                 assert index.open_to(*job, preemptee=preemptee) == {
                     each.name for each in reservations if admits(each, *job, preemptee=preemptee)
                 }
@@ -460,8 +475,8 @@ def test_a_reservation_returns_when_a_clock_that_ran_ahead_is_put_right():
     assert bench.schedule() == []
 
 
-def test_doctor_checks_many_shapes_in_steps_and_leaves_out_jobs_that_go_meanwhile():
-    rig = with_shapes(1000)
+def test_doctor_checks_many_request_groups_in_steps_and_leaves_out_jobs_that_go_meanwhile():
+    rig = with_request_groups(1000)
     rig.set("USERCFG[ada] MAXPS=1")
     steps = cluster_summary.check_waiting_jobs(rig.cluster, ADA)
     next(steps)

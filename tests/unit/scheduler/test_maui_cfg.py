@@ -1,3 +1,5 @@
+"""Reading a maui.cfg: its syntax, its remarks, and parsed back what showconfig prints."""
+
 import re
 from contextlib import suppress
 from string import printable
@@ -25,19 +27,20 @@ from torsion.scheduler.placement.node_resources import ClusterResources
 
 
 def load(text, present=None):
-    capacity = ClusterResources()
+    resources = ClusterResources()
     for name in ("n1", "n2"):
-        capacity.define(Node(name, np=4))
-    return validate.load(text, "cfg", Inventory(["batch"], capacity.rooms.values()), present)
+        resources.define(Node(name, np=4))
+    return validate.load(text, "cfg", Inventory(["batch"], resources.rooms.values()), present)
 
 
-def policy_of(text):
+def policy_of(text) -> Policy:
     return Policy(load(text)[0])
 
 
-def shown(policy):
+def shown(policy: Policy):
     return "\n".join(
-        config_line(SettingRow(key, it.value, it.origin, "")) for key, it in policy.effective()
+        config_line(SettingRow(key, setting.value, setting.origin, ""))
+        for key, setting in policy.effective()
     )
 
 
@@ -49,7 +52,7 @@ def test_lines_are_read_as_sites_write_them():
         "CLASSCFG[batch] MAXPROCPERUSER=16 MAXMEM[USER:ada]=2gb\n"
         "NODECFG[DEFAULT] PRIORITYF='APROCS - 2 * LOAD'\nNODECFG[GLOBAL] GRES=matlab:2,ansys:1"
     )
-    assert (policy.windows, policy.window_s) == (28, 86400)
+    assert (policy.window_count, policy.window_s) == (28, 86400)
     assert policy.of(Credential(CredentialKind.USER, "ada")) == {
         "MAXJOB": (8, 8),
         "MAXPS": (3600, 3600),
@@ -62,15 +65,25 @@ def test_lines_are_read_as_sites_write_them():
         "MAXMEM:ada": (2048, 2048),
     }
     assert policy.section("NODECFG", "DEFAULT")["PRIORITYF"] == (("APROCS", 1), ("LOAD", -2))
-    assert policy.counted == {"matlab": 2, "ansys": 1}
+    assert policy.generic_resources == {"matlab": 2, "ansys": 1}
 
 
 def test_a_file_brings_mauis_defaults():
-    ours, mauis = Policy(SchedulerConfig()), policy_of("SERVERHOST head")
-    assert [name for name, it in mauis.weights.items() if it.weight] == [
-        *("CRED", "FS", "SERVICE", "QUEUETIME", "TARGET", "RES")
+    ours = Policy(SchedulerConfig())
+    mauis = policy_of("SERVERHOST head")
+    assert [name for name, weight in mauis.weights.items() if weight.weight] == [
+        "CRED",
+        "FS",
+        "SERVICE",
+        "QUEUETIME",
+        "TARGET",
+        "RES",
     ]
-    assert (mauis.allocation, mauis.exact_nodes, ours.exact_nodes) == ("LASTAVAILABLE", False, True)
+    assert (mauis.node_allocation, mauis.exact_nodes, ours.exact_nodes) == (
+        "LASTAVAILABLE",
+        False,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,8 +192,8 @@ def test_an_odd_line_is_loaded_with_a_remark_on_what_was_made_of_it(odd, plain, 
 
 @pytest.mark.parametrize("line", ["FSDEPTH 7 days", "USERCFG[ada] MAXJOB=4,2", "USERCFG[a] b"])
 def test_a_line_that_is_set_alone_must_be_right(line):
-    reading = maui_parser.read(line, "")
-    assert reading.errors and not reading.settings
+    parsed = maui_parser.read(line, "")
+    assert parsed.errors and not parsed.settings
 
 
 def test_a_target_may_be_above_a_hundred():
@@ -191,7 +204,10 @@ def test_a_target_may_be_above_a_hundred():
 
 def test_qoses_inherit_only_the_limits_and_target_of_the_default_one():
     policy = policy_of("QOSCFG[DEFAULT] MAXJOB=2 FSTARGET=5 PRIORITY=9 QFLAGS=NOBF")
-    assert policy.of(Credential(CredentialKind.QOS, "a")) == {"MAXJOB": (2, 2), "FSTARGET": (5, "")}
+    assert policy.of(Credential(CredentialKind.QOS, "a")) == {
+        "MAXJOB": (2, 2),
+        "FSTARGET": (5, ""),
+    }
 
 
 def test_a_comma_or_a_missing_space_does_not_swallow_an_attribute():
@@ -255,31 +271,49 @@ def test_included_files_are_read_last_and_a_missing_one_is_named(tmp_path):
 def test_older_spellings_mean_the_same(old, new):
     older, newer = policy_of(old), policy_of(new)
     assert_same(older, newer)
-    assert not [it for it in load(old)[1] if "is not one of" in it or "no such" in it]
+    assert not [text for text in load(old)[1] if "is not one of" in text or "no such" in text]
 
 
 values = st.sampled_from(
     (
-        *("0", "1", "3", "0.5", "2,4", "-1", "20+", "50%", "8:00:00", "MON:8:00:00", "MON-FRI"),
-        *("n1", "n[12]", "a:b", "ALL", "[NONE]", "TRUE", "WEEK", "INFINITY", "DEDICATEDPS"),
-        *(
-            "PROCS:2",
-            "lic:2",
-            "NOBF",
-            "'APROCS - LOAD'",
-            '"o\'hara"',
-            "'a\"b'",
-            "1:00",
-            "a&",
-            "!a",
-            "1:00:00*",
-            '"a\\"',
-            '"a, b"',
-        ),
+        "0",
+        "1",
+        "3",
+        "0.5",
+        "2,4",
+        "-1",
+        "20+",
+        "50%",
+        "8:00:00",
+        "MON:8:00:00",
+        "MON-FRI",
+        "n1",
+        "n[12]",
+        "a:b",
+        "ALL",
+        "[NONE]",
+        "TRUE",
+        "WEEK",
+        "INFINITY",
+        "DEDICATEDPS",
+        "PROCS:2",
+        "lic:2",
+        "NOBF",
+        "'APROCS - LOAD'",
+        '"o\'hara"',
+        "'a\"b'",
+        "1:00",
+        "a&",
+        "!a",
+        "1:00:00*",
+        '"a\\"',
+        '"a, b"',
     )
 ) | st.text(printable, max_size=6)
 labels = st.sampled_from(("DEFAULT", "GLOBAL", "batch", "n1", "0", "[NONE]", "a]"))
-attributes = st.sampled_from([(name, it) for name, known in SECTIONS.items() for it in known])
+attributes = st.sampled_from(
+    [(name, attribute) for name, known in SECTIONS.items() for attribute in known]
+)
 lines = st.one_of(
     st.builds("{} {}".format, st.sampled_from([*GLOBALS, "RESERVATIONQOSLIST"]), values),
     st.builds("RESERVATIONDEPTH[{}] {}".format, labels, values),

@@ -2,25 +2,27 @@
 
 import pytest
 
-from tests.support.bench import Bench, node, shape
+from tests.support.bench import Bench, node, request_group
 from tests.support.rig import Rig
 from torsion.model.scheduler_records import PolicyDefaults
 from torsion.model.settings import Queue
 from torsion.protocol.requests import Submit
-from torsion.scheduler.policy.job_policy import default_walltime_s
+from torsion.scheduler.policy.job_limits import default_walltime_s
+from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 
-def cluster(policy, slots=4):
+def cluster(policy, slots=4) -> Bench:
     nodes = [node("n1", slots), node("n2", slots, properties=("fast",))]
     return Bench(nodes, policy, PolicyDefaults.MAUI)
 
 
-def terms_of(policy, resources="", **fields):
+def effective_policy(policy, resources="", **fields) -> EffectivePolicy:
     bench = cluster(policy)
-    return bench.scheduler.effective_policy(shape(resources, **fields), bench.now)
+    return bench.scheduler.effective_policy(request_group(resources, **fields), bench.now)
 
 
 def started(bench, count, resources="walltime=60", **fields):
+    """Submits so many jobs, and returns how many start."""
     for _ in range(count):
         bench.submit(resources, **fields)
     return len(bench.schedule())
@@ -52,7 +54,7 @@ def test_who_may_use_a_reservation(access, admitted):
     assert admitted == {
         name
         for name, (resources, user, group) in jobs.items()
-        if terms_of(policy, resources, user=user, group=group).reservations
+        if effective_policy(policy, resources, user=user, group=group).reservations
     }
 
 
@@ -67,7 +69,7 @@ def test_who_may_use_a_reservation(access, admitted):
     ],
 )
 def test_the_qoses_that_are_open_with_the_default_first(policy, qoses):
-    assert terms_of(policy).open_qoses == qoses
+    assert effective_policy(policy).allowed_qoses == qoses
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_queue_may_keep_each_node_for_one_user():
     ],
 )
 def test_what_the_policy_refuses(policy, resources, refusal):
-    found = terms_of(policy, resources).refusal
+    found = effective_policy(policy, resources).refusal
     assert refusal in found and bool(found) == bool(refusal)
 
 
@@ -131,7 +133,7 @@ def test_what_the_policy_refuses(policy, resources, refusal):
     ],
 )
 def test_the_default_walltime(policy, seconds):
-    assert default_walltime_s(cluster(policy).scheduler.policy, shape()) == seconds
+    assert default_walltime_s(cluster(policy).scheduler.policy, request_group()) == seconds
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_jobs_keep_to_their_partitions(access, resources, nodes):
 
 def test_a_users_flags_and_priority_let_it_preempt():
     policy = "USERCFG[ada] JOBFLAGS=PREEMPTOR PRIORITY=5\nGROUPCFG[guests] JOBFLAGS=PREEMPTEE"
-    owner, guest = terms_of(policy), terms_of(policy, user="bo", group="guests")
+    owner, guest = effective_policy(policy), effective_policy(policy, user="bo", group="guests")
     assert owner.preempts and guest.preemption == "REQUEUE" and guest.rank < owner.rank
 
 
@@ -162,7 +164,8 @@ def test_a_queues_priority_in_qmgr_comes_before_the_default():
         bench.scheduler.settings.server, {"high": Queue("high", priority=70)}
     )
     formulas = (
-        bench.scheduler.priority_formula(shape(queue=name), bench.now) for name in ("high", "batch")
+        bench.scheduler.priority_formula(request_group(queue=name), bench.now)
+        for name in ("high", "batch")
     )
     assert [formula.priority(0) for formula in formulas] == [70, 5]
 

@@ -1,3 +1,5 @@
+"""Fitting requests onto nodes, and what lists of resources ask for."""
+
 from itertools import permutations
 
 import pytest
@@ -24,13 +26,13 @@ def chunks(scattered):
     return st.lists(chunk, min_size=1, max_size=3).map(tuple)
 
 
-def capacity_of(nodes):
-    capacity = ClusterResources()
+def cluster_of(nodes) -> ClusterResources:
+    cluster = ClusterResources()
     for number, (slots, gpus, names) in enumerate(nodes):
         hardware = Hardware(slots, 8 * GB, 1000, gpus=gpus)
-        capacity.define(Node(f"n{number}", properties=names, hardware=hardware))
-        capacity.set_in_service(f"n{number}", True)
-    return capacity
+        cluster.define(Node(f"n{number}", properties=names, hardware=hardware))
+        cluster.set_in_service(f"n{number}", True)
+    return cluster
 
 
 def request_for(text):
@@ -41,16 +43,16 @@ def request_for(text):
 
 @given(clusters, chunks(st.just(True)))
 def test_scattered_chunks_are_placed_whenever_there_is_any_way(nodes, wanted):
-    capacity = capacity_of(nodes)
+    cluster = cluster_of(nodes)
     pieces = [chunk for chunk in wanted for _ in range(chunk.count)]
     possible = any(
         all(
-            room.names.issuperset(piece.names) and room.has_free(piece.slots, 0, piece.gpus)
-            for piece, room in zip(pieces, rooms, strict=True)
+            node.names.issuperset(piece.names) and node.has_free(piece.slots, 0, piece.gpus)
+            for piece, node in zip(pieces, chosen, strict=True)
         )
-        for rooms in permutations(capacity.open, len(pieces))
+        for chosen in permutations(cluster.open, len(pieces))
     )
-    assert (place(ResourceRequest(wanted), capacity.open, "alice") is not None) == possible
+    assert (place(ResourceRequest(wanted), cluster.open, "alice") is not None) == possible
 
 
 @given(
@@ -61,29 +63,31 @@ def test_scattered_chunks_are_placed_whenever_there_is_any_way(nodes, wanted):
         )
     ),
 )
-def test_nothing_is_ever_given_twice_and_all_comes_back(nodes, requests):
-    capacity, given_out = capacity_of(nodes), []
+def test_nothing_is_ever_given_twice_and_everything_comes_back(nodes, requests):
+    cluster = cluster_of(nodes)
+    given_out = []
     for request in requests:
-        if allotments := place(request, capacity.open, "alice"):
-            assert sum(len(it.slots) for it in allotments) == request.slots
-            assert sum(len(it.gpus) for it in allotments) == request.gpus
-            capacity.take(allotments)
-            given_out += allotments
-    for name, room in capacity.rooms.items():
-        here = [it for it in given_out if it.node == name]
-        slots, gpus = ([n for it in here for n in getattr(it, of)] for of in ("slots", "gpus"))
-        assert len(slots) == len(set(slots) & set(range(room.slots)))
-        assert len(gpus) == len(set(gpus) & set(range(room.gpus)))
-        assert sum(it.memory_bytes for it in here) <= 8 * GB
-        assert len(here) == 1 or not any(it.exclusive for it in here)
-    for allotment in given_out:
-        capacity.release(allotment)
-    assert capacity.open == list(capacity.rooms.values())
+        if allocations := place(request, cluster.open, "alice"):
+            assert sum(len(allocation.slots) for allocation in allocations) == request.slots
+            assert sum(len(allocation.gpus) for allocation in allocations) == request.gpus
+            cluster.take(allocations)
+            given_out += allocations
+    for name, node in cluster.rooms.items():
+        here = [allocation for allocation in given_out if allocation.node == name]
+        slots = [slot for allocation in here for slot in allocation.slots]
+        gpus = [gpu for allocation in here for gpu in allocation.gpus]
+        assert len(slots) == len(set(slots) & set(range(node.slots)))
+        assert len(gpus) == len(set(gpus) & set(range(node.gpus)))
+        assert sum(allocation.memory_bytes for allocation in here) <= 8 * GB
+        assert len(here) == 1 or not any(allocation.exclusive for allocation in here)
+    for allocation in given_out:
+        cluster.release(allocation)
+    assert cluster.open == list(cluster.rooms.values())
 
 
 def test_a_host_may_be_named_twice():
-    (allotment,) = place(request_for("nodes=n0:ppn=2+n0"), capacity_of([(4, 0, ())]).open, "alice")
-    assert allotment.slots == (0, 1, 2)
+    (allocation,) = place(request_for("nodes=n0:ppn=2+n0"), cluster_of([(4, 0, ())]).open, "alice")
+    assert allocation.slots == (0, 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +116,15 @@ def test_what_resources_ask_for(text, request_made):
 @pytest.mark.parametrize(
     ("text", "code"),
     [
-        *(("select=1,nodes=1", 4), ("procs=2,gpus=1", 4), ("nodes=2,ncpus=3", 4)),
-        *(("select=1:ncpus=x", 27), ("nodes=1:cores=2", 27), ("nodes=1+", 27)),
-        *(("place=group=rack", 168), ("procs=0", 168), ("procs=999999999,pmem=1000pb", 168)),
+        ("select=1,nodes=1", 4),
+        ("procs=2,gpus=1", 4),
+        ("nodes=2,ncpus=3", 4),
+        ("select=1:ncpus=x", 27),
+        ("nodes=1:cores=2", 27),
+        ("nodes=1+", 27),
+        ("place=group=rack", 168),
+        ("procs=0", 168),
+        ("procs=999999999,pmem=1000pb", 168),
     ],
 )
 def test_requests_that_make_no_sense_are_refused(text, code):

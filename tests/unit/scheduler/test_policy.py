@@ -86,7 +86,7 @@ def test_jobs_beyond_an_idle_limit_are_blocked_until_there_is_room_in_line(site)
     set_policy(site, "USERCFG[DEFAULT] MAXIJOB=1")
     first, _, last = (submit(site, 4) for _ in range(3))
     assert idle_order(site) == ["1"]
-    assert "at most 1 job in line (USERCFG[DEFAULT] MAXIJOB)" in reason(site, last)
+    assert "at most 1 job eligible to start (USERCFG[DEFAULT] MAXIJOB)" in reason(site, last)
     site.restart()
     assert idle_order(site) == ["1"]
     site.ok("qdel", first)

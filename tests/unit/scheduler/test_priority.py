@@ -1,3 +1,5 @@
+"""Fairshare's ledgers, and the priority formula."""
+
 import pytest
 
 from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
@@ -6,11 +8,12 @@ from torsion.model.settings import Hardware, Node, Server
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.config.unknown_names import Inventory
-from torsion.scheduler.config.value_types import target
+from torsion.scheduler.config.value_types import fairshare_target
 from torsion.scheduler.policy.fairshare import Fairshare, ledger_names
 from torsion.scheduler.scheduler import Scheduler
 
-ADA, BO = Credential(CredentialKind.USER, "ada"), Credential(CredentialKind.USER, "bo")
+ADA = Credential(CredentialKind.USER, "ada")
+BO = Credential(CredentialKind.USER, "bo")
 GB = 1 << 30
 WINDOWS = "FSPOLICY DEDICATEDPS\nFSINTERVAL 100\nFSDEPTH 3\nFSDECAY 0.5"
 
@@ -19,8 +22,8 @@ def configured(text):
     return validate.load(text, "cfg", Inventory())[0]
 
 
-def used(text=WINDOWS):
-    """Ada has 2 slots from 1050 to 1250, and Bo has had 4 since 1200."""
+def used(text=WINDOWS) -> Fairshare:
+    """Returns ledgers in which Ada has 2 slots from 1050 to 1250, and Bo 4 since 1200."""
     fairshare = Fairshare(Policy(configured(text)), {})
     fairshare.change_rate(ledger_names([ADA]), 2, 1050, 1050)
     fairshare.change_rate(ledger_names([BO]), 4, 1200, 1200)
@@ -28,8 +31,10 @@ def used(text=WINDOWS):
     return fairshare
 
 
-def windows(fairshare, now):
-    return {it.holder: (it.usage, it.windows) for it in fairshare.standings(now)}
+def windows(fairshare: Fairshare, now):
+    return {
+        standing.holder: (standing.usage, standing.windows) for standing in fairshare.standings(now)
+    }
 
 
 def test_usage_is_kept_in_windows_that_decay():
@@ -68,20 +73,23 @@ def test_stored_ledgers_go_on_where_they_were_left():
 )
 def test_the_distance_from_a_target(policy, text, expected):
     fairshare = used(f"{WINDOWS}\nFSPOLICY {policy}")
-    fairshare.catch_up(1275, 1)
-    assert fairshare.distance(ADA, target(text)) == pytest.approx(expected)
+    fairshare.refresh(1275, 1)
+    assert fairshare.distance(ADA, fairshare_target(text)) == pytest.approx(expected)
 
 
 def priority(text, **fields):
-    """Of 2 x 2 slots and half of all memory for an hour, after waiting for half an hour."""
+    """Returns a job's priority after it has waited for half an hour.
+
+    The job asks for 2 x 2 slots and half of all memory, for an hour.
+    """
     scheduler = Scheduler(configured(text), Server("", ""), {}, lambda moment: 0)
     for name in ("n1", "n2"):
         scheduler.capacity.define(Node(name, np=8, hardware=Hardware(8, 8 * GB, 1000)))
     scheduler.fairshare.charge(ledger_names([ADA]), 30, 0)
     scheduler.fairshare.charge(ledger_names([BO]), 70, 0)
     request = ResourceRequest((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)
-    shape = RequestGroup("ada", "lab", "grant", "batch", request, **fields)
-    return scheduler.priority_formula(shape, 1).priority(1800)
+    request_group = RequestGroup("ada", "lab", "grant", "batch", request, **fields)
+    return scheduler.priority_formula(request_group, 1).priority(1800)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +118,7 @@ def priority(text, **fields):
         ("PSWEIGHT 1000000", 10**9),
     ],
 )
-def test_the_priority_is_mauis(text, expected):
+def test_the_priority_follows_mauis_formula(text, expected):
     assert priority(text.replace(";", "\n")) == pytest.approx(expected)
 
 

@@ -1,3 +1,5 @@
+"""When and where standing reservations occur, and the times that setres reads."""
+
 import time
 from datetime import UTC, datetime
 from math import inf
@@ -22,17 +24,17 @@ def utc(text):
 
 def central_europe(moment):
     summer = utc("2027-03-28T01:00") <= moment < utc("2027-10-31T01:00")
-    return HOUR_S * (1 + summer)
+    return 2 * HOUR_S if summer else HOUR_S
 
 
 def occurrences(attributes, now="2027-01-06T12:00", zone=lambda moment: 0):
-    """The default is a Wednesday."""
-    capacity = ClusterResources()
+    """Returns the occurrences of a standing reservation. The default time is on a Wednesday."""
+    resources = ClusterResources()
     for name in ("n1", "n10", "n2"):
-        capacity.define(Node(name, np=4, properties=("gpu",) * (name == "n10")))
+        resources.define(Node(name, np=4, properties=("gpu",) if name == "n10" else ()))
     policy = Policy(validate.load(f"SRCFG[a] {attributes}", "cfg", Inventory())[0])
     standing = StandingReservation("a", policy.section("SRCFG", "a"))
-    return list(standing.occurrences(utc(now), zone, NodeNames(capacity.rooms.values())))
+    return list(standing.occurrences(utc(now), zone, NodeNames(resources.rooms.values())))
 
 
 def first_two(attributes, *arguments):
@@ -40,7 +42,9 @@ def first_two(attributes, *arguments):
         return time.strftime("%a %d %H:%M", time.gmtime(moment))
 
     found = occurrences(f"HOSTLIST=n1 {attributes}", *arguments)
-    return ", ".join(f"{text(it.start)} to {text(it.end)}" for it in found[:2])
+    return ", ".join(
+        f"{text(reservation.start)} to {text(reservation.end)}" for reservation in found[:2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,14 +93,14 @@ def test_a_standing_reservation_recurs(attributes, expected):
         ("2027-10-30T06:00", "Sat 30 06:00 to Sat 30 15:00, Sun 31 07:00 to Sun 31 16:00"),
     ],
 )
-def test_it_keeps_to_local_time_when_the_clocks_change(now, expected):
+def test_a_standing_reservation_keeps_to_local_time_when_the_clocks_change(now, expected):
     assert first_two("STARTTIME=8:00:00 ENDTIME=17:00:00", now, central_europe) == expected
 
 
 @pytest.mark.parametrize(
     "attributes", ["", "PERIOD=WEEK", "PERIOD=INFINITY DAYS=ALL ENDTIME=24:00:00"]
 )
-def test_one_without_gaps_never_ends(attributes):
+def test_a_standing_reservation_without_gaps_never_ends(attributes):
     (only,) = occurrences(f"HOSTLIST=n1 {attributes}", "2027-03-27T06:00", central_europe)
     assert only.start <= utc("2027-03-27T06:00")
     assert only.end == inf
@@ -119,8 +123,10 @@ def test_one_without_gaps_never_ends(attributes):
         ("TASKCOUNT=0 HOSTLIST=[NONE] NODEFEATURES=[NONE]", []),
     ],
 )
-def test_the_nodes_and_slots_that_it_takes(attributes, expected):
-    assert [(it.nodes, it.slots) for it in occurrences(attributes)] == expected
+def test_the_nodes_and_slots_that_a_standing_reservation_takes(attributes, expected):
+    assert [
+        (reservation.nodes, reservation.slots) for reservation in occurrences(attributes)
+    ] == expected
 
 
 @pytest.fixture

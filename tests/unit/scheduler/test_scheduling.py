@@ -7,10 +7,11 @@ import pytest
 from tests.support.bench import MIDNIGHT, Bench, node
 from torsion.model.scheduler_records import Credential, CredentialKind, PolicyDefaults, Reservation
 
-HOUR, DAY = 3600, 24 * 3600
+HOUR = 3600
+DAY = 24 * HOUR
 
 
-def one_node(policy="", base=PolicyDefaults.DEFAULT, **size):
+def one_node(policy="", base=PolicyDefaults.DEFAULT, **size) -> Bench:
     return Bench([node("n1", **size)], policy, base)
 
 
@@ -27,7 +28,9 @@ def test_backfill_spares_whatever_the_reserved_job_needs(running, wide, long_fil
     bench = one_node("NODECFG[GLOBAL] GRES=matlab:2", gpus=2)
     first = bench.start(f"{running},walltime=100")
     reserved = bench.submit(f"{wide},walltime=100")
-    too_long, in_time = (bench.submit(f"{long_filler},walltime={it}") for it in (101, 100))
+    too_long, in_time = (
+        bench.submit(f"{long_filler},walltime={seconds}") for seconds in (101, 100)
+    )
     assert bench.schedule() == [in_time]
     assert (bench.starts_in(reserved), bench.starts_in(too_long)) == (100, 200)
     assert bench.after(100, first, in_time) == [reserved]
@@ -47,7 +50,7 @@ def test_the_depth_is_how_many_jobs_backfill_must_not_delay(depth, starts):
     bench.submit("ncpus=3,walltime=100")
     bench.submit("ncpus=4,walltime=100")
     filler = bench.submit("walltime=250")
-    assert bench.schedule() == [filler] * starts
+    assert bench.schedule() == ([filler] if starts else [])
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_small_jobs_without_walltimes_do_not_starve_a_wide_one():
     wide = bench.submit("ncpus=4")
     for _ in range(6):
         bench.submit()
-    assert [bench.after(HOUR, it) for it in running] == [[], [], [], [wide]]
+    assert [bench.after(HOUR, number) for number in running] == [[], [], [], [wide]]
 
 
 def test_slots_are_not_kept_idle_for_ever_behind_a_job_without_a_walltime():
@@ -126,36 +129,36 @@ def test_by_default_the_oldest_job_starts_by_its_deadline_however_many_outrank_i
     assert bench.now - MIDNIGHT == 32 * HOUR
 
 
-@pytest.mark.parametrize("flood_age_s", [0, HOUR, 5 * DAY])
+@pytest.mark.parametrize("backlog_age_s", [0, HOUR, 5 * DAY])
 @pytest.mark.parametrize("single", ["walltime=3600", "ncpus=4,walltime=90000"])
-def test_a_flood_does_not_starve_a_single_job(flood_age_s, single):
+def test_a_bulk_submitter_does_not_starve_a_single_job(backlog_age_s, single):
     bench = one_node()
     for number in range(1000):
         bench.submit(f"walltime={HOUR + number % 50}")
     bench.schedule()
-    while bench.now - MIDNIGHT < flood_age_s:
+    while bench.now - MIDNIGHT < backlog_age_s:
         bench.after(HOUR, *list(bench.running))
     job = bench.submit(single, user="bob")
     assert job in bench.after(HOUR, *list(bench.running))
 
 
-def test_two_floods_share_the_cluster():
+def test_two_bulk_submitters_share_the_cluster():
     bench = one_node()
     for user in ["ada"] * 100 + ["bob"] * 100:
         bench.submit("walltime=60", user=user)
     bench.schedule()
-    users = [bench.jobs[it].shape.user for it in bench.after(60, *list(bench.running))]
+    users = [bench.jobs[number].shape.user for number in bench.after(60, *list(bench.running))]
     assert sorted(users) == ["ada", "ada", "bob", "bob"]
 
 
 def test_an_urgent_job_passes_its_owners_others_and_gains_nothing_on_strangers():
     bench = one_node(slots=1)
     running = bench.start()
-    meek, strangers, urgent = bench.submit(), bench.submit(user="bob"), bench.submit(priority=9)
+    ordinary, strangers, urgent = bench.submit(), bench.submit(user="bob"), bench.submit(priority=9)
     order = []
     for _ in range(3):
         order += bench.after(1, order[-1] if order else running)
-    assert order == [strangers, urgent, meek]
+    assert order == [strangers, urgent, ordinary]
 
 
 def test_between_the_soft_and_the_hard_limit_a_job_takes_only_what_nobody_else_can():
@@ -182,7 +185,11 @@ def test_jobs_beyond_an_idle_limit_do_not_age():
     bench.schedule()
     bench.now += HOUR
     bobs = bench.submit(user="bob")
-    assert [bench.after(HOUR, it) for it in (running, first, bobs)] == [[first], [bobs], [second]]
+    assert [bench.after(HOUR, number) for number in (running, first, bobs)] == [
+        [first],
+        [bobs],
+        [second],
+    ]
 
 
 def test_a_limit_on_time_lets_a_job_in_as_others_use_theirs_up():
@@ -215,7 +222,9 @@ def test_a_job_that_names_a_reservation_runs_within_it():
             access=(Credential(CredentialKind.USER, "ada"),),
         )
     )
-    inside, too_long = (bench.submit(f"walltime={it}", reservation="mine") for it in (100, 101))
+    inside, too_long = (
+        bench.submit(f"walltime={seconds}", reservation="mine") for seconds in (100, 101)
+    )
     assert (bench.schedule(), bench.starts_in(inside), bench.starts_in(too_long)) == ([], 100, inf)
     assert (bench.after(100), bench.nodes_of(inside)) == ([inside], ["b"])
 

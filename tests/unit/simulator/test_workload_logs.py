@@ -1,10 +1,12 @@
+"""Reading SWF logs and TORQUE's accounting records."""
+
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torsion.simulator.workload_logs import read_accounting, read_swf
+from torsion.simulator.workload_logs import WorkloadLog, read_accounting, read_swf
 
 
 def swf(submit=0, run=50, used=2, asked=4, limit=100):
@@ -19,47 +21,57 @@ def ended(**changes):
     return f"01/01/1970 00:19:10;E;1.head;{' '.join(words)}\n"
 
 
-def summary(trace):
+def summary(log: WorkloadLog):
     return [
-        (it.submitted_at, it.run_s, it.shape.request.slots, it.shape.request.walltime_s)
-        for it in trace.jobs
+        (
+            job.submitted_at,
+            job.run_s,
+            job.shape.request.slots,
+            job.shape.request.walltime_s,
+        )
+        for job in log.jobs
     ]
 
 
 def test_a_workload_log_is_cleaned_as_the_literature_does():
     header = ["; MaxNodes: 4\n", ";MaxProcs: 16\n", "; UnixStartTime: 1000\n", "\n"]
-    trace = read_swf([*header, swf(), swf(5, 500, asked=-1), swf(run=0), swf(limit=-1)])
-    assert summary(trace) == [(1000, 50, 4, 100), (1005, 100, 2, 100)]
-    shape = trace.jobs[0].shape
-    assert (trace.slots, shape.user, shape.group, shape.queue) == (16, "7", "8", "9")
-    assert sorted(trace.dropped.values()) == [1, 1]
+    log = read_swf([*header, swf(), swf(5, 500, asked=-1), swf(run=0), swf(limit=-1)])
+    assert summary(log) == [(1000, 50, 4, 100), (1005, 100, 2, 100)]
+    request_group = log.jobs[0].shape
+    assert (log.slots, request_group.user, request_group.group, request_group.queue) == (
+        16,
+        "7",
+        "8",
+        "9",
+    )
+    assert sorted(log.dropped.values()) == [1, 1]
 
 
 def test_in_a_log_with_no_requested_times_jobs_ask_for_their_runtimes():
-    trace = read_swf([swf(limit=-1)])
-    assert (summary(trace), trace.exact_walltimes) == ([(0, 50, 4, 50)], True)
+    log = read_swf([swf(limit=-1)])
+    assert (summary(log), log.exact_walltimes) == ([(0, 50, 4, 50)], True)
 
 
 @pytest.mark.parametrize("line", ["1 2 3", "job,submit", swf(run="nan"), swf(submit="1e30")])
-def test_a_line_that_is_no_job_is_named(line):
+def test_a_line_that_is_not_a_job_is_named(line):
     with pytest.raises(ValueError, match=r"^line 2 "):
         read_swf([swf(), line])
 
 
 def test_accounting_gives_jobs_and_the_nodes_that_they_ran_on():
     others = ["01/01/1970 00:15:00;Q;1.head;queue=long\n", "ue=long\n", ended(start="")]
-    trace = read_accounting([*others, ended()])
-    assert (summary(trace), trace.nodes) == ([(1000, 50, 4, 100)], {"n1": 2, "n2": 4})
-    assert [(it.count, it.slots, it.names) for it in trace.jobs[0].shape.request.chunks] == [
-        (2, 2, ())
-    ]
-    assert trace.dropped.total() == 2
+    log = read_accounting([*others, ended()])
+    assert (summary(log), log.nodes) == ([(1000, 50, 4, 100)], {"n1": 2, "n2": 4})
+    assert [
+        (chunk.count, chunk.slots, chunk.names) for chunk in log.jobs[0].shape.request.chunks
+    ] == [(2, 2, ())]
+    assert log.dropped.total() == 2
 
 
 @pytest.mark.parametrize("hosts", ["n1/0+n1/1+n1/2", "n1/0-2", "n1/0*3", "n1/0,1-2"])
 def test_a_job_is_as_large_as_what_it_got(hosts):
-    trace = read_accounting([ended(exec_host=hosts, **{"Resource_List.walltime": ""})])
-    assert (summary(trace), trace.nodes) == ([(1000, 50, 3, 0)], {"n1": 3})
+    log = read_accounting([ended(exec_host=hosts, **{"Resource_List.walltime": ""})])
+    assert (summary(log), log.nodes) == ([(1000, 50, 3, 0)], {"n1": 3})
 
 
 @given(

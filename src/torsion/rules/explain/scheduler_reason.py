@@ -12,7 +12,8 @@ from torsion.rules.explain import resource_reason
 from torsion.rules.state import Cluster
 from torsion.scheduler.backfill.availability import keeps_out
 from torsion.scheduler.backfill.forecast import Forecast
-from torsion.scheduler.backfill.plan import BackfillPlan, BackfillReservation
+from torsion.scheduler.backfill.job_reservations import BackfillReservation
+from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.backfill.start_estimates import StartEstimate, is_open_ended
 from torsion.scheduler.placement import fit
 from torsion.scheduler.placement.node_resources import NodeResources, Span

@@ -25,7 +25,7 @@ from torsion.pbs import (
 from torsion.pbs.units import format_duration
 from torsion.rules.checkpoint import mechanisms
 from torsion.rules.state import Cluster
-from torsion.scheduler.policy.job_policy import default_walltime_s
+from torsion.scheduler.policy.job_limits import default_walltime_s
 
 _DEFAULT_CHECKPOINT_INTERVAL_S = 3600
 

@@ -1,115 +1,134 @@
-"""What the scheduler has in mind, worked out when someone asks."""
+"""What the scheduler intends to do, worked out when someone asks."""
 
-from collections import deque
 from math import inf
 
 from torsion.model.job import Job
-from torsion.scheduler.backfill.plan import BackfillReservation
+from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.backfill.start_estimates import StartEstimate, StartEstimates, is_open_ended
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.scheduling_pass import SchedulingPass
 from torsion.scheduler.state import SchedulerState
 
-_KEPT_S = 1.0
-# From so many lines on, a forecast is too costly to make again for every page of a listing. It
-# then outlasts other changes than those to its bookings, for a time that grows with its cost.
-_MANY_LINES, _KEPT_S_PER_LINE = 1000, 5e-5
+_MAX_AGE_S = 1.0
+# With this many pending queues, a forecast is too costly to make again for every page of a listing.
+# It then survives changes that leave its reservations alone, for a time that grows with its cost.
+_MANY_QUEUES = 1000
+_KEPT_S_PER_QUEUE = 5e-5
 
 
 class Forecast:
-    """Its bookings come from a pass's own code, so that reasons cannot disagree with passes."""
+    """The backfill reservations that a pass would make now, and when each waiting job should start.
+
+    The reservations come from a dry run of a pass, so explanations cannot disagree with passes.
+    """
 
     def __init__(
-        self, scheduler: SchedulerState, now: float, earlier: "Forecast | None" = None
+        self, state: SchedulerState, now: float, earlier: "Forecast | None" = None
     ) -> None:
-        self._scheduler, self._now = scheduler, now
-        self._changes = scheduler.changes, scheduler.capacity.epoch
-        rehearsal = SchedulingPass(scheduler, now, rehearsal=True)
-        self._ranking = rehearsal.ranking.copy()
-        self._reviews, self._heads = scheduler.reviews, self._ranking.head_orders()
-        deque(rehearsal.run(), 0)
-        self.reserved, self._ward = rehearsal.plan, rehearsal.ward
-        self._promised = rehearsal.promised
-        self._bookings: dict[PendingQueue, list[BackfillReservation]] = {}
-        for booking in self.reserved.bookings:
-            if booking is not self._ward:
-                self._bookings.setdefault(scheduler.waiting.lines[booking.job.shape], []).append(
-                    booking
-                )
-        self.first = next((bookings[0].job for bookings in self._bookings.values()), None)
-        kept = earlier._estimates if earlier and earlier._reviews == self._reviews else None
-        self._estimates: StartEstimates | None = kept if kept and kept.will_do_at(now) else None
+        """The start estimates of an `earlier` forecast are used again if they were costly."""
+        self._state = state
+        self._now = now
+        self._version = state.version
+        self._review_count = state.waiting.review_count
+
+        dry_run = SchedulingPass(state, now, dry_run=True)
+        self._order = dry_run.order.copy()
+        self._head_entries = self._order.head_entries()
+        dry_run.make_reservations()
+        self.reserved = dry_run.plan
+        self._starvation_reservation = dry_run.starvation_reservation
+        self._preemptor_reservations = dry_run.preemptor_reservations
+        # The reservations of the first jobs of each queue, without the starvation reservation.
+        self._reservations: dict[PendingQueue, list[BackfillReservation]] = {}
+        self.first: Job | None = None  # The first job that has one of those.
+        for reservation in self.reserved.bookings:
+            if reservation is not self._starvation_reservation:
+                pending = state.waiting.admitted.lines[reservation.job.shape]
+                self._reservations.setdefault(pending, []).append(reservation)
+                if self.first is None:
+                    self.first = reservation.job
+
+        self._estimates: StartEstimates | None = None
+        if earlier and earlier._review_count == self._review_count:
+            estimates = earlier._estimates
+            if estimates and estimates.is_reusable_at(now):
+                self._estimates = estimates
 
     def is_current(self, now: float) -> bool:
-        changes = self._scheduler.changes, self._scheduler.capacity.epoch
-        age_s, lines = now - self._now, len(self._heads)
-        if not 0 <= age_s < _KEPT_S:
+        age_s = now - self._now
+        if not 0 <= age_s < _MAX_AGE_S:
             return False
-        if changes == self._changes:
+        version = self._state.version
+        if version == self._version:
             return True
-        is_kept = lines >= _MANY_LINES and age_s < lines * _KEPT_S_PER_LINE
-        if is_kept and self._reviews == self._scheduler.reviews and self._has_its_bookings():
-            self._changes = changes
-        return changes == self._changes
+        queue_count = len(self._head_entries)
+        if queue_count < _MANY_QUEUES or age_s >= queue_count * _KEPT_S_PER_QUEUE:
+            return False
+        if self._review_count != self._state.waiting.review_count or not self._reservations_hold():
+            return False
+        self._version = version
+        return True
 
-    def prospect(self, job: Job, element: int = 0) -> StartEstimate:
-        """`element` counts among an array's ready ones."""
-        line = self._scheduler.waiting.lines.get(job.shape)
-        if line is None or (ahead := line.ahead_of(job)) is None:
+    def prospect(self, job: Job, elements_ahead: int = 0) -> StartEstimate:
+        """For an element of an array, `elements_ahead` counts the ready elements before it."""
+        pending = self._state.waiting.admitted.lines.get(job.shape)
+        position = pending.position_of(job) if pending else None
+        if pending is None or position is None:
             return StartEstimate(inf)
-        position, bookings, ward = (
-            ahead + element,
-            self._bookings.get(line, []),
-            self._ward,
-        )
-        if position < len(bookings):
-            return StartEstimate(bookings[position].start, booking=bookings[position])
-        estimate = self._estimated().prospect(line, position)
-        if (
-            ward
-            and ward.job is job
-            and not position
-            and (estimate.rough or estimate.start >= ward.start)
-        ):
-            return StartEstimate(ward.start, booking=ward)
+        position += elements_ahead
+        reservations = self._reservations.get(pending, [])
+        if position < len(reservations):
+            return StartEstimate(reservations[position].start, booking=reservations[position])
+        estimate = self._start_estimates().estimate(pending, position)
+        starvation = self._starvation_reservation
+        if starvation is None or starvation.job is not job or position:
+            return estimate
+        if estimate.rough or estimate.start >= starvation.start:
+            return StartEstimate(starvation.start, booking=starvation)
         return estimate
 
     def ahead(self) -> list[tuple[BackfillReservation, bool]]:
-        """The first jobs in line, by their start, each with whether passes keep its nodes."""
-        self._estimates = None  # Older ones may be of jobs that have left the line.
-        kept, planned = set(map(id, self.reserved.bookings)), self._estimated().bookings
-        planned = [booking for booking in planned if self._still_waits(booking)]
-        return sorted(((it, id(it) in kept) for it in planned), key=lambda it: it[0].start)
+        """Returns the first jobs in order of start, each with whether passes reserve its nodes."""
+        self._estimates = None  # Older estimates may be for jobs that have left their queues.
+        reserved_ids = set(map(id, self.reserved.bookings))
+        planned = filter(self._still_waits, self._start_estimates().planned)
+        by_start = sorted(planned, key=lambda reservation: reservation.start)
+        return [(reservation, id(reservation) in reserved_ids) for reservation in by_start]
 
-    def is_promised(self, prospect: StartEstimate) -> bool:
-        return any(prospect.booking is it for it in self._promised)
+    def is_promised(self, estimate: StartEstimate) -> bool:
+        """Whether the estimate comes from a preemptor's reservation."""
+        return any(estimate.booking is each for each in self._preemptor_reservations)
 
     def order_of(self, job: Job, priority: float, element: int) -> tuple[float, int, int, int]:
-        """What to sort waiting jobs by. None comes before the head of its line."""
-        own = (-priority, job.place_in_line)
-        line = self._scheduler.waiting.lines.get(job.shape)
-        head = self._heads.get(line) if line else None
-        lowness, turn = max(own, head[:2]) if head else own
-        return lowness, turn, -job.shape.priority, element
+        """Returns the key that sorts waiting jobs. No job comes before the head of its queue."""
+        key = (-priority, job.place_in_line)
+        pending = self._state.waiting.admitted.lines.get(job.shape)
+        head_entry = self._head_entries.get(pending) if pending else None
+        if head_entry:
+            key = max(key, head_entry[:2])
+        return key[0], key[1], -job.shape.priority, element
 
     def is_open_ended(self, time: float) -> bool:
+        """Whether the time follows from the end of a job that has no walltime."""
         return is_open_ended(time, self._now)
 
-    def _has_its_bookings(self) -> bool:
-        """Whether the jobs that it has booked still wait, at the front of their lines."""
-        in_front = (
-            line.size > position and line.nth(position) is booking.job
-            for line, bookings in self._bookings.items()
-            for position, booking in enumerate(bookings)
-        )
-        return all(map(self._still_waits, self.reserved.bookings)) and all(in_front)
+    def _reservations_hold(self) -> bool:
+        """Whether the jobs that have reservations still wait, at the front of their queues."""
+        if not all(map(self._still_waits, self.reserved.bookings)):
+            return False
+        for pending, reservations in self._reservations.items():
+            for position, reservation in enumerate(reservations):
+                if position >= pending.size or pending.job_at(position) is not reservation.job:
+                    return False
+        return True
 
-    def _still_waits(self, booking: BackfillReservation) -> bool:
-        line = self._scheduler.waiting.lines.get(booking.terms.shape)
-        return line is not None and line.holds(booking.job)
+    def _still_waits(self, reservation: BackfillReservation) -> bool:
+        pending = self._state.waiting.admitted.lines.get(reservation.terms.shape)
+        return pending is not None and pending.contains(reservation.job)
 
-    def _estimated(self) -> StartEstimates:
+    def _start_estimates(self) -> StartEstimates:
         if self._estimates is None:
-            ranking = self._ranking.copy()
-            self._estimates = StartEstimates(self._scheduler, ranking, self.reserved, self._ward)
+            self._estimates = StartEstimates(
+                self._state, self._order.copy(), self.reserved, self._starvation_reservation
+            )
         return self._estimates

@@ -1,364 +1,425 @@
-"""Bookings for waiting jobs, laid over what runs and what is reserved.
+"""A plan: backfill reservations for waiting jobs, laid over the nodes' timelines.
 
-A plan changes nothing but itself, so a pass and a forecast can each have their own.
+A plan answers two questions. Where can a job start now, without delaying any reservation? And what
+is the earliest time at which it fits? The second is answered in one of two ways:
+
+- For a job with one chunk, each node's *openings* say how many pieces it could take from each time
+  on. They are merged in order of time until they add up to enough pieces. That is exact, and a
+  node's openings are cached until the node changes.
+- A job with several chunks is fitted at each time at which something ends. On a large cluster
+  those times are bisected, which can miss a gap, so the job's previous reservation is kept unless
+  a better one is found.
+
+A plan does not change the timelines, so a pass and a forecast can each have their own.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable
 from heapq import heapify, heappop, heapreplace
 from math import inf
-from typing import NamedTuple
 
 from torsion.model.job import Job
 from torsion.model.run import Allocation
 from torsion.scheduler.backfill import availability
-from torsion.scheduler.backfill.availability import Amounts, Openings
+from torsion.scheduler.backfill.availability import Openings, OpeningsCache, OpeningsEntry
+from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.placement import fit, node_order
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import Amounts, NodeResources, Shares, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
-from torsion.scheduler.policy.usage_limits import Work
 from torsion.scheduler.state import SchedulerState
 
 _NOTHING = (0, 0, 0)
-Shares = dict[NodeResources, Amounts]
-# When its count of pieces next changes; its name; whether it is a node; the room; its openings.
-_Lane = tuple[float, str, bool, NodeResources, list[float], list[int]]
-# By room: its version and bookings, and the lane that followed from those.
-Known = dict[NodeResources, tuple[int, tuple[Span, ...], _Lane]]
-_MOST_SHAPES_KNOWN = 16
-_MOST_TRIED = 4000  # Times by nodes, up to which a search tries every time.
+_MAX_CACHED_GROUPS = 16
+# A search tries every time if the number of times, multiplied by the nodes, is at most this.
+_MAX_EXHAUSTIVE = 4000
 
-
-class BackfillReservation(NamedTuple):
-    job: Job
-    terms: EffectivePolicy
-    start: float
-    spans: dict[NodeResources, Span]
-
-    @property
-    def nodes(self) -> int:
-        return len(self.spans) - len(self.terms.request.counted)
-
-    @property
-    def shares(self) -> Shares:
-        return {room: span[2:5] for room, span in self.spans.items() if room.names}
-
-    @property
-    def work(self) -> Work:
-        return Work(self.terms, self.nodes, self.start + self.terms.duration_s)
+_Fit = tuple[float, Shares]  # A start time, and the job's share of each node.
 
 
 class BackfillPlan:
-    def __init__(
-        self,
-        scheduler: SchedulerState,
-        now: float,
-        known: dict[EffectivePolicy, Known] | None = None,
-    ) -> None:
-        self._scheduler, self.now = scheduler, now
-        self._exclusions = scheduler.exclusions
-        self._known = {} if known is None else known
-        self.bookings: list[BackfillReservation] = []
-        self.booked: dict[NodeResources, tuple[Span, ...]] = {}
-        self.changes = 0
-        self._falls: dict[NodeResources, tuple[object, list[tuple[float, Amounts]]]] = {}
-        self.effort = 0  # Roughly, how many spans have been looked at.
+    """A set of backfill reservations, and what they leave free for other jobs."""
 
-    def free_now(self, room: NodeResources, terms: EffectivePolicy) -> Amounts:
-        """What the job could start on at once, and keep until its walltime."""
-        if room.monopolised or (room.shunned and terms.user in room.shunned):
+    def __init__(
+        self, state: SchedulerState, now: float, openings_cache: OpeningsCache | None = None
+    ) -> None:
+        self.now = now
+        self.bookings: list[BackfillReservation] = []
+        self.booked: dict[NodeResources, tuple[Span, ...]] = {}  # The same, by node.
+        self.version = 0
+        self.effort = 0  # Roughly, how many occupancies have been looked at.
+
+        self._state = state
+        self._exclusions = state.exclusions
+        self._openings_cache = {} if openings_cache is None else openings_cache
+        # By node: what its running minima depend on, and the minima.
+        self._minima: dict[NodeResources, tuple[object, list[tuple[float, Amounts]]]] = {}
+
+    # Starting a job now.
+
+    def free_now(self, node: NodeResources, job_policy: EffectivePolicy) -> Amounts:
+        """Returns what the job could take on the node at once, and keep for its whole duration."""
+        if node.monopolised or job_policy.user in node.shunned:
             return _NOTHING
-        if self._exclusions.by_user and room in self._exclusions.closed_to(terms):
+        if self._exclusions.by_user and node in self._exclusions.closed_to(job_policy):
             return _NOTHING
-        if room.taken and (terms.request.exclusive or room.rules.single_job):
+        if node.taken and (job_policy.request.exclusive or node.rules.single_job):
             return _NOTHING
-        if room.rules.most_load and room.overloaded:
+        if node.rules.most_load and node.overloaded:
             return _NOTHING
-        booked = self.booked.get(room, ())
-        if not availability.is_plain(room, terms, booked):
-            # A run that is over its time has ended on the timeline, but not on the node.
-            if (
-                (terms.is_particular or room.restricts)
-                and room.running
-                and room.running[0].end <= self.now
-            ):
-                return _NOTHING
-            free, later = (
-                availability.free_at_present(room),
-                availability.free_during(room, terms, booked, self.now),
-            )
-            return min(free[0], later[0]), min(free[1], later[1]), min(free[2], later[2])
-        if not booked and not room.reserved:
-            return availability.free_at_present(room)
-        state, entry = (room.version, booked, terms.reservations), self._falls.get(room)
-        if entry is None or entry[0] != state:
-            self._falls[room] = entry = state, availability.falls(room, terms, booked, self.now)
-        end = self.now + terms.duration_s
-        for time, free in entry[1]:
+        planned = self.booked.get(node, ())
+        if not availability.is_plain(node, job_policy, planned):
+            return self._free_now_with_constraints(node, job_policy, planned)
+        if not planned and not node.reserved:
+            return availability.free_at_present(node)
+
+        inputs = (node.version, planned, job_policy.reservations)
+        cached = self._minima.get(node)
+        if cached is None or cached[0] != inputs:
+            minima = availability.running_minima(node, job_policy, planned, self.now)
+            cached = self._minima[node] = inputs, minima
+        end = self.now + job_policy.duration_s
+        for time, free in cached[1]:
             if time < end:
-                return _NOTHING if terms.request.exclusive and free[0] < room.slots else free
+                return _NOTHING if job_policy.request.exclusive and free[0] < node.slots else free
         return _NOTHING
 
-    def takes_a_piece(self, room: NodeResources, terms: EffectivePolicy) -> bool:
+    def _free_now_with_constraints(
+        self, node: NodeResources, job_policy: EffectivePolicy, planned: tuple[Span, ...]
+    ) -> Amounts:
+        is_constrained = job_policy.has_sharing_constraints or node.restricts
+        if is_constrained and node.has_overdue_run(self.now):
+            return _NOTHING  # The timeline does not show whose job is still on the node.
+        present = availability.free_at_present(node)
+        later = availability.free_during(node, job_policy, planned, self.now)
+        return min(present[0], later[0]), min(present[1], later[1]), min(present[2], later[2])
+
+    def takes_a_piece(self, node: NodeResources, job_policy: EffectivePolicy) -> bool:
+        """Whether at least one piece of the job could start on the node now."""
         free = None
-        for chunk, wanted_bytes in terms.pieces:
-            if room.has_free(chunk.slots, wanted_bytes, chunk.gpus) and chunk.suits(room.names):
-                free = free or self.free_now(room, terms)
-                if _covers(free, chunk.slots, wanted_bytes, chunk.gpus):
+        for chunk, piece_bytes in job_policy.pieces:
+            if node.has_free(chunk.slots, piece_bytes, chunk.gpus) and chunk.suits(node.names):
+                if free is None:
+                    free = self.free_now(node, job_policy)
+                if _covers(free, chunk.slots, piece_bytes, chunk.gpus):
                     return True
         return False
 
-    def lacking_now(self, terms: EffectivePolicy) -> str:
-        """A counted resource of which the job cannot have enough."""
-        for name, count in terms.request.counted:
-            pool = self._scheduler.pools[name]
-            if min(pool.slots - pool.running_slots, self.pool_free(pool, terms, self.now)) < count:
+    def lacking_now(self, job_policy: EffectivePolicy) -> str:
+        """Returns the name of a generic resource of which the job cannot have enough now, or ""."""
+        for name, count in job_policy.request.counted:
+            pool = self._state.context.pools[name]
+            unused = pool.slots - pool.running_slots
+            if min(unused, self.free_in_pool(pool, job_policy, self.now)) < count:
                 return name
         return ""
 
     def allot_now(
-        self, terms: EffectivePolicy, rooms: list[NodeResources]
+        self, job_policy: EffectivePolicy, nodes: list[NodeResources]
     ) -> tuple[Allocation, ...] | None:
-        policy = self._scheduler.policy.allocation
-        ordered = node_order.ordered(rooms, policy, terms, self.booked, self.now)
-        return self._allot(terms, self._exclusions.offered(terms, ordered))
+        """Places the job on the best of these nodes. It does not check generic resources."""
+        allocation_policy = self._state.context.policy.node_allocation
+        nodes = node_order.preferred_order(
+            nodes, allocation_policy, job_policy, self.booked, self.now
+        )
+        return self._allocate(job_policy, self._exclusions.offered(job_policy, nodes))
 
-    def allot_as_booked(
-        self, terms: EffectivePolicy, before: BackfillReservation | None
+    def allocate_as_reserved(
+        self, job_policy: EffectivePolicy, previous: BackfillReservation | None
     ) -> tuple[Allocation, ...] | None:
-        """Whether unlike chunks fit depends on the order of nodes, so this uses a booking's."""
-        rooms = [room for room in self._scheduler.capacity.in_service() if room.is_open]
-        own = [room for room in rooms if before and room in before.spans]
-        return self._allot(terms, own) or self._allot(terms, rooms)
+        """Places the job with the nodes in the order that reservations use, its own nodes first.
 
-    def allot_within(self, terms: EffectivePolicy, shares: Shares) -> tuple[Allocation, ...] | None:
-        def has(room: NodeResources, *wanted: int) -> bool:
+        Whether several chunks fit depends on that order, so `allocate_now` can fail for a job
+        whose reserved time has come.
+        """
+        nodes = [node for node in self._state.resources.in_service() if node.is_open]
+        own_nodes = [node for node in nodes if previous and node in previous.spans]
+        return self._allocate(job_policy, own_nodes) or self._allocate(job_policy, nodes)
+
+    def allocate_within(
+        self, job_policy: EffectivePolicy, shares: Shares
+    ) -> tuple[Allocation, ...] | None:
+        """Places the job on no more than these shares."""
+        if self.lacking_now(job_policy):
+            return None
+
+        def has(node: NodeResources, *wanted: int) -> bool:
             return (
-                room.has_free(*wanted)
-                and _covers(shares[room], *wanted)
-                and _covers(self.free_now(room, terms), *wanted)
+                node.has_free(*wanted)
+                and _covers(shares[node], *wanted)
+                and _covers(self.free_now(node, job_policy), *wanted)
             )
 
-        return None if self.lacking_now(terms) else fit.allot(terms.request, shares, has)
+        return fit.allocate(job_policy.request, shares, has)
 
-    def allot_on_fewest(
-        self, terms: EffectivePolicy, rooms: list[NodeResources]
+    def allocate_on_fewest_nodes(
+        self, job_policy: EffectivePolicy, nodes: list[NodeResources]
     ) -> tuple[Allocation, ...] | None:
-        return self._allot(terms, sorted(rooms, key=lambda room: -self.free_now(room, terms)[0]))
+        emptiest_first = sorted(nodes, key=lambda node: -self.free_now(node, job_policy)[0])
+        return self._allocate(job_policy, emptiest_first)
 
-    def _allot(
-        self, terms: EffectivePolicy, rooms: Collection[NodeResources]
+    def _allocate(
+        self, job_policy: EffectivePolicy, nodes: Collection[NodeResources]
     ) -> tuple[Allocation, ...] | None:
         free: Shares = {}
 
-        def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-            if not room.has_free(slots, memory_bytes, gpus):
+        def has(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+            if not node.has_free(slots, memory_bytes, gpus):
                 return False
-            if room not in free:
-                free[room] = self.free_now(room, terms)
-            return _covers(free[room], slots, memory_bytes, gpus)
+            if node not in free:
+                free[node] = self.free_now(node, job_policy)
+            return _covers(free[node], slots, memory_bytes, gpus)
 
-        return fit.allot(terms.request, rooms, has)
+        return fit.allocate(job_policy.request, nodes, has)
 
-    def book(
+    # Making and cancelling reservations.
+
+    def reserve_earliest(
         self,
         job: Job,
-        terms: EffectivePolicy,
+        job_policy: EffectivePolicy,
         not_before: float,
-        before: BackfillReservation | None = None,
+        previous: BackfillReservation | None = None,
     ) -> BackfillReservation | None:
-        """At the earliest time that the job fits, if there is one. `before` is its last booking."""
-        if terms.own_rooms:
-            rooms: Collection[NodeResources] = [
-                it for it in terms.own_rooms if it.admits(terms.user)
-            ]
-        else:
-            rooms = fit.allowed(terms.request, self._exclusions.bookable(terms))
-        if len(terms.pieces) == 1:
-            found = self._sweep(terms, rooms, not_before)
-        else:
-            found = self._search(terms, rooms, not_before, before)
-        return found and self.enter(job, terms, *found)
+        """Reserves the earliest time at which the job fits, or returns None if it never does.
 
-    def enter(
-        self, job: Job, terms: EffectivePolicy, start: float, shares: Shares
+        `previous` is the job's reservation in the last pass.
+        """
+        nodes: Collection[NodeResources]
+        if job_policy.own_rooms:
+            nodes = [node for node in job_policy.own_rooms if node.admits(job_policy.user)]
+        else:
+            nodes = fit.allowed(job_policy.request, self._exclusions.reservable(job_policy))
+        if len(job_policy.pieces) == 1:
+            found = self._earliest_for_one_chunk(job_policy, nodes, not_before)
+        else:
+            found = self._earliest_for_several_chunks(job_policy, nodes, not_before, previous)
+        return None if found is None else self.reserve_at(job, job_policy, *found)
+
+    def reserve_at(
+        self, job: Job, job_policy: EffectivePolicy, start: float, shares: Shares
     ) -> BackfillReservation:
-        end, exclusive = start + terms.duration_s, terms.request.exclusive
-        spans = {
-            room: Span(end, start, *it, exclusive, terms, job.number) for room, it in shares.items()
+        """Reserves these shares, and the job's generic resources, without checking them."""
+        end = start + job_policy.duration_s
+        exclusive = job_policy.request.exclusive
+        occupancies = {
+            node: Span(end, start, *amounts, exclusive, job_policy, job.number)
+            for node, amounts in shares.items()
         }
-        for name, count in terms.request.counted:
-            spans[self._scheduler.pools[name]] = Span(end, start, count, number=job.number)
-        self.add(booking := BackfillReservation(job, terms, start, spans))
-        return booking
+        for name, count in job_policy.request.counted:
+            pool = self._state.context.pools[name]
+            occupancies[pool] = Span(end, start, count, number=job.number)
+        reservation = BackfillReservation(job, job_policy, start, occupancies)
+        self.add(reservation)
+        return reservation
 
-    def add(self, booking: BackfillReservation) -> None:
-        self.changes += 1
-        self.bookings.append(booking)
-        for room, span in booking.spans.items():
-            self.booked[room] = (*self.booked.get(room, ()), span)
+    def add(self, reservation: BackfillReservation) -> None:
+        self.version += 1
+        self.bookings.append(reservation)
+        for node, occupancy in reservation.spans.items():
+            self.booked[node] = (*self.booked.get(node, ()), occupancy)
 
-    def cancel(self, *bookings: BackfillReservation) -> None:
-        self.changes += 1
-        cancelled = set(map(id, bookings))
+    def cancel(self, *reservations: BackfillReservation) -> None:
+        # Two elements of an array can have equal reservations, so these are compared by identity.
+        self.version += 1
+        cancelled = set(map(id, reservations))
         self.bookings = [other for other in self.bookings if id(other) not in cancelled]
-        for booking in bookings:
-            for room, span in booking.spans.items():
-                self.booked[room] = tuple([it for it in self.booked[room] if it is not span])
+        for reservation in reservations:
+            for node, occupancy in reservation.spans.items():
+                others = [other for other in self.booked[node] if other is not occupancy]
+                self.booked[node] = tuple(others)
 
-    def pool_free(self, pool: NodeResources, terms: EffectivePolicy, start: float) -> int:
-        return availability.free_during(pool, terms, self.booked.get(pool, ()), start)[0]
+    # Fitting a job at a given time.
 
-    def _lanes(self, terms: EffectivePolicy, rooms: Collection[NodeResources]) -> list[_Lane]:
-        """Of a job that has one chunk, for each node that it may use."""
-        (chunk, memory_bytes), booked = terms.pieces[0], self.booked
-        piece, most = (chunk.slots, memory_bytes, chunk.gpus), 1 if chunk.scattered else chunk.count
-        known = self._known.pop(terms, {})
-        if not terms.own_rooms:
-            self._known[terms] = known
-        if len(self._known) > _MOST_SHAPES_KNOWN:
-            del self._known[next(iter(self._known))]
-        lanes = []
-        for room in [it for it in rooms if chunk.suits(it.names)] if chunk.names else rooms:
-            entry = known.get(room)
-            if (
-                entry is None
-                or entry[0] != room.version
-                or ((entry[1] or room in booked) and entry[1] != booked.get(room, ()))
-            ):
-                spans = booked.get(room, ())
-                lane = _lane(room, availability.openings(room, terms, spans, piece, most))
-                known[room] = entry = room.version, spans, lane
-                self.effort += 4 + len(room.running) + 4 * (len(spans) + len(room.reserved))
-            lanes.append(entry[2])
-        self.effort += len(lanes)
-        return lanes
-
-    def _sweep(
-        self, terms: EffectivePolicy, rooms: Collection[NodeResources], time: float
-    ) -> tuple[float, Shares] | None:
-        """Goes forward in time until there are enough pieces, and enough of each counted thing."""
-        chunk, memory_bytes = terms.pieces[0]
-        coming = self._lanes(terms, rooms)
-        for name, count in terms.request.counted:
-            pool = self._scheduler.pools[name]
-            coming.append(
-                _lane(
-                    pool,
-                    availability.openings(pool, terms, self.booked.get(pool, ()), (count, 0, 0), 1),
-                )
-            )
-        heapify(coming)
-        pieces: dict[NodeResources, tuple[float, str, int]] = {}  # Since when each has how many.
-        total, lacking = 0, len(terms.request.counted)
-        while True:
-            while coming and coming[0][0] <= time:
-                _, name, is_node, room, times, counts = coming[0]
-                step = bisect_right(times, time) - 1
-                more = counts[step] - (pieces[room][2] if room in pieces else 0)
-                total, lacking = (total + more, lacking) if is_node else (total, lacking - more)
-                pieces[room] = times[step], name, counts[step]
-                self.effort += 1
-                if step + 1 < len(times):
-                    heapreplace(coming, (times[step + 1], name, is_node, room, times, counts))
-                else:
-                    heappop(coming)
-            if total >= chunk.count and not lacking:
-                break
-            if not coming or (time := coming[0][0]) == inf:
-                return None
-        # The nodes that come free last, so that backfill has the others for as long as it likes.
-        shares, left = {}, chunk.count
-        for room in sorted(pieces, key=pieces.__getitem__, reverse=True):
-            if room.names and (count := min(left, pieces[room][2])):
-                shares[room] = (count * chunk.slots, count * memory_bytes, count * chunk.gpus)
-                if not (left := left - count):
-                    break
-        return time, shares
-
-    def _search(
-        self,
-        terms: EffectivePolicy,
-        rooms: Collection[NodeResources],
-        not_before: float,
-        before: BackfillReservation | None,
-    ) -> tuple[float, Shares] | None:
-        """For unlike chunks. A large search bisects, and may miss a gap, so it keeps `before`."""
-        pools = [self._scheduler.pools[name] for name, _ in terms.request.counted]
-        best = None
-        if before and before.terms is terms and before.start >= not_before:
-            own = [room for room in rooms if room in before.spans]
-            if shares := self.fit_at(terms, own, before.start):
-                best = before.start, shares
-                if self._scheduler.searched_lately(self.now, len(rooms)):
-                    return best
-        ends = {
-            span.end
-            for room in (*rooms, *pools)
-            for span in (*room.running, *room.reserved, *self.booked.get(room, ()))
-        }
-        if terms.reservation:
-            ends.update(span.start for room in rooms for span in room.reserved)
-        latest = best[0] if best else inf
-        times = [not_before, *sorted(end for end in ends if not_before < end < latest)]
-        finds: dict[float, Shares] = {}
-
-        def fits(time: float) -> bool:
-            if shares := self.fit_at(terms, rooms, time):
-                finds[time] = shares
-            return bool(shares)
-
-        if (self.booked or self._scheduler.site.reservations) and len(times) * len(
-            rooms
-        ) <= _MOST_TRIED:
-            time = next(filter(fits, times), None)
-            return best if time is None else (time, finds[time])
-        if not fits(not_before):
-            bisect_left(times, True, 1, key=fits)
-        # A reservation's edges are where bisection is the most likely to be misled.
-        edges = {edge for room in rooms for span in room.reserved for edge in span[:2]}
-        for time in sorted(edges.intersection(times)):
-            if time >= min(finds, default=inf) or fits(time):
-                break
-        return (min(finds), finds[min(finds)]) if finds else best
+    def free_in_pool(self, pool: NodeResources, job_policy: EffectivePolicy, start: float) -> int:
+        """Returns how much of a generic resource is free for the job's duration from `start`."""
+        return availability.free_during(pool, job_policy, self.booked.get(pool, ()), start)[0]
 
     def fit_at(
-        self, terms: EffectivePolicy, rooms: Collection[NodeResources], time: float
+        self, job_policy: EffectivePolicy, nodes: Collection[NodeResources], start: float
     ) -> Shares | None:
-        for name, count in terms.request.counted:
-            if self.pool_free(self._scheduler.pools[name], terms, time) < count:
+        for name, count in job_policy.request.counted:
+            if self.free_in_pool(self._state.context.pools[name], job_policy, start) < count:
                 return None
         free: Shares = {}
 
-        def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-            if room not in free:
-                booked = self.booked.get(room, ())
-                free[room] = availability.free_during(room, terms, booked, time)
-                self.effort += 4 + len(room.running) + 4 * len(booked)
-            return _covers(free[room], slots, memory_bytes, gpus)
+        def has(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+            if node not in free:
+                planned = self.booked.get(node, ())
+                free[node] = availability.free_during(node, job_policy, planned, start)
+                self.effort += 4 + len(node.running) + 4 * len(planned)
+            return _covers(free[node], slots, memory_bytes, gpus)
 
-        return fit.amounts(terms.request, rooms, has)
+        return fit.amounts(job_policy.request, nodes, has)
 
     def still_fits(
-        self, terms: EffectivePolicy, shares: Shares, changed: Iterable[NodeResources]
+        self, job_policy: EffectivePolicy, shares: Shares, changed: Iterable[NodeResources]
     ) -> bool:
-        """Whether what `fit_at` found for now holds, after a change to these rooms alone."""
-        counted = dict(terms.request.counted)
-        for room in changed:
-            wanted = shares.get(room) if room.names else (counted.get(room.name, 0), 0, 0)
+        """Whether what `fit_at` found for now still holds, after a change to these nodes alone."""
+        generic_resources = dict(job_policy.request.counted)
+        for node in changed:
+            wanted = shares.get(node) if node.names else (generic_resources.get(node.name, 0), 0, 0)
             if wanted and any(wanted):
-                free = availability.free_during(room, terms, self.booked.get(room, ()), self.now)
+                planned = self.booked.get(node, ())
+                free = availability.free_during(node, job_policy, planned, self.now)
                 if not _covers(free, *wanted):
                     return False
         return True
 
+    # Finding the earliest time.
 
-def _lane(room: NodeResources, openings: Openings) -> _Lane:
+    def _earliest_for_one_chunk(
+        self, job_policy: EffectivePolicy, nodes: Collection[NodeResources], time: float
+    ) -> _Fit | None:
+        """Goes forward from `time` until there are enough pieces, and enough of each pool."""
+        chunk, piece_bytes = job_policy.pieces[0]
+        heap = self._node_openings(job_policy, nodes)
+        for name, count in job_policy.request.counted:
+            pool = self._state.context.pools[name]
+            planned = self.booked.get(pool, ())
+            openings = availability.openings(pool, job_policy, planned, (count, 0, 0), 1)
+            heap.append(_openings_entry(pool, openings))
+        heapify(heap)
+
+        # For each node at `time`: since when it has had its count, its name, and how many pieces.
+        current: dict[NodeResources, tuple[float, str, int]] = {}
+        total_pieces = 0
+        pools_lacking = len(job_policy.request.counted)
+        while True:
+            while heap and heap[0][0] <= time:
+                _, name, is_node, node, times, counts = heap[0]
+                step = bisect_right(times, time) - 1
+                change = counts[step] - (current[node][2] if node in current else 0)
+                if is_node:
+                    total_pieces += change
+                else:
+                    pools_lacking -= change
+                current[node] = times[step], name, counts[step]
+                self.effort += 1
+                if step + 1 < len(times):
+                    heapreplace(heap, (times[step + 1], name, is_node, node, times, counts))
+                else:
+                    heappop(heap)
+            if total_pieces >= chunk.count and not pools_lacking:
+                break
+            if not heap or heap[0][0] == inf:
+                return None
+            time = heap[0][0]
+
+        # The job takes the nodes that come free last, which leaves the others to backfill.
+        shares = {}
+        pieces_left = chunk.count
+        for node in sorted(current, key=current.__getitem__, reverse=True):
+            count = min(pieces_left, current[node][2]) if node.names else 0
+            if count:
+                shares[node] = (count * chunk.slots, count * piece_bytes, count * chunk.gpus)
+                pieces_left -= count
+                if not pieces_left:
+                    break
+        return time, shares
+
+    def _node_openings(
+        self, job_policy: EffectivePolicy, nodes: Collection[NodeResources]
+    ) -> list[OpeningsEntry]:
+        """Returns the openings of each node that suits the job's only chunk."""
+        chunk, piece_bytes = job_policy.pieces[0]
+        piece = (chunk.slots, piece_bytes, chunk.gpus)
+        max_pieces = 1 if chunk.scattered else chunk.count
+        if chunk.names:
+            nodes = [node for node in nodes if chunk.suits(node.names)]
+
+        # The cache drops the request group that was used least recently.
+        by_node = self._openings_cache.pop(job_policy, {})
+        if not job_policy.own_rooms:
+            self._openings_cache[job_policy] = by_node
+        if len(self._openings_cache) > _MAX_CACHED_GROUPS:
+            del self._openings_cache[next(iter(self._openings_cache))]
+
+        all_planned = self.booked
+        entries = []
+        for node in nodes:
+            cached = by_node.get(node)
+            if (
+                cached is None
+                or cached[0] != node.version
+                or ((cached[1] or node in all_planned) and cached[1] != all_planned.get(node, ()))
+            ):
+                planned = all_planned.get(node, ())
+                openings = availability.openings(node, job_policy, planned, piece, max_pieces)
+                cached = by_node[node] = node.version, planned, _openings_entry(node, openings)
+                self.effort += 4 + len(node.running) + 4 * (len(planned) + len(node.reserved))
+            entries.append(cached[2])
+        self.effort += len(entries)
+        return entries
+
+    def _earliest_for_several_chunks(
+        self,
+        job_policy: EffectivePolicy,
+        nodes: Collection[NodeResources],
+        not_before: float,
+        previous: BackfillReservation | None,
+    ) -> _Fit | None:
+        fallback = None
+        if previous and previous.terms is job_policy and previous.start >= not_before:
+            own_nodes = [node for node in nodes if node in previous.spans]
+            if shares := self.fit_at(job_policy, own_nodes, previous.start):
+                fallback = previous.start, shares
+                if not self._state.last_pass.may_search(self.now, len(nodes)):
+                    return fallback
+        before = fallback[0] if fallback else inf
+        times = self._candidate_times(job_policy, nodes, not_before, before)
+        found: dict[float, Shares] = {}
+
+        def fits(time: float) -> bool:
+            if shares := self.fit_at(job_policy, nodes, time):
+                found[time] = shares
+            return bool(shares)
+
+        # Without reservations of any kind, nodes only get emptier, and bisection is exact.
+        may_have_gaps = self.booked or self._state.context.reservations
+        if may_have_gaps and len(times) * len(nodes) <= _MAX_EXHAUSTIVE:
+            first = next(filter(fits, times), None)
+            return fallback if first is None else (first, found[first])
+        if not fits(not_before):
+            bisect_left(times, True, 1, key=fits)  # What it finds is left in `found`.
+        # The starts and ends of reservations are where bisection is the most likely to be misled.
+        edges = {
+            edge for node in nodes for each in node.reserved for edge in (each.start, each.end)
+        }
+        for time in sorted(edges.intersection(times)):
+            if time >= min(found, default=inf) or fits(time):
+                break
+        return (min(found), found[min(found)]) if found else fallback
+
+    def _candidate_times(
+        self,
+        job_policy: EffectivePolicy,
+        nodes: Collection[NodeResources],
+        not_before: float,
+        before: float,
+    ) -> list[float]:
+        """Returns `not_before`, and each later time at which more becomes available to the job."""
+        pools = [self._state.context.pools[name] for name, _ in job_policy.request.counted]
+        times = {
+            occupancy.end
+            for node in (*nodes, *pools)
+            for occupancy in (*node.running, *node.reserved, *self.booked.get(node, ()))
+        }
+        if job_policy.reservation:
+            times.update(occupancy.start for node in nodes for occupancy in node.reserved)
+        return [not_before, *sorted(time for time in times if not_before < time < before)]
+
+
+def _openings_entry(node: NodeResources, openings: Openings) -> OpeningsEntry:
     times, counts = openings
-    first = times[0] if counts[0] else times[1] if len(times) > 1 else inf
-    return first, room.name, bool(room.names), room, times, counts
+    if counts[0]:
+        first_opening = times[0]
+    elif len(times) > 1:
+        first_opening = times[1]
+    else:
+        first_opening = inf
+    return first_opening, node.name, bool(node.names), node, times, counts
 
 
 def _covers(free: Amounts, slots: int, memory_bytes: int, gpus: int) -> bool:
-    """A node that is overfull in what the job does not need is none the worse for it."""
+    # A node that is overfull in a resource that the job does not need can still take the job.
     return slots <= free[0] and memory_bytes <= max(0, free[1]) and gpus <= max(0, free[2])

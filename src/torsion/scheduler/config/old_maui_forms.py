@@ -1,4 +1,4 @@
-"""Settings from before Maui had SRCFG, QOSCFG and USERCFG, rewritten as attributes of those."""
+"""Rewrites settings from before Maui had SRCFG, QOSCFG and USERCFG as attributes of those."""
 
 import re
 from collections.abc import Iterator
@@ -31,69 +31,71 @@ _LIMIT = re.compile(rf"(S?)MAX({'|'.join(_LIMIT_ATTRIBUTES)})PER(USER|GROUP|ACCO
 
 
 def is_old(name: str) -> bool:
-    tables = (_RESERVATION_ATTRIBUTES, _QOS_ATTRIBUTES, ("SRNAME",))
-    return any(name in table for table in tables) or bool(_LIMIT.fullmatch(name))
+    if name == "SRNAME" or name in _RESERVATION_ATTRIBUTES or name in _QOS_ATTRIBUTES:
+        return True
+    return bool(_LIMIT.fullmatch(name))
 
 
-def rewrite(
-    assignments: list[Assignment], ignored: list[tuple[Assignment, str]]
+def modernise(
+    assignments: list[Assignment], dropped: list[tuple[Assignment, str]]
 ) -> list[Assignment]:
-    """Returns them in today's form. Each one that is dropped is added to `ignored`, with why."""
-    rewritten = [each for each in assignments if not is_old(each.name)]
-    rewritten += (*_qoses(assignments), *_reservations(assignments), *_limits(assignments, ignored))
-    return sorted(rewritten, key=lambda each: each.place)
+    """Returns the assignments in today's form. It adds any that it drops to `dropped`, with why."""
+    modern = [assignment for assignment in assignments if not is_old(assignment.name)]
+    modern += _qos_assignments(assignments)
+    modern += _reservation_assignments(assignments)
+    modern += _limit_assignments(assignments, dropped)
+    return sorted(modern, key=lambda assignment: assignment.location)
 
 
-def _qoses(assignments: list[Assignment]) -> Iterator[Assignment]:
+def _qos_assignments(assignments: list[Assignment]) -> Iterator[Assignment]:
     for old in assignments:
+        attribute = _QOS_ATTRIBUTES.get(old.name)
         # Maui's showconfig prints zeros for QOSes that the site never made.
-        if (attribute := _QOS_ATTRIBUTES.get(old.name)) and old.value.strip("0.:"):
+        if attribute and old.value.strip("0.:"):
             value = ",".join(old.value.split())
-            yield Assignment(old.place, "QOSCFG", old.label or "0", attribute, value)
+            yield Assignment(old.location, "QOSCFG", old.label or "0", attribute, value)
 
 
-def _reservations(assignments: list[Assignment]) -> Iterator[Assignment]:
-    titles = {
-        each.label or "0": "_".join(re.findall(r"[\w.-]+", each.value))
-        for each in assignments
-        if each.name == "SRNAME"
-    }
-    found = [
-        Assignment(
-            old.place,
-            "SRCFG",
-            titles.get(old.label or "0") or old.label or "0",
-            _RESERVATION_ATTRIBUTES[old.name],
-            ",".join(old.value.split()),
-        )
+def _reservation_assignments(assignments: list[Assignment]) -> Iterator[Assignment]:
+    names = {
+        old.label or "0": "_".join(re.findall(r"[\w.-]+", old.value))
         for old in assignments
-        if old.name in _RESERVATION_ATTRIBUTES
-    ]
-    with_lists = {each.label for each in found if each.attribute in ACCESS_LISTS}
-    with_logic = {each.label for each in found if each.attribute == "TIMELOGIC"}
-    for each in found:
-        yield each
-        # Maui requires SRMAXTIME of every job, where SRCFG's MAXTIME is one more way in.
-        if each.attribute == "MAXTIME" and each.label in with_lists - with_logic:
-            yield each._replace(attribute="TIMELOGIC", value="AND")
+        if old.name == "SRNAME"
+    }
+    modern = []
+    for old in assignments:
+        if attribute := _RESERVATION_ATTRIBUTES.get(old.name):
+            index = old.label or "0"
+            name = names.get(index) or index
+            value = ",".join(old.value.split())
+            modern.append(Assignment(old.location, "SRCFG", name, attribute, value))
+    with_lists = {each.label for each in modern if each.attribute in ACCESS_LISTS}
+    with_logic = {each.label for each in modern if each.attribute == "TIMELOGIC"}
+    for assignment in modern:
+        yield assignment
+        # Every job must meet SRMAXTIME, whereas SRCFG's MAXTIME is one more way to get access.
+        if assignment.attribute == "MAXTIME" and assignment.label in with_lists - with_logic:
+            yield assignment._replace(attribute="TIMELOGIC", value="AND")
 
 
-def _limits(
-    assignments: list[Assignment], ignored: list[tuple[Assignment, str]]
+def _limit_assignments(
+    assignments: list[Assignment], dropped: list[tuple[Assignment, str]]
 ) -> Iterator[Assignment]:
-    latest = {each.name: each for each in assignments if _LIMIT.fullmatch(each.name)}
+    latest = {old.name: old for old in assignments if _LIMIT.fullmatch(old.name)}
     for name, old in latest.items():
         match = _LIMIT.fullmatch(name)
         assert match
-        is_soft, measure, kind, part = match.groups()
-        stem = f"MAX{measure}PER{kind}"
-        switch, soft = latest.get(f"{stem}POLICY"), latest.get(f"S{stem}COUNT")
-        if part == "POLICY":
+        is_soft, measure, kind, suffix = match.groups()
+        if suffix == "POLICY":
             continue
+        stem = f"MAX{measure}PER{kind}"
+        switch = latest.get(f"{stem}POLICY")
         if switch and is_false(switch.value):
-            ignored.append((old, f"{switch.name} is {switch.value}"))
+            dropped.append((old, f"{switch.name} is {switch.value}"))
         elif is_soft and f"{stem}COUNT" not in latest:
-            ignored.append((old, f"there is no {stem}COUNT"))
+            dropped.append((old, f"there is no {stem}COUNT"))
         elif not is_soft:
+            soft = latest.get(f"S{stem}COUNT")
             value = f"{soft.value},{old.value}" if soft and soft.value != "0" else old.value
-            yield Assignment(old.place, f"{kind}CFG", "DEFAULT", _LIMIT_ATTRIBUTES[measure], value)
+            attribute = _LIMIT_ATTRIBUTES[measure]
+            yield Assignment(old.location, f"{kind}CFG", "DEFAULT", attribute, value)

@@ -9,11 +9,11 @@ from torsion.pbs.resources import parse_counted
 from torsion.scheduler.config import value_types
 from torsion.scheduler.config.value_types import (
     DAY_S,
-    bound,
     choice,
     count,
     duration,
     number,
+    soft_and_hard,
     within,
 )
 
@@ -21,12 +21,16 @@ Parser = Callable[[str], Any]
 
 
 class Parameter(NamedTuple):
+    """A setting that has neither an index nor attributes."""
+
     parse: Parser
-    mauis: str
-    ours: str | None = None  # Where Torsion's own default differs.
+    maui_default: str
+    torsion_default: str | None = None  # Only where it differs from Maui's.
 
     def default(self, base: PolicyDefaults) -> str:
-        return self.mauis if base is PolicyDefaults.MAUI or self.ours is None else self.ours
+        if base is PolicyDefaults.MAUI or self.torsion_default is None:
+            return self.maui_default
+        return self.torsion_default
 
 
 # Each component of the priority, and its factors.
@@ -37,49 +41,61 @@ COMPONENTS = {
     "TARGET": ("TARGETQUEUETIME", "TARGETXFACTOR"),
     "RES": ("NODE", "PROC", "MEM", "SWAP", "PS", "PE", "WALLTIME"),
 }
-_OUR_WEIGHTS = {
+_TORSION_WEIGHTS = {
     **dict.fromkeys(("USER", "GROUP", "ACCOUNT", "QOS", "URGENCY"), "1"),
     **dict.fromkeys(COMPONENTS["FS"], "10"),
-    "CLASS": "10000",  # More than any urgency, so that a queue's Priority decides first.
+    "CLASS": "10000",  # This is more than any urgency, so a queue's Priority decides first.
     "QUEUETIME": "0",
 }
 _FACTORS = [factor for factors in COMPONENTS.values() for factor in factors]
-_ACCESS = choice("SHARED", "SINGLEUSER", "SINGLEJOB", "SINGLETASK")
+_NODE_ACCESS = choice("SHARED", "SINGLEUSER", "SINGLEJOB", "SINGLETASK")
 _PREEMPTION: dict[str, Parser] = {
     "PREEMPTPOLICY": choice("REQUEUE", "SUSPEND", "CHECKPOINT", "OVERCOMMIT"),
     "PREEMPTMINTIME": duration,
 }
-_FS_POLICIES = ("DEDICATEDPS", "DEDICATEDPES", "UTILIZEDPS")
+_FAIRSHARE_MEASURES = ("DEDICATEDPS", "DEDICATEDPES", "UTILIZEDPS")
 _ALLOCATIONS = (
-    *("FIRSTAVAILABLE", "LASTAVAILABLE", "MINRESOURCE", "CPULOAD", "PRIORITY", "FASTEST"),
+    "FIRSTAVAILABLE",
+    "LASTAVAILABLE",
+    "MINRESOURCE",
+    "CPULOAD",
+    "PRIORITY",
+    "FASTEST",
     "CONTIGUOUS",
 )
 
 
 def _fairshare_policy(text: str) -> str:
-    """Old files just switch it on or off."""
+    """Reads FSPOLICY, which old files just switch on or off. A final % makes it relative."""
     with suppress(ValueError):
-        on = value_types.truth(text.removesuffix("%"))
-        return "DEDICATEDPS" + "%" * text.endswith("%") if on else "NONE"
-    return choice("NONE", *_FS_POLICIES, *(f"{it}%" for it in _FS_POLICIES))(text)
+        if not value_types.boolean(text.removesuffix("%")):
+            return "NONE"
+        return "DEDICATEDPS%" if text.endswith("%") else "DEDICATEDPS"
+    relative = [f"{measure}%" for measure in _FAIRSHARE_MEASURES]
+    return choice("NONE", *_FAIRSHARE_MEASURES, *relative)(text)
 
 
 def _backfill_policy(text: str) -> str:
-    """Old files just switch it on or off."""
+    """Reads BACKFILLPOLICY, which old files just switch on or off."""
     with suppress(ValueError):
-        return "FIRSTFIT" if value_types.truth(text) else "NONE"
+        return "FIRSTFIT" if value_types.boolean(text) else "NONE"
     return choice("FIRSTFIT", "BESTFIT", "GREEDY", "NONE")(text)
 
 
-# The setting that says whose defaults stand where nothing is set, and its values.
+def _seconds(text: str) -> float:
+    return duration(text) if ":" in text else number(text)
+
+
+# The setting that chooses between Torsion's defaults and Maui's, and its values.
 BASE_SETTING = "POLICYDEFAULTS"
 BASES = {"TORSION": PolicyDefaults.DEFAULT, "MAUI": PolicyDefaults.MAUI}
-# Limits on one job. 0 is none.
+# The limits on one job. 0 means no limit.
 JOB_MAXIMA: dict[str, Parser] = {
     "SYSTEMMAXJOBWALLTIME": value_types.or_unlimited(duration),
     "SYSTEMMAXPROCPERJOB": value_types.or_unlimited(count),
     "SYSTEMMAXPROCSECONDPERJOB": value_types.or_unlimited(within(number, 0, 1e15)),
 }
+# The settings that have neither an index nor attributes.
 GLOBALS = {
     "BACKFILLPOLICY": Parameter(_backfill_policy, "FIRSTFIT"),
     "BACKFILLDEPTH": Parameter(count, "0"),
@@ -87,7 +103,7 @@ GLOBALS = {
     "RESERVATIONDEPTH": Parameter(count, "1"),
     "STARVATIONTIME": Parameter(duration, "0", "2:00:00:00"),
     "NODEALLOCATIONPOLICY": Parameter(choice(*_ALLOCATIONS), "LASTAVAILABLE", "FIRSTAVAILABLE"),
-    "NODEACCESSPOLICY": Parameter(_ACCESS, "SHARED"),
+    "NODEACCESSPOLICY": Parameter(_NODE_ACCESS, "SHARED"),
     "JOBNODEMATCHPOLICY": Parameter(choice("EXACTNODE", "NONE"), "NONE", "EXACTNODE"),
     "NODEMAXLOAD": Parameter(within(number, 0, 1e6), "0"),
     **{name: Parameter(parse, "0") for name, parse in JOB_MAXIMA.items()},
@@ -96,8 +112,8 @@ GLOBALS = {
     "FSINTERVAL": Parameter(within(duration, 1, 3650 * DAY_S), "12:00:00"),
     "FSDEPTH": Parameter(within(count, 1, 400), "8"),
     "FSDECAY": Parameter(within(number, 0, 1), "1.00"),
-    "ENABLENEGJOBPRIORITY": Parameter(value_types.truth, "FALSE", "TRUE"),
-    "REJECTNEGPRIOJOBS": Parameter(value_types.truth, "FALSE"),
+    "ENABLENEGJOBPRIORITY": Parameter(value_types.boolean, "FALSE", "TRUE"),
+    "REJECTNEGPRIOJOBS": Parameter(value_types.boolean, "FALSE"),
     "JOBPRIOACCRUALPOLICY": Parameter(choice("QUEUEPOLICY", "ALWAYS", "FULLPOLICY"), "QUEUEPOLICY"),
     "PREEMPTPOLICY": Parameter(_PREEMPTION["PREEMPTPOLICY"], "REQUEUE"),
     "PREEMPTMINTIME": Parameter(duration, "0"),
@@ -105,7 +121,7 @@ GLOBALS = {
     **{f"{component}WEIGHT": Parameter(number, "1") for component in COMPONENTS},
     **{
         f"{factor}WEIGHT": Parameter(
-            number, str(int(factor == "QUEUETIME")), _OUR_WEIGHTS.get(factor)
+            number, "1" if factor == "QUEUETIME" else "0", _TORSION_WEIGHTS.get(factor)
         )
         for factor in _FACTORS
     },
@@ -122,48 +138,60 @@ MEASURES: dict[str, Parser] = {
     **dict.fromkeys(("JOB", "PROC", "NODE"), count),
     "MEM": value_types.megabytes,
     "PE": number,
-    **dict.fromkeys(("PS", "WC"), lambda text: duration(text) if ":" in text else number(text)),
+    **dict.fromkeys(("PS", "WC"), _seconds),
 }
 PREEMPTION_FLAGS = ("PREEMPTOR", "PREEMPTEE")
 JOB_FLAGS = (*PREEMPTION_FLAGS, "DEDICATEDNODE", "NASINGLETASK", "ADVRES")
-# Each QOS flag that lifts limits on running or idle work: whose (None for every credential's),
-# and which (None for all).
-EXEMPTIONS: dict[str, tuple[CredentialKind | None, tuple[str, ...] | None]] = {
-    "IGNALL": (None, None),
-    **{
-        f"IGN{kind.upper()}": (kind, None)
-        for kind in CredentialKind
-        if kind is not CredentialKind.QOS
-    },
-    **{
-        f"IGN{prefix}{measure}": (None, (f"MAX{measure}", f"MAXI{measure}"))
-        for measure in MEASURES
-        for prefix in ("", "MAX")
-    },
-    **{
-        f"IGN{word}PER{kind.upper()}": (kind, ("MAXIJOB" if word == "JOBQUEUED" else f"MAX{word}",))
-        for word in ("JOB", "PROC", "NODE", "PS", "JOBQUEUED")
-        for kind in (CredentialKind.USER, CredentialKind.GROUP, CredentialKind.ACCOUNT)
-    },
-}
+# The limits that a QOS flag lifts: the kind of credential, and the attributes. None means all.
+Exemption = tuple[CredentialKind | None, tuple[str, ...] | None]
+
+
+def _exemptions() -> dict[str, Exemption]:
+    exemptions: dict[str, Exemption] = {"IGNALL": (None, None)}
+    for kind in CredentialKind:
+        if kind is not CredentialKind.QOS:
+            exemptions[f"IGN{kind.upper()}"] = (kind, None)
+    for measure in MEASURES:
+        for flag in (f"IGN{measure}", f"IGNMAX{measure}"):
+            exemptions[flag] = (None, (f"MAX{measure}", f"MAXI{measure}"))
+    for word in ("JOB", "PROC", "NODE", "PS", "JOBQUEUED"):
+        attribute = "MAXIJOB" if word == "JOBQUEUED" else f"MAX{word}"
+        for kind in (CredentialKind.USER, CredentialKind.GROUP, CredentialKind.ACCOUNT):
+            exemptions[f"IGN{word}PER{kind.upper()}"] = (kind, (attribute,))
+    return exemptions
+
+
+# The QOS flags that lift limits on running or idle work.
+EXEMPTIONS = _exemptions()
 QOS_FLAGS = (
     *PREEMPTION_FLAGS,
-    *("DEDICATED", "NOBF", "NORESERVATION", "RESERVEALWAYS", "USERESERVED"),
-    *("IGNSYSTEM", "IGNSYSMAXPROC", "IGNSYSMAXTIME", "IGNSYSMAXPS", *EXEMPTIONS),
+    "DEDICATED",
+    "NOBF",
+    "NORESERVATION",
+    "RESERVEALWAYS",
+    "USERESERVED",
+    "IGNSYSTEM",
+    "IGNSYSMAXPROC",
+    "IGNSYSMAXTIME",
+    "IGNSYSMAXPS",
+    *EXEMPTIONS,
 )
 RESERVATION_FLAGS = ("BYNAME",)
 ACCESS_LISTS = tuple(f"{kind.upper()}LIST" for kind in CredentialKind)
+# The limits on running work, such as MAXJOB, and on idle work, such as MAXIJOB.
 LIMITS = {
-    f"MAX{idle}{measure}": bound(parse) for measure, parse in MEASURES.items() for idle in ("", "I")
+    f"MAX{idle}{measure}": soft_and_hard(parse)
+    for measure, parse in MEASURES.items()
+    for idle in ("", "I")
 }
-_ACCESS_TO: dict[str, Parser] = {
+_QOS_AND_PARTITIONS: dict[str, Parser] = {
     **dict.fromkeys(("QDEF", "PDEF"), value_types.name),
     "QLIST": value_types.qos_names,
     "PLIST": value_types.names,
 }
 _CREDENTIAL: dict[str, Parser] = {
     "PRIORITY": number,
-    "FSTARGET": value_types.target,
+    "FSTARGET": value_types.fairshare_target,
     **LIMITS,
     **dict.fromkeys(("MAX.WCLIMIT", "DEFAULT.WCLIMIT"), value_types.or_unlimited(duration)),
     **dict.fromkeys(("MAXPROCPERJOB", "MAXNODEPERJOB"), value_types.or_unlimited(count)),
@@ -171,16 +199,16 @@ _CREDENTIAL: dict[str, Parser] = {
 }
 KINDS = {f"{kind.upper()}CFG": kind for kind in CredentialKind}
 
-# By the setting that takes them: the attributes.
+# The settings that take attributes, each with its attributes.
 SECTIONS: dict[str, dict[str, Parser]] = {
-    **dict.fromkeys(("USERCFG", "GROUPCFG", "ACCOUNTCFG"), _CREDENTIAL | _ACCESS_TO),
+    **dict.fromkeys(("USERCFG", "GROUPCFG", "ACCOUNTCFG"), _CREDENTIAL | _QOS_AND_PARTITIONS),
     "CLASSCFG": {
         **_CREDENTIAL,
-        **_ACCESS_TO,
+        **_QOS_AND_PARTITIONS,
         **_PREEMPTION,
         "HOSTLIST": value_types.patterns,
         "DEFAULT.FEATURES": value_types.names,
-        "NODEACCESSPOLICY": _ACCESS,
+        "NODEACCESSPOLICY": _NODE_ACCESS,
     },
     "QOSCFG": {
         **_CREDENTIAL,
@@ -191,14 +219,14 @@ SECTIONS: dict[str, dict[str, Parser]] = {
         "QFLAGS": value_types.job_flags(*QOS_FLAGS),
         **_PREEMPTION,
     },
-    "SYSCFG": _ACCESS_TO,
+    "SYSCFG": _QOS_AND_PARTITIONS,
     "NODECFG": {
         **dict.fromkeys(("MAXJOB", "MAXJOBPERUSER"), value_types.or_unlimited(count)),
         "MAXLOAD": value_types.or_unlimited(within(number, 0, 1e6)),
         "SPEED": within(number, 0, 1e6),
         "PRIORITY": number,
-        "ACCESS": _ACCESS,
-        "PRIORITYF": value_types.formula,
+        "ACCESS": _NODE_ACCESS,
+        "PRIORITYF": value_types.node_formula,
         "PARTITION": value_types.name,
         "GRES": parse_counted,
     },
@@ -222,19 +250,32 @@ SECTIONS: dict[str, dict[str, Parser]] = {
         "FLAGS": value_types.flags,
     },
 }
-# Another line adds to each of these, where any other attribute is replaced.
+# Maui kept only the last line for each of these lists.
 REPLACED_IN_MAUI = {"HOSTLIST", "QLIST", "PLIST", "QFLAGS"}
+# A second line adds to each of these lists. It replaces the value of any other attribute.
 ACCUMULATING = {
     *REPLACED_IN_MAUI,
-    *("GRES", "JOBFLAGS", "NODEFEATURES", "DEFAULT.FEATURES"),
+    "GRES",
+    "JOBFLAGS",
+    "NODEFEATURES",
+    "DEFAULT.FEATURES",
     *ACCESS_LISTS,
 }
 # Maui's settings and attributes that are a length of time, or a time of day.
-TIMES = {
-    *("FSINTERVAL", "XFMINWCLIMIT", "SYSTEMMAXJOBWALLTIME", "MAX.WCLIMIT", "DEFAULT.WCLIMIT"),
-    *("MAXTIME", "STARTTIME", "ENDTIME", "WSTARTTIME", "WENDTIME"),
+TIME_SETTINGS = {
+    "FSINTERVAL",
+    "XFMINWCLIMIT",
+    "SYSTEMMAXJOBWALLTIME",
+    "MAX.WCLIMIT",
+    "DEFAULT.WCLIMIT",
+    "MAXTIME",
+    "STARTTIME",
+    "ENDTIME",
+    "WSTARTTIME",
+    "WENDTIME",
 }
 
+# Other names that Maui accepts for settings, and for attributes.
 SYNONYMS = {
     **dict.fromkeys(("SERVWEIGHT", "SERVICETARGETWEIGHT"), "SERVICEWEIGHT"),
     **dict.fromkeys(("SERVCAP", "SERVICEWCAP"), "SERVICECAP"),
@@ -258,12 +299,13 @@ ATTRIBUTE_SYNONYMS = {
     "TIMELIMIT": "MAXTIME",
     "TASKLIMIT": "PROCLIMIT",
 }
-# Values that are served by the nearest thing, and the attributes that can have them.
-NEAREST = {
+# Values that Torsion does not implement, each with the nearest one that it does.
+NEAREST_SUPPORTED = {
     "GREEDY": "BESTFIT",
     "SINGLETASK": "SINGLEJOB",
     "CONTIGUOUS": "FIRSTAVAILABLE",
     "OVERCOMMIT": "SUSPEND",
     "FULLPOLICY": "QUEUEPOLICY",
 }
-CHOICES = ("", "ACCESS", "NODEACCESSPOLICY", "PREEMPTPOLICY")
+# The attributes that can have those values. "" stands for a setting that has no attributes.
+CHOICE_ATTRIBUTES = ("", "ACCESS", "NODEACCESSPOLICY", "PREEMPTPOLICY")

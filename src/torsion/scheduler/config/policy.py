@@ -1,6 +1,7 @@
-"""A configuration, with its values read and its defaults filled in."""
+"""The policy: the scheduler's stored settings, with their values parsed and defaults filled in."""
 
 from collections.abc import Iterator
+from math import inf
 from typing import Any, NamedTuple
 
 from torsion.model.scheduler_records import (
@@ -10,7 +11,7 @@ from torsion.model.scheduler_records import (
     PolicySetting,
     SchedulerConfig,
 )
-from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, split_key, value_of
+from torsion.scheduler.config.keys import DEFAULT, GLOBAL_NODE, parse_value, split_key
 from torsion.scheduler.config.parameters import (
     BASE_SETTING,
     BASES,
@@ -18,42 +19,70 @@ from torsion.scheduler.config.parameters import (
     GLOBALS,
     JOB_MAXIMA,
     LIMITS,
-    NEAREST,
+    NEAREST_SUPPORTED,
 )
-from torsion.scheduler.config.value_types import unmarked
+from torsion.scheduler.config.value_types import without_mark
 
-# By attribute; a limit within a credential is by `ATTRIBUTE:MEMBER`.
+# The values of one section, such as `USERCFG[ada]`, by attribute. A limit on a member of the
+# credential is under `ATTRIBUTE:MEMBER`.
 Attributes = dict[str, Any]
+
+
+def _preset(name: str, values: dict[str, str]) -> SchedulerConfig:
+    settings = {key: PolicySetting(value, f"policy {name}") for key, value in values.items()}
+    return SchedulerConfig(PolicyDefaults.MAUI, settings)
+
+
 _EASY = {"NODEALLOCATIONPOLICY": "FIRSTAVAILABLE", "JOBNODEMATCHPOLICY": "EXACTNODE"}
 PRESETS = {
     "default": SchedulerConfig(),
-    **{
-        name: SchedulerConfig(
-            PolicyDefaults.MAUI,
-            {key: PolicySetting(it, f"policy {name}") for key, it in settings.items()},
-        )
-        for name, settings in (("easy", _EASY), ("fcfs", _EASY | {"BACKFILLPOLICY": "NONE"}))
-    },
+    "easy": _preset("easy", _EASY),
+    "fcfs": _preset("fcfs", _EASY | {"BACKFILLPOLICY": "NONE"}),
 }
 
 
 class Weight(NamedTuple):
+    """The weight and the cap of a component or factor of the priority."""
+
     weight: float
     cap: float  # Infinite if there is none.
 
 
 class Policy:
+    """The value of every setting. It never changes: a change of settings makes a new one."""
+
     def __init__(self, configuration: SchedulerConfig) -> None:
         self.configuration = configuration
-        plain = {name: it.parse(it.default(configuration.base)) for name, it in GLOBALS.items()}
+        # The settings that have an index or attributes: by name, then by index. An indexed setting
+        # without attributes, such as `RESERVATIONDEPTH[group]`, has its value under "".
         self.sections: dict[str, dict[str, Attributes]] = {}
+        values = {
+            name: parameter.parse(parameter.default(configuration.base))
+            for name, parameter in GLOBALS.items()
+        }
         for text, setting in configuration.settings.items():
             key = split_key(text)
-            value = value_of(key, setting.value)
+            value = parse_value(key, setting.value)
             if key.attribute or key.label:
                 self.sections.setdefault(key.name, {}).setdefault(key.label, {})[key.entry] = value
             else:
-                plain[key.name] = NEAREST.get(value, value)
+                values[key.name] = NEAREST_SUPPORTED.get(value, value)
+
+        # Backfill.
+        self.backfill: str = values["BACKFILLPOLICY"]
+        self.backfill_depth: int = values["BACKFILLDEPTH"]
+        self.reservation_policy: str = values["RESERVATIONPOLICY"]
+        self.starvation_s: int = values["STARVATIONTIME"]
+        self._reservation_depth: int = values["RESERVATIONDEPTH"]
+
+        # Nodes.
+        self.node_allocation: str = values["NODEALLOCATIONPOLICY"]
+        self.node_access: str = values["NODEACCESSPOLICY"]
+        self.max_load: float = values["NODEMAXLOAD"]
+        self.exact_nodes: bool = values["JOBNODEMATCHPOLICY"] == "EXACTNODE"
+        self.generic_resources = dict[str, int](
+            self.section("NODECFG", GLOBAL_NODE).get("GRES", ())
+        )
         self._node_partitions = {
             node: attributes["PARTITION"]
             for node, attributes in self.sections.get("NODECFG", {}).items()
@@ -64,99 +93,109 @@ class Policy:
             _use_weekly_times(attributes)
             if not self.partitions:
                 attributes.pop("PARTITION", None)
-        self.job_maxima: dict[str, float] = {name: plain[name] for name in JOB_MAXIMA}
-        self.default_walltime_s: int = plain["SYSTEMDEFAULTJOBWALLTIME"]
-        self.backfill: str = plain["BACKFILLPOLICY"]
-        self.backfill_depth: int = plain["BACKFILLDEPTH"]
-        self.reservation_policy: str = plain["RESERVATIONPOLICY"]
-        self.starvation_s: int = plain["STARVATIONTIME"]
-        self.allocation: str = plain["NODEALLOCATIONPOLICY"]
-        self.node_access: str = plain["NODEACCESSPOLICY"]
-        self.most_load: float = plain["NODEMAXLOAD"]
-        self.exact_nodes: bool = plain["JOBNODEMATCHPOLICY"] == "EXACTNODE"
-        self.fairshare: str = "" if plain["FSPOLICY"] == "NONE" else plain["FSPOLICY"]
-        self.window_s: int = plain["FSINTERVAL"]
-        self.windows: int = plain["FSDEPTH"]
-        self.decay: float = plain["FSDECAY"]
-        self.rejects_negative: bool = plain["REJECTNEGPRIOJOBS"]
-        self.allows_negative: bool = plain["ENABLENEGJOBPRIORITY"] or self.rejects_negative
-        self.blocked_jobs_age: bool = plain["JOBPRIOACCRUALPOLICY"] == "ALWAYS"
-        self.least_xfactor_walltime_s: int = plain["XFMINWCLIMIT"]
+
+        # Priority.
         self.weights = {
-            part: Weight(plain[f"{part}WEIGHT"], max(0, plain[f"{part}CAP"]) or float("inf"))
+            part: Weight(values[f"{part}WEIGHT"], max(0, values[f"{part}CAP"]) or inf)
             for component, factors in COMPONENTS.items()
             for part in (component, *factors)
         }
-        self.counted = dict[str, int](self.section("NODECFG", GLOBAL_NODE).get("GRES", ()))
-        # Attributes such as MAXJOB, for whomever they are set and however.
+        self.rejects_negative: bool = values["REJECTNEGPRIOJOBS"]
+        self.allows_negative: bool = values["ENABLENEGJOBPRIORITY"] or self.rejects_negative
+        self.blocked_jobs_age: bool = values["JOBPRIOACCRUALPOLICY"] == "ALWAYS"
+        self.least_xfactor_walltime_s: int = values["XFMINWCLIMIT"]
+
+        # Fairshare. The policy is empty if fairshare is off.
+        self.fairshare: str = "" if values["FSPOLICY"] == "NONE" else values["FSPOLICY"]
+        self.window_s: int = values["FSINTERVAL"]
+        self.window_count: int = values["FSDEPTH"]
+        self.decay: float = values["FSDECAY"]
+
+        # Limits. Those in use are the attributes, such as MAXJOB, that are set for anyone.
+        self.job_maxima: dict[str, float] = {name: values[name] for name in JOB_MAXIMA}
+        self.default_walltime_s: int = values["SYSTEMDEFAULTJOBWALLTIME"]
         attributes_set = {split_key(key).attribute for key in configuration.settings}
-        self.limits_set = {name.removeprefix("O") for name in attributes_set} & LIMITS.keys()
-        self.preemption: str = plain["PREEMPTPOLICY"]
-        self.safe_for_s: int = plain["PREEMPTMINTIME"]
-        # All the flags, and all the QOSes, that any credential has.
-        self.flags, self.offered_qoses = set[str](), set[str]()
-        for section in self.sections.values():
-            for each in section.values():
-                if each.keys().isdisjoint(("QFLAGS", "JOBFLAGS", "QDEF", "QLIST")):
-                    continue
-                self.flags.update(each.get("QFLAGS", ()), each.get("JOBFLAGS", ()))
-                entries = (each.get("QDEF", ""), *each.get("QLIST", ()))
-                self.offered_qoses.update(map(unmarked, entries))
+        self.limits_in_use = {name.removeprefix("O") for name in attributes_set} & LIMITS.keys()
+
+        # Preemption and QOS.
+        self.flags, self.offered_qoses = _flags_and_qoses(self.sections)
         self.preempts = "PREEMPTOR" in self.flags
-        self._depth: int = plain["RESERVATIONDEPTH"]
+        self.preempt_policy: str = values["PREEMPTPOLICY"]
+        self.preempt_min_time_s: int = values["PREEMPTMINTIME"]
 
     def section(self, name: str, index: str = "") -> Attributes:
         return self.sections.get(name, {}).get(index, {})
 
-    def of(self, holder: Credential) -> Attributes:
-        """What is set for it, over what is set for DEFAULT."""
-        name = f"{holder.kind.upper()}CFG"
-        own, default = self.section(name, holder.name), self.section(name, DEFAULT)
-        if holder.kind is not CredentialKind.QOS:
+    def of(self, credential: Credential) -> Attributes:
+        """Returns what is set for the credential, together with what it inherits from DEFAULT."""
+        section = f"{credential.kind.upper()}CFG"
+        own = self.section(section, credential.name)
+        default = self.section(section, DEFAULT)
+        if credential.kind is not CredentialKind.QOS:
             return default | own
+        # The QOS that is called DEFAULT is just one QOS. In Maui, the others inherit a part of it.
         if self.configuration.base is not PolicyDefaults.MAUI:
             return own
-        # The QOS that is called DEFAULT is one among others, but in Maui they inherit these.
         inherited = (name for name in default if name in LIMITS or name == "FSTARGET")
         return {name: default[name] for name in inherited} | own
 
-    def flags_of(self, holder: Credential) -> tuple[str, ...]:
-        attributes = self.of(holder)
+    def flags_of(self, credential: Credential) -> tuple[str, ...]:
+        attributes = self.of(credential)
         return (*attributes.get("QFLAGS", ()), *attributes.get("JOBFLAGS", ()))
 
     def queue_priority(self, queue: str, from_qmgr: int | None) -> float:
-        """Its own PRIORITY, or else its Priority in qmgr, or else that of CLASSCFG[DEFAULT]."""
-        own, default = (self.section("CLASSCFG", name) for name in (queue, DEFAULT))
+        """Returns the queue's own PRIORITY, or else its Priority in qmgr, or else DEFAULT's."""
+        own = self.section("CLASSCFG", queue)
         if "PRIORITY" in own:
             return float(own["PRIORITY"])
-        return float(from_qmgr or default.get("PRIORITY", 0))
+        return float(from_qmgr or self.section("CLASSCFG", DEFAULT).get("PRIORITY", 0))
 
     def partition_of(self, node: str) -> str:
-        labels = (node, node.partition(".")[0], DEFAULT)
-        return str(next(filter(None, map(self._node_partitions.get, labels)), DEFAULT))
+        for label in (node, node.partition(".")[0], DEFAULT):
+            if label in self._node_partitions:
+                return str(self._node_partitions[label])
+        return DEFAULT
 
-    def depth_of(self, qos: str) -> tuple[str, int]:
-        """The group whose reservations a job's counts among, and how many that may have."""
+    def reservation_depth_of(self, qos: str) -> tuple[str, int]:
+        """Returns the group that the QOS is in, and how many backfill reservations that may have.
+
+        Group 0 has every QOS that no RESERVATIONQOSLIST names, unless it has a list of its own.
+        """
         lists = self.sections.get("RESERVATIONQOSLIST", {})
         for group, attributes in lists.items():
             if qos in attributes[""] or "ALL" in attributes[""]:
-                own = self._depth if group == "0" else 1
-                return group, self.section("RESERVATIONDEPTH", group).get("", own)
-        return "0", 0 if "0" in lists else self._depth
+                default_depth = self._reservation_depth if group == "0" else 1
+                return group, self.section("RESERVATIONDEPTH", group).get("", default_depth)
+        return "0", 0 if "0" in lists else self._reservation_depth
 
     def effective(self) -> Iterator[tuple[str, PolicySetting]]:
-        """Every value, and where it comes from."""
-        base, settings = self.configuration.base, self.configuration.settings
+        """Yields every setting, including the defaults, with its value and its origin."""
+        base = self.configuration.base
+        settings = self.configuration.settings
         origin = "Maui's default" if base is PolicyDefaults.MAUI else "default"
-        (word,) = (word for word, each in BASES.items() if each is base)
-        yield BASE_SETTING, PolicySetting(word, "whose defaults stand where nothing is set")
+        (base_name,) = (name for name, each in BASES.items() if each is base)
+        yield BASE_SETTING, PolicySetting(base_name, "whose defaults stand where nothing is set")
         for name, parameter in GLOBALS.items():
             yield name, settings.get(name) or PolicySetting(parameter.default(base), origin)
-        yield from sorted((key, it) for key, it in settings.items() if key not in GLOBALS)
+        yield from sorted((key, setting) for key, setting in settings.items() if key not in GLOBALS)
+
+
+def _flags_and_qoses(sections: dict[str, dict[str, Attributes]]) -> tuple[set[str], set[str]]:
+    """Returns all the flags that any credential has, and all the QOSes that any may use."""
+    flags = set[str]()
+    qoses = set[str]()
+    for by_index in sections.values():
+        for attributes in by_index.values():
+            if attributes.keys().isdisjoint(("QFLAGS", "JOBFLAGS", "QDEF", "QLIST")):
+                continue
+            flags.update(attributes.get("QFLAGS", ()), attributes.get("JOBFLAGS", ()))
+            entries = (attributes.get("QDEF", ""), *attributes.get("QLIST", ()))
+            qoses.update(map(without_mark, entries))
+    return flags, qoses
 
 
 def _use_weekly_times(attributes: Attributes) -> None:
-    """WSTARTTIME and WENDTIME are Maui's names for the times of a weekly reservation."""
+    """Renames WSTARTTIME and WENDTIME, which are Maui's names for a weekly reservation's times."""
     if attributes.get("PERIOD") == "WEEK":
         for name in ("STARTTIME", "ENDTIME"):
             if weekly := attributes.pop(f"W{name}", 0):

@@ -1,9 +1,12 @@
-"""Maui's settings that have no effect here, and what to do instead."""
+"""Maui's settings that have no effect in Torsion, each with the reason or what to do instead.
+
+The keys of the tables are shell patterns, separated by |. The first key that matches decides.
+"""
 
 from fnmatch import fnmatchcase
 
 _ONE_SERVER = "the scheduler is part of pbs_server"
-_REASONS = {
+_SETTING_REASONS = {
     "ADMIN[1234S]|ADMINCFG": "rights come from qmgr's managers and operators, and all may look",
     "ADMINHOST*": "rights come from qmgr's managers and operators, which name hosts",
     "RMPOLLINTERVAL|NODEPOLLFREQUENCY|JOBAGGREGATIONTIME": "every change is acted on at once",
@@ -72,16 +75,17 @@ _FLAG_REASONS = {
 }
 
 
-def why_inert(name: str) -> str:
-    """No name of Maui's has an underscore, and most of TORQUE's do."""
-    return "" if "_" in name else _look_up(_REASONS, name)
+def about_setting(name: str) -> str:
+    """Says why a setting of Maui's has no effect. It returns "" for any other name."""
+    # No name of Maui's has an underscore, and most of TORQUE's do.
+    return "" if "_" in name else _look_up(_SETTING_REASONS, name)
 
 
-def why_attribute_inert(name: str) -> str:
+def about_attribute(name: str) -> str:
     return _look_up(_ATTRIBUTE_REASONS, name)
 
 
-def why_flag_inert(flag: str) -> str:
+def about_flag(flag: str) -> str:
     return _look_up(_FLAG_REASONS, flag)
 
 

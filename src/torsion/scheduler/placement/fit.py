@@ -1,204 +1,238 @@
-"""Fitting a request onto nodes."""
+"""Fits the pieces of a request onto nodes.
+
+Nodes are tried in the order given. The pieces of an ordinary chunk are packed: each node takes as
+many as it can. The pieces of scattered chunks each need a node of their own, which is a bipartite
+matching between pieces and nodes, and is solved exactly with augmenting paths. Packing is only a
+heuristic, so whether a request with several chunks fits can depend on the order of the nodes.
+
+The caller supplies the test of what a node has, so the same code answers for the present, for a
+future time and for an idle cluster. Nothing here takes any resources.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 
 from torsion.model.resource_request import Chunk, ResourceRequest
 from torsion.model.run import Allocation
-from torsion.scheduler.placement.node_resources import NodeResources
+from torsion.scheduler.placement.node_resources import NodeResources, Shares
 
-# Whether a room has so many slots, bytes and GPUs.
-Has = Callable[[NodeResources, int, int, int], bool]
+# Whether a node has so many slots, bytes and GPUs.
+HasResources = Callable[[NodeResources, int, int, int], bool]
 
 
 class _Share:
     """What a job has been given on one node so far."""
 
-    __slots__ = ("gpus", "memory_bytes", "position", "ranks", "slots")
+    __slots__ = ("first_chunk", "gpus", "memory_bytes", "mpi_ranks", "slots")
 
-    def __init__(self, position: int) -> None:
-        self.position = position  # Of its first chunk, which orders the node file.
-        self.slots = self.memory_bytes = self.gpus = self.ranks = 0
+    def __init__(self, first_chunk: int) -> None:
+        self.first_chunk = first_chunk  # Its position in the request orders the node file.
+        self.slots = self.memory_bytes = self.gpus = self.mpi_ranks = 0
 
 
-_NOTHING = _Share(0)
+_EMPTY_SHARE = _Share(0)
 
 
 def place(
-    request: ResourceRequest, rooms: Collection[NodeResources], user: str
+    request: ResourceRequest, nodes: Collection[NodeResources], user: str
 ) -> tuple[Allocation, ...] | None:
-    """The first nodes that have room now, whatever is planned for them. Nothing is taken."""
+    """Allocates the first nodes that have enough free now, whatever is planned for them."""
 
-    def has(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        if user in room.shunned or (request.exclusive and room.taken):
+    def has(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+        if user in node.shunned or (request.exclusive and node.taken):
             return False
-        return room.has_free(slots, memory_bytes, gpus)
+        return node.has_free(slots, memory_bytes, gpus)
 
-    return allot(request, rooms, has)
+    return allocate(request, nodes, has)
+
+
+def allocate(
+    request: ResourceRequest, nodes: Collection[NodeResources], has: HasResources
+) -> tuple[Allocation, ...] | None:
+    """Fits the request, and chooses the slots and GPUs on each node. None if it does not fit."""
+    shares = _Fitting(request, nodes, has).shares()
+    if shares is None:
+        return None
+    allocations = [
+        Allocation(
+            node.name,
+            tuple(node.free_slots[: share.slots]),
+            share.memory_bytes,
+            share.mpi_ranks,
+            node.free_gpus(share.gpus) if share.gpus else (),
+            request.exclusive,
+        )
+        for node, share in shares
+    ]
+    return tuple(allocations)
 
 
 def amounts(
-    request: ResourceRequest, rooms: Collection[NodeResources], has: Has
-) -> dict[NodeResources, tuple[int, int, int]] | None:
-    """The slots, bytes and GPUs that it would take on each node."""
-    shares = _Fitting(request, rooms, has).shares()
+    request: ResourceRequest, nodes: Collection[NodeResources], has: HasResources
+) -> Shares | None:
+    """Returns how much the request would take on each node, or None if it does not fit."""
+    shares = _Fitting(request, nodes, has).shares()
     if shares is None:
         return None
-    return {room: (share.slots, share.memory_bytes, share.gpus) for room, share in shares}
+    return {node: (share.slots, share.memory_bytes, share.gpus) for node, share in shares}
 
 
-def allot(
-    request: ResourceRequest, rooms: Collection[NodeResources], has: Has
-) -> tuple[Allocation, ...] | None:
-    shares = _Fitting(request, rooms, has).shares()
-    if shares is None:
-        return None
-    return tuple(
-        [
-            Allocation(
-                room.name,
-                tuple(room.free_slots[: share.slots]),
-                share.memory_bytes,
-                share.ranks,
-                room.free_gpus(share.gpus) if share.gpus else (),
-                request.exclusive,
-            )
-            for room, share in shares
-        ]
-    )
-
-
-def fits_when_idle(request: ResourceRequest, rooms: Collection[NodeResources]) -> bool:
-    return _Fitting(request, rooms, NodeResources.has_in_all).shares() is not None
+def fits_when_idle(request: ResourceRequest, nodes: Collection[NodeResources]) -> bool:
+    return _Fitting(request, nodes, NodeResources.has_in_all).shares() is not None
 
 
 def allowed(
-    request: ResourceRequest, rooms: Collection[NodeResources]
+    request: ResourceRequest, nodes: Collection[NodeResources]
 ) -> Collection[NodeResources]:
+    """Returns the nodes that the request's lists of wanted and avoided names allow."""
     if not request.among and not request.avoided:
-        return rooms
-    # As sets, because a partition or a queue's list of hosts may name thousands of nodes.
-    among, avoided = list(map(frozenset, request.among)), frozenset(request.avoided)
+        return nodes
+    # These are sets because a partition or a queue's list of hosts may name thousands of nodes.
+    among = list(map(frozenset, request.among))
+    avoided = frozenset(request.avoided)
     return [
-        room
-        for room in rooms
-        if room.names.isdisjoint(avoided) and not any(map(room.names.isdisjoint, among))
+        node
+        for node in nodes
+        if node.names.isdisjoint(avoided) and not any(map(node.names.isdisjoint, among))
     ]
 
 
 def memory_by_chunk(request: ResourceRequest) -> list[int]:
-    """For one piece of each."""
+    """Returns the bytes that one piece of each chunk needs."""
     slots = request.slots if request.memory_bytes else 1
-    return [it.memory_bytes or request.memory_bytes * it.slots // slots for it in request.chunks]
+    return [
+        chunk.memory_bytes or request.memory_bytes * chunk.slots // slots
+        for chunk in request.chunks
+    ]
 
 
 class _Fitting:
+    """One attempt to fit a request. A chunk is identified by its position in the request."""
+
     def __init__(
-        self, request: ResourceRequest, rooms: Collection[NodeResources], has: Has
+        self, request: ResourceRequest, nodes: Collection[NodeResources], has: HasResources
     ) -> None:
         self._chunks = request.chunks
-        self._rooms = allowed(request, rooms)
+        self._nodes = allowed(request, nodes)
         self._has = has
-        self._memory = memory_by_chunk(request)
+        self._piece_bytes = memory_by_chunk(request)
         self._shares: dict[NodeResources, _Share] = {}
 
     def shares(self) -> list[tuple[NodeResources, _Share]] | None:
         chunks = self._chunks
         if len(chunks) == 1:
-            fitted = self._scatter([0]) if chunks[0].scattered else self._pack(0, self._rooms)
+            fitted = self._scatter([0]) if chunks[0].scattered else self._pack(0, self._nodes)
             return list(self._shares.items()) if fitted else None
-        shares = self._mixed(packing=True)
+        shares = self._fit_several_chunks(packing=True)
         # Packing can spoil the only node that a later chunk could use.
         if shares is None and not all(chunk.scattered for chunk in chunks):
             self._shares = {}
-            shares = self._mixed(packing=False)
+            shares = self._fit_several_chunks(packing=False)
         return shares
 
-    def _mixed(self, *, packing: bool) -> list[tuple[NodeResources, _Share]] | None:
-        chunks = self._chunks
-        by_name = {room.name: room for room in self._rooms}
+    def _fit_several_chunks(self, *, packing: bool) -> list[tuple[NodeResources, _Share]] | None:
+        by_name = {node.name: node for node in self._nodes}
         scattered: list[int] = []
-        loose: list[int] = []
-        for position, chunk in enumerate(chunks):
-            # A job may name one host twice.
+        packed: list[int] = []
+        for position, chunk in enumerate(self._chunks):
+            # A chunk that names its host is never scattered, because a job may name a host twice.
             named = [by_name[name] for name in chunk.names if name in by_name]
-            if len(named) == chunk.count == 1 and self._only_one_suits(chunk):
+            if len(named) == chunk.count == 1 and self._suits_only_one_node(chunk):
                 if not self._pack(position, named):
                     return None
+            elif packing and not chunk.scattered:
+                packed.append(position)
             else:
-                (loose if packing and not chunk.scattered else scattered).append(position)
-        # The choosiest and widest first. Packing is a heuristic; scattering is exact.
-        loose.sort(key=lambda at: (-len(chunks[at].names), -chunks[at].gpus, -chunks[at].slots))
-        if self._scatter(scattered) and all(self._pack(at, self._rooms) for at in loose):
-            return sorted(self._shares.items(), key=lambda pair: pair[1].position)
-        return None
+                scattered.append(position)
+        packed.sort(key=self._most_demanding_first)
+        if not self._scatter(scattered):
+            return None
+        if not all(self._pack(position, self._nodes) for position in packed):
+            return None
+        return sorted(self._shares.items(), key=lambda item: item[1].first_chunk)
 
-    def _only_one_suits(self, chunk: Chunk) -> bool:
-        return sum(chunk.suits(room.names) for room in self._rooms) == 1
+    def _most_demanding_first(self, position: int) -> tuple[int, int, int]:
+        chunk = self._chunks[position]
+        return -len(chunk.names), -chunk.gpus, -chunk.slots
 
-    def _fits(self, position: int, room: NodeResources) -> bool:
-        chunk, share = self._chunks[position], self._shares.get(room, _NOTHING)
-        return chunk.suits(room.names) and self._has(
-            room,
+    def _suits_only_one_node(self, chunk: Chunk) -> bool:
+        return sum(chunk.suits(node.names) for node in self._nodes) == 1
+
+    def _piece_fits(self, position: int, node: NodeResources) -> bool:
+        chunk = self._chunks[position]
+        share = self._shares.get(node, _EMPTY_SHARE)
+        return chunk.suits(node.names) and self._has(
+            node,
             share.slots + chunk.slots,
-            share.memory_bytes + self._memory[position],
+            share.memory_bytes + self._piece_bytes[position],
             share.gpus + chunk.gpus,
         )
 
-    def _give(self, position: int, room: NodeResources) -> None:
-        chunk = self._chunks[position]
-        share = self._shares.get(room) or self._shares.setdefault(room, _Share(position))
-        share.position = min(share.position, position)
-        share.slots += chunk.slots
-        share.memory_bytes += self._memory[position]
-        share.gpus += chunk.gpus
-        share.ranks += chunk.slots if chunk.ranks is None else chunk.ranks
+    def _piece_fits_alone(self, position: int, node: NodeResources) -> bool:
+        return node not in self._shares and self._piece_fits(position, node)
 
-    def _pack(self, position: int, rooms: Iterable[NodeResources]) -> bool:
-        wanted = self._chunks[position].count
-        for room in rooms:
-            while self._fits(position, room):
-                self._give(position, room)
-                if not (wanted := wanted - 1):
+    def _add_piece(self, position: int, node: NodeResources) -> None:
+        chunk = self._chunks[position]
+        share = self._shares.get(node)
+        if share is None:
+            share = self._shares[node] = _Share(position)
+        elif position < share.first_chunk:
+            share.first_chunk = position
+        share.slots += chunk.slots
+        share.memory_bytes += self._piece_bytes[position]
+        share.gpus += chunk.gpus
+        share.mpi_ranks += chunk.slots if chunk.ranks is None else chunk.ranks
+
+    def _pack(self, position: int, nodes: Iterable[NodeResources]) -> bool:
+        pieces_left = self._chunks[position].count
+        for node in nodes:
+            while self._piece_fits(position, node):
+                self._add_piece(position, node)
+                pieces_left -= 1
+                if not pieces_left:
                     return True
         return False
 
     def _scatter(self, positions: list[int]) -> bool:
-        holders: dict[NodeResources, int] = {}
+        """Gives each piece of these chunks a node of its own."""
+        matched: dict[NodeResources, int] = {}  # The chunk that has each node.
         for position in positions:
-            wanted = self._chunks[position].count
-            for room in self._rooms:
-                if room not in holders and self._vacant_for(position, room):
-                    holders[room] = position
-                    if not (wanted := wanted - 1):
+            pieces_left = self._chunks[position].count
+            for node in self._nodes:
+                if node not in matched and self._piece_fits_alone(position, node):
+                    matched[node] = position
+                    pieces_left -= 1
+                    if not pieces_left:
                         break
-            while wanted:
-                if len(positions) == 1 or not self._make_room(position, holders):
+            while pieces_left:
+                if len(positions) == 1 or not self._augment(position, matched):
                     return False
-                wanted -= 1
-        for room, position in holders.items():
-            self._give(position, room)
+                pieces_left -= 1
+        for node, position in matched.items():
+            self._add_piece(position, node)
         return True
 
-    def _vacant_for(self, position: int, room: NodeResources) -> bool:
-        return room not in self._shares and self._fits(position, room)
+    def _augment(self, needy: int, matched: dict[NodeResources, int]) -> bool:
+        """Finds one more node for the chunk `needy`, by moving other chunks' pieces elsewhere.
 
-    def _make_room(self, needy: int, holders: dict[NodeResources, int]) -> bool:
-        """Finds one more node for a chunk, by moving earlier chunks that can go elsewhere."""
+        This is a breadth-first search for an augmenting path.
+        """
         # For each chunk that would give up a node: that node, and the chunk that would get it.
-        giving: dict[int, tuple[NodeResources, int]] = {}
+        handovers: dict[int, tuple[NodeResources, int]] = {}
         searching = [needy]
         for position in searching:
-            for room in self._rooms:
-                holder = holders.get(room)
-                if holder == needy or holder in giving or not self._vacant_for(position, room):
+            for node in self._nodes:
+                occupant = matched.get(node)
+                if occupant == needy or occupant in handovers:
                     continue
-                if holder is not None:
-                    giving[holder] = (room, position)
-                    searching.append(holder)
+                if not self._piece_fits_alone(position, node):
                     continue
-                holders[room] = position
+                if occupant is not None:
+                    handovers[occupant] = (node, position)
+                    searching.append(occupant)
+                    continue
+                matched[node] = position
                 while position != needy:
-                    room, position = giving[position]
-                    holders[room] = position
+                    node, position = handovers[position]
+                    matched[node] = position
                 return True
         return False

@@ -1,4 +1,4 @@
-"""Finding nodes by name or pattern, without a walk over all of them for each question."""
+"""Finds nodes by name or by pattern, without walking over all nodes for each question."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,44 +12,51 @@ _ALL = ("ALL", "[ALL]")
 
 
 class NodeNames:
-    """It keeps its answers, so it must be replaced when a node comes, goes or changes."""
+    """An index of nodes by name.
 
-    def __init__(self, rooms: Iterable[NodeResources]) -> None:
-        self._rooms = rooms
+    It caches its answers, so it must be replaced when a node comes, goes or changes.
+    """
+
+    def __init__(self, nodes: Iterable[NodeResources]) -> None:
+        self._nodes = nodes
         self._by_pattern: dict[str, list[NodeResources]] = {}
         self._matching: dict[tuple[tuple[str, ...], tuple[str, ...]], list[NodeResources]] = {}
 
     def has(self, name: str) -> bool:
         """Whether a node has exactly this name, with or without its domain."""
-        rooms = self._by_alias.get(name.lower(), ())
-        return any(name in (room.name, room.name.partition(".")[0]) for room in rooms)
+        nodes = self._by_alias.get(name.lower(), ())
+        return any(name in (node.name, node.name.partition(".")[0]) for node in nodes)
 
     def matching(
         self, patterns: Sequence[str], features: Sequence[str] = ()
     ) -> list[NodeResources]:
-        """The nodes that match a pattern and have all the features, by name. Do not change it."""
+        """Returns the nodes that match a pattern and have all the features, sorted by name.
+
+        The list is cached, so the caller must not change it.
+        """
         key = (tuple(patterns), tuple(features))
         if key not in self._matching:
-            found = {room for pattern in patterns for room in self._matches(pattern)}
-            suitable = (room for room in found if room.names.issuperset(features))
+            found = {node for pattern in patterns for node in self._matches(pattern)}
+            suitable = (node for node in found if node.names.issuperset(features))
             self._matching[key] = sorted(suitable, key=attrgetter("name"))
         return self._matching[key]
 
     def unmatched(self, patterns: Sequence[str]) -> list[str]:
+        """Returns the patterns that match no node."""
         return [pattern for pattern in patterns if not self._matches(pattern)]
 
     @cached_property
     def _by_alias(self) -> dict[str, list[NodeResources]]:
-        """As in Maui, case does not matter. A node also goes by its name without the domain."""
+        """The nodes by name, with and without the domain. As in Maui, case does not matter."""
         by_alias: dict[str, list[NodeResources]] = {}
-        for room in self._rooms:
-            for alias in {room.name.lower(), room.name.lower().partition(".")[0]}:
-                by_alias.setdefault(alias, []).append(room)
+        for node in self._nodes:
+            for alias in {node.name.lower(), node.name.lower().partition(".")[0]}:
+                by_alias.setdefault(alias, []).append(node)
         return by_alias
 
     def _matches(self, pattern: str) -> list[NodeResources]:
-        """A pattern that is a node's name means that node alone, so `n1` is not `n10`."""
         by_alias = self._by_alias
+        # A pattern that is a node's name means that node alone, so `n1` does not match `n10`.
         if pattern not in _ALL and pattern.lower() in by_alias:
             return by_alias[pattern.lower()]
         if pattern not in self._by_pattern:
@@ -57,5 +64,5 @@ class NodeNames:
             if pattern not in _ALL:
                 expression = re.compile(compile_host_pattern(pattern).pattern, re.IGNORECASE)
                 aliases = filter(expression.search, by_alias)
-            self._by_pattern[pattern] = [room for alias in aliases for room in by_alias[alias]]
+            self._by_pattern[pattern] = [node for alias in aliases for node in by_alias[alias]]
         return self._by_pattern[pattern]

@@ -1,4 +1,4 @@
-"""The order in which a job is offered nodes."""
+"""The order in which a job is offered nodes, as NODEALLOCATIONPOLICY sets it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
@@ -8,60 +8,75 @@ from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 
-def ordered(
-    rooms: list[NodeResources],
-    policy: str,
-    terms: EffectivePolicy,
-    booked: Mapping[NodeResources, Sequence[Span]],
+def preferred_order(
+    nodes: list[NodeResources],
+    allocation_policy: str,
+    job_policy: EffectivePolicy,
+    planned: Mapping[NodeResources, Sequence[Span]],
     now: float,
 ) -> list[NodeResources]:
-    """`rooms` are by name, and stay as they are."""
-    if len(rooms) < 2 or (policy == "FIRSTAVAILABLE" and not terms.reservations):
-        return rooms
+    """Returns the nodes with the best one first. `nodes` is sorted by name, and is not changed.
 
-    def next_need(room: NodeResources) -> float:
-        spans = (*booked.get(room, ()), *room.reserved)
-        return min((span.start for span in spans if span.start > now), default=inf)
+    `planned` has the occupancies of the backfill reservations. Whatever the allocation policy, the
+    nodes of the reservations that the job may use come first, or last if the job avoids them.
+    """
+    if len(nodes) < 2:
+        return nodes
+    if allocation_policy == "FIRSTAVAILABLE" and not job_policy.reservations:
+        return nodes
 
-    def score(room: NodeResources) -> float:
-        facts = _facts(room) | {"RESAFFINITY": _affinity(room, terms, now)}
-        return sum(weight * facts[name] for name, weight in room.rules.formula)
+    def next_needed_at(node: NodeResources) -> float:
+        occupancies = (*planned.get(node, ()), *node.reserved)
+        return min((each.start for each in occupancies if each.start > now), default=inf)
 
-    keys: dict[str, Callable[[NodeResources], float | tuple[float, ...]]] = {
-        "LASTAVAILABLE": next_need,
-        "MINRESOURCE": lambda it: (it.gpus, it.memory_bytes or 0, it.slots, len(it.free_slots)),
-        "CPULOAD": lambda it: max(it.load, len(it.taken)) - it.slots,
-        "FASTEST": lambda it: -it.rules.speed,
-        "PRIORITY": lambda it: -score(it),
+    def negated_score(node: NodeResources) -> float:
+        variables = _formula_variables(node) | {"RESAFFINITY": _affinity(node, job_policy, now)}
+        return -sum(weight * variables[name] for name, weight in node.rules.formula)
+
+    sort_keys: dict[str, Callable[[NodeResources], float | tuple[float, ...]]] = {
+        "LASTAVAILABLE": next_needed_at,
+        "MINRESOURCE": _size,
+        "CPULOAD": lambda node: max(node.load, len(node.taken)) - node.slots,
+        "FASTEST": lambda node: -node.rules.speed,
+        "PRIORITY": negated_score,
     }
-    if policy in keys:
-        # Maui goes through its table of nodes backwards.
-        backwards = policy in ("LASTAVAILABLE", "MINRESOURCE")
-        rooms = sorted(reversed(rooms) if backwards else rooms, key=keys[policy])
-    if terms.reservations:
-        rooms = sorted(rooms, key=lambda room: -_affinity(room, terms, now))
-    return rooms
+    if allocation_policy in sort_keys:
+        # For these two, Maui goes through its table of nodes backwards, which decides the ties.
+        backwards = allocation_policy in ("LASTAVAILABLE", "MINRESOURCE")
+        nodes = sorted(reversed(nodes) if backwards else nodes, key=sort_keys[allocation_policy])
+    if job_policy.reservations:
+        nodes = sorted(nodes, key=lambda node: -_affinity(node, job_policy, now))
+    return nodes
 
 
-def _affinity(room: NodeResources, terms: EffectivePolicy, now: float) -> int:
-    """1 where the job would use a reservation of its own, and -1 where that is its last resort."""
-    for span in room.reserved:
-        if span.reservation and span.start < now + terms.duration_s and not keeps_out(span, terms):
-            if not set(span.reservation.neutral).isdisjoint(terms.holders):
-                return 0
-            return 1 if set(span.reservation.last_resort).isdisjoint(terms.holders) else -1
+def _size(node: NodeResources) -> tuple[int, int, int, int]:
+    return node.gpus, node.memory_bytes or 0, node.slots, len(node.free_slots)
+
+
+def _affinity(node: NodeResources, job_policy: EffectivePolicy, now: float) -> int:
+    """Returns 1 if the job would use a reservation that it prefers, and -1 for a last resort."""
+    for occupancy in node.reserved:
+        reservation = occupancy.reservation
+        if not reservation or occupancy.start >= now + job_policy.duration_s:
+            continue
+        if keeps_out(occupancy, job_policy):
+            continue
+        if not set(reservation.neutral).isdisjoint(job_policy.credentials):
+            return 0
+        return 1 if set(reservation.last_resort).isdisjoint(job_policy.credentials) else -1
     return 0
 
 
-def _facts(room: NodeResources) -> dict[str, float]:
-    memory_mb = (room.memory_bytes or 0) / 2**20
+def _formula_variables(node: NodeResources) -> dict[str, float]:
+    """Returns the values that PRIORITYF can name, except for the one that depends on the job."""
+    memory_mb = (node.memory_bytes or 0) / 2**20
     return {
-        "APROCS": len(room.free_slots),
-        "CPROCS": room.slots,
-        "AMEM": memory_mb - room.taken_bytes / 2**20,
+        "APROCS": len(node.free_slots),
+        "CPROCS": node.slots,
+        "AMEM": memory_mb - node.taken_bytes / 2**20,
         "CMEM": memory_mb,
-        "LOAD": room.load,
-        "JOBCOUNT": len(room.running),
-        "SPEED": room.rules.speed,
-        "PRIORITY": room.rules.priority,
+        "LOAD": node.load,
+        "JOBCOUNT": len(node.running),
+        "SPEED": node.rules.speed,
+        "PRIORITY": node.rules.priority,
     }

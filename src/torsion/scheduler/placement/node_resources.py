@@ -1,33 +1,51 @@
-"""What each node has free."""
+"""What each node has, what is taken on it, and until when."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
+from torsion.model.resource_request import ResourceRequest
 from torsion.model.run import Allocation
 from torsion.model.scheduler_records import Reservation
 from torsion.model.settings import Node
 
-if TYPE_CHECKING:
-    from torsion.scheduler.policy.job_policy import EffectivePolicy
+Amounts = tuple[int, int, int]  # Slots, bytes of memory and GPUs.
 
-_NAME, _END = attrgetter("name"), attrgetter("end")
-# A fall in a node's unreserved memory of less than this share of its total is taken late.
-_JITTER_SHARE, _JITTER_IGNORED_S = 0.01, 30
+_NAME = attrgetter("name")
+_END = attrgetter("end")
+# If a node's unreserved memory falls by less than this share of its total, the fall is ignored
+# until the last figure is this old.
+_JITTER_SHARE = 0.01
+_JITTER_IGNORED_S = 30
 
 
 def exactly(node: str) -> str:
-    """A name of the node's that no other has, even as a property."""
+    """Returns a name that only this node has. Its plain name could be another node's property."""
     return f"@{node}"
 
 
-def name_in(exact: str) -> str:
+def plain_name(exact: str) -> str:
+    """The inverse of `exactly`."""
     return exact.removeprefix("@")
 
 
+class OccupancyOwner(Protocol):
+    """The part of a job's effective policy that decides which other jobs may share its nodes."""
+
+    user: str
+    request: ResourceRequest
+    reservations: frozenset[str]
+    has_sharing_constraints: bool
+
+    def may_use(self, reservation: Reservation) -> bool: ...
+
+
 class Span(NamedTuple):
-    """A share of a node for a time: a run's, a waiting job's booking, or a reservation's."""
+    """Resources of one node that a run, a backfill reservation or a reservation holds for a time.
+
+    Hot loops read the fields by position, so their order matters.
+    """
 
     end: float
     start: float
@@ -35,14 +53,14 @@ class Span(NamedTuple):
     memory_bytes: int = 0
     gpus: int = 0
     exclusive: bool = False
-    terms: "EffectivePolicy | None" = None
-    number: int = -1
+    terms: OccupancyOwner | None = None
+    number: int = -1  # The job's number.
     element: int | None = None
     reservation: Reservation | None = None
 
 
 class NodePolicy(NamedTuple):
-    """What the policy says of one node. A limit of 0 is no limit."""
+    """What the policy says about one node. A limit of 0 means no limit."""
 
     single_job: bool = False
     single_user: bool = False
@@ -51,48 +69,78 @@ class NodePolicy(NamedTuple):
     most_load: float = 0.0
     priority: float = 0.0
     speed: float = 1.0
-    formula: tuple[tuple[str, float], ...] = (("PRIORITY", 1.0),)
+    formula: tuple[tuple[str, float], ...] = (("PRIORITY", 1.0),)  # PRIORITYF's terms.
 
 
 class NodeResources:
-    """One node's slots, memory and GPUs. It may be overfull after an admin shrinks it.
+    """One node's slots, memory and GPUs, and its timeline.
 
-    A counted resource is a room too, with no `names` and a slot for each licence.
+    More may be taken than the node has, after an admin has shrunk it. The pool of a generic
+    resource is also one of these, with no `names` and with one slot for each unit.
     """
 
     __slots__ = (
-        *("free_slots", "gained_at", "gpus", "in_service", "is_open", "load", "memory_bytes"),
-        *("monopolised", "name", "names", "reserved", "restricts", "rules", "running"),
-        *("running_slots", "shunned", "slots", "taken", "taken_bytes", "taken_gpus", "version"),
-        *("base_bytes", "gpu_numbers", "unreserved_at", "unreserved_bytes"),
+        "base_bytes",
+        "free_slots",
+        "gpu_numbers",
+        "gpus",
+        "in_service",
+        "is_open",
+        "last_gain",
+        "load",
+        "memory_bytes",
+        "monopolised",
+        "name",
+        "names",
+        "reserved",
+        "restricts",
+        "rules",
+        "running",
+        "running_slots",
+        "shunned",
+        "slots",
+        "taken",
+        "taken_bytes",
+        "taken_gpus",
+        "unreserved_at",
+        "unreserved_bytes",
+        "version",
     )
 
     def __init__(self, name: str) -> None:
+        # What the node has.
         self.name = name
-        self.names = frozenset[str]()
+        self.names = frozenset[str]()  # The names and properties by which a job can ask for it.
         self.slots = 0
         self.gpus = 0
         self.gpu_numbers: tuple[int, ...] = ()
-        self.memory_bytes: int | None = None  # None until the node has said.
+        self.memory_bytes: int | None = None  # None until the node has reported it.
+
+        # What is taken at present.
         self.taken: set[int] = set()
+        self.free_slots: list[int] = []
         self.taken_gpus: set[int] = set()
         self.taken_bytes = 0
-        # The memory in use that no run has reserved, and when that figure was taken.
-        self.unreserved_bytes, self.unreserved_at = 0, 0.0
-        self.base_bytes = 0  # The part of it that stays when all runs have ended.
-        self.free_slots: list[int] = []
-        self.is_open = False
         self.monopolised = False
-        self.shunned: set[str] = set()  # Users whose jobs it cannot run for now.
-        self.in_service = False
+        self.unreserved_bytes = 0  # Memory that is in use although no run has reserved it.
+        self.unreserved_at = 0.0  # When that figure was taken.
+        self.base_bytes = 0  # The part that stays in use when all runs have ended.
         self.load = 0.0
+
+        # Which jobs may start on it.
+        self.in_service = False
+        self.is_open = False  # It is in service and not full.
+        self.shunned: set[str] = set()  # It cannot run their jobs for the time being.
         self.rules = NodePolicy()
-        self.restricts = 0  # How many of its rules and jobs make it matter who shares it.
-        self.running: list[Span] = []  # By their ends.
+        # Above 0 if its policy, its reservations or its runs restrict which jobs may share it.
+        self.restricts = 0
+
+        # Its timeline.
+        self.running: list[Span] = []  # Sorted by end.
         self.running_slots = 0
-        self.reserved: tuple[Span, ...] = ()
-        self.version = 0  # Raised by all that changes what it will have free, and when.
-        self.gained_at = 0  # When, among the cluster's gains, something last became free here.
+        self.reserved: tuple[Span, ...] = ()  # By administrative and standing reservations.
+        self.version = 0  # Raised by everything that changes what it will have free, and when.
+        self.last_gain = 0  # The cluster's `gains` when something last became free here.
 
     @property
     def full(self) -> bool:
@@ -107,177 +155,216 @@ class NodeResources:
         return 0 < self.rules.most_load <= self.load
 
     def admits(self, user: str) -> bool:
-        """Unless it is closed to the user's jobs for nobody knows how long."""
+        """False if the node is closed to the user's jobs, and nobody knows for how long."""
         idle_but_loaded = self.overloaded and not self.running
         return self.in_service and user not in self.shunned and not idle_but_loaded
 
     def size(self) -> tuple[frozenset[str], int, int, int | None]:
         return self.names, self.slots, self.gpus, self.memory_bytes
 
-    def add_run(self, span: Span) -> None:
-        insort(self.running, span, key=_END)
-        self._count(span, 1)
-
-    def remove_run(self, span: Span) -> None:
-        del self.running[self.running.index(span, bisect_left(self.running, span.end, key=_END))]
-        self._count(span, -1)
-
-    def _count(self, span: Span, sign: int) -> None:
-        self.running_slots += sign * span.slots
-        self.restricts += sign * bool(span.terms and span.terms.request.single_user)
-        self.version += 1
-
     def resize(self, node: Node, abilities: tuple[str, ...]) -> None:
         names = (self.name, self.name.partition(".")[0], exactly(self.name))
         self.names = frozenset((*names, *node.properties, *abilities))
-        self.slots, self.gpus = node.slots, node.gpu_count
+        self.slots = node.slots
+        self.gpus = node.gpu_count
         self.gpu_numbers = node.gpu_numbers
         self.memory_bytes = node.hardware.memory_bytes if node.hardware else None
         self.free_slots = [slot for slot in range(self.slots) if slot not in self.taken]
 
+    def add_run(self, occupancy: Span) -> None:
+        insort(self.running, occupancy, key=_END)
+        self._count_run(occupancy, 1)
+
+    def remove_run(self, occupancy: Span) -> None:
+        first_with_same_end = bisect_left(self.running, occupancy.end, key=_END)
+        del self.running[self.running.index(occupancy, first_with_same_end)]
+        self._count_run(occupancy, -1)
+
+    def has_overdue_run(self, now: float) -> bool:
+        """Whether a run is evicted or over its walltime: ended on the timeline, but not in fact."""
+        return bool(self.running) and self.running[0].end <= now
+
     def free_gpus(self, count: int) -> tuple[int, ...]:
+        """Returns the numbers of the first `count` free GPUs."""
         return tuple([gpu for gpu in self.gpu_numbers if gpu not in self.taken_gpus][:count])
 
     def has_free(self, slots: int, memory_bytes: int, gpus: int) -> bool:
         return (
             len(self.taken) + slots <= self.slots
-            and (not memory_bytes or self._holds(self.unavailable_bytes + memory_bytes))
+            and (not memory_bytes or self._has_memory(self.unavailable_bytes + memory_bytes))
             and (not gpus or len(self.taken_gpus) + gpus <= self.gpus)
         )
 
     def has_in_all(self, slots: int, memory_bytes: int, gpus: int) -> bool:
-        return slots <= self.slots and gpus <= self.gpus and self._holds(memory_bytes)
+        return slots <= self.slots and gpus <= self.gpus and self._has_memory(memory_bytes)
 
-    def _holds(self, memory_bytes: int) -> bool:
+    def _has_memory(self, memory_bytes: int) -> bool:
         return self.memory_bytes is None or memory_bytes <= self.memory_bytes
+
+    def _count_run(self, occupancy: Span, sign: int) -> None:
+        self.running_slots += sign * occupancy.slots
+        if occupancy.terms and occupancy.terms.request.single_user:
+            self.restricts += sign
+        self.version += 1
+
+
+Shares = dict[NodeResources, Amounts]  # How much a job takes on each of its nodes.
 
 
 class ClusterResources:
+    """The resources of all nodes, with counters that tell the scheduler's caches what changed."""
+
     def __init__(self) -> None:
         self.rooms: dict[str, NodeResources] = {}
-        self.names: list[str] = []  # Of the rooms, in order.
-        # In service and not full, by name. Placement looks at no others.
+        self.names: list[str] = []  # The nodes' names, sorted.
+        # The nodes that are in service and not full, sorted by name. Placement looks at no others.
         self.open: list[NodeResources] = []
-        self.allotments = 0  # How many are taken.
+        self.allotments = 0
         self.has_load_limits = False
+
+        self.gains = 0  # Raised whenever something becomes free on a node.
+        self.epoch = 0  # Raised by everything that changes whether a job could ever fit.
+        self.size_version = 0  # Raised when a node comes, goes, or changes its size or names.
+        self.memory_version = 0  # Raised when a node's unreserved memory changes enough to matter.
+
         self._in_service: list[NodeResources] | None = None
-        self._shunnings = 0
-        self.gains = 0
-        self.memory_changed = False  # Until the scheduler has taken note.
-        self.epoch = 0  # Raised by all that changes whether a job could ever fit.
-        self.resized = True  # Until the scheduler has taken note.
+        self._exclusion_count = 0
 
-    def define(self, node: Node, abilities: tuple[str, ...] = ()) -> None:
-        if (room := self.rooms.get(node.name)) is None:
-            room = self.rooms[node.name] = NodeResources(node.name)
-            insort(self.names, node.name)
-        before = room.size()
-        room.resize(node, abilities)
-        self.resized |= room.size() != before
-        self._review(room)
-
-    def note_gain(self, room: NodeResources, *, lasting: bool = False) -> None:
-        room.gained_at = self.gains = self.gains + 1
-        self.epoch += lasting
-
-    def set_load(self, name: str, load: float) -> None:
-        room = self.rooms[name]
-        overloaded, room.load = room.overloaded, load
-        if overloaded and not room.overloaded:
-            self.note_gain(room, lasting=True)
-
-    def set_unreserved(self, name: str, unreserved_bytes: int, now: float) -> None:
-        """Takes a node's report. A rise counts at once, because it keeps running jobs safe."""
-        room = self.rooms[name]
-        fall = room.unreserved_bytes - unreserved_bytes
-        is_jitter = abs(fall) < _JITTER_SHARE * (room.memory_bytes or 0)
-        if fall > 0 and is_jitter and now - room.unreserved_at < _JITTER_IGNORED_S:
-            return
-        base_bytes = min(room.base_bytes, unreserved_bytes)
-        if all(span.memory_bytes for span in room.running):
-            base_bytes = unreserved_bytes
-        room.unreserved_at = now
-        if fall or base_bytes != room.base_bytes:
-            room.unreserved_bytes, room.base_bytes = unreserved_bytes, base_bytes
-            room.version += 1
-            self.memory_changed |= fall > 0 or not is_jitter
-        if fall > 0:
-            self.note_gain(room)
-
-    def note_refusal(self, name: str, wanted_bytes: int) -> None:
-        """The node has found that it has less than this free, whatever it has reported."""
-        room = self.rooms[name]
-        if room.memory_bytes is not None:
-            at_least = room.memory_bytes - room.taken_bytes - wanted_bytes + 1
-            room.unreserved_bytes = max(room.unreserved_bytes, at_least)
-            room.version += 1
-
-    def set_shunned(self, name: str, user: str, shunned: bool) -> None:
-        room = self.rooms[name]
-        self._shunnings += shunned - (user in room.shunned)
-        if shunned:
-            room.shunned.add(user)
-            self.epoch += 1
-        else:
-            room.shunned.discard(user)
-            self.note_gain(room, lasting=True)
+    def define(self, record: Node, abilities: tuple[str, ...] = ()) -> None:
+        """Adds a node, or takes over the new size and properties of a known one."""
+        node = self.rooms.get(record.name)
+        if node is None:
+            node = self.rooms[record.name] = NodeResources(record.name)
+            insort(self.names, record.name)
+        old_size = node.size()
+        node.resize(record, abilities)
+        if node.size() != old_size:
+            self.size_version += 1
+        self._update_open(node)
 
     def remove(self, name: str) -> None:
         self.set_in_service(name, False)
-        self._shunnings -= len(self.rooms.pop(name).shunned)
+        self._exclusion_count -= len(self.rooms.pop(name).shunned)
         del self.names[bisect_left(self.names, name)]
-        self.resized = True
+        self.size_version += 1
+
+    def note_gain(self, node: NodeResources, *, lasting: bool = False) -> None:
+        """Records that something has become free. A `lasting` gain was not on the timeline."""
+        self.gains += 1
+        node.last_gain = self.gains
+        if lasting:
+            self.epoch += 1
+
+    def advance_epoch(self) -> None:
+        """Drops every conclusion that a job can never fit, or cannot start any sooner."""
+        self.epoch += 1
+
+    def set_load(self, name: str, load: float) -> None:
+        node = self.rooms[name]
+        was_overloaded = node.overloaded
+        node.load = load
+        if was_overloaded and not node.overloaded:
+            self.note_gain(node, lasting=True)
+
+    def set_unreserved(self, name: str, unreserved_bytes: int, now: float) -> None:
+        """Takes a node's report of the memory that is in use without a reservation.
+
+        A rise counts at once, because that keeps running jobs safe.
+        """
+        node = self.rooms[name]
+        fall = node.unreserved_bytes - unreserved_bytes
+        is_jitter = abs(fall) < _JITTER_SHARE * (node.memory_bytes or 0)
+        if fall > 0 and is_jitter and now - node.unreserved_at < _JITTER_IGNORED_S:
+            return
+        idle_bytes = min(node.base_bytes, unreserved_bytes)
+        if all(occupancy.memory_bytes for occupancy in node.running):
+            # Every run has reserved its memory, so none of the unreserved memory is theirs.
+            idle_bytes = unreserved_bytes
+        node.unreserved_at = now
+        if fall or idle_bytes != node.base_bytes:
+            node.unreserved_bytes = unreserved_bytes
+            node.base_bytes = idle_bytes
+            node.version += 1
+            if fall > 0 or not is_jitter:
+                self.memory_version += 1
+        if fall > 0:
+            self.note_gain(node)
+
+    def note_refusal(self, name: str, wanted_bytes: int) -> None:
+        """Records that the node has less than `wanted_bytes` free, whatever it has reported."""
+        node = self.rooms[name]
+        if node.memory_bytes is not None:
+            at_least = node.memory_bytes - node.taken_bytes - wanted_bytes + 1
+            node.unreserved_bytes = max(node.unreserved_bytes, at_least)
+            node.version += 1
+
+    def set_shunned(self, name: str, user: str, excluded: bool) -> None:
+        node = self.rooms[name]
+        self._exclusion_count -= len(node.shunned)
+        if excluded:
+            node.shunned.add(user)
+            self.advance_epoch()
+        else:
+            node.shunned.discard(user)
+            self.note_gain(node, lasting=True)
+        self._exclusion_count += len(node.shunned)
 
     def set_in_service(self, name: str, in_service: bool) -> None:
-        room = self.rooms[name]
-        if in_service and not room.in_service:
-            self.note_gain(room, lasting=True)
-        if in_service != room.in_service:
-            room.in_service, self._in_service = in_service, None
-            self.epoch += 1
-        self._review(room)
+        node = self.rooms[name]
+        if in_service and not node.in_service:
+            self.note_gain(node, lasting=True)
+        if in_service != node.in_service:
+            node.in_service = in_service
+            self._in_service = None
+            self.advance_epoch()
+        self._update_open(node)
 
     def in_service(self) -> list[NodeResources]:
         if self._in_service is None:
-            self._in_service = [room for room in self.rooms.values() if room.in_service]
+            self._in_service = [node for node in self.rooms.values() if node.in_service]
         return self._in_service
 
-    def bookable(self, user: str) -> list[NodeResources]:
-        if not self._shunnings and not self.has_load_limits:
+    def reservable(self, user: str) -> list[NodeResources]:
+        """Returns the nodes on which the user's jobs can be given backfill reservations."""
+        if not self._exclusion_count and not self.has_load_limits:
             return self.in_service()
-        return [it for it in self.in_service() if it.admits(user)]
+        return [node for node in self.in_service() if node.admits(user)]
 
-    def take(self, allotments: Iterable[Allocation]) -> None:
-        for allotment in allotments:
-            room = self.rooms[allotment.node]
+    def take(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            node = self.rooms[allocation.node]
             self.allotments += 1
-            room.taken.update(allotment.slots)
-            room.taken_gpus.update(allotment.gpus)
-            room.taken_bytes += allotment.memory_bytes
-            room.monopolised |= allotment.exclusive
-            for slot in allotment.slots:
-                if slot < room.slots:
-                    room.free_slots.remove(slot)
-            self._review(room)
+            node.taken.update(allocation.slots)
+            node.taken_gpus.update(allocation.gpus)
+            node.taken_bytes += allocation.memory_bytes
+            if allocation.exclusive:
+                node.monopolised = True
+            for slot in allocation.slots:
+                if slot < node.slots:
+                    node.free_slots.remove(slot)
+            self._update_open(node)
 
-    def release(self, allotment: Allocation) -> None:
-        room = self.rooms[allotment.node]
+    def release(self, allocation: Allocation) -> None:
+        node = self.rooms[allocation.node]
         self.allotments -= 1
-        room.taken.difference_update(allotment.slots)
-        room.taken_gpus.difference_update(allotment.gpus)
-        room.taken_bytes -= allotment.memory_bytes
-        room.monopolised &= not allotment.exclusive
-        for slot in allotment.slots:
-            if slot < room.slots:
-                insort(room.free_slots, slot)
-        self.note_gain(room)
-        self._review(room)
+        node.taken.difference_update(allocation.slots)
+        node.taken_gpus.difference_update(allocation.gpus)
+        node.taken_bytes -= allocation.memory_bytes
+        if allocation.exclusive:
+            node.monopolised = False
+        for slot in allocation.slots:
+            if slot < node.slots:
+                insort(node.free_slots, slot)
+        self.note_gain(node)
+        self._update_open(node)
 
-    def _review(self, room: NodeResources) -> None:
-        is_open = room.in_service and not room.full
-        if is_open != room.is_open:
-            room.is_open, position = is_open, bisect_left(self.open, room.name, key=_NAME)
-            if is_open:
-                self.open.insert(position, room)
-            else:
-                del self.open[position]
+    def _update_open(self, node: NodeResources) -> None:
+        is_open = node.in_service and not node.full
+        if is_open == node.is_open:
+            return
+        node.is_open = is_open
+        position = bisect_left(self.open, node.name, key=_NAME)
+        if is_open:
+            self.open.insert(position, node)
+        else:
+            del self.open[position]

@@ -1,8 +1,8 @@
-"""Giving rooms what the policy and the reservations say of them."""
+"""Applies NODECFG and the reservations to the nodes."""
 
 from torsion.model.scheduler_records import Reservation
-from torsion.scheduler.config.maui_parser import DEFAULT
-from torsion.scheduler.config.parameters import NEAREST
+from torsion.scheduler.config.keys import DEFAULT
+from torsion.scheduler.config.parameters import NEAREST_SUPPORTED
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement.node_resources import (
     ClusterResources,
@@ -12,46 +12,64 @@ from torsion.scheduler.placement.node_resources import (
 )
 
 
-def furnish(capacity: ClusterResources, policy: Policy, reservations: list[Reservation]) -> None:
-    rooms = capacity.rooms
-    reserved: dict[str, list[Span]] = {name: [] for name in rooms}
-    for it in reservations:
-        for room in filter(None, map(rooms.get, rooms if it.nodes is None else it.nodes)):
-            whole = not 0 < it.slots < room.slots
-            slots = room.slots if whole else it.slots
-            reserved[room.name].append(
-                Span(it.end, it.start, slots, exclusive=whole, reservation=it)
+def apply_to_nodes(
+    resources: ClusterResources, policy: Policy, reservations: list[Reservation]
+) -> None:
+    """Gives each node its policy, and enters the reservations on its timeline.
+
+    The runs must be off the timelines, because their sharing constraints are not counted again.
+    """
+    reserved = _reserved_by_node(resources.rooms, reservations)
+    for name, node in resources.rooms.items():
+        node.reserved = tuple(reserved[name])
+        node.rules = _node_policy(policy, name)
+        node.restricts = 1 if _constrains_sharing(node) else 0
+        node.version += 1
+    resources.has_load_limits = any(node.rules.most_load for node in resources.rooms.values())
+
+
+def _reserved_by_node(
+    nodes: dict[str, NodeResources], reservations: list[Reservation]
+) -> dict[str, list[Span]]:
+    reserved: dict[str, list[Span]] = {name: [] for name in nodes}
+    for reservation in reservations:
+        names = nodes if reservation.nodes is None else reservation.nodes
+        for node in filter(None, map(nodes.get, names)):
+            is_whole = not 0 < reservation.slots < node.slots
+            slots = node.slots if is_whole else reservation.slots
+            occupancy = Span(
+                reservation.end,
+                reservation.start,
+                slots,
+                exclusive=is_whole,
+                reservation=reservation,
             )
-    for name, room in rooms.items():
-        room.reserved, room.rules = tuple(reserved[name]), (rules := _node_rules(policy, name))
-        sharing = (rules.single_job, rules.single_user, rules.most_jobs, rules.most_jobs_per_user)
-        # Either may be more, or less, than a plain obstacle to a given job.
-        unusual = (
-            not it.exclusive or (it.reservation and it.reservation.series) for it in room.reserved
-        )
-        room.restricts = int(any(sharing) or any(unusual))
-        room.version += 1
-    capacity.has_load_limits = any(room.rules.most_load for room in rooms.values())
+            reserved[node.name].append(occupancy)
+    return reserved
 
 
-def make_pools(policy: Policy) -> dict[str, NodeResources]:
-    pools = {name: NodeResources(name) for name in policy.counted}
-    for name, pool in pools.items():
-        pool.slots = policy.counted[name]
-    return pools
+def _constrains_sharing(node: NodeResources) -> bool:
+    policy = node.rules
+    if policy.single_job or policy.single_user or policy.most_jobs or policy.most_jobs_per_user:
+        return True
+    # How much a partial or a recurring reservation takes from a job depends on the job.
+    return any(
+        not occupancy.exclusive or (occupancy.reservation and occupancy.reservation.series)
+        for occupancy in node.reserved
+    )
 
 
-def _node_rules(policy: Policy, name: str) -> NodePolicy:
+def _node_policy(policy: Policy, name: str) -> NodePolicy:
     own = policy.section("NODECFG", name) or policy.section("NODECFG", name.partition(".")[0])
     attributes = policy.section("NODECFG", DEFAULT) | own
     access = attributes.get("ACCESS", policy.node_access)
     return NodePolicy(
-        NEAREST.get(access, access) == "SINGLEJOB",
-        access == "SINGLEUSER",
-        attributes.get("MAXJOB", 0),
-        attributes.get("MAXJOBPERUSER", 0),
-        attributes.get("MAXLOAD", policy.most_load),
-        attributes.get("PRIORITY", 0.0),
-        attributes.get("SPEED", 1.0),
-        attributes.get("PRIORITYF", NodePolicy().formula),
+        single_job=NEAREST_SUPPORTED.get(access, access) == "SINGLEJOB",
+        single_user=access == "SINGLEUSER",
+        most_jobs=attributes.get("MAXJOB", 0),
+        most_jobs_per_user=attributes.get("MAXJOBPERUSER", 0),
+        most_load=attributes.get("MAXLOAD", policy.max_load),
+        priority=attributes.get("PRIORITY", 0.0),
+        speed=attributes.get("SPEED", 1.0),
+        formula=attributes.get("PRIORITYF", NodePolicy().formula),
     )

@@ -1,4 +1,9 @@
-"""A job's priority: a weighted sum of components, each a weighted sum of factors."""
+"""A job's priority, as Maui defines it.
+
+The priority is a weighted sum of components, and each component is a weighted sum of factors.
+Either sum, and each factor, may have a cap. A pass needs the priority of every pending queue, so
+all that does not change with time is added up beforehand.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -6,204 +11,274 @@ from typing import NamedTuple
 
 from torsion.model.scheduler_records import Credential, CredentialKind
 from torsion.scheduler.config.parameters import COMPONENTS
-from torsion.scheduler.config.policy import Weight
+from torsion.scheduler.config.policy import Policy, Weight
 from torsion.scheduler.config.value_types import FairshareTarget
 from torsion.scheduler.policy.default_priority import DefaultPriority
 from torsion.scheduler.policy.fairshare import Fairshare
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.policy_context import PolicyContext
 
-# Above every priority that is worked out.
+# A priority that `setspri` sets is added to this, which is above every computed priority.
 SYSTEM_PRIORITY = 10**9
-_FIXED, _SMALLEST_GAP = ("CRED", "RES"), 0.0001
+_FIXED_COMPONENTS = ("CRED", "RES")
+_MIN_TARGET_GAP = 0.0001
 # Maui's walltime for a job that has none.
-_LONGEST_WALLTIME_S = 100 * 24 * 3600 - 1
-_Value = Callable[[EffectivePolicy, float], float]
+_MAX_WALLTIME_S = 100 * 24 * 3600 - 1
+
+# Returns a factor's value for a job that has waited so many seconds.
+_FactorValue = Callable[[EffectivePolicy, float], float]
 
 
 class Factor(NamedTuple):
+    """One term of a component, such as QUEUETIME."""
+
     name: str
     weight: float
     cap: float
-    value: _Value  # Of a job that has waited so many seconds.
+    value: _FactorValue
 
 
 class Component(NamedTuple):
+    """One term of the priority, such as SERVICE."""
+
     name: str
     weight: float
     cap: float
     factors: list[Factor]
 
-    def of(self, terms: EffectivePolicy, wait_s: float) -> float:
+    def of(self, job_policy: EffectivePolicy, wait_s: float) -> float:
         total = 0.0
         for _, weight, cap, value in self.factors:
-            amount = value(terms, wait_s)
+            amount = value(job_policy, wait_s)
             total += weight * (amount if amount < cap else cap)
         return self.weight * (total if total < self.cap else self.cap)
 
 
 class Weighting:
-    """The factors that count for one set of credentials. All their shapes share it."""
+    """The components and factors that count for one set of credentials.
+
+    All request groups that have these credentials share it.
+    """
 
     def __init__(
         self,
-        holders: tuple[Credential, ...],
-        site: PolicyContext,
+        credentials: tuple[Credential, ...],
+        context: PolicyContext,
         fairshare: Fairshare,
-        urgency: DefaultPriority,
+        default_priority: DefaultPriority,
     ) -> None:
-        policy = site.policy
+        policy = context.policy
         self.fairshare = fairshare
-        qos = policy.of(holders[-1])
-        weights = dict(policy.weights)
-        for factor, attribute in (("QUEUETIME", "QTWEIGHT"), ("XFACTOR", "XFWEIGHT")):
-            weights[factor] = Weight(
-                weights[factor].weight + qos.get(attribute, 0), weights[factor].cap
-            )
-        targets = {it: policy.of(it).get("FSTARGET") for it in holders if policy.fairshare}
-        self.caps = {it: aim for it, aim in targets.items() if aim and aim.mode in ("%", "^")}
-        values: dict[str, _Value] = {"URGENCY": urgency.value, **_OF_THE_REQUEST}
-        values |= _of_credentials(holders, site) | _moving(holders, site)
-        for holder, target in targets.items():
-            if target and holder not in self.caps:
-                values[f"FS{holder.kind.upper()}"] = _distance(fairshare, holder, target)
-        self.components = [
-            Component(name, *weights[name], factors)
-            for name, names in COMPONENTS.items()
-            if weights[name].weight
-            and (
-                factors := [
-                    Factor(it, *weights[it], values[it])
-                    for it in names
-                    if it in values and weights[it].weight
-                ]
-            )
-        ]
-        self.shares = next((it for it in self.components if it.name == "FS"), None)
-        self.least = -SYSTEM_PRIORITY if policy.allows_negative else 1
-        # Of the components that move with time, those without a cap are one sum of factors.
-        self.capped: list[Component] = []
-        self.plain: list[tuple[float, _Value]] = []
-        for component in self.components:
-            if component.name in (*_FIXED, "FS"):
-                continue
-            if min(component.cap, *(factor.cap for factor in component.factors)) < inf:
-                self.capped.append(component)
+        self.min_priority = -SYSTEM_PRIORITY if policy.allows_negative else 1
+
+        values: dict[str, _FactorValue] = {"URGENCY": default_priority.urgency, **_RESOURCE_FACTORS}
+        values |= _credential_factors(credentials, context)
+        values |= _service_factors(credentials[-1], policy)
+        # A fairshare target that is a cap blocks jobs, and is not a factor.
+        self.fairshare_caps: dict[Credential, FairshareTarget] = {}
+        for credential, target in _fairshare_targets(credentials, policy).items():
+            if target.is_cap:
+                self.fairshare_caps[credential] = target
             else:
-                self.plain += ((component.weight * it.weight, it.value) for it in component.factors)
+                values[f"FS{credential.kind.upper()}"] = _distance(fairshare, credential, target)
+        self.components = _components(_weights(credentials[-1], policy), values)
+
+        # The components that change with time. Those without a cap are one flat list of factors.
+        self.fairshare_component: Component | None = None
+        self.capped_components: list[Component] = []
+        self.uncapped_factors: list[tuple[float, _FactorValue]] = []
+        for component in self.components:
+            if component.name in _FIXED_COMPONENTS:
+                continue
+            if component.name == "FS":
+                self.fairshare_component = component
+            elif component.cap < inf or any(factor.cap < inf for factor in component.factors):
+                self.capped_components.append(component)
+            else:
+                for factor in component.factors:
+                    self.uncapped_factors.append((component.weight * factor.weight, factor.value))
 
 
 class Formula:
-    """For one shape, with all that is fixed added up."""
+    """The priority of the jobs of one request group, as a function of their waiting time."""
 
-    __slots__ = ("_edition", "_fixed", "_standing", "_system", "_weighting", "caps", "job_policy")
+    __slots__ = (
+        "_base",
+        "_fairshare_version",
+        "_fixed",
+        "_system_priority",
+        "_weighting",
+        "fairshare_caps",
+        "job_policy",
+    )
 
-    def __init__(self, terms: EffectivePolicy, weighting: Weighting) -> None:
-        self.job_policy, self._weighting, self.caps = terms, weighting, weighting.caps
-        self._fixed = sum(it.of(terms, 0) for it in weighting.components if it.name in _FIXED)
-        self._standing, self._edition = self._fixed, -1
-        self._system = terms.shape.system_priority and SYSTEM_PRIORITY + terms.shape.system_priority
+    def __init__(self, job_policy: EffectivePolicy, weighting: Weighting) -> None:
+        self.job_policy = job_policy
+        self.fairshare_caps = weighting.fairshare_caps
+        self._weighting = weighting
+        self._fixed = sum(
+            component.of(job_policy, 0)
+            for component in weighting.components
+            if component.name in _FIXED_COMPONENTS
+        )
+        # The fixed part plus the fairshare part, as of a version of the shares.
+        self._base = self._fixed
+        self._fairshare_version = -1
+        boost = job_policy.shape.system_priority
+        self._system_priority = SYSTEM_PRIORITY + boost if boost else 0
 
     @property
     def components(self) -> list[Component]:
-        """Without the fixed factors that are 0."""
+        """The components to show, without the fixed factors that are 0."""
         shown = []
         for component in self._weighting.components:
             factors = component.factors
-            if component.name in _FIXED:
+            if component.name in _FIXED_COMPONENTS:
                 factors = [factor for factor in factors if factor.value(self.job_policy, 0)]
             if factors:
                 shown.append(component._replace(factors=factors))
         return shown
 
     def priority(self, wait_s: float) -> float:
-        """By the seconds waited. It is called for every line in every pass."""
-        if self._system:
-            return self._system
-        terms, weighting = self.job_policy, self._weighting
-        total = self.standing() if weighting.shares else self._fixed
-        for weight, value in weighting.plain:
-            total += weight * value(terms, wait_s)
-        for component in weighting.capped:
-            total += component.of(terms, wait_s)
-        if total < weighting.least:
-            return weighting.least
+        if self._system_priority:
+            return self._system_priority
+        job_policy = self.job_policy
+        weighting = self._weighting
+        total = self.base_priority() if weighting.fairshare_component else self._fixed
+        for weight, value in weighting.uncapped_factors:
+            total += weight * value(job_policy, wait_s)
+        for component in weighting.capped_components:
+            total += component.of(job_policy, wait_s)
+        if total < weighting.min_priority:
+            return weighting.min_priority
         return total if total < SYSTEM_PRIORITY else SYSTEM_PRIORITY
 
-    def standing(self) -> float:
-        """The part that waiting does not change."""
+    def base_priority(self) -> float:
+        """Returns the part of the priority that waiting does not change."""
         weighting = self._weighting
-        if weighting.shares and self._edition != weighting.fairshare.edition:
-            self._edition = weighting.fairshare.edition
-            self._standing = self._fixed + weighting.shares.of(self.job_policy, 0)
-        return self._system or self._standing
+        component = weighting.fairshare_component
+        if component and self._fairshare_version != weighting.fairshare.version:
+            self._fairshare_version = weighting.fairshare.version
+            self._base = self._fixed + component.of(self.job_policy, 0)
+        return self._system_priority or self._base
 
-    def why_capped(self) -> str:
-        for holder, target in self.caps.items():
-            if self._weighting.fairshare.passes_cap(holder, target):
+    def why_over_fairshare_cap(self) -> str:
+        for credential, target in self.fairshare_caps.items():
+            if self._weighting.fairshare.exceeds_cap(credential, target):
                 cap = f"FSTARGET={target.amount:.15g}{target.mode}"
-                return f"{holder.kind} {holder.name} has used more than its fairshare cap ({cap})"
+                kind, name = credential
+                return f"{kind} {name} has used more than its fairshare cap ({cap})"
         return ""
 
 
-def expansion_factor(terms: EffectivePolicy, wait_s: float, least_walltime_s: int) -> float:
-    walltime_s = _walltime_s(terms)
-    return (wait_s + walltime_s) / max(walltime_s, least_walltime_s)
+def expansion_factor(job_policy: EffectivePolicy, wait_s: float, min_walltime_s: int) -> float:
+    walltime_s = _walltime_s(job_policy)
+    return (wait_s + walltime_s) / max(walltime_s, min_walltime_s)
 
 
-def _walltime_s(terms: EffectivePolicy) -> int:
-    return min(terms.duration_s, _LONGEST_WALLTIME_S)
+def _weights(qos: Credential, policy: Policy) -> dict[str, Weight]:
+    """Returns the policy's weights, with the QOS's additions."""
+    of_qos = policy.of(qos)
+    weights = dict(policy.weights)
+    for factor, attribute in (("QUEUETIME", "QTWEIGHT"), ("XFACTOR", "XFWEIGHT")):
+        weight, cap = weights[factor]
+        weights[factor] = Weight(weight + of_qos.get(attribute, 0), cap)
+    return weights
 
 
-_OF_THE_REQUEST: dict[str, _Value] = {
-    "NODE": lambda terms, _: sum(it.count for it in terms.shape.request.chunks if it.scattered),
-    "PROC": lambda terms, _: terms.slots,
-    "MEM": lambda terms, _: terms.memory_bytes / 2**20,
-    "SWAP": lambda terms, _: terms.shape.request.ceilings.virtual_bytes / 2**20,
-    "PS": lambda terms, _: terms.slots * _walltime_s(terms),
-    "PE": lambda terms, _: terms.equivalents,
-    "WALLTIME": lambda terms, _: _walltime_s(terms),
+def _components(weights: dict[str, Weight], values: dict[str, _FactorValue]) -> list[Component]:
+    """Returns the components that have a weight, each with its factors that have a weight."""
+    components = []
+    for name, factor_names in COMPONENTS.items():
+        if not weights[name].weight:
+            continue
+        factors = [
+            Factor(factor, *weights[factor], values[factor])
+            for factor in factor_names
+            if factor in values and weights[factor].weight
+        ]
+        if factors:
+            components.append(Component(name, *weights[name], factors))
+    return components
+
+
+def _fairshare_targets(
+    credentials: tuple[Credential, ...], policy: Policy
+) -> dict[Credential, FairshareTarget]:
+    if not policy.fairshare:
+        return {}
+    targets = {each: policy.of(each).get("FSTARGET") for each in credentials}
+    return {credential: target for credential, target in targets.items() if target}
+
+
+def _walltime_s(job_policy: EffectivePolicy) -> int:
+    return min(job_policy.duration_s, _MAX_WALLTIME_S)
+
+
+def _nodes_asked(job_policy: EffectivePolicy, wait_s: float) -> int:
+    return sum(chunk.count for chunk in job_policy.shape.request.chunks if chunk.scattered)
+
+
+_RESOURCE_FACTORS: dict[str, _FactorValue] = {
+    "NODE": _nodes_asked,
+    "PROC": lambda job_policy, _: job_policy.slots,
+    "MEM": lambda job_policy, _: job_policy.memory_bytes / 2**20,
+    "SWAP": lambda job_policy, _: job_policy.shape.request.ceilings.virtual_bytes / 2**20,
+    "PS": lambda job_policy, _: job_policy.slots * _walltime_s(job_policy),
+    "PE": lambda job_policy, _: job_policy.equivalents,
+    "WALLTIME": lambda job_policy, _: _walltime_s(job_policy),
 }
 
 
-def _of_credentials(holders: tuple[Credential, ...], site: PolicyContext) -> dict[str, _Value]:
+def _credential_factors(
+    credentials: tuple[Credential, ...], context: PolicyContext
+) -> dict[str, _FactorValue]:
     values = {}
-    for holder in holders:
-        if holder.kind is CredentialKind.CLASS:
-            queue = site.queue(holder.name)
-            amount = site.policy.queue_priority(holder.name, queue.priority if queue else 0)
+    for credential in credentials:
+        if credential.kind is CredentialKind.CLASS:
+            queue = context.queue(credential.name)
+            amount = context.policy.queue_priority(credential.name, queue.priority if queue else 0)
         else:
-            amount = site.policy.of(holder).get("PRIORITY", 0)
+            amount = context.policy.of(credential).get("PRIORITY", 0)
         if amount:
-            values[holder.kind.upper()] = _constant(amount)
+            values[credential.kind.upper()] = _constant(amount)
     return values
 
 
-def _moving(holders: tuple[Credential, ...], site: PolicyContext) -> dict[str, _Value]:
-    least_s, qos = site.policy.least_xfactor_walltime_s, site.policy.of(holders[-1])
+def _service_factors(qos: Credential, policy: Policy) -> dict[str, _FactorValue]:
+    """Returns the factors that grow while a job waits, including the QOS's service targets."""
+    of_qos = policy.of(qos)
+    min_walltime_s = policy.least_xfactor_walltime_s
+    target_wait_s = of_qos.get("QTTARGET")
+    target_xfactor = of_qos.get("XFTARGET")
 
-    def xfactor(terms: EffectivePolicy, wait_s: float) -> float:
-        return expansion_factor(terms, wait_s, least_s)
+    def xfactor(job_policy: EffectivePolicy, wait_s: float) -> float:
+        return expansion_factor(job_policy, wait_s, min_walltime_s)
 
-    values: dict[str, _Value] = {
+    values: dict[str, _FactorValue] = {
         "QUEUETIME": lambda _, wait_s: wait_s / 60,
         "XFACTOR": xfactor,
-        "BYPASS": lambda terms, _: terms.memo.bypassed,
+        "BYPASS": lambda job_policy, _: job_policy.memo.bypassed,
     }
-    if longest_s := qos.get("QTTARGET"):
-        values["TARGETQUEUETIME"] = lambda _, wait_s: _closeness((longest_s - wait_s) / 60)
-    if largest := qos.get("XFTARGET"):
-        values["TARGETXFACTOR"] = lambda terms, wait_s: _closeness(largest - xfactor(terms, wait_s))
+    if target_wait_s:
+        values["TARGETQUEUETIME"] = lambda _, wait_s: _closeness((target_wait_s - wait_s) / 60)
+    if target_xfactor:
+        values["TARGETXFACTOR"] = lambda job_policy, wait_s: _closeness(
+            target_xfactor - xfactor(job_policy, wait_s)
+        )
     return values
 
 
 def _closeness(gap: float) -> float:
-    return max(gap, _SMALLEST_GAP) ** -2
+    """Returns a value that grows steeply as a job comes close to its target."""
+    return max(gap, _MIN_TARGET_GAP) ** -2
 
 
-def _constant(amount: float) -> _Value:
-    return lambda terms, wait_s: amount
+def _constant(amount: float) -> _FactorValue:
+    return lambda job_policy, wait_s: amount
 
 
-def _distance(fairshare: Fairshare, holder: Credential, target: FairshareTarget) -> _Value:
-    return lambda terms, wait_s: fairshare.distance(holder, target)
+def _distance(
+    fairshare: Fairshare, credential: Credential, target: FairshareTarget
+) -> _FactorValue:
+    return lambda job_policy, wait_s: fairshare.distance(credential, target)

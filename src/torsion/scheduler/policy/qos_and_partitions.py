@@ -1,75 +1,91 @@
-"""Which QOSes and partitions a job's credentials open to it."""
+"""Which QOSes and partitions a job's credentials give it access to."""
 
 from collections.abc import Collection, Iterable, Sequence
 
 from torsion.model.scheduler_records import Credential
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.policy import Attributes, Policy
-from torsion.scheduler.config.value_types import unmarked
-
-# A list that ends in & allows only what every such list has. One that ends in ^ alone decides.
-_INTERSECTS, _OVERRIDES = "&", "^"
+from torsion.scheduler.config.value_types import without_mark
 
 
-def open_qoses(policy: Policy, holders: Iterable[Credential]) -> list[str]:
-    """The default comes first."""
-    sources = [*map(policy.of, holders), policy.section("SYSCFG")]
+def allowed_qoses(policy: Policy, credentials: Iterable[Credential]) -> list[str]:
+    """Returns the QOSes that the job may use, with its default first."""
+    sources = [*map(policy.of, credentials), policy.section("SYSCFG")]
     known = policy.sections.get("QOSCFG", {})
-    allowed = _allowed(sources, "QDEF", "QLIST", known, [DEFAULT])
-    defaults = [unmarked(source["QDEF"]) for source in sources if source.get("QDEF")]
+    allowed = _combine_lists(sources, "QDEF", "QLIST", known, for_everyone=[DEFAULT])
+    defaults = [without_mark(source["QDEF"]) for source in sources if source.get("QDEF")]
     preferred = [name for name in (*defaults, DEFAULT) if name in allowed]
     return list(dict.fromkeys((*preferred, *allowed))) or [DEFAULT]
 
 
 class Partitions:
-    """The nodes of each partition. It keeps its answers, because many shapes ask the same."""
+    """The nodes of each partition. It caches its answers, because many jobs ask the same."""
 
     def __init__(self, policy: Policy, nodes: Collection[str]) -> None:
-        self._policy, self._nodes = policy, nodes
-        self._found: dict[frozenset[str], tuple[str, ...]] = {}
+        self._policy = policy
+        self._nodes = nodes
+        self._nodes_by_partitions: dict[frozenset[str], tuple[str, ...]] = {}
 
-    def open_nodes(self, holders: Iterable[Credential]) -> tuple[str, ...] | None:
+    def allowed_nodes(self, credentials: Iterable[Credential]) -> tuple[str, ...] | None:
         """Returns the nodes of the partitions that the job may use, or None if it may use all."""
         policy = self._policy
         if not policy.partitions:
             return None
-        system, known = policy.section("SYSCFG"), [DEFAULT, *policy.partitions]
-        sources = [*map(policy.of, holders), system]
-        allowed = _allowed(sources, "PDEF", "PLIST", known, [] if "PLIST" in system else known)
+        system = policy.section("SYSCFG")
+        sources = [*map(policy.of, credentials), system]
+        known = [DEFAULT, *policy.partitions]
+        for_everyone = [] if "PLIST" in system else known
+        allowed = _combine_lists(sources, "PDEF", "PLIST", known, for_everyone)
         names = self._nodes_of(frozenset(allowed))
         return None if len(names) == len(self._nodes) else names
 
-    def with_nodes(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        """Adds the nodes of each partition in `names`, which is how `-l partition=` names them."""
+    def expand(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Adds the nodes of each partition in `names`, which is where `-l partition=` puts it."""
         asked = frozenset(self._policy.partitions).intersection(names)
         return (*names, *self._nodes_of(asked)) if asked else names
 
     def _nodes_of(self, partitions: frozenset[str]) -> tuple[str, ...]:
-        if partitions not in self._found:
+        if partitions not in self._nodes_by_partitions:
             partition_of = self._policy.partition_of
             nodes = (node for node in self._nodes if partition_of(node) in partitions)
-            self._found[partitions] = tuple(nodes)
-        return self._found[partitions]
+            self._nodes_by_partitions[partitions] = tuple(nodes)
+        return self._nodes_by_partitions[partitions]
 
 
-def _allowed(
+def _combine_lists(
     sources: Sequence[Attributes],
     default_attribute: str,
     list_attribute: str,
     known: Collection[str],
     for_everyone: Collection[str],
 ) -> list[str]:
-    lists: dict[str, list[list[str]]] = {"": [], _INTERSECTS: [], _OVERRIDES: []}
+    """Returns the names that the credentials' lists allow together.
+
+    Ordinary lists are united. If some lists end in &, only what all of those have is allowed.
+    The first list that ends in ^ decides alone.
+    """
+    ordinary: list[list[str]] = []
+    intersecting: list[list[str]] = []
+    overriding: list[list[str]] = []
     for source in sources:
         entries = [source.get(default_attribute, ""), *source.get(list_attribute, ())]
-        names = [name for name in map(unmarked, entries) if name]
-        marks = (mark for mark in (_INTERSECTS, _OVERRIDES) if mark in "".join(entries))
-        lists[next(marks, "")].append([*names, *known] if "ALL" in names else names)
-    if lists[_OVERRIDES]:
-        found = lists[_OVERRIDES][0]
-    elif lists[_INTERSECTS]:
-        first, *others = lists[_INTERSECTS]
-        found = [name for name in first if all(name in other for other in others)]
+        names = [name for name in map(without_mark, entries) if name]
+        if "ALL" in names:
+            names += known
+        text = "".join(entries)
+        if "&" in text:
+            intersecting.append(names)
+        elif "^" in text:
+            overriding.append(names)
+        else:
+            ordinary.append(names)
+    if overriding:
+        allowed = overriding[0]
+    elif intersecting:
+        first, *others = intersecting
+        allowed = [name for name in first if all(name in other for other in others)]
     else:
-        found = [*for_everyone, *(name for names in lists[""] for name in names)]
-    return [name for name in found if name != "ALL"]
+        allowed = list(for_everyone)
+        for names in ordinary:
+            allowed += names
+    return [name for name in allowed if name != "ALL"]

@@ -1,153 +1,207 @@
-"""Making room for jobs that may preempt. It comes before each pass, which then starts them."""
+"""One round of preemption, which frees nodes for the waiting jobs that may preempt.
 
-from collections import Counter, deque
+A round comes before each scheduling pass. It starts from a dry run, so that it knows the
+reservations that a preemptor must not delay. It then goes through the preemptors, from the highest
+level down, and finds each one a place, with victims if need be. That place is kept as a
+preemptor's reservation, and a later pass starts the job when the victims have left.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from torsion.model.job import Job
-from torsion.scheduler.backfill.plan import BackfillReservation
+from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement import fit
 from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.policy.credential_policy import PreemptionLevel
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offers, Victim
 from torsion.scheduler.preemption.victim_selection import VictimChoice, VictimSearch
 from torsion.scheduler.scheduling_pass import SchedulingPass, why_ineligible
-from torsion.scheduler.state import PreemptorReservation, SchedulerState
+from torsion.scheduler.state import SchedulerState
 
-_MOST_PROMISED = 128
-# A unit of effort is a look at one run or node. What a round leaves undone, the next takes up.
-_EFFORT = 3000
-# After a costly round, the shapes that it could not help are not searched for again at once.
-_COSTLY, _LEAST_PAUSE_S, _PAUSE_S_PER_EFFORT, _LONGEST_PAUSE_S = _EFFORT // 4, 0.5, 1e-4, 60
+_MAX_RESERVATIONS = 128
+# A unit of effort is a look at one run or node. What one round leaves undone, the next takes up.
+_MAX_EFFORT = 3000
+# After a costly round, the search pauses for each request group for which it found no victims.
+_COSTLY_EFFORT = _MAX_EFFORT // 4
+_PAUSE_S_PER_EFFORT = 1e-4
+_MIN_PAUSE_S = 0.5
+_MAX_PAUSE_S = 60
 
-# None for a run that will not give way now to a job of that rank.
-Assess = Callable[[NodeResources, Span, tuple[float, float]], Victim | None]
+# Assesses the run that has an occupancy of a node. It returns None if the run will not give way
+# now to a job of that level.
+AssessRun = Callable[[NodeResources, Span, PreemptionLevel], Victim | None]
 
 
-def evictions(
-    scheduler: SchedulerState, now: float, assess: Assess
-) -> Iterator[tuple[Victim, Job]]:
-    """Each victim, and whom it gives way to. The caller evicts it before it asks for more."""
-    scheduler.catch_up(now)
-    scheduler.preemption_unfinished = False
-    if scheduler.is_reviewing:
+def evictions(state: SchedulerState, now: float, assess: AssessRun) -> Iterator[tuple[Victim, Job]]:
+    """Carries out one round. See `Scheduler.evictions`."""
+    state.preemption.unfinished = False
+    if state.waiting.is_reviewing:
         return
-    lines = [line for line, it in scheduler.contenders.items() if it.terms.preempts]
-    if lines:
-        yield from _Round(scheduler, now, assess).run(lines)
+    eligible = state.waiting.eligible.items()
+    queues = [pending for pending, formula in eligible if formula.job_policy.preempts]
+    if queues:
+        yield from _Round(state, now, assess).run(queues)
     else:
-        scheduler.promises = []
+        state.preemption.reservations = []
 
 
 class _Round:
-    def __init__(self, scheduler: SchedulerState, now: float, assess: Assess) -> None:
-        self._scheduler, self._now, self._assess = scheduler, now, assess
-        self._rehearsal = rehearsal = SchedulingPass(scheduler, now, rehearsal=True)
-        deque(rehearsal.run(), 0)
-        self._plan, self._promised = rehearsal.plan, rehearsal.promised
-        self._counts = Counter(booking.terms for booking in self._promised)
-        self._others = self._plan.bookings[len(self._promised) :]
+    def __init__(self, state: SchedulerState, now: float, assess: AssessRun) -> None:
+        self._state = state
+        self._now = now
+        self._assess = assess
+        self._dry_run = SchedulingPass(state, now, dry_run=True)
+        self._dry_run.make_reservations()
+        self._plan = self._dry_run.plan
+        # The preemptors' reservations come first in the plan.
+        self._reservations = self._dry_run.preemptor_reservations
+        self._other_reservations = self._plan.bookings[len(self._reservations) :]
+        self._jobs_served = Counter(reservation.terms for reservation in self._reservations)
         self._effort = 0
-        self._in_vain: dict[EffectivePolicy, int] = {}  # And at what effort.
+        self._failed_searches: dict[EffectivePolicy, int] = {}  # With the effort that each took.
 
-    def run(self, lines: list[PendingQueue]) -> Iterator[tuple[Victim, Job]]:
-        scheduler, now = self._scheduler, self._now
-        treatments = {line: scheduler.contenders[line] for line in lines}
-        lines.sort(key=lambda it: it.place)
-        lines.sort(
-            key=lambda it: (treatments[it].terms.rank, scheduler.priority(it.head, now)),
-            reverse=True,
-        )
-        for line in lines:
-            if line.size and not why_ineligible(scheduler, line.head, treatments[line], now):
-                yield from self._serve(line, treatments[line].terms)
-        scheduler.promises = [
-            PreemptorReservation(it.terms.shape, it.shares) for it in self._promised
-        ]
-        scheduler.changes += 1
-        for terms, effort in self._in_vain.items() if self._effort > _COSTLY else ():
-            pause_s = max(_LEAST_PAUSE_S, effort * len(lines) * _PAUSE_S_PER_EFFORT)
-            terms.memo.vain_until = now + min(pause_s, _LONGEST_PAUSE_S)
+    def run(self, queues: list[PendingQueue]) -> Iterator[tuple[Victim, Job]]:
+        state = self._state
+        now = self._now
+        # Evictions can change which queues are eligible.
+        formulas = {pending: state.waiting.eligible[pending] for pending in queues}
 
-    def _serve(self, line: PendingQueue, terms: EffectivePolicy) -> Iterator[tuple[Victim, Job]]:
-        counts, plan = self._counts, self._plan
-        if counts[terms] >= line.size or not (self._scheduler.capacity.open or self._seeks(terms)):
+        def level_and_priority(pending: PendingQueue) -> tuple[PreemptionLevel, float]:
+            level = formulas[pending].job_policy.rank
+            return level, state.waiting.priority(pending.head, now)
+
+        queues.sort(key=lambda pending: pending.head_place)
+        queues.sort(key=level_and_priority, reverse=True)
+        for pending in queues:
+            if pending.size and not why_ineligible(state, pending.head, formulas[pending], now):
+                yield from self._serve(pending, formulas[pending].job_policy)
+
+        state.preemption.reservations = [each.for_preemptor() for each in self._reservations]
+        state.preemption.round_count += 1
+        if self._effort > _COSTLY_EFFORT:
+            for job_policy, effort in self._failed_searches.items():
+                pause_s = max(_MIN_PAUSE_S, effort * len(queues) * _PAUSE_S_PER_EFFORT)
+                job_policy.memo.no_victim_search_until = now + min(pause_s, _MAX_PAUSE_S)
+
+    def _serve(
+        self, pending: PendingQueue, job_policy: EffectivePolicy
+    ) -> Iterator[tuple[Victim, Job]]:
+        """Finds places for as many of the queue's jobs as possible."""
+        served = self._jobs_served
+        if served[job_policy] >= pending.size:
             return
-        overruled, taken = self._overrule_bookings(line.head, terms), set[NodeResources]()
-        while len(self._promised) < _MOST_PROMISED and (job := line.nth(counts[terms])):
-            if self._rehearsal.excess(job, terms):
-                break
-            effort = self._effort
-            choice = self._without_victims(terms) or self._with_victims(terms)
-            if choice is None or self._rehearsal.excess(job, terms, len(choice.shares)):
-                if self._effort > effort and self._scheduler.offers[terms.rank].complete:
-                    self._in_vain[terms] = self._effort - effort
+        if not self._state.resources.open and not self._may_search(job_policy):
+            return
+        overruled = self._overrule_reservations(pending.head, job_policy)
+        taken_nodes = set[NodeResources]()
+        while len(self._reservations) < _MAX_RESERVATIONS:
+            job = pending.job_at(served[job_policy])
+            choice = self._find_place(job, job_policy) if job else None
+            if job is None or choice is None:
                 break
             for victim in choice.victims:
                 yield victim, job
-            self._promised.append(plan.enter(job, terms, self._now, choice.shares))
-            counts[terms] += 1
-            taken.update(choice.shares)
-        # Later preemptors may have to respect them.
-        for booking in overruled:
-            served = booking.terms is terms and counts[terms] >= line.size
-            if not served and taken.isdisjoint(booking.spans):
-                plan.add(booking)
-                self._others.append(booking)
+            reservation = self._plan.reserve_at(job, job_policy, self._now, choice.shares)
+            self._reservations.append(reservation)
+            served[job_policy] += 1
+            taken_nodes.update(choice.shares)
+        # Later preemptors may have to respect the reservations that this one did not disturb.
+        for reservation in overruled:
+            is_replaced = reservation.terms is job_policy and served[job_policy] >= pending.size
+            if not is_replaced and taken_nodes.isdisjoint(reservation.spans):
+                self._plan.add(reservation)
+                self._other_reservations.append(reservation)
 
-    def _overrule_bookings(self, job: Job, terms: EffectivePolicy) -> list[BackfillReservation]:
-        """Those of jobs that it outranks. The others, it must not delay."""
-        priority = self._scheduler.priority(job, self._now)
+    def _overrule_reservations(
+        self, job: Job, job_policy: EffectivePolicy
+    ) -> list[BackfillReservation]:
+        """Cancels and returns the reservations that the job may delay.
+
+        Those are its own queue's, those of jobs that it could preempt, and those of jobs with a
+        lower priority, except for the starvation reservation.
+        """
+        waiting = self._state.waiting
+        priority = waiting.priority(job, self._now)
         kept: list[BackfillReservation] = []
         overruled: list[BackfillReservation] = []
-        for it in self._others:
-            outranked = it.terms is terms or (it.terms.preemption and it.terms.rank < terms.rank)
-            behind = self._scheduler.priority(it.job, self._now) < priority
-            gives_way = outranked or (behind and it is not self._rehearsal.ward)
-            (overruled if gives_way else kept).append(it)
+        for reservation in self._other_reservations:
+            other = reservation.terms
+            is_preemptible = other.preemption and other.rank < job_policy.rank
+            is_behind = (
+                waiting.priority(reservation.job, self._now) < priority
+                and reservation is not self._dry_run.starvation_reservation
+            )
+            if other is job_policy or is_preemptible or is_behind:
+                overruled.append(reservation)
+            else:
+                kept.append(reservation)
         self._plan.cancel(*overruled)
-        self._others = kept
+        self._other_reservations = kept
         return overruled
 
-    def _without_victims(self, terms: EffectivePolicy) -> VictimChoice | None:
-        """It too is promised its place, or a job would take it only to be preempted."""
-        capacity = self._scheduler.capacity
-        if not capacity.open or self._plan.lacking_now(terms):
+    def _find_place(self, job: Job, job_policy: EffectivePolicy) -> VictimChoice | None:
+        """Returns a place for the job within its limits, and remembers a search that failed."""
+        if self._dry_run.excess(job, job_policy):
             return None
-        if (allotments := self._plan.allot_now(terms, capacity.open)) is None:
+        effort_before = self._effort
+        choice = self._place_without_victims(job_policy) or self._place_with_victims(job_policy)
+        if choice and not self._dry_run.excess(job, job_policy, len(choice.shares)):
+            return choice
+        effort = self._effort - effort_before
+        if effort > 0 and self._state.preemption.offers[job_policy.rank].complete:
+            self._failed_searches[job_policy] = effort
+        return None
+
+    def _place_without_victims(self, job_policy: EffectivePolicy) -> VictimChoice | None:
+        """Finds a place that is free already.
+
+        That place is reserved too, or another job could take it, only to be preempted.
+        """
+        resources = self._state.resources
+        if not resources.open or self._plan.lacking_now(job_policy):
+            return None
+        allocations = self._plan.allot_now(job_policy, resources.open)
+        if allocations is None:
             return None
         shares = {
-            capacity.rooms[it.node]: (len(it.slots), it.memory_bytes, len(it.gpus))
-            for it in allotments
+            resources.rooms[each.node]: (len(each.slots), each.memory_bytes, len(each.gpus))
+            for each in allocations
         }
         return VictimChoice([], shares)
 
-    def _seeks(self, terms: EffectivePolicy) -> bool:
-        """Whether victims are looked for in this round."""
-        if self._now < terms.memo.vain_until <= self._now + _LONGEST_PAUSE_S:
+    def _may_search(self, job_policy: EffectivePolicy) -> bool:
+        """Whether victims are sought for the job in this round. If not, work may be left over."""
+        if self._now < job_policy.memo.no_victim_search_until <= self._now + _MAX_PAUSE_S:
             return False
-        self._scheduler.preemption_unfinished |= self._effort > _EFFORT
-        return not self._scheduler.preemption_unfinished
+        if self._effort > _MAX_EFFORT:
+            self._state.preemption.unfinished = True
+        return not self._state.preemption.unfinished
 
-    def _with_victims(self, terms: EffectivePolicy) -> VictimChoice | None:
-        scheduler, capacity = self._scheduler, self._scheduler.capacity
-        if not scheduler.preemptible or not self._seeks(terms):
+    def _place_with_victims(self, job_policy: EffectivePolicy) -> VictimChoice | None:
+        state = self._state
+        if not state.runs.preemptible or not self._may_search(job_policy):
             return None
-        victims_on = partial(self._victims_on, terms.rank)
-        offers = scheduler.offers.setdefault(terms.rank, Offers())
-        self._effort += offers.renew(capacity.in_service(), self._now, victims_on)
+        victims_on = partial(self._victims_on, job_policy.rank)
+        offers = state.preemption.offers.setdefault(job_policy.rank, Offers())
+        self._effort += offers.renew(state.resources.in_service(), self._now, victims_on)
         if not offers.complete:
-            scheduler.preemption_unfinished = True
+            state.preemption.unfinished = True
             return None
-        search = VictimSearch(self._plan, terms, offers.by_room, victims_on)
+        search = VictimSearch(self._plan, job_policy, offers.by_node, victims_on)
         choice = search.cheapest(
-            fit.allowed(terms.request, scheduler.exclusions.bookable(terms)),
-            {scheduler.pools[name]: count for name, count in terms.request.counted},
+            fit.allowed(job_policy.request, state.exclusions.reservable(job_policy)),
+            {state.context.pools[name]: count for name, count in job_policy.request.counted},
         )
         self._effort += 1 + search.effort
         return choice
 
-    def _victims_on(self, rank: tuple[float, float], room: NodeResources) -> list[Victim]:
-        assess, now = self._assess, self._now
-        return [it for span in room.running if span.end > now and (it := assess(room, span, rank))]
+    def _victims_on(self, level: PreemptionLevel, node: NodeResources) -> list[Victim]:
+        victims = []
+        for occupancy in node.running:
+            if occupancy.end > self._now and (victim := self._assess(node, occupancy, level)):
+                victims.append(victim)
+        return victims

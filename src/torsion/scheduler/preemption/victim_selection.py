@@ -1,4 +1,11 @@
-"""Which running jobs to preempt for one job, so that the least work is lost."""
+"""Chooses which runs to preempt for one job, so that the least work is lost.
+
+The search is a heuristic. It sorts the nodes by what their offers say one piece would cost, and
+takes as many of the cheapest as the job needs, and a few more to compare. On those nodes it
+pretends that every possible victim has ended, and checks that the job fits. It then spares the
+victims one by one, from the most costly down, as long as the job still fits. So every victim that
+is left is needed. If the job does not fit, the search is repeated with twice as many nodes.
+"""
 
 from collections.abc import Callable, Collection
 from math import inf
@@ -6,187 +13,229 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from torsion.scheduler.backfill.availability import keeps_out
-from torsion.scheduler.backfill.plan import BackfillPlan, Shares
+from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Shares, Span
+from torsion.scheduler.policy.credential_policy import PreemptionLevel
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offer, Victim, VictimsOn
 from torsion.scheduler.running_job import RunningJob
 
-# More nodes than a job needs are compared, up to so many nodes or runs.
-_FEW_ROOMS, _FEW_RUNS = 16, 48
-_LOSS, _LOSS_PER_SLOT = attrgetter("loss"), attrgetter("loss_per_slot")
+# More nodes than a job needs are compared, up to this many nodes or this many extra runs.
+_FEW_NODES = 16
+_FEW_RUNS = 48
 _EFFORT_PER_TRIAL = 3
+_LOSS = attrgetter("loss")
+_LOSS_PER_SLOT = attrgetter("loss_per_slot")
 
 
 class VictimChoice(NamedTuple):
+    """Runs to preempt, and what the job can have once they are gone."""
+
     victims: list[Victim]
-    shares: Shares  # What the job can have once they are gone.
+    shares: Shares
 
 
 class VictimSearch:
-    """It tries victims out on the nodes' own timelines, and leaves those as it found them."""
+    """One search. It tries victims out on the nodes' own timelines, and then restores them."""
 
     def __init__(
         self,
         plan: BackfillPlan,
-        terms: EffectivePolicy,
+        job_policy: EffectivePolicy,
         offers: dict[NodeResources, Offer],
         victims_on: VictimsOn,
     ) -> None:
-        self._plan, self._terms, self._offers = plan, terms, offers
-        self._assess = victims_on
-        self._on: dict[NodeResources, list[Victim]] = {}
-        self._ended: dict[RunningJob, dict[NodeResources, Span]] = {}
-        self._versions: dict[NodeResources, int] = {}
-        self._licensed: list[Victim] = []
         self.effort = 0
+        self._plan = plan
+        self._job_policy = job_policy
+        self._offers = offers
+        self._victims_on = victims_on
+        self._victims_by_node: dict[NodeResources, list[Victim]] = {}
+        self._victims_in_pools: list[Victim] = []
+        # The runs that are pretended to have ended, with the occupancies that replace theirs.
+        self._ended: dict[RunningJob, dict[NodeResources, Span]] = {}
+        self._original_versions: dict[NodeResources, int] = {}
 
     def cheapest(
-        self, rooms: Collection[NodeResources], pools: dict[NodeResources, int]
+        self, nodes: Collection[NodeResources], pools: dict[NodeResources, int]
     ) -> VictimChoice | None:
-        """`pools` has how many licences it needs of each. None if no victims would make room."""
-        if not all(self._frees_licences(pool, count) for pool, count in pools.items()):
+        """Returns the cheapest choice that it finds, or None if no victims would be enough.
+
+        `pools` says how much of each generic resource the job needs.
+        """
+        if not all(self._collect_pool_victims(pool, count) for pool, count in pools.items()):
             return None
-        self.effort += len(rooms)
-        estimates = {room: loss for room in rooms if (loss := self._estimate(room)) < inf}
-        promising = sorted(estimates, key=estimates.__getitem__)
-        hoped = fit.amounts(self._terms.request, promising, self._could_have)
-        if hoped is None:
+        self.effort += len(nodes)
+        losses = {node: loss for node in nodes if (loss := self._loss_for_a_piece(node)) < inf}
+        cheapest_first = sorted(losses, key=losses.__getitem__)
+        likely = fit.amounts(self._job_policy.request, cheapest_first, self._could_free)
+        if likely is None:
             return None
-        count = max(position for position, room in enumerate(promising, 1) if room in hoped)
+        count = max(position for position, node in enumerate(cheapest_first, 1) if node in likely)
         try:
-            while not (choices := self._choices(promising, count)) and count < len(promising):
-                count = max(2 * count, _FEW_ROOMS)
+            choices = self._choices(cheapest_first, count)
+            while not choices and count < len(cheapest_first):
+                count = max(2 * count, _FEW_NODES)
+                choices = self._choices(cheapest_first, count)
             return min(choices, key=_cost, default=None)
         finally:
-            self._end_only([])
-            for room, version in self._versions.items():
-                room.version = version  # So that all that is remembered of it still holds.
+            self._end_exactly([])
+            # The timelines are as they were, so all that is cached about them still holds.
+            for node, version in self._original_versions.items():
+                node.version = version
 
-    def _frees_licences(self, pool: NodeResources, count: int) -> bool:
-        """Notes the holders that are worth trying."""
-        lacking = count - self._plan.pool_free(pool, self._terms, self._plan.now)
+    def _collect_pool_victims(self, pool: NodeResources, count: int) -> bool:
+        """Notes the pool's users that are worth trying. False if they cannot free enough."""
+        lacking = count - self._plan.free_in_pool(pool, self._job_policy, self._plan.now)
         if lacking <= 0:
             return True
         self.effort += len(pool.running)
-        holders = sorted((it for it in self._assess(pool) if it.manner != "SUSPEND"), key=_LOSS)
-        self._licensed += holders[: lacking + _FEW_RUNS]
-        return sum(it.claim.spans[pool].slots for it in holders) >= lacking
+        # A suspended run keeps its generic resources.
+        victims = [each for each in self._victims_on(pool) if each.manner != "SUSPEND"]
+        victims.sort(key=_LOSS)
+        self._victims_in_pools += victims[: lacking + _FEW_RUNS]
+        return sum(victim.claim.spans[pool].slots for victim in victims) >= lacking
 
-    def _estimate(self, room: NodeResources) -> float:
-        """What it would cost to make room for one piece there."""
+    def _loss_for_a_piece(self, node: NodeResources) -> float:
         least = inf
-        for chunk, memory_bytes in self._terms.pieces:
-            if chunk.suits(room.names):
-                least = min(least, self._loss(room, chunk.slots, memory_bytes, chunk.gpus))
+        for chunk, piece_bytes in self._job_policy.pieces:
+            if chunk.suits(node.names):
+                least = min(least, self._estimate_loss(node, chunk.slots, piece_bytes, chunk.gpus))
         return least
 
-    def _could_have(self, room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        return self._loss(room, slots, memory_bytes, gpus) < inf
+    def _could_free(self, node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+        return self._estimate_loss(node, slots, memory_bytes, gpus) < inf
 
-    def _loss(self, room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> float:
-        """Quick, and errs on the side of hope."""
-        terms, now, booked = self._terms, self._plan.now, self._plan.booked.get(room, ())
-        if terms.request.exclusive or room.rules.single_job:
-            slots = max(slots, room.slots)
-        if terms.reservation and not any(
-            it.start <= now and not keeps_out(it, terms) for it in room.reserved
+    def _estimate_loss(
+        self, node: NodeResources, slots: int, memory_bytes: int, gpus: int
+    ) -> float:
+        """Returns a quick and optimistic estimate of the loss for freeing so much on the node."""
+        job_policy = self._job_policy
+        now = self._plan.now
+        planned = self._plan.booked.get(node, ())
+        if job_policy.request.exclusive or node.rules.single_job:
+            slots = max(slots, node.slots)
+        if job_policy.reservation and not any(
+            each.start <= now and not keeps_out(each, job_policy) for each in node.reserved
         ):
             return inf
-        if booked or room.reserved:
-            end = now + terms.duration_s
-            for span in (*booked, *(it for it in room.reserved if keeps_out(it, terms))):
-                in_the_way = span.start < end and span.end > now
-                if in_the_way and (span.exclusive or span.slots + slots > room.slots):
+        if planned or node.reserved:
+            end = now + job_policy.duration_s
+            closed = [each for each in node.reserved if keeps_out(each, job_policy)]
+            for occupancy in (*planned, *closed):
+                overlaps = occupancy.start < end and occupancy.end > now
+                if overlaps and (occupancy.exclusive or occupancy.slots + slots > node.slots):
                     return inf
-            slots += sum(span.slots for span in booked if span.start <= now)
-        # Its load would fall too late for the job.
-        if room.rules.most_load and room.overloaded:
-            return inf
-        return self._offers[room].loss((slots, memory_bytes, gpus), now)
+            slots += sum(occupancy.slots for occupancy in planned if occupancy.start <= now)
+        if node.rules.most_load and node.overloaded:
+            return inf  # The load would fall too late for the job.
+        return self._offers[node].loss((slots, memory_bytes, gpus), now)
 
-    def _choices(self, promising: list[NodeResources], count: int) -> list[VictimChoice]:
-        """The first `count` nodes should do, but their order is only a guess."""
-        self._end_only([])
-        rooms, runs = promising[:count], 0
-        for room in promising[count:_FEW_ROOMS]:
-            if (runs := runs + len(room.running)) <= _FEW_RUNS:
-                rooms.append(room)
-        for room in rooms:
-            if room not in self._on:
-                self._on[room] = self._assess(room)
-                self.effort += len(room.running)
-        if sum(chunk.count for chunk, _ in self._terms.pieces) == 1:
-            groups = [[room] for room in rooms]
+    def _choices(self, cheapest_first: list[NodeResources], count: int) -> list[VictimChoice]:
+        """Returns choices on the first `count` nodes, and on a few more in case they cost less."""
+        self._end_exactly([])
+        nodes = cheapest_first[:count]
+        extra_runs = 0
+        for node in cheapest_first[count:_FEW_NODES]:
+            extra_runs += len(node.running)
+            if extra_runs <= _FEW_RUNS:
+                nodes.append(node)
+        for node in nodes:
+            if node not in self._victims_by_node:
+                self._victims_by_node[node] = self._victims_on(node)
+                self.effort += len(node.running)
+
+        if sum(chunk.count for chunk, _ in self._job_policy.pieces) == 1:
+            node_sets = [[node] for node in nodes]
+        elif len(nodes) > count:
+            node_sets = [nodes, nodes[:count]]
         else:
-            groups = [rooms, rooms[:count]] if len(rooms) > count else [rooms]
+            node_sets = [nodes]
         choices = []
-        for group in groups:
-            found = (*self._licensed, *(it for room in group for it in self._on[room]))
-            victims = list({it.claim: it for it in found}.values())
-            alike = len({it.slots for it in victims}) < 2
-            for order in (_LOSS,) if alike else (_LOSS, _LOSS_PER_SLOT):
-                if choice := self._pruned(group, victims, order):
+        for node_set in node_sets:
+            victims = self._possible_victims(node_set)
+            sizes_differ = len({victim.slots for victim in victims}) > 1
+            measures = (_LOSS, _LOSS_PER_SLOT) if sizes_differ else (_LOSS,)
+            for measure in measures:
+                if choice := self._spare_all_but_needed(node_set, victims, measure):
                     choices.append(choice)
         return choices
 
-    def _pruned(
-        self, rooms: list[NodeResources], victims: list[Victim], order: Callable[[Victim], float]
+    def _possible_victims(self, nodes: list[NodeResources]) -> list[Victim]:
+        """Returns the victims on these nodes and in the pools, with each run once."""
+        by_run = {victim.claim: victim for victim in self._victims_in_pools}
+        for node in nodes:
+            for victim in self._victims_by_node[node]:
+                by_run[victim.claim] = victim
+        return list(by_run.values())
+
+    def _spare_all_but_needed(
+        self, nodes: list[NodeResources], victims: list[Victim], measure: Callable[[Victim], float]
     ) -> VictimChoice | None:
-        """Spares each victim that can be spared, from the dearest down."""
-        self._end_only(victims)
-        plan, terms, needed = self._plan, self._terms, []
-        if (shares := plan.fit_at(terms, rooms, plan.now)) is None:
+        """Spares each victim that can be spared, from the most costly by `measure` down."""
+        self._end_exactly(victims)
+        plan = self._plan
+        job_policy = self._job_policy
+        shares = plan.fit_at(job_policy, nodes, plan.now)
+        if shares is None:
             return None
-        # Among equals, the higher rank and then the older run is spared.
-        for victim in sorted(
-            victims, key=lambda it: (order(it), _rank(it), -it.claim.start), reverse=True
-        ):
-            self._spare(victim.claim)
-            if plan.still_fits(terms, shares, victim.claim.spans):
+
+        def sparing_order(victim: Victim) -> tuple[float, PreemptionLevel, float]:
+            # Among equally costly runs, that of the higher level and then the older one is spared.
+            return measure(victim), _level(victim), -victim.claim.start
+
+        needed = []
+        for victim in sorted(victims, key=sparing_order, reverse=True):
+            self._restore(victim.claim)
+            if plan.still_fits(job_policy, shares, victim.claim.spans):
                 continue
-            if 1 < len(rooms) <= _FEW_ROOMS and (other := plan.fit_at(terms, rooms, plan.now)):
+            if 1 < len(nodes) <= _FEW_NODES and (other := plan.fit_at(job_policy, nodes, plan.now)):
                 shares = other
                 continue
             self._end(victim)
             needed.append(victim)
-        # Unlike chunks fit again only on nodes in the same order.
-        return VictimChoice(needed, {room: shares[room] for room in rooms if room in shares})
+        # Several chunks are sure to fit again only if the nodes come in the same order.
+        return VictimChoice(needed, {node: shares[node] for node in nodes if node in shares})
 
-    def _end_only(self, victims: list[Victim]) -> None:
+    def _end_exactly(self, victims: list[Victim]) -> None:
+        """Pretends that these runs have ended, and restores all others."""
         wanted = {victim.claim for victim in victims}
-        for claim in [claim for claim in self._ended if claim not in wanted]:
-            self._spare(claim)
+        for run in [run for run in self._ended if run not in wanted]:
+            self._restore(run)
         for victim in victims:
             if victim.claim not in self._ended:
                 self._end(victim)
 
     def _end(self, victim: Victim) -> None:
-        self._ended[victim.claim] = ended = {}
-        for room, span in victim.claim.spans.items():
-            self.effort += _EFFORT_PER_TRIAL + len(room.running) // 4
-            self._versions.setdefault(room, room.version)
-            freed = span._replace(end=self._plan.now)
-            if victim.manner == "SUSPEND":  # It gives up nothing but slots.
-                freed = freed._replace(slots=span.slots * bool(room.names), memory_bytes=0, gpus=0)
-            ended[room] = freed
-            room.remove_run(span)
-            room.add_run(freed)
-            room.running_slots += span.slots - freed.slots
+        self._ended[victim.claim] = replacements = {}
+        for node, occupancy in victim.claim.spans.items():
+            self.effort += _EFFORT_PER_TRIAL + len(node.running) // 4
+            self._original_versions.setdefault(node, node.version)
+            freed = occupancy._replace(end=self._plan.now)
+            if victim.manner == "SUSPEND":
+                # A suspended run gives up nothing but its slots on nodes.
+                freed = freed._replace(
+                    slots=occupancy.slots if node.names else 0, memory_bytes=0, gpus=0
+                )
+            replacements[node] = freed
+            node.remove_run(occupancy)
+            node.add_run(freed)
+            node.running_slots += occupancy.slots - freed.slots
 
-    def _spare(self, claim: RunningJob) -> None:
-        for room, span in self._ended.pop(claim).items():
-            room.running_slots -= claim.spans[room].slots - span.slots
-            room.remove_run(span)
-            room.add_run(claim.spans[room])
-
-
-def _cost(choice: VictimChoice) -> tuple[float, int, list[tuple[float, float]]]:
-    victims = [it for it in choice.victims if it.manner]
-    return sum(map(_LOSS, victims)), len(victims), sorted(map(_rank, victims), reverse=True)
+    def _restore(self, run: RunningJob) -> None:
+        for node, freed in self._ended.pop(run).items():
+            node.running_slots -= run.spans[node].slots - freed.slots
+            node.remove_run(freed)
+            node.add_run(run.spans[node])
 
 
-def _rank(victim: Victim) -> tuple[float, float]:
-    terms = victim.claim.terms
-    return terms.rank if terms and victim.manner else (-inf, -inf)
+def _cost(choice: VictimChoice) -> tuple[float, int, list[PreemptionLevel]]:
+    """Returns the work lost, then the number of victims, then their levels from the highest."""
+    victims = [victim for victim in choice.victims if victim.manner]
+    return sum(map(_LOSS, victims)), len(victims), sorted(map(_level, victims), reverse=True)
+
+
+def _level(victim: Victim) -> PreemptionLevel:
+    job_policy = victim.claim.terms
+    return job_policy.rank if job_policy and victim.manner else (-inf, -inf)

@@ -154,7 +154,7 @@ class Scene:
             choice = cheapest(search, *arguments)
             if choice is None:
                 return None
-            policy = search._terms
+            policy = search._job_policy
             assert self.fits(policy.request, choice.victims)
             for victim in choice.victims:
                 if not victim.manner:
@@ -198,6 +198,6 @@ def test_a_job_that_others_gave_way_to_starts_once_they_have_left(seed):
         for _ in range(30):
             scene.submit()
             rig.settle()
-            assert not rig.cluster.scheduler.state.promises
+            assert not rig.cluster.scheduler.state.preemption.reservations
             assert all(rig.store.job(number).attempts > before for number, before in helped)
             rig.wait(scene.random.choice((1, 20)))
