@@ -71,8 +71,8 @@ class Client:
     def submit(self, script: str, *, key: str | None = None, **fields: Unpack[JobFields]) -> str:
         """Submits a job, and returns its id once the job is safe on disk.
 
-        The fields are those of `JobRequest`.
-        For a day, a second call with the same `key` gets the first one's id, and makes no job.
+        The fields are those of `JobRequest`. For a day, a second call with the same `key` gets the
+        first call's id, and makes no job.
         """
         (outcome,) = self.try_to_submit([JobRequest(script, **fields)], key=key)
         if isinstance(outcome.result, PbsError):
