@@ -76,7 +76,7 @@ def _pack(value: object, out: bytearray) -> None:
 
 
 def _unpack(data: bytes, offset: int) -> tuple[Any, int]:
-    """Returns the value that starts offset `offset`, and the offset after it."""
+    """Returns the value that starts at `offset`, and the offset after it."""
     marker = data[offset]
     offset += 1
     if marker < 0x80:

@@ -1,4 +1,4 @@
-"""The folder of the backups that the server takes by itself, and which of them stay."""
+"""The directory of the server's automatic backups: their names, and which of them to keep."""
 
 import calendar
 import os
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torsion.pbs.units import format_duration
 from torsion.state_directory import StateDirectory
 
+# The backup that is being written.
 DRAFT = ".draft.db"
 # The latest copy of a store that has unreadable records. It never takes a good backup's place.
 WITH_DAMAGE = "with-damaged-records.db"
@@ -21,33 +22,42 @@ _DAY_S = 24 * 3600
 
 
 class BackupFile(NamedTuple):
-    serial: int  # This orders them, because the clock may have been wrong.
+    """One complete backup."""
+
+    serial: int  # Backups are ordered by this number, because the clock may have been wrong.
     taken_at: float
     path: str
     size: int
 
 
-def backups_in(home: StateDirectory) -> list[BackupFile]:
-    """Newest first."""
-    found = []
-    with suppress(OSError):
-        for name in os.listdir(home.backups):
-            if match := _NAME.fullmatch(name):
-                with suppress(OSError, ValueError):
-                    taken_at = calendar.timegm(time.strptime(match[2], _TIME_FORMAT))
-                    path = f"{home.backups}/{name}"
-                    found.append(BackupFile(int(match[1]), taken_at, path, os.path.getsize(path)))
-    return sorted(found, reverse=True)
+def backups_in(state_directory: StateDirectory) -> list[BackupFile]:
+    """Returns the state directory's backups, newest first."""
+    try:
+        names = os.listdir(state_directory.backups)
+    except OSError:
+        return []
+    backups = []
+    for name in names:
+        if match := _NAME.fullmatch(name):
+            serial, stamp = match.groups()
+            path = f"{state_directory.backups}/{name}"
+            with suppress(OSError, ValueError):
+                taken_at = calendar.timegm(time.strptime(stamp, _TIME_FORMAT))
+                backups.append(BackupFile(int(serial), taken_at, path, os.path.getsize(path)))
+    return sorted(backups, reverse=True)
 
 
-def next_path(home: StateDirectory, taken_at: float) -> str:
-    serial = max((backup.serial for backup in backups_in(home)), default=0) + 1
-    return f"{home.backups}/{serial:06}-{time.strftime(_TIME_FORMAT, time.gmtime(taken_at))}.db"
+def next_path(state_directory: StateDirectory, taken_at: float) -> str:
+    """Returns the path for a new backup."""
+    serial = max((backup.serial for backup in backups_in(state_directory)), default=0) + 1
+    stamp = time.strftime(_TIME_FORMAT, time.gmtime(taken_at))
+    return f"{state_directory.backups}/{serial:06}-{stamp}.db"
 
 
-def describe_newest(home: StateDirectory) -> str:
-    """Its path and age, or nothing if there is none."""
-    if not (backups := backups_in(home)):
+def describe_newest(state_directory: StateDirectory) -> str:
+    """Returns the newest backup's path and age, or an empty string if there is no backup."""
+    backups = backups_in(state_directory)
+    if not backups:
         return ""
     return f"{backups[0].path}, {describe_age(backups[0])}"
 
@@ -61,22 +71,40 @@ def surplus(
     backups: list[BackupFile],
     keep_from: float,
     keep_days: int,
-    most_bytes: int,
+    max_bytes: int,
     damage_times: Iterable[float],
 ) -> list[BackupFile]:
-    """Those that are not to be kept. The newest always stays.
+    """Returns the backups to delete, given all the backups with the newest first.
 
-    Within the limits, so do the next two, each day's first, and the last before damage was found.
+    The newest backup always stays. Another backup stays only if `_worth_keeping` chooses it, it was
+    taken at `keep_from` or later, and the backups that stay still fit in `max_bytes`.
     """
-    first_of_days = {backup.taken_at // _DAY_S: backup for backup in backups}
-    wanted = {*backups[:_NEWEST_KEPT], *list(first_of_days.values())[: keep_days + 1]}
-    for found_at in damage_times:
-        wanted.update([backup for backup in backups if backup.taken_at < found_at][:1])
-    unwanted, total_bytes = [], sum(backup.size for backup in backups[:1])
-    for backup in backups[1:]:
-        fits = total_bytes + backup.size <= most_bytes
+    if not backups:
+        return []
+    newest, *older = backups
+    wanted = _worth_keeping(backups, keep_days, damage_times)
+    kept_bytes = newest.size
+    unwanted = []
+    for backup in older:
+        fits = kept_bytes + backup.size <= max_bytes
         if backup in wanted and backup.taken_at >= keep_from and fits:
-            total_bytes += backup.size
+            kept_bytes += backup.size
         else:
             unwanted.append(backup)
     return unwanted
+
+
+def _worth_keeping(
+    backups: list[BackupFile], keep_days: int, damage_times: Iterable[float]
+) -> set[BackupFile]:
+    """Returns the newest backups, each recent day's first, and the last before each damage."""
+    wanted = set(backups[:_NEWEST_KEPT])
+    # The backups run from newest to oldest, so each day's first backup overwrites the others.
+    first_by_day = {backup.taken_at // _DAY_S: backup for backup in backups}
+    wanted.update(list(first_by_day.values())[: keep_days + 1])
+    for found_at in damage_times:
+        for backup in backups:
+            if backup.taken_at < found_at:
+                wanted.add(backup)
+                break
+    return wanted

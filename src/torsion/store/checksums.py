@@ -1,7 +1,8 @@
-"""Records of jobs with a checksum, for neither database notices a changed byte within a value.
+"""Encoding and decoding the records of jobs with a checksum.
 
-Such a record is a marker, the CRC-32 of the rest, and then MessagePack. A record that format 3
-stored is MessagePack alone, which never starts with the marker.
+Neither database notices a changed byte within a value. A record therefore consists of a marker
+byte, the CRC-32 of the body, and the body in MessagePack. A record that format 3 stored is only the
+body, and can be recognised because MessagePack never starts with the marker.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Turning rows into records. One that cannot be read is noted, and a substitute stands for it."""
+"""Decoding the stored records of jobs, specs and runs, any of which may be damaged."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +14,11 @@ from torsion.store import array_blocks, checksums, format_3_runs, substitutes
 from torsion.store.interface import StoreDamaged
 from torsion.store.schema import NO_ELEMENT
 
-# A row may hold anything, also a value that is not bytes at all.
+# The errors that decoding can raise. A damaged row may hold anything, even a value of another type.
 UNREADABLE = (MsgspecError, ValueError, TypeError, RecursionError)
-_MOST_NOTED = 1000
+_MAX_NOTED_DAMAGE = 1000
 _RUNS_PER_QUERY = 10_000
+_COLUMNS_OF_DELETED_JOB = ("", JobState.COMPLETE, False, None)
 _decode_job = checksums.decoder(Job)
 _decode_run = checksums.decoder(Run, format_3_runs.decode)
 _decode_spec = checksums.decoder(JobSpec)
@@ -25,44 +26,60 @@ _decode_block = checksums.decoder(Bounds)
 
 
 class Decoder:
-    def __init__(self, rows: Callable[..., list[Any]], blocks: array_blocks.ArrayBlocks) -> None:
-        self._rows, self._blocks = rows, blocks
-        self._noted: dict[str, Damage] = {}
+    """Decodes records. If a record is unreadable, it notes the damage and returns a substitute."""
+
+    def __init__(
+        self, run_query: Callable[..., list[Any]], blocks: array_blocks.ArrayBlocks
+    ) -> None:
+        self._run_query = run_query
+        self._blocks = blocks
+        self._damage: dict[str, Damage] = {}
 
     def take_damage(self) -> list[Damage]:
-        noted, self._noted = self._noted, {}
-        return list(noted.values())
+        """Returns the damage that has been noted since the last call."""
+        damage = self._damage
+        self._damage = {}
+        return list(damage.values())
 
-    def note(self, kind: str, name: object, cause: object, original: object = b"") -> Damage:
-        damage = Damage(kind, str(name), str(cause), original if type(original) is bytes else b"")
-        if len(self._noted) < _MOST_NOTED:
-            self._noted[damage.key] = damage
+    def note_damage(self, kind: str, name: object, cause: object, record: object = b"") -> Damage:
+        """Notes that a record is unreadable, and keeps whatever bytes its row held."""
+        original = record if type(record) is bytes else b""
+        damage = Damage(kind, str(name), str(cause), original)
+        if len(self._damage) < _MAX_NOTED_DAMAGE:
+            self._damage[damage.key] = damage
         return damage
 
     def job(self, number: int, record: bytes) -> Job:
         try:
             job = _decode_job(record)
             if job.array and array_blocks.is_split(job.array):
-                if known := self._blocks.committed(number):
-                    job.array = array_blocks.joined(job.array, known)
+                if later_blocks := self._blocks.committed(number):
+                    job.array = array_blocks.joined(job.array, later_blocks)
                 else:
-                    job = self._whole_array(number)
+                    job = self._read_array_with_blocks(number)
             if job.number != number:
                 raise ValueError(f"it says that it is job {job.number}")
         except UNREADABLE as error:
-            self.note("job", number, error, record)
+            self.note_damage("job", number, error, record)
             return self._substitute_job(number, str(error))
         return job
 
     def missing_job(self, number: int) -> Job:
-        """For one of which the submission is left, but not even the row."""
-        self.note("job", number, "it is missing")
-        spec, queue = self.read_spec(number), substitutes.UNKNOWN
+        """Returns a substitute for a job that has a row in `specs`, but none in `jobs`."""
+        self.note_damage("job", number, "it is missing")
+        spec = self.read_spec(number)
+        queue = substitutes.UNKNOWN
         query = "SELECT detail FROM history WHERE number = ? AND happening = ? ORDER BY sequence"
-        for (detail,) in self._rows(query, number, HistoryKind.QUEUED.value):
+        for (detail,) in self._run_query(query, number, HistoryKind.QUEUED.value):
             queue = detail.removeprefix("queue=")
-        is_array, created_at = bool(spec.array_request), self._first_event_at(number)
-        row = substitutes.JobRow(number, queue, False, is_array, created_at, None)
+        row = substitutes.JobRow(
+            number,
+            queue,
+            is_complete=False,
+            is_array=bool(spec.array_request),
+            created_at=self._first_event_at(number),
+            finished_at=None,
+        )
         return substitutes.job_for(row, spec, self._runs_of(number), "it is missing")
 
     def spec(self, number: int, record: bytes) -> JobSpec:
@@ -72,9 +89,9 @@ class Decoder:
             return self._substitute_spec(number, str(error))
 
     def read_spec(self, number: int) -> JobSpec:
-        """Also if its row is missing, or is on a damaged page."""
+        """Reads and decodes a spec, or returns a substitute if its row is missing or unreadable."""
         try:
-            rows = self._rows("SELECT record FROM specs WHERE number = ?", number)
+            rows = self._run_query("SELECT record FROM specs WHERE number = ?", number)
         except StoreDamaged as error:
             return self._substitute_spec(number, str(error))
         if not rows:
@@ -88,38 +105,40 @@ class Decoder:
             if (run.number, run.element, run.attempt) != (number, element, attempt):
                 raise ValueError("it says that it is another run")
         except UNREADABLE as error:
-            self.note("run", f"{number} attempt {attempt}", error, record)
-            at = self._first_event_at(number, attempt)
-            return substitutes.run_for(number, element, attempt, at, str(error))
+            self.note_damage("run", f"{number} attempt {attempt}", error, record)
+            started_at = self._first_event_at(number, attempt)
+            return substitutes.run_for(number, element, attempt, started_at, str(error))
         return run
 
-    def _whole_array(self, number: int) -> Job:
-        """One statement reads the record again with its blocks, so all are of the same commit."""
+    def _read_array_with_blocks(self, number: int) -> Job:
+        """Reads an array's record again, together with its later blocks.
+
+        A single statement reads them all, so that they come from the same commit.
+        """
         query = (
             "SELECT '', record FROM jobs WHERE number = ?"
             " UNION ALL SELECT name, record FROM objects WHERE kind = ?"
         )
-        rows = dict(self._rows(query, number, array_blocks.kind_for(number)))
-        job = _decode_job(rows.pop("", b""))
+        records = dict(self._run_query(query, number, array_blocks.kind_for(number)))
+        job = _decode_job(records.pop("", b""))
         if job.array:
-            blocks = {name: _decode_block(record) for name, record in rows.items()}
-            job.array = array_blocks.joined(job.array, array_blocks.by_set(blocks))
+            blocks = {name: _decode_block(record) for name, record in records.items()}
+            job.array = array_blocks.joined(job.array, array_blocks.group_by_set(blocks))
         return job
 
     def _substitute_job(self, number: int, cause: str) -> Job:
         query = "SELECT queue, state, is_array, finished_at FROM jobs WHERE number = ?"
-        rows = self._rows(query, number) or [("", JobState.COMPLETE, False, None)]
-        queue, state, is_array, finished_at = rows[0]
+        rows = self._run_query(query, number)
+        queue, state, is_array, finished_at = rows[0] if rows else _COLUMNS_OF_DELETED_JOB
         created_at = self._first_event_at(number)
-        row = substitutes.JobRow(
-            number, queue, state == JobState.COMPLETE, is_array, created_at, finished_at
-        )
+        is_complete = state == JobState.COMPLETE
+        row = substitutes.JobRow(number, queue, is_complete, is_array, created_at, finished_at)
         return substitutes.job_for(row, self.read_spec(number), self._runs_of(number), cause)
 
     def _substitute_spec(self, number: int, cause: str) -> JobSpec:
         # The record is not kept, because it may hold secrets that a purge must erase.
-        self.note("submission", number, cause)
-        rows = self._rows("SELECT record FROM jobs WHERE number = ?", number)
+        self.note_damage("submission", number, cause)
+        rows = self._run_query("SELECT record FROM jobs WHERE number = ?", number)
         try:
             user = _decode_job(rows[0][0] if rows else b"").shape.user
         except UNREADABLE:
@@ -127,17 +146,24 @@ class Decoder:
         return substitutes.spec_for(user, cause)
 
     def _runs_of(self, number: int) -> Iterator[Run]:
+        """Yields all of a job's runs, in order of element and attempt."""
         query = (
             "SELECT element, attempt, record FROM runs WHERE number = ?"
             " AND (element, attempt) > (?, ?) ORDER BY element, attempt LIMIT ?"
         )
-        last = (NO_ELEMENT, -1)
-        while rows := self._rows(query, number, *last, _RUNS_PER_QUERY):
-            yield from (self.run(number, *row) for row in rows)
-            last = rows[-1][:2]
+        last_key = (NO_ELEMENT, -1)
+        while rows := self._run_query(query, number, *last_key, _RUNS_PER_QUERY):
+            for element_key, attempt, record in rows:
+                yield self.run(number, element_key, attempt, record)
+            last_key = rows[-1][:2]
 
     def _first_event_at(self, number: int, attempt: int | None = None) -> float:
-        of_run, parameters = ("", []) if attempt is None else ("AND attempt = ?", [attempt])
-        query = f"SELECT at FROM history WHERE number = ? {of_run} ORDER BY sequence LIMIT 1"
-        rows = self._rows(query, number, *parameters)
+        """Returns the time of the first event of a job or of one of its runs, or else 0."""
+        condition = "number = ?"
+        parameters = [number]
+        if attempt is not None:
+            condition += " AND attempt = ?"
+            parameters.append(attempt)
+        query = f"SELECT at FROM history WHERE {condition} ORDER BY sequence LIMIT 1"
+        rows = self._run_query(query, *parameters)
         return float(rows[0][0]) if rows else 0.0

@@ -1,6 +1,6 @@
-"""Erasing what was private in a purged job: its script, variables and arguments.
+"""Erasing the private parts of a purged job: its script, its variables and its arguments.
 
-The rest of its records stay, for accounting and `tracejob`.
+The rest of the job's records stay, for accounting and `tracejob`.
 """
 
 import os
@@ -14,55 +14,83 @@ from torsion.model.job import JobSpec
 from torsion.pbs.environment import join_variables, split_variables
 from torsion.store.interface import Store, StoreDamaged
 
-# It gets a new value with each erasure, by which a backup is known to be from before that.
+# This cursor gets a new random value at each erasure. A backup that has another value was taken
+# before the last erasure.
 ERASURE_CURSOR = "erasure"
 
 
 def erase_purged(store: Store, changes: Changes) -> None:
-    """Adds that to the batch that purges the job. No other batch may be committing."""
+    """Adds to a batch the changes that erase the private parts of each job that it purges.
 
-    def content(digest: bytes) -> bytes:
+    No other batch may be committing at the time.
+    """
+
+    def read_content(digest: bytes) -> bytes:
+        if digest in changes.contents:
+            return changes.contents[digest]
         try:
-            return changes.contents[digest] if digest in changes.contents else store.content(digest)
+            return store.content(digest)
         except StoreDamaged:
             return b""
 
     for job in changes.jobs.values():
         if job.purged:
             spec = changes.specs.get(job.number) or store.spec(job.number)
-            bare, contents = erased(spec, content)
-            if bare != spec:
-                changes.specs[job.number] = bare
+            erased_spec, contents = without_private_parts(spec, read_content)
+            if erased_spec != spec:
+                changes.specs[job.number] = erased_spec
                 changes.contents.update(contents)
-    if changes.contents:
-        # qalter -v too gives a job that was there already new contents.
-        new = {entry.number for entry in changes.history if entry.happening is HistoryKind.QUEUED}
-        if any(number not in new or _is_purged(changes, number) for number in changes.specs):
-            changes.cursors[ERASURE_CURSOR] = os.urandom(8)
+    if changes.contents and _replaces_contents(changes):
+        changes.cursors[ERASURE_CURSOR] = os.urandom(8)
+
+
+def _replaces_contents(changes: Changes) -> bool:
+    """Returns whether the batch has a spec of a job that is purged or is not new.
+
+    A job that is not new counts because `qalter -v` erases the variables that it replaces.
+    """
+    new_numbers = {
+        event.number for event in changes.history if event.happening is HistoryKind.QUEUED
+    }
+    return any(number not in new_numbers or _is_purged(changes, number) for number in changes.specs)
 
 
 def _is_purged(changes: Changes, number: int) -> bool:
     return number in changes.jobs and changes.jobs[number].purged
 
 
-def erased(spec: JobSpec, content: Callable[[bytes], bytes]) -> tuple[JobSpec, dict[bytes, bytes]]:
-    """The new record, and the contents that it names."""
-    staged = (file.remote for file in (*spec.stage_in, *spec.stage_out))
-    paths = b"\0".join((spec.output_path, spec.error_path, *staged)).replace(b"${", b"$")
-    kept = {}
-    if b"$" in paths:
-        # Its output may still be on its way, and these say where to.
-        kept = {
-            name: value
-            for name, value in split_variables(content(spec.variables_digest)).items()
-            if b"$" + name in paths or name == b"PBS_O_HOME"
-        }
-    contents = {sha256(each).digest(): each for each in (b"", join_variables(kept))}
-    bare = replace(
+def without_private_parts(
+    spec: JobSpec, read_content: Callable[[bytes], bytes]
+) -> tuple[JobSpec, dict[bytes, bytes]]:
+    """Returns the spec as it is after erasure, and the contents that it refers to, by digest."""
+    script = b""
+    variables = join_variables(_variables_in_paths(spec, read_content))
+    script_digest = sha256(script).digest()
+    variables_digest = sha256(variables).digest()
+    erased_spec = replace(
         spec,
-        script_digest=sha256(b"").digest(),
-        variables_digest=sha256(join_variables(kept)).digest(),
+        script_digest=script_digest,
+        variables_digest=variables_digest,
         arguments=(),
         submit_args="",
     )
-    return bare, contents
+    return erased_spec, {script_digest: script, variables_digest: variables}
+
+
+def _variables_in_paths(
+    spec: JobSpec, read_content: Callable[[bytes], bytes]
+) -> dict[bytes, bytes]:
+    """Returns the variables that are needed to expand the paths of the job's files.
+
+    These variables must be kept, because the job's output may not have been delivered yet.
+    """
+    staged_paths = [file.remote for file in (*spec.stage_in, *spec.stage_out)]
+    paths = b"\0".join((spec.output_path, spec.error_path, *staged_paths)).replace(b"${", b"$")
+    if b"$" not in paths:
+        return {}
+    variables = split_variables(read_content(spec.variables_digest))
+    return {
+        name: value
+        for name, value in variables.items()
+        if b"$" + name in paths or name == b"PBS_O_HOME"
+    }

@@ -157,7 +157,8 @@ def _last_request(old: _OldRun) -> CheckpointRequest | None:
     request = old.last_request
     if request is None:
         return None
-    answered, failure = old.last_answered_number, old.checkpoint_failure or None
+    answered = old.last_answered_number
+    failure = old.checkpoint_failure or None
     if answered >= request.number:
         return AnsweredCheckpointRequest(request.number, request.stop, request.reason, failure)
     answer = CheckpointAnswer(answered, failure) if answered else None

@@ -1,4 +1,4 @@
-"""What the server needs from a database."""
+"""The interface that the server uses for its store, whichever database holds it."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,11 +13,14 @@ from torsion.store.array_blocks import ArrayBlocks
 
 
 class StoreError(Exception):
-    """After one of these in a commit, nobody knows whether that commit took effect."""
+    """The store could not be read or written.
+
+    If a commit raises this error, the commit may or may not have taken effect.
+    """
 
 
 class StoreAway(StoreError):
-    """The database cannot be reached just now."""
+    """The database cannot be used at the moment, but a later attempt may succeed."""
 
 
 class StoreDamaged(StoreError):
@@ -25,139 +28,184 @@ class StoreDamaged(StoreError):
 
 
 class ListedJob(NamedTuple):
+    """A job, with the other facts that a listing needs."""
+
     job: Job
     name: str
     last_run: Run | None  # None for an array.
 
 
 class SearchFilter(NamedTuple):
-    """What is empty lets all through. `text` is a part of a name, or a whole user or account."""
+    """The conditions of a search for jobs. An empty condition matches every job."""
 
-    text: str = ""
-    states: str = ""
+    text: str = ""  # Part of a job's name, or a whole user name or account.
+    states: str = ""  # The letters of the states to include.
     user: str = ""
     queue: str = ""
 
 
-# A job's number, queue, state and end, and whether it is an array.
+# A job's number, queue, state and end time, and whether the job is an array.
 ListedState = tuple[int, str, str, float | None, bool]
-# An entry with its rising sequence number, and the run that it names.
+# A history event's sequence number, the event, and the run that the event refers to.
 Told = tuple[int, HistoryEvent, Run | None]
 
 
-class Source(Protocol):
+class RowSource(Protocol):
+    """Something whose rows can be copied into a store, such as another store."""
+
     def dump(self, table: str) -> Iterator[Sequence[tuple[Any, ...]]]:
-        """All its rows, some at a time."""
+        """Yields all the rows of a table, a page at a time."""
 
     def last_sequence(self) -> int:
-        """Of the history, even if that entry is gone."""
+        """Returns the last sequence number in the history, even if that event has been deleted."""
 
 
-class Store(Source, Protocol):
-    """Reads see only what is committed. Each is short, because the event loop waits for it.
+class Store(RowSource, Protocol):
+    """The durable record of a cluster's settings, jobs, runs and history.
 
-    For a job, submission or run whose record cannot be read, they give a substitute that says so.
+    A read sees only what has been committed. Every read must be short, because the server's event
+    loop waits for it.
+
+    If the record of a job, a spec or a run cannot be read, a read returns a substitute that says
+    so, and `take_damage` reports the damage.
     """
 
-    title: str  # For messages. It holds no password.
-    epoch: int  # It rises with each change of leader.
+    title: str  # How messages name the store. It contains no password.
+    epoch: int  # This number rises with each change of leader.
+
+    # The store as a whole.
 
     def leads(self) -> bool:
-        """Whether it is certain, just now, that no other server has taken over."""
+        """Returns whether it is certain, at this moment, that no other server has taken over."""
 
     def is_empty(self) -> bool: ...
 
-    def server(self) -> Server | None: ...
-
-    def fill(self, source: Source) -> None:
-        """Replaces all that it holds, in one transaction."""
+    def server(self) -> Server | None:
+        """Returns the server's own record, or None if the store is empty."""
 
     def load(self) -> Snapshot | None:
-        """None if nothing was ever committed."""
-
-    def prepare(self, changes: Changes) -> Callable[[], None]:
-        """Copies the changes as they are now, and returns the call that commits them durably.
-
-        That call may run in another thread, beside reads, but never beside another commit.
-        """
+        """Returns what a starting server holds in memory, or None if the store is empty."""
 
     def one_moment(self) -> AbstractContextManager[None]:
-        """Reads within this all see the same commit."""
-
-    def job(self, number: int) -> Job | None: ...
-
-    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, JobSpec]]: ...
-
-    def are_arrays(self, numbers: Collection[int]) -> dict[int, bool]: ...
-
-    def spec(self, number: int) -> JobSpec: ...
-
-    def content(self, digest: bytes) -> bytes:
-        """Raises StoreDamaged if it is not exactly what was stored."""
+        """Returns a context in which all reads see the same commit."""
 
     def take_damage(self) -> list[Damage]:
-        """The unreadable records that reads have met since the last call."""
+        """Returns the unreadable records that reads have met since the last call."""
+
+    def shortage(self) -> str:
+        """Returns why there is no space for new jobs, or an empty string if there is space."""
+
+    def close(self) -> None: ...
+
+    # Writing.
+
+    def prepare(self, changes: Changes) -> Callable[[], None]:
+        """Copies the changes as they are now, and returns a function that commits them durably.
+
+        The function may run in another thread, at the same time as reads, but never at the same
+        time as another commit.
+        """
 
     @property
     def array_blocks(self) -> ArrayBlocks:
-        """Each batch must be split by it before it is prepared."""
+        """The object whose `split` each batch of changes must go through before `prepare`."""
+
+    def fill(self, source: RowSource) -> None:
+        """Replaces everything in the store with the source's rows, in one transaction."""
+
+    def is_untidy(self, pruning: Pruning) -> bool:
+        """Returns whether a commit with this pruning would still find jobs to unlist or delete."""
+
+    # Jobs, by number.
+
+    def job(self, number: int) -> Job | None: ...
+
+    def jobs(self, numbers: Collection[int]) -> dict[int, tuple[Job, JobSpec]]:
+        """Returns the record and the spec of each of these jobs that exists."""
+
+    def are_arrays(self, numbers: Collection[int]) -> dict[int, bool]:
+        """Returns, for each of these jobs that exists, whether it is an array."""
+
+    def spec(self, number: int) -> JobSpec: ...
+
+    def specs(self, numbers: list[int]) -> dict[int, JobSpec]: ...
+
+    def content(self, digest: bytes) -> bytes:
+        """Returns the script or the set of variables that has this SHA-256.
+
+        Raises StoreDamaged if the content is missing or is not exactly what was stored.
+        """
+
+    # Runs.
 
     def last_run(self, number: int, element: int | None) -> Run | None: ...
 
     def run(self, number: int, element: int | None, attempt: int) -> Run | None: ...
 
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
-        """The last run of each element in this range of indices that has had one."""
+        """Returns the last run of each element from `lowest` to `highest` that has had a run."""
 
     def last_runs(self, number: int, elements: list[int]) -> dict[int, Run]:
-        """The last run of each of these elements that has had one."""
+        """Returns the last run of each of these elements that has had a run."""
 
     def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
-        """Rising from `lowest`: the elements that have had a run, or with `live` have one now."""
+        """Returns the indices of the elements that have had a run, in order from `lowest`.
 
-    def specs(self, numbers: list[int]) -> dict[int, JobSpec]: ...
+        With `live`, it returns only those that have an unfinished run.
+        """
+
+    # Listings. Each of these but `search` returns jobs in order of number, starting at `lowest`.
 
     def listed_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
-        """By number from `lowest`: the jobs that are unfinished or finished lately."""
+        """Returns the listed jobs that are unfinished, or that finished after the given time."""
 
     def remembered_jobs(self, lowest: int, finished_after: float, limit: int) -> list[ListedJob]:
-        """The same, with those that have left the listing."""
+        """Returns the same as `listed_jobs`, but includes the jobs that are no longer listed."""
 
     def ended_jobs(
         self, lowest: int, highest: int, finished_after: float, limit: int
     ) -> list[ListedJob]:
-        """Of those, the complete ones and all arrays."""
-
-    def search(self, sieve: SearchFilter, lowest: int, highest: int, limit: int) -> list[ListedJob]:
-        """Downward from `highest`. It may find more than the sieve lets through."""
-
-    def number_from(self, lowest: int) -> int | None:
-        """The next that a job has. Numbering can jump, so a scan must step over the gaps."""
-
-    def number_up_to(self, highest: int, *, listed: bool = False) -> int | None:
-        """With `listed`, only of the jobs that may still be listed."""
+        """Returns the same as `remembered_jobs`, but only complete jobs and arrays in any state."""
 
     def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
-        """By number from `lowest`: the jobs that may still be listed."""
+        """Returns a few columns of each job that may still be listed, and decodes no record."""
+
+    def search(
+        self, search_filter: SearchFilter, lowest: int, highest: int, limit: int
+    ) -> list[ListedJob]:
+        """Returns the jobs that may match the filter, from number `highest` downward.
+
+        The result may include jobs that do not match, so the caller must check each one.
+        """
+
+    # Job numbers can jump ahead, so a scan uses these two methods to step over the gaps.
+
+    def number_from(self, lowest: int) -> int | None:
+        """Returns the first number that a job has, from `lowest` upward."""
+
+    def number_up_to(self, highest: int, *, listed: bool = False) -> int | None:
+        """Returns the last number that a job has, up to `highest`.
+
+        With `listed`, only the jobs that may still be listed count.
+        """
+
+    # The history. Each of these returns events in order, from after the sequence number `after`.
 
     def history(self, after: int, limit: int) -> list[Told]: ...
 
     def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
-        """An element's includes what befell its array as a whole."""
+        """Returns one job's events. An element's events include those of its array as a whole."""
 
-    def mail_due(self, after: int, limit: int) -> list[Told]: ...
+    def mail_due(self, after: int, limit: int) -> list[Told]:
+        """Returns the events that call for mail to be sent."""
 
-    def is_untidy(self, tidying: Pruning) -> bool:
-        """Whether it has more to delete."""
+    # Other records.
 
-    def answer(self, user: str, request_id: bytes) -> bytes | None: ...
+    def answer(self, user: str, request_id: bytes) -> bytes | None:
+        """Returns the encoded reply that this request got before, if it is a repeat."""
 
-    def cursor(self, name: str) -> bytes | None: ...
+    def cursor(self, name: str) -> bytes | None:
+        """Returns a small value that the server saved, such as the mailer's place in history."""
 
     def authority(self) -> bytes:
-        """The key and certificate of a shared cluster's CA."""
-
-    def shortage(self) -> str:
-        """Why there is no room for new jobs, or empty if there is."""
-
-    def close(self) -> None: ...
+        """Returns the key and certificate of a shared cluster's CA."""

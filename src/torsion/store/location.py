@@ -1,8 +1,12 @@
-"""Which database holds a home's cluster. psycopg is imported only where it is needed."""
+"""Finding out which database a state directory uses, and opening it for a command.
+
+psycopg is optional, so the modules that need it are imported only within functions.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,27 +20,30 @@ if TYPE_CHECKING:
 
 
 class PostgresLocation(msgspec.Struct, frozen=True):
-    """Of a store on PostgreSQL. `id` tells this home from those of other servers."""
+    """The contents of the file that points a state directory to a store on PostgreSQL."""
 
     url: str
+    # This server's id, which distinguishes it from the other servers that use the same store.
     id: str = msgspec.field(default_factory=lambda: os.urandom(6).hex())
 
     @classmethod
-    def of(cls, home: StateDirectory) -> "PostgresLocation | None":
+    def of(cls, state_directory: StateDirectory) -> "PostgresLocation | None":
+        """Reads the file. Returns None if there is none, which means that the store is SQLite."""
         try:
-            with open(home.store_location, "rb") as file:
+            with open(state_directory.store_location, "rb") as file:
                 return msgspec.json.decode(file.read(), type=cls)
         except FileNotFoundError:
             return None
         except (msgspec.DecodeError, RecursionError) as error:
-            raise StoreError(f"{home.store_location} is damaged: {error}") from None
+            raise StoreError(f"{state_directory.store_location} is damaged: {error}") from None
 
     def text(self) -> bytes:
+        """Returns what to write to the file."""
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 class StoreSummary(msgspec.Struct, frozen=True):
-    """What the server's record says alike in every format."""
+    """The fields of the server's record that are the same in every format of the store."""
 
     name: str
     shared: bool = False
@@ -44,7 +51,8 @@ class StoreSummary(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, store: Store) -> "StoreSummary | None":
-        rows = (row for page in store.dump("objects") for row in page)
+        """Reads the fields from a store of any format. Returns None if the store is empty."""
+        rows = chain.from_iterable(store.dump("objects"))
         records = [record for kind, _, record in rows if kind == "server"]
         try:
             return msgspec.msgpack.decode(records[0], type=cls) if records else None
@@ -53,6 +61,7 @@ class StoreSummary(msgspec.Struct, frozen=True):
 
 
 def require_driver() -> None:
+    """Raises StoreError if psycopg is not installed."""
     try:
         import psycopg  # noqa: F401
     except ImportError:
@@ -60,28 +69,38 @@ def require_driver() -> None:
 
 
 def other_running_servers(location: PostgresLocation) -> list[str]:
-    """The hosts of the other servers that are using the database."""
+    """Returns the host names of the other servers that are using the database."""
     require_driver()
     from torsion.store.leader_lease import LeaderLease, ServerEntry
 
     lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), []))
     with closing(lease.link):
-        return [server.host for server in lease.running_others()]
+        return [server.host for server in lease.other_running_servers()]
 
 
 @contextmanager
 def opened(
-    home: StateDirectory, location: PostgresLocation | None, *, to_change: bool
+    state_directory: StateDirectory, location: PostgresLocation | None, *, to_change: bool
 ) -> "Iterator[SqliteStore | PostgresStore]":
-    """For a tool. It can change a store only while no server leads.
+    """Opens a store for a command. With no `location`, it opens the state directory's SQLite file.
 
-    One that is only to be read stays in its format, so that an older release can still use it.
-    One on PostgreSQL is opened to be changed even if it is damaged, so that `fill` can replace it.
+    A store can be opened `to_change` only while no server leads, and is then migrated. Otherwise
+    it stays in its format, so that an older release can still use it.
     """
     if location is None:
-        with closing(SqliteStore(home.store, migrates=to_change)) as local:
-            yield local
-        return
+        with closing(SqliteStore(state_directory.store, migrates=to_change)) as sqlite_store:
+            yield sqlite_store
+    else:
+        with _opened_postgres(location, to_change=to_change) as postgres_store:
+            yield postgres_store
+
+
+@contextmanager
+def _opened_postgres(location: PostgresLocation, *, to_change: bool) -> "Iterator[PostgresStore]":
+    """Opens a store on PostgreSQL, and holds its lease if the store is to be changed.
+
+    Even a damaged store can be opened `to_change`, so that `fill` can replace its contents.
+    """
     require_driver()
     from torsion.store import postgres_schema
     from torsion.store.leader_lease import LeaderLease, ServerEntry
@@ -96,7 +115,7 @@ def opened(
                 raise
             postgres_schema.replace_lost_lease(lease.link)
         if to_change:
-            lease.take_alone()
+            lease.take_for_command()
         try:
             if to_change:
                 with suppress(StoreDamaged):

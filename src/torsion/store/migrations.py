@@ -1,4 +1,4 @@
-"""Bringing an older store up to this format, in one transaction.
+"""The statements that bring a store of an older format up to the current format.
 
 The records of runs are not rewritten. `format_3_runs` converts each one when it is read.
 """
@@ -12,32 +12,37 @@ from msgspec import msgpack
 from torsion.model.job import JobSpec
 from torsion.model.scheduler_records import SchedulerConfig
 from torsion.scheduler.config.keys import parser_of, split_key
-from torsion.store.erasing import erased
+from torsion.store.erasing import without_private_parts
 from torsion.store.interface import StoreError
 from torsion.store.rows import Statement
 
 log = logging.getLogger(__name__)
 
-_OLDEST_RELEASED = 3
+# The format of release 0.1.0.
+_OLDEST_RELEASED_FORMAT = 3
 
+# Runs a query within the migration's transaction, and returns its rows.
 Query = Callable[[str, Sequence[object]], list[Any]]
 
 
-def migration(title: str, version: int, query: Query) -> Iterator[Statement]:
-    """The statements for either database. Each must be run before the next is asked for."""
-    if version < _OLDEST_RELEASED:
+def migration_statements(title: str, version: int, query: Query) -> Iterator[Statement]:
+    """Yields the statements that migrate a store from that format, on either database.
+
+    The caller must run them in one transaction, and run each before it asks for the next.
+    """
+    if version < _OLDEST_RELEASED_FORMAT:
         raise StoreError(f"{title} has format {version}, which no release of Torsion wrote")
-    for step in _STEPS[version - _OLDEST_RELEASED :]:
+    for step in _STEPS[version - _OLDEST_RELEASED_FORMAT :]:
         yield from step(query)
 
 
-def _from_3(query: Query) -> Iterator[Statement]:
-    yield from _end_cached_logins(query)
-    yield from _drop_meaningless_policy(query)
+def _from_format_3(query: Query) -> Iterator[Statement]:
+    yield from _replace_cached_logins(query)
+    yield from _drop_unparsable_policy(query)
     yield from _erase_purged_jobs(query)
-    # A backup of an older store on PostgreSQL has this format's indexes already.
+    # A backup of an older store on PostgreSQL may have this index already.
     yield "CREATE INDEX IF NOT EXISTS history_by_element ON history (number, element)", ()
-    # Also the variables that qalter has replaced.
+    # This deletes the contents of the purged jobs, and also the variables that qalter has replaced.
     yield (
         "DELETE FROM contents WHERE NOT EXISTS (SELECT 1 FROM specs WHERE script = digest)"
         " AND NOT EXISTS (SELECT 1 FROM specs WHERE variables = digest)",
@@ -45,7 +50,8 @@ def _from_3(query: Query) -> Iterator[Statement]:
     )
 
 
-def _end_cached_logins(query: Query) -> Iterator[Statement]:
+def _replace_cached_logins(query: Query) -> Iterator[Statement]:
+    """Changes `login_shell = cached`, which format 4 does not have, to `always`."""
     rows = query("SELECT kind, name, record FROM objects WHERE kind IN ('server', 'queue')", ())
     for kind, name, record in rows:
         settings = msgpack.decode(record)
@@ -54,13 +60,14 @@ def _end_cached_logins(query: Query) -> Iterator[Statement]:
             yield "UPDATE objects SET record = ? WHERE kind = ? AND name = ?", (changed, kind, name)
 
 
-def _drop_meaningless_policy(query: Query) -> Iterator[Statement]:
-    """Format 3 could hold a few values that had no effect, and that cannot be parsed now."""
+def _drop_unparsable_policy(query: Query) -> Iterator[Statement]:
+    """Drops the scheduler settings that cannot be parsed. In format 3, those had no effect."""
     for (record,) in query("SELECT record FROM objects WHERE kind = 'configuration'", ()):
         configuration = msgpack.decode(record, type=SchedulerConfig)
         for key, setting in list(configuration.settings.items()):
             try:
-                parser_of(split_key(key))(setting.value)
+                parse = parser_of(split_key(key))
+                parse(setting.value)
             except ValueError as error:
                 log.warning("policy: %s %s is dropped: %s", key, setting.value, error)
                 del configuration.settings[key]
@@ -69,18 +76,21 @@ def _drop_meaningless_policy(query: Query) -> Iterator[Statement]:
 
 
 def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
-    def content(digest: bytes) -> bytes:
-        found = query("SELECT content FROM contents WHERE digest = ?", (digest,))
-        return found[0][0] if found else b""
+    """Erases the private parts of purged jobs, which format 3 kept."""
+
+    def read_content(digest: bytes) -> bytes:
+        rows = query("SELECT content FROM contents WHERE digest = ?", (digest,))
+        return rows[0][0] if rows else b""
 
     # In format 3, `purged` is the last field of a job's record, and takes one byte.
-    purged = query(
+    purged_specs = query(
         "SELECT number, specs.record FROM jobs JOIN specs USING (number)"
         " WHERE substr(jobs.record, length(jobs.record), 1) = ?",
         (msgpack.encode(True),),
     )
-    for number, record in purged:
-        spec, contents = erased(msgpack.decode(record, type=JobSpec), content)
+    for number, record in purged_specs:
+        old_spec = msgpack.decode(record, type=JobSpec)
+        spec, contents = without_private_parts(old_spec, read_content)
         for row in contents.items():
             yield "INSERT INTO contents VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row
         yield (
@@ -89,4 +99,5 @@ def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
         )
 
 
-_STEPS = (_from_3,)
+# One step for each format from the oldest on, which converts that format to the next.
+_STEPS = (_from_format_3,)

@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL's writable primary, made again whenever it has broken or moved."""
+"""A connection to PostgreSQL's writable primary, which reconnects when that breaks or moves."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,36 +10,42 @@ import psycopg
 
 from torsion.pbs.escaping import one_line
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
-from torsion.store.postgres_hosts import PLAIN_REFUSED, Address, addresses_of, title_of
-from torsion.store.postgres_watch import WatchedConnection
+from torsion.store.postgres_hosts import ENCRYPTION_ADVICE, Address, addresses_of, title_of
+from torsion.store.postgres_watch import WatchedConnection, never_give_up
 
-# For a restore or a migration, whose statements take as long as the store is large.
+# The limit on a statement of a restore or a migration, whose duration grows with the store.
 BULK_SILENCE_S = 600.0
-_SETTINGS = (
+_SESSION_SETTINGS = (
     "SET search_path = torsion; SET client_encoding = 'UTF8'; SET jit = off;"
     # A server that freezes must not keep the lease's row locked.
     " SET idle_in_transaction_session_timeout = {idle_ms}; SET lock_timeout = 4000;"
     " SELECT set_config('synchronous_commit', 'on', false)"
     " WHERE current_setting('synchronous_commit') = 'off'"
 )
-_READ_ONLY, _LOCK_TIMEOUT = "25006", "55P03"
-# SQLSTATE classes: the connection, the server's coming and going, and a standby of its own.
-_PASSING = ("08", "25", "40", "55", "57")
-# Its disk or its memory is full, or its disk fails.
-_STRAINED = ("53", "58")
+
+# SQLSTATE codes. The first two characters of a code are its class.
+_READ_ONLY = "25006"
+_LOCK_TIMEOUT = "55P03"
+# These classes cover a broken connection, a database that is starting or stopping, and a standby.
+_TEMPORARY_CLASSES = ("08", "25", "40", "55", "57")
+# The database's disk or memory is full, or its disk is failing.
+_RESOURCE_CLASSES = ("53", "58")
 # Corrupt data, a corrupt index, a table that is gone, and a table whose file is gone.
-_DAMAGED = ("XX001", "XX002", "42P01", "58P01")
+_DAMAGE_CODES = ("XX001", "XX002", "42P01", "58P01")
 
 
 class StoreRefused(StoreError):
-    """It is there and refuses, until its admin has mended something."""
+    """The database answers, but refuses to work until its admin has fixed something."""
 
 
 @dataclass
 class _Primary:
-    """What all of a process's links to one URL share, so that none reads from a former primary."""
+    """What a process knows about the primary of one URL.
 
-    address: Address | None = None  # Where it was last found.
+    All the process's connections share this, so that none goes on reading from a former primary.
+    """
+
+    address: Address | None = None  # Where the primary was last found.
     outage: str = ""
 
 
@@ -49,53 +55,69 @@ def _primary_of(url: str) -> _Primary:
 
 
 class PostgresConnection:
-    """For one thread at a time."""
+    """A connection that finds the primary when it is first used, and raises only StoreError.
+
+    Only one thread at a time may use it.
+    """
 
     def __init__(
         self,
         url: str,
-        idle_s: float = 3,
-        longest_silence_s: float = 20,
-        why_give_up: Callable[[], str] = str,
+        idle_timeout_s: float = 3,
+        max_silence_s: float = 20,
+        why_give_up: Callable[[], str] = never_give_up,
     ) -> None:
-        """A transaction that is idle for `idle_s` is rolled back; 0 is never.
+        """The database rolls back a transaction that is idle for `idle_timeout_s`, unless it is 0.
 
-        A frozen database is given up in three seconds. A statement that is still at work is given
-        up after `longest_silence_s`, or when `why_give_up` returns a cause.
+        The connection gives up on a frozen database within three seconds. It gives up on a
+        statement that is still running after `max_silence_s`, or when `why_give_up` returns a
+        reason.
         """
         self.title = title_of(url)
-        self._url, self._primary = url, _primary_of(url)
-        self._idle_s = idle_s
-        self._longest_silence_s, self._why_give_up = longest_silence_s, why_give_up
+        self._url = url
+        self._primary = _primary_of(url)
+        self._idle_timeout_s = idle_timeout_s
+        self._max_silence_s = max_silence_s
+        self._why_give_up = why_give_up
         self._connection: WatchedConnection | None = None
         self._address: Address | None = None
-        self._in_transaction = self._may_repeat = False
+        self._in_transaction = False
+        self._may_retry = False  # Whether the last statement may be sent again if it fails.
 
     @property
     def outage(self) -> str:
-        """Why the primary is away, from when any link finds that until any link gets an answer."""
+        """Why the primary cannot be reached, or an empty string.
+
+        An outage lasts from when any connection finds it until any connection gets an answer.
+        """
         return self._primary.outage
 
     def rows(self, query: str, parameters: Sequence[object] | None = None) -> list[Any]:
-        """A lone statement is sent again if an old connection is broken or has turned read-only."""
+        """Runs a statement, and returns its rows.
+
+        Outside a transaction, the statement is sent again over a new connection if the old
+        connection turns out to be broken or to have become read-only.
+        """
         try:
             with self.cursor() as cursor:
                 cursor.execute(query, parameters, binary=parameters is not None)
                 return cursor.fetchall() if cursor.rownumber is not None else []
         except StoreAway:
-            if not self._may_repeat or self._connection is not None:
+            if not self._may_retry or self._connection is not None:
                 raise
         return self.rows(query, parameters)
 
     @contextmanager
     def transaction(self, mode: str = "") -> Iterator[None]:
+        """Runs a block in one transaction. `mode` is the SQL that follows BEGIN."""
         self.rows(f"BEGIN {mode}")
         self._in_transaction = True
         try:
             yield
             self.rows("COMMIT")
         except BaseException:
-            # Which rolls it back. ROLLBACK would wait for ever behind a COPY that is half read.
+            # Closing rolls the transaction back. ROLLBACK would wait for ever behind a COPY that
+            # is only half read.
             self.close()
             raise
         finally:
@@ -103,14 +125,15 @@ class PostgresConnection:
 
     @contextmanager
     def cursor(self) -> Iterator[psycopg.Cursor[Any]]:
+        """Gives a block a cursor on the primary, and converts psycopg's errors to StoreError."""
         if self._address != self._primary.address and not self._in_transaction:
-            self.close()
-        self._may_repeat = self._connection is not None and not self._in_transaction
-        connection = self._connected()
+            self.close()  # Another connection has found that the primary has moved.
+        self._may_retry = self._connection is not None and not self._in_transaction
+        connection = self._ensure_connected()
         try:
             yield connection.cursor()
         except psycopg.Error as error:
-            raise self._failure(connection, error) from error
+            raise self._handle_failure(connection, error) from error
         self._primary.outage = ""
 
     def close(self) -> None:
@@ -118,26 +141,28 @@ class PostgresConnection:
             self._connection.close()
             self._connection = None
 
-    def _failure(self, connection: WatchedConnection, error: psycopg.Error) -> StoreError:
-        state = error.sqlstate or ""
-        cause = connection.given_up or _first_line(error)
-        if state == _LOCK_TIMEOUT and not self._in_transaction:
+    def _handle_failure(self, connection: WatchedConnection, error: psycopg.Error) -> StoreError:
+        """Drops the connection if it is of no more use, and returns the error to raise."""
+        code = error.sqlstate or ""
+        cause = connection.give_up_reason or _first_line(error)
+        if code == _LOCK_TIMEOUT and not self._in_transaction:
             cause = connection.why_rows_stay_locked() or cause
         message = f"cannot use {self.title}: {cause}"
-        if connection.given_up:
-            # The caller has waited long enough.
-            self._may_repeat = False
+        if connection.give_up_reason:
+            self._may_retry = False  # The caller has waited long enough.
             self._primary.outage = message
-        if connection.closed or state == _READ_ONLY:
+        if connection.closed or code == _READ_ONLY:
             self.close()
             return StoreAway(message)
-        if state in _DAMAGED:
+        if code in _DAMAGE_CODES:
             return StoreDamaged(f"{self.title} is damaged: {cause}")
-        if state.startswith(_PASSING):
+        if code.startswith(_TEMPORARY_CLASSES):
             return StoreAway(message)
-        return StoreRefused(message) if state.startswith(_STRAINED) else StoreError(message)
+        if code.startswith(_RESOURCE_CLASSES):
+            return StoreRefused(message)
+        return StoreError(message)
 
-    def _connected(self) -> WatchedConnection:
+    def _ensure_connected(self) -> WatchedConnection:
         if self._connection is None:
             if self._in_transaction:
                 raise StoreAway(f"the connection to {self.title} was lost")
@@ -146,42 +171,57 @@ class PostgresConnection:
         return self._connection
 
     def _find_primary(self) -> tuple[WatchedConnection, Address]:
-        causes: dict[str, str] = {}
+        """Connects to the first address that has a writable database."""
+        cause_by_address: dict[str, str] = {}
         try:
             for address in self._addresses():
                 try:
                     return self._open(address), address
                 except psycopg.Error as error:
-                    causes[address.name] = cause = _first_line(error)
+                    cause = _first_line(error)
                     if address.forces_encryption and "SSL" in cause:
-                        causes[address.name] = f"{cause}; {PLAIN_REFUSED}"
-        except psycopg.Error as error:
-            causes = {"": _first_line(error)}
-        if len(set(causes.values())) == 1:
-            summary = causes.popitem()[1]
+                        cause = f"{cause}; {ENCRYPTION_ADVICE}"
+                    cause_by_address[address.name] = cause
+        except psycopg.Error as error:  # The hosts' names could not be resolved.
+            summary = _first_line(error)
         else:
-            summary = "; ".join(f"{name}: {causes[name]}" for name in sorted(causes))
+            summary = _summarise_failures(cause_by_address)
         self._primary.outage = one_line(f"cannot use {self.title}: {summary}")
         raise StoreAway(self._primary.outage)
 
     def _addresses(self) -> Iterator[Address]:
-        """The last primary comes first, so a dead host or name server delays only one search."""
-        if last := self._primary.address:
-            yield last
-        yield from (address for address in addresses_of(self._url) if address != last)
+        """Yields the addresses to try.
+
+        The last primary comes first, so that a dead host or name server delays only one search.
+        """
+        last_primary = self._primary.address
+        if last_primary:
+            yield last_primary
+        for address in addresses_of(self._url):
+            if address != last_primary:
+                yield address
 
     def _open(self, address: Address) -> WatchedConnection:
-        connection = WatchedConnection.to(address)
+        connection = WatchedConnection.connect_to(address)
         try:
-            if connection.execute("SHOW transaction_read_only").fetchall()[0][0] in ("on", b"on"):
+            read_only = connection.execute("SHOW transaction_read_only").fetchall()[0][0]
+            if read_only in ("on", b"on"):
                 raise psycopg.OperationalError("it is read-only, and Torsion needs the primary")
-            connection.execute(_SETTINGS.format(idle_ms=int(self._idle_s * 1000)))
+            connection.execute(_SESSION_SETTINGS.format(idle_ms=int(self._idle_timeout_s * 1000)))
         except psycopg.Error:
             connection.close()
             raise
-        connection.longest_silence_s = self._longest_silence_s
+        connection.max_silence_s = self._max_silence_s
         connection.why_give_up = self._why_give_up
         return connection
+
+
+def _summarise_failures(cause_by_address: dict[str, str]) -> str:
+    """Returns each address with its cause, or only the cause if all the addresses share it."""
+    causes = set(cause_by_address.values())
+    if len(causes) == 1:
+        return causes.pop()
+    return "; ".join(f"{name}: {cause}" for name, cause in sorted(cause_by_address.items()))
 
 
 def _first_line(error: psycopg.Error) -> str:

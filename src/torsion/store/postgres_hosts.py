@@ -1,4 +1,4 @@
-"""The addresses that a PostgreSQL URL stands for, and which of them need encryption."""
+"""Resolving a PostgreSQL URL to addresses, and deciding which of them need encryption."""
 
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo
 from torsion.pbs.escaping import one_line
 from torsion.store.interface import StoreError
 
-# A URL may override these.
+# The connection parameters that apply unless the URL sets them.
 _DEFAULTS = {
     "application_name": "torsion",
     "connect_timeout": "2",
@@ -20,16 +20,19 @@ _DEFAULTS = {
     "keepalives_interval": "1",
     "tcp_user_timeout": "4000",
 }
-_MAY_BE_PLAIN = ("disable", "allow", "prefer")
-PLAIN_REFUSED = (
-    "a link to another host must be encrypted, because it carries the authority's key and users'"
-    " variables: set up SSL in PostgreSQL, or add sslmode=disable to the URL to allow a plain link"
+_UNENCRYPTED_SSL_MODES = ("disable", "allow", "prefer")
+ENCRYPTION_ADVICE = (
+    "a connection to another host must be encrypted, because it carries the CA's key and users'"
+    " variables: set up SSL in PostgreSQL, or add sslmode=disable to the URL to allow an"
+    " unencrypted connection"
 )
 
 
 class Address(NamedTuple):
-    parameters: dict[str, Any]  # For libpq. They name one address of one host.
-    forces_encryption: bool  # libpq alone would have accepted a plain link.
+    """One address of one database host."""
+
+    parameters: dict[str, Any]  # The parameters with which libpq connects to this address.
+    forces_encryption: bool  # Torsion requires encryption here, although libpq would not.
 
     @property
     def name(self) -> str:
@@ -38,43 +41,49 @@ class Address(NamedTuple):
 
 
 def title_of(url: str) -> str:
-    parts = _parsed(url)
-    hosts = (parts.get("host") or parts.get("hostaddr", "")).split(",")
-    places = []
-    # One port stands for every host.
-    for host, port in zip(hosts, cycle(parts.get("port", "").split(",")), strict=False):
+    """Returns the URL as messages show it, with only its hosts, ports and database."""
+    parameters = _parse_url(url)
+    hosts = (parameters.get("host") or parameters.get("hostaddr", "")).split(",")
+    ports = parameters.get("port", "").split(",")
+    endpoints = []
+    # A single port applies to every host.
+    for host, port in zip(hosts, cycle(ports), strict=False):
         name = f"[{host}]" if ":" in host else quote(host)
-        places.append(f"{name}:{port}" if port else name)
-    return one_line(f"postgresql://{','.join(places)}/{parts.get('dbname', '')}")
+        endpoints.append(f"{name}:{port}" if port else name)
+    return one_line(f"postgresql://{','.join(endpoints)}/{parameters.get('dbname', '')}")
 
 
 def addresses_of(url: str) -> list[Address]:
-    """Looks the hosts up, in the URL's order. Raises psycopg.Error if it finds none."""
-    written = _parsed(url)
-    effective = _effective(written)
-    places = {key: effective[key] for key in ("host", "hostaddr", "port") if key in effective}
-    # Only the URL can allow a plain link, and a stricter mode from elsewhere stays in force.
-    could_be_plain = "sslmode" not in written and effective.get("sslmode") in _MAY_BE_PLAIN
+    """Resolves the URL's hosts in order. Raises psycopg.Error if none of them has an address."""
+    from_url = _parse_url(url)
+    effective = _effective_parameters(from_url)
+    endpoints = {key: effective[key] for key in ("host", "hostaddr", "port") if key in effective}
+    # Only the URL itself can allow an unencrypted connection. A mode from the environment or from
+    # a service file stays in force only if it requires encryption.
+    has_lax_default = (
+        "sslmode" not in from_url and effective.get("sslmode") in _UNENCRYPTED_SSL_MODES
+    )
     try:
-        attempts = conninfo_attempts(_DEFAULTS | written | places)
+        attempts = conninfo_attempts(_DEFAULTS | from_url | endpoints)
     except UnicodeError:
-        raise psycopg.OperationalError("that is not a host's name") from None
+        raise psycopg.OperationalError("the URL has an invalid host name") from None
     addresses = []
     for parameters in attempts:
-        forces_encryption = could_be_plain and not _is_local(parameters)
+        forces_encryption = has_lax_default and not _is_local(parameters)
         if forces_encryption:
-            # libpq takes GSSAPI encryption in place of SSL, and sends no password without either.
+            # In this mode libpq also accepts GSSAPI encryption. It sends no password unencrypted.
             parameters["sslmode"] = "require"
         addresses.append(Address(parameters, forces_encryption))
     return addresses
 
 
-def _effective(written: dict[str, Any]) -> dict[str, str]:
-    """Adds what libpq takes from a service file, from PG* variables and from its defaults.
+def _effective_parameters(from_url: dict[str, Any]) -> dict[str, str]:
+    """Adds the parameters that libpq takes from a service file, PG* variables and its defaults.
 
-    It tells that only of a connection, so this starts one that fails before it opens a socket.
+    libpq reveals those only for a connection. This function therefore starts a connection with an
+    invalid option, which fails before it opens a socket.
     """
-    invalid = make_conninfo("", **written | {"target_session_attrs": "invalid"})
+    invalid = make_conninfo("", **from_url | {"target_session_attrs": "invalid"})
     connection = psycopg.pq.PGconn.connect_start(invalid.encode())
     try:
         options = [option for option in connection.info if option.val is not None]
@@ -89,7 +98,10 @@ def _effective(written: dict[str, Any]) -> dict[str, str]:
 
 
 def _is_local(parameters: dict[str, Any]) -> bool:
-    """Judges by the address that is dialled, because a name can stand for any."""
+    """Returns whether the connection goes to a Unix socket or to a loopback address.
+
+    The resolved address decides, because a name can resolve to any address.
+    """
     host = parameters.get("host") or ""
     if not parameters.get("hostaddr") and (not host or host.startswith(("/", "@"))):
         return True
@@ -101,10 +113,10 @@ def _is_local(parameters: dict[str, Any]) -> bool:
     return False
 
 
-def _parsed(url: str) -> dict[str, Any]:
+def _parse_url(url: str) -> dict[str, Any]:
     try:
         if url.startswith(("postgresql://", "postgres://")):
             return conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):
-        pass  # Its words could repeat the password.
+        pass  # psycopg's own message could quote the password.
     raise StoreError("the store's URL is not such as postgresql://USER:PASSWORD@HOST/DATABASE")

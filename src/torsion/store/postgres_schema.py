@@ -1,4 +1,8 @@
-"""The tables in PostgreSQL, in a schema of their own. They are SQLite's, and the lease."""
+"""Creating, checking and migrating the tables in PostgreSQL.
+
+They are in the schema `torsion`. Besides the tables that SQLite has, there are `lease` and
+`servers`, which `leader_lease` uses.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,11 +10,11 @@ from contextlib import closing
 from typing import Any
 
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
-from torsion.store.migrations import migration
+from torsion.store.migrations import migration_statements
 from torsion.store.postgres_connection import BULK_SILENCE_S, PostgresConnection
-from torsion.store.schema import COLUMNS, FORMAT_VERSION, TABLES, too_new
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, SQLITE_TABLES, describe_newer_format
 
-_KEYS = {
+_PRIMARY_KEYS = {
     "objects": "kind, name",
     "jobs": "number",
     "specs": "number",
@@ -19,9 +23,10 @@ _KEYS = {
     "history": "sequence",
     "answers": "requester, request_id",
 }
-_INDEXES = [*re.findall("CREATE INDEX ([^;]*)", TABLES), "answers_by_age ON answers (at)"]
-# The lease has one row. `batch` and `sequence` are the last that were committed.
-_LEASE = """
+_INDEXES = [*re.findall("CREATE INDEX ([^;]*)", SQLITE_TABLES), "answers_by_age ON answers (at)"]
+# The table `lease` has one row. Its `batch` is the number of the last batch that was committed,
+# and its `sequence` is the history's last sequence number.
+_CREATE_LEASE_TABLES = """
 CREATE TABLE IF NOT EXISTS lease (
     format int4 NOT NULL, holder text NOT NULL, epoch int8 NOT NULL, batch int8 NOT NULL,
     sequence int8 NOT NULL, expires_at timestamptz NOT NULL
@@ -31,102 +36,129 @@ CREATE TABLE IF NOT EXISTS servers (
     id text PRIMARY KEY, host text NOT NULL, addresses text[] NOT NULL, seen_at timestamptz NOT NULL
 )
 """
-# The format in a lease's row that was made again for a restore, until that has ended.
+# If a restore has to recreate the lease's row, the row has this format until the restore is done.
 _LOST_FORMAT = 0
-# The planner would keep samples of scripts and variables. Setting the type drops those it has.
-_NO_SAMPLES = (
+# The query planner's statistics would otherwise keep samples of scripts and variables, even after
+# they are erased. Setting a column's type drops the samples that the planner already has.
+_DISABLE_STATISTICS = (
     "ALTER TABLE contents ALTER content TYPE bytea, ALTER content SET STATISTICS 0;"
     " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
 )
 _OWN_TABLES = frozenset((*COLUMNS, "lease", "servers"))
-_TAKE_TURNS = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'torsion')})"
+# Servers that start together take this lock, so that only one at a time creates tables.
+_LOCK_SCHEMA = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'torsion')})"
 
 
-def set_up(link: PostgresConnection) -> None:
-    """Makes the tables if there are none, and refuses what this version cannot use."""
-    if not (tables := _tables_in(link)):
-        with link.transaction():
-            link.rows(_TAKE_TURNS)
-            if not _tables_in(link):
-                _create(link)
-        tables = _tables_in(link)
-    if "lease" in tables and (version := format_of(link)) > FORMAT_VERSION:
-        raise StoreError(too_new(link.title, version))
+def set_up(connection: PostgresConnection) -> None:
+    """Creates the tables if there are none. Refuses a store that is too new or lacks a table."""
+    tables = _existing_tables(connection)
+    if not tables:
+        with connection.transaction():
+            connection.rows(_LOCK_SCHEMA)
+            if not _existing_tables(connection):
+                _create_schema(connection)
+        tables = _existing_tables(connection)
+    if "lease" in tables:
+        _supported_format(connection)
     if missing := sorted(_OWN_TABLES - tables):
-        raise StoreDamaged(f'{link.title} is damaged: the table "{missing[0]}" is gone')
+        raise StoreDamaged(f'{connection.title} is damaged: the table "{missing[0]}" is gone')
 
 
-def replace_lost_lease(link: PostgresConnection) -> None:
-    """Lets a restore take the lease of a damaged store. Servers still refuse that store."""
-    with link.transaction():
-        link.rows(_TAKE_TURNS)
-        link.rows(_LEASE.format(format=_LOST_FORMAT))
+def replace_lost_lease(connection: PostgresConnection) -> None:
+    """Recreates the lease if it is missing, so that a restore can take it.
+
+    Servers go on refusing the store until the restore is done.
+    """
+    with connection.transaction():
+        connection.rows(_LOCK_SCHEMA)
+        connection.rows(_CREATE_LEASE_TABLES.format(format=_LOST_FORMAT))
 
 
-def make_empty_tables(link: PostgresConnection) -> None:
-    """In the caller's transaction. Tables that are there are emptied, and keep their grants."""
+def make_empty_tables(connection: PostgresConnection) -> None:
+    """Creates or empties the tables, within the caller's transaction.
+
+    A table that exists is emptied and not dropped, so that it keeps its grants.
+    """
     for table, columns in COLUMNS.items():
-        typed = ", ".join(
-            f'{name} text COLLATE "C"' if kind == "text" else f"{name} {kind}"
-            for name, kind in columns.items()
-        )
-        link.rows(f"CREATE TABLE IF NOT EXISTS {table} ({typed}, PRIMARY KEY ({_KEYS[table]}))")
-    link.rows(f"TRUNCATE {', '.join(COLUMNS)}")
-    link.rows(";".join(f"CREATE INDEX IF NOT EXISTS {index}" for index in _INDEXES))
-    link.rows(_NO_SAMPLES)
+        definitions = [_column_definition(name, sql_type) for name, sql_type in columns.items()]
+        definitions.append(f"PRIMARY KEY ({_PRIMARY_KEYS[table]})")
+        connection.rows(f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions)})")
+    connection.rows(f"TRUNCATE {', '.join(COLUMNS)}")
+    connection.rows(";".join(f"CREATE INDEX IF NOT EXISTS {index}" for index in _INDEXES))
+    connection.rows(_DISABLE_STATISTICS)
 
 
-def format_of(link: PostgresConnection) -> int:
-    if (version := lease_column(link, "format")) == _LOST_FORMAT:
-        raise _lost_lease(link)
+def _column_definition(name: str, sql_type: str) -> str:
+    if sql_type == "text":
+        return f'{name} text COLLATE "C"'  # This sorts by bytes, as SQLite does.
+    return f"{name} {sql_type}"
+
+
+def format_of(connection: PostgresConnection) -> int:
+    """Returns the store's format version."""
+    version = lease_column(connection, "format")
+    if version == _LOST_FORMAT:
+        raise _lost_lease_error(connection)
     return version
 
 
-def lease_column(link: PostgresConnection, name: str) -> int:
-    if not (rows := link.rows(f"SELECT {name} FROM lease")):
-        raise _lost_lease(link)
+def _supported_format(connection: PostgresConnection) -> int:
+    """Returns the store's format version, and raises StoreError if it is from a later release."""
+    version = format_of(connection)
+    if version > FORMAT_VERSION:
+        raise StoreError(describe_newer_format(connection.title, version))
+    return version
+
+
+def lease_column(connection: PostgresConnection, name: str) -> int:
+    """Returns one of the numbers in the lease's row."""
+    rows = connection.rows(f"SELECT {name} FROM lease")
+    if not rows:
+        raise _lost_lease_error(connection)
     return int(rows[0][0])
 
 
 def migrate(url: str, epoch: int) -> None:
-    """Only for the holder of the lease: a leader of an older release may still be writing.
+    """Brings the store up to this release's format, in one transaction.
 
-    It has its own connection, and takes the lease's row last, so that the lease can be renewed.
+    The caller must hold the lease, or a leader from an older release might still be writing. The
+    migration has its own connection and locks the lease's row last, so that the lease can be
+    renewed meanwhile.
     """
 
     def query(statement: str, parameters: Sequence[object]) -> list[Any]:
-        return link.rows(statement.replace("?", "%s"), parameters)
+        return connection.rows(statement.replace("?", "%s"), parameters)
 
     with (
-        closing(PostgresConnection(url, longest_silence_s=BULK_SILENCE_S)) as link,
-        link.transaction(),
+        closing(PostgresConnection(url, max_silence_s=BULK_SILENCE_S)) as connection,
+        connection.transaction(),
     ):
-        if (version := format_of(link)) > FORMAT_VERSION:
-            raise StoreError(too_new(link.title, version))
+        version = _supported_format(connection)
         if version == FORMAT_VERSION:
             return
-        for statement, parameters in migration(link.title, version, query):
+        for statement, parameters in migration_statements(connection.title, version, query):
             query(statement, parameters)
-        link.rows(_NO_SAMPLES)
-        finish = "UPDATE lease SET format = ? WHERE epoch = ? RETURNING 1"
-        if not query(finish, (FORMAT_VERSION, epoch)):
-            raise StoreAway(f"another server has taken over {link.title}")
+        connection.rows(_DISABLE_STATISTICS)
+        set_format = "UPDATE lease SET format = ? WHERE epoch = ? RETURNING 1"
+        if not query(set_format, (FORMAT_VERSION, epoch)):
+            raise StoreAway(f"another server has taken over {connection.title}")
 
 
-def _lost_lease(link: PostgresConnection) -> StoreDamaged:
-    return StoreDamaged(f'{link.title} is damaged: the table "lease" has lost its row')
+def _lost_lease_error(connection: PostgresConnection) -> StoreDamaged:
+    return StoreDamaged(f'{connection.title} is damaged: the table "lease" has lost its row')
 
 
-def _tables_in(link: PostgresConnection) -> frozenset[str]:
-    rows = link.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'torsion'")
+def _existing_tables(connection: PostgresConnection) -> frozenset[str]:
+    rows = connection.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'torsion'")
     return _OWN_TABLES.intersection(name for (name,) in rows)
 
 
-def _create(link: PostgresConnection) -> None:
-    if (encoding := link.rows("SHOW server_encoding")[0][0]) not in ("UTF8", "SQL_ASCII"):
-        raise StoreError(f"{link.title} has the encoding {encoding}, and Torsion needs UTF8")
-    # Only then, for an admin may have made it for a role that could not.
-    if not link.rows("SELECT FROM pg_namespace WHERE nspname = 'torsion'"):
-        link.rows("CREATE SCHEMA torsion")
-    make_empty_tables(link)
-    link.rows(_LEASE.format(format=FORMAT_VERSION))
+def _create_schema(connection: PostgresConnection) -> None:
+    encoding = connection.rows("SHOW server_encoding")[0][0]
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise StoreError(f"{connection.title} has the encoding {encoding}, and Torsion needs UTF8")
+    # An admin may have created the schema already, for a role that has no right to create it.
+    if not connection.rows("SELECT FROM pg_namespace WHERE nspname = 'torsion'"):
+        connection.rows("CREATE SCHEMA torsion")
+    make_empty_tables(connection)
+    connection.rows(_CREATE_LEASE_TABLES.format(format=FORMAT_VERSION))

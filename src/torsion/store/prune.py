@@ -1,53 +1,75 @@
-"""Deleting what is old, a bounded number of rows in each commit."""
+"""The statements that unlist and delete old jobs, and delete old answers.
+
+One array may have millions of rows, so each commit handles only a limited number. A job is first
+marked as being deleted. Its runs and history then go, over as many commits as that takes, and its
+spec and its own row go last.
+"""
 
 from collections.abc import Iterator
 
 from torsion.model.changes import Pruning
 from torsion.store.rows import Statement
+from torsion.store.schema import BEING_DELETED, LISTED, UNLISTED
 
-_TIDY_ROWS = 2000
-_FORGOTTEN = "SELECT number FROM jobs INDEXED BY forgotten_jobs WHERE presence = -1"
-_BARE = (
-    f"{_FORGOTTEN} AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.number = jobs.number)"
-    " AND NOT EXISTS (SELECT 1 FROM history WHERE history.number = jobs.number)"
-)
-# The jobs that are old enough, and of which no node and no accounting record is still to be heard.
-EXPIRED = (
-    "SELECT number FROM jobs INDEXED BY past_jobs WHERE presence = 0 AND finished_at < ?"
+_MAX_ROWS_PER_STATEMENT = 2000
+_MAX_MARKED_JOBS = 500
+
+# The jobs that are old enough to delete, have no run that a node still holds, and have no event
+# that the accounting file still lacks. The parameters are a time and a sequence number.
+EXPIRED_JOBS = (
+    f"SELECT number FROM jobs INDEXED BY past_jobs WHERE presence = {UNLISTED} AND finished_at < ?"
     " AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.number = jobs.number AND live)"
     " AND NOT EXISTS (SELECT 1 FROM history WHERE history.number = jobs.number AND sequence > ?)"
 )
+_MARKED_JOBS = f"SELECT number FROM jobs INDEXED BY forgotten_jobs WHERE presence = {BEING_DELETED}"
+# The marked jobs whose runs and history are all gone.
+_EMPTIED_JOBS = (
+    f"{_MARKED_JOBS} AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.number = jobs.number)"
+    " AND NOT EXISTS (SELECT 1 FROM history WHERE history.number = jobs.number)"
+)
+
+_UNLIST_JOBS = (
+    f"UPDATE jobs SET presence = {UNLISTED} WHERE number IN"
+    f" (SELECT number FROM jobs WHERE presence = {LISTED} AND finished_at < ? LIMIT ?)"
+)
+# No more jobs are marked until all the marked jobs are gone.
+_MARK_JOBS = (
+    f"UPDATE jobs SET presence = {BEING_DELETED} WHERE number IN ({EXPIRED_JOBS} LIMIT ?)"
+    f" AND NOT EXISTS ({_MARKED_JOBS})"
+)
+_DELETE_RUNS = (
+    "DELETE FROM runs WHERE (number, element, attempt) IN"
+    f" (SELECT number, element, attempt FROM runs WHERE number IN ({_MARKED_JOBS}) LIMIT ?)"
+)
+_DELETE_HISTORY = (
+    "DELETE FROM history WHERE (sequence) IN"
+    f" (SELECT sequence FROM history WHERE number IN ({_MARKED_JOBS}) LIMIT ?)"
+)
+# This deletes the emptied jobs' scripts and variables, unless another job shares them.
+_DELETE_CONTENTS = (
+    "DELETE FROM contents WHERE digest IN"
+    f" (SELECT script FROM specs WHERE number IN ({_EMPTIED_JOBS})"
+    f" UNION SELECT variables FROM specs WHERE number IN ({_EMPTIED_JOBS}))"
+    " AND NOT EXISTS"
+    f" (SELECT 1 FROM specs WHERE script = digest AND number NOT IN ({_EMPTIED_JOBS}))"
+    " AND NOT EXISTS"
+    f" (SELECT 1 FROM specs WHERE variables = digest AND number NOT IN ({_EMPTIED_JOBS}))"
+)
+_DELETE_SPECS = f"DELETE FROM specs WHERE number IN ({_EMPTIED_JOBS})"
+_DELETE_JOBS = f"DELETE FROM jobs WHERE number IN ({_EMPTIED_JOBS})"
 
 
-def tidying_statements(tidying: Pruning, old_answers: str) -> Iterator[Statement]:
-    """`old_answers` deletes at most so many that are from before a time."""
-    yield (
-        "UPDATE jobs SET presence = 0 WHERE number IN"
-        " (SELECT number FROM jobs WHERE presence = 1 AND finished_at < ? LIMIT ?)",
-        (tidying.unlist_before, _TIDY_ROWS),
-    )
-    yield old_answers, (_TIDY_ROWS, tidying.forget_answers_before)
-    yield from _pruning(tidying)
+def pruning_statements(pruning: Pruning, delete_old_answers: str) -> Iterator[Statement]:
+    """Yields the statements for one round of pruning, in the order in which they must run.
 
-
-def _pruning(tidying: Pruning) -> Iterator[Statement]:
-    """A little at a time, for one array may have millions of rows."""
-    yield (
-        f"UPDATE jobs SET presence = -1 WHERE number IN ({EXPIRED} LIMIT ?)"
-        f" AND NOT EXISTS ({_FORGOTTEN})",
-        (tidying.forget_jobs_before, tidying.accounted_through, _TIDY_ROWS // 4),
-    )
-    for table, key in (("runs", "number, element, attempt"), ("history", "sequence")):
-        rows = f"SELECT {key} FROM {table} WHERE number IN ({_FORGOTTEN}) LIMIT ?"
-        yield f"DELETE FROM {table} WHERE ({key}) IN ({rows})", (_TIDY_ROWS,)
-    used = " UNION ".join(
-        f"SELECT {column} FROM specs WHERE number IN ({_BARE})"
-        for column in ("script", "variables")
-    )
-    unused = " AND ".join(
-        f"NOT EXISTS (SELECT 1 FROM specs WHERE {column} = digest AND number NOT IN ({_BARE}))"
-        for column in ("script", "variables")
-    )
-    yield f"DELETE FROM contents WHERE digest IN ({used}) AND {unused}", ()
-    for table in ("specs", "jobs"):
-        yield f"DELETE FROM {table} WHERE number IN ({_BARE})", ()
+    Each database supplies its own statement `delete_old_answers`, whose parameters are a limit on
+    the number of rows and a time.
+    """
+    yield _UNLIST_JOBS, (pruning.unlist_before, _MAX_ROWS_PER_STATEMENT)
+    yield delete_old_answers, (_MAX_ROWS_PER_STATEMENT, pruning.forget_answers_before)
+    yield _MARK_JOBS, (pruning.forget_jobs_before, pruning.accounted_through, _MAX_MARKED_JOBS)
+    yield _DELETE_RUNS, (_MAX_ROWS_PER_STATEMENT,)
+    yield _DELETE_HISTORY, (_MAX_ROWS_PER_STATEMENT,)
+    yield _DELETE_CONTENTS, ()
+    yield _DELETE_SPECS, ()
+    yield _DELETE_JOBS, ()

@@ -1,32 +1,41 @@
-"""The scripts and variables that jobs stop using when their records are replaced."""
+"""Finding the scripts and variables that jobs stop using when their specs are replaced."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torsion.model.changes import Changes
-from torsion.store.rows import used_by
+from torsion.store.rows import content_digests
+from torsion.store.schema import placeholders
 
 _NUMBERS_PER_QUERY = 500
 
 
-class Replacements:
-    def __init__(self, rows: Callable[..., list[Any]]) -> None:
-        self._rows = rows
-        # No stored job has a higher number, so new jobs cost no query. None until it is known.
-        self._highest: int | None = None
+class ReplacedContents:
+    """Compares each batch's specs with the stored specs that they replace."""
+
+    def __init__(self, run_query: Callable[..., list[Any]]) -> None:
+        self._run_query = run_query
+        # No stored job has a higher number than this, so a new job needs no query. It is None
+        # until it has been read.
+        self._max_number: int | None = None
 
     def released_by(self, changes: Changes) -> list[tuple[bytes]]:
-        """Their digests, each to be deleted with the batch unless another job uses it."""
+        """Returns a row with the digest of each content that the batch's jobs stop using.
+
+        The commit must delete each of those contents, unless another job uses it.
+        """
         if not changes.specs:
             return []
-        if self._highest is None:
-            self._highest = self._rows("SELECT coalesce(max(number), -1) FROM specs")[0][0]
-        older = [number for number in changes.specs if number <= self._highest]
-        self._highest = max(self._highest, *changes.specs)
-        digests: set[bytes] = set()
-        for start in range(0, len(older), _NUMBERS_PER_QUERY):
-            numbers = older[start : start + _NUMBERS_PER_QUERY]
-            among = ",".join("?" * len(numbers))
-            query = f"SELECT script, variables FROM specs WHERE number IN ({among})"
-            digests.update(*self._rows(query, *numbers))
-        return [(digest,) for digest in sorted(digests - used_by(changes))]
+        if self._max_number is None:
+            self._max_number = self._run_query("SELECT coalesce(max(number), -1) FROM specs")[0][0]
+        old_numbers = [number for number in changes.specs if number <= self._max_number]
+        self._max_number = max(self._max_number, *changes.specs)
+        old_digests: set[bytes] = set()
+        for start in range(0, len(old_numbers), _NUMBERS_PER_QUERY):
+            numbers = old_numbers[start : start + _NUMBERS_PER_QUERY]
+            query = (
+                "SELECT script, variables FROM specs"
+                f" WHERE number IN ({placeholders(len(numbers))})"
+            )
+            old_digests.update(*self._run_query(query, *numbers))
+        return [(digest,) for digest in sorted(old_digests - content_digests(changes))]

@@ -1,4 +1,4 @@
-"""The stores that a restore or a move to PostgreSQL has set aside."""
+"""Keeping, and later removing, the SQLite files that a restore or a move has replaced."""
 
 import glob
 import os
@@ -7,31 +7,37 @@ from contextlib import suppress
 
 from torsion.state_directory import StateDirectory
 
-MIGRATED, REPLACED = "migrated.db", "replaced-{}.db"
+# The name of a store whose contents have moved to PostgreSQL.
+MIGRATED = "migrated.db"
+_REPLACED_NAME = "replaced-{}.db"
 
 
-def new_name(folder: str) -> str:
-    """For a store that is being replaced."""
+def new_name(directory: str) -> str:
+    """Returns a new path in the directory, under which to keep a store that is being replaced."""
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    return f"{folder}/{REPLACED.format(stamp)}"
+    return f"{directory}/{_REPLACED_NAME.format(stamp)}"
 
 
-def set_aside(path: str, aside: str | None = None) -> str:
-    """Renames a store and its log, if they are there, and returns the new name."""
-    aside = aside or new_name(os.path.dirname(path))
+def set_aside(path: str, new_path: str | None = None) -> str:
+    """Renames a store and its write-ahead log, if they exist, and returns the store's new path."""
+    if not new_path:
+        new_path = new_name(os.path.dirname(path))
     for suffix in ("-wal", ""):
         with suppress(FileNotFoundError):
-            os.replace(path + suffix, aside + suffix)
-    return aside
+            os.replace(path + suffix, new_path + suffix)
+    return new_path
 
 
-def remove_old(home: StateDirectory, before: float) -> list[str]:
-    """They hold jobs' variables, so they go when those jobs' history does. Returns their paths."""
+def remove_old(state_directory: StateDirectory, before: float) -> list[str]:
+    """Deletes the stores that were set aside before the given time, and returns their paths.
+
+    Such a store holds jobs' variables, so it must not outlive the history of those jobs.
+    """
     removed = []
-    for name in (MIGRATED, REPLACED.format("*")):
-        for path in glob.glob(f"{glob.escape(home.server_priv)}/{name}"):
+    for name in (MIGRATED, _REPLACED_NAME.format("*")):
+        for path in glob.glob(f"{glob.escape(state_directory.server_priv)}/{name}"):
             with suppress(OSError):
-                # Setting a file aside changes this time, but not that of its content.
+                # Renaming a file changes its ctime, but not its mtime.
                 if os.stat(path).st_ctime < before:
                     with suppress(FileNotFoundError):
                         os.unlink(f"{path}-wal")

@@ -1,4 +1,4 @@
-"""A batch of changes as the rows of each table."""
+"""Converting a batch of changes to the rows that each table gets."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,52 +9,69 @@ from torsion.model.changes import Changes
 from torsion.model.job import Job
 from torsion.model.run import Run, RunPhase
 from torsion.store import checksums
-from torsion.store.schema import NO_ELEMENT
+from torsion.store.schema import LISTED, LIVE, NO_ELEMENT, UNLISTED
 
 Row = tuple[Any, ...]
+# The text of an SQL statement, and its parameters.
 Statement = tuple[str, Sequence[object]]
 _encode = msgpack.Encoder().encode
 
 
 def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
-    """By table, for those that have any. The history's have no sequence numbers yet."""
-    # A job may have been altered or purged in the very batch that brought it.
-    used = used_by(changes)
-    tables: dict[str, Sequence[Row]] = {
-        "objects": _objects(changes),
+    """Returns the rows to insert or replace, for each table that has any.
+
+    The rows of the history lack their first column, the sequence number, which the commit assigns.
+    """
+    # A content may already be unused, if its job was altered or purged within the same batch.
+    used_digests = content_digests(changes)
+    rows_by_table: dict[str, Sequence[Row]] = {
+        "objects": _object_rows(changes),
         "jobs": [_job_row(job) for job in changes.jobs.values()],
         "runs": [_run_row(run) for run in changes.runs.values()],
         "specs": [
             (number, spec.name, checksums.encode(spec), spec.script_digest, spec.variables_digest)
             for number, spec in changes.specs.items()
         ],
-        "contents": [row for row in changes.contents.items() if row[0] in used],
-        "history": [
-            (at, happening.value, number, element_key(element), attempt, detail)
-            for at, happening, number, element, attempt, detail in changes.history
+        "contents": [
+            (digest, content)
+            for digest, content in changes.contents.items()
+            if digest in used_digests
         ],
-        "answers": [(*key, *answer) for key, answer in changes.answers.items()],
+        "history": [
+            (at, kind.value, number, element_key(element), attempt, detail)
+            for at, kind, number, element, attempt, detail in changes.history
+        ],
+        "answers": [
+            (user, request_id, at, answer)
+            for (user, request_id), (at, answer) in changes.answers.items()
+        ],
     }
-    return {table: rows for table, rows in tables.items() if rows}
+    return {table: rows for table, rows in rows_by_table.items() if rows}
 
 
 def deleted_objects(changes: Changes) -> list[tuple[str, str]]:
-    deleted = [(kind, name) for kind, name, record in _named(changes) if record is None]
+    """Returns the kind and name of each row that the batch deletes from `objects`."""
+    deleted = [(kind, name) for kind, name, record in _named_records(changes) if record is None]
     deleted += (key for key, block in changes.array_blocks.items() if block is None)
-    return deleted + _still_dropped(changes)
+    if changes.dropped:
+        # The same batch may have made a new record in place of an unreadable one.
+        changed = {(kind, name) for kind, name, _ in _named_records(changes)}
+        deleted += (key for key in changes.dropped if key not in changed)
+    return deleted
 
 
-def used_by(changes: Changes) -> set[bytes]:
-    """The digests of its jobs' scripts and variables."""
+def content_digests(changes: Changes) -> set[bytes]:
+    """Returns the digests of the scripts and variables that the batch's specs refer to."""
     specs = changes.specs.values()
     return {spec.script_digest for spec in specs} | {spec.variables_digest for spec in specs}
 
 
 def element_key(element: int | None) -> int:
+    """Returns the value of the column `element` for an element, or for a job as a whole."""
     return NO_ELEMENT if element is None else element
 
 
-def _objects(changes: Changes) -> list[Row]:
+def _object_rows(changes: Changes) -> list[Row]:
     rows: list[Row] = [("cursor", name, cursor) for name, cursor in changes.cursors.items()]
     for (kind, name), block in changes.array_blocks.items():
         if block is not None:
@@ -65,41 +82,45 @@ def _objects(changes: Changes) -> list[Row]:
         rows.append(("authority", "", changes.authority))
     if changes.configuration:
         rows.append(("configuration", "", _encode(changes.configuration)))
-    return rows + [
-        (kind, name, _encode(it)) for kind, name, it in _named(changes) if it is not None
-    ]
+    for kind, name, record in _named_records(changes):
+        if record is not None:
+            rows.append((kind, name, _encode(record)))
+    return rows
 
 
-def _named(changes: Changes) -> Iterator[tuple[str, str, object]]:
-    named = (
-        *(("queue", changes.queues), ("node", changes.nodes), ("token", changes.tokens)),
-        *(("reservation", changes.reservations), ("ledger", changes.ledgers)),
-        *(("progress", changes.progress), ("litter", changes.litter)),
+def _named_records(changes: Changes) -> Iterator[tuple[str, str, object]]:
+    """Yields the kind, name and record of each named object. A deleted object's record is None."""
+    # The kinds are stored, and `StoreQueries.load` reads them back. Never change one.
+    records_by_kind = (
+        ("queue", changes.queues),
+        ("node", changes.nodes),
+        ("token", changes.tokens),
+        ("reservation", changes.reservations),
+        ("ledger", changes.ledgers),
+        ("progress", changes.progress),
+        ("litter", changes.litter),
         ("api_token", changes.api_tokens),
         ("delivery", changes.deliveries),
         ("release", changes.releases),
         ("damage", changes.damage),
     )
-    for kind, records in named:
+    for kind, records in records_by_kind:
         for name, record in records.items():
             yield kind, name, record
 
 
-def _still_dropped(changes: Changes) -> list[tuple[str, str]]:
-    """A record of the same name may have been made since, in the same batch."""
-    if not changes.dropped:
-        return []
-    written = {(kind, name) for kind, name, _ in _named(changes)}
-    return [key for key in changes.dropped if key not in written]
-
-
 def _job_row(job: Job) -> Row:
-    finished_at = None if job.live else job.modified_at
-    presence = 2 if job.live else int(not job.purged)
-    facts = (presence, job.shape.queue, job.state.value, finished_at)
-    return (job.number, *facts, checksums.encode(job), job.array is not None)
+    if job.live:
+        presence = LIVE
+        finished_at = None
+    else:
+        presence = UNLISTED if job.purged else LISTED
+        finished_at = job.modified_at
+    record = checksums.encode(job)
+    is_array = job.array is not None
+    return (job.number, presence, job.shape.queue, job.state.value, finished_at, record, is_array)
 
 
 def _run_row(run: Run) -> Row:
-    live = run.phase is not RunPhase.ENDED
-    return (run.number, element_key(run.element), run.attempt, live, checksums.encode(run))
+    is_live = run.phase is not RunPhase.ENDED
+    return (run.number, element_key(run.element), run.attempt, is_live, checksums.encode(run))

@@ -1,4 +1,4 @@
-"""Copying every row that can still be read out of an SQLite store with damaged pages."""
+"""Copying every row that can still be read out of an SQLite store that has damaged pages."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,18 @@ from typing import NamedTuple
 from torsion.store import checksums, substitutes
 from torsion.store.interface import StoreDamaged
 from torsion.store.rows import Row
-from torsion.store.schema import COLUMNS, NO_ELEMENT
+from torsion.store.schema import COLUMNS, NO_ELEMENT, placeholders
 from torsion.store.sqlite import SqliteStore
-from torsion.store.sqlite_copies import address_of
+from torsion.store.sqlite_copies import file_uri
 from torsion.store.sqlite_errors import store_error
 
+# The values by which SQLite orders a table's rows on its pages. See `_key_columns`.
 _Key = tuple[int, ...]
-_PAGE_ROWS = 256
-_LOWEST, _HIGHEST = -(2**62), 2**62
-_MAY_BE_NULL = {("jobs", "finished_at"), ("history", "attempt")}
+_MIN_KEY_VALUE = -(2**62)
+_MAX_KEY_VALUE = 2**62
+_MAX_ELEMENT = 2**31
+_ROWS_PER_READ = 256
+_NULLABLE_COLUMNS = {("jobs", "finished_at"), ("history", "attempt")}
 _INCOMPLETE_JOBS = (
     "SELECT number FROM jobs WHERE number NOT IN (SELECT number FROM specs)"
     " UNION SELECT number FROM specs WHERE number NOT IN (SELECT number FROM jobs)"
@@ -31,130 +34,180 @@ _STARTS_WITHOUT_RUNS = (
 
 
 class Losses(NamedTuple):
-    tables: list[str]  # Those of which some rows could not be read.
-    jobs: list[int]  # Those that are known to have lost a record.
+    """What a salvage could not recover."""
+
+    tables: list[str]  # The tables in which some rows could not be read.
+    jobs: list[int]  # The numbers of the jobs that are known to have lost a record.
 
 
-def salvage(path: str, new_path: str, least_sequence: int) -> Losses:
-    """The file at `new_path` must be empty. Raises StoreDamaged if the settings cannot be read."""
+def salvage(path: str, new_path: str, min_sequence: int) -> Losses:
+    """Copies what can be read from the store at `path` into the empty file at `new_path`.
+
+    The copy's history continues from `min_sequence` at the earliest. Raises StoreDamaged if the
+    settings cannot be read.
+    """
     try:
-        with closing(sqlite3.connect(address_of(path, "mode=rw&vfs=unix-excl"), uri=True)) as old:
-            source = _ReadableRows(old, least_sequence)
-            with closing(SqliteStore(new_path)) as new:
-                new.fill(source)
-                if new.server() is None:
-                    raise StoreDamaged(f"{path} has lost the server's own record")
-                new.mark_as(old.execute("PRAGMA user_version").fetchone()[0])
-        with (
-            closing(sqlite3.connect(address_of(new_path, "vfs=unix-excl"), uri=True)) as copy,
-            copy,
-        ):
-            jobs = {number for (number,) in copy.execute(_INCOMPLETE_JOBS)} | _replace_runs(copy)
+        damaged_tables = _copy_readable_rows(path, new_path, min_sequence)
+        copy = sqlite3.connect(file_uri(new_path, "vfs=unix-excl"), uri=True)
+        with closing(copy), copy:
+            damaged_jobs = {number for (number,) in copy.execute(_INCOMPLETE_JOBS)}
+            damaged_jobs |= _replace_lost_runs(copy)
     except sqlite3.Error as error:
         raise store_error(f"cannot read the settings in {path}", error) from error
-    return Losses(sorted(source.damaged_tables), sorted(jobs))
+    return Losses(sorted(damaged_tables), sorted(damaged_jobs))
 
 
-def _replace_runs(copy: sqlite3.Connection) -> set[int]:
-    """An element without a run would look as if it had never started. Returns the jobs' numbers."""
-    starts = copy.execute(_STARTS_WITHOUT_RUNS).fetchall()
-    for number, element, attempt, at in starts:
+def _copy_readable_rows(path: str, new_path: str, min_sequence: int) -> set[str]:
+    """Makes the new store, and returns the names of the tables that had unreadable rows."""
+    with closing(sqlite3.connect(file_uri(path, "mode=rw&vfs=unix-excl"), uri=True)) as damaged:
+        source = _ReadableRows(damaged, min_sequence)
+        with closing(SqliteStore(new_path)) as new_store:
+            new_store.fill(source)
+            if new_store.server() is None:
+                raise StoreDamaged(f"{path} has lost the server's own record")
+            (version,) = damaged.execute("PRAGMA user_version").fetchone()
+            new_store.mark_as(version)
+    return source.damaged_tables
+
+
+def _replace_lost_runs(copy: sqlite3.Connection) -> set[int]:
+    """Adds a substitute for each lost run of an element, and returns all jobs that lost a run.
+
+    An element without a run would look as if it had never started.
+    """
+    numbers = set()
+    for number, element, attempt, started_at in copy.execute(_STARTS_WITHOUT_RUNS).fetchall():
+        numbers.add(number)
         if element != NO_ELEMENT:
-            run = substitutes.run_for(number, element, attempt, at, "it was on a damaged page")
+            cause = "it was on a damaged page"
+            run = substitutes.run_for(number, element, attempt, started_at, cause)
             row = (number, element, attempt, False, checksums.encode(run))
             copy.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?)", row)
-    return {number for number, *_ in starts}
+    return numbers
 
 
 class _ReadableRows:
-    def __init__(self, connection: sqlite3.Connection, least_sequence: int) -> None:
-        self._connection, self._least_sequence = connection, least_sequence
+    """A `RowSource` that reads a damaged database in order of key, and skips the damaged pages."""
+
+    def __init__(self, connection: sqlite3.Connection, min_sequence: int) -> None:
+        self._connection = connection
+        self._min_sequence = min_sequence
         self.damaged_tables: set[str] = set()
-        # A lost setting might let through what it kept out, so these are all or nothing.
+        # The settings must be read in full, because a lost setting might allow what it forbade.
         self._objects = connection.execute("SELECT kind, name, record FROM objects").fetchall()
 
     def last_sequence(self) -> int:
-        stored = 0
+        stored_sequence = 0
         with suppress(sqlite3.DatabaseError):
             query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence"
-            stored = self._connection.execute(query).fetchone()[0]
-        return max(stored, self._least_sequence)
+            (stored_sequence,) = self._connection.execute(query).fetchone()
+        return max(stored_sequence, self._min_sequence)
 
     def dump(self, table: str) -> Iterator[Sequence[Row]]:
         if table == "objects":
-            # Doctor is not to go on telling of the pages that this mends.
+            # The record of the damaged pages is dropped, so that doctor stops reporting them.
             yield [row for row in self._objects if row[:2] != ("damage", "page ")]
             return
-        key_length = 3 if table == "runs" else 1
-        for page in self._pages(table, (_LOWEST,) * key_length):
-            rows = [row[key_length:] for row in page]
-            if whole := [row for row in rows if _has_its_values(table, row)]:
-                yield whole
+        key_length = len(_key_columns(table))
+        for keyed_rows in self._readable_batches(table):
+            rows = [keyed_row[key_length:] for keyed_row in keyed_rows]
+            complete_rows = [row for row in rows if _has_required_values(table, row)]
+            if complete_rows:
+                yield complete_rows
 
-    def _pages(self, table: str, after: _Key) -> Iterator[list[Row]]:
-        """Each row starts with its key."""
+    def _readable_batches(self, table: str) -> Iterator[list[Row]]:
+        """Yields all the rows that can be read, some at a time. Each row starts with its key."""
+        key_length = len(_key_columns(table))
+        position: _Key = (_MIN_KEY_VALUE,) * key_length
         while True:
-            page = self._read(table, after, _PAGE_ROWS) or self._read(table, after, 1)
-            if page is None:
-                self.damaged_tables.add(table)
-                # A search for a key beyond the damaged page does not touch that page.
-                readable = (
-                    key for key in _keys_beyond(after) if self._read(table, key, 1) is not None
-                )
-                if (beyond := next(readable, None)) is None:
-                    return
-                yield from self._back_to_the_damage(table, beyond, after)
-                after = beyond
-            elif page:
-                yield page
-                after = page[-1][: len(after)]
-            else:
+            rows = self._read(table, position, _ROWS_PER_READ)
+            if not rows:
+                # Some rows may still lie between this position and the damage.
+                rows = self._read(table, position, 1)
+            if rows:
+                yield rows
+                position = rows[-1][:key_length]
+                continue
+            if rows is not None:
+                return  # This is the end of the table.
+            self.damaged_tables.add(table)
+            next_position = self._first_readable_position(table, position)
+            if next_position is None:
                 return
+            yield from self._read_back_to_damage(table, next_position, position)
+            position = next_position
 
-    def _back_to_the_damage(self, table: str, start: _Key, lowest: _Key) -> Iterator[list[Row]]:
-        """The search may have stepped over rows that are whole."""
-        below = (*start[:-1], start[-1] + 1)
-        while (page := self._read(table, below, 1, backward=True)) and page[0][
-            : len(below)
-        ] > lowest:
-            yield page
-            below = page[0][: len(below)]
+    def _first_readable_position(self, table: str, damaged_position: _Key) -> _Key | None:
+        """Returns a key beyond the damage, after which the table can be read again."""
+        # A search for a key beyond the damaged page does not touch that page.
+        for key in _keys_from(damaged_position):
+            if self._read(table, key, 1) is not None:
+                return key
+        return None
+
+    def _read_back_to_damage(self, table: str, start: _Key, stop: _Key) -> Iterator[list[Row]]:
+        """Yields the intact rows that the search for a readable position has stepped over.
+
+        It reads backward from `start`, until it meets the damage or reaches `stop`.
+        """
+        position = (*start[:-1], start[-1] + 1)
+        while rows := self._read(table, position, 1, backward=True):
+            position = rows[0][: len(start)]
+            if position <= stop:
+                return
+            yield rows
 
     def _read(
-        self, table: str, start: _Key, limit: int, *, backward: bool = False
+        self, table: str, position: _Key, limit: int, *, backward: bool = False
     ) -> list[Row] | None:
-        """The rows next to this key, or None if they cannot be read."""
-        key = ["number", "element", "attempt"] if table == "runs" else ["rowid"]
-        comparison, direction = ("<", "DESC") if backward else (">", "ASC")
-        query = (
-            f"SELECT {', '.join([*key, *COLUMNS[table]])} FROM {table}"
-            f" WHERE ({', '.join(key)}) {comparison} ({', '.join('?' * len(key))})"
-            f" ORDER BY {', '.join(f'{column} {direction}' for column in key)} LIMIT {limit}"
-        )
+        """Returns the rows after the position, or before it, or None if they cannot be read."""
+        key_columns = _key_columns(table)
+        comparison = "<" if backward else ">"
+        direction = "DESC" if backward else "ASC"
+        columns = ", ".join([*key_columns, *COLUMNS[table]])
+        condition = f"({', '.join(key_columns)}) {comparison} ({placeholders(len(key_columns))})"
+        order = ", ".join(f"{column} {direction}" for column in key_columns)
+        query = f"SELECT {columns} FROM {table} WHERE {condition} ORDER BY {order} LIMIT {limit}"
         try:
-            page = self._connection.execute(query, start).fetchall()
-            # A garbled page can give keys in any order, or of any type.
-            last = page[-1][: len(key)] if page else None
-            return page if last is None or (last < start if backward else last > start) else None
+            rows = self._connection.execute(query, position).fetchall()
+            if not rows:
+                return rows
+            # A garbled page can give keys in any order, and of any type.
+            last_key = rows[-1][: len(key_columns)]
+            has_advanced = last_key < position if backward else last_key > position
         except (sqlite3.DatabaseError, TypeError):
             return None
+        return rows if has_advanced else None
 
 
-def _keys_beyond(key: _Key) -> Iterator[_Key]:
-    """Rising, at first one by one. For a run, its job's later elements come before later jobs."""
-    if len(key) > 1 and key[1] > _LOWEST:
-        yield from ((key[0], element, _HIGHEST) for element in _numbers_from(key[1], 2**31))
-    padding = (_HIGHEST,) * (len(key) - 1)
-    yield from ((number, *padding) for number in _numbers_from(max(key[0], -1), _HIGHEST))
+def _key_columns(table: str) -> list[str]:
+    return ["number", "element", "attempt"] if table == "runs" else ["rowid"]
 
 
-def _numbers_from(first: int, last: int) -> Iterator[int]:
+def _keys_from(key: _Key) -> Iterator[_Key]:
+    """Yields ever higher keys at which to try reading.
+
+    For a run, the same job's later elements come before the later jobs.
+    """
+    if len(key) > 1 and key[1] > _MIN_KEY_VALUE:
+        number, damaged_element, _ = key
+        for element in _with_growing_steps(damaged_element, _MAX_ELEMENT):
+            yield number, element, _MAX_KEY_VALUE
+    padding = (_MAX_KEY_VALUE,) * (len(key) - 1)
+    for first_value in _with_growing_steps(max(key[0], -1), _MAX_KEY_VALUE):
+        yield first_value, *padding
+
+
+def _with_growing_steps(start: int, stop: int) -> Iterator[int]:
+    """Counts from `start` up to `stop`, one by one at first, and then in ever larger steps."""
     distance = 0
-    while first + distance < last:
-        yield first + distance
+    while start + distance < stop:
+        yield start + distance
         distance += 1 + distance // 1000
 
 
-def _has_its_values(table: str, row: Row) -> bool:
-    values = zip(COLUMNS[table], row, strict=True)
-    return all(value is not None or (table, column) in _MAY_BE_NULL for column, value in values)
+def _has_required_values(table: str, row: Row) -> bool:
+    return all(
+        value is not None or (table, column) in _NULLABLE_COLUMNS
+        for column, value in zip(COLUMNS[table], row, strict=True)
+    )

@@ -1,10 +1,30 @@
-"""The tables. Records are MessagePack; a column exists only where a query needs it."""
+"""The store's tables, which are the same in both databases.
+
+A record is stored whole, as MessagePack. A fact has its own column only if a query needs it.
+
+- `objects` has the records that belong to no job, by kind and name. These include the settings of
+  the server, the queues and the nodes.
+- `jobs` has each job's changing state, and `specs` has what was submitted.
+- `contents` has each distinct script and set of variables once, under its SHA-256.
+- `runs` has each attempt at a job or an element.
+- `history` has one row for each event in a job's life.
+- `answers` has the replies to recent changes, so that a repeated request gets the same reply.
+"""
 
 FORMAT_VERSION = 4
-# Stands for "not an array's element" in keys, which cannot be NULL.
+# The `element` of a row that belongs to no array element. A key cannot contain NULL.
 NO_ELEMENT = -1
 
-# By table and column: its type in PostgreSQL.
+# The values of `jobs.presence`, in the order in which a job passes through them.
+LIVE = 2  # The job is unfinished, and the server holds it in memory.
+LISTED = 1  # The job has finished, and listings may still show it.
+UNLISTED = 0  # Only searches and queries of the history show the job.
+BEING_DELETED = -1  # The job's rows are being deleted, some in each commit.
+# Conditions on that column. To use the index `present_jobs`, a query must contain the first.
+IS_LIVE_OR_LISTED = f"presence > {UNLISTED}"
+IS_REMEMBERED = f"presence >= {UNLISTED}"
+
+# Each table's columns in order, with their types in PostgreSQL.
 COLUMNS = {
     "objects": {"kind": "text", "name": "text", "record": "bytea"},
     "jobs": {
@@ -19,11 +39,15 @@ COLUMNS = {
     "specs": {
         "number": "int8",
         "name": "text",
-        **dict.fromkeys(("record", "script", "variables"), "bytea"),
+        "record": "bytea",
+        "script": "bytea",
+        "variables": "bytea",
     },
     "contents": {"digest": "bytea", "content": "bytea"},
     "runs": {
-        **dict.fromkeys(("number", "element", "attempt"), "int8"),
+        "number": "int8",
+        "element": "int8",
+        "attempt": "int8",
         "live": "bool",
         "record": "bytea",
     },
@@ -38,37 +62,43 @@ COLUMNS = {
     },
     "answers": {"requester": "text", "request_id": "bytea", "at": "float8", "answer": "bytea"},
 }
-# What becomes of a row whose key is there already.
-REPLACED = {
+# For each table, what an INSERT does if a row with the same key exists.
+ON_CONFLICT = {
     "objects": "ON CONFLICT (kind, name) DO UPDATE SET record = excluded.record",
-    "jobs": "ON CONFLICT (number) DO UPDATE SET presence = excluded.presence,"
-    " queue = excluded.queue, state = excluded.state, finished_at = excluded.finished_at,"
-    " record = excluded.record",
-    "runs": "ON CONFLICT (number, element, attempt)"
-    " DO UPDATE SET live = excluded.live, record = excluded.record",
-    "specs": "ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
-    " record = excluded.record, script = excluded.script, variables = excluded.variables",
-    # The same script, submitted again, mends a damaged copy.
-    "contents": "ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
-    " WHERE contents.content <> excluded.content",
+    "jobs": (
+        "ON CONFLICT (number) DO UPDATE SET presence = excluded.presence,"
+        " queue = excluded.queue, state = excluded.state, finished_at = excluded.finished_at,"
+        " record = excluded.record"
+    ),
+    "runs": (
+        "ON CONFLICT (number, element, attempt)"
+        " DO UPDATE SET live = excluded.live, record = excluded.record"
+    ),
+    "specs": (
+        "ON CONFLICT (number) DO UPDATE SET name = excluded.name,"
+        " record = excluded.record, script = excluded.script, variables = excluded.variables"
+    ),
+    # Submitting the same script again repairs a damaged copy.
+    "contents": (
+        "ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
+        " WHERE contents.content <> excluded.content"
+    ),
 }
 
-# For SQLite.
-TABLES = """
+# The statements that create the tables in SQLite. PostgreSQL gets the same indexes.
+SQLITE_TABLES = f"""
 CREATE TABLE objects (
     kind TEXT, name TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, name)
 ) WITHOUT ROWID;
 
--- presence: 2 while the server holds it in memory, 1 while it may still be listed, then 0,
--- and -1 while its rows are being deleted.
 CREATE TABLE jobs (
     number INTEGER PRIMARY KEY, presence INTEGER NOT NULL, queue TEXT NOT NULL,
     state TEXT NOT NULL, finished_at REAL, record BLOB NOT NULL, is_array INTEGER NOT NULL
 );
-CREATE INDEX present_jobs ON jobs (number) WHERE presence > 0;
-CREATE INDEX lingering_jobs ON jobs (finished_at) WHERE presence = 1;
-CREATE INDEX past_jobs ON jobs (finished_at) WHERE presence = 0;
-CREATE INDEX forgotten_jobs ON jobs (number) WHERE presence = -1;
+CREATE INDEX present_jobs ON jobs (number) WHERE {IS_LIVE_OR_LISTED};
+CREATE INDEX lingering_jobs ON jobs (finished_at) WHERE presence = {LISTED};
+CREATE INDEX past_jobs ON jobs (finished_at) WHERE presence = {UNLISTED};
+CREATE INDEX forgotten_jobs ON jobs (number) WHERE presence = {BEING_DELETED};
 
 CREATE TABLE specs (
     number INTEGER PRIMARY KEY, name TEXT NOT NULL, record BLOB NOT NULL,
@@ -84,7 +114,7 @@ CREATE TABLE runs (
 ) WITHOUT ROWID;
 CREATE INDEX live_runs ON runs (number) WHERE live;
 
--- Cursors point into this, so no sequence number may be used again after its row is deleted.
+-- Cursors hold sequence numbers, so a number must not be used again after its row is deleted.
 CREATE TABLE history (
     sequence INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, happening TEXT NOT NULL,
     number INTEGER NOT NULL, element INTEGER NOT NULL, attempt INTEGER, detail TEXT NOT NULL
@@ -100,7 +130,13 @@ CREATE TABLE answers (
 """
 
 
-def too_new(title: str, version: int) -> str:
+def describe_newer_format(title: str, version: int) -> str:
+    """Returns the message that refuses a store that a later release has written."""
     return (
         f"{title} has format {version}, from a newer Torsion; this one reads up to {FORMAT_VERSION}"
     )
+
+
+def placeholders(count: int) -> str:
+    """Returns the SQL for a list of parameters, such as "?,?,?"."""
+    return ",".join("?" * count)

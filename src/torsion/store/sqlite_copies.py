@@ -1,4 +1,7 @@
-"""Copying an SQLite database. SQLite does the work without the GIL, so a server is not held up."""
+"""Copying an open SQLite database, for a backup or to put back a file that was removed.
+
+SQLite does the copying without holding the GIL, so the server is not held up.
+"""
 
 import os
 import sqlite3
@@ -13,69 +16,93 @@ from torsion.store.schema import COLUMNS
 PAGE_BYTES = 4096
 
 
-def address_of(path: str, options: str) -> str:
+def file_uri(path: str, options: str) -> str:
     return f"file:{quote(os.fsencode(path))}?{options}"
 
 
 def copy_rows(
-    source: sqlite3.Connection, path: str, most_bytes: int | None, go_on: Callable[[], bool]
+    source: sqlite3.Connection,
+    path: str,
+    max_bytes: int | None,
+    should_continue: Callable[[], bool],
 ) -> None:
-    """Into an empty file. A copy of the pages would also have what SQLite left of erased rows."""
-    address = address_of(path, "mode=rw")
-    query = "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY rowid"
-    with closing(sqlite3.connect(address, uri=True, isolation_level=None)) as copy:
-        copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
-        for (statement,) in source.execute(query).fetchall():
-            copy.execute(statement)
-        copy.execute(f"PRAGMA user_version = {source.execute('PRAGMA user_version').fetchone()[0]}")
-        copy.execute("COMMIT")
-    source.execute("ATTACH ? AS copy", (address,))
+    """Copies the source's tables into the empty file at `path`.
+
+    It copies rows and not pages, because the pages may hold remnants of erased rows.
+    """
+    uri = file_uri(path, "mode=rw")
+    _copy_schema(source, uri)
+    source.execute("ATTACH ? AS copy", (uri,))
     source.executescript("PRAGMA copy.journal_mode = OFF; PRAGMA copy.synchronous = OFF")
-    if most_bytes is not None:
-        source.execute(f"PRAGMA copy.max_page_count = {max(1, most_bytes // PAGE_BYTES)}")
+    if max_bytes is not None:
+        source.execute(f"PRAGMA copy.max_page_count = {max(1, max_bytes // PAGE_BYTES)}")
     source.execute("BEGIN")
     for table in (*COLUMNS, "sqlite_sequence"):
-        if not go_on():
+        if not should_continue():
             raise sqlite3.OperationalError("interrupted")
         source.execute(f"DELETE FROM copy.{table}")
         source.execute(f"INSERT INTO copy.{table} SELECT * FROM main.{table}")
     source.execute("COMMIT")
 
 
+def _copy_schema(source: sqlite3.Connection, uri: str) -> None:
+    """Gives an empty database the source's tables, indexes and format version."""
+    query = "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY rowid"
+    with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as copy:
+        copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
+        for (statement,) in source.execute(query).fetchall():
+            copy.execute(statement)
+        (version,) = source.execute("PRAGMA user_version").fetchone()
+        copy.execute(f"PRAGMA user_version = {version}")
+        copy.execute("COMMIT")
+
+
 def check_integrity(connection: sqlite3.Connection, title: str) -> None:
-    verdict = connection.execute("PRAGMA integrity_check(1)").fetchone()[0]
-    if verdict != "ok":
-        raise StoreDamaged(f"{title} is damaged: {verdict.splitlines()[-1]}")
+    """Runs SQLite's own check of the database, and raises StoreDamaged if it finds a fault."""
+    (result,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+    if result != "ok":
+        raise StoreDamaged(f"{title} is damaged: {result.splitlines()[-1]}")
 
 
-def write_back(source: sqlite3.Connection, path: str, *, checks: bool) -> str | None:
-    """Writes an open database to its path anew. Returns where the file that was there went."""
-    folder, draft, aside = os.path.dirname(path), f"{path}.rescued", None
+def write_back(source: sqlite3.Connection, path: str, *, verify: bool) -> str | None:
+    """Writes an open database to a new file at `path`, after its own file was lost or changed.
+
+    If another file is at that path, it is set aside, and its new path is returned. With `verify`,
+    this raises StoreDamaged if what the connection could still read is not intact.
+    """
+    directory = os.path.dirname(path)
+    temporary_path = f"{path}.rescued"
     with suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
+        os.mkdir(directory, 0o700)
     try:
-        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-        with closing(sqlite3.connect(address_of(draft, "vfs=unix-excl"), uri=True)) as copy:
+        os.close(os.open(temporary_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        with closing(sqlite3.connect(file_uri(temporary_path, "vfs=unix-excl"), uri=True)) as copy:
             source.backup(copy)
-            if checks:
+            if verify:
                 check_integrity(copy, path)
-                copy.execute("SELECT name FROM objects")
+                copy.execute("SELECT name FROM objects")  # An empty database passes that check.
     except StoreDamaged:
-        kept = replaced_stores.set_aside(draft)
-        raise StoreDamaged(f"what could be read is damaged, and is kept as {kept}") from None
+        kept_path = replaced_stores.set_aside(temporary_path)
+        raise StoreDamaged(f"what could be read is damaged, and is kept as {kept_path}") from None
     except (OSError, sqlite3.Error):
         for suffix in ("", "-wal", "-journal"):
             with suppress(OSError):
-                os.unlink(draft + suffix)
+                os.unlink(temporary_path + suffix)
         raise
+    displaced_path = None
     if os.path.exists(path):
-        os.replace(path, aside := replaced_stores.new_name(folder))
+        displaced_path = replaced_stores.new_name(directory)
+        os.replace(path, displaced_path)
     with suppress(FileNotFoundError):
         os.unlink(f"{path}-wal")
-    os.replace(draft, path)
-    descriptor = os.open(folder, os.O_RDONLY)
+    os.replace(temporary_path, path)
+    _sync_directory(directory)
+    return displaced_path
+
+
+def _sync_directory(directory: str) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-    return aside

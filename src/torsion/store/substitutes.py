@@ -1,4 +1,4 @@
-"""What stands for a record that cannot be read, made from the other rows of its job."""
+"""Making a substitute for a record that cannot be read, from the other rows of its job."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from torsion.model.run import Allocation, Ended, Run, Running, RunPhase, Termina
 from torsion.pbs import errors, exit_status, input_limits
 from torsion.pbs.array_spec import parse_array
 
-# For a name, a user or a node that is no longer known.
+# This takes the place of a name, a queue or a host that has been lost.
 UNKNOWN = "unknown"
 
 
 class JobRow(NamedTuple):
-    """The columns that are stored beside a job's record."""
+    """What the store knows about a job without decoding its record."""
 
     number: int
     queue: str
@@ -26,31 +26,48 @@ class JobRow(NamedTuple):
     finished_at: float | None
 
 
+class _LastRun(NamedTuple):
+    """The last run of a job or of one element."""
+
+    outcome: Outcome | None
+    is_running: bool
+
+
 def job_for(row: JobRow, spec: JobSpec, runs: Iterable[Run], cause: str) -> Job:
-    """It never starts, for its holds, dependencies and limits are lost. `runs` go by attempt."""
-    shape = RequestGroup(spec.user, spec.group or spec.user, "", row.queue, ResourceRequest())
-    job = Job(row.number, shape, row.created_at, row.finished_at or row.created_at)
+    """Returns a substitute for a job. Each element's `runs` must be in order of attempt.
+
+    The job's holds, dependencies and limits are lost, so the substitute is set aside and never
+    starts.
+    """
+    request_group = RequestGroup(
+        spec.user, spec.group or spec.user, "", row.queue, ResourceRequest()
+    )
+    job = Job(row.number, request_group, row.created_at, row.finished_at or row.created_at)
     job.set_aside = SetAside(f"its record in the store is damaged ({cause})", lasting=True)
-    # By element: how its last run ended, and whether that is still under way.
-    last: dict[int | None, tuple[Outcome | None, bool]] = {}
+    last_runs: dict[int | None, _LastRun] = {}  # By element.
     for run in runs:
-        job.attempts, job.starts = max(job.attempts, run.attempt), job.starts + 1
-        job.unconfirmed_kills += run.phase is RunPhase.UNCONFIRMED
-        last[run.element] = (run.outcome, run.phase <= RunPhase.STOPPING)
-    if any(is_running for _, is_running in last.values()):
+        job.attempts = max(job.attempts, run.attempt)
+        job.starts += 1
+        if run.phase is RunPhase.UNCONFIRMED:
+            job.unconfirmed_kills += 1
+        last_runs[run.element] = _LastRun(run.outcome, is_running=run.phase <= RunPhase.STOPPING)
+    if any(last_run.is_running for last_run in last_runs.values()):
         job.state = JobState.RUNNING
     if row.is_array:
-        job.array = _array_for(spec, last, is_complete=row.is_complete)
+        job.array = _array_for(spec, last_runs, is_complete=row.is_complete)
     else:
-        job.holds, job.outcome = "s", last.get(None, (None, False))[0]
+        job.holds = "s"
+        if None in last_runs:
+            job.outcome = last_runs[None].outcome
     if row.is_complete and not job.outcome:
-        job.outcome = Outcome(job.modified_at, _status_of(job.array), job.set_aside.cause)
+        job.outcome = Outcome(job.modified_at, _exit_status_of(job.array), job.set_aside.cause)
     if job.outcome:
         job.state = JobState.COMPLETE
     return job
 
 
 def spec_for(user: str, cause: str) -> JobSpec:
+    """Returns a substitute for a spec. Its field `damage` keeps the job from running."""
     return JobSpec(
         name=UNKNOWN,
         user=user,
@@ -68,7 +85,7 @@ def spec_for(user: str, cause: str) -> JobSpec:
 
 
 def run_for(number: int, element: int | None, attempt: int, at: float, cause: str) -> Run:
-    """It has ended as lost."""
+    """Returns a substitute for a run, which started at the time `at` and has ended as lost."""
     comment = f"lost: the record of its run is damaged ({cause})"
     return Run(
         number,
@@ -84,30 +101,48 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
 
 
 def _array_for(
-    spec: JobSpec, last: dict[int | None, tuple[Outcome | None, bool]], *, is_complete: bool
+    spec: JobSpec, last_runs: dict[int | None, _LastRun], *, is_complete: bool
 ) -> JobArray:
-    """Elements that were deleted before they ran cannot be told from those that wait."""
-    try:
-        array = JobArray.of(*parse_array(spec.array_request), input_limits.ARRAY_RANGES)
-    except (errors.PbsError, ValueError):
-        indices = Ranges.of((index or 0, (index or 0) + 1) for index in last) or Ranges.single(0)
-        array = JobArray(0, 1, indices, indices)
-    started = []
-    for element, (outcome, is_running) in sorted(last.items()):
-        if element is not None and (outcome or is_running):
-            started.append((array.position(element), array.position(element) + 1))
-            array.running += is_running
-            if outcome and outcome.exit_status == 0:
-                array.succeeded += 1
-            elif outcome and not array.failure:
-                array.failure = (element, outcome.exit_status or exit_status.DELETED)
-    array.drop(array.every if is_complete else Ranges.of(started))
-    if not is_complete:
+    """Rebuilds an array's state from its elements' last runs, and holds the remaining elements.
+
+    An element that was deleted before it ran looks the same as one that is still waiting.
+    """
+    array = _new_array(spec, last_runs)
+    started_ranges = []
+    for element, (outcome, is_running) in sorted(last_runs.items()):
+        if element is None or not (outcome or is_running):
+            continue
+        position = array.position(element)
+        started_ranges.append((position, position + 1))
+        if is_running:
+            array.running += 1
+        if outcome and outcome.exit_status == 0:
+            array.succeeded += 1
+        elif outcome and not array.failure:
+            array.failure = (element, outcome.exit_status or exit_status.DELETED)
+    if is_complete:
+        array.drop(array.every)
+    else:
+        array.drop(Ranges.of(started_ranges))
         array.hold("s", array.every)
     return array
 
 
-def _status_of(array: JobArray | None) -> int:
+def _new_array(spec: JobSpec, elements_with_runs: Iterable[int | None]) -> JobArray:
+    """Returns the array as it was submitted, or, if that is lost, of the elements that have run."""
+    try:
+        return JobArray.of(*parse_array(spec.array_request), input_limits.ARRAY_RANGES)
+    except (errors.PbsError, ValueError):
+        indices = [element or 0 for element in elements_with_runs]
+        ranges = Ranges.of((index, index + 1) for index in indices) or Ranges.single(0)
+        return JobArray(0, 1, ranges, ranges)
+
+
+def _exit_status_of(array: JobArray | None) -> int:
+    """Returns the exit status for a complete job whose own outcome has been lost."""
     if array and array.succeeded == len(array.every):
         return 0
-    return array.failure[1] if array and array.failure else exit_status.LOST
+    if array and array.failure:
+        _, first_failed_status = array.failure
+        return first_failed_status
+    return exit_status.LOST

@@ -19,11 +19,12 @@ from torsion.store.sqlite import SqliteStore
 
 
 @pytest.fixture(autouse=True)
-def rewriting_without_rest(monkeypatch):
-    monkeypatch.setattr("torsion.store.sqlite._REST_PER_REWRITE", 0)
+def vacuum_without_pauses(monkeypatch):
+    monkeypatch.setattr("torsion.store.sqlite._VACUUM_PAUSE_FACTOR", 0)
 
 
 def submit(changes, number, variables, output=b"/out"):
+    """Adds a job to the batch. Its script and its arguments contain its number."""
     script = b"echo script-%d-" % number
     digests = [sha256(content).digest() for content in (script, variables)]
     changes.contents.update(zip(digests, (script, variables), strict=True))
@@ -38,8 +39,9 @@ def submit(changes, number, variables, output=b"/out"):
 
 
 def end(changes, number, *, purged, at=0.0):
-    shape, outcome = RequestGroup("ann", "ann", "", "batch", ResourceRequest()), Outcome(at, 0)
-    job = Job(number, shape, 0, at, JobState.COMPLETE, outcome=outcome, purged=purged)
+    """Adds the end of a job to the batch."""
+    group = RequestGroup("ann", "ann", "", "batch", ResourceRequest())
+    job = Job(number, group, 0, at, JobState.COMPLETE, outcome=Outcome(at, 0), purged=purged)
     changes.jobs[number] = job
     return changes
 
@@ -56,14 +58,11 @@ def contents(store):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request, tmp_path):
     (tmp_path / "server_priv").mkdir()
-    on_postgres = request.param == "postgresql"
-    location = (
-        PostgresLocation(request.getfixturevalue("postgres").new_database())
-        if on_postgres
-        else None
-    )
-    with opened(StateDirectory(str(tmp_path)), location, to_change=True) as made:
-        yield made
+    location = None
+    if request.param == "postgresql":
+        location = PostgresLocation(request.getfixturevalue("postgres").new_database())
+    with opened(StateDirectory(str(tmp_path)), location, to_change=True) as store:
+        yield store
 
 
 def test_shared_variables_go_with_the_last_job_that_uses_them(store):
@@ -77,7 +76,7 @@ def test_shared_variables_go_with_the_last_job_that_uses_them(store):
     assert contents(store) == {b""} and store.spec(3).submit_args == ""
 
 
-def test_replaced_variables_go_and_so_do_those_of_a_job_purged_as_it_came(store):
+def test_variables_go_when_they_are_replaced_or_their_job_is_purged_in_its_first_batch(store):
     commit(store, submit(Changes(), 0, b"KEY=first\0"))
     commit(store, submit(Changes(), 0, b"KEY=second\0"))
     commit(store, end(submit(Changes(), 1, b"KEY=brief\0"), 1, purged=True))
@@ -91,9 +90,8 @@ def test_a_purged_job_keeps_the_variables_that_name_its_output(store):
 
 
 def test_postgresql_keeps_no_samples_for_its_planner(postgres):
-    with opened(
-        StateDirectory("/"), PostgresLocation(url := postgres.new_database()), to_change=True
-    ) as store:
+    url = postgres.new_database()
+    with opened(StateDirectory("/"), PostgresLocation(url), to_change=True) as store:
         for number in range(3):
             commit(store, submit(Changes(), number, b"KEY=%d\0" % number))
     postgres.sql("ANALYZE torsion.contents, torsion.specs", url)
@@ -101,34 +99,36 @@ def test_postgresql_keeps_no_samples_for_its_planner(postgres):
     assert ("digest",) in sampled and not {("content",), ("record",)} & {*sampled}
 
 
-def numbers_in(folder):
-    held = b"".join(path.read_bytes() for path in folder.iterdir())
-    return {int(number) for number in re.findall(rb"(?:secret|script|typed)-(\d+)-", held)}
+def numbers_in(directory):
+    """Returns the numbers of the jobs that have private data anywhere in the directory's files."""
+    file_bytes = b"".join(path.read_bytes() for path in directory.iterdir())
+    return {int(number) for number in re.findall(rb"(?:secret|script|typed)-(\d+)-", file_bytes)}
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_sqlites_files_hold_nothing_of_purged_and_pruned_jobs(tmp_path, seed):
     """Rows of every size come and go, so that pages are split, merged and freed."""
-    chance, kept = random.Random(seed), set()
+    rng = random.Random(seed)
+    kept = set()
     with closing(SqliteStore(str(tmp_path / "store.db"))) as store:
         for first in range(0, 720, 60):
             changes = Changes()
             for number in range(first, first + 60):
-                repeats = chance.choice((1, 3, 20, 100, 300, 1000))
+                repeats = rng.choice((1, 3, 20, 100, 300, 1000))
                 submit(changes, number, b"KEY=" + b"secret-%d-" % number * repeats + b"\0")
                 kept.add(number)
             commit(store, changes)
             changes = Changes(tidying=Pruning(1, 1, 1, 0))
-            for gone in chance.sample(sorted(kept), 45):
-                purged = chance.random() < 0.5
+            for gone in rng.sample(sorted(kept), 45):
+                purged = rng.random() < 0.5
                 end(changes, gone, purged=purged, at=9.0 if purged else 0.0)
                 kept.remove(gone)
             commit(store, changes)
             assert numbers_in(tmp_path) == kept
 
 
-def test_a_store_too_large_to_rewrite_is_erased_once_its_reader_is_done(tmp_path, monkeypatch):
-    monkeypatch.setattr("torsion.store.sqlite._REWRITE_UP_TO_BYTES", 0)
+def test_a_store_too_large_to_vacuum_is_erased_once_its_reader_is_done(tmp_path, monkeypatch):
+    monkeypatch.setattr("torsion.store.sqlite._MAX_VACUUM_BYTES", 0)
     with closing(SqliteStore(str(tmp_path / "store.db"))) as store:
         commit(store, submit(Changes(), 1, b"KEY=secret-1-\0"))
         with store.one_moment():
@@ -140,9 +140,10 @@ def test_a_store_too_large_to_rewrite_is_erased_once_its_reader_is_done(tmp_path
 
 
 def test_stores_that_were_set_aside_go_with_their_jobs_history(tmp_path):
-    (folder := tmp_path / "server_priv").mkdir()
+    directory = tmp_path / "server_priv"
+    directory.mkdir()
     for name in ("store.db", "mine.db", "migrated.db", "replaced-1.db", "replaced-1.db-wal"):
-        (folder / name).touch()
+        (directory / name).touch()
     assert replaced_stores.remove_old(StateDirectory(str(tmp_path)), time.time() - 3600) == []
     assert len(replaced_stores.remove_old(StateDirectory(str(tmp_path)), time.time() + 3600)) == 2
-    assert sorted(path.name for path in folder.iterdir()) == ["mine.db", "store.db"]
+    assert sorted(path.name for path in directory.iterdir()) == ["mine.db", "store.db"]

@@ -1,4 +1,4 @@
-"""What only the store on PostgreSQL has: the lease, the fence, and a network that can fail."""
+"""What is particular to PostgreSQL: the lease, fenced writes, and a network that can fail."""
 
 import socket
 import threading
@@ -18,6 +18,7 @@ from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 
 def note(text):
+    """Returns a batch that adds one event with this text to the history."""
     return Changes(history=[HistoryEvent(0.0, HistoryKind.NOTED, 0, detail=text)])
 
 
@@ -26,6 +27,7 @@ def notes(store):
 
 
 def leading(url):
+    """Opens the store and takes its lease."""
     return opened(StateDirectory("/"), PostgresLocation(url), to_change=True)
 
 
@@ -50,24 +52,30 @@ def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
             rival.let_go()
 
 
-class Tap:
-    """Passes traffic on, but once hangs up instead of passing a marked request's answer."""
+class LossyProxy:
+    """A proxy that hangs up instead of forwarding the answer to the first "marked" request."""
 
     def __init__(self, target):
-        self.listener, self.target, self.cuts = socket.create_server(("127.0.0.1", 0)), target, 0
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.target = target
+        self.cuts = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
         with suppress(OSError):
-            while near := self.listener.accept()[0]:
-                (far := socket.socket(socket.AF_UNIX)).connect(self.target)
+            while True:
+                client, _ = self.listener.accept()
+                database = socket.socket(socket.AF_UNIX)
+                database.connect(self.target)
                 marked = threading.Event()
-                for ends in ((near, far, marked, False), (far, near, marked, True)):
-                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+                for ends in ((client, database, marked, False), (database, client, marked, True)):
+                    threading.Thread(target=self._forward, args=ends, daemon=True).start()
 
-    def _pass_on(self, source, sink, marked, answers):
+    def _forward(self, source, sink, marked, carries_answers):
         with source, suppress(OSError):
-            while (data := source.recv(65536)) and not (answers and marked.is_set()):
+            while data := source.recv(65536):
+                if carries_answers and marked.is_set():
+                    break
                 if b"marked" in data and not self.cuts:
                     self.cuts += 1
                     marked.set()
@@ -76,36 +84,42 @@ class Tap:
 
 
 def test_a_commit_whose_answer_is_lost_counts_once(postgres):
-    name, tap = (
-        postgres.new_database().split("?")[0].rpartition("/")[2],
-        Tap(f"{postgres.folder}/.s.PGSQL.5432"),
-    )
-    url = f"postgresql://torsion@127.0.0.1:{tap.listener.getsockname()[1]}/{name}?sslmode=disable"
-    with tap.listener, leading(url) as store:
+    name = postgres.new_database().split("?")[0].rpartition("/")[2]
+    proxy = LossyProxy(f"{postgres.folder}/.s.PGSQL.5432")
+    _, port = proxy.listener.getsockname()
+    url = f"postgresql://torsion@127.0.0.1:{port}/{name}?sslmode=disable"
+    with proxy.listener, leading(url) as store:
         for text in ("before", "marked", "after"):
             store.prepare(note(text))()
-        assert tap.cuts == 1 and notes(store) == [(1, "before"), (2, "marked"), (3, "after")]
+        assert proxy.cuts == 1 and notes(store) == [(1, "before"), (2, "marked"), (3, "after")]
 
 
 def test_a_copy_can_be_given_up_midway(postgres):
     with leading(postgres.new_database()) as store:
         store.prepare(Changes(history=note("many").history * 600))()
         with pytest.raises(OSError, match="full"), store.one_moment():
-            next(pages := store.dump("history"))
+            pages = store.dump("history")
+            next(pages)
             raise OSError("the backup's disk is full")
         pages.close()
         assert store.last_sequence() == 600
 
 
-def test_a_full_disk_is_told_from_what_stops_a_server(postgres):
-    with closing(PostgresConnection(postgres.new_database())) as link, pytest.raises(StoreRefused):
-        link.rows("DO $$ BEGIN RAISE disk_full; END $$")
+def test_a_full_disk_is_a_refusal_and_not_a_fatal_error(postgres):
+    with (
+        closing(PostgresConnection(postgres.new_database())) as connection,
+        pytest.raises(StoreRefused),
+    ):
+        connection.rows("DO $$ BEGIN RAISE disk_full; END $$")
 
 
 @pytest.mark.parametrize("condition", ["data_corrupted", "index_corrupted", "undefined_file"])
 def test_corruption_is_called_damage(postgres, condition):
-    with closing(PostgresConnection(postgres.new_database())) as link, pytest.raises(StoreDamaged):
-        link.rows(f"DO $$ BEGIN RAISE {condition}; END $$")
+    with (
+        closing(PostgresConnection(postgres.new_database())) as connection,
+        pytest.raises(StoreDamaged),
+    ):
+        connection.rows(f"DO $$ BEGIN RAISE {condition}; END $$")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +127,8 @@ def test_corruption_is_called_damage(postgres, condition):
 )
 def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
     table = accident.rpartition(".")[2]
-    with leading(url := postgres.new_database()) as store:
+    url = postgres.new_database()
+    with leading(url) as store:
         found_cluster(store, "head", "0")
         postgres.sql(accident, url)
         with pytest.raises(StoreDamaged, match=f'is damaged: .*"{table}"'):
@@ -144,8 +159,9 @@ def test_the_history_tells_which_runs_are_missing(postgres):
         assert (run.element, run.attempt, run.started_at) == (2, 2, 5.0)
 
 
-def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):
-    with leading(url := postgres.new_database()):
+def test_a_command_waits_out_a_server_that_has_just_stopped(postgres):
+    url = postgres.new_database()
+    with leading(url):
         pass
     postgres.sql(
         "INSERT INTO torsion.servers VALUES ('a', 'b', '{c}', now() - '4.5 s'::interval)", url
@@ -155,7 +171,8 @@ def test_a_tool_outwaits_a_server_that_has_just_stopped(postgres):
 
 
 def test_a_newer_format_is_refused(postgres):
-    with leading(url := postgres.new_database()) as store:
+    url = postgres.new_database()
+    with leading(url) as store:
         found_cluster(store, "head", "0")
     postgres.sql("UPDATE torsion.lease SET format = 999", url)
     with pytest.raises(StoreError, match="format 999, from a newer Torsion"), leading(url):

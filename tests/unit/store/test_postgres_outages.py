@@ -16,23 +16,28 @@ from torsion.store.interface import StoreAway, StoreError
 from torsion.store.location import PostgresLocation, opened
 from torsion.store.postgres_connection import PostgresConnection
 
-OWN_PLACE = "SELECT current_setting('unix_socket_directories')"
+SOCKET_DIRECTORY = "SELECT current_setting('unix_socket_directories')"
 
 
 @pytest.fixture
 def pair(monkeypatch):
-    """The lease is long, so that a slow machine cannot end it while a server restarts."""
+    """A primary and its standby.
+
+    The lease is long, so that it cannot expire on a slow machine while a database restarts.
+    """
     monkeypatch.setattr(leader_lease, "LEASE_S", 60)
     with closing(Postgres()) as primary, closing(Postgres(standby_of=primary)) as standby:
         yield primary, standby
 
 
 @pytest.fixture
-def asks_early(monkeypatch):
-    monkeypatch.setattr(postgres_watch, "_ASK_AFTER_S", 0.1)
+def probes_early(monkeypatch):
+    monkeypatch.setattr(postgres_watch, "_PROBE_AFTER_S", 0.1)
 
 
 def eventually(action):
+    """Repeats the action until the database can be reached, and returns the action's result."""
+
     def succeeds():
         try:
             return [action()]
@@ -42,29 +47,26 @@ def eventually(action):
     return wait_until(succeeds, "the database to be found")[0]
 
 
-def test_every_link_follows_the_writable_primary(pair):
+def test_every_connection_follows_the_writable_primary(pair):
     first, second = pair
     url = first.new_database(second)
     first.replicate_synchronously()
-    with leading(url) as store, closing(PostgresConnection(url)) as link:
+    with leading(url) as store, closing(PostgresConnection(url)) as connection:
         store.prepare(note("before"))()
         first.stop(cleanly=True)
         with pytest.raises(StoreAway, match=f"{second.folder}:5432: it is read-only"):
-            link.rows(OWN_PLACE)
+            connection.rows(SOCKET_DIRECTORY)
         first.start()
         store.prepare(note("restarted"))()
-        assert link.rows(OWN_PLACE) == [(str(first.folder),)]
+        assert connection.rows(SOCKET_DIRECTORY) == [(str(first.folder),)]
 
         # The former primary keeps its connections, and would go on answering reads.
         first.configure("default_transaction_read_only", "on")
         second.promote()
         store.prepare(note("promoted"))()
-        assert [text for _, text in eventually(lambda: notes(store))] == [
-            "before",
-            "restarted",
-            "promoted",
-        ]
-        assert link.rows(OWN_PLACE) == [(str(second.folder),)]
+        texts = [text for _, text in eventually(lambda: notes(store))]
+        assert texts == ["before", "restarted", "promoted"]
+        assert connection.rows(SOCKET_DIRECTORY) == [(str(second.folder),)]
 
         first.stop()
         first.follow(second)
@@ -92,7 +94,7 @@ def test_a_frozen_primary_is_left_for_a_standby_and_its_lost_commits_are_named(p
             assert not store.leads()
 
 
-def test_a_frozen_database_ends_every_wait(postgres, asks_early):
+def test_a_frozen_database_ends_every_wait(postgres, probes_early):
     url = postgres.new_database()
     with leading(url) as store:
         store.prepare(Changes(history=note("long" * 250).history * 5000))()
@@ -102,7 +104,8 @@ def test_a_frozen_database_ends_every_wait(postgres, asks_early):
         closing(PostgresConnection(url)) as sender,
         ThreadPoolExecutor(4) as threads,
     ):
-        next(pages := store.dump("history"))
+        pages = store.dump("history")
+        next(pages)
         assert reader.rows("SELECT 1") == sender.rows("SELECT 1")
         with postgres.frozen():
             waits = [
@@ -118,16 +121,18 @@ def test_a_frozen_database_ends_every_wait(postgres, asks_early):
         assert reader.rows("SELECT 1") == [(1,)] and not sender.outage
 
 
-def test_a_slow_statement_is_waited_for_up_to_a_limit(postgres, asks_early):
-    with closing(PostgresConnection(postgres.new_database(), longest_silence_s=2.5)) as link:
-        assert link.rows("SELECT 1 FROM pg_sleep(0.6)") == [(1,)]
+def test_a_slow_statement_is_waited_for_up_to_a_limit(postgres, probes_early):
+    with closing(PostgresConnection(postgres.new_database(), max_silence_s=2.5)) as connection:
+        assert connection.rows("SELECT 1 FROM pg_sleep(0.6)") == [(1,)]
         with pytest.raises(StoreAway, match=r"has not answered for .* waits for Timeout PgSleep"):
-            link.rows("SELECT 1 FROM pg_sleep(60)")
+            connection.rows("SELECT 1 FROM pg_sleep(60)")
 
 
-def test_what_a_frozen_backend_does_when_it_wakes_costs_no_commit(postgres, asks_early):
-    with leading(url := postgres.new_database()) as store:
-        writer, rows = store._writer, store._writer.rows
+def test_what_a_frozen_backend_does_when_it_wakes_costs_no_commit(postgres, probes_early):
+    url = postgres.new_database()
+    with leading(url) as store:
+        writer = store._writer
+        rows = writer.rows
         ((backend,),) = rows("SELECT pg_backend_pid()")
 
         def freezes_at_the_update(query, parameters=None):
@@ -150,21 +155,22 @@ def test_what_a_frozen_backend_does_when_it_wakes_costs_no_commit(postgres, asks
         assert notes(store) == [(1, "first"), (2, "second")]
 
 
-def test_a_missing_synchronous_standby_is_named(asks_early):
+def test_a_missing_synchronous_standby_is_named(probes_early):
     with closing(Postgres()) as alone:
-        with leading(url := alone.new_database()):
+        url = alone.new_database()
+        with leading(url):
             pass
         alone.configure("synchronous_standby_names", "*")
-        with closing(PostgresConnection(url, longest_silence_s=2.1)) as link:
+        with closing(PostgresConnection(url, max_silence_s=2.1)) as connection:
 
-            def complaint():
+            def error_text():
                 try:
-                    link.rows("SET lock_timeout = 50")
-                    link.rows("UPDATE lease SET batch = batch + 1")
+                    connection.rows("SET lock_timeout = 50")
+                    connection.rows("UPDATE lease SET batch = batch + 1")
                 except StoreAway as error:
                     return str(error)
                 return ""
 
-            # The first that is not confirmed keeps the row locked.
-            assert "has not answered" in wait_until(complaint)
-            assert "its commits wait for a synchronous standby" in complaint()
+            # The first commit that no standby confirms keeps the row locked.
+            assert "has not answered" in wait_until(error_text)
+            assert "its commits wait for a synchronous standby" in error_text()

@@ -14,19 +14,21 @@ from torsion.store.schema import COLUMNS
 from torsion.store.sqlite import SqliteStore
 
 PAGE_BYTES = 4096
-TABLE_LEAF, INDEX_LEAF = 13, 10
+# The first byte of each kind of page that holds rows.
+TABLE_LEAF = 13
+INDEX_LEAF = 10
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    """A store with a finished array and many jobs, and the time at which it was made."""
+def intact_store(tmp_path_factory):
+    """The path of a store with a finished array and many jobs, and the time when it was made."""
     rig = Rig([1])
     rig.submit("low", array="1-100")
     for element in range(1, 101):
         rig.end(0, element)
     for _ in range(60):
         rig.submit("low")
-    path = tmp_path_factory.mktemp("salvage") / "whole.db"
+    path = tmp_path_factory.mktemp("salvage") / "intact.db"
     with closing(SqliteStore(str(path))) as store:
         store.fill(rig.store)
     return path, rig.now
@@ -39,23 +41,28 @@ def rows_in(path):
         }
 
 
-def test_any_one_zeroed_page_costs_no_more_than_its_own_rows(whole, tmp_path):
-    path, now = whole
-    original, content, repaired_count = rows_in(path), path.read_bytes(), 0
+def test_any_one_zeroed_page_costs_no_more_than_its_own_rows(intact_store, tmp_path):
+    path, now = intact_store
+    original = rows_in(path)
+    content = path.read_bytes()
+    repaired_count = 0
     for page in range(1, len(content) // PAGE_BYTES):
         start = page * PAGE_BYTES
         if content[start] not in (TABLE_LEAF, INDEX_LEAF):
             continue
-        damaged, repaired = tmp_path / f"{page}.db", tmp_path / f"{page}-new.db"
+        damaged = tmp_path / f"{page}.db"
+        repaired = tmp_path / f"{page}-new.db"
         damaged.write_bytes(content[:start] + bytes(PAGE_BYTES) + content[start + PAGE_BYTES :])
         try:
             losses = salvage(str(damaged), str(repaired), 10**6)
         except StoreDamaged:
             assert b"next_job_number" in content[start : start + PAGE_BYTES] or page == 1
             continue
-        lost, cells = original - rows_in(repaired), int.from_bytes(content[start + 3 : start + 5])
+        lost = original - rows_in(repaired)
+        rows_on_page = int.from_bytes(content[start + 3 : start + 5])
         # In a table without row ids, the rows on each side of a page are reached through it.
-        assert len(lost) <= cells + 2 and sorted({table for table, _ in lost}) == losses.tables
+        assert len(lost) <= rows_on_page + 2
+        assert sorted({table for table, _ in lost}) == losses.tables
         with closing(SqliteStore(str(repaired))) as store:
             store.check_whole()
             assert len(store.element_runs(0, 1, 100)) == 100
@@ -65,7 +72,7 @@ def test_any_one_zeroed_page_costs_no_more_than_its_own_rows(whole, tmp_path):
     assert repaired_count > 20
 
 
-def test_a_file_that_is_no_database_cannot_be_repaired(whole, tmp_path):
+def test_a_file_that_is_no_database_cannot_be_repaired(intact_store, tmp_path):
     shutil.copy(__file__, tmp_path / "text.db")
     with pytest.raises(StoreDamaged, match="cannot read the settings"):
         salvage(str(tmp_path / "text.db"), str(tmp_path / "new.db"), 0)
