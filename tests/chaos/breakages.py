@@ -48,8 +48,9 @@ BREAKAGES = {
         [
             (
                 "shepherd/checkpoint/criu.py",
-                "* (not stop), lambda: None):\n            yield\n",
-                ", lambda: None):\n            yield\n        select.select([], [], [], 0.5)\n",
+                "arguments, lambda: None):\n            yield\n",
+                '[*arguments, b"--leave-running"], lambda: None):\n            yield\n'
+                "        select.select([], [], [], 0.5)\n",
             )
         ],
         "kill_fork_server",

@@ -200,7 +200,7 @@ def remove_cgroups(prefix):
         cgroups.tidy(layout)
         names = [
             group.name
-            for directory in layout.folders()
+            for directory in layout.directories()
             for group in Path(directory).glob(f"{prefix}-*")
         ]
         return all(processes.find(*map(int, name.split("-")[2:])) for name in names)

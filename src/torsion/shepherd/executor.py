@@ -1,106 +1,122 @@
-"""A deputy: the child of a shepherd that has become the user and entered the cgroup.
+"""A shepherd's handle on its executor: the child that becomes the user and enters the cgroup.
 
-It stays for one run after another, because becoming a user and joining a cgroup cost far more than
-a short job does. It alone touches the user's paths, so it alone can be hung by them.
+An executor serves one run after another, because becoming a user and joining a cgroup cost far more
+than a short job does. Only the executor touches the user's paths, so a hung file system cannot hang
+the shepherd. The executor's own code is in `executor_main`.
 """
 
 import _socket
-import math
 import os
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from enum import StrEnum
 
 from torsion import user_database
 from torsion.model.user import UserAccount
-from torsion.pbs.escaping import describe_error
-from torsion.shepherd import message_codec
-from torsion.shepherd import untyped_messages as messages
+from torsion.shepherd import executor_main, message_codec, messages
 from torsion.shepherd.channel import Channel, Waiter
-from torsion.shepherd.files.inode_cache import SpareFolder
-from torsion.shepherd.job import out_of_memory
-from torsion.shepherd.job.lifecycle import JobLifecycle
-from torsion.shepherd.launch_spec_cache import LaunchSpecReceiver, LaunchSpecSender
-from torsion.shepherd.messages import LaunchSpecUpdate
+from torsion.shepherd.launch_spec_cache import LaunchSpecSender
 from torsion.shepherd.progress import SharedProgress
-from torsion.shepherd.run_order import LaunchSpec, read_launch_spec, unpack_run_order
-from torsion.shepherd.untyped_messages import Remarks
-from torsion.state_directory import StateDirectory
-from torsion.system import namespaces, processes, switch_user
+from torsion.shepherd.run_order import LaunchSpec
+from torsion.system import namespaces
 from torsion.system.cgroups import Cgroup, CgroupLayout
 from torsion.system.clock import boot_clock
-from torsion.system.descriptors import close_all_but
 
-_SEND_WITHIN_S = 5.0
 _EXIT_WITHIN_S = 0.5
-# More than a deputy's own is what an earlier job left in /dev/shm, which would count for the next.
-_MOST_OWN_BYTES = 16 << 20
+# An idle executor uses less memory than this. Any more is what an earlier job left in /dev/shm,
+# and that would count against the next job's limit.
+_MAX_IDLE_BYTES = 16 << 20
+
+
+class ExecutorFault(StrEnum):
+    """How an executor has been put out of action."""
+
+    KILLED = "killed"
+    STOPPED = "stopped"
 
 
 class Executor:
-    """The shepherd's handle on one."""
+    """One executor, as its shepherd sees it."""
 
-    def __init__(self, waiter: Waiter, template: LaunchSpec, *, contained: bool = True) -> None:
-        self._for = _needs(template)
-        self._users = user_database.version()
-        self._born_at = boot_clock()
-        self._templates = LaunchSpecSender(with_scripts=False)
-        self.account: UserAccount | None = None  # Once it has become the user.
-        self.board = SharedProgress()
-        self.cgroup = (
-            Cgroup(CgroupLayout(*template.cgroup_layout))
-            if template.cgroup_layout and contained
-            else None
-        )
-        self.cpu_s = 0.0  # Of the cgroup, when its last run ended.
-        ours, theirs = _socket.socketpair()
-        self.enclosed = template.needs_namespaces and contained
-        self.pid = namespaces.fork() if self.enclosed else os.fork()
+    def __init__(self, waiter: Waiter, spec: LaunchSpec, *, runs_jobs: bool) -> None:
+        """Forks the executor.
+
+        Without `runs_jobs`, it only salvages a run's files, and gets no cgroup or namespaces.
+        """
+        self._fixed_settings = _fixed_settings(spec)
+        self._user_database_version = user_database.version()
+        self._started_at = boot_clock()
+        self._specs = LaunchSpecSender(with_scripts=False)
+        self._reported_leader = 0
+        self._was_killed = False
+        self.account: UserAccount | None = None  # Set when the executor has become the user.
+        self.progress = SharedProgress()
+        self.cgroup: Cgroup | None = None
+        if spec.cgroup_layout and runs_jobs:
+            self.cgroup = Cgroup(CgroupLayout(*spec.cgroup_layout))
+        self.earlier_cpu_s = 0.0  # The cgroup's CPU time when the last run ended.
+        self.has_namespaces = spec.needs_namespaces and runs_jobs
+        own_end, childs_end = _socket.socketpair()
+        self.pid = namespaces.fork() if self.has_namespaces else os.fork()
         if self.pid == 0:
-            _be_deputy(theirs, template, self.board, self.cgroup, to_run_jobs=contained)
-        theirs.close()
-        self.channel = Channel(waiter)
-        self.channel.open(ours, _SEND_WITHIN_S)
-        self._reaped = False
+            executor_main.main(childs_end, spec, self.progress, self.cgroup, runs_jobs=runs_jobs)
+        childs_end.close()
+        self.channel: Channel[messages.FromExecutor, messages.ToExecutor] = Channel(
+            waiter, message_codec.decode_from_executor
+        )
+        self.channel.open(own_end, executor_main.SEND_WITHIN_S)
 
-    def suits(self, template: LaunchSpec) -> bool:
-        if _needs(template) != self._for or template.needs_namespaces or self.fault():
+    def suits(self, spec: LaunchSpec) -> bool:
+        """Whether the executor can be used again, for a run with this spec."""
+        if _fixed_settings(spec) != self._fixed_settings or spec.needs_namespaces or self.fault():
             return False
-        if template.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MOST_OWN_BYTES:
+        if spec.memory_bytes and self.cgroup and self.cgroup.memory_bytes() > _MAX_IDLE_BYTES:
             return False
-        # Only a new one, which starts as root, can make the user's folder in the spool again.
-        if _has_lost_spool(template):
+        # Only a new executor, which starts as root, can make the user's spool directory again.
+        if _spool_directory_is_missing(spec):
             return False
-        # A new one looks the user up again, and takes their groups and limits afresh.
-        return user_database.still_holds(self._users, boot_clock() - self._born_at)
+        # A new executor looks the user up again, and gets their current groups and limits.
+        age_s = boot_clock() - self._started_at
+        return user_database.still_holds(self._user_database_version, age_s)
 
-    def fault(self) -> str:
-        """How it was put out of action, if it was."""
+    def fault(self) -> ExecutorFault | None:
         if not self.channel.connected:
-            return "killed"
-        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
-        state = os.waitid(os.P_PID, self.pid, flags)
-        return "" if state is None else "stopped" if state.si_code == os.CLD_STOPPED else "killed"
+            return ExecutorFault.KILLED
+        state = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if state is None:
+            return None
+        return ExecutorFault.STOPPED if state.si_code == os.CLD_STOPPED else ExecutorFault.KILLED
 
-    def order(self, kind: str, template: LaunchSpec, *fields: Any) -> None:
-        if message := self._templates.message_for(template):
-            self.channel.send(*message_codec.encode(message))
-        self.channel.send(kind, *fields)
+    def hand_over(
+        self, spec: LaunchSpec, request: messages.ExecuteRequest | messages.SalvageRequest
+    ) -> None:
+        """Sends the request, after its launch spec if the executor needs that."""
+        if (update := self._specs.message_for(spec)) is not None:
+            self.channel.send(update)
+        self.channel.send(request)
 
-    def outer_pid(self, pid: int) -> int:
-        """Of one of its children."""
-        return namespaces.outer_pid(self.pid, pid) if self.enclosed and pid else pid
+    def note_leader(self, pid: int) -> int:
+        """Takes the pid from the executor's BeganReport, and returns it as the node sees it."""
+        self._reported_leader = self._outer_pid(pid)
+        return self._reported_leader
+
+    def leader(self) -> int:
+        """Returns the pid of the run's script, as the node sees it."""
+        if not self.has_namespaces:
+            return self.progress.leader
+        return self._reported_leader or self._outer_pid(self.progress.leader)
 
     def kill(self) -> None:
-        """The caller reaps it, with whatever else it leaves."""
+        """Kills the executor. The caller must reap it, and deal with the processes it leaves."""
         self.channel.close()
-        if not self._reaped:
-            self._reaped = True
+        # Only once, because its pid may belong to another process after it has been reaped.
+        if not self._was_killed:
+            self._was_killed = True
             os.kill(self.pid, signal.SIGKILL)
 
     def dismiss(self, pause: Callable[[float], None]) -> None:
+        """Kills and reaps the executor, and removes its cgroup."""
         self.kill()
         give_up_at = boot_clock() + _EXIT_WITHIN_S
         with suppress(ChildProcessError):
@@ -109,120 +125,17 @@ class Executor:
         if self.cgroup:
             self.cgroup.remove()
 
-
-def _needs(template: LaunchSpec) -> tuple[object, ...]:
-    """What a deputy settles once, before it gives up being root."""
-    who = (template.user, template.uid, template.group, template.server_groups)
-    return (who, template.cgroup_layout, template.oom_score, template.spool_directory)
+    def _outer_pid(self, pid: int) -> int:
+        return namespaces.outer_pid(self.pid, pid) if self.has_namespaces and pid else pid
 
 
-def _has_lost_spool(template: LaunchSpec) -> bool:
-    """A spool outside the home is not looked at, because it could hang the shepherd."""
-    folder = template.spool_directory
-    return folder.startswith(os.fsencode(f"{template.state_directory}/")) and not os.path.isdir(
-        folder
-    )
+def _fixed_settings(spec: LaunchSpec) -> tuple[object, ...]:
+    """Returns what an executor applies only once, before it stops being root."""
+    identity = (spec.user, spec.uid, spec.group, spec.server_groups)
+    return (identity, spec.cgroup_layout, spec.oom_score, spec.spool_directory)
 
 
-def _be_deputy(
-    connection: _socket.socket,
-    template: LaunchSpec,
-    board: SharedProgress,
-    cgroup: Cgroup | None,
-    *,
-    to_run_jobs: bool,
-) -> NoReturn:
-    try:
-        close_all_but(connection.fileno())
-        processes.become_subreaper(processes.EXECUTOR_NAME)
-        channel = Channel(Waiter())
-        channel.open(connection, _SEND_WITHIN_S)
-        try:
-            account = _take_office(template, cgroup, to_run_jobs=to_run_jobs)
-        except switch_user.UserNotValid as error:
-            channel.send(messages.ENDED, messages.EndFields(messages.UNWELCOME, str(error)))
-        except OSError as error:
-            channel.send(
-                messages.ENDED, messages.EndFields(messages.NEVER_BEGAN, describe_error(error))
-            )
-        else:
-            channel.send(messages.ENLISTED, account)
-            _serve(channel, template, account, board, pinned=bool(cgroup and cgroup.layout.cpuset))
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-    finally:
-        os._exit(0)
-
-
-def _take_office(template: LaunchSpec, cgroup: Cgroup | None, *, to_run_jobs: bool) -> UserAccount:
-    """One that only salvages a run's files also acts for a user whose account has expired."""
-    if os.getpid() == 1:
-        namespaces.set_up()
-    out_of_memory.set_oom_score(template.oom_score)
-    if cgroup:
-        cgroup.enter()
-    if account := template.account:
-        return (
-            switch_user.join(account, template.group, os.getegid()) if template.group else account
-        )
-    account, gid = switch_user.look_up(template.user, template.uid)
-    if to_run_jobs:
-        switch_user.require_open(account)
-    _provide_spool_folder(template.spool_directory, account.uid, gid)
-    switch_user.take_limits(
-        account.user, StateDirectory(template.state_directory).pam_rules, to_run_job=to_run_jobs
-    )
-    switch_user.unlock_memory()
-    return switch_user.become(
-        account, gid, template.group, template.server_groups if to_run_jobs else ()
-    )
-
-
-def _provide_spool_folder(folder: bytes, uid: int, gid: int) -> None:
-    """On shared storage root may be refused. The user then makes it, with the first file."""
-    with suppress(OSError):
-        os.mkdir(folder, 0o700)
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            # Where all may write, anyone could have given this name to another folder of root's.
-            is_open_to_all = os.stat(os.path.dirname(folder)).st_mode & 0o022
-            is_new = os.fstat(descriptor).st_uid == os.geteuid() and not os.listdir(descriptor)
-            if is_new or not is_open_to_all:
-                os.fchown(descriptor, uid, gid)
-                os.fchmod(descriptor, 0o700)
-        finally:
-            os.close(descriptor)
-
-
-def _serve(
-    channel: Channel,
-    template: LaunchSpec,
-    account: UserAccount,
-    board: SharedProgress,
-    *,
-    pinned: bool,
-) -> None:
-    spare, templates = SpareFolder(os.getppid()), LaunchSpecReceiver()
-    while channel.connected:
-        channel.wait(math.inf)
-        if not channel.inbox:
-            continue
-        kind, *fields = channel.inbox.pop(0)
-        if kind == messages.TEMPLATE:
-            template = templates.take(
-                LaunchSpecUpdate(fields[0], fields[1] and read_launch_spec(fields[1]), fields[2])
-            )
-        elif kind in (messages.RUN, messages.SALVAGE):
-            task, remarks = unpack_run_order(fields[0]), Remarks(*fields[1])
-            if not pinned:
-                processes.pin(task.cpus)
-            evidence = None if template.cgroup_layout else out_of_memory.OomEvidence()
-            if evidence:
-                evidence.begin([])
-            tending = JobLifecycle(channel, template, task, account, board, spare, evidence)
-            if kind == messages.RUN:
-                end = tending.run(remarks)
-            else:
-                end = tending.salvage(remarks, messages.EndFields(fields[2], ""))
-            channel.send(messages.ENDED, end, tending.flock.empty)
+def _spool_directory_is_missing(spec: LaunchSpec) -> bool:
+    # A spool outside the state directory is not checked, because it could hang the shepherd.
+    is_local = spec.spool_directory.startswith(os.fsencode(f"{spec.state_directory}/"))
+    return is_local and not os.path.isdir(spec.spool_directory)

@@ -1,8 +1,8 @@
-"""The process that forks shepherds.
+"""The fork server: the small process that forks shepherds for pbs_mom.
 
-Forking this small process costs a tenth of starting Python, and shepherds share its memory. It
-is a subreaper too: if a shepherd is killed, the job's processes come here, and are killed in turn.
-It outlives pbs_mom for as long as any shepherd does.
+Forking it costs a tenth as much as starting Python, and the shepherds share its memory. It is also
+a subreaper. If a shepherd is killed, the job's processes become the fork server's children, and it
+kills them. It outlives pbs_mom for as long as any shepherd does.
 """
 
 import gc
@@ -20,79 +20,99 @@ from torsion.system import processes, switch_user
 from torsion.system.descriptors import close_all_but, signal_pipe
 
 _RETRY_AFTER_MS = 200
-# Caught rather than ignored, because a program inherits what is ignored.
-_SURVIVED = ("SIGCHLD", "SIGHUP", "SIGINT", "SIGQUIT", "SIGPIPE", "SIGTERM", "SIGXFSZ")
+# These are caught rather than ignored, because a job would inherit an ignored signal.
+_SURVIVED_SIGNALS = (
+    signal.SIGCHLD,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGPIPE,
+    signal.SIGTERM,
+    signal.SIGXFSZ,
+)
 
 
-def main(socket_path: str, requests_descriptor: str, open_files: str) -> None:
-    """Forks one shepherd for each byte read from the descriptor."""
-    requests = int(requests_descriptor)
-    _take_over_signals()
-    processes.become_subreaper(b"pbs_forkserver")
-    switch_user.unlock_memory()
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (int(open_files), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    )
+def main(socket_path: str, requests_descriptor: str, open_files_limit: str) -> None:
+    """Forks one shepherd for each byte that pbs_mom writes to the pipe of requests."""
+    _reset_signals()
+    processes.become_subreaper()
+    processes.set_name(processes.FORK_SERVER_NAME)
+    switch_user.lift_memory_lock_limit()
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int(open_files_limit), hard_limit))
+    _serve(socket_path, int(requests_descriptor))
+
+
+def _serve(socket_path: str, requests: int) -> None:
     wakeups = signal_pipe()
     poll = select.poll()
     poll.register(wakeups, select.POLLIN)
     poll.register(requests, select.POLLIN)
-    gc.freeze()
-    shepherds: set[int] = set()
-    wanted, wanted_more, strays = 0, True, False
-    while wanted_more or shepherds or strays:
-        for descriptor, _ in poll.poll(_RETRY_AFTER_MS if wanted or strays else None):
+    gc.freeze()  # Otherwise a shepherd's garbage collector would copy the shared pages.
+    shepherd_pids: set[int] = set()
+    wanted_count = 0
+    takes_requests = True
+    has_orphans = False
+    while takes_requests or shepherd_pids or has_orphans:
+        for descriptor, _ in poll.poll(_RETRY_AFTER_MS if wanted_count or has_orphans else None):
             data = os.read(descriptor, 4096)
             if descriptor == requests and data:
-                wanted += len(data)
+                wanted_count += len(data)
             elif descriptor == requests:
                 poll.unregister(requests)
-                wanted, wanted_more = 0, False
-        if _reap(shepherds) or strays:
-            strays = _kill_strays(shepherds)
-        with suppress(BlockingIOError, MemoryError):
-            while wanted:
-                if (pid := os.fork()) == 0:
-                    _be_shepherd(socket_path)
-                shepherds.add(pid)
-                wanted -= 1
+                wanted_count = 0
+                takes_requests = False
+        shepherd_failed = _reap(shepherd_pids)
+        if shepherd_failed or has_orphans:
+            has_orphans = _kill_orphans(shepherd_pids)
+        with suppress(BlockingIOError, MemoryError):  # A fork that fails is tried again later.
+            while wanted_count:
+                pid = os.fork()
+                if pid == 0:
+                    _run_shepherd(socket_path)
+                shepherd_pids.add(pid)
+                wanted_count -= 1
 
 
-def _take_over_signals() -> None:
-    """Whatever pbs_mom's own parent ignored or blocked must not reach jobs."""
+def _reset_signals() -> None:
+    """Keeps jobs from inheriting the signals that pbs_mom's own parent ignored or blocked."""
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
-    for name in _SURVIVED:
-        signal.signal(signal.Signals[name], lambda *_: None)
+    for number in _SURVIVED_SIGNALS:
+        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _reap(shepherds: set[int]) -> bool:
-    """Whether a shepherd died in a way that can leave processes behind."""
-    abrupt = False
+def _reap(shepherd_pids: set[int]) -> bool:
+    """Reaps ended children, and returns whether a shepherd may have left processes behind."""
+    shepherd_failed = False
     with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            pid, status = ended
-            abrupt = abrupt or (pid in shepherds and status != 0)
-            shepherds.discard(pid)
-    return abrupt
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            if pid in shepherd_pids and status != 0:
+                shepherd_failed = True
+            shepherd_pids.discard(pid)
+    return shepherd_failed
 
 
-def _kill_strays(shepherds: set[int]) -> bool:
-    """Whether there were any."""
-    family = processes.ProcessTable(processes.all_processes())
-    strays = [child for child in family.children(os.getpid()) if child.pid not in shepherds]
-    for stray in strays:
-        for process in (stray, *family.descendants(stray.pid)):
+def _kill_orphans(shepherd_pids: set[int]) -> bool:
+    """Kills each child that is no shepherd, and its descendants. Returns whether there were any."""
+    table = processes.ProcessTable(processes.all_processes())
+    orphans = [child for child in table.children(os.getpid()) if child.pid not in shepherd_pids]
+    for orphan in orphans:
+        for process in (orphan, *table.descendants(orphan.pid)):
             processes.send(process, signal.SIGKILL)
-    return bool(strays)
+    return bool(orphans)
 
 
-def _be_shepherd(socket_path: str) -> NoReturn:
+def _run_shepherd(socket_path: str) -> NoReturn:
     status = 1
     try:
         close_all_but()
-        processes.become_subreaper(processes.SHEPHERD_NAME)
+        processes.become_subreaper()
+        processes.set_name(processes.SHEPHERD_NAME)
         status = Shepherd(MomChannel(socket_path)).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())

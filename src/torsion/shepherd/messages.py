@@ -36,6 +36,9 @@ class ExtraOutput(NamedTuple):
     requeued: bool = False  # The job will run again, so this is not its last output.
 
 
+NO_EXTRA_OUTPUT = ExtraOutput()
+
+
 class ExecutorState(NamedTuple):
     """What only the executor knows about its run, and a checkpoint needs."""
 

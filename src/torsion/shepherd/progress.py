@@ -1,4 +1,8 @@
-"""Where a run's progress is written down, in case whoever tends the run is killed."""
+"""Recording how far a run has come, in case the process that executes the run is killed or hangs.
+
+A shepherd that executes a run itself writes to the run's journal, for pbs_mom to read. An executor
+writes to memory that it shares with its shepherd.
+"""
 
 import math
 import mmap
@@ -6,90 +10,104 @@ from contextlib import suppress
 from typing import Protocol
 
 from torsion.shepherd import journal
-from torsion.shepherd.untyped_messages import EndFields
+from torsion.shepherd.records import RunEnd
 from torsion.system.clock import boot_clock
 
+# The stages of a run.
 SETTING_UP, RUNNING, ENDING = range(3)
-_STAGE, _BEGAN_AT, _LEASE, _LEADER, _STATUS, _USED = range(6)
+# The positions of the numbers in shared memory.
+_STAGE, _BEGAN_AT, _DEADLINE, _LEADER, _EXIT_STATUS, _USED_S = range(6)
 
 
 class ProgressRecorder(Protocol):
-    def begin(self, at: float) -> None:
-        """Before anything of the user's can run. `at` is when the walltime starts."""
+    """What a run's lifecycle tells about its progress."""
 
-    def spawned(self, pid: int) -> None: ...
+    def record_beginning(self, at: float) -> None:
+        """Called before any of the user's code can run. The walltime starts `at`."""
 
-    def set_clock(self, began_at: float, used_s: float) -> None:
-        """When it is suspended or resumed. `began_at` is infinite while it is suspended."""
+    def record_leader(self, pid: int) -> None:
+        """Called when the login shell or the script has been started."""
 
-    def ending(self, status: int) -> None:
-        """The exit status is settled, and the processes are about to be killed."""
+    def record_clock(self, began_at: float, used_s: float) -> None:
+        """Called when the run is suspended or resumed. `began_at` is infinite while suspended."""
 
-    def concluded(self, end: EndFields) -> None:
-        """Only the delivery of its output is left, and that may take long."""
+    def record_exit_status(self, status: int) -> None:
+        """Called when the exit status is settled, and the processes are about to be killed."""
 
-    def expect_word_within(self, seconds: float) -> None: ...
+    def record_conclusion(self, end: RunEnd) -> None:
+        """Called when only the delivery of the output is left, if that may take long."""
+
+    def expect_progress_within(self, seconds: float) -> None:
+        """Sets the deadline after which the caller is taken to be hung."""
 
 
 class JournalProgress:
-    """For a shepherd that tends a run itself."""
+    """The recorder of a shepherd that executes a run itself."""
 
     def __init__(self, writer: journal.JournalWriter) -> None:
         self._writer = writer
 
-    def begin(self, at: float) -> None:
+    def record_beginning(self, at: float) -> None:
         self._writer.add(journal.BEGAN, at)
 
-    def spawned(self, pid: int) -> None:
+    def record_leader(self, pid: int) -> None:
         with suppress(OSError):
             self._writer.add(journal.SPAWNED, (pid, boot_clock()))
 
-    def set_clock(self, began_at: float, used_s: float) -> None:
-        """pbs_mom is told instead."""
+    def record_clock(self, began_at: float, used_s: float) -> None:
+        """Does nothing, because pbs_mom gets a SuspensionReport."""
 
-    def ending(self, status: int) -> None:
-        """The end itself is journalled within moments."""
+    def record_exit_status(self, status: int) -> None:
+        """Does nothing, because the run's end is journalled moments later."""
 
-    def concluded(self, end: EndFields) -> None:
+    def record_conclusion(self, end: RunEnd) -> None:
         with suppress(OSError):
             self._writer.add(journal.CONCLUDED, end)
 
-    def expect_word_within(self, seconds: float) -> None:
-        """pbs_mom has its own deadlines for such a shepherd."""
+    def expect_progress_within(self, seconds: float) -> None:
+        """Does nothing, because pbs_mom has its own deadlines for such a shepherd."""
 
 
 class SharedProgress:
-    """Memory that a deputy shares with its shepherd. Writing to it costs no system call."""
+    """The recorder of an executor, in memory that its shepherd reads. It makes no system calls."""
 
     def __init__(self) -> None:
         self._cells = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("d")
         self.reset(math.inf)
 
-    def reset(self, lease_s: float) -> None:
-        self._cells[_STAGE], self._cells[_BEGAN_AT], self._cells[_LEADER] = SETTING_UP, math.inf, 0
-        self._cells[_USED] = 0
-        self.expect_word_within(lease_s)
+    def reset(self, first_step_s: float) -> None:
+        """Prepares for a new run, whose first step may take so long."""
+        self._cells[_STAGE] = SETTING_UP
+        self._cells[_BEGAN_AT] = math.inf
+        self._cells[_LEADER] = 0
+        self._cells[_USED_S] = 0
+        self.expect_progress_within(first_step_s)
 
-    def begin(self, at: float) -> None:
-        self._cells[_STAGE], self._cells[_BEGAN_AT] = RUNNING, at
+    def record_beginning(self, at: float) -> None:
+        self._cells[_STAGE] = RUNNING
+        self._cells[_BEGAN_AT] = at
 
-    def spawned(self, pid: int) -> None:
+    def record_leader(self, pid: int) -> None:
         self._cells[_LEADER] = pid
 
-    def set_clock(self, began_at: float, used_s: float) -> None:
-        self._cells[_USED], self._cells[_BEGAN_AT] = used_s, began_at
+    def record_clock(self, began_at: float, used_s: float) -> None:
+        self._cells[_USED_S] = used_s
+        self._cells[_BEGAN_AT] = began_at
+
+    def record_exit_status(self, status: int) -> None:
+        # In this order, a shepherd that sees the stage also sees the status.
+        self._cells[_EXIT_STATUS] = status
+        self._cells[_STAGE] = ENDING
+
+    def record_conclusion(self, end: RunEnd) -> None:
+        """Does nothing, because the executor's shepherd journals the conclusion."""
+
+    def expect_progress_within(self, seconds: float) -> None:
+        self._cells[_DEADLINE] = boot_clock() + seconds
 
     def used_s(self, now: float) -> float:
-        return max(self._cells[_USED], now - self.began_at)
-
-    def ending(self, status: int) -> None:
-        self._cells[_STATUS], self._cells[_STAGE] = status, ENDING
-
-    def concluded(self, end: EndFields) -> None:
-        """Its shepherd journals that."""
-
-    def expect_word_within(self, seconds: float) -> None:
-        self._cells[_LEASE] = boot_clock() + seconds
+        """Returns the walltime that the run has used."""
+        return max(self._cells[_USED_S], now - self.began_at)
 
     @property
     def stage(self) -> int:
@@ -100,13 +118,13 @@ class SharedProgress:
         return self._cells[_BEGAN_AT]
 
     @property
-    def lease(self) -> float:
-        return self._cells[_LEASE]
+    def deadline(self) -> float:
+        return self._cells[_DEADLINE]
 
     @property
     def leader(self) -> int:
         return int(self._cells[_LEADER])
 
     @property
-    def status(self) -> int:
-        return int(self._cells[_STATUS])
+    def exit_status(self) -> int:
+        return int(self._cells[_EXIT_STATUS])

@@ -1,4 +1,7 @@
-"""Control groups, version 1 or 2, always beneath the daemon's own."""
+"""Control groups of version 1 or 2, which limit and measure a run's memory and CPUs.
+
+Each shepherd has at most one group, and that is always beneath the daemon's own group.
+"""
 
 import errno
 import os
@@ -11,26 +14,32 @@ from typing import NamedTuple
 
 from torsion.system import processes
 
-# In version 2, a group that shares out memory can have no processes of its own.
+# In version 2, a group that shares out memory can have no processes of its own. So the daemons
+# move into a child group with this name.
 _DAEMONS_LEAF = "torsion-daemons"
-_UNIFIED = ""
+_UNIFIED = ""  # In /proc/self/cgroup, the hierarchy of version 2 names no controller.
 _NO_LIMIT = 1 << 62
 _EMPTY_WITHIN_S = 0.2
 
 
 class CgroupsUnavailable(Exception):
-    pass
+    """The daemon cannot make cgroups. The text says why."""
 
 
 class OomCause(Enum):
+    """Which memory ran out when the kernel killed a process."""
+
     OWN_LIMIT = 1
-    NODE = 2  # Or a group around the daemon.
+    NODE = 2  # The node's memory, or the limit of a group around the daemon.
 
 
 class CgroupLayout(NamedTuple):
-    """The folders in which groups are made. They are all the same in version 2."""
+    """The directory in which groups are made, for each controller.
 
-    prefix: str  # Of the names of this home's groups.
+    In version 2 the directories are all the same. A controller that is not used has an empty one.
+    """
+
+    prefix: str  # Of the names of the groups that belong to this state directory.
     memory: str
     cpuset: str = ""
     cpu: str = ""
@@ -39,30 +48,35 @@ class CgroupLayout(NamedTuple):
     def version(self) -> int:
         return 2 if os.path.exists(f"{self.memory}/cgroup.controllers") else 1
 
-    def folders(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, self[1:])))
+    def directories(self) -> list[str]:
+        """Returns the distinct directories."""
+        return list(dict.fromkeys(filter(None, (self.memory, self.cpuset, self.cpu))))
 
 
 def own_groups() -> dict[str, str]:
-    """This process's folder for each version 1 controller, and for the unified hierarchy."""
+    """Returns the directory of this process's group, by controller. Version 2 has the key ""."""
     paths = {}
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), path))
-    found = {}
+    directories = {}
     for line in _read("/proc/self/mountinfo").splitlines():
         before, _, after = line.partition(" - ")
-        root, point = before.split()[3:5]
-        kind, *_, options = after.split()
-        for name in {"cgroup2": [_UNIFIED], "cgroup": options.split(",")}.get(kind, []):
-            if name in paths and f"{paths[name]}/".startswith(f"{root.rstrip('/')}/"):
-                folder = os.path.normpath(f"{point}/{paths[name].removeprefix(root)}")
-                found[name] = folder.removesuffix(f"/{_DAEMONS_LEAF}")
-    return found
+        root, mount_point = before.split()[3:5]
+        file_system, *_, options = after.split()
+        for controller in _mounted_controllers(file_system, options):
+            path = paths.get(controller, "")
+            if path and f"{path}/".startswith(f"{root.rstrip('/')}/"):
+                directory = os.path.normpath(f"{mount_point}/{path.removeprefix(root)}")
+                directories[controller] = directory.removesuffix(f"/{_DAEMONS_LEAF}")
+    return directories
 
 
 def claim_layout(prefix: str) -> CgroupLayout:
-    """Call it before starting any child, for in version 2 this process may have to move."""
+    """Finds where this daemon can make groups, and tries it. Raises CgroupsUnavailable.
+
+    Call it before starting any child, because in version 2 this process may have to move.
+    """
     try:
         own = own_groups()
         if "memory" in own:
@@ -79,27 +93,33 @@ def claim_layout(prefix: str) -> CgroupLayout:
 
 
 def nearest_limited_group() -> str | None:
-    """The nearest group around this process that has a memory limit, if any has."""
+    """Returns the directory of the nearest group around this process that has a memory limit."""
     with suppress(OSError):
         own = own_groups()
-        folder = own.get("memory") or own.get(_UNIFIED, "/")
-        while os.path.exists(f"{folder}/cgroup.procs"):
+        directory = own.get("memory") or own.get(_UNIFIED, "/")
+        while os.path.exists(f"{directory}/cgroup.procs"):
             with suppress(FileNotFoundError):
-                if memory_limit(folder) < _NO_LIMIT:
-                    return folder
-            folder = os.path.dirname(folder)
+                if memory_limit(directory) < _NO_LIMIT:
+                    return directory
+            directory = os.path.dirname(directory)
     return None
 
 
-def memory_limit(folder: str) -> int:
-    path = f"{folder}/memory.max"
-    text = _read(path if os.path.exists(path) else f"{folder}/memory.limit_in_bytes").strip()
+def memory_limit(directory: str) -> int:
+    """Returns a group's memory limit in bytes, which is huge if there is no limit."""
+    path = f"{directory}/memory.max"
+    if not os.path.exists(path):
+        path = f"{directory}/memory.limit_in_bytes"
+    text = _read(path).strip()
     return int(text) if text.isdigit() else _NO_LIMIT
 
 
-def memory_held(folder: str) -> int:
-    """What the kernel cannot take back. Its own peak and usage figures count cached files too."""
-    counts = _counts(_read(f"{folder}/memory.stat"))
+def memory_held(directory: str) -> int:
+    """Returns the bytes of a group's memory that the kernel cannot take back.
+
+    The kernel's own figures for usage and peak would count cached files too.
+    """
+    counts = _parse_counts(_read(f"{directory}/memory.stat"))
     names = ("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem")
     return sum(counts.get(name, 0) for name in names)
 
@@ -111,172 +131,218 @@ def group_name(layout: CgroupLayout, shepherd_pid: int, start_ticks: int) -> str
 def tidy(layout: CgroupLayout) -> None:
     """Empties and removes the groups of shepherds that were killed."""
     pattern = re.compile(rf"{layout.prefix}-([0-9]+)-([0-9]+)")
-    for folder in layout.folders():
-        for match in filter(None, map(pattern.fullmatch, os.listdir(folder))):
-            if not processes.find(int(match[1]), int(match[2])):
-                _remove(f"{folder}/{match[0]}")
+    for directory in layout.directories():
+        for name in os.listdir(directory):
+            match = pattern.fullmatch(name)
+            if match and not processes.find(int(match[1]), int(match[2])):
+                _remove_or_empty(f"{directory}/{name}")
 
 
 class Cgroup:
-    """One shepherd's, used for one run after another."""
+    """The group of the shepherd that creates this object. It serves one run after another."""
 
     def __init__(self, layout: CgroupLayout) -> None:
-        own = processes.read(os.getpid())
-        assert own is not None
-        name = group_name(layout, own.pid, own.start_ticks)
+        shepherd = processes.read(os.getpid())
+        assert shepherd is not None
+        name = group_name(layout, shepherd.pid, shepherd.start_ticks)
         self.layout = layout
-        self._unified = layout.version == 2
-        self._folders = [f"{folder}/{name}" for folder in layout.folders()]
-        self._memory, self._cpuset, cpu = (it and f"{it}/{name}" for it in layout[1:])
+        self._is_unified = layout.version == 2
+        self._directories = [f"{parent}/{name}" for parent in layout.directories()]
+        self._memory = f"{layout.memory}/{name}"
+        self._cpuset = f"{layout.cpuset}/{name}" if layout.cpuset else ""
         self._all_cpus = sorted(os.sched_getaffinity(0))
         self._cpus: list[int] = []
         self._limit_bytes = 0
-        self._oom_alerts: list[int] = []  # In version 1: of this group, and of its parent.
-        self._own_ooms = 0
+        self._oom_counters: list[int] = []  # In version 1: of this group, and of its parent.
+        self._own_oom_count = 0
         try:
-            for folder in self._folders:
-                os.makedirs(folder, 0o755, exist_ok=True)
-                os.chmod(folder, 0o755)  # MPI libraries and Java read their limits here.
-            if self._cpuset and not self._unified:
-                _write(f"{self._cpuset}/cpuset.mems", _read(f"{layout.cpuset}/cpuset.mems"))
-            self.pin([])
+            self._create()
         except OSError:
             self.remove()
             raise
-        self._events = f"{self._memory}/memory.{'events' if self._unified else 'oom_control'}"
-        accounted = cpu and os.path.exists(f"{cpu}/cpuacct.usage")
-        self._cpu = cpu and f"{cpu}/{'cpuacct.usage' if accounted else 'cpu.stat'}"
+        events_name = "memory.events" if self._is_unified else "memory.oom_control"
+        self._events_file = f"{self._memory}/{events_name}"
+        self._cpu_usage_file = _cpu_usage_file(f"{layout.cpu}/{name}") if layout.cpu else ""
 
     def enter(self) -> None:
-        for folder in self._folders:
-            _write(f"{folder}/cgroup.procs", "0")
+        """Moves the calling process into the group."""
+        for directory in self._directories:
+            _write(f"{directory}/cgroup.procs", "0")
 
     def leave(self) -> None:
-        """Back to the daemons' group."""
-        for folder in self.layout.folders():
-            leaf = f"{folder}/{_DAEMONS_LEAF}"
-            _write(f"{leaf if os.path.isdir(leaf) else folder}/cgroup.procs", "0")
+        """Moves the calling process back to the daemons' group."""
+        for parent in self.layout.directories():
+            leaf = f"{parent}/{_DAEMONS_LEAF}"
+            directory = leaf if os.path.isdir(leaf) else parent
+            _write(f"{directory}/cgroup.procs", "0")
 
     def pin(self, cpus: list[int]) -> None:
+        """Confines the group to some CPUs. An empty list stands for all."""
         cpus = cpus or self._all_cpus
         if self._cpuset and cpus != self._cpus:
             _write(f"{self._cpuset}/cpuset.cpus", ",".join(map(str, cpus)))
             self._cpus = cpus
 
     def limit_memory(self, limit_bytes: int) -> None:
-        """0 is no limit. Swap would let a job go far beyond its limit, slowly, so it gets none."""
+        """Sets the group's memory limit, where 0 is no limit.
+
+        A group with a limit gets no swap, which would let a job go far beyond its limit, slowly.
+        """
         if limit_bytes == self._limit_bytes:
             return
-        if self._unified:
-            steps = [("swap.max", "0" if limit_bytes else "max"), ("max", limit_bytes or "max")]
+        if self._is_unified:
+            settings = [
+                ("swap.max", "0" if limit_bytes else "max"),
+                ("max", str(limit_bytes or "max")),
+            ]
         else:
-            # Memory with swap may never be below memory alone, so it is lifted first.
-            limit = limit_bytes or -1
-            steps = [("memsw.limit_in_bytes", -1), ("limit_in_bytes", limit)]
-            steps.append(("memsw.limit_in_bytes", limit))
-            # Where swap is not accounted, this is what keeps a job at its limit from swapping.
-            usual = _read(f"{self.layout.memory}/memory.swappiness")
-            steps.append(("swappiness", "0" if limit_bytes else usual))
-            if limit_bytes and not self._oom_alerts:
+            settings = self._version_1_settings(limit_bytes)
+            if limit_bytes and not self._oom_counters:
                 with suppress(OSError):
-                    self._oom_alerts = [
-                        _alert_on_oom(it) for it in (self._memory, self.layout.memory)
+                    self._oom_counters = [
+                        _open_oom_counter(self._memory),
+                        _open_oom_counter(self.layout.memory),
                     ]
-        for name, value in steps:
+        for name, value in settings:
             with suppress(FileNotFoundError):  # Swap may not be accounted.
-                _write(f"{self._memory}/memory.{name}", str(value))
+                _write(f"{self._memory}/memory.{name}", value)
         self._limit_bytes = limit_bytes
 
     def memory_bytes(self) -> int:
         return memory_held(self._memory)
 
     def cpu_s(self) -> float:
-        if not self._cpu:
+        """Returns the CPU time that the group has used since it was made."""
+        if not self._cpu_usage_file:
             return 0.0
-        text = _read(self._cpu)
-        return int(text) / 1e9 if text[0].isdigit() else _counts(text)["usage_usec"] / 1e6
+        text = _read(self._cpu_usage_file)
+        if text[0].isdigit():
+            return int(text) / 1e9
+        return _parse_counts(text)["usage_usec"] / 1e6
 
     def oom_cause(self) -> OomCause | None:
-        """Why the kernel has killed a process of this group for memory, if it has."""
-        events = _counts(_read(self._events))
+        """Returns why the kernel has killed a process of this group for memory, if it has."""
+        events = _parse_counts(_read(self._events_file))
         hit_limit = bool(self._limit_bytes) and self._hit_own_limit(events)
-        # Before Linux 4.13 kills are not counted, and one follows whenever the limit is hit.
+        # Linux before 4.13 does not count kills. There, a kill follows whenever the limit is hit.
         if not events.get("oom_kill", hit_limit):
             return None
         return OomCause.OWN_LIMIT if hit_limit else OomCause.NODE
 
-    def _hit_own_limit(self, events: dict[str, int]) -> bool:
-        if self._unified:
-            return events["oom"] > 0
-        if not self._oom_alerts:
-            return int(_read(f"{self._memory}/memory.failcnt")) > 0
-        # A group is alerted for its ancestors too, just after its parent is.
-        own, parents = map(_take_count, self._oom_alerts)
-        self._own_ooms += own - parents
-        return self._own_ooms > 0
-
     def remove(self) -> None:
-        while self._oom_alerts:
-            os.close(self._oom_alerts.pop())
+        """Kills what is in the group and removes it. What cannot be removed soon is left."""
+        while self._oom_counters:
+            os.close(self._oom_counters.pop())
         give_up_at = time.monotonic() + _EMPTY_WITHIN_S
-        for folder in self._folders:
-            while not _remove(folder) and time.monotonic() < give_up_at:
+        for directory in self._directories:
+            while not _remove_or_empty(directory) and time.monotonic() < give_up_at:
                 time.sleep(0.005)
 
+    def _create(self) -> None:
+        for directory in self._directories:
+            os.makedirs(directory, 0o755, exist_ok=True)
+            os.chmod(directory, 0o755)  # MPI libraries and Java read their limits here.
+        if self._cpuset and not self._is_unified:
+            _write(f"{self._cpuset}/cpuset.mems", _read(f"{self.layout.cpuset}/cpuset.mems"))
+        self.pin([])
 
-def _claim_unified(prefix: str, folder: str) -> CgroupLayout:
-    offered = _read(f"{folder}/cgroup.controllers").split()
+    def _version_1_settings(self, limit_bytes: int) -> list[tuple[str, str]]:
+        limit = str(limit_bytes or -1)
+        usual_swappiness = _read(f"{self.layout.memory}/memory.swappiness")
+        return [
+            # The limit on memory with swap may never be below that on memory, so it is lifted.
+            ("memsw.limit_in_bytes", "-1"),
+            ("limit_in_bytes", limit),
+            ("memsw.limit_in_bytes", limit),
+            # Where swap is not accounted, this is what keeps a job at its limit from swapping.
+            ("swappiness", "0" if limit_bytes else usual_swappiness),
+        ]
+
+    def _hit_own_limit(self, events: dict[str, int]) -> bool:
+        if self._is_unified:
+            return events["oom"] > 0
+        if not self._oom_counters:
+            return int(_read(f"{self._memory}/memory.failcnt")) > 0
+        # When an ancestor runs out of memory, the parent's counter goes up and then this group's.
+        # So only the difference is due to this group's own limit.
+        own_count, parents_count = map(_take_count, self._oom_counters)
+        self._own_oom_count += own_count - parents_count
+        return self._own_oom_count > 0
+
+
+def _mounted_controllers(file_system: str, options: str) -> list[str]:
+    if file_system == "cgroup2":
+        return [_UNIFIED]
+    return options.split(",") if file_system == "cgroup" else []
+
+
+def _cpu_usage_file(directory: str) -> str:
+    version_1_file = f"{directory}/cpuacct.usage"
+    return version_1_file if os.path.exists(version_1_file) else f"{directory}/cpu.stat"
+
+
+def _claim_unified(prefix: str, directory: str) -> CgroupLayout:
+    """Enables the controllers for the children of the daemon's group, in version 2."""
+    offered = _read(f"{directory}/cgroup.controllers").split()
     if "memory" not in offered:
-        raise CgroupsUnavailable(f"{folder} was not given the memory controller")
+        raise CgroupsUnavailable(f"{directory} was not given the memory controller")
     wanted = [name for name in ("memory", "cpuset") if name in offered]
-    if os.path.exists(f"{folder}/cgroup.type"):  # It is not the root, which is exempt.
-        if set(_read(f"{folder}/cgroup.procs").split()) - {str(os.getpid())}:
+    # Only the root group lacks this file, and it may have both processes and controllers.
+    if os.path.exists(f"{directory}/cgroup.type"):
+        if set(_read(f"{directory}/cgroup.procs").split()) - {str(os.getpid())}:
             raise CgroupsUnavailable(
-                f"{folder} has other processes; give pbs_mom a group of its own"
+                f"{directory} has other processes; give pbs_mom a group of its own"
             )
-        os.makedirs(f"{folder}/{_DAEMONS_LEAF}", 0o755, exist_ok=True)
-        _write(f"{folder}/{_DAEMONS_LEAF}/cgroup.procs", "0")
-    _write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
-    return CgroupLayout(prefix, folder, folder if "cpuset" in wanted else "", folder)
+        os.makedirs(f"{directory}/{_DAEMONS_LEAF}", 0o755, exist_ok=True)
+        _write(f"{directory}/{_DAEMONS_LEAF}/cgroup.procs", "0")
+    _write(f"{directory}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
+    return CgroupLayout(prefix, directory, directory if "cpuset" in wanted else "", directory)
 
 
-def _remove(folder: str) -> bool:
-    """False if it still has processes, which are then killed."""
+def _remove_or_empty(directory: str) -> bool:
+    """Removes a group. If the group still has processes, it kills them and returns False."""
     try:
-        os.rmdir(folder)
+        os.rmdir(directory)
     except OSError as error:
         if error.errno != errno.EBUSY:
             return True
         with suppress(OSError):
-            members = [processes.read(int(pid)) for pid in _read(f"{folder}/cgroup.procs").split()]
-            still = _read(f"{folder}/cgroup.procs").split()
-            for process in members:
-                if process and str(process.pid) in still:
-                    processes.send(process, signal.SIGKILL)
+            _kill_members(directory)
         return False
     return True
 
 
-def _alert_on_oom(folder: str) -> int:
-    """A descriptor that counts the times that a version 1 group runs out of memory."""
-    alert = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+def _kill_members(directory: str) -> None:
+    members = [processes.read(int(pid)) for pid in _read(f"{directory}/cgroup.procs").split()]
+    # A pid may have gone to a process outside the group before it was read, so check again.
+    remaining_pids = _read(f"{directory}/cgroup.procs").split()
+    for process in members:
+        if process and str(process.pid) in remaining_pids:
+            processes.send(process, signal.SIGKILL)
+
+
+def _open_oom_counter(directory: str) -> int:
+    """Returns an eventfd that counts the times that a version 1 group runs out of memory."""
+    counter = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
     try:
-        with open(f"{folder}/memory.oom_control", "rb") as control:
-            _write(f"{folder}/cgroup.event_control", f"{alert} {control.fileno()}")
+        with open(f"{directory}/memory.oom_control", "rb") as control:
+            _write(f"{directory}/cgroup.event_control", f"{counter} {control.fileno()}")
     except OSError:
-        os.close(alert)
+        os.close(counter)
         raise
-    return alert
+    return counter
 
 
-def _take_count(alert: int) -> int:
+def _take_count(counter: int) -> int:
+    """Reads an eventfd, which resets it."""
     try:
-        return os.eventfd_read(alert)
+        return os.eventfd_read(counter)
     except BlockingIOError:
         return 0
 
 
-def _counts(text: str) -> dict[str, int]:
+def _parse_counts(text: str) -> dict[str, int]:
+    """Parses lines that each have a name and a number."""
     words = text.split()
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
@@ -284,7 +350,10 @@ def _counts(text: str) -> dict[str, int]:
 def _read(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return os.fsdecode(b"".join(iter(lambda: os.read(descriptor, 1 << 16), b"")))
+        pieces = []
+        while piece := os.read(descriptor, 1 << 16):
+            pieces.append(piece)
+        return os.fsdecode(b"".join(pieces))
     finally:
         os.close(descriptor)
 

@@ -1,78 +1,88 @@
-"""Starting a process, in a session of its own. One interface, two forms."""
+"""Starting a program in a session of its own: by posix_spawn where possible, and else by a fork."""
 
 import errno
 import fcntl
 import os
 import resource
 import termios
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from torsion.system import processes, spawn
 
-# Resource, soft limit and hard limit.
+# A resource, its soft limit and its hard limit.
 Limit = tuple[int, int, int]
 
-# The shepherd can wear any soft value of these for a moment, and take its own back.
-_HARMLESS = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
+# The parent can safely take on any soft limit for these resources for a moment, so that a spawned
+# child inherits it.
+_HARMLESS_RESOURCES = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
 
 
 class ProcessSpec(NamedTuple):
-    """The directory and umask are the shepherd's own."""
+    """How to start a program. It inherits the caller's working directory and umask."""
 
     program: bytes
     arguments: list[bytes]
     variables: dict[bytes, bytes]
-    streams: tuple[int, int, int]
+    streams: tuple[int, int, int]  # The descriptors for its standard input, output and error.
     limits: tuple[Limit, ...] = ()
-    terminal: bool = False  # Its standard input is to be its controlling terminal.
+    has_terminal: bool = False  # Its standard input becomes its controlling terminal.
     niceness: int = 0
-    adopts: bool = False  # Its orphans stay beneath it, where CRIU finds them.
-
-
-# Returns the pid once the program is running, and raises OSError if it could not be started.
-Launcher = Callable[[ProcessSpec], int]
+    is_subreaper: bool = False  # Its orphans stay beneath it, where CRIU finds them.
 
 
 def tightened(limits: tuple[Limit, ...], ceilings: list[Limit]) -> tuple[Limit, ...]:
-    """The limits, with none above its ceiling. One that is not listed is this process's own."""
+    """Returns the limits, lowered to the ceilings.
+
+    For a resource that has a ceiling but is not in `limits`, this process's own limit is lowered.
+    """
     merged = {kind: (soft, hard) for kind, soft, hard in limits}
-    for kind, *ceiling in ceilings:
-        pairs = zip(merged.get(kind) or resource.getrlimit(kind), ceiling, strict=True)
-        soft, hard = (new if old == resource.RLIM_INFINITY else min(old, new) for old, new in pairs)
-        merged[kind] = (soft, hard)
+    for kind, soft_ceiling, hard_ceiling in ceilings:
+        soft, hard = merged.get(kind) or resource.getrlimit(kind)
+        merged[kind] = (_lowered(soft, soft_ceiling), _lowered(hard, hard_ceiling))
     return tuple([(kind, soft, hard) for kind, (soft, hard) in merged.items()])
 
 
-def launcher_for(launch: ProcessSpec) -> Launcher:
-    for kind, _, hard in launch.limits:
-        if kind not in _HARMLESS or hard != resource.getrlimit(kind)[1]:
-            return one_shot
-    changes_itself = launch.terminal or launch.niceness or launch.adopts
-    return one_shot if changes_itself or not spawn.is_possible() else pooled
+def launch(process: ProcessSpec) -> int:
+    """Starts the program, and returns its pid once it is running. Raises OSError if that fails."""
+    return _launch_by_fork(process) if _needs_fork(process) else launch_by_spawn(process)
 
 
-def pooled(launch: ProcessSpec) -> int:
-    """Three times as fast as a fork, but only for what the shepherd can do to itself and undo."""
-    own_limits = [(kind, resource.getrlimit(kind)) for kind, _, _ in launch.limits]
-    moves = [(old, new) for new, old in enumerate(launch.streams) if old != new]
+def launch_by_spawn(process: ProcessSpec) -> int:
+    """Starts the program with posix_spawn, which is three times as fast as a fork.
+
+    The child gets only those settings that this process can apply to itself and then undo.
+    """
+    own_limits = [(kind, resource.getrlimit(kind)) for kind, _, _ in process.limits]
+    redirections = [
+        (source, target) for target, source in enumerate(process.streams) if source != target
+    ]
     try:
-        _set_limits(launch)
-        return spawn.spawn(launch.program, launch.arguments, launch.variables, moves)
+        _set_limits(process.limits)
+        return spawn.spawn(process.program, process.arguments, process.variables, redirections)
     finally:
         for kind, limits in own_limits:
             resource.setrlimit(kind, limits)
 
 
-def one_shot(launch: ProcessSpec) -> int:
-    """Forks, so that the child can change itself for good before it becomes the program."""
+def _needs_fork(process: ProcessSpec) -> bool:
+    for kind, _, hard in process.limits:
+        if kind not in _HARMLESS_RESOURCES or hard != resource.getrlimit(kind)[1]:
+            return True
+    if process.has_terminal or process.niceness or process.is_subreaper:
+        return True
+    return not spawn.is_possible()
+
+
+def _launch_by_fork(process: ProcessSpec) -> int:
+    """Forks, so that the child can make lasting changes to itself before it runs the program."""
+    # The pipe closes when the program starts. A child that fails first writes its errno there.
     reading, writing = os.pipe()
     try:
         try:
             pid = os.fork()
             if pid == 0:
-                _become(launch, writing)
+                _exec_in_child(process, writing)
         finally:
             os.close(writing)
         failure = os.read(reading, 16)
@@ -84,32 +94,37 @@ def one_shot(launch: ProcessSpec) -> int:
     return pid
 
 
-def _become(launch: ProcessSpec, failures: int) -> NoReturn:
+def _exec_in_child(process: ProcessSpec, failure_pipe: int) -> NoReturn:
     try:
         os.setsid()
-        for new, old in enumerate(launch.streams):
-            os.dup2(old, new)
-        if launch.terminal:
+        for target, source in enumerate(process.streams):
+            os.dup2(source, target)
+        if process.has_terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        if launch.niceness:
-            _give_way(launch.niceness)
-        if launch.adopts:
-            processes.adopt_orphans()
-        _set_limits(launch)
-        os.execve(launch.program, launch.arguments, launch.variables)
+        if process.niceness:
+            _lower_priority(process.niceness)
+        if process.is_subreaper:
+            processes.become_subreaper()
+        _set_limits(process.limits)
+        os.execve(process.program, process.arguments, process.variables)
     except Exception as error:
-        os.write(failures, b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
+        code = getattr(error, "errno", None) or errno.EINVAL
+        os.write(failure_pipe, b"%d" % code)
     finally:
         os._exit(127)
 
 
-def _give_way(niceness: int) -> None:
+def _lower_priority(niceness: int) -> None:
     os.nice(max(0, niceness - os.nice(0)))
     # Where the kernel shares the CPU out by sessions, only a session's own niceness counts.
     with suppress(OSError), open("/proc/self/autogroup", "w") as file:
         file.write(str(niceness))
 
 
-def _set_limits(launch: ProcessSpec) -> None:
-    for kind, soft, hard in launch.limits:
+def _set_limits(limits: tuple[Limit, ...]) -> None:
+    for kind, soft, hard in limits:
         resource.setrlimit(kind, (soft, hard))
+
+
+def _lowered(limit: int, ceiling: int) -> int:
+    return ceiling if limit == resource.RLIM_INFINITY else min(limit, ceiling)

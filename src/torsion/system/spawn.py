@@ -1,52 +1,70 @@
-"""posix_spawn into a new session, also for Pythons whose own cannot do that.
+"""Calling posix_spawn with a new session, even in a Python whose `os.posix_spawn` cannot.
 
-Portable builds, such as conda's and uv's, are compiled against a C library that is too old for it.
+Portable builds of Python, such as conda's and uv's, are compiled against a C library that is too
+old for that option. With those, the machine's own C library is called directly.
 """
 
 import ctypes
 import os
 from functools import cache
 
-_NEW_SESSION = 0x80  # POSIX_SPAWN_SETSID, from glibc 2.26.
-_ROOM_BYTES = 1024  # More than any C library's attributes or actions take.
+_POSIX_SPAWN_SETSID = 0x80  # Since glibc 2.26.
+_STRUCT_BYTES = 1024  # More than any C library needs for its attributes or its file actions.
 _libc = ctypes.CDLL(None)
 
 
 def is_possible() -> bool:
+    """Whether the machine's C library can spawn a process into a new session."""
     return _attributes() is not None
 
 
 def spawn(
-    program: bytes, words: list[bytes], variables: dict[bytes, bytes], moves: list[tuple[int, int]]
+    program: bytes,
+    arguments: list[bytes],
+    variables: dict[bytes, bytes],
+    redirections: list[tuple[int, int]],
 ) -> int:
-    """`moves` are the descriptors to copy, each with its number in the child."""
-    actions = [(os.POSIX_SPAWN_DUP2, *it) for it in moves]
+    """Starts a program in a new session, and returns its pid.
+
+    Each redirection is a descriptor of this process, and the number that it gets in the child.
+    """
+    actions = [(os.POSIX_SPAWN_DUP2, source, target) for source, target in redirections]
     try:
-        return os.posix_spawn(program, words, variables, file_actions=actions, setsid=True)
+        return os.posix_spawn(program, arguments, variables, file_actions=actions, setsid=True)
     except NotImplementedError:
-        return _spawn_by_libc(program, words, [b"=".join(it) for it in variables.items()], moves)
+        assignments = [name + b"=" + value for name, value in variables.items()]
+        return _spawn_by_libc(program, arguments, assignments, redirections)
 
 
 def _spawn_by_libc(
-    program: bytes, words: list[bytes], variables: list[bytes], moves: list[tuple[int, int]]
+    program: bytes,
+    arguments: list[bytes],
+    assignments: list[bytes],
+    redirections: list[tuple[int, int]],
 ) -> int:
-    pid, actions = ctypes.c_int(), ctypes.create_string_buffer(_ROOM_BYTES)
-    lists = [(ctypes.c_char_p * (len(it) + 1))(*it) for it in (words, variables)]
+    pid = ctypes.c_int()
+    actions = ctypes.create_string_buffer(_STRUCT_BYTES)
+    argv, envp = _null_terminated(arguments), _null_terminated(assignments)
     _check(_libc.posix_spawn_file_actions_init(actions))
     try:
-        for move in moves:
-            _check(_libc.posix_spawn_file_actions_adddup2(actions, *move))
-        _check(_libc.posix_spawn(ctypes.byref(pid), program, actions, _attributes(), *lists))
+        for source, target in redirections:
+            _check(_libc.posix_spawn_file_actions_adddup2(actions, source, target))
+        _check(_libc.posix_spawn(ctypes.byref(pid), program, actions, _attributes(), argv, envp))
     finally:
         _libc.posix_spawn_file_actions_destroy(actions)
     return pid.value
 
 
+def _null_terminated(strings: list[bytes]) -> object:
+    return (ctypes.c_char_p * (len(strings) + 1))(*strings)
+
+
 @cache
 def _attributes() -> object:
-    attributes = ctypes.create_string_buffer(_ROOM_BYTES)
+    """Returns the attributes that ask for a new session, or None if the C library refuses them."""
+    attributes = ctypes.create_string_buffer(_STRUCT_BYTES)
     _libc.posix_spawnattr_init(attributes)
-    return None if _libc.posix_spawnattr_setflags(attributes, _NEW_SESSION) else attributes
+    return None if _libc.posix_spawnattr_setflags(attributes, _POSIX_SPAWN_SETSID) else attributes
 
 
 def _check(code: int) -> None:

@@ -1,33 +1,88 @@
-"""Becoming a user, for good. Look-ups can hang, so only a process that can be killed does this."""
+"""Looking a user up, and taking on their ids, groups and limits.
+
+A look-up in the user directory can hang, so only a process that can be killed may make one.
+"""
 
 import ctypes
 import grp
 import os
 import pwd
 import resource
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from torsion.model.user import UserAccount, job_shell
-from torsion.system import cgroups
+from torsion.system import cgroups, processes
 from torsion.user_database import Group, why_expired
 
 PAM_SERVICE = "torsion"
 PAM_RULES = b"session optional pam_limits.so\n"
-# Before version 1.4, PAM reads only the system's rules. Those of runuser(1) set limits too.
-_OLD_SYSTEMS_SERVICE = "runuser"
+# Before version 1.4, PAM reads only the system's rules. The rules of runuser(1) set limits too.
+_OLD_PAM_SERVICE = "runuser"
 
-_Conversation = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-_PAM_ACCT_EXPIRED, _PAM_CONV_ERR, _PAM_SILENT = 13, 19, 0x8000
-_decline = _Conversation(lambda *_: _PAM_CONV_ERR)
+_PAM_ACCT_EXPIRED = 13
+_PAM_CONV_ERR = 19
+_PAM_SILENT = 0x8000
+_PamConversation = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+)
+# Nobody is there to answer a question from a PAM module.
+_refuse_conversation = _PamConversation(lambda *_: _PAM_CONV_ERR)
 
 
 class UserNotValid(Exception):
-    """This host cannot act for that user."""
+    """This host cannot act for a user. The text says why."""
+
+
+class ProcessOwner(NamedTuple):
+    """The ids of a process that has become a user, so that another can act as that user too."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessOwner | None":
+        """Reads the ids from /proc, which needs no look-up. None if the process has gone."""
+        status = processes.status(pid)
+        if not status:
+            return None
+        groups = [int(group) for group in status[b"Groups"]]
+        return cls(int(status[b"Uid"][0]), int(status[b"Gid"][0]), groups)
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Gives this process only the user's rights to files, for the length of the block.
+
+        The real uid stays root's, so the user cannot signal or trace this process.
+        """
+        if os.geteuid() == self.uid:
+            yield
+            return
+        os.setgroups(self.groups)
+        os.setegid(self.gid)
+        os.seteuid(self.uid)
+        try:
+            yield
+        finally:
+            os.seteuid(0)
+            os.setegid(0)
+            os.setgroups([])
+
+    def become(self) -> None:
+        """Makes this process the user's for good."""
+        if os.geteuid() != self.uid:
+            os.setgroups(self.groups)
+            os.setresgid(self.gid, self.gid, self.gid)
+            os.setresuid(self.uid, self.uid, self.uid)
 
 
 def look_up(user: str, uid: int) -> tuple[UserAccount, int]:
-    """The account, and its group's id."""
+    """Returns the user's account on this host, and the id of their primary group.
+
+    `uid` is the user's id on the server. Raises UserNotValid.
+    """
     host = os.uname().nodename
     if os.geteuid() not in (0, uid):
         raise UserNotValid(f"the daemon on {host} is not root, so it cannot act for {user}")
@@ -46,66 +101,75 @@ def look_up(user: str, uid: int) -> tuple[UserAccount, int]:
     except KeyError:
         group = str(entry.pw_gid)
     shell = job_shell(entry.pw_shell)
-    return UserAccount(
-        user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell)
-    ), entry.pw_gid
+    account = UserAccount(user, uid, group, os.fsencode(entry.pw_dir), os.fsencode(shell))
+    return account, entry.pw_gid
 
 
-def why_closed(user: str, uid: int) -> str:
-    """Empty unless the account has expired on this host. Ask before giving up root."""
-    return why_expired(user, uid, os.uname().nodename)
-
-
-def require_open(account: UserAccount) -> None:
-    if cause := why_closed(account.user, account.uid):
+def require_not_expired(account: UserAccount) -> None:
+    """Raises UserNotValid if the account has expired on this host. Only root can tell."""
+    if cause := why_expired(account.user, account.uid, os.uname().nodename):
         raise UserNotValid(cause)
 
 
 def become(
-    account: UserAccount, gid: int, group: str = "", on_server: Sequence[Group] = ()
+    account: UserAccount, gid: int, group: str = "", server_groups: Sequence[Group] = ()
 ) -> UserAccount:
-    """With another `group`, the user's own stays among the supplementary ones."""
-    if os.geteuid() == 0:
-        os.initgroups(account.user, gid)
-        held = os.getgroups()
-        if more := [each[1] for each in on_server if _must_add(account.user, each, held)]:
-            os.setgroups(held + more)
-        os.setresgid(gid, gid, gid)
-        account = join(account, group, gid) if group else account
-        os.setresuid(account.uid, account.uid, account.uid)
+    """Makes this process the user's for good, if it is root's, and returns the account as it holds.
+
+    A `group` becomes the primary group, and the user's own then stays as a supplementary group.
+    """
+    if os.geteuid() != 0:
+        return account
+    os.initgroups(account.user, gid)
+    held_gids = os.getgroups()
+    added_gids = [
+        server_group[1]
+        for server_group in server_groups
+        if _must_add(account.user, server_group, held_gids)
+    ]
+    if added_gids:
+        os.setgroups(held_gids + added_gids)
+    os.setresgid(gid, gid, gid)
+    if group:
+        account = set_primary_group(account, group, gid)
+    os.setresuid(account.uid, account.uid, account.uid)
     return account
 
 
-def _must_add(user: str, group: Group, held: list[int]) -> bool:
-    """Whether to give the user one of their groups on the server, on the server's word."""
-    name, gid, required = group
-    if gid in held:
+def _must_add(user: str, server_group: Group, held_gids: list[int]) -> bool:
+    """Whether to give the user a group that they have on the server, and did not get here."""
+    name, gid, is_required = server_group
+    if gid in held_gids:
         return False
     with suppress(KeyError):
         entry = grp.getgrnam(name)
         return entry.gr_gid == gid and user in entry.gr_mem
-    if required:
+    if is_required:
         raise UserNotValid(
             f"{os.uname().nodename} knows no group {name}, of which {user} is a member"
         )
-    # The id is what opens files, unless this host has given it to another group.
+    # This host does not know the name. The id alone opens the group's files, so the user gets the
+    # id, unless this host has given it to another group.
     with suppress(KeyError):
         grp.getgrgid(gid)
         return False
     return True
 
 
-def describe_missing(on_server: Sequence[Group]) -> str:
-    """What to tell a user who is in groups on the server that this process is not in."""
-    held = {os.getegid(), *os.getgroups()} if on_server else set()
-    missing = ", ".join(f"{name} (gid {gid})" for name, gid, _ in on_server if gid not in held)
+def describe_missing_groups(server_groups: Sequence[Group]) -> str:
+    """Returns a note on the user's groups on the server that this process is not in, if any."""
+    if not server_groups:
+        return ""
+    held_gids = {os.getegid(), *os.getgroups()}
+    missing = [f"{name} (gid {gid})" for name, gid, _ in server_groups if gid not in held_gids]
     if not missing:
         return ""
-    return f"the groups on {os.uname().nodename} are not the server's, so the job lacks {missing}"
+    host = os.uname().nodename
+    return f"the groups on {host} are not the server's, so the job lacks {', '.join(missing)}"
 
 
-def join(account: UserAccount, group: str, own_gid: int) -> UserAccount:
-    """Makes it this process's primary group, which takes root."""
+def set_primary_group(account: UserAccount, group: str, own_gid: int) -> UserAccount:
+    """Changes this process's primary group, which only root can do, and returns the new account."""
     if group == account.group:
         return account
     host = os.uname().nodename
@@ -113,51 +177,60 @@ def join(account: UserAccount, group: str, own_gid: int) -> UserAccount:
         gid = grp.getgrnam(group).gr_gid
     except KeyError:
         raise UserNotValid(f"{host} knows no group {group}") from None
-    if account.uid and gid not in os.getgrouplist(account.user, own_gid):
+    if account.uid != 0 and gid not in os.getgrouplist(account.user, own_gid):
         raise UserNotValid(f"on {host}, {account.user} is not in the group {group}")
     os.setresgid(gid, gid, gid)
     return account._replace(group=group)
 
 
-def take_limits(user: str, rules_folder: str, *, to_run_job: bool = False) -> None:
-    """Those of limits.conf, from pam_limits itself."""
+def apply_pam_limits(user: str, rules_directory: str, *, to_run_job: bool = False) -> None:
+    """Has pam_limits give this process the user's limits from limits.conf.
+
+    The site's /etc/pam.d/torsion is used if it exists, and else Torsion's own rules in
+    `rules_directory`. Raises UserNotValid if the site's rules say that the account has expired.
+    """
     try:
         pam = ctypes.CDLL("libpam.so.0")
     except OSError:
         return
     handle = ctypes.c_void_p()
-    conversation = (ctypes.c_void_p * 2)(ctypes.cast(_decline, ctypes.c_void_p), None)
-    arguments = (os.fsencode(user), conversation)
-    has_sites_rules = os.path.exists(f"/etc/pam.d/{PAM_SERVICE}")
-    if not has_sites_rules and hasattr(pam, "pam_start_confdir"):
-        folder = os.fsencode(rules_folder)
-        if not pam.pam_start_confdir(
-            PAM_SERVICE.encode(), *arguments, folder, ctypes.byref(handle)
-        ):
+    conversation = (ctypes.c_void_p * 2)(ctypes.cast(_refuse_conversation, ctypes.c_void_p), None)
+    user_name = os.fsencode(user)
+    site_has_rules = os.path.exists(f"/etc/pam.d/{PAM_SERVICE}")
+    if not site_has_rules and hasattr(pam, "pam_start_confdir"):
+        failure = pam.pam_start_confdir(
+            PAM_SERVICE.encode(),
+            user_name,
+            conversation,
+            os.fsencode(rules_directory),
+            ctypes.byref(handle),
+        )
+        if not failure:
             pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
         return
-    service = PAM_SERVICE if has_sites_rules else _OLD_SYSTEMS_SERVICE
-    if pam.pam_start(service.encode(), *arguments, ctypes.byref(handle)):
+    service = PAM_SERVICE if site_has_rules else _OLD_PAM_SERVICE
+    if pam.pam_start(service.encode(), user_name, conversation, ctypes.byref(handle)):
         return
-    # SSSD tells of an expired account only in this way. Any other refusal is about logins.
-    asks_about_account = has_sites_rules and to_run_job and user != "root"
-    if asks_about_account and pam.pam_acct_mgmt(handle, _PAM_SILENT) == _PAM_ACCT_EXPIRED:
+    # SSSD reports an expired account only in this way. Any other refusal is about logins.
+    checks_account = site_has_rules and to_run_job and user != "root"
+    if checks_account and pam.pam_acct_mgmt(handle, _PAM_SILENT) == _PAM_ACCT_EXPIRED:
         raise UserNotValid(f"PAM says that {user}'s account on {os.uname().nodename} has expired")
-    before = cgroups.own_groups() if to_run_job else {}
+    cgroups_before = cgroups.own_groups() if to_run_job else {}
     pam.pam_end(handle, pam.pam_open_session(handle, _PAM_SILENT))
-    _return_to(before)
+    _return_to_cgroups(cgroups_before)
 
 
-def _return_to(folders: dict[str, str]) -> None:
-    """pam_systemd moves its caller to a session's cgroup, out of reach of the job's limits."""
-    now = cgroups.own_groups()
-    for folder in {folder for name, folder in folders.items() if now.get(name) != folder}:
-        with open(f"{folder}/cgroup.procs", "w") as file:
+def _return_to_cgroups(before: dict[str, str]) -> None:
+    """Undoes pam_systemd's move to a session's cgroup, where the job's limits would not hold."""
+    after = cgroups.own_groups()
+    left = {directory for name, directory in before.items() if after.get(name) != directory}
+    for directory in left:
+        with open(f"{directory}/cgroup.procs", "w") as file:
             file.write(str(os.getpid()))
 
 
-def unlock_memory() -> None:
-    """MPI over InfiniBand locks all the memory that it sends from."""
+def lift_memory_lock_limit() -> None:
+    """Raises the limit on locked memory as far as possible, for MPI over InfiniBand."""
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     for limit in (hard, resource.RLIM_INFINITY):
         with suppress(ValueError, OSError):

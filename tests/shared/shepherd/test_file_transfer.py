@@ -125,7 +125,9 @@ def test_a_stage_out_that_a_reboot_cuts_short_keeps_its_files(network, apart, al
 def test_a_script_never_runs_on_a_node_that_lacks_its_home(network, apart, alice):
     apart.alice.work.rmdir()
     job = alice.qsub("pwd; hostname", "-o", "out")
-    wait_until(lambda: "cannot enter the home of alice" in alice.job(job).get("comment", ""))
+    wait_until(
+        lambda: "cannot enter the home directory of alice" in alice.job(job).get("comment", "")
+    )
     network.add_node("n2")
     assert alice.wait_for(job)["start_count"] == "1"
     assert (alice.work / "out").read_text() == "/home/alice\nn2\n"

@@ -12,5 +12,5 @@ class OldLibrary(ctypes.CDLL):
 
 
 ctypes.CDLL = OldLibrary
-switch_user.take_limits("alice", "/nowhere", to_run_job=True)
+switch_user.apply_pam_limits("alice", "/nowhere", to_run_job=True)
 print(resource.getrlimit(resource.RLIMIT_NOFILE))

@@ -1,6 +1,8 @@
-"""The files that a job's processes hold, which CRIU will open again by name, and as root.
+"""Checking and recording the files that a job's processes hold.
 
-Functions that take pids run inside the job's namespaces, while those processes stand still.
+CRIU opens those files again by name, and as root. So these checks keep a restore from giving the
+job's owner anything that they could not have opened themselves. The functions that take pids run
+inside the job's namespaces, while those processes stand still.
 """
 
 import mmap
@@ -13,190 +15,235 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from torsion.pbs.escaping import one_line
-from torsion.shepherd.checkpoint import job_files
-from torsion.shepherd.checkpoint.worker import CheckpointFailure, JobOwner
+from torsion.shepherd.checkpoint.worker import CheckpointFailure
 from torsion.system import processes
+from torsion.system.files import sync_file
+from torsion.system.switch_user import ProcessOwner
 
 _NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
-_DELETED = b" (deleted)"
-_ENDS_BYTES = 1 << 16
+_DELETED = b" (deleted)"  # /proc adds this to the path of a file that has no name any more.
+_FINGERPRINT_BYTES = 1 << 16  # From each end of a file.
+_READ_WRITE = os.R_OK | os.W_OK
+_RIGHTS_BY_ACCESS_MODE = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK}
 
 
 class OpenFile(NamedTuple):
+    """A file that a process has open, has mapped, or uses as its program or directory."""
+
     path: bytes
     status: os.stat_result
-    rights: int  # As for os.access.
+    rights: int  # As for `os.access`.
     appends: bool = False
 
 
 class RecordedFile(NamedTuple):
+    """An open file as it was when an image was taken. Images store these by position."""
+
     path: bytes
-    size: int
-    written: bool
-    fingerprint: bytes
+    size_bytes: int
+    is_written: bool
+    fingerprint: bytes  # Empty unless it is written.
 
 
-def family(leader: int) -> list[int]:
-    found = processes.ProcessTable(processes.all_processes()).descendants(leader)
-    return [leader, *(process.pid for process in found if not process.dead)]
+def process_tree_pids(leader: int) -> list[int]:
+    descendants = processes.ProcessTable(processes.all_processes()).descendants(leader)
+    return [leader, *(process.pid for process in descendants if not process.dead)]
 
 
-def record(pids: list[int], skipped: tuple[bytes, ...], owner: JobOwner) -> list[RecordedFile]:
-    """The open files whose size CRIU insists on. It ignores that of one opened to append."""
+def record(pids: list[int], tmpdir: bytes, owner: ProcessOwner) -> list[RecordedFile]:
+    """Records the open files whose size CRIU will insist on, except those in TMPDIR.
+
+    CRIU ignores the size of a file that was opened for appending.
+    """
+    skipped_prefixes = (tmpdir + b"/", b"/proc/", b"/sys/")
     found: dict[bytes, OpenFile] = {}
-    for held in (it for pid in pids for it in _opened_by(pid)):
-        plain = stat.S_ISREG(held.status.st_mode) and held.status.st_nlink and not held.appends
-        if plain and not held.path.startswith((*skipped, b"/proc/", b"/sys/")):
-            earlier = found.get(held.path, held)
-            found[held.path] = held._replace(rights=held.rights | earlier.rights)
+    for pid in pids:
+        for file in _opened_by(pid):
+            is_named_file = stat.S_ISREG(file.status.st_mode) and file.status.st_nlink > 0
+            if is_named_file and not file.appends and not file.path.startswith(skipped_prefixes):
+                earlier = found.get(file.path, file)
+                found[file.path] = file._replace(rights=file.rights | earlier.rights)
     with owner.acting():
-        return [_record(held) for held in found.values()]
+        return [_record_file(file) for file in found.values()]
 
 
-def rewind(files: list[RecordedFile], owner: JobOwner) -> None:
-    """Cuts back what the job has added since. Nothing is cut unless all can be put right."""
+def truncate_to_recorded_sizes(files: list[RecordedFile], owner: ProcessOwner) -> None:
+    """Cuts off what the job has appended since the image, provided that every file is usable."""
     with owner.acting():
         grown = [file for file in files if _has_grown(file)]
         for file in grown:
-            os.truncate(file.path, file.size)
+            os.truncate(file.path, file.size_bytes)
 
 
-def check_harmless(pids: list[int], tmpdir: bytes, owner: JobOwner) -> None:
-    """Refuses what root must not give the owner a copy of, or make again on their behalf."""
-    if not owner.uid:
+def check_safe_to_dump(pids: list[int], tmpdir: bytes, owner: ProcessOwner) -> None:
+    """Refuses a process that root must not copy for the owner, or must not make again for them."""
+    if owner.uid == 0:
         return
     for pid in pids:
         status = processes.status(pid)
-        name = one_line(b" ".join(status[b"Name"]))
-        own = set(map(int, status[b"Uid"])) == {owner.uid} and not int(status[b"CapPrm"][0], 16)
-        if not own or os.stat(f"/proc/{pid}/fd").st_uid != owner.uid:
-            raise CheckpointFailure(
-                f"its process {name} has privileges, or keeps its memory private"
-            )
+        process = f"its process {one_line(b' '.join(status[b'Name']))}"
+        has_only_owners_uid = set(map(int, status[b"Uid"])) == {owner.uid}
+        has_capabilities = int(status[b"CapPrm"][0], 16) != 0
+        # /proc shows the files of a process that is not dumpable as root's.
+        if not has_only_owners_uid or has_capabilities or _proc_owner(pid) != owner.uid:
+            raise CheckpointFailure(f"{process} has privileges, or keeps its memory private")
         for kind in _NAMESPACES:
             with suppress(FileNotFoundError):
                 if os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/1/ns/{kind}"):
-                    raise CheckpointFailure(f"its process {name} has a {kind} namespace of its own")
-        for path in _made_again(pid):
-            if not _is_fixed(os.path.dirname(path), tmpdir):
-                what = f"its process {name} holds the socket or deleted file {one_line(path)}"
+                    raise CheckpointFailure(f"{process} has a {kind} namespace of its own")
+        for path in _paths_that_a_restore_creates(pid):
+            if not _cannot_be_redirected(os.path.dirname(path), tmpdir):
                 raise CheckpointFailure(
-                    f"{what}, and such files must be in $TMPDIR, /tmp or /dev/shm"
+                    f"{process} holds the socket or deleted file {one_line(path)},"
+                    " and such files must be in $TMPDIR, /tmp or /dev/shm"
                 )
 
 
-def check_rights(pids: list[int], log: bytes, owner: JobOwner) -> None:
-    """A name may have come to mean another file, or its owner may have lost the right to it."""
-    every = [held for pid in pids for held in _held_by(pid)]
+def check_owner_may_open(pids: list[int], criu_log_path: bytes, owner: ProcessOwner) -> None:
+    """Refuses restored processes that hold a file which their owner could not open now.
+
+    A path may have come to lead to another file, or the owner may have lost the right to it.
+    """
+    files = [file for pid in pids for file in _held_by(pid)]
     with owner.acting():
-        for held in dict.fromkeys(every):
+        for file in dict.fromkeys(files):
             # criu has yet to close its log, and its handle on a /proc of its own.
-            crius = held.path == log or (held.path, held.rights) == (b"/", os.F_OK)
-            if not (crius or _may_open(held, owner)):
-                raise CheckpointFailure(
-                    f"its owner may not open {one_line(held.path)} as the job had it"
-                )
+            is_crius = file.path == criu_log_path or (file.path, file.rights) == (b"/", os.F_OK)
+            if not (is_crius or _may_open(file, owner)):
+                path = one_line(file.path)
+                raise CheckpointFailure(f"its owner may not open {path} as the job had it")
 
 
-def _opened_by(pid: int) -> Iterator[OpenFile]:
-    for number in os.listdir(f"/proc/{pid}/fd"):
-        with open(f"/proc/{pid}/fdinfo/{number}", "rb") as file:
-            flags = next(int(line.split()[1], 8) for line in file if line.startswith(b"flags:"))
-        rights = (os.R_OK, os.W_OK, os.R_OK | os.W_OK, os.R_OK | os.W_OK)[flags & os.O_ACCMODE]
-        rights = os.F_OK if flags & os.O_PATH else rights
-        yield from _at(f"/proc/{pid}/fd/{number}", rights, bool(flags & os.O_APPEND))
+def _proc_owner(pid: int) -> int:
+    return os.stat(f"/proc/{pid}/fd").st_uid
 
 
 def _held_by(pid: int) -> Iterator[OpenFile]:
     yield from _opened_by(pid)
-    mapped = set(os.listdir(f"/proc/{pid}/map_files"))
-    with open(f"/proc/{pid}/smaps", "rb") as file:
-        for words in map(bytes.split, file):
-            if not words[0].endswith(b":"):
-                span = "-".join(f"{int(edge, 16):x}" for edge in words[0].split(b"-"))
-            elif words[0] == b"VmFlags:" and span in mapped:
-                # `sh` is a shared mapping of a file that was opened for writing.
-                rights = os.R_OK | os.W_OK * (b"sh" in words)
-                yield from _at(f"/proc/{pid}/map_files/{span}", rights)
+    yield from _mapped_by(pid)
     for link in ("cwd", "root", "exe"):
-        yield from _at(f"/proc/{pid}/{link}", os.X_OK)
+        if file := _file_at(f"/proc/{pid}/{link}", os.X_OK):
+            yield file
 
 
-def _at(link: str, rights: int, appends: bool = False) -> Iterator[OpenFile]:
-    if (path := os.readlink(os.fsencode(link))).startswith(b"/"):
-        status = os.stat(link)
-        if status.st_dev != _device_of_shared_memory():
-            yield OpenFile(path, status, rights, appends)
+def _opened_by(pid: int) -> Iterator[OpenFile]:
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with open(f"/proc/{pid}/fdinfo/{number}", "rb") as info:
+            flags = next(int(line.split()[1], 8) for line in info if line.startswith(b"flags:"))
+        if flags & os.O_PATH:
+            rights = os.F_OK
+        else:
+            rights = _RIGHTS_BY_ACCESS_MODE.get(flags & os.O_ACCMODE, _READ_WRITE)
+        if file := _file_at(f"/proc/{pid}/fd/{number}", rights, appends=bool(flags & os.O_APPEND)):
+            yield file
+
+
+def _mapped_by(pid: int) -> Iterator[OpenFile]:
+    file_ranges = set(os.listdir(f"/proc/{pid}/map_files"))
+    with open(f"/proc/{pid}/smaps", "rb") as smaps:
+        # Each mapping has a line that starts with its addresses, and then lines of `Name: value`.
+        for words in map(bytes.split, smaps):
+            if not words[0].endswith(b":"):
+                # The names in map_files have no leading zeros.
+                address_range = "-".join(f"{int(edge, 16):x}" for edge in words[0].split(b"-"))
+            elif words[0] == b"VmFlags:" and address_range in file_ranges:
+                # `sh` marks a shared mapping of a file that was opened for writing.
+                rights = _READ_WRITE if b"sh" in words else os.R_OK
+                if file := _file_at(f"/proc/{pid}/map_files/{address_range}", rights):
+                    yield file
+
+
+def _file_at(link: str, rights: int, *, appends: bool = False) -> OpenFile | None:
+    """Returns the file behind a link in /proc, or None for a pipe, shared memory or the like."""
+    path = os.readlink(os.fsencode(link))
+    if not path.startswith(b"/"):
+        return None
+    status = os.stat(link)
+    if status.st_dev == _shared_memory_device():
+        return None
+    return OpenFile(path, status, rights, appends)
 
 
 @cache
-def _device_of_shared_memory() -> int:
-    """What is on it has a name, but is in no folder."""
+def _shared_memory_device() -> int:
+    """Returns the device of anonymous shared memory, which has paths but is in no directory."""
     with mmap.mmap(-1, 1), open("/proc/self/maps", "rb") as maps:
-        device = next(it.split()[3] for it in maps if it.endswith(b" /dev/zero (deleted)\n"))
-    return os.makedev(*(int(it, 16) for it in device.split(b":")))
+        line = next(line for line in maps if line.endswith(b" /dev/zero (deleted)\n"))
+    major, minor = line.split()[3].split(b":")
+    return os.makedev(int(major, 16), int(minor, 16))
 
 
-def _may_open(held: OpenFile, owner: JobOwner) -> bool:
+def _may_open(file: OpenFile, owner: ProcessOwner) -> bool:
     # criu keeps a link to a deleted file until the restore is over.
-    if held.path.endswith(_DELETED) and owner.uid in (0, held.status.st_uid):
+    if file.path.endswith(_DELETED) and owner.uid in (0, file.status.st_uid):
         return True
     try:
-        descriptor = os.open(held.path, os.O_PATH | os.O_NOFOLLOW)
+        descriptor = os.open(file.path, os.O_PATH | os.O_NOFOLLOW)
     except OSError:
         return False
     try:
-        same = os.path.samestat(os.fstat(descriptor), held.status)
-        return same and os.access(f"/proc/self/fd/{descriptor}", held.rights, effective_ids=True)
+        if not os.path.samestat(os.fstat(descriptor), file.status):
+            return False
+        return os.access(f"/proc/self/fd/{descriptor}", file.rights, effective_ids=True)
     finally:
         os.close(descriptor)
 
 
-def _made_again(pid: int) -> Iterator[bytes]:
-    """The paths at which a restore would create a file."""
-    for held in _held_by(pid):
-        if held.path.endswith(_DELETED):
-            yield held.path.removesuffix(_DELETED)
-    links = {os.readlink(b"/proc/%d/fd/%s" % (pid, it)) for it in os.listdir(b"/proc/%d/fd" % pid)}
-    with open("/proc/net/unix", "rb") as file:
-        for words in (line.rstrip(b"\n").split(None, 7) for line in file):
-            if len(words) == 8 and b"socket:[%s]" % words[6] in links and words[7][:1] != b"@":
-                yield words[7]
+def _paths_that_a_restore_creates(pid: int) -> Iterator[bytes]:
+    """Yields the paths of a process's deleted files, and of its Unix sockets that have one."""
+    for file in _held_by(pid):
+        if file.path.endswith(_DELETED):
+            yield file.path.removesuffix(_DELETED)
+    directory = b"/proc/%d/fd" % pid
+    targets = {os.readlink(os.path.join(directory, number)) for number in os.listdir(directory)}
+    with open("/proc/net/unix", "rb") as sockets:
+        for line in sockets:
+            words = line.rstrip(b"\n").split(None, 7)
+            if len(words) == 8:
+                inode, path = words[6:]
+                is_abstract = path.startswith(b"@")
+                if b"socket:[%s]" % inode in targets and not is_abstract:
+                    yield path
 
 
-def _is_fixed(folder: bytes, tmpdir: bytes) -> bool:
-    """Whether no user could make this path lead elsewhere. TMPDIR is root's during a restore."""
-    if not folder.startswith(b"/"):
+def _cannot_be_redirected(directory: bytes, tmpdir: bytes) -> bool:
+    """Whether no user could make this path lead to another directory."""
+    if not directory.startswith(b"/"):
         return False
-    folder = os.path.dirname(folder) if folder == tmpdir else folder
+    if directory == tmpdir:  # TMPDIR itself is root's during a restore.
+        directory = os.path.dirname(directory)
     while True:
-        status = os.lstat(folder)
-        open_to_all = status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX
-        if status.st_uid or open_to_all or not stat.S_ISDIR(status.st_mode):
+        status = os.lstat(directory)
+        others_may_rename = status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX
+        if status.st_uid != 0 or others_may_rename or not stat.S_ISDIR(status.st_mode):
             return False
-        if folder == (folder := os.path.dirname(folder)):
+        parent = os.path.dirname(directory)
+        if parent == directory:
             return True
+        directory = parent
 
 
-def _record(held: OpenFile) -> RecordedFile:
-    size, written = held.status.st_size, bool(held.rights & os.W_OK)
-    if written:
-        with suppress(OSError):
-            job_files.sync(held.path)
-    return RecordedFile(held.path, size, written, _fingerprint(held.path, size) if written else b"")
+def _record_file(file: OpenFile) -> RecordedFile:
+    size_bytes = file.status.st_size
+    if not file.rights & os.W_OK:
+        return RecordedFile(file.path, size_bytes, False, b"")
+    with suppress(OSError):
+        sync_file(file.path)
+    return RecordedFile(file.path, size_bytes, True, _fingerprint(file.path, size_bytes))
 
 
-def _fingerprint(path: bytes, size: int) -> bytes:
-    """Of both ends of its first `size` bytes."""
+def _fingerprint(path: bytes, size_bytes: int) -> bytes:
+    """Returns a hash of both ends of the file's first `size_bytes`, or b"" if it is unreadable."""
     with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        length = min(size, _ENDS_BYTES)
-        ends = (os.pread(file.fileno(), length, at) for at in (0, size - length))
-        return sha256(b"".join(ends)).digest()
+        length = min(size_bytes, _FINGERPRINT_BYTES)
+        start = os.pread(file.fileno(), length, 0)
+        end = os.pread(file.fileno(), length, size_bytes - length)
+        return sha256(start + end).digest()
     return b""
 
 
 def _has_grown(file: RecordedFile) -> bool:
-    """Raises Failure for any other change of its size."""
+    """Whether the job has appended to the file. Any other change of its size is a failure."""
     name = one_line(file.path)
     try:
         status = os.lstat(file.path)
@@ -204,11 +251,11 @@ def _has_grown(file: RecordedFile) -> bool:
         raise CheckpointFailure(f"it had {name} open: {error.strerror}") from None
     if not stat.S_ISREG(status.st_mode):
         raise CheckpointFailure(f"it had {name} open, which is not a plain file any more")
-    if status.st_size == file.size:
+    if status.st_size == file.size_bytes:
         return False
-    change = f"it had {name} open, which had {file.size} bytes and now has {status.st_size}"
-    if status.st_size < file.size or not file.written:
+    change = f"it had {name} open, which had {file.size_bytes} bytes and now has {status.st_size}"
+    if status.st_size < file.size_bytes or not file.is_written:
         raise CheckpointFailure(change)
-    if _fingerprint(file.path, file.size) != file.fingerprint:
+    if _fingerprint(file.path, file.size_bytes) != file.fingerprint:
         raise CheckpointFailure(f"{change}, and has been rewritten")
     return True

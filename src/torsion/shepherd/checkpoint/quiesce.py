@@ -1,163 +1,214 @@
-"""A deputy's side of a checkpoint. Walltime and orders to stop hold throughout."""
+"""The executor's side of a checkpoint: bringing the job to the point where its image can be taken.
+
+`coordinator` lists the steps. The walltime and requests to stop apply throughout.
+"""
 
 import os
 import signal
 from collections.abc import Callable
 
 from torsion.pbs import exit_status
-from torsion.shepherd import untyped_messages as messages
-from torsion.shepherd.channel import Channel
+from torsion.shepherd import messages
+from torsion.shepherd.channel import UpwardChannel
+from torsion.shepherd.checkpoint.worker import CheckpointFailure
 from torsion.shepherd.job import process_tree
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.records import Image
-from torsion.shepherd.run_order import (
-    CheckpointMethod,
-    RunOrder,
-    read_image,
-)
-from torsion.shepherd.untyped_messages import ExecutorState
+from torsion.shepherd.records import Image, Mechanism
+from torsion.shepherd.run_order import CheckpointMethod, RunOrder
 from torsion.system import processes
 from torsion.system.clock import boot_clock
 from torsion.system.processes import Process
 
-# A job that has only just started gets this long to install its handler.
-_HANDLER_WITHIN_S = 10.0
-_LOOK_EVERY_S = 0.02
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+# A job creates the file that this variable names, to say that its work is complete.
 FINISHED_VARIABLE = b"TORSION_FINISHED_FILE"
+
+# A job that has only just started gets this long to install its signal handler.
+_HANDLER_WITHIN_S = 10.0
+_POLL_S = 0.02
+_SLOW_POLL_S = 0.2
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 
 class Quiescer:
+    """Waits for a script that can be checkpointed, and takes the executor's part in checkpoints."""
+
     def __init__(
         self,
-        channel: Channel,
-        watch: WaitLoop,
+        channel: UpwardChannel,
+        loop: WaitLoop,
         method: CheckpointMethod,
-        task: RunOrder,
-        holdings: ExecutorState,
+        order: RunOrder,
+        state: messages.ExecutorState,
         save_output: Callable[[], dict[str, bytes]],
     ) -> None:
         self._channel = channel
-        self._watch = watch
+        self._loop = loop
         self._method = method
-        self._task = task
-        self._holdings = holdings
+        self._order = order
+        self._state = state
         self._save_output = save_output
-        self._saving: list[Process] = []  # Those that were signalled to save their state.
-        self.note = ""  # Why an exit after the signal was not taken for a checkpoint.
+        self._job_saves_itself = method.mechanism is Mechanism.SIGNAL
+        self._saving: list[Process] = []  # The processes that were signalled to save their state.
+        self.note = ""  # Why the job's exit after the signal did not count as a checkpoint.
 
     def run(self) -> Image | None:
-        """Until the script ends or there is a verdict, or returns the image at which it stops."""
-        watch, method, began_at = self._watch, self._method, boot_clock()
+        """Returns the image if the run stops at one, and None when the script is otherwise over."""
+        loop = self._loop
+        handler_due_at = boot_clock() + _HANDLER_WITHIN_S
         while True:
-            watch.until(lambda: watch.flock.leader_status is not None or watch.cues)
-            if watch.flock.leader_status is not None or watch.verdict:
-                self._let_them_finish()
+            loop.wait_until(lambda: self._script_has_exited() or loop.checkpoint_steps)
+            if self._script_is_over():
+                self._wait_for_late_savers()
                 return None
-            if watch.cues.pop(0)[0] != messages.POSE:
+            if not isinstance(loop.checkpoint_steps.pop(0), messages.QuiesceRequest):
                 continue
-            obstacle = "it is suspended" if watch.suspended else ""
-            if method.mechanism == messages.OWN_SIGNAL and not obstacle:
-                obstacle = _await_handler(watch, method.signal, began_at + _HANDLER_WITHIN_S)
-            if watch.flock.leader_status is not None or watch.verdict:
+            obstacle = ""
+            try:
+                self._require_ready(handler_due_at)
+            except CheckpointFailure as failure:
+                obstacle = str(failure)
+            if self._script_is_over():
                 return None
-            self._channel.send(messages.POSE, obstacle, self._holdings)
-            if not obstacle and (image := self._pose()):
+            self._channel.send(messages.QuiesceReport(obstacle, self._state))
+            if not obstacle and (image := self._follow_checkpoint()):
                 return image
 
-    def _let_them_finish(self) -> None:
-        """Killing a program that is late with its state could ruin that state."""
-        watch = self._watch
-        while _any_left(self._saving) and not watch.verdict:
-            watch.until(lambda: watch.cues, boot_clock() + 10 * _LOOK_EVERY_S)
-            if watch.cues and watch.cues.pop(0)[0] == messages.POSE:
+    def _script_has_exited(self) -> bool:
+        return self._loop.process_tree.leader_status is not None
+
+    def _script_is_over(self) -> bool:
+        """Whether the script has exited, or is about to be killed."""
+        return self._script_has_exited() or self._loop.kill_reason is not None
+
+    def _require_ready(self, handler_due_at: float) -> None:
+        """Waits until the job can be checkpointed. Raises CheckpointFailure if it cannot."""
+        loop, number = self._loop, self._method.signal
+        if loop.suspended:
+            raise CheckpointFailure("it is suspended")
+        if not self._job_saves_itself:
+            return
+        # Without a handler, the signal would only kill the job.
+        loop.wait_for_leader(loop.signals_from)
+        while not self._script_is_over():
+            # The check is made twice, because a shell blocks signals for a moment as it forks.
+            earlier_pids = {process.pid for process in _processes_handling(number)}
+            loop.wait_for_leader(boot_clock() + _POLL_S)
+            if earlier_pids & {process.pid for process in _processes_handling(number)}:
+                return
+            if boot_clock() > handler_due_at:
+                name = _signal_name(number)
+                raise CheckpointFailure(
+                    f"none of its processes handles {name}, so that was not sent"
+                )
+
+    def _wait_for_late_savers(self) -> None:
+        """Waits for programs that are still saving their state, which a kill could ruin."""
+        loop = self._loop
+        while self._any_is_still_saving() and not loop.kill_reason:
+            loop.wait_until(lambda: loop.checkpoint_steps, boot_clock() + _SLOW_POLL_S)
+            if not loop.checkpoint_steps:
+                continue
+            if isinstance(loop.checkpoint_steps.pop(0), messages.QuiesceRequest):
                 obstacle = "it has yet to exit after the last signal"
-                self._channel.send(messages.POSE, obstacle, self._holdings)
+                self._channel.send(messages.QuiesceReport(obstacle, self._state))
 
-    def _pose(self) -> Image | None:
-        watch = self._watch
+    def _follow_checkpoint(self) -> Image | None:
+        """Obeys the shepherd until the checkpoint is over. Returns the image if the run stops."""
+        loop = self._loop
         while True:
-            watch.until(lambda: watch.cues)
-            if not watch.cues:
+            loop.wait_until(lambda: loop.checkpoint_steps)
+            if not loop.checkpoint_steps:
                 return None
-            kind, *fields = watch.cues.pop(0)
-            if kind == messages.SAVED:
-                return fields[0] and read_image(fields[0])
-            own = self._method.mechanism == messages.OWN_SIGNAL
-            failure = self._have_it_save() if own else ""
-            if not failure and not watch.verdict:
-                watch.flock.kill()
-            if not watch.verdict:
-                outputs = self._save_output() if own and not failure else self._holdings.outputs
-                self._channel.send(messages.LEAVE, failure, outputs, self._status() if own else 0)
+            step = loop.checkpoint_steps.pop(0)
+            if isinstance(step, messages.DumpResult):
+                return step.final_image
+            self._answer_exit_request()
 
-    def _have_it_save(self) -> str:
-        """Returns why its exit, if it exits, is no checkpoint."""
-        watch, number = self._watch, self._method.signal
-        watch.flock.reap()
-        if watch.flock.leader_status is not None:
-            return "it had finished"
-        if failure := _have_it_exit(watch, self._method, self._saving):
-            return failure
-        status, origin = self._status(), self._task.restart_image
-        if os.path.lexists(self._task.variables[FINISHED_VARIABLE]):
-            return "it has finished"
-        if status - exit_status.SIGNAL_BASE in _CRASHES:
-            crash = _name(status - exit_status.SIGNAL_BASE)
-            self.note = f"it crashed with {crash} after {_name(number)}, so it is not restarted"
-            return f"it crashed with {crash}"
-        # A job that has told a checkpoint by its exit status means success by 0.
-        return "it has finished" if status == 0 and origin and origin.exit_status else ""
+    def _answer_exit_request(self) -> None:
+        loop = self._loop
+        failure = ""
+        if self._job_saves_itself:
+            try:
+                self._have_job_save_and_exit()
+            except CheckpointFailure as error:
+                failure = str(error)
+        if loop.kill_reason:
+            return  # The run's end is the answer.
+        outputs = self._state.outputs
+        if not failure:
+            loop.process_tree.kill()
+            if self._job_saves_itself:
+                outputs = self._save_output()
+        status = self._exit_status() if self._job_saves_itself else 0
+        self._channel.send(messages.ExitReport(failure, outputs, status))
 
-    def _status(self) -> int:
-        code = os.waitstatus_to_exitcode(self._watch.flock.leader_status or 0)
+    def _have_job_save_and_exit(self) -> None:
+        """Signals the job. Raises CheckpointFailure unless it then exits in order to restart."""
+        self._loop.process_tree.reap()
+        if self._script_has_exited():
+            raise CheckpointFailure("it had finished")
+        self._signal_and_await_exit()
+        status = self._exit_status()
+        if os.path.lexists(self._order.variables[FINISHED_VARIABLE]):
+            raise CheckpointFailure("it has finished")
+        fatal_signal = status - exit_status.SIGNAL_BASE
+        if fatal_signal in _CRASH_SIGNALS:
+            crash = f"it crashed with {_signal_name(fatal_signal)}"
+            self.note = f"{crash} after {_signal_name(self._method.signal)}, so it is not restarted"
+            raise CheckpointFailure(crash)
+        # A job that exited with another status at its last checkpoint means success by 0.
+        last_image = self._order.restart_image
+        if status == 0 and last_image and last_image.exit_status != 0:
+            raise CheckpointFailure("it has finished")
+
+    def _signal_and_await_exit(self) -> None:
+        loop, method = self._loop, self._method
+        self._saving = _processes_handling(method.signal)
+        task_server_pids = loop.task_servers.pids()
+        for process in process_tree.members():
+            if process.pid not in task_server_pids:
+                processes.send(process, method.signal)
+        give_up_at = boot_clock() + method.limit_s
+        loop.wait_for_leader(give_up_at)
+        # The script may die of the signal at once, while its program is still saving.
+        while self._any_is_still_saving() and not loop.kill_reason and boot_clock() < give_up_at:
+            loop.wait_until(lambda: False, boot_clock() + _POLL_S)
+        if self._script_has_exited() and not self._saving:
+            return
+        if not self._script_has_exited():
+            self._saving.clear()  # The job will end with its script, as usual.
+        name = _signal_name(method.signal)
+        raise CheckpointFailure(f"it did not exit within {method.limit_s} s of {name}")
+
+    def _any_is_still_saving(self) -> bool:
+        self._saving = [
+            process for process in self._saving if processes.find(process.pid, process.start_ticks)
+        ]
+        return bool(self._saving)
+
+    def _exit_status(self) -> int:
+        code = os.waitstatus_to_exitcode(self._loop.process_tree.leader_status or 0)
         return exit_status.from_exit_code(code)
 
 
-def _any_left(saving: list[Process]) -> bool:
-    saving[:] = [it for it in saving if processes.find(it.pid, it.start_ticks)]
-    return bool(saving)
+def _processes_handling(number: int) -> list[Process]:
+    """Returns the job's own processes that catch or block the signal."""
+    return [
+        process
+        for process in process_tree.members()
+        if not process.is_helper and not process.dead and _handles(process, number)
+    ]
 
 
-def _await_handler(watch: WaitLoop, number: int, give_up_at: float) -> str:
-    """Without one, the signal would only kill the job. Returns that objection."""
-    watch.until_leader_exits(watch.signals_from)
-    while watch.flock.leader_status is None and not watch.verdict:
-        # Twice, because a shell blocks signals for a moment as it forks.
-        before = {process.pid for process in _handling(number)}
-        watch.until_leader_exits(boot_clock() + _LOOK_EVERY_S)
-        if before & {process.pid for process in _handling(number)}:
-            break
-        if boot_clock() > give_up_at:
-            return f"none of its processes handles {_name(number)}, so that was not sent"
-    return ""
+def _handles(process: Process, number: int) -> bool:
+    status = processes.status(process.pid)
+    signal_bit = 1 << (number - 1)
+    masks = [int(status[name][0], 16) for name in (b"SigCgt", b"SigBlk") if name in status]
+    return any(mask & signal_bit for mask in masks)
 
 
-def _have_it_exit(watch: WaitLoop, method: CheckpointMethod, saving: list[Process]) -> str:
-    """The script may die of the signal at once, while its program is still saving."""
-    saving[:], keepers = _handling(method.signal), watch.keeper_pids()
-    for process in process_tree.members():
-        if process.pid not in keepers:
-            processes.send(process, method.signal)
-    give_up_at = boot_clock() + method.limit_s
-    watch.until_leader_exits(give_up_at)
-    while _any_left(saving) and not watch.verdict and boot_clock() < give_up_at:
-        watch.until(bool, boot_clock() + _LOOK_EVERY_S)
-    if watch.flock.leader_status is not None and not saving:
-        return ""
-    if watch.flock.leader_status is None:
-        saving.clear()  # The job ends with its script, as usual.
-    return f"it did not exit within {method.limit_s} s of {_name(method.signal)}"
-
-
-def _handling(number: int) -> list[Process]:
-    def handles(process: Process) -> bool:
-        status = processes.status(process.pid)
-        masks = (int(status[name][0], 16) for name in (b"SigCgt", b"SigBlk") if name in status)
-        return any(mask >> (number - 1) & 1 for mask in masks)
-
-    return [it for it in process_tree.members() if not it.is_helper and not it.dead and handles(it)]
-
-
-def _name(number: int) -> str:
-    return next((it.name for it in signal.Signals if it == number), f"signal {number}")
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,12 +1,15 @@
-"""A clerk: a child of the shepherd that does the slow work on an image, and can be killed."""
+"""The checkpoint worker: a child of the shepherd that does the slow work on an image.
+
+That work can hang on a file system, so it runs in a process that the shepherd can kill.
+"""
 
 import os
 import select
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.msgpack_lite import pack, unpack
@@ -14,122 +17,100 @@ from torsion.system import processes
 from torsion.system.clock import boot_clock
 from torsion.system.descriptors import close_all_but, write_all
 
-# For criu to notice that the clerk has gone, and let the job go in good order.
-_ORDERLY_WITHIN_S = 1.0
+# criu gets this long to notice that the worker has gone, and to release the job in good order.
+_CRIU_EXITS_WITHIN_S = 1.0
 _GONE_WITHIN_S = 5.0
+_POLL_S = 0.02
 
-# It is given the call that delivers its result, and may go on after that.
-Work = Callable[[Callable[[object], None]], None]
+SendResult = Callable[[object], None]
+# Work is given the function that sends its result, because it may have to go on after that.
+Work = Callable[[SendResult], None]
 
 
 class CheckpointFailure(Exception):
-    pass
+    """A checkpoint or a restore has failed. The text says why."""
 
 
 class ImageMissing(CheckpointFailure):
     """The image is not there, at least for this node."""
 
 
-class JobOwner(NamedTuple):
-    uid: int
-    gid: int
-    groups: list[int]
-
-    @classmethod
-    def of(cls, pid: int) -> "JobOwner":
-        """From a process that has become the user, which spares a look-up."""
-        if not (status := processes.status(pid)):
-            raise CheckpointFailure("the job has ended")
-        uid, gid = int(status[b"Uid"][0]), int(status[b"Gid"][0])
-        return cls(uid, gid, [int(group) for group in status[b"Groups"]])
-
-    @contextmanager
-    def acting(self) -> Iterator[None]:
-        """With the user's rights to files. The user cannot signal or trace this process."""
-        if os.geteuid() == self.uid:
-            yield
-            return
-        os.setgroups(self.groups)
-        os.setegid(self.gid)
-        os.seteuid(self.uid)
-        try:
-            yield
-        finally:
-            os.seteuid(0)
-            os.setegid(0)
-            os.setgroups([])
-
-    def become(self) -> None:
-        if os.geteuid() != self.uid:
-            os.setgroups(self.groups)
-            os.setresgid(self.gid, self.gid, self.gid)
-            os.setresuid(self.uid, self.uid, self.uid)
-
-
-def employ(
-    work: Work, pause: Callable[[float], None], limit_s: float, cancelled: Callable[[], object]
+def run_in_worker(
+    work: Work, pause: Callable[[float], None], limit_s: float, is_cancelled: Callable[[], bool]
 ) -> Any:
-    """Returns the work's result, even if it came in the last moment, or else raises Failure."""
+    """Forks a worker, and returns its result or raises CheckpointFailure.
+
+    A result counts even if it came just before the worker was killed.
+    """
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as results:
         try:
-            if (pid := os.fork()) == 0:
-                _be_clerk(work, writing)
+            pid = os.fork()
+            if pid == 0:
+                _run_worker(work, writing)
         finally:
             os.close(writing)
         with suppress(OSError):
-            os.setpgid(pid, pid)
+            os.setpgid(pid, pid)  # The worker does this too, and either may come first.
         give_up_at = boot_clock() + limit_s
-        while not (done := _has_ended(pid)) and boot_clock() < give_up_at and not cancelled():
+        has_ended = _has_ended(pid)
+        while not has_ended and boot_clock() < give_up_at and not is_cancelled():
             pause(give_up_at - boot_clock())
-        _dismiss(pid, pause, 0 if done or cancelled() else _ORDERLY_WITHIN_S)
-        report = results.read(1 << 16) if select.select([results], [], [], 0)[0] else b""
+            has_ended = _has_ended(pid)
+        _kill_worker(pid, pause, 0 if has_ended or is_cancelled() else _CRIU_EXITS_WITHIN_S)
+        has_report = select.select([results], [], [], 0)[0]
+        report = results.read(1 << 16) if has_report else b""
     if report:
-        return result_in(report)
-    late = f"it did not finish within {limit_s:.0f} s (checkpoint_timeout)"
-    raise CheckpointFailure("it was cut short" if done or cancelled() else late)
+        return unpack_result(report)
+    if has_ended or is_cancelled():
+        raise CheckpointFailure("it was cut short")
+    raise CheckpointFailure(f"it did not finish within {limit_s:.0f} s (checkpoint_timeout)")
 
 
-def perform(work: Work, results: int) -> NoReturn:
-    """In a child."""
-    delivered = False
+def perform_and_exit(work: Work, result_pipe: int) -> NoReturn:
+    """Does the work in a forked child, and writes one report on it for `unpack_result`."""
+    has_reported = False
 
-    def deliver(result: object, failure: str = "", unseen: bool = False) -> None:
-        nonlocal delivered
-        if not delivered:
-            delivered = True
-            write_all(results, pack((result, failure[:2000], unseen)))
+    def report(result: object, failure: str = "", image_is_missing: bool = False) -> None:
+        nonlocal has_reported
+        if not has_reported:
+            has_reported = True
+            write_all(result_pipe, pack((result, failure[:2000], image_is_missing)))
 
     try:
-        work(deliver)
-        deliver(None)
+        work(report)
+        report(None)
     except CheckpointFailure as failure:
-        deliver(None, str(failure), isinstance(failure, ImageMissing))
+        report(None, str(failure), isinstance(failure, ImageMissing))
     except OSError as error:
-        deliver(None, describe_error(error))
+        report(None, describe_error(error))
     except BaseException as error:
         sys.excepthook(*sys.exc_info())
-        deliver(None, f"internal fault: {error!r}")
+        report(None, f"internal fault: {error!r}")
     finally:
         os._exit(0)
 
 
-def result_in(report: bytes) -> Any:
-    result, failure, unseen = unpack(report)
+def unpack_result(report: bytes) -> Any:
+    """Returns the result in a child's report, or raises the child's failure."""
+    result, failure, image_is_missing = unpack(report)
     if failure:
-        raise ImageMissing(failure) if unseen else CheckpointFailure(failure)
+        raise ImageMissing(failure) if image_is_missing else CheckpointFailure(failure)
     return result
 
 
-def run_program(
-    arguments: list[bytes], variables: dict[bytes, bytes], log: bytes, before: Callable[[], None]
+def exec_with_log(
+    arguments: list[bytes],
+    variables: dict[bytes, bytes],
+    log_path: bytes,
+    prepare: Callable[[], None],
 ) -> NoReturn:
-    """In a child. All that it says goes to the log."""
+    """Turns a forked child into a program whose output goes to a log. It calls `prepare` first."""
     try:
-        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(descriptor, 1)
-        os.dup2(descriptor, 2)
-        before()
+        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        prepare()
         os.execve(arguments[0], arguments, variables)
     except OSError as error:
         os.write(2, f"Error: cannot run {one_line(arguments[0])}: {error.strerror}\n".encode())
@@ -137,34 +118,38 @@ def run_program(
         os._exit(127)
 
 
-def _be_clerk(work: Work, results: int) -> NoReturn:
-    def in_office(deliver: Callable[[object], None]) -> None:
-        close_all_but(results)
+def _run_worker(work: Work, result_pipe: int) -> NoReturn:
+    def set_up_and_work(send_result: SendResult) -> None:
+        close_all_but(result_pipe)
         os.setpgid(0, 0)
         os.umask(0o077)
         os.chdir("/")
-        processes.rename(processes.CHECKPOINT_WORKER_NAME)
-        work(deliver)
+        processes.set_name(processes.CHECKPOINT_WORKER_NAME)
+        work(send_result)
 
-    perform(in_office, results)
+    perform_and_exit(set_up_and_work, result_pipe)
 
 
 def _has_ended(pid: int) -> bool:
-    """It is not reaped, so its group's id stays ours."""
+    """Whether the worker has ended. It is not reaped, so the id of its group cannot be reused."""
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
-def _dismiss(pid: int, pause: Callable[[float], None], grace_s: float) -> None:
+def _kill_worker(pid: int, pause: Callable[[float], None], grace_s: float) -> None:
+    """Kills the worker at once and its process group after the grace period, and reaps them."""
     os.kill(pid, signal.SIGKILL)
-    kill_at = boot_clock() + grace_s
-    while boot_clock() < kill_at and any(
-        it.group == pid and not it.dead for it in processes.all_processes()
-    ):
-        pause(0.02)
+    kill_group_at = boot_clock() + grace_s
+    while boot_clock() < kill_group_at and _group_is_alive(pid):
+        pause(_POLL_S)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
     give_up_at = boot_clock() + _GONE_WITHIN_S
     with suppress(ChildProcessError):
         while boot_clock() < give_up_at:
-            if not os.waitpid(-pid, os.WNOHANG)[0]:
-                pause(0.02)
+            ended_pid, _ = os.waitpid(-pid, os.WNOHANG)
+            if not ended_pid:
+                pause(_POLL_S)
+
+
+def _group_is_alive(group: int) -> bool:
+    return any(process.group == group and not process.dead for process in processes.all_processes())

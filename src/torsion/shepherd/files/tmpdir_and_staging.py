@@ -1,4 +1,4 @@
-"""A run's private TMPDIR, and the files that are staged in and out, all as the user."""
+"""A run's private TMPDIR, and the files that are staged in and out. All is done as the user."""
 
 import fcntl
 import os
@@ -8,55 +8,64 @@ from contextlib import suppress
 from torsion.pbs import output_paths
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.shepherd.files import transfer_protocol
-from torsion.shepherd.files.inode_cache import SpareFolder
+from torsion.shepherd.files.inode_cache import SpareDirectory
 from torsion.shepherd.files.transfer_client import TransferClient
 from torsion.shepherd.run_order import RunOrder
 from torsion.system.files import remove_tree
 
+_NO_WORK_DIR = b"\0"  # No path starts with this, so variables are expanded in the whole path.
+
+
+class StageInFailed(Exception):
+    """A file could not be staged in. The text says why."""
+
+
+class TmpdirNotRemoved(Exception):
+    """A run's TMPDIR could not be removed. The text says why."""
+
 
 class Workspace:
+    """The TMPDIR and the staged files of one run."""
+
     def __init__(
         self,
-        task: RunOrder,
+        order: RunOrder,
         variables: dict[bytes, bytes],
-        named: dict[bytes, bytes],
-        start_dir: bytes,
-        spare: SpareFolder | None,
+        named_variables: dict[bytes, bytes],
+        start_directory: bytes,
+        spare: SpareDirectory | None,
     ) -> None:
-        """Paths of staged files may use `variables`, and before all others the `named` ones."""
-        self._named = named
-        self._lock: int | None = None
-        self._holds_results = False  # They could be neither staged out nor moved to the spool.
-        self._spare = spare
-        self._task = task
+        """A staged file's path may use `named_variables`, then the run's, and then `variables`."""
+        self._order = order
         self._variables = variables
-        self._start_dir = start_dir
-
-    @property
-    def tmpdir(self) -> bytes:
-        return self._task.variables[b"TMPDIR"]
+        self._named_variables = named_variables
+        self._start_directory = start_directory
+        self._spare = spare
+        self._lock: int | None = None
+        # Whether TMPDIR has results that could be neither staged out nor copied to the spool.
+        self._holds_results = False
 
     def create(self) -> None:
-        """Its name is the same on all the run's nodes, unless they share the folder."""
-        if self._spare and self._spare.take(self.tmpdir):
+        """Makes TMPDIR. It has the same path on all the run's nodes, unless they share a disk."""
+        if self._spare and self._spare.take(self._order.tmpdir):
             return
         os.umask(0o077)
         try:
-            os.mkdir(self.tmpdir, 0o700)
+            os.mkdir(self._order.tmpdir, 0o700)
         except FileExistsError:
-            self._task.variables[b"TMPDIR"] += b"." + os.urandom(3).hex().encode()
-            os.mkdir(self.tmpdir, 0o700)
+            self._order.variables[b"TMPDIR"] += b"." + os.urandom(3).hex().encode()
+            os.mkdir(self._order.tmpdir, 0o700)
 
     def recreate(self) -> None:
-        """Under the very name that restored processes know."""
-        remove_tree(self.tmpdir)
+        """Makes an empty TMPDIR at exactly the path that restored processes know."""
+        remove_tree(self._order.tmpdir)
         os.umask(0o077)
-        os.mkdir(self.tmpdir, 0o700)
+        os.mkdir(self._order.tmpdir, 0o700)
 
     def lock(self) -> None:
-        """systemd-tmpfiles removes old files in /tmp, but not in a folder that is locked."""
+        """Locks TMPDIR, which keeps systemd-tmpfiles from removing old files in it."""
         with suppress(OSError):
-            self._lock = os.open(self.tmpdir, os.O_RDONLY | os.O_DIRECTORY)
+            self._lock = os.open(self._order.tmpdir, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def unlock(self) -> None:
@@ -64,68 +73,78 @@ class Workspace:
             os.close(self._lock)
             self._lock = None
 
-    def remove(self) -> str:
-        """Returns what the user must be told."""
+    def remove(self) -> None:
+        """Removes TMPDIR, unless it has the only copy of some results. Raises TmpdirNotRemoved."""
         if self._holds_results:
-            return ""
-        if self._spare and self._spare.park(self.tmpdir):
-            return ""
+            return
+        if self._spare and self._spare.keep(self._order.tmpdir):
+            return
         try:
-            remove_tree(self.tmpdir)
-        except (OSError, RecursionError) as error:
-            cause = describe_error(error) if isinstance(error, OSError) else "it is too deep"
-            return f"cannot remove its TMPDIR: {cause}"
-        return ""
+            remove_tree(self._order.tmpdir)
+        except OSError as error:
+            raise TmpdirNotRemoved(describe_error(error)) from None
+        except RecursionError:
+            raise TmpdirNotRemoved("it is too deep") from None
 
-    def stage_in(self, shipping: TransferClient) -> str:
-        """Returns why it failed."""
-        files = self._files(output_paths.STAGE_IN)
+    def stage_in(self, transfers: TransferClient) -> None:
+        """Fetches the files that the job needs. Raises StageInFailed."""
+        tmpdir = self._order.tmpdir
+        known_directories = (tmpdir, self._start_directory, self._variables[b"HOME"])
+        files = self._staged_files(output_paths.STAGE_IN)
         for key, (host, path) in files.items():
-            if os.path.normpath(path) in (self.tmpdir, self._start_dir, self._variables[b"HOME"]):
-                files[key] = (host, path + b"/")  # These can only mean "into".
-        failures = shipping.stage(files, self.tmpdir)
-        return next((f"stagein failed: {cause}" for cause in failures.values()), "")
+            if os.path.normpath(path) in known_directories:
+                files[key] = (host, path + b"/")  # The file can only be meant to go inside.
+        causes = list(transfers.stage(files, tmpdir).values())
+        if causes:
+            raise StageInFailed(causes[0])
 
-    def stage_out(self, shipping: TransferClient) -> list[str]:
-        files = self._files(output_paths.STAGE_OUT)
-        return [
-            f"stageout of {one_line(files[key][1])} failed: {cause}{self._keep(files[key][1])}"
-            for key, cause in shipping.stage(files, self.tmpdir).items()
-        ]
+    def stage_out(self, transfers: TransferClient) -> list[str]:
+        """Sends the job's results, and returns a note for each file that could not be sent."""
+        files = self._staged_files(output_paths.STAGE_OUT)
+        notes = []
+        for key, cause in transfers.stage(files, self._order.tmpdir).items():
+            _, pattern = files[key]
+            note = f"stageout of {one_line(pattern)} failed: {cause}"
+            whereabouts = self._rescue(pattern)
+            notes.append(f"{note}; {whereabouts}" if whereabouts else note)
+        return notes
 
-    def _files(self, kind: str) -> dict[str, tuple[str, bytes]]:
-        known = (self._named, self._task.variables, self._variables)
-        return {
-            key: (
-                host,
-                os.path.join(self._start_dir, output_paths.expand_path(path, b"\0", *known)),
-            )
-            for key, (host, path) in self._task.staged_files.items()
-            if key.startswith(kind)
-        }
+    def _staged_files(self, key_prefix: str) -> dict[str, tuple[str, bytes]]:
+        """Returns the host and the full local path of each file to stage in one direction."""
+        variables = (self._named_variables, self._order.variables, self._variables)
+        files = {}
+        for key, (host, path) in self._order.staged_files.items():
+            if key.startswith(key_prefix):
+                expanded = output_paths.expand_path(path, _NO_WORK_DIR, *variables)
+                files[key] = (host, os.path.join(self._start_directory, expanded))
+        return files
 
-    def _keep(self, pattern: bytes) -> str:
-        """Rescues what would go with TMPDIR, and says where the files are."""
-        found = [path for path in transfer_protocol.matching(pattern) if os.path.lexists(path)]
-        node = os.uname().nodename
-        if not found or not f"{os.fsdecode(pattern)}/".startswith(f"{os.fsdecode(self.tmpdir)}/"):
-            return f"; it is still on {node}" if found else ""
-        folder = self._task.spool_stem + b".staged"
+    def _rescue(self, pattern: bytes) -> str:
+        """Copies files that were not staged out to the spool, if they would go with TMPDIR.
+
+        Returns a note on where the files now are, which is empty if there are no such files.
+        """
+        found = [path for path in transfer_protocol.expand_glob(pattern) if os.path.lexists(path)]
+        if not found:
+            return ""
+        node, tmpdir = os.uname().nodename, self._order.tmpdir
+        if not transfer_protocol.is_within(pattern, tmpdir):
+            return f"it is still on {node}"
+        directory = self._order.spool_stem + b".staged"
         try:
             for path in found:
-                relative = os.path.relpath(path, self.tmpdir)
-                kept = os.path.normpath(os.path.join(folder, relative))
-                os.makedirs(os.path.dirname(kept), 0o700, exist_ok=True)
-                _copy(os.fsdecode(path), os.fsdecode(kept))
+                copy = os.path.normpath(os.path.join(directory, os.path.relpath(path, tmpdir)))
+                os.makedirs(os.path.dirname(copy), 0o700, exist_ok=True)
+                _copy_following_links(os.fsdecode(path), os.fsdecode(copy))
         except OSError:
             self._holds_results = True
-            remove_tree(folder)
-            return f"; on {node}, it is still in {one_line(self.tmpdir)}"
-        return f"; on {node}, it is kept in {one_line(folder)}"
+            remove_tree(directory)
+            return f"on {node}, it is still in {one_line(tmpdir)}"
+        return f"on {node}, it is kept in {one_line(directory)}"
 
 
-def _copy(source: str, target: str) -> None:
-    """Links are followed, for what they lead to may go with TMPDIR."""
+def _copy_following_links(source: str, target: str) -> None:
+    """Copies what links lead to, because that may be removed with TMPDIR."""
     if os.path.isdir(source):
         shutil.copytree(source, target, dirs_exist_ok=True)
     else:

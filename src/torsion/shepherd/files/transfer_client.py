@@ -1,4 +1,7 @@
-"""A run's side of moving its files: it asks the server for a courier on the other host."""
+"""The transfer client: a run's side of copying its files to or from another host.
+
+It asks the server for a brokered connection to a transfer server on that host.
+"""
 
 import os
 import time
@@ -11,37 +14,44 @@ from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
-from torsion.shepherd import untyped_messages as messages
-from torsion.shepherd.files import output_delivery, transfer_protocol, transfer_server
+from torsion.shepherd.files import transfer_protocol, transfer_server
+from torsion.shepherd.files.output_delivery import describe_displaced
+from torsion.shepherd.files.output_stream import ProgressCallback
+from torsion.shepherd.records import OutputState
 from torsion.state_directory import StateDirectory
 from torsion.system.clock import boot_clock
 
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import TransferFilesDict
 
-# While the server is away, the run's end could not be recorded anyway. A missing host must not
-# hold the run's slots for long.
-_SERVER_PATIENCE_S = 24 * 3600.0
-_HOST_PATIENCE_S = 30.0
-# The host is well, and its couriers are busy with the owner's other files.
-_QUEUED_FOR_LIMITS = 20
-_MOST_BREAKS = 4
+# No attempt to reach a transfer server takes longer than this.
+MAX_CONNECT_S = 45
 _REPLY_WITHIN_S = 40.0
 _PROBE_WITHIN_S = 2.0
-_PAUSES_S = (0.05, 2.0)
 
-# Hosts and folders. A deputy lives for so short a time that these never go stale.
-_unshared_folders: set[tuple[str, bytes]] = set()
+# While the server is away, the run's end could not be recorded anyway.
+_MAX_WAIT_FOR_SERVER_S = 24 * 3600.0
+# A host that is away must not keep the run's slots taken for long.
+_MAX_WAIT_FOR_HOST_S = 30.0
+# A host whose transfer servers are busy with the owner's other files gets this many set-up limits.
+_MAX_QUEUED_LIMITS = 20
+_MAX_BROKEN_CONNECTIONS = 4
+_MIN_RETRY_PAUSE_S = 0.05
+_MAX_RETRY_PAUSE_S = 2.0
+
+# The hosts and directories that a probe has found not to be shared. An executor lives for so short
+# a time that these never go stale.
+_unshared_directories: set[tuple[str, bytes]] = set()
 
 
 class TransferSource(NamedTuple):
-    """The run whose files are moved, as the server knows it."""
+    """The run whose files are copied, as the server knows it."""
 
-    home: str
+    state_directory: str
     node: str
     job_id: str
     attempt: int
-    limit_s: int
+    limit_s: int  # For each step of a copy.
 
     @property
     def job_number(self) -> int:
@@ -49,172 +59,221 @@ class TransferSource(NamedTuple):
 
 
 class OutputTransfer(NamedTuple):
-    """Spooled output that is to go to another host."""
+    """Spooled output that must go to another host."""
 
     host: str
-    path: bytes  # In the spool.
+    spool_path: bytes
     suffix: bytes  # To add to its final name.
     drops_partial: bool  # It replaces what an earlier run delivered at a checkpoint.
-    began_at: float | None = None  # Of its run, on the boot clock, if that is known.
+    began_at: float | None = None  # When its run began, on the boot clock, if that is known.
 
 
 class TransferResult(NamedTuple):
-    """Of moving one file."""
+    """What became of one file."""
 
     failure: str = ""
-    is_temporary: bool = False  # The other host could not be reached.
-    # What was added to its name. It is not the parcel's if a newer file has that.
+    is_temporary: bool = False  # The failure is that the other host could not be reached.
+    # What was added to its name. It differs from the wanted suffix if a newer file has that name.
     suffix: bytes = b""
-    displaced: bytes = b""  # What was added to the name of a file that had to make room.
+    displaced_suffix: bytes = b""  # What was added to the name of a file that was in the way.
 
-    def describe(self, path: bytes, node: str, parcel: OutputTransfer) -> tuple[int, str]:
-        """The state of the output that was meant for `path`, and what its owner must be told."""
+    def describe(self, path: bytes, node: str, output: OutputTransfer) -> tuple[OutputState, str]:
+        """Returns the state of the output that was meant for `path`, and a note for its owner."""
         name = one_line(path)
-        if self.displaced:
-            return messages.DELIVERED, output_delivery.describe_displaced(path, self.displaced)
-        if self.suffix not in (b"", parcel.suffix):
+        if self.displaced_suffix:
+            return OutputState.DELIVERED, describe_displaced(path, self.displaced_suffix)
+        if self.suffix not in (b"", output.suffix):
             other = one_line(path + self.suffix)
-            return messages.DELIVERED, f"a newer file is at {name}, so the output is in {other}"
+            return OutputState.DELIVERED, f"a newer file is at {name}, so the output is in {other}"
         if not self.failure:
-            return messages.DELIVERED, ""
+            return OutputState.DELIVERED, ""
         failure = f"cannot write {name} ({self.failure.removeprefix(f'{name}: ')})"
-        kept = f"on {node}, the output is in {one_line(parcel.path)}"
+        kept = f"on {node}, the output is in {one_line(output.spool_path)}"
         if self.is_temporary:
-            return messages.PENDING, f"{failure}; until it can be delivered, {kept}"
-        return messages.UNDELIVERED, f"{failure}; {kept}"
+            return OutputState.PENDING, f"{failure}; until it can be delivered, {kept}"
+        return OutputState.UNDELIVERED, f"{failure}; {kept}"
 
 
-Move = Callable[[BrokeredConnection], TransferResult]
+# It copies one file over a connection, and raises OSError if the connection breaks.
+_Copy = Callable[[BrokeredConnection], TransferResult]
 
 
 class TransferClient:
+    """Copies the files of one run. Files are known by the keys of `torsion.pbs.output_paths`."""
+
     def __init__(
         self,
-        sender: TransferSource,
+        source: TransferSource,
         pause: Callable[[float], None],
-        progress: transfer_protocol.Progress,
+        progress: ProgressCallback,
         *,
-        patient: bool = True,
+        retries: bool = True,
     ) -> None:
-        """Unless it is `patient`, it does not wait for a host or a server that is away."""
-        self.sender = sender
+        """Without `retries`, the client does not wait for a host or a server that is away."""
+        self.source = source
         self._pause = pause
         self._progress = progress
-        self._patient = patient
-        self._begun: set[str] = set()
+        self._retries = retries
+        self._attempted_keys: set[str] = set()
 
     def is_shared(self, host: str, key: str, path: bytes) -> bool:
-        """Whether that host sees a file that is made beside this path. In doubt, it does not."""
-        folder = os.path.dirname(path)
-        if (host, folder) not in _unshared_folders:
-            marker = b"%s/.torsion-probe-%s" % (folder, os.urandom(12).hex().encode())
-            with suppress(OSError, PbsError):
-                os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-                try:
-                    with closing(self._open(host, _PROBE_WITHIN_S)) as line:
-                        line.await_connection()
-                        line.send((transfer_server.PROBE, key, marker))
-                        if line.receive():
-                            return True
-                        _unshared_folders.add((host, folder))
-                finally:
-                    os.unlink(marker)
+        """Whether the host sees a file that this node makes beside `path`. In doubt, it is no."""
+        directory = os.path.dirname(path)
+        if (host, directory) in _unshared_directories:
+            return False
+        marker = b"%s/.torsion-probe-%s" % (directory, os.urandom(12).hex().encode())
+        with suppress(OSError, PbsError):
+            os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            try:
+                if self._host_sees(host, key, marker):
+                    return True
+                _unshared_directories.add((host, directory))
+            finally:
+                os.unlink(marker)
         return False
 
     def stage(self, files: dict[str, tuple[str, bytes]], tmpdir: bytes) -> dict[str, str]:
-        """Takes each file's host and local path by key, and returns why those failed that did."""
-        moves = {
-            key: (host, partial(self._stage, key, path, tmpdir))
+        """Stages files in or out, given their hosts and local paths. Returns the failures."""
+        copies = {
+            key: (host, partial(self._stage_file, key, path, tmpdir))
             for key, (host, path) in files.items()
         }
-        return {key: result.failure for key, result in self._move(moves).items() if result.failure}
+        results = self._copy_all(copies)
+        return {key: result.failure for key, result in results.items() if result.failure}
 
-    def deliver(self, parcels: dict[str, OutputTransfer]) -> dict[str, TransferResult]:
-        return self._move(
-            {
-                key: (parcel.host, partial(self._deliver, key, parcel))
-                for key, parcel in parcels.items()
-            }
-        )
+    def deliver(self, outputs: dict[str, OutputTransfer]) -> dict[str, TransferResult]:
+        """Sends spooled output to its hosts."""
+        copies = {
+            key: (output.host, partial(self._deliver_file, key, output))
+            for key, output in outputs.items()
+        }
+        return self._copy_all(copies)
 
-    def _move(self, moves: Mapping[str, tuple[str, Move]]) -> dict[str, TransferResult]:
+    def _host_sees(self, host: str, key: str, marker: bytes) -> bool:
+        with closing(self._connect(host, _PROBE_WITHIN_S)) as connection:
+            connection.await_connection()
+            connection.send((transfer_server.PROBE, key, marker))
+            return bool(connection.receive())
+
+    def _copy_all(self, copies: Mapping[str, tuple[str, _Copy]]) -> dict[str, TransferResult]:
+        by_host: dict[str, dict[str, _Copy]] = {}
+        for key, (host, copy) in copies.items():
+            by_host.setdefault(host, {})[key] = copy
         results: dict[str, TransferResult] = {}
-        for host in dict.fromkeys(host for host, _ in moves.values()):
-            remaining = {key: move for key, (other, move) in moves.items() if other == host}
-            result = self._move_with(host, remaining, results)
-            results.update(dict.fromkeys(remaining, result))
+        for host, host_copies in by_host.items():
+            results |= self._copy_with_host(host, host_copies)
         return results
 
-    def _move_with(
-        self, host: str, remaining: dict[str, Move], results: dict[str, TransferResult]
-    ) -> TransferResult:
-        """Returns why it gave up on what remains."""
-        began = reached_since = boot_clock()
-        pause_s, breaks, limit_s = _PAUSES_S[0], 0, self.sender.limit_s
+    def _copy_with_host(self, host: str, copies: dict[str, _Copy]) -> dict[str, TransferResult]:
+        """Makes the copies over one connection, and connects again if that breaks."""
+        results: dict[str, TransferResult] = {}
+        policy = _RetryPolicy(self.source.limit_s, retries=self._retries)
         while True:
-            connected = False
+            was_connected = False
             try:
-                with closing(self._open(host, _REPLY_WITHIN_S)) as line:
+                with closing(self._connect(host, _REPLY_WITHIN_S)) as connection:
                     self._progress()
-                    line.await_connection()
-                    connected = True
-                    line.socket.settimeout(limit_s)
-                    for key, move in list(remaining.items()):
-                        results[key] = move(line)
-                        del remaining[key]
-                return TransferResult()
+                    connection.await_connection()
+                    was_connected = True
+                    connection.socket.settimeout(self.source.limit_s)
+                    for key, copy in copies.items():
+                        if key not in results:
+                            results[key] = copy(connection)
+                return results
             except PbsError as error:
-                return TransferResult(str(error))
+                failure: TransferResult | None = TransferResult(str(error))
             except OSError as error:
-                now, breaks = boot_clock(), breaks + connected
-                if not (isinstance(error, RetryLater) and error.reached) or (
-                    error.queued and now - began < _QUEUED_FOR_LIMITS * limit_s
-                ):
-                    reached_since = now
-                if breaks >= _MOST_BREAKS:
-                    return TransferResult(
-                        "the copy was broken off again and again", is_temporary=True
-                    )
-                overdue = now - reached_since > min(_HOST_PATIENCE_S, limit_s)
-                if overdue or now - began > _SERVER_PATIENCE_S or not self._patient:
-                    return TransferResult(describe_error(error), is_temporary=True)
+                failure = policy.result_if_giving_up(error, was_connected=was_connected)
+            if failure is not None:
+                return {key: results.get(key, failure) for key in copies}
             self._progress()
-            self._pause(pause_s)
-            pause_s = min(pause_s * 2, _PAUSES_S[1])
+            self._pause(policy.next_pause_s())
 
-    def _stage(
-        self, key: str, path: bytes, tmpdir: bytes, line: BrokeredConnection
+    def _stage_file(
+        self, key: str, path: bytes, tmpdir: bytes, connection: BrokeredConnection
     ) -> TransferResult:
-        line.send((transfer_server.MOVE, key, False))
+        connection.send((transfer_server.COPY, key, False))
         if key.startswith(output_paths.STAGE_IN):
-            return TransferResult(transfer_protocol.receive(line, path, self._progress))
-        transfer_protocol.send(line, transfer_protocol.matching(path), self._progress, tmpdir)
-        return TransferResult(str(line.receive()))
+            try:
+                transfer_protocol.receive(connection, path, self._progress)
+            except transfer_protocol.CopyFailed as failure:
+                return TransferResult(str(failure))
+            return TransferResult()
+        sources = transfer_protocol.expand_glob(path)
+        transfer_protocol.send(connection, sources, self._progress, tmpdir)
+        return TransferResult(str(connection.receive()))
 
-    def _deliver(
-        self, key: str, parcel: OutputTransfer, line: BrokeredConnection
+    def _deliver_file(
+        self, key: str, output: OutputTransfer, connection: BrokeredConnection
     ) -> TransferResult:
-        age_s = 0.0  # Not a time, because the two hosts' clocks may differ.
+        # Durations are sent instead of times, because the two hosts' clocks may differ.
+        since_end_s = 0.0
         with suppress(OSError):
-            age_s = time.time() - os.path.getmtime(parcel.path)
-        ran_s = None if parcel.began_at is None else boot_clock() - parcel.began_at
-        number = self.sender.job_number
-        naming = transfer_server.Naming(parcel.suffix, parcel.drops_partial, age_s, ran_s, number)
-        line.send((transfer_server.MOVE, key, key in self._begun, *naming))
-        self._begun.add(key)
-        transfer_protocol.send(line, [parcel.path], self._progress)
-        reply = line.receive()
-        return (
-            TransferResult(reply) if isinstance(reply, str) else TransferResult("", False, *reply)
+            since_end_s = time.time() - os.path.getmtime(output.spool_path)
+        since_beginning_s = None if output.began_at is None else boot_clock() - output.began_at
+        naming = transfer_server.Naming(
+            output.suffix,
+            output.drops_partial,
+            since_end_s,
+            since_beginning_s,
+            self.source.job_number,
         )
+        is_retry = key in self._attempted_keys
+        connection.send((transfer_server.COPY, key, is_retry, *naming))
+        self._attempted_keys.add(key)
+        transfer_protocol.send(connection, [output.spool_path], self._progress)
+        reply = connection.receive()
+        if isinstance(reply, str):
+            return TransferResult(reply)
+        suffix, displaced_suffix = reply
+        return TransferResult(suffix=suffix, displaced_suffix=displaced_suffix)
 
-    def _open(self, host: str, timeout_s: float) -> BrokeredConnection:
-        sender = self.sender
+    def _connect(self, host: str, timeout_s: float) -> BrokeredConnection:
+        source = self.source
         request: TransferFilesDict = {
             "type": "send",
-            "job": sender.job_id,
-            "attempt": sender.attempt,
-            "node": sender.node,
+            "job": source.job_id,
+            "attempt": source.attempt,
+            "node": source.node,
             "host": host,
         }
-        return BrokeredConnection(StateDirectory(sender.home).client_socket, request, timeout_s)
+        socket_path = StateDirectory(source.state_directory).client_socket
+        return BrokeredConnection(socket_path, request, timeout_s)
+
+
+class _RetryPolicy:
+    """Decides how long to go on trying to reach one host."""
+
+    def __init__(self, limit_s: int, *, retries: bool) -> None:
+        self._limit_s = limit_s
+        self._retries = retries
+        self._began_at = boot_clock()
+        self._host_missing_since = self._began_at
+        self._broken_count = 0
+        self._pause_s = _MIN_RETRY_PAUSE_S
+
+    def result_if_giving_up(self, error: OSError, *, was_connected: bool) -> TransferResult | None:
+        """Notes a failed attempt. Returns None if another attempt should follow."""
+        now = boot_clock()
+        if was_connected:
+            self._broken_count += 1
+        if not self._blames_host(error, now):
+            self._host_missing_since = now
+        if self._broken_count >= _MAX_BROKEN_CONNECTIONS:
+            return TransferResult("the copy was broken off again and again", is_temporary=True)
+        host_is_overdue = now - self._host_missing_since > min(_MAX_WAIT_FOR_HOST_S, self._limit_s)
+        server_is_overdue = now - self._began_at > _MAX_WAIT_FOR_SERVER_S
+        if host_is_overdue or server_is_overdue or not self._retries:
+            return TransferResult(describe_error(error), is_temporary=True)
+        return None
+
+    def next_pause_s(self) -> float:
+        pause_s = self._pause_s
+        self._pause_s = min(pause_s * 2, _MAX_RETRY_PAUSE_S)
+        return pause_s
+
+    def _blames_host(self, error: OSError, now: float) -> bool:
+        """Whether the server answered, and said that the host is away or too long busy."""
+        if not isinstance(error, RetryLater) or not error.reached:
+            return False
+        return not (error.queued and now - self._began_at < _MAX_QUEUED_LIMITS * self._limit_s)

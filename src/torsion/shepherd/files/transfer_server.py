@@ -1,4 +1,8 @@
-"""A courier: a process of a job's owner, on a host that the job's files come from or go to."""
+"""The transfer server: a process of a job's owner, on a host that the job's files use.
+
+That host's daemon starts one for each brokered connection. The paths come from the server, and the
+client names them only by their keys. A request is a list: a verb, a key, and the verb's fields.
+"""
 
 import os
 import re
@@ -7,7 +11,7 @@ import stat
 import time
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
@@ -15,123 +19,166 @@ from torsion.pbs.escaping import describe_error
 from torsion.pbs.spool import PARTIAL_SUFFIX
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.files import output_delivery, transfer_protocol
-from torsion.shepherd.files.inode_cache import remove_file
+from torsion.shepherd.files.output_stream import ProgressCallback
+from torsion.shepherd.files.transfer_protocol import CopyFailed
 from torsion.state_directory import StateDirectory
 from torsion.system import switch_user
+from torsion.system.files import is_special, remove_file, status_of
 
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import AcceptAttachDict
 
-MOVE, PROBE, READ = "move", "probe", "read"
-_PIECE_BYTES = 1 << 18
-_SUFFIX = re.compile(rb"(\.[a-z0-9]+)?")
+# The verbs. A request that fails is answered with a string that says why.
+COPY = "move"  # Stage a file in or out, or receive output.
+PROBE = "probe"  # Say whether a marker file is beside the path.
+READ = "read"  # Send one chunk of the file, for `torsion logs`.
+
+_CHUNK_BYTES = 1 << 18
+_VALID_SUFFIX = re.compile(rb"(\.[a-z0-9]+)?")
 # Output that comes later than this after its run's end may find that a newer file has its name.
 _LATE_AFTER_S = 1.0
 
 
 class Naming(NamedTuple):
-    """How a run wants its output named. The path itself comes from the server."""
+    """What a run tells the transfer server, so that it can choose the name for the output."""
 
     suffix: bytes = b""
-    drops_partial: bool = False
-    age_s: float = 0.0  # Since the run ended.
-    ran_s: float | None = None  # Since it began.
+    drops_partial: bool = False  # It replaces what an earlier run delivered at a checkpoint.
+    since_end_s: float = 0.0
+    since_beginning_s: float | None = None
     job_number: int = 0
 
 
 def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
-    # The alarm is not caught, so it ends even a call that a file system has hung.
+    """Claims the connection that $TORSION_TICKET names, and serves it until it closes."""
+    # The alarm is not caught, so it ends this process even in a call that a file system has hung.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    progress = partial(signal.alarm, int(limit_s))
-    progress()
+    restart_alarm = partial(signal.alarm, int(limit_s))
+    restart_alarm()
     ticket = bytes.fromhex(os.environ["TORSION_TICKET"])
     request: AcceptAttachDict = {"type": "pickup", "ticket": ticket}
     try:
-        if int(uid) != os.geteuid():
-            account, gid = switch_user.look_up(user, int(uid))
-            if os.environ.get("TORSION_READS"):  # An expired account's output is still delivered.
-                switch_user.require_open(account)
-            switch_user.become(account, gid)
+        _become_user(user, int(uid))
     except (switch_user.UserNotValid, OSError) as error:
         request["failure"] = str(error)
     with suppress(OSError, PbsError):
-        line = BrokeredConnection(socket_path, request, int(limit_s))
-        errand = line.await_connection()
-        os.umask(errand["umask"])
+        connection = BrokeredConnection(socket_path, request, int(limit_s))
+        grant = connection.await_connection()
+        os.umask(grant["umask"])
         while True:
-            verb, key, *fields = line.receive()
-            path = errand["paths"][key]
+            verb, key, *fields = connection.receive()
+            path = grant["paths"][key]
             if verb == PROBE:
                 marker = os.path.join(os.path.dirname(path), os.path.basename(fields[0]))
-                line.send(os.path.exists(marker))
+                connection.send(os.path.exists(marker))
             elif verb == READ:
-                progress()
-                line.send(_read(path, os.path.dirname(socket_path), user, fields[0]))
-            elif key.startswith(output_paths.STAGE_IN):
-                transfer_protocol.send(line, transfer_protocol.matching(path), progress)
-            elif key.startswith(output_paths.STAGE_OUT):
-                line.send(transfer_protocol.receive(line, path, progress, nests=True))
+                restart_alarm()
+                connection.send(_read_chunk(path, os.path.dirname(socket_path), user, fields[0]))
             else:
-                # What a broken copy left is not an earlier run's output.
-                start_count = 1 if fields[0] else errand["start_count"]
-                line.send(_receive(line, path, Naming(*fields[1:]), start_count, progress))
+                _copy(connection, key, path, fields, grant["start_count"], restart_alarm)
 
 
-def _receive(
-    line: BrokeredConnection,
+def _become_user(user: str, uid: int) -> None:
+    if uid == os.geteuid():
+        return
+    account, gid = switch_user.look_up(user, uid)
+    # A user whose account has expired may not read files, but their output is still delivered.
+    if os.environ.get("TORSION_READS"):
+        switch_user.require_not_expired(account)
+    switch_user.become(account, gid)
+
+
+def _copy(
+    connection: BrokeredConnection,
+    key: str,
+    path: bytes,
+    fields: list[Any],
+    start_count: int,
+    progress: ProgressCallback,
+) -> None:
+    """Serves a COPY request.
+
+    The reply to a file that was received is "", or else the two suffixes from `_receive_output`.
+    """
+    if key.startswith(output_paths.STAGE_IN):
+        transfer_protocol.send(connection, transfer_protocol.expand_glob(path), progress)
+        return
+    reply: str | tuple[bytes, bytes] = ""
+    try:
+        if key.startswith(output_paths.STAGE_OUT):
+            transfer_protocol.receive(connection, path, progress, nests=True)
+        else:
+            is_retry, naming = fields[0], Naming(*fields[1:])
+            # What a broken copy left at the path must not be set aside as an earlier run's output.
+            start_count = 1 if is_retry else start_count
+            suffixes = _receive_output(connection, path, naming, start_count, progress)
+            if any(suffixes):
+                reply = suffixes
+    except CopyFailed as failure:
+        reply = str(failure)
+    connection.send(reply)
+
+
+def _receive_output(
+    connection: BrokeredConnection,
     path: bytes,
     naming: Naming,
     start_count: int,
-    progress: transfer_protocol.Progress,
-) -> str | tuple[bytes, bytes]:
-    """Returns why it failed, or what was added to its name and to that of a file it displaced."""
-    if not _SUFFIX.fullmatch(naming.suffix):
+    progress: ProgressCallback,
+) -> tuple[bytes, bytes]:
+    """Receives a run's output without losing a newer file that is at its path.
+
+    Returns what was added to the output's name, and to the name of a file that was in the way.
+    """
+    if not _VALID_SUFFIX.fullmatch(naming.suffix):
         raise OSError(0, "not a suffix", naming.suffix)
-    wanted = (
-        path
-        if output_delivery.is_special(output_delivery.status_of(path))
-        else path + naming.suffix
-    )
-    ended_at = time.time() - naming.age_s if naming.age_s > _LATE_AFTER_S else None
-    began_at = None if naming.ran_s is None else time.time() - naming.ran_s
-    # An empty file with a suffix only holds the place for this run.
-    is_late = _is_written_since(wanted, ended_at, even_if_empty=not naming.suffix)
-    target = b"%s.job%d" % (wanted, naming.job_number) if is_late else wanted
+    wanted = path if is_special(status_of(path)) else path + naming.suffix
+    now = time.time()
+    ended_at = now - naming.since_end_s if naming.since_end_s > _LATE_AFTER_S else None
+    began_at = None if naming.since_beginning_s is None else now - naming.since_beginning_s
+    # An empty file with a suffix is only a placeholder for this run's output.
+    is_superseded = _was_written_since(wanted, ended_at, even_if_empty=not naming.suffix)
+    target = b"%s.job%d" % (wanted, naming.job_number) if is_superseded else wanted
     if target == path:
         output_delivery.set_aside(path, start_count)
-    draft, displaced = output_delivery.PartialFile(target), b""
-    if target == path and _is_written_since(path, began_at, even_if_empty=False):
-        displaced = output_delivery.keep_copy(path, naming.job_number, progress)
+    file = output_delivery.PartialFile(target)
+    displaced_suffix = b""
+    if target == path and _was_written_since(path, began_at, even_if_empty=False):
+        displaced_suffix = output_delivery.keep_copy(path, naming.job_number, progress)
     try:
-        if failure := transfer_protocol.receive(line, target, progress, draft.open):
-            return failure
+        transfer_protocol.receive(connection, target, progress, file.open)
         try:
-            draft.commit(ended_at)
+            file.commit(ended_at)
         except OSError as error:
-            return error.strerror or "it failed"
+            raise CopyFailed(error.strerror or "it failed") from None
     finally:
-        draft.discard()
+        file.discard()
     if naming.drops_partial and not naming.suffix:
         remove_file(path + PARTIAL_SUFFIX)
-    # The other file may be this very output, from a delivery whose answer was lost.
-    if is_late and output_delivery.remove_if_same(target, wanted):
+    # The other file may be this very output, from a delivery whose reply was lost.
+    if is_superseded and output_delivery.remove_if_same(target, wanted):
         target = wanted
-    if displaced and output_delivery.remove_if_same(path + displaced, path):
-        displaced = b""
-    return (target.removeprefix(path), displaced) if target != path or displaced else ""
+    if displaced_suffix and output_delivery.remove_if_same(path + displaced_suffix, path):
+        displaced_suffix = b""
+    return target.removeprefix(path), displaced_suffix
 
 
-def _is_written_since(path: bytes, moment: float | None, *, even_if_empty: bool) -> bool:
-    status = output_delivery.status_of(path)
+def _was_written_since(path: bytes, moment: float | None, *, even_if_empty: bool) -> bool:
+    status = status_of(path)
     if moment is None or status is None or not stat.S_ISREG(status.st_mode):
         return False
     return status.st_mtime > moment and (even_if_empty or status.st_size > 0)
 
 
-def _read(path: bytes, home_path: str, user: str, offset: int) -> tuple[bytes, int] | str:
-    """A piece and the file's size, or why not. A path that is not absolute is in the spool."""
-    home = StateDirectory(home_path)
-    spool = f"{home.undelivered}/{user}" if home.roles() else home.undelivered
+def _read_chunk(path: bytes, state_path: str, user: str, offset: int) -> tuple[bytes, int] | str:
+    """Returns the reply to a READ request: a chunk and the file's size, or why there is none.
+
+    A relative path is in the user's spool directory.
+    """
+    state_directory = StateDirectory(state_path)
+    spool = state_directory.undelivered
+    if state_directory.roles():
+        spool = f"{spool}/{user}"
     try:
         descriptor = os.open(os.path.join(os.fsencode(spool), path), os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
@@ -140,6 +187,6 @@ def _read(path: bytes, home_path: str, user: str, offset: int) -> tuple[bytes, i
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             return describe_error(OSError(0, "it is not a plain file", path))
-        return os.pread(descriptor, _PIECE_BYTES, offset), status.st_size
+        return os.pread(descriptor, _CHUNK_BYTES, offset), status.st_size
     finally:
         os.close(descriptor)

@@ -1,1 +1,4 @@
-"""Running a job's script on this node, from the prologue to the epilogue."""
+"""Executing a run on this node as its user, from the prologue to the epilogue.
+
+Start reading at `lifecycle`.
+"""

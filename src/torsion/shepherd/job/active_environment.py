@@ -1,7 +1,8 @@
-"""Keeping the conda or virtual environment that was active at submission whole through a login.
+"""Keeping the conda or virtual environment that was active at submission intact through a login.
 
-The profile may activate another, such as conda's `base`. So the login is not told that one is
-active, and afterwards whatever belongs to either of the two is put back as it was submitted.
+The user's profile may activate another environment, such as conda's `base`. So the login is not
+told that an environment is active. Afterwards, whatever belongs to either of the two environments
+is put back as it was submitted.
 """
 
 import glob
@@ -11,11 +12,11 @@ from contextlib import suppress
 
 from torsion.shepherd.job.login_shell import LoginChanges
 
-# Each holds the folder of the active environment.
-_FOLDER_VARIABLES = (b"VIRTUAL_ENV", b"CONDA_PREFIX")
-# The starts of the names in which the tools record what is active, and how to undo it.
-_ACTIVATION_VARIABLES = (
-    *_FOLDER_VARIABLES,
+# Each of these holds the directory of the active environment.
+_DIRECTORY_VARIABLES = (b"VIRTUAL_ENV", b"CONDA_PREFIX")
+# The tools record what is active, and how to undo it, in variables whose names start like this.
+_ACTIVATION_PREFIXES = (
+    *_DIRECTORY_VARIABLES,
     b"CONDA_BACKUP_",
     b"CONDA_DEFAULT_ENV",
     b"CONDA_PROMPT_MODIFIER",
@@ -24,73 +25,89 @@ _ACTIVATION_VARIABLES = (
     b"__CONDA_SHLVL_",
     b"_OLD_VIRTUAL_",
 )
-_MOST_READ_BYTES = 1 << 20
+_MAX_READ_BYTES = 1 << 20
 _EXPORT = re.compile(rb"\b(?:export|setenv)\s+([A-Za-z_]\w*)")
+_MALFORMED_JSON_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class ActiveEnvironment:
+    """The environment that a job's submitted variables show to be active, if any."""
+
     def __init__(self, submitted: dict[bytes, bytes]) -> None:
         self._submitted = submitted
-        self._folders = _folders_in(submitted)
+        self._directories = _environment_directories(submitted)
 
-    def hidden(self) -> dict[bytes, bytes]:
-        """The variables to start the login with."""
-        if not self._folders:
+    def login_variables(self) -> dict[bytes, bytes]:
+        """Returns the submitted variables, without those that show an environment to be active."""
+        if not self._directories:
             return self._submitted
         return {
             name: value
             for name, value in self._submitted.items()
-            if not name.startswith(_ACTIVATION_VARIABLES)
+            if not name.startswith(_ACTIVATION_PREFIXES)
         }
 
-    def kept_in(self, changes: LoginChanges) -> LoginChanges:
-        """The login's changes, less those that would spoil the environment."""
-        others = [
-            folder for folder in _folders_in(changes.variables) if folder not in self._folders
+    def filter_changes(self, changes: LoginChanges) -> LoginChanges:
+        """Returns the login's changes, without those that would spoil the environment."""
+        activated_by_profile = [
+            directory
+            for directory in _environment_directories(changes.variables)
+            if directory not in self._directories
         ]
-        if not self._folders:
-            # The profile's environment is the job's, so no submitted PATH may hide its programs.
-            return changes._replace(path_start=b":".join(folder + b"/bin" for folder in others))
-        names = {name for folder in self._folders + others for name in _set_by_activating(folder)}
+        if not self._directories:
+            # The job uses the profile's environment, so no submitted PATH may hide its programs.
+            bin_directories = [directory + b"/bin" for directory in activated_by_profile]
+            return changes._replace(path_start=b":".join(bin_directories))
+        activation_names: set[bytes] = set()
+        for directory in self._directories + activated_by_profile:
+            activation_names |= _names_set_by_activation(directory)
 
-        def is_owned(name: bytes) -> bool:
-            if name in names or name.startswith(_ACTIVATION_VARIABLES):
+        def belongs_to_environment(name: bytes) -> bool:
+            if name in activation_names or name.startswith(_ACTIVATION_PREFIXES):
                 return True
-            return _mentions(self._submitted.get(name, b""), self._folders)
+            return _mentions(self._submitted.get(name, b""), self._directories)
 
         variables = {}
         for name, value in changes.variables.items():
-            if name.endswith(b"PATH") and (is_owned(name) or _mentions(value, others)):
-                if merged := self._merged(name, value, others):
-                    variables[name] = merged
-            elif not (is_owned(name) or _mentions(value, others)):
+            if not (belongs_to_environment(name) or _mentions(value, activated_by_profile)):
                 variables[name] = value
-        unset = [name for name in changes.unset if not is_owned(name)]
+            elif name.endswith(b"PATH"):
+                merged = self._merged_path(name, value, activated_by_profile)
+                if merged:
+                    variables[name] = merged
+        unset = [name for name in changes.unset if not belongs_to_environment(name)]
         return changes._replace(variables=variables, unset=unset)
 
-    def _merged(self, name: bytes, value: bytes, others: list[bytes]) -> bytes:
-        """A list of folders keeps the profile's additions, behind what was submitted."""
-        added = [entry for entry in value.split(b":") if not _mentions(entry, others)]
-        entries = [*self._submitted.get(name, b"").split(b":"), *added]
+    def _merged_path(self, name: bytes, after_login: bytes, excluded: list[bytes]) -> bytes:
+        """Returns a search path as it was submitted, followed by the profile's own additions."""
+        added = [entry for entry in after_login.split(b":") if not _mentions(entry, excluded)]
+        entries = self._submitted.get(name, b"").split(b":") + added
         return b":".join(dict.fromkeys(filter(None, entries)))
 
 
-def _folders_in(variables: dict[bytes, bytes]) -> list[bytes]:
-    folders = (variables.get(name, b"").rstrip(b"/") for name in _FOLDER_VARIABLES)
-    return [folder for folder in folders if folder]
+def _environment_directories(variables: dict[bytes, bytes]) -> list[bytes]:
+    directories = (variables.get(name, b"").rstrip(b"/") for name in _DIRECTORY_VARIABLES)
+    return [directory for directory in directories if directory]
 
 
-def _set_by_activating(folder: bytes) -> set[bytes]:
-    """The names in a conda environment's activation scripts, and of `conda env config vars`."""
+def _names_set_by_activation(directory: bytes) -> set[bytes]:
+    """Returns the variables of a conda environment's activation scripts and `env config vars`."""
     names: set[bytes] = set()
-    for path in glob.glob(glob.escape(folder) + b"/etc/conda/activate.d/*"):
+    for path in glob.glob(glob.escape(directory) + b"/etc/conda/activate.d/*"):
         with suppress(OSError), open(path, "rb") as file:
-            names.update(_EXPORT.findall(file.read(_MOST_READ_BYTES)))
-    malformed = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-    with suppress(OSError, *malformed), open(folder + b"/conda-meta/state", "rb") as state:
-        names.update(name.encode() for name in json.loads(state.read(_MOST_READ_BYTES))["env_vars"])
+            names.update(_EXPORT.findall(file.read(_MAX_READ_BYTES)))
+    state_path = directory + b"/conda-meta/state"
+    with suppress(OSError, *_MALFORMED_JSON_ERRORS), open(state_path, "rb") as file:
+        state = json.loads(file.read(_MAX_READ_BYTES))
+        names.update(name.encode() for name in state["env_vars"])
     return names
 
 
-def _mentions(value: bytes, folders: list[bytes]) -> bool:
-    return any(folder + end in value + b":" for folder in folders for end in (b"/", b":", b" "))
+def _mentions(value: bytes, directories: list[bytes]) -> bool:
+    """Whether the value names one of the directories, or a path within one."""
+    terminated = value + b":"
+    return any(
+        directory + separator in terminated
+        for directory in directories
+        for separator in (b"/", b":", b" ")
+    )

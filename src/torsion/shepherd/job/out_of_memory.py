@@ -1,92 +1,94 @@
-"""Whom the kernel kills when the node runs out of memory, and noticing that it has."""
+"""Which job the kernel kills when the node runs out of memory, and noticing that it has."""
 
 import math
 import signal
 from contextlib import suppress
+from enum import Enum
 
 from torsion.pbs import exit_status
-from torsion.shepherd.untyped_messages import KillReason
+from torsion.shepherd.messages import KillReason
+from torsion.system import oom_killer
 from torsion.system.cgroups import Cgroup, CgroupLayout
 from torsion.system.clock import boot_clock
 
-# The kernel adds a thousandth of the node's memory to a process's size for each point. So any job
-# that reserved nothing is killed before any that is held to what it reserved.
-RESERVED_SCORE, UNENFORCED_SCORE, UNRESERVED_SCORE = 0, 500, 1000
+# For each point of score, the kernel adds a thousandth of the node's memory to a process's size.
+# So any job that reserved no memory is killed before any job that is held to what it reserved.
+RESERVED_SCORE = 0
+UNENFORCED_SCORE = 500
+UNRESERVED_SCORE = 1000
+
 NODE_RAN_OUT = KillReason(exit_status.OVER_MEMORY, "job killed: its node ran out of memory", 0)
-_SCORE_FILE = "/proc/self/oom_score_adj"
+POSSIBLY_KILLED_NOTE = (
+    "its node killed a process for memory meanwhile, which may have been one of its own"
+)
+
+# The machine's count of kills is reused for this long, because reading it is slow compared with a
+# short job.
 _COUNT_IS_RECENT_S = 1.0
-_TOO_SHORT_S = 0.1  # To use up a node's memory.
+_TOO_SHORT_TO_EXHAUST_MEMORY_S = 0.1
+
+_last_count = 0
+_last_counted_at = -math.inf
 
 
-def _own_score() -> int:
-    with suppress(OSError), open(_SCORE_FILE) as file:
-        return int(file.read())
-    return 0
+class OomFinding(Enum):
+    """Whether the kernel has killed one of a run's processes for memory."""
 
-
-# Only root can go below what the daemon was given, and no job should be exempt as a daemon may be.
-_LEAST_SCORE = max(0, _own_score())
-_score: int | None = None
-_counted = (-math.inf, 0)  # When, and how many.
-
-
-def set_oom_score(score: int) -> None:
-    """For this process, and so for those that it starts."""
-    global _score
-    if score != _score:
-        _score = score
-        with suppress(OSError), open(_SCORE_FILE, "w") as file:
-            file.write(str(max(score, _LEAST_SCORE)))
+    NOT_KILLED = 0
+    POSSIBLY_KILLED = 1
+    KILLED = 2
 
 
 class OomEvidence:
-    """For a shepherd that tends runs itself, outside any cgroup of theirs."""
+    """Finds out whether the kernel killed for memory in a run that has no cgroup of its own.
+
+    If it can, this process joins a cgroup without a limit, which counts the kills among its runs.
+    Otherwise the only evidence is the count of kills on the whole machine.
+    """
 
     def __init__(self) -> None:
         self._cgroup: Cgroup | None = None
         self._kills_before = 0
 
-    def begin(self, layout: list[str]) -> None:
-        """Where it can, this process joins a group with no limit, which counts its runs' kills."""
+    def begin(self, cgroup_layout: list[str]) -> None:
+        """Starts counting for a new run."""
         if self._cgroup and self._cgroup.oom_cause():
-            self.close()  # A fresh group starts from a clean count.
-        if layout and not self._cgroup:
-            with suppress(OSError):
-                self._cgroup = Cgroup(CgroupLayout(*layout))
-                try:
-                    self._cgroup.enter()
-                except OSError:
-                    self.close()
-        # The machine's count is reused for a moment, as it is slow to read beside a short job.
-        if not self._cgroup and boot_clock() - _counted[0] > _COUNT_IS_RECENT_S:
-            _count_oom_kills()
-        self._kills_before = _counted[1]
+            self.close()  # Only a new cgroup counts its kills from zero again.
+        if cgroup_layout and not self._cgroup:
+            self._join_cgroup(CgroupLayout(*cgroup_layout))
+        if not self._cgroup and boot_clock() - _last_counted_at > _COUNT_IS_RECENT_S:
+            _count_kills()
+        self._kills_before = _last_count
 
-    def judge(self, status: int, walltime_s: float) -> tuple[bool, str]:
-        """Whether one of the run's processes was killed, or else what its owner must be told."""
+    def examine(self, status: int, walltime_s: float) -> OomFinding:
+        """Judges a run whose script has ended with this exit status."""
         if self._cgroup:
-            return self._cgroup.oom_cause() is not None, ""
-        was_killed = status == exit_status.SIGNAL_BASE + signal.SIGKILL
-        if (
-            not (was_killed or walltime_s > _TOO_SHORT_S)
-            or _count_oom_kills() == self._kills_before
-        ):
-            return False, ""
-        doubt = "its node killed a process for memory meanwhile, which may have been one of its own"
-        return was_killed, "" if was_killed else doubt
+            return OomFinding.KILLED if self._cgroup.oom_cause() else OomFinding.NOT_KILLED
+        got_sigkill = status == exit_status.SIGNAL_BASE + signal.SIGKILL
+        if not got_sigkill and walltime_s <= _TOO_SHORT_TO_EXHAUST_MEMORY_S:
+            return OomFinding.NOT_KILLED
+        if _count_kills() == self._kills_before:
+            return OomFinding.NOT_KILLED
+        return OomFinding.KILLED if got_sigkill else OomFinding.POSSIBLY_KILLED
 
     def close(self) -> None:
+        """Leaves and removes the cgroup, if there is one."""
         if cgroup := self._cgroup:
             self._cgroup = None
             with suppress(OSError):
                 cgroup.leave()
                 cgroup.remove()
 
+    def _join_cgroup(self, layout: CgroupLayout) -> None:
+        try:
+            self._cgroup = Cgroup(layout)
+            self._cgroup.enter()
+        except OSError:
+            self.close()
 
-def _count_oom_kills() -> int:
-    global _counted
-    count = 0
-    with suppress(OSError), open("/proc/vmstat", "rb") as file:
-        count = int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
-    _counted = (boot_clock(), count)
-    return count
+
+def _count_kills() -> int:
+    global _last_count, _last_counted_at
+    _last_count = oom_killer.count_kills()
+    _last_counted_at = boot_clock()
+    return _last_count

@@ -1,4 +1,8 @@
-"""All the processes of one run. As their subreaper, the shepherd has a child while any is left."""
+"""All the processes of one run: reaping them, signalling them and killing them.
+
+The process that executes the run is their subreaper. So all of them are its descendants, and it has
+a child for as long as any of them is left.
+"""
 
 import os
 import signal
@@ -8,94 +12,123 @@ from contextlib import suppress
 from torsion.system import processes
 from torsion.system.clock import boot_clock
 
-# Most jobs are one process group, and are gone by now. Only the rest cost a search of /proc.
-_GROUP_DIES_WITHIN_S = 0.05
-# For the likes of `exec > >(tee log)`, which finish their work just after the script.
-_STRAGGLERS_FINISH_WITHIN_S = 0.2
 UNKILLABLE_AFTER_S = 30.0
+# Most jobs are one process group, and are gone this soon after a signal to the group. Only the
+# other jobs cost a search of /proc.
+_GROUP_DIES_WITHIN_S = 0.05
+# A process such as the `tee` of `exec > >(tee log)` finishes its work just after the script.
+_LEFTOVERS_FINISH_WITHIN_S = 0.2
+# These commands pass a signal on to their tasks, which would then get it twice.
+_SIGNAL_FORWARDERS = (b"pbsdsh", b"pbs_tmrsh")
 
 
 def members() -> list[processes.Process]:
-    """Parents first."""
+    """Returns the descendants of this process, with parents before their children."""
     return processes.ProcessTable(processes.all_processes()).descendants(os.getpid())
 
 
 class ProcessTree:
+    """What is known of a run's processes. Its leader is the login shell, and then the script."""
+
     def __init__(self, pause: Callable[[float], None]) -> None:
         self._pause = pause
         self.leader = 0
-        self.leader_status: int | None = None
+        self.leader_status: int | None = None  # Its wait status, once it has been reaped.
         self.empty = True
-        self.cpu_s = 0.0
-        self.largest_kb = 0
-        self.ended: set[int] = set()  # Of the pids in `watched`.
-        self.watched: set[int] = set()
-        self.stragglers = 0  # How many were still running after the leader's own end.
+        self.cpu_s = 0.0  # Of the reaped processes.
+        self.largest_kb = 0  # Of the reaped processes.
+        self.watched_pids: set[int] = set()
+        self.ended_pids: set[int] = set()  # Those of `watched_pids` that have been reaped.
+        self.leftover_count = 0  # How many processes had to be killed after the leader's own end.
 
-    def follow(self, pid: int) -> None:
-        self.leader, self.leader_status, self.empty = pid, None, False
+    def set_leader(self, pid: int) -> None:
+        self.leader = pid
+        self.leader_status = None
+        self.empty = False
 
-    def look_for_more(self) -> None:
-        """After starting something that is not the leader."""
+    def watch(self, pid: int) -> None:
+        """Adds a new child, whose end will show in `ended_pids`."""
+        self.watched_pids.add(pid)
+        self.empty = False
+
+    def stop_watching(self, pid: int) -> None:
+        self.watched_pids.discard(pid)
+        self.ended_pids.discard(pid)
+
+    def note_other_child(self) -> None:
+        """Updates `empty` after something other than the leader may have started processes."""
         self.empty = False
         self.reap()
 
     def reap(self) -> None:
+        """Reaps the children that have ended, without waiting for any."""
         try:
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                pid, status, usage = ended
+            while True:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                if not pid:
+                    return
                 self.cpu_s += usage.ru_utime + usage.ru_stime
                 self.largest_kb = max(self.largest_kb, usage.ru_maxrss)
-                if pid in self.watched:
-                    self.ended.add(pid)
+                if pid in self.watched_pids:
+                    self.ended_pids.add(pid)
                 if pid == self.leader and self.leader_status is None:
                     self.leader_status = status
         except ChildProcessError:
             self.empty = True
 
-    def deliver(self, number: int, keepers: list[int]) -> None:
-        """Once to each of the job's own processes, parents first."""
+    def signal_job(self, number: int, spared_pids: list[int]) -> None:
+        """Sends a signal once to each of the job's own processes, parents first."""
         for process in members():
-            if process.pid not in keepers and process.name not in processes.TASK_COMMANDS:
+            if process.pid not in spared_pids and process.name not in _SIGNAL_FORWARDERS:
                 with suppress(OSError):
                     processes.send(process, number)
 
     def signal_leader(self, number: int) -> None:
-        """Its pid is safe to use until it has been reaped."""
+        # The leader's pid cannot be reused until the leader has been reaped.
         if self.leader and self.leader_status is None:
             with suppress(OSError):
                 os.kill(self.leader, number)
 
-    def clear(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
-        """TERM, then KILL after the delay. Returns with `empty` false only if that did not work."""
+    def terminate(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
+        """Sends SIGTERM to all the processes, and SIGKILL after the delay.
+
+        Afterwards, `empty` is false only if some process could not be killed.
+        """
         if self.leader_status is not None:
-            self._wait_until(boot_clock() + _STRAGGLERS_FINISH_WITHIN_S)
+            self._wait_until_empty(boot_clock() + _LEFTOVERS_FINISH_WITHIN_S)
         if self.empty:
             return
         kill_at = boot_clock() + kill_delay_s
-        signalled = self._signal_all(signal.SIGTERM, *[signal.SIGHUP] * hang_up, signal.SIGCONT)
+        if hang_up:
+            signalled_count = self._signal_all(signal.SIGTERM, signal.SIGHUP, signal.SIGCONT)
+        else:
+            signalled_count = self._signal_all(signal.SIGTERM, signal.SIGCONT)
         if self.leader_status is not None:
-            self.stragglers += signalled
-        self._wait_until(kill_at)
+            self.leftover_count += signalled_count
+        self._wait_until_empty(kill_at)
         self.kill()
 
     def kill(self) -> None:
+        """Sends SIGKILL again and again, until no process is left or the time is up."""
         give_up_at = boot_clock() + UNKILLABLE_AFTER_S
         interval_s = 0.01
         while not self.empty and boot_clock() < give_up_at:
             self._signal_all(signal.SIGKILL)
-            self._wait_until(boot_clock() + interval_s)
+            self._wait_until_empty(boot_clock() + interval_s)
             interval_s = min(interval_s * 2, 1.0)
 
     def _signal_all(self, *numbers: signal.Signals) -> int:
-        """Each process gets each signal once. Returns how many had to be searched for."""
-        # The group's id is safe to use only while its leader's pid is still ours to reap.
+        """Sends each signal once to each process.
+
+        Returns how many of the job's processes a search of /proc found alive, if one was needed.
+        """
+        # The id of the leader's process group is safe to use only until the leader is reaped.
         group = self.leader if self.leader_status is None else None
         if group:
             with suppress(ProcessLookupError, PermissionError):
                 for number in numbers:
                     os.killpg(group, number)
-            self._wait_until(boot_clock() + _GROUP_DIES_WITHIN_S)
+            self._wait_until_empty(boot_clock() + _GROUP_DIES_WITHIN_S)
         if self.empty:
             return 0
         found = members()
@@ -105,7 +138,7 @@ class ProcessTree:
                     processes.send(process, number)
         return sum(not (process.is_helper or process.dead) for process in found)
 
-    def _wait_until(self, moment: float) -> None:
-        while not self.empty and (left_s := moment - boot_clock()) > 0:
+    def _wait_until_empty(self, give_up_at: float) -> None:
+        while not self.empty and (left_s := give_up_at - boot_clock()) > 0:
             self._pause(left_s)
             self.reap()

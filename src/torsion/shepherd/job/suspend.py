@@ -1,4 +1,4 @@
-"""Stopping all of a run's processes on this node, and letting them go on."""
+"""Suspending all of a run's processes on this node with SIGSTOP, and resuming them."""
 
 import signal
 import time
@@ -7,68 +7,81 @@ from torsion.shepherd.job import process_tree
 from torsion.system import processes
 from torsion.system.processes import Process
 
-_STOPPED = (b"T", b"t")
-# One that is stuck in the kernel stops as soon as it comes out.
-_STOP_WITHIN_S, _PARENT_STOPS_WITHIN_S = 1.0, 0.25
-_LOOK_EVERY_S = 0.001
+_STOPPED_STATES = (b"T", b"t")
+# The wait is short, because a process that is stuck in the kernel stops as soon as it comes out.
+_STOP_WITHIN_S = 1.0
+_PARENT_STOPS_WITHIN_S = 0.25
+_POLL_S = 0.001
 
-_Key = tuple[int, int]  # A pid and its start time.
+_ProcessKey = tuple[int, int]  # A pid and its start time.
 
 
 class Freezer:
-    """Parents stop first and go on last, so that no shell sees its child stop."""
+    """One suspension of a run.
 
-    def __init__(self, spared: int | None) -> None:
-        self._spared = spared
-        self._stopped: dict[_Key, Process] = {}
-        self._at_rest: list[_Key] = []  # With those that were stopped already.
+    Parents stop first and continue last, so that no shell sees its child stop.
+    """
+
+    def __init__(self, spared_pid: int | None) -> None:
+        self._spared_pid = spared_pid
+        self._signalled: dict[_ProcessKey, Process] = {}  # The processes that this object stopped.
+        self._frozen: list[_ProcessKey] = []  # Those, and the ones that were stopped already.
 
     def freeze(self) -> None:
-        """Again and again, for a process may fork before it stops."""
+        """Stops every process. It takes several rounds, since a process may fork as it stops."""
         give_up_at = time.monotonic() + _STOP_WITHIN_S
         while True:
             members = [
-                it for it in process_tree.members() if it.pid != self._spared and not it.dead
+                process
+                for process in process_tree.members()
+                if process.pid != self._spared_pid and not process.dead
             ]
-            self._at_rest = list(map(_key, members))
-            if not (moving := {it.pid: it for it in members if _moves(it)}):
+            self._frozen = [_key(process) for process in members]
+            active = {process.pid: process for process in members if _is_active(process)}
+            if not active:
                 return
-            for process in moving.values():
-                if parent := moving.get(process.parent):
+            for process in active.values():
+                if parent := active.get(process.parent):
                     _await_stop(parent, min(give_up_at, time.monotonic() + _PARENT_STOPS_WITHIN_S))
-                self._stopped.setdefault(_key(process), process)
+                self._signalled.setdefault(_key(process), process)
                 processes.send(process, signal.SIGSTOP)
             if time.monotonic() >= give_up_at:
                 return
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_S)
 
     def enforce(self) -> None:
-        """Its owner could send CONT from outside, and compute without slots or walltime."""
-        found = (processes.find(*key) for key in self._at_rest)
-        # One that has gone may have left a child.
-        if any(it is None or _moves(it) for it in found):
-            self.freeze()
+        """Stops the processes again if any has been continued.
 
-    def thaw(self, cpus: list[int]) -> None:
-        """Those that were stopped already stay so. `cpus` is empty if they are the same."""
-        if cpus:
-            processes.pin(cpus)
+        The job's owner could send SIGCONT from outside, and compute without slots or walltime.
+        """
+        for key in self._frozen:
+            process = processes.find(*key)
+            # A process that has gone may have left a child.
+            if process is None or _is_active(process):
+                self.freeze()
+                return
+
+    def thaw(self, new_cpus: list[int]) -> None:
+        """Continues the processes that `freeze` stopped, on `new_cpus` unless that is empty."""
+        if new_cpus:
+            processes.pin_to_cpus(new_cpus)
             for process in process_tree.members():
-                processes.move(process, cpus)
-        for process in reversed(self._stopped.values()):
+                processes.move_to_cpus(process, new_cpus)
+        for process in reversed(self._signalled.values()):
             processes.send(process, signal.SIGCONT)
 
 
-def _key(process: Process) -> _Key:
+def _key(process: Process) -> _ProcessKey:
     return process.pid, process.start_ticks
 
 
 def _await_stop(process: Process, give_up_at: float) -> None:
-    while time.monotonic() < give_up_at and (found := processes.find(*_key(process))):
-        if not _moves(found):
+    while time.monotonic() < give_up_at:
+        current = processes.find(*_key(process))
+        if current is None or not _is_active(current):
             return
-        time.sleep(_LOOK_EVERY_S)
+        time.sleep(_POLL_S)
 
 
-def _moves(process: Process) -> bool:
-    return process.state not in _STOPPED and not process.dead
+def _is_active(process: Process) -> bool:
+    return process.state not in _STOPPED_STATES and not process.dead

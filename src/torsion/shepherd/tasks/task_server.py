@@ -1,7 +1,7 @@
-"""A keeper: a process within a run that serves one pbsdsh, pbs_tmrsh or qsub -I.
+"""The task server: a process within a run that serves one `pbsdsh`, `pbs_tmrsh` or `qsub -I`.
 
-It starts that client's tasks, or holds the job's terminal, and keeps their bytes while the client
-cannot be reached. It is the user's, and is contained, counted and killed with the rest of the run.
+It starts that client's tasks, or holds the job's terminal, and keeps their output while the client
+cannot be reached. It runs as the user, and is contained, counted and killed with the whole run.
 """
 
 import errno
@@ -22,241 +22,289 @@ from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.tasks.x11 import Display, DisplayTunnels
 from torsion.system.clock import boot_clock
 from torsion.system.descriptors import signal_pipe
-from torsion.system.launch_process import Limit, ProcessSpec, launcher_for
+from torsion.system.launch_process import Limit, ProcessSpec, launch
 
-TICKET_BYTES = 16
-_PIECE_BYTES = 64 * 1024
-_MOST_UNWRITTEN_BYTES = 256 * 1024
-_PICK_UP_WITHIN_S = 10.0
-# Longer than an outage of the network that a job should outlast. Tasks wait for ever.
+_TICKET_BYTES = 16
+_CHUNK_BYTES = 64 * 1024
+_MAX_PENDING_INPUT_BYTES = 256 * 1024
+_CONNECT_WITHIN_S = 10.0
+# This is longer than any outage of the network that a job should survive. A task server whose
+# tasks are still running waits for its client for ever.
 _ABANDONED_AFTER_S = 900.0
-_LAST_WORDS_WITHIN_S = 1.5
+_FLUSH_WITHIN_S = 1.5
+_STDOUT, _STDERR = 1, 2
+_TERMINAL_TASK = 0  # The task number under which the terminal's output is sent.
 
 
 class TaskDefaults(NamedTuple):
     """What this node gives each task, whatever the client sends."""
 
-    socket_path: str
+    socket_path: str  # Of this host's daemon.
     variables: dict[bytes, bytes]
-    commands_folder: bytes
-    home: bytes
+    commands_directory: bytes
+    home_directory: bytes
     limits: tuple[Limit, ...]
     niceness: int
 
 
-def set_size(terminal: int, rows: int, columns: int) -> None:
+def set_terminal_size(terminal: int, rows: int, columns: int) -> None:
     size = struct.pack("4H", min(rows, 0xFFFF), min(columns, 0xFFFF), 0, 0)
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
 
 
 class TaskServer:
+    """The event loop of a task server.
+
+    Each time that the client connects, a ticket comes through `ticket_pipe`. With that ticket, the
+    task server claims the client's connection from the server's stream broker.
+    """
+
     def __init__(
-        self, setting: TaskDefaults, tickets: int, terminal: int | None, display: Display | None
+        self,
+        defaults: TaskDefaults,
+        ticket_pipe: int,
+        terminal: int | None,
+        display: Display | None,
     ) -> None:
-        self._setting = setting
-        self._tickets = tickets
-        self._terminal = self._input = terminal
-        self._tether = resumable_stream.ResumableStream()
-        self._tunnels = DisplayTunnels(self._tether, display) if display else None
+        self._defaults = defaults
+        self._ticket_pipe = ticket_pipe
+        self._last_ticket = b""
+        self._terminal = terminal
+        self._stream = resumable_stream.ResumableStream()
+        self._tunnels = DisplayTunnels(self._stream, display) if display else None
         self._wakeups = signal_pipe()
         self._variables: dict[bytes, bytes] = {}
-        self._tasks: dict[int, int] = {}  # The client's numbers, by pid.
-        self._outputs: dict[int, tuple[int, int]] = {}  # Task and stream, by descriptor.
-        self._unwritten = bytearray()
+        self._tasks: dict[int, int] = {}  # The client's number for each task, by pid.
+        self._outputs: dict[int, tuple[int, int]] = {}  # The task and its stream, by descriptor.
+        self._input = terminal  # The descriptor to which the client's input goes.
+        self._pending_input = bytearray()
         self._input_ended = False
-        self._leave_by: float | None = None
-        self._last_ticket = b""
-        self._attached_at = boot_clock()
+        self._exit_by: float | None = None
+        self._last_connected_at = boot_clock()
         if terminal is not None:
             os.set_blocking(terminal, False)
-            self._outputs[terminal] = (0, 1)
-        self._told_to_leave = False
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_told_to_leave", True))
+            self._outputs[terminal] = (_TERMINAL_TASK, _STDOUT)
+        self._job_is_ending = False
+        signal.signal(signal.SIGTERM, self._note_job_is_ending)
 
     def serve(self) -> None:
-        while not self._finished():
-            ready = [descriptor for descriptor, _ in self._poll()]
+        while not self._is_finished():
+            ready = self._poll()
             if self._tunnels:
                 self._tunnels.move(ready)
             for descriptor in ready:
-                if descriptor == self._tickets:
-                    self._pick_up()
+                if descriptor == self._ticket_pipe:
+                    self._connect_to_client()
                 elif descriptor == self._wakeups:
                     os.read(descriptor, 4096)
-                elif descriptor in self._outputs and not self._holding_back():
-                    self._forward(descriptor)
-            self._reap()
+                elif descriptor in self._outputs and not self._must_hold_output():
+                    self._forward_output(descriptor)
+            self._reap_tasks()
             self._write_input()
-            gone = self._tether.peer_gone
-            room = len(self._unwritten) < _MOST_UNWRITTEN_BYTES
-            for kind, *fields in self._tether.exchange(acknowledge=room):
-                self._obey(kind, fields)
-            if self._tether.peer_gone and not gone:
-                self._signal_tasks(signal.SIGHUP)
-                self._unwritten.clear()
-                self._input_ended = True
+            self._exchange_with_client()
 
-    def _finished(self) -> bool:
-        now, link = boot_clock(), self._tether
-        if link.line:
-            self._attached_at = now
-        abandoned = link.peer_gone or now - self._attached_at > _ABANDONED_AFTER_S
+    def _note_job_is_ending(self, *_: object) -> None:
+        self._job_is_ending = True
+
+    def _is_finished(self) -> bool:
+        now, stream = boot_clock(), self._stream
+        if stream.line:
+            self._last_connected_at = now
+        is_abandoned = stream.peer_gone or now - self._last_connected_at > _ABANDONED_AFTER_S
         if self._terminal is not None:
-            over = not self._outputs
+            is_over = not self._outputs
         else:
-            # What a task left in the background must not find its output closed.
-            over = self._told_to_leave and not self._tasks
-            abandoned = abandoned and not self._tasks and not self._outputs
-        if over and self._leave_by is None:
-            self._leave_by = now + _LAST_WORDS_WITHIN_S
-        return abandoned or (over and (link.drained or now > (self._leave_by or now)))
+            is_over = self._job_is_ending and not self._tasks
+            # A process that a task left in the background must not find its output closed.
+            is_abandoned = is_abandoned and not self._tasks and not self._outputs
+        if not is_over:
+            return is_abandoned
+        if self._exit_by is None:
+            self._exit_by = now + _FLUSH_WITHIN_S
+        return is_abandoned or stream.drained or now > self._exit_by
 
-    def _holding_back(self) -> bool:
-        return self._tether.congested and not self._tether.peer_gone
+    def _must_hold_output(self) -> bool:
+        return self._stream.congested and not self._stream.peer_gone
 
-    def _poll(self) -> list[tuple[int, int]]:
+    def _poll(self) -> list[int]:
+        """Waits, and returns the descriptors that are ready."""
         poll = select.poll()
-        masks = dict.fromkeys((self._tickets, self._wakeups), select.POLLIN)
-        if not self._holding_back():
+        masks = dict.fromkeys((self._ticket_pipe, self._wakeups), select.POLLIN)
+        if not self._must_hold_output():
             masks |= dict.fromkeys(self._outputs, select.POLLIN)
-        if self._unwritten and self._input is not None:
+        if self._pending_input and self._input is not None:
             masks[self._input] = masks.get(self._input, 0) | select.POLLOUT
         for descriptor, mask in masks.items():
             poll.register(descriptor, mask)
-        self._tether.watch(poll)
+        self._stream.watch(poll)
         if self._tunnels:
             self._tunnels.watch(poll)
-        unread = self._tether.line and self._tether.line.frames
-        return poll.poll(0 if unread else 200 if self._leave_by else 60_000)
+        if self._stream.line and self._stream.line.frames:
+            timeout_ms = 0  # Some messages have been read, and not yet handled.
+        else:
+            timeout_ms = 200 if self._exit_by else 60_000
+        return [descriptor for descriptor, _ in poll.poll(timeout_ms)]
 
-    def _pick_up(self) -> None:
-        tickets = os.read(self._tickets, 256 * TICKET_BYTES)
+    def _connect_to_client(self) -> None:
+        """Claims the client's connection with the newest ticket in the pipe."""
+        tickets = os.read(self._ticket_pipe, 256 * _TICKET_BYTES)
         if not tickets:
-            os._exit(1)  # Whoever tended the run has been killed.
-        ticket = tickets[-TICKET_BYTES:]
-        if ticket == self._last_ticket or self._tether.peer_gone:
+            os._exit(1)  # The shepherd or executor that forked this process has been killed.
+        ticket = tickets[-_TICKET_BYTES:]
+        if ticket == self._last_ticket or self._stream.peer_gone:
             return
         with suppress(OSError, PbsError):
-            line = BrokeredConnection(
-                self._setting.socket_path, {"type": "pickup", "ticket": ticket}, _PICK_UP_WITHIN_S
+            connection = BrokeredConnection(
+                self._defaults.socket_path, {"type": "pickup", "ticket": ticket}, _CONNECT_WITHIN_S
             )
-            line.await_connection()
-            self._tether.attach(line)
+            connection.await_connection()
+            self._stream.attach(connection)
             self._last_ticket = ticket
 
-    def _forward(self, descriptor: int) -> int:
-        """Returns how much it read."""
+    def _exchange_with_client(self) -> None:
+        was_gone = self._stream.peer_gone
+        # A client that gets no acknowledgements stops sending input.
+        wants_input = len(self._pending_input) < _MAX_PENDING_INPUT_BYTES
+        for kind, *fields in self._stream.exchange(acknowledge=wants_input):
+            self._handle_message(kind, fields)
+        if self._stream.peer_gone and not was_gone:
+            self._signal_tasks(signal.SIGHUP)
+            self._pending_input.clear()
+            self._input_ended = True
+
+    def _forward_output(self, descriptor: int) -> int:
+        """Sends the client what one read brings, and returns how many bytes that was."""
         try:
-            data = os.read(descriptor, _PIECE_BYTES)
+            data = os.read(descriptor, _CHUNK_BYTES)
         except BlockingIOError:
             return 0
         except OSError:
-            data = b""  # A terminal that nothing holds open any more.
-        if data and not self._tether.peer_gone:
-            self._tether.send(resumable_stream.OUTPUT, *self._outputs[descriptor], data)
-        elif not data:
+            data = b""  # This is how a terminal ends, when nothing holds it open any more.
+        if not data:
             del self._outputs[descriptor]
             if descriptor == self._terminal:
-                self._tether.send(resumable_stream.EXIT, 0, 0)
+                self._stream.send(resumable_stream.EXIT, _TERMINAL_TASK, 0)
             else:
                 os.close(descriptor)
+        elif not self._stream.peer_gone:
+            task, stream_number = self._outputs[descriptor]
+            self._stream.send(resumable_stream.OUTPUT, task, stream_number, data)
         return len(data)
 
-    def _reap(self) -> None:
-        while self._tasks and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            task = self._tasks.pop(ended[0])
-            for descriptor in [it for it, (owner, _) in self._outputs.items() if owner == task]:
-                # All that the task itself wrote is in the pipe by now.
-                left = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
-                while left > 0 and (size := self._forward(descriptor)):
-                    left -= size
-            code = os.waitstatus_to_exitcode(ended[1])
-            self._tether.send(resumable_stream.EXIT, task, exit_status.from_exit_code(code))
+    def _reap_tasks(self) -> None:
+        while self._tasks:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            task = self._tasks.pop(pid)
+            for descriptor, (writing_task, _) in list(self._outputs.items()):
+                if writing_task == task:
+                    self._drain_pipe(descriptor)
+            status = exit_status.from_exit_code(os.waitstatus_to_exitcode(wait_status))
+            self._stream.send(resumable_stream.EXIT, task, status)
+
+    def _drain_pipe(self, descriptor: int) -> None:
+        """Forwards all that an ended task wrote, which is no more than its pipe can hold."""
+        left_bytes = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+        while left_bytes > 0 and (size := self._forward_output(descriptor)):
+            left_bytes -= size
 
     def _write_input(self) -> None:
         if self._input is None:
-            self._unwritten.clear()
+            self._pending_input.clear()
             return
         try:
-            if self._unwritten:
-                del self._unwritten[: os.write(self._input, self._unwritten[:_PIECE_BYTES])]
+            if self._pending_input:
+                written = os.write(self._input, self._pending_input[:_CHUNK_BYTES])
+                del self._pending_input[:written]
         except BlockingIOError:
             return
         except OSError:
-            self._unwritten.clear()
-        if self._input_ended and not self._unwritten and self._terminal is None:
+            self._pending_input.clear()
+        if self._input_ended and not self._pending_input and self._terminal is None:
             os.close(self._input)
             self._input = None
 
-    def _obey(self, kind: str, fields: list[Any]) -> None:
+    def _handle_message(self, kind: str, fields: list[Any]) -> None:
         if kind == resumable_stream.INPUT:
-            self._unwritten += fields[0]
-            self._input_ended = not fields[0]
+            data = fields[0]
+            self._pending_input += data
+            self._input_ended = not data
             self._write_input()
         elif kind == resumable_stream.SIGNAL:
             self._signal_tasks(fields[0])
         elif self._terminal is not None:
             if kind == resumable_stream.RESIZE:
-                set_size(self._terminal, *fields)
+                set_terminal_size(self._terminal, *fields)
             elif kind == resumable_stream.TUNNEL and self._tunnels:
                 self._tunnels.obey(*fields)
         elif kind == resumable_stream.SURROUNDINGS:
-            self._adopt(*fields)
+            self._take_environment(*fields)
         elif kind == resumable_stream.START:
-            self._start(*fields)
+            self._start_task(*fields)
 
     def _signal_tasks(self, number: int) -> None:
         for pid in self._tasks:
             with suppress(OSError):
                 os.killpg(pid, number)
 
-    def _adopt(self, variables: dict[bytes, bytes], folder: bytes, umask: int) -> None:
-        setting = self._setting
-        self._variables = variables | setting.variables
-        folders = [*variables.get(b"PATH", b"/usr/bin:/bin").split(b":"), setting.commands_folder]
-        self._variables[b"PATH"] = b":".join(dict.fromkeys(folders))
+    def _take_environment(
+        self, variables: dict[bytes, bytes], directory: bytes, umask: int
+    ) -> None:
+        """Adopts the client's variables, working directory and umask, for its tasks to inherit."""
+        defaults = self._defaults
+        self._variables = variables | defaults.variables
+        path_entries = variables.get(b"PATH", b"/usr/bin:/bin").split(b":")
+        path_entries.append(defaults.commands_directory)
+        self._variables[b"PATH"] = b":".join(dict.fromkeys(path_entries))
         os.umask(umask)
-        for choice in (folder, setting.home, b"/"):
+        for candidate in (directory, defaults.home_directory, b"/"):
             with suppress(OSError):
-                os.chdir(choice)
-                self._variables[b"PWD"] = choice
+                os.chdir(candidate)
+                self._variables[b"PWD"] = candidate
                 break
 
-    def _start(
-        self, task: int, arguments: list[bytes], variables: dict[bytes, bytes], fed: bool
+    def _start_task(
+        self, task: int, arguments: list[bytes], variables: dict[bytes, bytes], gets_input: bool
     ) -> None:
-        pipes: list[tuple[int, int]] = []
+        pipes: list[tuple[int, int]] = []  # For its output, its error, and perhaps its input.
         try:
-            if self._told_to_leave:
+            if self._job_is_ending:
                 raise OSError(errno.ESRCH, "the job is ending")
-            for _ in range(2 + fed):
+            for _ in range(3 if gets_input else 2):
                 pipes.append(os.pipe())
-            streams = (pipes[2][0] if fed else 0, pipes[0][1], pipes[1][1])
-            program, variables = self._find(arguments[0]), self._variables | variables
-            limits, niceness = self._setting.limits, self._setting.niceness
-            launch = ProcessSpec(program, arguments, variables, streams, limits, niceness=niceness)
-            self._tasks[launcher_for(launch)(launch)] = task
+            process = ProcessSpec(
+                self._find_program(arguments[0]),
+                arguments,
+                self._variables | variables,
+                (pipes[2][0] if gets_input else 0, pipes[0][1], pipes[1][1]),
+                self._defaults.limits,
+                niceness=self._defaults.niceness,
+            )
+            self._tasks[launch(process)] = task
         except OSError as error:
-            for pair in pipes:
-                os.close(pair[0])
-                os.close(pair[1])
+            for reading, writing in pipes:
+                os.close(reading)
+                os.close(writing)
             complaint = f"PBS: {one_line(arguments[0])}: {error.strerror}\n"
-            self._tether.send(resumable_stream.OUTPUT, task, 2, complaint.encode())
-            self._tether.send(resumable_stream.EXIT, task, exit_status.NO_SHELL)
+            self._stream.send(resumable_stream.OUTPUT, task, _STDERR, complaint.encode())
+            self._stream.send(resumable_stream.EXIT, task, exit_status.NO_SHELL)
             return
-        for stream, (reading, writing) in enumerate(pipes, 1):
-            ours, theirs = (reading, writing) if stream < 3 else (writing, reading)
-            os.close(theirs)
-            os.set_blocking(ours, False)
-            if stream < 3:
-                self._outputs[ours] = (task, stream)
-            else:
-                self._input = ours
+        for stream_number, (reading, writing) in ((_STDOUT, pipes[0]), (_STDERR, pipes[1])):
+            os.close(writing)
+            os.set_blocking(reading, False)
+            self._outputs[reading] = (task, stream_number)
+        if gets_input:
+            reading, writing = pipes[2]
+            os.close(reading)
+            os.set_blocking(writing, False)
+            self._input = writing
 
-    def _find(self, program: bytes) -> bytes:
-        if b"/" in program:
-            return program
-        for folder in self._variables[b"PATH"].split(b":"):
-            if os.path.isfile(path := os.path.join(folder, program)) and os.access(path, os.X_OK):
+    def _find_program(self, name: bytes) -> bytes:
+        if b"/" in name:
+            return name
+        for directory in self._variables[b"PATH"].split(b":"):
+            path = os.path.join(directory, name)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
                 return path
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))

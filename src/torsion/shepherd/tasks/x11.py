@@ -11,29 +11,33 @@ from typing import NamedTuple
 from torsion.protocol.streams import tunnels, xauthority
 from torsion.protocol.streams.resumable_stream import ResumableStream
 
-# By number, because someone else could listen at another of localhost's addresses. And by TCP,
-# because a client that finds a Unix socket expects to share memory with the X server.
+# The address is numeric, because someone else could listen at another address of "localhost". The
+# display uses TCP, because a client that finds a Unix socket expects to share memory with it.
 _ADDRESS = "127.0.0.1"
-# Above those that real servers and sshd usually take.
-_NUMBERS = range(50, 1000)
+# These are above the numbers that real X servers and sshd usually take.
+_DISPLAY_NUMBERS = range(50, 1000)
 _COOKIE_BYTES = 16
 
 
 class Display(NamedTuple):
-    listener: int
-    cookie: bytes  # Made up. qsub checks it, and the real one never leaves qsub's host.
+    """A display that has been opened for a job."""
+
+    listener: int  # The descriptor of its listening socket.
+    cookie: bytes  # A made-up cookie, which qsub checks. The real one never leaves qsub's host.
 
 
-def open_display(private_folder: bytes) -> tuple[Display, dict[bytes, bytes]]:
-    """Also returns the variables that lead the job to it."""
+def open_display(private_directory: bytes) -> tuple[Display, dict[bytes, bytes]]:
+    """Opens a display, and returns it with the variables that lead the job's programs to it."""
     listener = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
     try:
-        number, cookie = b"%d" % _bind(listener), os.urandom(_COOKIE_BYTES)
+        number = b"%d" % _bind_free_display(listener)
+        cookie = os.urandom(_COOKIE_BYTES)
         listener.listen(128)
-        host, path = os.fsencode(os.uname().nodename), private_folder + b"/.Xauthority"
+        host = os.fsencode(os.uname().nodename)
         entry = xauthority.XauthorityEntry(
             xauthority.LOCAL, host, number, xauthority.COOKIE_SCHEME, cookie
         )
+        path = private_directory + b"/.Xauthority"
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(entry.encode())
         variables = {b"DISPLAY": b"%s:%s.0" % (_ADDRESS.encode(), number), b"XAUTHORITY": path}
@@ -42,8 +46,9 @@ def open_display(private_folder: bytes) -> tuple[Display, dict[bytes, bytes]]:
         listener.close()
 
 
-def _bind(listener: _socket.socket) -> int:
-    for number in _NUMBERS:
+def _bind_free_display(listener: _socket.socket) -> int:
+    """Binds the socket to the port of the first free display number, and returns that number."""
+    for number in _DISPLAY_NUMBERS:
         try:
             listener.bind((_ADDRESS, xauthority.FIRST_PORT + number))
         except OSError as error:
@@ -55,16 +60,19 @@ def _bind(listener: _socket.socket) -> int:
 
 
 class DisplayTunnels(tunnels.Tunnels):
-    def __init__(self, tether: ResumableStream, display: Display) -> None:
-        super().__init__(tether)
+    """Accepts X clients on the job's display, and opens a tunnel to qsub for each."""
+
+    def __init__(self, stream: ResumableStream, display: Display) -> None:
+        super().__init__(stream)
+        self._stream = stream
         self._listener = _socket.socket(fileno=display.listener)
         self._listener.setblocking(False)
         self._cookie = display.cookie
-        self._numbers = count()
+        self._tunnel_numbers = count()
 
     def watch(self, poll: "select.poll") -> None:
         super().watch(poll)
-        if not self._tether.congested:
+        if not self._stream.congested:
             poll.register(self._listener, select.POLLIN)
 
     def move(self, ready: Container[int]) -> None:
@@ -74,16 +82,17 @@ class DisplayTunnels(tunnels.Tunnels):
 
     def _accept(self) -> None:
         try:
-            # The `socket` module, which wraps this, would add to every shepherd's memory.
+            # The `socket` module, which wraps this call, would add to every shepherd's memory.
             descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
         except OSError:
             return
         client = _socket.socket(fileno=descriptor)
         client.setblocking(False)
         client.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        self._open[number := next(self._numbers)] = tunnels.Tunnel(client)
-        # Anyone on the node can connect, so those that have shown no cookie make way.
+        number = next(self._tunnel_numbers)
+        self._open[number] = tunnels.Tunnel(client)
+        # Anyone on the node can connect, so the oldest client that has shown no cookie must go.
         if len(self._open) > tunnels.MOST_TUNNELS:
-            self._close(next(old for old, it in self._open.items() if not it.answered))
+            self._close(next(old for old, tunnel in self._open.items() if not tunnel.answered))
         if number in self._open:
             self._send(number, tunnels.OPEN, self._cookie)
