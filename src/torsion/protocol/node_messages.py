@@ -72,7 +72,7 @@ class NodeLoad(Struct, frozen=True, array_like=True):
     available_bytes: Amount = 0  # The memory that is available.
     trouble: str = ""  # If this is set, it says why the node will start no runs.
     # The memory that is in use although no run has reserved it. The system, other programs and
-    # runs that reserved too little all contribute.
+    # runs that reserved no memory all contribute.
     unreserved_bytes: Amount = 0
 
 

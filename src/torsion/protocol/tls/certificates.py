@@ -99,7 +99,7 @@ class Authority:
         return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def peer_identity(self, server_id: str) -> bytes:
-        """Returns a new key and certificate, with which a standby relays commands to the leader."""
+        """Returns a new identity, with which a server's host relays commands to another server."""
         key = new_key()
         builder = self._builder_for_server(PEER_NAME, server_id, key)
         return key + self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH) + self.certificate
