@@ -1,3 +1,5 @@
+"""Ctrl-C ends a command quietly, even before the command has finished importing."""
+
 import signal
 import subprocess
 import sys

@@ -26,24 +26,24 @@ def files(site):
     return list("abcde")
 
 
-def everything(site):
+def all_settings(site):
     commands = ("print server", "list server next_job_number", "list node @active np,properties")
     return [site.ok("qmgr", "-c", command) for command in commands], site.ok("showconfig")
 
 
-def shares(site):
+def fairshares(site):
     rows = map(str.split, site.ok("diagnose", "-f").splitlines())
     return {
         row[0].rstrip("*"): row[1] for row in rows if row and row[0].rstrip("*") in ("ann", "ben")
     }
 
 
-def test_a_site_moves_in_and_is_told_what_was_left_out(site, files):
+def test_a_site_is_imported_with_a_warning_for_all_that_is_left_out(site, files):
     site.qmgr("set server login_shell = never")
-    before = everything(site)
+    before = all_settings(site)
     trial = site.run("torsion", "import", "--dry-run", *files)
-    assert everything(site) == before
-    assert not shares(site)
+    assert all_settings(site) == before
+    assert not fairshares(site)
 
     done = site.run("torsion", "import", *files)
     assert (done.returncode, done.stderr) == (0, trial.stderr)
@@ -81,15 +81,15 @@ def test_a_site_moves_in_and_is_told_what_was_left_out(site, files):
         "set node old1 np = 1",
         "set server node_check_at = jobstart",
     }
-    assert shares(site) == {"ann": "75.00", "ben": "25.00"}
+    assert fairshares(site) == {"ann": "75.00", "ben": "25.00"}
     assert int(number_of(site.qsub("true", "-h"))) == 5001
 
 
 def test_importing_again_changes_nothing(site, files):
     site.ok("torsion", "import", *files)
-    once = everything(site), site.ok("diagnose", "-f")
+    once = all_settings(site), site.ok("diagnose", "-f")
     site.ok("torsion", "import", *files, "e/20260102")
-    assert (everything(site), site.ok("diagnose", "-f")) == once
+    assert (all_settings(site), site.ok("diagnose", "-f")) == once
 
 
 def test_the_sites_own_settings_beat_torques_defaults(site):
@@ -117,14 +117,14 @@ WRONG_FILES = [
 
 
 def test_one_wrong_file_changes_nothing(site, files):
-    before = everything(site)
+    before = all_settings(site)
     for content, cause in WRONG_FILES:
         (site.work / "a").write_bytes(content)
         refused = site.run("torsion", "import", *files)
         assert (refused.returncode, refused.stdout) == (1, ""), cause
         assert cause in refused.stderr
         assert "nothing was changed" in refused.stderr
-    assert everything(site) == before
+    assert all_settings(site) == before
 
 
 @pytest.mark.parametrize(("setting", "remedy"), [("enabled", "qenable"), ("started", "qstart")])
@@ -204,7 +204,7 @@ def test_a_nodes_file_loses_only_what_is_wrong_in_it(site):
         ("hosts", "127.0.0.1 localhost\n10.0.0.1 n1\n", None),
     ],
 )
-def test_bare_names_are_nodes_only_with_a_further_sign(site, name, text, nodes):
+def test_a_list_of_bare_names_needs_more_evidence_to_count_as_a_nodes_file(site, name, text, nodes):
     (site.work / name).write_text(text)
     result = site.run("torsion", "import", "--dry-run", name)
     assert result.stdout == (f"would import 2 nodes: {nodes}\n" if nodes else "")
@@ -214,10 +214,12 @@ def test_bare_names_are_nodes_only_with_a_further_sign(site, name, text, nodes):
 def test_each_past_run_counts_once_and_in_full(site):
     overran = ended(1, "ann", 1, 1).replace("Exit_", "Resource_List.walltime=00:10:00 Exit_")
     rerun = ended(2, "ann", 1, 2).replace(";E;", ";R;") + "01/02/2026 03:04:05;R;3.head;\n"
-    (old := site.work / "logs/old").mkdir(parents=True)
+    old = site.work / "logs/old"
+    old.mkdir(parents=True)
     (old / "20260101.bz2").write_bytes(bz2.compress(overran.encode()))
     (old / "20260102.xz").write_bytes(lzma.compress(rerun.encode()))
-    (old.parent / "20260103").write_text(twice := ended(4, "ann", 1, 4))
+    twice = ended(4, "ann", 1, 4)
+    (old.parent / "20260103").write_text(twice)
     (old.parent / "20260103.gz").write_bytes(gzip.compress(twice.encode()))
     (old.parent / "20260104.zst").touch()
     piped = twice + "".join(ended(number, "ben", 1, 1) for number in range(5, 1005))

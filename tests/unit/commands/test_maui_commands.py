@@ -87,7 +87,8 @@ backfill window (user: '{USER}' group: '{GROUP}' partition: ALL) {DATE}
 """
 
 
-def timeless(text):
+def without_times(text):
+    """Replaces dates, minutes and seconds with placeholders."""
     text = re.sub(r"\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d", DATE, text)
     return re.sub(r":\d\d:\d\d(?![:\d])", ":mm:ss", text)
 
@@ -100,11 +101,11 @@ def test_the_layouts_are_mauis_and_agree_with_qstat(site):
     assert site.states("-t") == "RQH"
 
     def shown(command):
-        return timeless(site.ok(*command.split()))
+        return without_times(site.ok(*command.split()))
 
     assert "Starting" not in shown("showq")
     assert shown("showq") == SHOWQ
-    why = timeless(reason(site, wide)).removeprefix("Not Running: ")
+    why = without_times(reason(site, wide)).removeprefix("Not Running: ")
     assert why == "it waits for 4 slots to be free; its start is reserved, within 04:mm:ss"
     assert shown("checkjob 1") == CHECKJOB.format(why)
     assert (shown("showstart 1"), shown("showres 1"), shown("showbf")) == (
@@ -143,7 +144,7 @@ def test_holds_are_set_and_released_and_jobs_cancelled(site):
     assert site.states("-t") == "RC"
 
 
-def test_mistakes_are_named(site):
+def test_each_mistake_gets_its_error_and_exit_code(site):
     unknown = site.run("checkjob", "99")
     assert unknown.stderr == "ERROR:    'checkjob' failed\nERROR:  cannot locate job '99'\n\n"
     for command, code, cause in (

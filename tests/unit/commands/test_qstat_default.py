@@ -1,3 +1,5 @@
+"""How qstat wraps long values and shortens long ids."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -30,7 +30,7 @@ def _replace_boot_line(state_dir: StateDirectory, new_text: str) -> None:
 
 
 def _marker(state_dir: StateDirectory) -> str:
-    """The comment by which this state directory's line is found again."""
+    """The comment that marks this state directory's line. Existing crontabs rely on its form."""
     return f" # {systemd_units.unit_name(state_dir, 'home').removesuffix('.service')}"
 
 
