@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from torsion.daemon.state_directory_setup import write_whole
+from torsion.daemon.durable_files import write_whole
 from torsion.pbs.errors import PbsError
 from torsion.protocol.tls import tls_context
 from torsion.protocol.tls.server_certificates import ServerCertificate

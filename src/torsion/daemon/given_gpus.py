@@ -7,7 +7,7 @@ variable, and must not take GPUs that belong to someone else.
 import os
 from contextlib import suppress
 
-from torsion.daemon import state_directory_setup
+from torsion.daemon import durable_files
 from torsion.state_directory import StateDirectory
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -43,7 +43,7 @@ def remember(state_dir: StateDirectory) -> str:
         with suppress(FileNotFoundError):
             os.unlink(_path(state_dir))
     else:
-        state_directory_setup.write_whole(_path(state_dir), os.fsencode(f"{value}\n"))
+        durable_files.write_whole(_path(state_dir), os.fsencode(f"{value}\n"))
     return value
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from torsion.daemon import state_directory_setup
+from torsion.daemon import durable_files
 from torsion.daemon.pid_lock import PidLock
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory, host_name
@@ -77,5 +77,5 @@ class FileRestorer:
 
 
 def _restore(path: str, line: str) -> None:
-    state_directory_setup.write_whole(path, os.fsencode(f"{line}\n"), 0o644)
+    durable_files.write_whole(path, os.fsencode(f"{line}\n"), 0o644)
     log.warning("%s was removed or emptied, and has been put back", path)

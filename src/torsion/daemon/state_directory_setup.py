@@ -1,9 +1,10 @@
-"""Creating and checking this host's state directory, and writing its files safely."""
+"""Creating and checking this host's state directory."""
 
 import os
 import stat
 from contextlib import suppress
 
+from torsion.daemon.durable_files import sync, write_whole
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory, host_name
 
@@ -98,27 +99,6 @@ def closed_ancestor(path: str) -> str | None:
         if not os.stat(path).st_mode & stat.S_IXOTH:
             return path
     return None
-
-
-def write_whole(path: str, content: bytes, mode: int = 0o600) -> None:
-    """Replaces a file so that, after any crash, it has its old content or all of the new."""
-    temporary = f"{path}.new"
-    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-        file.flush()
-        os.fchmod(file.fileno(), mode)
-        os.fsync(file.fileno())
-    os.replace(temporary, path)
-    sync(os.path.dirname(path))
-
-
-def sync(path: str) -> None:
-    """Makes a file's content, or a directory's entries, survive a power loss."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def why_cramped(state_dir: StateDirectory) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from torsion.daemon import given_gpus, state_directory_setup
+from torsion.daemon import durable_files, given_gpus
 from torsion.model.node_maxima import MOST_GPUS
 from torsion.state_directory import StateDirectory
 
@@ -153,7 +153,7 @@ class Gpus:
             self._uuids = uuids
             self._counted_before = True
             with suppress(OSError):  # Another health check reports a full disk.
-                state_directory_setup.write_whole(self._found_path, msgspec.json.encode(uuids))
+                durable_files.write_whole(self._found_path, msgspec.json.encode(uuids))
         if uuids and self.given != given_gpus.ALL:
             self._store_choice()
             self._warn_of_unoffered_gpus()
@@ -174,7 +174,7 @@ class Gpus:
             self._chosen_uuids = [self._uuids[number] for number in self.numbers_in(self.given)]
             choice = _Choice(os.fsencode(self.given), self._chosen_uuids)
             with suppress(OSError):
-                state_directory_setup.write_whole(self._choice_path, msgspec.json.encode(choice))
+                durable_files.write_whole(self._choice_path, msgspec.json.encode(choice))
 
     def _warn_of_unoffered_gpus(self) -> None:
         """Warns if the GPUs on offer are not the ones that the given value seems to name."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from torsion import __version__, user_database
-from torsion.daemon import command_wrappers, state_directory_setup
+from torsion.daemon import command_wrappers, durable_files
 from torsion.daemon.own_user import own_account
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.node.gpus import Gpus
@@ -174,14 +174,14 @@ class HostInfo:
         os.makedirs(self.home.pam_rules, exist_ok=True)
         # PAM complains to the system log if it finds no fallback rules.
         fallback = b"session required pam_deny.so\n"
-        state_directory_setup.write_whole(f"{self.home.pam_rules}/other", fallback)
-        state_directory_setup.write_whole(self._pam_rules_file(), switch_user.PAM_RULES)
+        durable_files.write_whole(f"{self.home.pam_rules}/other", fallback)
+        durable_files.write_whole(self._pam_rules_file(), switch_user.PAM_RULES)
 
 
 def _write_program(path: str, content: bytes, mode: int) -> None:
     """Writes the file only if it differs, since a node with a full disk must still start."""
     if not os.path.exists(path) or Path(path).read_bytes() != content:
-        state_directory_setup.write_whole(path, content, mode)
+        durable_files.write_whole(path, content, mode)
 
 
 def cgroup_prefix(state_dir: StateDirectory, host: str) -> str:

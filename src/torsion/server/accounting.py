@@ -14,8 +14,8 @@ from typing import TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
 
+from torsion.daemon.durable_files import sync
 from torsion.daemon.logs import DailyLog, append, day_and_stamp
-from torsion.daemon.state_directory_setup import sync
 from torsion.model.changes import HistoryKind
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id

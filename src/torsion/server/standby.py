@@ -12,7 +12,7 @@ import msgspec
 from torsion.daemon import listen_addresses, systemd
 from torsion.daemon.client_proxy import ClientProxy
 from torsion.daemon.daemonize import DaemonContext
-from torsion.daemon.state_directory_setup import write_whole
+from torsion.daemon.durable_files import write_whole
 from torsion.model.revocations import Revocations
 from torsion.model.settings import RetiredServer
 from torsion.pbs.errors import PbsError

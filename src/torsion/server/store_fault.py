@@ -6,7 +6,7 @@ from shlex import quote
 
 import msgspec
 
-from torsion.daemon.state_directory_setup import write_whole
+from torsion.daemon.durable_files import write_whole
 from torsion.state_directory import StateDirectory
 from torsion.store import backup_checks, backup_directory
 

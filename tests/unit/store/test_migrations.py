@@ -12,7 +12,7 @@ from tests.homes.stored import HOMES
 from torsion.commands.torsion.backup import back_up
 from torsion.commands.torsion.restore import restore
 from torsion.commands.torsion.support.store_admin import choose_store
-from torsion.daemon import state_directory_setup
+from torsion.daemon import durable_files, state_directory_setup
 from torsion.model.settings import LoginShell
 from torsion.state_directory import StateDirectory
 from torsion.store.location import PostgresLocation, opened
@@ -66,11 +66,11 @@ def state_directory(request, old_store, tmp_path):
     state_directory_setup.claim(state_directory)
     state_directory_setup.add_role(state_directory, "server")
     if request.param == "sqlite":
-        state_directory_setup.write_whole(state_directory.store, old_store.read_bytes())
+        durable_files.write_whole(state_directory.store, old_store.read_bytes())
         return state_directory
     postgres = request.getfixturevalue("postgres")
     location = copy_to_postgres(old_store, postgres, state_directory)
-    state_directory_setup.write_whole(state_directory.store_location, location.text())
+    durable_files.write_whole(state_directory.store_location, location.text())
     return state_directory
 
 

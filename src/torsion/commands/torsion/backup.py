@@ -8,7 +8,7 @@ from contextlib import closing
 from torsion.client.session import Session
 from torsion.commands.torsion.support.messages import warn
 from torsion.commands.torsion.support.store_admin import require_store, store_errors
-from torsion.daemon import pid_lock, state_directory_setup
+from torsion.daemon import durable_files, pid_lock
 from torsion.pbs.errors import PbsError
 from torsion.server import open_store
 from torsion.server.backup import partial_files
@@ -57,7 +57,7 @@ def copy_store(state_dir: StateDirectory, path: str) -> None:
                 raise PbsError(1, f"{path} is kept as it is, because {damage}", "give a new name")
             warn(f"{damage}, in the store and so in {path}")
         os.replace(partial_path, path)
-    state_directory_setup.sync(directory)
+    durable_files.sync(directory)
 
 
 def _may_overwrite(state_dir: StateDirectory, path: str) -> bool:

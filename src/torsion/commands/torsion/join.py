@@ -8,7 +8,7 @@ from torsion.commands.torsion import up
 from torsion.commands.torsion.service import process_control
 from torsion.commands.torsion.support import host_roles
 from torsion.commands.torsion.support.join_exchange import request_to_join
-from torsion.daemon import cluster_membership, pid_lock, state_directory_setup
+from torsion.daemon import cluster_membership, durable_files, pid_lock
 from torsion.daemon.cluster_membership import Membership
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.protocol.addresses import DEFAULT_PORT, JoinToken, parse_token
@@ -37,7 +37,7 @@ def _join_as_node_or_login_host(state_dir: StateDirectory, arguments: Namespace)
     with pid_lock.in_turn(state_dir.lifecycle_lock):
         if not os.path.exists(state_dir.host_identity):
             # The key is kept from the first try, so that trying again needs no second token.
-            state_directory_setup.write_whole(state_dir.host_identity, certificates.new_key())
+            durable_files.write_whole(state_dir.host_identity, certificates.new_key())
         name = arguments.name or _default_name(state_dir)
         public_key = certificates.public_key_of(cluster_membership.stored_key(state_dir))
         request = Join(token.secret, name, public_key, arguments.submit_only, arguments.slots)

@@ -6,7 +6,7 @@ from contextlib import closing
 from torsion.commands.torsion import up
 from torsion.commands.torsion.service import process_control
 from torsion.commands.torsion.support.store_admin import RETENTION_TEXT, require_store, store_errors
-from torsion.daemon import pid_lock, state_directory_setup
+from torsion.daemon import durable_files, pid_lock
 from torsion.model.changes import Changes
 from torsion.pbs.errors import PbsError
 from torsion.server import open_store
@@ -59,4 +59,4 @@ def _copy_and_switch(
             commit()
         database.fill(source)
         # The switch is made while the file is still locked, so that no server can start on it.
-        state_directory_setup.write_whole(state_dir.store_location, location.text())
+        durable_files.write_whole(state_dir.store_location, location.text())

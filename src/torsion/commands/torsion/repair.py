@@ -9,7 +9,7 @@ from torsion.commands.torsion.support.store_admin import (
     require_stopped_server,
     store_errors,
 )
-from torsion.daemon import pid_lock, state_directory_setup
+from torsion.daemon import durable_files, pid_lock, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import listed
 from torsion.server import open_store, store_fault
@@ -54,7 +54,7 @@ def _rebuild_store(state_dir: StateDirectory) -> tuple[Losses, str]:
             raise PbsError(1, str(error), store_fault.way_to_restore(state_dir)) from None
         old_store_path = replaced_stores.set_aside(state_dir.store)
         os.replace(new_path, state_dir.store)
-        state_directory_setup.sync(state_dir.server_priv)
+        durable_files.sync(state_dir.server_priv)
     return losses, old_store_path
 
 

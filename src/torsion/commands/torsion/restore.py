@@ -17,7 +17,7 @@ from torsion.commands.torsion.support.store_admin import (
     require_stopped_server,
     store_errors,
 )
-from torsion.daemon import pid_lock, state_directory_setup
+from torsion.daemon import durable_files, pid_lock, state_directory_setup
 from torsion.model.changes import Changes
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.escaping import counted
@@ -195,7 +195,7 @@ def _install_as_file(
     new_store.close()
     replaced_stores.set_aside(state_dir.store, old_store_path)
     os.replace(new_store.title, state_dir.store)  # An SQLite store's title is its path.
-    state_directory_setup.sync(state_dir.server_priv)
+    durable_files.sync(state_dir.server_priv)
 
 
 def _print_result(

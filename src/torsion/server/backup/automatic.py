@@ -9,7 +9,7 @@ from functools import partial
 from threading import Thread
 from typing import NamedTuple
 
-from torsion.daemon.state_directory_setup import sync
+from torsion.daemon.durable_files import sync
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.units import parse_size
 from torsion.protocol.api_types import Finding

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event, Thread
 
-from torsion.daemon.state_directory_setup import sync
+from torsion.daemon.durable_files import sync
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory
 

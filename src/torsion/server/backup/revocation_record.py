@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from torsion.daemon.state_directory_setup import write_whole
+from torsion.daemon.durable_files import write_whole
 from torsion.model.changes import Changes
 from torsion.model.revocations import Revocations
 from torsion.pbs.bounded_input import MEGABYTE, read_all

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from torsion.daemon.clock import boot_id
-from torsion.daemon.state_directory_setup import sync, write_whole
+from torsion.daemon.durable_files import sync, write_whole
 from torsion.pbs.escaping import describe_error
 from torsion.state_directory import StateDirectory
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torsion.daemon import cluster_membership
-from torsion.daemon.state_directory_setup import write_whole
+from torsion.daemon.durable_files import write_whole
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error
 from torsion.protocol.tls.certificates import Authority, public_key_of

@@ -7,7 +7,7 @@ from contextlib import suppress
 from torsion.commands.torsion.service import crontab, logout, programs, systemd_units
 from torsion.commands.torsion.service.systemd_units import Manager, unit_name
 from torsion.commands.torsion.support.messages import warn
-from torsion.daemon import command_wrappers, state_directory_setup
+from torsion.daemon import command_wrappers, durable_files
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import StateDirectory, host_name
 
@@ -148,13 +148,13 @@ def _install_units(state_dir: StateDirectory, daemons: list[str], manager: Manag
             host=host_name(),
             filter_scope_options=scope_options,
         )
-        state_directory_setup.write_whole(path, os.fsencode(text), 0o644)
+        durable_files.write_whole(path, os.fsencode(text), 0o644)
     units = [unit_name(state_dir, daemon) for daemon in daemons]
     programs.run_checked(*_systemctl(manager, "enable", *units))
 
 
 def _record_boot_method(state_dir: StateDirectory, method: str) -> None:
-    state_directory_setup.write_whole(state_dir.boot_file, f"{method}\n".encode(), 0o644)
+    durable_files.write_whole(state_dir.boot_file, f"{method}\n".encode(), 0o644)
 
 
 def _systemd_run_accepts(options: list[str]) -> bool:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from torsion.commands.torsion.service import process_control
 from torsion.commands.torsion.support.messages import warn
-from torsion.daemon import listen_addresses, state_directory_setup
+from torsion.daemon import durable_files, listen_addresses, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.protocol.addresses import format_address, parse_address
 from torsion.state_directory import SYSTEM_HOME, StateDirectory
@@ -57,5 +57,5 @@ def set_listen_address(state_dir: StateDirectory, address: str) -> str:
     host, _ = parse_address(address)
     with closing(listen_addresses.listen(address, must_exist=True)) as listener:
         address = format_address(host, listener.getsockname()[1])
-    state_directory_setup.write_whole(state_dir.listen_file, f"{address}\n".encode())
+    durable_files.write_whole(state_dir.listen_file, f"{address}\n".encode())
     return address

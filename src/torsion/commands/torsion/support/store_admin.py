@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torsion.commands.torsion.service import process_control
-from torsion.daemon import pid_lock, state_directory_setup
+from torsion.daemon import durable_files, pid_lock, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.protocol.tls.certificates import only_certificate
 from torsion.server import open_store, store_fault
@@ -80,7 +80,7 @@ def choose_store(
     if cluster and not authority and not old_location:
         print(f"{title} holds the cluster {cluster.name} already, so this is its server.")
     process_control.stop(process_control.server_of(state_dir))
-    state_directory_setup.write_whole(state_dir.store_location, location.text())
+    durable_files.write_whole(state_dir.store_location, location.text())
 
 
 def renew_id_if_retired(state_dir: StateDirectory) -> None:
@@ -92,7 +92,7 @@ def renew_id_if_retired(state_dir: StateDirectory) -> None:
         retired_ids.update(server.id for server in contents.server.retired_servers)
     if location and location.id in retired_ids:
         with_new_id = PostgresLocation(location.url)
-        state_directory_setup.write_whole(state_dir.store_location, with_new_id.text())
+        durable_files.write_whole(state_dir.store_location, with_new_id.text())
 
 
 def _inspect_database(
