@@ -15,16 +15,16 @@ from torsion.protocol.api_types import ServerHost
 from torsion.protocol.node_messages import ToNode
 from torsion.rules.events import Batch, Effect, Now, SendOrder
 from torsion.rules.jobs.bulk_request import BulkRequests
-from torsion.rules.nodes.failure_records import SeriesTable
-from torsion.rules.nodes.silence_records import Silences
 from torsion.rules.tables.checkpoints import CheckpointTable, PendingDeletionTable
 from torsion.rules.tables.deliveries import DeliveryTable
 from torsion.rules.tables.dependencies import DependencyTable
+from torsion.rules.tables.failures import SeriesTable
 from torsion.rules.tables.hosts import HostTable, LiveNode
 from torsion.rules.tables.jobs import JobTable
 from torsion.rules.tables.placeholders import PlaceholderTable
 from torsion.rules.tables.routing import RoutingTable
 from torsion.rules.tables.runs import LiveRun, RunTable
+from torsion.rules.tables.silences import Silences
 from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.reservations.standing import Zone

@@ -18,8 +18,8 @@ from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted, one_line
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_faults
-from torsion.rules.nodes.failure_records import NodeStanding, Series, SeriesResults, SeriesRun
 from torsion.rules.state import Cluster
+from torsion.rules.tables.failures import NodeStanding, Series, SeriesResults, SeriesRun
 from torsion.rules.tables.runs import LiveRun, RunPart
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 

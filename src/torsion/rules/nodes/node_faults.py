@@ -8,8 +8,8 @@ from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Finding
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes import node_state
-from torsion.rules.nodes.failure_records import NodeStanding
 from torsion.rules.state import Cluster
+from torsion.rules.tables.failures import NodeStanding
 from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 

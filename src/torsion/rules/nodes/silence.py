@@ -11,9 +11,9 @@ from torsion.model.run import RunPhase
 from torsion.model.settings import Node
 from torsion.pbs.units import format_duration
 from torsion.rules.events import LogNotice
-from torsion.rules.nodes.silence_records import Silence
 from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
+from torsion.rules.tables.silences import Silence
 
 # So many nodes that fall silent together point to the network, not to the nodes.
 _MANY_NODES, _MANY_SHARE = 2, 0.3

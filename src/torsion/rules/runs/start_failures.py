@@ -12,8 +12,8 @@ from torsion.pbs.escaping import counted, listed, one_line
 from torsion.rules.events import LogNotice
 from torsion.rules.jobs import lifecycle
 from torsion.rules.nodes import node_faults, node_state
-from torsion.rules.nodes.failure_records import StartFailures
 from torsion.rules.state import Cluster
+from torsion.rules.tables.failures import StartFailures
 from torsion.rules.tables.hosts import LiveNode
 from torsion.rules.tables.jobs import JobStartFailures
 from torsion.scheduler.placement.node_exclusions import NodeAccess

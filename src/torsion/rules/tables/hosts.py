@@ -11,8 +11,8 @@ from torsion.model.node_fault import NodeFault
 from torsion.model.run import RunId
 from torsion.model.settings import Node
 from torsion.protocol.node_messages import NodeLoad, NodeSettings
-from torsion.rules.nodes.failure_records import StartFailures
 from torsion.rules.tables.base import Table
+from torsion.rules.tables.failures import StartFailures
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 
 if TYPE_CHECKING:
