@@ -15,6 +15,8 @@ The package uses these terms throughout:
 - A *backfill reservation* keeps nodes for a waiting job, from a planned start time. A *starvation
   reservation* is the one for the job that has waited longest, and a *preemptor's reservation* keeps
   what a job's victims free. A plain *reservation* is an administrative or standing one.
+- The *epoch* is a counter that rises whenever it may have changed whether a job could ever fit.
+  Conclusions such as "this job never fits" are cached for one epoch.
 - A *generic resource*, such as a licence, is planned as a *pool*: a node that has no names, and
   one slot for each unit.
 """

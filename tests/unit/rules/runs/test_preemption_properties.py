@@ -15,7 +15,8 @@ from torsion.model.run import RunPhase
 from torsion.protocol import requests
 from torsion.rules.runs import preempt_run
 from torsion.scheduler.placement import fit
-from torsion.scheduler.preemption.victim_selection import VictimSearch
+from torsion.scheduler.preemption.candidates import Victim
+from torsion.scheduler.preemption.victim_selection import VictimChoice, VictimSearch
 
 LICENCES = 2
 MANNERS = ("REQUEUE", "SUSPEND", "CHECKPOINT")
@@ -118,7 +119,7 @@ class Scene:
             self.rig.end(run.number, run.element)
         raise AssertionError(f"still there: {self.rig.states()}")
 
-    def fits(self, request, victims):
+    def fits(self, request, victims: list[Victim]):
         """Whether a request would fit on the nodes once these victims have been preempted."""
         cluster = self.rig.cluster
         licences = LICENCES
@@ -150,8 +151,8 @@ class Scene:
     def watching(self, cheapest):
         """Wraps the search for victims, to check each choice as it is made."""
 
-        def watched(search, *arguments):
-            choice = cheapest(search, *arguments)
+        def watched(search: VictimSearch, *arguments):
+            choice: VictimChoice | None = cheapest(search, *arguments)
             if choice is None:
                 return None
             policy = search._job_policy
