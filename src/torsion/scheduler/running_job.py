@@ -103,7 +103,7 @@ class RunningJobs:
         self.preemptible: dict[RunningJob, None] = {}
         # The runs that have no walltime but are still expected to end, oldest first.
         self.open_ended: dict[RunningJob, None] = {}
-        self.constrained_count = 0  # How many runs have sharing constraints.
+        self.with_sharing_constraints: dict[RunningJob, None] = {}
         self.usage = LimitUsage()  # What the runs use of the limits on running work.
         self.version = 0  # Raised by every change.
 
@@ -130,8 +130,6 @@ class RunningJobs:
         self._resources.take(held)
         if job_policy:
             self._default_priority.owner(job_policy.user).running_slots += job_policy.slots
-            if job_policy.has_sharing_constraints:
-                self.constrained_count += 1
         run.terms = job_policy
         self.all[run] = None
         self._attach(run, now, held)
@@ -165,8 +163,6 @@ class RunningJobs:
         if typical:
             self._default_priority.note_runtime(job_policy, ended_at - run.start)
         self._default_priority.owner(job_policy.user).running_slots -= job_policy.slots
-        if job_policy.has_sharing_constraints:
-            self.constrained_count -= 1
         self._detach(run)
         run.terms = None
         if run.spans:
@@ -233,6 +229,8 @@ class RunningJobs:
         run.make_occupancies(held, end, nodes, self._policies.context.pools)
         if job_policy and job_policy.preemption:
             self.preemptible[run] = None
+        if job_policy and job_policy.has_sharing_constraints:
+            self.with_sharing_constraints[run] = None
         if job_policy and job_policy.limits.scopes:
             run.work = Work(job_policy, len(run.allocations), walltime_end)
             self.usage.add(run.work, 1)
@@ -243,6 +241,7 @@ class RunningJobs:
         """Undoes `_attach`. The run keeps its slots."""
         self.open_ended.pop(run, None)
         self.preemptible.pop(run, None)
+        self.with_sharing_constraints.pop(run, None)
         for node, occupancy in run.spans.items():
             node.remove_run(occupancy)
             self._resources.note_gain(node, lasting=occupancy.end == inf)

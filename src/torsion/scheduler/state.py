@@ -62,7 +62,7 @@ class SchedulerState:
     @property
     def allows_first_fit(self) -> bool:
         """Whether any job may simply have the first nodes that have enough free."""
-        return self._policy_allows_first_fit and not self.runs.constrained_count
+        return self._policy_allows_first_fit and not self.runs.with_sharing_constraints
 
     @property
     def has_work_left(self) -> bool:

@@ -5,7 +5,14 @@ from math import inf
 import pytest
 
 from tests.support.bench import MIDNIGHT, Bench, node
-from torsion.model.scheduler_records import Credential, CredentialKind, PolicyDefaults, Reservation
+from torsion.model.scheduler_records import (
+    Credential,
+    CredentialKind,
+    PolicyDefaults,
+    Reservation,
+    SchedulerConfig,
+)
+from torsion.scheduler.config import maui_parser
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -277,3 +284,14 @@ def test_estimates_go_on_beyond_the_jobs_that_are_planned_one_by_one():
     early, last = (forecast.prospect(bench.jobs[jobs[at]]) for at in (9, -1))
     assert (early.start - bench.now, early.rough) == (200, False)
     assert last.rough and last.start - bench.now == pytest.approx(999 * 100, abs=200)
+
+
+def test_a_node_is_kept_for_one_user_when_the_policy_changes_under_a_running_job():
+    bench = one_node()
+    first = bench.start(queue="private")
+    parsed = maui_parser.read("CLASSCFG[private] NODEACCESSPOLICY=SINGLEUSER", "test")
+    assert not parsed.errors and not parsed.ignored
+    bench.scheduler.settings.set_policy(SchedulerConfig(PolicyDefaults.DEFAULT, parsed.settings))
+    second = bench.submit(user="bob")
+    assert bench.schedule() == []
+    assert bench.after(1, first) == [second]
