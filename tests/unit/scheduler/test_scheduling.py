@@ -13,6 +13,7 @@ from torsion.model.scheduler_records import (
     SchedulerConfig,
 )
 from torsion.scheduler.config import maui_parser
+from torsion.scheduler.config.policy import Policy
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -291,7 +292,8 @@ def test_a_node_is_kept_for_one_user_when_the_policy_changes_under_a_running_job
     first = bench.start(queue="private")
     parsed = maui_parser.read("CLASSCFG[private] NODEACCESSPOLICY=SINGLEUSER", "test")
     assert not parsed.errors and not parsed.ignored
-    bench.scheduler.settings.set_policy(SchedulerConfig(PolicyDefaults.DEFAULT, parsed.settings))
+    configuration = SchedulerConfig(PolicyDefaults.DEFAULT, parsed.settings)
+    bench.scheduler.settings.set_policy(Policy(configuration))
     second = bench.submit(user="bob")
     assert bench.schedule() == []
     assert bench.after(1, first) == [second]
