@@ -1,3 +1,5 @@
+"""A run's journal never leads pbs_mom to a wrong conclusion, however it is damaged."""
+
 import os
 import shutil
 from contextlib import closing
@@ -22,20 +24,21 @@ KILLED = RunEnd(Ending.LOST, "its shepherd was killed")
 
 
 def plain(record):
+    """Returns a record in the form in which a shepherd journals it."""
     return msgspec.to_builtins(record, builtin_types=[bytes])
 
 
 @pytest.fixture
-def claims(tmp_path):
-    made = JournalReader(str(tmp_path / "journal"))
-    made.repair()
-    made.create(RUN, JournalClaim(user="ada", cookie=b"secret"))
-    return made
+def journals(tmp_path):
+    journals = JournalReader(str(tmp_path / "journal"))
+    journals.repair()
+    journals.create(RUN, JournalClaim(user="ada", cookie=b"secret"))
+    return journals
 
 
 @pytest.fixture
-def path(claims):
-    return Path(claims.path(RUN))
+def path(journals):
+    return Path(journals.path(RUN))
 
 
 @pytest.fixture
@@ -44,79 +47,80 @@ def writer(path):
         yield opened
 
 
-def end_without_shepherd(claims):
-    progress = claims.read(RUN)
-    journalled = progress.end or progress.concluded
-    return end_after_kill(journalled, progress.began_at is not None, KILLED, progress.damage)
+def end_without_shepherd(journals):
+    """Returns the end that pbs_mom reports if the run's shepherd is killed now."""
+    contents = journals.read(RUN)
+    journalled = contents.end or contents.concluded
+    return end_after_kill(journalled, contents.began_at is not None, KILLED, contents.damage)
 
 
 def each_damage(data):
-    """Every cut, every flipped bit, and some other content."""
+    """Yields the data with each truncation and each flipped bit, and then some other contents."""
     for length in range(len(data)):
         yield data[:length]
-    for place in range(len(data)):
+    for offset in range(len(data)):
         for bit in range(8):
-            yield data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :]
+            yield data[:offset] + bytes([data[offset] ^ 1 << bit]) + data[offset + 1 :]
     yield from (bytes(len(data)), b"\xff" * 100, b"text\n", data[1:], data + b"\0", data * 2)
 
 
 def overwrite(path, data):
-    """Opening it for writing would cut it to nothing first, which makes ext4 slow."""
+    """Replaces a file's content without emptying the file first, which would make ext4 slow."""
     with open(path, "r+b") as file:
         file.write(data)
         file.truncate()
 
 
-def test_a_run_is_claimed_only_once(claims):
+def test_a_run_is_claimed_only_once(journals):
     with pytest.raises(FileExistsError):
-        claims.create(RUN, JournalClaim(user="other"))
-    assert claims.read(RUN).claim.user == "ada"
+        journals.create(RUN, JournalClaim(user="other"))
+    assert journals.read(RUN).claim.user == "ada"
 
 
-def test_only_a_sound_journal_proves_that_a_run_never_began(claims, path, writer):
-    assert end_without_shepherd(claims).ending is Ending.NEVER_BEGAN
+def test_only_a_sound_journal_proves_that_a_run_never_began(journals, path, writer):
+    assert end_without_shepherd(journals).ending is Ending.NEVER_BEGAN
     writer.add(journal.BEGAN, 2.5)
-    assert end_without_shepherd(claims) == KILLED
+    assert end_without_shepherd(journals) == KILLED
     for damaged in each_damage(path.read_bytes()):
         overwrite(path, damaged)
-        end = end_without_shepherd(claims)
+        end = end_without_shepherd(journals)
         assert end.ending is Ending.LOST and "its journal there was" in end.note, damaged
 
 
-def test_no_damage_makes_a_wrong_end_or_claim_believed(claims, path, writer):
+def test_a_damaged_journal_never_yields_a_wrong_end_or_claim(journals, path, writer):
     writer.add(journal.BEGAN, 2.5)
     writer.add(journal.ENDED, plain(TRUE_END))
-    true_claim, endings = claims.read(RUN).claim, set()
+    true_claim, endings = journals.read(RUN).claim, set()
     for damaged in each_damage(path.read_bytes()):
         overwrite(path, damaged)
-        progress = claims.read(RUN)
-        assert progress.damage and progress.end in (None, TRUE_END), damaged
-        assert progress.claim in (true_claim, JournalClaim()), damaged
-        endings.add(end_without_shepherd(claims).ending)
+        contents = journals.read(RUN)
+        assert contents.damage and contents.end in (None, TRUE_END), damaged
+        assert contents.claim in (true_claim, JournalClaim()), damaged
+        endings.add(end_without_shepherd(journals).ending)
     assert endings == {Ending.FINISHED, Ending.LOST}
 
 
-def test_a_checkpointed_end_is_not_believed_without_its_image(claims, path, writer):
-    where = (Mechanism.SIGNAL, "ada", b"", b"/images", "ckpt.1", b"")
-    image = Image(*where, 1.0, Usage(), "n1", 1, 1, True, RunPaths(b"", b"", b"", b""), {})
+def test_a_checkpointed_end_is_not_believed_without_its_image(journals, path, writer):
+    location = (Mechanism.SIGNAL, "ada", b"", b"/images", "ckpt.1", b"")
+    image = Image(*location, 1.0, Usage(), "n1", 1, 1, True, RunPaths(b"", b"", b"", b""), {})
     writer.add(journal.BEGAN, 2.5)
     writer.add(journal.IMAGE, plain(image))
     writer.add(journal.CONCLUDED, plain(RunEnd(Ending.CHECKPOINTED)))
     data = path.read_bytes()
     overwrite(path, data + b"torn")
-    assert end_without_shepherd(claims).ending is Ending.CHECKPOINTED
+    assert end_without_shepherd(journals).ending is Ending.CHECKPOINTED
     overwrite(path, data.replace(b"ckpt.1", b"ckpt.2"))
-    assert end_without_shepherd(claims).ending is Ending.LOST
+    assert end_without_shepherd(journals).ending is Ending.LOST
 
 
-def test_an_end_is_recorded_over_any_damage(claims, path):
+def test_an_end_is_recorded_over_any_damage(journals, path):
     overwrite(path, b"\xff" * 5000)
-    claims.record_end(RUN, KILLED)
-    assert claims.read(RUN).end == KILLED
+    journals.record_end(RUN, KILLED)
+    assert journals.read(RUN).end == KILLED
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff" * 5000, None], ids=["empty", "long", "removed"])
-def test_a_shepherd_writes_its_journal_again(claims, path, writer, damage):
+def test_a_shepherd_writes_its_journal_again(journals, path, writer, damage):
     writer.add(journal.BEGAN, 2.5)
     if damage is None:
         for name in path.parent.parent.glob(f"*/{path.name}"):
@@ -124,65 +128,68 @@ def test_a_shepherd_writes_its_journal_again(claims, path, writer, damage):
     else:
         overwrite(path, damage)
     writer.add(journal.ENDED, plain(TRUE_END))
-    progress = claims.read(RUN)
-    assert (progress.claim.user, progress.began_at, progress.end) == ("ada", 2.5, TRUE_END)
-    assert (progress.damage, progress.was_rewritten) == ("", True)
+    contents = journals.read(RUN)
+    assert (contents.claim.user, contents.began_at, contents.end) == ("ada", 2.5, TRUE_END)
+    assert (contents.damage, contents.was_rewritten) == ("", True)
 
 
-@pytest.mark.parametrize("removed", ["file", "folder", "links"])
-def test_removing_one_name_or_folder_loses_nothing(claims, path, writer, removed):
+@pytest.mark.parametrize("removed", ["file", "directory", "links"])
+def test_removing_one_name_or_directory_loses_nothing(journals, path, writer, removed):
     if removed == "file":
         path.unlink()
     else:
-        shutil.rmtree(path.parent if removed == "folder" else f"{path.parent}.links")
+        shutil.rmtree(path.parent if removed == "directory" else f"{path.parent}.links")
     writer.add(journal.ENDED, plain(TRUE_END))
     later = JournalReader(str(path.parent))
-    assert [(run, progress.end) for run, _, progress in later.recover()] == [(RUN, TRUE_END)]
+    assert [(run, contents.end) for run, _, contents in later.recover()] == [(RUN, TRUE_END)]
     later.repair()
     assert path.stat().st_nlink == 2
     later.discard(RUN)
     assert list(later.recover()) == []
 
 
-def test_a_live_node_that_loses_both_folders_still_knows_what_may_have_begun(claims, path):
+def test_a_live_node_that_loses_both_directories_still_knows_what_may_have_begun(journals, path):
     shutil.rmtree(path.parent)
     shutil.rmtree(f"{path.parent}.links")
-    claims.repair()
-    ((run, boot, progress),) = JournalReader(str(path.parent)).recover()
-    assert (run, boot, progress.damage) == (RUN, JournalReader(str(path.parent)).boot, "empty")
+    journals.repair()
+    ((run, boot, contents),) = JournalReader(str(path.parent)).recover()
+    assert (run, boot, contents.damage) == (RUN, JournalReader(str(path.parent)).boot, "empty")
 
 
-def test_a_garbled_identity_counts_as_a_new_boot(claims, path):
-    (identity := path.with_name("identity")).unlink()
+def test_a_garbled_identity_counts_as_a_new_boot(journals, path):
+    identity = path.with_name("identity")
+    identity.unlink()
     identity.write_text("garbled")
     later = JournalReader(str(path.parent))
-    assert later.boot != claims.boot and later.is_since_reboot(claims.boot)
+    assert later.boot != journals.boot and later.is_since_reboot(journals.boot)
 
 
-def test_a_journal_without_checksums_is_read_but_proves_no_run_unbegun(claims, path):
+def test_a_journal_without_checksums_is_read_but_cannot_prove_that_a_run_never_began(
+    journals, path
+):
     claim = frame(msgspec.msgpack.encode((journal.CLAIM, JournalClaim(version=1, user="old"))))
     rest = frame(pack([journal.BEGAN, 2.5])) + frame(pack([journal.ENDED, plain(TRUE_END)]))
     overwrite(path, claim + rest)
-    progress = claims.read(RUN)
-    assert (progress.claim.user, progress.began_at, progress.end) == ("old", 2.5, TRUE_END)
-    assert not progress.damage
+    contents = journals.read(RUN)
+    assert (contents.claim.user, contents.began_at, contents.end) == ("old", 2.5, TRUE_END)
+    assert not contents.damage
     for length in range(len(claim + rest)):
         overwrite(path, (claim + rest)[:length])
-        assert end_without_shepherd(claims).ending is Ending.LOST
+        assert end_without_shepherd(journals).ending is Ending.LOST
 
 
-def test_a_reused_file_never_tells_of_its_earlier_run(claims, path):
+def test_a_reused_file_never_yields_the_records_of_its_earlier_run(journals, path):
     second = RunId("a", 2, 1)
-    claims.record_end(RUN, TRUE_END)
+    journals.record_end(RUN, TRUE_END)
     earlier, inode = path.read_bytes(), path.stat().st_ino
-    claims.note_closed(RUN)
-    claims.discard(RUN)
-    claims.create(second, JournalClaim(user="other"))
-    assert os.stat(claims.path(second)).st_ino == inode
-    assert (claims.read(second).claim.user, claims.read(second).end) == ("other", None)
-    Path(claims.path(second)).write_bytes(earlier)  # As a power loss may leave it.
-    progress = claims.read(second)
-    assert (progress.claim, progress.end, progress.damage) == (JournalClaim(), None, "garbled")
+    journals.note_closed(RUN)
+    journals.discard(RUN)
+    journals.create(second, JournalClaim(user="other"))
+    assert os.stat(journals.path(second)).st_ino == inode
+    assert (journals.read(second).claim.user, journals.read(second).end) == ("other", None)
+    Path(journals.path(second)).write_bytes(earlier)  # As a power loss may leave it.
+    contents = journals.read(second)
+    assert (contents.claim, contents.end, contents.damage) == (JournalClaim(), None, "garbled")
 
 
 def test_a_restarted_server_remembers_that_a_run_began_when_its_node_does_not():
