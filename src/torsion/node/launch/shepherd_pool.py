@@ -68,7 +68,12 @@ class ShepherdConnection(Connection):
         self._listener.on_shepherd_disconnected(self)
 
     def received(self, payload: bytes) -> None:
-        report = message_codec.decode_from_shepherd(_decode(payload))
+        unpacked = _decode(payload)
+        try:
+            report = message_codec.decode_from_shepherd(unpacked)
+        except (ValueError, TypeError, IndexError) as error:
+            self.garbled(str(error))
+            return
         if report is not None:
             self._listener.on_shepherd_report(self, report)
 
