@@ -32,7 +32,8 @@ class Hello(NodeMessage, tag="hello"):
 
     version: int  # The newest protocol version that the host speaks.
     name: str
-    boot: str  # The host's boot id, which changes at every reboot.
+    # This changes at every reboot, and also when the host may have lost the journals of its runs.
+    boot: str
     pid: int  # The pid of the host's pbs_mom.
     hardware: Hardware
     view: str = ""  # Two daemons have the same value if they see exactly the same files.
@@ -185,7 +186,7 @@ class Start(Order, tag="start"):
     """
 
     run: RunId
-    boot: str  # The node ignores the order if it has rebooted and so has another boot id.
+    boot: str  # The node ignores the order unless this equals the `boot` in its `Hello`.
     expires_at: float  # After this time on its boot clock, the node must not start the run.
     server: str  # The server's name, which is part of the job's id.
     element: int | None
