@@ -184,19 +184,24 @@ def test_ids_that_disagree_are_an_error_that_says_so(network, alice):
     assert alice.wait_for(job)["exec_host"] == "n2/0"
 
 
-@pytest.mark.parametrize("where", ["head", "n1"])
-def test_a_slow_user_directory_stalls_only_whom_it_concerns(network, node, alice, where):
+def stall_look_ups_of_bob(host):
+    """Restarts the host with a user directory that hangs on bob until /tmp/stalled is removed."""
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
-    host = network.head if where == "head" else node
     library = host.path("/tmp/libnss_slow.so.2")
     build = ["gcc", "-w", "-shared", "-fPIC", "-o", library, "-xc", "-"]
     subprocess.run(build, input=f"#include <fcntl.h>{SLOW_DIRECTORY}".encode(), check=True)
     host.path("/etc/nsswitch.conf").write_text("passwd: slow files\ngroup: files\nhosts: files\n")
-    held = network.bob.qsub("true", "-h")
     host.root.ok("torsion", "down")
     host.root.up(env={"LD_LIBRARY_PATH": "/tmp"})
     host.path("/tmp/stalled").touch()
+
+
+@pytest.mark.parametrize("where", ["head", "n1"])
+def test_a_slow_user_directory_stalls_only_whom_it_concerns(network, node, alice, where):
+    host = network.head if where == "head" else node
+    held = network.bob.qsub("true", "-h")
+    stall_look_ups_of_bob(host)
     bob = network.bob.spawn("sh", "-c", "echo 'id -un > ran' | qsub -W block=true")
     wait_until(host.path("/tmp/asked").exists)
     network.admin.ok("qrls", held)
@@ -207,6 +212,18 @@ def test_a_slow_user_directory_stalls_only_whom_it_concerns(network, node, alice
     host.path("/tmp/stalled").unlink()
     assert bob.wait() == 0 and network.admin.wait_for(held)["exit_status"] == "0"
     assert (network.bob.work / "ran").read_text() == "bob\n"
+
+
+def test_a_stop_during_the_look_up_of_the_user_is_not_called_a_time_out(network, node):
+    stall_look_ups_of_bob(node)
+    job = network.bob.qsub("true")
+    wait_until(node.path("/tmp/asked").exists)
+    node.root.ok("momctl", "-c", job)
+    wait_until(lambda: "did not start on n1" in network.admin.ok("tracejob", job))
+    history = network.admin.ok("tracejob", job)
+    assert "did not start on n1: it was stopped before it began" in history
+    node.path("/tmp/stalled").unlink()
+    assert network.bob.wait_for(job)["exit_status"] == "0"
 
 
 def admits(host, user):

@@ -23,7 +23,7 @@ from torsion.shepherd.monitor.conclusion import Conclusion
 from torsion.shepherd.monitor.usage_meter import UsageMeter
 from torsion.shepherd.progress import ENDING, RUNNING, SETTING_UP, SharedProgress
 from torsion.shepherd.records import Ending, OutputState, RunEnd, Usage
-from torsion.shepherd.run_end import UNKILLABLE_NOTE, with_notes
+from torsion.shepherd.run_end import STOPPED_BEFORE_BEGINNING, UNKILLABLE_NOTE, with_notes
 from torsion.shepherd.run_order import LaunchSpec, RunOrder
 from torsion.system.clock import boot_clock
 
@@ -132,6 +132,8 @@ class RunMonitor:
         self._dismiss_executor()
         if isinstance(report, messages.ExecutorFailed):
             return report.end
+        if self._stop_reason and runs_jobs:
+            return STOPPED_BEFORE_BEGINNING
         note = f"looking up {self._spec.user} did not finish within {limit_s} s"
         return RunEnd(Ending.UNWELCOME, note)
 
