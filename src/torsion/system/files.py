@@ -70,6 +70,7 @@ def remove_tree(path: bytes) -> None:
 
     Symbolic links are not followed. What is gone already is no error, because another node may be
     removing the same directory. A tree about a thousand levels deep can raise RecursionError.
+    Each level takes a descriptor, so a tree deeper than the limit on open files raises OSError.
     """
     if not os.path.isdir(path) or os.path.islink(path):
         with suppress(FileNotFoundError, NotADirectoryError):
