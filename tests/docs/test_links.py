@@ -1,10 +1,16 @@
-"""The links between the manual's pages work, and the index lists every page."""
+"""The manual's links and source paths lead somewhere, and the index lists every page."""
 
 import re
 
-from tests.docs.examples import PAGE_PATHS, PAGES
+from tests.docs.examples import PAGE_PATHS, PAGES, ROOT
 
 _LOCAL_LINK = re.compile(r"(?<!\[)\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+_CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
+_RELATIVE_PATH = re.compile(r"(?<![\w./$~:-])[\w.][\w./-]*")
+_SOURCE = ROOT / "src/torsion"
+_PACKAGES = {path.parent.name for path in _SOURCE.glob("*/__init__.py")}
+_TOP_DIRECTORIES = {".ci", "benchmarks", "deploy", "docs", "examples", "scripts", "src", "tests"}
+_CHECKED_PAGES = PAGES | {"CONTRIBUTING.md": ROOT / "CONTRIBUTING.md"}
 
 
 def links_of(page_path):
@@ -18,14 +24,43 @@ def anchors_of(page_path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def source_paths_of(page_path):
+    """Yields each path of the repository that the page names in a code span or a code block.
+
+    A path starts at the repository's root, at tests or at src/torsion. On the pages for users, a
+    Python file outside the known directories is an example of the user's own.
+    """
+    is_internal = page_path.parent.name == "internals" or page_path.name == "architecture.md"
+    for code in _CODE.findall(page_path.read_text()):
+        for path in _RELATIVE_PATH.findall(code):
+            top, slash, _ = path.partition("/")
+            if slash and top in _TOP_DIRECTORIES:
+                yield ROOT / path
+            elif slash and "/test_" in path:
+                yield ROOT / "tests" / path
+            elif (slash and top in _PACKAGES) or (is_internal and path.endswith(".py")):
+                yield _SOURCE / path
+
+
 def test_every_link_leads_to_a_file_and_a_heading_that_exist():
     broken = [
         f"{page}: {target.name}#{anchor}"
-        for page, path in PAGES.items()
+        for page, path in _CHECKED_PAGES.items()
         for target, anchor in links_of(path)
         if not target.exists() or (anchor and anchor not in anchors_of(target))
     ]
     assert broken == []
+
+
+def test_every_source_or_test_path_that_a_page_names_exists():
+    named = [
+        (page, source_path)
+        for page, path in _CHECKED_PAGES.items()
+        for source_path in source_paths_of(path)
+    ]
+    assert ("life-of-a-job.md", _SOURCE / "commands/pbs/qsub.py") in named
+    missing = [f"{page}: {path.relative_to(ROOT)}" for page, path in named if not path.exists()]
+    assert not missing, "\n".join(missing)
 
 
 def test_no_two_pages_have_the_same_name():
