@@ -23,6 +23,8 @@ class Pair:
         spare.root.ok("torsion", "join", token, "--listen", f"{spare.address}:{PORT}")
         self.leader, self.standby = network.head, spare
         network.set("acl_roots = root")
+        # Hosts learn the standby's address only when the leader has noticed the standby.
+        wait_until(lambda: "spare" in self.roles(), "the leader to notice the standby")
 
     def add_fleet(self, count, slots):
         host, token = self.network.add_host("fleet"), self.network.token("--uses", "unlimited")

@@ -50,7 +50,7 @@ def test_real_jobs_and_commands_outlast_the_leader_and_the_database(pair):
     network = pair.network
     node, login = network.add_node("n1"), network.add_login_host("login")
     alice, admin = login.alice, network.admin
-    wait_until(lambda: pair.roles() == {"head": "leads", "spare": "stands by"}, "both roles")
+    assert pair.roles() == {"head": "leads", "spare": "stands by"}
     assert pair.standby.alice.output_of("id -un") == "alice\n"
     assert pair.standby.bob.run("qstop", "batch").returncode == 159
     job_id, _ = alice.start_gated("-r", "n", then="echo over; exit 7")
