@@ -1,43 +1,47 @@
-"""Holding and releasing a small job under CRIU."""
+"""Measures how long it takes to checkpoint and restore a small job with CRIU."""
 
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from statistics import median, quantiles
+from pathlib import Path
+from statistics import median
 
-from benchmarks.cluster import cluster
+from benchmarks.cluster import personal_cluster
+from benchmarks.measures import percentile_95
 from benchmarks.rows import Row
 
 CYCLES = 100
-_TICKING = "#!/bin/sh\nwhile :; do echo; sleep 0.005; done\n"
+_TICKING_JOB = "#!/bin/sh\nwhile :; do echo; sleep 0.005; done\n"
 
 
 def cycle() -> Iterator[Row]:
-    """From the start of qhold until, after qrls, the job has written again."""
+    """Times a job from the start of qhold until it has written again after qrls."""
     if os.geteuid() != 0 or not shutil.which("criu"):
         print("cycle: skipped, because it needs root, and criu on the PATH")
         return
-    with cluster(2) as bench:
-        (bench.scratch / "job.sh").write_text(_TICKING)
-        (output := bench.scratch / "ticks").touch()
-        bench.run("qsub", "-c", "enabled", "-k", "o", "-o", output, "job.sh")
-
-        def await_more_than(size: int) -> None:
-            give_up_at = time.monotonic() + 60
-            while output.stat().st_size <= size:
-                if time.monotonic() > give_up_at:
-                    raise SystemExit("the job does not go on")
-                time.sleep(0.002)
-
-        await_more_than(0)
-        times, holds = [], []
+    cycles_s = []
+    holds_s = []
+    with personal_cluster(2) as cluster:
+        cluster.write("job.sh", _TICKING_JOB)
+        output = cluster.scratch / "ticks"
+        output.touch()
+        cluster.run("qsub", "-c", "enabled", "-k", "o", "-o", output, "job.sh")
+        _wait_until_larger(output, 0)
         for _ in range(CYCLES):
             began = time.perf_counter()
-            holds.append(bench.run("qhold", "0"))
-            size = output.stat().st_size
-            bench.run("qrls", "0")
-            await_more_than(size)
-            times.append(time.perf_counter() - began)
-    figures = f"95% within {quantiles(times, n=20)[-1]:.2f} s; qhold {median(holds):.2f}"
-    yield Row("checkpoint cycle: median s", figures, median(times), 0.5, False)
+            holds_s.append(cluster.run("qhold", "0"))
+            size_bytes = output.stat().st_size
+            cluster.run("qrls", "0")
+            _wait_until_larger(output, size_bytes)
+            cycles_s.append(time.perf_counter() - began)
+    details = f"95% within {percentile_95(cycles_s):.2f} s; qhold {median(holds_s):.2f}"
+    yield Row("checkpoint cycle: median s", details, median(cycles_s), target=0.5)
+
+
+def _wait_until_larger(output: Path, size_bytes: int) -> None:
+    deadline = time.monotonic() + 60
+    while output.stat().st_size <= size_bytes:
+        if time.monotonic() > deadline:
+            raise SystemExit("the job has written nothing for a minute")
+        time.sleep(0.002)

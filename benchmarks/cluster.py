@@ -1,4 +1,4 @@
-"""Throwaway clusters with default settings."""
+"""Starts the temporary clusters that the benchmarks measure. They have the default settings."""
 
 import os
 import subprocess
@@ -13,38 +13,51 @@ import psutil
 
 from tests.support.hosts import USERS, Network
 from torsion import Client
+from torsion.client.session import Session
 from torsion.daemon import pid_lock
 from torsion.state_directory import StateDirectory
 
-COMMANDS = Path(sys.executable).parent
+BIN_DIR = Path(sys.executable).parent
 TRUE_JOB = "#!/bin/sh\ntrue\n"
+LONG_JOB = "#!/bin/sh\nsleep 1800\n"
+ONE_SECOND_JOB = "#!/bin/sh\nsleep 1\n"
 
 
-class Cluster:
+class BenchCluster:
+    """Runs commands against a cluster whose state directory is inside a scratch directory."""
+
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        self.home = scratch / "home"
-        self.variables = os.environ | {"TORSION_HOME": str(self.home), "TORSION_SYSLOG": ""}
+        self.state_path = scratch / "home"
+        self.state_dir = StateDirectory(str(self.state_path))
+        self.environment = os.environ | {"TORSION_HOME": str(self.state_path), "TORSION_SYSLOG": ""}
 
-    def daemon(self, name: str = "pbs_server") -> psutil.Process:
-        home = StateDirectory(str(self.home))
-        return psutil.Process(
-            pid_lock.holder(home.server_lock if name == "pbs_server" else home.mom_lock)
-        )
+    def server_process(self) -> psutil.Process:
+        return psutil.Process(pid_lock.holder(self.state_dir.server_lock))
+
+    def mom_process(self) -> psutil.Process:
+        return psutil.Process(pid_lock.holder(self.state_dir.mom_lock))
 
     def client(self) -> Client:
-        return Client(self.home, patience_s=120)
+        return Client(self.state_path, patience_s=120)
 
-    def folder(self) -> Path:
+    def session(self) -> Session:
+        """Returns a connection of the kind that the commands use."""
+        return Session(self.state_dir)
+
+    def new_directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def write(self, name: str, text: str) -> None:
+        (self.scratch / name).write_text(text)
 
     def run(self, *words: str | Path, cwd: Path | None = None) -> float:
         """Runs one of the installation's programs, and returns how many seconds it took."""
-        command = [COMMANDS / words[0], *words[1:]]
+        command = [BIN_DIR / words[0], *words[1:]]
         began = time.perf_counter()
         subprocess.run(
             command,
-            env=self.variables,
+            env=self.environment,
             cwd=cwd or self.scratch,
             stdout=subprocess.DEVNULL,
             check=True,
@@ -52,29 +65,18 @@ class Cluster:
         return time.perf_counter() - began
 
 
-@contextmanager
-def cluster(slots: int, *, kills_jobs: bool = True) -> Iterator[Cluster]:
-    with tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch:
-        started = Cluster(Path(scratch))
-        try:
-            started.run("torsion", "up", "--slots", str(slots))
-            started.run("qmgr", "-c", "set server login_shell = never")  # As for the peers.
-            yield started
-        finally:
-            started.run("torsion", "down", *["--kill-jobs"] * kills_jobs)
-
-
-class SharedCluster(Cluster):
-    """A server and a node, each a host of its own, and a user whose home both have."""
+class SharedBenchCluster(BenchCluster):
+    """A server and a node on separate hosts, and a user whose home directory is on both."""
 
     def __init__(self, network: Network) -> None:
         super().__init__(network.alice.work)
         self._user = network.alice
         self.containment = network.node("n1")["containment"]
 
-    def folder(self) -> Path:
-        os.chown(folder := super().folder(), USERS["alice"], -1)
-        return folder
+    def new_directory(self) -> Path:
+        directory = super().new_directory()
+        os.chown(directory, USERS["alice"], -1)
+        return directory
 
     def run(self, *words: str | Path, cwd: Path | None = None) -> float:
         began = time.perf_counter()
@@ -83,13 +85,35 @@ class SharedCluster(Cluster):
 
 
 @contextmanager
-def shared_cluster(slots: int) -> Iterator[SharedCluster]:
-    with tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch:
-        network = Network(Path(scratch))
+def scratch_directory() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="torsion-bench-") as path:
+        yield Path(path)
+
+
+@contextmanager
+def personal_cluster(slots: int, *, kills_jobs: bool = True) -> Iterator[BenchCluster]:
+    """Starts a server and a node with `torsion up`, and stops them afterwards."""
+    with scratch_directory() as scratch:
+        cluster = BenchCluster(scratch)
+        try:
+            cluster.run("torsion", "up", "--slots", str(slots))
+            # The systems that Torsion is compared with start no login shell either.
+            cluster.run("qmgr", "-c", "set server login_shell = never")
+            yield cluster
+        finally:
+            options = ["--kill-jobs"] if kills_jobs else []
+            cluster.run("torsion", "down", *options)
+
+
+@contextmanager
+def shared_cluster(slots: int) -> Iterator[SharedBenchCluster]:
+    """Starts a cluster whose hosts are namespaces, which needs root."""
+    with scratch_directory() as scratch:
+        network = Network(scratch)
         try:
             network.start()
             network.add_node("n1", slots=slots)
             network.set("login_shell = never")
-            yield SharedCluster(network)
+            yield SharedBenchCluster(network)
         finally:
             network.destroy()

@@ -1,4 +1,4 @@
-"""The commands' speed, and the daemons' memory after bursts."""
+"""Measures the speed of the commands, and the daemons' memory after bursts of jobs."""
 
 import os
 import resource
@@ -8,110 +8,139 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from statistics import median, quantiles
+from statistics import median
 
-from benchmarks.cluster import TRUE_JOB, Cluster, cluster
+from benchmarks.cluster import LONG_JOB, ONE_SECOND_JOB, TRUE_JOB, BenchCluster, personal_cluster
+from benchmarks.measures import median_seconds, memory_mb, percentile_95
 from benchmarks.rows import Row
-from benchmarks.throughput import array_s
-from torsion.client.session import Session
-from torsion.state_directory import StateDirectory
+from benchmarks.throughput import time_array
 
-LISTED_JOBS, POLLERS = 10_000, 3
-# What `python -c pass` took on the machine where TORQUE was measured.
-_PYTHON_THERE_MS = 14
-_ORIGIN = ("HOME", "LOGNAME", "PATH", "SHELL", "LANG")
+QSUB_ROUNDS = 200
+STARTED_JOBS = 100
+BURST_JOBS = 5000
+BURST_SLOTS = 1000
+LISTED_JOBS = 10_000
+LISTING_ROUNDS = 15
+POLLERS = 3
+QSUBS_BESIDE_POLLERS = 100
+# In this time, idle shepherds exit and the daemons give their free memory back.
+_IDLE_S = 8
+# What TORQUE's commands took to list the jobs, and what `python -c pass` took on that machine.
+_TORQUE_MS = {"qstat": 108, "qstat -f": 706}
+_PYTHON_BESIDE_TORQUE_MS = 14
+# qsub passes these variables to the job, with the prefix PBS_O_.
+_ORIGIN_VARIABLES = (b"HOME", b"LOGNAME", b"PATH", b"SHELL", b"LANG")
 
 
 def qsub() -> Iterator[Row]:
-    """Held jobs, so that running them does not compete with the command being timed."""
-    with cluster(2) as bench:
-        (bench.scratch / "job.sh").write_text(TRUE_JOB)
-        pairs = [
-            (bench.run("python", "-c", "pass"), bench.run("qsub", "-h", "job.sh"))
-            for _ in range(200)
-        ]
-    floor, ours = (median(times) * 1000 for times in zip(*pairs, strict=True))
-    yield Row(
-        "qsub: times python -c pass", f"{ours:.1f} ms; python {floor:.1f}", ours / floor, 2, False
-    )
+    """Times qsub. The jobs are held, so that running them does not compete with the command."""
+    with personal_cluster(2) as cluster:
+        cluster.write("job.sh", TRUE_JOB)
+        python_ms, qsub_ms = _time_beside_python(cluster, "qsub -h job.sh", QSUB_ROUNDS)
+    details = f"{qsub_ms:.1f} ms; python {python_ms:.1f}"
+    yield Row("qsub: times python -c pass", details, qsub_ms / python_ms, target=2)
 
 
 def start() -> Iterator[Row]:
-    """From before the request is sent until the script's first line has written to a pipe."""
-    with cluster(2) as bench, closing(Session(StateDirectory(str(bench.home)))) as session:
-        os.mkfifo(fifo := bench.scratch / "started")
-        script = f"#!/bin/sh\necho > '{fifo}'\n".encode()
+    """Times a job from just before its submission until its first line has written to a pipe."""
+    delays_ms = []
+    with personal_cluster(2) as cluster, closing(cluster.session()) as session:
+        fifo = cluster.scratch / "started"
+        os.mkfifo(fifo)
         request = {
             "type": "submit",
-            "script": script,
+            "script": f"#!/bin/sh\necho > '{fifo}'\n".encode(),
             "name": "s",
-            "work_dir": bytes(bench.scratch),
+            "work_dir": bytes(cluster.scratch),
         }
-        delays = []
-        with open(fifo, "r+b", buffering=0) as started:
-            for _ in range(100):
-                time.sleep(0.05)  # So that the node is idle.
+        with open(fifo, "r+b", buffering=0) as pipe:
+            for _ in range(STARTED_JOBS):
+                time.sleep(0.05)  # This lets the node become idle.
                 began = time.perf_counter()
                 session.ask(request)
-                if not select.select([started], [], [], 30)[0]:
+                readable, _, _ = select.select([pipe], [], [], 30)
+                if not readable:
                     raise SystemExit("a job did not start")
-                delays.append((time.perf_counter() - began) * 1000)
-                started.read(1)
-    figures = f"95% within {quantiles(delays, n=20)[-1]:.1f} ms"
-    yield Row("submit to start: median ms", figures, median(delays), 10, False)
+                delays_ms.append((time.perf_counter() - began) * 1000)
+                pipe.read(1)
+    details = f"95% within {percentile_95(delays_ms):.1f} ms"
+    yield Row("submit to start: median ms", details, median(delays_ms), target=10)
 
 
 def burst() -> Iterator[Row]:
-    """The daemons' memory before and after 5,000 one-second jobs, on 1,000 slots."""
+    """Measures the daemons' memory before and after two bursts of one-second jobs."""
+    # The daemons start with the usual limit on open files, whatever this process has.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
-    with cluster(1000) as bench:
+    with personal_cluster(BURST_SLOTS) as cluster:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        daemons = {name: bench.daemon(name) for name in ("pbs_server", "pbs_mom")}
-        sizes: dict[str, list[float]] = {name: [] for name in daemons}
-        for bursts in range(3):
-            if bursts:
-                array_s(bench, "#!/bin/sh\nsleep 1\n", 5000)
-            time.sleep(8)  # For idle shepherds to retire, and memory to be handed back.
+        daemons = {"pbs_server": cluster.server_process(), "pbs_mom": cluster.mom_process()}
+        sizes_mb: dict[str, list[float]] = {name: [] for name in daemons}
+        for burst_count in range(3):
+            if burst_count:
+                time_array(cluster, BURST_JOBS, ONE_SECOND_JOB)
+            time.sleep(_IDLE_S)
             for name, daemon in daemons.items():
-                sizes[name].append(daemon.memory_info().rss / 2**20)
-    for name, (before, once, twice) in sizes.items():
-        figures = f"{before:.1f} MB; {once:.1f} after one burst, {twice:.1f} after two"
-        yield Row(f"{name} memory: after / before", figures, twice / before, 1.25, False)
+                sizes_mb[name].append(memory_mb(daemon))
+    for name, (before, after_one, after_two) in sizes_mb.items():
+        details = f"{before:.1f} MB; {after_one:.1f} after one burst, {after_two:.1f} after two"
+        yield Row(f"{name} memory: after / before", details, after_two / before, target=1.25)
 
 
 def listing() -> Iterator[Row]:
-    """With 10,000 jobs behind a running one. TORQUE's times are in Python start-ups."""
-    with cluster(2) as bench, closing(Session(StateDirectory(str(bench.home)))) as session:
-        bench.run("qmgr", "-c", "set server resources_default.walltime = 1:00:00")
-        (bench.scratch / "hog.sh").write_text("#!/bin/sh\nsleep 1800\n")
-        bench.run("qsub", "-l", "ncpus=2", "hog.sh")
-        (bench.scratch / "job.sh").write_text(TRUE_JOB)
-        variables = {f"PBS_O_{it}".encode(): os.environb.get(it.encode(), b"") for it in _ORIGIN}
-        request = {"type": "submit", "script": TRUE_JOB.encode(), "variables": variables}
-        for number in range(LISTED_JOBS):
-            session.ask(request | {"name": f"job{number}", "work_dir": bytes(bench.scratch)})
-        time.sleep(2)  # For the accounting to catch up.
-        for words, torque_ms in ((["qstat"], 108), (["qstat", "-f"], 706)):
-            pairs = [(bench.run("python", "-c", "pass"), bench.run(*words)) for _ in range(15)]
-            floor, ours = (median(times) * 1000 for times in zip(*pairs, strict=True))
-            what, target = f"{' '.join(words)}: times python -c pass", torque_ms / _PYTHON_THERE_MS
+    """Times qstat with many jobs waiting, and then qsub while other clients run qstat.
+
+    The targets for qstat are TORQUE's times, as multiples of Python's start-up time.
+    """
+    with personal_cluster(2) as cluster:
+        _fill_queue(cluster)
+        for command, torque_ms in _TORQUE_MS.items():
+            python_ms, qstat_ms = _time_beside_python(cluster, command, LISTING_ROUNDS)
             yield Row(
-                what, f"{ours:.0f} ms; python {floor:.1f}", ours / floor, round(target, 1), False
+                f"{command}: times python -c pass",
+                f"{qstat_ms:.0f} ms; python {python_ms:.1f}",
+                qstat_ms / python_ms,
+                target=round(torque_ms / _PYTHON_BESIDE_TORQUE_MS, 1),
             )
-        with _polling(bench):
-            delays = [bench.run("qsub", "job.sh") * 1000 for _ in range(100)]
-    figures = f"median {median(delays):.0f} ms; slowest {max(delays):.0f}"
-    yield Row("qsub beside qstat -f: 95% in ms", figures, quantiles(delays, n=20)[-1], 100, False)
+        with _polling_with_qstat(cluster):
+            delays_ms = [cluster.run("qsub", "job.sh") * 1000 for _ in range(QSUBS_BESIDE_POLLERS)]
+    details = f"median {median(delays_ms):.0f} ms; slowest {max(delays_ms):.0f}"
+    yield Row("qsub beside qstat -f: 95% in ms", details, percentile_95(delays_ms), target=100)
+
+
+def _time_beside_python(cluster: BenchCluster, command: str, rounds: int) -> tuple[float, float]:
+    """Returns the median milliseconds of `python -c pass`, and those of the command."""
+    python_s, command_s = median_seconds(
+        rounds, lambda: cluster.run("python", "-c", "pass"), lambda: cluster.run(*command.split())
+    )
+    return python_s * 1000, command_s * 1000
+
+
+def _fill_queue(cluster: BenchCluster) -> None:
+    """Starts a job that takes all the slots, and submits many more behind it."""
+    cluster.run("qmgr", "-c", "set server resources_default.walltime = 1:00:00")
+    cluster.write("long.sh", LONG_JOB)
+    cluster.run("qsub", "-l", "ncpus=2", "long.sh")
+    cluster.write("job.sh", TRUE_JOB)
+    request = {
+        "type": "submit",
+        "script": TRUE_JOB.encode(),
+        "variables": {b"PBS_O_" + name: os.environb.get(name, b"") for name in _ORIGIN_VARIABLES},
+        "work_dir": bytes(cluster.scratch),
+    }
+    with closing(cluster.session()) as session:
+        for number in range(LISTED_JOBS):
+            session.ask(request | {"name": f"job{number}"})
+    time.sleep(2)  # This lets the accounting log catch up.
 
 
 @contextmanager
-def _polling(bench: Cluster) -> Iterator[None]:
+def _polling_with_qstat(cluster: BenchCluster) -> Iterator[None]:
     done = threading.Event()
 
     def poll() -> None:
         while not done.is_set():
-            bench.run("qstat", "-f", "-1")
+            cluster.run("qstat", "-f", "-1")
 
     with ThreadPoolExecutor(POLLERS) as pool:
         pollers = [pool.submit(poll) for _ in range(POLLERS)]

@@ -1,105 +1,122 @@
-"""Emulated nodes by the thousand, and a leader that fails under them."""
+"""Measures a server with thousands of emulated nodes, and a failover to a standby server."""
 
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from benchmarks.cluster import COMMANDS, Cluster
+from benchmarks.cluster import BIN_DIR, BenchCluster, scratch_directory
+from benchmarks.measures import memory_mb, own_cpu_s
 from benchmarks.rows import Row
 from tests.support.failover import FAULTS, FLEET, server_pair
 from tests.support.shell import wait_until
 from torsion import JobRequest
 
-SIZES = (500, 5000)
+NODE_COUNTS = (500, 5000)
+FAILOVER_NODES = 100
+FAILOVER_JOBS = 10_000
+_SLOTS_PER_NODE = 32
+_SETTLE_S = 10
 _IDLE_S = 20
 
 
-@contextmanager
-def fleet(size: int) -> Iterator[Cluster]:
-    """On loopback. The server's own user may submit, even if that is root."""
-    with tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch:
-        bench = Cluster(Path(scratch))
-        bench.scratch.chmod(0o755)
-        bench.run("torsion", "init", "--listen", "127.0.0.1:0")
-        try:
-            bench.run("qmgr", "-c", "set server acl_roots = root")
-            asking = [COMMANDS / "torsion", "token", "--uses", "unlimited"]
-            token = subprocess.check_output(asking, env=bench.variables, text=True).strip()
-            words = [sys.executable, "-c", FLEET.read_text(), token, scratch, str(size), "32"]
-            with subprocess.Popen(words, stdout=subprocess.PIPE) as nodes:
-                try:
-                    nodes.stdout.readline()
-                    await_nodes(bench, size)
-                    yield bench
-                finally:
-                    nodes.kill()
-        finally:
-            bench.run("torsion", "down")
-
-
-def await_nodes(bench: Cluster, size: int) -> None:
-    with bench.client() as client:
-        while size > sum(
-            count for state, count in client.summary().nodes.items() if state != "down"
-        ):
-            time.sleep(0.5)
-
-
 def nodes() -> Iterator[Row]:
-    for size in SIZES:
-        with fleet(size) as bench, bench.client() as client:
-            time.sleep(10)
-            server = bench.daemon()
-            before_s = sum(server.cpu_times()[:2])
+    """Measures the idle server, the start of a wide job, and the nodes' return after a crash."""
+    for count in NODE_COUNTS:
+        with emulated_cluster(count) as cluster, cluster.client() as client:
+            time.sleep(_SETTLE_S)
+            server = cluster.server_process()
+            before_s = own_cpu_s(server)
             time.sleep(_IDLE_S)
-            share = (sum(server.cpu_times()[:2]) - before_s) / _IDLE_S
-            memory = f"{server.memory_info().rss >> 20} MB"
-            yield Row(f"{size} nodes: idle, % of a core", memory, share * 100, 15, False)
+            percent = 100 * (own_cpu_s(server) - before_s) / _IDLE_S
+            details = f"{memory_mb(server):.0f} MB"
+            yield Row(f"{count} nodes: idle, % of a core", details, percent, target=15)
 
-            began, wide = time.time(), size // 5
-            job_id = client.submit("999", resources={"nodes": f"{wide}:ppn=32"}, options=["-rn"])
-            begun_at = float(wait_until((bench.scratch / "begun").read_text).split()[-1])
-            yield Row(f"{size} nodes: a job on {wide} starts, s", "", begun_at - began, 2, False)
+            width = count // 5
+            resources = {"nodes": f"{width}:ppn={_SLOTS_PER_NODE}"}
+            began = time.time()
+            # An emulated node takes the script for a number of seconds, and logs when it starts.
+            job_id = client.submit("999", resources=resources, options=["-rn"])
+            start_log = wait_until((cluster.scratch / "begun").read_text)
+            delay_s = float(start_log.split()[-1]) - began
+            yield Row(f"{count} nodes: a job on {width} starts, s", "", delay_s, target=2)
 
             began = time.time()
             server.kill()
-            bench.run("torsion", "up")
-            await_nodes(bench, size)
-            if (job := client.job(job_id)).state != "running" or job.starts != 1:
-                raise SystemExit(f"the job did not outlast the restart: {job}")
-            yield Row(f"{size} nodes: all back, s", "none lost", time.time() - began, 60, False)
+            cluster.run("torsion", "up")
+            wait_for_nodes(cluster, count)
+            job = client.job(job_id)
+            if job.state != "running" or job.starts != 1:
+                raise SystemExit(f"the job did not survive the restart: {job}")
+            yield Row(f"{count} nodes: all back, s", "none lost", time.time() - began, target=60)
 
 
 def failover() -> Iterator[Row]:
-    """With 10,000 jobs waiting, and 100 nodes."""
+    """Times a failover until all nodes are back, for each way in which the leader can fail."""
     if os.geteuid() != 0:
         print("failover: skipped, because it needs root")
         return
-    with (
-        tempfile.TemporaryDirectory(prefix="torsion-bench-") as scratch,
-        server_pair(Path(scratch)) as pair,
-    ):
-        pair.add_fleet(100, 1)
+    with scratch_directory() as scratch, server_pair(scratch) as pair:
+        pair.add_fleet(FAILOVER_NODES, 1)
         for fault in FAULTS:
             with pair.client(pair.standby) as client:
-                client.submit_many([JobRequest("1")] * (10_000 - client.summary().queues[0].queued))
+                missing_jobs = FAILOVER_JOBS - client.summary().queues[0].queued
+                client.submit_many([JobRequest("1")] * missing_jobs)
                 time.sleep(3)
                 began = time.time()
                 with pair.leader_fails(fault):
-                    while not (later := [at for _, at in pair.begun() if at > began + 2]):
-                        time.sleep(0.1)
+                    # An earlier start may be on an order from the old leader.
+                    started_at = _wait_for_start_after(pair, began + 2)
                     while "down" in client.summary().nodes:
                         time.sleep(0.1)
-                    figures = f"the first job starts after {later[0] - began:.1f}"
                     yield Row(
                         f"failover, {fault}: all nodes back, s",
-                        figures,
+                        f"the first job starts after {started_at - began:.1f}",
                         time.time() - began,
-                        15,
-                        False,
+                        target=15,
                     )
+
+
+@contextmanager
+def emulated_cluster(node_count: int) -> Iterator[BenchCluster]:
+    """Starts a server with emulated nodes, on loopback. Even root may submit jobs to it."""
+    with scratch_directory() as scratch:
+        scratch.chmod(0o755)
+        cluster = BenchCluster(scratch)
+        cluster.run("torsion", "init", "--listen", "127.0.0.1:0")
+        try:
+            cluster.run("qmgr", "-c", "set server acl_roots = root")
+            make_token = [BIN_DIR / "torsion", "token", "--uses", "unlimited"]
+            token = subprocess.check_output(make_token, env=cluster.environment, text=True).strip()
+            arguments = [token, scratch, str(node_count), str(_SLOTS_PER_NODE)]
+            command = [sys.executable, "-c", FLEET.read_text(), *arguments]
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as emulator:
+                try:
+                    emulator.stdout.readline()
+                    wait_for_nodes(cluster, node_count)
+                    yield cluster
+                finally:
+                    emulator.kill()
+        finally:
+            cluster.run("torsion", "down")
+
+
+def wait_for_nodes(cluster: BenchCluster, count: int) -> None:
+    """Waits until at least this many nodes are up."""
+    with cluster.client() as client:
+        while True:
+            by_state = client.summary().nodes
+            if sum(by_state.values()) - by_state.get("down", 0) >= count:
+                return
+            time.sleep(0.5)
+
+
+def _wait_for_start_after(pair, earliest: float) -> float:
+    """Waits until a job has started after the given time, and returns when it started."""
+    while True:
+        for _, started_at in pair.begun():
+            if started_at > earliest:
+                return started_at
+        time.sleep(0.1)

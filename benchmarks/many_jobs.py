@@ -1,109 +1,144 @@
-"""A million jobs, and a tenth of that, to show how the cost grows."""
+"""Measures a million jobs, and a tenth of that to show how the cost grows."""
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from statistics import median
 
-from benchmarks.cluster import TRUE_JOB, Cluster, cluster
+from benchmarks.cluster import LONG_JOB, TRUE_JOB, BenchCluster, personal_cluster
+from benchmarks.measures import median_seconds, memory_mb
 from benchmarks.rows import Row
 from torsion import JobRequest
 
-SIZES = (100_000, 1_000_000)
-_SHAPES = 20
-_ROUND_JOBS, _REMEMBERED_S = 10_000, 20
+JOB_COUNTS = (100_000, 1_000_000)
+COMMAND_ROUNDS = 100
+JOBS_PER_ROUND = 10_000
+_REQUEST_GROUPS = 20
+_HISTORY_DURATION_S = 20
 
 
 def waiting() -> Iterator[Row]:
-    """Separate jobs behind a running one. An empty server takes turns with it for the commands."""
-    with cluster(1, kills_jobs=False) as bench, cluster(1) as empty, bench.client() as client:
-        for it in (bench, empty):
-            (it.scratch / "job.sh").write_text("#!/bin/sh\nsleep 1800\n")
-            it.run("qsub", "-l", "walltime=1800", "job.sh")
+    """Measures a server with many separate jobs waiting behind a running one.
+
+    Commands are timed in turns on that server and on one that has nearly no jobs.
+    """
+    with (
+        personal_cluster(1, kills_jobs=False) as full,
+        personal_cluster(1) as empty,
+        full.client() as client,
+    ):
+        for cluster in (full, empty):
+            cluster.write("job.sh", LONG_JOB)
+            cluster.run("qsub", "-l", "walltime=1800", "job.sh")
         try:
-            for earlier, size in zip((0, *SIZES), SIZES, strict=False):
-                each = (size - earlier) // _SHAPES
-                client.submit_many(
-                    JobRequest(f"{TRUE_JOB}# {it}", resources={"walltime": 60 + it // each})
-                    for it in range(size - earlier)
-                )
-                yield from _of_waiting(bench, empty, size)
+            submitted = 0
+            for count in JOB_COUNTS:
+                client.submit_many(_distinct_jobs(count - submitted))
+                submitted = count
+                yield from _measure_restart(full, count)
+                yield from _measure_commands(full, empty, count)
         finally:
-            bench.run("qstop", "batch")
+            full.run("qstop", "batch")
             client.delete("0")
             client.wait("0")
 
 
-def _of_waiting(bench: Cluster, empty: Cluster, size: int) -> Iterator[Row]:
-    megabytes = bench.daemon().memory_info().rss / 2**20
-    bench.daemon().kill()
-    restart_s = bench.run("torsion", "up")
-    again = bench.daemon().memory_info().rss / 2**20
-    yield Row(
-        f"{size:,} waiting: GB",
-        f"{megabytes:.0f} MB; {again:.0f} after a restart",
-        max(megabytes, again) / 1024,
-        1,
-        False,
-    )
-    yield Row(f"{size:,} waiting: restart s", "after kill -9", restart_s, 20, False)
-    while _grows(bench.home / "server_priv/accounting"):
-        pass
-    for words, on_empty in ((("qsub", "job.sh"),) * 2, (("qstat", str(size // 2)), ("qstat", "1"))):
-        pairs = [(empty.run(*on_empty), bench.run(*words)) for _ in range(100)]
-        least, ours = (median(times) * 1000 for times in zip(*pairs, strict=True))
-        yield Row(
-            f"{size:,} waiting: {words[0]}, times empty",
-            f"{ours:.1f} ms; empty {least:.1f}",
-            ours / least,
-            1.5,
-            False,
-        )
-
-
 def big_array() -> Iterator[Row]:
-    """Whole commands, with their start-up. Some elements are running when it is deleted."""
-    with cluster(2) as bench, bench.client() as client:
-        (bench.scratch / "job.sh").write_text("#!/bin/sh\nsleep 1800\n")
-        for number, size in enumerate(SIZES):
-            accepted_s = bench.run("qsub", "-t", f"1-{size}", "job.sh")
+    """Times qsub and qdel of a huge array, of which some elements run when it is deleted.
+
+    The times include the commands' start-up.
+    """
+    with personal_cluster(2) as cluster, cluster.client() as client:
+        cluster.write("job.sh", LONG_JOB)
+        for number, count in enumerate(JOB_COUNTS):
+            accepted_s = cluster.run("qsub", "-t", f"1-{count}", "job.sh")
             time.sleep(1)
             began = time.perf_counter()
-            bench.run("qdel", f"{number}[]")
+            cluster.run("qdel", f"{number}[]")
             client.wait(f"{number}[]")
             deleted_s = time.perf_counter() - began
-            yield Row(f"array of {size:,}: accepted in ms", "", accepted_s * 1000, 100, False)
-            yield Row(f"array of {size:,}: deleted in s", "", deleted_s, 1, False)
+            yield Row(f"array of {count:,}: accepted in ms", "", accepted_s * 1000, target=100)
+            yield Row(f"array of {count:,}: deleted in s", "", deleted_s, target=1)
 
 
 def endurance() -> Iterator[Row]:
-    """Real jobs, nine tenths of them in arrays. History is kept briefly, so that it is pruned."""
-    with cluster(64) as bench, bench.client() as client:
-        bench.run(
-            "qmgr", "-c", f"set server keep_completed = 0, job_history_duration = {_REMEMBERED_S}"
-        )
-        fields = {"output": "/dev/null", "error": "/dev/null"}
-        jobs = [JobRequest(TRUE_JOB, **fields)] * (_ROUND_JOBS // 10)
-        jobs.append(JobRequest(TRUE_JOB, array=f"1-{_ROUND_JOBS - len(jobs)}", **fields))
-        daemons, at_first = [bench.daemon(it) for it in ("pbs_server", "pbs_mom")], []
-        for done in range(_ROUND_JOBS, SIZES[-1] + 1, _ROUND_JOBS):
-            if not client.wait(client.submit_many(jobs)[-1]).succeeded:
+    """Runs many real jobs, and measures whether the daemons and the store keep growing.
+
+    Nine tenths of the jobs are elements of arrays. History is kept briefly, so that it is pruned.
+    """
+    no_output = {"output": "/dev/null", "error": "/dev/null"}
+    jobs = [JobRequest(TRUE_JOB, **no_output)] * (JOBS_PER_ROUND // 10)
+    jobs.append(JobRequest(TRUE_JOB, array=f"1-{JOBS_PER_ROUND - len(jobs)}", **no_output))
+    baseline_count = JOB_COUNTS[0] // 2
+    with personal_cluster(64) as cluster, cluster.client() as client:
+        settings = f"keep_completed = 0, job_history_duration = {_HISTORY_DURATION_S}"
+        cluster.run("qmgr", "-c", f"set server {settings}")
+        for count in range(JOBS_PER_ROUND, JOB_COUNTS[-1] + 1, JOBS_PER_ROUND):
+            array_id = client.submit_many(jobs)[-1]
+            if not client.wait(array_id).succeeded:
                 raise SystemExit("a job has failed")
-            sizes = [it.memory_info().rss / 2**20 for it in daemons]
-            sizes += (
-                sum(it.num_fds() for it in daemons),
-                (bench.home / "server_priv/store.db").stat().st_size / 2**20,
-            )
-            at_first = sizes if done == SIZES[0] // 2 else at_first
-            for name, first, now in zip(
-                ("server MB", "mom MB", "descriptors", "store MB"), at_first, sizes, strict=False
-            ):
-                if done in SIZES:
-                    figures = f"{now:.0f}; {first:.0f} after {SIZES[0] // 2:,}"
-                    yield Row(f"{done:,} run: {name}, growth", figures, now / first, 1.25, False)
+            if count == baseline_count:
+                baseline = _sizes(cluster)
+            if count in JOB_COUNTS:
+                for name, size in _sizes(cluster).items():
+                    details = f"{size:.0f}; {baseline[name]:.0f} after {baseline_count:,}"
+                    growth = size / baseline[name]
+                    yield Row(f"{count:,} run: {name}, growth", details, growth, target=1.25)
 
 
-def _grows(folder: Path) -> bool:
-    before = sum(it.stat().st_size for it in folder.iterdir())
-    time.sleep(0.5)
-    return sum(it.stat().st_size for it in folder.iterdir()) > before
+def _distinct_jobs(count: int) -> Iterator[JobRequest]:
+    """Yields jobs that each have their own script. Their walltimes put them in a few groups."""
+    group_size = count // _REQUEST_GROUPS
+    for index in range(count):
+        yield JobRequest(f"{TRUE_JOB}# {index}", resources={"walltime": 60 + index // group_size})
+
+
+def _measure_restart(cluster: BenchCluster, count: int) -> Iterator[Row]:
+    before_mb = memory_mb(cluster.server_process())
+    cluster.server_process().kill()
+    restart_s = cluster.run("torsion", "up")
+    after_mb = memory_mb(cluster.server_process())
+    details = f"{before_mb:.0f} MB; {after_mb:.0f} after a restart"
+    yield Row(f"{count:,} waiting: GB", details, max(before_mb, after_mb) / 1024, target=1)
+    yield Row(f"{count:,} waiting: restart s", "after kill -9", restart_s, target=20)
+
+
+def _measure_commands(full: BenchCluster, empty: BenchCluster, count: int) -> Iterator[Row]:
+    _wait_until_unchanged(full.state_path / "server_priv/accounting")
+    for command, on_full, on_empty in (
+        ("qsub", "job.sh", "job.sh"),
+        ("qstat", str(count // 2), "1"),
+    ):
+        empty_s, full_s = median_seconds(
+            COMMAND_ROUNDS,
+            partial(empty.run, command, on_empty),
+            partial(full.run, command, on_full),
+        )
+        details = f"{full_s * 1000:.1f} ms; empty {empty_s * 1000:.1f}"
+        label = f"{count:,} waiting: {command}, times empty"
+        yield Row(label, details, full_s / empty_s, target=1.5)
+
+
+def _sizes(cluster: BenchCluster) -> dict[str, float]:
+    """Returns the sizes that must not keep growing, by their names in the report."""
+    server = cluster.server_process()
+    mom = cluster.mom_process()
+    return {
+        "server MB": memory_mb(server),
+        "mom MB": memory_mb(mom),
+        "descriptors": server.num_fds() + mom.num_fds(),
+        "store MB": (cluster.state_path / "server_priv/store.db").stat().st_size / 2**20,
+    }
+
+
+def _wait_until_unchanged(directory: Path) -> None:
+    """Waits until the files in a directory have stopped growing."""
+
+    def size_bytes() -> int:
+        return sum(path.stat().st_size for path in directory.iterdir())
+
+    while True:
+        before_bytes = size_bytes()
+        time.sleep(0.5)
+        if size_bytes() <= before_bytes:
+            return

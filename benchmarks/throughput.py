@@ -1,4 +1,4 @@
-"""Short jobs a second, beside xargs, HyperQueue and Slurm. They take turns."""
+"""Measures how many short jobs run in a second, in comparison with xargs, HyperQueue and Slurm."""
 
 import os
 import pwd
@@ -6,192 +6,224 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 
 import psutil
 
 from benchmarks import peers, plot
-from benchmarks.cluster import COMMANDS, TRUE_JOB, Cluster, cluster, shared_cluster
+from benchmarks.cluster import (
+    BIN_DIR,
+    ONE_SECOND_JOB,
+    TRUE_JOB,
+    BenchCluster,
+    personal_cluster,
+    shared_cluster,
+)
+from benchmarks.measures import median_seconds, own_cpu_s
 from benchmarks.rows import Row
-from torsion import JobRequest
+from torsion import Client, JobRequest
 
-JOBS, SLURM_JOBS, ROUNDS = 5000, 500, 3
+JOBS = 5000
+SLURM_JOBS = 500
+QSUB_COMMANDS = 500
+ONE_SECOND_JOBS = 1000
+ROUNDS = 3
 
 
 def array() -> Iterator[Row]:
-    """From `qsub` to the last job's recorded end."""
-    missing, rates = peers.what_is_missing(), {}
+    """Times an array from qsub until the last element's end is recorded."""
+    missing = peers.what_is_missing()
     if missing:
         print(f"array: without the peers, which need {missing}")
-    for slots, target in ((64, 0.6), (2, 0.4)):
-        with cluster(slots) as bench:
-            contenders = {
-                "xargs": partial(_xargs_s, bench, slots),
-                "Torsion": partial(array_s, bench),
-            }
-            if not missing:
-                contenders["HyperQueue"] = partial(_hyperqueue_s, bench, slots)
-            rates[slots] = rate = _rates(contenders)
-            if not missing:
-                command = f"sbatch --array=1-{SLURM_JOBS} -o o.%a -e e.%a job.sh"
-                with peers.slurm(slots) as slurm:
-                    rate["Slurm"] = SLURM_JOBS / slurm.seconds(bench.folder(), TRUE_JOB, command)
-        for name, least in (("xargs", target), ("HyperQueue", 1.5), ("Slurm", 20)):
-            if name in rate:
-                figures = f"{rate['Torsion']:.0f} jobs/s; {name} {rate[name]:.0f}"
+    rates_by_slots = {}
+    for slots, xargs_target in ((64, 0.6), (2, 0.4)):
+        rates = _array_rates(slots, with_peers=not missing)
+        rates_by_slots[slots] = rates
+        for name, target in (("xargs", xargs_target), ("HyperQueue", 1.5), ("Slurm", 20)):
+            if name in rates:
                 yield Row(
                     f"array, {slots} slots: times {name}",
-                    figures,
-                    rate["Torsion"] / rate[name],
-                    least,
-                    True,
+                    f"{rates['Torsion']:.0f} jobs/s; {name} {rates[name]:.0f}",
+                    rates["Torsion"] / rates[name],
+                    target,
+                    higher_is_better=True,
                 )
     if path := os.environ.get("TORSION_PLOT"):
-        plot.draw(rates, path)
+        plot.draw(rates_by_slots, path)
 
 
 def profile() -> Iterator[Row]:
-    """Where the processors' time goes while an array runs. It has no target."""
+    """Prints where the CPU time goes while an array runs. It has no target, and so no rows."""
     for slots in (64, 2):
-        with cluster(slots) as bench:
-            array_s(bench, count=500)
-            before, _, after = _cpu_s(bench), array_s(bench), _cpu_s(bench)
-            shares = [f"{it} {(after[it] - before[it]) / JOBS * 1000:.2f}" for it in after]
-            floor_ms = _xargs_s(bench, slots) * len(os.sched_getaffinity(0)) / JOBS * 1000
-        print(f"ms a job at {slots} slots: {', '.join(shares)}; xargs, in all, {floor_ms:.2f}")
+        with personal_cluster(slots) as cluster:
+            time_array(cluster, JOBS // 10)  # This starts the shepherds.
+            before_s = _cpu_s_by_consumer(cluster)
+            time_array(cluster, JOBS)
+            after_s = _cpu_s_by_consumer(cluster)
+            xargs_cpu_s = _time_xargs(cluster, slots, JOBS) * len(os.sched_getaffinity(0))
+        shares = [
+            f"{name} {(after_s[name] - before_s[name]) / JOBS * 1000:.2f}" for name in after_s
+        ]
+        xargs_ms = xargs_cpu_s / JOBS * 1000
+        print(f"ms a job at {slots} slots: {', '.join(shares)}; xargs, in all, {xargs_ms:.2f}")
     yield from ()
 
 
 def shared() -> Iterator[Row]:
-    """As `array`, for an ordinary user on a root node, with cgroups, over TLS."""
+    """Times an ordinary user's array on a node that runs as root, with cgroups and over TLS."""
     if os.geteuid() != 0:
         print("shared: skipped, because it needs root")
         return
-    with shared_cluster(64) as bench:
-        floor, ours = _rates(
-            {"xargs": lambda: _xargs_s(bench, 64), "ours": lambda: array_s(bench)}
-        ).values()
-    figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}; {bench.containment}"
-    yield Row("shared array, 64: times xargs", figures, ours / floor, 0.25, True)
+    with shared_cluster(64) as cluster:
+        xargs_rate, rate = _jobs_per_second(
+            partial(_time_xargs, cluster, 64, JOBS), partial(time_array, cluster, JOBS)
+        )
+    details = f"{rate:.0f} jobs/s; xargs {xargs_rate:.0f}; {cluster.containment}"
+    ratio = rate / xargs_rate
+    yield Row("shared array, 64: times xargs", details, ratio, target=0.25, higher_is_better=True)
 
 
 def separate() -> Iterator[Row]:
-    """Through the Python API. Each has a script of its own."""
-    with cluster(64) as bench, bench.client() as client:
-
-        def submit(count: int, **fields: object) -> list[str]:
-            folder = str(bench.folder())
-            return client.submit_many(
-                JobRequest(f"{TRUE_JOB}# {it}", work_dir=folder, **fields) for it in range(count)
-            )
-
-        def run_s() -> float:
-            began = time.perf_counter()
-            client.wait(submit(JOBS)[-1])
-            while any(it.running for it in client.summary().queues):
-                time.sleep(0.01)
-            return time.perf_counter() - began
-
-        in_array, ours = _rates({"array": lambda: array_s(bench), "separate": run_s}).values()
-        bench.run("qstop", "batch")
+    """Times separate jobs that come through the Python API, each with a script of its own."""
+    with personal_cluster(64) as cluster, cluster.client() as client:
+        array_rate, separate_rate = _jobs_per_second(
+            partial(time_array, cluster, JOBS), partial(_time_separate_jobs, cluster, client)
+        )
+        cluster.run("qstop", "batch")
         began = time.perf_counter()
-        accepted = len(submit(10 * JOBS)) / (time.perf_counter() - began)
-    yield Row("API: thousands accepted a second", f"{10 * JOBS} jobs", accepted / 1000, 10, True)
+        job_ids = _submit_separate_jobs(cluster, client, 10 * JOBS)
+        accepted_rate = len(job_ids) / (time.perf_counter() - began)
+    yield Row(
+        "API: thousands accepted a second",
+        f"{len(job_ids)} jobs",
+        accepted_rate / 1000,
+        target=10,
+        higher_is_better=True,
+    )
     yield Row(
         "API: times the array's rate",
-        f"{ours:.0f} jobs/s; array {in_array:.0f}",
-        ours / in_array,
-        0.8,
-        True,
+        f"{separate_rate:.0f} jobs/s; array {array_rate:.0f}",
+        separate_rate / array_rate,
+        target=0.8,
+        higher_is_better=True,
     )
 
 
 def qsubs() -> Iterator[Row]:
-    """500 commands, one after another, until the last job's end."""
+    """Times a loop of qsub commands until the last job's end, and the same with Slurm's sbatch."""
     if missing := peers.what_is_missing():
         print(f"qsubs: skipped, because it needs {missing}")
         return
-    with cluster(2) as bench:
-        (bench.scratch / "job.sh").write_text(TRUE_JOB)
+    count = QSUB_COMMANDS
+    with personal_cluster(2) as cluster:
+        cluster.write("job.sh", TRUE_JOB)
         began = time.perf_counter()
-        loop = f"for n in $(seq 500); do {COMMANDS}/qsub job.sh; done"
-        bench.run("/bin/sh", "-c", loop)
-        with bench.client() as client:
-            client.wait_all(["498", "499"])
-        ours = time.perf_counter() - began
-        with peers.slurm(2) as slurm:
-            loop = "for n in $(seq 500); do sbatch -o o.%j -e e.%j job.sh; done"
-            theirs = slurm.seconds(bench.folder(), TRUE_JOB, loop)
-    yield Row(
-        "500 qsubs: times Slurm's time",
-        f"{ours:.1f} s; Slurm {theirs:.1f}",
-        ours / theirs,
-        1,
-        False,
-    )
+        cluster.run("/bin/sh", "-c", f"for n in $(seq {count}); do {BIN_DIR}/qsub job.sh; done")
+        with cluster.client() as client:
+            client.wait_all([str(count - 2), str(count - 1)])  # The last job in each slot.
+        torsion_s = time.perf_counter() - began
+        with peers.started_slurm(2) as slurm:
+            loop = f"for n in $(seq {count}); do sbatch -o o.%j -e e.%j job.sh; done"
+            slurm_s = slurm.time_jobs(cluster.new_directory(), TRUE_JOB, loop)
+    details = f"{torsion_s:.1f} s; Slurm {slurm_s:.1f}"
+    yield Row(f"{count} qsubs: times Slurm's time", details, torsion_s / slurm_s, target=1)
 
 
 def logins() -> Iterator[Row]:
-    """The array with a login for each element, beside xargs starting the same logins."""
-    count, shell = JOBS // 10, pwd.getpwuid(os.getuid()).pw_shell
-    with cluster(64) as bench:
-        bench.run("qmgr", "-c", "set server login_shell = always")
-        floor = count / _xargs_s(bench, 64, f"{shell} -lc true", count)
-        ours = count / array_s(bench, count=count)
-    figures = f"{ours:.0f} jobs/s; xargs {floor:.0f}"
-    yield Row("array with logins: times xargs", figures, ours / floor, 0.8, True)
+    """Times an array with a login shell for each element, and xargs starting the same shells."""
+    count = JOBS // 10
+    shell = pwd.getpwuid(os.getuid()).pw_shell
+    with personal_cluster(64) as cluster:
+        cluster.run("qmgr", "-c", "set server login_shell = always")
+        xargs_rate = count / _time_xargs(cluster, 64, count, f"{shell} -lc true")
+        rate = count / time_array(cluster, count)
+    details = f"{rate:.0f} jobs/s; xargs {xargs_rate:.0f}"
+    ratio = rate / xargs_rate
+    yield Row("array with logins: times xargs", details, ratio, target=0.8, higher_is_better=True)
 
 
 def seconds() -> Iterator[Row]:
-    """1,000 jobs of one second, on 64 slots."""
-    with cluster(64) as bench:
-        floor = _xargs_s(bench, 64, "sleep 1", 1000)
-        ours = array_s(bench, "#!/bin/sh\nsleep 1\n", 1000)
-    yield Row(
-        "one-second jobs: times xargs",
-        f"{ours:.2f} s; xargs {floor:.2f}",
-        floor / ours,
-        0.98,
-        True,
+    """Times an array of one-second jobs on 64 slots."""
+    with personal_cluster(64) as cluster:
+        xargs_s = _time_xargs(cluster, 64, ONE_SECOND_JOBS, "sleep 1")
+        torsion_s = time_array(cluster, ONE_SECOND_JOBS, ONE_SECOND_JOB)
+    details = f"{torsion_s:.2f} s; xargs {xargs_s:.2f}"
+    ratio = xargs_s / torsion_s
+    yield Row("one-second jobs: times xargs", details, ratio, target=0.98, higher_is_better=True)
+
+
+def time_array(cluster: BenchCluster, count: int, script: str = TRUE_JOB) -> float:
+    """Runs an array, and returns the seconds from qsub until its end."""
+    directory = cluster.new_directory()
+    (directory / "job.sh").write_text(script)
+    elapsed_s = cluster.run("qsub", "-t", f"1-{count}", "-W", "block=true", "job.sh", cwd=directory)
+    if len(os.listdir(directory)) != 2 * count + 1:
+        raise SystemExit("some output files are missing")
+    return elapsed_s
+
+
+def _array_rates(slots: int, *, with_peers: bool) -> dict[str, float]:
+    """Returns each system's jobs per second."""
+    with personal_cluster(slots) as cluster:
+        timers = {
+            "xargs": partial(_time_xargs, cluster, slots, JOBS),
+            "Torsion": partial(time_array, cluster, JOBS),
+        }
+        if with_peers:
+            timers["HyperQueue"] = partial(_time_hyperqueue, cluster, slots)
+        rates = dict(zip(timers, _jobs_per_second(*timers.values()), strict=True))
+        if with_peers:
+            command = f"sbatch --array=1-{SLURM_JOBS} -o o.%a -e e.%a job.sh"
+            with peers.started_slurm(slots) as slurm:
+                slurm_s = slurm.time_jobs(cluster.new_directory(), TRUE_JOB, command)
+            rates["Slurm"] = SLURM_JOBS / slurm_s
+    return rates
+
+
+def _jobs_per_second(*timers: Callable[[], float]) -> list[float]:
+    """Returns the median rate of each timer, which runs `JOBS` jobs and returns the seconds."""
+    return [JOBS / elapsed_s for elapsed_s in median_seconds(ROUNDS, *timers)]
+
+
+def _submit_separate_jobs(cluster: BenchCluster, client: Client, count: int) -> list[str]:
+    directory = str(cluster.new_directory())
+    return client.submit_many(
+        JobRequest(f"{TRUE_JOB}# {index}", work_dir=directory) for index in range(count)
     )
 
 
-def array_s(bench: Cluster, script: str = TRUE_JOB, count: int = JOBS) -> float:
-    folder = bench.folder()
-    (folder / "job.sh").write_text(script)
-    taken_s = bench.run("qsub", "-t", f"1-{count}", "-W", "block=true", "job.sh", cwd=folder)
-    if len(os.listdir(folder)) != 2 * count + 1:
-        raise SystemExit("some output files are missing")
-    return taken_s
+def _time_separate_jobs(cluster: BenchCluster, client: Client) -> float:
+    began = time.perf_counter()
+    client.wait(_submit_separate_jobs(cluster, client, JOBS)[-1])
+    while any(queue.running for queue in client.summary().queues):
+        time.sleep(0.01)
+    return time.perf_counter() - began
 
 
-def _rates(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
-    rounds = [[timed() for timed in contenders.values()] for _ in range(ROUNDS)]
-    return {name: JOBS / median(times) for name, *times in zip(contenders, *rounds, strict=True)}
+def _time_hyperqueue(cluster: BenchCluster, slots: int) -> float:
+    return peers.time_hyperqueue(cluster.new_directory(), TRUE_JOB, JOBS, slots)
 
 
-def _cpu_s(bench: Cluster) -> dict[str, float]:
-    mom, machine = bench.daemon("pbs_mom"), psutil.cpu_times()
+def _time_xargs(cluster: BenchCluster, slots: int, count: int, command: str = "true") -> float:
+    directory = cluster.new_directory()
+    (directory / "job.sh").write_text(f'{command} > "o.$1" 2> "e.$1"\n')
+    pipeline = f"seq {count} | xargs -P {slots} -n1 /bin/sh job.sh"
+    began = time.perf_counter()
+    subprocess.run(pipeline, shell=True, cwd=directory, check=True)
+    return time.perf_counter() - began
+
+
+def _cpu_s_by_consumer(cluster: BenchCluster) -> dict[str, float]:
+    mom = cluster.mom_process()
+    machine = psutil.cpu_times()
     shepherds = [
-        it.cpu_times() for it in mom.children(recursive=True) if it.name() == "pbs_shepherd"
+        process.cpu_times()
+        for process in mom.children(recursive=True)
+        if process.name() == "pbs_shepherd"
     ]
     return {
-        "script": sum(it.children_user + it.children_system for it in shepherds),
-        "shepherd": sum(it.user + it.system for it in shepherds),
-        "pbs_mom": sum(mom.cpu_times()[:2]),
-        "pbs_server": sum(bench.daemon().cpu_times()[:2]),
+        "script": sum(times.children_user + times.children_system for times in shepherds),
+        "shepherd": sum(times.user + times.system for times in shepherds),
+        "pbs_mom": own_cpu_s(mom),
+        "pbs_server": own_cpu_s(cluster.server_process()),
         "idle": machine.idle + machine.iowait,
     }
-
-
-def _hyperqueue_s(bench: Cluster, slots: int) -> float:
-    return peers.hyperqueue_s(bench.folder(), TRUE_JOB, JOBS, slots)
-
-
-def _xargs_s(bench: Cluster, slots: int, command: str = "true", count: int = JOBS) -> float:
-    folder = bench.folder()
-    (folder / "job.sh").write_text(f'{command} > "o.$1" 2> "e.$1"\n')
-    began = time.perf_counter()
-    line = f"seq {count} | xargs -P {slots} -n1 /bin/sh job.sh"
-    subprocess.run(line, shell=True, cwd=folder, check=True)
-    return time.perf_counter() - began

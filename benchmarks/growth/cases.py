@@ -1,19 +1,25 @@
-"""What is measured: every command and REST route. The cases run in this order.
+"""Lists the cases that are measured, in the order in which they run.
 
-`{waiting}`, `{many}` and the like are a site's names. `{new}` is a waiting job, and `{started}` a
-running one, that is made for that case alone. `{made}` is what the case's `before` has printed.
+Every command and REST route has a case, or else a reason in `EXCUSED`.
+
+Placeholders such as `{waiting}` and `{many}` come from `Site.placeholders`. Three more belong to a
+single case: `{new}` is a new waiting job, `{started}` is a new running job, and `{made}` is what
+the case's `before` has printed.
 """
 
 from typing import NamedTuple
 
 
 class Case(NamedTuple):
-    line: str  # A command, or a method and a path.
-    before: str = ""  # Commands that are not measured.
+    """One command or REST request whose cost is measured."""
+
+    line: str  # A command line, or an HTTP method and a path.
+    # Shell commands that prepare for the case and undo it. They are not measured.
+    before: str = ""
     after: str = ""
-    statuses: tuple[int, ...] = (0,)  # The exit statuses that mean that it has done its work.
-    body: str = ""  # Of a request to the REST API.
-    interrupts: bool = False  # It stops or starts the server, so nobody is answered meanwhile.
+    statuses: tuple[int, ...] = (0,)  # The exit statuses that count as success.
+    body: str = ""  # The body of a REST request.
+    stops_server: bool = False  # The server is down for part of the case, so no stall is measured.
 
     @property
     def is_request(self) -> bool:
@@ -21,7 +27,7 @@ class Case(NamedTuple):
 
 
 IDLE = Case("sleep 2")
-_IN_A_JOB = "PBS_JOBID={running} PBS_NODEFILE=node_file"
+_JOB_VARIABLES = "PBS_JOBID={running} PBS_NODEFILE=node_file"
 _RESERVE = "setres -n extra -s +900:00:00 -d 60 {node}"
 
 _QUERIES = """
@@ -98,8 +104,8 @@ CASES = (
     *map(Case, _QUERIES.strip().splitlines()),
     Case("torsion doctor", statuses=(0, 1)),
     Case("showstart {waiting}", statuses=(0, 1)),  # A job that waits for others has no estimate.
-    Case(f"{_IN_A_JOB} pbsdsh true"),
-    Case(f"{_IN_A_JOB} pbs_tmrsh real true"),
+    Case(f"{_JOB_VARIABLES} pbsdsh true"),
+    Case(f"{_JOB_VARIABLES} pbs_tmrsh real true"),
     # Changes to one job.
     Case("qsub long.sh"),
     Case("qsub -W block=true short.sh"),
@@ -154,13 +160,13 @@ CASES = (
         before="torsion token",
     ),
     Case("torsion backup backup.db"),
-    # Changes to all that the dimension has made.
+    # Changes to all the jobs that the dimension has made, and to the server.
     Case("qhold {many}", statuses=(0, 1), after="qrls {many}"),
     Case("qrls {many}", before="qhold {many}"),
     Case("qalter -h o {many}", after="qrls -h o {many}"),
-    Case("qterm", after="torsion up", interrupts=True),
-    Case("torsion down", after="torsion up", interrupts=True),
-    Case("torsion up", before="torsion down", interrupts=True),
+    Case("qterm", after="torsion up", stops_server=True),
+    Case("torsion down", after="torsion up", stops_server=True),
+    Case("torsion up", before="torsion down", stops_server=True),
     Case("qdel {many}"),
     Case("qdel everyone"),
     Case("torsion history --failed"),
@@ -168,11 +174,11 @@ CASES = (
         "torsion restore --no-start last.db",
         before="torsion backup last.db; torsion down",
         after="torsion up",
-        interrupts=True,
+        stops_server=True,
     ),
 )
 
-# The commands and routes that have no case, and why.
+# The commands and routes that have no case, each with the reason.
 EXCUSED = {
     "torsion": "it does nothing without a subcommand",
     "torsion policy": "it does nothing without a subcommand",

@@ -1,4 +1,8 @@
-"""The ways in which a cluster can be large. Each function makes a site so along one of them."""
+"""Defines the dimensions: the ways in which a cluster can be large.
+
+Each public function fills a site to a given size in one dimension, and gives that dimension its
+name. The function also points the cases' placeholders at what it has made.
+"""
 
 import math
 import os
@@ -8,9 +12,9 @@ from typing import NamedTuple
 
 from benchmarks.growth.site import (
     LONG_SCRIPT,
-    RUNNING_S,
+    RUNNING_WALLTIME_S,
     SHORT_SCRIPT,
-    WAITING_S,
+    WAITING_WALLTIME_S,
     Site,
     waiting_job,
 )
@@ -20,7 +24,6 @@ from torsion.client.api_session import ApiSession
 from torsion.protocol.requests import Submit
 from torsion.rules.events import Caller, Now
 from torsion.server.commit.engine import Engine
-from torsion.state_directory import StateDirectory
 from torsion.store import location
 
 _FEW_NODES = 10
@@ -28,104 +31,108 @@ _FIRST_UID = 2_000_000
 
 
 class Dimension(NamedTuple):
-    fill: Callable[[Site, int], None]
-    small: int  # The large size is ten times this.
+    """One way in which a cluster can be large."""
 
-    def emulated_nodes(self, size: int) -> int:
+    fill: Callable[[Site, int], None]
+    small_size: int  # The large size is ten times this.
+
+    def emulated_node_count(self, size: int) -> int:
         return size if self.fill is nodes else _FEW_NODES
 
 
 def jobs(site: Site, size: int) -> None:
-    """Separate waiting jobs of one shape."""
-    _name_jobs(site, site.submit([waiting_job() for _ in range(size)]))
+    """Submits separate waiting jobs that form one request group."""
+    _point_cases_at(site, site.submit([waiting_job() for _ in range(size)]))
 
 
-def shapes(site: Site, size: int) -> None:
-    """Waiting jobs that each have a walltime of their own."""
-    _name_jobs(site, site.submit([waiting_job(more_s) for more_s in range(size)]))
+def request_groups(site: Site, size: int) -> None:
+    """Submits waiting jobs that each have a walltime of their own."""
+    _point_cases_at(site, site.submit([waiting_job(extra_s) for extra_s in range(size)]))
 
 
 def elements(site: Site, size: int) -> None:
-    """One waiting array."""
+    """Submits one waiting array."""
     (array,) = site.submit([waiting_job(array=f"1-{size}")])
-    site.names |= {"array": array, "waiting": array.replace("[]", f"[{size}]"), "many": array}
+    site.placeholders |= {
+        "array": array,
+        "waiting": array.replace("[]", f"[{size}]"),
+        "many": array,
+    }
 
 
 def gaps(site: Site, size: int) -> None:
-    """One waiting array of scattered indices. Every other element is named by its own id."""
+    """Submits one array with scattered indices. The cases name every second element by its id."""
     indices = [3 * position + position % 2 for position in range(size)]
     (array,) = site.submit([waiting_job(array=",".join(map(str, indices)))])
-    _name_jobs(site, [array.replace("[]", f"[{index}]") for index in indices[::2]])
-    site.names["array"] = array
+    _point_cases_at(site, [array.replace("[]", f"[{index}]") for index in indices[::2]])
+    site.placeholders["array"] = array
 
 
 def edges(site: Site, size: int) -> None:
-    """As many jobs that wait as jobs that are awaited. Each of the former awaits all the latter."""
+    """Submits as many parents as children, and makes each child depend on every parent."""
     count = math.isqrt(size)
     parents = site.submit([waiting_job() for _ in range(count)])
     depend = f"afterany:{':'.join(parents)}"
     children = site.submit([waiting_job(depend=depend) for _ in range(count)])
-    site.names |= {"waiting": children[-1], "many": " ".join(parents)}
+    site.placeholders |= {"waiting": children[-1], "many": " ".join(parents)}
 
 
 def queues(site: Site, size: int) -> None:
-    """Queues that each have a setting in the policy, a limit and a waiting job."""
+    """Creates queues that each have a setting in the policy, a limit and a waiting job."""
     names = [f"q{number}" for number in range(size)]
     settings = "queue_type = e, enabled = true, started = true, max_running = 100"
-    site.write("site.qmgr", "".join(f"set queue {name} max_running = 99\n" for name in names))
+    site.head.write("site.qmgr", "".join(f"set queue {name} max_running = 99\n" for name in names))
     site.shell(f"qmgr -c 'create queue {','.join(names)} {settings}'")
     _load_policy(site, [f"CLASSCFG[{name}] PRIORITY=1" for name in names])
-    _name_jobs(site, site.submit([waiting_job(queue=name) for name in names]))
-    site.names |= {"queue": names[-1], "queues": " ".join(names)}
+    _point_cases_at(site, site.submit([waiting_job(queue=name) for name in names]))
+    site.placeholders |= {"queue": names[-1], "queues": " ".join(names)}
 
 
 def users(site: Site, size: int) -> None:
-    """Users who each have limits, a fairshare target, past usage and a waiting job.
+    """Adds users who each have limits, a fairshare target, past usage and a waiting job.
 
-    The machine has no such accounts, so the server's rules write their jobs while it is stopped.
+    The machine has no such accounts, so their jobs are written to the store while the server is
+    stopped.
     """
     names = [f"user{number}" for number in range(size)]
     policy = ["FSPOLICY DEDICATEDPS", "FSWEIGHT 1", "FSUSERWEIGHT 1"]
     policy += (f"USERCFG[{name}] FSTARGET=1 MAXJOB=10 MAXIJOB=10" for name in names)
     _load_policy(site, policy)
     usage = [((name, "lab", "", "batch"), [(int(time.time()) - 60, 60)]) for name in names]
-    _ask(site, [{"type": "import", "usage": usage}])
+    _send_requests(site, [{"type": "import", "usage": usage}])
     site.shell("torsion down")
-    with location.opened(StateDirectory(str(site.head.home)), None, to_change=True) as store:
-        now = Now(time.time(), 0.0)
-        engine = Engine(store, store.load(), now)
-        first = engine.cluster.server.next_job_number
-        job = Submit(LONG_SCRIPT.encode(), "job", b"/", resources={"walltime": str(WAITING_S)})
-        for uid, name in enumerate(names, _FIRST_UID):
-            caller = Caller(name, uid, "lab", engine.cluster.server.name, manager=False)
-            engine.ask(0, caller, os.urandom(16), job, now)
-        engine.close_batch(now)()
+    job_ids = _store_a_job_for_each(site, names)
     site.shell("torsion up")
-    site.await_nodes()
-    _name_jobs(site, [str(number) for number in range(first, first + size)])
+    site.wait_for_nodes()
+    _point_cases_at(site, job_ids)
 
 
 def nodes(site: Site, size: int) -> None:
-    """Nodes in a partition. A job runs on half, an element runs on each, and a wide job waits."""
+    """Puts the nodes in a partition, and gives them work.
+
+    One job runs on half of the nodes, an element runs on each, and a job that needs them all waits.
+    """
     names = [f"e{number:04}" for number in range(size)]
-    wide = {"nodes": f"{size // 2}:ppn=16", "walltime": RUNNING_S}
-    whole = {"nodes": "1:ppn=16", "walltime": RUNNING_S}
+    on_half_of_nodes = {"nodes": f"{size // 2}:ppn=16", "walltime": RUNNING_WALLTIME_S}
+    on_one_node = {"nodes": "1:ppn=16", "walltime": RUNNING_WALLTIME_S}
     _load_policy(site, [f"NODECFG[{name}] PARTITION=emulated" for name in names])
     running, array, waiting = site.submit(
         [
-            JobRequest(LONG_SCRIPT, resources=wide),
-            JobRequest(LONG_SCRIPT, resources=whole, array=f"1-{size}"),
-            JobRequest(LONG_SCRIPT, resources={"nodes": f"{size}:ppn=32", "walltime": WAITING_S}),
+            JobRequest(LONG_SCRIPT, resources=on_half_of_nodes),
+            JobRequest(LONG_SCRIPT, resources=on_one_node, array=f"1-{size}"),
+            JobRequest(
+                LONG_SCRIPT, resources={"nodes": f"{size}:ppn=32", "walltime": WAITING_WALLTIME_S}
+            ),
         ]
     )
     wait_until(lambda: site.client.job(array).elements.running == size, "the elements to start")
-    site.write("site.qmgr", "".join(f"set node {name} note = imported\n" for name in names))
-    site.names |= {"node": names[-1], "nodes": " ".join(names), "array": array}
-    site.names |= {"waiting": waiting, "many": f"{running} {array} {waiting}"}
+    site.head.write("site.qmgr", "".join(f"set node {name} note = imported\n" for name in names))
+    site.placeholders |= {"node": names[-1], "nodes": " ".join(names), "array": array}
+    site.placeholders |= {"waiting": waiting, "many": f"{running} {array} {waiting}"}
 
 
 def reservations(site: Site, size: int) -> None:
-    """Reservations of one node for a minute, each for another user, from tomorrow on."""
+    """Reserves a node for a minute for each of many users, from tomorrow on."""
     tomorrow = int(time.time()) + 24 * 3600
     requests = [
         {
@@ -137,23 +144,23 @@ def reservations(site: Site, size: int) -> None:
         }
         for number in range(size)
     ]
-    _ask(site, requests)
-    shapes(site, 10)
+    _send_requests(site, requests)
+    request_groups(site, 10)
 
 
 def standing(site: Site, size: int) -> None:
-    """Standing reservations of one node for a minute of every day, each for another user."""
+    """Reserves a node for a minute of every day for each of many users."""
     policy = [
         f"SRCFG[daily{number}] HOSTLIST=e{number % _FEW_NODES:04} USERLIST=user{number}"
         f" STARTTIME={120 * number} ENDTIME={120 * number + 60}"
         for number in range(size)
     ]
     _load_policy(site, policy)
-    shapes(site, 10)
+    request_groups(site, 10)
 
 
 def history(site: Site, size: int) -> None:
-    """Jobs that have run, and that qstat no longer lists."""
+    """Runs jobs that qstat does not list once they have finished."""
     site.shell("qmgr -c 'set queue other keep_completed = 0'")
     resources = {"nodes": "1:ppn=16", "walltime": 60}  # Only the emulated nodes are so large.
     ids = site.submit(
@@ -162,28 +169,43 @@ def history(site: Site, size: int) -> None:
     site.client.wait(ids[-1])
 
 
-def _name_jobs(site: Site, ids: list[str]) -> None:
-    site.names |= {"waiting": ids[-1], "many": " ".join(ids)}
+def _store_a_job_for_each(site: Site, user_names: list[str]) -> list[str]:
+    """Submits jobs through the engine of a stopped server, and returns their ids."""
+    job = Submit(LONG_SCRIPT.encode(), "job", b"/", resources={"walltime": str(WAITING_WALLTIME_S)})
+    with location.opened(site.head.state_dir, None, to_change=True) as store:
+        now = Now(time.time(), 0.0)
+        engine = Engine(store, store.load(), now)
+        first = engine.cluster.server.next_job_number
+        for uid, name in enumerate(user_names, _FIRST_UID):
+            caller = Caller(name, uid, "lab", engine.cluster.server.name, manager=False)
+            engine.ask(0, caller, os.urandom(16), job, now)
+        write_batch = engine.close_batch(now)
+        write_batch()
+    return [str(number) for number in range(first, first + len(user_names))]
+
+
+def _point_cases_at(site: Site, ids: list[str]) -> None:
+    site.placeholders |= {"waiting": ids[-1], "many": " ".join(ids)}
 
 
 def _load_policy(site: Site, lines: list[str]) -> None:
-    site.write("maui.cfg", "\n".join(lines) + "\n")
+    site.head.write("maui.cfg", "\n".join(lines) + "\n")
     site.shell("torsion policy load maui.cfg")
 
 
-def _ask(site: Site, requests: list[dict[str, object]]) -> None:
-    """Far quicker than a command for each."""
-    session = ApiSession(StateDirectory(str(site.head.home)), 600, None)
+def _send_requests(site: Site, requests: list[dict[str, object]]) -> None:
+    """Sends requests over one connection, which is far quicker than a command for each."""
+    session = ApiSession(site.head.state_dir, 600, None)
     for request in requests:
         session.ask(request)
     session.close()
 
 
 DIMENSIONS = {
-    fill.__name__: Dimension(fill, small)
-    for fill, small in (
+    fill.__name__: Dimension(fill, small_size)
+    for fill, small_size in (
         (jobs, 5000),
-        (shapes, 2000),
+        (request_groups, 2000),
         (elements, 10_000),
         (gaps, 1000),
         (edges, 10_000),

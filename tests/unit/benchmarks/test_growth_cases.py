@@ -1,4 +1,4 @@
-"""The benchmark of growth has a case for every command and REST route, or says why not."""
+"""The benchmark `growth` has a case for every command and REST route, or says why not."""
 
 import re
 import shlex
@@ -21,29 +21,30 @@ def all_commands():
 
 
 def all_routes():
-    """Without what Litestar adds of its own."""
+    """Returns the REST routes, without those that Litestar adds by itself."""
     application = app._application(StateDirectory("/nowhere"), None, open_metrics=True)
     return {
-        f"{method} {without_names(route.path)}"
+        f"{method} {without_parameter_names(route.path)}"
         for route in application.routes
         for method in route.methods - {"OPTIONS", "HEAD"}
         if not route.path.startswith("/schema")
     }
 
 
-def without_names(path):
+def without_parameter_names(path):
     return re.sub(r"\{.*?\}", "{}", path)
 
 
 def subject_of(case, commands):
+    """Returns the route or command that a case measures, or None if it measures neither."""
     if case.is_request:
-        return without_names(case.line.partition("?")[0])
+        return without_parameter_names(case.line.partition("?")[0])
     words = [word for word in shlex.split(case.line) if not re.match("[A-Z_]+=", word)]
-    beginnings = (" ".join(words[:length]) for length in (3, 2, 1))
-    return next(filter(commands.__contains__, beginnings), None)
+    prefixes = (" ".join(words[:length]) for length in (3, 2, 1))
+    return next((prefix for prefix in prefixes if prefix in commands), None)
 
 
-# Litestar warns of its own future as it builds the routes.
+# Litestar warns about its own deprecations while it builds the routes.
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_command_and_route_is_either_measured_or_excused():
     commands = all_commands()
