@@ -35,11 +35,11 @@ class Postgres:
     def __init__(self, host=None, *, standby_of=None):
         self._programs = postgres_programs() or pytest.skip("needs PostgreSQL")
         self.host, self._names = host, count()
-        self.folder = Path(tempfile.mkdtemp(prefix="torsion-pg-", dir="/var/tmp"))
+        self.directory = Path(tempfile.mkdtemp(prefix="torsion-pg-", dir="/var/tmp"))
         self._as_its_user = []
         if os.geteuid() == 0:  # Which it refuses to run as.
             nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
             ids = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}")
             self._as_its_user = ["setpriv", *ids, "--clear-groups"]
         if standby_of:
@@ -47,20 +47,20 @@ class Postgres:
         else:
             options = ("--username=torsion", "--auth=trust", "--encoding=UTF8", "--no-locale")
             self._make_data("initdb", *options)
-            with open(self.folder / "data/pg_hba.conf", "a") as file:
+            with open(self.directory / "data/pg_hba.conf", "a") as file:
                 file.write("host all all 10.77.0.0/24 trust\n")
         self.start()
 
     def start(self):
-        host, folder = self.host, self.folder
-        words = [self._programs / "postgres", "-D", folder / "data", "-k", folder]
+        host, directory = self.host, self.directory
+        words = [self._programs / "postgres", "-D", directory / "data", "-k", directory]
         words += ["-h", f"{host.address},127.0.0.1" if host else ""]
         inside = ["nsenter", *host.enter[1:3]] if host else []
-        with open(folder / "log", "a") as log:
+        with open(directory / "log", "a") as log:
             self._process = subprocess.Popen(
                 [*inside, *self._as_its_user, *words], stdout=log, stderr=log, cwd="/"
             )
-        ready = [self._programs / "pg_isready", "--quiet", "--host", folder]
+        ready = [self._programs / "pg_isready", "--quiet", "--host", directory]
         wait_until(lambda: not subprocess.run(ready).returncode, "PostgreSQL to start")
 
     def stop(self, *, cleanly=False):
@@ -94,7 +94,7 @@ class Postgres:
 
     def follow(self, primary):
         """Turns this stopped server into a streaming standby of the primary."""
-        shutil.rmtree(self.folder / "data")
+        shutil.rmtree(self.directory / "data")
         self._copy(primary)
         self.start()
 
@@ -105,10 +105,10 @@ class Postgres:
 
     def offer_ssl(self):
         """Turns SSL on, with a certificate that no client trusts."""
-        path = self.folder / "data/server.pem"
+        path = self.directory / "data/server.pem"
         path.write_bytes(Authority(new_authority("database")).peer_identity("database"))
         path.chmod(0o600)
-        shutil.chown(path, self.folder.stat().st_uid)
+        shutil.chown(path, self.directory.stat().st_uid)
         for name in ("ssl_cert_file", "ssl_key_file"):
             self.configure(name, path.name)
         self.configure("ssl", "on")
@@ -126,25 +126,25 @@ class Postgres:
         if self.host:
             addresses = ",".join(server.host.address for server in (self, *standbys))
             return f"postgresql://torsion:hush@{addresses}/{name}?sslmode=disable"
-        folders = ",".join(str(server.folder) for server in (self, *standbys))
-        return f"postgresql:///{name}?host={folders}&user=torsion"
+        directories = ",".join(str(server.directory) for server in (self, *standbys))
+        return f"postgresql:///{name}?host={directories}&user=torsion"
 
     def sql(self, query, url="/postgres"):
         name = url.partition("?")[0].rpartition("/")[2]
         with psycopg.connect(
-            host=str(self.folder), user="torsion", dbname=name, autocommit=True
+            host=str(self.directory), user="torsion", dbname=name, autocommit=True
         ) as link:
             found = link.execute(query)
             return None if found.rownumber is None else found.fetchall()
 
     def close(self):
         self.stop()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
     def _copy(self, primary):
-        source = (f"--host={primary.folder}", "--username=torsion")
+        source = (f"--host={primary.directory}", "--username=torsion")
         self._make_data("pg_basebackup", *source, "--checkpoint=fast", "--write-recovery-conf")
 
     def _make_data(self, program, *options):
-        words = [self._programs / program, *options, "--no-sync", "-D", self.folder / "data"]
+        words = [self._programs / program, *options, "--no-sync", "-D", self.directory / "data"]
         subprocess.run([*self._as_its_user, *words], check=True, capture_output=True, cwd="/")

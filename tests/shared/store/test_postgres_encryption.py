@@ -54,7 +54,7 @@ def test_only_the_url_can_allow_a_plain_link_to_another_host(site):
     local = [
         ("localhost/postgres", {}),
         ("db/postgres?hostaddr=127.0.0.1", {}),
-        (f"/postgres?host={postgres.folder}", {}),
+        (f"/postgres?host={postgres.directory}", {}),
         (f"{address},127.0.0.1/postgres", {}),
     ]
 

@@ -85,7 +85,7 @@ class LossyProxy:
 
 def test_a_commit_whose_answer_is_lost_counts_once(postgres):
     name = postgres.new_database().split("?")[0].rpartition("/")[2]
-    proxy = LossyProxy(f"{postgres.folder}/.s.PGSQL.5432")
+    proxy = LossyProxy(f"{postgres.directory}/.s.PGSQL.5432")
     _, port = proxy.listener.getsockname()
     url = f"postgresql://torsion@127.0.0.1:{port}/{name}?sslmode=disable"
     with proxy.listener, leading(url) as store:

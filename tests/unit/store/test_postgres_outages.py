@@ -54,11 +54,11 @@ def test_every_connection_follows_the_writable_primary(pair):
     with leading(url) as store, closing(PostgresConnection(url)) as connection:
         store.prepare(note("before"))()
         first.stop(cleanly=True)
-        with pytest.raises(StoreAway, match=f"{second.folder}:5432: it is read-only"):
+        with pytest.raises(StoreAway, match=f"{second.directory}:5432: it is read-only"):
             connection.rows(SOCKET_DIRECTORY)
         first.start()
         store.prepare(note("restarted"))()
-        assert connection.rows(SOCKET_DIRECTORY) == [(str(first.folder),)]
+        assert connection.rows(SOCKET_DIRECTORY) == [(str(first.directory),)]
 
         # The former primary keeps its connections, and would go on answering reads.
         first.configure("default_transaction_read_only", "on")
@@ -66,7 +66,7 @@ def test_every_connection_follows_the_writable_primary(pair):
         store.prepare(note("promoted"))()
         texts = [text for _, text in eventually(lambda: notes(store))]
         assert texts == ["before", "restarted", "promoted"]
-        assert connection.rows(SOCKET_DIRECTORY) == [(str(second.folder),)]
+        assert connection.rows(SOCKET_DIRECTORY) == [(str(second.directory),)]
 
         first.stop()
         first.follow(second)
