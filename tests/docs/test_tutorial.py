@@ -11,7 +11,8 @@ REPLACEMENTS = {
 # The tutorial shows these, and they do not depend on times, paths or process ids.
 SHOWN_OUTPUT = (
     "Hello from job 0.laptop",
-    "Job 2.laptop (hello) is queued: it waits for 1 slot to be free; its start is reserved, within",
+    "Job 2.laptop (hello) is queued: it waits for 1 slot to be free;"
+    " its start is reserved, and is due within",
     "\nstarted\n",
     "4 squared is 16",
     "torsion: Job 4.laptop (broken) failed: its script exited with 1.",

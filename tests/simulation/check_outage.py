@@ -25,7 +25,7 @@ from tests.simulation.ground_truth import START_TIMEOUT_S
 from torsion.model.job import JobState
 from torsion.model.run import RunPhase
 from torsion.rules.checkpoint import resume_placeholders
-from torsion.rules.explain import health_findings, pending_reason
+from torsion.rules.explain import host_findings, pending_reason
 from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import RunPart
 from torsion.scheduler.placement.fit import fits_when_idle
@@ -91,7 +91,7 @@ class OutageChecks:
         cluster = self.world.cluster
         for name in self._died_at.keys() & cluster.nodes.keys():
             node = cluster.nodes[name]
-            findings = health_findings.of_host(cluster, node)
+            findings = host_findings.of_host(cluster, node)
             advice = " ".join(f"{finding.cause} {finding.remedy}" for finding in findings)
             for part in node.parts.values():
                 if _needs_an_admin(cluster, part):

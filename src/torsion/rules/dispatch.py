@@ -36,14 +36,17 @@ from torsion.rules.checkpoint import checkpoint_requests
 from torsion.rules.events import Batch, Caller, Event, FinishedJobs, Notice, Now
 from torsion.rules.jobs import (
     bulk_steps,
-    delete_hold,
+    delete_jobs,
     dependencies,
     expired_users,
+    force_start,
+    hold_jobs,
     pbs_requests,
     reorder_jobs,
+    rerun_jobs,
     routing,
     set_aside,
-    signal_rerun_run,
+    signal_jobs,
 )
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.job_action import JobAction
@@ -53,16 +56,16 @@ from torsion.rules.state import Cluster
 
 # The requests that name jobs. Each rule returns the action to take on each of those jobs.
 _JOB_RULES: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
-    requests.Delete: delete_hold.delete,
-    requests.Hold: delete_hold.hold,
+    requests.Delete: delete_jobs.delete,
+    requests.Hold: hold_jobs.hold_or_release,
     requests.Alter: pbs_requests.alter,
     requests.Move: routing.move,
-    requests.Signal: signal_rerun_run.signal,
+    requests.Signal: signal_jobs.signal,
     requests.Checkpoint: checkpoint_requests.checkpoint,
-    requests.Rerun: signal_rerun_run.rerun,
-    requests.RunNow: signal_rerun_run.run_now,
-    requests.SetPriority: signal_rerun_run.prioritise,
-    requests.ReleaseHolds: delete_hold.release,
+    requests.Rerun: rerun_jobs.rerun,
+    requests.RunNow: force_start.run_now,
+    requests.SetPriority: reorder_jobs.set_system_priority,
+    requests.ReleaseHolds: hold_jobs.release_holds,
 }
 
 # The requests that change the cluster's settings. Each rule returns the reply.

@@ -95,7 +95,7 @@ def test_a_node_without_room_cgroups_or_a_working_criu(network, alice):
     node.root.run("sh", "-c", "cat /dev/zero > /var/spool/filler")
     await_finding(admin, "n1", "has only 0 MB free", "make room")
     job_id = alice.qsub("true")
-    await_finding(admin, "n1", "is full", "returns by itself")
+    await_finding(admin, "n1", "is full", "returns to service by itself")
     assert "is full" in alice.ok("torsion", "why", job_id)
     network.head.kill("pbs_server")
     causes = " ".join(finding["cause"] for finding in findings(node.root))

@@ -107,7 +107,7 @@ def test_a_node_that_cannot_start_jobs_rests_with_a_reason_and_returns(cluster):
     scripts.touch()
     job = cluster.qsub("echo ran >> ran", "-d", ".", "-r", "n")
     wait_until(lambda: "Not a directory" in cluster.job(job).get("comment", ""))
-    wait_until(lambda: re.search("comment = (resting|withdrawn)", cluster.ok("pbsnodes")))
+    wait_until(lambda: re.search("comment = (backing off|withdrawn)", cluster.ok("pbsnodes")))
     scripts.unlink()
     attributes = cluster.wait_for(job)
     assert (attributes["exit_status"], attributes["start_count"]) == ("0", "1")

@@ -106,7 +106,9 @@ def test_the_layouts_are_mauis_and_agree_with_qstat(site):
     assert "Starting" not in shown("showq")
     assert shown("showq") == SHOWQ
     why = without_times(reason(site, wide)).removeprefix("Not Running: ")
-    assert why == "it waits for 4 slots to be free; its start is reserved, within 04:mm:ss"
+    assert (
+        why == "it waits for 4 slots to be free; its start is reserved, and is due within 04:mm:ss"
+    )
     assert shown("checkjob 1") == CHECKJOB.format(why)
     assert (shown("showstart 1"), shown("showres 1"), shown("showbf")) == (
         SHOWSTART,

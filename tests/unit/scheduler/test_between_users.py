@@ -8,7 +8,7 @@ def test_a_bulk_submitter_does_not_starve_anothers_job(site, alice, bob):
     site.qmgr(f"set node {HOST} np = 1")
     alice.qsub(ENDLESS, "-t", "1-500", "-l", "nodes=1:ppn=1,walltime=10:00")
     single = submit(bob)
-    assert "alice's flood of jobs takes turns with others" in reason(alice, "0[2]")
+    assert "alice's large batch of jobs takes turns with other users' jobs" in reason(alice, "0[2]")
     alice.ok("qdel", "0[1]")
     assert alice.states(single) == "R"
 

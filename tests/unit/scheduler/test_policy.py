@@ -145,7 +145,7 @@ def test_backfill_takes_only_what_the_reserved_job_will_not_need(site):
     assert "BACKFILLPOLICY NONE" in reason(site, short)
     site.ok("torsion", "policy", "reset")
     assert site.states("-t") == "RQQR"
-    assert f"into the time reserved for job {wide}" in reason(site, long)
+    assert f"at the time reserved for job {wide}" in reason(site, long)
     endless = site.qsub("true")
     assert "it has no walltime" in reason(site, endless)
     site.ok("qalter", "-l", "walltime=60", endless)

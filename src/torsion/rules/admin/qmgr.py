@@ -1,4 +1,9 @@
-"""qmgr's changes to the server, queues and nodes. A command applies whole or not at all."""
+"""Carrying out qmgr's commands on the server, queues and nodes.
+
+A command applies whole or not at all. `attributes` has the table of the settings.
+"""
+
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -18,29 +23,32 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
 
 _OPEN_TO_OPERATORS = {"enabled", "started", "state", "note", "scheduling"}
-_DECLARED_DEAD = [("state", "=", "dead")]
+_DECLARE_DEAD = [("state", "=", "dead")]
 
 
 def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
-    attributes = {attribute.lower() for attribute, _, _ in request.assignments}
-    routine = request.verb in ("set", "unset") and attributes <= _OPEN_TO_OPERATORS
-    permissions.require(caller, manager=not routine or request.assignments == _DECLARED_DEAD)
+    """Carries out one command. A TORQUE setting that has no effect here only brings a warning."""
+    permissions.require(caller, manager=_needs_manager(request))
     if request.kind != "server" and not request.names:
         raise errors.UsageError(f"Syntax error - name the {request.kind}")
-    handler = {"server": _server, "queue": _queues, "node": _nodes}[request.kind]
-    notices = {
-        name: unsupported_settings.notice(request.kind, name) for name, _, _ in request.assignments
-    }
-    effective = [each for each in request.assignments if not notices[each[0]]]
-    warnings = handler(cluster, replace(request, assignments=effective))
-    warnings += filter(None, notices.values())
+    supported = []
+    unsupported_warnings = {}
+    for assignment in request.assignments:
+        attribute = assignment[0]
+        if warning := unsupported_settings.notice(request.kind, attribute):
+            unsupported_warnings[attribute] = warning
+        else:
+            supported.append(assignment)
+
+    handlers = {"server": _manage_server, "queue": _manage_queues, "node": _manage_nodes}
+    warnings = handlers[request.kind](cluster, replace(request, assignments=supported))
     cluster.needs_scheduling = True
     if request.kind != "node":
         cluster.reconsider()
+
     words = [request.verb, request.kind, *request.names, *map("".join, request.assignments)]
-    text = f"{' '.join(words)}, at request of {caller.title}"
-    cluster.effects.append(LogNotice(one_line(text)))
-    return Done(warnings=warnings)
+    cluster.effects.append(LogNotice(one_line(f"{' '.join(words)}, at request of {caller.title}")))
+    return Done(warnings=[*warnings, *unsupported_warnings.values()])
 
 
 def find_queue(cluster: Cluster, name: str) -> Queue:
@@ -50,127 +58,179 @@ def find_queue(cluster: Cluster, name: str) -> Queue:
 
 
 def find_node(cluster: Cluster, name: str) -> LiveNode:
-    """Or a login host."""
+    """Returns a node or a login host, both of which qmgr calls nodes."""
     if name not in cluster.hosts:
         raise errors.refusal(errors.UNKNOWN_NODE, detail="MSG=cannot locate specified node")
     return cluster.hosts[name]
 
 
-def _changed(cluster: Cluster, record: Settings, request: Manage) -> Settings:
+def _needs_manager(request: Manage) -> bool:
+    if request.verb not in ("set", "unset") or request.assignments == _DECLARE_DEAD:
+        return True
+    return not _attributes_in(request) <= _OPEN_TO_OPERATORS
+
+
+def _attributes_in(request: Manage) -> set[str]:
+    return {attribute.lower() for attribute, _, _ in request.assignments}
+
+
+def _with_assignments(cluster: Cluster, record: Settings, request: Manage) -> Settings:
+    """Returns a copy of the record with all the request's changes."""
     for attribute, operator, text in request.assignments:
-        operator = "" if request.verb == "unset" else operator
-        declared = (record if isinstance(record, Server) else cluster.server).extra_resc
-        record = assigned(record, attribute, operator, text, declared)
+        if request.verb == "unset":
+            operator = ""
+        # A command may declare an extra resource, and then use it in its next assignment.
+        server = record if isinstance(record, Server) else cluster.server
+        record = assigned(record, attribute, operator, text, server.extra_resc)
     return record
 
 
-def _new_name(name: str) -> str:
+def _checked_name(name: str) -> str:
     try:
         return attribute_types.name(name)
     except ValueError as error:
         raise errors.refusal(errors.BAD_REQUEST, str(error)) from None
 
 
-def _server(cluster: Cluster, request: Manage) -> list[str]:
+# The server. Each of the three `_manage` functions returns the warnings for the reply.
+
+
+def _manage_server(cluster: Cluster, request: Manage) -> list[str]:
     old = cluster.server
     if request.verb in ("create", "delete"):
         raise errors.refusal(errors.BAD_REQUEST, f"qmgr cannot {request.verb} a server")
     if not all(names_server(name, old.name) for name in request.names):
         raise errors.refusal(errors.BAD_REQUEST, f"this server is {old.name}")
-    server = _changed(cluster, old, request)
-    if server.next_job_number < old.next_job_number:
+    new = _with_assignments(cluster, old, request)
+    if new.next_job_number < old.next_job_number:
         cause = f"ids are never given out twice, so it cannot go below {old.next_job_number}"
         raise errors.refusal(errors.BAD_VALUE, cause, detail="for next_job_number")
-    everywhere: list[Server | Queue] = [server, *cluster.queues.values()]
-    for settings in everywhere:
-        used = {*settings.resources_default, *settings.resources_max}
-        if dropped := used.intersection(old.extra_resc).difference(server.extra_resc):
-            cause = f"{settings.name} still has a default or limit for {min(dropped)}"
-            raise errors.refusal(errors.BAD_VALUE, cause, detail="for extra_resc")
-    cluster.server = cluster.changes.server = server
+    _check_dropped_resources_unused(cluster, old, new)
+    cluster.server = new
+    cluster.changes.server = new
+    # A host takes some of its settings from the server.
     for host in cluster.hosts.values():
         node_state.define(cluster, host.record)
-    warnings = [
-        f"{entry} has rights on {server.name} alone; for another host, name that host exactly"
-        for entry in (*server.managers, *server.operators)
-        if "*" in entry and entry not in (*old.managers, *old.operators)
-    ]
-    if server.default_queue not in (old.default_queue, None, *cluster.queues):
-        warnings.append(f"there is no queue {server.default_queue} yet")
+    return list(_server_warnings(cluster, old, new))
+
+
+def _check_dropped_resources_unused(cluster: Cluster, old: Server, new: Server) -> None:
+    """Refuses to drop a resource from `extra_resc` while a default or a limit still names it."""
+    dropped = set(old.extra_resc).difference(new.extra_resc)
+    all_settings: list[Server | Queue] = [new, *cluster.queues.values()]
+    for settings in all_settings:
+        if still_used := dropped & {*settings.resources_default, *settings.resources_max}:
+            cause = f"{settings.name} still has a default or limit for {min(still_used)}"
+            raise errors.refusal(errors.BAD_VALUE, cause, detail="for extra_resc")
+
+
+def _server_warnings(cluster: Cluster, old: Server, new: Server) -> Iterator[str]:
+    for entry in (*new.managers, *new.operators):
+        if "*" in entry and entry not in (*old.managers, *old.operators):
+            advice = "for another host, name that host exactly"
+            yield f"{entry} has rights on {new.name} alone; {advice}"
+    if new.default_queue not in (old.default_queue, None, *cluster.queues):
+        yield f"there is no queue {new.default_queue} yet"
+
+
+# Queues.
+
+
+def _manage_queues(cluster: Cluster, request: Manage) -> list[str]:
+    planned = {name: _plan_queue(cluster, name, request) for name in request.names}
+    for name, queue in planned.items():
+        if queue is None:
+            del cluster.queues[name]
+        else:
+            queue = replace(queue, modified_at=cluster.now.wall)
+            cluster.queues[name] = queue
+        cluster.changes.queues[name] = queue
+    warnings: list[str] = []
+    if "route_destinations" in _attributes_in(request):
+        for queue in filter(None, planned.values()):
+            warnings += _routing_warnings(cluster, queue)
     return warnings
 
 
-def _queues(cluster: Cluster, request: Manage) -> list[str]:
-    changed: dict[str, Queue | None] = {}
-    for name in request.names:
-        if request.verb == "create":
-            if name in cluster.queues:
-                raise errors.refusal(errors.QUEUE_EXISTS)
-            if name[:1].isdigit():
-                raise errors.refusal(errors.BAD_REQUEST, "a queue's name cannot start with a digit")
-            changed[name] = _changed(cluster, Queue(_new_name(name)), request)
-        elif request.verb == "delete":
-            find_queue(cluster, name)
-            if _is_busy(cluster, name):
-                raise errors.refusal(errors.QUEUE_BUSY)
-            changed[name] = None
-        else:
-            changed[name] = new = _changed(cluster, old := find_queue(cluster, name), request)
-            if new.queue_type is not old.queue_type and _is_busy(cluster, name):
-                raise errors.refusal(errors.BAD_REQUEST, "a queue that has jobs keeps its type")
-    for name, queue in changed.items():
-        if queue:
-            cluster.queues[name] = queue = replace(queue, modified_at=cluster.now.wall)
-        else:
-            del cluster.queues[name]
-        cluster.changes.queues[name] = queue
-    return [
-        f"{name} is another server's queue, and jobs are routed only within this one"
-        for queue in changed.values()
-        if queue and "route_destinations" in {each[0].lower() for each in request.assignments}
-        for name in queue.route_destinations
-        if not names_server(name.partition("@")[2], cluster.server.name)
-    ]
-
-
-def _is_busy(cluster: Cluster, queue: str) -> bool:
-    """A complete job still counts until its nodes have confirmed that it is gone."""
-    lingering = (cluster.jobs.get(live.record.number) for live in cluster.runs.unconfirmed.values())
-    return bool(cluster.jobs.unfinished.of(queue)) or any(
-        job and job.shape.queue == queue for job in lingering
-    )
-
-
-def _nodes(cluster: Cluster, request: Manage) -> list[str]:
-    names = list(dict.fromkeys(request.names))
+def _plan_queue(cluster: Cluster, name: str, request: Manage) -> Queue | None:
+    """Checks a command for one queue. Returns its new record, or None if it is to be deleted."""
+    if request.verb == "create":
+        if name in cluster.queues:
+            raise errors.refusal(errors.QUEUE_EXISTS)
+        if name[:1].isdigit():
+            raise errors.refusal(errors.BAD_REQUEST, "a queue's name cannot start with a digit")
+        return _with_assignments(cluster, Queue(_checked_name(name)), request)
+    old = find_queue(cluster, name)
     if request.verb == "delete":
-        _delete_nodes(cluster, [find_node(cluster, name) for name in names])
-        return []
-    if request.verb == "set" and request.assignments == _DECLARED_DEAD:
-        _declare_dead(cluster, [find_node(cluster, name) for name in names])
-        return []
+        if _has_jobs(cluster, name):
+            raise errors.refusal(errors.QUEUE_BUSY)
+        return None
+    new = _with_assignments(cluster, old, request)
+    if new.queue_type is not old.queue_type and _has_jobs(cluster, name):
+        raise errors.refusal(errors.BAD_REQUEST, "a queue that has jobs keeps its type")
+    return new
+
+
+def _has_jobs(cluster: Cluster, queue_name: str) -> bool:
+    """Whether a queue has jobs. A complete job counts until its nodes confirm that it is gone."""
+    if cluster.jobs.unfinished.of(queue_name):
+        return True
+    for live in cluster.runs.unconfirmed.values():
+        job = cluster.jobs.get(live.record.number)
+        if job and job.shape.queue == queue_name:
+            return True
+    return False
+
+
+def _routing_warnings(cluster: Cluster, queue: Queue) -> Iterator[str]:
+    for name in queue.route_destinations:
+        _, _, server_name = name.partition("@")
+        if not names_server(server_name, cluster.server.name):
+            yield f"{name} is another server's queue, and jobs are routed only within this one"
+
+
+# Nodes.
+
+
+def _manage_nodes(cluster: Cluster, request: Manage) -> list[str]:
+    names = list(dict.fromkeys(request.names))
     if request.verb == "create":
         if any(name in cluster.hosts for name in names):
             raise errors.refusal(errors.NODE_EXISTS)
-        records = [Node(_new_name(name)) for name in names]
-    else:
-        records = [find_node(cluster, name).record for name in names]
-    records = [_changed(cluster, record, request) for record in records]
+        return _save_nodes(cluster, [Node(_checked_name(name)) for name in names], request)
+    nodes = [find_node(cluster, name) for name in names]
+    if request.verb == "delete":
+        _delete_nodes(cluster, nodes)
+        return []
+    if request.verb == "set" and request.assignments == _DECLARE_DEAD:
+        _declare_dead(cluster, nodes)
+        return []
+    return _save_nodes(cluster, [node.record for node in nodes], request)
+
+
+def _save_nodes(cluster: Cluster, old_records: list[Node], request: Manage) -> list[str]:
+    """Saves nodes with the request's changes, and returns the warnings for the reply."""
+    attributes = _attributes_in(request)
+    records = [_with_assignments(cluster, record, request) for record in old_records]
     for record in records:
         node = node_state.save(cluster, record)
-        if not record.offline and any(each[0].lower() == "state" for each in request.assignments):
+        # This is also how `pbsnodes -c` says that a node is repaired.
+        if "state" in attributes and not record.offline:
             node_faults.reinstate(cluster, node)
-    sets_gpus = any(each[0].lower() == "gpus" for each in request.assignments)
-    return [
-        f"{record.name} can offer only the {counted(record.gpu_count, 'GPU')} that its pbs_mom"
-        " was given in CUDA_VISIBLE_DEVICES"
-        for record in records
-        if sets_gpus and record.gpus and record.gpu_count < record.gpus
-    ] + [
-        f"{record.name} can use only {record.slots} slots under its hard limit on open files"
-        for record in records
-        if record.np and record.slots < record.np
-    ]
+    warnings = []
+    for record in records:
+        if "gpus" in attributes and record.gpus and record.gpu_count < record.gpus:
+            warnings.append(
+                f"{record.name} can offer only the {counted(record.gpu_count, 'GPU')} that its"
+                " pbs_mom was given in CUDA_VISIBLE_DEVICES"
+            )
+    for record in records:
+        if record.np and record.slots < record.np:
+            warnings.append(
+                f"{record.name} can use only {record.slots} slots under its hard limit on open"
+                " files"
+            )
+    return warnings
 
 
 def _delete_nodes(cluster: Cluster, nodes: list[LiveNode]) -> None:
@@ -187,6 +247,7 @@ def _delete_nodes(cluster: Cluster, nodes: list[LiveNode]) -> None:
 
 
 def _declare_dead(cluster: Cluster, nodes: list[LiveNode]) -> None:
+    """Ends the runs on silent nodes as if the nodes had rebooted, on an admin's word."""
     for node in nodes:
         if node.answering:
             raise errors.refusal(errors.BAD_REQUEST, f"{node.record.name} is still answering")

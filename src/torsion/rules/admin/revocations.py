@@ -1,4 +1,8 @@
-"""Finding what a change of the store revokes, and revoking it again in a restored backup."""
+"""Keeping revoked hosts, tokens and servers revoked when an older backup is restored.
+
+A backup still trusts whatever was revoked after it was taken. So the server notes what each commit
+revokes in a record outside the store, and a restore revokes those things again.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +14,7 @@ from torsion.model.settings import ApiToken, Node, RetiredServer, Server, Token
 
 
 class Trusted:
-    """The hosts, tokens and servers that a store accepts."""
+    """The hosts, tokens and servers that a store accepts, kept so as to notice each revocation."""
 
     def __init__(
         self, server: Server, nodes: list[Node], tokens: list[Token], api_tokens: list[ApiToken]
@@ -21,15 +25,18 @@ class Trusted:
         self._api_tokens = {token.name: token for token in api_tokens}
 
     def follow(self, changes: Changes) -> Revocations | None:
-        """Applies the changes, and returns what they revoke and which hosts they admit."""
-        server = changes.server
-        retires = server is not None and server.retired_servers != self._retired_servers
-        if not (retires or changes.nodes or changes.tokens or changes.api_tokens):
+        """Takes in one commit's changes, and returns what they revoke and which hosts they admit.
+
+        It returns None at once for the usual commit, which touches no host, token or standby.
+        """
+        retired = changes.server.retired_servers if changes.server else self._retired_servers
+        retires_servers = retired != self._retired_servers
+        if not (retires_servers or changes.nodes or changes.tokens or changes.api_tokens):
             return None
         found = Revocations()
-        if server and retires:
-            found.retired_servers = set(server.retired_servers) - set(self._retired_servers)
-            self._retired_servers = server.retired_servers
+        if retires_servers:
+            found.retired_servers = set(retired) - set(self._retired_servers)
+            self._retired_servers = retired
         for name, node in changes.nodes.items():
             self._follow_host(name, node, found)
         for name, token in changes.tokens.items():
@@ -42,7 +49,8 @@ class Trusted:
         return found
 
     def _follow_host(self, name: str, node: Node | None, found: Revocations) -> None:
-        old_key, new_key = self._keys.get(name), node.key if node else None
+        old_key = self._keys.get(name)
+        new_key = node.key if node else None
         if old_key == new_key:
             return
         if old_key:
@@ -53,73 +61,106 @@ class Trusted:
             found.readmitted_hosts.add(HostKey(name, new_key))
 
     def _follow_token(self, name: str, token: Token | None, found: Revocations) -> None:
+        """Notes a change in how many uses a join token has left. A deleted token has none."""
         uses = token.uses if token else 0
-        if uses is not None and uses != self._token_uses.pop(name, uses):
+        old_uses = self._token_uses.pop(name, uses)
+        if uses is not None and uses != old_uses:
             found.token_uses[name] = uses
         if token:
             self._token_uses[name] = uses
 
 
 class RevokedAgain(NamedTuple):
+    """What a backup still trusted, and a restore has revoked again."""
+
     deleted_hosts: list[str]
-    keyless_hosts: list[str]  # They are still defined, and must join again.
+    keyless_hosts: list[str]  # These hosts are still defined, but must join again.
     tokens: list[str]
     api_tokens: list[ApiToken]
     servers: list[RetiredServer]
 
 
 def revoke_again(snapshot: Snapshot, changes: Changes, known: Revocations) -> RevokedAgain:
-    """Adds to the changes that are to be made to a backup."""
-    done = RevokedAgain([], [], [], [], [])
-    _revoke_hosts(snapshot, changes, known, done)
-    for token in snapshot.tokens:
-        left = known.token_uses.get(token.name)
-        if left == 0 and token.uses != 0:
-            changes.tokens[token.name] = None
-            done.tokens.append(token.name)
-        elif left and token.uses is not None and left < token.uses:
-            changes.tokens[token.name] = replace(token, uses=left)
-    revoked_hosts = {*done.deleted_hosts, *done.keyless_hosts}
-    for api_token in snapshot.api_tokens:
-        if known.has_api_token(api_token) or api_token.via in revoked_hosts:
-            changes.api_tokens[api_token.name] = None
-            done.api_tokens.append(api_token)
-    server = changes.server or snapshot.server
-    retired = known.retired_servers - set(server.retired_servers)
-    done.servers.extend(sorted(retired, key=lambda standby: standby.host))
-    changes.server = replace(server, retired_servers=(*server.retired_servers, *done.servers))
-    return done
+    """Adds to `changes` the known revocations that the backup in `snapshot` lacks."""
+    deleted_hosts, keyless_hosts = _revoke_hosts(snapshot, changes, known)
+    tokens = _revoke_join_tokens(snapshot, changes, known)
+    api_tokens = _revoke_api_tokens(snapshot, changes, known, {*deleted_hosts, *keyless_hosts})
+    servers = _retire_servers(snapshot, changes, known)
+    return RevokedAgain(deleted_hosts, keyless_hosts, tokens, api_tokens, servers)
 
 
 def replace_authority(snapshot: Snapshot, changes: Changes, authority: bytes) -> list[str]:
-    """Returns the hosts that must join again. Their settings and their runs stay.
+    """Adds a new certificate authority to `changes`, and returns the hosts that must join again.
 
-    Every token goes too, because whoever had the old authority's key could have made or read it.
+    The hosts keep their settings and their runs. Every token is revoked, because whoever had the
+    old authority's key could have made or read it.
     """
     changes.authority = authority
     changes.tokens.update(dict.fromkeys(token.name for token in snapshot.tokens))
     changes.api_tokens.update(dict.fromkeys(token.name for token in snapshot.api_tokens))
     names = []
     for stored in snapshot.nodes:
-        if (node := changes.nodes.get(stored.name, stored)) and node.key:
+        node = changes.nodes.get(stored.name, stored)
+        if node and node.key:
             changes.nodes[node.name] = replace(node, must_rejoin=True, silence_s=None)
             names.append(node.name)
     return sorted(names)
 
 
 def _revoke_hosts(
-    snapshot: Snapshot, changes: Changes, known: Revocations, done: RevokedAgain
-) -> None:
-    # Other records name these hosts, so only the rules can delete them.
-    in_use = {allotment.node for run in snapshot.runs for allotment in run.allotments}
-    in_use |= {litter.node for litter in snapshot.litter}
+    snapshot: Snapshot, changes: Changes, known: Revocations
+) -> tuple[list[str], list[str]]:
+    """Returns the names of the hosts that it deletes, and of those that only lose their keys."""
+    # Other records name these hosts, so only a running server can delete them.
+    in_use = {allocation.node for run in snapshot.runs for allocation in run.allotments}
+    in_use |= {deletion.node for deletion in snapshot.litter}
+    deleted = []
+    keyless = []
     for stored in sorted(snapshot.nodes, key=lambda node: node.name):
-        if stored.key is None or not known.has_host(host := HostKey(stored.name, stored.key)):
+        if stored.key is None:
+            continue
+        host = HostKey(stored.name, stored.key)
+        if not known.has_host(host):
             continue
         if host in known.deleted_hosts and host.name not in in_use:
             changes.nodes[host.name] = None
-            done.deleted_hosts.append(host.name)
+            deleted.append(host.name)
         else:
             node = changes.nodes.get(host.name) or stored
             changes.nodes[host.name] = replace(node, key=None, must_rejoin=False)
-            done.keyless_hosts.append(host.name)
+            keyless.append(host.name)
+    return deleted, keyless
+
+
+def _revoke_join_tokens(snapshot: Snapshot, changes: Changes, known: Revocations) -> list[str]:
+    """Takes away the uses that tokens have had since the backup. Returns those left with none."""
+    revoked = []
+    for token in snapshot.tokens:
+        uses_left = known.token_uses.get(token.name)
+        if uses_left == 0 and token.uses != 0:
+            changes.tokens[token.name] = None
+            revoked.append(token.name)
+        elif uses_left and token.uses is not None and uses_left < token.uses:
+            changes.tokens[token.name] = replace(token, uses=uses_left)
+    return revoked
+
+
+def _revoke_api_tokens(
+    snapshot: Snapshot, changes: Changes, known: Revocations, revoked_hosts: set[str]
+) -> list[ApiToken]:
+    revoked = []
+    for token in snapshot.api_tokens:
+        if known.has_api_token(token) or token.via in revoked_hosts:
+            changes.api_tokens[token.name] = None
+            revoked.append(token)
+    return revoked
+
+
+def _retire_servers(
+    snapshot: Snapshot, changes: Changes, known: Revocations
+) -> list[RetiredServer]:
+    server = changes.server or snapshot.server
+    retired_since = known.retired_servers - set(server.retired_servers)
+    retired = sorted(retired_since, key=lambda standby: standby.host)
+    changes.server = replace(server, retired_servers=(*server.retired_servers, *retired))
+    return retired

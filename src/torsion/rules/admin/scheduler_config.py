@@ -1,4 +1,4 @@
-"""Changes to the scheduler's policy. Each applies whole or not at all."""
+"""Changing the scheduler's policy with `torsion policy`. A change applies whole or not at all."""
 
 from msgspec.structs import replace
 
@@ -16,85 +16,97 @@ from torsion.scheduler.config.parameters import ACCUMULATING, BASE_SETTING
 from torsion.scheduler.config.policy import PRESETS, Policy
 from torsion.scheduler.config.unknown_names import Inventory
 
-_Result = tuple[Policy, Done]
-# A policy is read in one step, during which the server answers nobody.
-_LARGEST_TRIAL = 128 * 1024
+# Anyone may check a policy. But it is parsed in one step, during which the server answers nobody.
+_MAX_TRIAL_CHARACTERS = 128 * 1024
+
+_PolicyAndReply = tuple[Policy, Done]
 
 
 def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
+    """Works out the new policy, and puts it into force unless the request is only a trial."""
     if not request.trial:
         permissions.require(caller, manager=True)
-    elif len(request.text) > _LARGEST_TRIAL and not caller.manager:
-        cause = f"only a manager may check a policy of over {_LARGEST_TRIAL // 1024}kb"
+    elif len(request.text) > _MAX_TRIAL_CHARACTERS and not caller.manager:
+        cause = f"only a manager may check a policy of over {_MAX_TRIAL_CHARACTERS // 1024}kb"
         raise errors.refusal(errors.UNAUTHORIZED, cause)
-    verbs = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
-    policy, done = verbs[request.verb](cluster, caller, request)
+    handlers = {"load": _load, "set": _set, "unset": _unset, "reset": _reset}
+    policy, done = handlers[request.verb](cluster, caller, request)
     if not request.trial:
         cluster.scheduler.settings.set_policy(policy)
         cluster.changes.configuration = policy.configuration
         cluster.reconsider()
-        cluster.effects += (
-            LogNotice(f"policy: {it}, at request of {caller.title}") for it in done.results
-        )
+        for result in done.results:
+            cluster.effects.append(LogNotice(f"policy: {result}, at request of {caller.title}"))
     return done
 
 
 def inventory(cluster: Cluster) -> Inventory:
+    """Returns the queues and nodes against which the names in a policy are checked."""
     return Inventory(cluster.queues, cluster.capacity.rooms.values())
 
 
-def _load(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+def _load(cluster: Cluster, caller: Caller, request: Configure) -> _PolicyAndReply:
+    """Replaces the whole policy with the one in a file such as maui.cfg."""
     source = one_line(request.source)
-    present = cluster.scheduler.policy
-    policy, remarks = validate.load_policy(request.text, source, inventory(cluster), present)
+    current = cluster.scheduler.policy
+    policy, warnings = validate.load_policy(request.text, source, inventory(cluster), current)
     settings = counted(len(policy.configuration.settings), "setting")
     verb = "would load" if request.trial else "loaded"
-    return policy, Done(warnings=remarks, results=[f"{verb} {settings} from {source}"])
+    return policy, Done(warnings=warnings, results=[f"{verb} {settings} from {source}"])
 
 
-def _set(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
-    """What a file would only be told of is an error here, for nothing else was asked."""
-    reading, present = maui_parser.read(request.text, ""), cluster.scheduler.policy.configuration
-    if faults := reading.errors + reading.ignored:
-        raise errors.PbsError(1, one_line(faults[0][1]))
-    if not reading.settings and not reading.base:
+def _set(cluster: Cluster, caller: Caller, request: Configure) -> _PolicyAndReply:
+    """Changes some settings.
+
+    A line that a file could have with only a warning is an error here, as it is all that was asked.
+    """
+    parsed = maui_parser.read(request.text, "")
+    if faults := parsed.errors + parsed.ignored:
+        _, message = faults[0]
+        raise errors.PbsError(1, one_line(message))
+    if not parsed.settings and not parsed.base:
         raise errors.PbsError(1, "name a setting")
+    current = cluster.scheduler.policy.configuration
     changed = {
-        key: PolicySetting(it.value, f"set by {caller.title}")
-        for key, it in reading.settings.items()
+        key: PolicySetting(setting.value, f"set by {caller.title}")
+        for key, setting in parsed.settings.items()
     }
-    configuration = SchedulerConfig(reading.base or present.base, present.settings | changed)
-    policy = Policy(configuration)
-    remarks = [it for _, it in reading.remarks]
-    known = inventory(cluster)
+    policy = Policy(SchedulerConfig(parsed.base or current.base, current.settings | changed))
+
+    warnings = [message for _, message in parsed.remarks]
+    known_names = inventory(cluster)
     for key, setting in changed.items():
-        remarks += filter(None, [validate.remark_on(policy, key, known)])
-        # In a file, a second line would have added to the first.
-        earlier = present.settings.get(key, setting).value
-        if split_key(key).attribute in ACCUMULATING and earlier not in setting.value:
-            remarks.append(f"{key} was {earlier}, which this replaces")
-    results = [f"{key} is {it.value}" for key, it in changed.items()]
-    if reading.base:
-        results.append(f"{BASE_SETTING} is {dict(policy.effective())[BASE_SETTING].value}")
-    return policy, Done(warnings=remarks, results=results)
+        if remark := validate.remark_on(policy, key, known_names):
+            warnings.append(remark)
+        # In a file, a second line for such a setting would have added to the first.
+        old_value = current.settings.get(key, setting).value
+        if split_key(key).attribute in ACCUMULATING and old_value not in setting.value:
+            warnings.append(f"{key} was {old_value}, which this replaces")
+
+    results = [f"{key} is {setting.value}" for key, setting in changed.items()]
+    if parsed.base:
+        base = dict(policy.effective())[BASE_SETTING]
+        results.append(f"{BASE_SETTING} is {base.value}")
+    return policy, Done(warnings=warnings, results=results)
 
 
-def _unset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
-    present = cluster.scheduler.policy.configuration
+def _unset(cluster: Cluster, caller: Caller, request: Configure) -> _PolicyAndReply:
+    current = cluster.scheduler.policy.configuration
     try:
-        keys = maui_parser.keys_named(request.text, present.settings)
+        keys = maui_parser.keys_named(request.text, current.settings)
     except ValueError as error:
         raise errors.PbsError(1, one_line(f"{request.text[:200]}: {error}")) from None
-    if not keys or not present.settings.keys() >= set(keys):
+    if not keys or any(key not in current.settings for key in keys):
         raise errors.PbsError(1, f"{one_line(request.text[:200])} is not set", "see showconfig")
-    kept = dict(present.settings)
+    kept = dict(current.settings)
     for key in keys:
         kept.pop(key, None)
-    policy = Policy(replace(present, settings=kept))
+    policy = Policy(replace(current, settings=kept))
     return policy, Done(results=[f"{key} is unset" for key in keys])
 
 
-def _reset(cluster: Cluster, caller: Caller, request: Configure) -> _Result:
+def _reset(cluster: Cluster, caller: Caller, request: Configure) -> _PolicyAndReply:
+    """Replaces the whole policy with one of the presets."""
     if request.text not in PRESETS:
         raise errors.refusal(errors.BAD_VALUE, f"the policies are {', '.join(PRESETS)}")
     return Policy(PRESETS[request.text]), Done(results=[f"the policy is now {request.text}"])

@@ -34,7 +34,7 @@ def checkpoint(
     cluster: Cluster, caller: Caller, request: Checkpoint, recalled: FinishedJobs
 ) -> JobAction:
     """Returns the action for `qchkpt`, which checkpoints a job and lets it run on."""
-    follow_up = FollowUp(cluster)
+    follow_up = FollowUp()
 
     def act(target: SelectedJob) -> None:
         active = selection.runs_in(cluster, target, RunPhase.ACTIVE)

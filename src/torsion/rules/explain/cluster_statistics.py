@@ -1,4 +1,8 @@
-"""Figures of the whole cluster. Each costs by nodes, runs or shapes, never by waiting jobs."""
+"""Figures about the whole cluster.
+
+Their cost grows with the number of nodes, runs or request groups, but never with that of the
+waiting jobs.
+"""
 
 from collections import Counter
 
@@ -8,64 +12,83 @@ from torsion.rules.tables.hosts import LiveNode
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement.node_resources import NodeResources
 
-# Far beyond any kill_delay or epilogue.
+# A run is overdue this long after its walltime, which is far beyond any kill_delay or epilogue.
 _OVERDUE_AFTER_S = 900
 
 
-def node_state(node: LiveNode, room: NodeResources) -> NodeState:
+def node_state(node: LiveNode, resources: NodeResources) -> NodeState:
+    """Returns the node's state as the API names it."""
     if not node.in_service:
         return "offline" if node.record.offline else "down"
-    return "full" if room.full else "busy" if room.taken else "free"
+    if resources.full:
+        return "full"
+    return "busy" if resources.taken else "free"
 
 
 def counted_rooms(cluster: Cluster) -> list[NodeResources]:
-    return [it for it in cluster.capacity.rooms.values() if it.in_service or it.taken]
+    """Returns the nodes that count towards the totals: those in service, and those with jobs."""
+    return [node for node in cluster.capacity.rooms.values() if node.in_service or node.taken]
 
 
 def slots(cluster: Cluster) -> tuple[int, int]:
-    """How many there are, and how many are used."""
-    rooms = counted_rooms(cluster)
-    return sum([it.slots for it in rooms]), sum([len(it.taken) for it in rooms])
+    """Returns how many slots there are, and how many of them are in use."""
+    nodes = counted_rooms(cluster)
+    total = sum([node.slots for node in nodes])
+    used = sum([len(node.taken) for node in nodes])
+    return total, used
 
 
 def queued(cluster: Cluster) -> Counter[str]:
+    """Returns, for each queue, how many jobs and elements are waiting only for the scheduler."""
     counts: Counter[str] = Counter()
-    for line in _lines(cluster):
-        counts[line.shape.queue] += line.size
+    for pending in _pending_queues(cluster):
+        counts[pending.shape.queue] += pending.size
     return counts
 
 
 def queue_loads(cluster: Cluster) -> list[QueueLoad]:
+    """Returns, for each queue, how many jobs are running, queued, and kept back, as by holds."""
     running: Counter[str] = Counter()
     for number, runs in cluster.runs.items():
         if job := cluster.jobs.get(number):
-            running[job.shape.queue] += sum(not it.record.outcome for it in runs.values())
+            running[job.shape.queue] += sum(not live.record.outcome for live in runs.values())
     waiting = queued(cluster)
-    return [
-        QueueLoad(
-            it,
-            running[it],
-            waiting[it],
-            max(0, cluster.jobs.unfinished.of(it) - running[it] - waiting[it]),
-        )
-        for it in sorted(cluster.queues)
-    ]
+    loads = []
+    for name in sorted(cluster.queues):
+        kept_back = max(0, cluster.jobs.unfinished.of(name) - running[name] - waiting[name])
+        loads.append(QueueLoad(name, running[name], waiting[name], kept_back))
+    return loads
 
 
 def longest_wait_s(cluster: Cluster) -> float:
+    """Returns the longest wait so far of any job that is first in its pending queue."""
     now = cluster.now.wall
-    return now - min([now, *(line.head.eligible_at or now for line in _lines(cluster))])
+    eligible_times = [pending.head.eligible_at or now for pending in _pending_queues(cluster)]
+    return now - min([now, *eligible_times])
 
 
 def overdue_runs(cluster: Cluster) -> int:
-    runs = (live.record for runs in cluster.runs.values() for live in runs.values())
-    return sum(0 < it.walltime_s < it.used_s(cluster.now.wall) - _OVERDUE_AFTER_S for it in runs)
+    """Returns how many runs are still there long after their walltime has passed."""
+    now = cluster.now.wall
+    count = 0
+    for runs in cluster.runs.values():
+        for live in runs.values():
+            run = live.record
+            if run.walltime_s and run.used_s(now) - _OVERDUE_AFTER_S > run.walltime_s:
+                count += 1
+    return count
 
 
 def faulty_nodes(cluster: Cluster) -> dict[str, int]:
+    """Returns, for each node with recorded faults, how many users' jobs have failed on it."""
     return {name: len(node.faults) for name, node in cluster.hosts.faulty.items() if node.faults}
 
 
-def _lines(cluster: Cluster) -> list[PendingQueue]:
-    lines = cluster.scheduler.pending_queues()
-    return [it for it in lines if not (it.shape.stand_in and it.shape.stand_in.suspended)]
+def _pending_queues(cluster: Cluster) -> list[PendingQueue]:
+    """Returns the pending queues, except those in which a suspended run waits to resume."""
+    return [pending for pending in cluster.scheduler.pending_queues() if not _is_resuming(pending)]
+
+
+def _is_resuming(pending: PendingQueue) -> bool:
+    placeholder = pending.shape.stand_in
+    return placeholder is not None and placeholder.suspended

@@ -1,4 +1,8 @@
-"""Why a job is not running. Worked out when someone asks, never stored."""
+"""The comment that says why a job is not running, or what is unusual about its run.
+
+This module covers what keeps a job from the scheduler, such as holds and dependencies.
+`scheduler_reason` covers the jobs that the scheduler is free to start.
+"""
 
 from itertools import islice
 
@@ -16,7 +20,7 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun, RunPart
 
 _HOLD_NAMES = {"s": "system", "o": "operator", "u": "user"}
-_MOST_NAMED = 3
+_MAX_DEPENDENCIES_SHOWN = 3
 
 
 def why_waiting(
@@ -24,119 +28,142 @@ def why_waiting(
     job: Job,
     holds: str,
     throttled: bool,
-    known: dict[RequestGroup, str] | None = None,
+    cache: dict[RequestGroup, str] | None = None,
     element: int | None = None,
 ) -> str:
-    """`known` spares a listing from working out the same reason again."""
-    reason = _why_waiting(cluster, job, holds, throttled, {} if known is None else known, element)
-    progress = cluster.progress_of(job.number, element)
-    if progress is None or not progress.images:
+    """Returns the comment of a waiting job or element.
+
+    `holds` are that job's or element's holds, and `throttled` says whether its array's limit keeps
+    it back. A listing passes the same `cache` for all its jobs, so that like jobs share one reason.
+    """
+    cause = (
+        _why_held(cluster, job, holds)
+        or _why_kept_back(cluster, job, throttled)
+        or _why_not_scheduled(cluster, job, element, {} if cache is None else cache)
+    )
+    reason = f"Not Running: {cause}"
+    checkpoints = cluster.progress_of(job.number, element)
+    if checkpoints is None or not checkpoints.images:
         return reason
-    image = progress.images[-1]
-    where = f", on {image.node} alone" if resume_placeholders.is_tied(progress) else ""
+    image = checkpoints.images[-1]
+    where = f", on {image.node} alone" if resume_placeholders.is_tied(checkpoints) else ""
     used = format_duration(image.usage.walltime_s)
-    going_on = f"it will restart from its image{where}, with {used} of walltime used"
-    return "; ".join(filter(None, (reason, progress.failure, going_on)))
+    outlook = f"it will restart from its image{where}, with {used} of walltime used"
+    return "; ".join(filter(None, (reason, checkpoints.failure, outlook)))
 
 
-def _why_waiting(
-    cluster: Cluster,
-    job: Job,
-    holds: str,
-    throttled: bool,
-    known: dict[RequestGroup, str],
-    element: int | None,
-) -> str:
+def _why_held(cluster: Cluster, job: Job, holds: str) -> str:
+    """Names the hold or the dependencies for which the job is in the state H."""
     if job.set_aside:
-        return f"Not Running: {set_aside.reason(job)}"
+        return set_aside.explain(job)
     if holds:
         names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
-        flag = "" if holds == "u" else f" -h {holds}"
         article = "an" if holds[0] == "o" else "a"
-        return f"Not Running: it has {article} {names} hold; release it with qrls{flag}"
-    if unmet := list(islice(cluster.dependencies.unmet(job), _MOST_NAMED + 1)):
-        more = " and more" if len(unmet) > _MOST_NAMED else ""
-        awaited = dependencies.describe(cluster, unmet[:_MOST_NAMED])
-        return f"Not Running: it waits for {awaited}{more}"
+        command = "qrls" if holds == "u" else f"qrls -h {holds}"
+        return f"it has {article} {names} hold; release it with {command}"
+    if unmet := list(islice(cluster.dependencies.unmet(job), _MAX_DEPENDENCIES_SHOWN + 1)):
+        shown = dependencies.describe(cluster, unmet[:_MAX_DEPENDENCIES_SHOWN])
+        more = " and more" if len(unmet) > _MAX_DEPENDENCIES_SHOWN else ""
+        return f"it waits for {shown}{more}"
     if job.expects:
-        awaited = counted(job.expects, "more job")
-        return f"Not Running: it waits for {awaited} to name it in a `before` dependency"
+        return (
+            f"it waits for {counted(job.expects, 'more job')} to name it in a `before` dependency"
+        )
+    return ""
+
+
+def _why_kept_back(cluster: Cluster, job: Job, throttled: bool) -> str:
+    """Says why a job that is not held is nevertheless out of the pending queue."""
     if job.not_before and lifecycle.is_early(cluster, job):
-        left = format_duration(job.not_before - cluster.now.wall)
-        return f"Not Running: its Execution_Time comes in {left}"
-    if closed := cluster.closed_accounts.get(job.shape.user):
-        return f"Not Running: {closed[1]}"
-    if (setback := cluster.jobs.start_failures.get(job.number)) and setback.until is not None:
-        if not setback.cause:
-            return "Not Running: its start has failed again, so other jobs go first for a moment"
-        left = format_duration(max(0, setback.until - cluster.now.uptime))
-        return f"Not Running: it is deferred, and returns to its place in {left}; {setback.cause}"
+        return f"its Execution_Time comes in {format_duration(job.not_before - cluster.now.wall)}"
+    if closed_account := cluster.closed_accounts.get(job.shape.user):
+        _, cause = closed_account
+        return cause
+    failures = cluster.jobs.start_failures.get(job.number)
+    if failures and failures.until is not None:
+        if not failures.cause:
+            return "its start has failed again, so other jobs go first for a moment"
+        left = format_duration(max(0, failures.until - cluster.now.uptime))
+        return f"it is deferred, and returns to its place in {left}; {failures.cause}"
     if throttled and job.array and job.array.limit:
-        return f"Not Running: its array may run {counted(job.array.limit, 'element')} at a time"
+        return f"its array may run {counted(job.array.limit, 'element')} at a time"
     if cluster.queues[job.shape.queue].routes:
-        cause = cluster.routing.why_blocked(job.shape)
-        if cause is None:
-            cause = "its turn is about to come"
-        return f"Not Running: it waits to be routed: {cause}"
+        obstacle = cluster.routing.why_blocked(job.shape)
+        if obstacle is None:
+            obstacle = "its turn is about to come"
+        return f"it waits to be routed: {obstacle}"
+    return ""
+
+
+def _why_not_scheduled(
+    cluster: Cluster, job: Job, element: int | None, cache: dict[RequestGroup, str]
+) -> str:
     if not cluster.server.scheduling:
-        return "Not Running: scheduling is turned off on the server"
+        return "scheduling is turned off on the server"
     if job.array and element is None and not job.array.fresh():
+        # Only elements that restart or resume are left, so the first of those speaks for the array.
         element = next(iter(cluster.placeholders.of(job.number)), None)
-    contender = cluster.contender(job, element)
-    return f"Not Running: {scheduler_reason.explain(cluster, contender, element, known)}"
+    return scheduler_reason.explain(cluster, cluster.contender(job, element), element, cache)
 
 
 def about_run(cluster: Cluster, live: LiveRun) -> str:
-    """Empty when all is well."""
+    """Returns the comment of a job that has a run. It is empty if the run is going normally."""
     run, parts = live.record, live.parts.values()
     if run.phase is RunPhase.STOPPING:
         nodes = listed([part.node.record.name for part in parts])
         return f"{run_result.why_stopping(run)}; its processes are being killed on {nodes}"
     if not run.launched:
-        awaited = listed([part.node.record.name for part in parts if not part.prepared])
-        return f"Starting: it waits for {awaited} to be ready"
-    silent = [part for part in parts if not part.node.answering]
-    return _about_silence(cluster, silent) if silent else _about_interruptions(cluster, run)
+        nodes = listed([part.node.record.name for part in parts if not part.prepared])
+        return f"Starting: it waits for {nodes} to be ready"
+    if silent_parts := [part for part in parts if not part.node.answering]:
+        return _about_silence(cluster, silent_parts)
+    if suspension := run.suspension:
+        return f"Suspended {suspension.reason}; {_resume_outlook(cluster, run)}"
+    if request := run.open_checkpoint_request:
+        return f"it is being checkpointed {request.reason}"
+    if run.checkpoints and run.checkpoints.last_failure:
+        return f"its last checkpoint failed: {run.checkpoints.last_failure}"
+    return ""
 
 
 def about_elements(cluster: Cluster, job: Job) -> str:
-    """About an array's running elements. Empty unless some are on silent nodes."""
+    """Says how many of an array's elements run on silent nodes. It is empty if none do."""
     if not cluster.silences.watched:
         return ""
-    affected = [
-        live
-        for live in cluster.runs.of(job.number).values()
-        if live.record.phase is RunPhase.ACTIVE
-        and live.record.launched
-        and not all(part.node.answering for part in live.parts.values())
-    ]
+    affected = [live for live in cluster.runs.of(job.number).values() if _is_on_silent_node(live)]
     if not affected:
         return ""
-    example = f"as for index {affected[0].record.element}: {about_run(cluster, affected[0])}"
-    return f"no word of {counted(len(affected), 'element')}, {example}"
+    first = affected[0]
+    return (
+        f"there is no news of {counted(len(affected), 'element')}, such as index"
+        f" {first.record.element}: {about_run(cluster, first)}"
+    )
 
 
-def _about_silence(cluster: Cluster, silent: list[RunPart]) -> str:
-    silent_s = min(silence.silent_s(cluster, part.node) for part in silent)
-    names = listed([part.node.record.name for part in silent])
-    verb = "has" if len(silent) == 1 else "have"
+def _is_on_silent_node(live: LiveRun) -> bool:
+    if live.record.phase is not RunPhase.ACTIVE or not live.record.launched:
+        return False
+    return not all(part.node.answering for part in live.parts.values())
+
+
+def _about_silence(cluster: Cluster, silent_parts: list[RunPart]) -> str:
+    silent_s = min(silence.silent_s(cluster, part.node) for part in silent_parts)
+    names = listed([part.node.record.name for part in silent_parts])
+    verb = "has" if len(silent_parts) == 1 else "have"
     text = f"{names} {verb} been silent for {silent_s:.0f} s; the job may still be running"
-    for part in silent:
+    for part in silent_parts:
         if cause := silent_runs.why_no_deadline(cluster, part):
             name = part.node.record.name
             return f"{text}; {cause}, so it stays until {name} returns or an admin declares it dead"
     return text
 
 
-def _about_interruptions(cluster: Cluster, run: Run) -> str:
-    if suspension := run.suspension:
-        job = cluster.jobs[run.number]
-        outlook = "resume it with qsig -s resume"
-        if (contender := cluster.contender(job, run.element)) is not job:
-            outlook = scheduler_reason.explain(cluster, contender, None, {})
-            outlook = outlook if cluster.server.scheduling else "scheduling is turned off"
-        return f"Suspended {suspension.reason}; {outlook}"
-    if demand := run.open_checkpoint_request:
-        return f"it is being checkpointed {demand.reason}"
-    failure = run.checkpoints.last_failure if run.checkpoints else None
-    return f"its last checkpoint failed: {failure}" if failure else ""
+def _resume_outlook(cluster: Cluster, run: Run) -> str:
+    """Says when a suspended run will resume. It has a placeholder if it is waiting for slots."""
+    job = cluster.jobs[run.number]
+    pending_entry = cluster.contender(job, run.element)
+    if pending_entry is job:
+        return "resume it with qsig -s resume"
+    if not cluster.server.scheduling:
+        return "scheduling is turned off"
+    return scheduler_reason.explain(cluster, pending_entry, None, {})

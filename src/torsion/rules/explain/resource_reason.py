@@ -1,4 +1,4 @@
-"""What the nodes and the counted resources lack for a job."""
+"""Saying what the nodes and the generic resources lack for a job, and why a node gets no work."""
 
 from collections.abc import Collection, Iterable
 
@@ -16,203 +16,274 @@ from torsion.scheduler.policy import usage_limits
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import LimitUsage, Work
 
-_MOST_NAMED = 3
 UNRESERVED_USE = "in use by jobs without mem= and by other programs"
+_MAX_NODES_SHOWN = 3
+# This is for a user who wrote `nodes=1+gpu`, and meant `nodes=1:gpu`.
 _PLUS_HINT = "; `+` asks for another node, and `:` for another property"
 
 
-def why_impossible(cluster: Cluster, request: ResourceRequest) -> str:
-    """Empty if the defined nodes, up or down, could satisfy the request."""
-    everything = cluster.capacity.rooms.values()
-    if fits_when_idle(request, everything):
-        return ""
-    for names in request.among:
-        if all(room.names.isdisjoint(names) for room in everything):
-            if names[0].startswith("("):
-                return f"no node has {' or '.join(it.strip('()') for it in names)}"
-            return f"no node has the name or property {' or '.join(names)}"
-    if not (rooms := allowed(request, everything)):
-        return "no node has all of its features, and is in its lists of hosts"
-    for chunk, needed in zip(request.chunks, memory_by_chunk(request), strict=True):
-        named = [room for room in rooms if chunk.suits(room.names)]
-        if not named and (gone := [it for it in chunk.names if it.startswith(exactly(""))]):
-            return f"it needs {gone[0][1:]}, which has been deleted or suits it no longer"
-        if not named and chunk.without:
-            return f"no node that suits it is without {' and '.join(chunk.without)}"
-        if not named:
-            bare = chunk == Chunk(names=chunk.names) and chunk != request.chunks[0]
-            names_text = " and ".join(chunk.names)
-            return f"no node has the name or property {names_text}{_PLUS_HINT * bare}"
-        widest = max(room.slots for room in named)
-        if chunk.slots > widest:
-            return f"it needs {chunk.slots} slots on one node, and the most is {widest}"
-        if chunk.gpus > (most_gpus := max(room.gpus for room in named)):
-            return f"it needs {counted(chunk.gpus, 'GPU')} on one node, and the most is {most_gpus}"
-        if not any(room.has_in_all(chunk.slots, needed, 0) for room in named):
-            most_mb = (
-                max(room.memory_bytes or 0 for room in named if room.slots >= chunk.slots) >> 20
-            )
-            return f"it needs {format_size(needed)} on one node, and the most is {most_mb}mb"
-    if not all(chunk.scattered for chunk in request.chunks):
-        slots = sum(room.slots for room in rooms)
-        return (
-            f"it needs {counted(request.slots, 'slot')} that suit it, and there are {slots} in all"
-        )
-    wanted = counted(sum(chunk.count for chunk in request.chunks), "different node")
-    cause = (
-        f"it needs {wanted} that suit it, and it has {counted(len(rooms), 'node')} to choose from"
-    )
-    if len(request.chunks) > 1 and (last := request.chunks[-1]) == Chunk(names=last.names):
-        cause += _PLUS_HINT * bool(last.names)
-    return cause
+# Why a node gets no work. Each text completes the sentence "The node is ...".
 
 
 def why_unwell(cluster: Cluster, node: LiveNode) -> str:
-    name, silent_s = node.record.name, cluster.now.uptime - node.heard_at
-    if node.record.must_rejoin and not node.ready:
-        return "down (it must join again, because the certificate authority was replaced)"
-    if not node.ready and name in cluster.hosts.refusals:
-        return f"down ({join_cluster.describe_refusal(cluster, name)})"
+    """Says in what way a node is unhealthy."""
     if not node.answering:
-        failure = f"; {one_line(node.trouble)}" if node.rest_s else ""
-        if node.ready:
-            return f"silent (for {silent_s:.0f} s{failure})"
-        if cluster.server.shared and node.record.key is None:
-            return "down (it has not joined yet)"
-        return f"down (its pbs_mom is not connected{failure})"
+        return _why_not_answering(cluster, node)
     if node.load.trouble:
         return f"withdrawn ({one_line(node.load.trouble)})"
     if node.withdrawal:
-        return f"withdrawn ({node.withdrawal[1]})"
-    return f"resting ({one_line(node.trouble)})" if node.resting_until is not None else ""
+        _, cause = node.withdrawal
+        return f"withdrawn ({cause})"
+    if node.resting_until is not None:
+        return f"backing off ({one_line(node.trouble)})"
+    return ""
+
+
+def _why_not_answering(cluster: Cluster, node: LiveNode) -> str:
+    record = node.record
+    last_failure = f"; {one_line(node.trouble)}" if node.rest_s else ""
+    if node.ready:
+        return f"silent (for {cluster.now.uptime - node.heard_at:.0f} s{last_failure})"
+    if record.must_rejoin:
+        return "down (it must join again, because the certificate authority was replaced)"
+    if record.name in cluster.hosts.refusals:
+        return f"down ({join_cluster.describe_refusal(cluster, record.name)})"
+    if cluster.server.shared and record.key is None:
+        return "down (it has not joined yet)"
+    return f"down (its pbs_mom is not connected{last_failure})"
 
 
 def why_closed(cluster: Cluster, node: LiveNode, user: str) -> str:
+    """Says why a node gets none of one user's jobs."""
     if node.record.offline:
         return f"offline ({one_line(node.record.note)})" if node.record.note else "offline"
     if node.well and user in node.shunned:
-        return f"unable to run it ({one_line(node.shunned[user][1])})"
+        _, cause = node.shunned[user]
+        return f"unable to run it ({one_line(cause)})"
     return why_unwell(cluster, node)
 
 
 def remarks(cluster: Cluster, node: LiveNode) -> str:
-    """Why the node is unwell, and whose jobs have failed on it in the last day."""
-    return "; ".join(filter(None, (why_unwell(cluster, node), node_faults.summary(cluster, node))))
+    """Says why the node is unhealthy, and whose jobs have failed on it in the last day."""
+    return join_reasons(why_unwell(cluster, node), node_faults.summary(cluster, node))
 
 
-def beyond_any_limit(terms: EffectivePolicy) -> str:
-    excess = LimitUsage().excess(
-        terms.limits.running, Work(terms, terms.nodes, terms.duration_s), 0
-    )
-    return usage_limits.describe(excess) if excess and excess.hard else ""
+def join_reasons(*reasons: str) -> str:
+    """Joins the reasons that are not empty into one text."""
+    return "; ".join(filter(None, reasons))
 
 
-def why_none_counted(cluster: Cluster, terms: EffectivePolicy) -> str:
-    for name, count in terms.request.counted:
-        if (pool := cluster.scheduler.context(cluster.now.wall).pools.get(name)) is None:
-            return f"there is no counted resource {name}"
-        if pool.running_slots + count > pool.slots:
-            taken = f"{pool.running_slots} of {pool.slots} are in use"
-            return f"it waits for {count} of the counted resource {name}: {taken}"
+# Why a job can never start.
+
+
+def why_impossible(cluster: Cluster, request: ResourceRequest) -> str:
+    """Says why the defined nodes could not satisfy a request, even if all were up and idle."""
+    all_nodes = cluster.capacity.rooms.values()
+    if fits_when_idle(request, all_nodes):
+        return ""
+    for names in request.among:
+        if all(node.names.isdisjoint(names) for node in all_nodes):
+            # A name in parentheses is an ability, such as a mechanism for checkpoints.
+            if names[0].startswith("("):
+                return f"no node has {' or '.join(name.strip('()') for name in names)}"
+            return f"no node has the name or property {' or '.join(names)}"
+    nodes = allowed(request, all_nodes)
+    if not nodes:
+        return "no node both has all of its features and is in its lists of hosts"
+    for chunk, memory_bytes in zip(request.chunks, memory_by_chunk(request), strict=True):
+        suitable = [node for node in nodes if chunk.suits(node.names)]
+        if not suitable:
+            return _why_no_node_suits(request, chunk)
+        if cause := _why_chunk_too_large(chunk, memory_bytes, suitable):
+            return cause
+    return _why_too_few_nodes(request, nodes)
+
+
+def _why_no_node_suits(request: ResourceRequest, chunk: Chunk) -> str:
+    exact_prefix = exactly("")
+    for name in chunk.names:
+        if name.startswith(exact_prefix):
+            node_name = name.removeprefix(exact_prefix)
+            return f"it needs {node_name}, which has been deleted or no longer suits it"
+    if chunk.without:
+        return f"every node that would suit it has {' or '.join(chunk.without)}, which it avoids"
+    cause = f"no node has the name or property {' and '.join(chunk.names)}"
+    if _has_only_names(chunk) and chunk != request.chunks[0]:
+        cause += _PLUS_HINT
+    return cause
+
+
+def _why_chunk_too_large(chunk: Chunk, memory_bytes: int, nodes: list[NodeResources]) -> str:
+    max_slots = max(node.slots for node in nodes)
+    if chunk.slots > max_slots:
+        return f"it needs {chunk.slots} slots on one node, and the most is {max_slots}"
+    max_gpus = max(node.gpus for node in nodes)
+    if chunk.gpus > max_gpus:
+        return f"it needs {counted(chunk.gpus, 'GPU')} on one node, and the most is {max_gpus}"
+    if not any(node.has_in_all(chunk.slots, memory_bytes, 0) for node in nodes):
+        max_mb = max(node.memory_bytes or 0 for node in nodes if node.slots >= chunk.slots) >> 20
+        return f"it needs {format_size(memory_bytes)} on one node, and the most is {max_mb}mb"
     return ""
 
 
-def why_no_room(cluster: Cluster, terms: EffectivePolicy) -> str:
-    """Empty if the nodes have enough free, whatever is planned for them."""
-    request, user = terms.request, terms.user
+def _why_too_few_nodes(request: ResourceRequest, nodes: Collection[NodeResources]) -> str:
+    """Explains a request each of whose chunks would fit, but not all of them together."""
+    if not all(chunk.scattered for chunk in request.chunks):
+        needed = counted(request.slots, "slot")
+        total = sum(node.slots for node in nodes)
+        return f"it needs {needed} that suit it, and there are {total} in all"
+    needed = counted(sum(chunk.count for chunk in request.chunks), "different node")
+    available = counted(len(nodes), "node")
+    cause = f"it needs {needed} that suit it, and it has {available} to choose from"
+    last = request.chunks[-1]
+    if len(request.chunks) > 1 and last.names and _has_only_names(last):
+        cause += _PLUS_HINT
+    return cause
+
+
+def _has_only_names(chunk: Chunk) -> bool:
+    return chunk == Chunk(names=chunk.names)
+
+
+def beyond_any_limit(job_policy: EffectivePolicy) -> str:
+    """Names a hard limit on running jobs that this job would exceed even if nothing else ran."""
+    work = Work(job_policy, job_policy.nodes, job_policy.duration_s)
+    excess = LimitUsage().excess(job_policy.limits.running, work, 0)
+    return usage_limits.describe(excess) if excess and excess.hard else ""
+
+
+def why_too_large_when_idle(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Says that the job needs memory which the nodes use for other things even without jobs."""
+
+    def has_when_idle(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+        needed_bytes = memory_bytes + node.base_bytes if memory_bytes else 0
+        return node.has_in_all(slots, needed_bytes, gpus)
+
+    request, nodes = job_policy.request, cluster.capacity.in_service()
+    if not job_policy.memory_bytes or amounts(request, nodes, has_when_idle) is not None:
+        return ""
+    shares = amounts(request, nodes, NodeResources.has_in_all)
+    if shares is None:
+        return ""
+    example = next(node for node, share in shares.items() if not has_when_idle(node, *share))
+    total_mb = (example.memory_bytes or 0) >> 20
+    used_mb = example.base_bytes >> 20
+    return (
+        f"no node has that much free even without jobs: on {example.name}, the system and other"
+        f" programs use {used_mb}mb of {total_mb}mb"
+    )
+
+
+# Why a job does not fit now.
+
+
+def why_generic_resources_lack(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Names a generic resource, such as a licence, of which too few are free for the job."""
+    for name, count in job_policy.request.counted:
+        pool = cluster.scheduler.context(cluster.now.wall).pools.get(name)
+        if pool is None:
+            return f"there is no generic resource {name}"
+        if pool.running_slots + count > pool.slots:
+            in_use = f"{pool.running_slots} of {pool.slots} are in use"
+            return f"it waits for {count} of the generic resource {name}: {in_use}"
+    return ""
+
+
+def why_no_fit_now(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Says why the nodes do not have enough free for the job. It ignores all reservations."""
+    request, user = job_policy.request, job_policy.user
     if not cluster.nodes:
         return "no node is defined"
     if cause := why_impossible(cluster, request):
         return cause
-    usable = [room for room in cluster.capacity.in_service() if user not in room.shunned]
-    if fits_when_idle(request, usable):
-        lack = _what_is_taken(cluster, terms)
-        return "; ".join(filter(None, (lack, lack and _why_excluded(cluster, terms))))
+    usable = [node for node in cluster.capacity.in_service() if user not in node.shunned]
+    if not fits_when_idle(request, usable):
+        return _describe_closed_nodes(cluster, request, user)
+    shortage = _what_is_in_use(cluster, job_policy)
+    if not shortage:
+        return ""
+    return join_reasons(shortage, _describe_exclusion(cluster, job_policy))
+
+
+def _describe_closed_nodes(cluster: Cluster, request: ResourceRequest, user: str) -> str:
+    """Names the first few nodes that would suit the job but are closed to it, and says why."""
     suitable = [
-        cluster.nodes[room.name]
-        for room in allowed(request, cluster.capacity.rooms.values())
-        if any(chunk.suits(room.names) for chunk in request.chunks)
+        cluster.nodes[resources.name]
+        for resources in allowed(request, cluster.capacity.rooms.values())
+        if _suits_some_chunk(resources, request)
     ]
-    out = [node for node in suitable if not node.in_service or user in node.shunned]
-    named = [f"{it.record.name} is {why_closed(cluster, it, user)}" for it in out[:_MOST_NAMED]]
-    return "; ".join(named) + (" and more are out" if len(out) > _MOST_NAMED else "")
+    closed = [node for node in suitable if not node.in_service or user in node.shunned]
+    shown = closed[:_MAX_NODES_SHOWN]
+    reasons = [f"{node.record.name} is {why_closed(cluster, node, user)}" for node in shown]
+    if len(closed) > len(shown):
+        reasons.append("more nodes are unavailable too")
+    return "; ".join(reasons)
 
 
-def _why_excluded(cluster: Cluster, terms: EffectivePolicy) -> str:
-    """About a node that has room, but on which the user's jobs have failed."""
-    user, closed = terms.user, cluster.scheduler.exclusions.closed_to(terms)
-    restricted = cluster.scheduler.exclusions.by_user.get(user, ())
-    for room in allowed(terms.request, [room for room in restricted if room.is_open]):
-        if not any(chunk.suits(room.names) for chunk in terms.request.chunks):
+def _describe_exclusion(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Names a node that has slots free, but on which the user's jobs have failed."""
+    request, user = job_policy.request, job_policy.user
+    exclusions = cluster.scheduler.exclusions
+    closed = exclusions.closed_to(job_policy)
+    restricted = [resources for resources in exclusions.by_user.get(user, ()) if resources.is_open]
+    for resources in allowed(request, restricted):
+        if not _suits_some_chunk(resources, request):
             continue
-        node = cluster.nodes[room.name]
+        name = resources.name
+        node = cluster.nodes[name]
         if user in node.shunned:
-            return f"{room.name} is {why_closed(cluster, node, user)}"
-        if room in closed:
-            return f"{room.name} is left out for now, because {user}'s jobs fail at once there"
+            return f"{name} is {why_closed(cluster, node, user)}"
+        if resources in closed:
+            return f"{name} is left out for now, because {user}'s jobs fail at once there"
     return ""
 
 
-def _what_is_taken(cluster: Cluster, terms: EffectivePolicy) -> str:
-    """Finds out by asking for less and less."""
-    request, user = terms.request, terms.user
-    rooms = cluster.scheduler.exclusions.offered(terms, cluster.capacity.open)
+def _suits_some_chunk(node: NodeResources, request: ResourceRequest) -> bool:
+    return any(chunk.suits(node.names) for chunk in request.chunks)
+
+
+def _what_is_in_use(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Says which resource the job waits for. It asks for less and less, until the job would fit."""
+    request = job_policy.request
+    nodes = cluster.scheduler.exclusions.offered(job_policy, cluster.capacity.open)
 
     def fits(chunks: Iterable[Chunk], memory_bytes: int = 0, exclusive: bool = False) -> bool:
-        lesser = replace(
+        smaller = replace(
             request, chunks=tuple(chunks), memory_bytes=memory_bytes, exclusive=exclusive
         )
-        return place(lesser, rooms, user) is not None
+        return place(smaller, nodes, job_policy.user) is not None
 
     if fits(request.chunks, request.memory_bytes, request.exclusive):
         return ""
     if fits(request.chunks, request.memory_bytes):
         return "it waits for nodes that it can have to itself"
     if fits(replace(chunk, memory_bytes=0) for chunk in request.chunks):
-        by_chunk = sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
-        lack = f"it waits for {format_size(request.memory_bytes or by_chunk)} of memory to be free"
-        return "; ".join(filter(None, (lack, _what_uses_memory(cluster, terms, rooms))))
+        chunks_bytes = sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
+        size = format_size(request.memory_bytes or chunks_bytes)
+        detail = _what_uses_memory(cluster, job_policy, nodes)
+        return join_reasons(f"it waits for {size} of memory to be free", detail)
     if fits(replace(chunk, memory_bytes=0, gpus=0) for chunk in request.chunks):
         return f"it waits for {counted(request.gpus, 'GPU')} to be free"
     return f"it waits for {counted(request.slots, 'slot')} to be free"
 
 
-def why_too_large_when_idle(cluster: Cluster, terms: EffectivePolicy) -> str:
-    """Empty unless the job needs memory that even empty nodes are found to use for other things."""
-    rooms = cluster.capacity.in_service()
-
-    def has_when_idle(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        return room.has_in_all(slots, memory_bytes and memory_bytes + room.base_bytes, gpus)
-
-    if not terms.memory_bytes or amounts(terms.request, rooms, has_when_idle) is not None:
-        return ""
-    if (shares := amounts(terms.request, rooms, NodeResources.has_in_all)) is None:
-        return ""
-    room = next(room for room in shares if not has_when_idle(room, *shares[room]))
-    total_mb, used_mb = (room.memory_bytes or 0) >> 20, room.base_bytes >> 20
-    return (
-        f"no node has that much free even without jobs: on {room.name}, the system and other"
-        f" programs use {used_mb}mb of {total_mb}mb"
-    )
-
-
 def _what_uses_memory(
-    cluster: Cluster, terms: EffectivePolicy, rooms: Collection[NodeResources]
+    cluster: Cluster, job_policy: EffectivePolicy, nodes: Collection[NodeResources]
 ) -> str:
-    """Empty if the memory is lacking only because other jobs have reserved it."""
-    if cause := why_too_large_when_idle(cluster, terms):
+    """Says where memory that no job has reserved is in use, if that is what keeps the job out."""
+    if cause := why_too_large_when_idle(cluster, job_policy):
         return cause
 
-    def has_unless_used(room: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        usable = terms.user not in room.shunned and room.has_free(slots, 0, gpus)
-        return usable and room.has_in_all(0, memory_bytes and memory_bytes + room.taken_bytes, 0)
+    def has_unreserved(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
+        if job_policy.user in node.shunned or not node.has_free(slots, 0, gpus):
+            return False
+        needed_bytes = memory_bytes + node.taken_bytes if memory_bytes else 0
+        return node.has_in_all(0, needed_bytes, 0)
 
-    shares = amounts(terms.request, rooms, has_unless_used) or {}
-    for room in shares:
-        if not room.has_free(*shares[room]):
-            free_mb = max(0, (room.memory_bytes or 0) - room.unavailable_bytes) >> 20
-            return (
-                f"{room.name} has {free_mb}mb, because {room.unreserved_bytes >> 20}mb is"
-                f" {UNRESERVED_USE}"
-            )
+    shares = amounts(job_policy.request, nodes, has_unreserved) or {}
+    for node, share in shares.items():
+        if not node.has_free(*share):
+            free_mb = max(0, (node.memory_bytes or 0) - node.unavailable_bytes) >> 20
+            used_mb = node.unreserved_bytes >> 20
+            return f"{node.name} has {free_mb}mb, because {used_mb}mb is {UNRESERVED_USE}"
     return ""

@@ -1,4 +1,4 @@
-"""The schedule ahead: the largest runs, the first jobs in line, and reservations."""
+"""The schedule that the dashboard draws: the largest runs, the next jobs, and the reservations."""
 
 from collections.abc import Iterator
 from heapq import nlargest
@@ -9,38 +9,64 @@ from torsion.protocol.api_types import Planned
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
+from torsion.scheduler.backfill.forecast import Forecast
 
-_MOST_OF_A_KIND = 100
+_MAX_ENTRIES_OF_A_KIND = 100
 
 
 def planned(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
-    forecast, now, rooms = cluster.foresee(), cluster.now.wall, cluster.capacity.rooms
+    """Yields the schedule's entries. A job that the caller may not see has no id and no user."""
+    forecast = cluster.foresee()
+    yield from _largest_runs(cluster, caller)
+    yield from _next_jobs(cluster, caller, forecast)
+    yield from _reservations(cluster, forecast)
 
-    def whose(job: Job, element: int | None) -> tuple[str, str]:
-        seen = permissions.may_see(cluster.server, caller, job := cluster.jobs[job.number])
-        return (cluster.job_id(job, element), job.shape.user) if seen else ("", "")
 
-    def until(time: float) -> float | None:
-        return None if time == inf or forecast.is_open_ended(time) else time
+def _largest_runs(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
+    runs = cluster.scheduler.running_jobs(cluster.now.wall)
+    with_slots = ((run, run.terms.slots) for run in runs if run.terms)
+    for run, slots in nlargest(_MAX_ENTRIES_OF_A_KIND, with_slots, key=lambda pair: pair[1]):
+        if job := cluster.jobs.get(run.number):
+            job_id, user = _id_and_user(cluster, caller, job, run.element)
+            end = run.start + run.walltime_s if run.walltime_s else None
+            yield Planned("running", job_id, user, slots, run.start, end)
 
-    claims = ((it, it.terms) for it in cluster.scheduler.running_jobs(now) if it.terms)
-    for claim, terms in nlargest(_MOST_OF_A_KIND, claims, key=lambda it: it[1].slots):
-        if job := cluster.jobs.get(claim.number):
-            end = claim.start + claim.walltime_s if claim.walltime_s else None
-            yield Planned("running", *whose(job, claim.element), terms.slots, claim.start, end)
-    for position, (booking, reserved) in enumerate(forecast.ahead()):
-        if (reserved or position < _MOST_OF_A_KIND) and until(booking.start) is not None:
-            stand_in, terms = booking.job.shape.stand_in, booking.terms
-            name, user = whose(booking.job, stand_in.element if stand_in else None)
-            end = until(booking.start + terms.duration_s)
-            yield Planned(
-                "booked" if reserved else "expected", name, user, terms.slots, booking.start, end
-            )
-    ahead = sorted(
-        (it for it in cluster.scheduler.context(now).reservations if it.end > now),
-        key=lambda it: it.start,
-    )
-    for it in ahead[:_MOST_OF_A_KIND]:
-        names = rooms if it.nodes is None else it.nodes
-        slots = sum(it.slots or rooms[name].slots for name in names if name in rooms)
-        yield Planned("reservation", it.name, "", slots, it.start, until(it.end))
+
+def _next_jobs(cluster: Cluster, caller: Caller, forecast: Forecast) -> Iterator[Planned]:
+    """Yields every job that has a backfill reservation, and the first of the others."""
+    for position, (plan, is_reserved) in enumerate(forecast.ahead()):
+        is_shown = is_reserved or position < _MAX_ENTRIES_OF_A_KIND
+        if not is_shown or _known_time(forecast, plan.start) is None:
+            continue
+        placeholder = plan.job.shape.stand_in
+        element = placeholder.element if placeholder else None
+        job_id, user = _id_and_user(cluster, caller, cluster.jobs[plan.job.number], element)
+        end = _known_time(forecast, plan.start + plan.terms.duration_s)
+        yield Planned(
+            "booked" if is_reserved else "expected", job_id, user, plan.terms.slots, plan.start, end
+        )
+
+
+def _reservations(cluster: Cluster, forecast: Forecast) -> Iterator[Planned]:
+    now, nodes = cluster.now.wall, cluster.capacity.rooms
+    reservations = cluster.scheduler.context(now).reservations
+    not_ended = [reservation for reservation in reservations if reservation.end > now]
+    not_ended.sort(key=lambda reservation: reservation.start)
+    for reservation in not_ended[:_MAX_ENTRIES_OF_A_KIND]:
+        names = nodes if reservation.nodes is None else reservation.nodes
+        slots = sum(reservation.slots or nodes[name].slots for name in names if name in nodes)
+        end = _known_time(forecast, reservation.end)
+        yield Planned("reservation", reservation.name, "", slots, reservation.start, end)
+
+
+def _id_and_user(
+    cluster: Cluster, caller: Caller, job: Job, element: int | None
+) -> tuple[str, str]:
+    if not permissions.may_see(cluster.server, caller, job):
+        return "", ""
+    return cluster.job_id(job, element), job.shape.user
+
+
+def _known_time(forecast: Forecast, time: float) -> float | None:
+    """Returns the time, or None if it never comes or depends on a job that has no walltime."""
+    return None if time == inf or forecast.is_open_ended(time) else time

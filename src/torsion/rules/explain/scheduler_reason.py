@@ -1,4 +1,4 @@
-"""Why the scheduler has not started a job that is free to start, and when it should."""
+"""Saying why the scheduler has not started a job that is free to start, and when it will."""
 
 from math import inf
 
@@ -9,6 +9,7 @@ from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
 from torsion.pbs.units import format_duration
 from torsion.rules.explain import resource_reason
+from torsion.rules.explain.resource_reason import join_reasons
 from torsion.rules.state import Cluster
 from torsion.scheduler.backfill.availability import keeps_out
 from torsion.scheduler.backfill.forecast import Forecast
@@ -21,141 +22,212 @@ from torsion.scheduler.policy import usage_limits
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 
-ABOUT_TO_START = "it is about to start, unless earlier jobs take the free slots"
+_ABOUT_TO_START = "it is about to start, unless earlier jobs take the free slots"
 _REVIEWING = "the scheduler is applying a change of settings or nodes to the waiting jobs"
 
 
-def explain(cluster: Cluster, job: Job, element: int | None, known: dict[RequestGroup, str]) -> str:
-    """`known` has what was found for other jobs of the same listing."""
-    forecast = cluster.foresee()
+def explain(cluster: Cluster, job: Job, element: int | None, cache: dict[RequestGroup, str]) -> str:
+    """Says what the job waits for, which job is ahead of it, and when it should start.
+
+    The jobs of a request group all wait for the same thing, so that reason is kept in `cache`.
+    """
+    forecast, group = cluster.foresee(), job.shape
     if cluster.scheduler.is_reviewing:
         return why_blocked(cluster, job) or _REVIEWING
     if cluster.scheduler.is_over_idle_limit(job):
         return why_blocked(cluster, job)
-    prospect = prospect_of(forecast, job, element)
-    if prospect.booking and forecast.is_promised(prospect):
-        return "it starts as soon as the jobs that give way to it have left"
-    if job.shape not in known:
-        known[job.shape] = why_blocked(cluster, job) or _with_preemption(
-            cluster, job.shape, _why_not_now(cluster, forecast, job.shape)
-        )
-    ahead = _who_is_ahead(cluster, forecast.first, job, prospect)
-    return "; ".join(filter(None, (known[job.shape], ahead, _when(prospect, cluster.now.wall))))
+    estimate = prospect_of(forecast, job, element)
+    if estimate.booking and forecast.is_promised(estimate):
+        return "it starts as soon as the jobs that it has preempted have left"
+    if group not in cache:
+        cache[group] = why_blocked(cluster, job) or _why_group_waits(cluster, forecast, group)
+    return join_reasons(
+        cache[group],
+        _who_is_ahead(cluster, forecast.first, job, estimate),
+        _describe_estimate(estimate, cluster.now.wall),
+    )
 
 
 def prospect_of(forecast: Forecast, job: Job, element: int | None) -> StartEstimate:
-    earlier = 0
+    """Returns the estimate of when a job or element will start."""
+    earlier_elements = 0
     if job.array and element is not None:
-        earlier = job.array.ready().count_below(job.array.position(element))
-    return forecast.prospect(job, earlier)
+        earlier_elements = job.array.ready().count_below(job.array.position(element))
+    return forecast.prospect(job, earlier_elements)
 
 
 def why_blocked(cluster: Cluster, job: Job) -> str:
-    """Empty if the policy lets it compete for nodes."""
-    scheduler, now, terms = cluster.scheduler, cluster.now.wall, cluster.terms(job.shape)
-    if scheduler.is_over_idle_limit(job) and (excess := scheduler.idle_excess(terms)):
+    """Says why the policy does not let the job compete for nodes, as when it is over a limit."""
+    scheduler, now = cluster.scheduler, cluster.now.wall
+    job_policy = cluster.terms(job.shape)
+    if scheduler.is_over_idle_limit(job) and (excess := scheduler.idle_excess(job_policy)):
         return usage_limits.describe(excess, idle=True)
     if cause := scheduler.why_ineligible(job, now):
         return cause
-    excess = scheduler.running_excess(Work(terms, terms.nodes, now + terms.duration_s), now)
+    work = Work(job_policy, job_policy.nodes, now + job_policy.duration_s)
+    excess = scheduler.running_excess(work, now)
     return usage_limits.describe(excess) if excess else ""
 
 
-def _with_preemption(cluster: Cluster, shape: RequestGroup, reason: str) -> str:
-    if reason == ABOUT_TO_START or not cluster.terms(shape).preempts:
-        return reason
-    return f"{reason}; it has found no jobs to preempt that would make room"
+def title(cluster: Cluster, job: Job) -> str:
+    """Returns "job ID" for an entry in the pending queue, which may be a resume placeholder."""
+    placeholder = job.shape.stand_in
+    element = placeholder.element if placeholder else None
+    return f"job {cluster.job_id(cluster.jobs[job.number], element)}"
 
 
-def _why_not_now(cluster: Cluster, forecast: Forecast, shape: RequestGroup) -> str:
-    """Finds out by adding one constraint after another."""
-    scheduler, terms, now = cluster.scheduler, cluster.terms(shape), cluster.now.wall
-    rooms, plan = cluster.capacity.open, scheduler.empty_plan(now)
-    lacks = [
-        resource_reason.why_no_room(cluster, terms),
-        resource_reason.why_none_counted(cluster, terms),
-    ]
-    if any(lacks):
-        lacks.append(_reservation_ahead(cluster, terms) or _endless_ahead(cluster, terms))
-        return "; ".join(filter(None, lacks))
-    if (allotments := plan.allot_now(terms, rooms)) is None:
-        return _what_keeps_it_out(cluster, plan, terms)
-    work = Work(terms, len(allotments), now + terms.duration_s)
+# What a request group waits for.
+
+
+def _why_group_waits(cluster: Cluster, forecast: Forecast, group: RequestGroup) -> str:
+    cause = _first_obstacle(cluster, forecast, group)
+    if not cause:
+        return _ABOUT_TO_START
+    if cluster.terms(group).preempts:
+        return f"{cause}; it has found no jobs to preempt that would make room"
+    return cause
+
+
+def _first_obstacle(cluster: Cluster, forecast: Forecast, group: RequestGroup) -> str:
+    """Applies the scheduler's constraints one by one, and names the first that the group fails."""
+    scheduler, now = cluster.scheduler, cluster.now.wall
+    job_policy = cluster.terms(group)
+    plan = scheduler.empty_plan(now)
+
+    # Is enough free at all?
+    shortage = join_reasons(
+        resource_reason.why_no_fit_now(cluster, job_policy),
+        resource_reason.why_generic_resources_lack(cluster, job_policy),
+    )
+    if shortage:
+        outlook = _reservation_ahead(cluster, job_policy) or _endless_job_ahead(cluster, job_policy)
+        return join_reasons(shortage, outlook)
+
+    # Do admins' reservations and the nodes' own limits let the job use what is free?
+    allocations = plan.allot_now(job_policy, cluster.capacity.open)
+    if allocations is None:
+        return _why_kept_off_free_nodes(cluster, plan, job_policy)
+
+    # Would the job exceed a limit, now that its number of nodes is known?
+    work = Work(job_policy, len(allocations), now + job_policy.duration_s)
     if excess := scheduler.running_excess(work, now):
         return usage_limits.describe(excess)
-    planned = []
-    for booking in forecast.reserved.bookings:
-        if booking.terms.shape == shape:
+
+    # Would it delay a job that is ahead of it?
+    if cause := _why_it_would_delay_another(cluster, forecast, plan, group, work):
+        return cause
+    if forecast.first and forecast.first.shape != group:
+        return _why_no_backfill(cluster, job_policy)
+    return ""
+
+
+def _why_it_would_delay_another(
+    cluster: Cluster, forecast: Forecast, plan: BackfillPlan, group: RequestGroup, work: Work
+) -> str:
+    """Adds other groups' backfill reservations to the plan, until one of them is in the way."""
+    now, job_policy = cluster.now.wall, cluster.terms(group)
+    overlapping_work = []
+    for reserved in forecast.reserved.bookings:
+        if reserved.terms.shape == group:
             continue
-        plan.add(booking)
-        if plan.lacking_now(terms) or plan.allot_now(terms, rooms) is None:
-            what, whose = (
-                plan.lacking_now(terms) or _contested(plan, terms, booking),
-                title(cluster, booking.job),
+        plan.add(reserved)
+        contested = plan.lacking_now(job_policy)
+        if not contested and plan.allot_now(job_policy, cluster.capacity.open) is None:
+            contested = _contested_resource(plan, job_policy, reserved)
+        if contested:
+            return (
+                f"it would still be using the free {contested} at the time reserved for"
+                f" {title(cluster, reserved.job)}{_walltime_hint(job_policy)}"
             )
-            return f"it would hold the free {what} into the time reserved for {whose}{_hint(terms)}"
-        if booking.start < work.end:
-            planned.append(Work(booking.terms, booking.nodes, now + booking.terms.duration_s))
-            if excess := scheduler.running_excess(work, now, planned):
-                return f"{usage_limits.describe(excess)}, counting {title(cluster, booking.job)}"
-    if forecast.first and forecast.first.shape != shape:
-        if scheduler.policy.backfill == "NONE":
-            return "no job overtakes another (BACKFILLPOLICY NONE)"
-        if not terms.backfills:
-            return f"jobs of the QOS {terms.qos} overtake no other (NOBF)"
-        if depth := scheduler.policy.backfill_depth:
-            return f"backfill tries only {counted(depth, 'job')} behind the first (BACKFILLDEPTH)"
-    return ABOUT_TO_START
+        if reserved.start < work.end:
+            end = now + reserved.terms.duration_s
+            overlapping_work.append(Work(reserved.terms, reserved.nodes, end))
+            if excess := cluster.scheduler.running_excess(work, now, overlapping_work):
+                return f"{usage_limits.describe(excess)}, counting {title(cluster, reserved.job)}"
+    return ""
 
 
-def _contested(plan: BackfillPlan, terms: EffectivePolicy, booking: BackfillReservation) -> str:
-    """What the booking leaves too little of."""
-    chunk, memory_bytes = terms.pieces[0]
-    for room in booking.spans:
-        if room.names and room.has_free(chunk.slots, memory_bytes, chunk.gpus):
-            slots, free_bytes, gpus = plan.free_now(room, terms)
-            if slots >= chunk.slots and (gpus < chunk.gpus or free_bytes < memory_bytes):
-                return "GPUs" if gpus < chunk.gpus else "memory"
+def _contested_resource(
+    plan: BackfillPlan, job_policy: EffectivePolicy, reserved: BackfillReservation
+) -> str:
+    """Returns the name of the resource of which a backfill reservation leaves too little."""
+    chunk, memory_bytes = job_policy.pieces[0]
+    for node in reserved.spans:
+        # A generic resource is planned as a node that has no names.
+        if not node.names or not node.has_free(chunk.slots, memory_bytes, chunk.gpus):
+            continue
+        free_slots, free_bytes, free_gpus = plan.free_now(node, job_policy)
+        if free_slots < chunk.slots:
+            continue
+        if free_gpus < chunk.gpus:
+            return "GPUs"
+        if free_bytes < memory_bytes:
+            return "memory"
     return "slots"
 
 
-def _what_keeps_it_out(cluster: Cluster, plan: BackfillPlan, terms: EffectivePolicy) -> str:
-    """From nodes that have enough free."""
-    if terms.reservation:
-        return _why_not_within(cluster, terms)
-    for room in fit.allowed(terms.request, cluster.capacity.open):
-        suits = any(
-            it.suits(room.names) and room.has_free(it.slots, memory, it.gpus)
-            for it, memory in terms.pieces
+def _why_no_backfill(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    policy = cluster.scheduler.policy
+    if policy.backfill == "NONE":
+        return "no job overtakes another (BACKFILLPOLICY NONE)"
+    if not job_policy.backfills:
+        return f"jobs of the QOS {job_policy.qos} may not overtake other jobs (NOBF)"
+    if depth := policy.backfill_depth:
+        return f"backfill tries only {counted(depth, 'job')} behind the first (BACKFILLDEPTH)"
+    return ""
+
+
+def _why_kept_off_free_nodes(
+    cluster: Cluster, plan: BackfillPlan, job_policy: EffectivePolicy
+) -> str:
+    """Says why the job may not use nodes that have enough free for it."""
+    if job_policy.reservation:
+        return _why_not_in_own_reservation(cluster, job_policy)
+    for node in fit.allowed(job_policy.request, cluster.capacity.open):
+        has_enough_free = any(
+            chunk.suits(node.names) and node.has_free(chunk.slots, memory_bytes, chunk.gpus)
+            for chunk, memory_bytes in job_policy.pieces
         )
-        if suits and plan.free_now(room, terms)[0] < len(room.free_slots):
-            if span := _first_in_the_way(room, terms, plan.now):
-                return _about(cluster, span, terms, f" on {room.name}")
-            if cause := _node_rule(room, terms):
+        if not has_enough_free:
+            continue
+        usable_slots, _, _ = plan.free_now(node, job_policy)
+        if usable_slots < len(node.free_slots):
+            if occupancy := _first_reservation_in_the_way(node, job_policy, plan.now):
+                return _describe_reservation(cluster, occupancy, job_policy, f" on {node.name}")
+            if cause := _why_node_policy_refuses(node, job_policy):
                 return cause
-    return "it waits for runs that are over their time to be cleared away"
+    return "it waits for runs that have passed their walltime to end"
 
 
-def _reservation_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
-    """One that will keep the job out of every node that could take it."""
-    if terms.reservation:
-        return _why_not_within(cluster, terms)
-    if not cluster.scheduler.context(cluster.now.wall).reservations:
+def _why_node_policy_refuses(node: NodeResources, job_policy: EffectivePolicy) -> str:
+    policy, name = node.rules, node.name
+    # This has one entry for each running job.
+    users = [run.terms.user if run.terms else None for run in node.running if run.slots]
+    if node.overloaded:
+        return f"the load on {name} is {node.load:.1f}, and its MAXLOAD is {policy.most_load:g}"
+    if policy.single_job and users:
+        return f"{name} runs one job at a time (SINGLEJOB)"
+    if 0 < policy.most_jobs <= len(users):
+        return f"{name} runs at most {counted(policy.most_jobs, 'job')} (NODECFG MAXJOB)"
+    if 0 < policy.most_jobs_per_user <= users.count(job_policy.user):
+        limit = counted(policy.most_jobs_per_user, "job")
+        return f"{name} runs at most {limit} of one user (NODECFG MAXJOBPERUSER)"
+    has_other_user = any(user != job_policy.user for user in users)
+    if has_other_user and (node.restricts or job_policy.request.single_user):
+        return f"{name} has another user's job, and they may not share it (SINGLEUSER)"
+    return ""
+
+
+def _endless_job_ahead(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Says that no nodes are reserved for the job, because a run there may never end."""
+    if job_policy.memo.hopeless_at != cluster.capacity.epoch:
         return ""
-    rooms = fit.allowed(terms.request, cluster.capacity.in_service())
-    spans = {room: _first_in_the_way(room, terms, cluster.now.wall) for room in rooms}
-    clear = [room for room, span in spans.items() if not (span and span.exclusive)]
-    if fit.fits_when_idle(terms.request, clear) or len(clear) == len(spans):
-        return ""
-    return _about(cluster, next(it for it in spans.values() if it and it.exclusive), terms, "")
-
-
-def _endless_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
-    if terms.memo.hopeless_at != cluster.capacity.epoch:
-        return ""
-    for room in fit.allowed(terms.request, cluster.capacity.in_service()):
-        if room.running and (span := room.running[-1]).end == inf and span.slots:
-            job_id = format_id(span.number, cluster.server.name, span.element)
+    for node in fit.allowed(job_policy.request, cluster.capacity.in_service()):
+        if not node.running:
+            continue
+        last_to_end = node.running[-1]
+        if last_to_end.end == inf and last_to_end.slots:
+            job_id = format_id(last_to_end.number, cluster.server.name, last_to_end.element)
             return (
                 f"no slots are kept idle for it, because job {job_id} has no walltime"
                 " and has run for longer than STARVATIONTIME"
@@ -163,93 +235,115 @@ def _endless_ahead(cluster: Cluster, terms: EffectivePolicy) -> str:
     return ""
 
 
-def _first_in_the_way(room: NodeResources, terms: EffectivePolicy, now: float) -> Span | None:
-    spans = (
-        it for it in room.reserved if keeps_out(it, terms) and it.start < now + terms.duration_s
-    )
-    return min(spans, key=lambda span: span.start, default=None)
+# Admins' reservations, which are administrative or standing.
 
 
-def _about(cluster: Cluster, span: Span, terms: EffectivePolicy, where: str) -> str:
-    assert span.reservation is not None
-    name, now = span.reservation.name, cluster.now.wall
-    if span.start > now:
-        begins = f"begins in {format_duration(span.start - now)}"
-        return f"it would run into reservation {name}{where}, which {begins}{_hint(terms)}"
-    ends = f"ends in {format_duration(span.end - now)}" if span.end < inf else "has no end"
-    return f"it has no access to reservation {name}{where}, which {ends}"
+def _reservation_ahead(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Names a reservation that would keep the job from starting even if the nodes were idle."""
+    if job_policy.reservation:
+        return _why_not_in_own_reservation(cluster, job_policy)
+    now = cluster.now.wall
+    if not cluster.scheduler.context(now).reservations:
+        return ""
+    unreserved_nodes = []
+    in_the_way = []
+    for node in fit.allowed(job_policy.request, cluster.capacity.in_service()):
+        occupancy = _first_reservation_in_the_way(node, job_policy, now)
+        if occupancy and occupancy.exclusive:
+            in_the_way.append(occupancy)
+        else:
+            unreserved_nodes.append(node)
+    if not in_the_way or fit.fits_when_idle(job_policy.request, unreserved_nodes):
+        return ""
+    return _describe_reservation(cluster, in_the_way[0], job_policy, where="")
 
 
-def _why_not_within(cluster: Cluster, terms: EffectivePolicy) -> str:
-    reservations, now = cluster.scheduler.context(cluster.now.wall).reservations, cluster.now.wall
-    own = [
-        each
-        for each in reservations
-        if each.name in terms.reservations and each.answers_to(terms.reservation)
+def _first_reservation_in_the_way(
+    node: NodeResources, job_policy: EffectivePolicy, now: float
+) -> Span | None:
+    """Returns the node's earliest reservation that the job would run into, and may not use."""
+    end = now + job_policy.duration_s
+    in_the_way = [
+        occupancy
+        for occupancy in node.reserved
+        if keeps_out(occupancy, job_policy) and occupancy.start < end
     ]
-    name = own[0].name if own and terms.reservation == ANY_RESERVATION else terms.reservation
-    if not (long_enough := [it for it in own if max(now, it.start) + terms.duration_s <= it.end]):
-        return f"it would not end within reservation {name}{_hint(terms)}"
-    if (start := min(it.start for it in long_enough)) > now:
+    return min(in_the_way, key=lambda occupancy: occupancy.start, default=None)
+
+
+def _describe_reservation(
+    cluster: Cluster, occupancy: Span, job_policy: EffectivePolicy, where: str
+) -> str:
+    assert occupancy.reservation is not None
+    subject = f"reservation {occupancy.reservation.name}{where}"
+    now = cluster.now.wall
+    if occupancy.start > now:
+        left = format_duration(occupancy.start - now)
+        return f"it would run into {subject}, which begins in {left}{_walltime_hint(job_policy)}"
+    if occupancy.end == inf:
+        return f"it has no access to {subject}, which has no end"
+    return f"it has no access to {subject}, which ends in {format_duration(occupancy.end - now)}"
+
+
+def _why_not_in_own_reservation(cluster: Cluster, job_policy: EffectivePolicy) -> str:
+    """Says why a job that must run within a reservation has not started there."""
+    now, wanted = cluster.now.wall, job_policy.reservation
+    usable = [
+        reservation
+        for reservation in cluster.scheduler.context(now).reservations
+        if reservation.name in job_policy.reservations and reservation.answers_to(wanted)
+    ]
+    name = usable[0].name if usable and wanted == ANY_RESERVATION else wanted
+    long_enough = [
+        reservation
+        for reservation in usable
+        if max(now, reservation.start) + job_policy.duration_s <= reservation.end
+    ]
+    if not long_enough:
+        return f"it would not end within reservation {name}{_walltime_hint(job_policy)}"
+    start = min(reservation.start for reservation in long_enough)
+    if start > now:
         return f"its reservation {name} begins in {format_duration(start - now)}"
     return f"it waits for room in reservation {name}"
 
 
-def _node_rule(room: NodeResources, terms: EffectivePolicy) -> str:
-    rules, users = room.rules, [it.terms and it.terms.user for it in room.running if it.slots]
-    if room.overloaded:
-        return f"the load on {room.name} is {room.load:.1f}, and its MAXLOAD is {rules.most_load:g}"
-    if rules.single_job and users:
-        return f"{room.name} runs one job at a time (SINGLEJOB)"
-    if 0 < rules.most_jobs <= len(users):
-        return f"{room.name} runs at most {counted(rules.most_jobs, 'job')} (NODECFG MAXJOB)"
-    if 0 < rules.most_jobs_per_user <= users.count(terms.user):
-        most = counted(rules.most_jobs_per_user, "job")
-        return f"{room.name} runs at most {most} of one user (NODECFG MAXJOBPERUSER)"
-    if (room.restricts or terms.request.single_user) and set(users) - {terms.user}:
-        return f"{room.name} has another user's job, and they may not share it (SINGLEUSER)"
-    return ""
-
-
-def _hint(terms: EffectivePolicy) -> str:
-    return (
-        ""
-        if terms.shape.request.walltime_s
-        else ", for it has no walltime (give one with qalter -l walltime=)"
-    )
-
-
-def title(cluster: Cluster, job: Job) -> str:
-    element = job.shape.stand_in.element if job.shape.stand_in else None
-    return f"job {cluster.job_id(cluster.jobs[job.number], element)}"
-
-
-def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, prospect: StartEstimate) -> str:
-    if first is None or first is job or prospect.booking or prospect.start == inf:
+def _walltime_hint(job_policy: EffectivePolicy) -> str:
+    if job_policy.shape.request.walltime_s:
         return ""
-    scheduler, now = cluster.scheduler, cluster.now.wall
-    ahead = f"{title(cluster, first)} is first in line"
+    return ", because it has no walltime (give one with qalter -l walltime=)"
+
+
+# The job's place in the queue, and its start.
+
+
+def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, estimate: StartEstimate) -> str:
+    """Names the first of all waiting jobs, and says why that job comes before this one."""
+    if first is None or first is job or estimate.booking or estimate.start == inf:
+        return ""
+    scheduler, now, user = cluster.scheduler, cluster.now.wall, job.shape.user
+    text = f"{title(cluster, first)} is first in line"
     if cluster.terms(first.shape).own_rooms:
-        return f"{ahead}, to be resumed"
-    if prospect.rough and first.shape == job.shape:
-        return ahead
-    theirs, own = scheduler.priority(first, now), scheduler.priority(job, now)
-    if scheduler.is_giving_way(job, now) and first.shape.user != job.shape.user:
-        return f"{ahead}, because {job.shape.user}'s flood of jobs takes turns with others"
-    return (
-        f"{ahead}, with priority {theirs:.0f} against {own:.0f}"
-        if round(theirs) > round(own)
-        else ahead
-    )
+        return f"{text}, and is waiting to resume"
+    if estimate.rough and first.shape == job.shape:
+        return text
+    first_priority = scheduler.priority(first, now)
+    own_priority = scheduler.priority(job, now)
+    if scheduler.is_giving_way(job, now) and first.shape.user != user:
+        return f"{text}, because {user}'s large batch of jobs takes turns with other users' jobs"
+    if round(first_priority) > round(own_priority):
+        return f"{text}, with priority {first_priority:.0f} against {own_priority:.0f}"
+    return text
 
 
-def _when(prospect: StartEstimate, now: float) -> str:
-    if prospect.start == inf:
+def _describe_estimate(estimate: StartEstimate, now: float) -> str:
+    if estimate.start == inf:
         return ""
-    if is_open_ended(prospect.start, now):
-        kept = "nodes are reserved for it, but " * prospect.reserved
-        return f"{kept}its start depends on jobs that have no walltime"
-    left = format_duration(max(0, prospect.start - now))
-    if prospect.reserved:
-        return f"its start is reserved, within {left}"
-    return f"it should start in {'about ' * prospect.rough}{left}"
+    if is_open_ended(estimate.start, now):
+        text = "its start depends on jobs that have no walltime"
+        return f"nodes are reserved for it, but {text}" if estimate.reserved else text
+    left = format_duration(max(0, estimate.start - now))
+    if estimate.reserved:
+        return f"its start is reserved, and is due within {left}"
+    if estimate.rough:
+        return f"it should start in about {left}"
+    return f"it should start in {left}"

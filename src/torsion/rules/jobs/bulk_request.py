@@ -1,8 +1,9 @@
-"""A request that may touch many jobs, and how far the server has got with it.
+"""The record of a request that may touch many jobs, and of how far the server has got with it.
 
-It is carried out in steps, over as many commits as it takes. Each of those commits also stores
-which of the request's items are done. So if the server crashes and the client asks again, the
-request goes on where it stopped, and its reply covers all that was done.
+Such a request is carried out in steps, over as many commits as it takes. It consists of numbered
+items, such as one for each job id. Each commit also stores a slice, which lists the items that were
+done since the commit before. So if the server crashes and the client asks again, the request goes
+on where it stopped, and its reply covers everything that was done. `bulk_steps` has the steps.
 """
 
 from collections import OrderedDict, deque
@@ -15,12 +16,13 @@ from torsion.protocol.replies import Done, Reply, SubmitResults
 from torsion.protocol.requests import Change, JobChange, SubmitMany
 from torsion.rules.events import Caller, FinishedJobs
 
-# Before each step it yields the part of the request whose records that step needs from the store.
+# A generator that takes one step each time it is resumed, and finally returns the reply. Before
+# each step, it yields the portion of the request whose records that step needs from the store.
 Steps = Generator[Change | None, None, Reply]
 
 
 class BulkProgress(Struct, array_like=True):
-    """What one commit stores about a request that is not finished."""
+    """One slice: what a commit stores about a request that is not finished."""
 
     first_later_job: int
     fingerprint: bytes
@@ -28,47 +30,56 @@ class BulkProgress(Struct, array_like=True):
 
 
 class BulkRequest:
+    """An unfinished request that changes or submits many jobs."""
+
     def __init__(
         self, caller: Caller, request_id: bytes, request: JobChange | SubmitMany, next_job: int
     ) -> None:
-        self.caller, self.request_id, self.request = caller, request_id, request
-        self.clients: list[int] = []
+        self.caller = caller
+        self.request_id = request_id
+        self.request = request
+        self.clients: list[int] = []  # The clients that are waiting for the reply.
         self.first_later_job = next_job  # `all` leaves out the jobs that came after the request.
         self.fingerprint = request.fingerprint if isinstance(request, SubmitMany) else b""
-        # By item. None for one that is done, and of which there is nothing to say.
+        # The result of each item that is done. None means that there is nothing to report.
         self.results: dict[int, Done | SubmitResults | None] = {}
         self.steps: Steps | None = None
-        self.next_part: Change | None = None
-        self.recalled = FinishedJobs()  # For the step that is being taken.
-        self.job_in_hand: int | None = None
-        # Dependencies that were decided meanwhile, for jobs that the request may yet change.
+        self.next_part: Change | None = None  # What `steps` last yielded.
+        self.recalled = FinishedJobs()  # The records that were read for the current step.
+        self.job_in_hand: int | None = None  # The number of the job that was changed last.
+        # The dependencies that were decided meanwhile, for jobs that the request may yet change.
         self.postponed: dict[Dependency, bool] = {}
-        self._unstored: dict[int, Done | SubmitResults | None] = {}
-        self._slices = 0
+        self._unstored_results: dict[int, Done | SubmitResults | None] = {}
+        self._slice_count = 0
 
     @property
     def is_partly_stored(self) -> bool:
-        return self._slices > 0
+        return self._slice_count > 0
 
     @property
     def next_slice_id(self) -> bytes:
-        return slice_id(self.request_id, self._slices)
+        return slice_id(self.request_id, self._slice_count)
 
     def note_done(self, item: int, result: Done | SubmitResults | None) -> None:
-        self.results[item] = self._unstored[item] = result
+        self.results[item] = result
+        self._unstored_results[item] = result
 
     def take_slice(self) -> tuple[bytes, BulkProgress] | None:
-        """What has been done since the last commit, and the id to store that under."""
-        if not self._unstored and self._slices:
+        """Returns an id and the slice to store under it, or None if there is nothing new."""
+        if self.is_partly_stored and not self._unstored_results:
             return None
-        stored_as, results = self.next_slice_id, self._unstored
-        self._unstored, self._slices = {}, self._slices + 1
-        return stored_as, BulkProgress(self.first_later_job, self.fingerprint, results)
+        stored_as = self.next_slice_id
+        progress = BulkProgress(self.first_later_job, self.fingerprint, self._unstored_results)
+        self._unstored_results = {}
+        self._slice_count += 1
+        return stored_as, progress
 
     def resume_after(self, stored: BulkProgress) -> None:
-        self.first_later_job, self.fingerprint = stored.first_later_job, stored.fingerprint
+        """Takes in a slice that was stored during an earlier attempt at the request."""
+        self.first_later_job = stored.first_later_job
+        self.fingerprint = stored.fingerprint
         self.results |= stored.results
-        self._slices += 1
+        self._slice_count += 1
 
 
 def slice_id(request_id: bytes, index: int) -> bytes:
@@ -76,7 +87,7 @@ def slice_id(request_id: bytes, index: int) -> bytes:
 
 
 class BulkRequests:
-    """Those that are unfinished. Users take turns, and so do each user's requests."""
+    """The unfinished bulk requests. Users take turns, and so do each user's requests."""
 
     def __init__(self) -> None:
         self._by_user: OrderedDict[str, deque[BulkRequest]] = OrderedDict()
@@ -101,6 +112,7 @@ class BulkRequests:
             del self._by_user[request.caller.user]
 
     def next_in_turn(self) -> BulkRequest:
+        """Returns the request whose turn it is, and moves that request and its user to the back."""
         user, requests = next(iter(self._by_user.items()))
         self._by_user.move_to_end(user)
         requests.rotate(-1)

@@ -1,4 +1,7 @@
-"""The steps of a request that changes or submits many jobs. One job's refusal stops no other."""
+"""The steps of a request that changes or submits many jobs. One job's refusal stops no other job.
+
+Each `yield` ends a step, and lets the server commit and serve other clients. See `bulk_request`.
+"""
 
 from collections.abc import Generator, Iterator
 from itertools import islice
@@ -25,27 +28,24 @@ _Substeps = Generator[Change | None, None, None]
 
 
 def submit_jobs(cluster: Cluster, bulk: BulkRequest, request: SubmitMany) -> Steps:
-    """Its items are the positions at which each step's jobs begin."""
-    verdicts = SubmitResults([], bulk.fingerprint)
+    """Submits a few jobs in each step. An item's number is the position of its first job."""
     if bulk.fingerprint != request.fingerprint:
         raise errors.refusal(errors.BAD_REQUEST, "its key was used before, for other jobs")
-    while (start := len(verdicts.jobs)) < len(request.jobs):
-        if not isinstance(result := bulk.results.get(start), SubmitResults):
-            part = SubmitMany(_jobs_for_one_step(request.jobs, start))
-            yield part
-            if not (failure := bulk.recalled.failure):
-                result = pbs_requests.submit_many(cluster, bulk.caller, part, bulk.recalled)
-            elif start or part.jobs[-1].depend:
-                result = SubmitResults([Problem(*errors.SYSTEM, failure) for _ in part.jobs])
-            else:
-                raise errors.refusal(errors.SYSTEM, failure)
+    reply = SubmitResults([], bulk.fingerprint)
+    while len(reply.jobs) < len(request.jobs):
+        start = len(reply.jobs)
+        result = bulk.results.get(start)
+        if not isinstance(result, SubmitResults):
+            portion = SubmitMany(_jobs_for_one_step(request.jobs, start))
+            yield portion
+            result = _submit_portion(cluster, bulk, portion, is_first=start == 0)
             bulk.note_done(start, result)
-        verdicts.jobs += result.jobs
-    return verdicts
+        reply.jobs += result.jobs
+    return reply
 
 
 def _jobs_for_one_step(jobs: list[Submit], start: int) -> list[Submit]:
-    """A job with dependencies ends the step, for it may have thousands."""
+    """Returns the next few jobs. A job with dependencies is the last, as it may have thousands."""
     chosen = []
     for job in jobs[start : start + _JOBS_SUBMITTED_PER_STEP]:
         chosen.append(job)
@@ -54,46 +54,77 @@ def _jobs_for_one_step(jobs: list[Submit], start: int) -> list[Submit]:
     return chosen
 
 
+def _submit_portion(
+    cluster: Cluster, bulk: BulkRequest, portion: SubmitMany, *, is_first: bool
+) -> SubmitResults:
+    """Submits one step's jobs, or refuses them if the store could not be read for them."""
+    failure = bulk.recalled.failure
+    if not failure:
+        return pbs_requests.submit_many(cluster, bulk.caller, portion, bulk.recalled)
+    if is_first and not portion.jobs[-1].depend:
+        raise errors.refusal(errors.SYSTEM, failure)
+    return SubmitResults([Problem(*errors.SYSTEM, failure) for _ in portion.jobs])
+
+
 class JobChanges:
-    """Its items are the positions of the ids in the request, and after those the jobs of `all`."""
+    """Applies one action to each job that a request names, or that its `all` covers.
+
+    The item of a named job is the position of its id in the request. The item of a job that `all`
+    covers is the job's number plus the number of ids.
+    """
 
     def __init__(
         self, cluster: Cluster, bulk: BulkRequest, request: JobChange, action: JobAction
     ) -> None:
-        self._cluster, self._bulk, self._request, self._action = cluster, bulk, request, action
-        self._named_whole: set[int] = set()
-        self._others_jobs = 0
+        self._cluster = cluster
+        self._bulk = bulk
+        self._request = request
+        self._action = action
+        self._named_whole: set[int] = set()  # `all` skips these jobs, so that none changes twice.
+        self._skipped_of_others = 0
 
     def steps(self) -> Steps:
-        """Running jobs come last. Otherwise the jobs that follow would start in their slots."""
-        request, running = self._request, []
-        sweeps = isinstance(request, BulkChange) and request.everything
-        if isinstance(request, BulkChange) and sweeps and request.all_users:
-            self._check_may_sweep_everyone()
+        """Changes the jobs, and returns the reply.
+
+        Running jobs come last. Otherwise the jobs that are yet to be changed would start in their
+        slots.
+        """
+        request = self._request
+        means_all = False
+        if isinstance(request, BulkChange) and request.everything:
+            means_all = True
+            if request.all_users:
+                self._check_may_change_everyones()
+        has_several = means_all or len(request.jobs) > 1
+        running_items = []
         for position, text in enumerate(request.jobs):
-            if (sweeps or len(request.jobs) > 1) and self._note_named(text):
-                running.append(position)
+            if has_several and self._note_named(text):
+                running_items.append(position)
                 yield None
             else:
                 yield from self._change(position)
-        for items in self._swept_items() if sweeps else ():
-            yield None
-            for item in items:
-                if item - len(request.jobs) in self._cluster.runs:
-                    running.append(item)
-                else:
-                    yield from self._change(item)
-        for item in running:
+        if means_all:
+            for items in self._scan_all_jobs():
+                yield None
+                for item in items:
+                    if self._job_number(item) in self._cluster.runs:
+                        running_items.append(item)
+                    else:
+                        yield from self._change(item)
+        for item in running_items:
             yield from self._change(item)
         return self._reply()
 
-    def _check_may_sweep_everyone(self) -> None:
+    def _check_may_change_everyones(self) -> None:
         if not self._bulk.caller.operator:
             cause = "`everyone` is for operators; `all` means your own jobs"
             raise errors.refusal(errors.UNAUTHORIZED, cause)
 
+    def _job_number(self, item: int) -> int:
+        return item - len(self._request.jobs)
+
     def _note_named(self, text: str) -> bool:
-        """Returns whether any of what the id names is running."""
+        """Notes an id that names a whole job. Returns whether anything that it names is running."""
         cluster = self._cluster
         try:
             job_id, indices = split_range(text)
@@ -106,37 +137,50 @@ class JobChanges:
             self._named_whole.add(ref.number)
         return ref.number in cluster.runs
 
-    def _swept_items(self) -> Iterator[list[int]]:
-        """Those that the caller may change, of a few hundred jobs at a time."""
-        jobs, caller, offset = self._cluster.jobs, self._bulk.caller, len(self._request.jobs)
+    def _scan_all_jobs(self) -> Iterator[list[int]]:
+        """Scans a few hundred jobs at a time, and yields the items that the caller may change."""
+        jobs, bulk = self._cluster.jobs, self._bulk
+        offset = len(self._request.jobs)
         numbers = iter(list(jobs))
         while scanned := list(islice(numbers, _JOBS_SCANNED_PER_STEP)):
-            found = (jobs.get(number) for number in scanned if number < self._bulk.first_later_job)
-            yield [
-                offset + job.number for job in found if job and permissions.may_change(caller, job)
-            ]
+            items = []
+            for number in scanned:
+                job = jobs.get(number)
+                if (
+                    number < bulk.first_later_job
+                    and job
+                    and permissions.may_change(bulk.caller, job)
+                ):
+                    items.append(offset + number)
+            yield items
 
     def _change(self, item: int) -> _Substeps:
-        request, done = self._request, Done()
+        """Changes one item's job, unless an earlier attempt at the request has done so."""
         if item in self._bulk.results:
             yield None
             return
+        request = self._request
+        done = Done()
         if item < len(request.jobs):
             yield replace(request, jobs=[request.jobs[item]])
             self._change_named(request.jobs[item], done)
         else:
             yield None
-            job = self._cluster.jobs.get(item - len(request.jobs))
-            if not job or not self._is_swept(job):
+            job = self._cluster.jobs.get(self._job_number(item))
+            if not job or not self._is_covered_by_all(job):
                 return
-            self._change_swept(job, done)
+            self._change_unnamed(job, done)
         if follow_up := self._action.follow_up:
             while follow_up.steps:
                 yield None
-                follow_up.steps.popleft()()
-            done.pending, follow_up.pending = follow_up.pending, []
-            done.warnings, follow_up.warnings = done.warnings + follow_up.warnings, []
-        self._bulk.note_done(item, done if done.problems or done.warnings or done.pending else None)
+                step = follow_up.steps.popleft()
+                step()
+            done.pending = follow_up.pending
+            done.warnings += follow_up.warnings
+            follow_up.pending = []
+            follow_up.warnings = []
+        has_report = done.problems or done.warnings or done.pending
+        self._bulk.note_done(item, done if has_report else None)
 
     def _change_named(self, text: str, done: Done) -> None:
         cluster, request, bulk = self._cluster, self._request, self._bulk
@@ -152,36 +196,43 @@ class JobChanges:
             elif warning := self._action.act(target):
                 done.warnings.append(warning)
         except errors.PbsError as error:
-            done.problems.append(selection.problem(cluster, error, text))
+            done.problems.append(selection.as_problem(cluster, error, text))
             if isinstance(error, NeedsFilter):
                 done.proposals.append(replace(error.proposal, job=text))
 
-    def _is_swept(self, job: Job) -> bool:
-        """An operator's `all` leaves other users' jobs alone, as anyone's does, and says so."""
+    def _is_covered_by_all(self, job: Job) -> bool:
+        """Whether `all` includes the job.
+
+        Even an operator's `all` skips other users' jobs. They are counted, for a warning.
+        """
         if job.outcome or job.number in self._named_whole or not self._action.applies(job):
             return False
         assert isinstance(self._request, BulkChange)
         if self._request.all_users or job.shape.user == self._bulk.caller.user:
             return True
-        self._others_jobs += 1
+        self._skipped_of_others += 1
         return False
 
-    def _change_swept(self, job: Job, done: Done) -> None:
+    def _change_unnamed(self, job: Job, done: Done) -> None:
         self._bulk.job_in_hand = job.number
         try:
             if warning := self._action.act(SelectedJob.whole(job)):
                 done.warnings.append(warning)
         except errors.PbsError as error:
-            done.problems.append(selection.problem(self._cluster, error, self._cluster.job_id(job)))
+            job_id = self._cluster.job_id(job)
+            done.problems.append(selection.as_problem(self._cluster, error, job_id))
 
     def _reply(self) -> Done:
-        reply, results = Done(), self._bulk.results
-        if self._others_jobs:
+        reply = Done()
+        if self._skipped_of_others:
+            skipped = counted(self._skipped_of_others, "job")
             reply.warnings.append(
-                f"`all` means your own jobs, and leaves out {counted(self._others_jobs, 'job')} of"
-                " other users; to include theirs, say `everyone` in its place"
+                f"`all` means your own jobs, and leaves out {skipped} of other users;"
+                " to include theirs, say `everyone` in its place"
             )
-        for item in sorted(filter(results.get, results)):
+        results = self._bulk.results
+        items_with_reports = [item for item, result in results.items() if result]
+        for item in sorted(items_with_reports):
             result = results[item]
             assert isinstance(result, Done)
             reply.problems += result.problems

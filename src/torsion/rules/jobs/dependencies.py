@@ -1,12 +1,15 @@
-"""Jobs that wait for other jobs.
+"""Job dependencies, as given with `-W depend=`: checking them, and deciding when they are met.
 
-A job's record lists what it awaits. Storing a long list again as each parent ends would cost the
-square of its length, so it is shortened only when half of it is met. `cluster.dependencies` always
-has the truth, and a starting server judges the listed dependencies afresh.
+A job that waits is a child, and the job or element that it waits for is its parent. A dependency is
+met, or broken if it never can be met, or not yet decided. A broken dependency ends the child.
+
+A child's record lists its dependencies. Storing a long list again as each parent ends would cost
+the square of its length, so the list is shortened only when half of it is met. The table
+`cluster.dependencies` is always exact, and a starting server evaluates the stored lists again.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from torsion.model.job import Condition, Dependency, Job
 from torsion.model.job_array import JobArray
@@ -22,11 +25,17 @@ from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.jobs import lifecycle
 from torsion.rules.state import Cluster
 
-# A list of up to so many dependencies is always stored exactly.
-_SHORT_LIST = 32
-# Work is counted in dependencies handled. A batch's share takes a few hundredths of a second.
-_WORK_PER_BATCH, _WORK_OF_A_REFRESH = 25_000, 20
-_UNMET = {
+# A list of up to this many dependencies is always stored exactly.
+_MAX_SHORT_LIST = 32
+
+# The unit of work is the handling of one listed dependency. A batch's share of the work takes a few
+# hundredths of a second.
+_MAX_WORK_PER_BATCH = 25_000
+_WORK_TO_EVALUATE = 4
+_WORK_TO_TELL_CHILD = 2
+_WORK_TO_REFRESH = 20
+
+_WHY_BROKEN = {
     Condition.STARTED: "it ended without starting",
     Condition.SUCCEEDED: "it did not succeed",
     Condition.FAILED: "it succeeded",
@@ -34,58 +43,65 @@ _UNMET = {
 
 
 class DependencyPlan(NamedTuple):
-    """What `-W depend=` comes to for one job."""
+    """The changes that one job's `-W depend=` calls for."""
 
-    awaits: tuple[Dependency, ...] = ()
-    followers: tuple[tuple[Job, Dependency], ...] = ()  # Each, and what it is to await.
-    expects: int = 0
-    hopeless: str = ""  # Why it can never be met, if so.
+    awaits: tuple[Dependency, ...] = ()  # The job's own dependencies that are not met yet.
+    # The jobs that its `before` terms name, each with the dependency that it gains on this job.
+    children: tuple[tuple[Job, Dependency], ...] = ()
+    expects: int = 0  # From `on:N`: how many jobs are yet to name this job in a `before` term.
+    hopeless: str = ""  # Why the job can never run, if a dependency is broken already.
 
 
 def plan(
-    cluster: Cluster, caller: Caller, job: Job, depend: Dependencies, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, job: Job, depend: Dependencies, stored: FinishedJobs
 ) -> DependencyPlan:
-    """Changes nothing."""
+    """Checks a job's dependencies, and returns what `carry_out` should do. Raises JobRefused."""
     if max(depend.expected, len(depend.after) + len(depend.before)) > input_limits.DEPENDENCIES:
         raise _invalid(f"a job can depend on at most {input_limits.DEPENDENCIES} others")
-    awaits, followers, hopeless = [], [], ""
+    why_broken = ""
+
+    unmet = []
     for term in depend.after:
-        parent, element = _named(cluster, term, recalled), term.element
+        parent = _find_job(cluster, term, stored)
         on_array = parent.array is not None
-        dependency = Dependency(term.condition, parent.number, element, on_array, term.needed)
-        last_run = None if element is None else recalled.runs.get((parent.number, element))
-        verdict = _verdict(cluster, dependency, parent, last_run)
-        if not verdict:
-            awaits.append(dependency)
-        if verdict is False:
-            hopeless = hopeless or _why_broken(cluster, dependency)
+        dependency = Dependency(term.condition, parent.number, term.element, on_array, term.needed)
+        last_run = None if term.element is None else stored.runs.get((parent.number, term.element))
+        is_met = _evaluate(cluster, dependency, parent, last_run)
+        if not is_met:
+            unmet.append(dependency)
+        if is_met is False and not why_broken:
+            why_broken = _describe_broken(cluster, dependency)
+
+    children = []
     for term in depend.before:
-        follower = _follower(cluster, caller, term, recalled)
-        dependency = Dependency(term.condition, job.number, None, bool(job.array))
-        if follower.outcome or follower.starts:
-            how = "has started already" if follower.starts else "is complete"
-            hopeless = hopeless or _deleted_for(cluster.job_id(follower), f"it {how}")
-        else:
-            followers.append((follower, dependency))
-    _refuse_circles(cluster, job, awaits, [follower for follower, _ in followers])
-    return DependencyPlan(tuple(dict.fromkeys(awaits)), tuple(followers), depend.expected, hopeless)
+        child = _find_child(cluster, caller, term, stored)
+        if not (child.outcome or child.starts):
+            children.append((child, Dependency(term.condition, job.number, None, bool(job.array))))
+        elif not why_broken:
+            cause = "it has started already" if child.starts else "it is complete"
+            why_broken = _deletion_comment(cluster.job_id(child), cause)
+
+    _check_no_cycle(cluster, job, unmet, [child for child, _ in children])
+    return DependencyPlan(tuple(dict.fromkeys(unmet)), tuple(children), depend.expected, why_broken)
 
 
 def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
-    """Replaces what the job awaited. The job is refreshed, or else ended."""
-    dependants = cluster.dependencies
-    dependants.remove_child(job)
-    job.awaits, job.expects = plan.awaits, plan.expects
+    """Replaces the job's dependencies. It then refreshes the job, or ends it if one is broken."""
+    table = cluster.dependencies
+    table.remove_child(job)
+    job.awaits = plan.awaits
+    job.expects = plan.expects
     start_awaiting(cluster, job)
-    for follower, dependency in plan.followers:
-        groups = dependants.of(job.number, None).values()
-        if not any(follower.number in children for children in groups):
-            follower.expects = max(0, follower.expects - 1)
-        if not dependants.waits(follower.number, dependency):
-            cluster.dependencies.unlist_met(follower)
-            follower.awaits = (*follower.awaits, dependency)
-            dependants.add(dependency, follower.number)
-        lifecycle.refresh(cluster, follower)
+    for child, dependency in plan.children:
+        groups = table.of(job.number, None).values()
+        is_new_parent = not any(child.number in children for children in groups)
+        if is_new_parent:
+            child.expects = max(0, child.expects - 1)
+        if not table.waits(child.number, dependency):
+            table.unlist_met(child)
+            child.awaits = (*child.awaits, dependency)
+            table.add(dependency, child.number)
+        lifecycle.refresh(cluster, child)
     if plan.hopeless:
         lifecycle.abort(cluster, job, plan.hopeless)
     else:
@@ -93,166 +109,195 @@ def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
 
 
 def start_awaiting(cluster: Cluster, job: Job) -> None:
+    """Adds the dependencies that a job's record lists to the cluster's table."""
     for dependency in job.awaits:
         cluster.dependencies.add(dependency, job.number)
 
 
 def judge_afresh(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
-    """For a starting server. `runs` are the last ones of the awaited elements that have had any."""
-    for element in cluster.dependencies.awaited_elements(number):
+    """Has a starting server evaluate the dependencies on one parent again.
+
+    `runs` has the last run of each awaited element that has had one.
+    """
+    table = cluster.dependencies
+    for element in table.awaited_elements(number):
         if parent:
-            cluster.dependencies.announce(
-                parent, element, None if element is None else runs.get(element)
-            )
+            table.announce(parent, element, None if element is None else runs.get(element))
             continue
-        # No job is forgotten while news of it is on its way, and bad news ends those that wait.
-        for dependency in cluster.dependencies.of(number, element):
-            cluster.dependencies.decide(dependency, met=True)
+        # The store forgets a parent only after its children have been told, and a broken dependency
+        # ends the child. So a dependency on a forgotten parent must have been met.
+        for dependency in table.of(number, element):
+            table.decide(dependency, met=True)
 
 
 def settle(cluster: Cluster) -> None:
-    """Passes news on to dependants. What is too much for this batch is left for the next."""
-    dependants = cluster.dependencies
-    while dependants.has_news and dependants.work_in_batch < _WORK_PER_BATCH:
-        if changed := dependants.pop_changed_parent():
+    """Tells children of their parents' changes. Work beyond a batch's share waits for the next."""
+    table = cluster.dependencies
+    while table.has_news and table.work_in_batch < _MAX_WORK_PER_BATCH:
+        if changed := table.pop_changed_parent():
             parent, element, run = changed
-            for dependency in dependants.of(parent.number, element):
-                dependants.work_in_batch += 4
-                verdict = _verdict(cluster, dependency, parent, run)
-                if verdict is not None and not dependants.is_decided(dependency):
-                    dependants.decide(dependency, met=verdict)
+            for dependency in table.of(parent.number, element):
+                table.work_in_batch += _WORK_TO_EVALUATE
+                is_met = _evaluate(cluster, dependency, parent, run)
+                if is_met is not None and not table.is_decided(dependency):
+                    table.decide(dependency, met=is_met)
         else:
-            dependency, met, child = dependants.pop_decision()
-            dependants.work_in_batch += 2
-            if dependants.waits(child, dependency):
+            dependency, met, child = table.pop_decision()
+            table.work_in_batch += _WORK_TO_TELL_CHILD
+            if table.waits(child, dependency):
                 _tell_child(cluster, cluster.jobs[child], dependency, met=met)
 
 
-def describe(cluster: Cluster, awaits: Iterable[Dependency], expects: int = 0) -> str:
-    """In the form of `-W depend=`."""
-    parents: dict[str, list[str]] = {"on": [str(expects)]} if expects else {}
-    for dependency in awaits:
-        name = dependency.condition.value
+def describe(cluster: Cluster, dependencies: Iterable[Dependency], expects: int = 0) -> str:
+    """Returns dependencies in the syntax of `-W depend=`."""
+    ids_by_type: dict[str, list[str]] = {"on": [str(expects)]} if expects else {}
+    for dependency in dependencies:
+        type_name = dependency.condition.value
         if dependency.on_array and dependency.element is None:
-            name = "afterstartarray" if name == Condition.STARTED else f"{name}array"
+            is_start = dependency.condition is Condition.STARTED
+            type_name = "afterstartarray" if is_start else f"{type_name}array"
         count = f"[{dependency.count}]" if dependency.count else ""
-        parents.setdefault(name, []).append(_parent_id(cluster, dependency) + count)
-    return _clauses(parents)
+        ids_by_type.setdefault(type_name, []).append(_parent_id(cluster, dependency) + count)
+    return _join_terms(ids_by_type)
 
 
 def describe_followers(cluster: Cluster, number: int, element: int | None) -> str:
-    followers: dict[str, list[str]] = {}
+    """Returns the children of a job or element, as `before` terms of `-W depend=`."""
+    ids_by_type: dict[str, list[str]] = {}
     for dependency, children in cluster.dependencies.of(number, element).items():
-        ids = followers.setdefault(dependency.condition.replace("after", "before"), [])
-        ids += (cluster.job_id(cluster.jobs[child]) for child in children)
-    return _clauses(followers)
+        ids = ids_by_type.setdefault(dependency.condition.replace("after", "before"), [])
+        ids.extend(cluster.job_id(cluster.jobs[child]) for child in children)
+    return _join_terms(ids_by_type)
+
+
+def _join_terms(ids_by_type: dict[str, list[str]]) -> str:
+    return ",".join(":".join((type_name, *ids)) for type_name, ids in ids_by_type.items())
 
 
 def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bool) -> None:
-    dependants = cluster.dependencies
+    """Applies a decided dependency to a child, unless an unfinished request may change it."""
+    table = cluster.dependencies
     for bulk in cluster.bulk_requests:
-        # `qdel A B` must not let B start, or end it, just because it came to A first.
+        # `qdel A B` must not start B, or end it, merely because the request got to A first.
         if not isinstance(bulk.request, SubmitMany) and permissions.may_change(bulk.caller, child):
             bulk.postponed[dependency] = met
             return
+    listed_count = len(child.awaits)
     if met:
-        met_count = dependants.mark_met(dependency, child.number)
-        if len(child.awaits) > _SHORT_LIST and 2 * met_count < len(child.awaits):
+        met_count = table.mark_met(dependency, child.number)
+        if listed_count > _MAX_SHORT_LIST and 2 * met_count < listed_count:
             return
-    cluster.dependencies.work_in_batch += len(child.awaits) + _WORK_OF_A_REFRESH
+    table.work_in_batch += listed_count + _WORK_TO_REFRESH
     if met:
-        cluster.dependencies.unlist_met(child)
+        table.unlist_met(child)
         lifecycle.refresh(cluster, child)
     else:
-        lifecycle.abort(cluster, child, _why_broken(cluster, dependency))
+        lifecycle.abort(cluster, child, _describe_broken(cluster, dependency))
 
 
-def _clauses(ids_by_type: dict[str, list[str]]) -> str:
-    return ",".join(":".join((name, *ids)) for name, ids in ids_by_type.items())
-
-
-def _named(cluster: Cluster, term: DependencyTerm, recalled: FinishedJobs) -> Job:
-    number, element, bracketed = term.number, term.element, term.is_array
-    bracketed = bracketed or element is not None
-    job = cluster.jobs.get(number) or recalled.jobs.get(number)
+def _find_job(cluster: Cluster, term: DependencyTerm, stored: FinishedJobs) -> Job:
+    """Returns the job that a term names, which may be finished. Raises JobRefused."""
+    names_array = term.is_array or term.element is not None
+    job = cluster.jobs.get(term.number) or stored.jobs.get(term.number)
     array = job.array if job else None
-    job_id = format_id(number, cluster.server.name, element, bracketed)
-    if not job or (bracketed and not (array and (element is None or array.has(element)))):
+    job_id = format_id(term.number, cluster.server.name, term.element, names_array)
+    fits_array = array is not None and (term.element is None or array.has(term.element))
+    if not job or (names_array and not fits_array):
         raise _invalid(f"there is no job {job_id}")
     if array and term.needed > len(array.every):
-        cause = f"{job_id} has only {counted(len(array.every), 'element')}"
-        raise _invalid(cause)
+        raise _invalid(f"{job_id} has only {counted(len(array.every), 'element')}")
     return job
 
 
-def _follower(
-    cluster: Cluster, caller: Caller, term: DependencyTerm, recalled: FinishedJobs
+def _find_child(
+    cluster: Cluster, caller: Caller, term: DependencyTerm, stored: FinishedJobs
 ) -> Job:
-    follower = _named(cluster, term, recalled)
-    job_id = cluster.job_id(follower)
-    if not permissions.may_change(caller, follower):
-        raise JobRefused(Reason.NOT_PERMITTED, "", f"{job_id} is not yours to hold back")
+    """Returns the job that a `before` term names, if the caller may add a dependency to it."""
+    child = _find_job(cluster, term, stored)
+    job_id = cluster.job_id(child)
+    if not permissions.may_change(caller, child):
+        raise JobRefused(
+            Reason.NOT_PERMITTED, "", f"you may not make {job_id} wait for another job"
+        )
     if term.element is not None or term.needed:
-        raise _invalid(f"a job can come before all of {job_id} or none")
-    if len(follower.awaits) >= input_limits.DEPENDENCIES:
+        raise _invalid(f"a `before` dependency must name the whole of {job_id}")
+    if len(child.awaits) >= input_limits.DEPENDENCIES:
         raise _invalid(f"{job_id} depends on too many jobs already")
-    return follower
+    return child
 
 
 def _invalid(cause: str) -> JobRefused:
     return JobRefused(Reason.INVALID_DEPENDENCY, "dependencies", cause)
 
 
-def _refuse_circles(
-    cluster: Cluster, job: Job, awaits: list[Dependency], followers: list[Job]
+def _check_no_cycle(
+    cluster: Cluster, job: Job, dependencies: list[Dependency], new_children: list[Job]
 ) -> None:
-    seen = {follower.number for follower in followers}
-    unvisited = [job.number, *seen]
+    """Refuses a plan by which the job would wait for itself, or for one of its descendants."""
+    descendants = {child.number for child in new_children}
+    unvisited = [job.number, *descendants]
     while unvisited:
         for children in cluster.dependencies.all_children(unvisited.pop()):
-            new = set(children).difference(seen)
-            seen |= new
-            unvisited += new
-    parents = {dependency.number for dependency in awaits}
-    if circle := (seen & parents) or ((seen | parents) & {job.number}):
-        cause = f"it would wait for itself, by way of job {min(circle)}"
-        raise _invalid(cause)
+            unseen = set(children).difference(descendants)
+            descendants |= unseen
+            unvisited += unseen
+    parents = {dependency.number for dependency in dependencies}
+    in_cycle = descendants & parents
+    if not in_cycle and (job.number in descendants or job.number in parents):
+        in_cycle = {job.number}
+    if in_cycle:
+        raise _invalid(f"it would wait for itself, by way of job {min(in_cycle)}")
 
 
-def _verdict(cluster: Cluster, dependency: Dependency, parent: Job, run: Run | None) -> bool | None:
-    """True if met, False if it never can be, and None until one of those is known."""
-    element, array = dependency.element, parent.array
+def _evaluate(
+    cluster: Cluster, dependency: Dependency, parent: Job, run: Run | None
+) -> bool | None:
+    """Returns True if the dependency is met, False if it is broken, and None if it is undecided.
+
+    `run` is the last run of the element that the dependency names, if it names one.
+    """
+    element, array, condition = dependency.element, parent.array, dependency.condition
     if array and dependency.count:
-        return _counted_verdict(cluster, dependency, parent, array)
+        return _evaluate_count(cluster, dependency, parent, array)
     if element is None or array is None:
-        began = dependency.condition is Condition.STARTED and _begun(cluster, parent) > 0
-        settled, outcome = not parent.live, parent.outcome
+        began = condition is Condition.STARTED and _count_begun(cluster, parent) > 0
+        is_over = not parent.live
+        outcome = parent.outcome
+    elif live := cluster.live_run(parent.number, element):
+        began = live.began
+        is_over = False
+        outcome = None
     else:
-        live = cluster.live_run(parent.number, element)
-        outcome = run.outcome if run and not live else None
-        began = live.began if live else bool(run and run.start_count)
-        settled = not live and not array.is_waiting(element)
-    if dependency.condition is Condition.STARTED and began:
+        began = bool(run and run.start_count)
+        is_over = not array.is_waiting(element)
+        outcome = run.outcome if run else None
+    if condition is Condition.STARTED and began:
         return True
-    if not settled:
+    if not is_over:
         return None
     succeeded = outcome is not None and outcome.exit_status == 0
-    return {
-        Condition.STARTED: False,
-        Condition.SUCCEEDED: succeeded,
-        Condition.FAILED: not succeeded,
-        Condition.ENDED: True,
-    }[dependency.condition]
+    match condition:
+        case Condition.STARTED:
+            return False
+        case Condition.SUCCEEDED:
+            return succeeded
+        case Condition.FAILED:
+            return not succeeded
+        case Condition.ENDED:
+            return True
+        case _:
+            assert_never(condition)
 
 
-def _counted_verdict(
+def _evaluate_count(
     cluster: Cluster, dependency: Dependency, parent: Job, array: JobArray
 ) -> bool | None:
+    """Evaluates a dependency that a given number of an array's elements must meet."""
     undecided = parent.unfinished + parent.unconfirmed_kills
     ended = len(array.every) - undecided
     match dependency.condition:
         case Condition.STARTED:
-            so_far = _begun(cluster, parent)
+            so_far = _count_begun(cluster, parent)
         case Condition.SUCCEEDED:
             so_far = array.succeeded
         case Condition.FAILED:
@@ -261,23 +306,28 @@ def _counted_verdict(
             so_far = ended
     if so_far >= dependency.count:
         return True
-    return None if so_far + undecided >= dependency.count and parent.live else False
+    may_yet_be_met = parent.live and so_far + undecided >= dependency.count
+    return None if may_yet_be_met else False
 
 
-def _begun(cluster: Cluster, job: Job) -> int:
+def _count_begun(cluster: Cluster, job: Job) -> int:
+    """Returns how many of the job's runs have begun their scripts."""
     runs = cluster.runs.of(job.number).values()
-    # A start that is concluded without having begun is taken off the count already.
-    return job.starts - sum(not (it.began or it.record.outcome) for it in runs)
+    # A run that got its outcome without beginning has been taken off `job.starts` already.
+    still_starting = sum(not (live.began or live.record.outcome) for live in runs)
+    return job.starts - still_starting
 
 
-def _why_broken(cluster: Cluster, broken: Dependency) -> str:
-    too_few = f"fewer than {broken.count} of its elements can meet {broken.condition}"
-    why = too_few if broken.count else _UNMET[broken.condition]
-    return _deleted_for(_parent_id(cluster, broken), why)
+def _describe_broken(cluster: Cluster, dependency: Dependency) -> str:
+    if dependency.count:
+        cause = f"fewer than {dependency.count} of its elements can meet {dependency.condition}"
+    else:
+        cause = _WHY_BROKEN[dependency.condition]
+    return _deletion_comment(_parent_id(cluster, dependency), cause)
 
 
-def _deleted_for(job_id: str, why: str) -> str:
-    return f"Job deleted as result of dependency on job {job_id}: {why}"
+def _deletion_comment(job_id: str, cause: str) -> str:
+    return f"Job deleted as result of dependency on job {job_id}: {cause}"
 
 
 def _parent_id(cluster: Cluster, dependency: Dependency) -> str:

@@ -1,4 +1,7 @@
-"""Users whose accounts have expired or are gone. Their jobs wait, in case the account returns."""
+"""Keeping back the jobs of users whose accounts have expired or are gone.
+
+The jobs wait and are not deleted, because the account may be renewed.
+"""
 
 from torsion.model.run import Ending, RunEnd
 from torsion.rules.events import LogNotice, OwnerAccountClosed
@@ -8,35 +11,45 @@ from torsion.rules.state import Cluster
 
 
 def refuse_start(cluster: Cluster, event: OwnerAccountClosed) -> None:
-    """The order was never sent, so its run has not begun."""
+    """Takes back a run whose start order was never sent, because its owner's account is closed."""
     close(cluster, event.user, event.uid, event.cause)
     node = cluster.nodes.get(event.node)
-    if part := node and node.parts.get(event.run):
+    part = node.parts.get(event.run) if node else None
+    if part:
         end_run.end_part(cluster, part, RunEnd(Ending.UNWELCOME, event.cause))
 
 
 def close(cluster: Cluster, user: str, uid: int, why: str) -> None:
-    is_news = user not in cluster.closed_accounts
+    """Notes that a user's account is closed, and takes the user's jobs out of the pending queue."""
+    was_open = user not in cluster.closed_accounts
     cluster.closed_accounts[user] = (uid, why)
-    if is_news:
+    if was_open:
         cluster.effects.append(LogNotice(f"{user}'s jobs cannot start: {why}", warning=True))
-        _line_up_jobs(cluster, user)
+        _update_pending_jobs(cluster, user)
 
 
 def reopen(cluster: Cluster, user: str) -> None:
+    """Notes that a user's account is valid again, and lets the user's jobs start."""
     del cluster.closed_accounts[user]
     if cluster.jobs.unfinished.of(user=user):
         cluster.effects.append(LogNotice(f"{user}'s jobs may start again"))
-        _line_up_jobs(cluster, user)
+        _update_pending_jobs(cluster, user)
 
 
 def is_on_a_node(cluster: Cluster, group: str) -> bool:
-    """Then a node that lacks the group is at fault. Otherwise it may be the server's alone."""
-    hardware = (node.record.hardware for node in cluster.nodes.values())
-    return any(each and group in each.groups for each in hardware)
+    """Whether some node knows this Unix group.
+
+    If one does, a node that lacks the group is at fault. Otherwise the group may exist only on the
+    server's host.
+    """
+    for node in cluster.nodes.values():
+        hardware = node.record.hardware
+        if hardware and group in hardware.groups:
+            return True
+    return False
 
 
-def _line_up_jobs(cluster: Cluster, user: str) -> None:
+def _update_pending_jobs(cluster: Cluster, user: str) -> None:
     for job in cluster.jobs.values():
         if job.shape.user == user and job.outcome is None:
             lifecycle.line_up(cluster, job)

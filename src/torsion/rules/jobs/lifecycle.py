@@ -1,4 +1,8 @@
-"""A job's state follows from its facts. Whatever changes those calls `refresh`."""
+"""Keeping a job's state up to date, and ending jobs and elements.
+
+No rule sets a job's state directly. The state follows from the job's holds, dependencies, runs and
+outcome, so a rule that changes any of those calls `refresh` afterwards.
+"""
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState, Outcome
@@ -16,91 +20,100 @@ from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
 
-def is_early(cluster: Cluster, job: Job) -> bool:
-    return job.not_before is not None and job.not_before > cluster.now.wall
-
-
-def reshape(cluster: Cluster, job: Job, shape: RequestGroup) -> None:
-    """The caller refreshes the job."""
-    leave_lines(cluster, job)
-    _note_room(cluster, job.shape.queue)
-    cluster.jobs.set_request_group(job, shape)
-
-
-def leave_lines(cluster: Cluster, job: Job) -> None:
-    cluster.scheduler.withdraw(job)
-    cluster.routing.discard(job)
-
-
 def refresh(cluster: Cluster, job: Job) -> None:
-    """Saves the job, in the right state, and in or out of the scheduler's line."""
+    """Works out the job's state, puts the job in or out of the pending queue, and saves it.
+
+    A job for which the server has nothing left to do is removed from memory.
+    """
     array = job.array
     if array and job.outcome is None and not array.waiting and not array.running:
         job.outcome = _array_outcome(cluster, array)
         mail_events.note_array_end(cluster, job)
         cluster.effects.append(JobFinished(job.number, whole=True))
-    state = _state(cluster, job)
+    state = _derive_state(cluster, job)
     if state is JobState.WAITING and job.state is not state:
         cluster.jobs.set_alarm(job)
-    # Time on hold earns no priority.
-    freed = job.state in (JobState.HELD, JobState.WAITING) or job.eligible_at is None
-    if state is JobState.QUEUED and freed:
+    # The time for which a job was held, or waited for its execution time, earns it no priority.
+    was_ineligible = job.state in (JobState.HELD, JobState.WAITING) or job.eligible_at is None
+    if state is JobState.QUEUED and was_ineligible:
         job.eligible_at = cluster.now.wall
     set_state(job, state)
     line_up(cluster, job)
     cluster.save_job(job)
     if not job.live and job.number in cluster.jobs:
-        if job.number in cluster.checkpoints:
-            images.forget(cluster, job, cluster.checkpoints[job.number])
-        cluster.jobs.remove(job)
-        cluster.placeholders.pop_array_inputs(job.number)
-        if job.awaits:
-            cluster.dependencies.remove_child(job)
-        cluster.dependencies.announce(job, None, None)
+        _remove_from_memory(cluster, job)
 
 
 def line_up(cluster: Cluster, job: Job) -> None:
-    array, routes = job.array, cluster.queues[job.shape.queue].routes
-    restarting, number = 0, job.number
-    kept_back = cluster.jobs.is_deferred(job) or job.shape.user in cluster.closed_accounts
+    """Puts the job in the pending queue if it may start, and otherwise takes it out.
+
+    A job in a routing queue goes in or out of the routing table instead.
+    """
+    array, number = job.array, job.number
+    in_routing_queue = cluster.queues[job.shape.queue].routes
+    is_kept_back = cluster.jobs.is_deferred(job) or job.shape.user in cluster.closed_accounts
+    restarting_count = 0
     if (
         number in cluster.checkpoints
         or number in cluster.runs.suspended
         or number in cluster.placeholders
     ):
-        barred = routes or job.dependent or is_early(cluster, job) or kept_back
-        restarting = resume_placeholders.line_up(cluster, job, may_start=not barred)
-    if routes:
-        if job.outcome is None and not job.dependent and not job.set_aside:
-            cluster.routing.add(job)
-        else:
-            cluster.routing.discard(job)
-            cluster.routing.unblock(job.shape)
+        is_barred = in_routing_queue or job.dependent or is_early(cluster, job) or is_kept_back
+        restarting_count = resume_placeholders.line_up(cluster, job, may_start=not is_barred)
+    if in_routing_queue:
+        _update_routing(cluster, job)
         return
     if array:
-        # Those that restart have first call on its limit.
-        has_room = array.limit is None or array.running + restarting < array.limit
-        can_start = (
-            has_room and not (job.dependent or is_early(cluster, job)) and bool(array.fresh())
+        # Elements that restart from an image come first within the array's limit.
+        is_below_limit = array.limit is None or array.running + restarting_count < array.limit
+        may_start = (
+            is_below_limit
+            and not job.dependent
+            and not is_early(cluster, job)
+            and bool(array.fresh())
         )
     else:
-        can_start = job.state is JobState.QUEUED and not restarting
-    if can_start and not kept_back:
+        may_start = job.state is JobState.QUEUED and not restarting_count
+    if may_start and not is_kept_back:
         cluster.scheduler.enqueue(job)
     else:
         cluster.scheduler.withdraw(job)
-    # A job that leaves the line takes its booking with it.
+    # Even a job that leaves the pending queue calls for a pass, as it may have had a reservation.
     cluster.needs_scheduling = True
 
 
+def dequeue(cluster: Cluster, job: Job) -> None:
+    """Takes the job out of the pending queue and the routing table, until it is next refreshed."""
+    cluster.scheduler.withdraw(job)
+    cluster.routing.discard(job)
+
+
+def reshape(cluster: Cluster, job: Job, group: RequestGroup) -> None:
+    """Moves the job to another request group. The caller must then refresh the job."""
+    dequeue(cluster, job)
+    _note_job_left_queue(cluster, job.shape.queue)
+    cluster.jobs.set_request_group(job, group)
+
+
+def is_early(cluster: Cluster, job: Job) -> bool:
+    """Whether the job's execution time, which `qsub -a` gives, is still in the future."""
+    return job.not_before is not None and job.not_before > cluster.now.wall
+
+
+def state_in(run: Run) -> JobState:
+    """Returns the state of the job or element that has this run."""
+    if run.phase is not RunPhase.ACTIVE:
+        return JobState.EXITING
+    return JobState.SUSPENDED if run.suspension else JobState.RUNNING
+
+
 def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outcome) -> None:
-    """Gives a job, or an element that was running, its one outcome."""
-    array = job.array
-    _uncount(cluster, job, 1 if element is not None else job.unfinished)
+    """Gives a job, or an element that was running, its outcome. Call it only once for each."""
+    _count_finished(cluster, job, job.unfinished if element is None else 1)
     if job.number in cluster.checkpoints:
-        images.forget(
-            cluster, job, cluster.checkpoints[job.number] if element is None else [element]
-        )
+        elements = cluster.checkpoints[job.number] if element is None else [element]
+        images.forget(cluster, job, elements)
+    array = job.array
     if array is None or element is None:
         job.outcome = outcome
     else:
@@ -109,59 +122,41 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
         if outcome.exit_status == 0:
             array.succeeded += 1
         else:
-            _note_failure(array, element, outcome.exit_status or exit_status.DELETED)
+            _note_failed_element(array, element, outcome.exit_status or exit_status.DELETED)
     cluster.effects.append(JobFinished(job.number, whole=element is None))
 
 
-def drop_waiting(cluster: Cluster, job: Job, array: JobArray, positions: Ranges) -> None:
-    """Ends those of these elements that are waiting, without running them."""
-    dropped = array.waiting_among(positions)
-    if not dropped:
+def end_waiting_elements(cluster: Cluster, job: Job, array: JobArray, positions: Ranges) -> None:
+    """Ends the elements at these positions that are waiting, without running them."""
+    ended = array.waiting_among(positions)
+    if not ended:
         return
-    array.drop(dropped)
-    target = SelectedJob(job, dropped)
+    array.drop(ended)
+    target = SelectedJob(job, ended)
     images.forget(cluster, job, target.among(cluster.checkpoints.of(job.number)))
-    _uncount(cluster, job, len(dropped))
-    _note_failure(array, array.index(dropped.lowest), exit_status.DELETED)
+    _count_finished(cluster, job, len(ended))
+    _note_failed_element(array, array.index(ended.lowest), exit_status.DELETED)
     for element in target.among(cluster.dependencies.awaited_elements(job.number)):
         cluster.dependencies.announce(job, element, None)
     cluster.effects.append(JobFinished(job.number, whole=False))
 
 
-def end_unrun(cluster: Cluster, job: Job, status: int | None, comment: str) -> None:
+def end_waiting_job(cluster: Cluster, job: Job, status: int | None, comment: str) -> None:
     """Ends a job of which nothing is running."""
     if job.array:
-        drop_waiting(cluster, job, job.array, job.array.waiting)
+        end_waiting_elements(cluster, job, job.array, job.array.waiting)
     count_outcome(cluster, job, None, Outcome(cluster.now.wall, status, comment))
     refresh(cluster, job)
 
 
 def abort(cluster: Cluster, job: Job, comment: str) -> None:
-    """Ends a waiting job that can never start."""
+    """Ends a waiting job that can never start, and notes that mail about it is due."""
     cluster.record(HistoryKind.ABORTED, job, comment)
-    end_unrun(cluster, job, exit_status.DELETED, comment)
+    end_waiting_job(cluster, job, exit_status.DELETED, comment)
     mail_events.note_abort(cluster, job, comment)
 
 
-def state_in(run: Run) -> JobState:
-    """Of the job or element whose run it is."""
-    if run.phase is not RunPhase.ACTIVE:
-        return JobState.EXITING
-    return JobState.SUSPENDED if run.suspension else JobState.RUNNING
-
-
-def _uncount(cluster: Cluster, job: Job, count: int) -> None:
-    cluster.jobs.count_finished(job, count)
-    _note_room(cluster, job.shape.queue)
-
-
-def _note_room(cluster: Cluster, queue_name: str) -> None:
-    queue = cluster.queues[queue_name]
-    if queue.max_queuable or queue.max_user_queuable:
-        cluster.routing.unblock_all()
-
-
-def _state(cluster: Cluster, job: Job) -> JobState:
+def _derive_state(cluster: Cluster, job: Job) -> JobState:
     if job.outcome is not None:
         return JobState.COMPLETE
     if job.array:
@@ -174,7 +169,38 @@ def _state(cluster: Cluster, job: Job) -> JobState:
     return JobState.WAITING if is_early(cluster, job) else JobState.QUEUED
 
 
-def _note_failure(array: JobArray, element: int, status: int) -> None:
+def _update_routing(cluster: Cluster, job: Job) -> None:
+    if job.outcome is None and not job.dependent and not job.set_aside:
+        cluster.routing.add(job)
+    else:
+        cluster.routing.discard(job)
+        cluster.routing.unblock(job.shape)
+
+
+def _remove_from_memory(cluster: Cluster, job: Job) -> None:
+    if job.number in cluster.checkpoints:
+        images.forget(cluster, job, cluster.checkpoints[job.number])
+    cluster.jobs.remove(job)
+    cluster.placeholders.pop_array_inputs(job.number)
+    if job.awaits:
+        cluster.dependencies.remove_child(job)
+    cluster.dependencies.announce(job, None, None)
+
+
+def _count_finished(cluster: Cluster, job: Job, count: int) -> None:
+    cluster.jobs.count_finished(job, count)
+    _note_job_left_queue(cluster, job.shape.queue)
+
+
+def _note_job_left_queue(cluster: Cluster, queue_name: str) -> None:
+    """Lets the jobs in routing queues try again, if this queue may have been full."""
+    queue = cluster.queues[queue_name]
+    if queue.max_queuable or queue.max_user_queuable:
+        cluster.routing.unblock_all()
+
+
+def _note_failed_element(array: JobArray, element: int, status: int) -> None:
+    """Keeps the failure with the lowest index, which decides the array's exit status."""
     if array.failure is None or element < array.failure[0]:
         array.failure = (element, status)
 

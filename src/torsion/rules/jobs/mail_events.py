@@ -1,16 +1,23 @@
-"""When mail is due. It is only noted in the history here, for the server to send from there."""
+"""Deciding when mail about a job is due.
+
+These rules only add an event to the job's history. The server's mailer sends the mail from there.
+"""
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.run import Run
 from torsion.rules.state import Cluster
 
-# The first letter of an entry's detail, as in `qsub -m`. What follows it is the reason.
-BEGUN, ENDED, ABORTED = "b", "e", "a"
-_FAILED, _FOR_ELEMENTS = "f", "j"
+# The mail points of `qsub -m`. An event's detail is one of the first three, followed by the reason.
+BEGUN = "b"
+ENDED = "e"
+ABORTED = "a"
+_FAILED = "f"
+_FOR_ELEMENTS = "j"
 
 
 def why_none(cluster: Cluster) -> str:
+    """Says why the server sends no mail. The text is empty if it does send mail."""
     if is_off(cluster):
         return "the server's mail_domain is never"
     can_send = cluster.has_sendmail or cluster.server.sendmail_path
@@ -18,12 +25,13 @@ def why_none(cluster: Cluster) -> str:
 
 
 def is_off(cluster: Cluster) -> bool:
+    """Whether an admin has turned mail off."""
     return (cluster.server.mail_domain or "").lower() == "never"
 
 
 def note_begun(cluster: Cluster, job: Job, run: Run) -> None:
-    """May be called again for the same run."""
-    subject = run if _is_told_of_runs(job) else job.array
+    """Notes that a run has begun. A second call for the same run does nothing."""
+    subject = run if _mails_each_run(job) else job.array
     if BEGUN in job.mail_points and subject and not subject.greeted:
         subject.greeted = True
         cluster.save_job(job)
@@ -35,8 +43,9 @@ def note_run_end(cluster: Cluster, job: Job, run: Run) -> None:
     assert run.outcome is not None
     status = run.outcome.exit_status or 0
     if run.session:
+        # A short run may end before the server has heard that it began.
         note_begun(cluster, job, run)
-    if _is_told_of_runs(job):
+    if _mails_each_run(job):
         _note_end(cluster, job, run, status, aborted=status < 0)
     elif job.array and status < 0:
         job.array.aborted = True
@@ -44,7 +53,7 @@ def note_run_end(cluster: Cluster, job: Job, run: Run) -> None:
 
 def note_array_end(cluster: Cluster, job: Job) -> None:
     assert job.array is not None and job.outcome is not None
-    if job.starts and not _is_told_of_runs(job):
+    if job.starts and not _mails_each_run(job):
         _note_end(cluster, job, job, job.outcome.exit_status or 0, aborted=job.array.aborted)
 
 
@@ -53,15 +62,16 @@ def note_abort(cluster: Cluster, job: Job, why: str) -> None:
         cluster.record(HistoryKind.MAIL_DUE, job, ABORTED + why)
 
 
-def _is_told_of_runs(job: Job) -> bool:
-    """An array is one job, unless its owner asked for mail about each element."""
+def _mails_each_run(job: Job) -> bool:
+    """Whether mail is about each run. Mail is about a whole array, unless `-m j` was given."""
     return job.array is None or _FOR_ELEMENTS in job.mail_points
 
 
 def _note_end(
     cluster: Cluster, job: Job, subject: Job | Run, status: int, *, aborted: bool
 ) -> None:
-    points, comment = job.mail_points, subject.outcome.comment if subject.outcome else ""
+    points = job.mail_points
+    comment = subject.outcome.comment if subject.outcome else ""
     if aborted and ABORTED in points:
         cluster.record(HistoryKind.MAIL_DUE, subject, ABORTED + comment)
     elif ENDED in points or (status and _FAILED in points):

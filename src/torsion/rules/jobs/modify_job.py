@@ -20,8 +20,8 @@ from torsion.pbs.escaping import one_line
 from torsion.rules.checkpoint import images
 from torsion.rules.events import Caller, FinishedJobs
 from torsion.rules.jobs import (
-    delete_hold,
     dependencies,
+    hold_jobs,
     lifecycle,
     queue_admission,
     queue_defaults,
@@ -173,7 +173,7 @@ class JobModification:
             present = job.holds
             added = wanted.strip(present)
         released = "".join(kind for kind in present if kind not in wanted)
-        delete_hold.check_may_hold(self._caller, released + added)
+        hold_jobs.check_may_hold(self._caller, released + added)
         selection.check_may_release(job, released)
         return [(wanted, True), (released, False)]
 

@@ -66,7 +66,7 @@ def submit_many(
 
 
 def alter(cluster: Cluster, caller: Caller, message: Alter, recalled: FinishedJobs) -> JobAction:
-    fields, follow_up = job_messages.altered_fields(message), FollowUp(cluster)
+    fields, follow_up = job_messages.altered_fields(message), FollowUp()
 
     def alter_job(target: SelectedJob) -> str | None:
         server, job = cluster.server, target.job

@@ -1,7 +1,7 @@
-"""What a job asks of the scheduler in a given queue, once that queue's defaults are filled in.
+"""Filling in a queue's defaults, to work out what a job asks of the scheduler in that queue.
 
-It is worked out from the job's stored options, so a job is treated alike whether it is new, or
-moved, routed or modified later. Nothing here changes the cluster.
+The result depends only on the job's stored options, so a job is treated alike whether it is new, or
+is moved, routed or modified later. Nothing here changes the cluster.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def fit_to_queue(
     listed = resources.completed(listed, declared)
     wanted = resources.parse(listed, declared)
     request = resource_layout.lay_out(wanted, exclusive=spec.exclusive)
-    shape = replace(
+    group = replace(
         job.shape,
         queue=queue.name,
         request=_on_nodes_of_queue(cluster, queue, request, listed),
@@ -61,17 +61,17 @@ def fit_to_queue(
         warning=(wanted.warning.number, wanted.warning.before_end_s) if wanted.warning else None,
     )
     # A job waits for nodes that can checkpoint only if it asked for checkpoints itself.
-    if shape.checkpointing and _asks_for_checkpoints(spec):
-        shape = replace(shape, request=mechanisms.confined(cluster, shape))
+    if group.checkpointing and _asks_for_checkpoints(spec):
+        group = replace(group, request=mechanisms.confined(cluster, group))
     defaulted = tuple(name for name in listed if name not in asked)
-    return FittedJob(shape, replace(spec, resources=listed, defaulted=defaulted))
+    return FittedJob(group, replace(spec, resources=listed, defaulted=defaulted))
 
 
-def checkpoint_warnings(cluster: Cluster, shape: RequestGroup, spec: JobSpec) -> list[JobWarning]:
+def checkpoint_warnings(cluster: Cluster, group: RequestGroup, spec: JobSpec) -> list[JobWarning]:
     """Returns a warning if the job asks for checkpoints and cannot have them."""
     if not _asks_for_checkpoints(spec):
         return []
-    cause = mechanisms.why_none(cluster, shape) if shape.checkpointing else "it is interactive"
+    cause = mechanisms.why_none(cluster, group) if group.checkpointing else "it is interactive"
     if not cause:
         return []
     text = f"{{field}} {spec.checkpoint}: the job cannot be checkpointed, because {cause}"
@@ -116,9 +116,11 @@ def _on_nodes_of_queue(
 
 
 def _nodes_in_acl(cluster: Cluster, acl_hosts: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the names of the nodes that a list of hosts admits. The list may have patterns."""
     if all(map(node_spec.NAME.fullmatch, acl_hosts)):
         return node_spec.with_short_names(acl_hosts)
-    return tuple(name for name in cluster.nodes if acl.admits_host(acl_hosts, name)) or acl_hosts
+    admitted = tuple(name for name in cluster.nodes if acl.admits_host(acl_hosts, name))
+    return admitted or acl_hosts
 
 
 def _asks_for_checkpoints(spec: JobSpec) -> bool:
@@ -133,9 +135,10 @@ def _checkpointing(cluster: Cluster, spec: JobSpec, queue: Queue) -> Checkpointi
         return None
     own = checkpoint_spec.parse_options(spec.checkpoint)
     defaults = checkpoint_spec.parse_options(default_text or checkpoint_spec.UNSPECIFIED)
-    if not (defaults.enabled if own.enabled is None else own.enabled):
+    is_enabled = defaults.enabled if own.enabled is None else own.enabled
+    if not is_enabled:
         return None
-    signal = 0 if own.mechanism else own.signal or defaults.signal
+    signal = 0 if own.mechanism else (own.signal or defaults.signal)
     directory = own.directory or defaults.directory or queue.checkpoint_dir or server.checkpoint_dir
     return Checkpointing(
         Mechanism.SIGNAL if signal else own.mechanism or defaults.mechanism,

@@ -1,6 +1,7 @@
 """Setting aside a job that cannot be run safely, so that it harms no other job.
 
-Such a job has a system hold and says why. What is running of it goes on, and qdel works as usual.
+The usual cause is a damaged record in the store. Such a job gets a system hold, and its comment
+says why. Its runs go on, and qdel works as usual. This module also notes the damage for doctor.
 """
 
 from torsion.model.changes import HistoryKind
@@ -13,11 +14,14 @@ from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run
 from torsion.rules.state import Cluster
 
-_MOST_DAMAGE_KEPT = 1000
+_MAX_DAMAGE_KEPT = 1000
 
 
 def mark(cluster: Cluster, job: Job, cause: str, *, lasting: bool = False) -> None:
-    """The caller refreshes the job. A manager may release one whose cause is not `lasting`."""
+    """Sets a job aside. The caller must then refresh the job.
+
+    A manager may release the job later, unless the cause is `lasting`.
+    """
     if job.outcome is None:
         job.set_aside = SetAside(one_line(cause), lasting)
         if job.array:
@@ -29,18 +33,19 @@ def mark(cluster: Cluster, job: Job, cause: str, *, lasting: bool = False) -> No
 
 
 def refuse_start(cluster: Cluster, node_name: str, run_id: RunId, cause: str) -> None:
-    """The run's script could not be read, so its order was never sent to this node."""
+    """Takes back a run whose start order was never sent, because its script could not be read."""
     if job := cluster.jobs.get(run_id.number):
         if not job.set_aside:
             mark(cluster, job, cause)
         lifecycle.refresh(cluster, job)
     node = cluster.nodes.get(node_name)
-    if part := node and node.parts.get(run_id):
+    part = node.parts.get(run_id) if node else None
+    if part:
         end_run.end_part(cluster, part, RunEnd(Ending.NEVER_BEGAN, cause))
 
 
 def take_damage(cluster: Cluster, found: list[Damage]) -> None:
-    """For what reads have met. A job whose submission is lost is stopped before it comes to run."""
+    """Notes damage that was found in the store, and sets aside jobs whose submission is damaged."""
     note_damage(cluster, found)
     for damage in found:
         job = cluster.jobs.get(damage.job_number) if damage.job_number is not None else None
@@ -50,16 +55,17 @@ def take_damage(cluster: Cluster, found: list[Damage]) -> None:
 
 
 def note_damage(cluster: Cluster, found: list[Damage]) -> None:
-    """Stores it for doctor, with the unreadable records themselves."""
+    """Logs new damage, and stores it for doctor together with the unreadable records."""
     for damage in found:
         known = cluster.damage.get(damage.key)
         if known and (known.cause, known.original) == (damage.cause, damage.original):
             continue
-        damage = Damage(damage.kind, damage.name, damage.cause, damage.original, cluster.now.wall)
-        cluster.damage[damage.key] = cluster.changes.damage[damage.key] = damage
+        dated = Damage(damage.kind, damage.name, damage.cause, damage.original, cluster.now.wall)
+        cluster.damage[damage.key] = dated
+        cluster.changes.damage[damage.key] = dated
         text = f"ALERT: {describe(damage)}; `torsion doctor` says what to do"
         cluster.effects.append(LogNotice(text, warning=True))
-        if len(cluster.damage) > _MOST_DAMAGE_KEPT:
+        if len(cluster.damage) > _MAX_DAMAGE_KEPT:
             oldest = next(iter(cluster.damage))
             del cluster.damage[oldest]
             cluster.changes.damage[oldest] = None
@@ -87,12 +93,13 @@ def describe(damage: Damage) -> str:
     return f"the stored record of {subject} cannot be read ({cause})"
 
 
-def reason(job: Job) -> str:
-    """Why it waits, and the way out."""
+def explain(job: Job) -> str:
+    """Says why a job is set aside, and what to do about it."""
     assert job.set_aside is not None
-    return f"it is set aside because {job.set_aside.cause}; {way_out(job.set_aside)}"
+    return f"it is set aside because {job.set_aside.cause}; {remedy(job.set_aside)}"
 
 
-def way_out(why: SetAside) -> str:
+def remedy(why: SetAside) -> str:
+    """Says what to do about a job that is set aside."""
     advice = "delete it with qdel, and submit it again"
     return advice if why.lasting else f"{advice}, or have a manager try it again with qrls -h s"

@@ -1,4 +1,4 @@
-"""Which hosts exist, what they are set to, and which nodes may be given work."""
+"""Adding, configuring and removing hosts, and keeping track of which nodes may be given work."""
 
 from torsion.model.settings import Node
 from torsion.pbs.units import parse_size
@@ -11,13 +11,16 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import Incident, LiveNode
 from torsion.scheduler.placement.node_exclusions import NodeAccess
 
-_FIRST_REST_S = 1.0
-_LONGEST_REST_S = 30.0
-_LONGEST_BETWEEN_REPORTS_S = 5.0
+_MIN_BACK_OFF_S = 1.0
+_MAX_BACK_OFF_S = 30.0
+_MAX_REPORT_INTERVAL_S = 5.0
+
+
+# Hosts and their settings.
 
 
 def define(cluster: Cluster, record: Node) -> LiveNode:
-    """Adds a host, or applies its changed record."""
+    """Adds a host to the server's memory, or applies the host's changed record."""
     node = cluster.hosts.define(record, cluster.now.uptime)
     if not record.submit_only:
         cluster.capacity.define(record, mechanisms.abilities(cluster.server, record))
@@ -28,11 +31,13 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
 
 
 def save(cluster: Cluster, record: Node) -> LiveNode:
+    """Stores a host's new or changed record, and applies it."""
     cluster.changes.nodes[record.name] = record
     return define(cluster, record)
 
 
 def remove(cluster: Cluster, node: LiveNode) -> None:
+    """Deletes a host that has no runs, and gives up the files that it was yet to delete."""
     name = node.record.name
     drop_link(cluster, node, "it was deleted")
     if name in cluster.nodes:
@@ -45,23 +50,43 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
     cluster.changes.nodes[name] = None
 
 
+def configure(cluster: Cluster, node: LiveNode) -> None:
+    """Sends a connected host its settings, unless it has them already."""
+    if node.link is None:
+        return
+    settings = _settings_for(cluster, node)
+    if settings != node.settings:
+        node.settings = settings
+        cluster.tell(node, Welcome(cluster.next_serial(node), settings, protocol=node.protocol))
+
+
+def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
+    """Takes the list of the leader and its standbys, and tells the hosts of any change in it."""
+    retired_ids = {server.id for server in cluster.server.retired_servers}
+    earlier_addresses = cluster.standby_addresses
+    cluster.servers = [server for server in servers if server.id not in retired_ids]
+    if cluster.standby_addresses != earlier_addresses:
+        for host in cluster.hosts.values():
+            configure(cluster, host)
+
+
 def report_every_s(cluster: Cluster) -> float:
+    """Returns the interval of nodes' reports. Several reports fit within each timeout."""
     server = cluster.server
-    return min(_LONGEST_BETWEEN_REPORTS_S, server.node_check_rate / 6, server.job_start_timeout / 4)
+    return min(_MAX_REPORT_INTERVAL_S, server.node_check_rate / 6, server.job_start_timeout / 4)
 
 
 def setup_limit_s(cluster: Cluster, node: LiveNode) -> int:
+    """Returns the time limit on each step of setting a run up, such as its prologue."""
     return node.record.prologalarm or cluster.server.prologalarm
 
 
-def configure(cluster: Cluster, node: LiveNode) -> None:
-    """Tells a connected host its settings, unless it has them."""
-    if node.link is None:
-        return
+def _settings_for(cluster: Cluster, node: LiveNode) -> NodeSettings:
+    """Returns a host's own settings, with the server's in place of those that it lacks."""
     server, record = cluster.server, node.record
-    least_disk = record.min_free_disk or server.min_free_disk
+    min_disk = record.min_free_disk or server.min_free_disk
     checkpoint_script, restart_script = mechanisms.scripts_of(server, record)
-    settings = NodeSettings(
+    return NodeSettings(
         report_every_s=report_every_s(cluster),
         silent_after_s=server.node_check_rate,
         slots=record.slots,
@@ -72,7 +97,7 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         check_script=record.node_check_script or server.node_check_script,
         check_every_s=record.node_check_interval or server.node_check_interval,
         least_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
-        least_disk_bytes=None if least_disk is None else parse_size(least_disk),
+        least_disk_bytes=None if min_disk is None else parse_size(min_disk),
         keep_logs_days=server.log_keep_days,
         checkpoint_limit_s=server.checkpoint_timeout,
         checkpoint_script=checkpoint_script,
@@ -82,21 +107,13 @@ def configure(cluster: Cluster, node: LiveNode) -> None:
         spool_dir=record.spool_dir or server.spool_dir,
         retired_servers=server.retired_servers,
     )
-    if settings != node.settings:
-        node.settings = settings
-        cluster.tell(node, Welcome(cluster.next_serial(node), settings, protocol=node.protocol))
 
 
-def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
-    retired = {server.id for server in cluster.server.retired_servers}
-    earlier_addresses = cluster.standby_addresses
-    cluster.servers = [server for server in servers if server.id not in retired]
-    if cluster.standby_addresses != earlier_addresses:
-        for host in cluster.hosts.values():
-            configure(cluster, host)
+# Going in and out of service.
 
 
 def review(cluster: Cluster, node: LiveNode) -> None:
+    """Tells the scheduler whether the node is in service. Call it when that may have changed."""
     if not node.record.submit_only:
         cluster.capacity.set_in_service(node.record.name, node.in_service)
         cluster.needs_scheduling = True
@@ -104,96 +121,112 @@ def review(cluster: Cluster, node: LiveNode) -> None:
         silence.note_state(cluster, node)
 
 
-def mauis_state(cluster: Cluster, node: LiveNode) -> str:
-    if not node.in_service:
-        return "Down" if not node.well else "Draining" if node.parts else "Drained"
-    return (
-        "Busy"
-        if cluster.capacity.rooms[node.record.name].full
-        else "Running"
-        if node.parts
-        else "Idle"
-    )
-
-
-def count_changed_nodes(cluster: Cluster) -> None:
-    for node in cluster.hosts.changed.values():
-        count_time(cluster, node)
-    cluster.hosts.changed.clear()
-
-
-def count_time(cluster: Cluster, node: LiveNode) -> None:
-    """Brings checknode's times up to date. The node has been as it was last seen until now."""
-    elapsed_s, state = cluster.now.uptime - node.counted_at, mauis_state(cluster, node)
-    node.known_s += elapsed_s
-    if node.last_state not in ("", "Down"):
-        node.up_s += elapsed_s
-    if node.was_busy:
-        node.active_s += elapsed_s
-    node.in_state_s = node.in_state_s + elapsed_s if state == node.last_state else 0
-    node.counted_at, node.last_state, node.was_busy = cluster.now.uptime, state, bool(node.parts)
-
-
 def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
+    """Closes the host's connection, if it has one, and marks the host as down."""
+    name = node.record.name
     if node.link is not None:
-        cluster.effects += (
-            DisconnectNode(node.link),
-            LogNotice(f"host {node.record.name} is down: {why}"),
-        )
+        cluster.effects.append(DisconnectNode(node.link))
+        cluster.effects.append(LogNotice(f"host {name} is down: {why}"))
         node.note(Incident(cluster.now.wall, "down", why))
-        # Whoever was refused under its name while it was connected is not why it is down.
-        cluster.hosts.refusals.discard(node.record.name)
+        # Another host may have been refused under this name while this one was connected. That
+        # refusal must not be shown as the reason why this host is down.
+        cluster.hosts.refusals.discard(name)
     cluster.hosts.disconnect(node)
     review(cluster, node)
 
 
 def set_lagging(cluster: Cluster, node: LiveNode, lagging: bool) -> None:
+    """Notes whether an answer from the node is overdue. A lagging node gets no work."""
     if node.lagging != lagging:
         node.lagging = lagging
         review(cluster, node)
 
 
-def longer_pause_s(last_pause_s: float) -> float:
-    return min(last_pause_s * 2 or _FIRST_REST_S, _LONGEST_REST_S)
+# Back-offs and exclusions, which follow failed starts.
 
 
-def rest(cluster: Cluster, node: LiveNode, trouble: str) -> None:
-    """Keeps a node that cannot start jobs from swallowing the queue. Each rest is longer."""
-    if node.resting_until is None:
-        node.rest_s = longer_pause_s(node.rest_s)
-        node.resting_until = cluster.now.uptime + node.rest_s
-        node.trouble = trouble
-        cluster.hosts.backing_off.add(node)
-        text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {trouble}"
-        cluster.effects.append(LogNotice(text, warning=True))
-        review(cluster, node)
+def longer_pause_s(last_s: float) -> float:
+    """Returns the length of the next back-off or exclusion. `last_s` is 0 before the first."""
+    return min(2 * last_s, _MAX_BACK_OFF_S) if last_s else _MIN_BACK_OFF_S
 
 
-def shun(cluster: Cluster, node: LiveNode, user: str, why: str, for_s: float) -> None:
-    """Keeps one user's jobs off a node for a while. Others' are none the worse."""
-    if user not in node.shunned:
-        text = f"node {node.record.name} gets none of {user}'s jobs for {for_s:.0f} s: {why}"
-        cluster.effects.append(LogNotice(text, warning=True))
-    node.shunned[user] = (cluster.now.uptime + for_s, why)
+def rest(cluster: Cluster, node: LiveNode, why: str) -> None:
+    """Gives a node no work for a while, so that job after job does not fail to start on it."""
+    if node.resting_until is not None:
+        return
+    node.rest_s = longer_pause_s(node.rest_s)
+    node.resting_until = cluster.now.uptime + node.rest_s
+    node.trouble = why
     cluster.hosts.backing_off.add(node)
-    cluster.capacity.set_shunned(node.record.name, user, True)
+    text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {why}"
+    cluster.effects.append(LogNotice(text, warning=True))
+    review(cluster, node)
+
+
+def shun(cluster: Cluster, node: LiveNode, user: str, why: str, duration_s: float) -> None:
+    """Keeps one user's jobs off a node for a while. Other users' jobs still go there."""
+    name = node.record.name
+    if user not in node.shunned:
+        text = f"node {name} gets none of {user}'s jobs for {duration_s:.0f} s: {why}"
+        cluster.effects.append(LogNotice(text, warning=True))
+    node.shunned[user] = (cluster.now.uptime + duration_s, why)
+    cluster.hosts.backing_off.add(node)
+    cluster.capacity.set_shunned(name, user, True)
 
 
 def clear(cluster: Cluster, node: LiveNode, user: str) -> None:
-    """Lets a user back, whose failed start turns out to have been the job's fault."""
+    """Ends a user's exclusion early, because the failed start was the job's fault after all."""
     if user in node.shunned:
         node.shunned[user] = (cluster.now.uptime, "")
     wake_if_rested(cluster, node)
 
 
 def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
+    """Ends the node's back-off and its users' exclusions, if their time is up."""
     now = cluster.now.uptime
     if node.resting_until is not None and node.resting_until <= now:
         node.resting_until = None
         review(cluster, node)
-    for user in [user for user, (until, _) in node.shunned.items() if until <= now]:
-        del node.shunned[user]
-        cluster.capacity.set_shunned(node.record.name, user, False)
-        cluster.needs_scheduling = True
+    for user, (until, _) in list(node.shunned.items()):
+        if until <= now:
+            del node.shunned[user]
+            cluster.capacity.set_shunned(node.record.name, user, False)
+            cluster.needs_scheduling = True
     if node.resting_until is None and not node.shunned:
         cluster.hosts.backing_off.discard(node)
+
+
+# The state and the times that checknode shows.
+
+
+def mauis_state(cluster: Cluster, node: LiveNode) -> str:
+    """Returns Maui's name for the node's state."""
+    if not node.well:
+        return "Down"
+    if node.record.offline:
+        return "Draining" if node.parts else "Drained"
+    if cluster.capacity.rooms[node.record.name].full:
+        return "Busy"
+    return "Running" if node.parts else "Idle"
+
+
+def count_changed_nodes(cluster: Cluster) -> None:
+    """Brings checknode's times up to date for each node whose state may have changed."""
+    for node in cluster.hosts.changed.values():
+        count_time(cluster, node)
+    cluster.hosts.changed.clear()
+
+
+def count_time(cluster: Cluster, node: LiveNode) -> None:
+    """Brings checknode's times up to date. The time since the last call was in the old state."""
+    elapsed_s = cluster.now.uptime - node.counted_at
+    state = mauis_state(cluster, node)
+    node.known_s += elapsed_s
+    if node.last_state not in ("", "Down"):
+        node.up_s += elapsed_s
+    if node.was_busy:
+        node.active_s += elapsed_s
+    node.in_state_s = node.in_state_s + elapsed_s if state == node.last_state else 0
+    node.counted_at = cluster.now.uptime
+    node.last_state = state
+    node.was_busy = bool(node.parts)

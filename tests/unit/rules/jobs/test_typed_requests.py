@@ -60,7 +60,7 @@ def modify(rig, job, **fields):
     recalled = FinishedJobs(specs={job.number: rig.engine.spec(job.number)})
     request = ModifyRequest(**fields)
     change = modify_job.JobModification(rig.cluster, ADA, SelectedJob.whole(job), request, recalled)
-    change.apply(FollowUp(rig.cluster))
+    change.apply(FollowUp())
     rig.commit()
 
 

@@ -44,7 +44,7 @@ def test_a_victim_gives_way_and_comes_back(manner, by):
     rig.submit(*high)
     if manner != "SUSPEND":
         assert rig.states() == "EQ" and "job 1.head" in rig.reason(0)
-        assert "as soon as the jobs that give way to it have left" in rig.reason(1)
+        assert "as soon as the jobs that it has preempted have left" in rig.reason(1)
         rig.settle()
     assert rig.states() == ("SR" if manner == "SUSPEND" else "QR")
     assert "it waits for 2 slots to be free; its start is reserved" in rig.reason(0)
@@ -217,7 +217,7 @@ def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(manner
     rig.submit("low", array="1-4")
     rig.submit("high", array="1-4%3")
     if manner == "REQUEUE":
-        assert "give way" in rig.reason(1, 3) and "give way" not in rig.reason(1, 4)
+        assert "it has preempted" in rig.reason(1, 3) and "give way" not in rig.reason(1, 4)
     rig.settle()
     victims = sorted("RQQQ" if manner == "REQUEUE" else "RSSS")
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRRQ")
@@ -266,7 +266,7 @@ def test_a_suspended_job_keeps_all_but_its_slots_and_resumes_first():
         assert lack in rig.reason(number)
     assert rig.signal("resume", 0).warnings
     rig.submit("high", "walltime=2:00:00")
-    assert "reserved for job 0.head" in rig.reason(6) and "to be resumed" in rig.reason(6)
+    assert "reserved for job 0.head" in rig.reason(6) and "is waiting to resume" in rig.reason(6)
     rig.end(4)
     assert rig.states() == "RQQQCQQ"
 
