@@ -118,7 +118,7 @@ class RigCluster(ClusterOwner):
 class RigServer:
     """Answers requests as pbs_server does. It also stands in for the commit pipeline."""
 
-    refusing = ""
+    refusal_reason = ""
 
     def __init__(self, rig, paths):
         self._rig, self.store = rig, rig.store

@@ -51,15 +51,15 @@ class RigSession:
             case requests.ListJobs():
                 return list_jobs.list_jobs(engine, CALLER, request, now)
             case requests.SearchJobs():
-                return search_jobs.search(engine, CALLER, request, now)
+                return search_jobs.search_jobs(engine, CALLER, request, now)
             case requests.GetJobHistory():
-                return job_history.trace(engine, CALLER, request, now)
+                return job_history.get_job_history(engine, CALLER, request, now)
             case requests.ExplainJob():
-                return explain_job.explain(engine, CALLER, request, now)
+                return explain_job.explain_job(engine, CALLER, request, now)
             case requests.FollowEvents():
-                return event_stream.follow(engine, CALLER, request, now)
+                return event_stream.follow_events(engine, CALLER, request, now)
             case requests.GetSchedulerStatus():
-                return scheduler_status.survey(engine.cluster, CALLER, request)
+                return scheduler_status.get_scheduler_status(engine.cluster, CALLER, request)
             case requests.GetAttributes():
-                return show_config.describe(engine, request, now)
+                return show_config.get_attributes(engine, request, now)
         raise NotImplementedError(request)

@@ -1,7 +1,8 @@
-"""TORQUE's accounting files, written by following the history through a stored cursor.
+"""Writing TORQUE's accounting files, and the jobs' lines in the server's log, from the history.
 
-The cursor is stored only after the files are synced, so it never runs ahead of them. After a
-crash it may lag, and the records found in the files beyond it are not written again.
+A stored cursor says how much of the history has been written. It is stored only after the files
+are synced, so it never runs ahead of them. After a crash it may lag behind, and then the records
+that are found in the files beyond the cursor are not written again.
 """
 
 import asyncio
@@ -26,30 +27,36 @@ from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 
 log = logging.getLogger(__name__)
 _PAGE_ENTRIES = 200
-Found = TypeVar("Found")
+Record = TypeVar("Record")
 
 
-def cursor_name(home_id: str) -> str:
-    """Each server has its own, so that the leader's files are always complete."""
-    return f"accounting {home_id}".strip()
+def cursor_name(server_id: str) -> str:
+    """Names a server's cursor. Each server has its own, so the leader's files are complete."""
+    return f"accounting {server_id}".strip()
 
 
 class _Cursor(Struct, frozen=True):
-    sequence: int = 0
-    day: str = ""
-    size: int = 0
+    sequence: int = 0  # The last history entry that has been written.
+    day: str = ""  # The name of the file that was written last.
+    size: int = 0  # That file's size in bytes after the write.
 
 
 class Accounting:
-    def __init__(self, pipeline: Pipeline, folder: str, server_log: DailyLog, home_id: str) -> None:
-        self._cursor_name = cursor_name(home_id)
+    """Follows the committed history, and appends its records to one file for each day."""
+
+    def __init__(
+        self, pipeline: Pipeline, directory: str, server_log: DailyLog, server_id: str
+    ) -> None:
+        self._cursor_name = cursor_name(server_id)
         self._pipeline = pipeline
-        self._folder = folder
+        self._directory = directory
         self._server_log = server_log
         with suppress(OSError):
-            os.makedirs(folder, exist_ok=True)
-        self._saved = self._written = _stored_cursor(pipeline.store.cursor(self._cursor_name))
-        # Until it has first caught up: the records that the files may have beyond the cursor.
+            os.makedirs(directory, exist_ok=True)
+        self._saved = _decode_cursor(pipeline.store.cursor(self._cursor_name))
+        self._written = self._saved
+        # The records that the files hold beyond the cursor, by their first three fields. This is
+        # None once the end of the history has been reached.
         self._already_written: Counter[bytes] | None = Counter()
         self._days_read: set[str] = set()
         self._unsynced_days: set[str] = set()
@@ -58,41 +65,45 @@ class Accounting:
 
     @property
     def written_through(self) -> int:
+        """The sequence number of the last history entry that has been written."""
         return self._written.sequence
 
     @property
-    def secured_through(self) -> int:
-        """The history up to this sequence number will never be read again."""
+    def saved_through(self) -> int:
+        """The sequence number up to which the history is not needed again, even after a crash."""
         return self._saved.sequence
 
     def findings(self) -> Iterator[Finding]:
-        if failure := self._write_failure or self._sync_failure:
-            why = describe_error(failure) if isinstance(failure, OSError) else failure
-            cause = f"it cannot write the accounting files in {self._folder}: {why}"
-            remedy = "mend that; the records are kept until then, and no history is pruned"
-            if isinstance(failure, StoreDamaged):
-                remedy = (
-                    "restore a backup with `torsion restore`; `torsion status` names the newest"
-                )
-            yield Finding(True, "server", cause, remedy)
+        failure = self._write_failure or self._sync_failure
+        if not failure:
+            return
+        reason = describe_error(failure) if isinstance(failure, OSError) else failure
+        cause = f"it cannot write the accounting files in {self._directory}: {reason}"
+        if isinstance(failure, StoreDamaged):
+            remedy = "restore a backup with `torsion restore`; `torsion status` names the newest"
+        else:
+            remedy = "fix that; the records are kept until then, and no history is pruned"
+        yield Finding(True, "server", cause, remedy)
 
     def catch_up(self) -> bool:
-        """Writes one page of history, and says whether there is more."""
+        """Writes one page of the history, and returns whether there is more to write."""
         try:
-            more = self._write_page()
+            has_more = self._write_page()
         except (OSError, StoreError) as error:
             if not self._write_failure:
                 log.warning("accounting records are kept until they can be written: %s", error)
-            # A database that is away for a moment is no fault of the files.
+            # A database that is unavailable for a moment is not a problem with the files.
             self._write_failure = None if isinstance(error, StoreAway) else error
             return False
         self._write_failure = None
-        return more
+        return has_more
 
     async def save_cursor(self) -> None:
-        cursor, days = self._written, self._unsynced_days
+        """Syncs the files, and then stores how much of the history they hold."""
+        cursor = self._written
         if cursor == self._saved:
             return
+        days = self._unsynced_days
         self._unsynced_days = set()
         try:
             await asyncio.to_thread(self._sync, days)
@@ -101,8 +112,7 @@ class Accounting:
             self._sync_failure = error
             return
         self._sync_failure = None
-        encoded = msgpack.encode(cursor)
-        if self._pipeline.feed(lambda engine, _: engine.save_cursor(self._cursor_name, encoded)):
+        if self._pipeline.save_cursor(self._cursor_name, msgpack.encode(cursor)):
             self._saved = cursor
 
     def _write_page(self) -> bool:
@@ -111,51 +121,60 @@ class Accounting:
         if not page:
             self._already_written = None
             return False
-        # One page goes to one file. Each record goes to its own day's, so that a clock that was
-        # wrong for a while affects only the records of that while.
-        day = day_and_stamp(int(page[0][1].at))[0]
+        # Each record goes to the file of its own day, so that a clock that was wrong for a while
+        # affects only the records from that time. A page ends where the day changes.
+        _, first_entry, _ = page[0]
+        day, _ = day_and_stamp(int(first_entry.at))
         self._read_beyond_cursor(self._written.day)
         self._read_beyond_cursor(day)
-        arrays = _readable(engine.store.are_arrays, {entry.number for _, entry, _ in page})
-        jobs = _readable(engine.store.jobs, {entry.number for _, entry, run in page if run})
-        server, already_written = engine.cluster.server.name, self._already_written
-        lines, logged, skipped = [], [], Counter[bytes]()
-        last = self._written.sequence
+        is_array = _read_undamaged(engine.store.are_arrays, {entry.number for _, entry, _ in page})
+        jobs = _read_undamaged(engine.store.jobs, {entry.number for _, entry, run in page if run})
+        server_name = engine.cluster.server.name
+        already_written = self._already_written
+        records = []
+        log_lines = []
+        skipped: Counter[bytes] = Counter()
+        last_sequence = self._written.sequence
+        has_more = len(page) == _PAGE_ENTRIES
         for sequence, entry, run in page:
             entry_day, stamp = day_and_stamp(int(entry.at))
             if entry_day != day:
+                has_more = True
                 break
-            last = sequence
-            if entry.number not in arrays or entry.happening is HistoryKind.MAIL_DUE:
+            last_sequence = sequence
+            if entry.number not in is_array or entry.happening is HistoryKind.MAIL_DUE:
                 continue
-            job_id = format_id(entry.number, server, entry.element, arrays[entry.number])
+            job_id = format_id(entry.number, server_name, entry.element, is_array[entry.number])
             key = f"{stamp};{entry.happening};{job_id}".encode()
             if already_written and skipped[key] < already_written[key]:
                 skipped[key] += 1
                 continue
             if entry.happening.accounted:
-                message = accounting_text(entry, run, jobs.get(entry.number))
-                lines.append(b"%s;%s\n" % (key, message.encode()))
-            logged.append((entry.at, job_id, log_text(entry, run)))
-        size = append(f"{self._folder}/{day}", b"".join(lines))
+                text = accounting_text(entry, run, jobs.get(entry.number))
+                records.append(b"%s;%s\n" % (key, text.encode()))
+            log_lines.append((entry.at, job_id, log_text(entry, run)))
+        size_bytes = append(f"{self._directory}/{day}", b"".join(records))
         self._unsynced_days.add(day)
-        self._server_log.about_jobs(logged)
-        more = len(page) == _PAGE_ENTRIES or last != page[-1][0]
-        if already_written:
-            already_written -= skipped
-        if already_written and more:
-            # Still among records that are in the files, so the place in them cannot advance.
-            day, size = self._written.day, self._written.size
-        elif not more:
+        self._server_log.about_jobs(log_lines)
+        self._advance_cursor(_Cursor(last_sequence, day, size_bytes), skipped, has_more=has_more)
+        return has_more
+
+    def _advance_cursor(self, cursor: _Cursor, skipped: Counter[bytes], *, has_more: bool) -> None:
+        if self._already_written:
+            self._already_written -= skipped
+        if not has_more:
             self._already_written = None
-        self._written = _Cursor(last, day, size)
-        return more
+        elif self._already_written:
+            # The files still hold records beyond this page, so the position in them must stay.
+            cursor = _Cursor(cursor.sequence, self._written.day, self._written.size)
+        self._written = cursor
 
     def _read_beyond_cursor(self, day: str) -> None:
+        """Counts the records that a day's file has beyond the cursor, and cuts off a torn line."""
         if self._already_written is None or not day or day in self._days_read:
             return
         keys: Counter[bytes] = Counter()
-        with suppress(FileNotFoundError), open(f"{self._folder}/{day}", "r+b") as file:
+        with suppress(FileNotFoundError), open(f"{self._directory}/{day}", "r+b") as file:
             file.seek(self._written.size if day == self._written.day else 0)
             for line in file:
                 if line.endswith(b"\n"):
@@ -169,12 +188,14 @@ class Accounting:
         for name in (*days, "."):
             # An admin may move the files at any time.
             with suppress(FileNotFoundError):
-                sync(f"{self._folder}/{name}")
+                sync(f"{self._directory}/{name}")
 
 
-def _stored_cursor(stored: bytes | None) -> _Cursor:
+def _decode_cursor(encoded: bytes | None) -> _Cursor:
+    if not encoded:
+        return _Cursor()
     try:
-        return msgpack.decode(stored, type=_Cursor) if stored else _Cursor()
+        return msgpack.decode(encoded, type=_Cursor)
     except (DecodeError, TypeError, ValueError):
         log.warning(
             "the accounting cursor is damaged, so the files are checked against the history"
@@ -182,16 +203,16 @@ def _stored_cursor(stored: bytes | None) -> _Cursor:
         return _Cursor()
 
 
-def _readable(
-    read: Callable[[Collection[int]], dict[int, Found]], numbers: set[int]
-) -> dict[int, Found]:
-    """Leaves out the jobs that are damaged, so that they hold up no other job's records."""
+def _read_undamaged(
+    read: Callable[[Collection[int]], dict[int, Record]], numbers: set[int]
+) -> dict[int, Record]:
+    """Calls `read` for these jobs. Damaged jobs are left out, so they hold up no other record."""
     with suppress(StoreDamaged):
         return read(numbers)
-    found: dict[int, Found] = {}
+    records: dict[int, Record] = {}
     for number in numbers:
         try:
-            found |= read([number])
+            records |= read([number])
         except StoreDamaged as error:
             log.warning("the accounting records of job %d are incomplete: %s", number, error)
-    return found
+    return records

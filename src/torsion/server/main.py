@@ -1,4 +1,4 @@
-"""pbs_server: it opens its store, and leads or stands by."""
+"""The start of pbs_server, which opens its store and then runs as the leader or as a standby."""
 
 import asyncio
 import logging
@@ -16,64 +16,73 @@ from torsion.store.interface import Store, StoreAway, StoreDamaged, StoreError
 from torsion.store.location import PostgresLocation, require_driver
 
 log = logging.getLogger(__name__)
-# How long the committing thread may have to wait for the GIL after each statement.
-_GIL_SWITCH_S = 0.0005
-_LEAD_AGAIN_AFTER_S = 1.0
+# This is how long the commit thread may have to wait for the GIL after each SQL statement.
+_GIL_SWITCH_INTERVAL_S = 0.0005
+_PAUSE_AFTER_FAILURE_S = 1.0
 
 
-async def serve(surroundings: DaemonContext) -> None:
-    sys.setswitchinterval(_GIL_SWITCH_S)
-    home = surroundings.home
-    if home.front_daemon() != "pbs_server":
-        raise PbsError(1, f"{home.path} holds no server", "this host has joined a cluster")
-    for notice in unused_torque_files.notices(home):
+async def serve(context: DaemonContext) -> None:
+    """Runs the server until it is cancelled. Raises PbsError if it cannot go on."""
+    sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
+    state_dir = context.home
+    if state_dir.front_daemon() != "pbs_server":
+        raise PbsError(1, f"{state_dir.path} holds no server", "this host has joined a cluster")
+    for notice in unused_torque_files.notices(state_dir):
         log.warning("%s", notice)
     try:
-        if location := PostgresLocation.of(home):
-            await _take_turns(surroundings, location)
-        with closing(open_store.open_sqlite(home)) as store:
-            _make_ready(store, surroundings)
-            await Leader(surroundings, store, None, list).serve()
+        if location := PostgresLocation.of(state_dir):
+            await _serve_on_postgres(context, location)
+        else:
+            await _serve_on_sqlite(context)
     except StoreDamaged as error:
-        raise _stop_for_good(home, error) from None
+        fault = _record_store_fault(state_dir, error)
+        raise PbsError(store_fault.EXIT_STATUS, str(fault)) from None
     except StoreError as error:
         raise PbsError(1, str(error)) from None
 
 
-def _make_ready(store: Store, surroundings: DaemonContext) -> None:
-    open_store.make_ready(store, surroundings.home)
-    open_store.doubt_the_clock_if_new_here(store, surroundings.home, surroundings.log.clock)
+async def _serve_on_sqlite(context: DaemonContext) -> None:
+    with closing(open_store.open_sqlite(context.home)) as store:
+        _prepare_to_lead(store, context)
+        await Leader(context, store, location=None, list_servers=list).serve()
 
 
-def _stop_for_good(home: StateDirectory, error: StoreDamaged) -> PbsError:
-    remedy = store_fault.way_to_mend(home)
-    if isinstance(error, open_store.StoreOutdated):
-        remedy = f"{error.remedy}; or {store_fault.way_to_restore(home)}"
-    fault = store_fault.StoreFault(str(error), remedy)
-    store_fault.write(home, fault)
-    return PbsError(store_fault.EXIT_STATUS, str(fault))
-
-
-async def _take_turns(surroundings: DaemonContext, location: PostgresLocation) -> NoReturn:
+async def _serve_on_postgres(context: DaemonContext, location: PostgresLocation) -> NoReturn:
+    """Alternates between waiting for the lease and leading while it holds the lease."""
     require_driver()
     from torsion.server.standby import Standby
     from torsion.store.postgres import PostgresStore
     from torsion.store.postgres_connection import StoreRefused
 
-    store_fault.clear(surroundings.home)
-    with closing(Standby(surroundings, location)) as standby:
+    store_fault.clear(context.home)
+    with closing(Standby(context, location)) as standby:
         while True:
-            lease = await standby.await_the_lease()
+            lease = await standby.wait_for_lease()
             try:
                 with closing(PostgresStore(location.url, lease)) as store:
-                    _make_ready(store, surroundings)
-                    standby.take_credentials(store)
+                    _prepare_to_lead(store, context)
+                    standby.load_authority(store)
                     log.info("this server leads, in epoch %d", store.epoch)
-                    await Leader(surroundings, store, location, standby.servers).serve()
+                    await Leader(context, store, location, standby.servers).serve()
                 log.warning("this server could not renew its lease, and stands by")
             except (StoreAway, StoreRefused) as error:
                 log.warning("%s", error)
                 lease.let_go()
-                await asyncio.sleep(_LEAD_AGAIN_AFTER_S)
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
             finally:
                 lease.let_go()
+
+
+def _prepare_to_lead(store: Store, context: DaemonContext) -> None:
+    open_store.make_ready(store, context.home)
+    open_store.distrust_clock_for_new_store(store, context.home, context.log.clock)
+
+
+def _record_store_fault(state_dir: StateDirectory, error: StoreDamaged) -> store_fault.StoreFault:
+    if isinstance(error, open_store.StoreOutdated):
+        remedy = f"{error.remedy}; or {store_fault.way_to_restore(state_dir)}"
+    else:
+        remedy = store_fault.way_to_mend(state_dir)
+    fault = store_fault.StoreFault(str(error), remedy)
+    store_fault.write(state_dir, fault)
+    return fault

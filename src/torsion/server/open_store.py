@@ -1,4 +1,4 @@
-"""What a server makes sure of before it leads: its store is there, whole and not an old copy."""
+"""Checking, before a server leads, that its store exists, is undamaged and is not an old copy."""
 
 import logging
 import os
@@ -22,65 +22,84 @@ from torsion.store.interface import Store, StoreDamaged
 from torsion.store.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
-# Reading all of a large site's files would delay its start.
+# Reading all of a large site's accounting files and logs would delay the server's start.
 _DAYS_SEARCHED = 2
 
 
 class StoreOutdated(StoreDamaged):
-    """It is whole, but lacks changes that were committed."""
+    """The store can be read, but it lacks changes that were committed."""
 
     def __init__(self, cause: str, path: str) -> None:
         super().__init__(cause)
         self.remedy = (
-            "put the right files back, or go on with this one by"
+            "put the right files back, or continue with this store by running"
             f" `torsion restore {quote(path)}`, which gives out no id twice"
         )
 
 
-def open_sqlite(home: StateDirectory) -> SqliteStore:
-    # SQLite would make a new file, and delete a log that it found beside it.
-    if not has_content(home.store) and high_water.has_had_a_store(home):
-        state = "empty" if os.path.exists(home.store) else "missing"
-        raise StoreDamaged(f"{home.store} is {state}, but this home has had a cluster")
-    store = SqliteStore(home.store)
+def open_sqlite(state_dir: StateDirectory) -> SqliteStore:
+    # If the file is lost, SQLite would make a new one, and delete the write-ahead log beside it.
+    if not has_content(state_dir.store) and high_water.has_had_a_store(state_dir):
+        state = "empty" if os.path.exists(state_dir.store) else "missing"
+        raise _lost_store(state_dir.store, state)
+    store = SqliteStore(state_dir.store)
     store.watch_files()
     return store
 
 
 def has_content(path: str) -> bool:
-    with suppress(FileNotFoundError):
+    """Whether the file exists and is not empty."""
+    try:
         return os.path.getsize(path) > 0
-    return False
+    except FileNotFoundError:
+        return False
 
 
-def make_ready(store: Store, home: StateDirectory) -> None:
-    """Raises StoreDamaged if the server must not lead with it."""
-    if isinstance(store, SqliteStore) and store_fault.read(home):
-        # Damage in a page that is seldom read would stop the server again, only later.
+def make_ready(store: Store, state_dir: StateDirectory) -> None:
+    """Creates a cluster in a new store, or checks an existing store against the high-water mark.
+
+    Raises StoreDamaged if the server must not lead with this store.
+    """
+    if isinstance(store, SqliteStore) and store_fault.read(state_dir):
+        # Damage stopped the last server. In a page that is seldom read, it would stop this one
+        # too, only later.
         store.check_whole()
-    if (server := store.server()) is None:
-        if high_water.has_had_a_store(home):
-            raise StoreDamaged(f"{store.title} is empty, but this home has had a cluster")
-        found(store, home)
+    server = store.server()
+    if server is None:
+        if high_water.has_had_a_store(state_dir):
+            raise _lost_store(store.title, "empty")
+        found(store, state_dir)
         return
-    mark = high_water.read(home)
-    unused = mark.unused_number() if mark else high_water.number_in_files(home, _DAYS_SEARCHED)
-    if mark and (loss := _what_it_lacks(store, server, mark)):
-        cause = f"{store.title} is an old copy or has lost its latest commits: it lacks {loss}"
+    mark = high_water.read(state_dir)
+    if mark:
+        unused_number = mark.unused_number()
+    else:
+        unused_number = high_water.number_in_files(state_dir, _DAYS_SEARCHED)
+    if mark and (missing := _describe_missing(store, server, mark)):
+        cause = f"{store.title} is an old copy or has lost its latest commits: it lacks {missing}"
         if isinstance(store, SqliteStore):
-            raise StoreOutdated(cause, home.store)
+            raise StoreOutdated(cause, state_dir.store)
         if server.incarnation == mark.incarnation:
-            _go_on_after_loss(store, home, unused, cause)
+            _continue_after_loss(store, state_dir, unused_number, cause)
             return
-    if unused > server.next_job_number:
-        store.prepare(Changes(server=replace(server, next_job_number=unused)))()
-        log.info("new jobs are numbered from %d, because lower numbers may be in use", unused)
+    if unused_number > server.next_job_number:
+        commit = store.prepare(Changes(server=replace(server, next_job_number=unused_number)))
+        commit()
+        log.info(
+            "new jobs are numbered from %d, because lower numbers may be in use", unused_number
+        )
 
 
-def doubt_the_clock_if_new_here(store: Store, home: StateDirectory, clock: ClockWatch) -> None:
-    """A store that was restored, or that another host has led, was dated by another clock."""
-    mark, server = high_water.read(home), store.server()
-    # Only a server puts its boot in the mark.
+def distrust_clock_for_new_store(
+    store: Store, state_dir: StateDirectory, clock: ClockWatch
+) -> None:
+    """Distrusts the time since the last history entry, if this server did not write that entry.
+
+    A store that was restored, or that another host has led, has its times from another clock.
+    """
+    mark = high_water.read(state_dir)
+    server = store.server()
+    # Only a server puts its boot id in the mark. `torsion restore` does not.
     if mark and mark.boot and server and mark.incarnation == server.incarnation:
         return
     with suppress(StoreDamaged):
@@ -88,16 +107,27 @@ def doubt_the_clock_if_new_here(store: Store, home: StateDirectory, clock: Clock
             clock.doubt_since(entry.at, time.time())
 
 
-def found(store: Store, home: StateDirectory) -> None:
-    incarnation, authority = os.urandom(6).hex(), None
-    if home.roles():
+def found(store: Store, state_dir: StateDirectory) -> None:
+    """Creates a cluster in an empty store, with a certificate authority if it is to be shared."""
+    incarnation = _new_incarnation()
+    authority = None
+    if state_dir.roles():
         from torsion.protocol.tls.certificates import new_authority
 
         authority = new_authority(incarnation)
     found_cluster(store, host_name(), incarnation, authority, time.time())
 
 
-def _what_it_lacks(store: Store, server: Server, mark: Mark) -> str:
+def _new_incarnation() -> str:
+    return os.urandom(6).hex()
+
+
+def _lost_store(title: str, state: str) -> StoreDamaged:
+    return StoreDamaged(f"{title} is {state}, but this state directory has had a cluster")
+
+
+def _describe_missing(store: Store, server: Server, mark: Mark) -> str:
+    """Says what the store lacks according to the mark, or returns an empty string."""
     if server.next_job_number < mark.next_number:
         return f"the jobs from {server.next_job_number} to {mark.next_number - 1}"
     if server.incarnation == mark.incarnation and store.last_sequence() < mark.sequence:
@@ -105,15 +135,21 @@ def _what_it_lacks(store: Store, server: Server, mark: Mark) -> str:
     return ""
 
 
-def _go_on_after_loss(store: Store, home: StateDirectory, unused_number: int, cause: str) -> None:
-    """As after a restore. A failover of PostgreSQL can do this, so nothing waits for an admin."""
+def _continue_after_loss(
+    store: Store, state_dir: StateDirectory, unused_number: int, cause: str
+) -> None:
+    """Treats the store as a restored backup, but leaves scheduling on or off as it was.
+
+    A failover of PostgreSQL can lose commits, so the server does not wait for an admin.
+    """
     snapshot = store.load()
     assert snapshot is not None
-    changes = restore_backup.renew(snapshot, os.urandom(6).hex(), unused_number, time.time())
+    changes = restore_backup.renew(snapshot, _new_incarnation(), unused_number, time.time())
     assert changes.server is not None
     changes.server.scheduling = snapshot.server.scheduling
-    notes = revoked_since.revoke_again(home, store, snapshot, changes, None)
-    store.prepare(changes)()
+    notes = revoked_since.revoke_again(state_dir, store, snapshot, changes, None)
+    commit = store.prepare(changes)
+    commit()
     log.error(
         "%s; new jobs are numbered from %d, and waiting jobs with -r n are held",
         cause,

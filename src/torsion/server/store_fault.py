@@ -1,4 +1,4 @@
-"""Why the server cannot use its store, and the way out. A file keeps it for commands to show."""
+"""The file that tells commands why the server cannot use its store, and what to do about it."""
 
 import os
 from contextlib import suppress
@@ -10,11 +10,13 @@ from torsion.daemon.durable_files import write_whole
 from torsion.state_directory import StateDirectory
 from torsion.store import backup_checks, backup_directory
 
-# The systemd unit does not restart a server that exits with this.
+# The systemd unit does not restart a server that exits with this status.
 EXIT_STATUS = os.EX_CONFIG
 
 
 class StoreFault(msgspec.Struct, frozen=True):
+    """Why the server stopped, and what an admin can do."""
+
     cause: str
     remedy: str
 
@@ -22,38 +24,41 @@ class StoreFault(msgspec.Struct, frozen=True):
         return f"{self.cause}; {self.remedy}"
 
 
-def way_to_restore(home: StateDirectory) -> str:
-    readable = (
-        each for each in backup_directory.backups_in(home) if backup_checks.opens(each.path)
-    )
-    if newest := next(readable, None):
+def way_to_restore(state_dir: StateDirectory) -> str:
+    """Tells an admin how to restore the newest backup that can be read, or to start afresh."""
+    backups = backup_directory.backups_in(state_dir)
+    newest = next((backup for backup in backups if backup_checks.opens(backup.path)), None)
+    if newest:
         age = backup_directory.describe_age(newest)
-        restore = f"`torsion restore {quote(newest.path)}` restores the newest backup, {age}"
+        advice = f"`torsion restore {quote(newest.path)}` restores the newest backup, {age}"
     else:
-        restore = f"`torsion restore FILE` restores a backup, but {home.backups} has none"
-    if os.path.exists(later := f"{home.backups}/{backup_directory.WITH_DAMAGE}"):
-        restore += f"; {later} is a later copy, with some damaged records"
-    return f"{restore}; `torsion restore --empty` starts afresh, with no jobs and no settings"
+        advice = f"`torsion restore FILE` restores a backup, but {state_dir.backups} has none"
+    damaged_copy = f"{state_dir.backups}/{backup_directory.WITH_DAMAGE}"
+    if os.path.exists(damaged_copy):
+        advice += f"; {damaged_copy} is a later copy, with some damaged records"
+    return f"{advice}; `torsion restore --empty` starts afresh, with no jobs and no settings"
 
 
-def way_to_mend(home: StateDirectory) -> str:
-    """For a store that is damaged. A repair loses the least, so it comes first."""
-    if not os.path.exists(home.store) or not os.path.getsize(home.store):
-        return way_to_restore(home)
-    return f"`torsion repair` keeps all that can still be read; or {way_to_restore(home)}"
+def way_to_mend(state_dir: StateDirectory) -> str:
+    """Tells an admin what to do about a damaged store. A repair loses least, so it comes first."""
+    if not os.path.exists(state_dir.store) or not os.path.getsize(state_dir.store):
+        return way_to_restore(state_dir)
+    return f"`torsion repair` keeps all that can still be read; or {way_to_restore(state_dir)}"
 
 
-def write(home: StateDirectory, fault: StoreFault) -> None:
+def write(state_dir: StateDirectory, fault: StoreFault) -> None:
     with suppress(OSError):
-        write_whole(home.store_fault, msgspec.json.encode(fault))
+        write_whole(state_dir.store_fault, msgspec.json.encode(fault))
 
 
-def read(home: StateDirectory) -> StoreFault | None:
-    with suppress(OSError, ValueError, msgspec.DecodeError), open(home.store_fault, "rb") as file:
-        return msgspec.json.decode(file.read(), type=StoreFault)
-    return None
+def read(state_dir: StateDirectory) -> StoreFault | None:
+    try:
+        with open(state_dir.store_fault, "rb") as file:
+            return msgspec.json.decode(file.read(), type=StoreFault)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
 
 
-def clear(home: StateDirectory) -> None:
+def clear(state_dir: StateDirectory) -> None:
     with suppress(OSError):
-        os.unlink(home.store_fault)
+        os.unlink(state_dir.store_fault)

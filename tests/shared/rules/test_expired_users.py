@@ -71,7 +71,7 @@ def test_an_account_that_is_closed_on_the_server_alone_runs_nothing(network, nod
     assert (alice.work / "STDIN.o0").read_text() == "n1\n"
 
     edit(head, "passwd", "alice:x:2001", "carol:x:2001")
-    await_comment(network, single, "alice's account is gone, for uid 2001 is now carol")
+    await_comment(network, single, "alice's account is gone, because uid 2001 is now carol")
     assert "alice's account cannot be found" in with_token(SUBMIT)
     edit(head, "passwd", "carol:x:2001", "carol:x:2009")
     await_comment(network, single, "head knows no user with uid 2001")

@@ -22,7 +22,7 @@ def test_why_tells_how_each_job_ended_and_what_to_do(cluster):
         ("sleep 99", "-l", "walltime=1"): ("killed at its walltime", "Ask for more"),
         ("exit $PBS_ARRAYID", "-t", "0-1"): ("1 succeeded, 1 failed", "torsion why '5[1]"),
         ("exit 254",): ("its script exited with 254",),
-        ("true", "-S", "/no/shell"): ("could not start its shell", "Check -S"),
+        ("true", "-S", "/no/shell"): ("could not start its shell", "gave with -S"),
     }
     jobs = {cluster.qsub(*words): wanted for words, wanted in cases.items()}
     for job_id, wanted in jobs.items():

@@ -51,7 +51,7 @@ def check_what_was_reserved_is_safe(owner, other, *greedy_scripts):
         assert (job["exit_status"], job["start_count"]) == ("-10", "2")
         assert "its node ran out of memory" in job["comment"] and "exceeded" not in job["comment"]
         assert "its node ran out" in (other.work / "err.run1").read_text()
-        assert "Reserve what it needs" in other.ok("torsion", "why", greedy)
+        assert "Reserve the memory that the job needs" in other.ok("torsion", "why", greedy)
     job = other.wait_for(other.qsub(holding(245), "-r", "n"))
     assert (job["exit_status"], job["start_count"]) == ("-10", "1")
     owner.open_gate()

@@ -138,7 +138,7 @@ def test_a_full_disk_refuses_new_jobs_and_keeps_the_old(small_disk, make_cluster
     refused = cluster.run("qsub", stdin="true")
     assert (refused.returncode, refused.stdout) == (164, "")
     assert "full" in refused.stderr
-    await_finding(cluster, "server", "full", "mend that")
+    await_finding(cluster, "server", "full", "fix that")
     cluster.open_gate()
     if left_bytes:
         cluster.ok("qdel", held)

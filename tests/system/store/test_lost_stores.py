@@ -141,7 +141,7 @@ def test_postgresql_that_has_gone_back_or_is_emptied_gives_out_no_id_twice(make_
     assert (later := held_job(cluster)) > last and "lost its latest" in cluster.server_log()
     cluster.ok("torsion", "down")
     postgres.sql("DROP SCHEMA torsion CASCADE", url)
-    assert "is empty, but this home has had a cluster" in refusal(cluster)
+    assert "is empty, but this state directory has had a cluster" in refusal(cluster)
     cluster.ok("torsion", "restore", backup)
     assert held_job(cluster) > later
 

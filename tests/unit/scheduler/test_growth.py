@@ -313,7 +313,9 @@ def with_queues(count):
 
 
 def describe(rig, kind, **fields):
-    return finish(show_config.describe(rig.engine, GetAttributes(kind, **fields), rig.now.wall))
+    return finish(
+        show_config.get_attributes(rig.engine, GetAttributes(kind, **fields), rig.now.wall)
+    )
 
 
 def test_describing_queues_is_linear_and_takes_steps():
@@ -408,7 +410,7 @@ def with_standing(count):
 
 def test_listing_standing_reservations_is_linear():
     def survey(rig):
-        reply = scheduler_status.survey(rig.cluster, ADA, GetSchedulerStatus("nodes"))
+        reply = scheduler_status.get_scheduler_status(rig.cluster, ADA, GetSchedulerStatus("nodes"))
         return reply if hasattr(reply, "lines") else finish(reply)
 
     assert growth(lambda size: partial(survey, with_standing(size)), 8) < 11

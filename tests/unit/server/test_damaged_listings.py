@@ -13,8 +13,19 @@ from torsion.pbs.errors import PbsError
 
 JOBS = "0 1 2[1] 2[2] 2[3] 3"
 COMMANDS = [
-    *((qstat, words) for words in ("-t", "-t -f", "-t -x", "-t -F json", "-t -n -s", f"-f {JOBS}")),
-    *((showq, words) for words in ("", "-r", "-i", "-b", "-c", "--xml", "-c --xml")),
+    (qstat, "-t"),
+    (qstat, "-t -f"),
+    (qstat, "-t -x"),
+    (qstat, "-t -F json"),
+    (qstat, "-t -n -s"),
+    (qstat, f"-f {JOBS}"),
+    (showq, ""),
+    (showq, "-r"),
+    (showq, "-i"),
+    (showq, "-b"),
+    (showq, "-c"),
+    (showq, "--xml"),
+    (showq, "-c --xml"),
     (qselect, "-r y"),
     (diagnose, "-p"),
     (diagnose, "-q"),
@@ -28,7 +39,7 @@ COMMANDS = [
 
 
 def damaged_rig(table):
-    """It has a finished job, a running one, an array that has begun, and a held job."""
+    """Returns a rig with a damaged table, and a finished, a running, an array and a held job."""
     rig = Rig([2])
     for fields in ({}, {}, {"array": "1-3"}, {"held": True}):
         rig.submit("low", variables={b"COLOUR": b"green"}, **fields)
@@ -40,7 +51,7 @@ def damaged_rig(table):
 
 
 @pytest.mark.parametrize("table", ["jobs", "specs", "runs", "contents"])
-def test_every_layout_copes(monkeypatch, capsys, table):
+def test_every_command_and_layout_works_with_damaged_records(monkeypatch, capsys, table):
     session = RigSession(damaged_rig(table))
     monkeypatch.setattr(Client, "_ask", lambda _, request: session.ask(request))
     for module in (qstat, showq, qselect, diagnose, common, tracejob):
@@ -55,7 +66,7 @@ def test_every_layout_copes(monkeypatch, capsys, table):
 
 
 @pytest.mark.parametrize("table", ["specs", "contents"])
-def test_what_cannot_be_shown_is_named(table):
+def test_a_listing_says_which_record_is_damaged(table):
     session = RigSession(damaged_rig(table))
     (row,) = session.rows(layout="full", target="0")
     assert "is damaged" in row.partition("\0comment\0")[2]

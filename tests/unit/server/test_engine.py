@@ -1,3 +1,5 @@
+"""Tests of the engine with a real store, on both SQLite and PostgreSQL."""
+
 import asyncio
 import sqlite3
 from contextlib import closing
@@ -33,6 +35,7 @@ def engine(request, tmp_path):
 
 
 def commit(engine, *requests):
+    """Makes the requests, commits until no work is left, and returns the replies."""
     for request in requests:
         engine.ask(0, ALICE, next(request_ids), request, NOW)
     effects = []
@@ -58,12 +61,18 @@ def test_a_batch_of_any_size_is_stored_whole(engine, size):
 @pytest.mark.parametrize(
     "fields", [{}, {"output_path": b"/logs/", "error_path": b"/e"}, {"held": True, "join": "eo"}]
 )
-def test_like_jobs_in_one_request_become_what_each_would_alone(engine, fields):
+def test_jobs_in_one_request_are_stored_as_if_each_were_submitted_alone(engine, fields):
     requests = [
         Manage("set", "queue", ["batch"], [("max_queuable", "=", "3")]),
         *(
-            Submit(b"echo %d" % it, name, b"/work", variables={b"N": b"%d" % (it // 2)}, **fields)
-            for it, name in enumerate(["a", "a", "not valid", "b", "surplus"])
+            Submit(
+                b"echo %d" % number,
+                name,
+                b"/work",
+                variables={b"N": b"%d" % (number // 2)},
+                **fields,
+            )
+            for number, name in enumerate(["a", "a", "not valid", "b", "surplus"])
         ),
     ]
     with closing(SqliteStore(":memory:")) as store:
@@ -76,11 +85,13 @@ def test_like_jobs_in_one_request_become_what_each_would_alone(engine, fields):
         assert (
             engine.store.jobs(range(9)) == store.jobs(range(9)) and len(store.jobs(range(9))) == 3
         )
-        assert [*map(engine.body, range(3))] == [*map(alone.body, range(3))]
+        assert list(map(engine.body, range(3))) == list(map(alone.body, range(3)))
 
 
 def test_a_failure_runs_down_a_chain_of_thousands(engine):
-    commit(engine, submission(), *(submission(depend=f"afterok:{it}") for it in range(3000)))
+    commit(
+        engine, submission(), *(submission(depend=f"afterok:{number}") for number in range(3000))
+    )
     commit(engine, Delete(["0"]))
     assert not engine.cluster.jobs
     assert "dependency on job 2999" in engine.store.job(3000).outcome.comment
@@ -107,18 +118,19 @@ def row_counts(engine):
 def prune(engine, accounted_through):
     later = Now(NOW.wall + 91 * 24 * 3600, 0)
     while True:
-        engine.tidy(later, accounted_through)
-        tidying = engine.cluster.changes.tidying
+        engine.prune(later, accounted_through)
+        pruning = engine.cluster.changes.tidying
         engine.close_batch(later)()
         engine.committed()
-        if not engine.store.is_untidy(tidying):
+        if not engine.store.is_untidy(pruning):
             return
 
 
-def test_old_jobs_are_pruned_once_accounted_and_what_others_share_stays(engine):
+def test_old_jobs_are_pruned_once_accounted_and_shared_contents_stay(engine):
     scripts = [Submit(b"echo %d" % number, "job", b"/work") for number in range(1200)]
     commit(engine, *scripts, scripts[0], Delete([str(number) for number in range(1200)]))
-    before, last = row_counts(engine), engine.store.history(0, 10_000)[-1][0]
+    before = row_counts(engine)
+    last = engine.store.history(0, 10_000)[-1][0]
     prune(engine, 0)
     assert row_counts(engine) == before
     prune(engine, last)
@@ -142,24 +154,18 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
     def answers(store):
         with store.one_moment():
             return [
-                *(
-                    store.listed_jobs(0, 0, 9),
-                    store.remembered_jobs(1, 0, 9),
-                    store.ended_jobs(0, 9, 0, 9),
-                ),
+                store.listed_jobs(0, 0, 9),
+                store.remembered_jobs(1, 0, 9),
+                store.ended_jobs(0, 9, 0, 9),
                 store.listed_states(0, 9),
-                *(
-                    store.history_of(0, None, 0, 9),
-                    store.history_of(1, 2, 0, 9),
-                    store.jobs([0, 2]),
-                ),
-                *(
-                    store.specs([1]),
-                    store.last_sequence(),
-                    store.server(),
-                    store.number_from(1),
-                    store.number_up_to(1),
-                ),
+                store.history_of(0, None, 0, 9),
+                store.history_of(1, 2, 0, 9),
+                store.jobs([0, 2]),
+                store.specs([1]),
+                store.last_sequence(),
+                store.server(),
+                store.number_from(1),
+                store.number_up_to(1),
                 store.search(SearchFilter("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
             ]
 
@@ -169,14 +175,14 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
 
 
 def test_a_request_that_comes_as_the_server_stops_is_not_taken():
-    async def stop_and_feed(store):
+    async def stop_and_run_step(store):
         pipeline = Pipeline(store)
         running = asyncio.create_task(pipeline.run(list, list))
         await asyncio.sleep(0)
         running.cancel()
         await asyncio.wait([running])
-        return pipeline.feed(lambda engine, now: None)
+        return pipeline.run_step(lambda engine, now: None)
 
     with closing(SqliteStore(IN_MEMORY)) as store:
         found_cluster(store, "head", "0")
-        assert not asyncio.run(stop_and_feed(store))
+        assert not asyncio.run(stop_and_run_step(store))

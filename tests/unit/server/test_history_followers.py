@@ -1,4 +1,4 @@
-"""Accounting and mail, which follow the history through cursors."""
+"""Tests of accounting and mail, which both follow the history through a stored cursor."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.rig import Rig
 from torsion.daemon.logs import DailyLog
-from torsion.server import mailer
+from torsion.server import sendmail
 from torsion.server.accounting import Accounting
 from torsion.server.mailer import Mailer
 from torsion.store.interface import StoreDamaged
@@ -21,31 +21,35 @@ def rig():
     return Rig([4])
 
 
-def pipeline_of(rig):
-    def feed(step):
-        step(rig.engine, rig.now)
+def fake_pipeline(rig):
+    def save_cursor(name, cursor):
+        rig.engine.save_cursor(name, cursor)
         rig.commit()
         return True
 
-    return SimpleNamespace(store=rig.store, engine=rig.engine, now=lambda: rig.now, feed=feed)
+    return SimpleNamespace(
+        store=rig.store, engine=rig.engine, now=lambda: rig.now, save_cursor=save_cursor
+    )
 
 
-def new_accounting(rig, folder):
-    log = DailyLog(str(folder / "server_logs"), "pbs_server")
-    accounting = Accounting(pipeline_of(rig), str(folder / "accounting"), log, "")
+def new_accounting(rig, directory):
+    """Starts accounting as a new server would, and writes all that is due."""
+    log = DailyLog(str(directory / "server_logs"), "pbs_server")
+    accounting = Accounting(fake_pipeline(rig), str(directory / "accounting"), log, "")
     while accounting.catch_up():
         pass
     return accounting
 
 
-def queued_by_day(folder):
+def queued_by_day(directory):
     return {
         path.name: [line.split(";")[2] for line in path.read_text().splitlines() if ";Q;" in line]
-        for path in (folder / "accounting").iterdir()
+        for path in (directory / "accounting").iterdir()
     }
 
 
 def damage(rig, number, method, monkeypatch):
+    """Makes one of the store's methods fail whenever it is asked for this job."""
     read = getattr(rig.store, method)
 
     def failing(wanted):
@@ -62,14 +66,14 @@ def test_each_record_is_in_its_own_days_file_once_whatever_the_clock_did(rig, tm
         rig.now = rig.now._replace(wall=rig.now.wall + step_days * DAY + 1)
         day = time.strftime("%Y%m%d", time.localtime(rig.now.wall))
         expected.setdefault(day, []).append(f"{rig.submit('low')}.head")
-        # Each is a server that starts after a crash.
+        # Each round stands for a server that starts after a crash.
         accounting = new_accounting(rig, tmp_path)
         if saves:
             asyncio.run(accounting.save_cursor())
         assert queued_by_day(tmp_path) == expected
 
 
-def test_accounting_passes_over_a_damaged_job(rig, tmp_path, monkeypatch, caplog):
+def test_accounting_skips_a_damaged_job(rig, tmp_path, monkeypatch, caplog):
     for _ in range(3):
         rig.submit("low")
     damage(rig, 1, "are_arrays", monkeypatch)
@@ -79,14 +83,19 @@ def test_accounting_passes_over_a_damaged_job(rig, tmp_path, monkeypatch, caplog
 
 
 class Mail:
+    """A mailer on the rig, with a fake sendmail that defers the mail of some users."""
+
     def __init__(self, rig, monkeypatch):
-        self.rig, self.deferring, self.sent, self.tries = rig, set(), [], 0
-        monkeypatch.setattr(mailer, "_search", lambda: "sendmail")
-        monkeypatch.setattr(mailer, "_send", self._send)
+        self.rig = rig
+        self.deferring = set()
+        self.sent = []
+        self.tries = 0
+        monkeypatch.setattr(sendmail, "find", lambda: "sendmail")
+        monkeypatch.setattr(sendmail, "run", self._send)
         self.restart()
 
     def restart(self):
-        self.mailer = Mailer(pipeline_of(self.rig))
+        self.mailer = Mailer(fake_pipeline(self.rig))
 
     def run_job(self, user):
         self.rig.submit("low", user=user, mail_points="b")
@@ -99,10 +108,10 @@ class Mail:
 
     async def _send(self, command, message):
         self.tries += 1
-        if (user := command[-1].partition("@")[0]) in self.deferring:
-            return "sendmail exited with 75 try later"
+        user = command[-1].partition("@")[0]
+        if user in self.deferring:
+            raise sendmail.MailDeferred("sendmail exited with 75 try later")
         self.sent.append(user)
-        return ""
 
 
 @pytest.fixture
@@ -110,7 +119,7 @@ def mail(rig, monkeypatch):
     return Mail(rig, monkeypatch)
 
 
-def test_deferred_mail_holds_up_no_other_and_outlasts_days_and_restarts(mail):
+def test_deferred_mail_holds_up_no_other_mail_and_outlasts_days_and_restarts(mail):
     mail.deferring = {"ada"}
     for user in ("ada", "bob"):
         mail.run_job(user)
@@ -135,7 +144,7 @@ def test_mail_that_stays_deferred_is_given_up_with_a_reason(mail, caplog):
     assert mail.mailer.first_needed() is None and "more than 4 days old" in caplog.text
 
 
-def test_mail_passes_over_a_damaged_job(mail, rig, monkeypatch, caplog):
+def test_mail_skips_a_damaged_job(mail, rig, monkeypatch, caplog):
     rig.submit("low", mail_points="b")
     assert mail.mailer.first_needed() is not None
     damage(rig, 0, "job", monkeypatch)

@@ -1,3 +1,5 @@
+"""No text from a user can change the headers of a mail message."""
+
 from email import message_from_bytes, policy
 from email.header import decode_header, make_header
 

@@ -1,4 +1,4 @@
-"""A listing is the same however it is cut into pages, and each page costs by its own size."""
+"""A listing is the same however it is cut into pages, and a page's cost depends on its size."""
 
 from collections import Counter
 from contextlib import redirect_stdout
@@ -26,13 +26,13 @@ def untimed_pages(monkeypatch):
     monkeypatch.setattr(page_budget, "_PAGE_S", inf)
 
 
-def listed(indices):
+def comma_list(indices):
     return ",".join(map(str, indices))
 
 
 def scattered(count):
-    """Indices with a gap after each, and on no coarser grid."""
-    return listed(3 * number + number % 2 for number in range(count))
+    """Returns indices that each have a gap after them, and that no single step describes."""
+    return comma_list(3 * number + number % 2 for number in range(count))
 
 
 def submit_many(rig, count, **fields):
@@ -66,9 +66,9 @@ def act_on(rig, indices, verb, first, count):
         rig.ask(requests.Rerun([f"0[{running[0]}]"]))
         rig.settle()
     elif verb == "delete" and chosen:
-        rig.ask(requests.Delete(["0[]"], listed(chosen)))
+        rig.ask(requests.Delete(["0[]"], comma_list(chosen)))
     elif verb.startswith("hold") and chosen:
-        rig.ask(requests.Hold(["0[]"], verb[-1], listed(chosen)))
+        rig.ask(requests.Hold(["0[]"], verb[-1], comma_list(chosen)))
 
 
 @settings(max_examples=60, deadline=None)
@@ -83,8 +83,9 @@ def act_on(rig, indices, verb, first, count):
 def test_elements_are_listed_once_and_folded_with_true_counts(
     numbers, step, limit, actions, states, page_s
 ):
-    indices, rig = [step * number for number in numbers], Rig([4])
-    rig.submit("low", array=listed(indices) + limit)
+    indices = [step * number for number in numbers]
+    rig = Rig([4])
+    rig.submit("low", array=comma_list(indices) + limit)
     rig.submit("low", held=True)
     for action in actions:
         act_on(rig, indices, *action)
@@ -95,8 +96,8 @@ def test_elements_are_listed_once_and_folded_with_true_counts(
         patch.setattr(page_budget, "_PAGE_S", page_s)
         patch.setattr(list_elements, "_WINDOW_RUNS", 2)
         patch.setattr(list_elements, "_WINDOW_RANGES", 3)
-        patch.setattr(list_elements, "_LARGEST_UNFOLDED_ARRAY", 1)
-        patch.setattr(list_elements, "_LARGEST_UNFOLDED_GROUP", 1)
+        patch.setattr(list_elements, "_MAX_UNFOLDED_ARRAY", 1)
+        patch.setattr(list_elements, "_MAX_UNFOLDED_GROUP", 1)
         assert session.rows(elements=True, states=states) == expected
         wanted = [row for row in expected if row.startswith("0[")]
         wanted = [row for row in wanted if 20 <= int(row[2 : row.index("]")]) <= 70]
@@ -125,10 +126,10 @@ def test_an_array_is_skipped_or_folded_by_name_only_if_its_elements_agree(
     empty_cluster, pattern, name
 ):
     request = requests.ListJobs(name=pattern)
-    verdict = JobFilter(empty_cluster, CALLER, request, "").admits_element_names(name)
+    prediction = JobFilter(empty_cluster, CALLER, request, "").matches_element_names(name)
     for index in (0, 1, 11, 210):
         matches = fnmatchcase(name, pattern) or fnmatchcase(f"{name}-{index}", pattern)
-        assert verdict in (None, matches)
+        assert prediction in (None, matches)
 
 
 def test_a_later_page_shows_what_has_changed_since_the_first():
@@ -166,14 +167,15 @@ def test_elements_that_get_no_row_cost_nothing(fields):
 
 
 @pytest.mark.parametrize("target", ["", "0[]", "0[1-99999]"])
-def test_a_page_of_an_array_does_not_cost_by_its_gaps(target):
+def test_a_page_of_an_array_costs_no_more_with_more_gaps(target):
     def cost(count):
         rig = Rig([])
         rig.submit("low", array=f"{scattered(count)}%5")
         rig.ask(requests.Hold(["0[]"], "u", scattered(count // 2)))
         request = {"type": "listjobs", "elements": True, "target": target}
         pages = RigSession(rig).pages(request)
-        next(pages), next(pages)
+        next(pages)
+        next(pages)
         rig.store.job = rig.store.listed_jobs = None  # The record must not be read again.
         return count_operations(lambda: next(pages))
 
@@ -181,7 +183,8 @@ def test_a_page_of_an_array_does_not_cost_by_its_gaps(target):
 
 
 def test_elements_do_not_each_repeat_a_long_list_of_indices():
-    rig, indices = Rig([]), scattered(2000)
+    rig = Rig([])
+    indices = scattered(2000)
     rig.submit("low", array=indices, submit_args=f"-t {indices} job.sh")
     session = RigSession(rig)
     assert f"\0-t {indices} job.sh\0" in session.rows(target="0[]", layout="full")[0]
@@ -192,7 +195,7 @@ def test_plans_are_shown_while_a_change_of_settings_is_reviewed():
     rig = Rig([1])
     for first in (1000, 2000):
         seconds = range(first, first + 1000)
-        rig.ask(requests.SubmitMany([submission("low", f"walltime={each}") for each in seconds]))
+        rig.ask(requests.SubmitMany([submission("low", f"walltime={limit}") for limit in seconds]))
     rig.send(requests.Configure("set", "RESERVATIONDEPTH 2"))
     assert not rig.cluster.scheduler.has_applied_settings(rig.now.wall)
     assert sum(job.reserved for job in queries.jobs(RigSession(rig))) >= 2
@@ -203,10 +206,12 @@ def test_a_page_reads_few_more_jobs_than_it_shows(monkeypatch):
     rig = Rig([])
     submit_many(rig, 200, held=True)
     submit_many(rig, 100, depend=f"afterok:{':'.join(map(str, range(200)))}")
-    read, listed_jobs = [], rig.store.listed_jobs
+    read = []
+    listed_jobs = rig.store.listed_jobs
 
     def counting(*arguments):
-        read.extend(found := listed_jobs(*arguments))
+        found = listed_jobs(*arguments)
+        read.extend(found)
         return found
 
     rig.store.listed_jobs = counting
@@ -224,7 +229,9 @@ def test_search_and_trace_miss_nothing_between_pages(monkeypatch, page_s):
     monkeypatch.setattr(page_budget, "_PAGE_S", page_s)
     pages = session.pages({"type": "trace", "job": "0"})
     assert [line for page in pages for line in page["lines"]] == whole_trace
-    client, found, cursor = client_of(session), [], None
+    client = client_of(session)
+    found = []
+    cursor = None
     while not found or cursor is not None:
         jobs, cursor = client.search(limit=9, cursor=cursor)
         found += [job.id for job in jobs]
@@ -233,7 +240,7 @@ def test_search_and_trace_miss_nothing_between_pages(monkeypatch, page_s):
     assert [job.id for job in client.search("7")[0]] == ["7.head"]
 
 
-def test_a_page_of_nodes_does_not_cost_by_the_cluster():
+def test_a_page_of_nodes_costs_no_more_on_a_larger_cluster():
     def cost(count):
         rig = Rig([1] * count)
         session = RigSession(rig)
@@ -257,7 +264,7 @@ def crowded_rig():
 
 
 @pytest.mark.parametrize(
-    ("module", "words", "least_lines"),
+    ("module", "words", "min_lines"),
     [
         (showq, "", 6000),
         (showq, "--xml", 1),
@@ -275,7 +282,7 @@ def crowded_rig():
     ids=lambda value: getattr(value, "__name__", str(value)).rpartition(".")[2],
 )
 def test_a_command_keeps_no_object_for_each_row(
-    monkeypatch, tmp_path, crowded_rig, module, words, least_lines
+    monkeypatch, tmp_path, crowded_rig, module, words, min_lines
 ):
     session = RigSession(crowded_rig)
     monkeypatch.setattr(module, "Session", lambda: session, raising=False)
@@ -283,7 +290,7 @@ def test_a_command_keeps_no_object_for_each_row(
     monkeypatch.setattr("torsion.commands.common.tables._BATCH_LINES", 100)
     with open(tmp_path / "output", "w") as output, redirect_stdout(output):
         assert module.main(words.split()) == 0
-    assert len((tmp_path / "output").read_text().splitlines()) >= least_lines
-    # To keep the rows would take several objects for each. The first pages fill caches.
+    assert len((tmp_path / "output").read_text().splitlines()) >= min_lines
+    # Keeping the rows would take several objects for each row. The first pages only fill caches.
     later = session.live_objects[3:]
     assert len(later) >= 3 and max(later) - later[0] < 4000

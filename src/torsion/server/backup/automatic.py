@@ -26,61 +26,70 @@ from torsion.store.sqlite import SqliteStore, reserve_bytes
 
 log = logging.getLogger(__name__)
 _DAY_S = 24 * 3600
-# A server that is starting has better things to do.
-_FIRST_AFTER_S = 5.0
-_LOOK_EVERY_S = 10.0
-# Backups take a twentieth of the time at most.
-_LEAST_REST_S, _REST_PER_BACKUP = 2.0, 19
-_DEFAULT_SHARE_OF_DISK = 4
-_LEAST_HISTORY_S = 60
+# The first check is delayed, so that it does not slow the server's start.
+_FIRST_CHECK_AFTER_S = 5.0
+_CHECK_INTERVAL_S = 10.0
+# After a backup the thread pauses, so that backups take a twentieth of the time at most.
+_MIN_PAUSE_S = 2.0
+_PAUSE_PER_BACKUP_TIME = 19
+# By default the backups may take a quarter of their disk.
+_DEFAULT_DISK_DIVISOR = 4
+_MIN_HISTORY_S = 60
+
+# Copies the store into an empty file, given the file's path and a limit on its size in bytes.
+CopyStore = Callable[[str, int], None]
 
 
 class _RecordDamaged(StoreDamaged):
-    """The rest of the store is whole."""
+    """One record is damaged, but the rest of the store can be read."""
 
 
 class BackupSchedule(NamedTuple):
-    interval_s: int  # 0 if backups are turned off.
+    """What the backup thread needs to know of the cluster."""
+
+    interval_s: int  # It is 0 if backups are turned off.
     keep_s: int
-    most_bytes: int | None
-    last_erasure: bytes | None
-    # The server has replaced damaged records then, so later backups look whole.
+    max_bytes: int | None
+    last_erasure: bytes | None  # It changes whenever data is erased from the store.
+    # The server replaced damaged records at these times, so later backups only look undamaged.
     damage_times: frozenset[float] = frozenset()
 
     @classmethod
-    def of(cls, cluster: Cluster, last_erasure: bytes | None) -> "BackupSchedule":
-        """A pruned job stays in backups for no longer than it stayed in the history."""
-        server, history_s = cluster.server, max(cluster.remembered_for_s(), _LEAST_HISTORY_S)
+    def from_settings(cls, cluster: Cluster, last_erasure: bytes | None) -> "BackupSchedule":
+        server = cluster.server
+        # A pruned job stays in the backups for no longer than it stayed in the history.
+        history_s = max(cluster.remembered_for_s(), _MIN_HISTORY_S)
         return cls(
-            min(server.backup_interval, history_s),
-            min(server.backup_keep_days * _DAY_S, history_s),
-            parse_size(server.backup_max_size) if server.backup_max_size else None,
-            last_erasure,
-            frozenset(damage.found_at for damage in cluster.damage.values()),
+            interval_s=min(server.backup_interval, history_s),
+            keep_s=min(server.backup_keep_days * _DAY_S, history_s),
+            max_bytes=parse_size(server.backup_max_size) if server.backup_max_size else None,
+            last_erasure=last_erasure,
+            damage_times=frozenset(damage.found_at for damage in cluster.damage.values()),
         )
 
 
-def copier_of(
-    store: Store, home: StateDirectory, location: PostgresLocation | None
-) -> Callable[[str, int], None]:
-    """The call that copies the store into an empty file, of at most so many bytes."""
+def copy_function(
+    store: Store, state_dir: StateDirectory, location: PostgresLocation | None
+) -> CopyStore:
+    """Returns the function that copies this store, which may be called from another thread."""
     if isinstance(store, SqliteStore):
         return store.copy_to
     assert location is not None
-    return partial(copy_postgres, home, location)
+    return partial(copy_postgres, state_dir, location)
 
 
 def copy_postgres(
-    home: StateDirectory, location: PostgresLocation, path: str, most_bytes: int | None = None
+    state_dir: StateDirectory, location: PostgresLocation, path: str, max_bytes: int | None = None
 ) -> None:
-    """Over a connection of its own."""
-    with opened(home, location, to_change=False) as store, store.one_moment():
-        if store.is_empty():  # Or it could take the place of a good backup.
+    """Copies a store on PostgreSQL into an SQLite file, over a connection of its own."""
+    with opened(state_dir, location, to_change=False) as store, store.one_moment():
+        if store.is_empty():
+            # An empty copy could take the place of a good backup.
             raise StoreError(f"{store.title} holds no cluster")
         copy = SqliteStore(path)
         try:
-            if most_bytes is not None:
-                copy.limit_size(most_bytes)
+            if max_bytes is not None:
+                copy.limit_size(max_bytes)
             copy.fill(store)
             copy.mark_as(store.format())
         finally:
@@ -88,150 +97,179 @@ def copy_postgres(
 
 
 class AutomaticBackups:
-    def __init__(self, home: StateDirectory, copy: Callable[[str, int], None]) -> None:
-        self._home, self._copy = home, copy
-        self._draft = f"{home.backups}/{backup_directory.DRAFT}"
-        self._with_damage = f"{home.backups}/{backup_directory.WITH_DAMAGE}"
+    """Takes backups when they are due, and removes those that are not to be kept."""
+
+    def __init__(self, state_dir: StateDirectory, copy_store: CopyStore) -> None:
+        self._state_dir = state_dir
+        self._copy_store = copy_store
+        self._partial_path = f"{state_dir.backups}/{backup_directory.DRAFT}"
+        self._damaged_copy_path = f"{state_dir.backups}/{backup_directory.WITH_DAMAGE}"
         self._thread: Thread | None = None
-        self._plan: BackupSchedule | None = None
-        self._look_at, self._rest_until = 0.0, time.monotonic() + _FIRST_AFTER_S
-        # By path: the erasure up to which that backup is known to hold nothing that was erased.
+        self._last_schedule: BackupSchedule | None = None
+        self._next_check_at = 0.0
+        self._paused_until = time.monotonic() + _FIRST_CHECK_AFTER_S
+        # For each backup's path, the erasure up to which it is known to hold no erased data.
         self._clean_through: dict[str, bytes | None] = {}
         self._failure: OSError | StoreError | None = None
         self._is_closed = False
 
-    def tick(self, plan: BackupSchedule, now: Now) -> None:
-        moment = time.monotonic()
-        if moment < self._rest_until or (self._thread and self._thread.is_alive()):
+    def tick(self, schedule: BackupSchedule, now: Now) -> None:
+        """Starts `check` in a thread, if it is time for that or the schedule has changed."""
+        monotonic_now = time.monotonic()
+        if monotonic_now < self._paused_until or (self._thread and self._thread.is_alive()):
             return
-        if plan != self._plan or moment >= self._look_at:
-            self._plan = plan
-            self._look_at = moment + min(_LOOK_EVERY_S, plan.interval_s or _LOOK_EVERY_S)
-            self._thread = Thread(target=self.look, args=(plan, now), name="backup", daemon=True)
-            self._thread.start()
+        if schedule == self._last_schedule and monotonic_now < self._next_check_at:
+            return
+        self._last_schedule = schedule
+        interval_s = min(_CHECK_INTERVAL_S, schedule.interval_s or _CHECK_INTERVAL_S)
+        self._next_check_at = monotonic_now + interval_s
+        self._thread = Thread(target=self.check, args=(schedule, now), name="backup", daemon=True)
+        self._thread.start()
 
-    def look(self, plan: BackupSchedule, now: Now) -> None:
-        """Takes a backup if one is due, and removes those that are not to be kept."""
+    def check(self, schedule: BackupSchedule, now: Now) -> None:
+        """Takes a backup if one is due, and removes the unwanted ones."""
         began_at = time.monotonic()
         try:
-            partial_files.remove(self._draft)
-            self._remove_unwanted(plan, now)
-            if plan.interval_s and self._is_due(plan, now):
+            partial_files.remove(self._partial_path)
+            self._remove_unwanted(schedule, now)
+            if schedule.interval_s and self._is_due(schedule, now):
                 try:
-                    self._take(plan, now)
+                    self._take_backup(schedule, now)
                 finally:
-                    partial_files.remove(self._draft)
-                    rest_s = (time.monotonic() - began_at) * _REST_PER_BACKUP
-                    self._rest_until = time.monotonic() + max(_LEAST_REST_S, rest_s)
-                self._remove_unwanted(plan, now)
+                    partial_files.remove(self._partial_path)
+                    pause_s = (time.monotonic() - began_at) * _PAUSE_PER_BACKUP_TIME
+                    self._paused_until = time.monotonic() + max(_MIN_PAUSE_S, pause_s)
+                self._remove_unwanted(schedule, now)
         except (OSError, StoreError) as error:
             if isinstance(error, StoreDamaged):
-                # Trying again would not help, unless the settings change or a job is purged.
-                self._look_at = time.monotonic() + plan.interval_s
-            is_news, self._failure = type(error) is not type(self._failure), error
-            if is_news and not self._is_closed:
+                # Trying again soon would not help, unless the settings change or a job is purged.
+                self._next_check_at = time.monotonic() + schedule.interval_s
+            is_new_kind = type(error) is not type(self._failure)
+            self._failure = error
+            if is_new_kind and not self._is_closed:
                 log.warning("%s", next(self.findings()).cause)
         else:
             self._failure = None
 
     def findings(self) -> Iterator[Finding]:
-        if not (failure := self._failure):
+        failure = self._failure
+        if not failure:
             return
-        why = describe_error(failure) if isinstance(failure, OSError) else failure
-        newest = backup_directory.describe_newest(self._home)
+        state_dir = self._state_dir
+        reason = describe_error(failure) if isinstance(failure, OSError) else failure
+        newest = backup_directory.describe_newest(state_dir)
         state = f"the last good one is {newest}" if newest else "it has none"
-        remedy = f"mend that, or make {self._home.backups} a link to a folder on another disk"
         if isinstance(failure, _RecordDamaged):
             remedy = (
-                "that copy is renewed, and can be restored; good backups return once the record is"
-                " gone, as after `qdel -p` of its job, or at the end of job_history_duration"
+                "that copy is kept up to date, and can be restored; good backups return once the"
+                " record is gone, as after `qdel -p` of its job, or at the end of"
+                " job_history_duration"
             )
         elif isinstance(failure, StoreDamaged):
-            remedy = f"after `torsion down`, {store_fault.way_to_mend(self._home)}"
-        yield Finding(True, "server", f"it cannot take a backup: {why}; {state}", remedy)
+            remedy = f"after `torsion down`, {store_fault.way_to_mend(state_dir)}"
+        else:
+            remedy = f"fix that, or make {state_dir.backups} a link to a directory on another disk"
+        yield Finding(True, "server", f"it cannot take a backup: {reason}; {state}", remedy)
 
     def close(self) -> None:
-        """Closing the store interrupts a copy, which is no failure."""
+        """Stops logging failures, because closing the store interrupts any copy."""
         self._is_closed = True
 
-    def _is_due(self, plan: BackupSchedule, now: Now) -> bool:
-        backups = backup_directory.backups_in(self._home)
-        if not backups or not 0 <= now.wall - backups[0].taken_at < plan.interval_s:
+    def _is_due(self, schedule: BackupSchedule, now: Now) -> bool:
+        """Whether the newest backup is too old, unreadable, or from before the last erasure."""
+        backups = backup_directory.backups_in(self._state_dir)
+        if not backups or not 0 <= now.wall - backups[0].taken_at < schedule.interval_s:
             return True
         try:
-            return backup_checks.last_erasure(backups[0].path) != plan.last_erasure
+            return backup_checks.last_erasure(backups[0].path) != schedule.last_erasure
         except StoreError:
             return True
 
-    def _take(self, plan: BackupSchedule, now: Now) -> None:
+    def _take_backup(self, schedule: BackupSchedule, now: Now) -> None:
+        state_dir = self._state_dir
         with suppress(FileExistsError):
-            os.mkdir(self._home.backups, 0o700)
-            sync(self._home.server_priv)
-        room_bytes, most_bytes = self._room(plan)
-        if room_bytes <= 0:
-            raise StoreError(f"the free space in {self._home.backups} is kept for jobs")
-        os.close(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.mkdir(state_dir.backups, 0o700)
+            sync(state_dir.server_priv)
+        self._copy_to_partial_file(schedule)
+        if damaged := backup_checks.first_damaged_record(self._partial_path, "the store"):
+            os.replace(self._partial_path, self._damaged_copy_path)
+            raise _RecordDamaged(
+                f"the record of {damaged} is damaged,"
+                f" so the copy is kept as {self._damaged_copy_path}"
+            )
+        os.replace(self._partial_path, backup_directory.next_path(state_dir, now.wall))
+        sync(state_dir.backups)
+        partial_files.remove(self._damaged_copy_path)
+
+    def _copy_to_partial_file(self, schedule: BackupSchedule) -> None:
+        free_bytes, max_bytes = self._space_limits(schedule)
+        if free_bytes <= 0:
+            raise StoreError(f"the free space in {self._state_dir.backups} is kept for jobs")
+        limit_bytes = min(free_bytes, max_bytes)
+        os.close(os.open(self._partial_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         try:
-            with partial_files.written_out_steadily(self._draft):
-                self._copy(self._draft, min(room_bytes, most_bytes))
+            with partial_files.written_out_steadily(self._partial_path):
+                self._copy_store(self._partial_path, limit_bytes)
         except StoreError as error:
             if not str(error).endswith("is full"):
                 raise
-            limit = "backup_max_size" if most_bytes < room_bytes else "the free space"
-            size = f"{min(room_bytes, most_bytes) >> 10}kb"
+            limit = "backup_max_size" if max_bytes < free_bytes else "the free space"
+            size = f"{limit_bytes >> 10}kb"
             raise StoreError(f"it would take more than the {size} that {limit} allows") from None
-        if damaged := backup_checks.first_damaged_record(self._draft, "the store"):
-            os.replace(self._draft, self._with_damage)
-            raise _RecordDamaged(
-                f"the record of {damaged} is damaged, so the copy is kept as {self._with_damage}"
-            )
-        os.replace(self._draft, backup_directory.next_path(self._home, now.wall))
-        sync(self._home.backups)
-        partial_files.remove(self._with_damage)
 
-    def _room(self, plan: BackupSchedule) -> tuple[int, int]:
-        """The bytes that a new backup may take from the disk, and that all may take together."""
-        disk = os.statvfs(self._home.backups)
-        # Twice the reserve, so that a backup is never the reason why jobs are refused.
-        room_bytes = disk.f_bavail * disk.f_frsize - 2 * reserve_bytes(disk)
-        if plan.most_bytes is not None:
-            return room_bytes, plan.most_bytes
-        return room_bytes, disk.f_blocks * disk.f_frsize // _DEFAULT_SHARE_OF_DISK
+    def _space_limits(self, schedule: BackupSchedule) -> tuple[int, int]:
+        """Returns the bytes that are free for a new backup, and the limit on all the backups."""
+        disk = os.statvfs(self._state_dir.backups)
+        # Twice the store's reserve stays free, so that a backup never causes jobs to be refused.
+        free_bytes = disk.f_bavail * disk.f_frsize - 2 * reserve_bytes(disk)
+        if schedule.max_bytes is not None:
+            return free_bytes, schedule.max_bytes
+        return free_bytes, disk.f_blocks * disk.f_frsize // _DEFAULT_DISK_DIVISOR
 
-    def _remove_unwanted(self, plan: BackupSchedule, now: Now) -> None:
-        if not plan.interval_s:
-            partial_files.remove(self._with_damage)
-        if not (backups := backup_directory.backups_in(self._home)):
+    def _remove_unwanted(self, schedule: BackupSchedule, now: Now) -> None:
+        is_turned_off = not schedule.interval_s
+        if is_turned_off:
+            partial_files.remove(self._damaged_copy_path)
+        backups = backup_directory.backups_in(self._state_dir)
+        if not backups:
             return
-        keep_from, (room_bytes, most_bytes) = now.ago(plan.keep_s), self._room(plan)
-        # The older ones give way to jobs, and to the next backup.
-        most_bytes = min(most_bytes, sum(backup.size for backup in backups[1:]) + room_bytes)
+        keep_from = now.ago(schedule.keep_s)
+        free_bytes, max_bytes = self._space_limits(schedule)
+        # The older backups must leave space for jobs and for the next backup.
+        max_bytes = min(max_bytes, sum(backup.size for backup in backups[1:]) + free_bytes)
         unwanted = backup_directory.surplus(
-            backups, keep_from, plan.keep_s // _DAY_S, most_bytes, plan.damage_times
+            backups, keep_from, schedule.keep_s // _DAY_S, max_bytes, schedule.damage_times
         )
-        kept = [backup for backup in backups if backup not in unwanted]
+        newest, *older = [backup for backup in backups if backup not in unwanted]
         with suppress(StoreError):
-            if not plan.interval_s and (
-                kept[0].taken_at < keep_from
-                or backup_checks.last_erasure(kept[0].path) != plan.last_erasure
-            ):
-                # No new backup is going to take their place.
-                unwanted += kept
+            if is_turned_off and _is_stale(newest, keep_from, schedule.last_erasure):
+                # No new backup is going to replace the newest one, so it must go as well.
+                unwanted += [newest, *older]
             else:
-                unwanted += self._holding_erased(kept[1:], kept[0])
+                unwanted += self._with_erased_data(older, newest)
         for backup in unwanted:
             partial_files.remove(backup.path)
             self._clean_through.pop(backup.path, None)
 
-    def _holding_erased(self, older: list[BackupFile], newest: BackupFile) -> Iterator[BackupFile]:
-        if not older or (erasure := backup_checks.last_erasure(newest.path)) is None:
+    def _with_erased_data(
+        self, older: list[BackupFile], newest: BackupFile
+    ) -> Iterator[BackupFile]:
+        """Yields the older backups that hold data which was erased before the newest was taken."""
+        if not older:
+            return
+        erasure = backup_checks.last_erasure(newest.path)
+        if erasure is None:
             return
         for backup in older:
             if self._clean_through.get(backup.path) == erasure:
                 continue
             with suppress(StoreError):
-                is_older = backup_checks.last_erasure(backup.path) != erasure
-                if is_older and backup_checks.holds_erased(backup.path, newest.path):
+                predates_erasure = backup_checks.last_erasure(backup.path) != erasure
+                if predates_erasure and backup_checks.holds_erased(backup.path, newest.path):
                     yield backup
                 else:
                     self._clean_through[backup.path] = erasure
+
+
+def _is_stale(backup: BackupFile, keep_from: float, last_erasure: bytes | None) -> bool:
+    return backup.taken_at < keep_from or backup_checks.last_erasure(backup.path) != last_erasure

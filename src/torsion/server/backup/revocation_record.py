@@ -1,4 +1,7 @@
-"""The file of revocations, which outlives the store. Each line is JSON, and adds to those above."""
+"""The file that records revoked hosts and tokens, so that restoring a backup does not revive them.
+
+Each line is JSON, and adds to the lines above it.
+"""
 
 import logging
 import os
@@ -16,40 +19,44 @@ from torsion.rules.admin.revocations import Trusted
 from torsion.rules.state import Cluster
 
 log = logging.getLogger(__name__)
-_REWRITE_AFTER_LINES = 1000
-_NOTHING = Revocations()
-_decode = msgspec.json.Decoder(Revocations).decode
-_MOST_BYTES = 256 * MEGABYTE
+_APPENDS_BEFORE_REWRITE = 1000
+_MAX_FILE_BYTES = 256 * MEGABYTE
+_NOTHING_REVOKED = Revocations()
+_decode_line = msgspec.json.Decoder(Revocations).decode
 
 
 def read(path: str) -> Revocations:
-    """Raises OSError. A line that cannot be read is counted, and costs nothing else."""
-    known = Revocations()
+    """Returns all that the file records. An unreadable line is counted and skipped.
+
+    Raises OSError.
+    """
+    recorded = Revocations()
     with open(path, "rb") as file:
-        text = read_all(file, _MOST_BYTES, path)
+        text = read_all(file, _MAX_FILE_BYTES, path)
     for line in text.splitlines():
         try:
-            known.add(_decode(line))
+            recorded.add(_decode_line(line))
         except (ValueError, msgspec.DecodeError, RecursionError):
-            known.unreadable_lines += 1
-    return known
+            recorded.unreadable_lines += 1
+    return recorded
 
 
-def add(path: str, news: Revocations) -> Revocations:
-    """Rewrites the file with this added, and returns all that it now holds. Raises OSError."""
+def add(path: str, revoked: Revocations) -> Revocations:
+    """Rewrites the file with `revoked` added, and returns all that it holds. Raises OSError."""
     try:
-        known = read(path)
+        recorded = read(path)
     except FileNotFoundError:
-        known = Revocations()
-    known.began_at = known.began_at or time.time()
-    known.add(news)
-    known.shorten()
-    write_whole(path, _line(known))
-    return known
+        recorded = Revocations()
+    if not recorded.began_at:
+        recorded.began_at = time.time()
+    recorded.add(revoked)
+    recorded.shorten()
+    write_whole(path, _encode_line(recorded))
+    return recorded
 
 
 def retired_ids(path: str) -> set[str]:
-    """Of the servers that were retired, even if the store has since lost that commit."""
+    """Returns the ids of the retired servers, even if the store has lost their retirement."""
     try:
         return {server.id for server in read(path).retired_servers}
     except OSError:
@@ -57,9 +64,10 @@ def retired_ids(path: str) -> set[str]:
 
 
 class RevocationRecorder:
-    """Writes what each batch revokes, before that batch is committed.
+    """Writes what each batch revokes to the file, before that batch is committed.
 
-    A failure to write must not stop a revocation, so it is logged, and made up for later.
+    A failure to write must not stop a revocation, so it is logged, and the write is tried again
+    with the next batch.
     """
 
     def __init__(self, path: str, cluster: Cluster) -> None:
@@ -70,48 +78,57 @@ class RevocationRecorder:
             list(cluster.tokens.values()),
             list(cluster.api_tokens.values()),
         )
-        self._known = Revocations()
+        self._recorded = Revocations()
         self._unwritten = [Revocations(retired_servers=set(cluster.server.retired_servers))]
-        # The first write replaces the file, and with it any line that a crash cut short.
-        self._lines_left = 0
-        self._failure = ""
+        # The first write replaces the file, which removes any line that a crash cut short.
+        self._appends_left = 0
+        self._logged_failure = ""
         self._write()
 
     def write_ahead(self, changes: Changes) -> Callable[[], None] | None:
-        """Returns the call that writes, which may run in another thread, or None."""
-        if news := self._trusted.follow(changes):
-            news.readmitted_hosts = set(filter(self._known.has_host, news.readmitted_hosts))
-            if news != _NOTHING:
-                self._known.add(news)
-                self._unwritten.append(news)
+        """Returns the function that writes what these changes revoke, or None if none is needed.
+
+        That function may be called from another thread.
+        """
+        if revoked := self._trusted.follow(changes):
+            # A host's return is worth recording only if the host is on record as revoked.
+            revoked.readmitted_hosts = {
+                host for host in revoked.readmitted_hosts if self._recorded.has_host(host)
+            }
+            if revoked != _NOTHING_REVOKED:
+                self._recorded.add(revoked)
+                self._unwritten.append(revoked)
         return self._write if self._unwritten else None
 
     def _write(self) -> None:
-        news = Revocations()
-        for unwritten in self._unwritten:
-            news.add(unwritten)
-            news.readmitted_hosts |= unwritten.readmitted_hosts
+        merged = Revocations()
+        for revoked in self._unwritten:
+            merged.add(revoked)
+            merged.readmitted_hosts |= revoked.readmitted_hosts
         try:
-            if self._lines_left and os.path.exists(self._path):
-                self._append(news)
+            if self._appends_left and os.path.exists(self._path):
+                self._append(merged)
             else:
-                self._known = add(self._path, news)
-                self._lines_left = _REWRITE_AFTER_LINES
+                self._recorded = add(self._path, merged)
+                self._appends_left = _APPENDS_BEFORE_REWRITE
         except OSError as error:
-            self._unwritten, self._lines_left = [news], 0
-            if (failure := describe_error(error)) != self._failure:
+            self._unwritten = [merged]
+            self._appends_left = 0
+            failure = describe_error(error)
+            if failure != self._logged_failure:
                 log.warning("cannot record revocations for a later restore: %s", failure)
-                self._failure = failure
+                self._logged_failure = failure
         else:
-            self._unwritten, self._failure = [], ""
+            self._unwritten = []
+            self._logged_failure = ""
 
-    def _append(self, news: Revocations) -> None:
+    def _append(self, revoked: Revocations) -> None:
         with open(self._path, "ab") as file:
-            file.write(_line(news))
+            file.write(_encode_line(revoked))
             file.flush()
             os.fsync(file.fileno())
-        self._lines_left -= 1
+        self._appends_left -= 1
 
 
-def _line(revocations: Revocations) -> bytes:
+def _encode_line(revocations: Revocations) -> bytes:
     return msgspec.json.encode(revocations) + b"\n"

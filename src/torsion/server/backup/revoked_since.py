@@ -1,9 +1,11 @@
-"""What was revoked since a backup, as far as the records and the replaced store can tell."""
+"""Revoking again, in a backup that is being restored, whatever was revoked after it was taken.
+
+There are two sources: the files of revocations, and the store that the backup replaces.
+"""
 
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from torsion.model.changes import Changes, Snapshot
 from torsion.model.revocations import Revocations
@@ -18,109 +20,140 @@ from torsion.store.stored_objects import StoreContents
 
 
 def revoke_again(
-    home: StateDirectory,
+    state_dir: StateDirectory,
     backup: Store,
     snapshot: Snapshot,
     changes: Changes,
     replaced: StoreContents | None,
-    records: Sequence[str] = (),
+    other_records: Sequence[str] = (),
 ) -> list[str]:
-    """Adds to the changes that are to be made to a backup, and returns what to tell the admin.
+    """Adds the revocations to `changes`, and returns the lines to show to the admin.
 
-    `records` are the paths of other homes' files of revocations.
+    `snapshot` is the backup's state. `replaced` is what can be read of the store that the backup
+    replaces. `other_records` are the paths of other servers' files of revocations.
     """
-    news = Revocations()
-    for path in records:
-        news.add(_read_given(path))
-    given_began_at, news.began_at = news.began_at, None
+    revoked = Revocations()
+    for path in other_records:
+        revoked.add(_read_other_record(path))
+    others_began_at = revoked.began_at
+    revoked.began_at = None
+
     authority = backup.authority() if snapshot.server.shared else b""
-    compared = False
-    if replaced and (compared := _is_later(replaced, backup, snapshot, authority)):
-        news.add(_differences(snapshot, replaced))
-    elif replaced and authority and _authorities_between(authority, replaced) is not None:
-        news.retired_servers.update(replaced.server.retired_servers)
-    had_record = os.path.exists(home.revocations)
+    has_later_store = False
+    if replaced:
+        has_later_store = _is_later_state(replaced, backup, snapshot, authority)
+        if has_later_store:
+            revoked.add(_revoked_between(snapshot, replaced))
+        elif authority and _authority_replacements(authority, replaced) is not None:
+            revoked.retired_servers.update(replaced.server.retired_servers)
+
+    had_own_record = os.path.exists(state_dir.revocations)
     try:
-        # The next restore may be of this backup again, when the replaced store is gone.
-        known = revocation_record.add(home.revocations, news)
+        # This is recorded because the same backup may be restored again, without the later store.
+        recorded = revocation_record.add(state_dir.revocations, revoked)
     except OSError as error:
         raise PbsError(1, "cannot use the record of revocations", describe_error(error)) from None
-    lines = list(_describe(revocations.revoke_again(snapshot, changes, known)))
+
+    lines = list(_describe(revocations.revoke_again(snapshot, changes, recorded)))
     if authority:
-        lines += _keep_authority_replaced(snapshot, changes, authority, known, replaced)
-    began_at = min(filter(None, (had_record and known.began_at, given_began_at)), default=None)
-    lines = lines or ["Nothing in the backup is known to have been revoked since."]
-    return [*lines, *_describe_gaps(snapshot.server, known, began_at, compared=compared)]
+        lines += _replace_authority_again(snapshot, changes, authority, recorded, replaced)
+    if not lines:
+        lines.append("Nothing in the backup is known to have been revoked since.")
+    if not has_later_store:
+        own_began_at = recorded.began_at if had_own_record else None
+        began_at = min(filter(None, (own_began_at, others_began_at)), default=None)
+        lines.append(_describe_gap(snapshot.server, recorded, began_at))
+    if snapshot.server.shared:
+        lines.append(
+            "The settings are those of the backup."
+            " That includes managers, operators and ACL entries that were removed since."
+        )
+    return lines
 
 
-def _read_given(path: str) -> Revocations:
+def _read_other_record(path: str) -> Revocations:
     try:
-        given = revocation_record.read(path)
+        recorded = revocation_record.read(path)
     except OSError as error:
         raise PbsError(1, f"cannot read {path}", str(error.strerror)) from None
-    if given.began_at is None:
+    if recorded.began_at is None:
         remedy = "give a copy of a server's server_priv/revocations"
         raise PbsError(1, f"{path} is not a record of revocations", remedy)
-    return given
+    return recorded
 
 
-def _is_later(replaced: StoreContents, backup: Store, snapshot: Snapshot, authority: bytes) -> bool:
-    """Whether it is a later state of the backup's cluster, so that what it lacks was revoked."""
-    if authority and (later_by := _authorities_between(authority, replaced)) != 0:
-        return later_by is not None and later_by > 0
+def _is_later_state(
+    replaced: StoreContents, backup: Store, snapshot: Snapshot, authority: bytes
+) -> bool:
+    """Whether `replaced` is a later state of the backup's cluster, so what it lacks was revoked."""
+    if authority:
+        replacements = _authority_replacements(authority, replaced)
+        if replacements is None:
+            return False
+        if replacements != 0:
+            return replacements > 0
     if replaced.server.incarnation == snapshot.server.incarnation:
         return replaced.last_sequence >= backup.last_sequence()
-    # It comes from an earlier restore, perhaps of an older backup that never had what it lacks.
+    # The store comes from an earlier restore, perhaps of a backup that never had what it lacks.
     return False
 
 
-def _authorities_between(authority: bytes, replaced: StoreContents) -> int | None:
-    """How often the authority was replaced in between. None if it is another cluster's."""
-    from torsion.protocol.tls.certificates import Authority
+def _authority_replacements(authority: bytes, replaced: StoreContents) -> int | None:
+    """Returns how often the CA was replaced between the backup and the replaced store.
 
-    with suppress(TypeError, ValueError):
-        earlier, later = Authority(authority), Authority(replaced.authority)
-        if earlier.cluster == later.cluster:
-            differs = later.fingerprint != earlier.fingerprint
-            # Two have the same generation if one was lost, and a restore made another.
-            return later.generation - earlier.generation or int(differs)
-    return None
-
-
-def _differences(snapshot: Snapshot, replaced: StoreContents) -> Revocations:
-    """A record that cannot be read counts as deleted, which is the safe mistake."""
-    nodes, tokens, api_tokens = snapshot.nodes, snapshot.tokens, snapshot.api_tokens
-    since = Changes(
-        server=replaced.server,
-        nodes={node.name: replaced.record("node", node.name, Node) for node in nodes},
-        tokens={token.name: replaced.record("token", token.name, Token) for token in tokens},
-        api_tokens={
-            token.name: replaced.record("api_token", token.name, ApiToken) for token in api_tokens
-        },
-    )
-    trusted = revocations.Trusted(snapshot.server, nodes, tokens, api_tokens)
-    return trusted.follow(since) or Revocations()
-
-
-def _keep_authority_replaced(
-    snapshot: Snapshot,
-    changes: Changes,
-    stored: bytes,
-    known: Revocations,
-    replaced: StoreContents | None,
-) -> list[str]:
+    It returns None if either CA is unreadable, or if they belong to different clusters.
+    """
     from torsion.protocol.tls.certificates import Authority
 
     try:
-        authority = Authority(stored)
+        earlier = Authority(authority)
+        later = Authority(replaced.authority)
+        if earlier.cluster != later.cluster:
+            return None
+        if later.generation != earlier.generation:
+            return later.generation - earlier.generation
+        # Two CAs have the same generation if one was lost, and a restore made the other.
+        return 1 if later.fingerprint != earlier.fingerprint else 0
+    except (TypeError, ValueError):
+        return None
+
+
+def _revoked_between(snapshot: Snapshot, replaced: StoreContents) -> Revocations:
+    """Compares the two stores. An unreadable record counts as deleted, which is the safe error."""
+    differences = Changes(server=replaced.server)
+    for node in snapshot.nodes:
+        differences.nodes[node.name] = replaced.record("node", node.name, Node)
+    for token in snapshot.tokens:
+        differences.tokens[token.name] = replaced.record("token", token.name, Token)
+    for api_token in snapshot.api_tokens:
+        name = api_token.name
+        differences.api_tokens[name] = replaced.record("api_token", name, ApiToken)
+    trusted = revocations.Trusted(
+        snapshot.server, snapshot.nodes, snapshot.tokens, snapshot.api_tokens
+    )
+    return trusted.follow(differences) or Revocations()
+
+
+def _replace_authority_again(
+    snapshot: Snapshot,
+    changes: Changes,
+    encoded_authority: bytes,
+    recorded: Revocations,
+    replaced: StoreContents | None,
+) -> list[str]:
+    """Replaces the backup's CA if it has been replaced since, and returns a line that says so."""
+    from torsion.protocol.tls.certificates import Authority
+
+    try:
+        authority = Authority(encoded_authority)
     except (TypeError, ValueError):
         raise PbsError(1, "the backup's certificate authority is damaged", "use another") from None
     successor = b""
-    if replaced and (_authorities_between(stored, replaced) or 0) > 0:
+    if replaced and (_authority_replacements(encoded_authority, replaced) or 0) > 0:
         successor = replaced.authority
-    if successor and Authority(successor).fingerprint not in known.authorities:
+    if successor and Authority(successor).fingerprint not in recorded.authorities:
         outcome = "The newer one stays, so hosts that have joined it need do nothing."
-    elif successor or authority.fingerprint in known.authorities:
+    elif successor or authority.fingerprint in recorded.authorities:
         successor = authority.successor()
         outcome = "The newer one is lost, so another was made, and every host must join again."
     else:
@@ -132,36 +165,32 @@ def _keep_authority_replaced(
     ]
 
 
-def _describe(done: revocations.RevokedAgain) -> Iterator[str]:
-    api_tokens = [f"{token.name} ({token.user})" for token in done.api_tokens]
+def _describe(revoked: revocations.RevokedAgain) -> Iterator[str]:
+    api_tokens = [f"{token.name} ({token.user})" for token in revoked.api_tokens]
     for heading, names in (
-        ("Hosts deleted again", done.deleted_hosts),
-        ("Hosts whose keys are revoked again, to delete or to join again", done.keyless_hosts),
-        ("Join tokens revoked or used up again", done.tokens),
+        ("Hosts deleted again", revoked.deleted_hosts),
+        ("Hosts whose keys are revoked again, to delete or to join again", revoked.keyless_hosts),
+        ("Join tokens revoked or used up again", revoked.tokens),
         ("API tokens revoked again", api_tokens),
-        ("Standby servers retired again", [server.host for server in done.servers]),
+        ("Standby servers retired again", [server.host for server in revoked.servers]),
     ):
         if names:
             yield f"{heading}: {', '.join(names)}."
 
 
-def _describe_gaps(
-    server: Server, known: Revocations, began_at: float | None, *, compared: bool
-) -> Iterator[str]:
-    if not compared:
-        if began_at is None:
-            gap = "there is no record of revocations here, so all that was revoked is valid again"
-        else:
-            moment = time.strftime("%Y-%m-%d %H:%M", time.localtime(began_at))
-            gap = f"the record of revocations lacks what was revoked before {moment}"
-            if server.shared:
-                gap += ", or while another server led"
-            if known.unreadable_lines:
-                gap += f", and {counted(known.unreadable_lines, 'line')} of it cannot be read"
-        listings = "`pbsnodes -a`, `torsion token --list` and " if server.shared else ""
-        yield (
-            f"Not known: there is no later store to compare the backup with, and {gap}."
-            f" Check {listings}`torsion api-token --list`."
-        )
-    if server.shared:
-        yield "Settings are the backup's, also managers, operators and ACLs that were cut since."
+def _describe_gap(server: Server, recorded: Revocations, began_at: float | None) -> str:
+    """Says which revocations may be missing. `began_at` is when the oldest record was begun."""
+    if began_at is None:
+        gap = "there is no record of revocations here, so all that was revoked is valid again"
+    else:
+        moment = time.strftime("%Y-%m-%d %H:%M", time.localtime(began_at))
+        gap = f"the record of revocations lacks what was revoked before {moment}"
+        if server.shared:
+            gap += ", or while another server led"
+        if recorded.unreadable_lines:
+            gap += f", and {counted(recorded.unreadable_lines, 'line')} of it cannot be read"
+    listings = "`pbsnodes -a`, `torsion token --list` and " if server.shared else ""
+    return (
+        f"Not known: there is no later store to compare the backup with, and {gap}."
+        f" Check {listings}`torsion api-token --list`."
+    )

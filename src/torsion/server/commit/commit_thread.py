@@ -1,4 +1,4 @@
-"""The thread that commits. A pool executor would add a fifth of a millisecond to every commit."""
+"""The thread that runs commits. A pool executor would add 0.2 ms to every commit."""
 
 import asyncio
 import threading
@@ -9,34 +9,36 @@ _Work = tuple[Callable[[], None], asyncio.Future[None]]
 
 
 class CommitThread:
+    """Runs blocking writes one at a time, off the event loop."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Work | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="commit", daemon=True)
         self._thread.start()
 
     def run(self, commit: Callable[[], None]) -> asyncio.Future[None]:
         done = self._loop.create_future()
-        self._work.put((commit, done))
+        self._queue.put((commit, done))
         return done
 
     def close(self) -> None:
-        """Waits for a commit that is under way."""
-        self._work.put(None)
+        """Stops the thread, after waiting for any commit that is under way."""
+        self._queue.put(None)
         self._thread.join()
 
     def _serve(self) -> None:
-        while work := self._work.get():
+        while work := self._queue.get():
             commit, done = work
             failure = None
             try:
                 commit()
             except Exception as error:
                 failure = error
-            self._loop.call_soon_threadsafe(_settle, done, failure)
+            self._loop.call_soon_threadsafe(_resolve, done, failure)
 
 
-def _settle(done: asyncio.Future[None], failure: Exception | None) -> None:
+def _resolve(done: asyncio.Future[None], failure: Exception | None) -> None:
     if done.cancelled():
         return
     if failure:

@@ -1,4 +1,12 @@
-"""The rules joined to the store: commit, then act. It has no clock and no sockets."""
+"""The engine joins the rules to the store. It has no clock and no sockets, so tests can drive it.
+
+Its caller repeats four steps:
+
+1. Give it requests and events, whose changes and effects collect in the open batch.
+2. Call `close_batch`, which runs the scheduler and returns the function that commits the batch.
+3. Call that function. The next batch may fill in the meantime.
+4. Call `finish_commit`, and perform the effects that it returns.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,29 +52,35 @@ from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreDamaged
 
 _DEFAULT_QUEUE = "batch"
-# Far longer than any client goes on retrying.
+# A stored reply is kept for far longer than any client retries its request.
 _KEEP_ANSWERS_S = 24 * 3600
-_ROUTINGS_PER_BATCH, _LINES_PER_ROUTING = 100, 50
-_STEPS_PER_BATCH = 1000
+_ROUTINGS_PER_BATCH = 100
+_GROUPS_PER_EXTRA_ROUTING = 50
+_BULK_STEPS_PER_BATCH = 1000
 
 
 def found_cluster(
     store: Store, name: str, incarnation: str, authority: bytes | None = None, now: float = 0.0
 ) -> None:
-    """A cluster that has a certificate authority is shared."""
+    """Writes a new cluster into an empty store. A certificate authority makes it a shared one."""
     server = Server(name, incarnation, shared=bool(authority), default_queue=_DEFAULT_QUEUE)
     queue = Queue(_DEFAULT_QUEUE, modified_at=now, enabled=True, started=True)
-    store.prepare(Changes(server=server, queues={queue.name: queue}, authority=authority))()
+    commit = store.prepare(Changes(server=server, queues={queue.name: queue}, authority=authority))
+    commit()
 
 
-def for_steps(most: int) -> Callable[[], bool]:
-    """A budget for large requests that needs no clock."""
-    taken = count()
-    return lambda: next(taken) < most
+def for_steps(max_steps: int) -> Callable[[], bool]:
+    """Returns a `has_time` function for `close_batch` that counts steps and needs no clock."""
+    steps_taken = count()
+    return lambda: next(steps_taken) < max_steps
 
 
 class Engine:
-    """After a failed commit or any exception, its memory is of no use, and it must be replaced."""
+    """Holds the cluster's state in memory, applies events to it, and prepares the commits.
+
+    After a failed commit or any exception, that state may differ from the store's, so the engine
+    must be replaced.
+    """
 
     def __init__(
         self,
@@ -78,124 +92,150 @@ class Engine:
     ) -> None:
         self.store = store
         self._faults = past_faults or rule_faults.RuleFaults()
-        self.cluster = load_state.recover(snapshot, now, zone, self._faults.to_act_on())
+        self.cluster = load_state.recover(snapshot, now, zone, self._faults.unhandled_job_faults())
         self._latest = LatestRecords(store, self.cluster)
         self._intake = RequestIntake(store, self.cluster, self._latest)
-        self.spec, self.content = self._latest.stored_spec, self._latest.stored_content
-        self.remembered = self._latest.remembered
+        # These three read committed records, through caches.
+        self.spec = self._latest.stored_spec
+        self.content = self._latest.stored_content
         self.array_cache = ArrayCache(store)
         self._committing: Batch | None = None
-        self._in_hand: Event | rule_faults.SchedulerSource | None = None
-        # Jobs below these were there before the batch that is committing, and the one that fills.
-        self._first_new_number = self._next_new_number = snapshot.server.next_job_number
+        # What the rules are working on, so that an exception can be traced to its source.
+        self._current: Event | rule_faults.SchedulerSource | None = None
+        # The first job numbers that the closed batch and the open batch give out.
+        self._closed_batch_first_number = snapshot.server.next_job_number
+        self._open_batch_first_number = snapshot.server.next_job_number
         self.committed_next_number = snapshot.server.next_job_number
-        self._judge_dependencies()
-        self._note_damage()
+        self._load_parents()
+        self._report_damage()
 
     @property
     def has_work_left(self) -> bool:
+        """Whether another batch is needed even if no event comes."""
         return dispatch.has_work_left(self.cluster)
 
+    # Filling the open batch
+
+    def ask(
+        self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
+    ) -> None:
+        """Passes a client's request to the rules. The reply is an effect of a batch."""
+        self._intake.checks_each_request = self._faults.suspects_requests(now.uptime)
+        self._intake.take(client, caller, request_id, request, now)
+
     def apply(self, event: Event, now: Now) -> None:
-        if isinstance(event, NodeMessageReceived) and self._faults.is_refused(
+        """Passes any other event to the rules."""
+        if isinstance(event, NodeMessageReceived) and self._faults.is_host_refused(
             event.node, now.uptime
         ):
             self.take_notice(HostKeepsFailing(event.link, event.node))
             return
-        self._in_hand = event
+        self._current = event
         dispatch.apply(self.cluster, event, now)
         if isinstance(event, Tick):
             for delivery in dispatch.take_due_deliveries(self.cluster):
-                self.apply(DeliveryDue(delivery, self._records_of(delivery)), now)
-            self._note_damage()
-        self._in_hand = None
+                self.apply(DeliveryDue(delivery, self._records_for(delivery)), now)
+            self._report_damage()
+        self._current = None
 
     def take_notice(self, notice: Notice) -> None:
         dispatch.take_notice(self.cluster, notice)
 
     def take_delivered(self, node: str, answer: Delivered, now: Now) -> None:
-        """A node is believed only about the deliveries that are its own."""
+        """Applies a node's report on delivering output, if that delivery is the node's own."""
         delivery = self.cluster.deliveries.find(node, answer.run.number, answer.run.attempt)
-        if delivery and (found := self._latest.job_and_run(delivery)):
-            self.apply(DeliveryAnswered(delivery, answer, *found), now)
-
-    def ask(
-        self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
-    ) -> None:
-        self._intake.checks_each = self._faults.suspects_requests(now.uptime)
-        self._intake.ask(client, caller, request_id, request, now)
+        if delivery and (job_and_run := self._latest.job_and_run(delivery)):
+            self.apply(DeliveryAnswered(delivery, answer, *job_and_run), now)
 
     def save_cursor(self, name: str, cursor: bytes) -> None:
         self.take_notice(CursorMoved(name, cursor))
 
-    def tidy(self, now: Now, accounted_through: int) -> None:
+    def prune(self, now: Now, accounted_through: int) -> None:
+        """Makes the open batch delete some old records.
+
+        The history after the sequence number `accounted_through` is kept.
+        """
         if self._faults.stops_pruning:
             return
         cluster = self.cluster
-        # After a crash, dependants that had yet to hear of a job's end need its record.
-        may_forget = not (cluster.dependencies.has_news or cluster.bulk_requests)
+        # After a crash, a dependant that has not yet been told of a job's end needs its record.
+        may_forget_jobs = not (cluster.dependencies.has_news or cluster.bulk_requests)
         pruning = Pruning(
             unlist_before=now.ago(cluster.longest_listed_s()),
             forget_answers_before=now.ago(_KEEP_ANSWERS_S),
-            forget_jobs_before=now.ago(cluster.remembered_for_s()) if may_forget else 0.0,
+            forget_jobs_before=now.ago(cluster.remembered_for_s()) if may_forget_jobs else 0.0,
             accounted_through=accounted_through,
         )
         self.take_notice(PruningDue(pruning))
 
+    # Committing
+
     def close_batch(
         self, now: Now, has_time: Callable[[], bool] | None = None
     ) -> Callable[[], None] | None:
-        """Returns the call that commits the batch, or None if it changes nothing.
+        """Closes the open batch. Returns the function that commits it, or None if none is needed.
 
-        First it gets on with large requests, for as long as it `has_time`.
+        First it works on bulk requests while `has_time` returns true, routes jobs and schedules.
         """
         assert self._committing is None
-        self._intake.checks_each = is_wary = self._faults.suspects_requests(now.uptime)
-        self._intake.work(now, has_time or for_steps(_STEPS_PER_BATCH))
-        self._route(now)
+        suspects_requests = self._faults.suspects_requests(now.uptime)
+        self._intake.checks_each_request = suspects_requests
+        self._intake.continue_bulk_requests(now, has_time or for_steps(_BULK_STEPS_PER_BATCH))
+        self._route_jobs(now)
         erase_purged(self.store, self.cluster.changes)
-        self._in_hand = rule_faults.SchedulerSource()
-        # A job that makes scheduling fail can be set aside only if it is committed first.
-        schedules = not (is_wary and self.cluster.changes.specs)
-        self._committing = batch = dispatch.close_batch(self.cluster, now, schedules=schedules)
-        self._in_hand = None
+
+        self._current = rule_faults.SchedulerSource()
+        # A job that makes the scheduler fail can be set aside only if it is committed first.
+        schedules = not (suspects_requests and self.cluster.changes.specs)
+        batch = dispatch.close_batch(self.cluster, now, schedules=schedules)
+        self._current = None
+
+        self._committing = batch
         self._latest.committing = batch.changes
         self.array_cache.begin_commit(batch.changes.jobs)
-        self._first_new_number = self._next_new_number
-        self._next_new_number = self.cluster.server.next_job_number
+        self._closed_batch_first_number = self._open_batch_first_number
+        self._open_batch_first_number = self.cluster.server.next_job_number
         if not batch.changes:
             return None
         return self.store.prepare(self.store.array_blocks.split(batch.changes))
 
     def committed(self) -> list[Effect]:
-        assert self._committing is not None
-        batch, self._committing = self._committing, None
+        """Notes that the closed batch is in the store, and returns the effects to perform."""
+        batch = self._committing
+        assert batch is not None
+        self._committing = None
         self._latest.end_commit()
         self.array_cache.end_commit()
         self.store.array_blocks.end_commit()
-        self.committed_next_number = self._next_new_number
-        if batch.changes.specs and min(batch.changes.specs) < self._first_new_number:
+        self.committed_next_number = self._open_batch_first_number
+        specs = batch.changes.specs
+        if specs and min(specs) < self._closed_batch_first_number:
+            # The batch has changed the spec of an existing job.
             self.spec.cache_clear()
         return batch.effects
 
+    # Reading
+
     def body(self, number: int) -> JobBody:
-        """Raises StoreDamaged if any part of it cannot be read."""
+        """Returns a job's spec, script and variables. Raises StoreDamaged if any is unreadable."""
         spec = self.spec(number)
         if spec.damage:
             raise StoreDamaged(spec.damage)
         try:
-            return JobBody(
-                spec, self.content(spec.script_digest), self.content(spec.variables_digest)
-            )
+            script = self.content(spec.script_digest)
+            variables = self.content(spec.variables_digest)
         except StoreDamaged as error:
             self.take_notice(DamageFound([Damage("script", str(number), str(error))]))
             raise StoreDamaged(f"its stored script or variables cannot be read ({error})") from None
+        return JobBody(spec, script, variables)
 
-    def activity(self) -> rule_faults.Activity:
-        """After an exception: what the rules were working on."""
-        if request := self._intake.request_in_hand():
+    # What the pipeline asks after an exception or a failed commit
+
+    def fault_source(self) -> rule_faults.FaultSource:
+        """Returns what the rules were working on when they raised."""
+        if request := self._intake.current_request():
             return request
-        match self._in_hand:
+        match self._current:
             case (
                 NodeMessageReceived(node=name)
                 | NodeDisconnected(node=name)
@@ -211,44 +251,55 @@ class Engine:
         return None
 
     def unperformed_effects(self) -> list[Effect]:
-        """After an exception: those of the batches that will now never be committed."""
+        """Returns the effects of the closed and the open batch, which will never be committed."""
         closed = self._committing.effects if self._committing else []
         return closed + self.cluster.effects
 
     def clients_of_closed_batch(self) -> list[int]:
-        """After a failed commit: those whose requests may have been in it."""
-        closed = self._committing.effects if self._committing else self.cluster.effects
-        clients = [effect.client for effect in closed if isinstance(effect, SendReply)]
-        return clients + [client for bulk in self.cluster.bulk_requests for client in bulk.clients]
+        """Returns the clients whose requests may have been in the batch that failed to commit."""
+        effects = self._committing.effects if self._committing else self.cluster.effects
+        return self.waiting_clients(effects)
 
-    def _judge_dependencies(self) -> None:
-        dependants = self.cluster.dependencies
-        for number in dependants.parents():
-            parent = self.cluster.changes.jobs.get(number) or self.cluster.jobs.get(number)
-            parent, runs = parent or self.store.job(number), {}
-            for element in dependants.awaited_elements(number):
+    def waiting_clients(self, effects: list[Effect]) -> list[int]:
+        """Returns the clients that wait for a reply among `effects`, or for a bulk request."""
+        clients = [effect.client for effect in effects if isinstance(effect, SendReply)]
+        for bulk in self.cluster.bulk_requests:
+            clients += bulk.clients
+        return clients
+
+    def _load_parents(self) -> None:
+        """Gives the rules the records of the jobs that other jobs depend on."""
+        cluster = self.cluster
+        for number in cluster.dependencies.parents():
+            parent = cluster.changes.jobs.get(number) or cluster.jobs.get(number)
+            if parent is None:
+                parent = self.store.job(number)
+            runs = {}
+            for element in cluster.dependencies.awaited_elements(number):
                 if element is not None and (run := self._latest.last_run(number, element)):
                     runs[element] = run
             self.take_notice(ParentLoaded(number, parent, runs))
 
-    def _note_damage(self) -> None:
-        if found := self.store.take_damage():
-            self.take_notice(DamageFound(found))
+    def _report_damage(self) -> None:
+        if damage := self.store.take_damage():
+            self.take_notice(DamageFound(damage))
 
-    def _records_of(self, delivery: Delivery) -> tuple[Job, Run, JobBody] | None:
-        """Without them, the output stays in its node's spool."""
+    def _records_for(self, delivery: Delivery) -> tuple[Job, Run, JobBody] | None:
+        """Returns what a delivery needs. If that is unreadable, the output stays in the spool."""
         with suppress(StoreDamaged):
-            if found := self._latest.job_and_run(delivery):
-                return (*found, self.body(delivery.number))
+            if job_and_run := self._latest.job_and_run(delivery):
+                return (*job_and_run, self.body(delivery.number))
         return None
 
-    def _route(self, now: Now) -> None:
-        # Finding the candidates costs by the lines, so with many lines a batch does more.
-        left = _ROUTINGS_PER_BATCH + self.cluster.routing.group_count // _LINES_PER_ROUTING
-        while left > 0 and (candidates := self.cluster.routing.candidates()):
+    def _route_jobs(self, now: Now) -> None:
+        """Routes a limited number of the jobs that wait in routing queues."""
+        routing = self.cluster.routing
+        # Finding the candidates takes longer with more request groups, so a batch then routes more.
+        remaining = _ROUTINGS_PER_BATCH + routing.group_count // _GROUPS_PER_EXTRA_ROUTING
+        while remaining > 0 and (candidates := routing.candidates()):
             numbers = [job.number for job in candidates]
-            for number in numbers[:left]:
-                # One may have ended because another that it depends on found no route.
+            for number in numbers[:remaining]:
+                # A job may have ended because a job that it depends on found no route.
                 if number in self.cluster.jobs:
                     self.apply(RoutingDue(number, self._latest.spec(number)), now)
-            left -= len(numbers)
+            remaining -= len(numbers)

@@ -1,7 +1,9 @@
-"""How far this home's cluster has got, kept outside the store so that it outlasts that.
+"""The high-water mark: the next job number and the history's sequence number, in their own file.
 
-The exact figures are written before each reply, without a sync: they survive a crash of the
-server. For a crash of the host, numbers are reserved in blocks, and each block is synced.
+The file outlasts the store. It shows when a store is an old copy, and it keeps job ids from being
+given out twice. The exact figures are written before each reply without a sync, so they survive a
+crash of the server. To survive a crash of the host as well, job numbers are reserved in blocks,
+and each block is synced.
 """
 
 import asyncio
@@ -18,80 +20,103 @@ from torsion.pbs.escaping import describe_error
 from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
-_BLOCK_NUMBERS = 10_000
-# The file keeps its size, so it can be written on a full disk, and fits in one sector.
+_NUMBERS_PER_BLOCK = 10_000
+# The file never changes its size, so it can be written on a full disk. It fits in one sector.
 _FILE_BYTES = 256
-_JOB_IN_A_LINE = re.compile(rb";(?:[QSE]|Job);([0-9]{1,18})[.\[]")
+_JOB_NUMBER_IN_LINE = re.compile(rb";(?:[QSE]|Job);([0-9]{1,18})[.\[]")
 
 
 class Mark(msgspec.Struct, frozen=True):
+    """The content of the file."""
+
     incarnation: str
     next_number: int
-    sequence: int  # Of the history.
-    reserved_number: int = 0
-    boot: str = ""
+    sequence: int  # The sequence number of a history entry that is known to be committed.
+    reserved_number: int = 0  # The end of the reserved block of job numbers.
+    boot: str = ""  # The host's boot id, if a server wrote the mark.
 
     def unused_number(self) -> int:
-        """Neither this job number nor a higher one has been given out."""
+        """Returns a job number such that neither it nor a higher one has been given out."""
         if self.boot == boot_id():
             return self.next_number
         return max(self.next_number, self.reserved_number)
 
-    def text(self) -> bytes:
+    def encode(self) -> bytes:
         return msgspec.json.encode(self).ljust(_FILE_BYTES - 1) + b"\n"
 
 
-def read(home: StateDirectory) -> Mark | None:
-    with suppress(OSError, ValueError, msgspec.DecodeError), open(home.high_water, "rb") as file:
-        return msgspec.json.decode(file.read(_FILE_BYTES), type=Mark)
-    return None
+def read(state_dir: StateDirectory) -> Mark | None:
+    """Returns the mark, or None if the file is missing or unreadable."""
+    try:
+        with open(state_dir.high_water, "rb") as file:
+            return msgspec.json.decode(file.read(_FILE_BYTES), type=Mark)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
 
 
-def write(home: StateDirectory, mark: Mark) -> None:
-    write_whole(home.high_water, mark.text())
+def write(state_dir: StateDirectory, mark: Mark) -> None:
+    write_whole(state_dir.high_water, mark.encode())
 
 
-def has_had_a_store(home: StateDirectory) -> bool:
-    """Release 0.1.0 kept no mark. Its server made the other files once it had a store."""
-    signs = (home.high_water, home.accounting, home.backups, home.server_identity)
-    return any(map(os.path.exists, (*signs, home.peer_identity))) or number_in_files(home) > 0
+def has_had_a_store(state_dir: StateDirectory) -> bool:
+    """Whether a server has ever run with a store in this state directory.
+
+    Release 0.1.0 kept no mark, but its server made the other files only once it had a store.
+    """
+    signs = (
+        state_dir.high_water,
+        state_dir.accounting,
+        state_dir.backups,
+        state_dir.server_identity,
+        state_dir.peer_identity,
+    )
+    return any(map(os.path.exists, signs)) or number_in_files(state_dir) > 0
 
 
-def number_in_files(home: StateDirectory, most_days: int | None = None) -> int:
-    """The number after the highest that the accounting files and logs name, for want of a mark."""
+def number_in_files(state_dir: StateDirectory, max_days: int | None = None) -> int:
+    """Returns the job number after the highest one in the accounting files and the server's logs.
+
+    This is the fallback when there is no mark. `max_days` limits the search to the newest files.
+    """
     highest = -1
-    for folder in (home.accounting, home.server_logs):
+    for directory in (state_dir.accounting, state_dir.server_logs):
         days = []
         with suppress(OSError):
-            days = sorted(filter(str.isdigit, os.listdir(folder)), reverse=True)
-        for day in days[:most_days]:
-            with suppress(OSError), open(f"{folder}/{day}", "rb") as file:
-                matches = filter(None, map(_JOB_IN_A_LINE.search, file))
-                highest = max(highest, max((int(match[1]) for match in matches), default=-1))
+            days = sorted(filter(str.isdigit, os.listdir(directory)), reverse=True)
+        for day in days[:max_days]:
+            with suppress(OSError), open(f"{directory}/{day}", "rb") as file:
+                matches = filter(None, map(_JOB_NUMBER_IN_LINE.search, file))
+                highest_of_day = max((int(match[1]) for match in matches), default=-1)
+                highest = max(highest, highest_of_day)
     return highest + 1
 
 
-class HighWater:
-    """Keeps the mark for a server that leads. Jobs go on even if it cannot be written."""
+class HighWaterWriter:
+    """Keeps the mark up to date while a server leads. A failure to write it stops no job."""
 
     def __init__(
-        self, home: StateDirectory, incarnation: str, next_number: int, sequence: int
+        self, state_dir: StateDirectory, incarnation: str, next_number: int, sequence: int
     ) -> None:
-        self._home, self._incarnation, self._boot = home, incarnation, boot_id()
-        self._next_number, self._sequence = next_number, sequence
-        self._reserved_number = self._synced_number = next_number + _BLOCK_NUMBERS
+        self._state_dir = state_dir
+        self._incarnation = incarnation
+        self._boot = boot_id()
+        self._next_number = next_number
+        self._sequence = sequence
+        self._reserved_number = next_number + _NUMBERS_PER_BLOCK
+        self._synced_number = self._reserved_number  # The reservation that is safely on disk.
         self._descriptor: int | None = None
-        self.failure = ""
+        self.failure = ""  # Why the last write failed, for `torsion doctor`.
         self._write(with_sync=True)
 
     def note_number(self, next_number: int) -> None:
-        """Once the jobs are committed, and before anyone is told their ids."""
+        """Records the next job number. Call it after a commit, before anyone is told a new id."""
         if next_number == self._next_number:
             return
         self._next_number = next_number
         is_beyond_block = next_number > self._synced_number
         if is_beyond_block:
-            self._reserved_number = self._synced_number = next_number + _BLOCK_NUMBERS
+            self._reserved_number = next_number + _NUMBERS_PER_BLOCK
+            self._synced_number = self._reserved_number
         self._write(with_sync=is_beyond_block)
 
     def note_sequence(self, sequence: int) -> None:
@@ -100,36 +125,38 @@ class HighWater:
             self._write(with_sync=False)
 
     async def maintain(self) -> None:
-        """Puts a removed file back, and syncs the next block before a submission needs it."""
-        if self.failure or not os.path.exists(self._home.high_water):
+        """Writes the file again if it was removed, and syncs the next block before it is needed."""
+        if self.failure or not os.path.exists(self._state_dir.high_water):
             self._close_file()
             self._write(with_sync=True)
-        if self._synced_number - self._next_number < _BLOCK_NUMBERS // 2:
-            self._reserved_number = reserved = self._next_number + _BLOCK_NUMBERS
+        if self._synced_number - self._next_number < _NUMBERS_PER_BLOCK // 2:
+            reserved_number = self._next_number + _NUMBERS_PER_BLOCK
+            self._reserved_number = reserved_number
             self._write(with_sync=False)
             with suppress(OSError):
-                await asyncio.to_thread(sync, self._home.high_water)
-                self._synced_number = max(self._synced_number, reserved)
+                await asyncio.to_thread(sync, self._state_dir.high_water)
+                self._synced_number = max(self._synced_number, reserved_number)
 
     def close(self) -> None:
-        """Gives up the rest of the block, so that a reboot leaves no gap in the numbers."""
+        """Gives up the rest of the block, so that a reboot leaves no gap in the job numbers."""
         self._reserved_number = self._next_number
         self._write(with_sync=True)
         self._close_file()
 
     def _write(self, *, with_sync: bool) -> None:
+        path = self._state_dir.high_water
         mark = Mark(
             self._incarnation, self._next_number, self._sequence, self._reserved_number, self._boot
         )
         try:
             if self._descriptor is None:
-                self._descriptor = os.open(self._home.high_water, os.O_WRONLY | os.O_CREAT, 0o600)
-                sync(self._home.path)
-            os.pwrite(self._descriptor, mark.text(), 0)
+                self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+                sync(self._state_dir.path)
+            os.pwrite(self._descriptor, mark.encode(), 0)
             if with_sync:
                 os.fsync(self._descriptor)
         except OSError as error:
-            failure = f"cannot write {self._home.high_water}: {describe_error(error)}"
+            failure = f"cannot write {path}: {describe_error(error)}"
             if not self.failure:
                 log.warning("%s", failure)
             self.failure = failure

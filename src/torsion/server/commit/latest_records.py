@@ -1,4 +1,4 @@
-"""Records as the rules last left them, whether or not that is committed yet."""
+"""Reading records as the rules last left them, whether or not they are committed yet."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -16,41 +16,40 @@ from torsion.store.interface import Store, StoreDamaged
 
 
 class LatestRecords:
+    """Finds a record in memory, in the open batch, in the closed batch, or else in the store."""
+
     def __init__(self, store: Store, cluster: Cluster) -> None:
-        self._store, self._cluster = store, cluster
-        self.committing: Changes | None = None
+        self._store = store
+        self._cluster = cluster
+        self.committing: Changes | None = None  # The changes of the closed batch.
         self.stored_spec = lru_cache(maxsize=256)(store.spec)
         self.stored_content = lru_cache(maxsize=16)(store.content)
-        # A request may name one large array thousands of times.
+        # These are cached because a request may name one large array thousands of times.
         self._finished_arrays: dict[int, Job] = {}
 
     def end_commit(self) -> None:
         self.committing = None
         self._finished_arrays.clear()
 
-    def recall(self, request: Change, recalled: FinishedJobs) -> None:
-        """Fills in what the rules need from the store for this request."""
-        jobs = self._cluster.jobs
+    def load_for_request(self, request: Change, stored: FinishedJobs) -> None:
+        """Puts into `stored` the records that the rules need for a request and cannot read."""
         try:
             for number, element, _ in dispatch.parents_named(self._cluster, request):
-                self._recall_job(number, recalled)
+                self._load_finished_job(number, stored)
                 if element is not None and (run := self.last_run(number, element)):
-                    recalled.runs[number, element] = run
+                    stored.runs[number, element] = run
             for number, _, _ in dispatch.jobs_named(self._cluster, request):
-                self._recall_job(number, recalled)
-                if isinstance(request, Alter | Move) and number in jobs:
-                    recalled.specs[number] = spec = self.spec(number)
-                    if spec.damage:
-                        raise StoreDamaged(spec.damage)
-                    if isinstance(request, Alter) and request.variables:
-                        recalled.variables[number] = self._content(spec.variables_digest)
+                self._load_finished_job(number, stored)
+                if isinstance(request, Alter | Move) and number in self._cluster.jobs:
+                    self._load_spec(number, request, stored)
         except StoreDamaged as error:
-            recalled.failure = str(error)
+            stored.failure = str(error)
 
     def answer(self, user: str, request_id: bytes) -> bytes | None:
+        """Returns the encoded reply to a request that the user has made before."""
         for changes in self._uncommitted():
-            if found := changes.answers.get((user, request_id)):
-                return found[1]
+            if answer := changes.answers.get((user, request_id)):
+                return answer[1]
         return self._store.answer(user, request_id)
 
     def spec(self, number: int) -> JobSpec:
@@ -59,21 +58,13 @@ class LatestRecords:
                 return changes.specs[number]
         return self.stored_spec(number)
 
-    def remembered(self, number: int, wall: float) -> Job | None:
-        """As committed. A job past its time is gone at once, whenever its rows are deleted."""
-        job = self._store.job(number)
-        kept_s: float = self._cluster.remembered_for_s()
-        kept_s += doubted_s(self._cluster.now.jumps, kept_s)
-        gone = job and not job.live and job.modified_at < wall - kept_s
-        return None if gone else job
-
     def job(self, number: int) -> Job | None:
         if job := self._cluster.jobs.get(number):
             return job
         for changes in self._uncommitted():
             if number in changes.jobs:
                 return changes.jobs[number]
-        job = self._finished_arrays.get(number) or self.remembered(number, self._cluster.now.wall)
+        job = self._finished_arrays.get(number) or self._committed_job(number)
         if job and job.array:
             self._finished_arrays[number] = job
         return job
@@ -81,7 +72,9 @@ class LatestRecords:
     def last_run(self, number: int, element: int) -> Run | None:
         if live := self._cluster.live_run(number, element):
             return live.record
-        runs = [run for run in [self._store.last_run(number, element)] if run]
+        runs = []  # The oldest version comes first.
+        if committed := self._store.last_run(number, element):
+            runs.append(committed)
         for changes in reversed(list(self._uncommitted())):
             if number in changes.jobs:
                 runs += (
@@ -89,26 +82,48 @@ class LatestRecords:
                     for run in changes.runs.values()
                     if run.number == number and run.element == element
                 )
+        # Among the versions of one attempt, `max` takes the first, which must be the newest.
         return max(reversed(runs), key=lambda run: run.attempt, default=None)
 
     def job_and_run(self, delivery: Delivery) -> tuple[Job, Run] | None:
-        """The very records that are in memory, if they are, so that no change is lost."""
-        number, attempt = delivery.number, delivery.attempt
-        job, run = self.job(number), self._store.run(number, delivery.element, attempt)
+        """Returns the job and the run whose output is to be delivered.
+
+        If they are in memory, those same objects are returned, so that no change to them is lost.
+        """
+        job = self.job(delivery.number)
+        run = self._store.run(delivery.number, delivery.element, delivery.attempt)
         for changes in reversed(list(self._uncommitted())):
-            run = changes.runs.get((number, attempt), run)
+            run = changes.runs.get((delivery.number, delivery.attempt), run)
         if job is None or run is None:
             return None
-        # A run lingers in memory until all its nodes have confirmed its end.
-        for allotment in run.allotments:
-            node = self._cluster.nodes.get(allotment.node)
+        # A run stays in memory until all its nodes have confirmed its end.
+        for allocation in run.allotments:
+            node = self._cluster.nodes.get(allocation.node)
             if node and (part := node.parts.get(self._cluster.run_id(run))):
                 return job, part.live.record
         return job, run
 
-    def _recall_job(self, number: int, recalled: FinishedJobs) -> None:
+    def _committed_job(self, number: int) -> Job | None:
+        """Reads a job from the store. One that is due to be pruned counts as gone already."""
+        job = self._store.job(number)
+        now = self._cluster.now
+        kept_s: float = self._cluster.remembered_for_s()
+        kept_s += doubted_s(now.jumps, kept_s)
+        if job and not job.live and job.modified_at < now.wall - kept_s:
+            return None
+        return job
+
+    def _load_finished_job(self, number: int, stored: FinishedJobs) -> None:
         if number not in self._cluster.jobs and (job := self.job(number)):
-            recalled.jobs[number] = job
+            stored.jobs[number] = job
+
+    def _load_spec(self, number: int, request: Alter | Move, stored: FinishedJobs) -> None:
+        spec = self.spec(number)
+        stored.specs[number] = spec
+        if spec.damage:
+            raise StoreDamaged(spec.damage)
+        if isinstance(request, Alter) and request.variables:
+            stored.variables[number] = self._content(spec.variables_digest)
 
     def _content(self, digest: bytes) -> bytes:
         for changes in self._uncommitted():
@@ -117,7 +132,7 @@ class LatestRecords:
         return self.stored_content(digest)
 
     def _uncommitted(self) -> Iterator[Changes]:
-        """Newest first."""
+        """Yields the changes of the open batch, and then those of the closed batch."""
         yield self._cluster.changes
         if self.committing is not None:
             yield self.committing

@@ -1,7 +1,11 @@
-"""Taking changing requests into the rules: each once only, and large ones a step at a time."""
+"""Passing requests that change something to the rules.
+
+Each request takes effect only once. Its reply is stored with its changes, under an id that the
+client chose, and a repeat of the request gets that reply. A request that may concern many jobs is
+a bulk request, which is carried out one step at a time, over as many batches as it needs.
+"""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec import msgpack
 
@@ -18,52 +22,61 @@ from torsion.store.decoding import UNREADABLE
 from torsion.store.interface import Store
 from torsion.store.rows import rows_of
 
-# Enough for a request that names one job.
-_STEPS_AT_ONCE = 2
-_MOST_BULK_REQUESTS_PER_USER = 16
+# These steps are taken as soon as a bulk request arrives. They finish a request for one job.
+_IMMEDIATE_STEPS = 2
+_MAX_BULK_REQUESTS_PER_USER = 16
 _TOO_MANY = Retry("the server is still working on your other requests", reached=True, working=True)
-_ANSWER_LOST = Problem(
+_ANSWER_DAMAGED = Problem(
     *errors.SYSTEM,
     "this request was made before, and its stored answer is damaged; see qstat for its effect",
 )
 
 
 class RequestIntake:
-    def __init__(self, store: Store, cluster: Cluster, latest: LatestRecords) -> None:
-        self._store, self._cluster, self._latest = store, cluster, latest
-        # After a fault that any request in its batch may have caused, each is checked by itself.
-        self.checks_each = False
-        self._in_hand: RequestReceived | BulkRequest | None = None
+    """Filters out repeated requests, loads the records that a request needs, and applies it."""
 
-    def ask(
+    def __init__(self, store: Store, cluster: Cluster, latest: LatestRecords) -> None:
+        self._store = store
+        self._cluster = cluster
+        self._latest = latest
+        # After a fault that any request in its batch may have caused, the changes are test-encoded
+        # after each request, which singles out a request that cannot be stored.
+        self.checks_each_request = False
+        self._current: RequestReceived | BulkRequest | None = None
+
+    def take(
         self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
     ) -> None:
-        dispatch.set_time(self._cluster, now)
-        if (earlier := self._earlier_reply(caller, request_id)) is not None:
-            self._reply(client, earlier)
-        elif refusal := dispatch.demand_for_filter(self._cluster, request):
-            self._reply(client, refusal)
+        """Takes in one request. Even a stored reply is sent only after the next commit.
+
+        That is because the batch that holds the first reply may not be committed yet.
+        """
+        cluster = self._cluster
+        dispatch.set_time(cluster, now)
+        if (earlier_reply := self._earlier_reply(caller, request_id)) is not None:
+            dispatch.send_reply(cluster, client, earlier_reply)
+        elif refusal := dispatch.demand_for_filter(cluster, request):
+            dispatch.send_reply(cluster, client, refusal)
         elif isinstance(request, JobChange | SubmitMany):
-            self._begin(client, caller, request_id, request)
+            self._begin_bulk_request(client, caller, request_id, request)
         else:
-            self._in_hand = event = RequestReceived(
-                client, caller, request_id, request, FinishedJobs()
-            )
-            self._recall(request, event.recalled)
-            dispatch.apply(self._cluster, event, now)
+            event = RequestReceived(client, caller, request_id, request, FinishedJobs())
+            self._current = event
+            self._load_records(request, event.recalled)
+            dispatch.apply(cluster, event, now)
             self._finish_step()
 
-    def work(self, now: Now, has_time: Callable[[], bool]) -> None:
-        """Gets on with the large requests, and notes in the batch how far they have got."""
+    def continue_bulk_requests(self, now: Now, has_time: Callable[[], bool]) -> None:
+        """Works on the bulk requests, and records in the open batch how far they have got."""
         cluster = self._cluster
         dispatch.set_time(cluster, now)
         while cluster.bulk_requests and has_time():
-            self._step(dispatch.next_bulk_request(cluster))
+            self._take_bulk_step(dispatch.next_bulk_request(cluster))
         dispatch.store_bulk_progress(cluster)
 
-    def request_in_hand(self) -> rule_faults.RequestSource | None:
-        """The one that raised, if any did."""
-        match self._in_hand:
+    def current_request(self) -> rule_faults.RequestSource | None:
+        """After an exception, returns the request that raised it, if a request did."""
+        match self._current:
             case RequestReceived(client=client, caller=caller):
                 return rule_faults.RequestSource(caller.user, [client])
             case BulkRequest() as bulk:
@@ -74,57 +87,57 @@ class RequestIntake:
         return None
 
     def _earlier_reply(self, caller: Caller, request_id: bytes) -> Reply | None:
-        if (stored := self._latest.answer(caller.user, request_id)) is None:
+        encoded = self._latest.answer(caller.user, request_id)
+        if encoded is None:
             return None
-        with suppress(*UNREADABLE):
-            reply: Reply = msgpack.decode(stored, type=Reply)
-            return reply
-        return _ANSWER_LOST
+        try:
+            reply: Reply = msgpack.decode(encoded, type=Reply)
+        except UNREADABLE:
+            return _ANSWER_DAMAGED
+        return reply
 
-    def _reply(self, client: int, reply: Reply) -> None:
-        """It waits for the commit like any other, for the first answer may not be committed yet."""
-        dispatch.send_reply(self._cluster, client, reply)
-
-    def _begin(
+    def _begin_bulk_request(
         self, client: int, caller: Caller, request_id: bytes, request: JobChange | SubmitMany
     ) -> None:
-        unfinished = self._cluster.bulk_requests.of(caller.user)
+        cluster = self._cluster
+        unfinished = cluster.bulk_requests.of(caller.user)
         for bulk in unfinished:
             if bulk.request_id == request_id:
                 bulk.clients.append(client)
                 return
-        if len(unfinished) >= _MOST_BULK_REQUESTS_PER_USER:
-            self._reply(client, _TOO_MANY)
+        if len(unfinished) >= _MAX_BULK_REQUESTS_PER_USER:
+            dispatch.send_reply(cluster, client, _TOO_MANY)
             return
-        bulk = BulkRequest(caller, request_id, request, self._cluster.server.next_job_number)
+        bulk = BulkRequest(caller, request_id, request, cluster.server.next_job_number)
         try:
-            while (stored := self._latest.answer(caller.user, bulk.next_slice_id)) is not None:
-                bulk.resume_after(msgpack.decode(stored, type=BulkProgress))
+            # Part of the request may have been committed before the server restarted.
+            while (progress := self._latest.answer(caller.user, bulk.next_slice_id)) is not None:
+                bulk.resume_after(msgpack.decode(progress, type=BulkProgress))
         except UNREADABLE:
-            self._reply(client, _ANSWER_LOST)
+            dispatch.send_reply(cluster, client, _ANSWER_DAMAGED)
             return
         bulk.clients.append(client)
-        dispatch.begin_bulk_request(self._cluster, bulk)
-        for _ in range(_STEPS_AT_ONCE):
-            if not self._step(bulk):
+        dispatch.begin_bulk_request(cluster, bulk)
+        for _ in range(_IMMEDIATE_STEPS):
+            if not self._take_bulk_step(bulk):
                 break
 
-    def _step(self, bulk: BulkRequest) -> bool:
-        """Returns whether the request has more steps."""
-        self._in_hand = bulk
+    def _take_bulk_step(self, bulk: BulkRequest) -> bool:
+        """Takes one step of a bulk request, and returns whether it has more steps."""
+        self._current = bulk
         if bulk.next_part is not None:
             bulk.recalled.clear()
-            self._recall(bulk.next_part, bulk.recalled)
+            self._load_records(bulk.next_part, bulk.recalled)
         has_more = dispatch.take_step(self._cluster, bulk)
         self._finish_step()
         return has_more
 
-    def _recall(self, request: Change, recalled: FinishedJobs) -> None:
+    def _load_records(self, request: Change, stored: FinishedJobs) -> None:
         if isinstance(request, Submit | SubmitMany):
-            recalled.failure = self._store.shortage()
-        self._latest.recall(request, recalled)
+            stored.failure = self._store.shortage()
+        self._latest.load_for_request(request, stored)
 
     def _finish_step(self) -> None:
-        if self.checks_each:
-            rows_of(self._cluster.changes)  # It raises if they cannot be stored.
-        self._in_hand = None
+        if self.checks_each_request:
+            rows_of(self._cluster.changes)  # This raises if the changes cannot be stored.
+        self._current = None

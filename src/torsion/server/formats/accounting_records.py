@@ -1,14 +1,14 @@
-"""A history entry in the words of an accounting record, and of the server's log."""
+"""The text of a history entry, as a TORQUE accounting record and as a line in the server's log."""
 
 from torsion.model.changes import HistoryEvent, HistoryKind
-from torsion.model.job import Job, JobSpec
+from torsion.model.job import Job, JobSpec, Outcome
 from torsion.model.run import Run, Usage
 from torsion.pbs.units import format_duration
 from torsion.server.formats.qstat_attributes import exec_host
 from torsion.server.queries.job_view import job_name
 
-_SPACE = "\\x20"
-_LOG_WORDS = {
+_ESCAPED_SPACE = "\\x20"
+_LOG_PHRASES = {
     HistoryKind.QUEUED: "Job queued",
     HistoryKind.STARTED: "Job run",
     HistoryKind.ENDED: "Job ended",
@@ -24,55 +24,74 @@ _LOG_WORDS = {
 
 
 def accounting_text(
-    entry: HistoryEvent, run: Run | None, stored: tuple[Job, JobSpec] | None
+    entry: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
 ) -> str:
-    """`stored` is needed only with a run."""
-    # Readers split a record at every `;`, and a job's name may hold one.
-    return _fields(entry, run, stored).replace(";", "\\x3b")
+    """Returns the last field of an accounting record. `job_and_spec` is needed only with a run."""
+    # Programs split a record at every `;`, and a job's name may contain one.
+    return _unescaped_text(entry, run, job_and_spec).replace(";", "\\x3b")
 
 
-def _fields(entry: HistoryEvent, run: Run | None, stored: tuple[Job, JobSpec] | None) -> str:
-    if entry.happening in (HistoryKind.QUEUED, HistoryKind.DELETED):
+def _unescaped_text(
+    entry: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
+) -> str:
+    kind = entry.happening
+    if kind in (HistoryKind.QUEUED, HistoryKind.DELETED):
         return entry.detail
-    if run and run.last_image and entry.happening is HistoryKind.CHECKPOINTED:
-        # The job may be deleted before it runs again, and then has no end record.
+    if run and run.last_image and kind is HistoryKind.CHECKPOINTED:
+        # The usage is recorded here, because a job that is deleted before it runs again gets no
+        # end record.
         usage = run.usage or run.last_image.usage
-        return _usage_text(usage.after(run.origin.usage) if run.origin else usage)
-    if not (run and stored) or entry.happening not in (HistoryKind.STARTED, HistoryKind.ENDED):
+        return _usage_fields(usage.after(run.origin.usage) if run.origin else usage)
+    if not (run and job_and_spec) or kind not in (HistoryKind.STARTED, HistoryKind.ENDED):
         return ""
-    job, spec = stored
-    shape = job.shape
-    account = f"account={shape.account} " if shape.account else ""
-    account += f"project={spec.project} " if spec.project else ""
-    # qalter can give one element a walltime of its own.
-    own = {"walltime": format_duration(run.walltime_s)} if run.walltime_s else {}
-    asked = spec.resources_of(run.attempt) | own
-    listed = "".join(
-        [f"Resource_List.{it}={text.replace(' ', _SPACE)} " for it, text in asked.items()]
-    )
-    if "nodes" in asked:
-        listed += f"Resource_List.neednodes={asked['nodes']} "
-    # Directories such as Active Directory allow spaces in names, and readers split at them.
-    user, group = shape.user.replace(" ", "_"), shape.group.replace(" ", "_")
-    start = (
-        f"user={user} group={group} {account}jobname={job_name(spec.name, run.element)}"
-        f" queue={shape.queue} ctime={int(job.created_at)} qtime={int(job.created_at)}"
+    start_fields = _start_fields(run, *job_and_spec)
+    if kind is HistoryKind.STARTED or run.outcome is None:
+        return start_fields
+    return start_fields + _end_fields(run, run.outcome)
+
+
+def _start_fields(run: Run, job: Job, spec: JobSpec) -> str:
+    """Returns the fields of an S record, with which an E record also begins."""
+    request_group = job.shape
+    account = f"account={request_group.account} " if request_group.account else ""
+    project = f"project={spec.project} " if spec.project else ""
+    # User databases such as Active Directory allow spaces in names, and programs split at spaces.
+    user = request_group.user.replace(" ", "_")
+    group = request_group.group.replace(" ", "_")
+    return (
+        f"user={user} group={group} {account}{project}jobname={job_name(spec.name, run.element)}"
+        f" queue={request_group.queue} ctime={int(job.created_at)} qtime={int(job.created_at)}"
         f" etime={int(run.eligible_at)} start_count={max(1, run.start_count)}"
         f" start={int(run.started_at)} owner={user}@{spec.submit_host}"
-        f" exec_host={exec_host(run.allotments)} {listed}"
+        f" exec_host={exec_host(run.allotments)} {_resource_fields(run, spec)}"
     )
-    if entry.happening is HistoryKind.STARTED or run.outcome is None:
-        return start
-    slots = sum(len(allotment.slots) for allotment in run.allotments)
-    usage = run.usage or Usage(run.outcome.at - run.started_at)
+
+
+def _resource_fields(run: Run, spec: JobSpec) -> str:
+    resources = spec.resources_of(run.attempt)
+    if run.walltime_s:
+        # qalter can give one element a walltime of its own.
+        resources = resources | {"walltime": format_duration(run.walltime_s)}
+    fields = [
+        f"Resource_List.{name}={value.replace(' ', _ESCAPED_SPACE)} "
+        for name, value in resources.items()
+    ]
+    if "nodes" in resources:
+        fields.append(f"Resource_List.neednodes={resources['nodes']} ")
+    return "".join(fields)
+
+
+def _end_fields(run: Run, outcome: Outcome) -> str:
+    slots = sum(len(allocation.slots) for allocation in run.allotments)
+    usage = run.usage or Usage(outcome.at - run.started_at)
     return (
-        f"{start}session={run.session} total_execution_slots={slots}"
-        f" unique_node_count={len(run.allotments)} end={int(run.outcome.at)}"
-        f" Exit_status={run.outcome.exit_status} {_usage_text(usage)}"
+        f"session={run.session} total_execution_slots={slots}"
+        f" unique_node_count={len(run.allotments)} end={int(outcome.at)}"
+        f" Exit_status={outcome.exit_status} {_usage_fields(usage)}"
     )
 
 
-def _usage_text(usage: Usage) -> str:
+def _usage_fields(usage: Usage) -> str:
     return (
         f"resources_used.cput={int(usage.cpu_s)} resources_used.vmem={usage.virtual_kb}kb"
         f" resources_used.walltime={format_duration(usage.walltime_s)}"
@@ -81,7 +100,8 @@ def _usage_text(usage: Usage) -> str:
 
 
 def log_text(entry: HistoryEvent, run: Run | None) -> str:
-    text = _LOG_WORDS[entry.happening]
+    """Returns the entry as the server's log, tracejob and `torsion why` show it."""
+    text = _LOG_PHRASES[entry.happening]
     if run and entry.happening is HistoryKind.STARTED:
         text += f" on {exec_host(run.allotments)}"
     elif run and run.outcome and entry.happening is HistoryKind.ENDED:

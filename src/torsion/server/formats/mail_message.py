@@ -1,4 +1,4 @@
-"""A message about a job, in TORQUE's words."""
+"""Composing a mail message about a job, in TORQUE's words."""
 
 import re
 from email import policy
@@ -13,19 +13,23 @@ from torsion.pbs.escaping import one_line
 from torsion.rules.jobs import mail_events
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
-from torsion.server.formats.qstat_attributes import exec_host, resources_used, stream_paths
+from torsion.server.formats.qstat_attributes import exec_host, output_paths, resources_used
 from torsion.server.queries.job_view import job_name
 
-_HEADLINES = {
+# For each mail point, its name in one word, and its headline.
+_MAIL_POINT_TEXTS = {
     mail_events.BEGUN: ("begun", "Begun execution"),
     mail_events.ENDED: ("ended", "Execution terminated"),
     mail_events.ABORTED: ("aborted", "Aborted by PBS Server "),
 }
+_DEFAULT_SUBJECT_FORMAT = "PBS JOB %i"
 _POLICY = policy.default.clone(max_line_length=998, refold_source="none", utf8=True)
-_LONGEST_PLAIN_SUBJECT = 900
+_MAX_UNENCODED_SUBJECT = 900
 
 
 class Mail(NamedTuple):
+    """A message that is ready for sendmail."""
+
     recipients: list[str]
     message: bytes
 
@@ -33,65 +37,81 @@ class Mail(NamedTuple):
 def compose(
     cluster: Cluster, entry: HistoryEvent, job: Job, spec: JobSpec, run: Run | None
 ) -> Mail:
-    server, point = cluster.server, entry.detail[0]
-    job_id, name = cluster.job_id(job, entry.element), job_name(spec.name, entry.element)
-    outcome = None if point == mail_events.BEGUN else run.outcome if run else job.outcome
+    """Composes the message for a history entry, whose detail is a mail point and then a note."""
+    server = cluster.server
+    mail_point = entry.detail[0]
+    point_name, headline = _MAIL_POINT_TEXTS[mail_point]
+    job_id = cluster.job_id(job, entry.element)
+    name = job_name(spec.name, entry.element)
     hosts = exec_host(run.allotments) if run else ""
-    used = [f"{it}={text}" for it, text in resources_used(cluster, run)] if run and outcome else []
-    status = [f"Exit_status={outcome.exit_status}"] if outcome and (run or job.starts) else []
-    troubles = (
-        output_location.describe_troubles(job.array) if job.array and outcome and not run else ""
-    )
-    details = [*filter(None, [one_line(entry.detail[1:]), troubles]), *status, *used]
-    output, error = stream_paths(cluster, spec, entry.element)
-    lines = [
-        f"PBS Job Id: {job_id}",
-        f"Job Name:   {name}",
-        *([f"Exec host:  {hosts}"] if hosts else []),
-        _HEADLINES[point][1],
-        *details,
-        f"Error_Path: {error}",
-        f"Output_Path: {output}",
-    ]
-    fields = {
+    details, usage = _details_and_usage(cluster, entry, job, run)
+    placeholders = {
         "%i": job_id,
         "%j": name,
         "%h": hosts,
         "%d": "\n".join(details),
         "%%": "%",
-        "%r": _HEADLINES[point][0],
-        "%m": _HEADLINES[point][1],
-        "%u": " ".join(used),
-        "%R": " ".join(f"{resource}={text}" for resource, text in spec.resources.items()),
+        "%r": point_name,
+        "%m": headline,
+        "%u": " ".join(usage),
+        "%R": " ".join(f"{resource}={value}" for resource, value in spec.resources.items()),
         "%w": one_line(spec.work_dir),
         "%o": spec.user,
         "%q": job.shape.queue,
         "\\n": "\n",
         "\\t": "\t",
     }
-
-    def filled(form: str) -> str:
-        return re.sub(r"[%\\].", lambda match: fields.get(match[0], match[0]), form)
-
+    subject = _fill_in(server.mail_subject_fmt or _DEFAULT_SUBJECT_FORMAT, placeholders)
+    if server.mail_body_fmt:
+        body = _fill_in(server.mail_body_fmt, placeholders)
+    else:
+        output_path, error_path = output_paths(cluster, spec, entry.element)
+        lines = [f"PBS Job Id: {job_id}", f"Job Name:   {name}"]
+        if hosts:
+            lines.append(f"Exec host:  {hosts}")
+        lines += [headline, *details, f"Error_Path: {error_path}", f"Output_Path: {output_path}"]
+        body = "\n".join(lines)
     domain = server.mail_domain or spec.submit_host
     recipients = [
         address if "@" in address else f"{address}@{domain}"
         for address in spec.mail_users or (spec.user,)
     ]
-    body = filled(server.mail_body_fmt) if server.mail_body_fmt else "\n".join(lines)
-    subject = filled(server.mail_subject_fmt or "PBS JOB %i")
     return Mail(recipients, as_message(recipients, subject, body))
 
 
+def _details_and_usage(
+    cluster: Cluster, entry: HistoryEvent, job: Job, run: Run | None
+) -> tuple[list[str], list[str]]:
+    """Returns the lines that follow the headline, and those of them that give the usage."""
+    details = []
+    if note := one_line(entry.detail[1:]):
+        details.append(note)
+    outcome = run.outcome if run else job.outcome
+    if entry.detail[0] == mail_events.BEGUN or outcome is None:
+        return details, []
+    if job.array and not run and (troubles := output_location.describe_troubles(job.array)):
+        details.append(troubles)
+    if run or job.starts:
+        details.append(f"Exit_status={outcome.exit_status}")
+    usage = [f"{name}={value}" for name, value in resources_used(cluster, run)] if run else []
+    return details + usage, usage
+
+
+def _fill_in(template: str, placeholders: dict[str, str]) -> str:
+    return re.sub(r"[%\\].", lambda match: placeholders.get(match[0], match[0]), template)
+
+
 def as_message(recipients: list[str], subject: str, body: str) -> bytes:
+    """Encodes a message. No text from a user can add a header to it."""
     subject = " ".join(subject.split())
-    if not subject.isascii() or "=?" in subject or len(subject) > _LONGEST_PLAIN_SUBJECT:
+    if not subject.isascii() or "=?" in subject or len(subject) > _MAX_UNENCODED_SUBJECT:
         subject = Header(subject, "utf-8", header_name="Subject").encode()
     message = EmailMessage(_POLICY)
-    # Raw, or the library would decode a user's `=?utf-8?q?=0A?=` and fail on odd addresses.
+    # These headers are set raw. Otherwise the library would decode a user's `=?utf-8?q?=0A?=`, and
+    # would fail on unusual addresses.
     message.set_raw("To", ",\n ".join(recipients))
     message.set_raw("Subject", subject)
     message["Precedence"] = "bulk"
-    # To sendmail, a line that is one dot would end the message.
+    # sendmail takes a line with a single dot for the end of the message.
     message.set_content(re.sub(r"(?m)^\.$", ". ", body))
     return message.as_bytes()

@@ -1,1 +1,1 @@
-"""The server's connections to commands and to nodes."""
+"""The server's connections to clients and to nodes, and what it does with their messages."""

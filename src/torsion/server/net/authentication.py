@@ -1,4 +1,4 @@
-"""Who is at the other end of a client's connection."""
+"""Finding out who is at the other end of a client's connection, and what rights they have."""
 
 import os
 import time
@@ -22,90 +22,115 @@ from torsion.server.commit.pipeline import Pipeline
 
 
 class Origin(NamedTuple):
-    """On the kernel's word here, or on that of the enrolled host that relays."""
+    """Where a request comes from, and who vouches for its uid.
+
+    That is this host's kernel, or a host of the cluster that relays the request, or an API token.
+    """
 
     uid: int
-    credential: CertificateIdentity | None = None
-    relay: ProxiedClient | None = None
+    host_identity: CertificateIdentity | None = None  # The host that relays, unless it is a server.
+    proxied: ProxiedClient | None = None  # What that host, or the token, says about the user.
     token: ApiToken | None = None
 
     @property
     def via(self) -> str:
+        """The host that the request counts as coming from."""
         if self.token:
             return self.token.via
-        return self.credential.name if self.credential else SERVER_HOST
+        return self.host_identity.name if self.host_identity else SERVER_HOST
 
     @classmethod
-    def of_token(cls, token: ApiToken) -> "Origin":
+    def from_token(cls, token: ApiToken) -> "Origin":
         return cls(token.uid, None, ProxiedClient(token.uid, token.user), token)
 
 
-class Authenticator:
-    def __init__(self, pipeline: Pipeline, directory: UserLookup) -> None:
-        self._pipeline = pipeline
-        self._own_uid, self._own_name = os.geteuid(), own_account().user
-        self._directory = directory
+def host_refusal(cause: str) -> Problem:
+    """Returns the reply to a client on a host that the server does not trust."""
+    return Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
 
-    def why_refused(self, origin: Origin) -> Problem | None:
+
+class Authenticator:
+    """Turns the origin of a request into a user, and the user into a caller with rights."""
+
+    def __init__(self, pipeline: Pipeline, user_lookup: UserLookup) -> None:
+        self._pipeline = pipeline
+        self._own_uid = os.geteuid()
+        self._own_name = own_account().user
+        self._user_lookup = user_lookup
+
+    def refusal_for(self, origin: Origin) -> Problem | None:
+        """Returns the refusal for a connection that may not be served at all, or else None."""
         cluster = self._pipeline.engine.cluster
         if not cluster.server.shared and origin.uid != self._own_uid:
             return Problem(*errors.UNAUTHORIZED, f"this is {self._own_name}'s personal cluster")
-        if origin.credential and (
-            cause := join_cluster.why_unknown(cluster, origin.via, origin.credential.key)
-        ):
-            return Problem(*errors.UNAUTHORIZED, f"the server refused this host: {cause}")
+        host = origin.host_identity
+        if host and (cause := join_cluster.why_unknown(cluster, origin.via, host.key)):
+            return host_refusal(cause)
         return None
 
-    def known(self, origin: Origin) -> UserInfo | None:
-        """A token outlives its user's logins, so it is never judged by an old answer."""
-        directory = self._directory
-        person = directory.current(origin.uid) if origin.token else directory.known(origin.uid)
-        if isinstance(person, UserInfo) and (not origin.relay or origin.relay.user == person.user):
-            return person
-        return None
+    def cached_user(self, origin: Origin) -> UserInfo | None:
+        """Returns the user if that needs no look-up. Otherwise `look_up_user` must be awaited."""
+        if origin.token:
+            # A token outlives its user's logins, so it is never judged by an old look-up.
+            user_info = self._user_lookup.current(origin.uid)
+        else:
+            user_info = self._user_lookup.known(origin.uid)
+        if not isinstance(user_info, UserInfo):
+            return None
+        if origin.proxied and origin.proxied.user != user_info.user:
+            return None
+        return user_info
 
-    def has_lapsed(self, token: ApiToken) -> bool:
-        """For a token that was good when its connection was put through."""
-        tokens = self._pipeline.engine.cluster.api_tokens
-        if token.name not in tokens or token.expires_at < time.time():
-            return True
-        person = self._directory.latest(token.uid)
-        if isinstance(person, UserInfo):
-            return bool(person.expired) or person.user != token.user
-        return person is not None
-
-    async def find(self, origin: Origin) -> UserInfo | UnknownUser:
-        relay = origin.relay
-        if relay and relay.user is None:
-            return UnknownUser(one_line(relay.why_not), relay.temporary)
-        find = self._directory.find_current if origin.token else self._directory.find
-        found = await find(origin.uid)
-        if relay is None or (isinstance(found, UnknownUser) and found.temporary):
+    async def look_up_user(self, origin: Origin) -> UserInfo | UnknownUser:
+        """Looks the uid up, and checks that its name is the one that the host or token gave."""
+        proxied = origin.proxied
+        if proxied and proxied.user is None:
+            return UnknownUser(one_line(proxied.why_not), proxied.temporary)
+        if origin.token:
+            found = await self._user_lookup.find_current(origin.uid)
+        else:
+            found = await self._user_lookup.find(origin.uid)
+        if proxied is None:
             return found
-        if isinstance(found, UserInfo) and found.user == relay.user:
+        if isinstance(found, UnknownUser):
+            if found.temporary:
+                return found
+            here = found.cause
+        elif found.user == proxied.user:
             return found
-        server = self._pipeline.engine.cluster.server.name
-        here = (
-            found.cause if isinstance(found, UnknownUser) else f"on {server} that is {found.user}"
-        )
+        else:
+            here = f"on {self._pipeline.engine.cluster.server.name} that is {found.user}"
         if origin.token:
             return UnknownUser(f"{origin.token.user}'s account cannot be found: {here}")
-        there = f"{one_line(relay.user or '')} has uid {origin.uid} on {origin.via}"
+        there = f"{one_line(proxied.user or '')} has uid {origin.uid} on {origin.via}"
         return UnknownUser(f"users' names and ids must agree across hosts: {there}, but {here}")
 
-    def note_stranger(self, origin: Origin, person: UnknownUser) -> None:
-        """For `torsion doctor`."""
-        host = self._pipeline.engine.cluster.hosts.get(origin.via)
-        if host and origin.relay and origin.relay.user:
-            host.note(Incident(time.time(), "user", person.cause, one_line(origin.relay.user)))
+    def has_lapsed(self, token: ApiToken) -> bool:
+        """Whether a token that was valid when its stream was connected is no longer valid."""
+        api_tokens = self._pipeline.engine.cluster.api_tokens
+        if token.name not in api_tokens or token.expires_at < time.time():
+            return True
+        user_info = self._user_lookup.latest(token.uid)
+        if isinstance(user_info, UserInfo):
+            return bool(user_info.expired) or user_info.user != token.user
+        return user_info is not None
 
-    def caller(self, origin: Origin, person: UserInfo | UnknownUser) -> Caller:
-        """Someone unknown may see what everyone may."""
-        if isinstance(person, UnknownUser):
-            return Caller("", origin.uid, "", origin.via, False, barred=person.cause)
+    def note_unknown_user(self, origin: Origin, unknown: UnknownUser) -> None:
+        """Records, for `torsion doctor`, that a host has a user whom the server does not know."""
+        host = self._pipeline.engine.cluster.hosts.get(origin.via)
+        if host and origin.proxied and origin.proxied.user:
+            host.note(Incident(time.time(), "user", unknown.cause, one_line(origin.proxied.user)))
+
+    def caller(self, origin: Origin, user_info: UserInfo | UnknownUser) -> Caller:
+        """Returns the user with their rights. An unknown user may see what everyone may see."""
+        if isinstance(user_info, UnknownUser):
+            return Caller("", origin.uid, "", origin.via, False, barred=user_info.cause)
         server = self._pipeline.engine.cluster.server
-        user, uid, groups = person.user, person.uid, person.groups
-        caller = permissions.caller_of(server, user, uid, groups, origin.via, self._own_uid)
-        if person.expired:
-            caller = replace(caller, manager=False, operator=False, barred=person.expired)
-        return replace(caller, token=origin.token.name) if origin.token else caller
+        caller = permissions.caller_of(
+            server, user_info.user, user_info.uid, user_info.groups, origin.via, self._own_uid
+        )
+        if user_info.expired:
+            caller = replace(caller, manager=False, operator=False, barred=user_info.expired)
+        if origin.token:
+            caller = replace(caller, token=origin.token.name)
+        return caller

@@ -1,4 +1,7 @@
-"""Packing a start order for one link, without what the node has already or need not know."""
+"""Packing a start order for one node, leaving out what the node has already or does not need.
+
+`torsion.node.launch.unpack_start_order` is the other half.
+"""
 
 from msgspec.structs import replace
 
@@ -9,59 +12,73 @@ from torsion.protocol.node_messages import Start
 from torsion.protocol.peer_cache import SentValues
 from torsion.server.commit.engine import Engine
 
-MOST_BODIES, MOST_BODY_BYTES = 128, 64 << 20
-_MOST_NODE_LISTS = 32
-_FIRST_PACKING_PROTOCOL = 2
+# The limits on the job bodies that one node is asked to keep.
+MAX_BODIES = 128
+MAX_BODY_BYTES = 64 << 20
+_MAX_NODE_LISTS = 32
+_FIRST_PROTOCOL_WITH_PACKING = 2
+
+# A job's number, and whether the body is the reduced one for sister nodes.
+_BodyKey = tuple[int, bool]
 
 
 class NodeLists:
-    """Shared by all links, so that a run's list is packed once for all its nodes."""
+    """Packed node lists. All connections share them, so a run's list is packed only once."""
 
     def __init__(self) -> None:
-        # By identity, since to hash a list would cost as much as its length. Holding the list
-        # keeps its identity from being reused.
+        # The key is the list's `id`, because hashing a list takes time in proportion to its length.
+        # Holding on to the list keeps its `id` from being reused. The least recently used is first.
         self._packed: dict[int, tuple[tuple[Allocation, ...], bytes]] = {}
 
-    def packed(self, allotments: tuple[Allocation, ...]) -> bytes:
-        found = self._packed.pop(id(allotments), None) or (allotments, node_list.pack(allotments))
-        self._packed[id(allotments)] = found
-        if len(self._packed) > _MOST_NODE_LISTS:
+    def packed(self, allocations: tuple[Allocation, ...]) -> bytes:
+        entry = self._packed.pop(id(allocations), None)
+        if entry is None:
+            entry = (allocations, node_list.pack(allocations))
+        self._packed[id(allocations)] = entry
+        if len(self._packed) > _MAX_NODE_LISTS:
             del self._packed[next(iter(self._packed))]
-        return found[1]
+        return entry[1]
 
 
 class StartPacker:
+    """Packs the start orders for one connection, and remembers which job bodies its node holds."""
+
     def __init__(self, protocol: int, node_lists: NodeLists) -> None:
-        self._packs = protocol >= _FIRST_PACKING_PROTOCOL
+        self._node_can_unpack = protocol >= _FIRST_PROTOCOL_WITH_PACKING
         self._node_lists = node_lists
-        # By job, and by whether it is for a sister. In protocol 1 a node holds only the last.
-        self._bodies = SentValues[tuple[int, bool]](
-            MOST_BODIES if self._packs else 1, MOST_BODY_BYTES
-        )
+        # In protocol 1 a node holds only the last body that it was sent.
+        max_bodies = MAX_BODIES if self._node_can_unpack else 1
+        self._sent_bodies = SentValues[_BodyKey](max_bodies, MAX_BODY_BYTES)
 
     def pack(self, order: Start, engine: Engine) -> Start:
-        """The result must be sent. Nothing has changed if the store raises."""
+        """Returns a packed copy of the order, which the caller must send.
+
+        If the store raises an error, the packer is unchanged.
+        """
         packed = replace(order)
         self._add_body(packed, engine)
-        if self._packs and len(order.allotments) > 1:
+        if self._node_can_unpack and len(order.allotments) > 1:
             packed.allotments = (order.allotments[order.rank],)
             packed.node_list = self._node_lists.packed(order.allotments)
         return packed
 
     def _add_body(self, order: Start, engine: Engine) -> None:
-        def is_needed(key: tuple[int, bool]) -> bool:
+        def may_be_needed_again(key: _BodyKey) -> bool:
             job = engine.cluster.jobs.get(key[0])
             return job is not None and job.array is not None
 
-        key = (order.run.number, order.rank > 0)
-        spec = engine.spec(order.run.number)  # qalter can change it between two runs.
-        if (number := self._bodies.find(key, spec)) is not None:
-            order.body_number = number
+        is_for_sister = order.rank > 0
+        key = (order.run.number, is_for_sister)
+        spec = engine.spec(order.run.number)  # qalter can change the spec between two runs.
+        if (body_number := self._sent_bodies.find(key, spec)) is not None:
+            order.body_number = body_number
             return
-        if order.rank:
-            # A sister needs no script, and gets no secrets.
+        if is_for_sister:
+            # A sister node needs no script, and gets nothing that may hold a secret.
             order.body = JobBody(replace(spec, submit_args=""), b"", b"")
         else:
             order.body = engine.body(order.run.number)
         size_bytes = len(order.body.script) + len(order.body.variables)
-        order.body_number, order.dropped_bodies = self._bodies.add(key, spec, size_bytes, is_needed)
+        order.body_number, order.dropped_bodies = self._sent_bodies.add(
+            key, spec, size_bytes, may_be_needed_again
+        )

@@ -1,7 +1,9 @@
-"""Sending orders to nodes. A run is ordered only if its owner's account is open at that moment.
+"""Sending committed orders to nodes.
 
-An answer that still holds costs no wait. Otherwise the node's orders wait for a look-up, all of
-them, because a node drops an order that comes after a later one.
+On a shared cluster, a start order is sent only if the job's owner has an open account at that
+moment. If the cached look-up of that user is still current, the check takes no time. Otherwise all
+of the node's orders wait for a new look-up, because a node drops an order that arrives after a
+later one.
 """
 
 import asyncio
@@ -14,7 +16,6 @@ from torsion.protocol.node_messages import Start, ToNode
 from torsion.rules.events import (
     AccountClosed,
     AccountReopened,
-    Event,
     OwnerAccountClosed,
     ScriptUnreadable,
 )
@@ -23,112 +24,125 @@ from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.node_connections import NodeConnection
 from torsion.store.interface import StoreDamaged, StoreError
 
-# Far less than a start order lasts. After this the user's jobs wait, and the node's orders go on.
-_LOOK_UP_WITHIN_S = 3.0
+# This is far less than a start order stays valid. After this time the user's jobs must wait, and
+# the node's other orders are sent.
+_LOOKUP_TIMEOUT_S = 3.0
+# Each group's name and id, and whether some node knows the group.
 _Groups = tuple[tuple[str, int, bool], ...]
 
 
 class OrderSender:
-    def __init__(self, pipeline: Pipeline, directory: UserLookup) -> None:
+    """Sends each node its orders in sequence, and reports any start that cannot be sent."""
+
+    def __init__(self, pipeline: Pipeline, user_lookup: UserLookup) -> None:
         self._pipeline = pipeline
-        self._directory = directory
-        self._held: dict[NodeConnection, deque[ToNode]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._last_groups: tuple[tuple[RunId, object], _Groups] | None = None
+        self._user_lookup = user_lookup
+        self._backlogs: dict[NodeConnection, deque[ToNode]] = {}  # They wait for a look-up.
+        self._tasks: set[asyncio.Task[None]] = set()  # This keeps the tasks alive.
+        self._cached_groups: tuple[tuple[RunId, object], _Groups] | None = None
 
-    def send(self, link: NodeConnection, order: ToNode) -> None:
-        """The caller flushes the link."""
-        engine = self._pipeline.engine
-        if isinstance(order, Start) and (spec := engine.spec(order.run.number)).damage:
-            self._apply(ScriptUnreadable(link.node or "", order.run, spec.damage))
-        elif isinstance(order, Start) and engine.cluster.server.shared:
-            found = self._directory.current(spec.uid)
-            if found and link not in self._held:
-                self._start(link, order, spec, found)
-            else:
-                self._hold(link, order)
-        elif link in self._held:
-            self._hold(link, order)
+    def send(self, connection: NodeConnection, order: ToNode) -> None:
+        """Sends an order, or queues it behind a look-up. The caller flushes the connection."""
+        if isinstance(order, Start):
+            engine = self._pipeline.engine
+            spec = engine.spec(order.run.number)
+            if spec.damage:
+                self._report_unreadable(connection, order, spec.damage)
+                return
+            if engine.cluster.server.shared:
+                owner = self._user_lookup.current(spec.uid)
+                if owner and connection not in self._backlogs:
+                    self._send_start_if_allowed(connection, order, spec, owner)
+                else:
+                    self._add_to_backlog(connection, order)
+                return
+        if connection in self._backlogs:
+            self._add_to_backlog(connection, order)
         else:
-            self._order(link, order)
+            self._send_now(connection, order)
 
-    def review(self) -> None:
-        """Lets jobs start again once their owner's account is back."""
+    def review_closed_accounts(self) -> None:
+        """Tells the rules of each closed account that has reopened, or whose reason has changed."""
         cluster = self._pipeline.engine.cluster
-        for user, (uid, why) in list(cluster.closed_accounts.items()):
+        for user, (uid, old_reason) in list(cluster.closed_accounts.items()):
             if not cluster.jobs.unfinished.of(user=user):
-                self._apply(AccountReopened(user))
-            elif found := self._directory.current(uid):
-                if not (cause := _why_closed(user, found)):
-                    self._apply(AccountReopened(user))
-                elif cause != why:
-                    self._apply(AccountClosed(user, uid, cause))
+                self._pipeline.apply(AccountReopened(user))
+            elif owner := self._user_lookup.current(uid):
+                reason = _why_account_closed(user, owner)
+                if not reason:
+                    self._pipeline.apply(AccountReopened(user))
+                elif reason != old_reason:
+                    self._pipeline.apply(AccountClosed(user, uid, reason))
 
-    def _hold(self, link: NodeConnection, order: ToNode) -> None:
-        if link not in self._held:
-            self._held[link] = deque()
-            task = asyncio.create_task(self._release(link))
+    def _add_to_backlog(self, connection: NodeConnection, order: ToNode) -> None:
+        if connection not in self._backlogs:
+            self._backlogs[connection] = deque()
+            task = asyncio.create_task(self._send_backlog(connection))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        self._held[link].append(order)
+        self._backlogs[connection].append(order)
 
-    async def _release(self, link: NodeConnection) -> None:
-        """Orders that are lost with their link are made up for when the node connects again."""
-        held = self._held[link]
+    async def _send_backlog(self, connection: NodeConnection) -> None:
+        """Sends the queued orders. Any that are lost are made up for when the node reconnects."""
+        backlog = self._backlogs[connection]
         try:
-            while held and self._may_use(link):
-                if not isinstance(order := held.popleft(), Start):
-                    link.order(order)
+            while backlog and self._may_send(connection):
+                order = backlog.popleft()
+                if not isinstance(order, Start):
+                    connection.send_order(order)
                     continue
                 spec = self._pipeline.engine.spec(order.run.number)
-                found = await self._directory.find_current(spec.uid, _LOOK_UP_WITHIN_S)
-                if self._may_use(link):
-                    self._start(link, order, spec, found)
+                owner = await self._user_lookup.find_current(spec.uid, _LOOKUP_TIMEOUT_S)
+                if self._may_send(connection):
+                    self._send_start_if_allowed(connection, order, spec, owner)
         except StoreError:
-            link.abort()
+            connection.abort()
         finally:
-            del self._held[link]
+            del self._backlogs[connection]
         if not self._pipeline.store.leads():
-            link.abort()
+            connection.abort()
 
-    def _may_use(self, link: NodeConnection) -> bool:
-        return not link.transport.is_closing() and self._pipeline.store.leads()
+    def _may_send(self, connection: NodeConnection) -> bool:
+        return not connection.transport.is_closing() and self._pipeline.store.leads()
 
-    def _start(
-        self, link: NodeConnection, order: Start, spec: JobSpec, found: UserInfo | UnknownUser
+    def _send_start_if_allowed(
+        self, connection: NodeConnection, order: Start, spec: JobSpec, owner: UserInfo | UnknownUser
     ) -> None:
-        if cause := _why_closed(spec.user, found):
-            self._apply(OwnerAccountClosed(link.node or "", order.run, spec.user, spec.uid, cause))
+        if reason := _why_account_closed(spec.user, owner):
+            node = connection.node or ""
+            self._pipeline.apply(OwnerAccountClosed(node, order.run, spec.user, spec.uid, reason))
             return
-        assert isinstance(found, UserInfo)
-        order.groups = self._groups(order.run, found)
-        self._order(link, order)
+        assert isinstance(owner, UserInfo)
+        order.groups = self._groups_for(order.run, owner)
+        self._send_now(connection, order)
 
-    def _order(self, link: NodeConnection, order: ToNode) -> None:
+    def _send_now(self, connection: NodeConnection, order: ToNode) -> None:
         try:
-            link.order(order)
+            connection.send_order(order)
         except StoreDamaged as error:
             assert isinstance(order, Start), "only a start order reads the store"
-            self._apply(ScriptUnreadable(link.node or "", order.run, str(error)))
+            self._report_unreadable(connection, order, str(error))
 
-    def _groups(self, run: RunId, owner: UserInfo) -> _Groups:
-        """Looking for a group may visit every node, so a wide run's orders share the answer."""
-        key, cluster = (run, owner.site_groups), self._pipeline.engine.cluster
-        if self._last_groups is None or self._last_groups[0] != key:
+    def _report_unreadable(self, connection: NodeConnection, order: Start, cause: str) -> None:
+        self._pipeline.apply(ScriptUnreadable(connection.node or "", order.run, cause))
+
+    def _groups_for(self, run_id: RunId, owner: UserInfo) -> _Groups:
+        # Looking for a group may visit every node, so the orders of one run share the result.
+        key = (run_id, owner.site_groups)
+        if self._cached_groups is None or self._cached_groups[0] != key:
+            cluster = self._pipeline.engine.cluster
             groups = [
                 (name, gid, expired_users.is_on_a_node(cluster, name))
                 for name, gid in owner.site_groups
             ]
-            self._last_groups = (key, tuple(groups))
-        return self._last_groups[1]
-
-    def _apply(self, event: Event) -> None:
-        self._pipeline.feed(lambda engine, now: engine.apply(event, now))
+            self._cached_groups = (key, tuple(groups))
+        return self._cached_groups[1]
 
 
-def _why_closed(user: str, found: UserInfo | UnknownUser) -> str:
+def _why_account_closed(user: str, found: UserInfo | UnknownUser) -> str:
+    """Says why a user's jobs may not start, or returns an empty string if they may."""
     if isinstance(found, UnknownUser):
         return f"{user}'s account cannot be found: {found.cause}"
     if found.user != user:
-        return f"{user}'s account is gone, for uid {found.uid} is now {found.user}"
+        return f"{user}'s account is gone, because uid {found.uid} is now {found.user}"
     return found.expired

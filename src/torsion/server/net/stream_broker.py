@@ -1,11 +1,16 @@
-"""Putting a process on one host through to a process on another.
+"""Connecting a client to a process on another host, for tasks, terminals and file transfers.
 
-Hosts listen on no port, so both ends dial the server. The caller waits here while the other host
-is given a ticket on its control link. Whoever comes back with that ticket is spliced to the caller.
+Hosts listen on no port, so both ends of such a stream connect to the server:
+
+1. The client sends its request. The server checks permission, and keeps the client waiting.
+2. The server sends the other host a random ticket, on that host's node connection.
+3. A process on that host connects to the server, and presents the ticket in `AcceptAttach`.
+4. The server joins the two connections, and relays their data from then on.
 """
 
 import os
 import time
+from typing import assert_never
 
 from msgspec import Struct
 
@@ -14,7 +19,6 @@ from torsion.model.job import SERVER_HOST
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import parse_id
-from torsion.protocol.connection import Connection
 from torsion.protocol.node_messages import (
     AttachRun,
     MomctlAnswer,
@@ -28,196 +32,225 @@ from torsion.rules.explain import resource_reason
 from torsion.rules.jobs.selection import named_job
 from torsion.rules.nodes import node_state
 from torsion.rules.runs import attach_permissions
+from torsion.rules.tables.hosts import LiveNode
 from torsion.server.commit.pipeline import Pipeline
-from torsion.server.net.authentication import Origin
-from torsion.server.net.node_connections import NodeConnections
-from torsion.server.queries.list_jobs import look_up
+from torsion.server.net.client_connections import ClientConnection, as_problem
+from torsion.server.net.node_connections import NodeConnection, NodeConnections
+from torsion.server.queries.find_job import find_job
 from torsion.store.interface import StoreError
 
-_ANSWER_WITHIN_S = 20.0
-# A caller whose other end is not there yet is told why this often.
-_EXPLAIN_WITHIN_S = 2.0
-_RING_AGAIN_S = 0.15
-_READ_WITHIN_S = 30
+# How long a client waits for a host that has been sent the ticket.
+_ACCEPT_TIMEOUT_S = 20.0
+# How long a client waits before it is told why the ticket cannot be sent yet.
+_EXPLAIN_AFTER_S = 2.0
+_MIN_RESEND_PAUSE_S = 0.15
+_READ_OUTPUT_TIMEOUT_S = 30
 
 
-class WaitingConnection(Connection):
-    """A connection that has a request to answer."""
+class _PendingStream(Struct):
+    """A client's request that waits for its other end to connect."""
 
-    def reply(self, reply: Reply) -> None:
-        raise NotImplementedError
-
-
-class _Call(Struct):
-    client: WaitingConnection
+    ticket: bytes
+    client: ClientConnection
     caller: Caller
     request: AttachToJob | TransferFiles | ReadOutput
-    placed_at: float
-    ring_at: float = 0.0
-    host: str | None = None  # The one that was rung.
-    errand: Connected | None = None
-    why_not: str = ""
-    rung: bool = False  # At the last try.
-    # Its host must join again. The caller then waits as long as it would for the server.
+    requested_at: float
+    next_try_at: float = 0.0
+    host: str | None = None  # The host that has been sent the ticket.
+    permit: Connected | None = None  # It tells a transfer server which files it may touch.
+    why_waiting: str = ""
+    sent_at_last_try: bool = False
+    # The host must join the cluster again. The client then waits as long as it would for a server.
     awaits_rejoin: bool = False
 
 
 class StreamBroker:
+    """Matches each client's request for a stream with the process that presents its ticket."""
+
     def __init__(
-        self, pipeline: Pipeline, links: NodeConnections, couriers: TransferLauncher
+        self, pipeline: Pipeline, nodes: NodeConnections, transfers: TransferLauncher
     ) -> None:
         self._pipeline = pipeline
-        self._links = links
-        self._couriers = couriers
-        self._calls: dict[bytes, _Call] = {}
+        self._nodes = nodes
+        self._transfers = transfers
+        self._pending: dict[bytes, _PendingStream] = {}  # By ticket.
 
-    def place(
+    def handle(
         self,
-        client: WaitingConnection,
+        client: ClientConnection,
         caller: Caller,
         request: AttachToJob | TransferFiles | ReadOutput | Momctl,
     ) -> None:
         ticket = os.urandom(16)
         if isinstance(request, Momctl):
-            self._inspect(ticket, client, caller, request)
+            self._forward_momctl(ticket, client, caller, request)
             return
-        self._calls[ticket] = _Call(client, caller, request, time.monotonic())
-        self._ring(ticket)
+        stream = _PendingStream(ticket, client, caller, request, time.monotonic())
+        self._pending[ticket] = stream
+        self._try_to_send_ticket(stream)
 
-    def pick_up(self, client: WaitingConnection, origin: Origin, request: AcceptAttach) -> None:
-        call = self._calls.get(request.ticket)
-        # A server's home may also be a node, whose processes then come straight here.
-        if not call or origin.via not in (call.host, SERVER_HOST):
-            client.reply(Problem(*errors.BAD_REQUEST, "nobody is waiting with that ticket"))
+    def accept(self, other_end: ClientConnection, request: AcceptAttach) -> None:
+        """Joins a connection that presents a ticket to the client that waits for it."""
+        origin = other_end.origin
+        stream = self._pending.get(request.ticket)
+        # A server's host may also be a node, whose processes then connect without a relay.
+        if not stream or origin.via not in (stream.host, SERVER_HOST):
+            other_end.reply(Problem(*errors.BAD_REQUEST, "nobody is waiting with that ticket"))
         elif request.failure:
-            self._end(request.ticket, Problem(1, one_line(request.failure[:1024])))
-            client.close()
-        elif origin.uid != call.caller.uid or call.client.transport.is_closing():
-            client.reply(Problem(*errors.UNAUTHORIZED, "that ticket is not for you"))
+            self._finish(stream, Problem(1, one_line(request.failure[:1024])))
+            other_end.close()
+        elif origin.uid != stream.caller.uid or stream.client.transport.is_closing():
+            other_end.reply(Problem(*errors.UNAUTHORIZED, "that ticket is not for you"))
         else:
-            self._end(request.ticket, Connected())
-            client.reply(call.errand or Connected())
-            client.splice(call.client)
+            self._finish(stream, Connected())
+            other_end.reply(stream.permit or Connected())
+            other_end.splice(stream.client)
 
     def tick(self) -> None:
+        """Sends tickets again, and tells the clients that have waited too long to retry."""
         now = time.monotonic()
-        self._couriers.reap()
-        for ticket, call in list(self._calls.items()):
-            patience_s = _ANSWER_WITHIN_S if call.host is not None else _EXPLAIN_WITHIN_S
-            if call.client.transport.is_closing():
-                del self._calls[ticket]
-            elif now - call.placed_at > patience_s:
-                reached = not call.awaits_rejoin
-                self._end(ticket, Retry(call.why_not, reached=reached, queued=call.rung))
-            elif now >= call.ring_at:
-                self._ring(ticket)
+        self._transfers.reap()
+        for stream in list(self._pending.values()):
+            timeout_s = _EXPLAIN_AFTER_S if stream.host is None else _ACCEPT_TIMEOUT_S
+            if stream.client.transport.is_closing():
+                del self._pending[stream.ticket]
+            elif now - stream.requested_at > timeout_s:
+                retry = Retry(
+                    stream.why_waiting,
+                    reached=not stream.awaits_rejoin,
+                    queued=stream.sent_at_last_try,
+                )
+                self._finish(stream, retry)
+            elif now >= stream.next_try_at:
+                self._try_to_send_ticket(stream)
 
-    def _inspect(
-        self, ticket: bytes, client: WaitingConnection, caller: Caller, request: Momctl
+    def _forward_momctl(
+        self, ticket: bytes, client: ClientConnection, caller: Caller, request: Momctl
     ) -> None:
-        """The answer is short, so it comes back on the control link."""
+        """Passes momctl's question on. The answer is short, so it needs no stream of its own."""
         cluster = self._pipeline.engine.cluster
         try:
             host = attach_permissions.host_to_inspect(cluster, caller, request.host)
         except errors.PbsError as error:
-            client.reply(Problem(error.code, error.text, error.cause))
+            client.reply(as_problem(error))
+            return
+        connection = self._connection_to(host)
+        if connection is None:
+            state = self._why_unreachable(host)
+            client.reply(Problem(1, f"it is {state}", "run momctl on the host itself"))
             return
 
-        def answer(found: MomctlAnswer) -> None:
-            client.reply(Problem(1, found.failure) if found.failure else Lines(found.lines))
+        def reply_with(answer: MomctlAnswer) -> None:
+            client.reply(Problem(1, answer.failure) if answer.failure else Lines(answer.lines))
 
-        if link := None if host.link is None else self._links.connected.get(host.link):
-            asker, subject = f"{caller.user}@{caller.host}", request.subject[:256]
-            link.ask(MomctlQuestion(ticket, request.action, request.level, subject, asker), answer)
-        else:
-            state = resource_reason.why_unwell(cluster, host) or "not connected"
-            client.reply(Problem(1, f"it is {state}", "run momctl on the host itself"))
+        caller_name = f"{caller.user}@{caller.host}"
+        subject = request.subject[:256]
+        question = MomctlQuestion(ticket, request.action, request.level, subject, caller_name)
+        connection.ask_momctl(question, reply_with)
 
-    def _end(self, ticket: bytes, reply: Reply) -> None:
-        self._calls.pop(ticket).client.reply(reply)
+    def _finish(self, stream: _PendingStream, reply: Reply) -> None:
+        del self._pending[stream.ticket]
+        stream.client.reply(reply)
 
-    def _ring(self, ticket: bytes) -> None:
-        call, now = self._calls[ticket], time.monotonic()
-        call.rung = False
-        call.ring_at = now + max(_RING_AGAIN_S, (now - call.placed_at) / 4)
+    def _try_to_send_ticket(self, stream: _PendingStream) -> None:
+        """Checks the client's permission, and sends the ticket if the other host is ready."""
+        now = time.monotonic()
+        stream.sent_at_last_try = False
+        stream.next_try_at = now + max(_MIN_RESEND_PAUSE_S, (now - stream.requested_at) / 4)
         try:
-            if isinstance(call.request, AttachToJob):
-                self._ring_run(ticket, call, call.request)
-            elif isinstance(call.request, ReadOutput):
-                self._ring_reader(ticket, call, call.request)
-            else:
-                self._ring_carrier(ticket, call, call.request)
+            match stream.request:
+                case AttachToJob() as request:
+                    self._attach_to_run(stream, request)
+                case TransferFiles() as request:
+                    self._transfer_files(stream, request)
+                case ReadOutput() as request:
+                    self._read_output(stream, request)
+                case unknown:
+                    assert_never(unknown)
         except errors.PbsError as error:
-            self._end(ticket, Problem(error.code, error.text, error.cause))
+            self._finish(stream, as_problem(error))
         except StoreError as error:
-            self._end(ticket, Retry(str(error)))
+            self._finish(stream, Retry(str(error)))
 
-    def _ring_run(self, ticket: bytes, call: _Call, request: AttachToJob) -> None:
+    def _attach_to_run(self, stream: _PendingStream, request: AttachToJob) -> None:
         engine = self._pipeline.engine
         cluster = engine.cluster
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(cluster.jobs.get(ref.number) or engine.store.job(ref.number), ref)
         part = attach_permissions.part_to_attach_to(
-            cluster, call.caller, request, job, ref, engine.spec(job.number)
+            cluster, stream.caller, request, job, ref, engine.spec(job.number)
         )
         if isinstance(part, attach_permissions.NotYetRunning):
-            call.why_not = part.reason
+            stream.why_waiting = part.reason
             return
         live = part.live
-        elapsed_s = 0.0 if live.began_at is None else cluster.now.uptime - live.began_at
         if live.record.used_before_s:
             elapsed_s = live.record.used_s(cluster.now.wall)
-        message = AttachRun(ticket, live.id, request.session, request.terminal, elapsed_s)
-        self._ring_host(call, part.node.record.name, message)
+        elif live.began_at is not None:
+            elapsed_s = cluster.now.uptime - live.began_at
+        else:
+            elapsed_s = 0.0
+        message = AttachRun(stream.ticket, live.id, request.session, request.terminal, elapsed_s)
+        self._send_to_host(stream, part.node.record.name, message)
 
-    def _ring_carrier(self, ticket: bytes, call: _Call, request: TransferFiles) -> None:
+    def _transfer_files(self, stream: _PendingStream, request: TransferFiles) -> None:
         engine = self._pipeline.engine
-        cluster, caller = engine.cluster, call.caller
+        cluster = engine.cluster
         ref = parse_id(request.job, cluster.server.name)
         job = named_job(engine.store.job(ref.number), ref)
-        delivery = cluster.deliveries.find(request.node, job.number, request.attempt)
-        ended = (
-            engine.store.run(job.number, delivery.element, delivery.attempt) if delivery else None
+        ended_run = None
+        if delivery := cluster.deliveries.find(request.node, job.number, request.attempt):
+            ended_run = engine.store.run(job.number, delivery.element, delivery.attempt)
+        stream.permit = attach_permissions.allow_transfer(
+            cluster, stream.caller, request, job, engine.body(job.number), ended_run
         )
-        call.errand = attach_permissions.allow_transfer(
-            cluster, caller, request, job, engine.body(job.number), ended
-        )
-        limit_s = node_state.setup_limit_s(cluster, cluster.nodes[request.node])
-        self._ring_courier(ticket, call, request.host, limit_s)
+        timeout_s = node_state.setup_limit_s(cluster, cluster.nodes[request.node])
+        self._start_transfer_server(stream, request.host, timeout_s)
 
-    def _ring_reader(self, ticket: bytes, call: _Call, request: ReadOutput) -> None:
+    def _read_output(self, stream: _PendingStream, request: ReadOutput) -> None:
         engine = self._pipeline.engine
-        (job, _, run), _ = look_up(engine, call.caller, request.job, time.time())
-        body = engine.body(job.number)
-        host, call.errand = attach_permissions.allow_reading_output(
-            engine.cluster, call.caller, request, job, run, body
+        listed, _ = find_job(engine, stream.caller, request.job, time.time())
+        body = engine.body(listed.job.number)
+        host_name, stream.permit = attach_permissions.allow_reading_output(
+            engine.cluster, stream.caller, request, listed.job, listed.last_run, body
         )
-        self._ring_courier(ticket, call, host, _READ_WITHIN_S)
+        self._start_transfer_server(stream, host_name, _READ_OUTPUT_TIMEOUT_S)
 
-    def _ring_courier(self, ticket: bytes, call: _Call, host: str, limit_s: int) -> None:
+    def _start_transfer_server(
+        self, stream: _PendingStream, host_name: str, timeout_s: int
+    ) -> None:
         cluster = self._pipeline.engine.cluster
+        caller = stream.caller
+        reads_output = isinstance(stream.request, ReadOutput)
         message = StartTransferServer(
-            ticket, call.caller.user, call.caller.uid, limit_s, isinstance(call.request, ReadOutput)
+            stream.ticket, caller.user, caller.uid, timeout_s, reads_output
         )
-        if host == SERVER_HOST:
-            call.host, call.why_not = SERVER_HOST, f"{cluster.server.name} is too busy"
-            call.rung = True
-            self._couriers.call(message)
-        elif host in cluster.hosts:
-            self._ring_host(call, host, message)
+        if host_name == SERVER_HOST:
+            stream.host = SERVER_HOST
+            stream.why_waiting = f"{cluster.server.name} is too busy"
+            stream.sent_at_last_try = True
+            self._transfers.call(message)
+        elif host_name in cluster.hosts:
+            self._send_to_host(stream, host_name, message)
         else:
-            raise errors.PbsError(1, f"{host} is no longer in the cluster")
+            raise errors.PbsError(1, f"{host_name} is no longer in the cluster")
 
-    def _ring_host(self, call: _Call, name: str, message: AttachRun | StartTransferServer) -> None:
-        cluster = self._pipeline.engine.cluster
-        host = cluster.hosts[name]
-        call.awaits_rejoin = host.record.must_rejoin
-        link = None if host.link is None else self._links.connected.get(host.link)
-        if link and host.answering:
-            call.host, call.why_not = name, f"{name} is too busy"
-            call.rung = True
-            link.send(message)
+    def _send_to_host(
+        self, stream: _PendingStream, host_name: str, message: AttachRun | StartTransferServer
+    ) -> None:
+        host = self._pipeline.engine.cluster.hosts[host_name]
+        stream.awaits_rejoin = host.record.must_rejoin
+        connection = self._connection_to(host)
+        if connection and host.answering:
+            stream.host = host_name
+            stream.why_waiting = f"{host_name} is too busy"
+            stream.sent_at_last_try = True
+            connection.send(message)
         else:
-            call.why_not = (
-                f"{name} is {resource_reason.why_unwell(cluster, host) or 'not connected'}"
-            )
+            stream.why_waiting = f"{host_name} is {self._why_unreachable(host)}"
+
+    def _connection_to(self, host: LiveNode) -> NodeConnection | None:
+        return None if host.link is None else self._nodes.connected.get(host.link)
+
+    def _why_unreachable(self, host: LiveNode) -> str:
+        return resource_reason.why_unwell(self._pipeline.engine.cluster, host) or "not connected"

@@ -1,1 +1,1 @@
-"""Answering the requests that change nothing."""
+"""Answering the requests that change nothing. `router.py` says which module answers which."""

@@ -1,173 +1,290 @@
-"""What to do about a job that waits or has failed."""
+"""The advice that `torsion why` gives about a job that is waiting, running or complete.
+
+Each function gets the job as the API describes it, as `info`. Each piece of advice is one or two
+whole sentences.
+"""
 
 from collections.abc import Iterator
 from shlex import quote
 from signal import Signals
+from typing import NamedTuple
 
-from torsion.model.job import JobState
+from torsion.model.job import Job, JobState
 from torsion.pbs import exit_status
 from torsion.pbs.units import format_duration
 from torsion.protocol import api_types
-from torsion.rules.explain import health_findings
+from torsion.rules.explain import health_findings, resource_reason
 from torsion.rules.jobs import lifecycle
+from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster
-from torsion.server.queries import node_advice
+from torsion.rules.tables.hosts import LiveNode
 from torsion.server.queries.job_view import JobView, holds_of
 
-_MOST_HOSTS = 3
-# By exit status: what happened, and what to do.
-_ENDINGS = {
-    exit_status.OVER_WALLTIME: (
+_MAX_NODES_NAMED = 3
+
+
+class Diagnosis(NamedTuple):
+    """What `torsion why` says about a job."""
+
+    summary: str  # It continues a sentence that begins with the job, as in "was hung up".
+    advice: list[str]
+
+
+NODE_OUT_OF_MEMORY = Diagnosis(
+    "was ended from outside",
+    [
+        "Reserve the memory that the job needs with -l mem=."
+        " The job then starts only on a node where that much is free."
+    ],
+)
+_BY_EXIT_STATUS = {
+    exit_status.OVER_WALLTIME: Diagnosis(
         "was killed at its walltime",
-        "Ask for more with -l walltime=. To save its work in time, see -l signal= and -c.",
+        [
+            "Ask for more time with -l walltime=."
+            " To let the job save its work before it is killed, see -l signal= and -c."
+        ],
     ),
-    exit_status.OVER_MEMORY: (
-        "was killed for want of memory",
-        "Ask for more with -l mem=, or have it use less.",
+    exit_status.OVER_MEMORY: Diagnosis(
+        "was killed for lack of memory",
+        ["Ask for more memory with -l mem=, or make the job use less."],
     ),
-    exit_status.OVER_CPU_TIME: (
-        "was killed at its limit on CPU time",
-        "Ask for more with -l cput=.",
+    exit_status.OVER_CPU_TIME: Diagnosis(
+        "was killed at its limit on CPU time", ["Ask for more CPU time with -l cput=."]
     ),
-    exit_status.OVER_SPOOL: (
+    exit_status.OVER_SPOOL: Diagnosis(
         "was killed for the size of its output",
-        "Redirect the bulk of it to a file, or submit with -k oed to have it written in place.",
+        [
+            "Redirect most of the output to a file,"
+            " or submit the job with -k oed so that its output is written in place."
+        ],
     ),
-    exit_status.SETUP_FAILED: ("could not be set up", "Mend that, and submit it again."),
-    exit_status.LOST: (
+    exit_status.SETUP_FAILED: Diagnosis(
+        "could not be set up", ["Fix the cause, and submit the job again."]
+    ),
+    exit_status.LOST: Diagnosis(
         "was lost, so nobody knows how it ended",
-        "Look at its output, and submit it again. With -r y, such a job is requeued by itself.",
+        [
+            "Check the job's output, and submit the job again."
+            " A lost job that was submitted with -r y is requeued automatically."
+        ],
     ),
-    exit_status.NO_SHELL: (
+    exit_status.NO_SHELL: Diagnosis(
         "could not start its shell",
-        "Check -S, and your login shell on the node.",
+        ["Check the shell that you gave with -S, or else your login shell on the node."],
     ),
-    exit_status.HUNG_UP: ("was hung up", ""),
+    exit_status.HUNG_UP: Diagnosis("was hung up", []),
 }
-_SHARED = {exit_status.NO_SHELL: "exec of shell", exit_status.HUNG_UP: "hung up"}
-_OF_SIGNALS = {
-    Signals.SIGSEGV: "A program used memory that is not its own; `ulimit -s` may be too low.",
+# A script can exit with these statuses too. They are Torsion's only if the reason has this text.
+_REASON_OF_AMBIGUOUS_STATUS = {
+    exit_status.NO_SHELL: "exec of shell",
+    exit_status.HUNG_UP: "hung up",
+}
+_BY_SIGNAL = {
+    Signals.SIGSEGV: "A program accessed memory that is not its own."
+    " The limit on the stack, `ulimit -s`, may be too low.",
     Signals.SIGILL: "A program was probably built for a newer processor than the node has.",
     Signals.SIGKILL: "If nobody sent that signal, the node's kernel may have run out of memory.",
-    Signals.SIGXFSZ: "Ask for larger files with -l file=.",
-    Signals.SIGXCPU: "Ask for more with -l pcput= or -l cput=.",
+    Signals.SIGXFSZ: "Ask for a higher limit on file size with -l file=.",
+    Signals.SIGXCPU: "Ask for more CPU time with -l pcput= or -l cput=.",
 }
-_OF_CODES = {
-    exit_status.CANNOT_EXECUTE: "126 means that a command could not be run; check its permissions.",
-    exit_status.NO_INTERPRETER: "127 means that a command was not found. A job starts in your home,"
-    " with a login's PATH; see -d and -V.",
+_BY_SHELL_STATUS = {
+    exit_status.CANNOT_EXECUTE: "Status 126 means that a command could not be run."
+    " Check that command's permissions.",
+    exit_status.NO_INTERPRETER: "Status 127 means that a command was not found."
+    " A job starts in your home directory, with the PATH of a new login; see -d and -V.",
 }
 
 
-def ending(job: api_types.Job) -> tuple[str, list[str]]:
-    """What happened to a complete job or element, and the advice."""
-    status, see = (
-        job.exit_status,
-        f"Its errors are in {job.error_path}: `torsion logs -e {quote(job.id)}`.",
-    )
+# Complete jobs
+
+
+def when_complete(info: api_types.Job) -> Diagnosis:
+    """Explains how a job or an element ended, from its exit status."""
+    status = info.exit_status
     if status == 0:
-        return f"succeeded after {format_duration(job.walltime_s)}", []
+        return Diagnosis(f"succeeded after {format_duration(info.walltime_s)}", [])
     if status is None or status == exit_status.DELETED:
-        return "was ended " + ("while it ran" if job.started_at else "before it could run"), []
-    # A script may exit with these too, and then the node has given no reason.
-    its_own = status in _SHARED and _SHARED[status] not in job.reason
-    if status in _ENDINGS and not its_own:
-        what, advice = _ENDINGS[status]
-        return what, [advice] * bool(advice)
-    if killer := next((it for it in Signals if it == status - exit_status.SIGNAL_BASE), None):
-        return f"ended with exit status {status}, which stands for {killer.name}", _some(
-            _OF_SIGNALS.get(killer), see
-        )
-    return f"failed: its script exited with {status}", _some(_OF_CODES.get(status), see)
-
-
-def after_node_ran_out() -> tuple[str, list[str]]:
-    advice = "Reserve what it needs with -l mem=, and it starts only where that much is free."
-    return "was ended from outside", [advice]
-
-
-def on_output(job: api_types.Job) -> Iterator[str]:
-    for flag, place in (("", job.output_spool), ("-e ", job.error_spool)):
-        if place and job.output_trouble:
-            yield f"To fetch it from the spool: `torsion logs {flag}{quote(job.id)} > FILE`."
-            return
-
-
-def on_login(login_s: float, walltime_s: float) -> Iterator[str]:
-    if login_s > walltime_s / 2 > 0:
-        yield (
-            f"Logging in took {min(login_s / walltime_s, 1):.0%} of its time. If it needs nothing"
-            " from your profile, submit it with `-l login_shell=never`."
-        )
-
-
-def while_waiting(cluster: Cluster, view: JobView, job: api_types.Job) -> Iterator[str]:
-    record, progress = view.job, cluster.progress_of(view.job.number, view.element)
-    job_id = quote(job.id)  # A shell would take an array's brackets for a pattern.
-    if record.set_aside:
-        yield f"Delete it with `qdel {job_id}`, and submit it again."
-        if not record.set_aside.lasting:
-            yield f"Or a manager can have it tried again: `qrls -h s {job_id}`."
-    elif progress and progress.failure and not progress.tied:
-        yield f"Mend that, and `qrls {job_id}`. To start afresh, first `qalter -c none {job_id}`."
-    elif holds := holds_of(view):
-        who = "A manager" if "s" in holds else "An operator" if "o" in holds else "Its owner"
-        yield f"{who} can release it: `qrls{f' -h {holds}' * (holds != 'u')} {job_id}`."
-    elif record.dependent:
-        yield f"It starts by itself when those are met. `qalter -W depend= {job_id}` drops them."
-    elif lifecycle.is_early(cluster, record):
-        yield f"To have it start sooner, give it another time with `qalter -a TIME {job_id}`."
-    elif record.shape.user in cluster.closed_accounts:
-        yield "It starts by itself once the account is back. Or an operator can delete it."
-    elif cluster.jobs.is_deferred(record):
-        yield f"Mend the cause. It is tried again soon, or at once after `releasehold {job_id}`."
-    elif view.throttled:
-        yield f"To run more at a time: `qalter -t %COUNT {quote(cluster.job_id(record))}`."
-    elif not cluster.server.scheduling:
-        yield "An operator can turn it on: `qmgr -c 'set server scheduling = true'`."
-    elif not cluster.queues[job.queue].started:
-        yield f"An operator can start it: `qstart {job.queue}`. Or move the job with qmove."
-    elif cluster.nodes and health_findings.why_never(
-        cluster, cluster.contender(record, view.element)
-    ):
-        yield "It can never start as it is. Change it with qalter or qmove, or delete it."
-    elif troubles := list(_troubles_named(cluster, job))[:_MOST_HOSTS]:
-        yield from troubles
-    elif steps := node_advice.while_waiting(cluster, record, job):
-        yield from steps
-    elif job.walltime_limit_s is None:
-        yield f"With a walltime it could fill a gap: `qalter -l walltime=TIME {job_id}`."
+        when = "while it ran" if info.started_at else "before it could run"
+        return Diagnosis(f"was ended {when}", [])
+    if status in _BY_EXIT_STATUS and _REASON_OF_AMBIGUOUS_STATUS.get(status, "") in info.reason:
+        return _BY_EXIT_STATUS[status]
+    if signal := _signal_for(status):
+        summary = f"ended with exit status {status}, which stands for {signal.name}"
+        hint = _BY_SIGNAL.get(signal)
     else:
-        yield "Nothing is wrong. `showbf` shows how small or short a job would start at once."
+        summary = f"failed: its script exited with {status}"
+        hint = _BY_SHELL_STATUS.get(status)
+    advice = [hint] if hint else []
+    advice.append(
+        f"The job's error output is in {info.error_path}."
+        f" Read it with `torsion logs -e {quote(info.id)}`."
+    )
+    return Diagnosis(summary, advice)
 
 
-def while_running(cluster: Cluster, view: JobView, job: api_types.Job) -> Iterator[str]:
-    if view.state is JobState.SUSPENDED and "qsig" in job.reason:
-        yield f"An operator can resume it: `qsig -s resume {quote(job.id)}`."
-    for node in filter(None, map(cluster.nodes.get, job.nodes)):
-        if not node.answering:
-            yield from (
-                f"For {it.subject}: {it.remedy}."
-                for it in health_findings.of_host(cluster, node)
-                if it.serious
-            )
-            return
+def _signal_for(status: int) -> Signals | None:
+    try:
+        return Signals(status - exit_status.SIGNAL_BASE)
+    except ValueError:
+        return None
 
 
-def _troubles_named(cluster: Cluster, job: api_types.Job) -> Iterator[str]:
+def about_undelivered_output(info: api_types.Job) -> Iterator[str]:
+    if info.output_trouble and (info.output_spool or info.error_spool):
+        flag = "" if info.output_spool else "-e "
+        command = f"torsion logs {flag}{quote(info.id)} > FILE"
+        yield f"To fetch the output from the spool, run `{command}`."
+
+
+def about_slow_login(login_s: float, walltime_s: float) -> Iterator[str]:
+    if walltime_s > 0 and login_s > walltime_s / 2:
+        share = min(login_s / walltime_s, 1)
+        yield (
+            f"Logging in took {share:.0%} of the job's time. If the job needs nothing from your"
+            " profile, submit it with `-l login_shell=never`."
+        )
+
+
+# Waiting jobs
+
+
+def while_waiting(cluster: Cluster, view: JobView, info: api_types.Job) -> list[str]:
+    """Says how to get a waiting job started, going by the first obstacle that applies."""
+    if advice := list(_about_block(cluster, view, info)):
+        return advice
+    if advice := list(_about_nodes_in_reason(cluster, info)):
+        return advice[:_MAX_NODES_NAMED]
+    advice = about_node_faults(cluster, view.job, info)
+    advice += _about_memory(cluster, view.job, info)
+    if advice:
+        return advice
+    if info.walltime_limit_s is None:
+        return [
+            "With a walltime, the job could start in a gap before other jobs."
+            f" Set one with `qalter -l walltime=TIME {quote(info.id)}`."
+        ]
+    return ["Nothing is wrong. `showbf` shows how small or short a job must be to start at once."]
+
+
+def _about_block(cluster: Cluster, view: JobView, info: api_types.Job) -> Iterator[str]:
+    """Yields advice if something other than the state of the nodes keeps the job from starting."""
+    job = view.job
+    checkpoints = cluster.progress_of(job.number, view.element)
+    job_id = quote(info.id)  # A shell would take an array's brackets for a pattern.
+    if job.set_aside:
+        yield f"Delete the job with `qdel {job_id}`, and submit it again."
+        if not job.set_aside.lasting:
+            yield f"Or a manager can make the server try the job again with `qrls -h s {job_id}`."
+    elif checkpoints and checkpoints.failure and not checkpoints.tied:
+        yield (
+            f"Fix the cause, and release the job with `qrls {job_id}`."
+            f" To start it from the beginning instead, first run `qalter -c none {job_id}`."
+        )
+    elif holds := holds_of(view):
+        option = "" if holds == "u" else f" -h {holds}"
+        yield f"{_who_may_release(holds)} can release the job with `qrls{option} {job_id}`."
+    elif job.dependent:
+        yield (
+            "The job starts automatically when its dependencies are met."
+            f" `qalter -W depend= {job_id}` removes them."
+        )
+    elif lifecycle.is_early(cluster, job):
+        yield f"To start the job sooner, give it another time with `qalter -a TIME {job_id}`."
+    elif job.shape.user in cluster.closed_accounts:
+        yield (
+            "The job starts automatically once its owner's account is open again."
+            " Otherwise an operator can delete it."
+        )
+    elif cluster.jobs.is_deferred(job):
+        yield (
+            "Fix the cause. The server tries to start the job again soon,"
+            f" or at once after `releasehold {job_id}`."
+        )
+    elif view.throttled:
+        array_id = quote(cluster.job_id(job))
+        yield f"To run more elements at a time, raise the limit with `qalter -t %COUNT {array_id}`."
+    elif not cluster.server.scheduling:
+        yield "An operator can turn scheduling on with `qmgr -c 'set server scheduling = true'`."
+    elif not cluster.queues[info.queue].started:
+        yield (
+            f"An operator can start the queue with `qstart {info.queue}`."
+            " Or you can move the job to another queue with qmove."
+        )
+    elif cluster.nodes and health_findings.why_never(cluster, cluster.contender(job, view.element)):
+        yield "The job can never start as it is. Change it with qalter or qmove, or delete it."
+
+
+def _who_may_release(holds: str) -> str:
+    if "s" in holds:
+        return "A manager"
+    if "o" in holds:
+        return "An operator"
+    return "The owner"
+
+
+def _about_memory(cluster: Cluster, job: Job, info: api_types.Job) -> Iterator[str]:
+    if resource_reason.why_too_large_when_idle(cluster, cluster.terms(job.shape)):
+        yield f"To let the job start, {health_findings.MEMORY_REMEDY}."
+    elif resource_reason.UNRESERVED_USE in info.reason:
+        yield "The job starts when that memory becomes free, or sooner with a smaller -l mem=."
+
+
+def _about_nodes_in_reason(cluster: Cluster, info: api_types.Job) -> Iterator[str]:
+    """Yields the remedies for the closed nodes that the job's reason for waiting names."""
     if not cluster.nodes:
         yield "Add a node with `torsion token` and `torsion join`."
-    words = set(job.reason.replace(":", " ").split())
+    words = set(info.reason.replace(":", " ").split())
     for name in sorted(words & cluster.nodes.keys()):
         node = cluster.nodes[name]
-        if not node.in_service or node.shunned:
-            others = {fault.remedy for user, fault in node.faults.items() if user != job.user}
-            yield from (
-                f"For {name}: {it.remedy}."
-                for it in health_findings.of_host(cluster, node)
-                if (it.serious or node.record.offline) and it.remedy not in others
-            )
+        if node.in_service and not node.shunned:
+            continue
+        for_other_users = {fault.remedy for user, fault in node.faults.items() if user != info.user}
+        for finding in health_findings.of_host(cluster, node):
+            if (finding.serious or node.record.offline) and finding.remedy not in for_other_users:
+                yield f"For {name}: {finding.remedy}."
 
 
-def _some(*texts: str | None) -> list[str]:
-    return [text for text in texts if text]
+# Running jobs
+
+
+def while_running(cluster: Cluster, view: JobView, info: api_types.Job) -> Iterator[str]:
+    """Yields advice for a job that is suspended, or about the first of its nodes that is silent."""
+    if view.state is JobState.SUSPENDED and "qsig" in info.reason:
+        yield f"An operator can resume the job with `qsig -s resume {quote(info.id)}`."
+    for name in info.nodes:
+        node = cluster.nodes.get(name)
+        if node and not node.answering:
+            for finding in health_findings.of_host(cluster, node):
+                if finding.serious:
+                    yield f"For {finding.subject}: {finding.remedy}."
+            return
+
+
+# Jobs in any state
+
+
+def about_node_faults(cluster: Cluster, job: Job, info: api_types.Job) -> list[str]:
+    """Names the nodes on which the owner's jobs have failed, if that may affect this job."""
+    advice = []
+    for name, node in sorted(cluster.hosts.faulty.items()):
+        if info.user in node.faults and _fault_affects(node, job, info):
+            fault = node_faults.describe(cluster, node, info.user)
+            remedy = node.faults[info.user].remedy
+            advice.append(f"The fault may lie with {name}: {fault}. For {name}: {remedy}.")
+            if len(advice) == _MAX_NODES_NAMED:
+                break
+    return advice
+
+
+def _fault_affects(node: LiveNode, job: Job, info: api_types.Job) -> bool:
+    name = node.record.name
+    if info.state == "queued" and node_faults.is_kept_off(node, info.user):
+        return True
+    if f"did not start on {name}:" in job.setback:
+        return True
+    if info.submitted_at > node.faults[info.user].at:
+        return False
+    if info.elements:
+        return info.elements.failed > 0
+    return info.state == "complete" and not info.succeeded and name in info.nodes

@@ -1,4 +1,7 @@
-"""Answers that show the scheduler's plans, which are empty until it has reviewed every request."""
+"""Delaying an answer that shows the scheduler's plans until those plans exist.
+
+After a change of settings, the plans are empty until every request group has been reviewed.
+"""
 
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -8,10 +11,10 @@ from torsion.rules.state import Cluster
 Answer = TypeVar("Answer")
 
 
-def when_reviewed(
+def after_review(
     cluster: Cluster, answer: Callable[[], Answer]
 ) -> Answer | Generator[None, None, Answer]:
-    """Answers at once, or in steps that first finish the review after a change of settings."""
+    """Calls `answer` at once, or returns the steps that finish the review and then call it."""
     if cluster.scheduler.has_applied_settings(cluster.now.wall):
         return answer()
     return _review_first(cluster, answer)

@@ -1,8 +1,9 @@
-"""The cluster as a whole, as programs see it."""
+"""Answering `GetClusterInfo`: the cluster as a whole, for the APIs and the `torsion` commands."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
+from typing import assert_never
 
 from msgspec import Struct, json
 from msgspec.structs import asdict
@@ -24,84 +25,86 @@ from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
 from torsion.server.commit.pipeline import Pipeline
-from torsion.server.queries.await_scheduler import when_reviewed
+from torsion.server.queries.await_scheduler import after_review
 from torsion.server.utilisation_history import UtilisationHistory
 
-_PAGE_ROWS = 500
-_LINES_PER_STEP = 200
-# Each host has only so many, so a longer list would be of a few causes, many times over.
-_MOST_FINDINGS = 2000
-_EVERYONE = Caller("", 0, "", "", manager=False, operator=True)
+_PAGE_NODES = 500
+_PENDING_QUEUES_PER_STEP = 200
+# A host has only a few findings, so a longer list would only repeat a few causes many times.
+_MAX_FINDINGS = 2000
+_MAX_API_TOKENS = 20_000
+# The summary counts the findings that an operator would see, whoever asks for it.
+_ANY_OPERATOR = Caller("", 0, "", "", manager=False, operator=True)
+# `torsion doctor` warns when this share of the allowed connections is in use.
+_CONNECTIONS_WARNING_SHARE = 0.8
 
 
 class ClusterInfo:
+    """Answers each topic with lines of JSON, which hold records from `api_types`."""
+
     def __init__(
         self,
         pipeline: Pipeline,
-        trend: UtilisationHistory,
-        connections: Callable[[], tuple[int, int]],
+        utilisation: UtilisationHistory,
+        count_connections: Callable[[], tuple[int, int]],
     ) -> None:
-        """`connections` tells how many commands are connected, and how many may be."""
-        self._pipeline, self._trend, self._connections = pipeline, trend, connections
+        """`count_connections` returns how many clients are connected, and how many may be."""
+        self._pipeline = pipeline
+        self._utilisation = utilisation
+        self._count_connections = count_connections
 
     def answer(
         self, caller: Caller, request: GetClusterInfo
     ) -> Lines | Generator[None, None, Lines]:
-        if request.topic == "schedule":
-            cluster = self._pipeline.engine.cluster
-            return when_reviewed(cluster, lambda: self._lines(caller, request))
-        if request.topic == "findings":
-            return self._findings_in_steps(caller)
-        if request.topic == "summary":
-            return self._summary_in_steps()
-        return self._lines(caller, request)
-
-    def _findings_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
-        found = yield from self._find(caller)
-        return _as_lines(sorted(found, key=lambda finding: not finding.serious)[:_MOST_FINDINGS])
-
-    def _summary_in_steps(self) -> Generator[None, None, Lines]:
-        found = yield from self._find(_EVERYONE)
-        return _as_lines([self._summary(self._pipeline.engine.cluster, found)])
-
-    def _find(self, caller: Caller) -> Generator[None, None, list[Finding]]:
-        of_jobs = yield from check_waiting_jobs(self._pipeline.engine.cluster, caller)
-        return [*self._general_findings(caller), *of_jobs]
-
-    def _lines(self, caller: Caller, request: GetClusterInfo) -> Lines:
-        cluster, topic = self._pipeline.engine.cluster, request.topic
-        rows: Iterable[Struct]
-        resume = None
-        if topic == "nodes" and request.name:
-            node = cluster.nodes.get(request.name)
-            rows = [_node(cluster, node)] if node else []
-        elif topic == "nodes":
-            names, after = cluster.capacity.names, request.resume + _PAGE_ROWS
-            rows = (_node(cluster, cluster.nodes[name]) for name in names[request.resume : after])
-            resume = after if after < len(names) else None
-        elif topic == "trend":
-            rows = self._trend.samples(request.resume)
-        elif topic == "schedule":
-            rows = schedule_preview.planned(cluster, caller)
-        elif topic == "servers":
-            rows = cluster.servers
-        elif topic == "self":
-            rows = [
-                api_types.Identity(
+        cluster = self._pipeline.engine.cluster
+        match request.topic:
+            case "findings":
+                return self._findings_in_steps(caller)
+            case "summary":
+                return self._summary_in_steps()
+            case "schedule":
+                return after_review(cluster, lambda: self._schedule(caller))
+            case "nodes":
+                return _page_of_nodes(cluster, request)
+            case "trend":
+                return _as_lines(self._utilisation.samples(request.resume))
+            case "servers":
+                return _as_lines(cluster.servers)
+            case "self":
+                identity = api_types.Identity(
                     caller.user, caller.operator, caller.manager, cluster.server.name
                 )
-            ]
-        else:
-            rows = islice(_api_tokens(cluster, caller), 10 * _MOST_FINDINGS)
-        return _as_lines(rows, resume)
+                return _as_lines([identity])
+            case "api_tokens":
+                return _as_lines(islice(_api_tokens(cluster, caller), _MAX_API_TOKENS))
+            case unknown:
+                assert_never(unknown)
+
+    def _schedule(self, caller: Caller) -> Lines:
+        return _as_lines(schedule_preview.planned(self._pipeline.engine.cluster, caller))
+
+    def _findings_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
+        findings = yield from self._collect_findings(caller)
+        findings.sort(key=lambda finding: not finding.serious)
+        return _as_lines(findings[:_MAX_FINDINGS])
+
+    def _summary_in_steps(self) -> Generator[None, None, Lines]:
+        findings = yield from self._collect_findings(_ANY_OPERATOR)
+        return _as_lines([self._summary(self._pipeline.engine.cluster, findings)])
+
+    def _collect_findings(self, caller: Caller) -> Generator[None, None, list[Finding]]:
+        about_jobs = yield from check_waiting_jobs(self._pipeline.engine.cluster, caller)
+        return [*self._general_findings(caller), *about_jobs]
 
     def _general_findings(self, caller: Caller) -> Iterator[Finding]:
-        pipeline, (connected, most) = self._pipeline, self._connections()
-        if cause := pipeline.refusing or pipeline.store.shortage():
-            remedy = "mend that; the server then goes on by itself"
-            yield Finding(True, "server", cause, remedy)
-        if connected > most * 0.8:
-            cause = f"{connected} commands are connected, and at {most} others must wait"
+        pipeline = self._pipeline
+        connections, max_connections = self._count_connections()
+        if cause := pipeline.refusal_reason or pipeline.store.shortage():
+            yield Finding(True, "server", cause, "fix that; the server then recovers by itself")
+        if connections > max_connections * _CONNECTIONS_WARNING_SHARE:
+            cause = (
+                f"{connections} commands are connected, and at {max_connections} others must wait"
+            )
             yield Finding(True, "server", cause, "raise the limit on open files for pbs_server")
         if not caller.user and caller.barred:
             remedy = "give the user the same name and uid on every host"
@@ -110,15 +113,18 @@ class ClusterInfo:
         yield from health_findings.general_findings(pipeline.engine.cluster, caller)
 
     def _summary(self, cluster: Cluster, findings: list[Finding]) -> api_types.Summary:
-        uptime, rooms, nodes = cluster.now.uptime, cluster.capacity.rooms, cluster.nodes
-        (slots, used_slots), (connected, most) = (
-            cluster_statistics.slots(cluster),
-            self._connections(),
+        uptime = cluster.now.uptime
+        slots, used_slots = cluster_statistics.slots(cluster)
+        connections, max_connections = self._count_connections()
+        counted_nodes = cluster_statistics.counted_rooms(cluster)
+        node_states: Counter[str] = Counter(
+            cluster_statistics.node_state(node, cluster.capacity.rooms[name])
+            for name, node in cluster.nodes.items()
         )
-        counted = cluster_statistics.counted_rooms(cluster)
-        progress = (it for of_job in cluster.checkpoints.values() for it in of_job.values())
+        start_failures = cluster.jobs.start_failures.values()
+        busy_nodes = (node for node in cluster.nodes.values() if node.parts)
 
-        def longest_s(moments: Iterable[float]) -> float:
+        def longest_since_s(moments: Iterable[float]) -> float:
             return uptime - min([uptime, *moments])
 
         return api_types.Summary(
@@ -126,70 +132,88 @@ class ClusterInfo:
             version=__version__,
             uptime_s=uptime,
             queues=cluster_statistics.queue_loads(cluster),
-            nodes=dict(
-                Counter(
-                    cluster_statistics.node_state(it, rooms[name]) for name, it in nodes.items()
-                )
-            ),
+            nodes=dict(node_states),
             slots=slots,
             used_slots=used_slots,
-            gpus=sum(it.gpus for it in counted),
-            used_gpus=sum(len(it.taken_gpus) for it in counted),
+            gpus=sum(resources.gpus for resources in counted_nodes),
+            used_gpus=sum(len(resources.taken_gpus) for resources in counted_nodes),
             longest_wait_s=cluster_statistics.longest_wait_s(cluster),
             **asdict(cluster.counts),
-            deferred_jobs=sum(
-                bool(it.cause and it.until) for it in cluster.jobs.start_failures.values()
-            ),
-            unrestored_jobs=sum(bool(it.failure and not it.tied) for it in progress),
+            deferred_jobs=sum(1 for failure in start_failures if failure.cause and failure.until),
+            unrestored_jobs=_count_failed_restores(cluster),
             overdue_runs=cluster_statistics.overdue_runs(cluster),
-            longest_start_s=longest_s(it.phase_since for it in cluster.runs.preparing.values()),
-            longest_stop_s=longest_s(it.phase_since for it in cluster.runs.stopping.values()),
-            longest_silence_s=longest_s(it.heard_at for it in nodes.values() if it.parts),
+            longest_start_s=longest_since_s(
+                live.phase_since for live in cluster.runs.preparing.values()
+            ),
+            longest_stop_s=longest_since_s(
+                live.phase_since for live in cluster.runs.stopping.values()
+            ),
+            longest_silence_s=longest_since_s(node.heard_at for node in busy_nodes),
             refused_hosts=len(health_findings.refused_hosts(cluster)),
             serious_findings=sum(finding.serious for finding in findings),
-            accepts_changes=not self._pipeline.refusing,
-            connections=connected,
-            most_connections=most,
+            accepts_changes=not self._pipeline.refusal_reason,
+            connections=connections,
+            most_connections=max_connections,
             faulty_nodes=cluster_statistics.faulty_nodes(cluster),
         )
 
 
 def check_waiting_jobs(cluster: Cluster, caller: Caller) -> Generator[None, None, list[Finding]]:
-    """Pauses between groups of lines, so that other requests can come between."""
-    lines = cluster.scheduler.pending_queues()
-    found: list[Finding] = []
-    for first in range(0, len(lines), _LINES_PER_STEP):
-        if first:
+    """Returns the findings about waiting jobs. It checks some pending queues in each step."""
+    queues = cluster.scheduler.pending_queues()
+    findings: list[Finding] = []
+    for start in range(0, len(queues), _PENDING_QUEUES_PER_STEP):
+        if start:
             yield
-        found += health_findings.of_lines(cluster, caller, lines[first : first + _LINES_PER_STEP])
-    return found
+        some_queues = queues[start : start + _PENDING_QUEUES_PER_STEP]
+        findings += health_findings.of_lines(cluster, caller, some_queues)
+    return findings
 
 
-def _as_lines(rows: Iterable[Struct], resume: int | None = None) -> Lines:
-    return Lines([json.encode(row).decode() for row in rows], resume)
+def _count_failed_restores(cluster: Cluster) -> int:
+    count = 0
+    for by_element in cluster.checkpoints.values():
+        for checkpoints in by_element.values():
+            if checkpoints.failure and not checkpoints.tied:
+                count += 1
+    return count
+
+
+def _as_lines(records: Iterable[Struct], resume: int | None = None) -> Lines:
+    return Lines([json.encode(record).decode() for record in records], resume)
 
 
 def _api_tokens(cluster: Cluster, caller: Caller) -> Iterator[api_types.ApiToken]:
-    for it in api_tokens.of(cluster, caller):
-        yield api_types.ApiToken(
-            it.name, it.user, it.via or cluster.server.name, it.label, it.expires_at
-        )
+    for token in api_tokens.of(cluster, caller):
+        host = token.via or cluster.server.name
+        yield api_types.ApiToken(token.name, token.user, host, token.label, token.expires_at)
 
 
-def _node(cluster: Cluster, node: LiveNode) -> api_types.Node:
-    record, room = node.record, cluster.capacity.rooms[node.record.name]
+def _page_of_nodes(cluster: Cluster, request: GetClusterInfo) -> Lines:
+    if request.name:
+        node = cluster.nodes.get(request.name)
+        return _as_lines([_node_info(cluster, node)] if node else [])
+    names = cluster.capacity.names
+    stop = request.resume + _PAGE_NODES
+    records = (_node_info(cluster, cluster.nodes[name]) for name in names[request.resume : stop])
+    return _as_lines(records, stop if stop < len(names) else None)
+
+
+def _node_info(cluster: Cluster, node: LiveNode) -> api_types.Node:
+    record = node.record
+    resources = cluster.capacity.rooms[record.name]
     return api_types.Node(
         name=record.name,
-        state=cluster_statistics.node_state(node, room),
+        state=cluster_statistics.node_state(node, resources),
         reason="" if node.in_service else resource_reason.why_closed(cluster, node, ""),
-        slots=room.slots,
-        used_slots=len(room.taken),
-        gpus=room.gpus,
-        used_gpus=len(room.taken_gpus),
-        memory_bytes=room.memory_bytes,
-        allotted_memory_bytes=room.taken_bytes,
+        slots=resources.slots,
+        used_slots=len(resources.taken),
+        gpus=resources.gpus,
+        used_gpus=len(resources.taken_gpus),
+        memory_bytes=resources.memory_bytes,
+        allotted_memory_bytes=resources.taken_bytes,
         load=node.load.average,
         properties=list(record.properties),
-        unreserved_memory_bytes=room.unreserved_bytes,
+        unreserved_memory_bytes=resources.unreserved_bytes,
         faults=node_faults.summary(cluster, node),
     )

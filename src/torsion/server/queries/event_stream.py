@@ -1,4 +1,4 @@
-"""The history as a stream of events."""
+"""Answering `FollowEvents`: the history as a stream of events, for the APIs."""
 
 from typing import cast
 
@@ -14,48 +14,54 @@ from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
-from torsion.server.queries.history_batches import entries_after
-from torsion.server.queries.list_jobs import look_up
+from torsion.server.queries.find_job import find_job
+from torsion.server.queries.job_history import entries_after
 from torsion.server.queries.page_budget import PageBudget
 from torsion.store.interface import Told
 
 _PAGE_ENTRIES = 500
 
 
-def follow(engine: Engine, caller: Caller, request: FollowEvents, now: float) -> Lines:
-    """`resume` is how far it has looked, which may be beyond the last event that it may show."""
-    cluster, store, resume = engine.cluster, engine.store, request.after
+def follow_events(engine: Engine, caller: Caller, request: FollowEvents, now: float) -> Lines:
+    """Returns one page of events.
+
+    The reply's `resume` says how far the history was read. That may be beyond the last event in the
+    page, because the caller may not be allowed to see the later ones.
+    """
+    cluster = engine.cluster
+    store = engine.store
+    resume = request.after
     with store.one_moment():
-        named = None
+        number = element = None
         if request.job:
-            named = look_up(engine, caller, request.job, now, purged_too=True)
+            listed, element = find_job(engine, caller, request.job, now, include_purged=True)
+            number = listed.job.number
         if resume is None:
             return Lines([], store.last_sequence())
-        if named:
-            entries = entries_after(store, resume, named[0].job.number, named[1])
-        else:
-            entries = entries_after(store, resume)
-        budget, lines = PageBudget(_PAGE_ENTRIES), []
+        budget = PageBudget(_PAGE_ENTRIES)
+        lines = []
         jobs: dict[int, Job | None] = {}
-        for told in entries:
+        for history_entry in entries_after(store, resume, number, element):
             if budget.is_spent:
                 break
-            resume, entry, _ = told
+            resume, entry, _ = history_entry
             if entry.number not in jobs:
-                live = cluster.jobs.get(entry.number)
-                jobs[entry.number] = live or engine.array_cache.job(entry.number)
+                in_memory = cluster.jobs.get(entry.number)
+                jobs[entry.number] = in_memory or engine.array_cache.job(entry.number)
             job = jobs[entry.number]
             is_event = entry.happening is not HistoryKind.MAIL_DUE
             if job and is_event and permissions.may_see(cluster.server, caller, job):
-                lines.append(json.encode(_event(cluster, job, told)).decode())
+                lines.append(json.encode(_as_event(cluster, job, history_entry)).decode())
             budget.spend()
     return Lines(lines, resume)
 
 
-def _event(cluster: Cluster, job: Job, told: Told) -> Event:
-    sequence, entry, run = told
-    happening = entry.happening
-    kind = cast(EventKind, happening.name.lower() if happening.accounted else "noted")
-    outcome = run.outcome if run and happening is HistoryKind.ENDED else None
-    job_id, status = cluster.job_id(job, entry.element), outcome.exit_status if outcome else None
-    return Event(sequence, entry.at, kind, job_id, one_line(entry.detail), status)
+def _as_event(cluster: Cluster, job: Job, history_entry: Told) -> Event:
+    sequence, entry, run = history_entry
+    kind = entry.happening
+    event_kind = cast(EventKind, kind.name.lower() if kind.accounted else "noted")
+    exit_status = None
+    if kind is HistoryKind.ENDED and run and run.outcome:
+        exit_status = run.outcome.exit_status
+    job_id = cluster.job_id(job, entry.element)
+    return Event(sequence, entry.at, event_kind, job_id, one_line(entry.detail), exit_status)

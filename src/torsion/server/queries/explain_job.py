@@ -1,13 +1,16 @@
-"""Why a job is as it is, with one timeline of what befell it on the server and on its nodes."""
+"""Answering `ExplainJob`, for `torsion why`: a summary, advice and a timeline of one job.
+
+The timeline merges the server's history with what happened on the job's nodes.
+"""
 
 from collections.abc import Iterator
-from itertools import islice
 from math import inf
 
 from msgspec import json
 
 from torsion.model.changes import HistoryKind
-from torsion.model.job import JobState
+from torsion.model.job import Job, JobState
+from torsion.model.job_array import JobArray
 from torsion.model.run import Ending, Run
 from torsion.pbs.escaping import counted, listed, one_line
 from torsion.pbs.units import format_duration
@@ -19,109 +22,159 @@ from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.accounting_records import log_text
-from torsion.server.queries import advice, job_view, node_advice
-from torsion.server.queries.job_info import facts_of
+from torsion.server.queries import advice, job_view
+from torsion.server.queries.advice import Diagnosis
+from torsion.server.queries.find_job import find_job
+from torsion.server.queries.job_info import job_info
 from torsion.server.queries.job_view import JobView
-from torsion.server.queries.list_jobs import look_up, view_of
 from torsion.store.interface import Told
 from torsion.store.schema import NO_ELEMENT
 
-_MOST_READ, _FIRST_SHOWN, _LAST_SHOWN = 5000, 10, 40
-_WAITING = (JobState.QUEUED, JobState.HELD, JobState.WAITING)
+_MAX_ENTRIES_READ = 5000
+# Only the beginning and the end of a long timeline are shown.
+_FIRST_MOMENTS = 10
+_LAST_MOMENTS = 40
+_WAITING_STATES = (JobState.QUEUED, JobState.HELD, JobState.WAITING)
 _RUN_ENDS = (HistoryKind.ENDED, HistoryKind.REQUEUED, HistoryKind.CHECKPOINTED)
 
 
-def explain(engine: Engine, caller: Caller, request: ExplainJob, now: float) -> Lines:
+def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float) -> Lines:
     cluster = engine.cluster
     with engine.store.one_moment():
-        found, element = look_up(engine, caller, request.job, now, purged_too=True)
-        # Of an array, only what befell it as a whole.
-        own = NO_ELEMENT if found.job.array and element is None else element
-        history = engine.store.history_of(found.job.number, own, 0, _MOST_READ)
-    view = view_of(found, element)
-    job = facts_of(
-        cluster, view, engine.spec(found.job.number), job_view.comment(cluster, view, {})
-    )
-    what, steps = _verdict(cluster, view, job)
-    if view.state not in _WAITING:
-        steps = node_advice.about_faults(cluster, view.job, job) + steps
-    summary = f"Job {job.id} ({job.name}) {what}" + (f": {job.reason}." if job.reason else ".")
-    moments = sorted(_moments(cluster, history), key=lambda it: it.at)
-    if omitted := max(0, len(moments) - _FIRST_SHOWN - _LAST_SHOWN):
-        moments = moments[:_FIRST_SHOWN] + moments[-_LAST_SHOWN:]
-    return Lines(
-        [json.encode(Explanation(job.id, summary, steps, moments, omitted, _FIRST_SHOWN)).decode()]
-    )
-
-
-def _verdict(cluster: Cluster, view: JobView, job: api_types.Job) -> tuple[str, list[str]]:
-    array = view.job.array
-    if view.state in _WAITING:
-        return f"is {job.state}", list(advice.while_waiting(cluster, view, job))
-    if array and (counts := job.elements):
-        parts = (
-            (counts.waiting, "waiting"),
-            (counts.running, "running"),
-            (counts.succeeded, "succeeded"),
-            (counts.failed, "failed or deleted"),
+        found, element = find_job(engine, caller, request.job, now, include_purged=True)
+        number = found.job.number
+        # The timeline of a whole array leaves out the events of its elements.
+        is_whole_array = found.job.array is not None and element is None
+        history = engine.store.history_of(
+            number, NO_ELEMENT if is_whole_array else element, 0, _MAX_ENTRIES_READ
         )
-        shares = ", ".join(f"{count} {state}" for count, state in parts if count)
-        what = f"has {counted(counts.total, 'element')} ({shares})"
-        asked = [array.failure[0]] if array.failure else islice(array.indices(0, array.waiting), 1)
-        if array.troubled and not array.failure:
-            asked = [array.troubled[0]]
-        steps = [
-            f"Ask about an element: `torsion why '{cluster.job_id(view.job, it)}'`." for it in asked
-        ]
-        return what, [*steps, *advice.on_login(array.login_s, array.ran_s)]
+    view = job_view.view_of(found, element)
+    info = job_info(cluster, view, engine.spec(number), job_view.comment(cluster, view, {}))
+
+    diagnosis = _diagnose(cluster, view, info)
+    all_advice = diagnosis.advice
+    if view.state not in _WAITING_STATES:
+        all_advice = advice.about_node_faults(cluster, view.job, info) + all_advice
+    reason = f": {info.reason}" if info.reason else ""
+    summary = f"Job {info.id} ({info.name}) {diagnosis.summary}{reason}."
+
+    timeline = sorted(_moments(cluster, history), key=lambda moment: moment.at)
+    omitted = max(0, len(timeline) - _FIRST_MOMENTS - _LAST_MOMENTS)
+    if omitted:
+        timeline = timeline[:_FIRST_MOMENTS] + timeline[-_LAST_MOMENTS:]
+    explanation = Explanation(info.id, summary, all_advice, timeline, omitted, _FIRST_MOMENTS)
+    return Lines([json.encode(explanation).decode()])
+
+
+def _diagnose(cluster: Cluster, view: JobView, info: api_types.Job) -> Diagnosis:
+    if view.state in _WAITING_STATES:
+        return Diagnosis(f"is {info.state}", advice.while_waiting(cluster, view, info))
+    if view.job.array and info.elements:
+        return _diagnose_array(cluster, view.job, view.job.array, info.elements)
     if view.state is JobState.COMPLETE:
-        run = view.run
-        ran_out = run and run.result and run.result.node_out_of_memory and not run.deletion
-        what, steps = advice.after_node_ran_out() if ran_out else advice.ending(job)
-        login_s = run.login_s if run else 0.0
-        return what, [*steps, *advice.on_output(job), *advice.on_login(login_s, job.walltime_s)]
-    used = format_duration(job.walltime_s)
-    limit = f" of {format_duration(job.walltime_limit_s)}" if job.walltime_limit_s else ""
-    what = f"is {job.state} on {listed(job.nodes)}, and has used {used}{limit}"
-    return what, list(advice.while_running(cluster, view, job))
+        return _diagnose_complete(view.run, info)
+    used = format_duration(info.walltime_s)
+    limit = f" of {format_duration(info.walltime_limit_s)}" if info.walltime_limit_s else ""
+    summary = f"is {info.state} on {listed(info.nodes)}, and has used {used}{limit}"
+    return Diagnosis(summary, list(advice.while_running(cluster, view, info)))
+
+
+def _diagnose_array(
+    cluster: Cluster, job: Job, array: JobArray, counts: api_types.Elements
+) -> Diagnosis:
+    counts_by_state = {
+        "waiting": counts.waiting,
+        "running": counts.running,
+        "succeeded": counts.succeeded,
+        "failed or deleted": counts.failed,
+    }
+    breakdown = ", ".join(f"{count} {state}" for state, count in counts_by_state.items() if count)
+    array_advice = []
+    if (element := _element_worth_asking_about(array)) is not None:
+        element_id = cluster.job_id(job, element)
+        array_advice.append(f"To ask about one element, run `torsion why '{element_id}'`.")
+    array_advice += advice.about_slow_login(array.login_s, array.ran_s)
+    return Diagnosis(f"has {counted(counts.total, 'element')} ({breakdown})", array_advice)
+
+
+def _element_worth_asking_about(array: JobArray) -> int | None:
+    """Returns an element that failed, or one with undelivered output, or one that waits."""
+    if array.failure:
+        return array.failure[0]
+    if array.troubled:
+        return array.troubled[0]
+    return next(array.indices(0, array.waiting), None)
+
+
+def _diagnose_complete(run: Run | None, info: api_types.Job) -> Diagnosis:
+    if run and run.result and run.result.node_out_of_memory and not run.deletion:
+        ending = advice.NODE_OUT_OF_MEMORY
+    else:
+        ending = advice.when_complete(info)
+    all_advice = [
+        *ending.advice,
+        *advice.about_undelivered_output(info),
+        *advice.about_slow_login(run.login_s if run else 0.0, info.walltime_s),
+    ]
+    return Diagnosis(ending.summary, all_advice)
 
 
 def _moments(cluster: Cluster, history: list[Told]) -> Iterator[Moment]:
-    runs: dict[int, tuple[Run, float]] = {}  # With when the server let go of each.
+    # Each attempt's run, and when the server recorded its end. That is `inf` for a current run.
+    runs: dict[int, tuple[Run, float]] = {}
     for _, entry, run in history:
         if entry.happening is HistoryKind.NODE_SAID:
-            yield Moment(entry.at, *one_line(entry.detail).split(" ", 1))
+            node_name, text = one_line(entry.detail).split(" ", 1)
+            yield Moment(entry.at, node_name, text)
         elif entry.happening is not HistoryKind.MAIL_DUE:
             yield Moment(entry.at, "server", one_line(log_text(entry, run)))
         if run and entry.happening is HistoryKind.STARTED:
-            runs[run.attempt] = (job_view.latest(cluster, run), inf)
+            runs[run.attempt] = (job_view.with_live_usage(cluster, run), inf)
         elif run and entry.happening in _RUN_ENDS:
             runs[run.attempt] = (run, entry.at)
-    for run, until in runs.values():
-        yield from _on_its_nodes(cluster, run, until)
+    for run, ended_at in runs.values():
+        yield from _process_moments(cluster, run, ended_at)
+        yield from _incident_moments(cluster, run, ended_at)
 
 
-def _on_its_nodes(cluster: Cluster, run: Run, until: float) -> Iterator[Moment]:
-    """Nodes' clocks may be wrong, so their times are kept within the server's."""
-    first, result = run.allotments[0].node, run.result
+def _process_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Moment]:
+    """Yields when a run's script began and when its processes were gone.
+
+    A node's clock may be wrong, so both times are kept between the server's start and end times.
+    """
+    first_node = run.allotments[0].node
+    result = run.result
     if run.session and not (result and result.never_began):
-        live = cluster.live_run(run.number, run.element) if until == inf else None
-        began_at = run.started_at
-        if live and live.began_at is not None and not run.used_before_s:
-            began_at = cluster.now.wall - (cluster.now.uptime - live.began_at)
-        elif result and result.at and result.usage and not run.used_before_s:
-            began_at = result.at - result.usage.walltime_s
-        verb = "went on from its image" if run.origin else "began"
-        yield Moment(
-            min(until, max(run.started_at, began_at)),
-            first,
-            f"The script {verb}, as process {run.session}",
-        )
+        at = min(ended_at, max(run.started_at, _script_began_at(cluster, run, ended_at)))
+        verb = "resumed from its image" if run.origin else "began"
+        yield Moment(at, first_node, f"The script {verb}, as process {run.session}")
     if result and result.ending is Ending.FINISHED and result.at:
-        at = max(run.started_at, min(until - 0.0001, result.at))
-        yield Moment(at, first, f"Its processes were gone, with status {result.exit_status}")
-    for node in filter(None, (cluster.nodes.get(it.node) for it in run.allotments)):
-        for it in node.incidents:
-            if run.started_at < it.at <= until and it.kind != "user":
-                text = f"it dropped out: {it.text}" if it.kind == "down" else it.text
-                yield Moment(it.at, node.record.name, text[:1].upper() + text[1:])
+        # The small offset sorts this before the server's own entry for the end.
+        at = max(run.started_at, min(ended_at - 0.0001, result.at))
+        yield Moment(at, first_node, f"The job's processes ended, with status {result.exit_status}")
+
+
+def _script_began_at(cluster: Cluster, run: Run, ended_at: float) -> float:
+    if run.used_before_s:
+        return run.started_at
+    live = cluster.live_run(run.number, run.element) if ended_at == inf else None
+    if live and live.began_at is not None:
+        return cluster.now.wall - (cluster.now.uptime - live.began_at)
+    result = run.result
+    if result and result.at and result.usage:
+        return result.at - result.usage.walltime_s
+    return run.started_at
+
+
+def _incident_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Moment]:
+    """Yields what happened to a run's nodes while it ran."""
+    for allocation in run.allotments:
+        node = cluster.nodes.get(allocation.node)
+        if node is None:
+            continue
+        for incident in node.incidents:
+            if run.started_at < incident.at <= ended_at and incident.kind != "user":
+                text = incident.text
+                if incident.kind == "down":
+                    text = f"it dropped out: {text}"
+                yield Moment(incident.at, node.record.name, text[:1].upper() + text[1:])

@@ -1,4 +1,4 @@
-"""A job or an element as a listing sees it: its state, its run, its holds and its reason."""
+"""The view of a job or an element from which every listing is made: its state, run and outcome."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,53 +11,78 @@ from torsion.rules.explain import pending_reason
 from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
+from torsion.store.interface import ListedJob
+
+# The reasons for waiting that one page has worked out. The jobs of a request group share them.
+ReasonCache = dict[RequestGroup, str]
 
 
 class JobView(Struct, gc=False):
-    """Committed facts only, so that nothing shown can be undone by a crash."""
+    """A job, a whole array or one element. It holds only committed facts, which survive a crash."""
 
     job: Job
     name: str
     element: int | None
     state: JobState
-    run: Run | None = None  # The one that is running, or that gave the outcome.
+    run: Run | None = None  # The current run, or the run that gave the outcome.
     outcome: Outcome | None = None
-    throttled: bool = False
+    throttled: bool = False  # The element waits because of its array's limit on running elements.
+
+
+def view_of(listed: ListedJob, element: int | None) -> JobView:
+    """Returns the view of a job, or of one of its elements."""
+    job = listed.job
+    if element is None or job.array is None:
+        return view_job(*listed)
+    return view_element(job, listed.name, element, listed.last_run, job.array.first_throttled())
 
 
 def view_job(job: Job, name: str, last_run: Run | None) -> JobView:
-    run = last_run and _if_current(last_run)
-    return JobView(job, name, None, job.state, run, (run and run.outcome) or job.outcome)
+    run = _unless_requeued(last_run) if last_run else None
+    run_outcome = run.outcome if run else None
+    return JobView(job, name, None, job.state, run, run_outcome or job.outcome)
 
 
 def view_element(
-    job: Job, name: str, element: int, last_run: Run | None, first_throttled: int | None
+    job: Job, array_name: str, element: int, last_run: Run | None, first_throttled: int | None
 ) -> JobView:
     assert job.array is not None
-    name = job_name(name, element)
+    name = job_name(array_name, element)
     if job.array.is_waiting(element):
         throttled = first_throttled is not None and element >= first_throttled
-        state = JobState.WAITING if job.state is JobState.WAITING else JobState.QUEUED
         if throttled or job.dependent or job.array.holds_on(element):
             state = JobState.HELD
+        elif job.state is JobState.WAITING:
+            state = JobState.WAITING
+        else:
+            state = JobState.QUEUED
         return JobView(job, name, element, state, throttled=throttled)
-    run = last_run and _if_current(last_run)
+    run = _unless_requeued(last_run) if last_run else None
     if run is None:
-        whole = job.outcome and not job.starts and job.outcome.comment.startswith("Job ")
-        comment = job.outcome.comment if job.outcome and whole else "deleted while it waited"
-        outcome = Outcome(job.modified_at, None, comment)
-        return JobView(job, name, element, JobState.COMPLETE, None, outcome)
+        return JobView(job, name, element, JobState.COMPLETE, None, _outcome_without_run(job))
     if run.outcome:
         return JobView(job, name, element, JobState.COMPLETE, run, run.outcome)
     return JobView(job, name, element, lifecycle.state_in(run), run)
+
+
+def _unless_requeued(run: Run) -> Run | None:
+    return run if run.outcome or run.phase <= RunPhase.STOPPING else None
+
+
+def _outcome_without_run(job: Job) -> Outcome:
+    """Makes up the outcome of an element that ended while it waited, for which none is stored."""
+    # If the array was ended as a whole before any start, its comment applies to each element.
+    if job.outcome and not job.starts and job.outcome.comment.startswith("Job "):
+        return Outcome(job.modified_at, None, job.outcome.comment)
+    return Outcome(job.modified_at, None, "deleted while it waited")
 
 
 def job_name(name: str, element: int | None) -> str:
     return name if element is None else f"{name}-{element}"
 
 
-def latest(cluster: Cluster, run: Run) -> Run:
-    """A running job's usage and session are not worth a commit, so they are only in memory."""
+def with_live_usage(cluster: Cluster, run: Run) -> Run:
+    """Adds the usage and session of a running job, which are kept in memory and not committed."""
     live = None if run.outcome else cluster.live_run(run.number, run.element)
     if live is None or live.record.attempt != run.attempt:
         return run
@@ -69,37 +94,13 @@ def start_count(view: JobView) -> int:
         return view.run.start_count
     if view.job.array is None:
         return view.job.starts
-    return 0 if view.element is None else view.job.array.earlier_starts.get(view.element, 0)
-
-
-def hold_types(view: JobView) -> str:
-    """TORQUE shows a dependency as a system hold, and an array's limit as `l`."""
-    holds = holds_of(view)
-    if view.job.dependent and "s" not in holds:
-        holds = f"s{holds}"
-    return holds or ("l" if view.throttled else "n")
-
-
-def comment(cluster: Cluster, view: JobView, known: dict[RequestGroup, str]) -> str:
-    """An array has one setback for all its elements, so only those that wait show it."""
-    setback = view.job.setback if view.element is None or not (view.run or view.outcome) else ""
-    present = _present_comment(cluster, view, known)
-    requeued = f"requeued earlier: {setback}" if setback else ""
-    return "; ".join(filter(None, (present, requeued, output_troubles(view))))
-
-
-def output_troubles(view: JobView) -> str:
-    """Of an array as a whole. A job or an element has its own in its comment."""
-    array = view.job.array
-    return output_location.describe_troubles(array) if array and view.element is None else ""
-
-
-def _if_current(run: Run) -> Run | None:
-    """Drops a run whose job was requeued."""
-    return run if run.outcome or run.phase <= RunPhase.STOPPING else None
+    if view.element is None:
+        return 0
+    return view.job.array.earlier_starts.get(view.element, 0)
 
 
 def holds_of(view: JobView) -> str:
+    """Returns the letters of the holds. A whole array shows them only if no element is ready."""
     array = view.job.array
     if array is None:
         return view.job.holds
@@ -112,7 +113,33 @@ def holds_of(view: JobView) -> str:
     )
 
 
-def _present_comment(cluster: Cluster, view: JobView, known: dict[RequestGroup, str]) -> str:
+def hold_types(view: JobView) -> str:
+    """Returns TORQUE's `Hold_Types`, where a dependency is `s` and an array's limit is `l`."""
+    holds = holds_of(view)
+    if view.job.dependent and "s" not in holds:
+        holds = f"s{holds}"
+    if holds:
+        return holds
+    return "l" if view.throttled else "n"
+
+
+def comment(cluster: Cluster, view: JobView, reasons: ReasonCache) -> str:
+    """Returns the `comment` attribute: why the job is in its state, and any earlier trouble."""
+    present = _comment_on_state(cluster, view, reasons)
+    requeued = ""
+    # An array has one requeue reason for all its elements, so only those that wait show it.
+    if view.job.setback and (view.element is None or not (view.run or view.outcome)):
+        requeued = f"requeued earlier: {view.job.setback}"
+    return "; ".join(filter(None, (present, requeued, array_output_troubles(view))))
+
+
+def array_output_troubles(view: JobView) -> str:
+    """Describes a whole array's undelivered output. Any other view has that in its comment."""
+    array = view.job.array
+    return output_location.describe_troubles(array) if array and view.element is None else ""
+
+
+def _comment_on_state(cluster: Cluster, view: JobView, reasons: ReasonCache) -> str:
     job = view.job
     if view.outcome:
         return view.outcome.comment
@@ -124,5 +151,5 @@ def _present_comment(cluster: Cluster, view: JobView, known: dict[RequestGroup, 
     if job.shape.queue not in cluster.queues:
         return ""
     return pending_reason.why_waiting(
-        cluster, job, holds_of(view), view.throttled, known, view.element
+        cluster, job, holds_of(view), view.throttled, reasons, view.element
     )

@@ -1,26 +1,33 @@
-"""When a page of a listing is full."""
+"""The limits that keep each page of a listing short."""
 
 from time import monotonic
+
+# A job's record may be large, so a page reads a few jobs at first, and more as it goes on.
+FIRST_READ_JOBS = 4
+MAX_READ_JOBS = 32
+# An SQL query that may match nothing scans at most this many job numbers.
+NUMBERS_PER_SCAN = 1000
 
 _PAGE_CHARACTERS = 512 * 1024
 _PAGE_S = 0.02
 
 
 class PageBudget:
-    """A page ends by its steps, its size or its time, because rows differ a thousandfold in cost.
+    """Tells when a page is full, by its number of steps, its size or the time that it has taken.
 
-    The first step is not timed. It may pay for work that later steps share, and a page that ended
-    there would leave the next page to pay again.
+    All three are needed, because one row can cost a thousand times as much as another. The first
+    step is not timed. It may do work that later steps share, and if the page ended there, the next
+    page would have to do that work again.
     """
 
-    def __init__(self, most_steps: int) -> None:
-        self.steps_left = most_steps
+    def __init__(self, max_steps: int) -> None:
+        self.steps_left = max_steps
         self._characters_left = _PAGE_CHARACTERS
         self._ends_at: float | None = None
         self.is_spent = False
 
     def spend(self, characters: int = 0) -> None:
-        """Counts one step, which has added so many characters to the page."""
+        """Counts one step, which has added this many characters to the page."""
         self.steps_left -= 1
         self._characters_left -= characters
         if self._ends_at is None:

@@ -1,4 +1,14 @@
-"""Which module answers each request that changes nothing."""
+"""The table of queries: which function answers each request that changes nothing.
+
+To add a query, add its class to the `Query` union in `protocol/requests.py`, write its function in
+this package, and add a case to `QueryRouter.answer`. mypy reports a query that has no case.
+
+A query runs on the event loop, so it must be quick. It can raise PbsError, or return one of these:
+
+- A reply. A long listing returns one page at a time, with the place from which to resume.
+- A generator that yields between steps and returns the reply. Other requests run between the steps.
+- `AnswerNotReady`, to be run again when there is news.
+"""
 
 import asyncio
 import logging
@@ -8,7 +18,6 @@ from typing import NamedTuple, assert_never
 
 from torsion.protocol import requests
 from torsion.protocol.replies import Done, Reply
-from torsion.protocol.requests import FollowEvents, Query, WaitForJob, WaitForRunChange
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.server.backup.on_request import RequestedBackups
@@ -26,64 +35,68 @@ from torsion.server.queries import (
 from torsion.server.queries.cluster_summary import ClusterInfo
 
 log = logging.getLogger(__name__)
-HISTORY = (-1, False)  # What those wait for who follow the events.
-# A query that is worked out a step at a time, so that others' requests can come between.
 QuerySteps = Generator[None, None, Reply]
+# What a join token tells a host: the server's addresses, and the fingerprint of its CA.
+JoinDirections = tuple[list[str], bytes]
 
 
 class AnswerNotReady(NamedTuple):
-    """The request is to be asked again when there is news of this."""
+    """The query is to be run again when there is news of what `key` stands for."""
 
-    awaited: list_jobs.Awaited
-    request: WaitForJob | WaitForRunChange | FollowEvents
+    key: wait.WaitKey
 
 
 class QueryRouter:
+    """Calls the function that answers a query."""
+
     def __init__(
-        self, pipeline: Pipeline, inquiries: ClusterInfo, terminate: Callable[[], None]
+        self, pipeline: Pipeline, cluster_info: ClusterInfo, terminate: Callable[[], None]
     ) -> None:
-        self._pipeline, self._inquiries, self._terminate = pipeline, inquiries, terminate
+        self._pipeline = pipeline
+        self._cluster_info = cluster_info
+        self._terminate = terminate
         self._backups = RequestedBackups(pipeline.store)
 
     def answer(
-        self, caller: Caller, request: Query, directions: tuple[list[str], bytes]
+        self, caller: Caller, request: requests.Query, join_directions: JoinDirections
     ) -> Reply | QuerySteps | AnswerNotReady:
-        """`directions` are the server's addresses and its authority's fingerprint."""
-        engine, now = self._pipeline.engine, time.time()
+        engine = self._pipeline.engine
+        now = time.time()
         match request:
             case requests.ListJobs():
                 return list_jobs.list_jobs(engine, caller, request, now)
             case requests.GetAttributes():
-                return show_config.describe(engine, request, now)
+                return show_config.get_attributes(engine, request, now)
             case requests.GetSchedulerStatus():
-                return scheduler_status.survey(engine.cluster, caller, request)
+                return scheduler_status.get_scheduler_status(engine.cluster, caller, request)
             case requests.ListTokens():
-                return show_config.tokens(engine.cluster, caller, *directions)
+                return show_config.list_tokens(engine.cluster, caller, *join_directions)
             case requests.GetJobHistory():
-                return job_history.trace(engine, caller, request, now)
+                return job_history.get_job_history(engine, caller, request, now)
             case requests.ExplainJob():
-                return explain_job.explain(engine, caller, request, now)
+                return explain_job.explain_job(engine, caller, request, now)
             case requests.GetClusterInfo():
-                return self._inquiries.answer(caller, request)
+                return self._cluster_info.answer(caller, request)
             case requests.SearchJobs():
-                return search_jobs.search(engine, caller, request, now)
+                return search_jobs.search_jobs(engine, caller, request, now)
             case requests.Backup():
-                return self._backups.check(caller, request)
+                return self._backups.start_or_poll(caller, request)
             case requests.Terminate():
-                permissions.require(caller, manager=False)
-                log.info("stopping at request of %s", caller.title)
-                asyncio.get_running_loop().call_soon(self._terminate)
-                return Done()
+                return self._stop_server(caller)
             case requests.FollowEvents():
-                events = event_stream.follow(engine, caller, request, now)
-                return (
-                    AnswerNotReady(HISTORY, request) if events.resume == request.after else events
-                )
+                events = event_stream.follow_events(engine, caller, request, now)
+                return AnswerNotReady(wait.HISTORY) if events.resume == request.after else events
             case requests.WaitForRunChange():
-                awaited, reply = wait.check(engine, caller, request, now)
-                return reply if reply.complete else AnswerNotReady(awaited, request)
+                key, result = wait.check_run_change(engine, caller, request, now)
+                return result if result.complete else AnswerNotReady(key)
             case requests.WaitForJob():
-                awaited, reply = list_jobs.check_wait(engine, caller, request.job, now)
-                return reply if reply.complete else AnswerNotReady(awaited, request)
+                key, result = wait.check_job(engine, caller, request, now)
+                return result if result.complete else AnswerNotReady(key)
             case _:
                 assert_never(request)
+
+    def _stop_server(self, caller: Caller) -> Done:
+        permissions.require(caller, manager=False)
+        log.info("stopping at request of %s", caller.title)
+        asyncio.get_running_loop().call_soon(self._terminate)
+        return Done()

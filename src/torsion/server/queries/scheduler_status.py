@@ -1,12 +1,14 @@
-"""What the scheduler knows besides jobs, for Maui's commands."""
+"""Answering `GetSchedulerStatus`: all that Maui's commands show besides jobs."""
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterable, Iterator
+from typing import assert_never
 
 from msgspec import Struct, json
 
 from torsion.model.resource_request import RequestGroup, ResourceRequest
 from torsion.model.scheduler_records import Credential, CredentialKind, Reservation
+from torsion.model.settings import Queue, Server
 from torsion.pbs import errors
 from torsion.pbs.escaping import one_line
 from torsion.protocol import maui_types
@@ -24,246 +26,329 @@ from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.config import validate
 from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
+from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement import fit
 from torsion.scheduler.placement.node_resources import NodeResources, Span
 from torsion.scheduler.policy.job_policy import EffectivePolicy
-from torsion.server.queries.await_scheduler import when_reviewed
+from torsion.server.queries.await_scheduler import after_review
 from torsion.server.queries.page_budget import PageBudget
 
 _PAGE_NODES = 200
-_STEP_ROWS = 50
+_ROWS_PER_STEP = 50
+# None stands for work that gave no row, but counts toward the length of a step.
+_Rows = Iterator[Struct | None]
 
 
-def survey(
+def get_scheduler_status(
     cluster: Cluster, caller: Caller, request: GetSchedulerStatus
 ) -> Lines | Generator[None, None, Lines]:
-    if request.topic == "fairshare" and not cluster.server.query_other_jobs:
-        permissions.require(caller, manager=False)
-    if request.topic in ("nodes", "windows"):
-        return when_reviewed(cluster, lambda: _page_of_nodes(cluster, caller, request))
-    if request.topic == "totals":
-        return Lines([json.encode(_totals(cluster)).decode()])
-    topics = {"settings": _settings, "reservations": _reservations, "fairshare": _fairshare}
-    return _in_steps(topics[request.topic](cluster))
+    """Answers with lines of JSON, which hold records from `maui_types`."""
+    match request.topic:
+        case "nodes" | "windows":
+            return after_review(cluster, lambda: _page_of_nodes(cluster, caller, request))
+        case "totals":
+            return Lines([json.encode(_totals(cluster)).decode()])
+        case "settings":
+            return _in_steps(_setting_rows(cluster))
+        case "reservations":
+            return _in_steps(_reservation_rows(cluster))
+        case "fairshare":
+            if not cluster.server.query_other_jobs:
+                permissions.require(caller, manager=False)
+            return _in_steps(_fairshare_rows(cluster))
+        case unknown:
+            assert_never(unknown)
 
 
-def _in_steps(rows: Iterator[Struct | None]) -> Generator[None, None, Lines]:
-    """Other requests come between the steps. A row of None stands for work that gave no row."""
+def _in_steps(rows: _Rows) -> Generator[None, None, Lines]:
     lines = []
     for count, row in enumerate(rows, 1):
         if row is not None:
             lines.append(json.encode(row).decode())
-        if count % _STEP_ROWS == 0:
+        if count % _ROWS_PER_STEP == 0:
             yield
     return Lines(lines)
 
 
+# Nodes and their free windows
+
+
 def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> Lines:
-    names, first = request.names or cluster.capacity.names, request.resume
-    if request.names and not first:
-        _rooms(cluster, names)  # So that an unknown name is refused before anything is printed.
-    terms = _asker(cluster, caller, request) if request.topic == "windows" else None
+    names = request.names or cluster.capacity.names
+    position = request.resume
+    if request.names and not position:
+        # This refuses an unknown name before the command has printed anything.
+        for name in names:
+            _find_node(cluster, name)
+    job_policy = None
     queues = []
-    if request.with_queues and not terms:
+    if request.topic == "windows":
+        job_policy = _policy_for_windows(cluster, caller, request)
+    elif request.with_queues:
         queues = [name for name, queue in cluster.queues.items() if not queue.routes]
-    forecast, plan = cluster.foresee(), cluster.scheduler.empty_plan(cluster.now.wall)
-    budget, lines, after = PageBudget(_PAGE_NODES), list[str](), first
-    for room in _rooms(cluster, names[first : first + _PAGE_NODES]):
+    forecast = cluster.foresee()
+    plan = cluster.scheduler.empty_plan(cluster.now.wall)
+    nodes = [_find_node(cluster, name) for name in names[position : position + _PAGE_NODES]]
+    budget = PageBudget(_PAGE_NODES)
+    lines: list[str] = []
+    for resources in nodes:
         if budget.is_spent:
             break
         rows: Iterable[Struct]
-        if terms:
-            rows = _windows(forecast, plan, terms, room)
+        if job_policy:
+            rows = _free_windows(forecast, plan, job_policy, resources)
         else:
-            rows = [_node(cluster, forecast, room, queues)]
-        own_lines = [json.encode(row).decode() for row in rows]
-        lines += own_lines
-        budget.spend(sum(map(len, own_lines)))
-        after += 1
-    return Lines(lines, after if after < len(names) else None)
+            rows = [_node_status(cluster, forecast, resources, queues)]
+        new_lines = [json.encode(row).decode() for row in rows]
+        lines += new_lines
+        budget.spend(sum(map(len, new_lines)))
+        position += 1
+    return Lines(lines, position if position < len(names) else None)
 
 
-def _rooms(cluster: Cluster, names: list[str]) -> list[NodeResources]:
-    """A node may be named without its domain, or with another."""
-    rooms, all_names = cluster.capacity.rooms, cluster.capacity.names
-    found = []
-    for name in names:
-        short = name.partition(".")[0]
-        room = rooms.get(name) or rooms.get(short)
-        if room is None:
-            position = bisect_left(all_names, f"{short}.")
-            if position == len(all_names) or not all_names[position].startswith(f"{short}."):
-                raise errors.PbsError(1, f"cannot locate node '{one_line(name[:200])}'")
-            room = rooms[all_names[position]]
-        found.append(room)
-    return found
+def _find_node(cluster: Cluster, name: str) -> NodeResources:
+    """Finds a node, which may be named without its domain or with another domain."""
+    nodes = cluster.capacity.rooms
+    short_name = name.partition(".")[0]
+    if resources := nodes.get(name) or nodes.get(short_name):
+        return resources
+    sorted_names = cluster.capacity.names
+    prefix = f"{short_name}."
+    position = bisect_left(sorted_names, prefix)
+    if position == len(sorted_names) or not sorted_names[position].startswith(prefix):
+        raise errors.PbsError(1, f"cannot locate node '{one_line(name[:200])}'")
+    return nodes[sorted_names[position]]
 
 
-def _node(
-    cluster: Cluster, forecast: Forecast, room: NodeResources, queues: list[str]
+def _node_status(
+    cluster: Cluster, forecast: Forecast, resources: NodeResources, queues: list[str]
 ) -> maui_types.NodeStatus:
-    node = cluster.nodes[room.name]
-    dispatch.take_notice(cluster, NodeInspected(room.name))
-    state = node_state.mauis_state(cluster, node)
-
-    def hold(span: Span, state: str) -> maui_types.NodeHold:
-        name = str(span.number) if span.element is None else f"{span.number}[{span.element}]"
-        if state == "Idle" and (job := cluster.jobs.get(span.number)) and job.array:
-            name += "[]"
-        end = None if forecast.is_open_ended(span.end) else span.end
-        return maui_types.NodeHold(
-            span.reservation.name if span.reservation else name, state, span.slots, span.start, end
-        )
-
-    holds = [hold(span, "Running") for span in room.running if span.slots]
-    holds += (hold(span, "Idle") for span in forecast.reserved.booked.get(room, ()))
-    # Plans look beyond a standing reservation's DEPTH.
-    shown = cluster.scheduler.context(cluster.now.wall).shown
-    for span in room.reserved:
-        if span.reservation and span.reservation.name in shown:
-            holds.append(hold(span, ""))
+    node = cluster.nodes[resources.name]
+    dispatch.take_notice(cluster, NodeInspected(resources.name))
     return maui_types.NodeStatus(
-        room.name,
-        state,
-        "" if node.in_service else resource_reason.why_closed(cluster, node, ""),
-        *(room.slots, 0 if room.full else len(room.free_slots)),
-        *(room.memory_bytes or 0, room.taken_bytes, node.load.available_bytes),
-        *(room.gpus, len(room.taken_gpus)),
-        load=room.load,
-        speed=room.rules.speed,
+        name=resources.name,
+        state=node_state.mauis_state(cluster, node),
+        why="" if node.in_service else resource_reason.why_closed(cluster, node, ""),
+        slots=resources.slots,
+        free_slots=0 if resources.full else len(resources.free_slots),
+        memory_bytes=resources.memory_bytes or 0,
+        taken_bytes=resources.taken_bytes,
+        available_bytes=node.load.available_bytes,
+        gpus=resources.gpus,
+        taken_gpus=len(resources.taken_gpus),
+        load=resources.load,
+        speed=resources.rules.speed,
         features=list(node.record.properties),
         queues=queues,
-        holds=holds,
+        holds=_node_holds(cluster, forecast, resources),
         in_state_s=node.in_state_s,
         known_s=node.known_s,
         up_s=node.up_s,
         active_s=node.active_s,
-        partition=cluster.scheduler.policy.partition_of(room.name),
+        partition=cluster.scheduler.policy.partition_of(resources.name),
         faults=node_faults.summary(cluster, node),
     )
 
 
-def _asker(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> EffectivePolicy:
-    """Of a job that takes no time, whose windows are then measured."""
-    names = {
+def _node_holds(
+    cluster: Cluster, forecast: Forecast, resources: NodeResources
+) -> list[maui_types.NodeHold]:
+    """Lists what occupies a node: running jobs, backfill reservations, and other reservations."""
+
+    def as_hold(occupancy: Span, state: str) -> maui_types.NodeHold:
+        name = _occupant_name(cluster, occupancy, is_planned=state == "Idle")
+        end = None if forecast.is_open_ended(occupancy.end) else occupancy.end
+        return maui_types.NodeHold(name, state, occupancy.slots, occupancy.start, end)
+
+    holds = [as_hold(occupancy, "Running") for occupancy in resources.running if occupancy.slots]
+    for occupancy in forecast.reserved.booked.get(resources, ()):
+        holds.append(as_hold(occupancy, "Idle"))
+    # Plans look further ahead than a standing reservation's DEPTH, which is all that is shown.
+    shown = cluster.scheduler.context(cluster.now.wall).shown
+    for occupancy in resources.reserved:
+        if occupancy.reservation and occupancy.reservation.name in shown:
+            holds.append(as_hold(occupancy, ""))
+    return holds
+
+
+def _occupant_name(cluster: Cluster, occupancy: Span, *, is_planned: bool) -> str:
+    if occupancy.reservation:
+        return occupancy.reservation.name
+    name = str(occupancy.number)
+    if occupancy.element is not None:
+        name += f"[{occupancy.element}]"
+    if is_planned and (job := cluster.jobs.get(occupancy.number)) and job.array:
+        name += "[]"
+    return name
+
+
+def _policy_for_windows(
+    cluster: Cluster, caller: Caller, request: GetSchedulerStatus
+) -> EffectivePolicy:
+    """Returns the policy of an imaginary one-second job, for which `showbf` measures windows."""
+    credentials = {
         CredentialKind.USER: caller.user,
         CredentialKind.GROUP: caller.group,
         CredentialKind.CLASS: cluster.server.default_queue or "",
     }
-    user, group, account, qos, queue = (
-        (names | request.asker).get(kind, "") for kind in CredentialKind
-    )
+    credentials.update(request.asker)
+    queue = credentials[CredentialKind.CLASS]
     if CredentialKind.CLASS in request.asker and queue not in cluster.queues:
         raise errors.PbsError(1, f"cannot locate queue '{one_line(queue[:200])}'")
-    terms = EffectivePolicy(
-        RequestGroup(user, group, account, queue, ResourceRequest(), qos=qos),
-        cluster.scheduler.context(cluster.now.wall),
+    group = RequestGroup(
+        credentials[CredentialKind.USER],
+        credentials[CredentialKind.GROUP],
+        credentials.get(CredentialKind.ACCOUNT, ""),
+        queue,
+        ResourceRequest(),
+        qos=credentials.get(CredentialKind.QOS, ""),
     )
-    terms.duration_s = 1
-    return terms
+    job_policy = EffectivePolicy(group, cluster.scheduler.context(cluster.now.wall))
+    job_policy.duration_s = 1
+    return job_policy
 
 
-def _windows(
-    forecast: Forecast, plan: BackfillPlan, terms: EffectivePolicy, room: NodeResources
+def _free_windows(
+    forecast: Forecast, plan: BackfillPlan, job_policy: EffectivePolicy, resources: NodeResources
 ) -> Iterator[maui_types.FreeWindow]:
-    if not fit.allowed(terms.request, [room]):
+    """Yields how many of a node's slots are free from now on, and for how long."""
+    if not fit.allowed(job_policy.request, [resources]):
         return
     now = plan.now
-    slots, memory_bytes, _ = plan.free_now(room, terms) if room.is_open else (0, 0, 0)
-    for time, later_slots, later_bytes in availability.profile(
-        room, terms, forecast.reserved.booked.get(room, ()), now
-    ):
-        if later_slots < slots and not forecast.is_open_ended(time):
-            if time > now:
-                yield maui_types.FreeWindow(room.name, slots, max(0, memory_bytes), time - now)
-            slots, memory_bytes = later_slots, min(memory_bytes, later_bytes)
+    slots = memory_bytes = 0
+    if resources.is_open:
+        slots, memory_bytes, _ = plan.free_now(resources, job_policy)
+    planned = forecast.reserved.booked.get(resources, ())
+    for at, later_slots, later_bytes in availability.profile(resources, job_policy, planned, now):
+        if later_slots < slots and not forecast.is_open_ended(at):
+            if at > now:
+                yield maui_types.FreeWindow(resources.name, slots, max(0, memory_bytes), at - now)
+            slots = later_slots
+            memory_bytes = min(memory_bytes, later_bytes)
     if slots > 0:
-        yield maui_types.FreeWindow(room.name, slots, max(0, memory_bytes), None)
-
-
-def _settings(cluster: Cluster) -> Iterator[Struct | None]:
-    policy, inventory = cluster.scheduler.policy, scheduler_config.inventory(cluster)
-    for key, setting in policy.effective():
-        is_set = key in policy.configuration.settings
-        remark = validate.remark_on(policy, key, inventory) if is_set else ""
-        yield maui_types.SettingRow(
-            key, setting.value, setting.origin, remark.removeprefix(f"{key} ")
-        )
-    for queue in (None, *cluster.queues.values()):
-        yield None
-        index, origin = (queue.name, f"qmgr, queue {queue.name}") if queue else ("", "qmgr, server")
-        if queue and queue.priority and "PRIORITY" not in policy.section("CLASSCFG", index):
-            # A comment, or reading it back would make a setting that overrides qmgr's.
-            key, idle = f"# CLASSCFG[{index}] PRIORITY", validate.why_unweighted(policy, "CLASS")
-            yield maui_types.SettingRow(
-                key, str(queue.priority), origin, idle and f"has no effect: {idle}"
-            )
-        for name in ("max_running", "max_user_run", "max_group_run"):
-            if most := getattr(queue or cluster.server, name):
-                yield maui_types.SettingRow(f"# {name}", str(most), origin, "")
+        yield maui_types.FreeWindow(resources.name, slots, max(0, memory_bytes), None)
 
 
 def _totals(cluster: Cluster) -> maui_types.Totals:
     scheduler = cluster.scheduler
     pools = scheduler.context(cluster.now.wall).pools
-    rooms = [room for room in cluster.capacity.rooms.values() if room.in_service or room.taken]
+    all_nodes = cluster.capacity.rooms.values()
+    nodes = [node for node in all_nodes if node.in_service or node.taken]
     return maui_types.Totals(
-        sum(room.slots for room in rooms),
-        len(rooms),
-        sum(bool(room.taken) for room in rooms),
-        {name: it.weight for name, it in scheduler.policy.weights.items()},
+        sum(node.slots for node in nodes),
+        len(nodes),
+        sum(1 for node in nodes if node.taken),
+        {name: component.weight for name, component in scheduler.policy.weights.items()},
         [(name, pool.running_slots, pool.slots) for name, pool in pools.items()],
-        sum(room.slots if room.monopolised else len(room.taken) for room in rooms),
-        len(cluster.capacity.rooms),
+        sum(node.slots if node.monopolised else len(node.taken) for node in nodes),
+        len(all_nodes),
     )
 
 
-def _reservations(cluster: Cluster) -> Iterator[Struct]:
-    for it in list(cluster.scheduler.context(cluster.now.wall).reservations):
-        yield maui_types.ReservationStatus(
-            it.name, list(_access_entries(it)), it.by_name, it.made_by or f"SRCFG[{it.series}]"
-        )
+# Settings
+
+
+def _setting_rows(cluster: Cluster) -> _Rows:
+    """Yields the scheduler's settings, and then the settings from qmgr that affect scheduling.
+
+    The latter are written as comments. Otherwise, loading the output as a maui.cfg would create
+    settings that override qmgr's.
+    """
+    policy = cluster.scheduler.policy
+    inventory = scheduler_config.inventory(cluster)
+    for key, setting in policy.effective():
+        remark = ""
+        if key in policy.configuration.settings:
+            remark = validate.remark_on(policy, key, inventory).removeprefix(f"{key} ")
+        yield maui_types.SettingRow(key, setting.value, setting.origin, remark)
+    queues = list(cluster.queues.values())
+    yield None
+    yield from _run_limit_rows(cluster.server, "qmgr, server")
+    for queue in queues:
+        yield None
+        origin = f"qmgr, queue {queue.name}"
+        if queue.priority and "PRIORITY" not in policy.section("CLASSCFG", queue.name):
+            why_unweighted = validate.why_unweighted(policy, "CLASS")
+            remark = f"has no effect: {why_unweighted}" if why_unweighted else ""
+            key = f"# CLASSCFG[{queue.name}] PRIORITY"
+            yield maui_types.SettingRow(key, str(queue.priority), origin, remark)
+        yield from _run_limit_rows(queue, origin)
+
+
+def _run_limit_rows(record: Server | Queue, origin: str) -> _Rows:
+    for name in ("max_running", "max_user_run", "max_group_run"):
+        if limit := getattr(record, name):
+            yield maui_types.SettingRow(f"# {name}", str(limit), origin, "")
+
+
+# Reservations
+
+
+def _reservation_rows(cluster: Cluster) -> _Rows:
+    for reservation in list(cluster.scheduler.context(cluster.now.wall).reservations):
+        made_by = reservation.made_by or f"SRCFG[{reservation.series}]"
+        access = list(_access_entries(reservation))
+        yield maui_types.ReservationStatus(reservation.name, access, reservation.by_name, made_by)
 
 
 def _access_entries(reservation: Reservation) -> Iterator[str]:
-    """With the marks that they have in a maui.cfg."""
-    affinities = dict.fromkeys(reservation.neutral, "=") | dict.fromkeys(
-        reservation.last_resort, "-"
-    )
-    for holder in reservation.access:
-        yield f"{holder.kind.upper()}=={holder.name}{affinities.get(holder, '')}"
-    yield from (f"{kind.upper()}=={name}*" for kind, name in reservation.required)
-    yield from (f"{kind.upper()}!={name}" for kind, name in reservation.denied)
-    for measure, most, required in (
+    """Yields the entries of a reservation's access list, with their suffixes from maui.cfg."""
+    affinities = dict.fromkeys(reservation.neutral, "=")
+    affinities |= dict.fromkeys(reservation.last_resort, "-")
+    for credential in reservation.access:
+        yield f"{credential.kind.upper()}=={credential.name}{affinities.get(credential, '')}"
+    for kind, name in reservation.required:
+        yield f"{kind.upper()}=={name}*"
+    for kind, name in reservation.denied:
+        yield f"{kind.upper()}!={name}"
+    for measure, limit, is_required in (
         ("DURATION", reservation.longest_walltime_s, reservation.walltime_required),
         ("PROC", reservation.most_slots, reservation.slots_required),
     ):
-        if most:
-            yield f"{measure}<={most}{'*' if required else ''}"
+        if limit:
+            suffix = "*" if is_required else ""
+            yield f"{measure}<={limit}{suffix}"
     if reservation.for_preemptees:
         yield "JATTR==PREEMPTEE"
 
 
-def _fairshare(cluster: Cluster) -> Iterator[Struct | None]:
-    """The policy first."""
+# Fairshare
+
+
+def _fairshare_rows(cluster: Cluster) -> _Rows:
+    """Yields the fairshare policy, and then each credential that has usage or a target."""
     policy = cluster.scheduler.policy
-    standings = []
-    for each in cluster.scheduler.fairshare_standings(cluster.now.wall):
-        standings.append(each)
+    total_usage = 0.0
+    total_windows = [0.0]
+    standings = {}
+    for standing in cluster.scheduler.fairshare_standings(cluster.now.wall):
+        if standing.holder is None:
+            total_usage = standing.usage
+            total_windows = standing.windows
+        elif any(standing.windows):
+            standings[standing.holder] = standing
         yield None
-    usage, windows = next((it[1:] for it in standings if it.holder is None), (0.0, [0.0]))
     yield maui_types.FairsharePolicy(
-        policy.fairshare, policy.window_s, policy.decay, usage, windows
+        policy.fairshare, policy.window_s, policy.decay, total_usage, total_windows
     )
-    named = (
-        Credential(kind, name)
-        for section, kind in KINDS.items()
-        for name, it in policy.sections.get(section, {}).items()
-        if "FSTARGET" in it and name != DEFAULT
-    )
-    by_holder = {it.holder: it for it in standings if it.holder and any(it.windows)}
-    for holder in sorted({*by_holder, *named}):
-        target, standing = policy.of(holder).get("FSTARGET"), by_holder.get(holder)
-        if target or holder != (CredentialKind.QOS, DEFAULT):
-            usage, windows = (standing.usage, standing.windows) if standing else (0.0, [])
-            yield maui_types.FairshareRow(*holder, usage, windows, *(target or (None, "")))
+    for credential in sorted({*standings, *_credentials_with_targets(policy)}):
+        target = policy.of(credential).get("FSTARGET")
+        if not target and credential == (CredentialKind.QOS, DEFAULT):
+            continue
+        share, mode = target or (None, "")
+        known = standings.get(credential)
+        yield maui_types.FairshareRow(
+            kind=credential.kind,
+            name=credential.name,
+            usage=known.usage if known else 0.0,
+            windows=known.windows if known else [],
+            target=share,
+            mode=mode,
+        )
+
+
+def _credentials_with_targets(policy: Policy) -> Iterator[Credential]:
+    for section, kind in KINDS.items():
+        for name, attributes in policy.sections.get(section, {}).items():
+            if "FSTARGET" in attributes and name != DEFAULT:
+                yield Credential(kind, name)
