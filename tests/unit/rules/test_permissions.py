@@ -1,6 +1,9 @@
 """What owners, other users, operators and managers may do."""
 
+import pytest
+
 from tests.support.scheduling import ENDLESS
+from tests.support.shell import HOST
 
 
 def test_what_is_for_operators_is_refused_to_a_jobs_owner(site, alice, bob):
@@ -43,3 +46,14 @@ def test_a_group_list_looks_at_the_jobs_group_unless_it_is_sloppy(site, alice, b
     site.qmgr("set server acl_group_sloppy = true")
     alice.qsub("true")
     assert bob.run("qsub", stdin="true").returncode == 159
+
+
+@pytest.mark.parametrize("holds", ["uso", "suo", "osu"])
+def test_qalter_needs_no_right_to_a_hold_that_the_job_has_and_keeps(site, alice, holds):
+    job = alice.qsub("true", "-h")
+    site.qmgr(f"set server operators = alice@{HOST}")
+    assert alice.run("qalter", "-h", holds, job).returncode == 159
+    site.ok("qalter", "-h", "s", job)
+    alice.ok("qalter", "-h", holds, job)
+    assert alice.job(job)["Hold_Types"] == "sou"
+    assert alice.run("qalter", "-h", "uo", job).returncode == 159

@@ -171,7 +171,7 @@ class JobModification:
             added = wanted  # Some of the elements may lack a hold that others have.
         else:
             present = job.holds
-            added = wanted.strip(present)
+            added = "".join(kind for kind in wanted if kind not in present)
         released = "".join(kind for kind in present if kind not in wanted)
         hold_jobs.check_may_hold(self._caller, released + added)
         selection.check_may_release(job, released)
