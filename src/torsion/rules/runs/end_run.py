@@ -221,14 +221,17 @@ def _disown(
     job = cluster.jobs[run.number]
     was_unconfirmed = run.phase is RunPhase.UNCONFIRMED
     _change_state(cluster, live, Disowned(termination, run.outcome))
+    if not was_unconfirmed and not requeue:
+        # The outcome comes first, because the Stop orders say whether the job runs again.
+        termination.result = RunEnd(Ending.LOST, f"lost: {why}")
+        run.set_outcome(_make_outcome(cluster, job, live))
     _order_stops(cluster, live)
     if was_unconfirmed:
         job.unconfirmed_kills -= 1
-    elif requeue:
-        _requeue(cluster, job, live, why)
+    elif outcome := run.outcome:
+        _give_outcome_to_job(cluster, job, run, outcome)
     else:
-        termination.result = RunEnd(Ending.LOST, f"lost: {why}")
-        _complete(cluster, job, live)
+        _requeue(cluster, job, live, why)
     _detach_from_job(cluster, job, live)
 
 
@@ -272,7 +275,7 @@ def _order_stops(cluster: Cluster, live: LiveRun) -> None:
 
 
 def _complete(cluster: Cluster, job: Job, live: LiveRun) -> None:
-    """Gives the job or element its outcome from a run that has just ended or been disowned."""
+    """Gives the job or element its outcome from a run that has just ended."""
     outcome = _make_outcome(cluster, job, live)
     live.record.set_outcome(outcome)
     _give_outcome_to_job(cluster, job, live.record, outcome)

@@ -17,6 +17,7 @@ from torsion.rules.nodes import node_state, silence
 
 TIMEOUT_S = 600
 STEP_S = 10
+HIGH_PREEMPTS_LOW = ("CLASSCFG[high] JOBFLAGS=PREEMPTOR", "CLASSCFG[low] JOBFLAGS=PREEMPTEE")
 ADMIN = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 
 
@@ -251,8 +252,7 @@ def test_a_job_that_an_operator_suspended_waits_for_an_admin():
 @pytest.mark.parametrize(("rerunnable", "state"), [(None, "H"), (False, "C")])
 @pytest.mark.parametrize("dead", ["n1", "n2"])
 def test_a_preempted_job_is_not_suspended_for_ever_on_a_dead_node(rerunnable, state, dead):
-    policy = ("CLASSCFG[high] JOBFLAGS=PREEMPTOR", "CLASSCFG[low] JOBFLAGS=PREEMPTEE")
-    site = Site([1, 1], *policy, "PREEMPTPOLICY SUSPEND")
+    site = Site([1, 1], *HIGH_PREEMPTS_LOW, "PREEMPTPOLICY SUSPEND")
     job = site.start_on("n1+n2", "15:00", rerunnable=rerunnable)
     site.start_on(dead, queue="high")
     site.cut_off(dead)
@@ -264,8 +264,7 @@ def test_a_preempted_job_is_not_suspended_for_ever_on_a_dead_node(rerunnable, st
 
 @pytest.mark.parametrize("manner", ["REQUEUE", "CHECKPOINT"])
 def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(manner):
-    policy = ("CLASSCFG[high] JOBFLAGS=PREEMPTOR", "CLASSCFG[low] JOBFLAGS=PREEMPTEE")
-    site = Site([1, 1], *policy, f"PREEMPTPOLICY {manner}")
+    site = Site([1, 1], *HIGH_PREEMPTS_LOW, f"PREEMPTPOLICY {manner}")
     victims = [site.start_on(name, checkpoint="signal=USR1") for name in site.sizes]
     urgent = site.submit("high")
     first, second = sorted(victims, key=site.states)
@@ -285,6 +284,19 @@ def test_dependants_do_not_wait_for_ever_for_a_process_that_cannot_be_killed():
     assert site.states(follower) == "H"
     site.run_for(90)
     assert site.states(follower) == "R"
+
+
+@pytest.mark.parametrize(("rerunnable", "state"), [(False, "C"), (True, "Q")])
+def test_the_order_to_stop_a_disowned_run_says_whether_the_job_is_requeued(rerunnable, state):
+    """The first node puts the output of a requeued job's run under another name."""
+    site = Site([1, 1], *HIGH_PREEMPTS_LOW, "PREEMPTPOLICY SUSPEND")
+    job = site.start_on("n1+n2", "15:00", rerunnable=rerunnable)
+    site.start_on("n2", queue="high")
+    site.cut_off("n2")
+    site.run_for(920)
+    assert site.states(job) == state
+    (order,) = site.leaving.values()
+    assert order.requeues == rerunnable
 
 
 def test_a_rerun_is_not_kept_waiting_by_restarts_of_the_server():
