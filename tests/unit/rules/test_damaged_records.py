@@ -189,7 +189,7 @@ def test_a_script_with_changed_bytes_is_never_run_and_submitting_it_again_repair
     assert rig.states() == "RC" and rig.engine.body(0).script == b"true"
 
 
-def test_lost_settings_let_nothing_through():
+def test_damaged_settings_are_replaced_by_ones_that_let_no_job_start():
     rig = Rig([1, 1], "BACKFILLPOLICY NONE")
     rig.ask(Reserve(["n2"], "later", start=int(rig.now.wall) + 10**5, duration_s=60))
     rig.submit("low")

@@ -63,7 +63,7 @@ def test_torques_settings_load_with_notices_and_print_reads_back(site, make_site
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "encode",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
@@ -71,14 +71,14 @@ def test_torques_settings_load_with_notices_and_print_reads_back(site, make_site
         lambda text: text.replace("= -10", "=\u00a0\u221210").encode(),
     ],
 )
-def test_input_saved_elsewhere_gives_the_same_settings(site, make_site, saved):
+def test_input_in_other_encodings_gives_the_same_settings(site, make_site, encode):
     other = make_site()
     site.ok("qmgr", stdin=SITE)
-    other.ok("qmgr", stdin=saved(SITE).decode(errors="surrogateescape"))
+    other.ok("qmgr", stdin=encode(SITE).decode(errors="surrogateescape"))
     assert other.qmgr("print server") == site.qmgr("print server")
 
 
-def test_an_error_in_a_file_names_its_line_and_the_rest_applies_unless_told(site):
+def test_an_error_in_a_file_names_its_line_and_the_rest_applies_by_default(site):
     text = "# Zo\udceb\nset server comment = Zo\udceb\nset server kill_delay = 9\n"
     for words, code, delay in ((["-a"], 1, 2), (["-n"], 2, 2), ([], 2, 9)):
         result = site.run("qmgr", *words, stdin=text)
@@ -87,7 +87,7 @@ def test_an_error_in_a_file_names_its_line_and_the_rest_applies_unless_told(site
     assert site.run("qmgr", "-z", stdin=text).stderr == ""
 
 
-def test_active_objects_stand_in_for_a_missing_name(site):
+def test_the_active_objects_are_used_when_a_command_names_none(site):
     commands = "c q a, b\nactive queue a\nset queue enabled=true\nset queue @{} max_running=3\n"
     site.ok("qmgr", HOST, stdin=commands.format(HOST))
     assert site.qmgr("list queue a,b enabled, max_running") == (

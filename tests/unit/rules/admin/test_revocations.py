@@ -1,4 +1,4 @@
-"""What is revoked stays revoked through a restore."""
+"""Revoked hosts, tokens and servers stay revoked when an older backup is restored."""
 
 import os
 from contextlib import closing
@@ -43,18 +43,21 @@ def id_of(secret):
 class Site:
     """A shared cluster's rules and store, and its record of revocations."""
 
-    def __init__(self, folder):
-        self.home, self._ids = StateDirectory(str(folder)), count()
-        os.makedirs(self.home.server_priv)
+    def __init__(self, directory):
+        self.state_dir = StateDirectory(str(directory))
+        self._ids = count()
+        os.makedirs(self.state_dir.server_priv)
         self.store = SqliteStore(IN_MEMORY)
-        found_cluster(self.store, "head", "0", new_authority(str(folder)[-20:]))
+        found_cluster(self.store, "head", "0", new_authority(str(directory)[-20:]))
         self.start()
 
     def start(self):
         self.engine = Engine(self.store, self.store.load(), Now(NOW.wall, 0))
         self.cluster = self.engine.cluster
         node_state.note_servers(self.cluster, SERVERS)
-        self._recorder = revocation_record.RevocationRecorder(self.home.revocations, self.cluster)
+        self._recorder = revocation_record.RevocationRecorder(
+            self.state_dir.revocations, self.cluster
+        )
 
     def ask(self, request, *, manager=True, **origin):
         caller = Caller("ada", 1000, "lab", "head", manager, manager, **origin)
@@ -80,22 +83,23 @@ class Site:
         return copy
 
     def restore(self, backup, *, store_survives, records=()):
-        if os.path.exists(self.home.store):
-            os.unlink(self.home.store)
+        """Restores a backup, and returns the report that the admin would see."""
+        if os.path.exists(self.state_dir.store):
+            os.unlink(self.state_dir.store)
         if store_survives:
-            with closing(SqliteStore(self.home.store)) as replaced:
+            with closing(SqliteStore(self.state_dir.store)) as replaced:
                 replaced.fill(self.store)
         self.store = SqliteStore(IN_MEMORY)
         self.store.fill(backup)
         snapshot = self.store.load()
         changes = restore_backup.renew(snapshot, str(next(self._ids)), 0, NOW.wall)
-        replaced = StoreContents.of(self.home)
-        said = revoked_since.revoke_again(
-            self.home, self.store, snapshot, changes, replaced, records
+        replaced = StoreContents.of(self.state_dir)
+        report = revoked_since.revoke_again(
+            self.state_dir, self.store, snapshot, changes, replaced, records
         )
         self.store.prepare(changes)()
         self.start()
-        return "\n".join(said)
+        return "\n".join(report)
 
     def host_keys(self):
         return {name: host.record.key for name, host in self.cluster.hosts.items()}
@@ -112,11 +116,11 @@ class Site:
 
 @pytest.fixture
 def site(tmp_path):
-    made = Site(tmp_path / "home")
-    made.make_token(b"for all", uses=None, rejoin=True)
+    site = Site(tmp_path / "state")
+    site.make_token(b"for all", uses=None, rejoin=True)
     for name in ("kept", "deleted", "reinstalled", "returned"):
-        made.join(name, name.encode())
-    return made
+        site.join(name, name.encode())
+    return site
 
 
 @pytest.mark.parametrize("source", ["record", "copied record", "store", "both"])
@@ -139,13 +143,13 @@ def test_a_restore_revokes_again_what_was_revoked_and_nothing_else(site, source,
     site.ask(requests.RevokeApiToken(id_of(b"revoked")))
     site.ask(requests.RetireStandby("spare"))
     if source in ("copied record", "store"):
-        os.rename(site.home.revocations, tmp_path / "copy")
+        os.rename(site.state_dir.revocations, tmp_path / "copy")
     records = [str(tmp_path / "copy")] if source == "copied record" else []
     store_survives = source in ("store", "both")
-    said = site.restore(backup, store_survives=store_survives, records=records)
-    assert "Hosts deleted again: deleted." in said and "retired again: spare." in said
-    assert "to join again: reinstalled." in said and f"{id_of(b'revoked')} (ada)" in said
-    assert ("Not known" in said) != store_survives
+    report = site.restore(backup, store_survives=store_survives, records=records)
+    assert "Hosts deleted again: deleted." in report and "retired again: spare." in report
+    assert "to join again: reinstalled." in report and f"{id_of(b'revoked')} (ada)" in report
+    assert ("Not known" in report) != store_survives
 
     for _ in range(2):  # The second time, only the first restore's record can tell.
         assert site.host_keys() == {"kept": b"kept", "reinstalled": None, "returned": b"returned"}
@@ -160,12 +164,12 @@ def test_a_restore_revokes_again_what_was_revoked_and_nothing_else(site, source,
 
 
 def test_a_restore_says_what_it_cannot_know(site, tmp_path):
-    backup, record = site.backup(), Path(site.home.revocations)
+    backup, record = site.backup(), Path(site.state_dir.revocations)
     site.delete("kept")
     site.delete("deleted")
     record.write_bytes(record.read_bytes().replace(b'"kept"', b"\xff"))
-    said = site.restore(backup, store_survives=False)
-    assert "deleted again: deleted." in said and "1 line of it cannot be read" in said
+    report = site.restore(backup, store_survives=False)
+    assert "deleted again: deleted." in report and "1 line of it cannot be read" in report
     record.unlink()
     assert "all that was revoked is valid again" in site.restore(backup, store_survives=False)
     (tmp_path / "other").write_text("hello\n")
@@ -174,52 +178,54 @@ def test_a_restore_says_what_it_cannot_know(site, tmp_path):
             site.restore(backup, store_survives=False, records=[str(tmp_path / name)])
 
 
-def test_what_an_earlier_state_or_another_cluster_lacks_was_not_revoked(site, tmp_path):
+def test_a_host_that_only_the_backup_knows_does_not_count_as_revoked(site, tmp_path):
     older = site.backup()
     site.join("later", b"later")
     newer, keys = site.backup(), site.host_keys()
     site.restore(older, store_survives=True)
     site.restore(newer, store_survives=True)
     assert site.host_keys() == keys
-    stranger = Site(tmp_path / "stranger")
-    stranger.restore(newer, store_survives=True)
-    assert stranger.host_keys() == keys and stranger.store.authority() == newer.authority()
+    other_site = Site(tmp_path / "other_site")
+    other_site.restore(newer, store_survives=True)
+    assert other_site.host_keys() == keys and other_site.store.authority() == newer.authority()
 
 
 @pytest.mark.parametrize("store_survives", [True, False])
 def test_a_restore_never_brings_a_replaced_authority_back(site, store_survives):
     backup, changes = site.backup(), Changes()
     old = Authority(backup.authority())
-    revocations.replace_authority(site.store.load(), changes, successor := old.successor())
+    successor = old.successor()
+    revocations.replace_authority(site.store.load(), changes, successor)
     site.store.prepare(changes)()
-    revocation_record.add(site.home.revocations, Revocations(authorities={old.fingerprint}))
-    said = site.restore(backup, store_survives=store_survives)
+    revocation_record.add(site.state_dir.revocations, Revocations(authorities={old.fingerprint}))
+    report = site.restore(backup, store_survives=store_survives)
     assert site.store.authority() != backup.authority() and not site.cluster.tokens
     assert (site.store.authority() == successor) == store_survives
-    assert ("every host must join again" in said) != store_survives
+    assert ("every host must join again" in report) != store_survives
     assert all(host.record.must_rejoin for host in site.cluster.hosts.values())
 
 
-def test_a_record_that_cannot_be_written_stops_no_revocation_and_catches_up(site, caplog):
-    backup, folder = site.backup(), Path(site.home.server_priv)
-    moved = folder.rename(folder.with_name("away"))
+def test_revoking_works_while_the_record_cannot_be_written_and_the_record_catches_up(site, caplog):
+    backup, directory = site.backup(), Path(site.state_dir.server_priv)
+    moved = directory.rename(directory.with_name("away"))
     site.delete("deleted")
     assert "deleted" not in site.host_keys() and "cannot record revocations" in caplog.text
-    moved.rename(folder)
+    moved.rename(directory)
     site.make_api_token(b"any other change")
     assert "deleted again: deleted." in site.restore(backup, store_survives=False)
 
 
 def test_one_user_cannot_make_the_record_grow_without_end(tmp_path):
-    def token(number, user):
+    def make_token(number, user):
         return ApiToken(f"{user}{number}", b"", user, 0, "", None, "", 1000.0 + number)
 
-    revoked = [token(number, "ada") for number in range(3000)]
-    news = Revocations(api_tokens={made.name: (made.user, made.expires_at) for made in revoked})
-    revocation_record.add(str(tmp_path / "record"), news)
+    revoked = [make_token(number, "ada") for number in range(3000)]
+    entries = {token.name: (token.user, token.expires_at) for token in revoked}
+    revocation_record.add(str(tmp_path / "record"), Revocations(api_tokens=entries))
     known = revocation_record.read(str(tmp_path / "record"))
     assert len(known.api_tokens) == 1000 and all(map(known.has_api_token, revoked))
-    assert not known.has_api_token(token(3000, "ada")) and not known.has_api_token(token(0, "bob"))
+    assert not known.has_api_token(make_token(3000, "ada"))
+    assert not known.has_api_token(make_token(0, "bob"))
 
 
 def test_a_deleted_host_that_returns_does_not_bring_its_api_tokens_back(site):

@@ -87,7 +87,7 @@ def test_a_minimum_holds_for_what_the_job_names(bound, passes, fails):
 
 @pytest.mark.parametrize("where", ["server", "queue low"])
 @pytest.mark.parametrize("value", ["1", "1:ppn=1", "2:ppn=4", "1+1"])
-def test_a_count_in_neednodes_is_no_property(where, value):
+def test_a_count_in_neednodes_is_not_taken_for_a_property(where, value):
     rig = site(f"set {where} resources_default.neednodes = {value}")
     assert submit(rig).shape.request.slots == 1 and rig.states() == "R"
 
@@ -146,7 +146,7 @@ def test_the_servers_default_gives_way_to_a_chosen_queues_maximum():
     assert submit(rig, "", "entry").shape.queue == "mid"
 
 
-def test_a_name_that_the_site_has_declared_is_its_own():
+def test_a_resource_that_the_site_has_declared_has_no_built_in_meaning():
     rig = site('s s extra_resc="arch,tpn,flags"')
     request = submit(rig, "arch=any,tpn=many,flags=some").shape.request
     assert (request.among, request.slots) == ((), 1)
@@ -163,7 +163,7 @@ def test_a_false_property_picks_the_nodes_without_it():
 
 
 @pytest.mark.parametrize("name", ["run_$USER", "$HOME", "a^array_index^"])
-def test_a_jobs_name_is_in_its_files_names_as_it_stands(name):
+def test_a_jobs_name_appears_unchanged_in_the_names_of_its_files(name):
     rig = site()
     rig.ask(requests.SubmitMany([submit_message(name=job_name) for job_name in ("plain", name)]))
     submit(rig, name=name, array="7", output_path=b"/logs/$USER/", error_path=b"/logs/$USER.e2")

@@ -9,7 +9,8 @@ from torsion.pbs.errors import UNAUTHORIZED, UsageError
 from torsion.protocol import requests
 from torsion.rules.events import Caller
 
-ALL, EVERYONE = {"everything": True}, {"everything": True, "all_users": True}
+ALL = {"everything": True}
+EVERYONE = {"everything": True, "all_users": True}
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_holding_all_leaves_an_arrays_running_elements_alone():
     assert [array.holds_on(index) for index in (1, 2, 3)] == ["", "u", "u"]
 
 
-def test_the_words_are_read_in_any_case_and_beside_ids():
+def test_all_and_everyone_are_read_in_any_letter_case_and_beside_ids():
     chosen = {"jobs": ["7"], "everything": True, "all_users": False}
     assert job_selection(qdel.COMMAND, ["ALL", "7"], None) == chosen
     assert job_selection(qdel.COMMAND, ["Everyone"], None)["all_users"] is True

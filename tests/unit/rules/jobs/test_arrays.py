@@ -6,7 +6,7 @@ from tests.support.scheduling import ENDLESS
 from tests.support.shell import HOST
 
 
-def began(site):
+def started_indices(site):
     """Returns the indices of the elements that have started."""
     job_ids = [job_id for _, job_id, _ in site.accounting("S")]
     return sorted(int(re.search(r"\[(\d+)\]", job_id)[1]) for job_id in job_ids)
@@ -14,18 +14,18 @@ def began(site):
 
 def test_the_limit_holds_and_a_deleted_array_starts_nothing_more(site):
     job = site.qsub(ENDLESS, "-t", "0-1000%2")
-    assert began(site) == [0, 1]
+    assert started_indices(site) == [0, 1]
     assert (site.states(job), site.states("-t", job)) == ("R", "RR" + "H" * 999)
     third = site.job("0[2]")
     assert (third["Hold_Types"], third["job_array_id"]) == ("l", "2")
     assert "2 elements at a time" in third["comment"]
 
     site.ok("qdel", "0[0]")
-    assert began(site) == [0, 1, 2]
+    assert started_indices(site) == [0, 1, 2]
     site.ok("qdel", "0")
     site.finished(job)
     assert site.states("-t", job) == "C" * 1001
-    assert began(site) == [0, 1, 2]
+    assert started_indices(site) == [0, 1, 2]
 
 
 def test_elements_are_held_released_and_deleted_by_range(site):
@@ -43,7 +43,7 @@ def test_elements_are_held_released_and_deleted_by_range(site):
     site.ok("qrls", job)
     site.end_all()
     assert site.finished(job)["exit_status"] == "271"
-    assert began(site) == [1, 3, 9]
+    assert started_indices(site) == [1, 3, 9]
     assert site.run("qdel", "0[99]").stderr == "qdel: nonexistent job id: 0[99]\n"
 
 
@@ -62,10 +62,8 @@ def test_elements_that_have_started_keep_the_resources_that_they_got(site):
     site.finished(first)
     site.ok("qalter", "-l", "ncpus=2", array)
     site.ok("qrls", second)
-    assert [site.finished(job_id)["Resource_List.ncpus"] for job_id in (second, first)] == [
-        "2",
-        "1",
-    ]
+    assert site.finished(second)["Resource_List.ncpus"] == "2"
+    assert site.finished(first)["Resource_List.ncpus"] == "1"
     assert [fields["Resource_List.ncpus"] for _, _, fields in site.accounting("E")] == ["1", "2"]
 
 

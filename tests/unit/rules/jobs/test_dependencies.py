@@ -16,18 +16,15 @@ def test_each_condition_is_met_or_ends_the_job_with_the_reason(site):
     }
     early = {depend: site.qsub("true", "-W", f"depend={depend}") for depend in expected}
     first = site.job(early[f"afterok:{good}"])
-    assert (first["job_state"], first["Hold_Types"], first["depend"]) == (
-        "H",
-        "s",
-        f"afterok:{good}",
-    )
+    assert (first["job_state"], first["Hold_Types"]) == ("H", "s")
+    assert first["depend"] == f"afterok:{good}"
     assert first["comment"] == f"Not Running: it waits for afterok:{good}"
     site.ok("qrls", good, bad)
     assert {key: site.finished(job)["exit_status"] for key, job in early.items()} == expected
     comment = site.job(early[f"afterok:{bad}"])["comment"]
     assert comment.startswith(f"Job deleted as result of dependency on job {bad}")
 
-    # The same, long after the parents have left the listing and the server's memory.
+    # The results are the same after the parents have left the listing and the server's memory.
     site.qmgr("set server keep_completed = 0")
     site.restart()
     late = {depend: site.qsub("true", "-W", f"depend={depend}") for depend in expected}
@@ -97,11 +94,11 @@ def test_before_makes_other_jobs_wait_and_on_counts_them(site):
 
 
 def test_a_before_that_cannot_be_met_ends_a_job_and_says_why(site):
-    follower = site.qsub("true", "-W", "depend=on:1")
+    child = site.qsub("true", "-W", "depend=on:1")
     both_ways = site.run("qsub", "-W", "depend=beforeok:0,afterok:0", stdin="true")
     assert (both_ways.returncode, "wait for itself" in both_ways.stderr) == (208, True)
-    failing = site.qsub("exit 1", "-W", f"depend=beforeok:{follower}")
-    assert f"dependency on job {failing}" in site.finished(follower)["comment"]
+    failing = site.qsub("exit 1", "-W", f"depend=beforeok:{child}")
+    assert f"dependency on job {failing}" in site.finished(child)["comment"]
     late = site.qsub("true", "-W", f"depend=before:{failing}")
     assert site.finished(late)["comment"].endswith("it has started already")
 
@@ -118,10 +115,8 @@ def test_a_count_of_an_arrays_elements_can_be_awaited(site):
 
 def test_a_failure_handler_of_an_array_that_succeeds_ends_with_the_reason(site):
     array = site.qsub("true", "-h", "-t", "1-3")
-    ok, handler = (
-        site.qsub("true", "-W", f"depend=after{outcome}array:{array}")
-        for outcome in ("ok", "notok")
-    )
+    ok = site.qsub("true", "-W", f"depend=afterokarray:{array}")
+    handler = site.qsub("true", "-W", f"depend=afternotokarray:{array}")
     site.ok("qrls", array)
     assert site.finished(ok)["exit_status"] == "0"
     assert site.finished(handler)["comment"].endswith("it succeeded")

@@ -7,7 +7,7 @@ from tests.support.shell import HOST
 from torsion.daemon.own_user import own_account
 
 USER, _, GROUP, _, _ = own_account()
-WHOSE = f"user {USER}@{HOST}, queue batch"
+USER_AND_QUEUE = f"user {USER}@{HOST}, queue batch"
 
 
 def refusal(site, *words):
@@ -36,7 +36,7 @@ def test_a_queue_bounds_what_jobs_ask_for(site):
         site.qsub("true", "-h", "-l", accepted)
 
 
-def test_a_job_that_names_no_limit_gets_the_most_that_it_may(site):
+def test_a_job_that_gives_no_limit_gets_the_maximum(site):
     site.qmgr("set server resources_max.walltime=100, resources_max.cput=50")
     site.qmgr("set queue batch resources_max.walltime=200")
     job = site.job(site.qsub("true", "-h"))
@@ -46,8 +46,12 @@ def test_a_job_that_names_no_limit_gets_the_most_that_it_may(site):
 @pytest.mark.parametrize(
     ("setting", "code", "text"),
     [
-        ("queue batch max_user_queuable=2", 228, f"exceeds the queue limit: {WHOSE})"),
-        ("queue batch max_queuable=2", 200, f"jobs in queue exceeds the queue limit: {WHOSE})"),
+        ("queue batch max_user_queuable=2", 228, f"exceeds the queue limit: {USER_AND_QUEUE})"),
+        (
+            "queue batch max_queuable=2",
+            200,
+            f"jobs in queue exceeds the queue limit: {USER_AND_QUEUE})",
+        ),
         ("server max_user_queuable=2", 228, "the server's max_user_queuable is 2"),
     ],
 )
@@ -82,7 +86,7 @@ def test_access_lists(site):
 
     assert code_with("queue batch acl_users = somebody") == 0
     assert code_with("queue batch acl_user_enable = true") == 159
-    assert f"MSG=user ACL rejected the submitting user: {WHOSE})" in refusal(site)[1]
+    assert f"MSG=user ACL rejected the submitting user: {USER_AND_QUEUE})" in refusal(site)[1]
     assert code_with(f"queue batch acl_users += {USER}@elsewhere") == 159
     assert code_with(f"queue batch acl_users += {USER}@*") == 0
     assert code_with("queue batch acl_group_enable = t, acl_groups = others") == 159
@@ -128,7 +132,10 @@ def test_queues_are_switched_by_name_or_all_at_once(site):
     site.ok("qstart", "other")
     assert site.run("qdisable", "nosuch", "batch").returncode == 172
     assert switches() == [["no", "no"], ["yes", "yes"]]
-    assert refusal(site) == (175, f"Queue is not enabled MSG=queue is disabled: {WHOSE})\n")
+    assert refusal(site) == (
+        175,
+        f"Queue is not enabled MSG=queue is disabled: {USER_AND_QUEUE})\n",
+    )
 
 
 def test_priorities_and_qorder_decide_who_goes_first(site):

@@ -34,7 +34,7 @@ def test_a_routing_queue_sends_each_job_to_the_first_that_takes_it(routed):
     assert "long: it asks for walltime 00:10:01" in text
 
 
-def test_a_dependant_leaves_a_limited_queue_to_the_job_that_it_waits_for(routed):
+def test_a_child_is_not_routed_into_a_limited_queue_ahead_of_its_parent(routed):
     routed.qmgr("set queue entry route_destinations=long; set queue long max_queuable=1")
     parent = routed.qsub("true", "-W", "depend=on:1")
     child = routed.qsub("true", "-W", f"depend=afterok:{parent}")

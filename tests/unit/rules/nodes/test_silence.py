@@ -38,7 +38,7 @@ class Site(Rig):
         self.wait(0)
 
     def greet(self, name):
-        """Says hello on a new link, even if the node is cut off."""
+        """Says hello on a new connection, even if the node is cut off."""
         number, node = self._names.index(name), self.cluster.nodes[name]
         self.engine.apply(NodeDisconnected(number, name), self.now)
         super()._say(
@@ -159,7 +159,7 @@ def test_a_pbs_mom_that_keeps_crashing_before_its_first_report_is_silent():
 
 
 @pytest.mark.parametrize(("dead", "timeouts"), [(["n1"], 1), (["n1", "n2"], 3)])
-def test_restarts_of_the_server_begin_neither_the_timer_nor_the_pause_anew(dead, timeouts):
+def test_restarts_of_the_server_reset_neither_the_timer_nor_the_pause(dead, timeouts):
     site = Site([1] * 4)
     job = site.start_on("n1", rerunnable=True)
     site.cut_off(*dead)
@@ -198,7 +198,7 @@ def test_a_node_that_returned_while_the_server_was_down_has_time_to_say_so():
     assert_requeued_after(site, job, TIMEOUT_S)
 
 
-def test_the_time_for_which_the_server_stood_still_is_no_silence():
+def test_the_time_for_which_the_server_stalled_does_not_count_as_silence():
     site = Site([1])
     job = site.start_on("n1", rerunnable=True)
     site.cut_off("n1")
@@ -222,21 +222,22 @@ def test_a_node_that_must_join_again_keeps_its_jobs_until_it_has():
 
 def test_a_job_without_a_walltime_says_that_an_admin_must_decide():
     site = Site([4, 1])
-    endless, once = site.start_on("n1"), site.start_on("n1", rerunnable=False)
+    endless = site.start_on("n1")
+    not_rerunnable = site.start_on("n1", rerunnable=False)
     array = site.submit("low", "nodes=n1,walltime=0", array="7")
     limited = site.start_on("n1", "10:00:00")
     site.cut_off("n1")
     site.manage("set", "n1", ("state", "=", "offline"))
     site.run_for(4 * TIMEOUT_S)
-    says = "it has no walltime, so it stays until n1 returns or an admin declares it dead"
-    assert says in site.reason(endless) and says in site.reason(once)
-    assert says in pending_reason.about_elements(site.cluster, site.cluster.jobs[array])
+    expected = "it has no walltime, so it stays until n1 returns or an admin declares it dead"
+    assert expected in site.reason(endless) and expected in site.reason(not_rerunnable)
+    assert expected in pending_reason.about_elements(site.cluster, site.cluster.jobs[array])
     assert site.reason(limited).endswith("the job may still be running")
-    (request,) = [finding for finding in site.findings("n1") if finding.serious]
-    assert "each of 3 jobs on it waits for an admin's decision" in request.cause
-    assert "`qmgr -c 'set node n1 state = dead'`" in request.remedy
+    (decision,) = [finding for finding in site.findings("n1") if finding.serious]
+    assert "each of 3 jobs on it waits for an admin's decision" in decision.cause
+    assert "`qmgr -c 'set node n1 state = dead'`" in decision.remedy
     site.manage("set", "n1", ("state", "=", "dead"))
-    assert site.states(endless, once, array, limited) == "QCQQ"
+    assert site.states(endless, not_rerunnable, array, limited) == "QCQQ"
 
 
 def test_a_job_that_an_operator_suspended_waits_for_an_admin():
@@ -262,9 +263,9 @@ def test_a_preempted_job_is_not_suspended_for_ever_on_a_dead_node(rerunnable, st
     assert site.states(job) == state
 
 
-@pytest.mark.parametrize("manner", ["REQUEUE", "CHECKPOINT"])
-def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(manner):
-    site = Site([1, 1], *HIGH_PREEMPTS_LOW, f"PREEMPTPOLICY {manner}")
+@pytest.mark.parametrize("preempt_policy", ["REQUEUE", "CHECKPOINT"])
+def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(preempt_policy):
+    site = Site([1, 1], *HIGH_PREEMPTS_LOW, f"PREEMPTPOLICY {preempt_policy}")
     victims = [site.start_on(name, checkpoint="signal=USR1") for name in site.sizes]
     urgent = site.submit("high")
     first, second = sorted(victims, key=site.states)
@@ -278,12 +279,12 @@ def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(manner):
 def test_dependants_do_not_wait_for_ever_for_a_process_that_cannot_be_killed():
     site = Site([2])
     stuck = site.start_on("n1")
-    follower = site.submit("low", depend=f"afterany:{stuck}")
+    child = site.submit("low", depend=f"afterany:{stuck}")
     site.ask(requests.Delete([str(stuck)]))
     site.run_for(TIMEOUT_S)
-    assert site.states(follower) == "H"
+    assert site.states(child) == "H"
     site.run_for(90)
-    assert site.states(follower) == "R"
+    assert site.states(child) == "R"
 
 
 @pytest.mark.parametrize(("rerunnable", "state"), [(False, "C"), (True, "Q")])
@@ -337,15 +338,13 @@ def test_output_on_a_dead_node_is_named_by_doctor_and_given_up_with_the_node():
     site.manage("delete", "n1")
     site.wait(1)
     run = site.store.last_run(job, None)
-    assert (run.outcome.exit_status, run.output.state) == (
-        exit_status.LOST,
-        OutputState.UNDELIVERED,
-    )
+    assert run.outcome.exit_status == exit_status.LOST
+    assert run.output.state == OutputState.UNDELIVERED
     assert run.outcome.comment.endswith("left in the spool on n1, which has been deleted")
     assert "yet to be fetched" not in run.outcome.comment
 
 
-def test_a_nodes_times_are_counted_although_the_tick_passes_it_by():
+def test_a_nodes_times_are_counted_although_the_tick_skips_the_node():
     site = Site([1])
     site.run_for(100)
     job = site.start_on("n1")
@@ -365,7 +364,7 @@ def operations_of_a_tick(site):
     return count_operations(lambda: site.engine.apply(Tick(), site.now))
 
 
-def test_the_tick_does_not_cost_by_idle_busy_or_long_dead_nodes():
+def test_the_cost_of_a_tick_does_not_grow_with_idle_busy_or_long_dead_nodes():
     def cost(count):
         site = Site([1] * count)
         site.submit("low", "walltime=0", array=f"1-{count // 3}")
@@ -378,7 +377,7 @@ def test_the_tick_does_not_cost_by_idle_busy_or_long_dead_nodes():
     assert cost(90) == cost(9)
 
 
-def test_the_jobs_of_many_dead_nodes_are_given_up_a_share_at_a_time():
+def test_the_jobs_of_many_dead_nodes_are_given_up_over_several_ticks():
     site = Site([100] * 6)
     array = site.submit("low", "walltime=0", array="1-600", rerunnable=True)
     site.cut_off(*site.sizes)

@@ -217,7 +217,8 @@ def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(manner
     rig.submit("low", array="1-4")
     rig.submit("high", array="1-4%3")
     if manner == "REQUEUE":
-        assert "it has preempted" in rig.reason(1, 3) and "give way" not in rig.reason(1, 4)
+        assert "it has preempted" in rig.reason(1, 3)
+        assert "it has preempted" not in rig.reason(1, 4)
     rig.settle()
     victims = sorted("RQQQ" if manner == "REQUEUE" else "RSSS")
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRRQ")

@@ -1,4 +1,4 @@
-"""A node on which scripts fail at once must not eat the queue, and no other may be blamed."""
+"""A node on which scripts fail at once must cost few jobs, and no other node may be blamed."""
 
 import random
 
@@ -45,7 +45,7 @@ def test_one_broken_node_in_three_costs_at_most_twenty_of_a_hundred(slots, broke
 
 
 @pytest.mark.parametrize("seconds", [2, 60, 3600])
-def test_the_bound_holds_when_each_failure_frees_a_slot_for_the_next_element(seconds):
+def test_few_elements_fail_though_each_failure_frees_a_slot_for_the_next(seconds):
     rig = Workload([16] * 3, seconds)
     array = rig.submit("low", array="1-100")
     lost = 0
@@ -58,16 +58,22 @@ def test_the_bound_holds_when_each_failure_frees_a_slot_for_the_next_element(sec
 
 
 def run_parallel_array(sizes, request, seconds, broken, breaks_after=0):
-    """A run fails at once if any of its nodes is broken. Returns losses and nodes ever named."""
+    """Runs an array whose runs fail at once if any of their nodes is broken.
+
+    Returns how many elements failed, and the nodes that were named as faulty at any time.
+    """
     rig = Workload(sizes, seconds)
     array = rig.submit("low", request, array="1-100")
-    lost, named = 0, set()
+    lost = 0
+    named = set()
+
+    def elements_on_broken_nodes():
+        nodes = [rig.cluster.nodes[name] for name in broken]
+        return [part.live.record.element for node in nodes for part in node.parts.values()]
+
     while rig.cluster.jobs:
-        while rig.succeeded.total() >= breaks_after and (
-            parts := [part for name in broken for part in rig.cluster.nodes[name].parts.values()]
-        ):
-            oldest = min(part.live.record.element for part in parts)
-            rig.end(array, oldest, 255)
+        while rig.succeeded.total() >= breaks_after and (elements := elements_on_broken_nodes()):
+            rig.end(array, min(elements), 255)
             lost += 1
             named.update(rig.named())
         if len(broken) == len(sizes):
@@ -93,13 +99,13 @@ def run_parallel_array(sizes, request, seconds, broken, breaks_after=0):
         ([4] * 20, "nodes=8:ppn=4"),
     ],
 )
-def test_a_broken_node_is_told_from_those_that_share_its_runs(sizes, request_, broken, seconds):
+def test_only_the_broken_one_of_a_runs_nodes_is_blamed(sizes, request_, broken, seconds):
     lost, named = run_parallel_array(sizes, request_, seconds, [broken])
     assert lost <= 20 and named == ({broken} if lost else set())
 
 
 @pytest.mark.parametrize("broken", ["n1", "n2"])
-def test_so_is_one_that_breaks_in_the_middle_of_a_parallel_array(broken):
+def test_a_node_that_breaks_in_the_middle_of_a_parallel_array_is_found(broken):
     lost, named = run_parallel_array([4] * 3, "nodes=2:ppn=2", 2, [broken], breaks_after=20)
     assert lost <= 20 and named == {broken}
 
@@ -183,7 +189,7 @@ def test_a_script_that_fails_everywhere_takes_no_node_out_and_is_not_slowed(node
     assert not any(node_faults.is_kept_off(node, "ada") for node in rig.cluster.nodes.values())
 
 
-def test_nor_is_it_slowed_while_its_owners_other_jobs_fill_the_other_nodes():
+def test_a_broken_script_is_not_slowed_while_its_owners_older_jobs_fill_the_other_nodes():
     rig = Workload([4] * 3, 1000, lambda node, job, element: NOT_FOUND if job.number else None)
     rig.submit("low", array="1-8")
     rig.advance(20)
@@ -194,7 +200,7 @@ def test_nor_is_it_slowed_while_its_owners_other_jobs_fill_the_other_nodes():
     assert rig.failed == {"n3": 110} and not rig.findings()
 
 
-def test_a_corrected_script_casts_no_doubt_on_the_node_where_it_had_failed():
+def test_a_corrected_script_is_no_evidence_against_the_node_where_it_had_failed():
     rig = Workload([4] * 3, 5, lambda node, job, element: NOT_FOUND if job.number < 3 else None)
     for _ in range(4):
         rig.submit("low")
@@ -223,7 +229,7 @@ def test_elements_that_fail_at_random_leave_no_node_blamed(share, seed):
     assert not rig.findings()
 
 
-def test_such_failures_on_healthy_nodes_do_not_hide_the_broken_one():
+def test_chance_failures_on_healthy_nodes_do_not_hide_the_broken_one():
     def fault(node, job, element):
         return NOT_FOUND if node == "n1" or element % 5 == 0 else None
 
@@ -253,7 +259,7 @@ def test_a_job_that_needs_the_excluded_node_gets_it():
     assert rig.nodes_of(rig.submit("low")) == ["n1"]
 
 
-def test_one_users_failures_take_the_node_from_nobody_else():
+def test_one_users_failures_exclude_no_other_user():
     rig = Workload([4] * 3, 60, on("n1", NOT_FOUND, users={"ada"}))
     for _ in range(4):
         rig.submit("low", array="1-20")
@@ -283,7 +289,7 @@ def test_a_node_that_fails_several_users_is_withdrawn_for_a_while():
     assert rig.in_service() == NODES
 
 
-def test_but_not_while_it_serves_someone_else():
+def test_a_node_is_not_withdrawn_while_it_works_for_another_user():
     rig = Workload([4] * 3, 20, on("n1", NOT_FOUND, users={"ada", "bob", "cyd"}))
     run_arrays(rig, "ada", "bob", "dan", "cyd")
     assert rig.in_service() == NODES

@@ -1,4 +1,4 @@
-"""Requests that touch many jobs: what they cost, and that being done in slices changes nothing."""
+"""Requests that touch many jobs: their cost, and that being done in steps changes no result."""
 
 import pytest
 from msgspec import msgpack
@@ -23,18 +23,19 @@ def submit_many(rig, count, **fields):
 
 
 def one_batch(rig, steps):
-    """Returns its replies."""
+    """Commits one batch with this many steps of bulk requests, and returns its replies."""
     if write := rig.engine.close_batch(rig.now, for_steps(steps)):
         write()
     return [effect.reply for effect in rig.engine.committed() if isinstance(effect, SendReply)]
 
 
-def events(rig, happening):
+def jobs_with_event(rig, kind):
     history = rig.store.history(0, 100_000)
-    return [entry.number for _, entry, _ in history if entry.happening is happening]
+    return [entry.number for _, entry, _ in history if entry.happening is kind]
 
 
 def scattered(size):
+    """Returns a list of indices that no ranges can shorten."""
     return ",".join(str(index * index) for index in range(size))
 
 
@@ -42,12 +43,12 @@ class Meter:
     """Counts a rig's operations, and the bytes that it gives its store."""
 
     def __init__(self, rig):
-        self.stored_bytes, prepare = 0, rig.store.prepare
+        self.stored_bytes = 0
+        prepare = rig.store.prepare
 
         def counting(changes):
-            self.stored_bytes += len(
-                msgpack.encode([changes.jobs, [*changes.array_blocks.values()]])
-            )
+            records = [changes.jobs, list(changes.array_blocks.values())]
+            self.stored_bytes += len(msgpack.encode(records))
             return prepare(changes)
 
         rig.store.prepare = counting
@@ -58,12 +59,13 @@ class Meter:
 
 
 def assert_linear(cost, size, factor=10):
+    """Asserts that each figure which `cost` returns grows about linearly with the size, or less."""
     for small, large in zip(cost(size), cost(size * factor), strict=True):
         assert large < 1.5 * factor * small
 
 
 @pytest.mark.parametrize("request_type", [Delete, Hold])
-def test_naming_every_other_element_costs_by_their_number(request_type):
+def test_the_cost_of_naming_every_other_element_is_linear(request_type):
     def cost(size):
         rig = Rig([])
         rig.submit("low", array=f"0-{2 * size}")
@@ -119,12 +121,12 @@ def test_reading_an_unfinished_array_costs_the_same_however_many_gaps_it_has():
     assert cost(5000) == cost(500)
 
 
-def test_an_array_costs_by_the_number_of_its_elements_that_restart_or_resume():
+def test_the_cost_of_restarting_and_resuming_an_arrays_elements_is_linear():
     def cost(size):
         rig = Rig([size])
         rig.submit("low", array=f"1-{size}", checkpoint="signal=USR1")
 
-        def interrupt_and_go_on():
+        def interrupt_and_continue():
             rig.ask(Hold(["0[]"]))
             rig.settle()
             assert len(rig.cluster.jobs[0].array.saved) == size
@@ -133,13 +135,13 @@ def test_an_array_costs_by_the_number_of_its_elements_that_restart_or_resume():
             rig.signal("resume", "0[]")
             assert rig.states(0) == "R" * size
 
-        return [count_operations(interrupt_and_go_on)]
+        return [count_operations(interrupt_and_continue)]
 
     assert_linear(cost, 30)
 
 
 @pytest.mark.parametrize("condition", ["afterany", "afterok"])
-def test_ending_the_parents_of_many_jobs_costs_by_the_dependencies(condition):
+def test_the_cost_of_ending_parents_is_linear_in_the_number_of_dependencies(condition):
     def cost(size):
         rig = Rig([])
         parents = submit_many(rig, size)
@@ -183,7 +185,7 @@ def test_a_long_list_of_dependencies_stays_true_across_a_restart():
     assert rig.states(child) == "Q"
 
 
-def test_dependants_that_had_yet_to_hear_at_a_crash_hear_afterwards():
+def test_children_that_were_not_yet_told_at_a_crash_are_told_afterwards():
     rig = Rig([])
     parent = rig.submit("low")
     for _ in range(3):
@@ -192,7 +194,7 @@ def test_dependants_that_had_yet_to_hear_at_a_crash_hear_afterwards():
     one_batch(rig, 10)
     assert 0 < len(rig.cluster.jobs) < 3000
     rig.restart()
-    assert not rig.cluster.jobs and len(events(rig, HistoryKind.ABORTED)) == 3000
+    assert not rig.cluster.jobs and len(jobs_with_event(rig, HistoryKind.ABORTED)) == 3000
 
 
 def test_another_users_request_is_answered_in_the_middle_of_a_large_one():
@@ -207,16 +209,16 @@ def test_another_users_request_is_answered_in_the_middle_of_a_large_one():
     assert not reply.problems and sorted(rig.cluster.jobs) == [100, 101]
 
 
-@pytest.mark.parametrize("sweeps", [False, True])
-def test_no_job_starts_because_the_deletion_had_yet_to_reach_it(sweeps):
+@pytest.mark.parametrize("deletes_all", [False, True])
+def test_no_job_starts_while_it_waits_for_its_turn_to_be_deleted(deletes_all):
     rig = Rig([2])
     ids = submit_many(rig, 50) + submit_many(rig, 10, depend="afterany:3")
-    rig.send(Delete([] if sweeps else ids, everything=sweeps))
+    rig.send(Delete([] if deletes_all else ids, everything=deletes_all))
     while not one_batch(rig, 3):
         for run_id in list(rig.cluster.runs.stopping):
             rig._end(run_id, RunEnd(Ending.FINISHED))
-    assert events(rig, HistoryKind.STARTED) == [0, 1]
-    assert sorted(events(rig, HistoryKind.DELETED)) == list(range(60))
+    assert jobs_with_event(rig, HistoryKind.STARTED) == [0, 1]
+    assert sorted(jobs_with_event(rig, HistoryKind.DELETED)) == list(range(60))
 
 
 def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
@@ -230,7 +232,7 @@ def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
     rig.engine.ask(1, ADA, b"id", request, rig.now)
     (reply,) = rig.commit()
     assert [problem.given for problem in reply.problems] == ["999", "998"]
-    assert events(rig, HistoryKind.DELETED) == list(range(100))
+    assert jobs_with_event(rig, HistoryKind.DELETED) == list(range(100))
 
 
 def test_many_jobs_are_submitted_once_each_across_a_crash():
@@ -259,12 +261,12 @@ def test_an_arrays_many_running_elements_are_reached_a_few_at_a_time(request_, o
     rig = Rig([200])
     rig.submit("low", array="1-200")
     rig.send(request_)
-    told = []
+    orders_per_step = []
     while rig.cluster.bulk_requests:
         rig.engine.close_batch(rig.now, for_steps(1))
         orders = [getattr(effect, "order", None) for effect in rig.engine.committed()]
-        told.append(sum(isinstance(order, order_type) for order in orders))
-    assert sum(told) == 200 and max(told) < 100
+        orders_per_step.append(sum(isinstance(order, order_type) for order in orders))
+    assert sum(orders_per_step) == 200 and max(orders_per_step) < 100
 
 
 def test_an_element_that_is_requeued_during_its_arrays_deletion_is_deleted_too():
