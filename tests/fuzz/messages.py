@@ -6,7 +6,7 @@ from msgspec import inspect
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import NUMBERS, garbled_text
-from torsion.rules.admin import attributes
+from torsion.rules.admin import qmgr_attributes
 
 _NAMES = ["n1", "n2", "batch", "long", "head", "root", "a.0", "n[12]", "*", ""]
 _VALUES = [*_NAMES, *samples.COUNTS, *samples.TIMES, *samples.SIZES, "true", "false", "route"]
@@ -27,7 +27,7 @@ _BY_FIELD = {
 }
 # Not the one that names a program for the server to run.
 _SETTINGS = sorted(
-    {name for kind in attributes._PARSERS.values() for name in kind} - {"sendmail_path"}
+    {name for kind in qmgr_attributes._PARSERS.values() for name in kind} - {"sendmail_path"}
 )
 
 

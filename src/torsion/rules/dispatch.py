@@ -36,9 +36,9 @@ from torsion.rules.checkpoint import checkpoint_requests
 from torsion.rules.events import Batch, Caller, Event, FinishedJobs, Notice, Now
 from torsion.rules.jobs import (
     bulk_steps,
+    closed_accounts,
     delete_jobs,
     dependencies,
-    expired_users,
     force_start,
     hold_jobs,
     pbs_requests,
@@ -111,11 +111,11 @@ def apply(cluster: Cluster, event: Event, now: Now) -> None:
         case events.ScriptUnreadable():
             set_aside.refuse_start(cluster, event.node, event.run, event.cause)
         case events.OwnerAccountClosed():
-            expired_users.refuse_start(cluster, event)
+            closed_accounts.refuse_start(cluster, event)
         case events.AccountClosed():
-            expired_users.close(cluster, event.user, event.uid, event.cause)
+            closed_accounts.close(cluster, event.user, event.uid, event.cause)
         case events.AccountReopened():
-            expired_users.reopen(cluster, event.user)
+            closed_accounts.reopen(cluster, event.user)
         case _:
             assert_never(event)
     dependencies.settle(cluster)

@@ -16,7 +16,7 @@ from torsion.pbs import (
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.environment import join_variables, split_variables
 from torsion.pbs.errors import PbsError
-from torsion.rules.admin import attributes
+from torsion.rules.admin import qmgr_attributes
 
 
 @given(
@@ -46,17 +46,19 @@ SETTINGS = st.sampled_from(
 def test_whatever_can_be_set_is_printed_so_as_to_be_read_back_the_same(setting, text):
     blank, name = setting
     try:
-        record = attributes.assigned(blank, name, "=", text, ())
+        record = qmgr_attributes.assigned(blank, name, "=", text, ())
     except PbsError:
         return
     copy = blank
-    for attribute, items in attributes.shown(record):
+    for attribute, items in qmgr_attributes.shown(record):
         for position, item in enumerate(items):
             line = (
                 f"set queue q {attribute} {'+=' if position else '='} {qmgr_parser.quote(item)}\n"
             )
             ((_, command),) = qmgr_parser.split_commands(line)
-            copy = attributes.assigned(copy, *qmgr_parser.parse_command(command).assignments[0], ())
+            copy = qmgr_attributes.assigned(
+                copy, *qmgr_parser.parse_command(command).assignments[0], ()
+            )
     assert copy == record
 
 

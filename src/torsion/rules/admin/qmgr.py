@@ -1,6 +1,6 @@
 """Carrying out qmgr's commands on the server, queues and nodes.
 
-A command applies whole or not at all. `attributes` has the table of the settings.
+A command applies whole or not at all. `qmgr_attributes` has the table of the settings.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from torsion.pbs.ids import names_server
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import Manage
 from torsion.rules import permissions
-from torsion.rules.admin.attributes import Settings, assigned
+from torsion.rules.admin.qmgr_attributes import Settings, assigned
 from torsion.rules.events import Caller, LogNotice
 from torsion.rules.nodes import node_faults, node_state, silence
 from torsion.rules.runs import end_run

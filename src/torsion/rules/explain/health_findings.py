@@ -15,8 +15,6 @@ from torsion.rules import permissions
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.events import Caller
 from torsion.rules.explain import damage_findings, host_findings, resource_reason
-from torsion.rules.explain.host_findings import of_host as of_host
-from torsion.rules.explain.host_findings import refused_hosts as refused_hosts
 from torsion.rules.nodes import silence
 from torsion.rules.state import Cluster
 from torsion.scheduler.pending_queue import PendingQueue

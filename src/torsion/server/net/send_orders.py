@@ -19,7 +19,7 @@ from torsion.rules.events import (
     OwnerAccountClosed,
     ScriptUnreadable,
 )
-from torsion.rules.jobs import expired_users
+from torsion.rules.jobs import closed_accounts
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.net.node_connections import NodeConnection
 from torsion.store.interface import StoreDamaged, StoreError
@@ -132,7 +132,7 @@ class OrderSender:
         if self._cached_groups is None or self._cached_groups[0] != key:
             cluster = self._pipeline.engine.cluster
             groups = [
-                (name, gid, expired_users.is_on_a_node(cluster, name))
+                (name, gid, closed_accounts.is_on_a_node(cluster, name))
                 for name, gid in owner.site_groups
             ]
             self._cached_groups = (key, tuple(groups))

@@ -13,7 +13,7 @@ from torsion.model.job import Job, JobState
 from torsion.pbs import exit_status
 from torsion.pbs.units import format_duration
 from torsion.protocol import api_types
-from torsion.rules.explain import health_findings, resource_reason
+from torsion.rules.explain import health_findings, host_findings, resource_reason
 from torsion.rules.jobs import lifecycle
 from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster
@@ -240,7 +240,7 @@ def _about_nodes_in_reason(cluster: Cluster, info: api_types.Job) -> Iterator[st
         if node.in_service and not node.shunned:
             continue
         for_other_users = {fault.remedy for user, fault in node.faults.items() if user != info.user}
-        for finding in health_findings.of_host(cluster, node):
+        for finding in host_findings.of_host(cluster, node):
             if (finding.serious or node.record.offline) and finding.remedy not in for_other_users:
                 yield f"For {name}: {finding.remedy}."
 
@@ -255,7 +255,7 @@ def while_running(cluster: Cluster, view: JobView, info: api_types.Job) -> Itera
     for name in info.nodes:
         node = cluster.nodes.get(name)
         if node and not node.answering:
-            for finding in health_findings.of_host(cluster, node):
+            for finding in host_findings.of_host(cluster, node):
                 if finding.serious:
                     yield f"For {finding.subject}: {finding.remedy}."
             return

@@ -18,6 +18,7 @@ from torsion.rules.events import Caller
 from torsion.rules.explain import (
     cluster_statistics,
     health_findings,
+    host_findings,
     resource_reason,
     schedule_preview,
 )
@@ -149,7 +150,7 @@ class ClusterInfo:
                 live.phase_since for live in cluster.runs.stopping.values()
             ),
             longest_silence_s=longest_since_s(node.heard_at for node in busy_nodes),
-            refused_hosts=len(health_findings.refused_hosts(cluster)),
+            refused_hosts=len(host_findings.refused_hosts(cluster)),
             serious_findings=sum(finding.serious for finding in findings),
             accepts_changes=not self._pipeline.refusal_reason,
             connections=connections,

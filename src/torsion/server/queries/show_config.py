@@ -16,7 +16,7 @@ from torsion.pbs.ids import format_id, names_server
 from torsion.protocol.replies import AttributesPage, ObjectAttributes, Tokens
 from torsion.protocol.requests import GetAttributes
 from torsion.rules import permissions
-from torsion.rules.admin import attributes
+from torsion.rules.admin import qmgr_attributes
 from torsion.rules.admin.qmgr import find_node, find_queue
 from torsion.rules.checkpoint import mechanisms
 from torsion.rules.events import Caller
@@ -54,7 +54,7 @@ def get_attributes(
     wanted = {name.lower() for name in request.attributes}
     kind = "node" if request.kind == "login" else request.kind
     for name in wanted:
-        attributes.check_known(kind, name)
+        qmgr_attributes.check_known(kind, name)
 
     resume = None
     if request.kind == "login":
@@ -118,7 +118,7 @@ def _settings_of(
     """Returns a record's settings as qmgr's `list` shows them, and as its `print` does."""
     values = []
     assignments = []
-    for name, items in attributes.shown(record):
+    for name, items in qmgr_attributes.shown(record):
         values.append((name, ",".join(items)))
         for position, item in enumerate(items):
             assignments.append((name, "+=" if position else "=", item))
