@@ -89,8 +89,8 @@ def _time_ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
     now = 1.8e9
     scheduler = Scheduler(configuration, Server("", ""), {}, lambda at: 0)
     for node in map(_node, range(NODES)):
-        scheduler.capacity.define(node)
-        scheduler.capacity.set_in_service(node.name, True)
+        scheduler.resources.define(node)
+        scheduler.resources.set_in_service(node.name, True)
     request_groups = [_request_group(random, number) for number in range(REQUEST_GROUPS)]
     ends: list[tuple[float, int, RunningJob]] = []
     numbers = iter(range(10 * JOBS))
@@ -103,9 +103,9 @@ def _time_ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
         """Returns how many jobs start."""
         before = len(ends)
         for job, allocations in scheduler.starts(now):
-            walltime_s = job.shape.request.walltime_s
+            walltime_s = job.request_group.request.walltime_s
             run = RunningJob(job.number, None, allocations, now, walltime_s)
-            scheduler.begin(run, job.shape, now)
+            scheduler.begin(run, job.request_group, now)
             scheduler.withdraw(job)
             heappush(ends, (now + walltime_s * random.random(), job.number, run))
         return len(ends) - before
@@ -125,6 +125,6 @@ def _time_ends(configuration: SchedulerConfig) -> tuple[list[float], float]:
         scheduler.finish(run, now, now, 0, typical=True)
         started = schedule()
         delays_ms.append((time.perf_counter() - began) * 1000)
-        free_slots = sum(len(node.free_slots) for node in scheduler.capacity.open)
+        free_slots = sum(len(node.free_slots) for node in scheduler.resources.open)
         busy_shares.append(1 - free_slots / scheduler.context(now).slots)
     return delays_ms[_WARM_UP_ENDS:], median(busy_shares[_WARM_UP_ENDS:])

@@ -178,7 +178,7 @@ def _store_a_job_for_each(site: Site, user_names: list[str]) -> list[str]:
         first = engine.cluster.server.next_job_number
         for uid, name in enumerate(user_names, _FIRST_UID):
             caller = Caller(name, uid, "lab", engine.cluster.server.name, manager=False)
-            engine.ask(0, caller, os.urandom(16), job, now)
+            engine.take_request(0, caller, os.urandom(16), job, now)
         write_batch = engine.close_batch(now)
         write_batch()
     return [str(number) for number in range(first, first + len(user_names))]

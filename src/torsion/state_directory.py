@@ -5,7 +5,7 @@ Every command imports this module, so it imports nothing but `os`.
 
 import os
 
-SYSTEM_HOME = "/var/spool/torsion"
+SYSTEM_STATE_DIRECTORY = "/var/spool/torsion"
 
 
 def host_name() -> str:
@@ -65,8 +65,8 @@ class StateDirectory:
         """Returns TORSION_HOME if it is set, else the system's cluster, else the user's own."""
         if configured := os.environ.get("TORSION_HOME"):
             return cls(configured)
-        if os.path.exists(f"{SYSTEM_HOME}/host"):
-            return cls(SYSTEM_HOME)
+        if os.path.exists(f"{SYSTEM_STATE_DIRECTORY}/host"):
+            return cls(SYSTEM_STATE_DIRECTORY)
         # XDG_STATE_HOME is ignored, because commands that cron or ssh runs rarely have it, and they
         # must find the same cluster.
         return cls(os.path.expanduser(f"~/.local/state/torsion/{host_name()}"))

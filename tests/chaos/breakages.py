@@ -18,8 +18,8 @@ BREAKAGES = {
                 "                await self._commit(changes)\n",
                 "                from torsion.rules.events import SendReply\n"
                 "                effects = self.engine.cluster.effects\n"
-                "                answers = [it for it in effects if isinstance(it, SendReply)]\n"
-                "                others = [it for it in effects if type(it) is not SendReply]\n"
+                "                answers = [one for one in effects if isinstance(one, SendReply)]\n"
+                "                others = [one for one in effects if type(one) is not SendReply]\n"
                 "                effects[:] = others\n"
                 "                perform(answers)\n"
                 "                await asyncio.sleep(0.05)\n"

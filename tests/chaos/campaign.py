@@ -12,7 +12,7 @@ from tests.chaos.checker import Checker, admits_bad_output
 from tests.chaos.faults import FAILOVERS, OF_THE_DATABASE, Faults
 from tests.chaos.site import now
 from tests.chaos.witness import Witness
-from tests.chaos.workload import CriuUser, Told, User
+from tests.chaos.workload import CriuUser, HistoryRow, User
 from tests.support.checkpoints import working_criu
 from tests.support.shell import PATIENCE_S, wait_until
 from torsion import PbsError
@@ -26,7 +26,7 @@ class Campaign:
         """`only` is a kind of fault and the hosts to do it to."""
         self._network, self._random, self._only = network, Random(seed), only
         self._wanted_jobs, self._wanted_faults = jobs, faults
-        self._told, self._witness = Told(), Witness(network)
+        self._told, self._witness = HistoryRow(), Witness(network)
         logins = {"alice": network.alice, "bob": network.daemon_hosts[-1].bob}
         logins["olga"] = network.head.olga
         *self._users, bystander = (

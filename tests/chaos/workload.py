@@ -79,7 +79,7 @@ class Submission:
         return [self.job_id.replace("[]", f"[{number}]") for number in indices] or [self.job_id]
 
 
-class Told:
+class HistoryRow:
     def __init__(self):
         self.submissions = {}  # By name.
         self.trespasses = []  # What a user was allowed to do to another's job.

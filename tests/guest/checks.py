@@ -17,7 +17,7 @@ from tests.support.hosts import PATH
 from tests.support.shell import COMMANDS, Shell, check_no_faults, is_alive, wait_until
 from torsion.commands.torsion.service import systemd_units
 from torsion.daemon import pid_lock
-from torsion.state_directory import SYSTEM_HOME, StateDirectory
+from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory
 
 HOG = f"{sys.executable} -c \"import time; held = b'x' * (300 << 20); time.sleep(999)\""
 OWN_GROUP = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
@@ -29,7 +29,7 @@ DELEGATED = f"ExecStart={COMMANDS}/pbs_mom\nDelegate=yes\nKillMode=process\nTask
 
 class Node:
     def __init__(self, root, name):
-        self.root, self.name, self.home = root, name, Path(f"{SYSTEM_HOME}-{name}")
+        self.root, self.name, self.home = root, name, Path(f"{SYSTEM_STATE_DIRECTORY}-{name}")
         self.here = ("-l", f"nodes={name}")
 
     def torsion(self, *words, within=()):
@@ -66,7 +66,7 @@ def root():
     shell.ok(*IN_SESSION, "torsion", "init", "--listen", "127.0.0.1:15001")
     yield shell
     shell.ok("torsion", "down")
-    check_no_faults(Path(SYSTEM_HOME))
+    check_no_faults(Path(SYSTEM_STATE_DIRECTORY))
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def alice(root):
 
 @pytest.fixture
 def node(root):
-    made = Node(root, f"n{len(list(Path(SYSTEM_HOME).parent.glob('torsion-*')))}")
+    made = Node(root, f"n{len(list(Path(SYSTEM_STATE_DIRECTORY).parent.glob('torsion-*')))}")
     yield made
     print(root.run("journalctl", "--unit", made.name).stdout)
     root.run("systemctl", "stop", made.name)

@@ -39,18 +39,18 @@ def act_before_committing(monkeypatch):
 
 def forget_answers(monkeypatch):
     """The server takes a repeated request for a new one."""
-    original = Engine.ask
+    original = Engine.take_request
     fresh_ids = count()
 
-    def ask(engine, client, caller, request_id, request, now):
+    def take_request(engine, client, caller, request_id, request, now):
         original(engine, client, caller, b"%d" % next(fresh_ids), request, now)
 
-    monkeypatch.setattr(Engine, "ask", ask)
+    monkeypatch.setattr(Engine, "take_request", take_request)
 
 
 def obey_late_orders(monkeypatch):
     """A node obeys an order that arrives after a newer one."""
-    original = NodeStateMachine._obey
+    original = NodeStateMachine._handle_order
 
     def obey(mom: NodeStateMachine, order, now):
         highest_serial = mom._serial
@@ -59,7 +59,7 @@ def obey_late_orders(monkeypatch):
         mom._serial = max(highest_serial, mom._serial)
         return effects
 
-    monkeypatch.setattr(NodeStateMachine, "_obey", obey)
+    monkeypatch.setattr(NodeStateMachine, "_handle_order", obey)
 
 
 def overlook_reboots(monkeypatch):
@@ -124,13 +124,13 @@ def let_the_pause_sustain_itself(monkeypatch):
         now = cluster.now.uptime
         timeout_s = cluster.server.node_lost_timeout
         timers = cluster.silences.by_node.values()
-        unexpired = sum(bool(timer.excused_s) or now - timer.since <= timeout_s for timer in timers)
+        unexpired = sum(bool(timer.paused_s) or now - timer.since <= timeout_s for timer in timers)
         answering = len(cluster.nodes) - len(timers)
         is_many = unexpired >= max(2, 0.3 * (unexpired + answering))
         for timer in timers:
             timer.paused = is_many
             if is_many:
-                timer.excused_s += min(elapsed_s, now - timer.since)
+                timer.paused_s += min(elapsed_s, now - timer.since)
 
     monkeypatch.setattr(silence, "tick", tick)
 

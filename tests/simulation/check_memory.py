@@ -57,7 +57,7 @@ class MemoryChecks:
     def _check_slots(self, cluster: Cluster):
         for name, node in cluster.nodes.items():
             allocations = [
-                part.live.record.allotments[part.rank]
+                part.live.record.allocations[part.rank]
                 for part in node.parts.values()
                 if not part.live.record.suspension
             ]
@@ -66,11 +66,11 @@ class MemoryChecks:
             assert not has_exclusive_job or len(allocations) == 1, f"an exclusive job shares {name}"
             assert len(slots) == len(set(slots)), f"a slot of {name} is taken twice"
             assert len(slots) <= self.world.nodes[name].cores, f"{name} has too many jobs"
-            assert set(slots) == cluster.capacity.rooms[name].taken
+            assert set(slots) == cluster.resources.nodes[name].taken
 
     def _check_queues(self, cluster: Cluster):
         for name, queue in cluster.queues.items():
-            jobs = [job for job in cluster.jobs.values() if job.shape.queue == name]
+            jobs = [job for job in cluster.jobs.values() if job.request_group.queue == name]
             unfinished = sum(job.unfinished for job in jobs)
             assert unfinished == cluster.jobs.unfinished.of(name), f"queue {name} miscounts jobs"
             if queue.max_queuable:

@@ -144,7 +144,7 @@ class OutageChecks:
             state = "checkpointing"
         if job.rerunnable:
             return state, allowance_s
-        first_node = run.allotments[0].node
+        first_node = run.allocations[0].node
         if first_node in self._died_at:
             # The first node has its own allowance in which to report how the script ended.
             allowance_s = max(allowance_s, self._allowance_s(first_node))
@@ -155,19 +155,21 @@ class OutageChecks:
         parts = [part for name in steady for part in cluster.nodes[name].parts.values()]
         if any(not part.live.record.suspension for part in parts):
             return
-        idle = [cluster.capacity.rooms[name] for name in steady if not cluster.nodes[name].parts]
+        idle = [cluster.resources.nodes[name] for name in steady if not cluster.nodes[name].parts]
         for job in cluster.jobs.values():
             for live in cluster.runs.suspended.of(job.number).values():
                 node_names = {part.node.record.name for part in live.parts.values()}
                 if live.record.suspension.resumable and node_names <= steady:
                     yield "waiting to resume", f"job {job.number}", _MINUTE_S
             # The queue "narrow" limits its running jobs, and those on dead nodes count.
-            is_unlimited = job.shape.queue in ("batch", "urgent")
+            is_unlimited = job.request_group.queue in ("batch", "urgent")
             if job.state is not JobState.QUEUED or not is_unlimited:
                 continue
             if cluster.jobs.is_deferred(job) or (job.array and job.number in cluster.checkpoints):
                 continue
-            if fits_when_idle(resume_placeholders.shape_of(cluster, job, None).request, idle):
+            if fits_when_idle(
+                resume_placeholders.group_for_next_start(cluster, job, None).request, idle
+            ):
                 yield "waiting beside idle nodes", f"job {job.number}", _MINUTE_S
 
     def _allowance_s(self, node_name):
@@ -191,7 +193,7 @@ def _state_on_living_node(part: RunPart):
         return "starting", START_TIMEOUT_S + _MINUTE_S
     if run.open_checkpoint_request and part.rank == 0:
         return f"taking checkpoint {run.open_checkpoint_request.number}", _MINUTE_S
-    if part.turn != run.turn:
+    if part.suspension_serial != run.suspension_serial:
         return "being suspended or resumed", _MINUTE_S
     return None
 

@@ -36,8 +36,8 @@ class RunChecks:
         assert run not in truth.begun_runs[element_key], "3: a run began twice"
         self._check_order_is_current(order, node_boot)
         self._check_against_earlier_runs(order, job)
-        if len(order.allotments) > 1:
-            all_prepared = len(truth.prepared_ranks[run]) == len(order.allotments)
+        if len(order.allocations) > 1:
+            all_prepared = len(truth.prepared_ranks[run]) == len(order.allocations)
             assert all_prepared, "3: a run began before all its nodes were prepared"
             assert truth.may_be_abandoned(run) or store.last_run(*element_key).launched
         assert element_key not in truth.recorded_statuses or truth.may_be_abandoned(run), (

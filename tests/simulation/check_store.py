@@ -86,17 +86,17 @@ class StoreChecks:
 
     def _check_history_event(self, event: HistoryEvent, record: Run):
         truth = self.truth
-        if event.happening is HistoryKind.STARTED:
+        if event.kind is HistoryKind.STARTED:
             truth.start_records[run_id_of(record)] = record
-        elif event.happening is HistoryKind.ENDED:
+        elif event.kind is HistoryKind.ENDED:
             self._check_run_outcome(record)
-        elif event.happening is HistoryKind.REQUEUED:
+        elif event.kind is HistoryKind.REQUEUED:
             self._check_requeue(record)
-        elif event.happening is HistoryKind.CHECKPOINTED:
+        elif event.kind is HistoryKind.CHECKPOINTED:
             has_stopped = run_id_of(record) in truth.final_images
             assert has_stopped, "2: a run was recorded as checkpointed, but was not"
         elif event.detail.startswith("Job preempted"):
-            assert self.store.job(record.number).shape.queue != "urgent"
+            assert self.store.job(record.number).request_group.queue != "urgent"
             truth.preempted.add(run_id_of(record))
         elif event.detail.startswith("Image") and record.phase is not RunPhase.DISOWNED:
             truth.has_image.add((record.number, record.element))

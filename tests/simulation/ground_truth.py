@@ -107,7 +107,7 @@ class GroundTruth:
         """Returns whether a reboot, a long silence or a damaged record explains a run's loss."""
         if record.number in self.damaged_jobs:
             return True
-        boots = tuple(self.world.nodes[allocation.node].boot for allocation in record.allotments)
+        boots = tuple(self.world.nodes[allocation.node].boot for allocation in record.allocations)
         return run_id_of(record) in self.given_up or boots != record.boots
 
     def is_parallel_and_over(self, run: RunId):
@@ -118,4 +118,4 @@ class GroundTruth:
             run in self.exit_statuses or run in self.script_ended or run in self.final_images
         )
         has_lost_part = self.was_cut_off(record) or run in self.shepherd_killed
-        return len(record.allotments) > 1 and (not has_begun or has_ended or has_lost_part)
+        return len(record.allocations) > 1 and (not has_begun or has_ended or has_lost_part)

@@ -30,12 +30,12 @@ class ImageDisks:
 
     def write(self, node_name, order: Start, image_name, used_s, *, final) -> Image:
         options = order.checkpointing
-        disk = _disk(node_name, options.folder)
-        self.files.add(ImageFile(disk, options.folder, _job_id(order), image_name))
+        disk = _disk(node_name, options.directory)
+        self.files.add(ImageFile(disk, options.directory, _job_id(order), image_name))
         return Image(
             options.mechanism,
             "alice",
-            options.folder,
+            options.directory,
             b"/folder",
             image_name,
             digest=b"" if options.mechanism is Mechanism.SIGNAL else b"digest",
@@ -61,7 +61,7 @@ class ImageDisks:
 
     def delete(self, deletion: PendingDeletion):
         """Deletes the image that is named, or all of the job's images if none is."""
-        place = (_disk(deletion.node, deletion.folder), deletion.folder, deletion.job_id)
+        place = (_disk(deletion.node, deletion.directory), deletion.directory, deletion.job_id)
         self.files -= {
             file
             for file in self.files

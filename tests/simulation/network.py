@@ -132,5 +132,5 @@ class Network:
             return
         server.apply(NodeMessageReceived(connection.number, name, message))
         node = self.world.cluster.nodes.get(name)
-        if node and node.link == connection.number and node.answering:
+        if node and node.connection_id == connection.number and node.answering:
             self.world.truth.heard_at[name] = self.world.time

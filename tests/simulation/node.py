@@ -113,7 +113,7 @@ class SimulatedNode:
         for run in claimed:
             order = self._unclaimed.pop(run)
             if faults and random.random() < 0.03:
-                ending = random.choice((Ending.NEVER_BEGAN, Ending.UNWELCOME))
+                ending = random.choice((Ending.NEVER_BEGAN, Ending.USER_NOT_VALID))
                 self.tell_mom(events.RunEnded(run, RunEnd(ending, "something is wrong here")))
             else:
                 assert run not in self.shepherds, f"{run} was claimed twice"
@@ -230,9 +230,9 @@ class SimulatedNode:
             case effects.DiscardRun():
                 self.shepherds.pop(effect.run, None)
             case Purge():
-                for deletion in effect.litter:
+                for deletion in effect.pending_deletions:
                     self.world.disks.delete(deletion)
-                self.tell_mom(events.FilesDeleted(effect.litter))
+                self.tell_mom(events.FilesDeleted(effect.pending_deletions))
             case Deliver():
                 state, note = self.deliver_output(effect.run)
                 self._send_to_server(Delivered(effect.run, state, note))

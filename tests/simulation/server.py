@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torsion.protocol.node_messages import Launch, Start
 from torsion.rules.events import DisconnectNode, Now, ScriptUnreadable, SendOrder, SendReply
 from torsion.rules.nodes import reload_connections
-from torsion.server.commit.engine import Engine, for_steps, found_cluster
+from torsion.server.commit.engine import Engine, create_cluster, for_steps
 from torsion.store.interface import StoreDamaged
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
@@ -28,7 +28,7 @@ class SimulatedServer:
     def __init__(self, world: World, steps_per_slice):
         self.world = world
         self.store = SqliteStore(IN_MEMORY)
-        found_cluster(self.store, "head", INCARNATION)
+        create_cluster(self.store, "head", INCARNATION)
         self.engine: Engine | None = None  # None while the server is down.
         self.pending_write = None  # The function that writes the closed batch.
         self.may_have_changed = False  # Since the last step.
@@ -96,7 +96,7 @@ class SimulatedServer:
             self._write()
         else:
             self._is_committing = False
-            for effect in self.engine.committed():
+            for effect in self.engine.finish_commit():
                 self.perform(effect)
 
     def perform(self, effect):
@@ -105,13 +105,13 @@ class SimulatedServer:
             case SendOrder():
                 self._send_order(effect)
             case DisconnectNode():
-                self.world.network.connections.pop(effect.link, None)
+                self.world.network.connections.pop(effect.connection_id, None)
             case SendReply():
                 if self.world.random.random() < 0.9:
                     self.world.users.receive(effect.client, effect.reply)
 
     def _send_order(self, effect: SendOrder):
-        connection = self.world.network.connections.get(effect.link)
+        connection = self.world.network.connections.get(effect.connection_id)
         order = effect.order
         if connection is None:
             return

@@ -42,7 +42,7 @@ class SimulatedShepherd:
         self.order = order
         self.run = order.run
         self.rank = order.rank  # The script runs at rank 0. The other ranks are on sister nodes.
-        self.is_parallel = len(order.allotments) > 1
+        self.is_parallel = len(order.allocations) > 1
         self.is_alive = True
         self.launch: Launch | None = None  # The order that lets a parallel run's script begin.
 
@@ -129,7 +129,7 @@ class SimulatedShepherd:
     # What pbs_mom asks for.
 
     def request_suspension(self, order: SetSuspension):
-        self._wanted_turn = max(self._wanted_turn, order.turn)
+        self._wanted_turn = max(self._wanted_turn, order.suspension_serial)
 
     def request_checkpoint(self, order: TakeCheckpoint):
         if order.number == self._checkpoint_answer.number:

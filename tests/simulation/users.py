@@ -114,7 +114,9 @@ class Users:
         numbers = sorted({*cluster.runs, *cluster.checkpoints})
         if not numbers:
             return
-        checkpointable = [number for number in numbers if cluster.jobs[number].shape.checkpointing]
+        checkpointable = [
+            number for number in numbers if cluster.jobs[number].request_group.checkpointing
+        ]
         job_ids = [str(self.random.choice(numbers + 3 * checkpointable))]
         requests = (
             Hold(job_ids),
@@ -162,7 +164,9 @@ class Users:
 
         With qmove, users can fill that queue with jobs that wait for a job which is routed there.
         """
-        jobs = [job for job in self.world.cluster.jobs.values() if job.shape.queue == "narrow"]
+        jobs = [
+            job for job in self.world.cluster.jobs.values() if job.request_group.queue == "narrow"
+        ]
         for job in jobs:
             if job.dependent and job.number in self._moved_to_narrow:
                 self.send(Move([str(job.number)], "batch"))
@@ -176,7 +180,7 @@ class Users:
             self.truth.given_up.update(node.parts)
         request = Manage("set", "node", [node_name], [("state", "=", "dead")])
         request_id = b"dead%d" % len(self.world.trace)
-        server.engine.ask(_NO_CLIENT, _CALLER, request_id, request, server.now())
+        server.engine.take_request(_NO_CLIENT, _CALLER, request_id, request, server.now())
 
     def _ask_server(self, client):
         server = self.world.server
@@ -185,7 +189,7 @@ class Users:
             return
         if isinstance(request, Delete) and request.everything:
             self.truth.deletions_asked.update(self.world.cluster.jobs)
-        server.engine.ask(client, _CALLER, b"%d" % client, request, server.now())
+        server.engine.take_request(client, _CALLER, b"%d" % client, request, server.now())
 
     def _new_submission(self) -> Submit:
         """Returns a job with random options. Its name is unique, and identifies it to checks."""

@@ -40,8 +40,8 @@ class Bench:
         self.running: dict[int, RunningJob] = {}
         self.started: dict[int, RunningJob] = {}
         for record in nodes:
-            self.scheduler.capacity.define(record)
-            self.scheduler.capacity.set_in_service(record.name, True)
+            self.scheduler.resources.define(record)
+            self.scheduler.resources.set_in_service(record.name, True)
 
     def reserve(self, reservation):
         self.scheduler.settings.add_reservation(reservation)
@@ -66,9 +66,9 @@ class Bench:
         numbers = []
         while True:
             for job, allocations in self.scheduler.starts(self.now):
-                walltime_s = job.shape.request.walltime_s
+                walltime_s = job.request_group.request.walltime_s
                 run = RunningJob(job.number, None, allocations, self.now, walltime_s)
-                self.scheduler.begin(run, job.shape, self.now)
+                self.scheduler.begin(run, job.request_group, self.now)
                 self.scheduler.withdraw(job)
                 self.running[job.number] = self.started[job.number] = run
                 numbers.append(job.number)
@@ -96,4 +96,4 @@ class Bench:
 
     def starts_in(self, number: int) -> float:
         """Returns the seconds until the job should start."""
-        return self.forecast().prospect(self.jobs[number]).start - self.now
+        return self.forecast().start_estimate(self.jobs[number]).start - self.now

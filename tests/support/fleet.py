@@ -31,7 +31,7 @@ from torsion.protocol.tls import certificates
 from torsion.state_directory import StateDirectory
 from torsion.system.clock import boot_clock
 
-decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.Aside).decode
+decode = msgspec.msgpack.Decoder(node_messages.ToNode | node_messages.AuxiliaryOrder).decode
 LOAD = node_messages.NodeLoad(0.0, 64 << 30)
 
 
@@ -42,11 +42,11 @@ class Line(Connection):
 
     def connection_made(self, transport):
         super().connection_made(transport)
-        self.node.line = self
+        self.node.connection = self
         self.node.apply(events.ServerConnected())
 
     def connection_lost(self, error):
-        self.node.line = None
+        self.node.connection = None
         self.node.apply(events.ServerDisconnected())
         self.closed.set()
 
@@ -54,7 +54,9 @@ class Line(Connection):
         message, node = decode(payload), self.node
         if isinstance(message, node_messages.Start):
             self.starts.unpack(message)
-        elif isinstance(message, node_messages.Welcome) and not node.rules.is_stale(message):
+        elif isinstance(message, node_messages.Welcome) and not node.state_machine.is_stale(
+            message
+        ):
             node.uplink.update_membership(message)
         if isinstance(message, node_messages.MomctlQuestion):
             self.send(node_messages.MomctlAnswer(message.ticket, [], "it is emulated"))
@@ -64,10 +66,10 @@ class Line(Connection):
 
 class Node:
     def __init__(self, home, name, slots, begun):
-        self.uplink, self.line, self.begun = ServerDialer(home), None, begun
+        self.uplink, self.connection, self.begun = ServerDialer(home), None, begun
         hardware = Hardware(slots, 64 << 30, slots, version=__version__, containment="cgroup v2")
         hello = node_messages.Hello(PROTOCOL_VERSION, name, "boot", os.getpid(), hardware)
-        self.rules = state_machine.NodeStateMachine(hello, [], boot_clock())
+        self.state_machine = state_machine.NodeStateMachine(hello, [], boot_clock())
         self.prepared = {}
 
     async def stay_connected(self):
@@ -79,8 +81,8 @@ class Node:
                 await asyncio.sleep(3 * random.uniform(0.5, 1))
 
     def apply(self, event):
-        for effect in self.rules.apply(event, boot_clock()):
-            if isinstance(effect, node_messages.Start) and len(effect.allotments) > 1:
+        for effect in self.state_machine.apply(event, boot_clock()):
+            if isinstance(effect, node_messages.Start) and len(effect.allocations) > 1:
                 self.prepared[effect.run] = effect
                 self.apply(events.RunPrepared(effect.run))
             elif isinstance(effect, node_messages.Start):
@@ -90,12 +92,12 @@ class Node:
             elif isinstance(effect, effects.StopRun):
                 self.prepared.pop(effect.run, None)
                 self.end(effect.run, effect.exit_status)
-            elif isinstance(effect, effects.TryStandbys) and self.line:
-                self.uplink.look_for_new_leader(self.line)
-            elif isinstance(effect, effects.DropConnection) and self.line:
-                self.line.abort()
-            elif isinstance(effect, node_messages.FromNode) and self.line:
-                self.line.send(effect)
+            elif isinstance(effect, effects.TryStandbys) and self.connection:
+                self.uplink.look_for_new_leader(self.connection)
+            elif isinstance(effect, effects.DropConnection) and self.connection:
+                self.connection.abort()
+            elif isinstance(effect, node_messages.FromNode) and self.connection:
+                self.connection.send(effect)
 
     def begin(self, order):
         os.write(self.begun, f"{order.run.number} {order.element} {time.time()}\n".encode())

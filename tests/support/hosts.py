@@ -22,7 +22,7 @@ from tests.support.shell import (
 )
 from torsion.daemon import pid_lock
 from torsion.node.host_info import cgroup_prefix
-from torsion.state_directory import SYSTEM_HOME, StateDirectory
+from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory
 
 PORT = 15001
 USERS = {"alice": 2001, "bob": 2002, "olga": 2003}
@@ -91,7 +91,7 @@ class Host:
         self.pid = self._holder.pid
         self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
         self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/net")
-        self.home = self.path(SYSTEM_HOME)
+        self.home = self.path(SYSTEM_STATE_DIRECTORY)
         self.root, self.alice, self.bob, self.olga = (
             Login(self, user) for user in ("root", *USERS)
         )
@@ -151,7 +151,7 @@ class Host:
         path.with_name("draft").write_text(f"#!/bin/bash\n{text}\n")
         path.with_name("draft").chmod(mode)
         path.with_name("draft").rename(path)
-        return f"{SYSTEM_HOME}/mom_priv/{name}"
+        return f"{SYSTEM_STATE_DIRECTORY}/mom_priv/{name}"
 
     def daemon(self, name="pbs_mom"):
         paths = StateDirectory(str(self.home))
@@ -262,7 +262,7 @@ class Network:
             host.destroy()
         self._switch.communicate()
         for host in self.hosts:
-            remove_cgroups(cgroup_prefix(StateDirectory(SYSTEM_HOME), host.name))
+            remove_cgroups(cgroup_prefix(StateDirectory(SYSTEM_STATE_DIRECTORY), host.name))
 
     def check_no_faults(self):
         for host in self.hosts:

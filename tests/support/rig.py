@@ -13,7 +13,7 @@ from torsion.protocol.replies import Problem
 from torsion.rules.events import Caller, NodeMessageReceived, Now, SendOrder, SendReply, Tick
 from torsion.rules.explain import pending_reason
 from torsion.rules.jobs import lifecycle
-from torsion.server.commit.engine import Engine, found_cluster
+from torsion.server.commit.engine import Engine, create_cluster
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 
 QUEUES = {"low": 1, "mid": 2, "high": 3}
@@ -30,7 +30,7 @@ class Rig:
         if not isinstance(nodes, dict):
             nodes = {f"n{number}": size for number, size in enumerate(nodes, 1)}
         self.store = SqliteStore(IN_MEMORY)
-        found_cluster(self.store, server_name, "0")
+        create_cluster(self.store, server_name, "0")
         self.now, self._ids = Now(MIDNIGHT, 0), count()
         self.sizes = {
             name: (size, 8, 0) if isinstance(size, int) else size for name, size in nodes.items()
@@ -69,7 +69,7 @@ class Rig:
 
     def send(self, request, user="ada"):
         caller = Caller(user, 1000, "lab", "head", manager=True, operator=True)
-        self.engine.ask(0, caller, b"%d" % next(self._ids), request, self.now)
+        self.engine.take_request(0, caller, b"%d" % next(self._ids), request, self.now)
 
     def set(self, *lines):
         for line in lines:
@@ -89,10 +89,10 @@ class Rig:
         while busy:
             if write := self.engine.close_batch(self.now):
                 write()
-            effects = self.engine.committed()
+            effects = self.engine.finish_commit()
             replies += (it.reply for it in effects if isinstance(it, SendReply))
             told = [
-                self._obey(self._names[it.link], it.order)
+                self._handle_order(self._names[it.connection_id], it.order)
                 for it in effects
                 if type(it) is SendOrder
             ]
@@ -143,7 +143,7 @@ class Rig:
         return "".join(map(self._state, numbers or range(self.cluster.server.next_job_number)))
 
     def nodes_of(self, number):
-        return [it.node for it in self.cluster.live_run(number, None).record.allotments]
+        return [it.node for it in self.cluster.live_run(number, None).record.allocations]
 
     def reason(self, number, element=None):
         if live := self.cluster.live_run(number, element):
@@ -168,7 +168,7 @@ class Rig:
             load = node_messages.NodeLoad(unreserved_bytes=self.unreserved[name])
             self._say(name, node_messages.Report(0, self.now.uptime, load, list(runs.values())))
 
-    def _obey(self, name, order):
+    def _handle_order(self, name, order):
         if isinstance(order, node_messages.Start):
             if end := self.sudden_end(name, order):
                 self._say(name, node_messages.Update(node_messages.RunStatus(order.run, end=end)))
@@ -181,8 +181,8 @@ class Rig:
             self.leaving[order.run] = order
             return False
         if isinstance(order, node_messages.SetSuspension):
-            status.turn = order.turn
-        elif not isinstance(order, node_messages.Start) or len(order.allotments) == 1:
+            status.suspension_serial = order.suspension_serial
+        elif not isinstance(order, node_messages.Start) or len(order.allocations) == 1:
             status.session = 1
         self._say(name, node_messages.Update(status))
         return True

@@ -139,7 +139,7 @@ class RigServer:
         caller = permissions.caller_of(self.engine.cluster.server, *user, SERVER_HOST, OWNER.uid)
         if isinstance(request, requests.Query):
             return self._query(caller, request)
-        self.engine.ask(0, caller, envelope.request_id, request, self._rig.now)
+        self.engine.take_request(0, caller, envelope.request_id, request, self._rig.now)
         (reply,) = self._rig.commit()
         self.settle()
         return reply

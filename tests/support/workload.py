@@ -10,7 +10,7 @@ from torsion.rules.explain import health_findings
 NOT_FOUND = RunEnd(Ending.FINISHED, "", 127)
 PROLOGUE_ABORTS = RunEnd(Ending.FINISHED, "the prologue exited with 1", -2)
 PROLOGUE_FAILS = RunEnd(Ending.NEVER_BEGAN, "the prologue exited with 2")
-NO_HOME = RunEnd(Ending.UNWELCOME, "cannot enter the home")
+NO_HOME = RunEnd(Ending.USER_NOT_VALID, "cannot enter the home")
 SUCCESS = RunEnd(Ending.FINISHED)
 _OPERATOR = Caller("root", 0, "root", "head", manager=True, operator=True)
 
@@ -41,14 +41,14 @@ class Workload(Rig):
         runs = [live.record for runs in self.cluster.runs.values() for live in runs.values()]
         for run in runs:
             if self.now.wall - run.started_at >= self.seconds:
-                self.succeeded[run.allotments[0].node] += 1
+                self.succeeded[run.allocations[0].node] += 1
                 self.end(run.number, run.element)
 
     def findings(self):
         """Returns doctor's findings, without its note that the rig's nodes have no cgroups."""
         found = [
             *health_findings.general_findings(self.cluster, _OPERATOR),
-            *health_findings.of_lines(
+            *health_findings.of_pending_queues(
                 self.cluster, _OPERATOR, self.cluster.scheduler.pending_queues()
             ),
         ]
@@ -79,6 +79,8 @@ def on(broken, end, users=None):
     """Returns a `fault` function that ends runs on one node, for everyone or for some users."""
 
     def fault(node, job, element):
-        return end if node == broken and (users is None or job.shape.user in users) else None
+        return (
+            end if node == broken and (users is None or job.request_group.user in users) else None
+        )
 
     return fault

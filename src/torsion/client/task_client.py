@@ -27,7 +27,7 @@ class TaskClient:
     """
 
     def __init__(self, job: str, **fields: "Unpack[AttachTarget]") -> None:
-        self.tether = ResumableStream()
+        self.stream = ResumableStream()
         self.request: AttachToJobDict = {
             "type": "reach",
             "job": job,
@@ -42,21 +42,21 @@ class TaskClient:
 
     def watch(self, poll: "select.poll") -> float:
         """Registers its sockets, and returns the seconds until `exchange` must be called anyway."""
-        self.tether.watch(poll)
+        self.stream.watch(poll)
         if self._attempt:
             poll.register(self._attempt.socket, select.POLLIN)
-        if self.tether.line or self.tether.peer_gone:
+        if self.stream.connection or self.stream.peer_gone:
             return _REPLY_TIMEOUT_S
         return max(0.0, self._deadline - time.monotonic())
 
     def exchange(self) -> list[list[Any]]:
         """Sends what it can without blocking, and returns the messages that have arrived."""
         self.connect()
-        return self.tether.exchange()
+        return self.stream.exchange()
 
     def connect(self) -> None:
         """Takes the next step toward a connection, if one is needed and due."""
-        if self.tether.line or self.tether.peer_gone:
+        if self.stream.connection or self.stream.peer_gone:
             return
         try:
             self._advance_attempt()
@@ -69,7 +69,7 @@ class TaskClient:
 
     def close(self) -> None:
         """Tells the other end that nothing more will come."""
-        self.tether.detach()
+        self.stream.detach()
         self._abandon_attempt()
 
     def _advance_attempt(self) -> None:
@@ -85,7 +85,7 @@ class TaskClient:
         if now >= self._deadline:
             raise TimeoutError
         self._attempt.await_connection()
-        self.tether.attach(self._attempt)
+        self.stream.attach(self._attempt)
         self._attempt = None
         self._deadline = 0.0
         self._pause_s = _MIN_PAUSE_S

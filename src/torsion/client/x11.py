@@ -155,14 +155,14 @@ class DisplayTunnels(tunnels.Tunnels):
         self._display = Display()
         self._fake_cookie = b""
 
-    def obey(self, number: int, kind: int, value: Any = None) -> None:
+    def handle(self, number: int, kind: int, value: Any = None) -> None:
         if kind == tunnels.OPEN:
             self._open[number] = tunnels.Tunnel(None)
             self._fake_cookie = value
-            if len(self._open) > 2 * tunnels.MOST_TUNNELS:
+            if len(self._open) > 2 * tunnels.MAX_TUNNELS:
                 self._close(number)
             return
-        super().obey(number, kind, value)
+        super().handle(number, kind, value)
         tunnel = self._open.get(number)
         if tunnel is None or tunnel.socket:
             return

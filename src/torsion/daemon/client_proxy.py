@@ -18,7 +18,7 @@ from torsion.protocol.replies import Problem, Retry
 class _CommandConnection(Connection):
     """A connection from a command on this host."""
 
-    faces_command = True
+    peer_is_command = True
 
     def __init__(self, proxy: "ClientProxy") -> None:
         super().__init__()

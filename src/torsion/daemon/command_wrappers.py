@@ -62,7 +62,7 @@ def command_line(name: str) -> list[str]:
     return [sys.executable, _ISOLATION_FLAGS, "-c", _python_source(name)]
 
 
-def helper_line(module: str, *arguments: str) -> list[str]:
+def helper_command(module: str, *arguments: str) -> list[str]:
     """Returns the command line that calls `main` in a module of Torsion, with these arguments.
 
     The module may use only the standard library, because -I and -S keep the process small and

@@ -30,7 +30,7 @@ _MAX_OPEN_FILES = 1 << 20
 class DaemonContext(NamedTuple):
     """What `run_daemon` has set up for a daemon's main coroutine."""
 
-    home: StateDirectory
+    state_dir: StateDirectory
     log: DailyLog
     open_files: int  # The daemon's limit on open files.
     inherited_open_files: int  # The soft limit before the daemon raised it. Jobs get this one.
@@ -76,7 +76,7 @@ def run_daemon(
     return 0
 
 
-def file_view() -> str:
+def filesystem_view() -> str:
     """Returns a text that two processes share only if every path names the same file for both."""
     root = os.stat("/")
     return f"{boot_id()} {os.readlink('/proc/self/ns/mnt')} {root.st_dev} {root.st_ino}"

@@ -11,7 +11,7 @@ def lines(state_dir: StateDirectory, level: int) -> list[str]:
 
     REMOVES_IPC follows if it applies, but only for a doctor that asks for level 1.
     """
-    report = [state_directory_setup.why_cramped(state_dir)]
+    report = [state_directory_setup.why_short_of_space(state_dir)]
     report += [f"{name}:{uid}" for name, uid in own_user.local_users().items()]
     if level and "node" in state_dir.roles() and logind.removes_ipc():
         report.append(REMOVES_IPC)

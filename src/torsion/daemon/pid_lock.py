@@ -68,7 +68,7 @@ def holder(path: str) -> int | None:
 
 
 @contextmanager
-def in_turn(path: str) -> Iterator[None]:
+def exclusive_lock(path: str) -> Iterator[None]:
     """Holds an exclusive lock on the file during the block, and waits for that lock if need be."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:

@@ -101,7 +101,7 @@ def closed_ancestor(path: str) -> str | None:
     return None
 
 
-def why_cramped(state_dir: StateDirectory) -> str:
+def why_short_of_space(state_dir: StateDirectory) -> str:
     """Returns a warning if the state directory's disk is short of space or inodes, or else ""."""
     disk = os.statvfs(state_dir.path)
     free_bytes = disk.f_bavail * disk.f_frsize

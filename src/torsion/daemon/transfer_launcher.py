@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import NamedTuple
 
-from torsion.daemon.command_wrappers import helper_line
+from torsion.daemon.command_wrappers import helper_command
 from torsion.protocol.node_messages import StartTransferServer
 from torsion.state_directory import StateDirectory
 
@@ -33,7 +33,7 @@ class TransferLauncher:
         self.reap()
         if request.ticket in self._running or self._is_at_limit(request):
             return
-        command = helper_line(
+        command = helper_command(
             "shepherd.files.transfer_server",
             self._state_dir.client_socket,
             request.user,

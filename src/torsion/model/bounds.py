@@ -9,10 +9,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-MOST_SECONDS = 250 * 10**9  # Counted from the epoch, this is still before the year 10000.
-MOST_AMOUNT = 2**50
+MAX_SECONDS = 250 * 10**9  # Counted from the epoch, this is still before the year 10000.
+MAX_AMOUNT = 2**50
 
-Seconds = Annotated[float, Meta(ge=-MOST_SECONDS, le=MOST_SECONDS)]
-WholeSeconds = Annotated[int, Meta(ge=0, le=MOST_SECONDS)]
-Amount = Annotated[int, Meta(ge=0, le=MOST_AMOUNT)]
+Seconds = Annotated[float, Meta(ge=-MAX_SECONDS, le=MAX_SECONDS)]
+WholeSeconds = Annotated[int, Meta(ge=0, le=MAX_SECONDS)]
+Amount = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]

@@ -30,7 +30,7 @@ class HistoryKind(StrEnum):
     ABORTED = "A"
     NOTED = "n"
     MAIL_DUE = "m"
-    NODE_SAID = "w"  # The detail is the node's name, a space, and the node's warning.
+    NODE_WARNING = "w"  # The detail is the node's name, a space, and the node's warning.
 
     @property
     def accounted(self) -> bool:
@@ -42,7 +42,7 @@ class HistoryEvent(NamedTuple):
     """One row of a job's history."""
 
     at: float
-    happening: HistoryKind
+    kind: HistoryKind
     number: int
     element: int | None = None
     attempt: int | None = None
@@ -77,7 +77,7 @@ class Changes(Struct):
     reservations: dict[str, Reservation | None] = {}
     ledgers: dict[str, FairshareUsage | None] = {}
     progress: dict[str, CheckpointProgress | None] = {}
-    litter: dict[str, PendingDeletion | None] = {}
+    pending_deletions: dict[str, PendingDeletion | None] = {}
     deliveries: dict[str, Delivery | None] = {}
     releases: dict[str, SisterRelease | None] = {}
     damage: dict[str, Damage | None] = {}
@@ -86,7 +86,7 @@ class Changes(Struct):
     array_blocks: dict[tuple[str, str], Bounds | None] = {}
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}  # By name: how far accounting, mail and the like have got.
-    tidying: Pruning | None = None
+    pruning: Pruning | None = None
 
     def __bool__(self) -> bool:
         return self != _NOTHING
@@ -108,7 +108,7 @@ class Snapshot(NamedTuple):
     reservations: list[Reservation]
     ledgers: dict[str, FairshareUsage]
     progress: list[CheckpointProgress]
-    litter: list[PendingDeletion]
+    pending_deletions: list[PendingDeletion]
     api_tokens: list[ApiToken]
     deliveries: list[Delivery]
     releases: list[SisterRelease]

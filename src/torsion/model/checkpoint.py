@@ -28,10 +28,10 @@ class PendingDeletion(Struct, frozen=True, array_like=True):
     node: str
     user: str
     job_id: str
-    folder: bytes  # The job's `-c dir=`, or empty for the node's own directory.
+    directory: bytes  # The job's `-c dir=`, or empty for the node's own directory.
     name: str = ""  # The name of one image, or empty for all that the job has in that directory.
     others: tuple[bytes, ...] = ()  # The paths of a TMPDIR and spool files that were left in place.
 
     @property
     def key(self) -> str:
-        return f"{self.node} {self.job_id} {self.name} {self.folder!r}"
+        return f"{self.node} {self.job_id} {self.name} {self.directory!r}"

@@ -64,7 +64,7 @@ class Job(Struct, array_like=True, gc=False):
     """
 
     number: int
-    shape: RequestGroup
+    request_group: RequestGroup
     created_at: float
     modified_at: float
     state: JobState = JobState.HELD
@@ -78,10 +78,10 @@ class Job(Struct, array_like=True, gc=False):
     array: JobArray | None = None
     outcome: Outcome | None = None
     unconfirmed_kills: int = 0  # How many of its runs are in the state `Unconfirmed`.
-    setback: str = ""  # Why it was last requeued.
+    requeue_reason: str = ""  # Why it was last requeued.
     expects: int = 0  # How many jobs have yet to name it in a `before` dependency.
     not_before: float | None = None  # The execution time from `qsub -a`.
-    rank: int | None = None  # Its place in the queue, if that is not its number.
+    queue_rank: int | None = None  # Its place in the queue, if that is not its number.
     mail_points: str = "a"  # The letters from `qsub -m`.
     purged: bool = False  # Whether `qdel -p` has removed it from listings.
     # The elements that were requeued because a node ran out of memory. A plain job counts as 0.
@@ -89,15 +89,15 @@ class Job(Struct, array_like=True, gc=False):
     set_aside: SetAside | None = None
 
     @property
-    def place_in_line(self) -> int:
-        return self.number if self.rank is None else self.rank
+    def place_in_queue(self) -> int:
+        return self.number if self.queue_rank is None else self.queue_rank
 
     def __lt__(self, other: "Job") -> bool:
         """Breaks the tie between an array and its resume placeholders, which share its place.
 
         The placeholders come first, in the order of their elements.
         """
-        own, theirs = self.shape.stand_in, other.shape.stand_in
+        own, theirs = self.request_group.placeholder, other.request_group.placeholder
         if own is None:
             return False
         return theirs is None or (own.element or 0) < (theirs.element or 0)

@@ -14,4 +14,4 @@ class NodeFault(Struct):
     # Whether a job failed here again after a later job had done well on another node.
     confirmed: bool = False
     # Whether the node seems to have been repaired since.
-    mended: bool = field(name="mended", default=False)
+    repaired: bool = field(name="mended", default=False)

@@ -3,5 +3,5 @@
 These are in a module of their own so that commands can check them without importing msgspec.
 """
 
-MOST_SLOTS = 100_000
-MOST_GPUS = 1024
+MAX_SLOTS = 100_000
+MAX_GPUS = 1024

@@ -48,7 +48,7 @@ class Checkpointing(Struct, frozen=True, array_like=True):
     interval_s: float = 0.0  # The time between periodic checkpoints, or 0 for none.
     depth: int = 1  # How many images are kept.
     at_shutdown: bool = False
-    folder: bytes = b""  # Where images are written. It is empty for the node's own directory.
+    directory: bytes = b""  # Where images are written. It is empty for the node's own directory.
 
 
 class ResumePlaceholder(Struct, frozen=True, array_like=True):
@@ -66,12 +66,12 @@ class ResourceRequest(Struct, frozen=True, array_like=True):
     memory_bytes: int = 0  # The job's total, which is divided among its nodes by their slots.
     walltime_s: int = 0
     exclusive: bool = False
-    ceilings: ProcessLimits = ProcessLimits()
+    process_limits: ProcessLimits = ProcessLimits()
     # Node names and properties. A node must have one from each tuple in `among`, and none of those
     # in `avoided`.
     among: tuple[tuple[str, ...], ...] = ()
     avoided: tuple[str, ...] = ()
-    counted: tuple[tuple[str, int], ...] = ()  # Amounts of generic resources, such as licences.
+    generic: tuple[tuple[str, int], ...] = ()  # Amounts of generic resources, such as licences.
     spread: bool = False  # Whether the job explicitly asked for a separate node for each piece.
     single_user: bool = False  # Whether the job shares nodes only with its owner's other jobs.
 
@@ -125,4 +125,4 @@ class RequestGroup(Struct, frozen=True, array_like=True, cache_hash=True):
     checkpointing: Checkpointing | None = None
     # A signal to send to the job, and how many seconds before the end of its walltime.
     warning: tuple[int, int] | None = None
-    stand_in: ResumePlaceholder | None = None
+    placeholder: ResumePlaceholder | None = None

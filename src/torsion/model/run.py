@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from torsion.model.bounds import MOST_AMOUNT, MOST_SECONDS, Int32, Seconds
+from torsion.model.bounds import MAX_AMOUNT, MAX_SECONDS, Int32, Seconds
 from torsion.model.job import Outcome
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import Checkpointing, Mechanism
@@ -52,8 +52,8 @@ class Usage(Struct, frozen=True, array_like=True):
         The fields have no bounds of their own, because sums over many nodes are stored too.
         """
         return (
-            abs(self.walltime_s) + abs(self.cpu_s) <= MOST_SECONDS
-            and abs(self.memory_kb) + abs(self.virtual_kb) <= MOST_AMOUNT
+            abs(self.walltime_s) + abs(self.cpu_s) <= MAX_SECONDS
+            and abs(self.memory_kb) + abs(self.virtual_kb) <= MAX_AMOUNT
         )
 
     def with_peaks_of(self, earlier: "Usage | None") -> "Usage":
@@ -106,7 +106,7 @@ class Image(Struct, frozen=True, array_like=True):
     mechanism: Mechanism
     user: str
     base: bytes  # The directory that the job named with `-c dir=`, or empty.
-    folder: bytes
+    directory: bytes
     name: str
     digest: bytes  # Empty if a restart needs nothing from a file.
     at: Seconds
@@ -135,13 +135,13 @@ class Ending(IntEnum):
     NEVER_BEGAN = 1
     LOST = 2  # Its shepherd was killed or stopped.
     REBOOTED = 3
-    UNWELCOME = 4  # It never began, because its user is not valid on the node.
+    USER_NOT_VALID = 4  # It never began, because its user is not valid on the node.
     CHECKPOINTED = 5  # It stopped at a checkpoint.
     UNRESTORED = 6  # Its restart from an image failed.
     IMAGE_UNSEEN = 7  # The node cannot see the image that it was to restart from.
 
 
-_NEVER_BEGAN = {Ending.NEVER_BEGAN, Ending.UNWELCOME, Ending.UNRESTORED, Ending.IMAGE_UNSEEN}
+_NEVER_BEGAN = {Ending.NEVER_BEGAN, Ending.USER_NOT_VALID, Ending.UNRESTORED, Ending.IMAGE_UNSEEN}
 
 
 class OutputState(IntEnum):
@@ -379,7 +379,9 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     number: int
     attempt: int
     element: int | None
-    allotments: tuple[Allocation, ...]  # The first node runs the script. The rest are sister nodes.
+    allocations: tuple[
+        Allocation, ...
+    ]  # The first node runs the script. The rest are sister nodes.
     boots: tuple[str, ...]  # The boot ids that those nodes had when the run was ordered.
     eligible_at: float
     started_at: float
@@ -391,7 +393,7 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     # The usage on the first node. Once the run has an outcome, it is the total of all nodes.
     usage: Usage | None = None
     login_s: float = 0.0  # How much of the walltime went to the user's login scripts.
-    greeted: bool = False  # Whether mail has said that the job began.
+    begin_mail_sent: bool = False  # Whether mail has said that the job began.
     script_ended: bool = False  # Whether the first node is wrapping up, and needs no sister node.
     released: ReleasedParts = ReleasedParts()
     checkpoints: RunCheckpoints | None = None
@@ -477,7 +479,7 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
         return self.resumptions.count if self.resumptions else 0
 
     @property
-    def turn(self) -> int:
+    def suspension_serial(self) -> int:
         """How often the run has been suspended or resumed, so it is odd during a suspension.
 
         Messages carry this number and not a flag, so that a repeated order can do no harm.

@@ -60,7 +60,7 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     # The credentials in `access` whose jobs run elsewhere if they can.
     last_resort: tuple[Credential, ...] = ()
     # Any job with at most this walltime has access.
-    longest_walltime_s: int = field(name="longest_walltime_s", default=0)
+    max_walltime_s: int = field(name="longest_walltime_s", default=0)
     by_name: bool = False  # Whether only the jobs that ask for it by name may use it.
     made_by: str = ""
     # These two are only for an occurrence of a standing reservation, which is not stored. They are
@@ -73,7 +73,7 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     denied: tuple[Credential, ...] = ()  # A job must have none of these.
     walltime_required: bool = False  # Whether every job above the walltime limit is kept out.
     # Any job with at most this many slots has access.
-    most_slots: int = field(name="most_slots", default=0)
+    max_slots: int = field(name="most_slots", default=0)
     slots_required: bool = False  # Whether every job above the limit on slots is kept out.
     for_preemptees: bool = False  # Whether any job that can be preempted has access.
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from torsion.model.bounds import Amount
 from torsion.model.node_fault import NodeFault
-from torsion.model.node_maxima import MOST_GPUS, MOST_SLOTS
+from torsion.model.node_maxima import MAX_GPUS, MAX_SLOTS
 
 NO_CRIU = "there is no criu on the PATH of pbs_mom"
 # The values of `node_check_at`.
@@ -156,18 +156,18 @@ class Queue(Struct):
 class Hardware(Struct, frozen=True):
     """What a node reports about itself when it connects."""
 
-    cores: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
+    cores: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
     memory_bytes: Amount
-    most_runs: Amount = field(name="most_runs")  # How many runs its limit on open files allows.
+    max_runs: Amount = field(name="most_runs")  # How many runs its limit on open files allows.
     uname: str = ""
     version: str = ""
-    gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS)] = 0
+    gpus: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
     containment: str = ""  # A description of how it holds jobs to their limits.
     no_criu: str = NO_CRIU  # Why it cannot use CRIU for every user's jobs. Empty if it can.
     criu_for_root: bool = False
     spool_dir: str = ""  # Where it spools output unless the setting `spool_dir` says otherwise.
     # nvidia-smi's numbers of the only GPUs that jobs may have, or None if they may have any.
-    given_gpus: Annotated[tuple[Amount, ...], Meta(max_length=MOST_GPUS)] | None = None
+    given_gpus: Annotated[tuple[Amount, ...], Meta(max_length=MAX_GPUS)] | None = None
     # The groups in its own /etc/group that have members, apart from system groups.
     groups: frozenset[str] = frozenset()
 
@@ -207,7 +207,7 @@ class Node(Struct):
     def slots(self) -> int:
         if self.hardware is None:
             return self.np or 1
-        return min(self.np or self.hardware.cores, self.hardware.most_runs)
+        return min(self.np or self.hardware.cores, self.hardware.max_runs)
 
     @property
     def gpu_numbers(self) -> tuple[int, ...]:

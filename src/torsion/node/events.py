@@ -76,7 +76,9 @@ class SuspensionChanged(Struct):
     """The run has been suspended or resumed."""
 
     run: RunId
-    turn: int  # Counts the suspensions and resumptions, so it is odd while the run is suspended.
+    suspension_serial: (
+        int  # Counts the suspensions and resumptions, so it is odd while the run is suspended.
+    )
     began_at: float  # When the run would have begun if it had never been suspended.
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from torsion.daemon import durable_files, given_gpus
-from torsion.model.node_maxima import MOST_GPUS
+from torsion.model.node_maxima import MAX_GPUS
 from torsion.state_directory import StateDirectory
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Gpus:
         self._uuids: list[str] = []
         self._counted_before = False
         with suppress(OSError, msgspec.DecodeError), open(self._found_path, "rb") as file:
-            self._uuids = msgspec.json.decode(file.read(), type=list[str])[:MOST_GPUS]
+            self._uuids = msgspec.json.decode(file.read(), type=list[str])[:MAX_GPUS]
             self._counted_before = True
         self._chosen_uuids = self._load_choice()
 
@@ -138,7 +138,7 @@ class Gpus:
         """Returns the GPU that one entry of CUDA_VISIBLE_DEVICES names, by number or by UUID."""
         if entry.isascii() and entry.isdigit() and len(entry) < 10:
             # Where nothing has counted the GPUs, an admin may still declare them.
-            gpu_count = len(self._uuids) or MOST_GPUS
+            gpu_count = len(self._uuids) or MAX_GPUS
             return int(entry) if int(entry) < gpu_count else None
         if entry.startswith("GPU-"):
             # CUDA accepts any prefix of a UUID that only one GPU has.
@@ -209,7 +209,7 @@ def _parse_listing(lines: list[str]) -> list[str]:
     numbers = [int(match[1]) for match in matches]
     if numbers != list(range(len(matches))):
         return []
-    return [match[2] or "" for match in matches[:MOST_GPUS]]
+    return [match[2] or "" for match in matches[:MAX_GPUS]]
 
 
 def _describe_outcome(exit_code: int, lines: list[str]) -> str:

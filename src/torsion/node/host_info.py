@@ -36,7 +36,7 @@ class HostInfo:
     """
 
     def __init__(self, state_dir: StateDirectory, *, runs_jobs: bool) -> None:
-        self.home = state_dir
+        self.state_dir = state_dir
         self.shared = bool(state_dir.roles())  # The cluster is shared, and not personal.
         self.own_account = own_account()
         self.settings = NodeSettings()  # Each Welcome from the server replaces these.
@@ -67,7 +67,7 @@ class HostInfo:
 
     def images_of(self, user: str) -> str:
         """Returns the directory for this user's checkpoint images, unless a job names another."""
-        return f"{self.home.images}/{user}" if self.shared else self.home.images
+        return f"{self.state_dir.images}/{user}" if self.shared else self.state_dir.images
 
     def hardware(self, max_runs: int) -> Hardware:
         """Describes this node for its Hello to the server."""
@@ -77,14 +77,14 @@ class HostInfo:
         return Hardware(
             cores=len(self.pinning.cpus),
             memory_bytes=memory_bytes,
-            most_runs=max_runs,
+            max_runs=max_runs,
             uname=" ".join(os.uname()),
             version=__version__,
             gpus=self.gpus.count if self._runs_jobs else 0,
             containment=self.containment,
             no_criu=self.criu.limitation,
             criu_for_root=bool(self.criu.program),
-            spool_dir=self.home.undelivered,
+            spool_dir=self.state_dir.undelivered,
             groups=user_database.site_groups() if self.shared else frozenset(),
             given_gpus=self.gpus.given_numbers,
         )
@@ -121,7 +121,7 @@ class HostInfo:
 
     def _claim_cgroups(self) -> None:
         try:
-            self.cgroups = cgroups.claim_layout(cgroup_prefix(self.home, host_name()))
+            self.cgroups = cgroups.claim_layout(cgroup_prefix(self.state_dir, host_name()))
         except cgroups.CgroupsUnavailable as error:
             self.containment = f"polling, because there are no cgroups ({error})"
             log.info("limits are enforced by %s", self.containment)
@@ -129,14 +129,14 @@ class HostInfo:
             self.containment = f"cgroup v{self.cgroups.version}"
 
     def _job_directories(self) -> list[str]:
-        state_dir = self.home
+        state_dir = self.state_dir
         return [state_dir.scripts, state_dir.node_files, state_dir.undelivered, state_dir.images]
 
     def _pam_rules_file(self) -> str:
-        return f"{self.home.pam_rules}/{switch_user.PAM_SERVICE}"
+        return f"{self.state_dir.pam_rules}/{switch_user.PAM_SERVICE}"
 
     def _missing_job_files(self) -> list[str]:
-        bin_dir = self.home.commands
+        bin_dir = self.state_dir.commands
         programs = set(command_wrappers.FOR_JOBS)
         paths = [bin_dir]
         if self._runs_jobs:
@@ -145,22 +145,22 @@ class HostInfo:
             programs.add(hydra.RANK_WRAPPER)
             paths.append(self._pam_rules_file())
         if self.criu.program:
-            paths.append(self.home.criu_gate)
+            paths.append(self.state_dir.criu_gate)
         missing = [path for path in paths if not os.path.exists(path)]
         if bin_dir not in missing:
             missing += [f"{bin_dir}/{name}" for name in programs - set(os.listdir(bin_dir))]
         return missing
 
     def _install_job_files(self) -> None:
-        command_wrappers.install(self.home)
+        command_wrappers.install(self.state_dir)
         if self._runs_jobs:
             self._make_job_directories()
         if self._runs_jobs and self.shared:
             self._install_pam_rules()
             wrapper = hydra.rank_wrapper(has_bash=os.path.exists(hydra.BASH)).encode()
-            _write_program(f"{self.home.commands}/{hydra.RANK_WRAPPER}", wrapper, 0o755)
+            _write_program(f"{self.state_dir.commands}/{hydra.RANK_WRAPPER}", wrapper, 0o755)
         if self.criu.program:
-            _write_program(self.home.criu_gate, criu.ACTION_SCRIPT, 0o700)
+            _write_program(self.state_dir.criu_gate, criu.ACTION_SCRIPT, 0o700)
 
     def _make_job_directories(self) -> None:
         for directory in self._job_directories():
@@ -171,10 +171,10 @@ class HostInfo:
     def _install_pam_rules(self) -> None:
         if os.path.exists(self._pam_rules_file()):
             return
-        os.makedirs(self.home.pam_rules, exist_ok=True)
+        os.makedirs(self.state_dir.pam_rules, exist_ok=True)
         # PAM complains to the system log if it finds no fallback rules.
         fallback = b"session required pam_deny.so\n"
-        durable_files.write_whole(f"{self.home.pam_rules}/other", fallback)
+        durable_files.write_whole(f"{self.state_dir.pam_rules}/other", fallback)
         durable_files.write_whole(self._pam_rules_file(), switch_user.PAM_RULES)
 
 

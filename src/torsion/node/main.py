@@ -15,7 +15,7 @@ import msgspec
 
 from torsion.daemon import state_directory_setup, systemd
 from torsion.daemon.client_proxy import ClientProxy
-from torsion.daemon.daemonize import DaemonContext, file_view, release_memory
+from torsion.daemon.daemonize import DaemonContext, filesystem_view, release_memory
 from torsion.daemon.transfer_launcher import TransferLauncher
 from torsion.model.run import Ending
 from torsion.node import effects, events
@@ -51,13 +51,13 @@ _MAX_REMOTE_RECONNECT_PAUSE_S = 3.0
 # The file descriptors that are not available to runs and forwarded commands.
 _RESERVED_DESCRIPTORS = 32 + SPARE_SHEPHERDS
 
-_FromServer = node_messages.ToNode | node_messages.Aside
+_FromServer = node_messages.ToNode | node_messages.AuxiliaryOrder
 _decode = msgspec.msgpack.Decoder(_FromServer).decode
 
 
 async def serve(context: DaemonContext) -> None:
     """Runs pbs_mom until this coroutine is cancelled."""
-    state_dir = context.home
+    state_dir = context.state_dir
     if state_dir.roles() == ["server"]:
         remedy = "to run jobs here too, run `torsion join` with this state directory"
         raise PbsError(1, f"{state_dir.path} holds only a server", remedy)
@@ -105,7 +105,7 @@ class _Mom:
     """Owns the parts of pbs_mom, and connects them to the state machine."""
 
     def __init__(self, context: DaemonContext) -> None:
-        state_dir = context.home
+        state_dir = context.state_dir
         roles = state_dir.roles()
         self._state_dir = state_dir
         self._runs_jobs = "login" not in roles
@@ -145,7 +145,7 @@ class _Mom:
             self._supervisor.journals.boot,
             os.getpid(),
             host.hardware(max_runs),
-            file_view(),
+            filesystem_view(),
             OLDEST_PROTOCOL,
         )
 
@@ -217,7 +217,7 @@ class _Mom:
         match message:
             case node_messages.Start():
                 self._launch_queue.drop_builders(message.dropped_bodies)
-                if message.allotments[message.rank].memory_bytes:
+                if message.allocations[message.rank].memory_bytes:
                     self._update_load()  # The state machine must know how much memory is free.
                 self._apply(message)
             case node_messages.Welcome():
@@ -312,7 +312,7 @@ class _Mom:
             case effects.KillRun():
                 supervisor.kill(effect)
             case node_messages.Purge():
-                self._image_cleaner.remove(effect.litter)
+                self._image_cleaner.remove(effect.pending_deletions)
             case node_messages.Deliver():
                 self._deliverer.deliver(effect)
             case node_messages.Report():
@@ -355,7 +355,7 @@ class _Mom:
 
     def _announce_hardware(self) -> None:
         """Reconnects if the hardware has changed, because only a Hello describes the hardware."""
-        hardware = self._host.hardware(self._hello.hardware.most_runs)
+        hardware = self._host.hardware(self._hello.hardware.max_runs)
         if hardware != self._hello.hardware:
             self._hello.hardware = hardware
             if self._server:

@@ -61,7 +61,7 @@ class _LocalRun(Struct):
 
     @property
     def is_suspended(self) -> bool:
-        return self.status.turn % 2 == 1
+        return self.status.suspension_serial % 2 == 1
 
 
 class NodeStateMachine:
@@ -97,7 +97,7 @@ class NodeStateMachine:
         """Updates the state for one event, and returns the effects to perform, in order."""
         match event:
             case node_messages.Order():
-                return self._obey(event, now)
+                return self._handle_order(event, now)
             case NodeTick():
                 return self._tick(event.load, now)
             case ReportNow():
@@ -125,7 +125,7 @@ class NodeStateMachine:
 
     # Orders from the server.
 
-    def _obey(self, order: node_messages.ToNode, now: float) -> list[Effect]:
+    def _handle_order(self, order: node_messages.ToNode, now: float) -> list[Effect]:
         # Dropping late orders is what lets the server conclude that an absent run never began.
         if not self._connected or order.serial <= self._serial:
             return []
@@ -143,7 +143,7 @@ class NodeStateMachine:
             case node_messages.Ping():
                 return []
             case node_messages.Stop():
-                return self._obey_stop(order, now)
+                return self._handle_stop(order, now)
             case node_messages.Launch():
                 return [order] if self._may_launch(order, now) else []
             case (
@@ -180,14 +180,14 @@ class NodeStateMachine:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, "the order to start it came too late"))
         if self._load.trouble:
             return self._end(run, RunEnd(Ending.NEVER_BEGAN, self._load.trouble))
-        wanted_bytes = order.allotments[order.rank].memory_bytes
+        wanted_bytes = order.allocations[order.rank].memory_bytes
         if wanted_bytes and not self._has_free_memory(wanted_bytes):
             note = f"{format_size(wanted_bytes)} of memory was no longer free there"
             end = RunEnd(Ending.NEVER_BEGAN, note, node_out_of_memory=True)
             # The report comes first, or the server would send the job here again at once.
             return self._report(now) + self._end(run, end)
         run.reserved_bytes = wanted_bytes
-        if len(order.allotments) > 1:
+        if len(order.allocations) > 1:
             # The server waits to hear from each node of a parallel run.
             return [order, *self._update(run)]
         return [order]
@@ -201,7 +201,7 @@ class NodeStateMachine:
                 effects.append(DiscardRun(run_id))
         return effects
 
-    def _obey_stop(self, order: node_messages.Stop, now: float) -> list[Effect]:
+    def _handle_stop(self, order: node_messages.Stop, now: float) -> list[Effect]:
         run = self._runs.get(order.run)
         if run is None:
             return []
@@ -251,7 +251,7 @@ class NodeStateMachine:
                 self._set_walltime_deadline(run, now)
                 return self._update(run)
             case SuspensionChanged():
-                status.turn = event.turn
+                status.suspension_serial = event.suspension_serial
                 if run.began_at is not None:
                     run.began_at = event.began_at
                 self._set_walltime_deadline(run, now)

@@ -126,7 +126,7 @@ def _ends_in_a_comment(line: bytes) -> bool:
 
 
 def _with_hyphen(word: str, line: int, warnings: list[str]) -> str:
-    """Mends a flag whose hyphen a word processor has turned into a dash."""
+    """Repairs a flag whose hyphen a word processor has turned into a dash."""
     if word and word[0] in DASHES:
         warnings.append(f"line {line}: read the dash before '{word[1:]}' as a hyphen")
         return "-" + word[1:]
@@ -134,7 +134,7 @@ def _with_hyphen(word: str, line: int, warnings: list[str]) -> str:
 
 
 def _rejoin_values(words: list[str]) -> list[str]:
-    """Mends values that were typed with spaces, as in `-l walltime = 10, mem=1gb`.
+    """Repairs values that were typed with spaces, as in `-l walltime = 10, mem=1gb`.
 
     Raises ValueError for a word that seems to belong to a value, if it is not clear how.
     """

@@ -49,10 +49,10 @@ def lay_out(resources: Resources, *, exclusive: bool = False) -> ResourceRequest
         memory_bytes=memory_bytes,
         walltime_s=resources.walltime_s or 0,
         exclusive=exclusive or resources.whole_nodes or resources.sharing in _EXCLUSIVE,
-        ceilings=limits,
+        process_limits=limits,
         among=resources.among,
         avoided=avoided,
-        counted=tuple(item for item in resources.generic.items() if item[0] not in _GPU_NAMES),
+        generic=tuple(item for item in resources.generic.items() if item[0] not in _GPU_NAMES),
         spread=spread,
         single_user=resources.sharing is Sharing.SINGLE_USER,
     )

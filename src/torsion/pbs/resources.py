@@ -186,7 +186,7 @@ def as_list(resources: Resources, declared: Collection[str]) -> dict[str, str]:
     return {name: _normalize(name, text, declared) for name, text in listed.items()}
 
 
-def parse_counted(text: str) -> tuple[tuple[str, int], ...]:
+def parse_generic(text: str) -> tuple[tuple[str, int], ...]:
     """Reads the generic resources in `matlab:2+ansys`. A count may also follow `+`, `@` or `=`."""
     counts: dict[str, int] = {}
     rest = _GPU_MODE.sub("", "".join(text.split()))
@@ -224,7 +224,7 @@ def _generic_resources(listed: dict[str, str]) -> dict[str, int]:
     amounts: dict[str, int] = {}
     for resource in ("gres", "software"):
         if resource in listed:
-            amounts |= {name: count for name, count in parse_counted(listed[resource]) if count}
+            amounts |= {name: count for name, count in parse_generic(listed[resource]) if count}
     return amounts
 
 
@@ -315,7 +315,7 @@ _NORMALIZERS: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(TIMES, _normalize_duration),
     **{name: _checked_by(parser) for name, parser in node_choices.PARSERS.items()},
     "naccesspolicy": _normalize_sharing,
-    **dict.fromkeys(("gres", "software"), _checked_by(parse_counted)),
+    **dict.fromkeys(("gres", "software"), _checked_by(parse_generic)),
     **dict.fromkeys(("advres", "qos", "other", *HINTS), _normalize_word),
     "nice": _normalize_niceness,
     "login_shell": _normalize_login_shell,

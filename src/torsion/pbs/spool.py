@@ -16,7 +16,7 @@ def run_suffix(start_count: int) -> bytes:
     return b".run%d" % start_count
 
 
-def spool_folder(spool_dir: str, own_dir: str, user: str, *, shared: bool) -> str:
+def user_spool_directory(spool_dir: str, own_dir: str, user: str, *, shared: bool) -> str:
     """Returns the directory for a user's unfinished output.
 
     `spool_dir` is the setting, and `own_dir` is the spool in the node's state directory.

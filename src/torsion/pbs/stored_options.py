@@ -31,7 +31,7 @@ def as_qsub_options(job: Job, spec: JobSpec) -> list[tuple[str, bytes]]:
 def _values_of(option: Option, job: Job, spec: JobSpec) -> list[bytes]:
     if option.field in _SPECIAL_VALUES:
         return [value for value in _SPECIAL_VALUES[option.field](spec) if value]
-    records = (record for record in (spec, job.shape, job) if hasattr(record, option.field))
+    records = (record for record in (spec, job.request_group, job) if hasattr(record, option.field))
     value = getattr(next(records, None), option.field, None)
     if value in (None, "", b"", _DEFAULTS.get(option.field)):
         return []

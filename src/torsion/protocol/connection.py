@@ -28,7 +28,7 @@ class Connection(asyncio.Protocol):
 
     # True if the peer is a command. When a command hangs up, the other end of its stream is told.
     # When any other connection breaks, only the route has failed, and the stream can be resumed.
-    faces_command = False
+    peer_is_command = False
 
     def __init__(self, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
         self._reader = FrameReader(max_frame_bytes)
@@ -58,7 +58,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         if partner := self.partner:
-            if self.faces_command and (self._peer_hung_up or error):
+            if self.peer_is_command and (self._peer_hung_up or error):
                 partner.send_payload(b"")  # An empty frame says that the command has gone.
             partner.close()
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from torsion.model.node_maxima import MOST_SLOTS
+from torsion.model.node_maxima import MAX_SLOTS
 from torsion.protocol.node_messages import Hello, NodeMessage
 
 _Name = Annotated[str, Meta(max_length=256)]
@@ -30,7 +30,7 @@ class Join(NodeMessage, tag="enrol"):
     name: _Name
     public_key: bytes  # The key for the server to certify, as PEM.
     submit_only: bool = False  # The host is a login host, and runs no jobs.
-    slots: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     standby: bool = False  # The host is to be a standby server.
 
 

@@ -29,7 +29,7 @@ class JobDiagnosis(Struct, array_like=True):
     features: list[str]
     memory_bytes: int
     gpus: int
-    counted: list[tuple[str, int]]  # Each generic resource, and the amount that is requested.
+    generic: list[tuple[str, int]]  # Each generic resource, and the amount that is requested.
     exclusive: bool
     rerunnable: bool
     starts: int  # How many times the job has started.
@@ -118,7 +118,7 @@ class Totals(Struct, array_like=True):
     nodes: int
     active_nodes: int  # The nodes that have jobs.
     weights: dict[str, float]  # The weights in the priority formula, by name.
-    counted: list[tuple[str, int, int]]  # Each generic resource, the amount in use, and the total.
+    generic: list[tuple[str, int, int]]  # Each generic resource, the amount in use, and the total.
     taken_slots: int = 0
     configured_nodes: int = 0  # This includes the nodes that are out of service.
 

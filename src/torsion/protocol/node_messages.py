@@ -36,7 +36,7 @@ class Hello(NodeMessage, tag="hello"):
     boot: str
     pid: int  # The pid of the host's pbs_mom.
     hardware: Hardware
-    view: str = ""  # Two daemons have the same value if they see exactly the same files.
+    filesystem_view: str = ""  # Two daemons have the same value if they see exactly the same files.
     oldest_version: int = 1
 
 
@@ -52,7 +52,7 @@ class RunStatus(Struct, array_like=True):
     script_ended: bool = False  # This is reported only for a parallel run.
     # The walltime limit in force. After pbs_mom restarts, it is None until pbs_mom has learned it.
     walltime_s: int | None = None
-    turn: Amount = 0  # The number of the last `SetSuspension` that has taken effect.
+    suspension_serial: Amount = 0  # The number of the last `SetSuspension` that has taken effect.
     # The number of the last `TakeCheckpoint` that was answered, and why it failed, if it did.
     answer: tuple[Amount, str] = (0, "")
     image: Image | None = None  # The run's latest checkpoint image.
@@ -99,7 +99,7 @@ class Update(NodeMessage, tag="update"):
 class Purged(NodeMessage, tag="purged"):
     """A node answers `Purge` with the deletions that it has carried out."""
 
-    litter: list[PendingDeletion]
+    pending_deletions: list[PendingDeletion]
 
 
 class Delivered(NodeMessage, tag="delivered"):
@@ -139,8 +139,8 @@ class NodeSettings(Struct, frozen=True):
     check_every_s: int = 30
     # The node is unhealthy while it has less free memory or disk space than these two. For the
     # disk space, None means a small share of each disk.
-    least_memory_bytes: int = field(name="least_memory_bytes", default=0)
-    least_disk_bytes: int | None = field(name="least_disk_bytes", default=None)
+    min_memory_bytes: int = field(name="least_memory_bytes", default=0)
+    min_disk_bytes: int | None = field(name="least_disk_bytes", default=None)
     keep_logs_days: int = 0
     checkpoint_limit_s: int = 600
     checkpoint_script: str | None = None
@@ -191,14 +191,14 @@ class Start(Order, tag="start"):
     server: str  # The server's name, which is part of the job's id.
     element: int | None
     queue: str
-    allotments: tuple[Allocation, ...]  # What the run has on each of its nodes.
+    allocations: tuple[Allocation, ...]  # What the run has on each of its nodes.
     rank: int  # This node's index among the run's nodes. Node 0 runs the script.
     walltime_s: int
     kill_delay_s: int  # The time between SIGTERM and SIGKILL.
     login_shell: str  # The job gets a login shell unless this is "never".
     start_count: int  # How many times the job or element has started, including this time.
     account: str = ""
-    ceilings: ProcessLimits = ProcessLimits()
+    process_limits: ProcessLimits = ProcessLimits()
     enforce_memory: bool = True
     pin_cores: bool = True
     # The job's spec, script and variables. It is None if the node already holds the body under
@@ -262,7 +262,7 @@ class SetSuspension(Order, tag="pause"):
     run: RunId
     # A run's suspensions and resumptions are numbered together. An odd number suspends the run,
     # and an even number resumes it.
-    turn: int
+    suspension_serial: int
     slots: tuple[int, ...]  # The slots on which the run resumes.
 
 
@@ -277,7 +277,7 @@ class TakeCheckpoint(Order, tag="checkpoint"):
 class Purge(Order, tag="purge"):
     """The server tells a node to delete checkpoint files, until the node answers `Purged`."""
 
-    litter: list[PendingDeletion]
+    pending_deletions: list[PendingDeletion]
 
 
 class Deliver(Order, tag="deliver"):
@@ -362,4 +362,4 @@ class MomctlAnswer(NodeMessage, tag="finding"):
 
 
 # The server repeats each of these, except `MomctlQuestion`, for as long as it needs to.
-Aside = AttachRun | StartTransferServer | Renewal | MomctlQuestion
+AuxiliaryOrder = AttachRun | StartTransferServer | Renewal | MomctlQuestion

@@ -292,7 +292,7 @@ class WaitForRunChangeDict(TypedDict):
     job: str
     attempt: int
     checkpoint: NotRequired[int]
-    turn: NotRequired[int]
+    turn: NotRequired[int]  # The encoded name of `suspension_serial`.
 
 
 # Requests that the server passes on to another host.

@@ -431,8 +431,10 @@ class WaitForRunChange(RequestMessage, tag="await"):
 
     job: str
     attempt: Count  # Which run of the job is meant.
-    checkpoint: Count = 0  # The number of the checkpoint to wait for, or 0 to wait for `turn`.
-    turn: Count = 0  # Which suspension or resumption to wait for. They are numbered together.
+    # The number of the checkpoint to wait for, or 0 to wait for `suspension_serial`.
+    checkpoint: Count = 0
+    # Which suspension or resumption to wait for. They are numbered together.
+    suspension_serial: Count = field(name="turn", default=0)
 
 
 class AttachToJob(RequestMessage, tag="reach"):

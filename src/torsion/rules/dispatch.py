@@ -130,7 +130,7 @@ def take_notice(cluster: Cluster, notice: Notice) -> None:
         case events.CursorMoved():
             cluster.changes.cursors[notice.name] = notice.cursor
         case events.PruningDue():
-            cluster.changes.tidying = notice.pruning
+            cluster.changes.pruning = notice.pruning
         case events.DamageFound():
             set_aside.take_damage(cluster, notice.damage)
         case events.SchedulingKeepsFailing():
@@ -138,9 +138,9 @@ def take_notice(cluster: Cluster, notice: Notice) -> None:
             cluster.changes.server = cluster.server
         case events.HostKeepsFailing():
             join_cluster.note_refusal(cluster, notice.node, "", _HOST_KEEPS_FAILING)
-            cluster.effects.append(events.DisconnectNode(notice.link))
+            cluster.effects.append(events.DisconnectNode(notice.connection_id))
         case events.ParentLoaded():
-            dependencies.judge_afresh(cluster, notice.number, notice.job, notice.last_runs)
+            dependencies.reevaluate(cluster, notice.number, notice.job, notice.last_runs)
         case events.NodeInspected():
             node_state.count_time(cluster, cluster.nodes[notice.node])
         case _:
@@ -225,10 +225,10 @@ def close_batch(cluster: Cluster, now: Now, *, schedules: bool = True) -> Batch:
         if cluster.needs_scheduling and cluster.server.scheduling:
             _schedule(cluster)
         cluster.needs_scheduling = cluster.server.scheduling and scheduler.due_at <= now.wall
-    if cluster.changes.tidying:
+    if cluster.changes.pruning:
         scheduler.purge_fairshare(now.wall)
     # Usage is kept while fairshare is off too, but then it is not worth a row in every commit.
-    if scheduler.policy.fairshare or cluster.changes.tidying:
+    if scheduler.policy.fairshare or cluster.changes.pruning:
         cluster.changes.ledgers = scheduler.fairshare.take_changes()
     return cluster.take_batch()
 
@@ -279,7 +279,7 @@ def _schedule(cluster: Cluster) -> None:
     if scheduler.may_preempt:
         preempt_run.preempt(cluster)
     for job, allocations in scheduler.starts(cluster.now.wall, cluster.save_job, one_slice=True):
-        if placeholder := job.shape.stand_in:
+        if placeholder := job.request_group.placeholder:
             _resume_or_restart(cluster, placeholder, allocations)
         else:
             start_run.start(cluster, job, allocations)
@@ -301,7 +301,7 @@ def _steps_of(cluster: Cluster, bulk: BulkRequest) -> Steps:
     request = bulk.request
     if isinstance(request, requests.SubmitMany):
         return bulk_steps.submit_jobs(cluster, bulk, request)
-    action = _JOB_RULES[type(request)](cluster, bulk.caller, request, bulk.recalled)
+    action = _JOB_RULES[type(request)](cluster, bulk.caller, request, bulk.stored)
     return bulk_steps.JobChanges(cluster, bulk, request, action).steps()
 
 
@@ -321,11 +321,11 @@ def _store_answer(cluster: Cluster, caller: Caller, request_id: bytes, answer: o
 
 
 def _carry_out(cluster: Cluster, event: events.RequestReceived) -> Reply:
-    request, caller, recalled = event.request, event.caller, event.recalled
-    if recalled.failure:
-        raise errors.refusal(errors.SYSTEM, recalled.failure)
+    request, caller, stored = event.request, event.caller, event.stored
+    if stored.failure:
+        raise errors.refusal(errors.SYSTEM, stored.failure)
     if isinstance(request, requests.Submit):
-        return pbs_requests.submit(cluster, caller, request, recalled)
+        return pbs_requests.submit(cluster, caller, request, stored)
     if isinstance(request, requests.Swap):
-        return reorder_jobs.swap(cluster, caller, request, recalled)
+        return reorder_jobs.swap(cluster, caller, request, stored)
     return _ADMIN_RULES[type(request)](cluster, caller, request)

@@ -90,13 +90,13 @@ class RequestReceived(Struct):
     caller: Caller
     request_id: bytes
     request: Change
-    recalled: FinishedJobs
+    stored: FinishedJobs
 
 
 class NodeMessageReceived(Struct):
-    """A host has sent a message on the connection numbered `link`."""
+    """A host has sent a message on the connection numbered `connection_id`."""
 
-    link: int
+    connection_id: int
     node: str
     message: FromNode
     key: bytes | None = None  # The public key in the host's certificate, on a shared cluster.
@@ -105,7 +105,7 @@ class NodeMessageReceived(Struct):
 class NodeDisconnected(Struct):
     """A host's connection has closed."""
 
-    link: int
+    connection_id: int
     node: str
 
 
@@ -244,7 +244,7 @@ class SchedulingKeepsFailing(Struct):
 class HostKeepsFailing(Struct):
     """A host's messages have raised exceptions again and again, so its connection must close."""
 
-    link: int
+    connection_id: int
     node: str
 
 
@@ -288,14 +288,14 @@ class SendReply(Struct):
 class SendOrder(Struct):
     """Send an order on a host's connection."""
 
-    link: int
+    connection_id: int
     order: ToNode
 
 
 class DisconnectNode(Struct):
     """Close a host's connection."""
 
-    link: int
+    connection_id: int
 
 
 class JobFinished(Struct):

@@ -40,14 +40,14 @@ def recover(snapshot: Snapshot, now: Now, zone: Zone, faults: Mapping[int, int])
     _load_settings(cluster, snapshot)
     for progress in snapshot.progress:
         cluster.checkpoints.add(progress)
-    for deletion in snapshot.litter:
+    for deletion in snapshot.pending_deletions:
         cluster.pending_deletions.add(deletion)
     for delivery in snapshot.deliveries:
         cluster.deliveries.put(delivery)
     jobs_to_check = _load_jobs(cluster, snapshot, faults)
     lost_runs = _load_runs(cluster, snapshot, faults)
     for number in list(cluster.runs.suspended):
-        lifecycle.line_up(cluster, cluster.jobs[number])
+        lifecycle.update_pending_queue(cluster, cluster.jobs[number])
     for job in jobs_to_check:
         _make_consistent(cluster, job, lost_runs.get(job.number, []), snapshot)
     cluster.scheduler.context(now.wall)  # This is slow, so it is done before any request waits.
@@ -100,9 +100,11 @@ def _load_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) 
     jobs_to_check = []
     for job in snapshot.jobs:
         fault_count = faults.get(job.number, 0)
-        if job.shape.queue not in cluster.queues:
-            set_aside.note_damage(cluster, [Damage("queue", job.shape.queue, "it is missing")])
-            _add_closed_queue(cluster, job.shape.queue)
+        if job.request_group.queue not in cluster.queues:
+            set_aside.note_damage(
+                cluster, [Damage("queue", job.request_group.queue, "it is missing")]
+            )
+            _add_closed_queue(cluster, job.request_group.queue)
         if job.array and job.number in jobs_with_lost_images:
             job.array.saved = _positions_with_images(cluster, job.number, job.array)
         if fault_count >= FAULTS_TO_END:
@@ -116,14 +118,14 @@ def _load_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) 
         elif fault_count >= FAULTS_TO_SET_ASIDE:
             set_aside.mark(cluster, job, _FAULT)
             if job.state is JobState.QUEUED:
-                faulty_groups.add(job.shape)
-        elif faulty_groups and job.state is JobState.QUEUED and job.shape in faulty_groups:
+                faulty_groups.add(job.request_group)
+        elif faulty_groups and job.state is JobState.QUEUED and job.request_group in faulty_groups:
             # This job is next in the same pending queue, so it would only fail in the same way.
             set_aside.mark(cluster, job, f"{_FAULT}, or on a job just like it")
         cluster.jobs.add(job)
         dependencies.start_awaiting(cluster, job)
         if not job.set_aside:
-            lifecycle.line_up(cluster, job)
+            lifecycle.update_pending_queue(cluster, job)
         if job.set_aside or job.state in _STATES_WITH_RUNS or not job.unfinished:
             jobs_to_check.append(job)
     return jobs_to_check
@@ -140,8 +142,10 @@ def _positions_with_images(cluster: Cluster, number: int, array: JobArray) -> Ra
 
 def _strip(cluster: Cluster, job: Job) -> None:
     """Removes a job's request, dependencies and images, on which the rules may be failing."""
-    group = job.shape
-    job.shape = RequestGroup(group.user, group.group, group.account, group.queue, ResourceRequest())
+    group = job.request_group
+    job.request_group = RequestGroup(
+        group.user, group.group, group.account, group.queue, ResourceRequest()
+    )
     job.awaits = ()
     job.expects = 0
     job.not_before = None
@@ -182,7 +186,7 @@ def _given_up(cluster: Cluster, run: Run, cause: str) -> Run:
 
 
 def _add_missing_nodes(cluster: Cluster, run: Run) -> None:
-    for rank, allocation in enumerate(run.allotments):
+    for rank, allocation in enumerate(run.allocations):
         if allocation.node not in cluster.nodes and rank not in run.released.ranks:
             set_aside.note_damage(cluster, [Damage("node", allocation.node, "it is missing")])
             _add_offline_node(cluster, allocation.node)

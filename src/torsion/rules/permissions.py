@@ -40,7 +40,7 @@ def caller_of(
 
 
 def owns(caller: Caller, job: Job) -> bool:
-    return caller.user == job.shape.user and not caller.barred
+    return caller.user == job.request_group.user and not caller.barred
 
 
 def may_see(server: Server, caller: Caller, job: Job) -> bool:

@@ -93,7 +93,7 @@ class Cluster:
         self.closed_accounts: dict[str, tuple[int, str]] = {}
 
         self.scheduler = Scheduler(configuration, server, self.queues, zone, ledgers)
-        self.capacity = self.scheduler.capacity
+        self.resources = self.scheduler.resources
         self.needs_scheduling = True
 
         # The batch that is filling.
@@ -107,7 +107,7 @@ class Cluster:
         self.now = now
         self.scheduler.fairshare.doubted_s = now.wall - now.trusted if now.jumps else 0.0
 
-    def reconsider(self) -> None:
+    def note_settings_changed(self) -> None:
         """Drops all that was worked out from the settings. Call it after any change to them."""
         self.scheduler.settings.set_server_and_queues(self.server, self.queues)
         self.needs_scheduling = True
@@ -144,13 +144,13 @@ class Cluster:
         node.serial += 1
         return node.serial
 
-    def tell(self, node: LiveNode, order: ToNode) -> None:
+    def send_order(self, node: LiveNode, order: ToNode) -> None:
         """Sends an order to a node once the batch is committed.
 
         An order for a disconnected node is dropped. The node's next report causes it again.
         """
-        if node.link is not None:
-            self.effects.append(SendOrder(node.link, order))
+        if node.connection_id is not None:
+            self.effects.append(SendOrder(node.connection_id, order))
 
     def take_batch(self) -> Batch:
         """Returns the batch that has been filling, and starts an empty one."""
@@ -182,16 +182,16 @@ class Cluster:
         progress = self.progress_of(number, element)
         return progress.images[-1] if progress and progress.images else None
 
-    def contender(self, job: Job, element: int | None) -> Job:
+    def pending_entry(self, job: Job, element: int | None) -> Job:
         """Returns what waits in the pending queue for an element: a placeholder, or the job."""
         placeholder = self.placeholders.of(job.number).get(element)
         return placeholder.job if placeholder else job
 
-    def terms(self, shape: RequestGroup) -> EffectivePolicy:
+    def effective_policy(self, request_group: RequestGroup) -> EffectivePolicy:
         """Returns the effective policy for the jobs of a request group."""
-        return self.scheduler.effective_policy(shape, self.now.wall)
+        return self.scheduler.effective_policy(request_group, self.now.wall)
 
-    def foresee(self) -> Forecast:
+    def forecast(self) -> Forecast:
         """Returns the forecast of when waiting jobs will start."""
         return self.scheduler.forecast(self.now.wall)
 
@@ -209,9 +209,9 @@ class Cluster:
             return deletion.kill_delay_s
         if job is None:
             return self.server.kill_delay
-        if job.shape.kill_delay_s is not None:
-            return job.shape.kill_delay_s
-        queue = self.queues.get(job.shape.queue)
+        if job.request_group.kill_delay_s is not None:
+            return job.request_group.kill_delay_s
+        queue = self.queues.get(job.request_group.queue)
         if queue and queue.kill_delay is not None:
             return queue.kill_delay
         return self.server.kill_delay

@@ -57,7 +57,7 @@ def _slow_tick(cluster: Cluster, elapsed_s: float) -> None:
     cluster.needs_scheduling |= cluster.scheduler.may_start_later
     checkpoint_requests.request_periodic(cluster)
     for node in list(cluster.hosts.backing_off.values()):
-        node_state.wake_if_rested(cluster, node)
+        node_state.end_expired_back_off(cluster, node)
     _check_connections(cluster)
     node_state.count_changed_nodes(cluster)
     for live in list(cluster.runs.preparing.values()):
@@ -79,7 +79,7 @@ def _check_connections(cluster: Cluster) -> None:
         if silent_s > lagging_after_s:
             node_state.set_lagging(cluster, host, True)
         if silent_s > drop_after_s:
-            node_state.drop_link(cluster, host, f"it has been silent for {silent_s:.0f} s")
+            node_state.disconnect(cluster, host, f"it has been silent for {silent_s:.0f} s")
 
 
 def _check_preparing_run(cluster: Cluster, live: LiveRun) -> None:
@@ -93,7 +93,7 @@ def _check_preparing_run(cluster: Cluster, live: LiveRun) -> None:
     for node, why in late_nodes:
         trouble = f"job {job.number} could not start: {why}"
         if node.lagging:
-            node_state.rest(cluster, node, trouble)
+            node_state.back_off(cluster, node, trouble)
         else:
             # The node answers, and what took so long may be the job's own staging or prologue.
             start_failures.note_failed_start(cluster, node, job, trouble)

@@ -4,7 +4,7 @@ from math import inf
 
 from torsion.scheduler.backfill.availability import OpeningsCache
 from torsion.scheduler.backfill.job_reservations import BackfillReservation, PreemptorReservation
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.credential_policy import PreemptionLevel
 from torsion.scheduler.preemption.candidates import Offers
 
@@ -21,7 +21,7 @@ class PassMemory:
         self.starvation_reservation: BackfillReservation | None = None
         self.starvation_epoch = -1  # The epoch in which that reservation was made.
         # What the reservations held on each node when `NoFitCache` last looked.
-        self.planned: dict[NodeResources, tuple[Span, ...]] = {}
+        self.planned: dict[NodeResources, tuple[Occupancy, ...]] = {}
         self.openings: OpeningsCache = {}
         self.due_at = inf  # When a pass may start a job even though nothing has happened.
         self.unfinished = False  # The last slice of scheduling has left work for the next.

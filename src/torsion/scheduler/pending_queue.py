@@ -12,7 +12,7 @@ from operator import attrgetter
 from torsion.model.job import Job
 from torsion.model.resource_request import RequestGroup
 
-_PLACE = attrgetter("place_in_line")
+_PLACE = attrgetter("place_in_queue")
 
 
 class PendingQueue:
@@ -29,7 +29,7 @@ class PendingQueue:
         "_last_found",
         "head",
         "head_place",
-        "shape",
+        "request_group",
         "size",
     )
     # The first job and its place. They are valid only while the queue is not empty.
@@ -37,7 +37,7 @@ class PendingQueue:
     head_place: int
 
     def __init__(self, request_group: RequestGroup) -> None:
-        self.shape = request_group
+        self.request_group = request_group
         self.size = 0
         self._jobs: list[Job] = []
         # The jobs before this index have left. Cutting each one off the list would be slow.
@@ -47,7 +47,7 @@ class PendingQueue:
 
     def __lt__(self, other: "PendingQueue") -> bool:
         """Breaks the tie between the queues of one array: interrupted elements go first."""
-        return _interrupted_first(self.shape) < _interrupted_first(other.shape)
+        return _interrupted_first(self.request_group) < _interrupted_first(other.request_group)
 
     def jobs(self) -> list[Job]:
         return self._jobs[self._first :]
@@ -68,7 +68,7 @@ class PendingQueue:
 
     def position_of(self, job: Job) -> int | None:
         """Returns how many jobs and elements are ahead of the job, or None if it is not here."""
-        place = job.place_in_line
+        place = job.place_in_queue
         index, present = self._find(place)
         if not present:
             return None
@@ -78,11 +78,11 @@ class PendingQueue:
         return position
 
     def contains(self, job: Job) -> bool:
-        return self._find(job.place_in_line)[1]
+        return self._find(job.place_in_queue)[1]
 
     def add(self, job: Job) -> None:
         """Adds the job. For an array that is already here, counts its ready elements again."""
-        place = job.place_in_line
+        place = job.place_in_queue
         index, present = self._find(place)
         if not present:
             self._jobs.insert(index, job)
@@ -99,17 +99,17 @@ class PendingQueue:
             self._array_sizes[place] = size
 
     def discard(self, job: Job) -> None:
-        index, present = self._find(job.place_in_line)
+        index, present = self._find(job.place_in_queue)
         if not present:
             return
-        self.size -= self._array_sizes.pop(job.place_in_line, 1)
+        self.size -= self._array_sizes.pop(job.place_in_queue, 1)
         if index > self._first:
             del self._jobs[index]
             return
         self._first += 1
         if self.size:
             self.head = self._jobs[self._first]
-            self.head_place = self.head.place_in_line
+            self.head_place = self.head.place_in_queue
         if 8 * self._first > len(self._jobs):
             del self._jobs[: self._first]
             self._first = 0
@@ -117,25 +117,25 @@ class PendingQueue:
     def _find(self, place: int) -> tuple[int, bool]:
         """Returns the index at which a job with this place belongs, and whether it is there."""
         jobs = self._jobs
-        if self._first == len(jobs) or jobs[-1].place_in_line < place:
+        if self._first == len(jobs) or jobs[-1].place_in_queue < place:
             return len(jobs), False
         if place == self.head_place:
             return self._first, True
         # Listings go through a queue in order, so the job after the last one found is likely.
         index = self._last_found + 1
-        if not (self._first <= index < len(jobs) and jobs[index].place_in_line == place):
+        if not (self._first <= index < len(jobs) and jobs[index].place_in_queue == place):
             index = bisect_left(jobs, place, self._first, key=_PLACE)
         self._last_found = index
-        return index, jobs[index].place_in_line == place
+        return index, jobs[index].place_in_queue == place
 
     def _elements(self) -> Iterator[Job]:
         for index in range(self._first, len(self._jobs)):
             job = self._jobs[index]
-            yield from repeat(job, self._array_sizes.get(job.place_in_line, 1))
+            yield from repeat(job, self._array_sizes.get(job.place_in_queue, 1))
 
 
 def _interrupted_first(request_group: RequestGroup) -> tuple[bool, int]:
-    placeholder = request_group.stand_in
+    placeholder = request_group.placeholder
     return (False, placeholder.element or 0) if placeholder else (True, 0)
 
 
@@ -146,24 +146,24 @@ class PendingJobs:
     """
 
     def __init__(self) -> None:
-        self.lines: dict[RequestGroup, PendingQueue] = {}
+        self.queues: dict[RequestGroup, PendingQueue] = {}
 
     def add(self, job: Job) -> int:
         """Adds the job to its queue, and returns the change in that queue's size."""
-        pending = self.lines.get(job.shape)
+        pending = self.queues.get(job.request_group)
         if pending is None:
-            pending = self.lines[job.shape] = PendingQueue(job.shape)
+            pending = self.queues[job.request_group] = PendingQueue(job.request_group)
         old_size = pending.size
         pending.add(job)
         return pending.size - old_size
 
     def discard(self, job: Job) -> int:
         """Removes the job from its queue, and returns the change in that queue's size."""
-        pending = self.lines.get(job.shape)
+        pending = self.queues.get(job.request_group)
         if pending is None:
             return 0
         old_size = pending.size
         pending.discard(job)
         if not pending.size:
-            del self.lines[job.shape]
+            del self.queues[job.request_group]
         return pending.size - old_size

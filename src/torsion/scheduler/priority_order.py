@@ -57,7 +57,7 @@ class PriorityOrder:
         self.eligible = {} if state.waiting.is_reviewing else state.waiting.eligible
         # The users who have used `qsub -p`, each with the PBS queue in which they have.
         self._with_user_priorities = {
-            _owner_and_queue(pending) for pending in self.eligible if pending.shape.priority
+            _owner_and_queue(pending) for pending in self.eligible if pending.request_group.priority
         }
         self._heap: list[_RawEntry] = []
         self._is_outdated = False
@@ -110,7 +110,7 @@ class PriorityOrder:
         if job is None:
             return
         wait_s = self._state.waiting.wait_s(job, self._now)
-        key = (-entry.formula.priority(wait_s), job.place_in_line)
+        key = (-entry.formula.priority(wait_s), job.place_in_queue)
         was_kept_ahead = entry.negated_priority <= -_KEPT_AHEAD_BONUS / 2
         if not was_kept_ahead:
             # A job never sorts before the one in front of it.
@@ -118,7 +118,7 @@ class PriorityOrder:
         successor = entry._replace(
             negated_priority=key[0],
             tie_break=key[1],
-            place=job.place_in_line,
+            place=job.place_in_queue,
             position=position,
             job=job,
         )
@@ -171,12 +171,12 @@ class PriorityOrder:
         highest: dict[tuple[str, str], int] = {}
         for pending in self.eligible:
             key = _owner_and_queue(pending)
-            priority = pending.shape.priority
+            priority = pending.request_group.priority
             highest[key] = max(priority, highest.get(key, priority))
         return {
             pending: self._state.context.policy.starvation_s
             for pending in self.eligible
-            if pending.shape.priority < highest[_owner_and_queue(pending)]
+            if pending.request_group.priority < highest[_owner_and_queue(pending)]
         }
 
     def _reorder(self) -> None:
@@ -204,13 +204,13 @@ class PriorityOrder:
             priority = formula.priority(0 if since is None or since > now else now - since)
             if self._kept_ahead and job.number in self._kept_ahead:
                 priority += _KEPT_AHEAD_BONUS
-            user_priority = pending.shape.priority
+            user_priority = pending.request_group.priority
             entries.append((-priority, place, -user_priority, place, 0, pending, job, formula))
         return entries
 
 
 def _owner_and_queue(pending: PendingQueue) -> tuple[str, str]:
-    return pending.shape.user, pending.shape.queue
+    return pending.request_group.user, pending.request_group.queue
 
 
 def _apply_user_priorities(raw_entries: list[_RawEntry]) -> list[_RawEntry]:
@@ -299,15 +299,15 @@ class _AgeOrder:
                 return
 
     def _heap_for(self, pending: PendingQueue) -> list[_Age]:
-        is_giving_way = pending.shape.user in self._giving_way
+        is_giving_way = pending.request_group.user in self._giving_way
         return self._bulk_heap if is_giving_way else self._other_heap
 
     def _record_age(self, pending: PendingQueue) -> _Age:
         since = self._now if pending.head.eligible_at is None else pending.head.eligible_at
         if self._delays:
             since += self._delays.get(pending, 0)
-        if pending.shape.user in self._giving_way:
+        if pending.request_group.user in self._giving_way:
             # A bulk submitter's queue is starving only if it gets no turn at all.
-            since = max(since, self._eligible[pending].job_policy.memo.last_start_at)
+            since = max(since, self._eligible[pending].job_policy.pass_findings.last_start_at)
         age = self._ages[pending] = (since, pending.head_place, pending)
         return age

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Allocation
-from torsion.scheduler.placement.node_resources import ClusterResources, NodeResources, Span
+from torsion.scheduler.placement.node_resources import ClusterResources, NodeResources, Occupancy
 from torsion.scheduler.policy.default_priority import DefaultPriority
 from torsion.scheduler.policy.fairshare import Fairshare
 from torsion.scheduler.policy.job_policy import FOREVER_S, EffectivePolicy
@@ -27,11 +27,11 @@ class RunningJob:
         "allocations",
         "element",
         "evicted_at",
+        "job_policy",
         "kept",
         "number",
-        "spans",
+        "occupancies",
         "start",
-        "terms",
         "walltime_s",
         "work",
     )
@@ -49,9 +49,9 @@ class RunningJob:
         self.allocations = allocations
         self.start = start
         self.walltime_s = walltime_s
-        self.terms: EffectivePolicy | None = None
+        self.job_policy: EffectivePolicy | None = None
         self.work: Work | None = None  # What it counts toward the usage limits.
-        self.spans: dict[NodeResources, Span] = {}  # On the nodes and pools it holds.
+        self.occupancies: dict[NodeResources, Occupancy] = {}  # On the nodes and pools it holds.
         self.evicted_at = inf
         # The generic resources that it keeps while it is suspended. None if it is not suspended.
         self.kept: tuple[tuple[str, int], ...] | None = None
@@ -63,25 +63,25 @@ class RunningJob:
         nodes: dict[str, NodeResources],
         pools: dict[str, NodeResources],
     ) -> None:
-        self.spans = {}
+        self.occupancies = {}
         for allocation in held:
-            self.spans[nodes[allocation.node]] = Span(
+            self.occupancies[nodes[allocation.node]] = Occupancy(
                 end,
                 self.start,
                 len(allocation.slots),
                 allocation.memory_bytes,
                 len(allocation.gpus),
                 allocation.exclusive,
-                self.terms,
+                self.job_policy,
                 self.number,
                 self.element,
             )
         generic_resources = self.kept or ()
-        if self.terms:
-            generic_resources = self.terms.request.counted
+        if self.job_policy:
+            generic_resources = self.job_policy.request.generic
         for name, count in generic_resources:
             if pool := pools.get(name):
-                self.spans[pool] = Span(
+                self.occupancies[pool] = Occupancy(
                     end, self.start, count, number=self.number, element=self.element
                 )
 
@@ -117,8 +117,8 @@ class RunningJobs:
     ) -> None:
         job_policy = self._policies.formula(request_group).job_policy
         self._default_priority.note_start(job_policy)
-        job_policy.memo.bypassed = 0
-        job_policy.memo.last_start_at = now
+        job_policy.pass_findings.bypassed = 0
+        job_policy.pass_findings.last_start_at = now
         self._fairshare.change_rate(job_policy.ledgers, self._usage_rate(job_policy), now, now)
         self.add(run, job_policy, parts, now)
 
@@ -130,15 +130,15 @@ class RunningJobs:
         self._resources.take(held)
         if job_policy:
             self._default_priority.owner(job_policy.user).running_slots += job_policy.slots
-        run.terms = job_policy
+        run.job_policy = job_policy
         self.all[run] = None
         self._attach(run, now, held)
 
     def release_part(self, run: RunningJob, part: int) -> None:
         self.version += 1
         allocation = run.allocations[part]
-        node = self._resources.rooms[allocation.node]
-        occupancy = run.spans.pop(node)
+        node = self._resources.nodes[allocation.node]
+        occupancy = run.occupancies.pop(node)
         node.remove_run(occupancy)
         if occupancy.end == inf:
             self._resources.advance_epoch()
@@ -149,7 +149,7 @@ class RunningJobs:
         self, run: RunningJob, now: float, ended_at: float, cpu_s: float, *, typical: bool
     ) -> None:
         self.version += 1
-        job_policy = run.terms
+        job_policy = run.job_policy
         if job_policy is None:
             self._detach(run)
             run.kept = ()
@@ -164,8 +164,8 @@ class RunningJobs:
             self._default_priority.note_runtime(job_policy, ended_at - run.start)
         self._default_priority.owner(job_policy.user).running_slots -= job_policy.slots
         self._detach(run)
-        run.terms = None
-        if run.spans:
+        run.job_policy = None
+        if run.occupancies:
             self._attach(run, now)
         self._drop_if_done(run)
 
@@ -197,27 +197,27 @@ class RunningJobs:
     def attach_all(self, now: float) -> None:
         """Puts every run back under the new settings, and starts its fairshare usage again."""
         for run in sorted(self.all, key=_START):
-            if run.terms:
-                run.terms = self._policies.formula(run.terms.shape).job_policy
-                self._fairshare.resume(run.terms.ledgers, self._usage_rate(run.terms))
+            if run.job_policy:
+                run.job_policy = self._policies.formula(run.job_policy.request_group).job_policy
+                self._fairshare.resume(run.job_policy.ledgers, self._usage_rate(run.job_policy))
             self._attach(run, now)
 
     def renew_policies(self, queue_names: Collection[str], now: float) -> None:
         """Applies the new settings of these PBS queues to their runs."""
         for run in self.all:
-            if run.terms and run.terms.shape.queue in queue_names:
+            if run.job_policy and run.job_policy.request_group.queue in queue_names:
                 self._detach(run)
-                run.terms = self._policies.formula(run.terms.shape).job_policy
+                run.job_policy = self._policies.formula(run.job_policy.request_group).job_policy
                 self._attach(run, now)
         self.open_ended = dict.fromkeys(sorted(self.open_ended, key=_START))
 
     def _attach(self, run: RunningJob, now: float, held: list[Allocation] | None = None) -> None:
         """Enters the run on the timelines of the nodes in `held`, or else of those it was on."""
         self.version += 1
-        job_policy = run.terms
-        nodes = self._resources.rooms
+        job_policy = run.job_policy
+        nodes = self._resources.nodes
         if held is None:
-            held = [each for each in run.allocations if nodes.get(each.node) in run.spans]
+            held = [each for each in run.allocations if nodes.get(each.node) in run.occupancies]
         end = walltime_end = run.start + (run.walltime_s or FOREVER_S)
         is_suspended = run.kept is not None
         if run.evicted_at < inf:
@@ -234,7 +234,7 @@ class RunningJobs:
         if job_policy and job_policy.limits.scopes:
             run.work = Work(job_policy, len(run.allocations), walltime_end)
             self.usage.add(run.work, 1)
-        for node, occupancy in run.spans.items():
+        for node, occupancy in run.occupancies.items():
             node.add_run(occupancy)
 
     def _detach(self, run: RunningJob) -> None:
@@ -242,7 +242,7 @@ class RunningJobs:
         self.open_ended.pop(run, None)
         self.preemptible.pop(run, None)
         self.with_sharing_constraints.pop(run, None)
-        for node, occupancy in run.spans.items():
+        for node, occupancy in run.occupancies.items():
             node.remove_run(occupancy)
             self._resources.note_gain(node, lasting=occupancy.end == inf)
         if run.work:
@@ -250,7 +250,7 @@ class RunningJobs:
             run.work = None
 
     def _drop_if_done(self, run: RunningJob) -> None:
-        if not run.spans and not run.terms:
+        if not run.occupancies and not run.job_policy:
             self.all.pop(run, None)
 
     def _is_endless(self, run: RunningJob, now: float) -> bool:

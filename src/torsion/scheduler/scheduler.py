@@ -45,7 +45,7 @@ class Scheduler:
         """Without `ledgers`, usage is counted only while the policy uses fairshare."""
         self.settings = SchedulerSettings(Policy(configuration), server, queues, zone)
         self.state = SchedulerState(self.settings, ledgers)  # For this package and for tests.
-        self.capacity = self.state.resources
+        self.resources = self.state.resources
         self.exclusions = self.state.exclusions
         self.fairshare = self.state.fairshare
         self._forecast: Forecast | None = None
@@ -144,7 +144,7 @@ class Scheduler:
     def keep(self, run: RunningJob, parts: Collection[int], now: float) -> None:
         """Takes the resources that a run keeps while it is suspended."""
         self.state.runs.add(run, None, parts, now)
-        self.capacity.advance_epoch()
+        self.resources.advance_epoch()
 
     def resume(
         self,
@@ -173,7 +173,7 @@ class Scheduler:
         self.state.refresh(now)
         self.state.runs.finish(run, now, ended_at, cpu_s, typical=typical)
 
-    def amend(self, run: RunningJob, walltime_s: int, now: float) -> None:
+    def change_walltime(self, run: RunningJob, walltime_s: int, now: float) -> None:
         """Changes a run's walltime. An evicted run is then not expected to end at once any more."""
         self.state.runs.replan(run, walltime_s, inf, now)
 
@@ -221,8 +221,8 @@ class Scheduler:
     @property
     def may_start_later(self) -> bool:
         """Whether a waiting job could come to start merely because time passes."""
-        has_resources = self.capacity.open or self.state.runs.preemptible
-        return bool(self.state.waiting.admitted.lines and has_resources)
+        has_resources = self.resources.open or self.state.runs.preemptible
+        return bool(self.state.waiting.admitted.queues and has_resources)
 
     @property
     def has_work_left(self) -> bool:
@@ -260,7 +260,7 @@ class Scheduler:
     def why_ineligible(self, job: Job, now: float) -> str:
         """Says why the policy keeps the job from competing for nodes, usage limits aside."""
         self.state.refresh(now)
-        formula = self.state.policies.formula(job.shape)
+        formula = self.state.policies.formula(job.request_group)
         return scheduling_pass.why_ineligible(self.state, job, formula, now)
 
     def idle_excess(self, job_policy: EffectivePolicy) -> Excess | None:
@@ -276,7 +276,7 @@ class Scheduler:
     def is_giving_way(self, job: Job, now: float) -> bool:
         """Whether the job's owner is a bulk submitter whose turn it is to let others go first."""
         self.state.refresh(now)
-        return self.state.default_priority.gives_way(job.shape.user)
+        return self.state.default_priority.gives_way(job.request_group.user)
 
     # Fairshare.
 

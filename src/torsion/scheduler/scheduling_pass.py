@@ -60,7 +60,7 @@ def starts(
     last_pass = state.last_pass
     allocations_left = max_admissions = inf
     if one_slice:
-        queue_count = len(waiting.admitted.lines) + len(waiting.unadmitted.lines)
+        queue_count = len(waiting.admitted.queues) + len(waiting.unadmitted.queues)
         extra = queue_count // _QUEUES_PER_START
         allocations_left = _ALLOCATIONS_PER_SLICE + extra
         max_admissions = _ADMISSIONS_PER_SLICE + extra
@@ -70,7 +70,7 @@ def starts(
     last_pass.due_at = inf
     needs_pass = True
     while needs_pass and not last_pass.unfinished:
-        if waiting.unadmitted.lines:
+        if waiting.unadmitted.queues:
             admissions = waiting.admit(now, max_admissions)
             for job in admissions.clock_restarted:
                 on_admitted(job)
@@ -82,7 +82,7 @@ def starts(
             yield job, allocations
             allocations_left -= len(allocations)
             # A start may let more jobs past a limit on idle work.
-            needs_pass = bool(waiting.unadmitted.lines)
+            needs_pass = bool(waiting.unadmitted.queues)
         if allocations_left <= 0:
             last_pass.unfinished = True
     if state.has_work_left:
@@ -113,11 +113,11 @@ def _needs_no_plan(state: SchedulerState) -> bool:
     job_policy = formula.job_policy
     return state.allows_first_fit and not (
         job_policy.has_sharing_constraints
-        or job_policy.request.counted
+        or job_policy.request.generic
         or job_policy.limits.scopes
         or formula.fairshare_caps
         or len(job_policy.pieces) > 1
-        or state.waiting.unadmitted.lines
+        or state.waiting.unadmitted.queues
     )
 
 
@@ -214,8 +214,8 @@ class SchedulingPass:
         now = self._now
         end = now + job_policy.duration_s
         planned = [
-            Work(each.terms, each.nodes, now + each.terms.duration_s)
-            for each in self.plan.bookings
+            Work(each.job_policy, each.nodes, now + each.job_policy.duration_s)
+            for each in self.plan.reservations
             if each.start < end and not (each is self.starvation_reservation and each.job is job)
         ]
         work = Work(job_policy, node_count or job_policy.nodes, end)
@@ -231,7 +231,7 @@ class SchedulingPass:
         """Enters those that still hold. They come first, so no other job gets what is freed."""
         state = self._state
         for request_group, shares in reservations:
-            pending = state.waiting.admitted.lines.get(request_group)
+            pending = state.waiting.admitted.queues.get(request_group)
             if pending is None or pending not in state.waiting.eligible:
                 continue
             formula = state.waiting.eligible[pending]
@@ -241,7 +241,7 @@ class SchedulingPass:
                 continue
             if why_ineligible(state, job, formula, self._now):
                 continue
-            pools = [state.context.pools[name] for name, _ in job_policy.request.counted]
+            pools = [state.context.pools[name] for name, _ in job_policy.request.generic]
             if (
                 all(node.admits(job_policy.user) for node in shares)
                 and state.exclusions.closed_to(job_policy).isdisjoint(shares)
@@ -258,14 +258,14 @@ class SchedulingPass:
         still_waiting = []
         for reservation in self.preemptor_reservations:
             plan.cancel(reservation)
-            job_policy = reservation.terms
-            pending = self._state.waiting.admitted.lines.get(job_policy.shape)
+            job_policy = reservation.job_policy
+            pending = self._state.waiting.admitted.queues.get(job_policy.request_group)
             if pending is None:
                 continue  # The start of another element has taken the array to its slot limit.
             if allocations := plan.allocate_within(job_policy, reservation.shares):
                 yield pending.head, allocations
                 self._started += 1
-            elif any(node.has_overdue_run(self._now) for node in reservation.spans):
+            elif any(node.has_overdue_run(self._now) for node in reservation.occupancies):
                 plan.add(reservation)
                 still_waiting.append(reservation)
         if len(still_waiting) < len(self.preemptor_reservations):
@@ -281,7 +281,7 @@ class SchedulingPass:
         job_policy = entry.formula.job_policy
         if not entry.position and not self._dry_run and self._may_overtake(job_policy):
             latest_first = reversed(self.preemptor_reservations)
-            reservation = next(each for each in latest_first if each.terms is job_policy)
+            reservation = next(each for each in latest_first if each.job_policy is job_policy)
             self.plan.cancel(reservation)
             allocations, excess = self._try_to_allocate(entry.job, job_policy)
             if allocations and not excess:
@@ -311,7 +311,7 @@ class SchedulingPass:
             is_head = not entry.position
             if why_ineligible(self._state, job, entry.formula, self._now):
                 continue
-            if job_policy.own_rooms and self._can_skip_suspended(job_policy):
+            if job_policy.own_nodes and self._can_skip_suspended(job_policy):
                 continue
             awaits_victims = (
                 bool(self.preemptor_reservations)
@@ -324,7 +324,7 @@ class SchedulingPass:
                 continue
 
             # Beside a suspended job's priority, every other job would seem out of reach.
-            if not self._starvation_settled and not job_policy.own_rooms:
+            if not self._starvation_settled and not job_policy.own_nodes:
                 overdue = self._protect_oldest_job(entry)
                 if overdue:
                     order.put_back([entry])
@@ -364,12 +364,12 @@ class SchedulingPass:
                     yield from self._start(entry.pending, allocations)
 
     def _can_skip_suspended(self, job_policy: EffectivePolicy) -> bool:
-        has_many = len(self.plan.bookings) > _MANY_RESERVATIONS
-        return has_many and not any(node.is_open for node in job_policy.own_rooms)
+        has_many = len(self.plan.reservations) > _MANY_RESERVATIONS
+        return has_many and not any(node.is_open for node in job_policy.own_nodes)
 
     def _may_overtake(self, job_policy: EffectivePolicy) -> bool:
         """Whether the job may start before the blocked ones. Asking uses up one backfill try."""
-        if not self._blocked or job_policy.own_rooms:
+        if not self._blocked or job_policy.own_nodes:
             return True
         self._backfill_tries += 1
         is_out_of_tries = 0 < self._policy.backfill_depth < self._backfill_tries
@@ -381,8 +381,8 @@ class SchedulingPass:
         """Returns where the job could start now, and a limit that it would exceed there."""
         plan = self.plan
         nodes = self._resources.open
-        if job_policy.own_rooms:
-            nodes = [node for node in job_policy.own_rooms if node.is_open]
+        if job_policy.own_nodes:
+            nodes = [node for node in job_policy.own_nodes if node.is_open]
         # A job's own starvation reservation must not stand in its way.
         own_reservation = self.starvation_reservation
         if own_reservation and own_reservation.job is job:
@@ -391,12 +391,12 @@ class SchedulingPass:
             own_reservation = None
 
         allocations = excess = None
-        if not (job_policy.request.counted and plan.lacking_now(job_policy)):
+        if not (job_policy.request.generic and plan.lacking_now(job_policy)):
             if len(nodes) <= _FEW_NODES:
                 if not self._blocked or any(plan.takes_a_piece(node, job_policy) for node in nodes):
-                    allocations = plan.allot_now(job_policy, nodes)
-            elif own_reservation or self._dry_run or job_policy.own_rooms or not self._blocked:
-                allocations = plan.allot_now(job_policy, nodes)
+                    allocations = plan.allocate_now(job_policy, nodes)
+            elif own_reservation or self._dry_run or job_policy.own_nodes or not self._blocked:
+                allocations = plan.allocate_now(job_policy, nodes)
             else:
                 allocations = self._no_fit_cache.allocate_now(job_policy)
             if not allocations and len(job_policy.pieces) > 1 and self._may_reserve(job_policy):
@@ -445,7 +445,7 @@ class SchedulingPass:
         """
         job = entry.job
         job_policy = entry.formula.job_policy
-        if job_policy.own_rooms:
+        if job_policy.own_nodes:
             self._reserve(job, job_policy, self._now)
             return False  # The job is suspended, and waits for its own nodes alone.
         if self._may_reserve(job_policy) or self._policy.backfill == "NONE":
@@ -472,15 +472,15 @@ class SchedulingPass:
     ) -> BackfillReservation | None:
         """Reserves the earliest time at which the job fits, and remembers if there is none."""
         epoch = self._resources.epoch
-        if job_policy.memo.hopeless_at == epoch:
+        if job_policy.pass_findings.hopeless_at == epoch:
             return None
-        is_unhindered = not_before == self._now and not self.plan.bookings
+        is_unhindered = not_before == self._now and not self.plan.reservations
         previous = self._previous.get(job.number)
         reservation = self.plan.reserve_earliest(job, job_policy, not_before, previous)
         # Before or within an administrative or standing reservation, it may be other jobs'
         # backfill reservations that leave no time, and those change from pass to pass.
         if reservation is None and (is_unhindered or not self._state.context.reservations):
-            job_policy.memo.hopeless_at = epoch
+            job_policy.pass_findings.hopeless_at = epoch
         return reservation
 
     def _narrow_to_backfill_candidates(self) -> None:
@@ -519,7 +519,7 @@ class SchedulingPass:
         return Headroom(nodes, self._now, self._ordinary_reservations()).may_fit
 
     def _ordinary_reservations(self) -> list[BackfillReservation]:
-        return [each for each in self.plan.bookings if each is not self.starvation_reservation]
+        return [each for each in self.plan.reservations if each is not self.starvation_reservation]
 
     # The starvation reservation.
 
@@ -536,9 +536,9 @@ class SchedulingPass:
             job = pending.head
             formula = self.order.eligible[pending]
             job_policy = formula.job_policy
-            if job_policy.own_rooms or self._preemptor_counts[pending]:
+            if job_policy.own_nodes or self._preemptor_counts[pending]:
                 continue  # The job has a reservation anyway.
-            if job_policy.memo.hopeless_at == self._resources.epoch:
+            if job_policy.pass_findings.hopeless_at == self._resources.epoch:
                 continue
             if self.excess(job, job_policy) or why_ineligible(self._state, job, formula, self._now):
                 continue
@@ -572,10 +572,10 @@ class SchedulingPass:
             return None
         if last_pass.starvation_epoch != self._resources.epoch or reservation.start != deadline:
             return None
-        if reservation.job is not job or reservation.terms is not job_policy:
+        if reservation.job is not job or reservation.job_policy is not job_policy:
             return None
-        for node in reservation.spans:
-            if node.names and (not node.in_service or node.shunned):
+        for node in reservation.occupancies:
+            if node.names and (not node.in_service or node.excluded_users):
                 return None
         self.plan.add(reservation)
         return reservation
@@ -594,7 +594,7 @@ class SchedulingPass:
     def _save_results(self) -> None:
         if self._started:
             for job_policy, started_before in self._blocked:
-                job_policy.memo.bypassed += self._started - started_before
+                job_policy.pass_findings.bypassed += self._started - started_before
         self._state.preemption.reservations = [
             reservation.for_preemptor() for reservation in self.preemptor_reservations
         ]
@@ -603,7 +603,7 @@ class SchedulingPass:
         if self._allocations_left <= 0:
             last_pass.unfinished = True
             # The jobs that this pass did not reach must not lose their reservations.
-            reached = {reservation.job.number for reservation in self.plan.bookings}
+            reached = {reservation.job.number for reservation in self.plan.reservations}
             last_pass.reservations += (
                 reservation
                 for number, reservation in self._previous.items()

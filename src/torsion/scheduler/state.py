@@ -37,7 +37,7 @@ class SchedulerState:
         self.exclusions = Exclusions(self.resources)
         self.fairshare = Fairshare(settings.policy, ledgers or {})
         self.default_priority = DefaultPriority()
-        self.context = PolicyContext(settings, self.resources.rooms)
+        self.context = PolicyContext(settings, self.resources.nodes)
         admitted = PendingJobs()
         unadmitted = PendingJobs()
         self.policies = PolicyCache(
@@ -100,9 +100,9 @@ class SchedulerState:
         self._memory_version = self.resources.memory_version
         for job_policy in self.policies.job_policies():
             if job_policy.memory_bytes:
-                job_policy.memo.hopeless_at = -1
+                job_policy.pass_findings.hopeless_at = -1
         reservation = self.last_pass.starvation_reservation
-        if reservation and reservation.terms.memory_bytes:
+        if reservation and reservation.job_policy.memory_bytes:
             self.last_pass.starvation_reservation = None
 
     def _apply_changed_settings(self, now: float) -> None:
@@ -122,7 +122,7 @@ class SchedulerState:
 
         counts_usage = self._always_counts_usage or bool(settings.policy.fairshare)
         earlier_occurrences = self.context.standing
-        self.context = PolicyContext(settings, self.resources.rooms, counts_usage=counts_usage)
+        self.context = PolicyContext(settings, self.resources.nodes, counts_usage=counts_usage)
         self.context.load_reservations(settings, now, earlier_occurrences)
         apply_to_nodes(self.resources, settings.policy, self.context.reservations)
         self._policy_allows_first_fit = self._check_first_fit()
@@ -154,6 +154,6 @@ class SchedulerState:
         if policy.rejects_negative or policy.preempts:
             return False
         return not any(
-            node.reserved or node.restricts or node.rules.most_load
-            for node in self.resources.rooms.values()
+            node.reserved or node.restricts or node.policy.max_load
+            for node in self.resources.nodes.values()
         )

@@ -67,13 +67,13 @@ class WaitingJobs:
         self._reviewing_since = inf
 
     def all_queues(self) -> list[PendingQueue]:
-        return [*self.admitted.lines.values(), *self.unadmitted.lines.values()]
+        return [*self.admitted.queues.values(), *self.unadmitted.queues.values()]
 
     def add(self, job: Job) -> None:
         """Adds a job, or takes note that an array's ready elements have changed."""
         self.version += 1
-        formula = self._policies.formula(job.shape)
-        pending = self.admitted.lines.get(job.shape)
+        formula = self._policies.formula(job.request_group)
+        pending = self.admitted.queues.get(job.request_group)
         if pending and pending.contains(job):
             self._default_priority.note_waiting(formula.job_policy, self.admitted.add(job))
         elif formula.job_policy.limits.idle:
@@ -83,16 +83,16 @@ class WaitingJobs:
 
     def remove(self, job: Job) -> None:
         self.version += 1
-        if self.unadmitted.lines and self.unadmitted.discard(job):
+        if self.unadmitted.queues and self.unadmitted.discard(job):
             self.over_idle_limit.discard(job.number)
             return
-        pending = self.admitted.lines.get(job.shape)
+        pending = self.admitted.queues.get(job.request_group)
         if pending is None:
             return
         size_change = self.admitted.discard(job)
         if not size_change:
             return
-        job_policy = self._policies.formula(job.shape).job_policy
+        job_policy = self._policies.formula(job.request_group).job_policy
         self._default_priority.note_waiting(job_policy, size_change)
         if job_policy.limits.scopes and pending not in self._unreviewed:
             self.usage.add(_idle_work(job_policy), -1)
@@ -107,7 +107,7 @@ class WaitingJobs:
         return 0 if job.eligible_at is None else max(0, now - job.eligible_at)
 
     def priority(self, job: Job, now: float) -> float:
-        return self._policies.formula(job.shape).priority(self.wait_s(job, now))
+        return self._policies.formula(job.request_group).priority(self.wait_s(job, now))
 
     # Limits on idle work.
 
@@ -125,10 +125,10 @@ class WaitingJobs:
         reached = set[Limit]()
 
         def heap_entry(pending: PendingQueue) -> tuple[float, int, PendingQueue]:
-            return -self.priority(pending.head, now), pending.head.place_in_line, pending
+            return -self.priority(pending.head, now), pending.head.place_in_queue, pending
 
         def can_admit_head(pending: PendingQueue) -> bool:
-            job_policy = self._policies.formula(pending.shape).job_policy
+            job_policy = self._policies.formula(pending.request_group).job_policy
             if not pending.size or not reached.isdisjoint(job_policy.limits.idle):
                 return False
             excess = self.idle_excess(job_policy)
@@ -136,7 +136,7 @@ class WaitingJobs:
                 reached.add(excess.limit)
             return not excess
 
-        queues = self.unadmitted.lines.values()
+        queues = self.unadmitted.queues.values()
         heads = [heap_entry(pending) for pending in queues if can_admit_head(pending)]
         heapify(heads)
         while heads:
@@ -151,10 +151,10 @@ class WaitingJobs:
                 job.eligible_at = now
                 clock_restarted.append(job)
             self.remove(job)
-            self._add_admitted(job, self._policies.formula(job.shape))
+            self._add_admitted(job, self._policies.formula(job.request_group))
             if pending.size:
                 heappush(heads, heap_entry(pending))
-        for pending in self.unadmitted.lines.values():
+        for pending in self.unadmitted.queues.values():
             for job in pending.newest(self.over_idle_limit):
                 self.over_idle_limit.add(job.number)
         return Admissions(clock_restarted, complete=True)
@@ -165,7 +165,7 @@ class WaitingJobs:
     def _add_admitted(self, job: Job, formula: Formula) -> None:
         job_policy = formula.job_policy
         self._default_priority.note_waiting(job_policy, self.admitted.add(job))
-        pending = self.admitted.lines[job.shape]
+        pending = self.admitted.queues[job.request_group]
         if pending in self._unreviewed:
             return
         if job_policy.limits.scopes:
@@ -191,7 +191,7 @@ class WaitingJobs:
         admitted = _in_pbs_queues(self.admitted, queue_names)
         for pending in admitted:
             if pending not in self._unreviewed:
-                job_policy = self._policies.formula(pending.shape).job_policy
+                job_policy = self._policies.formula(pending.request_group).job_policy
                 self.usage.add(_idle_work(job_policy), -pending.job_count())
                 self.eligible.pop(pending, None)
         return admitted + _in_pbs_queues(self.unadmitted, queue_names)
@@ -214,10 +214,10 @@ class WaitingJobs:
 
     def _review(self, pending: PendingQueue) -> int:
         """Applies the present settings to a queue, or to its first job. Returns the effort."""
-        effort = 1 if pending.shape in self._policies else _EFFORT_PER_POLICY
-        formula = self._policies.formula(pending.shape)
+        effort = 1 if pending.request_group in self._policies else _EFFORT_PER_POLICY
+        formula = self._policies.formula(pending.request_group)
         job_policy = formula.job_policy
-        if self.admitted.lines.get(pending.shape) is pending:
+        if self.admitted.queues.get(pending.request_group) is pending:
             if job_policy.limits.idle:
                 # Each job must be admitted again. The queue leaves the review when it is empty.
                 job = pending.head
@@ -232,7 +232,7 @@ class WaitingJobs:
 
 
 def _in_pbs_queues(jobs: PendingJobs, names: Collection[str]) -> list[PendingQueue]:
-    return [pending for pending in jobs.lines.values() if pending.shape.queue in names]
+    return [pending for pending in jobs.queues.values() if pending.request_group.queue in names]
 
 
 def _idle_work(job_policy: EffectivePolicy) -> Work:

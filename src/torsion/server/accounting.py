@@ -142,14 +142,14 @@ class Accounting:
                 has_more = True
                 break
             last_sequence = sequence
-            if entry.number not in is_array or entry.happening is HistoryKind.MAIL_DUE:
+            if entry.number not in is_array or entry.kind is HistoryKind.MAIL_DUE:
                 continue
             job_id = format_id(entry.number, server_name, entry.element, is_array[entry.number])
-            key = f"{stamp};{entry.happening};{job_id}".encode()
+            key = f"{stamp};{entry.kind};{job_id}".encode()
             if already_written and skipped[key] < already_written[key]:
                 skipped[key] += 1
                 continue
-            if entry.happening.accounted:
+            if entry.kind.accounted:
                 text = accounting_text(entry, run, jobs.get(entry.number))
                 records.append(b"%s;%s\n" % (key, text.encode()))
             log_lines.append((entry.at, job_id, log_text(entry, run)))

@@ -83,7 +83,7 @@ class Leader:
         list_servers: Callable[[], list[ServerHost]],
     ) -> None:
         """`location` is None on SQLite. `list_servers` returns the servers that share the store."""
-        state_dir = context.home
+        state_dir = context.state_dir
         self._state_dir = state_dir
         self._log = context.log
         self._list_servers = list_servers
@@ -227,7 +227,7 @@ class Leader:
             try:
                 match effect:
                     case SendOrder():
-                        if connection := nodes.get(effect.link):
+                        if connection := nodes.get(effect.connection_id):
                             self._orders.send(connection, effect.order)
                             to_flush.add(connection)
                     case SendReply():
@@ -237,7 +237,7 @@ class Leader:
                     case RunSettled():
                         changed.add((effect.number, False))
                     case DisconnectNode():
-                        if connection := nodes.get(effect.link):
+                        if connection := nodes.get(effect.connection_id):
                             connection.flush()
                             connection.abort()
                     case LogNotice():
@@ -306,7 +306,7 @@ class Leader:
             for path in replaced_stores.remove_old(self._state_dir, pruning.forget_jobs_before):
                 log.info("removed %s, which is older than job_history_duration", path)
             await asyncio.sleep(_PRUNE_BACKLOG_INTERVAL_S)
-            if not self._pipeline.store.is_untidy(pruning):
+            if not self._pipeline.store.has_more_to_prune(pruning):
                 return
 
     def _add_pruning_to_batch(self) -> Pruning | None:
@@ -316,7 +316,7 @@ class Leader:
             unneeded_through = min(unneeded_through, first_for_mail - 1)
         if not self._pipeline.run_step(lambda engine, now: engine.prune(now, unneeded_through)):
             return None
-        return self._pipeline.engine.cluster.changes.tidying
+        return self._pipeline.engine.cluster.changes.pruning
 
     async def _do_housekeeping(self) -> None:
         pipeline = self._pipeline

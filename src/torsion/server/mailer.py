@@ -20,7 +20,7 @@ from torsion.rules.jobs import mail_events
 from torsion.server import sendmail
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.formats.mail_message import Mail, compose
-from torsion.store.interface import StoreDamaged, StoreError, Told
+from torsion.store.interface import HistoryRow, StoreDamaged, StoreError
 
 log = logging.getLogger(__name__)
 _CURSOR = "mail"
@@ -105,7 +105,7 @@ class Mailer:
                 self._save_cursor()
             await asyncio.sleep(0)
 
-    def _history_entry(self, sequence: int) -> Told | None:
+    def _history_entry(self, sequence: int) -> HistoryRow | None:
         for due in self._pipeline.store.mail_due(sequence - 1, 1):
             if due[0] == sequence:
                 return due
@@ -132,7 +132,7 @@ class Mailer:
             cursor = " ".join(map(str, (self._tried_through, *self._deferred))).encode()
             self._cursor_is_saved = self._pipeline.save_cursor(_CURSOR, cursor)
 
-    async def _try_to_send(self, due: Told, max_age_days: int) -> bool:
+    async def _try_to_send(self, due: HistoryRow, max_age_days: int) -> bool:
         """Sends one message or logs why not. Returns whether sendmail has deferred it."""
         sequence, entry, run = due
         composed = self._compose(entry, run)

@@ -24,7 +24,7 @@ _PAUSE_AFTER_FAILURE_S = 1.0
 async def serve(context: DaemonContext) -> None:
     """Runs the server until it is cancelled. Raises PbsError if it cannot go on."""
     sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
-    state_dir = context.home
+    state_dir = context.state_dir
     if state_dir.front_daemon() != "pbs_server":
         raise PbsError(1, f"{state_dir.path} holds no server", "this host has joined a cluster")
     for notice in unused_torque_files.notices(state_dir):
@@ -42,7 +42,7 @@ async def serve(context: DaemonContext) -> None:
 
 
 async def _serve_on_sqlite(context: DaemonContext) -> None:
-    with closing(open_store.open_sqlite(context.home)) as store:
+    with closing(open_store.open_sqlite(context.state_dir)) as store:
         _prepare_to_lead(store, context)
         await Leader(context, store, location=None, list_servers=list).serve()
 
@@ -54,7 +54,7 @@ async def _serve_on_postgres(context: DaemonContext, location: PostgresLocation)
     from torsion.store.postgres import PostgresStore
     from torsion.store.postgres_connection import StoreRefused
 
-    store_fault.clear(context.home)
+    store_fault.clear(context.state_dir)
     with closing(Standby(context, location)) as standby:
         while True:
             lease = await standby.wait_for_lease()
@@ -67,22 +67,22 @@ async def _serve_on_postgres(context: DaemonContext, location: PostgresLocation)
                 log.warning("this server could not renew its lease, and stands by")
             except (StoreAway, StoreRefused) as error:
                 log.warning("%s", error)
-                lease.let_go()
+                lease.release()
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
             finally:
-                lease.let_go()
+                lease.release()
 
 
 def _prepare_to_lead(store: Store, context: DaemonContext) -> None:
-    open_store.make_ready(store, context.home)
-    open_store.distrust_clock_for_new_store(store, context.home, context.log.clock)
+    open_store.make_ready(store, context.state_dir)
+    open_store.distrust_clock_for_new_store(store, context.state_dir, context.log.clock)
 
 
 def _record_store_fault(state_dir: StateDirectory, error: StoreDamaged) -> store_fault.StoreFault:
     if isinstance(error, open_store.StoreOutdated):
-        remedy = f"{error.remedy}; or {store_fault.way_to_restore(state_dir)}"
+        remedy = f"{error.remedy}; or {store_fault.how_to_restore(state_dir)}"
     else:
-        remedy = store_fault.way_to_mend(state_dir)
+        remedy = store_fault.how_to_repair(state_dir)
     fault = store_fault.StoreFault(str(error), remedy)
     store_fault.write(state_dir, fault)
     return fault

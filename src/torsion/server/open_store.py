@@ -15,7 +15,7 @@ from torsion.rules.admin import restore_backup
 from torsion.server import store_fault
 from torsion.server.backup import revoked_since
 from torsion.server.commit import high_water
-from torsion.server.commit.engine import found_cluster
+from torsion.server.commit.engine import create_cluster
 from torsion.server.commit.high_water import Mark
 from torsion.state_directory import StateDirectory, host_name
 from torsion.store.interface import Store, StoreDamaged
@@ -68,7 +68,7 @@ def make_ready(store: Store, state_dir: StateDirectory) -> None:
     if server is None:
         if high_water.has_had_a_store(state_dir):
             raise _lost_store(store.title, "empty")
-        found(store, state_dir)
+        create(store, state_dir)
         return
     mark = high_water.read(state_dir)
     if mark:
@@ -107,7 +107,7 @@ def distrust_clock_for_new_store(
             clock.doubt_since(entry.at, time.time())
 
 
-def found(store: Store, state_dir: StateDirectory) -> None:
+def create(store: Store, state_dir: StateDirectory) -> None:
     """Creates a cluster in an empty store, with a certificate authority if it is to be shared."""
     incarnation = _new_incarnation()
     authority = None
@@ -115,7 +115,7 @@ def found(store: Store, state_dir: StateDirectory) -> None:
         from torsion.protocol.tls.certificates import new_authority
 
         authority = new_authority(incarnation)
-    found_cluster(store, host_name(), incarnation, authority, time.time())
+    create_cluster(store, host_name(), incarnation, authority, time.time())
 
 
 def _new_incarnation() -> str:

@@ -45,7 +45,7 @@ class Standby:
 
     def __init__(self, context: DaemonContext, location: PostgresLocation) -> None:
         self._daemon = context
-        self._state_dir = context.home
+        self._state_dir = context.state_dir
         self._location = location
         self._is_shared = bool(self._state_dir.roles())
         addresses = []
@@ -73,7 +73,7 @@ class Standby:
         self._store_failure = ""
         listener = None
         try:
-            if outage := self._lease.link.outage:
+            if outage := self._lease.connection.outage:
                 # One poll of a frozen database takes seconds, and commands need a reason meanwhile.
                 proxy.close(f"no server leads, because this one {outage}", refused=False)
                 listener = await self._listen(proxy)
@@ -113,7 +113,7 @@ class Standby:
             self._use_authority(store.authority())
 
     def close(self) -> None:
-        self._lease.let_go()
+        self._lease.release()
 
     async def _listen(self, proxy: ClientProxy) -> UnixListener:
         path = self._state_dir.client_socket
@@ -130,7 +130,7 @@ class Standby:
         """Polls the database once. This runs in a thread, because the database may be slow."""
         lease = self._lease
         # The schema is checked each time, because another server may have been upgraded.
-        postgres_schema.set_up(lease.link)
+        postgres_schema.set_up(lease.connection)
         has_cluster = self._read_trust_records()
         if lease.try_to_take():
             try:
@@ -138,7 +138,7 @@ class Standby:
                 self._read_trust_records()
                 postgres_schema.migrate(self._location.url, lease.epoch)
             except (StoreError, PbsError):
-                lease.let_go()
+                lease.release()
                 raise
             return True
         if not has_cluster and any(server.leads for server in lease.servers):
@@ -147,7 +147,7 @@ class Standby:
 
     def _read_trust_records(self) -> bool:
         """Reads the CA and the retired servers. Returns whether the store holds a cluster."""
-        records = dict(self._lease.link.rows(_SELECT_TRUST_RECORDS))
+        records = dict(self._lease.connection.rows(_SELECT_TRUST_RECORDS))
         # Damage is ignored here, because the leader reports it when it loads the store.
         with suppress(KeyError, TypeError, ValueError, msgspec.DecodeError):
             retired = msgspec.msgpack.decode(records["server"], type=_Retirements).retired_servers

@@ -24,7 +24,7 @@ class StoreFault(msgspec.Struct, frozen=True):
         return f"{self.cause}; {self.remedy}"
 
 
-def way_to_restore(state_dir: StateDirectory) -> str:
+def how_to_restore(state_dir: StateDirectory) -> str:
     """Tells an admin how to restore the newest backup that can be read, or to start afresh."""
     backups = backup_directory.backups_in(state_dir)
     newest = next((backup for backup in backups if backup_checks.opens(backup.path)), None)
@@ -39,11 +39,11 @@ def way_to_restore(state_dir: StateDirectory) -> str:
     return f"{advice}; `torsion restore --empty` starts afresh, with no jobs and no settings"
 
 
-def way_to_mend(state_dir: StateDirectory) -> str:
+def how_to_repair(state_dir: StateDirectory) -> str:
     """Tells an admin what to do about a damaged store. A repair loses least, so it comes first."""
     if not os.path.exists(state_dir.store) or not os.path.getsize(state_dir.store):
-        return way_to_restore(state_dir)
-    return f"`torsion repair` keeps all that can still be read; or {way_to_restore(state_dir)}"
+        return how_to_restore(state_dir)
+    return f"`torsion repair` keeps all that can still be read; or {how_to_restore(state_dir)}"
 
 
 def write(state_dir: StateDirectory, fault: StoreFault) -> None:

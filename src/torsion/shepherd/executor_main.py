@@ -48,7 +48,7 @@ def main(
         try:
             account = _become_user(spec, cgroup, runs_jobs=runs_jobs)
         except switch_user.UserNotValid as error:
-            channel.send(messages.ExecutorFailed(RunEnd(Ending.UNWELCOME, str(error))))
+            channel.send(messages.ExecutorFailed(RunEnd(Ending.USER_NOT_VALID, str(error))))
         except OSError as error:
             channel.send(messages.ExecutorFailed(RunEnd(Ending.NEVER_BEGAN, describe_error(error))))
         else:

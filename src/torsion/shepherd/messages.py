@@ -104,12 +104,12 @@ class WalltimeRequest(NamedTuple):
 class SuspensionRequest(NamedTuple):
     """Suspends or resumes the run."""
 
-    turn: int  # Counts the run's suspensions and resumptions, so an odd turn suspends.
+    suspension_serial: int  # Counts the run's suspensions and resumptions, so an odd one suspends.
     cpus: list[int]  # On which the run resumes. Empty if the run is not pinned.
 
     @property
     def suspends(self) -> bool:
-        return self.turn % 2 == 1
+        return self.suspension_serial % 2 == 1
 
 
 class ImageRequest(NamedTuple):
@@ -216,7 +216,7 @@ class WalltimeReport(NamedTuple):
 class SuspensionReport(NamedTuple):
     """A SuspensionRequest has taken effect."""
 
-    turn: int
+    suspension_serial: int
     used_s: float  # Of the walltime.
     at: float  # On the boot clock.
 

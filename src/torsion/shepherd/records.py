@@ -19,7 +19,7 @@ class Ending(IntEnum):
     NEVER_BEGAN = 1
     LOST = 2
     REBOOTED = 3
-    UNWELCOME = 4
+    USER_NOT_VALID = 4
     CHECKPOINTED = 5
     UNRESTORED = 6
     IMAGE_UNSEEN = 7
@@ -50,7 +50,7 @@ class Image(NamedTuple):
     mechanism: Mechanism
     user: str
     base: bytes
-    folder: bytes
+    directory: bytes
     name: str
     digest: bytes
     at: float
@@ -82,7 +82,7 @@ class RunEnd(NamedTuple):
 
 NEVER_BEGAN_ENDINGS = (
     Ending.NEVER_BEGAN,
-    Ending.UNWELCOME,
+    Ending.USER_NOT_VALID,
     Ending.UNRESTORED,
     Ending.IMAGE_UNSEEN,
 )

@@ -47,7 +47,7 @@ class Replayed(NamedTuple):
     def figures(self) -> dict[str, float]:
         started = self.started
         count = max(1, len(started))
-        slot_seconds = sum(job.run_s * job.shape.request.slots for job, _ in started)
+        slot_seconds = sum(job.run_s * job.request_group.request.slots for job, _ in started)
         first = min((job.submitted_at for job, _ in started), default=0)
         last = max((job.submitted_at + wait_s + job.run_s for job, wait_s in started), default=1)
         return {
@@ -89,15 +89,15 @@ def replay(
         configuration = replace(configuration, settings=kept)
     scheduler = Scheduler(configuration, Server("", ""), {}, zone)
     for name, slots in nodes.items():
-        scheduler.capacity.define(Node(name, np=slots))
-        scheduler.capacity.set_in_service(name, True)
+        scheduler.resources.define(Node(name, np=slots))
+        scheduler.resources.set_in_service(name, True)
 
     began_at = min((job.submitted_at for job in jobs), default=0)
     runnable: dict[RequestGroup, RequestGroup] = {}
-    for logged in {job.shape for job in jobs}:
+    for logged in {job.request_group for job in jobs}:
         if replayed := _as_replayed(scheduler, logged, is_pool, began_at):
             runnable[logged] = replayed
-    arrivals = [job for job in jobs if job.shape in runnable]
+    arrivals = [job for job in jobs if job.request_group in runnable]
     arrivals.sort(key=lambda job: job.submitted_at)
     started = _run_jobs(scheduler, arrivals, runnable, progress)
     return Replayed(
@@ -119,7 +119,7 @@ def _as_replayed(
         request = replace(logged.request, chunks=(Chunk(slots=slots),), exclusive=False)
         return replace(logged, request=request)
     request = scheduler.effective_policy(logged, now).request
-    return logged if fits_when_idle(request, scheduler.capacity.rooms.values()) else None
+    return logged if fits_when_idle(request, scheduler.resources.nodes.values()) else None
 
 
 def _run_jobs(
@@ -149,15 +149,17 @@ def _run_jobs(
             for part in range(len(run.allocations)):
                 scheduler.release(run, part)
             logged = arrivals[number]
-            cpu_s = logged.run_s * logged.shape.request.slots
+            cpu_s = logged.run_s * logged.request_group.request.slots
             scheduler.finish(run, now, now, cpu_s, typical=True)
         while arrived < len(arrivals) and arrivals[arrived].submitted_at <= now:
-            request_group = runnable[arrivals[arrived].shape]
+            request_group = runnable[arrivals[arrived].request_group]
             scheduler.enqueue(Job(arrived, request_group, now, now, eligible_at=now))
             arrived += 1
         for job, allocations in scheduler.starts(now):
-            run = RunningJob(job.number, None, allocations, now, job.shape.request.walltime_s)
-            scheduler.begin(run, job.shape, now)
+            run = RunningJob(
+                job.number, None, allocations, now, job.request_group.request.walltime_s
+            )
+            scheduler.begin(run, job.request_group, now)
             scheduler.withdraw(job)
             logged = arrivals[job.number]
             heappush(ends, (now + logged.run_s, job.number, run))

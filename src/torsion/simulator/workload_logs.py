@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torsion.model.node_maxima import MOST_SLOTS
+from torsion.model.node_maxima import MAX_SLOTS
 from torsion.model.resource_request import Chunk, RequestGroup, ResourceRequest
 from torsion.pbs import errors, resources
 
@@ -29,7 +29,7 @@ class LoggedJob(NamedTuple):
 
     submitted_at: int
     run_s: int
-    shape: RequestGroup
+    request_group: RequestGroup
 
 
 class WorkloadLog:
@@ -196,7 +196,7 @@ def _read_exec_host(log: WorkloadLog, exec_host: str) -> Counter[str]:
             last = int(match[2] or match[1])
             slots_by_host[host] += (last - first + 1) * int(match[3] or 1)
             node_slots = max(log.nodes.get(host, 0), last + 1, slots_by_host[host])
-            log.nodes[host] = min(MOST_SLOTS, node_slots)
+            log.nodes[host] = min(MAX_SLOTS, node_slots)
     return slots_by_host
 
 

@@ -140,7 +140,7 @@ class Decoder:
         self.note_damage("submission", number, cause)
         rows = self._run_query("SELECT record FROM jobs WHERE number = ?", number)
         try:
-            user = _decode_job(rows[0][0] if rows else b"").shape.user
+            user = _decode_job(rows[0][0] if rows else b"").request_group.user
         except UNREADABLE:
             user = "(unknown)"  # No user has this name, so only operators may change the job.
         return substitutes.spec_for(user, cause)

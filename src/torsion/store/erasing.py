@@ -49,9 +49,7 @@ def _replaces_contents(changes: Changes) -> bool:
 
     A job that is not new counts because `qalter -v` erases the variables that it replaces.
     """
-    new_numbers = {
-        event.number for event in changes.history if event.happening is HistoryKind.QUEUED
-    }
+    new_numbers = {event.number for event in changes.history if event.kind is HistoryKind.QUEUED}
     return any(number not in new_numbers or _is_purged(changes, number) for number in changes.specs)
 
 

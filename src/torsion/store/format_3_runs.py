@@ -105,7 +105,7 @@ def decode(record: bytes) -> Run:
         walltime_s=old.walltime_s,
         session=old.session,
         usage=old.usage,
-        greeted=old.begin_mailed,
+        begin_mail_sent=old.begin_mailed,
         script_ended=old.script_ended,
         released=ReleasedParts(old.released, old.sisters_usage),
         checkpoints=_checkpoints(old),

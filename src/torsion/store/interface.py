@@ -47,7 +47,7 @@ class SearchFilter(NamedTuple):
 # A job's number, queue, state and end time, and whether the job is an array.
 ListedState = tuple[int, str, str, float | None, bool]
 # A history event's sequence number, the event, and the run that the event refers to.
-Told = tuple[int, HistoryEvent, Run | None]
+HistoryRow = tuple[int, HistoryEvent, Run | None]
 
 
 class RowSource(Protocol):
@@ -113,7 +113,7 @@ class Store(RowSource, Protocol):
     def fill(self, source: RowSource) -> None:
         """Replaces everything in the store with the source's rows, in one transaction."""
 
-    def is_untidy(self, pruning: Pruning) -> bool:
+    def has_more_to_prune(self, pruning: Pruning) -> bool:
         """Returns whether a commit with this pruning would still find jobs to unlist or delete."""
 
     # Jobs, by number.
@@ -191,12 +191,14 @@ class Store(RowSource, Protocol):
 
     # The history. Each of these returns events in order, from after the sequence number `after`.
 
-    def history(self, after: int, limit: int) -> list[Told]: ...
+    def history(self, after: int, limit: int) -> list[HistoryRow]: ...
 
-    def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
+    def history_of(
+        self, number: int, element: int | None, after: int, limit: int
+    ) -> list[HistoryRow]:
         """Returns one job's events. An element's events include those of its array as a whole."""
 
-    def mail_due(self, after: int, limit: int) -> list[Told]:
+    def mail_due(self, after: int, limit: int) -> list[HistoryRow]:
         """Returns the events that call for mail to be sent."""
 
     # Other records.

@@ -70,7 +70,7 @@ class LeaderLease:
         self._url = url
         self._own_entry = own_entry
         self._is_server = bool(own_entry.addresses)
-        self.link = self._new_connection()
+        self.connection = self._new_connection()
         self.epoch = 0
         self.servers: list[ServerEntry] = []  # As the database last listed them.
         self._valid_until = 0.0
@@ -87,14 +87,14 @@ class LeaderLease:
 
     def try_to_take(self) -> bool:
         """Takes the lease if it is free, and returns whether it did."""
-        self._refresh_servers(self.link)
+        self._refresh_servers(self.connection)
         sent_at = _boot_clock()
-        rows = self.link.rows(_TAKE, (self._own_entry.id, self._own_entry.id))
+        rows = self.connection.rows(_TAKE, (self._own_entry.id, self._own_entry.id))
         if not rows:
             return False
         self.epoch = rows[0][0]
         self._valid_until = sent_at + LEASE_S - _MARGIN_S
-        self._refresh_servers(self.link)
+        self._refresh_servers(self.connection)
         self._last_checked_at = sent_at
         self._released = threading.Event()
         threading.Thread(
@@ -119,7 +119,9 @@ class LeaderLease:
             if running or self._read_expiry() > first_expiry or waited_s > 2 * LEASE_S:
                 suspects = running or others
                 where = f" on {suspects[0].host}" if suspects else ""
-                raise StoreError(f"a pbs_server{where} is using {self.link.title}; stop it first")
+                raise StoreError(
+                    f"a pbs_server{where} is using {self.connection.title}; stop it first"
+                )
             time.sleep(_POLL_INTERVAL_S)
 
     def other_running_servers(self) -> list[ServerEntry]:
@@ -135,22 +137,22 @@ class LeaderLease:
                 return others
             time.sleep(_POLL_INTERVAL_S)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Releases the lease. If the database cannot be reached, the lease is left to expire."""
         with self._lock:
             self._released.set()
             was_held = self.holds()
             self._valid_until = 0.0
-        if was_held and not self.link.outage:
+        if was_held and not self.connection.outage:
             with suppress(StoreError):
-                self.link.rows(_RELEASE, (self.epoch,))
+                self.connection.rows(_RELEASE, (self.epoch,))
 
     def _read_expiry(self) -> float:
-        expires_at: float = self.link.rows(_SELECT_EXPIRY)[0][0]
+        expires_at: float = self.connection.rows(_SELECT_EXPIRY)[0][0]
         return expires_at
 
     def _recently_seen_others(self) -> list[ServerEntry]:
-        self._refresh_servers(self.link)
+        self._refresh_servers(self.connection)
         return [
             server
             for server in self.servers

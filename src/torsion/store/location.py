@@ -74,7 +74,7 @@ def other_running_servers(location: PostgresLocation) -> list[str]:
     from torsion.store.leader_lease import LeaderLease, ServerEntry
 
     lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), []))
-    with closing(lease.link):
+    with closing(lease.connection):
         return [server.host for server in lease.other_running_servers()]
 
 
@@ -107,13 +107,13 @@ def _opened_postgres(location: PostgresLocation, *, to_change: bool) -> "Iterato
     from torsion.store.postgres import PostgresStore
 
     lease = LeaderLease(location.url, ServerEntry(location.id, host_name(), []))
-    with closing(lease.link):
+    with closing(lease.connection):
         try:
-            postgres_schema.set_up(lease.link)
+            postgres_schema.set_up(lease.connection)
         except StoreDamaged:
             if not to_change:
                 raise
-            postgres_schema.replace_lost_lease(lease.link)
+            postgres_schema.replace_lost_lease(lease.connection)
         if to_change:
             lease.take_for_command()
         try:
@@ -123,4 +123,4 @@ def _opened_postgres(location: PostgresLocation, *, to_change: bool) -> "Iterato
             with closing(PostgresStore(location.url, lease if to_change else None)) as store:
                 yield store
         finally:
-            lease.let_go()
+            lease.release()

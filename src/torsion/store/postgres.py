@@ -126,8 +126,8 @@ class PostgresStore(StoreQueries):
         if released := self._replaced_contents.released_by(changes):
             rows_by_table[_RELEASED_CONTENTS] = released
         pruning: list[Statement] = []
-        if changes.tidying:
-            pruning += pruning_statements(changes.tidying, _DELETE_OLD_ANSWERS)
+        if changes.pruning:
+            pruning += pruning_statements(changes.pruning, _DELETE_OLD_ANSWERS)
         return partial(self._commit, rows_by_table, pruning)
 
     def _commit(self, rows_by_table: dict[str, Sequence[Row]], pruning: list[Statement]) -> None:

@@ -25,7 +25,7 @@ from torsion.model.sister_release import SisterRelease
 from torsion.store import substitutes
 from torsion.store.array_blocks import KIND_PREFIX, ArrayBlocks
 from torsion.store.decoding import UNREADABLE, Decoder
-from torsion.store.interface import ListedJob, ListedState, SearchFilter, StoreDamaged, Told
+from torsion.store.interface import HistoryRow, ListedJob, ListedState, SearchFilter, StoreDamaged
 from torsion.store.prune import EXPIRED_JOBS
 from torsion.store.rows import element_key
 from torsion.store.schema import (
@@ -422,10 +422,12 @@ class StoreQueries:
 
     # The history.
 
-    def history(self, after: int, limit: int) -> list[Told]:
+    def history(self, after: int, limit: int) -> list[HistoryRow]:
         return self._history("WHERE", after, limit)
 
-    def history_of(self, number: int, element: int | None, after: int, limit: int) -> list[Told]:
+    def history_of(
+        self, number: int, element: int | None, after: int, limit: int
+    ) -> list[HistoryRow]:
         if element is None:
             return self._history("WHERE number = ? AND", number, after, limit)
         where_prefix = (
@@ -433,10 +435,10 @@ class StoreQueries:
         )
         return self._history(where_prefix, number, element, after, limit)
 
-    def mail_due(self, after: int, limit: int) -> list[Told]:
+    def mail_due(self, after: int, limit: int) -> list[HistoryRow]:
         return self._history(f"WHERE happening = '{HistoryKind.MAIL_DUE}' AND", after, limit)
 
-    def _history(self, where_prefix: str, *parameters: int) -> list[Told]:
+    def _history(self, where_prefix: str, *parameters: int) -> list[HistoryRow]:
         """Returns events with their runs.
 
         `where_prefix` ends in WHERE or AND. Its parameters are followed by `after` and `limit`.
@@ -445,8 +447,8 @@ class StoreQueries:
         # run is large and which may have a note from each node.
         query = (
             "SELECT sequence, at, happening, number, element, attempt, detail,"
-            f" CASE WHEN happening NOT IN ('{HistoryKind.NOTED}', '{HistoryKind.NODE_SAID}') THEN"
-            " (SELECT record FROM runs WHERE runs.number = history.number"
+            f" CASE WHEN happening NOT IN ('{HistoryKind.NOTED}', '{HistoryKind.NODE_WARNING}')"
+            " THEN (SELECT record FROM runs WHERE runs.number = history.number"
             " AND runs.element = history.element AND runs.attempt = history.attempt) END"
             f" FROM history {where_prefix} sequence > ? ORDER BY sequence LIMIT ?"
         )
@@ -464,7 +466,7 @@ class StoreQueries:
 
     # Everything else.
 
-    def is_untidy(self, pruning: Pruning) -> bool:
+    def has_more_to_prune(self, pruning: Pruning) -> bool:
         query = (
             f"SELECT EXISTS ({EXPIRED_JOBS})"
             f" OR EXISTS (SELECT 1 FROM jobs WHERE presence = {BEING_DELETED})"

@@ -98,7 +98,7 @@ def _named_records(changes: Changes) -> Iterator[tuple[str, str, object]]:
         ("reservation", changes.reservations),
         ("ledger", changes.ledgers),
         ("progress", changes.progress),
-        ("litter", changes.litter),
+        ("litter", changes.pending_deletions),  # Stored under this older name.
         ("api_token", changes.api_tokens),
         ("delivery", changes.deliveries),
         ("release", changes.releases),
@@ -118,7 +118,15 @@ def _job_row(job: Job) -> Row:
         finished_at = job.modified_at
     record = checksums.encode(job)
     is_array = job.array is not None
-    return (job.number, presence, job.shape.queue, job.state.value, finished_at, record, is_array)
+    return (
+        job.number,
+        presence,
+        job.request_group.queue,
+        job.state.value,
+        finished_at,
+        record,
+        is_array,
+    )
 
 
 def _run_row(run: Run) -> Row:

@@ -54,7 +54,7 @@ COLUMNS = {
     "history": {
         "sequence": "int8",
         "at": "float8",
-        "happening": "text",
+        "happening": "text",  # The event's `HistoryKind`.
         "number": "int8",
         "element": "int8",
         "attempt": "int8",

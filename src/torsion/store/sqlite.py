@@ -230,8 +230,8 @@ class SqliteStore(StoreQueries):
         released_contents = self._replaced_contents.released_by(changes)
         for digest_row in released_contents:
             statements.append((_DELETE_CONTENT_IF_UNUSED, digest_row))
-        if changes.tidying:
-            statements += pruning_statements(changes.tidying, _DELETE_OLD_ANSWERS)
+        if changes.pruning:
+            statements += pruning_statements(changes.pruning, _DELETE_OLD_ANSWERS)
         return partial(self._commit, statements, erases=bool(released_contents))
 
     def _inserts(self, table: str, rows: Sequence[Row]) -> Iterator[Statement]:

@@ -91,7 +91,7 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
         number,
         attempt,
         element,
-        allotments=(Allocation(UNKNOWN, ()),),
+        allocations=(Allocation(UNKNOWN, ()),),
         boots=("",),
         eligible_at=at,
         started_at=at,

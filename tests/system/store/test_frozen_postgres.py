@@ -30,7 +30,7 @@ def _freeze_and_thaw(cluster, postgres):
         wait_until(lambda: "no server leads" in cluster.run("torsion", "status").stdout)
         assert CAUSE in cluster.run("torsion", "status").stdout
         advice = " ".join(cluster.run("torsion", "doctor").stdout.split())
-        assert CAUSE in advice and "mend PostgreSQL" in advice
+        assert CAUSE in advice and "repair PostgreSQL" in advice
         assert CAUSE in backup.communicate()[1] and not list(cluster.work.glob("*copy.db*"))
     assert submitting.communicate()[0].startswith("1.")
     assert cluster.run("torsion", "wait", job_id).returncode == 7

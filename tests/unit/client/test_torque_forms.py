@@ -71,7 +71,7 @@ def test_what_a_directive_asks_of_the_nodes(directive, expected):
 
 
 def test_the_larger_of_vmem_and_pvmem_holds_too():
-    assert request_of("-l ncpus=2,vmem=1gb,pvmem=1gb").ceilings.virtual_bytes == 2 * GB
+    assert request_of("-l ncpus=2,vmem=1gb,pvmem=1gb").process_limits.virtual_bytes == 2 * GB
 
 
 @pytest.mark.parametrize(

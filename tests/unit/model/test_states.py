@@ -43,7 +43,7 @@ def test_an_illegal_change_is_refused(before, after):
 def test_a_stopped_run_remembers_that_it_was_suspended():
     run = run_in(SUSPENDED)
     set_run_state(run, Stopping(run.termination_or_blank()))
-    assert (run.suspension, run.turn, run.launched) == (SUSPENDED, 1, True)
+    assert (run.suspension, run.suspension_serial, run.launched) == (SUSPENDED, 1, True)
 
 
 def test_an_active_run_cannot_be_given_an_outcome():

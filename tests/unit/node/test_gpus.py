@@ -185,6 +185,6 @@ def test_which_gpus_are_visible_to_a_job(
     )
     own = Allocation("n1", (0,), gpus=allocated, exclusive=exclusive)
     exported = {} if submitted is None else {b"CUDA_VISIBLE_DEVICES": submitted}
-    chosen = job_environment.for_gpus(SimpleNamespace(allotments=(own,), rank=0), exported, host)
+    chosen = job_environment.for_gpus(SimpleNamespace(allocations=(own,), rank=0), exported, host)
     assert chosen.get(b"CUDA_VISIBLE_DEVICES") == visible
     assert users_own(chosen) == {}

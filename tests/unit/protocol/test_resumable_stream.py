@@ -55,7 +55,7 @@ def test_a_peer_that_was_replaced_or_has_hung_up_is_gone():
             connect(ours, theirs)
             theirs.exchange()
         else:
-            theirs.line.socket.send(frame(b""))
+            theirs.connection.socket.send(frame(b""))
         ours.exchange()
         assert ours.peer_gone
         theirs.detach()

@@ -23,7 +23,7 @@ class End(tunnels.Tunnels):
         super().__init__(self)
 
     def send(self, _, *message):
-        self.other.obey(*message)
+        self.other.handle(*message)
 
     def add(self, number):
         inner, outer = socket.socketpair()

@@ -43,7 +43,7 @@ def test_a_waiting_job_is_set_aside_and_the_others_run():
         (finding,) = findings(rig)
         assert finding.startswith("job 1.head: it is set aside because its record in the store")
     assert rig.cluster.damage["job 1"].original == original[:-3]
-    assert rig.store.job(1).shape.user == "ada" and rig.store.job(1).set_aside
+    assert rig.store.job(1).request_group.user == "ada" and rig.store.job(1).set_aside
     rig.end(0)
     assert rig.states() == "CHHR"
     assert "can only be deleted" in refusal_of(rig, Hold(["1"], "s", release=True))
@@ -62,7 +62,7 @@ def test_jobs_whose_rows_are_gone_are_found_by_their_submissions():
     assert rig.states() == "CRHH" and rig.store.job(0).outcome.exit_status == 3
     running, waiting, _ = damage_findings.findings(rig.cluster, ROOT)
     assert running.remedy.startswith("let it finish") and "qdel" in waiting.remedy
-    assert rig.store.job(2).shape.queue == "low"
+    assert rig.store.job(2).request_group.queue == "low"
 
 
 @pytest.mark.parametrize("table", ["jobs", "runs", "specs"])
@@ -177,7 +177,9 @@ def test_a_script_with_changed_bytes_is_never_run_and_submitting_it_again_repair
     rig = Rig([1])
     rig.send(submission("low"))
     rig.engine.close_batch(rig.now)()
-    (start,) = (effect.order for effect in rig.engine.committed() if isinstance(effect, SendOrder))
+    (start,) = (
+        effect.order for effect in rig.engine.finish_commit() if isinstance(effect, SendOrder)
+    )
     rig.store._commit([("UPDATE contents SET content = ? WHERE content = ?", (b"tru\0", b"true"))])
     with pytest.raises(StoreDamaged, match="does not match its checksum") as damage:
         rig.engine.body(0)

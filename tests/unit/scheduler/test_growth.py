@@ -75,7 +75,7 @@ def one_batch(rig):
     """Commits one batch. Its orders stay undelivered until a node's next report."""
     if write := rig.engine.close_batch(rig.now):
         write()
-    rig.engine.committed()
+    rig.engine.finish_commit()
 
 
 # Request groups.
@@ -101,9 +101,9 @@ def test_a_change_to_one_queue_leaves_the_other_queues_policies_alone():
     rig = Rig([2], "USERCFG[ada] MAXIJOB=2")
     numbers = [rig.submit(queue) for queue in ("low", "mid", "low", "mid", "low")]
     scheduler: Scheduler = rig.cluster.scheduler
-    of_mid = scheduler.effective_policy(rig.cluster.jobs[1].shape, rig.now.wall)
+    of_mid = scheduler.effective_policy(rig.cluster.jobs[1].request_group, rig.now.wall)
     rig.ask(set_queue("low", "max_running", "1"))
-    assert scheduler.effective_policy(of_mid.shape, rig.now.wall) is of_mid
+    assert scheduler.effective_policy(of_mid.request_group, rig.now.wall) is of_mid
     assert [sum(works.values()) for works in scheduler.state.waiting.usage.works.values()].count(
         2
     ) == 1
@@ -146,7 +146,7 @@ def test_jobs_that_come_and_go_during_a_review_count_rightly_toward_an_idle_limi
     rig.send(submission("low", f"walltime={60 + MANY_GROUPS - 2}"))
     rig.commit()
     scheduler: Scheduler = rig.cluster.scheduler
-    assert sum(pending.size for pending in scheduler.state.waiting.admitted.lines.values()) == 3
+    assert sum(pending.size for pending in scheduler.state.waiting.admitted.queues.values()) == 3
     assert len(scheduler.state.waiting.over_idle_limit) == MANY_GROUPS - 1 - 3
     assert [sum(works.values()) for works in scheduler.state.waiting.usage.works.values()] == [3]
 
@@ -165,13 +165,13 @@ def test_settings_that_keep_changing_stop_starts_for_only_a_minute():
 
 def test_jobs_behind_an_idle_limit_keep_their_effective_policies():
     bench = Bench([node("n1", 1)], "USERCFG[ada] MAXIJOB=1")
-    first = bench.jobs[bench.submit("walltime=1:00:00,nodes=2")].shape
+    first = bench.jobs[bench.submit("walltime=1:00:00,nodes=2")].request_group
     bench.schedule()
     waiting = [bench.submit(f"walltime={60 + more}") for more in range(2100)]
-    job_policy = bench.scheduler.effective_policy(bench.jobs[waiting[0]].shape, bench.now)
-    assert first in bench.scheduler.state.waiting.admitted.lines
+    job_policy = bench.scheduler.effective_policy(bench.jobs[waiting[0]].request_group, bench.now)
+    assert first in bench.scheduler.state.waiting.admitted.queues
     bench.schedule()
-    assert bench.scheduler.effective_policy(job_policy.shape, bench.now) is job_policy
+    assert bench.scheduler.effective_policy(job_policy.request_group, bench.now) is job_policy
 
 
 def test_a_pass_is_linear_in_request_groups_that_have_priorities_of_their_own():
@@ -189,7 +189,7 @@ def test_a_costly_forecast_outlasts_other_changes_but_not_its_own_reservations()
     rig = with_request_groups(1000)
     scheduler: Scheduler = rig.cluster.scheduler
     forecast = scheduler.forecast(rig.now.wall)
-    reserved = {reservation.job.number for reservation in forecast.reserved.bookings}
+    reserved = {reservation.job.number for reservation in forecast.reserved.reservations}
     rig.ask(Delete([str(max(set(range(1000)) - reserved))]))
     assert scheduler.forecast(rig.now.wall) is forecast
     assert all(reservation.job.number in rig.cluster.jobs for reservation, _ in forecast.ahead())
@@ -207,10 +207,10 @@ def test_a_large_idle_cluster_fills_in_slices(users):
         rig.send(submission("low", array="1-600"), user)
     one_batch(rig)
     scheduler: Scheduler = rig.cluster.scheduler
-    assert scheduler.capacity.allotments == 200
+    assert scheduler.resources.allocations == 200
     assert rig.cluster.scheduler.has_work_left
     rig.commit()
-    assert scheduler.capacity.allotments == 500
+    assert scheduler.resources.allocations == 500
     assert not rig.cluster.scheduler.has_work_left
 
 
@@ -233,7 +233,7 @@ def test_a_slice_has_few_starts_if_each_changes_every_priority():
         bench.scheduler.continue_review(bench.now)
     for job, allocations in bench.scheduler.starts(bench.now, one_slice=True):
         bench.scheduler.begin(
-            RunningJob(job.number, None, allocations, bench.now, 60), job.shape, bench.now
+            RunningJob(job.number, None, allocations, bench.now, 60), job.request_group, bench.now
         )
         bench.scheduler.withdraw(job)
         started += 1
@@ -276,7 +276,7 @@ def test_lifting_an_idle_limit_lets_the_jobs_in_by_slices():
         assert not list(bench.scheduler.starts(bench.now, one_slice=True))
         sizes.append(
             (
-                bench.scheduler.state.waiting.admitted.lines[request_group()].size,
+                bench.scheduler.state.waiting.admitted.queues[request_group()].size,
                 bench.scheduler.has_work_left,
             )
         )
@@ -294,7 +294,7 @@ def test_an_elements_start_estimate_does_not_cost_by_the_gaps_in_its_array():
         job = rig.cluster.jobs[rig.submit("low", array=",".join(map(str, indices)))]
         forecast: Forecast = rig.cluster.scheduler.forecast(rig.now.wall)
         forecast.ahead()
-        return partial(scheduler_reason.prospect_of, forecast, job, indices[-1])
+        return partial(scheduler_reason.start_estimate_of, forecast, job, indices[-1])
 
     assert growth(work_at, 300) < 2
 
@@ -355,7 +355,7 @@ def nodes_of_cluster(count):
     resources = ClusterResources()
     for number in range(count):
         resources.define(node(f"n{number}"))
-    return resources.rooms.values()
+    return resources.nodes.values()
 
 
 def test_loading_a_policy_that_names_every_node_is_linear():
@@ -446,7 +446,7 @@ def test_a_new_request_group_does_not_look_at_other_users_reservations():
 def test_the_index_finds_exactly_the_reservations_that_admit_a_job():
     ada, bob, everyone = (Credential(CredentialKind.USER, name) for name in ("ada", "bob", "ALL"))
     lists = [(), (ada,), (bob,), (everyone,), (ada, bob)]
-    others = [{}, {"longest_walltime_s": 60}, {"most_slots": 1, "slots_required": True}]
+    others = [{}, {"max_walltime_s": 60}, {"max_slots": 1, "slots_required": True}]
     others += [{"for_preemptees": True}, {"by_name": True}, {"denied": (ada,)}]
     rules = [
         {"access": access, "required": required, **other}

@@ -30,7 +30,7 @@ def load(text, present=None):
     resources = ClusterResources()
     for name in ("n1", "n2"):
         resources.define(Node(name, np=4))
-    return validate.load(text, "cfg", Inventory(["batch"], resources.rooms.values()), present)
+    return validate.load(text, "cfg", Inventory(["batch"], resources.nodes.values()), present)
 
 
 def policy_of(text) -> Policy:

@@ -155,7 +155,11 @@ def test_jobs_keep_to_their_partitions(access, resources, nodes):
 def test_a_users_flags_and_priority_let_it_preempt():
     policy = "USERCFG[ada] JOBFLAGS=PREEMPTOR PRIORITY=5\nGROUPCFG[guests] JOBFLAGS=PREEMPTEE"
     owner, guest = effective_policy(policy), effective_policy(policy, user="bo", group="guests")
-    assert owner.preempts and guest.preemption == "REQUEUE" and guest.rank < owner.rank
+    assert (
+        owner.preempts
+        and guest.preemption == "REQUEUE"
+        and guest.preemption_level < owner.preemption_level
+    )
 
 
 def test_a_queues_priority_in_qmgr_comes_before_the_default():
@@ -192,4 +196,8 @@ def test_a_submitted_job_gets_the_policys_default_walltime():
     rig = Rig([4], "CLASSCFG[low] DEFAULT.WCLIMIT=1:00:00 MAX.WCLIMIT=2:00:00")
     for queue, resources in (("low", {}), ("low", {"walltime": "60"}), ("mid", {})):
         rig.ask(Submit(b"true", "job", b"/work", destination=queue, resources=resources))
-    assert [job.shape.request.walltime_s for job in rig.cluster.jobs.values()] == [3600, 60, 0]
+    assert [job.request_group.request.walltime_s for job in rig.cluster.jobs.values()] == [
+        3600,
+        60,
+        0,
+    ]

@@ -72,7 +72,7 @@ def test_nothing_is_ever_given_twice_and_everything_comes_back(nodes, requests):
             assert sum(len(allocation.gpus) for allocation in allocations) == request.gpus
             cluster.take(allocations)
             given_out += allocations
-    for name, node in cluster.rooms.items():
+    for name, node in cluster.nodes.items():
         here = [allocation for allocation in given_out if allocation.node == name]
         slots = [slot for allocation in here for slot in allocation.slots]
         gpus = [gpu for allocation in here for gpu in allocation.gpus]
@@ -82,7 +82,7 @@ def test_nothing_is_ever_given_twice_and_everything_comes_back(nodes, requests):
         assert len(here) == 1 or not any(allocation.exclusive for allocation in here)
     for allocation in given_out:
         cluster.release(allocation)
-    assert cluster.open == list(cluster.rooms.values())
+    assert cluster.open == list(cluster.nodes.values())
 
 
 def test_a_host_may_be_named_twice():
@@ -105,7 +105,7 @@ def test_a_host_may_be_named_twice():
         ),
         (
             "cput=1:00,vmem=1gb,file=1kb",
-            ResourceRequest(ceilings=ProcessLimits(60, GB, file_bytes=1024)),
+            ResourceRequest(process_limits=ProcessLimits(60, GB, file_bytes=1024)),
         ),
     ],
 )

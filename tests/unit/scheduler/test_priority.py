@@ -33,7 +33,8 @@ def used(text=WINDOWS) -> Fairshare:
 
 def windows(fairshare: Fairshare, now):
     return {
-        standing.holder: (standing.usage, standing.windows) for standing in fairshare.standings(now)
+        standing.credential: (standing.usage, standing.windows)
+        for standing in fairshare.standings(now)
     }
 
 
@@ -84,7 +85,7 @@ def priority(text, **fields):
     """
     scheduler = Scheduler(configured(text), Server("", ""), {}, lambda moment: 0)
     for name in ("n1", "n2"):
-        scheduler.capacity.define(Node(name, np=8, hardware=Hardware(8, 8 * GB, 1000)))
+        scheduler.resources.define(Node(name, np=8, hardware=Hardware(8, 8 * GB, 1000)))
     scheduler.fairshare.charge(ledger_names([ADA]), 30, 0)
     scheduler.fairshare.charge(ledger_names([BO]), 70, 0)
     request = ResourceRequest((Chunk(2, 2),), walltime_s=3600, memory_bytes=8 * GB)

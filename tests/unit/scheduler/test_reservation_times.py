@@ -34,7 +34,7 @@ def occurrences(attributes, now="2027-01-06T12:00", zone=lambda moment: 0):
         resources.define(Node(name, np=4, properties=("gpu",) if name == "n10" else ()))
     policy = Policy(validate.load(f"SRCFG[a] {attributes}", "cfg", Inventory())[0])
     standing = StandingReservation("a", policy.section("SRCFG", "a"))
-    return list(standing.occurrences(utc(now), zone, NodeNames(resources.rooms.values())))
+    return list(standing.occurrences(utc(now), zone, NodeNames(resources.nodes.values())))
 
 
 def first_two(attributes, *arguments):

@@ -93,10 +93,10 @@ def test_whether_an_outranked_job_keeps_its_reservation(policy, first):
 
 def test_a_job_that_fits_no_node_in_service_holds_up_nobody():
     bench = Bench([node("a"), node("b")], "BACKFILLPOLICY NONE")
-    bench.scheduler.capacity.set_in_service("b", False)
+    bench.scheduler.resources.set_in_service("b", False)
     wide, small = bench.submit("nodes=2,walltime=10"), bench.submit("walltime=1000")
     assert (bench.schedule(), bench.starts_in(wide)) == ([small], inf)
-    bench.scheduler.capacity.set_in_service("b", True)
+    bench.scheduler.resources.set_in_service("b", True)
     assert bench.schedule() == [wide]
 
 
@@ -155,7 +155,9 @@ def test_two_bulk_submitters_share_the_cluster():
     for user in ["ada"] * 100 + ["bob"] * 100:
         bench.submit("walltime=60", user=user)
     bench.schedule()
-    users = [bench.jobs[number].shape.user for number in bench.after(60, *list(bench.running))]
+    users = [
+        bench.jobs[number].request_group.user for number in bench.after(60, *list(bench.running))
+    ]
     assert sorted(users) == ["ada", "ada", "bob", "bob"]
 
 
@@ -270,10 +272,10 @@ def test_mauis_defaults_let_pieces_share_a_node(base, text, expected):
 
 def test_a_loaded_node_takes_no_job_until_its_load_falls():
     bench = one_node("NODECFG[n1] MAXLOAD=2")
-    bench.scheduler.capacity.set_load("n1", 2.5)
+    bench.scheduler.resources.set_load("n1", 2.5)
     job = bench.submit()
     assert bench.schedule() == []
-    bench.scheduler.capacity.set_load("n1", 1.5)
+    bench.scheduler.resources.set_load("n1", 1.5)
     assert bench.schedule() == [job]
 
 
@@ -282,7 +284,7 @@ def test_estimates_go_on_beyond_the_jobs_that_are_planned_one_by_one():
     jobs = [bench.submit("walltime=100") for _ in range(4000)]
     bench.schedule()
     forecast = bench.forecast()
-    early, last = (forecast.prospect(bench.jobs[jobs[at]]) for at in (9, -1))
+    early, last = (forecast.start_estimate(bench.jobs[jobs[at]]) for at in (9, -1))
     assert (early.start - bench.now, early.rough) == (200, False)
     assert last.rough and last.start - bench.now == pytest.approx(999 * 100, abs=200)
 

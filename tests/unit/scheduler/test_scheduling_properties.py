@@ -110,17 +110,20 @@ class Scene:
                 bench.submit(random.choice(self.request_groups))
             started = bench.schedule()
             for number in started:
-                walltime_s = bench.jobs[number].shape.request.walltime_s or 400
+                walltime_s = bench.jobs[number].request_group.request.walltime_s or 400
                 self.ends[number] = bench.now + random.choice(
                     (walltime_s, random.randint(1, walltime_s))
                 )
             after(started)
 
     def runs(self) -> list[tuple[RequestGroup, RunningJob]]:
-        return [(self.bench.jobs[number].shape, run) for number, run in self.bench.running.items()]
+        return [
+            (self.bench.jobs[number].request_group, run)
+            for number, run in self.bench.running.items()
+        ]
 
     def _can_run(self, request_group):
-        nodes = self.bench.scheduler.capacity.rooms.values()
+        nodes = self.bench.scheduler.resources.nodes.values()
         return (
             fits_when_idle(request_group.request, nodes)
             and request_group.request.slots <= 16
@@ -151,7 +154,7 @@ class Scene:
             memory_bytes,
             walltime_s,
             exclusive=exclusive,
-            counted=(licences,) if random.random() < 0.25 else (),
+            generic=(licences,) if random.random() < 0.25 else (),
             single_user=random.random() < 0.05,
         )
         return RequestGroup(
@@ -180,7 +183,7 @@ def test_nothing_is_over_allocated_and_every_job_runs(seed):
     def check(started):
         runs = scene.runs()
         assert (
-            sum(dict(request_group.request.counted).get("matlab", 0) for request_group, _ in runs)
+            sum(dict(request_group.request.generic).get("matlab", 0) for request_group, _ in runs)
             <= LICENCES
         )
         for request_group, run in runs:
@@ -230,7 +233,7 @@ def test_nothing_is_over_allocated_and_every_job_runs(seed):
     )
     assert not any(
         each.running
-        for each in (*scheduler.capacity.rooms.values(), *scheduler.state.context.pools.values())
+        for each in (*scheduler.resources.nodes.values(), *scheduler.state.context.pools.values())
     )
 
 
@@ -283,7 +286,7 @@ def test_backfill_never_delays_a_reserved_job(seed):
         bench = scene.bench
         for number in started:
             assert bench.now <= reserved_starts.pop(number, inf)
-        for reservation in bench.forecast().reserved.bookings:
+        for reservation in bench.forecast().reserved.reservations:
             assert reservation.start <= reserved_starts.get(reservation.job.number, inf) + 0.01
             reserved_starts[reservation.job.number] = reservation.start
 
@@ -306,9 +309,11 @@ def test_backfill_leaves_every_reservation_of_a_pass_its_resources(seed):
             start = reservation.start
             if start <= bench.now:
                 continue
-            for target, occupancy in reservation.spans.items():
+            for target, occupancy in reservation.occupancies.items():
                 present = [each for each in target.running if each.end > start]
-                planned = [each.spans[target] for each in waiting if target in each.spans]
+                planned = [
+                    each.occupancies[target] for each in waiting if target in each.occupancies
+                ]
                 present += (each for each in planned if each.start <= start < each.end)
                 assert sum(each.slots for each in present) <= target.slots
                 assert sum(each.gpus for each in present) <= target.gpus
@@ -326,7 +331,7 @@ def test_jobs_of_one_request_group_start_in_the_order_submitted(seed):
         order = [
             number
             for number in scene.bench.started
-            if scene.bench.jobs[number].shape == request_group
+            if scene.bench.jobs[number].request_group == request_group
         ]
         assert order == sorted(order)
 

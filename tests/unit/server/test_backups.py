@@ -17,7 +17,7 @@ from torsion.rules.events import Now
 from torsion.server import store_fault
 from torsion.server.backup import automatic, partial_files
 from torsion.server.backup.automatic import AutomaticBackups, BackupSchedule
-from torsion.server.commit.engine import found_cluster
+from torsion.server.commit.engine import create_cluster
 from torsion.state_directory import StateDirectory
 from torsion.store import backup_directory
 from torsion.store.erasing import ERASURE_CURSOR
@@ -38,7 +38,7 @@ class Server:
         os.mkdir(self.state_dir.server_priv)
         self.store = SqliteStore(self.state_dir.store)
         self.store.watch_files()
-        found_cluster(self.store, "head", "0")
+        create_cluster(self.store, "head", "0")
         self.backups = AutomaticBackups(self.state_dir, self.store.copy_to)
 
     def submit(self, variables=b"KEY=1\0"):
@@ -203,8 +203,8 @@ def test_the_partial_file_of_a_killed_command_is_removed_once_no_command_runs(se
         "from torsion.state_directory import StateDirectory\n"
         "from torsion.server.backup import partial_files\n"
         "state_dir = StateDirectory(sys.argv[1])\n"
-        "with pid_lock.in_turn(state_dir.lifecycle_lock),"
-        " partial_files.of_a_command(state_dir, state_dir.path, '.b.'):\n"
+        "with pid_lock.exclusive_lock(state_dir.lifecycle_lock),"
+        " partial_files.temporary_file(state_dir, state_dir.path, '.b.'):\n"
         "    print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -231,8 +231,8 @@ def test_a_backup_that_is_cut_short_is_not_advised(tmp_path):
     os.makedirs(state_dir.backups)
     for _ in range(2):
         with closing(SqliteStore(backup_directory.next_path(state_dir, 1e9))) as store:
-            found_cluster(store, "head", "0")
+            create_cluster(store, "head", "0")
     newest, older = backup_directory.backups_in(state_dir)
-    assert newest.path in store_fault.way_to_restore(state_dir)
+    assert newest.path in store_fault.how_to_restore(state_dir)
     os.truncate(newest.path, 30_000)
-    assert older.path in store_fault.way_to_restore(state_dir)
+    assert older.path in store_fault.how_to_restore(state_dir)

@@ -11,7 +11,7 @@ from torsion.model.job import JobState
 from torsion.model.states import InvalidTransition, set_state
 from torsion.protocol.requests import Alter, Delete, Manage, Submit, SubmitMany
 from torsion.rules.events import Caller, Now, SendReply
-from torsion.server.commit.engine import Engine, found_cluster
+from torsion.server.commit.engine import Engine, create_cluster
 from torsion.server.commit.pipeline import Pipeline
 from torsion.state_directory import StateDirectory
 from torsion.store.interface import SearchFilter, StoreError
@@ -30,19 +30,19 @@ def engine(request, tmp_path):
     if request.param == "postgresql":
         location = PostgresLocation(request.getfixturevalue("postgres").new_database())
     with opened(StateDirectory(str(tmp_path)), location, to_change=True) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
         yield Engine(store, store.load(), NOW)
 
 
 def commit(engine, *requests):
     """Makes the requests, commits until no work is left, and returns the replies."""
     for request in requests:
-        engine.ask(0, ALICE, next(request_ids), request, NOW)
+        engine.take_request(0, ALICE, next(request_ids), request, NOW)
     effects = []
     while True:
         if write := engine.close_batch(NOW):
             write()
-        effects += engine.committed()
+        effects += engine.finish_commit()
         if not engine.has_work_left:
             return [effect.reply for effect in effects if isinstance(effect, SendReply)]
 
@@ -76,7 +76,7 @@ def test_jobs_in_one_request_are_stored_as_if_each_were_submitted_alone(engine, 
         ),
     ]
     with closing(SqliteStore(":memory:")) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
         alone = Engine(store, store.load(), NOW)
         assert (
             commit(engine, requests[0], SubmitMany(requests[1:]))[1].jobs
@@ -119,10 +119,10 @@ def prune(engine, accounted_through):
     later = Now(NOW.wall + 91 * 24 * 3600, 0)
     while True:
         engine.prune(later, accounted_through)
-        pruning = engine.cluster.changes.tidying
+        pruning = engine.cluster.changes.pruning
         engine.close_batch(later)()
-        engine.committed()
-        if not engine.store.is_untidy(pruning):
+        engine.finish_commit()
+        if not engine.store.has_more_to_prune(pruning):
             return
 
 
@@ -144,7 +144,7 @@ def test_an_altered_job_is_never_served_from_a_stale_cache(engine):
     commit(engine, submission())
     assert engine.spec(0).name == "job"
     commit(engine, Alter(["0"], "first"), Alter(["0"], priority=1))
-    assert (engine.spec(0).name, engine.store.job(0).shape.priority) == ("first", 1)
+    assert (engine.spec(0).name, engine.store.job(0).request_group.priority) == ("first", 1)
 
 
 def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
@@ -184,5 +184,5 @@ def test_a_request_that_comes_as_the_server_stops_is_not_taken():
         return pipeline.run_step(lambda engine, now: None)
 
     with closing(SqliteStore(IN_MEMORY)) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
         assert not asyncio.run(stop_and_run_step(store))

@@ -27,7 +27,7 @@ from torsion.rules.events import (
 from torsion.rules.explain import damage_findings
 from torsion.rules.jobs import submit_job
 from torsion.rules.runs import reconcile, start_run
-from torsion.server.commit.engine import found_cluster
+from torsion.server.commit.engine import create_cluster
 from torsion.server.commit.pipeline import Pipeline
 from torsion.store.interface import StoreDamaged
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
@@ -74,7 +74,7 @@ class Server:
             reply = asyncio.get_running_loop().create_future()
             self._replies[client] = reply
             self.pipeline.run_step(
-                lambda engine, now, client=client: engine.ask(
+                lambda engine, now, client=client: engine.take_request(
                     client, caller, request_id, request, now
                 )
             )
@@ -95,9 +95,9 @@ class Server:
             if isinstance(effect, SendReply):
                 self._replies.pop(effect.client).set_result(effect.reply)
             elif isinstance(effect, DisconnectNode):
-                self.closed_connections.append(effect.link)
+                self.closed_connections.append(effect.connection_id)
             elif isinstance(effect, SendOrder) and isinstance(effect.order, node_messages.Start):
-                self.runs[effect.link][effect.order.run] = node_messages.RunStatus(
+                self.runs[effect.connection_id][effect.order.run] = node_messages.RunStatus(
                     effect.order.run, session=1
                 )
 
@@ -110,7 +110,7 @@ def with_server(test):
 
     async def run(monkeypatch):
         with closing(SqliteStore(IN_MEMORY)) as store:
-            found_cluster(store, "head", "0")
+            create_cluster(store, "head", "0")
             server = Server(store)
             try:
                 for number in server.runs:
@@ -172,7 +172,7 @@ async def test_pruning_that_hits_a_damaged_page_stops_and_all_else_goes_on(serve
     prepare = store.prepare
 
     def failing(changes):
-        if changes.tidying:
+        if changes.pruning:
             raise StoreDamaged("database disk image is malformed")
         return prepare(changes)
 
@@ -185,11 +185,11 @@ async def test_pruning_that_hits_a_damaged_page_stops_and_all_else_goes_on(serve
 
 @with_server
 async def test_jobs_that_make_the_scheduler_fail_are_set_aside(server, monkeypatch):
-    break_rule(monkeypatch, start_run, "start", lambda job, *_: job.shape.user == "eve")
+    break_rule(monkeypatch, start_run, "start", lambda job, *_: job.request_group.user == "eve")
     await asyncio.gather(*(server.ask(new_job(), user) for user in ("eve", "eve", "eve", "ada")))
     await server.settle()
     jobs = server.cluster.jobs.values()
-    assert sorted((job.shape.user, job.state) for job in jobs) == [
+    assert sorted((job.request_group.user, job.state) for job in jobs) == [
         ("ada", "R"),
         *[("eve", "H")] * 3,
     ]

@@ -26,8 +26,8 @@ def summary(log: WorkloadLog):
         (
             job.submitted_at,
             job.run_s,
-            job.shape.request.slots,
-            job.shape.request.walltime_s,
+            job.request_group.request.slots,
+            job.request_group.request.walltime_s,
         )
         for job in log.jobs
     ]
@@ -37,7 +37,7 @@ def test_a_workload_log_is_cleaned_as_the_literature_does():
     header = ["; MaxNodes: 4\n", ";MaxProcs: 16\n", "; UnixStartTime: 1000\n", "\n"]
     log = read_swf([*header, swf(), swf(5, 500, asked=-1), swf(run=0), swf(limit=-1)])
     assert summary(log) == [(1000, 50, 4, 100), (1005, 100, 2, 100)]
-    request_group = log.jobs[0].shape
+    request_group = log.jobs[0].request_group
     assert (log.slots, request_group.user, request_group.group, request_group.queue) == (
         16,
         "7",
@@ -63,7 +63,8 @@ def test_accounting_gives_jobs_and_the_nodes_that_they_ran_on():
     log = read_accounting([*others, ended()])
     assert (summary(log), log.nodes) == ([(1000, 50, 4, 100)], {"n1": 2, "n2": 4})
     assert [
-        (chunk.count, chunk.slots, chunk.names) for chunk in log.jobs[0].shape.request.chunks
+        (chunk.count, chunk.slots, chunk.names)
+        for chunk in log.jobs[0].request_group.request.chunks
     ] == [(2, 2, ())]
     assert log.dropped.total() == 2
 

@@ -118,7 +118,7 @@ def test_sqlites_files_hold_nothing_of_purged_and_pruned_jobs(tmp_path, seed):
                 submit(changes, number, b"KEY=" + b"secret-%d-" % number * repeats + b"\0")
                 kept.add(number)
             commit(store, changes)
-            changes = Changes(tidying=Pruning(1, 1, 1, 0))
+            changes = Changes(pruning=Pruning(1, 1, 1, 0))
             for gone in rng.sample(sorted(kept), 45):
                 purged = rng.random() < 0.5
                 end(changes, gone, purged=purged, at=9.0 if purged else 0.0)

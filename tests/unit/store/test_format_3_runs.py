@@ -110,15 +110,15 @@ def test_the_fields_that_every_state_has_are_kept():
         sisters_usage=[0.0, 40.0, 3, 4],
         released=Ranges.single(1),
         script_ended=True,
-        greeted=True,
+        begin_mail_sent=True,
         incarnation="earlier",
     )
     assert (run.number, run.attempt, run.session, run.walltime_s) == (7, 2, 4242, 3600)
-    assert [allocation.node for allocation in run.allotments] == ["n1", "n2"]
+    assert [allocation.node for allocation in run.allocations] == ["n1", "n2"]
     assert run.usage == Usage(60.0, 50.0, 1, 2)
     assert run.released.ranks == Ranges.single(1)
     assert run.released.sisters_usage == Usage(0.0, 40.0, 3, 4)
-    assert run.script_ended and run.greeted and run.incarnation == "earlier"
+    assert run.script_ended and run.begin_mail_sent and run.incarnation == "earlier"
     assert run.output.in_place and run.checkpoints is None
 
 

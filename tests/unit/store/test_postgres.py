@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 
 from torsion.model.changes import Changes, HistoryEvent, HistoryKind
-from torsion.server.commit.engine import found_cluster
+from torsion.server.commit.engine import create_cluster
 from torsion.state_directory import StateDirectory
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.leader_lease import LeaderLease, ServerEntry
@@ -39,7 +39,7 @@ def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
         assert not rival.try_to_take()
         while not rival.try_to_take():  # As if the database's clock had jumped.
             postgres.sql("UPDATE torsion.lease SET expires_at = '-infinity'", url)
-        with closing(rival.link), closing(PostgresStore(url, rival)) as new:
+        with closing(rival.connection), closing(PostgresStore(url, rival)) as new:
             for attempt in (
                 old.prepare(note("late")),
                 old.load,
@@ -49,7 +49,7 @@ def test_a_leader_that_still_believes_in_its_lease_can_change_nothing(postgres):
                     attempt()
             new.prepare(note("second"))()
             assert notes(new) == [(1, "first\\x00"), (2, "second")] and new.epoch > old.epoch
-            rival.let_go()
+            rival.release()
 
 
 class LossyProxy:
@@ -129,7 +129,7 @@ def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
     table = accident.rpartition(".")[2]
     url = postgres.new_database()
     with leading(url) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
         postgres.sql(accident, url)
         with pytest.raises(StoreDamaged, match=f'is damaged: .*"{table}"'):
             store.load()
@@ -145,14 +145,14 @@ def test_a_table_that_is_gone_is_damage_until_a_restore(postgres, accident):
     with pytest.raises(StoreDamaged, match=f'is damaged: the table "{table}"'):
         read()
     with leading(url) as store, closing(SqliteStore(IN_MEMORY)) as backup:
-        found_cluster(backup, "restored", "1")
+        create_cluster(backup, "restored", "1")
         store.fill(backup)
     assert read() == "restored"
 
 
 def test_the_history_tells_which_runs_are_missing(postgres):
     with leading(postgres.new_database()) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
         starts = [HistoryEvent(5.0, HistoryKind.STARTED, 0, element, element) for element in (1, 2)]
         store.prepare(Changes(history=[*starts, HistoryEvent(6.0, HistoryKind.ENDED, 0, 1, 1)]))()
         (run,) = store.load().missing_runs(0)
@@ -173,7 +173,7 @@ def test_a_command_waits_out_a_server_that_has_just_stopped(postgres):
 def test_a_newer_format_is_refused(postgres):
     url = postgres.new_database()
     with leading(url) as store:
-        found_cluster(store, "head", "0")
+        create_cluster(store, "head", "0")
     postgres.sql("UPDATE torsion.lease SET format = 999", url)
     with pytest.raises(StoreError, match="format 999, from a newer Torsion"), leading(url):
         pass

@@ -107,7 +107,7 @@ def _request_lines(job: JobStatus, diagnosis: JobDiagnosis, *, verbose: bool) ->
     elif verbose:
         yield "Dedicated Resources Per Task: PROCS: 1"
     per_job = [f"GPUS: {diagnosis.gpus}"] if diagnosis.gpus else []
-    per_job += [f"{name}: {count}" for name, count in diagnosis.counted]
+    per_job += [f"{name}: {count}" for name, count in diagnosis.generic]
     if per_job:
         yield f"Dedicated Resources Per Job:  {'  '.join(per_job)}"
     if verbose:

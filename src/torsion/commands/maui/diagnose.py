@@ -170,7 +170,7 @@ def _node_lines(session: Session, names: list[str]) -> Iterator[str]:
     idle = states["Idle"]
     down = states.total() - active - idle
     yield f"Total Nodes: {states.total()}  (Active: {active}  Idle: {idle}  Down: {down})"
-    for name, taken, count in totals.counted:
+    for name, taken, count in totals.generic:
         yield f"Generic Resource: {name}  (Active: {taken}  Idle: {max(0, count - taken)})"
 
 

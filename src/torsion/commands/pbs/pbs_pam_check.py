@@ -5,7 +5,7 @@ import os
 from torsion.commands.common.command import Command
 from torsion.node.monitor.journals import JournalReader
 from torsion.pbs.errors import PbsError
-from torsion.state_directory import SYSTEM_HOME, StateDirectory, host_name
+from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory, host_name
 from torsion.system import processes
 
 COMMAND = Command(
@@ -33,7 +33,7 @@ def main(words: list[str]) -> int:
     if user == "root":
         return 0
     # TORSION_HOME is not used, because the user who logs in may be able to set the environment.
-    state_dir = StateDirectory(operands[0] if operands else SYSTEM_HOME)
+    state_dir = StateDirectory(operands[0] if operands else SYSTEM_STATE_DIRECTORY)
     if not os.path.isdir(state_dir.journal):
         raise PbsError(1, f"{state_dir.path} holds no node")
     if _has_running_job(user, JournalReader(state_dir.journal)):

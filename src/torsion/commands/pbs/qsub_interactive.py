@@ -51,7 +51,7 @@ def attach_terminal(job_id: str, *, forwards_x11: bool = False) -> None:
         _await_start(client, signals)
         print(f"qsub: job {job_id} ready\n", flush=True)
         with _raw_terminal():
-            _relay(client, signals, x11.DisplayTunnels(client.tether) if forwards_x11 else None)
+            _relay(client, signals, x11.DisplayTunnels(client.stream) if forwards_x11 else None)
     except errors.PbsError as error:
         # This code means that the job has ended, which the caller reports.
         if error.code != errors.BAD_STATE[0]:
@@ -70,7 +70,7 @@ def attach_terminal(job_id: str, *, forwards_x11: bool = False) -> None:
 def _await_start(client: TaskClient, signals: int) -> None:
     """Waits until the job's terminal is connected, and says meanwhile why the job waits."""
     last_reason, last_said_at = "", 0.0
-    while not client.tether.line:
+    while not client.stream.connection:
         if signals in task_client.wait([client], [signals]):
             _handle_signals(client, signals)
         client.connect()
@@ -83,7 +83,7 @@ def _await_start(client: TaskClient, signals: int) -> None:
 
 def _relay(client: TaskClient, signals: int, tunnels: x11.DisplayTunnels | None) -> None:
     """Passes input, output and X11 traffic along until the job's terminal closes."""
-    stream = client.tether
+    stream = client.stream
     input_is_open, next_ctrl_d_at = True, 0.0
     while not stream.peer_gone:
         for kind, *fields in client.exchange():
@@ -92,7 +92,7 @@ def _relay(client: TaskClient, signals: int, tunnels: x11.DisplayTunnels | None)
             if kind == resumable_stream.OUTPUT:
                 task_client.write_out(_STDOUT, fields[2])
             elif kind == resumable_stream.TUNNEL and tunnels:
-                tunnels.obey(*fields)
+                tunnels.handle(*fields)
         if stream.peer_gone:
             return
         wants_input = input_is_open and not stream.congested
@@ -116,9 +116,9 @@ def _forward_input(client: TaskClient) -> bool:
     data = task_client.read_in(_STDIN)
     if data is None:
         return True
-    if not client.tether.line and _CTRL_C in data:
+    if not client.stream.connection and _CTRL_C in data:
         raise _UserLeft(signal.SIGINT)  # It is the only way out while the job cannot be reached.
-    client.tether.send(resumable_stream.INPUT, data or b"\n")
+    client.stream.send(resumable_stream.INPUT, data or b"\n")
     return bool(data)
 
 
@@ -127,7 +127,7 @@ def _handle_signals(client: TaskClient, signals: int) -> None:
         if number != signal.SIGWINCH:
             raise _UserLeft(number)
         client.request["terminal"] = _terminal_size()
-        client.tether.send(resumable_stream.RESIZE, *_terminal_size())
+        client.stream.send(resumable_stream.RESIZE, *_terminal_size())
 
 
 def _terminal_size() -> tuple[int, int]:

@@ -76,7 +76,7 @@ class TaskLauncher:
     def start(self, task: Task) -> None:
         client = self._client_for(task.node)
         arguments = [os.fsencode(word) for word in task.arguments]
-        client.tether.send(
+        client.stream.send(
             resumable_stream.START, task.number, arguments, task.variables, self._forward_input
         )
         self._node_by_running_task[task.number] = task.node
@@ -86,7 +86,7 @@ class TaskLauncher:
         while self._node_by_running_task:
             clients = self._client_by_node.values()
             descriptors = [self._signal_pipe]
-            reading = self._input_is_open and not any(client.tether.congested for client in clients)
+            reading = self._input_is_open and not any(client.stream.congested for client in clients)
             if reading:
                 descriptors.append(_STDIN)
             ready = task_client.wait(clients, descriptors)
@@ -100,11 +100,11 @@ class TaskLauncher:
     def _client_for(self, node: str) -> TaskClient:
         """Returns the connection to a node's task server, and makes one if there is none."""
         client = self._client_by_node.get(node)
-        if client is None or client.tether.peer_gone:
+        if client is None or client.stream.peer_gone:
             attempt_text = os.environ.get("TORSION_ATTEMPT", "")
             attempt = int(attempt_text) if attempt_text.isdigit() else None
             client = TaskClient(self._job_id, node=node, attempt=attempt)
-            client.tether.send(resumable_stream.SURROUNDINGS, *_process_context())
+            client.stream.send(resumable_stream.PROCESS_CONTEXT, *_process_context())
             self._client_by_node[node] = client
         return client
 
@@ -117,7 +117,7 @@ class TaskLauncher:
             elif task_number in running:
                 del running[task_number]
                 yield task_number, fields[0]
-        if client.tether.peer_gone:
+        if client.stream.peer_gone:
             lost_tasks = [number for number, task_node in running.items() if task_node == node]
             for task_number in lost_tasks:
                 del running[task_number]
@@ -135,20 +135,20 @@ class TaskLauncher:
         clients = self._client_by_node.values()
         for number in os.read(self._signal_pipe, 4096):
             ends_tasks = number not in (signal.SIGUSR1, signal.SIGUSR2)
-            all_connected = all(client.tether.line for client in clients)
+            all_connected = all(client.stream.connection for client in clients)
             self._send_to_all(resumable_stream.SIGNAL, number)
             if not ends_tasks:
                 continue
             if not all_connected:
                 # Some tasks are out of reach, so waiting for their exits would never end.
                 for client in clients:
-                    client.tether.exchange()
+                    client.stream.exchange()
                 raise PbsError(128 + number, f"ended by {signal.Signals(number).name}")
             self.interrupted = True
 
     def _send_to_all(self, *message: object) -> None:
         for client in self._client_by_node.values():
-            client.tether.send(*message)
+            client.stream.send(*message)
 
 
 def _current_job_id() -> str:

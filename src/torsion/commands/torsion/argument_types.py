@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from contextlib import suppress
 from datetime import datetime
 
-from torsion.model.node_maxima import MOST_SLOTS
+from torsion.model.node_maxima import MAX_SLOTS
 from torsion.pbs.escaping import is_number
 from torsion.pbs.units import parse_duration
 from torsion.protocol.addresses import format_address, parse_address
@@ -51,8 +51,8 @@ def port(text: str) -> int:
 
 
 def slot_count(text: str) -> int:
-    if not is_number(text) or not 1 <= int(text) <= MOST_SLOTS:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST_SLOTS}")
+    if not is_number(text) or not 1 <= int(text) <= MAX_SLOTS:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_SLOTS}")
     return int(text)
 
 
@@ -87,6 +87,6 @@ def nodes_and_slots(text: str) -> tuple[int, int]:
     if match := re.fullmatch("([1-9][0-9]{0,5})(?:(?::ppn=|x)([1-9][0-9]{0,5}))?", text):
         nodes = int(match[1])
         slots = int(match[2] or 1)
-        if nodes <= _MAX_SIMULATED_NODES and slots <= MOST_SLOTS:
+        if nodes <= _MAX_SIMULATED_NODES and slots <= MAX_SLOTS:
             return nodes, slots
     raise ArgumentTypeError(f"{text!r} is not a size such as 100:ppn=32")

@@ -36,7 +36,7 @@ def back_up(state_dir: StateDirectory, path: str | None) -> str:
     path = os.path.abspath(path or time.strftime("torsion-%Y%m%d-%H%M%S.db"))
     if os.path.exists(path) and not _may_overwrite(state_dir, path):
         raise PbsError(1, f"{path} is there already, and is not a backup")
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         partial_files.remove_all(state_dir)
         copy_store(state_dir, path)
     return path
@@ -48,8 +48,8 @@ def copy_store(state_dir: StateDirectory, path: str) -> None:
     The file appears whole or not at all. It contains the CA's key, so only its owner may read it.
     """
     directory, name = os.path.split(path)
-    with partial_files.of_a_command(state_dir, directory, f".{name}.") as partial_path:
-        with partial_files.written_out_steadily(partial_path):
+    with partial_files.temporary_file(state_dir, directory, f".{name}.") as partial_path:
+        with partial_files.synced_while_growing(partial_path):
             _write_copy(state_dir, partial_path)
         if damaged := backup_checks.first_damaged_record(partial_path, "the store"):
             damage = f"the record of {damaged} is damaged"

@@ -70,7 +70,9 @@ def _all_findings(state_dir: StateDirectory) -> Iterator[Finding]:
         return
 
     is_privileged = doctor_local.is_privileged(state_dir)
-    yield from doctor_local.disk_findings(host_name(), state_directory_setup.why_cramped(state_dir))
+    yield from doctor_local.disk_findings(
+        host_name(), state_directory_setup.why_short_of_space(state_dir)
+    )
     yield from doctor_local.logind_findings(state_dir)
     stopped = []
     if is_privileged:
@@ -148,7 +150,7 @@ def _no_contact_finding(
     elif not is_privileged:
         remedy = f"ask an admin to run `torsion doctor` on {host_name()}"
     elif "cannot use postgresql://" in cause:
-        remedy = "mend PostgreSQL, or give `torsion init` its new URL; jobs go on meanwhile"
+        remedy = "repair PostgreSQL, or give `torsion init` its new URL; jobs go on meanwhile"
     elif state_dir.front_daemon() == "pbs_server":
         remedy = f"see {state_dir.server_logs}; `torsion down` and `torsion up` harm no job"
     else:

@@ -133,7 +133,7 @@ def _mom_findings(state_dir: StateDirectory) -> Iterator[Finding]:
         yield problem("its pbs_mom does not answer", remedy)
         return
     if health_problem:
-        yield problem(f"it has withdrawn itself: {health_problem}", "mend that")
+        yield problem(f"it has withdrawn itself: {health_problem}", "fix that")
     if "node" not in state_dir.roles():
         return
     if not containment.startswith("cgroup"):
@@ -144,7 +144,7 @@ def _mom_findings(state_dir: StateDirectory) -> Iterator[Finding]:
         yield note(cause, "run pbs_mom as root, in a cgroup of its own")
     if criu_problem not in ("", NO_CRIU):
         cause = f"CRIU cannot checkpoint every job: {criu_problem}"
-        yield note(cause, "mend that, and restart its pbs_mom")
+        yield note(cause, "fix that, and restart its pbs_mom")
 
 
 def _membership_findings(state_dir: StateDirectory) -> Iterator[Finding]:

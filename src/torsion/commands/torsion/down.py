@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> int:
         _clean_up_removed_cluster(state_dir, kill_jobs=arguments.kill_jobs)
         return 0
     state_directory_setup.check_ownership(state_dir)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if arguments.kill_jobs:
             _kill_all_jobs(state_dir)
         running = len(server_probe.running_jobs(state_dir))

@@ -27,9 +27,9 @@ class PastUsage:
         log = workload_logs.read_accounting(self._without_duplicates(lines), as_they_ran=True)
         self.dropped += log.dropped
         now = int(time.time())
-        for began_at, run_s, shape in log.jobs:
+        for began_at, run_s, request_group in log.jobs:
             slot_s_by_hour = self._slot_s_by_hour[
-                shape.user, shape.group, shape.account, shape.queue
+                request_group.user, request_group.group, request_group.account, request_group.queue
             ]
             start = max(began_at, now - _MAX_USAGE_AGE_S)
             end = min(began_at + run_s, now)
@@ -37,7 +37,7 @@ class PastUsage:
                 continue
             for hour in range(start - start % _HOUR_S, end, _HOUR_S):
                 overlap_s = min(end, hour + _HOUR_S) - max(start, hour)
-                slot_s_by_hour[hour] += shape.request.slots * overlap_s
+                slot_s_by_hour[hour] += request_group.request.slots * overlap_s
 
     def hourly_usage(self) -> list[tuple[_Credentials, list[tuple[int, int]]]]:
         """For each set of credentials, the start of each hour and the slot-seconds used in it."""

@@ -14,7 +14,7 @@ def main(arguments: Namespace) -> int:
     address = arguments.listen
     start = not arguments.no_start
     host_roles.claim_for_role(state_dir, "server")
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if arguments.store is not None:
             if not state_dir.roles():
                 # The address is checked first. If it failed after the store was chosen, the state

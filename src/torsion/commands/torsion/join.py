@@ -34,7 +34,7 @@ def _join_as_node_or_login_host(state_dir: StateDirectory, arguments: Namespace)
         )
     role = "login" if arguments.submit_only else "node"
     host_roles.claim_for_role(state_dir, role)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if not os.path.exists(state_dir.host_identity):
             # The key is kept from the first try, so that trying again needs no second token.
             durable_files.write_whole(state_dir.host_identity, certificates.new_key())
@@ -60,7 +60,7 @@ def _join_as_standby(state_dir: StateDirectory, arguments: Namespace) -> None:
 
     token = _parse_token(arguments.token)
     host_roles.claim_for_role(state_dir, "server")
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if os.path.exists(state_dir.store):
             remedy = "give the standby an empty directory"
             raise PbsError(1, f"{state_dir.path} holds a server already", remedy)

@@ -22,7 +22,7 @@ from torsion.store.sqlite import SqliteStore
 def main(arguments: Namespace) -> int:
     state_dir = StateDirectory.find()
     require_store(state_dir)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if PostgresLocation.of(state_dir):
             remedy = "to move it, back it up and restore it"
             raise PbsError(1, "the store is on PostgreSQL already", remedy)

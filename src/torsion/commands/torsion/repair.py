@@ -29,10 +29,10 @@ def main(arguments: Namespace) -> int:
     if not open_store.has_content(state_dir.store):
         remedy = "it works only on the server, and only on SQLite"
         if high_water.has_had_a_store(state_dir):
-            remedy += f"; {store_fault.way_to_restore(state_dir)}"
+            remedy += f"; {store_fault.how_to_restore(state_dir)}"
         raise PbsError(1, f"{state_dir.path} holds no store.db to repair", remedy)
     state_directory_setup.check_ownership(state_dir)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         require_stopped_server(state_dir)
         losses, old_store_path = _rebuild_store(state_dir)
         store_fault.clear(state_dir)
@@ -47,11 +47,11 @@ def _rebuild_store(state_dir: StateDirectory) -> tuple[Losses, str]:
     """Returns what could not be read, and the path at which the old store is kept."""
     partial_files.remove_all(state_dir)
     mark = high_water.read(state_dir)
-    with partial_files.of_a_command(state_dir, state_dir.server_priv, "repairing.") as new_path:
+    with partial_files.temporary_file(state_dir, state_dir.server_priv, "repairing.") as new_path:
         try:
             losses = salvage(state_dir.store, new_path, mark.sequence if mark else 0)
         except StoreDamaged as error:
-            raise PbsError(1, str(error), store_fault.way_to_restore(state_dir)) from None
+            raise PbsError(1, str(error), store_fault.how_to_restore(state_dir)) from None
         old_store_path = replaced_stores.set_aside(state_dir.store)
         os.replace(new_path, state_dir.store)
         durable_files.sync(state_dir.server_priv)

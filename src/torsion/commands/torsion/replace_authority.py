@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> int:
         raise PbsError(1, text, "run this on one of the servers")
     state_directory_setup.check_ownership(state_dir)
     server = process_control.server_of(state_dir)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         was_running = server.pid()
         try:
             location = PostgresLocation.of(state_dir)

@@ -67,7 +67,10 @@ def restore(
     state_directory_setup.claim(state_dir)
     if path is None and state_dir.front_daemon() != "pbs_server":
         raise PbsError(1, f"{state_dir.path} holds no server", "run this on the server")
-    with pid_lock.in_turn(state_dir.lifecycle_lock), _working_copy(state_dir, path) as new_store:
+    with (
+        pid_lock.exclusive_lock(state_dir.lifecycle_lock),
+        _working_copy(state_dir, path) as new_store,
+    ):
         snapshot = new_store.load()
         if snapshot is None:
             raise PbsError(1, f"{path} is not a backup from `torsion backup`")
@@ -113,7 +116,7 @@ def _working_copy(state_dir: StateDirectory, path: str | None) -> Iterator[Sqlit
     if path and not stat.S_ISREG(os.stat(path).st_mode):
         raise PbsError(1, f"{path} is not a backup from `torsion backup`", "it is no regular file")
     partial_files.remove_all(state_dir)
-    with partial_files.of_a_command(state_dir, state_dir.server_priv, "restoring.") as copy_path:
+    with partial_files.temporary_file(state_dir, state_dir.server_priv, "restoring.") as copy_path:
         if path:
             shutil.copyfile(path, copy_path)
             # A store that was set aside, or never closed, has its latest commits in this file.
@@ -130,14 +133,14 @@ def _working_copy(state_dir: StateDirectory, path: str | None) -> Iterator[Sqlit
             raise PbsError(1, text, _advice_for_damaged_backup(state_dir, path)) from None
         with closing(store):
             if not path:
-                open_store.found(store, state_dir)
+                open_store.create(store, state_dir)
             yield store
 
 
 def _advice_for_damaged_backup(state_dir: StateDirectory, path: str) -> str:
     real_path = os.path.realpath(path)
     if real_path == os.path.realpath(state_dir.store):
-        return store_fault.way_to_mend(state_dir)
+        return store_fault.how_to_repair(state_dir)
     newest_first = [
         os.path.realpath(backup.path) for backup in backup_directory.backups_in(state_dir)
     ]

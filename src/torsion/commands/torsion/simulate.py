@@ -38,7 +38,7 @@ def main(arguments: Namespace) -> int:
     if arguments.plot:
         simulate_report.check_can_plot(arguments.plot)
     log = read_trace(path)
-    queues = {job.shape.queue for job in log.jobs}
+    queues = {job.request_group.queue for job in log.jobs}
     config_by_name = {name: _load_config(name, queues) for name in policy_names}
     machine = _choose_machine(log, path, arguments.procs, arguments.nodes)
     for description in _dropped_records(log):

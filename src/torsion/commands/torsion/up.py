@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> int:
     if not state_dir.roles() and os.path.exists(state_dir.host_identity):
         remedy = f"run that again or, for a personal cluster, delete {state_dir.host_identity}"
         raise PbsError(1, f"a `torsion join` in {state_dir.path} did not succeed", remedy)
-    with pid_lock.in_turn(state_dir.lifecycle_lock):
+    with pid_lock.exclusive_lock(state_dir.lifecycle_lock):
         if arguments.at_boot is True:
             _enable_start_at_boot(state_dir)
         elif arguments.at_boot is False:
@@ -48,7 +48,7 @@ def start_daemons(state_dir: StateDirectory, slots: int | None = None) -> None:
     with suppress(FileNotFoundError):
         os.unlink(state_dir.stopped_file)
     _start_and_report(state_dir, slots)
-    if shortage := state_directory_setup.why_cramped(state_dir):
+    if shortage := state_directory_setup.why_short_of_space(state_dir):
         warn(shortage)
     _warn_if_logout_kills(state_dir)
 
@@ -142,7 +142,7 @@ def _require_writable_store(state_dir: StateDirectory) -> None:
         return
     if process_control.has_mom(state_dir):
         process_control.ensure_running(process_control.mom_of(state_dir))
-    raise PbsError(1, f"pbs_server is up, but {reason}", "it goes on by itself once that is mended")
+    raise PbsError(1, f"pbs_server is up, but {reason}", "it goes on by itself once that is fixed")
 
 
 def _why_changes_are_refused(state_dir: StateDirectory) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
-from torsion.daemon.command_wrappers import helper_line
+from torsion.daemon.command_wrappers import helper_command
 from torsion.model.settings import JOB_END, JOB_START
 from torsion.node import gpus
 from torsion.node.health import filesystem_probe, timed_command
@@ -65,7 +65,7 @@ class HealthChecker:
     def load(self) -> NodeLoad:
         """Checks the free memory, and returns the node's load together with all its troubles."""
         available_bytes = self._host.available_bytes()
-        min_bytes = self._host.settings.least_memory_bytes
+        min_bytes = self._host.settings.min_memory_bytes
         self._troubles["memory"] = ""
         if available_bytes < min_bytes:
             self._troubles["memory"] = (
@@ -117,8 +117,10 @@ class HealthChecker:
 
     async def _check_files(self) -> str:
         settings = self._host.settings
-        min_free_bytes = "" if settings.least_disk_bytes is None else str(settings.least_disk_bytes)
-        command = helper_line("node.health.filesystem_probe", min_free_bytes, *self._file_checks())
+        min_free_bytes = "" if settings.min_disk_bytes is None else str(settings.min_disk_bytes)
+        command = helper_command(
+            "node.health.filesystem_probe", min_free_bytes, *self._file_checks()
+        )
         limit_s = min(_MAX_PROBE_LIMIT_S, max(_MIN_PROBE_LIMIT_S, 2 * settings.check_every_s))
         exit_code, lines = await timed_command.run(
             command, limit_s, lambda lines: self._set_trouble("files", _describe_hang(lines))
@@ -130,7 +132,7 @@ class HealthChecker:
     def _file_checks(self) -> list[str]:
         """Returns the arguments that tell `filesystem_probe` what to check."""
         host = self._host
-        state_dir = host.home
+        state_dir = host.state_dir
         directories = [
             state_dir.journal,
             state_dir.scripts,

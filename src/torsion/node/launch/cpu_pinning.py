@@ -46,9 +46,11 @@ class CpuPinning:
             self._lock(run, chain(usual_cpus, self.cpus), len(slots))
         return self._cpus_by_run.get(run, [])
 
-    def suspend_or_resume(self, run: RunId, turn: int, slots: tuple[int, ...]) -> list[int]:
+    def suspend_or_resume(
+        self, run: RunId, suspension_serial: int, slots: tuple[int, ...]
+    ) -> list[int]:
         """Releases the CPUs of a run that is being suspended, or returns CPUs to resume it on."""
-        is_suspension = turn % 2 == 1
+        is_suspension = suspension_serial % 2 == 1
         if is_suspension:
             self.release(run)
             return []

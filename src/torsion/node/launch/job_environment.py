@@ -27,8 +27,8 @@ def default_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes
     chosen = _binding_variables(order, host)
     if "select" in spec.resources:
         chosen[b"OMP_NUM_THREADS"] = b"%d" % threads_of(spec.resources["select"])
-    if len(order.allotments) > 1:
-        chosen[b"I_MPI_GTOOL"] = os.fsencode(hydra.gtool_setting(host.home.commands))
+    if len(order.allocations) > 1:
+        chosen[b"I_MPI_GTOOL"] = os.fsencode(hydra.gtool_setting(host.state_dir.commands))
         # Otherwise Intel MPI ignores -ppn. Without that flag, it still follows the node file.
         chosen[b"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = b"0"
     return variables | marked(chosen)
@@ -36,10 +36,10 @@ def default_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes
 
 def final_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes, bytes]:
     """Returns the variables that all of a job's runs share, and that a login cannot replace."""
-    allocations = order.allotments
+    allocations = order.allocations
     variables = job_variables.for_job(spec, order.queue, order.walltime_s, allocations, order.rank)
     variables[b"HOSTNAME"] = os.fsencode(host_name())
-    variables[b"TORSION_HOME"] = os.fsencode(host.home.path)
+    variables[b"TORSION_HOME"] = os.fsencode(host.state_dir.path)
     first_chunk = spec.resources.get("select", "").partition("+")[0]
     if ":ompthreads=" in f":{first_chunk}":
         # The job asked for this number, so a profile or -V must not replace it.
@@ -85,8 +85,8 @@ def hostfile_variables(node_file: bytes, files: dict[bytes, bytes]) -> dict[byte
 
 def _visible_gpus(order: Start, submitted: bytes | None, host: HostInfo) -> bytes | None:
     """Returns the value of CUDA_VISIBLE_DEVICES, or None to leave the choice to the job."""
-    own = order.allotments[order.rank]
-    job_has_gpus = any(allocation.gpus for allocation in order.allotments)
+    own = order.allocations[order.rank]
+    job_has_gpus = any(allocation.gpus for allocation in order.allocations)
     # On a node where the job has no GPU the value must be empty, or the job's tasks there would
     # inherit the first node's value.
     if job_has_gpus and (own.gpus or not own.exclusive):
@@ -133,7 +133,7 @@ def _binding_variables(order: Start, host: HostInfo) -> dict[bytes, bytes]:
     Open MPI binds ranks to the first cores of its cpuset, whatever the job's affinity is. It may
     therefore bind only if the job has a cpuset of its own or the whole machine.
     """
-    own = order.allotments[order.rank]
+    own = order.allocations[order.rank]
     pinning = host.pinning
     has_cpuset = host.shared and order.pin_cores and host.cgroups and host.cgroups.cpuset
     has_node = len(own.slots) >= pinning.cores or (host.shared and own.exclusive)
@@ -154,7 +154,7 @@ def _mpi_launcher_variables(
     allocations: tuple[Allocation, ...], host: HostInfo
 ) -> dict[bytes, bytes]:
     """Returns the variables that make MPI libraries start their remote ranks with pbs_tmrsh."""
-    agent = os.fsencode(f"{host.home.commands}/pbs_tmrsh")
+    agent = os.fsencode(f"{host.state_dir.commands}/pbs_tmrsh")
     variables = {
         # A site's build of Open MPI may include the tm launcher, which would find no TORQUE.
         b"OMPI_MCA_plm": b"^tm",

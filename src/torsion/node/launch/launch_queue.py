@@ -74,7 +74,7 @@ class LaunchQueue:
         the start order is still in time.
         """
         given_gpus = self._host.gpus.given_numbers
-        wanted_gpus = order.allotments[order.rank].gpus
+        wanted_gpus = order.allocations[order.rank].gpus
         if given_gpus is not None and not set(wanted_gpus) <= set(given_gpus):
             note = "it was allocated a GPU that this pbs_mom was not given"
             self._on_ended(order.run, RunEnd(Ending.NEVER_BEGAN, note))
@@ -119,7 +119,7 @@ class LaunchQueue:
         while waiting:
             pending = next(iter(waiting.values()))
             order = pending.order
-            slots = order.allotments[order.rank].slots
+            slots = order.allocations[order.rank].slots
             shepherd = self._pool.take(pending.builder.spec.user, slots)
             if shepherd is None:
                 self._pool.ensure_available(len(waiting))
@@ -205,7 +205,7 @@ class LaunchQueue:
             user=pending.builder.spec.user,
             job_id=format_id(run.number, order.server, order.element),
             rank=order.rank,
-            slots=len(order.allotments[order.rank].slots),
+            slots=len(order.allocations[order.rank].slots),
         )
 
     def _find(self, run: RunId) -> _PendingRun | None:

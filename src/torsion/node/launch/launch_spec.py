@@ -68,18 +68,18 @@ class LaunchSpecBuilder:
         Raises OSError if one of the site's scripts must not or cannot be run.
         """
         is_sister = self.spec.rank > 0
-        site_hooks = find_hooks(self._host.home.mom_priv, self._job.job_type, sister=is_sister)
+        site_hooks = find_hooks(self._host.state_dir.mom_priv, self._job.job_type, sister=is_sister)
         return site_hooks | self._own_hooks
 
     def run_order(self, order: Start, journal_path: str, hooks: dict[str, bytes]) -> RunOrder:
         """Returns what a shepherd needs for one run besides `spec`, and takes the run's CPUs."""
         job, host, run, element = self._job, self._host, order.run, order.element
-        own = order.allotments[order.rank]
+        own = order.allocations[order.rank]
         job_id = format_id(run.number, order.server, element)
         naming = output_paths.naming_variables(
             job.user, job.name, job_id, element, order.queue, own.node
         )
-        node_files = job_environment.node_files(order.allotments)
+        node_files = job_environment.node_files(order.allocations)
         paths = self._new_paths(order)
         scratch_directory = b""
         if self.spec.checkpoint_method:
@@ -121,8 +121,8 @@ class LaunchSpecBuilder:
         # Root's own jobs on a shared cluster get their limits and groups as anyone's do.
         runs_as_daemon = job.uid == host.own_account.uid and not (host.shared and job.uid == 0)
         group, caveat = _group_to_join(job, host, runs_as_daemon=runs_as_daemon)
-        spool_directory = spool.spool_folder(
-            order.spool_dir, host.home.undelivered, job.user, shared=host.shared
+        spool_directory = spool.user_spool_directory(
+            order.spool_dir, host.state_dir.undelivered, job.user, shared=host.shared
         )
         named = map(str.encode, job.named_variables)
         return LaunchSpec(
@@ -141,14 +141,16 @@ class LaunchSpecBuilder:
             start_dir=job.start_dir,
             umask=job.umask,
             rank=order.rank,
-            parallel=len(order.allotments) > 1,
-            limits=_process_limits(order.ceilings, limits.virtual_bytes, order.enforce_memory),
+            parallel=len(order.allocations) > 1,
+            limits=_process_limits(
+                order.process_limits, limits.virtual_bytes, order.enforce_memory
+            ),
             memory_bytes=limits.memory_bytes if cgroup_layout else 0,
             hook_arguments=HookArguments(
                 _resource_list(job.resources), order.queue.encode(), order.account.encode()
             ),
             setup_limit_s=host.settings.setup_limit_s,
-            state_directory=host.home.path,
+            state_directory=host.state_dir.path,
             spool_directory=os.fsencode(spool_directory),
             in_place_streams=spool.streams_in_place(job, everything=order.in_place),
             oom_score=_oom_score(order, limits.memory_bytes),
@@ -164,7 +166,7 @@ class LaunchSpecBuilder:
             logs_in=job.resources.get("login_shell", order.login_shell) != LoginShell.NEVER,
             server_groups=list(order.groups),
             is_array=order.element is not None,
-            first_node=order.allotments[0].node,
+            first_node=order.allocations[0].node,
         )
 
     def _new_paths(self, order: Start) -> RunPaths:
@@ -173,13 +175,13 @@ class LaunchSpecBuilder:
         stem = output_paths.run_stem(order.server, run.number, element, run.attempt, may_overlap)
         script = b""
         if self.spec.script:
-            script = os.fsencode(f"{host.home.scripts}/{job_variables.script_name(stem)}")
+            script = os.fsencode(f"{host.state_dir.scripts}/{job_variables.script_name(stem)}")
         label = f"{run.number}" if element is None else f"{run.number}-{element}"
         # This is the same on every node, but a user who wants to take the name cannot guess it.
         secret = hashlib.blake2s(repr(tuple(run)).encode(), digest_size=4).hexdigest()
         return RunPaths(
             script,
-            os.fsencode(f"{host.home.node_files}/{stem}"),
+            os.fsencode(f"{host.state_dir.node_files}/{stem}"),
             os.fsencode(f"{host.tmpdir.rstrip('/')}/torsion.{label}.{secret}"),
             b"%s/%s" % (self.spec.spool_directory, stem.encode()),
         )
@@ -228,12 +230,17 @@ def _launch_spec_inputs(order: Start, host: HostInfo) -> tuple[object, ...]:
     """Returns everything in an order that its launch spec depends on, for comparison."""
     shares = [
         (share.node, len(share.slots), share.ranks, share.memory_bytes)
-        for share in order.allotments
+        for share in order.allocations
     ]
-    placement = (order.rank, shares, order.pin_cores, order.allotments[order.rank].exclusive)
+    placement = (order.rank, shares, order.pin_cores, order.allocations[order.rank].exclusive)
     job = (order.run.incarnation, order.run.number, order.queue, order.walltime_s, order.groups)
     # qalter can change these between two runs.
-    request = (order.body and order.body.spec, order.account, order.ceilings, order.kill_delay_s)
+    request = (
+        order.body and order.body.spec,
+        order.account,
+        order.process_limits,
+        order.kill_delay_s,
+    )
     checkpoints = (order.checkpointing, order.warning, order.origin and order.origin.usage)
     settings = (order.enforce_memory, order.login_shell, order.spool_dir, order.in_place)
     return (job, request, checkpoints, settings, placement, host.settings)
@@ -282,7 +289,7 @@ def _staged_files(job: JobSpec, element: int | None) -> dict[str, tuple[str, byt
 def _oom_score(order: Start, limit_bytes: int) -> int:
     if limit_bytes:
         return out_of_memory.RESERVED_SCORE
-    reserved_bytes = order.allotments[order.rank].memory_bytes
+    reserved_bytes = order.allocations[order.rank].memory_bytes
     return out_of_memory.UNENFORCED_SCORE if reserved_bytes else out_of_memory.UNRESERVED_SCORE
 
 
@@ -292,7 +299,7 @@ def _checkpoint_method(order: Start, user: str, host: HostInfo) -> CheckpointMet
         return None
     settings = host.settings
     programs = {
-        Mechanism.CRIU: (host.criu.program, host.home.criu_gate),
+        Mechanism.CRIU: (host.criu.program, host.state_dir.criu_gate),
         Mechanism.SCRIPTS: (settings.checkpoint_script, settings.restart_script),
         Mechanism.SIGNAL: (),
     }[wanted.mechanism]
@@ -300,7 +307,7 @@ def _checkpoint_method(order: Start, user: str, host: HostInfo) -> CheckpointMet
         mechanism=records.Mechanism(wanted.mechanism.value),
         signal=wanted.signal,
         depth=wanted.depth,
-        base=wanted.folder,
+        base=wanted.directory,
         default_base=os.fsencode(host.images_of(user)),
         limit_s=settings.checkpoint_limit_s,
         programs=[os.fsencode(program) for program in programs if program],

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from torsion.daemon.command_wrappers import helper_line
+from torsion.daemon.command_wrappers import helper_command
 from torsion.daemon.daemonize import DaemonContext
 from torsion.model.run import RunId
 from torsion.protocol.connection import Connection
@@ -170,9 +170,9 @@ class ShepherdPool:
                     await asyncio.to_thread(self._fork_server.wait, _FORK_SERVER_EXIT_WITHIN_S)
 
     def _start_fork_server(self) -> None:
-        state_dir = self._context.home
+        state_dir = self._context.state_dir
         read_end, write_end = os.pipe()
-        command = helper_line(
+        command = helper_command(
             "shepherd.fork_server",
             state_dir.shepherd_socket,
             str(read_end),

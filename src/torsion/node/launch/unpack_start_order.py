@@ -24,4 +24,4 @@ class StartUnpacker:
         if order.node_list:
             all_nodes = node_list.unpack(order.node_list)
             rank = order.rank
-            order.allotments = all_nodes[:rank] + order.allotments + all_nodes[rank + 1 :]
+            order.allocations = all_nodes[:rank] + order.allocations + all_nodes[rank + 1 :]

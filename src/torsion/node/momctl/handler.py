@@ -73,7 +73,7 @@ class MomctlHandler:
                 hardware = self._hello.hardware
                 return [self._trouble(), hardware.containment, hardware.no_criu]
             case "checkup":
-                return host_report.lines(self._host.home, question.level)
+                return host_report.lines(self._host.state_dir, question.level)
             case "cycle":
                 self._cycle()
                 return []
@@ -88,9 +88,11 @@ class MomctlHandler:
         trouble = self._trouble()
         return [
             *report.heading(self._hello.name, host.address, os.getpid()),
-            *report.server_lines(host.home, self._membership, self._connection_state.server_name),
+            *report.server_lines(
+                host.state_dir, self._membership, self._connection_state.server_name
+            ),
             *report.connection_lines(self._connection_state),
-            report.row("HomeDirectory", host.home.mom_priv),
+            report.row("HomeDirectory", host.state_dir.mom_priv),
             report.row("MOM active", report.seconds_since(self._started_at)),
             report.row("Health", f"WITHDRAWN: {trouble}" if trouble else "good"),
             *report.settings_lines(host, level),

@@ -110,7 +110,7 @@ def settings_lines(host: HostInfo, level: int) -> list[str]:
         row("GPUs", _describe_gpus(host)),
     ]
     if level >= 2:
-        mom_priv = host.home.mom_priv
+        mom_priv = host.state_dir.mom_priv
         check_script = settings.check_script
         lines += [
             row("Prolog", _describe_script(f"{mom_priv}/{prologue_epilogue.PROLOGUE}")),
@@ -189,7 +189,7 @@ def _spool_line(host: HostInfo) -> str:
         # The file system probe checks that directory.
         remark = "set by spool_dir"
     else:
-        directory = host.home.undelivered
+        directory = host.state_dir.undelivered
         remark = _describe_free_space(directory)
     return f"stdout/stderr spool directory: '{directory.rstrip('/')}/' ({remark})"
 

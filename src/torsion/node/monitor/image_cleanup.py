@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 
-from torsion.daemon.command_wrappers import helper_line
+from torsion.daemon.command_wrappers import helper_command
 from torsion.model.checkpoint import PendingDeletion
 from torsion.node.events import FilesDeleted
 from torsion.node.host_info import HostInfo
@@ -65,12 +65,12 @@ class ImageCleaner:
         requests = []
         for deletion in deletions:
             directory = image_paths.image_directory(
-                deletion.folder or default_base, deletion.job_id
+                deletion.directory or default_base, deletion.job_id
             )
             requests.append((directory, deletion.name.encode(), deletion.others))
         limit_s = str(self._host.settings.checkpoint_limit_s)
         helper = await asyncio.create_subprocess_exec(
-            *helper_line("shepherd.checkpoint.image_paths", user, limit_s),
+            *helper_command("shepherd.checkpoint.image_paths", user, limit_s),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )

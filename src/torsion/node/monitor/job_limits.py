@@ -33,14 +33,16 @@ def limits_of(order: Start) -> RunLimits:
 
     Memory is shared out by slots. CPU time is not, because the server adds it up over all nodes.
     """
-    allocation = order.allotments[order.rank]
-    limits = RunLimits(order.walltime_s, order.kill_delay_s, cpu_s=order.ceilings.cpu_s)
+    allocation = order.allocations[order.rank]
+    limits = RunLimits(order.walltime_s, order.kill_delay_s, cpu_s=order.process_limits.cpu_s)
     if order.origin:
         limits = structs.replace(limits, spent_cpu_s=order.origin.usage.cpu_s)
-    if not order.enforce_memory or not (allocation.memory_bytes or order.ceilings.virtual_bytes):
+    if not order.enforce_memory or not (
+        allocation.memory_bytes or order.process_limits.virtual_bytes
+    ):
         return limits
-    total_slots = sum(len(part.slots) for part in order.allotments)
-    virtual_bytes = order.ceilings.virtual_bytes * len(allocation.slots) // total_slots
+    total_slots = sum(len(part.slots) for part in order.allocations)
+    virtual_bytes = order.process_limits.virtual_bytes * len(allocation.slots) // total_slots
     return structs.replace(
         limits, memory_bytes=allocation.memory_bytes, virtual_bytes=virtual_bytes
     )

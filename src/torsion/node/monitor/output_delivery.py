@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from torsion.daemon.command_wrappers import helper_line
+from torsion.daemon.command_wrappers import helper_command
 from torsion.model.run import OutputState, RunId
 from torsion.node.host_info import HostInfo
 from torsion.pbs.escaping import one_line
@@ -60,9 +60,9 @@ class OutputDeliverer:
         """Answers and removes each order that has a result. Returns whether all of them had one."""
         orders = list(pending.values())
         user, uid = orders[0].user, orders[0].uid
-        command = helper_line(
+        command = helper_command(
             "shepherd.files.late_delivery",
-            self._host.home.path,
+            self._host.state_dir.path,
             self._node_name,
             user,
             str(uid),

@@ -56,7 +56,7 @@ class Supervisor:
         self._takeovers: dict[RunId, asyncio.Task[None]] = {}
         self._remove_spares_at = 0.0
         self.runs: dict[RunId, SupervisedRun] = {}
-        self.journals = JournalReader(context.home.journal)
+        self.journals = JournalReader(context.state_dir.journal)
         self.pool = ShepherdPool(context)
         self.launch_queue = LaunchQueue(
             host,
@@ -144,8 +144,10 @@ class Supervisor:
             return
         cpus = []
         if run.claim.pinned:
-            cpus = self._host.pinning.suspend_or_resume(order.run, order.turn, order.slots)
-        self._send(order.run, messages.SuspensionRequest(order.turn, cpus))
+            cpus = self._host.pinning.suspend_or_resume(
+                order.run, order.suspension_serial, order.slots
+            )
+        self._send(order.run, messages.SuspensionRequest(order.suspension_serial, cpus))
 
     # Reports from shepherds and from the launch queue.
 
@@ -220,9 +222,9 @@ class Supervisor:
     def _on_suspension_report(self, run_id: RunId, report: messages.SuspensionReport) -> None:
         run = self.runs[run_id]
         run.since = report.at - report.used_s
-        is_suspended = report.turn % 2 == 1
+        is_suspended = report.suspension_serial % 2 == 1
         run.walltime_at_suspension_s = report.used_s if is_suspended else None
-        self._emit(events.SuspensionChanged(run_id, report.turn, run.since))
+        self._emit(events.SuspensionChanged(run_id, report.suspension_serial, run.since))
 
     def _on_checkpoint_report(self, run_id: RunId, report: messages.CheckpointReport) -> None:
         image = msgspec.convert(report.image, Image) if report.image else None
@@ -267,8 +269,8 @@ class Supervisor:
         with suppress(OSError):
             if self._host.cgroups:
                 cgroups.tidy(self._host.cgroups)
-            inode_cache.remove_abandoned_spares(self._host.home.scripts)
-            inode_cache.remove_abandoned_spares(self._host.home.node_files)
+            inode_cache.remove_abandoned_spares(self._host.state_dir.scripts)
+            inode_cache.remove_abandoned_spares(self._host.state_dir.node_files)
 
     async def _take_over(self, run_id: RunId, presumed_end: RunEnd) -> None:
         """Kills a run and its shepherd, cleans up, and works out from the journal how it ended."""
@@ -277,7 +279,7 @@ class Supervisor:
         journal = self.journals.read(run_id)
         all_killed = True
         if shepherd or not journal.end:
-            belongs = find_survivors.membership_test(self._host.home, run_id, run.claim)
+            belongs = find_survivors.membership_test(self._host.state_dir, run_id, run.claim)
             all_killed = await run_processes.kill_all(run.claim, journal.leader, belongs)
             journal = self.journals.read(run_id)
             self._cleaner.clean_up(journal)
@@ -321,7 +323,7 @@ class Supervisor:
         Call `find_survivors.wait_for_journals` first.
         """
         found = []
-        survivors = find_survivors.Survivors(self._host.home)
+        survivors = find_survivors.Survivors(self._host.state_dir)
         for run_id, boot, journal in self.journals.recover():
             claim, end = journal.claim, journal.end
             if self.journals.is_since_reboot(boot):

@@ -17,7 +17,7 @@ from torsion.protocol.msgpack_lite import pack, unpack
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
 
 # The kinds of message that a command sends to a task server.
-SURROUNDINGS = "surroundings"
+PROCESS_CONTEXT = "surroundings"
 START = "start"
 INPUT = "input"
 SIGNAL = "signal"
@@ -44,7 +44,7 @@ class ResumableStream:
     """
 
     def __init__(self) -> None:
-        self.line: BrokeredConnection | None = None
+        self.connection: BrokeredConnection | None = None
         self.peer_gone = False  # The other end has left, and will not come back.
         self._identity = os.urandom(8)
         self._peer_identity: bytes | None = None
@@ -70,15 +70,15 @@ class ResumableStream:
     def attach(self, connection: BrokeredConnection) -> None:
         """Resumes the stream on a new connection, and closes the previous connection."""
         self.detach()
-        self.line = connection
+        self.connection = connection
         connection.socket.setblocking(False)
         self._write_buffer += frame(pack((_HELLO, self._identity, self._received_count)))
 
     def detach(self) -> None:
         """Closes the connection, and keeps the unacknowledged messages for the next one."""
-        if self.line:
-            self.line.close()
-        self.line = None
+        if self.connection:
+            self.connection.close()
+        self.connection = None
         self._has_peer_hello = False
         self._write_buffer.clear()
 
@@ -92,18 +92,18 @@ class ResumableStream:
 
     def watch(self, poll: "select.poll") -> None:
         """Registers the connection with `poll`, for the events that `exchange` can act on."""
-        if self.line:
+        if self.connection:
             events = select.POLLIN
             if self._write_buffer:
                 events |= select.POLLOUT
-            poll.register(self.line.socket, events)
+            poll.register(self.connection.socket, events)
 
     def exchange(self, *, acknowledge: bool = True) -> list[list[Any]]:
         """Reads and writes what it can without blocking, and returns the messages that arrived.
 
         A caller that cannot keep up passes `acknowledge=False`, which makes the peer slow down.
         """
-        connection = self.line
+        connection = self.connection
         if connection is None:
             return []
         is_broken = False

@@ -16,7 +16,7 @@ DATA = 1
 CREDIT = 2  # The other end may send this many more bytes.
 CLOSE = 3
 
-MOST_TUNNELS = 256
+MAX_TUNNELS = 256
 _WINDOW_BYTES = 512 * 1024
 _CHUNK_BYTES = 64 * 1024
 
@@ -37,7 +37,7 @@ class Tunnels:
     """One end of all the tunnels on a stream. A subclass opens the tunnels and their sockets."""
 
     def __init__(self, stream: ResumableStream) -> None:
-        self._tether = stream
+        self._stream = stream
         self._open: dict[int, Tunnel] = {}  # By number.
 
     def watch(self, poll: "select.poll") -> None:
@@ -59,7 +59,7 @@ class Tunnels:
                 if number in self._open and self._may_read(tunnel):
                     self._read(number, tunnel, tunnel.socket)
 
-    def obey(self, number: int, kind: int, value: Any = None) -> None:
+    def handle(self, number: int, kind: int, value: Any = None) -> None:
         """Handles a message that the other end has sent about a tunnel."""
         tunnel = self._open.get(number)
         if tunnel is None:
@@ -77,10 +77,10 @@ class Tunnels:
                 self._close(number)
 
     def _send(self, number: int, *message: object) -> None:
-        self._tether.send(TUNNEL, number, *message)
+        self._stream.send(TUNNEL, number, *message)
 
     def _may_read(self, tunnel: Tunnel) -> bool:
-        return tunnel.credit_bytes > 0 and not (tunnel.closing or self._tether.congested)
+        return tunnel.credit_bytes > 0 and not (tunnel.closing or self._stream.congested)
 
     def _read(self, number: int, tunnel: Tunnel, socket: _socket.socket) -> None:
         try:

@@ -75,14 +75,14 @@ def expire(cluster: Cluster) -> None:
 def _add(cluster: Cluster, reservation: Reservation, log_text: str) -> None:
     cluster.changes.reservations[reservation.name] = reservation
     cluster.scheduler.settings.add_reservation(reservation)
-    cluster.reconsider()
+    cluster.note_settings_changed()
     cluster.effects.append(LogNotice(f"reservation {reservation.name} {log_text}"))
 
 
 def _remove(cluster: Cluster, name: str, log_text: str) -> None:
     cluster.changes.reservations[name] = None
     cluster.scheduler.settings.remove_reservation(name)
-    cluster.reconsider()
+    cluster.note_settings_changed()
     cluster.effects.append(LogNotice(f"reservation {name} {log_text}"))
 
 
@@ -214,6 +214,10 @@ def _jobs_in_the_way(
         if 0 < reservation.slots <= node.slots - node.running_slots:
             continue  # The reservation fits beside the node's jobs.
         for run in node.running:
-            if run.end > reservation.start and run.terms and not run.terms.may_use(reservation):
+            if (
+                run.end > reservation.start
+                and run.job_policy
+                and not run.job_policy.may_use(reservation)
+            ):
                 job_ids[format_id(run.number, cluster.server.name, run.element)] = None
     return list(job_ids)

@@ -44,7 +44,7 @@ def manage(cluster: Cluster, caller: Caller, request: Manage) -> Done:
     warnings = handlers[request.kind](cluster, replace(request, assignments=supported))
     cluster.needs_scheduling = True
     if request.kind != "node":
-        cluster.reconsider()
+        cluster.note_settings_changed()
 
     words = [request.verb, request.kind, *request.names, *map("".join, request.assignments)]
     cluster.effects.append(LogNotice(one_line(f"{' '.join(words)}, at request of {caller.title}")))
@@ -177,7 +177,7 @@ def _has_jobs(cluster: Cluster, queue_name: str) -> bool:
         return True
     for live in cluster.runs.unconfirmed.values():
         job = cluster.jobs.get(live.record.number)
-        if job and job.shape.queue == queue_name:
+        if job and job.request_group.queue == queue_name:
             return True
     return False
 
@@ -239,7 +239,7 @@ def _delete_nodes(cluster: Cluster, nodes: list[LiveNode]) -> None:
         if node.parts:
             remedy = f"wait for them or, if it is gone, `set node {name} state = dead`"
             raise errors.refusal(errors.BAD_REQUEST, f"{name} still has jobs; {remedy}")
-        if node.link is not None and not cluster.server.shared:
+        if node.connection_id is not None and not cluster.server.shared:
             cause = f"{name} would come straight back; mark it offline with pbsnodes -o"
             raise errors.refusal(errors.BAD_REQUEST, cause)
     for node in nodes:
@@ -252,7 +252,7 @@ def _declare_dead(cluster: Cluster, nodes: list[LiveNode]) -> None:
         if node.answering:
             raise errors.refusal(errors.BAD_REQUEST, f"{node.record.name} is still answering")
     for node in nodes:
-        node_state.drop_link(cluster, node, "it was declared dead")
+        node_state.disconnect(cluster, node, "it was declared dead")
         node.seen = False
         silence.note_declared_dead(cluster, node)
         for part in list(node.parts.values()):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from torsion.model.node_maxima import MOST_GPUS, MOST_SLOTS
+from torsion.model.node_maxima import MAX_GPUS, MAX_SLOTS
 from torsion.model.settings import JOB_END, JOB_START, LoginShell, Node, Queue, QueueType, Server
 from torsion.pbs import (
     acl,
@@ -155,8 +155,8 @@ _PARSERS: dict[str, _Parsers] = {
     },
     "node": {
         "state": _parse_offline,
-        "np": count(1, MOST_SLOTS),
-        "gpus": count(0, MOST_GPUS),
+        "np": count(1, MAX_SLOTS),
+        "gpus": count(0, MAX_GPUS),
         "properties": list_of(attribute_types.name),
         "note": attribute_types.line,
         **_FOR_SERVER_OR_NODE,

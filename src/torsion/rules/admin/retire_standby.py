@@ -22,7 +22,7 @@ def retire(cluster: Cluster, caller: Caller, request: RetireStandby) -> Done:
     all_retired = (*cluster.server.retired_servers, retired)
     cluster.server = replace(cluster.server, retired_servers=all_retired)
     cluster.changes.server = cluster.server
-    cluster.reconsider()
+    cluster.note_settings_changed()
     remaining = [server for server in cluster.servers if server is not standby]
     node_state.note_servers(cluster, remaining)
     for host in cluster.hosts.values():

@@ -112,8 +112,8 @@ def _revoke_hosts(
 ) -> tuple[list[str], list[str]]:
     """Returns the names of the hosts that it deletes, and of those that only lose their keys."""
     # Other records name these hosts, so only a running server can delete them.
-    in_use = {allocation.node for run in snapshot.runs for allocation in run.allotments}
-    in_use |= {deletion.node for deletion in snapshot.litter}
+    in_use = {allocation.node for run in snapshot.runs for allocation in run.allocations}
+    in_use |= {deletion.node for deletion in snapshot.pending_deletions}
     deleted = []
     keyless = []
     for stored in sorted(snapshot.nodes, key=lambda node: node.name):

@@ -34,7 +34,7 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
     if not request.trial:
         cluster.scheduler.settings.set_policy(policy)
         cluster.changes.configuration = policy.configuration
-        cluster.reconsider()
+        cluster.note_settings_changed()
         for result in done.results:
             cluster.effects.append(LogNotice(f"policy: {result}, at request of {caller.title}"))
     return done
@@ -42,7 +42,7 @@ def configure(cluster: Cluster, caller: Caller, request: Configure) -> Done:
 
 def inventory(cluster: Cluster) -> Inventory:
     """Returns the queues and nodes against which the names in a policy are checked."""
-    return Inventory(cluster.queues, cluster.capacity.rooms.values())
+    return Inventory(cluster.queues, cluster.resources.nodes.values())
 
 
 def _load(cluster: Cluster, caller: Caller, request: Configure) -> _PolicyAndReply:

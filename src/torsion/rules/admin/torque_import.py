@@ -127,7 +127,7 @@ def _seed_fairshare(cluster: Cluster, request: Import, done: Done) -> None:
     for credentials, spans in request.usage:
         # The accounts that are charged depend only on the credentials, so any request will do.
         group = RequestGroup(*credentials, ResourceRequest((Chunk(1),)))
-        ledgers = cluster.terms(group).ledgers
+        ledgers = cluster.effective_policy(group).ledgers
         charges += [(ledgers, *span) for span in spans]
     if slot_s := cluster.scheduler.seed_fairshare(charges, cluster.now.wall):
         done.results.append(f"{slot_s / 3600:.0f} core-hours of fairshare usage")

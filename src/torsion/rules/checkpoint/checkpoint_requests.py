@@ -31,7 +31,7 @@ _SPARED_S = 300
 
 
 def checkpoint(
-    cluster: Cluster, caller: Caller, request: Checkpoint, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, request: Checkpoint, stored: FinishedJobs
 ) -> JobAction:
     """Returns the action for `qchkpt`, which checkpoints a job and lets it run on."""
     follow_up = FollowUp()
@@ -53,14 +53,14 @@ def checkpoint(
 def why_not(cluster: Cluster, job: Job, live: LiveRun) -> str:
     """Says why an active run cannot be checkpointed. It is empty if the run can be."""
     run = live.record
-    if job.shape.checkpointing is None:
+    if job.request_group.checkpointing is None:
         return "it was not submitted with -c enabled or -c signal="
     if run.checkpoints is None:
-        if cause := mechanisms.why_none(cluster, job.shape):
+        if cause := mechanisms.why_none(cluster, job.request_group):
             return cause
-        if len(run.allotments) > 1:
+        if len(run.allocations) > 1:
             return "it runs on several nodes"
-        return f"it was started on {run.allotments[0].node} without support for checkpoints"
+        return f"it was started on {run.allocations[0].node} without support for checkpoints"
     settings = run.checkpoints.settings
     if settings.mechanism is Mechanism.SIGNAL and not settings.signal:
         return "it saves its own state, and was started with no -c signal="
@@ -122,7 +122,7 @@ def request_periodic(cluster: Cluster) -> None:
     for live in cluster.runs.checkpointable.values():
         run = live.record
         job = cluster.jobs[run.number]
-        wanted = job.shape.checkpointing
+        wanted = job.request_group.checkpointing
         if not (wanted and wanted.interval_s and live.began) or run.open_checkpoint_request:
             continue
         image = run.last_image or run.origin
@@ -135,7 +135,9 @@ def request_periodic(cluster: Cluster) -> None:
 def _order(cluster: Cluster, first_part: RunPart, request: OpenCheckpointRequest) -> None:
     node = first_part.node
     serial = cluster.next_serial(node)
-    cluster.tell(node, TakeCheckpoint(serial, first_part.live.id, request.number, request.stop))
+    cluster.send_order(
+        node, TakeCheckpoint(serial, first_part.live.id, request.number, request.stop)
+    )
 
 
 def _take_image(cluster: Cluster, live: LiveRun, checkpoints: RunCheckpoints, image: Image) -> None:
@@ -148,7 +150,7 @@ def _take_image(cluster: Cluster, live: LiveRun, checkpoints: RunCheckpoints, im
         images.reject(cluster, run, image)
         return
     job = cluster.jobs[run.number]
-    if job.shape.checkpointing or image.final:
+    if job.request_group.checkpointing or image.final:
         images.keep(cluster, job, run, image)
     else:
         images.reject(cluster, run, image)
@@ -195,5 +197,5 @@ def _cancel_stop(cluster: Cluster, job: Job, live: LiveRun, holds: str) -> None:
     if not run.suspension:
         run.preempted = False
         live.spared_until = cluster.now.uptime + _SPARED_S
-        cluster.scheduler.set_evicted(live.claim, False, cluster.now.wall)
+        cluster.scheduler.set_evicted(live.running_job, False, cluster.now.wall)
     lifecycle.refresh(cluster, job)

@@ -26,7 +26,7 @@ def expect_image(cluster: Cluster, run: Run) -> CheckpointProgress:
     if progress is None:
         progress = CheckpointProgress(run.number, run.element)
         cluster.checkpoints.add(progress)
-    place = (run.allotments[0].node, _image_directory(run))
+    place = (run.allocations[0].node, _image_directory(run))
     if place not in progress.places:
         progress.places = (*progress.places, place)
     save(cluster, progress)
@@ -41,7 +41,7 @@ def save(cluster: Cluster, progress: CheckpointProgress) -> None:
 def keep(cluster: Cluster, job: Job, run: Run, image: Image) -> None:
     """Makes a new image the one to restart from, and deletes those beyond the job's `depth=`."""
     progress = expect_image(cluster, run)
-    depth = job.shape.checkpointing.depth if job.shape.checkpointing else 1
+    depth = job.request_group.checkpointing.depth if job.request_group.checkpointing else 1
     older_images = [older for older in progress.images if older.name != image.name]
     *older_within_depth, _ = [*older_images, image][-depth:]
     # This run has taken over whatever an older image left in place, which makes that one useless.
@@ -75,7 +75,7 @@ def drop(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> int:
     return count
 
 
-def untie(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
+def forget_failed_restarts(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
     """Forgets the failed restarts of some elements, because the cause may have been repaired."""
     for progress in _progress_of_each(cluster, job, elements):
         if progress.tied or progress.failure:
@@ -108,7 +108,9 @@ def forget(cluster: Cluster, job: Job, elements: Iterable[int | None]) -> None:
             for image in progress.images:
                 if image.node == node_name:
                     others += _files_left_in_place(image)
-            deletion = PendingDeletion(node_name, job.shape.user, job_id, directory, "", others)
+            deletion = PendingDeletion(
+                node_name, job.request_group.user, job_id, directory, "", others
+            )
             _delete(cluster, deletion)
         if job.array and progress.element is not None:
             job.array.saved = job.array.saved.without(job.array.position(progress.element))
@@ -119,7 +121,7 @@ def order_deletions(cluster: Cluster, node: LiveNode) -> None:
     pending = cluster.pending_deletions.of(node.record.name)
     if pending:
         deletions = list(islice(pending.values(), _MAX_DELETIONS_PER_ORDER))
-        cluster.tell(node, Purge(cluster.next_serial(node), deletions))
+        cluster.send_order(node, Purge(cluster.next_serial(node), deletions))
 
 
 def note_purged(cluster: Cluster, node_name: str, deletions: Iterable[PendingDeletion]) -> None:
@@ -127,7 +129,7 @@ def note_purged(cluster: Cluster, node_name: str, deletions: Iterable[PendingDel
     for deletion in list(deletions):
         if cluster.pending_deletions.of(node_name).get(deletion.key) == deletion:
             cluster.pending_deletions.remove(deletion)
-            cluster.changes.litter[deletion.key] = None
+            cluster.changes.pending_deletions[deletion.key] = None
 
 
 def _progress_of_each(
@@ -146,7 +148,7 @@ def _set_images(
     for image in progress.images:
         if image.name not in kept_names:
             others = () if kept else _files_left_in_place(image)
-            user = job.shape.user
+            user = job.request_group.user
             deletion = PendingDeletion(image.node, user, job_id, image.base, image.name, others)
             _delete(cluster, deletion)
     progress.images = tuple(kept)
@@ -168,11 +170,11 @@ def _files_left_in_place(image: Image) -> tuple[bytes, ...]:
 
 def _image_directory(run: Run) -> bytes:
     """Returns the job's `-c dir=`. It is empty for the node's own directory."""
-    return run.checkpoints.settings.folder if run.checkpoints else b""
+    return run.checkpoints.settings.directory if run.checkpoints else b""
 
 
 def _delete(cluster: Cluster, deletion: PendingDeletion) -> None:
     if node := cluster.nodes.get(deletion.node):
         cluster.pending_deletions.add(deletion)
-        cluster.changes.litter[deletion.key] = deletion
-        cluster.tell(node, Purge(cluster.next_serial(node), [deletion]))
+        cluster.changes.pending_deletions[deletion.key] = deletion
+        cluster.send_order(node, Purge(cluster.next_serial(node), [deletion]))

@@ -73,7 +73,7 @@ def why_none(cluster: Cluster, group: RequestGroup) -> str:
     if sum(chunk.count for chunk in request.chunks if chunk.scattered) > 1:
         return f"it spans nodes, where only the application can checkpoint; {_SIGNAL_ADVICE}"
     needed = serving(wanted.mechanism, group.user)
-    able = [node for node in cluster.capacity.rooms.values() if not node.names.isdisjoint(needed)]
+    able = [node for node in cluster.resources.nodes.values() if not node.names.isdisjoint(needed)]
     if not able:
         return f"no node has {_what_nodes_lack(cluster, wanted.mechanism)}; {_SIGNAL_ADVICE}"
     if not fits_when_idle(on_one_able_node(request, wanted.mechanism, group.user), able):
@@ -90,7 +90,7 @@ def for_first_run(
         return wanted
     if len(allocations) > 1:
         return None
-    node_properties = cluster.capacity.rooms[allocations[0].node].names
+    node_properties = cluster.resources.nodes[allocations[0].node].names
     for ability, mechanism in serving(wanted.mechanism, group.user).items():
         if ability in node_properties:
             return replace(wanted, mechanism=mechanism)

@@ -98,9 +98,11 @@ def restart_at_once(cluster: Cluster, job: Job, run: Run) -> None:
             return
     elif job.state is not JobState.QUEUED:
         return
-    policy = cluster.terms(resume_placeholders.shape_of(cluster, job, run.element))
-    names = [allocation.node for allocation in run.allotments if allocation.node in cluster.nodes]
-    nodes = [cluster.capacity.rooms[name] for name in names]
+    policy = cluster.effective_policy(
+        resume_placeholders.group_for_next_start(cluster, job, run.element)
+    )
+    names = [allocation.node for allocation in run.allocations if allocation.node in cluster.nodes]
+    nodes = [cluster.resources.nodes[name] for name in names]
     open_nodes = [resources for resources in nodes if resources.is_open]
     if allocations := place(policy.request, open_nodes, policy.user):
         start_run.start(cluster, job, allocations, position)
@@ -127,7 +129,7 @@ def _note_failed_restart(
 
     Whatever the restart lacked on another node, the node that took the image may well have it.
     """
-    node_name = run.allotments[0].node
+    node_name = run.allocations[0].node
     image_node = cluster.nodes.get(progress.images[-1].node)
     why = one_line(f"its restart failed on {node_name}: {end.note}")
     progress.restart_status = f"{_FAILED} on {node_name}: {one_line(end.note)}"

@@ -25,7 +25,7 @@ from torsion.rules.tables.placeholders import Placeholder, PlaceholderInputs
 from torsion.scheduler.placement.node_resources import exactly
 
 
-def line_up(cluster: Cluster, job: Job, *, may_start: bool) -> int:
+def update_pending_queue(cluster: Cluster, job: Job, *, may_start: bool) -> int:
     """Brings a job's placeholders up to date. Returns how many of its elements wait to restart."""
     array = job.array
     if array is None:
@@ -39,10 +39,10 @@ def line_up(cluster: Cluster, job: Job, *, may_start: bool) -> int:
     return len(restarting)
 
 
-def shape_of(cluster: Cluster, job: Job, element: int | None) -> RequestGroup:
+def group_for_next_start(cluster: Cluster, job: Job, element: int | None) -> RequestGroup:
     """Returns the request group for the next start of a job or element."""
     progress = cluster.progress_of(job.number, element)
-    return _group_for_restart(job, progress) if progress and progress.images else job.shape
+    return _group_for_restart(job, progress) if progress and progress.images else job.request_group
 
 
 def is_tied(progress: CheckpointProgress) -> bool:
@@ -58,7 +58,7 @@ def group_for_resuming(job: Job, run: Run) -> RequestGroup:
     """
     held = [
         allocation
-        for rank, allocation in enumerate(run.allotments)
+        for rank, allocation in enumerate(run.allocations)
         if rank not in run.released.ranks
     ]
     chunks = [Chunk(1, len(allocation.slots), (exactly(allocation.node),)) for allocation in held]
@@ -66,32 +66,32 @@ def group_for_resuming(job: Job, run: Run) -> RequestGroup:
     request = ResourceRequest(
         tuple(chunks),
         walltime_s=left_of(run.walltime_s, run.used_before_s),
-        exclusive=job.shape.request.exclusive,
+        exclusive=job.request_group.request.exclusive,
         among=(any_held_node,),
         spread=True,
-        single_user=job.shape.request.single_user,
+        single_user=job.request_group.request.single_user,
     )
     return replace(
-        job.shape,
+        job.request_group,
         request=request,
         priority=0,
-        system_priority=max(1, job.shape.system_priority),
-        stand_in=ResumePlaceholder(job.number, run.element, suspended=True),
+        system_priority=max(1, job.request_group.system_priority),
+        placeholder=ResumePlaceholder(job.number, run.element, suspended=True),
     )
 
 
 def _group_for_restart(job: Job, progress: CheckpointProgress) -> RequestGroup:
     image = progress.images[-1]
-    request = job.shape.request
+    request = job.request_group.request
     if image.mechanism is not Mechanism.SIGNAL:
-        request = mechanisms.on_one_able_node(request, image.mechanism, job.shape.user)
+        request = mechanisms.on_one_able_node(request, image.mechanism, job.request_group.user)
     if is_tied(progress):
         request = _with_first_node(request, image.node)
     walltime_s = left_of(request.walltime_s, image.usage.walltime_s)
     return replace(
-        job.shape,
+        job.request_group,
         request=replace(request, walltime_s=walltime_s),
-        stand_in=ResumePlaceholder(job.number, progress.element, suspended=False),
+        placeholder=ResumePlaceholder(job.number, progress.element, suspended=False),
     )
 
 
@@ -121,7 +121,7 @@ def _elements_to_update(
     Updating all of an array's placeholders at each change would take quadratic time.
     """
     number = job.number
-    common_inputs = (job.shape, job.rank, job.eligible_at)
+    common_inputs = (job.request_group, job.queue_rank, job.eligible_at)
     last = cluster.placeholders.pop_array_inputs(number)
     elements: set[int | None]
     if last and last.common_inputs == common_inputs:
@@ -158,7 +158,7 @@ def _update_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bo
 def _add(
     cluster: Cluster, job: Job, element: int | None, group: RequestGroup, inputs: object
 ) -> None:
-    copy = replace(job, shape=group, array=None)
+    copy = replace(job, request_group=group, array=None)
     cluster.placeholders.add(element, Placeholder(copy, inputs))
     cluster.scheduler.enqueue(copy)
 
@@ -171,8 +171,21 @@ def _resumable_run(cluster: Cluster, job: Job, element: int | None) -> Run | Non
 
 
 def _inputs_for_resuming(job: Job, run: Run) -> tuple[object, ...]:
-    return job.shape, job.rank, run.attempt, run.turn, run.walltime_s, run.released.ranks
+    return (
+        job.request_group,
+        job.queue_rank,
+        run.attempt,
+        run.suspension_serial,
+        run.walltime_s,
+        run.released.ranks,
+    )
 
 
 def _inputs_for_restart(job: Job, progress: CheckpointProgress) -> tuple[object, ...]:
-    return job.shape, job.rank, job.eligible_at, progress.images[-1].name, progress.tied
+    return (
+        job.request_group,
+        job.queue_rank,
+        job.eligible_at,
+        progress.images[-1].name,
+        progress.tied,
+    )

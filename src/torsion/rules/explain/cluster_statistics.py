@@ -25,14 +25,14 @@ def node_state(node: LiveNode, resources: NodeResources) -> NodeState:
     return "busy" if resources.taken else "free"
 
 
-def counted_rooms(cluster: Cluster) -> list[NodeResources]:
+def counted_nodes(cluster: Cluster) -> list[NodeResources]:
     """Returns the nodes that count towards the totals: those in service, and those with jobs."""
-    return [node for node in cluster.capacity.rooms.values() if node.in_service or node.taken]
+    return [node for node in cluster.resources.nodes.values() if node.in_service or node.taken]
 
 
 def slots(cluster: Cluster) -> tuple[int, int]:
     """Returns how many slots there are, and how many of them are in use."""
-    nodes = counted_rooms(cluster)
+    nodes = counted_nodes(cluster)
     total = sum([node.slots for node in nodes])
     used = sum([len(node.taken) for node in nodes])
     return total, used
@@ -42,7 +42,7 @@ def queued(cluster: Cluster) -> Counter[str]:
     """Returns, for each queue, how many jobs and elements are waiting only for the scheduler."""
     counts: Counter[str] = Counter()
     for pending in _pending_queues(cluster):
-        counts[pending.shape.queue] += pending.size
+        counts[pending.request_group.queue] += pending.size
     return counts
 
 
@@ -51,7 +51,9 @@ def queue_loads(cluster: Cluster) -> list[QueueLoad]:
     running: Counter[str] = Counter()
     for number, runs in cluster.runs.items():
         if job := cluster.jobs.get(number):
-            running[job.shape.queue] += sum(not live.record.outcome for live in runs.values())
+            running[job.request_group.queue] += sum(
+                not live.record.outcome for live in runs.values()
+            )
     waiting = queued(cluster)
     loads = []
     for name in sorted(cluster.queues):
@@ -90,5 +92,5 @@ def _pending_queues(cluster: Cluster) -> list[PendingQueue]:
 
 
 def _is_resuming(pending: PendingQueue) -> bool:
-    placeholder = pending.shape.stand_in
+    placeholder = pending.request_group.placeholder
     return placeholder is not None and placeholder.suspended

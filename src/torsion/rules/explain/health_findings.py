@@ -37,7 +37,7 @@ def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
             yield finding
 
 
-def of_lines(
+def of_pending_queues(
     cluster: Cluster, caller: Caller, pending_queues: list[PendingQueue]
 ) -> Iterator[Finding]:
     """Yields a finding for each of these pending queues whose jobs cannot start as things are."""
@@ -54,14 +54,14 @@ def of_lines(
             remedy = "change it with qalter or qmove, or delete it"
             yield Finding(True, subject, f"it can never start: {cause}", remedy)
         elif cause := resource_reason.why_too_large_when_idle(
-            cluster, cluster.terms(pending.shape)
+            cluster, cluster.effective_policy(pending.request_group)
         ):
             yield Finding(True, subject, f"it waits for memory, and {cause}", MEMORY_REMEDY)
 
 
 def why_never(cluster: Cluster, job: Job) -> str:
     """Says why a job can never start, unless the nodes or the policy are changed."""
-    job_policy = cluster.terms(job.shape)
+    job_policy = cluster.effective_policy(job.request_group)
     return (
         job_policy.refusal
         or resource_reason.why_impossible(cluster, job_policy.request)
@@ -148,7 +148,7 @@ def _jobs_of_closed_accounts(cluster: Cluster) -> _JobFindings:
     if not cluster.closed_accounts:
         return
     job_by_user = {
-        job.shape.user: job for job in cluster.jobs.values() if job.state is JobState.QUEUED
+        job.request_group.user: job for job in cluster.jobs.values() if job.state is JobState.QUEUED
     }
     for user in sorted(job_by_user.keys() & cluster.closed_accounts.keys()):
         _, why_closed = cluster.closed_accounts[user]

@@ -79,7 +79,7 @@ def _silence_finding(cluster: Cluster, node: LiveNode) -> Finding:
         return join_cluster.rejoin_finding(node)
     if not node.ready and name in cluster.hosts.refusals:
         return _refusal_finding(cluster, name)
-    cause = f"it is {resource_reason.why_unwell(cluster, node)}"
+    cause = f"it is {resource_reason.why_unhealthy(cluster, node)}"
     if is_shared and node.record.key is None:
         remedy = f"run `torsion join TOKEN --name {name}` on it"
     else:
@@ -138,9 +138,9 @@ def _hosts_defined_twice(cluster: Cluster) -> Iterator[Finding]:
 def _failures_of_jobs(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
     """Yields why the node gets no work, if it gets none, and whose jobs have failed on it."""
     name = node.record.name
-    if node.load.trouble or node.resting_until is not None:
-        cause = f"it gets no work: it is {resource_reason.why_unwell(cluster, node)}"
-        remedy = f"mend that on {name}, which then returns to service by itself"
+    if node.load.trouble or node.back_off_until is not None:
+        cause = f"it gets no work: it is {resource_reason.why_unhealthy(cluster, node)}"
+        remedy = f"fix that on {name}, which then returns to service by itself"
         yield Finding(True, name, cause, remedy)
     if node.withdrawal:
         _, why = node.withdrawal
@@ -228,4 +228,4 @@ def _missing_abilities(cluster: Cluster, name: str, hardware: Hardware) -> Itera
     if criu_has_trouble and (is_shared or not hardware.criu_for_root):
         ability = "can checkpoint only root's" if hardware.criu_for_root else "cannot checkpoint"
         cause = f"it {ability} jobs with CRIU: {one_line(hardware.no_criu)}"
-        yield Finding(False, name, cause, "mend that, and restart its pbs_mom")
+        yield Finding(False, name, cause, "fix that, and restart its pbs_mom")

@@ -76,7 +76,7 @@ def _why_kept_back(cluster: Cluster, job: Job, throttled: bool) -> str:
     """Says why a job that is not held is nevertheless out of the pending queue."""
     if job.not_before and lifecycle.is_early(cluster, job):
         return f"its Execution_Time comes in {format_duration(job.not_before - cluster.now.wall)}"
-    if closed_account := cluster.closed_accounts.get(job.shape.user):
+    if closed_account := cluster.closed_accounts.get(job.request_group.user):
         _, cause = closed_account
         return cause
     failures = cluster.jobs.start_failures.get(job.number)
@@ -87,8 +87,8 @@ def _why_kept_back(cluster: Cluster, job: Job, throttled: bool) -> str:
         return f"it is deferred, and returns to its place in {left}; {failures.cause}"
     if throttled and job.array and job.array.limit:
         return f"its array may run {counted(job.array.limit, 'element')} at a time"
-    if cluster.queues[job.shape.queue].routes:
-        obstacle = cluster.routing.why_blocked(job.shape)
+    if cluster.queues[job.request_group.queue].routes:
+        obstacle = cluster.routing.why_blocked(job.request_group)
         if obstacle is None:
             obstacle = "its turn is about to come"
         return f"it waits to be routed: {obstacle}"
@@ -103,7 +103,7 @@ def _why_not_scheduled(
     if job.array and element is None and not job.array.fresh():
         # Only elements that restart or resume are left, so the first of those speaks for the array.
         element = next(iter(cluster.placeholders.of(job.number)), None)
-    return scheduler_reason.explain(cluster, cluster.contender(job, element), element, cache)
+    return scheduler_reason.explain(cluster, cluster.pending_entry(job, element), element, cache)
 
 
 def about_run(cluster: Cluster, live: LiveRun) -> str:
@@ -161,7 +161,7 @@ def _about_silence(cluster: Cluster, silent_parts: list[RunPart]) -> str:
 def _resume_outlook(cluster: Cluster, run: Run) -> str:
     """Says when a suspended run will resume. It has a placeholder if it is waiting for slots."""
     job = cluster.jobs[run.number]
-    pending_entry = cluster.contender(job, run.element)
+    pending_entry = cluster.pending_entry(job, run.element)
     if pending_entry is job:
         return "resume it with qsig -s resume"
     if not cluster.server.scheduling:

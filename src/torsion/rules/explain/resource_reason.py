@@ -25,7 +25,7 @@ _PLUS_HINT = "; `+` asks for another node, and `:` for another property"
 # Why a node gets no work. Each text completes the sentence "The node is ...".
 
 
-def why_unwell(cluster: Cluster, node: LiveNode) -> str:
+def why_unhealthy(cluster: Cluster, node: LiveNode) -> str:
     """Says in what way a node is unhealthy."""
     if not node.answering:
         return _why_not_answering(cluster, node)
@@ -34,14 +34,14 @@ def why_unwell(cluster: Cluster, node: LiveNode) -> str:
     if node.withdrawal:
         _, cause = node.withdrawal
         return f"withdrawn ({cause})"
-    if node.resting_until is not None:
-        return f"backing off ({one_line(node.trouble)})"
+    if node.back_off_until is not None:
+        return f"backing off ({one_line(node.back_off_reason)})"
     return ""
 
 
 def _why_not_answering(cluster: Cluster, node: LiveNode) -> str:
     record = node.record
-    last_failure = f"; {one_line(node.trouble)}" if node.rest_s else ""
+    last_failure = f"; {one_line(node.back_off_reason)}" if node.back_off_s else ""
     if node.ready:
         return f"silent (for {cluster.now.uptime - node.heard_at:.0f} s{last_failure})"
     if record.must_rejoin:
@@ -57,15 +57,15 @@ def why_closed(cluster: Cluster, node: LiveNode, user: str) -> str:
     """Says why a node gets none of one user's jobs."""
     if node.record.offline:
         return f"offline ({one_line(node.record.note)})" if node.record.note else "offline"
-    if node.well and user in node.shunned:
-        _, cause = node.shunned[user]
+    if node.healthy and user in node.excluded_users:
+        _, cause = node.excluded_users[user]
         return f"unable to run it ({one_line(cause)})"
-    return why_unwell(cluster, node)
+    return why_unhealthy(cluster, node)
 
 
 def remarks(cluster: Cluster, node: LiveNode) -> str:
     """Says why the node is unhealthy, and whose jobs have failed on it in the last day."""
-    return join_reasons(why_unwell(cluster, node), node_faults.summary(cluster, node))
+    return join_reasons(why_unhealthy(cluster, node), node_faults.summary(cluster, node))
 
 
 def join_reasons(*reasons: str) -> str:
@@ -78,7 +78,7 @@ def join_reasons(*reasons: str) -> str:
 
 def why_impossible(cluster: Cluster, request: ResourceRequest) -> str:
     """Says why the defined nodes could not satisfy a request, even if all were up and idle."""
-    all_nodes = cluster.capacity.rooms.values()
+    all_nodes = cluster.resources.nodes.values()
     if fits_when_idle(request, all_nodes):
         return ""
     for names in request.among:
@@ -159,7 +159,7 @@ def why_too_large_when_idle(cluster: Cluster, job_policy: EffectivePolicy) -> st
         needed_bytes = memory_bytes + node.base_bytes if memory_bytes else 0
         return node.has_in_all(slots, needed_bytes, gpus)
 
-    request, nodes = job_policy.request, cluster.capacity.in_service()
+    request, nodes = job_policy.request, cluster.resources.in_service()
     if not job_policy.memory_bytes or amounts(request, nodes, has_when_idle) is not None:
         return ""
     shares = amounts(request, nodes, NodeResources.has_in_all)
@@ -179,7 +179,7 @@ def why_too_large_when_idle(cluster: Cluster, job_policy: EffectivePolicy) -> st
 
 def why_generic_resources_lack(cluster: Cluster, job_policy: EffectivePolicy) -> str:
     """Names a generic resource, such as a licence, of which too few are free for the job."""
-    for name, count in job_policy.request.counted:
+    for name, count in job_policy.request.generic:
         pool = cluster.scheduler.context(cluster.now.wall).pools.get(name)
         if pool is None:
             return f"there is no generic resource {name}"
@@ -196,7 +196,7 @@ def why_no_fit_now(cluster: Cluster, job_policy: EffectivePolicy) -> str:
         return "no node is defined"
     if cause := why_impossible(cluster, request):
         return cause
-    usable = [node for node in cluster.capacity.in_service() if user not in node.shunned]
+    usable = [node for node in cluster.resources.in_service() if user not in node.excluded_users]
     if not fits_when_idle(request, usable):
         return _describe_closed_nodes(cluster, request, user)
     shortage = _what_is_in_use(cluster, job_policy)
@@ -209,10 +209,10 @@ def _describe_closed_nodes(cluster: Cluster, request: ResourceRequest, user: str
     """Names the first few nodes that would suit the job but are closed to it, and says why."""
     suitable = [
         cluster.nodes[resources.name]
-        for resources in allowed(request, cluster.capacity.rooms.values())
+        for resources in allowed(request, cluster.resources.nodes.values())
         if _suits_some_chunk(resources, request)
     ]
-    closed = [node for node in suitable if not node.in_service or user in node.shunned]
+    closed = [node for node in suitable if not node.in_service or user in node.excluded_users]
     shown = closed[:_MAX_NODES_SHOWN]
     reasons = [f"{node.record.name} is {why_closed(cluster, node, user)}" for node in shown]
     if len(closed) > len(shown):
@@ -231,7 +231,7 @@ def _describe_exclusion(cluster: Cluster, job_policy: EffectivePolicy) -> str:
             continue
         name = resources.name
         node = cluster.nodes[name]
-        if user in node.shunned:
+        if user in node.excluded_users:
             return f"{name} is {why_closed(cluster, node, user)}"
         if resources in closed:
             return f"{name} is left out for now, because {user}'s jobs fail at once there"
@@ -245,7 +245,7 @@ def _suits_some_chunk(node: NodeResources, request: ResourceRequest) -> bool:
 def _what_is_in_use(cluster: Cluster, job_policy: EffectivePolicy) -> str:
     """Says which resource the job waits for. It asks for less and less, until the job would fit."""
     request = job_policy.request
-    nodes = cluster.scheduler.exclusions.offered(job_policy, cluster.capacity.open)
+    nodes = cluster.scheduler.exclusions.offered(job_policy, cluster.resources.open)
 
     def fits(chunks: Iterable[Chunk], memory_bytes: int = 0, exclusive: bool = False) -> bool:
         smaller = replace(
@@ -275,7 +275,7 @@ def _what_uses_memory(
         return cause
 
     def has_unreserved(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        if job_policy.user in node.shunned or not node.has_free(slots, 0, gpus):
+        if job_policy.user in node.excluded_users or not node.has_free(slots, 0, gpus):
             return False
         needed_bytes = memory_bytes + node.taken_bytes if memory_bytes else 0
         return node.has_in_all(0, needed_bytes, 0)

@@ -16,7 +16,7 @@ _MAX_ENTRIES_OF_A_KIND = 100
 
 def planned(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
     """Yields the schedule's entries. A job that the caller may not see has no id and no user."""
-    forecast = cluster.foresee()
+    forecast = cluster.forecast()
     yield from _largest_runs(cluster, caller)
     yield from _next_jobs(cluster, caller, forecast)
     yield from _reservations(cluster, forecast)
@@ -24,7 +24,7 @@ def planned(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
 
 def _largest_runs(cluster: Cluster, caller: Caller) -> Iterator[Planned]:
     runs = cluster.scheduler.running_jobs(cluster.now.wall)
-    with_slots = ((run, run.terms.slots) for run in runs if run.terms)
+    with_slots = ((run, run.job_policy.slots) for run in runs if run.job_policy)
     for run, slots in nlargest(_MAX_ENTRIES_OF_A_KIND, with_slots, key=lambda pair: pair[1]):
         if job := cluster.jobs.get(run.number):
             job_id, user = _id_and_user(cluster, caller, job, run.element)
@@ -38,17 +38,22 @@ def _next_jobs(cluster: Cluster, caller: Caller, forecast: Forecast) -> Iterator
         is_shown = is_reserved or position < _MAX_ENTRIES_OF_A_KIND
         if not is_shown or _known_time(forecast, plan.start) is None:
             continue
-        placeholder = plan.job.shape.stand_in
+        placeholder = plan.job.request_group.placeholder
         element = placeholder.element if placeholder else None
         job_id, user = _id_and_user(cluster, caller, cluster.jobs[plan.job.number], element)
-        end = _known_time(forecast, plan.start + plan.terms.duration_s)
+        end = _known_time(forecast, plan.start + plan.job_policy.duration_s)
         yield Planned(
-            "booked" if is_reserved else "expected", job_id, user, plan.terms.slots, plan.start, end
+            "booked" if is_reserved else "expected",
+            job_id,
+            user,
+            plan.job_policy.slots,
+            plan.start,
+            end,
         )
 
 
 def _reservations(cluster: Cluster, forecast: Forecast) -> Iterator[Planned]:
-    now, nodes = cluster.now.wall, cluster.capacity.rooms
+    now, nodes = cluster.now.wall, cluster.resources.nodes
     reservations = cluster.scheduler.context(now).reservations
     not_ended = [reservation for reservation in reservations if reservation.end > now]
     not_ended.sort(key=lambda reservation: reservation.start)
@@ -64,7 +69,7 @@ def _id_and_user(
 ) -> tuple[str, str]:
     if not permissions.may_see(cluster.server, caller, job):
         return "", ""
-    return cluster.job_id(job, element), job.shape.user
+    return cluster.job_id(job, element), job.request_group.user
 
 
 def _known_time(forecast: Forecast, time: float) -> float | None:

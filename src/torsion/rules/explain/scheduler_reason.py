@@ -17,7 +17,7 @@ from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.backfill.start_estimates import StartEstimate, is_open_ended
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy import usage_limits
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
@@ -31,13 +31,13 @@ def explain(cluster: Cluster, job: Job, element: int | None, cache: dict[Request
 
     The jobs of a request group all wait for the same thing, so that reason is kept in `cache`.
     """
-    forecast, group = cluster.foresee(), job.shape
+    forecast, group = cluster.forecast(), job.request_group
     if cluster.scheduler.is_reviewing:
         return why_blocked(cluster, job) or _REVIEWING
     if cluster.scheduler.is_over_idle_limit(job):
         return why_blocked(cluster, job)
-    estimate = prospect_of(forecast, job, element)
-    if estimate.booking and forecast.is_promised(estimate):
+    estimate = start_estimate_of(forecast, job, element)
+    if estimate.reservation and forecast.is_for_preemptor(estimate):
         return "it starts as soon as the jobs that it has preempted have left"
     if group not in cache:
         cache[group] = why_blocked(cluster, job) or _why_group_waits(cluster, forecast, group)
@@ -48,18 +48,18 @@ def explain(cluster: Cluster, job: Job, element: int | None, cache: dict[Request
     )
 
 
-def prospect_of(forecast: Forecast, job: Job, element: int | None) -> StartEstimate:
+def start_estimate_of(forecast: Forecast, job: Job, element: int | None) -> StartEstimate:
     """Returns the estimate of when a job or element will start."""
     earlier_elements = 0
     if job.array and element is not None:
         earlier_elements = job.array.ready().count_below(job.array.position(element))
-    return forecast.prospect(job, earlier_elements)
+    return forecast.start_estimate(job, earlier_elements)
 
 
 def why_blocked(cluster: Cluster, job: Job) -> str:
     """Says why the policy does not let the job compete for nodes, as when it is over a limit."""
     scheduler, now = cluster.scheduler, cluster.now.wall
-    job_policy = cluster.terms(job.shape)
+    job_policy = cluster.effective_policy(job.request_group)
     if scheduler.is_over_idle_limit(job) and (excess := scheduler.idle_excess(job_policy)):
         return usage_limits.describe(excess, idle=True)
     if cause := scheduler.why_ineligible(job, now):
@@ -71,7 +71,7 @@ def why_blocked(cluster: Cluster, job: Job) -> str:
 
 def title(cluster: Cluster, job: Job) -> str:
     """Returns "job ID" for an entry in the pending queue, which may be a resume placeholder."""
-    placeholder = job.shape.stand_in
+    placeholder = job.request_group.placeholder
     element = placeholder.element if placeholder else None
     return f"job {cluster.job_id(cluster.jobs[job.number], element)}"
 
@@ -83,7 +83,7 @@ def _why_group_waits(cluster: Cluster, forecast: Forecast, group: RequestGroup) 
     cause = _first_obstacle(cluster, forecast, group)
     if not cause:
         return _ABOUT_TO_START
-    if cluster.terms(group).preempts:
+    if cluster.effective_policy(group).preempts:
         return f"{cause}; it has found no jobs to preempt that would make room"
     return cause
 
@@ -91,7 +91,7 @@ def _why_group_waits(cluster: Cluster, forecast: Forecast, group: RequestGroup) 
 def _first_obstacle(cluster: Cluster, forecast: Forecast, group: RequestGroup) -> str:
     """Applies the scheduler's constraints one by one, and names the first that the group fails."""
     scheduler, now = cluster.scheduler, cluster.now.wall
-    job_policy = cluster.terms(group)
+    job_policy = cluster.effective_policy(group)
     plan = scheduler.empty_plan(now)
 
     # Is enough free at all?
@@ -104,7 +104,7 @@ def _first_obstacle(cluster: Cluster, forecast: Forecast, group: RequestGroup) -
         return join_reasons(shortage, outlook)
 
     # Do admins' reservations and the nodes' own limits let the job use what is free?
-    allocations = plan.allot_now(job_policy, cluster.capacity.open)
+    allocations = plan.allocate_now(job_policy, cluster.resources.open)
     if allocations is None:
         return _why_kept_off_free_nodes(cluster, plan, job_policy)
 
@@ -116,7 +116,7 @@ def _first_obstacle(cluster: Cluster, forecast: Forecast, group: RequestGroup) -
     # Would it delay a job that is ahead of it?
     if cause := _why_it_would_delay_another(cluster, forecast, plan, group, work):
         return cause
-    if forecast.first and forecast.first.shape != group:
+    if forecast.first and forecast.first.request_group != group:
         return _why_no_backfill(cluster, job_policy)
     return ""
 
@@ -125,14 +125,14 @@ def _why_it_would_delay_another(
     cluster: Cluster, forecast: Forecast, plan: BackfillPlan, group: RequestGroup, work: Work
 ) -> str:
     """Adds other groups' backfill reservations to the plan, until one of them is in the way."""
-    now, job_policy = cluster.now.wall, cluster.terms(group)
+    now, job_policy = cluster.now.wall, cluster.effective_policy(group)
     overlapping_work = []
-    for reserved in forecast.reserved.bookings:
-        if reserved.terms.shape == group:
+    for reserved in forecast.reserved.reservations:
+        if reserved.job_policy.request_group == group:
             continue
         plan.add(reserved)
         contested = plan.lacking_now(job_policy)
-        if not contested and plan.allot_now(job_policy, cluster.capacity.open) is None:
+        if not contested and plan.allocate_now(job_policy, cluster.resources.open) is None:
             contested = _contested_resource(plan, job_policy, reserved)
         if contested:
             return (
@@ -140,8 +140,8 @@ def _why_it_would_delay_another(
                 f" {title(cluster, reserved.job)}{_walltime_hint(job_policy)}"
             )
         if reserved.start < work.end:
-            end = now + reserved.terms.duration_s
-            overlapping_work.append(Work(reserved.terms, reserved.nodes, end))
+            end = now + reserved.job_policy.duration_s
+            overlapping_work.append(Work(reserved.job_policy, reserved.nodes, end))
             if excess := cluster.scheduler.running_excess(work, now, overlapping_work):
                 return f"{usage_limits.describe(excess)}, counting {title(cluster, reserved.job)}"
     return ""
@@ -152,7 +152,7 @@ def _contested_resource(
 ) -> str:
     """Returns the name of the resource of which a backfill reservation leaves too little."""
     chunk, memory_bytes = job_policy.pieces[0]
-    for node in reserved.spans:
+    for node in reserved.occupancies:
         # A generic resource is planned as a node that has no names.
         if not node.names or not node.has_free(chunk.slots, memory_bytes, chunk.gpus):
             continue
@@ -183,7 +183,7 @@ def _why_kept_off_free_nodes(
     """Says why the job may not use nodes that have enough free for it."""
     if job_policy.reservation:
         return _why_not_in_own_reservation(cluster, job_policy)
-    for node in fit.allowed(job_policy.request, cluster.capacity.open):
+    for node in fit.allowed(job_policy.request, cluster.resources.open):
         has_enough_free = any(
             chunk.suits(node.names) and node.has_free(chunk.slots, memory_bytes, chunk.gpus)
             for chunk, memory_bytes in job_policy.pieces
@@ -200,17 +200,17 @@ def _why_kept_off_free_nodes(
 
 
 def _why_node_policy_refuses(node: NodeResources, job_policy: EffectivePolicy) -> str:
-    policy, name = node.rules, node.name
+    policy, name = node.policy, node.name
     # This has one entry for each running job.
-    users = [run.terms.user if run.terms else None for run in node.running if run.slots]
+    users = [run.job_policy.user if run.job_policy else None for run in node.running if run.slots]
     if node.overloaded:
-        return f"the load on {name} is {node.load:.1f}, and its MAXLOAD is {policy.most_load:g}"
+        return f"the load on {name} is {node.load:.1f}, and its MAXLOAD is {policy.max_load:g}"
     if policy.single_job and users:
         return f"{name} runs one job at a time (SINGLEJOB)"
-    if 0 < policy.most_jobs <= len(users):
-        return f"{name} runs at most {counted(policy.most_jobs, 'job')} (NODECFG MAXJOB)"
-    if 0 < policy.most_jobs_per_user <= users.count(job_policy.user):
-        limit = counted(policy.most_jobs_per_user, "job")
+    if 0 < policy.max_jobs <= len(users):
+        return f"{name} runs at most {counted(policy.max_jobs, 'job')} (NODECFG MAXJOB)"
+    if 0 < policy.max_jobs_per_user <= users.count(job_policy.user):
+        limit = counted(policy.max_jobs_per_user, "job")
         return f"{name} runs at most {limit} of one user (NODECFG MAXJOBPERUSER)"
     has_other_user = any(user != job_policy.user for user in users)
     if has_other_user and (node.restricts or job_policy.request.single_user):
@@ -220,9 +220,9 @@ def _why_node_policy_refuses(node: NodeResources, job_policy: EffectivePolicy) -
 
 def _endless_job_ahead(cluster: Cluster, job_policy: EffectivePolicy) -> str:
     """Says that no nodes are reserved for the job, because a run there may never end."""
-    if job_policy.memo.hopeless_at != cluster.capacity.epoch:
+    if job_policy.pass_findings.hopeless_at != cluster.resources.epoch:
         return ""
-    for node in fit.allowed(job_policy.request, cluster.capacity.in_service()):
+    for node in fit.allowed(job_policy.request, cluster.resources.in_service()):
         if not node.running:
             continue
         last_to_end = node.running[-1]
@@ -247,7 +247,7 @@ def _reservation_ahead(cluster: Cluster, job_policy: EffectivePolicy) -> str:
         return ""
     unreserved_nodes = []
     in_the_way = []
-    for node in fit.allowed(job_policy.request, cluster.capacity.in_service()):
+    for node in fit.allowed(job_policy.request, cluster.resources.in_service()):
         occupancy = _first_reservation_in_the_way(node, job_policy, now)
         if occupancy and occupancy.exclusive:
             in_the_way.append(occupancy)
@@ -260,7 +260,7 @@ def _reservation_ahead(cluster: Cluster, job_policy: EffectivePolicy) -> str:
 
 def _first_reservation_in_the_way(
     node: NodeResources, job_policy: EffectivePolicy, now: float
-) -> Span | None:
+) -> Occupancy | None:
     """Returns the node's earliest reservation that the job would run into, and may not use."""
     end = now + job_policy.duration_s
     in_the_way = [
@@ -272,7 +272,7 @@ def _first_reservation_in_the_way(
 
 
 def _describe_reservation(
-    cluster: Cluster, occupancy: Span, job_policy: EffectivePolicy, where: str
+    cluster: Cluster, occupancy: Occupancy, job_policy: EffectivePolicy, where: str
 ) -> str:
     assert occupancy.reservation is not None
     subject = f"reservation {occupancy.reservation.name}{where}"
@@ -308,7 +308,7 @@ def _why_not_in_own_reservation(cluster: Cluster, job_policy: EffectivePolicy) -
 
 
 def _walltime_hint(job_policy: EffectivePolicy) -> str:
-    if job_policy.shape.request.walltime_s:
+    if job_policy.request_group.request.walltime_s:
         return ""
     return ", because it has no walltime (give one with qalter -l walltime=)"
 
@@ -318,17 +318,17 @@ def _walltime_hint(job_policy: EffectivePolicy) -> str:
 
 def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, estimate: StartEstimate) -> str:
     """Names the first of all waiting jobs, and says why that job comes before this one."""
-    if first is None or first is job or estimate.booking or estimate.start == inf:
+    if first is None or first is job or estimate.reservation or estimate.start == inf:
         return ""
-    scheduler, now, user = cluster.scheduler, cluster.now.wall, job.shape.user
+    scheduler, now, user = cluster.scheduler, cluster.now.wall, job.request_group.user
     text = f"{title(cluster, first)} is first in line"
-    if cluster.terms(first.shape).own_rooms:
+    if cluster.effective_policy(first.request_group).own_nodes:
         return f"{text}, and is waiting to resume"
-    if estimate.rough and first.shape == job.shape:
+    if estimate.rough and first.request_group == job.request_group:
         return text
     first_priority = scheduler.priority(first, now)
     own_priority = scheduler.priority(job, now)
-    if scheduler.is_giving_way(job, now) and first.shape.user != user:
+    if scheduler.is_giving_way(job, now) and first.request_group.user != user:
         return f"{text}, because {user}'s large batch of jobs takes turns with other users' jobs"
     if round(first_priority) > round(own_priority):
         return f"{text}, with priority {first_priority:.0f} against {own_priority:.0f}"

@@ -45,8 +45,8 @@ class BulkRequest:
         self.results: dict[int, Done | SubmitResults | None] = {}
         self.steps: Steps | None = None
         self.next_part: Change | None = None  # What `steps` last yielded.
-        self.recalled = FinishedJobs()  # The records that were read for the current step.
-        self.job_in_hand: int | None = None  # The number of the job that was changed last.
+        self.stored = FinishedJobs()  # The records that were read for the current step.
+        self.current_job: int | None = None  # The number of the job that was changed last.
         # The dependencies that were decided meanwhile, for jobs that the request may yet change.
         self.postponed: dict[Dependency, bool] = {}
         self._unstored_results: dict[int, Done | SubmitResults | None] = {}

@@ -58,9 +58,9 @@ def _submit_portion(
     cluster: Cluster, bulk: BulkRequest, portion: SubmitMany, *, is_first: bool
 ) -> SubmitResults:
     """Submits one step's jobs, or refuses them if the store could not be read for them."""
-    failure = bulk.recalled.failure
+    failure = bulk.stored.failure
     if not failure:
-        return pbs_requests.submit_many(cluster, bulk.caller, portion, bulk.recalled)
+        return pbs_requests.submit_many(cluster, bulk.caller, portion, bulk.stored)
     if is_first and not portion.jobs[-1].depend:
         raise errors.refusal(errors.SYSTEM, failure)
     return SubmitResults([Problem(*errors.SYSTEM, failure) for _ in portion.jobs])
@@ -185,10 +185,10 @@ class JobChanges:
     def _change_named(self, text: str, done: Done) -> None:
         cluster, request, bulk = self._cluster, self._request, self._bulk
         try:
-            if bulk.recalled.failure:
-                raise errors.refusal(errors.SYSTEM, bulk.recalled.failure)
-            target = selection.find(cluster, bulk.caller, text, request.elements, bulk.recalled)
-            bulk.job_in_hand = target.job.number
+            if bulk.stored.failure:
+                raise errors.refusal(errors.SYSTEM, bulk.stored.failure)
+            target = selection.find(cluster, bulk.caller, text, request.elements, bulk.stored)
+            bulk.current_job = target.job.number
             if not (isinstance(request, Delete) and request.purge):
                 selection.check_unfinished(cluster, target)
             if target.job.array and not target.positions:
@@ -208,13 +208,13 @@ class JobChanges:
         if job.outcome or job.number in self._named_whole or not self._action.applies(job):
             return False
         assert isinstance(self._request, BulkChange)
-        if self._request.all_users or job.shape.user == self._bulk.caller.user:
+        if self._request.all_users or job.request_group.user == self._bulk.caller.user:
             return True
         self._skipped_of_others += 1
         return False
 
     def _change_unnamed(self, job: Job, done: Done) -> None:
-        self._bulk.job_in_hand = job.number
+        self._bulk.current_job = job.number
         try:
             if warning := self._action.act(SelectedJob.whole(job)):
                 done.warnings.append(warning)

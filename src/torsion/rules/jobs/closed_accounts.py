@@ -16,7 +16,7 @@ def refuse_start(cluster: Cluster, event: OwnerAccountClosed) -> None:
     node = cluster.nodes.get(event.node)
     part = node.parts.get(event.run) if node else None
     if part:
-        end_run.end_part(cluster, part, RunEnd(Ending.UNWELCOME, event.cause))
+        end_run.end_part(cluster, part, RunEnd(Ending.USER_NOT_VALID, event.cause))
 
 
 def close(cluster: Cluster, user: str, uid: int, why: str) -> None:
@@ -51,5 +51,5 @@ def is_on_a_node(cluster: Cluster, group: str) -> bool:
 
 def _update_pending_jobs(cluster: Cluster, user: str) -> None:
     for job in cluster.jobs.values():
-        if job.shape.user == user and job.outcome is None:
-            lifecycle.line_up(cluster, job)
+        if job.request_group.user == user and job.outcome is None:
+            lifecycle.update_pending_queue(cluster, job)

@@ -69,7 +69,7 @@ class _Deleter:
         ends_runs = any(not live.record.deletion for live in runs)
         if ends_runs or self._ends_waiting(target):
             selection.record(cluster, target, HistoryKind.DELETED, f"requestor={caller.title}")
-            if caller.user != target.job.shape.user:
+            if caller.user != target.job.request_group.user:
                 mail_events.note_abort(cluster, target.job, self._reason)
 
     def _ends_waiting(self, target: SelectedJob) -> bool:
@@ -120,7 +120,9 @@ def _stop_stray_runs(cluster: Cluster) -> None:
     """Stops the runs that a restored store does not know of. `everyone` includes those too."""
     for node in cluster.nodes.values():
         for run_id in node.strays:
-            cluster.tell(node, Stop(cluster.next_serial(node), run_id, cluster.server.kill_delay))
+            cluster.send_order(
+                node, Stop(cluster.next_serial(node), run_id, cluster.server.kill_delay)
+            )
 
 
 def _mark_purged(cluster: Cluster, job: Job) -> None:

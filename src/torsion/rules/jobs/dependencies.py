@@ -114,7 +114,7 @@ def start_awaiting(cluster: Cluster, job: Job) -> None:
         cluster.dependencies.add(dependency, job.number)
 
 
-def judge_afresh(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
+def reevaluate(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
     """Has a starting server evaluate the dependencies on one parent again.
 
     `runs` has the last run of each awaited element that has had one.

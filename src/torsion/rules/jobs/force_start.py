@@ -49,7 +49,7 @@ class _Starter:
         try:
             self._start(target, _next_position(target), nodes)
         except _DoesNotFit as obstacle:
-            raise errors.refusal(errors.NO_ROOM, str(obstacle)) from None
+            raise errors.refusal(errors.TEMPORARILY_UNAVAILABLE, str(obstacle)) from None
         if target.job.array:
             self._start_more_elements(target, started_count=1)
 
@@ -57,7 +57,9 @@ class _Starter:
         """Starts the job, or its element at `position`. Raises _DoesNotFit."""
         cluster, job = self._cluster, target.job
         element = job.array.index(position or 0) if job.array else None
-        job_policy = cluster.terms(resume_placeholders.shape_of(cluster, job, element))
+        job_policy = cluster.effective_policy(
+            resume_placeholders.group_for_next_start(cluster, job, element)
+        )
         if cause := resource_reason.why_generic_resources_lack(cluster, job_policy):
             raise _DoesNotFit(cause)
         open_nodes = [node for node in nodes if node.is_open]
@@ -108,14 +110,14 @@ def _find_nodes(cluster: Cluster, hosts: str) -> list[NodeResources]:
     What follows a name, as in `n1:ppn=2` or `n1/0`, is ignored. The job's own request decides that.
     """
     if not hosts:
-        return list(cluster.capacity.open)
+        return list(cluster.resources.open)
     entries = hosts.replace(",", "+").replace("/", ":").split("+")
     names = dict.fromkeys(entry.partition(":")[0] for entry in entries)
     for name in names:
-        if name not in cluster.capacity.rooms:
+        if name not in cluster.resources.nodes:
             code = errors.UNKNOWN_NODE[0]
             raise errors.PbsError(code, f"Unknown node in hostlist '{name[:100]}...' for job")
-    return [cluster.capacity.rooms[name] for name in names]
+    return [cluster.resources.nodes[name] for name in names]
 
 
 def _check_startable(cluster: Cluster, target: SelectedJob) -> None:
@@ -123,8 +125,10 @@ def _check_startable(cluster: Cluster, target: SelectedJob) -> None:
     is_waiting = array.waiting_among(target.positions) if array else job.number not in cluster.runs
     if not is_waiting:
         raise errors.refusal(errors.BAD_STATE, detail="MSG=job already running")
-    if cluster.queues[job.shape.queue].routes:
-        raise errors.refusal(errors.BAD_STATE, f"it is in the routing queue {job.shape.queue}")
+    if cluster.queues[job.request_group.queue].routes:
+        raise errors.refusal(
+            errors.BAD_STATE, f"it is in the routing queue {job.request_group.queue}"
+        )
     all_elements_held = array is not None and not array.ready() & target.positions
     if job.holds or job.dependent or all_elements_held:
         cause = "it waits for its dependencies" if job.dependent else "release it first"

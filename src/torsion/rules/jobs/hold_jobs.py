@@ -39,7 +39,7 @@ def release_holds(
         job = target.job
         _release_kinds(cluster, caller, target, kinds)
         if _DEFERRAL in asked:
-            start_failures.forgive(cluster, job)
+            start_failures.forget_failures(cluster, job)
         detail = f"Holds released at request of {caller.title}"
         selection.record(cluster, target, HistoryKind.NOTED, detail)
         lifecycle.refresh(cluster, job)
@@ -117,7 +117,7 @@ def _still_running_warning(cluster: Cluster, target: SelectedJob, obstacle: str)
     job = target.job
     job_id = cluster.job_id(job, target.element)
     warning = f"{job_id} is already running; the hold will apply only if it is requeued"
-    if job.shape.checkpointing:
+    if job.request_group.checkpointing:
         return f"{warning}, because {obstacle}"
     # It is normal for an array's running elements to go on when the array is held.
     return warning if job.array is None or target.element is not None else None
@@ -146,7 +146,9 @@ def _release_kinds(cluster: Cluster, caller: Caller, target: SelectedJob, kinds:
     check_may_hold(caller, kinds)
     selection.check_may_release(target.job, kinds)
     selection.set_holds(target, kinds, held=False)
-    images.untie(cluster, target.job, selection.checkpointed_elements(cluster, target))
+    images.forget_failed_restarts(
+        cluster, target.job, selection.checkpointed_elements(cluster, target)
+    )
 
 
 def _default_kinds_to_release(caller: Caller, request: ReleaseHolds) -> str:

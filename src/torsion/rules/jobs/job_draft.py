@@ -136,7 +136,7 @@ class JobDraft:
             if field in JobSpec.__struct_fields__:
                 self._update_spec(**{field: value})
             elif field in RequestGroup.__struct_fields__:
-                self.job.shape = replace(self.job.shape, **{field: value})
+                self.job.request_group = replace(self.job.request_group, **{field: value})
             else:
                 setattr(self.job, field, value)
         if options.umask is not None:
@@ -156,7 +156,7 @@ class JobDraft:
         if group not in (caller.group, *caller.other_groups):
             cause = f"{owner} is not a member of {group!r}"
             raise JobRefused(Reason.NOT_IN_GROUP, "group", cause, user=owner, group=group)
-        self.job.shape = replace(self.job.shape, group=group)
+        self.job.request_group = replace(self.job.request_group, group=group)
         self._update_spec(group="" if group == caller.group else group, group_list=group)
 
     def _set_resources(self, options: JobOptions) -> None:

@@ -38,20 +38,22 @@ def refresh(cluster: Cluster, job: Job) -> None:
     if state is JobState.QUEUED and was_ineligible:
         job.eligible_at = cluster.now.wall
     set_state(job, state)
-    line_up(cluster, job)
+    update_pending_queue(cluster, job)
     cluster.save_job(job)
     if not job.live and job.number in cluster.jobs:
         _remove_from_memory(cluster, job)
 
 
-def line_up(cluster: Cluster, job: Job) -> None:
+def update_pending_queue(cluster: Cluster, job: Job) -> None:
     """Puts the job in the pending queue if it may start, and otherwise takes it out.
 
     A job in a routing queue goes in or out of the routing table instead.
     """
     array, number = job.array, job.number
-    in_routing_queue = cluster.queues[job.shape.queue].routes
-    is_kept_back = cluster.jobs.is_deferred(job) or job.shape.user in cluster.closed_accounts
+    in_routing_queue = cluster.queues[job.request_group.queue].routes
+    is_kept_back = (
+        cluster.jobs.is_deferred(job) or job.request_group.user in cluster.closed_accounts
+    )
     restarting_count = 0
     if (
         number in cluster.checkpoints
@@ -59,7 +61,9 @@ def line_up(cluster: Cluster, job: Job) -> None:
         or number in cluster.placeholders
     ):
         is_barred = in_routing_queue or job.dependent or is_early(cluster, job) or is_kept_back
-        restarting_count = resume_placeholders.line_up(cluster, job, may_start=not is_barred)
+        restarting_count = resume_placeholders.update_pending_queue(
+            cluster, job, may_start=not is_barred
+        )
     if in_routing_queue:
         _update_routing(cluster, job)
         return
@@ -88,10 +92,10 @@ def dequeue(cluster: Cluster, job: Job) -> None:
     cluster.routing.discard(job)
 
 
-def reshape(cluster: Cluster, job: Job, group: RequestGroup) -> None:
+def change_request_group(cluster: Cluster, job: Job, group: RequestGroup) -> None:
     """Moves the job to another request group. The caller must then refresh the job."""
     dequeue(cluster, job)
-    _note_job_left_queue(cluster, job.shape.queue)
+    _note_job_left_queue(cluster, job.request_group.queue)
     cluster.jobs.set_request_group(job, group)
 
 
@@ -174,7 +178,7 @@ def _update_routing(cluster: Cluster, job: Job) -> None:
         cluster.routing.add(job)
     else:
         cluster.routing.discard(job)
-        cluster.routing.unblock(job.shape)
+        cluster.routing.unblock(job.request_group)
 
 
 def _remove_from_memory(cluster: Cluster, job: Job) -> None:
@@ -189,7 +193,7 @@ def _remove_from_memory(cluster: Cluster, job: Job) -> None:
 
 def _count_finished(cluster: Cluster, job: Job, count: int) -> None:
     cluster.jobs.count_finished(job, count)
-    _note_job_left_queue(cluster, job.shape.queue)
+    _note_job_left_queue(cluster, job.request_group.queue)
 
 
 def _note_job_left_queue(cluster: Cluster, queue_name: str) -> None:

@@ -32,8 +32,8 @@ def is_off(cluster: Cluster) -> bool:
 def note_begun(cluster: Cluster, job: Job, run: Run) -> None:
     """Notes that a run has begun. A second call for the same run does nothing."""
     subject = run if _mails_each_run(job) else job.array
-    if BEGUN in job.mail_points and subject and not subject.greeted:
-        subject.greeted = True
+    if BEGUN in job.mail_points and subject and not subject.begin_mail_sent:
+        subject.begin_mail_sent = True
         cluster.save_job(job)
         cluster.save_run(run)
         cluster.record(HistoryKind.MAIL_DUE, run if subject is run else job, BEGUN)

@@ -58,7 +58,7 @@ class JobModification:
         caller: Caller,
         target: SelectedJob,
         request: ModifyRequest,
-        recalled: FinishedJobs,
+        stored: FinishedJobs,
         fields_as_named: set[str] | None = None,
     ) -> None:
         """A dialect with synonyms gives `fields_as_named`, so that the history has those names."""
@@ -70,12 +70,12 @@ class JobModification:
         self._fields = fields_as_named or _changed_fields(cluster.server, request)
         check_modifiable(cluster, caller, target, self._fields)
         self._runs = selection.runs_in(cluster, target, RunPhase.STOPPING)
-        self.old_spec = cluster.changes.specs.get(job.number) or recalled.specs[job.number]
+        self.old_spec = cluster.changes.specs.get(job.number) or stored.specs[job.number]
         self.draft = JobDraft(cluster, caller, job, self.old_spec)
-        self._fill_draft(recalled)
+        self._fill_draft(stored)
         self._check_slot_limit()
         self._hold_changes = self._plan_holds()
-        self._dependency_plan = self._plan_dependencies(recalled)
+        self._dependency_plan = self._plan_dependencies(stored)
 
     @property
     def changes_options(self) -> bool:
@@ -98,8 +98,10 @@ class JobModification:
         detail = f"Job modified at request of {self._caller.title}: {attributes}"
         selection.record(cluster, target, HistoryKind.NOTED, detail)
         if _WALLTIME in self._fields:
-            walltime_s = self.draft.job.shape.request.walltime_s
-            follow_up.for_runs(self._runs, lambda live: start_run.amend(cluster, live, walltime_s))
+            walltime_s = self.draft.job.request_group.request.walltime_s
+            follow_up.for_runs(
+                self._runs, lambda live: start_run.change_walltime(cluster, live, walltime_s)
+            )
         for kinds, held in self._hold_changes:
             selection.set_holds(target, kinds, held=held)
         if job.array and request.slot_limit:
@@ -111,13 +113,13 @@ class JobModification:
         lifecycle.refresh(cluster, job)
         return warnings
 
-    def _fill_draft(self, recalled: FinishedJobs) -> None:
+    def _fill_draft(self, stored: FinishedJobs) -> None:
         job, draft, request, old_spec = self._job, self.draft, self._request, self.old_spec
         if request.name is not None:
             draft.rename(request.name)
         draft.apply_options(request)
         if request.variables:
-            variables = split_variables(recalled.variables[job.number]) | request.variables
+            variables = split_variables(stored.variables[job.number]) | request.variables
             named = {*request.variables, *map(str.encode, old_spec.named_variables)}
             draft.set_variables(variables, named)
         if request.resources is not None or self._fields & {"exclusive", "checkpoint"}:
@@ -126,7 +128,7 @@ class JobModification:
             earlier = {job.attempts: old_spec.resources} | old_spec.earlier_resources
             draft.spec = structs.replace(draft.spec, earlier_resources=earlier)
         if self._fields & {"group", "rerunnable", "fault_tolerant"}:
-            queue = self._cluster.queues[job.shape.queue]
+            queue = self._cluster.queues[job.request_group.queue]
             queue_admission.check_access(self._cluster, draft.job, draft.spec, queue)
 
     def _fit_to_queue(self) -> None:
@@ -135,7 +137,7 @@ class JobModification:
         job = draft.job
         amended_runs = self._runs if _WALLTIME in self._fields else []
         fitted = _with_earlier_defaults(cluster, draft)
-        walltime_s = fitted.shape.request.walltime_s
+        walltime_s = fitted.request_group.request.walltime_s
         for live in amended_runs:
             old_walltime_s = live.record.walltime_s
             is_longer = old_walltime_s and not 0 < walltime_s <= old_walltime_s
@@ -145,13 +147,15 @@ class JobModification:
         try:
             queue_admission.check_bounds(cluster, fitted)
         except JobRefused as refusal:
-            may_overrule = caller.operator and (amended_runs or caller.user != job.shape.user)
+            may_overrule = caller.operator and (
+                amended_runs or caller.user != job.request_group.user
+            )
             if not may_overrule:
                 raise
             draft.warnings.append(JobWarning(f"allowed for an operator, though {refusal.cause}"))
         if job.array or not amended_runs:
             queue_admission.check_feasible(cluster, fitted)
-        job.shape, draft.spec = fitted
+        job.request_group, draft.spec = fitted
 
     def _check_slot_limit(self) -> None:
         limit = self._request.slot_limit
@@ -177,11 +181,11 @@ class JobModification:
         selection.check_may_release(job, released)
         return [(wanted, True), (released, False)]
 
-    def _plan_dependencies(self, recalled: FinishedJobs) -> dependencies.DependencyPlan | None:
+    def _plan_dependencies(self, stored: FinishedJobs) -> dependencies.DependencyPlan | None:
         wanted = self._request.dependencies
         if wanted is None:
             return None
-        plan = dependencies.plan(self._cluster, self._caller, self._job, wanted, recalled)
+        plan = dependencies.plan(self._cluster, self._caller, self._job, wanted, stored)
         if plan.hopeless:
             cause = f"it could then never run, so nothing was changed ({plan.hopeless})"
             raise JobRefused(Reason.INVALID_DEPENDENCY, "dependencies", cause)
@@ -189,10 +193,12 @@ class JobModification:
 
     def _change_checkpointing(self) -> list[JobWarning]:
         cluster, job, draft = self._cluster, self._job, self.draft
-        old, new = job.shape.checkpointing, draft.job.shape.checkpointing
+        old, new = job.request_group.checkpointing, draft.job.request_group.checkpointing
         if new is None and images.drop(cluster, job, cluster.checkpoints.of(job.number)):
             return [JobWarning("its images are removed, so its next start is from the beginning")]
-        if warnings := queue_defaults.checkpoint_warnings(cluster, draft.job.shape, draft.spec):
+        if warnings := queue_defaults.checkpoint_warnings(
+            cluster, draft.job.request_group, draft.spec
+        ):
             return warnings
         if not self._runs or new is None:
             return []
@@ -208,7 +214,7 @@ class JobModification:
 
     def _adopt_draft(self) -> None:
         cluster, job, draft = self._cluster, self._job, self.draft
-        lifecycle.reshape(cluster, job, draft.job.shape)
+        lifecycle.change_request_group(cluster, job, draft.job.request_group)
         old_not_before = job.not_before
         for field in _OPTIONS_IN_JOB:
             setattr(job, field, getattr(draft.job, field))
@@ -244,7 +250,7 @@ def check_modifiable(
         if fixed:
             cause = "it cannot be changed while the job runs"
             raise JobRefused(Reason.JOB_IS_RUNNING, _first_of(fixed), cause)
-    if caller.user != job.shape.user and fields & _OWNER_ONLY:
+    if caller.user != job.request_group.user and fields & _OWNER_ONLY:
         field = _first_of(fields & _OWNER_ONLY)
         attribute = job_options.attribute_of(field)
         cause = f"only its owner may change {attribute}, which can make a job run other code"
@@ -269,6 +275,8 @@ def _with_earlier_defaults(cluster: Cluster, draft: JobDraft) -> queue_defaults.
     """Fits the job to its queue, but keeps the defaults that it was given when it came there."""
     job = draft.job
     pinned = structs.replace(draft.spec, defaulted=("nodect",))
-    shape, spec = queue_defaults.fit_to_queue(cluster, job, pinned, cluster.queues[job.shape.queue])
+    request_group, spec = queue_defaults.fit_to_queue(
+        cluster, job, pinned, cluster.queues[job.request_group.queue]
+    )
     defaulted = tuple(dict.fromkeys((*draft.spec.defaulted, *spec.defaulted)))
-    return queue_defaults.FittedJob(shape, structs.replace(spec, defaulted=defaulted))
+    return queue_defaults.FittedJob(request_group, structs.replace(spec, defaulted=defaulted))

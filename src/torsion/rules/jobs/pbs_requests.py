@@ -30,15 +30,15 @@ class _EarlierJob(NamedTuple):
     warnings: list[str]
 
 
-def submit(cluster: Cluster, caller: Caller, message: Submit, recalled: FinishedJobs) -> Submitted:
+def submit(cluster: Cluster, caller: Caller, message: Submit, stored: FinishedJobs) -> Submitted:
     try:
-        return _as_reply(_submit(cluster, caller, message, recalled))
+        return _as_reply(_submit(cluster, caller, message, stored))
     except JobRefused as refusal:
         raise refusals.as_error(refusal) from None
 
 
 def submit_many(
-    cluster: Cluster, caller: Caller, message: SubmitMany, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, message: SubmitMany, stored: FinishedJobs
 ) -> SubmitResults:
     """Accepts or refuses each job. Similar jobs in a row are read and admitted only once."""
     results: list[Submitted | Problem] = []
@@ -52,7 +52,7 @@ def submit_many(
                 )
                 results.append(Submitted(job_id, earlier.warnings))
                 continue
-            accepted = _submit(cluster, caller, job, recalled)
+            accepted = _submit(cluster, caller, job, stored)
             reply = _as_reply(accepted)
             results.append(reply)
             earlier = None
@@ -65,7 +65,7 @@ def submit_many(
     return SubmitResults(results, message.fingerprint)
 
 
-def alter(cluster: Cluster, caller: Caller, message: Alter, recalled: FinishedJobs) -> JobAction:
+def alter(cluster: Cluster, caller: Caller, message: Alter, stored: FinishedJobs) -> JobAction:
     fields, follow_up = job_messages.altered_fields(message), FollowUp()
 
     def alter_job(target: SelectedJob) -> str | None:
@@ -73,8 +73,10 @@ def alter(cluster: Cluster, caller: Caller, message: Alter, recalled: FinishedJo
         with refusals.in_torque_words():
             # A change that the job's state forbids is refused as such, even if its value is bad.
             modify_job.check_modifiable(cluster, caller, target, fields)
-            request = job_messages.modify_request(message, server, job.shape.user, caller.host)
-            change = modify_job.JobModification(cluster, caller, target, request, recalled, fields)
+            request = job_messages.modify_request(
+                message, server, job.request_group.user, caller.host
+            )
+            change = modify_job.JobModification(cluster, caller, target, request, stored, fields)
             if change.changes_options:
                 old, new = (job, change.old_spec), (change.draft.job, change.draft.spec)
                 filtered_changes.check(server, caller, message, old, new)
@@ -91,7 +93,7 @@ def submissions_in(message: Change) -> list[Submit]:
 
 
 def _submit(
-    cluster: Cluster, caller: Caller, message: Submit, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, message: Submit, stored: FinishedJobs
 ) -> submit_job.AcceptedJob:
     try:
         request = job_messages.submit_request(message, cluster.server, caller.user, caller.host)
@@ -100,7 +102,7 @@ def _submit(
         submit_job.check_caller(cluster.server, caller)
         queue_admission.find_destination(cluster, message.destination)
         raise
-    return submit_job.submit(cluster, caller, request, recalled)
+    return submit_job.submit(cluster, caller, request, stored)
 
 
 def _as_reply(accepted: submit_job.AcceptedJob) -> Submitted:

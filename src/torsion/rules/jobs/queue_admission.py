@@ -91,7 +91,7 @@ def check_access(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> Non
     job_types = (
         "interactive" if spec.interactive else "batch",
         "nonrerunable" if job.rerunnable is False else "rerunable",
-        "fault_tolerant" if job.shape.fault_tolerant else "fault_intolerant",
+        "fault_tolerant" if job.request_group.fault_tolerant else "fault_intolerant",
         "job_array" if job.array else "",
     )
     for job_type in job_types:
@@ -102,7 +102,7 @@ def check_access(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> Non
 
 def check_bounds(cluster: Cluster, fitted: FittedJob, *, routed: bool = False) -> None:
     """Checks the job against `resources_max` and `resources_min`."""
-    queue, request = cluster.queues[fitted.shape.queue], fitted.shape.request
+    queue, request = cluster.queues[fitted.request_group.queue], fitted.request_group.request
     listed, defaulted = fitted.spec.resources, fitted.spec.defaulted
     maxima = cluster.server.resources_max | queue.resources_max
     minima = resource_limits.applicable_minima(
@@ -114,8 +114,8 @@ def check_bounds(cluster: Cluster, fitted: FittedJob, *, routed: bool = False) -
 
 def check_feasible(cluster: Cluster, fitted: FittedJob) -> None:
     """Refuses what the policy does not offer, and what no node, up or down, could satisfy."""
-    shape, spec = fitted
-    policy = cluster.terms(shape)
+    request_group, spec = fitted
+    policy = cluster.effective_policy(request_group)
     if policy.refusal:
         raise JobRefused(Reason.AGAINST_POLICY, "", policy.refusal)
     if not cluster.nodes:
@@ -124,8 +124,8 @@ def check_feasible(cluster: Cluster, fitted: FittedJob) -> None:
     if not cause:
         return
     if name := _default_at_fault(cluster, policy.request, spec, cause):
-        is_queue_default = name in cluster.queues[shape.queue].resources_default
-        source = f"queue {shape.queue}" if is_queue_default else "the server"
+        is_queue_default = name in cluster.queues[request_group.queue].resources_default
+        source = f"queue {request_group.queue}" if is_queue_default else "the server"
         cause += f"; its {name} is from the settings of {source}"
     raise JobRefused(Reason.NO_SUITABLE_NODES, "resources", cause)
 
@@ -142,7 +142,7 @@ def _enter(
     if not queue.routes:
         check_feasible(cluster, fitted)
     _check_enabled(spec, queue)
-    queue_limits.check_room(cluster, job, spec, queue)
+    queue_limits.check_capacity(cluster, job, spec, queue)
     if routed and job.dependent and (queue.max_queuable or queue.max_user_queuable):
         # It could take the queue's last place, which a job that it waits for needs.
         raise JobRefused(Reason.NO_ROUTE, "", "it waits for other jobs", temporary=True)
@@ -170,7 +170,7 @@ def _check_user_and_group(cluster: Cluster, job: Job, spec: JobSpec, queue: Queu
     if queue.acl_user_enable:
         admitted["user"] = acl.admits(queue.acl_users, spec.user, spec.submit_host)
     if queue.acl_group_enable:
-        groups = [job.shape.group]
+        groups = [job.request_group.group]
         if queue.acl_group_sloppy or server.acl_group_sloppy:
             groups += spec.other_groups
         admitted["group"] = any(acl.admits(queue.acl_groups, group) for group in groups)
@@ -178,7 +178,7 @@ def _check_user_and_group(cluster: Cluster, job: Job, spec: JobSpec, queue: Queu
         return
     for credential, is_admitted in admitted.items():
         if not is_admitted:
-            name = spec.user if credential == "user" else job.shape.group
+            name = spec.user if credential == "user" else job.request_group.group
             reason, cause = Reason.USER_NOT_ADMITTED, f"its acl_{credential}s lacks {name}"
             raise refusal_by_queue(reason, spec, queue, cause, credential=credential)
 

@@ -33,7 +33,7 @@ _DEFAULT_CHECKPOINT_INTERVAL_S = 3600
 class FittedJob(NamedTuple):
     """A job's records as they would be in some queue."""
 
-    shape: RequestGroup
+    request_group: RequestGroup
     spec: JobSpec
 
 
@@ -52,7 +52,7 @@ def fit_to_queue(
     wanted = resources.parse(listed, declared)
     request = resource_layout.lay_out(wanted, exclusive=spec.exclusive)
     group = replace(
-        job.shape,
+        job.request_group,
         queue=queue.name,
         request=_on_nodes_of_queue(cluster, queue, request, listed),
         qos=wanted.qos,
@@ -92,7 +92,7 @@ def _with_server_defaults(
         listed, defaults, resource_limits.as_defaults(maxima), declared=server.extra_resc
     )
     if "walltime" not in listed:
-        credentials = replace(job.shape, queue=queue.name, qos=listed.get("qos", ""))
+        credentials = replace(job.request_group, queue=queue.name, qos=listed.get("qos", ""))
         if walltime_s := default_walltime_s(cluster.scheduler.policy, credentials):
             listed["walltime"] = format_duration(walltime_s)
     return listed

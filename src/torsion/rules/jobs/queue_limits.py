@@ -6,7 +6,7 @@ from torsion.model.settings import Queue
 from torsion.rules.state import Cluster
 
 
-def check_room(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> None:
+def check_capacity(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> None:
     """Checks that the queue can hold this job too. Each element of an array counts as a job."""
 
     def check(reason: Reason, setting: str, limit: int, present: int) -> None:
@@ -22,7 +22,7 @@ def check_room(cluster: Cluster, job: Job, spec: JobSpec, queue: Queue) -> None:
         check(Reason.USER_LIMIT_IN_QUEUE, "max_user_queuable", queue.max_user_queuable, present)
 
 
-def check_room_on_server(cluster: Cluster, user: str, count: int) -> None:
+def check_server_capacity(cluster: Cluster, user: str, count: int) -> None:
     limit = cluster.server.max_user_queuable
     if limit and cluster.jobs.unfinished.of(user=user) + count > limit:
         cause = f"the server's max_user_queuable is {limit}"

@@ -44,7 +44,9 @@ def set_system_priority(
             raise errors.refusal(errors.UNAUTHORIZED, "only an operator may set a system priority")
         if not target.is_whole:
             raise errors.refusal(errors.BAD_ARRAY, "an array's elements share one priority")
-        lifecycle.reshape(cluster, job, replace(job.shape, system_priority=request.priority))
+        lifecycle.change_request_group(
+            cluster, job, replace(job.request_group, system_priority=request.priority)
+        )
         detail = f"System priority set to {request.priority} at request of {caller.title}"
         cluster.record(HistoryKind.NOTED, job, detail)
         lifecycle.refresh(cluster, job)
@@ -55,7 +57,7 @@ def set_system_priority(
 def _swap_places(cluster: Cluster, caller: Caller, first: Job, second: Job) -> None:
     lifecycle.dequeue(cluster, first)
     lifecycle.dequeue(cluster, second)
-    first.rank, second.rank = second.place_in_line, first.place_in_line
+    first.queue_rank, second.queue_rank = second.place_in_queue, first.place_in_queue
     # Priority grows with the time that a job has waited, so the jobs swap those times too.
     if first.eligible_at and second.eligible_at:
         first.eligible_at, second.eligible_at = second.eligible_at, first.eligible_at

@@ -26,11 +26,13 @@ def try_route(cluster: Cluster, event: RoutingDue) -> None:
         lifecycle.refresh(cluster, job)
         return
     try:
-        admitted = queue_admission.route(cluster, job, event.spec, cluster.queues[job.shape.queue])
+        admitted = queue_admission.route(
+            cluster, job, event.spec, cluster.queues[job.request_group.queue]
+        )
     except JobRefused as refusal:
         error = refusals.as_error(refusal)
         if refusal.temporary:
-            cluster.routing.block(job.shape, error.cause)
+            cluster.routing.block(job.request_group, error.cause)
         else:
             lifecycle.abort(cluster, job, str(error))
     else:
@@ -47,12 +49,12 @@ def move(cluster: Cluster, caller: Caller, request: Move, stored: FinishedJobs) 
             queue = queue_admission.find_destination(cluster, request.destination)
         except JobRefused as refusal:
             raise errors.refusal(errors.UNKNOWN_QUEUE, refusals.as_error(refusal).cause) from None
-        if queue.name == job.shape.queue:
+        if queue.name == job.request_group.queue:
             return
         spec = cluster.changes.specs.get(job.number) or stored.specs[job.number]
         with refusals.in_torque_words():
             admitted = queue_admission.admit(cluster, job, spec, queue)
-        moved = replace(job, shape=replace(job.shape, queue=queue.name))
+        moved = replace(job, request_group=replace(job.request_group, queue=queue.name))
         filtered_changes.check(cluster.server, caller, request, (job, spec), (moved, spec))
         _change_queue(cluster, job, admitted)
         cluster.record(HistoryKind.NOTED, job, f"Job moved at request of {caller.title}")
@@ -61,7 +63,7 @@ def move(cluster: Cluster, caller: Caller, request: Move, stored: FinishedJobs) 
 
 
 def _change_queue(cluster: Cluster, job: Job, admitted: FittedJob) -> None:
-    lifecycle.reshape(cluster, job, admitted.shape)
+    lifecycle.change_request_group(cluster, job, admitted.request_group)
     cluster.changes.specs[job.number] = admitted.spec
-    cluster.record(HistoryKind.QUEUED, job, f"queue={admitted.shape.queue}")
+    cluster.record(HistoryKind.QUEUED, job, f"queue={admitted.request_group.queue}")
     lifecycle.refresh(cluster, job)

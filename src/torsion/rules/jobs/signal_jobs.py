@@ -35,7 +35,7 @@ def check_nodes_answer(cluster: Cluster, runs: list[LiveRun], advice: str) -> No
     for live in runs:
         for part in live.parts.values():
             if not part.node.answering:
-                state = resource_reason.why_unwell(cluster, part.node)
+                state = resource_reason.why_unhealthy(cluster, part.node)
                 cause = f"{part.node.record.name} is {state}; {advice}"
                 raise errors.refusal(errors.BAD_STATE, cause)
 
@@ -59,7 +59,7 @@ def _send_signal(cluster: Cluster, caller: Caller, name: str) -> JobAction:
 def _order_signal(cluster: Cluster, live: LiveRun, number: int) -> None:
     run_id = cluster.run_id(live.record)
     for part in live.parts.values():
-        cluster.tell(part.node, SignalRun(cluster.next_serial(part.node), run_id, number))
+        cluster.send_order(part.node, SignalRun(cluster.next_serial(part.node), run_id, number))
 
 
 def _suspend(cluster: Cluster, caller: Caller) -> JobAction:
@@ -123,4 +123,4 @@ def _change_to_await(cluster: Cluster, live: LiveRun) -> WaitForRunChange:
     """Returns what the client asks next, to wait until the run's nodes have obeyed."""
     run = live.record
     job_id = cluster.job_id(cluster.jobs[run.number], run.element)
-    return WaitForRunChange(job_id, run.attempt, turn=run.turn)
+    return WaitForRunChange(job_id, run.attempt, suspension_serial=run.suspension_serial)

@@ -38,13 +38,15 @@ class JobTemplate(NamedTuple):
 
 
 class AcceptedJob(NamedTuple):
+    """The result of a submission that has added a job to the cluster."""
+
     job_id: str
     warnings: list[JobWarning]
     template: JobTemplate | None  # None if a similar job might be admitted in another way.
 
 
 def submit(
-    cluster: Cluster, caller: Caller, request: SubmitRequest, recalled: FinishedJobs
+    cluster: Cluster, caller: Caller, request: SubmitRequest, stored: FinishedJobs
 ) -> AcceptedJob:
     """Adds a job to the cluster, or raises JobRefused."""
     check_caller(cluster.server, caller)
@@ -54,10 +56,10 @@ def submit(
     job = draft.job
     plan = dependencies.DependencyPlan()
     if request.dependencies is not None:
-        plan = dependencies.plan(cluster, caller, job, request.dependencies, recalled)
+        plan = dependencies.plan(cluster, caller, job, request.dependencies, stored)
     job.awaits, job.expects = plan.awaits, plan.expects
-    job.shape, draft.spec = queue_admission.admit(cluster, job, draft.spec, queue)
-    queue_limits.check_room_on_server(cluster, caller.user, job.unfinished)
+    job.request_group, draft.spec = queue_admission.admit(cluster, job, draft.spec, queue)
+    queue_limits.check_server_capacity(cluster, caller.user, job.unfinished)
 
     _add_to_cluster(cluster, draft)
     template = None
@@ -69,7 +71,7 @@ def submit(
         warnings.append(JobWarning(plan.hopeless))
     warnings += _ignored_resource_warnings(cluster.server, draft.spec)
     if request.checkpoint is not None:
-        warnings += queue_defaults.checkpoint_warnings(cluster, job.shape, draft.spec)
+        warnings += queue_defaults.checkpoint_warnings(cluster, job.request_group, draft.spec)
     return AcceptedJob(cluster.job_id(job), warnings, template)
 
 
@@ -86,10 +88,10 @@ def submit_similar(
     The cluster's settings must be as they were when the template was admitted.
     """
     request, admitted = template
-    server, queue = cluster.server, cluster.queues[admitted.job.shape.queue]
+    server, queue = cluster.server, cluster.queues[admitted.job.request_group.queue]
     _check_script(script)
-    queue_limits.check_room(cluster, admitted.job, admitted.spec, queue)
-    queue_limits.check_room_on_server(cluster, caller.user, 1)
+    queue_limits.check_capacity(cluster, admitted.job, admitted.spec, queue)
+    queue_limits.check_server_capacity(cluster, caller.user, 1)
     draft = admitted.similar_job(server.next_job_number, name, script, request)
     if variables != request.variables:
         _set_variables(draft, server, caller, replace(request, variables=variables), queue)
@@ -143,8 +145,8 @@ def _check_script(script: bytes) -> None:
 def _make_draft(cluster: Cluster, caller: Caller, request: SubmitRequest, queue: Queue) -> JobDraft:
     server, now = cluster.server, cluster.now.wall
     array = None if request.array is None else _make_array(server, request.array)
-    shape = RequestGroup(caller.user, caller.group, "", queue.name, ResourceRequest())
-    job = Job(server.next_job_number, shape, created_at=now, modified_at=now, array=array)
+    request_group = RequestGroup(caller.user, caller.group, "", queue.name, ResourceRequest())
+    job = Job(server.next_job_number, request_group, created_at=now, modified_at=now, array=array)
     if request.held and array:
         array.hold(HoldKind.USER.value, array.every)
     elif request.held:
@@ -216,32 +218,34 @@ def _add_to_cluster(cluster: Cluster, draft: JobDraft) -> None:
     changes.specs[job.number] = draft.spec
     changes.contents.update(draft.contents)
     cluster.jobs.add(job)
-    cluster.record(HistoryKind.QUEUED, job, f"queue={job.shape.queue}")
+    cluster.record(HistoryKind.QUEUED, job, f"queue={job.request_group.queue}")
 
 
 def _submission_warnings(
     cluster: Cluster, caller: Caller, request: SubmitRequest, job: Job
 ) -> list[JobWarning]:
     """Returns the signs that the job will not do what its user meant."""
-    warnings, shape = [], job.shape
+    warnings, request_group = [], job.request_group
     if not cluster.nodes:
         warnings.append(JobWarning("no node is defined yet, so the job will wait for one"))
-    if 0 < shape.request.memory_bytes < _SUSPICIOUSLY_FEW_BYTES:
-        text = f"mem is only {shape.request.memory_bytes} bytes; is a unit such as mb missing?"
+    if 0 < request_group.request.memory_bytes < _SUSPICIOUSLY_FEW_BYTES:
+        text = (
+            f"mem is only {request_group.request.memory_bytes} bytes; is a unit such as mb missing?"
+        )
         warnings.append(JobWarning(text))
     if request.project and caller.manager and cluster.server.shared:
         text = f"{{field}} names a project, not a proxy user; the job runs as {caller.user}"
         warnings.append(JobWarning(text, "project"))
-    if shape.qos and not has_qoses(cluster.scheduler.policy):
-        text = f"qos={shape.qos} has no effect, because the policy has no QOSCFG"
+    if request_group.qos and not has_qoses(cluster.scheduler.policy):
+        text = f"qos={request_group.qos} has no effect, because the policy has no QOSCFG"
         warnings.append(JobWarning(text))
-    if shape.warning:
-        _, before_end_s = shape.warning
-        if before_end_s >= shape.request.walltime_s:
+    if request_group.warning:
+        _, before_end_s = request_group.warning
+        if before_end_s >= request_group.request.walltime_s:
             seconds = counted(before_end_s, "second")
             text = f"{{field}} sends nothing unless the walltime is longer than {seconds}"
             warnings.append(JobWarning(text, resource_field("signal")))
-    if excess := resource_reason.beyond_any_limit(cluster.terms(shape)):
+    if excess := resource_reason.beyond_any_limit(cluster.effective_policy(request_group)):
         warnings.append(JobWarning(f"the job cannot start under the present policy: {excess}"))
     return warnings
 

@@ -76,7 +76,7 @@ def note_node_works(
     is_repaired = results.confirmed and good_run.started_at > results.last_failed.run.started_at
     if is_repaired:
         if node := cluster.nodes.get(name):
-            node_faults.note_mended(cluster, node, series.user, str(series.key))
+            node_faults.note_repaired(cluster, node, series.user, str(series.key))
     # The failures do not count as chance while a partner may yet prove to be their cause.
     elif not any(partner.failures for partner in partners(series, results)):
         series.chance_failures += min(results.failures, MIN_FAILURES)
@@ -267,7 +267,7 @@ def start_probes(cluster: Cluster, series: Series, run: Run) -> None:
     """
     if len(series.failing) > _FEW_NODES:
         return
-    run_nodes = {allocation.node for allocation in run.allotments}
+    run_nodes = {allocation.node for allocation in run.allocations}
     for suspect, results in series.failing.items():
         is_kept_out = _ACCESS[results.standing] is NodeAccess.IF_NEEDED
         if suspect in run_nodes or not is_kept_out:

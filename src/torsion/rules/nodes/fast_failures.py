@@ -60,7 +60,7 @@ def note_start(cluster: Cluster, job: Job, live: LiveRun) -> None:
     """Adds a new run to its series as undecided. It may be a node's trial, or a probe."""
     series, run = _series_of(cluster, job), live.record
     entry = SeriesRun(run, job.created_at)
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         results = series.results_on(allocation.node)
         node = cluster.nodes.get(allocation.node)
         if node and len(results.undecided) > 2 * len(node.parts):
@@ -97,7 +97,7 @@ def note_end(cluster: Cluster, part: RunPart, end: RunEnd) -> None:
         return  # Only the first node knows how the script ended.
     ran_s = end.usage.walltime_s - end.login_s if end.usage else run.used_s(cluster.now.wall)
     if end.exit_status and ran_s <= FAST_S:
-        suspects = tuple(allocation.node for allocation in run.allotments)
+        suspects = tuple(allocation.node for allocation in run.allocations)
         _note_failure(cluster, job, live, end, suspects)
     else:
         _note_good(cluster, job, live)
@@ -122,7 +122,7 @@ def _series_of(cluster: Cluster, job: Job) -> Series:
     key = _series_key(job)
     series = cluster.series.by_key.get(key)
     if series is None:
-        series = cluster.series.by_key[key] = Series(key, job.shape.user)
+        series = cluster.series.by_key[key] = Series(key, job.request_group.user)
     series.active_at = cluster.now.uptime
     return series
 
@@ -130,7 +130,7 @@ def _series_of(cluster: Cluster, job: Job) -> Series:
 def _series_key(job: Job) -> Hashable:
     if job.array and job.array.every.nth(_MIN_ELEMENTS_FOR_OWN_SERIES - 1) is not None:
         return job.number
-    return job.shape.user, job.shape.queue, job.shape.request.chunks
+    return job.request_group.user, job.request_group.queue, job.request_group.request.chunks
 
 
 def _note_good(cluster: Cluster, job: Job, live: LiveRun) -> None:
@@ -139,7 +139,7 @@ def _note_good(cluster: Cluster, job: Job, live: LiveRun) -> None:
     entry = SeriesRun(run, job.created_at)
     series.good_runs += 1
     series.last_good_start = max(series.last_good_start, run.started_at)
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         if node := cluster.nodes.get(allocation.node):
             node.faults_count_from = max(node.faults_count_from, run.started_at)
         results = series.results_on(allocation.node)
@@ -159,7 +159,7 @@ def _note_failure(
     live.judged = True
     series, run = _series_of(cluster, job), live.record
     entry = SeriesRun(run, job.created_at)
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         series.results_on(allocation.node).undecided.pop(run_key(run), None)
     for name in suspects:
         results = series.results_on(name)

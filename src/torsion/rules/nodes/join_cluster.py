@@ -143,7 +143,7 @@ def _join_host(cluster: Cluster, event: JoinRequested, token: Token, name: str) 
     host = cluster.hosts.get(name)
     record = host.record if host else Node(name, submit_only=request.submit_only)
     record = replace(record, np=request.slots or record.np)
-    is_connected = host is not None and host.link is not None
+    is_connected = host is not None and host.connection_id is not None
     has_new_key = record.key != event.key
 
     if host and not has_new_key and record.joined_with == token.name:
@@ -211,7 +211,7 @@ def _check_token(cluster: Cluster, token: Token, request: Join) -> None:
 def _check_may_take_name(token: Token, request: Join, host: LiveNode) -> None:
     """Checks that a host with a new key may take the place of one that is defined already."""
     name = request.name
-    if host.link is not None:
+    if host.connection_id is not None:
         raise ValueError(f"a live host is called {name}; choose another name with --name")
     if host.record.key is not None and not token.rejoin:
         remedy = f"if this is that host, use a token from `torsion token --rejoin {name}`"

@@ -40,7 +40,7 @@ def restrict(
     after = max(by_source.values(), default=NodeAccess.OPEN)
     name = node.record.name
     if after is not before and cluster.nodes.get(name) is node:
-        cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, after)
+        cluster.scheduler.exclusions.set(cluster.resources.nodes[name], user, after)
         cluster.needs_scheduling = True
 
 
@@ -50,7 +50,7 @@ def record(cluster: Cluster, node: LiveNode, user: str, fault: NodeFault) -> Non
     An unconfirmed fault does not replace a confirmed one, unless the node has been repaired since.
     """
     earlier = node.faults.get(user)
-    if earlier and earlier.confirmed and not earlier.mended and not fault.confirmed:
+    if earlier and earlier.confirmed and not earlier.repaired and not fault.confirmed:
         return
     node.faults[user] = fault
     cluster.hosts.faulty.add(node)
@@ -67,11 +67,11 @@ def retract(cluster: Cluster, node: LiveNode, user: str, source: str) -> None:
         _save(cluster, node)
 
 
-def note_mended(cluster: Cluster, node: LiveNode, user: str, source: str) -> None:
+def note_repaired(cluster: Cluster, node: LiveNode, user: str, source: str) -> None:
     """Marks the fault that this source recorded as repaired."""
     fault = node.faults.get(user)
-    if fault and fault.source == source and not fault.mended:
-        fault.mended = True
+    if fault and fault.source == source and not fault.repaired:
+        fault.repaired = True
         _save(cluster, node)
 
 
@@ -79,19 +79,19 @@ def reinstate(cluster: Cluster, node: LiveNode) -> None:
     """Lets every user's jobs try a node again, because an operator says that it is repaired."""
     now = cluster.now.uptime
     for fault in node.faults.values():
-        fault.mended = True
+        fault.repaired = True
         _save(cluster, node)
     for series in cluster.series.failing:
         results = series.failing.get(node.record.name)
         if results and results.standing is NodeStanding.EXCLUDED:
             results.standing = NodeStanding.AWAITING_TRIAL
             restrict(cluster, node, series.user, series.key, NodeAccess.OPEN)
-    for user in node.shunned:
-        node.shunned[user] = (now, "")
+    for user in node.excluded_users:
+        node.excluded_users[user] = (now, "")
     node.withdrawal = None
-    if node.resting_until is not None:
-        node.resting_until = now
-    node_state.wake_if_rested(cluster, node)
+    if node.back_off_until is not None:
+        node.back_off_until = now
+    node_state.end_expired_back_off(cluster, node)
     node_state.review(cluster, node)
 
 
@@ -114,7 +114,10 @@ def expire(cluster: Cluster) -> None:
 
 def is_kept_off(node: LiveNode, user: str) -> bool:
     """Whether the user is excluded from the node, for failed starts or for fast failures."""
-    return user in node.shunned or NodeAccess.IF_NEEDED in node.restrictions.get(user, {}).values()
+    return (
+        user in node.excluded_users
+        or NodeAccess.IF_NEEDED in node.restrictions.get(user, {}).values()
+    )
 
 
 def describe(cluster: Cluster, node: LiveNode, user: str) -> str:
@@ -124,7 +127,7 @@ def describe(cluster: Cluster, node: LiveNode, user: str) -> str:
     text = f"{fault.text} ({ago} ago)"
     if is_kept_off(node, user):
         return f"{text}, so {user}'s jobs go to other nodes for now"
-    return f"{text}; it seems to be repaired" if fault.mended else text
+    return f"{text}; it seems to be repaired" if fault.repaired else text
 
 
 def summary(cluster: Cluster, node: LiveNode) -> str:
@@ -140,9 +143,9 @@ def finding(cluster: Cluster, node: LiveNode, user: str) -> Finding:
     """Returns what `torsion doctor` says about one user's fault on the node."""
     fault, name = node.faults[user], node.record.name
     is_recent = cluster.now.wall - fault.at < _SERIOUS_FOR_S
-    is_serious = is_kept_off(node, user) or (is_recent and not fault.mended)
+    is_serious = is_kept_off(node, user) or (is_recent and not fault.repaired)
     remedy = fault.remedy
-    if fault.mended and not is_serious:
+    if fault.repaired and not is_serious:
         remedy = f"nothing; `torsion history --failed --node {name}` lists any jobs to submit again"
     return Finding(is_serious, name, describe(cluster, node, user), remedy)
 
@@ -159,7 +162,7 @@ def _withdraw_if_several_users_fail(cluster: Cluster, node: LiveNode) -> None:
     users = [
         user
         for user, fault in node.faults.items()
-        if fault.confirmed and not fault.mended and fault.since > node.faults_count_from
+        if fault.confirmed and not fault.repaired and fault.since > node.faults_count_from
     ]
     if len(users) < SEVERAL_USERS or node.withdrawal:
         return

@@ -23,7 +23,7 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
     """Adds a host to the server's memory, or applies the host's changed record."""
     node = cluster.hosts.define(record, cluster.now.uptime)
     if not record.submit_only:
-        cluster.capacity.define(record, mechanisms.abilities(cluster.server, record))
+        cluster.resources.define(record, mechanisms.abilities(cluster.server, record))
         cluster.routing.unblock_all()
     review(cluster, node)
     configure(cluster, node)
@@ -39,11 +39,11 @@ def save(cluster: Cluster, record: Node) -> LiveNode:
 def remove(cluster: Cluster, node: LiveNode) -> None:
     """Deletes a host that has no runs, and gives up the files that it was yet to delete."""
     name = node.record.name
-    drop_link(cluster, node, "it was deleted")
+    disconnect(cluster, node, "it was deleted")
     if name in cluster.nodes:
         for user in node.restrictions:
-            cluster.scheduler.exclusions.set(cluster.capacity.rooms[name], user, NodeAccess.OPEN)
-        cluster.capacity.remove(name)
+            cluster.scheduler.exclusions.set(cluster.resources.nodes[name], user, NodeAccess.OPEN)
+        cluster.resources.remove(name)
         silence.forget(cluster, name)
     images.note_purged(cluster, name, cluster.pending_deletions.of(name).values())
     cluster.hosts.remove(node)
@@ -52,12 +52,14 @@ def remove(cluster: Cluster, node: LiveNode) -> None:
 
 def configure(cluster: Cluster, node: LiveNode) -> None:
     """Sends a connected host its settings, unless it has them already."""
-    if node.link is None:
+    if node.connection_id is None:
         return
     settings = _settings_for(cluster, node)
     if settings != node.settings:
         node.settings = settings
-        cluster.tell(node, Welcome(cluster.next_serial(node), settings, protocol=node.protocol))
+        cluster.send_order(
+            node, Welcome(cluster.next_serial(node), settings, protocol=node.protocol)
+        )
 
 
 def note_servers(cluster: Cluster, servers: list[ServerHost]) -> None:
@@ -96,8 +98,8 @@ def _settings_for(cluster: Cluster, node: LiveNode) -> NodeSettings:
         setup_limit_s=setup_limit_s(cluster, node),
         check_script=record.node_check_script or server.node_check_script,
         check_every_s=record.node_check_interval or server.node_check_interval,
-        least_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
-        least_disk_bytes=None if min_disk is None else parse_size(min_disk),
+        min_memory_bytes=parse_size(record.min_free_memory or server.min_free_memory),
+        min_disk_bytes=None if min_disk is None else parse_size(min_disk),
         keep_logs_days=server.log_keep_days,
         checkpoint_limit_s=server.checkpoint_timeout,
         checkpoint_script=checkpoint_script,
@@ -115,17 +117,17 @@ def _settings_for(cluster: Cluster, node: LiveNode) -> NodeSettings:
 def review(cluster: Cluster, node: LiveNode) -> None:
     """Tells the scheduler whether the node is in service. Call it when that may have changed."""
     if not node.record.submit_only:
-        cluster.capacity.set_in_service(node.record.name, node.in_service)
+        cluster.resources.set_in_service(node.record.name, node.in_service)
         cluster.needs_scheduling = True
         cluster.hosts.changed.add(node)
         silence.note_state(cluster, node)
 
 
-def drop_link(cluster: Cluster, node: LiveNode, why: str) -> None:
+def disconnect(cluster: Cluster, node: LiveNode, why: str) -> None:
     """Closes the host's connection, if it has one, and marks the host as down."""
     name = node.record.name
-    if node.link is not None:
-        cluster.effects.append(DisconnectNode(node.link))
+    if node.connection_id is not None:
+        cluster.effects.append(DisconnectNode(node.connection_id))
         cluster.effects.append(LogNotice(f"host {name} is down: {why}"))
         node.note(Incident(cluster.now.wall, "down", why))
         # Another host may have been refused under this name while this one was connected. That
@@ -150,62 +152,62 @@ def longer_pause_s(last_s: float) -> float:
     return min(2 * last_s, _MAX_BACK_OFF_S) if last_s else _MIN_BACK_OFF_S
 
 
-def rest(cluster: Cluster, node: LiveNode, why: str) -> None:
+def back_off(cluster: Cluster, node: LiveNode, why: str) -> None:
     """Gives a node no work for a while, so that job after job does not fail to start on it."""
-    if node.resting_until is not None:
+    if node.back_off_until is not None:
         return
-    node.rest_s = longer_pause_s(node.rest_s)
-    node.resting_until = cluster.now.uptime + node.rest_s
-    node.trouble = why
+    node.back_off_s = longer_pause_s(node.back_off_s)
+    node.back_off_until = cluster.now.uptime + node.back_off_s
+    node.back_off_reason = why
     cluster.hosts.backing_off.add(node)
-    text = f"node {node.record.name} gets no work for {node.rest_s:.0f} s: {why}"
+    text = f"node {node.record.name} gets no work for {node.back_off_s:.0f} s: {why}"
     cluster.effects.append(LogNotice(text, warning=True))
     review(cluster, node)
 
 
-def shun(cluster: Cluster, node: LiveNode, user: str, why: str, duration_s: float) -> None:
+def exclude_user(cluster: Cluster, node: LiveNode, user: str, why: str, duration_s: float) -> None:
     """Keeps one user's jobs off a node for a while. Other users' jobs still go there."""
     name = node.record.name
-    if user not in node.shunned:
+    if user not in node.excluded_users:
         text = f"node {name} gets none of {user}'s jobs for {duration_s:.0f} s: {why}"
         cluster.effects.append(LogNotice(text, warning=True))
-    node.shunned[user] = (cluster.now.uptime + duration_s, why)
+    node.excluded_users[user] = (cluster.now.uptime + duration_s, why)
     cluster.hosts.backing_off.add(node)
-    cluster.capacity.set_shunned(name, user, True)
+    cluster.resources.set_excluded(name, user, True)
 
 
 def clear(cluster: Cluster, node: LiveNode, user: str) -> None:
     """Ends a user's exclusion early, because the failed start was the job's fault after all."""
-    if user in node.shunned:
-        node.shunned[user] = (cluster.now.uptime, "")
-    wake_if_rested(cluster, node)
+    if user in node.excluded_users:
+        node.excluded_users[user] = (cluster.now.uptime, "")
+    end_expired_back_off(cluster, node)
 
 
-def wake_if_rested(cluster: Cluster, node: LiveNode) -> None:
+def end_expired_back_off(cluster: Cluster, node: LiveNode) -> None:
     """Ends the node's back-off and its users' exclusions, if their time is up."""
     now = cluster.now.uptime
-    if node.resting_until is not None and node.resting_until <= now:
-        node.resting_until = None
+    if node.back_off_until is not None and node.back_off_until <= now:
+        node.back_off_until = None
         review(cluster, node)
-    for user, (until, _) in list(node.shunned.items()):
+    for user, (until, _) in list(node.excluded_users.items()):
         if until <= now:
-            del node.shunned[user]
-            cluster.capacity.set_shunned(node.record.name, user, False)
+            del node.excluded_users[user]
+            cluster.resources.set_excluded(node.record.name, user, False)
             cluster.needs_scheduling = True
-    if node.resting_until is None and not node.shunned:
+    if node.back_off_until is None and not node.excluded_users:
         cluster.hosts.backing_off.discard(node)
 
 
 # The state and the times that checknode shows.
 
 
-def mauis_state(cluster: Cluster, node: LiveNode) -> str:
+def maui_state(cluster: Cluster, node: LiveNode) -> str:
     """Returns Maui's name for the node's state."""
-    if not node.well:
+    if not node.healthy:
         return "Down"
     if node.record.offline:
         return "Draining" if node.parts else "Drained"
-    if cluster.capacity.rooms[node.record.name].full:
+    if cluster.resources.nodes[node.record.name].full:
         return "Busy"
     return "Running" if node.parts else "Idle"
 
@@ -220,7 +222,7 @@ def count_changed_nodes(cluster: Cluster) -> None:
 def count_time(cluster: Cluster, node: LiveNode) -> None:
     """Brings checknode's times up to date. The time since the last call was in the old state."""
     elapsed_s = cluster.now.uptime - node.counted_at
-    state = mauis_state(cluster, node)
+    state = maui_state(cluster, node)
     node.known_s += elapsed_s
     if node.last_state not in ("", "Down"):
         node.up_s += elapsed_s

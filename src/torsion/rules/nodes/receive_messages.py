@@ -29,7 +29,7 @@ def receive(cluster: Cluster, event: NodeMessageReceived) -> None:
     """Handles one message. On any but the host's current connection, only a Hello counts."""
     message = event.message
     host = cluster.hosts.get(event.node)
-    if host is None or host.link != event.link:
+    if host is None or host.connection_id != event.connection_id:
         if isinstance(message, Hello):
             _accept_connection(cluster, event, message)
         return
@@ -45,15 +45,15 @@ def receive(cluster: Cluster, event: NodeMessageReceived) -> None:
         case NodeWarning():
             _take_warning(cluster, host, message)
         case Purged():
-            images.note_purged(cluster, host.record.name, message.litter)
+            images.note_purged(cluster, host.record.name, message.pending_deletions)
         case _:
             assert_never(message)
 
 
 def note_disconnected(cluster: Cluster, event: NodeDisconnected) -> None:
     host = cluster.hosts.get(event.node)
-    if host and host.link == event.link:
-        node_state.drop_link(cluster, host, "its pbs_mom disconnected")
+    if host and host.connection_id == event.connection_id:
+        node_state.disconnect(cluster, host, "its pbs_mom disconnected")
 
 
 def _accept_connection(cluster: Cluster, event: NodeMessageReceived, hello: Hello) -> None:
@@ -69,15 +69,15 @@ def _accept_connection(cluster: Cluster, event: NodeMessageReceived, hello: Hell
     cluster.hosts.refusals.discard(name)
     host = cluster.hosts.get(name)
     if host:
-        node_state.drop_link(cluster, host, "it connected again")
+        node_state.disconnect(cluster, host, "it connected again")
     if host is None or host.record.hardware != hello.hardware or host.record.must_rejoin:
         record = host.record if host else Node(name)
         host = node_state.save(cluster, replace(record, hardware=hello.hardware, must_rejoin=False))
-    host.link = event.link
+    host.connection_id = event.connection_id
     host.serial = 0
     host.boot = hello.boot
     host.pid = hello.pid
-    host.view = hello.view
+    host.filesystem_view = hello.filesystem_view
     host.protocol = protocol
     cluster.hosts.note_heard(host, cluster.now.uptime)
     for part in host.parts.values():
@@ -87,8 +87,8 @@ def _accept_connection(cluster: Cluster, event: NodeMessageReceived, hello: Hell
 
 def _refuse(cluster: Cluster, event: NodeMessageReceived, cause: str) -> None:
     join_cluster.note_refusal(cluster, event.node, "", cause)
-    cluster.effects.append(SendOrder(event.link, Refuse(1, cause)))
-    cluster.effects.append(DisconnectNode(event.link))
+    cluster.effects.append(SendOrder(event.connection_id, Refuse(1, cause)))
+    cluster.effects.append(DisconnectNode(event.connection_id))
 
 
 def _take_report(cluster: Cluster, host: LiveNode, report: Report) -> None:
@@ -106,14 +106,14 @@ def _take_report(cluster: Cluster, host: LiveNode, report: Report) -> None:
     host.load = report.load
     host.reported_wall = now.wall
     if not host.record.submit_only:
-        cluster.capacity.set_load(name, report.load.average)
+        cluster.resources.set_load(name, report.load.average)
         _take_free_memory(cluster, host, report.load.unreserved_bytes)
     if health_changed or not host.ready:
         host.ready = host.seen = True
         node_state.review(cluster, host)
     reconcile.compare_report(cluster, host, report)
     images.order_deletions(cluster, host)
-    cluster.tell(host, Ping(cluster.next_serial(host)))
+    cluster.send_order(host, Ping(cluster.next_serial(host)))
 
 
 def _log_health(cluster: Cluster, node: LiveNode, trouble: str) -> None:
@@ -128,9 +128,9 @@ def _take_free_memory(cluster: Cluster, node: LiveNode, unreserved_bytes: int) -
     This asks for no scheduling, because the pass in each second sees to the jobs that wait.
     """
     name, now = node.record.name, cluster.now.uptime
-    has_risen = unreserved_bytes > cluster.capacity.rooms[name].unreserved_bytes
+    has_risen = unreserved_bytes > cluster.resources.nodes[name].unreserved_bytes
     if has_risen or now >= node.short_of_memory_until:
-        cluster.capacity.set_unreserved(name, unreserved_bytes, now)
+        cluster.resources.set_unreserved(name, unreserved_bytes, now)
 
 
 def _take_warning(cluster: Cluster, host: LiveNode, warning: NodeWarning) -> None:
@@ -139,7 +139,7 @@ def _take_warning(cluster: Cluster, host: LiveNode, warning: NodeWarning) -> Non
     text = one_line(warning.text[:_MAX_WARNING_LENGTH])
     part = host.parts.get(warning.run) if warning.run else None
     if part:
-        cluster.record(HistoryKind.NODE_SAID, part.live.record, f"{name} {text}")
+        cluster.record(HistoryKind.NODE_WARNING, part.live.record, f"{name} {text}")
     else:
         at = min(cluster.now.wall, warning.at - host.clock_skew_s)
         host.note(Incident(at, "warning", text))

@@ -18,14 +18,14 @@ def keep_connections(old: Cluster, new: Cluster) -> None:
     new.has_sendmail = old.has_sendmail
     new.servers = old.servers
     for name, old_host in old.hosts.items():
-        if old_host.link is None:
+        if old_host.connection_id is None:
             continue
         host = new.hosts.get(name)
         if host and _is_same_host(host.record, old_host.record):
             _keep_connection(new, old_host, host)
         else:
             # What the host said when it connected was never committed, so it must connect again.
-            new.effects.append(DisconnectNode(old_host.link))
+            new.effects.append(DisconnectNode(old_host.connection_id))
     timeouts.carry_over(old, new)
 
 
@@ -41,21 +41,21 @@ def _keep_connection(cluster: Cluster, old_host: LiveNode, host: LiveNode) -> No
     cluster.hosts.note_heard(host, cluster.now.uptime)
     if not host.record.submit_only:
         name = host.record.name
-        cluster.capacity.set_load(name, host.load.average)
-        cluster.capacity.set_unreserved(name, host.load.unreserved_bytes, cluster.now.uptime)
+        cluster.resources.set_load(name, host.load.average)
+        cluster.resources.set_unreserved(name, host.load.unreserved_bytes, cluster.now.uptime)
     node_state.review(cluster, host)
     node_state.configure(cluster, host)
 
 
 def _copy_connection_state(old: LiveNode, new: LiveNode) -> None:
     """Copies everything that the server can learn only from the host's connection."""
-    new.link = old.link
+    new.connection_id = old.connection_id
     new.serial = old.serial
     new.ready = old.ready
     new.boot = old.boot
     new.pid = old.pid
     new.protocol = old.protocol
-    new.view = old.view
+    new.filesystem_view = old.filesystem_view
     new.seen = old.seen
     new.lagging = old.lagging
     new.clock_offset = old.clock_offset

@@ -48,8 +48,8 @@ def note_state(cluster: Cluster, node: LiveNode) -> None:
     if record.name not in silences.by_node:
         # A server that has stalled notices a silence late. That time does not count for the node.
         since = max(node.heard_at, cluster.now.uptime - cluster.server.node_check_rate)
-        stored_s, excused_s = record.silence_s or (0.0, 0.0)
-        silence = Silence(since - stored_s, excused_s)
+        stored_s, paused_s = record.silence_s or (0.0, 0.0)
+        silence = Silence(since - stored_s, paused_s)
         silences.by_node[record.name] = silence
         silences.watched[record.name] = silence
     silences.by_node[record.name].must_rejoin = record.must_rejoin
@@ -65,7 +65,7 @@ def carry_over(old: Cluster, new: Cluster) -> None:
     for name, silence in new.silences.by_node.items():
         if earlier := old.silences.by_node.get(name):
             silence.since = earlier.since
-            silence.excused_s = earlier.excused_s
+            silence.paused_s = earlier.paused_s
             silence.paused = earlier.paused
     new.silences.paused_count = old.silences.paused_count
     new.silences.longest_pause_s = old.silences.longest_pause_s
@@ -91,7 +91,7 @@ def timer_s(cluster: Cluster, node: LiveNode) -> float:
     silence = cluster.silences.by_node.get(node.record.name)
     if silence is None or silence.paused or node.ready or not _nodes_could_reconnect(cluster):
         return 0.0
-    return cluster.now.uptime - silence.since - silence.excused_s
+    return cluster.now.uptime - silence.since - silence.paused_s
 
 
 def is_paused(cluster: Cluster, node: LiveNode) -> bool:
@@ -128,10 +128,10 @@ def _update_pauses(cluster: Cluster, elapsed_s: float, report_every_s: float) ->
     silences.longest_pause_s = 0
     paused_count = 0
     for silence, max_pause_s in _fell_silent_together(cluster, window_s):
-        if silence.excused_s < max_pause_s:
-            newly_excused_s = min(elapsed_s, cluster.now.uptime - silence.since)
-            silence.excused_s = min(silence.excused_s + newly_excused_s, max_pause_s)
-        if silence.excused_s < max_pause_s:
+        if silence.paused_s < max_pause_s:
+            newly_paused_s = min(elapsed_s, cluster.now.uptime - silence.since)
+            silence.paused_s = min(silence.paused_s + newly_paused_s, max_pause_s)
+        if silence.paused_s < max_pause_s:
             silence.paused = True
             paused_count += 1
             silences.longest_pause_s = max(silences.longest_pause_s, max_pause_s)
@@ -227,5 +227,5 @@ def _save_if_due(cluster: Cluster) -> None:
 def _save(cluster: Cluster, node: LiveNode) -> None:
     record = node.record
     silence = cluster.silences.by_node[record.name]
-    record.silence_s = (cluster.now.uptime - silence.since, silence.excused_s)
+    record.silence_s = (cluster.now.uptime - silence.since, silence.paused_s)
     cluster.changes.nodes[record.name] = record

@@ -32,7 +32,10 @@ def part_to_attach_to(
     """
     live = cluster.live_run(job.number, ref.element)
     is_from_jobs_node = live is not None and _part_named(cluster, live, caller.via) is not None
-    if not (permissions.owns(caller, job) or (is_from_jobs_node and caller.user == job.shape.user)):
+    if not (
+        permissions.owns(caller, job)
+        or (is_from_jobs_node and caller.user == job.request_group.user)
+    ):
         raise errors.refusal(errors.UNAUTHORIZED, "only a job's owner may start tasks in it")
     if request.terminal and not spec.interactive:
         raise errors.refusal(errors.BAD_REQUEST, "the job is not interactive")
@@ -42,7 +45,7 @@ def part_to_attach_to(
         raise errors.refusal(errors.BAD_STATE, "the job is not running")
     if not live.record.launched:
         return NotYetRunning(pending_reason.about_run(cluster, live))
-    return _find_part(cluster, live, request.node or live.record.allotments[0].node)
+    return _find_part(cluster, live, request.node or live.record.allocations[0].node)
 
 
 def host_to_inspect(cluster: Cluster, caller: Caller, name: str) -> LiveNode:
@@ -101,7 +104,7 @@ def allow_reading_output(
         stream = output_paths.ERROR if stream == output_paths.OUTPUT else output_paths.OUTPUT
     host, path = files[stream]
     if request.spooled:
-        host = run.allotments[0].node
+        host = run.allocations[0].node
         stem = output_location.spool_stem(cluster, run, body.spec.user)
         path = stem + output_paths.SPOOL_SUFFIXES[stream]
     else:
@@ -116,7 +119,7 @@ def _is_from_earlier_run(request: AttachToJob, run: Run) -> bool:
 
 def _find_part(cluster: Cluster, live: LiveRun, node_name: str) -> RunPart:
     # MPI libraries drop the domain, which is usually the first node's domain too.
-    domain = live.record.allotments[0].node.partition(".")[2]
+    domain = live.record.allocations[0].node.partition(".")[2]
     for name in (node_name, f"{node_name}.{domain}"):
         if part := _part_named(cluster, live, name):
             return part

@@ -42,7 +42,7 @@ def note_usage(part: RunPart, usage: Usage | None) -> None:
     """Takes a node's figures for its part. It keeps the peaks, which a restarted node forgets."""
     live = part.live
     run = live.record
-    if usage is None or (len(run.allotments) > 1 and run.outcome):
+    if usage is None or (len(run.allocations) > 1 and run.outcome):
         return
     if part.rank == 0:
         run.usage = usage.with_peaks_of(run.usage)
@@ -128,7 +128,7 @@ def order_stop(cluster: Cluster, part: RunPart) -> None:
         requeues = run_result.will_rerun(cluster, run)
     else:
         requeues = run.outcome is None
-    cluster.tell(node, Stop(cluster.next_serial(node), part.live.id, delay_s, requeues))
+    cluster.send_order(node, Stop(cluster.next_serial(node), part.live.id, delay_s, requeues))
 
 
 def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
@@ -137,7 +137,7 @@ def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
     run = live.record
     note_usage(part, report.usage)
     cluster.runs.release_part(part)
-    cluster.scheduler.release(live.claim, part.rank)
+    cluster.scheduler.release(live.running_job, part.rank)
     cluster.needs_scheduling = True
     if part.rank == 0:
         run.session = report.session or run.session
@@ -162,7 +162,7 @@ def is_dispensable(cluster: Cluster, part: RunPart) -> bool:
     run = part.live.record
     if part.rank == 0 or not run.launched or run.phase > RunPhase.STOPPING:
         return False
-    return run.script_ended or cluster.jobs[run.number].shape.fault_tolerant
+    return run.script_ended or cluster.jobs[run.number].request_group.fault_tolerant
 
 
 def _continue_without(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
@@ -327,7 +327,7 @@ def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
     if run.output.trouble:
         cluster.record(HistoryKind.NOTED, run, run.output.trouble)
     is_explained_by_checkpoint = restart_from_image.note_requeue(cluster, job, live)
-    job.setback = "" if is_explained_by_checkpoint else why
+    job.requeue_reason = "" if is_explained_by_checkpoint else why
     is_checkpointed = result and result.ending is Ending.CHECKPOINTED
     cluster.record(HistoryKind.CHECKPOINTED if is_checkpointed else HistoryKind.REQUEUED, run, why)
 
@@ -359,7 +359,9 @@ def _detach_from_job(cluster: Cluster, job: Job, live: LiveRun) -> None:
         result = run.result
         finished = result is not None and result.ending is Ending.FINISHED
         ran_from_start_to_finish = finished and not run.used_before_s
-    cluster.scheduler.finish(live.claim, now, ended_at, cpu_s, typical=ran_from_start_to_finish)
+    cluster.scheduler.finish(
+        live.running_job, now, ended_at, cpu_s, typical=ran_from_start_to_finish
+    )
     cluster.needs_scheduling = True
     cluster.dependencies.announce_run(job, run)
     lifecycle.refresh(cluster, job)

@@ -28,7 +28,7 @@ def note_run_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
     """Takes what a run's first node says about the output, and plans a delivery if need be."""
     if report.never_began or not run.launched:
         return
-    node = cluster.nodes[run.allotments[0].node].record
+    node = cluster.nodes[run.allocations[0].node].record
     state, note = report.output, report.output_note
     run.output.suffixes = report.output_suffixes
     run.login_s = report.login_s
@@ -94,7 +94,7 @@ def order(cluster: Cluster, event: DeliveryDue) -> None:
         output_location.name_suffix(run),
         drops_partial=run.origin is not None,
     )
-    cluster.tell(node, message)
+    cluster.send_order(node, message)
 
 
 def take_answer(cluster: Cluster, event: DeliveryAnswered) -> None:

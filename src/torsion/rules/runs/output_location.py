@@ -29,7 +29,7 @@ def destinations(
     spec = body.spec
     job_id = cluster.job_id(job, run.element)
     naming = output_paths.naming_variables(
-        spec.user, spec.name, job_id, run.element, job.shape.queue, run.allotments[0].node
+        spec.user, spec.name, job_id, run.element, job.request_group.queue, run.allocations[0].node
     )
     return output_paths.remote_paths(spec, run.element, naming, split_variables(body.variables))
 
@@ -43,13 +43,13 @@ def spool_stem(cluster: Cluster, run: Run, user: str) -> bytes:
     # Restored processes, and output that was left in place, keep the name from the image's run.
     if origin and (origin.in_place or origin.mechanism is not Mechanism.SIGNAL):
         return origin.paths.spool_stem
-    names_attempt = run.start_count > 1 or len(run.allotments) > 1
+    names_attempt = run.start_count > 1 or len(run.allocations) > 1
     server = cluster.server
     stem = output_paths.run_stem(server.name, run.number, run.element, run.attempt, names_attempt)
-    node = cluster.nodes.get(run.allotments[0].node)
+    node = cluster.nodes.get(run.allocations[0].node)
     node_spool_dir = node.record.hardware.spool_dir if node and node.record.hardware else ""
     if node_spool_dir or run.output.spool_dir:
-        directory = spool.spool_folder(
+        directory = spool.user_spool_directory(
             run.output.spool_dir, node_spool_dir, user, shared=server.shared
         )
         stem = f"{directory}/{stem}"
@@ -74,7 +74,7 @@ def spool_places(cluster: Cluster, run: Run | None, spec: JobSpec) -> tuple[str 
             stream = output_paths.OUTPUT
         if stream in in_place or final_path == b"/dev/null":
             return None
-        return f"{run.allotments[0].node}:{one_line(stem + output_paths.SPOOL_SUFFIXES[stream])}"
+        return f"{run.allocations[0].node}:{one_line(stem + output_paths.SPOOL_SUFFIXES[stream])}"
 
     return place(output_paths.OUTPUT, spec.output_path), place(output_paths.ERROR, spec.error_path)
 

@@ -11,7 +11,7 @@ from torsion.rules.jobs import lifecycle
 from torsion.rules.runs import end_run, suspend_run
 from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Victim
 
@@ -32,22 +32,25 @@ def preempt(cluster: Cluster) -> None:
 
 
 def _assess(
-    cluster: Cluster, resources: NodeResources, span: Span, preemptor_rank: tuple[float, float]
+    cluster: Cluster,
+    resources: NodeResources,
+    occupancy: Occupancy,
+    preemptor_level: tuple[float, float],
 ) -> Victim | None:
     """Says how the run in a span would be preempted, and at what cost. None means that it cannot.
 
     A run that is about to leave anyway is a victim with no manner and no cost.
     """
-    live = cluster.live_run(span.number, span.element)
-    if live is None or live.claim.spans.get(resources) is not span:
+    live = cluster.live_run(occupancy.number, occupancy.element)
+    if live is None or live.running_job.occupancies.get(resources) is not occupancy:
         return None
     for part in live.parts.values():
         if not part.node.answering:
             return None
-    if _is_leaving(live.record) or span.end <= cluster.now.wall + _IMMINENT_S:
-        return Victim(live.claim, "", span.slots, 0)
-    policy = live.claim.terms
-    if not (policy and policy.preemption and policy.rank < preemptor_rank):
+    if _is_leaving(live.record) or occupancy.end <= cluster.now.wall + _IMMINENT_S:
+        return Victim(live.running_job, "", occupancy.slots, 0)
+    policy = live.running_job.job_policy
+    if not (policy and policy.preemption and policy.preemption_level < preemptor_level):
         return None
     if _is_protected(cluster, live, policy):
         return None
@@ -55,18 +58,18 @@ def _assess(
 
 
 def _as_victim(cluster: Cluster, live: LiveRun, policy: EffectivePolicy) -> Victim | None:
-    run, manner, slots = live.record, policy.preemption, policy.slots
+    run, preempt_policy, slots = live.record, policy.preemption, policy.slots
     if not run.launched:
-        return Victim(live.claim, "REQUEUE", slots, 0)
+        return Victim(live.running_job, "REQUEUE", slots, 0)
     job = cluster.jobs[run.number]
-    can_checkpoint = job.shape.checkpointing and run.checkpoints
-    if manner == "REQUEUE" or (manner == "CHECKPOINT" and not can_checkpoint):
+    can_checkpoint = job.request_group.checkpointing and run.checkpoints
+    if preempt_policy == "REQUEUE" or (preempt_policy == "CHECKPOINT" and not can_checkpoint):
         if job.rerunnable is False:
             return None
         image = cluster.image_of(run.number, run.element)
         lost_s = run.used_s(cluster.now.wall) - (image.usage.walltime_s if image else 0)
-        return Victim(live.claim, "REQUEUE", slots, slots * max(0, lost_s))
-    return Victim(live.claim, manner, slots, slots * _NOMINAL_COST_S[manner])
+        return Victim(live.running_job, "REQUEUE", slots, slots * max(0, lost_s))
+    return Victim(live.running_job, preempt_policy, slots, slots * _NOMINAL_COST_S[preempt_policy])
 
 
 def _is_leaving(run: Run) -> bool:
@@ -88,20 +91,20 @@ def _is_protected(cluster: Cluster, live: LiveRun, policy: EffectivePolicy) -> b
 
 
 def _evict(cluster: Cluster, victim: Victim, preemptor: Job) -> None:
-    live = cluster.live_run(victim.claim.number, victim.claim.element)
+    live = cluster.live_run(victim.running_job.number, victim.running_job.element)
     assert live is not None
     run = live.record
     job = cluster.jobs[run.number]
     title = scheduler_reason.title(cluster, preemptor)
-    if victim.manner == "SUSPEND":
+    if victim.preempt_policy == "SUSPEND":
         suspend_run.suspend(cluster, live, f"to make room for {title}", resumable=True)
         return
-    cluster.scheduler.set_evicted(victim.claim, True, cluster.now.wall)
-    if not victim.manner:
+    cluster.scheduler.set_evicted(victim.running_job, True, cluster.now.wall)
+    if not victim.preempt_policy:
         return
     run.preempted = True
     cluster.record(HistoryKind.NOTED, run, f"Job preempted by {title}")
-    if victim.manner == "CHECKPOINT":
+    if victim.preempt_policy == "CHECKPOINT":
         checkpoint_requests.demand(cluster, live, f"to make room for {title}", stop=True)
     elif run.launched:
         end_run.stop_for_rerun(cluster, live, f"preempted by {title}")

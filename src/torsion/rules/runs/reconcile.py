@@ -42,7 +42,7 @@ def take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -
         if status.end:
             ended.append(status.run)
     if ended:
-        cluster.tell(node, Forget(cluster.next_serial(node), ended))
+        cluster.send_order(node, Forget(cluster.next_serial(node), ended))
 
 
 def _take_status(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
@@ -69,7 +69,7 @@ def _take_unknown_run(cluster: Cluster, node: LiveNode, status: RunStatus) -> No
     if status.run.incarnation == cluster.server.incarnation:
         if not status.end and not status.stopping:
             order = Stop(cluster.next_serial(node), status.run, cluster.server.kill_delay)
-            cluster.tell(node, order)
+            cluster.send_order(node, order)
     elif status.end:
         job = f"job {status.run.number}, from before the store was restored,"
         how = one_line(status.end.note) or f"exit status {status.end.exit_status}"
@@ -107,7 +107,7 @@ def _note_evidence_on_node(
         return
     if was_stopped or run.phase is not RunPhase.ACTIVE or end.node_out_of_memory:
         return
-    if end.ending is Ending.UNWELCOME:
+    if end.ending is Ending.USER_NOT_VALID:
         job = cluster.jobs[run.number]
         start_failures.note_failed_start(cluster, node, job, end.note, is_invalid_user=True)
     elif end.ending is Ending.NEVER_BEGAN and not node.load.trouble:
@@ -116,8 +116,8 @@ def _note_evidence_on_node(
 
 def _note_memory_refusal(cluster: Cluster, part: RunPart) -> None:
     """Keeps the job from coming straight back, even if the node's reports show enough memory."""
-    wanted_bytes = part.live.record.allotments[part.rank].memory_bytes
-    cluster.capacity.note_refusal(part.node.record.name, wanted_bytes)
+    wanted_bytes = part.live.record.allocations[part.rank].memory_bytes
+    cluster.resources.note_refusal(part.node.record.name, wanted_bytes)
     part.node.short_of_memory_until = cluster.now.uptime + _SHORT_OF_MEMORY_S
 
 
@@ -135,13 +135,13 @@ def _take_progress(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
         return
     if status.walltime_s not in (None, run.walltime_s):
         start_run.order_walltime(cluster, part)
-    if status.turn or run.was_ever_suspended:
-        suspend_run.take_turn(cluster, part, status.turn)
+    if status.suspension_serial or run.was_ever_suspended:
+        suspend_run.take_suspension_serial(cluster, part, status.suspension_serial)
     if status.script_ended and part.rank == 0:
         end_run.note_script_ended(cluster, live)
     elif status.prepared and not live.began:
         start_run.note_prepared(cluster, part)
-    elif len(run.allotments) > 1:
+    elif len(run.allocations) > 1:
         _check_cpu_time(cluster, part)
 
 
@@ -158,7 +158,7 @@ def _take_running_script(cluster: Cluster, first_part: RunPart, status: RunStatu
 def _check_cpu_time(cluster: Cluster, part: RunPart) -> None:
     """Enforces `cput` on a parallel run. Each node checks its own part, and sees no sum."""
     live = part.live
-    limit_s = cluster.jobs[live.record.number].shape.request.ceilings.cpu_s
+    limit_s = cluster.jobs[live.record.number].request_group.request.process_limits.cpu_s
     usage = live.usage() if limit_s else None
     if usage and usage.cpu_s > limit_s:
         note = f"job killed: cput {usage.cpu_s:.0f} exceeded limit {limit_s}"
@@ -186,5 +186,5 @@ def _handle_absent_part(cluster: Cluster, part: RunPart) -> None:
 def _was_on_its_node(part: RunPart) -> bool:
     """Whether the server knows that the node once had the part."""
     run = part.live.record
-    all_parts_were_prepared = run.launched and len(run.allotments) > 1
+    all_parts_were_prepared = run.launched and len(run.allocations) > 1
     return part.live.began or bool(run.session) or part.prepared or all_parts_were_prepared

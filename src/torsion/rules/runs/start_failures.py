@@ -34,18 +34,18 @@ _SOURCE = "failed starts"
 
 def note_good_start(cluster: Cluster, node: LiveNode, run: Run) -> None:
     """Clears the evidence against a node, and against the job that has started on it."""
-    node.rest_s = 0
+    node.back_off_s = 0
     node.failed_jobs = ()
     node.starts += 1
     if run.number in cluster.jobs.start_failures and run.phase < RunPhase.UNCONFIRMED:
-        forgive(cluster, cluster.jobs[run.number])
+        forget_failures(cluster, cluster.jobs[run.number])
     job = cluster.jobs.get(run.number)
     if job is None:
         return
-    user = job.shape.user
+    user = job.request_group.user
     if node.incidents:
         node.incidents = tuple([incident for incident in node.incidents if incident.user != user])
-    node_faults.note_mended(cluster, node, user, _SOURCE)
+    node_faults.note_repaired(cluster, node, user, _SOURCE)
     if user_failures := node.start_failures.get(user):
         user_failures.pause_s = 0
         user_failures.repeaters = ()
@@ -67,10 +67,11 @@ def note_failed_start(
     job_failures = cluster.jobs.start_failures.setdefault(job.number, JobStartFailures())
     if _is_deferred_for_cause(job_failures):
         return  # This is one more element of an array that is deferred already.
-    name, user = node.record.name, job.shape.user
+    name, user = node.record.name, job.request_group.user
     user_failures = node.start_failures.setdefault(user, StartFailures())
     is_repeat = (
-        user not in node.shunned and job_failures.nodes.get(name) == user_failures.good_starts
+        user not in node.excluded_users
+        and job_failures.nodes.get(name) == user_failures.good_starts
     )
     _count_failure(cluster, node, job, job_failures, user_failures)
     node_faults.restrict(cluster, node, user, _SOURCE, NodeAccess.LAST_CHOICE)
@@ -84,11 +85,11 @@ def note_failed_start(
         user_failures.repeaters = (*user_failures.repeaters, job.number)[-_MAX_REPEATERS:]
 
 
-def forgive(cluster: Cluster, job: Job) -> None:
+def forget_failures(cluster: Cluster, job: Job) -> None:
     """Forgets a job's failed starts, and ends its deferral."""
     failures = cluster.jobs.start_failures.pop(job.number, None)
     if failures and failures.until is not None:
-        lifecycle.line_up(cluster, job)
+        lifecycle.update_pending_queue(cluster, job)
 
 
 def expire(cluster: Cluster) -> None:
@@ -100,7 +101,7 @@ def expire(cluster: Cluster) -> None:
     for number, failures in cluster.jobs.start_failures.items():
         if failures.until is not None and failures.until <= cluster.now.uptime:
             failures.until = None
-            lifecycle.line_up(cluster, cluster.jobs[number])
+            lifecycle.update_pending_queue(cluster, cluster.jobs[number])
 
 
 def _count_failure(
@@ -170,7 +171,7 @@ def _exclude_user(cluster: Cluster, node: LiveNode, user: str, why: str) -> None
 
     The node backs off from all work only if several users have failed since it last started a job.
     """
-    if user in node.shunned:
+    if user in node.excluded_users:
         return
     failures = node.start_failures[user]
     if not failures.pause_s:
@@ -181,16 +182,16 @@ def _exclude_user(cluster: Cluster, node: LiveNode, user: str, why: str) -> None
         for other in node.start_failures.values()
     )
     if failing_users >= node_faults.SEVERAL_USERS:
-        node_state.rest(cluster, node, why)
+        node_state.back_off(cluster, node, why)
         # The fault may still lie with those users, so others get the node first after its back-off.
-        excluded_s = max(excluded_s, node.rest_s + 1)
-    node_state.shun(cluster, node, user, why, excluded_s)
+        excluded_s = max(excluded_s, node.back_off_s + 1)
+    node_state.exclude_user(cluster, node, user, why, excluded_s)
 
 
 def _review_failures(cluster: Cluster, node: LiveNode) -> None:
     now = cluster.now.uptime
     for user, failures in list(node.start_failures.items()):
-        exclusion_is_ending = user in node.shunned and node.shunned[user][0] <= now
+        exclusion_is_ending = user in node.excluded_users and node.excluded_users[user][0] <= now
         if exclusion_is_ending:
             _yield_to_other_jobs(cluster, failures.repeaters)
         elif now - failures.at > _AVOIDED_S:
@@ -208,7 +209,7 @@ def _yield_to_other_jobs(cluster: Cluster, repeaters: tuple[int, ...]) -> None:
         if failures and not _is_deferred_for_cause(failures):
             failures.until = cluster.now.uptime + _YIELD_S
             failures.cause = ""
-            lifecycle.line_up(cluster, cluster.jobs[number])
+            lifecycle.update_pending_queue(cluster, cluster.jobs[number])
 
 
 def _defer(
@@ -226,7 +227,7 @@ def _defer(
     text = f"job {job.number} is deferred: {failures.cause}"
     cluster.effects.append(LogNotice(text, warning=True))
     # An array leaves the pending queue too, whatever its other elements are doing.
-    lifecycle.line_up(cluster, job)
+    lifecycle.update_pending_queue(cluster, job)
     for name in node_names:
-        node_state.clear(cluster, cluster.nodes[name], job.shape.user)
-        node_faults.retract(cluster, cluster.nodes[name], job.shape.user, _SOURCE)
+        node_state.clear(cluster, cluster.nodes[name], job.request_group.user)
+        node_faults.retract(cluster, cluster.nodes[name], job.request_group.user, _SOURCE)

@@ -35,7 +35,7 @@ def start(
     """
     run = _new_run(cluster, job, allocations, position)
     live = _add(cluster, run)
-    cluster.scheduler.begin(live.claim, job.shape, run.started_at)
+    cluster.scheduler.begin(live.running_job, job.request_group, run.started_at)
     cluster.save_run(run)
     cluster.record(HistoryKind.STARTED, run)
     cluster.counts.started += 1
@@ -51,25 +51,25 @@ def adopt(cluster: Cluster, run: Run) -> None:
     """Takes over a stored run that an earlier server started."""
     live = _add(cluster, run)
     is_idle = run.phase is RunPhase.DISOWNED or run.suspension
-    group = None if is_idle else cluster.jobs[run.number].shape
-    cluster.scheduler.resume(live.claim, group, list(live.parts), cluster.now.wall)
+    group = None if is_idle else cluster.jobs[run.number].request_group
+    cluster.scheduler.resume(live.running_job, group, list(live.parts), cluster.now.wall)
 
 
-def scheduler_view(run: Run, job: Job | None) -> RunningJob:
+def as_running_job(run: Run, job: Job | None) -> RunningJob:
     """Describes what a run holds, for the scheduler. A suspended run keeps all but its slots."""
     if not run.suspension:
         left_s = left_of(run.walltime_s, run.used_before_s)
-        return RunningJob(run.number, run.element, run.allotments, run.running_since, left_s)
-    held = tuple(replace(allocation, slots=(), exclusive=False) for allocation in run.allotments)
+        return RunningJob(run.number, run.element, run.allocations, run.running_since, left_s)
+    held = tuple(replace(allocation, slots=(), exclusive=False) for allocation in run.allocations)
     running_job = RunningJob(run.number, run.element, held, run.running_since, 0)
-    running_job.kept = job.shape.request.counted if job else ()
+    running_job.kept = job.request_group.request.generic if job else ()
     return running_job
 
 
 def order_start(cluster: Cluster, part: RunPart) -> None:
     run, node, server = part.live.record, part.node, cluster.server
     job = cluster.jobs[run.number]
-    queue = cluster.queues[job.shape.queue]
+    queue = cluster.queues[job.request_group.queue]
     checkpoints = run.checkpoints
     part.serial = cluster.next_serial(node)
     order = Start(
@@ -80,24 +80,24 @@ def order_start(cluster: Cluster, part: RunPart) -> None:
         server=server.name,
         element=run.element,
         queue=queue.name,
-        allotments=run.allotments,
+        allocations=run.allocations,
         rank=part.rank,
         walltime_s=run.walltime_s,
         kill_delay_s=cluster.kill_delay(job),
         login_shell=queue.login_shell or server.login_shell,
         start_count=run.start_count,
-        account=job.shape.account,
-        ceilings=job.shape.request.ceilings,
+        account=job.request_group.account,
+        process_limits=job.request_group.request.process_limits,
         enforce_memory=_own_or_default(queue.enforce_memory, server.enforce_memory),
         pin_cores=_own_or_default(queue.pin_cores, server.pin_cores),
         checkpointing=checkpoints.settings if checkpoints else None,
         origin=checkpoints.origin if checkpoints else None,
-        warning=job.shape.warning,
+        warning=job.request_group.warning,
         spool_dir=run.output.spool_dir,
         in_place=run.output.in_place,
         requeue_on_oom=job.may_requeue_on_oom(run.element),
     )
-    cluster.tell(node, order)
+    cluster.send_order(node, order)
 
 
 def note_prepared(cluster: Cluster, part: RunPart) -> None:
@@ -119,7 +119,7 @@ def note_prepared(cluster: Cluster, part: RunPart) -> None:
         return
     first_node = live.parts[0].node
     serial = cluster.next_serial(first_node)
-    cluster.tell(first_node, Launch(serial, live.id, _order_expiry(cluster, first_node)))
+    cluster.send_order(first_node, Launch(serial, live.id, _order_expiry(cluster, first_node)))
 
 
 def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float) -> None:
@@ -137,11 +137,13 @@ def note_begun(cluster: Cluster, live: LiveRun, session: int, walltime_s: float)
     live.began_at = began_by if live.began_at is None else min(began_by, live.began_at)
 
 
-def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
+def change_walltime(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
     """Changes the walltime limit of a run that has started."""
     run = live.record
     run.walltime_s = walltime_s
-    cluster.scheduler.amend(live.claim, left_of(walltime_s, run.used_before_s), cluster.now.wall)
+    cluster.scheduler.change_walltime(
+        live.running_job, left_of(walltime_s, run.used_before_s), cluster.now.wall
+    )
     cluster.save_run(run)
     for part in live.parts.values():
         order_walltime(cluster, part)
@@ -149,7 +151,9 @@ def amend(cluster: Cluster, live: LiveRun, walltime_s: int) -> None:
 
 def order_walltime(cluster: Cluster, part: RunPart) -> None:
     live, node = part.live, part.node
-    cluster.tell(node, SetWalltime(cluster.next_serial(node), live.id, live.record.walltime_s))
+    cluster.send_order(
+        node, SetWalltime(cluster.next_serial(node), live.id, live.record.walltime_s)
+    )
 
 
 def _new_run(
@@ -178,15 +182,17 @@ def _new_run(
         started_at=now,
         start_count=start_count,
         state=Running() if len(allocations) == 1 else Preparing(),
-        walltime_s=job.shape.request.walltime_s,
+        walltime_s=job.request_group.request.walltime_s,
         output=_planned_output(cluster, allocations[0].node, image),
     )
     if image:
         run.used_before_s = image.usage.walltime_s
-        run.greeted = True
-        run.checkpoints = RunCheckpoints(mechanisms.for_restart(job.shape, image.mechanism), image)
-    elif job.shape.checkpointing:
-        settings = mechanisms.for_first_run(cluster, job.shape, allocations)
+        run.begin_mail_sent = True
+        run.checkpoints = RunCheckpoints(
+            mechanisms.for_restart(job.request_group, image.mechanism), image
+        )
+    elif job.request_group.checkpointing:
+        settings = mechanisms.for_first_run(cluster, job.request_group, allocations)
         run.checkpoints = RunCheckpoints(settings) if settings else None
     return run
 
@@ -206,7 +212,7 @@ def _planned_output(cluster: Cluster, first_node: str, image: Image | None) -> R
 def _add(cluster: Cluster, run: Run) -> LiveRun:
     phase = run.phase
     job = None if phase is RunPhase.DISOWNED else cluster.jobs[run.number]
-    live = cluster.runs.add(cluster.run_id(run), run, scheduler_view(run, job), cluster.now.uptime)
+    live = cluster.runs.add(cluster.run_id(run), run, as_running_job(run, job), cluster.now.uptime)
     if job and phase is RunPhase.ACTIVE:
         fast_failures.note_start(cluster, job, live)
     return live

@@ -47,7 +47,7 @@ def ask_to_resume(cluster: Cluster, live: LiveRun, reason: str) -> bool:
     suspension = run.suspension
     assert suspension is not None
     request = resume_placeholders.group_for_resuming(cluster.jobs[run.number], run).request
-    nodes = [cluster.capacity.rooms[part.node.record.name] for part in live.parts.values()]
+    nodes = [cluster.resources.nodes[part.node.record.name] for part in live.parts.values()]
     is_contested = any(_is_contested(cluster, resources, request) for resources in nodes)
     if not is_contested and (allocations := place(request, nodes, "")):
         resume(cluster, live, allocations, reason)
@@ -62,13 +62,13 @@ def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allocation, ...], rea
     run = live.record
     offered_slots = {allocation.node: allocation.slots for allocation in offered}
     allocations = []
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         if allocation.node in offered_slots:
-            free_slots = cluster.capacity.rooms[allocation.node].free_slots
+            free_slots = cluster.resources.nodes[allocation.node].free_slots
             if not set(allocation.slots) <= set(free_slots):
                 allocation = replace(allocation, slots=offered_slots[allocation.node])
         allocations.append(allocation)
-    run.allotments = tuple(allocations)
+    run.allocations = tuple(allocations)
     cluster.runs.set_state(live, Running(), cluster.now.uptime)
     run.resumptions = Resumptions(run.times_resumed + 1, cluster.now.wall)
     if run.open_checkpoint_request is None:
@@ -78,13 +78,13 @@ def resume(cluster: Cluster, live: LiveRun, offered: tuple[Allocation, ...], rea
     _save(cluster, run)
 
 
-def take_turn(cluster: Cluster, part: RunPart, reported_turn: int) -> None:
+def take_suspension_serial(cluster: Cluster, part: RunPart, reported_serial: int) -> None:
     """Takes a node's count of suspensions and resumptions, and repeats an order that it missed."""
     run = part.live.record
-    if reported_turn != run.turn:
+    if reported_serial != run.suspension_serial:
         _order(cluster, part)
-    elif reported_turn != part.turn:
-        part.turn = reported_turn
+    elif reported_serial != part.suspension_serial:
+        part.suspension_serial = reported_serial
         cluster.effects.append(RunSettled(run.number))
 
 
@@ -102,13 +102,13 @@ def _tell_scheduler_and_nodes(cluster: Cluster, live: LiveRun) -> None:
     run, scheduler, now = live.record, cluster.scheduler, cluster.now.wall
     job = cluster.jobs[run.number]
     for rank in live.parts:
-        scheduler.release(live.claim, rank)
-    scheduler.finish(live.claim, now, now, 0, typical=False)
-    live.claim = start_run.scheduler_view(run, job)
+        scheduler.release(live.running_job, rank)
+    scheduler.finish(live.running_job, now, now, 0, typical=False)
+    live.running_job = start_run.as_running_job(run, job)
     if run.suspension:
-        scheduler.keep(live.claim, list(live.parts), now)
+        scheduler.keep(live.running_job, list(live.parts), now)
     else:
-        scheduler.begin(live.claim, job.shape, now, list(live.parts))
+        scheduler.begin(live.running_job, job.request_group, now, list(live.parts))
     for part in live.parts.values():
         cluster.hosts.changed.add(part.node)
         _order(cluster, part)
@@ -121,5 +121,7 @@ def _save(cluster: Cluster, run: Run) -> None:
 
 def _order(cluster: Cluster, part: RunPart) -> None:
     run, node = part.live.record, part.node
-    slots = run.allotments[part.rank].slots
-    cluster.tell(node, SetSuspension(cluster.next_serial(node), part.live.id, run.turn, slots))
+    slots = run.allocations[part.rank].slots
+    cluster.send_order(
+        node, SetSuspension(cluster.next_serial(node), part.live.id, run.suspension_serial, slots)
+    )

@@ -9,6 +9,8 @@ from torsion.rules.tables.base import GroupedTable
 
 
 class ScheduledDelivery(NamedTuple):
+    """Output that waits in a spool, with the time of the next try to deliver it."""
+
     delivery: Delivery
     due_at: float  # The uptime at which its node is next told to try.
 

@@ -46,13 +46,13 @@ class LiveNode(Struct, eq=False):
     parts: dict[RunId, "RunPart"] = {}
 
     # The host's connection, and what the host has said on it.
-    link: int | None = None  # The number of the connection, or None if there is none.
+    connection_id: int | None = None  # The number of the connection, or None if there is none.
     serial: int = 0  # The serial number of the last order on this connection.
     ready: bool = False  # Whether the host has sent a report on this connection.
     boot: str = ""
     pid: int = 0
     protocol: int = 0  # The version that the server and the host agreed on.
-    view: str = ""  # Hosts with the same view see the same files.
+    filesystem_view: str = ""  # Hosts with the same view see the same files.
     settings: NodeSettings | None = None  # The settings last sent on this connection.
     seen: bool = False  # Whether the host has been ready since this server started.
     lagging: bool = False  # Whether an answer from the host is overdue.
@@ -69,15 +69,15 @@ class LiveNode(Struct, eq=False):
     incidents: tuple[Incident, ...] = ()  # The latest ones since this server started.
 
     # The back-off, during which the node gets no work because it could not start jobs.
-    resting_until: float | None = None
-    rest_s: float = 0.0  # The length of the last back-off.
-    trouble: str = ""  # The reason for the last back-off.
+    back_off_until: float | None = None
+    back_off_s: float = 0.0  # The length of the last back-off.
+    back_off_reason: str = ""  # The reason for the last back-off.
 
     # The evidence on whether jobs fail here.
     starts: int = 0
     # The last two jobs that the node could not start, since it last started one.
     failed_jobs: tuple[int, ...] = ()
-    shunned: dict[str, tuple[float, str]] = {}  # By excluded user: until when, and why.
+    excluded_users: dict[str, tuple[float, str]] = {}  # By excluded user: until when, and why.
     start_failures: dict[str, StartFailures] = {}  # By user.
     restrictions: dict[str, dict[Hashable, NodeAccess]] = {}  # By user, then source of evidence.
     # The wall time at which its latest good run started, or at which it was last withdrawn.
@@ -111,15 +111,15 @@ class LiveNode(Struct, eq=False):
         return self.ready and not self.lagging
 
     @property
-    def well(self) -> bool:
+    def healthy(self) -> bool:
         """Whether the node is healthy: it answers, and is neither backing off nor withdrawn."""
         is_withdrawn = self.load.trouble or self.withdrawal
-        return self.answering and self.resting_until is None and not is_withdrawn
+        return self.answering and self.back_off_until is None and not is_withdrawn
 
     @property
     def in_service(self) -> bool:
         """Whether the node may be given work."""
-        return self.well and not self.record.offline
+        return self.healthy and not self.record.offline
 
 
 class HostIndex(Table[str, LiveNode]):
@@ -201,7 +201,7 @@ class HostTable(Table[str, LiveNode]):
         self._connected.move_to_end(host.record.name)
 
     def disconnect(self, host: LiveNode) -> None:
-        host.link = None
+        host.connection_id = None
         host.ready = False
         host.settings = None
         self._connected.pop(host.record.name, None)

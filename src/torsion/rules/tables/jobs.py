@@ -63,9 +63,9 @@ class JobTable(Table[int, Job]):
         self._groups: dict[RequestGroup, RequestGroup] = {}
 
     def add(self, job: Job) -> None:
-        job.shape = self._intern(job.shape)
+        job.request_group = self._intern(job.request_group)
         self._rows[job.number] = job
-        self.unfinished.add(job.shape, job.unfinished)
+        self.unfinished.add(job.request_group, job.unfinished)
         self.set_alarm(job)
 
     def remove(self, job: Job) -> None:
@@ -75,13 +75,13 @@ class JobTable(Table[int, Job]):
         self.set_aside.discard(job.number)
 
     def set_request_group(self, job: Job, group: RequestGroup) -> None:
-        self.unfinished.add(job.shape, -job.unfinished)
+        self.unfinished.add(job.request_group, -job.unfinished)
         self.unfinished.add(group, job.unfinished)
-        job.shape = self._intern(group)
+        job.request_group = self._intern(group)
 
     def count_finished(self, job: Job, count: int) -> None:
         """Notes that the job, or `count` of its elements, no longer count as unfinished."""
-        self.unfinished.add(job.shape, -count)
+        self.unfinished.add(job.request_group, -count)
 
     def set_alarm(self, job: Job) -> None:
         """Makes `take_due` yield the job once its execution time has come, if it has one."""

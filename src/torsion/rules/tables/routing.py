@@ -18,7 +18,7 @@ class RoutingTable:
 
     @property
     def group_count(self) -> int:
-        return len(self._jobs.lines)
+        return len(self._jobs.queues)
 
     def add(self, job: Job) -> None:
         self._jobs.add(job)
@@ -28,9 +28,9 @@ class RoutingTable:
 
     def candidates(self) -> list[Job]:
         """Returns the first job of each group that is not blocked, oldest first."""
-        queues = self._jobs.lines
+        queues = self._jobs.queues
         heads = [queue.head for group, queue in queues.items() if group not in self._blocked]
-        return sorted(heads, key=lambda job: job.place_in_line)
+        return sorted(heads, key=lambda job: job.place_in_queue)
 
     def block(self, group: RequestGroup, cause: str) -> None:
         self._blocked[group] = cause

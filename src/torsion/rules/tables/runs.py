@@ -29,7 +29,7 @@ class LiveRun(Struct, eq=False, gc=False):
 
     id: RunId
     record: Run
-    claim: RunningJob  # What the scheduler knows of the run.
+    running_job: RunningJob  # What the scheduler knows of the run.
     parts: dict[int, "RunPart"] = {}  # The parts that are not released yet, by rank.
     # The uptime at which the script began. This estimate may be late, but is never early.
     began_at: float | None = None
@@ -49,7 +49,7 @@ class LiveRun(Struct, eq=False, gc=False):
         """Returns the total of all the run's nodes, and of the runs that it restarts from."""
         run = self.record
         origin = run.origin
-        if run.outcome or (len(run.allotments) == 1 and not origin):
+        if run.outcome or (len(run.allocations) == 1 and not origin):
             return run.usage
         usage = run.usage or Usage()
         usage = usage.plus(run.released.sisters_usage).plus(self.running_sisters_usage)
@@ -66,7 +66,7 @@ class RunPart(Struct, eq=False, gc=False):
     serial: int = 0
     answered: bool = False  # Whether the node has reported on the part at all.
     prepared: bool = False
-    turn: int = 0  # The value of `Run.turn` that the node last confirmed.
+    suspension_serial: int = 0  # The value of `Run.suspension_serial` that the node last confirmed.
     usage: Usage | None = None  # Only for a sister. The first node's usage is in the record.
 
 
@@ -109,11 +109,11 @@ class RunTable(GroupedTable[int, int | None, LiveRun]):
         """The active runs that were started ready for checkpoints."""
         return self._checkpointable
 
-    def add(self, run_id: RunId, run: Run, claim: RunningJob, uptime: float) -> LiveRun:
+    def add(self, run_id: RunId, run: Run, running_job: RunningJob, uptime: float) -> LiveRun:
         """Adds a new or recovered run, with a part on each node that has not released it."""
-        live = LiveRun(run_id, run, claim, phase_since=uptime)
+        live = LiveRun(run_id, run, running_job, phase_since=uptime)
         released_ranks = run.released.ranks
-        for rank, allocation in enumerate(run.allotments):
+        for rank, allocation in enumerate(run.allocations):
             if rank not in released_ranks:
                 node = self._hosts.nodes[allocation.node]
                 node.parts[run_id] = live.parts[rank] = RunPart(live, rank, node)

@@ -9,7 +9,7 @@ class Silence(Struct):
     """One node's silence. Its times are uptimes of the server."""
 
     since: float  # This is before the server's start if an earlier server found the node silent.
-    excused_s: float = 0.0  # For how long the node's timer has been paused in all.
+    paused_s: float = 0.0  # For how long the node's timer has been paused in all.
     paused: bool = False
     must_rejoin: bool = False  # Whether the server refuses the node until it has joined again.
 

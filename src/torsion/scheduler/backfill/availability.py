@@ -18,7 +18,7 @@ from itertools import pairwise
 from math import inf
 from operator import itemgetter
 
-from torsion.scheduler.placement.node_resources import Amounts, NodeResources, Span
+from torsion.scheduler.placement.node_resources import Amounts, NodeResources, Occupancy
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 # When a job could start on a node: some times, and how many of its pieces fit from each time on.
@@ -28,30 +28,33 @@ Openings = tuple[list[float], list[int]]
 OpeningsEntry = tuple[float, str, bool, NodeResources, list[float], list[int]]
 # By job and node: the node's version and planned occupancies, and the entry made from those.
 OpeningsCache = dict[
-    EffectivePolicy, dict[NodeResources, tuple[int, tuple[Span, ...], OpeningsEntry]]
+    EffectivePolicy, dict[NodeResources, tuple[int, tuple[Occupancy, ...], OpeningsEntry]]
 ]
 _Step = tuple[float, int, int, int]
-_Edge = tuple[float, int, Span]  # A time, +1 for a start or -1 for an end, and the occupancy.
+_Edge = tuple[float, int, Occupancy]  # A time, +1 for a start or -1 for an end, and the occupancy.
 
 LONG_AGO = -1e12
 _UNKNOWN_MEMORY = 2**63
 # An occupancy that has the node to itself is counted as taking this many more slots.
 _ALL_SLOTS = 10**9
-_END_OF_TIMELINE = Span(inf, inf, 0)
+_END_OF_TIMELINE = Occupancy(inf, inf, 0)
 _INSTANT_S = 0.001
 _TIME_AND_SIGN = itemgetter(0, 1)
 
 
-def is_plain(node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span]) -> bool:
+def is_plain(
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy]
+) -> bool:
     """Whether all that matters of other occupancies is how much they take, not whose they are."""
     if node.restricts or job_policy.has_sharing_constraints:
         return False
     return not planned or not any(
-        occupancy.terms and occupancy.terms.has_sharing_constraints for occupancy in planned
+        occupancy.job_policy and occupancy.job_policy.has_sharing_constraints
+        for occupancy in planned
     )
 
 
-def keeps_out(occupancy: Span, job_policy: EffectivePolicy) -> bool:
+def keeps_out(occupancy: Occupancy, job_policy: EffectivePolicy) -> bool:
     """Whether this occupancy's reservation is one that the job may not use."""
     assert occupancy.reservation is not None
     return occupancy.reservation.name not in job_policy.reservations
@@ -67,7 +70,7 @@ def free_at_present(node: NodeResources) -> Amounts:
 
 
 def running_minima(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span], now: float
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy], now: float
 ) -> list[tuple[float, Amounts]]:
     """Returns the least that is free on a plain node from now until just after each of some times.
 
@@ -96,7 +99,7 @@ def running_minima(
 
 
 def free_during(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span], start: float
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy], start: float
 ) -> Amounts:
     """Returns the least that is free at any time while the job would run from `start`."""
     end = start + job_policy.duration_s
@@ -118,7 +121,7 @@ def free_during(
 
 
 def profile(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span], now: float
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy], now: float
 ) -> list[tuple[float, int, int]]:
     """Returns the slots and bytes that are free now, and from each later time on."""
     by_time = {}
@@ -131,7 +134,7 @@ def profile(
 def openings(
     node: NodeResources,
     job_policy: EffectivePolicy,
-    planned: Sequence[Span],
+    planned: Sequence[Occupancy],
     piece: Amounts,
     max_pieces: int,
 ) -> Openings:
@@ -177,7 +180,7 @@ def _for_duration(times: list[float], counts: list[int], duration_s: float) -> O
 
 
 def _steps(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span]
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy]
 ) -> Iterator[_Step]:
     if is_plain(node, job_policy, planned):
         steps = _plain_steps(node, job_policy, planned)
@@ -196,7 +199,7 @@ def _steps(
 
 
 def _takes_whole_node(node: NodeResources, job_policy: EffectivePolicy) -> bool:
-    if job_policy.request.exclusive or node.rules.single_job:
+    if job_policy.request.exclusive or node.policy.single_job:
         return True
     return all(
         chunk.slots * (1 if chunk.scattered else chunk.count) >= node.slots
@@ -216,11 +219,11 @@ def _only_while_empty(
 
 
 def _plain_steps(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span]
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy]
 ) -> Iterator[_Step]:
     """Merges the ends of the runs, which are sorted, with the edges of the other occupancies."""
     slots, memory_bytes, gpus = free_at_present(node)
-    if node.monopolised:
+    if node.is_taken_exclusively:
         slots -= _ALL_SLOTS
     yield LONG_AGO, slots, memory_bytes, gpus
 
@@ -253,18 +256,18 @@ def _plain_steps(
 
 
 def _constrained_steps(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span]
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy]
 ) -> Iterator[_Step]:
     """Walks through the timeline, and keeps track of who is on the node at each time."""
     slots, memory_bytes, gpus = free_at_present(node)
-    policy = node.rules
+    policy = node.policy
     is_node = bool(node.names)  # A pool has no constraints.
     required = job_policy.reservation if is_node else ""
     must_be_alone = is_node and (job_policy.request.exclusive or policy.single_job)
     only_with_own = is_node and (job_policy.request.single_user or policy.single_user)
     edges, has_partial = _relevant_edges(node, job_policy, planned, required)
     tracks_every_job = bool(
-        must_be_alone or only_with_own or has_partial or node.restricts or node.monopolised
+        must_be_alone or only_with_own or has_partial or node.restricts or node.is_taken_exclusively
     )
 
     # What is on the node at the time that the walk has reached.
@@ -274,11 +277,11 @@ def _constrained_steps(
     reserved_slots = Counter[str]()  # Of the partial reservations that keep the job out.
     slots_with_access = Counter[frozenset[str]]()  # Of jobs, by the reservations they may use.
 
-    def count_job(occupancy: Span, sign: int) -> None:
+    def count_job(occupancy: Occupancy, sign: int) -> None:
         nonlocal obstacles, jobs, own_jobs
         if not occupancy.slots:
             return  # The job is suspended.
-        other = occupancy.terms
+        other = occupancy.job_policy
         is_own = other is not None and other.user == job_policy.user
         needs_same_user = only_with_own or (other is not None and other.request.single_user)
         if must_be_alone or occupancy.exclusive or (needs_same_user and not is_own):
@@ -290,7 +293,7 @@ def _constrained_steps(
             slots_with_access[other.reservations] += sign * occupancy.slots
 
     def step(time: float) -> _Step:
-        is_crowded = 0 < policy.most_jobs <= jobs or 0 < policy.most_jobs_per_user <= own_jobs
+        is_crowded = 0 < policy.max_jobs <= jobs or 0 < policy.max_jobs_per_user <= own_jobs
         if obstacles or is_crowded or (required and not open_windows):
             return time, 0, memory_bytes, gpus
         return time, slots - _idle_reserved(reserved_slots, slots_with_access), memory_bytes, gpus
@@ -306,7 +309,7 @@ def _constrained_steps(
             slots -= sign * occupancy.slots
             memory_bytes -= sign * occupancy.memory_bytes
             gpus -= sign * occupancy.gpus
-            other = occupancy.terms
+            other = occupancy.job_policy
             if tracks_every_job or occupancy.exclusive or (other and other.request.single_user):
                 count_job(occupancy, sign)
         elif not keeps_out(occupancy, job_policy):
@@ -319,7 +322,7 @@ def _constrained_steps(
 
 
 def _relevant_edges(
-    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Span], required: str
+    node: NodeResources, job_policy: EffectivePolicy, planned: Sequence[Occupancy], required: str
 ) -> tuple[list[_Edge], bool]:
     """Returns the starts and ends that matter to the job, in order of time.
 

@@ -41,9 +41,9 @@ class Forecast:
         # The reservations of the first jobs of each queue, without the starvation reservation.
         self._reservations: dict[PendingQueue, list[BackfillReservation]] = {}
         self.first: Job | None = None  # The first job that has one of those.
-        for reservation in self.reserved.bookings:
+        for reservation in self.reserved.reservations:
             if reservation is not self._starvation_reservation:
-                pending = state.waiting.admitted.lines[reservation.job.shape]
+                pending = state.waiting.admitted.queues[reservation.job.request_group]
                 self._reservations.setdefault(pending, []).append(reservation)
                 if self.first is None:
                     self.first = reservation.job
@@ -69,44 +69,44 @@ class Forecast:
         self._version = version
         return True
 
-    def prospect(self, job: Job, elements_ahead: int = 0) -> StartEstimate:
+    def start_estimate(self, job: Job, elements_ahead: int = 0) -> StartEstimate:
         """For an element of an array, `elements_ahead` counts the ready elements before it."""
-        pending = self._state.waiting.admitted.lines.get(job.shape)
+        pending = self._state.waiting.admitted.queues.get(job.request_group)
         position = pending.position_of(job) if pending else None
         if pending is None or position is None:
             return StartEstimate(inf)
         position += elements_ahead
         reservations = self._reservations.get(pending, [])
         if position < len(reservations):
-            return StartEstimate(reservations[position].start, booking=reservations[position])
+            return StartEstimate(reservations[position].start, reservation=reservations[position])
         estimate = self._start_estimates().estimate(pending, position)
         starvation = self._starvation_reservation
         if starvation is None or starvation.job is not job or position:
             return estimate
         if estimate.rough or estimate.start >= starvation.start:
-            return StartEstimate(starvation.start, booking=starvation)
+            return StartEstimate(starvation.start, reservation=starvation)
         return estimate
 
     def ahead(self) -> list[tuple[BackfillReservation, bool]]:
         """Returns the first jobs in order of start, each with whether passes reserve its nodes."""
         self._estimates = None  # Older estimates may be for jobs that have left their queues.
-        reserved_ids = set(map(id, self.reserved.bookings))
+        reserved_ids = set(map(id, self.reserved.reservations))
         planned = filter(self._still_waits, self._start_estimates().planned)
         by_start = sorted(planned, key=lambda reservation: reservation.start)
         return [(reservation, id(reservation) in reserved_ids) for reservation in by_start]
 
-    def is_promised(self, estimate: StartEstimate) -> bool:
+    def is_for_preemptor(self, estimate: StartEstimate) -> bool:
         """Whether the estimate comes from a preemptor's reservation."""
-        return any(estimate.booking is each for each in self._preemptor_reservations)
+        return any(estimate.reservation is each for each in self._preemptor_reservations)
 
     def order_of(self, job: Job, priority: float, element: int) -> tuple[float, int, int, int]:
         """Returns the key that sorts waiting jobs. No job comes before the head of its queue."""
-        key = (-priority, job.place_in_line)
-        pending = self._state.waiting.admitted.lines.get(job.shape)
+        key = (-priority, job.place_in_queue)
+        pending = self._state.waiting.admitted.queues.get(job.request_group)
         head_entry = self._head_entries.get(pending) if pending else None
         if head_entry:
             key = max(key, head_entry[:2])
-        return key[0], key[1], -job.shape.priority, element
+        return key[0], key[1], -job.request_group.priority, element
 
     def is_open_ended(self, time: float) -> bool:
         """Whether the time follows from the end of a job that has no walltime."""
@@ -114,7 +114,7 @@ class Forecast:
 
     def _reservations_hold(self) -> bool:
         """Whether the jobs that have reservations still wait, at the front of their queues."""
-        if not all(map(self._still_waits, self.reserved.bookings)):
+        if not all(map(self._still_waits, self.reserved.reservations)):
             return False
         for pending, reservations in self._reservations.items():
             for position, reservation in enumerate(reservations):
@@ -123,7 +123,7 @@ class Forecast:
         return True
 
     def _still_waits(self, reservation: BackfillReservation) -> bool:
-        pending = self._state.waiting.admitted.lines.get(reservation.terms.shape)
+        pending = self._state.waiting.admitted.queues.get(reservation.job_policy.request_group)
         return pending is not None and pending.contains(reservation.job)
 
     def _start_estimates(self) -> StartEstimates:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torsion.model.job import Job
 from torsion.model.resource_request import RequestGroup
-from torsion.scheduler.placement.node_resources import NodeResources, Shares, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy, Shares
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.policy.usage_limits import Work
 
@@ -20,23 +20,23 @@ class BackfillReservation(NamedTuple):
     """Resources that are kept for a waiting job, from its planned start."""
 
     job: Job
-    terms: EffectivePolicy
+    job_policy: EffectivePolicy
     start: float
-    spans: dict[NodeResources, Span]  # On its nodes, and in its pools.
+    occupancies: dict[NodeResources, Occupancy]  # On its nodes, and in its pools.
 
     @property
     def nodes(self) -> int:
-        return len(self.spans) - len(self.terms.request.counted)
+        return len(self.occupancies) - len(self.job_policy.request.generic)
 
     @property
     def shares(self) -> Shares:
         """The slots, bytes and GPUs on each node, without the pools."""
-        return {node: occupancy[2:5] for node, occupancy in self.spans.items() if node.names}
+        return {node: occupancy[2:5] for node, occupancy in self.occupancies.items() if node.names}
 
     @property
     def work(self) -> Work:
-        return Work(self.terms, self.nodes, self.start + self.terms.duration_s)
+        return Work(self.job_policy, self.nodes, self.start + self.job_policy.duration_s)
 
     def for_preemptor(self) -> PreemptorReservation:
         """Returns the form in which a preemptor's reservation is kept between passes."""
-        return PreemptorReservation(self.terms.shape, self.shares)
+        return PreemptorReservation(self.job_policy.request_group, self.shares)

@@ -24,7 +24,7 @@ from torsion.scheduler.backfill import availability
 from torsion.scheduler.backfill.availability import Openings, OpeningsCache, OpeningsEntry
 from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.placement import fit, node_order
-from torsion.scheduler.placement.node_resources import Amounts, NodeResources, Shares, Span
+from torsion.scheduler.placement.node_resources import Amounts, NodeResources, Occupancy, Shares
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.state import SchedulerState
 
@@ -43,8 +43,8 @@ class BackfillPlan:
         self, state: SchedulerState, now: float, openings_cache: OpeningsCache | None = None
     ) -> None:
         self.now = now
-        self.bookings: list[BackfillReservation] = []
-        self.booked: dict[NodeResources, tuple[Span, ...]] = {}  # The same, by node.
+        self.reservations: list[BackfillReservation] = []
+        self.reserved_by_node: dict[NodeResources, tuple[Occupancy, ...]] = {}  # The same, by node.
         self.version = 0
         self.effort = 0  # Roughly, how many occupancies have been looked at.
 
@@ -58,15 +58,15 @@ class BackfillPlan:
 
     def free_now(self, node: NodeResources, job_policy: EffectivePolicy) -> Amounts:
         """Returns what the job could take on the node at once, and keep for its whole duration."""
-        if node.monopolised or job_policy.user in node.shunned:
+        if node.is_taken_exclusively or job_policy.user in node.excluded_users:
             return _NOTHING
         if self._exclusions.by_user and node in self._exclusions.closed_to(job_policy):
             return _NOTHING
-        if node.taken and (job_policy.request.exclusive or node.rules.single_job):
+        if node.taken and (job_policy.request.exclusive or node.policy.single_job):
             return _NOTHING
-        if node.rules.most_load and node.overloaded:
+        if node.policy.max_load and node.overloaded:
             return _NOTHING
-        planned = self.booked.get(node, ())
+        planned = self.reserved_by_node.get(node, ())
         if not availability.is_plain(node, job_policy, planned):
             return self._free_now_with_constraints(node, job_policy, planned)
         if not planned and not node.reserved:
@@ -84,7 +84,7 @@ class BackfillPlan:
         return _NOTHING
 
     def _free_now_with_constraints(
-        self, node: NodeResources, job_policy: EffectivePolicy, planned: tuple[Span, ...]
+        self, node: NodeResources, job_policy: EffectivePolicy, planned: tuple[Occupancy, ...]
     ) -> Amounts:
         is_constrained = job_policy.has_sharing_constraints or node.restricts
         if is_constrained and node.has_overdue_run(self.now):
@@ -106,20 +106,20 @@ class BackfillPlan:
 
     def lacking_now(self, job_policy: EffectivePolicy) -> str:
         """Returns the name of a generic resource of which the job cannot have enough now, or ""."""
-        for name, count in job_policy.request.counted:
+        for name, count in job_policy.request.generic:
             pool = self._state.context.pools[name]
             unused = pool.slots - pool.running_slots
             if min(unused, self.free_in_pool(pool, job_policy, self.now)) < count:
                 return name
         return ""
 
-    def allot_now(
+    def allocate_now(
         self, job_policy: EffectivePolicy, nodes: list[NodeResources]
     ) -> tuple[Allocation, ...] | None:
         """Places the job on the best of these nodes. It does not check generic resources."""
         allocation_policy = self._state.context.policy.node_allocation
         nodes = node_order.preferred_order(
-            nodes, allocation_policy, job_policy, self.booked, self.now
+            nodes, allocation_policy, job_policy, self.reserved_by_node, self.now
         )
         return self._allocate(job_policy, self._exclusions.offered(job_policy, nodes))
 
@@ -132,7 +132,7 @@ class BackfillPlan:
         whose reserved time has come.
         """
         nodes = [node for node in self._state.resources.in_service() if node.is_open]
-        own_nodes = [node for node in nodes if previous and node in previous.spans]
+        own_nodes = [node for node in nodes if previous and node in previous.occupancies]
         return self._allocate(job_policy, own_nodes) or self._allocate(job_policy, nodes)
 
     def allocate_within(
@@ -185,8 +185,8 @@ class BackfillPlan:
         `previous` is the job's reservation in the last pass.
         """
         nodes: Collection[NodeResources]
-        if job_policy.own_rooms:
-            nodes = [node for node in job_policy.own_rooms if node.admits(job_policy.user)]
+        if job_policy.own_nodes:
+            nodes = [node for node in job_policy.own_nodes if node.admits(job_policy.user)]
         else:
             nodes = fit.allowed(job_policy.request, self._exclusions.reservable(job_policy))
         if len(job_policy.pieces) == 1:
@@ -202,49 +202,51 @@ class BackfillPlan:
         end = start + job_policy.duration_s
         exclusive = job_policy.request.exclusive
         occupancies = {
-            node: Span(end, start, *amounts, exclusive, job_policy, job.number)
+            node: Occupancy(end, start, *amounts, exclusive, job_policy, job.number)
             for node, amounts in shares.items()
         }
-        for name, count in job_policy.request.counted:
+        for name, count in job_policy.request.generic:
             pool = self._state.context.pools[name]
-            occupancies[pool] = Span(end, start, count, number=job.number)
+            occupancies[pool] = Occupancy(end, start, count, number=job.number)
         reservation = BackfillReservation(job, job_policy, start, occupancies)
         self.add(reservation)
         return reservation
 
     def add(self, reservation: BackfillReservation) -> None:
         self.version += 1
-        self.bookings.append(reservation)
-        for node, occupancy in reservation.spans.items():
-            self.booked[node] = (*self.booked.get(node, ()), occupancy)
+        self.reservations.append(reservation)
+        for node, occupancy in reservation.occupancies.items():
+            self.reserved_by_node[node] = (*self.reserved_by_node.get(node, ()), occupancy)
 
     def cancel(self, *reservations: BackfillReservation) -> None:
         # Two elements of an array can have equal reservations, so these are compared by identity.
         self.version += 1
         cancelled = set(map(id, reservations))
-        self.bookings = [other for other in self.bookings if id(other) not in cancelled]
+        self.reservations = [other for other in self.reservations if id(other) not in cancelled]
         for reservation in reservations:
-            for node, occupancy in reservation.spans.items():
-                others = [other for other in self.booked[node] if other is not occupancy]
-                self.booked[node] = tuple(others)
+            for node, occupancy in reservation.occupancies.items():
+                others = [other for other in self.reserved_by_node[node] if other is not occupancy]
+                self.reserved_by_node[node] = tuple(others)
 
     # Fitting a job at a given time.
 
     def free_in_pool(self, pool: NodeResources, job_policy: EffectivePolicy, start: float) -> int:
         """Returns how much of a generic resource is free for the job's duration from `start`."""
-        return availability.free_during(pool, job_policy, self.booked.get(pool, ()), start)[0]
+        return availability.free_during(
+            pool, job_policy, self.reserved_by_node.get(pool, ()), start
+        )[0]
 
     def fit_at(
         self, job_policy: EffectivePolicy, nodes: Collection[NodeResources], start: float
     ) -> Shares | None:
-        for name, count in job_policy.request.counted:
+        for name, count in job_policy.request.generic:
             if self.free_in_pool(self._state.context.pools[name], job_policy, start) < count:
                 return None
         free: Shares = {}
 
         def has(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
             if node not in free:
-                planned = self.booked.get(node, ())
+                planned = self.reserved_by_node.get(node, ())
                 free[node] = availability.free_during(node, job_policy, planned, start)
                 self.effort += 4 + len(node.running) + 4 * len(planned)
             return _covers(free[node], slots, memory_bytes, gpus)
@@ -255,11 +257,11 @@ class BackfillPlan:
         self, job_policy: EffectivePolicy, shares: Shares, changed: Iterable[NodeResources]
     ) -> bool:
         """Whether what `fit_at` found for now still holds, after a change to these nodes alone."""
-        generic_resources = dict(job_policy.request.counted)
+        generic_resources = dict(job_policy.request.generic)
         for node in changed:
             wanted = shares.get(node) if node.names else (generic_resources.get(node.name, 0), 0, 0)
             if wanted and any(wanted):
-                planned = self.booked.get(node, ())
+                planned = self.reserved_by_node.get(node, ())
                 free = availability.free_during(node, job_policy, planned, self.now)
                 if not _covers(free, *wanted):
                     return False
@@ -273,9 +275,9 @@ class BackfillPlan:
         """Goes forward from `time` until there are enough pieces, and enough of each pool."""
         chunk, piece_bytes = job_policy.pieces[0]
         heap = self._node_openings(job_policy, nodes)
-        for name, count in job_policy.request.counted:
+        for name, count in job_policy.request.generic:
             pool = self._state.context.pools[name]
-            planned = self.booked.get(pool, ())
+            planned = self.reserved_by_node.get(pool, ())
             openings = availability.openings(pool, job_policy, planned, (count, 0, 0), 1)
             heap.append(_openings_entry(pool, openings))
         heapify(heap)
@@ -283,7 +285,7 @@ class BackfillPlan:
         # For each node at `time`: since when it has had its count, its name, and how many pieces.
         current: dict[NodeResources, tuple[float, str, int]] = {}
         total_pieces = 0
-        pools_lacking = len(job_policy.request.counted)
+        pools_lacking = len(job_policy.request.generic)
         while True:
             while heap and heap[0][0] <= time:
                 _, name, is_node, node, times, counts = heap[0]
@@ -329,12 +331,12 @@ class BackfillPlan:
 
         # The cache drops the request group that was used least recently.
         by_node = self._openings_cache.pop(job_policy, {})
-        if not job_policy.own_rooms:
+        if not job_policy.own_nodes:
             self._openings_cache[job_policy] = by_node
         if len(self._openings_cache) > _MAX_CACHED_GROUPS:
             del self._openings_cache[next(iter(self._openings_cache))]
 
-        all_planned = self.booked
+        all_planned = self.reserved_by_node
         entries = []
         for node in nodes:
             cached = by_node.get(node)
@@ -359,8 +361,8 @@ class BackfillPlan:
         previous: BackfillReservation | None,
     ) -> _Fit | None:
         fallback = None
-        if previous and previous.terms is job_policy and previous.start >= not_before:
-            own_nodes = [node for node in nodes if node in previous.spans]
+        if previous and previous.job_policy is job_policy and previous.start >= not_before:
+            own_nodes = [node for node in nodes if node in previous.occupancies]
             if shares := self.fit_at(job_policy, own_nodes, previous.start):
                 fallback = previous.start, shares
                 if not self._state.last_pass.may_search(self.now, len(nodes)):
@@ -375,7 +377,7 @@ class BackfillPlan:
             return bool(shares)
 
         # Without reservations of any kind, nodes only get emptier, and bisection is exact.
-        may_have_gaps = self.booked or self._state.context.reservations
+        may_have_gaps = self.reserved_by_node or self._state.context.reservations
         if may_have_gaps and len(times) * len(nodes) <= _MAX_EXHAUSTIVE:
             first = next(filter(fits, times), None)
             return fallback if first is None else (first, found[first])
@@ -398,11 +400,11 @@ class BackfillPlan:
         before: float,
     ) -> list[float]:
         """Returns `not_before`, and each later time at which more becomes available to the job."""
-        pools = [self._state.context.pools[name] for name, _ in job_policy.request.counted]
+        pools = [self._state.context.pools[name] for name, _ in job_policy.request.generic]
         times = {
             occupancy.end
             for node in (*nodes, *pools)
-            for occupancy in (*node.running, *node.reserved, *self.booked.get(node, ()))
+            for occupancy in (*node.running, *node.reserved, *self.reserved_by_node.get(node, ()))
         }
         if job_policy.reservation:
             times.update(occupancy.start for node in nodes for occupancy in node.reserved)

@@ -8,7 +8,7 @@ from torsion.model.run import Allocation
 from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.state import SchedulerState
 
@@ -28,7 +28,7 @@ class Headroom:
         """`reservations` are those that no job may delay."""
         fully_reserved_from: dict[NodeResources, float] = {}
         for reservation in reservations:
-            for node, occupancy in reservation.spans.items():
+            for node, occupancy in reservation.occupancies.items():
                 if occupancy.exclusive or occupancy.slots >= node.slots:
                     earliest = fully_reserved_from.get(node, inf)
                     fully_reserved_from[node] = min(occupancy.start, earliest)
@@ -78,7 +78,7 @@ class NoFitCache:
     def allocate_now(self, job_policy: EffectivePolicy) -> tuple[Allocation, ...] | None:
         """Gives the same result as `BackfillPlan.allocate_now` on all open nodes."""
         resources = self._state.resources
-        findings = job_policy.memo
+        findings = job_policy.pass_findings
         plan = self._plan
         if self._plan_version != plan.version:
             self._note_gains_from_changed_reservations()
@@ -102,13 +102,13 @@ class NoFitCache:
         elif findings.did_not_fit:
             return None
         candidates = [node for node in findings.candidate_nodes if node.is_open]
-        allocations = plan.allot_now(job_policy, candidates)
+        allocations = plan.allocate_now(job_policy, candidates)
         findings.did_not_fit = allocations is None
         return allocations
 
     def _note_gains_from_changed_reservations(self) -> None:
         last_pass = self._state.last_pass
-        planned = self._plan.booked
+        planned = self._plan.reserved_by_node
         for node, old in last_pass.planned.items():
             new = planned.get(node, ())
             if node.is_open and old != new and not _frees_nothing(node, old, new):
@@ -118,7 +118,9 @@ class NoFitCache:
         self._gained_since.clear()
 
 
-def _frees_nothing(node: NodeResources, old: tuple[Span, ...], new: tuple[Span, ...]) -> bool:
+def _frees_nothing(
+    node: NodeResources, old: tuple[Occupancy, ...], new: tuple[Occupancy, ...]
+) -> bool:
     """Whether this change of a node's backfill reservations certainly lets no job start now."""
     if all(occupancy in new for occupancy in old):
         return True

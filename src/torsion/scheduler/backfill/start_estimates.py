@@ -31,11 +31,11 @@ class StartEstimate(NamedTuple):
 
     start: float  # Infinite if nothing that is known would let it start.
     rough: bool = False
-    booking: BackfillReservation | None = None  # Set if passes keep its nodes for it.
+    reservation: BackfillReservation | None = None  # Set if passes keep its nodes for it.
 
     @property
     def reserved(self) -> bool:
-        return self.booking is not None
+        return self.reservation is not None
 
 
 def is_open_ended(time: float, now: float) -> bool:
@@ -66,7 +66,7 @@ class StartEstimates:
     @property
     def planned(self) -> list[BackfillReservation]:
         """The plans of the jobs that were planned one by one."""
-        return self._plan.bookings
+        return self._plan.reservations
 
     def is_reusable_at(self, now: float) -> bool:
         """Whether the estimates were so costly that they are kept although things have changed."""
@@ -86,22 +86,22 @@ class StartEstimates:
         shorter = bisect_right(self._lengths, turns)
         work_per_turn = self._cumulative_job_work[-1] - self._cumulative_job_work[shorter]
         work = self._cumulative_queue_work[shorter] + turns * work_per_turn
-        job_policy = self._state.policies.formula(pending.shape).job_policy
+        job_policy = self._state.policies.formula(pending.request_group).job_policy
         work_ahead = work - self._slot_seconds(job_policy)
         start = self._last_exact_start + work_ahead / max(1, self._state.context.slots)
         return StartEstimate(max(start, exact[-1].start) if exact else start, rough=True)
 
     def _slot_seconds(self, job_policy: EffectivePolicy) -> int:
-        walltime_s = job_policy.shape.request.walltime_s
+        walltime_s = job_policy.request_group.request.walltime_s
         return job_policy.slots * (walltime_s or self._state.default_priority.horizon_s)
 
     def _plan_first_jobs(self, dry_run_plan: BackfillPlan) -> None:
-        for reservation in dry_run_plan.bookings:
+        for reservation in dry_run_plan.reservations:
             self._plan.add(reservation)
             if reservation is not self._starvation_reservation:
-                pending = self._state.waiting.admitted.lines[reservation.job.shape]
+                pending = self._state.waiting.admitted.queues[reservation.job.request_group]
                 self._exact.setdefault(pending, []).append(StartEstimate(reservation.start))
-        max_effort = _BASE_EFFORT + _EFFORT_PER_NODE * len(self._state.resources.rooms)
+        max_effort = _BASE_EFFORT + _EFFORT_PER_NODE * len(self._state.resources.nodes)
         while self._order and self._plan.effort < max_effort:
             entry = self._order.pop()
             exact = self._exact.get(entry.pending, [])
@@ -117,7 +117,7 @@ class StartEstimates:
         state = self._state
         job = entry.job
         job_policy = entry.formula.job_policy
-        never_fits = job_policy.memo.hopeless_at == state.resources.epoch
+        never_fits = job_policy.pass_findings.hopeless_at == state.resources.epoch
         if never_fits or why_ineligible(state, job, entry.formula, self._now):
             return None
         starvation = self._starvation_reservation
@@ -125,7 +125,7 @@ class StartEstimates:
             self._plan.cancel(starvation)
         not_before = self._first_time_within_limits(job_policy)
         if state.context.policy.backfill == "NONE":
-            not_before = max([not_before, *(each.start for each in self._plan.bookings)])
+            not_before = max([not_before, *(each.start for each in self._plan.reservations)])
         if not_before == inf:
             return None
         return self._plan.reserve_earliest(job, job_policy, not_before)
@@ -138,8 +138,8 @@ class StartEstimates:
                 return inf
             running = self._state.runs.usage.works.get(limit.scope, {})
             others = [other for other, count in running.items() for _ in range(count)]
-            for planned in self._plan.bookings:
-                is_in_scope = limit.scope in planned.terms.limits.scopes
+            for planned in self._plan.reservations:
+                is_in_scope = limit.scope in planned.job_policy.limits.scopes
                 if is_in_scope and planned is not self._starvation_reservation:
                     others.append(planned.work)
             self._plan.effort += len(others)
@@ -162,6 +162,6 @@ class StartEstimates:
         self._cumulative_queue_work = [0, *accumulate(length * work for length, work in remaining)]
 
         starvation = self._starvation_reservation
-        starts = [each.start for each in self._plan.bookings if each is not starvation]
+        starts = [each.start for each in self._plan.reservations if each is not starvation]
         definite = [start for start in starts if not is_open_ended(start, self._now)]
         self._last_exact_start = max(definite or starts, default=self._now)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torsion.model.scheduler_records import CredentialKind, PolicyDefaults
-from torsion.pbs.resources import parse_counted
+from torsion.pbs.resources import parse_generic
 from torsion.scheduler.config import value_types
 from torsion.scheduler.config.value_types import (
     DAY_S,
@@ -228,7 +228,7 @@ SECTIONS: dict[str, dict[str, Parser]] = {
         "ACCESS": _NODE_ACCESS,
         "PRIORITYF": value_types.node_formula,
         "PARTITION": value_types.name,
-        "GRES": parse_counted,
+        "GRES": parse_generic,
     },
     "SRCFG": {
         "PERIOD": choice("DAY", "WEEK", "INFINITY", INFINITE="INFINITY"),

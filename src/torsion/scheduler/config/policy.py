@@ -103,7 +103,7 @@ class Policy:
         self.rejects_negative: bool = values["REJECTNEGPRIOJOBS"]
         self.allows_negative: bool = values["ENABLENEGJOBPRIORITY"] or self.rejects_negative
         self.blocked_jobs_age: bool = values["JOBPRIOACCRUALPOLICY"] == "ALWAYS"
-        self.least_xfactor_walltime_s: int = values["XFMINWCLIMIT"]
+        self.min_xfactor_walltime_s: int = values["XFMINWCLIMIT"]
 
         # Fairshare. The policy is empty if fairshare is off.
         self.fairshare: str = "" if values["FSPOLICY"] == "NONE" else values["FSPOLICY"]

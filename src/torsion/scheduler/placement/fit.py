@@ -38,7 +38,7 @@ def place(
     """Allocates the first nodes that have enough free now, whatever is planned for them."""
 
     def has(node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
-        if user in node.shunned or (request.exclusive and node.taken):
+        if user in node.excluded_users or (request.exclusive and node.taken):
             return False
         return node.has_free(slots, memory_bytes, gpus)
 

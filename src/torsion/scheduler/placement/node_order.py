@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
 from torsion.scheduler.backfill.availability import keeps_out
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 
 
@@ -12,7 +12,7 @@ def preferred_order(
     nodes: list[NodeResources],
     allocation_policy: str,
     job_policy: EffectivePolicy,
-    planned: Mapping[NodeResources, Sequence[Span]],
+    planned: Mapping[NodeResources, Sequence[Occupancy]],
     now: float,
 ) -> list[NodeResources]:
     """Returns the nodes with the best one first. `nodes` is sorted by name, and is not changed.
@@ -31,13 +31,13 @@ def preferred_order(
 
     def negated_score(node: NodeResources) -> float:
         variables = _formula_variables(node) | {"RESAFFINITY": _affinity(node, job_policy, now)}
-        return -sum(weight * variables[name] for name, weight in node.rules.formula)
+        return -sum(weight * variables[name] for name, weight in node.policy.formula)
 
     sort_keys: dict[str, Callable[[NodeResources], float | tuple[float, ...]]] = {
         "LASTAVAILABLE": next_needed_at,
         "MINRESOURCE": _size,
         "CPULOAD": lambda node: max(node.load, len(node.taken)) - node.slots,
-        "FASTEST": lambda node: -node.rules.speed,
+        "FASTEST": lambda node: -node.policy.speed,
         "PRIORITY": negated_score,
     }
     if allocation_policy in sort_keys:
@@ -77,6 +77,6 @@ def _formula_variables(node: NodeResources) -> dict[str, float]:
         "CMEM": memory_mb,
         "LOAD": node.load,
         "JOBCOUNT": len(node.running),
-        "SPEED": node.rules.speed,
-        "PRIORITY": node.rules.priority,
+        "SPEED": node.policy.speed,
+        "PRIORITY": node.policy.priority,
     }

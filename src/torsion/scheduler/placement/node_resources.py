@@ -41,7 +41,7 @@ class OccupancyOwner(Protocol):
     def may_use(self, reservation: Reservation) -> bool: ...
 
 
-class Span(NamedTuple):
+class Occupancy(NamedTuple):
     """Resources of one node that a run, a backfill reservation or a reservation holds for a time.
 
     Hot loops read the fields by position, so their order matters.
@@ -53,7 +53,7 @@ class Span(NamedTuple):
     memory_bytes: int = 0
     gpus: int = 0
     exclusive: bool = False
-    terms: OccupancyOwner | None = None
+    job_policy: OccupancyOwner | None = None
     number: int = -1  # The job's number.
     element: int | None = None
     reservation: Reservation | None = None
@@ -64,9 +64,9 @@ class NodePolicy(NamedTuple):
 
     single_job: bool = False
     single_user: bool = False
-    most_jobs: int = 0
-    most_jobs_per_user: int = 0
-    most_load: float = 0.0
+    max_jobs: int = 0
+    max_jobs_per_user: int = 0
+    max_load: float = 0.0
     priority: float = 0.0
     speed: float = 1.0
     formula: tuple[tuple[str, float], ...] = (("PRIORITY", 1.0),)  # PRIORITYF's terms.
@@ -81,23 +81,23 @@ class NodeResources:
 
     __slots__ = (
         "base_bytes",
+        "excluded_users",
         "free_slots",
         "gpu_numbers",
         "gpus",
         "in_service",
         "is_open",
+        "is_taken_exclusively",
         "last_gain",
         "load",
         "memory_bytes",
-        "monopolised",
         "name",
         "names",
+        "policy",
         "reserved",
         "restricts",
-        "rules",
         "running",
         "running_slots",
-        "shunned",
         "slots",
         "taken",
         "taken_bytes",
@@ -121,7 +121,7 @@ class NodeResources:
         self.free_slots: list[int] = []
         self.taken_gpus: set[int] = set()
         self.taken_bytes = 0
-        self.monopolised = False
+        self.is_taken_exclusively = False
         self.unreserved_bytes = 0  # Memory that is in use although no run has reserved it.
         self.unreserved_at = 0.0  # When that figure was taken.
         self.base_bytes = 0  # The part that stays in use when all runs have ended.
@@ -130,21 +130,21 @@ class NodeResources:
         # Which jobs may start on it.
         self.in_service = False
         self.is_open = False  # It is in service and not full.
-        self.shunned: set[str] = set()  # It cannot run their jobs for the time being.
-        self.rules = NodePolicy()
+        self.excluded_users: set[str] = set()  # It cannot run their jobs for the time being.
+        self.policy = NodePolicy()
         # Above 0 if its policy, its reservations or its runs restrict which jobs may share it.
         self.restricts = 0
 
         # Its timeline.
-        self.running: list[Span] = []  # Sorted by end.
+        self.running: list[Occupancy] = []  # Sorted by end.
         self.running_slots = 0
-        self.reserved: tuple[Span, ...] = ()  # By administrative and standing reservations.
+        self.reserved: tuple[Occupancy, ...] = ()  # By administrative and standing reservations.
         self.version = 0  # Raised by everything that changes what it will have free, and when.
         self.last_gain = 0  # The cluster's `gains` when something last became free here.
 
     @property
     def full(self) -> bool:
-        return self.monopolised or len(self.taken) >= self.slots
+        return self.is_taken_exclusively or len(self.taken) >= self.slots
 
     @property
     def unavailable_bytes(self) -> int:
@@ -152,12 +152,12 @@ class NodeResources:
 
     @property
     def overloaded(self) -> bool:
-        return 0 < self.rules.most_load <= self.load
+        return 0 < self.policy.max_load <= self.load
 
     def admits(self, user: str) -> bool:
         """False if the node is closed to the user's jobs, and nobody knows for how long."""
         idle_but_loaded = self.overloaded and not self.running
-        return self.in_service and user not in self.shunned and not idle_but_loaded
+        return self.in_service and user not in self.excluded_users and not idle_but_loaded
 
     def size(self) -> tuple[frozenset[str], int, int, int | None]:
         return self.names, self.slots, self.gpus, self.memory_bytes
@@ -171,11 +171,11 @@ class NodeResources:
         self.memory_bytes = node.hardware.memory_bytes if node.hardware else None
         self.free_slots = [slot for slot in range(self.slots) if slot not in self.taken]
 
-    def add_run(self, occupancy: Span) -> None:
+    def add_run(self, occupancy: Occupancy) -> None:
         insort(self.running, occupancy, key=_END)
         self._count_run(occupancy, 1)
 
-    def remove_run(self, occupancy: Span) -> None:
+    def remove_run(self, occupancy: Occupancy) -> None:
         first_with_same_end = bisect_left(self.running, occupancy.end, key=_END)
         del self.running[self.running.index(occupancy, first_with_same_end)]
         self._count_run(occupancy, -1)
@@ -201,9 +201,9 @@ class NodeResources:
     def _has_memory(self, memory_bytes: int) -> bool:
         return self.memory_bytes is None or memory_bytes <= self.memory_bytes
 
-    def _count_run(self, occupancy: Span, sign: int) -> None:
+    def _count_run(self, occupancy: Occupancy, sign: int) -> None:
         self.running_slots += sign * occupancy.slots
-        if occupancy.terms and occupancy.terms.request.single_user:
+        if occupancy.job_policy and occupancy.job_policy.request.single_user:
             self.restricts += sign
         self.version += 1
 
@@ -215,11 +215,11 @@ class ClusterResources:
     """The resources of all nodes, with counters that tell the scheduler's caches what changed."""
 
     def __init__(self) -> None:
-        self.rooms: dict[str, NodeResources] = {}
+        self.nodes: dict[str, NodeResources] = {}
         self.names: list[str] = []  # The nodes' names, sorted.
         # The nodes that are in service and not full, sorted by name. Placement looks at no others.
         self.open: list[NodeResources] = []
-        self.allotments = 0
+        self.allocation_count = 0
         self.has_load_limits = False
 
         self.gains = 0  # Raised whenever something becomes free on a node.
@@ -232,9 +232,9 @@ class ClusterResources:
 
     def define(self, record: Node, abilities: tuple[str, ...] = ()) -> None:
         """Adds a node, or takes over the new size and properties of a known one."""
-        node = self.rooms.get(record.name)
+        node = self.nodes.get(record.name)
         if node is None:
-            node = self.rooms[record.name] = NodeResources(record.name)
+            node = self.nodes[record.name] = NodeResources(record.name)
             insort(self.names, record.name)
         old_size = node.size()
         node.resize(record, abilities)
@@ -244,7 +244,7 @@ class ClusterResources:
 
     def remove(self, name: str) -> None:
         self.set_in_service(name, False)
-        self._exclusion_count -= len(self.rooms.pop(name).shunned)
+        self._exclusion_count -= len(self.nodes.pop(name).excluded_users)
         del self.names[bisect_left(self.names, name)]
         self.size_version += 1
 
@@ -260,7 +260,7 @@ class ClusterResources:
         self.epoch += 1
 
     def set_load(self, name: str, load: float) -> None:
-        node = self.rooms[name]
+        node = self.nodes[name]
         was_overloaded = node.overloaded
         node.load = load
         if was_overloaded and not node.overloaded:
@@ -271,7 +271,7 @@ class ClusterResources:
 
         A rise counts at once, because that keeps running jobs safe.
         """
-        node = self.rooms[name]
+        node = self.nodes[name]
         fall = node.unreserved_bytes - unreserved_bytes
         is_jitter = abs(fall) < _JITTER_SHARE * (node.memory_bytes or 0)
         if fall > 0 and is_jitter and now - node.unreserved_at < _JITTER_IGNORED_S:
@@ -292,25 +292,25 @@ class ClusterResources:
 
     def note_refusal(self, name: str, wanted_bytes: int) -> None:
         """Records that the node has less than `wanted_bytes` free, whatever it has reported."""
-        node = self.rooms[name]
+        node = self.nodes[name]
         if node.memory_bytes is not None:
             at_least = node.memory_bytes - node.taken_bytes - wanted_bytes + 1
             node.unreserved_bytes = max(node.unreserved_bytes, at_least)
             node.version += 1
 
-    def set_shunned(self, name: str, user: str, excluded: bool) -> None:
-        node = self.rooms[name]
-        self._exclusion_count -= len(node.shunned)
+    def set_excluded(self, name: str, user: str, excluded: bool) -> None:
+        node = self.nodes[name]
+        self._exclusion_count -= len(node.excluded_users)
         if excluded:
-            node.shunned.add(user)
+            node.excluded_users.add(user)
             self.advance_epoch()
         else:
-            node.shunned.discard(user)
+            node.excluded_users.discard(user)
             self.note_gain(node, lasting=True)
-        self._exclusion_count += len(node.shunned)
+        self._exclusion_count += len(node.excluded_users)
 
     def set_in_service(self, name: str, in_service: bool) -> None:
-        node = self.rooms[name]
+        node = self.nodes[name]
         if in_service and not node.in_service:
             self.note_gain(node, lasting=True)
         if in_service != node.in_service:
@@ -321,7 +321,7 @@ class ClusterResources:
 
     def in_service(self) -> list[NodeResources]:
         if self._in_service is None:
-            self._in_service = [node for node in self.rooms.values() if node.in_service]
+            self._in_service = [node for node in self.nodes.values() if node.in_service]
         return self._in_service
 
     def reservable(self, user: str) -> list[NodeResources]:
@@ -332,26 +332,26 @@ class ClusterResources:
 
     def take(self, allocations: Iterable[Allocation]) -> None:
         for allocation in allocations:
-            node = self.rooms[allocation.node]
-            self.allotments += 1
+            node = self.nodes[allocation.node]
+            self.allocation_count += 1
             node.taken.update(allocation.slots)
             node.taken_gpus.update(allocation.gpus)
             node.taken_bytes += allocation.memory_bytes
             if allocation.exclusive:
-                node.monopolised = True
+                node.is_taken_exclusively = True
             for slot in allocation.slots:
                 if slot < node.slots:
                     node.free_slots.remove(slot)
             self._update_open(node)
 
     def release(self, allocation: Allocation) -> None:
-        node = self.rooms[allocation.node]
-        self.allotments -= 1
+        node = self.nodes[allocation.node]
+        self.allocation_count -= 1
         node.taken.difference_update(allocation.slots)
         node.taken_gpus.difference_update(allocation.gpus)
         node.taken_bytes -= allocation.memory_bytes
         if allocation.exclusive:
-            node.monopolised = False
+            node.is_taken_exclusively = False
         for slot in allocation.slots:
             if slot < node.slots:
                 insort(node.free_slots, slot)

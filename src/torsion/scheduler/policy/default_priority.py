@@ -135,7 +135,7 @@ class DefaultPriority:
         if owner.runtimes is None:
             owner.runtimes = _Runtimes(seconds)
         owner.runtimes.add(seconds)
-        request = job_policy.shape.request
+        request = job_policy.request_group.request
         of_request = owner.runtimes_by_request.pop(request, None)
         if of_request is None:
             of_request = _Runtimes(seconds)
@@ -181,7 +181,7 @@ class DefaultPriority:
 
         The walltime and the estimated runtime share the role of the job's length.
         """
-        request = job_policy.shape.request
+        request = job_policy.request_group.request
         asked_s = max(request.walltime_s or self.horizon_s, _MIN_RUNTIME_S)
         of_owner = owner.runtimes or _Runtimes(asked_s / 2)
         of_request = owner.runtimes_by_request.get(request, of_owner)

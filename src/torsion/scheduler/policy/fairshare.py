@@ -26,7 +26,7 @@ ImportedUsage = tuple[tuple[str, ...], int, int]
 class FairshareStanding(NamedTuple):
     """One credential's usage, as it is shown to users."""
 
-    holder: Credential | None  # None for everyone together.
+    credential: Credential | None  # None for everyone together.
     usage: float  # The sum of the windows, after decay.
     windows: list[float]  # Newest first.
 

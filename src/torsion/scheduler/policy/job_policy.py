@@ -50,9 +50,9 @@ class EffectivePolicy:
         shared = context.credential_policy(request_group)
         flags = shared.flags
         asked = request_group.request
-        placeholder = request_group.stand_in
-        self.shape = request_group
-        self.memo = PassFindings()
+        placeholder = request_group.placeholder
+        self.request_group = request_group
+        self.pass_findings = PassFindings()
 
         # Whose job it is.
         self.user = request_group.user
@@ -67,7 +67,7 @@ class EffectivePolicy:
         self.preempts = shared.is_preemptor
         self.preemption = shared.preempt_policy
         self.safe_for_s = shared.preempt_min_time_s
-        self.rank = shared.preemption_level
+        self.preemption_level = shared.preemption_level
 
         # Administrative and standing reservations, by name.
         self.reservation = _required_reservation(flags, request_group.reservation)
@@ -87,15 +87,15 @@ class EffectivePolicy:
             self.depth_group = f"reservation {self.reservation}"
 
         # The nodes of a suspended job, which can use no others.
-        self.own_rooms: list[NodeResources] = []
+        self.own_nodes: list[NodeResources] = []
         if placeholder and placeholder.suspended:
             self.may_reserve = self.always_reserves = True
             names = (plain_name(chunk.names[0]) for chunk in asked.chunks)
-            self.own_rooms = [context.nodes[name] for name in names if name in context.nodes]
+            self.own_nodes = [context.nodes[name] for name in names if name in context.nodes]
 
         # The request as it is planned, and its size.
         self.request = _planned_request(asked, context, request_group.queue, flags)
-        if shared.partition_nodes and not self.own_rooms:
+        if shared.partition_nodes and not self.own_nodes:
             among = (*self.request.among, shared.partition_nodes)
             self.request = replace(self.request, among=among)
         self.slots = asked.slots
@@ -119,7 +119,7 @@ class EffectivePolicy:
         return admits(
             reservation,
             self.credentials,
-            self.shape.request,
+            self.request_group.request,
             self.reservation,
             preemptee=bool(self.preemption),
         )
@@ -138,17 +138,17 @@ class EffectivePolicy:
         if self.qos not in self.allowed_qoses and has_qoses(policy):
             return f"it may not use the QOS {self.qos}, only {', '.join(self.allowed_qoses)}"
         available = policy.generic_resources
-        for name, count in self.request.counted:
+        for name, count in self.request.generic:
             if name not in available:
                 known = ", ".join(available) or "none"
                 return f"there is no generic resource {name}; NODECFG[GLOBAL] GRES has {known}"
             if count > available[name]:
                 return f"it needs {count} of {name}, and there are {available[name]} in all"
-        if partition_nodes == () and not self.own_rooms:
+        if partition_nodes == () and not self.own_nodes:
             return "it has access to no partition that has a node; see PLIST"
         # A limit that was set after a job began does not keep the job from resuming.
-        if not self.shape.stand_in:
-            request = self.shape.request
+        if not self.request_group.placeholder:
+            request = self.request_group.request
             if cause := job_limits.why_too_large(policy, self.credentials, request):
                 return cause
         return self._find_reservation_refusal(context)

@@ -8,7 +8,7 @@ from torsion.scheduler.placement.node_resources import (
     ClusterResources,
     NodePolicy,
     NodeResources,
-    Span,
+    Occupancy,
 )
 
 
@@ -19,25 +19,25 @@ def apply_to_nodes(
 
     The runs must be off the timelines, because their sharing constraints are not counted again.
     """
-    reserved = _reserved_by_node(resources.rooms, reservations)
-    for name, node in resources.rooms.items():
+    reserved = _reserved_by_node(resources.nodes, reservations)
+    for name, node in resources.nodes.items():
         node.reserved = tuple(reserved[name])
-        node.rules = _node_policy(policy, name)
+        node.policy = _node_policy(policy, name)
         node.restricts = 1 if _constrains_sharing(node) else 0
         node.version += 1
-    resources.has_load_limits = any(node.rules.most_load for node in resources.rooms.values())
+    resources.has_load_limits = any(node.policy.max_load for node in resources.nodes.values())
 
 
 def _reserved_by_node(
     nodes: dict[str, NodeResources], reservations: list[Reservation]
-) -> dict[str, list[Span]]:
-    reserved: dict[str, list[Span]] = {name: [] for name in nodes}
+) -> dict[str, list[Occupancy]]:
+    reserved: dict[str, list[Occupancy]] = {name: [] for name in nodes}
     for reservation in reservations:
         names = nodes if reservation.nodes is None else reservation.nodes
         for node in filter(None, map(nodes.get, names)):
             is_whole = not 0 < reservation.slots < node.slots
             slots = node.slots if is_whole else reservation.slots
-            occupancy = Span(
+            occupancy = Occupancy(
                 reservation.end,
                 reservation.start,
                 slots,
@@ -49,8 +49,8 @@ def _reserved_by_node(
 
 
 def _constrains_sharing(node: NodeResources) -> bool:
-    policy = node.rules
-    if policy.single_job or policy.single_user or policy.most_jobs or policy.most_jobs_per_user:
+    policy = node.policy
+    if policy.single_job or policy.single_user or policy.max_jobs or policy.max_jobs_per_user:
         return True
     # How much a partial or a recurring reservation takes from a job depends on the job.
     return any(
@@ -66,9 +66,9 @@ def _node_policy(policy: Policy, name: str) -> NodePolicy:
     return NodePolicy(
         single_job=NEAREST_SUPPORTED.get(access, access) == "SINGLEJOB",
         single_user=access == "SINGLEUSER",
-        most_jobs=attributes.get("MAXJOB", 0),
-        most_jobs_per_user=attributes.get("MAXJOBPERUSER", 0),
-        most_load=attributes.get("MAXLOAD", policy.max_load),
+        max_jobs=attributes.get("MAXJOB", 0),
+        max_jobs_per_user=attributes.get("MAXJOBPERUSER", 0),
+        max_load=attributes.get("MAXLOAD", policy.max_load),
         priority=attributes.get("PRIORITY", 0.0),
         speed=attributes.get("SPEED", 1.0),
         formula=attributes.get("PRIORITYF", NodePolicy().formula),

@@ -55,7 +55,7 @@ class PolicyCache:
         self._forget_shared_parts()
 
     def _add(self, request_group: RequestGroup) -> Formula:
-        queue_count = sum([len(jobs.lines) for jobs in self._waiting])
+        queue_count = sum([len(jobs.queues) for jobs in self._waiting])
         if len(self._formulas) > _MAX_UNUSED + 2 * queue_count:
             self._drop_unused()
         job_policy = EffectivePolicy(request_group, self.context)
@@ -69,7 +69,7 @@ class PolicyCache:
         return formula
 
     def _drop_unused(self) -> None:
-        in_use = set[RequestGroup]().union(*[jobs.lines for jobs in self._waiting])
+        in_use = set[RequestGroup]().union(*[jobs.queues for jobs in self._waiting])
         self._formulas = {
             request_group: formula
             for request_group, formula in self._formulas.items()

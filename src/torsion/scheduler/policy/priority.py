@@ -124,7 +124,7 @@ class Formula:
         # The fixed part plus the fairshare part, as of a version of the shares.
         self._base = self._fixed
         self._fairshare_version = -1
-        boost = job_policy.shape.system_priority
+        boost = job_policy.request_group.system_priority
         self._system_priority = SYSTEM_PRIORITY + boost if boost else 0
 
     @property
@@ -216,14 +216,16 @@ def _walltime_s(job_policy: EffectivePolicy) -> int:
 
 
 def _nodes_asked(job_policy: EffectivePolicy, wait_s: float) -> int:
-    return sum(chunk.count for chunk in job_policy.shape.request.chunks if chunk.scattered)
+    return sum(chunk.count for chunk in job_policy.request_group.request.chunks if chunk.scattered)
 
 
 _RESOURCE_FACTORS: dict[str, _FactorValue] = {
     "NODE": _nodes_asked,
     "PROC": lambda job_policy, _: job_policy.slots,
     "MEM": lambda job_policy, _: job_policy.memory_bytes / 2**20,
-    "SWAP": lambda job_policy, _: job_policy.shape.request.ceilings.virtual_bytes / 2**20,
+    "SWAP": lambda job_policy, _: (
+        job_policy.request_group.request.process_limits.virtual_bytes / 2**20
+    ),
     "PS": lambda job_policy, _: job_policy.slots * _walltime_s(job_policy),
     "PE": lambda job_policy, _: job_policy.equivalents,
     "WALLTIME": lambda job_policy, _: _walltime_s(job_policy),
@@ -248,7 +250,7 @@ def _credential_factors(
 def _service_factors(qos: Credential, policy: Policy) -> dict[str, _FactorValue]:
     """Returns the factors that grow while a job waits, including the QOS's service targets."""
     of_qos = policy.of(qos)
-    min_walltime_s = policy.least_xfactor_walltime_s
+    min_walltime_s = policy.min_xfactor_walltime_s
     target_wait_s = of_qos.get("QTTARGET")
     target_xfactor = of_qos.get("XFTARGET")
 
@@ -258,7 +260,7 @@ def _service_factors(qos: Credential, policy: Policy) -> dict[str, _FactorValue]
     values: dict[str, _FactorValue] = {
         "QUEUETIME": lambda _, wait_s: wait_s / 60,
         "XFACTOR": xfactor,
-        "BYPASS": lambda job_policy, _: job_policy.memo.bypassed,
+        "BYPASS": lambda job_policy, _: job_policy.pass_findings.bypassed,
     }
     if target_wait_s:
         values["TARGETQUEUETIME"] = lambda _, wait_s: _closeness((target_wait_s - wait_s) / 60)

@@ -24,8 +24,8 @@ _SLOTS = itemgetter(0)
 class Victim(NamedTuple):
     """A run that may be preempted, and what that would cost."""
 
-    claim: RunningJob
-    manner: str  # A value of PREEMPTPOLICY, or "" for a run that is leaving anyway.
+    running_job: RunningJob
+    preempt_policy: str  # A value of PREEMPTPOLICY, or "" for a run that is leaving anyway.
     slots: int
     loss: float  # The work that would be lost, in slot-seconds.
 
@@ -91,8 +91,8 @@ class Offers:
 
 def _make_offer(node: NodeResources, victims: list[Victim], now: float) -> Offer:
     slots, memory_bytes, gpus = free_at_present(node)
-    stays_exclusive = node.monopolised and not any(
-        victim.claim.spans[node].exclusive for victim in victims
+    stays_exclusive = node.is_taken_exclusively and not any(
+        victim.running_job.occupancies[node].exclusive for victim in victims
     )
     # The runs that are evicted already, or over their walltimes, leave at no cost.
     for occupancy in node.running:
@@ -110,13 +110,13 @@ def _make_offer(node: NodeResources, victims: list[Victim], now: float) -> Offer
     loss_per_s = 0
     steps = [(slots, max(0, memory_bytes), max(0, gpus), loss, loss_per_s)]
     for victim in sorted(victims, key=attrgetter("loss_per_slot")):
-        occupancy = victim.claim.spans[node]
+        occupancy = victim.running_job.occupancies[node]
         slots += occupancy.slots
         loss += victim.loss
-        if victim.manner != "SUSPEND":  # A suspended run keeps its memory and GPUs.
+        if victim.preempt_policy != "SUSPEND":  # A suspended run keeps its memory and GPUs.
             memory_bytes += occupancy.memory_bytes
             gpus += occupancy.gpus
-        if victim.manner == "REQUEUE":
+        if victim.preempt_policy == "REQUEUE":
             loss_per_s += victim.slots
         steps.append((slots, max(0, memory_bytes), max(0, gpus), loss, loss_per_s))
     return Offer(node.version, now, steps)

@@ -14,7 +14,7 @@ from torsion.model.job import Job
 from torsion.scheduler.backfill.job_reservations import BackfillReservation
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.credential_policy import PreemptionLevel
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offers, Victim
@@ -33,7 +33,7 @@ _MAX_PAUSE_S = 60
 
 # Assesses the run that has an occupancy of a node. It returns None if the run will not give way
 # now to a job of that level.
-AssessRun = Callable[[NodeResources, Span, PreemptionLevel], Victim | None]
+AssessRun = Callable[[NodeResources, Occupancy, PreemptionLevel], Victim | None]
 
 
 def evictions(state: SchedulerState, now: float, assess: AssessRun) -> Iterator[tuple[Victim, Job]]:
@@ -59,8 +59,8 @@ class _Round:
         self._plan = self._dry_run.plan
         # The preemptors' reservations come first in the plan.
         self._reservations = self._dry_run.preemptor_reservations
-        self._other_reservations = self._plan.bookings[len(self._reservations) :]
-        self._jobs_served = Counter(reservation.terms for reservation in self._reservations)
+        self._other_reservations = self._plan.reservations[len(self._reservations) :]
+        self._jobs_served = Counter(reservation.job_policy for reservation in self._reservations)
         self._effort = 0
         self._failed_searches: dict[EffectivePolicy, int] = {}  # With the effort that each took.
 
@@ -71,7 +71,7 @@ class _Round:
         formulas = {pending: state.waiting.eligible[pending] for pending in queues}
 
         def level_and_priority(pending: PendingQueue) -> tuple[PreemptionLevel, float]:
-            level = formulas[pending].job_policy.rank
+            level = formulas[pending].job_policy.preemption_level
             return level, state.waiting.priority(pending.head, now)
 
         queues.sort(key=lambda pending: pending.head_place)
@@ -85,7 +85,7 @@ class _Round:
         if self._effort > _COSTLY_EFFORT:
             for job_policy, effort in self._failed_searches.items():
                 pause_s = max(_MIN_PAUSE_S, effort * len(queues) * _PAUSE_S_PER_EFFORT)
-                job_policy.memo.no_victim_search_until = now + min(pause_s, _MAX_PAUSE_S)
+                job_policy.pass_findings.no_victim_search_until = now + min(pause_s, _MAX_PAUSE_S)
 
     def _serve(
         self, pending: PendingQueue, job_policy: EffectivePolicy
@@ -111,8 +111,10 @@ class _Round:
             taken_nodes.update(choice.shares)
         # Later preemptors may have to respect the reservations that this one did not disturb.
         for reservation in overruled:
-            is_replaced = reservation.terms is job_policy and served[job_policy] >= pending.size
-            if not is_replaced and taken_nodes.isdisjoint(reservation.spans):
+            is_replaced = (
+                reservation.job_policy is job_policy and served[job_policy] >= pending.size
+            )
+            if not is_replaced and taken_nodes.isdisjoint(reservation.occupancies):
                 self._plan.add(reservation)
                 self._other_reservations.append(reservation)
 
@@ -129,8 +131,10 @@ class _Round:
         kept: list[BackfillReservation] = []
         overruled: list[BackfillReservation] = []
         for reservation in self._other_reservations:
-            other = reservation.terms
-            is_preemptible = other.preemption and other.rank < job_policy.rank
+            other = reservation.job_policy
+            is_preemptible = (
+                other.preemption and other.preemption_level < job_policy.preemption_level
+            )
             is_behind = (
                 waiting.priority(reservation.job, self._now) < priority
                 and reservation is not self._dry_run.starvation_reservation
@@ -152,7 +156,7 @@ class _Round:
         if choice and not self._dry_run.excess(job, job_policy, len(choice.shares)):
             return choice
         effort = self._effort - effort_before
-        if effort > 0 and self._state.preemption.offers[job_policy.rank].complete:
+        if effort > 0 and self._state.preemption.offers[job_policy.preemption_level].complete:
             self._failed_searches[job_policy] = effort
         return None
 
@@ -164,18 +168,18 @@ class _Round:
         resources = self._state.resources
         if not resources.open or self._plan.lacking_now(job_policy):
             return None
-        allocations = self._plan.allot_now(job_policy, resources.open)
+        allocations = self._plan.allocate_now(job_policy, resources.open)
         if allocations is None:
             return None
         shares = {
-            resources.rooms[each.node]: (len(each.slots), each.memory_bytes, len(each.gpus))
+            resources.nodes[each.node]: (len(each.slots), each.memory_bytes, len(each.gpus))
             for each in allocations
         }
         return VictimChoice([], shares)
 
     def _may_search(self, job_policy: EffectivePolicy) -> bool:
         """Whether victims are sought for the job in this round. If not, work may be left over."""
-        if self._now < job_policy.memo.no_victim_search_until <= self._now + _MAX_PAUSE_S:
+        if self._now < job_policy.pass_findings.no_victim_search_until <= self._now + _MAX_PAUSE_S:
             return False
         if self._effort > _MAX_EFFORT:
             self._state.preemption.unfinished = True
@@ -185,8 +189,8 @@ class _Round:
         state = self._state
         if not state.runs.preemptible or not self._may_search(job_policy):
             return None
-        victims_on = partial(self._victims_on, job_policy.rank)
-        offers = state.preemption.offers.setdefault(job_policy.rank, Offers())
+        victims_on = partial(self._victims_on, job_policy.preemption_level)
+        offers = state.preemption.offers.setdefault(job_policy.preemption_level, Offers())
         self._effort += offers.renew(state.resources.in_service(), self._now, victims_on)
         if not offers.complete:
             state.preemption.unfinished = True
@@ -194,7 +198,7 @@ class _Round:
         search = VictimSearch(self._plan, job_policy, offers.by_node, victims_on)
         choice = search.cheapest(
             fit.allowed(job_policy.request, state.exclusions.reservable(job_policy)),
-            {state.context.pools[name]: count for name, count in job_policy.request.counted},
+            {state.context.pools[name]: count for name, count in job_policy.request.generic},
         )
         self._effort += 1 + search.effort
         return choice

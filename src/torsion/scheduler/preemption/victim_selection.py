@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torsion.scheduler.backfill.availability import keeps_out
 from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Shares, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy, Shares
 from torsion.scheduler.policy.credential_policy import PreemptionLevel
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.scheduler.preemption.candidates import Offer, Victim, VictimsOn
@@ -54,7 +54,7 @@ class VictimSearch:
         self._victims_by_node: dict[NodeResources, list[Victim]] = {}
         self._victims_in_pools: list[Victim] = []
         # The runs that are pretended to have ended, with the occupancies that replace theirs.
-        self._ended: dict[RunningJob, dict[NodeResources, Span]] = {}
+        self._ended: dict[RunningJob, dict[NodeResources, Occupancy]] = {}
         self._original_versions: dict[NodeResources, int] = {}
 
     def cheapest(
@@ -92,10 +92,10 @@ class VictimSearch:
             return True
         self.effort += len(pool.running)
         # A suspended run keeps its generic resources.
-        victims = [each for each in self._victims_on(pool) if each.manner != "SUSPEND"]
+        victims = [each for each in self._victims_on(pool) if each.preempt_policy != "SUSPEND"]
         victims.sort(key=_LOSS)
         self._victims_in_pools += victims[: lacking + _FEW_RUNS]
-        return sum(victim.claim.spans[pool].slots for victim in victims) >= lacking
+        return sum(victim.running_job.occupancies[pool].slots for victim in victims) >= lacking
 
     def _loss_for_a_piece(self, node: NodeResources) -> float:
         least = inf
@@ -113,8 +113,8 @@ class VictimSearch:
         """Returns a quick and optimistic estimate of the loss for freeing so much on the node."""
         job_policy = self._job_policy
         now = self._plan.now
-        planned = self._plan.booked.get(node, ())
-        if job_policy.request.exclusive or node.rules.single_job:
+        planned = self._plan.reserved_by_node.get(node, ())
+        if job_policy.request.exclusive or node.policy.single_job:
             slots = max(slots, node.slots)
         if job_policy.reservation and not any(
             each.start <= now and not keeps_out(each, job_policy) for each in node.reserved
@@ -128,7 +128,7 @@ class VictimSearch:
                 if overlaps and (occupancy.exclusive or occupancy.slots + slots > node.slots):
                     return inf
             slots += sum(occupancy.slots for occupancy in planned if occupancy.start <= now)
-        if node.rules.most_load and node.overloaded:
+        if node.policy.max_load and node.overloaded:
             return inf  # The load would fall too late for the job.
         return self._offers[node].loss((slots, memory_bytes, gpus), now)
 
@@ -164,10 +164,10 @@ class VictimSearch:
 
     def _possible_victims(self, nodes: list[NodeResources]) -> list[Victim]:
         """Returns the victims on these nodes and in the pools, with each run once."""
-        by_run = {victim.claim: victim for victim in self._victims_in_pools}
+        by_run = {victim.running_job: victim for victim in self._victims_in_pools}
         for node in nodes:
             for victim in self._victims_by_node[node]:
-                by_run[victim.claim] = victim
+                by_run[victim.running_job] = victim
         return list(by_run.values())
 
     def _spare_all_but_needed(
@@ -183,12 +183,12 @@ class VictimSearch:
 
         def sparing_order(victim: Victim) -> tuple[float, PreemptionLevel, float]:
             # Among equally costly runs, that of the higher level and then the older one is spared.
-            return measure(victim), _level(victim), -victim.claim.start
+            return measure(victim), _level(victim), -victim.running_job.start
 
         needed = []
         for victim in sorted(victims, key=sparing_order, reverse=True):
-            self._restore(victim.claim)
-            if plan.still_fits(job_policy, shares, victim.claim.spans):
+            self._restore(victim.running_job)
+            if plan.still_fits(job_policy, shares, victim.running_job.occupancies):
                 continue
             if 1 < len(nodes) <= _FEW_NODES and (other := plan.fit_at(job_policy, nodes, plan.now)):
                 shares = other
@@ -200,20 +200,20 @@ class VictimSearch:
 
     def _end_exactly(self, victims: list[Victim]) -> None:
         """Pretends that these runs have ended, and restores all others."""
-        wanted = {victim.claim for victim in victims}
+        wanted = {victim.running_job for victim in victims}
         for run in [run for run in self._ended if run not in wanted]:
             self._restore(run)
         for victim in victims:
-            if victim.claim not in self._ended:
+            if victim.running_job not in self._ended:
                 self._end(victim)
 
     def _end(self, victim: Victim) -> None:
-        self._ended[victim.claim] = replacements = {}
-        for node, occupancy in victim.claim.spans.items():
+        self._ended[victim.running_job] = replacements = {}
+        for node, occupancy in victim.running_job.occupancies.items():
             self.effort += _EFFORT_PER_TRIAL + len(node.running) // 4
             self._original_versions.setdefault(node, node.version)
             freed = occupancy._replace(end=self._plan.now)
-            if victim.manner == "SUSPEND":
+            if victim.preempt_policy == "SUSPEND":
                 # A suspended run gives up nothing but its slots on nodes.
                 freed = freed._replace(
                     slots=occupancy.slots if node.names else 0, memory_bytes=0, gpus=0
@@ -225,17 +225,17 @@ class VictimSearch:
 
     def _restore(self, run: RunningJob) -> None:
         for node, freed in self._ended.pop(run).items():
-            node.running_slots -= run.spans[node].slots - freed.slots
+            node.running_slots -= run.occupancies[node].slots - freed.slots
             node.remove_run(freed)
-            node.add_run(run.spans[node])
+            node.add_run(run.occupancies[node])
 
 
 def _cost(choice: VictimChoice) -> tuple[float, int, list[PreemptionLevel]]:
     """Returns the work lost, then the number of victims, then their levels from the highest."""
-    victims = [victim for victim in choice.victims if victim.manner]
+    victims = [victim for victim in choice.victims if victim.preempt_policy]
     return sum(map(_LOSS, victims)), len(victims), sorted(map(_level, victims), reverse=True)
 
 
 def _level(victim: Victim) -> PreemptionLevel:
-    job_policy = victim.claim.terms
-    return job_policy.rank if job_policy and victim.manner else (-inf, -inf)
+    job_policy = victim.running_job.job_policy
+    return job_policy.preemption_level if job_policy and victim.preempt_policy else (-inf, -inf)

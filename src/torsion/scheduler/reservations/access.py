@@ -64,8 +64,8 @@ def admits(
     required += [not has(entry) for entry in reservation.denied]
     optional = list(map(has, reservation.access))
     for amount, limit, is_required in (
-        (request.walltime_s, reservation.longest_walltime_s, reservation.walltime_required),
-        (request.slots, reservation.most_slots, reservation.slots_required),
+        (request.walltime_s, reservation.max_walltime_s, reservation.walltime_required),
+        (request.slots, reservation.max_slots, reservation.slots_required),
     ):
         if limit:
             conditions = required if is_required else optional
@@ -153,7 +153,7 @@ def _needed_credentials(reservation: Reservation) -> tuple[Credential, ...]:
     for credential in reservation.required:
         if credential.name != _EVERYONE:
             return (credential,)
-    admits_by_size = reservation.longest_walltime_s or reservation.most_slots
+    admits_by_size = reservation.max_walltime_s or reservation.max_slots
     admits_everyone = any(credential.name == _EVERYONE for credential in reservation.access)
     if admits_by_size or admits_everyone or reservation.for_preemptees:
         return ()

@@ -166,7 +166,7 @@ class AutomaticBackups:
                 " job_history_duration"
             )
         elif isinstance(failure, StoreDamaged):
-            remedy = f"after `torsion down`, {store_fault.way_to_mend(state_dir)}"
+            remedy = f"after `torsion down`, {store_fault.how_to_repair(state_dir)}"
         else:
             remedy = f"fix that, or make {state_dir.backups} a link to a directory on another disk"
         yield Finding(True, "server", f"it cannot take a backup: {reason}; {state}", remedy)
@@ -208,7 +208,7 @@ class AutomaticBackups:
         limit_bytes = min(free_bytes, max_bytes)
         os.close(os.open(self._partial_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         try:
-            with partial_files.written_out_steadily(self._partial_path):
+            with partial_files.synced_while_growing(self._partial_path):
                 self._copy_store(self._partial_path, limit_bytes)
         except StoreError as error:
             if not str(error).endswith("is full"):

@@ -23,7 +23,7 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def of_a_command(state_dir: StateDirectory, directory: str, prefix: str) -> Iterator[str]:
+def temporary_file(state_dir: StateDirectory, directory: str, prefix: str) -> Iterator[str]:
     """Creates an empty temporary file for a command, which must hold the lifecycle lock.
 
     A symbolic link in the state directory points to the file, so that the file can be found and
@@ -63,7 +63,7 @@ def remove_all(state_dir: StateDirectory) -> None:
 
 
 @contextmanager
-def written_out_steadily(path: str) -> Iterator[None]:
+def synced_while_growing(path: str) -> Iterator[None]:
     """Syncs a file while it grows, and at the end. One large sync would hold up commits."""
     done = Event()
 

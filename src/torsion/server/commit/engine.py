@@ -59,7 +59,7 @@ _GROUPS_PER_EXTRA_ROUTING = 50
 _BULK_STEPS_PER_BATCH = 1000
 
 
-def found_cluster(
+def create_cluster(
     store: Store, name: str, incarnation: str, authority: bytes | None = None, now: float = 0.0
 ) -> None:
     """Writes a new cluster into an empty store. A certificate authority makes it a shared one."""
@@ -116,7 +116,7 @@ class Engine:
 
     # Filling the open batch
 
-    def ask(
+    def take_request(
         self, client: int, caller: Caller, request_id: bytes, request: Change, now: Now
     ) -> None:
         """Passes a client's request to the rules. The reply is an effect of a batch."""
@@ -128,7 +128,7 @@ class Engine:
         if isinstance(event, NodeMessageReceived) and self._faults.is_host_refused(
             event.node, now.uptime
         ):
-            self.take_notice(HostKeepsFailing(event.link, event.node))
+            self.take_notice(HostKeepsFailing(event.connection_id, event.node))
             return
         self._current = event
         dispatch.apply(self.cluster, event, now)
@@ -199,7 +199,7 @@ class Engine:
             return None
         return self.store.prepare(self.store.array_blocks.split(batch.changes))
 
-    def committed(self) -> list[Effect]:
+    def finish_commit(self) -> list[Effect]:
         """Notes that the closed batch is in the store, and returns the effects to perform."""
         batch = self._committing
         assert batch is not None

@@ -97,7 +97,7 @@ class LatestRecords:
         if job is None or run is None:
             return None
         # A run stays in memory until all its nodes have confirmed its end.
-        for allocation in run.allotments:
+        for allocation in run.allocations:
             node = self._cluster.nodes.get(allocation.node)
             if node and (part := node.parts.get(self._cluster.run_id(run))):
                 return job, part.live.record

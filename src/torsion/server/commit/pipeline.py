@@ -64,7 +64,7 @@ class _CommitHitDamage(Exception):
     def __init__(self, cause: StoreDamaged, changes: Changes) -> None:
         super().__init__(str(cause))
         self.cause = cause
-        self.was_pruning = changes.tidying is not None
+        self.was_pruning = changes.pruning is not None
         self.users = {user for user, _ in changes.answers}  # Whose requests were in the batch.
 
 
@@ -198,7 +198,7 @@ class Pipeline:
     async def _let_batch_fill(self) -> None:
         """Delays the commit on a busy cluster, where a fuller batch saves more than it costs."""
         due_in_s = self._last_commit_at + _BUSY_COMMIT_INTERVAL_S - time.monotonic()
-        if due_in_s > 0 and self.engine.cluster.capacity.allotments >= _BUSY_ALLOCATIONS:
+        if due_in_s > 0 and self.engine.cluster.resources.allocation_count >= _BUSY_ALLOCATIONS:
             await asyncio.sleep(due_in_s)
 
     async def _commit_and_perform(self, perform: PerformEffects) -> None:
@@ -212,7 +212,7 @@ class Pipeline:
                 raise _CommitHitDamage(error, changes) from None
             self._check_leadership()
             self.faults.note_commit()
-            perform(self.engine.committed())
+            perform(self.engine.finish_commit())
         except LeadershipLost:
             raise
         except Exception as error:

@@ -62,7 +62,7 @@ class RequestIntake:
         else:
             event = RequestReceived(client, caller, request_id, request, FinishedJobs())
             self._current = event
-            self._load_records(request, event.recalled)
+            self._load_records(request, event.stored)
             dispatch.apply(cluster, event, now)
             self._finish_step()
 
@@ -80,7 +80,7 @@ class RequestIntake:
             case RequestReceived(client=client, caller=caller):
                 return rule_faults.RequestSource(caller.user, [client])
             case BulkRequest() as bulk:
-                deleting = bulk.job_in_hand if isinstance(bulk.request, Delete) else None
+                deleting = bulk.current_job if isinstance(bulk.request, Delete) else None
                 return rule_faults.RequestSource(
                     bulk.caller.user, bulk.clients, bulk.is_partly_stored, deleting
                 )
@@ -126,8 +126,8 @@ class RequestIntake:
         """Takes one step of a bulk request, and returns whether it has more steps."""
         self._current = bulk
         if bulk.next_part is not None:
-            bulk.recalled.clear()
-            self._load_records(bulk.next_part, bulk.recalled)
+            bulk.stored.clear()
+            self._load_records(bulk.next_part, bulk.stored)
         has_more = dispatch.take_step(self._cluster, bulk)
         self._finish_step()
         return has_more

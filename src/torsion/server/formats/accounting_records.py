@@ -19,7 +19,7 @@ _LOG_PHRASES = {
     HistoryKind.ABORTED: "Job aborted",
     HistoryKind.NOTED: "Note",
     HistoryKind.MAIL_DUE: "Mail due",
-    HistoryKind.NODE_SAID: "Warning from",
+    HistoryKind.NODE_WARNING: "Warning from",
 }
 
 
@@ -34,7 +34,7 @@ def accounting_text(
 def _unescaped_text(
     entry: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
 ) -> str:
-    kind = entry.happening
+    kind = entry.kind
     if kind in (HistoryKind.QUEUED, HistoryKind.DELETED):
         return entry.detail
     if run and run.last_image and kind is HistoryKind.CHECKPOINTED:
@@ -52,7 +52,7 @@ def _unescaped_text(
 
 def _start_fields(run: Run, job: Job, spec: JobSpec) -> str:
     """Returns the fields of an S record, with which an E record also begins."""
-    request_group = job.shape
+    request_group = job.request_group
     account = f"account={request_group.account} " if request_group.account else ""
     project = f"project={spec.project} " if spec.project else ""
     # User databases such as Active Directory allow spaces in names, and programs split at spaces.
@@ -63,7 +63,7 @@ def _start_fields(run: Run, job: Job, spec: JobSpec) -> str:
         f" queue={request_group.queue} ctime={int(job.created_at)} qtime={int(job.created_at)}"
         f" etime={int(run.eligible_at)} start_count={max(1, run.start_count)}"
         f" start={int(run.started_at)} owner={user}@{spec.submit_host}"
-        f" exec_host={exec_host(run.allotments)} {_resource_fields(run, spec)}"
+        f" exec_host={exec_host(run.allocations)} {_resource_fields(run, spec)}"
     )
 
 
@@ -82,11 +82,11 @@ def _resource_fields(run: Run, spec: JobSpec) -> str:
 
 
 def _end_fields(run: Run, outcome: Outcome) -> str:
-    slots = sum(len(allocation.slots) for allocation in run.allotments)
+    slots = sum(len(allocation.slots) for allocation in run.allocations)
     usage = run.usage or Usage(outcome.at - run.started_at)
     return (
         f"session={run.session} total_execution_slots={slots}"
-        f" unique_node_count={len(run.allotments)} end={int(outcome.at)}"
+        f" unique_node_count={len(run.allocations)} end={int(outcome.at)}"
         f" Exit_status={outcome.exit_status} {_usage_fields(usage)}"
     )
 
@@ -101,9 +101,9 @@ def _usage_fields(usage: Usage) -> str:
 
 def log_text(entry: HistoryEvent, run: Run | None) -> str:
     """Returns the entry as the server's log, tracejob and `torsion why` show it."""
-    text = _LOG_PHRASES[entry.happening]
-    if run and entry.happening is HistoryKind.STARTED:
-        text += f" on {exec_host(run.allotments)}"
-    elif run and run.outcome and entry.happening is HistoryKind.ENDED:
+    text = _LOG_PHRASES[entry.kind]
+    if run and entry.kind is HistoryKind.STARTED:
+        text += f" on {exec_host(run.allocations)}"
+    elif run and run.outcome and entry.kind is HistoryKind.ENDED:
         text += f" with Exit_status={run.outcome.exit_status}"
     return f"{text}: {entry.detail}" if entry.detail else text

@@ -43,7 +43,7 @@ def compose(
     point_name, headline = _MAIL_POINT_TEXTS[mail_point]
     job_id = cluster.job_id(job, entry.element)
     name = job_name(spec.name, entry.element)
-    hosts = exec_host(run.allotments) if run else ""
+    hosts = exec_host(run.allocations) if run else ""
     details, usage = _details_and_usage(cluster, entry, job, run)
     placeholders = {
         "%i": job_id,
@@ -57,7 +57,7 @@ def compose(
         "%R": " ".join(f"{resource}={value}" for resource, value in spec.resources.items()),
         "%w": one_line(spec.work_dir),
         "%o": spec.user,
-        "%q": job.shape.queue,
+        "%q": job.request_group.queue,
         "\\n": "\n",
         "\\t": "\t",
     }

@@ -37,10 +37,10 @@ class MauiRows:
     def __init__(self, cluster: Cluster, *, with_diagnosis: bool) -> None:
         self._cluster = cluster
         self._with_diagnosis = with_diagnosis
-        self._forecast = cluster.foresee()
+        self._forecast = cluster.forecast()
         self._reasons: job_view.ReasonCache = {}
         self._block_reasons: dict[RequestGroup, str] = {}
-        reservations = self._forecast.reserved.bookings
+        reservations = self._forecast.reserved.reservations
         self._reserved_numbers = {reservation.job.number for reservation in reservations}
 
     def row(self, view: JobView, count: int = 1) -> str:
@@ -48,7 +48,7 @@ class MauiRows:
         cluster = self._cluster
         scheduler = cluster.scheduler
         job = view.job
-        group = job.shape
+        group = job.request_group
         formula = scheduler.priority_formula(group, cluster.now.wall)
         job_policy = formula.job_policy
         run = job_view.with_live_usage(cluster, view.run) if view.run else None
@@ -68,7 +68,7 @@ class MauiRows:
             estimate = self._start_estimate(view, is_waiting=is_waiting)
         job_id = cluster.job_id(job, view.element if count == 1 else None)
         # The substitute for a damaged run has no slots, so the request is shown for it too.
-        allocated_slots = sum(len(allocation.slots) for allocation in run.allotments) if run else 0
+        allocated_slots = sum(len(allocation.slots) for allocation in run.allocations) if run else 0
         status = JobStatus(
             name=job_id.partition(".")[0],
             job_id=job_id,
@@ -86,20 +86,18 @@ class MauiRows:
             priority=priority,
             system_priority=bool(group.system_priority),
             order=self._forecast.order_of(job, priority, view.element or 0),
-            xfactor=expansion_factor(
-                job_policy, waited_s, scheduler.policy.least_xfactor_walltime_s
-            ),
+            xfactor=expansion_factor(job_policy, waited_s, scheduler.policy.min_xfactor_walltime_s),
             reserved=estimate.reserved,
             ended_at=outcome.at if outcome else None,
             title=view.name if count == 1 else view.name.rpartition("-")[0],
-            node_count=len(run.allotments) if run else job_policy.nodes,
+            node_count=len(run.allocations) if run else job_policy.nodes,
             exit_status=outcome.exit_status if outcome else None,
             count=count,
         )
         if view.state is JobState.HELD:
             status.holds = _hold_names(view)
         if run:
-            status.host = run.allotments[0].node
+            status.host = run.allocations[0].node
             status.started_at = run.started_at
             status.used_s = elapsed_s(cluster, run)
             status.cpu_s = run.usage.cpu_s if run.usage else 0
@@ -109,10 +107,10 @@ class MauiRows:
 
     def _start_estimate(self, view: JobView, *, is_waiting: bool) -> StartEstimate:
         """Estimates when a waiting job starts, or when a suspended one resumes."""
-        pending_entry = self._cluster.contender(view.job, view.element)
+        pending_entry = self._cluster.pending_entry(view.job, view.element)
         waits_to_resume = view.state is JobState.SUSPENDED and pending_entry is not view.job
         if is_waiting or waits_to_resume:
-            return scheduler_reason.prospect_of(self._forecast, pending_entry, view.element)
+            return scheduler_reason.start_estimate_of(self._forecast, pending_entry, view.element)
         return _NO_ESTIMATE
 
     def _why_blocked(self, view: JobView) -> str:
@@ -125,15 +123,15 @@ class MauiRows:
             return "its start time has not come"
         if cluster.jobs.is_deferred(job):
             return "its start has failed"
-        queue = cluster.queues.get(job.shape.queue)
+        queue = cluster.queues.get(job.request_group.queue)
         if queue is None or queue.routes:
             return "it waits to be routed"
         if cluster.scheduler.is_over_idle_limit(job):
             # This reason is the job's own. Any other is shared by its whole request group.
             return scheduler_reason.why_blocked(cluster, job)
-        if job.shape not in self._block_reasons:
-            self._block_reasons[job.shape] = scheduler_reason.why_blocked(cluster, job)
-        return self._block_reasons[job.shape]
+        if job.request_group not in self._block_reasons:
+            self._block_reasons[job.request_group] = scheduler_reason.why_blocked(cluster, job)
+        return self._block_reasons[job.request_group]
 
     def _diagnosis(
         self,
@@ -153,7 +151,7 @@ class MauiRows:
         if deferral:
             holds.append("Defer")
         features = list(dict.fromkeys(name for chunk in request.chunks for name in chunk.names))
-        features += ("|".join(alternatives) for alternatives in job.shape.request.among)
+        features += ("|".join(alternatives) for alternatives in job.request_group.request.among)
         return JobDiagnosis(
             reason=one_line(job_view.comment(self._cluster, view, self._reasons)),
             holds=holds,
@@ -166,11 +164,11 @@ class MauiRows:
             features=features,
             memory_bytes=job_policy.memory_bytes,
             gpus=request.gpus,
-            counted=list(request.counted),
+            generic=list(request.generic),
             exclusive=request.exclusive,
             rerunnable=job.rerunnable is not False,
             starts=job_view.start_count(view),
-            bypassed=0 if view.run else job_policy.memo.bypassed,
+            bypassed=0 if view.run else job_policy.pass_findings.bypassed,
             equivalents=job_policy.equivalents,
             components={
                 component.name: component.of(job_policy, waited_s)
@@ -192,11 +190,11 @@ def _hold_names(view: JobView) -> list[str]:
 
 def _slots_by_node(view: JobView, estimate: StartEstimate) -> list[tuple[str, int]]:
     """Returns the nodes that are reserved for the job, or else those of its run."""
-    if estimate.reserved and estimate.booking:
-        occupancies = estimate.booking.spans.items()
+    if estimate.reserved and estimate.reservation:
+        occupancies = estimate.reservation.occupancies.items()
         return [(node.name, occupancy.slots) for node, occupancy in occupancies if node.names]
     if view.run:
-        return [(allocation.node, len(allocation.slots)) for allocation in view.run.allotments]
+        return [(allocation.node, len(allocation.slots)) for allocation in view.run.allocations]
     return []
 
 

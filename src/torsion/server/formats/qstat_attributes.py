@@ -34,7 +34,7 @@ def full_row(
     already joined by NUL. With `pro`, a few attributes are as in PBS Pro.
     """
     job = view.job
-    group = job.shape
+    group = job.request_group
     element = view.element
     outcome = view.outcome
     server_name = cluster.server.name
@@ -58,8 +58,8 @@ def full_row(
         ("ctime", int(job.created_at)),
         ("depend", _depend(cluster, view)),
         ("Error_Path", error_path),
-        ("exec_host", exec_host(run.allotments) if run else None),
-        ("exec_gpus", _exec_gpus(run.allotments) if run else None),
+        ("exec_host", exec_host(run.allocations) if run else None),
+        ("exec_gpus", _exec_gpus(run.allocations) if run else None),
         ("Execution_Time", None if job.not_before is None else int(job.not_before)),
         ("group_list", spec.group_list or None),
         ("Hold_Types", hold_types(view)),
@@ -191,9 +191,9 @@ def _checkpoint_attributes(cluster: Cluster, view: JobView, run: Run | None) -> 
 
     directory = b""
     if image:
-        directory = image.folder
-    elif settings := view.job.shape.checkpointing:
-        directory = settings.folder
+        directory = image.directory
+    elif settings := view.job.request_group.checkpointing:
+        directory = settings.directory
     return [
         ("checkpoint_dir", one_line(directory) or None),
         ("checkpoint_name", image.name if image else None),
@@ -209,7 +209,7 @@ def _resource_list(view: JobView, spec: JobSpec, *, pro: bool) -> list[Attribute
         # qalter can give one element a walltime of its own.
         resources["walltime"] = format_duration(run.walltime_s)
     if pro:
-        resources = {"nodect": 1, **resources, "ncpus": view.job.shape.request.slots}
+        resources = {"nodect": 1, **resources, "ncpus": view.job.request_group.request.slots}
     return [(f"Resource_List.{name}", value) for name, value in resources.items()]
 
 

@@ -65,12 +65,12 @@ class RowFormatter:
                 row = self._script_row(view)
             case unknown:
                 assert_never(unknown)
-        return f"{view.job.place_in_line}\0{row}" if self._request.with_place else row
+        return f"{view.job.place_in_queue}\0{row}" if self._request.with_place else row
 
     def _brief_row(self, view: JobView) -> str:
         """Returns the columns of plain `qstat`, joined by NUL."""
         cluster = self._cluster
-        group = view.job.shape
+        group = view.job.request_group
         usage = with_live_usage(cluster, view.run).usage if view.run else None
         cpu_time = format_duration(usage.cpu_s) if usage else "0"
         # An enum's `_value_` is much faster to read than its `value`.
@@ -81,22 +81,22 @@ class RowFormatter:
     def _alternate_row(self, view: JobView) -> str:
         """Returns the columns of `qstat -a` and its variants, joined by NUL."""
         cluster = self._cluster
-        request = view.job.shape.request
+        request = view.job.request_group.request
         run = with_live_usage(cluster, view.run) if view.run else None
         resources = self._spec(view).resources
         walltime_s = run.walltime_s if run else request.walltime_s
         fields = (
             self._brief_row(view),
             run.session if run else "",
-            resources.get("nodect", len(run.allotments) if run else ""),
+            resources.get("nodect", len(run.allocations) if run else ""),
             request.slots,
             resources.get("mem", ""),
             request.memory_bytes,
             format_duration(walltime_s) if walltime_s else "",
             format_duration(elapsed_s(cluster, run)) if run and not run.outcome else "",
-            exec_host(run.allotments) if run else "",
+            exec_host(run.allocations) if run else "",
             self._comment(view),
-            view.job.place_in_line,
+            view.job.place_in_queue,
         )
         return "\0".join(map(str, fields))
 

@@ -40,7 +40,7 @@ class ClientConnection(Connection):
         self.is_admitted = False  # It is true from admission until the connection is closed.
         self.awaits_reply = False
         self.token: ApiToken | None = None  # The token of the last request.
-        self.faces_command = origin is None
+        self.peer_is_command = origin is None
         self._relayed_origin = origin
         self._clients = clients
 

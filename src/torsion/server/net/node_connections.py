@@ -7,7 +7,7 @@ from itertools import count
 
 import msgspec
 
-from torsion.daemon.daemonize import file_view
+from torsion.daemon.daemonize import filesystem_view
 from torsion.model.job import SERVER_HOST, JobSpec
 from torsion.protocol.connection import Connection
 from torsion.protocol.node_messages import (
@@ -123,9 +123,9 @@ class NodeConnection(Connection):
         def filesystem_view_of(name: str) -> str | None:
             if name == SERVER_HOST:
                 return self._nodes.own_filesystem_view
-            return cluster.hosts[name].view if name in cluster.hosts else None
+            return cluster.hosts[name].filesystem_view if name in cluster.hosts else None
 
-        return tuple([name for name in names if filesystem_view_of(name) == node.view])
+        return tuple([name for name in names if filesystem_view_of(name) == node.filesystem_view])
 
 
 def _is_plausible(message: FromNode) -> bool:
@@ -141,7 +141,7 @@ class NodeConnections:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.own_filesystem_view = file_view()
+        self.own_filesystem_view = filesystem_view()
         self.node_lists = NodeLists()
         self._numbers = count()
         self.connected: dict[int, NodeConnection] = {}

@@ -57,9 +57,9 @@ class StartPacker:
         """
         packed = replace(order)
         self._add_body(packed, engine)
-        if self._node_can_unpack and len(order.allotments) > 1:
-            packed.allotments = (order.allotments[order.rank],)
-            packed.node_list = self._node_lists.packed(order.allotments)
+        if self._node_can_unpack and len(order.allocations) > 1:
+            packed.allocations = (order.allocations[order.rank],)
+            packed.node_list = self._node_lists.packed(order.allocations)
         return packed
 
     def _add_body(self, order: Start, engine: Engine) -> None:

@@ -182,7 +182,9 @@ class RequestDispatcher:
         else:
             # If the rules raise, the pipeline replies once it has loaded the state again.
             pipeline.run_step(
-                lambda engine, now: engine.ask(client.number, caller, request_id, request, now)
+                lambda engine, now: engine.take_request(
+                    client.number, caller, request_id, request, now
+                )
             )
             if pipeline.refusal_reason:
                 client.reply(Retry(pipeline.refusal_reason))

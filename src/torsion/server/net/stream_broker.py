@@ -250,7 +250,7 @@ class StreamBroker:
             stream.why_waiting = f"{host_name} is {self._why_unreachable(host)}"
 
     def _connection_to(self, host: LiveNode) -> NodeConnection | None:
-        return None if host.link is None else self._nodes.connected.get(host.link)
+        return None if host.connection_id is None else self._nodes.connected.get(host.connection_id)
 
     def _why_unreachable(self, host: LiveNode) -> str:
-        return resource_reason.why_unwell(self._pipeline.engine.cluster, host) or "not connected"
+        return resource_reason.why_unhealthy(self._pipeline.engine.cluster, host) or "not connected"

@@ -191,7 +191,7 @@ def _about_block(cluster: Cluster, view: JobView, info: api_types.Job) -> Iterat
         )
     elif lifecycle.is_early(cluster, job):
         yield f"To start the job sooner, give it another time with `qalter -a TIME {job_id}`."
-    elif job.shape.user in cluster.closed_accounts:
+    elif job.request_group.user in cluster.closed_accounts:
         yield (
             "The job starts automatically once its owner's account is open again."
             " Otherwise an operator can delete it."
@@ -211,7 +211,9 @@ def _about_block(cluster: Cluster, view: JobView, info: api_types.Job) -> Iterat
             f"An operator can start the queue with `qstart {info.queue}`."
             " Or you can move the job to another queue with qmove."
         )
-    elif cluster.nodes and health_findings.why_never(cluster, cluster.contender(job, view.element)):
+    elif cluster.nodes and health_findings.why_never(
+        cluster, cluster.pending_entry(job, view.element)
+    ):
         yield "The job can never start as it is. Change it with qalter or qmove, or delete it."
 
 
@@ -224,7 +226,9 @@ def _who_may_release(holds: str) -> str:
 
 
 def _about_memory(cluster: Cluster, job: Job, info: api_types.Job) -> Iterator[str]:
-    if resource_reason.why_too_large_when_idle(cluster, cluster.terms(job.shape)):
+    if resource_reason.why_too_large_when_idle(
+        cluster, cluster.effective_policy(job.request_group)
+    ):
         yield f"To let the job start, {health_findings.MEMORY_REMEDY}."
     elif resource_reason.UNRESERVED_USE in info.reason:
         yield "The job starts when that memory becomes free, or sooner with a smaller -l mem=."
@@ -237,7 +241,7 @@ def _about_nodes_in_reason(cluster: Cluster, info: api_types.Job) -> Iterator[st
     words = set(info.reason.replace(":", " ").split())
     for name in sorted(words & cluster.nodes.keys()):
         node = cluster.nodes[name]
-        if node.in_service and not node.shunned:
+        if node.in_service and not node.excluded_users:
             continue
         for_other_users = {fault.remedy for user, fault in node.faults.items() if user != info.user}
         for finding in host_findings.of_host(cluster, node):
@@ -281,7 +285,7 @@ def _fault_affects(node: LiveNode, job: Job, info: api_types.Job) -> bool:
     name = node.record.name
     if info.state == "queued" and node_faults.is_kept_off(node, info.user):
         return True
-    if f"did not start on {name}:" in job.setback:
+    if f"did not start on {name}:" in job.requeue_reason:
         return True
     if info.submitted_at > node.faults[info.user].at:
         return False

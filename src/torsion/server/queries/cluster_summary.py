@@ -117,9 +117,9 @@ class ClusterInfo:
         uptime = cluster.now.uptime
         slots, used_slots = cluster_statistics.slots(cluster)
         connections, max_connections = self._count_connections()
-        counted_nodes = cluster_statistics.counted_rooms(cluster)
+        counted_nodes = cluster_statistics.counted_nodes(cluster)
         node_states: Counter[str] = Counter(
-            cluster_statistics.node_state(node, cluster.capacity.rooms[name])
+            cluster_statistics.node_state(node, cluster.resources.nodes[name])
             for name, node in cluster.nodes.items()
         )
         start_failures = cluster.jobs.start_failures.values()
@@ -167,7 +167,7 @@ def check_waiting_jobs(cluster: Cluster, caller: Caller) -> Generator[None, None
         if start:
             yield
         some_queues = queues[start : start + _PENDING_QUEUES_PER_STEP]
-        findings += health_findings.of_lines(cluster, caller, some_queues)
+        findings += health_findings.of_pending_queues(cluster, caller, some_queues)
     return findings
 
 
@@ -194,7 +194,7 @@ def _page_of_nodes(cluster: Cluster, request: GetClusterInfo) -> Lines:
     if request.name:
         node = cluster.nodes.get(request.name)
         return _as_lines([_node_info(cluster, node)] if node else [])
-    names = cluster.capacity.names
+    names = cluster.resources.names
     stop = request.resume + _PAGE_NODES
     records = (_node_info(cluster, cluster.nodes[name]) for name in names[request.resume : stop])
     return _as_lines(records, stop if stop < len(names) else None)
@@ -202,7 +202,7 @@ def _page_of_nodes(cluster: Cluster, request: GetClusterInfo) -> Lines:
 
 def _node_info(cluster: Cluster, node: LiveNode) -> api_types.Node:
     record = node.record
-    resources = cluster.capacity.rooms[record.name]
+    resources = cluster.resources.nodes[record.name]
     return api_types.Node(
         name=record.name,
         state=cluster_statistics.node_state(node, resources),

@@ -17,7 +17,7 @@ from torsion.server.commit.engine import Engine
 from torsion.server.queries.find_job import find_job
 from torsion.server.queries.job_history import entries_after
 from torsion.server.queries.page_budget import PageBudget
-from torsion.store.interface import Told
+from torsion.store.interface import HistoryRow
 
 _PAGE_ENTRIES = 500
 
@@ -49,16 +49,16 @@ def follow_events(engine: Engine, caller: Caller, request: FollowEvents, now: fl
                 in_memory = cluster.jobs.get(entry.number)
                 jobs[entry.number] = in_memory or engine.array_cache.job(entry.number)
             job = jobs[entry.number]
-            is_event = entry.happening is not HistoryKind.MAIL_DUE
+            is_event = entry.kind is not HistoryKind.MAIL_DUE
             if job and is_event and permissions.may_see(cluster.server, caller, job):
                 lines.append(json.encode(_as_event(cluster, job, history_entry)).decode())
             budget.spend()
     return Lines(lines, resume)
 
 
-def _as_event(cluster: Cluster, job: Job, history_entry: Told) -> Event:
+def _as_event(cluster: Cluster, job: Job, history_entry: HistoryRow) -> Event:
     sequence, entry, run = history_entry
-    kind = entry.happening
+    kind = entry.kind
     event_kind = cast(EventKind, kind.name.lower() if kind.accounted else "noted")
     exit_status = None
     if kind is HistoryKind.ENDED and run and run.outcome:

@@ -27,7 +27,7 @@ from torsion.server.queries.advice import Diagnosis
 from torsion.server.queries.find_job import find_job
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.job_view import JobView
-from torsion.store.interface import Told
+from torsion.store.interface import HistoryRow
 from torsion.store.schema import NO_ELEMENT
 
 _MAX_ENTRIES_READ = 5000
@@ -119,18 +119,18 @@ def _diagnose_complete(run: Run | None, info: api_types.Job) -> Diagnosis:
     return Diagnosis(ending.summary, all_advice)
 
 
-def _moments(cluster: Cluster, history: list[Told]) -> Iterator[Moment]:
+def _moments(cluster: Cluster, history: list[HistoryRow]) -> Iterator[Moment]:
     # Each attempt's run, and when the server recorded its end. That is `inf` for a current run.
     runs: dict[int, tuple[Run, float]] = {}
     for _, entry, run in history:
-        if entry.happening is HistoryKind.NODE_SAID:
+        if entry.kind is HistoryKind.NODE_WARNING:
             node_name, text = one_line(entry.detail).split(" ", 1)
             yield Moment(entry.at, node_name, text)
-        elif entry.happening is not HistoryKind.MAIL_DUE:
+        elif entry.kind is not HistoryKind.MAIL_DUE:
             yield Moment(entry.at, "server", one_line(log_text(entry, run)))
-        if run and entry.happening is HistoryKind.STARTED:
+        if run and entry.kind is HistoryKind.STARTED:
             runs[run.attempt] = (job_view.with_live_usage(cluster, run), inf)
-        elif run and entry.happening in _RUN_ENDS:
+        elif run and entry.kind in _RUN_ENDS:
             runs[run.attempt] = (run, entry.at)
     for run, ended_at in runs.values():
         yield from _process_moments(cluster, run, ended_at)
@@ -142,7 +142,7 @@ def _process_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Mo
 
     A node's clock may be wrong, so both times are kept between the server's start and end times.
     """
-    first_node = run.allotments[0].node
+    first_node = run.allocations[0].node
     result = run.result
     if run.session and not (result and result.never_began):
         at = min(ended_at, max(run.started_at, _script_began_at(cluster, run, ended_at)))
@@ -168,7 +168,7 @@ def _script_began_at(cluster: Cluster, run: Run, ended_at: float) -> float:
 
 def _incident_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Moment]:
     """Yields what happened to a run's nodes while it ran."""
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         node = cluster.nodes.get(allocation.node)
         if node is None:
             continue

@@ -84,9 +84,9 @@ def _count_resources(engine: Engine, by_queue: CountsByQueue) -> Iterator[None]:
         job = cluster.jobs.get(number)
         if job is None:
             continue
-        counts = by_queue[job.shape.queue]
+        counts = by_queue[job.request_group.queue]
         for live in list(cluster.runs.of(number).values()):
-            allocations = live.record.allotments
+            allocations = live.record.allocations
             counts.nodes += len(allocations)
             counts.memory_bytes += sum(allocation.memory_bytes for allocation in allocations)
             run_count += 1

@@ -30,7 +30,7 @@ class JobFilter:
     def matches_job(self, job: Job) -> bool:
         """Tests what all of a job's elements share, and whether the caller may see the job."""
         request = self._request
-        group = job.shape
+        group = job.request_group
         if self._users and group.user not in self._users:
             return False
         if request.groups and group.group not in request.groups:
@@ -86,5 +86,5 @@ def _ran_on_any(view: JobView, names: list[str]) -> bool:
         return False
     return any(
         allocation.node in names or allocation.node.partition(".")[0] in names
-        for allocation in view.run.allotments
+        for allocation in view.run.allocations
     )

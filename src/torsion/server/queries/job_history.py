@@ -11,7 +11,7 @@ from torsion.server.commit.engine import Engine
 from torsion.server.formats.accounting_records import accounting_text, log_text
 from torsion.server.queries.find_job import find_job
 from torsion.server.queries.page_budget import PageBudget
-from torsion.store.interface import Store, Told
+from torsion.store.interface import HistoryRow, Store
 
 _PAGE_ENTRIES = 200
 # Few are read at a time, because each comes with its run, which may list thousands of nodes.
@@ -40,9 +40,9 @@ def get_job_history(engine: Engine, caller: Caller, request: GetJobHistory, now:
             # In the history of a whole array, an element's entries are labelled with its index.
             label = "" if entry.element in (None, element) else f"[{entry.element}] "
             new_lines = []
-            if entry.happening is not HistoryKind.MAIL_DUE:
+            if entry.kind is not HistoryKind.MAIL_DUE:
                 new_lines.append(f"{id_and_time}\0S\0{label}{one_line(log_text(entry, run))}")
-            if entry.happening.accounted and (text := accounting_text(entry, run, (job, spec))):
+            if entry.kind.accounted and (text := accounting_text(entry, run, (job, spec))):
                 new_lines.append(f"{id_and_time}\0A\0{label}{text}")
             lines += new_lines
             budget.spend(sum(map(len, new_lines)))
@@ -51,7 +51,7 @@ def get_job_history(engine: Engine, caller: Caller, request: GetJobHistory, now:
 
 def entries_after(
     store: Store, after: int, number: int | None = None, element: int | None = None
-) -> Iterator[Told]:
+) -> Iterator[HistoryRow]:
     """Yields the history after a sequence number, of one job or element, or else of all jobs."""
     while True:
         if number is None:

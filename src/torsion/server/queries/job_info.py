@@ -20,12 +20,12 @@ from torsion.server.queries.job_view import (
 def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> api_types.Job:
     """Describes a job or an element. `comment` comes from `job_view.comment`."""
     job = view.job
-    group = job.shape
+    group = job.request_group
     request = group.request
     outcome = view.outcome
     run = with_live_usage(cluster, view.run) if view.run else None
     usage = _usage(cluster, view, run)
-    allocations = run.allotments if run else ()
+    allocations = run.allocations if run else ()
     allocated_slots = sum(len(allocation.slots) for allocation in allocations)
     allocated_bytes = sum(allocation.memory_bytes for allocation in allocations)
     walltime_limit_s = run.walltime_s if run else request.walltime_s

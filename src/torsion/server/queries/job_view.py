@@ -128,8 +128,8 @@ def comment(cluster: Cluster, view: JobView, reasons: ReasonCache) -> str:
     present = _comment_on_state(cluster, view, reasons)
     requeued = ""
     # An array has one requeue reason for all its elements, so only those that wait show it.
-    if view.job.setback and (view.element is None or not (view.run or view.outcome)):
-        requeued = f"requeued earlier: {view.job.setback}"
+    if view.job.requeue_reason and (view.element is None or not (view.run or view.outcome)):
+        requeued = f"requeued earlier: {view.job.requeue_reason}"
     return "; ".join(filter(None, (present, requeued, array_output_troubles(view))))
 
 
@@ -148,7 +148,7 @@ def _comment_on_state(cluster: Cluster, view: JobView, reasons: ReasonCache) -> 
         return pending_reason.about_run(cluster, live) if live else ""
     if view.state is JobState.RUNNING:
         return pending_reason.about_elements(cluster, job)
-    if job.shape.queue not in cluster.queues:
+    if job.request_group.queue not in cluster.queues:
         return ""
     return pending_reason.why_waiting(
         cluster, job, holds_of(view), view.throttled, reasons, view.element

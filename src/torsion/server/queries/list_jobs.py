@@ -176,7 +176,7 @@ class _PageBuilder:
     def _is_still_listed(self, finished: Job, ended_after: float) -> bool:
         if not self._request.history:
             # Each queue may have its own `keep_completed`.
-            ended_after = self._now - self._cluster.listed_for_s(finished.shape.queue)
+            ended_after = self._now - self._cluster.listed_for_s(finished.request_group.queue)
         return finished.modified_at > ended_after and not finished.purged
 
     def _steps_for_jobs(self, jobs: list[ListedJob], from_index: int) -> Iterator[ListingStep]:

@@ -28,7 +28,7 @@ from torsion.scheduler.config.keys import DEFAULT
 from torsion.scheduler.config.parameters import KINDS
 from torsion.scheduler.config.policy import Policy
 from torsion.scheduler.placement import fit
-from torsion.scheduler.placement.node_resources import NodeResources, Span
+from torsion.scheduler.placement.node_resources import NodeResources, Occupancy
 from torsion.scheduler.policy.job_policy import EffectivePolicy
 from torsion.server.queries.await_scheduler import after_review
 from torsion.server.queries.page_budget import PageBudget
@@ -74,7 +74,7 @@ def _in_steps(rows: _Rows) -> Generator[None, None, Lines]:
 
 
 def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus) -> Lines:
-    names = request.names or cluster.capacity.names
+    names = request.names or cluster.resources.names
     position = request.resume
     if request.names and not position:
         # This refuses an unknown name before the command has printed anything.
@@ -86,7 +86,7 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus
         job_policy = _policy_for_windows(cluster, caller, request)
     elif request.with_queues:
         queues = [name for name, queue in cluster.queues.items() if not queue.routes]
-    forecast = cluster.foresee()
+    forecast = cluster.forecast()
     plan = cluster.scheduler.empty_plan(cluster.now.wall)
     nodes = [_find_node(cluster, name) for name in names[position : position + _PAGE_NODES]]
     budget = PageBudget(_PAGE_NODES)
@@ -108,11 +108,11 @@ def _page_of_nodes(cluster: Cluster, caller: Caller, request: GetSchedulerStatus
 
 def _find_node(cluster: Cluster, name: str) -> NodeResources:
     """Finds a node, which may be named without its domain or with another domain."""
-    nodes = cluster.capacity.rooms
+    nodes = cluster.resources.nodes
     short_name = name.partition(".")[0]
     if resources := nodes.get(name) or nodes.get(short_name):
         return resources
-    sorted_names = cluster.capacity.names
+    sorted_names = cluster.resources.names
     prefix = f"{short_name}."
     position = bisect_left(sorted_names, prefix)
     if position == len(sorted_names) or not sorted_names[position].startswith(prefix):
@@ -127,7 +127,7 @@ def _node_status(
     dispatch.take_notice(cluster, NodeInspected(resources.name))
     return maui_types.NodeStatus(
         name=resources.name,
-        state=node_state.mauis_state(cluster, node),
+        state=node_state.maui_state(cluster, node),
         why="" if node.in_service else resource_reason.why_closed(cluster, node, ""),
         slots=resources.slots,
         free_slots=0 if resources.full else len(resources.free_slots),
@@ -137,7 +137,7 @@ def _node_status(
         gpus=resources.gpus,
         taken_gpus=len(resources.taken_gpus),
         load=resources.load,
-        speed=resources.rules.speed,
+        speed=resources.policy.speed,
         features=list(node.record.properties),
         queues=queues,
         holds=_node_holds(cluster, forecast, resources),
@@ -155,13 +155,13 @@ def _node_holds(
 ) -> list[maui_types.NodeHold]:
     """Lists what occupies a node: running jobs, backfill reservations, and other reservations."""
 
-    def as_hold(occupancy: Span, state: str) -> maui_types.NodeHold:
+    def as_hold(occupancy: Occupancy, state: str) -> maui_types.NodeHold:
         name = _occupant_name(cluster, occupancy, is_planned=state == "Idle")
         end = None if forecast.is_open_ended(occupancy.end) else occupancy.end
         return maui_types.NodeHold(name, state, occupancy.slots, occupancy.start, end)
 
     holds = [as_hold(occupancy, "Running") for occupancy in resources.running if occupancy.slots]
-    for occupancy in forecast.reserved.booked.get(resources, ()):
+    for occupancy in forecast.reserved.reserved_by_node.get(resources, ()):
         holds.append(as_hold(occupancy, "Idle"))
     # Plans look further ahead than a standing reservation's DEPTH, which is all that is shown.
     shown = cluster.scheduler.context(cluster.now.wall).shown
@@ -171,7 +171,7 @@ def _node_holds(
     return holds
 
 
-def _occupant_name(cluster: Cluster, occupancy: Span, *, is_planned: bool) -> str:
+def _occupant_name(cluster: Cluster, occupancy: Occupancy, *, is_planned: bool) -> str:
     if occupancy.reservation:
         return occupancy.reservation.name
     name = str(occupancy.number)
@@ -218,7 +218,7 @@ def _free_windows(
     slots = memory_bytes = 0
     if resources.is_open:
         slots, memory_bytes, _ = plan.free_now(resources, job_policy)
-    planned = forecast.reserved.booked.get(resources, ())
+    planned = forecast.reserved.reserved_by_node.get(resources, ())
     for at, later_slots, later_bytes in availability.profile(resources, job_policy, planned, now):
         if later_slots < slots and not forecast.is_open_ended(at):
             if at > now:
@@ -232,7 +232,7 @@ def _free_windows(
 def _totals(cluster: Cluster) -> maui_types.Totals:
     scheduler = cluster.scheduler
     pools = scheduler.context(cluster.now.wall).pools
-    all_nodes = cluster.capacity.rooms.values()
+    all_nodes = cluster.resources.nodes.values()
     nodes = [node for node in all_nodes if node.in_service or node.taken]
     return maui_types.Totals(
         sum(node.slots for node in nodes),
@@ -240,7 +240,7 @@ def _totals(cluster: Cluster) -> maui_types.Totals:
         sum(1 for node in nodes if node.taken),
         {name: component.weight for name, component in scheduler.policy.weights.items()},
         [(name, pool.running_slots, pool.slots) for name, pool in pools.items()],
-        sum(node.slots if node.monopolised else len(node.taken) for node in nodes),
+        sum(node.slots if node.is_taken_exclusively else len(node.taken) for node in nodes),
         len(all_nodes),
     )
 
@@ -302,8 +302,8 @@ def _access_entries(reservation: Reservation) -> Iterator[str]:
     for kind, name in reservation.denied:
         yield f"{kind.upper()}!={name}"
     for measure, limit, is_required in (
-        ("DURATION", reservation.longest_walltime_s, reservation.walltime_required),
-        ("PROC", reservation.most_slots, reservation.slots_required),
+        ("DURATION", reservation.max_walltime_s, reservation.walltime_required),
+        ("PROC", reservation.max_slots, reservation.slots_required),
     ):
         if limit:
             suffix = "*" if is_required else ""
@@ -322,11 +322,11 @@ def _fairshare_rows(cluster: Cluster) -> _Rows:
     total_windows = [0.0]
     standings = {}
     for standing in cluster.scheduler.fairshare_standings(cluster.now.wall):
-        if standing.holder is None:
+        if standing.credential is None:
             total_usage = standing.usage
             total_windows = standing.windows
         elif any(standing.windows):
-            standings[standing.holder] = standing
+            standings[standing.credential] = standing
         yield None
     yield maui_types.FairsharePolicy(
         policy.fairshare, policy.window_s, policy.decay, total_usage, total_windows

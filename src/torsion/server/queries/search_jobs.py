@@ -96,7 +96,7 @@ def _read_matches(
 
 def _is_match(listed: ListedJob, criteria: SearchFilter) -> bool:
     """Tests a candidate exactly, because the store's search may return too many."""
-    group = listed.job.shape
+    group = listed.job.request_group
     text = criteria.text
     has_text = text.lower() in listed.name.lower() or text in (group.user, group.account)
     return has_text and criteria.user in ("", group.user)

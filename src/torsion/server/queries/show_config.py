@@ -173,7 +173,7 @@ def _page_of_nodes(cluster: Cluster, request: GetAttributes) -> tuple[list[LiveN
         for name in request.names:
             page += _nodes_named(cluster, name)
         return page, None
-    names = cluster.capacity.names
+    names = cluster.resources.names
     if request.resume is None:
         return [cluster.nodes[name] for name in names], None
     run_count = 0
@@ -189,7 +189,7 @@ def _page_of_nodes(cluster: Cluster, request: GetAttributes) -> tuple[list[LiveN
 def _nodes_named(cluster: Cluster, name: str) -> list[LiveNode]:
     """Returns the node with this name, or for `:PROPERTY`, the nodes that have that property."""
     if name.startswith(":"):
-        nodes = (cluster.nodes[node_name] for node_name in cluster.capacity.names)
+        nodes = (cluster.nodes[node_name] for node_name in cluster.resources.names)
         if with_property := [node for node in nodes if name[1:] in node.record.properties]:
             return with_property
     return [find_node(cluster, name)]
@@ -224,7 +224,7 @@ def _jobs_on_slots(cluster: Cluster, node: LiveNode) -> Iterator[str]:
     for part in node.parts.values():
         run = part.live.record
         if not run.suspension or run.phase is not RunPhase.ACTIVE:
-            slots = slot_list(run.allotments[part.rank].slots)
+            slots = slot_list(run.allocations[part.rank].slots)
             yield f"{slots}/{format_id(run.number, server_name, run.element)}"
 
 
@@ -246,11 +246,11 @@ def _checkpointing(cluster: Cluster, record: Node) -> str:
 
 def _node_state(cluster: Cluster, node: LiveNode) -> str:
     states = []
-    if not node.well:
+    if not node.healthy:
         states.append("down")
     if node.record.offline:
         states.append("offline")
-    resources = cluster.capacity.rooms.get(node.record.name)
+    resources = cluster.resources.nodes.get(node.record.name)
     if resources and resources.full:
         states.append("job-exclusive")
     return ",".join(states) or "free"

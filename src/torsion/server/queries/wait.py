@@ -47,7 +47,7 @@ def check_run_change(
     if request.checkpoint:
         is_done = _is_checkpoint_done(run, request.checkpoint)
     else:
-        is_done = _is_suspend_or_resume_done(engine.cluster, run, request.turn)
+        is_done = _is_suspend_or_resume_done(engine.cluster, run, request.suspension_serial)
     if not is_done:
         _require_nodes_answering(engine.cluster, run)
     return (run.number, False), WaitResult(is_done)
@@ -78,16 +78,18 @@ def _is_checkpoint_done(run: Run, request_number: int) -> bool:
     return False
 
 
-def _is_suspend_or_resume_done(cluster: Cluster, run: Run, turn: int) -> bool:
-    """Whether every node has confirmed this turn, or the turn no longer matters."""
+def _is_suspend_or_resume_done(cluster: Cluster, run: Run, suspension_serial: int) -> bool:
+    """Whether every node has confirmed this suspension or resumption, or it no longer matters."""
     live = cluster.live_run(run.number, run.element)
     if run.phase is not RunPhase.ACTIVE or live is None or live.record.attempt != run.attempt:
         return True
-    return live.record.turn > turn or all(part.turn == turn for part in live.parts.values())
+    return live.record.suspension_serial > suspension_serial or all(
+        part.suspension_serial == suspension_serial for part in live.parts.values()
+    )
 
 
 def _require_nodes_answering(cluster: Cluster, run: Run) -> None:
-    for allocation in run.allotments:
+    for allocation in run.allocations:
         node = cluster.nodes.get(allocation.node)
         if node is None:
             continue

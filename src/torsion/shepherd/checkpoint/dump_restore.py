@@ -168,8 +168,8 @@ class DumpRestore:
                 image_file.unpack_into(self._scratch, _image_path(image), image.digest, self._owner)
             elif image.mechanism is Mechanism.SCRIPTS:
                 with self._owner.acting():
-                    if not os.path.isdir(image.folder):
-                        raise ImageMissing(f"there is no directory {one_line(image.folder)}")
+                    if not os.path.isdir(image.directory):
+                        raise ImageMissing(f"there is no directory {one_line(image.directory)}")
             if image.mechanism is Mechanism.CRIU:
                 send_result(self._restore_with_criu(image, tmpdir))
             else:
@@ -266,7 +266,7 @@ class DumpRestore:
             mechanism=self._method.mechanism,
             user=self._spec.user,
             base=self._method.base,
-            folder=self._image_directory,
+            directory=self._image_directory,
             name=name,
             digest=b"",
             at=time.time(),
@@ -297,7 +297,7 @@ def _image_path(image: Image) -> bytes:
     name = image.name.encode()
     if image.mechanism is Mechanism.SCRIPTS:
         name += image_paths.SUFFIX_BESIDE_SCRIPTS
-    return os.path.join(image.folder, name)
+    return os.path.join(image.directory, name)
 
 
 def _sync_tree(top: bytes) -> None:

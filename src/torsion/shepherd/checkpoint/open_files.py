@@ -51,7 +51,7 @@ def process_tree_pids(leader: int) -> list[int]:
 
 
 def record(pids: list[int], tmpdir: bytes, owner: ProcessOwner) -> list[RecordedFile]:
-    """Records the open files whose size CRIU will insist on, except those in TMPDIR.
+    """Records the open files whose size CRIU checks at a restore, except those in TMPDIR.
 
     CRIU ignores the size of a file that was opened for appending.
     """

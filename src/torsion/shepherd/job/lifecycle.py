@@ -52,7 +52,7 @@ class JobLifecycle:
                 raise
             # These two errors concern only this user, so the node can still run other users' jobs.
             concerns_user = error.errno in (errno.EACCES, errno.EDQUOT)
-            ending = Ending.UNWELCOME if concerns_user else Ending.NEVER_BEGAN
+            ending = Ending.USER_NOT_VALID if concerns_user else Ending.NEVER_BEGAN
             end = RunEnd(ending, describe_error(error))
         run.loop.task_defaults = None
         run.process_tree.terminate(0)

@@ -74,7 +74,7 @@ def _check_home_directory(run: RunContext) -> None:
         os.chdir(home)
     except OSError as error:
         note = f"cannot enter the home directory of {spec.user}, {one_line(home)}: {error.strerror}"
-        raise RunAbandoned(RunEnd(Ending.UNWELCOME, note)) from None
+        raise RunAbandoned(RunEnd(Ending.USER_NOT_VALID, note)) from None
 
 
 def _stage_in(run: RunContext) -> None:

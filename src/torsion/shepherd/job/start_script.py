@@ -174,7 +174,7 @@ class Script:
         if image and spec.checkpoint_method and image.mechanism is Mechanism.SCRIPTS:
             restart_script = spec.checkpoint_method.programs[1]
             arguments = checkpoint_script_arguments(
-                image.session, order.job_id, self._account, image.folder, image.name
+                image.session, order.job_id, self._account, image.directory, image.name
             )
             return [restart_script, *arguments]
         shell = self._variables[b"SHELL"]

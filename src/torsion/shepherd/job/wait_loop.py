@@ -72,7 +72,7 @@ class WaitLoop:
         self._warns_shell_only = spec.warns_shell_only
         self._warned_through_s = order.used_before_s
 
-        self._suspension_turn = 0
+        self._suspension_serial = 0
         self._suspension_request: messages.SuspensionRequest | None = None
         self._freezer: Freezer | None = None  # While the run is suspended.
         self._suspended_at = math.inf
@@ -150,8 +150,8 @@ class WaitLoop:
                 if not (self.suspended and message.number == signal.SIGCONT):
                     self._signals.append((message.number, False))
             case messages.SuspensionRequest():
-                if message.turn > self._suspension_turn:
-                    self._suspension_turn = message.turn
+                if message.suspension_serial > self._suspension_serial:
+                    self._suspension_serial = message.suspension_serial
                     self._suspension_request = message
             case messages.WalltimeRequest():
                 self._order = self._order._replace(walltime_s=message.walltime_s)
@@ -251,7 +251,9 @@ class WaitLoop:
             self._resume(request.cpus, now, used_s)
         elif not self.suspended:
             self._suspend(now, used_s)
-        self._channel.send_lasting(messages.SuspensionReport(request.turn, used_s, now))
+        self._channel.send_lasting(
+            messages.SuspensionReport(request.suspension_serial, used_s, now)
+        )
 
     def _suspend(self, now: float, used_s: float) -> None:
         self._progress.record_clock(math.inf, used_s)

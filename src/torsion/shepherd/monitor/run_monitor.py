@@ -135,7 +135,7 @@ class RunMonitor:
         if self._stop_reason and runs_jobs:
             return STOPPED_BEFORE_BEGINNING
         note = f"looking up {self._spec.user} did not finish within {limit_s} s"
-        return RunEnd(Ending.UNWELCOME, note)
+        return RunEnd(Ending.USER_NOT_VALID, note)
 
     def _dismiss_executor(self) -> None:
         executor = self.executor

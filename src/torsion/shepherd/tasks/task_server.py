@@ -108,7 +108,7 @@ class TaskServer:
 
     def _is_finished(self) -> bool:
         now, stream = boot_clock(), self._stream
-        if stream.line:
+        if stream.connection:
             self._last_connected_at = now
         is_abandoned = stream.peer_gone or now - self._last_connected_at > _ABANDONED_AFTER_S
         if self._terminal is not None:
@@ -139,7 +139,7 @@ class TaskServer:
         self._stream.watch(poll)
         if self._tunnels:
             self._tunnels.watch(poll)
-        if self._stream.line and self._stream.line.frames:
+        if self._stream.connection and self._stream.connection.frames:
             timeout_ms = 0  # Some messages have been read, and not yet handled.
         else:
             timeout_ms = 200 if self._exit_by else 60_000
@@ -237,8 +237,8 @@ class TaskServer:
             if kind == resumable_stream.RESIZE:
                 set_terminal_size(self._terminal, *fields)
             elif kind == resumable_stream.TUNNEL and self._tunnels:
-                self._tunnels.obey(*fields)
-        elif kind == resumable_stream.SURROUNDINGS:
+                self._tunnels.handle(*fields)
+        elif kind == resumable_stream.PROCESS_CONTEXT:
             self._take_environment(*fields)
         elif kind == resumable_stream.START:
             self._start_task(*fields)

@@ -92,7 +92,7 @@ class DisplayTunnels(tunnels.Tunnels):
         number = next(self._tunnel_numbers)
         self._open[number] = tunnels.Tunnel(client)
         # Anyone on the node can connect, so the oldest client that has shown no cookie must go.
-        if len(self._open) > tunnels.MOST_TUNNELS:
+        if len(self._open) > tunnels.MAX_TUNNELS:
             self._close(next(old for old, tunnel in self._open.items() if not tunnel.answered))
         if number in self._open:
             self._send(number, tunnels.OPEN, self._cookie)

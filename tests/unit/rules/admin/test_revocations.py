@@ -22,7 +22,7 @@ from torsion.rules.admin import restore_backup, revocations
 from torsion.rules.events import Caller, JoinRequested, Now, SendReply
 from torsion.rules.nodes import join_cluster, node_state
 from torsion.server.backup import revocation_record, revoked_since
-from torsion.server.commit.engine import Engine, found_cluster
+from torsion.server.commit.engine import Engine, create_cluster
 from torsion.state_directory import StateDirectory
 from torsion.store.sqlite import IN_MEMORY, SqliteStore
 from torsion.store.stored_objects import StoreContents
@@ -48,7 +48,7 @@ class Site:
         self._ids = count()
         os.makedirs(self.state_dir.server_priv)
         self.store = SqliteStore(IN_MEMORY)
-        found_cluster(self.store, "head", "0", new_authority(str(directory)[-20:]))
+        create_cluster(self.store, "head", "0", new_authority(str(directory)[-20:]))
         self.start()
 
     def start(self):
@@ -61,7 +61,7 @@ class Site:
 
     def ask(self, request, *, manager=True, **origin):
         caller = Caller("ada", 1000, "lab", "head", manager, manager, **origin)
-        self.engine.ask(0, caller, b"%d" % next(self._ids), request, NOW)
+        self.engine.take_request(0, caller, b"%d" % next(self._ids), request, NOW)
         return self._commit()
 
     def make_token(self, secret, **limits):
@@ -110,7 +110,9 @@ class Site:
         for write in (self._recorder.write_ahead(changes), commit):
             if write:
                 write()
-        (reply,) = (effect.reply for effect in self.engine.committed() if type(effect) is SendReply)
+        (reply,) = (
+            effect.reply for effect in self.engine.finish_commit() if type(effect) is SendReply
+        )
         return reply
 
 

@@ -65,7 +65,7 @@ def test_torques_recipe_for_routing_by_size(resources, queue):
         "s q mid resources_min.ncpus=3, resources_min.nodes=2",
         "s q low resources_min.ncpus=1, resources_default.ncpus=1",
     )
-    assert submit(rig, resources, "entry").shape.queue == queue
+    assert submit(rig, resources, "entry").request_group.queue == queue
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_torques_recipe_for_routing_by_size(resources, queue):
 )
 def test_a_minimum_holds_for_what_the_job_names(bound, passes, fails):
     rig = site(f"s q low resources_min.{bound}", "s s resources_default.walltime=1:00:00")
-    assert submit(rig, passes).shape.queue == "low"
+    assert submit(rig, passes).request_group.queue == "low"
     assert "cannot satisfy queue min" in answer(rig, submit_message(fails)).text
 
 
@@ -89,7 +89,7 @@ def test_a_minimum_holds_for_what_the_job_names(bound, passes, fails):
 @pytest.mark.parametrize("value", ["1", "1:ppn=1", "2:ppn=4", "1+1"])
 def test_a_count_in_neednodes_is_not_taken_for_a_property(where, value):
     rig = site(f"set {where} resources_default.neednodes = {value}")
-    assert submit(rig).shape.request.slots == 1 and rig.states() == "R"
+    assert submit(rig).request_group.request.slots == 1 and rig.states() == "R"
 
 
 @pytest.mark.parametrize(
@@ -108,13 +108,13 @@ def test_a_refusal_names_a_default_only_if_that_is_the_cause(setting, asked, sou
 
 def test_ncpus_bounds_the_largest_chunk_and_procct_all_slots():
     rig = site("s q low resources_max.ncpus=2, resources_max.procct=4")
-    assert submit(rig, "procs=4").shape.request.slots == 4
+    assert submit(rig, "procs=4").request_group.request.slots == 4
     assert "max ncpus" in answer(rig, submit_message("nodes=1:ppn=3")).text
     assert "max procct" in answer(rig, submit_message("procs=5")).text
 
 
 def test_pvmem_limits_each_process_beside_a_larger_vmem():
-    ceilings = submit(site(), "vmem=2gb,pvmem=100mb").shape.request.ceilings
+    ceilings = submit(site(), "vmem=2gb,pvmem=100mb").request_group.request.process_limits
     assert ceilings == ProcessLimits(0, 2 << 30, 0, 100 << 20, 0)
 
 
@@ -131,24 +131,24 @@ def test_no_job_escapes_its_queues_neednodes(value):
 )
 def test_several_default_sizes_neither_clash_nor_add_up(defaults, slots):
     rig = site(*(f"s q low resources_default.{default}" for default in defaults))
-    assert submit(rig).shape.request.slots == slots
+    assert submit(rig).request_group.request.slots == slots
 
 
 def test_a_maximum_of_memory_reserves_none():
     rig = site("s q low resources_max.mem=1tb, resources_max.pmem=8gb")
-    assert submit(rig).shape.request.memory_bytes == 0
+    assert submit(rig).request_group.request.memory_bytes == 0
     assert "max pmem" in answer(rig, submit_message("pmem=9gb")).text
 
 
 def test_the_servers_default_gives_way_to_a_chosen_queues_maximum():
     rig = routing("s s resources_default.walltime=9:00", "s q high resources_max.walltime=60")
-    assert submit(rig, "", "high").shape.request.walltime_s == 60
-    assert submit(rig, "", "entry").shape.queue == "mid"
+    assert submit(rig, "", "high").request_group.request.walltime_s == 60
+    assert submit(rig, "", "entry").request_group.queue == "mid"
 
 
 def test_a_resource_that_the_site_has_declared_has_no_built_in_meaning():
     rig = site('s s extra_resc="arch,tpn,flags"')
-    request = submit(rig, "arch=any,tpn=many,flags=some").shape.request
+    request = submit(rig, "arch=any,tpn=many,flags=some").request_group.request
     assert (request.among, request.slots) == ((), 1)
     submit(rig, "tpn=many", held=True)
     rig.ask(requests.Manage("unset", "server", [], [("extra_resc", "", "")]))
@@ -224,13 +224,13 @@ def filtering():
     ],
 )
 def test_a_change_waits_until_the_filter_has_seen_it(filtering, change, option):
-    before = filtering.cluster.jobs[0].shape
+    before = filtering.cluster.jobs[0].request_group
     reply = answer(filtering, change)
     (proposal,) = reply.proposals
     assert option in proposal.after and option not in proposal.before
-    assert reply.problems and filtering.cluster.jobs[0].shape == before
+    assert reply.problems and filtering.cluster.jobs[0].request_group == before
     filtering.ask(replace(change, approved=frozenset([proposal.digest])))
-    assert filtering.cluster.jobs[0].shape != before
+    assert filtering.cluster.jobs[0].request_group != before
 
 
 def test_two_changes_cannot_each_pass_the_filter_alone(filtering):
@@ -251,7 +251,9 @@ def test_a_key_that_is_used_again_for_another_job_is_refused():
 
     def ask(request, request_id):
         decoded = msgpack.decode(pack(request), type=requests.SubmitMany)
-        rig.engine.ask(0, Caller(user, 1000, "lab", "head", False), request_id, decoded, rig.now)
+        rig.engine.take_request(
+            0, Caller(user, 1000, "lab", "head", False), request_id, decoded, rig.now
+        )
         return unpack(msgpack.encode(rig.commit()[0]))
 
     def send(job):

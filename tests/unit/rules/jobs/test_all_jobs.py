@@ -24,7 +24,9 @@ def rig():
 
 
 def ask_as_bob(rig, request):
-    rig.engine.ask(0, Caller("bob", 1001, "lab", "head", manager=False), b"bob", request, rig.now)
+    rig.engine.take_request(
+        0, Caller("bob", 1001, "lab", "head", manager=False), b"bob", request, rig.now
+    )
     return rig.commit()[0]
 
 

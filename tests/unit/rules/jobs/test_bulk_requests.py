@@ -26,12 +26,12 @@ def one_batch(rig, steps):
     """Commits one batch with this many steps of bulk requests, and returns its replies."""
     if write := rig.engine.close_batch(rig.now, for_steps(steps)):
         write()
-    return [effect.reply for effect in rig.engine.committed() if isinstance(effect, SendReply)]
+    return [effect.reply for effect in rig.engine.finish_commit() if isinstance(effect, SendReply)]
 
 
 def jobs_with_event(rig, kind):
     history = rig.store.history(0, 100_000)
-    return [entry.number for _, entry, _ in history if entry.happening is kind]
+    return [entry.number for _, entry, _ in history if entry.kind is kind]
 
 
 def scattered(size):
@@ -200,10 +200,10 @@ def test_children_that_were_not_yet_told_at_a_crash_are_told_afterwards():
 def test_another_users_request_is_answered_in_the_middle_of_a_large_one():
     rig = Rig([])
     submit_many(rig, 100)
-    rig.engine.ask(1, ADA, b"large", Delete([], everything=True), rig.now)
+    rig.engine.take_request(1, ADA, b"large", Delete([], everything=True), rig.now)
     assert one_batch(rig, 10) == []
-    rig.engine.ask(2, BOB, b"small", submission("low"), rig.now)
-    rig.engine.ask(3, ADA, b"later", submission("low"), rig.now)
+    rig.engine.take_request(2, BOB, b"small", submission("low"), rig.now)
+    rig.engine.take_request(3, ADA, b"later", submission("low"), rig.now)
     assert [reply.job_id for reply in one_batch(rig, 10)] == ["100.head", "101.head"]
     (reply,) = rig.commit()
     assert not reply.problems and sorted(rig.cluster.jobs) == [100, 101]
@@ -225,11 +225,11 @@ def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
     rig = Rig([])
     request = Delete(["999", *submit_many(rig, 100), "998"])
     for _ in range(3):
-        rig.engine.ask(1, ADA, b"id", request, rig.now)
+        rig.engine.take_request(1, ADA, b"id", request, rig.now)
         assert one_batch(rig, 60) == []
         rig.restart()
     assert 0 < len(rig.cluster.jobs) < 100
-    rig.engine.ask(1, ADA, b"id", request, rig.now)
+    rig.engine.take_request(1, ADA, b"id", request, rig.now)
     (reply,) = rig.commit()
     assert [problem.given for problem in reply.problems] == ["999", "998"]
     assert jobs_with_event(rig, HistoryKind.DELETED) == list(range(100))
@@ -238,12 +238,12 @@ def test_a_request_that_is_made_again_after_a_crash_goes_on_where_it_stopped():
 def test_many_jobs_are_submitted_once_each_across_a_crash():
     rig = Rig([])
     request = SubmitMany([submission("low")] * 300, b"fingerprint")
-    rig.engine.ask(1, ADA, b"id", request, rig.now)
+    rig.engine.take_request(1, ADA, b"id", request, rig.now)
     assert one_batch(rig, 1) == []
     rig.restart()
     assert 0 < len(rig.cluster.jobs) < 300
     for client in (1, 2):
-        rig.engine.ask(client, ADA, b"id", request, rig.now)
+        rig.engine.take_request(client, ADA, b"id", request, rig.now)
     first, second = rig.commit()
     assert first == second and len(rig.cluster.jobs) == 300
     assert [job.job_id for job in first.jobs] == [f"{number}.head" for number in range(300)]
@@ -264,7 +264,7 @@ def test_an_arrays_many_running_elements_are_reached_a_few_at_a_time(request_, o
     orders_per_step = []
     while rig.cluster.bulk_requests:
         rig.engine.close_batch(rig.now, for_steps(1))
-        orders = [getattr(effect, "order", None) for effect in rig.engine.committed()]
+        orders = [getattr(effect, "order", None) for effect in rig.engine.finish_commit()]
         orders_per_step.append(sum(isinstance(order, order_type) for order in orders))
     assert sum(orders_per_step) == 200 and max(orders_per_step) < 100
 
@@ -283,7 +283,7 @@ def test_filling_a_large_idle_cluster_takes_several_batches():
     rig = Rig([2500])
     rig.send(submission("low", array="1-2500"))
     rig.engine.close_batch(rig.now)()
-    rig.engine.committed()
+    rig.engine.finish_commit()
     assert 0 < rig.cluster.jobs[0].array.running < 2500
     rig.commit()
     assert rig.cluster.jobs[0].array.running == 2500
@@ -292,7 +292,7 @@ def test_filling_a_large_idle_cluster_takes_several_batches():
 def test_only_a_manager_may_have_a_huge_policy_checked():
     text = "# comment\n" * 20_000 + "BACKFILLDEPTH 5\n"
     rig, request = Rig([]), Configure("load", text, "maui.cfg", trial=True)
-    rig.engine.ask(1, ADA, b"id", request, rig.now)
+    rig.engine.take_request(1, ADA, b"id", request, rig.now)
     assert "only a manager" in rig.commit()[0].cause
     assert rig.ask(request).results == ["would load 1 setting from maui.cfg"]
 

@@ -57,9 +57,9 @@ def submit(rig, **fields):
 
 
 def modify(rig, job, **fields):
-    recalled = FinishedJobs(specs={job.number: rig.engine.spec(job.number)})
+    stored = FinishedJobs(specs={job.number: rig.engine.spec(job.number)})
     request = ModifyRequest(**fields)
-    change = modify_job.JobModification(rig.cluster, ADA, SelectedJob.whole(job), request, recalled)
+    change = modify_job.JobModification(rig.cluster, ADA, SelectedJob.whole(job), request, stored)
     change.apply(FollowUp())
     rig.commit()
 
@@ -73,7 +73,7 @@ def refusal_of(action, *arguments, **fields):
 def test_resources_in_numbers_are_scheduled_and_listed(rig):
     wanted = Resources(nodes=(Chunk(2, 4, gpus=1),), memory_bytes=2 * GB, walltime_s=5400)
     job = submit(rig, resources=wanted)
-    request = job.shape.request
+    request = job.request_group.request
     assert (request.chunks, request.memory_bytes) == (wanted.nodes, 2 * GB)
     assert request.walltime_s == 5400 and rig.nodes_of(job.number) == ["n1", "n2"]
     assert rig.engine.spec(job.number).resources == {
@@ -107,7 +107,7 @@ def test_resources_are_read_back_the_same_from_the_job_record(wanted):
 
 def test_a_queue_fills_in_what_is_left_out_but_not_a_limit_of_zero(rig):
     configure(rig, "set queue low resources_default.walltime=60, resources_default.mem=1gb")
-    request = submit(rig, queue="low", resources=Resources(memory_bytes=0)).shape.request
+    request = submit(rig, queue="low", resources=Resources(memory_bytes=0)).request_group.request
     assert (request.walltime_s, request.memory_bytes) == (60, 0)
 
 
@@ -131,9 +131,11 @@ def test_checkpoint_options_add_to_the_queues(rig):
     configure(rig, "set queue low checkpoint_defaults='shutdown,depth=3'")
     options = CheckpointOptions(interval_s=90, signal=10, directory="/images")
     job = submit(rig, queue="low", checkpoint=options)
-    assert job.shape.checkpointing == Checkpointing(Mechanism.SIGNAL, 10, 90, 3, True, b"/images")
+    assert job.request_group.checkpointing == Checkpointing(
+        Mechanism.SIGNAL, 10, 90, 3, True, b"/images"
+    )
     disabled = submit(rig, queue="low", checkpoint=CheckpointOptions(enabled=False))
-    assert disabled.shape.checkpointing is None
+    assert disabled.request_group.checkpointing is None
 
 
 def test_streams_mail_and_plain_options_are_stored(rig):
@@ -148,7 +150,7 @@ def test_streams_mail_and_plain_options_are_stored(rig):
     )
     spec = rig.engine.spec(job.number)
     assert (spec.output_path, spec.join) == (b"/logs/fit.o0", JoinedStreams.OUTPUT)
-    assert (spec.project, job.shape.priority) == ("survey", 5)
+    assert (spec.project, job.request_group.priority) == ("survey", 5)
     assert (job.mail_points, job.rerunnable) == ("be", False)
 
 
@@ -213,7 +215,7 @@ def test_a_full_queue_refuses_only_for_now(rig):
 def test_a_waiting_job_is_modified(rig):
     job = submit(rig, held=True, resources=Resources(cores=2, walltime_s=60))
     modify(rig, job, name="refit", resources=Resources(slots=6), holds=(HoldKind.USER,))
-    assert (job.shape.request.slots, job.shape.request.walltime_s) == (6, 60)
+    assert (job.request_group.request.slots, job.request_group.request.walltime_s) == (6, 60)
     assert (rig.engine.spec(job.number).name, rig.states(job.number)) == ("refit", "H")
     modify(rig, job, holds=())
     assert rig.states(job.number) == "R"

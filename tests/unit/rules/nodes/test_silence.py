@@ -65,8 +65,8 @@ class Site(Rig):
         if name not in self.cut:
             super()._say(name, message)
 
-    def _obey(self, name, order):
-        return name not in self.cut and super()._obey(name, order)
+    def _handle_order(self, name, order):
+        return name not in self.cut and super()._handle_order(name, order)
 
 
 def assert_requeued_after(site, job, seconds):

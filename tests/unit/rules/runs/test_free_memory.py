@@ -98,14 +98,14 @@ def test_jitter_causes_no_scheduling_and_hides_free_memory_only_briefly():
     report(rig, n1=4 + 20 * MB / GB)
     waiting = rig.submit("low", "mem=4gb")
     rig.wait(1)
-    capacity = rig.cluster.capacity
-    before = capacity.epoch, capacity.gains, capacity.rooms["n1"].version
+    capacity = rig.cluster.resources
+    before = capacity.epoch, capacity.gains, capacity.nodes["n1"].version
     memory_version = capacity.memory_version
     for megabytes in (5, 19, 1, 12):
         load = node_messages.NodeLoad(unreserved_bytes=4 * GB + megabytes * MB)
         rig._say("n1", node_messages.Report(0, rig.now.uptime, load, []))
         assert not (rig.cluster.needs_scheduling or capacity.memory_version != memory_version)
-    assert (capacity.epoch, capacity.gains, capacity.rooms["n1"].version) == before
+    assert (capacity.epoch, capacity.gains, capacity.nodes["n1"].version) == before
     report(rig, n1=4)
     rig.wait(30)
     assert rig.states(waiting) == "R"

@@ -9,10 +9,13 @@ PREEMPTOR = "CLASSCFG[high] JOBFLAGS=PREEMPTOR"
 CAN_CHECKPOINT = {"checkpoint": "signal=USR1"}
 
 
-def rig_of(nodes, manner="REQUEUE", *policy):
+def rig_of(nodes, preempt_policy="REQUEUE", *policy):
     """Returns a rig in which the jobs of the queue `high` preempt those of `low`."""
     return Rig(
-        nodes, PREEMPTOR, f"CLASSCFG[low] JOBFLAGS=PREEMPTEE PREEMPTPOLICY={manner}", *policy
+        nodes,
+        PREEMPTOR,
+        f"CLASSCFG[low] JOBFLAGS=PREEMPTEE PREEMPTPOLICY={preempt_policy}",
+        *policy,
     )
 
 
@@ -24,11 +27,11 @@ def reserve(rig, hosts, in_s):
     rig.ask(requests.Reserve(hosts, "maint", int(rig.now.wall + in_s), duration_s=3600))
 
 
-@pytest.mark.parametrize("manner", ["REQUEUE", "SUSPEND", "CHECKPOINT"])
+@pytest.mark.parametrize("preempt_policy", ["REQUEUE", "SUSPEND", "CHECKPOINT"])
 @pytest.mark.parametrize("by", ["queue", "qos"])
-def test_a_victim_gives_way_and_comes_back(manner, by):
+def test_a_victim_gives_way_and_comes_back(preempt_policy, by):
     if by == "queue":
-        rig = rig_of([2], manner)
+        rig = rig_of([2], preempt_policy)
         low, high = ("low", ppn(2)), ("high", ppn(2))
     else:
         rig = Rig(
@@ -36,23 +39,23 @@ def test_a_victim_gives_way_and_comes_back(manner, by):
             "SYSCFG QLIST=big,small",
             "QOSCFG[big] PRIORITY=9 QFLAGS=PREEMPTOR",
             "QOSCFG[small] QFLAGS=PREEMPTEE",
-            f"PREEMPTPOLICY {manner}",
+            f"PREEMPTPOLICY {preempt_policy}",
         )
         low, high = ("high", ppn(2, "qos=small")), ("low", ppn(2, "qos=big"))
     rig.submit(*low, **CAN_CHECKPOINT)
     rig.wait(100)
     rig.submit(*high)
-    if manner != "SUSPEND":
+    if preempt_policy != "SUSPEND":
         assert rig.states() == "EQ" and "job 1.head" in rig.reason(0)
         assert "as soon as the jobs that it has preempted have left" in rig.reason(1)
         rig.settle()
-    assert rig.states() == ("SR" if manner == "SUSPEND" else "QR")
+    assert rig.states() == ("SR" if preempt_policy == "SUSPEND" else "QR")
     assert "it waits for 2 slots to be free; its start is reserved" in rig.reason(0)
     rig.wait(50)
     rig.end(1)
     assert rig.states() == "RC"
     used_s = rig.cluster.live_run(0, None).record.used_s(rig.now.wall)
-    assert used_s == (0 if manner == "REQUEUE" else 100)
+    assert used_s == (0 if preempt_policy == "REQUEUE" else 100)
 
 
 def test_the_victims_lose_the_least_work():
@@ -95,7 +98,7 @@ def test_a_job_that_loses_nothing_goes_first_and_one_that_cannot_rerun_never():
 
 
 @pytest.mark.parametrize(
-    ("manner", "policy", "wanted"),
+    ("preempt_policy", "policy", "wanted"),
     [
         ("REQUEUE", "CLASSCFG[high] MAXPROC=1,8", ppn(2)),
         ("REQUEUE", "CLASSCFG[high] MAXNODE=1", "procs=4"),
@@ -108,8 +111,8 @@ def test_a_job_that_loses_nothing_goes_first_and_one_that_cannot_rerun_never():
         ("SUSPEND", "NODEACCESSPOLICY SHARED", "software=matlab"),
     ],
 )
-def test_nobody_is_preempted_in_vain(manner, policy, wanted):
-    rig = rig_of([(3, 8, 1)] * 2, manner, "NODECFG[GLOBAL] GRES=matlab:2")
+def test_nobody_is_preempted_in_vain(preempt_policy, policy, wanted):
+    rig = rig_of([(3, 8, 1)] * 2, preempt_policy, "NODECFG[GLOBAL] GRES=matlab:2")
     for name in ("n1", "n2"):
         rig.submit("low", f"nodes={name}:ppn=2:gpus=1,mem=6gb,software=matlab")
         rig.submit("mid", f"nodes={name}")
@@ -211,16 +214,16 @@ def test_a_deleted_preemptor_frees_its_place_and_a_victim_keeps_its_own_status()
     assert rig.states(1, 3) == "RE"
 
 
-@pytest.mark.parametrize("manner", ["REQUEUE", "SUSPEND"])
-def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(manner):
-    rig = rig_of([2, 2], manner)
+@pytest.mark.parametrize("preempt_policy", ["REQUEUE", "SUSPEND"])
+def test_arrays_preempt_arrays_and_no_victim_returns_between_two_elements(preempt_policy):
+    rig = rig_of([2, 2], preempt_policy)
     rig.submit("low", array="1-4")
     rig.submit("high", array="1-4%3")
-    if manner == "REQUEUE":
+    if preempt_policy == "REQUEUE":
         assert "it has preempted" in rig.reason(1, 3)
         assert "it has preempted" not in rig.reason(1, 4)
     rig.settle()
-    victims = sorted("RQQQ" if manner == "REQUEUE" else "RSSS")
+    victims = sorted("RQQQ" if preempt_policy == "REQUEUE" else "RSSS")
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRRQ")
     rig.end(1, 1)
     assert (sorted(rig.states(0)), rig.states(1)) == (victims, "RRR")

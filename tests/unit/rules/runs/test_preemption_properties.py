@@ -92,8 +92,8 @@ class Scene:
         licences = 0
         for live in self.live_runs():
             run = live.record
-            licences += len(cluster.jobs[run.number].shape.request.counted)
-            for allocation in run.allotments:
+            licences += len(cluster.jobs[run.number].request_group.request.generic)
+            for allocation in run.allocations:
                 node = allocation.node
                 slots = range(self.rig.sizes[node][0]) if allocation.exclusive else allocation.slots
                 if not run.suspension:
@@ -127,16 +127,16 @@ class Scene:
             name: [slots, gigabytes * GB, gpus]
             for name, (slots, gigabytes, gpus) in self.rig.sizes.items()
         }
-        manners = {victim.claim: victim.manner for victim in victims}
+        preempt_policies = {victim.running_job: victim.preempt_policy for victim in victims}
         for live in self.live_runs():
-            manner = manners.get(live.claim)
-            if live.claim.evicted_at < inf or manner not in (None, "SUSPEND"):
+            preempt_policy = preempt_policies.get(live.running_job)
+            if live.running_job.evicted_at < inf or preempt_policy not in (None, "SUSPEND"):
                 continue
-            licences -= len(cluster.jobs[live.record.number].shape.request.counted)
-            for allocation in live.record.allotments:
+            licences -= len(cluster.jobs[live.record.number].request_group.request.generic)
+            for allocation in live.record.allocations:
                 node = allocation.node
                 slots = self.rig.sizes[node][0] if allocation.exclusive else len(allocation.slots)
-                if not manner and not live.record.suspension:
+                if not preempt_policy and not live.record.suspension:
                     free[node][0] -= slots
                 free[node][1] -= allocation.memory_bytes
                 free[node][2] -= len(allocation.gpus)
@@ -145,8 +145,8 @@ class Scene:
             whole = free[node.name][0] == node.slots or not request.exclusive
             return whole and all(map(le, wanted, free[node.name]))
 
-        nodes = list(cluster.capacity.rooms.values())
-        return len(request.counted) <= licences and bool(fit.amounts(request, nodes, has))
+        nodes = list(cluster.resources.nodes.values())
+        return len(request.generic) <= licences and bool(fit.amounts(request, nodes, has))
 
     def watching(self, cheapest):
         """Wraps the search for victims, to check each choice as it is made."""
@@ -158,13 +158,13 @@ class Scene:
             policy = search._job_policy
             assert self.fits(policy.request, choice.victims)
             for victim in choice.victims:
-                if not victim.manner:
+                if not victim.preempt_policy:
                     continue
-                job = self.rig.cluster.jobs[victim.claim.number]
-                assert QUEUES[job.shape.queue] < QUEUES[policy.shape.queue]
-                assert job.rerunnable or victim.manner != "REQUEUE"
+                job = self.rig.cluster.jobs[victim.running_job.number]
+                assert QUEUES[job.request_group.queue] < QUEUES[policy.request_group.queue]
+                assert job.rerunnable or victim.preempt_policy != "REQUEUE"
                 # Others' backfill reservations can require a victim that these counts would spare.
-                if not search._plan.bookings:
+                if not search._plan.reservations:
                     others = [other for other in choice.victims if other is not victim]
                     assert not self.fits(policy.request, others)
             return choice
@@ -192,7 +192,7 @@ def test_a_job_that_others_gave_way_to_starts_once_they_have_left(seed):
     helped = set()
 
     def note(cluster, victim, job):
-        helped.add((job.number, job.attempts if not job.shape.stand_in else -1))
+        helped.add((job.number, job.attempts if not job.request_group.placeholder else -1))
         evict(cluster, victim, job)
 
     with patch.object(preempt_run, "_evict", note):

@@ -39,7 +39,7 @@ class WideJob:
         self.rig.send(submission("low", f"nodes={self.width}:ppn=8", **self.fields))
         self.commit()
         self.run_id = self.orders[0].run
-        self.first, *self.sisters = [allocation.node for allocation in self.orders[0].allotments]
+        self.first, *self.sisters = [allocation.node for allocation in self.orders[0].allocations]
         random.Random(0).shuffle(self.sisters)
         for name in (self.first, *self.sisters):
             self.say(name, prepared=True)
@@ -48,7 +48,7 @@ class WideJob:
     def say(self, name, **fields):
         status = node_messages.RunStatus(self.run_id, **fields)
         node = self.rig.cluster.nodes[name]
-        event = NodeMessageReceived(node.link, name, node_messages.Update(status))
+        event = NodeMessageReceived(node.connection_id, name, node_messages.Update(status))
         self.rig.engine.apply(event, self.rig.now)
         self.commit()
 
@@ -58,7 +58,7 @@ class WideJob:
         if write := engine.close_batch(self.rig.now):
             self.stored_bytes += len(msgspec.msgpack.encode(rows_of(changes)))
             write()
-        for effect in engine.committed():
+        for effect in engine.finish_commit():
             if isinstance(effect, SendOrder):
                 order = effect.order
                 if isinstance(order, node_messages.Start):
@@ -179,10 +179,10 @@ def test_each_node_gets_its_own_allocation_whole(protocol):
     job.start()
     for order in job.orders:
         packed = StartPacker(protocol, NodeLists()).pack(order, job.rig.engine)
-        assert len(packed.allotments) == (4 if protocol == 1 else 1)
+        assert len(packed.allocations) == (4 if protocol == 1 else 1)
         received = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=node_messages.Start)
         StartUnpacker().unpack(received)
-        assert received.allotments[order.rank] == order.allotments[order.rank]
-        node_files = job_environment.node_files(order.allotments)
-        assert job_environment.node_files(received.allotments) == node_files
+        assert received.allocations[order.rank] == order.allocations[order.rank]
+        node_files = job_environment.node_files(order.allocations)
+        assert job_environment.node_files(received.allocations) == node_files
         assert received.body.script == (b"" if order.rank else b"true")

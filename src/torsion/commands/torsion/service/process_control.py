@@ -159,7 +159,7 @@ def _start_error(daemon: Daemon, error_output: IO[bytes]) -> str:
     if lines:
         return lines[-1]
     # On a full disk, the daemon's error message could not be written either.
-    return state_directory_setup.why_cramped(daemon.state_dir)
+    return state_directory_setup.why_short_of_space(daemon.state_dir)
 
 
 def _warn_if_gpus_differ(state_dir: StateDirectory) -> None:

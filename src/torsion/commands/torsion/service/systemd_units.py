@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Literal
 
-from torsion.state_directory import SYSTEM_HOME, StateDirectory
+from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory
 
 # The system's own systemd, or a user's.
 Manager = Literal["system", "user"]
@@ -49,7 +49,7 @@ WantedBy={target}
 def unit_name(state_dir: StateDirectory, daemon: str) -> str:
     """The name of the daemon's unit. It is not TORQUE's, whose units may still be installed."""
     digest = hashlib.sha256(os.fsencode(state_dir.path)).hexdigest()[:8]
-    suffix = "" if state_dir.path == SYSTEM_HOME else f"-{digest}"
+    suffix = "" if state_dir.path == SYSTEM_STATE_DIRECTORY else f"-{digest}"
     return f"torsion-{daemon.removeprefix('pbs_')}{suffix}.service"
 
 

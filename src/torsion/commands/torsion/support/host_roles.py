@@ -9,13 +9,13 @@ from torsion.commands.torsion.support.messages import warn
 from torsion.daemon import durable_files, listen_addresses, state_directory_setup
 from torsion.pbs.errors import PbsError
 from torsion.protocol.addresses import format_address, parse_address
-from torsion.state_directory import SYSTEM_HOME, StateDirectory
+from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory
 
 
 def shared_state_directory() -> StateDirectory:
     """The state directory for a shared cluster. Root's default is the system's directory."""
     if os.geteuid() == 0 and not os.environ.get("TORSION_HOME"):
-        return StateDirectory(SYSTEM_HOME)
+        return StateDirectory(SYSTEM_STATE_DIRECTORY)
     return StateDirectory.find()
 
 

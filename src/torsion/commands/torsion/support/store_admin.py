@@ -36,7 +36,7 @@ def require_store(state_dir: StateDirectory) -> None:
     if not (open_store.has_content(state_dir.store) or os.path.exists(state_dir.store_location)):
         remedy = "run this on the server"
         if high_water.has_had_a_store(state_dir):
-            remedy = store_fault.way_to_restore(state_dir)
+            remedy = store_fault.how_to_restore(state_dir)
         raise PbsError(1, f"{state_dir.path} holds no store", remedy)
 
 
