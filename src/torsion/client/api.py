@@ -52,7 +52,7 @@ class Client:
         token: str | None = None,
         patience_s: float | None = None,
     ) -> None:
-        self._home = StateDirectory.find() if home is None else StateDirectory(os.fspath(home))
+        self._state_dir = StateDirectory.find() if home is None else StateDirectory(os.fspath(home))
         self._token = None if token is None else token.encode(errors="replace")[:256]
         self._patience_s = patience_s
         self._sessions: dict[threading.Thread, ApiSession] = {}
@@ -97,7 +97,7 @@ class Client:
         self, jobs: Iterable[JobRequest], *, key: str | None = None
     ) -> list[SubmitResult]:
         """Like `submit_many`, but returns each job's id or refusal, and its warnings."""
-        submit_filter = filter_of_this_host(self._home)
+        submit_filter = filter_of_this_host(self._state_dir)
         batches = BatchSubmission(self._ask, self._user_context(), submit_filter, key)
         try:
             batches.send(jobs)
@@ -321,7 +321,7 @@ class Client:
         session = self._sessions.get(thread)
         if session is None or session.pid != os.getpid():
             self._close_sessions_of_ended_threads()
-            session = ApiSession(self._home, self._patience_s, self._token)
+            session = ApiSession(self._state_dir, self._patience_s, self._token)
             self._sessions[thread] = session
         try:
             return session.ask(request, request_id)
@@ -393,7 +393,7 @@ class Client:
     def _reader(self, stream: Stream) -> OutputReader:
         if stream not in ("output", "error"):
             raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
-        return OutputReader(self._home, self._token, stream[0])
+        return OutputReader(self._state_dir, self._token, stream[0])
 
 
 def _join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:

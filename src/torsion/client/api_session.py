@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 class ApiSession(Session):
     """A session that can carry an API token, and uses msgspec, which is fast for long messages."""
 
-    def __init__(self, home: StateDirectory, patience_s: float | None, token: bytes | None) -> None:
-        super().__init__(home, patience_s)
+    def __init__(
+        self, state_dir: StateDirectory, patience_s: float | None, token: bytes | None
+    ) -> None:
+        super().__init__(state_dir, patience_s)
         self._token = token
         self.pid = os.getpid()  # A forked child must not share the connection.
 

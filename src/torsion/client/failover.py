@@ -17,13 +17,15 @@ from torsion.state_directory import StateDirectory
 _CONNECT_TIMEOUT_S = 1.5
 
 
-def connect(home: StateDirectory, addresses: list[str], timeout_s: float) -> socket.socket | None:
+def connect(
+    state_dir: StateDirectory, addresses: list[str], timeout_s: float
+) -> socket.socket | None:
     """Returns a connection to the first server that answers, or None."""
     for address in addresses:
         try:
-            context = ssl.create_default_context(cafile=home.peer_identity)
+            context = ssl.create_default_context(cafile=state_dir.peer_identity)
             context.verify_flags = ssl.VerifyFlags(NO_CHECK_TIME)
-            context.load_cert_chain(home.peer_identity)
+            context.load_cert_chain(state_dir.peer_identity)
             with socket.create_connection(parse_address(address), _CONNECT_TIMEOUT_S) as plain:
                 plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 secure = context.wrap_socket(plain, server_hostname=SERVER_NAME)

@@ -26,9 +26,9 @@ class OutputReader:
     An offset stays valid when the job ends, because the delivered file is the spooled one.
     """
 
-    def __init__(self, home: StateDirectory, token: bytes | None, letter: str) -> None:
+    def __init__(self, state_dir: StateDirectory, token: bytes | None, letter: str) -> None:
         """`letter` is `o` for standard output, or `e` for standard error."""
-        self._socket_path = home.client_socket
+        self._socket_path = state_dir.client_socket
         self._token = token
         self._letter = letter
         self._connection: BrokeredConnection | None = None

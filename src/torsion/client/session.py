@@ -48,15 +48,15 @@ class Session:
 
     def __init__(
         self,
-        home: StateDirectory | None = None,
+        state_dir: StateDirectory | None = None,
         patience_s: float | None = None,
         reply_timeout_s: float | None = None,
         *,
-        detours: bool = True,
+        use_peers: bool = True,
     ) -> None:
         """With `use_peers`, a server's owner tries the other servers if this host's one fails."""
-        self._home = home or StateDirectory.find()
-        self._peers = peers_of(self._home) if detours else []
+        self._state_dir = state_dir or StateDirectory.find()
+        self._peers = peers_of(self._state_dir) if use_peers else []
         self._is_using_peer = False
         self._should_try_peers = False
         self._patience_s = _configured_patience() if patience_s is None else patience_s
@@ -146,11 +146,11 @@ class Session:
         if self._socket is None and self._should_try_peers:
             from torsion.client import failover
 
-            self._socket = failover.connect(self._home, self._peers, self._reply_timeout_s)
+            self._socket = failover.connect(self._state_dir, self._peers, self._reply_timeout_s)
             self._is_using_peer = True
         if self._socket is None:
             self._is_using_peer = False
-            self._socket = unix_socket.connect(self._home.client_socket, self._reply_timeout_s)
+            self._socket = unix_socket.connect(self._state_dir.client_socket, self._reply_timeout_s)
         try:
             self._socket.sendall(message)
         except (BrokenPipeError, ConnectionResetError):
@@ -166,41 +166,45 @@ class Session:
 
     def _explain_failure(self, error: Exception, *, in_doubt: bool) -> str:
         """Returns why the server was not reached, or raises PbsError if waiting cannot help."""
-        home = self._home
+        state_dir = self._state_dir
         if isinstance(error, PermissionError):
-            cause = f"{home.path} holds another user's personal cluster, or is closed to you"
+            cause = f"{state_dir.path} holds another user's personal cluster, or is closed to you"
             raise errors.refusal(errors.UNAUTHORIZED, cause)
-        owner = home.owning_host()
+        owner = state_dir.owning_host()
         if owner is None:
-            raise Unreachable(f"there is no cluster in {home.path}; start one with `torsion up`")
+            raise Unreachable(
+                f"there is no cluster in {state_dir.path}; start one with `torsion up`"
+            )
         if owner != host_name():
-            raise Unreachable(f"the cluster in {home.path} belongs to the host {owner}")
+            raise Unreachable(f"the cluster in {state_dir.path} belongs to the host {owner}")
         if isinstance(error, TimeoutError):
             return "the server does not answer; see `torsion status`"
         if isinstance(error, ConnectionResetError):
             return "the connection to the server was lost; see `torsion status`"
-        marker_file = home.stopped_file
+        marker_file = state_dir.stopped_file
         cause = "the cluster was stopped by `torsion down` or qterm; start it with `torsion up`"
-        if os.path.exists(home.store_fault):
-            marker_file = home.store_fault
+        if os.path.exists(state_dir.store_fault):
+            marker_file = state_dir.store_fault
             cause = "pbs_server has stopped for a lost or damaged store; see `torsion doctor`"
         try:
             stopped_for_s = time.time() - os.stat(marker_file).st_mtime
         except OSError:
-            return f"{home.front_daemon()} is not running; start it with `torsion up`"
+            return f"{state_dir.front_daemon()} is not running; start it with `torsion up`"
         if stopped_for_s > self._patience_s and not self._peers:
             raise Unreachable(cause, in_doubt=in_doubt)
         return cause
 
 
-def peers_of(home: StateDirectory) -> list[str]:
+def peers_of(state_dir: StateDirectory) -> list[str]:
     """Returns the addresses of the cluster's other servers.
 
     A state directory that has gone back to SQLite has none, since they would use another store.
     """
     try:
-        with open(home.peers, "rb") as file:
-            return os.fsdecode(file.read()).split() if os.path.exists(home.store_location) else []
+        with open(state_dir.peers, "rb") as file:
+            return (
+                os.fsdecode(file.read()).split() if os.path.exists(state_dir.store_location) else []
+            )
     except OSError:
         return []
 

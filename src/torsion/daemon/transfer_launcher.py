@@ -28,7 +28,7 @@ class TransferLauncher:
         self._state_dir = state_dir
         self._running: dict[bytes, _TransferServer] = {}  # By ticket.
 
-    def call(self, request: StartTransferServer) -> None:
+    def start(self, request: StartTransferServer) -> None:
         """Starts a transfer server. A request over the limit is dropped; pbs_server repeats it."""
         self.reap()
         if request.ticket in self._running or self._is_at_limit(request):

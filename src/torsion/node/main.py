@@ -229,7 +229,7 @@ class _Mom:
             case node_messages.AttachRun():
                 self._supervisor.attach_client(message)
             case node_messages.StartTransferServer():
-                self._transfers.call(message)
+                self._transfers.start(message)
             case node_messages.MomctlQuestion():
                 self._send(self._momctl.answer(message))
             case node_messages.Renewal():

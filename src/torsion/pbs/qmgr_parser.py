@@ -126,12 +126,12 @@ def _split_names(verb: str, kind: str, text: str) -> tuple[list[str], str]:
     return names, rest
 
 
-def _expand(word: str, choices: tuple[str, ...], complaint: str) -> str:
+def _expand(word: str, choices: tuple[str, ...], error_text: str) -> str:
     """Returns the first choice that the word abbreviates."""
     for choice in choices:
         if word and choice.startswith(word.lower()):
             return choice
-    raise UsageError(f"{complaint}: {word}", f"expected one of {', '.join(choices)}")
+    raise UsageError(f"{error_text}: {word}", f"expected one of {', '.join(choices)}")
 
 
 def _parse_assignments(text: str) -> list[QmgrAssignment]:

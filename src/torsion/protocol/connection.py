@@ -75,7 +75,7 @@ class Connection(asyncio.Protocol):
 
         It may be called from within `received`.
         """
-        self._reader.largest_bytes = MAX_FRAME_BYTES
+        self._reader.max_frame_bytes = MAX_FRAME_BYTES
         successor._reader = self._reader
         self._successor = successor
         self.transport.set_protocol(successor)

@@ -44,8 +44,8 @@ def frame(payload: bytes) -> bytes:
 class FrameReader:
     """Splits the bytes that arrive on a connection into the payloads of frames."""
 
-    def __init__(self, largest_bytes: int = MAX_FRAME_BYTES) -> None:
-        self.largest_bytes = largest_bytes
+    def __init__(self, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        self.max_frame_bytes = max_frame_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
@@ -57,8 +57,8 @@ class FrameReader:
         while len(buffer) - frame_start >= HEADER_BYTES:
             payload_start = frame_start + HEADER_BYTES
             size = int.from_bytes(buffer[frame_start:payload_start], "big")
-            if size > self.largest_bytes:
-                raise FrameError(f"a message of {size} bytes exceeds {self.largest_bytes}")
+            if size > self.max_frame_bytes:
+                raise FrameError(f"a message of {size} bytes exceeds {self.max_frame_bytes}")
             payload_end = payload_start + size
             if len(buffer) < payload_end:
                 break

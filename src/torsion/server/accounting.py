@@ -26,7 +26,7 @@ from torsion.server.formats.accounting_records import accounting_text, log_text
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 
 log = logging.getLogger(__name__)
-_PAGE_ENTRIES = 200
+_PAGE_EVENTS = 200
 Record = TypeVar("Record")
 
 
@@ -36,7 +36,7 @@ def cursor_name(server_id: str) -> str:
 
 
 class _Cursor(Struct, frozen=True):
-    sequence: int = 0  # The last history entry that has been written.
+    sequence: int = 0  # The last history event that has been written.
     day: str = ""  # The name of the file that was written last.
     size: int = 0  # That file's size in bytes after the write.
 
@@ -65,7 +65,7 @@ class Accounting:
 
     @property
     def written_through(self) -> int:
-        """The sequence number of the last history entry that has been written."""
+        """The sequence number of the last history event that has been written."""
         return self._written.sequence
 
     @property
@@ -117,42 +117,42 @@ class Accounting:
 
     def _write_page(self) -> bool:
         engine = self._pipeline.engine
-        page = engine.store.history(self._written.sequence, _PAGE_ENTRIES)
+        page = engine.store.history(self._written.sequence, _PAGE_EVENTS)
         if not page:
             self._already_written = None
             return False
         # Each record goes to the file of its own day, so that a clock that was wrong for a while
         # affects only the records from that time. A page ends where the day changes.
-        _, first_entry, _ = page[0]
-        day, _ = day_and_stamp(int(first_entry.at))
+        _, first_event, _ = page[0]
+        day, _ = day_and_stamp(int(first_event.at))
         self._read_beyond_cursor(self._written.day)
         self._read_beyond_cursor(day)
-        is_array = _read_undamaged(engine.store.are_arrays, {entry.number for _, entry, _ in page})
-        jobs = _read_undamaged(engine.store.jobs, {entry.number for _, entry, run in page if run})
+        is_array = _read_undamaged(engine.store.are_arrays, {event.number for _, event, _ in page})
+        jobs = _read_undamaged(engine.store.jobs, {event.number for _, event, run in page if run})
         server_name = engine.cluster.server.name
         already_written = self._already_written
         records = []
         log_lines = []
         skipped: Counter[bytes] = Counter()
         last_sequence = self._written.sequence
-        has_more = len(page) == _PAGE_ENTRIES
-        for sequence, entry, run in page:
-            entry_day, stamp = day_and_stamp(int(entry.at))
-            if entry_day != day:
+        has_more = len(page) == _PAGE_EVENTS
+        for sequence, event, run in page:
+            event_day, stamp = day_and_stamp(int(event.at))
+            if event_day != day:
                 has_more = True
                 break
             last_sequence = sequence
-            if entry.number not in is_array or entry.kind is HistoryKind.MAIL_DUE:
+            if event.number not in is_array or event.kind is HistoryKind.MAIL_DUE:
                 continue
-            job_id = format_id(entry.number, server_name, entry.element, is_array[entry.number])
-            key = f"{stamp};{entry.kind};{job_id}".encode()
+            job_id = format_id(event.number, server_name, event.element, is_array[event.number])
+            key = f"{stamp};{event.kind};{job_id}".encode()
             if already_written and skipped[key] < already_written[key]:
                 skipped[key] += 1
                 continue
-            if entry.kind.accounted:
-                text = accounting_text(entry, run, jobs.get(entry.number))
+            if event.kind.accounted:
+                text = accounting_text(event, run, jobs.get(event.number))
                 records.append(b"%s;%s\n" % (key, text.encode()))
-            log_lines.append((entry.at, job_id, log_text(entry, run)))
+            log_lines.append((event.at, job_id, log_text(event, run)))
         size_bytes = append(f"{self._directory}/{day}", b"".join(records))
         self._unsynced_days.add(day)
         self._server_log.about_jobs(log_lines)

@@ -1,6 +1,6 @@
 """Sending mail about jobs. Nothing else in the server ever waits for mail.
 
-The rules add an entry to the history when a message is due, and a stored cursor says which entries
+The rules add an event to the history when a message is due, and a stored cursor says which events
 have been tried. A message that sendmail defers is tried again later, while other mail goes on.
 After a crash, the messages that were being sent may be sent again.
 """
@@ -24,7 +24,7 @@ from torsion.store.interface import HistoryRow, StoreDamaged, StoreError
 
 log = logging.getLogger(__name__)
 _CURSOR = "mail"
-_PAGE_ENTRIES = 100
+_PAGE_EVENTS = 100
 _SEARCH_INTERVAL_S = 5.0
 _MIN_RETRY_PAUSE_S = 2.0
 _MAX_RETRY_PAUSE_S = 600.0
@@ -56,7 +56,7 @@ class Mailer:
         self._cursor_is_saved = True
 
     def first_needed(self) -> int | None:
-        """Returns the sequence number of the oldest entry whose message has yet to be sent."""
+        """Returns the sequence number of the oldest event whose message has yet to be sent."""
         if self._deferred:
             return next(iter(self._deferred))
         for sequence, _, _ in self._pipeline.store.mail_due(self._tried_through, 1):
@@ -76,7 +76,7 @@ class Mailer:
             self._next_search_at = time.monotonic() + _SEARCH_INTERVAL_S
             self._found_sendmail = await asyncio.to_thread(sendmail.find)
             self._pipeline.engine.take_notice(SendmailSearched(bool(self._found_sendmail)))
-        for due in self._pipeline.store.mail_due(self._tried_through, _PAGE_ENTRIES):
+        for due in self._pipeline.store.mail_due(self._tried_through, _PAGE_EVENTS):
             sequence, _, _ = due
             is_deferred = await self._try_to_send(due, _FIRST_TRY_WITHIN_DAYS)
             self._tried_through = sequence
@@ -94,7 +94,7 @@ class Mailer:
         for sequence, retry in list(self._deferred.items()):
             if retry.due_at > uptime:
                 continue
-            due = self._history_entry(sequence)
+            due = self._history_event(sequence)
             if due and await self._try_to_send(due, _RETRY_FOR_DAYS):
                 # `send_new` may have dropped the message in the meantime.
                 if sequence in self._deferred:
@@ -105,7 +105,7 @@ class Mailer:
                 self._save_cursor()
             await asyncio.sleep(0)
 
-    def _history_entry(self, sequence: int) -> HistoryRow | None:
+    def _history_event(self, sequence: int) -> HistoryRow | None:
         for due in self._pipeline.store.mail_due(sequence - 1, 1):
             if due[0] == sequence:
                 return due
@@ -118,7 +118,7 @@ class Mailer:
             log.warning("over %d messages are deferred, so the oldest is dropped", _MAX_DEFERRED)
 
     def _load_cursor(self) -> tuple[int, list[int]]:
-        """Returns the sequence numbers of the last entry tried, and of the deferred entries."""
+        """Returns the sequence numbers of the last event tried, and of the deferred events."""
         store = self._pipeline.store
         try:
             tried_through, *deferred = map(int, (store.cursor(_CURSOR) or b"0").split())
@@ -134,15 +134,15 @@ class Mailer:
 
     async def _try_to_send(self, due: HistoryRow, max_age_days: int) -> bool:
         """Sends one message or logs why not. Returns whether sendmail has deferred it."""
-        sequence, entry, run = due
-        composed = self._compose(entry, run)
+        sequence, event, run = due
+        composed = self._compose(event, run)
         if composed is None:
             return False
         job_id, mail = composed
         cluster = self._pipeline.engine.cluster
         program = cluster.server.sendmail_path or self._found_sendmail
         try:
-            if entry.at < self._pipeline.now().ago(max_age_days * _DAY_S):
+            if event.at < self._pipeline.now().ago(max_age_days * _DAY_S):
                 raise sendmail.MailFailed(f"it is more than {counted(max_age_days, 'day')} old")
             if program:
                 command = [program, "-f", cluster.server.mail_from, *mail.recipients]
@@ -159,21 +159,21 @@ class Mailer:
             log.log(level, "no mail about %s: %s", job_id, failure)
         return False
 
-    def _compose(self, entry: HistoryEvent, run: Run | None) -> tuple[str, Mail] | None:
+    def _compose(self, event: HistoryEvent, run: Run | None) -> tuple[str, Mail] | None:
         """Returns the job's id and the message, or None if there is no message to send."""
         engine = self._pipeline.engine
         cluster = engine.cluster
         try:
-            job = engine.store.job(entry.number)
+            job = engine.store.job(event.number)
             if job is None or mail_events.is_off(cluster):
                 return None
-            job_id = cluster.job_id(job, entry.element)
-            return job_id, compose(cluster, entry, job, engine.spec(job.number), run)
+            job_id = cluster.job_id(job, event.element)
+            return job_id, compose(cluster, event, job, engine.spec(job.number), run)
         except StoreDamaged as error:
-            log.warning("no mail about job %d: %s", entry.number, error)
+            log.warning("no mail about job %d: %s", event.number, error)
         except StoreError:
             raise
         except Exception:
-            # The entry stays in the history, so raising here would hold up all later mail.
-            log.exception("no mail about job %d: the message cannot be composed", entry.number)
+            # The event stays in the history, so raising here would hold up all later mail.
+            log.exception("no mail about job %d: the message cannot be composed", event.number)
         return None

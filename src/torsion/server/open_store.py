@@ -93,7 +93,7 @@ def make_ready(store: Store, state_dir: StateDirectory) -> None:
 def distrust_clock_for_new_store(
     store: Store, state_dir: StateDirectory, clock: ClockWatch
 ) -> None:
-    """Distrusts the time since the last history entry, if this server did not write that entry.
+    """Distrusts the time since the last history event, if this server did not write that event.
 
     A store that was restored, or that another host has led, has its times from another clock.
     """

@@ -105,7 +105,7 @@ def _for_one_child(kind: str) -> Iterator[None]:
         os.close(own_namespace)
 
 
-def _check(result: int, complaint: str) -> None:
+def _check(result: int, error_text: str) -> None:
     if result:
         code = ctypes.get_errno()
-        raise OSError(code, f"{complaint}: {os.strerror(code)}")
+        raise OSError(code, f"{error_text}: {os.strerror(code)}")

@@ -96,8 +96,8 @@ class BatchSubmission:
             answers = reply["jobs"]
             answered_for = reply.get("fingerprint") or fingerprint
             if len(answers) != len(sendable) or answered_for != fingerprint:
-                complaint = "that key has been used for other jobs"
-                raise PbsError(1, complaint, "these were not submitted")
+                error_text = "that key has been used for other jobs"
+                raise PbsError(1, error_text, "these were not submitted")
         remaining_answers = iter(answers)
         for outcome in prepared:
             if isinstance(outcome, PbsError):

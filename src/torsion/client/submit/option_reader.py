@@ -66,8 +66,8 @@ class OptionReader:
     def take_resource(self, name: str, text: str | None) -> None:
         """`text` is None if the name has no `=` after it."""
         if text is None:
-            complaint = f"Cannot find an attr=value pair in comma separated value '{name}'"
-            raise errors.PbsError(1, complaint)
+            error_text = f"Cannot find an attr=value pair in comma separated value '{name}'"
+            raise errors.PbsError(1, error_text)
         if name in _SIZING and self._size_is_replaceable:
             self._size_is_replaceable = False
             for size in _SIZING:

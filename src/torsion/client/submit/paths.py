@@ -55,8 +55,8 @@ class PathResolver:
         if os.path.isdir(path):
             return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         if field == "work_dir":
-            complaint = f"Requested working directory '{path}' is not a valid directory"
-            raise errors.PbsError(_BAD_WORK_DIR, complaint)
+            error_text = f"Requested working directory '{path}' is not a valid directory"
+            raise errors.PbsError(_BAD_WORK_DIR, error_text)
         raise errors.illegal("d", f"{path} is not a directory", field)
 
     def staged_file(self, field: str, text: str) -> tuple[bytes, str, bytes]:

@@ -34,17 +34,17 @@ def run_filter(program: str, script: bytes, words: list[str], *, for_change: boo
     try:
         exit_code, output = _run(program, words, script)
     except OSError as error:
-        complaint = f"the submit filter {program} cannot be run"
-        raise PbsError(1, complaint, error.strerror or "") from None
+        error_text = f"the submit filter {program} cannot be run"
+        raise PbsError(1, error_text, error.strerror or "") from None
     if exit_code == _REJECTED:
         if for_change:
             raise PbsError(1, "the submit filter rejects this change to")
         raise PbsError(1, "Your job has been administratively rejected by the queueing system")
     if exit_code:
-        complaint = "submit filter returned an error code, aborting job submission"
+        error_text = "submit filter returned an error code, aborting job submission"
         if for_change:
-            complaint = "the submit filter returned an error code, so no change is made to"
-        raise PbsError(1, complaint, f"{program} ended with {exit_code}")
+            error_text = "the submit filter returned an error code, so no change is made to"
+        raise PbsError(1, error_text, f"{program} ended with {exit_code}")
     return output
 
 

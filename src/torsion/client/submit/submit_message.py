@@ -101,10 +101,10 @@ def explain_refusal(options: QsubOptions, error: errors.PbsError) -> errors.PbsE
     return _with_line(as_submit_error(error), options.lines.get(error.field))
 
 
-def filter_of_this_host(home: StateDirectory) -> str | None:
+def filter_of_this_host(state_dir: StateDirectory) -> str | None:
     """Returns the submit filter that this host's `torque.cfg` names."""
     try:
-        with open(f"{home.path}/torque.cfg", "rb") as file:
+        with open(f"{state_dir.path}/torque.cfg", "rb") as file:
             content = file.read()
     except OSError:
         return None

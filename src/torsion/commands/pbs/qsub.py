@@ -118,8 +118,8 @@ def _read_script(path: str) -> bytes:
         with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as file:
             return read_all(file, input_limits.SCRIPT_BYTES, "the script")
     except OSError as error:
-        complaint = f"script file '{path or '-'}' cannot be loaded - {error.strerror}"
-        raise errors.PbsError(1, complaint) from None
+        error_text = f"script file '{path or '-'}' cannot be loaded - {error.strerror}"
+        raise errors.PbsError(1, error_text) from None
 
 
 def _submit(
@@ -146,8 +146,8 @@ def _print_id(job_id: str) -> None:
     try:
         print(job_id, flush=True)
     except OSError as error:
-        complaint = f"job {job_id} was accepted, but its id cannot be printed"
-        raise errors.PbsError(1, complaint, error.strerror or "") from None
+        error_text = f"job {job_id} was accepted, but its id cannot be printed"
+        raise errors.PbsError(1, error_text, error.strerror or "") from None
 
 
 def _run_interactively(

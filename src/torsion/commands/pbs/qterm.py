@@ -23,11 +23,11 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     flags, servers = COMMAND.parse_flags(words)
-    manner = flags.get("t", "quick")
-    if manner not in ("quick", "immediate", "delay"):
-        raise illegal("t", f"{manner!r} is not quick, immediate or delay")
-    if manner != "quick":
-        COMMAND.warn(f"-t {manner} has no effect: running jobs go on without the server")
+    shutdown_type = flags.get("t", "quick")
+    if shutdown_type not in ("quick", "immediate", "delay"):
+        raise illegal("t", f"{shutdown_type!r} is not quick, immediate or delay")
+    if shutdown_type != "quick":
+        COMMAND.warn(f"-t {shutdown_type} has no effect: running jobs go on without the server")
     session = Session()
     state_dir = StateDirectory.find()
     # This request only checks the names: the server refuses one that is not its own.

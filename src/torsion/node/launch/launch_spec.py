@@ -74,10 +74,10 @@ class LaunchSpecBuilder:
     def run_order(self, order: Start, journal_path: str, hooks: dict[str, bytes]) -> RunOrder:
         """Returns what a shepherd needs for one run besides `spec`, and takes the run's CPUs."""
         job, host, run, element = self._job, self._host, order.run, order.element
-        own = order.allocations[order.rank]
+        allocation = order.allocations[order.rank]
         job_id = format_id(run.number, order.server, element)
         naming = output_paths.naming_variables(
-            job.user, job.name, job_id, element, order.queue, own.node
+            job.user, job.name, job_id, element, order.queue, allocation.node
         )
         node_files = job_environment.node_files(order.allocations)
         paths = self._new_paths(order)
@@ -88,7 +88,7 @@ class LaunchSpecBuilder:
         if order.origin:
             paths = _paths_for_restart(paths, order.origin, order.rank)
             restart_image = read_image(to_builtins(order.origin, builtin_types=[bytes]))
-        is_pinned = order.pin_cores and not own.exclusive
+        is_pinned = order.pin_cores and not allocation.exclusive
         staged_files = {} if order.rank else _staged_files(job, element)
         return RunOrder(
             journal_path=os.fsencode(journal_path),
@@ -98,7 +98,7 @@ class LaunchSpecBuilder:
             variables=self._run_variables(order, naming, paths, node_files),
             script_path=paths.script,
             node_files=node_files,
-            cpus=host.pinning.take(run, own.slots) if is_pinned else [],
+            cpus=host.pinning.take(run, allocation.slots) if is_pinned else [],
             streams={} if order.rank else self._streams(order, naming, staged_files),
             staged_files=staged_files,
             spool_stem=paths.spool_stem,
@@ -323,18 +323,18 @@ def _resource_list(resources: dict[str, str]) -> bytes:
 
 
 def _process_limits(
-    ceilings: ProcessLimits, virtual_bytes: int, enforce_memory: bool
+    requested: ProcessLimits, virtual_bytes: int, enforce_memory: bool
 ) -> list[Limit]:
     """Returns the limits that the kernel enforces on each of the job's processes."""
     limits = []
-    job_cpu_s = ceilings.cpu_s + _CPU_GRACE_S if ceilings.cpu_s else 0
-    if cpu_s := _lowest_limit(ceilings.process_cpu_s, job_cpu_s):
+    job_cpu_s = requested.cpu_s + _CPU_GRACE_S if requested.cpu_s else 0
+    if cpu_s := _lowest_limit(requested.process_cpu_s, job_cpu_s):
         limits.append((resource.RLIMIT_CPU, cpu_s, cpu_s + _CPU_GRACE_S))
-    size_bytes = _lowest_limit(ceilings.process_virtual_bytes, virtual_bytes)
+    size_bytes = _lowest_limit(requested.process_virtual_bytes, virtual_bytes)
     if enforce_memory and size_bytes:
         limits.append((resource.RLIMIT_AS, size_bytes, size_bytes))
-    if ceilings.file_bytes:
-        limits.append((resource.RLIMIT_FSIZE, ceilings.file_bytes, ceilings.file_bytes))
+    if requested.file_bytes:
+        limits.append((resource.RLIMIT_FSIZE, requested.file_bytes, requested.file_bytes))
     return limits
 
 

@@ -92,11 +92,11 @@ def dequeue(cluster: Cluster, job: Job) -> None:
     cluster.routing.discard(job)
 
 
-def change_request_group(cluster: Cluster, job: Job, group: RequestGroup) -> None:
+def change_request_group(cluster: Cluster, job: Job, request_group: RequestGroup) -> None:
     """Moves the job to another request group. The caller must then refresh the job."""
     dequeue(cluster, job)
     _note_job_left_queue(cluster, job.request_group.queue)
-    cluster.jobs.set_request_group(job, group)
+    cluster.jobs.set_request_group(job, request_group)
 
 
 def is_early(cluster: Cluster, job: Job) -> bool:

@@ -115,15 +115,15 @@ def check_bounds(cluster: Cluster, fitted: FittedJob, *, routed: bool = False) -
 def check_feasible(cluster: Cluster, fitted: FittedJob) -> None:
     """Refuses what the policy does not offer, and what no node, up or down, could satisfy."""
     request_group, spec = fitted
-    policy = cluster.effective_policy(request_group)
-    if policy.refusal:
-        raise JobRefused(Reason.AGAINST_POLICY, "", policy.refusal)
+    job_policy = cluster.effective_policy(request_group)
+    if job_policy.refusal:
+        raise JobRefused(Reason.AGAINST_POLICY, "", job_policy.refusal)
     if not cluster.nodes:
         return
-    cause = resource_reason.why_impossible(cluster, policy.request)
+    cause = resource_reason.why_impossible(cluster, job_policy.request)
     if not cause:
         return
-    if name := _default_at_fault(cluster, policy.request, spec, cause):
+    if name := _default_at_fault(cluster, job_policy.request, spec, cause):
         is_queue_default = name in cluster.queues[request_group.queue].resources_default
         source = f"queue {request_group.queue}" if is_queue_default else "the server"
         cause += f"; its {name} is from the settings of {source}"

@@ -79,22 +79,22 @@ def running_minima(
     """
     last_start = max([occupancy.start for occupancy in (*planned, *node.reserved)])
     present = free_at_present(node)
-    least_slots, least_bytes, least_gpus = present
+    min_slots, min_bytes, min_gpus = present
     minima = [(LONG_AGO, present)]
     for time, slots, memory_bytes, gpus in _plain_steps(node, job_policy, planned):
         if time <= now:
             # A run that is over its walltime has ended on the timeline, but not in fact.
-            least_slots = min(present[0], slots)
-            least_bytes = min(present[1], memory_bytes)
-            least_gpus = min(present[2], gpus)
-            minima[0] = (LONG_AGO, (least_slots, least_bytes, least_gpus))
+            min_slots = min(present[0], slots)
+            min_bytes = min(present[1], memory_bytes)
+            min_gpus = min(present[2], gpus)
+            minima[0] = (LONG_AGO, (min_slots, min_bytes, min_gpus))
         elif time > last_start:
             break
-        elif slots < least_slots or memory_bytes < least_bytes or gpus < least_gpus:
-            least_slots = min(least_slots, slots)
-            least_bytes = min(least_bytes, memory_bytes)
-            least_gpus = min(least_gpus, gpus)
-            minima.append((time, (least_slots, least_bytes, least_gpus)))
+        elif slots < min_slots or memory_bytes < min_bytes or gpus < min_gpus:
+            min_slots = min(min_slots, slots)
+            min_bytes = min(min_bytes, memory_bytes)
+            min_gpus = min(min_gpus, gpus)
+            minima.append((time, (min_slots, min_bytes, min_gpus)))
     return minima[::-1]
 
 
@@ -106,18 +106,18 @@ def free_during(
     # What is free falls only when an occupancy starts, or when the job's own reservation ends.
     later_starts = [each.start for each in (*planned, *node.reserved) if start < each.start < end]
     last_fall = end if job_policy.reservation else max(later_starts, default=start)
-    least_slots = least_bytes = least_gpus = 0
+    min_slots = min_bytes = min_gpus = 0
     for time, slots, memory_bytes, gpus in _steps(node, job_policy, planned):
         if time <= start:
-            least_slots, least_bytes, least_gpus = slots, memory_bytes, gpus
+            min_slots, min_bytes, min_gpus = slots, memory_bytes, gpus
         elif time > last_fall or time >= end:
             break
         else:
             # Calling min() would be slower.
-            least_slots = slots if slots < least_slots else least_slots
-            least_bytes = memory_bytes if memory_bytes < least_bytes else least_bytes
-            least_gpus = gpus if gpus < least_gpus else least_gpus
-    return least_slots, least_bytes, least_gpus
+            min_slots = slots if slots < min_slots else min_slots
+            min_bytes = memory_bytes if memory_bytes < min_bytes else min_bytes
+            min_gpus = gpus if gpus < min_gpus else min_gpus
+    return min_slots, min_bytes, min_gpus
 
 
 def profile(

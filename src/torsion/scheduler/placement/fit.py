@@ -211,18 +211,18 @@ class _Fitting:
             self._add_piece(position, node)
         return True
 
-    def _augment(self, needy: int, matched: dict[NodeResources, int]) -> bool:
-        """Finds one more node for the chunk `needy`, by moving other chunks' pieces elsewhere.
+    def _augment(self, unplaced: int, matched: dict[NodeResources, int]) -> bool:
+        """Finds one more node for the chunk `unplaced`, by moving other chunks' pieces elsewhere.
 
         This is a breadth-first search for an augmenting path.
         """
         # For each chunk that would give up a node: that node, and the chunk that would get it.
         handovers: dict[int, tuple[NodeResources, int]] = {}
-        searching = [needy]
+        searching = [unplaced]
         for position in searching:
             for node in self._nodes:
                 occupant = matched.get(node)
-                if occupant == needy or occupant in handovers:
+                if occupant == unplaced or occupant in handovers:
                     continue
                 if not self._piece_fits_alone(position, node):
                     continue
@@ -231,7 +231,7 @@ class _Fitting:
                     searching.append(occupant)
                     continue
                 matched[node] = position
-                while position != needy:
+                while position != unplaced:
                     node, position = handovers[position]
                     matched[node] = position
                 return True

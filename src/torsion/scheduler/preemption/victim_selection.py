@@ -98,11 +98,13 @@ class VictimSearch:
         return sum(victim.running_job.occupancies[pool].slots for victim in victims) >= lacking
 
     def _loss_for_a_piece(self, node: NodeResources) -> float:
-        least = inf
+        min_loss = inf
         for chunk, piece_bytes in self._job_policy.pieces:
             if chunk.suits(node.names):
-                least = min(least, self._estimate_loss(node, chunk.slots, piece_bytes, chunk.gpus))
-        return least
+                min_loss = min(
+                    min_loss, self._estimate_loss(node, chunk.slots, piece_bytes, chunk.gpus)
+                )
+        return min_loss
 
     def _could_free(self, node: NodeResources, slots: int, memory_bytes: int, gpus: int) -> bool:
         return self._estimate_loss(node, slots, memory_bytes, gpus) < inf

@@ -31,7 +31,7 @@ class Mark(msgspec.Struct, frozen=True):
 
     incarnation: str
     next_number: int
-    sequence: int  # The sequence number of a history entry that is known to be committed.
+    sequence: int  # The sequence number of a history event that is known to be committed.
     reserved_number: int = 0  # The end of the reserved block of job numbers.
     boot: str = ""  # The host's boot id, if a server wrote the mark.
 

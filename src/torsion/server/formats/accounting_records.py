@@ -1,4 +1,4 @@
-"""The text of a history entry, as a TORQUE accounting record and as a line in the server's log."""
+"""The text of a history event, as a TORQUE accounting record and as a line in the server's log."""
 
 from torsion.model.changes import HistoryEvent, HistoryKind
 from torsion.model.job import Job, JobSpec, Outcome
@@ -24,19 +24,19 @@ _LOG_PHRASES = {
 
 
 def accounting_text(
-    entry: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
+    event: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
 ) -> str:
     """Returns the last field of an accounting record. `job_and_spec` is needed only with a run."""
     # Programs split a record at every `;`, and a job's name may contain one.
-    return _unescaped_text(entry, run, job_and_spec).replace(";", "\\x3b")
+    return _unescaped_text(event, run, job_and_spec).replace(";", "\\x3b")
 
 
 def _unescaped_text(
-    entry: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
+    event: HistoryEvent, run: Run | None, job_and_spec: tuple[Job, JobSpec] | None
 ) -> str:
-    kind = entry.kind
+    kind = event.kind
     if kind in (HistoryKind.QUEUED, HistoryKind.DELETED):
-        return entry.detail
+        return event.detail
     if run and run.last_image and kind is HistoryKind.CHECKPOINTED:
         # The usage is recorded here, because a job that is deleted before it runs again gets no
         # end record.
@@ -99,11 +99,11 @@ def _usage_fields(usage: Usage) -> str:
     )
 
 
-def log_text(entry: HistoryEvent, run: Run | None) -> str:
-    """Returns the entry as the server's log, tracejob and `torsion why` show it."""
-    text = _LOG_PHRASES[entry.kind]
-    if run and entry.kind is HistoryKind.STARTED:
+def log_text(event: HistoryEvent, run: Run | None) -> str:
+    """Returns the event as the server's log, tracejob and `torsion why` show it."""
+    text = _LOG_PHRASES[event.kind]
+    if run and event.kind is HistoryKind.STARTED:
         text += f" on {exec_host(run.allocations)}"
-    elif run and run.outcome and entry.kind is HistoryKind.ENDED:
+    elif run and run.outcome and event.kind is HistoryKind.ENDED:
         text += f" with Exit_status={run.outcome.exit_status}"
-    return f"{text}: {entry.detail}" if entry.detail else text
+    return f"{text}: {event.detail}" if event.detail else text

@@ -35,16 +35,16 @@ class Mail(NamedTuple):
 
 
 def compose(
-    cluster: Cluster, entry: HistoryEvent, job: Job, spec: JobSpec, run: Run | None
+    cluster: Cluster, event: HistoryEvent, job: Job, spec: JobSpec, run: Run | None
 ) -> Mail:
-    """Composes the message for a history entry, whose detail is a mail point and then a note."""
+    """Composes the message for a history event, whose detail is a mail point and then a note."""
     server = cluster.server
-    mail_point = entry.detail[0]
+    mail_point = event.detail[0]
     point_name, headline = _MAIL_POINT_TEXTS[mail_point]
-    job_id = cluster.job_id(job, entry.element)
-    name = job_name(spec.name, entry.element)
+    job_id = cluster.job_id(job, event.element)
+    name = job_name(spec.name, event.element)
     hosts = exec_host(run.allocations) if run else ""
-    details, usage = _details_and_usage(cluster, entry, job, run)
+    details, usage = _details_and_usage(cluster, event, job, run)
     placeholders = {
         "%i": job_id,
         "%j": name,
@@ -65,7 +65,7 @@ def compose(
     if server.mail_body_fmt:
         body = _fill_in(server.mail_body_fmt, placeholders)
     else:
-        output_path, error_path = output_paths(cluster, spec, entry.element)
+        output_path, error_path = output_paths(cluster, spec, event.element)
         lines = [f"PBS Job Id: {job_id}", f"Job Name:   {name}"]
         if hosts:
             lines.append(f"Exec host:  {hosts}")
@@ -80,14 +80,14 @@ def compose(
 
 
 def _details_and_usage(
-    cluster: Cluster, entry: HistoryEvent, job: Job, run: Run | None
+    cluster: Cluster, event: HistoryEvent, job: Job, run: Run | None
 ) -> tuple[list[str], list[str]]:
     """Returns the lines that follow the headline, and those of them that give the usage."""
     details = []
-    if note := one_line(entry.detail[1:]):
+    if note := one_line(event.detail[1:]):
         details.append(note)
     outcome = run.outcome if run else job.outcome
-    if entry.detail[0] == mail_events.BEGUN or outcome is None:
+    if event.detail[0] == mail_events.BEGUN or outcome is None:
         return details, []
     if job.array and not run and (troubles := output_location.describe_troubles(job.array)):
         details.append(troubles)

@@ -229,7 +229,7 @@ class StreamBroker:
             stream.host = SERVER_HOST
             stream.why_waiting = f"{cluster.server.name} is too busy"
             stream.sent_at_last_try = True
-            self._transfers.call(message)
+            self._transfers.start(message)
         elif host_name in cluster.hosts:
             self._send_to_host(stream, host_name, message)
         else:

@@ -57,7 +57,7 @@ class _NewConnection(Connection):
         super().connection_made(transport)
         self.certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
         if not self.certificate:
-            self._reader.largest_bytes = _MAX_ANONYMOUS_MESSAGE_BYTES
+            self._reader.max_frame_bytes = _MAX_ANONYMOUS_MESSAGE_BYTES
 
     def connection_lost(self, error: Exception | None) -> None:
         self.done.set()

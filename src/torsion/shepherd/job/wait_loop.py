@@ -116,14 +116,14 @@ class WaitLoop:
         now = boot_clock()
         while not is_done() and not self.kill_reason and now < give_up_at:
             if not self.stop_reason:
-                self.pause(min(give_up_at, self._next_duty_at()) - now)
+                self.pause(min(give_up_at, self._next_work_at()) - now)
             self.process_tree.reap()
             now = boot_clock()
             if is_done():
                 break
             # This comes after the reaping, so a script that has ended keeps its own exit status.
             self.kill_reason = self.stop_reason
-            self._do_duties(now)
+            self._do_due_work(now)
 
     def pause(self, seconds: float) -> None:
         """Waits for a message or a child's end, for at most so long, and takes the messages."""
@@ -180,8 +180,8 @@ class WaitLoop:
             self._warned_through_s = request.elapsed_s
         self.task_servers.attach(request, defaults)
 
-    def _next_duty_at(self) -> float:
-        """Returns when `_do_duties` next has something to do."""
+    def _next_work_at(self) -> float:
+        """Returns when `_do_due_work` next has something to do."""
         if self._suspension_request and self.signals_from < math.inf:
             return 0.0
         if self.suspended:
@@ -192,7 +192,7 @@ class WaitLoop:
         signal_at = self.signals_from if self._signals else math.inf
         return min(limit_at, self._report_beginning_at, signal_at, self._check_at)
 
-    def _do_duties(self, now: float) -> None:
+    def _do_due_work(self, now: float) -> None:
         if now >= self._report_beginning_at:
             self._report_beginning_at = math.inf
             self._channel.send(messages.BeganReport(self.process_tree.leader, self._began_at))

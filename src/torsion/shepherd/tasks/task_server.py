@@ -286,8 +286,8 @@ class TaskServer:
             for reading, writing in pipes:
                 os.close(reading)
                 os.close(writing)
-            complaint = f"PBS: {one_line(arguments[0])}: {error.strerror}\n"
-            self._stream.send(resumable_stream.OUTPUT, task, _STDERR, complaint.encode())
+            error_text = f"PBS: {one_line(arguments[0])}: {error.strerror}\n"
+            self._stream.send(resumable_stream.OUTPUT, task, _STDERR, error_text.encode())
             self._stream.send(resumable_stream.EXIT, task, exit_status.NO_SHELL)
             return
         for stream_number, (reading, writing) in ((_STDOUT, pipes[0]), (_STDERR, pipes[1])):

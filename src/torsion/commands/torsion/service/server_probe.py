@@ -28,7 +28,7 @@ def ask(state_dir: StateDirectory, request: RequestDict) -> Any:
 
 def impatient_session(state_dir: StateDirectory) -> Session:
     """A session that tries each request only once, and only on this host's own daemon."""
-    return Session(state_dir, 0, _REPLY_TIMEOUT_S, detours=False)
+    return Session(state_dir, 0, _REPLY_TIMEOUT_S, use_peers=False)
 
 
 def own_name(state_dir: StateDirectory) -> str:
