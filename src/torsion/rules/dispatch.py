@@ -33,7 +33,7 @@ from torsion.rules.admin import (
     torque_import,
 )
 from torsion.rules.checkpoint import checkpoint_requests
-from torsion.rules.events import Batch, Caller, Event, FinishedJobs, Notice, Now
+from torsion.rules.events import Batch, Caller, Event, Notice, Now, StoredRecords
 from torsion.rules.jobs import (
     bulk_steps,
     closed_accounts,
@@ -55,7 +55,7 @@ from torsion.rules.runs import output_delivery, preempt_run, start_run, suspend_
 from torsion.rules.state import Cluster
 
 # The requests that name jobs. Each rule returns the action to take on each of those jobs.
-_JOB_RULES: dict[type, Callable[[Cluster, Caller, Any, FinishedJobs], JobAction]] = {
+_JOB_RULES: dict[type, Callable[[Cluster, Caller, Any, StoredRecords], JobAction]] = {
     requests.Delete: delete_jobs.delete,
     requests.Hold: hold_jobs.hold_or_release,
     requests.Alter: pbs_requests.alter,

@@ -61,7 +61,7 @@ class CertificateIdentity(Struct, frozen=True):
     expires_at: float
 
 
-class FinishedJobs(Struct):
+class StoredRecords(Struct):
     """The records from the store that a request needs, since rules cannot read the store."""
 
     jobs: dict[int, Job] = {}  # The finished jobs that the request names.
@@ -90,7 +90,7 @@ class RequestReceived(Struct):
     caller: Caller
     request_id: bytes
     request: Change
-    stored: FinishedJobs
+    stored: StoredRecords
 
 
 class NodeMessageReceived(Struct):

@@ -146,7 +146,7 @@ class Scheduler:
         self.state.runs.add(run, None, parts, now)
         self.resources.advance_epoch()
 
-    def resume(
+    def adopt(
         self,
         run: RunningJob,
         request_group: RequestGroup | None,

@@ -11,7 +11,7 @@ import pytest
 from tests.support.rig import Rig
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, RunEnd, RunId, RunPaths, Usage
-from torsion.node.monitor.journals import JournalClaim, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalDirectory
 from torsion.node.state_machine import end_after_kill
 from torsion.pbs import exit_status
 from torsion.protocol.framing import frame
@@ -30,7 +30,7 @@ def plain(record):
 
 @pytest.fixture
 def journals(tmp_path):
-    journals = JournalReader(str(tmp_path / "journal"))
+    journals = JournalDirectory(str(tmp_path / "journal"))
     journals.repair()
     journals.create(RUN, JournalClaim(user="ada", cookie=b"secret"))
     return journals
@@ -140,7 +140,7 @@ def test_removing_one_name_or_directory_loses_nothing(journals, path, writer, re
     else:
         shutil.rmtree(path.parent if removed == "directory" else f"{path.parent}.links")
     writer.add(journal.ENDED, plain(TRUE_END))
-    later = JournalReader(str(path.parent))
+    later = JournalDirectory(str(path.parent))
     assert [(run, contents.end) for run, _, contents in later.recover()] == [(RUN, TRUE_END)]
     later.repair()
     assert path.stat().st_nlink == 2
@@ -152,15 +152,15 @@ def test_a_live_node_that_loses_both_directories_still_knows_what_may_have_begun
     shutil.rmtree(path.parent)
     shutil.rmtree(f"{path.parent}.links")
     journals.repair()
-    ((run, boot, contents),) = JournalReader(str(path.parent)).recover()
-    assert (run, boot, contents.damage) == (RUN, JournalReader(str(path.parent)).boot, "empty")
+    ((run, boot, contents),) = JournalDirectory(str(path.parent)).recover()
+    assert (run, boot, contents.damage) == (RUN, JournalDirectory(str(path.parent)).boot, "empty")
 
 
 def test_a_garbled_identity_counts_as_a_new_boot(journals, path):
     identity = path.with_name("identity")
     identity.unlink()
     identity.write_text("garbled")
-    later = JournalReader(str(path.parent))
+    later = JournalDirectory(str(path.parent))
     assert later.boot != journals.boot and later.is_since_reboot(journals.boot)
 
 

@@ -3,7 +3,7 @@
 import os
 
 from torsion.commands.common.command import Command
-from torsion.node.monitor.journals import JournalReader
+from torsion.node.monitor.journals import JournalDirectory
 from torsion.pbs.errors import PbsError
 from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory, host_name
 from torsion.system import processes
@@ -36,13 +36,13 @@ def main(words: list[str]) -> int:
     state_dir = StateDirectory(operands[0] if operands else SYSTEM_STATE_DIRECTORY)
     if not os.path.isdir(state_dir.journal):
         raise PbsError(1, f"{state_dir.path} holds no node")
-    if _has_running_job(user, JournalReader(state_dir.journal)):
+    if _has_running_job(user, JournalDirectory(state_dir.journal)):
         return 0
     print(f"Access denied: {user} has no job on {host_name()}.")
     return 1
 
 
-def _has_running_job(user: str, journal: JournalReader) -> bool:
+def _has_running_job(user: str, journal: JournalDirectory) -> bool:
     for _, boot, contents in journal.recover():
         claim = contents.claim
         is_unfinished = journal.is_since_reboot(boot) and contents.end is None

@@ -81,12 +81,12 @@ def _clean_up_removed_cluster(state_dir: StateDirectory, *, kill_jobs: bool) -> 
 def _count_checkpointed_jobs(state_dir: StateDirectory) -> int:
     """Counts the jobs with `-c shutdown` that pbs_mom checkpointed as it stopped."""
     from torsion.model.run import Ending
-    from torsion.node.monitor.journals import JournalReader
+    from torsion.node.monitor.journals import JournalDirectory
 
     if not os.path.isdir(state_dir.journal):
         return 0
     count = 0
-    for _, _, contents in JournalReader(state_dir.journal).recover():
+    for _, _, contents in JournalDirectory(state_dir.journal).recover():
         was_checkpointed = contents.end is not None and contents.end.ending is Ending.CHECKPOINTED
         if contents.claim.saves_at_shutdown and was_checkpointed:
             count += 1

@@ -14,7 +14,7 @@ from torsion.model.run import Ending, RunEnd, RunId
 from torsion.node.host_info import HostInfo
 from torsion.node.launch.launch_spec import LaunchSpecBuilder
 from torsion.node.launch.shepherd_pool import ShepherdConnection, ShepherdPool
-from torsion.node.monitor.journals import JournalClaim, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalDirectory
 from torsion.pbs import job_variables
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.ids import format_id
@@ -43,7 +43,7 @@ class LaunchQueue:
     def __init__(
         self,
         host: HostInfo,
-        journals: JournalReader,
+        journals: JournalDirectory,
         pool: ShepherdPool,
         *,
         on_handed_over: Callable[

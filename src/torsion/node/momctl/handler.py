@@ -12,7 +12,7 @@ from torsion.node.health.health_check import HealthChecker
 from torsion.node.host_info import HostInfo
 from torsion.node.momctl import report
 from torsion.node.momctl.report import ConnectionState, RunView
-from torsion.node.monitor.journals import JournalReader
+from torsion.node.monitor.journals import JournalDirectory
 from torsion.node.monitor.supervisor import Supervisor
 from torsion.node.state_machine import NodeStateMachine
 from torsion.pbs.errors import PbsError
@@ -195,7 +195,7 @@ def diagnose_from_files(state_dir: StateDirectory, level: int, pid: int | None) 
 def _views_from_journals(state_dir: StateDirectory) -> list[RunView]:
     if not os.path.isdir(state_dir.journal):
         return []
-    journals = JournalReader(state_dir.journal)
+    journals = JournalDirectory(state_dir.journal)
     views = []
     for run, boot, journal in journals.recover():
         session = journal.leader[0] if journal.leader else 0

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from torsion.model.run import RunId
 from torsion.node.monitor import run_processes
-from torsion.node.monitor.journals import JournalClaim, JournalContents, JournalReader
+from torsion.node.monitor.journals import JournalClaim, JournalContents, JournalDirectory
 from torsion.pbs import job_variables
 from torsion.state_directory import StateDirectory
 from torsion.system import processes
@@ -30,7 +30,7 @@ async def wait_for_journals(state_dir: StateDirectory) -> None:
 
     A shepherd rewrites its journal if that is damaged. One that does not is killed, with its run.
     """
-    journals = JournalReader(state_dir.journal)
+    journals = JournalDirectory(state_dir.journal)
     give_up_at = time.monotonic() + _REWRITE_WITHIN_S
     unnamed = _without_journal(shepherds_of(state_dir), journals)
     while unnamed:
@@ -49,7 +49,7 @@ async def kill_all_runs(state_dir: StateDirectory) -> None:
     await _kill_with_their_runs(shepherds_of(state_dir))
     if not os.path.isdir(state_dir.mom_priv):
         return
-    journals = JournalReader(state_dir.journal)
+    journals = JournalDirectory(state_dir.journal)
     for run, boot, journal in journals.recover():
         if journals.is_since_reboot(boot) and journal.end is None:
             belongs = membership_test(state_dir, run, journal.claim)
@@ -106,7 +106,7 @@ class Survivors:
         return {_run_of(process, self._state_dir) for process in processes.all_processes()}
 
 
-def _without_journal(shepherds: list[Process], journals: JournalReader) -> list[Process]:
+def _without_journal(shepherds: list[Process], journals: JournalDirectory) -> list[Process]:
     """Returns fresh readings of the shepherds that are alive and that no usable journal names."""
     if not shepherds:
         return []

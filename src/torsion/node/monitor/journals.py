@@ -89,7 +89,7 @@ def parse_journal_name(file_name: str) -> tuple[RunId, str] | None:
     return RunId(incarnation, int(number), int(attempt)), boot
 
 
-class JournalReader:
+class JournalDirectory:
     """The directory that holds this node's journals.
 
     Within one `boot`, a run that has no journal is known never to have begun. So `boot` changes

@@ -25,7 +25,7 @@ from torsion.node.monitor.cleanup import RunCleaner
 from torsion.node.monitor.journals import (
     JournalClaim,
     JournalContents,
-    JournalReader,
+    JournalDirectory,
     parse_journal_name,
 )
 from torsion.node.monitor.supervised_run import SupervisedRun
@@ -56,7 +56,7 @@ class Supervisor:
         self._takeovers: dict[RunId, asyncio.Task[None]] = {}
         self._remove_spares_at = 0.0
         self.runs: dict[RunId, SupervisedRun] = {}
-        self.journals = JournalReader(context.state_dir.journal)
+        self.journals = JournalDirectory(context.state_dir.journal)
         self.pool = ShepherdPool(context)
         self.launch_queue = LaunchQueue(
             host,

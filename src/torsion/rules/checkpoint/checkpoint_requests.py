@@ -19,7 +19,7 @@ from torsion.pbs.escaping import one_line
 from torsion.protocol.node_messages import RunStatus, TakeCheckpoint
 from torsion.protocol.requests import Checkpoint, WaitForRunChange
 from torsion.rules.checkpoint import images, mechanisms
-from torsion.rules.events import Caller, FinishedJobs, LogNotice, RunSettled
+from torsion.rules.events import Caller, LogNotice, RunSettled, StoredRecords
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
@@ -31,7 +31,7 @@ _SPARED_S = 300
 
 
 def checkpoint(
-    cluster: Cluster, caller: Caller, request: Checkpoint, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, request: Checkpoint, stored: StoredRecords
 ) -> JobAction:
     """Returns the action for `qchkpt`, which checkpoints a job and lets it run on."""
     follow_up = FollowUp()

@@ -14,7 +14,7 @@ from msgspec import Struct
 from torsion.model.job import Dependency
 from torsion.protocol.replies import Done, Reply, SubmitResults
 from torsion.protocol.requests import Change, JobChange, SubmitMany
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 
 # A generator that takes one step each time it is resumed, and finally returns the reply. Before
 # each step, it yields the portion of the request whose records that step needs from the store.
@@ -45,7 +45,7 @@ class BulkRequest:
         self.results: dict[int, Done | SubmitResults | None] = {}
         self.steps: Steps | None = None
         self.next_part: Change | None = None  # What `steps` last yielded.
-        self.stored = FinishedJobs()  # The records that were read for the current step.
+        self.stored = StoredRecords()  # The records that were read for the current step.
         self.current_job: int | None = None  # The number of the job that was changed last.
         # The dependencies that were decided meanwhile, for jobs that the request may yet change.
         self.postponed: dict[Dependency, bool] = {}

@@ -36,7 +36,7 @@ def reopen(cluster: Cluster, user: str) -> None:
         _update_pending_jobs(cluster, user)
 
 
-def is_on_a_node(cluster: Cluster, group: str) -> bool:
+def any_node_has_group(cluster: Cluster, group: str) -> bool:
     """Whether some node knows this Unix group.
 
     If one does, a node that lacks the group is at fault. Otherwise the group may exist only on the

@@ -7,7 +7,7 @@ from torsion.pbs import errors, exit_status
 from torsion.pbs.escaping import one_line
 from torsion.protocol.node_messages import Stop
 from torsion.protocol.requests import Delete
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import lifecycle, mail_events, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
@@ -16,7 +16,7 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
 
 
-def delete(cluster: Cluster, caller: Caller, request: Delete, stored: FinishedJobs) -> JobAction:
+def delete(cluster: Cluster, caller: Caller, request: Delete, stored: StoredRecords) -> JobAction:
     """Returns the action that deletes a job. It ends what is waiting, and stops what is running."""
     deleter = _Deleter(cluster, caller, request)
     if request.everything:

@@ -21,7 +21,7 @@ from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
 from torsion.protocol.requests import SubmitMany
 from torsion.rules import permissions
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import lifecycle
 from torsion.rules.state import Cluster
 
@@ -53,7 +53,7 @@ class DependencyPlan(NamedTuple):
 
 
 def plan(
-    cluster: Cluster, caller: Caller, job: Job, depend: Dependencies, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, job: Job, depend: Dependencies, stored: StoredRecords
 ) -> DependencyPlan:
     """Checks a job's dependencies, and returns what `carry_out` should do. Raises JobRefused."""
     if max(depend.expected, len(depend.after) + len(depend.before)) > input_limits.DEPENDENCIES:
@@ -195,7 +195,7 @@ def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bo
         lifecycle.abort(cluster, child, _describe_broken(cluster, dependency))
 
 
-def _find_job(cluster: Cluster, term: DependencyTerm, stored: FinishedJobs) -> Job:
+def _find_job(cluster: Cluster, term: DependencyTerm, stored: StoredRecords) -> Job:
     """Returns the job that a term names, which may be finished. Raises JobRefused."""
     names_array = term.is_array or term.element is not None
     job = cluster.jobs.get(term.number) or stored.jobs.get(term.number)
@@ -210,7 +210,7 @@ def _find_job(cluster: Cluster, term: DependencyTerm, stored: FinishedJobs) -> J
 
 
 def _find_child(
-    cluster: Cluster, caller: Caller, term: DependencyTerm, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, term: DependencyTerm, stored: StoredRecords
 ) -> Job:
     """Returns the job that a `before` term names, if the caller may add a dependency to it."""
     child = _find_job(cluster, term, stored)

@@ -11,7 +11,7 @@ from torsion.pbs import errors
 from torsion.pbs.escaping import counted
 from torsion.protocol.requests import RunNow
 from torsion.rules.checkpoint import resume_placeholders
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import selection
 from torsion.rules.jobs.job_action import RUNS_PER_STEP, FollowUp, JobAction
@@ -22,7 +22,7 @@ from torsion.scheduler.placement.fit import place
 from torsion.scheduler.placement.node_resources import NodeResources
 
 
-def run_now(cluster: Cluster, caller: Caller, request: RunNow, stored: FinishedJobs) -> JobAction:
+def run_now(cluster: Cluster, caller: Caller, request: RunNow, stored: StoredRecords) -> JobAction:
     """Returns the action of qrun. It starts as many of an array's selected elements as fit."""
     starter = _Starter(cluster, caller, request.hosts)
     return JobAction(starter.act, follow_up=starter.follow_up)

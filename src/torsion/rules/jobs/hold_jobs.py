@@ -6,7 +6,7 @@ from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.protocol.requests import Hold, ReleaseHolds, WaitForRunChange
 from torsion.rules.checkpoint import checkpoint_requests, images
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import HOLD_KINDS, SelectedJob
@@ -18,7 +18,7 @@ _DEFERRAL = "d"  # releasehold treats the deferral after failed starts as one mo
 
 
 def hold_or_release(
-    cluster: Cluster, caller: Caller, request: Hold, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, request: Hold, stored: StoredRecords
 ) -> JobAction:
     """Returns the action of qhold or of qrls."""
     if not request.kinds or not set(request.kinds).issubset(HOLD_KINDS):
@@ -29,7 +29,7 @@ def hold_or_release(
 
 
 def release_holds(
-    cluster: Cluster, caller: Caller, request: ReleaseHolds, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, request: ReleaseHolds, stored: StoredRecords
 ) -> JobAction:
     """Returns the action of releasehold, which can also end a job's deferral."""
     asked = request.kinds or _default_kinds_to_release(caller, request)

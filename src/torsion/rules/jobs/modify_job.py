@@ -18,7 +18,7 @@ from torsion.pbs import job_options, resources
 from torsion.pbs.environment import split_variables
 from torsion.pbs.escaping import one_line
 from torsion.rules.checkpoint import images
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import (
     dependencies,
     hold_jobs,
@@ -58,7 +58,7 @@ class JobModification:
         caller: Caller,
         target: SelectedJob,
         request: ModifyRequest,
-        stored: FinishedJobs,
+        stored: StoredRecords,
         fields_as_named: set[str] | None = None,
     ) -> None:
         """A dialect with synonyms gives `fields_as_named`, so that the history has those names."""
@@ -113,7 +113,7 @@ class JobModification:
         lifecycle.refresh(cluster, job)
         return warnings
 
-    def _fill_draft(self, stored: FinishedJobs) -> None:
+    def _fill_draft(self, stored: StoredRecords) -> None:
         job, draft, request, old_spec = self._job, self.draft, self._request, self.old_spec
         if request.name is not None:
             draft.rename(request.name)
@@ -181,7 +181,7 @@ class JobModification:
         selection.check_may_release(job, released)
         return [(wanted, True), (released, False)]
 
-    def _plan_dependencies(self, stored: FinishedJobs) -> dependencies.DependencyPlan | None:
+    def _plan_dependencies(self, stored: StoredRecords) -> dependencies.DependencyPlan | None:
         wanted = self._request.dependencies
         if wanted is None:
             return None

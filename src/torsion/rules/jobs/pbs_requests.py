@@ -13,7 +13,7 @@ from torsion.pbs import job_messages, refusals
 from torsion.pbs.errors import PbsError
 from torsion.protocol.replies import Problem, SubmitResults, Submitted
 from torsion.protocol.requests import Alter, Change, Submit, SubmitMany
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import filtered_changes, modify_job, queue_admission, submit_job
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
@@ -30,7 +30,7 @@ class _EarlierJob(NamedTuple):
     warnings: list[str]
 
 
-def submit(cluster: Cluster, caller: Caller, message: Submit, stored: FinishedJobs) -> Submitted:
+def submit(cluster: Cluster, caller: Caller, message: Submit, stored: StoredRecords) -> Submitted:
     try:
         return _as_reply(_submit(cluster, caller, message, stored))
     except JobRefused as refusal:
@@ -38,7 +38,7 @@ def submit(cluster: Cluster, caller: Caller, message: Submit, stored: FinishedJo
 
 
 def submit_many(
-    cluster: Cluster, caller: Caller, message: SubmitMany, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, message: SubmitMany, stored: StoredRecords
 ) -> SubmitResults:
     """Accepts or refuses each job. Similar jobs in a row are read and admitted only once."""
     results: list[Submitted | Problem] = []
@@ -65,7 +65,7 @@ def submit_many(
     return SubmitResults(results, message.fingerprint)
 
 
-def alter(cluster: Cluster, caller: Caller, message: Alter, stored: FinishedJobs) -> JobAction:
+def alter(cluster: Cluster, caller: Caller, message: Alter, stored: StoredRecords) -> JobAction:
     fields, follow_up = job_messages.altered_fields(message), FollowUp()
 
     def alter_job(target: SelectedJob) -> str | None:
@@ -93,7 +93,7 @@ def submissions_in(message: Change) -> list[Submit]:
 
 
 def _submit(
-    cluster: Cluster, caller: Caller, message: Submit, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, message: Submit, stored: StoredRecords
 ) -> submit_job.AcceptedJob:
     try:
         request = job_messages.submit_request(message, cluster.server, caller.user, caller.host)

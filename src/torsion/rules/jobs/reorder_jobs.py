@@ -7,14 +7,14 @@ from torsion.model.job import Job
 from torsion.pbs import errors
 from torsion.protocol.replies import Done
 from torsion.protocol.requests import SetPriority, Swap
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import lifecycle, selection
 from torsion.rules.jobs.job_action import JobAction
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
 
-def swap(cluster: Cluster, caller: Caller, request: Swap, stored: FinishedJobs) -> Done:
+def swap(cluster: Cluster, caller: Caller, request: Swap, stored: StoredRecords) -> Done:
     """Makes two waiting jobs change places in the pending queue."""
     done = Done()
     jobs = []
@@ -34,7 +34,7 @@ def swap(cluster: Cluster, caller: Caller, request: Swap, stored: FinishedJobs) 
 
 
 def set_system_priority(
-    cluster: Cluster, caller: Caller, request: SetPriority, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, request: SetPriority, stored: StoredRecords
 ) -> JobAction:
     """Returns the action of setspri."""
 

@@ -7,7 +7,7 @@ from torsion.model.run import RunPhase
 from torsion.pbs import errors
 from torsion.protocol.requests import Rerun
 from torsion.rules.checkpoint import images
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import lifecycle, selection, signal_jobs
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
@@ -16,7 +16,7 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
 
 
-def rerun(cluster: Cluster, caller: Caller, request: Rerun, stored: FinishedJobs) -> JobAction:
+def rerun(cluster: Cluster, caller: Caller, request: Rerun, stored: StoredRecords) -> JobAction:
     """Returns the action of qrerun. A job that is waiting to restart loses its images."""
     reason = f"Job rerun at request of {caller.title}"
     follow_up = FollowUp()

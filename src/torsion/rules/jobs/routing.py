@@ -7,7 +7,7 @@ from torsion.model.job import Job
 from torsion.model.job_refusal import JobRefused
 from torsion.pbs import errors, refusals
 from torsion.protocol.requests import Move
-from torsion.rules.events import Caller, FinishedJobs, RoutingDue
+from torsion.rules.events import Caller, RoutingDue, StoredRecords
 from torsion.rules.jobs import filtered_changes, lifecycle, queue_admission, selection, set_aside
 from torsion.rules.jobs.job_action import JobAction
 from torsion.rules.jobs.queue_defaults import FittedJob
@@ -39,7 +39,7 @@ def try_route(cluster: Cluster, event: RoutingDue) -> None:
         _change_queue(cluster, job, admitted)
 
 
-def move(cluster: Cluster, caller: Caller, request: Move, stored: FinishedJobs) -> JobAction:
+def move(cluster: Cluster, caller: Caller, request: Move, stored: StoredRecords) -> JobAction:
     """Returns the action of qmove."""
 
     def act(target: SelectedJob) -> None:

@@ -13,7 +13,7 @@ from torsion.pbs.array_spec import parse_indices
 from torsion.pbs.ids import JobRef, parse_id, split_range, with_server
 from torsion.protocol.replies import Problem
 from torsion.rules import permissions
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
 
@@ -78,7 +78,7 @@ def as_problem(cluster: Cluster, error: errors.PbsError, job_id: str) -> Problem
 
 
 def find(
-    cluster: Cluster, caller: Caller, text: str, elements: str | None, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, text: str, elements: str | None, stored: StoredRecords
 ) -> SelectedJob:
     """Returns what an id names, if the caller may change it. `elements` is the value of `-t`."""
     job_id, indices = split_range(text)

@@ -9,7 +9,7 @@ from torsion.pbs import errors
 from torsion.pbs.signals import parse_signal
 from torsion.protocol.node_messages import SignalRun
 from torsion.protocol.requests import Signal, WaitForRunChange
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
@@ -19,7 +19,7 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
 
 
-def signal(cluster: Cluster, caller: Caller, request: Signal, stored: FinishedJobs) -> JobAction:
+def signal(cluster: Cluster, caller: Caller, request: Signal, stored: StoredRecords) -> JobAction:
     """Returns the action of qsig. The names `suspend` and `resume` stand for no real signal."""
     match request.signal.lower():
         case "suspend":

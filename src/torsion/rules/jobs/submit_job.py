@@ -14,7 +14,7 @@ from torsion.model.settings import Queue, Server
 from torsion.pbs import acl, environment, input_limits, moab_extensions, units
 from torsion.pbs.array_spec import format_array
 from torsion.pbs.escaping import counted, one_line
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import (
     dependencies,
@@ -46,7 +46,7 @@ class AcceptedJob(NamedTuple):
 
 
 def submit(
-    cluster: Cluster, caller: Caller, request: SubmitRequest, stored: FinishedJobs
+    cluster: Cluster, caller: Caller, request: SubmitRequest, stored: StoredRecords
 ) -> AcceptedJob:
     """Adds a job to the cluster, or raises JobRefused."""
     check_caller(cluster.server, caller)

@@ -40,7 +40,7 @@ def note_run_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
             state = OutputState.PENDING
             note = f"its output has yet to be fetched from {node.name}"
     if job := cluster.jobs.get(run.number):
-        output_location.set_state(job, run, state, note, report.output_loss)
+        output_location.set_output_state(job, run, state, note, report.output_loss)
         if run.outcome:
             # Nothing else saves the job of a run that was given up.
             cluster.changes.jobs[job.number] = job
@@ -137,7 +137,7 @@ def _may_have_lost_spool(run: Run) -> bool:
 def _update(cluster: Cluster, job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
     """Stores what has become of a run's output, in the run's history and its comment too."""
     old_texts = (run.output.loss, run.output.note)
-    output_location.set_state(job, run, state, note, loss)
+    output_location.set_output_state(job, run, state, note, loss)
     if news := [text for text in (loss, note) if text and text not in old_texts]:
         cluster.record(HistoryKind.NOTED, run, "; ".join(news))
     if run.outcome:

@@ -88,7 +88,7 @@ def name_suffix(run: Run) -> bytes:
     return spool.run_suffix(run.start_count)
 
 
-def set_state(job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
+def set_output_state(job: Job, run: Run, state: OutputState, note: str, loss: str) -> None:
     """Sets what became of a run's output, and keeps its array's count of troubles true."""
     has_outcome = run.outcome is not None
     if has_outcome:

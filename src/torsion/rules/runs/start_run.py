@@ -50,9 +50,10 @@ def start(
 def adopt(cluster: Cluster, run: Run) -> None:
     """Takes over a stored run that an earlier server started."""
     live = _add(cluster, run)
-    is_idle = run.phase is RunPhase.DISOWNED or run.suspension
-    group = None if is_idle else cluster.jobs[run.number].request_group
-    cluster.scheduler.resume(live.running_job, group, list(live.parts), cluster.now.wall)
+    request_group = None
+    if run.phase is not RunPhase.DISOWNED and not run.suspension:
+        request_group = cluster.jobs[run.number].request_group
+    cluster.scheduler.adopt(live.running_job, request_group, list(live.parts), cluster.now.wall)
 
 
 def as_running_job(run: Run, job: Job | None) -> RunningJob:

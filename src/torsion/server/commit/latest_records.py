@@ -10,7 +10,7 @@ from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.protocol.requests import Alter, Change, Move
 from torsion.rules import dispatch
-from torsion.rules.events import FinishedJobs
+from torsion.rules.events import StoredRecords
 from torsion.rules.state import Cluster
 from torsion.store.interface import Store, StoreDamaged
 
@@ -31,7 +31,7 @@ class LatestRecords:
         self.committing = None
         self._finished_arrays.clear()
 
-    def load_for_request(self, request: Change, stored: FinishedJobs) -> None:
+    def load_for_request(self, request: Change, stored: StoredRecords) -> None:
         """Puts into `stored` the records that the rules need for a request and cannot read."""
         try:
             for number, element, _ in dispatch.parents_named(self._cluster, request):
@@ -113,11 +113,11 @@ class LatestRecords:
             return None
         return job
 
-    def _load_finished_job(self, number: int, stored: FinishedJobs) -> None:
+    def _load_finished_job(self, number: int, stored: StoredRecords) -> None:
         if number not in self._cluster.jobs and (job := self.job(number)):
             stored.jobs[number] = job
 
-    def _load_spec(self, number: int, request: Alter | Move, stored: FinishedJobs) -> None:
+    def _load_spec(self, number: int, request: Alter | Move, stored: StoredRecords) -> None:
         spec = self.spec(number)
         stored.specs[number] = spec
         if spec.damage:

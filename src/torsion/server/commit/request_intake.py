@@ -13,7 +13,7 @@ from torsion.pbs import errors
 from torsion.protocol.replies import Problem, Reply, Retry
 from torsion.protocol.requests import Change, Delete, JobChange, Submit, SubmitMany
 from torsion.rules import dispatch
-from torsion.rules.events import Caller, FinishedJobs, Now, RequestReceived
+from torsion.rules.events import Caller, Now, RequestReceived, StoredRecords
 from torsion.rules.jobs.bulk_request import BulkProgress, BulkRequest
 from torsion.rules.state import Cluster
 from torsion.server.commit import rule_faults
@@ -60,7 +60,7 @@ class RequestIntake:
         elif isinstance(request, JobChange | SubmitMany):
             self._begin_bulk_request(client, caller, request_id, request)
         else:
-            event = RequestReceived(client, caller, request_id, request, FinishedJobs())
+            event = RequestReceived(client, caller, request_id, request, StoredRecords())
             self._current = event
             self._load_records(request, event.stored)
             dispatch.apply(cluster, event, now)
@@ -132,7 +132,7 @@ class RequestIntake:
         self._finish_step()
         return has_more
 
-    def _load_records(self, request: Change, stored: FinishedJobs) -> None:
+    def _load_records(self, request: Change, stored: StoredRecords) -> None:
         if isinstance(request, Submit | SubmitMany):
             stored.failure = self._store.shortage()
         self._latest.load_for_request(request, stored)

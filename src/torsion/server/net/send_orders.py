@@ -132,7 +132,7 @@ class OrderSender:
         if self._cached_groups is None or self._cached_groups[0] != key:
             cluster = self._pipeline.engine.cluster
             groups = [
-                (name, gid, closed_accounts.is_on_a_node(cluster, name))
+                (name, gid, closed_accounts.any_node_has_group(cluster, name))
                 for name, gid in owner.site_groups
             ]
             self._cached_groups = (key, tuple(groups))

@@ -26,7 +26,7 @@ from torsion.model.resource_request import Checkpointing, Chunk, Mechanism
 from torsion.model.settings import LoginShell
 from torsion.pbs import qmgr_parser, refusals, resources
 from torsion.protocol import requests
-from torsion.rules.events import Caller, FinishedJobs
+from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import modify_job, submit_job
 from torsion.rules.jobs.job_action import FollowUp
 from torsion.rules.jobs.selection import SelectedJob
@@ -46,7 +46,7 @@ def configure(rig, command):
 
 def accept(rig, **fields):
     request = SubmitRequest(**{"script": b"true", "name": "fit", "work_dir": b"/work", **fields})
-    accepted = submit_job.submit(rig.cluster, ADA, request, FinishedJobs())
+    accepted = submit_job.submit(rig.cluster, ADA, request, StoredRecords())
     rig.commit()
     return accepted
 
@@ -57,7 +57,7 @@ def submit(rig, **fields):
 
 
 def modify(rig, job, **fields):
-    stored = FinishedJobs(specs={job.number: rig.engine.spec(job.number)})
+    stored = StoredRecords(specs={job.number: rig.engine.spec(job.number)})
     request = ModifyRequest(**fields)
     change = modify_job.JobModification(rig.cluster, ADA, SelectedJob.whole(job), request, stored)
     change.apply(FollowUp())

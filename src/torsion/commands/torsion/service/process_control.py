@@ -177,11 +177,11 @@ def _warn_if_gpus_differ(state_dir: StateDirectory) -> None:
 
 def _is_checkpointing(daemon: Daemon) -> bool:
     """Whether the daemon is a pbs_mom that still has running jobs with -c shutdown."""
-    from torsion.node.monitor.journals import JournalReader
+    from torsion.node.monitor.journals import JournalDirectory
 
     if daemon.name != "pbs_mom" or not os.path.isdir(daemon.state_dir.journal):
         return False
-    journal = JournalReader(daemon.state_dir.journal)
+    journal = JournalDirectory(daemon.state_dir.journal)
     return any(
         journal.is_since_reboot(boot) and contents.claim.saves_at_shutdown and contents.end is None
         for _, boot, contents in journal.recover()
