@@ -1,4 +1,4 @@
-"""A command's connection to the server. It imports almost nothing, and waits out restarts."""
+"""A command's connection to the server. It imports little, and retries during a restart."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Session:
         *,
         use_peers: bool = True,
     ) -> None:
-        """With `use_peers`, a server's owner tries the other servers if this host's one fails."""
+        """With `use_peers`, the other servers are tried if the server on this host fails.
+
+        That works only for the user who runs the server. See `torsion.client.failover`.
+        """
         self._state_dir = state_dir or StateDirectory.find()
         self._peers = peers_of(self._state_dir) if use_peers else []
         self._is_using_peer = False

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-# `running_pid` takes the lock for an instant, and a killed daemon needs a moment to release it.
+# `holder` takes the lock for an instant, and a killed daemon needs a moment to release it.
 _ACQUIRE_WITHIN_S = 2.0
 _MAX_PID_BYTES = 32
 
@@ -163,7 +163,7 @@ def _try_lock_directory(descriptor: int) -> bool:
 def _try_lock_file(descriptor: int) -> bool:
     """Locks the pid file and writes this process's pid into it.
 
-    The pid is first written under a shared lock. Otherwise `running_pid` could see the exclusive
+    The pid is first written under a shared lock. Otherwise `holder` could see the exclusive
     lock together with an earlier daemon's pid, which may belong to another process by now.
     """
     for kind in (fcntl.LOCK_SH, fcntl.LOCK_EX):

@@ -310,7 +310,7 @@ CheckpointRequest = OpenCheckpointRequest | AnsweredCheckpointRequest
 
 
 class RunCheckpoints(Struct, array_like=True, gc=False):
-    """What only a run has that can take checkpoints, or that restarts from one."""
+    """The checkpoint data of a run that can take checkpoints, or that restarts from an image."""
 
     settings: Checkpointing  # Its mechanism is the one that this run uses.
     origin: Image | None = None  # The image that the run restarts from.
@@ -352,7 +352,7 @@ class RunOutput(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class ReleasedParts(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """The parts of a parallel run of which their nodes have said that nothing is left."""
+    """The parts of a parallel run whose nodes have confirmed that nothing is left of them."""
 
     ranks: Ranges = Ranges()
     sisters_usage: Usage | None = None  # The sum over the sister nodes among them.
@@ -379,9 +379,8 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     number: int
     attempt: int
     element: int | None
-    allocations: tuple[
-        Allocation, ...
-    ]  # The first node runs the script. The rest are sister nodes.
+    # The first node runs the script. The rest are sister nodes.
+    allocations: tuple[Allocation, ...]
     boots: tuple[str, ...]  # The boot ids that those nodes had when the run was ordered.
     eligible_at: float
     started_at: float
@@ -403,7 +402,7 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     # The incarnation of the store that ordered the run, if a backup has been restored since.
     incarnation: str | None = None
 
-    # What the state says. Every job passes through these many times, so none calls another.
+    # These properties read the state. They are used very often, so for speed none calls another.
 
     @property
     def phase(self) -> RunPhase:

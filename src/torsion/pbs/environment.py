@@ -62,11 +62,11 @@ def split_variables(block: bytes) -> dict[bytes, bytes]:
     return {name: value for name, equals, value in entries if name and equals}
 
 
-def format_variables(block: bytes, private: bool) -> str:
+def format_variables(block: bytes, show_all: bool) -> str:
     """Returns the value of `Variable_List`.
 
     Without `show_all`, it has only the variables that say where the job came from.
     """
-    if not private:
+    if not show_all:
         block = b"\0".join(entry for entry in block.split(b"\0") if entry.startswith(b"PBS_O_"))
     return one_line(block.rstrip(b"\0").replace(b",", b"\\,").replace(b"\0", b","))

@@ -106,7 +106,9 @@ def _without_typography(match: re.Match[str]) -> str:
 
 
 def _split_first_word(text: str) -> tuple[str, str]:
-    word, rest, *_ = [*text.split(None, 1), "", ""]
+    parts = text.split(None, 1)
+    word = parts[0] if parts else ""
+    rest = parts[1] if len(parts) > 1 else ""
     return word, rest
 
 

@@ -41,7 +41,8 @@ class PriorityEntry(NamedTuple):
     formula: Formula
 
 
-# The heap holds plain tuples with the same fields, which are much faster to make.
+# The heap holds plain tuples with the same fields, which are much faster to make. In such a
+# tuple, index 4 is `position`, 5 is `pending` and 7 is `formula`.
 _RawEntry = tuple[float, int, int, int, int, PendingQueue, Job, Formula]
 
 

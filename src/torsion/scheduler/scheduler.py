@@ -174,7 +174,7 @@ class Scheduler:
         self.state.runs.finish(run, now, ended_at, cpu_s, typical=typical)
 
     def change_walltime(self, run: RunningJob, walltime_s: int, now: float) -> None:
-        """Changes a run's walltime. An evicted run is then not expected to end at once any more."""
+        """Changes a run's walltime. This also undoes `set_evicted`."""
         self.state.runs.replan(run, walltime_s, inf, now)
 
     def set_evicted(self, run: RunningJob, evicted: bool, now: float) -> None:

@@ -13,7 +13,7 @@ A *dry run* makes the same reservations, but starts nothing and leaves the last 
 they are. Forecasts and preemption begin with one, so they cannot disagree with real passes.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from math import inf
 
@@ -202,7 +202,8 @@ class SchedulingPass:
 
     def make_reservations(self) -> None:
         """Carries out a dry run."""
-        deque(self.run(), 0)
+        for _ in self.run():
+            pass
 
     def excess(self, job: Job, job_policy: EffectivePolicy, node_count: int = 0) -> Excess | None:
         """Returns a limit on running work that the job would exceed if it started now.

@@ -100,9 +100,8 @@ def read_swf(lines: Iterable[str]) -> WorkloadLog:
 def _parse_swf_line(text: str, line_number: int) -> _SwfRecord:
     try:
         numbers = [round(float(field)) for field in text.split()[:_SWF_FIELD_COUNT]]
-        submitted_at, _, run_s, used_slots, _, _, asked_slots, walltime_s, _, _, user = numbers[
-            1:12
-        ]
+        required = numbers[1:12]
+        submitted_at, _, run_s, used_slots, _, _, asked_slots, walltime_s, _, _, user = required
     except (ValueError, OverflowError):
         problem = f"is not {_SWF_FIELD_COUNT} numbers"
         raise ValueError(f"line {line_number} {problem}: {text[:80]!r}") from None

@@ -86,7 +86,8 @@ class BatchSubmission:
         ]
         answers = []
         if sendable:
-            request: SubmitManyDict = {"type": "submitmany", "jobs": [pair[1] for pair in sendable]}
+            messages = [message for _, message in sendable]
+            request: SubmitManyDict = {"type": "submitmany", "jobs": messages}
             if fingerprint := self._fingerprint(job for job, _ in sendable):
                 request["fingerprint"] = fingerprint
             reply = self._ask(request, self._request_id())

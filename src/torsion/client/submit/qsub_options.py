@@ -1,4 +1,7 @@
-"""Reading qsub's options, and gathering them into a `submit` message."""
+"""Reading qsub's options, and gathering them into a `submit` message.
+
+The options themselves are defined in `torsion.pbs.job_options`, so a new flag goes there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Fetches the nodes' attributes for pbsnodes and qmgr, one page at a time."""
+"""Fetches the nodes' attributes for pbsnodes and qmgr, one page at a time.
+
+The server makes the attributes, in `torsion.server.queries.show_config`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""qsub: submit a job."""
+"""qsub: submit a job. Its flags are defined in `torsion.pbs.job_options`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """The variables and files that tell a job, its MPI library and CUDA what the job has been given.
 
-TORQUE's own variables are in `torsion.pbs.job_variables`.
+The files include the node file. TORQUE's own variables, whose names start with PBS_, are in
+`torsion.pbs.job_variables`.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""A run's share of its job's limits on this node, and whether it has exceeded them. It is pure."""
+"""A run's share of its job's limits on this node, and whether it has exceeded them.
+
+This module does no I/O. The walltime is enforced in `torsion.shepherd.job.wait_loop`.
+"""
 
 from typing import NamedTuple
 

@@ -41,7 +41,7 @@ class Tunnels:
         self._open: dict[int, Tunnel] = {}  # By number.
 
     def watch(self, poll: "select.poll") -> None:
-        """Registers each socket with `poll`, for the events that `transfer` can act on."""
+        """Registers each socket with `poll`, for the events that `move` can act on."""
         for tunnel in self._open.values():
             events = 0
             if self._may_read(tunnel):

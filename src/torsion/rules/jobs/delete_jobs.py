@@ -117,7 +117,7 @@ class _Deleter:
 
 
 def _stop_stray_runs(cluster: Cluster) -> None:
-    """Stops the runs that a restored store does not know of. `everyone` includes those too."""
+    """Stops the runs that a restored store does not know of, which `qdel everyone` includes."""
     for node in cluster.nodes.values():
         for run_id in node.strays:
             cluster.send_order(

@@ -224,14 +224,13 @@ def _add_to_cluster(cluster: Cluster, draft: JobDraft) -> None:
 def _submission_warnings(
     cluster: Cluster, caller: Caller, request: SubmitRequest, job: Job
 ) -> list[JobWarning]:
-    """Returns the signs that the job will not do what its user meant."""
+    """Returns a warning for each sign that the job will not do what its user meant."""
     warnings, request_group = [], job.request_group
     if not cluster.nodes:
         warnings.append(JobWarning("no node is defined yet, so the job will wait for one"))
-    if 0 < request_group.request.memory_bytes < _SUSPICIOUSLY_FEW_BYTES:
-        text = (
-            f"mem is only {request_group.request.memory_bytes} bytes; is a unit such as mb missing?"
-        )
+    memory_bytes = request_group.request.memory_bytes
+    if 0 < memory_bytes < _SUSPICIOUSLY_FEW_BYTES:
+        text = f"mem is only {memory_bytes} bytes; is a unit such as mb missing?"
         warnings.append(JobWarning(text))
     if request.project and caller.manager and cluster.server.shared:
         text = f"{{field}} names a project, not a proxy user; the job runs as {caller.user}"

@@ -125,7 +125,7 @@ def _log_health(cluster: Cluster, node: LiveNode, trouble: str) -> None:
 def _take_free_memory(cluster: Cluster, node: LiveNode, unreserved_bytes: int) -> None:
     """Notes how much memory is in use that no job has reserved.
 
-    This asks for no scheduling, because the pass in each second sees to the jobs that wait.
+    This does not ask for a scheduling pass, because there is one every second while jobs wait.
     """
     name, now = node.record.name, cluster.now.uptime
     has_risen = unreserved_bytes > cluster.resources.nodes[name].unreserved_bytes

@@ -37,9 +37,10 @@ def _assess(
     occupancy: Occupancy,
     preemptor_level: tuple[float, float],
 ) -> Victim | None:
-    """Says how the run in a span would be preempted, and at what cost. None means that it cannot.
+    """Says how the run that has this occupancy would be preempted, and at what cost.
 
-    A run that is about to leave anyway is a victim with no manner and no cost.
+    Returns None if the run cannot be preempted. A run that is about to leave anyway is a victim
+    with no preempt policy and no cost.
     """
     live = cluster.live_run(occupancy.number, occupancy.element)
     if live is None or live.running_job.occupancies.get(resources) is not occupancy:
