@@ -205,9 +205,9 @@ def peers_of(state_dir: StateDirectory) -> list[str]:
     """
     try:
         with open(state_dir.peers, "rb") as file:
-            return (
-                os.fsdecode(file.read()).split() if os.path.exists(state_dir.store_location) else []
-            )
+            if not os.path.exists(state_dir.store_location):
+                return []
+            return os.fsdecode(file.read()).split()
     except OSError:
         return []
 
