@@ -19,7 +19,7 @@ from torsion.server.queries.job_history import entries_after
 from torsion.server.queries.page_budget import PageBudget
 from torsion.store.interface import HistoryRow
 
-_PAGE_ENTRIES = 500
+_PAGE_EVENTS = 500
 
 
 def follow_events(engine: Engine, caller: Caller, request: FollowEvents, now: float) -> Lines:
@@ -38,7 +38,7 @@ def follow_events(engine: Engine, caller: Caller, request: FollowEvents, now: fl
             number = listed.job.number
         if resume is None:
             return Lines([], store.last_sequence())
-        budget = PageBudget(_PAGE_ENTRIES)
+        budget = PageBudget(_PAGE_EVENTS)
         lines = []
         jobs: dict[int, Job | None] = {}
         for history_entry in entries_after(store, resume, number, element):

@@ -13,7 +13,7 @@ from torsion.server.queries.find_job import find_job
 from torsion.server.queries.page_budget import PageBudget
 from torsion.store.interface import HistoryRow, Store
 
-_PAGE_ENTRIES = 200
+_PAGE_EVENTS = 200
 # Few are read at a time, because each comes with its run, which may list thousands of nodes.
 _ENTRIES_PER_READ = 32
 
@@ -24,7 +24,7 @@ def get_job_history(engine: Engine, caller: Caller, request: GetJobHistory, now:
     Each line has the job's id, the time, the source and the text, joined by NUL. The source is S
     for the server's log and A for an accounting record.
     """
-    budget = PageBudget(_PAGE_ENTRIES)
+    budget = PageBudget(_PAGE_EVENTS)
     lines: list[str] = []
     resume = request.resume
     with engine.store.one_moment():
