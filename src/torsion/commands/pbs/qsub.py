@@ -73,12 +73,20 @@ def main(command: Command, variant: QsubVariant, words: list[str]) -> int:
 def _script_path(operands: list[str]) -> str:
     """Returns the script's path, which is empty for standard input."""
     if len(operands) > 1:
-        is_split_list = any(word.startswith((":", ",")) or "=" in word for word in operands)
-        advice = (
-            "a list such as -l's takes no spaces" if is_split_list else "pass arguments with -F"
-        )
-        raise errors.UsageError(f"unexpected word '{operands[1]}'", advice)
+        raise _too_many_operands(operands)
     return operands[0] if operands and operands[0] != "-" else ""
+
+
+def _too_many_operands(operands: list[str]) -> errors.UsageError:
+    """Returns an error that names the word that is likeliest to be the mistake."""
+    first, second = operands[:2]
+    if first == "-" or os.path.isfile(first):
+        unexpected, advice = second, "pass arguments with -F"
+    else:
+        unexpected, advice = first, "a value takes no spaces, and a program goes after --"
+    if any(word.startswith((":", ",")) or "=" in word for word in operands):
+        advice = "a list such as -l's takes no spaces"
+    return errors.UsageError(f"unexpected word '{unexpected}'", advice)
 
 
 def _is_program(command: Command, words: list[str], operands: list[str]) -> bool:

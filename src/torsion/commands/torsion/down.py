@@ -57,7 +57,7 @@ def _report_remaining_jobs(state_dir: StateDirectory, checkpointed: int, running
     else:
         print(
             f"{counted(running, 'job')} still running will be picked up by `torsion up`."
-            " To end them, use `torsion down --kill-jobs`."
+            " To end running jobs, use `torsion down --kill-jobs`."
         )
 
 

@@ -39,7 +39,7 @@ def find_destination(cluster: Cluster, destination: str) -> Queue:
     if not name:
         raise JobRefused(Reason.NO_DEFAULT_QUEUE, "", "the server has no default queue")
     if name not in cluster.queues:
-        cause = f"there is no queue {name!r}; the queues are {', '.join(cluster.queues) or 'none'}"
+        cause = f"there is no queue {name!r}; the server has {', '.join(cluster.queues) or 'none'}"
         raise JobRefused(Reason.UNKNOWN_QUEUE, "queue", cause)
     return cluster.queues[name]
 

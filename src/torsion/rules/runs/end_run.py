@@ -205,7 +205,8 @@ def _stop(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
     if run.phase is RunPhase.ACTIVE:
         _change_state(cluster, live, Stopping(termination))
         _order_stops(cluster, live)
-        if run.suspension:
+        # An array stays in its state, unless it has to drop this element's resume placeholder.
+        if run.element is None or run.suspension:
             lifecycle.refresh(cluster, cluster.jobs[run.number])
 
 

@@ -55,7 +55,8 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
     all_advice = diagnosis.advice
     if view.state not in _WAITING_STATES:
         all_advice = advice.about_node_faults(cluster, view.job, info) + all_advice
-    reason = f": {info.reason}" if info.reason else ""
+    # The summary already says that the job was killed.
+    reason = f": {info.reason.removeprefix('job killed: ')}" if info.reason else ""
     summary = f"Job {info.id} ({info.name}) {diagnosis.summary}{reason}."
 
     timeline = sorted(_moments(cluster, history), key=lambda moment: moment.at)
